@@ -1,0 +1,1 @@
+"""Hydra's YAML files. Components have none: their configs come from their constructors."""

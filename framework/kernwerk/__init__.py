@@ -1,0 +1,43 @@
+"""Kernwerk's core: the interfaces that plugins implement, and the way back into a finished run."""
+
+from kernwerk._config.components import build
+from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
+from kernwerk._hooks import hookimpl
+from kernwerk._interfaces.data import Data, Dataset, Shape, Split
+from kernwerk._interfaces.kernel import Kernel
+from kernwerk._interfaces.loss import Loss, align
+from kernwerk._interfaces.model import Model, ModelFactory
+from kernwerk._interfaces.solver import Problem, Solver, Step
+from kernwerk._interfaces.task import Result, Run, Task
+from kernwerk._offset import Offset
+from kernwerk._predictor import Predictor, load
+from kernwerk._tables import find_columns, numeric_columns, read_table
+
+__all__ = [
+    "Data",
+    "Dataset",
+    "Kernel",
+    "KernwerkError",
+    "KernwerkWarning",
+    "Loss",
+    "Model",
+    "ModelFactory",
+    "Offset",
+    "Predictor",
+    "Problem",
+    "Result",
+    "Run",
+    "Shape",
+    "Solver",
+    "Split",
+    "Step",
+    "Task",
+    "align",
+    "build",
+    "check_choice",
+    "find_columns",
+    "hookimpl",
+    "load",
+    "numeric_columns",
+    "read_table",
+]

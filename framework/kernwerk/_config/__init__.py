@@ -1,0 +1,1 @@
+"""From constructors to config schemas, and from overrides to built components."""

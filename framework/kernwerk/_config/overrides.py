@@ -1,0 +1,70 @@
+"""Turns overrides as people type them into overrides as Hydra reads them."""
+
+import re
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from kernwerk._config.signatures import settings
+from kernwerk._errors import KernwerkError
+from kernwerk._registry import KINDS, components
+
+
+def as_hydra_reads(typed: str, sweeping: bool) -> str:
+    key, equals, value = typed.partition("=")
+    if not equals and not key.startswith("~"):
+        raise KernwerkError(f"{typed!r} is not an override. Write KEY=VALUE, with no spaces around the =.")
+    if kind := _slot_kind(key):
+        key = f"{kind}@{key}" if not value.startswith("{") else key
+    parsed = _parse(key + equals + value)
+    if parsed is None:
+        is_list = value.startswith("[") and value.endswith("]")
+        value = f"[{','.join(quote(v.strip()) for v in value[1:-1].split(','))}]" if is_list else quote(value)
+        parsed = _parse(f"{key}={value}")
+    if parsed is None:
+        raise KernwerkError(f"{key!r} is not a key. Write KEY=VALUE, as in solver.lr=0.01.")
+    if parsed.is_sweep_override() and not sweeping:
+        raise KernwerkError(
+            f"{typed} gives several values. Add -m to sweep, or write a list: {key}=[{value}]."
+        )
+    return key + equals + value
+
+
+def first_job(overrides: list[str]) -> list[str]:
+    """The overrides with each sweep replaced by its first value."""
+    return [
+        f"{text.partition('=')[0]}={next(iter(parsed.sweep_string_iterator()))}"
+        if (parsed := _parse(text)) and parsed.is_discrete_sweep()
+        else text
+        for text in overrides
+    ]
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _parse(text: str) -> Override | None:
+    try:
+        return OverridesParser.create().parse_override(text)
+    except HydraException:
+        return None
+
+
+def _slot_kind(key: str) -> str | None:
+    """The kind of component that a key such as loss.input_kernel holds, if it always holds one."""
+    if not re.fullmatch(r"\w+(\.\w+)+", key):
+        return None
+    kind, *names = key.split(".")
+    for name in names:
+        owners = [settings(entry.cls) for entry in components(kind).values()] if kind in KINDS else []
+        kinds = {None if owner[name].many else owner[name].kind for owner in owners if name in owner}
+        if len(kinds) != 1 or None in kinds:
+            return None
+        kind = str(kinds.pop())
+    return kind

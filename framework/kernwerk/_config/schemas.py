@@ -1,0 +1,47 @@
+"""Gives Hydra a config for every registered component."""
+
+from importlib.resources import files
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from kernwerk._config.components import NAME
+from kernwerk._config.signatures import REQUIRED, settings
+from kernwerk._registry import KINDS, Entry, components
+
+CONFIG_PACKAGE = "kernwerk_conf"
+
+
+def store_schemas() -> None:
+    # Plain dicts, not dataclasses: OmegaConf's types are narrower than Python's, so values are checked later.
+    for kind in KINDS.keys() - {"task"}:
+        for entry in components(kind).values():
+            ConfigStore.instance().store(entry.name, _schema(entry), group=kind, provider=entry.package)
+
+
+def primary_config(task: Entry) -> str:
+    """The name of a task's primary config: its YAML file, or else one made from its constructor."""
+    if files(CONFIG_PACKAGE).joinpath(f"{task.name}.yaml").is_file():
+        return task.name
+    schema = _schema(task)
+    del schema[NAME]
+    schema["defaults"] = ["run", *schema["defaults"], {"experiment": None}]
+    ConfigStore.instance().store(f"task_{task.name}", schema, provider=task.package)
+    return f"task_{task.name}"
+
+
+def _schema(entry: Entry) -> dict[str, Any]:
+    defaults: list[Any] = ["_self_"]
+    schema = {"defaults": defaults, NAME: entry.name}
+    for key, setting in settings(entry.cls).items():
+        if setting.kind is None or setting.many:
+            schema[key] = setting.default
+            continue
+        chosen = None if setting.default == REQUIRED else setting.default
+        group = setting.kind if entry.kind == "task" and key == setting.kind else f"/{setting.kind}@{key}"
+        defaults.append({group: chosen})
+        if chosen is None:
+            schema[key] = setting.default
+    if default_loss := getattr(entry.cls, "default_loss", None):
+        defaults.append({"override /loss@_global_.loss": default_loss})
+    return schema

@@ -1,0 +1,33 @@
+"""What Kernwerk raises at bad input, and how it suggests a correction."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_LONGEST_LIST = 12
+
+
+class KernwerkError(ValueError):
+    """Bad input. The message names the cause and the way out; the command line prints nothing else."""
+
+
+class KernwerkWarning(UserWarning):
+    """A result was computed, but may not mean what the user hopes."""
+
+
+def suggestion(wrong: object, choices: Iterable[object]) -> str:
+    """A sentence that names the nearest choice, or lists the choices when none is near."""
+    by_folded = {str(choice).casefold(): choice for choice in choices}
+    folded = str(wrong).casefold()
+    near = get_close_matches(folded, by_folded, n=1) or [c for c in by_folded if folded and folded in c]
+    if near:
+        return f"Did you mean {by_folded[near[0]]!r}?"
+    listed = [str(choice) for choice in by_folded.values()]
+    more = f" and {len(listed) - _LONGEST_LIST} more" if len(listed) > _LONGEST_LIST else ""
+    return f"Choose from {', '.join(listed[:_LONGEST_LIST])}{more}." if listed else "There are none."
+
+
+def check_choice(what: str, value: object, choices: Iterable[object]) -> None:
+    """Raise a `KernwerkError` that names the near match, unless `value` is one of `choices`."""
+    choices = list(choices)
+    if value not in choices:
+        raise KernwerkError(f"Unknown {what} {value!r}. {suggestion(value, choices)}")

@@ -1,0 +1,52 @@
+"""What `kernwerk --help` and `kernwerk plugins` print."""
+
+from importlib.resources import files
+
+from kernwerk._config.schemas import CONFIG_PACKAGE
+from kernwerk._registry import KINDS, components
+from kernwerk.report import Table
+
+_HELP = """\
+Kernwerk: kernel methods on PyTorch.
+
+usage: kernwerk [TASK] [KEY=VALUE ...] [-m] [--cfg job] [--config-dir DIR]
+
+Tasks (with none, it trains)
+{tasks}
+
+Choices
+{choices}
+
+Examples
+  kernwerk train loss=cross_entropy model=cnn
+  kernwerk train data=table data.path=FILE.csv data.target=COLUMN model=linear loss=hsic
+  kernwerk train kernel@loss.input_kernel=polynomial trainer.max_epochs=3
+  kernwerk train -m loss=hsic,mse seed=0,1,2 out=runs/sweep
+
+Options
+  -m, --multirun    run every combination of comma-separated values
+  --cfg job         print the config and do nothing else
+  --config-dir DIR  look for YAML files, such as experiment/NAME.yaml, in DIR too
+  --version
+
+The settings of `{task}`, each of which can be overridden:
+"""
+
+
+def help_text(task: str) -> str:
+    tasks = {name: entry.description for name, entry in components("task").items()}
+    tasks["plugins"] = "List every component, with its package."
+    choices = {kind: list(components(kind)) for kind in KINDS if kind != "task"}
+    for group in ("experiment", "logger"):
+        names = (file.name for file in files(CONFIG_PACKAGE).joinpath(group).iterdir())
+        choices[group] = sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+    return _HELP.format(
+        task=task,
+        tasks="\n".join(f"  {name:<11} {description}" for name, description in tasks.items()),
+        choices="\n".join(f"  {group:<11} {', '.join(names)}" for group, names in choices.items()),
+    )
+
+
+def plugin_table() -> Table:
+    rows = [[kind, e.name, e.package, e.description] for kind in KINDS for e in components(kind).values()]
+    return Table("Installed components", ["kind", "name", "package", "description"], rows)

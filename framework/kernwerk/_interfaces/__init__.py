@@ -1,0 +1,1 @@
+"""What a plugin subclasses. Nothing here imports Hydra, Lightning or wandb."""

@@ -1,0 +1,81 @@
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from kernwerk._errors import KernwerkError
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a model must know of the data in order to be built."""
+
+    #: The shape of one sample: (columns,) for a table, (channels, height, width) for an image.
+    inputs: tuple[int, ...]
+    #: A name for each output: the target columns, or the class labels.
+    outputs: tuple[str | int | float, ...]
+    classification: bool = False
+    #: The names of the input columns, where they have any.
+    columns: tuple[str, ...] | None = None
+
+    @property
+    def n_features(self) -> int:
+        return math.prod(self.inputs)
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.outputs)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Rows of data. A data set's targets are (rows, outputs) numbers, or (rows,) class indices."""
+
+    inputs: Tensor
+    targets: Tensor
+
+    def __post_init__(self) -> None:
+        if len(self.inputs) != len(self.targets):
+            raise KernwerkError(f"A split has {len(self.inputs)} inputs but {len(self.targets)} targets.")
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Split":
+        return Split(self.inputs[rows], self.targets[rows])
+
+    def hold_out(self, fraction: float, seed: int) -> tuple["Split", "Split | None"]:
+        """The rows that remain and a random `fraction` of them (at least one), both in their order."""
+        if not 0 <= fraction < 1:
+            raise KernwerkError(f"A held-out fraction must be at least 0 and below 1, not {fraction}.")
+        if fraction == 0:
+            return self, None
+        count = max(1, round(fraction * len(self)))
+        if count >= len(self):
+            raise KernwerkError(f"Holding out {fraction:.0%} of {len(self)} rows leaves none. Add rows.")
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+        return self[order[count:].sort().values], self[order[:count].sort().values]
+
+
+@dataclass(frozen=True)
+class Data:
+    """A data set in its own units. The host standardises it, from the training rows alone."""
+
+    shape: Shape
+    train: Split
+    #: Test rows from the training distribution.
+    source: Split | None = None
+    #: Test rows from the shifted distribution.
+    target: Split | None = None
+    #: Remarks for the report: whom to credit, how the splits were made.
+    notes: list[str] = field(default_factory=list)
+
+
+class Dataset(ABC):
+    """A source of training data. Its constructor only checks and stores; `load` does the reading."""
+
+    @abstractmethod
+    def load(self, seed: int) -> Data:
+        """The same data for the same seed."""

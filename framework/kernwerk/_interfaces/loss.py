@@ -1,0 +1,51 @@
+import torch
+from torch import Tensor, nn
+
+from kernwerk._errors import KernwerkError
+
+
+class Loss(nn.Module):
+    """A training criterion. In a run, prediction and target are (rows, outputs); classes are one-hot."""
+
+    #: The value is no mean over rows, so it cannot be computed on a part of the batch.
+    spans_batch: bool = False
+    #: The loss cannot see a constant added to the predictions, so the host fits that constant.
+    offset_free: bool = False
+    #: A last batch with fewer rows than this joins the one before it.
+    min_batch_size: int = 1
+    #: The loss is meaningless for a numeric target.
+    needs_classes: bool = False
+    #: The loss is a multiple of the squared error, which some solvers minimise in closed form.
+    is_squared_error: bool = False
+
+    def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
+        """A scalar to minimise."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(prediction, target, inputs)")
+
+    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
+        """Override to adapt to a sample of the training rows before the first step."""
+
+
+def align(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Both as (rows, outputs) in one dtype, float32 at least, so that nothing can broadcast.
+
+    A vector is one column. Integer labels beside several columns of scores become one-hot.
+    """
+    shapes = f"prediction {tuple(prediction.shape)} and target {tuple(target.shape)}"
+    if min(prediction.ndim, target.ndim) == 0 or len(prediction) != len(target) or len(target) == 0:
+        raise KernwerkError(f"The {shapes} must have the same number of rows, and at least one.")
+    original_rank = min(prediction.ndim, target.ndim)
+    same_layout = original_rank < 3 or prediction.shape == target.shape
+    prediction, target = prediction.reshape(len(prediction), -1), target.reshape(len(target), -1)
+    outputs = prediction.shape[1]
+    if not target.is_floating_point() and target.shape[1] == 1 and outputs > 1:
+        labels = target[:, 0].long()
+        if labels.min() < 0 or labels.max() >= outputs:
+            raise KernwerkError(f"With {outputs} scores a row, class labels must be 0 to {outputs - 1}.")
+        target = nn.functional.one_hot(labels, outputs)
+    if prediction.shape != target.shape or not same_layout:
+        raise KernwerkError(
+            f"The {shapes} do not match. Give a target for each output, or class labels as integers."
+        )
+    dtype = torch.float64 if torch.float64 in (prediction.dtype, target.dtype) else torch.float32
+    return prediction.to(dtype), target.to(dtype)

@@ -1,0 +1,88 @@
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.model import Model
+from kernwerk.report import Block
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a solver fits. The rows are standardised, classes are one-hot, and all is on one device."""
+
+    model: Model
+    loss: Loss
+    train: Split
+    seed: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one step of a solver came to."""
+
+    objective: Tensor
+    #: Further figures to log.
+    figures: dict[str, float] = field(default_factory=dict)
+    #: No further step is needed.
+    done: bool = False
+
+
+class Solver(ABC):
+    """How a model is fitted, one step at a time. The host owns the loop, the logs and the checkpoints.
+
+    A solver with an optimiser returns a differentiable objective from `step`, and the host descends it.
+    A solver without one updates the model itself.
+    """
+
+    #: The loss of a run in which the user names none.
+    default_loss: ClassVar[str | None] = None
+    #: The solver fits rows in which some targets are NaN.
+    masks_missing_targets: bool = False
+    #: Rows a step; with None, each step sees them all and is an epoch.
+    batch_size: int | None = None
+    #: The share of the training rows that the host keeps back to measure prediction error.
+    validation_fraction: float = 0.0
+    #: Stop after this many epochs without a better validation error, and keep the best model.
+    patience: int | None = None
+
+    def objection(self, model: type[Model], loss: Loss) -> str | None:
+        """Why this solver cannot fit that model under that loss, or None if it can."""
+        return None
+
+    @abstractmethod
+    def epochs(self, steps_per_epoch: int) -> int:
+        """The most epochs to run when the user sets no limit."""
+
+    def start(self, problem: Problem) -> None:
+        """Called before the first step, and again before `load_state_dict` when a run is resumed."""
+        self.problem = problem
+
+    def optimizer(self, total_steps: int) -> tuple[Optimizer, LRScheduler] | None:
+        """An optimiser and its schedule, which advances with every step."""
+        return None
+
+    @abstractmethod
+    def step(self, batch: Split) -> Step:
+        """One step on these rows."""
+
+    def finish(self) -> dict[str, float]:
+        """Called after the last step. The figures join the run's metrics as solver/NAME."""
+        return {}
+
+    def report(self) -> list[Block]:
+        """Override to show the course of the fit in the run's report."""
+        return []
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and primitives that a resumed run needs, beyond the model and the optimiser."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The reverse of `state_dict`."""
+        return None

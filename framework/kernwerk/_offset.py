@@ -1,0 +1,49 @@
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.loss import align
+
+
+class Offset(nn.Module):
+    """The constant that a loss such as HSIC cannot see, kept in `state_dict` and added to predictions.
+
+    >>> offset = Offset().fit(torch.tensor([0.0, 1.0]), torch.tensor([5.0, 6.0]))
+    >>> offset(torch.tensor([2.0]))
+    tensor([7.])
+    """
+
+    value: Tensor
+
+    def __init__(self, outputs: int = 1) -> None:
+        super().__init__()
+        self.register_buffer("value", torch.zeros(outputs, dtype=torch.float64))
+
+    def forward(self, prediction: Tensor) -> Tensor:
+        self._check_width(prediction)
+        return prediction + self.value.to(prediction).reshape(prediction.shape[1:])
+
+    def fit(self, prediction: Tensor, target: Tensor) -> Self:
+        """Take the mean residual of predictions that were made without the offset."""
+        prediction, target = align(prediction.detach(), target.detach())
+        return self.match_mean(prediction, target.double().mean(0))
+
+    def match_mean(self, prediction: Tensor, mean: float | Sequence[float] | Tensor) -> Self:
+        """Take the offset that gives these predictions, made without it, a known mean."""
+        self._check_width(prediction)
+        wanted = torch.as_tensor(mean, dtype=torch.float64, device=prediction.device).detach().reshape(-1)
+        if len(wanted) != len(self.value):
+            raise KernwerkError(f"Give a mean for each of the {len(self.value)} outputs, not {len(wanted)}.")
+        value = wanted - prediction.detach().double().mean(0).reshape(-1)
+        if not value.isfinite().all():
+            raise KernwerkError("The offset is not finite. Check the predictions and targets for NaN.")
+        self.value.copy_(value)
+        return self
+
+    def _check_width(self, prediction: Tensor) -> None:
+        width = prediction.shape[1:].numel()
+        if width != len(self.value):
+            raise KernwerkError(f"These predictions have {width} outputs. Use Offset(outputs={width}).")

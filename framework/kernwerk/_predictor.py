@@ -1,0 +1,150 @@
+"""A trained model with its preprocessing: what `load` returns."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk._checkpoint import read_checkpoint, restore, write_checkpoint
+from kernwerk._config.components import build
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Shape
+from kernwerk._interfaces.model import Model
+from kernwerk._offset import Offset
+from kernwerk._runs.folder import CHECKPOINT
+from kernwerk._scaling import Scaler
+from kernwerk._tables import numeric_columns
+
+_ROWS_AT_ONCE = 1024
+_DTYPES = {"float32": torch.float32, "float64": torch.float64}
+
+
+class Predictor:
+    """Predicts in the data's own units and labels. Get one from `load`.
+
+    `model` is the bare module, which works in standardised units, and `config` is the run's config.
+    """
+
+    def __init__(self, checkpoint: dict[str, Any]) -> None:
+        self._checkpoint = checkpoint
+        self.config: dict[str, Any] = checkpoint["config"]
+        self.shape = Shape(**checkpoint["shape"])
+        self._dtype = _DTYPES[checkpoint["dtype"]]
+        self._inputs, self._targets = Scaler(**checkpoint["inputs"]), Scaler(**checkpoint["targets"])
+        self._offset = Offset(self.shape.n_outputs)
+        self._offset.value.copy_(checkpoint["offset"])
+        try:
+            factory = build("model", self.config["model"])
+        except KernwerkError as error:
+            needed = ", ".join(checkpoint["packages"])
+            raise KernwerkError(f"This run needs these packages installed: {needed}. {error}") from error
+        with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random numbers.
+            self.model: Model = cast_model(factory(self.shape), self._dtype)
+        restore(self.model, checkpoint["model"])
+        self.model.eval()
+
+    @property
+    def offset(self) -> np.ndarray:
+        """What is added to each output, in the target's units."""
+        return (self._offset.value * self._targets.scale).numpy()
+
+    def predict(self, rows: Any) -> np.ndarray:
+        """Class labels, or numbers: (rows,) for one target and (rows, targets) for several.
+
+        A DataFrame's columns are matched by name. An array's must be in the order of `shape.columns`.
+        """
+        scores = self.scores(rows)
+        if self.shape.classification:
+            return np.asarray(self.shape.outputs)[scores.argmax(1)]
+        return scores[:, 0] if self.shape.n_outputs == 1 else scores
+
+    def scores(self, rows: Any) -> np.ndarray:
+        """The (rows, outputs) numbers behind `predict`. A classifier's are not probabilities."""
+        return self._targets.undo(self._offset(self._outputs(rows))).numpy()
+
+    def set_target_mean(self, mean: float | Sequence[float], rows: Any = None) -> Self:
+        """Move the offset so that the predictions for `rows` have a mean that you know.
+
+        Without `rows`, the new inputs are taken to be distributed like the training inputs. For a
+        classifier, give each class's share.
+        """
+        wanted = torch.as_tensor(np.asarray(mean, dtype=float)).reshape(-1)
+        if len(wanted) != self.shape.n_outputs:
+            raise KernwerkError(f"Give a mean for each of the {self.shape.n_outputs} outputs.")
+        outputs = self._checkpoint["mean_output"][None] if rows is None else self._outputs(rows)
+        self._offset.match_mean(outputs, self._targets.apply(wanted, torch.float64))
+        return self
+
+    def save(self, path: str | Path) -> None:
+        """Write the checkpoint, with the present offset, to a .ckpt file or into a folder."""
+        path = Path(path).expanduser()
+        file = path if path.suffix == ".ckpt" else path / CHECKPOINT
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_checkpoint(file, {**self._checkpoint, "offset": self._offset.value})
+
+    def _outputs(self, rows: Any) -> Tensor:
+        outputs = outputs_of(self.model, self._inputs.apply(self._as_tensor(rows), self._dtype)).double()
+        if not outputs.isfinite().all():
+            raise KernwerkError("The model gave NaN or infinity. Check the rows for extreme values.")
+        return outputs
+
+    def _as_tensor(self, rows: Any) -> Tensor:
+        if hasattr(rows, "iloc") and rows.ndim == 2 and self.shape.columns is not None:
+            return numeric_columns(rows, self.shape.columns)
+        try:
+            values = torch.tensor(np.array(rows.detach().cpu() if isinstance(rows, Tensor) else rows, float))
+        except (TypeError, ValueError) as error:
+            raise KernwerkError("The rows must be a DataFrame, or an array of numbers.") from error
+        sample = self.shape.inputs
+        if values.ndim == 0 or values.shape[1:] not in (sample, (self.shape.n_features,), _squeezed(sample)):
+            expected = ", ".join(map(str, ("rows", *sample)))
+            raise KernwerkError(f"The rows have shape {tuple(values.shape)}, but must have ({expected}).")
+        if not values.isfinite().all():
+            raise KernwerkError("The rows hold NaN or infinity. Fill those values or remove the rows.")
+        return values.reshape(len(values), *sample)
+
+
+def load(run: str | Path) -> Predictor:
+    """The model of a run folder, or of a checkpoint file on its own."""
+    return Predictor(read_checkpoint(Path(run).expanduser()))
+
+
+def describe_preprocessing(
+    shape: Shape, inputs: Scaler, targets: Scaler, dtype: torch.dtype
+) -> dict[str, Any]:
+    """The checkpoint's entries that `Predictor` rebuilds the preprocessing from."""
+    names = {value: name for name, value in _DTYPES.items()}
+    return {
+        "shape": asdict(shape),
+        "inputs": asdict(inputs),
+        "targets": asdict(targets),
+        "dtype": names[dtype],
+    }
+
+
+def cast_model(model: Model, dtype: torch.dtype) -> Model:
+    # A cast to float32 would round the buffers that are float64 on purpose, such as bandwidths.
+    return model.double() if dtype == torch.float64 else model
+
+
+@torch.no_grad()
+def outputs_of(model: Model, inputs: Tensor) -> Tensor:
+    """The model's outputs in evaluation mode, computed a slice at a time."""
+    if len(inputs) == 0:
+        return inputs.new_empty(0, model.shape.n_outputs)
+    was_training = model.training
+    model.eval()
+    outputs = torch.cat([model(part) for part in inputs.split(_ROWS_AT_ONCE)])
+    model.train(was_training)
+    expected = (len(inputs), model.shape.n_outputs)
+    if outputs.shape != expected:
+        raise KernwerkError(f"{type(model).__name__} gave outputs of {tuple(outputs.shape)}, not {expected}.")
+    return outputs
+
+
+def _squeezed(sample: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in sample if size != 1)

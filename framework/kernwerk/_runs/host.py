@@ -1,0 +1,60 @@
+"""Runs one task from its settled config, and stores what it returns."""
+
+import json
+import math
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import OmegaConf
+
+from kernwerk._config.components import build
+from kernwerk._config.composition import HOST_KEYS
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.task import Result, Run
+from kernwerk._runs import terminal
+from kernwerk._runs.folder import CONFIG, METRICS, REPORT, claimed, write_text
+from kernwerk._runs.tracking import tracking
+
+
+def execute(config: dict[str, Any]) -> None:
+    _check_host_keys(config)
+    seed, folder = config["seed"], Path(str(config["out"])).expanduser()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    with terminal.noted_warnings() as cautions:
+        task = build("task", {key: value for key, value in config.items() if key not in HOST_KEYS})
+        with claimed(folder, config["resume"] or config["overwrite"]), tracking(config, folder) as tracker:
+            with terminal.progress_bar() as progress:
+                result = task.run(Run(folder, seed, config, config["resume"], tracker.log, progress))
+            _store(result, config, cautions, folder)
+            tracker.summarise(result.metrics)
+    terminal.show(result.summary)
+    print(f"Run folder: {folder}\nReport:     {folder / REPORT}", flush=True)
+
+
+def _check_host_keys(config: dict[str, Any]) -> None:
+    if type(config["seed"]) is not int or not 0 <= config["seed"] < 2**32:
+        raise KernwerkError(f"seed is {config['seed']!r}, but must be a whole number from 0 to {2**32 - 1}.")
+    if config["out"] in (None, ""):
+        raise KernwerkError("out is empty. Name a folder, or leave the key out.")
+    for key in ("resume", "overwrite"):
+        if not isinstance(config[key], bool):
+            raise KernwerkError(f"{key} is {config[key]!r}, but must be true or false.")
+
+
+def _store(result: Result, config: dict[str, Any], cautions: list[str], folder: Path) -> None:
+    from kernwerk._runs.page import render  # matplotlib takes a second to import
+
+    if broken := [name for name, value in result.metrics.items() if not math.isfinite(value)]:
+        raise KernwerkError(
+            f"The run gave no finite value for {broken[0]}. Check the data for extreme values."
+        )
+    config_text = OmegaConf.to_yaml(config)
+    write_text(folder / CONFIG, config_text)
+    write_text(folder / REPORT, render(result, cautions, config_text))
+    # Last, so that its presence marks a finished run.
+    write_text(folder / METRICS, json.dumps(result.metrics, indent=2, ensure_ascii=False) + "\n")

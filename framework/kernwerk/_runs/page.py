@@ -1,0 +1,18 @@
+"""The report: one HTML file that needs nothing else."""
+
+from importlib.resources import files
+
+import jinja2
+
+from kernwerk._interfaces.task import Result
+from kernwerk._runs.plots import svg
+from kernwerk._runs.terminal import cell
+
+
+def render(result: Result, cautions: list[str], config_text: str) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(cell=cell, svg=svg, kind=lambda block: type(block).__name__)
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    return template.render(
+        title=result.title, blocks=[result.summary, *result.blocks], cautions=cautions, config=config_text
+    )

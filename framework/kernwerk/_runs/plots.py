@@ -1,0 +1,87 @@
+"""Draws a report's blocks as SVG."""
+
+import io
+import warnings
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
+
+from kernwerk.report import Bars, HeatMap, Lines
+
+_STYLE = {
+    "text.parse_math": False,  # A column may be called "$ per $".
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_MOST_LABELS = 40
+_LONGEST_LABEL = 40
+
+
+def svg(block: Lines | Bars | HeatMap) -> str:
+    # Ids must differ between the figures of a page, and be the same from run to run.
+    with matplotlib.rc_context({**_STYLE, "svg.hashsalt": block.title}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, in its own fonts.
+        figure = Figure(figsize=(5.6, 3.2), layout="constrained")
+        axes = figure.subplots()
+        match block:
+            case Lines():
+                _lines(axes, block)
+            case Bars():
+                figure.set_figheight(0.8 + 0.26 * len(block.values))
+                _bars(axes, block)
+            case HeatMap():
+                figure.set_figheight(4.8)
+                _heat_map(figure, axes, block)
+        text = io.StringIO()
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _lines(axes: Axes, block: Lines) -> None:
+    lines = [axes.plot(x, y, marker="o" if len(x) < 30 else "", ms=3)[0] for x, y in block.curves.values()]
+    if block.log_y and all(min(y, default=0) > 0 for _, y in block.curves.values()):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")  # The usual labels are mathtext, which is off.
+        axes.yaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(1.5, 0.5)))
+    axes.set(xlabel=block.x_label, ylabel=block.y_label)
+    axes.grid(alpha=0.3)
+    if len(lines) > 1:
+        axes.legend(lines, list(block.curves), frameon=False)
+
+
+class _PlainLogFormatter(LogFormatter):
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return f"{x:g}" if super().__call__(x, pos) else ""
+
+
+def _bars(axes: Axes, block: Bars) -> None:
+    bars = axes.barh(range(len(block.values)), list(block.values.values()))
+    axes.bar_label(bars, fmt="%.4g", padding=3)
+    axes.set_yticks(range(len(block.values)), [_shortened(label) for label in block.values])
+    axes.set(xlabel=block.axis_label, ylim=(len(block.values) - 0.4, -0.6))
+    axes.margins(x=0.15)
+
+
+def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
+    values = np.asarray(block.values, dtype=float)
+    limit = np.nanmax(np.abs(values)) or 1.0
+    colours, lowest = ("RdBu_r", -limit) if np.nanmin(values) < 0 else ("Reds", 0.0)
+    figure.colorbar(axes.imshow(values, cmap=colours, vmin=lowest, vmax=limit, interpolation="none"))
+    _label(axes.xaxis, block.column_labels, rotation=90)
+    _label(axes.yaxis, block.row_labels, rotation=0)
+
+
+def _label(axis: Axis, labels: Sequence[str], rotation: int) -> None:
+    positions = range(0, len(labels), -(-len(labels) // _MOST_LABELS))
+    axis.set_ticks(positions, [_shortened(labels[i]) for i in positions], rotation=rotation, fontsize=7)
+
+
+def _shortened(label: str) -> str:
+    return label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"

@@ -1,0 +1,86 @@
+"""What a run shows in the terminal."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box, progress, table
+from rich.console import Console
+from rich.text import Text
+
+from kernwerk._errors import KernwerkWarning
+from kernwerk.report import Table
+
+_WIDTH_OF_A_PIPE = 200
+
+
+def cell(value: str | float | None) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}" if not 1e4 <= abs(value) < 1e9 else f"{value:.0f}"
+    return "" if value is None else str(value)
+
+
+def show(block: Table) -> None:
+    drawn = table.Table(box=box.SIMPLE_HEAD)
+    for index, name in enumerate(block.columns):
+        is_text = any(isinstance(row[index], str) for row in block.rows)
+        drawn.add_column(Text(name), justify="left" if is_text else "right", overflow="fold")
+    for row in block.rows:
+        drawn.add_row(*(Text(cell(value)) for value in row))
+    Console(width=None if sys.stdout.isatty() else _WIDTH_OF_A_PIPE).print(drawn)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+    """A function (done, total, remark). The bar appears at its first call."""
+    remark_column = progress.TextColumn("{task.description}", markup=False)
+    columns = progress.BarColumn(16), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+    bar = progress.Progress(*columns, remark_column, console=Console(stderr=True), refresh_per_second=4)
+
+    def update(done: int, total: int, remark: str) -> None:
+        if not bar.task_ids:
+            bar.start()
+            bar.add_task(remark)
+        bar.update(bar.task_ids[0], completed=done, total=total, description=remark)
+
+    try:
+        yield update
+    finally:
+        if bar.task_ids:
+            bar.stop()
+
+
+@contextmanager
+def short_warnings() -> Iterator[None]:
+    """Print each of Kernwerk's warnings once, as one line."""
+    seen: set[str] = set()
+    usual = warnings.showwarning
+
+    def show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if not issubclass(category, KernwerkWarning):
+            usual(message, category, *where, **more)
+        elif str(message) not in seen:
+            seen.add(str(message))
+            print(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_warning
+        yield
+
+
+@contextmanager
+def noted_warnings() -> Iterator[list[str]]:
+    """Collect the text of Kernwerk's warnings, and show them as before."""
+    noted: list[str] = []
+    usual = warnings.showwarning
+
+    def note(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, KernwerkWarning) and str(message) not in noted:
+            noted.append(str(message))
+        usual(message, category, *where, **more)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = note
+        yield noted

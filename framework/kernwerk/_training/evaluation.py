@@ -1,0 +1,44 @@
+"""A trained model's metrics, in the target's own units."""
+
+import torch
+from torch import Tensor
+
+from kernwerk._interfaces.data import Shape, Split
+from kernwerk._predictor import Predictor
+
+
+def evaluate(predictor: Predictor, splits: dict[str, Split]) -> dict[str, float]:
+    shape = predictor.shape
+    metrics: dict[str, float] = {}
+    for name, split in splits.items():
+        scores = torch.from_numpy(predictor.scores(split.inputs))
+        if shape.classification:
+            figures = {"accuracy": (scores.argmax(1) == split.targets).double().mean().item()}
+        else:
+            figures = _regression(scores, split.targets.double(), splits["train"].targets.nanmean(0), shape)
+        metrics.update({f"{name}/{key}": value for key, value in {**figures, "rows": len(split)}.items()})
+    if "source" not in splits:
+        metrics |= {
+            k.replace("train/", "source/", 1): v for k, v in metrics.items() if k.startswith("train/")
+        }
+    metrics["source/held_out"] = int("source" in splits)
+    return metrics
+
+
+def _regression(predictions: Tensor, targets: Tensor, train_mean: Tensor, shape: Shape) -> dict[str, float]:
+    """Each figure is a mean over the outputs that have any target here."""
+    residuals = targets - predictions
+    mse, bias = residuals.square().nanmean(0), residuals.nanmean(0)
+    baseline = (targets - train_mean).square().nanmean(0)
+    figures = {
+        "mse": mse.nanmean(),
+        "mae": residuals.abs().nanmean(0).nanmean(),
+        # Signed biases of several outputs would cancel. Their root mean square keeps mse = bias² + variance.
+        "bias": bias[0] if len(bias) == 1 else bias.square().nanmean().sqrt(),
+        "residual_variance": (residuals - bias).square().nanmean(0).nanmean(),
+        "relative_rmse": (mse / baseline)[baseline > 0].sqrt().mean(),
+    }
+    if shape.n_outputs > 1:
+        figures.update({f"mse/{name}": value for name, value in zip(shape.outputs, mse, strict=True)})
+    # NaN here means that there was nothing to measure: no target in these rows, or a constant one.
+    return {key: value.item() for key, value in figures.items() if not value.isnan()}

@@ -1,0 +1,193 @@
+"""The Lightning module that runs any solver."""
+
+import logging
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor
+
+from kernwerk._checkpoint import restore
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.model import Model
+from kernwerk._interfaces.solver import Problem, Solver
+from kernwerk._interfaces.task import Run
+from kernwerk._predictor import outputs_of
+from kernwerk._training.batches import Batches
+from kernwerk._training.monitor import Monitor, sample_of
+from kernwerk._training.options import TrainerOptions
+from kernwerk._training.preparation import Prepared
+
+_SECONDS_BETWEEN_CHECKPOINTS = 20.0
+
+
+class Training(LightningModule):
+    """Its state is its own and not Lightning's, so that stored runs do not depend on Lightning's format."""
+
+    def __init__(
+        self, data: Prepared, model: Model, loss: Loss, solver: Solver, options: TrainerOptions, run: Run
+    ) -> None:
+        super().__init__()
+        self.model, self.loss, self.solver = model, loss, solver
+        self._data, self._options, self._run = data, options, run
+        self.batches = Batches(len(data.splits["train"]), solver.batch_size, loss, run.seed)
+        epochs = options.max_epochs or (
+            math.inf if options.max_steps else solver.epochs(self.batches.per_epoch)
+        )
+        self.total_steps = int(min(epochs * self.batches.per_epoch, options.max_steps or math.inf))
+        self.steps = 0
+        #: The solver said that it is done.
+        self.solved = False
+        #: Figures for each epoch.
+        self.history: list[dict[str, float]] = []
+        self._objectives: list[Tensor] = []
+        self._figures: dict[str, float] = {}
+
+    def fit(self, earlier: dict[str, Any] | None, save: Callable[[], None]) -> None:
+        """Train, from the `earlier` state if there is one, and call `save` now and then."""
+        self._save, self._saved_at = save, time.monotonic()
+        done = earlier or {"steps": 0, "epoch": 0}
+        epochs = math.ceil(self.total_steps / self.batches.per_epoch) - done["epoch"]
+        with _quiet_lightning():
+            trainer = self._options.trainer(max(epochs, 0), max(self.total_steps - done["steps"], 0))
+            self._start(trainer.strategy.root_device, earlier)
+            if self.steps < self.total_steps and not (self.solved or self.monitor.out_of_patience):
+                self._show_progress()
+                trainer.fit(self, self.batches)
+                self.to(self.problem.train.inputs.device)  # Lightning has moved everything to the CPU.
+        self._run.progress(self.steps, self.steps, self._remark())
+
+    def _start(self, device: torch.device, earlier: dict[str, Any] | None) -> None:
+        self.to(device)
+        train = self._data.standardised("train", device)
+        validation = (
+            self._data.standardised("validation", device) if "validation" in self._data.splits else None
+        )
+        self.problem = Problem(self.model, self.loss, train, self._run.seed)
+        self.monitor = Monitor(self.problem, validation, self.solver.patience)
+        self.solver.start(self.problem)
+        self._descent = self.solver.optimizer(self.total_steps)
+        if earlier is not None:
+            self._resume(earlier)
+        elif self._descent is not None:
+            sample = sample_of(train, self._run.seed)
+            self.loss.fit(outputs_of(self.model, sample.inputs), sample.targets, sample.inputs)
+
+    def configure_optimizers(self) -> Any:
+        if self._descent is None:
+            return None
+        optimizer, schedule = self._descent
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return batch  # It is only row numbers; the rows are on the device already.
+
+    def training_step(self, rows: Tensor | slice, index: int) -> Tensor | None:
+        batch = self.problem.train[rows]
+        try:
+            step = self.solver.step(batch)
+        except KernwerkError:
+            if self._descent is not None and not outputs_of(self.model, batch.inputs).isfinite().all():
+                raise self._diverged() from None
+            raise
+        self.steps += 1
+        self.batches.done += 1
+        self._objectives.append(step.objective.detach())
+        self._figures = step.figures
+        if step.done:
+            self.solved = self.trainer.should_stop = True
+        if self.steps % 20 == 0:
+            self._show_progress()
+        return None if self._descent is None else step.objective
+
+    def on_train_epoch_end(self) -> None:
+        figures = {"objective": torch.stack(self._objectives).double().mean().item(), **self._figures}
+        self._objectives.clear()
+        # A solver that sees all rows in each step reports its fit in the objective, and saves this pass.
+        if self.solver.batch_size is not None or "validation" in self._data.splits:
+            figures.update(self.monitor.observe(self.batches.epoch + 1))
+        if not all(math.isfinite(figures.get(name, 0)) for name in ("objective", "train_error")):
+            raise self._diverged()
+        self.history.append(
+            {"epoch": self.batches.epoch + self.batches.done / self.batches.per_epoch, **figures}
+        )
+        self._run.log(self.history[-1], self.steps)
+        if self.batches.done == self.batches.per_epoch or self.steps < self.total_steps:
+            self.batches.epoch, self.batches.done = self.batches.epoch + 1, 0
+        self.trainer.should_stop |= self.monitor.out_of_patience
+        self._show_progress()
+        if time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS:
+            self._save()
+            self._saved_at = time.monotonic()
+
+    def state(self) -> dict[str, Any]:
+        """All that a resumed run needs."""
+        return {
+            "model": self.model.state_dict(),
+            "loss": self.loss.state_dict(),
+            "solver": self.solver.state_dict(),
+            "descent": [part.state_dict() for part in self._descent or ()],
+            "steps": self.steps,
+            "epoch": self.batches.epoch,
+            "steps_in_epoch": self.batches.done,
+            "solved": self.solved,
+            "history": self.history,
+            "best": self.monitor.best,
+            "stale_epochs": self.monitor.stale_epochs,
+            "random": torch.get_rng_state(),
+            "cuda_random": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
+        }
+
+    def _resume(self, state: dict[str, Any]) -> None:
+        restore(self.model, state["model"])
+        restore(self.loss, state["loss"])
+        self.solver.load_state_dict(state["solver"])
+        for part, stored in zip(self._descent or (), state["descent"], strict=True):
+            part.load_state_dict(stored)
+        self.steps, self.solved, self.history = state["steps"], state["solved"], state["history"]
+        self.batches.epoch, self.batches.done = state["epoch"], state["steps_in_epoch"]
+        self.monitor.best, self.monitor.stale_epochs = state["best"], state["stale_epochs"]
+        torch.set_rng_state(state["random"])
+        if self.device.type == "cuda" and state["cuda_random"] is not None:
+            torch.cuda.set_rng_state(state["cuda_random"], self.device)
+
+    def _show_progress(self) -> None:
+        self._run.progress(self.steps, self.total_steps, self._remark())
+
+    def _remark(self) -> str:
+        last = self.history[-1] if self.history else {}
+        shown = ("epoch", "validation_error" if "validation_error" in last else "objective")
+        return ", ".join(f"{name.replace('_', ' ')} {last[name]:.4g}" for name in shown if name in last)
+
+    def _diverged(self) -> KernwerkError:
+        advice = "Lower solver.lr." if self._descent is not None else "Check the data for extreme values."
+        return KernwerkError(f"Training diverged to NaN or infinity by step {self.steps}. {advice}")
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Silence Lightning's banners, and its advice on things that are deliberate here."""
+    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            for pattern in (
+                "configure_optimizers` returned `None",
+                "training_step` returned `None",
+                "LeafSpec",
+            ):
+                warnings.filterwarnings("ignore", f".*{pattern}")
+            yield
+    except SystemExit as stop:  # Lightning turns Ctrl-C into an exit, which would skip our own message.
+        raise KeyboardInterrupt from stop
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

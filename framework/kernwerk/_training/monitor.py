@@ -1,0 +1,64 @@
+"""Prediction error during training, and the best model so far."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.solver import Problem
+from kernwerk._offset import Offset
+from kernwerk._predictor import outputs_of
+
+_SAMPLE_ROWS = 2048
+
+
+def sample_of(split: Split, seed: int) -> Split:
+    return split[torch.randperm(len(split), generator=torch.Generator().manual_seed(seed))[:_SAMPLE_ROWS]]
+
+
+def offset_for(problem: Problem, outputs: Tensor, targets: Tensor) -> Offset:
+    """The mean residual where the loss leaves the offset free, and otherwise zero."""
+    offset = Offset(outputs.shape[1]).to(outputs.device)
+    return offset.fit(outputs, targets) if problem.loss.offset_free else offset
+
+
+class Monitor:
+    """It watches prediction error and never the loss: HSIC can be small for a model that is far off."""
+
+    def __init__(self, problem: Problem, validation: Split | None, patience: int | None) -> None:
+        self._problem, self._validation = problem, validation
+        self._patience = patience if validation is not None else None
+        self._sample = sample_of(problem.train, problem.seed)
+        self.best: dict[str, Any] | None = None
+        self.stale_epochs = 0
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self._patience is not None and self.stale_epochs >= self._patience
+
+    def observe(self, epoch: int) -> dict[str, float]:
+        model = self._problem.model
+        outputs = outputs_of(model, self._sample.inputs)
+        if not outputs.isfinite().all():
+            return {"train_error": float("nan")}
+        offset = offset_for(self._problem, outputs, self._sample.targets)
+        errors = {"train_error": self._error(offset(outputs), self._sample.targets)}
+        if self._validation is not None:
+            outputs = offset(outputs_of(model, self._validation.inputs))
+            errors["validation_error"] = self._error(outputs, self._validation.targets)
+        if self._patience is not None:
+            self._keep_if_best(errors["validation_error"], epoch)
+        return errors
+
+    def _error(self, outputs: Tensor, targets: Tensor) -> float:
+        if self._problem.model.shape.classification:
+            return (outputs.argmax(1) != targets.argmax(1)).double().mean().item()
+        return (outputs - targets).double().square().nanmean().item()
+
+    def _keep_if_best(self, error: float, epoch: int) -> None:
+        least = float("inf") if self.best is None else self.best["error"]
+        self.stale_epochs = 0 if error < least else self.stale_epochs + 1
+        if error <= least:  # Error rates often tie, and then the longer-trained model is the better bet.
+            self.best = {"error": error, "epoch": epoch, "model": deepcopy(self._problem.model.state_dict())}

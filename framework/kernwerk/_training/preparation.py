@@ -1,0 +1,78 @@
+"""From a data set in its own units to the tensors that a solver sees."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Data, Shape, Split
+from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.solver import Solver
+from kernwerk._scaling import Scaler
+
+
+@dataclass(frozen=True)
+class Prepared:
+    shape: Shape
+    #: In the data's own units: train, and those of validation, source and target that exist.
+    splits: dict[str, Split]
+    inputs: Scaler
+    targets: Scaler
+    dtype: torch.dtype
+
+    def standardised(self, name: str, device: torch.device) -> Split:
+        split = self.splits[name]
+        targets = split.targets
+        if self.shape.classification:
+            targets = functional.one_hot(targets, self.shape.n_outputs)
+        inputs = self.inputs.apply(split.inputs, self.dtype)
+        return Split(inputs.to(device), self.targets.apply(targets, self.dtype).to(device))
+
+
+def prepare(data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: int) -> Prepared:
+    if loss.needs_classes and not data.shape.classification:
+        raise KernwerkError(
+            "This loss needs classes, but the target is numeric. Use loss=mse or loss=hsic; "
+            "if a table's numbers are class labels, add data.task=classification."
+        )
+    given = {"train": data.train, "source": data.source, "target": data.target}
+    for name, split in given.items():
+        if split is not None:
+            _check(name, split, data.shape)
+    # Not the run's own seed, which the data set may have used to split the same rows.
+    train, validation = data.train.hold_out(solver.validation_fraction, seed + 1)
+    if len(train) < max(2, loss.min_batch_size):
+        raise KernwerkError(f"Only {len(train)} rows are left to train on. Add rows, or hold out fewer.")
+    if not data.shape.classification:
+        _check_missing_targets(data.train, train, data.shape, solver)
+    splits = {"train": train, "validation": validation, "source": data.source, "target": data.target}
+    return Prepared(
+        data.shape,
+        {name: split for name, split in splits.items() if split is not None},
+        Scaler.of(train.inputs),
+        Scaler.identity() if data.shape.classification else Scaler.of(train.targets),
+        dtype,
+    )
+
+
+def _check(name: str, split: Split, shape: Shape) -> None:
+    expected = shape.inputs, () if shape.classification else (shape.n_outputs,)
+    found = tuple(split.inputs.shape[1:]), tuple(split.targets.shape[1:])
+    if found != expected or len(split) == 0:
+        raise KernwerkError(
+            f"The {len(split)} {name} rows have inputs and targets of {found}, not {expected}."
+        )
+    if not split.inputs.isfinite().all() or split.targets.isinf().any():
+        raise KernwerkError(f"The {name} rows hold NaN or infinity. Fill those values or remove the rows.")
+
+
+def _check_missing_targets(given: Split, kept: Split, shape: Shape, solver: Solver) -> None:
+    for name, all_rows, kept_rows in zip(shape.outputs, given.targets.T, kept.targets.T, strict=True):
+        if kept_rows.isnan().all():
+            raise KernwerkError(f"The target {name!r} is empty in all training rows. Leave it out.")
+        if all_rows.isnan().any() and not solver.masks_missing_targets:
+            raise KernwerkError(
+                f"The target {name!r} is empty in {all_rows.isnan().sum()} training rows, and this solver "
+                "cannot mask them. Fill or remove those rows."
+            )

@@ -1,0 +1,117 @@
+from __future__ import annotations
+
+import warnings
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from kernwerk._checkpoint import read_checkpoint, restore, write_checkpoint
+from kernwerk._config.components import NAME, flatten, packages
+from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._interfaces.data import Dataset
+from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.model import ModelFactory
+from kernwerk._interfaces.solver import Solver
+from kernwerk._interfaces.task import Result, Run, Task
+from kernwerk._predictor import Predictor, cast_model, describe_preprocessing, outputs_of
+from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT
+from kernwerk._training import summary
+from kernwerk._training.compatibility import check_compatible
+from kernwerk._training.evaluation import evaluate
+from kernwerk._training.monitor import offset_for
+from kernwerk._training.options import TrainerOptions
+from kernwerk._training.preparation import Prepared, prepare
+from kernwerk.report import Note
+
+if TYPE_CHECKING:
+    from kernwerk._training.module import Training
+
+
+class Train(Task):
+    """Fit a model, and measure it on source and target rows."""
+
+    def __init__(
+        self, data: Dataset, model: ModelFactory, loss: Loss, solver: Solver, trainer: dict[str, Any]
+    ) -> None:
+        check_compatible(model.cls, loss, solver)
+        self._options = TrainerOptions.checked(trainer)
+        self._dataset, self._factory, self._loss, self._solver = data, model, loss, solver
+
+    def run(self, run: Run) -> Result:
+        earlier = _earlier_state(run)
+        data = self._dataset.load(run.seed)
+        prepared = prepare(data, self._loss, self._solver, self._options.dtype, run.seed)
+        torch.manual_seed(run.seed)
+        model = cast_model(self._factory(data.shape), prepared.dtype)
+        loss = self._loss.double() if prepared.dtype == torch.float64 else self._loss
+
+        from kernwerk._training.module import Training  # Lightning takes seconds, so all checks come first.
+
+        training = Training(prepared, model, loss, self._solver, self._options, run)
+        training.fit(earlier, save=lambda: _save(training, prepared, run))
+        figures = {f"solver/{name}": value for name, value in self._solver.finish().items()}
+        predictor = Predictor(_save(training, prepared, run))
+        metrics = {**evaluate(predictor, prepared.splits), "solver/steps": training.steps, **figures}
+        if training.monitor.best is not None:
+            metrics["solver/best_epoch"] = training.monitor.best["epoch"]
+        _warn_if_poor(metrics)
+        names = {key: run.config[key][NAME] for key in ("model", "data", "loss")}
+        return Result(
+            "{model} on {data}, trained with {loss}".format(**names),
+            metrics,
+            summary.results_table(metrics, data.shape),
+            [
+                *map(Note, data.notes),
+                *summary.source_against_target(metrics, data.shape),
+                *summary.learning_curves(training.history, data.shape),
+                *self._solver.report(),
+                *predictor.model.report(),
+            ],
+        )
+
+
+def _save(training: Training, data: Prepared, run: Run) -> dict[str, Any]:
+    """Store the best model so far, ready to predict, beside the state that training goes on from."""
+    problem, best = training.problem, training.monitor.best
+    model = problem.model
+    if best is not None:
+        model = deepcopy(model)
+        restore(model, best["model"])
+    outputs = outputs_of(model, problem.train.inputs)
+    content = {
+        **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype),
+        "config": run.config,
+        "packages": sorted(packages("model", run.config["model"])),
+        "model": model.state_dict(),
+        "offset": offset_for(problem, outputs, problem.train.targets).value.cpu(),
+        "mean_output": outputs.double().mean(0).cpu(),
+        "training": training.state(),
+    }
+    write_checkpoint(run.folder / CHECKPOINT, content)
+    for name in (METRICS, REPORT, CONFIG):  # They describe the checkpoint that was just replaced.
+        (run.folder / name).unlink(missing_ok=True)
+    return content
+
+
+def _earlier_state(run: Run) -> dict[str, Any] | None:
+    if not run.resume or not (run.folder / CHECKPOINT).exists():
+        return None
+    stored = read_checkpoint(run.folder)
+    before, now = flatten(stored["config"]), flatten(run.config)
+    for key in before:
+        matters = key.partition(".")[0] in ("data", "model", "loss", "solver", "seed") or "precision" in key
+        if matters and now.get(key) != before[key]:
+            raise KernwerkError(
+                f"The run in {run.folder} had {key}={before[key]}, not {now.get(key)}. To resume it, repeat "
+                "its overrides; to start anew, use overwrite=true in place of resume=true."
+            )
+    return stored["training"]
+
+
+def _warn_if_poor(metrics: dict[str, float]) -> None:
+    if metrics.get("train/relative_rmse", 0) > 1.05:
+        message = (
+            "The model fits its training rows worse than their mean does. Lower solver.lr, or try loss=mse."
+        )
+        warnings.warn(message, KernwerkWarning, stacklevel=2)

@@ -1,0 +1,47 @@
+"""The blocks that a report is made of. They are plain data; the host draws them, and text stays text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+__all__ = ["Bars", "Block", "HeatMap", "Lines", "Note", "Table"]
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str | float | None]]
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Curves by name, each a pair of x values and y values."""
+
+    title: str
+    x_label: str
+    y_label: str
+    curves: Mapping[str, tuple[Sequence[float], Sequence[float]]]
+    log_y: bool = False
+
+
+@dataclass(frozen=True)
+class Bars:
+    title: str
+    axis_label: str
+    values: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    title: str
+    row_labels: Sequence[str]
+    column_labels: Sequence[str]
+    values: Sequence[Sequence[float]]
+
+
+Block = Note | Table | Lines | Bars | HeatMap

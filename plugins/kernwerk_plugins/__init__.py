@@ -1,0 +1,1 @@
+"""The built-in plugins, one package a subject. They reach the core through entry points, like any other."""

@@ -1,0 +1,44 @@
+from typing import Literal
+
+from kernwerk import Data, Dataset, KernwerkError, Shape, Split, numeric_columns, read_table
+from kernwerk_plugins.datasets._files import download_from_zip, find
+
+_URL = "https://archive.ics.uci.edu/static/public/275/bike+sharing+dataset.zip"
+_FILE = "bike/hour.csv"
+_ROWS = 17_379
+_FEATURES = ("temp", "atemp", "hum", "windspeed")
+
+
+class Bike(Dataset):
+    """Hourly bike rentals: three seasons of a year to train on, the fourth as the target.
+
+    The model predicts the square root of the count from the weather. `holdout` is the share of the
+    three seasons' rows that is kept back as the source test set.
+    """
+
+    def __init__(
+        self,
+        year: Literal[1, 2] = 2,
+        season: Literal[1, 2, 3, 4] = 3,
+        holdout: float = 0.0,
+        root: str | None = None,
+    ) -> None:
+        if year not in (1, 2) or season not in (1, 2, 3, 4):
+            raise KernwerkError("year must be 1 or 2, and season 1, 2, 3 or 4.")
+        self.year, self.season, self.holdout, self.root = year, season, holdout, root
+
+    def load(self, seed: int) -> Data:
+        path = find(self.root, _FILE) or download_from_zip(_URL, "hour.csv", _FILE)
+        frame = read_table(path)
+        if len(frame) != _ROWS:
+            raise KernwerkError(f"{path} has {len(frame)} rows, not {_ROWS}. Replace it from {_URL}.")
+        rows = Split(numeric_columns(frame, _FEATURES), numeric_columns(frame, ["cnt"]).sqrt())
+        year, season = numeric_columns(frame, ["yr", "season"]).T
+        in_year, in_season = year == self.year - 1, season == self.season
+        train, source = rows[in_year & ~in_season].hold_out(self.holdout, seed)
+        shape = Shape((len(_FEATURES),), ("sqrt(cnt)",), columns=_FEATURES)
+        note = (
+            "Data: Bike Sharing (Fanaee-T and Gama 2013, UCI). "
+            f"The target rows are season {self.season} of year {self.year}."
+        )
+        return Data(shape, train, source, rows[in_year & in_season], [note])

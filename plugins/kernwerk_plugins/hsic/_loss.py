@@ -1,0 +1,41 @@
+from typing import Annotated
+
+from torch import Tensor
+
+from kernwerk import Kernel, Loss, align
+from kernwerk_plugins.hsic._statistic import MIN_ROWS, Estimator, as_rows, check_settings, estimate
+
+
+class HSICLoss(Loss):
+    """HSIC between the inputs and the residuals, unscaled.
+
+    It cannot see a constant added to the predictions: after training, fit an `Offset`. Kernels with a
+    median bandwidth fit it on the first batch, or in `fit`, and keep it in `state_dict`. With integer
+    class labels the residuals are one-hot targets minus the scores.
+    """
+
+    spans_batch = True
+    offset_free = True
+
+    def __init__(
+        self,
+        input_kernel: Annotated[Kernel | None, "rbf"] = None,
+        residual_kernel: Annotated[Kernel | None, "rbf"] = None,
+        estimator: Estimator = "biased",
+    ) -> None:
+        super().__init__()
+        self.input_kernel, self.residual_kernel = check_settings(input_kernel, residual_kernel, estimator)
+        self.estimator = estimator
+        self.min_batch_size = MIN_ROWS[estimator]
+
+    def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
+        prediction, target = align(prediction, target)
+        kernels = self.input_kernel, self.residual_kernel
+        return estimate(
+            inputs, target - prediction, *kernels, self.estimator, ("the inputs", "the residuals")
+        )
+
+    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
+        prediction, target = align(prediction, target)
+        self.input_kernel.fit(as_rows(inputs))
+        self.residual_kernel.fit(target - prediction)

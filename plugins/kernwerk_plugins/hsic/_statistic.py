@@ -1,0 +1,147 @@
+"""The function `hsic`: its checks, its warnings and its place in autograd."""
+
+import math
+import warnings
+from contextlib import nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, check_choice
+from kernwerk_plugins.hsic._grams import GaussianGram, Gram, RecomputedGram
+from kernwerk_plugins.hsic._outcome import Contrast, Outcome
+from kernwerk_plugins.hsic._small import small_gaussian
+from kernwerk_plugins.hsic._tiling import tiled
+from kernwerk_plugins.kernels import RBF
+
+Estimator = Literal["biased", "unbiased"]
+
+MIN_ROWS = {"biased": 2, "unbiased": 4}
+# In fewer rows than this, a flat or an empty Gram matrix may be chance.
+_ROWS_TO_JUDGE = 16
+
+
+def hsic(
+    x: Tensor,
+    y: Tensor,
+    x_kernel: Kernel | None = None,
+    y_kernel: Kernel | None = None,
+    estimator: Estimator = "biased",
+) -> Tensor:
+    """The HSIC of paired rows, exact, and differentiable in x, y and the kernels' parameters.
+
+    The biased estimate is tr(KHLH)/(m−1)²; the unbiased one is the U-statistic, and can be negative.
+    A vector is one column, and further dimensions are flattened. A kernel that is not given is an RBF
+    with the median bandwidth. The result is float64 if an argument is, and float32 otherwise.
+
+    >>> x = torch.linspace(-1, 1, 50)
+    >>> round(hsic(x, x**2, RBF(1.0), RBF(1.0)).item(), 4)
+    0.0015
+    """
+    x_kernel, y_kernel = check_settings(x_kernel, y_kernel, estimator)
+    return estimate(x, y, x_kernel, y_kernel, estimator, names=("x", "y"))
+
+
+def check_settings(first: Kernel | None, second: Kernel | None, estimator: str) -> tuple[Kernel, Kernel]:
+    """The two kernels, with the default for any that is missing."""
+    check_choice("estimator", estimator, MIN_ROWS)
+    first, second = (RBF() if kernel is None else kernel for kernel in (first, second))
+    for kernel in (first, second):
+        if not isinstance(kernel, Kernel):
+            raise KernwerkError(f"Expected a kernel such as RBF(1.0), not {kernel!r}.")
+    if first is second and type(first).adapt is not Kernel.adapt and not first.fitted:
+        raise KernwerkError("One kernel cannot fit its bandwidth to both arguments. Make one for each.")
+    return first, second
+
+
+def estimate(
+    x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, estimator: str, names: tuple[str, str]
+) -> Tensor:
+    """`hsic`, with what to call the two arguments in messages."""
+    x, y = as_rows(x), as_rows(y)
+    m = len(x)
+    if len(y) != m:
+        raise KernwerkError(
+            f"HSIC needs paired rows, but found {m} in {names[0]} and {len(y)} in {names[1]}."
+        )
+    if m < MIN_ROWS[estimator]:
+        raise KernwerkError(
+            f"The {estimator} HSIC needs at least {MIN_ROWS[estimator]} rows, not {m}. Use a larger "
+            "batch, and drop or merge a last one that is too small."
+        )
+    dtype = torch.float64 if torch.float64 in (x.dtype, y.dtype) else torch.float32
+    unbiased, device = estimator == "unbiased", x.device.type
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+        outcome = _compute(
+            (x.double(), y.double()), (x_kernel.fit(x), y_kernel.fit(y)), unbiased, dtype, names
+        )
+    if not math.isfinite(outcome.total):
+        raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
+    for contrast, name in zip(outcome.contrasts, names, strict=True):
+        _warn_if_blind(contrast, name)
+    return _Normalised.apply(outcome, m * (m - 3) if unbiased else (m - 1) ** 2, dtype, *outcome.sources)
+
+
+def _compute(
+    rows: tuple[Tensor, Tensor],
+    kernels: tuple[Kernel, Kernel],
+    unbiased: bool,
+    dtype: torch.dtype,
+    names: tuple[str, str],
+) -> Outcome:
+    """The one place that chooses a path."""
+    u, v = (kernel.gaussian_features(x) for kernel, x in zip(kernels, rows, strict=True))
+    if u is not None and v is not None and (small := small_gaussian(u, v, unbiased)):
+        return small
+    dtype = dtype if _float32_products_are_exact() else torch.float64
+    grams: list[Gram] = [
+        RecomputedGram(kernel, x, name) if features is None else GaussianGram(features, dtype, name)
+        for x, kernel, features, name in zip(rows, kernels, (u, v), names, strict=True)
+    ]
+    return tiled(grams[0], grams[1], unbiased)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    x = torch.as_tensor(x)
+    if x.ndim == 0 or x.shape[1:].numel() == 0 or x.is_complex():
+        raise KernwerkError(f"HSIC takes rows of real numbers, not {x.dtype} of shape {tuple(x.shape)}.")
+    return x if x.ndim == 2 else x.reshape(len(x), x.shape[1:].numel())
+
+
+class _Normalised(torch.autograd.Function):
+    """The gradient was found beside the value, while each tile was in cache; backward only scales it."""
+
+    @staticmethod
+    def forward(ctx: Any, outcome: Outcome, normaliser: int, dtype: torch.dtype, *sources: Tensor) -> Tensor:
+        ctx.normaliser = normaliser
+        ctx.save_for_backward(*outcome.gradients)
+        return sources[0].new_full((), outcome.total / normaliser, dtype=dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise KernwerkError("HSIC has no second derivative here. Differentiate without create_graph.")
+        factor = outer[0] / ctx.normaliser
+        return None, None, None, *(None if g is None else g * factor for g in ctx.saved_tensors)
+
+
+def _warn_if_blind(contrast: Contrast, name: str) -> None:
+    if contrast.rows < _ROWS_TO_JUDGE:
+        return
+    if contrast.off_diagonal_magnitude * contrast.rows < 0.01 * contrast.least_diagonal:
+        problem = "nearly the identity, so HSIC hardly measures dependence. Widen"
+    elif contrast.off_diagonal_mean >= 0.999 * contrast.greatest_diagonal:
+        problem = "nearly constant, so HSIC is near 0 whatever the data. If they vary at all, narrow"
+    else:
+        return
+    message = f"The kernel on {name} is {problem} the bandwidth, or use sigma='median'."
+    warnings.warn(message, KernwerkWarning, stacklevel=4)
+
+
+def _float32_products_are_exact() -> bool:
+    """False where the user lets torch multiply float32 matrices in TF32 or bfloat16."""
+    try:
+        return torch.get_float32_matmul_precision() == "highest"
+    except RuntimeError:  # Raised when a backend was given a precision of its own.
+        return False

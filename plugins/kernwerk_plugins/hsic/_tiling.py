@@ -1,0 +1,84 @@
+"""HSIC and its gradient from tiles of the upper triangle, in memory linear in the batch.
+
+Both estimators are Σ K̃∘L over a normaliser, with K̃ᵢⱼ = Kᵢⱼ − sᵢ − sⱼ for a shift s made of row sums.
+The sum is symmetric in K and L, so its derivative in L is K̃ and its derivative in K is L̃. One pass
+finds the shifts; a second finds the value and pulls both derivatives back through the kernels.
+"""
+
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.hsic._grams import Gram
+from kernwerk_plugins.hsic._outcome import Contrast, Outcome
+
+_CPU_TILE = 384
+_ACCELERATOR_TILE = 4096
+
+Tiles = list[tuple[slice, slice]]
+
+
+def _upper_tiles(m: int, device: torch.device) -> Tiles:
+    side = _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
+    spans = [slice(start, min(start + side, m)) for start in range(0, m, side)]
+    return [(rows, columns) for i, rows in enumerate(spans) for columns in spans[i:]]
+
+
+@torch.no_grad()
+def tiled(x: Gram, y: Gram, unbiased: bool) -> Outcome:
+    tiles = _upper_tiles(len(x.diagonal), x.diagonal.device)
+    first = x.tile(*tiles[0], differentiable=True), y.tile(*tiles[0], differentiable=True)
+    single = len(tiles) == 1
+    x_shift = _shift(x, tiles, unbiased, first[0])
+    y_shift = _shift(y, tiles, unbiased, first[1]) if x.needs_gradient else None
+    parts = []
+    for rows, columns in tiles:
+        x_tile = first[0] if single else x.tile(rows, columns, differentiable=True)
+        y_tile = first[1] if single else y.tile(rows, columns, differentiable=True)
+        if y_shift is not None:
+            weight = _centre(y_tile, y, y_shift, rows, columns, unbiased)
+            x.pull(weight, weight * x_tile, rows, columns)
+        weight = _centre(x_tile, x, x_shift, rows, columns, unbiased)
+        product = weight * y_tile
+        if y.needs_gradient:
+            y.pull(weight, product, rows, columns)
+        # Short sums in the tile's dtype round at random; the long one is in float64.
+        sums = product.sum(1)
+        if rows == columns:
+            parts.append(torch.addcmul(sums, weight.diagonal(), y.diagonal[rows]).sum(dtype=torch.float64))
+        else:
+            parts.append(sums.sum(dtype=torch.float64) * 2)
+    return Outcome(
+        torch.stack(parts).sum().item(),
+        [*x.sources, *y.sources],
+        [*x.gradients(), *y.gradients()],
+        [_contrast(tile, gram) for tile, gram in zip(first, (x, y), strict=True)],
+    )
+
+
+def _contrast(tile: Tensor, gram: Gram) -> Contrast:
+    rows = len(tile)
+    means = torch.stack([tile.sum(), tile.abs().sum()]) / (rows * (rows - 1))
+    return Contrast(rows, *torch.stack([*means, *gram.diagonal[:rows].aminmax()]).tolist())
+
+
+def _shift(gram: Gram, tiles: Tiles, unbiased: bool, first: Tensor) -> Tensor:
+    m = len(gram.diagonal)
+    sums = first.new_zeros(m, dtype=torch.float64)
+    for index, (rows, columns) in enumerate(tiles):
+        tile = gram.tile(rows, columns, differentiable=False) if index else first
+        sums[rows].add_(tile.sum(1))
+        if rows != columns:
+            sums[columns].add_(tile.sum(0))
+    if unbiased:
+        return torch.sub(sums, sums.sum(), alpha=0.5 / (m - 1)).div_(m - 2).to(first.dtype)
+    sums += gram.diagonal
+    return torch.sub(sums, sums.sum(), alpha=0.5 / m).div_(m).to(first.dtype)
+
+
+def _centre(tile: Tensor, gram: Gram, shift: Tensor, rows: slice, columns: slice, unbiased: bool) -> Tensor:
+    centred = (tile - shift[columns]).sub_(shift[rows, None])
+    if rows == columns and unbiased:
+        centred.fill_diagonal_(0)
+    elif rows == columns:
+        centred.diagonal().add_(gram.diagonal[rows])
+    return centred

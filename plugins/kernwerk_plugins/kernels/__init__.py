@@ -1,0 +1,21 @@
+"""Scalar kernels, and ways to combine them."""
+
+from kernwerk import Kernel, hookimpl
+from kernwerk_plugins.kernels._combined import Columns, Product, Sum
+from kernwerk_plugins.kernels._dot_product import Linear, Polynomial
+from kernwerk_plugins.kernels._stationary import RBF, Laplacian
+
+__all__ = ["RBF", "Columns", "Laplacian", "Linear", "Polynomial", "Product", "Sum"]
+
+
+@hookimpl
+def register_kernels() -> dict[str, type[Kernel]]:
+    return {
+        "rbf": RBF,
+        "laplacian": Laplacian,
+        "linear": Linear,
+        "polynomial": Polynomial,
+        "columns": Columns,
+        "sum": Sum,
+        "product": Product,
+    }

@@ -1,0 +1,72 @@
+"""Kernels made of other kernels."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Annotated, cast
+
+import torch
+from torch import Tensor, nn
+
+from kernwerk import Kernel, KernwerkError
+
+
+class Columns(Kernel):
+    """A kernel that sees only the columns at these positions."""
+
+    def __init__(self, kernel: Annotated[Kernel, "rbf"], columns: Sequence[int]) -> None:
+        super().__init__()
+        if len(columns) == 0:
+            raise KernwerkError("columns is empty. Give the position of at least one column.")
+        self.kernel, self.columns = kernel, list(columns)
+
+    def forward(self, x: Tensor, z: Tensor) -> Tensor:
+        return self.kernel(self._select(x), self._select(z))
+
+    def adapt(self, x: Tensor) -> None:
+        self.kernel.fit(self._select(x))
+
+    def gaussian_features(self, x: Tensor) -> Tensor | None:
+        return self.kernel.gaussian_features(self._select(x))
+
+    def _select(self, x: Tensor) -> Tensor:
+        width = x.shape[-1]
+        if not -width <= min(self.columns) <= max(self.columns) < width:
+            raise KernwerkError(f"columns={self.columns} goes beyond the data's columns, 0 to {width - 1}.")
+        return x[..., self.columns]
+
+
+class _Several(Kernel):
+    def __init__(self, kernels: Sequence[Kernel]) -> None:
+        super().__init__()
+        if len(kernels) == 0:
+            raise KernwerkError("kernels is empty. Give at least one.")
+        self.kernels = cast(Sequence[Kernel], nn.ModuleList(kernels))
+
+    def adapt(self, x: Tensor) -> None:
+        for kernel in self.kernels:
+            kernel.fit(x)
+
+
+class Sum(_Several):
+    """A sum of kernels, with optional weights."""
+
+    def __init__(self, kernels: Sequence[Kernel], weights: Sequence[float] | None = None) -> None:
+        super().__init__(kernels)
+        self.weights = [1.0] * len(kernels) if weights is None else list(weights)
+        if len(self.weights) != len(kernels) or not all(0 <= w < math.inf for w in self.weights):
+            raise KernwerkError(f"weights must be {len(kernels)} numbers, none negative, not {self.weights}.")
+
+    def forward(self, x: Tensor, z: Tensor) -> Tensor:
+        return reduce(torch.add, (w * k(x, z) for w, k in zip(self.weights, self.kernels, strict=True)))
+
+
+class Product(_Several):
+    """A product of kernels."""
+
+    def forward(self, x: Tensor, z: Tensor) -> Tensor:
+        return reduce(torch.mul, (kernel(x, z) for kernel in self.kernels))
+
+    def gaussian_features(self, x: Tensor) -> Tensor | None:
+        parts = [part for kernel in self.kernels if (part := kernel.gaussian_features(x)) is not None]
+        return torch.cat(parts, 1) if len(parts) == len(self.kernels) else None

@@ -1,0 +1,48 @@
+"""Distances between rows, and the median rule for bandwidths."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkError
+
+_MEDIAN_ROWS = 1000
+
+
+def check_block(x: Tensor, z: Tensor) -> None:
+    if x.ndim != 2 or z.ndim != 2 or x.shape[1] != z.shape[1]:
+        raise KernwerkError(
+            f"A kernel takes (a, d) and (b, d) tensors, not {tuple(x.shape)} and {tuple(z.shape)}."
+        )
+    if not (x.is_floating_point() and z.is_floating_point()):
+        raise KernwerkError("A kernel takes floating-point tensors. Convert them with .float().")
+
+
+def squared_distances(x: Tensor, z: Tensor) -> Tensor:
+    """(a, d), (b, d) -> (a, b)."""
+    if x.shape[1] == 1:
+        return (x - z.T).square()
+    # The expansion |x|² − 2x·z + |z|² cancels: centre first, and keep the digits of float64.
+    centre = z.detach().double().mean(0)
+    left, right = x.double() - centre, z.double() - centre
+    norms = left.square().sum(1, keepdim=True) + right.square().sum(1)
+    return torch.addmm(norms, left, right.T, alpha=-2).clamp_min(0).to(x.dtype)
+
+
+def median_distance(x: Tensor, p: float) -> float | None:
+    """The median non-zero l_p distance within a seeded subsample, or None if all rows are equal."""
+    x = x.reshape(len(x), -1)
+    sample = _subsample(x)
+    if (sample == sample[:1]).all():  # The subsample may have missed the few rows that differ.
+        sample = _subsample(x.unique(dim=0))
+    if not sample.isfinite().all():
+        raise KernwerkError("A bandwidth cannot be fitted to NaN or infinity. Remove or fill those values.")
+    distances = torch.pdist(sample.double(), p).cpu().numpy()
+    distances = distances[distances > 0]
+    return float(np.median(distances)) if len(distances) else None
+
+
+def _subsample(x: Tensor) -> Tensor:
+    if len(x) <= _MEDIAN_ROWS:
+        return x
+    return x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_MEDIAN_ROWS]]

@@ -1,0 +1,12 @@
+"""Losses that are means over rows, and a weighted sum of any losses."""
+
+from kernwerk import Loss, hookimpl
+from kernwerk_plugins.losses._pointwise import AbsoluteError, CrossEntropy, SquaredError
+from kernwerk_plugins.losses._weighted_sum import WeightedSum
+
+__all__ = ["AbsoluteError", "CrossEntropy", "SquaredError", "WeightedSum"]
+
+
+@hookimpl
+def register_losses() -> dict[str, type[Loss]]:
+    return {"mse": SquaredError, "mae": AbsoluteError, "cross_entropy": CrossEntropy, "sum": WeightedSum}

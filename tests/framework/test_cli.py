@@ -1,0 +1,115 @@
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+
+def config_of(kernwerk, *overrides):
+    finished = kernwerk(*overrides, "--cfg job")
+    assert finished.code == 0, finished.err
+    return yaml.safe_load(finished.out)
+
+
+def test_answers_and_refusals_come_without_the_heavy_imports():
+    script = """
+import sys
+import kernwerk_plugins.hsic, kernwerk_plugins.kernels, kernwerk_plugins.losses
+assert not {"hydra", "pytorch_lightning", "wandb", "pandas"} & sys.modules.keys()
+from kernwerk._cli import main
+assert main(["--help"]) == main(["plugins"]) == 0
+assert main(["loss=hsci"]) == main(["solver=least_squares"]) == main(["data=synthetic", "model=cnn"]) == 1
+assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
+"""
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert "The Gaussian kernel" in finished.stdout
+    assert "cross_entropy, hsic" in finished.stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("trian", "Did you mean 'train'"),
+        ("train hsic", "KEY=VALUE"),
+        ("--multirn", "Did you mean '--multirun'"),
+        ("loss=hsci", "Unknown loss 'hsci'. Did you mean 'hsic'"),
+        ("los=hsic", "Did you mean 'loss'"),
+        ("experiment=bkie", "Did you mean 'bike'"),
+        ("logger=wanb", "Did you mean 'wandb'"),
+        ("kernel@loss.input_kernel=polynomal", "Did you mean 'polynomial'"),
+        ("kernel@loss.input_kernl=linear", "Did you mean 'kernel@loss.input_kernel'"),
+        ("model.widht=3 solver.lrr=1", "Did you mean 'model.width'"),
+        ("trainer.max_epoch=3", "Did you mean 'trainer.max_epochs'"),
+        ("lr=0.1", "Did you mean 'solver.lr'"),
+        ("+model.widht=3", "Did you mean 'width'"),
+        ("+trainer.max_tim=3", "Did you mean 'max_time'"),
+        ("loss=mse loss.estimator=biased", "for loss=mse"),
+        ("loss.estimator=unbiassed", "Did you mean 'unbiased'"),
+        ("loss.input_kernel.sigma=wide", "a valid number"),
+        ("loss.input_kernel.sigma=-1", "loss.input_kernel=rbf: sigma must be a positive"),
+        ("loss=sum loss.losses=[hsic,mes]", "Did you mean 'mse'"),
+        ("model.width=2.5", "model.width is 2.5"),
+        ("seed=-1", "whole number"),
+        ("seed=0,1", "Add -m"),
+        ("seed=${nowhere}", "nowhere"),
+        ("-m loss=hsic,mse loss.estimator=unbiased", "Not every job"),
+        ("data=table", "needs data.path=... and data.target=..."),
+        ("data=bike data.season=5", "1, 2, 3 or 4"),
+        ("data.holdout=1.5", "below 1"),
+        ("solver=least_squares model=cnn", "would work with model=linear or solver=gradient"),
+        ("solver=least_squares model=linear loss=hsic", "would work with loss=mse or solver=gradient"),
+        ("solver.batch_size=1", "batch_size of at least 2"),
+        ("data=synthetic model=cnn", "needs images"),
+        ("data=synthetic loss=cross_entropy", "needs classes"),
+        ("trainer.devices=2", "one device"),
+        ("trainer.max_epochs=0", "from 1 up"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_no_folder(command, message, kernwerk):
+    finished = kernwerk(command)
+    assert message in finished.error
+    assert not finished.folder.exists()
+
+
+@pytest.mark.parametrize("spelling", ["kernel@loss.input_kernel", "loss.input_kernel"])
+def test_both_spellings_choose_a_kernel(spelling, kernwerk):
+    config = config_of(kernwerk, f"{spelling}=polynomial loss.input_kernel.degree=2")
+    assert config["loss"]["input_kernel"] == {"_name_": "polynomial", "degree": 2, "gamma": None, "coef0": 1}
+
+
+def test_components_nest(kernwerk):
+    loss = config_of(
+        kernwerk,
+        "loss.input_kernel=columns loss.input_kernel.columns=[0] loss.input_kernel.kernel=sum",
+        "loss.input_kernel.kernel.kernels=[linear,{_name_:rbf,sigma:2}]",
+    )["loss"]
+    linear, rbf = loss["input_kernel"]["kernel"]["kernels"]
+    assert (linear["_name_"], rbf["sigma"], rbf["learnable"]) == ("linear", 2, False)
+
+
+def test_a_recipe_holds_for_its_component_and_yields_to_the_command_line(kernwerk):
+    pinned = config_of(kernwerk, "experiment=bike loss=hsic loss.residual_kernel.sigma=median")
+    assert pinned["loss"]["input_kernel"]["sigma"] == 2
+    assert pinned["loss"]["residual_kernel"]["sigma"] == "median"
+    other = config_of(kernwerk, "experiment=bike loss=mse model=mlp solver.lr=0.5")
+    assert other["loss"] == {"_name_": "mse"}
+    assert (other["solver"]["lr"], other["solver"]["patience"]) == (0.5, None)
+    kernels = config_of(kernwerk, "experiment=bike loss.input_kernel=linear")["loss"]
+    assert (kernels["input_kernel"], kernels["residual_kernel"]["sigma"]) == ({"_name_": "linear"}, 1)
+
+
+def test_a_solver_brings_its_default_loss(kernwerk):
+    assert config_of(kernwerk, "experiment=bike solver=least_squares")["loss"]["_name_"] == "mse"
+
+
+@pytest.mark.parametrize("name", ["CO(GT)", "température", "data (1).csv", "a;b", "it's"])
+def test_values_need_no_second_layer_of_quotes(name, kernwerk):
+    data = config_of(kernwerk, ["data=table", f"data.path={name}", f"data.target=[{name},y]"])["data"]
+    assert (data["path"], data["target"]) == (name, [name, "y"])
+
+
+def test_an_experiment_of_ones_own(kernwerk, tmp_path):
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    (tmp_path / "conf/experiment/mine.yaml").write_text("# @package _global_\nmodel: {width: 7}\n")
+    assert config_of(kernwerk, "--config-dir conf experiment=mine")["model"]["width"] == 7

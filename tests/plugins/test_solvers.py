@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LinearRegression, Ridge
+
+from kernwerk import Problem, Shape, Split
+from kernwerk_plugins.losses import SquaredError
+from kernwerk_plugins.models import LinearModel
+from kernwerk_plugins.solvers import Gradient, LeastSquares
+
+
+def problem(x, y):
+    return Problem(LinearModel(Shape(x.shape[1:], ("u", "v"))).double(), SquaredError(), Split(x, y), seed=0)
+
+
+@pytest.mark.parametrize(("alpha", "peer"), [(0.0, LinearRegression()), (7.0, Ridge(7.0))])
+@pytest.mark.parametrize("rows", [5, 60])
+def test_least_squares_matches_scikit_learn_with_dependent_columns(rows, alpha, peer):
+    x, y = torch.randn(rows, 8, dtype=torch.float64) + 3, torch.randn(rows, 2, dtype=torch.float64)
+    x[:, 1], x[:, 2] = x[:, 0], 1.0
+    solver, new = LeastSquares(alpha), torch.randn(9, 8, dtype=torch.float64)
+    solver.start(task := problem(x, y))
+    assert solver.step(task.train).done
+    np.testing.assert_allclose(task.model(new).detach(), peer.fit(x, y).predict(new), atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "factors"),
+    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.85355, 0.5, 0.14645])],
+)
+@pytest.mark.parametrize(("name", "cls"), [("sgd", "SGD"), ("adam", "Adam"), ("adamw", "AdamW")])
+def test_optimiser_schedule_and_weight_decay(name, cls, schedule, factors):
+    solver = Gradient(name, lr=0.1, weight_decay=0.3, schedule=schedule)
+    solver.start(problem(torch.randn(4, 2), torch.randn(4, 2)))
+    optimizer, scheduler = solver.optimizer(total_steps=4)
+    assert (type(optimizer).__name__, optimizer.param_groups[0]["weight_decay"]) == (cls, 0.3)
+    for factor in factors:
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * factor, rel=1e-4)
+        optimizer.step()
+        scheduler.step()

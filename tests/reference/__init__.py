@@ -1,0 +1,1 @@
+"""Naive float64 implementations, written for clarity, that the fast code is tested against."""
