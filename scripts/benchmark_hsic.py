@@ -75,9 +75,8 @@ def main() -> None:
                 if (found - wanted).norm() > 1e-3 * wanted.norm():
                     raise SystemExit(f"At m={m}, the form {name!r} disagrees with float64.")
         textbook, dense, ours = (1000 * s for s in median_seconds(candidates, x, y, budget=5).values())
-        print(
-            f"| {m} | {textbook:.4g} | {dense:.4g} | {ours:.4g} | {textbook / ours:.1f}× | {dense / ours:.1f}× |"
-        )
+        ratios = f"{textbook / ours:.1f}× | {dense / ours:.1f}×"
+        print(f"| {m} | {textbook:.4g} | {dense:.4g} | {ours:.4g} | {ratios} |")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,9 @@ class Predictor:
         if hasattr(rows, "iloc") and rows.ndim == 2 and self.shape.columns is not None:
             return numeric_columns(rows, self.shape.columns)
         try:
-            values = torch.tensor(np.array(rows.detach().cpu() if isinstance(rows, Tensor) else rows, float))
+            values = (
+                rows.detach().cpu() if isinstance(rows, Tensor) else torch.from_numpy(np.array(rows, float))
+            )
         except (TypeError, ValueError) as error:
             raise KernwerkError("The rows must be a DataFrame, or an array of numbers.") from error
         sample = self.shape.inputs

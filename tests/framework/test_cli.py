@@ -53,7 +53,6 @@ assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
         ("seed=-1", "whole number"),
         ("seed=0,1", "Add -m"),
         ("seed=${nowhere}", "nowhere"),
-        ("-m loss=hsic,mse loss.estimator=unbiased", "Not every job"),
         ("data=table", "needs data.path=... and data.target=..."),
         ("data=bike data.season=5", "1, 2, 3 or 4"),
         ("data.holdout=1.5", "below 1"),
@@ -70,6 +69,12 @@ def test_a_mistake_gets_one_line_and_leaves_no_folder(command, message, kernwerk
     finished = kernwerk(command)
     assert message in finished.error
     assert not finished.folder.exists()
+
+
+def test_a_sweep_is_checked_before_its_first_job(kernwerk):
+    finished = kernwerk("-m loss=hsic,mse loss.estimator=unbiased")
+    assert "Not every job" in finished.error
+    assert not (finished.folder / "0").exists()
 
 
 @pytest.mark.parametrize("spelling", ["kernel@loss.input_kernel", "loss.input_kernel"])

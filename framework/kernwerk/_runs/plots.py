@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -13,7 +14,7 @@ from matplotlib.ticker import LogFormatter
 
 from kernwerk.report import Bars, HeatMap, Lines
 
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A column may be called "$ per $".
     "svg.fonttype": "none",
     "font.size": 9,

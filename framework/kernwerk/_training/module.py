@@ -49,7 +49,7 @@ class Training(LightningModule):
         self._objectives: list[Tensor] = []
         self._figures: dict[str, float] = {}
 
-    def fit(self, earlier: dict[str, Any] | None, save: Callable[[], None]) -> None:
+    def fit(self, earlier: dict[str, Any] | None, save: Callable[[], object]) -> None:
         """Train, from the `earlier` state if there is one, and call `save` now and then."""
         self._save, self._saved_at = save, time.monotonic()
         done = earlier or {"steps": 0, "epoch": 0}
@@ -148,8 +148,9 @@ class Training(LightningModule):
         restore(self.model, state["model"])
         restore(self.loss, state["loss"])
         self.solver.load_state_dict(state["solver"])
-        for part, stored in zip(self._descent or (), state["descent"], strict=True):
-            part.load_state_dict(stored)
+        if self._descent is not None:
+            self._descent[0].load_state_dict(state["descent"][0])
+            self._descent[1].load_state_dict(state["descent"][1])
         self.steps, self.solved, self.history = state["steps"], state["solved"], state["history"]
         self.batches.epoch, self.batches.done = state["epoch"], state["steps_in_epoch"]
         self.monitor.best, self.monitor.stale_epochs = state["best"], state["stale_epochs"]

@@ -4,14 +4,16 @@ from torch import Tensor
 
 from kernwerk import Kernel, Loss, align
 from kernwerk_plugins.hsic._statistic import MIN_ROWS, Estimator, as_rows, check_settings, estimate
+from kernwerk_plugins.kernels import RBF
 
 
 class HSICLoss(Loss):
     """HSIC between the inputs and the residuals, unscaled.
 
-    It cannot see a constant added to the predictions: after training, fit an `Offset`. Kernels with a
-    median bandwidth fit it on the first batch, or in `fit`, and keep it in `state_dict`. With integer
-    class labels the residuals are one-hot targets minus the scores.
+    It cannot see a constant added to the predictions: after training, fit an `Offset`. The default
+    kernels are RBFs: with the median bandwidth on the inputs, and twice that on the residuals. Such
+    bandwidths are fitted on the first batch, or in `fit`, and kept in `state_dict`. With integer class
+    labels the residuals are one-hot targets minus the scores.
     """
 
     spans_batch = True
@@ -24,6 +26,10 @@ class HSICLoss(Loss):
         estimator: Estimator = "biased",
     ) -> None:
         super().__init__()
+        if residual_kernel is None:
+            # HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained
+            # model sits near that peak, and descent often runs off on the wrong side.
+            residual_kernel = RBF(median_factor=2.0)
         self.input_kernel, self.residual_kernel = check_settings(input_kernel, residual_kernel, estimator)
         self.estimator = estimator
         self.min_batch_size = MIN_ROWS[estimator]

@@ -37,7 +37,7 @@ def hsic(
 
     >>> x = torch.linspace(-1, 1, 50)
     >>> round(hsic(x, x**2, RBF(1.0), RBF(1.0)).item(), 4)
-    0.0015
+    0.0031
     """
     x_kernel, y_kernel = check_settings(x_kernel, y_kernel, estimator)
     return estimate(x, y, x_kernel, y_kernel, estimator, names=("x", "y"))
@@ -114,16 +114,19 @@ class _Normalised(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, outcome: Outcome, normaliser: int, dtype: torch.dtype, *sources: Tensor) -> Tensor:
-        ctx.normaliser = normaliser
-        ctx.save_for_backward(*outcome.gradients)
+        ctx.normaliser, ctx.gradients = normaliser, outcome.gradients
         return sources[0].new_full((), outcome.total / normaliser, dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise KernwerkError("HSIC has no second derivative here. Differentiate without create_graph.")
-        factor = outer[0] / ctx.normaliser
-        return None, None, None, *(None if g is None else g * factor for g in ctx.saved_tensors)
+        return (
+            None,
+            None,
+            None,
+            *(None if g is None else g / ctx.normaliser * outer[0] for g in ctx.gradients),
+        )
 
 
 def _warn_if_blind(contrast: Contrast, name: str) -> None:

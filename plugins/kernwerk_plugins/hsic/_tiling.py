@@ -30,6 +30,8 @@ def tiled(x: Gram, y: Gram, unbiased: bool) -> Outcome:
     single = len(tiles) == 1
     x_shift = _shift(x, tiles, unbiased, first[0])
     y_shift = _shift(y, tiles, unbiased, first[1]) if x.needs_gradient else None
+    # ΣK̃ is 0 but for rounding, so taking L's level off L changes nothing but removes that rounding.
+    level = first[1].mean()
     parts = []
     for rows, columns in tiles:
         x_tile = first[0] if single else x.tile(rows, columns, differentiable=True)
@@ -42,7 +44,7 @@ def tiled(x: Gram, y: Gram, unbiased: bool) -> Outcome:
         if y.needs_gradient:
             y.pull(weight, product, rows, columns)
         # Short sums in the tile's dtype round at random; the long one is in float64.
-        sums = product.sum(1)
+        sums = product.sum(1) - level * weight.sum(1)
         if rows == columns:
             parts.append(torch.addcmul(sums, weight.diagonal(), y.diagonal[rows]).sum(dtype=torch.float64))
         else:

@@ -14,18 +14,18 @@ class _Stationary(Kernel):
     bandwidth: Tensor
 
     def __init__(
-        self, sigma: float | Literal["median"] = "median", learnable: bool = False, scale: float = 1.0
+        self, sigma: float | Literal["median"] = "median", learnable: bool = False, median_factor: float = 1.0
     ) -> None:
         super().__init__()
         if isinstance(sigma, str):
             check_choice("bandwidth rule", sigma, ["median"])
         start = 1.0 if isinstance(sigma, str) else float(sigma)
-        for name, value in (("sigma", start), ("scale", scale)):
+        for name, value in (("sigma", start), ("median_factor", median_factor)):
             if not 0 < value < math.inf:
                 raise KernwerkError(f"{name} must be a positive number, not {value}.")
-        self.register_buffer("bandwidth", torch.tensor(start * scale, dtype=torch.float64))
+        self.register_buffer("bandwidth", torch.tensor(start, dtype=torch.float64))
         self.fitted.fill_(not isinstance(sigma, str))
-        self.scale = scale
+        self.median_factor = median_factor
         # Learning a factor leaves the parameter in place when the median rule sets the start later.
         self.log_factor = nn.Parameter(torch.zeros(())) if learnable else None
 
@@ -36,7 +36,7 @@ class _Stationary(Kernel):
 
     def adapt(self, x: Tensor) -> None:
         # On constant data every bandwidth gives the same Gram matrix.
-        value = (self._median_rule(x) or 1.0) * self.scale
+        value = (self._median_rule(x) or 1.0) * self.median_factor
         with torch.inference_mode(False):
             self.bandwidth = self.bandwidth.new_tensor(value)
 
@@ -56,7 +56,7 @@ class RBF(_Stationary):
     """The Gaussian kernel exp(−|x − z|² / 2σ²).
 
     With sigma="median", σ is the median non-zero distance over √2, taken once from the first data that
-    the kernel sees. `scale` multiplies σ. With `learnable`, σ is where gradient steps start from.
+    the kernel sees, times `median_factor`. With `learnable`, σ is where gradient steps start from.
 
     >>> RBF(sigma=2.0)(torch.zeros(1, 1), torch.tensor([[0.0], [2.0]]))
     tensor([[1.0000, 0.6065]])

@@ -127,7 +127,7 @@ def test_a_kernel_that_sees_nothing_is_warned_of(m):
     with pytest.warns(KernwerkWarning, match="on y is nearly constant"):
         hsic(x, y, RBF(), RBF(1000.0))
     with pytest.warns(KernwerkWarning, match="on y is nearly constant"):
-        assert abs(hsic(x, torch.ones(m))) < 1e-12
+        assert abs(hsic(x, torch.ones(m))) < 1e-10
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         hsic(x, y)

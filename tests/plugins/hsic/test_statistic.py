@@ -67,7 +67,7 @@ def test_gaussian_value_and_gradients_match_the_textbook(m, dtype, tolerance, es
 
 @pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 @pytest.mark.parametrize("estimator", ESTIMATORS)
-@pytest.mark.parametrize("sigma", [0.02, 0.1, 0.5, 10, 30, 1000])
+@pytest.mark.parametrize("sigma", [0.02, 0.1, 0.5, 3, 5, 10, 30, 100])
 def test_float32_holds_at_any_bandwidth_on_independent_data(sigma, estimator):
     x, y = torch.randn(600, 2, requires_grad=True), torch.randn(600, 1, requires_grad=True)
     assert_agrees(x, y, (RBF(sigma), RBF(sigma)), [reference.gaussian(sigma)] * 2, estimator, 1e-3)

@@ -52,7 +52,9 @@ def test_rbf_keeps_its_digits_far_from_the_origin():
 def test_the_median_rule():
     x = torch.randn(201, 3, dtype=torch.float64)
     assert RBF().fit(x).sigma.item() == pytest.approx(np.sqrt(np.median(pdist(x) ** 2) / 2), rel=1e-6)
-    assert Laplacian(scale=2).fit(x).sigma.item() == pytest.approx(2 * np.median(pdist(x, "cityblock")))
+    assert Laplacian(median_factor=2).fit(x).sigma.item() == pytest.approx(
+        2 * np.median(pdist(x, "cityblock"))
+    )
 
 
 def test_the_median_rule_leaves_the_random_state_alone_and_finds_rare_values():
