@@ -11,6 +11,7 @@ from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._offset import Offset
 from kernwerk._predictor import Predictor, load
+from kernwerk._scaling import Scaler
 from kernwerk._tables import find_columns, numeric_columns, read_table
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Problem",
     "Result",
     "Run",
+    "Scaler",
     "Shape",
     "Solver",
     "Split",

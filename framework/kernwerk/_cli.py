@@ -4,7 +4,6 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
@@ -25,6 +24,7 @@ from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._help import help_text, plugin_table
 from kernwerk._registry import components, lookup
 from kernwerk._runs import terminal
+from kernwerk._runs.folder import refuse_if_taken
 from kernwerk._runs.host import execute
 
 _FLAGS = ("--help", "--multirun", "--cfg", "--resolve", "--config-dir", "--version")
@@ -104,17 +104,26 @@ def _describe(task: str, primary: str, overrides: list[str], options: argparse.N
 
 
 def _launch(task: str, primary: str, overrides: list[str], multirun: bool) -> None:
-    app = hydra.main(f"pkg://{CONFIG_PACKAGE}", primary, version_base="1.3")(_job_of(task))
+    if multirun:  # Hydra would replace an earlier sweep's record before the first job could refuse.
+        first = settle(task, compose(primary, first_job(overrides)), overrides)
+        refuse_if_taken(Path(str(first["out"])), ["multirun.yaml"], first["resume"] or first["overwrite"])
     argv = [sys.argv[0], *(["--multirun"] if multirun else []), *overrides]
+    refusals: list[Exception] = []
+
+    @hydra.main(f"pkg://{CONFIG_PACKAGE}", primary, version_base="1.3")
+    def app(composed: DictConfig) -> None:
+        try:
+            _job(task, composed)
+        except (KernwerkError, OSError) as error:
+            if multirun:
+                raise
+            refusals.append(error)  # Raised here, it would get a line of Hydra's in front of it.
+
     # Hydra reads sys.argv, and prints errors at length unless this variable tells it to raise them.
     with patch.object(sys, "argv", argv), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
         app()
-
-
-def _job_of(task: str) -> partial[None]:
-    job = partial(_job, task)
-    job.__module__ = __name__  # Hydra names the job after its function's module.
-    return job
+    if refusals:
+        raise refusals[0]
 
 
 def _job(task: str, composed: DictConfig) -> None:

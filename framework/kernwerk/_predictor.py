@@ -79,10 +79,12 @@ class Predictor:
         self._offset.match_mean(outputs, self._targets.apply(wanted, torch.float64))
         return self
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write the checkpoint, with the present offset, to a .ckpt file or into a folder."""
         path = Path(path).expanduser()
         file = path if path.suffix == ".ckpt" else path / CHECKPOINT
+        if file.exists() and not overwrite:
+            raise KernwerkError(f"{file} exists. Choose another path, or pass overwrite=True.")
         file.parent.mkdir(parents=True, exist_ok=True)
         write_checkpoint(file, {**self._checkpoint, "offset": self._offset.value})
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Scaler:
+    """The standardisation that runs apply, for estimators that must do the same."""
+
     mean: Tensor
     scale: Tensor
 

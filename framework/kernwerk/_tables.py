@@ -16,6 +16,9 @@ from kernwerk._errors import KernwerkError, suggestion
 if TYPE_CHECKING:
     import pandas as pd
 
+# Not pandas' own list, which has "None": that is as often the name of a class.
+_MISSING_MARKS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>")
+
 
 def read_table(path: str | Path, missing: Sequence[str | float] = ()) -> pd.DataFrame:
     """A comma-separated UTF-8 file with a header row. Cells that equal a code in `missing` become NaN.
@@ -35,7 +38,10 @@ def read_table(path: str | Path, missing: Sequence[str | float] = ()) -> pd.Data
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)  # pandas would drop the surplus cells.
             header = pd.read_csv(path, header=None, nrows=1, dtype=str, keep_default_na=False)
-            frame = pd.read_csv(path, na_values=list(missing), index_col=False, low_memory=False)
+            codes = [*_MISSING_MARKS, *missing]
+            frame = pd.read_csv(
+                path, na_values=codes, keep_default_na=False, index_col=False, low_memory=False
+            )
     except pd.errors.ParserWarning as error:
         raise KernwerkError(f"{path} has rows with more cells than its header. Name every column.") from error
     except (pd.errors.ParserError, pd.errors.EmptyDataError, UnicodeDecodeError) as error:

@@ -27,6 +27,7 @@ class Lines:
     y_label: str
     curves: Mapping[str, tuple[Sequence[float], Sequence[float]]]
     log_y: bool = False
+    log_x: bool = False
 
 
 @dataclass(frozen=True)

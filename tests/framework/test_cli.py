@@ -4,6 +4,9 @@ import sys
 import pytest
 import yaml
 
+from kernwerk import build
+from kernwerk_plugins.hsic import HSICLoss
+
 
 def config_of(kernwerk, *overrides):
     finished = kernwerk(*overrides, "--cfg job")
@@ -50,6 +53,10 @@ assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
         ("loss.input_kernel.sigma=-1", "loss.input_kernel=rbf: sigma must be a positive"),
         ("loss=sum loss.losses=[hsic,mes]", "Did you mean 'mse'"),
         ("model.width=2.5", "model.width is 2.5"),
+        ("logger=null", "cannot be null"),
+        ("data.path=t.csv", "It belongs to data=table"),
+        ("loss.input_kernel={_name_:polynomial,degree:2}", "loss.input_kernel=NAME"),
+        ("+trainer.limit_train_batches=0", "allowed no step"),
         ("seed=-1", "whole number"),
         ("seed=0,1", "Add -m"),
         ("seed=${nowhere}", "nowhere"),
@@ -68,6 +75,7 @@ assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
 def test_a_mistake_gets_one_line_and_leaves_no_folder(command, message, kernwerk):
     finished = kernwerk(command)
     assert message in finished.error
+    assert "Error executing" not in finished.err
     assert not finished.folder.exists()
 
 
@@ -118,3 +126,28 @@ def test_an_experiment_of_ones_own(kernwerk, tmp_path):
     (tmp_path / "conf/experiment").mkdir(parents=True)
     (tmp_path / "conf/experiment/mine.yaml").write_text("# @package _global_\nmodel: {width: 7}\n")
     assert config_of(kernwerk, "--config-dir conf experiment=mine")["model"]["width"] == 7
+
+
+def test_text_that_looks_like_a_number_stays_as_typed(kernwerk):
+    data = config_of(kernwerk, "data=table data.path=2024_01 data.target=1.50")["data"]
+    assert (data["path"], data["target"]) == ("2024_01", "1.50")
+
+
+def test_a_recipe_yields_to_a_dictionary_override(kernwerk):
+    loss = config_of(kernwerk, "experiment=bike loss.input_kernel={sigma:5}")["loss"]
+    assert (loss["input_kernel"]["sigma"], loss["residual_kernel"]["sigma"]) == (5, 1)
+
+
+def test_a_default_with_settings_is_the_same_on_every_road(kernwerk):
+    factor = HSICLoss().residual_kernel.median_factor
+    alone, inside = config_of(kernwerk)["loss"], config_of(kernwerk, "loss=sum loss.losses=[hsic]")["loss"]
+    assert alone["residual_kernel"]["median_factor"] == factor != 1
+    assert inside["losses"] == [alone]
+    assert build("loss", "hsic").residual_kernel.median_factor == factor
+
+
+def test_an_earlier_sweep_is_left_alone(kernwerk, tmp_path):
+    (tmp_path / "sweep").mkdir()
+    (tmp_path / "sweep/multirun.yaml").write_text("earlier")
+    assert "already holds" in kernwerk("-m seed=0,1", out="sweep").error
+    assert (tmp_path / "sweep/multirun.yaml").read_text() == "earlier"

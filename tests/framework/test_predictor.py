@@ -37,6 +37,8 @@ def test_the_offset_moves_to_a_known_mean_and_is_saved(run, table):
     model = load(run.folder)
     before = model.predict(table[1])
     model.set_target_mean(120, table[1]).save("moved")
+    with pytest.raises(KernwerkError, match="overwrite=True"):
+        model.save(run.folder)
     after = load("moved").predict(table[1])
     assert after.mean() == pytest.approx(120)
     assert np.ptp(after - before) < 1e-9

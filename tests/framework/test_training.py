@@ -9,7 +9,7 @@ import torch
 import yaml
 from sklearn.linear_model import LinearRegression
 
-from kernwerk import load
+from kernwerk import Shape, load
 from kernwerk._training import module
 from kernwerk._training.batches import Batches
 from kernwerk_plugins.hsic import HSICLoss
@@ -223,3 +223,18 @@ def test_the_cnn_learns_digits(kernwerk):
 def test_training_on_cuda_agrees_with_the_cpu(kernwerk, table):
     cpu, gpu = (kernwerk(SHORT, f"model.dropout=0 trainer.accelerator={a}").metrics for a in ("cpu", "cuda"))
     assert gpu["target/mse"] == pytest.approx(cpu["target/mse"], rel=1e-2)
+
+
+def test_a_run_is_not_resumed_on_other_data(kernwerk, table):
+    before = load(kernwerk(SHORT, out="kept").folder).predict(table[1])
+    table[0][["b", "a", "y", "kind"]].to_csv("train.csv", index=False)
+    assert "not those of the run" in kernwerk(SHORT, "resume=true", out="kept").error
+    np.testing.assert_array_equal(load("kept").predict(table[1]), before)
+
+
+def test_a_flat_error_rate_does_not_stop_a_rare_class_from_being_learned(kernwerk, table):
+    table[0].assign(kind=np.where(table[0]["a"] > 1.2, "None", "ok")).to_csv("rare.csv")
+    finished = kernwerk("data=table data.path=rare.csv data.target=kind data.drop=y model=linear loss=mse")
+    assert finished.metrics["train/accuracy"] > np.mean(table[0]["a"] <= 1.2)
+    assert load(finished.folder).shape == Shape((2,), ("None", "ok"), True, ("a", "b"))
+    assert "'Unnamed: 0' has no header" in finished.err

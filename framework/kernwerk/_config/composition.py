@@ -9,8 +9,9 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 
 from kernwerk._config.components import NAME, expand, flatten, join
-from kernwerk._config.overrides import first_job, key_of
+from kernwerk._config.overrides import first_job, key_of, keys_set_by
 from kernwerk._config.schemas import CONFIG_PACKAGE
+from kernwerk._config.signatures import settings
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._registry import KINDS, components
 
@@ -26,7 +27,9 @@ def compose(primary: str, overrides: list[str], with_hydra: bool = False) -> Dic
 def settle(task: str, composed: DictConfig, overrides: list[str]) -> dict[str, Any]:
     """The config as a task runs it: plain data, with the experiment's recipe and every default applied."""
     draft = cast(dict[str, Any], OmegaConf.to_container(composed))
-    _apply_recipe(draft, draft.pop("recipe", None) or {}, "", {key_of(text) for text in overrides})
+    _apply_recipe(
+        draft, draft.pop("recipe", None) or {}, "", {key for text in overrides for key in keys_set_by(text)}
+    )
     config = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(draft), resolve=True))
     for key in HOST_KEYS:
         if key not in config:
@@ -57,7 +60,8 @@ def explain(error: Exception, primary: str, overrides: list[str]) -> str:
         group, _, name = error.missing_cfg_file.partition("/")
         if group == "hydra":
             group, _, name = error.missing_cfg_file.rpartition("/")
-        return f"Unknown {group} {name!r}. {suggestion(name, error.options)}"
+        options = [option for option in error.options if not option.startswith("_")]
+        return f"Unknown {group} {name!r}. {suggestion(name, options)}"
     if key := _unknown_key(error):
         return _explain_key(key, primary, first_job(overrides))
     lines = [str(reason).strip().partition("\n")[0] for reason in (error, error.__cause__) if reason]
@@ -83,6 +87,8 @@ def _explain_key(key: str, primary: str, overrides: list[str]) -> str:
     flat = flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
     keys = [k for k in [*groups, *flat] if k.startswith("hydra") == key.startswith("hydra")]
     keys = [k for k in keys if not k.startswith("recipe")]
+    if key in keys and any(text.startswith(f"{key}={{") for text in overrides):
+        return f"{key}={{...}} has a key that does not belong. Write {key}=NAME, then {key}.KEY=VALUE."
     if key in keys:
         return f"Not every job of this sweep has the key {key!r}. Sweep those components separately."
     parent, _, last = key.rpartition(".")
@@ -95,5 +101,7 @@ def _explain_key(key: str, primary: str, overrides: list[str]) -> str:
     elif not siblings:
         advice = suggestion(key, keys)
     owner = key.partition(".")[0]
+    if parent in KINDS and (others := [n for n, e in components(parent).items() if last in settings(e.cls)]):
+        advice = f"It belongs to {' and '.join(f'{parent}={name}' for name in others)}."
     context = f" for {owner}={flat[owner]}" if parent and owner in flat else ""
     return f"Unknown key {key!r}{context}. {advice}"

@@ -1,11 +1,14 @@
 """Turns overrides as people type them into overrides as Hydra reads them."""
 
 import re
+from pathlib import Path
+from typing import Any, get_args
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from kernwerk._config.components import flatten
 from kernwerk._config.signatures import settings
 from kernwerk._errors import KernwerkError
 from kernwerk._registry import KINDS, components
@@ -15,6 +18,8 @@ def as_hydra_reads(typed: str, sweeping: bool) -> str:
     key, equals, value = typed.partition("=")
     if not equals and not key.startswith("~"):
         raise KernwerkError(f"{typed!r} is not an override. Write KEY=VALUE, with no spaces around the =.")
+    if value == "null" and key in (*KINDS, "logger", "trainer"):
+        raise KernwerkError(f"{key} cannot be null. `kernwerk --help` lists its choices.")
     if kind := _slot_kind(key):
         key = f"{kind}@{key}" if not value.startswith("{") else key
     parsed = _parse(key + equals + value)
@@ -24,6 +29,8 @@ def as_hydra_reads(typed: str, sweeping: bool) -> str:
         parsed = _parse(f"{key}={value}")
     if parsed is None:
         raise KernwerkError(f"{key!r} is not a key. Write KEY=VALUE, as in solver.lr=0.01.")
+    if not parsed.is_sweep_override() and isinstance(parsed.value(), int | float) and _takes_text(key):
+        return f"{key}={quote(value)}"  # As a number, 2024_01 would become 202401, and 1.50 would become 1.5.
     if parsed.is_sweep_override() and not sweeping:
         raise KernwerkError(
             f"{typed} gives several values. Add -m to sweep, or write a list: {key}=[{value}]."
@@ -45,6 +52,12 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def keys_set_by(override: str) -> list[str]:
+    parsed = _parse(override)
+    value = parsed.value() if parsed else None
+    return [key_of(override), *(flatten(value, key_of(override)) if isinstance(value, dict) else ())]
+
+
 def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
@@ -54,6 +67,17 @@ def _parse(text: str) -> Override | None:
         return OverridesParser.create().parse_override(text)
     except HydraException:
         return None
+
+
+def _takes_text(key: str) -> bool:
+    def is_text(annotation: Any) -> bool:
+        parts = get_args(annotation)
+        return all(map(is_text, parts)) if parts else annotation in (str, Path, type(None))
+
+    kind, _, name = key.partition(".")
+    owners = [settings(entry.cls) for entry in components(kind).values()] if kind in KINDS else []
+    found = [is_text(owner[name].annotation) for owner in owners if name in owner]
+    return key == "out" or (bool(found) and all(found))
 
 
 def _slot_kind(key: str) -> str | None:

@@ -7,7 +7,7 @@ from hydra.core.config_store import ConfigStore
 
 from kernwerk._config.components import NAME
 from kernwerk._config.signatures import REQUIRED, settings
-from kernwerk._registry import KINDS, Entry, components
+from kernwerk._registry import KINDS, Entry, components, lookup
 
 CONFIG_PACKAGE = "kernwerk_conf"
 
@@ -38,6 +38,10 @@ def _schema(entry: Entry) -> dict[str, Any]:
             schema[key] = setting.default
             continue
         chosen = None if setting.default == REQUIRED else setting.default
+        if isinstance(chosen, dict):  # An option of its own, so that its settings lapse with another choice.
+            variant = {**_schema(lookup(setting.kind, chosen[NAME])), **chosen}
+            chosen = f"_{entry.kind}_{entry.name}_{key}"
+            ConfigStore.instance().store(chosen, variant, group=setting.kind, provider=entry.package)
         group = setting.kind if entry.kind == "task" and key == setting.kind else f"/{setting.kind}@{key}"
         defaults.append({group: chosen})
         if chosen is None:

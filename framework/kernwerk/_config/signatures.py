@@ -56,7 +56,7 @@ def _setting(annotation: Any, default: Any) -> Setting:
     kind = _KIND_OF.get(get_args(inner)[0] if many else inner)
     if kind is None:
         return Setting(annotation, default)
-    names = [mark for mark in marks if isinstance(mark, str)]
+    names = [mark for mark in marks if isinstance(mark, str | dict)]
     return Setting(annotation, (names if many else names[0]) if names else default, kind, many)
 
 

@@ -1,13 +1,18 @@
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+
+_SAMPLE_ROWS = 2000
 
 
 class Kernel(nn.Module):
     """A positive semi-definite kernel. A subclass needs only `forward`; hosts do the blocking."""
 
     fitted: Tensor
+    #: Shifting all rows alike leaves the centred Gram matrix as it is, so a host may centre the rows.
+    shift_free: bool = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -16,8 +21,9 @@ class Kernel(nn.Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # A new formula must not inherit the fast path of the old one.
-        if "forward" in vars(cls) and "gaussian_features" not in vars(cls):
-            cls.gaussian_features = Kernel.gaussian_features  # type: ignore[method-assign]
+        if "forward" in vars(cls):
+            for capability in {"gaussian_features", "shift_free"} - vars(cls).keys():
+                setattr(cls, capability, getattr(Kernel, capability))
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         """The Gram block: (a, d), (b, d) -> (a, b), in the dtype of its arguments."""
@@ -34,11 +40,25 @@ class Kernel(nn.Module):
         return self
 
     def adapt(self, x: Tensor) -> None:
-        """Override to take something from the data, once. Keep it in a buffer, so that it is stored."""
-        for child in self.children():
-            if isinstance(child, Kernel):
-                child.fit(x)
+        """Override to take something from the data, once. Keep it in a buffer, so that it is stored.
+
+        By default, each kernel inside this one is fitted to what `forward` hands it.
+        """
+        inner = [module for module in self.modules() if isinstance(module, Kernel) and module is not self]
+        if not inner:
+            return
+        dtype = next((parameter.dtype for parameter in self.parameters()), torch.float64)
+        sample = x[:: -(-len(x) // _SAMPLE_ROWS)].to(dtype)
+        with ExitStack() as hooks:
+            for kernel in inner:
+                hooks.enter_context(kernel.register_forward_pre_hook(_fit_to_first_argument))
+            self(sample, sample[:2])
 
     def gaussian_features(self, x: Tensor) -> Tensor | None:
         """An optional fast path: u(x), (a, d) -> (a, e), such that k(x, z) = exp(−|u(x) − u(z)|² / 2)."""
         return None
+
+
+def _fit_to_first_argument(kernel: Kernel, arguments: tuple[Any, ...]) -> None:
+    if arguments:
+        kernel.fit(arguments[0])

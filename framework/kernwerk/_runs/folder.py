@@ -12,16 +12,20 @@ CHECKPOINT = "model.ckpt"
 REPORT = "report.html"
 
 
+def refuse_if_taken(folder: Path, marks: list[str], reuse: bool) -> None:
+    if not reuse and any((folder / name).exists() for name in marks):
+        raise KernwerkError(
+            f"{folder} already holds a run. Choose another out=, continue it with resume=true, "
+            "or replace it with overwrite=true."
+        )
+
+
 @contextmanager
 def claimed(folder: Path, reuse: bool) -> Iterator[None]:
     """Make the folder. If the run fails before it has written anything, no new folder stays behind."""
     if folder.exists() and not folder.is_dir():
         raise KernwerkError(f"out={folder} is a file. Name a folder.")
-    if not reuse and any((folder / name).exists() for name in (CONFIG, METRICS, CHECKPOINT, REPORT)):
-        raise KernwerkError(
-            f"{folder} already holds a run. Choose another out=, continue it with resume=true, "
-            "or replace it with overwrite=true."
-        )
+    refuse_if_taken(folder, [CONFIG, METRICS, CHECKPOINT, REPORT], reuse)
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:

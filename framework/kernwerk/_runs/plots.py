@@ -51,6 +51,10 @@ def _lines(axes: Axes, block: Lines) -> None:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")  # The usual labels are mathtext, which is off.
         axes.yaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(1.5, 0.5)))
+    if block.log_x:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(1, 0.4)))
     axes.set(xlabel=block.x_label, ylabel=block.y_label)
     axes.grid(alpha=0.3)
     if len(lines) > 1:

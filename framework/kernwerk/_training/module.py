@@ -61,6 +61,8 @@ class Training(LightningModule):
                 self._show_progress()
                 trainer.fit(self, self.batches)
                 self.to(self.problem.train.inputs.device)  # Lightning has moved everything to the CPU.
+        if not self.history:
+            raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
         self._run.progress(self.steps, self.steps, self._remark())
 
     def _start(self, device: torch.device, earlier: dict[str, Any] | None) -> None:
@@ -138,8 +140,7 @@ class Training(LightningModule):
             "steps_in_epoch": self.batches.done,
             "solved": self.solved,
             "history": self.history,
-            "best": self.monitor.best,
-            "stale_epochs": self.monitor.stale_epochs,
+            "monitor": self.monitor.state(),
             "random": torch.get_rng_state(),
             "cuda_random": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
         }
@@ -153,7 +154,7 @@ class Training(LightningModule):
             self._descent[1].load_state_dict(state["descent"][1])
         self.steps, self.solved, self.history = state["steps"], state["solved"], state["history"]
         self.batches.epoch, self.batches.done = state["epoch"], state["steps_in_epoch"]
-        self.monitor.best, self.monitor.stale_epochs = state["best"], state["stale_epochs"]
+        self.monitor.restore(state["monitor"])
         torch.set_rng_state(state["random"])
         if self.device.type == "cuda" and state["cuda_random"] is not None:
             torch.cuda.set_rng_state(state["cuda_random"], self.device)

@@ -33,6 +33,7 @@ class Monitor:
         self._sample = sample_of(problem.train, problem.seed)
         self.best: dict[str, Any] | None = None
         self.stale_epochs = 0
+        self.least_smooth_error = float("inf")
 
     @property
     def out_of_patience(self) -> bool:
@@ -48,8 +49,8 @@ class Monitor:
         if self._validation is not None:
             outputs = offset(outputs_of(model, self._validation.inputs))
             errors["validation_error"] = self._error(outputs, self._validation.targets)
-        if self._patience is not None:
-            self._keep_if_best(errors["validation_error"], epoch)
+            if self._patience is not None:
+                self._keep_if_best((errors["validation_error"], self._smooth_error(outputs)), epoch)
         return errors
 
     def _error(self, outputs: Tensor, targets: Tensor) -> float:
@@ -57,8 +58,26 @@ class Monitor:
             return (outputs.argmax(1) != targets.argmax(1)).double().mean().item()
         return (outputs - targets).double().square().nanmean().item()
 
-    def _keep_if_best(self, error: float, epoch: int) -> None:
-        least = float("inf") if self.best is None else self.best["error"]
-        self.stale_epochs = 0 if error < least else self.stale_epochs + 1
-        if error <= least:  # Error rates often tie, and then the longer-trained model is the better bet.
-            self.best = {"error": error, "epoch": epoch, "model": deepcopy(self._problem.model.state_dict())}
+    def _smooth_error(self, outputs: Tensor) -> float:
+        """An error rate on a few rows stays flat for long while the model improves. This does not."""
+        assert self._validation is not None
+        if self._problem.loss.needs_classes:  # Its outputs are logits, which do not approach the targets.
+            outputs = outputs.softmax(1)
+        return (outputs - self._validation.targets).double().square().nanmean().item()
+
+    def _keep_if_best(self, errors: tuple[float, float], epoch: int) -> None:
+        is_best = self.best is None or errors < self.best["errors"]
+        self.stale_epochs = 0 if is_best or errors[1] < self.least_smooth_error else self.stale_epochs + 1
+        self.least_smooth_error = min(self.least_smooth_error, errors[1])
+        if is_best:
+            self.best = {
+                "errors": errors,
+                "epoch": epoch,
+                "model": deepcopy(self._problem.model.state_dict()),
+            }
+
+    def state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("best", "stale_epochs", "least_smooth_error")}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in self.state()})

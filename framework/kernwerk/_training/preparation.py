@@ -1,6 +1,8 @@
 """From a data set in its own units to the tensors that a solver sees."""
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch.nn import functional
@@ -20,6 +22,15 @@ class Prepared:
     inputs: Scaler
     targets: Scaler
     dtype: torch.dtype
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything that training sees."""
+        digest = hashlib.sha256(repr(self.shape).encode())
+        for name in sorted(self.splits.keys() & {"train", "validation"}):
+            for tensor in (self.splits[name].inputs, self.splits[name].targets):
+                digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
     def standardised(self, name: str, device: torch.device) -> Split:
         split = self.splits[name]

@@ -39,9 +39,9 @@ class Train(Task):
         self._dataset, self._factory, self._loss, self._solver = data, model, loss, solver
 
     def run(self, run: Run) -> Result:
-        earlier = _earlier_state(run)
         data = self._dataset.load(run.seed)
         prepared = prepare(data, self._loss, self._solver, self._options.dtype, run.seed)
+        earlier = _earlier_state(run, prepared)
         torch.manual_seed(run.seed)
         model = cast_model(self._factory(data.shape), prepared.dtype)
         loss = self._loss.double() if prepared.dtype == torch.float64 else self._loss
@@ -55,7 +55,7 @@ class Train(Task):
         metrics = {**evaluate(predictor, prepared.splits), "solver/steps": training.steps, **figures}
         if training.monitor.best is not None:
             metrics["solver/best_epoch"] = training.monitor.best["epoch"]
-        _warn_if_poor(metrics)
+        _warn_if_poor(metrics, prepared)
         names = {key: run.config[key][NAME] for key in ("model", "data", "loss")}
         return Result(
             "{model} on {data}, trained with {loss}".format(**names),
@@ -86,6 +86,7 @@ def _save(training: Training, data: Prepared, run: Run) -> dict[str, Any]:
         "model": model.state_dict(),
         "offset": offset_for(problem, outputs, problem.train.targets).value.cpu(),
         "mean_output": outputs.double().mean(0).cpu(),
+        "fingerprint": data.fingerprint,
         "training": training.state(),
     }
     write_checkpoint(run.folder / CHECKPOINT, content)
@@ -94,8 +95,13 @@ def _save(training: Training, data: Prepared, run: Run) -> dict[str, Any]:
     return content
 
 
-def _earlier_state(run: Run) -> dict[str, Any] | None:
-    if not run.resume or not (run.folder / CHECKPOINT).exists():
+def _earlier_state(run: Run, data: Prepared) -> dict[str, Any] | None:
+    if not run.resume:
+        return None
+    if not (run.folder / CHECKPOINT).exists():
+        warnings.warn(
+            f"{run.folder} has no checkpoint, so the run starts anew.", KernwerkWarning, stacklevel=2
+        )
         return None
     stored = read_checkpoint(run.folder)
     before, now = flatten(stored["config"]), flatten(run.config)
@@ -106,12 +112,23 @@ def _earlier_state(run: Run) -> dict[str, Any] | None:
                 f"The run in {run.folder} had {key}={before[key]}, not {now.get(key)}. To resume it, repeat "
                 "its overrides; to start anew, use overwrite=true in place of resume=true."
             )
+    if stored["fingerprint"] != data.fingerprint:
+        raise KernwerkError(
+            f"The training rows or columns are not those of the run in {run.folder}. Restore the data, "
+            "or start anew with overwrite=true in place of resume=true."
+        )
     return stored["training"]
 
 
-def _warn_if_poor(metrics: dict[str, float]) -> None:
-    if metrics.get("train/relative_rmse", 0) > 1.05:
+def _warn_if_poor(metrics: dict[str, float], data: Prepared) -> None:
+    if data.shape.classification:
+        labels = data.splits["train"].targets
+        poor = metrics["train/accuracy"] <= labels.bincount().max().item() / len(labels) + 1e-12
+    else:
+        poor = metrics.get("train/relative_rmse", 0) >= 1
+    if poor:
         message = (
-            "The model fits its training rows worse than their mean does. Lower solver.lr, or try loss=mse."
+            "The model fits its training rows no better than a constant does. Train for longer, try another "
+            "loss or learning rate, or check that the inputs bear on the target."
         )
         warnings.warn(message, KernwerkWarning, stacklevel=2)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
@@ -11,6 +12,7 @@ from kernwerk import (
     Data,
     Dataset,
     KernwerkError,
+    KernwerkWarning,
     Shape,
     Split,
     check_choice,
@@ -65,6 +67,16 @@ class Table(Dataset):
         chosen = find_columns(frame, self.features or [])
         if both := [name for name in chosen if name in targets]:
             raise KernwerkError(f"{both[0]!r} is a target and a feature. Take it out of data.features.")
+        unnamed = [
+            name for name in frame.columns if name.startswith("Unnamed: ") and name not in targets + dropped
+        ]
+        if unnamed and not chosen:
+            dropped += unnamed
+            message = (
+                f"The column {unnamed[0]!r} has no header, as a saved row index does, and is left out. "
+                "To use it, name it in data.features."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
         columns = tuple(name for name in chosen or frame.columns if name not in targets + dropped)
         if not columns:
             raise KernwerkError("No column is left as a feature. Check data.features and data.drop.")

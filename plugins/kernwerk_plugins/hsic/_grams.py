@@ -95,6 +95,8 @@ class RecomputedGram:
     def __init__(self, kernel: Kernel, x: Tensor, name: str) -> None:
         if not x.isfinite().all():
             raise _not_finite(name)
+        if kernel.shift_free:
+            x = x - x.detach().median(0).values
         self._kernel, self._name = kernel, name
         state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
         state = {key: value.double() for key, value in state.items() if value.is_floating_point()}

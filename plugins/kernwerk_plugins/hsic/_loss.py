@@ -6,6 +6,10 @@ from kernwerk import Kernel, Loss, align
 from kernwerk_plugins.hsic._statistic import MIN_ROWS, Estimator, as_rows, check_settings, estimate
 from kernwerk_plugins.kernels import RBF
 
+# HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained model sits
+# near that peak, and descent often runs off on the wrong side.
+_RESIDUAL_FACTOR = 2.0
+
 
 class HSICLoss(Loss):
     """HSIC between the inputs and the residuals, unscaled.
@@ -22,14 +26,14 @@ class HSICLoss(Loss):
     def __init__(
         self,
         input_kernel: Annotated[Kernel | None, "rbf"] = None,
-        residual_kernel: Annotated[Kernel | None, "rbf"] = None,
+        residual_kernel: Annotated[
+            Kernel | None, {"_name_": "rbf", "median_factor": _RESIDUAL_FACTOR}
+        ] = None,
         estimator: Estimator = "biased",
     ) -> None:
         super().__init__()
         if residual_kernel is None:
-            # HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained
-            # model sits near that peak, and descent often runs off on the wrong side.
-            residual_kernel = RBF(median_factor=2.0)
+            residual_kernel = RBF(median_factor=_RESIDUAL_FACTOR)
         self.input_kernel, self.residual_kernel = check_settings(input_kernel, residual_kernel, estimator)
         self.estimator = estimator
         self.min_batch_size = MIN_ROWS[estimator]

@@ -133,12 +133,12 @@ def _warn_if_blind(contrast: Contrast, name: str) -> None:
     if contrast.rows < _ROWS_TO_JUDGE:
         return
     if contrast.off_diagonal_magnitude * contrast.rows < 0.01 * contrast.least_diagonal:
-        problem = "nearly the identity, so HSIC hardly measures dependence. Widen"
+        problem = "nearly the identity, so HSIC hardly measures dependence. Widen its bandwidth"
     elif contrast.off_diagonal_mean >= 0.999 * contrast.greatest_diagonal:
-        problem = "nearly constant, so HSIC is near 0 whatever the data. If they vary at all, narrow"
+        problem = "nearly constant, so HSIC says little. If the values vary, standardise them or narrow it"
     else:
         return
-    message = f"The kernel on {name} is {problem} the bandwidth, or use sigma='median'."
+    message = f"The kernel on {name} is {problem}."
     warnings.warn(message, KernwerkWarning, stacklevel=4)
 
 

@@ -31,7 +31,7 @@ def tiled(x: Gram, y: Gram, unbiased: bool) -> Outcome:
     x_shift = _shift(x, tiles, unbiased, first[0])
     y_shift = _shift(y, tiles, unbiased, first[1]) if x.needs_gradient else None
     # ΣK̃ is 0 but for rounding, so taking L's level off L changes nothing but removes that rounding.
-    level = first[1].mean()
+    level = first[1].sum() / (first[1].numel() - len(first[1]))
     parts = []
     for rows, columns in tiles:
         x_tile = first[0] if single else x.tile(rows, columns, differentiable=True)

@@ -19,6 +19,7 @@ class Columns(Kernel):
         if len(columns) == 0:
             raise KernwerkError("columns is empty. Give the position of at least one column.")
         self.kernel, self.columns = kernel, list(columns)
+        self.shift_free = kernel.shift_free
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         return self.kernel(self._select(x), self._select(z))
@@ -54,6 +55,7 @@ class Sum(_Several):
     def __init__(self, kernels: Sequence[Kernel], weights: Sequence[float] | None = None) -> None:
         super().__init__(kernels)
         self.weights = [1.0] * len(kernels) if weights is None else list(weights)
+        self.shift_free = all(kernel.shift_free for kernel in kernels)
         if len(self.weights) != len(kernels) or not all(0 <= w < math.inf for w in self.weights):
             raise KernwerkError(f"weights must be {len(kernels)} numbers, none negative, not {self.weights}.")
 

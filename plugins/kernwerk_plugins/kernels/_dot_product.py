@@ -11,6 +11,8 @@ from kernwerk_plugins.kernels._distances import check_block
 class Linear(Kernel):
     """The inner product x·z."""
 
+    shift_free = True
+
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         check_block(x, z)
         return x @ z.T

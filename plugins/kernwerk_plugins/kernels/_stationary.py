@@ -62,6 +62,8 @@ class RBF(_Stationary):
     tensor([[1.0000, 0.6065]])
     """
 
+    shift_free = True
+
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         self._fit_block(x, z)
         return (squared_distances(x, z) * (-0.5 / self.sigma.square())).exp()
@@ -82,6 +84,8 @@ class Laplacian(_Stationary):
     >>> Laplacian(sigma=2.0)(torch.zeros(1, 2), torch.ones(1, 2))
     tensor([[0.3679]])
     """
+
+    shift_free = True
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         self._fit_block(x, z)

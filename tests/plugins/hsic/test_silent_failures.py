@@ -138,3 +138,11 @@ def test_one_median_kernel_for_both_arguments():
     kernel = RBF()
     with pytest.raises(KernwerkError, match="one for each"):
         hsic(*sample(10), kernel, kernel)
+
+
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 1e4), (torch.float64, 1.7e9)])
+def test_linear_kernels_on_two_offset_arguments(dtype, offset, estimator):
+    x = torch.randn(200, 3, dtype=dtype) + offset
+    expected = reference.value_and_gradients(x - offset, x - offset, *[reference.linear] * 2, estimator)[0]
+    assert hsic(x, x, Linear(), Linear(), estimator).item() == pytest.approx(expected.item(), rel=1e-6)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import pdist
 from sklearn.metrics import pairwise
 
-from kernwerk import KernwerkError
+from kernwerk import Kernel, KernwerkError
 from kernwerk_plugins.kernels import RBF, Columns, Laplacian, Linear, Polynomial, Product, Sum
 
 PEERS = {
@@ -99,3 +99,16 @@ def test_a_learnable_bandwidth_finds_that_of_a_given_gram_matrix():
 def test_bad_input(call, message):
     with pytest.raises(KernwerkError, match=message):
         call()
+
+
+def test_a_wrapped_kernel_fits_what_it_is_handed():
+    class Deep(Kernel):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.inner = torch.nn.Linear(3, 2), RBF()
+
+        def forward(self, x, z):
+            return self.inner(self.embed(x), self.embed(z))
+
+    x, deep = torch.randn(100, 3), Deep()
+    assert deep.fit(x.double()).inner.sigma == RBF().fit(deep.embed(x)).sigma
