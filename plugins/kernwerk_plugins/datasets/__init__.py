@@ -2,11 +2,12 @@
 
 from kernwerk import Dataset, hookimpl
 from kernwerk_plugins.datasets._bike import Bike
+from kernwerk_plugins.datasets._multi_output import Leaves, Stocks
 from kernwerk_plugins.datasets._rotated import Digits, RotatedMNIST
 from kernwerk_plugins.datasets._synthetic import Synthetic
 from kernwerk_plugins.datasets._table import Table
 
-__all__ = ["Bike", "Digits", "RotatedMNIST", "Synthetic", "Table"]
+__all__ = ["Bike", "Digits", "Leaves", "RotatedMNIST", "Stocks", "Synthetic", "Table"]
 
 
 @hookimpl
@@ -14,7 +15,9 @@ def register_datasets() -> dict[str, type[Dataset]]:
     return {
         "bike": Bike,
         "digits": Digits,
+        "leaves": Leaves,
         "rotated_mnist": RotatedMNIST,
+        "stocks": Stocks,
         "synthetic": Synthetic,
         "table": Table,
     }

@@ -31,6 +31,16 @@ def find(root: str | None, name: str) -> Path | None:
     return next((folder / name for folder in data_folders(root) if (folder / name).is_file()), None)
 
 
+def require(root: str | None, name: str, source: str) -> Path:
+    """A file that has no address to be downloaded from."""
+    path = find(root, name)
+    if path is None:
+        raise KernwerkError(
+            f"{name} was not found. Get it from {source}. Put it at DIR/{name}, and add data.root=DIR."
+        )
+    return path
+
+
 def download_from_zip(url: str, member: str, name: str) -> Path:
     """Put one member of a zip archive into the cache, as `name`."""
     print(f"Downloading {url}", file=sys.stderr)

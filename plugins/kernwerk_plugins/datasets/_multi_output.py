@@ -1,0 +1,58 @@
+"""Public data with several outputs, for matrix-valued kernels."""
+
+import torch
+
+from kernwerk import Data, Dataset, KernwerkError, Shape, Split, numeric_columns, read_table
+from kernwerk_plugins.datasets._files import require
+
+_TRAINING_WEEKS = 25
+_LEAVES_A_CLASS = 16
+
+
+class Stocks(Dataset):
+    """Weekly log-returns of nine stocks in 2004, each predicted from the week before.
+
+    The first 25 pairs of weeks are for training, and the last 26 are the target.
+    """
+
+    def __init__(self, root: str | None = None) -> None:
+        self.root = root
+
+    def load(self, seed: int) -> Data:
+        source = "the R package MRCE: data(stock04); write.csv(stock04, 'stock04.csv', row.names=FALSE)"
+        path = require(self.root, "stock04/stock04.csv", source)
+        frame = read_table(path)
+        if frame.shape != (52, 9):
+            raise KernwerkError(f"{path} must have 52 rows and 9 columns. Get it from {source}.")
+        names = tuple(frame.columns)
+        returns = numeric_columns(frame, names)
+        pairs = Split(returns[:-1], returns[1:])
+        note = "Data: Yuan et al. 2007; Rothman et al. 2010. The target rows are the second half of the year."
+        shape = Shape((9,), names, columns=names)
+        return Data(shape, pairs[:_TRAINING_WEEKS], target=pairs[_TRAINING_WEEKS:], notes=[note])
+
+
+class Leaves(Dataset):
+    """Leaves of 100 species in three views. Of each species' 16, `train_per_class` are for training."""
+
+    def __init__(self, train_per_class: int = 8, root: str | None = None) -> None:
+        if not 1 <= train_per_class < _LEAVES_A_CLASS:
+            raise KernwerkError(f"train_per_class must be from 1 to {_LEAVES_A_CLASS - 1}.")
+        self.train_per_class, self.root = train_per_class, root
+
+    def load(self, seed: int) -> Data:
+        source = (
+            "UCI's 'One-hundred plant species leaves', joined into one CSV file with a numeric column "
+            "label and the views' columns v0_0 to v2_63"
+        )
+        frame = read_table(require(self.root, "leaves100/leaves100.csv", source))
+        columns = tuple(f"v{view}_{i}" for view in range(3) for i in range(64))
+        species, labels = numeric_columns(frame, ["label"])[:, 0].long().unique(return_inverse=True)
+        rows = Split(numeric_columns(frame, columns), labels)
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
+        trains = torch.zeros(len(rows), dtype=torch.bool)
+        for label in range(len(species)):
+            trains[order[labels[order] == label][: self.train_per_class]] = True
+        shape = Shape((len(columns),), tuple(species.tolist()), classification=True, columns=columns)
+        note = "Data: Mallah, Cope and Orwell 2013, UCI. The split is Kernwerk's own, drawn from the seed."
+        return Data(shape, rows[trains], rows[~trains], notes=[note])

@@ -1,0 +1,212 @@
+"""One fit from start to end. The estimators and the Lightning solver both drive this class."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk_plugins.matrix_kernel._descent import Descent
+from kernwerk_plugins.matrix_kernel._dictionary import WHOLE, Term
+from kernwerk_plugins.matrix_kernel._exact import ExactRoute, stack_of_grams, stack_of_terms
+from kernwerk_plugins.matrix_kernel._expansion import Solution
+from kernwerk_plugins.matrix_kernel._folds import splits
+from kernwerk_plugins.matrix_kernel._low_rank import LowRankRoute
+from kernwerk_plugins.matrix_kernel._memory import GB, TooLarge, budget
+from kernwerk_plugins.matrix_kernel._objective import Blocks, Point
+from kernwerk_plugins.matrix_kernel._output_step import given_output_kernel, graph_output_kernel
+from kernwerk_plugins.matrix_kernel._path import Start, choose_penalty
+from kernwerk_plugins.matrix_kernel._settings import FitSettings
+from kernwerk_plugins.matrix_kernel._weights import even_weights, penalty_for
+
+# Beyond this much memory the exact route is also slow, so the default leaves it even where it would fit.
+_AUTO_EXACT_BYTES = 1.5 * GB
+# The closed form needs eigenvalues of outputs × outputs matrices.
+_MOST_CLOSED_FORM_OUTPUTS = 2000
+# On wide tables the kernel weights can overfit, so smaller parts of the default dictionary compete with
+# the whole. They say less about the columns, and must win clearly.
+_HANDICAP = 1.02
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Training data. With no `terms`, x holds precomputed kernels; y may hold NaN."""
+
+    terms: Sequence[Term] | None
+    x: Tensor
+    y: Tensor
+    #: Fit an intercept, and scale each kernel to variance 1.
+    standardize: bool
+    rank: int | None
+    seed: int
+    labels: Any = None
+    cv_groups: Any = None
+
+
+class Learner:
+    @torch.no_grad()
+    def __init__(self, settings: FitSettings, sample: Sample) -> None:
+        settings._check()
+        self._settings, self._sample = settings, sample
+        y = sample.y.to(getattr(torch, settings.dtype))
+        outputs = y.shape[1]
+        fixed = _fixed_output_kernel(settings, outputs)
+        # A learned L lies in the span of the rows of Y, so more outputs than rows can be cut down to that.
+        self._basis = None
+        if fixed is None and outputs > len(y) and not y.isnan().any():
+            self._basis = torch.linalg.qr(y.T).Q
+            y = y @ self._basis
+        self.route = _route(settings, sample, y)
+        self._blocks = _blocks(settings, fixed is not None, outputs, y.shape[1])
+        even = torch.eye(y.shape[1], dtype=torch.float64) * self._blocks.tau / y.shape[1]
+        self._cold_output_kernel = (even if fixed is None else fixed).to(y)
+        #: The part of the dictionary that is fitted.
+        self.part = WHOLE
+        self._descent: Descent | None = None
+        self.lam = 0.0
+        self.path: list[tuple[float, float]] = []
+        #: The objective, the gaps and the seconds of descent so far, for each outer iteration.
+        self.history: list[dict[str, float]] = []
+
+    @property
+    def point(self) -> Point:
+        point = self._descent.point if self._descent else None
+        assert point is not None, "no step has been taken"
+        return point
+
+    @property
+    def converged(self) -> bool:
+        return self._descent is not None and self._descent.converged
+
+    @torch.no_grad()
+    def step(self) -> Point:
+        """One outer iteration. The first call chooses λ."""
+        descent = self._descent or self._begin(*self._choose())
+        started = time.perf_counter()
+        point = descent.step()
+        if descent.converged:
+            point = descent.polish()
+        seconds = time.perf_counter() - started + (self.history[-1]["seconds"] if self.history else 0)
+        gaps = {f"gap/{name}": value for name, value in point.gaps.items()}
+        self.history.append({"seconds": seconds, "objective": point.objective, **gaps})
+        return point
+
+    def solution(self) -> Solution:
+        found = self.route.solution(self.point)
+        if self._basis is None:
+            return found
+        return Solution(found.coefficients @ self._basis.T, found.intercept @ self._basis.T, found.weights)
+
+    def output_kernel(self) -> Tensor:
+        learned = self.point.output_kernel
+        return learned if self._basis is None else self._basis @ learned @ self._basis.T
+
+    def warn_unless_converged(self, category: type[Warning] = KernwerkWarning) -> None:
+        if not self.converged:
+            block = max(self.point.gaps, key=self.point.gaps.__getitem__)
+            message = (
+                f"Block descent did not converge in {len(self.history)} iterations: the gap of the "
+                f"{block.replace('_', ' ')} is {self.point.gap:.2g}, above tol={self._settings.tol:g}. "
+                "Raise max_iter or tol."
+            )
+            warnings.warn(message, category, stacklevel=4)
+
+    def state(self) -> dict[str, Any]:
+        assert self._descent is not None, "no step has been taken"
+        chosen = {"lam": self.lam, "part": self.part, "path": self.path}
+        return {**chosen, "history": self.history, "descent": self._descent.state()}
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Any]) -> None:
+        self.part, self.path, self.history = state["part"], state["path"], state["history"]
+        self._begin(state["lam"], self._cold(self.part)).restore(state["descent"])
+
+    def _begin(self, lam: float, start: Start) -> Descent:
+        self.lam = float(lam)
+        stack, tol = self.route.stack.restricted(self._kept(self.part)), self._settings.tol
+        self._descent = Descent(stack, self.route.targets, self._blocks, self.lam, tol, start)
+        return self._descent
+
+    def _kept(self, part: str) -> Tensor:
+        usable, terms = self.route.stack.scales > 0, self._sample.terms
+        return usable & usable.new_tensor([part in term.parts for term in terms] if terms else True)
+
+    def _cold(self, part: str) -> Start:
+        kept = self._kept(part).to(self._cold_output_kernel.dtype)
+        return even_weights(self._blocks.penalty, kept), self._cold_output_kernel
+
+    def _choose(self) -> tuple[float, Start]:
+        given, sample, route = self._settings._candidates(), self._sample, self.route
+        if given is not None and len(given) == 1:
+            return given[0], self._cold(WHOLE)
+        if len(sample.y) < 2:
+            raise KernwerkError("lam cannot be chosen from 1 sample. Give more rows, or a number for lam.")
+        pairs = splits(self._settings.cv, sample.y, sample.labels, sample.cv_groups, sample.seed)
+        folds = [route.fold(*pair) for pair in pairs]
+        variances = route.stack.variances(route.targets.rows, route.targets.intercept)
+        choices = {}
+        for part in dict.fromkeys([WHOLE, *(part for term in sample.terms or () for part in term.parts)]):
+            weights, output_kernel = cold = self._cold(part)
+            if part == WHOLE or not torch.equal(self._kept(part), self._kept(WHOLE)):
+                unit = (weights @ variances * output_kernel.diagonal().mean()).item() or 1.0
+                choices[part] = choose_penalty(folds, self._blocks, cold, given, unit)
+        self.part = min(choices, key=lambda part: choices[part].error * (1 if part == WHOLE else _HANDICAP))
+        choice = choices[self.part]
+        self.path = choice.path
+        return choice.lam, choice.start
+
+
+def _fixed_output_kernel(settings: FitSettings, outputs: int) -> Tensor | None:
+    if settings.output_graph is not None:
+        return graph_output_kernel(settings.output_graph, outputs)
+    if not isinstance(settings.output_kernel, str):
+        return given_output_kernel(settings.output_kernel, outputs)
+    return torch.eye(outputs) if settings.output_kernel == "identity" else None
+
+
+def _blocks(settings: FitSettings, fixed: bool, outputs: int, size: int) -> Blocks:
+    step: Literal["fixed", "closed_form", "hazan", "frobenius"]
+    ridge_step = settings.ridge_step
+    if fixed:
+        step = "fixed"
+    elif settings.output_kernel == "frobenius":
+        step = "frobenius"
+    elif settings.output_step != "auto":
+        step = settings.output_step
+    elif size > _MOST_CLOSED_FORM_OUTPUTS:
+        step, ridge_step = "hazan", "cg" if ridge_step == "auto" else ridge_step
+    else:
+        step = "closed_form" if size > 1 else "fixed"
+    return Blocks(
+        penalty=penalty_for(settings.p, settings.elastic_net),
+        learn_weights=settings.learn_weights,
+        output_step=step,
+        tau=float(settings.tau or outputs),
+        rho=settings.rho,
+        ridge_step=ridge_step,
+        hazan_steps=settings.hazan_steps,
+        accelerate=settings.accelerate,
+        prune=settings.prune,
+    )
+
+
+def _route(settings: FitSettings, sample: Sample, y: Tensor) -> ExactRoute | LowRankRoute:
+    allowed = budget(settings.memory_gb, y.device)
+    if sample.terms is None:
+        if settings.route == "low_rank":
+            raise KernwerkError("Precomputed kernels take the exact route. Leave route out.")
+        return ExactRoute(stack_of_grams(sample.x, y.dtype, allowed), y, sample.standardize)
+    for term in sample.terms:
+        term.fit(sample.x)
+    if settings.route != "low_rank":
+        limit = allowed if settings.route == "exact" else min(allowed, _AUTO_EXACT_BYTES)
+        try:
+            return ExactRoute(stack_of_terms(sample.terms, sample.x, y.dtype, limit), y, sample.standardize)
+        except TooLarge:
+            if settings.route == "exact":
+                raise
+    return LowRankRoute(sample.terms, sample.x, y, sample.standardize, sample.rank, allowed)

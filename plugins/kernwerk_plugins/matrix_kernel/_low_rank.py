@@ -1,0 +1,139 @@
+"""The low-rank route: Nyström features for each kernel, and a pass over the rows that keeps only moments."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkError
+from kernwerk_plugins.matrix_kernel._dictionary import Term
+from kernwerk_plugins.matrix_kernel._expansion import Solution, features_of
+from kernwerk_plugins.matrix_kernel._factor import factor_term
+from kernwerk_plugins.matrix_kernel._memory import require_memory
+from kernwerk_plugins.matrix_kernel._objective import Point
+from kernwerk_plugins.matrix_kernel._path import Fold
+from kernwerk_plugins.matrix_kernel._stack import Stack, Targets, unit_scales
+from kernwerk_plugins.matrix_kernel._sylvester import significant_eigenpairs
+
+_LANDMARK_CANDIDATES = 4096
+_TOLERANCE = 1e-5
+# Without a rank from the user: the most features for one kernel, and for all together.
+_DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
+_ROWS_AT_ONCE = 2048
+_MOST_HELD_OUT_ROWS = 10_000
+_WORKING_MATRICES = 12
+
+
+def choose_landmarks(terms: Sequence[Term], x: Tensor, rank: int | None) -> Tensor:
+    """Give each term its features. Returns the position of the term that each feature belongs to."""
+    x = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_LANDMARK_CANDIDATES]]
+    found = []
+    for term in terms:
+        factor = factor_term(term, term.view(x), _TOLERANCE, rank or _DEFAULT_RANK)
+        if not factor.complete and len(factor.rows) < (rank or _DEFAULT_RANK):
+            raise KernwerkError(f"The kernel {term.name!r} is not positive semi-definite. Check its formula.")
+        found.append((factor.pivots, factor.rows[:, factor.pivots]))
+    most = rank or _DEFAULT_RANK
+    while rank is None and most > 2 and sum(min(len(pivots), most) for pivots, _ in found) > _DEFAULT_TOTAL:
+        most = int(most * 0.9)
+    for term, (pivots, triangle) in zip(terms, found, strict=True):
+        triangle = triangle[:most, :most]
+        identity = torch.eye(len(triangle)).to(triangle)
+        term.landmarks = term.view(x[pivots[:most]])
+        term.projection = torch.linalg.solve_triangular(triangle, identity, upper=True)
+    return torch.repeat_interleave(torch.tensor([len(term.projection) for term in terms], device=x.device))
+
+
+@dataclass(frozen=True)
+class _Moments:
+    """Sums over rows of the products within [features, targets, 1]."""
+
+    products: Tensor
+    features: int
+
+    def compressed(self, intercept: bool, dtype: torch.dtype) -> tuple[Tensor, Targets, Tensor]:
+        """Features and targets on as few rows as there are features, with the same fit; and their means."""
+        rows = round(self.products[-1, -1].item())
+        means = self.products[-1, :-1] / rows * intercept
+        products, r = self.products[:-1, :-1] - rows * torch.outer(means, means), self.features
+        values, vectors = significant_eigenpairs(products[:r, :r])
+        y = (vectors / values.sqrt()).T @ products[:r, r:]
+        unexplained = max((products[r:, r:].trace() - y.square().sum()).item(), 0.0)
+        return (
+            (vectors * values.sqrt()).to(dtype),
+            Targets(y.to(dtype), None, False, rows, unexplained),
+            means,
+        )
+
+
+class LowRankRoute:
+    name = "low_rank"
+
+    def __init__(
+        self, terms: Sequence[Term], x: Tensor, y: Tensor, standardize: bool, rank: int | None, allowed: float
+    ) -> None:
+        self._terms, self._x, self._y, self._standardize = terms, x, y, standardize
+        owner = self._owner = choose_landmarks(terms, x, rank)
+        # Each output with gaps has moments of its own, so then the features themselves are kept.
+        self._compress = len(x) > len(owner) and not y.isnan().any()
+        entries = _WORKING_MATRICES * min(len(owner), len(x)) ** 2
+        entries += 3 * len(owner) * (min(len(x), _MOST_HELD_OUT_ROWS) if self._compress else len(x))
+        require_memory(8 * entries, allowed, f"A fit with {len(owner):,} features", "Use a lower rank.")
+        self._all = torch.arange(len(x), device=x.device)
+        self._total = self._moments(self._all) if self._compress else self._features(self._all).to(y.dtype)
+        factors, self.targets, self._means = self._problem(self._all)
+        self.stack = Stack(y.new_empty(0, 0, 0), owner[:0], factors, owner, y.new_ones(len(terms)))
+        if standardize:
+            variances = self.stack.variances(len(x), self.targets.intercept)
+            magnitudes = variances.index_add(0, owner, self._means[: len(owner)].square().to(y.dtype))
+            self.stack = replace(self.stack, scales=unit_scales(variances, 100 * magnitudes))
+
+    def fold(self, train: Tensor, test: Tensor) -> Callable[[], Fold]:
+        def make() -> Fold:
+            factors, targets, means = self._problem(train)
+            stack = replace(self.stack, factors=factors)
+            held_out = test[:: -(-len(test) // _MOST_HELD_OUT_ROWS)]
+            features = self._features(held_out).to(factors.dtype)
+
+            def residuals(point: Point) -> Tensor:
+                solution = self._solution(point, stack, train, means)
+                return self._y[held_out] - features @ solution.coefficients - solution.intercept
+
+            return Fold(stack, targets, residuals)
+
+        return cache(make) if self._compress else make
+
+    def solution(self, point: Point) -> Solution:
+        return self._solution(point, self.stack, self._all, self._means)
+
+    def _solution(self, point: Point, stack: Stack, rows: Tensor, means: Tensor) -> Solution:
+        gains = (point.weights * stack.scales)[self._owner, None]
+        coefficients = gains * (stack.factors @ point.coefficients @ point.output_kernel)
+        if self._compress:
+            intercept = means[len(gains) :] - means[: len(gains)] @ coefficients.double()
+        else:
+            intercept = (self._y[rows] - stack.factors.T @ coefficients).nanmean(0).nan_to_num()
+        return Solution(coefficients, intercept.to(coefficients.dtype) * self._standardize, None)
+
+    def _problem(self, rows: Tensor) -> tuple[Tensor, Targets, Tensor]:
+        if not self._compress:
+            factors = (self._total if rows is self._all else self._total[rows]).T.contiguous()
+            return factors, Targets.of(self._y[rows], self._standardize), factors.mean(1)
+        others = self._all[~torch.isin(self._all, rows)]
+        by_difference = len(others) < len(rows) and len(others) + len(rows) == len(self._all)
+        products = self._total - self._moments(others) if by_difference else self._moments(rows)
+        return _Moments(products, len(self._owner)).compressed(self._standardize, self._y.dtype)
+
+    def _features(self, rows: Tensor) -> Tensor:
+        return torch.cat([features_of(self._terms, self._x[part]) for part in rows.split(_ROWS_AT_ONCE)])
+
+    def _moments(self, rows: Tensor) -> Tensor:
+        size = len(self._owner) + self._y.shape[1] + 1
+        products = self._y.new_zeros(size, size, dtype=torch.float64)
+        for part in rows.split(_ROWS_AT_ONCE) if len(rows) else ():
+            y = self._y[part].double()
+            block = torch.cat([self._features(part), y, torch.ones_like(y[:, :1])], 1)
+            products.addmm_(block.T, block)
+        return products

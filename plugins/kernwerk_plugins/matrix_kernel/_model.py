@@ -1,0 +1,134 @@
+"""The matrix-kernel model, for block descent and for gradient steps alike."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from kernwerk import Kernel, Model, Shape, Split
+from kernwerk.report import Bars, Block, HeatMap, Note
+from kernwerk_plugins.matrix_kernel._dictionary import Term, make_terms
+from kernwerk_plugins.matrix_kernel._expansion import Expansion, Solution
+from kernwerk_plugins.matrix_kernel._low_rank import choose_landmarks
+from kernwerk_plugins.matrix_kernel._output_step import closed_form
+from kernwerk_plugins.matrix_kernel._settings import require_count
+from kernwerk_plugins.matrix_kernel._stack import unit_scales
+
+Scope = Literal["input", "column", "group"]
+
+_SAMPLE_ROWS = 4096
+_MOST_BARS = 20
+
+
+class MatrixKernelModel(Model):
+    """A sum of kernel expansions, whose kernel weights and output kernel are learned.
+
+    Under gradient steps it is f(x) = Σ aⱼ·φⱼ(x)·Wⱼ·A + b on Nyström features φⱼ. Weight decay on the
+    three factors then favours few kernels and related outputs, as block descent's penalty does.
+    """
+
+    kernel_weights: Tensor
+    output_kernel: Tensor
+    feature_owner: Tensor
+    feature_means: Tensor
+    feature_variances: Tensor
+    feature_scales: Tensor
+
+    def __init__(
+        self,
+        shape: Shape,
+        kernels: Sequence[Kernel] | None = None,
+        by: Literal["auto"] | Scope | Sequence[Scope] = "auto",
+        groups: Mapping[str, int | str | Sequence[int | str]] | None = None,
+        bandwidths: Sequence[float] | None = None,
+        rank: int | None = None,
+    ) -> None:
+        super().__init__(shape)
+        if rank is not None:
+            require_count("rank", rank)
+        self.rank = rank
+        names = shape.columns or [f"x{i}" for i in range(shape.n_features)]
+        if by == "auto" and groups is None and len(shape.inputs) > 1:
+            by = "input"  # A kernel for each pixel would be slow and say little.
+        self.expansion = Expansion(make_terms(list(names), kernels, by, groups, bandwidths))
+        # Block descent fills the first two; gradient steps use the rest.
+        for name in (
+            "kernel_weights",
+            "output_kernel",
+            "feature_owner",
+            "feature_means",
+            "feature_variances",
+            "feature_scales",
+        ):
+            self.register_buffer(name, torch.empty(0))
+        self.amplitudes, self.mixing = nn.Parameter(torch.empty(0)), nn.Parameter(torch.empty(0))
+
+    @torch.no_grad()
+    def prepare(self, train: Split) -> None:
+        x, terms, outputs = train.inputs.flatten(1), self.expansion.terms, self.shape.n_outputs
+        for term in terms:
+            term.fit(x)
+        owner = self.feature_owner = choose_landmarks(terms, x, self.rank)
+        sample = x[:: math.ceil(len(x) / _SAMPLE_ROWS)]
+        means, variances, scales = zip(*(_decorrelate(term, sample) for term in terms), strict=True)
+        self.feature_means, self.feature_variances = torch.cat(means), torch.cat(variances)
+        self.feature_scales = torch.stack(scales)[owner].sqrt()
+        zeros = self.feature_means.new_zeros(len(owner), outputs)
+        self.expansion.assign(Solution(zeros, train.targets.mean(0), None), x)
+        self.amplitudes.data = zeros.new_full((len(terms),), len(terms) ** -0.25)
+        self.mixing.data = torch.eye(outputs).to(zeros)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        x = inputs.flatten(1)
+        if self.mixing.numel() == 0:
+            return self.expansion(x).to(inputs.dtype)
+        features = (self.expansion.basis(x) - self.feature_means) * self.feature_scales
+        return (features @ self._loadings() + self.expansion.intercept).to(inputs.dtype)
+
+    def _loadings(self) -> Tensor:
+        return self.amplitudes[self.feature_owner, None] * self.expansion.coefficients @ self.mixing
+
+    @torch.no_grad()
+    def structure(self) -> tuple[dict[str, float], Tensor]:
+        """The kernel weights by name, and the output kernel.
+
+        After gradient steps, they are each component's share of the spread on the training rows, and
+        the square root of the components' covariance.
+        """
+        weights, output_kernel = self.kernel_weights, self.output_kernel
+        if self.mixing.numel():
+            loadings = self._loadings() * (self.feature_variances.sqrt() * self.feature_scales)[:, None]
+            norms = torch.zeros_like(self.amplitudes).index_add_(
+                0, self.feature_owner, loadings.square().sum(1)
+            )
+            weights = nn.functional.normalize(norms.sqrt(), p=1, dim=0)
+            output_kernel = closed_form(loadings.T @ loadings, self.shape.n_outputs)
+        names = [term.name for term in self.expansion.terms]
+        return dict(zip(names, weights.tolist(), strict=True)), output_kernel
+
+    def report(self) -> list[Block]:
+        weights, output_kernel = self.structure()
+        in_use = sorted((pair for pair in weights.items() if pair[1] > 0), key=lambda pair: -pair[1])
+        shown = f"The largest {_MOST_BARS} are shown. " if len(in_use) > _MOST_BARS else ""
+        labels = [str(output) for output in self.shape.outputs]
+        note = (
+            f"{len(in_use)} of {len(weights)} kernels have a weight. {shown}Similar kernels can stand in for "
+            "each other. The output kernel is that of the standardised targets."
+        )
+        return [
+            Note(note),
+            *([Bars("Kernel weights", "weight", dict(in_use[:_MOST_BARS]))] if in_use else []),
+            HeatMap("Output kernel", labels, labels, output_kernel.tolist()),
+        ]
+
+
+def _decorrelate(term: Term, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Turn a term's features to their principal axes. Returns their means and variances, and its scale."""
+    features = term.features(x)
+    centred = features - features.mean(0)
+    variances, axes = torch.linalg.eigh(centred.T @ centred / len(x))
+    term.projection = term.projection @ axes
+    scale = unit_scales(variances.sum(), features.square().sum() / len(x))
+    return features.mean(0) @ axes, variances.clamp_min(0), scale

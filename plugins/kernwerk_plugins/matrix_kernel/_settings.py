@@ -1,0 +1,92 @@
+"""The settings of a fit. The estimators and the solver inherit them, so each default stands once."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from kernwerk import KernwerkError, check_choice
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class FitSettings:
+    #: The penalty λ: a number, a list to choose from, or "auto" for a path that finds its own end.
+    lam: float | Literal["auto"] | Sequence[float] = "auto"
+    #: How λ is chosen: a number of shuffled folds, a scikit-learn splitter, or pairs of row numbers.
+    cv: Any = None
+    #: The norm on the components, from 1 (sparse) to 2 (all weights equal).
+    p: float = 1.0
+    #: μ of the elastic net, which then takes the place of the l_p norm.
+    elastic_net: float | None = None
+    #: False keeps all kernel weights equal.
+    learn_weights: bool = True
+    #: "learn", "identity", "frobenius", or a fixed matrix.
+    output_kernel: Any = "learn"
+    #: Edge weights between the outputs. They fix the output kernel at the inverse of their Laplacian.
+    output_graph: Any = None
+    #: The bound on the trace of a learned output kernel; by default the number of outputs.
+    tau: float | None = None
+    #: The weight, as a multiple of λ, of |L|² under output_kernel="frobenius".
+    rho: float = 1.0
+    route: Literal["auto", "exact", "low_rank"] = "auto"
+    #: What a fit may allocate; by default 80% of the memory that is free.
+    memory_gb: float | None = None
+    ridge_step: Literal["auto", "eigen", "cg", "preconditioned_cg"] = "auto"
+    output_step: Literal["auto", "closed_form", "hazan"] = "auto"
+    #: Steps of Hazan's method in each outer iteration.
+    hazan_steps: int = 30
+    accelerate: bool = True
+    prune: bool = True
+    #: The relative duality gap at which every block counts as solved.
+    tol: float = 5e-3
+    max_iter: int = 500
+    dtype: Literal["float32", "float64"] = "float64"
+
+    def _check(self) -> None:
+        check_choice("route", self.route, ["auto", "exact", "low_rank"])
+        check_choice("ridge_step", self.ridge_step, ["auto", "eigen", "cg", "preconditioned_cg"])
+        check_choice("output_step", self.output_step, ["auto", "closed_form", "hazan"])
+        check_choice("dtype", self.dtype, ["float32", "float64"])
+        if isinstance(self.output_kernel, str):
+            check_choice("output_kernel", self.output_kernel, ["learn", "identity", "frobenius"])
+        if self.output_graph is not None and not (
+            isinstance(self.output_kernel, str) and self.output_kernel == "learn"
+        ):
+            raise KernwerkError("output_graph and output_kernel both set the output kernel. Give one.")
+        for value in self._candidates() or ():
+            require("lam", value, _positive, "a positive number, a list of those, or 'auto'")
+        require("p", self.p, lambda p: 1 <= p <= 2, "from 1 to 2")
+        if self.elastic_net is not None:
+            require("elastic_net", self.elastic_net, lambda mu: 0 <= mu <= 1, "from 0 to 1")
+        for name in ("rho", "tol", *(n for n in ("tau", "memory_gb") if getattr(self, n) is not None)):
+            require(name, getattr(self, name), _positive, "a positive number")
+        for name in ("max_iter", "hazan_steps"):
+            require_count(name, getattr(self, name))
+        if isinstance(self.cv, Real | str):
+            require_count("cv", self.cv, least=2)
+
+    def _candidates(self) -> list[float] | None:
+        """The values of λ that were given, or None for a path that finds its own."""
+        if isinstance(self.lam, str):
+            check_choice("lam", self.lam, ["auto"])
+            return None
+        values: Any = self.lam
+        if hasattr(values, "tolist"):
+            values = values.tolist()
+        return list(values) if isinstance(values, Sequence) and len(values) else [values]
+
+
+def require(name: str, value: Any, holds: Callable[[Any], bool], wanted: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not holds(value):
+        raise KernwerkError(f"{name} is {value!r}, but must be {wanted}.")
+
+
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    require(
+        name, value, lambda n: isinstance(n, Integral) and int(n) >= least, f"a whole number from {least} up"
+    )
+
+
+def _positive(value: float) -> bool:
+    return 0 < value < math.inf

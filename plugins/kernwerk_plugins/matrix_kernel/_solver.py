@@ -1,0 +1,93 @@
+"""The Lightning front door."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+
+from kernwerk import Loss, Model, Problem, Solver, Split, Step
+from kernwerk.report import Block, Lines, Note
+from kernwerk_plugins.matrix_kernel._dictionary import WHOLE
+from kernwerk_plugins.matrix_kernel._learner import Learner, Sample
+from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
+from kernwerk_plugins.matrix_kernel._settings import FitSettings
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BlockDescent(FitSettings, Solver):
+    """Block descent on a matrix kernel's coefficients, kernel weights and output kernel."""
+
+    default_loss = "mse"
+    masks_missing_targets = True
+
+    validation_fraction: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._check()
+
+    def objection(self, model: type[Model], loss: Loss) -> str | None:
+        if not issubclass(model, MatrixKernelModel):
+            return "it fits matrix kernels only"
+        return None if loss.is_squared_error else "it minimises the squared error only"
+
+    def epochs(self, steps_per_epoch: int) -> int:
+        return self.max_iter
+
+    def start(self, problem: Problem) -> None:
+        super().start(problem)
+        model = self._model = cast(MatrixKernelModel, problem.model)
+        self._x, y = problem.train.inputs.flatten(1), problem.train.targets
+        labels = y.argmax(1).cpu().numpy() if model.shape.classification else None
+        self._learner = Learner(
+            self, Sample(model.expansion.terms, self._x, y, True, model.rank, problem.seed, labels)
+        )
+
+    def step(self, batch: Split) -> Step:
+        learner, model = self._learner, self._model
+        point = learner.step()
+        model.expansion.assign(learner.solution(), self._x)
+        model.kernel_weights, model.output_kernel = point.weights, learner.output_kernel()
+        return Step(torch.tensor(point.objective, dtype=torch.float64), self._figures(), learner.converged)
+
+    def finish(self) -> dict[str, float]:
+        learner = self._learner
+        learner.warn_unless_converged()
+        return {
+            **self._figures(),
+            "objective": learner.point.objective,
+            "converged": int(learner.converged),
+            "low_rank": int(learner.route.name == "low_rank"),
+        }
+
+    def _figures(self) -> dict[str, float]:
+        point = self._learner.point
+        gaps = {f"gap/{name}": value for name, value in point.gaps.items()}
+        return {"lam": self._learner.lam, "kernels_in_use": int(point.weights.count_nonzero()), **gaps}
+
+    def report(self) -> list[Block]:
+        history, path = self._learner.history, self._learner.path
+        seconds = [step["seconds"] for step in history]
+        objective = {"objective": (seconds, [step["objective"] for step in history])}
+        gaps = {
+            name.replace("_", " "): (seconds, [max(step[f"gap/{name}"], 1e-8) for step in history])
+            for name in self._learner.point.gaps
+        }
+        blocks: list[Block] = [
+            Lines("Objective over time", "seconds", "objective", objective),
+            Lines("Duality gaps", "seconds", "relative gap", gaps, log_y=True),
+        ]
+        if self._learner.part != WHOLE:
+            blocks.insert(
+                0, Note(f"Cross-validation kept only the {self._learner.part} part of the dictionary.")
+            )
+        if path:
+            errors = {"error": ([lam for lam, _ in path], [error for _, error in path])}
+            title = f"Choice of the penalty: λ = {self._learner.lam:.3g}"
+            blocks.append(Lines(title, "λ", "held-out squared error (standardised)", errors, log_x=True))
+        return blocks
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._learner.state()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._learner.restore(state)

@@ -1,0 +1,125 @@
+"""The base kernels on the training rows, and the targets that they are fitted to."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Y, in the subspace where the coefficients C live.
+
+    A missing target confines C to be 0 there, and a free intercept confines each column of C to sum to 0.
+    So one projection carries both, and the solvers need to know nothing else of them.
+    """
+
+    values: Tensor
+    #: 1 or 0 for each entry, or None where all are observed.
+    observed: Tensor | None
+    intercept: bool
+    #: l. It exceeds len(values) where the rows were compressed; `unexplained` is |Y|² outside of them.
+    rows: int
+    unexplained: float = 0.0
+
+    @classmethod
+    def of(cls, y: Tensor, intercept: bool) -> "Targets":
+        missing = y.isnan()
+        raw = cls(y.nan_to_num(), (~missing).to(y.dtype) if missing.any() else None, intercept, len(y))
+        return replace(raw, values=raw.project(raw.values))
+
+    def project(self, v: Tensor) -> Tensor:
+        if self.observed is None:
+            return v - v.mean(0) if self.intercept else v
+        v = v * self.observed
+        return v - self.observed * (v.sum(0) / self.observed.sum(0).clamp_min(1)) if self.intercept else v
+
+
+@dataclass(frozen=True)
+class Combined:
+    """A weighted sum of base kernels: `dense` + factorᵀ·factor."""
+
+    dense: Tensor | None
+    factor: Tensor
+
+    def __matmul__(self, v: Tensor) -> Tensor:
+        # Transposed, because BLAS is up to twice as fast with the thin matrix on the left.
+        product = v.T @ self.factor.T @ self.factor
+        return (product if self.dense is None else product.addmm_(v.T, self.dense)).T
+
+    @property
+    def rank_bound(self) -> int:
+        return min(self.factor.shape) if self.dense is None else len(self.dense)
+
+    def matrix(self) -> Tensor:
+        product = self.factor.T @ self.factor
+        return product if self.dense is None else product.add_(self.dense)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """m Gram matrices. Those of low rank, such as kernels on one column, are held as factors."""
+
+    #: (kernels, l, l), and the position of each in the dictionary.
+    dense: Tensor
+    dense_owner: Tensor
+    #: (features, l), and the position of the kernel that each feature belongs to.
+    factors: Tensor
+    factor_owner: Tensor
+    #: What each kernel is multiplied by.
+    scales: Tensor
+
+    def combine(self, weights: Tensor) -> Combined:
+        weights = weights * self.scales
+        feature_weights, dense_weights = weights[self.factor_owner], weights[self.dense_owner]
+        alive = feature_weights.nonzero()[:, 0]
+        factor = self.factors.index_select(0, alive).mul_(feature_weights[alive, None].sqrt())
+        in_use = [(j, weight) for j, weight in enumerate(dense_weights.tolist()) if weight]
+        if not in_use:
+            return Combined(None, factor)
+        if 2 * len(in_use) > len(self.dense):
+            return Combined(torch.tensordot(dense_weights, self.dense, 1), factor)
+        dense = torch.zeros_like(self.dense[0])
+        for j, weight in in_use:
+            dense.add_(self.dense[j], alpha=weight)
+        return Combined(dense, factor)
+
+    def traces(self, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
+        """tr(CᵀKⱼCL) for each kernel."""
+        loadings = (coefficients.T @ self.factors.T).T
+        traces = torch.zeros_like(self.scales)
+        traces.index_add_(0, self.factor_owner, (loadings @ output_kernel * loadings).sum(1))
+        if len(self.dense):
+            outer = coefficients @ output_kernel @ coefficients.T
+            traces[self.dense_owner] = self.dense.flatten(1) @ outer.flatten()
+        return (traces * self.scales).clamp_min_(0)
+
+    def variances(self, rows: int, centred: bool) -> Tensor:
+        """The mean diagonal of each kernel, after centring if asked for."""
+        factors = self.factors - self.factors.mean(1, keepdim=True) if centred else self.factors
+        totals = torch.zeros_like(self.scales).index_add_(0, self.factor_owner, factors.square().sum(1))
+        totals[self.dense_owner] = self.dense.diagonal(0, 1, 2).sum(1)
+        if centred:
+            totals[self.dense_owner] -= self.dense.sum((1, 2)) / rows
+        return totals * self.scales / rows
+
+    def restricted(self, kept: Tensor) -> "Stack":
+        """With the other kernels taken as 0. Their positions stay, and they cost no work."""
+        if kept.all():
+            return self
+        dense, features = kept[self.dense_owner], kept[self.factor_owner]
+        matrices = self.dense if dense.all() else self.dense[dense]
+        factors = self.factors[features], self.factor_owner[features]
+        return Stack(matrices, self.dense_owner[dense], *factors, self.scales * kept)
+
+    def subset(self, rows: Tensor) -> "Stack":
+        dense = self.dense.new_empty(len(self.dense), len(rows), len(rows))
+        for source, part in zip(self.dense, dense, strict=True):
+            torch.index_select(source[rows], 1, rows, out=part)
+        return replace(self, dense=dense, factors=self.factors[:, rows])
+
+
+def unit_scales(variances: Tensor, magnitudes: Tensor) -> Tensor:
+    """What brings each kernel to variance 1; 0 for one that is constant but for rounding."""
+    varies = variances > 100 * torch.finfo(variances.dtype).eps * magnitudes
+    return torch.where(varies, 1 / variances, 0)

@@ -1,0 +1,98 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from kernwerk import load
+from kernwerk_plugins.datasets import Leaves, Stocks
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
+from kernwerk_plugins.solvers._least_squares import ridge
+from reference.matrix_kernel import additive_problem
+
+TABLE = "data=table data.path=t.csv data.target=[A,B,C] model=matrix_kernel"
+DESCENT = f"{TABLE} solver=block_descent"
+
+
+@pytest.fixture
+def frame():
+    x, y = additive_problem(200, 3, columns=4)
+    frame = pd.DataFrame(np.c_[x, y + 10], columns=[*"pqrs", *"ABC"])
+    frame.to_csv("t.csv", index=False)
+    return frame
+
+
+@pytest.mark.parametrize("route", ["exact", "low_rank"])
+def test_the_command_line_and_the_estimator_are_one_implementation(route, kernwerk, frame):
+    frame.loc[:30, "B"] = np.nan
+    frame.to_csv("t.csv", index=False)
+    finished = kernwerk(
+        DESCENT, f"data.holdout=0 trainer.precision=64 solver.route={route} solver.lam=[0.1,0.01]"
+    )
+    peer = MatrixKernelRegressor(route=route, lam=[0.1, 0.01]).fit(frame[[*"pqrs"]], frame[[*"ABC"]])
+    assert finished.metrics["solver/objective"] == pytest.approx(peer.objective_, rel=1e-5)
+    assert (finished.metrics["solver/steps"], finished.metrics["solver/converged"]) == (peer.n_iter_, 1)
+    np.testing.assert_allclose(
+        load(finished.folder).predict(frame), peer.predict(frame[[*"pqrs"]]), atol=1e-3
+    )
+
+
+def test_the_report_names_kernels_and_outputs(kernwerk, frame):
+    page = (kernwerk(DESCENT).folder / "report.html").read_text()
+    for text in ("Objective over time", "Choice of the penalty", "Output kernel", ">q: rbf ×", ">B</text>"):
+        assert text in page
+
+
+@pytest.mark.parametrize("step", ["auto", "preconditioned_cg"])
+def test_a_fit_that_was_cut_short_warns_and_resumes_to_the_same_result(step, kernwerk, frame):
+    settings = DESCENT, f"solver.lam=[0.001,0.0001] solver.tol=1e-4 solver.ridge_step={step}"
+    whole = kernwerk(*settings).metrics
+    short = kernwerk(*settings, "trainer.max_epochs=4", out="short")
+    assert "did not converge in 4" in short.err
+    assert kernwerk(*settings, "resume=true", out="short").metrics == whole
+    assert kernwerk(*settings, "resume=true", out="short").metrics == whole
+
+
+def test_gradient_steps_under_hsic_train_the_low_rank_model(kernwerk, frame):
+    finished = kernwerk(
+        TABLE, "loss=hsic model.kernels=[rbf] model.by=column solver.lr=0.01 trainer.max_epochs=40"
+    )
+    control = kernwerk(DESCENT, "model.kernels=[rbf] model.by=column")
+    assert finished.metrics["source/mse"] < 1.25 * control.metrics["source/mse"]
+    weights, output_kernel = load(finished.folder).model.structure()
+    assert min(weights, key=weights.get) == "s: rbf"
+    assert output_kernel.trace() == pytest.approx(3)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("solver=block_descent model=cnn", "would work with model=matrix_kernel or solver=gradient"),
+        (f"{DESCENT} loss=hsic", "would work with loss=mse or solver=gradient"),
+        (f"{DESCENT} solver.p=0.5", "from 1 to 2"),
+        (f"{DESCENT} solver.route=exact solver.memory_gb=0.0001", "solver.route=low_rank"),
+        (f"{DESCENT} model.groups={{g:[p,qq]}}", "Did you mean 'q'"),
+    ],
+)
+def test_refusals(command, message, kernwerk, frame):
+    assert message in kernwerk(command).error
+
+
+def test_stocks_give_the_slides_least_squares_column_and_a_better_fit(kernwerk, real_data):
+    real_data("stock04/stock04.csv")
+    data = Stocks().load(0)
+    weight, intercept = ridge(data.train.inputs, data.train.targets, 0.0)
+    errors = 1000 * (data.target.inputs @ weight + intercept - data.target.targets).square().mean(0)
+    np.testing.assert_allclose(errors, [0.98, 0.39, 1.68, 2.15, 0.58, 0.98, 0.65, 0.62, 1.93], atol=0.011)
+    finished = kernwerk("experiment=stocks")
+    assert 1000 * finished.metrics["target/mse"] < 0.8
+    assert len(load(finished.folder).model.structure()[0]) == 117
+
+
+def test_leaves_are_split_evenly_and_told_apart(kernwerk, real_data):
+    real_data("leaves100/leaves100.csv")
+    data = Leaves().load(0)
+    assert set(data.train.targets.bincount().tolist()) == set(data.source.targets.bincount().tolist()) == {8}
+    assert kernwerk("experiment=leaves solver.lam=1e-4").metrics["source/accuracy"] > 0.96
+
+
+def test_a_missing_file_says_where_to_get_it(kernwerk, tmp_path):
+    assert "R package MRCE" in kernwerk("experiment=stocks", [f"data.root={tmp_path}"]).error
