@@ -2,13 +2,12 @@
 
 .venv/bin/python scripts/benchmark_matrix_kernel.py [solvers] [scaling] [atp1d] [leaves] [stocks]
 
-The last three read the folder that KERNWERK_DATA names. Peak memory is measured on Linux only.
+The last three read the folder that KERNWERK_DATA names. `scaling` needs Linux, for peak memory.
 """
 
 import argparse
 import multiprocessing
 import os
-import resource
 import time
 import warnings
 from pathlib import Path
@@ -94,7 +93,7 @@ def fit_alone(rows: int, route: str, settings: dict[str, Any]) -> tuple[float, f
     x, y, x_test, y_test = problem(rows, 20)
     model = MatrixKernelRegressor(route=route, **settings)
     seconds = timed_fit(model, x, y)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
     return seconds, peak, np.mean((model.predict(x_test) - y_test) ** 2)
 
 

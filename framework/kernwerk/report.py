@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-__all__ = ["Bars", "Block", "HeatMap", "Lines", "Note", "Table"]
+__all__ = ["Bars", "Block", "Graph", "HeatMap", "Lines", "Note", "Table", "to_svg"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,24 @@ class HeatMap:
     row_labels: Sequence[str]
     column_labels: Sequence[str]
     values: Sequence[Sequence[float]]
+    row_title: str = ""
+    column_title: str = ""
 
 
-Block = Note | Table | Lines | Bars | HeatMap
+@dataclass(frozen=True)
+class Graph:
+    """A directed graph: each edge is a source, a destination and a weight."""
+
+    title: str
+    nodes: Sequence[str]
+    edges: Sequence[tuple[str, str, float]]
+
+
+Block = Note | Table | Lines | Bars | HeatMap | Graph
+
+
+def to_svg(block: Lines | Bars | HeatMap | Graph) -> str:
+    """The block's figure, as in a report."""
+    from kernwerk._runs.plots import svg  # matplotlib takes a second to import
+
+    return svg(block)

@@ -101,7 +101,11 @@ def _explain_key(key: str, primary: str, overrides: list[str]) -> str:
     elif not siblings:
         advice = suggestion(key, keys)
     owner = key.partition(".")[0]
-    if parent in KINDS and (others := [n for n, e in components(parent).items() if last in settings(e.cls)]):
+    if (
+        parent in KINDS
+        and parent in flat
+        and (others := [n for n, e in components(parent).items() if last in settings(e.cls)])
+    ):
         advice = f"It belongs to {' and '.join(f'{parent}={name}' for name in others)}."
     context = f" for {owner}={flat[owner]}" if parent and owner in flat else ""
     return f"Unknown key {key!r}{context}. {advice}"

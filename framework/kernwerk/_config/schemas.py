@@ -20,12 +20,15 @@ def store_schemas() -> None:
 
 
 def primary_config(task: Entry) -> str:
-    """The name of a task's primary config: its YAML file, or else one made from its constructor."""
-    if files(CONFIG_PACKAGE).joinpath(f"{task.name}.yaml").is_file():
-        return task.name
+    """The name of a config made from the task's constructor, with its YAML file on top if it has one."""
     schema = _schema(task)
     del schema[NAME]
-    schema["defaults"] = ["run", *schema["defaults"], {"experiment": None}]
+    if files(CONFIG_PACKAGE).joinpath(f"{task.name}.yaml").is_file():
+        # The file chooses the components, and the constructor adds the plain settings that have a default.
+        plain = {key: s.default for key, s in settings(task.cls).items() if s.default != REQUIRED}
+        schema = {"defaults": ["_self_", task.name], **plain}
+    else:
+        schema["defaults"] = ["run", *schema["defaults"], {"experiment": None}]
     ConfigStore.instance().store(f"task_{task.name}", schema, provider=task.package)
     return f"task_{task.name}"
 

@@ -20,8 +20,8 @@ class Run:
     resume: bool
     #: log(figures, step) sends figures to the logger.
     log: Callable[[Mapping[str, float], int], None]
-    #: progress(done, total, remark) moves the progress bar.
-    progress: Callable[[int, int, str], None]
+    #: progress(done, total, remark) moves the progress bar. The total is None while it is unknown.
+    progress: Callable[[int, int | None, str], None]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Result:
     #: Printed at the end, and first in the report.
     summary: Table
     blocks: list[Block] = field(default_factory=list)
+    #: Sentences to print and report with the summary.
+    notes: list[str] = field(default_factory=list)
 
 
 class Task(ABC):

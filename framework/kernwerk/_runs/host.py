@@ -33,7 +33,7 @@ def execute(config: dict[str, Any]) -> None:
             _store(result, config, cautions, folder)
             tracker.summarise(result.metrics)
     terminal.show(result.summary)
-    print(f"Run folder: {folder}\nReport:     {folder / REPORT}", flush=True)
+    print(*result.notes, f"Run folder: {folder}", f"Report:     {folder / REPORT}", sep="\n", flush=True)
 
 
 def _check_host_keys(config: dict[str, Any]) -> None:

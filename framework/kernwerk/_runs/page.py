@@ -7,6 +7,7 @@ import jinja2
 from kernwerk._interfaces.task import Result
 from kernwerk._runs.plots import svg
 from kernwerk._runs.terminal import cell
+from kernwerk.report import Note
 
 
 def render(result: Result, cautions: list[str], config_text: str) -> str:
@@ -14,5 +15,8 @@ def render(result: Result, cautions: list[str], config_text: str) -> str:
     environment.filters.update(cell=cell, svg=svg, kind=lambda block: type(block).__name__)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     return template.render(
-        title=result.title, blocks=[result.summary, *result.blocks], cautions=cautions, config=config_text
+        title=result.title,
+        blocks=[*map(Note, result.notes), result.summary, *result.blocks],
+        cautions=cautions,
+        config=config_text,
     )

@@ -10,9 +10,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.patches import FancyArrowPatch
+from matplotlib.path import Path
 from matplotlib.ticker import LogFormatter
 
-from kernwerk.report import Bars, HeatMap, Lines
+from kernwerk.report import Bars, Graph, HeatMap, Lines
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A column may be called "$ per $".
@@ -21,11 +23,12 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
+_CURVE = [Path.MOVETO, Path.CURVE3, Path.CURVE3]
 _MOST_LABELS = 40
 _LONGEST_LABEL = 40
 
 
-def svg(block: Lines | Bars | HeatMap) -> str:
+def svg(block: Lines | Bars | HeatMap | Graph) -> str:
     # Ids must differ between the figures of a page, and be the same from run to run.
     with matplotlib.rc_context({**_STYLE, "svg.hashsalt": block.title}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, in its own fonts.
@@ -40,8 +43,14 @@ def svg(block: Lines | Bars | HeatMap) -> str:
             case HeatMap():
                 figure.set_figheight(4.8)
                 _heat_map(figure, axes, block)
+            case Graph():
+                figure.set_layout_engine("none")
+                _ring(figure, axes, block)
         text = io.StringIO()
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+        box = "tight" if isinstance(block, Graph) else None  # Labels stand outside of the ring.
+        figure.savefig(
+            text, format="svg", bbox_inches=box, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        )
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
@@ -71,7 +80,8 @@ def _bars(axes: Axes, block: Bars) -> None:
     axes.bar_label(bars, fmt="%.4g", padding=3)
     axes.set_yticks(range(len(block.values)), [_shortened(label) for label in block.values])
     axes.set(xlabel=block.axis_label, ylim=(len(block.values) - 0.4, -0.6))
-    axes.margins(x=0.15)
+    axes.margins(x=0.2)
+    axes.locator_params("x", nbins=4)
 
 
 def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
@@ -79,8 +89,45 @@ def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
     limit = np.nanmax(np.abs(values)) or 1.0
     colours, lowest = ("RdBu_r", -limit) if np.nanmin(values) < 0 else ("Reds", 0.0)
     figure.colorbar(axes.imshow(values, cmap=colours, vmin=lowest, vmax=limit, interpolation="none"))
+    axes.set(xlabel=block.column_title, ylabel=block.row_title)
     _label(axes.xaxis, block.column_labels, rotation=90)
     _label(axes.yaxis, block.row_labels, rotation=0)
+
+
+def _ring(figure: Figure, axes: Axes, block: Graph) -> None:
+    """Nodes on a circle that grows with their number, so that labels never overlap."""
+    count = len(block.nodes)
+    figure.set_size_inches([max(4.0, count / 12)] * 2)
+    angles = np.pi / 2 - 2 * np.pi * np.arange(count) / count
+    points = np.c_[np.cos(angles), np.sin(angles)]
+    place = {name: index for index, name in enumerate(block.nodes)}
+    colours = matplotlib.color_sequences["Dark2"]
+    strongest = max((weight for *_, weight in block.edges), default=0) or 1.0
+    for source, destination, weight in sorted(block.edges, key=lambda edge: edge[2]):
+        start, end = points[place[source]], points[place[destination]]
+        # Bent inwards, and a little to the right, so that opposite edges do not coincide.
+        bend = (start + end) * 0.25 + 0.12 * np.array([[0, 1], [-1, 0]]) @ (end - start)
+        strength = (max(weight, 0) / strongest) ** 0.5
+        curve = Path([start + 0.03 * _unit(bend - start), bend, end + 0.04 * _unit(bend - end)], _CURVE)
+        style: dict[str, Any] = {"lw": 0.4 + 1.6 * strength, "alpha": 0.4 + 0.55 * strength}
+        colour = colours[place[source] % len(colours)]
+        axes.add_patch(
+            FancyArrowPatch(path=curve, arrowstyle="-|>", mutation_scale=10, color=colour, **style)
+        )
+    axes.scatter(*points.T, s=40, c=[colours[index % len(colours)] for index in range(count)], zorder=3)
+    for name, point, degrees in zip(block.nodes, points, np.degrees(angles), strict=True):
+        left = point[0] < -1e-9
+        turn = (degrees + 180 * left) * (count > 12)
+        side = "right" if left else "left"
+        axes.text(
+            *1.07 * point, _shortened(name), rotation=turn, rotation_mode="anchor", ha=side, va="center"
+        )
+    axes.set(xlim=(-1.1, 1.1), ylim=(-1.1, 1.1), aspect="equal")
+    axes.set_axis_off()
+
+
+def _unit(vector: np.ndarray) -> np.ndarray:
+    return vector / (np.linalg.norm(vector) or 1)
 
 
 def _label(axis: Axis, labels: Sequence[str], rotation: int) -> None:

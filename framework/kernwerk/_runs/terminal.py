@@ -33,16 +33,16 @@ def show(block: Table) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+def progress_bar() -> Iterator[Callable[[int, int | None, str], None]]:
     """A function (done, total, remark). The bar appears at its first call."""
     remark_column = progress.TextColumn("{task.description}", markup=False)
     columns = progress.BarColumn(16), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
     bar = progress.Progress(*columns, remark_column, console=Console(stderr=True), refresh_per_second=4)
 
-    def update(done: int, total: int, remark: str) -> None:
+    def update(done: int, total: int | None, remark: str) -> None:
         if not bar.task_ids:
             bar.start()
-            bar.add_task(remark)
+            bar.add_task(remark, total=total)
         bar.update(bar.task_ids[0], completed=done, total=total, description=remark)
 
     try:

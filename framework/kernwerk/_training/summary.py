@@ -34,7 +34,7 @@ def source_against_target(metrics: Mapping[str, float], shape: Shape) -> list[Bl
         return [Note(note), Bars("By split", key, values)]
     note = (
         "Source rows are distributed like the training rows; target rows are the shifted ones, and had no "
-        "part in training. To learn whether the loss helped, repeat the run with another loss and seeds."
+        "part in training. To learn whether a choice helped, repeat the run without it, with several seeds."
     )
     return [Note(note), Bars("Source against target", key, values)]
 

@@ -1,10 +1,11 @@
-"""The Hilbert-Schmidt independence criterion, as a function and as a loss."""
+"""The Hilbert-Schmidt independence criterion, as a function, a loss and a test."""
 
 from kernwerk import Loss, Offset, hookimpl
 from kernwerk_plugins.hsic._loss import HSICLoss
 from kernwerk_plugins.hsic._statistic import hsic
+from kernwerk_plugins.hsic._test import HSICTestResult, hsic_test
 
-__all__ = ["HSICLoss", "Offset", "hsic"]
+__all__ = ["HSICLoss", "HSICTestResult", "Offset", "hsic", "hsic_test"]
 
 
 @hookimpl

@@ -79,7 +79,9 @@ def make_terms(
         require("a bandwidth", factor, lambda value: 0 < value < math.inf, "a positive number")
     terms = []
     for scope in _listed(by):
-        choices = _default_kernels(scope, len(names)) if default else [(k, [1.0]) for k in _kernels(kernels)]
+        choices = (
+            _default_kernels(scope, len(names)) if default else [(k, [1.0]) for k in as_kernels(kernels)]
+        )
         for label, columns in _scopes(scope, names, groups):
             for kernel, factors in choices:
                 if bandwidths is not None and len(factors) and not (default and isinstance(kernel, Linear)):
@@ -104,7 +106,7 @@ def _default_kernels(scope: str, width: int) -> list[tuple[Kernel, list[float]]]
     return [(Linear(), [1.0]), (RBF(), [0.5, 1.0, 2.0] if width > 4 else [0.125, 0.25, 0.5, 1.0, 2.0])]
 
 
-def _kernels(given: Any) -> list[Kernel]:
+def as_kernels(given: Any) -> list[Kernel]:
     kernels = [build("kernel", k) if isinstance(k, str | Mapping) else k for k in _listed(given)]
     for kernel in kernels:
         if not isinstance(kernel, Kernel):

@@ -53,6 +53,10 @@ def solve_sylvester_cg(
     return solution
 
 
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    return a.flatten() @ b.flatten()
+
+
 def conjugate_gradients(
     operator: Operator,
     right: Tensor,
@@ -60,8 +64,12 @@ def conjugate_gradients(
     good_enough: Callable[[Tensor, Tensor], bool],
     steps: int,
     precondition: Operator = lambda residual: residual,
+    inner: Callable[[Tensor, Tensor], Tensor] = inner,
 ) -> tuple[Tensor, bool]:
-    """An iterate, and whether `good_enough(iterate, residual)` holds."""
+    """An iterate, and whether `good_enough(iterate, residual)` holds.
+
+    With an `inner` product for each column, the columns are separate systems, solved side by side.
+    """
     solution, residual = start, right - operator(start)
     direction, previous = torch.zeros_like(right), torch.ones((), device=right.device)
     for count in range(steps):
@@ -70,15 +78,14 @@ def conjugate_gradients(
             return solution, True
         smoothed = precondition(residual)
         energy = inner(residual, smoothed)
-        direction, previous = torch.addcmul(smoothed, direction, energy / previous), energy
+        direction, previous = (
+            torch.addcmul(smoothed, direction, (energy / previous).nan_to_num(0, 0, 0)),
+            energy,
+        )
         image = operator(direction)
         step = (energy / inner(direction, image)).nan_to_num(0, 0, 0)
         solution, residual = torch.addcmul(solution, direction, step), torch.addcmul(residual, image, -step)
     return solution, good_enough(solution, residual)
-
-
-def inner(a: Tensor, b: Tensor) -> Tensor:
-    return a.flatten() @ b.flatten()
 
 
 @dataclass(frozen=True)

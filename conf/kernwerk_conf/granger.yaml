@@ -1,0 +1,13 @@
+# The other keys, such as lags and fdr, come from the task's constructor.
+defaults:
+  - run
+  - _self_
+  - experiment: null
+
+data:
+  path: ???
+  time: null
+  trial: null
+  groups: null
+  drop: []
+  transpose: false

@@ -1,0 +1,32 @@
+"""What an analysis tells its user beside the graph."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kernwerk import KernwerkWarning
+
+_MOST_NAMES = 8
+
+
+@dataclass
+class Remarks:
+    #: What was done to the data.
+    notes: list[str] = field(default_factory=list)
+    #: What may make the graph wrong.
+    warnings: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+
+    def issue_warnings(self) -> None:
+        for text in self.warnings:
+            warnings.warn(text, KernwerkWarning, stacklevel=3)
+
+
+def listing(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(map(repr, names[:_MOST_NAMES])) + more

@@ -1,0 +1,131 @@
+"""A p-value for each ordered pair, given the past of all other nodes.
+
+It is a score test in the nested regression without the cause. Its variance is summed row by row from
+that regression's own residuals, so heavy tails and noise of changing size cost power and not validity.
+The features do not depend on any effect, so nothing that was fitted or selected biases it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.granger._cleaning import Cleaned
+from kernwerk_plugins.granger._design import Design, Node
+from kernwerk_plugins.granger._products import Products, residualised, span
+
+_LEAST_SPARE_ROWS = 30
+_ROWS_A_DEGREE = 10
+# The level is split between the first kernel's features, all features, and products with other nodes.
+_SHARES = (0.45, 0.45, 0.1)
+
+
+@dataclass(frozen=True)
+class Significance:
+    #: (causes, effects), or None where the series are too short.
+    p_values: Tensor | None
+    #: The effects in which causes were found to act in products.
+    interacting: list[int]
+    #: The nodes whose own features had to be cut short to fit the rows.
+    abridged: list[int]
+
+
+def significance(
+    nodes: Sequence[Node], design: Design, cleaned: Cleaned, nonlinear: bool, tick: Callable[[str], None]
+) -> Significance:
+    trial = torch.from_numpy(cleaned.panel.trial)[design.rows].unique(return_inverse=True)[1]
+    level = trial if cleaned.offsets_removed else torch.zeros_like(trial)
+    counts = level.bincount().double()[level, None]
+    spent = torch.from_numpy(cleaned.leverage)[design.rows, None] + 1 / counts
+    free = len(level) - spent.sum().item()
+    kept = _columns_to_keep(design, free)
+    if kept is None:
+        return Significance(None, [], [])
+
+    def centred(v: Tensor) -> Tensor:
+        return v - v.new_zeros(int(level.max()) + 1, v.shape[1]).index_add_(0, level, v)[level] / counts
+
+    x, y = centred(design.x[:, kept]), centred(design.y)
+    x = x / x.norm(dim=0).clamp_min(1e-12)
+    cause, first = design.cause[design.block[kept]], design.kernel[design.block[kept]] == 0
+    # The small ridge gives columns that two nodes share a residual of 0, where they would be singular.
+    inverse = torch.linalg.inv(x.T @ x + 1e-9 * torch.eye(x.shape[1]))
+    hat = x @ inverse
+
+    def rest(v: Tensor) -> Tensor:
+        return v - hat @ (x.T @ v)
+
+    unexplained, spent = rest(y), spent + (hat * x).sum(1, keepdim=True)
+    products = Products(nodes, design, lambda v: rest(centred(v)), unexplained, spent, nonlinear)
+    columns = [(design.effect == effect).nonzero()[:, 0] for effect in range(design.nodes)]
+    p_values = torch.ones(design.nodes, design.nodes, dtype=torch.float64)
+    for j in range(design.nodes):
+        tick(f"testing node {j + 1} as a cause")
+        own = (cause == j).nonzero()[:, 0]
+        # What the cause's features have that the other nodes' do not.
+        added = hat[:, own] @ torch.linalg.inv(inverse[own][:, own])
+        whole = span(added)
+        if whole.shape[1] == 0:
+            continue
+        null_residuals = unexplained + whole @ (whole.T @ y)
+        inflation = (1 - spent + whole.square().sum(1, keepdim=True)).clamp_min(0.05).rsqrt()
+        bases = [span(added[:, first[own]]), whole] if nonlinear else [whole]
+        if cleaned.offsets_removed:
+            bases = [_with_offset_correction(basis, level, counts) for basis in bases]
+        for i in (i for i in range(design.nodes) if i != j):
+            residuals, directions = null_residuals[:, columns[i]], bases
+            if (controls := products.controls(i, j, whole, centred)) is not None:
+                residuals, *directions = (residualised(v, controls) for v in (residuals, *bases))
+            found = [_score_test(basis, residuals, inflation) for basis in directions]
+            if nonlinear:
+                found = [
+                    p / share for p, share in zip([*found, products.p_value(i, j)], _SHARES, strict=True)
+                ]
+            p_values[j, i] = min(1.0, *found)
+    cut = design.cause[design.block[~kept & (design.kernel[design.block] == 0)]].unique().tolist()
+    return Significance(p_values, products.interacting(), cut)
+
+
+def _columns_to_keep(design: Design, free: float) -> Tensor | None:
+    """The leading features of each node and lag: the first kernel's in half the rows, more in a third."""
+    slot = torch.arange(len(design.cause)).div(len(design.kernel.unique()), rounding_mode="floor")[
+        design.block
+    ]
+    position = torch.arange(len(slot)) - torch.searchsorted(slot, slot)
+    first = design.kernel[design.block] == 0
+    options = [first & (position < most) for most in range(1, int(position.max()) + 2)] if len(slot) else []
+    fitting = [kept for kept in options if kept.sum() <= min(free / 2, free - _LEAST_SPARE_ROWS)]
+    if not fitting:
+        return None
+    richer = [fitting[-1] | (position < most) for most in range(1, len(options) + 1)]
+    return [fitting[-1], *(kept for kept in richer if kept.sum() <= free / 3)][-1]
+
+
+def _with_offset_correction(basis: Tensor, trial: Tensor, counts: Tensor) -> Tensor:
+    """A trial's mean holds its future, which biases the score by O(1/length). This puts the near future back."""
+    corrected = basis.clone()
+    for lead in range(1, min(int(counts.median()) // 3, 12) + 1):
+        corrected[:-lead] += basis[lead:] * (trial[lead:] == trial[:-lead])[:, None] / counts[:-lead]
+    return corrected
+
+
+def _score_test(basis: Tensor, residuals: Tensor, inflation: Tensor) -> float:
+    from scipy.special import chdtrc
+
+    if basis.shape[1] * residuals.shape[1] > len(basis) / _ROWS_A_DEGREE and residuals.shape[1] > 1:
+        # One test of so many products would have no power, so each output gets its own.
+        return residuals.shape[1] * min(_score_test(basis, r, inflation) for r in residuals.split(1, 1))
+    terms = (basis[:, :, None] * residuals[:, None]).flatten(1)
+    inflated = terms * inflation
+    values, vectors = np.linalg.eigh((inflated.T @ inflated).numpy())
+    real = values > max(1e-9 * values.max(initial=0), 1e-14)
+    statistic = (np.square(terms.sum(0).numpy() @ vectors[:, real]) / values[real]).sum()
+    return float(chdtrc(real.sum(), statistic)) if real.any() else 1.0
+
+
+def benjamini_hochberg(p_values: np.ndarray) -> np.ndarray:
+    from scipy.stats import false_discovery_control
+
+    return false_discovery_control(p_values)

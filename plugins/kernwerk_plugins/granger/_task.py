@@ -1,0 +1,80 @@
+"""The task `granger`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from itertools import count
+from typing import Any, Literal
+
+from kernwerk import Kernel, KernwerkError, Result, Run, Task, check_choice, find_columns
+from kernwerk_plugins.granger._analysis import Form, check_settings, granger
+from kernwerk_plugins.granger._cleaning import Switch
+from kernwerk_plugins.granger._files import read_groups, read_series
+from kernwerk_plugins.granger._report import as_result
+
+
+@dataclass(frozen=True)
+class _Source:
+    """The keys under `data`. Their defaults are in granger.yaml."""
+
+    path: str
+    time: str | None
+    trial: str | None
+    groups: str | Mapping[str, Any] | None
+    drop: str | Sequence[str]
+    transpose: bool
+
+
+class Granger(Task):
+    """Find which series help to predict which others, at a chosen false discovery rate."""
+
+    def __init__(
+        self,
+        data: dict[str, Any],
+        lags: int | Literal["auto"] = "auto",
+        fdr: float = 0.05,
+        kernels: Sequence[Kernel] | None = None,
+        form: Form = "auto",
+        output_kernel: Literal["learn", "identity"] = "learn",
+        remove_offsets: Switch = "auto",
+        remove_evoked: Switch = "auto",
+    ) -> None:
+        check_settings(lags, fdr, form, output_kernel, remove_offsets, remove_evoked)
+        for key in data:
+            check_choice("data setting", key, [field.name for field in fields(_Source)])
+        if data["path"] in ("???", None):
+            raise KernwerkError("granger needs data.path=FILE, a table with a column for each series.")
+        check_choice("value for data.transpose:", data["transpose"], [True, False])
+        self._source = _Source(**data)
+        self._settings: dict[str, Any] = {
+            "lags": lags,
+            "fdr": fdr,
+            "kernels": kernels,
+            "form": form,
+            "output_kernel": output_kernel,
+            "remove_offsets": remove_offsets,
+            "remove_evoked": remove_evoked,
+        }
+
+    def run(self, run: Run) -> Result:
+        source = self._source
+        frame = read_series(str(source.path), source.transpose)
+        dropped = source.drop if isinstance(source.drop, list) else [source.drop]
+        frame = frame.drop(columns=find_columns(frame, [str(name) for name in dropped]))
+        groups = source.groups
+        if groups is not None and not isinstance(groups, Mapping):
+            groups = read_groups(str(groups), list(frame.columns))
+        steps = count(1)
+        found = granger(
+            frame,
+            time=source.time,
+            trial=source.trial,
+            groups=groups,
+            progress=lambda stage: run.progress(next(steps), None, stage),
+            **self._settings,
+        )
+        total = next(steps)
+        run.progress(total, total, "done")
+        found.save(run.folder)
+        return as_result(found, str(source.path))
