@@ -41,7 +41,9 @@ def svg(block: Lines | Bars | HeatMap | Graph) -> str:
                 figure.set_figheight(0.8 + 0.26 * len(block.values))
                 _bars(axes, block)
             case HeatMap():
-                figure.set_figheight(4.8)
+                longest = max(len(_shortened(label)) for label in block.row_labels)
+                side = max(4.4, 0.115 * min(len(block.row_labels), _MOST_LABELS) + 0.06 * longest + 0.5)
+                figure.set_size_inches(side + 1.1, side)
                 _heat_map(figure, axes, block)
             case Graph():
                 figure.set_layout_engine("none")

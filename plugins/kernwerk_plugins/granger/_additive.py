@@ -15,6 +15,7 @@ from kernwerk_plugins.matrix_kernel._sylvester import conjugate_gradients
 # Granger's question is what a cause adds to the effect's own past, so that past is hardly penalised.
 OWN_PAST_GAIN = 4.0
 _CG_STEPS = 4
+_MOST_FLOAT64_FEATURES = 128
 _TINY = 1e-12
 _LEAST_NOISE = 1e-3
 _LEAST_EIGENVALUE = 1e-3
@@ -28,7 +29,9 @@ class Batch:
         shares = (trains / trains.sum(1, keepdim=True)).double()[:, :, None]
         self._x_mean, self._y_mean = shares.mT @ design.x, shares.mT @ design.y
         x, y = ((design.x - self._x_mean) * shares.sqrt(), (design.y - self._y_mean) * shares.sqrt())
-        self._factors = [x.mT @ x] if x.shape[2] < 2 * x.shape[1] else [x, x.mT]
+        factors = [x.mT @ x] if x.shape[2] < 2 * x.shape[1] else [x.mT, x]
+        # Large products are three times as fast in float32, and the scores need only a few digits.
+        self._factors = [f.float() if x.shape[2] > _MOST_FLOAT64_FEATURES else f for f in factors]
         self._diagonal, self._pull = x.square().sum(1)[:, :, None], x.mT @ y
         self._total = y.square().sum(1, keepdim=True)
         self._root_rows = trains.sum(1).double().sqrt()[:, None, None]
@@ -64,9 +67,10 @@ class Batch:
         )
 
     def _times_covariance(self, v: Tensor) -> Tensor:
+        product = v.mT.to(self._factors[0].dtype)
         for factor in self._factors:
-            v = factor @ v
-        return v
+            product = product @ factor
+        return product.mT.to(v.dtype, memory_format=torch.contiguous_format)
 
     def _turned(self, v: Tensor) -> Tensor:
         return v if self._axes is None else v @ self._axes

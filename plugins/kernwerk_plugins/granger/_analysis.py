@@ -113,9 +113,13 @@ def granger(
 
     held_out = {
         "error": errors,
-        "own_past_error": selection.own_past_errors(design, learn),
+        "own_past_error": selection.own_past_errors(tuned, learn),
         "linear_error": linear.errors,
     }
+    if test.p_values is None and not selection.clearly_better(errors, held_out["own_past_error"]):
+        remarks.warn(
+            "The other nodes do not lower the held-out error of the own past, so the ranking is weak."
+        )
     choices = {
         "lags": lags,
         "log_error_by_lags": lag_errors,
@@ -190,8 +194,8 @@ def _warn_of_weak_results(
 ) -> None:
     if test.p_values is None:
         remarks.warn(
-            f"{len(design.rows)} rows are too short for a valid test of {len(names)} nodes with {design.lags} "
-            "lags. The edges are ranked by score, but have no p-values and none is selected."
+            f"{len(design.rows)} rows are too short for a valid test of {len(names)} nodes up to lag "
+            f"{design.lags}. The edges are ranked by score, but have no p-values and none is selected."
         )
     if test.abridged:
         remarks.warn(

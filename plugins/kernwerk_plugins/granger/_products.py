@@ -44,13 +44,17 @@ class Products:
         self._residuals = [unexplained[:, design.effect == effect] for effect in range(design.nodes)]
         self._terms: list[list[int]] = [[] for _ in nodes]
         if self._causes.numel():
-            promising = design.by_effect(self._z(unexplained).amax(0).gt(3).double())
+            p_values = torch.special.erfc(self._z(unexplained).amax(0) / math.sqrt(2)) * self._causes.shape[1]
+            promising = design.by_effect((p_values <= _LEVEL).double())
             for effect in promising.nonzero()[:, 0].tolist():
                 self._search(effect)
 
     def interacting(self) -> list[int]:
         mixed = self._causes[0] != self._causes[1]
         return [effect for effect, terms in enumerate(self._terms) if mixed[terms].any()]
+
+    def has_terms(self, effect: int) -> bool:
+        return bool(self._terms[effect])
 
     def controls(
         self, effect: int, cause: int, added: Tensor, centred: Callable[[Tensor], Tensor]

@@ -37,10 +37,10 @@ class GrangerResult:
         return bool(self.edges["p_value"].notna().all())
 
     def to_networkx(self) -> nx.DiGraph:
-        """All nodes and the selected edges. Untested, the best-ranked edges instead, one for each node."""
+        """All nodes and the selected edges. Untested, the best-ranked cause of each node instead."""
         import networkx as nx
 
-        shown = self.edges[self.edges["selected"]] if self.tested else self.edges.head(len(self.nodes))
+        shown = self.edges[self.edges["selected"]] if self.tested else self.edges.drop_duplicates("effect")
         graph = nx.DiGraph(tested=self.tested)
         graph.add_nodes_from(self.nodes["node"])
         for edge in shown.dropna(axis=1).to_dict("records"):
@@ -65,7 +65,7 @@ class GrangerResult:
 
 def drawing(result: GrangerResult) -> Graph:
     graph = result.to_networkx()
-    title = "Selected edges" if result.tested else "Best-ranked edges, not tested"
+    title = "Selected edges" if result.tested else "The best-ranked cause of each node, not tested"
     return Graph(title, list(graph), list(graph.edges(data="score")))
 
 

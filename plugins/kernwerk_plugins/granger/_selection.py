@@ -16,7 +16,7 @@ _LAGS = (1, 2, 3, 5, 8)
 _ROWS_KEPT, _MOST_FEATURES = 0.75, 1600
 _STRENGTHS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5, 0.25, 0.1)
 _SHARINGS = (0.5, 1.0)
-_PATH_ITERATIONS, _FINAL_ITERATIONS = 5, 30
+_PATH_ITERATIONS, _FINAL_ITERATIONS = 4, 20
 
 
 @dataclass(frozen=True)
@@ -93,16 +93,20 @@ def tune_sharing(plain: Tuned, learn_outputs: bool) -> Tuned:
     """Each fold learns the causes' relevance from its own training rows."""
     best, design = plain, plain.design
     for sharing in _SHARINGS if design.nodes > 2 else ():
-        found = tune(design, shared_gains(plain.batch, design, sharing), learn_outputs)
+        found = tune(design, shared_gains(plain.batch, design, sharing), learn_outputs, _near(plain.strength))
         if found.loss >= best.loss:
             break
         best = Tuned(design, found.strength, found.errors, found.batch, sharing, plain.strength)
     return best
 
 
-def own_past_errors(design: Design, learn_outputs: bool) -> Tensor:
-    gains = plain_gains(design)
-    return tune(design, gains * (gains > 1), learn_outputs).errors
+def own_past_errors(tuned: Tuned, learn_outputs: bool) -> Tensor:
+    gains = plain_gains(tuned.design)
+    return tune(tuned.design, gains * (gains > 1), learn_outputs, _near(tuned.strength)).errors
+
+
+def _near(strength: float) -> Sequence[float]:
+    return _STRENGTHS[max(_STRENGTHS.index(strength) - 1, 0) :]
 
 
 def fit_all_rows(tuned: Tuned, learn_outputs: bool) -> Batch:

@@ -18,8 +18,9 @@ from kernwerk_plugins.granger._products import Products, residualised, span
 
 _LEAST_SPARE_ROWS = 30
 _ROWS_A_DEGREE = 10
-# The level is split between the first kernel's features, all features, and products with other nodes.
-_SHARES = (0.45, 0.45, 0.1)
+# The share of the level for the first kernel's features, and again for all features. Products get the rest.
+_MAIN_SHARE = 0.45
+_ENTRIES_AT_ONCE = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,14 @@ def significance(
     unexplained, spent = rest(y), spent + (hat * x).sum(1, keepdim=True)
     products = Products(nodes, design, lambda v: rest(centred(v)), unexplained, spent, nonlinear)
     columns = [(design.effect == effect).nonzero()[:, 0] for effect in range(design.nodes)]
+    # Effects of one size are tested together, unless they have products of their own to control for.
+    kinds: dict[tuple[int, int | None], list[int]] = {}
+    for i, own in enumerate(columns):
+        kinds.setdefault((len(own), i if products.has_terms(i) else None), []).append(i)
+    at_once = max(1, _ENTRIES_AT_ONCE // (x.numel() // design.nodes * max(map(len, columns))))
+    batches = [
+        kind[start : start + at_once] for kind in kinds.values() for start in range(0, len(kind), at_once)
+    ]
     p_values = torch.ones(design.nodes, design.nodes, dtype=torch.float64)
     for j in range(design.nodes):
         tick(f"testing node {j + 1} as a cause")
@@ -74,16 +83,16 @@ def significance(
         bases = [span(added[:, first[own]]), whole] if nonlinear else [whole]
         if cleaned.offsets_removed:
             bases = [_with_offset_correction(basis, level, counts) for basis in bases]
-        for i in (i for i in range(design.nodes) if i != j):
-            residuals, directions = null_residuals[:, columns[i]], bases
-            if (controls := products.controls(i, j, whole, centred)) is not None:
+        for effects in batches:
+            residuals, directions = null_residuals.T[torch.stack([columns[i] for i in effects])].mT, bases
+            if (controls := products.controls(effects[0], j, whole, centred)) is not None:
                 residuals, *directions = (residualised(v, controls) for v in (residuals, *bases))
-            found = [_score_test(basis, residuals, inflation) for basis in directions]
+            found = torch.stack([_score_test(basis, residuals, inflation) for basis in directions]).amin(0)
             if nonlinear:
-                found = [
-                    p / share for p, share in zip([*found, products.p_value(i, j)], _SHARES, strict=True)
-                ]
-            p_values[j, i] = min(1.0, *found)
+                found = (found / _MAIN_SHARE).clamp_max(
+                    products.p_value(effects[0], j) / (1 - 2 * _MAIN_SHARE)
+                )
+            p_values[j, effects] = found.clamp_max(1)
     cut = design.cause[design.block[~kept & (design.kernel[design.block] == 0)]].unique().tolist()
     return Significance(p_values, products.interacting(), cut)
 
@@ -111,18 +120,22 @@ def _with_offset_correction(basis: Tensor, trial: Tensor, counts: Tensor) -> Ten
     return corrected
 
 
-def _score_test(basis: Tensor, residuals: Tensor, inflation: Tensor) -> float:
-    from scipy.special import chdtrc
-
-    if basis.shape[1] * residuals.shape[1] > len(basis) / _ROWS_A_DEGREE and residuals.shape[1] > 1:
+def _score_test(basis: Tensor, residuals: Tensor, inflation: Tensor) -> Tensor:
+    """A p-value for each effect, from residuals of (effects, rows, outputs)."""
+    outputs = residuals.shape[2]
+    if basis.shape[1] == 0:
+        return residuals.new_ones(len(residuals))
+    if basis.shape[1] * outputs > len(basis) / _ROWS_A_DEGREE and outputs > 1:
         # One test of so many products would have no power, so each output gets its own.
-        return residuals.shape[1] * min(_score_test(basis, r, inflation) for r in residuals.split(1, 1))
-    terms = (basis[:, :, None] * residuals[:, None]).flatten(1)
+        return outputs * torch.stack([_score_test(basis, r, inflation) for r in residuals.split(1, 2)]).amin(
+            0
+        )
+    terms = (basis[:, :, None] * residuals[:, :, None]).flatten(2)
     inflated = terms * inflation
-    values, vectors = np.linalg.eigh((inflated.T @ inflated).numpy())
-    real = values > max(1e-9 * values.max(initial=0), 1e-14)
-    statistic = (np.square(terms.sum(0).numpy() @ vectors[:, real]) / values[real]).sum()
-    return float(chdtrc(real.sum(), statistic)) if real.any() else 1.0
+    values, vectors = torch.linalg.eigh(inflated.mT @ inflated)
+    real = values > (1e-9 * values[:, -1:]).clamp_min(1e-14)
+    statistics = torch.where(real, (terms.sum(1, keepdim=True) @ vectors)[:, 0].square() / values, 0).sum(1)
+    return torch.special.gammaincc(real.sum(1).clamp_min(1).double() / 2, statistics / 2)
 
 
 def benjamini_hochberg(p_values: np.ndarray) -> np.ndarray:

@@ -1,0 +1,184 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.signal import lfilter
+from sklearn.metrics import roc_auc_score
+
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, read_table
+from kernwerk_plugins.granger import granger
+from reference.series import CHAIN, best, chain, selected
+
+pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
+
+
+def noise(rows=400, columns=4, seed=0):
+    return np.random.default_rng(seed).normal(size=(rows, columns))
+
+
+def as_frame(trials):
+    parts = [
+        pd.DataFrame(x).add_prefix("x").assign(t=0.5 * np.arange(len(x)), who=f"s{k}")
+        for k, x in enumerate(trials)
+    ]
+    return pd.concat(parts, ignore_index=True)
+
+
+def test_it_finds_the_quadratic_edge_that_the_linear_model_misses():
+    result = granger(chain(0))
+    assert list(result.edges) == ["cause", "effect", "score", "p_value", "q_value", "selected"]
+    assert len(result.edges) == 12
+    assert selected(result.edges) == best(result.edges, 2) == set(result.to_networkx().edges) == CHAIN
+    assert selected(result.linear_edges) == {("x0", "x1")}
+    gains = result.nodes.set_index("node")["gain"]
+    assert gains[["x0", "x3"]].abs().max() < 0.02 < 0.1 < gains[["x1", "x2"]].min()
+    assert (result.choices["lags"], result.notes, result.warnings) == (1, [], [])
+
+
+def test_causes_that_act_only_as_a_product_need_the_joint_kernel():
+    x = noise(columns=6)
+    x[1:, 4] += 1.5 * x[:-1, 1] * x[:-1, 2]
+    result = granger(x)
+    assert selected(result.edges) == best(result.edges, 2) == {("x1", "x4"), ("x2", "x4")}
+    assert result.nodes["form"].tolist() == ["additive"] * 4 + ["joint", "additive"]
+    assert granger(x, form="additive").nodes["gain"][4] < 0.1 < 0.5 < result.nodes["gain"][4]
+
+
+def test_lags_choose_themselves_and_too_few_leave_a_warning():
+    x = noise()
+    x[3:, 1] += 1.5 * x[:-3, 0]
+    result = granger(x)
+    assert (result.choices["lags"], selected(result.edges)) == (3, {("x0", "x1")})
+    with pytest.warns(KernwerkWarning, match="residuals of 'x1' still depend"):
+        granger(x, lags=1)
+
+
+def test_a_hub_is_helped_by_sharing():
+    x = noise(300, 30)
+    x[1:, 1:20] += 0.17 * x[:-1, :1]
+    result = granger(x, lags=1, kernels="linear")
+    assert result.choices["sharing"] > 0
+    assert len(best(result.edges, 19) & {("x0", f"x{i}") for i in range(1, 20)}) >= 16
+
+
+def test_every_spelling_of_the_same_trials_gives_the_same_graph():
+    trials = [x[: 50 - 3 * k] for k, x in enumerate(chain(0, trials=6))]
+    expected = granger(trials, lags=2)
+    frame = as_frame(trials)
+    assert expected.choices["rows"] == len(frame) - 6 * 2
+    shuffled = frame.sample(frac=1, random_state=0).sort_values("who", kind="stable")
+    dated = frame.assign(
+        t=pd.Timestamp("2024-01-01") + pd.to_timedelta(2 * frame["t"], "D"), x1=frame["x1"] * 1e3 + 5
+    )
+    for spelling in (shuffled, dated.set_index(["who", "t"])):
+        found = granger(spelling, lags=2, time="t", trial="who").edges
+        pd.testing.assert_frame_equal(found, expected.edges, rtol=1e-3, atol=1e-6)
+
+
+def test_gaps_and_missing_values_cost_only_the_rows_they_touch():
+    frame = as_frame(chain(0, trials=1, steps=300)).drop(columns="who").drop(index=range(100, 110))
+    frame.loc[[50, 200], "x3"] = np.nan
+    result = granger(frame, lags=2, time="t")
+    assert (result.choices["rows"], result.choices["rows_lost_to_missing"]) == (290 - 2 * 2 - 2 * 3, 6)
+    assert result.warnings == ["2 missing values cost 6 of 286 rows. They are in 'x3'."]
+    assert selected(result.edges) == CHAIN
+
+
+@pytest.mark.parametrize(
+    ("switch", "extra"),
+    [
+        ("remove_offsets", 3 * noise(10, 1, seed=5)[:, :, None] * np.ones(4)),
+        ("remove_evoked", 4 * np.exp(-((np.arange(50)[:, None] - 20 - 2 * np.arange(4)) ** 2) / 18)),
+    ],
+)
+def test_offsets_and_a_shared_response_are_removed_unless_switched_off(switch, extra):
+    result = granger(chain(0) + extra, lags=1)
+    assert selected(result.edges) == CHAIN
+    assert [switch in note for note in result.notes] == [True]
+    assert selected(granger(chain(0) + extra, lags=1, **{switch: False}).edges) - CHAIN
+
+
+def test_groups_may_overlap_and_show_their_inner_structure():
+    x = noise(columns=5)
+    x[1:, 2:4] += np.sin(2 * x[:-1, :1]) * [1, -1]
+    frame = pd.DataFrame(x, columns=list("abcde"))
+    result = granger(frame, groups={"in": ["a", "b"], "out": ["c", "d"], "other": ["b", "e"]})
+    assert selected(result.edges) == {("in", "out")}
+    assert result.output_kernels["out"].loc["c", "d"] < -0.5
+
+
+def test_a_third_party_kernel():
+    class Cauchy(Kernel):
+        def forward(self, x, z):
+            return 1 / (1 + torch.cdist(x, z) ** 2 / 4)
+
+    assert selected(granger(chain(0), kernels=Cauchy(), lags=1).edges) == CHAIN
+
+
+def test_short_series_are_ranked_but_not_tested():
+    x = noise(30, 20)
+    x[1:, 7] = x[:-1, 3] + 0.2 * x[1:, 7]
+    with pytest.warns(KernwerkWarning, match="too short for a valid test"):
+        result = granger(x)
+    assert (result.tested, selected(result.edges), best(result.edges, 1)) == (False, set(), {("x3", "x7")})
+    assert result.edges["p_value"].isna().all()
+
+
+def test_troublesome_columns_are_named():
+    frame = pd.DataFrame(noise(200), columns=list("abcd"))
+    frame = frame.assign(flat=0.1, twin=2 * frame["a"], rising=frame["d"] + np.arange(200) / 20)
+    result = granger(frame.assign(t=np.arange(200) + 0.3 * (np.arange(200) % 2)), time="t", lags=1)
+    for text in (
+        "constant, and can have no edges: 'flat'",
+        "'a = twin'",
+        "false edges: 'rising'",
+        "'t' are uneven",
+    ):
+        assert any(text in warning for warning in result.warnings)
+    assert result.edges.notna().all(axis=None)
+    assert (result.edges.query("cause == 'flat' or effect == 'flat'")["p_value"] == 1).all()
+
+
+def test_slow_independent_series_keep_their_offsets_and_get_no_edges():
+    result = granger(
+        lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=(10, 100, 6)), axis=1)[:, 50:]
+    )
+    assert (selected(result.edges), result.notes) == (set(), [])
+
+
+FRAME = as_frame(chain(0, trials=2))
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "message"),
+    [
+        (FRAME, {}, "'who' holds 's0'.*name it as such"),
+        (FRAME, {"trial": "whoo"}, "Did you mean 'who'"),
+        (FRAME.drop(columns="who"), {"time": "t"}, "repeats a value"),
+        (FRAME, {"time": "who"}, "numbers or dates"),
+        (FRAME, {"trial": "who", "groups": {"A": ["x0"], "B": ["x11"]}}, "Did you mean 'x1'"),
+        (FRAME.assign(x1=np.nan), {"trial": "who"}, "No value at all is in 'x1'"),
+        (FRAME.assign(x1=FRAME["x1"][::2]), {"trial": "who"}, "such as 'x1'"),
+        (noise(columns=1), {}, "at least two nodes"),
+        (noise(8), {}, "longer series"),
+        (noise(), {"lags": 300}, "longer series"),
+        (np.ones((50, 2)), {}, "No column varies"),
+        (np.ones(50), {}, "Give a DataFrame"),
+        (noise(), {"time": "t"}, "columns of a DataFrame"),
+        (noise(), {"fdr": 5}, "between 0 and 1"),
+        (noise(), {"lags": 0}, "from 1 up"),
+        (noise(), {"form": "jont"}, "Did you mean 'joint'"),
+    ],
+)
+def test_bad_input(data, settings, message):
+    with pytest.raises(KernwerkError, match=message):
+        granger(data, **settings)
+
+
+def test_lorenz96(real_data):
+    truth = read_table(real_data("lorenz96/truth.csv"))
+    edges = granger(read_table(real_data("lorenz96/F40_T500_seed0.csv"))).edges
+    true = [
+        truth[cause][truth.columns.get_loc(effect)] for cause, effect in edges[["cause", "effect"]].values
+    ]
+    assert roc_auc_score(true, edges["score"]) > 0.995

@@ -1,0 +1,80 @@
+from xml.etree import ElementTree
+
+import networkx as nx
+import pandas as pd
+import pytest
+
+from kernwerk_plugins.granger import granger
+from reference.series import CHAIN, chain, selected
+
+TRIALS = "granger data.path=f.csv data.time=t data.trial=trial lags=1"
+
+
+@pytest.fixture
+def frame():
+    frame = pd.DataFrame(chain(0).reshape(-1, 4)).add_prefix("x")
+    frame = frame.assign(t=frame.index % 50, trial=frame.index // 50)
+    frame.to_csv("f.csv", index=False)
+    return frame
+
+
+def test_the_files_all_tell_the_same_graph(kernwerk, frame):
+    finished = kernwerk(TRIALS)
+    assert (finished.metrics["graph/selected"], finished.metrics["choices/lags"]) == (2, 1)
+    edges = pd.read_csv(finished.folder / "edges.csv")
+    pd.testing.assert_frame_equal(edges, granger(frame, 1, "t", "trial").edges, rtol=1e-4)
+    graph = nx.read_graphml(finished.folder / "graph.graphml")
+    assert set(graph.edges) == selected(edges) == CHAIN
+    assert "2 of 12 edges are selected" in finished.out
+    page = (finished.folder / "report.html").read_text()
+    for text in ("does not prove", "Scores of the linear model", "over its own past", ">cause</text>"):
+        assert text in page
+
+
+def test_names_stay_text(kernwerk, frame):
+    names = {"x0": "=1+1", "x1": "<b>&$x^$", "x2": "CO(GT), é"}
+    frame.rename(columns=names).to_csv("f.csv", index=False)
+    folder = kernwerk(TRIALS).folder
+    assert ("'=1+1", "<b>&$x^$") in selected(pd.read_csv(folder / "edges.csv"))
+    assert {*names.values(), "x3"} == {*nx.read_graphml(folder / "graph.graphml")}
+    assert {*names.values()} <= {element.text for element in ElementTree.parse(folder / "graph.svg").iter()}
+    assert "<b>" not in (folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("g.csv", "series,id,group\nx0,1,NO\nx3,1,NO\nx1,2,B\nx2,3,C\n"),
+        ("g.csv", "group,series\nNO,x0\nNO,x3\nB,x1\nC,x2\n"),
+        ("g.yaml", "NO: [x0, x3]\nB: x1\nC: [x2]\n"),
+    ],
+)
+def test_group_files(file, text, kernwerk, frame, tmp_path):
+    (tmp_path / file).write_text(text)
+    edges = pd.read_csv(kernwerk(TRIALS, f"data.groups={file}").folder / "edges.csv")
+    assert selected(edges) == {("NO", "B"), ("B", "C")}
+
+
+def test_a_file_with_a_row_for_each_series(kernwerk):
+    pd.DataFrame(chain(0, 1, 400)[0]).add_prefix("x").T.to_csv("f.csv", index_label="gene")
+    folder = kernwerk(
+        "granger data.path=f.csv data.transpose=true data.drop=x3 kernels=[linear,laplacian]"
+    ).folder
+    assert selected(pd.read_csv(folder / "edges.csv")) == CHAIN
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("granger", "needs data.path"),
+        (f"{TRIALS} lag=2", "Did you mean 'lags'"),
+        (f"{TRIALS} data.trail=x", "Did you mean 'data.trial'"),
+        (f"{TRIALS} fdr=2", "between 0 and 1"),
+        (f"{TRIALS} kernels=[rfb]", "Did you mean 'rbf'"),
+        (f"{TRIALS} data.groups=absent.yaml", "absent.yaml"),
+    ],
+)
+def test_mistakes(command, message, kernwerk, frame):
+    finished = kernwerk(command)
+    assert message in finished.error
+    assert not finished.folder.exists()
