@@ -114,7 +114,7 @@ def _launch(task: str, primary: str, overrides: list[str], multirun: bool) -> No
     def app(composed: DictConfig) -> None:
         try:
             _job(task, composed)
-        except (KernwerkError, OSError) as error:
+        except (KernwerkError, OSError, OmegaConfBaseException) as error:
             if multirun:
                 raise
             refusals.append(error)  # Raised here, it would get a line of Hydra's in front of it.

@@ -99,7 +99,8 @@ def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
 def _ring(figure: Figure, axes: Axes, block: Graph) -> None:
     """Nodes on a circle that grows with their number, so that labels never overlap."""
     count = len(block.nodes)
-    figure.set_size_inches([max(4.0, count / 12)] * 2)
+    side = max(4.0, count / 12)
+    figure.set_size_inches(side, side)
     angles = np.pi / 2 - 2 * np.pi * np.arange(count) / count
     points = np.c_[np.cos(angles), np.sin(angles)]
     place = {name: index for index, name in enumerate(block.nodes)}
@@ -116,14 +117,19 @@ def _ring(figure: Figure, axes: Axes, block: Graph) -> None:
         axes.add_patch(
             FancyArrowPatch(path=curve, arrowstyle="-|>", mutation_scale=10, color=colour, **style)
         )
-    axes.scatter(*points.T, s=40, c=[colours[index % len(colours)] for index in range(count)], zorder=3)
+    axes.scatter(
+        points[:, 0],
+        points[:, 1],
+        s=40,
+        c=[colours[index % len(colours)] for index in range(count)],
+        zorder=3,
+    )
     for name, point, degrees in zip(block.nodes, points, np.degrees(angles), strict=True):
         left = point[0] < -1e-9
         turn = (degrees + 180 * left) * (count > 12)
-        side = "right" if left else "left"
-        axes.text(
-            *1.07 * point, _shortened(name), rotation=turn, rotation_mode="anchor", ha=side, va="center"
-        )
+        x, y = 1.07 * point
+        align = "right" if left else "left"
+        axes.text(x, y, _shortened(name), rotation=turn, rotation_mode="anchor", ha=align, va="center")
     axes.set(xlim=(-1.1, 1.1), ylim=(-1.1, 1.1), aspect="equal")
     axes.set_axis_off()
 

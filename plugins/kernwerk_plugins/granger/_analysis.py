@@ -198,13 +198,12 @@ def _warn_of_weak_results(
             f"{design.lags}. The edges are ranked by score, but have no p-values and none is selected."
         )
     if test.abridged:
-        remarks.warn(
-            f"For lack of rows, the tests see only the leading components of {listing([names[i] for i in test.abridged])}."
-        )
+        abridged = listing([names[i] for i in test.abridged])
+        remarks.warn(f"For lack of rows, the tests see only the leading components of {abridged}.")
     if dependent:
         remarks.warn(
-            f"The residuals of {listing([names[i] for i in sorted(dependent)])} still depend on the past. More "
-            "lags or other kernels may find more; noise that changes in size does this too, and is harmless."
+            f"The residuals of {listing([names[i] for i in sorted(dependent)])} still depend on the past. "
+            "More lags or other kernels may find more. Noise of changing size also does this, harmlessly."
         )
 
 

@@ -25,7 +25,7 @@ class Panel:
     channels: list[str]
     #: The positions of each node's channels.
     nodes: dict[str, list[int]]
-    #: For each row: its trial, its place on the trials' common clock, and how many rows lead up to it unbroken.
+    #: For each row: its trial, its place on the trials' common clock, and the unbroken rows before it.
     trial: np.ndarray
     tick: np.ndarray
     depth: np.ndarray
@@ -146,7 +146,7 @@ def _clock(column: pd.Series) -> np.ndarray:
     if column.dtype.kind not in "iuf" or not np.isfinite(column.to_numpy(float)).all():
         raise KernwerkError(
             f"The time column {column.name!r} must hold finite numbers or dates such as 2024-01-31, not "
-            f"{str(column.iloc[0])!r}. Convert it; or, if the rows are in order and evenly spaced, leave it out."
+            f"{str(column.iloc[0])!r}. Convert it; or, if the rows are in order and evenly spaced, drop it."
         )
     return column.to_numpy(float)
 

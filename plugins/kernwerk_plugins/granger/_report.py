@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 _EDGES_SHOWN, _EDGES_IN_REPORT, _MOST_BARS, _MOST_OUTPUT_KERNELS = 10, 200, 30, 4
 _CAVEAT = (
-    "An edge means that the cause's past helps to predict the effect, given the past of all other nodes. It "
-    "does not prove that changing the cause would change the effect: a series that was not measured, noise in "
-    "the measurements, or steps that are too long all make edges too."
+    "An edge means that the cause's past helps to predict the effect, given the past of all other nodes. "
+    "It does not prove that changing the cause would change the effect: a series that was not measured, "
+    "noise in the measurements, or steps that are too long all make edges too."
 )
 
 
@@ -64,8 +64,8 @@ def _verdict(found: GrangerResult) -> str:
     if not found.tested:
         return "The series are too short for a valid test, so the edges are only ranked."
     return (
-        f"{found.edges['selected'].sum()} of {len(found.edges)} edges are selected at a false discovery rate of "
-        f"{found.choices['fdr']:g}, with lags up to {found.choices['lags']}. The linear test selects "
+        f"{found.edges['selected'].sum()} of {len(found.edges)} edges are selected at a false discovery "
+        f"rate of {found.choices['fdr']:g}, with lags up to {found.choices['lags']}. The linear test selects "
         f"{found.linear_edges['selected'].sum()}."
     )
 

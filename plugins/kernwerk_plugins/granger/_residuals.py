@@ -25,7 +25,7 @@ def still_dependent(
     scores: Tensor,
     effects: Iterable[int],
 ) -> list[int]:
-    """The effects whose residuals depend on their own past or their strongest causes', a few lags further back.
+    """The effects whose residuals depend on the longer past of themselves or their strongest causes.
 
     Under the null the residuals are independent over time, so the plain gamma test applies.
     """

@@ -77,7 +77,7 @@ def choose_lags(
     learn_outputs: bool,
     tick: Callable[[str], None],
 ) -> tuple[int, dict[int, float]]:
-    """The fewest lags that no more lags clearly beat, on the same rows; and each candidate's mean log error."""
+    """The fewest lags that no more lags clearly beat, on the same rows; and each one's mean log error."""
     rows, tried = panel.rows(max(candidates)), {}
     for lags in candidates:
         tick(f"trying {lags} lags")

@@ -20,6 +20,7 @@ _LEAST_SPARE_ROWS = 30
 _ROWS_A_DEGREE = 10
 # The share of the level for the first kernel's features, and again for all features. Products get the rest.
 _MAIN_SHARE = 0.45
+_HARMLESS_CROWDING, _FULL_CROWDING = 0.02, 0.15
 _ENTRIES_AT_ONCE = 5_000_000
 
 
@@ -59,6 +60,8 @@ def significance(
         return v - hat @ (x.T @ v)
 
     unexplained, spent = rest(y), spent + (hat * x).sum(1, keepdim=True)
+    instruments = centred(_less_persistent(x, design.rows))
+    beyond = rest(instruments)
     products = Products(nodes, design, lambda v: rest(centred(v)), unexplained, spent, nonlinear)
     columns = [(design.effect == effect).nonzero()[:, 0] for effect in range(design.nodes)]
     # Effects of one size are tested together, unless they have products of their own to control for.
@@ -74,13 +77,13 @@ def significance(
         tick(f"testing node {j + 1} as a cause")
         own = (cause == j).nonzero()[:, 0]
         # What the cause's features have that the other nodes' do not.
-        added = hat[:, own] @ torch.linalg.inv(inverse[own][:, own])
-        whole = span(added)
+        whole = span(hat[:, own] @ torch.linalg.inv(inverse[own][:, own]))
         if whole.shape[1] == 0:
             continue
         null_residuals = unexplained + whole @ (whole.T @ y)
         inflation = (1 - spent + whole.square().sum(1, keepdim=True)).clamp_min(0.05).rsqrt()
-        bases = [span(added[:, first[own]]), whole] if nonlinear else [whole]
+        tested = beyond[:, own] + whole @ (whole.T @ instruments[:, own])
+        bases = [span(tested[:, first[own]]), span(tested)] if nonlinear else [span(tested)]
         if cleaned.offsets_removed:
             bases = [_with_offset_correction(basis, level, counts) for basis in bases]
         for effects in batches:
@@ -112,8 +115,26 @@ def _columns_to_keep(design: Design, free: float) -> Tensor | None:
     return [fitting[-1], *(kept for kept in richer if kept.sum() <= free / 3)][-1]
 
 
+def _less_persistent(x: Tensor, rows: Tensor) -> Tensor:
+    """What to test in place of the features, which have mean 0 and norm 1.
+
+    Slow series carry few independent values, and a regression on many of them finds links by chance. So the
+    more of the rows their slowness uses up, the more each feature is replaced by its innovations.
+    """
+    follows = (rows.diff() == 1).nonzero()[:, 0] + 1
+    now, before = x[follows], x[follows - 1]
+    memory = ((now * before).sum(0) / (now.norm(dim=0) * before.norm(dim=0)).clamp_min(1e-12)).clamp(
+        -0.99, 0.99
+    )
+    crowding = (memory.square() / (1 - memory.square())).sum() / len(x)
+    shares = memory * ((crowding - _HARMLESS_CROWDING) / _FULL_CROWDING).clamp(0, 1).sqrt()
+    filtered = x * (1 - shares.square()).sqrt()  # For rows that have none before them.
+    filtered[follows] = now - shares * before
+    return filtered
+
+
 def _with_offset_correction(basis: Tensor, trial: Tensor, counts: Tensor) -> Tensor:
-    """A trial's mean holds its future, which biases the score by O(1/length). This puts the near future back."""
+    """A trial's mean holds its future, which biases the score by O(1/length). This undoes most of it."""
     corrected = basis.clone()
     for lead in range(1, min(int(counts.median()) // 3, 12) + 1):
         corrected[:-lead] += basis[lead:] * (trial[lead:] == trial[:-lead])[:, None] / counts[:-lead]

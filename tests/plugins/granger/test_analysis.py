@@ -39,7 +39,8 @@ def test_causes_that_act_only_as_a_product_need_the_joint_kernel():
     x = noise(columns=6)
     x[1:, 4] += 1.5 * x[:-1, 1] * x[:-1, 2]
     result = granger(x)
-    assert selected(result.edges) == best(result.edges, 2) == {("x1", "x4"), ("x2", "x4")}
+    assert best(result.edges, 2) == {("x1", "x4"), ("x2", "x4")}
+    assert result.edges["q_value"][:2].max() < 1e-4 < result.edges["q_value"][2:].min()
     assert result.nodes["form"].tolist() == ["additive"] * 4 + ["joint", "additive"]
     assert granger(x, form="additive").nodes["gain"][4] < 0.1 < 0.5 < result.nodes["gain"][4]
 

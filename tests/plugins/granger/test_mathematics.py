@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from scipy.signal import lfilter
 
 from kernwerk_plugins.granger import granger
 from kernwerk_plugins.granger._additive import Batch, plain_gains
@@ -95,6 +96,11 @@ def test_p_values_keep_their_level_and_find_both_edges(scenario):
     assert 0.005 < np.mean(found[:, null] <= 0.05) < 0.08
     assert np.mean(found[:, 1, 0] <= 0.05) <= 0.15  # The reverse edge is the one that offsets bias.
     assert found[:, [0, 1], [1, 2]].max() < 1e-3
+
+
+def test_p_values_keep_their_level_on_many_slow_series():
+    series = lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=(8, 300, 20)), axis=1)[:, 50:]
+    assert np.mean([p_values(x)[~np.eye(20, dtype=bool)] <= 0.05 for x in series]) < 0.06
 
 
 @given(trials=st.integers(1, 8), steps=st.integers(30, 60), lags=st.integers(1, 3))

@@ -39,7 +39,7 @@ def test_the_shift_null_is_the_textbook_statistic_at_every_shift():
     draws = torch.stack([reference.biased(k, other.roll((s, s), (0, 1))) for s in range(300)])
     result = hsic_test(x, y, RBF(1.0), Linear(), time_series=True)
     assert (result.statistic, result.p_value) == pytest.approx(
-        (draws[0], (draws >= draws[0]).double().mean())
+        (draws[0].item(), (draws >= draws[0]).sum().item() / 300)
     )
 
 
