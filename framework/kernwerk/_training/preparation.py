@@ -11,6 +11,7 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Data, Shape, Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.solver import Solver
+from kernwerk._registry import components
 from kernwerk._scaling import Scaler
 
 
@@ -83,7 +84,8 @@ def _check_missing_targets(given: Split, kept: Split, shape: Shape, solver: Solv
         if kept_rows.isnan().all():
             raise KernwerkError(f"The target {name!r} is empty in all training rows. Leave it out.")
         if all_rows.isnan().any() and not solver.masks_missing_targets:
+            able = [n for n, e in components("solver").items() if getattr(e.cls, "masks_missing_targets", 0)]
             raise KernwerkError(
                 f"The target {name!r} is empty in {all_rows.isnan().sum()} training rows, and this solver "
-                "cannot mask them. Fill or remove those rows."
+                f"cannot mask them. Fill or remove those rows{''.join(f', or use solver={n}' for n in able)}."
             )

@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, check_choice
 from kernwerk_plugins.granger import _selection as selection
 from kernwerk_plugins.granger._additive import edge_scores, plain_gains
 from kernwerk_plugins.granger._cleaning import Switch, clean
-from kernwerk_plugins.granger._design import Design, Node, make_design, make_node
+from kernwerk_plugins.granger._design import Node, make_design, make_node
+from kernwerk_plugins.granger._diagnostics import (
+    warn_of_columns,
+    warn_of_missing_values,
+    warn_of_weak_results,
+)
 from kernwerk_plugins.granger._joint import fit_joint
 from kernwerk_plugins.granger._panel import Panel, read_panel
-from kernwerk_plugins.granger._remarks import Remarks, listing
+from kernwerk_plugins.granger._remarks import Remarks
 from kernwerk_plugins.granger._residuals import still_dependent
 from kernwerk_plugins.granger._result import GrangerResult
-from kernwerk_plugins.granger._significance import Significance, benjamini_hochberg, significance
+from kernwerk_plugins.granger._significance import significance
+from kernwerk_plugins.granger._tables import edge_table, node_table, output_kernels
 from kernwerk_plugins.kernels import RBF, Linear
 from kernwerk_plugins.matrix_kernel._dictionary import as_kernels
 from kernwerk_plugins.matrix_kernel._settings import require, require_count
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Form = Literal["auto", "additive", "joint"]
 
@@ -68,6 +70,7 @@ def granger(
     cleaned = clean(read_panel(frame, time, trial, groups, remarks), remove_offsets, remove_evoked, remarks)
     panel, names = cleaned.panel, list(cleaned.panel.nodes)
     _check_rows(panel, 1 if lags == "auto" else lags)
+    warn_of_columns(panel, remarks)
     nodes = _nodes(panel, dictionary, tick)
     nonlinear = not all(isinstance(kernel, Linear) for kernel in dictionary)
 
@@ -77,7 +80,7 @@ def granger(
         lags, lag_errors = (
             selection.choose_lags(nodes, panel, candidates, learn, tick) if candidates[1:] else (1, {})
         )
-    _note_missing(panel, lags, remarks)
+    warn_of_missing_values(panel, lags, remarks)
     design = make_design(nodes, panel, panel.rows(lags), lags)
 
     tick("fitting the linear model")
@@ -109,7 +112,7 @@ def granger(
         dependent = sorted({*dependent} - {*winners}) + still_dependent(
             nodes, panel, design, residuals, scores, winners
         )
-    _warn_of_weak_results(names, design, test, dependent, remarks)
+    warn_of_weak_results(names, design, test, dependent, remarks)
 
     held_out = {
         "error": errors,
@@ -134,10 +137,10 @@ def granger(
     }
     remarks.issue_warnings()
     return GrangerResult(
-        _edge_table(names, scores, test.p_values, fdr),
-        _node_table(panel, nodes, design, forms, held_out),
-        _edge_table(names, edge_scores(linear_batch, linear_design)[0], linear_test.p_values, fdr),
-        _output_kernels(panel, nodes, design, batch.output_kernels()[0]),
+        edge_table(names, scores, test.p_values, fdr),
+        node_table(panel, nodes, design, forms, held_out),
+        edge_table(names, edge_scores(linear_batch, linear_design)[0], linear_test.p_values, fdr),
+        output_kernels(panel, nodes, design, batch.output_kernels()[0]),
         choices,
         remarks.notes,
         remarks.warnings,
@@ -177,78 +180,3 @@ def _check_rows(panel: Panel, lags: int) -> None:
         )
     if not np.nan_to_num(panel.values).any():
         raise KernwerkError("No column varies, so there is nothing to predict.")
-
-
-def _note_missing(panel: Panel, lags: int, remarks: Remarks) -> None:
-    counts = np.isnan(panel.values).sum(0)
-    if counts.any():
-        possible, used = len(panel.rows(lags, ignore_missing=True)), len(panel.rows(lags))
-        columns = listing([panel.channels[i] for i in np.argsort(-counts, kind="stable") if counts[i]])
-        remarks.warn(
-            f"{counts.sum()} missing values cost {possible - used} of {possible} rows. They are in {columns}."
-        )
-
-
-def _warn_of_weak_results(
-    names: list[str], design: Design, test: Significance, dependent: list[int], remarks: Remarks
-) -> None:
-    if test.p_values is None:
-        remarks.warn(
-            f"{len(design.rows)} rows are too short for a valid test of {len(names)} nodes up to lag "
-            f"{design.lags}. The edges are ranked by score, but have no p-values and none is selected."
-        )
-    if test.abridged:
-        abridged = listing([names[i] for i in test.abridged])
-        remarks.warn(f"For lack of rows, the tests see only the leading components of {abridged}.")
-    if dependent:
-        remarks.warn(
-            f"The residuals of {listing([names[i] for i in sorted(dependent)])} still depend on the past. "
-            "More lags or other kernels may find more. Noise of changing size also does this, harmlessly."
-        )
-
-
-def _edge_table(names: list[str], scores: Tensor, p_values: Tensor | None, fdr: float) -> pd.DataFrame:
-    import pandas as pd
-
-    cause, effect = np.nonzero(~np.eye(len(names), dtype=bool))
-    p = np.full(len(cause), np.nan) if p_values is None else p_values.numpy()[cause, effect]
-    q = p if p_values is None else benjamini_hochberg(p)
-    columns = {
-        "cause": [names[i] for i in cause],
-        "effect": [names[i] for i in effect],
-        "score": scores.numpy()[cause, effect],
-        "p_value": p,
-        "q_value": q,
-        "selected": q <= fdr,
-    }
-    return pd.DataFrame(columns).sort_values("score", ascending=False, kind="stable", ignore_index=True)
-
-
-def _node_table(
-    panel: Panel, nodes: Sequence[Node], design: Design, forms: list[str], held_out: dict[str, Tensor]
-) -> pd.DataFrame:
-    import pandas as pd
-
-    channels = np.array([len(node.basis) for node in nodes])
-    remainder = np.array([node.remainder[design.rows].mean().item() for node in nodes])
-    errors = {name: (values.mean(0).numpy() + remainder) / channels for name, values in held_out.items()}
-    own = errors["own_past_error"]
-    gain = np.where(own > 1e-12, 1 - errors["error"] / np.maximum(own, 1e-12), 0)
-    return pd.DataFrame(
-        {"node": list(panel.nodes), "channels": channels, "form": forms, **errors, "gain": gain}
-    )
-
-
-def _output_kernels(
-    panel: Panel, nodes: Sequence[Node], design: Design, whole: Tensor
-) -> dict[str, pd.DataFrame]:
-    import pandas as pd
-
-    found = {}
-    for index, ((name, channels), node) in enumerate(zip(panel.nodes.items(), nodes, strict=True)):
-        if len(channels) > 1:
-            own, labels = design.effect == index, [panel.channels[i] for i in channels]
-            found[name] = pd.DataFrame(
-                (node.basis @ whole[own][:, own] @ node.basis.T).numpy(), labels, labels
-            )
-    return found

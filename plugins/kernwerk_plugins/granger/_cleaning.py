@@ -1,4 +1,4 @@
-"""Finds and removes what makes false edges across trials, and points out what it cannot remove."""
+"""Finds and removes what makes false edges across trials."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -7,15 +7,14 @@ import numpy as np
 import torch
 
 from kernwerk import Scaler
-from kernwerk_plugins.granger._panel import Panel
-from kernwerk_plugins.granger._remarks import Remarks, listing
+from kernwerk_plugins.granger._panel import Panel, means_by
+from kernwerk_plugins.granger._remarks import Remarks
 
 Switch = bool | Literal["auto"]
 
 _LEVEL = 0.01
 # The thirds of a trial are correlated in any slow series: by this F ratio for AR(0.9) over 50 steps.
 _SLOW_SERIES_RATIO = 2.0
-_TREND_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -30,24 +29,22 @@ class Cleaned:
 
 def clean(panel: Panel, offsets: Switch, evoked: Switch, remarks: Remarks) -> Cleaned:
     values = _standardised(panel.values)
-    _warn_of_redundant_columns(values, panel.channels, remarks)
     shared = np.bincount(panel.tick)[panel.tick]
     several = panel.trials > 1
     if evoked == "auto":
         evoked = several and _has_evoked_response(values, panel, shared)
     if evoked := evoked and several:
         # Less each trial's own level, or the mean would jump where a short trial ends.
-        response = _means(values - _means(values, panel.trial), panel.tick)
+        response = means_by(values - means_by(values, panel.trial), panel.tick)
         values = values - np.where(shared[:, None] > 1, response, 0)
         remarks.note("A response that the trials share was removed. remove_evoked=false keeps it.")
     if offsets == "auto":
         offsets = several and _has_offsets(values, panel)
     if offsets := offsets and several:
-        values = values - _means(values, panel.trial)
+        values = values - means_by(values, panel.trial)
         remarks.note("Each trial's own offset was removed. remove_offsets=false keeps it.")
     # What is left of a series that was all offset or response is rounding, and must not be scaled up.
     values = _standardised(np.where(np.nanstd(values, 0) > 1e-9, values, 0 * values))
-    _warn_of_trends(values, panel, remarks)
     leverage = np.where(shared > 1, 1 / shared, 0) * evoked
     return Cleaned(replace(panel, values=values), bool(offsets), bool(evoked), leverage)
 
@@ -58,21 +55,13 @@ def _standardised(values: np.ndarray) -> np.ndarray:
     return np.where(np.nanmax(values, 0) > np.nanmin(values, 0), scaled, 0 * values)
 
 
-def _means(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each row, the mean of the rows with its label."""
-    sums, counts = np.zeros((2, labels.max() + 1, values.shape[1]))
-    np.add.at(sums, labels, np.nan_to_num(values))
-    np.add.at(counts, labels, ~np.isnan(values))
-    return (sums / np.maximum(counts, 1))[labels]
-
-
 def _has_evoked_response(values: np.ndarray, panel: Panel, shared: np.ndarray) -> bool:
     """An analysis of variance over the ticks, with fewer degrees of freedom for a slow series."""
-    values = np.where(shared[:, None] > 1, values - _means(values, panel.trial), np.nan)
+    values = np.where(shared[:, None] > 1, values - means_by(values, panel.trial), np.nan)
     ticks, rows = len(np.unique(panel.tick[shared > 1])), (shared > 1).sum()
     if ticks < 3:
         return False
-    rest = np.nan_to_num(values - _means(values, panel.tick))
+    rest = np.nan_to_num(values - means_by(values, panel.tick))
     within = np.square(rest).sum(0)
     inflation = np.ones_like(within)
     for lag in range(1, min(ticks // 3, 50) + 1):
@@ -87,8 +76,11 @@ def _has_offsets(values: np.ndarray, panel: Panel) -> bool:
     lengths = np.bincount(panel.trial)
     position = np.arange(len(values)) - (lengths.cumsum() - lengths)[panel.trial]
     third = 3 * panel.trial + 3 * position // lengths[panel.trial]
-    means = _means(values, panel.trial)
-    between, within = np.square(means - means.mean(0)).sum(0), np.square(_means(values, third) - means).sum(0)
+    means = means_by(values, panel.trial)
+    between, within = (
+        np.square(means - means.mean(0)).sum(0),
+        np.square(means_by(values, third) - means).sum(0),
+    )
     return _exceeds(
         between, within, panel.trials - 1, len(np.unique(third)) - panel.trials, _SLOW_SERIES_RATIO
     )
@@ -114,29 +106,3 @@ def _exceeds(
     pooled = between[varies].sum() / between_df / (max(within[varies].sum(), 1e-12) / within_df) / usual
     together = fdtrc(between_df * shares.sum(), within_df * shares.sum(), max(pooled, 0))
     return bool(min(each.min() * len(each), together) < _LEVEL)
-
-
-def _warn_of_redundant_columns(values: np.ndarray, names: list[str], remarks: Remarks) -> None:
-    filled = np.nan_to_num(values)
-    norms = np.linalg.norm(filled, axis=0)
-    if constant := [name for name, norm in zip(names, norms, strict=True) if norm == 0]:
-        remarks.warn(f"These columns are constant, and can have no edges: {listing(constant)}.")
-    unit = torch.tensor(filled / np.where(norms > 0, norms, 1))
-    pairs = ((unit.T @ unit).abs() > 1 - 1e-9).triu(1).nonzero().tolist()
-    if pairs:
-        twins = listing([f"{names[a]} = {names[b]}" for a, b in pairs])
-        remarks.warn(
-            f"These columns are duplicates up to scale, so their edges cannot be told apart: {twins}."
-        )
-
-
-def _warn_of_trends(values: np.ndarray, panel: Panel, remarks: Remarks) -> None:
-    clock = panel.tick[:, None] - _means(panel.tick[:, None].astype(float), panel.trial)
-    within = np.nan_to_num(values - _means(values, panel.trial))
-    shares = np.square((clock * within).sum(0)) / np.maximum(
-        np.square(clock).sum() * np.square(within).sum(0), 1e-12
-    )
-    if trending := [name for name, share in zip(panel.channels, shares, strict=True) if share > _TREND_SHARE]:
-        remarks.warn(
-            f"These columns have a trend, which makes false edges: {listing(trending)}. Detrend them."
-        )

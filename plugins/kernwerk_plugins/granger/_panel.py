@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import fnmatch
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -51,7 +52,10 @@ def read_panel(
 
     if isinstance(data, pd.DataFrame):
         frame = data.set_axis([str(label) for label in data.columns], axis=1)
-        # An index can be the clock or the trial too.
+        # An index can be the clock or the trial too, and one of dates is the clock unless another is named.
+        if time is None and isinstance(data.index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex):
+            time = "the index"
+            frame = frame.assign(**{time: data.index})
         in_index = [name for name in (time, trial) if name and name in data.index.names and name not in frame]
         frame = frame.reset_index(in_index) if in_index else frame
     elif time is not None or trial is not None:
@@ -103,21 +107,28 @@ def _frame_of(data: Any) -> pd.DataFrame:
 def _nodes(
     series: pd.DataFrame, groups: Mapping[str, Any] | None, remarks: Remarks
 ) -> tuple[list[str], dict[str, list[int]]]:
-    names = list(series.columns)
+    names, known = list(series.columns), set(series.columns)
     if groups is not None and not isinstance(groups, Mapping):
         raise KernwerkError("groups must map each node's name to a list of its columns.")
     members = {name: [name] for name in names} if groups is None else {}
     for label, given in (groups or {}).items():
-        listed = [given] if isinstance(given, str | int) else list(given)
+        listed = (
+            []
+            if given is None
+            else [given]
+            if np.ndim(given) == 0 and not isinstance(given, Set)
+            else list(given)
+        )
         if not listed:
             raise KernwerkError(f"The group {label!r} is empty. Give it a column.")
         by_position = [
             names[m]
-            if isinstance(m, int | np.integer) and str(m) not in names and 0 <= m < len(names)
+            if isinstance(m, int | np.integer) and str(m) not in known and 0 <= m < len(names)
             else str(m)
             for m in listed
         ]
-        members[str(label)] = list(dict.fromkeys(find_columns(series, by_position)))
+        matched = [n for m in by_position for n in ([m] if m in known else fnmatch.filter(names, m) or [m])]
+        members[str(label)] = list(dict.fromkeys(find_columns(series, matched)))
     if len(members) < 2:
         raise KernwerkError(f"A graph needs at least two nodes, but there is {len(members)}. Add series.")
     used = {name for group in members.values() for name in group}
@@ -178,3 +189,11 @@ def _ticks_and_depths(
     # Trials whose times overlap share a clock. Others are lined up by their starts.
     origin = clock.min() if firsts.max() < lasts.min() else firsts[trial]
     return np.unique(((clock - origin) / step).round(), return_inverse=True)[1], depth
+
+
+def means_by(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each row, the mean of the rows with its label."""
+    sums, counts = np.zeros((2, labels.max() + 1, values.shape[1]))
+    np.add.at(sums, labels, np.nan_to_num(values))
+    np.add.at(counts, labels, ~np.isnan(values))
+    return (sums / np.maximum(counts, 1))[labels]

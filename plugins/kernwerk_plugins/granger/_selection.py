@@ -12,7 +12,8 @@ from kernwerk_plugins.granger._design import Design, Node, make_design
 from kernwerk_plugins.granger._panel import Panel
 
 _LAGS = (1, 2, 3, 5, 8)
-# Longer lags are tried only while they keep this share of the rows, and this few features.
+# Longer lags are tried only while they keep this share of the rows (half of it, if those are many),
+# and this few features.
 _ROWS_KEPT, _MOST_FEATURES = 0.75, 1600
 _STRENGTHS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5, 0.25, 0.1)
 _SHARINGS = (0.5, 1.0)
@@ -62,12 +63,14 @@ def tune(
 
 def lag_candidates(nodes: Sequence[Node], panel: Panel) -> list[int]:
     features = sum(block.shape[1] for node in nodes for block in node.features)
-    enough = max(_ROWS_KEPT * len(panel.rows(1)), 1)
-    return [1] + [
-        lags
-        for lags in _LAGS[1:]
-        if len(panel.rows(lags)) >= max(enough, 20 * lags) and features * lags <= _MOST_FEATURES
-    ]
+    most = len(panel.rows(1))
+
+    def affordable(lags: int) -> bool:
+        rows = len(panel.rows(lags))
+        enough = rows >= max(_ROWS_KEPT * most, 20 * lags) or rows >= max(_ROWS_KEPT * most / 2, 100 * lags)
+        return enough and features * lags <= _MOST_FEATURES
+
+    return [1, *filter(affordable, _LAGS[1:])]
 
 
 def choose_lags(

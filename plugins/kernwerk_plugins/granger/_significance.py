@@ -8,7 +8,6 @@ The features do not depend on any effect, so nothing that was fitted or selected
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -157,9 +156,3 @@ def _score_test(basis: Tensor, residuals: Tensor, inflation: Tensor) -> Tensor:
     real = values > (1e-9 * values[:, -1:]).clamp_min(1e-14)
     statistics = torch.where(real, (terms.sum(1, keepdim=True) @ vectors)[:, 0].square() / values, 0).sum(1)
     return torch.special.gammaincc(real.sum(1).clamp_min(1).double() / 2, statistics / 2)
-
-
-def benjamini_hochberg(p_values: np.ndarray) -> np.ndarray:
-    from scipy.stats import false_discovery_control
-
-    return false_discovery_control(p_values)

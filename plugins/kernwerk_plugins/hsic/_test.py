@@ -1,5 +1,6 @@
 """A test of independence."""
 
+import warnings
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
@@ -8,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, check_choice
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
 from kernwerk_plugins.hsic._statistic import as_rows, check_settings, estimate
 
 _LEAST_ROWS = 6
 _MOST_DENSE_ROWS = 10_000
 _BLOCK = 256
+_RARE = 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ def hsic_test(
 ) -> HSICTestResult:
     """Test whether paired rows of x and y, tensors or arrays, are independent.
 
+    Where no kernel is given, the columns are standardised for an RBF, so that their units do not matter.
     The default null is a gamma approximation, which needs the rows of x, or those of y, to be independent
     of each other; so does null="permutation". With `time_series`, rows are consecutive times of two
     stationary series, and y is compared with all its circular shifts, which keep its autocorrelation.
@@ -54,7 +57,8 @@ def hsic_test(
     check_choice("null", null or "gamma", ["gamma", "permutation"])
     if not isinstance(permutations, Integral) or permutations < 1:
         raise KernwerkError(f"permutations is {permutations!r}, but must be a whole number from 1 up.")
-    x, y, (x_kernel, y_kernel) = _rows(x), _rows(y), check_settings(x_kernel, y_kernel, "biased")
+    x, y = _rows(x, standardize=x_kernel is None), _rows(y, standardize=y_kernel is None)
+    x_kernel, y_kernel = check_settings(x_kernel, y_kernel, "biased")
     m, name = len(x), "shift" if time_series else null or "gamma"
     if m < _LEAST_ROWS:
         raise KernwerkError(f"A test needs at least {_LEAST_ROWS} rows, not {m}.")
@@ -64,6 +68,7 @@ def hsic_test(
         )
     statistic = estimate(x, y, x_kernel, y_kernel, "biased", ("x", "y")).item()
     if name == "gamma":
+        _warn_if_rare(x, y)
         return HSICTestResult(statistic, _gamma_tail(statistic, (x, x_kernel), (y, y_kernel)), name)
     k, other = (_centred_gram(*pair) for pair in ((x, x_kernel), (y, y_kernel)))
     draws = _shifted(k, other) if time_series else _permuted(k, other, permutations, seed)
@@ -72,11 +77,23 @@ def hsic_test(
     return HSICTestResult(statistic, at_least.double().mean().item(), name)
 
 
-def _rows(values: Any) -> Tensor:
+def _rows(values: Any, standardize: bool) -> Tensor:
     try:
-        return as_rows(values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, float)))
+        rows = as_rows(values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, float)))
     except (TypeError, ValueError) as error:
         raise KernwerkError("hsic_test takes rows of numbers. Encode categories as 0/1 columns.") from error
+    dtype = torch.float64 if rows.dtype == torch.float64 else torch.float32
+    return Scaler.of(rows).apply(rows, dtype) if standardize else rows
+
+
+def _warn_if_rare(*sides: Tensor) -> None:
+    for rows in sides:
+        unusual = (rows != rows.median(0).values).any(1).sum()
+        if 0 < unusual < min(_RARE, len(rows) / 4):
+            message = (
+                "Nearly all rows are equal, and then the gamma null is too liberal. Use null='permutation'."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=4)
 
 
 def _gram(kernel: Kernel, x: Tensor, z: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The scikit-learn front door."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import r2_score
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
@@ -45,7 +47,7 @@ class _MatrixKernel(FitSettings, BaseEstimator):
     def _precomputed(self) -> bool:
         return isinstance(self.kernels, str) and self.kernels == "precomputed"
 
-    def _fit(self, X: Any, y: np.ndarray, labels: np.ndarray | None, cv_groups: Any) -> Self:
+    def _fit(self, X: Any, y: np.ndarray, outputs: Any, labels: np.ndarray | None, cv_groups: Any) -> Self:
         x, targets = self._inputs(X, fitting=True), torch.tensor(y, dtype=torch.float64)
         rows = x.shape[1] if self._precomputed else len(x)
         if rows != len(y):
@@ -67,7 +69,10 @@ class _MatrixKernel(FitSettings, BaseEstimator):
         )
         targets = self._target_scaler.apply(targets, torch.float64).to(device)
         sample = Sample(terms, x.to(device), targets, self.standardize, self.rank, seed, labels, cv_groups)
-        learner = Learner(self, sample)
+        settings = copy(self)
+        settings.output_kernel = _in_order(self.output_kernel, outputs)
+        settings.output_graph = _in_order(self.output_graph, outputs)
+        learner = Learner(settings, sample)
         while not learner.converged and len(learner.history) < self.max_iter:
             learner.step()
         learner.warn_unless_converged(_NotConverged)
@@ -148,6 +153,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
     def fit(self, X: Any, y: Any, cv_groups: Any = None) -> Self:
         """`cv_groups` goes to the splitter in `cv`, as its `groups`."""
         _require_targets(self, y)
+        outputs = getattr(y, "columns", None)
         y = check_array(
             _host(y), dtype=np.float64, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y"
         )
@@ -155,11 +161,23 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
         y = np.ascontiguousarray(y.reshape(len(y), -1))
         if len(empty := np.flatnonzero(np.isnan(y).all(0))):
             raise KernwerkError(f"Column {empty[0]} of y is NaN in every row. Leave it out.")
-        return self._fit(X, y, None, cv_groups)
+        return self._fit(X, y, outputs, None, cv_groups)
 
     def predict(self, X: Any) -> np.ndarray:
         scores = self._scores(X)
         return scores[:, 0] if self._one_dimensional else scores
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², averaged over the outputs, each on the rows in which it is not NaN."""
+        predictions = self._scores(X)
+        y = np.asarray(_host(y), dtype=float).reshape(len(predictions), -1)
+        weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight)
+        scores = [
+            r2_score(true[seen], predicted[seen], sample_weight=weights[seen])
+            for true, predicted, seen in zip(y.T, predictions.T, ~np.isnan(y.T), strict=True)
+            if seen.sum() > 1 or seen.all()
+        ]
+        return float(np.mean(scores))
 
 
 class MatrixKernelClassifier(ClassifierMixin, _MatrixKernel):
@@ -173,7 +191,7 @@ class MatrixKernelClassifier(ClassifierMixin, _MatrixKernel):
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise KernwerkError("y has only one class, so there is nothing to tell apart. Give at least two.")
-        return self._fit(X, np.eye(len(self.classes_))[labels], labels, cv_groups)
+        return self._fit(X, np.eye(len(self.classes_))[labels], self.classes_, labels, cv_groups)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """A score for each class, which is no probability; with two classes, their difference."""
@@ -183,6 +201,15 @@ class MatrixKernelClassifier(ClassifierMixin, _MatrixKernel):
     def predict(self, X: Any) -> np.ndarray:
         best = self._scores(X).argmax(1)
         return self.classes_[best]
+
+
+def _in_order(matrix: Any, outputs: Any) -> Any:
+    """A DataFrame is read by its labels, where it and the outputs both have some."""
+    if not hasattr(matrix, "loc") or outputs is None or list(matrix.columns) == list(range(len(matrix))):
+        return matrix
+    if not set(matrix.index) == set(matrix.columns) == set(outputs):
+        raise KernwerkError(f"Label the output matrix's rows and columns {list(outputs)}, or give an array.")
+    return matrix.loc[list(outputs), list(outputs)]
 
 
 def _require_targets(estimator: BaseEstimator, y: Any) -> None:

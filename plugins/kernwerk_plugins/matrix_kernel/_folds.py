@@ -15,18 +15,20 @@ _FOLDS = 5
 _ENOUGH_ROWS = 1000
 
 
-def splits(cv: Any, y: Tensor, labels: Any, groups: Any, seed: int) -> list[tuple[Tensor, Tensor]]:
+def splits(cv: Any, x: Tensor, y: Tensor, labels: Any, groups: Any, seed: int) -> list[tuple[Tensor, Tensor]]:
     """Training and test rows. `labels` are the classes, which our own folds spread evenly, or None."""
     rows = len(y)
     if cv is None or isinstance(cv, Integral):
         if groups is not None:
             raise KernwerkError("cv_groups needs a splitter that uses them, such as cv=GroupKFold(5).")
-        order = np.random.default_rng(seed).permutation(rows)
+        original = _originals(x, y)
+        order = np.random.default_rng(seed).permutation(np.unique(original))
         if labels is not None:
             order = order[np.argsort(labels[order], kind="stable")]
-        count = min(rows, int(cv or _FOLDS))
+        count = min(len(order), int(cv or _FOLDS))
         used = count if cv else min(count, math.ceil(_ENOUGH_ROWS * count / rows))
-        pairs = [(np.setdiff1d(order, order[k::count]), np.sort(order[k::count])) for k in range(used)]
+        tests = [np.isin(original, order[k::count]) for k in range(used)]
+        pairs = [(np.flatnonzero(~test), np.flatnonzero(test)) for test in tests]
     elif hasattr(cv, "split"):
         pairs = list(cv.split(np.zeros((rows, 1)), y.cpu().numpy() if labels is None else labels, groups))
     else:
@@ -40,3 +42,12 @@ def splits(cv: Any, y: Tensor, labels: Any, groups: Any, seed: int) -> list[tupl
             "cv must be a number of folds, a scikit-learn splitter, or (train, test) pairs of row numbers."
         )
     return [(torch.tensor(a, device=y.device), torch.tensor(b, device=y.device)) for a, b in chosen]
+
+
+def _originals(x: Tensor, y: Tensor) -> np.ndarray:
+    """For each row, the first that equals it. A copy on the other side of a fold would reward overfitting."""
+    inputs = x if x.ndim == 2 else x[:, :, :: max(1, len(y) // 16)].transpose(0, 1).flatten(1)
+    rows = torch.cat([inputs.double(), y.double().nan_to_num()], 1).cpu().numpy()
+    _, first, kind = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    # With so few different rows the data is discrete, and equal rows are separate observations.
+    return first[kind.ravel()] if len(first) >= max(2 * _FOLDS, len(y) / 10) else np.arange(len(y))

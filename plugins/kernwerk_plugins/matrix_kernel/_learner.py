@@ -145,7 +145,7 @@ class Learner:
             return given[0], self._cold(WHOLE)
         if len(sample.y) < 2:
             raise KernwerkError("lam cannot be chosen from 1 sample. Give more rows, or a number for lam.")
-        pairs = splits(self._settings.cv, sample.y, sample.labels, sample.cv_groups, sample.seed)
+        pairs = splits(self._settings.cv, sample.x, sample.y, sample.labels, sample.cv_groups, sample.seed)
         folds = [route.fold(*pair) for pair in pairs]
         variances = route.stack.variances(route.targets.rows, route.targets.intercept)
         choices = {}
@@ -202,7 +202,7 @@ def _route(settings: FitSettings, sample: Sample, y: Tensor) -> ExactRoute | Low
         return ExactRoute(stack_of_grams(sample.x, y.dtype, allowed), y, sample.standardize)
     for term in sample.terms:
         term.fit(sample.x)
-    if settings.route != "low_rank":
+    if settings.route == "exact" or (settings.route == "auto" and sample.rank is None):
         limit = allowed if settings.route == "exact" else min(allowed, _AUTO_EXACT_BYTES)
         try:
             return ExactRoute(stack_of_terms(sample.terms, sample.x, y.dtype, limit), y, sample.standardize)

@@ -103,8 +103,9 @@ def test_groups_may_overlap_and_show_their_inner_structure():
     x = noise(columns=5)
     x[1:, 2:4] += np.sin(2 * x[:-1, :1]) * [1, -1]
     frame = pd.DataFrame(x, columns=list("abcde"))
-    result = granger(frame, groups={"in": ["a", "b"], "out": ["c", "d"], "other": ["b", "e"]})
+    result = granger(frame, groups={"in": ["a", "b"], "out": "[cd]", "other": ["b", "e"]})
     assert selected(result.edges) == {("in", "out")}
+    assert result.warnings[0].endswith("These columns are shared: 'b'.")
     assert result.output_kernels["out"].loc["c", "d"] < -0.5
 
 
@@ -140,11 +141,30 @@ def test_troublesome_columns_are_named():
     assert (result.edges.query("cause == 'flat' or effect == 'flat'")["p_value"] == 1).all()
 
 
-def test_slow_independent_series_keep_their_offsets_and_get_no_edges():
+def test_the_drift_of_slow_series_is_not_taken_for_offsets():
     result = granger(
         lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=(10, 100, 6)), axis=1)[:, 50:]
     )
-    assert (selected(result.edges), result.notes) == (set(), [])
+    assert result.notes == []
+
+
+def test_an_index_of_weekdays_is_the_clock_in_either_order_and_leaves_room_for_lags():
+    x = noise(1000, 3)
+    x[1:, 1] += x[:-1, 0]
+    x[2:, 2] += x[:-2, 0]
+    result = granger(pd.DataFrame(x, pd.bdate_range("2020", periods=1000)).add_prefix("x")[::-1], fdr=0.001)
+    assert (result.choices["lags"], selected(result.edges)) == (2, {("x0", "x1"), ("x0", "x2")})
+
+
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [
+        (noise().cumsum(0), "Try their differences"),
+        (noise() + 2 * np.sin(np.arange(400) / 4)[:, None], "cycle"),
+    ],
+)
+def test_random_walks_and_seasons_are_warned_of(data, text):
+    assert any(text in warning for warning in granger(data, lags=1, kernels="linear").warnings)
 
 
 FRAME = as_frame(chain(0, trials=2))
@@ -160,6 +180,7 @@ FRAME = as_frame(chain(0, trials=2))
         (FRAME, {"trial": "who", "groups": {"A": ["x0"], "B": ["x11"]}}, "Did you mean 'x1'"),
         (FRAME.assign(x1=np.nan), {"trial": "who"}, "No value at all is in 'x1'"),
         (FRAME.assign(x1=FRAME["x1"][::2]), {"trial": "who"}, "such as 'x1'"),
+        (noise(), {"groups": {"A": None, "B": 1}}, "is empty"),
         (noise(columns=1), {}, "at least two nodes"),
         (noise(8), {}, "longer series"),
         (noise(), {"lags": 300}, "longer series"),

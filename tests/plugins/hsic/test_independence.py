@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.signal import lfilter
 
-from kernwerk import KernwerkError
+from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import hsic_test
 from kernwerk_plugins.kernels import RBF, Linear
 from reference import hsic as reference
@@ -70,3 +70,10 @@ def test_a_constant_depends_on_nothing(settings):
 def test_bad_input(x, settings, message):
     with pytest.raises(KernwerkError, match=message):
         hsic_test(x, x, **settings)
+
+
+def test_units_do_not_matter_and_rare_values_are_warned_of():
+    x = np.random.default_rng(0).normal(size=(300, 2))
+    assert hsic_test(x * [1, 1000], x[:, 0]).p_value < 1e-10
+    with pytest.warns(KernwerkWarning, match="null='permutation'"):
+        hsic_test(x[:, 0] > 2, x[:, 1])

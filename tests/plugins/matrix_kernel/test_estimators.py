@@ -97,9 +97,10 @@ def test_the_low_rank_route_agrees_with_the_exact_one(dtype, gaps, standardize):
 
 def test_the_route_follows_the_memory_estimate():
     x, y = additive_problem(1500, 2, columns=3)
-    settings = {"kernels": "rbf", "lam": 0.01, "rank": 50}
+    settings = {"kernels": "rbf", "lam": 0.01}
     assert MatrixKernelRegressor(**settings).fit(x, y).route_ == "exact"
     assert MatrixKernelRegressor(**settings, memory_gb=0.05).fit(x, y).route_ == "low_rank"
+    assert MatrixKernelRegressor(**settings, rank=5).fit(x, y).route_ == "low_rank"
     with pytest.raises(KernwerkError, match=r"needs at least .* GB.*route='low_rank'"):
         MatrixKernelRegressor(route="exact").fit(*additive_problem(500_000, 1, columns=3))
 
@@ -217,6 +218,21 @@ def test_bad_precomputed_kernels(rows):
 def test_bad_settings(settings, message):
     with pytest.raises(KernwerkError, match=message):
         MatrixKernelRegressor(**settings).fit(FRAME, Y)
+
+
+def test_copies_of_a_row_do_not_fool_the_choice_of_the_penalty():
+    once, thrice = (MatrixKernelRegressor().fit(np.tile(X, (k, 1)), np.tile(Y, (k, 1))) for k in (1, 3))
+    assert thrice.lam_ == pytest.approx(once.lam_, rel=0.5)
+
+
+def test_a_labelled_output_graph_is_read_by_label_and_gaps_are_left_out_of_the_score():
+    y = pd.DataFrame(Y, columns=[*"uvw"]).mask(X[:, :3] > 1)
+    graph = pd.DataFrame([[0, 5, 0], [5, 0, 0], [0, 0, 0]], [*"wuv"], [*"wuv"])
+    model = MatrixKernelRegressor(output_graph=graph, lam=0.1).fit(X, y)
+    assert model.output_kernel_[0, 2] > model.output_kernel_[0, 1] == 0
+    assert model.score(X, y) == pytest.approx(
+        np.mean(1 - ((y - model.predict(X)) ** 2).mean() / y.var(ddof=0))
+    )
 
 
 def test_nan_inputs_are_named():
