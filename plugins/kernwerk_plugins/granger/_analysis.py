@@ -12,7 +12,7 @@ from kernwerk import Kernel, KernwerkError, check_choice
 from kernwerk_plugins.granger import _selection as selection
 from kernwerk_plugins.granger._additive import edge_scores, plain_gains
 from kernwerk_plugins.granger._cleaning import Switch, clean
-from kernwerk_plugins.granger._design import Node, make_design, make_node
+from kernwerk_plugins.granger._design import Node, check_size, make_design, make_node
 from kernwerk_plugins.granger._diagnostics import (
     warn_of_columns,
     warn_of_missing_values,
@@ -70,6 +70,7 @@ def granger(
     cleaned = clean(read_panel(frame, time, trial, groups, remarks), remove_offsets, remove_evoked, remarks)
     panel, names = cleaned.panel, list(cleaned.panel.nodes)
     _check_rows(panel, 1 if lags == "auto" else lags)
+    check_size(panel, len(dictionary), 1 if lags == "auto" else lags)
     warn_of_columns(panel, remarks)
     nodes = _nodes(panel, dictionary, tick)
     nonlinear = not all(isinstance(kernel, Linear) for kernel in dictionary)

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel
+from kernwerk import Kernel, KernwerkError
 from kernwerk_plugins.granger._panel import Panel
 from kernwerk_plugins.matrix_kernel._dictionary import Term
 from kernwerk_plugins.matrix_kernel._low_rank import choose_landmarks
+from kernwerk_plugins.matrix_kernel._memory import GB, budget
 
 # A node with more channels than this is predicted in its leading principal components.
 _MOST_OUTPUTS = 12
@@ -29,6 +30,23 @@ class Node:
     features: list[Tensor]
     #: For each row, the squared part of the channels that `values` leaves out.
     remainder: Tensor
+
+
+def check_size(panel: Panel, kernels: int, lags: int) -> None:
+    """Refuse at once what would not fit in memory."""
+    sizes = np.array([len(channels) for channels in panel.nodes.values()])
+    outputs = np.minimum(sizes, _MOST_OUTPUTS).sum()
+    features = lags * (
+        outputs + (kernels - 1) * np.minimum(_FEATURES_A_CHANNEL * sizes, _MOST_FEATURES).sum()
+    )
+    rows = len(panel.values)
+    # Each fold has its rows, their covariance, and a dozen arrays the size of the coefficients.
+    needed = 8.0 * _fold_count(rows) * features * (3 * rows + min(features, 2 * rows) + 12 * outputs)
+    if needed > (allowed := budget(None, torch.device("cpu"))):
+        raise KernwerkError(
+            f"{len(sizes):,} nodes and {rows:,} rows need about {needed / GB:.3g} GB, but only "
+            f"{allowed / GB:.3g} are free. Put the series in groups, or use fewer series, lags or rows."
+        )
 
 
 def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> Node:
@@ -112,9 +130,13 @@ def make_design(nodes: Sequence[Node], panel: Panel, rows: np.ndarray, lags: int
     )
 
 
+def _fold_count(rows: int) -> int:
+    return 3 if rows >= 300 else 5
+
+
 def _folds(rows: np.ndarray, trial: np.ndarray, lags: int) -> tuple[Tensor, Tensor]:
     """Whole trials if there are enough, or else stretches of time, less the rows whose lags overlap them."""
-    count = 3 if len(rows) >= 300 else 5
+    count = _fold_count(len(rows))
     fold = np.arange(len(rows)) * count // len(rows)
     starts = np.r_[True, np.diff(trial) != 0]
     by_trial = fold[starts][starts.cumsum() - 1]

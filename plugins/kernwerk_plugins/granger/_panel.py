@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -107,28 +107,14 @@ def _frame_of(data: Any) -> pd.DataFrame:
 def _nodes(
     series: pd.DataFrame, groups: Mapping[str, Any] | None, remarks: Remarks
 ) -> tuple[list[str], dict[str, list[int]]]:
-    names, known = list(series.columns), set(series.columns)
+    names = list(series.columns)
     if groups is not None and not isinstance(groups, Mapping):
         raise KernwerkError("groups must map each node's name to a list of its columns.")
     members = {name: [name] for name in names} if groups is None else {}
     for label, given in (groups or {}).items():
-        listed = (
-            []
-            if given is None
-            else [given]
-            if np.ndim(given) == 0 and not isinstance(given, Set)
-            else list(given)
-        )
-        if not listed:
+        members[str(label)] = _group_columns(series, given)
+        if not members[str(label)]:
             raise KernwerkError(f"The group {label!r} is empty. Give it a column.")
-        by_position = [
-            names[m]
-            if isinstance(m, int | np.integer) and str(m) not in known and 0 <= m < len(names)
-            else str(m)
-            for m in listed
-        ]
-        matched = [n for m in by_position for n in ([m] if m in known else fnmatch.filter(names, m) or [m])]
-        members[str(label)] = list(dict.fromkeys(find_columns(series, matched)))
     if len(members) < 2:
         raise KernwerkError(f"A graph needs at least two nodes, but there is {len(members)}. Add series.")
     used = {name for group in members.values() for name in group}
@@ -136,6 +122,19 @@ def _nodes(
         remarks.warn(f"{len(unused)} columns are in no group and were left out: {listing(unused)}.")
     position = {name: index for index, name in enumerate(name for name in names if name in used)}
     return list(position), {label: [position[name] for name in group] for label, group in members.items()}
+
+
+def _group_columns(series: pd.DataFrame, given: Any) -> list[str]:
+    """A member is a column's name, or failing that its position or a pattern."""
+    names, wanted = list(series.columns), []
+    for member in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+        if str(member) in series.columns:
+            wanted.append(str(member))
+        elif isinstance(member, int | np.integer) and 0 <= member < len(names):
+            wanted.append(names[member])
+        elif member is not None:
+            wanted += fnmatch.filter(names, str(member)) or [str(member)]
+    return list(dict.fromkeys(find_columns(series, wanted)))
 
 
 def _complete(column: pd.Series) -> pd.Series:

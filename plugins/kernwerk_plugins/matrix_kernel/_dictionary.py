@@ -101,6 +101,7 @@ def make_terms(
 
 
 def _default_kernels(scope: str, width: int) -> list[tuple[Kernel, list[float]]]:
+    """Checkpoints store no more than `kernels: null` for these. A change needs a new name, or a migration."""
     if scope == "column":
         return [(Linear(), [1.0]), (RBF(), [2.0] if width > _WIDE else [1.0, 3.0])]
     return [(Linear(), [1.0]), (RBF(), [0.5, 1.0, 2.0] if width > 4 else [0.125, 0.25, 0.5, 1.0, 2.0])]
