@@ -51,6 +51,8 @@ def read_table(path: str | Path, missing: Sequence[str | float] = ()) -> pd.Data
     names = [given.strip() or made for given, made in zip(header.iloc[0], frame.columns, strict=True)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise KernwerkError(f"{path} has more than one column named {repeated[0]!r}. Rename all but one.")
+    if len(names) == 1 and {";", "\t"} & {*names[0]}:
+        raise KernwerkError(f"{path} is separated by semicolons or tabs. Save it with commas.")
     if frame.empty:
         raise KernwerkError(f"{path} has a header but no rows.")
     frame.columns = names

@@ -18,6 +18,7 @@ def test_names_dates_and_missing_codes(tmp_path):
     [
         (b"", "could not be read"),
         (b"a,b\n", "no rows"),
+        (b"a;b\n1;2\n", "semicolons"),
         (b"a,a\n1,2\n", "more than one column named 'a'"),
         (b"a,b\n1,2,3\n4,5,6\n", "more cells than its header"),
         (b"a,b\n1,2\n4,5,6\n", "line 3"),
