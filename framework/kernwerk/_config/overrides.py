@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from kernwerk._config.components import flatten
-from kernwerk._config.signatures import settings
+from kernwerk._config.signatures import Setting, settings
 from kernwerk._errors import KernwerkError
 from kernwerk._registry import KINDS, components
 
@@ -69,14 +69,19 @@ def _parse(text: str) -> Override | None:
         return None
 
 
+def _settings_named(kind: str, name: str) -> list[Setting]:
+    """That setting, in each component of this kind that has it."""
+    owners = [settings(entry.cls) for entry in components(kind).values()] if kind in KINDS else []
+    return [owner[name] for owner in owners if name in owner]
+
+
 def _takes_text(key: str) -> bool:
     def is_text(annotation: Any) -> bool:
         parts = get_args(annotation)
         return all(map(is_text, parts)) if parts else annotation in (str, Path, type(None))
 
     kind, _, name = key.partition(".")
-    owners = [settings(entry.cls) for entry in components(kind).values()] if kind in KINDS else []
-    found = [is_text(owner[name].annotation) for owner in owners if name in owner]
+    found = [is_text(setting.annotation) for setting in _settings_named(kind, name)]
     return key == "out" or (bool(found) and all(found))
 
 
@@ -86,8 +91,7 @@ def _slot_kind(key: str) -> str | None:
         return None
     kind, *names = key.split(".")
     for name in names:
-        owners = [settings(entry.cls) for entry in components(kind).values()] if kind in KINDS else []
-        kinds = {None if owner[name].many else owner[name].kind for owner in owners if name in owner}
+        kinds = {None if setting.many else setting.kind for setting in _settings_named(kind, name)}
         if len(kinds) != 1 or None in kinds:
             return None
         kind = str(kinds.pop())

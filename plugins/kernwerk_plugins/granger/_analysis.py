@@ -10,7 +10,7 @@ import torch
 
 from kernwerk import Kernel, KernwerkError, check_choice
 from kernwerk_plugins.granger import _selection as selection
-from kernwerk_plugins.granger._additive import edge_scores, plain_gains
+from kernwerk_plugins.granger._additive import edge_scores
 from kernwerk_plugins.granger._cleaning import Switch, clean
 from kernwerk_plugins.granger._design import Node, check_size, make_design, make_node
 from kernwerk_plugins.granger._diagnostics import (
@@ -86,14 +86,14 @@ def granger(
 
     tick("fitting the linear model")
     linear_nodes = _nodes(panel, [Linear()], tick) if nonlinear else nodes
-    linear_design = make_design(linear_nodes, panel, panel.rows(lags), lags)
-    linear = selection.tune_sharing(selection.tune(linear_design, plain_gains(linear_design), learn), learn)
+    linear_design = make_design(linear_nodes, panel, panel.rows(lags), lags) if nonlinear else design
+    linear = selection.tune_with_sharing(linear_design, learn)
     linear_batch = selection.fit_all_rows(linear, learn)
     linear_test = significance(linear_nodes, linear_design, cleaned, False, tick)
     tuned, batch, test = linear, linear_batch, linear_test
     if nonlinear:
         tick("fitting the additive model")
-        tuned = selection.tune_sharing(selection.tune(design, plain_gains(design), learn), learn)
+        tuned = selection.tune_with_sharing(design, learn)
         batch, test = selection.fit_all_rows(tuned, learn), significance(nodes, design, cleaned, True, tick)
 
     scores, errors, residuals = edge_scores(batch, design)[0], tuned.errors.clone(), batch.residuals()[0]

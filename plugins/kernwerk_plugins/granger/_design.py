@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -102,10 +102,6 @@ class Design:
     def by_effect(self, values: Tensor) -> Tensor:
         """Sums over each node's outputs, which are the last dimension."""
         return values.new_zeros(*values.shape[:-1], self.nodes).index_add_(-1, self.effect, values)
-
-    def first_kernel_only(self) -> "Design":
-        kept = self.kernel[self.block] == 0
-        return replace(self, x=self.x[:, kept], block=self.block[kept])
 
 
 def make_design(nodes: Sequence[Node], panel: Panel, rows: np.ndarray, lags: int) -> Design:

@@ -1,4 +1,4 @@
-"""Chooses lags, dictionary, penalty and sharing for the additive model, by held-out prediction error."""
+"""Chooses lags, penalty and sharing for the additive model, by held-out prediction error."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -92,9 +92,9 @@ def choose_lags(
     return chosen, {lags: loss for lags, (loss, _) in tried.items()}
 
 
-def tune_sharing(plain: Tuned, learn_outputs: bool) -> Tuned:
+def tune_with_sharing(design: Design, learn_outputs: bool) -> Tuned:
     """Each fold learns the causes' relevance from its own training rows."""
-    best, design = plain, plain.design
+    best = plain = tune(design, plain_gains(design), learn_outputs)
     for sharing in _SHARINGS if design.nodes > 2 else ():
         found = tune(design, shared_gains(plain.batch, design, sharing), learn_outputs, _near(plain.strength))
         if found.loss >= best.loss:

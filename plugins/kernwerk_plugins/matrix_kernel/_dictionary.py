@@ -84,7 +84,7 @@ def make_terms(
         )
         for label, columns in _scopes(scope, names, groups):
             for kernel, factors in choices:
-                if bandwidths is not None and len(factors) and not (default and isinstance(kernel, Linear)):
+                if bandwidths is not None and not (default and isinstance(kernel, Linear)):
                     factors = _listed(bandwidths)
                 own = deepcopy(kernel).double()
                 for factor in factors:
