@@ -32,6 +32,8 @@ from kernwerk_plugins.matrix_kernel._settings import require, require_count
 Form = Literal["auto", "additive", "joint"]
 
 _LEAST_ROWS = 12
+# Two fits of one model differ by rounding, which can be steady enough to pass for a gain.
+_LEAST_GAIN = 0.01
 
 
 @torch.no_grad()
@@ -120,9 +122,10 @@ def granger(
         "own_past_error": selection.own_past_errors(tuned, learn),
         "linear_error": linear.errors,
     }
-    if test.p_values is None and not selection.clearly_better(errors, held_out["own_past_error"]):
+    to_beat = (1 - _LEAST_GAIN) * held_out["own_past_error"]
+    if test.p_values is None and not selection.clearly_better(errors, to_beat):
         remarks.warn(
-            "The other nodes do not lower the held-out error of the own past, so the ranking is weak."
+            "The other nodes do not clearly improve on each node's own past, so the ranking is weak."
         )
     choices = {
         "lags": lags,

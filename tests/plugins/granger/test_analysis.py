@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, read_table
 from kernwerk_plugins.granger import granger
+from kernwerk_plugins.granger._files import read_groups, read_series
 from reference.series import CHAIN, best, chain, selected
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
@@ -205,3 +206,11 @@ def test_lorenz96(real_data):
         truth[cause][truth.columns.get_loc(effect)] for cause, effect in edges[["cause", "effect"]].values
     ]
     assert roc_auc_score(true, edges["score"]) > 0.995
+
+
+def test_drosophila_is_said_to_be_a_weak_ranking(real_data):
+    frame = read_series(str(real_data("drosophila/expression.csv")), transpose=True)
+    groups = read_groups(str(real_data("drosophila/groups35.csv")), list(frame))
+    result = granger(frame, groups=groups, kernels="linear", output_kernel="identity")
+    assert (len(result.nodes), result.tested) == (35, False)
+    assert result.warnings[-1].endswith("the ranking is weak.")
