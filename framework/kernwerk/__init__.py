@@ -11,6 +11,7 @@ from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._offset import Offset
 from kernwerk._predictor import Predictor, load
+from kernwerk._ranks import Ranks
 from kernwerk._scaling import Scaler
 from kernwerk._tables import find_columns, numeric_columns, read_table
 
@@ -26,6 +27,7 @@ __all__ = [
     "Offset",
     "Predictor",
     "Problem",
+    "Ranks",
     "Result",
     "Run",
     "Scaler",

@@ -21,7 +21,8 @@ from kernwerk._config.composition import compose, explain, settle
 from kernwerk._config.overrides import as_hydra_reads, first_job, quote
 from kernwerk._config.schemas import CONFIG_PACKAGE, primary_config, store_schemas
 from kernwerk._errors import KernwerkError, check_choice, suggestion
-from kernwerk._help import help_text, plugin_table
+from kernwerk._help import help_text
+from kernwerk._plugins import command as plugins
 from kernwerk._registry import components, lookup
 from kernwerk._runs import terminal
 from kernwerk._runs.folder import refuse_if_taken
@@ -73,8 +74,7 @@ def _dispatch(options: argparse.Namespace) -> None:
         return
     check_choice("task", task, [*components("task"), "plugins"])
     if task == "plugins":
-        check_choice("plugins command", " ".join(words) or "list", ["list"])
-        terminal.show(plugin_table())
+        plugins.run(words)
         return
     store_schemas()
     primary = primary_config(lookup("task", task))

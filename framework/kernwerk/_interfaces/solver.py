@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import Model
+from kernwerk._ranks import Ranks
 from kernwerk.report import Block
 
 
@@ -20,6 +21,8 @@ class Problem:
     loss: Loss
     train: Split
     seed: int
+    #: Every rank holds all rows and makes the same calls. A solver may divide its work among them.
+    ranks: Ranks = field(default_factory=Ranks)
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from kernwerk._ranks import Ranks
 from kernwerk.report import Block, Table
 
 
@@ -22,6 +23,8 @@ class Run:
     log: Callable[[Mapping[str, float], int], None]
     #: progress(done, total, remark) moves the progress bar. The total is None while it is unknown.
     progress: Callable[[int, int | None, str], None]
+    #: The processes that run this task side by side. Only the first may write to the folder.
+    ranks: Ranks = field(default_factory=Ranks)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,9 @@ class Result:
 
 class Task(ABC):
     """A command of `kernwerk`. Its constructor's parameters are the top-level keys of its config."""
+
+    #: The task has a `trainer` setting, and works on the `Run.ranks` that the host starts for it.
+    divisible: ClassVar[bool] = False
 
     @abstractmethod
     def run(self, run: Run) -> Result:

@@ -31,7 +31,7 @@ def execute(config: dict[str, Any]) -> None:
             with terminal.progress_bar() as progress:
                 result = task.run(Run(folder, seed, config, config["resume"], tracker.log, progress))
             _store(result, config, cautions, folder)
-            tracker.summarise(result.metrics)
+            tracker.summarise(result)
     terminal.show(result.summary)
     print(*result.notes, f"Run folder: {folder}", f"Report:     {folder / REPORT}", sep="\n", flush=True)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from kernwerk._config.components import NAME, flatten
 from kernwerk._errors import KernwerkWarning, check_choice
+from kernwerk._interfaces.task import Result
 
 
 class Tracker:
@@ -18,9 +19,9 @@ class Tracker:
         if self._run is not None:
             self._run.log(dict(figures), step=step)
 
-    def summarise(self, metrics: Mapping[str, float]) -> None:
+    def summarise(self, result: Result) -> None:
         if self._run is not None:
-            self._run.summary.update(dict(metrics))
+            self._run.summary.update(dict(result.metrics))
 
 
 @contextmanager
