@@ -9,6 +9,10 @@ seed: 0
 out: runs/${now:%Y%m%d-%H%M%S-%f}
 resume: false
 overwrite: false
+# What -m names its best job by.
+sweep:
+  objective: auto
+  goal: auto
 
 # Kernwerk makes the run folder itself, once the config has passed its checks.
 hydra:

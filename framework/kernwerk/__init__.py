@@ -13,6 +13,7 @@ from kernwerk._offset import Offset
 from kernwerk._predictor import Predictor, load
 from kernwerk._ranks import Ranks
 from kernwerk._scaling import Scaler
+from kernwerk._spreadsheet import write_csv
 from kernwerk._tables import find_columns, numeric_columns, read_table
 
 __all__ = [
@@ -44,4 +45,5 @@ __all__ = [
     "load",
     "numeric_columns",
     "read_table",
+    "write_csv",
 ]

@@ -1,5 +1,6 @@
 """The checkpoint file. It holds tensors and primitives only, so that loading it runs no code from it."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ FORMAT_VERSION = 1
 def write_checkpoint(path: Path, content: Mapping[str, Any]) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         torch.save({**content, "format_version": FORMAT_VERSION}, file)
+        file.flush()
+        os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

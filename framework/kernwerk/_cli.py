@@ -3,36 +3,37 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 from unittest.mock import patch
 
 import hydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from kernwerk._config.composition import compose, explain, settle
-from kernwerk._config.overrides import as_hydra_reads, first_job, quote
+from kernwerk._config.overrides import as_hydra_reads, first_job, key_of, quote
 from kernwerk._config.schemas import CONFIG_PACKAGE, primary_config, store_schemas
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._help import help_text
+from kernwerk._launch.group import launcher_group, started_as_rank
+from kernwerk._launch.job import run_job
+from kernwerk._launch.overview import Objective
+from kernwerk._launch.sweep import Sweep
 from kernwerk._plugins import command as plugins
 from kernwerk._registry import components, lookup
 from kernwerk._runs import terminal
-from kernwerk._runs.folder import refuse_if_taken
-from kernwerk._runs.host import execute
+from kernwerk._runs.host import unwinding_on_sigterm
 
 _FLAGS = ("--help", "--multirun", "--cfg", "--resolve", "--config-dir", "--version")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with terminal.short_warnings():
+    with terminal.short_warnings(), unwinding_on_sigterm():
         try:
             _dispatch(_Parser().parse_intermixed_args(argv))
         except BrokenPipeError:  # The reader, such as `head`, has seen enough.
@@ -74,7 +75,7 @@ def _dispatch(options: argparse.Namespace) -> None:
         return
     check_choice("task", task, [*components("task"), "plugins"])
     if task == "plugins":
-        plugins.run(words)
+        plugins.run(["help"] if options.help else words)
         return
     store_schemas()
     primary = primary_config(lookup("task", task))
@@ -87,7 +88,7 @@ def _dispatch(options: argparse.Namespace) -> None:
         if options.help or options.cfg:
             _describe(task, primary, first_job(overrides), options)
         else:
-            _launch(task, primary, overrides, options.multirun)
+            (_run_sweep if options.multirun else _run_one)(task, primary, overrides)
     except (HydraException, OmegaConfBaseException) as error:
         raise KernwerkError(explain(error, primary, overrides)) from error
     except YAMLError as error:
@@ -103,33 +104,51 @@ def _describe(task: str, primary: str, overrides: list[str], options: argparse.N
         print(OmegaConf.to_yaml(settle(task, compose(primary, overrides), overrides)), end="")
 
 
-def _launch(task: str, primary: str, overrides: list[str], multirun: bool) -> None:
-    if multirun:  # Hydra would replace an earlier sweep's record before the first job could refuse.
-        first = settle(task, compose(primary, first_job(overrides)), overrides)
-        refuse_if_taken(Path(str(first["out"])), ["multirun.yaml"], first["resume"] or first["overwrite"])
-    argv = [sys.argv[0], *(["--multirun"] if multirun else []), *overrides]
+def _run_one(task: str, primary: str, overrides: list[str]) -> None:
     refusals: list[Exception] = []
 
-    @hydra.main(f"pkg://{CONFIG_PACKAGE}", primary, version_base="1.3")
-    def app(composed: DictConfig) -> None:
+    def job(composed: DictConfig) -> None:
         try:
-            _job(task, composed)
+            config = settle(task, composed, overrides)
+            with launcher_group(config) as ranks:
+                run_job(config, ranks)
         except (KernwerkError, OSError, OmegaConfBaseException) as error:
-            if multirun:
-                raise
             refusals.append(error)  # Raised here, it would get a line of Hydra's in front of it.
 
-    # Hydra reads sys.argv, and prints errors at length unless this variable tells it to raise them.
-    with patch.object(sys, "argv", argv), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
-        app()
+    _run_hydra(primary, overrides, job)
     if refusals:
         raise refusals[0]
 
 
-def _job(task: str, composed: DictConfig) -> None:
-    state = HydraConfig.get()
-    config = settle(task, composed, list(state.overrides.task))
-    if state.mode == RunMode.MULTIRUN:
-        config["out"] = state.runtime.output_dir
-        print(f"Job {state.job.num}: {' '.join(state.overrides.task)}", flush=True)
-    execute(config)
+def _run_sweep(task: str, primary: str, overrides: list[str]) -> None:
+    if started_as_rank():
+        raise KernwerkError("Under torchrun every rank would run the whole sweep. Use -m trainer.devices=N.")
+    if any(key_of(text) == "out" and [text] != first_job([text]) for text in overrides):
+        raise KernwerkError("With -m, out is the sweep's one folder. Give a single name.")
+    first = settle(task, compose(primary, first_job(overrides)), overrides)
+    folder = first["out"]
+    if any(key_of(text) == "hydra.sweep.dir" for text in overrides):
+        folder = compose(primary, first_job(overrides), with_hydra=True).hydra.sweep.dir
+    sweep = Sweep(task, Path(os.path.abspath(os.path.expanduser(str(folder)))), Objective.of(first["sweep"]))
+    sweep.check_folder(first["resume"] or first["overwrite"])
+    # Fixed here, because its default holds the time, and each job would read the clock anew.
+    overrides = [text for text in overrides if key_of(text) != "hydra.sweep.dir"]
+    try:
+        _run_hydra(primary, ["-m", *overrides, f"hydra.sweep.dir={quote(str(sweep.folder))}"], sweep.job)
+    except RuntimeError as error:  # How joblib and submitit report a process that died.
+        sweep.conclude()
+        raise KernwerkError(f"The launcher failed: {' '.join(str(error).split())}") from error
+    sweep.conclude()
+
+
+def _run_hydra(primary: str, arguments: list[str], job: Callable[[DictConfig], object]) -> None:
+    asked = {"HYDRA_FULL_ERROR": os.environ.get("HYDRA_FULL_ERROR", "0")}
+
+    @hydra.main(f"pkg://{CONFIG_PACKAGE}", primary, version_base="1.3")
+    def app(composed: DictConfig) -> object:
+        with patch.dict(os.environ, asked):
+            return job(composed)
+
+    # Hydra reads sys.argv, and prints errors at length unless this variable tells it to raise them.
+    with patch.object(sys, "argv", [sys.argv[0], *arguments]), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+        app()

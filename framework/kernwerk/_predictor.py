@@ -1,5 +1,6 @@
 """A trained model with its preprocessing: what `load` returns."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from kernwerk._checkpoint import read_checkpoint, restore, write_checkpoint
 from kernwerk._config.components import build
-from kernwerk._errors import KernwerkError
+from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
 from kernwerk._offset import Offset
+from kernwerk._ranks import Ranks
 from kernwerk._runs.folder import CHECKPOINT
 from kernwerk._scaling import Scaler
 from kernwerk._tables import numeric_columns
@@ -114,7 +116,14 @@ class Predictor:
 
 def load(run: str | Path) -> Predictor:
     """The model of a run folder, or of a checkpoint file on its own."""
-    return Predictor(read_checkpoint(Path(run).expanduser()))
+    checkpoint = read_checkpoint(Path(run).expanduser())
+    if not checkpoint.get("finished", True):
+        message = (
+            f"The run in {run} had not finished at step {checkpoint['training']['steps']}, when this model "
+            "was stored. Repeat its command with resume=true to finish it."
+        )
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    return Predictor(checkpoint)
 
 
 def describe_preprocessing(
@@ -148,6 +157,13 @@ def outputs_of(model: Model, inputs: Tensor) -> Tensor:
     if outputs.shape != expected:
         raise KernwerkError(f"{type(model).__name__} gave outputs of {tuple(outputs.shape)}, not {expected}.")
     return outputs
+
+
+def shared_outputs(model: Model, inputs: Tensor, ranks: Ranks) -> Tensor:
+    """`outputs_of`, with each row computed by one rank, so that all ranks hold the very same numbers."""
+    if len(inputs) < ranks.count:
+        return ranks.first(outputs_of(model, inputs).cpu()).to(inputs.device)
+    return ranks.gather(outputs_of(model, inputs[ranks.share(len(inputs))]))
 
 
 def _squeezed(sample: tuple[int, ...]) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Ranks:
     """One process's place among those of its job. `Ranks()` is a process on its own.
 
-    `sum`, `gather` and `collect` wait for the others, so all ranks must call them in the same order.
+    Every method but `share` waits for the others, so all ranks must call them in the same order.
 
     >>> [Ranks(index, 3).share(8) for index in range(3)]
     [slice(0, 2, None), slice(2, 5, None), slice(5, 8, None)]
@@ -59,6 +59,14 @@ class Ranks:
         if self.count > 1:
             distributed.all_gather_object(values, value, group=self.group)
         return values
+
+    def first(self, value: Any) -> Any:
+        """The first rank's value. It travels as a pickle, so keep it on the CPU."""
+        values = [value]
+        if self.count > 1:
+            source = 0 if self.group is None else distributed.get_global_rank(self.group, 0)
+            distributed.broadcast_object_list(values, source, group=self.group)
+        return values[0]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # A process group cannot be copied, and a copied module belongs to the same job.

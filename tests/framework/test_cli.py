@@ -68,7 +68,11 @@ assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
         ("solver.batch_size=1", "batch_size of at least 2"),
         ("data=synthetic model=cnn", "needs images"),
         ("data=synthetic loss=cross_entropy", "needs classes"),
-        ("trainer.devices=2", "one device"),
+        ("trainer.devices=0", "from 1 up"),
+        ("trainer.devices=5000", "Ask for fewer"),
+        ("trainer.num_nodes=2", "torchrun --nnodes=2"),
+        ("+trainer.strategy=fsdp", "Give only trainer.devices"),
+        ("-m seed=0,1 sweep.objective=target/mse", "Use validation/mse"),
         ("trainer.max_epochs=0", "from 1 up"),
     ],
 )
@@ -144,10 +148,3 @@ def test_a_default_with_settings_is_the_same_on_every_road(kernwerk):
     assert alone["residual_kernel"]["median_factor"] == factor != 1
     assert inside["losses"] == [alone]
     assert build("loss", "hsic").residual_kernel.median_factor == factor
-
-
-def test_an_earlier_sweep_is_left_alone(kernwerk, tmp_path):
-    (tmp_path / "sweep").mkdir()
-    (tmp_path / "sweep/multirun.yaml").write_text("earlier")
-    assert "already holds" in kernwerk("-m seed=0,1", out="sweep").error
-    assert (tmp_path / "sweep/multirun.yaml").read_text() == "earlier"

@@ -1,21 +1,17 @@
 import re
-import subprocess
-import sys
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 import torch
-import yaml
 from sklearn.linear_model import LinearRegression
 
-from kernwerk import Shape, load
+from kernwerk import KernwerkWarning, Shape, load
 from kernwerk._training import module
 from kernwerk._training.batches import Batches
 from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.losses import SquaredError
 from kernwerk_plugins.solvers import Gradient
-from reference.wandb_log import read_run
 
 TABLE = "data=table data.path=train.csv data.test_path=shifted.csv data.target=y data.drop=kind"
 SHORT = f"{TABLE} model.width=16 trainer.max_epochs=4"
@@ -142,10 +138,15 @@ def test_an_interrupted_run_loads_and_resumes_to_the_same_result(kernwerk, table
 
     with monkeypatch.context() as patch:
         patch.setattr(module, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+        patch.setattr(module, "_SHARE_FOR_CHECKPOINTS", 1e9)
+        patch.setattr(module, "_STEPS_BETWEEN_LOOKS", 3)  # So that the last one falls inside an epoch.
         patch.setattr(Gradient, "step", interrupted)
         assert kernwerk(*settings, out="cut").code == 130
-    assert np.isfinite(load("cut").predict(table[1])).all()
+    with pytest.warns(KernwerkWarning, match="had not finished at step 18"):
+        assert np.isfinite(load("cut").predict(table[1])).all()
     assert kernwerk(*settings, "resume=true", out="cut").metrics == whole
+    first, second = (torch.load(f"{name}/model.ckpt")["training"]["history"] for name in ("run0", "cut"))
+    assert first == second
 
 
 def test_a_run_that_ended_inside_an_epoch_can_be_extended(kernwerk, table):
@@ -179,32 +180,6 @@ def test_warnings_reach_the_terminal_once_and_the_report(kernwerk):
     finished = kernwerk("data=synthetic model=linear loss.input_kernel.sigma=1 trainer.max_epochs=1")
     assert finished.err.count("warning: The kernel on the inputs is nearly the identity") == 1
     assert "nearly the identity" in (finished.folder / "report.html").read_text()
-
-
-def test_a_sweep_logs_one_offline_wandb_run_a_job_without_a_login(table, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "kernwerk",
-        "-m",
-        *SHORT.split(),
-        "loss=hsic,mse",
-        "logger=wandb",
-        "out=s",
-    ]
-    finished = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=200)
-    assert finished.returncode == 0, finished.stderr
-    assert "no wandb login" in finished.stderr
-    for job, loss in enumerate(["hsic", "mse"]):
-        folder = tmp_path / f"s/{job}"
-        (log,) = folder.glob("wandb/offline-run-*/*.wandb")
-        run = read_run(log)
-        assert (run["config"]["loss"], run["config"]["model.width"], run["exit_code"]) == (loss, 16, 0)
-        assert [figures["epoch"] for figures in run["history"]] == [1, 2, 3, 4]
-        assert (
-            run["summary"]["target/mse"]
-            == yaml.safe_load((folder / "metrics.json").read_text())["target/mse"]
-        )
 
 
 def test_bike_is_near_the_papers_figures(kernwerk, real_data):

@@ -16,7 +16,7 @@ from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._registry import KINDS, components
 
 #: The keys of run.yaml. They belong to the host; all others are the task's.
-HOST_KEYS = ("seed", "out", "resume", "overwrite", "logger")
+HOST_KEYS = ("seed", "out", "resume", "overwrite", "logger", "sweep")
 
 
 def compose(primary: str, overrides: list[str], with_hydra: bool = False) -> DictConfig:

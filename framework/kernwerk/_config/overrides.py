@@ -52,6 +52,13 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def value_of(override: str) -> str | float | None:
+    """A number, or else the text without Hydra's quotes."""
+    parsed = _parse(override)
+    value = parsed.value() if parsed else None
+    return value if type(value) in (str, int, float) else override.partition("=")[2]  # type: ignore[return-value]
+
+
 def keys_set_by(override: str) -> list[str]:
     parsed = _parse(override)
     value = parsed.value() if parsed else None

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 _SAMPLE_ROWS = 2000
+_HALF = (torch.float16, torch.bfloat16)
 
 
 class Kernel(nn.Module):
@@ -24,6 +25,15 @@ class Kernel(nn.Module):
         if "forward" in vars(cls):
             for capability in {"gaussian_features", "shift_free"} - vars(cls).keys():
                 setattr(cls, capability, getattr(Kernel, capability))
+
+    def __call__(self, *blocks: Any, **named: Any) -> Tensor:
+        """Under mixed precision a kernel still works in float32: bfloat16 leaves a distance two digits."""
+        device = blocks[0].device.type if blocks and isinstance(blocks[0], Tensor) else "cpu"
+        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+            return super().__call__(*blocks, **named)
+        with torch.autocast(device, enabled=False):
+            wide = (block.float() if getattr(block, "dtype", None) in _HALF else block for block in blocks)
+            return super().__call__(*wide, **named)
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         """The Gram block: (a, d), (b, d) -> (a, b), in the dtype of its arguments."""

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk._errors import KernwerkError
+from kernwerk._ranks import Ranks
 
 
 class Loss(nn.Module):
@@ -24,6 +25,15 @@ class Loss(nn.Module):
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
         """Override to adapt to a sample of the training rows before the first step."""
+
+    def divide_among(self, ranks: Ranks) -> None:
+        """Override to share the work of `forward`. All these ranks will call it with the same whole batch."""
+        pending = list(self.children())
+        while pending:
+            if isinstance(part := pending.pop(), Loss):
+                part.divide_among(ranks)
+            else:
+                pending += part.children()
 
 
 def align(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

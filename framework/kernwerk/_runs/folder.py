@@ -1,7 +1,8 @@
 """The run folder: its file names, and writing that never leaves half a file."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kernwerk._errors import KernwerkError
@@ -12,8 +13,14 @@ CHECKPOINT = "model.ckpt"
 REPORT = "report.html"
 
 
-def refuse_if_taken(folder: Path, marks: list[str], reuse: bool) -> None:
-    if not reuse and any((folder / name).exists() for name in marks):
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (CONFIG, METRICS, CHECKPOINT, REPORT))
+
+
+def refuse_if_taken(folder: Path, reuse: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise KernwerkError(f"out={folder} is a file. Name a folder.")
+    if not reuse and holds_run(folder):
         raise KernwerkError(
             f"{folder} already holds a run. Choose another out=, continue it with resume=true, "
             "or replace it with overwrite=true."
@@ -23,18 +30,36 @@ def refuse_if_taken(folder: Path, marks: list[str], reuse: bool) -> None:
 @contextmanager
 def claimed(folder: Path, reuse: bool) -> Iterator[None]:
     """Make the folder. If the run fails before it has written anything, no new folder stays behind."""
-    if folder.exists() and not folder.is_dir():
-        raise KernwerkError(f"out={folder} is a file. Name a folder.")
-    refuse_if_taken(folder, [CONFIG, METRICS, CHECKPOINT, REPORT], reuse)
+    refuse_if_taken(folder, reuse)
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    try:
+    with _locked(folder):
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                for path in made:
+                    path.rmdir()
+            raise
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Against a second run at the same time. The system lifts the lock, however this process ends."""
+    with ExitStack() as stack:
+        try:
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise KernwerkError(
+                f"Another run is writing to {folder}. Choose another out=, or wait."
+            ) from None
+        except (ImportError, OSError):  # Windows, and some network file systems, cannot lock a folder.
+            pass
         yield
-    except BaseException:
-        with suppress(OSError):
-            for path in made:
-                path.rmdir()
-        raise
 
 
 @contextmanager

@@ -3,6 +3,13 @@
 import json
 import math
 import random
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +20,65 @@ from omegaconf import OmegaConf
 from kernwerk._config.components import build
 from kernwerk._config.composition import HOST_KEYS
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.task import Result, Run
+from kernwerk._interfaces.task import Result, Run, Task
+from kernwerk._ranks import Ranks
 from kernwerk._runs import terminal
 from kernwerk._runs.folder import CONFIG, METRICS, REPORT, claimed, write_text
 from kernwerk._runs.tracking import tracking
 
+SIGTERM_EXIT_CODE = 128 + signal.SIGTERM
 
-def execute(config: dict[str, Any]) -> None:
+
+def execute(config: dict[str, Any], ranks: Ranks) -> None:
+    """On every rank. The first alone has the folder, the logger and the terminal."""
+    config = {key: value for key, value in config.items() if key != "sweep"}
     _check_host_keys(config)
+    config["out"] = ranks.first(config["out"])
     seed, folder = config["seed"], Path(str(config["out"])).expanduser()
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+    run = Run(folder, seed, config, config["resume"], lambda *_: None, lambda *_: None, ranks)
+    if ranks.index == 0:
+        _lead(run)
+        return
+    with warnings.catch_warnings(action="ignore"):
+        task = _task(config)
+        ranks.collect("ready")
+        task.run(run)
+        ranks.collect("done")
+
+
+def _lead(run: Run) -> None:
+    config, folder = run.config, run.folder
     with terminal.noted_warnings() as cautions:
-        task = build("task", {key: value for key, value in config.items() if key not in HOST_KEYS})
+        task = _task(config)
         with claimed(folder, config["resume"] or config["overwrite"]), tracking(config, folder) as tracker:
+            run.ranks.collect("ready")
             with terminal.progress_bar() as progress:
-                result = task.run(Run(folder, seed, config, config["resume"], tracker.log, progress))
+                result = task.run(replace(run, log=tracker.log, progress=progress))
+            run.ranks.collect("done")  # A run counts as finished only if every rank got through.
             _store(result, config, cautions, folder)
             tracker.summarise(result)
     terminal.show(result.summary)
     print(*result.notes, f"Run folder: {folder}", f"Report:     {folder / REPORT}", sep="\n", flush=True)
+
+
+def _task(config: dict[str, Any]) -> Task:
+    return build("task", {key: value for key, value in config.items() if key not in HOST_KEYS})
+
+
+@contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """A scheduler's SIGTERM then closes the logger and stops the other ranks, as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit(SIGTERM_EXIT_CODE))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
 
 
 def _check_host_keys(config: dict[str, Any]) -> None:

@@ -1,16 +1,19 @@
 """What a run shows in the terminal."""
 
+import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from omegaconf.errors import OmegaConfBaseException
 from rich import box, progress, table
 from rich.console import Console
 from rich.text import Text
 
-from kernwerk._errors import KernwerkWarning
+from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk.report import Table
 
 _WIDTH_OF_A_PIPE = 200
@@ -20,6 +23,14 @@ def cell(value: str | float | None) -> str:
     if isinstance(value, float):
         return f"{value:.4g}" if not 1e4 <= abs(value) < 1e9 else f"{value:.0f}"
     return "" if value is None else str(value)
+
+
+def one_line(error: Exception) -> str:
+    """Bad input needs no more than this. Anything else is a fault in the code, and prints its traceback."""
+    expected = isinstance(error, KernwerkError | OSError | OmegaConfBaseException)
+    if not expected or os.environ.get("HYDRA_FULL_ERROR") == "1":
+        traceback.print_exception(error)
+    return " ".join((str(error) if expected else f"{type(error).__name__}: {error}").split())
 
 
 def show(block: Table) -> None:

@@ -5,13 +5,14 @@ from torch import Tensor
 
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._predictor import Predictor
+from kernwerk._ranks import Ranks
 
 
-def evaluate(predictor: Predictor, splits: dict[str, Split]) -> dict[str, float]:
+def evaluate(predictor: Predictor, splits: dict[str, Split], ranks: Ranks) -> dict[str, float]:
     shape = predictor.shape
     metrics: dict[str, float] = {}
     for name, split in splits.items():
-        scores = torch.from_numpy(predictor.scores(split.inputs))
+        scores = ranks.gather(torch.from_numpy(predictor.scores(split.inputs[ranks.share(len(split))])))
         if shape.classification:
             figures = {"accuracy": (scores.argmax(1) == split.targets).double().mean().item()}
         else:

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,11 +20,15 @@ from kernwerk._interfaces.solver import Problem, Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._predictor import outputs_of
 from kernwerk._training.batches import Batches
+from kernwerk._training.division import average_gradients, divided_forward, take_first_ranks_state
 from kernwerk._training.monitor import Monitor, sample_of
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import Prepared
 
-_SECONDS_BETWEEN_CHECKPOINTS = 20.0
+_SECONDS_BETWEEN_CHECKPOINTS = 2.0
+# A large model is stored less often, so that storing takes no more than this share of the time.
+_SHARE_FOR_CHECKPOINTS = 0.03
+_STEPS_BETWEEN_LOOKS = 20
 
 
 class Training(LightningModule):
@@ -51,11 +55,12 @@ class Training(LightningModule):
 
     def fit(self, earlier: dict[str, Any] | None, save: Callable[[], object]) -> None:
         """Train, from the `earlier` state if there is one, and call `save` now and then."""
-        self._save, self._saved_at = save, time.monotonic()
+        self._save, self._save_at = save, time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
         done = earlier or {"steps": 0, "epoch": 0}
         epochs = math.ceil(self.total_steps / self.batches.per_epoch) - done["epoch"]
         with _quiet_lightning():
             trainer = self._options.trainer(max(epochs, 0), max(self.total_steps - done["steps"], 0))
+            self._precision = trainer.precision_plugin
             self._start(trainer.strategy.root_device, earlier)
             if self.steps < self.total_steps and not (self.solved or self.monitor.out_of_patience):
                 self._show_progress()
@@ -71,7 +76,8 @@ class Training(LightningModule):
         validation = (
             self._data.standardised("validation", device) if "validation" in self._data.splits else None
         )
-        self.problem = Problem(self.model, self.loss, train, self._run.seed)
+        self.problem = Problem(self.model, self.loss, train, self._run.seed, self._run.ranks)
+        self.loss.divide_among(self._run.ranks)
         self.monitor = Monitor(self.problem, validation, self.solver.patience)
         self.solver.start(self.problem)
         self._descent = self.solver.optimizer(self.total_steps)
@@ -80,6 +86,8 @@ class Training(LightningModule):
         elif self._descent is not None:
             sample = sample_of(train, self._run.seed)
             self.loss.fit(outputs_of(self.model, sample.inputs), sample.targets, sample.inputs)
+            if self._run.ranks.count > 1:
+                take_first_ranks_state(self, self._run.ranks)
 
     def configure_optimizers(self) -> Any:
         if self._descent is None:
@@ -90,10 +98,21 @@ class Training(LightningModule):
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # It is only row numbers; the rows are on the device already.
 
+    def on_train_batch_start(self, batch: Any, index: int) -> None:
+        if not self.steps or (self.batches.done and self.steps % _STEPS_BETWEEN_LOOKS):
+            return
+        self._show_progress()
+        if self._run.ranks.first(time.monotonic() >= self._save_at):
+            started = time.monotonic()
+            self._save()
+            pause = max(_SECONDS_BETWEEN_CHECKPOINTS, (time.monotonic() - started) / _SHARE_FOR_CHECKPOINTS)
+            self._save_at = time.monotonic() + pause
+
     def training_step(self, rows: Tensor | slice, index: int) -> Tensor | None:
         batch = self.problem.train[rows]
         try:
-            step = self.solver.step(batch)
+            with self._surroundings():
+                step = self.solver.step(batch)
         except KernwerkError:
             if self._descent is not None and not outputs_of(self.model, batch.inputs).isfinite().all():
                 raise self._diverged() from None
@@ -104,12 +123,27 @@ class Training(LightningModule):
         self._figures = step.figures
         if step.done:
             self.solved = self.trainer.should_stop = True
-        if self.steps % 20 == 0:
-            self._show_progress()
         return None if self._descent is None else step.objective
 
+    def _surroundings(self) -> AbstractContextManager[Any]:
+        if self._descent is None:  # Mixed precision is for networks. A linear solve needs all its digits.
+            return torch.autocast(self.device.type, enabled=False)
+        return divided_forward(self.model, self._run.ranks) if self._run.ranks.count > 1 else nullcontext()
+
+    def on_after_backward(self) -> None:
+        if self._run.ranks.count > 1:
+            average_gradients(self.parameters(), self._run.ranks)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        # A solver's verdict and trainer.max_time could differ between machines.
+        if self._descent is None or "max_time" in self._options.rest:
+            self.solved, self.trainer.should_stop = self._run.ranks.first(
+                (self.solved, self.trainer.should_stop)
+            )
+
     def on_train_epoch_end(self) -> None:
-        figures = {"objective": torch.stack(self._objectives).double().mean().item(), **self._figures}
+        objectives = torch.stack([objective.to(self.device).double() for objective in self._objectives])
+        figures = {"objective": objectives.mean().item(), **self._figures}
         self._objectives.clear()
         # A solver that sees all rows in each step reports its fit in the objective, and saves this pass.
         if self.solver.batch_size is not None or "validation" in self._data.splits:
@@ -123,10 +157,6 @@ class Training(LightningModule):
         if self.batches.done == self.batches.per_epoch or self.steps < self.total_steps:
             self.batches.epoch, self.batches.done = self.batches.epoch + 1, 0
         self.trainer.should_stop |= self.monitor.out_of_patience
-        self._show_progress()
-        if time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS:
-            self._save()
-            self._saved_at = time.monotonic()
 
     def state(self) -> dict[str, Any]:
         """All that a resumed run needs."""
@@ -138,6 +168,8 @@ class Training(LightningModule):
             "steps": self.steps,
             "epoch": self.batches.epoch,
             "steps_in_epoch": self.batches.done,
+            "objectives": [objective.cpu() for objective in self._objectives],
+            "loss_scale": self._precision.state_dict(),
             "solved": self.solved,
             "history": self.history,
             "monitor": self.monitor.state(),
@@ -154,6 +186,9 @@ class Training(LightningModule):
             self._descent[1].load_state_dict(state["descent"][1])
         self.steps, self.solved, self.history = state["steps"], state["solved"], state["history"]
         self.batches.epoch, self.batches.done = state["epoch"], state["steps_in_epoch"]
+        self._objectives = state.get("objectives", [])
+        if state.get("loss_scale"):
+            self._precision.load_state_dict(state["loss_scale"])
         self.monitor.restore(state["monitor"])
         torch.set_rng_state(state["random"])
         if self.device.type == "cuda" and state["cuda_random"] is not None:
@@ -185,10 +220,13 @@ def _quiet_lightning() -> Iterator[None]:
                 "configure_optimizers` returned `None",
                 "training_step` returned `None",
                 "LeafSpec",
+                "`srun` command is available",
             ):
                 warnings.filterwarnings("ignore", f".*{pattern}")
             yield
     except SystemExit as stop:  # Lightning turns Ctrl-C into an exit, which would skip our own message.
+        if stop.code != 1:
+            raise
         raise KeyboardInterrupt from stop
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.solver import Problem
 from kernwerk._offset import Offset
-from kernwerk._predictor import outputs_of
+from kernwerk._predictor import shared_outputs
 
 _SAMPLE_ROWS = 2048
 
@@ -40,17 +40,19 @@ class Monitor:
         return self._patience is not None and self.stale_epochs >= self._patience
 
     def observe(self, epoch: int) -> dict[str, float]:
-        model = self._problem.model
-        outputs = outputs_of(model, self._sample.inputs)
+        model, ranks = self._problem.model, self._problem.ranks
+        outputs = shared_outputs(model, self._sample.inputs, ranks)
         if not outputs.isfinite().all():
             return {"train_error": float("nan")}
         offset = offset_for(self._problem, outputs, self._sample.targets)
         errors = {"train_error": self._error(offset(outputs), self._sample.targets)}
         if self._validation is not None:
-            outputs = offset(outputs_of(model, self._validation.inputs))
-            errors["validation_error"] = self._error(outputs, self._validation.targets)
+            outputs = offset(shared_outputs(model, self._validation.inputs, ranks))
+            # All ranks must stop at one epoch, also where their sums round differently.
+            both = ranks.first((self._error(outputs, self._validation.targets), self._smooth_error(outputs)))
+            errors["validation_error"] = both[0]
             if self._patience is not None:
-                self._keep_if_best((errors["validation_error"], self._smooth_error(outputs)), epoch)
+                self._keep_if_best(both, epoch)
         return errors
 
     def _error(self, outputs: Tensor, targets: Tensor) -> float:

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from kernwerk._devices import Devices
 from kernwerk._errors import KernwerkError, check_choice
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
 _PRECISIONS = ("32", "32-true", "64", "64-true", "bf16", "bf16-mixed", "16", "16-mixed")
+_PLACE = {"accelerator", "devices", "num_nodes"}
 # The run folder, the logger, the progress bar and validation are Kernwerk's own.
 _FIXED: dict[str, Any] = {
     "logger": False,
@@ -28,6 +30,7 @@ class TrainerOptions:
     max_epochs: int | None
     max_steps: int | None
     dtype: torch.dtype
+    devices: Devices
     rest: dict[str, Any]
 
     @classmethod
@@ -36,31 +39,35 @@ class TrainerOptions:
         limits = [_limit(key, rest.pop(key, None)) for key in ("max_epochs", "max_steps")]
         precision = str(rest.setdefault("precision", 32))
         check_choice("trainer.precision", precision, _PRECISIONS)
-        accelerator = rest.get("accelerator", "auto")
-        check_choice("trainer.accelerator", accelerator, ["auto", "cpu", "gpu", "cuda"])
-        if accelerator in ("gpu", "cuda") and not torch.cuda.is_available():
-            raise KernwerkError("torch finds no CUDA device. Use trainer.accelerator=cpu.")
-        if accelerator == "auto":  # Lightning would also pick Apple's GPU, which has no float64.
-            rest["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
-        devices = rest.setdefault("devices", 1)
-        one_device = devices == 1 or (isinstance(devices, list) and len(devices) == 1)
-        if devices == "auto":
-            rest["devices"] = 1
-        elif not one_device or rest.get("num_nodes", 1) != 1:
-            raise KernwerkError("Kernwerk trains on one device. Use trainer.devices=1 trainer.num_nodes=1.")
+        devices = Devices.of({key: rest.pop(key) for key in _PLACE & rest.keys()})
+        strategy = rest.pop("strategy", "auto")
+        if not str(strategy).startswith(("auto", "ddp")):
+            raise KernwerkError(f"Kernwerk has no trainer.strategy={strategy}. Give only trainer.devices.")
         for key in rest.keys() & _FIXED.keys():
             if rest.pop(key) != _FIXED[key]:
                 raise KernwerkError(f"trainer.{key} is set by Kernwerk. Leave it out.")
-        return cls(limits[0], limits[1], torch.float64 if precision.startswith("64") else torch.float32, rest)
+        dtype = torch.float64 if precision.startswith("64") else torch.float32
+        return cls(limits[0], limits[1], dtype, devices, rest)
 
     def trainer(self, max_epochs: int, max_steps: int) -> "Trainer":
+        """One for each rank, on its device. The ranks are Kernwerk's, so it must detect no cluster."""
         from pytorch_lightning import Trainer
+        from pytorch_lightning.plugins.environments import LightningEnvironment
         from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
         for key in self.rest:
             check_choice("trainer key", key, inspect.signature(Trainer).parameters)
+        device = self.devices.own
         try:
-            return Trainer(max_epochs=max_epochs, max_steps=max_steps, **self.rest, **_FIXED)
+            return Trainer(
+                accelerator=device.type,
+                devices=1 if device.type == "cpu" else [device.index],
+                plugins=[LightningEnvironment()],
+                max_epochs=max_epochs,
+                max_steps=max_steps,
+                **self.rest,
+                **_FIXED,
+            )
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise KernwerkError(f"Lightning refused the trainer keys: {error}") from error
 

@@ -1,7 +1,7 @@
 """From a data set in its own units to the tensors that a solver sees."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -11,6 +11,7 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Data, Shape, Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.solver import Solver
+from kernwerk._ranks import Ranks
 from kernwerk._registry import components
 from kernwerk._scaling import Scaler
 
@@ -66,6 +67,16 @@ def prepare(data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: in
         Scaler.identity() if data.shape.classification else Scaler.of(train.targets),
         dtype,
     )
+
+
+def agreed(data: Prepared, ranks: Ranks) -> Prepared:
+    """With the first rank's scalers, once it is clear that all ranks have read the same rows."""
+    if ranks.count == 1:
+        return data
+    if len(set(ranks.collect((data.fingerprint, *map(len, data.splits.values()))))) > 1:
+        raise KernwerkError("The ranks have read different data. Give every node the same files.")
+    inputs, targets = ranks.first((data.inputs, data.targets))
+    return replace(data, inputs=inputs, targets=targets)
 
 
 def _check(name: str, split: Split, shape: Shape) -> None:

@@ -14,14 +14,14 @@ from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Result, Run, Task
-from kernwerk._predictor import Predictor, cast_model, describe_preprocessing, outputs_of
+from kernwerk._predictor import Predictor, cast_model, describe_preprocessing, shared_outputs
 from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk._training import summary
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.evaluation import evaluate
 from kernwerk._training.monitor import offset_for
 from kernwerk._training.options import TrainerOptions
-from kernwerk._training.preparation import Prepared, prepare
+from kernwerk._training.preparation import Prepared, agreed, prepare
 from kernwerk.report import Note
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 class Train(Task):
     """Fit a model, and measure it on source and target rows."""
+
+    divisible = True
 
     def __init__(
         self, data: Dataset, model: ModelFactory, loss: Loss, solver: Solver, trainer: dict[str, Any]
@@ -40,8 +42,8 @@ class Train(Task):
 
     def run(self, run: Run) -> Result:
         data = self._dataset.load(run.seed)
-        prepared = prepare(data, self._loss, self._solver, self._options.dtype, run.seed)
-        earlier = _earlier_state(run, prepared)
+        prepared = agreed(prepare(data, self._loss, self._solver, self._options.dtype, run.seed), run.ranks)
+        earlier = run.ranks.first(_earlier_state(run, prepared) if run.ranks.index == 0 else None)
         torch.manual_seed(run.seed)
         model = cast_model(self._factory(data.shape), prepared.dtype)
         loss = self._loss.double() if prepared.dtype == torch.float64 else self._loss
@@ -49,10 +51,13 @@ class Train(Task):
         from kernwerk._training.module import Training  # Lightning takes seconds, so all checks come first.
 
         training = Training(prepared, model, loss, self._solver, self._options, run)
-        training.fit(earlier, save=lambda: _save(training, prepared, run))
+        training.fit(earlier, save=lambda: _save(training, prepared, run, finished=False))
         figures = {f"solver/{name}": value for name, value in self._solver.finish().items()}
-        predictor = Predictor(_save(training, prepared, run))
-        metrics = {**evaluate(predictor, prepared.splits), "solver/steps": training.steps, **figures}
+        predictor = Predictor(_save(training, prepared, run, finished=True))
+        metrics = evaluate(predictor, prepared.splits, run.ranks) | {
+            "solver/steps": training.steps,
+            **figures,
+        }
         if training.monitor.best is not None:
             metrics["solver/best_epoch"] = training.monitor.best["epoch"]
         _warn_if_poor(metrics, prepared)
@@ -71,14 +76,14 @@ class Train(Task):
         )
 
 
-def _save(training: Training, data: Prepared, run: Run) -> dict[str, Any]:
+def _save(training: Training, data: Prepared, run: Run, finished: bool) -> dict[str, Any]:
     """Store the best model so far, ready to predict, beside the state that training goes on from."""
     problem, best = training.problem, training.monitor.best
     model = problem.model
     if best is not None:
         model = deepcopy(model)
         restore(model, best["model"])
-    outputs = outputs_of(model, problem.train.inputs)
+    outputs = shared_outputs(model, problem.train.inputs, run.ranks)
     content = {
         **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype),
         "config": run.config,
@@ -87,11 +92,13 @@ def _save(training: Training, data: Prepared, run: Run) -> dict[str, Any]:
         "offset": offset_for(problem, outputs, problem.train.targets).value.cpu(),
         "mean_output": outputs.double().mean(0).cpu(),
         "fingerprint": data.fingerprint,
+        "finished": finished,
         "training": training.state(),
     }
-    write_checkpoint(run.folder / CHECKPOINT, content)
-    for name in (METRICS, REPORT, CONFIG):  # They describe the checkpoint that was just replaced.
-        (run.folder / name).unlink(missing_ok=True)
+    if run.ranks.index == 0:
+        for name in (METRICS, REPORT, CONFIG):  # First, so that they never describe another checkpoint.
+            (run.folder / name).unlink(missing_ok=True)
+        write_checkpoint(run.folder / CHECKPOINT, content)
     return content
 
 

@@ -2,13 +2,14 @@ from typing import Annotated
 
 from torch import Tensor
 
-from kernwerk import Kernel, Loss, align
+from kernwerk import Kernel, KernwerkError, Loss, Ranks, align
 from kernwerk_plugins.hsic._statistic import MIN_ROWS, Estimator, as_rows, check_settings, estimate
 from kernwerk_plugins.kernels import RBF
 
 # HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained model sits
 # near that peak, and descent often runs off on the wrong side.
 _RESIDUAL_FACTOR = 2.0
+_ALONE = Ranks()
 
 
 class HSICLoss(Loss):
@@ -18,10 +19,14 @@ class HSICLoss(Loss):
     kernels are RBFs: with the median bandwidth on the inputs, and twice that on the residuals. Such
     bandwidths are fitted on the first batch, or in `fit`, and kept in `state_dict`. With integer class
     labels the residuals are one-hot targets minus the scores.
+
+    In your own DDP loop, pass `ranks=Ranks.current()` and give each rank its own rows. The value is then
+    that of all ranks' rows together, and DDP's averaged gradient is that of one process.
     """
 
     spans_batch = True
     offset_free = True
+    _row_ranks = _tile_ranks = _ALONE
 
     def __init__(
         self,
@@ -30,8 +35,12 @@ class HSICLoss(Loss):
             Kernel | None, {"_name_": "rbf", "median_factor": _RESIDUAL_FACTOR}
         ] = None,
         estimator: Estimator = "biased",
+        *,
+        ranks: Ranks = _ALONE,
     ) -> None:
         super().__init__()
+        #: The ranks over which the rows are spread, and those among which the tiles are divided.
+        self._row_ranks = self._tile_ranks = ranks
         if residual_kernel is None:
             residual_kernel = RBF(median_factor=_RESIDUAL_FACTOR)
         self.input_kernel, self.residual_kernel = check_settings(input_kernel, residual_kernel, estimator)
@@ -39,13 +48,21 @@ class HSICLoss(Loss):
         self.min_batch_size = MIN_ROWS[estimator]
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
-        prediction, target = align(prediction, target)
-        kernels = self.input_kernel, self.residual_kernel
-        return estimate(
-            inputs, target - prediction, *kernels, self.estimator, ("the inputs", "the residuals")
-        )
+        kernels, names = (self.input_kernel, self.residual_kernel), ("the inputs", "the residuals")
+        rows = self._inputs_and_residuals(prediction, target, inputs)
+        return estimate(*rows, *kernels, self.estimator, names, self._tile_ranks)
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
-        prediction, target = align(prediction, target)
+        inputs, residuals = self._inputs_and_residuals(prediction, target, inputs)
         self.input_kernel.fit(as_rows(inputs))
-        self.residual_kernel.fit(target - prediction)
+        self.residual_kernel.fit(residuals)
+
+    def divide_among(self, ranks: Ranks) -> None:
+        self._row_ranks, self._tile_ranks = _ALONE, ranks
+
+    def _inputs_and_residuals(self, *batch: Tensor) -> tuple[Tensor, Tensor]:
+        if self._row_ranks.count > 1 and len(set(map(len, batch))) > 1:  # Gathering could hide this.
+            raise KernwerkError(f"HSIC needs paired rows, but this rank has {[*map(len, batch)]} of each.")
+        prediction, target, inputs = map(self._row_ranks.gather, batch)
+        prediction, target = align(prediction, target)
+        return inputs, target - prediction

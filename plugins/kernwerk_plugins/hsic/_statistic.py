@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, KernwerkWarning, check_choice
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, Ranks, check_choice
 from kernwerk_plugins.hsic._grams import GaussianGram, Gram, RecomputedGram
 from kernwerk_plugins.hsic._outcome import Contrast, Outcome
 from kernwerk_plugins.hsic._small import small_gaussian
@@ -40,7 +40,7 @@ def hsic(
     0.0031
     """
     x_kernel, y_kernel = check_settings(x_kernel, y_kernel, estimator)
-    return estimate(x, y, x_kernel, y_kernel, estimator, names=("x", "y"))
+    return estimate(x, y, x_kernel, y_kernel, estimator, ("x", "y"), Ranks())
 
 
 def check_settings(first: Kernel | None, second: Kernel | None, estimator: str) -> tuple[Kernel, Kernel]:
@@ -56,9 +56,15 @@ def check_settings(first: Kernel | None, second: Kernel | None, estimator: str) 
 
 
 def estimate(
-    x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, estimator: str, names: tuple[str, str]
+    x: Tensor,
+    y: Tensor,
+    x_kernel: Kernel,
+    y_kernel: Kernel,
+    estimator: str,
+    names: tuple[str, str],
+    ranks: Ranks,
 ) -> Tensor:
-    """`hsic`, with what to call the two arguments in messages."""
+    """`hsic`, with what to call the two arguments in messages. All `ranks` have the same rows."""
     x, y = as_rows(x), as_rows(y)
     m = len(x)
     if len(y) != m:
@@ -74,7 +80,7 @@ def estimate(
     unbiased, device = estimator == "unbiased", x.device.type
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         outcome = _compute(
-            (x.double(), y.double()), (x_kernel.fit(x), y_kernel.fit(y)), unbiased, dtype, names
+            (x.double(), y.double()), (x_kernel.fit(x), y_kernel.fit(y)), unbiased, dtype, names, ranks
         )
     if not math.isfinite(outcome.total):
         raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
@@ -89,6 +95,7 @@ def _compute(
     unbiased: bool,
     dtype: torch.dtype,
     names: tuple[str, str],
+    ranks: Ranks,
 ) -> Outcome:
     """The one place that chooses a path."""
     u, v = (kernel.gaussian_features(x) for kernel, x in zip(kernels, rows, strict=True))
@@ -99,7 +106,7 @@ def _compute(
         RecomputedGram(kernel, x, name) if features is None else GaussianGram(features, dtype, name)
         for x, kernel, features, name in zip(rows, kernels, (u, v), names, strict=True)
     ]
-    return tiled(grams[0], grams[1], unbiased)
+    return tiled(grams[0], grams[1], unbiased, ranks)
 
 
 def as_rows(x: Tensor) -> Tensor:

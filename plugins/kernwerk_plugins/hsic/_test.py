@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, Ranks, Scaler, check_choice
 from kernwerk_plugins.hsic._statistic import as_rows, check_settings, estimate
 
 _LEAST_ROWS = 6
@@ -66,7 +66,7 @@ def hsic_test(
         raise KernwerkError(
             f"The {name} null holds whole Gram matrices. Give at most {_MOST_DENSE_ROWS:,} rows."
         )
-    statistic = estimate(x, y, x_kernel, y_kernel, "biased", ("x", "y")).item()
+    statistic = estimate(x, y, x_kernel, y_kernel, "biased", ("x", "y"), Ranks()).item()
     if name == "gamma":
         _warn_if_rare(x, y)
         return HSICTestResult(statistic, _gamma_tail(statistic, (x, x_kernel), (y, y_kernel)), name)

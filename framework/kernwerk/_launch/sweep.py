@@ -1,0 +1,110 @@
+"""A sweep: its jobs, which may run in other processes, and its end."""
+
+import hashlib
+import math
+import os
+import sys
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from kernwerk._config.composition import settle
+from kernwerk._errors import KernwerkError
+from kernwerk._launch import overview
+from kernwerk._launch.group import launcher_group
+from kernwerk._launch.job import run_job
+from kernwerk._launch.ledger import RECORD, Job, claim, identity_of, jobs_in
+from kernwerk._ranks import Ranks
+from kernwerk._runs import terminal
+from kernwerk._runs.folder import CHECKPOINT, holds_run, refuse_if_taken
+
+
+@dataclass(frozen=True)
+class Sweep:
+    task: str
+    folder: Path
+    objective: overview.Objective
+    launch: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def check_folder(self, reuse: bool) -> None:
+        """Jobs that left no record cannot be told apart, and a single run is no sweep."""
+        refuse_if_taken(self.folder, reuse)
+        for folder in self.folder.glob("[0-9]*"):
+            refuse_if_taken(folder, reuse or (folder / RECORD).exists())
+
+    def job(self, composed: DictConfig) -> float:
+        """Run Hydra's present job. A sweeper gets its objective, or NaN if it has none."""
+        state = HydraConfig.get()
+        overrides = [text for text in state.overrides.task if not text.startswith("out=")]
+        label = f"Job {state.job.num}"
+        job = Job(Path(state.runtime.output_dir), " ".join(overrides), overrides, self.launch)
+        with terminal.short_warnings(), patch.dict(os.environ, _submitit_variables()):
+            leads, claimed = os.environ.get("RANK", "0") == "0", False
+            try:
+                config = settle(self.task, composed, overrides)
+                with launcher_group(config) as ranks:
+                    job, again = ranks.first(self._claim(job, config) if leads else None)
+                    claimed = True
+                    self._run(job, again, config, ranks, label)
+            except Exception as error:  # The other jobs go on.
+                job = job if claimed or not leads else claim(self.folder, job, reuse=False)[0]
+                job = replace(job, error=terminal.one_line(error))
+                if leads:
+                    job.save()
+                print(f"{label} failed: {job.error}", file=sys.stderr, flush=True)
+        value = self.objective.value(job.metrics or {})
+        return math.nan if value is None else value
+
+    def _claim(self, job: Job, config: dict[str, Any]) -> tuple[Job, bool]:
+        wanted = replace(job, identity=identity_of(config))
+        job, again = claim(self.folder, wanted, config["resume"] or config["overwrite"])
+        job.save()
+        return job, again
+
+    def _run(self, job: Job, again: bool, config: dict[str, Any], ranks: Ranks, label: str) -> None:
+        again = again and not config["overwrite"]
+        skip = ranks.first(again and job.metrics is not None)
+        if ranks.index == 0:
+            remark = f" (finished before, in {job.folder}; skipped)" if skip else ""
+            print(f"{label}: {' '.join(job.overrides)}{remark}", flush=True)
+        if skip:
+            return
+        config["out"] = str(job.folder)
+        if ranks.first(again and holds_run(job.folder)):
+            config["resume" if ranks.first((job.folder / CHECKPOINT).exists()) else "overwrite"] = True
+        if config["logger"].get("group", "") is None:
+            place = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:6]
+            config["logger"]["group"] = f"{self.folder.name}-{place}"
+        run_job(config, ranks)
+
+    def conclude(self) -> None:
+        """Show and store the table. It is an error if any job of this launch has not finished."""
+        for folder in self.folder.glob("[0-9]*"):
+            with suppress(OSError):  # Hydra made one for each job, also for those that live elsewhere.
+                folder.rmdir()
+        jobs = list(jobs_in(self.folder))
+        if jobs:
+            overview.publish(jobs, self.folder, self.objective)
+        ours = [job for job in jobs if job.launch == self.launch]
+        if failed := [job for job in ours if job.metrics is None]:
+            raise KernwerkError(
+                f"{len(failed)} of {len(ours)} jobs failed. The first, in {failed[0].folder}: "
+                f"{failed[0].error or 'its process was lost. Repeat the sweep to go on.'}"
+            )
+
+
+def _submitit_variables() -> dict[str, str]:
+    """torchrun's variables, where submitit has started several tasks for this job."""
+    if "SUBMITIT_EXECUTOR" not in os.environ:
+        return {}
+    from submitit.helpers import TorchDistributedEnvironment
+
+    place = TorchDistributedEnvironment()
+    names = ("master_addr", "master_port", "rank", "world_size", "local_rank", "local_world_size")
+    return {name.upper(): str(getattr(place, name)) for name in names} if place.world_size > 1 else {}

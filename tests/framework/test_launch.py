@@ -1,0 +1,182 @@
+"""Whole jobs as real processes: Kernwerk's own launcher, torchrun, and deaths."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from kernwerk import KernwerkWarning, load
+from reference.wandb_log import read_run
+
+TABLE = "data=table data.path=train.csv data.test_path=shifted.csv data.target=y data.drop=kind"
+SHORT = f"{TABLE} model.width=16 model.dropout=0 trainer.max_epochs=4"
+LONG = f"{TABLE} model.width=16 solver.patience=null"
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
+
+
+@contextmanager
+def started(command):
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(
+        [sys.executable, "-m", *command.split()], env=environment, text=True, **pipes
+    ) as job:
+        try:
+            yield job
+        finally:
+            job.kill()
+
+
+def output_of(job, code=0):
+    output = job.communicate(timeout=200)[0]
+    assert job.returncode == code, output
+    return output
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def workers_of(job):
+    return [int(pid) for pid in Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def wandb_runs(folder):
+    return [read_run(log) for log in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb"))]
+
+
+def steps_in(folder):
+    return torch.load(f"{folder}/model.ckpt")["training"]["steps"]
+
+
+def test_a_sweep_of_two_device_jobs_leaves_a_folder_and_a_wandb_run_for_each(kernwerk, table):
+    with started(f"kernwerk -m {SHORT} loss=hsic,mse trainer.devices=2 logger=wandb out=s") as job:
+        assert output_of(job).count("Run folder") == 2
+    assert sorted(path.name for path in Path("s").iterdir() if path.is_dir()) == ["0", "1"]
+    groups = set()
+    for number, loss in enumerate(["hsic", "mse"]):
+        (run,) = wandb_runs(f"s/{number}")
+        assert (run["config"]["loss"], run["config"]["trainer.devices"], run["exit_code"]) == (loss, 2, 0)
+        assert [row["epoch"] for row in run["history"] if "epoch" in row] == [1, 2, 3, 4]
+        alone = kernwerk(SHORT, f"loss={loss}").metrics["target/mse"]
+        assert run["summary"]["target/mse"] == pytest.approx(alone, rel=1e-3)
+        groups.add(run["group"])
+    (group,) = groups
+    assert group.startswith("s-")
+
+
+def test_a_killed_run_resumes_to_the_same_result_in_the_same_wandb_run(kernwerk, table):
+    with started(f"kernwerk {LONG} trainer.max_steps=1000000 logger=wandb out=cut") as job:
+        wait_until(Path("cut/model.ckpt").exists)
+        assert "Another run is writing" in kernwerk(LONG, "resume=true", out="cut").error
+        job.kill()
+    with pytest.warns(KernwerkWarning, match="had not finished"):
+        assert np.isfinite(load("cut").predict(table[1])).all()
+    limit = f"trainer.max_steps={steps_in('cut') + 50}"
+    with started(f"kernwerk {LONG} {limit} logger=wandb out=cut resume=true") as job:
+        whole = kernwerk(LONG, limit).metrics
+        output_of(job)
+    assert json.loads(Path("cut/metrics.json").read_text()) == whole
+    first, second = (log.name for log in Path("cut").glob("wandb/offline-run-*/*.wandb"))
+    assert first == second  # The name holds the run's id.
+
+
+def test_a_dead_rank_ends_the_job_which_then_resumes_on_one_device(kernwerk, table):
+    settings = f"{LONG} model.dropout=0 trainer.precision=64"
+    with started(f"kernwerk {settings} trainer.max_steps=1000000 trainer.devices=2 out=cut") as job:
+        wait_until(Path("cut/model.ckpt").exists)
+        workers = workers_of(job)
+        os.kill(workers[1], signal.SIGKILL)
+        output = output_of(job, code=1)
+    assert "error: Rank 1 was killed" in output
+    assert "Traceback" not in output
+    assert not any(map(is_running, workers))
+    limit = f"trainer.max_steps={steps_in('cut') + 20}"
+    resumed = kernwerk(settings, limit, "resume=true", out="cut").metrics
+    assert resumed == pytest.approx(kernwerk(settings, limit).metrics, rel=1e-5, abs=1e-8)
+
+
+def test_ranks_do_not_outlive_their_job(table):
+    with started(f"kernwerk {LONG} trainer.max_steps=1000000 trainer.devices=2 out=cut") as job:
+        wait_until(lambda: len(workers_of(job)) == 2)
+        workers = workers_of(job)
+        job.kill()
+    wait_until(lambda: not any(map(is_running, workers)))
+
+
+def test_a_refusal_by_the_first_rank_is_one_line(kernwerk, table):
+    Path("taken").mkdir()
+    Path("taken/metrics.json").write_text("{}")
+    assert "already holds a run" in kernwerk(SHORT, "trainer.devices=2", out="taken").error
+
+
+@contextmanager
+def two_nodes(first, second):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = f"torch.distributed.run --nnodes=2 --master-addr=127.0.0.1 --master-port={port}"
+    with (
+        started(f"{launcher} --node-rank=0 -m kernwerk {first}") as one,
+        started(f"{launcher} --node-rank=1 -m kernwerk {second}") as other,
+    ):
+        yield one, other
+
+
+def test_two_torchrun_launchers_share_one_folder_and_one_wandb_run(kernwerk, table):
+    with two_nodes(*[f"{SHORT} logger=wandb"] * 2) as nodes:
+        assert [output_of(node).count("Run folder") for node in nodes] == [1, 0]
+    (folder,) = Path("runs").iterdir()
+    (run,) = wandb_runs(folder)
+    assert run["config"]["trainer.num_nodes"] == 2
+    one, two = (load(each).predict(table[1]) for each in (kernwerk(SHORT).folder, folder))
+    assert np.abs(one - two).max() < 1e-3 * one.std()
+
+
+def test_launchers_with_different_overrides_are_refused(table):
+    with two_nodes(f"{SHORT} seed=1", f"{SHORT} seed=2") as nodes:
+        assert all("Rank 0 has seed=1, but rank 1 has 2" in output_of(node, code=1) for node in nodes)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    ["joblib hydra.launcher.n_jobs=2", "slurm_local trainer.devices=2"],
+    ids=["joblib", "submitit"],
+)
+def test_a_launcher_runs_the_jobs_and_a_failure_stops_no_other(launcher, kernwerk, table):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    with started(f"kernwerk -m {SHORT} solver.lr=-1,0.01 hydra/launcher={launcher} out=s") as job:
+        alone = kernwerk(SHORT, "solver.lr=0.01").metrics
+        assert "1 of 2 jobs failed" in output_of(job, code=1)
+    assert json.loads(Path("s/1/metrics.json").read_text()) == pytest.approx(alone, rel=1e-3, abs=1e-4)
+
+
+def test_the_slurm_config_follows_the_trainer_keys(kernwerk):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    from kernwerk._config.composition import compose
+
+    kernwerk("--cfg job")
+    overrides = ["hydra/launcher=slurm", "trainer.devices=4", "trainer.num_nodes=2"]
+    launcher = compose("task_train", overrides, with_hydra=True).hydra.launcher
+    assert (launcher.nodes, launcher.tasks_per_node) == (2, 4)
