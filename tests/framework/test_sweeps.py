@@ -48,17 +48,17 @@ def test_a_grown_sweep_runs_only_its_new_jobs(kernwerk, table):
     kernwerk(RIDGE, "solver.alpha=1,2", out="s")
     before = stamps("s")
     finished = kernwerk(RIDGE, "solver.alpha=0,1,2", out="s")
-    assert (finished.code, finished.out.count("skipped")) == (0, 2)
+    assert (finished.code, finished.out.count("; skipped")) == (0, 2)
     assert stamps("s") == {**before, "2": stamps("s")["2"]}
     assert pd.read_csv("s/sweep.csv")["solver.alpha"].tolist() == [1, 2, 0]
-    assert "skipped" not in kernwerk(RIDGE, "solver.alpha=1,2 overwrite=true", out="s").out
+    assert "; skipped" not in kernwerk(RIDGE, "solver.alpha=1,2 overwrite=true", out="s").out
     assert len(stamps("s")) == 3
 
 
 def test_a_job_is_not_skipped_once_its_file_has_changed(kernwerk, table):
     kernwerk(RIDGE, out="s")
     table[0][:200].to_csv("train.csv", index=False)
-    assert "skipped" not in kernwerk(RIDGE, out="s").out
+    assert "; skipped" not in kernwerk(RIDGE, out="s").out
     assert pd.read_csv("s/sweep.csv")["train/rows"].tolist() == [216, 144]
 
 

@@ -47,7 +47,8 @@ class Objective:
         return metric.endswith(("accuracy", "gain")) if self.goal == "auto" else self.goal == "maximize"
 
 
-def publish(jobs: Sequence[Job], folder: Path, objective: Objective) -> None:
+def publish(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str) -> None:
+    """The file has every job in the folder. The terminal, and the choice of the best, have this launch's."""
     import pandas as pd
 
     results = [job.metrics for job in jobs]
@@ -65,6 +66,8 @@ def publish(jobs: Sequence[Job], folder: Path, objective: Objective) -> None:
         for job, given, metrics in zip(jobs, settings, results, strict=True)
     ]
     write_csv(pd.DataFrame(rows, dtype=object), folder / TABLE)
+    rows = [row for row, job in zip(rows, jobs, strict=True) if job.launch == launch]
+    names = [name for name in names if any(row[name] is not None for row in rows)]
     metric = objective.metric(dict.fromkeys(names))
     varied = [key for key in keys if any(row[key] != rows[0][key] for row in rows)]
     columns = ["job", *varied, "status", *_headlines(names, metric)]

@@ -89,9 +89,9 @@ class Sweep:
             with suppress(OSError):  # Hydra made one for each job, also for those that live elsewhere.
                 folder.rmdir()
         jobs = list(jobs_in(self.folder))
-        if jobs:
-            overview.publish(jobs, self.folder, self.objective)
         ours = [job for job in jobs if job.launch == self.launch]
+        if ours:
+            overview.publish(jobs, self.folder, self.objective, self.launch)
         if failed := [job for job in ours if job.metrics is None]:
             raise KernwerkError(
                 f"{len(failed)} of {len(ours)} jobs failed. The first, in {failed[0].folder}: "
