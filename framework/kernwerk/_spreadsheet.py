@@ -21,7 +21,8 @@ def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
             cells = frame.iloc[:, position].astype(object)
             safe.isetitem(position, cells.mask(cells.map(_is_formula).astype(bool), "'" + cells.map(str)))
     with replacing(Path(path).expanduser()) as partial:
-        safe.to_csv(partial, index=False)
+        # With another line end, a cell that holds a carriage return would not be quoted.
+        safe.to_csv(partial, index=False, lineterminator="\r\n")
 
 
 def _is_formula(cell: Any) -> bool:

@@ -166,10 +166,11 @@ def test_launchers_with_different_overrides_are_refused(table):
 )
 def test_a_launcher_runs_the_jobs_and_a_failure_stops_no_other(launcher, kernwerk, table):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
-    with started(f"kernwerk -m {SHORT} solver.lr=-1,0.01 hydra/launcher={launcher} out=s") as job:
-        alone = kernwerk(SHORT, "solver.lr=0.01").metrics
+    with started(f"kernwerk -m {SHORT} solver.lr=-1,0.003 hydra/launcher={launcher} out=s") as job:
+        alone = kernwerk(SHORT, "solver.lr=0.003")
         assert "1 of 2 jobs failed" in output_of(job, code=1)
-    assert json.loads(Path("s/1/metrics.json").read_text()) == pytest.approx(alone, rel=1e-3, abs=1e-4)
+    one, two = (load(folder).predict(table[1]) for folder in (alone.folder, "s/1"))
+    assert np.abs(one - two).max() < 1e-3 * one.std()
 
 
 def test_the_slurm_config_follows_the_trainer_keys(kernwerk):
