@@ -6,3 +6,7 @@ name: null
 tags: []
 # auto follows WANDB_MODE, and is otherwise online with a login and offline without.
 mode: auto
+# Upload the task's own files, such as model.ckpt, as an artifact.
+checkpoint: false
+# Seconds to wait for wandb's server, at the start of a run and again at its end.
+timeout: 20

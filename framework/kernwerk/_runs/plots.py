@@ -1,4 +1,4 @@
-"""Draws a report's blocks as SVG."""
+"""Draws a report's blocks as SVG or PNG."""
 
 import io
 import warnings
@@ -26,12 +26,22 @@ _STYLE: dict[Any, Any] = {
 _CURVE = [Path.MOVETO, Path.CURVE3, Path.CURVE3]
 _MOST_LABELS = 40
 _LONGEST_LABEL = 40
+_MOST_PIXELS = 8000  # Along the longer side.
 
 
 def svg(block: Lines | Bars | HeatMap | Graph) -> str:
+    text = _drawn(block, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])).decode()
+    return text[text.index("<svg") :]
+
+
+def png(block: Lines | Bars | HeatMap | Graph) -> bytes:
+    return _drawn(block, format="png")
+
+
+def _drawn(block: Lines | Bars | HeatMap | Graph, **file_options: Any) -> bytes:
     # Ids must differ between the figures of a page, and be the same from run to run.
     with matplotlib.rc_context({**_STYLE, "svg.hashsalt": block.title}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, in its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser draws SVG text in its own fonts.
         figure = Figure(figsize=(5.6, 3.2), layout="constrained")
         axes = figure.subplots()
         match block:
@@ -48,12 +58,12 @@ def svg(block: Lines | Bars | HeatMap | Graph) -> str:
             case Graph():
                 figure.set_layout_engine("none")
                 _ring(figure, axes, block)
-        text = io.StringIO()
+        if file_options["format"] == "png":
+            file_options["dpi"] = min(150, _MOST_PIXELS / max(figure.get_size_inches()))
+        content = io.BytesIO()
         box = "tight" if isinstance(block, Graph) else None  # Labels stand outside of the ring.
-        figure.savefig(
-            text, format="svg", bbox_inches=box, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
-    return text.getvalue()[text.getvalue().index("<svg") :]
+        figure.savefig(content, bbox_inches=box, **file_options)
+    return content.getvalue()
 
 
 def _lines(axes: Axes, block: Lines) -> None:

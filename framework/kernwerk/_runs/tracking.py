@@ -1,69 +1,65 @@
 """Sends a run to wandb, if the config asks for that."""
 
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kernwerk._config.components import NAME, flatten
-from kernwerk._errors import KernwerkWarning, check_choice
+from kernwerk._config.components import NAME
+from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._interfaces.task import Result
+from kernwerk._runs.wandb_run import content, identity
+from kernwerk._runs.wandb_run.journal import Journal
+from kernwerk._runs.wandb_run.options import Options
 
 
 class Tracker:
-    def __init__(self, run: Any = None) -> None:
-        self._run = run
+    def __init__(self, journal: Journal | None = None, upload_from: Path | None = None) -> None:
+        self._journal, self._upload_from = journal, upload_from
 
     def log(self, figures: Mapping[str, float], step: int) -> None:
-        if self._run is not None:
-            self._run.log(dict(figures), step=step)
+        if self._journal is not None:
+            # wandb drops rows whose own step goes back, as it does after a kill. A column may go back.
+            self._journal.write("log", {"step": step, **figures})
 
     def summarise(self, result: Result) -> None:
-        if self._run is not None:
-            self._run.summary.update(dict(result.metrics))
+        if self._journal is None:
+            return
+        self._journal.write("summary", result.metrics)
+        self._journal.write("report", content.report(result))
+        if self._upload_from is not None:
+            self._journal.write("artifact", content.artifact(self._upload_from))
 
 
 @contextmanager
 def tracking(config: dict[str, Any], folder: Path) -> Iterator[Tracker]:
-    options = dict(config["logger"])
-    name = options.pop(NAME)
-    check_choice("logger", name, ["none", "wandb"])
-    if name == "none":
-        yield Tracker()
+    check_choice("logger", config["logger"][NAME], ["none", "wandb"])
+    options = Options.checked(config["logger"]) if config["logger"][NAME] == "wandb" else None
+    if options is None and os.environ.get("WANDB_SWEEP_ID"):
+        message = "This job reports nothing to its wandb sweep. Add logger=wandb to the sweep's command."
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    if options is None or options.mode == "disabled":
+        with identity.recorded(None, folder, config["resume"]):
+            yield Tracker()
         return
-    # Flat keys, because under `wandb agent` a swept `loss` would displace a nested one.
-    run = _start(options, flatten(config), folder)
-    exit_code = 1
-    try:
-        yield Tracker(run)
-        exit_code = 0
-    finally:
-        run.finish(exit_code=exit_code)  # Without this, the jobs of a sweep merge into one run.
+    run_id, resumed = identity.choose(folder, config["resume"])
+    with identity.recorded(run_id, folder, config["resume"]):
+        journal = Journal(folder, content.start(config, options, folder, run_id, resumed))
+        if not resumed:
+            journal.open()
+        try:
+            yield Tracker(journal, folder if options.checkpoint else None)
+        except BaseException as error:
+            # A refused resume=true must not mark the run that it did not touch as failed.
+            if journal.is_open or not isinstance(error, KernwerkError):
+                journal.close(_exit_code(error))
+            raise
+        journal.close(0)
 
 
-def _start(options: dict[str, Any], config: dict[str, Any], folder: Path) -> Any:
-    import wandb
-
-    mode = options.pop("mode")
-    check_choice("logger.mode", mode, ["auto", "online", "offline", "disabled"])
-    tags = options.pop("tags") or []
-    given = {key: str(value) for key, value in options.items() if value is not None}
-    for key in given:
-        check_choice("logger setting", key, ["project", "entity", "group", "name", "notes", "job_type"])
-    tags = [str(tag) for tag in (tags if isinstance(tags, list) else [tags])]
-    arguments: dict[str, Any] = {**given, "tags": tags or None, "config": config, "dir": folder}
-    arguments["settings"] = wandb.Settings(console="off", quiet=True)
-    if mode == "auto":
-        mode = wandb.setup().settings.mode  # What WANDB_MODE or `wandb offline` asked for.
-    if mode in ("offline", "dryrun", "disabled"):
-        return wandb.init(mode=mode, **arguments)
-    try:
-        if wandb.login(prompt=False, verify=False):
-            return wandb.init(mode=mode, **arguments)
-        reason = "There is no wandb login"
-    except wandb.Error as error:
-        reason = f"wandb could not start online ({str(error).splitlines()[0]})"
-    message = f"{reason}, so this run is logged offline. Upload it later with `wandb sync`."
-    warnings.warn(message, KernwerkWarning, stacklevel=2)
-    return wandb.init(mode="offline", **arguments)
+def _exit_code(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return error.code or 0
+    return 130 if isinstance(error, KeyboardInterrupt) else 1

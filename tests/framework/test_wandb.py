@@ -1,0 +1,304 @@
+"""Offline runs are read back from their files. Online runs go to a mock of wandb's server on loopback."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+from kernwerk import KernwerkError, Result
+from kernwerk._runs.tracking import tracking
+from kernwerk.report import Bars, Graph, HeatMap, Lines, Note, Table
+from reference.wandb_log import read_runs
+from reference.wandb_server import Server
+
+SWEEPS = Path(__file__).parents[2] / "scripts/sweeps"
+TINY = "data=synthetic data.n=64 data.features=3 data.test_rows=16 model=linear loss=mse trainer.max_epochs=2"
+RESULT = Result("A title", {"validation/mse": 1.5}, Table("Results", ["mse"], [[1.5]]))
+
+
+@pytest.fixture
+def server(monkeypatch):
+    server = Server()
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def cautions():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
+
+
+@contextmanager
+def job(folder, resume=False, **logger):
+    folder.mkdir(parents=True, exist_ok=True)
+    logger = {"_name_": "wandb", "project": "kernwerk", "mode": "offline", **logger}
+    with tracking({"_name_": "mine", "resume": resume, "logger": logger}, folder) as tracker:
+        yield tracker
+
+
+def finish(tracker, *steps):
+    for step in steps:
+        tracker.log({"error": 1 / step}, step)
+    tracker.summarise(RESULT)
+
+
+def steps(history):
+    return [row["step"] for row in history if "error" in row]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def wandb_command(*words):
+    command = [sys.executable, "-m", "wandb", *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def stored_id(folder):
+    return (folder / "wandb/run-id.txt").read_text().strip()
+
+
+def panels(run):
+    """The file of each table and figure."""
+    paths = {key: path for key, path in run["history"][-1].items() if key.endswith(".path")}
+    return {key.removesuffix(".path"): run["folder"] / "files" / path for key, path in paths.items()}
+
+
+def test_a_refused_run_is_failed_and_its_correction_is_a_new_complete_run(kernwerk):
+    options = "logger=wandb logger.mode=offline logger.checkpoint=true"
+    assert "absent.csv" in kernwerk("data=table data.path=absent.csv data.target=y", options, out="a").error
+    finished = kernwerk(TINY, options, out="a")
+    refused, run = read_runs(finished.folder)
+    assert (refused["exit_code"], run["exit_code"]) == (1, 0)
+    assert refused["id"] != run["id"] == stored_id(finished.folder)
+    assert (run["name"], run["job_type"]) == ("synthetic-linear-mse a", "train")
+    assert (run["config"]["loss"], run["config"]["solver.lr"]) == ("mse", 0.001)
+    assert finished.metrics.items() <= run["summary"].items()
+    assert {"report/results", "report/learning_curve_objective"} <= panels(run).keys()
+    files = run["artifacts"][f"model-{run['id']}"]["files"]
+    assert Path(files["model.ckpt"]).read_bytes() == (finished.folder / "model.ckpt").read_bytes()
+
+    # Neither refusal may touch the finished run.
+    assert "had solver.lr" in kernwerk(TINY, options, "resume=true solver.lr=1", out="a").error
+    assert kernwerk("data=table data.path=absent.csv data.target=y overwrite=true", out="a").error
+    assert (len(read_runs(finished.folder)), stored_id(finished.folder)) == (2, run["id"])
+    assert kernwerk(TINY, "overwrite=true", out="a").metrics
+    assert not (finished.folder / "wandb/run-id.txt").exists()
+
+
+def test_granger_uploads_its_own_files(kernwerk, tmp_path):
+    series = np.random.default_rng(0).normal(size=(80, 2))
+    np.savetxt(tmp_path / "s.csv", series, delimiter=",", header="a,b", comments="")
+    finished = kernwerk("granger data.path=s.csv lags=1 logger=wandb logger.checkpoint=true")
+    (run,) = read_runs(finished.folder)
+    assert finished.err.count("no wandb login") == 1
+    assert (run["job_type"], run["config"]["lags"], run["exit_code"]) == ("granger", 1, 0)
+    assert finished.metrics.items() <= run["summary"].items()
+    assert {"edges.csv", "graph.svg"} <= run["artifacts"][f"result-{run['id']}"]["files"].keys()
+
+
+def test_every_kind_of_block_arrives(tmp_path):
+    rows = [["007", 1.5, np.int64(3), 1.0], ["<b>=1+1", "n/a", None, float("inf")]]
+    blocks = [
+        Table("../température", ["a", "a", "b.c", "d"], rows),
+        Table("Empty", ["a"], []),
+        Lines("Same", "x", "$ per $", {"a": ([1, 2], [3, 4])}),
+        Bars("Same", "x", {"a": 1.0}),
+        HeatMap("温度", ["a"], ["b"], [[1.0]]),
+        Graph("Graph " * 40, ["a", "b"], [("a", "b", 1.0)]),
+        Note("A note."),
+    ]
+    with job(tmp_path) as tracker:
+        tracker.log({"error": torch.tensor(0.5), "other": np.float32(2)}, 1)
+        tracker.summarise(Result("t", {}, RESULT.summary, blocks))
+    (run,) = read_runs(tmp_path)
+    assert (run["history"][0]["error"], run["history"][0]["other"]) == (0.5, 2)
+    files = panels(run)
+    images = [path for key, path in files.items() if run["history"][-1][f"{key}._type"] == "image-file"]
+    assert [Image.open(path).format for path in images] == ["PNG"] * 4
+    assert json.loads(files["report/temp_rature"].read_text()) == {
+        "columns": ["a", "a_2", "b.c", "d"],
+        "data": [["007", "1.5", 3, "1"], ["<b>=1+1", "n/a", None, "inf"]],
+    }
+    assert json.loads(files["report/notes"].read_text())["data"] == [["A note."]]
+
+
+def test_jobs_of_a_multirun_keep_apart_and_have_true_exit_codes(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "shared")
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep1")
+    (tmp_path / "multirun.yaml").touch()
+    for number, error in enumerate([KeyboardInterrupt(), SystemExit(143), ZeroDivisionError()]):
+        with pytest.raises(type(error)), job(tmp_path / str(number), group="g"):
+            raise error
+    runs = [run for number in "012" for run in read_runs(tmp_path / number)]
+    assert [(run["exit_code"], run["group"]) for run in runs] == [(130, "g"), (143, "g"), (1, "g")]
+    assert len({run["id"] for run in runs} - {"shared"}) == 3
+
+
+def test_a_killed_job_keeps_its_figures_and_sync_joins_them_to_the_resumed_ones(tmp_path, server, cautions):
+    script = """
+import os, pathlib, time
+from kernwerk._runs.tracking import tracking
+logger = {"_name_": "wandb", "project": "kernwerk", "mode": "offline"}
+with tracking({"_name_": "mine", "resume": False, "logger": logger}, pathlib.Path()) as tracker:
+    for step in (1, 2, 3):
+        tracker.log({"error": 1 / step}, step)
+    while not list(pathlib.Path().glob("wandb/offline-run-*")):
+        time.sleep(0.05)
+    os.kill(os.getpid(), 9)
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=200).returncode == -signal.SIGKILL
+    wait_until(lambda: not list(tmp_path.glob("wandb/journal-*")))
+    with job(tmp_path, resume=True) as tracker:
+        finish(tracker, 2, 3, 4)
+    killed, resumed = read_runs(tmp_path)
+    assert (killed["exit_code"], resumed["id"], resumed["axes"]["*"]) == (137, killed["id"], "step")
+    wandb_command("sync", *tmp_path.glob("wandb/offline-run-*"))
+    (run,) = server.runs.values()
+    assert (steps(run["history"].values()), run["exit_code"]) == ([1, 2, 3, 2, 3, 4], 0)
+    assert not cautions
+
+
+def test_online_a_resumed_run_goes_on_and_an_overwritten_one_is_new(tmp_path, server, cautions):
+    for resume, logged in [(False, (1, 2, 3)), (True, (2, 3, 4)), (False, (1,))]:
+        with job(tmp_path, resume, mode="auto", checkpoint=True) as tracker:
+            finish(tracker, *logged)
+    first, second = server.runs.values()
+    assert (steps(first["history"].values()), steps(second["history"].values())) == ([1, 2, 3, 2, 3, 4], [1])
+    assert (first["summary"]["validation/mse"], first["exit_code"]) == (1.5, 0)
+    assert any(path.endswith(".table.json") for path in server.uploads)
+    assert not cautions
+
+
+@pytest.mark.parametrize("fault", ["silent", 401, 500])
+def test_a_server_that_fails_from_the_start_leaves_an_offline_run(tmp_path, server, cautions, fault):
+    server.fault = fault
+    with job(tmp_path, mode="online", timeout=0.5) as tracker:
+        finish(tracker, 1)
+    (run,) = read_runs(tmp_path)
+    assert (steps(run["history"]), run["exit_code"], len(cautions)) == ([1], 0, 1)
+    assert list(tmp_path.glob("wandb/*run-[0-9]*")) == [run["folder"]]
+
+
+def test_without_a_server_the_command_succeeds_with_one_warning(kernwerk, server):
+    server.close()
+    finished = kernwerk(TINY, "logger=wandb logger.timeout=1")
+    (run,) = read_runs(finished.folder)
+    assert finished.metrics.items() <= run["summary"].items()
+    (line,) = [line for line in finished.err.splitlines() if "wandb" in line]
+    assert line.startswith("warning: wandb failed")
+    assert f"wandb sync {run['folder']}" in line
+
+
+@pytest.mark.parametrize("fault", ["silent", 401])
+def test_after_a_server_fails_in_mid_run_the_advice_recovers_all(tmp_path, server, cautions, capsys, fault):
+    with job(tmp_path, mode="online", timeout=4) as tracker:
+        tracker.log({"error": 1.0}, 1)
+        wait_until(lambda: "wandb run:" in capsys.readouterr().err or not tracker._journal._cautions.empty())
+        server.fault = fault
+        finish(tracker, 2)
+    (caution,) = cautions
+    server.fault = None
+    wandb_command(*shlex.split(re.search("`wandb (.*)`", str(caution.message))[1]))
+    (run,) = server.runs.values()
+    assert (steps(run["history"].values()), run["summary"]["validation/mse"]) == ([1, 2], 1.5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the service through /proc")
+def test_when_wandbs_service_dies_the_whole_run_is_logged_again(tmp_path, cautions):
+    with job(tmp_path) as tracker:
+        tracker.log({"error": 1.0}, 1)
+        wait_until(lambda: list(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+        sender = tracker._journal._sender.pid
+        for child in Path(f"/proc/{sender}/task/{sender}/children").read_text().split():
+            os.kill(int(child), signal.SIGKILL)
+        finish(tracker, 2)
+    (run,) = read_runs(tmp_path)
+    assert (steps(run["history"]), run["exit_code"], len(cautions)) == ([1, 2], 0, 1)
+
+
+def test_a_broken_wandb_leaves_the_figures_in_the_journal(kernwerk, tmp_path, monkeypatch):
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/wandb.py").write_text("raise ImportError('half installed')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "broken"), prepend=os.pathsep)
+    finished = kernwerk(TINY, "logger=wandb")
+    assert finished.err.count("warning: This run is not logged, because wandb failed (half installed)") == 1
+    (journal,) = finished.folder.glob("wandb/journal-*")
+    assert ["summary", finished.metrics] in map(json.loads, journal.read_text().splitlines())
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"mode": "of"}, {"checkpoint": "x"}, {"timeout": 0}, {"project": "a/b"}, {"tags": [""]}, {"nme": "a"}],
+)
+def test_bad_settings_are_refused_before_any_work(tmp_path, setting):
+    with pytest.raises(KernwerkError, match=next(iter(setting))), job(tmp_path, **setting):
+        pass
+    assert not (tmp_path / "wandb").exists()
+
+
+def test_the_agent_runs_each_job_in_its_own_folder_and_run(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    wandb_command("sweep", SWEEPS / "grid.yaml")
+    short = {"trainer.max_epochs": 1, "data.test_rows": 16, "logger.tags": ["a", "b c"]}
+    jobs = {
+        "one": {"loss": "hsic", "solver.lr": 1e-5, "kernel@loss.input_kernel": "laplacian", **short},
+        "two": {"loss": "mse", "solver.lr": 0.01, **short},
+    }
+    server.jobs = list(jobs.items())
+    # The real command, but for its five seconds between looks at a job.
+    script = (
+        "import wandb.wandb_agent as a; a.Agent.POLL_INTERVAL = 0.2; from wandb.cli.cli import cli; cli()"
+    )
+    command = [sys.executable, "-c", script, "agent", "--count", "2", "team/kernwerk/sweep1"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert server.runs.keys() == jobs.keys(), done.stderr
+    assert "wandb sweep" not in done.stderr
+    for name, values in jobs.items():
+        run, metrics = server.runs[name], (tmp_path / f"runs/sweep1/{name}/metrics.json").read_text()
+        assert (run["sweep"], run["groupName"], run["exit_code"]) == ("sweep1", "sweep1", 0)
+        assert values.items() <= run["config"].items()
+        assert run["summary"]["validation/mse"] == json.loads(metrics)["validation/mse"]
+    assert server.runs["one"]["config"]["loss.estimator"] == "biased"
+
+
+@pytest.mark.parametrize("name", ["grid.yaml", "bayes.yaml"])
+def test_a_shipped_sweep_optimises_a_validation_metric_that_its_jobs_report(kernwerk, name):
+    sweep = yaml.safe_load((SWEEPS / name).read_text())
+    fixed = [word for word in sweep["command"] if "${" not in word and word != "logger=wandb"]
+    swept = [f"{key}={spec.get('min') or spec['values'][-1]}" for key, spec in sweep["parameters"].items()]
+    assert sweep["metric"]["name"].startswith("validation/")
+    assert sweep["metric"]["name"] in kernwerk(fixed, swept, "trainer.max_steps=2").metrics
+
+
+def test_a_sweep_on_a_test_metric_gets_a_warning(tmp_path, server, monkeypatch, cautions):
+    server.sweep = "metric: {name: target/mse}"
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep1")
+    with job(tmp_path, mode="online") as tracker:
+        finish(tracker, 1)
+    chosen_on_test_rows, missing = (str(caution.message) for caution in cautions)
+    assert "optimises target/mse, so its best run is chosen on test rows" in chosen_on_test_rows
+    assert "which this run lacks" in missing
