@@ -213,13 +213,19 @@ def test_without_a_server_the_command_succeeds_with_one_warning(kernwerk, server
     assert f"wandb sync {run['folder']}" in line
 
 
-@pytest.mark.parametrize("fault", ["silent", 401])
-def test_after_a_server_fails_in_mid_run_the_advice_recovers_all(tmp_path, server, cautions, capsys, fault):
-    with job(tmp_path, mode="online", timeout=4) as tracker:
+@pytest.mark.parametrize(("fault", "at_the_end"), [(401, False), (401, True), ("silent", True)])
+def test_after_a_server_fails_later_the_advice_recovers_all(tmp_path, server, cautions, fault, at_the_end):
+    def uploaded(suffix):  # On a busy machine the short limit may pass first, which the advice mends too.
+        paths = [*server.uploads, *map(str, tmp_path.glob("wandb/offline-run-*"))]
+        return any(path.endswith(suffix) or "offline-run-" in path for path in paths)
+
+    with job(tmp_path, mode="online", timeout=3) as tracker:
         tracker.log({"error": 1.0}, 1)
-        wait_until(lambda: "wandb run:" in capsys.readouterr().err or not tracker._journal._cautions.empty())
-        server.fault = fault
+        wait_until(lambda: uploaded("requirements.txt"))
+        server.fault = None if at_the_end else fault
         finish(tracker, 2)
+        wait_until(lambda: not at_the_end or uploaded(".table.json"))
+        server.fault = fault
     (caution,) = cautions
     server.fault = None
     wandb_command(*shlex.split(re.search("`wandb (.*)`", str(caution.message))[1]))

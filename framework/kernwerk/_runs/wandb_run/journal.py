@@ -118,7 +118,8 @@ class Journal:
     def _react(self, kind: str, text: str, because: str | None) -> None:
         if kind == "folder" and because is not None:
             self._cautions.put(
-                f"wandb failed ({because}), so this run is logged offline. Upload it later with {_sync(text)}."
+                f"wandb failed ({because}), so this run is logged offline. "
+                f"Upload it later with {_sync(text)}."
             )
         elif kind == "incomplete":
             command = _sync("--include-online", text)

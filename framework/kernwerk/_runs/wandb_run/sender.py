@@ -74,9 +74,9 @@ class Sender:
         with self._local_limit():
             import wandb
 
-            mode = wandb.setup().settings.mode  # What WANDB_MODE or `wandb offline` asked for.
+            mode: Any = wandb.setup().settings.mode  # What WANDB_MODE or `wandb offline` asked for.
             config = {**_swept(start["swept"]), **start["config"]}
-        self._online = mode in ("online", "shared")
+        self._online = mode not in ("offline", "dryrun", "disabled")
         settings = wandb.Settings(
             console="off",
             quiet=True,
