@@ -112,12 +112,15 @@ def test_a_refused_run_is_failed_and_its_correction_is_a_new_complete_run(kernwe
 def test_granger_uploads_its_own_files(kernwerk, tmp_path):
     series = np.random.default_rng(0).normal(size=(80, 2))
     np.savetxt(tmp_path / "s.csv", series, delimiter=",", header="a,b", comments="")
-    finished = kernwerk("granger data.path=s.csv lags=1 logger=wandb logger.checkpoint=true")
+    (tmp_path / "g").mkdir()
+    (tmp_path / "g/private.txt").touch()
+    finished = kernwerk("granger data.path=s.csv lags=1 logger=wandb logger.checkpoint=true", out="g")
     (run,) = read_runs(finished.folder)
     assert finished.err.count("no wandb login") == 1
     assert (run["job_type"], run["config"]["lags"], run["exit_code"]) == ("granger", 1, 0)
     assert finished.metrics.items() <= run["summary"].items()
-    assert {"edges.csv", "graph.svg"} <= run["artifacts"][f"result-{run['id']}"]["files"].keys()
+    files = run["artifacts"][f"result-{run['id']}"]["files"]
+    assert files.keys() & {"edges.csv", "graph.svg", "private.txt"} == {"edges.csv", "graph.svg"}
 
 
 def test_every_kind_of_block_arrives(tmp_path):
@@ -184,7 +187,8 @@ with tracking({"_name_": "mine", "resume": False, "logger": logger}, pathlib.Pat
 
 def test_online_a_resumed_run_goes_on_and_an_overwritten_one_is_new(tmp_path, server, cautions):
     for resume, logged in [(False, (1, 2, 3)), (True, (2, 3, 4)), (False, (1,))]:
-        with job(tmp_path, resume, mode="auto", checkpoint=True) as tracker:
+        with job(tmp_path / "run", resume, mode="auto", checkpoint=True) as tracker:
+            (tmp_path / "run/result.txt").write_text("1.5")
             finish(tracker, *logged)
     first, second = server.runs.values()
     assert (steps(first["history"].values()), steps(second["history"].values())) == ([1, 2, 3, 2, 3, 4], [1])

@@ -28,9 +28,13 @@ class Tracker:
         if self._journal is None:
             return
         self._journal.write("summary", result.metrics)
-        self._journal.write("report", content.report(result))
-        if self._upload_from is not None:
-            self._journal.write("artifact", content.artifact(self._upload_from))
+        try:
+            self._journal.write("report", content.report(result))
+            if self._upload_from is not None:
+                self._journal.write("artifact", content.artifact(self._upload_from))
+        except Exception as error:  # The run folder is complete, so the run has not failed.
+            message = f"wandb has this run's metrics, but not all of its report and files ({error})."
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from kernwerk._config.components import NAME, flatten
 from kernwerk._interfaces.task import Result
 from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk._runs.terminal import cell
-from kernwerk._runs.wandb_run.identity import in_multirun, inherited
+from kernwerk._runs.wandb_run.identity import ID_FILE, in_multirun, inherited
 from kernwerk._runs.wandb_run.options import Options
 from kernwerk.report import Note, Table
 
@@ -68,13 +68,14 @@ def report(result: Result) -> dict[str, dict[str, Any]]:
 
 def artifact(folder: Path) -> dict[str, Any]:
     """The checkpoint, or else all that the task wrote, with the config and metrics that describe it."""
-    is_model = (folder / CHECKPOINT).exists()
-    names = [CHECKPOINT, CONFIG, METRICS] if is_model else [path.name for path in folder.glob("[!.]*")]
-    paths = [(folder / name).absolute() for name in sorted(names) if name not in ("wandb", REPORT)]
-    return {
-        "type": "model" if is_model else "result",
-        "paths": [str(path) for path in paths if path.exists()],
-    }
+    if (folder / CHECKPOINT).exists():
+        kind, names = "model", [CHECKPOINT, CONFIG, METRICS]
+    else:
+        started = (folder / ID_FILE).stat().st_mtime_ns  # With out=. the user's own files lie here too.
+        files = [path for path in folder.rglob("*") if path.is_file() and path.stat().st_mtime_ns >= started]
+        kind, names = "result", [path.relative_to(folder).as_posix() for path in files]
+        names = [name for name in names if name != REPORT and not name.startswith((".", "wandb/"))]
+    return {"type": kind, "files": {name: str((folder / name).absolute()) for name in sorted(names)}}
 
 
 def _table(block: Table) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from kernwerk._errors import KernwerkError
 from kernwerk._runs.folder import write_text
 
-_ID_FILE = "wandb/run-id.txt"
+ID_FILE = "wandb/run-id.txt"
 
 
 def inherited(variable: str, folder: Path) -> str | None:
@@ -46,12 +46,12 @@ def recorded(run_id: str | None, folder: Path, resume: bool) -> Iterator[None]:
 
 
 def _stored(folder: Path) -> str | None:
-    path = folder / _ID_FILE
+    path = folder / ID_FILE
     return path.read_text(encoding="utf-8").strip() or None if path.is_file() else None
 
 
 def _store(run_id: str | None, folder: Path) -> None:
-    path = folder / _ID_FILE
+    path = folder / ID_FILE
     if run_id:
         path.parent.mkdir(exist_ok=True)
         write_text(path, run_id + "\n")

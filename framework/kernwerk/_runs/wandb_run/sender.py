@@ -134,8 +134,8 @@ class Sender:
 
         with self._local_limit():
             artifact = wandb.Artifact(f"{content['type']}-{self._run.id}", content["type"])
-            for path in map(Path, content["paths"]):
-                (artifact.add_dir if path.is_dir() else artifact.add_file)(str(path), name=path.name)
+            for name, path in content["files"].items():
+                artifact.add_file(path, name=name)
         with self._server_limit():
             self._run.log_artifact(artifact)
 
