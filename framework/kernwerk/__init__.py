@@ -15,6 +15,7 @@ from kernwerk._ranks import Ranks
 from kernwerk._scaling import Scaler
 from kernwerk._spreadsheet import write_csv
 from kernwerk._tables import find_columns, numeric_columns, read_table
+from kernwerk._training.fitting import fit
 
 __all__ = [
     "Data",
@@ -41,6 +42,7 @@ __all__ = [
     "build",
     "check_choice",
     "find_columns",
+    "fit",
     "hookimpl",
     "load",
     "numeric_columns",

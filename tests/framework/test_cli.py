@@ -27,7 +27,7 @@ assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     assert "The Gaussian kernel" in finished.stdout
-    assert "cross_entropy, hsic" in finished.stdout
+    assert "hsic, mae, mse" in finished.stdout
 
 
 @pytest.mark.parametrize(

@@ -35,16 +35,22 @@ class Split:
 
     inputs: Tensor
     targets: Tensor
+    #: For each row, the number from 0 up of its season, site or other group, where the data has groups.
+    groups: Tensor | None = None
 
     def __post_init__(self) -> None:
         if len(self.inputs) != len(self.targets):
             raise KernwerkError(f"A split has {len(self.inputs)} inputs but {len(self.targets)} targets.")
+        if self.groups is not None and self.groups.shape != (len(self),):
+            raise KernwerkError(f"A split has {len(self)} rows but groups of {tuple(self.groups.shape)}.")
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def __getitem__(self, rows: Tensor | slice) -> "Split":
-        return Split(self.inputs[rows], self.targets[rows])
+        return Split(
+            self.inputs[rows], self.targets[rows], None if self.groups is None else self.groups[rows]
+        )
 
     def hold_out(self, fraction: float, seed: int) -> tuple["Split", "Split | None"]:
         """The rows that remain and a random `fraction` of them (at least one), both in their order."""

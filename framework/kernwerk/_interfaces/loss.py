@@ -16,6 +16,8 @@ class Loss(nn.Module):
     min_batch_size: int = 1
     #: The loss is meaningless for a numeric target.
     needs_classes: bool = False
+    #: `forward` takes one more argument, `groups`: the number of each row's group.
+    needs_groups: bool = False
     #: The loss is a multiple of the squared error, which some solvers minimise in closed form.
     is_squared_error: bool = False
 

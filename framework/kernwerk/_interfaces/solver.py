@@ -24,6 +24,11 @@ class Problem:
     #: Every rank holds all rows and makes the same calls. A solver may divide its work among them.
     ranks: Ranks = field(default_factory=Ranks)
 
+    def objective(self, batch: Split) -> Tensor:
+        """The model's loss on these rows."""
+        groups = {"groups": batch.groups} if self.loss.needs_groups else {}
+        return self.loss(self.model(batch.inputs), batch.targets, batch.inputs, **groups)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -47,6 +52,8 @@ class Solver(ABC):
     default_loss: ClassVar[str | None] = None
     #: The solver fits rows in which some targets are NaN.
     masks_missing_targets: bool = False
+    #: The solver needs to know the group of each row.
+    needs_groups: bool = False
     #: Rows a step; with None, each step sees them all and is an epoch.
     batch_size: int | None = None
     #: The share of the training rows that the host keeps back to measure prediction error.

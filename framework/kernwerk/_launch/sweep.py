@@ -22,7 +22,7 @@ from kernwerk._launch.job import run_job
 from kernwerk._launch.ledger import RECORD, Job, claim, identity_of, jobs_in
 from kernwerk._ranks import Ranks
 from kernwerk._runs import terminal
-from kernwerk._runs.folder import CHECKPOINT, holds_run, refuse_if_taken
+from kernwerk._runs.folder import refuse_if_taken
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ class Sweep:
         if skip:
             return
         config["out"] = str(job.folder)
-        if ranks.first(again and holds_run(job.folder)):
-            config["resume" if ranks.first((job.folder / CHECKPOINT).exists()) else "overwrite"] = True
+        if again:  # Without a checkpoint it starts anew, but in the wandb run that it had.
+            config["resume"] = True
         if config["logger"].get("group", "") is None:
             place = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:6]
             config["logger"]["group"] = f"{self.folder.name}-{place}"

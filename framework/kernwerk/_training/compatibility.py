@@ -36,7 +36,7 @@ def _with_defaults(kind: str) -> Iterator[tuple[str, Any]]:
     for name in components(kind):
         try:
             yield name, build(kind, name)
-        except KernwerkError:  # It needs settings, so it is no one-word way out.
+        except Exception:  # It needs settings or is broken, so it is no one-word way out.
             continue
 
 

@@ -45,27 +45,33 @@ class Monitor:
         if not outputs.isfinite().all():
             return {"train_error": float("nan")}
         offset = offset_for(self._problem, outputs, self._sample.targets)
-        errors = {"train_error": self._error(offset(outputs), self._sample.targets)}
+        errors = {"train_error": self._error(offset(outputs), self._sample)}
         if self._validation is not None:
             outputs = offset(shared_outputs(model, self._validation.inputs, ranks))
             # All ranks must stop at one epoch, also where their sums round differently.
-            both = ranks.first((self._error(outputs, self._validation.targets), self._smooth_error(outputs)))
+            both = ranks.first((self._error(outputs, self._validation), self._smooth_error(outputs)))
             errors["validation_error"] = both[0]
             if self._patience is not None:
                 self._keep_if_best(both, epoch)
         return errors
 
-    def _error(self, outputs: Tensor, targets: Tensor) -> float:
+    def _error(self, outputs: Tensor, rows: Split) -> float:
         if self._problem.model.shape.classification:
-            return (outputs.argmax(1) != targets.argmax(1)).double().mean().item()
-        return (outputs - targets).double().square().nanmean().item()
+            return self._mean((outputs.argmax(1) != rows.targets.argmax(1)).double(), rows)
+        return self._mean((outputs - rows.targets).double().square(), rows)
+
+    def _mean(self, errors: Tensor, rows: Split) -> float:
+        """That of the worst group for a loss that cares about groups, or stopping would undo its work."""
+        if rows.groups is None or not self._problem.loss.needs_groups:
+            return errors.nanmean().item()
+        return max(errors[rows.groups == group].nanmean().item() for group in rows.groups.unique())
 
     def _smooth_error(self, outputs: Tensor) -> float:
         """An error rate on a few rows stays flat for long while the model improves. This does not."""
         assert self._validation is not None
         if self._problem.loss.needs_classes:  # Its outputs are logits, which do not approach the targets.
             outputs = outputs.softmax(1)
-        return (outputs - self._validation.targets).double().square().nanmean().item()
+        return self._mean((outputs - self._validation.targets).double().square(), self._validation)
 
     def _keep_if_best(self, errors: tuple[float, float], epoch: int) -> None:
         is_best = self.best is None or errors < self.best["errors"]

@@ -30,8 +30,9 @@ class Prepared:
         """Changes with anything that training sees."""
         digest = hashlib.sha256(repr(self.shape).encode())
         for name in sorted(self.splits.keys() & {"train", "validation"}):
-            for tensor in (self.splits[name].inputs, self.splits[name].targets):
-                digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+            for tensor in vars(self.splits[name]).values():
+                if tensor is not None:
+                    digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def standardised(self, name: str, device: torch.device) -> Split:
@@ -40,7 +41,8 @@ class Prepared:
         if self.shape.classification:
             targets = functional.one_hot(targets, self.shape.n_outputs)
         inputs = self.inputs.apply(split.inputs, self.dtype)
-        return Split(inputs.to(device), self.targets.apply(targets, self.dtype).to(device))
+        groups = None if split.groups is None else split.groups.to(device)
+        return Split(inputs.to(device), self.targets.apply(targets, self.dtype).to(device), groups)
 
 
 def prepare(data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: int) -> Prepared:
@@ -49,6 +51,9 @@ def prepare(data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: in
             "This loss needs classes, but the target is numeric. Use loss=mse or loss=hsic; "
             "if a table's numbers are class labels, add data.task=classification."
         )
+    if (loss.needs_groups or solver.needs_groups) and data.train.groups is None:
+        which = "loss" if loss.needs_groups else "solver"
+        raise KernwerkError(f"This {which} needs each row's group. Give a table, and data.group=COLUMN.")
     given = {"train": data.train, "source": data.source, "target": data.target}
     for name, split in given.items():
         if split is not None:

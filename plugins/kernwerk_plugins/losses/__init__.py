@@ -1,12 +1,19 @@
-"""Losses that are means over rows, and a weighted sum of any losses."""
+"""Losses that are means over rows, and two ways to build on other losses."""
 
 from kernwerk import Loss, hookimpl
+from kernwerk_plugins.losses._group_dro import GroupDRO
 from kernwerk_plugins.losses._pointwise import AbsoluteError, CrossEntropy, SquaredError
 from kernwerk_plugins.losses._weighted_sum import WeightedSum
 
-__all__ = ["AbsoluteError", "CrossEntropy", "SquaredError", "WeightedSum"]
+__all__ = ["AbsoluteError", "CrossEntropy", "GroupDRO", "SquaredError", "WeightedSum"]
 
 
 @hookimpl
 def register_losses() -> dict[str, type[Loss]]:
-    return {"mse": SquaredError, "mae": AbsoluteError, "cross_entropy": CrossEntropy, "sum": WeightedSum}
+    return {
+        "mse": SquaredError,
+        "mae": AbsoluteError,
+        "cross_entropy": CrossEntropy,
+        "sum": WeightedSum,
+        "group_dro": GroupDRO,
+    }

@@ -24,11 +24,17 @@ class WeightedSum(Loss):
         self.offset_free = all(loss.offset_free for loss in terms)
         self.min_batch_size = max(loss.min_batch_size for loss in terms)
         self.needs_classes = any(loss.needs_classes for loss in terms)
+        self.needs_groups = any(loss.needs_groups for loss in terms)
         self.is_squared_error = all(loss.is_squared_error for loss in terms)
 
-    def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
-        pairs = zip(self.weights, self.losses, strict=True)
-        return cast(Tensor, sum(weight * loss(prediction, target, inputs) for weight, loss in pairs))
+    def forward(
+        self, prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor | None = None
+    ) -> Tensor:
+        values = (
+            loss(prediction, target, inputs, **({"groups": groups} if loss.needs_groups else {}))
+            for loss in self.losses
+        )
+        return cast(Tensor, sum(weight * value for weight, value in zip(self.weights, values, strict=True)))
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
         for loss in self.losses:

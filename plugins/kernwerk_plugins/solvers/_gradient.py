@@ -71,4 +71,4 @@ class Gradient(Solver):
         return optimizer, LambdaLR(optimizer, lambda step: self._schedule(min(step / total_steps, 1.0)))
 
     def step(self, batch: Split) -> Step:
-        return Step(self.problem.loss(self.problem.model(batch.inputs), batch.targets, batch.inputs))
+        return Step(self.problem.objective(batch))

@@ -32,7 +32,7 @@ class LeastSquares(Solver):
     def step(self, batch: Split) -> Step:
         model = cast(Any, self.problem.model)
         model.set_coefficients(*ridge(batch.inputs.flatten(1).double(), batch.targets.double(), self.alpha))
-        return Step(self.problem.loss(model(batch.inputs), batch.targets, batch.inputs), done=True)
+        return Step(self.problem.objective(batch), done=True)
 
 
 def ridge(x: Tensor, y: Tensor, alpha: float) -> tuple[Tensor, Tensor]:

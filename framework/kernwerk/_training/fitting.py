@@ -1,0 +1,96 @@
+"""From data and components to the content of a checkpoint. Nothing here reads or writes a file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from kernwerk._checkpoint import restore
+from kernwerk._config.components import build, expand, packages
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Data
+from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.model import ModelFactory
+from kernwerk._interfaces.solver import Solver
+from kernwerk._interfaces.task import Run
+from kernwerk._predictor import Predictor, cast_model, describe_preprocessing, shared_outputs
+from kernwerk._training.compatibility import check_compatible
+from kernwerk._training.monitor import offset_for
+from kernwerk._training.options import TrainerOptions
+from kernwerk._training.preparation import Prepared, prepare
+
+if TYPE_CHECKING:
+    from kernwerk._training.module import Training
+
+Component = str | Mapping[str, Any]
+
+
+def fit(
+    data: Data,
+    model: Component,
+    loss: Component,
+    solver: Component = "gradient",
+    *,
+    seed: int = 0,
+    trainer: Mapping[str, Any] | None = None,
+) -> Predictor:
+    """What `kernwerk train` does, in this process and with no run folder. Components are given as to `build`.
+
+    >>> from kernwerk import Shape, Split
+    >>> x = torch.arange(4.0)[:, None]
+    >>> line = fit(Data(Shape((1,), ("y",)), Split(x, 2 * x)), "linear", "mse", "least_squares")
+    >>> line.predict([[10]]).round(3)
+    array([20.])
+    """
+    given = {"model": model, "loss": loss, "solver": solver}
+    config = {kind: expand(kind, component, kind) for kind, component in given.items()}
+    factory, built_loss, built_solver = (build(kind, settings) for kind, settings in config.items())
+    check_compatible(factory.cls, built_loss, built_solver)
+    options = TrainerOptions.checked(dict(trainer or {}))
+    if options.devices.processes > 1:
+        raise KernwerkError("fit works on one device. For several, use `kernwerk train`.")
+    whole = {**config, "trainer": dict(trainer or {}), "seed": seed}
+    run = Run(Path(), seed, whole, False, lambda *_: None, lambda *_: None)
+    prepared = prepare(data, built_loss, built_solver, options.dtype, seed)
+    with torch.random.fork_rng(devices=[]):
+        training = make_training(prepared, factory, built_loss, built_solver, options, run)
+        training.fit(None, save=lambda: None)
+        built_solver.finish()
+        return Predictor(checkpoint_of(training, prepared, run, finished=True))
+
+
+def make_training(
+    data: Prepared, factory: ModelFactory, loss: Loss, solver: Solver, options: TrainerOptions, run: Run
+) -> Training:
+    torch.manual_seed(run.seed)
+    model = cast_model(factory(data.shape), data.dtype)
+    loss = loss.double() if data.dtype == torch.float64 else loss
+
+    from kernwerk._training.module import Training  # Lightning takes seconds, so all checks come first.
+
+    return Training(data, model, loss, solver, options, run)
+
+
+def checkpoint_of(training: Training, data: Prepared, run: Run, finished: bool) -> dict[str, Any]:
+    """The best model so far, ready to predict, beside the state that training goes on from."""
+    problem, best = training.problem, training.monitor.best
+    model = problem.model
+    if best is not None:
+        model = deepcopy(model)
+        restore(model, best["model"])
+    outputs = shared_outputs(model, problem.train.inputs, run.ranks)
+    return {
+        **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype),
+        "config": run.config,
+        "packages": sorted(packages("model", run.config["model"])),
+        "model": model.state_dict(),
+        "offset": offset_for(problem, outputs, problem.train.targets).value.cpu(),
+        "mean_output": outputs.double().mean(0).cpu(),
+        "fingerprint": data.fingerprint,
+        "finished": finished,
+        "training": training.state(),
+    }

@@ -1,0 +1,50 @@
+import math
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkError, Loss
+
+
+class GroupDRO(Loss):
+    """Another loss, weighted towards the groups of rows on which it is worst.
+
+    This is the online algorithm of Sagawa et al. (2020): at each step, a group's weight is multiplied by
+    exp(`step_size` × its loss). The weights are kept in `state_dict`.
+    """
+
+    spans_batch = True
+    needs_groups = True
+    log_weights: Tensor
+
+    def __init__(self, base: Annotated[Loss, "mse"], step_size: float = 0.01) -> None:
+        super().__init__()
+        if base.spans_batch:
+            raise KernwerkError("base must be a mean over rows, such as mse, mae or cross_entropy.")
+        if not 0 <= step_size < math.inf:
+            raise KernwerkError(f"step_size must not be negative, but is {step_size}.")
+        self.base, self.step_size, self.needs_classes = base, step_size, base.needs_classes
+        self.register_buffer("log_weights", torch.empty(0))
+
+    def forward(
+        self, prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor | None = None
+    ) -> Tensor:
+        if groups is None or groups.shape != (len(prediction),) or groups.is_floating_point():
+            raise KernwerkError(
+                "Group DRO needs a whole number for each row, as groups=. A solver passes them on by "
+                "calling problem.objective(batch)."
+            )
+        present = groups.unique()
+        masks = groups == present[:, None]
+        losses = torch.stack([self.base(prediction[rows], target[rows], inputs[rows]) for rows in masks])
+        if (lacking := int(present[-1]) + 1 - len(self.log_weights)) > 0:
+            self.log_weights = torch.cat([self.log_weights, self.log_weights.new_zeros(lacking)])
+        if self.training and torch.is_grad_enabled():
+            # Less their mean, so that a group which is not in this batch neither gains nor loses.
+            excess = (losses - losses.mean()).detach().to(self.log_weights)
+            self.log_weights[present] += self.step_size * excess
+        return self.log_weights[present].softmax(0).to(losses) @ losses
+
+    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
+        self.base.fit(prediction, target, inputs)
