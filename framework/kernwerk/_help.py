@@ -1,9 +1,7 @@
 """What `kernwerk --help` and `kernwerk plugins` print."""
 
-from importlib.resources import files
-
-from kernwerk._config.schemas import CONFIG_PACKAGE
-from kernwerk._registry import KINDS, components
+from kernwerk._plugins.yaml_files import YamlFile
+from kernwerk._registry import KINDS, components, installed
 from kernwerk.report import Table
 
 _HELP = """\
@@ -35,11 +33,10 @@ The settings of `{task}`, each of which can be overridden:
 
 def help_text(task: str) -> str:
     tasks = {name: entry.description for name, entry in components("task").items()}
-    tasks["plugins"] = "List every component, with its package."
+    tasks["plugins"] = "List the components, start a plugin, or check one."
     choices = {kind: list(components(kind)) for kind in KINDS if kind != "task"}
     for group in ("experiment", "logger"):
-        names = (file.name for file in files(CONFIG_PACKAGE).joinpath(group).iterdir())
-        choices[group] = sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+        choices[group] = list(options(group))
     return _HELP.format(
         task=task,
         tasks="\n".join(f"  {name:<11} {description}" for name, description in tasks.items()),
@@ -49,4 +46,11 @@ def help_text(task: str) -> str:
 
 def plugin_table() -> Table:
     rows = [[kind, e.name, e.package, e.description] for kind in KINDS for e in components(kind).values()]
+    rows += [["experiment", name, f.package, f.description] for name, f in options("experiment").items()]
     return Table("Installed components", ["kind", "name", "package", "description"], rows)
+
+
+def options(group: str) -> dict[str, YamlFile]:
+    """The YAML files of a config group, by the name that chooses them."""
+    files = sorted(installed().files.items())
+    return {name.removeprefix(f"{group}/"): file for name, file in files if name.startswith(f"{group}/")}

@@ -2,7 +2,24 @@
 
 import pluggy
 
+from kernwerk._interfaces.data import Dataset
+from kernwerk._interfaces.kernel import Kernel
+from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.model import Model
+from kernwerk._interfaces.solver import Solver
+from kernwerk._interfaces.task import Task
+
 PROJECT = "kernwerk"
+
+# A kind is also the name of its Hydra config group.
+KINDS: dict[str, tuple[str, type]] = {
+    "task": ("register_tasks", Task),
+    "data": ("register_datasets", Dataset),
+    "model": ("register_models", Model),
+    "loss": ("register_losses", Loss),
+    "kernel": ("register_kernels", Kernel),
+    "solver": ("register_solvers", Solver),
+}
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 _hookspec = pluggy.HookspecMarker(PROJECT)

@@ -1,13 +1,12 @@
 """A third party's package, installed as far as entry points can tell."""
 
-import sys
-from copy import deepcopy
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from hydra.core.config_store import ConfigStore
 
-from kernwerk import _registry, load
+from kernwerk import KernwerkError, _registry, load
 
 PLUGIN = '''
 from typing import Annotated
@@ -65,28 +64,25 @@ TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"
 
 
 @pytest.fixture
-def install(tmp_path, monkeypatch, kernwerk):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(ConfigStore.instance(), "repo", deepcopy(ConfigStore.instance().repo))
-    names = []
+def install(tmp_path, add_site):
+    """A function (name, source, {path under conf: text}). With the last, the module is a package."""
 
-    def add(name, source):
-        (tmp_path / f"{name}.py").write_text(source)
-        (metadata := tmp_path / f"{name}-1.0.dist-info").mkdir()
-        (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-        (metadata / "entry_points.txt").write_text(f"[kernwerk]\n{name} = {name}\n")
-        names.append(name)
-        _registry._installed.cache_clear()
+    def add(name, source, conf=None):
+        files = {f"{name}/conf/{path}": text for path, text in (conf or {}).items()}
+        files[f"{name}/__init__.py" if conf else f"{name}.py"] = source
+        files[f"{name}-1.0.dist-info/METADATA"] = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n"
+        files[f"{name}-1.0.dist-info/entry_points.txt"] = f"[kernwerk]\n{name} = {name}\n"
+        for path, text in files.items():
+            (tmp_path / "site" / path).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "site" / path).write_text(text)
+        add_site(tmp_path / "site")
 
-    yield add
-    _registry._installed.cache_clear()
-    for name in names:
-        sys.modules.pop(name, None)
+    return add
 
 
 def test_a_kernel_and_a_loss_need_only_forward(install, kernwerk, table):
     install("extras", PLUGIN)
-    assert "extras     A heavy-tailed kernel." in kernwerk("plugins").out
+    assert "kernel cauchy extras A heavy-tailed kernel." in " ".join(kernwerk("plugins").out.split())
     for choice in ("kernel@loss.input_kernel=cauchy loss.input_kernel.scale=2", "loss=quartic"):
         metrics = kernwerk(TABLE, "model=linear solver.lr=0.03 trainer.max_epochs=15", choice).metrics
         assert metrics["source/relative_rmse"] < 0.2
@@ -118,3 +114,145 @@ def test_a_broken_plugin_and_a_taken_name_get_a_warning_each(install, kernwerk):
     taken, broken = finished.err.splitlines()
     assert "Both kernwerk and aardvark register the kernel 'rbf'" in taken
     assert "not_installed" in broken
+
+
+SCALE, HOOK = "scale: float = 1.0", 'return {"cauchy": Cauchy}'
+BREAKAGES = {
+    "ModuleNotFoundError": "import not_installed",
+    "SyntaxError": "def (",
+    "SystemExit: 3": "import sys; sys.exit(3)",
+    "first second": PLUGIN.replace(HOOK, 'raise OSError("first\\nsecond")'),
+    "must return {name: class}, not [": PLUGIN.replace(HOOK, "return [Cauchy]"),
+    "must return {name: class}, not {1": PLUGIN.replace(HOOK, "return {1: Cauchy}"),
+    "not a subclass of kernwerk.Kernel": PLUGIN.replace(HOOK, 'return {"cauchy": Cauchy()}'),
+    "unknown hook 'register_kernel'": PLUGIN.replace("register_kernels", "register_kernel"),
+    "no function marked with @hookimpl": PLUGIN.replace("@hookimpl", ""),
+    "Forward reference": PLUGIN.replace(SCALE, "scale: 'a number' = 1.0"),
+    "by position only": PLUGIN.replace(SCALE, "scale, /"),
+    "KeyValidationError": PLUGIN.replace(SCALE, "scale: dict = {(1, 2): 3}"),
+    "Unknown kernel 'gone'": PLUGIN.replace(SCALE, "scale: Annotated[Kernel, {'_name_': 'gone'}]"),
+}
+
+
+@pytest.mark.parametrize("cause", BREAKAGES)
+def test_a_broken_plugin_gives_one_warning_and_fails_only_its_check(install, kernwerk, cause):
+    install("broken", BREAKAGES[cause])
+    helped = kernwerk("--help")
+    assert helped.code == 0
+    assert "rbf" in helped.out
+    assert "cauchy" not in helped.out
+    (warning,) = helped.err.splitlines()
+    assert "broken" in warning
+    assert cause in warning
+    assert kernwerk("plugins check laplacian").code == 0
+    checked = kernwerk("plugins check broken")
+    assert checked.code == 1
+    assert "FAILED  package broken" in checked.out
+
+
+def test_training_goes_on_beside_a_broken_plugin(install, kernwerk, table):
+    install("broken", "raise SystemExit")
+    finished = kernwerk(TABLE, "model=linear solver=least_squares")
+    assert finished.metrics["source/relative_rmse"] < 0.2
+    assert finished.err.count("warning:") == 1
+
+
+def test_a_task_whose_defaults_make_no_config_is_refused_alone(install, kernwerk):
+    install("extras", PLUGIN.replace("distance: float = 1.0", "distance: dict = {(1, 2): 3}"))
+    assert "The task 'probe' of extras cannot be used" in kernwerk("probe").error
+    assert kernwerk("--help").code == 0
+
+
+def test_check_passes_a_model_that_only_its_own_solver_can_fill(install, kernwerk):
+    install("My_Extras", PLUGIN)
+    finished = kernwerk("plugins check my-extras")
+    assert finished.code == 0, finished.out
+    assert finished.out.endswith("5 passed.\n")
+    assert "Did you mean 'cauchy'?" in kernwerk("plugins check couchy").error
+
+
+def test_check_names_the_component_the_contract_and_the_cure(install, kernwerk):
+    install("extras", PLUGIN.replace("torch.cdist(x, z)", "torch.cdist(x, 2 * z)"))
+    finished = kernwerk("plugins check cauchy quartic")
+    assert "1 failed and 1 passed" in finished.error
+    assert "FAILED  kernel cauchy (extras)\n          symmetry: k(x, z) differs" in finished.out
+    assert "Treat x and z alike." in finished.out
+
+
+EXPERIMENT = "# @package _global_\n# Far apart. More words.\ndistance: 8\n"
+PRIMARY = "defaults: [run, {kernel: cauchy}, _self_, {experiment: null}]\ndistance: 3\n"
+
+
+def test_a_plugin_brings_its_experiments_and_its_tasks_config(install, kernwerk):
+    install("extras", PLUGIN, {"experiment/far.yaml": EXPERIMENT, "probe.yaml": PRIMARY})
+    assert kernwerk("probe").metrics == {"value": pytest.approx(1 / 10)}
+    assert kernwerk("probe experiment=far kernel.scale=4").metrics == {"value": pytest.approx(1 / 5)}
+    assert "bike, far, leaves" in kernwerk("--help").out
+    assert "experiment far extras Far apart. experiment" in " ".join(kernwerk("plugins").out.split())
+    assert "experiment far (extras): config for probe" in kernwerk("plugins check far").out
+
+
+def test_check_composes_the_yaml_files(install, kernwerk):
+    install("extras", PLUGIN, {"experiment/torn.yaml": "a: [", "probe.yaml": PRIMARY + "distanse: 1"})
+    finished = kernwerk("plugins check torn probe")
+    assert "2 failed" in finished.error
+    assert "Did you mean 'distance'?" in finished.out
+    assert "Mend experiment/torn.yaml" in finished.out
+
+
+def test_a_taken_experiment_name_names_both_owners(install, kernwerk):
+    install("first", "", {"experiment/mine.yaml": "# @package _global_\nseed: 1"})
+    install(
+        "second", "", {"experiment/mine.yaml": "# @package _global_\nseed: 2", "experiment/bike.yaml": ""}
+    )
+    finished = kernwerk("experiment=mine --cfg job")
+    assert "seed: 1" in finished.out
+    bike, mine = finished.err.splitlines()
+    assert "Both kernwerk and second register the experiment 'bike'" in bike
+    assert "Both first and second register the experiment 'mine'" in mine
+    assert "_name_: bike" in kernwerk("experiment=bike --cfg job").out
+    assert kernwerk("plugins check second").code == 1
+
+
+def test_a_yaml_file_cannot_replace_a_component(install, kernwerk):
+    install("extras", "", {"kernel/rbf.yaml": "_name_: linear"})
+    finished = kernwerk("--cfg job")
+    assert "_name_: linear" not in finished.out
+    assert "kernel/rbf.yaml would replace the kernel 'rbf' of kernwerk" in finished.err
+
+
+def test_a_lone_module_does_not_claim_its_neighbour_conf(install, kernwerk):
+    Path("site/conf/experiment").mkdir(parents=True)
+    Path("site/conf/experiment/stray.yaml").touch()
+    install("extras", PLUGIN)
+    assert "stray" not in kernwerk("plugins").out
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "model=nearest solver=memorise loss=mse",
+        "model=matrix_kernel model.kernels=[cauchy] solver=block_descent",
+    ],
+)
+def test_a_checkpoint_names_its_missing_plugin(install, kernwerk, table, choice):
+    install("extras", PLUGIN)
+    finished = kernwerk(TABLE, choice, "trainer.max_epochs=1")
+    assert finished.code == 0, finished.err
+    shutil.rmtree("site/extras-1.0.dist-info")
+    _registry.installed.cache_clear()
+    with pytest.raises(KernwerkError, match=r"install.*extras"):
+        load(finished.folder)
+
+
+def test_loading_a_checkpoint_runs_no_code_from_it(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"format_version": 1, "config": Payload()}, "model.ckpt")
+    with pytest.raises(KernwerkError, match="no Kernwerk checkpoint"):
+        load("model.ckpt")
+    assert not (tmp_path / "ran").exists()
+    torch.load("model.ckpt", weights_only=False)["config"].close()  # The control: the payload does work.
+    assert (tmp_path / "ran").exists()

@@ -8,8 +8,8 @@ from functools import cache
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from kernwerk._hooks import KINDS
 from kernwerk._interfaces.model import Model, ModelFactory
-from kernwerk._registry import KINDS
 
 REQUIRED = "???"  # OmegaConf's mark for a value that the user must give
 
@@ -41,6 +41,10 @@ def settings(cls: type) -> dict[str, Setting]:
         default = REQUIRED if parameter.default is parameter.empty else parameter.default
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
+        if parameter.kind is parameter.POSITIONAL_ONLY and default is REQUIRED:
+            raise TypeError(
+                f"{cls.__name__} takes {parameter.name} by position only, but settings go by name"
+            )
         if _is_plain(default):  # Any other default has no spelling in YAML, and stays as it is.
             found[parameter.name] = _setting(hints.get(parameter.name, Any), default)
     return found

@@ -1,1 +1,1 @@
-"""The command `kernwerk plugins`."""
+"""The command `kernwerk plugins`, and the YAML files that plugins bring."""

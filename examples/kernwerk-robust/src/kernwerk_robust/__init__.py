@@ -1,0 +1,27 @@
+"""Kernel regression that withstands outliers in the target."""
+
+from kernwerk import hookimpl
+from kernwerk_robust.kernel import Matern
+from kernwerk_robust.loss import Huber
+from kernwerk_robust.model import Nystrom
+from kernwerk_robust.solver import Reweighted
+
+
+@hookimpl
+def register_kernels() -> dict[str, type]:
+    return {"matern": Matern}
+
+
+@hookimpl
+def register_losses() -> dict[str, type]:
+    return {"huber": Huber}
+
+
+@hookimpl
+def register_models() -> dict[str, type]:
+    return {"nystrom": Nystrom}
+
+
+@hookimpl
+def register_solvers() -> dict[str, type]:
+    return {"reweighted": Reweighted}

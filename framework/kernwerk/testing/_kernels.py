@@ -1,0 +1,122 @@
+"""What the HSIC loss, the matrix-kernel learner and Granger graphs take for granted of a kernel."""
+
+import torch
+from torch import Tensor
+
+from kernwerk._interfaces.kernel import Kernel
+from kernwerk.testing._subject import Subject
+from kernwerk.testing._tools import (
+    cast,
+    finite_gradients,
+    reloaded,
+    require,
+    require_close,
+    require_tensor,
+    rows,
+)
+
+_ROWS = 48
+
+
+def _fitted(subject: Subject, dtype: torch.dtype = torch.float64) -> tuple[Kernel, Tensor]:
+    x = rows(_ROWS).to(dtype)
+    return cast(subject.make(), dtype).fit(x), x
+
+
+def shape(subject: Subject) -> None:
+    """forward must take (a, d) and (b, d) to (a, b), for any a and b, and leave its arguments alone."""
+    kernel, x = _fitted(subject)
+    for a, b in ((7, 3), (1, 5), (5, 1), (1, 1)):
+        require_tensor(kernel(x[:a], x[-b:]), (a, b), f"A block of {a} by {b} rows")
+    require(torch.equal(x, rows(_ROWS)), "It changed the rows in place.")
+
+
+def symmetry(subject: Subject) -> None:
+    """Treat x and z alike."""
+    kernel, x = _fitted(subject)
+    require_close(kernel(x[:9], x[9:]), kernel(x[9:], x[:9]).T, "k(x, z) differs from k(z, x)")
+
+
+def positive_semi_definiteness(subject: Subject) -> None:
+    """Use a formula that is an inner product of features; sums and products of kernels are."""
+    kernel, x = _fitted(subject)
+    for spread in (0.1, 0.3, 1, 3):
+        gram = kernel(spread * x, spread * x).detach().double()
+        values = torch.linalg.eigvalsh((gram + gram.T) / 2)
+        require(values[0] >= -1e-6 * values.abs().max(), f"A Gram matrix has the eigenvalue {values[0]:.2g}.")
+
+
+def blocks(subject: Subject) -> None:
+    """An entry may depend on its own two rows only. Take anything else from the data in adapt."""
+    kernel, x = _fitted(subject)
+    whole = kernel(x, x)
+    pieced = torch.cat([torch.cat([kernel(a, b) for b in x.split(11)], 1) for a in x.split(20)])
+    require_close(pieced, whole, "The blocks differ from the whole Gram matrix")
+
+
+def gradients(subject: Subject) -> None:
+    """Clamp before a root, whose slope at 0 is infinite, or use torch.cdist. Do not detach the rows."""
+    for dtype in (torch.float32, torch.float64):
+        kernel, x = _fitted(subject, dtype)
+        for twice in (torch.cat([x[:3], x[:3]]), torch.cat([x, x]), torch.zeros_like(x)):
+            gram = kernel(twice.requires_grad_(), twice)
+            finite_gradients(gram.sum(), [twice, *kernel.parameters()], "on duplicate rows")
+    weights, direction, step = rows(5, _ROWS - 5, seed=1), rows(_ROWS, seed=2), 1e-6
+
+    def total(points: Tensor) -> Tensor:
+        return (weights * kernel(points[:5], points[5:])).sum()
+
+    measured = (total(x + step * direction) - total(x - step * direction)) / (2 * step)
+    found = finite_gradients(total(x.requires_grad_()), [x], "on distinct rows")
+    slope = (found[0] * direction).sum() if found else x.new_zeros(())
+    require_close(slope, measured, "The gradient differs from a finite difference", 1e-3)
+
+
+def dtypes(subject: Subject) -> None:
+    """Compute in the dtype of x, and bring your own tensors to it with .to(x)."""
+    grams = []
+    for dtype in (torch.float32, torch.float64):
+        torch.default_generator.manual_seed(0)
+        x = rows(_ROWS).to(dtype)
+        # Not cast: the matrix-kernel learner hands float64 rows to the kernel as it was built.
+        grams.append(subject.make().fit(x)(x[:9], x[9:]))
+        require(grams[-1].dtype == dtype, f"Rows in {dtype} gave a block in {grams[-1].dtype}.")
+    require_close(grams[0].double(), grams[1], "float32 differs from float64", 1e-3)
+
+
+def reload(subject: Subject) -> None:
+    """Keep what adapt finds, and anything random, in buffers. One that the data sizes starts empty."""
+    kernel, x = subject.make().double().fit(3 * rows(_ROWS, seed=1)), rows(_ROWS)
+    again = reloaded(kernel, subject.make().double()).fit(x)
+    require_close(again(x, x), kernel(x, x), "The reloaded kernel differs from the stored one")
+
+
+def gaussian_features(subject: Subject) -> None:
+    """Return u(x) with k(x, z) = exp(-|u(x) - u(z)|^2 / 2), or remove the method."""
+    kernel, x = _fitted(subject)
+    left, right = kernel.gaussian_features(x[:9]), kernel.gaussian_features(x[9:])
+    if left is not None and right is not None:
+        fast = (-(left[:, None] - right).square().sum(2) / 2).exp()
+        require_close(fast, kernel(x[:9], x[9:]), "The fast path differs from forward")
+
+
+def shift_free(subject: Subject) -> None:
+    """Set shift_free = False."""
+    kernel, x = _fitted(subject)
+    if kernel.shift_free:
+        centring, shifted = torch.eye(_ROWS, dtype=x.dtype) - 1 / _ROWS, x + rows(1, seed=1)
+        before, after = (centring @ kernel(part, part).double() @ centring for part in (x, shifted))
+        require_close(after, before, "Shifting the rows changes the centred Gram matrix")
+
+
+CONTRACTS = [
+    shape,
+    symmetry,
+    positive_semi_definiteness,
+    blocks,
+    gradients,
+    dtypes,
+    reload,
+    gaussian_features,
+    shift_free,
+]

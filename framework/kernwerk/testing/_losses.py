@@ -1,0 +1,138 @@
+"""What the training loop and the solvers take for granted of a loss."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.loss import Loss
+from kernwerk.testing._subject import Subject
+from kernwerk.testing._tools import (
+    SHAPES,
+    cast,
+    finite_gradients,
+    reloaded,
+    require,
+    require_close,
+    require_tensor,
+    rows,
+    split_of,
+)
+
+
+@dataclass(frozen=True)
+class _Case:
+    name: str
+    loss: Loss
+    prediction: Tensor
+    batch: Split
+
+    def value(self, prediction: Tensor, chosen: Tensor | slice = slice(None)) -> Tensor:
+        torch.default_generator.manual_seed(1)  # A loss may draw random numbers.
+        batch = self.batch[chosen]
+        return self.loss(prediction[chosen], batch.targets, batch.inputs)
+
+
+def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[_Case]:
+    """The fitted loss on each kind of data that it does not refuse."""
+    refusals = []
+    shapes = {n: s for n, s in SHAPES.items() if s.classification or not subject.make().needs_classes}
+    for name, shape in shapes.items():
+        loss = cast(subject.make(), dtype)
+        batch = split_of(shape, dtype, max(64, 2 * loss.min_batch_size))
+        case = _Case(name, loss, rows(len(batch), shape.n_outputs, seed=3).to(dtype), batch)
+        try:
+            loss.fit(case.prediction.clone(), batch.targets.clone(), batch.inputs.clone())
+            case.value(case.prediction.clone(), torch.arange(len(batch)))
+        except KernwerkError as error:
+            refusals.append(error)
+        else:
+            yield case
+    if len(refusals) == len(shapes):
+        raise refusals[0]
+
+
+def scalar(subject: Subject) -> None:
+    """forward must give one finite number, as a tensor, and leave its arguments alone."""
+    for case in _cases(subject):
+        given = (case.prediction, case.batch.targets, case.batch.inputs)
+        before = [tensor.clone() for tensor in given]
+        require_tensor(case.value(case.prediction), (), f"With {case.name}, it")
+        require(all(map(torch.equal, given, before)), "It changed an argument in place.")
+
+
+def gradients(subject: Subject) -> None:
+    """Do not detach the prediction, and clamp before a root or a logarithm."""
+    for case in _cases(subject):
+        twice = torch.arange(len(case.batch)) // 2
+        prediction, exact = case.prediction.requires_grad_(), case.batch.targets.clone().requires_grad_()
+        found = finite_gradients(case.value(prediction), [prediction], f"with {case.name}")
+        require(found and found[0].any(), "No gradient reaches the prediction.")
+        sources = [prediction, exact, *case.loss.parameters()]
+        finite_gradients(case.value(prediction, twice), sources, "on duplicate rows")
+        finite_gradients(case.value(exact), sources, "where the prediction is exact")
+
+
+def dtypes(subject: Subject) -> None:
+    """Compute in the dtype of the prediction, and bring your own tensors to it with .to(prediction)."""
+    for dtype in (torch.float32, torch.float64):
+        for case in _cases(subject, dtype):
+            value = case.value(case.prediction)
+            require(value.dtype in (dtype, torch.float64), f"Rows in {dtype} gave a value in {value.dtype}.")
+            require(value.isfinite(), f"Rows in {dtype} gave NaN or infinity.")
+
+
+def reload(subject: Subject) -> None:
+    """Keep what fit finds, and anything random, in buffers. One that the data sizes starts empty."""
+    for case in _cases(subject):
+        again = _Case(case.name, reloaded(case.loss, subject.make().double()), case.prediction, case.batch)
+        other = 2 * case.prediction
+        require_close(again.value(other), case.value(other), "The reloaded loss differs from the stored one")
+
+
+def offset_free(subject: Subject) -> None:
+    """Set offset_free = True if, and only if, the loss cannot see a constant added to each output."""
+    blind = []
+    for case in _cases(subject):
+        shift = 1 + torch.arange(case.prediction.shape[1])
+        before, after = case.value(case.prediction), case.value(case.prediction + shift)
+        blind.append(torch.isclose(after, before, rtol=1e-6, atol=1e-12))
+    if subject.make().offset_free:
+        require(all(blind), "A constant added to the predictions changes the value.")
+    else:
+        require(not all(blind), "It is blind to a constant, so a run's predictions would be off by one.")
+
+
+def spans_batch(subject: Subject) -> None:
+    """Take the mean over the rows, or set spans_batch = True."""
+    for case in _cases(subject):
+        if not case.loss.spans_batch:
+            count, cut = len(case.batch), max(20, case.loss.min_batch_size)
+            first, second = (case.value(case.prediction, part) for part in (slice(cut), slice(cut, None)))
+            mean = (cut * first + (count - cut) * second) / count
+            require_close(mean, case.value(case.prediction), "The mean over two parts differs from the whole")
+
+
+def min_batch_size(subject: Subject) -> None:
+    """Set min_batch_size to the fewest rows on which the loss is defined."""
+    for case in _cases(subject):
+        fewest = case.loss.min_batch_size
+        require_tensor(case.value(case.prediction, slice(fewest)), (), f"A batch of {fewest}")
+
+
+def is_squared_error(subject: Subject) -> None:
+    """Set is_squared_error = False."""
+    for case in _cases(subject):
+        if case.loss.is_squared_error:
+            predictions = [factor * case.prediction for factor in (0.1, 1, 100)]
+            ratios = torch.stack(
+                [case.value(p) / (p - case.batch.targets).square().mean() for p in predictions]
+            )
+            constant = ratios.min() > 0 and ratios.max() <= (1 + 1e-6) * ratios.min()
+            require(constant, "It is no positive multiple of the squared error.")
+
+
+CONTRACTS = [scalar, gradients, dtypes, reload, offset_free, spans_batch, min_batch_size, is_squared_error]

@@ -1,0 +1,110 @@
+"""What training, evaluation and `load` take for granted of a model."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Shape
+from kernwerk._interfaces.model import Model
+from kernwerk.testing._fitting import Fit, accepted_loss, predict
+from kernwerk.testing._subject import Subject
+from kernwerk.testing._tools import (
+    SHAPES,
+    cast,
+    finite_gradients,
+    reloaded,
+    require,
+    require_close,
+    require_tensor,
+    rows,
+    split_of,
+)
+
+
+def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[tuple[Model, Tensor]]:
+    """The model, ready to predict, and new rows: for each shape of data that it does not refuse."""
+    refusals = []
+    for data in SHAPES.values():
+        try:
+            model = cast(subject.make(data), dtype)
+        except KernwerkError as error:
+            refusals.append(error)
+            continue
+        model.prepare(split_of(data, dtype))
+        with torch.no_grad():
+            for parameter in model.parameters():  # Weights of zero would hide every fault.
+                if parameter.requires_grad:
+                    parameter.add_(0.05 * torch.randn_like(parameter))
+        # A model without weights, or with tensors that are still empty, may wait for a solver of its own.
+        waits = not any(p.numel() for p in model.parameters()) or not _predicts(model, dtype)
+        solved = _solved(subject, data, dtype) if waits else None
+        yield model if solved is None else solved, rows(9, *data.inputs, seed=4).to(dtype)
+    if len(refusals) == len(SHAPES):
+        raise refusals[0]
+
+
+def _predicts(model: Model, dtype: torch.dtype) -> bool:
+    try:
+        predict(model, split_of(model.shape, dtype).inputs)
+    except Exception:  # If no solver helps, the contract meets the same error and reports it.
+        return False
+    return True
+
+
+def _solved(subject: Subject, data: Shape, dtype: torch.dtype) -> Model | None:
+    for solver in subject.partners("solver").values():
+        try:
+            if loss := accepted_loss(solver, subject, data):
+                fit = Fit(solver, subject, loss, data, dtype)
+                fit.advance(2)
+                fit.outputs()
+                return fit.model
+        except Exception:  # That is for the solver's own contracts to report.
+            continue
+    return None
+
+
+def shape(subject: Subject) -> None:
+    """forward must take (rows, *shape.inputs) to (rows, shape.n_outputs), and leave its argument alone.
+
+    Refuse data that the model cannot take with a KernwerkError in the constructor.
+    """
+    for model, inputs in _cases(subject):
+        before = inputs.clone()
+        for part in (inputs, inputs[:1]):
+            require_tensor(predict(model, part), (len(part), model.shape.n_outputs), f"{tuple(part.shape)}")
+        require(torch.equal(inputs, before), "It changed the rows in place.")
+
+
+def independent_rows(subject: Subject) -> None:
+    """In evaluation mode, a row's output may depend on that row only. Use self.training for the rest."""
+    for model, inputs in _cases(subject):
+        whole, pieced = predict(model, inputs), torch.cat([predict(model, part) for part in inputs.split(4)])
+        require_close(pieced, whole, "Predicting in slices changes the outputs")
+
+
+def gradients(subject: Subject) -> None:
+    """Clamp before a root or a logarithm."""
+    for model, _ in _cases(subject):
+        seen = split_of(model.shape).inputs
+        finite_gradients(model(torch.cat([seen, seen])).sum(), model.parameters(), "on the training rows")
+
+
+def dtypes(subject: Subject) -> None:
+    """Compute in the dtype of the inputs, and keep your own tensors in parameters or buffers."""
+    for dtype in (torch.float32, torch.float64):
+        for model, inputs in _cases(subject, dtype):
+            found = predict(model, inputs).dtype
+            require(found == dtype, f"Rows in {dtype} gave outputs in {found}.")
+
+
+def reload(subject: Subject) -> None:
+    """Keep what comes from the data, and anything random, in buffers. One that the data sizes starts empty."""
+    for model, inputs in _cases(subject):
+        again = reloaded(model, subject.make(model.shape).double())
+        require_close(predict(again, inputs), predict(model, inputs), "The reloaded model differs")
+
+
+CONTRACTS = [shape, independent_rows, gradients, dtypes, reload]

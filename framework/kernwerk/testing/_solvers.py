@@ -1,0 +1,106 @@
+"""What the training loop takes for granted of a solver."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import product
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from kernwerk._errors import KernwerkError
+from kernwerk._registry import lookup, one_line
+from kernwerk.testing._fitting import Fit, accepted_loss, predict
+from kernwerk.testing._subject import Subject
+from kernwerk.testing._tools import SHAPES, Breach, reloaded, require, require_close, require_tensor
+
+_GAIN = 0.95
+
+
+def _workable(subject: Subject) -> tuple[Callable[..., Fit], Subject]:
+    """What starts a fit, and its model, for the first problem that the solver accepts and fits."""
+    faults = []
+    for shape, (name, model) in product(SHAPES.values(), subject.partners("model").items()):
+        try:
+            model.make(shape)
+        except (KernwerkError, Breach):
+            continue
+        if loss := accepted_loss(subject, model, shape):
+            start = partial(Fit, subject, model, loss, shape)
+            try:
+                _require_progress(start())
+                return start, model
+            except Exception as error:
+                faults.append(f"With model={name}: {error if isinstance(error, Breach) else one_line(error)}")
+    raise Breach(faults[0] if faults else "It objects to every model and loss, its own package's included.")
+
+
+def _require_progress(fit: Fit) -> None:
+    def error(outputs: Tensor) -> float:
+        return (outputs - fit.train.targets).var(0).sum().item()
+
+    bar = error(torch.zeros_like(fit.train.targets))
+    with suppress(Exception):  # A model may be unable to predict before the first step.
+        bar = min(bar, error(fit.outputs()))
+    while not fit.ended:
+        fit.advance(2)
+        if error(fit.outputs()) < _GAIN * bar:
+            return
+    raise Breach(f"After step {fit.steps} it predicts a nearly linear target no better than a constant.")
+
+
+def fitting(subject: Subject) -> None:
+    """step must return a Step, and update problem.model or leave that to an optimiser.
+
+    Refuse in objection what the solver cannot fit.
+    """
+    if default_loss := subject.make().default_loss:
+        lookup("loss", default_loss)
+    _workable(subject)
+
+
+def dtypes(subject: Subject) -> None:
+    """Leave the model in the dtype of the training rows."""
+    start, _ = _workable(subject)
+    fit = start(torch.float32)
+    fit.advance(2)
+    require_tensor(fit.outputs(), tuple(fit.train.targets.shape), "In float32, the model")
+
+
+def reload(subject: Subject) -> None:
+    """Put the whole solution into the model's parameters and buffers."""
+    start, model = _workable(subject)
+    fit = start()
+    fit.advance(2)
+    again = reloaded(fit.model, model.make(fit.model.shape).double())
+    require_close(predict(again, fit.train.inputs), fit.outputs(), "The reloaded model differs")
+
+
+def resuming(subject: Subject) -> None:
+    """Return all that step carries over from state_dict, as tensors and primitives, and take it back in
+    load_state_dict.
+    """
+    start, _ = _workable(subject)
+    whole = start()
+    whole.advance(2)
+    earlier = whole.state()
+    whole.advance(3)
+    resumed = start(earlier=earlier)
+    resumed.advance(3)
+    require(resumed.steps == whole.steps, f"The resumed fit ends at step {resumed.steps}, not {whole.steps}.")
+    require_close(resumed.outputs(), whole.outputs(), "The resumed fit differs from the uninterrupted one")
+    resumed.solver.finish()
+
+
+def figures(subject: Subject) -> None:
+    """finish must return a dictionary of Python numbers, and report a list of blocks."""
+    start, _ = _workable(subject)
+    fit = start()
+    fit.advance(2)
+    found = fit.solver.finish()
+    require(all(isinstance(value, Real) for value in found.values()), f"finish gave {found}.")
+    require(isinstance(fit.solver.report(), list), "report gave no list.")
+
+
+CONTRACTS = [fitting, dtypes, reload, resuming, figures]

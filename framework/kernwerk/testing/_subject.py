@@ -1,0 +1,92 @@
+"""The class under test, and how to make one of it."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from kernwerk._config.components import _argument, expand
+from kernwerk._config.signatures import REQUIRED, Setting, settings
+from kernwerk._hooks import PROJECT
+from kernwerk._registry import components
+from kernwerk.testing._tools import Breach
+
+# What a required setting gets when no example gives it.
+_PARTS = {
+    "kernel": ["rbf", "laplacian"],
+    "loss": ["mse", "mae"],
+    "model": ["linear"],
+    "solver": ["gradient"],
+    "data": ["synthetic"],
+}
+_VALUES: dict[Any, Any] = {bool: False, int: 2, float: 0.5, str: "example", Path: "example"}
+
+
+@dataclass(frozen=True)
+class Subject:
+    kind: str
+    cls: type
+    given: Any
+
+    def make(self, *shape: Any) -> Any:
+        """A new instance, whose settings went the way that they go in a run. A model takes its shape."""
+        return self.cls(*shape, **self.arguments())
+
+    def arguments(self) -> dict[str, Any]:
+        if not isinstance(self.given, Mapping):
+            raise Breach("example_settings must be a list of dictionaries.")
+        arguments = deepcopy(dict(self.given))
+        for key, setting in settings(self.cls).items():
+            value = arguments.get(key, setting.default)
+            if isinstance(value, str) and value == REQUIRED:
+                value = _stand_in(key, setting)
+            if setting.kind is None or value is None:
+                arguments[key] = _argument(setting, value, key)
+            elif setting.many:
+                items = value if isinstance(value, list | tuple) else [value]
+                arguments[key] = [_part(setting.kind, item, key) for item in items]
+            else:
+                arguments[key] = _part(setting.kind, value, key)
+        return arguments
+
+    def partners(self, kind: str) -> dict[str, "Subject"]:
+        """Components to try this one with: those of its own package, and then the built-in ones."""
+        home = self.cls.__module__.partition(".")[0]
+        entries = components(kind).values()
+        own = [entry for entry in entries if entry.cls.__module__.partition(".")[0] == home]
+        chosen = [*own, *(entry for entry in entries if entry.package == PROJECT)]
+        return {entry.name: Subject(kind, entry.cls, [*examples_of(entry.cls), {}][0]) for entry in chosen}
+
+
+def examples_of(cls: type) -> list[Any]:
+    examples = getattr(cls, "example_settings", [])
+    return list(examples) if isinstance(examples, list | tuple) else [examples]
+
+
+def _part(kind: str, value: Any, key: str) -> Any:
+    if not isinstance(value, str | Mapping):
+        return value
+    return _argument(Setting(Any, REQUIRED, kind), expand(kind, value, key), key)
+
+
+def _stand_in(key: str, setting: Setting) -> Any:
+    if setting.kind:
+        return _PARTS[setting.kind] if setting.many else _PARTS[setting.kind][0]
+    value = _value_of(setting.annotation)
+    if value is None:
+        raise Breach(f"{key} is required, and its annotation suggests no value.")
+    return value
+
+
+def _value_of(annotation: Any) -> Any:
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return parts[0]
+    if origin in (Annotated, Union, UnionType):
+        return _value_of(parts[0])
+    if origin in (list, tuple, Sequence) and parts:
+        item = _value_of(parts[0])
+        return None if item is None else [item]
+    return _VALUES.get(annotation)

@@ -1,0 +1,26 @@
+import sys
+from copy import deepcopy
+
+import pytest
+
+from kernwerk import _registry
+
+
+@pytest.fixture
+def add_site(monkeypatch, kernwerk):
+    """A function that makes the packages in a folder count as installed, until the test ends."""
+    from hydra.core.config_store import ConfigStore
+
+    monkeypatch.setattr(ConfigStore.instance(), "repo", deepcopy(ConfigStore.instance().repo))
+    folders = []
+
+    def add(folder):
+        folders.append(str(folder))
+        monkeypatch.syspath_prepend(folder)
+        _registry.installed.cache_clear()
+
+    yield add
+    _registry.installed.cache_clear()
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(tuple(folders)):
+            del sys.modules[name]
