@@ -215,6 +215,7 @@ def test_an_instance_is_refused():
 def test_checking_loads_no_heavy_library():
     code = (
         "import sys; from kernwerk.testing import check; from kernwerk_plugins.hsic import HSICLoss; "
-        "check(HSICLoss); print(*{'pytest', 'hydra', 'pytorch_lightning', 'wandb'} & set(sys.modules), end='')"
+        "check(HSICLoss); "
+        "print(*{'pytest', 'hydra', 'pytorch_lightning', 'wandb'} & set(sys.modules), end='')"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout == b""

@@ -32,7 +32,7 @@ class Nearest(Model):
         self.register_buffer("x", torch.empty(0))
         self.register_buffer("y", torch.empty(0))
     def forward(self, inputs):
-        return self.y[torch.cdist(inputs, self.x).argmin(1)]
+        return self.y[torch.cdist(inputs.flatten(1), self.x.flatten(1)).argmin(1)]
 
 class Memorise(Solver):
     def epochs(self, steps_per_epoch):

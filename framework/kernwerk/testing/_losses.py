@@ -56,7 +56,10 @@ def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[_Ca
 
 
 def scalar(subject: Subject) -> None:
-    """forward must give one finite number, as a tensor, and leave its arguments alone."""
+    """forward must give one finite number, as a tensor, and leave its arguments alone.
+
+    It gets one or several outputs, and inputs that may be images; a KernwerkError refuses any of these.
+    """
     for case in _cases(subject):
         given = (case.prediction, case.batch.targets, case.batch.inputs)
         before = [tensor.clone() for tensor in given]

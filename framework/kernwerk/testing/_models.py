@@ -8,10 +8,12 @@ from torch import Tensor
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
+from kernwerk._registry import one_line
 from kernwerk.testing._fitting import Fit, accepted_loss, predict
 from kernwerk.testing._subject import Subject
 from kernwerk.testing._tools import (
     SHAPES,
+    Breach,
     cast,
     finite_gradients,
     reloaded,
@@ -69,12 +71,17 @@ def _solved(subject: Subject, data: Shape, dtype: torch.dtype) -> Model | None:
 def shape(subject: Subject) -> None:
     """forward must take (rows, *shape.inputs) to (rows, shape.n_outputs), and leave its argument alone.
 
-    Refuse data that the model cannot take with a KernwerkError in the constructor.
+    Images need inputs.flatten(1), or a KernwerkError in the constructor that refuses them.
     """
     for model, inputs in _cases(subject):
         before = inputs.clone()
         for part in (inputs, inputs[:1]):
-            require_tensor(predict(model, part), (len(part), model.shape.n_outputs), f"{tuple(part.shape)}")
+            given = f"Inputs of shape {tuple(part.shape)}"
+            try:
+                outputs = predict(model, part)
+            except Exception as error:
+                raise Breach(f"{given} gave {one_line(error)}") from error
+            require_tensor(outputs, (len(part), model.shape.n_outputs), given)
         require(torch.equal(inputs, before), "It changed the rows in place.")
 
 
@@ -101,7 +108,7 @@ def dtypes(subject: Subject) -> None:
 
 
 def reload(subject: Subject) -> None:
-    """Keep what comes from the data, and anything random, in buffers. One that the data sizes starts empty."""
+    """Keep what prepare finds, and anything random, in buffers. One that the data sizes starts empty."""
     for model, inputs in _cases(subject):
         again = reloaded(model, subject.make(model.shape).double())
         require_close(predict(again, inputs), predict(model, inputs), "The reloaded model differs")

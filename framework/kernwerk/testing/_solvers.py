@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from numbers import Real
 
@@ -18,8 +18,9 @@ from kernwerk.testing._tools import SHAPES, Breach, reloaded, require, require_c
 _GAIN = 0.95
 
 
-def _workable(subject: Subject) -> tuple[Callable[..., Fit], Subject]:
-    """What starts a fit, and its model, for the first problem that the solver accepts and fits."""
+@lru_cache(maxsize=1)
+def _workable(subject: Subject) -> tuple[Fit, Callable[..., Fit], Subject]:
+    """The first problem that the solver accepts and fits: that fit, what starts it anew, and its model."""
     faults = []
     for shape, (name, model) in product(SHAPES.values(), subject.partners("model").items()):
         try:
@@ -29,8 +30,8 @@ def _workable(subject: Subject) -> tuple[Callable[..., Fit], Subject]:
         if loss := accepted_loss(subject, model, shape):
             start = partial(Fit, subject, model, loss, shape)
             try:
-                _require_progress(start())
-                return start, model
+                _require_progress(fit := start())
+                return fit, start, model
             except Exception as error:
                 faults.append(f"With model={name}: {error if isinstance(error, Breach) else one_line(error)}")
     raise Breach(faults[0] if faults else "It objects to every model and loss, its own package's included.")
@@ -62,7 +63,7 @@ def fitting(subject: Subject) -> None:
 
 def dtypes(subject: Subject) -> None:
     """Leave the model in the dtype of the training rows."""
-    start, _ = _workable(subject)
+    _, start, _ = _workable(subject)
     fit = start(torch.float32)
     fit.advance(2)
     require_tensor(fit.outputs(), tuple(fit.train.targets.shape), "In float32, the model")
@@ -70,9 +71,7 @@ def dtypes(subject: Subject) -> None:
 
 def reload(subject: Subject) -> None:
     """Put the whole solution into the model's parameters and buffers."""
-    start, model = _workable(subject)
-    fit = start()
-    fit.advance(2)
+    fit, _, model = _workable(subject)
     again = reloaded(fit.model, model.make(fit.model.shape).double())
     require_close(predict(again, fit.train.inputs), fit.outputs(), "The reloaded model differs")
 
@@ -81,7 +80,7 @@ def resuming(subject: Subject) -> None:
     """Return all that step carries over from state_dict, as tensors and primitives, and take it back in
     load_state_dict.
     """
-    start, _ = _workable(subject)
+    _, start, _ = _workable(subject)
     whole = start()
     whole.advance(2)
     earlier = whole.state()
@@ -95,9 +94,7 @@ def resuming(subject: Subject) -> None:
 
 def figures(subject: Subject) -> None:
     """finish must return a dictionary of Python numbers, and report a list of blocks."""
-    start, _ = _workable(subject)
-    fit = start()
-    fit.advance(2)
+    fit, _, _ = _workable(subject)
     found = fit.solver.finish()
     require(all(isinstance(value, Real) for value in found.values()), f"finish gave {found}.")
     require(isinstance(fit.solver.report(), list), "report gave no list.")

@@ -24,7 +24,7 @@ _PARTS = {
 _VALUES: dict[Any, Any] = {bool: False, int: 2, float: 0.5, str: "example", Path: "example"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subject:
     kind: str
     cls: type

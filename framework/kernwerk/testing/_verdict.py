@@ -52,8 +52,9 @@ def examine(cls: type, given: dict[str, Any]) -> Verdict:
     if kinds[0] == "data" and not examples:
         contracts = contracts[:1]
         verdict.remarks.append("not loaded, as that may download: it has no example_settings")
+    subjects = [Subject(kinds[0], cls, example) for example in examples or [{}]]
     for position, contract in enumerate(contracts):
-        faults = (_fault(contract, Subject(kinds[0], cls, example)) for example in examples or [{}])
+        faults = (_fault(contract, subject) for subject in subjects)
         name = contract.__name__
         if fault := next(filter(None, faults), None):
             advice = " ".join((inspect.getdoc(contract) or "").split())
