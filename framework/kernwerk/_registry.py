@@ -99,8 +99,9 @@ def _contents(point: EntryPoint) -> tuple[list[Entry], Path | None]:
             for name, cls in offered.items():
                 if not (isinstance(cls, type) and issubclass(cls, interface)):
                     raise KernwerkError(f"{name!r} is not a subclass of kernwerk.{interface.__name__}")
-                settings(cls)  # Every command reads every signature, so an unreadable one must fail here.
                 entries.append(Entry(kind, name, cls, _package(point)))
+    for entry in entries:  # Every command reads every signature, so an unreadable one must fail here.
+        settings(entry.cls)
     return entries, folder
 
 

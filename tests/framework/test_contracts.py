@@ -100,7 +100,7 @@ class Idle(Task):
         raise NotImplementedError
 
 
-def needs_path(self, where: Path | dict, table: dict):
+def needs_table(self, table: dict):
     Kernel.__init__(self)
 
 
@@ -132,7 +132,7 @@ def squares(x, z):
 
 
 FAULTS = [
-    (Dot, "settings", {"__init__": needs_path}),
+    (Dot, "settings", {"__init__": needs_table}),
     (Dot, "settings", {"__init__": misannotated}),
     (Dot, "settings", {"example_settings": [{}, {"unknown": 1}]}),
     (Dot, "shape", {"forward": lambda _, x, z: z @ x.T}),

@@ -113,8 +113,11 @@ def test_the_tutorial_ends_at_the_example(kernwerk, add_site, tmp_path):
     assert sources(package) == sources(EXAMPLE)
     add_site(tmp_path)
     site.addsitedir(str(target))
-    finished = kernwerk("experiment=robust --cfg job")
-    assert "_name_: matern" in finished.out, finished.err
+    commands = re.findall(r"^kernwerk ((?:train|granger) .*)", page, re.MULTILINE)
+    assert len(commands) == 5
+    for command in commands:
+        finished = kernwerk(command, "--cfg job")
+        assert finished.code == 0, finished.err
 
 
 def test_a_new_package_installs_and_passes_its_test(kernwerk, tmp_path):

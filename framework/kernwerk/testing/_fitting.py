@@ -9,8 +9,9 @@ from kernwerk._checkpoint import restore
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.solver import Problem, Solver, Step
+from kernwerk.testing._samples import cast, split_of
 from kernwerk.testing._subject import Subject
-from kernwerk.testing._tools import cast, require, require_tensor, split_of, stored
+from kernwerk.testing._tools import require, require_tensor, stored
 
 _MOST_STEPS = 200
 

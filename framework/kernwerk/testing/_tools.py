@@ -1,4 +1,4 @@
-"""Made-up rows and comparisons, for the contracts of all kinds."""
+"""Comparisons, for the contracts of all kinds."""
 
 import io
 import pickle
@@ -9,16 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk._checkpoint import restore
-from kernwerk._interfaces.data import Shape, Split
-
-COLUMNS = 4
-_NAMES = tuple("abcd")
-SHAPES = {
-    "two targets": Shape((COLUMNS,), ("y", "z"), columns=_NAMES),
-    "one target": Shape((COLUMNS,), ("y",), columns=_NAMES),
-    "classes": Shape((COLUMNS,), (0, 1, 2), classification=True, columns=_NAMES),
-    "images": Shape((1, 8, 8), (0, 1, 2), classification=True),
-}
 
 
 class Breach(Exception):
@@ -41,25 +31,6 @@ def require_tensor(value: Any, shape: tuple[int, ...], what: str) -> None:
     found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
     require(found == shape, f"{what} gave {found}, not a tensor of shape {shape}.")
     require(value.isfinite().all(), f"{what} gave NaN or infinity.")
-
-
-def rows(count: int, *sample: int, seed: int = 0) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randn(count, *(sample or [COLUMNS]), dtype=torch.float64, generator=generator)
-
-
-def split_of(shape: Shape, dtype: torch.dtype = torch.float64, count: int = 64) -> Split:
-    """Rows as a solver sees them, with targets that are nearly linear in the inputs."""
-    inputs = rows(count, *shape.inputs)
-    scores = inputs.flatten(1) @ rows(shape.n_features, shape.n_outputs, seed=1)
-    scores = (scores - scores.mean(0)) / scores.std(0) + 0.1 * rows(count, shape.n_outputs, seed=2)
-    targets = nn.functional.one_hot(scores.argmax(1), shape.n_outputs) if shape.classification else scores
-    return Split(inputs.to(dtype), targets.to(dtype))
-
-
-def cast(module: Any, dtype: torch.dtype) -> Any:
-    """As in a run, which leaves float64 buffers alone under float32."""
-    return module.double() if dtype == torch.float64 else module
 
 
 def finite_gradients(value: Tensor, sources: Iterable[Tensor], where: str) -> list[Tensor]:

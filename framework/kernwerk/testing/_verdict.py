@@ -6,7 +6,7 @@ a breach.
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from kernwerk.testing._tools import Breach
 
 Contract = Callable[[Subject], None]
 
-_CONTRACTS: dict[str, list[Contract]] = {
+_CONTRACTS: dict[str, Sequence[Contract]] = {
     "kernel": _kernels.CONTRACTS,
     "loss": _losses.CONTRACTS,
     "model": _models.CONTRACTS,

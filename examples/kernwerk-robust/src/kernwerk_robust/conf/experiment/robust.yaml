@@ -3,7 +3,6 @@
 defaults:
   - override /data: synthetic
   - override /model: nystrom
-  - override /kernel@model.kernel: matern
   - override /solver: reweighted
 
 recipe:
