@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from kernwerk import Data, Dataset, Kernel, KernwerkError, Loss, Model, Shape, Solver, Split, Step, Task
+from kernwerk._config.composition import HOST_KEYS
 from kernwerk._registry import KINDS, components
 from kernwerk.testing import check
+from kernwerk.testing._others import _HOST_KEYS
 from kernwerk.testing._verdict import _CONTRACTS
 from kernwerk_plugins.datasets import Digits, Synthetic, Table
 from kernwerk_plugins.hsic import HSICLoss
@@ -205,6 +207,10 @@ def test_every_contract_has_a_fault_and_a_cure():
     for kind, contracts in _CONTRACTS.items():
         caught = {name for base, name, _ in FAULTS if issubclass(base, KINDS[kind][1])}
         assert {contract.__name__ for contract in contracts if contract.__doc__} == caught - {"settings"}
+
+
+def test_the_contract_knows_every_key_of_the_host():
+    assert set(HOST_KEYS) <= _HOST_KEYS
 
 
 def test_an_instance_is_refused():

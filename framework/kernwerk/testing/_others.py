@@ -9,7 +9,7 @@ from kernwerk._interfaces.data import Data
 from kernwerk.testing._subject import Subject
 from kernwerk.testing._tools import require
 
-_HOST_KEYS = {"seed", "out", "resume", "overwrite", "logger", "experiment", "recipe", "hydra"}
+_HOST_KEYS = {"seed", "out", "resume", "overwrite", "logger", "sweep", "experiment", "recipe", "hydra"}
 
 
 def settings(subject: Subject) -> None:
