@@ -11,3 +11,9 @@ data:
   groups: null
   drop: []
   transpose: false
+
+# Several processes divide the effect nodes among them.
+trainer:
+  accelerator: cpu
+  devices: 1
+  num_nodes: 1

@@ -22,9 +22,10 @@ _LEAST_EIGENVALUE = 1e-3
 
 
 class Batch:
-    """Tensors are (folds, features or blocks, outputs or effects)."""
+    """The fits of this rank's effects. Tensors are (folds, features or blocks, outputs or effects)."""
 
     def __init__(self, design: Design, trains: Tensor, gains: Tensor, learn_outputs: bool) -> None:
+        design = design.portion()
         self._design, self.gains = design, gains
         shares = (trains / trains.sum(1, keepdim=True)).double()[:, :, None]
         self._x_mean, self._y_mean = shares.mT @ design.x, shares.mT @ design.y
@@ -58,6 +59,10 @@ class Batch:
         """On all of the design's rows."""
         fitted = self._design.x @ self.coefficients - self._x_mean @ self.coefficients
         return self._design.y - self._y_mean - fitted
+
+    def held_out_errors(self) -> Tensor:
+        """(rows, effects): each row's squared error in the fold that holds it out."""
+        return (self._design.by_effect(self.residuals().square()) * self._design.tests[:, :, None]).sum(0)
 
     def output_kernels(self) -> Tensor:
         return (
@@ -123,19 +128,19 @@ class Batch:
 
 
 def plain_gains(design: Design) -> Tensor:
-    """(blocks, effects): what each block's penalty is divided by."""
-    own = design.cause[:, None] == torch.arange(design.nodes)
+    """(blocks, this rank's effects): what each block's penalty is divided by."""
+    own = design.cause[:, None] == torch.arange(design.nodes)[design.share]
     return torch.where(own, OWN_PAST_GAIN, 1.0).double()
 
 
 def edge_scores(batch: Batch, design: Design) -> Tensor:
-    """(folds, causes, effects): the summed weights, in units of the effect's noise."""
-    empty = batch.weights.new_zeros(len(batch.weights), design.nodes, design.nodes)
+    """(folds, causes, all effects): the summed weights, in units of the effect's noise."""
+    empty = batch.weights.new_zeros(len(batch.weights), design.nodes, batch.weights.shape[2])
     weights = empty.index_add(1, design.cause, batch.weights * (batch.pressure > 1)) / batch.noise
     # Causes without weight are ranked by how near they come to having one.
     index = design.cause[None, :, None].expand_as(batch.pressure)
     nearness = empty.scatter_reduce(1, index, batch.pressure.clamp_max(1), "amax")
-    return (weights + 0.01 * nearness) * (1 - torch.eye(design.nodes))
+    return design.joined(weights + 0.01 * nearness) * (1 - torch.eye(design.nodes))
 
 
 def shared_gains(batch: Batch, design: Design, sharing: float) -> Tensor:

@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, check_choice
+from kernwerk import Kernel, KernwerkError, Ranks, check_choice
 from kernwerk_plugins.granger import _selection as selection
 from kernwerk_plugins.granger._additive import edge_scores
-from kernwerk_plugins.granger._cleaning import Switch, clean
-from kernwerk_plugins.granger._design import Node, check_size, make_design, make_node
+from kernwerk_plugins.granger._cleaning import Cleaned, Switch, clean
+from kernwerk_plugins.granger._design import Design, Node, check_size, make_design, make_node
 from kernwerk_plugins.granger._diagnostics import (
     warn_of_columns,
     warn_of_missing_values,
     warn_of_weak_results,
 )
-from kernwerk_plugins.granger._joint import fit_joint
+from kernwerk_plugins.granger._joint import Settings, fit_joint
 from kernwerk_plugins.granger._panel import Panel, read_panel
 from kernwerk_plugins.granger._remarks import Remarks
 from kernwerk_plugins.granger._residuals import still_dependent
 from kernwerk_plugins.granger._result import GrangerResult
-from kernwerk_plugins.granger._significance import significance
+from kernwerk_plugins.granger._significance import Significance, significance
 from kernwerk_plugins.granger._tables import edge_table, node_table, output_kernels
 from kernwerk_plugins.kernels import RBF, Linear
+from kernwerk_plugins.matrix_kernel._agreement import divided, on_one
 from kernwerk_plugins.matrix_kernel._dictionary import as_kernels
 from kernwerk_plugins.matrix_kernel._settings import require, require_count
 
 Form = Literal["auto", "additive", "joint"]
+Tick = Callable[[str], None]
 
 _LEAST_ROWS = 12
 # Two fits of one model differ by rounding, which can be steady enough to pass for a gain.
@@ -51,6 +55,7 @@ def granger(
     remove_offsets: Switch = "auto",
     remove_evoked: Switch = "auto",
     progress: Callable[[str], None] | None = None,
+    ranks: Ranks | None = None,
 ) -> GrangerResult:
     """Which nodes' past helps to predict which others, beyond the past of all the rest.
 
@@ -58,6 +63,7 @@ def granger(
     channels), or a list of trials. `time` and `trial` name columns. `groups` maps a node's name to its
     columns; without it each column is a node. Edges are selected at the false discovery rate `fdr`.
     `kernels` are kernels or their names, by default linear and RBF. `progress` is told of each step.
+    With `ranks`, all of them make the same call, divide the effects, and get the same result.
 
     >>> noise = np.random.default_rng(0).normal(size=(300, 3))
     >>> noise[1:, 2] += noise[:-1, 0] ** 2
@@ -68,87 +74,43 @@ def granger(
     dictionary = [Linear(), RBF(median_factor=2.0)] if kernels is None else as_kernels(kernels)
     if not dictionary:
         raise KernwerkError("kernels is empty. Name at least one.")
-    tick, remarks, learn = progress or (lambda _: None), Remarks(), output_kernel == "learn"
-    cleaned = clean(read_panel(frame, time, trial, groups, remarks), remove_offsets, remove_evoked, remarks)
-    panel, names = cleaned.panel, list(cleaned.panel.nodes)
+    tick, ranks, learn = progress or (lambda _: None), ranks or Ranks(), output_kernel == "learn"
+    cleaned, remarks = on_one(ranks, lambda: _read(frame, time, trial, groups, remove_offsets, remove_evoked))
+    panel = cleaned.panel
     _check_rows(panel, 1 if lags == "auto" else lags)
-    check_size(panel, len(dictionary), 1 if lags == "auto" else lags)
+    check_size(panel, len(dictionary), 1 if lags == "auto" else lags, ranks)
     warn_of_columns(panel, remarks)
-    nodes = _nodes(panel, dictionary, tick)
+    nodes = _nodes(panel, dictionary, tick, ranks)
     nonlinear = not all(isinstance(kernel, Linear) for kernel in dictionary)
 
-    lag_errors: dict[int, float] = {}
-    if lags == "auto":
-        candidates = selection.lag_candidates(nodes, panel)
-        lags, lag_errors = (
-            selection.choose_lags(nodes, panel, candidates, learn, tick) if candidates[1:] else (1, {})
-        )
+    lags, lag_errors = _choose_lags(nodes, panel, learn, tick, ranks) if lags == "auto" else (lags, {})
     warn_of_missing_values(panel, lags, remarks)
-    design = make_design(nodes, panel, panel.rows(lags), lags)
-
     tick("fitting the linear model")
-    linear_nodes = _nodes(panel, [Linear()], tick) if nonlinear else nodes
-    linear_design = make_design(linear_nodes, panel, panel.rows(lags), lags) if nonlinear else design
-    linear = selection.tune_with_sharing(linear_design, learn)
-    linear_batch = selection.fit_all_rows(linear, learn)
-    linear_test = significance(linear_nodes, linear_design, cleaned, False, tick)
-    tuned, batch, test = linear, linear_batch, linear_test
+    linear_nodes = _nodes(panel, [Linear()], tick, ranks) if nonlinear else nodes
+    model = linear = _fit_additive(linear_nodes, cleaned, lags, learn, False, tick, ranks)
     if nonlinear:
         tick("fitting the additive model")
-        tuned = selection.tune_with_sharing(design, learn)
-        batch, test = selection.fit_all_rows(tuned, learn), significance(nodes, design, cleaned, True, tick)
+        model = _fit_additive(nodes, cleaned, lags, learn, True, tick, ranks)
+    final = _choose_forms(model, panel, form, nonlinear, tick)
+    own_past = selection.own_past_errors(model.tuned, learn)
 
-    scores, errors, residuals = edge_scores(batch, design)[0], tuned.errors.clone(), batch.residuals()[0]
-    forms = ["additive" if nonlinear else "linear"] * len(nodes)
-    tick("checking the residuals")
-    dependent = still_dependent(nodes, panel, design, residuals, scores, range(len(nodes)))
-    suspects = sorted({*test.interacting, *dependent}) if form == "auto" and nonlinear else []
-    if form == "joint" or 2 * len(suspects) > len(nodes):
-        suspects = list(range(len(nodes)))
-    joint_settings = None
-    if suspects:
-        fits, joint_settings = fit_joint(nodes, design, suspects, tick)
-        winners = [i for i in suspects if form == "joint" or fits[i].errors.mean() < errors[:, i].mean()]
-        for i in winners:
-            forms[i], errors[:, i], scores[:, i] = "joint", fits[i].errors, fits[i].scores
-            residuals[:, design.effect == i] = fits[i].residuals
-        dependent = sorted({*dependent} - {*winners}) + still_dependent(
-            nodes, panel, design, residuals, scores, winners
+    def describe() -> GrangerResult:
+        _warn_of_fit(panel, model, final, own_past, remarks)
+        names, design = list(panel.nodes), model.design
+        held_out = {"error": final.errors, "own_past_error": own_past, "linear_error": linear.tuned.errors}
+        return GrangerResult(
+            edge_table(names, final.scores, model.test.p_values, fdr),
+            node_table(panel, nodes, design, final.forms, held_out),
+            edge_table(names, linear.scores, linear.test.p_values, fdr),
+            output_kernels(panel, nodes, design, model.output_kernels),
+            _choices(cleaned, model, final, lag_errors, fdr),
+            remarks.notes,
+            remarks.warnings,
         )
-    warn_of_weak_results(names, design, test, dependent, remarks)
 
-    held_out = {
-        "error": errors,
-        "own_past_error": selection.own_past_errors(tuned, learn),
-        "linear_error": linear.errors,
-    }
-    to_beat = (1 - _LEAST_GAIN) * held_out["own_past_error"]
-    if test.p_values is None and not selection.clearly_better(errors, to_beat):
-        remarks.warn(
-            "The other nodes do not clearly improve on each node's own past, so the ranking is weak."
-        )
-    choices = {
-        "lags": lags,
-        "log_error_by_lags": lag_errors,
-        "penalty": tuned.strength,
-        "sharing": tuned.sharing,
-        "joint_kernel": vars(joint_settings) if joint_settings and "joint" in forms else None,
-        "offsets_removed": cleaned.offsets_removed,
-        "evoked_removed": cleaned.evoked_removed,
-        "rows": len(design.rows),
-        "rows_lost_to_missing": len(panel.rows(lags, ignore_missing=True)) - len(design.rows),
-        "fdr": fdr,
-    }
-    remarks.issue_warnings()
-    return GrangerResult(
-        edge_table(names, scores, test.p_values, fdr),
-        node_table(panel, nodes, design, forms, held_out),
-        edge_table(names, edge_scores(linear_batch, linear_design)[0], linear_test.p_values, fdr),
-        output_kernels(panel, nodes, design, batch.output_kernels()[0]),
-        choices,
-        remarks.notes,
-        remarks.warnings,
-    )
+    result = on_one(ranks, describe)
+    Remarks(result.notes, result.warnings).issue_warnings()
+    return result
 
 
 def check_settings(lags: Any, fdr: Any, form: Any, output_kernel: Any, *switches: Any) -> None:
@@ -163,10 +125,119 @@ def check_settings(lags: Any, fdr: Any, form: Any, output_kernel: Any, *switches
         check_choice("value for remove_offsets or remove_evoked:", switch, ["auto", True, False])
 
 
-def _nodes(panel: Panel, kernels: Sequence[Kernel], tick: Callable[[str], None]) -> list[Node]:
+@dataclass(frozen=True)
+class _Additive:
+    """A tuned and tested additive model, of all effects."""
+
+    nodes: Sequence[Node]
+    design: Design
+    tuned: selection.Tuned
+    test: Significance
+    scores: Tensor
+    residuals: Tensor
+    output_kernels: Tensor
+
+
+@dataclass(frozen=True)
+class _Final:
+    """Each effect in the form that predicts it best."""
+
+    forms: list[str]
+    scores: Tensor
+    errors: Tensor
+    #: The effects whose residuals still depend on the past.
+    dependent: list[int]
+    joint_settings: Settings | None
+
+
+def _read(
+    frame: Any, time: str | None, trial: str | None, groups: Any, offsets: Switch, evoked: Switch
+) -> tuple[Cleaned, Remarks]:
+    remarks = Remarks()
+    return clean(read_panel(frame, time, trial, groups, remarks), offsets, evoked, remarks), remarks
+
+
+def _nodes(panel: Panel, kernels: Sequence[Kernel], tick: Tick, ranks: Ranks) -> list[Node]:
     tick("making features")
     values = torch.from_numpy(panel.values)
-    return [make_node(name, values[:, channels], kernels) for name, channels in panel.nodes.items()]
+    return divided(ranks, lambda name: make_node(name, values[:, panel.nodes[name]], kernels), [*panel.nodes])
+
+
+def _choose_lags(
+    nodes: Sequence[Node], panel: Panel, learn: bool, tick: Tick, ranks: Ranks
+) -> tuple[int, dict[int, float]]:
+    candidates = selection.lag_candidates(nodes, panel)
+    return selection.choose_lags(nodes, panel, candidates, learn, tick, ranks) if candidates[1:] else (1, {})
+
+
+def _fit_additive(
+    nodes: Sequence[Node], cleaned: Cleaned, lags: int, learn: bool, nonlinear: bool, tick: Tick, ranks: Ranks
+) -> _Additive:
+    design = make_design(nodes, cleaned.panel, cleaned.panel.rows(lags), lags, ranks)
+    tuned = selection.tune_with_sharing(design, learn)
+    batch = selection.fit_all_rows(tuned, learn)
+    return _Additive(
+        nodes,
+        design,
+        tuned,
+        significance(nodes, design, cleaned, nonlinear, tick),
+        edge_scores(batch, design)[0],
+        design.joined(batch.residuals()[0]),
+        torch.block_diag(*ranks.collect(batch.output_kernels()[0])),
+    )
+
+
+def _choose_forms(model: _Additive, panel: Panel, form: Form, nonlinear: bool, tick: Tick) -> _Final:
+    """Try the joint kernel where the additive model falls short, and keep it where it predicts better."""
+    nodes, design = model.nodes, model.design
+    scores, errors, residuals = model.scores.clone(), model.tuned.errors.clone(), model.residuals.clone()
+    forms = ["additive" if nonlinear else "linear"] * len(nodes)
+    tick("checking the residuals")
+    dependent = still_dependent(nodes, panel, design, residuals, scores, range(len(nodes)))
+    suspects = sorted({*model.test.interacting, *dependent}) if form == "auto" and nonlinear else []
+    if form == "joint" or 2 * len(suspects) > len(nodes):
+        suspects = list(range(len(nodes)))
+    if not suspects:
+        return _Final(forms, scores, errors, dependent, None)
+    fits, settings = fit_joint(nodes, design, suspects, tick)
+    winners = on_one(
+        design.ranks,
+        lambda: [i for i in suspects if form == "joint" or fits[i].errors.mean() < errors[:, i].mean()],
+    )
+    for i in winners:
+        forms[i], errors[:, i], scores[:, i] = "joint", fits[i].errors, fits[i].scores
+        residuals[:, design.effect == i] = fits[i].residuals
+    dependent = sorted({*dependent} - {*winners})
+    dependent += still_dependent(nodes, panel, design, residuals, scores, winners)
+    return _Final(forms, scores, errors, dependent, settings if winners else None)
+
+
+def _warn_of_fit(panel: Panel, model: _Additive, final: _Final, own_past: Tensor, remarks: Remarks) -> None:
+    warn_of_weak_results(list(panel.nodes), model.design, model.test, final.dependent, remarks)
+    if model.test.p_values is None and not selection.clearly_better(
+        final.errors, (1 - _LEAST_GAIN) * own_past
+    ):
+        remarks.warn(
+            "The other nodes do not clearly improve on each node's own past, so the ranking is weak."
+        )
+
+
+def _choices(
+    cleaned: Cleaned, model: _Additive, final: _Final, lag_errors: dict[int, float], fdr: float
+) -> dict[str, Any]:
+    lags, rows = model.design.lags, len(model.design.rows)
+    return {
+        "lags": lags,
+        "log_error_by_lags": lag_errors,
+        "penalty": model.tuned.strength,
+        "sharing": model.tuned.sharing,
+        "joint_kernel": vars(final.joint_settings) if final.joint_settings else None,
+        "offsets_removed": cleaned.offsets_removed,
+        "evoked_removed": cleaned.evoked_removed,
+        "rows": rows,
+        "rows_lost_to_missing": len(cleaned.panel.rows(lags, ignore_missing=True)) - rows,
+        "fdr": fdr,
+    }
 
 
 def _check_rows(panel: Panel, lags: int) -> None:

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError
+from kernwerk import Kernel, KernwerkError, Ranks
 from kernwerk_plugins.granger._panel import Panel
 from kernwerk_plugins.matrix_kernel._dictionary import Term
 from kernwerk_plugins.matrix_kernel._low_rank import choose_landmarks
-from kernwerk_plugins.matrix_kernel._memory import GB, budget
+from kernwerk_plugins.matrix_kernel._memory import GB, agreed_budgets
 
 # A node with more channels than this is predicted in its leading principal components.
 _MOST_OUTPUTS = 12
@@ -32,8 +32,8 @@ class Node:
     remainder: Tensor
 
 
-def check_size(panel: Panel, kernels: int, lags: int) -> None:
-    """Refuse at once what would not fit in memory."""
+def check_size(panel: Panel, kernels: int, lags: int, ranks: Ranks) -> None:
+    """Refuse at once what would not fit in memory. Only the coefficients are divided among the ranks."""
     sizes = np.array([len(channels) for channels in panel.nodes.values()])
     outputs = np.minimum(sizes, _MOST_OUTPUTS).sum()
     features = lags * (
@@ -41,10 +41,13 @@ def check_size(panel: Panel, kernels: int, lags: int) -> None:
     )
     rows = len(panel.values)
     # Each fold has its rows, their covariance, and a dozen arrays the size of the coefficients.
-    needed = 8.0 * _fold_count(rows) * features * (3 * rows + min(features, 2 * rows) + 12 * outputs)
-    if needed > (allowed := budget(None, torch.device("cpu"))):
+    needed = (
+        8.0 * _fold_count(rows) * features * (3 * rows + min(features, 2 * rows) + 12 * outputs / ranks.count)
+    )
+    if needed > (allowed := agreed_budgets(None, torch.device("cpu"), ranks)[1]):
+        each = f" on each of {ranks.count} ranks" if ranks.count > 1 else ""
         raise KernwerkError(
-            f"{len(sizes):,} nodes and {rows:,} rows need about {needed / GB:.3g} GB, but only "
+            f"{len(sizes):,} nodes and {rows:,} rows need about {needed / GB:.3g} GB{each}, but only "
             f"{allowed / GB:.3g} are free. Put the series in groups, or use fewer series, lags or rows."
         )
 
@@ -94,17 +97,37 @@ class Design:
     #: (folds, rows): which rows each fold trains on, and which it holds out.
     trains: Tensor
     tests: Tensor
+    #: How many nodes y has.
+    nodes: int
+    ranks: Ranks
 
     @property
-    def nodes(self) -> int:
-        return int(self.effect.max()) + 1
+    def share(self) -> slice:
+        """The effects that this rank works on."""
+        return self.ranks.share(self.nodes)
+
+    def portion(self) -> "Design":
+        """The regression of this rank's effects alone, which are numbered from 0 in it."""
+        if self.ranks.count == 1:
+            return self
+        start, stop = self.share.start, self.share.stop
+        own = (self.effect >= start) & (self.effect < stop)
+        return replace(
+            self, y=self.y[:, own], effect=self.effect[own] - start, nodes=stop - start, ranks=Ranks()
+        )
+
+    def joined(self, values: Tensor) -> Tensor:
+        """From all ranks' portions, whose effects or outputs are the last dimension."""
+        return torch.cat(self.ranks.collect(values), -1)
 
     def by_effect(self, values: Tensor) -> Tensor:
         """Sums over each node's outputs, which are the last dimension."""
         return values.new_zeros(*values.shape[:-1], self.nodes).index_add_(-1, self.effect, values)
 
 
-def make_design(nodes: Sequence[Node], panel: Panel, rows: np.ndarray, lags: int) -> Design:
+def make_design(
+    nodes: Sequence[Node], panel: Panel, rows: np.ndarray, lags: int, ranks: Ranks | None = None
+) -> Design:
     at = torch.from_numpy(rows)
     blocks = [
         (features[at - lag], cause, kernel)
@@ -123,6 +146,8 @@ def make_design(nodes: Sequence[Node], panel: Panel, rows: np.ndarray, lags: int
         torch.tensor(causes),
         torch.tensor(kernels),
         *_folds(rows, panel.trial[rows], lags),
+        len(nodes),
+        ranks or Ranks(),
     )
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.granger._design import Design, Node
+from kernwerk_plugins.matrix_kernel._agreement import divided
 
 _MOST_ROWS = 1000
 _WIDTHS, _RIDGES = (1.0, 2.0), (1e-5, 1e-4, 1e-3)
@@ -46,15 +47,17 @@ def fit_joint(
             loss += (y[test] - predict(x[test])).square().mean().clamp_min(1e-12).log().item()
         return loss
 
+    def best(candidates: list[Settings]) -> Settings:
+        losses = divided(design.ranks, pilot_loss, candidates)
+        return candidates[losses.index(min(losses))]
+
     tick("choosing the joint kernel's settings")
-    settings = min((Settings(1, width, ridge) for width, ridge in product(_WIDTHS, _RIDGES)), key=pilot_loss)
+    settings = best([Settings(1, width, ridge) for width, ridge in product(_WIDTHS, _RIDGES)])
     if design.lags > 1:
-        settings = min(
-            (Settings(k, settings.width, settings.ridge) for k in {1, 2, design.lags}), key=pilot_loss
-        )
+        settings = best([Settings(k, settings.width, settings.ridge) for k in {1, 2, design.lags}])
     x, cause = _past(nodes, design, settings.lags)
-    fits = {}
-    for effect in effects:
+
+    def fit(effect: int) -> JointFit:
         tick(f"joint kernel for node {effect + 1}")
         y = design.y[:, design.effect == effect]
         residuals = torch.zeros_like(y)
@@ -68,8 +71,9 @@ def fit_joint(
         scores = (
             squares.new_zeros(len(nodes)).index_add_(0, cause, squares) / errors.mean().clamp_min(1e-6)
         ).sqrt()
-        fits[effect] = JointFit(errors, residuals, scores)
-    return fits, settings
+        return JointFit(errors, residuals, scores)
+
+    return dict(zip(effects, divided(design.ranks, fit, effects), strict=True)), settings
 
 
 def _past(nodes: Sequence[Node], design: Design, lags: int) -> tuple[Tensor, Tensor]:

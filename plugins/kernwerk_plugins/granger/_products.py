@@ -25,7 +25,11 @@ class Products:
         leverage: Tensor,
         wanted: bool,
     ) -> None:
-        """`rest` takes the additive model's part out of its argument; `unexplained` is the rest of y."""
+        """`rest` takes the additive model's part out of its argument; `unexplained` is the rest of y.
+
+        Its effects are this rank's, and are numbered as in the design's portion.
+        """
+        portion = design.portion()
         values = torch.cat([node.values for node in nodes], 1)
         # As many lags as there is memory for: the candidates grow with their square.
         lags = (
@@ -41,11 +45,11 @@ class Products:
         )
         self._squares = self._candidates.square()
         self._inflation = 1 / (1 - leverage).clamp_min(0.05)
-        self._residuals = [unexplained[:, design.effect == effect] for effect in range(design.nodes)]
-        self._terms: list[list[int]] = [[] for _ in nodes]
+        self._residuals = [unexplained[:, portion.effect == effect] for effect in range(portion.nodes)]
+        self._terms: list[list[int]] = [[] for _ in range(portion.nodes)]
         if self._causes.numel():
             p_values = torch.special.erfc(self._z(unexplained).amax(0) / math.sqrt(2)) * self._causes.shape[1]
-            promising = design.by_effect((p_values <= _LEVEL).double())
+            promising = portion.by_effect((p_values <= _LEVEL).double())
             for effect in promising.nonzero()[:, 0].tolist():
                 self._search(effect)
 

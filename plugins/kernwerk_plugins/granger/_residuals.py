@@ -1,7 +1,8 @@
 """Whether a model has left anything in its residuals that the past could tell."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from kernwerk import KernwerkWarning
 from kernwerk_plugins.granger._design import Design, Node
 from kernwerk_plugins.granger._panel import Panel
 from kernwerk_plugins.hsic import hsic_test
+from kernwerk_plugins.matrix_kernel._agreement import divided
 
 _LEVEL = 0.001
 _LEAST_ROWS, _MOST_ROWS = 30, 500
@@ -23,7 +25,7 @@ def still_dependent(
     design: Design,
     residuals: Tensor,
     scores: Tensor,
-    effects: Iterable[int],
+    effects: Sequence[int],
 ) -> list[int]:
     """The effects whose residuals depend on the longer past of themselves or their strongest causes.
 
@@ -34,8 +36,9 @@ def still_dependent(
     if len(usable) < _LEAST_ROWS:
         return []
     usable = usable[:: -(-len(usable) // _MOST_ROWS)]
-    rows, found = design.rows[usable], []
-    for effect in effects:
+    rows = design.rows[usable]
+
+    def depends(effect: int) -> bool:
         causes = {effect, *scores[:, effect].topk(min(_CAUSES, len(nodes))).indices.tolist()}
         past = torch.cat(
             [nodes[j].values[rows - lag] for j in sorted(causes) for lag in range(1, lags + 1)], 1
@@ -43,6 +46,6 @@ def still_dependent(
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", KernwerkWarning)  # Constant columns have had their own warning.
             p_value = hsic_test(past.float(), residuals[usable][:, design.effect == effect].float()).p_value
-        if p_value < _LEVEL / len(nodes):
-            found.append(effect)
-    return found
+        return p_value < _LEVEL / len(nodes)
+
+    return list(compress(effects, divided(design.ranks, depends, effects)))

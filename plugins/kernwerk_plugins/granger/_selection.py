@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from kernwerk import Ranks
 from kernwerk_plugins.granger._additive import Batch, plain_gains, shared_gains
 from kernwerk_plugins.granger._design import Design, Node, make_design
 from kernwerk_plugins.granger._panel import Panel
+from kernwerk_plugins.matrix_kernel._agreement import on_one
 
 _LAGS = (1, 2, 3, 5, 8)
 # Longer lags are tried only while they keep this share of the rows (half of it, if those are many),
@@ -27,16 +29,17 @@ class Tuned:
     design: Design
     strength: float
     errors: Tensor
+    loss: float
     #: The fit on the folds at `strength`.
     batch: Batch
     sharing: float = 0.0
     #: The strength of the unshared fit that the causes' relevance is read from.
     pilot_strength: float = 0.0
 
-    @property
-    def loss(self) -> float:
-        """Every node counts alike, however predictable it is."""
-        return self.errors.mean(0).clamp_min(1e-9).log().mean().item()
+
+def _loss(errors: Tensor, ranks: Ranks) -> float:
+    """Every node counts alike, however predictable it is."""
+    return on_one(ranks, lambda: errors.mean(0).clamp_min(1e-9).log().mean().item())
 
 
 def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
@@ -52,8 +55,8 @@ def tune(
     batch, best = Batch(design, design.trains, gains, learn_outputs), None
     for strength in strengths:
         batch.fit(strength, _PATH_ITERATIONS if best else 2 * _PATH_ITERATIONS)
-        errors = (design.by_effect(batch.residuals().square()) * design.tests[:, :, None]).sum(0)
-        tuned = Tuned(design, strength, errors, copy(batch))
+        errors = design.joined(batch.held_out_errors())
+        tuned = Tuned(design, strength, errors, _loss(errors, design.ranks), copy(batch))
         if best is not None and tuned.loss > best.loss - 1e-4 and strength < 2.5:
             break
         best = tuned if best is None or tuned.loss < best.loss else best
@@ -79,16 +82,17 @@ def choose_lags(
     candidates: list[int],
     learn_outputs: bool,
     tick: Callable[[str], None],
+    ranks: Ranks,
 ) -> tuple[int, dict[int, float]]:
     """The fewest lags that no more lags clearly beat, on the same rows; and each one's mean log error."""
     rows, tried = panel.rows(max(candidates)), {}
     for lags in candidates:
         tick(f"trying {lags} lags")
-        design = make_design(nodes, panel, rows, lags)
+        design = make_design(nodes, panel, rows, lags, ranks)
         tuned = tune(design, plain_gains(design), learn_outputs)
         tried[lags] = tuned.loss, tuned.errors
     best = min(tried.values(), key=lambda pair: pair[0])[1]
-    chosen = next(lags for lags, (_, errors) in tried.items() if not clearly_better(best, errors))
+    chosen = on_one(ranks, lambda: next(k for k in tried if not clearly_better(best, tried[k][1])))
     return chosen, {lags: loss for lags, (loss, _) in tried.items()}
 
 
@@ -99,7 +103,7 @@ def tune_with_sharing(design: Design, learn_outputs: bool) -> Tuned:
         found = tune(design, shared_gains(plain.batch, design, sharing), learn_outputs, _near(plain.strength))
         if found.loss >= best.loss:
             break
-        best = Tuned(design, found.strength, found.errors, found.batch, sharing, plain.strength)
+        best = replace(found, sharing=sharing, pilot_strength=plain.strength)
     return best
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from kernwerk_plugins.granger._cleaning import Cleaned
 from kernwerk_plugins.granger._design import Design, Node
 from kernwerk_plugins.granger._products import Products, residualised, span
+from kernwerk_plugins.matrix_kernel._agreement import on_one
 
 _LEAST_SPARE_ROWS = 30
 _ROWS_A_DEGREE = 10
@@ -36,67 +37,108 @@ class Significance:
 def significance(
     nodes: Sequence[Node], design: Design, cleaned: Cleaned, nonlinear: bool, tick: Callable[[str], None]
 ) -> Significance:
-    trial = torch.from_numpy(cleaned.panel.trial)[design.rows].unique(return_inverse=True)[1]
-    level = trial if cleaned.offsets_removed else torch.zeros_like(trial)
-    counts = level.bincount().double()[level, None]
-    spent = torch.from_numpy(cleaned.leverage)[design.rows, None] + 1 / counts
-    free = len(level) - spent.sum().item()
-    kept = _columns_to_keep(design, free)
+    levels = _Levels(design, cleaned)
+    kept = _columns_to_keep(
+        design, on_one(design.ranks, lambda: len(design.rows) - levels.spent.sum().item())
+    )
     if kept is None:
         return Significance(None, [], [])
+    regression, rows = _Regression(nodes, design, kept, levels, nonlinear), []
+    for cause in range(design.nodes):
+        tick(f"testing node {cause + 1} as a cause")
+        rows.append(regression.p_values(cause))
+    interacting = design.ranks.collect([design.share.start + i for i in regression.products.interacting()])
+    cut = design.cause[design.block[~kept & (design.kernel[design.block] == 0)]].unique().tolist()
+    return Significance(design.joined(torch.stack(rows)), [i for part in interacting for i in part], cut)
 
-    def centred(v: Tensor) -> Tensor:
-        return v - v.new_zeros(int(level.max()) + 1, v.shape[1]).index_add_(0, level, v)[level] / counts
 
-    x, y = centred(design.x[:, kept]), centred(design.y)
-    x = x / x.norm(dim=0).clamp_min(1e-12)
-    cause, first = design.cause[design.block[kept]], design.kernel[design.block[kept]] == 0
-    # The small ridge gives columns that two nodes share a residual of 0, where they would be singular.
-    inverse = torch.linalg.inv(x.T @ x + 1e-9 * torch.eye(x.shape[1]))
-    hat = x @ inverse
+class _Levels:
+    """The means that the regression takes out: each trial's if offsets were removed, or else one."""
 
-    def rest(v: Tensor) -> Tensor:
-        return v - hat @ (x.T @ v)
+    def __init__(self, design: Design, cleaned: Cleaned) -> None:
+        trial = torch.from_numpy(cleaned.panel.trial)[design.rows].unique(return_inverse=True)[1]
+        self._by_trial = cleaned.offsets_removed
+        self._level = trial if self._by_trial else torch.zeros_like(trial)
+        self._counts = self._level.bincount().double()[self._level, None]
+        #: The share of each row's noise that went into cleaning and centring.
+        self.spent = torch.from_numpy(cleaned.leverage)[design.rows, None] + 1 / self._counts
 
-    unexplained, spent = rest(y), spent + (hat * x).sum(1, keepdim=True)
-    instruments = centred(_less_persistent(x, design.rows))
-    beyond = rest(instruments)
-    products = Products(nodes, design, lambda v: rest(centred(v)), unexplained, spent, nonlinear)
-    columns = [(design.effect == effect).nonzero()[:, 0] for effect in range(design.nodes)]
-    # Effects of one size are tested together, unless they have products of their own to control for.
-    kinds: dict[tuple[int, int | None], list[int]] = {}
-    for i, own in enumerate(columns):
-        kinds.setdefault((len(own), i if products.has_terms(i) else None), []).append(i)
-    at_once = max(1, _ENTRIES_AT_ONCE // (x.numel() // design.nodes * max(map(len, columns))))
-    batches = [
-        kind[start : start + at_once] for kind in kinds.values() for start in range(0, len(kind), at_once)
-    ]
-    p_values = torch.ones(design.nodes, design.nodes, dtype=torch.float64)
-    for j in range(design.nodes):
-        tick(f"testing node {j + 1} as a cause")
-        own = (cause == j).nonzero()[:, 0]
+    def centred(self, v: Tensor) -> Tensor:
+        level = self._level
+        return v - v.new_zeros(int(level.max()) + 1, v.shape[1]).index_add_(0, level, v)[level] / self._counts
+
+    def corrected(self, basis: Tensor) -> Tensor:
+        return _with_offset_correction(basis, self._level, self._counts) if self._by_trial else basis
+
+
+class _Regression:
+    """This rank's effects on the kept features of all nodes, from which one cause at a time is left out."""
+
+    def __init__(
+        self, nodes: Sequence[Node], design: Design, kept: Tensor, levels: _Levels, nonlinear: bool
+    ) -> None:
+        portion, centred = design.portion(), levels.centred
+        self._levels, self._nonlinear = levels, nonlinear
+        self._cause, self._first = design.cause[design.block[kept]], design.kernel[design.block[kept]] == 0
+        x, self._y = centred(design.x[:, kept]), centred(portion.y)
+        x = x / x.norm(dim=0).clamp_min(1e-12)
+        # The small ridge gives columns that two nodes share a residual of 0, where they would be singular.
+        self._inverse = torch.linalg.inv(x.T @ x + 1e-9 * torch.eye(x.shape[1]))
+        hat = self._hat = x @ self._inverse
+
+        def rest(v: Tensor) -> Tensor:
+            return v - hat @ (x.T @ v)
+
+        self._unexplained, self._spent = rest(self._y), levels.spent + (hat * x).sum(1, keepdim=True)
+        self._instruments = centred(_less_persistent(x, design.rows))
+        self._beyond = rest(self._instruments)
+        self.products = Products(
+            nodes, design, lambda v: rest(centred(v)), self._unexplained, self._spent, nonlinear
+        )
+        self._columns = [(portion.effect == effect).nonzero()[:, 0] for effect in range(portion.nodes)]
+        entries = x.numel() // design.nodes * int(design.effect.bincount().max())
+        self._batches = self._batched(max(1, _ENTRIES_AT_ONCE // entries))
+
+    def _batched(self, at_once: int) -> list[list[int]]:
+        """Effects of one size are tested together, unless they have products of their own to control for."""
+        kinds: dict[tuple[int, int | None], list[int]] = {}
+        for i, own in enumerate(self._columns):
+            kinds.setdefault((len(own), i if self.products.has_terms(i) else None), []).append(i)
+        return [
+            kind[start : start + at_once] for kind in kinds.values() for start in range(0, len(kind), at_once)
+        ]
+
+    def p_values(self, cause: int) -> Tensor:
+        p_values = torch.ones(len(self._columns), dtype=torch.float64)
+        own = (self._cause == cause).nonzero()[:, 0]
         # What the cause's features have that the other nodes' do not.
-        whole = span(hat[:, own] @ torch.linalg.inv(inverse[own][:, own]))
+        whole = span(self._hat[:, own] @ torch.linalg.inv(self._inverse[own][:, own]))
         if whole.shape[1] == 0:
-            continue
-        null_residuals = unexplained + whole @ (whole.T @ y)
-        inflation = (1 - spent + whole.square().sum(1, keepdim=True)).clamp_min(0.05).rsqrt()
-        tested = beyond[:, own] + whole @ (whole.T @ instruments[:, own])
-        bases = [span(tested[:, first[own]]), span(tested)] if nonlinear else [span(tested)]
-        if cleaned.offsets_removed:
-            bases = [_with_offset_correction(basis, level, counts) for basis in bases]
-        for effects in batches:
-            residuals, directions = null_residuals.T[torch.stack([columns[i] for i in effects])].mT, bases
-            if (controls := products.controls(effects[0], j, whole, centred)) is not None:
+            return p_values
+        null_residuals = self._unexplained + whole @ (whole.T @ self._y)
+        inflation = (1 - self._spent + whole.square().sum(1, keepdim=True)).clamp_min(0.05).rsqrt()
+        bases = self._bases(own, whole)
+        for effects in self._batches:
+            residuals, directions = (
+                null_residuals.T[torch.stack([self._columns[i] for i in effects])].mT,
+                bases,
+            )
+            if (
+                controls := self.products.controls(effects[0], cause, whole, self._levels.centred)
+            ) is not None:
                 residuals, *directions = (residualised(v, controls) for v in (residuals, *bases))
             found = torch.stack([_score_test(basis, residuals, inflation) for basis in directions]).amin(0)
-            if nonlinear:
-                found = (found / _MAIN_SHARE).clamp_max(
-                    products.p_value(effects[0], j) / (1 - 2 * _MAIN_SHARE)
-                )
-            p_values[j, effects] = found.clamp_max(1)
-    cut = design.cause[design.block[~kept & (design.kernel[design.block] == 0)]].unique().tolist()
-    return Significance(p_values, products.interacting(), cut)
+            if self._nonlinear:
+                of_products = self.products.p_value(effects[0], cause) / (1 - 2 * _MAIN_SHARE)
+                found = (found / _MAIN_SHARE).clamp_max(of_products)
+            p_values[effects] = found.clamp_max(1)
+        return p_values
+
+    def _bases(self, own: Tensor, whole: Tensor) -> list[Tensor]:
+        """The directions that are tested: those of the first kernel's features, and those of all."""
+        tested = self._beyond[:, own] + whole @ (whole.T @ self._instruments[:, own])
+        bases = [span(tested[:, self._first[own]]), span(tested)] if self._nonlinear else [span(tested)]
+        return [self._levels.corrected(basis) for basis in bases]
 
 
 def _columns_to_keep(design: Design, free: float) -> Tensor | None:

@@ -26,8 +26,18 @@ class _Source:
     transpose: bool
 
 
+def _check_trainer(trainer: Mapping[str, Any]) -> None:
+    """The host starts the processes; this refuses what they could not honour."""
+    for key in trainer:
+        check_choice("trainer setting for granger:", key, ["accelerator", "devices", "num_nodes"])
+    if (accelerator := trainer.get("accelerator", "cpu")) not in ("auto", "cpu"):
+        raise KernwerkError(f"granger runs on the CPU, not on {accelerator!r}. Use trainer.accelerator=cpu.")
+
+
 class Granger(Task):
     """Find which series help to predict which others, at a chosen false discovery rate."""
+
+    divisible = True
 
     def __init__(
         self,
@@ -39,7 +49,9 @@ class Granger(Task):
         output_kernel: Literal["learn", "identity"] = "learn",
         remove_offsets: Switch = "auto",
         remove_evoked: Switch = "auto",
+        trainer: dict[str, Any] | None = None,
     ) -> None:
+        _check_trainer(trainer or {})
         check_settings(lags, fdr, form, output_kernel, remove_offsets, remove_evoked)
         for key in data:
             check_choice("data setting", key, [field.name for field in fields(_Source)])
@@ -72,9 +84,11 @@ class Granger(Task):
             trial=source.trial,
             groups=groups,
             progress=lambda stage: run.progress(next(steps), None, stage),
+            ranks=run.ranks,
             **self._settings,
         )
         total = next(steps)
         run.progress(total, total, "done")
-        found.save(run.folder)
+        if run.ranks.index == 0:
+            found.save(run.folder)
         return as_result(found, str(source.path))

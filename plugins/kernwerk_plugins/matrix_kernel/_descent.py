@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError
+from kernwerk_plugins.matrix_kernel._divided import AnyStack
 from kernwerk_plugins.matrix_kernel._momentum import Momentum
 from kernwerk_plugins.matrix_kernel._objective import Blocks, Point, assess
 from kernwerk_plugins.matrix_kernel._output_step import (
@@ -18,7 +19,7 @@ from kernwerk_plugins.matrix_kernel._output_step import (
     refitted_moments,
 )
 from kernwerk_plugins.matrix_kernel._ridge_step import RidgeStep
-from kernwerk_plugins.matrix_kernel._stack import Stack, Targets
+from kernwerk_plugins.matrix_kernel._stack import Targets
 
 _DEAD = 0.1
 
@@ -26,7 +27,7 @@ _DEAD = 0.1
 class Descent:
     def __init__(
         self,
-        stack: Stack,
+        stack: AnyStack,
         targets: Targets,
         blocks: Blocks,
         lam: float,

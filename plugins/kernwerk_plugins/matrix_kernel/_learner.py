@@ -3,24 +3,28 @@
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk import KernwerkError, KernwerkWarning, Ranks
+from kernwerk_plugins.matrix_kernel._agreement import on_each
 from kernwerk_plugins.matrix_kernel._descent import Descent
 from kernwerk_plugins.matrix_kernel._dictionary import WHOLE, Term
-from kernwerk_plugins.matrix_kernel._exact import ExactRoute, stack_of_grams, stack_of_terms
+from kernwerk_plugins.matrix_kernel._exact import Allowance, ExactRoute, stack_of_grams, stack_of_terms
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._folds import splits
 from kernwerk_plugins.matrix_kernel._low_rank import LowRankRoute
-from kernwerk_plugins.matrix_kernel._memory import GB, TooLarge, budget
+from kernwerk_plugins.matrix_kernel._memory import GB, TooLarge, agreed_budgets
 from kernwerk_plugins.matrix_kernel._objective import Blocks, Point
 from kernwerk_plugins.matrix_kernel._output_step import given_output_kernel, graph_output_kernel
 from kernwerk_plugins.matrix_kernel._path import Start, choose_penalty
+from kernwerk_plugins.matrix_kernel._ridge_step import most_eigenvectors
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
+from kernwerk_plugins.matrix_kernel._team import Team
 from kernwerk_plugins.matrix_kernel._weights import even_weights, penalty_for
 
 # Beyond this much memory the exact route is also slow, so the default leaves it even where it would fit.
@@ -49,7 +53,8 @@ class Sample:
 
 class Learner:
     @torch.no_grad()
-    def __init__(self, settings: FitSettings, sample: Sample) -> None:
+    def __init__(self, settings: FitSettings, sample: Sample, team: Team | None = None) -> None:
+        """With a `team` of several ranks, only the first has a learner, and uses it within `team.lead`."""
         settings._check()
         self._settings, self._sample = settings, sample
         y = sample.y.to(getattr(torch, settings.dtype))
@@ -60,7 +65,7 @@ class Learner:
         if fixed is None and outputs > len(y) and not y.isnan().any():
             self._basis = torch.linalg.qr(y.T).Q
             y = y @ self._basis
-        self.route = _route(settings, sample, y)
+        self.route = _route(settings, sample, y, team or Team(Ranks(), sample.terms or (), sample.x))
         self._blocks = _blocks(settings, fixed is not None, outputs, y.shape[1])
         even = torch.eye(y.shape[1], dtype=torch.float64) * self._blocks.tau / y.shape[1]
         self._cold_output_kernel = (even if fixed is None else fixed).to(y)
@@ -118,12 +123,18 @@ class Learner:
     def state(self) -> dict[str, Any]:
         assert self._descent is not None, "no step has been taken"
         chosen = {"lam": self.lam, "part": self.part, "path": self.path}
-        return {**chosen, "history": self.history, "descent": self._descent.state()}
+        state = {**chosen, "history": self.history, "descent": self._descent.state()}
+        if isinstance(self.route, LowRankRoute):
+            state["loadings"] = self.route.stack.factors @ self.point.coefficients
+        return state
 
     @torch.no_grad()
     def restore(self, state: dict[str, Any]) -> None:
         self.part, self.path, self.history = state["part"], state["path"], state["history"]
-        self._begin(state["lam"], self._cold(self.part)).restore(state["descent"])
+        point = dict(state["descent"]["point"])
+        if isinstance(self.route, LowRankRoute) and "loadings" in state:
+            point["coefficients"] = self.route.restored(point["coefficients"], state["loadings"])
+        self._begin(state["lam"], self._cold(self.part)).restore({**state["descent"], "point": point})
 
     def _begin(self, lam: float, start: Start) -> Descent:
         self.lam = float(lam)
@@ -194,19 +205,34 @@ def _blocks(settings: FitSettings, fixed: bool, outputs: int, size: int) -> Bloc
     )
 
 
-def _route(settings: FitSettings, sample: Sample, y: Tensor) -> ExactRoute | LowRankRoute:
-    allowed = budget(settings.memory_gb, y.device)
+def _route(settings: FitSettings, sample: Sample, y: Tensor, team: Team) -> ExactRoute | LowRankRoute:
+    allowed, allowed_each = team.ask(_budgets, settings.memory_gb)
     if sample.terms is None:
         if settings.route == "low_rank":
             raise KernwerkError("Precomputed kernels take the exact route. Leave route out.")
         return ExactRoute(stack_of_grams(sample.x, y.dtype, allowed), y, sample.standardize)
-    for term in sample.terms:
-        term.fit(sample.x)
-    if settings.route == "exact" or (settings.route == "auto" and sample.rank is None):
-        limit = allowed if settings.route == "exact" else min(allowed, _AUTO_EXACT_BYTES)
-        try:
-            return ExactRoute(stack_of_terms(sample.terms, sample.x, y.dtype, limit), y, sample.standardize)
-        except TooLarge:
-            if settings.route == "exact":
-                raise
-    return LowRankRoute(sample.terms, sample.x, y, sample.standardize, sample.rank, allowed)
+    team.ask(_fit_terms)
+    team.align_terms()
+    if settings.route == "exact":
+        allowance = Allowance(
+            allowed_each, team.ranks.count, most_eigenvectors(settings.ridge_step, *y.shape)
+        )
+        return ExactRoute(stack_of_terms(team, y.dtype, allowance), y, sample.standardize)
+    if settings.route == "auto" and sample.rank is None:
+        # Counted as for one process, so that the number of ranks does not change the model.
+        with suppress(TooLarge):
+            stack = stack_of_terms(team, y.dtype, Allowance(min(allowed, _AUTO_EXACT_BYTES)))
+            return ExactRoute(stack, y, sample.standardize)
+    return LowRankRoute(team, y, sample.standardize, sample.rank, allowed)
+
+
+def _budgets(team: Team, memory_gb: float | None) -> tuple[float, float]:
+    return agreed_budgets(memory_gb, team.x.device, team.ranks)
+
+
+def _fit_terms(team: Team) -> None:
+    def fit() -> None:
+        for term in team.terms:
+            term.fit(team.x)
+
+    on_each(team.ranks, fit)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError
+from kernwerk_plugins.matrix_kernel._agreement import on_each
 from kernwerk_plugins.matrix_kernel._dictionary import Term
 from kernwerk_plugins.matrix_kernel._expansion import Solution, features_of
 from kernwerk_plugins.matrix_kernel._factor import factor_term
@@ -16,6 +17,7 @@ from kernwerk_plugins.matrix_kernel._objective import Point
 from kernwerk_plugins.matrix_kernel._path import Fold
 from kernwerk_plugins.matrix_kernel._stack import Stack, Targets, unit_scales
 from kernwerk_plugins.matrix_kernel._sylvester import significant_eigenpairs
+from kernwerk_plugins.matrix_kernel._team import Team
 
 _LANDMARK_CANDIDATES = 4096
 _TOLERANCE = 1e-5
@@ -71,11 +73,11 @@ class _Moments:
 class LowRankRoute:
     name = "low_rank"
 
-    def __init__(
-        self, terms: Sequence[Term], x: Tensor, y: Tensor, standardize: bool, rank: int | None, allowed: float
-    ) -> None:
-        self._terms, self._x, self._y, self._standardize = terms, x, y, standardize
+    def __init__(self, team: Team, y: Tensor, standardize: bool, rank: int | None, allowed: float) -> None:
+        terms, x = team.terms, team.x
+        self._team, self._y, self._standardize = team, y, standardize
         owner = self._owner = choose_landmarks(terms, x, rank)
+        team.align_terms()
         # Each output with gaps has moments of its own, so then the features themselves are kept.
         self._compress = len(x) > len(owner) and not y.isnan().any()
         entries = _WORKING_MATRICES * min(len(owner), len(x)) ** 2
@@ -108,6 +110,18 @@ class LowRankRoute:
     def solution(self, point: Point) -> Solution:
         return self._solution(point, self.stack, self._all, self._means)
 
+    def restored(self, coefficients: Tensor, loadings: Tensor) -> Tensor:
+        """Stored coefficients on the present compressed rows, given their `loadings` on the features.
+
+        Those rows are eigenvectors, which can flip or turn when other ranks sum the moments.
+        """
+        factors = self.stack.factors
+        coefficients, loadings = coefficients.to(factors), loadings.to(factors)
+        same = len(coefficients) == factors.shape[1] and torch.equal(factors @ coefficients, loadings)
+        if same or not self._compress:
+            return coefficients
+        return factors.T @ loadings / factors.square().sum(0)[:, None]
+
     def _solution(self, point: Point, stack: Stack, rows: Tensor, means: Tensor) -> Solution:
         gains = (point.weights * stack.scales)[self._owner, None]
         coefficients = gains * (stack.factors @ point.coefficients @ point.output_kernel)
@@ -127,13 +141,40 @@ class LowRankRoute:
         return _Moments(products, len(self._owner)).compressed(self._standardize, self._y.dtype)
 
     def _features(self, rows: Tensor) -> Tensor:
-        return torch.cat([features_of(self._terms, self._x[part]) for part in rows.split(_ROWS_AT_ONCE)])
+        return self._team.ask(_features, rows)
 
     def _moments(self, rows: Tensor) -> Tensor:
-        size = len(self._owner) + self._y.shape[1] + 1
-        products = self._y.new_zeros(size, size, dtype=torch.float64)
-        for part in rows.split(_ROWS_AT_ONCE) if len(rows) else ():
-            y = self._y[part].double()
-            block = torch.cat([self._features(part), y, torch.ones_like(y[:, :1])], 1)
-            products.addmm_(block.T, block)
-        return products
+        return self._team.ask(_moments, rows, self._y)
+
+
+def _features(team: Team, rows: Tensor) -> Tensor:
+    blocks = [team.x.new_empty(0, _width(team), dtype=torch.float64)]
+    _pass_over(team, rows, lambda _, features: blocks.append(features))
+    return team.ranks.gather(torch.cat(blocks))
+
+
+def _moments(team: Team, rows: Tensor, y: Tensor) -> Tensor:
+    size = _width(team) + y.shape[1] + 1
+    products = y.new_zeros(size, size, dtype=torch.float64)
+
+    def add(part: Tensor, features: Tensor) -> None:
+        block = torch.cat([features, y[part].double(), features.new_ones(len(part), 1)], 1)
+        products.addmm_(block.T, block)
+
+    _pass_over(team, rows, add)
+    return team.ranks.sum(products)
+
+
+def _pass_over(team: Team, rows: Tensor, visit: Callable[[Tensor, Tensor], None]) -> None:
+    """Visit this rank's share of the rows, with their features, a few at a time."""
+    own = rows[team.ranks.share(len(rows))]
+
+    def work() -> None:
+        for part in own.split(_ROWS_AT_ONCE) if len(own) else ():
+            visit(part, features_of(team.terms, team.x[part]))
+
+    on_each(team.ranks, work)
+
+
+def _width(team: Team) -> int:
+    return sum(len(term.projection) for term in team.terms)

@@ -1,11 +1,12 @@
 """How much a fit may allocate."""
 
 import os
+import socket
 from pathlib import Path
 
 import torch
 
-from kernwerk import KernwerkError
+from kernwerk import KernwerkError, Ranks
 
 GB = 1e9
 _SHARE = 0.8
@@ -20,6 +21,14 @@ def budget(memory_gb: float | None, device: torch.device) -> float:
     if memory_gb is not None:
         return memory_gb * GB
     return _SHARE * (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _free_host_bytes())
+
+
+def agreed_budgets(memory_gb: float | None, device: torch.device, ranks: Ranks) -> tuple[float, float]:
+    """What any one rank may take, and what each may if all do: CPU ranks share their machine's memory."""
+    hosts, budgets = zip(*ranks.collect((socket.gethostname(), budget(memory_gb, device))), strict=True)
+    shared = memory_gb is None and device.type == "cpu"
+    each = [free / (hosts.count(host) if shared else 1) for host, free in zip(hosts, budgets, strict=True)]
+    return min(budgets), min(each)
 
 
 def require_memory(needed: float, allowed: float, what: str, advice: str) -> None:

@@ -7,8 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.matrix_kernel._divided import AnyStack
 from kernwerk_plugins.matrix_kernel._output_step import symmetric, top_eigenpair
-from kernwerk_plugins.matrix_kernel._stack import Stack, Targets
+from kernwerk_plugins.matrix_kernel._stack import Targets
 from kernwerk_plugins.matrix_kernel._sylvester import inner
 from kernwerk_plugins.matrix_kernel._weights import Penalty
 
@@ -50,7 +51,7 @@ class Point:
 
 
 def assess(
-    stack: Stack,
+    stack: AnyStack,
     targets: Targets,
     blocks: Blocks,
     lam: float,

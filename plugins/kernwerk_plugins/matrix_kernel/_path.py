@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.matrix_kernel._descent import Descent
+from kernwerk_plugins.matrix_kernel._divided import AnyStack
 from kernwerk_plugins.matrix_kernel._objective import Blocks, Point
-from kernwerk_plugins.matrix_kernel._stack import Stack, Targets
+from kernwerk_plugins.matrix_kernel._stack import Targets
 
 Start = tuple[Tensor, Tensor]
 
@@ -23,7 +24,7 @@ _FRESH_SHARE = 0.01
 
 
 class Fold(NamedTuple):
-    stack: Stack
+    stack: AnyStack
     targets: Targets
     held_out_residuals: Callable[[Point], Tensor]
 
@@ -74,7 +75,7 @@ def warm(point: Point, cold: Start, blocks: Blocks) -> Start:
     return weights, torch.lerp(point.output_kernel, cold[1], _FRESH_SHARE)
 
 
-def _fit(stack: Stack, targets: Targets, blocks: Blocks, lam: float, start: Start) -> Point:
+def _fit(stack: AnyStack, targets: Targets, blocks: Blocks, lam: float, start: Start) -> Point:
     descent = Descent(stack, targets, blocks, lam, _TOL, start)
     for _ in range(_MAX_ITER):
         point = descent.step()

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.matrix_kernel._stack import Combined, Stack, Targets
+from kernwerk_plugins.matrix_kernel._divided import AnyCombined, AnyStack
+from kernwerk_plugins.matrix_kernel._stack import Targets
 from kernwerk_plugins.matrix_kernel._sylvester import Operator, Spectrum, conjugate_gradients
 
 # Up to this size, an eigendecomposition costs no more than a few iterations.
@@ -14,10 +15,17 @@ _FIRST_RANK, _LAST_RANK = 64, 2048
 _MOST_STEPS = 1000
 
 
+def most_eigenvectors(method: str, rows: int, outputs: int) -> int:
+    """How many eigenvectors of K the step may come to hold."""
+    if method == "cg":
+        return 0
+    return rows if method == "eigen" or rows <= max(3 * _LAST_RANK, 2 * outputs) else _LAST_RANK
+
+
 class RidgeStep:
     """It keeps its preconditioner from call to call, because K changes little between outer iterations."""
 
-    def __init__(self, stack: Stack, targets: Targets, method: str) -> None:
+    def __init__(self, stack: AnyStack, targets: Targets, method: str) -> None:
         self._stack, self._targets, self._method = stack, targets, method
         self._spectrum: Spectrum | None = None
         self._built_for: Tensor | None = None
@@ -25,7 +33,7 @@ class RidgeStep:
 
     def solve(
         self,
-        gram: Combined,
+        gram: AnyCombined,
         weights: Tensor,
         output_kernel: Tensor,
         ridge: float,
@@ -68,7 +76,7 @@ class RidgeStep:
             self._build(gram, weights)
             fresh = True
 
-    def _build(self, gram: Combined, weights: Tensor) -> None:
+    def _build(self, gram: AnyCombined, weights: Tensor) -> None:
         self._built_for = weights
         if self._rank >= gram.rank_bound / 3:
             self._spectrum = self._whole_spectrum(gram)
@@ -78,7 +86,7 @@ class RidgeStep:
                 lambda v: centre(gram @ centre(v)), self._targets.values, self._rank
             )
 
-    def _whole_spectrum(self, gram: Combined) -> Spectrum:
+    def _whole_spectrum(self, gram: AnyCombined) -> Spectrum:
         if gram.rank_bound < len(self._targets.values):
             return Spectrum.of_factor(self._centre(gram.factor.T).T)
         return Spectrum.of_matrix(self._centre(self._centre(gram.matrix()).T))

@@ -8,9 +8,11 @@ import torch
 from kernwerk import Loss, Model, Problem, Solver, Split, Step
 from kernwerk.report import Block, Lines, Note
 from kernwerk_plugins.matrix_kernel._dictionary import WHOLE
+from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._learner import Learner, Sample
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
+from kernwerk_plugins.matrix_kernel._team import Team
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -38,18 +40,32 @@ class BlockDescent(FitSettings, Solver):
         model = self._model = cast(MatrixKernelModel, problem.model)
         self._x, y = problem.train.inputs.flatten(1), problem.train.targets
         labels = y.argmax(1).cpu().numpy() if model.shape.classification else None
-        self._learner = Learner(
-            self, Sample(model.expansion.terms, self._x, y, True, model.rank, problem.seed, labels)
-        )
+        sample = Sample(model.expansion.terms, self._x, y, True, model.rank, problem.seed, labels)
+        self._team = Team(problem.ranks, model.expansion.terms, self._x)
+
+        def make_learner() -> None:
+            self._learner = Learner(self, sample, self._team)
+
+        self._team.lead(make_learner)
 
     def step(self, batch: Split) -> Step:
-        learner, model = self._learner, self._model
+        model = self._model
+        objective, figures, done, model.kernel_weights, model.output_kernel, *solution = self._team.lead(
+            self._step
+        )
+        model.expansion.assign(Solution(*solution), self._x)
+        return Step(torch.tensor(objective, dtype=torch.float64), figures, done)
+
+    def _step(self) -> tuple[Any, ...]:
+        learner = self._learner
         point = learner.step()
-        model.expansion.assign(learner.solution(), self._x)
-        model.kernel_weights, model.output_kernel = point.weights, learner.output_kernel()
-        return Step(torch.tensor(point.objective, dtype=torch.float64), self._figures(), learner.converged)
+        structure = point.weights, learner.output_kernel()
+        return point.objective, self._figures(), learner.converged, *structure, *learner.solution()
 
     def finish(self) -> dict[str, float]:
+        return dict(self._team.lead(lambda: [self._final_figures()])[0])
+
+    def _final_figures(self) -> dict[str, float]:
         learner = self._learner
         learner.warn_unless_converged()
         return {
@@ -65,6 +81,8 @@ class BlockDescent(FitSettings, Solver):
         return {"lam": self._learner.lam, "kernels_in_use": int(point.weights.count_nonzero()), **gaps}
 
     def report(self) -> list[Block]:
+        if self._team.ranks.index:
+            return []
         history, path = self._learner.history, self._learner.path
         seconds = [step["seconds"] for step in history]
         objective = {"objective": (seconds, [step["objective"] for step in history])}
@@ -87,7 +105,7 @@ class BlockDescent(FitSettings, Solver):
         return blocks
 
     def state_dict(self) -> dict[str, Any]:
-        return self._learner.state()
+        return {} if self._team.ranks.index else self._learner.state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._learner.restore(state)
+        self._team.lead(lambda: self._learner.restore(state))

@@ -41,11 +41,15 @@ class Combined:
 
     dense: Tensor | None
     factor: Tensor
+    #: The first column of `dense`, where it is one rank's portion.
+    start: int = 0
 
     def __matmul__(self, v: Tensor) -> Tensor:
         # Transposed, because BLAS is up to twice as fast with the thin matrix on the left.
         product = v.T @ self.factor.T @ self.factor
-        return (product if self.dense is None else product.addmm_(v.T, self.dense)).T
+        if self.dense is not None:
+            product.narrow(1, self.start, self.dense.shape[1]).addmm_(v.T, self.dense)
+        return product.T
 
     @property
     def rank_bound(self) -> int:
@@ -53,7 +57,9 @@ class Combined:
 
     def matrix(self) -> Tensor:
         product = self.factor.T @ self.factor
-        return product if self.dense is None else product.add_(self.dense)
+        if self.dense is not None:
+            product.narrow(1, self.start, self.dense.shape[1]).add_(self.dense)
+        return product
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,8 @@ class Stack:
     factor_owner: Tensor
     #: What each kernel is multiplied by.
     scales: Tensor
+    #: In one rank's portion, `dense` has only some columns, from this one on.
+    start: int = 0
 
     def combine(self, weights: Tensor) -> Combined:
         weights = weights * self.scales
@@ -78,27 +86,30 @@ class Stack:
         if not in_use:
             return Combined(None, factor)
         if 2 * len(in_use) > len(self.dense):
-            return Combined(torch.tensordot(dense_weights, self.dense, 1), factor)
+            return Combined(torch.tensordot(dense_weights, self.dense, 1), factor, self.start)
         dense = torch.zeros_like(self.dense[0])
         for j, weight in in_use:
             dense.add_(self.dense[j], alpha=weight)
-        return Combined(dense, factor)
+        return Combined(dense, factor, self.start)
 
     def traces(self, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
         """tr(CᵀKⱼCL) for each kernel."""
+        return (self.raw_traces(coefficients, output_kernel) * self.scales).clamp_min_(0)
+
+    def raw_traces(self, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
         loadings = (coefficients.T @ self.factors.T).T
         traces = torch.zeros_like(self.scales)
         traces.index_add_(0, self.factor_owner, (loadings @ output_kernel * loadings).sum(1))
         if len(self.dense):
-            outer = coefficients @ output_kernel @ coefficients.T
+            outer = coefficients @ output_kernel @ coefficients.narrow(0, self.start, self.dense.shape[2]).T
             traces[self.dense_owner] = self.dense.flatten(1) @ outer.flatten()
-        return (traces * self.scales).clamp_min_(0)
+        return traces
 
     def variances(self, rows: int, centred: bool) -> Tensor:
         """The mean diagonal of each kernel, after centring if asked for."""
         factors = self.factors - self.factors.mean(1, keepdim=True) if centred else self.factors
         totals = torch.zeros_like(self.scales).index_add_(0, self.factor_owner, factors.square().sum(1))
-        totals[self.dense_owner] = self.dense.diagonal(0, 1, 2).sum(1)
+        totals[self.dense_owner] = self.dense.diagonal(-self.start, 1, 2).sum(1)
         if centred:
             totals[self.dense_owner] -= self.dense.sum((1, 2)) / rows
         return totals * self.scales / rows
