@@ -13,16 +13,7 @@ def on_each(ranks: Ranks, work: Callable[[], T]) -> list[T]:
     """What every rank's work returns. If one refuses, all do, so that none is left waiting."""
     if ranks.count == 1:
         return [work()]
-    try:
-        outcome: T | KernwerkError = work()
-    except KernwerkError as error:
-        outcome = error
-    results = []
-    for found in ranks.collect(outcome):
-        if isinstance(found, KernwerkError):
-            raise found
-        results.append(found)
-    return results
+    return [_unpacked(outcome) for outcome in ranks.collect(_attempt(work))]
 
 
 def divided(ranks: Ranks, work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
@@ -33,4 +24,18 @@ def divided(ranks: Ranks, work: Callable[[Item], T], items: Sequence[Item]) -> l
 
 def on_one(ranks: Ranks, work: Callable[[], T]) -> T:
     """For whatever is branched on: machines that round differently could else part ways."""
-    return on_each(ranks, lambda: [] if ranks.index else [work()])[0][0]
+    outcome: T | KernwerkError = ranks.first(None if ranks.index else _attempt(work))
+    return _unpacked(outcome)
+
+
+def _attempt(work: Callable[[], T]) -> T | KernwerkError:
+    try:
+        return work()
+    except KernwerkError as error:
+        return error
+
+
+def _unpacked(outcome: T | KernwerkError) -> T:
+    if isinstance(outcome, KernwerkError):
+        raise outcome
+    return outcome

@@ -63,16 +63,14 @@ class Team:
         """The first rank's values. Tensors go from device to device, and the rest as a pickle."""
         if self.ranks.count == 1:
             return list(values)
-        device, source = self.x.device, {"group": self.ranks.group, "group_src": 0}
-        outline = [[value.to("meta") if isinstance(value, Tensor) else value for value in values]]
-        distributed.broadcast_object_list(outline, device=device, **source)
+        outline = self.ranks.first([v.to("meta") if isinstance(v, Tensor) else v for v in values])
         found = list(values) or [
-            torch.empty(v.shape, dtype=v.dtype, device=device) if isinstance(v, Tensor) else v
-            for v in outline[0]
+            torch.empty(v.shape, dtype=v.dtype, device=self.x.device) if isinstance(v, Tensor) else v
+            for v in outline
         ]
         for value in found:
             if isinstance(value, Tensor) and value.numel():
-                distributed.broadcast(value.detach().contiguous(), **source)
+                distributed.broadcast(value.detach().contiguous(), group=self.ranks.group, group_src=0)
         return found
 
 

@@ -12,7 +12,7 @@ from reference.matrix_kernel import additive_problem
 from reference.ranks import on_ranks
 
 ROWS = 61
-FOLDS = [(list(range(60, 19, -1)) + [30], list(range(20)))]
+FOLDS = [([*range(60, 19, -1), 30], list(range(20)))]
 # The model's settings, the solver's, and the data's.
 CASES = {
     "chosen penalty": ({"by": "input"}, {"lam": [0.3, 0.03], "cv": 2}, {}),
@@ -146,7 +146,8 @@ def test_ranks_divide_the_work_and_match_one_process(count):
         assert all("gave NaN" in found[f"broken, {route}"] for route in ("exact", "low_rank"))
         assert "not positive semi-definite" in found["indefinite"]
         assert found["fits when divided"] == 0
-        assert found["short"][0] == 1 and f"Each of {count} ranks" in found["short"][1]
+        assert found["short"][0] == 1
+        assert f"Each of {count} ranks" in found["short"][1]
     # The first rank also chooses the landmarks. The pass visits each row, and each held-out row twice more.
     assert [found["work, low_rank"][0] for found in results[1:]] == [3 * 900 // count] * (count - 1)
     assert sum(found["work, low_rank"][0] for found in results) == work_done(alone, rank=3)[0]
