@@ -14,7 +14,7 @@ from kernwerk._predictor import Predictor, load
 from kernwerk._ranks import Ranks
 from kernwerk._scaling import Scaler
 from kernwerk._spreadsheet import write_csv
-from kernwerk._tables import find_columns, numeric_columns, read_table
+from kernwerk._tables import Reading, find_columns, numeric_columns, read_table
 
 __all__ = [
     "Data",
@@ -29,6 +29,7 @@ __all__ = [
     "Predictor",
     "Problem",
     "Ranks",
+    "Reading",
     "Result",
     "Run",
     "Scaler",

@@ -1,7 +1,11 @@
+from dataclasses import asdict
+from importlib.resources import files
+
 import pandas as pd
 import pytest
+import yaml
 
-from kernwerk import KernwerkError, read_table
+from kernwerk import KernwerkError, Reading, read_table
 
 
 def test_names_dates_and_missing_codes(tmp_path):
@@ -35,3 +39,8 @@ def test_a_wrong_path_gets_the_near_match(tmp_path):
     (tmp_path / "sales.csv").touch()
     with pytest.raises(KernwerkError, match=r"Did you mean 'sales\.csv'"):
         read_table("sale.csv")
+
+
+def test_the_config_file_has_the_fields_of_reading():
+    listed = yaml.safe_load(files("kernwerk_conf").joinpath("reading.yaml").read_text())["data"]
+    assert listed == {**asdict(Reading()), "missing": []}

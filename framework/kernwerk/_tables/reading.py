@@ -5,11 +5,9 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from kernwerk._errors import KernwerkError, suggestion
 
@@ -20,7 +18,40 @@ if TYPE_CHECKING:
 _MISSING_MARKS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>")
 
 
-def read_table(path: str | Path, missing: Sequence[str | float] = ()) -> pd.DataFrame:
+@dataclass(kw_only=True)
+class Reading:
+    """How a table is written. What is left at None is inferred from the file."""
+
+    missing: str | float | Sequence[str | float] = ()
+    sep: str | None = None
+    decimal: str | None = None
+    thousands: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip: int | None = None
+    units: int | None = None
+    footer: int | None = None
+    sheet: str | None = None
+    dayfirst: bool | None = None
+
+    def read(self, path: str | Path, text: Iterable[str] = ()) -> pd.DataFrame:
+        codes = [self.missing] if isinstance(self.missing, str | int | float) else self.missing
+        frame = _read(path, codes, list(text))
+        frame.attrs["notes"] = []
+        return frame
+
+
+def read_table(
+    path: str | Path,
+    missing: str | float | Sequence[str | float] = (),
+    *,
+    text: Iterable[str] = (),
+    **how: Any,
+) -> pd.DataFrame:
+    return Reading(missing=missing, **how).read(path, text)
+
+
+def _read(path: str | Path, missing: Sequence[str | float], text: list[str]) -> pd.DataFrame:
     """A comma-separated UTF-8 file with a header row. Cells that equal a code in `missing` become NaN.
 
     Column names lose their outer spaces, and columns of ISO dates are parsed.
@@ -39,8 +70,11 @@ def read_table(path: str | Path, missing: Sequence[str | float] = ()) -> pd.Data
             warnings.simplefilter("error", pd.errors.ParserWarning)  # pandas would drop the surplus cells.
             header = pd.read_csv(path, header=None, nrows=1, dtype=str, keep_default_na=False)
             codes = [*_MISSING_MARKS, *missing]
+            kept = {
+                n: str for n in header.iloc[0] if n.strip().casefold() in {t.strip().casefold() for t in text}
+            }
             frame = pd.read_csv(
-                path, na_values=codes, keep_default_na=False, index_col=False, low_memory=False
+                path, dtype=kept, na_values=codes, keep_default_na=False, index_col=False, low_memory=False
             )
     except pd.errors.ParserWarning as error:
         raise KernwerkError(f"{path} has rows with more cells than its header. Name every column.") from error
@@ -64,45 +98,3 @@ def read_table(path: str | Path, missing: Sequence[str | float] = ()) -> pd.Data
             except ValueError:
                 continue  # Text that only starts like a date stays text.
     return frame
-
-
-def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
-    """The frame's own labels for these names. Outer spaces and letter case are forgiven."""
-    exact = {str(label): label for label in frame.columns}
-    if len(exact) < len(frame.columns):
-        raise KernwerkError("Two columns of the table have the same name. Rename one.")
-    found = []
-    for name in names:
-        folded = name.strip().casefold()
-        matches = [name] if name in exact else [c for c in exact if c.strip().casefold() == folded]
-        if len(matches) != 1:
-            raise KernwerkError(f"The table has no column {name!r}. {suggestion(name, exact)}")
-        found.append(exact[matches[0]])
-    return found
-
-
-def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bool = False) -> Tensor:
-    """These columns as a (rows, columns) float64 tensor. A cell that is no finite number is an error."""
-    import numpy as np
-    import pandas as pd
-
-    labels = find_columns(frame, names)
-    values = np.empty((len(frame), len(labels)))
-    for index, label in enumerate(labels):
-        cells = frame[label]
-        if cells.dtype.kind in "mM":
-            raise KernwerkError(f"Column {label!r} holds dates, not numbers. Convert it or leave it out.")
-        values[:, index] = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
-        empty = cells.isna().to_numpy()
-        wrong = np.flatnonzero(~np.isfinite(values[:, index]) & ~empty)
-        if len(wrong):
-            raise KernwerkError(
-                f"Column {label!r} holds {str(cells.iloc[wrong[0]])!r} in data row {wrong[0] + 1}, which is "
-                "no finite number. Correct it, or leave the column out."
-            )
-        if empty.any() and not allow_missing:
-            raise KernwerkError(
-                f"Column {label!r} has {empty.sum()} empty cells, the first in data row "
-                f"{empty.argmax() + 1}. Fill them, remove those rows, or leave the column out."
-            )
-    return torch.from_numpy(values)

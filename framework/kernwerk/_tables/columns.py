@@ -1,0 +1,56 @@
+"""Taking columns out of a table by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from kernwerk._errors import KernwerkError, suggestion
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
+    """The frame's own labels for these names. Outer spaces and letter case are forgiven."""
+    exact = {str(label): label for label in frame.columns}
+    if len(exact) < len(frame.columns):
+        raise KernwerkError("Two columns of the table have the same name. Rename one.")
+    found = []
+    for name in names:
+        folded = name.strip().casefold()
+        matches = [name] if name in exact else [c for c in exact if c.strip().casefold() == folded]
+        if len(matches) != 1:
+            raise KernwerkError(f"The table has no column {name!r}. {suggestion(name, exact)}")
+        found.append(exact[matches[0]])
+    return found
+
+
+def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bool = False) -> Tensor:
+    """These columns as a (rows, columns) float64 tensor. A cell that is no finite number is an error."""
+    import numpy as np
+    import pandas as pd
+
+    labels = find_columns(frame, names)
+    values = np.empty((len(frame), len(labels)))
+    for index, label in enumerate(labels):
+        cells = frame[label]
+        if cells.dtype.kind in "mM":
+            raise KernwerkError(f"Column {label!r} holds dates, not numbers. Convert it or leave it out.")
+        values[:, index] = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+        empty = cells.isna().to_numpy()
+        wrong = np.flatnonzero(~np.isfinite(values[:, index]) & ~empty)
+        if len(wrong):
+            raise KernwerkError(
+                f"Column {label!r} holds {str(cells.iloc[wrong[0]])!r} in data row {wrong[0] + 1}, which is "
+                "no finite number. Correct it, or leave the column out."
+            )
+        if empty.any() and not allow_missing:
+            raise KernwerkError(
+                f"Column {label!r} has {empty.sum()} empty cells, the first in data row "
+                f"{empty.argmax() + 1}. Fill them, remove those rows, or leave the column out."
+            )
+    return torch.from_numpy(values)
