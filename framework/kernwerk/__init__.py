@@ -1,6 +1,7 @@
 """Kernwerk's core: the interfaces that plugins implement, and the way back into a finished run."""
 
 from kernwerk._config.components import build
+from kernwerk._encoding.encoding import Encoding
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._hooks import hookimpl
 from kernwerk._interfaces.data import Data, Dataset, Shape, Split
@@ -20,6 +21,7 @@ from kernwerk._training.fitting import fit
 __all__ = [
     "Data",
     "Dataset",
+    "Encoding",
     "Kernel",
     "KernwerkError",
     "KernwerkWarning",

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from kernwerk._errors import KernwerkError
 from kernwerk._runs.folder import CHECKPOINT, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write_checkpoint(path: Path, content: Mapping[str, Any]) -> None:

@@ -1,17 +1,21 @@
 """A trained model with its preprocessing: what `load` returns."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kernwerk._calibration import Calibration
 from kernwerk._checkpoint import read_checkpoint, restore, write_checkpoint
 from kernwerk._config.components import build
+from kernwerk._encoding.encoding import Encoding, restored
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
@@ -21,7 +25,13 @@ from kernwerk._runs.folder import CHECKPOINT
 from kernwerk._scaling import Scaler
 from kernwerk._tables import numeric_columns
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _ROWS_AT_ONCE = 1024
+# New rows from the training distribution often pass its extremes by a little.
+_RANGE_MARGIN = 0.05
+_DEVIATIONS_IF_UNKNOWN = 4
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 
@@ -35,6 +45,10 @@ class Predictor:
         self._checkpoint = checkpoint
         self.config: dict[str, Any] = checkpoint["config"]
         self.shape = Shape(**checkpoint["shape"])
+        #: What turns a table's columns into the inputs, or None where they are the inputs.
+        self.encoding: Encoding | None = checkpoint.get("encoding") and restored(checkpoint["encoding"])
+        calibration = checkpoint.get("calibration")
+        self._calibration = calibration and Calibration(calibration["slopes"], calibration["shift"])
         self._dtype = _DTYPES[checkpoint["dtype"]]
         self._inputs, self._targets = Scaler(**checkpoint["inputs"]), Scaler(**checkpoint["targets"])
         self._offset = Offset(self.shape.n_outputs)
@@ -54,19 +68,55 @@ class Predictor:
         """What is added to each output, in the target's units."""
         return (self._offset.value * self._targets.scale).numpy()
 
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The columns of a table that the model needs, or None for images."""
+        return self.shape.columns if self.encoding is None else self.encoding.columns
+
     def predict(self, rows: Any) -> np.ndarray:
         """Class labels, or numbers: (rows,) for one target and (rows, targets) for several.
 
-        A DataFrame's columns are matched by name. An array's must be in the order of `shape.columns`.
+        A DataFrame's columns are matched by name. An array's must be in the order of `columns`.
         """
         scores = self.scores(rows)
         if self.shape.classification:
-            return np.asarray(self.shape.outputs)[scores.argmax(1)]
+            return np.asarray(self.shape.outputs)[self._logits(torch.from_numpy(scores)).argmax(1).numpy()]
         return scores[:, 0] if self.shape.n_outputs == 1 else scores
 
     def scores(self, rows: Any) -> np.ndarray:
         """The (rows, outputs) numbers behind `predict`. A classifier's are not probabilities."""
-        return self._targets.undo(self._offset(self._outputs(rows))).numpy()
+        return self._scores(self._as_tensor(rows))
+
+    def probabilities(self, rows: Any) -> np.ndarray:
+        """A classifier's calibrated (rows, classes) probabilities, in the order of `shape.outputs`."""
+        if not self.shape.classification:
+            raise KernwerkError("This model predicts numbers, so it has no probabilities. Use predict.")
+        if self._calibration is None:
+            raise KernwerkError(
+                "This checkpoint holds no calibration, so there are no probabilities. Repeat its training "
+                "command with resume=true to add one."
+            )
+        if not self._checkpoint["calibration"]["trusted"]:
+            message = (
+                "The probabilities were calibrated on the training rows, and may be too confident. "
+                "Train with solver.validation_fraction=0.2."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
+        return self._logits(torch.from_numpy(self.scores(rows))).softmax(1).numpy()
+
+    def outside_range(self, rows: Any) -> pd.DataFrame:
+        """For each row and numeric column, whether the value lies clearly outside those of training."""
+        import pandas as pd
+
+        if self.shape.columns is None:
+            raise KernwerkError("This model takes images, and keeps no range of their values.")
+        mean, reach = self._inputs.mean, _DEVIATIONS_IF_UNKNOWN * self._inputs.scale
+        known = self._checkpoint.get("range")
+        low, high = (mean - reach, mean + reach) if known is None else known
+        inputs, margin = self._as_tensor(rows), _RANGE_MARGIN * (high - low)
+        outside = pd.DataFrame(((inputs < low - margin) | (inputs > high + margin)).numpy())
+        outside.columns = self.shape.columns
+        return outside.loc[:, outside.columns.isin(self.columns)]
 
     def set_target_mean(self, mean: float | Sequence[float], rows: Any = None) -> Self:
         """Move the offset so that the predictions for `rows` have a mean that you know.
@@ -77,7 +127,9 @@ class Predictor:
         wanted = torch.as_tensor(np.asarray(mean, dtype=float)).reshape(-1)
         if len(wanted) != self.shape.n_outputs:
             raise KernwerkError(f"Give a mean for each of the {self.shape.n_outputs} outputs.")
-        outputs = self._checkpoint["mean_output"][None] if rows is None else self._outputs(rows)
+        outputs = (
+            self._checkpoint["mean_output"][None] if rows is None else self._outputs(self._as_tensor(rows))
+        )
         self._offset.match_mean(outputs, self._targets.apply(wanted, torch.float64))
         return self
 
@@ -90,15 +142,30 @@ class Predictor:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_checkpoint(file, {**self._checkpoint, "offset": self._offset.value})
 
-    def _outputs(self, rows: Any) -> Tensor:
-        outputs = outputs_of(self.model, self._inputs.apply(self._as_tensor(rows), self._dtype)).double()
+    def _scores(self, inputs: Tensor) -> np.ndarray:
+        return self._targets.undo(self._offset(self._outputs(inputs))).numpy()
+
+    def _logits(self, scores: Tensor) -> Tensor:
+        return scores if self._calibration is None else self._calibration.logits(scores)
+
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        outputs = outputs_of(self.model, self._inputs.apply(inputs, self._dtype)).double()
         if not outputs.isfinite().all():
             raise KernwerkError("The model gave NaN or infinity. Check the rows for extreme values.")
         return outputs
 
     def _as_tensor(self, rows: Any) -> Tensor:
         if hasattr(rows, "iloc") and rows.ndim == 2 and self.shape.columns is not None:
-            return numeric_columns(rows, self.shape.columns)
+            return self.encoding.apply(rows) if self.encoding else numeric_columns(rows, self.shape.columns)
+        encodes = self.encoding and (self.encoding.missing or self.columns != self.shape.columns)
+        if (
+            encodes
+            and self.encoding
+            and np.shape(np.asarray(rows, object))[1:] == (len(self.encoding.columns),)
+        ):
+            import pandas as pd
+
+            return self.encoding.apply(pd.DataFrame(np.asarray(rows, object), columns=self.columns))
         try:
             values = (
                 rows.detach().cpu() if isinstance(rows, Tensor) else torch.from_numpy(np.array(rows, float))

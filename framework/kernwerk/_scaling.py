@@ -1,9 +1,12 @@
 """Standardisation, in float64 so that a large offset costs no digits."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
+
+_NUMBERS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -16,9 +19,11 @@ class Scaler:
     @classmethod
     def of(cls, values: Tensor) -> "Scaler":
         """One mean and deviation for each column of a table, or each channel of an image. NaN is skipped."""
-        values, axes = values.double(), [0, *range(2, values.ndim)]
-        mean = values.nanmean(axes, keepdim=True)
-        scale = (values - mean).square_().nanmean(axes, keepdim=True).sqrt()
+        axes = [0, *range(2, values.ndim)]
+        count = sum((~part.isnan()).sum(axes, keepdim=True) for part in _parts(values))
+        mean = sum(part.double().nansum(axes, keepdim=True) for part in _parts(values)) / count
+        squares = sum((part - mean).square_().nansum(axes, keepdim=True) for part in _parts(values))
+        mean, scale = cast(Tensor, mean), cast(Tensor, squares / count).sqrt()
         varies = scale > 1e-14 * mean.abs()  # A constant column's deviation is rounding, not always 0.
         return cls(mean[0], torch.where(varies, scale, 1)[0])
 
@@ -27,7 +32,14 @@ class Scaler:
         return cls(torch.zeros((), dtype=torch.float64), torch.ones((), dtype=torch.float64))
 
     def apply(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        return (values - self.mean).div_(self.scale).to(dtype)
+        parts = [(part - self.mean).div_(self.scale).to(dtype) for part in _parts(values)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def undo(self, values: Tensor) -> Tensor:
         return values.double() * self.scale + self.mean
+
+
+def _parts(values: Tensor) -> tuple[Tensor, ...]:
+    """So that the float64 intermediates of a large table stay small."""
+    rows = _NUMBERS_AT_ONCE // max(values.shape[1:].numel(), 1)
+    return values.split(max(rows, 1)) if values.ndim > 1 else (values,)

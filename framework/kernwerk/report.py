@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-__all__ = ["Bars", "Block", "Graph", "HeatMap", "Lines", "Note", "Table", "to_svg"]
+__all__ = ["Bars", "Block", "Graph", "HeatMap", "Intervals", "Lines", "Note", "Table", "to_svg"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,15 @@ class Bars:
 
 
 @dataclass(frozen=True)
+class Intervals:
+    """Estimates by name, each a value with its lower and upper end. They are drawn against zero."""
+
+    title: str
+    axis_label: str
+    values: Mapping[str, tuple[float, float, float]]
+
+
+@dataclass(frozen=True)
 class HeatMap:
     title: str
     row_labels: Sequence[str]
@@ -56,10 +65,10 @@ class Graph:
     edges: Sequence[tuple[str, str, float]]
 
 
-Block = Note | Table | Lines | Bars | HeatMap | Graph
+Block = Note | Table | Lines | Bars | Intervals | HeatMap | Graph
 
 
-def to_svg(block: Lines | Bars | HeatMap | Graph) -> str:
+def to_svg(block: Lines | Bars | Intervals | HeatMap | Graph) -> str:
     """The block's figure, as in a report."""
     from kernwerk._runs.plots import svg  # matplotlib takes a second to import
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from kernwerk._encoding.encoding import Encoding
 from kernwerk._errors import KernwerkError
 
 
@@ -77,6 +78,8 @@ class Data:
     target: Split | None = None
     #: Remarks for the report: whom to credit, how the splits were made.
     notes: list[str] = field(default_factory=list)
+    #: What made the inputs from a table's columns. It is stored, and applied to the rows given to `predict`.
+    encoding: Encoding | None = None
 
 
 class Dataset(ABC):

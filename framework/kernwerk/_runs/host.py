@@ -51,7 +51,7 @@ def execute(config: dict[str, Any], ranks: Ranks) -> None:
 
 def _lead(run: Run) -> None:
     config, folder = run.config, run.folder
-    with terminal.noted_warnings() as cautions:
+    with terminal.noted_warnings() as cautions, terminal.printed_notes():
         task = _task(config)
         with claimed(folder, config["resume"] or config["overwrite"]), tracking(config, folder) as tracker:
             run.ranks.collect("ready")

@@ -14,7 +14,7 @@ from matplotlib.patches import FancyArrowPatch
 from matplotlib.path import Path
 from matplotlib.ticker import LogFormatter
 
-from kernwerk.report import Bars, Graph, HeatMap, Lines
+from kernwerk.report import Bars, Graph, HeatMap, Intervals, Lines
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A column may be called "$ per $".
@@ -25,20 +25,21 @@ _STYLE: dict[Any, Any] = {
 }
 _CURVE = [Path.MOVETO, Path.CURVE3, Path.CURVE3]
 _MOST_LABELS = 40
+_MOST_PRINTED_CELLS = 64
 _LONGEST_LABEL = 40
 _MOST_PIXELS = 8000  # Along the longer side.
 
 
-def svg(block: Lines | Bars | HeatMap | Graph) -> str:
+def svg(block: Lines | Bars | Intervals | HeatMap | Graph) -> str:
     text = _drawn(block, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])).decode()
     return text[text.index("<svg") :]
 
 
-def png(block: Lines | Bars | HeatMap | Graph) -> bytes:
+def png(block: Lines | Bars | Intervals | HeatMap | Graph) -> bytes:
     return _drawn(block, format="png")
 
 
-def _drawn(block: Lines | Bars | HeatMap | Graph, **file_options: Any) -> bytes:
+def _drawn(block: Lines | Bars | Intervals | HeatMap | Graph, **file_options: Any) -> bytes:
     # Ids must differ between the figures of a page, and be the same from run to run.
     with matplotlib.rc_context({**_STYLE, "svg.hashsalt": block.title}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser draws SVG text in its own fonts.
@@ -50,6 +51,9 @@ def _drawn(block: Lines | Bars | HeatMap | Graph, **file_options: Any) -> bytes:
             case Bars():
                 figure.set_figheight(0.8 + 0.26 * len(block.values))
                 _bars(axes, block)
+            case Intervals():
+                figure.set_figheight(1.06 + 0.26 * len(block.values))
+                _intervals(axes, block)
             case HeatMap():
                 longest = max(len(_shortened(label)) for label in block.row_labels)
                 side = max(4.4, 0.115 * min(len(block.row_labels), _MOST_LABELS) + 0.06 * longest + 0.5)
@@ -92,15 +96,33 @@ def _bars(axes: Axes, block: Bars) -> None:
     axes.bar_label(bars, fmt="%.4g", padding=3)
     axes.set_yticks(range(len(block.values)), [_shortened(label) for label in block.values])
     axes.set(xlabel=block.axis_label, ylim=(len(block.values) - 0.4, -0.6))
-    axes.margins(x=0.2)
+    axes.use_sticky_edges = min(block.values.values(), default=0) >= 0  # Else labels need room on the left.
+    axes.margins(x=0.25)
     axes.locator_params("x", nbins=4)
+
+
+def _intervals(axes: Axes, block: Intervals) -> None:
+    values, lows, highs = np.array(list(block.values.values())).T
+    axes.axvline(0, color="0.5", lw=1)
+    axes.hlines(range(len(values)), lows, highs)
+    axes.plot(values, range(len(values)), "o")
+    axes.set_yticks(range(len(values)), [_shortened(label) for label in block.values])
+    axes.set(xlabel=block.axis_label, ylim=(len(values) - 0.4, -0.6))
+    axes.locator_params("x", nbins=5)
 
 
 def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
     values = np.asarray(block.values, dtype=float)
     limit = np.nanmax(np.abs(values)) or 1.0
     colours, lowest = ("RdBu_r", -limit) if np.nanmin(values) < 0 else ("Reds", 0.0)
-    figure.colorbar(axes.imshow(values, cmap=colours, vmin=lowest, vmax=limit, interpolation="none"))
+    aspect: Any = "equal" if len(values) == len(values.T) else "auto"
+    figure.colorbar(
+        axes.imshow(values, colours, vmin=lowest, vmax=limit, interpolation="none", aspect=aspect)
+    )
+    if values.size <= _MOST_PRINTED_CELLS and len(values.T) <= 8:
+        for (row, column), value in np.ndenumerate(values):
+            shade = "white" if abs(value) > 0.6 * limit else "black"
+            axes.text(column, row, f"{value:.3g}", ha="center", va="center", color=shade, fontsize=8)
     axes.set(xlabel=block.column_title, ylabel=block.row_title)
     _label(axes.xaxis, block.column_labels, rotation=90)
     _label(axes.yaxis, block.row_labels, rotation=0)

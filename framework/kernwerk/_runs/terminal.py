@@ -1,5 +1,6 @@
 """What a run shows in the terminal."""
 
+import logging
 import os
 import sys
 import traceback
@@ -79,6 +80,20 @@ def short_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
         yield
+
+
+@contextmanager
+def printed_notes() -> Iterator[None]:
+    """Print what Kernwerk logs, such as what it inferred of a table."""
+    logger, handler = logging.getLogger("kernwerk"), logging.StreamHandler(sys.stdout)
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager

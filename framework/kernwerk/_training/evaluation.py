@@ -12,9 +12,11 @@ def evaluate(predictor: Predictor, splits: dict[str, Split], ranks: Ranks) -> di
     shape = predictor.shape
     metrics: dict[str, float] = {}
     for name, split in splits.items():
-        scores = ranks.gather(torch.from_numpy(predictor.scores(split.inputs[ranks.share(len(split))])))
+        scores = ranks.gather(torch.from_numpy(predictor._scores(split.inputs[ranks.share(len(split))])))
         if shape.classification:
-            figures = {"accuracy": (scores.argmax(1) == split.targets).double().mean().item()}
+            figures = {
+                "accuracy": (predictor._logits(scores).argmax(1) == split.targets).double().mean().item()
+            }
         else:
             figures = _regression(scores, split.targets.double(), splits["train"].targets.nanmean(0), shape)
         metrics.update({f"{name}/{key}": value for key, value in {**figures, "rows": len(split)}.items()})

@@ -11,6 +11,7 @@ import torch
 
 from kernwerk._checkpoint import restore
 from kernwerk._config.components import build, expand, packages
+from kernwerk._encoding.encoding import stored
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Data
 from kernwerk._interfaces.loss import Loss
@@ -18,6 +19,7 @@ from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._predictor import Predictor, cast_model, describe_preprocessing, shared_outputs
+from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.monitor import offset_for
 from kernwerk._training.options import TrainerOptions
@@ -83,7 +85,10 @@ def checkpoint_of(training: Training, data: Prepared, run: Run, finished: bool) 
         model = deepcopy(model)
         restore(model, best["model"])
     outputs = shared_outputs(model, problem.train.inputs, run.ranks)
-    return {
+    seen = [data.splits[name].inputs for name in ("train", "validation") if name in data.splits]
+    content = {
+        "encoding": None if data.encoding is None else stored(data.encoding),
+        "range": _range_of(seen) if data.shape.columns else None,
         **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype),
         "config": run.config,
         "packages": sorted(packages("model", run.config["model"])),
@@ -94,3 +99,12 @@ def checkpoint_of(training: Training, data: Prepared, run: Run, finished: bool) 
         "finished": finished,
         "training": training.state(),
     }
+    if data.shape.classification and finished:
+        content["calibration"] = run.ranks.first(calibration_for(Predictor(content), data))
+    return content
+
+
+def _range_of(parts: list[torch.Tensor]) -> torch.Tensor:
+    """(2, inputs): the least and the greatest value of each."""
+    ends = torch.cat([torch.stack(part.flatten(1).aminmax(dim=0)) for part in parts])
+    return torch.stack(ends.double().aminmax(dim=0))

@@ -1,13 +1,15 @@
 """From a data set in its own units to the tensors that a solver sees."""
 
 import hashlib
+import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch.nn import functional
 
-from kernwerk._errors import KernwerkError
+from kernwerk._encoding.encoding import Encoding
+from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Data, Shape, Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.solver import Solver
@@ -24,6 +26,7 @@ class Prepared:
     inputs: Scaler
     targets: Scaler
     dtype: torch.dtype
+    encoding: Encoding | None = None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -58,12 +61,13 @@ def prepare(data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: in
     for name, split in given.items():
         if split is not None:
             _check(name, split, data.shape)
+    usable = data.train if data.shape.classification else _with_targets(data.train, data.shape, solver)
     # Not the run's own seed, which the data set may have used to split the same rows.
-    train, validation = data.train.hold_out(solver.validation_fraction, seed + 1)
+    train, validation = usable.hold_out(solver.validation_fraction, seed + 1)
     if len(train) < max(2, loss.min_batch_size):
         raise KernwerkError(f"Only {len(train)} rows are left to train on. Add rows, or hold out fewer.")
     if not data.shape.classification:
-        _check_missing_targets(data.train, train, data.shape, solver)
+        _check_some_targets(train, data.shape)
     splits = {"train": train, "validation": validation, "source": data.source, "target": data.target}
     return Prepared(
         data.shape,
@@ -71,6 +75,7 @@ def prepare(data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: in
         Scaler.of(train.inputs),
         Scaler.identity() if data.shape.classification else Scaler.of(train.targets),
         dtype,
+        data.encoding,
     )
 
 
@@ -95,13 +100,24 @@ def _check(name: str, split: Split, shape: Shape) -> None:
         raise KernwerkError(f"The {name} rows hold NaN or infinity. Fill those values or remove the rows.")
 
 
-def _check_missing_targets(given: Split, kept: Split, shape: Shape, solver: Solver) -> None:
-    for name, all_rows, kept_rows in zip(shape.outputs, given.targets.T, kept.targets.T, strict=True):
-        if kept_rows.isnan().all():
+def _check_some_targets(rows: Split, shape: Shape) -> None:
+    for name, values in zip(shape.outputs, rows.targets.T, strict=True):
+        if values.isnan().all():
             raise KernwerkError(f"The target {name!r} is empty in all training rows. Leave it out.")
-        if all_rows.isnan().any() and not solver.masks_missing_targets:
-            able = [n for n, e in components("solver").items() if getattr(e.cls, "masks_missing_targets", 0)]
-            raise KernwerkError(
-                f"The target {name!r} is empty in {all_rows.isnan().sum()} training rows, and this solver "
-                f"cannot mask them. Fill or remove those rows{''.join(f', or use solver={n}' for n in able)}."
-            )
+
+
+def _with_targets(rows: Split, shape: Shape, solver: Solver) -> Split:
+    """The rows that this solver can learn from."""
+    _check_some_targets(rows, shape)
+    gaps = rows.targets.isnan().any(1)
+    if solver.masks_missing_targets or not gaps.any():
+        return rows
+    able = [name for name, e in components("solver").items() if getattr(e.cls, "masks_missing_targets", 0)]
+    message = (
+        f"Dropped {gaps.sum():,} of {len(rows):,} training rows in which some target is empty, because this "
+        f"solver cannot mask them.{''.join(f' solver={name} can.' for name in able)}"
+    )
+    if gaps.all():
+        raise KernwerkError(message)
+    warnings.warn(message, KernwerkWarning, stacklevel=2)
+    return rows[~gaps]

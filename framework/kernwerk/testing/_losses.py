@@ -24,7 +24,8 @@ class _Case:
     def value(self, prediction: Tensor, chosen: Tensor | slice = slice(None)) -> Tensor:
         torch.default_generator.manual_seed(1)  # A loss may draw random numbers.
         batch = self.batch[chosen]
-        return self.loss(prediction[chosen], batch.targets, batch.inputs)
+        groups = {"groups": batch.groups} if self.loss.needs_groups else {}
+        return self.loss(prediction[chosen], batch.targets, batch.inputs, **groups)
 
 
 def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[_Case]:

@@ -28,7 +28,7 @@ def split_of(shape: Shape, dtype: torch.dtype = torch.float64, count: int = 64) 
     scores = inputs.flatten(1) @ rows(shape.n_features, shape.n_outputs, seed=1)
     scores = (scores - scores.mean(0)) / scores.std(0) + 0.1 * rows(count, shape.n_outputs, seed=2)
     targets = nn.functional.one_hot(scores.argmax(1), shape.n_outputs) if shape.classification else scores
-    return Split(inputs.to(dtype), targets.to(dtype))
+    return Split(inputs.to(dtype), targets.to(dtype), torch.arange(count) % 3)
 
 
 def cast(module: Any, dtype: torch.dtype) -> Any:

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kernwerk import write_csv
 from kernwerk.report import Graph, to_svg
 
 if TYPE_CHECKING:
     import networkx as nx
     import pandas as pd
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +53,7 @@ class GrangerResult:
         folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         for name, table in (("edges", self.edges), ("nodes", self.nodes)):
-            table.map(_as_text).to_csv(folder / f"{name}.csv", index=False)
+            write_csv(table, folder / f"{name}.csv")
         nx.write_graphml(self.to_networkx(), folder / "graph.graphml")
         (folder / "graph.svg").write_text(to_svg(drawing(self)), encoding="utf-8")
 
@@ -67,8 +66,3 @@ def drawing(result: GrangerResult) -> Graph:
     graph = result.to_networkx()
     title = "Selected edges" if result.tested else "The best-ranked cause of each node, not tested"
     return Graph(title, list(graph), list(graph.edges(data="score")))
-
-
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a name such as =A1 as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell

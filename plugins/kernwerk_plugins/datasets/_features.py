@@ -1,0 +1,76 @@
+"""Which of a table's columns are features, and which of those are categories."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING
+
+from kernwerk import KernwerkError, KernwerkWarning, find_columns, numeric_columns
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FEW_LEVELS = 20
+_RARE = 0.02
+
+
+def choose_features(
+    frame: pd.DataFrame,
+    targets: list[str],
+    named: list[str] | None,
+    dropped: list[str],
+    categorical: list[str],
+) -> tuple[list[str], list[str]]:
+    """The features, and the categories among them."""
+    chosen, categorical = (
+        list(dict.fromkeys(find_columns(frame, named or []))),
+        find_columns(frame, categorical),
+    )
+    if both := [name for name in chosen if name in targets]:
+        raise KernwerkError(f"{both[0]!r} is a target and a feature. Take it out of data.features.")
+    columns, categories, excluded = [], [], {*targets, *dropped}
+    for name in (name for name in chosen or frame.columns if name not in excluded):
+        cells = frame[name].dropna()
+        is_text = cells.dtype.kind not in "biufM"
+        if is_text and name not in categorical and _is_meant_as_numbers(cells):
+            _check_numbers(frame, name)
+            frame[name], is_text = numeric_columns(frame, [name], allow_missing=True)[:, 0].numpy(), False
+        elif cells.dtype.kind == "f":
+            _check_numbers(frame, name)
+        if not chosen and name not in categorical and (why := _why_no_feature(name, cells, is_text)):
+            message = f"The column {name!r} {why}, and is left out. To use it, name it in data.features."
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
+            continue
+        columns.append(name)
+        categories += [name] * (is_text or name in categorical)
+    if not columns:
+        raise KernwerkError("No column is left as a feature. Check data.features and data.drop.")
+    return columns, categories
+
+
+def _is_meant_as_numbers(cells: pd.Series) -> bool:
+    """Numbers with a few typos, and not categories such as 1, 2, 3 and 4+."""
+    import pandas as pd
+
+    counts = cells.value_counts()
+    numeric = pd.to_numeric(counts.index.astype(str), errors="coerce").notna()
+    words = counts[~numeric].sum()
+    return 2 * words <= len(cells) and (words <= max(1, _RARE * len(cells)) or numeric.sum() > _FEW_LEVELS)
+
+
+def _check_numbers(frame: pd.DataFrame, name: str) -> None:
+    try:
+        numeric_columns(frame[[name]], [name], allow_missing=True)
+    except KernwerkError as error:
+        raise KernwerkError(
+            f"{error} Here, data.missing marks it as empty, data.categorical makes the column categories, "
+            "and data.drop leaves it out."
+        ) from error
+
+
+def _why_no_feature(name: str, cells: pd.Series, is_text: bool) -> str | None:
+    if name.startswith("Unnamed: "):
+        return "has no header, as a saved row index does"
+    if is_text and cells.nunique() > max(_FEW_LEVELS, len(cells) / 2):
+        return "has another text in most rows, as names and comments do"
+    return None

@@ -1,0 +1,35 @@
+"""A table's groups: the values of a column, or periods of its dates."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk import check_choice
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Period = Literal["season", "quarter", "month", "year", "day"]
+
+# Named by their months, which holds in both hemispheres.
+_SEASONS = ("Dec-Feb", "Mar-May", "Jun-Aug", "Sep-Nov")
+_FORMATS = {"month": "%Y-%m", "year": "%Y", "day": "%Y-%m-%d"}
+
+
+def groups_of(cells: pd.Series, period: Period) -> tuple[Tensor, list[str]]:
+    """For each row a position in the list of labels."""
+    check_choice("period", period, get_args(Period))
+    if cells.dtype.kind == "M" and period == "season":
+        seasons, codes = np.unique(cells.dt.month % 12 // 3, return_inverse=True)
+        return torch.from_numpy(codes), [_SEASONS[season] for season in seasons]
+    if cells.dtype.kind == "M" and period == "quarter":
+        cells = cells.dt.strftime("%Y-Q") + cells.dt.quarter.astype(str)
+    elif cells.dtype.kind == "M":
+        cells = cells.dt.strftime(_FORMATS[period])
+    codes, values = (cells if cells.dtype.kind in "iuf" else cells.astype(str)).factorize(sort=True)
+    labels = [str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in values]
+    return torch.from_numpy(codes), labels

@@ -1,0 +1,77 @@
+"""A table's usable rows, from which any choice of training and test rows can be encoded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor
+
+from kernwerk import Data, Encoding, KernwerkError, Shape, Split
+from kernwerk_plugins.datasets._targets import Targets
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Rows:
+    #: The feature columns as they were read. Rows from `own` on are those of the test file.
+    frame: pd.DataFrame
+    own: int
+    values: Tensor
+    targets: Targets
+    #: For each of the first file's rows, a position in `group_labels`.
+    groups: Tensor | None
+    group_labels: list[str]
+    categorical: list[str]
+    missing: Sequence[str | float]
+    notes: list[str]
+    #: The first file's dates, if it has any and there is no test file. They give its rows an order.
+    dates: np.ndarray | None
+
+    def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
+        """These rows by number, encoded as the training rows alone suggest."""
+        rows = self.frame.iloc[train.numpy()]
+        encoding = Encoding.of(rows, self.categorical, self.missing)
+        if not encoding.names:
+            raise KernwerkError(
+                "No column is left as a feature: those chosen are empty in the training rows."
+            )
+        groups = None if self.groups is None else self.groups[train].unique(return_inverse=True)[1]
+        own = Split(encoding.apply(rows, warn=False), self.values[train], groups)
+        del rows
+
+        def split(numbers: Tensor | None, warn: bool) -> Split | None:
+            if numbers is None:
+                return None
+            return Split(encoding.apply(self.frame.iloc[numbers.numpy()], warn), self.values[numbers])
+
+        shape = Shape((len(encoding.names),), self.targets.outputs, self.targets.classes, encoding.names)
+        return Data(shape, own, split(source, warn=False), split(target, warn=True), encoding=encoding)
+
+    def describe(self, encoding: Encoding) -> Iterator[str]:
+        yield from encoding.describe()
+        if unused := [str(name) for name in self.frame.columns if name not in encoding.columns]:
+            yield f"Left out, being empty or dates that cover no cycle: {', '.join(unused)}."
+
+
+def usable(
+    path: str, values: Tensor, targets: Targets, group: pd.Series | None
+) -> tuple[np.ndarray, list[str]]:
+    """Which rows to keep, and why the others go."""
+    unlabelled = (values < 0 if targets.classes else values.isnan().all(1)).numpy()
+    reasons = {f"the target {', '.join(map(repr, targets.columns))} is empty": unlabelled}
+    if group is not None:
+        reasons[f"the group {group.name!r} is empty"] = group.isna().to_numpy() & ~unlabelled
+    kept = ~np.any(list(reasons.values()), axis=0)
+    if not kept.any():
+        raise KernwerkError(f"No row can be used, because {' or '.join(reasons)} in each.")
+    return kept, [
+        f"{path}: dropped {rows.sum():,} of {len(rows):,} rows in which {reason}; the first is data row "
+        f"{rows.argmax() + 1}."
+        for reason, rows in reasons.items()
+        if rows.any()
+    ]

@@ -1,0 +1,107 @@
+"""A table's target columns: numbers to regress on, or classes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkError, find_columns, numeric_columns
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_CLASSES = 1000
+_FEW_VALUES = 10
+
+
+@dataclass(frozen=True)
+class Targets:
+    columns: list[str]
+    classes: bool
+    #: The columns' names, or the class labels.
+    outputs: tuple[str | int | float, ...]
+    #: A numeric target has so few whole values that they may be labels.
+    doubtful: bool = False
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, names: list[str], task: str) -> Targets:
+        columns = find_columns(frame, names)
+        if not columns or len(set(columns)) < len(columns):
+            raise KernwerkError("data.target must name at least one column, and none twice.")
+        cells = frame[columns[0]].dropna()
+        if not (task == "classification" or (task == "auto" and _looks_like_classes(cells))):
+            few = cells.dtype.kind in "iuf" and cells.nunique() <= _FEW_VALUES and (cells % 1 == 0).all()
+            return cls(columns, False, tuple(columns), bool(few) and len(columns) == 1)
+        if len(columns) > 1:
+            raise KernwerkError("Classification takes one target column. Several targets must be numeric.")
+        labels = tuple(sorted(set(_labels(cells.drop_duplicates()))))
+        if not 2 <= len(labels) < min(len(cells), _MOST_CLASSES + 1):
+            raise KernwerkError(
+                f"{columns[0]!r} has {len(labels):,} different values in {len(cells):,} rows, so it is no "
+                f"column of classes (2 to {_MOST_CLASSES:,}). Choose another data.target."
+            )
+        return cls(columns, True, labels)
+
+    @property
+    def text_columns(self) -> list[str]:
+        """Those that another file must be read as text in."""
+        return self.columns if self.classes and isinstance(self.outputs[0], str) else []
+
+    def encode(self, frame: pd.DataFrame) -> Tensor:
+        """Numbers with NaN for an empty cell, or class indices with −1."""
+        if not self.classes:
+            try:
+                return numeric_columns(frame, self.columns, allow_missing=True)
+            except KernwerkError as error:
+                find_columns(frame, self.columns)
+                advice = "If the target holds classes, add data.task=classification."
+                raise KernwerkError(f"{error} {advice}") from error
+        codes, distinct = frame[find_columns(frame, self.columns)[0]].factorize()
+        found = distinct.astype(str).tolist() if self.text_columns else _labels(distinct.to_series())
+        index = {label: position for position, label in enumerate(self.outputs)}
+        if unseen := [label for label in found if label not in index]:
+            raise KernwerkError(
+                f"The class {unseen[0]!r} is not in the training file. Remove or relabel its rows."
+            )
+        return torch.from_numpy(np.array([*(index[label] for label in found), -1])[codes])
+
+    def describe(self, task: str) -> str:
+        names = ", ".join(map(repr, self.columns))
+        if self.classes:
+            return f"The task is classification: {names} has {len(self.outputs)} classes."
+        doubt = " If its few values are labels, add data.task=classification."
+        return f"The task is regression on {names}.{doubt * (self.doubtful and task == 'auto')}"
+
+
+def _looks_like_classes(cells: pd.Series) -> bool:
+    import pandas as pd
+
+    # Mostly numbers means a typo in a numeric column, which is then reported, and not a set of classes.
+    return (
+        cells.dtype.kind == "b"
+        or _is_boolean(cells)
+        or pd.to_numeric(cells, errors="coerce").notna().mean() < 0.5
+    )
+
+
+def _is_boolean(cells: pd.Series) -> bool:
+    return (
+        cells.dtype.kind == "O"
+        and cells.drop_duplicates().astype(str).str.lower().isin(["true", "false"]).all()
+    )
+
+
+def _labels(cells: pd.Series) -> list[str | int | float]:
+    """Numbers and truth values as such, unless that would lose their spelling, as with 01."""
+    import pandas as pd
+
+    if cells.dtype.kind == "b" or _is_boolean(cells):
+        return cells.astype(str).str.lower().eq("true").tolist()
+    text, numbers = cells.astype(str), pd.to_numeric(cells, errors="coerce")
+    if cells.dtype.kind == "M" or numbers.isna().any() or text.str.match(r"[-+]?0\d").any():
+        return text.tolist()
+    return (numbers.astype(int) if (numbers % 1 == 0).all() else numbers).tolist()

@@ -1,0 +1,23 @@
+"""Will a model hold up under a shift? The task `compare`, and the baselines that it needs."""
+
+from kernwerk import Model, Solver, Task, hookimpl
+from kernwerk_plugins.shift._anchor import AnchorRegression
+from kernwerk_plugins.shift._boosting import Boosting, Trees
+from kernwerk_plugins.shift._task import Compare
+
+__all__ = ["AnchorRegression", "Boosting", "Trees"]
+
+
+@hookimpl
+def register_models() -> dict[str, type[Model]]:
+    return {"trees": Trees}
+
+
+@hookimpl
+def register_solvers() -> dict[str, type[Solver]]:
+    return {"anchor": AnchorRegression, "boosting": Boosting}
+
+
+@hookimpl
+def register_tasks() -> dict[str, type[Task]]:
+    return {"compare": Compare}

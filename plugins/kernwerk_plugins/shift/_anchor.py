@@ -1,0 +1,37 @@
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkError, Split, Step
+from kernwerk_plugins.solvers import LeastSquares
+
+
+class AnchorRegression(LeastSquares):
+    """Anchor regression (Rothenhäusler et al. 2021), with the rows' groups as the anchor.
+
+    Differences between the groups' mean residuals count `gamma` times. So 1 is least squares, 0 fits only
+    what varies within groups, and a large value insists that no group is biased. `alpha` is a ridge penalty.
+    """
+
+    needs_groups = True
+
+    def __init__(self, gamma: float = 4.0, alpha: float = 0.0, validation_fraction: float = 0.0) -> None:
+        super().__init__(alpha, validation_fraction)
+        if not 0 <= gamma < math.inf:
+            raise KernwerkError(f"gamma must not be negative, but is {gamma}.")
+        self.gamma = gamma
+
+    @torch.no_grad()
+    def step(self, batch: Split) -> Step:
+        assert batch.groups is not None, "the host refuses data without groups"
+        x, y = (_stretched(v, batch.groups, self.gamma) for v in (batch.inputs.flatten(1), batch.targets))
+        return replace(super().step(Split(x, y, batch.groups)), objective=self.problem.objective(batch))
+
+
+def _stretched(values: Tensor, groups: Tensor, gamma: float) -> Tensor:
+    """With each group's mean moved to √γ times its distance from the mean of all rows."""
+    counts = groups.bincount().clamp_min(1)[:, None]
+    means = values.new_zeros(len(counts), values.shape[1]).index_add_(0, groups, values) / counts
+    return values + (math.sqrt(gamma) - 1) * (means[groups] - values.mean(0))

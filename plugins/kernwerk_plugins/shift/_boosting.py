@@ -1,0 +1,131 @@
+"""scikit-learn's gradient boosting. Its trees are kept as tensors, so that a checkpoint holds no pickle."""
+
+import math
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkError, Loss, Model, Shape, Solver, Split, Step
+
+_ROWS_TO_STOP_EARLY, _OF_EACH_CLASS = 500, 10
+_TREES_WITHOUT_STOPPING = 100
+_LOGIT_OF_AN_ABSENT_CLASS = -30.0
+_CHECKED_ROWS = 256
+
+
+class Trees(Model):
+    """A sum of decision trees, as solver=boosting makes them."""
+
+    #: For each node: the column and threshold that it tests, its two children, and its value as a leaf.
+    columns: Tensor
+    thresholds: Tensor
+    children_of: Tensor
+    values: Tensor
+    #: For each tree: its first node, and the output that it adds to.
+    roots: Tensor
+    outputs: Tensor
+    baseline: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        for name in ("columns", "thresholds", "children_of", "values", "roots", "outputs", "baseline"):
+            self.register_buffer(name, torch.empty(0))
+
+    def prepare(self, train: Split) -> None:
+        raise KernwerkError("Trees cannot be fitted by gradient steps. Use solver=boosting.")
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        x, nodes = inputs.flatten(1).double(), self.roots.expand(len(inputs), -1)
+        while True:  # A leaf is its own child.
+            right = x.gather(1, self.columns[nodes]) > self.thresholds[nodes]
+            before, nodes = nodes, self.children_of[nodes, right.long()]
+            if torch.equal(before, nodes):
+                sums = self.baseline.repeat(len(x), 1).index_add_(1, self.outputs, self.values[nodes])
+                return sums.to(inputs.dtype)
+
+
+class Boosting(Solver):
+    """scikit-learn's histogram gradient boosting, for model=trees.
+
+    It minimises the squared error, or for classes the cross-entropy. `trees` is a limit: with enough rows it
+    stops once a tenth of them, held out, no longer gains.
+    """
+
+    default_loss = "mse"
+
+    def __init__(
+        self, leaves: int = 31, lr: float = 0.1, trees: int = 300, validation_fraction: float = 0.0
+    ) -> None:
+        if leaves < 2 or trees < 1 or not 0 < lr < math.inf:
+            raise KernwerkError("leaves must be at least 2, trees at least 1, and lr positive.")
+        self.leaves, self.lr, self.trees, self.validation_fraction = leaves, lr, trees, validation_fraction
+
+    def objection(self, model: type[Model], loss: Loss) -> str | None:
+        if not issubclass(model, Trees):
+            return "it fits trees only"
+        usual = loss.is_squared_error or (loss.needs_classes and not loss.spans_batch)
+        return None if usual else "it minimises the squared error or the cross-entropy only"
+
+    def epochs(self, steps_per_epoch: int) -> int:
+        return 1
+
+    def step(self, batch: Split) -> Step:
+        model = cast(Trees, self.problem.model)
+        x, y = batch.inputs.flatten(1).double().cpu().numpy(), batch.targets.double().cpu().numpy()
+        baseline, trees = np.zeros(y.shape[1]), list[tuple[np.ndarray, int]]()
+        if model.shape.classification:
+            present, counts = np.unique(y.argmax(1), return_counts=True)
+            baseline[np.setdiff1d(range(y.shape[1]), present)] = _LOGIT_OF_AN_ABSENT_CLASS
+            # Two classes share one logit, which belongs to the second.
+            outputs = present[1:] if len(present) <= 2 else present
+            parts = [(self._fitted(x, y.argmax(1), counts.min()), outputs)] if len(outputs) else []
+        else:
+            parts = [(self._fitted(x, values, None), np.array([index])) for index, values in enumerate(y.T)]
+        for booster, outputs in parts:
+            baseline[outputs] = booster._baseline_prediction.ravel()
+            trees += [(t.nodes, o) for row in booster._predictors for t, o in zip(row, outputs, strict=True)]
+        if not trees:
+            raise KernwerkError("The training rows have one class only, so there is nothing to tell apart.")
+        _assign(model, trees, baseline, batch.inputs.device)
+        # The trees were read from attributes that scikit-learn does not promise to keep.
+        ours = model(batch.inputs[:_CHECKED_ROWS].double()).cpu().numpy()
+        for booster, outputs in parts:
+            theirs = getattr(booster, "decision_function", booster.predict)(x[:_CHECKED_ROWS])
+            if not np.allclose(ours[:, outputs].ravel(), theirs.ravel()):
+                raise KernwerkError("This scikit-learn keeps its trees in a new way. Install version 1.9.")
+        return Step(self.problem.objective(batch[:: math.ceil(len(batch) / _CHECKED_ROWS)]), done=True)
+
+    def _fitted(self, x: np.ndarray, y: np.ndarray, rarest_class: int | None) -> Any:
+        from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
+        stops = len(x) >= _ROWS_TO_STOP_EARLY and (rarest_class is None or rarest_class >= _OF_EACH_CLASS)
+        kind = HistGradientBoostingRegressor if rarest_class is None else HistGradientBoostingClassifier
+        return kind(
+            learning_rate=self.lr,
+            max_iter=self.trees if stops else min(self.trees, _TREES_WITHOUT_STOPPING),
+            max_leaf_nodes=self.leaves,
+            min_samples_leaf=min(20, max(1, len(x) // 10)),
+            early_stopping=bool(stops),
+            random_state=self.problem.seed,
+        ).fit(x, y)
+
+
+def _assign(
+    model: Trees, trees: list[tuple[np.ndarray, int]], baseline: np.ndarray, device: torch.device
+) -> None:
+    sizes = [len(nodes) for nodes, _ in trees]
+    roots, nodes = np.cumsum([0, *sizes[:-1]]), np.concatenate([nodes for nodes, _ in trees])
+    children = np.c_[nodes["left"], nodes["right"]].astype(int) + np.repeat(roots, sizes)[:, None]
+    arrays = {
+        "columns": nodes["feature_idx"].astype(int),
+        "thresholds": nodes["num_threshold"],
+        "children_of": np.where(nodes["is_leaf"][:, None], np.arange(len(nodes))[:, None], children),
+        "values": nodes["value"],
+        "roots": roots,
+        "outputs": np.array([output for _, output in trees]),
+        "baseline": baseline,
+    }
+    for name, array in arrays.items():
+        setattr(model, name, torch.tensor(array.copy(), device=device))

@@ -1,0 +1,77 @@
+"""Which rows each fit of a comparison trains on, and which it predicts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernwerk import KernwerkError
+
+_LEAST_TRAINING_ROWS = 10
+_MOST_RANDOM_FOLDS = 4
+_MOST_INNER_FOLDS = 4
+_TAIL = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    train: np.ndarray
+    test: np.ndarray
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: For each row a position in `labels`. The test file's rows are one group more.
+    groups: np.ndarray
+    labels: list[str]
+    #: The shifts on which methods are judged.
+    outer: list[Fold]
+    #: The fits that tuning sees, and for each outer fold those that it may use.
+    inner: list[Fold]
+    inner_of: list[list[int]]
+    random: list[Fold]
+
+
+def make_plan(
+    groups: np.ndarray | None, labels: list[str], own: int, total: int, most_folds: int, seed: int
+) -> Plan:
+    """The first `own` rows are the table's, and the rest the test file's."""
+    if groups is None:
+        groups, labels = np.zeros(own, dtype=int), ["all rows"]
+    # With more groups than folds, neighbours are held out together.
+    count = min(len(labels), most_folds if own == total else _MOST_INNER_FOLDS)
+    bundle = groups * count // len(labels)
+
+    def without(*bundles: int) -> Fold:
+        held_out = np.isin(bundle, bundles)
+        return Fold(np.flatnonzero(~held_out), np.flatnonzero(held_out))
+
+    if own < total:
+        outer = [Fold(np.arange(own), np.arange(own, total))]
+        inner = [without(index) for index in range(count)] if count > 1 else [_tail(outer[0].train)]
+        inner_of = [list(range(len(inner)))]
+        groups, labels = np.r_[groups, np.full(total - own, len(labels))], [*labels, "test file"]
+    elif count < 2:
+        raise KernwerkError(f"Every row is in the group {labels[0]!r}. Choose a column that varies.")
+    elif count == 2:
+        outer = [without(0), without(1)]
+        inner, inner_of = [_tail(fold.train) for fold in outer], [[0], [1]]
+    else:
+        # A fit without two neighbours serves both: each is scored on the other, and never sees its own rows.
+        outer = [without(index) for index in range(count)]
+        inner = [without(index, (index + 1) % count) for index in range(count)]
+        inner_of = [[index, (index - 1) % count] for index in range(count)]
+    if min(len(fold.train) for fold in (*outer, *inner)) < _LEAST_TRAINING_ROWS:
+        raise KernwerkError(
+            f"With groups held out, fewer than {_LEAST_TRAINING_ROWS} rows are left to train on. Add rows, "
+            "or choose groups of more even size."
+        )
+    folds = min(count, _MOST_RANDOM_FOLDS) if own == total else _MOST_RANDOM_FOLDS
+    lot = np.random.default_rng(seed).permutation(own) % folds
+    random = [Fold(np.flatnonzero(lot != k), np.flatnonzero(lot == k)) for k in range(folds)]
+    return Plan(groups, labels, outer, inner, inner_of, random)
+
+
+def _tail(rows: np.ndarray) -> Fold:
+    """With one group to train on, its last rows are the nearest thing to a shift."""
+    cut = round((1 - _TAIL) * len(rows))
+    return Fold(rows[:cut], rows[cut:])

@@ -1,0 +1,89 @@
+"""The methods that are compared, each with the settings that tuning may choose from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernwerk import Loss, build
+from kernwerk_plugins.hsic import HSICLoss
+
+NAME = "_name_"
+#: How many settings each method may try.
+BUDGET = 3
+
+_WEIGHT_DECAYS = (0.3, 3.0)
+_RIDGES_A_ROW = (1e-4, 0.03, 0.5)
+_GAMMAS = (0.0, 0.5, 4.0)
+_LEAVES = (31, 10, 4)
+# On standardised residuals, HSIC is a few hundredths of the squared error.
+_HSIC_WEIGHT = 30.0
+
+Config = str | dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    model: Config
+    loss: Config
+    #: The solvers to choose from, by a short description. The first is the default.
+    solvers: dict[str, dict[str, Any]]
+    #: "control", "loss" or "baseline".
+    role: str
+    uses_hsic: bool = False
+    #: Its result depends on the seed.
+    random: bool = True
+
+
+def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[Method]:
+    """The user's model under each loss. The ordinary loss comes first, whether it was listed or not."""
+    ordinary = "cross_entropy" if classes else "mse"
+    losses = config["losses"]
+    if losses is None:
+        losses = [
+            {NAME: "hsic"},
+            {NAME: "sum", "losses": ["hsic", "mse"], "weights": [_HSIC_WEIGHT, 1.0]},
+            *[{NAME: "group_dro", "base": ordinary}] * grouped,
+            # Under a shift, HSIC's gain over cross-entropy is often the squared error's gain too.
+            *[{NAME: "mse"}] * classes,
+        ]
+    solver = config["solver"]
+    solvers = {"as given": solver}
+    if "weight_decay" in solver:
+        solvers = {
+            f"weight_decay={v}": solver | {"weight_decay": v}
+            for v in (solver["weight_decay"], *_WEIGHT_DECAYS)
+        }
+    methods: dict[str, Method] = {}
+    for loss in [{NAME: ordinary}, *(loss for loss in losses if loss[NAME] != ordinary)]:
+        name = _name(loss)
+        name += f" #{len(methods) + 1}" * (name in methods)
+        role = "loss" if methods else "control"
+        methods[name] = Method(name, config["model"], loss, solvers, role, _uses_hsic(build("loss", loss)))
+    return list(methods.values())
+
+
+def baselines(names: Sequence[str], classes: bool, grouped: bool, rows: int) -> list[Method]:
+    """Those of the named ones that apply. `rows` is the size of a fold's training set."""
+    kept_back = {"validation_fraction": 0.15 * classes}  # To calibrate the probabilities on.
+    ridges = {f"alpha={r * rows:.3g}": {NAME: "least_squares", "alpha": r * rows} for r in _RIDGES_A_ROW}
+    anchors = {
+        f"gamma={g:g}": {NAME: "anchor", "gamma": g, "alpha": _RIDGES_A_ROW[0] * rows} for g in _GAMMAS
+    }
+    boosters = {f"leaves={n}": {NAME: "boosting", "leaves": n, **kept_back} for n in _LEAVES}
+    methods = [
+        Method("ridge", "linear", "mse", ridges, "baseline", random=False),
+        *[Method("anchor", "linear", "mse", anchors, "baseline", random=False)] * (grouped and not classes),
+        Method("boosting", "trees", "cross_entropy" if classes else "mse", boosters, "baseline"),
+    ]
+    return [method for method in methods if method.name in names]
+
+
+def _name(loss: Config) -> str:
+    if isinstance(loss, str):
+        return loss
+    return "+".join(map(_name, loss["losses"])) if loss[NAME] == "sum" else loss[NAME]
+
+
+def _uses_hsic(loss: Loss) -> bool:
+    return any(isinstance(part, HSICLoss) for part in loss.modules())

@@ -1,0 +1,165 @@
+"""The task `compare`."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from kernwerk import Dataset, KernwerkError, Loss, ModelFactory, Result, Run, Solver, Task, write_csv
+from kernwerk.report import Note
+from kernwerk_plugins.datasets import Table
+from kernwerk_plugins.datasets._rows import Rows
+from kernwerk_plugins.shift import _report as report
+from kernwerk_plugins.shift import _verdict as verdict
+from kernwerk_plugins.shift._findings import (
+    Finding,
+    comparison_table,
+    dependence_table,
+    findings_of,
+    judged_rows,
+)
+from kernwerk_plugins.shift._folds import Plan, make_plan
+from kernwerk_plugins.shift._methods import BUDGET, baselines, loss_methods
+from kernwerk_plugins.shift._statistics import mean_over_groups
+from kernwerk_plugins.shift._trials import Trials, row_errors
+
+Baseline = Literal["ridge", "anchor", "boosting"]
+
+_MOST_GROUPS = 1000
+
+
+class Compare(Task):
+    """Hold out each group of a table in turn, say whether HSIC helped, and keep the best model."""
+
+    divisible = True
+
+    def __init__(
+        self,
+        data: Dataset,
+        model: ModelFactory,
+        solver: Solver,
+        trainer: dict[str, Any],
+        losses: Sequence[Loss] | None = None,
+        baselines: Sequence[Baseline] = ("ridge", "anchor", "boosting"),
+        seeds: int = 3,
+        max_folds: int = 12,
+        max_rows: int = 20_000,
+    ) -> None:
+        if not isinstance(data, Table):
+            raise KernwerkError("compare takes a table. Leave data= out, and give data.path=FILE.")
+        if data.group is None and data.test_path is None:
+            raise KernwerkError(
+                "compare needs a shift to test: data.group=COLUMN, such as a season, site or date, or "
+                "data.test_path=FILE."
+            )
+        for name, value, least in (
+            ("seeds", seeds, 1),
+            ("max_folds", max_folds, 2),
+            ("max_rows", max_rows, 10),
+        ):
+            if value < least:
+                raise KernwerkError(f"{name} is {value}, but must be at least {least}.")
+        self._table, self._trainer, self._baselines = data, trainer, baselines
+        self._seeds, self._max_folds, self._max_rows = seeds, max_folds, max_rows
+
+    def run(self, run: Run) -> Result:
+        rows = self._table._rows()
+        if len(rows.group_labels) > min(_MOST_GROUPS, rows.own / 2):
+            raise KernwerkError(
+                f"{self._table.group!r} has {len(rows.group_labels):,} values in {rows.own:,} rows, so it is "
+                f"no column of groups (at most {_MOST_GROUPS:,}). Choose a season or site, or bin its values."
+            )
+        groups = None if rows.groups is None else rows.groups.numpy()
+        plan = make_plan(groups, rows.group_labels, rows.own, len(rows.frame), self._max_folds, run.seed)
+        # Groups are of use in training only where at least two are left.
+        grouped = min(len(np.unique(plan.groups[fold.train])) for fold in plan.outer) > 1
+        size, classes = min(len(plan.outer[0].train), self._max_rows), rows.targets.classes
+        methods = [
+            *loss_methods(run.config, classes, grouped),
+            *baselines(self._baselines, classes, grouped, size),
+        ]
+        trials = Trials(rows, plan, run, self._one_device(run), self._max_rows)
+        findings = findings_of(trials.outcomes(methods, self._seeds), rows, plan)
+        choice = verdict.recommended(findings)
+        unit = "error rate" if classes else "mean squared error"
+        if run.ranks.index > 0:
+            return Result("", {}, report.summary(findings, unit))
+        examined = [f for f in findings if f is choice or f is findings[0] or f.outcome.method.uses_hsic]
+        table, dependence = comparison_table(findings), dependence_table(examined, rows, plan)
+        predictor = trials.refitted(choice.outcome)
+        predictor.save(run.folder, overwrite=True)
+        write_csv(table, run.folder / "comparison.csv")
+        write_csv(dependence, run.folder / "dependence.csv")
+        guess = _error_of_a_guess(rows, plan)
+        notes = [
+            *verdict.on_hsic(findings, plan.groups[judged_rows(rows, plan)]),
+            *verdict.on_choice(findings, choice, unit, guess),
+            *verdict.on_residuals(dependence, choice),
+            f"It has been refitted on all {len(rows.frame):,} rows with {choice.outcome.final_setting}, "
+            "and is ready for `kernwerk predict run=FOLDER data.path=FILE`.",
+        ]
+        assert predictor.encoding is not None
+        method = [self._protocol(plan, run), *rows.notes, *rows.describe(predictor.encoding)]
+        return Result(
+            f"Will a model of {', '.join(rows.targets.columns)} hold up?",
+            _metrics(findings, choice) | {"compare/guess_error": guess, "compare/fits": trials.fits + 1},
+            report.summary(findings, unit),
+            [*report.blocks(findings, choice, table, dependence, unit), *map(Note, method)],
+            notes,
+        )
+
+    def _one_device(self, run: Run) -> dict[str, Any]:
+        """The ranks divide the fits, and each fit has one device."""
+        given = self._trainer.get("devices", 1)
+        own = [given[run.ranks.index % len(given)]] if isinstance(given, list) else 1
+        if run.ranks.count > 1 and self._trainer.get("accelerator") != "cpu" and torch.cuda.is_available():
+            own = [torch.cuda.current_device()]
+        return self._trainer | {"devices": own, "num_nodes": 1}
+
+    def _protocol(self, plan: Plan, run: Run) -> str:
+        shift = f"{self._table.test_path} was held out."
+        if self._table.test_path is None:
+            how = (
+                "in turn"
+                if len(plan.outer) == len(plan.labels)
+                else f"in {len(plan.outer)} sets of neighbours"
+            )
+            shift = (
+                f"The {len(plan.labels)} groups of {self._table.group} were held out {how}, and count alike."
+            )
+        cut = any(len(fold.train) > self._max_rows for fold in plan.outer)
+        return (
+            f"{shift} Every loss trained model={run.config['model']['_name_']} with {self._seeds} seeds. "
+            f"Each method chose among at most {BUDGET} settings, from its training rows alone."
+            + f" These fits used {self._max_rows:,} random training rows each." * cut
+            + " An interval covers chance in the rows and the seeds, and not how another group might differ."
+        )
+
+
+def _error_of_a_guess(rows: Rows, plan: Plan) -> float:
+    outputs, values = len(rows.targets.outputs), rows.values.numpy()
+    guesses = np.full((len(values), outputs), np.nan)
+    for fold in plan.outer:
+        seen = values[fold.train]
+        guesses[fold.test] = (
+            np.bincount(seen, minlength=outputs) if rows.targets.classes else np.nanmean(seen, 0)
+        )
+    judged = judged_rows(rows, plan)
+    return mean_over_groups(row_errors(rows, guesses[judged], judged), plan.groups[judged])
+
+
+def _metrics(findings: Sequence[Finding], choice: Finding) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for name, found in [*((found.name, found) for found in findings), ("recommended", choice)]:
+        figures = {
+            "error": found.error,
+            "worst_group_error": found.worst["error"],
+            "difference": found.difference.value,
+            "random_cv_error": found.random_error,
+        }
+        metrics |= {f"{name}/{key}": float(value) for key, value in figures.items()}
+    tried = [found for found in findings if found.outcome.method.uses_hsic]
+    if tried:
+        metrics["compare/hsic_helped"] = int(any(verdict.helped(found, findings[0]) for found in tried))
+    return metrics

@@ -1,0 +1,103 @@
+"""What a comparison comes to, in plain words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kernwerk_plugins.shift._findings import Finding
+from kernwerk_plugins.shift._statistics import LEVEL, paired_interval
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# A difference below this share of the control's error is not worth a word, however sure it is.
+_LEAST_GAIN = 0.01
+_NOTABLE_GAP = 1.1
+_LISTED = 5
+
+
+def helped(found: Finding, control: Finding) -> bool:
+    """Clearly, by enough to matter, and in most of the groups."""
+    clear = found.difference.sign < 0 and found.error < (1 - _LEAST_GAIN) * control.error
+    return clear and 2 * _wins(found) > len(found.groups)
+
+
+def recommended(findings: Sequence[Finding]) -> Finding:
+    """The least error. Another loss takes the control's place only if it has helped."""
+    control = findings[0]
+    eligible = [f for f in findings if f.outcome.method.role != "loss" or helped(f, control)]
+    return min(eligible, key=lambda found: found.error)
+
+
+def on_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
+    control, tried = findings[0], [found for found in findings if found.outcome.method.uses_hsic]
+    if not tried:
+        return []
+    best = min(tried, key=lambda found: (not helped(found, control), found.error))
+    if helped(best, control):
+        opening = "HSIC helped."
+    elif best.difference.sign < 0 and best.error < (1 - _LEAST_GAIN) * control.error:
+        opening = "HSIC did not help reliably: its gain comes from a minority of the groups."
+    elif best.difference.sign > 0 and best.error > (1 + _LEAST_GAIN) * control.error:
+        opening = "HSIC did not help: it made the model worse."
+    else:
+        opening = "HSIC did not help: it made no clear difference."
+    sentences = [opening, *(_against(found, control) for found in sorted(tried, key=lambda f: f is not best))]
+    squared = next((found for found in findings[1:] if found.name == "mse"), None)
+    if helped(best, control) and squared and paired_interval(best.errors, squared.errors, groups).sign >= 0:
+        sentences.append("But it is not clearly better than plain mse, so the gain may not be HSIC's own.")
+    return [" ".join(sentences)]
+
+
+def on_choice(findings: Sequence[Finding], choice: Finding, unit: str, guess: float) -> list[str]:
+    """`guess` is the error of always predicting the training mean, or the commonest class."""
+    worst = choice.worst
+    where = f", and {worst['error']:.4g} in its worst group, {worst['group']}" * (len(choice.groups) > 1)
+    lead = f"Recommended: {choice.name}. Its {unit} on held-out data is {choice.error:.4g}{where}."
+    if choice is not findings[0]:
+        lead += f" {_against(choice, findings[0])}"
+    sentences = [f"{lead} As the best of {len(findings)} methods, its figure is a little flattering."]
+    if choice.error >= guess:
+        sentences.append(f"Do not rely on it: ignoring the features altogether gives {guess:.4g}.")
+    if choice.error > _NOTABLE_GAP * choice.random_error:
+        sentences.append(
+            f"The shift matters: random cross-validation would have promised {choice.random_error:.4g}. "
+            f"Expect about {choice.error:.4g} under a shift like these, and more under a larger one."
+        )
+    else:
+        sentences.append(
+            f"These shifts cost it little: random cross-validation gives {choice.random_error:.4g}. "
+            "That says nothing about shifts of another kind."
+        )
+    return sentences
+
+
+def on_residuals(dependence: pd.DataFrame, choice: Finding) -> list[str]:
+    own = dependence[dependence["method"] == choice.name].sort_values("dependence", ascending=False)
+    names = own.loc[own["q_value"] <= 1 - LEVEL, "feature"].tolist()
+    if not names:
+        return ["Its residuals show no clear dependence on any feature."] * (len(own) > 0)
+    more = f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
+    return [
+        f"Its residuals still depend on {', '.join(names[:_LISTED])}{more}, so a shift in those will move "
+        "its error."
+    ]
+
+
+def _against(found: Finding, control: Finding) -> str:
+    value, low, high = found.difference
+    if control.error == 0:
+        return f"{found.name} has an error of {value:.4g}, and {control.name} none."
+    value, low, high = (100 * each / control.error for each in (value, low, high))
+    wins = f", and is lower in {_wins(found)} of {len(found.groups)} groups" * (len(found.groups) > 1)
+    return (
+        f"The error of {found.name} is {abs(value):.1f}% {'below' if value < 0 else 'above'} that of "
+        f"{control.name} ({LEVEL:.0%} interval {low:+.1f}% to {high:+.1f}%){wins}."
+    )
+
+
+def _wins(found: Finding) -> int:
+    return int((found.groups["difference"] < 0).sum())
