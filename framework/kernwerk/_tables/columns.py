@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -9,21 +10,26 @@ import torch
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError, suggestion
+from kernwerk._tables.spelling import folded
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
-    """The frame's own labels for these names. Outer spaces and letter case are forgiven."""
+    """The frame's own labels for these names. Spacing, letter case and the form of accents are forgiven."""
     exact = {str(label): label for label in frame.columns}
     if len(exact) < len(frame.columns):
         raise KernwerkError("Two columns of the table have the same name. Rename one.")
+    loose = defaultdict(list)
+    for label in exact:
+        loose[folded(label)].append(label)
     found = []
     for name in names:
-        folded = name.strip().casefold()
-        matches = [name] if name in exact else [c for c in exact if c.strip().casefold() == folded]
-        if len(matches) != 1:
+        matches = [name] if name in exact else loose[folded(name)]
+        if len(matches) > 1:
+            raise KernwerkError(f"{name!r} could be {' or '.join(map(repr, matches))}. Write it exactly.")
+        if not matches:
             raise KernwerkError(f"The table has no column {name!r}. {suggestion(name, exact)}")
         found.append(exact[matches[0]])
     return found

@@ -1,26 +1,31 @@
-"""Reading tables, and taking columns out of them by name."""
+"""The table reader's public face. pandas is imported only when a file is read."""
 
 from __future__ import annotations
 
-import warnings
-from collections import Counter
+import codecs
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernwerk._errors import KernwerkError, suggestion
+from kernwerk._errors import KernwerkError
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# Not pandas' own list, which has "None": that is as often the name of a class.
-_MISSING_MARKS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>")
+_SIGNS = {
+    "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " ", "\\s+": " ",
+    "point": ".", "apostrophe": "'", "none": "",
+}  # fmt: skip
 
 
 @dataclass(kw_only=True)
 class Reading:
-    """How a table is written. What is left at None is inferred from the file."""
+    """How a table is written. What is left at None is inferred from the file.
+
+    `missing` adds one code for missing values, or several. `skip` counts the lines above the header,
+    `units` the rows between the header and the data, and `footer` the rows below the data.
+    """
 
     missing: str | float | Sequence[str | float] = ()
     sep: str | None = None
@@ -35,10 +40,10 @@ class Reading:
     dayfirst: bool | None = None
 
     def read(self, path: str | Path, text: Iterable[str] = ()) -> pd.DataFrame:
-        codes = [self.missing] if isinstance(self.missing, str | int | float) else self.missing
-        frame = _read(path, codes, list(text))
-        frame.attrs["notes"] = []
-        return frame
+        """The table in this file. See `read_table`."""
+        from kernwerk._tables.assembly import read
+
+        return read(Path(path).expanduser(), _checked(self), [text] if isinstance(text, str) else list(text))
 
 
 def read_table(
@@ -48,53 +53,42 @@ def read_table(
     text: Iterable[str] = (),
     **how: Any,
 ) -> pd.DataFrame:
+    """A CSV, TSV, Parquet or Excel file, with numbers as numbers, dates as dates and missing cells as NaN.
+
+    The columns named in `text` stay as written. The other keywords are the fields of `Reading`.
+    `frame.attrs["notes"]` lists what was inferred, and every row that was skipped.
+    """
     return Reading(missing=missing, **how).read(path, text)
 
 
-def _read(path: str | Path, missing: Sequence[str | float], text: list[str]) -> pd.DataFrame:
-    """A comma-separated UTF-8 file with a header row. Cells that equal a code in `missing` become NaN.
-
-    Column names lose their outer spaces, and columns of ISO dates are parsed.
-    """
-    import pandas as pd
-
-    path = Path(path).expanduser()
-    if not path.is_file():
-        beside = [file.name for file in path.parent.glob("*") if file.is_file()]
-        near = suggestion(path.name, beside)
+def _checked(given: Reading) -> Reading:
+    """A plain Reading, in which each setting has one spelling."""
+    how = Reading(**{name: getattr(given, name) for name in Reading.__dataclass_fields__})
+    sep, decimal, thousands = (
+        None if sign is None else _SIGNS.get(str(sign).lower(), str(sign))
+        for sign in (how.sep, how.decimal, how.thousands)
+    )
+    if sep is not None and (len(sep) != 1 or sep in '"\r\n' or not sep.isascii()):
+        raise KernwerkError(f"data.sep is {how.sep!r}, but must be one ASCII character, tab or space.")
+    if decimal not in (None, ".", ","):
+        raise KernwerkError(f"data.decimal is {how.decimal!r}, but must be point or comma.")
+    if thousands not in (None, ".", ",", " ", "'", "") or (decimal and thousands == decimal):
         raise KernwerkError(
-            f"There is no file {path}. {near if near.startswith('Did') else 'Check the path.'}"
+            f"data.thousands is {how.thousands!r}, but must be point, comma, space, apostrophe or none, "
+            "and differ from data.decimal."
         )
+    for name in ("skip", "units", "footer"):
+        if (count := getattr(how, name)) is not None and (type(count) is not int or count < 0):
+            raise KernwerkError(f"data.{name} is {count!r}, but must be a whole number from 0 up.")
+    for name in ("header", "dayfirst"):
+        if getattr(how, name) not in (None, True, False):
+            raise KernwerkError(f"data.{name} is {getattr(how, name)!r}, but must be true or false.")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", pd.errors.ParserWarning)  # pandas would drop the surplus cells.
-            header = pd.read_csv(path, header=None, nrows=1, dtype=str, keep_default_na=False)
-            codes = [*_MISSING_MARKS, *missing]
-            kept = {
-                n: str for n in header.iloc[0] if n.strip().casefold() in {t.strip().casefold() for t in text}
-            }
-            frame = pd.read_csv(
-                path, dtype=kept, na_values=codes, keep_default_na=False, index_col=False, low_memory=False
-            )
-    except pd.errors.ParserWarning as error:
-        raise KernwerkError(f"{path} has rows with more cells than its header. Name every column.") from error
-    except (pd.errors.ParserError, pd.errors.EmptyDataError, UnicodeDecodeError) as error:
+        encoding = how.encoding and codecs.lookup(str(how.encoding)).name
+        "".encode(encoding or "utf-8")
+    except LookupError as error:
         raise KernwerkError(
-            f"{path} could not be read: {str(error).strip()}. Save it as comma-separated UTF-8 with a header."
+            f"data.encoding is {how.encoding!r}, which is no encoding. Try utf-8, cp1252 or cp1251."
         ) from error
-    names = [given.strip() or made for given, made in zip(header.iloc[0], frame.columns, strict=True)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise KernwerkError(f"{path} has more than one column named {repeated[0]!r}. Rename all but one.")
-    if len(names) == 1 and {";", "\t"} & {*names[0]}:
-        raise KernwerkError(f"{path} is separated by semicolons or tabs. Save it with commas.")
-    if frame.empty:
-        raise KernwerkError(f"{path} has a header but no rows.")
-    frame.columns = names
-    for name in frame.select_dtypes(exclude=["number", "bool"]):
-        cells = frame[name].dropna()
-        if cells.astype(str).str.match(r"\d{4}-\d\d-\d\d").all():
-            try:
-                frame[name] = pd.to_datetime(frame[name], format="ISO8601")
-            except ValueError:
-                continue  # Text that only starts like a date stays text.
-    return frame
+    decimal = decimal or {".": ",", ",": "."}.get(thousands or "")
+    return replace(how, sep=sep, decimal=decimal, thousands=thousands, encoding=encoding)

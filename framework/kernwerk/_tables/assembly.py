@@ -1,0 +1,49 @@
+"""From a path to the finished DataFrame."""
+
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from kernwerk._errors import KernwerkError
+from kernwerk._tables.binary import read_parquet, sheet_as_csv
+from kernwerk._tables.cells import typed_columns
+from kernwerk._tables.codes import spellings, without_codes
+from kernwerk._tables.delimited import read_delimited
+from kernwerk._tables.files import open_table
+from kernwerk._tables.notes import Notes
+from kernwerk._tables.reading import Reading
+from kernwerk._tables.spelling import folded
+
+# pandas warns at each change to a frame that has more blocks than this.
+_MOST_BLOCKS = 90
+
+
+def read(path: Path, how: Reading, text: list[str]) -> pd.DataFrame:
+    notes, codes, as_text = Notes(), spellings(how.missing), set(map(folded, text))
+    with ExitStack() as stack:
+        file, kind = open_table(path, stack)
+        try:
+            if kind == "parquet":
+                raw = read_parquet(file, path, as_text)
+            elif kind == "workbook":
+                sheet = sheet_as_csv(file, how.sheet, notes)
+                raw = read_delimited(
+                    sheet, replace(how, sep=",", encoding="utf-8", decimal=None), codes, as_text, notes
+                )
+            else:
+                raw = read_delimited(file, how, codes, as_text, notes)
+            raw.names = [name or f"Unnamed: {index}" for index, name in enumerate(raw.names)]
+            if repeated := [name for name, count in Counter(raw.names).items() if count > 1]:
+                raise KernwerkError(f"has more than one column named {repeated[0]!r}. Rename all but one.")
+            columns = typed_columns(raw, how, codes, as_text, notes)
+        except KernwerkError as error:  # The parts say what is wrong, and leave it to this one to say where.
+            raise KernwerkError(f"{path} {str(error).removeprefix(f'{path} ')}") from error
+    without_codes(columns, codes, notes)
+    frame = pd.DataFrame(
+        {name: cells.array for name, cells in columns.items()}, copy=len(columns) > _MOST_BLOCKS
+    )
+    frame.attrs["notes"] = notes.publish(path.name)
+    return frame

@@ -1,0 +1,188 @@
+"""Gives each column its type. Marks that one column leaves open are settled by the others."""
+
+import unicodedata
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kernwerk._errors import KernwerkError
+from kernwerk._tables.dates import ORDERS, Dates
+from kernwerk._tables.notes import Notes, listing
+from kernwerk._tables.numbers import Numerals, as_numbers, matches
+from kernwerk._tables.reading import Reading
+from kernwerk._tables.spelling import MISSING, PLACEHOLDER, TRUTH, folded, kind_of
+
+_PROBED = 50
+
+
+@dataclass
+class Raw:
+    """A table whose columns are either final or still text."""
+
+    names: list[str]
+    columns: list[pd.Series]
+    sep: str = ","
+    #: The decimal marks, and the marks for missing values, that were met so far.
+    decimals: set[str] = field(default_factory=set)
+    marks: set[str] = field(default_factory=set)
+
+
+class _Column:
+    """A column of text as its distinct cells, so that each is converted once."""
+
+    def __init__(self, cells: pd.Series, codes: set[str]) -> None:
+        array = pa.chunked_array(pa.array(cells, pa.large_string(), from_pandas=True)).combine_chunks()
+        encoded = pc.utf8_trim_whitespace(array.fill_null("")).dictionary_encode()
+        self.rows, self.distinct = encoded.indices.to_numpy(), encoded.dictionary
+        self.absent = _among(self.distinct, MISSING | codes)
+        is_na = _among(self.distinct, {"NA"})
+        if is_na.any():
+            others = self.distinct.filter(~self.absent & ~is_na)
+            if (
+                not len(others)
+                or not matches(others, "[A-Z]{2}|[A-Z]{4}").all()
+                or not matches(others, "..").any()
+            ):
+                self.absent |= is_na
+        self.present = ~self.absent & ~matches(self.distinct, PLACEHOLDER)
+        self.values = self.distinct.filter(self.present)
+        self.counts = np.bincount(self.rows, minlength=len(self.distinct))[self.present]
+
+    def spread(self, values: Any, present: np.ndarray) -> pd.Series:
+        """A row for each cell, from a value for each distinct cell that is present."""
+        places = np.where(present, present.cumsum() - 1, -1)[self.rows]
+        return pd.Series(pd.api.extensions.take(values, places, allow_fill=True))
+
+    def as_text(self, values: pa.Array | None = None) -> pd.Series:
+        """With `values`, these stand for the cells that are present, and all others are missing."""
+        present = ~self.absent if values is None else self.present
+        cells = self.distinct.filter(present) if values is None else values
+        words = cells.to_numpy(zero_copy_only=False)
+        for index in np.flatnonzero(~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)):
+            words[index] = unicodedata.normalize("NFC", words[index])
+        return self.spread(words, present)
+
+
+def typed_columns(raw: Raw, how: Reading, codes: set[str], text: set[str], notes: Notes) -> dict[str, Any]:
+    typed = dict(zip(raw.names, raw.columns, strict=True))
+    numeric: dict[str, tuple[_Column, Numerals]] = {}
+    dated: dict[str, tuple[_Column, Dates]] = {}
+    for name, cells in typed.items():
+        if cells.dtype.kind != "O":
+            continue
+        column = _Column(cells, codes)
+        kinds = {kind_of(cell) for cell in column.values[:_PROBED].to_pylist()}
+        absent = column.absent
+        if folded(name) in text:
+            typed[name] = column.as_text()
+        elif absent.all():
+            typed[name] = pd.Series(np.full(len(cells), np.nan))
+        elif kinds == {"date"} and _among(pc.utf8_lower(column.values), set(TRUTH)).all():
+            truths = np.array([TRUTH[cell.lower()] for cell in column.values.to_pylist()])
+            typed[name], absent = column.spread(truths, column.present), ~column.present
+        elif kinds and "number" not in kinds and (dates := Dates.of(column.values)):
+            dated[name], absent = (column, dates), ~column.present
+        elif numerals := _numerals(column, kinds, how):
+            numeric[name], absent = (column, numerals), ~column.present
+        else:
+            typed[name] = column.as_text()
+        raw.marks.update(column.distinct.filter(absent).to_pylist())
+    typed |= _numbers(numeric, raw, how, notes)
+    typed |= _dates(dated, raw, how, notes)
+    if marks := sorted(raw.marks - codes - {""}):
+        notes.said.append(f"Read as missing: {listing(marks)}.")
+    return typed
+
+
+def _among(cells: pa.Array, words: Any) -> np.ndarray:
+    return pc.is_in(cells, pa.array(words, cells.type)).to_numpy(zero_copy_only=False)
+
+
+def _numerals(column: _Column, kinds: set[Any], how: Reading) -> Numerals | None:
+    """If most of the column is numbers, in no more than one currency."""
+    if "number" not in kinds and not matches(column.values[:1], "[-０-９．]+").any():
+        return None
+    numerals = Numerals.of(column.values, how.thousands)
+    most = max(column.counts[valid].sum() for valid in numerals.valid.values())
+    return numerals if 2 * most >= column.counts.sum() and len(numerals.signs) < 2 else None
+
+
+def _numbers(
+    columns: dict[str, tuple[_Column, Numerals]], raw: Raw, how: Reading, notes: Notes
+) -> dict[str, pd.Series]:
+    own = {name: numerals.decimal(column.counts) for name, (column, numerals) in columns.items()}
+    raw.decimals |= {mark for name, mark in own.items() if mark and columns[name][1].valid[mark].all()}
+    typed, told = {}, defaultdict(list)
+    for name, (column, numerals) in columns.items():
+        decimal = how.decimal or own[name] or _open_decimal(name, numerals, raw)
+        plain, valid = numerals.plain(decimal), numerals.valid[decimal]
+        if valid.all():
+            typed[name] = column.spread(as_numbers(plain), column.present)
+        else:
+            # The numbers get their plain spelling, so that a later error names the cell that is none.
+            typed[name] = column.as_text(pc.if_else(valid, plain.cast(pa.large_string()), column.values))
+            odd = listing(column.values.filter(~valid).to_pylist())
+            notes.said.append(f"Column {name!r} stays text, because beside numbers it holds {odd}.")
+        if numerals.grouped(decimal):
+            told["Thousands marks are removed"].append(name)
+        if numerals.signs:
+            told[f"The sign {numerals.signs[0]} is removed, without rescaling,"].append(name)
+    if "," in raw.decimals and not how.decimal:
+        notes.said.append("Numbers have decimal commas.")
+    notes.said += [f"{what} in {listing(names)}." for what, names in told.items()]
+    return typed
+
+
+def _open_decimal(name: str, numerals: Numerals, raw: Raw) -> str:
+    """The decimal mark of a column that can be read with either."""
+    example = numerals.two_ways()
+    if not example:
+        return "," if raw.decimals == {","} else "."
+    if len(raw.decimals) == 1:
+        return min(raw.decimals)
+    if "." in example[0] and raw.sep != ";" and not raw.decimals:
+        return "."
+    if raw.sep == "," and (
+        "." in example[0] or "$" in numerals.signs or matches(numerals.bare, "-?[0-9]{1,3}").any()
+    ):
+        return "."
+    whole = example[0].replace(".", "").replace(",", "")
+    same, other = ("point", "comma") if "." in example[0] else ("comma", "point")
+    raise KernwerkError(
+        f"has {example[0]} in column {name!r}, and nothing shows whether that is a fraction or {whole}. "
+        f"Set data.decimal={same} for the fraction, or data.decimal={other} for {whole}."
+    )
+
+
+def _dates(
+    columns: dict[str, tuple[_Column, Dates]], raw: Raw, how: Reading, notes: Notes
+) -> dict[str, pd.Series]:
+    orders = {name: dates.orders() for name, (_, dates) in columns.items()}
+    shown = {found[0] for found in orders.values() if len(found) == 1}
+    typed = {}
+    for name, (column, dates) in columns.items():
+        order, example = next(iter(orders[name]), None), column.values[0].as_py()
+        if order and how.dayfirst is not None:
+            order = "dmy" if how.dayfirst else "mdy"
+            if order not in dates.readings:
+                raise KernwerkError(
+                    f"has dates in column {name!r} that cannot be read {ORDERS[order]}. Leave data.dayfirst out."
+                )
+        elif len(orders[name]) > 1 and len(shown & {"dmy", "mdy"}) != 1:
+            order = "dmy" if raw.sep == ";" or "," in raw.decimals else "mdy"
+            notes.doubts.append(
+                f"Dates such as {example} in column {name!r} do not show whether the day or the month comes "
+                f"first, and are read {ORDERS[order]}. Set data.dayfirst=true or data.dayfirst=false."
+            )
+        elif order:
+            order = min(shown & set(orders[name]))
+            years = ", with years from 1969 to 2068" if dates.has_short_years() else ""
+            notes.said.append(f"Dates in {name!r} are read {ORDERS[order]}{years}.")
+        parsed = dates.parse(order)
+        typed[name] = column.as_text() if parsed is None else column.spread(parsed.array, column.present)
+    return typed

@@ -1,0 +1,230 @@
+"""Where the header and the data begin, judged from a file's first rows."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median_high
+
+from kernwerk._errors import KernwerkError
+from kernwerk._tables.notes import Notes, excerpt
+from kernwerk._tables.reading import Reading
+from kernwerk._tables.spelling import Kind, kind_of
+
+_UNIT = re.compile(r"[(\[].*[)\]]|.*[%°/²³µ€$].*|[kcm]?[mgslWV]|[hKC]|kWh|[hk]?Pa|pp[mb]|EUR|USD|years|days")
+_ROW_LABEL = re.compile(r"(?i).*:|units?|transform|factors")
+
+
+@dataclass
+class Row:
+    before: int
+    cells: list[str]
+    kinds: list[Kind]
+
+    def __post_init__(self) -> None:
+        self.filled = len(self.kinds) - self.kinds.count("empty")
+        self.width = max((i + 1 for i, kind in enumerate(self.kinds) if kind != "empty"), default=0)
+        self.is_comment = bool(self.cells) and bool(re.match(r"#(?![A-Z/0]+[!?]?$)|//|```", self.cells[0]))
+
+    def count(self, columns: Collection[int]) -> tuple[int, int]:
+        """The values and the words in these columns."""
+        kinds = Counter(kind for i, kind in enumerate(self.kinds) if i in columns)
+        return kinds["number"] + kinds["date"], kinds["word"]
+
+
+@dataclass
+class Layout:
+    #: The header's cells, or None if there is no header.
+    names: list[str] | None
+    #: The header and the rows of units as written, which come again where files were joined.
+    heads: list[list[str]]
+    #: The number of lines before the data.
+    start: int
+    body: list[Row]
+    #: The columns that hold numbers or dates.
+    valued: set[int]
+
+
+def find_layout(sample: list[tuple[int, list[str]]], how: Reading, codes: set[str], notes: Notes) -> Layout:
+    every = [Row(before, cells, [kind_of(cell, codes) for cell in cells]) for before, cells in sample]
+    rows = [row for row in every if row.filled]
+    if not rows:
+        raise KernwerkError("has no rows." + (" Check data.skip." if how.skip else ""))
+    plain = [row for row in rows if not row.is_comment] or rows
+    usual = median_high(row.filled for row in plain[len(plain) // 4 :])
+    typical = [row for row in plain if 2 * row.filled >= usual]
+    valued = _valued(typical[max(1, len(typical) // 4) :] or typical)
+    at, named = _first_row(rows, usual, valued, how)
+    first = rows[at]
+    above = [row for row in every if row.before < first.before]
+    what = f"above the table, starting {excerpt(rows[0].cells)}" if at else "blank"
+    notes.skipped([row.before + 1 for row in above], what, "data.skip sets their number." if at else "")
+    if not named:
+        if how.header is None:
+            notes.said.append(
+                f"Line {first.before + 1} looks like data, so the columns are named column_1, column_2 and so "
+                "on. If it is the header, set data.header=true."
+            )
+        return Layout(None, [], first.before, rows[at:], valued)
+    if how.header is None and "number" in first.kinds:
+        notes.said.append(
+            f"Line {first.before + 1} is taken as the header, though it holds numbers. "
+            "If it is data, set data.header=false."
+        )
+    end = at + 1 + (how.units or 0)
+    while how.units is None and end < len(rows) - 1 and _is_units(rows[end], rows[end + 1 :], valued):
+        end += 1
+    if end >= len(rows):
+        raise KernwerkError("has a header but no rows.")
+    if units := rows[at + 1 : end]:
+        what = f"units or remarks under the header, starting {excerpt(units[0].cells)}"
+        notes.skipped([row.before + 1 for row in units], what, "To keep them, set data.units=0.")
+    start = next(row.before for row in every if row.before > rows[end - 1].before)
+    heads = [row.cells for row in rows[at:end]]
+    return Layout(_names(first, rows[end:], notes), heads, start, rows[end:], valued)
+
+
+def _valued(rows: list[Row]) -> set[int]:
+    balance: Counter[int] = Counter()
+    for row in rows:
+        for index, kind in enumerate(row.kinds):
+            balance[index] += {"number": 2, "date": 2, "word": -1}.get(kind, 0)
+    return {index for index, lead in balance.items() if lead > 0}
+
+
+def _first_row(rows: list[Row], usual: int, valued: set[int], how: Reading) -> tuple[int, bool]:
+    """The index of the table's first row, and whether that row is a header."""
+    least = 1 if usual == 1 else max(2, usual // 2 + 1)
+    wide = [i for i, row in enumerate(rows) if row.filled >= least or _lacks_row_names(row, usual)]
+    plain = [i for i in wide if not rows[i].is_comment] or wide or [0]
+    if how.skip is not None:
+        wide = plain = [0]
+    at = plain[0]
+    if how.header is False:
+        return next((i for i in plain if rows[i].count(valued)[0]), at) if at else 0, False
+    best = _best_header(rows, plain, usual, valued)
+    if best is not None:
+        return best, True
+    if _is_scale(rows[at], rows[at + 1 :]):
+        return at, True
+    if at and how.skip is None:
+        above = rows[at - 1]
+        is_marked = above.is_comment and above.cells[0] == "#" and above.width == rows[at].width + 1
+        if above.is_comment and (above.width == rows[at].width or is_marked):
+            if not above.count(valued)[0]:
+                above.cells = (
+                    above.cells[1:] if is_marked else [above.cells[0].removeprefix("# "), *above.cells[1:]]
+                )
+                return at - 1, True
+        elif not above.is_comment and above.filled > 1:
+            # Either the header or the first row of data, with empty cells.
+            while at and rows[at].count(valued)[0] and rows[at - 1].filled > 1:
+                at -= 1
+            return at, not rows[at].count(valued)[0]
+        elif above.count(valued)[0]:
+            return at - 1, bool(how.header)
+    return at, bool(how.header) or len(rows) == 1 or not rows[at].filled
+
+
+def _lacks_row_names(row: Row, usual: int) -> bool:
+    return usual == 2 and row.filled == 1 and row.width == 2
+
+
+def _best_header(rows: list[Row], wide: list[int], usual: int, valued: set[int]) -> int | None:
+    """Among the rows before the data, the one with the most names."""
+    best, most, data_rows, run = None, 0.0, 0, 0
+    for index in wide:
+        row = rows[index]
+        values, words = row.count(valued)
+        if valued and not words:
+            if values and best is not None and most < usual - 1 and _is_scale(row, rows[index + 1 :]):
+                return index if not data_rows and row.filled > rows[best].filled else best
+            run += row.filled >= usual
+            data_rows += row.filled >= usual
+            if run > 2:
+                break
+            continue
+        if data_rows and (values or row.filled < usual):
+            continue
+        run = 0
+        named = {cell for cell, kind in zip(row.cells, row.kinds, strict=True) if kind == "word"}
+        score = min(len(named), usual) + min(row.filled, usual) / (usual + 1)
+        after_gap = index > 0 and row.before > rows[index - 1].before + 1
+        if best is not None:
+            if data_rows and not after_gap:
+                continue
+            is_whole = len(set(rows[best].cells) - {""}) >= usual and not rows[best].count(valued)[0]
+            if is_whole and not (after_gap and valued and words > 1 and not data_rows):
+                continue
+            if (values or _has_units(row, valued)) and rows[best].filled >= row.filled - 1:
+                continue
+        elif data_rows and not after_gap:
+            continue
+        if score > most or (score == most and after_gap and not data_rows):
+            best, most = index, score
+        if not valued:
+            break
+    return best
+
+
+def _has_units(row: Row, valued: set[int]) -> bool:
+    cells = [cell for i, cell in enumerate(row.cells) if i in valued and row.kinds[i] == "word"]
+    return 2 * sum(bool(_UNIT.fullmatch(cell)) for cell in cells) > len(cells)
+
+
+def _is_scale(row: Row, below: list[Row]) -> bool:
+    """Whether the numbers in this row name columns: years, dates, 0 1 2, or a long rising series."""
+    below = below[:20]
+    kinds = Counter(pair for other in below for pair in zip(row.kinds, other.kinds, strict=False))
+    if kinds["date", "number"] > kinds["date", "date"]:
+        return True
+    numbers, others = _numbers(row), [_numbers(other) for other in below]
+    if not numbers or not others or len(set(numbers)) < len(numbers):
+        return False
+    if _are_years(numbers):
+        return 2 * sum(map(_are_years, others)) < len(others)
+    if all(cell.isdigit() for cell, kind in zip(row.cells, row.kinds, strict=True) if kind == "number"):
+        counts_up = numbers[0] in (0, 1) and all(b == a + 1 for a, b in pairwise(numbers))
+        fractions = any(number % 1 for other in others for number in other)
+        if counts_up and len(numbers) + numbers[0] * -1 + 2 * fractions > 3:
+            return True
+    return len(numbers) > 7 and numbers == sorted(numbers) and not any(o == sorted(o) for o in others)
+
+
+def _numbers(row: Row) -> list[float]:
+    return [float(cell.replace(",", ".")) for cell in row.cells if re.fullmatch(r"-?\d+([.,]\d+)?", cell)]
+
+
+def _are_years(numbers: list[float]) -> bool:
+    return all(number % 1 == 0 and 1800 <= number <= 2200 for number in numbers)
+
+
+def _is_units(row: Row, below: list[Row], valued: set[int]) -> bool:
+    """A row of data with a typo must not pass: it has values too, or a label that comes again."""
+    values, words = row.count(valued)
+    if all(re.fullmatch(r":?-{3,}:?|={3,}|", cell) for cell in row.cells) and row.filled == len(
+        below[0].cells
+    ) - below[0].kinds.count("empty"):
+        return not any("missing" in other.kinds for other in below)
+    if 0 in valued and row.kinds[0] == "word" and _ROW_LABEL.fullmatch(row.cells[0]):
+        return True
+    labels = [(i, cell) for i, cell in enumerate(row.cells) if i not in valued and row.kinds[i] == "word"]
+    if words <= values or any(other.cells[i : i + 1] == [cell] for other in below for i, cell in labels):
+        return False
+    if _has_units(row, valued):
+        return True
+    typos = sum(bool(re.match(r"[-+]?\d", cell)) for i, cell in enumerate(row.cells) if i in valued)
+    return words > 1 and 2 * typos < words
+
+
+def _names(header: Row, body: list[Row], notes: Notes) -> list[str]:
+    names = [cell if cell.strip(",;") else "" for cell in header.cells]
+    if median_high(row.width for row in body) != len(names) + 1:
+        return names
+    labels = [row.cells[0] for row in body]
+    numbered = labels[0] in ("0", "1") and labels[1:2] == [str(int(labels[0]) + 1)]
+    if len(set(labels)) == len(labels) and (numbered or all(row.kinds[0] != "number" for row in body)):
+        notes.said.append("The header is one cell short, as R writes it, so the first column has no name.")
+        return ["", *names]
+    return names

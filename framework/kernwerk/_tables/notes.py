@@ -1,0 +1,42 @@
+"""What the reader tells about a file."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kernwerk._errors import KernwerkWarning
+
+_LISTED = 4
+_QUOTED = 50
+
+
+@dataclass
+class Notes:
+    """What was inferred, and among it the doubts that deserve a warning."""
+
+    said: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    def publish(self, file: str) -> list[str]:
+        for sentence in self.said:
+            logging.getLogger("kernwerk").info("%s: %s", file, sentence)
+        for sentence in self.doubts:
+            warnings.warn(f"{file}: {sentence}", KernwerkWarning, stacklevel=5)
+        return self.said + self.doubts
+
+    def skipped(self, lines: Sequence[int], what: str, advice: str = "") -> None:
+        if len(lines):
+            where = f"{'line' if len(lines) == 1 else 'lines'} {listing([int(n) for n in lines])}"
+            rows = "1 row" if len(lines) == 1 else f"{len(lines):,} rows"
+            self.said.append(f"Skipped {rows} ({where}): {what}. {advice}".strip())
+
+
+def listing(items: Sequence[object]) -> str:
+    more = f" and {len(items) - _LISTED:,} more" if len(items) > _LISTED else ""
+    return ", ".join(map(repr, items[:_LISTED])) + more
+
+
+def excerpt(cells: Sequence[str]) -> str:
+    text = " ".join(cell for cell in cells if cell)
+    return repr(text if len(text) <= _QUOTED else f"{text[:_QUOTED]}…")

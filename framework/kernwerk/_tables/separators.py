@@ -1,0 +1,61 @@
+"""Which character separates the cells."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from kernwerk._tables.spelling import kind_of
+
+NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
+#: The separator of a file with one column.
+NONE = "\x1f"
+
+_ROWS, _CELLS = 200, 12
+
+
+def split(lines: list[str], sep: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's cells, with the number of lines before it. A space stands for any run of blanks."""
+    if sep == " ":
+        lines = [line.replace("\t", " ").strip() + "\n" for line in lines]
+    reader, before = csv.reader(lines, delimiter=sep, skipinitialspace=True), 0
+    try:
+        for row in reader:
+            yield before, [cell.strip().strip("\0\x1a\ufeff") for cell in row]
+            before = reader.line_num
+    except csv.Error:  # A cell too long for this module. The rows before it will do as a sample.
+        return
+
+
+def find_separator(lines: list[str]) -> str:
+    if declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', lines[0], re.IGNORECASE):
+        return declared[1]
+    lines = [line for line in lines if line.strip()]
+    lines = ([line for line in lines if not line.startswith("#")] or lines)[:_ROWS]
+    # One column of numbers or dates, whose commas and spaces separate nothing.
+    if kind_of(lines[0].strip()) == "word" and not re.search("[,;\t|]", lines[0]):
+        kinds = Counter(kind_of(line.strip()) for line in lines[1:])
+        if kinds["date"] + kinds["number"] > 4 * kinds["word"] and not (
+            " " in lines[0].strip() and all(len(line.split()) == len(lines[0].split()) for line in lines)
+        ):
+            return NONE
+    fits = {sep: fit for sep in NAMES if (fit := _fit(lines, sep))}
+    if " " in fits and fits[" "][1] <= max((fit[1] for sep, fit in fits.items() if sep != " "), default=0):
+        del fits[" "]  # Spaces are in any text, so they must lay bare more numbers than the others do.
+    return max(fits, key=lambda sep: fits[sep][0], default=NONE)
+
+
+def _fit(lines: list[str], sep: str) -> tuple[float, float] | None:
+    """How much the lines look like a table with this separator, and the share of cells that are values."""
+    rows = [row for _, row in split(lines, sep)]
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    if not widths or (widths.total() < len(rows) / 3 and len(rows[0]) == 1):
+        return None
+    width = max(widths, key=lambda w: (widths[w], w))
+    kinds = [[kind_of(cell) for cell in row[:_CELLS]] for row in rows if len(row) == width]
+    cells = Counter(kind for row in kinds for kind in row)
+    values = (cells["number"] + cells["date"]) / max(1, cells.total() - cells["empty"])
+    named = "number" not in kinds[0] or any(
+        len(row) == width - 1 > 1 and kind_of(row[-1]) == "word" for row in rows[:1]
+    )
+    return widths[width] / len(rows) + values / 2 + named / 2, values

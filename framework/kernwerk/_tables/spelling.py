@@ -1,0 +1,103 @@
+"""How numbers, dates, truth values and missing values are spelt. The patterns suit both re and Arrow."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from functools import cache
+from typing import Literal
+
+#: These mean "missing" in every column. So does NA, except among other two-letter codes.
+MISSING = frozenset(
+    "|?|N/A|n/a|NaN|nan|NULL|null|<NA>|NaT|\\N|#N/A|#NV|#DIV/0!|#VALUE!|#REF!|#NUM!|#NAME?|#NULL!".split("|")  # noqa: SIM905
+)
+#: These mean "missing" among numbers and dates, but may be a category among words.
+PLACEHOLDER = (
+    r"(?i)[-–—.*_?:/…]+|#?n[./]? ?[ad]\.?|-?nan|null|none|nil|missing|unknown|k\. ?a\.|#[a-z/0]+[!?]"
+)
+TRUTH = {
+    "true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False,
+    "verdadero": True, "falso": False,
+}  # fmt: skip
+
+SPACES = " \u00a0\u202f\u2009"
+UNIT_SIGN = r"(?:[%‰€£¥₹₩₽]|(?:US|R|A|C)?\$|EUR|USD|GBP|CHF)"
+#: A number whose one mark may be a decimal mark or a thousands mark.
+TWO_WAYS = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
+
+_MONTH_NAMES = (
+    "january januar jänner janvier enero ene", "february februar février febrero",
+    "march märz mrz mars marzo", "april avril abril", "may mai mayo", "june juni juin junio",
+    "july juli juillet julio", "august août agosto", "september septembre septiembre",
+    "october oktober octobre octubre", "november novembre noviembre",
+    "december dezember décembre diciembre",
+)  # fmt: skip
+MONTHS = {
+    name[:length]: number
+    for number, names in enumerate(_MONTH_NAMES, 1)
+    for name in names.split()
+    for length in (3, 4, None)
+    if name[:length] != "jui"
+}
+_MONTH = f"(?:{'|'.join(MONTHS)})\\.?"
+_DAY = r"[0-9]{1,2}(?:st|nd|rd|th|\.)?"
+_YEAR = r"(?:[0-9]{4}|[0-9]{2})"
+DATE = (
+    r"(?i)(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+    rf"(?P<day>[0-9]{{4}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}|[0-9]{{1,2}}[-/][0-9]{{1,2}}[-/]{_YEAR}"
+    r"|[0-9]{1,2}\. ?[0-9]{1,2}\. ?[0-9]{4}|[0-9]{2}\.[0-9]{2}\.[0-9]{2}"
+    rf"|{_DAY}[-/ ]?{_MONTH}[-/, ]*{_YEAR}|{_MONTH}[-/ ]{_DAY}[-/, ]+{_YEAR}"
+    rf"|[0-9]{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}|{_MONTH}[- ][0-9]{{4}})"
+    r"(?:(?:T|,? +)(?P<time>[0-9]{1,2}(?:[:.][0-9]{2}){1,2}(?:[.,][0-9]+)?(?: ?[ap]m)?|[0-9]{1,2} ?[ap]m)"
+    r" ?(?P<zone>Z|UTC|GMT|[-+][0-9]{2}(?::?[0-9]{2})?)?)?"
+)
+
+Kind = Literal["empty", "missing", "number", "date", "word"]
+
+
+@cache
+def number_pattern(decimal: str, thousands: str | None = None) -> str:
+    marks = {",", ".", " ", "'"} - {decimal} if thousands is None else set(thousands)
+    wholes = ["[0-9]+", *(f"[1-9][0-9]{{0,2}}(?:[{mark}][0-9]{{3}})+" for mark in sorted(marks))]
+    if "," in marks:
+        wholes.append("[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}")  # Lakhs and crores.
+    digits = f"(?:(?:{'|'.join(wholes)})(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)"
+    return f"[-+]?(?:{digits}(?:[eE][-+]?[0-9]+)?|[iI]nf(?:inity)?)"
+
+
+#: Replacements that leave a number with its sign in front, and with nothing around it.
+UNDRESSING = (
+    ("[−–]", "-"),
+    (f"[{SPACES}]", " "),
+    ("’", "'"),
+    (f" ?{UNIT_SIGN} ?", ""),
+    (r"^\(([0-9.,' ]+)\)$", r"-\1"),
+    (r"^([0-9.,' ]+)-$", r"-\1"),
+)
+
+_NUMBER = re.compile(f"{number_pattern('.')}|{number_pattern(',')}")
+_PLACEHOLDER, _DATE = re.compile(PLACEHOLDER), re.compile(DATE)
+_TIME = re.compile(r"\d{1,2}[:.]\d\d([:.]\d\d(\.\d+)?)?")
+
+
+def undressed(cell: str) -> str:
+    for pattern, replacement in UNDRESSING:
+        cell = re.sub(pattern, replacement, cell)
+    return cell
+
+
+def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
+    """What a cell without outer spaces looks like. Truth values and times count as dates do: as no words."""
+    if _NUMBER.fullmatch(cell):
+        return "number"
+    if not cell.strip(",;"):
+        return "empty"
+    if cell in MISSING or cell in codes or _PLACEHOLDER.fullmatch(cell):
+        return "missing"
+    if cell.lower() in TRUTH or _DATE.fullmatch(cell) or _TIME.fullmatch(cell):
+        return "date"
+    return "number" if _NUMBER.fullmatch(undressed(cell)) else "word"
+
+
+def folded(name: object) -> str:
+    """A column's name, less what people do not see or mind: letter case, spacing, the form of accents."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
