@@ -16,6 +16,7 @@ recipe:
       estimator: biased
       input_kernel: {rbf: {sigma: 2.0}}
       residual_kernel: {rbf: {sigma: 1.0}}
+    sum: {weights: null}
   solver:
     gradient:
       optimizer: adam
@@ -25,3 +26,5 @@ recipe:
       batch_size: 32
       patience: null
       validation_fraction: 0.0
+      warm_start: false
+      length: long

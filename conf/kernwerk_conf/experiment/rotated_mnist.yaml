@@ -12,6 +12,7 @@ recipe:
       estimator: biased
       input_kernel: {rbf: {sigma: 22.0}}
       residual_kernel: {rbf: {sigma: 1.0}}
+    sum: {weights: null}
   solver:
     gradient:
       optimizer: adam
@@ -21,3 +22,5 @@ recipe:
       batch_size: 32
       patience: null
       validation_fraction: 0.0
+      warm_start: false
+      length: long

@@ -2,7 +2,10 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Split
 from kernwerk._ranks import Ranks
+
+_BATCHES_TO_MATCH = 16
 
 
 class Loss(nn.Module):
@@ -20,13 +23,42 @@ class Loss(nn.Module):
     needs_groups: bool = False
     #: The loss is a multiple of the squared error, which some solvers minimise in closed form.
     is_squared_error: bool = False
+    #: The loss levels off far from the truth and has no natural size. So it gets a warm start and a weight.
+    saturates: bool = False
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
         """A scalar to minimise."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(prediction, target, inputs)")
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
-        """Override to adapt to a sample of the training rows before the first step."""
+        """Override to adapt to a sample of the training rows before the first step on this loss."""
+
+    @torch.no_grad()
+    def matching_weight(self, prediction: Tensor, rows: Split, batch_size: int = 128) -> float:
+        """The factor at which this loss rises as much as the squared error when `prediction` is tilted.
+
+        The tilts are seeded linear functions of the inputs, half as large as a typical residual.
+        """
+        prediction, target = align(prediction, rows.targets)
+        residuals = target - prediction
+        size = (residuals - residuals.quantile(0.5, 0)).square().mean(1).quantile(0.5).sqrt() / 2
+        generator = torch.Generator().manual_seed(0)
+        own = squared = 0.0
+        for _ in range(_BATCHES_TO_MATCH):
+            chosen = torch.randperm(len(rows), generator=generator)[:batch_size]
+            batch, centre = rows[chosen], prediction[chosen]
+            inputs = batch.inputs.reshape(len(batch), -1).to(centre)
+            slopes = torch.randn(inputs.shape[1], centre.shape[1], generator=generator).to(centre)
+            tilt = (inputs - inputs.mean(0)) @ slopes
+            tilt *= size / tilt.square().mean().sqrt().clamp_min(1e-20)
+            groups = {"groups": batch.groups} if self.needs_groups else {}
+            down, level, up = (
+                self(centre + side * tilt, batch.targets, batch.inputs, **groups).item()
+                for side in (-1, 0, 1)
+            )
+            own += abs((down + up) / 2 - level)
+            squared += tilt.square().mean().item()
+        return squared / own if own > 0 and squared > 0 else 1.0
 
     def divide_among(self, ranks: Ranks) -> None:
         """Override to share the work of `forward`. All these ranks will call it with the same whole batch."""

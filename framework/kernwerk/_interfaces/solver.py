@@ -60,9 +60,18 @@ class Solver(ABC):
     validation_fraction: float = 0.0
     #: Stop after this many epochs without a better validation error, and keep the best model.
     patience: int | None = None
+    #: A warm start on another objective ends after this epoch at the latest; None where none is under way.
+    #: The host then goes back to the best model so far, and calls `end_warm_start` in place of `Loss.fit`.
+    warm_start_epochs: int | None = None
+    #: A later model is kept only if its validation error is within this share above the warm start's.
+    warm_start_tolerance: float | None = None
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
         """Why this solver cannot fit that model under that loss, or None if it can."""
+        return None
+
+    def adapt_to_size(self, rows: int, model: Model, loss: Loss) -> None:
+        """Override to set `batch_size` and `patience` from the number of training rows. It is called first."""
         return None
 
     @abstractmethod
@@ -80,6 +89,10 @@ class Solver(ABC):
     @abstractmethod
     def step(self, batch: Split) -> Step:
         """One step on these rows."""
+
+    def end_warm_start(self, sample: Split) -> None:
+        """Fit the loss to these training rows, and set `warm_start_epochs` to None."""
+        raise NotImplementedError(f"{type(self).__name__} has a warm start, but no end_warm_start(sample)")
 
     def finish(self) -> dict[str, float]:
         """Called after the last step. The figures join the run's metrics as solver/NAME."""

@@ -21,7 +21,7 @@ from kernwerk._interfaces.task import Run
 from kernwerk._predictor import outputs_of
 from kernwerk._training.batches import Batches
 from kernwerk._training.division import average_gradients, divided_forward, take_first_ranks_state
-from kernwerk._training.monitor import Monitor, sample_of
+from kernwerk._training.monitor import Monitor
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import Prepared
 
@@ -40,6 +40,7 @@ class Training(LightningModule):
         super().__init__()
         self.model, self.loss, self.solver = model, loss, solver
         self._data, self._options, self._run = data, options, run
+        solver.adapt_to_size(len(data.splits["train"]), model, loss)
         self.batches = Batches(len(data.splits["train"]), solver.batch_size, loss, run.seed)
         epochs = options.max_epochs or (
             math.inf if options.max_steps else solver.epochs(self.batches.per_epoch)
@@ -84,10 +85,24 @@ class Training(LightningModule):
         if earlier is not None:
             self._resume(earlier)
         elif self._descent is not None:
-            sample = sample_of(train, self._run.seed)
-            self.loss.fit(outputs_of(self.model, sample.inputs), sample.targets, sample.inputs)
-            if self._run.ranks.count > 1:
-                take_first_ranks_state(self, self._run.ranks)
+            if self.solver.warm_start_epochs is None:
+                sample = self.monitor.sample
+                self.loss.fit(outputs_of(self.model, sample.inputs), sample.targets, sample.inputs)
+            self._agree()
+            if self.solver.warm_start_epochs == 0:
+                self.monitor.observe(0)
+                self._end_warm_start()
+
+    def _agree(self) -> None:
+        if self._run.ranks.count > 1:
+            take_first_ranks_state(self, self._run.ranks)
+
+    def _end_warm_start(self) -> None:
+        if self.monitor.best is not None:
+            restore(self.model, self.monitor.best["model"])
+        self.monitor.end_warm_start(self.solver.warm_start_tolerance)
+        self.solver.end_warm_start(self.monitor.sample)
+        self._agree()
 
     def configure_optimizers(self) -> Any:
         if self._descent is None:
@@ -156,6 +171,9 @@ class Training(LightningModule):
         self._run.log(self.history[-1], self.steps)
         if self.batches.done == self.batches.per_epoch or self.steps < self.total_steps:
             self.batches.epoch, self.batches.done = self.batches.epoch + 1, 0
+        warm = self.solver.warm_start_epochs
+        if warm is not None and (self.batches.epoch >= warm or self.monitor.out_of_patience):
+            self._end_warm_start()
         self.trainer.should_stop |= self.monitor.out_of_patience
 
     def state(self) -> dict[str, Any]:

@@ -30,10 +30,15 @@ class Monitor:
     def __init__(self, problem: Problem, validation: Split | None, patience: int | None) -> None:
         self._problem, self._validation = problem, validation
         self._patience = patience if validation is not None else None
-        self._sample = sample_of(problem.train, problem.seed)
+        self.sample = sample_of(problem.train, problem.seed)
         self.best: dict[str, Any] | None = None
         self.stale_epochs = 0
         self.least_smooth_error = float("inf")
+        #: Beyond this smooth error a model is clearly worse than the warm start, and is not kept.
+        self.ceiling: float | None = None
+        #: `best` is still the model of a warm start that has ended.
+        self.holds_warm_start = False
+        self._latest: dict[str, Any] | None = None
 
     @property
     def out_of_patience(self) -> bool:
@@ -41,19 +46,28 @@ class Monitor:
 
     def observe(self, epoch: int) -> dict[str, float]:
         model, ranks = self._problem.model, self._problem.ranks
-        outputs = shared_outputs(model, self._sample.inputs, ranks)
+        outputs = shared_outputs(model, self.sample.inputs, ranks)
         if not outputs.isfinite().all():
             return {"train_error": float("nan")}
-        offset = offset_for(self._problem, outputs, self._sample.targets)
-        errors = {"train_error": self._error(offset(outputs), self._sample)}
+        offset = offset_for(self._problem, outputs, self.sample.targets)
+        errors = {"train_error": self._error(offset(outputs), self.sample)}
         if self._validation is not None:
             outputs = offset(shared_outputs(model, self._validation.inputs, ranks))
             # All ranks must stop at one epoch, also where their sums round differently.
             both = ranks.first((self._error(outputs, self._validation), self._smooth_error(outputs)))
             errors["validation_error"] = both[0]
-            if self._patience is not None:
+            self._latest = {"errors": both, "epoch": epoch}
+            if self._patience is not None or self.ceiling is not None:
                 self._keep_if_best(both, epoch)
         return errors
+
+    def end_warm_start(self, tolerance: float | None) -> None:
+        """Begin a new search. With a `tolerance`, the present model stays as the one to fall back on."""
+        start = self.best or self._latest
+        self.best, self.stale_epochs, self.least_smooth_error = None, 0, float("inf")
+        if start is not None and tolerance is not None:
+            self._keep(start["errors"], start["epoch"])
+            self.ceiling, self.holds_warm_start = (1 + tolerance) * start["errors"][1], True
 
     def _error(self, outputs: Tensor, rows: Split) -> float:
         if self._problem.model.shape.classification:
@@ -74,18 +88,25 @@ class Monitor:
         return self._mean((outputs - self._validation.targets).double().square(), self._validation)
 
     def _keep_if_best(self, errors: tuple[float, float], epoch: int) -> None:
-        is_best = self.best is None or errors < self.best["errors"]
+        """Without patience there is no search for the best, and the latest model under the ceiling stays."""
+        is_best = (self.ceiling is None or errors[1] <= self.ceiling) and (
+            self.best is None
+            or self.holds_warm_start
+            or self._patience is None
+            or errors < self.best["errors"]
+        )
         self.stale_epochs = 0 if is_best or errors[1] < self.least_smooth_error else self.stale_epochs + 1
         self.least_smooth_error = min(self.least_smooth_error, errors[1])
         if is_best:
-            self.best = {
-                "errors": errors,
-                "epoch": epoch,
-                "model": deepcopy(self._problem.model.state_dict()),
-            }
+            self._keep(errors, epoch)
+
+    def _keep(self, errors: tuple[float, float], epoch: int) -> None:
+        self.best = {"errors": errors, "epoch": epoch, "model": deepcopy(self._problem.model.state_dict())}
+        self.holds_warm_start = False
 
     def state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("best", "stale_epochs", "least_smooth_error")}
+        names = ("best", "stale_epochs", "least_smooth_error", "ceiling", "holds_warm_start")
+        return {name: getattr(self, name) for name in names}
 
     def restore(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in self.state()})
+        vars(self).update({name: state[name] for name in self.state() if name in state})

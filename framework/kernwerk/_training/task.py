@@ -4,7 +4,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from kernwerk._checkpoint import write_checkpoint
-from kernwerk._config.components import NAME
+from kernwerk._config.components import NAME, build
 from kernwerk._errors import KernwerkWarning
 from kernwerk._interfaces.data import Dataset
 from kernwerk._interfaces.loss import Loss
@@ -19,7 +19,7 @@ from kernwerk._training.evaluation import evaluate
 from kernwerk._training.fitting import checkpoint_of, make_training
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import Prepared, agreed, prepare
-from kernwerk._training.resuming import earlier_state
+from kernwerk._training.resuming import earlier_state, restore_earlier_defaults
 from kernwerk.report import Note
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ class Train(Task):
         self._dataset, self._factory, self._loss, self._solver = data, model, loss, solver
 
     def run(self, run: Run) -> Result:
+        if restore_earlier_defaults(run):
+            self._loss, self._solver = (build(kind, run.config[kind]) for kind in ("loss", "solver"))
         data = self._dataset.load(run.seed)
         prepared = agreed(prepare(data, self._loss, self._solver, self._options.dtype, run.seed), run.ranks)
         earlier = run.ranks.first(earlier_state(run, prepared) if run.ranks.index == 0 else None)
@@ -52,6 +54,8 @@ class Train(Task):
         }
         if training.monitor.best is not None:
             metrics["solver/best_epoch"] = training.monitor.best["epoch"]
+        if training.monitor.ceiling is not None:
+            metrics["solver/kept_warm_start"] = int(training.monitor.holds_warm_start)
         _warn_if_poor(metrics, prepared)
         names = {key: run.config[key][NAME] for key in ("model", "data", "loss")}
         return Result(

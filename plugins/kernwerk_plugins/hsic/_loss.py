@@ -26,6 +26,7 @@ class HSICLoss(Loss):
 
     spans_batch = True
     offset_free = True
+    saturates = True
     _row_ranks = _tile_ranks = _ALONE
 
     def __init__(

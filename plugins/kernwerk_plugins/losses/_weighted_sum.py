@@ -1,18 +1,28 @@
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, Literal, cast
 
+import torch
 from torch import Tensor, nn
 
-from kernwerk import KernwerkError, Loss
+from kernwerk import KernwerkError, Loss, Split, check_choice
 
 
 class WeightedSum(Loss):
-    """A weighted sum of any losses. A term of weight 0 is left out."""
+    """A weighted sum of any losses. A term of weight 0 is left out.
 
-    def __init__(self, losses: Sequence[Loss], weights: Sequence[float] | None = None) -> None:
+    With "auto" every weight is 1, until `fit` gives a term such as HSIC the weight at which it pulls as hard
+    as the squared error. With None, the weights stay 1.
+    """
+
+    def __init__(
+        self, losses: Sequence[Loss], weights: Sequence[float] | Literal["auto"] | None = "auto"
+    ) -> None:
         super().__init__()
-        weights = [1.0] * len(losses) if weights is None else list(weights)
+        if isinstance(weights, str):
+            check_choice("weights", weights, ["auto"])
+        self._unmatched = isinstance(weights, str)
+        weights = [1.0] * len(losses) if weights is None or isinstance(weights, str) else list(weights)
         if len(weights) != len(losses):
             raise KernwerkError(f"There are {len(losses)} losses but {len(weights)} weights. Give one each.")
         if not any(weights) or not all(0 <= weight < math.inf for weight in weights):
@@ -26,6 +36,8 @@ class WeightedSum(Loss):
         self.needs_classes = any(loss.needs_classes for loss in terms)
         self.needs_groups = any(loss.needs_groups for loss in terms)
         self.is_squared_error = all(loss.is_squared_error for loss in terms)
+        self.saturates = any(loss.saturates for loss in terms)
+        self._matched = False
 
     def forward(
         self, prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor | None = None
@@ -39,3 +51,20 @@ class WeightedSum(Loss):
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
         for loss in self.losses:
             loss.fit(prediction, target, inputs)
+        if self._unmatched and self.saturates:
+            rows = Split(inputs, target, inputs.new_zeros(len(inputs), dtype=torch.long))
+            self._match([t.matching_weight(prediction, rows) if t.saturates else 1.0 for t in self.losses])
+
+    def _match(self, weights: list[float]) -> None:
+        self.weights, self._unmatched, self._matched = weights, False, True
+
+    # Only matched weights are stored, so that a state without them loads too.
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._matched:
+            destination[f"{prefix}weights"] = torch.tensor(self.weights, dtype=torch.float64)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if f"{prefix}weights" in state_dict:
+            self._match(state_dict.pop(f"{prefix}weights").tolist())
+        super()._load_from_state_dict(state_dict, prefix, *rest)

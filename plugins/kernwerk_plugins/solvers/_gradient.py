@@ -1,74 +1,190 @@
 import math
 from collections.abc import Callable
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, cast
 
-from torch import optim
+import torch
+from torch import Tensor, optim
+from torch.nn import functional
 from torch.optim.lr_scheduler import LambdaLR
 
-from kernwerk import KernwerkError, Loss, Model, Problem, Solver, Split, Step, check_choice
+from kernwerk import KernwerkError, Loss, Model, Problem, Solver, Split, Step, align, check_choice
+from kernwerk_plugins.solvers import _rules
+from kernwerk_plugins.solvers._evidence import likeliest_ridge
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
-_DEFAULT_EPOCHS = 100
-# A small table has few steps an epoch, and needs more epochs for the weights to get anywhere.
-_DEFAULT_STEPS = 5000
+_ROWS_AT_ONCE = 256
+# Beyond this many rows and columns alike, ridge regression takes longer than the steps that it saves.
+_LARGEST_RIDGE = 4096
+
+Auto = Literal["auto"]
+
+
+@dataclass
+class _Stage:
+    """What the end of a warm start settles."""
+
+    first_step: int = 0
+    #: The factor on the loss, and that on the learning rate.
+    weight: float = 1.0
+    pace: float = 1.0
 
 
 class Gradient(Solver):
     """Mini-batch gradient steps, with early stopping on the validation rows' prediction error.
 
-    `momentum` applies to SGD. `weight_decay` is decoupled under AdamW, and an l₂ penalty otherwise.
+    "auto" follows from the number of rows and from the model. With `warm_start`, a loss that saturates, such
+    as HSIC, takes over from a fit under the squared error, and a linear model starts from ridge regression.
+    `momentum` applies to SGD. A given `weight_decay` is decoupled under AdamW, and an l₂ penalty otherwise.
     """
 
     def __init__(
         self,
         optimizer: Literal["adamw", "adam", "sgd"] = "adamw",
-        lr: float = 1e-3,
-        weight_decay: float = 0.0,
+        lr: float | Auto = "auto",
+        weight_decay: float | Auto = "auto",
         momentum: float = 0.9,
-        schedule: Literal["constant", "linear", "cosine"] = "constant",
-        batch_size: int = 32,
-        patience: int | None = 15,
+        schedule: Literal["auto", "constant", "linear", "cosine"] = "auto",
+        batch_size: int | Auto = "auto",
+        patience: int | Auto | None = "auto",
         validation_fraction: float = 0.1,
+        warm_start: bool = True,
+        length: Literal["auto", "long"] = "auto",
     ) -> None:
         check_choice("optimizer", optimizer, ["adamw", "adam", "sgd"])
-        check_choice("schedule", schedule, _SCHEDULES)
+        check_choice("schedule", schedule, ["auto", *_SCHEDULES])
+        check_choice("length", length, ["auto", "long"])
         for name, value in {"lr": lr, "batch_size": batch_size, "patience": patience}.items():
-            if value is not None and not 0 < value < math.inf:
+            if value not in (None, "auto") and (
+                isinstance(value, str) or not 0 < cast(float, value) < math.inf
+            ):
                 raise KernwerkError(f"{name} must be positive, not {value}.")
-        if not (0 <= weight_decay < math.inf and 0 <= momentum < 1):
+        self._weight_decay = 0.0 if weight_decay == "auto" else weight_decay
+        if not (0 <= self._weight_decay < math.inf and 0 <= momentum < 1):
             raise KernwerkError("weight_decay must not be negative, and momentum must lie in [0, 1).")
-        self._optimizer, self._schedule = optimizer, _SCHEDULES[schedule]
-        self._lr, self._weight_decay, self._momentum = lr, weight_decay, momentum
-        self.batch_size, self.patience, self.validation_fraction = batch_size, patience, validation_fraction
+        given = {"weight_decay": weight_decay, "batch_size": batch_size, "patience": patience}
+        self._auto = {name for name, value in given.items() if value == "auto"}
+        self._optimizer, self._lr, self._momentum, self._schedule = optimizer, lr, momentum, schedule
+        self._warm_start, self._length, self.validation_fraction = warm_start, length, validation_fraction
+        # Until the rows are counted, those of a small table.
+        self.batch_size = 32 if batch_size == "auto" else batch_size
+        self.patience = 15 if patience == "auto" else patience
+        self.warm_start_tolerance = _rules.TOLERANCE if patience == "auto" else None
+        self._rows: int | None = None
+        self._from_ridge, self._penalty, self._stage = False, 0.0, _Stage()
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
-        if self.batch_size is not None and self.batch_size < loss.min_batch_size:
+        if "batch_size" not in self._auto and (self.batch_size or math.inf) < loss.min_batch_size:
             return f"the loss needs a batch_size of at least {loss.min_batch_size}"
         return None
 
+    def adapt_to_size(self, rows: int, model: Model, loss: Loss) -> None:
+        self._rows = rows
+        self._from_ridge = (
+            self._warm_start
+            and hasattr(model, "set_coefficients")
+            and (loss.saturates or loss.is_squared_error)
+            and not loss.needs_classes
+            and min(rows, model.shape.n_features) <= _LARGEST_RIDGE
+        )
+        if "batch_size" in self._auto:
+            self.batch_size = max(_rules.batch_size(rows), loss.min_batch_size)
+        if "patience" in self._auto:
+            # The penalty holds a linear model back, and better than a few validation rows would.
+            penalised = self._from_ridge and "weight_decay" in self._auto
+            self.patience = None if penalised else _rules.patience(self.epochs(self._per_epoch(rows)))
+
     def epochs(self, steps_per_epoch: int) -> int:
-        return max(_DEFAULT_EPOCHS, math.ceil(_DEFAULT_STEPS / steps_per_epoch))
+        if self._length == "long":
+            return _rules.long_epochs(steps_per_epoch)
+        return _rules.epochs(self._rows or steps_per_epoch * (self.batch_size or 1), self._from_ridge)
 
     def start(self, problem: Problem) -> None:
         super().start(problem)
         problem.model.prepare(problem.train)
+        if self._from_ridge:
+            weight, intercept, alpha = likeliest_ridge(problem.train.inputs.flatten(1), problem.train.targets)
+            cast(Any, problem.model).set_coefficients(weight, intercept)
+            if "weight_decay" in self._auto:
+                self._penalty = problem.ranks.first(alpha) / problem.train.targets.numel()
 
     def optimizer(self, total_steps: int) -> tuple[optim.Optimizer, LambdaLR]:
+        model, loss = self.problem.model, self.problem.loss
         groups = [
-            {"params": list(self.problem.model.parameters()), "weight_decay": self._weight_decay},
-            {"params": list(self.problem.loss.parameters()), "weight_decay": 0.0},
+            {"params": list(model.parameters()), "weight_decay": self._weight_decay},
+            {"params": list(loss.parameters()), "weight_decay": 0.0},
         ]
+        lr = _rules.learning_rate(model) if self._lr == "auto" else self._lr
         optimizer: optim.Optimizer
         if self._optimizer == "sgd":
-            optimizer = optim.SGD(groups, lr=self._lr, momentum=self._momentum)
+            optimizer = optim.SGD(groups, lr=lr, momentum=self._momentum)
         else:
             adam = optim.AdamW if self._optimizer == "adamw" else optim.Adam
-            optimizer = adam(groups, lr=self._lr, fused=True)
-        return optimizer, LambdaLR(optimizer, lambda step: self._schedule(min(step / total_steps, 1.0)))
+            optimizer = adam(groups, lr=lr, fused=True)
+        self._plan(total_steps)
+        self._scheduler = LambdaLR(optimizer, lambda step: self._rate(step))  # A method would be stored.
+        return optimizer, self._scheduler
+
+    def _plan(self, total_steps: int) -> None:
+        per_epoch = self._per_epoch(len(self.problem.train))
+        is_trial = total_steps < _rules.TRIAL_STEPS
+        usual = is_trial and self._schedule == "auto"
+        self._last_step = max(total_steps, self.epochs(per_epoch) * per_epoch) if usual else total_steps
+        warm = int(_rules.WARM_SHARE * total_steps / per_epoch)
+        loss = self.problem.loss
+        if self._from_ridge:
+            self.warm_start_epochs = 0
+        elif self._warm_start and loss.saturates and not loss.needs_classes and warm and not is_trial:
+            self.warm_start_epochs = warm
+
+    def _per_epoch(self, rows: int) -> int:
+        return math.ceil(rows / (self.batch_size or rows))
+
+    def _rate(self, step: int) -> float:
+        if self._schedule != "auto":
+            return self._stage.pace * _SCHEDULES[self._schedule](min(step / self._last_step, 1.0))
+        first, last = self._stage.first_step, self._last_step
+        if self.warm_start_epochs:
+            last = self.warm_start_epochs * self._per_epoch(len(self.problem.train))
+        return self._stage.pace * _SCHEDULES["cosine"](min((step - first) / max(last - first, 1), 1.0))
 
     def step(self, batch: Split) -> Step:
-        return Step(self.problem.objective(batch))
+        model = self.problem.model
+        if self.warm_start_epochs:
+            return Step(functional.mse_loss(*align(model(batch.inputs), batch.targets)))
+        value = self.problem.objective(batch)
+        if self._stage.weight == 1 and not self._penalty:
+            return Step(value)
+        descended: Tensor = self._stage.weight * value
+        if self._penalty:
+            descended = descended + self._penalty * sum(
+                p.square().sum() for p in model.parameters() if p.ndim > 1
+            )
+        # The gradient is that of the weighted and penalised loss, while the logs show the loss itself.
+        return Step(value.detach() + (descended - descended.detach()))
+
+    @torch.no_grad()
+    def end_warm_start(self, sample: Split) -> None:
+        model, loss = self.problem.model, self.problem.loss
+        # In training mode, since the residuals that the loss will see include the noise of dropout.
+        parts = sample.inputs.tensor_split(math.ceil(len(sample) / _ROWS_AT_ONCE))
+        outputs = torch.cat([model(part) for part in parts])
+        loss.fit(outputs, sample.targets, sample.inputs)
+        stage = _Stage(self._scheduler.last_epoch)
+        if loss.saturates:
+            stage.weight = loss.matching_weight(outputs, sample, self.batch_size or len(sample))
+        if self._lr == "auto":  # Or the first steps would undo a close fit.
+            stage.pace = min((sample.targets - outputs).square().mean().sqrt().item(), 1.0)
+        self._stage, self.warm_start_epochs = self.problem.ranks.first(stage), None
+        for group in self._scheduler.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * self._rate(stage.first_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"warm_start_epochs": self.warm_start_epochs, "stage": asdict(self._stage)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.warm_start_epochs, self._stage = state.get("warm_start_epochs"), _Stage(**state.get("stage", {}))

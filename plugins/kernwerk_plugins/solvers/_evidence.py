@@ -1,0 +1,33 @@
+"""Ridge regression that chooses its own penalty, with no rows held out."""
+
+import torch
+from torch import Tensor
+
+_ROWS_AT_ONCE = 8192
+_PENALTIES = torch.logspace(-10, 3, 105, dtype=torch.float64)  # For each row.
+
+
+def likeliest_ridge(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, float]:
+    """W, b and α of |xW + b − y|² + α|W|², at the α under which y is likeliest if W and the noise are Gaussian.
+
+    The columns are taken to be standardised. A long table is never copied whole.
+    """
+    x_mean = sum(part.double().sum(0) for part in x.split(_ROWS_AT_ONCE)) / x.new_tensor(len(x)).double()
+    y_mean = y.double().mean(0)
+    y = y - y_mean
+    if len(x) < x.shape[1]:
+        _, roots, transposed = torch.linalg.svd(x - x_mean, full_matrices=False)
+        values, vectors, cross = roots.square(), transposed.T, (x - x_mean).T @ y
+    else:
+        gram, cross = y.new_zeros(x.shape[1], x.shape[1]), y.new_zeros(x.shape[1], y.shape[1])
+        for inputs, targets in zip(x.split(_ROWS_AT_ONCE), y.split(_ROWS_AT_ONCE), strict=True):
+            centred = inputs - x_mean
+            gram += centred.T @ centred
+            cross += centred.T @ targets
+        values, vectors = torch.linalg.eigh(gram)
+    values, cross, alphas = values.clamp_min(0), vectors.T @ cross, len(x) * _PENALTIES.to(y)[:, None]
+    left = (y.square().sum(0) - (1 / (values + alphas)) @ cross.square()).clamp_min(1e-300)
+    surprise = (len(x) - 1) * left.log().mean(1) + (values / alphas).log1p().sum(1)
+    alpha = alphas[surprise.argmin()].item()
+    weight = vectors @ (cross / (values + alpha)[:, None])
+    return weight, y_mean - x_mean @ weight, alpha
