@@ -3,6 +3,7 @@ defaults:
   - run
   - data: table
   - model: mlp
+  - loss: null
   - solver: gradient
   - trainer: default
   - _self_

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Warn = Callable[[str], None]
 
 _MOST_LEVELS = 100
-_DAYS_OF_A_YEAR = 365.25
+_DAYS_OF_A_YEAR, _WORKING_DAYS = 365.25, 5
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Date:
         dates = cells.dropna()
         covered = {
             "hour": np.ptp(_phase(dates, "hour")) > 0,
-            "weekday": (dates.max() - dates.min()).days >= 6 and dates.dt.dayofweek.nunique() > 1,
+            "weekday": dates.dt.day_of_week.nunique() >= _WORKING_DAYS and _is_daily(dates),
             "season": dates.dt.month.nunique() == 12,
         }
         return cls(str(cells.name), tuple(cycle for cycle, seen in covered.items() if seen))
@@ -154,9 +154,14 @@ def _numbers(cells: pd.Series) -> np.ndarray:
     return numeric_columns(cells.to_frame(), [str(cells.name)], allow_missing=True)[:, 0].numpy()
 
 
+def _is_daily(dates: pd.Series) -> bool:
+    """Monthly or yearly dates fall on all weekdays too, but only by chance."""
+    return dates.dt.normalize().drop_duplicates().sort_values().diff().median().days < 7
+
+
 def _phase(dates: pd.Series, cycle: str) -> np.ndarray:
     if cycle == "hour":
         phase = (dates.dt.hour + dates.dt.minute / 60) / 24
     else:
-        phase = dates.dt.dayofweek / 7 if cycle == "weekday" else dates.dt.dayofyear / _DAYS_OF_A_YEAR
+        phase = dates.dt.day_of_week / 7 if cycle == "weekday" else dates.dt.day_of_year / _DAYS_OF_A_YEAR
     return phase.to_numpy(float, na_value=np.nan)

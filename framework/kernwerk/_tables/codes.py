@@ -58,7 +58,7 @@ def _suspects(values: np.ndarray) -> Iterable[float]:
         if len(rest) < 2:
             continue
         gap, span = min(abs(code - rest[0]), abs(code - rest[-1])), rest[-1] - rest[0]
-        if code < 0 <= rest[0] and (count > 1 or code != -200):
-            yield code
-        elif gap > span * (1 if count > 2 and code < 0 else 3):
+        if (code < 0 <= rest[0] and (count > 1 or code != -200)) or gap > span * (
+            1 if count > 2 and code < 0 else 3
+        ):
             yield code

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -70,8 +71,8 @@ def usable(
     if not kept.any():
         raise KernwerkError(f"No row can be used, because {' or '.join(reasons)} in each.")
     return kept, [
-        f"{path}: dropped {rows.sum():,} of {len(rows):,} rows in which {reason}; the first is data row "
-        f"{rows.argmax() + 1}."
+        f"{Path(path).name}: Dropped {rows.sum():,} of {len(rows):,} rows in which {reason}; "
+        f"the first is data row {rows.argmax() + 1}."
         for reason, rows in reasons.items()
         if rows.any()
     ]

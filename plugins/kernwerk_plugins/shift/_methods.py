@@ -11,12 +11,10 @@ NAME = "_name_"
 #: How many settings each method may try.
 BUDGET = 3
 
-_WEIGHT_DECAYS = (0.3, 3.0)
+_WEIGHT_DECAYS = (0.1, 1.0)
 _RIDGES_A_ROW = (1e-4, 0.03, 0.5)
 _GAMMAS = (0.0, 0.5, 4.0)
 _LEAVES = (31, 10, 4)
-# On standardised residuals, HSIC is a few hundredths of the squared error.
-_HSIC_WEIGHT = 30.0
 
 Config = str | dict[str, Any]
 
@@ -36,13 +34,13 @@ class Method:
 
 
 def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[Method]:
-    """The user's model under each loss. The ordinary loss comes first, whether it was listed or not."""
+    """The user's model under each loss. The control comes first, whether it was listed or not."""
     ordinary = "cross_entropy" if classes else "mse"
     losses = config["losses"]
     if losses is None:
         losses = [
             {NAME: "hsic"},
-            {NAME: "sum", "losses": ["hsic", "mse"], "weights": [_HSIC_WEIGHT, 1.0]},
+            {NAME: "sum", "losses": ["hsic", "mse"]},
             *[{NAME: "group_dro", "base": ordinary}] * grouped,
             # Under a shift, HSIC's gain over cross-entropy is often the squared error's gain too.
             *[{NAME: "mse"}] * classes,
@@ -55,11 +53,12 @@ def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[M
             for v in (solver["weight_decay"], *_WEIGHT_DECAYS)
         }
     methods: dict[str, Method] = {}
-    for loss in [{NAME: ordinary}, *(loss for loss in losses if loss[NAME] != ordinary)]:
+    control = config["loss"] or {NAME: ordinary}
+    for loss in [control, *(loss for loss in losses if loss != control)]:
         name = _name(loss)
         name += f" #{len(methods) + 1}" * (name in methods)
         role = "loss" if methods else "control"
-        methods[name] = Method(name, config["model"], loss, solvers, role, _uses_hsic(build("loss", loss)))
+        methods[name] = Method(name, config["model"], loss, solvers, role, uses_hsic(build("loss", loss)))
     return list(methods.values())
 
 
@@ -85,5 +84,5 @@ def _name(loss: Config) -> str:
     return "+".join(map(_name, loss["losses"])) if loss[NAME] == "sum" else loss[NAME]
 
 
-def _uses_hsic(loss: Loss) -> bool:
+def uses_hsic(loss: Loss) -> bool:
     return any(isinstance(part, HSICLoss) for part in loss.modules())

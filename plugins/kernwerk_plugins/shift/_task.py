@@ -20,7 +20,7 @@ from kernwerk_plugins.shift._findings import (
     judged_rows,
 )
 from kernwerk_plugins.shift._folds import Plan, make_plan
-from kernwerk_plugins.shift._methods import BUDGET, baselines, loss_methods
+from kernwerk_plugins.shift._methods import BUDGET, baselines, loss_methods, uses_hsic
 from kernwerk_plugins.shift._statistics import mean_over_groups
 from kernwerk_plugins.shift._trials import Trials, row_errors
 
@@ -40,6 +40,7 @@ class Compare(Task):
         model: ModelFactory,
         solver: Solver,
         trainer: dict[str, Any],
+        loss: Loss | None = None,
         losses: Sequence[Loss] | None = None,
         baselines: Sequence[Baseline] = ("ridge", "anchor", "boosting"),
         seeds: int = 3,
@@ -52,6 +53,10 @@ class Compare(Task):
             raise KernwerkError(
                 "compare needs a shift to test: data.group=COLUMN, such as a season, site or date, or "
                 "data.test_path=FILE."
+            )
+        if loss is not None and uses_hsic(loss):
+            raise KernwerkError(
+                "In compare, loss is the control. List the losses to try as losses=[hsic,mae]."
             )
         for name, value, least in (
             ("seeds", seeds, 1),

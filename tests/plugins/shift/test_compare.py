@@ -1,0 +1,144 @@
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from kernwerk import load
+from kernwerk_plugins.shift import _verdict as verdict
+from kernwerk_plugins.shift._findings import Finding
+from kernwerk_plugins.shift._methods import Method
+from kernwerk_plugins.shift._statistics import Interval
+from kernwerk_plugins.shift._trials import Outcome
+
+QUICK = "compare data.path=sites.csv data.target=y model=linear trainer.max_steps=5 seeds=2"
+HOSTILE = "=<script>$a^$"
+
+
+@pytest.fixture
+def sites():
+    random = np.random.default_rng(0)
+    site = np.repeat([0, 1, 2], 120)
+    x, idle = random.normal(site, 1), random.normal(size=360)
+    y = x + 0.5 * x**2 + random.normal(0, 0.3, 360)
+    frame = pd.DataFrame({"site": np.array(["+a", "<b>", "c"])[site], HOSTILE: x, "idle": idle, "y": y})
+    frame.to_csv("sites.csv", index=False)
+    return frame
+
+
+def test_a_whole_comparison(kernwerk, sites):
+    finished = kernwerk(QUICK, "data.group=site")
+    metrics, table = finished.metrics, pd.read_csv(finished.folder / "comparison.csv")
+    methods = ["mse", "hsic", "hsic+mse", "group_dro", "ridge", "anchor", "boosting"]
+    assert table["method"].unique().tolist() == methods
+    groups = table[table["scope"] == "group"]
+    assert groups["group"].tolist() == ["'+a", "<b>", "c"] * 7
+    np.testing.assert_allclose(groups["bias"] ** 2 + groups["spread"] ** 2, groups["error"])
+    for name, rows in groups.groupby("method"):
+        assert metrics[f"{name}/error"] == pytest.approx(rows["error"].mean())
+        assert metrics[f"{name}/worst_group_error"] == pytest.approx(rows["error"].max())
+    features = sites[[HOSTILE, "idle"]]
+    for (_, row), site in zip(
+        groups[groups["method"] == "ridge"].iterrows(), ["+a", "<b>", "c"], strict=True
+    ):
+        out, alpha = sites["site"] == site, float(row["setting"].removeprefix("alpha="))
+        peer = make_pipeline(StandardScaler(), Ridge(alpha)).fit(features[~out], sites["y"][~out])
+        assert row["error"] == pytest.approx(
+            np.mean((peer.predict(features[out]) - sites["y"][out]) ** 2), rel=1e-3
+        )
+    assert metrics["ridge/error"] > 1.5 * metrics["ridge/random_cv_error"]
+    dependence = pd.read_csv(finished.folder / "dependence.csv").query("method == 'mse'").set_index("feature")
+    assert dependence["q_value"][f"'{HOSTILE}"] < 0.05 < dependence["q_value"]["idle"]
+
+    assert "HSIC did not help" in finished.out
+    assert "Recommended: boosting" in finished.out
+    assert load(finished.folder).config["model"]["_name_"] == "trees"
+    predicted = kernwerk(f"predict run={finished.folder} data.path=sites.csv")
+    answers = pd.read_csv(predicted.folder / "predictions.csv").iloc[:, -1]
+    assert np.mean((answers - sites["y"]) ** 2) < metrics["boosting/random_cv_error"]
+
+    tags = []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, _: tags.append(tag)
+    parser.feed((finished.folder / "report.html").read_text())
+    assert tags.count("svg") == 5
+    assert not {"script", "b", "link", "img"} & set(tags)
+
+
+def test_a_groups_targets_do_not_reach_its_own_predictions(kernwerk, sites):
+    def held_out():
+        folder = kernwerk(QUICK, "data.group=site losses=[] baselines=[ridge,anchor] seeds=1").folder
+        return pd.read_csv(folder / "comparison.csv").query("scope == 'group' and group == 'c'")
+
+    before = held_out()
+    sites.assign(y=sites["y"] - 50 * (sites["site"] == "c")).to_csv("sites.csv", index=False)
+    after = held_out()
+    assert after["setting"].tolist() == before["setting"].tolist()
+    np.testing.assert_allclose(after["bias"], before["bias"] - 50)
+    np.testing.assert_allclose(after["spread"], before["spread"])
+
+
+def test_classes_against_a_test_file(kernwerk, sites):
+    sites["y"] = np.where(sites["idle"] > 0, "up", "down")
+    sites[:240].to_csv("sites.csv", index=False)
+    sites[240:].iloc[:, ::-1].to_csv("new.csv", index=False)
+    finished = kernwerk(QUICK, "data.test_path=new.csv losses=[mae] baselines=[ridge,anchor] seeds=1")
+    table = pd.read_csv(finished.folder / "comparison.csv").query("scope == 'group'")
+    assert table[["method", "rows"]].to_numpy().tolist() == [
+        [m, 120] for m in ("cross_entropy", "mae", "ridge")
+    ]
+    assert finished.metrics["recommended/error"] < 0.2 < finished.metrics["compare/guess_error"]
+    assert "HSIC" not in finished.out
+    assert load(finished.folder).probabilities(sites).shape == (360, 2)
+
+
+def test_a_loss_that_the_solver_cannot_fit_is_left_out_with_a_warning(kernwerk, sites):
+    finished = kernwerk(QUICK, "data.group=site solver=least_squares losses=[hsic] baselines=[]")
+    assert "hsic/error" not in finished.metrics
+    assert "hsic is left out: solver=least_squares cannot fit" in finished.err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("", "data.group=COLUMN"),
+        ("data.group=sit", "Did you mean 'site'"),
+        ("data.group=idle", "no column of groups"),
+        ("data.group=y", "the target and the group"),
+        ("data.group=site losses=[hsci]", "Did you mean 'hsic'"),
+        ("data.group=site baselines=[rigde]", "ridge"),
+        ("data.group=site model=cnn", "needs images"),
+        ("data.group=site solver=least_squares loss=mae", "solver=gradient"),
+        ("data.group=site loss=hsic", "loss is the control"),
+    ],
+)
+def test_mistakes(overrides, message, kernwerk, sites):
+    finished = kernwerk(QUICK, overrides)
+    assert message in finished.error
+    assert not finished.folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("interval", "by_group", "opening", "choice"),
+    [
+        ((-0.2, -0.3, -0.1), [-1, -1, 1], "HSIC helped.", "hsic"),
+        ((-0.2, -0.3, -0.1), [-1, 1, 1], "HSIC did not help reliably", "mse"),
+        ((-0.2, -0.5, 0.1), [-1, -1, -1], "HSIC did not help: it made no clear", "mse"),
+        ((-0.002, -0.003, -0.001), [-1, -1, -1], "HSIC did not help: it made no clear", "mse"),
+        ((0.2, 0.1, 0.3), [1, 1, 1], "HSIC did not help: it made the model worse", "mse"),
+    ],
+)
+def test_the_verdict(interval, by_group, opening, choice):
+    plain = Outcome(Method("mse", "", "", {}, "control"), None, None, [], "")
+    control = Finding(plain, None, 1.0, None, Interval(0, 0, 0), 1.0, pd.DataFrame({"difference": by_group}))
+    other = replace(plain, method=Method("hsic", "", "", {}, "loss", uses_hsic=True))
+    findings = [
+        control,
+        replace(control, outcome=other, error=1 + interval[0], difference=Interval(*interval)),
+    ]
+    assert verdict.on_hsic(findings, None)[0].startswith(opening)
+    assert verdict.recommended(findings).name == choice

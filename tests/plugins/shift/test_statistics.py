@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import signal, stats
+
+from kernwerk_plugins.shift._folds import make_plan
+from kernwerk_plugins.shift._statistics import dependence, paired_interval
+
+
+@pytest.mark.parametrize("layout", ["seasons", "sites", "many groups"])
+def test_intervals_cover_the_truth_where_neighbours_are_alike(layout):
+    random, covered, naive = np.random.default_rng(0), [], []
+    groups = {
+        "seasons": np.arange(2000) // 500,
+        "sites": np.arange(2000) % 4,
+        "many groups": np.arange(2000) // 100,
+    }
+    for _ in range(400):
+        first = signal.lfilter([1], [1, -0.9], random.normal(size=(1, 2000)))
+        covered.append(paired_interval(first, 0 * first, groups[layout]).sign == 0)
+        naive.append(stats.ttest_1samp(first[0], 0).pvalue > 0.05)
+    assert 0.92 < np.mean(covered) < 0.98
+    assert np.mean(naive) < 0.5
+
+
+def test_an_interval_over_seeds_alone_is_the_paired_t_interval():
+    first, second = np.random.default_rng(0).normal(size=(2, 5, 1))
+    ours = paired_interval(first.repeat(40, 1), second.repeat(40, 1), np.zeros(40, dtype=int))
+    assert ours[1:] == pytest.approx(stats.ttest_rel(first[:, 0], second[:, 0]).confidence_interval())
+
+
+def test_dependence_sees_a_curve_and_not_an_idle_feature():
+    x, idle, noise = np.random.default_rng(0).normal(size=(3, 300, 1))
+    (strong, sure), (weak, unsure) = (dependence(feature, x**2 + noise) for feature in (x, idle))
+    assert sure < 0.01 < unsure
+    assert 1 > strong > 4 * weak > 0
+    assert dependence(x, x)[0] == pytest.approx(1)
+
+
+@given(st.lists(st.integers(20, 40), min_size=2, max_size=15), st.integers(2, 12), st.sampled_from([0, 25]))
+def test_no_fit_that_tunes_or_trains_a_fold_has_seen_its_rows(sizes, most_folds, test_rows):
+    groups = np.random.default_rng(0).permutation(np.repeat(range(len(sizes)), sizes))
+    plan = make_plan(groups, [*map(str, sizes)], len(groups), len(groups) + test_rows, most_folds, 0)
+    held_out = np.concatenate([fold.test for fold in plan.outer])
+    assert sorted(held_out) == list(range(len(groups), len(groups) + test_rows) or range(len(groups)))
+    for fold, inner in zip(plan.outer, plan.inner_of, strict=True):
+        assert not set(plan.groups[fold.train]) & set(plan.groups[fold.test])
+        for tuning in (plan.inner[index] for index in inner):
+            assert set(tuning.train) <= set(fold.train)
+            assert set(tuning.test) & set(fold.train) - set(tuning.train)
