@@ -1,9 +1,9 @@
-from typing import Annotated
+from typing import Annotated, cast
 
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Loss, Ranks, align
-from kernwerk_plugins.hsic._statistic import MIN_ROWS, Estimator, as_rows, check_settings, estimate
+from kernwerk_plugins.hsic._statistic import MIN_ROWS, Estimator, Way, as_rows, check_settings, estimate
 from kernwerk_plugins.kernels import RBF
 
 # HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained model sits
@@ -28,6 +28,7 @@ class HSICLoss(Loss):
     offset_free = True
     saturates = True
     _row_ranks = _tile_ranks = _ALONE
+    rank, fused = cast(int | None, None), False
 
     def __init__(
         self,
@@ -37,6 +38,8 @@ class HSICLoss(Loss):
         ] = None,
         estimator: Estimator = "biased",
         *,
+        rank: int | None = None,
+        fused: bool = False,
         ranks: Ranks = _ALONE,
     ) -> None:
         super().__init__()
@@ -44,14 +47,15 @@ class HSICLoss(Loss):
         self._row_ranks = self._tile_ranks = ranks
         if residual_kernel is None:
             residual_kernel = RBF(median_factor=_RESIDUAL_FACTOR)
-        self.input_kernel, self.residual_kernel = check_settings(input_kernel, residual_kernel, estimator)
-        self.estimator = estimator
+        self.input_kernel, self.residual_kernel = check_settings(input_kernel, residual_kernel)
+        Way(estimator, rank, fused)  # Refuses bad settings now, and not at the first step.
+        self.estimator, self.rank, self.fused = estimator, rank, fused
         self.min_batch_size = MIN_ROWS[estimator]
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
-        kernels, names = (self.input_kernel, self.residual_kernel), ("the inputs", "the residuals")
+        way = Way(self.estimator, self.rank, self.fused, self._tile_ranks, ("the inputs", "the residuals"))
         rows = self._inputs_and_residuals(prediction, target, inputs)
-        return estimate(*rows, *kernels, self.estimator, names, self._tile_ranks)
+        return estimate(*rows, self.input_kernel, self.residual_kernel, way)
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
         inputs, residuals = self._inputs_and_residuals(prediction, target, inputs)

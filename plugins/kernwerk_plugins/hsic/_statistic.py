@@ -3,6 +3,8 @@
 import math
 import warnings
 from contextlib import nullcontext
+from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Literal
 
 import torch
@@ -22,30 +24,55 @@ MIN_ROWS = {"biased": 2, "unbiased": 4}
 _ROWS_TO_JUDGE = 16
 
 
+@dataclass(frozen=True)
+class Way:
+    """How an estimate is computed."""
+
+    estimator: Estimator = "biased"
+    #: The most features for each kernel, or None for the exact value.
+    rank: int | None = None
+    fused: bool = False
+    #: They all have the same rows, and divide the work.
+    ranks: Ranks = field(default_factory=Ranks)
+    #: What to call the two arguments in messages.
+    names: tuple[str, str] = ("x", "y")
+
+    def __post_init__(self) -> None:
+        check_choice("estimator", self.estimator, MIN_ROWS)
+        if self.rank is not None and not (isinstance(self.rank, Integral) and self.rank >= 1):
+            raise KernwerkError(f"rank is {self.rank!r}, but must be a whole number from 1 up, or None.")
+        if self.fused and self.rank is not None:
+            raise KernwerkError("The fused kernel computes the exact HSIC. Leave out rank, or fused.")
+
+
 def hsic(
     x: Tensor,
     y: Tensor,
     x_kernel: Kernel | None = None,
     y_kernel: Kernel | None = None,
     estimator: Estimator = "biased",
+    *,
+    rank: int | None = None,
+    fused: bool = False,
 ) -> Tensor:
-    """The HSIC of paired rows, exact, and differentiable in x, y and the kernels' parameters.
+    """The HSIC of paired rows, differentiable in x, y and the kernels' parameters.
 
     The biased estimate is tr(KHLH)/(m−1)²; the unbiased one is the U-statistic, and can be negative.
     A vector is one column, and further dimensions are flattened. A kernel that is not given is an RBF
     with the median bandwidth. The result is float64 if an argument is, and float32 otherwise.
 
+    It is exact, unless `rank` limits each kernel to that many features, which takes time linear in the
+    rows. `fused` computes Gaussian kernels on a GPU with Triton.
+
     >>> x = torch.linspace(-1, 1, 50)
     >>> round(hsic(x, x**2, RBF(1.0), RBF(1.0)).item(), 4)
     0.0031
     """
-    x_kernel, y_kernel = check_settings(x_kernel, y_kernel, estimator)
-    return estimate(x, y, x_kernel, y_kernel, estimator, ("x", "y"), Ranks())
+    return estimate(x, y, *check_settings(x_kernel, y_kernel), Way(estimator, rank, fused))
 
 
-def check_settings(first: Kernel | None, second: Kernel | None, estimator: str) -> tuple[Kernel, Kernel]:
+def check_settings(first: Kernel | None, second: Kernel | None) -> tuple[Kernel, Kernel]:
     """The two kernels, with the default for any that is missing."""
-    check_choice("estimator", estimator, MIN_ROWS)
     first, second = (RBF() if kernel is None else kernel for kernel in (first, second))
     for kernel in (first, second):
         if not isinstance(kernel, Kernel):
@@ -55,17 +82,8 @@ def check_settings(first: Kernel | None, second: Kernel | None, estimator: str) 
     return first, second
 
 
-def estimate(
-    x: Tensor,
-    y: Tensor,
-    x_kernel: Kernel,
-    y_kernel: Kernel,
-    estimator: str,
-    names: tuple[str, str],
-    ranks: Ranks,
-) -> Tensor:
-    """`hsic`, with what to call the two arguments in messages. All `ranks` have the same rows."""
-    x, y = as_rows(x), as_rows(y)
+def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, way: Way) -> Tensor:
+    x, y, estimator, names = as_rows(x), as_rows(y), way.estimator, way.names
     m = len(x)
     if len(y) != m:
         raise KernwerkError(
@@ -79,9 +97,7 @@ def estimate(
     dtype = torch.float64 if torch.float64 in (x.dtype, y.dtype) else torch.float32
     unbiased, device = estimator == "unbiased", x.device.type
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-        outcome = _compute(
-            (x.double(), y.double()), (x_kernel.fit(x), y_kernel.fit(y)), unbiased, dtype, names, ranks
-        )
+        outcome = _compute((x, y), (x_kernel.fit(x), y_kernel.fit(y)), dtype, way)
     if not math.isfinite(outcome.total):
         raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
     for contrast, name in zip(outcome.contrasts, names, strict=True):
@@ -90,15 +106,21 @@ def estimate(
 
 
 def _compute(
-    rows: tuple[Tensor, Tensor],
-    kernels: tuple[Kernel, Kernel],
-    unbiased: bool,
-    dtype: torch.dtype,
-    names: tuple[str, str],
-    ranks: Ranks,
+    rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], dtype: torch.dtype, way: Way
 ) -> Outcome:
     """The one place that chooses a path."""
+    unbiased, names, ranks = way.estimator == "unbiased", way.names, way.ranks
+    if way.rank is not None:
+        from kernwerk_plugins.hsic._low_rank import low_rank
+
+        return low_rank(rows, kernels, unbiased, dtype, way.rank, ranks, names)
+    rows = rows[0].double(), rows[1].double()
     u, v = (kernel.gaussian_features(x) for kernel, x in zip(kernels, rows, strict=True))
+    if way.fused:
+        from kernwerk_plugins.hsic._fused import fused_gaussian
+
+        if fused := fused_gaussian(u, v, unbiased, dtype, ranks, names):
+            return fused
     if u is not None and v is not None and (small := small_gaussian(u, v, unbiased)):
         return small
     dtype = dtype if _float32_products_are_exact() else torch.float64

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, KernwerkWarning, Ranks, Scaler, check_choice
-from kernwerk_plugins.hsic._statistic import as_rows, check_settings, estimate
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
+from kernwerk_plugins.hsic._statistic import Way, as_rows, check_settings, estimate
 
 _LEAST_ROWS = 6
 _MOST_DENSE_ROWS = 10_000
@@ -58,7 +58,7 @@ def hsic_test(
     if not isinstance(permutations, Integral) or permutations < 1:
         raise KernwerkError(f"permutations is {permutations!r}, but must be a whole number from 1 up.")
     x, y = _rows(x, standardize=x_kernel is None), _rows(y, standardize=y_kernel is None)
-    x_kernel, y_kernel = check_settings(x_kernel, y_kernel, "biased")
+    x_kernel, y_kernel = check_settings(x_kernel, y_kernel)
     m, name = len(x), "shift" if time_series else null or "gamma"
     if m < _LEAST_ROWS:
         raise KernwerkError(f"A test needs at least {_LEAST_ROWS} rows, not {m}.")
@@ -66,7 +66,7 @@ def hsic_test(
         raise KernwerkError(
             f"The {name} null holds whole Gram matrices. Give at most {_MOST_DENSE_ROWS:,} rows."
         )
-    statistic = estimate(x, y, x_kernel, y_kernel, "biased", ("x", "y"), Ranks()).item()
+    statistic = estimate(x, y, x_kernel, y_kernel, Way()).item()
     if name == "gamma":
         _warn_if_rare(x, y)
         return HSICTestResult(statistic, _gamma_tail(statistic, (x, x_kernel), (y, y_kernel)), name)
