@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
@@ -30,3 +30,14 @@ class Batches:
             return iter(self._spans[self.done :])
         order = torch.from_numpy(np.random.default_rng([self._seed, self.epoch]).permutation(self._rows))
         return (order[span] for span in self._spans[self.done :])
+
+
+class Stretches:
+    """What Lightning sees as its batches: runs of steps, so that its hooks come only once in each."""
+
+    def __init__(self, batches: Batches, length: int) -> None:
+        self._batches, self._length = batches, length
+
+    def __iter__(self) -> Iterator[list[Tensor | slice]]:
+        rows = iter(self._batches)
+        return iter(lambda: list(islice(rows, self._length)), [])

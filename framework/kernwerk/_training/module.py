@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,13 +14,15 @@ from torch import Tensor
 
 from kernwerk._checkpoint import restore
 from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import Model
-from kernwerk._interfaces.solver import Problem, Solver
+from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Run
 from kernwerk._predictor import outputs_of
-from kernwerk._training.batches import Batches
-from kernwerk._training.division import average_gradients, divided_forward, take_first_ranks_state
+from kernwerk._training.batches import Batches, Stretches
+from kernwerk._training.descent import Descent
+from kernwerk._training.division import take_first_ranks_state
 from kernwerk._training.monitor import Monitor
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import Prepared
@@ -28,7 +30,7 @@ from kernwerk._training.preparation import Prepared
 _SECONDS_BETWEEN_CHECKPOINTS = 2.0
 # A large model is stored less often, so that storing takes no more than this share of the time.
 _SHARE_FOR_CHECKPOINTS = 0.03
-_STEPS_BETWEEN_LOOKS = 20
+_STEPS_BETWEEN_LOOKS = 32
 
 
 class Training(LightningModule):
@@ -38,6 +40,7 @@ class Training(LightningModule):
         self, data: Prepared, model: Model, loss: Loss, solver: Solver, options: TrainerOptions, run: Run
     ) -> None:
         super().__init__()
+        self.automatic_optimization = False
         self.model, self.loss, self.solver = model, loss, solver
         self._data, self._options, self._run = data, options, run
         solver.adapt_to_size(len(data.splits["train"]), model, loss)
@@ -57,15 +60,15 @@ class Training(LightningModule):
     def fit(self, earlier: dict[str, Any] | None, save: Callable[[], object]) -> None:
         """Train, from the `earlier` state if there is one, and call `save` now and then."""
         self._save, self._save_at = save, time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
-        done = earlier or {"steps": 0, "epoch": 0}
-        epochs = math.ceil(self.total_steps / self.batches.per_epoch) - done["epoch"]
+        done = earlier["epoch"] if earlier else 0
+        epochs = math.ceil(self.total_steps / self.batches.per_epoch) - done
         with _quiet_lightning():
-            trainer = self._options.trainer(max(epochs, 0), max(self.total_steps - done["steps"], 0))
-            self._precision = trainer.precision_plugin
+            trainer = self._options.trainer(max(epochs, 0))
             self._start(trainer.strategy.root_device, earlier)
             if self.steps < self.total_steps and not (self.solved or self.monitor.out_of_patience):
                 self._show_progress()
-                trainer.fit(self, self.batches)
+                one_by_one = self._descent is None or self._options.counts_batches
+                trainer.fit(self, Stretches(self.batches, 1 if one_by_one else _STEPS_BETWEEN_LOOKS))
                 self.to(self.problem.train.inputs.device)  # Lightning has moved everything to the CPU.
         if not self.history:
             raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
@@ -81,7 +84,8 @@ class Training(LightningModule):
         self.loss.divide_among(self._run.ranks)
         self.monitor = Monitor(self.problem, validation, self.solver.patience)
         self.solver.start(self.problem)
-        self._descent = self.solver.optimizer(self.total_steps)
+        optimizer = self.solver.optimizer(self.total_steps)
+        self._descent = None if optimizer is None else Descent(*optimizer, self.problem, self._options)
         if earlier is not None:
             self._resume(earlier)
         elif self._descent is not None:
@@ -104,50 +108,40 @@ class Training(LightningModule):
         self.solver.end_warm_start(self.monitor.sample)
         self._agree()
 
-    def configure_optimizers(self) -> Any:
-        if self._descent is None:
-            return None
-        optimizer, schedule = self._descent
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+    def configure_optimizers(self) -> None:
+        return None
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # It is only row numbers; the rows are on the device already.
 
     def on_train_batch_start(self, batch: Any, index: int) -> None:
-        if not self.steps or (self.batches.done and self.steps % _STEPS_BETWEEN_LOOKS):
-            return
         self._show_progress()
-        if self._run.ranks.first(time.monotonic() >= self._save_at):
+        if self.steps and self._run.ranks.first(time.monotonic() >= self._save_at):
             started = time.monotonic()
             self._save()
             pause = max(_SECONDS_BETWEEN_CHECKPOINTS, (time.monotonic() - started) / _SHARE_FOR_CHECKPOINTS)
             self._save_at = time.monotonic() + pause
 
-    def training_step(self, rows: Tensor | slice, index: int) -> Tensor | None:
-        batch = self.problem.train[rows]
+    def training_step(self, stretch: list[Tensor | slice], index: int) -> None:
+        for rows in stretch[: self.total_steps - self.steps]:
+            step = self._step(self.problem.train[rows])
+            self.steps += 1
+            self.batches.done += 1
+            self._objectives.append(step.objective.detach())
+            if step.done:
+                break
+        self._figures, self.solved = step.figures, step.done
+        self.trainer.should_stop |= self.solved or self.steps == self.total_steps
+
+    def _step(self, batch: Split) -> Step:
+        if self._descent is None:
+            return self.solver.step(batch)
         try:
-            with self._surroundings():
-                step = self.solver.step(batch)
+            return self._descent.step(lambda: self.solver.step(batch))
         except KernwerkError:
-            if self._descent is not None and not outputs_of(self.model, batch.inputs).isfinite().all():
+            if not outputs_of(self.model, batch.inputs).isfinite().all():
                 raise self._diverged() from None
             raise
-        self.steps += 1
-        self.batches.done += 1
-        self._objectives.append(step.objective.detach())
-        self._figures = step.figures
-        if step.done:
-            self.solved = self.trainer.should_stop = True
-        return None if self._descent is None else step.objective
-
-    def _surroundings(self) -> AbstractContextManager[Any]:
-        if self._descent is None:  # Mixed precision is for networks. A linear solve needs all its digits.
-            return torch.autocast(self.device.type, enabled=False)
-        return divided_forward(self.model, self._run.ranks) if self._run.ranks.count > 1 else nullcontext()
-
-    def on_after_backward(self) -> None:
-        if self._run.ranks.count > 1:
-            average_gradients(self.parameters(), self._run.ranks)
 
     def on_train_batch_end(self, *_: Any) -> None:
         # A solver's verdict and trainer.max_time could differ between machines.
@@ -182,12 +176,11 @@ class Training(LightningModule):
             "model": self.model.state_dict(),
             "loss": self.loss.state_dict(),
             "solver": self.solver.state_dict(),
-            "descent": [part.state_dict() for part in self._descent or ()],
+            "descent": self._descent.state() if self._descent else [],
             "steps": self.steps,
             "epoch": self.batches.epoch,
             "steps_in_epoch": self.batches.done,
             "objectives": [objective.cpu() for objective in self._objectives],
-            "loss_scale": self._precision.state_dict(),
             "solved": self.solved,
             "history": self.history,
             "monitor": self.monitor.state(),
@@ -200,13 +193,10 @@ class Training(LightningModule):
         restore(self.loss, state["loss"])
         self.solver.load_state_dict(state["solver"])
         if self._descent is not None:
-            self._descent[0].load_state_dict(state["descent"][0])
-            self._descent[1].load_state_dict(state["descent"][1])
+            self._descent.restore(state["descent"])
         self.steps, self.solved, self.history = state["steps"], state["solved"], state["history"]
         self.batches.epoch, self.batches.done = state["epoch"], state["steps_in_epoch"]
         self._objectives = state.get("objectives", [])
-        if state.get("loss_scale"):
-            self._precision.load_state_dict(state["loss_scale"])
         self.monitor.restore(state["monitor"])
         torch.set_rng_state(state["random"])
         if self.device.type == "cuda" and state["cuda_random"] is not None:
@@ -236,7 +226,6 @@ def _quiet_lightning() -> Iterator[None]:
         with warnings.catch_warnings():
             for pattern in (
                 "configure_optimizers` returned `None",
-                "training_step` returned `None",
                 "LeafSpec",
                 "`srun` command is available",
             ):

@@ -30,6 +30,11 @@ class TrainerOptions:
     max_epochs: int | None
     max_steps: int | None
     dtype: torch.dtype
+    #: What a network computes in under mixed precision.
+    mixed: torch.dtype | None
+    #: The bound on the gradient, and whether on its "norm" or each "value".
+    clip: float | None
+    clip_by: str
     devices: Devices
     rest: dict[str, Any]
 
@@ -37,7 +42,7 @@ class TrainerOptions:
     def checked(cls, given: dict[str, Any]) -> "TrainerOptions":
         rest = dict(given)
         limits = [_limit(key, rest.pop(key, None)) for key in ("max_epochs", "max_steps")]
-        precision = str(rest.setdefault("precision", 32))
+        precision = str(rest.pop("precision", 32))
         check_choice("trainer.precision", precision, _PRECISIONS)
         devices = Devices.of({key: rest.pop(key) for key in _PLACE & rest.keys()})
         strategy = rest.pop("strategy", "auto")
@@ -47,9 +52,26 @@ class TrainerOptions:
             if rest.pop(key) != _FIXED[key]:
                 raise KernwerkError(f"trainer.{key} is set by Kernwerk. Leave it out.")
         dtype = torch.float64 if precision.startswith("64") else torch.float32
-        return cls(limits[0], limits[1], dtype, devices, rest)
+        mixed = None
+        if "16" in precision:  # A CPU has no fast float16.
+            mixed = torch.float16 if precision.startswith("16") and devices.kind == "cuda" else torch.bfloat16
+        clip, clip_by = (
+            rest.pop("gradient_clip_val", None),
+            rest.pop("gradient_clip_algorithm", None) or "norm",
+        )
+        check_choice("trainer.gradient_clip_algorithm", clip_by, ["norm", "value"])
+        if not (clip is None or (isinstance(clip, int | float) and clip >= 0)):
+            raise KernwerkError(
+                f"trainer.gradient_clip_val is {clip!r}, but must be a positive number or null."
+            )
+        return cls(limits[0], limits[1], dtype, mixed, clip, clip_by, devices, rest)
 
-    def trainer(self, max_epochs: int, max_steps: int) -> "Trainer":
+    @property
+    def counts_batches(self) -> bool:
+        """Lightning has been asked to limit the batches, so each of them must be one step."""
+        return bool(self.rest.keys() & {"limit_train_batches", "overfit_batches", "fast_dev_run"})
+
+    def trainer(self, max_epochs: int) -> "Trainer":
         """One for each rank, on its device. The ranks are Kernwerk's, so it must detect no cluster."""
         from pytorch_lightning import Trainer
         from pytorch_lightning.plugins.environments import LightningEnvironment
@@ -64,7 +86,7 @@ class TrainerOptions:
                 devices=1 if device.type == "cpu" else [device.index],
                 plugins=[LightningEnvironment()],
                 max_epochs=max_epochs,
-                max_steps=max_steps,
+                precision="64-true" if self.dtype == torch.float64 else "32-true",
                 **self.rest,
                 **_FIXED,
             )

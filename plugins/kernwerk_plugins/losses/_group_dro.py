@@ -35,9 +35,10 @@ class GroupDRO(Loss):
                 "Group DRO needs a whole number for each row, as groups=. A solver passes them on by "
                 "calling problem.objective(batch)."
             )
-        present = groups.unique()
-        masks = groups == present[:, None]
-        losses = torch.stack([self.base(prediction[rows], target[rows], inputs[rows]) for rows in masks])
+        ordered, order = groups.sort(stable=True)
+        present, counts = ordered.unique_consecutive(return_counts=True)
+        parts = (values[order].split(counts.tolist()) for values in (prediction, target, inputs))
+        losses = torch.stack([self.base(*rows) for rows in zip(*parts, strict=True)])
         if (lacking := int(present[-1]) + 1 - len(self.log_weights)) > 0:
             self.log_weights = torch.cat([self.log_weights, self.log_weights.new_zeros(lacking)])
         if self.training and torch.is_grad_enabled():
