@@ -1,6 +1,7 @@
 # The other keys, such as lags and fdr, come from the task's constructor.
 defaults:
   - run
+  - reading
   - _self_
   - experiment: null
 

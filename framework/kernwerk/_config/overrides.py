@@ -1,17 +1,16 @@
 """Turns overrides as people type them into overrides as Hydra reads them."""
 
 import re
-from pathlib import Path
-from typing import Any, get_args
-
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
-from hydra.errors import HydraException
+from dataclasses import is_dataclass
+from typing import Any
 
 from kernwerk._config.components import flatten
 from kernwerk._config.signatures import Setting, settings
+from kernwerk._config.values import Accepts, parse, quote, spell
 from kernwerk._errors import KernwerkError
 from kernwerk._registry import KINDS, components
+
+__all__ = ["as_hydra_reads", "first_job", "key_of", "keys_set_by", "quote", "value_of"]
 
 
 def as_hydra_reads(typed: str, sweeping: bool) -> str:
@@ -22,15 +21,14 @@ def as_hydra_reads(typed: str, sweeping: bool) -> str:
         raise KernwerkError(f"{key} cannot be null. `kernwerk --help` lists its choices.")
     if kind := _slot_kind(key):
         key = f"{kind}@{key}" if not value.startswith("{") else key
-    parsed = _parse(key + equals + value)
-    if parsed is None:
-        is_list = value.startswith("[") and value.endswith("]")
-        value = f"[{','.join(quote(v.strip()) for v in value[1:-1].split(','))}]" if is_list else quote(value)
-        parsed = _parse(f"{key}={value}")
+    if equals and not key.startswith("~"):
+        name = key.lstrip("+")
+        # Elsewhere, as in solver.optimizer=adam,sgd, a comma is more likely a sweep that lacks its -m.
+        keeps_commas = name != "out" and (name.startswith("data.") or "." not in name)
+        value = spell(value, Accepts.of(_annotations(name)), sweeping, keeps_commas)
+    parsed = parse(key + equals + value)
     if parsed is None:
         raise KernwerkError(f"{key!r} is not a key. Write KEY=VALUE, as in solver.lr=0.01.")
-    if not parsed.is_sweep_override() and isinstance(parsed.value(), int | float) and _takes_text(key):
-        return f"{key}={quote(value)}"  # As a number, 2024_01 would become 202401, and 1.50 would become 1.5.
     if parsed.is_sweep_override() and not sweeping:
         raise KernwerkError(
             f"{typed} gives several values. Add -m to sweep, or write a list: {key}=[{value}]."
@@ -42,7 +40,7 @@ def first_job(overrides: list[str]) -> list[str]:
     """The overrides with each sweep replaced by its first value."""
     return [
         f"{text.partition('=')[0]}={next(iter(parsed.sweep_string_iterator()))}"
-        if (parsed := _parse(text)) and parsed.is_discrete_sweep()
+        if (parsed := parse(text)) and parsed.is_discrete_sweep()
         else text
         for text in overrides
     ]
@@ -54,26 +52,15 @@ def key_of(override: str) -> str:
 
 def value_of(override: str) -> str | float | None:
     """A number, or else the text without Hydra's quotes."""
-    parsed = _parse(override)
+    parsed = parse(override)
     value = parsed.value() if parsed else None
     return value if type(value) in (str, int, float) else override.partition("=")[2]  # type: ignore[return-value]
 
 
 def keys_set_by(override: str) -> list[str]:
-    parsed = _parse(override)
+    parsed = parse(override)
     value = parsed.value() if parsed else None
     return [key_of(override), *(flatten(value, key_of(override)) if isinstance(value, dict) else ())]
-
-
-def quote(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
-
-
-def _parse(text: str) -> Override | None:
-    try:
-        return OverridesParser.create().parse_override(text)
-    except HydraException:
-        return None
 
 
 def _settings_named(kind: str, name: str) -> list[Setting]:
@@ -82,14 +69,22 @@ def _settings_named(kind: str, name: str) -> list[Setting]:
     return [owner[name] for owner in owners if name in owner]
 
 
-def _takes_text(key: str) -> bool:
-    def is_text(annotation: Any) -> bool:
-        parts = get_args(annotation)
-        return all(map(is_text, parts)) if parts else annotation in (str, Path, type(None))
-
-    kind, _, name = key.partition(".")
-    found = [is_text(setting.annotation) for setting in _settings_named(kind, name)]
-    return key == "out" or (bool(found) and all(found))
+def _annotations(key: str) -> list[Any]:
+    """The key's annotation, in each component or task that has it."""
+    parent, _, name = key.rpartition(".")
+    if key == "out":
+        return [str]
+    if not parent:
+        return [] if key in KINDS else [setting.annotation for setting in _settings_named("task", key)]
+    if parent in ("trainer", "logger"):  # Their keys are Lightning's and wandb's.
+        return [Any, type(None)]
+    found = _settings_named(_slot_kind(parent) or parent, name)
+    # A task describes the keys of a plain mapping with a dataclass, as in Annotated[dict, Keys].
+    for setting in _settings_named("task", parent):
+        for keys in getattr(setting.annotation, "__metadata__", ()):
+            if isinstance(keys, type) and is_dataclass(keys) and name in settings(keys):
+                found.append(settings(keys)[name])
+    return [setting.annotation for setting in found]
 
 
 def _slot_kind(key: str) -> str | None:

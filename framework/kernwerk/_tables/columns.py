@@ -29,6 +29,10 @@ def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
         matches = [name] if name in exact else loose[folded(name)]
         if len(matches) > 1:
             raise KernwerkError(f"{name!r} could be {' or '.join(map(repr, matches))}. Write it exactly.")
+        if not matches and all(loose[folded(part)] for part in name.split(",")):
+            raise KernwerkError(
+                f"The table has no column {name!r}. For several columns write [{name}], and to sweep add -m."
+            )
         if not matches:
             raise KernwerkError(f"The table has no column {name!r}. {suggestion(name, exact)}")
         found.append(exact[matches[0]])

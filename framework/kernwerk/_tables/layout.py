@@ -193,7 +193,7 @@ def _is_scale(row: Row, below: list[Row]) -> bool:
 
 
 def _numbers(row: Row) -> list[float]:
-    return [float(cell.replace(",", ".")) for cell in row.cells if re.fullmatch(r"-?\d+([.,]\d+)?", cell)]
+    return [float(cell.replace(",", ".")) for cell in row.cells if re.fullmatch(r"-?\d*[.,]?\d+", cell)]
 
 
 def _are_years(numbers: list[float]) -> bool:

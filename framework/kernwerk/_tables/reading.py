@@ -64,6 +64,9 @@ def read_table(
 def _checked(given: Reading) -> Reading:
     """A plain Reading, in which each setting has one spelling."""
     how = Reading(**{name: getattr(given, name) for name in Reading.__dataclass_fields__})
+    for name in ("sep", "decimal", "thousands", "encoding", "sheet"):
+        if getattr(how, name) == "None":  # As `wandb agent` spells null.
+            setattr(how, name, None)
     sep, decimal, thousands = (
         None if sign is None else _SIGNS.get(str(sign).lower(), str(sign))
         for sign in (how.sep, how.decimal, how.thousands)

@@ -114,8 +114,9 @@ def _footer(
         else:
             alone = sum(map(bool, cells)) == 1 and len(cells) > 1
             is_prose = len(label.split()) > 2 or (alone and not label[0].isdigit())
+            is_set_off = blank[position - 1] and (column in layout.valued or len(label.split()) > 1)
             is_remark = bool(layout.valued or alone) and bool(
-                _REMARK.match(label) or blank[position - 1] or (column in layout.valued and is_prose)
+                _REMARK.match(label) or is_set_off or (column in layout.valued and is_prose)
             )
         pending.append(position)
         if is_remark:
@@ -137,6 +138,9 @@ def _sums_up(frame: pd.DataFrame, above: np.ndarray, cells: list[str], layout: L
 
 
 def _report_odd_rows(frame: pd.DataFrame, keep: np.ndarray, layout: Layout, sep: str, notes: Notes) -> None:
+    kept, usual = frame.index[keep], max(row.width for row in layout.body[:1] + layout.body[1:-1])
+    if short := [row.before + 1 for row in layout.body if len(row.cells) < usual and row.before + 1 in kept]:
+        notes.said.append(f"Some rows, as in line {short[0]}, have fewer cells. Their last ones are missing.")
     for _, cells in frame.items():
         if _is_text(cells) and (broken := cells.str.contains("\n", regex=False, na=False) & keep).any():
             swallowed = cells[broken].str.count(re.escape(sep)) >= max(2, len(layout.body[0].cells) - 1)

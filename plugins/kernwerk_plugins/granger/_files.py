@@ -5,15 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernwerk import KernwerkError, read_table
+from kernwerk import KernwerkError, Reading, read_table
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def read_series(path: str, transpose: bool) -> pd.DataFrame:
+def read_series(path: str, transpose: bool, reading: Reading) -> pd.DataFrame:
     """With `transpose`, each row of the file is a series, named in the first column."""
-    frame = read_table(path)
+    frame = reading.read(path)
     if not transpose:
         return frame
     names = frame.iloc[:, 0].astype(str).str.strip()

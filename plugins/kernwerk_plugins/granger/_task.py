@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import count
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from kernwerk import Kernel, KernwerkError, Result, Run, Task, check_choice, find_columns
+from kernwerk import Kernel, KernwerkError, Reading, Result, Run, Task, check_choice, find_columns
 from kernwerk_plugins.granger._analysis import Form, check_settings, granger
 from kernwerk_plugins.granger._cleaning import Switch
 from kernwerk_plugins.granger._files import read_groups, read_series
 from kernwerk_plugins.granger._report import as_result
 
 
-@dataclass(frozen=True)
-class _Source:
-    """The keys under `data`. Their defaults are in granger.yaml."""
+@dataclass(kw_only=True)
+class _Source(Reading):
+    """The keys under `data`. Their defaults are in granger.yaml and reading.yaml."""
 
     path: str
     time: str | None
@@ -41,7 +41,7 @@ class Granger(Task):
 
     def __init__(
         self,
-        data: dict[str, Any],
+        data: Annotated[dict[str, Any], _Source],
         lags: int | Literal["auto"] = "auto",
         fdr: float = 0.05,
         kernels: Sequence[Kernel] | None = None,
@@ -71,7 +71,7 @@ class Granger(Task):
 
     def run(self, run: Run) -> Result:
         source = self._source
-        frame = read_series(str(source.path), source.transpose)
+        frame = read_series(str(source.path), source.transpose, source)
         dropped = source.drop if isinstance(source.drop, list) else [source.drop]
         frame = frame.drop(columns=find_columns(frame, [str(name) for name in dropped]))
         groups = source.groups
