@@ -39,6 +39,18 @@ def test_names_dates_and_missing_codes():
         ("Station,Ulm\nOwner,DWD\n\na,b\n1,2\n3,4\n", AB, "Skipped 3 rows"),
         (",,\n,a,b\n,1,2\n,3,4\n", AB, "blank"),
         ("a,b\nkg,m\n1,2\na,b\nkg,m\n3,4\n", AB, "Skipped 2 rows (lines 4, 5): the header again"),
+        ("a,b,c\n,-,-\n1,2,\n3,4,\n", {**AB, "c": [None, None]}, "data.units=0"),
+        (
+            '"Source","WDI",\n\n"Updated","2024-01-01",\n\n"Name","Code","1960","1961",\n"A","ABW","","",\n'
+            '"B","BEL","1","2",\n"C","CAN","3","4",\n',
+            {
+                "Name": ["A", "B", "C"],
+                "Code": ["ABW", "BEL", "CAN"],
+                "1960": [None, 1, 3],
+                "1961": [None, 2, 4],
+            },
+            "Skipped 4 rows",
+        ),
         ("a,b\n1,2\n# checked\n3,4\n", AB, "comments"),
         ("a,b\n1,2\n3,4\nTotal,6\n\nSource: X, Y, and Z\n", AB, "Skipped 2 rows (lines 4, 6)"),
         ("| a | b |\n|---|---|\n| 1 | 2 |\n| 3 | 4 |\n", AB, "pipes"),

@@ -10,8 +10,8 @@ from kernwerk._config.values import parse
 from kernwerk._registry import lookup
 
 NAMES = [
-    "CO(GT)", "tempe\u0301rature", "Price ($)", "a=b", "temp [C]", "[C] temp [K]", "%", "cost ${", "${a b}",
-    "true", "1e3", "007", "1.50", "2024_01", "nan", "C:\\new\\data.csv", "\\\\server\\share", "dir\\", "it's",
+    "CO(GT)", "tempe\u0301rature", "Price ($)", "a=b", "temp [C]", "[C] temp [K]", "%", "${a b}",
+    "true", "1e3", "007", "1.50", "2024_01", "nan", "C:\\new\\data.csv", "\\\\server\\share", "it's",
     '5" disk', "range(km)", "range(3)", "sort(x)", "f(x, y)", "{a}", "a:b", "#", "温度", "None", "NULL",
 ]  # fmt: skip
 
@@ -46,6 +46,8 @@ def test_the_table_data_set_takes_them_too():
         ("thousands='", "'"),
         ("missing=-200", -200),
         ("missing=[-200,?,n.a.,null,***,-99.9]", [-200, "?", "n.a.", "null", "***", -99.9]),
+        ("time=cost ${", "cost ${"),
+        ("path=dir\\", "dir\\"),
         ("sheet=2024", "2024"),
         ("time=[C]", "[C]"),
         ("time=Sales, net", "Sales, net"),

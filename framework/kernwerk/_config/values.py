@@ -21,10 +21,14 @@ class Accepts:
     """What the settings with some name accept, between them."""
 
     types: frozenset[Any]
+    #: Text for one component and something else for another, as data.features is.
+    mixed: bool = False
 
     @classmethod
     def of(cls, annotations: Sequence[Any]) -> "Accepts":
-        return cls(frozenset(part for annotation in annotations for part in _types(annotation)))
+        each = [cls(frozenset(_types(annotation))) for annotation in annotations]
+        texts = [one for one in each if one.text]
+        return cls(frozenset().union(*(one.types for one in texts or each)), 0 < len(texts) < len(each))
 
     @property
     def text(self) -> bool:
@@ -51,7 +55,11 @@ def _types(annotation: Any) -> Iterator[Any]:
 def spell(value: str, accepts: Accepts, sweeping: bool, keeps_commas: bool) -> str:
     """With `keeps_commas`, a comma in text is part of it, unless a sweep was asked for."""
     choices = _split(value)
-    if len(choices) > 1 and all(choices) and (sweeping or not (accepts.text and keeps_commas)):
+    if (
+        len(choices) > 1
+        and all(choices)
+        and (sweeping or accepts.mixed or not (accepts.text and keeps_commas))
+    ):
         spelt = [_spell_one(choice, accepts, sweeping) for choice in choices]
         return value if spelt == choices else ",".join(spelt)
     return _spell_one(value, accepts, sweeping)
@@ -84,7 +92,9 @@ def _spell_one(value: str, accepts: Accepts, sweeping: bool) -> str:
         is_lossy = value.startswith("\\\\") or value.isspace() or re.match(r"(sort|shuffle)\s*\(", value)
         return quote(value) if is_lossy else value
     is_meant = {type(None): accepts.null and value == "null", dict: dict in accepts.types}
-    is_number = type(meant) in (int, float) and float in accepts.types and not value.isalpha()
+    is_number = (
+        type(meant) in (int, float) and (float in accepts.types or accepts.mixed) and not value.isalpha()
+    )
     # As a number, 2024_01 would become 202401, and 1.50 would become 1.5.
     return value if is_number or is_meant.get(type(meant)) else quote(value)
 

@@ -29,10 +29,8 @@ def read(path: Path, how: Reading, text: list[str]) -> pd.DataFrame:
             if kind == "parquet":
                 raw = read_parquet(file, path, as_text)
             elif kind == "workbook":
-                sheet = sheet_as_csv(file, how.sheet, notes)
-                raw = read_delimited(
-                    sheet, replace(how, sep=",", encoding="utf-8", decimal=None), codes, as_text, notes
-                )
+                sheet = sheet_as_csv(file, how.sheet, how.decimal or ".", notes)
+                raw = read_delimited(sheet, replace(how, sep=",", encoding="utf-8"), codes, as_text, notes)
             else:
                 raw = read_delimited(file, how, codes, as_text, notes)
             raw.names = [name or f"Unnamed: {index}" for index, name in enumerate(raw.names)]

@@ -43,7 +43,7 @@ def read_parquet(file: IO[bytes], path: Path, text: set[str]) -> Raw:
     return raw
 
 
-def sheet_as_csv(file: IO[bytes], wanted: str | None, notes: Notes) -> IO[bytes]:
+def sheet_as_csv(file: IO[bytes], wanted: str | None, decimal: str, notes: Notes) -> IO[bytes]:
     """A sheet has the titles, footers and numbers typed as text that a CSV file has, so it is read as one."""
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -64,12 +64,13 @@ def sheet_as_csv(file: IO[bytes], wanted: str | None, notes: Notes) -> IO[bytes]
     except CalamineError as error:
         raise KernwerkError(f"could not be read as a workbook: {error}. Save it again, or as CSV.") from error
     written = io.StringIO()
-    csv.writer(written).writerows(map(_written, row) for row in rows)
+    csv.writer(written).writerows([_written(cell, decimal) for cell in row] for row in rows)
     return io.BytesIO(written.getvalue().encode())
 
 
-def _written(cell: object) -> str:
+def _written(cell: object, decimal: str) -> str:
     if not isinstance(cell, float):
         return str(cell)
     # With a fourth decimal, 1.234 cannot be taken for a thousand and more.
-    return f"{cell}0" if re.fullmatch(TWO_WAYS, str(cell)) else str(cell).removesuffix(".0")
+    digits = f"{cell}0" if re.fullmatch(TWO_WAYS, str(cell)) else str(cell).removesuffix(".0")
+    return digits.replace(".", decimal)

@@ -15,7 +15,7 @@ from kernwerk._tables.dates import ORDERS, Dates
 from kernwerk._tables.notes import Notes, listing
 from kernwerk._tables.numbers import Numerals, as_numbers, matches
 from kernwerk._tables.reading import Reading
-from kernwerk._tables.spelling import MISSING, PLACEHOLDER, TRUTH, folded, kind_of
+from kernwerk._tables.spelling import MISSING, PLACEHOLDER, SPACES, TRUTH, folded, kind_of
 
 _PROBED = 50
 
@@ -37,7 +37,9 @@ class _Column:
 
     def __init__(self, cells: pd.Series, codes: set[str]) -> None:
         array = pa.chunked_array(pa.array(cells, pa.large_string(), from_pandas=True)).combine_chunks()
-        encoded = pc.utf8_trim_whitespace(array.fill_null("")).dictionary_encode()
+        encoded = pc.utf8_trim(
+            array.fill_null(""), f"{SPACES}\t\n\0\x1a\u3000\u200b\ufeff"
+        ).dictionary_encode()
         self.rows, self.distinct = encoded.indices.to_numpy(), encoded.dictionary
         self.absent = _among(self.distinct, MISSING | codes)
         is_na = _among(self.distinct, {"NA"})

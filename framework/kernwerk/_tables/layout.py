@@ -63,8 +63,8 @@ def find_layout(sample: list[tuple[int, list[str]]], how: Reading, codes: set[st
     if not named:
         if how.header is None:
             notes.said.append(
-                f"Line {first.before + 1} looks like data, so the columns are named column_1, column_2 and so "
-                "on. If it is the header, set data.header=true."
+                f"Line {first.before + 1} looks like data, so the columns are named column_1, column_2 and "
+                "so on. If it is the header, set data.header=true."
             )
         return Layout(None, [], first.before, rows[at:], valued)
     if how.header is None and "number" in first.kinds:
@@ -95,77 +95,77 @@ def _valued(rows: list[Row]) -> set[int]:
 
 def _first_row(rows: list[Row], usual: int, valued: set[int], how: Reading) -> tuple[int, bool]:
     """The index of the table's first row, and whether that row is a header."""
-    least = 1 if usual == 1 else max(2, usual // 2 + 1)
-    wide = [i for i, row in enumerate(rows) if row.filled >= least or _lacks_row_names(row, usual)]
-    plain = [i for i in wide if not rows[i].is_comment] or wide or [0]
+    wide = [i for i, row in enumerate(rows) if not row.is_comment and _is_wide(row, usual)] or [0]
     if how.skip is not None:
-        wide = plain = [0]
-    at = plain[0]
-    if how.header is False:
-        return next((i for i in plain if rows[i].count(valued)[0]), at) if at else 0, False
-    best = _best_header(rows, plain, usual, valued)
-    if best is not None:
+        wide = [0]
+    if how.header is not False and (best := _best_header(rows, wide, usual, valued)) is not None:
         return best, True
-    if _is_scale(rows[at], rows[at + 1 :]):
-        return at, True
-    if at and how.skip is None:
-        above = rows[at - 1]
-        is_marked = above.is_comment and above.cells[0] == "#" and above.width == rows[at].width + 1
-        if above.is_comment and (above.width == rows[at].width or is_marked):
-            if not above.count(valued)[0]:
-                above.cells = (
-                    above.cells[1:] if is_marked else [above.cells[0].removeprefix("# "), *above.cells[1:]]
-                )
-                return at - 1, True
-        elif not above.is_comment and above.filled > 1:
-            # Either the header or the first row of data, with empty cells.
-            while at and rows[at].count(valued)[0] and rows[at - 1].filled > 1:
-                at -= 1
-            return at, not rows[at].count(valued)[0]
-        elif above.count(valued)[0]:
-            return at - 1, bool(how.header)
-    return at, bool(how.header) or len(rows) == 1 or not rows[at].filled
+    at = wide[0]
+    # What stands directly above is data with empty cells, or a header that is short or commented out.
+    while at and (above := rows[at - 1]).before == rows[at].before - 1:
+        if above.count(valued)[0] and not above.is_comment and not above.count(valued)[1]:
+            at -= 1
+        elif how.header is not False and (
+            _uncommented(above, rows[at]) if above.is_comment else above.filled > 1
+        ):
+            return at - 1, True
+        else:
+            break
+    return at, bool(how.header)
 
 
-def _lacks_row_names(row: Row, usual: int) -> bool:
-    return usual == 2 and row.filled == 1 and row.width == 2
+def _is_wide(row: Row, usual: int) -> bool:
+    """Whether it fills enough cells to be no title. Of two, the first may be empty, above row names."""
+    return 2 * row.filled > usual or row.width == usual == 2
+
+
+def _uncommented(comment: Row, data: Row) -> bool:
+    """Takes the # off a header, if this comment is one."""
+    cells = comment.cells[1:] if comment.cells[0] == "#" and comment.width > data.width else comment.cells
+    if len(cells) != len(data.cells) or "number" in comment.kinds:
+        return False
+    comment.cells = [cells[0].removeprefix("# "), *cells[1:]]
+    return True
 
 
 def _best_header(rows: list[Row], wide: list[int], usual: int, valued: set[int]) -> int | None:
     """Among the rows before the data, the one with the most names."""
-    best, most, data_rows, run = None, 0.0, 0, 0
+    best, most, data_rows = None, 0, 0
     for index in wide:
         row = rows[index]
         values, words = row.count(valued)
-        if valued and not words:
-            if values and best is not None and most < usual - 1 and _is_scale(row, rows[index + 1 :]):
-                return index if not data_rows and row.filled > rows[best].filled else best
-            run += row.filled >= usual
+        is_scale = bool(values) and not data_rows and _is_scale(row, rows[index + 1 : index + 21])
+        if valued and not words and not is_scale:
             data_rows += row.filled >= usual
-            if run > 2:
+            if data_rows > 2:
                 break
             continue
-        if data_rows and (values or row.filled < usual):
-            continue
-        run = 0
-        named = {cell for cell, kind in zip(row.cells, row.kinds, strict=True) if kind == "word"}
-        score = min(len(named), usual) + min(row.filled, usual) / (usual + 1)
+        names = {
+            c for c, kind in zip(row.cells, row.kinds, strict=True) if c and (is_scale or kind != "number")
+        }
+        score = min(len(names), usual)
         after_gap = index > 0 and row.before > rows[index - 1].before + 1
-        if best is not None:
-            if data_rows and not after_gap:
-                continue
-            is_whole = len(set(rows[best].cells) - {""}) >= usual and not rows[best].count(valued)[0]
-            if is_whole and not (after_gap and valued and words > 1 and not data_rows):
-                continue
-            if (values or _has_units(row, valued)) and rows[best].filled >= row.filled - 1:
-                continue
-        elif data_rows and not after_gap:
+        # Pairs such as "Station,123" look like data. A header after them is set off, and has no values.
+        if data_rows and not (after_gap and not values and row.filled >= usual and score > most):
             continue
-        if score > most or (score == most and after_gap and not data_rows):
+        if best is not None and not is_scale:
+            is_beneath = values or _has_units(row, valued) or (not after_gap and _is_whole(rows[best], usual))
+            if is_beneath and rows[best].filled >= row.filled - 1:
+                continue
+        if (
+            best is None
+            or score > most
+            or (score == most and after_gap and words > 1 and row.cells != rows[best].cells)
+        ):
             best, most = index, score
         if not valued:
             break
     return best
+
+
+def _is_whole(row: Row, usual: int) -> bool:
+    """Whether it names each column, but for row names, and none twice as a row of groups does."""
+    return len(set(row.cells[1:usual]) - {""}) >= usual - 1 and "number" not in row.kinds
 
 
 def _has_units(row: Row, valued: set[int]) -> bool:
@@ -175,11 +175,10 @@ def _has_units(row: Row, valued: set[int]) -> bool:
 
 def _is_scale(row: Row, below: list[Row]) -> bool:
     """Whether the numbers in this row name columns: years, dates, 0 1 2, or a long rising series."""
-    below = below[:20]
     kinds = Counter(pair for other in below for pair in zip(row.kinds, other.kinds, strict=False))
     if kinds["date", "number"] > kinds["date", "date"]:
         return True
-    numbers, others = _numbers(row), [_numbers(other) for other in below]
+    numbers, others = _numbers(row), list(filter(None, map(_numbers, below)))
     if not numbers or not others or len(set(numbers)) < len(numbers):
         return False
     if _are_years(numbers):
@@ -187,7 +186,7 @@ def _is_scale(row: Row, below: list[Row]) -> bool:
     if all(cell.isdigit() for cell, kind in zip(row.cells, row.kinds, strict=True) if kind == "number"):
         counts_up = numbers[0] in (0, 1) and all(b == a + 1 for a, b in pairwise(numbers))
         fractions = any(number % 1 for other in others for number in other)
-        if counts_up and len(numbers) + numbers[0] * -1 + 2 * fractions > 3:
+        if counts_up and len(numbers) - numbers[0] + 2 * fractions > 3:
             return True
     return len(numbers) > 7 and numbers == sorted(numbers) and not any(o == sorted(o) for o in others)
 
@@ -203,10 +202,8 @@ def _are_years(numbers: list[float]) -> bool:
 def _is_units(row: Row, below: list[Row], valued: set[int]) -> bool:
     """A row of data with a typo must not pass: it has values too, or a label that comes again."""
     values, words = row.count(valued)
-    if all(re.fullmatch(r":?-{3,}:?|={3,}|", cell) for cell in row.cells) and row.filled == len(
-        below[0].cells
-    ) - below[0].kinds.count("empty"):
-        return not any("missing" in other.kinds for other in below)
+    if not "".join(row.cells).strip("-=:"):  # A rule, or dashes for "no unit", unless they mark gaps.
+        return not any(cell and not cell.strip("-") for other in below for cell in other.cells)
     if 0 in valued and row.kinds[0] == "word" and _ROW_LABEL.fullmatch(row.cells[0]):
         return True
     labels = [(i, cell) for i, cell in enumerate(row.cells) if i not in valued and row.kinds[i] == "word"]

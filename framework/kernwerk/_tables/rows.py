@@ -1,6 +1,7 @@
 """Which rows are data: not the blank ones, comments, repeated headers, totals or footnotes."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -16,10 +17,22 @@ _TOTAL = re.compile(r"(?i)((grand )?totals?|totale|sum|summe|gesamt|insgesamt|me
 _REMARK = re.compile(r"(?i)(sources?|notes?|quelle|copyright|generated|exported|end of)\b|[#*©(`]|.*:( |$)")
 
 
-def data_rows(frame: pd.DataFrame, layout: Layout, how: Reading, sep: str, notes: Notes) -> pd.DataFrame:
-    """The frame, whose index holds line numbers, less what is no data and less empty outer columns."""
+def data_rows(
+    frame: pd.DataFrame,
+    layout: Layout,
+    how: Reading,
+    sep: str,
+    notes: Notes,
+    written: Callable[[np.ndarray], np.ndarray] | None,
+) -> pd.DataFrame:
+    """The frame, whose index holds line numbers, less what is no data and less empty outer columns.
+
+    `written` tells which of the rows that seem blank hold marks for missing values.
+    """
     empty = np.stack([_is_empty(cells) for _, cells in frame.items()])
     blank = empty.all(axis=0)
+    if written and blank.any():
+        blank &= ~written(blank)
     keep = ~blank
     ends = len(keep) - keep[::-1].argmax()
     # Blank lines at the very end are not worth a word.
@@ -97,15 +110,15 @@ def _footer(
     pending: list[int] = []  # Rows without values, which are remarks if they follow one, or a blank row.
     for position in kept[:0:-1][:_LONGEST_FOOTER]:
         cells = _cells(frame, position)
-        column, label = next((i, cell) for i, cell in enumerate(cells) if cell.strip(",;\x1a"))
+        column, label = next(((i, cell) for i, cell in enumerate(cells) if cell.strip(",;\x1a")), (0, ""))
         if kind_of(label) != "word" or (frame[column].str.strip() == label).sum() > 1:
             break
         if _TOTAL.fullmatch(label) and _values(cells, layout):
             is_remark = column in layout.valued or _sums_up(frame, kept[kept < position], cells, layout)
             if not is_remark:
                 notes.doubts.append(
-                    f"Line {frame.index[position]} is labelled {label!r}, but is kept, as it is not the sum or "
-                    f"mean of the rows above. To skip it, set data.footer={(kept >= position).sum()}."
+                    f"Line {frame.index[position]} is labelled {label!r}, but is kept, as it is not the "
+                    f"sum or mean of the rows above. To skip it, set data.footer={(kept >= position).sum()}."
                 )
                 break
         elif _values(cells, layout):
@@ -146,6 +159,6 @@ def _report_odd_rows(frame: pd.DataFrame, keep: np.ndarray, layout: Layout, sep:
             swallowed = cells[broken].str.count(re.escape(sep)) >= max(2, len(layout.body[0].cells) - 1)
             if swallowed.any() and sep != " ":
                 notes.doubts.append(
-                    f"A quoted cell in line {swallowed.idxmax()} runs over several lines that look like rows. "
-                    "If its quotation mark is a slip, remove it."
+                    f"A quoted cell in line {swallowed.idxmax()} runs over several lines that look like "
+                    "rows. If its quotation mark is a slip, remove it."
                 )

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kernwerk._tables.spelling import kind_of
 
@@ -14,10 +14,10 @@ NONE = "\x1f"
 _ROWS, _CELLS = 200, 12
 
 
-def split(lines: list[str], sep: str) -> Iterator[tuple[int, list[str]]]:
+def split(lines: Iterable[str], sep: str) -> Iterator[tuple[int, list[str]]]:
     """Each row's cells, with the number of lines before it. A space stands for any run of blanks."""
     if sep == " ":
-        lines = [line.replace("\t", " ").strip() + "\n" for line in lines]
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     reader, before = csv.reader(lines, delimiter=sep, skipinitialspace=True), 0
     try:
         for row in reader:
@@ -55,7 +55,7 @@ def _fit(lines: list[str], sep: str) -> tuple[float, float] | None:
     kinds = [[kind_of(cell) for cell in row[:_CELLS]] for row in rows if len(row) == width]
     cells = Counter(kind for row in kinds for kind in row)
     values = (cells["number"] + cells["date"]) / max(1, cells.total() - cells["empty"])
-    named = "number" not in kinds[0] or any(
-        len(row) == width - 1 > 1 and kind_of(row[-1]) == "word" for row in rows[:1]
-    )
+    first = next(row for row in rows if len(row) == width)
+    is_short_header = len(rows[0]) == width - 1 > 1 and kind_of(rows[0][-1]) == "word"
+    named = ("number" not in kinds[0] or is_short_header) and not re.search("[;\t|]", "".join(first))
     return widths[width] / len(rows) + values / 2 + named / 2, values
