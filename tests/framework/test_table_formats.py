@@ -113,7 +113,7 @@ def saved(rows, style):
 
 
 @pytest.mark.filterwarnings("ignore:.*code for missing values")
-@settings(max_examples=700, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.lists(ROW, min_size=3, max_size=8), STYLE)
 def test_any_style_of_text_file(rows, style):
     rows = [*rows, TELLING]

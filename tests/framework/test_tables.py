@@ -81,6 +81,7 @@ def test_what_is_inferred_is_told(content, expected, note, caplog):
     ("content", "expected"),
     [
         ("city\nNew York\nLos Angeles\n", {"city": ["New York", "Los Angeles"]}),
+        (",Unnamed: 0\n0,0\n1,1\n", {"Unnamed: 0.1": [0, 1], "Unnamed: 0": [0, 1]}),
         ("id,tags\n1,1|2|3\n2,4|5|6\n", {"id": [1, 2], "tags": ["1|2|3", "4|5|6"]}),
         ("a,b\nx,\ny,2\nz,\n", {"a": ["x", "y", "z"], "b": [None, 2, None]}),
         ("#,b\n#1,\n#2,3\n#3,4\n", {"#": ["#1", "#2", "#3"], "b": [None, 3, 4]}),

@@ -101,7 +101,8 @@ def _spell_one(value: str, accepts: Accepts, sweeping: bool) -> str:
 
 def _split(value: str, ends: bool = False) -> list[str]:
     """Cut at the commas outside brackets and quotes, or with `ends` after each outermost bracket."""
-    parts, open_brackets = [""], []
+    parts = [""]
+    open_brackets: list[str] = []
     for token in re.findall(
         r"""(?<![^\[{(,:\s])(?:'(?:\\.|[^'])*'|"(?:\\.|[^"])*")|\\,|.""", value, re.DOTALL
     ):

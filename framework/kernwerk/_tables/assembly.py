@@ -33,7 +33,7 @@ def read(path: Path, how: Reading, text: list[str]) -> pd.DataFrame:
                 raw = read_delimited(sheet, replace(how, sep=",", encoding="utf-8"), codes, as_text, notes)
             else:
                 raw = read_delimited(file, how, codes, as_text, notes)
-            raw.names = [name or f"Unnamed: {index}" for index, name in enumerate(raw.names)]
+            raw.names = [name or _unnamed(index, raw.names) for index, name in enumerate(raw.names)]
             if repeated := [name for name, count in Counter(raw.names).items() if count > 1]:
                 raise KernwerkError(f"has more than one column named {repeated[0]!r}. Rename all but one.")
             columns = typed_columns(raw, how, codes, as_text, notes)
@@ -45,3 +45,12 @@ def read(path: Path, how: Reading, text: list[str]) -> pd.DataFrame:
     )
     frame.attrs["notes"] = notes.publish(path.name)
     return frame
+
+
+def _unnamed(index: int, names: list[str]) -> str:
+    """As pandas names it, also in a file that was saved with its row index twice."""
+    name, number = f"Unnamed: {index}", 0
+    while name in names:
+        number += 1
+        name = f"Unnamed: {index}.{number}"
+    return name

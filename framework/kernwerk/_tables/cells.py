@@ -173,7 +173,7 @@ def _dates(
             order = "dmy" if how.dayfirst else "mdy"
             if order not in dates.readings:
                 raise KernwerkError(
-                    f"has dates in column {name!r} that cannot be read {ORDERS[order]}. Leave data.dayfirst out."
+                    f"has dates in {name!r} that cannot be read {ORDERS[order]}. Leave data.dayfirst out."
                 )
         elif len(orders[name]) > 1 and len(shown & {"dmy", "mdy"}) != 1:
             order = "dmy" if raw.sep == ";" or "," in raw.decimals else "mdy"

@@ -20,7 +20,7 @@ def spellings(missing: str | float | Iterable[str | float] | None) -> set[str]:
 
 
 def without_codes(columns: dict[str, pd.Series], codes: set[str], notes: Notes) -> None:
-    numbers = set()
+    numbers: set[float] = set()
     for code in codes:
         with suppress(ValueError):
             numbers.add(float(code.replace(",", ".").replace("−", "-")))
@@ -37,8 +37,8 @@ def without_codes(columns: dict[str, pd.Series], codes: set[str], notes: Notes) 
             ).any()
         ):
             columns[name], removed = cells.mask(coded), removed + coded.sum()
-        for code in _suspects(columns[name].to_numpy()):
-            suspects[code].append(name)
+        for suspect in _suspects(columns[name].to_numpy()):
+            suspects[suspect].append(name)
     if removed:
         notes.said.append(f"{removed:,} numbers equal a code in data.missing, and are read as missing.")
     if suspects:
@@ -47,7 +47,7 @@ def without_codes(columns: dict[str, pd.Series], codes: set[str], notes: Notes) 
         override += sorted(code for code in codes if not code.lstrip("-").replace(".", "").isdigit())
         value = override[0] if len(override) == 1 else f"[{','.join(override)}]"
         notes.doubts.append(
-            f"Some numbers look like a code for missing values: {found}. If they are, set data.missing={value}."
+            f"These look like a code for missing values: {found}. If so, set data.missing={value}."
         )
 
 

@@ -50,7 +50,7 @@ def legacy_encoding(file: IO[bytes]) -> str:
 def as_text(file: IO[bytes], encoding: str, errors: str) -> Iterator[IO[str]]:
     """The file from its start, with every kind of line end as a newline."""
     file.seek(0)
-    text = io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding, errors)  # type: ignore[type-var]
+    text = io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding, errors)
     try:
         yield text
     finally:

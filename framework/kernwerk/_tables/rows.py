@@ -30,7 +30,7 @@ def data_rows(
     `written` tells which of the rows that seem blank hold marks for missing values.
     """
     empty = np.stack([_is_empty(cells) for _, cells in frame.items()])
-    blank = empty.all(axis=0)
+    blank = np.asarray(empty.all(axis=0))
     if written and blank.any():
         blank &= ~written(blank)
     keep = ~blank
@@ -46,7 +46,9 @@ def data_rows(
             comments = keep & frame[0].str.match(
                 "# |#$" if 0 not in layout.valued else "#[ a-z#]|#$"
             ).to_numpy(bool, na_value=False)
-            comments[comments] = [not _values(_cells(frame, i), layout) for i in np.flatnonzero(comments)]
+            comments[comments] = [
+                not _values(_cells(frame, int(i)), layout) for i in np.flatnonzero(comments)
+            ]
             notes.skipped(frame.index[comments], "comments")
             keep &= ~comments
     if footer := _footer(frame, keep, blank, layout, how, notes):
