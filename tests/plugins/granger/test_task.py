@@ -83,7 +83,7 @@ def test_mistakes(command, message, kernwerk, frame):
 def test_the_reader_s_overrides_reach_the_file(kernwerk, table):
     frame = table[0][["a", "y"]].set_axis(["CO(GT)", "y"], axis=1).assign(**{"1e3": range(300)})
     frame.to_csv("my series.txt", sep=":", decimal=",", index=False)
-    words = ["granger", "data.path=my series.txt", "data.time=1e3", "data.sep=:", "lags=1", "form=linear"]
+    words = ["granger", "data.path=my series.txt", "data.time=1e3", "data.sep=:", "lags=1"]
     finished = kernwerk(words)
     assert finished.code == 0, finished.err
     assert "CO(GT)" in (finished.folder / "edges.csv").read_text()
