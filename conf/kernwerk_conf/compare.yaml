@@ -9,6 +9,10 @@ defaults:
   - _self_
   - experiment: null
 
+# Small fits gain nothing from threads, so each core takes its own.
+trainer:
+  devices: all
+
 # A comparison makes over a hundred fits, and a table needs no network of an image's size.
 recipe:
   model:

@@ -10,6 +10,8 @@ import torch
 from kernwerk._errors import KernwerkError, check_choice
 
 _ALWAYS_ALLOWED_PROCESSES = 8
+# Each holds its own copy of torch and of the data.
+_MOST_UNASKED_PROCESSES = 4
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,14 @@ class Devices:
 def _indices(given: Any, gpus: int) -> tuple[int, ...]:
     if given in ("auto", -1):
         return tuple(range(gpus or 1))
+    if given == "all":
+        return tuple(range(gpus or min(torch.get_num_threads(), _MOST_UNASKED_PROCESSES)))
     if gpus and isinstance(given, list):
         if not given or len(set(given) & set(range(gpus))) < len(given):
             raise KernwerkError(f"trainer.devices={given} must list different GPUs, from 0 to {gpus - 1}.")
         return tuple(given)
     if type(given) is not int or given < 1:
-        raise KernwerkError(f"trainer.devices is {given!r}, but must be a whole number from 1 up, or auto.")
+        raise KernwerkError(f"trainer.devices is {given!r}, but must be a whole number from 1 up, or all.")
     most = gpus or max(os.cpu_count() or 1, _ALWAYS_ALLOWED_PROCESSES)
     if given > most:
         limit = f"has {gpus} GPUs" if gpus else f"runs at most {most} CPU processes"

@@ -40,7 +40,7 @@ def launcher_group(config: dict[str, Any]) -> Iterator[Ranks]:
     local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not getattr(lookup("task", config[NAME]).cls, "divisible", False):
         raise KernwerkError(f"{config[NAME]} runs in one process, but {count} were started. Start only one.")
-    if devices_of(config).processes == 1:
+    if devices_of(config).processes == 1 or config["trainer"].get("devices") == "all":
         config["trainer"] = {**(config["trainer"] or {}), "devices": local, "num_nodes": count // local}
     devices = devices_of(config)
     if devices.processes != count:

@@ -15,7 +15,7 @@ from kernwerk_plugins.shift._methods import Method
 from kernwerk_plugins.shift._statistics import Interval
 from kernwerk_plugins.shift._trials import Outcome
 
-QUICK = "compare data.path=sites.csv data.target=y model=linear trainer.max_steps=5 seeds=2"
+QUICK = "compare data.path=sites.csv data.target=y model=linear trainer.max_steps=5 trainer.devices=1 seeds=2"
 HOSTILE = "=<script>$a^$"
 
 
@@ -80,6 +80,11 @@ def test_a_groups_targets_do_not_reach_its_own_predictions(kernwerk, sites):
     assert after["setting"].tolist() == before["setting"].tolist()
     np.testing.assert_allclose(after["bias"], before["bias"] - 50)
     np.testing.assert_allclose(after["spread"], before["spread"])
+
+
+def test_two_processes_share_the_fits_and_find_the_same(kernwerk, sites):
+    few = QUICK, "data.group=site losses=[hsic] baselines=[ridge]"
+    assert kernwerk(*few, "trainer.devices=2").metrics == pytest.approx(kernwerk(*few).metrics, rel=1e-4)
 
 
 def test_classes_against_a_test_file(kernwerk, sites):
