@@ -25,6 +25,10 @@ class Kernel(nn.Module):
         if "forward" in vars(cls):
             for capability in {"gaussian_features", "shift_free"} - vars(cls).keys():
                 setattr(cls, capability, getattr(Kernel, capability))
+        if {"forward", "gaussian_features", "sigma"} & vars(cls).keys() and "gaussian_bandwidth" not in vars(
+            cls
+        ):
+            cls.gaussian_bandwidth = Kernel.gaussian_bandwidth  # type: ignore[method-assign]
 
     def __call__(self, *blocks: Any, **named: Any) -> Tensor:
         """Under mixed precision a kernel still works in float32: bfloat16 leaves a distance two digits."""
@@ -66,6 +70,10 @@ class Kernel(nn.Module):
 
     def gaussian_features(self, x: Tensor) -> Tensor | None:
         """An optional fast path: u(x), (a, d) -> (a, e), such that k(x, z) = exp(−|u(x) − u(z)|² / 2)."""
+        return None
+
+    def gaussian_bandwidth(self) -> float | None:
+        """A faster one still, where u(x) = x/σ and σ is not being learned: that σ."""
         return None
 
 

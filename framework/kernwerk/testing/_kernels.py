@@ -91,6 +91,9 @@ def gaussian_features(subject: Subject) -> None:
     if left is not None and right is not None:
         fast = (-(left[:, None] - right).square().sum(2) / 2).exp()
         require_close(fast, kernel(x[:9], x[9:]), "The fast path differs from forward")
+    if (sigma := kernel.gaussian_bandwidth()) is not None:
+        fast = (-torch.cdist(x, x).square() / (2 * sigma**2)).exp()
+        require_close(fast, kernel(x, x), "gaussian_bandwidth does not describe forward")
 
 
 def shift_free(subject: Subject) -> None:

@@ -4,86 +4,109 @@ A tile on the diagonal comes with zeros on that diagonal, which is kept apart: t
 differently, and in a sum it would drown the small entries of a narrow kernel.
 """
 
-import math
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError
+from kernwerk_plugins.hsic._gaussian import (
+    BASE_TWO,
+    LARGEST_NORM,
+    LOWEST_EXPONENT,
+    Gaussian,
+    not_finite,
+    suits_float32,
+)
 
-# The largest squared norms of centred Gaussian features for which float32 tiles are accurate. Below
-# this range every entry rounds to nearly 1; above it the exponent loses its digits to cancellation.
-_FLOAT32_NORMS = (0.1, 1000.0)
-# Exponentials that underflow cost twenty times more, and so do products of two tiny entries.
-_LOWEST_EXPONENT = {torch.float32: -60.0, torch.float64: -500.0}
-_LOG2_E = math.log2(math.e)
+Tiles = Sequence[tuple[slice, slice]]
 
 
 class Gram(Protocol):
     #: The tensors that the matrix depends on, as autograd knows them.
     sources: list[Tensor]
     needs_gradient: bool
-    #: Complete once each tile on the diagonal has been made.
+    #: In the tiles' dtype. A part is known once its tile has been made.
     diagonal: Tensor
 
-    def tile(self, rows: slice, columns: slice, differentiable: bool) -> Tensor:
-        """A block of the matrix. If it is `differentiable`, `pull` may follow."""
+    def tile(self, rows: slice, columns: slice) -> Tensor:
+        """A block of the matrix, which the caller may change."""
 
-    def pull(self, weight: Tensor, product: Tensor, rows: slice, columns: slice) -> None:
-        """Add the gradient of Σ weight∘block, its diagonal and its mirror image included.
+    def pull(self, product: Tensor, rows: slice, columns: slice) -> None:
+        """Take what the gradient needs from this block times the partner's less its level."""
 
-        `product` is weight∘tile, which the caller has at hand.
-        """
-
-    def gradients(self) -> list[Tensor | None]:
-        """One for each source."""
+    def gradients(
+        self, tiles: Tiles, partner: "Gram", level: Tensor, shift: Tensor, unbiased: bool
+    ) -> list[Tensor | None]:
+        """For each source, that of Σ (partner − level − shiftᵢ − shiftⱼ)∘matrix over these tiles."""
 
 
 class GaussianGram:
-    """exp(−|uᵢ − uⱼ|² / 2): a tile is one product of rows augmented by their norms, then one exponential.
+    """A tile is one product of rows augmented by their norms, then one exponential.
 
     With W = weight∘tile, the gradient in uᵢ is Σⱼ Wᵢⱼ(uⱼ − uᵢ), so W times [u, 1] is all it takes.
     """
 
-    def __init__(self, features: Tensor, dtype: torch.dtype, name: str) -> None:
-        self.sources = [features]
-        self.needs_gradient = features.requires_grad and torch.is_grad_enabled()
-        features = features.detach()
-        centred = features - features.mean(0)
-        norms = torch.linalg.vecdot(centred, centred).unsqueeze(1)
-        largest = norms.max().item()
-        if not math.isfinite(largest):
-            raise _not_finite(name)
-        if not _FLOAT32_NORMS[0] < largest < _FLOAT32_NORMS[1]:
-            dtype = torch.float64
-        if largest > _FLOAT32_NORMS[1] ** 2:  # An outlier has dragged the mean away from all other rows.
-            centred = features - features.median(0).values
-            norms = torch.linalg.vecdot(centred, centred).unsqueeze(1)
-        centred, halves = centred.to(dtype), norms.mul_(-0.5).to(dtype)
-        ones = torch.ones_like(halves)
-        self.diagonal = ones[:, 0]
-        self._left = torch.cat([centred, ones, halves], 1)
-        self._right = torch.cat([centred, halves, ones], 1).mul_(_LOG2_E)
-        self._lowest = _LOWEST_EXPONENT[dtype]
+    def __init__(self, side: Gaussian, dtype: torch.dtype, name: str) -> None:
+        self.sources, self.needs_gradient, self._sigma = [side.source], side.needs_gradient, side.sigma
+        source = side.source.detach()
+        largest = self._place(source, source.mean(0), dtype)
+        if not largest < LARGEST_NORM:
+            if not source.isfinite().all():
+                raise not_finite(name)
+            largest = self._place(source, source.median(0).values, torch.float64)
+        elif dtype == torch.float32 and not suits_float32(largest):
+            self._place(source, source.mean(0), torch.float64)
+        self._lowest = LOWEST_EXPONENT[self._rows.dtype]
+        self._may_underflow = -2 * largest < self._lowest
+        self.diagonal = self._rows[:, -2]
+        self._block: tuple[slice, Tensor] | None = None
         if self.needs_gradient:
-            self._sums = torch.zeros_like(self._left)
+            # Transposed, because BLAS is faster with the thin matrix on the left.
+            self._basis = self._rows[:, :-1].T.contiguous()
+            self._pulled = torch.zeros_like(self._basis, dtype=torch.float64)
 
-    def tile(self, rows: slice, columns: slice, differentiable: bool) -> Tensor:
-        tile = (self._left[rows] @ self._right[columns].T).clamp_(self._lowest, 0).exp2_()
+    def _place(self, source: Tensor, centre: Tensor, dtype: torch.dtype) -> float:
+        """Keep [u, 1, −|u|²/2] for the centred and scaled rows u, and return the largest squared norm."""
+        self._rows = source.new_ones(len(source), source.shape[1] + 2, dtype=dtype)
+        wide = source.double() if dtype == torch.float64 else source
+        rows = torch.sub(wide, centre, out=self._rows[:, :-2]).mul_(BASE_TWO / self._sigma)
+        norms = torch.linalg.vector_norm(rows, dim=1).square_()
+        self._rows[:, -1] = norms / -2
+        return norms.max().item()
+
+    def tile(self, rows: slice, columns: slice) -> Tensor:
+        if self._block is None or self._block[0] != rows:
+            own = self._rows[rows]
+            self._block = rows, torch.cat([own[:, :-2], own[:, -2:].flip(1)], 1)
+        tile = self._block[1] @ self._rows[columns].T
+        tile = (tile.clamp_(self._lowest, 0) if self._may_underflow else tile).exp2_()
         return tile.fill_diagonal_(0) if rows == columns else tile
 
-    def pull(self, weight: Tensor, product: Tensor, rows: slice, columns: slice) -> None:
-        product = product.to(self._left.dtype)
-        self._sums[rows].addmm_(product, self._left[columns])
-        if rows != columns:
-            self._sums[columns].addmm_(product.T, self._left[rows])
+    def pull(self, product: Tensor, rows: slice, columns: slice) -> None:
+        _multiply(self._pulled, self._basis, product, rows, columns)
 
-    def gradients(self) -> list[Tensor | None]:
+    def gradients(
+        self, tiles: Tiles, partner: Gram, level: Tensor, shift: Tensor, unbiased: bool
+    ) -> list[Tensor | None]:
         if not self.needs_gradient:
             return [None]
-        half = torch.addcmul(self._sums[:, :-2], self._sums[:, -2:-1], self._left[:, :-2], value=-1)
-        return [half.mul_(2)]
+        basis = torch.cat([self._basis, self._basis * shift.to(self._basis.dtype)])
+        sums = torch.zeros_like(basis, dtype=torch.float64)
+        for rows, columns in tiles:
+            _multiply(sums, basis, self.tile(rows, columns), rows, columns)
+        plain, shifted = sums.chunk(2)
+        pulled = self._pulled.sub_(shifted).addcmul_(plain, shift, value=-1)
+        gradient = torch.addcmul(pulled[:-1], pulled[-1], self._basis[:-1], value=-1)
+        return [gradient.T.mul_(2 / (self._sigma * BASE_TWO))]
+
+
+def _multiply(sums: Tensor, basis: Tensor, tile: Tensor, rows: slice, columns: slice) -> None:
+    """Add `basis` times the symmetric matrix that is this tile and its mirror image."""
+    sums[:, columns].add_(basis[:, rows] @ tile)
+    if rows != columns:
+        sums[:, rows].add_(basis[:, columns] @ tile.T)
 
 
 class RecomputedGram:
@@ -94,7 +117,8 @@ class RecomputedGram:
 
     def __init__(self, kernel: Kernel, x: Tensor, name: str) -> None:
         if not x.isfinite().all():
-            raise _not_finite(name)
+            raise not_finite(name)
+        x = x.double()
         if kernel.shift_free:
             x = x - x.detach().median(0).values
         self._kernel, self._name = kernel, name
@@ -108,32 +132,48 @@ class RecomputedGram:
         self._x_gradient = torch.zeros_like(self._x) if wanted[0] else None
         self.diagonal = x.new_empty(len(x))
 
-    def tile(self, rows: slice, columns: slice, differentiable: bool) -> Tensor:
-        # Slices are leaves of their own: a gradient in all of x for each tile would cost m³.
-        self._ends = [self._x[s].detach().requires_grad_(self._x.requires_grad) for s in (rows, columns)]
-        with torch.set_grad_enabled(differentiable and self.needs_gradient):
-            self._tile = torch.func.functional_call(self._kernel, self._state, tuple(self._ends))
-        expected = tuple(len(end) for end in self._ends)
-        if self._tile.shape != expected:
-            raise KernwerkError(
-                f"{type(self._kernel).__name__}.forward gave {tuple(self._tile.shape)}, not {expected}."
-            )
+    def tile(self, rows: slice, columns: slice) -> Tensor:
+        tile = self._between(self._x[rows], self._x[columns]).to(torch.float64, copy=True)
         if rows != columns:
-            return self._tile.detach()
-        self.diagonal[rows] = self._tile.detach().diagonal()
-        return self._tile.detach().clone().fill_diagonal_(0)
+            return tile
+        self.diagonal[rows] = tile.diagonal()
+        return tile.fill_diagonal_(0)
 
-    def pull(self, weight: Tensor, product: Tensor, rows: slice, columns: slice) -> None:
-        if not self._tile.requires_grad:
+    def _between(self, *ends: Tensor) -> Tensor:
+        tile, expected = torch.func.functional_call(self._kernel, self._state, ends), tuple(map(len, ends))
+        if tile.shape != expected:
+            raise KernwerkError(
+                f"{type(self._kernel).__name__}.forward gave {tuple(tile.shape)}, not {expected}."
+            )
+        return tile
+
+    def pull(self, product: Tensor, rows: slice, columns: slice) -> None:
+        """Autograd needs the weights themselves, so all is left to `gradients`."""
+
+    def _backward(self, weight: Tensor, rows: slice, columns: slice) -> None:
+        # Slices are leaves of their own: a gradient in all of x for each tile would cost m³.
+        ends = [self._x[span].detach().requires_grad_(self._x.requires_grad) for span in (rows, columns)]
+        with torch.enable_grad():
+            tile = self._between(*ends)
+        if not tile.requires_grad:
             return
-        weight = weight.double() * (1 if rows == columns else 2)
-        leaves = [leaf for leaf in (*self._ends, *self._state.values()) if leaf.requires_grad]
-        self._tile.backward(weight, inputs=leaves)
-        for end, span in zip(self._ends, (rows, columns), strict=True):
+        tile.backward(weight, inputs=[leaf for leaf in (*ends, *self._state.values()) if leaf.requires_grad])
+        for end, span in zip(ends, (rows, columns), strict=True):
             if self._x_gradient is not None and end.grad is not None:
                 self._x_gradient[span] += end.grad
 
-    def gradients(self) -> list[Tensor | None]:
+    def gradients(
+        self, tiles: Tiles, partner: Gram, level: Tensor, shift: Tensor, unbiased: bool
+    ) -> list[Tensor | None]:
+        for rows, columns in tiles if self.needs_gradient else ():
+            weight = partner.tile(rows, columns).sub_(shift[columns]).sub_(shift[rows, None] + level)
+            if rows != columns:
+                weight *= 2
+            elif unbiased:
+                weight.fill_diagonal_(0)
+            else:
+                weight.diagonal().add_(partner.diagonal[rows])
+            self._backward(weight, rows, columns)
         gradients = [self._x_gradient, *(leaf.grad for leaf in self._state.values())]
         if not all(gradient is None or gradient.isfinite().all() for gradient in gradients):
             raise KernwerkError(
@@ -141,7 +181,3 @@ class RecomputedGram:
                 "the square root of a distance, which is 0 between equal rows, use torch.cdist instead."
             )
         return gradients
-
-
-def _not_finite(name: str) -> KernwerkError:
-    return KernwerkError(f"HSIC found NaN or infinity in {name}. Remove or fill those values.")

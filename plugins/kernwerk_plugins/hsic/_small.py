@@ -1,42 +1,91 @@
-"""Two Gaussian kernels on a small batch, where the number of operations counts and their size does not.
+"""Two Gaussian kernels on a small batch, as whole matrices and in as few operations as possible.
 
-The formulas are those of the tiled path, on both whole matrices at once and in float64.
+On the smallest batches the cost is that of calling an operation, which is less in NumPy. So the formulas use
+only what arrays and tensors share.
 """
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.hsic._gaussian import BASE_TWO, LARGEST_NORM, LOWEST_EXPONENT, Gaussian, suits_float32
 from kernwerk_plugins.hsic._outcome import Contrast, Outcome
 
-_MOST_ROWS = 128
-# Features are not centred here, and beyond this squared norm their distances would lose digits.
-_LARGEST_NORM = 1e4
+Array = Any
+
+# Beyond these, NumPy's exponential is too slow, and its BLAS would start threads beside torch's.
+_MOST_NUMPY_ROWS, _MOST_NUMPY_PRODUCTS = 96, 2**18
 
 
-def small_gaussian(x: Tensor, y: Tensor, unbiased: bool) -> Outcome | None:
-    """From float64 Gaussian features; None where they need the tiled path."""
-    m = len(x)
-    if m > _MOST_ROWS:
-        return None
-    wanted = [source.requires_grad and torch.is_grad_enabled() for source in (x, y)]
-    with torch.inference_mode():  # Operations are cheaper here than under no_grad.
-        products = torch.stack([x.mm(x.t()), y.mm(y.t())])
-        norms = products.diagonal(0, 1, 2).unsqueeze(1)
-        if not norms.max().item() < _LARGEST_NORM:
+def small_gaussian(x: Gaussian, y: Gaussian, unbiased: bool, dtype: torch.dtype) -> Outcome | None:
+    """None where the rows need the care of the tiled path."""
+    m, wanted = len(x.source), (x.needs_gradient, y.needs_gradient)
+    xp = np if m <= _MOST_NUMPY_ROWS and x.source.is_cpu else torch
+    with torch.inference_mode(), np.errstate(all="ignore"):  # Operations are cheaper than under no_grad.
+        sides = [_gram(side, unbiased, dtype, xp) for side in (x, y)]
+        if sides[0] is None or sides[1] is None:
             return None
-        grams = products.sub_(norms + norms.mT, alpha=0.5).clamp_min_(-300).exp_()
-        if unbiased:
-            grams.diagonal(0, 1, 2).zero_()
-        sums = grams.sum(2, keepdim=True)
-        totals = sums.sum(1, keepdim=True)
-        shifts = sums.sub_(totals, alpha=0.5 / (m - 1 if unbiased else m))
-        centred = torch.sub(grams, shifts + shifts.mT, alpha=1 / (m - 2 if unbiased else m))
-        weights = centred.flip(0).mul_(grams)
-        weight_sums = weights.sum(2, keepdim=True)
-        gradients = [
-            (weight_sums[side] * rows).addmm_(weights[side], rows, beta=-2, alpha=2) if wanted[side] else None
-            for side, rows in enumerate((x, y))
-        ]
-        total = weight_sums[1].sum().item()
-    means = [(each - (0 if unbiased else m)) / (m * (m - 1)) for ((each,),) in totals.tolist()]
-    return Outcome(total, [x, y], gradients, [Contrast(m, mean, mean) for mean in means])
+        (u, k), (v, other) = sides[0], sides[1]
+        sums = k.sum(1), other.sum(1)
+        totals = float(sums[0].sum()), float(sums[1].sum())
+        means = [(total - (0 if unbiased else m)) / (m * (m - 1)) for total in totals]
+        gradients: list[Tensor | None] = [None, None]
+        if wanted[0]:
+            gradients[0] = _gradient(_centred(other * 1, sums[1], totals[1], unbiased) * k, u, x.sigma)
+        centred = _centred(k, sums[0], totals[0], unbiased)
+        weights = centred * other
+        # The centred matrix sums to 0 but for rounding, which the mean of the other would magnify.
+        total = float(weights.sum()) - means[1] * float(centred.sum())
+        if wanted[1]:
+            gradients[1] = _gradient(weights, v, y.sigma)
+    return Outcome(total, [x.source, y.source], gradients, [Contrast(m, mean, mean) for mean in means])
+
+
+def _gram(side: Gaussian, unbiased: bool, dtype: torch.dtype, xp: Any) -> tuple[Array, Array] | None:
+    """The centred and scaled rows, and their Gram matrix."""
+    source = side.source.detach()
+    m, width = source.shape
+    rows: Array = source if source.dtype == dtype or dtype == torch.float32 else source.double()
+    rows = rows.numpy() if xp is np and m * m * width <= _MOST_NUMPY_PRODUCTS else rows
+    rows = rows - rows.sum(0) / m
+    rows *= BASE_TWO / side.sigma
+    gram = rows @ rows.T
+    if xp is np and isinstance(gram, Tensor):
+        rows, gram = rows.numpy(), gram.numpy()
+    halves = gram.diagonal() / 2
+    largest, is_double = 2 * float(halves.max()), gram.itemsize == 8
+    if not (largest < LARGEST_NORM if is_double else suits_float32(largest)):
+        return None if is_double else _gram(side, unbiased, torch.float64, xp)
+    gram -= halves
+    gram -= halves[:, None]
+    lowest = LOWEST_EXPONENT[torch.float32 if not is_double else torch.float64]
+    if -2 * largest < lowest:
+        xp.clip(gram, lowest, 0, out=gram)
+    xp.exp2(gram, out=gram)
+    return rows, _without_diagonal(gram) if unbiased else gram
+
+
+def _centred(gram: Array, sums: Array, total: float, unbiased: bool) -> Array:
+    """In place."""
+    m = len(gram)
+    shifts = (sums - total / (2 * (m - 1 if unbiased else m))) / (m - 2 if unbiased else m)
+    gram -= shifts
+    gram -= shifts[:, None]
+    return _without_diagonal(gram) if unbiased else gram
+
+
+def _gradient(weights: Array, rows: Array, sigma: float) -> Tensor:
+    """2 Σⱼ Wᵢⱼ(uⱼ − uᵢ)/σ². The diagonal adds only rounding, which would drown a narrow kernel's entries."""
+    weights = _without_diagonal(weights)
+    rows = rows.to(weights.dtype) if isinstance(rows, Tensor) else rows
+    pulled = weights @ rows
+    pulled -= weights.sum(1)[:, None] * rows
+    pulled *= 2 / (sigma * BASE_TWO)
+    return pulled if isinstance(pulled, Tensor) else torch.from_numpy(pulled)
+
+
+def _without_diagonal(matrix: Array) -> Array:
+    matrix.reshape(-1)[:: len(matrix) + 1] = 0
+    return matrix

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Ranks, check_choice
+from kernwerk_plugins.hsic._gaussian import as_gaussian
 from kernwerk_plugins.hsic._grams import GaussianGram, Gram, RecomputedGram
 from kernwerk_plugins.hsic._outcome import Contrast, Outcome
 from kernwerk_plugins.hsic._small import small_gaussian
-from kernwerk_plugins.hsic._tiling import tiled
+from kernwerk_plugins.hsic._tiling import tile_side, tiled
 from kernwerk_plugins.kernels import RBF
 
 Estimator = Literal["biased", "unbiased"]
@@ -114,21 +115,26 @@ def _compute(
         from kernwerk_plugins.hsic._low_rank import low_rank
 
         return low_rank(rows, kernels, unbiased, dtype, way.rank, ranks, names)
-    rows = rows[0].double(), rows[1].double()
-    u, v = (kernel.gaussian_features(x) for kernel, x in zip(kernels, rows, strict=True))
     if way.fused:
         from kernwerk_plugins.hsic._fused import fused_gaussian
 
+        u, v = (kernel.gaussian_features(x.double()) for kernel, x in zip(kernels, rows, strict=True))
         if fused := fused_gaussian(u, v, unbiased, dtype, ranks, names):
             return fused
-    if u is not None and v is not None and (small := small_gaussian(u, v, unbiased)):
+    sides = [as_gaussian(kernel, x) for kernel, x in zip(kernels, rows, strict=True)]
+    (first, second), m = sides, len(rows[0])
+    dtype = dtype if first and second and _float32_products_are_exact() else torch.float64
+    is_one_tile = m <= tile_side(m, rows[0].device, ranks)
+    if first and second and is_one_tile and (small := small_gaussian(first, second, unbiased, dtype)):
         return small
-    dtype = dtype if _float32_products_are_exact() else torch.float64
-    grams: list[Gram] = [
-        RecomputedGram(kernel, x, name) if features is None else GaussianGram(features, dtype, name)
-        for x, kernel, features, name in zip(rows, kernels, (u, v), names, strict=True)
-    ]
-    return tiled(grams[0], grams[1], unbiased, ranks)
+
+    def gram(index: int, dtype: torch.dtype) -> Gram:
+        side, name = sides[index], names[index]
+        return GaussianGram(side, dtype, name) if side else RecomputedGram(kernels[index], rows[index], name)
+
+    y = gram(1, dtype)  # If either needs float64, both do.
+    x = gram(0, y.diagonal.dtype)
+    return tiled(x, y if x.diagonal.dtype == y.diagonal.dtype else gram(1, torch.float64), unbiased, ranks)
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -150,11 +156,12 @@ class _Normalised(torch.autograd.Function):
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise KernwerkError("HSIC has no second derivative here. Differentiate without create_graph.")
+        factor = outer[0] / ctx.normaliser
         return (
             None,
             None,
             None,
-            *(None if g is None else g / ctx.normaliser * outer[0] for g in ctx.gradients),
+            *(None if g is None else g * factor for g in ctx.gradients),
         )
 
 

@@ -71,6 +71,9 @@ class RBF(_Stationary):
     def gaussian_features(self, x: Tensor) -> Tensor:
         return x / self.sigma
 
+    def gaussian_bandwidth(self) -> float | None:
+        return self.bandwidth.item() if self.log_factor is None and not self.bandwidth.requires_grad else None
+
     def _median_rule(self, x: Tensor) -> float | None:
         distance = median_distance(x, p=2)
         return distance and distance / math.sqrt(2)

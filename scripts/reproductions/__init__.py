@@ -1,0 +1,1 @@
+"""One module for each published result, each with `run(page, folder, quick)`."""
