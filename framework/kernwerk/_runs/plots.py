@@ -93,7 +93,9 @@ class _PlainLogFormatter(LogFormatter):
 
 def _bars(axes: Axes, block: Bars) -> None:
     bars = axes.barh(range(len(block.values)), list(block.values.values()))
-    axes.bar_label(bars, fmt="%.4g", padding=3)
+    axes.bar_label(
+        bars, fmt=lambda value: f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}", padding=3
+    )
     axes.set_yticks(range(len(block.values)), [_shortened(label) for label in block.values])
     axes.set(xlabel=block.axis_label, ylim=(len(block.values) - 0.4, -0.6))
     axes.use_sticky_edges = min(block.values.values(), default=0) >= 0  # Else labels need room on the left.
@@ -124,7 +126,7 @@ def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
             shade = "white" if abs(value) > 0.6 * limit else "black"
             axes.text(column, row, f"{value:.3g}", ha="center", va="center", color=shade, fontsize=8)
     axes.set(xlabel=block.column_title, ylabel=block.row_title)
-    _label(axes.xaxis, block.column_labels, rotation=90)
+    _label(axes.xaxis, block.column_labels, rotation=90 * (sum(len(c) + 2 for c in block.column_labels) > 50))
     _label(axes.yaxis, block.row_labels, rotation=0)
 
 

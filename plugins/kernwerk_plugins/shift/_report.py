@@ -24,12 +24,18 @@ def summary(findings: Sequence[Finding], unit: str) -> Table:
             found.seed_spread,
             found.worst["group"],
             float(found.worst["error"]),
-            "" if found is findings[0] else "{:+.3g} ({:+.3g} to {:+.3g})".format(*found.difference),
+            "" if found is findings[0] else _in_percent(found, findings[0]),
             found.random_error,
         ]
         for found in findings
     ]
     return Table("Error on held-out data", columns, rows)
+
+
+def _in_percent(found: Finding, control: Finding) -> str:
+    if control.error == 0:
+        return f"{found.difference.value:+.3g}"
+    return "{:+.1%} ({:+.1%} to {:+.1%})".format(*(value / control.error for value in found.difference))
 
 
 def blocks(

@@ -82,7 +82,7 @@ def on_residuals(dependence: pd.DataFrame, choice: Finding) -> list[str]:
         return ["Its residuals show no clear dependence on any feature."] * (len(own) > 0)
     more = f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
     return [
-        f"Its residuals still depend on {', '.join(names[:_LISTED])}{more}, so a shift in those will move "
+        f"Its residuals still depend on {', '.join(names[:_LISTED])}{more}, so a shift in those can move "
         "its error."
     ]
 
