@@ -1,20 +1,50 @@
-"""Times HSIC's value and gradient beside the textbook and dense forms, on the same inputs in one run.
+"""The exact HSIC's value and gradient, beside the ways in which others compute it."""
 
-Run it on a quiet machine:  .venv/bin/python scripts/benchmark_hsic.py [--sizes 32 4096] [--device cuda]
-"""
-
-import argparse
-import statistics
-import time
+import warnings
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from io import StringIO
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from benchmarks.timing import agree, cost_of, median_seconds, rates
+from kernwerk import KernwerkWarning
+from kernwerk.report import Lines
 from kernwerk_plugins.hsic import hsic
 from kernwerk_plugins.kernels import RBF
+from pages import Page, table
 
 Form = Callable[[Tensor, Tensor], Tensor]
+
+# The textbook form is cubic: the next size would take five minutes a call.
+_MOST_TEXTBOOK_ROWS = 4096
+
+
+class Case(NamedTuple):
+    rows: int
+    inputs: int = 32
+    outputs: int = 1
+    #: Each bandwidth is this times the root of the number of columns.
+    width: float = 1.0
+
+    @property
+    def sigmas(self) -> tuple[float, float]:
+        return self.width * self.inputs**0.5, self.width * self.outputs**0.5
+
+    def sample(self) -> tuple[Tensor, Tensor]:
+        torch.manual_seed(0)
+        x = torch.randn(self.rows, self.inputs)
+        return x, (x[:, : self.outputs].sin() + 0.5 * torch.randn(self.rows, self.outputs)).requires_grad_()
+
+
+CASES = [
+    *(Case(rows) for rows in (32, 256, 1024, 4096, 16384)),
+    *(Case(rows, 784, 10) for rows in (32, 256, 4096)),
+    *(Case(rows, width=0.1) for rows in (256, 4096)),
+]
 
 
 def gram(x: Tensor, sigma: float) -> Tensor:
@@ -22,19 +52,27 @@ def gram(x: Tensor, sigma: float) -> Tensor:
     return torch.exp(-(norms[:, None] + norms - 2 * x @ x.T) / (2 * sigma**2))
 
 
-def forms(sigma: float) -> dict[str, Form]:
-    kernels = RBF(sigma), RBF(1.0)
+def textbook(x: Tensor, y: Tensor, sigmas: tuple[float, float]) -> Tensor:
+    centring = torch.eye(len(x)) - 1 / len(x)
+    return torch.trace(gram(x, sigmas[0]) @ centring @ gram(y, sigmas[1]) @ centring) / (len(x) - 1) ** 2
 
-    def textbook(x: Tensor, y: Tensor) -> Tensor:
-        centring = torch.eye(len(x), device=x.device) - 1 / len(x)
-        return torch.trace(gram(x, sigma) @ centring @ gram(y, 1.0) @ centring) / (len(x) - 1) ** 2
 
-    def dense(x: Tensor, y: Tensor) -> Tensor:
-        k = gram(x, sigma)
-        means = k.mean(0)
-        return ((k - means - means[:, None] + means.mean()) * gram(y, 1.0)).sum() / (len(x) - 1) ** 2
+def dense(x: Tensor, y: Tensor, sigmas: tuple[float, float]) -> Tensor:
+    k = gram(x, sigmas[0])
+    means = k.mean(0)
+    return ((k - means - means[:, None] + means.mean()) * gram(y, sigmas[1])).sum() / (len(x) - 1) ** 2
 
-    return {"textbook": textbook, "dense centred": dense, "kernwerk": lambda x, y: hsic(x, y, *kernels)}
+
+def keops(x: Tensor, y: Tensor, sigmas: tuple[float, float]) -> Tensor:
+    from pykeops.torch import LazyTensor
+
+    u, v = x / sigmas[0], y / sigmas[1]
+    k, other = ((-LazyTensor(z[:, None]).sqdist(LazyTensor(z[None])) / 2).exp() for z in (u, v))
+    means = k.sum(1) / len(x)
+    shifts = means - means.mean() / 2
+    return ((k - LazyTensor(shifts[:, None]) - LazyTensor(shifts[None])) * other).sum(1).sum() / (
+        len(x) - 1
+    ) ** 2
 
 
 def value_and_gradient(form: Form, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,42 +80,65 @@ def value_and_gradient(form: Form, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor
     return value.detach(), torch.autograd.grad(value, y)[0]
 
 
-def median_seconds(candidates: dict[str, Form], x: Tensor, y: Tensor, budget: float) -> dict[str, float]:
-    """The forms take turns, so that a busy moment slows them alike."""
-    times: dict[str, list[float]] = {name: [] for name in candidates}
-    deadline = time.perf_counter() + budget
-    while time.perf_counter() < deadline or len(times["kernwerk"]) < 3:
-        for name, form in candidates.items():
-            turn_ends = time.perf_counter() + 0.1
-            while (start := time.perf_counter()) < turn_ends:
-                value_and_gradient(form, x, y)[1][0, 0].item()  # Reading a number waits for a GPU.
-                times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each) for name, each in times.items()}
+def ours(case: Case) -> Form:
+    kernels = [RBF(sigma) for sigma in case.sigmas]
+    return lambda x, y: hsic(x, y, *kernels)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[32, 256, 1024, 4096])
-    parser.add_argument("--columns", type=int, default=32)
-    parser.add_argument("--device", default="cpu")
-    options = parser.parse_args()
-    torch.manual_seed(0)
-    candidates = forms(sigma=options.columns**0.5)
-    print(f"d={options.columns}, one output, float32, {options.device}, {torch.get_num_threads()} threads\n")
-    print("| m | textbook, ms | dense centred, ms | Kernwerk, ms | against textbook | against dense |")
-    print("| ---: " * 6 + "|")
-    for m in options.sizes:
-        x = torch.randn(m, options.columns, device=options.device)
-        y = (x[:, :1].sin() + 0.5 * torch.randn_like(x[:, :1])).requires_grad_()
-        expected = value_and_gradient(candidates["dense centred"], x.double(), y.double())
-        for name, form in candidates.items():
-            for found, wanted in zip(value_and_gradient(form, x, y), expected, strict=True):
-                if (found - wanted).norm() > 1e-3 * wanted.norm():
-                    raise SystemExit(f"At m={m}, the form {name!r} disagrees with float64.")
-        textbook, dense, ours = (1000 * s for s in median_seconds(candidates, x, y, budget=5).values())
-        ratios = f"{textbook / ours:.1f}× | {dense / ours:.1f}×"
-        print(f"| {m} | {textbook:.4g} | {dense:.4g} | {ours:.4g} | {ratios} |")
+def seconds_of(case: Case, quick: bool) -> dict[str, float]:
+    peers = {"textbook": textbook} if case.rows <= _MOST_TEXTBOOK_ROWS else {}
+    peers["dense"] = dense
+    if not quick:  # Both need a compiler, and take seconds for each shape.
+        torch.compiler.reset()
+        peers |= {"compiled": torch.compile(dense, dynamic=False), "KeOps": keops}
+    forms = {name: partial(form, sigmas=case.sigmas) for name, form in peers.items()} | {
+        "Kernwerk": ours(case)
+    }
+    x, y = case.sample()
+    # On the largest batch, float64 would not fit in memory.
+    wide = (x.double(), y.double()) if case.rows <= _MOST_TEXTBOOK_ROWS else (x, y)
+    expected = value_and_gradient(forms["dense"], *wide)
+    for name, form in forms.items():
+        with redirect_stdout(StringIO()):  # KeOps reports what it compiles.
+            found = value_and_gradient(form, x, y)
+        for part, wanted in zip(found, expected, strict=True):
+            agree(f"At {case}, {name}", part, wanted, 1e-3 if name == "Kernwerk" else 2e-2)
+    work = {name: partial(value_and_gradient, form, x, y) for name, form in forms.items()}
+    return median_seconds(work, budget=0.2 if quick else 3, least=1 if case.rows >= 4096 else 3)
 
 
-if __name__ == "__main__":
-    main()
+def floor(case: Case) -> float:
+    """Each pair of rows once: two distances, two exponentials, and its part in the gradients of both rows."""
+    flops = 2 * case.inputs + 2 * case.outputs + 4 * (case.outputs + 1)
+    return case.rows**2 / 2 * (flops / rates().flops + 2 / rates().exponentials)
+
+
+def one_call(rows: int) -> Callable[[], float]:
+    small, case = Case(500), Case(rows)
+    value_and_gradient(ours(small), *small.sample())
+    x, y = case.sample()
+    return lambda: value_and_gradient(ours(case), x, y)[0].item()
+
+
+def run(page: Page, quick: bool) -> None:
+    warnings.simplefilter("ignore", KernwerkWarning)  # The narrow kernels are narrow on purpose.
+    times = {case: seconds_of(case, quick) for case in ([Case(32), Case(500)] if quick else CASES)}
+    names, rows = list(next(iter(times.values()))), []
+    for case, seconds in times.items():
+        own, best = seconds["Kernwerk"], min(value for name, value in seconds.items() if name != "Kernwerk")
+        label = f"{case.rows:,}, {case.inputs}, {case.outputs}{', narrow' * (case.width < 1)}"
+        ratios = (f"{ratio:.3g}×" for ratio in (seconds["dense"] / own, best / own, own / floor(case)))
+        rows.append([label, *(1000 * seconds[n] if n in seconds else None for n in names), *ratios])
+    columns = ["Rows, inputs, outputs", *names, "Against dense", "Against the best", "Over the floor"]
+    usual = {case.rows: seconds for case, seconds in times.items() if case == Case(case.rows)}
+    curves = {
+        n: tuple(zip(*((m, 1000 * s[n]) for m, s in usual.items() if n in s), strict=True)) for n in names
+    }
+    plot = Lines("HSIC: value and gradient", "rows", "milliseconds", curves, log_x=True, log_y=True)
+    page.put("hsic", f"{table(columns, rows)}\n\n{page.figure('hsic-speed', plot)}")
+    large = 2000 if quick else 65_536
+    cost = cost_of(one_call, large)
+    page.put(
+        "hsic-memory",
+        f"At {large:,} rows it takes {cost.seconds:.3g} s, and {cost.megabytes:.0f} MB beyond the inputs.",
+    )
