@@ -71,7 +71,7 @@ class Solver(ABC):
         return None
 
     def adapt_to_size(self, rows: int, model: Model, loss: Loss) -> None:
-        """Override to set `batch_size` and `patience` from the number of training rows. It is called first."""
+        """Override to set `batch_size` and `patience` from the training rows' count. Called first."""
         return None
 
     @abstractmethod

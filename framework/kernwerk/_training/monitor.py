@@ -1,5 +1,6 @@
 """Prediction error during training, and the best model so far."""
 
+import math
 from copy import deepcopy
 from typing import Any
 
@@ -34,11 +35,13 @@ class Monitor:
         self.best: dict[str, Any] | None = None
         self.stale_epochs = 0
         self.least_smooth_error = float("inf")
-        #: Beyond this smooth error a model is clearly worse than the warm start, and is not kept.
-        self.ceiling: float | None = None
+        #: Beyond these smooth errors, on validation and training rows, a model is clearly worse than the
+        #: warm start, and is not kept.
+        self.ceiling: tuple[float, float] | None = None
         #: `best` is still the model of a warm start that has ended.
         self.holds_warm_start = False
         self._latest: dict[str, Any] | None = None
+        self._on_sample = math.inf
 
     @property
     def out_of_patience(self) -> bool:
@@ -52,9 +55,11 @@ class Monitor:
         offset = offset_for(self._problem, outputs, self.sample.targets)
         errors = {"train_error": self._error(offset(outputs), self.sample)}
         if self._validation is not None:
+            on_sample = self._smooth_error(offset(outputs), self.sample)
             outputs = offset(shared_outputs(model, self._validation.inputs, ranks))
             # All ranks must stop at one epoch, also where their sums round differently.
-            both = ranks.first((self._error(outputs, self._validation), self._smooth_error(outputs)))
+            both = self._error(outputs, self._validation), self._smooth_error(outputs, self._validation)
+            both, self._on_sample = ranks.first((both, on_sample))
             errors["validation_error"] = both[0]
             self._latest = {"errors": both, "epoch": epoch}
             if self._patience is not None or self.ceiling is not None:
@@ -67,7 +72,11 @@ class Monitor:
         self.best, self.stale_epochs, self.least_smooth_error = None, 0, float("inf")
         if start is not None and tolerance is not None:
             self._keep(start["errors"], start["epoch"])
-            self.ceiling, self.holds_warm_start = (1 + tolerance) * start["errors"][1], True
+            # A few validation rows can miss a rare, large target. Where no early stopping is needed, the
+            # training rows are a fair witness too, once allowed for what the warm start has overfitted.
+            overfit = self._problem.model.shape.n_features / len(self._problem.train)
+            on_sample = (1 + tolerance + overfit) * self._on_sample if self._patience is None else math.inf
+            self.ceiling, self.holds_warm_start = ((1 + tolerance) * start["errors"][1], on_sample), True
 
     def _error(self, outputs: Tensor, rows: Split) -> float:
         if self._problem.model.shape.classification:
@@ -80,16 +89,16 @@ class Monitor:
             return errors.nanmean().item()
         return max(errors[rows.groups == group].nanmean().item() for group in rows.groups.unique())
 
-    def _smooth_error(self, outputs: Tensor) -> float:
+    def _smooth_error(self, outputs: Tensor, rows: Split) -> float:
         """An error rate on a few rows stays flat for long while the model improves. This does not."""
-        assert self._validation is not None
         if self._problem.loss.needs_classes:  # Its outputs are logits, which do not approach the targets.
             outputs = outputs.softmax(1)
-        return self._mean((outputs - self._validation.targets).double().square(), self._validation)
+        return self._mean((outputs - rows.targets).double().square(), rows)
 
     def _keep_if_best(self, errors: tuple[float, float], epoch: int) -> None:
         """Without patience there is no search for the best, and the latest model under the ceiling stays."""
-        is_best = (self.ceiling is None or errors[1] <= self.ceiling) and (
+        allowed = self.ceiling is None or (errors[1] <= self.ceiling[0] and self._on_sample <= self.ceiling[1])
+        is_best = allowed and (
             self.best is None
             or self.holds_warm_start
             or self._patience is None

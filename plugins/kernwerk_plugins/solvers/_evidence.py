@@ -8,7 +8,7 @@ _PENALTIES = torch.logspace(-10, 3, 105, dtype=torch.float64)  # For each row.
 
 
 def likeliest_ridge(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, float]:
-    """W, b and α of |xW + b − y|² + α|W|², at the α under which y is likeliest if W and the noise are Gaussian.
+    """W, b and α of |xW + b − y|² + α|W|², at the α that makes y likeliest for Gaussian W and noise.
 
     The columns are taken to be standardised. A long table is never copied whole.
     """

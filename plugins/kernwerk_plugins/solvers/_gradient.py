@@ -32,6 +32,8 @@ class _Stage:
     #: The factor on the loss, and that on the learning rate.
     weight: float = 1.0
     pace: float = 1.0
+    #: The factor on the squared weights of a linear model.
+    penalty: float = 0.0
 
 
 class Gradient(Solver):
@@ -75,7 +77,7 @@ class Gradient(Solver):
         self.patience = 15 if patience == "auto" else patience
         self.warm_start_tolerance = _rules.TOLERANCE if patience == "auto" else None
         self._rows: int | None = None
-        self._from_ridge, self._penalty, self._stage = False, 0.0, _Stage()
+        self._from_ridge, self._stage = False, _Stage()
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
         if "batch_size" not in self._auto and (self.batch_size or math.inf) < loss.min_batch_size:
@@ -110,7 +112,7 @@ class Gradient(Solver):
             weight, intercept, alpha = likeliest_ridge(problem.train.inputs.flatten(1), problem.train.targets)
             cast(Any, problem.model).set_coefficients(weight, intercept)
             if "weight_decay" in self._auto:
-                self._penalty = problem.ranks.first(alpha) / problem.train.targets.numel()
+                self._stage.penalty = alpha / problem.train.targets.numel()
 
     def optimizer(self, total_steps: int) -> tuple[optim.Optimizer, LambdaLR]:
         model, loss = self.problem.model, self.problem.loss
@@ -157,11 +159,11 @@ class Gradient(Solver):
         if self.warm_start_epochs:
             return Step(functional.mse_loss(*align(model(batch.inputs), batch.targets)))
         value = self.problem.objective(batch)
-        if self._stage.weight == 1 and not self._penalty:
+        if self._stage.weight == 1 and not self._stage.penalty:
             return Step(value)
         descended: Tensor = self._stage.weight * value
-        if self._penalty:
-            descended = descended + self._penalty * sum(
+        if self._stage.penalty:
+            descended = descended + self._stage.penalty * sum(
                 p.square().sum() for p in model.parameters() if p.ndim > 1
             )
         # The gradient is that of the weighted and penalised loss, while the logs show the loss itself.
@@ -173,12 +175,16 @@ class Gradient(Solver):
         # In training mode, since the residuals that the loss will see include the noise of dropout.
         parts = sample.inputs.tensor_split(math.ceil(len(sample) / _ROWS_AT_ONCE))
         outputs = torch.cat([model(part) for part in parts])
-        loss.fit(outputs, sample.targets, sample.inputs)
-        stage = _Stage(self._scheduler.last_epoch)
+        residuals = sample.targets - outputs
+        # A network must still see what it has yet to learn. After ridge, a narrower kernel gains more.
+        closer = outputs + residuals / 2 if self._from_ridge else outputs
+        loss.fit(closer, sample.targets, sample.inputs)
+        stage = _Stage(self._scheduler.last_epoch, penalty=self._stage.penalty)
         if loss.saturates:
+            stage.penalty *= _rules.share_of_bulk(residuals)
             stage.weight = loss.matching_weight(outputs, sample, self.batch_size or len(sample))
         if self._lr == "auto":  # Or the first steps would undo a close fit.
-            stage.pace = min((sample.targets - outputs).square().mean().sqrt().item(), 1.0)
+            stage.pace = _rules.pace(residuals, solved=self._from_ridge and not loss.saturates)
         self._stage, self.warm_start_epochs = self.problem.ranks.first(stage), None
         for group in self._scheduler.optimizer.param_groups:
             group["lr"] = group["initial_lr"] * self._rate(stage.first_step)

@@ -2,7 +2,7 @@
 
 import math
 
-from torch import nn
+from torch import Tensor, nn
 
 #: The share of a network's run that a warm start may take.
 WARM_SHARE = 0.6
@@ -13,6 +13,7 @@ TOLERANCE = 0.05
 _LEAST_STEPS = 1500
 _LINEAR_SHARE = 0.4
 _RATE = 0.05
+_MEDIAN_GAUSSIAN_SQUARE = 0.455
 
 
 def batch_size(rows: int) -> int:
@@ -38,3 +39,14 @@ def learning_rate(model: nn.Module) -> float:
     """Adam moves every weight alike, so a unit with more inputs moves further."""
     inputs = [p[0].numel() for p in model.parameters() if p.ndim > 1 and len(p)]
     return _RATE / math.sqrt(max([4, *inputs]))
+
+
+def pace(residuals: Tensor, solved: bool) -> float:
+    """The factor on the learning rate after a warm start. At the full rate, steps would undo a close fit."""
+    return min(residuals.square().mean().sqrt().item(), 1.0) * (0.1 if solved else 1)
+
+
+def share_of_bulk(residuals: Tensor) -> float:
+    """The share of the residuals' variance outside their tails: the noise that a saturating loss sees."""
+    bulk = (residuals - residuals.quantile(0.5, 0)).square().quantile(0.5, 0).sum() / _MEDIAN_GAUSSIAN_SQUARE
+    return min((bulk / residuals.var(0).sum().clamp_min(1e-30)).item(), 1.0)
