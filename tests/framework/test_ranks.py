@@ -120,6 +120,8 @@ RUNS = {
     "stopped": f"{TABLE} model=linear loss=mae solver.lr=0.1 solver.patience=2 trainer.gradient_clip_val=0.1",
     "sum": f"{TABLE} {MLP} loss=sum loss.losses=[hsic,mse] trainer.precision=64 trainer.max_epochs=3",
     "classes": f"{TABLE} data.target=kind data.drop=y {MLP} loss=cross_entropy trainer.max_epochs=3",
+    "warm_start": f"{TABLE} {MLP} trainer.precision=64 trainer.max_steps=504",
+    "from_ridge": f"{TABLE} model=linear trainer.max_epochs=5",
     "closed_form": f"{TABLE} model=linear solver=least_squares",
     "bfloat16": f"{TABLE} {MLP} trainer.precision=bf16-mixed trainer.max_epochs=10",
 }

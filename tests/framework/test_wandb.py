@@ -95,7 +95,7 @@ def test_a_refused_run_is_failed_and_its_correction_is_a_new_complete_run(kernwe
     assert (refused["exit_code"], run["exit_code"]) == (1, 0)
     assert refused["id"] != run["id"] == stored_id(finished.folder)
     assert (run["name"], run["job_type"]) == ("synthetic-linear-mse a", "train")
-    assert (run["config"]["loss"], run["config"]["solver.lr"]) == ("mse", 0.001)
+    assert (run["config"]["loss"], run["config"]["solver.lr"]) == ("mse", "auto")
     assert finished.metrics.items() <= run["summary"].items()
     assert {"report/results", "report/learning_curve_objective"} <= panels(run).keys()
     files = run["artifacts"][f"model-{run['id']}"]["files"]

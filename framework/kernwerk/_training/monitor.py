@@ -97,7 +97,9 @@ class Monitor:
 
     def _keep_if_best(self, errors: tuple[float, float], epoch: int) -> None:
         """Without patience there is no search for the best, and the latest model under the ceiling stays."""
-        allowed = self.ceiling is None or (errors[1] <= self.ceiling[0] and self._on_sample <= self.ceiling[1])
+        allowed = self.ceiling is None or (
+            errors[1] <= self.ceiling[0] and self._on_sample <= self.ceiling[1]
+        )
         is_best = allowed and (
             self.best is None
             or self.holds_warm_start
