@@ -1,6 +1,7 @@
 """What the gradient solver does when it is given no settings."""
 
 import shutil
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -79,25 +80,24 @@ def test_a_sum_without_weights_is_a_real_mixture_and_stores_them():
 
 @pytest.mark.parametrize(
     ("choice", "cuts"),
-    [("model.width=8 loss=sum loss.losses=[hsic,mse]", (100, 250)), ("model=linear", (100,))],
+    [("model.width=8 loss=sum loss.losses=[hsic,mse]", (100, 400)), ("model=linear", (100,))],
 )
 def test_a_run_resumes_exactly_in_and_after_the_warm_start(choice, cuts, kernwerk, table, monkeypatch):
     settings = TABLE, choice, "trainer.max_steps=504"
     whole, step = kernwerk(*settings).metrics, Gradient.step
     assert "solver/kept_warm_start" in whole
-    for cut in cuts:
-        steps = iter(range(cut))
+    monkeypatch.setattr(module, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(module, "_SHARE_FOR_CHECKPOINTS", 1e9)
+    calls = count()
 
-        def interrupted(self, batch, steps=steps):
-            if next(steps, None) is None:
-                raise KeyboardInterrupt
-            return step(self, batch)
+    def interrupted(self, batch):
+        if next(calls) in cuts:
+            raise KeyboardInterrupt
+        return step(self, batch)
 
-        with monkeypatch.context() as patch:
-            patch.setattr(module, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
-            patch.setattr(module, "_SHARE_FOR_CHECKPOINTS", 1e9)
-            patch.setattr(Gradient, "step", interrupted)
-            assert kernwerk(*settings, "resume=true", out="cut").code == 130
+    monkeypatch.setattr(Gradient, "step", interrupted)
+    for _ in cuts:
+        assert kernwerk(*settings, "resume=true", out="cut").code == 130
     assert kernwerk(*settings, "resume=true", out="cut").metrics == whole
 
 
