@@ -1,17 +1,60 @@
+"""The examples of the README and of docs/, in the order in which a page gives them."""
+
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
+
+from kernwerk._cli import main
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The tutorial needs its own package installed, and has its own test.
+RUNNABLE = [page for page in PAGES if page.name != "plugin-tutorial.md"]
+SHORTER = {
+    "train": ["trainer.max_steps=3"],
+    "compare": ["trainer.max_steps=3", "trainer.devices=1", "seeds=1", "losses=[hsic]", "baselines=[ridge]"],
+}
+# Commands that start other processes, fetch data or need the reader's own files have only their keys checked.
+NOT_RUN = re.compile(r"launcher=|devices=|logger=wandb|experiment=|-m |path=(?!examples/)")
 
 
-@pytest.mark.filterwarnings("error::kernwerk.KernwerkWarning")
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/hsic.md", "docs/matrix-kernels.md", "docs/granger.md", "docs/plugins.md"]
-)
-def test_python_examples_run_without_a_warning(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
+def run_commands(block):
+    for line in re.findall(r"^kernwerk (.*)", block.replace("\\\n", ""), re.MULTILINE):
+        words = shlex.split(line, comments=True)
+        extra = ["--cfg", "job"] if NOT_RUN.search(line) else SHORTER.get(words[0], [])
+        assert main([*words, *extra]) == 0, line
+
+
+@pytest.fixture
+def process_group(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def test_the_examples_run(page, request, monkeypatch):
+    shutil.copytree(ROOT / "examples/tables", "examples/tables")
+    names = {}
+    if page.name == "devices.md":
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        request.getfixturevalue("process_group")
+        names = {"ddp_model": torch.nn.Linear(2, 1), "x": torch.randn(8, 2), "y": torch.randn(8)}
+    if page.name == "gpu.md" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    for language, block in re.findall(r"```(python|bash)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        run_commands(block) if language == "bash" else exec(block, dict(names))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], path

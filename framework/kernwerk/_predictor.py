@@ -47,6 +47,8 @@ class Predictor:
         self.shape = Shape(**checkpoint["shape"])
         #: What turns a table's columns into the inputs, or None where they are the inputs.
         self.encoding: Encoding | None = checkpoint.get("encoding") and restored(checkpoint["encoding"])
+        #: What the run's metrics list under solver/.
+        self.solver_figures: dict[str, float] = checkpoint.get("solver_figures", {})
         calibration = checkpoint.get("calibration")
         self._calibration = calibration and Calibration(calibration["slopes"], calibration["shift"])
         self._dtype = _DTYPES[checkpoint["dtype"]]

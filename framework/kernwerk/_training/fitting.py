@@ -61,7 +61,6 @@ def fit(
     with torch.random.fork_rng(devices=[]):
         training = make_training(prepared, factory, built_loss, built_solver, options, run)
         training.fit(None, save=lambda: None)
-        built_solver.finish()
         return Predictor(checkpoint_of(training, prepared, run, finished=True))
 
 
@@ -79,6 +78,7 @@ def make_training(
 
 def checkpoint_of(training: Training, data: Prepared, run: Run, finished: bool) -> dict[str, Any]:
     """The best model so far, ready to predict, beside the state that training goes on from."""
+    figures = _figures(training) if finished else {}  # First: a solver may still change the model.
     problem, best = training.problem, training.monitor.best
     model = problem.model
     if best is not None:
@@ -97,11 +97,24 @@ def checkpoint_of(training: Training, data: Prepared, run: Run, finished: bool) 
         "mean_output": outputs.double().mean(0).cpu(),
         "fingerprint": data.fingerprint,
         "finished": finished,
+        "solver_figures": figures,
         "training": training.state(),
     }
     if data.shape.classification and finished:
         content["calibration"] = run.ranks.first(calibration_for(Predictor(content), data))
     return content
+
+
+def _figures(training: Training) -> dict[str, float]:
+    monitor = training.monitor
+    figures: dict[str, float] = {"steps": training.steps}
+    # Plain numbers, or the checkpoint would not load.
+    figures |= {k: v if type(v) is int else float(v) for k, v in training.solver.finish().items()}
+    if monitor.best is not None:
+        figures["best_epoch"] = monitor.best["epoch"]
+    if monitor.ceiling is not None:
+        figures["kept_warm_start"] = int(monitor.holds_warm_start)
+    return figures
 
 
 def _range_of(parts: list[torch.Tensor]) -> torch.Tensor:

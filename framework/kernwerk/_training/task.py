@@ -25,6 +25,11 @@ from kernwerk.report import Note
 if TYPE_CHECKING:
     from kernwerk._training.module import Training
 
+_KEPT_WARM_START = (
+    "This loss did not keep up with its warm start on the validation rows, so the model is the one that the "
+    "squared error gave. solver.warm_start=false trains on this loss alone."
+)
+
 
 class Train(Task):
     """Fit a model, and measure it on source and target rows."""
@@ -46,16 +51,9 @@ class Train(Task):
         earlier = run.ranks.first(earlier_state(run, prepared) if run.ranks.index == 0 else None)
         training = make_training(prepared, self._factory, self._loss, self._solver, self._options, run)
         training.fit(earlier, save=lambda: _save(training, prepared, run, finished=False))
-        figures = {f"solver/{name}": value for name, value in self._solver.finish().items()}
         predictor = Predictor(_save(training, prepared, run, finished=True))
-        metrics = evaluate(predictor, prepared.splits, run.ranks) | {
-            "solver/steps": training.steps,
-            **figures,
-        }
-        if training.monitor.best is not None:
-            metrics["solver/best_epoch"] = training.monitor.best["epoch"]
-        if training.monitor.ceiling is not None:
-            metrics["solver/kept_warm_start"] = int(training.monitor.holds_warm_start)
+        metrics = evaluate(predictor, prepared.splits, run.ranks)
+        metrics |= {f"solver/{name}": value for name, value in predictor.solver_figures.items()}
         _warn_if_poor(metrics, prepared)
         names = {key: run.config[key][NAME] for key in ("model", "data", "loss")}
         return Result(
@@ -69,6 +67,7 @@ class Train(Task):
                 *self._solver.report(),
                 *predictor.model.report(),
             ],
+            [_KEPT_WARM_START] if predictor.solver_figures.get("kept_warm_start") else [],
         )
 
 

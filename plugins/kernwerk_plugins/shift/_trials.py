@@ -23,6 +23,11 @@ class _Job(NamedTuple):
     seed: int
 
 
+class _Answer(NamedTuple):
+    predictions: np.ndarray
+    kept_warm_start: bool
+
+
 @dataclass(frozen=True)
 class Outcome:
     """One method's predictions for rows that it was not trained on. Other rows are NaN."""
@@ -34,6 +39,8 @@ class Outcome:
     #: The setting of each outer fold, and the one that did best over all inner folds.
     settings: list[str]
     final_setting: str
+    #: The share of the judged fits that ended as their warm start, which is a fit under the squared error.
+    fallbacks: float = 0.0
 
 
 def row_errors(rows: Rows, predictions: np.ndarray, numbers: np.ndarray | slice = slice(None)) -> np.ndarray:
@@ -82,7 +89,7 @@ class Trials:
         done = list(zip(jobs, self._predictions(jobs, "judging"), strict=True))
         outcomes = []
         for method in methods:
-            own = [(job, found) for job, found in done if job.method is method]
+            own: list[tuple[_Job, Any]] = [(job, found) for job, found in done if job.method is method]
             if failure := next((found for _, found in own if isinstance(found, str)), None):
                 if method.role == "control":
                     raise KernwerkError(failure)
@@ -91,9 +98,14 @@ class Trials:
             order = seeds_of[method.name]
             tables = np.full((len(order) + 1, len(plan.groups), len(self._rows.targets.outputs)), np.nan)
             for job, found in own:
-                tables[order.index(job.seed) if job.fold in plan.outer else -1, job.fold.test] = found
+                tables[order.index(job.seed) if job.fold in plan.outer else -1, job.fold.test] = (
+                    found.predictions
+                )
             settings = [chosen[method.name, fold] for fold in plan.outer]
-            outcomes.append(Outcome(method, tables[:-1], tables[-1], settings, final[method.name]))
+            fallbacks = float(
+                np.mean([found.kept_warm_start for job, found in own if job.fold in plan.outer])
+            )
+            outcomes.append(Outcome(method, tables[:-1], tables[-1], settings, final[method.name], fallbacks))
         return outcomes
 
     def refitted(self, outcome: Outcome) -> Predictor:
@@ -118,13 +130,13 @@ class Trials:
                 if isinstance(found, str):
                     totals[job.setting] = np.inf
                     continue
-                errors = row_errors(self._rows, found[seen], fold.test[seen])
+                errors = row_errors(self._rows, found.predictions[seen], fold.test[seen])
                 totals[job.setting] += mean_over_groups(errors, self._plan.groups[fold.test[seen]])
         return min(totals, key=totals.__getitem__)
 
-    def _predictions(self, jobs: list[_Job], stage: str) -> list[np.ndarray | str]:
+    def _predictions(self, jobs: list[_Job], stage: str) -> list[_Answer | str]:
         """Or why the fit failed. The ranks take the jobs in turn."""
-        ranks, own = self._run.ranks, list[np.ndarray | str]()
+        ranks, own = self._run.ranks, list[_Answer | str]()
         for job in jobs[ranks.index :: ranks.count]:
             done = self.fits + len(own) * ranks.count
             self._run.progress(done, self._planned + 1, f"{stage} {job.method.name}")
@@ -133,17 +145,16 @@ class Trials:
         shares = ranks.collect(own)
         return [shares[index % ranks.count][index // ranks.count] for index in range(len(jobs))]
 
-    def _predicted(self, job: _Job) -> np.ndarray | str:
+    def _predicted(self, job: _Job) -> _Answer | str:
         method = job.method
         try:
             # What a fold's fit has to say, such as that a category was unseen, is the point of the exercise.
             with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
                 data, solver = self._data(job.fold), method.solvers[job.setting]
                 predictor = fit(data, method.model, method.loss, solver, seed=job.seed, trainer=self._trainer)
-                frame = self._rows.frame.iloc[job.fold.test]
-                return (
-                    predictor.probabilities(frame) if data.shape.classification else predictor.scores(frame)
-                )
+                answer = predictor.probabilities if data.shape.classification else predictor.scores
+                kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
+                return _Answer(answer(self._rows.frame.iloc[job.fold.test]), kept_warm_start)
         except KernwerkError as error:
             return str(error)
 

@@ -46,6 +46,12 @@ def on_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
     else:
         opening = "HSIC did not help: it made no clear difference."
     sentences = [opening, *(_against(found, control) for found in sorted(tried, key=lambda f: f is not best))]
+    sentences += [
+        f"In {found.outcome.fallbacks:.0%} of its fits, {found.name} fell behind its warm start on the squared "
+        "error, and kept that model."
+        for found in tried
+        if found.outcome.fallbacks
+    ]
     squared = next((found for found in findings[1:] if found.name == "mse"), None)
     if helped(best, control) and squared and paired_interval(best.errors, squared.errors, groups).sign >= 0:
         sentences.append("But it is not clearly better than plain mse, so the gain may not be HSIC's own.")
