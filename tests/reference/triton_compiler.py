@@ -35,5 +35,7 @@ def resources(compiled, folder):
 
     (path := folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True)).groups()
+    registers, stack = re.search(
+        r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True)
+    ).groups()
     return SimpleNamespace(registers=int(registers), stack=int(stack), shared=compiled.metadata.shared)

@@ -10,8 +10,6 @@ from torch import Tensor
 from kernwerk import KernwerkError, Ranks
 from kernwerk_plugins.hsic._outcome import Outcome
 
-_LEAST_CAPABILITY = (8, 0)
-
 
 def fused_gaussian(
     u: Tensor | None,
@@ -48,13 +46,12 @@ def _check_device(device: torch.device) -> None:
         ) from error
     if knobs.runtime.interpret:
         return
-    if device.type != "cuda" or torch.version.hip:
+    if (kind := "ROCm" if device.type == "cuda" and torch.version.hip else device.type) != "cuda":
         raise KernwerkError(
-            f"The fused HSIC needs an NVIDIA GPU, but the rows are on {'ROCm' if torch.version.hip else device}. "
-            "Move them to one, or leave out fused."
+            f"The fused HSIC needs an NVIDIA GPU, but the rows are on {kind}. Move them, or leave out fused."
         )
-    if torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY:
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
         raise KernwerkError(
-            f"The fused HSIC needs compute capability 8.0 or more, which {torch.cuda.get_device_name(device)} "
-            "lacks. Leave out fused."
+            f"The fused HSIC needs compute capability 8.0 or more, not {major}.{minor}. Leave out fused."
         )

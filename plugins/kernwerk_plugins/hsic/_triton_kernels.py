@@ -50,10 +50,17 @@ def _differences(high, low, rows, columns):
 
 
 @triton.jit
-def _tile(high, low, halves, width, rows, columns, CHUNK: tl.constexpr):
+def _zeros_laid_out_like_a_product():
+    """A COLUMN's tile adds these. That keeps each row within four threads, and row sums cheap."""
+    nothing = tl.zeros((BLOCK, 16), tl.float16)
+    return tl.sum(tl.dot(nothing, tl.trans(nothing)), 1)[:, None]
+
+
+@triton.jit
+def _tile(high, low, halves, width, rows, columns, zeros, CHUNK: tl.constexpr):
     if CHUNK == COLUMN:
         differences = _differences(high, low, rows, columns)
-        exponents = differences * differences * (LOG2_E * -0.5)
+        exponents = differences * differences * (LOG2_E * -0.5) + zeros
     else:
         if CHUNK == NARROW:
             products = _inner_products(high, low, CHUNK, 0, rows, columns, CHUNK)
@@ -111,13 +118,14 @@ def sum_rows(
 ):  # fmt: skip
     """The row sums of K and of L."""
     rows, slots, begin, end = _place(m, first_block, span)
+    zeros = _zeros_laid_out_like_a_product()
     k_sum, l_sum = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
     for first in range(begin, end, BLOCK):
         columns = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
         counted = _counted(rows, columns, m)
-        k_tile = _tile(k_high, k_low, k_halves, k_width, rows, columns, K_CHUNK)
+        k_tile = _tile(k_high, k_low, k_halves, k_width, rows, columns, zeros, K_CHUNK)
         k_sum += _row_sums(tl.where(counted, k_tile, 0.0))
-        l_tile = _tile(l_high, l_low, l_halves, l_width, rows, columns, L_CHUNK)
+        l_tile = _tile(l_high, l_low, l_halves, l_width, rows, columns, zeros, L_CHUNK)
         l_sum += _row_sums(tl.where(counted, l_tile, 0.0))
     tl.store(k_sums + slots, k_sum)
     tl.store(l_sums + slots, l_sum)
@@ -135,14 +143,15 @@ def sum_products(
     That is Σⱼ Wᵢⱼ(vⱼ − vᵢ) for a COLUMN, and otherwise Σⱼ Wᵢⱼvⱼ. `pulls` must start at zero.
     """
     rows, slots, begin, end = _place(m, first_block, span)
+    zeros = _zeros_laid_out_like_a_product()
     total, weight_sum = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
     column_pull, narrow_pull = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK, NARROW), tl.float64)
     for first in range(begin, end, BLOCK):
         columns = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
         counted = _counted(rows, columns, m)
-        k_tile = _tile(k_high, k_low, k_halves, k_width, rows, columns, K_CHUNK)
+        k_tile = _tile(k_high, k_low, k_halves, k_width, rows, columns, zeros, K_CHUNK)
         k_centred = _centre(k_tile, k_shifts, rows, columns, counted)
-        l_tile = _tile(l_high, l_low, l_halves, l_width, rows, columns, L_CHUNK)
+        l_tile = _tile(l_high, l_low, l_halves, l_width, rows, columns, zeros, L_CHUNK)
         # Centring L too changes nothing in exact arithmetic, but then the shifts' rounding cancels.
         total += _row_sums(k_centred * _centre(l_tile, l_shifts, rows, columns, counted))
         if PULL:
