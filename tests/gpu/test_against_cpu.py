@@ -7,10 +7,9 @@ import torch
 from kernwerk_plugins.hsic import hsic, hsic_test
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear
 from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
-from reference.devices import DEVICE, REHEARSAL, assert_near, needs_device, sample, value_and_gradients
+from reference.devices import DEVICE, REHEARSAL, assert_near, sample, value_and_gradients
 from reference.matrix_kernel import additive_problem, column_grams
 
-pytestmark = needs_device
 MANY, SOME = (200, 40) if REHEARSAL else (5000, 400)
 
 

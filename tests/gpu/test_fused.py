@@ -13,13 +13,13 @@ from reference.devices import (
     DEVICE,
     REHEARSAL,
     assert_near,
-    needs_device,
     needs_gpu,
+    needs_two_gpus,
     sample,
     value_and_gradients,
 )
 
-pytestmark = [needs_device, pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 ROWS = 67 if REHEARSAL else 333
 ESTIMATORS = ["biased", "unbiased"]
 
@@ -152,7 +152,7 @@ def test_autocast_and_tf32_change_nothing():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy sees the overflow.
 def test_what_float32_cannot_do_is_left_to_the_tiles(check):
     x, y = sample(40)
-    check(x.double(), y, tolerance=1e-10, by_kernels=False)
+    check(x.double(), y.double(), tolerance=1e-10, by_kernels=False)
     check(x, y, (1.0, 1000.0), by_kernels=False)
     check(x.index_fill(0, torch.tensor(0), 1e3), y, by_kernels=False)
     check(x, y.index_fill(0, torch.tensor(0), 1e12), by_kernels=False)
@@ -213,7 +213,7 @@ def test_the_host_waits_once():
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
-@pytest.mark.skipif(REHEARSAL or torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two_gpus
 def test_rows_on_a_gpu_that_is_not_the_current_one():
     found, expected = (value_and_gradients(fused(), *sample(ROWS), device) for device in ("cuda:1", "cuda:0"))
     assert_near(found, expected, 1e-6)

@@ -10,11 +10,9 @@ from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.kernels import RBF
 from kernwerk_plugins.losses import SquaredError
 from kernwerk_plugins.matrix_kernel import BlockDescent, MatrixKernelModel
-from reference.devices import DEVICE, REHEARSAL, assert_near, needs_device, sample, value_and_gradients
+from reference.devices import DEVICE, REHEARSAL, assert_near, needs_two_gpus, sample, value_and_gradients
 from reference.matrix_kernel import additive_problem
 from reference.ranks import on_ranks
-
-pytestmark = needs_device
 
 
 def divided_hsic(ranks, device, m, **options):
@@ -54,10 +52,7 @@ def with_nccl(ranks):
     return everything(Ranks.current(torch.distributed.new_group(backend="nccl")), f"cuda:{ranks.index}")
 
 
-TWO_GPUS = pytest.mark.skipif(REHEARSAL or torch.cuda.device_count() < 2, reason="needs two GPUs")
-
-
-@pytest.mark.parametrize("work", [with_gloo, pytest.param(with_nccl, marks=TWO_GPUS)])
+@pytest.mark.parametrize("work", [with_gloo, pytest.param(with_nccl, marks=needs_two_gpus)])
 def test_two_ranks(work, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     first, second = on_ranks(work)

@@ -8,9 +8,10 @@ import torch
 REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if REHEARSAL else "cuda"
 
-needs_device = pytest.mark.skipif(
-    not (REHEARSAL or torch.cuda.is_available()), reason="needs a GPU; test_gpu_script.py rehearses it"
-)
+if not (REHEARSAL or torch.cuda.is_available()):
+    pytest.skip("tests/gpu needs a GPU; test_gpu_script.py rehearses it", allow_module_level=True)
+
+needs_two_gpus = pytest.mark.skipif(REHEARSAL or torch.cuda.device_count() < 2, reason="needs two GPUs")
 needs_gpu = pytest.mark.skipif(REHEARSAL, reason="means nothing without a real GPU")
 
 

@@ -11,6 +11,9 @@ Each side comes as `high + low`, and its CHUNK says how a tile is made of them:
 - WIDE: the same, for any multiple of that width.
 """
 
+# Triton reads annotations as part of a kernel's signature.
+# mypy: allow-untyped-defs
+
 import math
 
 import triton

@@ -1,4 +1,4 @@
-"""What comes before, between and after the Triton kernels. Nothing here waits for the GPU but the last read."""
+"""What comes before, between and after the Triton kernels. Only the last read waits for the GPU."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from kernwerk_plugins.hsic._outcome import Contrast, Outcome
 _BLOCK = kernels.BLOCK.value
 _COLUMN, _NARROW, _WIDE = kernels.COLUMN.value, kernels.NARROW.value, kernels.WIDE.value
 # Few blocks of rows would leave a large GPU idle, so the columns are cut into spans too.
-_PROGRAMS = 1024
+_PROGRAMS = 512
 _OPTIONS = {"num_warps": 4, "num_stages": 2}
 # The range of the largest squared norm of centred features in which tiles are accurate. Below it every
 # entry rounds to nearly 1. Above it products cancel, and much later differences do.
@@ -47,7 +47,7 @@ class _Grid:
         blocks = math.ceil(m / _BLOCK)
         share = ranks.share(blocks)
         own = share.stop - share.start
-        span = math.ceil(blocks / max(_PROGRAMS // max(own, 1), 1))
+        span = math.ceil(blocks / math.ceil(_PROGRAMS / max(own, 1)))
         self._shape, self._sizes = (own, math.ceil(blocks / span)), (m, share.start, span)
         self._ranks, self._device, self._padded = ranks, device, blocks * _BLOCK
         self.rows = slice(share.start * _BLOCK, share.stop * _BLOCK)
@@ -75,9 +75,9 @@ def launched(u: Tensor, v: Tensor, unbiased: bool, ranks: Ranks) -> Outcome | No
     """None if the features turn out to be beyond float32's reach: asking first would stall the GPU."""
     m, sides, grid = len(u), (_Side(u), _Side(v)), _Grid(len(u), ranks, u.device)
     # Where the order is free the wider side goes first, which leaves fewer variants to compile.
-    order = (0, 1) if sides[0].chunk >= sides[1].chunk else (1, 0)
+    wider, narrower = (0, 1) if sides[0].chunk >= sides[1].chunk else (1, 0)
     parts = grid.zeros(), grid.zeros()
-    grid.launch(kernels.sum_rows, *(sides[i] for i in order), *(parts[i] for i in order))
+    grid.launch(kernels.sum_rows, sides[wider], sides[narrower], parts[wider], parts[narrower])
     sums = grid.joined(torch.stack(parts, 2).sum(0)).T.contiguous()
     off_diagonal = sums[:, :m].sum(1, keepdim=True)
     if unbiased:
@@ -87,7 +87,7 @@ def launched(u: Tensor, v: Tensor, unbiased: bool, ranks: Ranks) -> Outcome | No
     rounded = shifts.float()
 
     gradients: list[Tensor | None] = [None, None]
-    for i in [i for i in (0, 1) if sides[i].wanted] or order[1:]:
+    for i in [i for i in (0, 1) if sides[i].wanted] or [narrower]:
         totals, gradient = _second_pass(grid, sides[1 - i], sides[i], rounded[1 - i], rounded[i])
         gradients[i] = None if gradient is None else grid.joined(gradient)[:m]
     total = grid.joined(totals)[:m].sum()

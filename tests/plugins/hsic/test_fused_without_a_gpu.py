@@ -50,6 +50,7 @@ def test_every_variant_compiles_for_the_h100(monkeypatch, tmp_path):
     from kernwerk_plugins.hsic._triton_launch import launched
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
     variants = compile_instead_of_launching(monkeypatch)
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda tensor, group: None)
     # Other sizes, widths and ranks must not add variants to the 6 of the first pass and 15 of the second.
