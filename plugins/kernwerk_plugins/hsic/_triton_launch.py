@@ -14,7 +14,6 @@ _BLOCK = kernels.BLOCK.value
 _COLUMN, _NARROW, _WIDE = kernels.COLUMN.value, kernels.NARROW.value, kernels.WIDE.value
 # Few blocks of rows would leave a large GPU idle, so the columns are cut into spans too.
 _PROGRAMS = 512
-_OPTIONS = {"num_warps": 4, "num_stages": 2}
 # The range of the largest squared norm of centred features in which tiles are accurate. Below it every
 # entry rounds to nearly 1. Above it products cancel, and much later differences do.
 _LEAST_NORM = 0.1
@@ -51,6 +50,9 @@ class _Grid:
         self._shape, self._sizes = (own, math.ceil(blocks / span)), (m, share.start, span)
         self._ranks, self._device, self._padded = ranks, device, blocks * _BLOCK
         self.rows = slice(share.start * _BLOCK, share.stop * _BLOCK)
+        # A third stage loads a whole tile ahead, but takes more shared memory than smaller GPUs have.
+        hopper = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+        self._options = {"num_warps": 4, "num_stages": 3 if hopper else 2}
 
     def zeros(self, *width: int) -> Tensor:
         """Room for each program's sums."""
@@ -60,7 +62,8 @@ class _Grid:
     def launch(self, kernel: Any, first: _Side, second: _Side, *arrays: Tensor, **flags: bool) -> None:
         if self._shape[0]:
             arguments = *first.arguments, *second.arguments, *arrays, *self._sizes
-            kernel[self._shape](*arguments, K_CHUNK=first.chunk, L_CHUNK=second.chunk, **flags, **_OPTIONS)
+            chunks = {"K_CHUNK": first.chunk, "L_CHUNK": second.chunk}
+            kernel[self._shape](*arguments, **chunks, **flags, **self._options)
 
     def joined(self, own: Tensor) -> Tensor:
         """All ranks' rows, from this rank's."""

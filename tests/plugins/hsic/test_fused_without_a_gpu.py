@@ -63,7 +63,7 @@ def test_every_variant_compiles_for_the_h100(monkeypatch, tmp_path):
         code, used = compiled.asm["ptx"], resources(compiled, tmp_path)
         assert ".target sm_90" in code
         assert set(re.findall(r"wgmma\.mma_async\S*\.(f32\.\w+\.\w+)", code)) == {"f32.f16.f16"}
-        # Beyond these, row sums cross warps, tiles spill from registers, or smaller GPUs cannot launch.
+        # Beyond these, row sums cross warps, tiles spill from registers, or a unit holds only one program.
         assert code.count("shfl.sync") <= 32
         assert used.stack <= 256
-        assert used.shared <= 99 * 1024
+        assert used.shared <= 112 * 1024
