@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
+from benchmarks.hsic import dense
 from benchmarks.timing import agree, median_seconds
 from kernwerk_plugins.hsic import hsic, hsic_test
 from kernwerk_plugins.kernels import RBF
@@ -43,16 +44,6 @@ def sample(m: int, columns: int, outputs: int) -> tuple[Tensor, Tensor]:
     return x / columns**0.5, (x[:, :outputs].sin() + 0.5 * noise) / outputs**0.5
 
 
-def dense(x: Tensor, y: Tensor) -> Tensor:
-    def gram(rows: Tensor) -> Tensor:
-        halves = rows.square().sum(1) / 2
-        return torch.addmm(-halves, rows, rows.T).sub_(halves[:, None]).exp_()
-
-    k = gram(x)
-    shifts = k.mean(0) - k.mean() / 2
-    return ((k - shifts - shifts[:, None]) * gram(y)).sum() / (len(x) - 1) ** 2
-
-
 def ours(**options: Any) -> Form:
     return partial(hsic, x_kernel=RBF(1.0), y_kernel=RBF(1.0), **options)
 
@@ -73,7 +64,7 @@ def exact_hsic() -> None:
     header(title, "m", "d", "outputs", "dense, ms", "tiles, ms", "fused, ms", "dense / fused", "error")
     for shape in [(40, 32, 1)] if REHEARSAL else SHAPES:
         x, y = sample(*shape)
-        forms = {"dense": dense, "tiles": ours(), "fused": ours(fused=True)}
+        forms = {"dense": partial(dense, sigmas=(1.0, 1.0)), "tiles": ours(), "fused": ours(fused=True)}
         if not REHEARSAL and _DENSE_MATRICES * 4 * len(x) ** 2 > torch.cuda.mem_get_info()[1]:
             del forms["dense"]
         expected = step(ours(), x.double(), y.double())
