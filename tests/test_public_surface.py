@@ -1,7 +1,7 @@
 """Programs written against a release keep working.
 
-public_surface.txt lists what is public, a fact a line. A line may be added, but none may go or change. After a
-deliberate addition, run this file to add the new lines.
+public_surface.txt lists what is public, a fact a line. A line may be added, but none may go or change.
+After a deliberate addition, run this file to add the new lines.
 """
 
 import dataclasses

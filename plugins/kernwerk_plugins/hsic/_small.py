@@ -17,6 +17,7 @@ Array = Any
 
 # Beyond these, NumPy's exponential is too slow, and its BLAS would start threads beside torch's.
 _MOST_NUMPY_ROWS, _MOST_NUMPY_PRODUCTS = 96, 2**18
+_DTYPES = {4: torch.float32, 8: torch.float64}
 
 
 def small_gaussian(x: Gaussian, y: Gaussian, unbiased: bool, dtype: torch.dtype) -> Outcome | None:
@@ -24,10 +25,14 @@ def small_gaussian(x: Gaussian, y: Gaussian, unbiased: bool, dtype: torch.dtype)
     m, wanted = len(x.source), (x.needs_gradient, y.needs_gradient)
     xp = np if m <= _MOST_NUMPY_ROWS and x.source.is_cpu else torch
     with torch.inference_mode(), np.errstate(all="ignore"):  # Operations are cheaper than under no_grad.
-        sides = [_gram(side, unbiased, dtype, xp) for side in (x, y)]
-        if sides[0] is None or sides[1] is None:
+        # If either needs float64, both do. The second is usually the narrower, and cheaper to make twice.
+        second = _gram(y, unbiased, dtype, xp)
+        first = second and _gram(x, unbiased, _DTYPES[second[1].itemsize], xp)
+        if first and second and first[1].itemsize != second[1].itemsize:
+            second = _gram(y, unbiased, torch.float64, xp)
+        if first is None or second is None:
             return None
-        (u, k), (v, other) = sides[0], sides[1]
+        (u, k), (v, other) = first, second
         sums = k.sum(1), other.sum(1)
         totals = float(sums[0].sum()), float(sums[1].sum())
         means = [(total - (0 if unbiased else m)) / (m * (m - 1)) for total in totals]
@@ -60,7 +65,7 @@ def _gram(side: Gaussian, unbiased: bool, dtype: torch.dtype, xp: Any) -> tuple[
         return None if is_double else _gram(side, unbiased, torch.float64, xp)
     gram -= halves
     gram -= halves[:, None]
-    lowest = LOWEST_EXPONENT[torch.float32 if not is_double else torch.float64]
+    lowest = LOWEST_EXPONENT[_DTYPES[gram.itemsize]]
     if -2 * largest < lowest:
         xp.clip(gram, lowest, 0, out=gram)
     xp.exp2(gram, out=gram)
@@ -79,7 +84,6 @@ def _centred(gram: Array, sums: Array, total: float, unbiased: bool) -> Array:
 def _gradient(weights: Array, rows: Array, sigma: float) -> Tensor:
     """2 Σⱼ Wᵢⱼ(uⱼ − uᵢ)/σ². The diagonal adds only rounding, which would drown a narrow kernel's entries."""
     weights = _without_diagonal(weights)
-    rows = rows.to(weights.dtype) if isinstance(rows, Tensor) else rows
     pulled = weights @ rows
     pulled -= weights.sum(1)[:, None] * rows
     pulled *= 2 / (sigma * BASE_TWO)

@@ -47,8 +47,8 @@ def on_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
         opening = "HSIC did not help: it made no clear difference."
     sentences = [opening, *(_against(found, control) for found in sorted(tried, key=lambda f: f is not best))]
     sentences += [
-        f"In {found.outcome.fallbacks:.0%} of its fits, {found.name} fell behind its warm start on the squared "
-        "error, and kept that model."
+        f"In {found.outcome.fallbacks:.0%} of its fits, {found.name} fell behind its warm start on the "
+        "squared error, and kept that model."
         for found in tried
         if found.outcome.fallbacks
     ]

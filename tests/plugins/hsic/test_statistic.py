@@ -81,6 +81,14 @@ def test_any_pair_of_kernels_matches_the_textbook(m, first, second, estimator, t
     assert_agrees(*sample(m), (make_x(), make_y()), (x_gram, y_gram), estimator, 1e-9)
 
 
+@pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
+@pytest.mark.parametrize("m", [40, 200, 500])
+@pytest.mark.parametrize("sigmas", [(2.0, 1000.0), (1000.0, 1.0), (0.03, 1.0), (2.0, 0.02)])
+def test_one_argument_that_needs_float64_is_enough(m, sigmas):
+    grams = [reference.gaussian(sigma) for sigma in sigmas]
+    assert_agrees(*sample(m, torch.float32, d=1, outputs=1), map(RBF, sigmas), grams, "unbiased", 1e-3)
+
+
 def test_the_unbiased_estimate_is_the_mean_over_distinct_quadruples():
     x, y = sample(6)
     k, l = reference.gaussian(1.0)(x), reference.gaussian(2.0)(y)  # noqa: E741
