@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -14,7 +18,7 @@ from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._predictor import Predictor, load
 from kernwerk._runs.folder import CHECKPOINT
 from kernwerk._spreadsheet import write_csv
-from kernwerk._tables import Reading
+from kernwerk._tables import Reading, find_columns
 from kernwerk.report import Table
 
 if TYPE_CHECKING:
@@ -66,7 +70,26 @@ class Predict(Task):
         encoding, given = predictor.encoding, self._reading.get("missing") or []
         codes = [*(given if isinstance(given, list) else [given]), *(encoding.missing if encoding else ())]
         reading = Reading(**{**self._reading, "missing": codes})
-        return reading.read(str(self._path), text=encoding.categorical if encoding else ())
+        text, like = (encoding.categorical, encoding.habits) if encoding else ((), None)
+        frame = reading.read(str(self._path), text, like)
+        # As a number, an id or a postcode that only passes through would lose its zeros or its last digits.
+        others = frame.select_dtypes("number").drop(
+            columns=find_columns(frame, predictor.columns or ()), errors="ignore"
+        )
+        whole = [name for name, cells in others.items() if (cells.dropna() % 1 == 0).all()]
+        if whole:
+            with _silence():
+                frame[whole] = reading.read(str(self._path), [*text, *whole], like)[whole]
+        return frame
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    with (
+        warnings.catch_warnings(action="ignore"),
+        patch.object(logging.getLogger("kernwerk"), "disabled", True),
+    ):
+        yield
 
 
 def _answers(predictor: Predictor, frame: pd.DataFrame) -> dict[str, np.ndarray]:

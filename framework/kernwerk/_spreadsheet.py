@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
 
 
 def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
@@ -26,7 +28,9 @@ def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
 
 
 def _is_formula(cell: Any) -> bool:
-    return isinstance(cell, str) and (cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith("="))
+    if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
+        return False
+    return cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith("=")
 
 
 def _as_text(cell: Any) -> Any:

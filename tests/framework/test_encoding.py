@@ -89,3 +89,14 @@ def test_the_task_and_its_labels(cells, task, outputs):
     shape = Table("t.csv", "y", task=task).load(0).shape
     assert (shape.outputs, [*map(type, shape.outputs)]) == (outputs, [*map(type, outputs)])
     assert shape.columns[:3] == ("x", "rooms=1", "rooms=2")
+
+
+def test_truth_values_survive_a_test_file_and_a_constant_input_stays_ignored(kernwerk, table):
+    frame = table[0].assign(kind=table[0]["a"] > 0, a=1013.0)
+    frame.to_csv("train.csv", index=False)
+    frame.assign(a=990.0).to_csv("shifted.csv", index=False)
+    settings = "data.holdout=0 solver.validation_fraction=0 model.width=8 trainer.max_steps=20"
+    metrics = kernwerk(
+        "data=table data.path=train.csv data.test_path=shifted.csv data.target=y", settings
+    ).metrics
+    assert metrics["target/mse"] == metrics["train/mse"]

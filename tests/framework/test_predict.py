@@ -104,3 +104,18 @@ def test_the_air_quality_file_goes_from_raw_to_predictions(kernwerk, real_data):
     found = predictions(kernwerk(f"predict run={trained.folder}", [path]))
     assert len(found) == 9357
     assert found["predicted_CO(GT)"][found["CO(GT)"].notna()].mean() == pytest.approx(2.1527, abs=0.02)
+
+
+def test_a_short_file_is_read_like_the_training_file_and_its_ids_stay_whole(kernwerk):
+    days = pd.date_range("2020-01-01", periods=700)
+    y = np.sin(2 * np.pi * days.day_of_year / 365.25)
+    pd.DataFrame({"day": days.strftime("%d/%m/%Y"), "y": y}).to_csv("train.csv", index=False)
+    Path("new.csv").write_text(
+        "id,day,y\n01234,04/10/2021,-1\n,05/10/2021,-1\n9007199254740993,06/10/2021,-1\n"
+    )
+    trained = kernwerk(LINE, "data.target=y data.test_path=new.csv")
+    assert trained.metrics["target/mse"] < 0.01
+    folder = kernwerk(f"predict run={trained.folder} data.path=new.csv").folder
+    found = pd.read_csv(folder / "predictions.csv", dtype={"id": str}, keep_default_na=False)
+    assert found["id"].tolist() == ["01234", "", "9007199254740993"]
+    np.testing.assert_allclose(found["predicted_y"], -1, atol=0.05)

@@ -96,4 +96,22 @@ def test_no_cell_or_heading_of_a_csv_file_starts_a_formula(text):
     assert [row[1] for row in rows] == ["number", "-1.5"]
     for cell, _ in rows:
         assert cell.removeprefix("'") == text
-        assert not cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+        assert not cell.startswith(("=", "+", "-", "@", "\t", "\r")) or float(cell.replace(",", ".")) < 0
+
+
+def test_a_job_never_gets_the_results_of_the_one_that_had_its_folder(kernwerk, table):
+    kernwerk(RIDGE, "solver.alpha=1,2", out="s")
+    assert kernwerk(RIDGE, "solver.alpha=1000,1,2 resume=true", out="s").code == 0
+    assert pd.read_csv("s/sweep.csv")["solver.alpha"].tolist() == [1, 2, 1000]
+    for extra in ("overwrite=true", ""):
+        assert (
+            "2 of 2 jobs failed" in kernwerk(RIDGE, "solver.alpha=1,2 data.drop=nope", extra, out="s").error
+        )
+    assert "holds a sweep" in kernwerk(RIDGE.removeprefix("-m"), out="s").error
+
+
+def test_a_sweep_can_be_trained_for_longer(kernwerk, table):
+    sweep = TABLE, "model.width=8 seed=0,1 solver.patience=null"
+    kernwerk(*sweep, "trainer.max_epochs=1", out="s")
+    assert kernwerk(*sweep, "trainer.max_epochs=2 resume=true", out="s").code == 0
+    assert pd.read_csv("s/sweep.csv")["solver/steps"].tolist() == [16, 16]

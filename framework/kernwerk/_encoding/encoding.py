@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,8 @@ class Encoding:
     _features: tuple[Feature, ...]
     #: The codes, such as −200, that stand for an empty cell.
     missing: tuple[str | float, ...] = ()
+    #: How the training file wrote decimals and dates, for `Reading.read(like=...)`.
+    habits: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -47,7 +49,11 @@ class Encoding:
             if cells.notna().any():
                 kind = Number if cells.dtype.kind in "biuf" else Date if cells.dtype.kind == "M" else Category
                 features.append((Category if name in named else kind).of(cells))
-        return cls(tuple(feature for feature in features if feature.names), tuple(missing))
+        return cls(
+            tuple(feature for feature in features if feature.names),
+            tuple(missing),
+            dict(train.attrs.get("habits", {})),
+        )
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -112,12 +118,16 @@ class Encoding:
 def stored(encoding: Encoding) -> dict[str, Any]:
     kinds = {cls: name for name, cls in _KINDS.items()}
     features = [{"kind": kinds[type(feature)], **asdict(feature)} for feature in encoding._features]
-    return {"features": features, "missing": list(encoding.missing)}
+    return {"features": features, "missing": list(encoding.missing), "habits": encoding.habits}
 
 
 def restored(content: dict[str, Any]) -> Encoding:
     features = (dict(feature) for feature in content["features"])
-    return Encoding(tuple(_KINDS[each.pop("kind")](**each) for each in features), tuple(content["missing"]))
+    return Encoding(
+        tuple(_KINDS[each.pop("kind")](**each) for each in features),
+        tuple(content["missing"]),
+        content["habits"],
+    )
 
 
 def _without_codes(cells: pd.Series, codes: Sequence[str | float]) -> pd.Series:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from kernwerk._errors import KernwerkError
 from kernwerk._ranks import Ranks
 from kernwerk._registry import lookup
 
+# Ranks may wait long for one that works alone. A dead one shows at once, to gloo or to the launcher.
+_PATIENCE = timedelta(hours=24)
 # gloo raises a plain RuntimeError when the other end has gone.
 _LOST_PEER = re.compile("closed by peer|reset by peer|Broken pipe|Timed out waiting")
 
@@ -59,7 +62,7 @@ def joined(devices: Devices, address: str, index: int) -> Iterator[Ranks]:
         torch.cuda.set_device(devices.own)
     backend = "cpu:gloo,cuda:nccl" if devices.kind == "cuda" else "gloo"
     try:
-        distributed.init_process_group(backend, address, world_size=devices.processes, rank=index)
+        distributed.init_process_group(backend, address, _PATIENCE, world_size=devices.processes, rank=index)
         yield Ranks.current()
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or _LOST_PEER.search(str(error))):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernwerk._config.components import flatten
-from kernwerk._runs.folder import METRICS, holds_run, write_text
+from kernwerk._runs.folder import CHECKPOINT, METRICS, holds_run, write_text
 
 RECORD = "job.json"
 _WITHOUT_EFFECT = ("out", "resume", "overwrite", "logger", "sweep")
@@ -24,12 +24,16 @@ class Job:
     #: The invocation of the sweep that last asked for this job.
     launch: str
     error: str | None = None
+    #: A hash of the settings outside `trainer`. With resume=true, a job goes on from one that shares it.
+    lineage: str = ""
+    #: The folder's results are this job's, and not those of one that had the folder before.
+    done: bool = False
 
     @property
     def metrics(self) -> dict[str, float] | None:
         """None unless the job has finished."""
         file = self.folder / METRICS
-        return json.loads(file.read_text("utf-8")) if file.exists() and not self.error else None
+        return json.loads(file.read_text("utf-8")) if self.done and file.exists() else None
 
     def save(self) -> None:
         record = {key: value for key, value in asdict(self).items() if key != "folder"}
@@ -42,9 +46,10 @@ def identity_of(config: dict[str, Any]) -> str:
     settings = flatten({key: value for key, value in config.items() if key not in _WITHOUT_EFFECT})
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
     for key, value in sorted(settings.items()):
-        if key.startswith("data.") and isinstance(value, str):
-            with suppress(OSError, RuntimeError), Path(value).expanduser().open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+        if isinstance(value, str) and (key == "run" or key.startswith("data.")):
+            for path in (Path(value), Path(value, CHECKPOINT)):
+                with suppress(OSError, RuntimeError), path.expanduser().open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
 
@@ -54,21 +59,26 @@ def jobs_in(sweep: Path) -> Iterator[Job]:
             yield Job(file.parent, **json.loads(file.read_text("utf-8")))
 
 
-def claim(sweep: Path, wanted: Job, reuse: bool) -> tuple[Job, bool]:
+def claim(sweep: Path, wanted: Job, resume: bool = False, overwrite: bool = False) -> tuple[Job, bool]:
     """The job with its folder, and whether the same job has had that folder before.
 
     A job's number changes when its sweep grows, so it is found by its identity. A new one takes the folder
-    that Hydra gave it; if another has that, and may not be `reuse`d, it takes the first free number.
+    that Hydra gave it; if another job has that, and may not be replaced, it takes the first free number.
     """
     known = list(jobs_in(sweep))
     for job in known:
         if job.identity == wanted.identity:
-            return replace(wanted, folder=job.folder), True
+            return replace(wanted, folder=job.folder, done=job.done and not overwrite), True
+    earlier = [job for job in known if job.launch != wanted.launch]
+    for job in earlier if resume else ():
+        if job.lineage == wanted.lineage:
+            return replace(wanted, folder=job.folder), False
+    holder = next((job for job in known if job.folder == wanted.folder), None)
     # A failed job that left nothing behind gives way, so that a corrected sweep keeps its numbers.
-    for job in known:
-        if job.folder == wanted.folder and job.launch != wanted.launch:
-            reuse |= bool(job.error) and not holds_run(job.folder)
-    if reuse and not any(job.folder == wanted.folder and job.launch == wanted.launch for job in known):
+    gives_way = holder in earlier and (
+        overwrite or (holder and holder.error and not holds_run(holder.folder))
+    )
+    if gives_way or (holder is None and (resume or overwrite) and holds_run(wanted.folder)):
         return wanted, False
     free = next(filter(_take, chain([wanted.folder], (sweep / str(number) for number in count()))))
     return replace(wanted, folder=free), False

@@ -93,9 +93,14 @@ def _verdict(
 ) -> str:
     if metric is None:
         present = [name for name in names if name.startswith("validation/")]
-        advice = suggestion(objective.name, present) if present else "Set solver.validation_fraction=0.2."
-        return f"No job is named the best, because none has the validation metric to go by. {advice}"
-    if elsewhere := [key for key in varied if key.partition(".")[0] in ("data", "experiment")]:
+        advice = "Set solver.validation_fraction=0.2." if "train/rows" in names else ""
+        advice = suggestion(objective.name, present) if present else advice
+        return f"No job is named the best, because none has the validation metric to go by. {advice}".strip()
+    if elsewhere := [
+        key
+        for key in varied
+        if key.partition(".")[0] in ("data", "experiment") or "validation_fraction" in key
+    ]:
         return f"No job is named the best, because with {elsewhere[0]} their validation rows differ."
     # The seed is no setting to choose, so jobs that differ in nothing else are averaged.
     varied, values = [key for key in varied if key != "seed"], dict[str, list[float]]()

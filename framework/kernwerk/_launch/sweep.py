@@ -52,18 +52,19 @@ class Sweep:
                     job, again = ranks.first(self._claim(job, config) if leads else None)
                     claimed = True
                     self._run(job, again, config, ranks, label)
+                job = replace(job, done=True)
             except Exception as error:  # The other jobs go on.
-                job = job if claimed or not leads else claim(self.folder, job, reuse=False)[0]
-                job = replace(job, error=terminal.one_line(error))
-                if leads:
-                    job.save()
+                job = job if claimed or not leads else claim(self.folder, job)[0]
+                job = replace(job, error=terminal.one_line(error), done=False)
                 print(f"{label} failed: {job.error}", file=sys.stderr, flush=True)
+            if leads:
+                job.save()
         value = self.objective.value(job.metrics or {})
         return math.nan if value is None else value
 
     def _claim(self, job: Job, config: dict[str, Any]) -> tuple[Job, bool]:
-        wanted = replace(job, identity=identity_of(config))
-        job, again = claim(self.folder, wanted, config["resume"] or config["overwrite"])
+        wanted = replace(job, identity=identity_of(config), lineage=identity_of(config | {"trainer": None}))
+        job, again = claim(self.folder, wanted, config["resume"], config["overwrite"])
         job.save()
         return job, again
 

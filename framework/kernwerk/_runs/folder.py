@@ -31,6 +31,8 @@ def refuse_if_taken(folder: Path, reuse: bool) -> None:
 def claimed(folder: Path, reuse: bool) -> Iterator[None]:
     """Make the folder. If the run fails before it has written anything, no new folder stays behind."""
     refuse_if_taken(folder, reuse)
+    if (folder / "multirun.yaml").exists() and not reuse:
+        raise KernwerkError(f"{folder} holds a sweep. Add -m to grow it, or choose another out=.")
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):

@@ -15,18 +15,21 @@ from typing import Any
 
 import numpy as np
 import torch
+import yaml
 from omegaconf import OmegaConf
 
-from kernwerk._config.components import build
+from kernwerk._checkpoint import read_checkpoint
+from kernwerk._config.components import build, flatten
 from kernwerk._config.composition import HOST_KEYS
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._ranks import Ranks
 from kernwerk._runs import terminal
-from kernwerk._runs.folder import CONFIG, METRICS, REPORT, claimed, write_text
+from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT, claimed, write_text
 from kernwerk._runs.tracking import tracking
 
-SIGTERM_EXIT_CODE = 128 + signal.SIGTERM
+_SIGTERM_EXIT_CODE = 128 + signal.SIGTERM
+_DECISIVE = ("task", "data", "model", "loss", "losses", "solver", "seed", "run")
 
 
 def execute(config: dict[str, Any], ranks: Ranks) -> None:
@@ -53,6 +56,7 @@ def _lead(run: Run) -> None:
     config, folder = run.config, run.folder
     with terminal.noted_warnings() as cautions, terminal.printed_notes():
         task = _task(config)
+        _refuse_another_runs_folder(run)
         with claimed(folder, config["resume"] or config["overwrite"]), tracking(config, folder) as tracker:
             run.ranks.collect("ready")
             with terminal.progress_bar() as progress:
@@ -62,6 +66,26 @@ def _lead(run: Run) -> None:
             tracker.summarise(result)
     terminal.show(result.summary)
     print(*result.notes, f"Run folder: {folder}", f"Report:     {folder / REPORT}", sep="\n", flush=True)
+
+
+def _refuse_another_runs_folder(run: Run) -> None:
+    """resume=true is no licence to replace a different run. `train` looks closer, in its checkpoint."""
+    stored, checkpoint = run.folder / CONFIG, run.folder / CHECKPOINT
+    if not run.resume or run.config["overwrite"] or not (stored.exists() or checkpoint.exists()):
+        return
+    earlier = (
+        yaml.safe_load(stored.read_text("utf-8"))
+        if stored.exists()
+        else read_checkpoint(checkpoint)["config"]
+    )
+    before, now = flatten(earlier), flatten(run.config)
+    decisive = ("task",) if checkpoint.exists() and now["task"] == "train" else _DECISIVE
+    for key in (key for key in before if key.partition(".")[0] in decisive):
+        if now.get(key, before[key]) != before[key]:
+            raise KernwerkError(
+                f"The run in {run.folder} had {key}={before[key]}, not {now[key]}. Choose another out=, or "
+                "replace it with overwrite=true in place of resume=true."
+            )
 
 
 def _task(config: dict[str, Any]) -> Task:
@@ -74,7 +98,7 @@ def unwinding_on_sigterm() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit(SIGTERM_EXIT_CODE))
+    usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit(_SIGTERM_EXIT_CODE))
     try:
         yield
     finally:

@@ -21,7 +21,7 @@ from kernwerk._tables.spelling import folded
 _MOST_BLOCKS = 90
 
 
-def read(path: Path, how: Reading, text: list[str]) -> pd.DataFrame:
+def read(path: Path, how: Reading, text: list[str], like: dict[str, str]) -> pd.DataFrame:
     notes, codes, as_text = Notes(), spellings(how.missing), set(map(folded, text))
     with ExitStack() as stack:
         file, kind = open_table(path, stack)
@@ -36,6 +36,7 @@ def read(path: Path, how: Reading, text: list[str]) -> pd.DataFrame:
             raw.names = [name or _unnamed(index, raw.names) for index, name in enumerate(raw.names)]
             if repeated := [name for name, count in Counter(raw.names).items() if count > 1]:
                 raise KernwerkError(f"has more than one column named {repeated[0]!r}. Rename all but one.")
+            raw.habits = like
             columns = typed_columns(raw, how, codes, as_text, notes)
         except KernwerkError as error:  # The parts say what is wrong, and leave it to this one to say where.
             raise KernwerkError(f"{path} {str(error).removeprefix(f'{path} ')}") from error
@@ -44,6 +45,7 @@ def read(path: Path, how: Reading, text: list[str]) -> pd.DataFrame:
         {name: cells.array for name, cells in columns.items()}, copy=len(columns) > _MOST_BLOCKS
     )
     frame.attrs["notes"] = notes.publish(path.name)
+    frame.attrs["habits"] = raw.habits
     return frame
 
 

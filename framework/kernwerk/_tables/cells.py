@@ -30,6 +30,8 @@ class Raw:
     #: The decimal marks, and the marks for missing values, that were met so far.
     decimals: set[str] = field(default_factory=set)
     marks: set[str] = field(default_factory=set)
+    #: The "decimal" mark and the order of "dates": a related file's at first, and in the end this one's.
+    habits: dict[str, str] = field(default_factory=dict)
 
 
 class _Column:
@@ -134,6 +136,8 @@ def _numbers(
             told["Thousands marks are removed"].append(name)
         if numerals.signs:
             told[f"The sign {numerals.signs[0]} is removed, without rescaling,"].append(name)
+    if how.decimal or len(raw.decimals) == 1:
+        raw.habits["decimal"] = how.decimal or min(raw.decimals)
     if "," in raw.decimals and not how.decimal:
         notes.said.append("Numbers have decimal commas.")
     notes.said += [f"{what} in {listing(names)}." for what, names in told.items()]
@@ -153,6 +157,8 @@ def _open_decimal(name: str, numerals: Numerals, raw: Raw) -> str:
         "." in example[0] or "$" in numerals.signs or matches(numerals.bare, "-?[0-9]{1,3}").any()
     ):
         return "."
+    if "decimal" in raw.habits:
+        return raw.habits["decimal"]
     whole = example[0].replace(".", "").replace(",", "")
     same, other = ("point", "comma") if "." in example[0] else ("comma", "point")
     raise KernwerkError(
@@ -166,6 +172,8 @@ def _dates(
 ) -> dict[str, pd.Series]:
     orders = {name: dates.orders() for name, (_, dates) in columns.items()}
     shown = {found[0] for found in orders.values() if len(found) == 1}
+    if "dates" in raw.habits and not shown & {"dmy", "mdy"}:
+        shown.add(raw.habits["dates"])
     typed = {}
     for name, (column, dates) in columns.items():
         order, example = next(iter(orders[name]), None), column.values[0].as_py()
@@ -185,6 +193,8 @@ def _dates(
             order = min(shown & set(orders[name]))
             years = ", with years from 1969 to 2068" if dates.has_short_years() else ""
             notes.said.append(f"Dates in {name!r} are read {ORDERS[order]}{years}.")
+        if order in ("dmy", "mdy"):
+            raw.habits["dates"] = str(order)
         parsed = dates.parse(order)
         typed[name] = column.as_text() if parsed is None else column.spread(parsed.array, column.present)
     return typed

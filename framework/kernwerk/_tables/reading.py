@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,11 +39,14 @@ class Reading:
     sheet: str | None = None
     dayfirst: bool | None = None
 
-    def read(self, path: str | Path, text: Iterable[str] = ()) -> pd.DataFrame:
-        """The table in this file. See `read_table`."""
+    def read(
+        self, path: str | Path, text: Iterable[str] = (), like: Mapping[str, str] | None = None
+    ) -> pd.DataFrame:
+        """See `read_table`. `like` is a related table's `attrs["habits"]`, to settle ambiguity."""
         from kernwerk._tables.assembly import read
 
-        return read(Path(path).expanduser(), _checked(self), [text] if isinstance(text, str) else list(text))
+        names = [text] if isinstance(text, str) else list(text)
+        return read(Path(path).expanduser(), _checked(self), names, dict(like or {}))
 
 
 def read_table(

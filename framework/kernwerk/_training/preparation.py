@@ -72,11 +72,19 @@ def prepare(data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: in
     return Prepared(
         data.shape,
         {name: split for name, split in splits.items() if split is not None},
-        Scaler.of(train.inputs),
+        _blind_to_constants(Scaler.of(train.inputs), train.inputs),
         Scaler.identity() if data.shape.classification else Scaler.of(train.targets),
         dtype,
         data.encoding,
     )
+
+
+def _blind_to_constants(scaler: Scaler, inputs: torch.Tensor) -> Scaler:
+    """An input that never varied has untrained weights, so a later change in it must not reach the model."""
+    if inputs.ndim != 2:
+        return scaler
+    least, greatest = inputs.aminmax(dim=0)
+    return Scaler(scaler.mean, scaler.scale.masked_fill(least == greatest, torch.inf))
 
 
 def agreed(data: Prepared, ranks: Ranks) -> Prepared:

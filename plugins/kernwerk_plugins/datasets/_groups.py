@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import check_choice
+from kernwerk import KernwerkError, KernwerkWarning, check_choice
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,6 +31,18 @@ def groups_of(cells: pd.Series, period: Period) -> tuple[Tensor, list[str]]:
         cells = cells.dt.strftime("%Y-Q") + cells.dt.quarter.astype(str)
     elif cells.dtype.kind == "M":
         cells = cells.dt.strftime(_FORMATS[period])
-    codes, values = (cells if cells.dtype.kind in "iuf" else cells.astype(str)).factorize(sort=True)
+    elif period != "season":
+        raise KernwerkError(f"data.period={period} needs dates, but {cells.name!r} holds none. Leave it out.")
+    codes, values = (cells if cells.dtype.kind in "iuf" else _in_one_case(cells)).factorize(sort=True)
     labels = [str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in values]
     return torch.from_numpy(codes), labels
+
+
+def _in_one_case(cells: pd.Series) -> pd.Series:
+    """Were north and North two groups, each would be in training while the other is held out."""
+    cells, commonest = cells.astype(str), dict[str, str]()
+    spelt = {text: commonest.setdefault(text.casefold(), text) for text in cells.value_counts().index}
+    if changed := [(text, usual) for text, usual in spelt.items() if text != usual]:
+        message = "The groups {!r} and {!r} differ only in letter case, and count as one.".format(*changed[0])
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    return cells.map(spelt)

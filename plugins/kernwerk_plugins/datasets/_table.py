@@ -68,7 +68,9 @@ class Table(Reading, Dataset):
             if group in targets.columns:
                 raise KernwerkError(f"{group!r} is the target and the group. Choose another data.group.")
             chosen = None if self.features is None else _as_list(self.features)
-            others = [*find_columns(frame, _as_list(self.drop)), *([group] if group and not chosen else [])]
+            # Dates stay a feature: their hour and weekday mean the same in every season.
+            only_group = group and not chosen and frame[group].dtype.kind != "M"
+            others = [*find_columns(frame, _as_list(self.drop)), *([str(group)] if only_group else [])]
             columns, categorical = choose_features(frame, targets.columns, chosen, others, categorical)
             values = targets.encode(frame)
             kept, dropped = usable(self.path, values, targets, None if group is None else frame[group])
@@ -79,24 +81,31 @@ class Table(Reading, Dataset):
         frame, values = frame.loc[kept, columns] if not kept.all() else frame[columns], values[kept]
         own = len(frame)
         if self.test_path is not None:
-            other = self.read(self.test_path, text=categorical + targets.text_columns)
+            other = self.read(self.test_path, categorical + targets.text_columns, frame.attrs["habits"])
             with _naming(self.test_path):
                 more = targets.encode(other)
                 kept, dropped = usable(self.test_path, more, targets, None)
                 notes += [*other.attrs.get("notes", ()), *_told(dropped)]
                 other = other[find_columns(other, columns)].set_axis(columns, axis=1)
-                _check_kinds(other, frame, categorical)
-            frame, values = pd.concat([frame, other[kept]]), torch.cat([values, more[kept]])
+                other = _in_kinds_of(frame, other, categorical)
+            both = pd.concat([_in_kinds_of(frame, frame, categorical), other[kept]])
+            both.attrs = frame.attrs
+            frame, values = both, torch.cat([values, more[kept]])
         codes = [self.missing] if isinstance(self.missing, str | int | float) else list(self.missing)
         return Rows(frame, own, values, targets, groups, labels, categorical, codes, notes, dates)
 
 
-def _check_kinds(other: pd.DataFrame, frame: pd.DataFrame, categorical: list[str]) -> None:
-    for name in frame.columns.difference(categorical):
-        if frame[name].dtype.kind != "M":
-            other[name] = numeric_columns(other, [name], allow_missing=True)[:, 0].numpy()
-        elif other[name].dtype.kind != "M":
+def _in_kinds_of(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[str]) -> pd.DataFrame:
+    """Columns of two dtypes would join as text."""
+    frame = frame.copy(deep=False)
+    for name in first.columns.difference(categorical):
+        if first[name].dtype.kind != "M":
+            frame[name] = numeric_columns(frame, [name], allow_missing=True)[:, 0].numpy()
+        elif frame[name].dtype.kind == "M":
+            frame[name] = frame[name].dt.tz_localize(None)
+        else:
             raise KernwerkError(f"Column {name!r} holds no dates here. Correct it, or add it to data.drop.")
+    return frame
 
 
 def _told(sentences: Iterable[str]) -> list[str]:

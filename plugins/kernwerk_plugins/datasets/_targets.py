@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError, find_columns, numeric_columns
+from kernwerk import KernwerkError, KernwerkWarning, find_columns, numeric_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,6 +45,13 @@ class Targets:
                 f"{columns[0]!r} has {len(labels):,} different values in {len(cells):,} rows, so it is no "
                 f"column of classes (2 to {_MOST_CLASSES:,}). Choose another data.target."
             )
+        folded = {str(label).casefold(): label for label in labels}
+        if twins := [label for label in labels if folded[str(label).casefold()] != label]:
+            message = (
+                f"The classes {twins[0]!r} and {folded[str(twins[0]).casefold()]!r} differ only in letter "
+                "case. If they are one class, spell them alike."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
         return cls(columns, True, labels)
 
     @property
@@ -63,6 +71,8 @@ class Targets:
         codes, distinct = frame[find_columns(frame, self.columns)[0]].factorize()
         found = distinct.astype(str).tolist() if self.text_columns else _labels(distinct.to_series())
         index = {label: position for position, label in enumerate(self.outputs)}
+        folded = {str(label).casefold(): label for label in self.outputs}
+        found = [label if label in index else folded.get(str(label).casefold(), label) for label in found]
         if unseen := [label for label in found if label not in index]:
             raise KernwerkError(
                 f"The class {unseen[0]!r} is not in the training file. Remove or relabel its rows."
@@ -104,4 +114,4 @@ def _labels(cells: pd.Series) -> list[str | int | float]:
     text, numbers = cells.astype(str), pd.to_numeric(cells, errors="coerce")
     if cells.dtype.kind == "M" or numbers.isna().any() or text.str.match(r"[-+]?0\d").any():
         return text.tolist()
-    return (numbers.astype(int) if (numbers % 1 == 0).all() else numbers).tolist()
+    return numbers.tolist()

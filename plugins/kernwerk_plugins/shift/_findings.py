@@ -13,7 +13,7 @@ from kernwerk import Encoding, KernwerkWarning
 from kernwerk_plugins.datasets._rows import Rows
 from kernwerk_plugins.shift._folds import Plan
 from kernwerk_plugins.shift._statistics import Interval, dependence, mean_over_groups, paired_interval
-from kernwerk_plugins.shift._trials import Outcome, row_errors
+from kernwerk_plugins.shift._trials import Outcome, row_errors, target_units
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -138,7 +138,8 @@ def dependence_table(findings: Sequence[Finding], rows: Rows, plan: Plan) -> pd.
             {"method": found.name, "feature": name, "dependence": strength, "p_value": p, "q_value": q}
             for name, (strength, p), q in zip(encoding.columns, tests, q_values, strict=True)
         ]
-    return pd.DataFrame(table, columns=["method", "feature", "dependence", "p_value", "q_value"])
+    types = {"method": str, "feature": str, "dependence": float, "p_value": float, "q_value": float}
+    return pd.DataFrame(table, columns=list(types)).astype(types)
 
 
 def _residuals(rows: Rows, predictions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
@@ -146,7 +147,7 @@ def _residuals(rows: Rows, predictions: np.ndarray, numbers: np.ndarray) -> np.n
     truth = rows.values.numpy()[numbers]
     if rows.targets.classes:
         return ((predictions.argmax(-1) == truth) - predictions.max(-1))[..., None]
-    return truth - predictions
+    return (truth - predictions) / target_units(rows)
 
 
 def _bias_and_spread(residuals: np.ndarray) -> dict[str, float]:

@@ -8,9 +8,9 @@ import torch
 from kernwerk_plugins.hsic import hsic, hsic_test
 
 LEVEL = 0.95
-# Few and long stretches keep the interval honest where rows stay alike for long.
-_STRETCHES = 8
-_GROUPS_AS_UNITS = 10
+_FEWEST_UNITS, _MOST_UNITS = 3, 8
+_MEMORIES_A_STRETCH = 10
+_MANY_GROUPS, _SETS_OF_GROUPS = 10, 5
 
 
 class Interval(NamedTuple):
@@ -33,34 +33,41 @@ def paired_interval(first: np.ndarray, second: np.ndarray, groups: np.ndarray) -
     """For the mean over groups of first − second, which are (seeds, rows) errors with rows in their order.
 
     Neighbouring rows err alike, so the independent units are stretches of rows. The k-th stretches of all
-    groups form one unit, because sites may share their weather. With many groups, each group is a unit.
-    The spread over seeds is added, with Welch's degrees of freedom.
+    groups form one unit, because sites may share their weather. Many groups may be short and alike their
+    neighbours, so then sets of groups are tried as units too, and the wider interval holds. The spread over
+    seeds is added, with Welch's degrees of freedom.
     """
+    weights, differences = _weights(groups), first.mean(0) - second.mean(0)
+    value, by_seed = float(differences @ weights), (first @ weights) - (second @ weights)
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order, place = np.argsort(group, kind="stable"), np.empty(len(group), dtype=int)
+    place[order] = np.concatenate([np.arange(size) for size in sizes])
+    centred = differences - (np.bincount(group, differences) / sizes)[group]
+    stretches = min(_stretch_count(centred[order], np.median(sizes)), sizes.max())
+    layouts = [np.bincount(place * stretches // sizes[group], weights * centred)]
+    if len(sizes) >= _MANY_GROUPS:
+        layouts.append(np.bincount(group * _SETS_OF_GROUPS // len(sizes), weights * (differences - value)))
+    reach = max((_reach(sums, by_seed) for sums in layouts if len(sums) > 1), default=np.inf)
+    return Interval(value, value - reach, value + reach)
+
+
+def _stretch_count(values: np.ndarray, rows: float) -> int:
+    """Each should be several times as long as the rows remember each other."""
+    memory = np.clip(values[1:] @ values[:-1] / (values @ values or 1), 0, 0.999)
+    return int(np.clip(rows * (1 - memory) / (1 + memory) / _MEMORIES_A_STRETCH, _FEWEST_UNITS, _MOST_UNITS))
+
+
+def _reach(sums: np.ndarray, by_seed: np.ndarray) -> float:
     from scipy.stats import t
 
-    weights, differences = _weights(groups), first.mean(0) - second.mean(0)
-    value = float(differences @ weights)
-    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    if len(sizes) >= _GROUPS_AS_UNITS:
-        unit, centred = group, differences - value
-    else:
-        place = np.empty(len(group), dtype=int)
-        place[np.argsort(group, kind="stable")] = np.concatenate([np.arange(size) for size in sizes])
-        unit = place * min(_STRETCHES, sizes.max()) // sizes[group]
-        centred = differences - (np.bincount(group, differences) / sizes)[group]
-    sums = np.bincount(unit, weights * centred)
-    if len(sums) < 2:
-        return Interval(value, -np.inf, np.inf)
     parts = [(sums.var(ddof=1) * len(sums), len(sums) - 1)]
-    by_seed = (first @ weights) - (second @ weights)
     if len(by_seed) > 1:
         parts.append((by_seed.var(ddof=1) / len(by_seed), len(by_seed) - 1))
     variance = sum(part for part, _ in parts)
     if variance == 0:
-        return Interval(value, value, value)
+        return 0.0
     freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
-    reach = float(t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(variance))
-    return Interval(value, value - reach, value + reach)
+    return float(t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(variance))
 
 
 def dependence(feature: np.ndarray, residuals: np.ndarray) -> tuple[float, float]:

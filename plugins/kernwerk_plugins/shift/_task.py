@@ -1,12 +1,24 @@
 """The task `compare`."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from kernwerk import Dataset, KernwerkError, Loss, ModelFactory, Result, Run, Solver, Task, write_csv
+from kernwerk import (
+    Dataset,
+    KernwerkError,
+    KernwerkWarning,
+    Loss,
+    ModelFactory,
+    Result,
+    Run,
+    Solver,
+    Task,
+    write_csv,
+)
 from kernwerk.report import Note
 from kernwerk_plugins.datasets import Table
 from kernwerk_plugins.datasets._rows import Rows
@@ -26,7 +38,7 @@ from kernwerk_plugins.shift._trials import Trials, row_errors
 
 Baseline = Literal["ridge", "anchor", "boosting"]
 
-_MOST_GROUPS = 1000
+_MOST_GROUPS, _FEW_ROWS = 1000, 10
 
 
 class Compare(Task):
@@ -77,6 +89,7 @@ class Compare(Task):
             )
         groups = None if rows.groups is None else rows.groups.numpy()
         plan = make_plan(groups, rows.group_labels, rows.own, len(rows.frame), self._max_folds, run.seed)
+        _warn_of_small_groups(plan)
         # Groups are of use in training only where at least two are left.
         grouped = min(len(np.unique(plan.groups[fold.train])) for fold in plan.outer) > 1
         size, classes = min(len(plan.outer[0].train), self._max_rows), rows.targets.classes
@@ -88,6 +101,7 @@ class Compare(Task):
         findings = findings_of(trials.outcomes(methods, self._seeds), rows, plan)
         choice = verdict.recommended(findings)
         unit = "error rate" if classes else "mean squared error"
+        unit += " over each target's variance" * (not classes and len(rows.targets.outputs) > 1)
         if run.ranks.index > 0:
             return Result("", {}, report.summary(findings, unit))
         examined = [f for f in findings if f is choice or f is findings[0] or f.outcome.method.uses_hsic]
@@ -96,10 +110,12 @@ class Compare(Task):
         predictor.save(run.folder, overwrite=True)
         write_csv(table, run.folder / "comparison.csv")
         write_csv(dependence, run.folder / "dependence.csv")
-        guess = _error_of_a_guess(rows, plan)
+        judged = judged_rows(rows, plan)
+        guesses, held_out = _errors_of_a_guess(rows, plan, judged), plan.groups[judged]
+        guess = mean_over_groups(guesses, held_out)
         notes = [
-            *verdict.on_hsic(findings, plan.groups[judged_rows(rows, plan)]),
-            *verdict.on_choice(findings, choice, unit, guess),
+            *verdict.on_hsic(findings, held_out),
+            *verdict.on_choice(findings, choice, unit, guesses, held_out),
             *verdict.on_residuals(dependence, choice),
             f"It has been refitted on all {len(rows.frame):,} rows with {choice.outcome.final_setting}, "
             "and is ready for `kernwerk predict run=FOLDER data.path=FILE`.",
@@ -142,7 +158,18 @@ class Compare(Task):
         )
 
 
-def _error_of_a_guess(rows: Rows, plan: Plan) -> float:
+def _warn_of_small_groups(plan: Plan) -> None:
+    sizes = np.bincount(plan.groups)
+    if sizes.min() < _FEW_ROWS and sizes.min() < np.median(sizes) / 3:
+        message = (
+            f"The group {plan.labels[sizes.argmin()]!r} has only {sizes.min()} rows, so its figures are "
+            "mostly chance, and yet it counts as much as any other. If it is a typo, correct it."
+        )
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+
+
+def _errors_of_a_guess(rows: Rows, plan: Plan, judged: np.ndarray) -> np.ndarray:
+    """Of always predicting the training mean, or the commonest class."""
     outputs, values = len(rows.targets.outputs), rows.values.numpy()
     guesses = np.full((len(values), outputs), np.nan)
     for fold in plan.outer:
@@ -150,8 +177,7 @@ def _error_of_a_guess(rows: Rows, plan: Plan) -> float:
         guesses[fold.test] = (
             np.bincount(seen, minlength=outputs) if rows.targets.classes else np.nanmean(seen, 0)
         )
-    judged = judged_rows(rows, plan)
-    return mean_over_groups(row_errors(rows, guesses[judged], judged), plan.groups[judged])
+    return row_errors(rows, guesses[judged], judged)
 
 
 def _metrics(findings: Sequence[Finding], choice: Finding) -> dict[str, float]:

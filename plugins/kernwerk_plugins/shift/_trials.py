@@ -43,13 +43,22 @@ class Outcome:
     fallbacks: float = 0.0
 
 
-def row_errors(rows: Rows, predictions: np.ndarray, numbers: np.ndarray | slice = slice(None)) -> np.ndarray:
-    """The squared error averaged over the targets, or 1 for a wrong class. NaN without a prediction."""
+def target_units(rows: Rows, among: np.ndarray | slice = slice(None)) -> np.ndarray | float:
+    """Several targets are each measured in their deviation, or the one with the largest numbers rules."""
+    if rows.targets.classes or len(rows.targets.outputs) == 1:
+        return 1.0
+    deviations = np.nanstd(rows.values.numpy()[among], axis=0)
+    return np.where(deviations > 0, deviations, 1)
+
+
+def row_errors(
+    rows: Rows, predictions: np.ndarray, numbers: np.ndarray, units_among: np.ndarray | slice = slice(None)
+) -> np.ndarray:
+    """The squared error averaged over the targets, or 1 for a wrong class."""
     truth = rows.values.numpy()[numbers]
     if rows.targets.classes:
-        return np.where(np.isnan(predictions[..., 0]), np.nan, predictions.argmax(-1) != truth)
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # The mean of no value is NaN.
-        return np.nanmean((predictions - truth) ** 2, axis=-1)
+        return (predictions.argmax(-1) != truth).astype(float)
+    return np.nanmean(((predictions - truth) / target_units(rows, units_among)) ** 2, axis=-1)
 
 
 class Trials:
@@ -130,7 +139,7 @@ class Trials:
                 if isinstance(found, str):
                     totals[job.setting] = np.inf
                     continue
-                errors = row_errors(self._rows, found.predictions[seen], fold.test[seen])
+                errors = row_errors(self._rows, found.predictions[seen], fold.test[seen], fold.train)
                 totals[job.setting] += mean_over_groups(errors, self._plan.groups[fold.test[seen]])
         return min(totals, key=totals.__getitem__)
 

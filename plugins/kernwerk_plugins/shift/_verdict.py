@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kernwerk_plugins.shift._findings import Finding
-from kernwerk_plugins.shift._statistics import LEVEL, paired_interval
+from kernwerk_plugins.shift._statistics import LEVEL, mean_over_groups, paired_interval
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # A difference below this share of the control's error is not worth a word, however sure it is.
 _LEAST_GAIN = 0.01
 _NOTABLE_GAP = 1.1
+_LEAST_SKILL, _STRONG_DEPENDENCE = 0.03, 0.2
 _LISTED = 5
 
 
@@ -58,16 +59,28 @@ def on_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
     return [" ".join(sentences)]
 
 
-def on_choice(findings: Sequence[Finding], choice: Finding, unit: str, guess: float) -> list[str]:
-    """`guess` is the error of always predicting the training mean, or the commonest class."""
+def on_choice(
+    findings: Sequence[Finding], choice: Finding, unit: str, guesses: np.ndarray, groups: np.ndarray
+) -> list[str]:
+    """`guesses` are the rows' errors under a constant prediction."""
     worst = choice.worst
     where = f", and {worst['error']:.4g} in its worst group, {worst['group']}" * (len(choice.groups) > 1)
     lead = f"Recommended: {choice.name}. Its {unit} on held-out data is {choice.error:.4g}{where}."
     if choice is not findings[0]:
         lead += f" {_against(choice, findings[0])}"
-    sentences = [f"{lead} As the best of {len(findings)} methods, its figure is a little flattering."]
-    if choice.error >= guess:
-        sentences.append(f"Do not rely on it: ignoring the features altogether gives {guess:.4g}.")
+    sentences = [
+        lead + f" As the best of {len(findings)}, its figure is a little flattering." * (len(findings) > 1)
+    ]
+    guess = mean_over_groups(guesses, groups)
+    if (
+        paired_interval(choice.errors, guesses[None], groups).sign < 0
+        and choice.error < (1 - _LEAST_SKILL) * guess
+    ):
+        sentences.append(f"Ignoring the features altogether gives {guess:.4g}.")
+    else:
+        sentences.append(
+            f"Do not rely on it: it is not clearly better than ignoring the features, at {guess:.4g}."
+        )
     if choice.error > _NOTABLE_GAP * choice.random_error:
         sentences.append(
             f"The shift matters: random cross-validation would have promised {choice.random_error:.4g}. "
@@ -83,14 +96,22 @@ def on_choice(findings: Sequence[Finding], choice: Finding, unit: str, guess: fl
 
 def on_residuals(dependence: pd.DataFrame, choice: Finding) -> list[str]:
     own = dependence[dependence["method"] == choice.name].sort_values("dependence", ascending=False)
-    names = own.loc[own["q_value"] <= 1 - LEVEL, "feature"].tolist()
-    if not names:
-        return ["Its residuals show no clear dependence on any feature."] * (len(own) > 0)
-    more = f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
-    return [
-        f"Its residuals still depend on {', '.join(names[:_LISTED])}{more}, so a shift in those can move "
-        "its error."
+    is_sure = own["q_value"] <= 1 - LEVEL
+    sure, strong = (
+        own["feature"][is_sure],
+        own["feature"][~is_sure & (own["dependence"] > _STRONG_DEPENDENCE)],
+    )
+    sentences = [
+        *[f"Its residuals still depend on {_listed(sure)}, so a shift there can move its error."]
+        * (len(sure) > 0),
+        *[f"Its residuals seem to depend on {_listed(strong)}, but the data is too little to be sure."]
+        * (len(strong) > 0),
     ]
+    return sentences or ["Its residuals show no clear dependence on any feature."] * (len(own) > 0)
+
+
+def _listed(names: pd.Series) -> str:
+    return ", ".join(names.iloc[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
 
 
 def _against(found: Finding, control: Finding) -> str:

@@ -101,6 +101,28 @@ def test_classes_against_a_test_file(kernwerk, sites):
     assert load(finished.folder).probabilities(sites).shape == (360, 2)
 
 
+LINEAR = f"{QUICK} solver=least_squares losses=[] baselines=[]"
+
+
+def test_noise_is_not_recommended_and_a_tiny_test_file_is_no_crash(kernwerk, sites):
+    sites[:3].to_csv("new.csv", index=False)
+    assert "has only 3 rows" in kernwerk(LINEAR, "data.test_path=new.csv data.group=site").err
+    assert "Do not rely on it" in kernwerk(LINEAR, "data.group=site data.target=idle").out
+
+
+def test_a_site_in_two_spellings_is_one_group_and_units_do_not_weigh_targets(kernwerk, sites):
+    both = "data.group=site data.target=[y,idle]"
+    before = kernwerk(LINEAR, both).metrics
+    sites.loc[::3, "site"] = sites["site"].str.upper()
+    sites.assign(idle=1000 * sites["idle"]).to_csv("sites.csv", index=False)
+    assert kernwerk(LINEAR, both).metrics == pytest.approx(before, rel=1e-4)
+
+
+def test_resume_does_not_replace_another_run(kernwerk, sites):
+    kernwerk("data=table data.path=sites.csv data.target=y model=linear solver=least_squares", out="kept")
+    assert "had task=train" in kernwerk(LINEAR, "data.group=site resume=true", out="kept").error
+
+
 def test_a_loss_that_the_solver_cannot_fit_is_left_out_with_a_warning(kernwerk, sites):
     finished = kernwerk(QUICK, "data.group=site solver=least_squares losses=[hsic] baselines=[]")
     assert "hsic/error" not in finished.metrics

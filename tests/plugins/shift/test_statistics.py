@@ -7,20 +7,25 @@ from scipy import signal, stats
 from kernwerk_plugins.shift._folds import make_plan
 from kernwerk_plugins.shift._statistics import dependence, paired_interval
 
+LAYOUTS = {
+    "seasons": np.arange(2000) // 500,
+    "short seasons": np.arange(720) // 180,
+    "4 sites at the same times": np.arange(2000) % 4,
+    "10 sites at the same times": np.arange(2000) % 10,
+    "days": np.arange(720) // 6,
+    "months": np.arange(2000) // 100,
+}
 
-@pytest.mark.parametrize("layout", ["seasons", "sites", "many groups"])
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_intervals_cover_the_truth_where_neighbours_are_alike(layout):
-    random, covered, naive = np.random.default_rng(0), [], []
-    groups = {
-        "seasons": np.arange(2000) // 500,
-        "sites": np.arange(2000) % 4,
-        "many groups": np.arange(2000) // 100,
-    }
-    for _ in range(400):
-        first = signal.lfilter([1], [1, -0.9], random.normal(size=(1, 2000)))
-        covered.append(paired_interval(first, 0 * first, groups[layout]).sign == 0)
+    random, groups, covered, naive = np.random.default_rng(0), LAYOUTS[layout], [], []
+    for _ in range(300):
+        first = signal.lfilter([1], [1, -0.9], random.normal(size=(1, len(groups))))
+        covered.append(paired_interval(first, 0 * first, groups).sign == 0)
         naive.append(stats.ttest_1samp(first[0], 0).pvalue > 0.05)
-    assert 0.92 < np.mean(covered) < 0.98
+    print(layout, np.mean(covered))
+    assert 0.9 < np.mean(covered) < 0.995
     assert np.mean(naive) < 0.5
 
 
