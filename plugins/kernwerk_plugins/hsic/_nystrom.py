@@ -1,0 +1,153 @@
+"""Nyström features: each row's projection on a few landmark rows, in the space of any kernel.
+
+All of it is in float64, because the landmarks' Gram matrix is nearly singular wherever it works well.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk_plugins.hsic._outcome import Contrast
+
+_POOL = 4096
+_SAMPLE = 128
+_SEARCHES = 3
+# A landmark must add this share of the kernel's variance, and more than rounding can.
+_LEAST_GAIN, _ROUNDING = 1e-8, 1e-13
+_LOG2_E = math.log2(math.e)
+_LOWEST_EXPONENT = -200.0  # Exponentials that underflow cost twenty times more.
+
+
+def shuffled(rows: Tensor) -> Tensor:
+    """The positions of the rows, in an order that depends on nothing but their number."""
+    return torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)
+
+
+class Space:
+    """A kernel on some rows. Its points are rows in float64: Gaussian features, where it has them."""
+
+    def __init__(self, kernel: Kernel, rows: Tensor, name: str) -> None:
+        self.kernel, self.rows, self.name = kernel, rows.detach(), name
+        if rows.is_floating_point() and not torch.stack([*self.rows.aminmax()]).isfinite().all():
+            raise KernwerkError(f"HSIC found NaN or infinity in {name}. Remove or fill those values.")
+        state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
+        self._state = {key: value.double() for key, value in state.items() if value.is_floating_point()}
+        self.parameters = [value for value in state.values() if value.requires_grad]
+        with torch.no_grad():
+            sample = self.rows[:: math.ceil(len(rows) / _SAMPLE)].double()
+            features = kernel.gaussian_features(sample)
+            self.gaussian = features is not None
+            centre = (sample if features is None else features).median(0).values
+            self._centre = centre * (self.gaussian or kernel.shift_free)
+            points = self.points(sample)
+            gram = self.gram(points, points)
+        if not gram.isfinite().all():
+            raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
+        diagonal, off = gram.diagonal(), gram[~torch.eye(len(gram), dtype=torch.bool, device=gram.device)]
+        brief = torch.stack([off.mean(), off.abs().mean(), *diagonal.aminmax()])
+        self.contrast = Contrast(len(gram), *brief.tolist())
+        #: The mean squared distance of a point from the mean, in the kernel's space.
+        self.variance = max((diagonal.mean() - off.mean()).item(), 0)
+
+    def points(self, rows: Tensor) -> Tensor:
+        features = self.kernel.gaussian_features(rows.double()) if self.gaussian else None
+        return (rows.double() if features is None else features) - self._centre
+
+    def gram(self, a: Tensor, b: Tensor) -> Tensor:
+        if self.gaussian:
+            return _Gaussian.apply(a, b)
+        gram = torch.func.functional_call(self.kernel, self._state, (a, b))
+        if gram.shape != (expected := (len(a), len(b))):
+            raise KernwerkError(
+                f"{type(self.kernel).__name__}.forward gave {tuple(gram.shape)}, not {expected}."
+            )
+        return gram.double()
+
+    @torch.no_grad()
+    def diagonal(self, points: Tensor) -> Tensor:
+        if self.gaussian:
+            return points.new_ones(len(points))
+        return torch.cat([self.gram(part, part).diagonal() for part in points.split(_SAMPLE // 2)])
+
+
+class _Gaussian(torch.autograd.Function):
+    """exp(−|a − b|² / 2) in one product and one exponential, and one more product for each gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        halves = [torch.linalg.vecdot(end, end).mul_(-0.5).unsqueeze(1) for end in (a, b)]
+        left = torch.cat([a, halves[0], torch.ones_like(halves[0])], 1)
+        right = torch.cat([b, torch.ones_like(halves[1]), halves[1]], 1).mul_(_LOG2_E)
+        gram = (left @ right.T).clamp_(_LOWEST_EXPONENT, 0).exp2_()
+        ctx.save_for_backward(a, b, gram)
+        return gram.fill_diagonal_(1) if a is b else gram
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, gram = ctx.saved_tensors
+        weights = outer[0] * gram
+        return tuple(
+            (w.sum(1, keepdim=True) * own).addmm_(w, other, beta=-1) if wanted else None
+            for wanted, w, own, other in zip(
+                ctx.needs_input_grad, (weights, weights.T), (a, b), (b, a), strict=True
+            )
+        )
+
+
+class Features:
+    """At most `rank` features, whose inner products are near the kernel.
+
+    The landmarks are constants: where the features hold a kernel, moving them changes nothing.
+    """
+
+    def __init__(self, space: Space, rank: int, order: Tensor, ranks: Ranks) -> None:
+        self.space = space
+        with torch.no_grad():
+            pool = space.points(space.rows[order[:: max(len(order) // max(_POOL, rank), 1)]])
+            # Ranks on unlike processors might choose differently.
+            self._landmarks = pool[ranks.first(_choose(space, pool, rank))]
+        #: It depends on the kernel's parameters. `whitener` is a leaf that gathers its gradient.
+        self.tracked_whitener = _whitener(space, self._landmarks)
+        self.whitener = self.tracked_whitener.detach().requires_grad_(self.tracked_whitener.requires_grad)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        if not len(self._landmarks):
+            return points[:, :0]
+        return self.space.gram(points, self._landmarks) @ self.whitener
+
+
+def _whitener(space: Space, landmarks: Tensor) -> Tensor:
+    identity = torch.eye(len(landmarks), dtype=landmarks.dtype, device=landmarks.device)
+    if not len(landmarks):
+        return identity
+    factor = torch.linalg.cholesky(space.gram(landmarks, landmarks), upper=True)
+    return torch.linalg.solve_triangular(factor, identity, upper=True)
+
+
+def _choose(space: Space, pool: Tensor, rank: int) -> list[int]:
+    """Random points. Those that the others make redundant give way to the points that are held worst."""
+    from scipy.linalg.lapack import dpstrf
+
+    chosen: list[int] = []
+    offered = list(range(min(rank, len(pool))))
+    for search in range(_SEARCHES + 1):
+        if not offered:
+            break
+        candidates = chosen + offered
+        points = pool[candidates]
+        gram = space.gram(points, points).cpu().numpy()
+        least = max(_LEAST_GAIN * space.variance, _ROUNDING * len(gram) * gram.diagonal().max())
+        _, pivots, count, _ = dpstrf(gram, tol=least)
+        chosen = [candidates[pivot - 1] for pivot in pivots[:count]]
+        if count == rank or search == _SEARCHES:
+            break
+        missed = space.diagonal(pool)
+        if chosen:
+            held = space.gram(pool, pool[chosen]) @ _whitener(space, pool[chosen])
+            missed -= torch.linalg.vecdot(held, held)
+        worst = missed.topk(min(rank - count, len(pool)))
+        offered = worst.indices[worst.values > 10 * least].tolist()
+    return chosen
