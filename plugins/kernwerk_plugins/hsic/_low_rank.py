@@ -3,13 +3,6 @@
 Nyström features give Gram matrices K̂ and L̂, whose HSIC on all rows comes from one small matrix of moments.
 That alone falls short in many dimensions. So the rows are also dealt at random into blocks, and the exact
 HSIC of each block, less that of K̂ and L̂ on it, estimates without bias what the features miss.
-
-Both parts split tr(KHLH) in two. Let A be K centred as for the U-statistic, with zeros on its diagonal and as
-its row sums. Then HKH = A + H·diag(a)·H for some a, and likewise B and b for L. The terms are orthogonal:
-
-    tr(KHLH) = ΣA∘B + (1 − 2/m)·Σab + Σa·Σb/m²
-
-The first term is the unbiased estimator's, and grows like m². The rest, the diagonal term, grows like m.
 """
 
 import math
@@ -24,6 +17,7 @@ from torch import Tensor
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Ranks
 from kernwerk_plugins.hsic._nystrom import Features, Space, shuffled
 from kernwerk_plugins.hsic._outcome import Outcome
+from kernwerk_plugins.hsic._terms import extended, feature_terms, mixed, split
 
 _BLOCK = 256
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1024, 32768
@@ -60,9 +54,7 @@ class _Side:
     def chunk(self, index: Tensor) -> _Chunk:
         rows = self.space.rows.index_select(0, index).double().requires_grad_(self._wanted[0])
         points = self.space.points(rows)
-        features = self.features(points)
-        norms = torch.linalg.vecdot(features, features).unsqueeze(1)
-        return _Chunk(self.space, rows, points, torch.cat([features, norms, torch.ones_like(norms)], 1))
+        return _Chunk(self.space, rows, points, extended(self.features(points)))
 
     def pull(self, pulls: Pulls, chunk: _Chunk, index: Tensor) -> None:
         found = _gradients(pulls, [*self._leaves, *[chunk.rows] * self._wanted[0]])
@@ -120,7 +112,7 @@ def low_rank(
             if not needs_gradient:
                 correction.add(chunks, sizes)
     moments = ranks.sum(moments).requires_grad_(needs_gradient)
-    off, diagonal = _terms(moments, m)
+    off, diagonal = feature_terms(moments, m)
     if needs_gradient:
         (slope,) = torch.autograd.grad(off if unbiased else off + diagonal, moments)
         for index, sizes in _chunks(order, block, ranks):
@@ -161,25 +153,6 @@ def _chunks(order: Tensor, block: int, ranks: Ranks) -> Iterator[tuple[Tensor, l
         yield order[edges[0] : edges[-1]], [end - start for start, end in pairwise(edges)]
 
 
-def _terms(moments: Tensor, m: int) -> tuple[Tensor, Tensor]:
-    """ΣA∘B and the diagonal term of K̂ and L̂."""
-    x_sums, y_sums = moments[:, -1], moments[-1]
-    whole = torch.addr(moments[:-2, :-2], x_sums[:-2], y_sums[:-2], alpha=-1 / m).square().sum()
-    if m == 2:  # A is 0.
-        return whole * 0, whole
-    a, b = _diagonal_weights(x_sums, m), _diagonal_weights(y_sums, m)
-    diagonal = (1 - 2 / m) * (a @ moments @ b) + (a @ x_sums) * (b @ y_sums) / m**2
-    return whole - diagonal, diagonal
-
-
-def _diagonal_weights(sums: Tensor, m: int) -> Tensor:
-    """The combination of a row's columns that is its entry of a: nearly |features − their mean|²."""
-    mean = sums[:-2] / m
-    squared = mean @ mean
-    constant = squared - (sums[-2] / m - squared) / (m - 1)
-    return torch.cat([-2 * mean, torch.stack([torch.ones_like(constant), constant])]) * (m / (m - 2))
-
-
 class _Correction:
     """What the features miss, from exact blocks."""
 
@@ -211,13 +184,13 @@ class _Correction:
         m, n = self._m, len(features[0])
         # A block's weight is its share of the rows, times how much each term grows from n rows to m.
         off_scale, diagonal_scale = (m - 3) / (n - 3) if n < m else 1, n * (m - 1) / (m * (n - 1))
-        near = [_split(each @ each.T) for each in features]
+        near = [split(each @ each.T) for each in features]
         true = [
-            parts if gram is None else _split(gram.clone()) for parts, gram in zip(near, exact, strict=True)
+            parts if gram is None else split(gram.clone()) for parts, gram in zip(near, exact, strict=True)
         ]
         difference = (true[0][0] * true[1][0]).addcmul_(near[0][0], near[1][0], value=-1).view(-1)
         self.sums[0] += off_scale * difference.sum()
-        self.sums[1] += diagonal_scale * (true[0][1] @ _mixed(true[1][1]) - near[0][1] @ _mixed(near[1][1]))
+        self.sums[1] += diagonal_scale * (true[0][1] @ mixed(true[1][1]) - near[0][1] @ mixed(near[1][1]))
         self.sums[2] += 2 * off_scale * (off_scale - 1) * (difference @ difference)
 
         def slope(off: Tensor, diagonal: Tensor) -> Tensor:
@@ -237,16 +210,3 @@ class _Correction:
                 if gram is None:  # The features stand for the exact block too.
                     other = other[0] - true[1 - own][0], other[1] - true[1 - own][1]
                 pulls[own].append((each, (slope(*other) @ each).mul_(-2)))
-
-
-def _split(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """A and a. The Gram matrix is overwritten."""
-    n, diagonal = len(gram), gram.diagonal().clone()
-    sums = gram.fill_diagonal_(0).sum(1)
-    shift = sums / 2 if n == 2 else (sums - sums.sum() / (2 * (n - 1))) / (n - 2)
-    return gram.sub_(shift).sub_(shift[:, None]).fill_diagonal_(0), diagonal.sub_(shift, alpha=2)
-
-
-def _mixed(b: Tensor) -> Tensor:
-    """The diagonal of H·diag(b)·H, whose product with a is the diagonal term."""
-    return (1 - 2 / len(b)) * b + b.mean() / len(b)

@@ -12,11 +12,12 @@ from torch import Tensor
 from kernwerk import Kernel, KernwerkError, Ranks
 from kernwerk_plugins.hsic._outcome import Contrast
 
+_ALONE = Ranks()
 _POOL = 4096
 _SAMPLE = 128
 _SEARCHES = 3
 # A landmark must add this share of the kernel's variance, and more than rounding can.
-_LEAST_GAIN, _ROUNDING = 1e-8, 1e-13
+_LEAST_GAIN, _ROUNDING = 1e-9, 1e-11
 _LOG2_E = math.log2(math.e)
 _LOWEST_EXPONENT = -200.0  # Exponentials that underflow cost twenty times more.
 
@@ -46,11 +47,13 @@ class Space:
             gram = self.gram(points, points)
         if not gram.isfinite().all():
             raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
-        diagonal, off = gram.diagonal(), gram[~torch.eye(len(gram), dtype=torch.bool, device=gram.device)]
-        brief = torch.stack([off.mean(), off.abs().mean(), *diagonal.aminmax()])
-        self.contrast = Contrast(len(gram), *brief.tolist())
+        n, diagonal = len(gram), gram.diagonal()
+        off = gram.flatten()[1:].view(n - 1, n + 1)[:, :-1]
+        self.contrast = Contrast(
+            n, *torch.stack([off.mean(), off.abs().mean(), *diagonal.aminmax()]).tolist()
+        )
         #: The mean squared distance of a point from the mean, in the kernel's space.
-        self.variance = max((diagonal.mean() - off.mean()).item(), 0)
+        self.variance = max(diagonal.mean().item() - self.contrast.off_diagonal_mean, 0)
 
     def points(self, rows: Tensor) -> Tensor:
         features = self.kernel.gaussian_features(rows.double()) if self.gaussian else None
@@ -73,14 +76,19 @@ class Space:
         return torch.cat([self.gram(part, part).diagonal() for part in points.split(_SAMPLE // 2)])
 
 
+def exponent_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows whose inner products are the base-2 logarithms of exp(−|a − b|² / 2)."""
+    first, second = (torch.linalg.vecdot(end, end).mul_(-0.5).unsqueeze(1) for end in (a, b))
+    left = torch.cat([a, first, torch.ones_like(first)], 1)
+    return left, torch.cat([b, torch.ones_like(second), second], 1).mul_(_LOG2_E)
+
+
 class _Gaussian(torch.autograd.Function):
     """exp(−|a − b|² / 2) in one product and one exponential, and one more product for each gradient."""
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
-        halves = [torch.linalg.vecdot(end, end).mul_(-0.5).unsqueeze(1) for end in (a, b)]
-        left = torch.cat([a, halves[0], torch.ones_like(halves[0])], 1)
-        right = torch.cat([b, torch.ones_like(halves[1]), halves[1]], 1).mul_(_LOG2_E)
+        left, right = exponent_factors(a, b)
         gram = (left @ right.T).clamp_(_LOWEST_EXPONENT, 0).exp2_()
         ctx.save_for_backward(a, b, gram)
         return gram.fill_diagonal_(1) if a is b else gram
@@ -103,12 +111,12 @@ class Features:
     The landmarks are constants: where the features hold a kernel, moving them changes nothing.
     """
 
-    def __init__(self, space: Space, rank: int, order: Tensor, ranks: Ranks) -> None:
+    def __init__(self, space: Space, rank: int, order: Tensor, ranks: Ranks = _ALONE) -> None:
         self.space = space
         with torch.no_grad():
             pool = space.points(space.rows[order[:: max(len(order) // max(_POOL, rank), 1)]])
             # Ranks on unlike processors might choose differently.
-            self._landmarks = pool[ranks.first(_choose(space, pool, rank))]
+            self._landmarks = ranks.first(_choose(space, pool, rank).cpu()).to(pool.device)
         #: It depends on the kernel's parameters. `whitener` is a leaf that gathers its gradient.
         self.tracked_whitener = _whitener(space, self._landmarks)
         self.whitener = self.tracked_whitener.detach().requires_grad_(self.tracked_whitener.requires_grad)
@@ -127,27 +135,37 @@ def _whitener(space: Space, landmarks: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor, identity, upper=True)
 
 
-def _choose(space: Space, pool: Tensor, rank: int) -> list[int]:
+def _choose(space: Space, pool: Tensor, rank: int) -> Tensor:
     """Random points. Those that the others make redundant give way to the points that are held worst."""
+    if rank == 0:
+        return pool[:0]
+    chosen = _independent(space, pool[:rank])
+    if len(chosen) == rank < len(pool) and space.gaussian:
+        # Means of neighbours leave less of the kernel out. Another kernel may make no sense between rows.
+        nearest = torch.cat([torch.cdist(part, chosen).argmin(1) for part in pool.split(_POOL // 8)])
+        members = torch.nn.functional.one_hot(nearest, rank).T.double()
+        return _independent(space, members @ pool / members.sum(1, keepdim=True).clamp_min(1))
+    diagonal = space.diagonal(pool)
+    for _ in range(_SEARCHES):
+        if len(chosen) == rank:
+            break
+        held = space.gram(pool, chosen) @ _whitener(space, chosen) if len(chosen) else pool[:, :0]
+        worst = (diagonal - torch.linalg.vecdot(held, held)).topk(min(rank - len(chosen), len(pool)))
+        offered = worst.indices[worst.values > 10 * _least_gain(space, diagonal)]
+        if not len(offered):
+            break
+        chosen = _independent(space, torch.cat([chosen, pool[offered]]))
+    return chosen
+
+
+def _independent(space: Space, points: Tensor) -> Tensor:
+    """Those that a Cholesky factorisation with pivoting keeps, in its order."""
     from scipy.linalg.lapack import dpstrf
 
-    chosen: list[int] = []
-    offered = list(range(min(rank, len(pool))))
-    for search in range(_SEARCHES + 1):
-        if not offered:
-            break
-        candidates = chosen + offered
-        points = pool[candidates]
-        gram = space.gram(points, points).cpu().numpy()
-        least = max(_LEAST_GAIN * space.variance, _ROUNDING * len(gram) * gram.diagonal().max())
-        _, pivots, count, _ = dpstrf(gram, tol=least)
-        chosen = [candidates[pivot - 1] for pivot in pivots[:count]]
-        if count == rank or search == _SEARCHES:
-            break
-        missed = space.diagonal(pool)
-        if chosen:
-            held = space.gram(pool, pool[chosen]) @ _whitener(space, pool[chosen])
-            missed -= torch.linalg.vecdot(held, held)
-        worst = missed.topk(min(rank - count, len(pool)))
-        offered = worst.indices[worst.values > 10 * least].tolist()
-    return chosen
+    gram = space.gram(points, points)
+    _, pivots, count, _ = dpstrf(gram.cpu().numpy(), tol=_least_gain(space, gram.diagonal()))
+    return points[(pivots[:count] - 1).tolist()]
+
+
+def _least_gain(space: Space, diagonal: Tensor) -> float:
+    return max(_LEAST_GAIN * space.variance, _ROUNDING * diagonal.max().item())

@@ -1,6 +1,8 @@
 """A test of independence."""
 
+import math
 import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
@@ -10,11 +12,17 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
-from kernwerk_plugins.hsic._statistic import Way, as_rows, check_settings, estimate
+from kernwerk_plugins.hsic._gamma import gamma_of_features, gamma_of_tiles
+from kernwerk_plugins.hsic._nystrom import Features, Space, shuffled
+from kernwerk_plugins.hsic._resampling import FeaturePair, GramPair
+from kernwerk_plugins.hsic._statistic import Way, _warn_if_blind, as_rows, check_settings, estimate
 
 _LEAST_ROWS = 6
 _MOST_DENSE_ROWS = 10_000
-_BLOCK = 256
+_CHUNK = 2048
+_TRIED_RANK, _ROWS_FOR_FEATURES = 64, 2048
+# A share of a kernel's variance that float32 cannot tell from none.
+_ROUNDING = 1e-7
 _RARE = 20
 
 
@@ -38,6 +46,7 @@ def hsic_test(
     null: Literal["gamma", "permutation"] | None = None,
     permutations: int = 999,
     seed: int = 0,
+    rank: int | None = None,
 ) -> HSICTestResult:
     """Test whether paired rows of x and y, tensors or arrays, are independent.
 
@@ -45,6 +54,9 @@ def hsic_test(
     The default null is a gamma approximation, which needs the rows of x, or those of y, to be independent
     of each other; so does null="permutation". With `time_series`, rows are consecutive times of two
     stationary series, and y is compared with all its circular shifts, which keep its autocorrelation.
+
+    With `rank`, the statistic is that of `hsic(..., rank=rank)`, and the p-value that of so many features
+    for each kernel. Time and memory then grow with the rows, not with their square.
 
     >>> x = np.random.default_rng(0).normal(size=200)
     >>> hsic_test(x, x**2).p_value < 0.001
@@ -62,19 +74,57 @@ def hsic_test(
     m, name = len(x), "shift" if time_series else null or "gamma"
     if m < _LEAST_ROWS:
         raise KernwerkError(f"A test needs at least {_LEAST_ROWS} rows, not {m}.")
-    if name != "gamma" and m > _MOST_DENSE_ROWS:
+    if len(y) != m:
+        raise KernwerkError(f"HSIC needs paired rows, but found {m} in x and {len(y)} in y.")
+    if name != "gamma" and rank is None and m > _MOST_DENSE_ROWS:
         raise KernwerkError(
-            f"The {name} null holds whole Gram matrices. Give at most {_MOST_DENSE_ROWS:,} rows."
+            f"The {name} null holds whole Gram matrices. Give at most {_MOST_DENSE_ROWS:,} rows, or a rank."
         )
-    statistic = estimate(x, y, x_kernel, y_kernel, Way()).item()
+    way = Way(rank=rank)
+    spaces = Space(x_kernel.fit(x), x, "x"), Space(y_kernel.fit(y), y, "y")
+    approximate = rank is not None and rank < m
+    features = _features(spaces, int(rank)) if rank and approximate else _whole_features(spaces, name)
     if name == "gamma":
         _warn_if_rare(x, y)
-        return HSICTestResult(statistic, _gamma_tail(statistic, (x, x_kernel), (y, y_kernel)), name)
-    k, other = (_centred_gram(*pair) for pair in ((x, x_kernel), (y, y_kernel)))
-    draws = _shifted(k, other) if time_series else _permuted(k, other, permutations, seed)
-    # The first draw is the data's own. Ties with it, up to rounding, count against rejection.
-    at_least = draws >= draws[0] - 1e-10 * k.norm() * other.norm()
-    return HSICTestResult(statistic, at_least.double().mean().item(), name)
+        total, p_value = gamma_of_features(features, m) if features else gamma_of_tiles(spaces)
+    else:
+        pair = FeaturePair(features) if features else GramPair(spaces)
+        draws = pair.shifted() if time_series else pair.permuted(permutations, seed)
+        # The first draw is the data's own. Ties with it, up to rounding, count against rejection.
+        total, p_value = draws[0].item(), (draws >= draws[0] - 1e-10 * pair.bound).double().mean().item()
+    if not math.isfinite(total):
+        raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
+    if approximate:  # The features alone would understate it.
+        return HSICTestResult(estimate(x, y, x_kernel, y_kernel, way).item(), p_value, name)
+    for space in spaces:
+        _warn_if_blind(space.contrast, space.name)
+    return HSICTestResult(max(total, 0.0) / (m - 1) ** 2, p_value, name)
+
+
+def _features(spaces: Sequence[Space], rank: int) -> list[Iterable[Tensor]]:
+    order = shuffled(spaces[0].rows)
+    return [
+        map(Features(space, rank, order), map(space.points, space.rows.split(_CHUNK))) for space in spaces
+    ]
+
+
+def _whole_features(spaces: Sequence[Space], null: str) -> list[Iterable[Tensor]] | None:
+    """Features that hold both kernels up to rounding, as a few do for a Gaussian kernel on one column."""
+    m = len(spaces[0].rows)
+    # The gamma null is so quick without them that only a likely case is worth the attempt.
+    likely = all(space.gaussian and space.rows.shape[1] == 1 for space in spaces)
+    if m < (_ROWS_FOR_FEATURES if null == "gamma" else 4 * _TRIED_RANK) or (null == "gamma" and not likely):
+        return None
+    found: list[Iterable[Tensor]] = []
+    for space, chunks in zip(spaces, _features(spaces, _TRIED_RANK), strict=True):
+        found.append([*chunks])
+        missed = sum(
+            (space.diagonal(space.points(rows)) - torch.linalg.vecdot(chunk, chunk)).abs().sum().item()
+            for rows, chunk in zip(space.rows.split(_CHUNK), found[-1], strict=True)
+        )
+        if not missed <= _ROUNDING * m * space.variance:
+            return None
+    return found
 
 
 def _rows(values: Any, standardize: bool) -> Tensor:
@@ -88,65 +138,10 @@ def _rows(values: Any, standardize: bool) -> Tensor:
 
 def _warn_if_rare(*sides: Tensor) -> None:
     for rows in sides:
-        unusual = (rows != rows.median(0).values).any(1).sum()
+        # If so few rows are unusual, most of the first ones are usual too.
+        unusual = (rows != rows[: 2 * _RARE].median(0).values).any(1).sum()
         if 0 < unusual < min(_RARE, len(rows) / 4):
             message = (
                 "Nearly all rows are equal, and then the gamma null is too liberal. Use null='permutation'."
             )
             warnings.warn(message, KernwerkWarning, stacklevel=4)
-
-
-def _gram(kernel: Kernel, x: Tensor, z: Tensor) -> Tensor:
-    state = {name: value.double() for name, value in kernel.named_parameters()}
-    shift = z[0].double() * kernel.shift_free
-    return torch.func.functional_call(kernel, state, (x.double() - shift, z.double() - shift))
-
-
-def _gamma_tail(statistic: float, *sides: tuple[Tensor, Kernel]) -> float:
-    """The gamma law with the mean and variance that the statistic has over permutations, for many rows."""
-    from scipy.special import gammaincc
-
-    m = len(sides[0][0])
-    mean, variance = 1 / (m - 1) ** 3, 2 * m * (m - 3) / (m - 1) ** 4
-    for rows, kernel in sides:
-        trace, squares, sums = 0.0, 0.0, []
-        level = _gram(kernel, rows[:_BLOCK], rows[:_BLOCK]).mean()
-        for start in range(0, m, _BLOCK):
-            block = _gram(kernel, rows[start : start + _BLOCK], rows) - level
-            trace += block.diagonal(start).sum().item()
-            block.diagonal(start).zero_()
-            squares += block.square().sum().item()
-            sums.append(block.sum(1))
-        off = torch.cat(sums)
-        mean *= trace - (trace + off.sum().item()) / m
-        # The unbiased HSIC of the rows with themselves.
-        own = squares - 2 * off.square().sum().item() / (m - 2) + off.sum().item() ** 2 / ((m - 1) * (m - 2))
-        variance *= max(own, 0) / (m * (m - 3))
-    if not (mean > 0 and variance > 0):
-        return 1.0
-    return float(gammaincc(mean**2 / variance, max(statistic, 0) * mean / variance))
-
-
-def _centred_gram(rows: Tensor, kernel: Kernel) -> Tensor:
-    gram = torch.cat([_gram(kernel, part, rows) for part in rows.split(_BLOCK)])
-    means = gram.mean(0)
-    return gram.sub_(means).sub_(means[:, None] - means.mean())
-
-
-def _permuted(k: Tensor, other: Tensor, count: int, seed: int) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    orders = [torch.arange(len(k)), *(torch.randperm(len(k), generator=generator) for _ in range(count))]
-    return torch.stack(
-        [k.flatten() @ other[order].index_select(1, order.to(k.device)).flatten() for order in orders]
-    )
-
-
-def _shifted(k: Tensor, other: Tensor) -> Tensor:
-    """A shift moves each wrapped diagonal along itself, so all shifts are a sum of cross-correlations."""
-    m = len(k)
-    index = torch.arange(m, device=k.device)
-    spectrum = torch.zeros(m // 2 + 1, dtype=torch.complex128, device=k.device)
-    for offsets in index.split(_BLOCK):
-        a, b = (torch.fft.rfft(gram[index, (index + offsets[:, None]) % m]) for gram in (k, other))
-        spectrum += (a.conj() * b).sum(0)
-    return torch.fft.irfft(spectrum, m)

@@ -1,0 +1,55 @@
+"""The two terms of tr(KHLH).
+
+Let A be K centred as for the U-statistic, with zeros on its diagonal and as
+its row sums. Then HKH = A + H·diag(a)·H for some a, and likewise B and b for L. The terms are orthogonal:
+
+    tr(KHLH) = ΣA∘B + (1 − 2/m)·Σab + Σa·Σb/m²
+
+The first term is the unbiased estimator's, and grows like m². The rest, the diagonal term, grows like m.
+"""
+
+import torch
+from torch import Tensor
+
+
+def split(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """A and a. The Gram matrix is overwritten."""
+    diagonal = gram.diagonal().clone()
+    shift = shifts(gram.fill_diagonal_(0).sum(1))
+    return gram.sub_(shift).sub_(shift[:, None]).fill_diagonal_(0), diagonal.sub_(shift, alpha=2)
+
+
+def shifts(sums: Tensor) -> Tensor:
+    """From K's row sums off the diagonal, the s for which Aᵢⱼ = Kᵢⱼ − sᵢ − sⱼ and aᵢ = Kᵢᵢ − 2sᵢ."""
+    m = len(sums)
+    return sums / 2 if m == 2 else (sums - sums.sum() / (2 * (m - 1))) / (m - 2)
+
+
+def mixed(b: Tensor) -> Tensor:
+    """The diagonal of H·diag(b)·H, whose product with a is the diagonal term."""
+    return (1 - 2 / len(b)) * b + b.mean() / len(b)
+
+
+def extended(features: Tensor) -> Tensor:
+    """The features, their squared norm, and 1."""
+    norms = torch.linalg.vecdot(features, features).unsqueeze(1)
+    return torch.cat([features, norms, torch.ones_like(norms)], 1)
+
+
+def feature_terms(moments: Tensor, m: int) -> tuple[Tensor, Tensor]:
+    """ΣA∘B and the diagonal term, from the sums of products of two sides' `extended` features."""
+    x_sums, y_sums = moments[:, -1], moments[-1]
+    whole = torch.addr(moments[:-2, :-2], x_sums[:-2], y_sums[:-2], alpha=-1 / m).square().sum()
+    if m == 2:  # A is 0.
+        return whole * 0, whole
+    a, b = _diagonal_weights(x_sums, m), _diagonal_weights(y_sums, m)
+    diagonal = (1 - 2 / m) * (a @ moments @ b) + (a @ x_sums) * (b @ y_sums) / m**2
+    return whole - diagonal, diagonal
+
+
+def _diagonal_weights(sums: Tensor, m: int) -> Tensor:
+    """The combination of a row's columns that is its entry of a: nearly |features − their mean|²."""
+    mean = sums[:-2] / m
+    squared = mean @ mean
+    constant = squared - (sums[-2] / m - squared) / (m - 1)
+    return torch.cat([-2 * mean, torch.stack([torch.ones_like(constant), constant])]) * (m / (m - 2))
