@@ -1,6 +1,7 @@
 """The gamma null. One pass over the rows gives tr(KHLH) and all that its p-value needs."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -9,11 +10,12 @@ from kernwerk_plugins.hsic._nystrom import Space, exponent_factors
 from kernwerk_plugins.hsic._statistic import _float32_products_are_exact
 from kernwerk_plugins.hsic._terms import extended, feature_terms, mixed, shifts
 
-_CPU_TILE, _ACCELERATOR_TILE = 320, 4096
+_CPU_TILE, _ACCELERATOR_TILE = 384, 4096
 # Gaussian tiles take half the time in float32. That matters from so many rows, and is accurate while the
 # kernel is not nearly constant and the points' squared norms leave the exponent its digits.
 _FLOAT32_ROWS, _FLOAT32_VARIANCE, _FLOAT32_NORM = 2048, 0.05, 200.0
-_LOWEST_EXPONENT = -60.0  # Exponentials that underflow cost twenty times more.
+# Exponentials that underflow cost twenty times more.
+_LOWEST_EXPONENT = {torch.float32: -60.0, torch.float64: -500.0}
 
 
 def gamma_of_features(sides: Sequence[Iterable[Tensor]], m: int) -> tuple[float, float]:
@@ -36,27 +38,32 @@ def gamma_of_tiles(spaces: Sequence[Space]) -> tuple[float, float]:
     m, device = len(spaces[0].rows), spaces[0].rows.device
     points = [space.points(space.rows) for space in spaces]
     dtype = torch.float32 if all(map(_fits_float32, spaces, points)) else torch.float64
-    makers = [_tile_maker(space, each, dtype) for space, each in zip(spaces, points, strict=True)]
-    side = _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
-    spans = [slice(start, min(start + side, m)) for start in range(0, m, side)]
-    room = torch.empty(2 * min(side, m) ** 2, dtype=dtype, device=device)
+    side = min(m, _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE)
+    make_k, make_l = (_tile_maker(*pair, side, dtype) for pair in zip(spaces, points, strict=True))
+    sizes = [len(part) for part in points[0].split(side)]
+    room = torch.empty(2 * side**2, dtype=dtype, device=device)
+
+    @cache
+    def views(height: int, width: int) -> tuple[Tensor, ...]:
+        tiles = room[: 2 * height * width].view(2, height, width)
+        return tiles, *tiles, *tiles.view(2, -1)
+
     sums, diagonals = points[0].new_zeros(2, m), points[0].new_empty(2, m)
     products = points[0].new_zeros(3)
-    for first, rows in enumerate(spans):
+    for i, height in enumerate(sizes):
+        rows = slice(i * side, i * side + height)
         across, down, dots = [], [], []
-        for columns in spans[first:]:
-            shape = 2, rows.stop - rows.start, columns.stop - columns.start
-            tiles = room[: 2 * shape[1] * shape[2]].view(shape)
-            for make, tile in zip(makers, tiles, strict=True):
-                make(rows, columns, tile)
-            if columns is rows:
+        for j in range(i, len(sizes)):
+            tiles, k_tile, l_tile, k, other = views(height, sizes[j])
+            make_k(i, j, k_tile)
+            make_l(i, j, l_tile)
+            if i == j:
                 diagonals[:, rows] = tiles.diagonal(0, 1, 2)
                 tiles.diagonal(0, 1, 2).zero_()
             else:
                 down.append(tiles.sum(1))
             across.append(tiles.sum(2))
-            k, other = tiles.view(2, -1)
-            squares = k @ k, other @ other
+            squares = k.dot(k), other.dot(other)
             # This sum cancels, and a dot product would round it with a bias where values repeat.
             dots += [k.mul_(other).sum(), *squares]
         # Sums within a tile round at random; those over the tiles are in float64.
@@ -84,19 +91,24 @@ def _fits_float32(space: Space, points: Tensor) -> bool:
     )
 
 
-def _tile_maker(space: Space, points: Tensor, dtype: torch.dtype) -> Callable[[slice, slice, Tensor], object]:
+def _tile_maker(
+    space: Space, points: Tensor, side: int, dtype: torch.dtype
+) -> Callable[[int, int, Tensor], object]:
     """It writes a tile less the kernel's level, which changes no result but leaves less to cancel."""
-    level = space.contrast.off_diagonal_mean
+    level = torch.tensor(space.contrast.off_diagonal_mean, dtype=dtype)
     if not space.gaussian:
-        return lambda rows, columns, out: torch.sub(space.gram(points[rows], points[columns]), level, out=out)
+        parts = points.split(side)
+        return lambda i, j, out: torch.sub(space.gram(parts[i], parts[j]), level, out=out)
     left, right = (factor.to(dtype) for factor in exponent_factors(points, points))
-    may_underflow = 4 * right[:, -1].min().item() < _LOWEST_EXPONENT
+    lefts, rights = left.split(side), [part.T.contiguous() for part in right.split(side)]
+    lowest = _LOWEST_EXPONENT[dtype]
+    may_underflow = 4 * right[:, -1].min().item() < lowest
 
-    def make(rows: slice, columns: slice, out: Tensor) -> None:
-        torch.mm(left[rows], right[columns].T, out=out)
+    def make(i: int, j: int, out: Tensor) -> None:
+        torch.mm(lefts[i], rights[j], out=out)
         if may_underflow:
-            out.clamp_(_LOWEST_EXPONENT * (1 if dtype == torch.float32 else 8), 0)
-        if columns is rows:
+            out.clamp_(lowest, 0)
+        if i == j:
             out.fill_diagonal_(0)
         out.exp2_().sub_(level)
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
@@ -83,7 +83,11 @@ def hsic_test(
     way = Way(rank=rank)
     spaces = Space(x_kernel.fit(x), x, "x"), Space(y_kernel.fit(y), y, "y")
     approximate = rank is not None and rank < m
-    features = _features(spaces, int(rank)) if rank and approximate else _whole_features(spaces, name)
+    features: Sequence[Iterable[Tensor]] | None = (
+        [_features(space, int(rank)) for space in spaces]
+        if rank and approximate
+        else _whole_features(spaces, name)
+    )
     if name == "gamma":
         _warn_if_rare(x, y)
         total, p_value = gamma_of_features(features, m) if features else gamma_of_tiles(spaces)
@@ -101,11 +105,12 @@ def hsic_test(
     return HSICTestResult(max(total, 0.0) / (m - 1) ** 2, p_value, name)
 
 
-def _features(spaces: Sequence[Space], rank: int) -> list[Iterable[Tensor]]:
-    order = shuffled(spaces[0].rows)
-    return [
-        map(Features(space, rank, order), map(space.points, space.rows.split(_CHUNK))) for space in spaces
-    ]
+def _features(space: Space, rank: int) -> Iterator[Tensor]:
+    """In chunks. Landmarks go by value: the same positions in x and y would look like dependence."""
+    chunks, generator = space.rows.split(_CHUNK), torch.Generator().manual_seed(0)
+    direction = torch.randn(space.rows.shape[1], generator=generator).to(space.rows.device, torch.float64)
+    by_value = torch.cat([chunk.double() @ direction for chunk in chunks]).argsort()
+    return map(Features(space, rank, by_value[shuffled(by_value)]), map(space.points, chunks))
 
 
 def _whole_features(spaces: Sequence[Space], null: str) -> list[Iterable[Tensor]] | None:
@@ -116,8 +121,8 @@ def _whole_features(spaces: Sequence[Space], null: str) -> list[Iterable[Tensor]
     if m < (_ROWS_FOR_FEATURES if null == "gamma" else 4 * _TRIED_RANK) or (null == "gamma" and not likely):
         return None
     found: list[Iterable[Tensor]] = []
-    for space, chunks in zip(spaces, _features(spaces, _TRIED_RANK), strict=True):
-        found.append([*chunks])
+    for space in spaces:
+        found.append([*_features(space, _TRIED_RANK)])
         missed = sum(
             (space.diagonal(space.points(rows)) - torch.linalg.vecdot(chunk, chunk)).abs().sum().item()
             for rows, chunk in zip(space.rows.split(_CHUNK), found[-1], strict=True)

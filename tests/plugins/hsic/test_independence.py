@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 from scipy.signal import lfilter
+from scipy.stats import gamma
 
 from kernwerk import KernwerkError, KernwerkWarning
-from kernwerk_plugins.hsic import hsic_test
-from kernwerk_plugins.kernels import RBF, Linear
+from kernwerk_plugins.hsic import hsic, hsic_test
+from kernwerk_plugins.kernels import RBF, Laplacian, Linear
 from reference import hsic as reference
 
 
@@ -53,8 +54,9 @@ def test_gamma_is_near_seeded_permutations():
 
 @pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 @pytest.mark.parametrize("settings", [{}, {"null": "permutation"}, {"time_series": True}], ids=str)
-def test_a_constant_depends_on_nothing(settings):
-    assert hsic_test(torch.randn(40), np.ones(40), **settings).p_value == 1
+@pytest.mark.parametrize("rank", [None, 4])
+def test_a_constant_depends_on_nothing(settings, rank):
+    assert hsic_test(torch.randn(40), np.ones(40), rank=rank, **settings).p_value == 1
 
 
 @pytest.mark.parametrize(
@@ -65,6 +67,8 @@ def test_a_constant_depends_on_nothing(settings):
         (np.r_[1:9, np.nan], {}, "NaN"),
         (np.arange(9), {"null": "gama"}, "Did you mean 'gamma'"),
         (np.arange(9), {"null": "gamma", "time_series": True}, "leave it out"),
+        (np.arange(9), {"rank": 0}, "whole number"),
+        (np.arange(10_001), {"time_series": True}, "or a rank"),
     ],
 )
 def test_bad_input(x, settings, message):
@@ -77,3 +81,71 @@ def test_units_do_not_matter_and_rare_values_are_warned_of():
     assert hsic_test(x * [1, 1000], x[:, 0]).p_value < 1e-10
     with pytest.warns(KernwerkWarning, match="null='permutation'"):
         hsic_test(x[:, 0] > 2, x[:, 1])
+
+
+def centred(gram):
+    return gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean()
+
+
+def u_centred(gram):
+    m, off = len(gram), gram - gram.diagonal().diag()
+    sums = off.sum(0)
+    return (off - (sums + sums[:, None]) / (m - 2) + sums.sum() / ((m - 1) * (m - 2))).fill_diagonal_(0)
+
+
+@pytest.mark.parametrize(
+    ("m", "columns", "kernel", "change", "tolerance"),
+    [
+        (500, 2, Laplacian, torch.clone, 1e-10),
+        (500, 2, RBF, lambda x: x**3 + 1e4, 1e-8),
+        (2100, 1, RBF, torch.clone, 1e-6),
+        (2100, 1, RBF, lambda x: 30 * x, 1e-8),
+        (2100, 2, RBF, torch.clone, 1e-5),
+        (2100, 2, RBF, torch.sign, 2e-4),
+    ],
+    ids=["any kernel", "float64", "features", "too narrow for features", "float32", "repeated values"],
+)
+def test_each_path_to_the_gamma_null_gives_the_textbook_value(m, columns, kernel, change, tolerance):
+    x, y = change(torch.randn(2, m, columns, dtype=torch.float64))
+    grams = [{RBF: reference.gaussian, Laplacian: reference.laplacian}[kernel](1.5)(rows) for rows in (x, y)]
+    k, other = map(centred, grams)
+    total, mean = (k * other).sum(), k.trace() * other.trace() / (m - 1)
+    variance = 2 * np.prod([u_centred(gram).square().sum() for gram in grams]) / (m * (m - 3))
+    result = hsic_test(x, y, kernel(1.5), kernel(1.5))
+    assert result.statistic == pytest.approx(total.item() / (m - 1) ** 2, rel=tolerance)
+    assert result.p_value == pytest.approx(
+        gamma.sf(total, mean**2 / variance, 0, variance / mean), abs=tolerance
+    )
+
+
+@pytest.mark.parametrize(
+    ("m", "columns", "rank"), [(301, 1, None), (301, 6, None), (300, 6, None), (300, 2, 150)]
+)
+def test_draws_from_features_and_from_gram_matrices_are_the_textbook_ones(m, columns, rank):
+    x, y = torch.randn(2, m, columns, dtype=torch.float64)
+    k, other = (centred(reference.gaussian(2.0)(rows)) for rows in (x, y))
+    generator, index = torch.Generator().manual_seed(3), torch.arange(m)
+    permuted = [index, *(torch.randperm(m, generator=generator) for _ in range(49))]
+    for settings, orders in (
+        ({"null": "permutation", "permutations": 49, "seed": 3}, permuted),
+        ({"time_series": True}, [index.roll(shift) for shift in range(m)]),
+    ):
+        draws = torch.stack([(k * other[order][:, order]).sum() for order in orders])
+        result = hsic_test(x, y, RBF(2.0), RBF(2.0), rank=rank, **settings)
+        assert result.statistic == pytest.approx(draws[0].item() / (m - 1) ** 2, rel=1e-6)
+        assert result.p_value == pytest.approx((draws >= draws[0]).double().mean().item())
+
+
+def test_few_features_keep_the_level():
+    assert 0.02 < rejections(lambda r: r.normal(size=(2, 60, 10)), 250, rank=4) < 0.09
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"null": "permutation", "permutations": 99}, {"time_series": True}], ids=str
+)
+def test_a_rank_lifts_the_limit_on_rows(settings):
+    x, noise = torch.randn(2, 10_240)
+    y = 0.1 * x**2 + noise
+    result = hsic_test(x, y, RBF(1.0), RBF(1.0), rank=32, **settings)
+    assert result.p_value <= 0.01 < hsic_test(x, noise, RBF(1.0), RBF(1.0), rank=32, **settings).p_value
+    assert result.statistic == hsic(x, y, RBF(1.0), RBF(1.0), rank=32).item()
