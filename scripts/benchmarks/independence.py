@@ -8,11 +8,11 @@ import torch
 from causallearn.utils.KCI.KCI import KCI_UInd
 from causallearn.utils.RCIT.RCIT import RIT
 from hyppo.independence import Dcorr, Hsic
-from pages import Page, table
 
 from benchmarks.timing import agree, median_seconds, rates
 from kernwerk_plugins.hsic import hsic_test
 from kernwerk_plugins.kernels import RBF
+from pages import Page, table
 
 Pair = tuple[np.ndarray, np.ndarray]
 Rows = list[list[str | float | None]]
@@ -38,7 +38,7 @@ CASES: dict[str, tuple[int, Callable[[np.ndarray, np.ndarray], Pair]]] = {
 
 
 def run(page: Page, quick: bool) -> None:
-    np.random.seed(0)  # noqa: NPY002  RIT draws its features from there.
+    np.random.seed(0)  # RIT draws its features from there.
     page.put("independence-time", _times(*((200, [5], 1) if quick else (4000, [1, 5], 3))))
     page.put("independence-power", _rejections(*((50, 2) if quick else (300, 200))))
     page.put("independence-nulls", _nulls(*((300, 600, 9) if quick else (4000, 40_000, 199))))

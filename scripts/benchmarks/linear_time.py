@@ -6,13 +6,13 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from pages import Page, table
 from torch import Tensor, nn
 
 from benchmarks.timing import cost_of, rates
 from kernwerk_plugins.hsic import HSICLoss, hsic
 from kernwerk_plugins.hsic._nystrom import Features, Space, shuffled
 from kernwerk_plugins.kernels import RBF
+from pages import Page, table
 
 RANK = 256
 SIGNALS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -25,7 +25,7 @@ SIGNALS: dict[str, Callable[[Tensor], Tensor]] = {
 def run(page: Page, quick: bool) -> None:
     page.put("linear-accuracy", _accuracy(600 if quick else 16_384, seeds=1 if quick else 3))
     page.put("linear-growth", _growth(*((500, [5]) if quick else (100_000, [1, 32]))))
-    page.put("linear-training", _training(*((512, 3) if quick else (4096, 150))))
+    page.put("linear-training", _training(*((600, 3) if quick else (4096, 150))))
 
 
 def _sample(m: int, columns: int, signal: str, seed: int = 0) -> tuple[Tensor, Tensor]:

@@ -115,7 +115,9 @@ def test_inputs_on_which_the_textbook_formula_fails(change):
 def test_a_constant_depends_on_nothing(kernel):
     with warnings.catch_warnings(action="ignore"):
         found = results(torch.randn(600, 9), torch.ones(600), (RBF(), kernel()), rank=8)
-    assert found[0].abs() < 1e-12 and found[1].norm() < 1e-12 and found[2].isfinite().all()
+    assert found[0].abs() < 1e-12
+    assert found[1].norm() < 1e-12
+    assert found[2].isfinite().all()
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -181,7 +183,8 @@ def test_a_run_trains_the_same_model(kernwerk):
     lines = [",".join(map(str, row)) for row in torch.cat([x, y], 1).tolist()]
     with open("rows.csv", "w") as file:
         file.write("\n".join(["a,b,c,y", *lines]))
-    command = "train data=table data.path=rows.csv data.target=y loss=hsic solver.batch_size=400 trainer.max_epochs=15"
+    command = "train data=table data.path=rows.csv data.target=y loss=hsic"
+    command += " solver.batch_size=400 trainer.max_epochs=15"
     exact, near = kernwerk(command).metrics, kernwerk(command, "loss.rank=64").metrics
     assert near["validation/mse"] == pytest.approx(exact["validation/mse"], rel=1e-3)
     assert near["validation/mse"] != exact["validation/mse"]
