@@ -164,7 +164,11 @@ def _independent(space: Space, points: Tensor) -> Tensor:
 
     gram = space.gram(points, points)
     _, pivots, count, _ = dpstrf(gram.cpu().numpy(), tol=_least_gain(space, gram.diagonal()))
-    return points[(pivots[:count] - 1).tolist()]
+    kept = points[(pivots[:count] - 1).tolist()]
+    # A kernel that rounds coarsely can pass in one order of operations and fail in the whitener's.
+    while len(kept) and (failed := int(torch.linalg.cholesky_ex(space.gram(kept, kept), upper=True).info)):
+        kept = kept[: failed - 1]
+    return kept
 
 
 def _least_gain(space: Space, diagonal: Tensor) -> float:

@@ -144,7 +144,7 @@ def _rows(values: Any, standardize: bool) -> Tensor:
 def _warn_if_rare(*sides: Tensor) -> None:
     for rows in sides:
         # If so few rows are unusual, most of the first ones are usual too.
-        unusual = (rows != rows[: 2 * _RARE].median(0).values).any(1).sum()
+        unusual = (rows != rows[: 2 * _RARE].double().median(0).values).any(1).sum()
         if 0 < unusual < min(_RARE, len(rows) / 4):
             message = (
                 "Nearly all rows are equal, and then the gamma null is too liberal. Use null='permutation'."
