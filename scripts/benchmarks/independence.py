@@ -20,6 +20,7 @@ Rows = list[list[str | float | None]]
 TESTS: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
     "Kernwerk": lambda x, y: hsic_test(x, y).p_value,
     "causal-learn KCI": lambda x, y: KCI_UInd(approx=True).compute_pvalue(x, y)[0],
+    "KCI, median width": lambda x, y: KCI_UInd(approx=True, est_width="median").compute_pvalue(x, y)[0],
     "hyppo Hsic": lambda x, y: Hsic().test(x, y, auto=True)[1],
     "hyppo Dcorr": lambda x, y: Dcorr().test(x, y, auto=True)[1],
     "causal-learn RIT": lambda x, y: RIT().compute_pvalue(x, y)[0],
