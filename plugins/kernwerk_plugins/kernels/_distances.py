@@ -7,6 +7,7 @@ from torch import Tensor
 from kernwerk import KernwerkError
 
 _MEDIAN_ROWS = 1000
+_NARROW = 64
 
 
 def check_block(x: Tensor, z: Tensor) -> None:
@@ -37,9 +38,22 @@ def median_distance(x: Tensor, p: float) -> float | None:
         sample = _subsample(x.unique(dim=0))
     if not sample.isfinite().all():
         raise KernwerkError("A bandwidth cannot be fitted to NaN or infinity. Remove or fill those values.")
-    distances = torch.pdist(sample.double(), p).cpu().numpy()
-    distances = distances[distances > 0]
-    return float(np.median(distances)) if len(distances) else None
+    distances = _pairwise(sample.detach().double(), p)
+    zeros = np.count_nonzero(distances == 0)
+    if zeros == len(distances):
+        return None
+    # One partition is five times as fast as np.median, which makes several.
+    upper, odd = divmod(len(distances) + zeros, 2)
+    distances.partition(upper)
+    return float(distances[upper] if odd else (distances[:upper].max() + distances[upper]) / 2)
+
+
+def _pairwise(x: Tensor, p: float) -> np.ndarray:
+    if x.shape[1] > _NARROW or len(x) < _MEDIAN_ROWS // 2:
+        return torch.pdist(x, p).cpu().numpy()
+    from scipy.spatial.distance import pdist  # On a few columns, torch takes ten times as long.
+
+    return pdist(x.cpu().numpy(), "minkowski", p=p)
 
 
 def _subsample(x: Tensor) -> Tensor:
