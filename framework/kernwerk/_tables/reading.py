@@ -19,7 +19,7 @@ _SIGNS = {
 }  # fmt: skip
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Reading:
     """How a table is written. What is left at None is inferred from the file.
 

@@ -44,7 +44,6 @@ class Table(Reading, Dataset):
     period: Period = "season"
 
     def __post_init__(self) -> None:
-        getattr(super(), "__post_init__", lambda: None)()
         check_choice("task", self.task, ["auto", "regression", "classification"])
 
     def load(self, seed: int) -> Data:
