@@ -1,38 +1,58 @@
-"""The matrix-kernel learner's speed, scaling and accuracy. Run it on a quiet machine:
+"""The matrix-kernel learner beside himalaya and beside the slides' algorithm, its growth and its floor.
 
-.venv/bin/python scripts/benchmark_matrix_kernel.py [solvers] [scaling] [atp1d] [leaves] [stocks]
-
-The last three read the folder that KERNWERK_DATA names. `scaling` needs Linux, for peak memory.
+At 3,000 rows himalaya's time is scaled up from a few candidates. KERNWERK_ALL_CANDIDATES=1 runs all of them.
 """
 
-import argparse
-import multiprocessing
 import os
 import time
 import warnings
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.linear_model import LinearRegression, RidgeCV
-from sklearn.model_selection import KFold
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
-from kernwerk import read_table
-from kernwerk_plugins.datasets import Leaves, Stocks
+from benchmarks.operations import floor_table
+from benchmarks.timing import agree, cost_of
 from kernwerk_plugins.kernels import RBF
-from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
+from pages import Page, table
 
 GAMMAS = (0.1, 0.5, 2.5)
 THIRTY_KERNELS = {"kernels": [RBF((2 * g) ** -0.5) for g in GAMMAS], "by": "column"}
+CANDIDATES, FEW_CANDIDATES = 100, 2
+SEARCH = {"alphas": np.logspace(-2, 3, 11), "progress_bar": False}
 
 
-def problem(rows: int, outputs: int, test_rows: int = 2000) -> tuple[np.ndarray, ...]:
+def run(page: Page, quick: bool) -> None:
+    MatrixKernelRegressor(lam=1.0).fit(*problem(400, 2)[:2])  # Imports are not timed.
+    everything = bool(os.environ.get("KERNWERK_ALL_CANDIDATES"))
+    sizes = [(60, 3, 3, True)] if quick else [(600, 40, CANDIDATES, True), (3000, 40, CANDIDATES, everything)]
+    columns = ["Fit", "Rows", "Seconds", "Times as fast", "Test MSE"]
+    page.put("matrix-kernel-peer", table(columns, [row for size in sizes for row in beside_himalaya(*size)]))
+    page.put("matrix-kernel-solvers", solvers(*((40, 3) if quick else (600, 40))))
+    page.put("matrix-kernel-growth", growth(quick))
+    fits = {
+        f"{name}, {rows:,} rows": partial(MatrixKernelRegressor(**settings).fit, *problem(rows, outputs)[:2])
+        for name, settings, rows, outputs in (
+            [("one penalty", {"lam": 0.1}, 60, 3)]
+            if quick
+            else [
+                ("30 kernels", THIRTY_KERNELS, 600, 40),
+                ("default", {}, 600, 40),
+                ("default", {}, 3000, 40),
+                ("default, low rank", {}, 30_000, 40),
+            ]
+        )
+    }
+    page.put("matrix-kernel-floor", floor_table(fits))
+
+
+def problem(rows: int, outputs: int, columns: int = 10, test_rows: int = 1000) -> tuple[np.ndarray, ...]:
     random = np.random.default_rng(0)
     mixing = random.normal(size=(4, outputs)) / 2
-    x = random.normal(size=(rows + test_rows, 10))
+    x = random.normal(size=(rows + test_rows, columns))
     signals = np.c_[np.sin(2 * x[:, 0]), x[:, 1] ** 2 - 1, np.tanh(2 * x[:, 2]), np.abs(x[:, 0]) - 0.8]
     y = signals @ mixing + 0.7 * random.normal(size=(len(x), outputs))
     y -= y[:rows].mean(0)
@@ -45,19 +65,67 @@ def timed_fit(model: Any, x: Any, y: Any) -> float:
     return time.perf_counter() - started
 
 
-def row(*cells: object) -> None:
-    print("| " + " | ".join(f"{c:.4g}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+def thirty_grams(a: np.ndarray, x: np.ndarray, dtype: type) -> np.ndarray:
+    grams: np.ndarray = np.empty((10, len(GAMMAS), len(a), len(x)), dtype)
+    for j, own in enumerate(grams):
+        own[:] = np.exp(-np.multiply.outer(GAMMAS, (a[:, j, None] - x[:, j]) ** 2).astype(dtype))
+    return grams.reshape(-1, len(a), len(x))
 
 
-def solvers() -> None:
+def beside_himalaya(rows: int, outputs: int, candidates: int, whole: bool) -> list[list[Any]]:
+    """himalaya is handed the Gram matrices, and the faster of its backends and of its ways to choose."""
+    from himalaya.backend import set_backend
+    from himalaya.kernel_ridge import MultipleKernelRidgeCV, solve_multiple_kernel_ridge_random_search
+
+    x, y, x_test, y_test = problem(rows, outputs)
+    grams, test_grams, y32 = (
+        thirty_grams(x, x, np.float32),
+        thirty_grams(x_test, x, np.float32),
+        y.astype("f"),
+    )
+
+    def search_seconds(backend: str) -> float:
+        """Without the refits, which thin out as a search goes on. So scaling it up flatters himalaya."""
+        convert = set_backend(backend).asarray
+        started = time.perf_counter()
+        solve_multiple_kernel_ridge_random_search(
+            convert(grams), convert(y32), FEW_CANDIDATES, random_state=0, **SEARCH
+        )
+        return (time.perf_counter() - started) * candidates / FEW_CANDIDATES
+
+    def scored(model: Any, train: np.ndarray, targets: np.ndarray, test: np.ndarray) -> tuple[float, Any]:
+        return timed_fit(model, train, targets), np.asarray(model.predict(test))
+
+    scaled, backend = min((search_seconds(backend), backend) for backend in ("numpy", "torch"))
+    set_backend(backend)
+    peers: dict[str, tuple[float, Any]] = {}
+    for name, local in (("for each output", True), ("for all outputs", False)) if whole else ():
+        search = {**SEARCH, "n_iter": candidates, "local_alpha": local}
+        peer = MultipleKernelRidgeCV("precomputed", solver_params=search, cv=5, random_state=0)
+        peers[f"himalaya ({backend}), choosing {name}"] = scored(peer, grams, y32, test_grams)
+    peers = peers or {f"himalaya ({backend}), scaled up from {FEW_CANDIDATES} candidates": (scaled, None)}
+    ours = {
+        "30 kernels, precomputed": scored(MatrixKernelRegressor(kernels="precomputed"), grams, y, test_grams),
+        "30 kernels, as a dictionary": scored(MatrixKernelRegressor(**THIRTY_KERNELS), x, y, x_test),
+        "default dictionary": scored(MatrixKernelRegressor(), x, y, x_test),
+    }
+    fastest, found = min(seconds for seconds, _ in peers.values()), []
+    for name, (seconds, predictions) in (peers | ours).items():
+        error = "not measured"
+        if predictions is not None:
+            error = f"{np.mean((predictions - y_test) ** 2):.4f}"
+            if rows >= 600:  # Different models of the same signal, which fewer rows leave open.
+                agree(name, predictions, ours["30 kernels, precomputed"][1], 0.4)
+        found.append([name, rows, seconds, fastest / seconds, error])
+    return found
+
+
+def solvers(rows: int, outputs: int) -> str:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    x, y, x_test, y_test = problem(600, 40)
-    grams, test_grams = (
-        np.stack([np.exp(-g * (a[:, j, None] - x[:, j]) ** 2) for j in range(10) for g in GAMMAS])
-        for a in (x, x_test)
-    )
-    common = {"kernels": "precomputed", "lam": 0.01, "tau": 40, "p": 1, "standardize": False}
+    x, y, x_test, y_test = problem(rows, outputs)
+    grams, test_grams = thirty_grams(x, x, np.float64), thirty_grams(x_test, x, np.float64)
+    common = {"kernels": "precomputed", "lam": 0.01, "tau": outputs, "p": 1, "standardize": False}
     best = MatrixKernelRegressor(**common, tol=1e-5).fit(grams, y).objective_
     plain = {"accelerate": False, "prune": False, "tol": 1e-4, "max_iter": 250}
     candidates: dict[str, list[dict[str, Any]]] = {
@@ -67,96 +135,50 @@ def solvers() -> None:
         **{
             f"{name}, Hazan": [
                 {**plain, "ridge_step": step, "output_step": "hazan", "hazan_steps": count}
-                for count in (10, 20, 40, 80)
+                for count in ((10, 20, 40, 80) if rows > 100 else (5,))
             ]
             for name, step in (("conjugate gradients", "cg"), ("eigensolver", "eigen"))
         },
     }
-    row("solver", "seconds to 0.1%", "iterations", "test MSE", "weight on the three true inputs")
-    for name, variants in candidates.items():
-        results = []
-        for settings in variants:
-            model = MatrixKernelRegressor(**common, **settings)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Block descent did not converge")
-                whole = timed_fit(model, grams, y)
-            seconds = model.history_["seconds"] + whole - model.history_["seconds"][-1]  # Set-up counts.
-            for first in np.flatnonzero(model.history_["objective"] <= 1.001 * best)[:1]:
-                error = np.mean((model.predict(test_grams) - y_test) ** 2)
-                results.append((seconds[first], first + 1, error, model.kernel_weights_[:9].sum()))
-        row(name, *(min(results) if results else ["not reached"]))
-    row("default, until it stops by itself", timed_fit(MatrixKernelRegressor(**common), grams, y))
+
+    def reach(settings: dict[str, Any]) -> tuple[float, int, str]:
+        model = MatrixKernelRegressor(**common, **settings)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Block descent did not converge")
+            whole = timed_fit(model, grams, y)
+        seconds = model.history_["seconds"] + whole - model.history_["seconds"][-1]  # Set-up counts.
+        for first in np.flatnonzero(model.history_["objective"] <= 1.001 * best):
+            return seconds[first], int(first) + 1, f"{np.mean((model.predict(test_grams) - y_test) ** 2):.4f}"
+        return np.inf, model.n_iter_, "not reached"
+
+    reached = {name: min(map(reach, variants)) for name, variants in candidates.items()}
     torch.set_num_threads(threads)
+    return table(
+        ["Solver", "Seconds to 0.1%", "Times the default's", "Outer iterations", "Test MSE"],
+        [
+            [name, seconds, seconds / reached["default"][0], *rest]
+            for name, (seconds, *rest) in reached.items()
+        ],
+    )
 
 
-def fit_alone(rows: int, route: str, settings: dict[str, Any]) -> tuple[float, float, float]:
-    x, y, x_test, y_test = problem(rows, 20)
-    model = MatrixKernelRegressor(route=route, **settings)
-    seconds = timed_fit(model, x, y)
-    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
-    return seconds, peak, np.mean((model.predict(x_test) - y_test) ** 2)
+def prepared_fit(rows: int, outputs: int, columns: int, settings: dict[str, Any]) -> Callable[[], str]:
+    x, y = problem(rows, outputs, columns)[:2]
+    MatrixKernelRegressor(lam=1.0).fit(x[:400, :10], y[:400, :2])
+    return lambda: MatrixKernelRegressor(**settings).fit(x, y).route_.replace("_", " ")
 
 
-def scaling() -> None:
-    row("dictionary", "rows", "route", "seconds", "peak GB of the process", "test MSE")
-    for name, settings in (("30 kernels", THIRTY_KERNELS), ("default", {})):
-        for rows, route in ((3000, "exact"), (3000, "low_rank"), (10_000, "low_rank"), (100_000, "low_rank")):
-            with multiprocessing.get_context("spawn").Pool(1) as pool:  # A peak belongs to a process.
-                row(name, rows, route, *pool.apply(fit_alone, (rows, route, settings)))
-
-
-def ridge() -> Any:
-    return make_pipeline(StandardScaler(), RidgeCV(np.logspace(-3, 5, 33), alpha_per_target=True))
-
-
-def atp1d() -> None:
-    table = read_table(Path(os.environ["KERNWERK_DATA"], "atp1d/atp1d.csv")).to_numpy()
-    x, y = table[:, :-6], table[:, -6:]
-    row("atp1d", "relative RMSE", "seconds a fit")
-    for name, model in (("ridge", ridge()), ("default", MatrixKernelRegressor())):
-        errors, seconds = [], []
-        for train, test in KFold(10, shuffle=True, random_state=0).split(x):
-            seconds.append(timed_fit(model, x[train], y[train]))
-            ours, mean = (np.mean((p - y[test]) ** 2, 0) for p in (model.predict(x[test]), y[train].mean(0)))
-            errors.append(np.sqrt(ours / mean))
-        row(name, np.mean(errors), np.mean(seconds))
-
-
-def leaves() -> None:
-    views = {f"view {v}": range(64 * v, 64 * v + 64) for v in range(3)}
-    average = {"kernels": "rbf", "learn_weights": False, "output_kernel": "identity"}
-    row("leaves100", "accuracy", "by seed", "seconds a fit")
-    for name, settings in (("average of three RBF views", average), ("default", {})):
-        accuracies, seconds = [], []
-        for data in (Leaves().load(seed) for seed in range(5)):
-            model = MatrixKernelClassifier(groups=views, **settings)
-            seconds.append(timed_fit(model, data.train.inputs, data.train.targets))
-            accuracies.append(model.score(data.source.inputs, data.source.targets))
-        row(name, np.mean(accuracies), ", ".join(f"{a:.3f}" for a in accuracies), np.mean(seconds))
-
-
-def stocks() -> None:
-    data = Stocks().load(0)
-    x, y, x_test, y_test = (t.numpy() for s in (data.train, data.target) for t in (s.inputs, s.targets))
-    common = {"kernels": RBF(1.0), "by": "column", "bandwidths": np.geomspace(1, 64, 13)}
-    models = {
-        "least squares": LinearRegression(),
-        "IKL": MatrixKernelRegressor(**common, output_kernel="identity"),
-        "OKL": MatrixKernelRegressor(**common, learn_weights=False),
-        "IOKL": MatrixKernelRegressor(**common),
+def growth(quick: bool) -> str:
+    cases: dict[str, tuple[int, int, int, dict[str, Any]]] = {
+        "600 rows, 20 outputs, 10 columns": (600, 20, 10, {}),
+        "200 outputs": (600, 200, 10, {}),
+        "100 columns": (600, 20, 100, {}),
+        "ten times the kernels": (600, 20, 10, {"bandwidths": np.geomspace(0.5, 3, 33)}),
+        "6,000 rows": (6000, 20, 10, {}),
+        "100,000 rows": (100_000, 20, 10, {}),
     }
-    row("stocks", "test MSE × 1000")
-    row("training mean", 1000 * np.mean((y.mean(0) - y_test) ** 2))
-    for name, model in models.items():
-        row(name, 1000 * np.mean((model.fit(x, y).predict(x_test) - y_test) ** 2))
-
-
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (solvers, scaling, atp1d, leaves, stocks)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default the first two")
-    for chosen in parser.parse_args().parts or ["solvers", "scaling"]:
-        if chosen not in parts:
-            parser.error(f"unknown part {chosen!r}")
-        parts[chosen]()
-        print()
+    cases = {"60 rows": (60, 2, 3, {"lam": 0.1})} if quick else cases
+    return table(
+        ["Default fit", "Route", "Seconds", "MB"],
+        [[name, *cost_of(prepared_fit, *case)] for name, case in cases.items()],
+    )

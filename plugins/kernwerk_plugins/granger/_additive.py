@@ -29,11 +29,11 @@ class Batch:
         self._design, self.gains = design, gains
         shares = (trains / trains.sum(1, keepdim=True)).double()[:, :, None]
         self._x_mean, self._y_mean = shares.mT @ design.x, shares.mT @ design.y
-        x, y = ((design.x - self._x_mean) * shares.sqrt(), (design.y - self._y_mean) * shares.sqrt())
-        factors = [x.mT @ x] if x.shape[2] < 2 * x.shape[1] else [x.mT, x]
+        x, y = ((design.x - self._x_mean).mul_(shares.sqrt()), (design.y - self._y_mean) * shares.sqrt())
         # Large products are three times as fast in float32, and the scores need only a few digits.
-        self._factors = [f.float() if x.shape[2] > _MOST_FLOAT64_FEATURES else f for f in factors]
-        self._diagonal, self._pull = x.square().sum(1)[:, :, None], x.mT @ y
+        rough = x.float() if x.shape[2] > _MOST_FLOAT64_FEATURES else x
+        self._factors = [rough.mT @ rough] if x.shape[2] < 2 * x.shape[1] else [rough.mT, rough]
+        self._diagonal, self._pull = x.norm(dim=1).square()[:, :, None], (y.mT @ x).mT.contiguous()
         self._total = y.square().sum(1, keepdim=True)
         self._root_rows = trains.sum(1).double().sqrt()[:, None, None]
         self.coefficients = torch.zeros_like(self._pull)
@@ -57,7 +57,7 @@ class Batch:
 
     def residuals(self) -> Tensor:
         """On all of the design's rows."""
-        fitted = self._design.x @ self.coefficients - self._x_mean @ self.coefficients
+        fitted = (self.coefficients.mT.contiguous() @ self._design.x.T).mT - self._x_mean @ self.coefficients
         return self._design.y - self._y_mean - fitted
 
     def held_out_errors(self) -> Tensor:

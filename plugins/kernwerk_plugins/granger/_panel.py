@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from kernwerk import KernwerkError, find_columns, numeric_columns
 from kernwerk_plugins.granger._remarks import Remarks, listing
+from kernwerk_plugins.matrix_kernel._members import group_positions
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -112,9 +112,7 @@ def _nodes(
         raise KernwerkError("groups must map each node's name to a list of its columns.")
     members = {name: [name] for name in names} if groups is None else {}
     for label, given in (groups or {}).items():
-        members[str(label)] = _group_columns(series, given)
-        if not members[str(label)]:
-            raise KernwerkError(f"The group {label!r} is empty. Give it a column.")
+        members[str(label)] = [names[i] for i in group_positions(label, given, names, numbers_name=True)]
     if len(members) < 2:
         raise KernwerkError(f"A graph needs at least two nodes, but there is {len(members)}. Add series.")
     used = {name for group in members.values() for name in group}
@@ -122,19 +120,6 @@ def _nodes(
         remarks.warn(f"{len(unused)} columns are in no group and were left out: {listing(unused)}.")
     position = {name: index for index, name in enumerate(name for name in names if name in used)}
     return list(position), {label: [position[name] for name in group] for label, group in members.items()}
-
-
-def _group_columns(series: pd.DataFrame, given: Any) -> list[str]:
-    """A member is a column's name, or failing that its position or a pattern."""
-    names, wanted = list(series.columns), []
-    for member in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
-        if str(member) in series.columns:
-            wanted.append(str(member))
-        elif isinstance(member, int | np.integer) and 0 <= member < len(names):
-            wanted.append(names[member])
-        elif member is not None:
-            wanted += fnmatch.filter(names, str(member)) or [str(member)]
-    return list(dict.fromkeys(find_columns(series, wanted)))
 
 
 def _complete(column: pd.Series) -> pd.Series:

@@ -38,7 +38,14 @@ class Descent:
         self._lam, self._tol, self._start = lam, tol, start
         self._ridge = RidgeStep(stack, targets, blocks.ridge_step)
         self._momentum = Momentum()
+        self._guess = torch.zeros_like(targets.values)
         self.point: Point | None = None
+
+    def inherit(self, ridge: RidgeStep, coefficients: Tensor | None) -> None:
+        """Start with the preconditioner and the C of a fit to the same rows at another λ."""
+        self._ridge = ridge
+        if coefficients is not None:
+            self._guess = coefficients.to(self._guess)
 
     @property
     def converged(self) -> bool:
@@ -104,7 +111,7 @@ class Descent:
         # The more clearly a kernel is unwanted, the larger the weight at which it may go.
         unwanted = (1 - point.traces / threshold).clamp_min(0) if threshold else 0
         dead = weights < _DEAD * self._momentum.boldness * unwanted * weights.max().clamp_min(0.1)
-        return self._blocks.penalty.feasible(weights * ~dead) if dead.any() else weights
+        return torch.where(dead.any(), self._blocks.penalty.feasible(weights * ~dead), weights)
 
     def _pruned_too_much(self, point: Point) -> bool:
         threshold = self._blocks.penalty.threshold(point.weights, point.traces)
@@ -114,7 +121,7 @@ class Descent:
         blocks, targets, last = self._blocks, self._targets, self.point
         gram = self._stack.combine(weights)
         accuracy = min(0.03, max(last.gap if last else 1, self._tol))  # As close as the gaps call for.
-        start = last.coefficients if last else torch.zeros_like(targets.values)
+        start = last.coefficients if last else self._guess
         c = self._ridge.solve(gram, weights, output_kernel, self._lam * targets.rows, start, accuracy)
         gram_c = gram @ c
         if blocks.output_step in ("hazan", "frobenius"):

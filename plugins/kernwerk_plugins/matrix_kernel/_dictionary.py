@@ -3,8 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from fnmatch import fnmatchcase
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from torch import Tensor, nn
 
 from kernwerk import Kernel, KernwerkError, build, check_choice
 from kernwerk_plugins.kernels import RBF, Linear
+from kernwerk_plugins.matrix_kernel._members import group_positions, listed
 from kernwerk_plugins.matrix_kernel._settings import require
 
 Scope = tuple[str, list[int]]
@@ -45,6 +44,10 @@ class Term(nn.Module):
         """The rows as the kernel sees them."""
         return x[:, self.columns].double() / self.stretch
 
+    def is_gaussian(self, view: Tensor) -> bool:
+        """Then it is known to be positive semi-definite, with a diagonal of 1."""
+        return self.kernel.gaussian_features(view[:1]) is not None
+
     def gram(self, x: Tensor, z: Tensor) -> Tensor:
         """A block between two views."""
         block = self.kernel(x, z)
@@ -75,17 +78,17 @@ def make_terms(
         narrow = 1 < len(names) <= _TOO_WIDE_FOR_COLUMNS
         parts = ["group"] if groups else ["column"] if default and narrow else []
         by = ["input", *parts] if default or not parts else parts
-    for factor in () if bandwidths is None else _listed(bandwidths):
+    for factor in () if bandwidths is None else listed(bandwidths):
         require("a bandwidth", factor, lambda value: 0 < value < math.inf, "a positive number")
     terms = []
-    for scope in _listed(by):
+    for scope in listed(by):
         choices = (
             _default_kernels(scope, len(names)) if default else [(k, [1.0]) for k in as_kernels(kernels)]
         )
         for label, columns in _scopes(scope, names, groups):
             for kernel, factors in choices:
                 if bandwidths is not None and not (default and isinstance(kernel, Linear)):
-                    factors = _listed(bandwidths)
+                    factors = listed(bandwidths)
                 own = deepcopy(kernel).double()
                 for factor in factors:
                     suffix = f" ×{factor:.3g}" if len(factors) > 1 else ""
@@ -95,7 +98,7 @@ def make_terms(
             term.parts += ["whole input", "linear"] if isinstance(term.kernel, Linear) else ["whole input"]
     if not terms:
         raise KernwerkError("The dictionary is empty. Check kernels, by and bandwidths.")
-    if groups and "group" not in _listed(by):
+    if groups and "group" not in listed(by):
         raise KernwerkError("groups has no effect unless by includes 'group'. Add it, or leave by out.")
     return _with_distinct_names(terms)
 
@@ -108,7 +111,7 @@ def _default_kernels(scope: str, width: int) -> list[tuple[Kernel, list[float]]]
 
 
 def as_kernels(given: Any) -> list[Kernel]:
-    kernels = [build("kernel", k) if isinstance(k, str | Mapping) else k for k in _listed(given)]
+    kernels = [build("kernel", k) if isinstance(k, str | Mapping) else k for k in listed(given)]
     for kernel in kernels:
         if not isinstance(kernel, Kernel):
             raise KernwerkError(f"kernels takes names or kernels such as RBF(), not {type(kernel).__name__}.")
@@ -123,27 +126,7 @@ def _scopes(scope: str, names: Sequence[str], groups: Mapping[str, Any] | None) 
         return [(name, [position]) for position, name in enumerate(names)]
     if not groups or not isinstance(groups, Mapping):
         raise KernwerkError("Kernels by group need groups, as a mapping from a name to its columns.")
-    return [(str(label), _positions(label, members, names)) for label, members in groups.items()]
-
-
-def _positions(label: str, members: Any, names: Sequence[str]) -> list[int]:
-    found = []
-    for member in _listed(members):
-        if isinstance(member, Integral):
-            require(f"A position in the group {label!r}", member, lambda i: 0 <= i < len(names), "a column's")
-            found.append(int(member))
-        elif member in names or not any(fnmatchcase(name, str(member)) for name in names):
-            check_choice(f"column in the group {label!r}:", member, names)
-            found.append(names.index(member))
-        else:
-            found += [position for position, name in enumerate(names) if fnmatchcase(name, member)]
-    if not found:
-        raise KernwerkError(f"The group {label!r} is empty. Give it a column.")
-    return list(dict.fromkeys(found))
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if hasattr(value, "__iter__") and not isinstance(value, str | Mapping) else [value]
+    return [(str(label), group_positions(label, members, names)) for label, members in groups.items()]
 
 
 def _name(kernel: Kernel) -> str:

@@ -14,9 +14,9 @@ from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._factor import Factor, factor_term, pivoted_cholesky
 from kernwerk_plugins.matrix_kernel._memory import require_memory
 from kernwerk_plugins.matrix_kernel._objective import Point
-from kernwerk_plugins.matrix_kernel._path import Fold
 from kernwerk_plugins.matrix_kernel._stack import Stack, Targets, unit_scales
 from kernwerk_plugins.matrix_kernel._team import Team
+from kernwerk_plugins.matrix_kernel._walk import Fold
 
 # A factor stands in for a Gram matrix only where they differ by little more than rounding.
 _TOLERANCE = {torch.float32: 1e-7, torch.float64: 1e-12}
@@ -39,13 +39,13 @@ class ExactRoute:
         self.stack, self.targets, self._y = stack, Targets.of(y, standardize), y
 
     def fold(self, train: Tensor, test: Tensor) -> Callable[[], Fold]:
-        def held_out_residuals(point: Point) -> Tensor:
+        def held_out_residuals(weights: Tensor, fitted: Tensor) -> Tensor:
             coefficients = torch.zeros_like(self._y)
-            coefficients[train] = point.coefficients @ point.output_kernel
-            residuals = self._y - self.stack.combine(point.weights) @ coefficients
+            coefficients[train] = fitted
+            residuals = self._y - self.stack.combine(weights) @ coefficients
             return residuals[test] - self._intercept(residuals[train])
 
-        # Made anew for each λ, so that only one fold's copy of the stack exists at a time.
+        # Made on demand, so that where memory is short only one fold's copy of the stack exists at a time.
         intercept = self.targets.intercept
         return lambda: Fold(
             self.stack.subset(train), Targets.of(self._y[train], intercept), held_out_residuals
@@ -94,7 +94,8 @@ def _make_portion(team: Team, dtype: torch.dtype, allowance: Allowance) -> Stack
 
     def gram(j: int, matrix: Tensor) -> None:
         on_each(ranks, lambda: fill(j, matrix))
-        _check_definite(matrix, repr(terms[j].name), ranks)
+        if not terms[j].is_gaussian(terms[j].view(x[:1])):
+            _check_definite(matrix, repr(terms[j].name), ranks)
 
     def factor(j: int, most: int) -> Factor:
         return factor_term(terms[j], terms[j].view(x), _TOLERANCE[dtype], most)

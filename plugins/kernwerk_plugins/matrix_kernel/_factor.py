@@ -53,5 +53,8 @@ def pivoted_cholesky(
 
 
 def factor_term(term: Term, view: Tensor, tolerance: float, most: int) -> Factor:
-    diagonal = torch.cat([term.gram(part, part).diagonal() for part in view.split(_DIAGONAL_BLOCK)])
+    if term.is_gaussian(view):
+        diagonal = view.new_ones(len(view))
+    else:
+        diagonal = torch.cat([term.gram(part, part).diagonal() for part in view.split(_DIAGONAL_BLOCK)])
     return pivoted_cholesky(lambda i, j: term.gram(view[i], view[j]), diagonal, tolerance, most)

@@ -21,10 +21,11 @@ from kernwerk_plugins.matrix_kernel._low_rank import LowRankRoute
 from kernwerk_plugins.matrix_kernel._memory import GB, TooLarge, agreed_budgets
 from kernwerk_plugins.matrix_kernel._objective import Blocks, Point
 from kernwerk_plugins.matrix_kernel._output_step import given_output_kernel, graph_output_kernel
-from kernwerk_plugins.matrix_kernel._path import Start, choose_penalty
+from kernwerk_plugins.matrix_kernel._path import Choice, choose_penalty
 from kernwerk_plugins.matrix_kernel._ridge_step import most_eigenvectors
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 from kernwerk_plugins.matrix_kernel._team import Team
+from kernwerk_plugins.matrix_kernel._walk import Start
 from kernwerk_plugins.matrix_kernel._weights import even_weights, penalty_for
 
 # Beyond this much memory the exact route is also slow, so the default leaves it even where it would fit.
@@ -34,6 +35,8 @@ _MOST_CLOSED_FORM_OUTPUTS = 2000
 # On wide tables the kernel weights can overfit, so smaller parts of the default dictionary compete with
 # the whole. They say less about the columns, and must win clearly.
 _HANDICAP = 1.02
+# A part that is this far behind on a first fold of enough rows is not tried on the others.
+_HOPELESS, _TELLING_ROWS = 1.1, 50
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,10 @@ class Learner:
         if fixed is None and outputs > len(y) and not y.isnan().any():
             self._basis = torch.linalg.qr(y.T).Q
             y = y @ self._basis
-        self.route = _route(settings, sample, y, team or Team(Ranks(), sample.terms or (), sample.x))
+        team = team or Team(Ranks(), sample.terms or (), sample.x)
+        allowed, allowed_each = team.ask(_budgets, settings.memory_gb)
+        self.route = _route(settings, sample, y, team, allowed, allowed_each)
+        self._room_for_folds = min(allowed_each / 4, _AUTO_EXACT_BYTES / 2)
         self._blocks = _blocks(settings, fixed is not None, outputs, y.shape[1])
         even = torch.eye(y.shape[1], dtype=torch.float64) * self._blocks.tau / y.shape[1]
         self._cold_output_kernel = (even if fixed is None else fixed).to(y)
@@ -159,12 +165,19 @@ class Learner:
         pairs = splits(self._settings.cv, sample.x, sample.y, sample.labels, sample.cv_groups, sample.seed)
         folds = [route.fold(*pair) for pair in pairs]
         variances = route.stack.variances(route.targets.rows, route.targets.intercept)
-        choices = {}
-        for part in dict.fromkeys([WHOLE, *(part for term in sample.terms or () for part in term.parts)]):
+
+        def tried(part: str, count: int) -> Choice:
             weights, output_kernel = cold = self._cold(part)
-            if part == WHOLE or not torch.equal(self._kept(part), self._kept(WHOLE)):
-                unit = (weights @ variances * output_kernel.diagonal().mean()).item() or 1.0
-                choices[part] = choose_penalty(folds, self._blocks, cold, given, unit)
+            unit = (weights @ variances * output_kernel.diagonal().mean()).item() or 1.0
+            return choose_penalty(folds[:count], self._blocks, cold, given, unit, self._room_for_folds)
+
+        choices = {WHOLE: tried(WHOLE, len(folds))}
+        telling = len(folds) > 1 and len(pairs[0][1]) >= _TELLING_ROWS
+        for part in dict.fromkeys(part for term in sample.terms or () for part in term.parts):
+            if torch.equal(self._kept(part), self._kept(WHOLE)):
+                continue
+            if not telling or tried(part, 1).error <= _HOPELESS * choices[WHOLE].first_error:
+                choices[part] = tried(part, len(folds))
         self.part = min(choices, key=lambda part: choices[part].error * (1 if part == WHOLE else _HANDICAP))
         choice = choices[self.part]
         self.path = choice.path
@@ -205,8 +218,9 @@ def _blocks(settings: FitSettings, fixed: bool, outputs: int, size: int) -> Bloc
     )
 
 
-def _route(settings: FitSettings, sample: Sample, y: Tensor, team: Team) -> ExactRoute | LowRankRoute:
-    allowed, allowed_each = team.ask(_budgets, settings.memory_gb)
+def _route(
+    settings: FitSettings, sample: Sample, y: Tensor, team: Team, allowed: float, allowed_each: float
+) -> ExactRoute | LowRankRoute:
     if sample.terms is None:
         if settings.route == "low_rank":
             raise KernwerkError("Precomputed kernels take the exact route. Leave route out.")

@@ -14,18 +14,19 @@ from kernwerk_plugins.matrix_kernel._expansion import Solution, features_of
 from kernwerk_plugins.matrix_kernel._factor import factor_term
 from kernwerk_plugins.matrix_kernel._memory import require_memory
 from kernwerk_plugins.matrix_kernel._objective import Point
-from kernwerk_plugins.matrix_kernel._path import Fold
 from kernwerk_plugins.matrix_kernel._stack import Stack, Targets, unit_scales
 from kernwerk_plugins.matrix_kernel._sylvester import significant_eigenpairs
 from kernwerk_plugins.matrix_kernel._team import Team
+from kernwerk_plugins.matrix_kernel._walk import Fold
 
 _LANDMARK_CANDIDATES = 4096
 _TOLERANCE = 1e-5
 # Without a rank from the user: the most features for one kernel, and for all together.
 _DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _STRIP = 1024, 256
 _MOST_HELD_OUT_ROWS = 10_000
 _WORKING_MATRICES = 12
+_JITTER = 1e-11
 
 
 def choose_landmarks(terms: Sequence[Term], x: Tensor, rank: int | None) -> Tensor:
@@ -55,19 +56,24 @@ class _Moments:
     products: Tensor
     features: int
 
-    def compressed(self, intercept: bool, dtype: torch.dtype) -> tuple[Tensor, Targets, Tensor]:
+    def compressed(self, intercept: bool, dtype: torch.dtype, quick: bool) -> tuple[Tensor, Targets, Tensor]:
         """Features and targets on as few rows as there are features, with the same fit; and their means."""
         rows = round(self.products[-1, -1].item())
         means = self.products[-1, :-1] / rows * intercept
         products, r = self.products[:-1, :-1] - rows * torch.outer(means, means), self.features
-        values, vectors = significant_eigenpairs(products[:r, :r])
-        y = (vectors / values.sqrt()).T @ products[:r, r:]
+        root, y = _root(products[:r, :r], products[:r, r:], quick)
         unexplained = max((products[r:, r:].trace() - y.square().sum()).item(), 0.0)
-        return (
-            (vectors * values.sqrt()).to(dtype),
-            Targets(y.to(dtype), None, False, rows, unexplained),
-            means,
-        )
+        return root.to(dtype), Targets(y.to(dtype), None, False, rows, unexplained), means
+
+
+def _root(covariance: Tensor, pull: Tensor, quick: bool) -> tuple[Tensor, Tensor]:
+    """R with RRᵀ = covariance, and R⁻¹·pull. Checkpoints rely on eigenvectors; folds need not."""
+    if quick:
+        lower, failed = torch.linalg.cholesky_ex(covariance + (_JITTER * covariance.diagonal()).diag())
+        if not failed:
+            return lower.contiguous(), torch.linalg.solve_triangular(lower, pull, upper=False)
+    values, vectors = significant_eigenpairs(covariance)
+    return vectors * values.sqrt(), (vectors / values.sqrt()).T @ pull
 
 
 class LowRankRoute:
@@ -99,8 +105,8 @@ class LowRankRoute:
             held_out = test[:: -(-len(test) // _MOST_HELD_OUT_ROWS)]
             features = self._features(held_out).to(factors.dtype)
 
-            def residuals(point: Point) -> Tensor:
-                solution = self._solution(point, stack, train, means)
+            def residuals(weights: Tensor, fitted: Tensor) -> Tensor:
+                solution = self._solution(weights, fitted, stack, train, means)
                 return self._y[held_out] - features @ solution.coefficients - solution.intercept
 
             return Fold(stack, targets, residuals)
@@ -108,7 +114,8 @@ class LowRankRoute:
         return cache(make) if self._compress else make
 
     def solution(self, point: Point) -> Solution:
-        return self._solution(point, self.stack, self._all, self._means)
+        fitted = point.coefficients @ point.output_kernel
+        return self._solution(point.weights, fitted, self.stack, self._all, self._means)
 
     def restored(self, coefficients: Tensor, loadings: Tensor) -> Tensor:
         """Stored coefficients on the present compressed rows, given their `loadings` on the features.
@@ -122,9 +129,11 @@ class LowRankRoute:
             return coefficients
         return factors.T @ loadings / factors.square().sum(0)[:, None]
 
-    def _solution(self, point: Point, stack: Stack, rows: Tensor, means: Tensor) -> Solution:
-        gains = (point.weights * stack.scales)[self._owner, None]
-        coefficients = gains * (stack.factors @ point.coefficients @ point.output_kernel)
+    def _solution(
+        self, weights: Tensor, fitted: Tensor, stack: Stack, rows: Tensor, means: Tensor
+    ) -> Solution:
+        gains = (weights * stack.scales)[self._owner, None]
+        coefficients = gains * (stack.factors @ fitted)
         if self._compress:
             intercept = means[len(gains) :] - means[: len(gains)] @ coefficients.double()
         else:
@@ -138,7 +147,9 @@ class LowRankRoute:
         others = self._all[~torch.isin(self._all, rows)]
         by_difference = len(others) < len(rows) and len(others) + len(rows) == len(self._all)
         products = self._total - self._moments(others) if by_difference else self._moments(rows)
-        return _Moments(products, len(self._owner)).compressed(self._standardize, self._y.dtype)
+        return _Moments(products, len(self._owner)).compressed(
+            self._standardize, self._y.dtype, quick=rows is not self._all
+        )
 
     def _features(self, rows: Tensor) -> Tensor:
         return self._team.ask(_features, rows)
@@ -159,10 +170,13 @@ def _moments(team: Team, rows: Tensor, y: Tensor) -> Tensor:
 
     def add(part: Tensor, features: Tensor) -> None:
         block = torch.cat([features, y[part].double(), features.new_ones(len(part), 1)], 1)
-        products.addmm_(block.T, block)
+        for start in range(0, size, _STRIP):  # Only the upper triangle, which is half the work.
+            products[start : start + _STRIP, start:].addmm_(
+                block[:, start : start + _STRIP].T, block[:, start:]
+            )
 
     _pass_over(team, rows, add)
-    return team.ranks.sum(products)
+    return team.ranks.sum(products.triu() + products.triu(1).T)
 
 
 def _pass_over(team: Team, rows: Tensor, visit: Callable[[Tensor, Tensor], None]) -> None:

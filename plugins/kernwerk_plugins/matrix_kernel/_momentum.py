@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.matrix_kernel._objective import Blocks, Point
-from kernwerk_plugins.matrix_kernel._output_step import refitted_moments, spectral, top_eigenpair, with_sum
+from kernwerk_plugins.matrix_kernel._output_step import refitted_moments, with_sum
+from kernwerk_plugins.matrix_kernel._spectral import spectral, top_eigenpair
 from kernwerk_plugins.matrix_kernel._sylvester import inner
 
 _BOLDEST = 0.05
@@ -45,7 +46,7 @@ class Momentum:
         if threshold > 0:
             wanted = (point.traces / threshold - 1).clamp(0, 1)
             least = (
-                self.boldness * max(weights.sum().item(), 0.1) * wanted / wanted.count_nonzero().clamp_min(1)
+                self.boldness * weights.sum().clamp_min(0.1) * wanted / wanted.count_nonzero().clamp_min(1)
             )
             logs = torch.where(weights < least, least.log(), logs)
             weights = torch.maximum(weights, least)
@@ -64,8 +65,9 @@ class Momentum:
         proposal = spectral(ahead, lambda values: tau * values.softmax(0))
         self.log_output_kernel = logs
         value, vector = top_eigenpair(moments)
-        share = self.boldness * min(tau * value / (inner(moments, current).item() or 1) - 1, 1)
-        if vector @ proposal @ vector < 0.1 * share * tau:
+        most, used, held = torch.stack([value, inner(moments, current), vector @ proposal @ vector]).tolist()
+        share = self.boldness * min(tau * most / (used or 1) - 1, 1)
+        if held < 0.1 * share * tau:
             proposal = torch.lerp(proposal, tau * torch.outer(vector, vector), share)
         return proposal.to(point.output_kernel.dtype)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.matrix_kernel._divided import AnyStack
-from kernwerk_plugins.matrix_kernel._output_step import symmetric, top_eigenpair
+from kernwerk_plugins.matrix_kernel._spectral import symmetric, top_eigenpair
 from kernwerk_plugins.matrix_kernel._stack import Targets
 from kernwerk_plugins.matrix_kernel._sylvester import inner
 from kernwerk_plugins.matrix_kernel._weights import Penalty
@@ -92,7 +92,7 @@ def assess(
     if blocks.output_step == "frobenius":
         gaps["output_kernel"] = gap(1, moments.square().sum().item() / (4 * blocks.rho) - omega)
     elif blocks.output_step != "fixed":
-        gaps["output_kernel"] = gap(1, blocks.tau * top_eigenpair(moments)[0] - omega)
+        gaps["output_kernel"] = gap(1, blocks.tau * top_eigenpair(moments)[0].item() - omega)
     objective = lam * primal + targets.unexplained / targets.rows
     # With many rows J is nearly all noise, and a small share of it says little about η and L.
     scale = min(objective, max(10 * lam * (norm + omega + frobenius), 1e-3 * objective)) or 1.0

@@ -1,6 +1,5 @@
 """The block L: three ways to learn the output kernel, and two to fix it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +8,11 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError
+from kernwerk_plugins.matrix_kernel._spectral import positive_part, spectral, symmetric, top_eigenpair
 from kernwerk_plugins.matrix_kernel._stack import Targets
 from kernwerk_plugins.matrix_kernel._sylvester import Operator, inner
+from kernwerk_plugins.matrix_kernel._waiting import may_look
 
-# Below this size a full eigendecomposition is quicker than an iteration that approximates one vector.
-_EXACT_EIGENVECTOR = 96
-_LANCZOS_STEPS = 24
 _PROJECTED_STEPS = 300
 
 
@@ -41,11 +39,6 @@ def refitted_moments(
     inverse = spectral(loadings @ stiffness.double() @ loadings, lambda v: 1 / (v.clamp_min(0) + ridge))
     loadings = loadings + (pull.double() @ loadings - ridge * loadings) @ inverse
     return loadings @ norms @ loadings.T
-
-
-def spectral(matrix: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-    values, vectors = torch.linalg.eigh(matrix.double())
-    return symmetric(vectors * function(values) @ vectors.T).to(matrix.dtype)
 
 
 def with_sum(values: Tensor, total: float) -> Tensor:
@@ -79,15 +72,15 @@ class Quadratic:
 def hazan(objective: Quadratic, output_kernel: Tensor, tau: float, steps: int, enough: float = 0.0) -> Tensor:
     """Frank-Wolfe steps on L ⪰ 0, tr L ≤ τ, with exact line search, until the gap is `enough`."""
     gradient = objective.slope + objective.curvature(output_kernel)
-    for _ in range(steps):
+    for count in range(steps):
         value, vector = top_eigenpair(-gradient)
-        direction = (tau if value > 0 else 0) * torch.outer(vector, vector) - output_kernel
-        gap = -inner(gradient, direction).item()
-        if gap <= enough:
+        direction = torch.outer(vector, vector) * (value > 0) * tau - output_kernel
+        gap = -inner(gradient, direction)
+        if may_look(count, gap) and gap <= enough:
             break
         change = objective.curvature(direction)
-        step = gap / max(inner(direction, change).item(), gap)
-        output_kernel, gradient = output_kernel.add(direction, alpha=step), gradient.add(change, alpha=step)
+        step = torch.where(gap > enough, gap / inner(direction, change).maximum(gap), 0)
+        output_kernel, gradient = output_kernel.addcmul(direction, step), gradient.addcmul(change, step)
     return output_kernel
 
 
@@ -105,35 +98,13 @@ def frobenius(objective: Quadratic, output_kernel: Tensor, weight: float) -> Ten
 
     # That Lyapunov solution ignores the cone and the mask. Where they matter, projected steps finish.
     start = best = ahead = min(spectral(free, torch.relu), output_kernel, key=value)
+    rounding = 1000 * torch.finfo(best.dtype).eps
     for count in range(_PROJECTED_STEPS):
-        previous, best = best, spectral(ahead - gradient(ahead) / divisors.max(), torch.relu)
-        if (best - ahead).norm() <= 1000 * torch.finfo(best.dtype).eps * best.norm():
+        previous, best = best, positive_part(ahead - gradient(ahead) / divisors.max())
+        if may_look(count, best) and (best - ahead).norm() <= rounding * best.norm():
             break
         ahead = best + count / (count + 3) * (best - previous)
     return min(best, start, key=value)
-
-
-def top_eigenpair(matrix: Tensor) -> tuple[float, Tensor]:
-    """Of a symmetric matrix; for a large one, approximately, from a short Krylov basis."""
-    if len(matrix) <= _EXACT_EIGENVECTOR:
-        values, vectors = torch.linalg.eigh(matrix)
-        return values[-1].item(), vectors[:, -1]
-    generator = torch.Generator(matrix.device).manual_seed(0)
-    basis = torch.randn(_LANCZOS_STEPS, len(matrix), generator=generator, device=matrix.device).to(matrix)
-    basis[0] /= basis[0].norm()
-    for count in range(1, _LANCZOS_STEPS):
-        known, vector = basis[:count], matrix @ basis[count - 1]
-        # A trace of the random row keeps the basis growing when the Krylov space is exhausted.
-        vector = vector + (1e-6 * vector.abs().mean() + 1e-15) * basis[count]
-        for _ in range(2):
-            vector = vector - known.T @ (known @ vector)
-        basis[count] = vector / vector.norm()
-    values, vectors = torch.linalg.eigh(basis @ matrix @ basis.T)
-    return values[-1].item(), vectors[:, -1] @ basis
-
-
-def symmetric(matrix: Tensor) -> Tensor:
-    return (matrix + matrix.T) / 2
 
 
 def given_output_kernel(matrix: Any, outputs: int) -> Tensor:

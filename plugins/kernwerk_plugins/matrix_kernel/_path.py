@@ -3,30 +3,17 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.matrix_kernel._descent import Descent
-from kernwerk_plugins.matrix_kernel._divided import AnyStack
-from kernwerk_plugins.matrix_kernel._objective import Blocks, Point
-from kernwerk_plugins.matrix_kernel._stack import Targets
-
-Start = tuple[Tensor, Tensor]
+from kernwerk_plugins.matrix_kernel._objective import Blocks
+from kernwerk_plugins.matrix_kernel._walk import Fold, Start, Walk
 
 _RATIO = 10**0.5
 _LOWEST = {torch.float32: 1e-6, torch.float64: 1e-10}
-# Held-out error settles long before the gaps close.
-_TOL, _MAX_ITER = 1e-2, 30
-# The closed forms cannot regain what is exactly lost, so a warm start takes in a little of the cold one.
-_FRESH_SHARE = 0.01
-
-
-class Fold(NamedTuple):
-    stack: AnyStack
-    targets: Targets
-    held_out_residuals: Callable[[Point], Tensor]
+# Down to this share of the unit, float32 gives the held-out error to a few digits.
+_LOWEST_ROUGH = 3e-5
 
 
 @dataclass(frozen=True)
@@ -35,6 +22,8 @@ class Choice:
     start: Start
     #: Each λ that was tried, with its held-out squared error.
     path: list[tuple[float, float]]
+    #: The least error on the first fold alone.
+    first_error: float
 
     @property
     def error(self) -> float:
@@ -42,46 +31,33 @@ class Choice:
 
 
 def choose_penalty(
-    folds: Sequence[Callable[[], Fold]], blocks: Blocks, cold: Start, given: list[float] | None, unit: float
+    folds: Sequence[Callable[[], Fold]],
+    blocks: Blocks,
+    cold: Start,
+    given: list[float] | None,
+    unit: float,
+    room: float,
 ) -> Choice:
     """The best of the `given` values, or of a path that ends when the error has stopped falling.
 
-    `unit` is the λ at which the ridge term is as large as the trace of K⊗L over the outputs. Only the
-    kernels that have a weight in the `cold` start take part.
+    `unit` is the λ at which the ridge term is as large as the trace of K⊗L over the outputs. The folds
+    are kept from one λ to the next if they fit in `room` bytes.
     """
-    starts = [cold] * len(folds)
+    walks = [Walk(make, blocks, cold, room / len(folds)) for make in folds]
     path: list[tuple[float, float]] = []
-    best_start = cold
+    best_start, first_error = cold, math.inf
     for lam in sorted(set(given), reverse=True) if given else _grid(unit, cold[1]):
-        squares = count = 0.0
-        for index, make in enumerate(folds):
-            fold = make()
-            point = _fit(fold.stack.restricted(cold[0] > 0), fold.targets, blocks, lam, starts[index])
-            residuals = fold.held_out_residuals(point)
-            squares += residuals.double().square().nansum().item()
-            count += (~residuals.isnan()).sum().item()
-            starts[index] = warm(point, cold, blocks)
-        path.append((lam, squares / max(count, 1)))
+        squares, counts = zip(*(walk.errors(lam, lam >= _LOWEST_ROUGH * unit) for walk in walks), strict=True)
+        path.append((lam, sum(squares) / max(sum(counts), 1)))
+        first_error = min(first_error, squares[0] / max(counts[0], 1))
         if path[-1][1] <= min(error for _, error in path):
-            weights, output_kernel = (torch.stack(parts).mean(0) for parts in zip(*starts, strict=True))
+            starts = zip(*(walk.start for walk in walks), strict=True)
+            weights, output_kernel = (torch.stack(parts).mean(0) for parts in starts)
             best_start = blocks.penalty.feasible(weights), output_kernel
         if not given and _has_levelled([error for _, error in path], lam / unit):
             break
-    return Choice(min(path, key=lambda pair: pair[1])[0] if given else _vertex(path), best_start, path)
-
-
-def warm(point: Point, cold: Start, blocks: Blocks) -> Start:
-    weights = blocks.penalty.feasible(torch.lerp(point.weights, cold[0], _FRESH_SHARE))
-    return weights, torch.lerp(point.output_kernel, cold[1], _FRESH_SHARE)
-
-
-def _fit(stack: AnyStack, targets: Targets, blocks: Blocks, lam: float, start: Start) -> Point:
-    descent = Descent(stack, targets, blocks, lam, _TOL, start)
-    for _ in range(_MAX_ITER):
-        point = descent.step()
-        if descent.converged:
-            break
-    return point
+    lam = min(path, key=lambda pair: pair[1])[0] if given else _vertex(path)
+    return Choice(lam, best_start, path, first_error)
 
 
 def _grid(unit: float, output_kernel: Tensor) -> Iterable[float]:
@@ -94,6 +70,9 @@ def _grid(unit: float, output_kernel: Tensor) -> Iterable[float]:
 def _has_levelled(errors: list[float], relative_lam: float) -> bool:
     if len(errors) < 3:
         return False
+    # The lowest values cost the most, so one clear rise after a deep fall is enough.
+    if errors[-1] > 1.02 * min(errors) and min(errors) < 0.7 * errors[0]:
+        return True
     before, lately = min(errors[:-2]), min(errors[-2:])
     # At the top of the path the error is flat too, and may wobble before it falls.
     return lately > 1.05 * before or (relative_lam < 0.01 and lately > 0.998 * before)

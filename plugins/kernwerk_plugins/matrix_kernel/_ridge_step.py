@@ -31,6 +31,12 @@ class RidgeStep:
         self._built_for: Tensor | None = None
         self._rank = _FIRST_RANK
 
+    @property
+    def most_entries(self) -> int:
+        """How large the preconditioner may grow."""
+        rows, outputs = self._targets.values.shape
+        return rows * most_eigenvectors(self._method, rows, outputs)
+
     def solve(
         self,
         gram: AnyCombined,
@@ -42,7 +48,7 @@ class RidgeStep:
     ) -> Tensor:
         """C, with a residual of at most `accuracy` times that of the fit itself."""
         y, project = self._targets.values, self._targets.project
-        limit = 10 * torch.finfo(y.dtype).eps * y.norm().item()
+        limit = 10 * torch.finfo(y.dtype).eps * y.norm()
 
         def iterate(start: Tensor, steps: int, spectrum: Spectrum | None) -> tuple[Tensor, bool]:
             inverse: Operator = spectrum.inverse(output_kernel, ridge) if spectrum else lambda r: r

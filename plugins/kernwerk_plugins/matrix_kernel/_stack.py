@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+# As a share of the variance of their kernel.
+_NEGLIGIBLE = 1e-6
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -97,9 +100,9 @@ class Stack:
         return (self.raw_traces(coefficients, output_kernel) * self.scales).clamp_min_(0)
 
     def raw_traces(self, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
-        loadings = (coefficients.T @ self.factors.T).T
+        loadings = coefficients.T @ self.factors.T
         traces = torch.zeros_like(self.scales)
-        traces.index_add_(0, self.factor_owner, (loadings @ output_kernel * loadings).sum(1))
+        traces.index_add_(0, self.factor_owner, (output_kernel @ loadings).mul_(loadings).sum(0))
         if len(self.dense):
             outer = coefficients @ output_kernel @ coefficients.narrow(0, self.start, self.dense.shape[2]).T
             traces[self.dense_owner] = self.dense.flatten(1) @ outer.flatten()
@@ -122,6 +125,14 @@ class Stack:
         matrices = self.dense if dense.all() else self.dense[dense]
         factors = self.factors[features], self.factor_owner[features]
         return Stack(matrices, self.dense_owner[dense], *factors, self.scales * kept)
+
+    def rounded(self) -> "Stack":
+        """In float32, and without the features that are a negligible part of their kernel."""
+        sizes = (self.factors - self.factors.mean(1, keepdim=True)).square_().mean(1)
+        totals = torch.zeros_like(self.scales).index_add_(0, self.factor_owner, sizes)
+        kept = self.factors.square().mean(1) > _NEGLIGIBLE * totals[self.factor_owner]
+        factors = self.factors.float()[kept], self.factor_owner[kept]
+        return Stack(self.dense.float(), self.dense_owner, *factors, self.scales.float())
 
     def subset(self, rows: Tensor) -> "Stack":
         dense = self.dense.new_empty(len(self.dense), len(rows), len(rows))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk_plugins.matrix_kernel._waiting import may_look
 
 Operator = Callable[[Tensor], Tensor]
 
@@ -74,7 +75,7 @@ def conjugate_gradients(
     direction, previous = torch.zeros_like(right), torch.ones((), device=right.device)
     for count in range(steps):
         # A warm start is always improved: were it kept as good enough, an outer loop could stall on it.
-        if count >= _LEAST_STEPS and good_enough(solution, residual):
+        if count >= _LEAST_STEPS and may_look(count, right) and good_enough(solution, residual):
             return solution, True
         smoothed = precondition(residual)
         energy = inner(residual, smoothed)

@@ -30,9 +30,9 @@ class Lp:
 
     def conjugate(self, traces: Tensor) -> float:
         """The most that η·t − ω(η) can be."""
-        largest = traces.max().item()
+        largest = traces.max().clamp_min(torch.finfo(traces.dtype).tiny)
         dual = math.inf if self.p == 1 else self.p / (2 * self.p - 2)
-        return largest and largest * (traces / largest).norm(dual).item()
+        return (largest * (traces / largest).norm(dual)).item()
 
     def threshold(self, weights: Tensor, traces: Tensor) -> float:
         """The trace below which a kernel is best left out."""

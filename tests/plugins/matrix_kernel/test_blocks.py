@@ -11,8 +11,8 @@ from kernwerk_plugins.matrix_kernel._output_step import (
     closed_form,
     frobenius,
     hazan,
-    top_eigenpair,
 )
+from kernwerk_plugins.matrix_kernel._spectral import top_eigenpair
 from kernwerk_plugins.matrix_kernel._stack import Targets
 from reference.matrix_kernel import additive_problem, column_grams, kronecker_solve
 
@@ -145,4 +145,4 @@ def test_the_inexact_eigenvector(rank):
     matrix = factor @ factor.T
     value, vector = top_eigenpair(matrix)
     assert value == pytest.approx(torch.linalg.eigvalsh(matrix)[-1].item(), rel=0.01)
-    assert (vector.norm(), vector @ matrix @ vector) == pytest.approx((1, value))
+    assert (vector.norm(), vector @ matrix @ vector) == pytest.approx((1, value.item()))
