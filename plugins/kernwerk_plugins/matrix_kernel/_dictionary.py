@@ -15,7 +15,7 @@ from kernwerk_plugins.matrix_kernel._settings import require
 
 Scope = tuple[str, list[int]]
 
-WHOLE = "all"
+WHOLE, WHOLE_INPUT = "all", "whole input"
 _WIDE = 50
 _TOO_WIDE_FOR_COLUMNS = 2000
 
@@ -95,7 +95,7 @@ def make_terms(
                     terms.append(Term(f"{label}: {_name(kernel)}{suffix}", own, columns, float(factor)))
     if default and automatic and not groups:
         for term in (term for term in terms if len(term.columns) == len(names)):
-            term.parts += ["whole input", "linear"] if isinstance(term.kernel, Linear) else ["whole input"]
+            term.parts += [WHOLE_INPUT, "linear"] if isinstance(term.kernel, Linear) else [WHOLE_INPUT]
     if not terms:
         raise KernwerkError("The dictionary is empty. Check kernels, by and bandwidths.")
     if groups and "group" not in listed(by):

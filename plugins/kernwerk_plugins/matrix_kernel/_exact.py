@@ -20,6 +20,8 @@ from kernwerk_plugins.matrix_kernel._walk import Fold
 
 # A factor stands in for a Gram matrix only where they differ by little more than rounding.
 _TOLERANCE = {torch.float32: 1e-7, torch.float64: 1e-12}
+# Pivots amplify the rounding of a matrix that was given in float32.
+_ROUNDED_TOLERANCE = 1e-6
 _MOST_FACTOR_ROWS = 128
 # A stack of fewer entries than this is quicker to use as it is than to factor.
 _WORTH_FACTORING = 4e6
@@ -121,7 +123,7 @@ def stack_of_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> Stack:
         matrix.copy_(grams[j])
 
     def factor(j: int, most: int) -> Factor:
-        tolerance = max(_TOLERANCE[dtype], _TOLERANCE[grams.dtype])
+        tolerance = _ROUNDED_TOLERANCE if grams.dtype == torch.float32 else _TOLERANCE[dtype]
         whole = grams[j]
         found = pivoted_cholesky(
             lambda a, b: whole[a][:, b].double(), whole.diagonal().double(), tolerance, most

@@ -13,7 +13,7 @@ from torch import Tensor
 from kernwerk import KernwerkError, KernwerkWarning, Ranks
 from kernwerk_plugins.matrix_kernel._agreement import on_each
 from kernwerk_plugins.matrix_kernel._descent import Descent
-from kernwerk_plugins.matrix_kernel._dictionary import WHOLE, Term
+from kernwerk_plugins.matrix_kernel._dictionary import WHOLE, WHOLE_INPUT, Term
 from kernwerk_plugins.matrix_kernel._exact import Allowance, ExactRoute, stack_of_grams, stack_of_terms
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._folds import splits
@@ -35,8 +35,8 @@ _MOST_CLOSED_FORM_OUTPUTS = 2000
 # On wide tables the kernel weights can overfit, so smaller parts of the default dictionary compete with
 # the whole. They say less about the columns, and must win clearly.
 _HANDICAP = 1.02
-# A part that is this far behind on a first fold of enough rows is not tried on the others.
-_HOPELESS, _TELLING_ROWS = 1.1, 50
+# From this many rows for each column, only the linear part competes, and only if it keeps up on one fold.
+_ROWS_A_COLUMN, _HOPELESS = 50, 1.1
 
 
 @dataclass(frozen=True)
@@ -171,12 +171,13 @@ class Learner:
             unit = (weights @ variances * output_kernel.diagonal().mean()).item() or 1.0
             return choose_penalty(folds[:count], self._blocks, cold, given, unit, self._room_for_folds)
 
-        choices = {WHOLE: tried(WHOLE, len(folds))}
-        telling = len(folds) > 1 and len(pairs[0][1]) >= _TELLING_ROWS
+        choices, wide = {WHOLE: tried(WHOLE, len(folds))}, len(sample.y) < _ROWS_A_COLUMN * sample.x.shape[1]
         for part in dict.fromkeys(part for term in sample.terms or () for part in term.parts):
             if torch.equal(self._kept(part), self._kept(WHOLE)):
                 continue
-            if not telling or tried(part, 1).error <= _HOPELESS * choices[WHOLE].first_error:
+            if wide or (
+                part != WHOLE_INPUT and tried(part, 1).error <= _HOPELESS * choices[WHOLE].first_error
+            ):
                 choices[part] = tried(part, len(folds))
         self.part = min(choices, key=lambda part: choices[part].error * (1 if part == WHOLE else _HANDICAP))
         choice = choices[self.part]

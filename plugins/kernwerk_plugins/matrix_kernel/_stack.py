@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.matrix_kernel._waiting import is_remote
+
 # As a share of the variance of their kernel.
 _NEGLIGIBLE = 1e-6
+# CLCᵀ is made in strips that stay in the CPU's cache.
+_CACHED_ENTRIES = 2**18
 
 
 @dataclass(frozen=True)
@@ -88,10 +92,9 @@ class Stack:
         in_use = [(j, weight) for j, weight in enumerate(dense_weights.tolist()) if weight]
         if not in_use:
             return Combined(None, factor)
-        if 2 * len(in_use) > len(self.dense):
-            return Combined(torch.tensordot(dense_weights, self.dense, 1), factor, self.start)
-        dense = torch.zeros_like(self.dense[0])
-        for j, weight in in_use:
+        (first, weight), *others = in_use
+        dense = weight * self.dense[first]
+        for j, weight in others:
             dense.add_(self.dense[j], alpha=weight)
         return Combined(dense, factor, self.start)
 
@@ -104,8 +107,13 @@ class Stack:
         traces = torch.zeros_like(self.scales)
         traces.index_add_(0, self.factor_owner, (output_kernel @ loadings).mul_(loadings).sum(0))
         if len(self.dense):
-            outer = coefficients @ output_kernel @ coefficients.narrow(0, self.start, self.dense.shape[2]).T
-            traces[self.dense_owner] = self.dense.flatten(1) @ outer.flatten()
+            left, right = (
+                coefficients @ output_kernel,
+                coefficients.narrow(0, self.start, self.dense.shape[2]),
+            )
+            rows = len(left) if is_remote(left) else max(1, _CACHED_ENTRIES // max(len(right), 1))
+            for block, part in zip(self.dense.split(rows, 1), left.split(rows), strict=True):
+                traces.index_add_(0, self.dense_owner, block.flatten(1) @ (part @ right.T).flatten())
         return traces
 
     def variances(self, rows: int, centred: bool) -> Tensor:

@@ -15,8 +15,10 @@ from kernwerk_plugins.matrix_kernel._stack import Stack, Targets
 
 Start = tuple[Tensor, Tensor]
 
-# Held-out error settles long before the gaps close, so a fit also ends when a step gains little.
-_TOL, _LITTLE, _MAX_ITER = 1e-2, 3e-3, 30
+# Held-out error settles long before the gaps close. So a fit also ends when a step gains little, unless a
+# large gap says that a kernel is only just coming in.
+_TOL, _MAX_ITER = 1e-2, 30
+_LITTLE, _NEAR = 3e-3, 0.05
 # The closed forms cannot regain what is exactly lost, so a warm start takes in a little of the cold one.
 _FRESH_SHARE = 0.01
 # A smaller stack is no quicker in float32.
@@ -82,6 +84,6 @@ def _settled(descent: Descent) -> Point:
         if descent.converged:
             break
         last, point = point, descent.step()
-        if abs(last.objective - point.objective) < _LITTLE * point.scale:
+        if abs(last.objective - point.objective) < _LITTLE * point.scale and point.gap < _NEAR:
             break
     return point

@@ -8,7 +8,6 @@ from torch.overrides import TorchFunctionMode
 from kernwerk import KernwerkError
 from kernwerk_plugins.matrix_kernel import (
     MatrixKernelRegressor,
-    _learner,
     _low_rank,
     _spectral,
     _waiting,
@@ -111,7 +110,6 @@ def test_the_quick_path_finds_what_a_thorough_one_does(gaps, monkeypatch):
     quick = MatrixKernelRegressor(cv=2).fit(X, y)
     monkeypatch.setattr(_walk, "_WORTH_ROUNDING", np.inf)
     monkeypatch.setattr(_walk, "_LITTLE", 0)
-    monkeypatch.setattr(_learner, "_HOPELESS", np.inf)
     thorough = MatrixKernelRegressor(cv=2).fit(X, y)
     assert quick.dictionary_ == thorough.dictionary_
     assert quick.lam_ == pytest.approx(thorough.lam_, rel=0.3)
