@@ -85,9 +85,9 @@ def test_joint_learning_ends_below_either_half():
 
 @pytest.mark.parametrize("accelerate", [True, False])
 def test_a_warm_started_path_ends_as_low_as_a_cold_start(accelerate):
-    warm = fit(lam=[10, 3, 1, 0.3, 0.1, 0.03], cv=3, accelerate=accelerate)
+    warm = fit(lam=[10, 3, 1, 0.3, 0.1, 0.03], cv=3, accelerate=accelerate, tol=1e-3)
     assert warm.lam_ <= 0.1
-    assert warm.objective_ <= fit(lam=warm.lam_, accelerate=accelerate).objective_ * 1.001
+    assert warm.objective_ <= fit(lam=warm.lam_, accelerate=accelerate, tol=1e-3).objective_ * 1.001
 
 
 @pytest.mark.parametrize("accelerate", [True, False])

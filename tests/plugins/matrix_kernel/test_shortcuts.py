@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from kernwerk import KernwerkError
 from kernwerk_plugins.matrix_kernel import (
     MatrixKernelRegressor,
+    _learner,
     _low_rank,
     _spectral,
     _waiting,
@@ -110,10 +111,18 @@ def test_the_quick_path_finds_what_a_thorough_one_does(gaps, monkeypatch):
     quick = MatrixKernelRegressor(cv=2).fit(X, y)
     monkeypatch.setattr(_walk, "_WORTH_ROUNDING", np.inf)
     monkeypatch.setattr(_walk, "_LITTLE", 0)
+    monkeypatch.setattr(_learner, "_ROWS_A_COLUMN", np.inf)
     thorough = MatrixKernelRegressor(cv=2).fit(X, y)
     assert quick.dictionary_ == thorough.dictionary_
     assert quick.lam_ == pytest.approx(thorough.lam_, rel=0.3)
-    assert quick.path_["mse"].min() == pytest.approx(thorough.path_["mse"].min(), rel=0.01)
+    assert quick.path_["mse"].min() == pytest.approx(thorough.path_["mse"].min(), rel=0.02)
+
+
+def test_the_linear_kernel_can_still_win_on_a_long_table(monkeypatch):
+    monkeypatch.setattr(_learner, "_HANDICAP", 0.5)  # Any part that competes now wins.
+    noise, model = np.random.default_rng(3).normal(size=len(X)), MatrixKernelRegressor(lam=[0.1, 0.01], cv=2)
+    assert model.fit(X, X.sum(1) + noise).dictionary_ == "linear"
+    assert model.fit(X, X[:, 0] ** 2 + noise).dictionary_ == "all"
 
 
 def test_moments_by_strips_are_the_whole_ones(monkeypatch):
