@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.matrix_kernel._objective import Blocks
-from kernwerk_plugins.matrix_kernel._walk import Fold, Start, Walk
+from kernwerk_plugins.matrix_kernel._walk import Fold, Start, Walk, is_moderate
 
 _RATIO = 10**0.5
 _LOWEST = {torch.float32: 1e-6, torch.float64: 1e-10}
@@ -47,7 +47,8 @@ def choose_penalty(
     path: list[tuple[float, float]] = []
     best_start, first_error = cold, math.inf
     for lam in sorted(set(given), reverse=True) if given else _grid(unit, cold[1]):
-        squares, counts = zip(*(walk.errors(lam, lam >= _LOWEST_ROUGH * unit) for walk in walks), strict=True)
+        rough = lam >= _LOWEST_ROUGH * unit and is_moderate(unit)
+        squares, counts = zip(*(walk.errors(lam, rough) for walk in walks), strict=True)
         path.append((lam, sum(squares) / max(sum(counts), 1)))
         first_error = min(first_error, squares[0] / max(counts[0], 1))
         if path[-1][1] <= min(error for _, error in path):

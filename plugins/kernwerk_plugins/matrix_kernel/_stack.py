@@ -134,13 +134,22 @@ class Stack:
         factors = self.factors[features], self.factor_owner[features]
         return Stack(matrices, self.dense_owner[dense], *factors, self.scales * kept)
 
-    def rounded(self) -> "Stack":
-        """In float32, and without the features that are a negligible part of their kernel."""
-        sizes = (self.factors - self.factors.mean(1, keepdim=True)).square_().mean(1)
+    def rounded(self, centred: bool) -> "Stack":
+        """In float32, and without the features that are a negligible part of their kernel.
+
+        An intercept makes centring free, and a nearly constant kernel would lose its digits without it.
+        """
+        factors = self.factors - centred * self.factors.mean(1, keepdim=True)
+        sizes = factors.square().sum(1)
         totals = torch.zeros_like(self.scales).index_add_(0, self.factor_owner, sizes)
-        kept = self.factors.square().mean(1) > _NEGLIGIBLE * totals[self.factor_owner]
-        factors = self.factors.float()[kept], self.factor_owner[kept]
-        return Stack(self.dense.float(), self.dense_owner, *factors, self.scales.float())
+        kept = sizes > _NEGLIGIBLE * totals[self.factor_owner]
+        dense = torch.empty_like(self.dense, dtype=torch.float32)
+        for source, part in zip(self.dense, dense, strict=True):
+            means = centred * source.mean(0)
+            part.copy_((source - means).sub_((means - means.mean())[:, None]))
+        return Stack(
+            dense, self.dense_owner, factors.float()[kept], self.factor_owner[kept], self.scales.float()
+        )
 
     def subset(self, rows: Tensor) -> "Stack":
         dense = self.dense.new_empty(len(self.dense), len(rows), len(rows))

@@ -63,10 +63,15 @@ class Walk:
         self._held, fold = None, self._make()
         stack, targets = fold.stack.restricted(self._cold[0] > 0), fold.targets
         entries = stack.dense.numel() + stack.factors.numel() if isinstance(stack, Stack) else 0
-        if rough and isinstance(stack, Stack) and entries >= _WORTH_ROUNDING:
+        if (
+            rough
+            and isinstance(stack, Stack)
+            and entries >= _WORTH_ROUNDING
+            and is_moderate(targets.values.norm())
+        ):
             observed = None if targets.observed is None else targets.observed.float()
             stack, targets = (
-                stack.rounded(),
+                stack.rounded(targets.intercept),
                 replace(targets, values=targets.values.float(), observed=observed),
             )
         fold, ridge = (
@@ -76,6 +81,11 @@ class Walk:
         if (entries + ridge.most_entries) * targets.values.itemsize <= self._room:
             self._held = rough, fold, ridge
         return fold, ridge
+
+
+def is_moderate(size: float | Tensor) -> bool:
+    """Its powers stay well within the range of float32."""
+    return bool(1e-5 < size < 1e5)
 
 
 def _settled(descent: Descent) -> Point:

@@ -18,7 +18,7 @@ from kernwerk_plugins.matrix_kernel._members import group_positions
 from kernwerk_plugins.matrix_kernel._output_step import Quadratic, frobenius, hazan
 from kernwerk_plugins.matrix_kernel._stack import Targets
 from kernwerk_plugins.matrix_kernel._sylvester import conjugate_gradients
-from reference.matrix_kernel import additive_problem
+from reference.matrix_kernel import additive_problem, column_grams
 
 X, Y = additive_problem(250, 4, columns=4)
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "equal"}
@@ -116,6 +116,16 @@ def test_the_quick_path_finds_what_a_thorough_one_does(gaps, monkeypatch):
     assert quick.dictionary_ == thorough.dictionary_
     assert quick.lam_ == pytest.approx(thorough.lam_, rel=0.3)
     assert quick.path_["mse"].min() == pytest.approx(thorough.path_["mse"].min(), rel=0.02)
+
+
+@pytest.mark.parametrize(("offset", "size"), [(1e8, 1), (0, 1e25)])
+def test_float32_on_the_path_survives_extreme_kernels(offset, size, monkeypatch):
+    grams = offset + size * column_grams(X[:60], X[:60])
+    model, errors = MatrixKernelRegressor(kernels="precomputed", standardize=size == 1, cv=2), []
+    for least in (0, np.inf):
+        monkeypatch.setattr(_walk, "_WORTH_ROUNDING", least)
+        errors.append(model.set_params(lam=[size, size / 10]).fit(grams, Y[:60]).path_["mse"])
+    np.testing.assert_allclose(*errors, rtol=1e-2)
 
 
 def test_the_linear_kernel_can_still_win_on_a_long_table(monkeypatch):
