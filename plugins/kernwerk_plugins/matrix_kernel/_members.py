@@ -1,11 +1,12 @@
 """The columns that a group's members stand for."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any
 
-from kernwerk import KernwerkError, find_columns
+from kernwerk import KernwerkError, check_choice
 from kernwerk_plugins.matrix_kernel._settings import require
 
 
@@ -21,24 +22,28 @@ def group_positions(label: Any, members: Any, names: Sequence[str], numbers_name
             require(f"A position in the group {label!r}", member, lambda i: 0 <= i < len(names), "a column's")
             found.append(int(member))
         else:
-            found += _matching(str(member), names)
+            found += _matching(label, str(member), names)
     if not found:
         raise KernwerkError(f"The group {label!r} is empty. Give it a column.")
     return list(dict.fromkeys(found))
 
 
-def _matching(member: str, names: Sequence[str]) -> list[int]:
-    """Letter case counts only where something matches with it."""
+def _matching(label: Any, member: str, names: Sequence[str]) -> list[int]:
+    """Spacing, letter case and the form of accents are forgiven where nothing matches as written."""
     if member in names:
         return [names.index(member)]
     if exact := [position for position, name in enumerate(names) if fnmatchcase(name, member)]:
         return exact
-    import pandas as pd
+    wanted, folded = _folded(member), [_folded(name) for name in names]
+    alike = [position for position, name in enumerate(folded) if name == wanted]
+    if len(alike) > 1:
+        choices = " or ".join(repr(names[position]) for position in alike)
+        raise KernwerkError(f"{member!r} could be {choices}. Write it exactly.")
+    found = alike or [position for position, name in enumerate(folded) if fnmatchcase(name, wanted)]
+    if not found:
+        check_choice(f"column in the group {label!r}:", member, names)
+    return found
 
-    try:
-        return [names.index(find_columns(pd.DataFrame(columns=[*dict.fromkeys(names)]), [member])[0])]
-    except KernwerkError:
-        loose = [position for position, name in enumerate(names) if fnmatchcase(name.lower(), member.lower())]
-        if not loose or not set(member) & set("*?["):
-            raise
-        return loose
+
+def _folded(name: str) -> str:
+    return "".join(unicodedata.normalize("NFKC", name).casefold().split())
