@@ -46,4 +46,4 @@ def _matching(label: Any, member: str, names: Sequence[str]) -> list[int]:
 
 
 def _folded(name: str) -> str:
-    return "".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
