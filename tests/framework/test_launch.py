@@ -19,7 +19,8 @@ from reference.wandb_log import read_run
 
 TABLE = "data=table data.path=train.csv data.test_path=shifted.csv data.target=y data.drop=kind"
 SHORT = f"{TABLE} model.width=16 model.dropout=0 trainer.max_epochs=4"
-LONG = f"{TABLE} model.width=16 solver.patience=null"
+# Nothing here depends on the planned length, so a run can be cut at any step and given a new limit.
+LONG = f"{TABLE} model.width=16 solver.patience=null solver.schedule=constant solver.warm_start=false"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
 

@@ -1,6 +1,7 @@
 """What training, evaluation and `load` take for granted of a model."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -24,7 +25,8 @@ def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[tup
         except KernwerkError as error:
             refusals.append(error)
             continue
-        model.prepare(split_of(data, dtype))
+        with suppress(KernwerkError):  # It refuses gradient steps, and waits for a solver of its own.
+            model.prepare(split_of(data, dtype))
         with torch.no_grad():
             for parameter in model.parameters():  # Weights of zero would hide every fault.
                 if parameter.requires_grad:

@@ -17,6 +17,7 @@ Array = Any
 
 # Beyond these, NumPy's exponential is too slow, and its BLAS would start threads beside torch's.
 _MOST_NUMPY_ROWS, _MOST_NUMPY_PRODUCTS = 96, 2**18
+_ROWS_FOR_A_MEAN = 32
 _DTYPES = {4: torch.float32, 8: torch.float64}
 
 
@@ -24,7 +25,8 @@ def small_gaussian(x: Gaussian, y: Gaussian, unbiased: bool, dtype: torch.dtype)
     """None where the rows need the care of the tiled path."""
     m, wanted = len(x.source), (x.needs_gradient, y.needs_gradient)
     xp = np if m <= _MOST_NUMPY_ROWS and x.source.is_cpu else torch
-    with torch.inference_mode(), np.errstate(all="ignore"):  # Operations are cheaper than under no_grad.
+    # NaN is found and reported below. In inference mode, torch's operations are cheaper.
+    with np.errstate(all="ignore") if xp is np else torch.inference_mode():
         # If either needs float64, both do. The second is usually the narrower, and cheaper to make twice.
         second = _gram(y, unbiased, dtype, xp)
         first = second and _gram(x, unbiased, _DTYPES[second[1].itemsize], xp)
@@ -33,16 +35,19 @@ def small_gaussian(x: Gaussian, y: Gaussian, unbiased: bool, dtype: torch.dtype)
         if first is None or second is None:
             return None
         (u, k), (v, other) = first, second
-        sums = k.sum(1), other.sum(1)
-        totals = float(sums[0].sum()), float(sums[1].sum())
-        means = [(total - (0 if unbiased else m)) / (m * (m - 1)) for total in totals]
+        sums, skipped = k.sum(1), 0 if unbiased else 1
+        k_total, some = float(sums.sum()), other[:_ROWS_FOR_A_MEAN]
+        means = (k_total / m - skipped) / (m - 1), (float(some.sum()) / len(some) - skipped) / (m - 1)
         gradients: list[Tensor | None] = [None, None]
         if wanted[0]:
-            gradients[0] = _gradient(_centred(other * 1, sums[1], totals[1], unbiased) * k, u, x.sigma)
-        centred = _centred(k, sums[0], totals[0], unbiased)
-        weights = centred * other
+            other_sums = other.sum(1)
+            weights = _centred(other * 1, other_sums, float(other_sums.sum()), unbiased) * k
+            gradients[0] = _gradient(weights, u, x.sigma)
+        weights = _centred(k, sums, k_total, unbiased)
         # The centred matrix sums to 0 but for rounding, which the mean of the other would magnify.
-        total = float(weights.sum()) - means[1] * float(centred.sum())
+        rounding = means[1] * float(weights.sum())
+        weights *= other
+        total = float(weights.sum()) - rounding
         if wanted[1]:
             gradients[1] = _gradient(weights, v, y.sigma)
     return Outcome(total, [x.source, y.source], gradients, [Contrast(m, mean, mean) for mean in means])
@@ -54,9 +59,9 @@ def _gram(side: Gaussian, unbiased: bool, dtype: torch.dtype, xp: Any) -> tuple[
     m, width = source.shape
     rows: Array = source if source.dtype == dtype or dtype == torch.float32 else source.double()
     rows = rows.numpy() if xp is np and m * m * width <= _MOST_NUMPY_PRODUCTS else rows
-    rows = rows - rows.sum(0) / m
+    rows = rows - (np.add.reduce(rows) / m if isinstance(rows, np.ndarray) else rows.mean(0))
     rows *= BASE_TWO / side.sigma
-    gram = rows @ rows.T
+    gram = rows * rows.T if width == 1 else rows @ rows.T
     if xp is np and isinstance(gram, Tensor):
         rows, gram = rows.numpy(), gram.numpy()
     halves = gram.diagonal() / 2
@@ -84,7 +89,7 @@ def _centred(gram: Array, sums: Array, total: float, unbiased: bool) -> Array:
 def _gradient(weights: Array, rows: Array, sigma: float) -> Tensor:
     """2 Σⱼ Wᵢⱼ(uⱼ − uᵢ)/σ². The diagonal adds only rounding, which would drown a narrow kernel's entries."""
     weights = _without_diagonal(weights)
-    pulled = weights @ rows
+    pulled = (rows.T @ weights).T  # BLAS is faster with the thin matrix on the left.
     pulled -= weights.sum(1)[:, None] * rows
     pulled *= 2 / (sigma * BASE_TWO)
     return pulled if isinstance(pulled, Tensor) else torch.from_numpy(pulled)

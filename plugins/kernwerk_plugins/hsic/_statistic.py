@@ -156,7 +156,7 @@ class _Normalised(torch.autograd.Function):
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise KernwerkError("HSIC has no second derivative here. Differentiate without create_graph.")
-        factor = outer[0] / ctx.normaliser
+        factor = (outer[0].item() if outer[0].is_cpu else outer[0]) / ctx.normaliser
         return (
             None,
             None,

@@ -15,7 +15,7 @@ from kernwerk import Ranks
 from kernwerk_plugins.hsic._grams import Gram
 from kernwerk_plugins.hsic._outcome import Contrast, Outcome
 
-_CPU_TILE = 384
+_CPU_TILE = 512
 _ACCELERATOR_TILE = 4096
 _SMALLEST_TILE = 128
 _ROWS_FOR_CONTRAST = 256

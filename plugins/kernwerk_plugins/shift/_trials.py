@@ -77,6 +77,10 @@ class Trials:
         """A method that cannot be fitted is left out with a warning, unless it is the control."""
         plan, first = self._plan, self._run.seed
         seeds_of = {m.name: [(first + k) % 2**32 for k in range(seeds if m.random else 1)] for m in methods}
+        # A mistake that stops the control should show now, and not after all the other fits.
+        trial = _Job(methods[0], next(iter(methods[0].solvers)), plan.outer[0], first)
+        if isinstance(failure := self._predicted(trial, max_steps=1), str):
+            raise KernwerkError(failure)
         tuning = [
             _Job(m, s, f, first) for f in plan.inner for m in methods for s in m.solvers if len(m.solvers) > 1
         ]
@@ -99,10 +103,10 @@ class Trials:
         outcomes = []
         for method in methods:
             own: list[tuple[_Job, Any]] = [(job, found) for job, found in done if job.method is method]
-            if failure := next((found for _, found in own if isinstance(found, str)), None):
+            if failures := [found for _, found in own if isinstance(found, str)]:
                 if method.role == "control":
-                    raise KernwerkError(failure)
-                warnings.warn(f"{method.name} is left out: {failure}", KernwerkWarning, stacklevel=2)
+                    raise KernwerkError(failures[0])
+                warnings.warn(f"{method.name} is left out: {failures[0]}", KernwerkWarning, stacklevel=2)
                 continue
             order = seeds_of[method.name]
             tables = np.full((len(order) + 1, len(plan.groups), len(self._rows.targets.outputs)), np.nan)
@@ -154,13 +158,15 @@ class Trials:
         shares = ranks.collect(own)
         return [shares[index % ranks.count][index // ranks.count] for index in range(len(jobs))]
 
-    def _predicted(self, job: _Job) -> _Answer | str:
+    def _predicted(self, job: _Job, **limits: int) -> _Answer | str:
         method = job.method
         try:
             # What a fold's fit has to say, such as that a category was unseen, is the point of the exercise.
             with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
                 data, solver = self._data(job.fold), method.solvers[job.setting]
-                predictor = fit(data, method.model, method.loss, solver, seed=job.seed, trainer=self._trainer)
+                predictor = fit(
+                    data, method.model, method.loss, solver, seed=job.seed, trainer=self._trainer | limits
+                )
                 answer = predictor.probabilities if data.shape.classification else predictor.scores
                 kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
                 return _Answer(answer(self._rows.frame.iloc[job.fold.test]), kept_warm_start)
