@@ -1,5 +1,6 @@
 """The exact HSIC's value and gradient, beside the ways in which others compute it."""
 
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -98,13 +99,19 @@ def seconds_of(case: Case, quick: bool) -> dict[str, float]:
     # On the largest batch, float64 would not fit in memory.
     wide = (x.double(), y.double()) if case.rows <= _MOST_TEXTBOOK_ROWS else (x, y)
     expected = value_and_gradient(forms["dense"], *wide)
+    slow = {}
     for name, form in forms.items():
         with redirect_stdout(StringIO()):  # KeOps reports what it compiles.
+            started = time.perf_counter()
             found = value_and_gradient(form, x, y)
+        # A call of many seconds is not worth repeating. Only torch.compile compiles anew for each size.
+        if (seconds := time.perf_counter() - started) > 4 and case.rows >= 4096 and name != "compiled":
+            slow[name] = seconds
         for part, wanted in zip(found, expected, strict=True):
             agree(f"At {case}, {name}", part, wanted, 1e-3 if name == "Kernwerk" else 2e-2)
-    work = {name: partial(value_and_gradient, form, x, y) for name, form in forms.items()}
-    return median_seconds(work, budget=0.2 if quick else 3, least=1 if case.rows >= 4096 else 3)
+    work = {name: partial(value_and_gradient, form, x, y) for name, form in forms.items() if name not in slow}
+    times = slow | median_seconds(work, budget=0.2 if quick else 3, least=1 if case.rows > 4096 else 3)
+    return {name: times[name] for name in forms}
 
 
 def floor(case: Case) -> float:

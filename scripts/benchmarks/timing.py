@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+# Long enough to outlast the last candidate's idle threads, which spin for about a tenth of a second.
+_TURN = 0.25
+
 
 def median_seconds(
     work: Mapping[str, Callable[[], object]], budget: float, least: int = 3
@@ -20,7 +23,7 @@ def median_seconds(
     deadline = time.perf_counter() + budget
     while time.perf_counter() < deadline or min(map(len, times.values())) < least:
         for name, call in work.items():
-            turn_ends = time.perf_counter() + 0.05
+            turn_ends = time.perf_counter() + _TURN
             while (start := time.perf_counter()) < turn_ends:
                 call()
                 times[name].append(time.perf_counter() - start)

@@ -18,7 +18,8 @@ from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
-from kernwerk._predictor import Predictor, cast_model, describe_preprocessing, shared_outputs
+from kernwerk._outputs import cast_model, shared_outputs
+from kernwerk._predictor import Predictor, describe_preprocessing
 from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.monitor import offset_for

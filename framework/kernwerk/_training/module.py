@@ -19,7 +19,7 @@ from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Run
-from kernwerk._predictor import outputs_of
+from kernwerk._outputs import outputs_of
 from kernwerk._training.batches import Batches, Stretches
 from kernwerk._training.descent import Descent
 from kernwerk._training.division import take_first_ranks_state

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.solver import Problem
 from kernwerk._offset import Offset
-from kernwerk._predictor import shared_outputs
+from kernwerk._outputs import shared_outputs
 
 _SAMPLE_ROWS = 2048
 

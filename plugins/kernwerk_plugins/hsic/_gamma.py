@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.hsic._nystrom import Space, exponent_factors
-from kernwerk_plugins.hsic._statistic import _float32_products_are_exact
+from kernwerk_plugins.hsic._statistic import float32_products_are_exact
 from kernwerk_plugins.hsic._terms import extended, feature_terms, mixed, shifts
 
-_CPU_TILE, _ACCELERATOR_TILE = 384, 4096
+_CPU_TILE, _ACCELERATOR_TILE = 512, 4096
 # Gaussian tiles take half the time in float32. That matters from so many rows, and is accurate while the
 # kernel is not nearly constant and the points' squared norms leave the exponent its digits.
 _FLOAT32_ROWS, _FLOAT32_VARIANCE, _FLOAT32_NORM = 2048, 0.05, 200.0
@@ -87,7 +87,7 @@ def _fits_float32(space: Space, points: Tensor) -> bool:
         and space.variance > _FLOAT32_VARIANCE
         and space.contrast.off_diagonal_mean > _FLOAT32_VARIANCE
         and torch.linalg.vecdot(points, points).max().item() < _FLOAT32_NORM
-        and _float32_products_are_exact()
+        and float32_products_are_exact()
     )
 
 

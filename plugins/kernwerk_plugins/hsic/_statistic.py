@@ -102,7 +102,7 @@ def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, way: Way)
     if not math.isfinite(outcome.total):
         raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
     for contrast, name in zip(outcome.contrasts, names, strict=True):
-        _warn_if_blind(contrast, name)
+        warn_if_blind(contrast, name)
     return _Normalised.apply(outcome, m * (m - 3) if unbiased else (m - 1) ** 2, dtype, *outcome.sources)
 
 
@@ -123,7 +123,7 @@ def _compute(
             return fused
     sides = [as_gaussian(kernel, x) for kernel, x in zip(kernels, rows, strict=True)]
     (first, second), m = sides, len(rows[0])
-    dtype = dtype if first and second and _float32_products_are_exact() else torch.float64
+    dtype = dtype if first and second and float32_products_are_exact() else torch.float64
     is_one_tile = m <= tile_side(m, rows[0].device, ranks)
     if first and second and is_one_tile and (small := small_gaussian(first, second, unbiased, dtype)):
         return small
@@ -165,7 +165,7 @@ class _Normalised(torch.autograd.Function):
         )
 
 
-def _warn_if_blind(contrast: Contrast, name: str) -> None:
+def warn_if_blind(contrast: Contrast, name: str) -> None:
     if contrast.rows < _ROWS_TO_JUDGE:
         return
     if contrast.off_diagonal_magnitude * contrast.rows < 0.01 * contrast.least_diagonal:
@@ -178,7 +178,7 @@ def _warn_if_blind(contrast: Contrast, name: str) -> None:
     warnings.warn(message, KernwerkWarning, stacklevel=4)
 
 
-def _float32_products_are_exact() -> bool:
+def float32_products_are_exact() -> bool:
     """False where the user lets torch multiply float32 matrices in TF32 or bfloat16."""
     try:
         return torch.get_float32_matmul_precision() == "highest"

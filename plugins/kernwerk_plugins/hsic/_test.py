@@ -15,7 +15,7 @@ from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choic
 from kernwerk_plugins.hsic._gamma import gamma_of_features, gamma_of_tiles
 from kernwerk_plugins.hsic._nystrom import Features, Space, shuffled
 from kernwerk_plugins.hsic._resampling import FeaturePair, GramPair
-from kernwerk_plugins.hsic._statistic import Way, _warn_if_blind, as_rows, check_settings, estimate
+from kernwerk_plugins.hsic._statistic import Way, as_rows, check_settings, estimate, warn_if_blind
 
 _LEAST_ROWS = 6
 _MOST_DENSE_ROWS = 10_000
@@ -101,7 +101,7 @@ def hsic_test(
     if approximate:  # The features alone would understate it.
         return HSICTestResult(estimate(x, y, x_kernel, y_kernel, way).item(), p_value, name)
     for space in spaces:
-        _warn_if_blind(space.contrast, space.name)
+        warn_if_blind(space.contrast, space.name)
     return HSICTestResult(max(total, 0.0) / (m - 1) ** 2, p_value, name)
 
 
