@@ -5,7 +5,7 @@ import torch
 from scipy.signal import lfilter
 from sklearn.metrics import roc_auc_score
 
-from kernwerk import Kernel, KernwerkError, KernwerkWarning, read_table
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, Reading, read_table
 from kernwerk_plugins.granger import granger
 from kernwerk_plugins.granger._files import read_groups, read_series
 from reference.series import CHAIN, best, chain, selected
@@ -209,7 +209,7 @@ def test_lorenz96(real_data):
 
 
 def test_drosophila_is_said_to_be_a_weak_ranking(real_data):
-    frame = read_series(str(real_data("drosophila/expression.csv")), transpose=True)
+    frame = read_series(str(real_data("drosophila/expression.csv")), transpose=True, reading=Reading())
     groups = read_groups(str(real_data("drosophila/groups35.csv")), list(frame))
     result = granger(frame, groups=groups, kernels="linear", output_kernel="identity")
     assert (len(result.nodes), result.tested) == (35, False)
