@@ -1,6 +1,6 @@
 """Accuracy, speed and false edges of `granger`, always with its defaults. Run it on a quiet machine:
 
-.venv/bin/python scripts/benchmark_granger.py [trials] [series] [lorenz96] [dream3] [drosophila] [--runs 200]
+.venv/bin/python scripts/benchmark_granger.py [trials] [series] [lorenz96] [dream3] [--runs 200]
 
 The last three read the folder that KERNWERK_DATA names. `trials` needs the extra `benchmark`.
 """
@@ -23,7 +23,6 @@ from sklearn.metrics import roc_auc_score
 
 from kernwerk import KernwerkWarning, read_table
 from kernwerk_plugins.granger import granger
-from kernwerk_plugins.granger._files import read_groups, read_series
 from kernwerk_plugins.hsic import hsic_test
 
 VARIANTS = ("plain", "heavy tails", "changing noise", "offsets", "shared bump", "no edges")
@@ -185,26 +184,9 @@ def dream3(_: int) -> None:
     )
 
 
-def drosophila(_: int) -> None:
-    root = Path(os.environ["KERNWERK_DATA"], "drosophila")
-    frame = read_series(str(root / "expression.csv"), transpose=True)
-    groups = read_groups(str(root / "groups35.csv"), list(frame))
-    models = {
-        "linear": {"kernels": ["linear"], "output_kernel": "identity"},
-        "input kernels only": {"output_kernel": "identity"},
-        "input and output kernels (default)": {},
-    }
-    row("model", "held-out error", "own past alone", "seconds", "nodes with the most outgoing weight")
-    for name, settings in models.items():
-        started = time.perf_counter()
-        found = granger(frame, groups=groups, **settings)
-        central = ", ".join(found.edges.groupby("cause")["score"].sum().nlargest(3).index)
-        row(name, *found.nodes[["error", "own_past_error"]].mean(), time.perf_counter() - started, central)
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore", KernwerkWarning)
-    parts = {part.__name__: part for part in (trials, series, lorenz96, dream3, drosophila)}
+    parts = {part.__name__: part for part in (trials, series, lorenz96, dream3)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default the first two")
     parser.add_argument("--runs", type=int, default=200)

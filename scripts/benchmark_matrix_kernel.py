@@ -1,6 +1,6 @@
 """The matrix-kernel learner's accuracy on public data, from the folder that KERNWERK_DATA names:
 
-.venv/bin/python scripts/benchmark_matrix_kernel.py [atp1d] [leaves] [stocks]
+.venv/bin/python scripts/benchmark_matrix_kernel.py [atp1d] [leaves]
 """
 
 import argparse
@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.linear_model import LinearRegression, RidgeCV
+from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from kernwerk import read_table
-from kernwerk_plugins.datasets import Leaves, Stocks
-from kernwerk_plugins.kernels import RBF
+from kernwerk_plugins.datasets import Leaves
 from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
 
 
@@ -61,24 +60,8 @@ def leaves() -> None:
         row(name, np.mean(accuracies), ", ".join(f"{a:.3f}" for a in accuracies), np.mean(seconds))
 
 
-def stocks() -> None:
-    data = Stocks().load(0)
-    x, y, x_test, y_test = (t.numpy() for s in (data.train, data.target) for t in (s.inputs, s.targets))
-    common = {"kernels": RBF(1.0), "by": "column", "bandwidths": np.geomspace(1, 64, 13)}
-    models = {
-        "least squares": LinearRegression(),
-        "IKL": MatrixKernelRegressor(**common, output_kernel="identity"),
-        "OKL": MatrixKernelRegressor(**common, learn_weights=False),
-        "IOKL": MatrixKernelRegressor(**common),
-    }
-    row("stocks", "test MSE × 1000")
-    row("training mean", 1000 * np.mean((y.mean(0) - y_test) ** 2))
-    for name, model in models.items():
-        row(name, 1000 * np.mean((model.fit(x, y).predict(x_test) - y_test) ** 2))
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (atp1d, leaves, stocks)}
+    parts = {part.__name__: part for part in (atp1d, leaves)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     for chosen in parser.parse_args().parts or parts:
