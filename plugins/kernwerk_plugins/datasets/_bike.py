@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Literal
 
 from kernwerk import Data, Dataset, KernwerkError, Shape, Split, numeric_columns, read_table
@@ -13,7 +14,8 @@ class Bike(Dataset):
     """Hourly bike rentals: three seasons of a year to train on, the fourth as the target.
 
     The model predicts the square root of the count from the weather. `holdout` is the share of the
-    three seasons' rows that is kept back as the source test set.
+    three seasons' rows that is kept back as the source test set. With `grouped`, a training row's
+    season is its group, as anchor regression and group DRO need.
     """
 
     def __init__(
@@ -22,10 +24,12 @@ class Bike(Dataset):
         season: Literal[1, 2, 3, 4] = 3,
         holdout: float = 0.0,
         root: str | None = None,
+        grouped: bool = False,
     ) -> None:
         if year not in (1, 2) or season not in (1, 2, 3, 4):
             raise KernwerkError("year must be 1 or 2, and season 1, 2, 3 or 4.")
         self.year, self.season, self.holdout, self.root = year, season, holdout, root
+        self.grouped = grouped
 
     def load(self, seed: int) -> Data:
         path = find(self.root, _FILE) or download_from_zip(_URL, "hour.csv", _FILE)
@@ -35,7 +39,10 @@ class Bike(Dataset):
         rows = Split(numeric_columns(frame, _FEATURES), numeric_columns(frame, ["cnt"]).sqrt())
         year, season = numeric_columns(frame, ["yr", "season"]).T
         in_year, in_season = year == self.year - 1, season == self.season
-        train, source = rows[in_year & ~in_season].hold_out(self.holdout, seed)
+        known = rows[in_year & ~in_season]
+        if self.grouped:
+            known = replace(known, groups=season[in_year & ~in_season].unique(return_inverse=True)[1])
+        train, source = known.hold_out(self.holdout, seed)
         shape = Shape((len(_FEATURES),), ("sqrt(cnt)",), columns=_FEATURES)
         note = (
             "Data: Bike Sharing (Fanaee-T and Gama 2013, UCI). "
