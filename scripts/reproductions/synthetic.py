@@ -25,7 +25,7 @@ from reproductions.spread import with_spread
 from reproductions.sweeps import sweep
 
 #: Data sets for each noise and size. The paper has 20.
-REPEATS = 3
+REPEATS = 2
 
 _NOISES = ["gaussian", "laplace", "exponential"]
 _SIZES = [2**power for power in range(5, 14)]
