@@ -73,7 +73,7 @@ def test_drosophila_models_differ_and_beat_the_mean(real_data, reproduce):
 @pytest.mark.parametrize("module", [stocks, caltech, drosophila])
 def test_a_missing_file_gives_one_line(module, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNWERK_DATA", str(tmp_path))
-    with pytest.raises(KernwerkError, match=r"\A\S+ was not found\. Get it from .*\Z"):
+    with pytest.raises(KernwerkError, match=r"\A\S+ was not found\. Get it from .* KERNWERK_DATA=DIR\.\Z"):
         module.run(Page(None), tmp_path, quick=True)
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from kernwerk.report import Lines
-from kernwerk_plugins.datasets._files import require
 from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier
 from kernwerk_plugins.matrix_kernel._learner import Learner, Sample
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 from pages import Page, table
 from reproductions.caltech_kernels import STAGES, Kernels, images_of, pretrained, stage_kernels, untrained
 from reproductions.kept import Arrays, folder_for, kept
+from reproductions.slides_data import data_file
 
 LAM, P = 0.001, 1.7
 _SLIDES = {"output_step": "hazan", "hazan_steps": 300, "accelerate": False, "prune": False}
@@ -29,12 +29,11 @@ _AVERAGE = "plain average"
 
 
 def run(page: Page, folder: Path, quick: bool) -> None:
-    source = "https://data.caltech.edu, split as docs/reproduction-matrix-kernels.md says"
-    archive = require(None, "caltech101/caltech101.zip", source)
+    archive = data_file("caltech101/caltech101.zip")
     folder, parts = folder_for(folder, archive), [images_of(archive, part) for part in ("train", "test")]
     if quick:
         classes = sorted({PurePosixPath(name).parent.name for name in parts[0]})[:_QUICK_CLASSES]
-        parts = [[name for name in part if PurePosixPath(name).parent.name in classes][::2] for part in parts]
+        parts = [[name for name in part if PurePosixPath(name).parent.name in classes][::3] for part in parts]
     kernels = stage_kernels(untrained if quick else pretrained, archive, *parts, folder)
     limit = {"max_iter": _QUICK_ITERATIONS} if quick else {}
     courses = {name: kept(folder, name, course, kernels, own | limit) for name, own in SOLVERS.items()}

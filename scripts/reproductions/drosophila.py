@@ -8,9 +8,9 @@ import pandas as pd
 
 from kernwerk import write_csv
 from kernwerk.report import Graph
-from kernwerk_plugins.datasets._files import require
 from pages import Page, table
 from reproductions.kept import folder_for
+from reproductions.slides_data import data_file
 from reproductions.sweeps import sweep
 
 # Each model's `kernels` and `output_kernel`. The default kernels are linear and RBF.
@@ -23,7 +23,7 @@ MODELS = {
 _LINEAR, _FULL = "linear", "non-linear, output kernel"
 # Causes that the fit gave no weight score below this.
 _LEAST_WEIGHT = 0.01
-_CENTRAL, _QUICK_GROUPS = 3, 4
+_CENTRAL, _QUICK_GROUPS, _QUICK_STRIDE = 3, 3, 9
 
 
 class Found(NamedTuple):
@@ -37,13 +37,13 @@ class Found(NamedTuple):
 
 
 def run(page: Page, folder: Path, quick: bool) -> None:
-    described = "the sources that docs/reproduction-matrix-kernels.md names"
-    series = require(None, "drosophila/expression.csv", "the R package ARTIVA, as data(drosophila)")
-    groups = require(None, "drosophila/groups35.csv", described)
+    series = data_file("drosophila/expression.csv")
+    groups = data_file("drosophila/groups35.csv")
     folder = folder_for(folder, series, groups)
     if quick:
-        groups = _smallest(groups, folder)
+        series, groups = _few_genes(series, groups, folder)
     data = [f"data.path={series}", "data.transpose=true", f"data.groups={groups}"]
+    data += ["lags=1", "form=additive"] if quick else []
     found = {name: _analyse(folder, data, *settings) for name, settings in MODELS.items()}
     page.put("drosophila-errors", _errors(found))
     page.put("drosophila-central", _central(found))
@@ -51,12 +51,15 @@ def run(page: Page, folder: Path, quick: bool) -> None:
     page.put("drosophila-graphs", table(["Linear", "Non-linear, output kernel"], [figures]))
 
 
-def _smallest(groups: Path, folder: Path) -> Path:
-    members = pd.read_csv(groups)
-    group = members.iloc[:, -1]
+def _few_genes(series: Path, groups: Path, folder: Path) -> tuple[Path, Path]:
+    expression, members = pd.read_csv(series), pd.read_csv(groups)
+    smallest = members["go_name"].value_counts().index[-_QUICK_GROUPS:]
+    members = members[members["go_name"].isin(smallest)]
+    members = members[members.groupby("go_name").cumcount() % _QUICK_STRIDE == 0]
     folder.mkdir(parents=True, exist_ok=True)
-    write_csv(members[group.isin(group.value_counts().index[-_QUICK_GROUPS:])], folder / "groups.csv")
-    return folder / "groups.csv"
+    write_csv(expression[expression.iloc[:, 0].isin(members["gene"])], folder / "series.csv")
+    write_csv(members, folder / "groups.csv")
+    return folder / "series.csv", folder / "groups.csv"
 
 
 def _analyse(folder: Path, data: list[str], kernels: str, output_kernel: str) -> Found:

@@ -9,10 +9,10 @@ import numpy as np
 from kernwerk import Data
 from kernwerk.report import HeatMap
 from kernwerk_plugins.datasets import Stocks
-from kernwerk_plugins.datasets._files import find
 from pages import Page, table
 from reproductions import stocks_methods as methods
 from reproductions.kept import folder_for, kept
+from reproductions.slides_data import data_file
 from reproductions.stocks_methods import LEARNED, Fits
 
 # Test MSE × 1000 for each stock, and then the average.
@@ -42,6 +42,7 @@ _MEAN, _UNSCALED = "training mean", "IOKL, unscaled"
 
 
 def run(page: Page, folder: Path, quick: bool) -> None:
+    folder = folder_for(folder, data_file("stock04/stock04.csv"))
     data = Stocks().load(0)
     results, paths = _measure(data, folder, quick)
     stocks, truth = data.shape.columns, data.target.targets.numpy()
@@ -56,10 +57,10 @@ def run(page: Page, folder: Path, quick: bool) -> None:
 
 def _measure(data: Data, folder: Path, quick: bool) -> tuple[dict[str, Fits], dict[str, Fits]]:
     """Each method's cross-validated fits, and its fits at each penalty."""
-    seeds, folder = 1 if quick else 10, folder_for(folder, find(None, "stock04/stock04.csv"))
+    seeds = 1 if quick else 10
 
     def keep(name: str, compute: Any, model: Any, grid: methods.Grid, *more: int) -> Fits:
-        grid = {key: values[::5] if quick else values for key, values in grid.items()}
+        grid = {key: values[2:8:5] if quick else values for key, values in grid.items()}
         name = f"{name} {compute.__name__}"
         return Fits(**kept(folder, name, lambda: compute(data, model, grid, *more)._asdict()))
 
@@ -70,10 +71,12 @@ def _measure(data: Data, folder: Path, quick: bool) -> tuple[dict[str, Fits], di
     )
     for name, settings in LEARNED.items():
         overrides = [f"solver.{key}={value}" for key, value in settings.items()]
-        overrides += ["solver.lam=[10,1]"] if quick else []
+        overrides += ["solver.lam=3"] if quick else []
         results[name] = methods.swept(data, folder / name, "experiment=stocks", *overrides, seeds=seeds)
         paths[name] = keep(name, methods.at_each_penalty, *methods.standardised(name))
     for name, method in methods.searched().items():
+        if quick and name not in (*SLIDES, _UNSCALED):
+            continue
         results[name] = keep(name, methods.cross_validated, *method, seeds)
         paths[name] = keep(name, methods.at_each_penalty, *method)
     return {name: results[name] for name in (_MEAN, *SLIDES)} | results, paths
