@@ -44,7 +44,7 @@ def run(page: Page, folder: Path, quick: bool) -> None:
         series, groups = _few_genes(series, groups, folder)
     data = [f"data.path={series}", "data.transpose=true", f"data.groups={groups}"]
     data += ["lags=1", "form=additive"] if quick else []
-    found = {name: _analyse(folder, data, *settings) for name, settings in MODELS.items()}
+    found = {name: _analyse(folder, data, *MODELS[name]) for name in ((_LINEAR, _FULL) if quick else MODELS)}
     page.put("drosophila-errors", _errors(found))
     page.put("drosophila-central", _central(found))
     figures = [_graph(page, "linear", found[_LINEAR]), _graph(page, "non-linear", found[_FULL])]
