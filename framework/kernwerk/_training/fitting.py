@@ -85,7 +85,8 @@ def checkpoint_of(training: Training, data: Prepared, run: Run, finished: bool) 
     if best is not None:
         model = deepcopy(model)
         restore(model, best["model"])
-    outputs = shared_outputs(model, problem.train.inputs, run.ranks)
+    rows = problem.train if finished else training.monitor.sample  # Cheap checkpoints can be frequent.
+    outputs = shared_outputs(model, rows.inputs, run.ranks)
     seen = [data.splits[name].inputs for name in ("train", "validation") if name in data.splits]
     content = {
         "encoding": None if data.encoding is None else stored(data.encoding),
@@ -94,7 +95,7 @@ def checkpoint_of(training: Training, data: Prepared, run: Run, finished: bool) 
         "config": run.config,
         "packages": sorted(packages("model", run.config["model"])),
         "model": model.state_dict(),
-        "offset": offset_for(problem, outputs, problem.train.targets).value.cpu(),
+        "offset": offset_for(problem, outputs, rows.targets).value.cpu(),
         "mean_output": outputs.double().mean(0).cpu(),
         "fingerprint": data.fingerprint,
         "finished": finished,

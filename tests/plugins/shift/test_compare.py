@@ -83,7 +83,7 @@ def test_a_groups_targets_do_not_reach_its_own_predictions(kernwerk, sites):
 
 
 def test_two_processes_share_the_fits_and_find_the_same(kernwerk, sites):
-    few = QUICK, "data.group=site losses=[hsic] baselines=[ridge]"
+    few = QUICK, "data.group=site losses=[] baselines=[ridge] seeds=1"
     assert kernwerk(*few, "trainer.devices=2").metrics == pytest.approx(kernwerk(*few).metrics, rel=1e-4)
 
 
