@@ -1,4 +1,4 @@
-"""A calibrated Granger graph beside tigramite's PCMCI with non-linear tests, its growth and its floor."""
+"""A calibrated Granger graph beside tigramite's PCMCI with a non-linear test, its growth and its floor."""
 
 import time
 import warnings
@@ -38,14 +38,11 @@ def run(page: Page, quick: bool) -> None:
         )
     given, choosing = times.values()
     with warnings.catch_warnings(action="ignore"):
-        for name, cap in {"GPDC": 0.1}.items() if quick else {"GPDC": 110 * given, "CMIknn": 15.0}.items():
-            spent, tests, projected = pcmci(x, name, cap)
-            outcome = "finished" if projected is None else f"stopped after {tests} tests"
-            lines.append([f"PCMCI with {name}", spent, outcome, spent / given, spent / choosing])
-            if projected:
-                lines.append(
-                    [f"PCMCI with {name}", projected, "projected", projected / given, projected / choosing]
-                )
+        spent, tests, projected = pcmci(x, 0.1 if quick else 110 * given)
+    outcome = "finished" if projected is None else f"stopped after {tests} tests"
+    lines.append(["PCMCI with GPDC", spent, outcome, spent / given, spent / choosing])
+    if projected:
+        lines.append(["PCMCI with GPDC", projected, "projected", projected / given, projected / choosing])
     columns = ["Method", "Seconds", "Outcome", "Times Kernwerk's, given the lag", "and choosing"]
     page.put("granger-peer", table(columns, [[*line, None, None][:5] for line in lines]))
     sizes = [(nodes, rows)] if quick else [(nodes, rows), (nodes, 10 * rows), (10 * nodes, rows)]
@@ -69,19 +66,17 @@ def prepared_graph(nodes: int, rows: int) -> Callable[[], int]:
     return lambda: len(granger(x).edges)
 
 
-def pcmci(x: np.ndarray, name: str, cap: float) -> tuple[float, int, float | None]:
+def pcmci(x: np.ndarray, cap: float) -> tuple[float, int, float | None]:
     """Seconds and tests until the cap; and, unless it finished, the seconds that its least work would take.
 
     PCMCI is told the true lag. After choosing conditions, it tests each ordered pair of nodes once more.
     The projection adds only what is left of that last round, at the mean time of the tests so far.
     """
     from tigramite.data_processing import DataFrame
-    from tigramite.independence_tests.cmiknn import CMIknn
     from tigramite.independence_tests.gpdc import GPDC
     from tigramite.pcmci import PCMCI
 
-    # A block length of 1 is the quickest, and tigramite's own estimate of it fails under NumPy 2.4.
-    test = GPDC(recycle_residuals=True) if name == "GPDC" else CMIknn(sig_blocklength=1, sig_samples=200)
+    test = GPDC(recycle_residuals=True)
     test.get_dependence_measure(x[:50, :3].T, np.arange(3))  # Compiling is not timed.
     method, run_test = PCMCI(DataFrame(x), test), test.run_test
     conditional: list[float] = []
@@ -93,7 +88,7 @@ def pcmci(x: np.ndarray, name: str, cap: float) -> tuple[float, int, float | Non
             raise _OutOfTime
         result = run_test(*nodes, **settings)
         count += 1
-        if name != "GPDC" or settings.get("Z"):  # Without conditions, GPDC has nothing to fit.
+        if settings.get("Z"):  # Without conditions, GPDC has nothing to fit.
             conditional.append(time.perf_counter() - before)
         return result
 
