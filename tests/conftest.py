@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+gc.set_threshold(50_000)  # As in a run: collections cost much once torch is loaded.
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

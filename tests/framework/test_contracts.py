@@ -218,6 +218,7 @@ def test_an_instance_is_refused():
         check(RBF())
 
 
+@pytest.mark.slow
 def test_checking_loads_no_heavy_library():
     code = (
         "import sys; from kernwerk.testing import check; from kernwerk_plugins.hsic import HSICLoss; "

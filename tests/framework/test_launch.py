@@ -117,6 +117,7 @@ def test_a_dead_rank_ends_the_job_which_then_resumes_on_one_device(kernwerk, tab
     assert resumed == pytest.approx(kernwerk(settings, limit).metrics, rel=1e-5, abs=1e-8)
 
 
+@pytest.mark.slow
 def test_ranks_do_not_outlive_their_job(table):
     with started(f"kernwerk {LONG} trainer.max_steps=1000000 trainer.devices=2 out=cut") as job:
         wait_until(lambda: len(workers_of(job)) == 2)
@@ -125,6 +126,7 @@ def test_ranks_do_not_outlive_their_job(table):
     wait_until(lambda: not any(map(is_running, workers)))
 
 
+@pytest.mark.slow
 def test_a_refusal_by_the_first_rank_is_one_line(kernwerk, table):
     Path("taken").mkdir()
     Path("taken/metrics.json").write_text("{}")
@@ -154,6 +156,7 @@ def test_two_torchrun_launchers_share_one_folder_and_one_wandb_run(kernwerk, tab
     assert np.abs(one - two).max() < 1e-3 * one.std()
 
 
+@pytest.mark.slow
 def test_launchers_with_different_overrides_are_refused(table):
     with two_nodes(f"{SHORT} seed=1", f"{SHORT} seed=2") as nodes:
         assert all("Rank 0 has seed=1, but rank 1 has 2" in output_of(node, code=1) for node in nodes)

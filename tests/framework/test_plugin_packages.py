@@ -49,6 +49,7 @@ def example(example_site, add_site):
     add_site(example_site)
 
 
+@pytest.mark.slow
 def test_the_example_passes_its_own_tests(example_site):
     assert "6 passed" in own_tests(EXAMPLE, example_site)
 

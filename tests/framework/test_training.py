@@ -177,6 +177,7 @@ def test_warnings_reach_the_terminal_once_and_the_report(kernwerk):
     assert "nearly the identity" in (finished.folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_bike_is_near_the_papers_figures(kernwerk, real_data):
     real_data("bike/hour.csv")
     fold = "experiment=bike data.year=2 data.season=3"

@@ -217,7 +217,10 @@ def test_without_a_server_the_command_succeeds_with_one_warning(kernwerk, server
     assert f"wandb sync {run['folder']}" in line
 
 
-@pytest.mark.parametrize(("fault", "at_the_end"), [(401, False), (401, True), ("silent", True)])
+@pytest.mark.parametrize(
+    ("fault", "at_the_end"),
+    [(401, False), *(pytest.param(f, True, marks=pytest.mark.slow) for f in (401, "silent"))],
+)
 def test_after_a_server_fails_later_the_advice_recovers_all(tmp_path, server, cautions, fault, at_the_end):
     def uploaded(suffix):  # On a busy machine the short limit may pass first, which the advice mends too.
         paths = [*server.uploads, *map(str, tmp_path.glob("wandb/offline-run-*"))]

@@ -1,5 +1,6 @@
 """Runs one task from its settled config, and stores what it returns."""
 
+import gc
 import json
 import math
 import random
@@ -29,12 +30,15 @@ from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT, claimed, 
 from kernwerk._runs.tracking import tracking
 
 _SIGTERM_EXIT_CODE = 128 + signal.SIGTERM
+# At Python's 700, the collector goes through all of torch's objects again and again while Lightning loads.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _DECISIVE = ("task", "data", "model", "loss", "losses", "solver", "seed", "run")
 
 
 def execute(config: dict[str, Any], ranks: Ranks) -> None:
     """On every rank. The first alone has the folder, the logger and the terminal."""
     config = {key: value for key, value in config.items() if key != "sweep"}
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     _check_host_keys(config)
     config["out"] = ranks.first(config["out"])
     seed, folder = config["seed"], Path(str(config["out"])).expanduser()

@@ -16,8 +16,6 @@ from kernwerk._interfaces.solver import Problem, Step
 from kernwerk._training.division import average_gradients, divided_forward
 from kernwerk._training.options import TrainerOptions
 
-_ROUNDING = 1e-4
-
 
 class Descent:
     def __init__(
@@ -58,8 +56,9 @@ class Descent:
         parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
         if self._problem.ranks.count > 1:
             average_gradients(parameters, self._problem.ranks)
-        if self._problem.loss.offset_free:
-            _drop_rounding(parameters)
+        for group in self._optimizer.param_groups:
+            if group.get("rounding"):
+                _drop_rounding(group["params"], group["rounding"])
         if self._options.clip:
             self._scaler.unscale_(self._optimizer)
             clip = nn.utils.clip_grad_value_ if self._options.clip_by == "value" else nn.utils.clip_grad_norm_
@@ -75,11 +74,11 @@ class Descent:
             self._scaler.load_state_dict(state[2])
 
 
-def _drop_rounding(parameters: list[Tensor]) -> None:
+def _drop_rounding(parameters: list[Tensor], share: float) -> None:
     """Under a loss that is blind to an offset, the bias of an always active unit has no gradient.
 
     Adam would blow its rounding up to whole steps, and runs on different devices would drift apart.
     """
     for gradient in (p.grad for p in parameters if p.ndim == 1 and p.grad is not None and len(p) > 1):
-        limit = gradient.abs().max() * _ROUNDING
+        limit = gradient.abs().max() * share
         gradient -= gradient.clamp(-limit, limit)

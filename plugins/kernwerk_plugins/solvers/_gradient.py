@@ -18,6 +18,7 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
 _ROWS_AT_ONCE = 256
+_ROUNDING = 1e-4
 # Beyond this many rows and columns alike, ridge regression takes longer than the steps that it saves.
 _LARGEST_RIDGE = 4096
 
@@ -116,8 +117,10 @@ class Gradient(Solver):
 
     def optimizer(self, total_steps: int) -> tuple[optim.Optimizer, LambdaLR]:
         model, loss = self.problem.model, self.problem.loss
+        # The host takes this share of a bias's largest gradient for rounding. A pinned protocol keeps it all.
+        rounding = _ROUNDING if self._warm_start and loss.offset_free else 0.0
         groups = [
-            {"params": list(model.parameters()), "weight_decay": self._weight_decay},
+            {"params": list(model.parameters()), "weight_decay": self._weight_decay, "rounding": rounding},
             {"params": list(loss.parameters()), "weight_decay": 0.0},
         ]
         lr = _rules.learning_rate(model) if self._lr == "auto" else self._lr

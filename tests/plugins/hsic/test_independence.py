@@ -16,7 +16,7 @@ def rejections(make, runs, **settings):
 
 
 @pytest.mark.parametrize("settings", [{}, {"null": "permutation", "permutations": 59}], ids=str)
-@pytest.mark.parametrize("columns", [1, 30])
+@pytest.mark.parametrize("columns", [1, pytest.param(30, marks=pytest.mark.slow)])
 def test_level_on_independent_rows(columns, settings):
     assert 0.02 < rejections(lambda r: r.normal(size=(2, 60, columns)), 400, **settings) < 0.08
 

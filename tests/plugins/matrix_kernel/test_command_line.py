@@ -87,6 +87,7 @@ def test_stocks_give_the_slides_least_squares_column_and_a_better_fit(kernwerk, 
     assert len(load(finished.folder).model.structure()[0]) == 117
 
 
+@pytest.mark.slow
 def test_leaves_are_split_evenly_and_told_apart(kernwerk, real_data):
     real_data("leaves100/leaves100.csv")
     data = Leaves().load(0)

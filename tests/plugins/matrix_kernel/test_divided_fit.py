@@ -130,7 +130,7 @@ def assert_same_fit(found, expected, name):
     torch.testing.assert_close(found[1:], expected[1:], rtol=0, atol=1e-6, msg=lambda text: f"{name}: {text}")
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_divide_the_work_and_match_one_process(count):
     results, alone = on_ranks(everything, count), Ranks()
     expected = {name: fitted(alone, name) for name in CASES}
