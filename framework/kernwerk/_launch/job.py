@@ -36,6 +36,8 @@ def run_job(config: dict[str, Any], ranks: Ranks) -> None:
             f"`torchrun --nnodes={devices.nodes} ... -m kernwerk ...`."
         )
     else:
+        if config["trainer"]["devices"] == "all":  # A worker has fewer threads, and would count anew.
+            config = config | {"trainer": config["trainer"] | {"devices": devices.processes}}
         with TemporaryDirectory(prefix="kernwerk-") as folder:
             _supervise(config, devices.processes, Path(folder))
 

@@ -82,9 +82,10 @@ def test_a_groups_targets_do_not_reach_its_own_predictions(kernwerk, sites):
     np.testing.assert_allclose(after["spread"], before["spread"])
 
 
-def test_two_processes_share_the_fits_and_find_the_same(kernwerk, sites):
+def test_two_processes_share_the_fits_and_find_the_same(kernwerk, sites, monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
     few = QUICK, "data.group=site losses=[] baselines=[ridge] seeds=1"
-    assert kernwerk(*few, "trainer.devices=2").metrics == pytest.approx(kernwerk(*few).metrics, rel=1e-4)
+    assert kernwerk(*few, "trainer.devices=all").metrics == pytest.approx(kernwerk(*few).metrics, rel=1e-4)
 
 
 def test_classes_against_a_test_file(kernwerk, sites):
