@@ -21,9 +21,9 @@ _LISTED = 5
 
 
 def helped(found: Finding, control: Finding) -> bool:
-    """Clearly, by enough to matter, and in most of the groups."""
+    """Clearly, by enough to matter, in most of the groups, and not as its own warm start."""
     clear = found.difference.sign < 0 and found.error < (1 - _LEAST_GAIN) * control.error
-    return clear and 2 * _wins(found) > len(found.groups)
+    return clear and 2 * _wins(found) > len(found.groups) and found.outcome.fallbacks <= 0.5
 
 
 def recommended(findings: Sequence[Finding]) -> Finding:
@@ -40,6 +40,8 @@ def on_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
     best = min(tried, key=lambda found: (not helped(found, control), found.error))
     if helped(best, control):
         opening = "HSIC helped."
+    elif best.outcome.fallbacks > 0.5:
+        opening = "HSIC did not help: its fits mostly ended as their squared-error warm start."
     elif best.difference.sign < 0 and best.error < (1 - _LEAST_GAIN) * control.error:
         opening = "HSIC did not help reliably: its gain comes from a minority of the groups."
     elif best.difference.sign > 0 and best.error > (1 + _LEAST_GAIN) * control.error:

@@ -170,3 +170,5 @@ def test_the_verdict(interval, by_group, opening, choice):
     ]
     assert verdict.on_hsic(findings, None)[0].startswith(opening)
     assert verdict.recommended(findings).name == choice
+    findings[1] = replace(findings[1], outcome=replace(other, fallbacks=1.0))
+    assert verdict.on_hsic(findings, None)[0].startswith("HSIC did not help: its fits mostly ended")
