@@ -1,5 +1,7 @@
 """Run folders that an earlier release wrote, with the scores that it gave. Never make them anew."""
 
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -27,3 +29,32 @@ def test_format_2_still_predicts_the_same_from_raw_rows(name):
         found, np.loadtxt(FORMAT_2 / name / "scores.txt", ndmin=2), rtol=1e-4, atol=1e-5
     )
     assert model.outside_range(rows.assign(orders=1000))["orders"].all()
+
+
+UNFINISHED = FORMAT_1.with_name("format_2_unfinished")
+
+
+def resumed(kernwerk, name, *more):
+    shutil.copytree(UNFINISHED, ".", dirs_exist_ok=True)
+    return kernwerk(Path(name, "command.txt").read_text(), *more, out=name)
+
+
+@pytest.mark.parametrize("name", ["in_warm_start", "after_warm_start", "from_ridge", "classes", "low_rank"])
+def test_an_unfinished_run_of_format_2_ends_as_that_release_would_have_ended_it(name, kernwerk):
+    metrics = resumed(kernwerk, name, "resume=true").metrics
+    scores = load(name).scores(read_table("table.csv")[:20])
+    np.testing.assert_allclose(scores, np.loadtxt(f"{name}/scores.txt", ndmin=2), atol=1e-6)
+    if name != "low_rank":  # Its last steps are within rounding, so their number varies between machines.
+        assert json.loads(Path(name, "solver.json").read_text()).items() <= metrics.items()
+    assert resumed_again(kernwerk, name) == metrics
+
+
+def resumed_again(kernwerk, name):
+    return kernwerk(Path(name, "command.txt").read_text(), "resume=true", out=name).metrics
+
+
+def test_an_unfinished_sweep_of_format_2_goes_on_in_its_own_folders(kernwerk):
+    finished = resumed(kernwerk, "sweep")
+    assert (finished.code, finished.out.count("; skipped")) == (0, 1)
+    assert sorted(path.parent.name for path in Path("sweep").glob("*/metrics.json")) == ["0", "1"]
+    assert "starts anew" not in finished.err
