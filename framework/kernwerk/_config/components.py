@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from kernwerk._config.signatures import REQUIRED, Setting, settings
+from kernwerk._config.targets import TARGET, is_target
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._interfaces.model import ModelFactory
 from kernwerk._registry import lookup
@@ -26,6 +27,13 @@ def build(kind: str, config: str | Mapping[str, Any]) -> Any:
 def expand(kind: str, config: Any, path: str) -> dict[str, Any]:
     """The config with every default written out, so that it means the same in later releases."""
     given = dict(config) if isinstance(config, Mapping) else {NAME: config}
+    if is_target(given):
+        if NAME in given:
+            raise KernwerkError(
+                f"{path} has both the {kind} {given[NAME]!r} and a {TARGET}. In a YAML file, drop the "
+                f"first with `- override /{kind}: null` under defaults."
+            )
+        return given
     if NAME not in given:
         raise KernwerkError(f"{path} needs the name of a {kind}, as in {{{NAME}:NAME,...}}.")
     entry = lookup(kind, given.pop(NAME))

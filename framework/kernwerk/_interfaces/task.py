@@ -1,5 +1,5 @@
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -25,6 +25,8 @@ class Run:
     progress: Callable[[int, int | None, str], None]
     #: The processes that run this task side by side. Only the first may write to the folder.
     ranks: Ranks = field(default_factory=Ranks)
+    #: The run's Lightning loggers, for a task that has a `Trainer`. Only the first rank has any.
+    loggers: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)

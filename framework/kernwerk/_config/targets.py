@@ -1,0 +1,48 @@
+"""Hydra's `_target_`: a class or function that a config names by its import path."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kernwerk._errors import KernwerkError
+
+TARGET = "_target_"
+
+
+def is_target(config: Any) -> bool:
+    return isinstance(config, Mapping) and TARGET in config
+
+
+def targets_in(config: Any) -> Iterator[str]:
+    """Every import path that a config names, at any depth."""
+    if is_target(config):
+        yield str(config[TARGET])
+    if isinstance(config, Mapping | list | tuple):
+        for part in config.values() if isinstance(config, Mapping) else config:
+            yield from targets_in(part)
+
+
+def instantiate(config: Mapping[str, Any], path: str, **defaults: Any) -> Any:
+    """`hydra.utils.instantiate`, with errors of one line. `path` is the config's key, for those errors."""
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate as hydra_instantiate
+
+    # `python -m kernwerk` finds modules in the working folder, so the command must too.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return hydra_instantiate({"_convert_": "all", **defaults, **config})
+    except InstantiationException as error:
+        raise KernwerkError(f"{path}.{TARGET}={config[TARGET]} {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    locating = str(error).startswith("Error locating")
+    cause = error.__cause__ or error
+    while locating and cause.__cause__:
+        cause = cause.__cause__
+    reason = " ".join(str(cause).split()).removesuffix(".")
+    if locating:
+        return f"cannot be imported: {reason}. Give MODULE.NAME, installed or in the working folder."
+    return f"cannot be built: {type(cause).__name__}: {reason}."
