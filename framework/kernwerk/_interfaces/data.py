@@ -38,6 +38,8 @@ class Split:
     targets: Tensor
     #: For each row, the number from 0 up of its season, site or other group, where the data has groups.
     groups: Tensor | None = None
+    #: (rows, features): what a model has made of the inputs, for a loss that needs it. See `Problem.forward`.
+    features: Tensor | None = None
 
     def __post_init__(self) -> None:
         if len(self.inputs) != len(self.targets):
@@ -49,9 +51,8 @@ class Split:
         return len(self.inputs)
 
     def __getitem__(self, rows: Tensor | slice) -> "Split":
-        return Split(
-            self.inputs[rows], self.targets[rows], None if self.groups is None else self.groups[rows]
-        )
+        optional = (None if values is None else values[rows] for values in (self.groups, self.features))
+        return Split(self.inputs[rows], self.targets[rows], *optional)
 
     def hold_out(self, fraction: float, seed: int) -> tuple["Split", "Split | None"]:
         """The rows that remain and a random `fraction` of them (at least one), both in their order."""

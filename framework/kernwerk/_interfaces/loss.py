@@ -21,6 +21,11 @@ class Loss(nn.Module):
     needs_classes: bool = False
     #: `forward` takes one more argument, `groups`: the number of each row's group.
     needs_groups: bool = False
+    #: `forward` and `fit` take one more argument, `features`: the model's (rows, features) representation.
+    needs_features: bool = False
+    #: What early stopping follows by default: "validation_loss" or "validation_error". With None, that is
+    #: the loss itself if it is a mean over rows, and otherwise the prediction error.
+    monitored: str | None = None
     #: The loss is a multiple of the squared error, which some solvers minimise in closed form.
     is_squared_error: bool = False
     #: The loss levels off far from the truth and has no natural size. So it gets a warm start and a weight.
@@ -51,11 +56,7 @@ class Loss(nn.Module):
             slopes = torch.randn(inputs.shape[1], centre.shape[1], generator=generator).to(centre)
             tilt = (inputs - inputs.mean(0)) @ slopes
             tilt *= size / tilt.square().mean().sqrt().clamp_min(1e-20)
-            groups = {"groups": batch.groups} if self.needs_groups else {}
-            down, level, up = (
-                self(centre + side * tilt, batch.targets, batch.inputs, **groups).item()
-                for side in (-1, 0, 1)
-            )
+            down, level, up = (loss_on(self, centre + side * tilt, batch).item() for side in (-1, 0, 1))
             own += abs((down + up) / 2 - level)
             squared += tilt.square().mean().item()
         return squared / own if own > 0 and squared > 0 else 1.0
@@ -68,6 +69,20 @@ class Loss(nn.Module):
                 part.divide_among(ranks)
             else:
                 pending += part.children()
+
+
+def loss_on(loss: Loss, prediction: Tensor, rows: Split) -> Tensor:
+    """The loss's value, with those further arguments that it asks for."""
+    groups = {"groups": rows.groups} if loss.needs_groups else {}
+    return loss(prediction, rows.targets, rows.inputs, **groups, **_features_for(loss, rows))
+
+
+def fit_loss(loss: Loss, prediction: Tensor, rows: Split) -> None:
+    loss.fit(prediction, rows.targets, rows.inputs, **_features_for(loss, rows))
+
+
+def _features_for(loss: Loss, rows: Split) -> dict[str, Tensor | None]:
+    return {"features": rows.features} if loss.needs_features else {}
 
 
 def align(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,9 @@ class Model(nn.Module):
 
     A parameter or buffer whose size only the training data can tell starts empty; when a checkpoint
     is loaded, it takes the stored size.
+
+    A loss that needs learned features gets the input of the last `nn.Linear`. For others, set the attribute
+    `feature_layer` to a layer, or its name: the features are then that layer's output.
     """
 
     def __init__(self, shape: Shape) -> None:

@@ -1,5 +1,5 @@
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -7,7 +7,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from kernwerk._interfaces.data import Split
-from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.features import take_features, tap_features
+from kernwerk._interfaces.loss import Loss, fit_loss, loss_on
 from kernwerk._interfaces.model import Model
 from kernwerk._ranks import Ranks
 from kernwerk.report import Block
@@ -23,11 +24,26 @@ class Problem:
     seed: int
     #: Every rank holds all rows and makes the same calls. A solver may divide its work among them.
     ranks: Ranks = field(default_factory=Ranks)
+    #: The optimiser steps in an epoch. Accumulation, limits and lazy data make it differ from rows / batch.
+    steps_per_epoch: int | None = None
 
     def objective(self, batch: Split) -> Tensor:
         """The model's loss on these rows."""
-        groups = {"groups": batch.groups} if self.loss.needs_groups else {}
-        return self.loss(self.model(batch.inputs), batch.targets, batch.inputs, **groups)
+        return loss_on(self.loss, *self.forward(batch))
+
+    def forward(self, batch: Split) -> tuple[Tensor, Split]:
+        """The model's (rows, outputs), and the batch: with the model's `features`, if the loss needs them."""
+        if not self.loss.needs_features:
+            return self.model(batch.inputs), batch
+        tap_features(self.model)
+        outputs, features = self.model(batch.inputs), take_features(self.model)
+        if len(features) < len(outputs):  # The ranks have shared the forward pass.
+            features = self.ranks.gather(features)
+        return outputs, replace(batch, features=features)
+
+    def fit_loss(self, prediction: Tensor, rows: Split) -> None:
+        """`Loss.fit`, on what `forward` has returned."""
+        fit_loss(self.loss, prediction, rows)
 
 
 @dataclass(frozen=True)

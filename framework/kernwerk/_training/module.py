@@ -91,7 +91,10 @@ class Training(LightningModule):
         elif self._descent is not None:
             if self.solver.warm_start_epochs is None:
                 sample = self.monitor.sample
-                self.loss.fit(outputs_of(self.model, sample.inputs), sample.targets, sample.inputs)
+                with torch.no_grad():
+                    self.model.eval()
+                    self.problem.fit_loss(*self.problem.forward(sample))
+                    self.model.train()
             self._agree()
             if self.solver.warm_start_epochs == 0:
                 self.monitor.observe(0)

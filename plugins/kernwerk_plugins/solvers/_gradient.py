@@ -1,6 +1,6 @@
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, cast
 
 import torch
@@ -174,14 +174,17 @@ class Gradient(Solver):
 
     @torch.no_grad()
     def end_warm_start(self, sample: Split) -> None:
-        model, loss = self.problem.model, self.problem.loss
+        loss = self.problem.loss
         # In training mode, since the residuals that the loss will see include the noise of dropout.
-        parts = sample.inputs.tensor_split(math.ceil(len(sample) / _ROWS_AT_ONCE))
-        outputs = torch.cat([model(part) for part in parts])
+        parts = torch.arange(len(sample)).tensor_split(math.ceil(len(sample) / _ROWS_AT_ONCE))
+        passes = [self.problem.forward(sample[part]) for part in parts]
+        outputs = torch.cat([outputs for outputs, _ in passes])
+        if loss.needs_features:
+            sample = replace(sample, features=torch.cat([cast(Tensor, rows.features) for _, rows in passes]))
         residuals = sample.targets - outputs
         # A network must still see what it has yet to learn. After ridge, a narrower kernel gains more.
         closer = outputs + residuals / 2 if self._from_ridge else outputs
-        loss.fit(closer, sample.targets, sample.inputs)
+        self.problem.fit_loss(closer, sample)
         stage = _Stage(self._scheduler.last_epoch, penalty=self._stage.penalty)
         if loss.saturates:
             stage.penalty *= _rules.share_of_bulk(residuals)

@@ -1,0 +1,67 @@
+"""A model's learned features, read from one of its layers while it runs."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from kernwerk._errors import KernwerkError
+
+_TAP = "_feature_tap"
+
+
+class _Tap:
+    """A forward hook. It stays on its layer, because `torch.compile` does not notice hooks that change."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.seen: Tensor | None = None
+        layer, self._reads_output = _feature_layer(model)
+        self.handle = layer.register_forward_hook(self)
+
+    def __call__(self, layer: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        self.seen = output if self._reads_output else arguments[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "seen": None}  # A tensor inside a graph cannot be copied.
+
+
+def tap_features(model: nn.Module) -> None:
+    """From now on, each forward pass leaves its features for `take_features`."""
+    if _TAP not in vars(model):
+        setattr(model, _TAP, _Tap(model))
+
+
+def untap_features(model: nn.Module) -> None:
+    if _TAP in vars(model):
+        vars(model).pop(_TAP).handle.remove()
+
+
+def take_features(model: nn.Module) -> Tensor:
+    """(rows, features), of the last forward pass."""
+    tap = vars(model)[_TAP]
+    features, tap.seen = tap.seen, None
+    if not isinstance(features, Tensor):
+        raise KernwerkError(
+            f"The feature layer of {type(model).__name__} did not run, or gave no tensor. Set the model's "
+            "feature_layer to the name of a layer that it calls."
+        )
+    return features.reshape(len(features), -1)
+
+
+def _feature_layer(model: nn.Module) -> tuple[nn.Module, bool]:
+    """The layer, and whether the features are its output and not its input."""
+    # Not an attribute of `Model`, where it would hide a subclass's layer of that name.
+    chosen = getattr(model, "feature_layer", None)
+    if isinstance(chosen, nn.Module):
+        return chosen, True
+    if chosen is not None:
+        try:
+            return model.get_submodule(chosen), True
+        except AttributeError as error:
+            raise KernwerkError(f"feature_layer={chosen} names no layer of the model: {error}.") from error
+    linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    if not linear:
+        raise KernwerkError(
+            f"This loss needs learned features, but {type(model).__name__} has no linear layer whose input "
+            "could serve. Use model=mlp, or give your model a feature_layer."
+        )
+    return linear[-1], False
