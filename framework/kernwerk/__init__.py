@@ -1,6 +1,9 @@
 """Kernwerk's core: the interfaces that plugins implement, and the way back into a finished run."""
 
 from kernwerk._config.components import build
+from kernwerk._data.image_files import find_images
+from kernwerk._data.images import ImagePreprocessing
+from kernwerk._data.lazy import LazySplit
 from kernwerk._encoding.encoding import Encoding
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._hooks import hookimpl
@@ -22,9 +25,11 @@ __all__ = [
     "Data",
     "Dataset",
     "Encoding",
+    "ImagePreprocessing",
     "Kernel",
     "KernwerkError",
     "KernwerkWarning",
+    "LazySplit",
     "Loss",
     "Model",
     "ModelFactory",
@@ -45,6 +50,7 @@ __all__ = [
     "build",
     "check_choice",
     "find_columns",
+    "find_images",
     "fit",
     "hookimpl",
     "load",

@@ -1,12 +1,19 @@
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from kernwerk._encoding.encoding import Encoding
 from kernwerk._errors import KernwerkError
+
+if TYPE_CHECKING:
+    from kernwerk._data.images import ImagePreprocessing
+    from kernwerk._data.lazy import LazySplit
 
 
 @dataclass(frozen=True)
@@ -50,21 +57,32 @@ class Split:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Split":
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one input."""
+        return tuple(self.inputs.shape[1:])
+
+    def __getitem__(self, rows: Tensor | slice) -> Split:
         optional = (None if values is None else values[rows] for values in (self.groups, self.features))
         return Split(self.inputs[rows], self.targets[rows], *optional)
 
-    def hold_out(self, fraction: float, seed: int) -> tuple["Split", "Split | None"]:
+    def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split | None]:
         """The rows that remain and a random `fraction` of them (at least one), both in their order."""
-        if not 0 <= fraction < 1:
-            raise KernwerkError(f"A held-out fraction must be at least 0 and below 1, not {fraction}.")
-        if fraction == 0:
-            return self, None
-        count = max(1, round(fraction * len(self)))
-        if count >= len(self):
-            raise KernwerkError(f"Holding out {fraction:.0%} of {len(self)} rows leaves none. Add rows.")
-        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
-        return self[order[count:].sort().values], self[order[:count].sort().values]
+        parts = held_out_rows(len(self), fraction, seed)
+        return (self, None) if parts is None else (self[parts[0]], self[parts[1]])
+
+
+def held_out_rows(rows: int, fraction: float, seed: int) -> tuple[Tensor, Tensor] | None:
+    """The numbers of the rows that remain and of those held out, or None where none is held out."""
+    if not 0 <= fraction < 1:
+        raise KernwerkError(f"A held-out fraction must be at least 0 and below 1, not {fraction}.")
+    if fraction == 0:
+        return None
+    count = max(1, round(fraction * rows))
+    if count >= rows:
+        raise KernwerkError(f"Holding out {fraction:.0%} of {rows} rows leaves none. Add rows.")
+    order = torch.randperm(rows, generator=torch.Generator().manual_seed(seed))
+    return order[count:].sort().values, order[:count].sort().values
 
 
 @dataclass(frozen=True)
@@ -72,15 +90,21 @@ class Data:
     """A data set in its own units. The host standardises it, from the training rows alone."""
 
     shape: Shape
-    train: Split
+    train: Split | LazySplit
     #: Test rows from the training distribution.
-    source: Split | None = None
+    source: Split | LazySplit | None = None
     #: Test rows from the shifted distribution.
-    target: Split | None = None
+    target: Split | LazySplit | None = None
     #: Remarks for the report: whom to credit, how the splits were made.
     notes: list[str] = field(default_factory=list)
     #: What made the inputs from a table's columns. It is stored, and applied to the rows given to `predict`.
     encoding: Encoding | None = None
+    #: Rows for early stopping. Without them, the solver holds out a share of the training rows.
+    validation: Split | LazySplit | None = None
+    #: The inputs are on the scale that the model expects, and are not standardised again.
+    normalised: bool = False
+    #: What made the inputs from image files. It is stored, and applied to the files given to `predict`.
+    images: ImagePreprocessing | None = None
 
 
 class Dataset(ABC):

@@ -1,13 +1,14 @@
-"""Data sets with a source and a target distribution, and the user's own table."""
+"""Data sets with a source and a target distribution, and the user's own table or images."""
 
 from kernwerk import Dataset, hookimpl
 from kernwerk_plugins.datasets._bike import Bike
+from kernwerk_plugins.datasets._image_folder import ImageFolder
 from kernwerk_plugins.datasets._multi_output import Leaves, Stocks
 from kernwerk_plugins.datasets._rotated import Digits, RotatedMNIST
 from kernwerk_plugins.datasets._synthetic import Synthetic
 from kernwerk_plugins.datasets._table import Table
 
-__all__ = ["Bike", "Digits", "Leaves", "RotatedMNIST", "Stocks", "Synthetic", "Table"]
+__all__ = ["Bike", "Digits", "ImageFolder", "Leaves", "RotatedMNIST", "Stocks", "Synthetic", "Table"]
 
 
 @hookimpl
@@ -15,6 +16,7 @@ def register_datasets() -> dict[str, type[Dataset]]:
     return {
         "bike": Bike,
         "digits": Digits,
+        "image_folder": ImageFolder,
         "leaves": Leaves,
         "rotated_mnist": RotatedMNIST,
         "stocks": Stocks,

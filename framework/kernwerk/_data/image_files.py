@@ -1,0 +1,83 @@
+"""Finds image files, and decodes them however they were saved."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kernwerk._errors import KernwerkError, KernwerkWarning
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".webp", ".avif", ".ppm", ".pgm", ".pbm"),
+)
+_SYSTEM_NAMES = ("__macosx", "thumbs.db", "desktop.ini")
+
+
+def find_images(path: str | Path) -> list[str]:
+    """The image files in a folder and below it, sorted. A path that is a file gives itself.
+
+    Hidden files and those that operating systems leave behind are passed over. Other files that are no
+    images are counted in a warning.
+    """
+    root = Path(path).expanduser()
+    if root.is_file():
+        return [str(root)]
+    if not root.is_dir():
+        raise KernwerkError(f"There is no folder {path}. Check the path.")
+    images: list[str] = []
+    others: list[str] = []
+    _walk(str(root), (), images, others)
+    if not images:
+        example = f" {others[0]} is no JPEG, PNG or the like; convert or unpack it." if others else ""
+        raise KernwerkError(f"{path} holds no image.{example}")
+    if others:
+        message = f"Left out {len(others):,} of the files in {path}, which are no images, such as {others[0]}."
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    return images
+
+
+def _walk(folder: str, above: tuple[str, ...], images: list[str], others: list[str]) -> None:
+    if (real := os.path.realpath(folder)) in above:  # A link that leads back up.
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        name = entry.name.lower()
+        if name.startswith(".") or name in _SYSTEM_NAMES:
+            continue
+        if entry.is_dir():
+            _walk(entry.path, (*above, real), images, others)
+        else:
+            (images if name.endswith(_SUFFIXES) else others).append(entry.path)
+
+
+def open_image(file: str) -> Image:
+    """As a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(file) as stored:
+            image = ImageOps.exif_transpose(stored)
+        if image.mode[0] in "IF":  # Pillow would clip these at 255.
+            image = Image.fromarray(_as_bytes(np.asarray(image), file))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+    except KernwerkError:
+        raise
+    except Exception as error:  # Each decoder has errors of its own.
+        reason = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise KernwerkError(f"{file} cannot be read as an image: {reason}. Replace or remove it.") from error
+
+
+def _as_bytes(values: np.ndarray, file: str) -> np.ndarray:
+    white = 1 if values.dtype.kind == "f" else 2**16 - 1
+    if not 0 <= values.min() <= values.max() <= white:
+        raise KernwerkError(f"{file} has values outside 0 to {white}. Save it with 8 or 16 bits a channel.")
+    return (values * (255 / white)).round().astype(np.uint8)

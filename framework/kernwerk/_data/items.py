@@ -1,0 +1,58 @@
+"""From a batch as a torch data set gives it to a `Split`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Split
+
+_KEYS = {
+    "inputs": ("input", "inputs", "x", "image", "images", "pixel_values", "features"),
+    "targets": ("target", "targets", "y", "label", "labels"),
+    "groups": ("group", "groups", "domain"),
+}
+_WAY_OUT = "Return (input, target) or (input, target, group) from the data set, or from a collate_fn."
+
+
+def as_split(batch: Any) -> Split:
+    """Whole numbers, one to a row, are class indices. Other targets become (rows, outputs) floats."""
+    parts = _by_key(batch) if isinstance(batch, Mapping) else batch
+    if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
+        found = f"{len(parts)} parts" if isinstance(parts, tuple | list) else f"one {type(parts).__name__}"
+        raise KernwerkError(f"A batch of the data consists of {found}. {_WAY_OUT}")
+    inputs, targets, *rest = (_tensor(name, part) for name, part in zip(_KEYS, parts, strict=False))
+    targets = targets.reshape(len(targets), -1)
+    if not targets.is_floating_point():
+        targets = targets[:, 0].long() if targets.shape[1] == 1 else targets.double()
+    groups = rest[0] if rest else None
+    if groups is not None and (groups.is_floating_point() or groups.ndim > 1 or (groups < 0).any()):
+        raise KernwerkError("An item's third part is its group, and must be one whole number from 0 up.")
+    return Split(inputs[:, None] if inputs.ndim == 1 else inputs, targets, groups if groups is None else groups.long())
+
+
+def _by_key(batch: Mapping[Any, Any]) -> list[Any]:
+    found = [[key for key in batch if str(key).lower() in names] for names in _KEYS.values()]
+    inputs, targets, groups = map(len, found)
+    # A further key, such as a mask, may be meant for the model, which would not get it.
+    if inputs != 1 or targets != 1 or groups > 1 or len(batch) != 2 + groups:
+        raise KernwerkError(
+            f"A batch has the keys {', '.join(map(str, batch))}, which do not tell one input and one target. "
+            f"{_WAY_OUT}"
+        )
+    return [batch[keys[0]] for keys in found if keys]
+
+
+def _tensor(name: str, part: Any) -> Tensor:
+    if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
+        part = torch.from_numpy(part)
+    if not isinstance(part, Tensor) or part.ndim == 0:
+        text = isinstance(part, tuple | list) and all(isinstance(value, str) for value in part)
+        raise KernwerkError(
+            f"A batch's {name} are {'text' if text else f'a {type(part).__name__}'}, not one tensor with a "
+            f"row for each item. Return a number or one tensor for each item's {name[:-1]}."
+        )
+    return part

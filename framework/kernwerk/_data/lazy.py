@@ -1,0 +1,207 @@
+"""Rows that stay on disk until a batch needs them."""
+
+import hashlib
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from kernwerk._data.memory import check_fits
+from kernwerk._data.reading import Items, Reader, Request, Source, Transfer
+from kernwerk._data.sampling import Sampling
+from kernwerk._data.seeding import derived_seeds
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Split, held_out_rows
+
+_SAMPLE_BYTES, _LEAST_SAMPLE_ROWS = 32 * 2**20, 8
+_BATCH_BYTES, _MOST_BATCH_ROWS = 8 * 2**20, 256
+_FINGERPRINTED_ROWS = 8
+_WORKER_OPTIONS = ("prefetch_factor", "timeout", "multiprocessing_context")
+
+
+class LazySplit:
+    """Rows that are read from a torch data set on demand. `Data` takes one wherever it takes a `Split`.
+
+    Only the targets and groups are kept in memory. Each item is read under a seed of its own, so random
+    transforms give the same values with any number of workers or ranks, and in a resumed run.
+
+    Parameters
+    ----------
+    dataset
+        A torch `Dataset` with a length, whose items are (input, target) or (input, target, group). A target
+        is a class index, a float or an (outputs,) tensor of floats; a group is a whole number from 0 up.
+        Or a `DataLoader` of such a data set, whose batch size, sampler, `collate_fn` and workers are kept.
+    augmented
+        The same items with augmentation, which are read for training batches only.
+    targets
+        Every item's target, (items,) or (items, outputs). Without it, one pass over the items finds them.
+    workers
+        The processes that read. By default a `DataLoader`'s own number, or none.
+    key
+        Text that changes whenever the inputs do, such as the files' names and sizes. A run resumes only on
+        the same. Without it, a few rows stand for all.
+
+    Attributes
+    ----------
+    targets, groups
+        As in `Split`.
+    input_shape
+        The shape of one input.
+
+    >>> rows = LazySplit([(torch.full((2,), float(i)), i % 2) for i in range(5)])
+    >>> len(rows), rows.input_shape, rows.targets
+    (5, (2,), tensor([0, 1, 0, 1, 0]))
+    >>> rows[3:].load().inputs
+    tensor([[3., 3.],
+            [4., 4.]])
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[Any] | DataLoader[Any],
+        *,
+        augmented: Dataset[Any] | None = None,
+        targets: Tensor | None = None,
+        workers: int | None = None,
+        key: str | None = None,
+        _transfer: Transfer | None = None,
+    ) -> None:
+        loader = dataset if isinstance(dataset, DataLoader) else None
+        items: Any = dataset if loader is None else loader.dataset
+        _check(items, {"augmented": augmented, "targets": targets}, workers)
+        self._source = _source(items, items if augmented is None else augmented, loader, workers, _transfer)
+        self._sampling = None if loader is None else Sampling(loader)
+        #: For each row, its item of the data set.
+        self._indices = np.arange(len(items)) if self._sampling is None else self._sampling.indices
+        self._key = key
+
+        # A hook or collate_fn may not work on a single row.
+        probed = self._indices[: 1 if self._sampling is None else self._sampling.batch_size]
+        first = self._read_here(Request(probed, probed))
+        self.input_shape = tuple(first.inputs.shape[1:])
+        self._source = replace(self._source, input_shape=self.input_shape)
+        # Whole numbers will become floats.
+        self._row_bytes = max(first.inputs[0].numel(), 1) * max(first.inputs.element_size(), 4)
+        self.targets: Tensor
+        self.groups: Tensor | None = None
+        if targets is not None and first.groups is None:
+            self.targets = torch.as_tensor(targets)[self._indices].reshape(-1, *first.targets.shape[1:])
+        else:
+            self._find_targets(first)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        part = copy(self)
+        part._indices, part.targets = torch.from_numpy(self._indices)[rows].numpy(), self.targets[rows]
+        part.groups = None if self.groups is None else self.groups[rows]
+        return part
+
+    def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self | None]:
+        """The rows that remain and a random `fraction` of them, as `Split.hold_out` would choose them."""
+        parts = held_out_rows(len(self), fraction, seed)
+        return (self, None) if parts is None else (self[parts[0]], self[parts[1]])
+
+    def batches(self) -> Iterator[Split]:
+        """All rows in their order, a few megabytes at a time and without augmentation."""
+        return Reader(self._source).read(self._in_order())
+
+    def sample(self, seed: int) -> Split:
+        """Random rows, about 32 MB of them or else all, in their order and without augmentation."""
+        count = max(_SAMPLE_BYTES // self._row_bytes, _LEAST_SAMPLE_ROWS)
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+        return self[order[:count].sort().values].load()
+
+    def load(self) -> Split:
+        """All rows in memory, without augmentation. It is refused if they would fill a quarter of that."""
+        way_out = "Use a solver that takes batches, such as solver=gradient, or fewer or smaller rows."
+        check_fits(len(self), self._row_bytes, way_out)
+        inputs, done = torch.empty(0), 0
+        for batch in self.batches():
+            if done == 0:
+                inputs = batch.inputs.new_empty(len(self), *self.input_shape)
+            inputs[done : done + len(batch)] = batch.inputs
+            done += len(batch)
+        return Split(inputs, self.targets, self.groups)
+
+    def fingerprint(self) -> str:
+        """A digest of which items these are, their targets and groups, and the `key` or a few inputs."""
+        tensors = [torch.from_numpy(self._indices), self.targets, self.groups]
+        if self._key is None:
+            spread = self._indices[:: -(-len(self) // _FINGERPRINTED_ROWS)]
+            tensors.append(self._read_here(Request(spread, spread)).inputs)
+        digest = hashlib.sha256((self._key or "").encode(errors="backslashreplace"))
+        for tensor in tensors:
+            if tensor is not None:
+                digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def _in_order(self) -> list[Request]:
+        """An item's index is its seed, so every pass reads the same values."""
+        fitting = min(max(_BATCH_BYTES // self._row_bytes, 1), _MOST_BATCH_ROWS)
+        size = fitting if self._sampling is None else self._sampling.batch_size
+        return [Request(part, part) for part in np.split(self._indices, range(size, len(self), size))]
+
+    def _varies(self, epoch: int | None) -> bool:
+        """Whether a few rows change with the seed, in training or, with None, outside it."""
+        few = self._indices[:_FINGERPRINTED_ROWS]
+        first, second = (self._read_here(Request(few, derived_seeds(len(few), n), epoch)) for n in (0, 1))
+        return not torch.equal(first.inputs, second.inputs)
+
+    def _read_here(self, request: Request) -> Split:
+        # A data set that a worker_init_fn opens cannot be read in this process.
+        workers = min(self._source.workers, 1) if self._source.items.worker_init_fn else 0
+        (batch,) = Reader(replace(self._source, workers=workers)).read([request])
+        return batch
+
+    def _find_targets(self, first: Split) -> None:
+        targets, groups = [], []
+        for batch in self.batches():
+            if _layout(batch) != _layout(first):
+                raise KernwerkError(
+                    f"The items of {type(self._source.items.dataset).__name__} differ in their targets or "
+                    "groups. Give all targets one type and shape, and a group to all items or to none."
+                )
+            # Copies, or each batch would keep a file of shared memory open.
+            targets.append(batch.targets.clone())
+            groups += [] if batch.groups is None else [batch.groups.clone()]
+        self.targets, self.groups = torch.cat(targets), torch.cat(groups) if groups else None
+
+
+def _layout(batch: Split) -> tuple[Any, ...]:
+    return batch.targets.shape[1:], batch.groups is None
+
+
+def _check(items: Any, alongside: dict[str, Any], workers: int | None) -> None:
+    name = type(items).__name__
+    if isinstance(items, IterableDataset) or not hasattr(items, "__len__"):
+        raise KernwerkError(
+            f"{name} has no length or no index, so its rows cannot be held out, divided among ranks or "
+            "resumed. Make it a torch Dataset with __len__ and __getitem__."
+        )
+    if len(items) == 0:
+        raise KernwerkError(f"{name} is empty. Check where it looks for its items.")
+    for what, given in alongside.items():
+        if given is not None and len(given) != len(items):
+            raise KernwerkError(f"{name} has {len(items)} items, but {what} has {len(given)}.")
+    if workers is not None and workers < 0:
+        raise KernwerkError(f"workers must be 0 or more, not {workers}.")
+
+
+def _source(
+    items: Any, augmented: Any, loader: DataLoader[Any] | None, workers: int | None, transfer: Transfer | None
+) -> Source:
+    if loader is None:
+        return Source(Items(items, augmented), workers or 0, transfer=transfer)
+    return Source(
+        Items(items, augmented, loader.collate_fn, loader.worker_init_fn),
+        loader.num_workers if workers is None else workers,
+        {name: getattr(loader, name) for name in _WORKER_OPTIONS},
+        transfer,
+    )

@@ -1,0 +1,191 @@
+"""Reads given batches of a torch data set through a DataLoader, with a seed for each item."""
+
+import multiprocessing
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
+
+from kernwerk._data.items import as_split
+from kernwerk._data.seeding import derived_seeds, reseed, seeded
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Split
+from kernwerk._ranks import Ranks
+
+CPU = torch.device("cpu")
+
+#: A data module's batch hooks: (batch, device, the epoch or None outside training) -> batch.
+Transfer = Callable[[Any, torch.device, int | None], Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One batch to read."""
+
+    #: Indices into the data set, and the seed under which each is read.
+    indices: Sequence[int]
+    seeds: Sequence[int]
+    #: The epoch of a training batch. Other batches are not augmented.
+    epoch: int | None = None
+
+    def __getitem__(self, part: slice) -> "Request":
+        return Request(self.indices[part], self.seeds[part], self.epoch)
+
+
+@dataclass(frozen=True)
+class Items(Dataset[Any]):
+    """What a worker holds. Its index is a `Request`, and its item the collated batch or the error."""
+
+    dataset: Any
+    augmented: Any
+    collate_fn: Callable[[list[Any]], Any] = default_collate
+    worker_init_fn: Callable[[int], None] | None = None
+
+    def __getitem__(self, request: Request) -> Any:
+        dataset = self.dataset if request.epoch is None else self.augmented
+        name, items = type(dataset).__name__, []
+        try:
+            with seeded(0):
+                for index, seed in zip(request.indices, request.seeds, strict=True):
+                    doing = f"Reading item {index} of {name}"
+                    reseed(int(seed))
+                    items.append(dataset[int(index)])
+                doing = f"Making a batch of the items of {name}"
+                return self._collated(items)
+        except Exception as error:  # Raised in a worker, it would arrive with a traceback in its message.
+            return explained(error, doing)
+
+    def _collated(self, items: list[Any]) -> Any:
+        if self.collate_fn is not default_collate:
+            return self.collate_fn(items)
+        try:
+            return default_collate(items)
+        except (TypeError, RuntimeError) as error:
+            reason = str(error).rpartition("; ")[2]
+            raise KernwerkError(
+                f"The items of {type(self.dataset).__name__} do not stack into a batch ({reason}). Give it a "
+                "transform that returns tensors of one shape."
+            ) from error
+
+    def start_worker(self, worker: int) -> None:
+        # The user's code expects to find its own data set there.
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set, with all that decides how it is read."""
+
+    items: Items
+    workers: int = 0
+    #: Further arguments of the DataLoader, which apply where there are workers.
+    worker_options: dict[str, Any] = field(default_factory=dict)
+    transfer: Transfer | None = None
+    #: The shape of one input, once it is known.
+    input_shape: tuple[int, ...] | None = None
+
+    @property
+    def is_itemwise(self) -> bool:
+        """A row does not depend on the others in its batch, as it may under a collate_fn or a hook."""
+        return self.items.collate_fn is default_collate and self.transfer is None
+
+
+class Reader:
+    """A DataLoader whose workers live as long as this object. It serves one pass at a time."""
+
+    def __init__(self, source: Source, device: torch.device = CPU) -> None:
+        self._source, self._device = source, device
+        self._requests: list[Request] = []
+        workers = 0 if multiprocessing.current_process().daemon else source.workers  # It may have no child.
+        self._loader = DataLoader(
+            source.items,
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            worker_init_fn=source.items.start_worker,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),  # Or each pass would draw from the stream that dropout uses.
+            **(source.worker_options if workers else {}),
+        )
+
+    def read(self, requests: Sequence[Request]) -> Iterator[Split]:
+        """A batch for each request, on the device."""
+        self._requests[:] = requests
+        try:
+            for request, batch in zip(requests, self._loader if requests else (), strict=True):
+                if isinstance(batch, KernwerkError):
+                    raise batch
+                yield self._finished(batch, request)
+        except RuntimeError as error:
+            if not str(error).startswith("DataLoader worker"):
+                raise
+            raise KernwerkError(
+                "A process that reads the data has died, most often for lack of memory or of shared memory. "
+                "Use fewer workers, or none."
+            ) from error
+
+    def _finished(self, batch: Any, request: Request) -> Split:
+        source, device = self._source, self._device
+        name = type(source.items.dataset).__name__
+        if source.transfer is not None:
+            with seeded(derived_seeds(1, int(request.seeds[0]))[0], device):
+                batch = source.transfer(batch, device, request.epoch)
+        rows = as_split(batch)
+        if len(rows) != len(request.indices):
+            raise KernwerkError(
+                f"{len(request.indices)} items of {name} gave a batch of {len(rows)} rows. A collate_fn or "
+                "hook must keep one row for each item; leave items out with a Subset."
+            )
+        if source.input_shape not in (None, rows.inputs.shape[1:]):
+            raise KernwerkError(
+                f"Item {request.indices[0]} of {name} has inputs of {tuple(rows.inputs.shape[1:])}, and the "
+                f"first item {source.input_shape}. Give all inputs one shape, in training too."
+            )
+        if not rows.inputs.sum().isfinite():  # The sum is quick, but may also have overflowed.
+            for row in (~rows.inputs.isfinite()).flatten(1).any(1).nonzero()[:1]:
+                raise KernwerkError(
+                    f"Item {request.indices[int(row)]} of {name} holds NaN or infinity. Fill those values or "
+                    "remove the item."
+                )
+        parts = rows.inputs, rows.targets, rows.groups
+        asynchronous = device.type == "cuda"
+        return Split(*(part.to(device, non_blocking=asynchronous) for part in parts if part is not None))
+
+
+def explained(error: Exception, doing: str) -> KernwerkError:
+    """One line for an error in the user's own code, with the place where it arose."""
+    if isinstance(error, KernwerkError):
+        return error
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    reason = " ".join(str(error).split())
+    short = KernwerkError(
+        f"{doing} failed at {Path(place.filename).name}:{place.lineno} with {type(error).__name__}: {reason}"
+    )
+    short.__cause__ = error
+    return short
+
+
+@contextmanager
+def ranks_fail_together(ranks: Ranks) -> Iterator[None]:
+    """Waits for all ranks. Bad data that one has met stops them all, with its message."""
+    failure = None
+    try:
+        yield
+    except KernwerkError as error:
+        failure = error
+    for message in ranks.collect(failure and str(failure)):
+        if message:
+            raise failure or KernwerkError(message)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

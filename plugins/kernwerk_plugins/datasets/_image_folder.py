@@ -1,0 +1,144 @@
+"""The user's own images, in a folder for each class."""
+
+import logging
+import unicodedata
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from kernwerk import (
+    Data,
+    Dataset,
+    ImagePreprocessing,
+    KernwerkError,
+    KernwerkWarning,
+    LazySplit,
+    Shape,
+    check_choice,
+    find_images,
+)
+
+_SPLIT_NAMES = {"train", "test", "val", "valid", "validation"}
+
+
+class ImageFolder(Dataset):
+    """Your own images, in a folder for each class. They are read on demand.
+
+    Parameters
+    ----------
+    path
+        The folder of the training images: path/CLASS/**/IMAGE.
+    test_path
+        A second such folder, whose images are the target rows. Its classes are matched by name.
+    classes
+        The names of the classes to use, or a count of the first in sorted order. By default, all.
+    size, mean, std, transform
+        As in `ImagePreprocessing`. The inputs are (3, size, size).
+    augment
+        Whether training batches are augmented: by `train_transform`, or else by a random crop and flip.
+    train_transform
+        A config with a `_target_`. It is used like `transform`, and before it.
+    holdout
+        The random share of the training images that becomes the source rows.
+    workers
+        The processes that decode images, on each rank. Their number changes no result.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        test_path: str | None = None,
+        classes: int | list[str] | None = None,
+        size: int = ImagePreprocessing.size,
+        mean: Sequence[float] = ImagePreprocessing.mean,
+        std: Sequence[float] = ImagePreprocessing.std,
+        transform: dict[str, Any] | None = None,
+        augment: bool = True,
+        train_transform: dict[str, Any] | None = None,
+        holdout: float = 0.0,
+        workers: int | Literal["auto"] = "auto",
+    ) -> None:
+        if classes is not None and (classes if isinstance(classes, int) else len(set(classes))) < 2:
+            raise KernwerkError(f"classes is {classes}, but must name or count at least 2.")
+        self.path, self.test_path, self.classes = path, test_path, classes
+        self.holdout, self.workers = holdout, workers
+        self._images = ImagePreprocessing(size, tuple(mean), tuple(std), transform)
+        self._augment = augment and (True if train_transform is None else train_transform)
+
+    def load(self, seed: int) -> Data:
+        found = _by_class(self.path)
+        names = self._chosen(sorted(found))
+        train, source = self._split(found, names, self._augment).hold_out(self.holdout, seed)
+        note = f"Data: {sum(len(found[name]) for name in names):,} images of {len(names)} classes in {self.path}."
+        if len(names) < len(found):
+            note += f" Its other {len(found) - len(names)} classes are left out."
+        logging.getLogger("kernwerk").info(note)
+        shape = Shape(train.input_shape, tuple(names), classification=True)
+        target = self._test_split(names)
+        return Data(shape, train, source, target, [note], normalised=True, images=self._images)
+
+    def _chosen(self, names: list[str]) -> list[str]:
+        if isinstance(self.classes, list):
+            wanted = sorted(set(map(_normal, self.classes)))
+            for name in wanted:
+                check_choice(f"class in {self.path}:", name, names)
+            return wanted
+        if len(names) < (needed := self.classes or 2):
+            raise KernwerkError(
+                f"{self.path} has {len(names)} class folders with images, but {needed} are needed. Check "
+                "data.path and data.classes."
+            )
+        return names[: self.classes]
+
+    def _test_split(self, names: list[str]) -> LazySplit | None:
+        if self.test_path is None:
+            return None
+        found = _by_class(self.test_path)
+        if self.classes is None or not found.keys() & names:
+            try:
+                for name in found:
+                    check_choice("class", name, names)
+            except KernwerkError as error:
+                raise KernwerkError(
+                    f"{self.test_path} has a class that training lacks. {error} Rename its folder, or list "
+                    "the classes to use in data.classes."
+                ) from error
+        return self._split(found, names, augment=False)
+
+    def _split(self, found: dict[str, list[str]], names: list[str], augment: Any) -> LazySplit:
+        files = [file for name in names for file in found.get(name, ())]
+        labels = torch.tensor([label for label, name in enumerate(names) for _ in found.get(name, ())])
+        return self._images.split(files, labels, augment, self.workers)
+
+
+def _by_class(folder: str) -> dict[str, list[str]]:
+    root = Path(folder).expanduser()
+    if root.is_file():
+        raise KernwerkError(f"{folder} is a file. Give a folder of class folders; unpack an archive first.")
+    found: dict[str, list[str]] = {}
+    loose = []
+    for file in find_images(folder):
+        top, *below = Path(file).relative_to(root).parts
+        if below:
+            found.setdefault(_normal(top), []).append(file)
+        else:
+            loose.append(file)
+    if not found:
+        raise KernwerkError(f"{folder} has no class folders. Put each image at {root / 'CLASS' / 'IMAGE'}.")
+    if {name.lower() for name in found} <= _SPLIT_NAMES:
+        raise KernwerkError(
+            f"{folder} holds the splits {' and '.join(found)}, not classes. Give one of those folders as "
+            "data.path, and another as data.test_path."
+        )
+    if loose:
+        message = f"Left out {len(loose):,} of the images, which lie in no class folder, such as {loose[0]}."
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    return found
+
+
+def _normal(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
