@@ -1,13 +1,15 @@
 """Hydra's `_target_`: a class or function that a config names by its import path."""
 
+import inspect
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from kernwerk._errors import KernwerkError
+from kernwerk._errors import KernwerkError, suggestion
 
 TARGET = "_target_"
+HYDRA_KEYS = frozenset({TARGET, "_args_", "_convert_", "_partial_", "_recursive_"})
 
 
 def is_target(config: Any) -> bool:
@@ -35,6 +37,33 @@ def instantiate(config: Mapping[str, Any], path: str, **defaults: Any) -> Any:
         return hydra_instantiate({"_convert_": "all", **defaults, **config})
     except InstantiationException as error:
         raise KernwerkError(f"{path}.{TARGET}={config[TARGET]} {_cause(error)}") from error
+
+
+def locate(config: Mapping[str, Any], path: str) -> Callable[..., Any]:
+    """The class or function that the config names, imported and not called."""
+    return instantiate({TARGET: config[TARGET]}, path, _partial_=True).func
+
+
+def keywords(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in HYDRA_KEYS}
+
+
+def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
+    """None where the target shows no signature, as a function written in C may not."""
+    try:
+        return inspect.signature(target).parameters
+    except (TypeError, ValueError):
+        return None
+
+
+def check_keywords(target: Callable[..., Any], given: Mapping[str, Any], path: str) -> None:
+    """Refuse an argument that the signature lacks, before the call that would find it much later."""
+    known = parameters_of(target)
+    if known is None or any(each.kind is each.VAR_KEYWORD for each in known.values()):
+        return
+    for key in given.keys() - known.keys():
+        name = getattr(target, "__name__", type(target).__name__)
+        raise KernwerkError(f"{path}: {name} has no argument {key!r}. {suggestion(key, known)}")
 
 
 def _cause(error: BaseException) -> str:

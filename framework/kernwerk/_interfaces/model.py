@@ -1,5 +1,7 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -15,11 +17,18 @@ class Model(nn.Module):
 
     A loss that needs learned features gets the input of the last `nn.Linear`. For others, set the attribute
     `feature_layer` to a layer, or its name: the features are then that layer's output.
+
+    The attribute `default_lr`, where a model has it, is the learning rate that `solver.lr=auto` stands for.
     """
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
+
+    @classmethod
+    def for_restoring(cls, shape: Shape, **settings: Any) -> Self:
+        """A model whose weights a checkpoint is about to replace. Override to skip fetching initial ones."""
+        return cls(shape, **settings)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """(rows, *shape.inputs) -> (rows, shape.n_outputs), both standardised."""
@@ -42,3 +51,19 @@ class ModelFactory:
 
     def __call__(self, shape: Shape) -> Model:
         return self.cls(shape, **self.arguments)
+
+    def for_restoring(self, shape: Shape) -> Model:
+        """As a call, where a checkpoint is about to replace the weights."""
+        return self.cls.for_restoring(shape, **self.arguments)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode. Afterwards each layer has its own mode again, so that a frozen one stays frozen."""
+    modes = [(layer, layer.training) for layer in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from kernwerk._config.components import _argument, expand
+from kernwerk._config.components import _argument, _completed
 from kernwerk._config.signatures import REQUIRED, Setting, settings
 from kernwerk._hooks import PROJECT
 from kernwerk._registry import components
@@ -68,7 +68,7 @@ def examples_of(cls: type) -> list[Any]:
 def _part(kind: str, value: Any, key: str) -> Any:
     if not isinstance(value, str | Mapping):
         return value
-    return _argument(Setting(Any, REQUIRED, kind), expand(kind, value, key), key)
+    return _argument(Setting(Any, REQUIRED, kind), _completed(kind, value, key), key)
 
 
 def _stand_in(key: str, setting: Setting) -> Any:
