@@ -1,5 +1,7 @@
 """Runs a model on many rows, in evaluation mode."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,10 @@ from kernwerk._interfaces.model import Model, evaluating
 from kernwerk._interfaces.model_adapter import ModuleAdapter
 from kernwerk._ranks import Ranks
 
-_ROWS_AT_ONCE = 1024
+__all__ = ["cast_model", "device_of", "evaluating", "outputs_of", "shared_outputs"]
+
+# A convolutional network's activations are some 20 times as large as its images.
+_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 1024, 2**22
 
 
 def cast_model(model: Model, dtype: torch.dtype) -> Model:
@@ -18,13 +23,19 @@ def cast_model(model: Model, dtype: torch.dtype) -> Model:
     return model.double() if dtype == torch.float64 else model
 
 
+def device_of(model: Model) -> torch.device:
+    return next((t.device for t in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
 @torch.no_grad()
-def outputs_of(model: Model, inputs: Tensor) -> Tensor:
-    """The model's outputs in evaluation mode, computed a slice at a time."""
+def outputs_of(model: Model, inputs: Tensor, device: torch.device | None = None) -> Tensor:
+    """The outputs in evaluation mode, on the device of `inputs`. One slice at a time goes to `device`."""
     if len(inputs) == 0:
         return inputs.new_empty(0, model.shape.n_outputs)
+    rows = max(min(_NUMBERS_AT_ONCE // max(inputs[0].numel(), 1), _ROWS_AT_ONCE), 1)
     with evaluating(model):
-        outputs = torch.cat([model(part) for part in inputs.split(_ROWS_AT_ONCE)])
+        parts = [model(part.to(device or inputs.device)).to(inputs.device) for part in inputs.split(rows)]
+    outputs = torch.cat(parts)
     expected = (len(inputs), model.shape.n_outputs)
     if outputs.shape != expected:
         raise KernwerkError(f"{type(model).__name__} gave outputs of {tuple(outputs.shape)}, not {expected}.")

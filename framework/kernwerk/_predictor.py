@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kernwerk._calibration import Calibration
-from kernwerk._checkpoint import read_checkpoint, restore, write_checkpoint
-from kernwerk._config.components import build
+from kernwerk._checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._encoding.encoding import Encoding, restored
 from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._export import ScaledModel
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
 from kernwerk._offset import Offset
-from kernwerk._outputs import cast_model, outputs_of
+from kernwerk._outputs import device_of, outputs_of
+from kernwerk._restoring import restored_model
 from kernwerk._runs.folder import CHECKPOINT
 from kernwerk._scaling import Scaler
 from kernwerk._tables import numeric_columns
@@ -37,11 +38,26 @@ _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 class Predictor:
     """Predicts in the data's own units and labels. Get one from `load`.
 
-    `model` is the bare module, which works in standardised units, and `config` is the run's config.
+    Args:
+        checkpoint: The content of a checkpoint file.
+        device, trust, model: As in `load`.
+
+    Attributes:
+        model: The bare module, which works in standardised units.
+        config: The run's config.
+        shape: The shape of a sample, and the names of columns and outputs.
     """
 
-    def __init__(self, checkpoint: dict[str, Any]) -> None:
-        self._checkpoint = checkpoint
+    def __init__(
+        self,
+        checkpoint: dict[str, Any],
+        *,
+        device: str | torch.device | None = None,
+        trust: bool = False,
+        model: nn.Module | Callable[..., nn.Module] | None = None,
+    ) -> None:
+        place = None if device is None else _usable(device)
+        self._checkpoint, self._trust = checkpoint, trust
         self.config: dict[str, Any] = checkpoint["config"]
         self.shape = Shape(**checkpoint["shape"])
         #: What turns a table's columns into the inputs, or None where they are the inputs.
@@ -54,15 +70,14 @@ class Predictor:
         self._inputs, self._targets = Scaler(**checkpoint["inputs"]), Scaler(**checkpoint["targets"])
         self._offset = Offset(self.shape.n_outputs)
         self._offset.value.copy_(checkpoint["offset"])
-        try:
-            factory = build("model", self.config["model"])
-        except KernwerkError as error:
-            needed = ", ".join(checkpoint["packages"])
-            raise KernwerkError(f"This run needs these packages installed: {needed}. {error}") from error
-        with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random numbers.
-            self.model: Model = cast_model(factory(self.shape), self._dtype)
-        restore(self.model, checkpoint["model"])
-        self.model.eval()
+        self.model: Model = restored_model(checkpoint, self._dtype, model, trust).to(place)
+        if not isinstance(model, nn.Module):  # The caller's own module keeps its modes, for further training.
+            self.model.eval()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model runs. Results always come as NumPy arrays."""
+        return device_of(self.model)
 
     @property
     def offset(self) -> np.ndarray:
@@ -90,19 +105,7 @@ class Predictor:
 
     def probabilities(self, rows: Any) -> np.ndarray:
         """A classifier's calibrated (rows, classes) probabilities, in the order of `shape.outputs`."""
-        if not self.shape.classification:
-            raise KernwerkError("This model predicts numbers, so it has no probabilities. Use predict.")
-        if self._calibration is None:
-            raise KernwerkError(
-                "This checkpoint holds no calibration, so there are no probabilities. Repeat its training "
-                "command with resume=true to add one."
-            )
-        if not self._checkpoint["calibration"]["trusted"]:
-            message = (
-                "The probabilities were calibrated on the training rows, and may be too confident. "
-                "Train with solver.validation_fraction=0.2."
-            )
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
+        self._check_calibration()
         return self._logits(torch.from_numpy(self.scores(rows))).softmax(1).numpy()
 
     def outside_range(self, rows: Any) -> pd.DataFrame:
@@ -134,6 +137,28 @@ class Predictor:
         self._offset.match_mean(outputs, self._targets.apply(wanted, torch.float64))
         return self
 
+    def to_module(self, probabilities: bool = False) -> nn.Module:
+        """A copy of the model with its scaling and offset, in evaluation mode, as `torch.export` takes it.
+
+        Args:
+            probabilities: Give a classifier's calibrated probabilities, whose argmax is `predict`'s class.
+
+        Returns:
+            A module from (rows, *shape.inputs) in the data's units to the (rows, outputs) of `scores`. For
+            a table with text, dates or gaps, its inputs are `encoding.apply(frame)`.
+        """
+        if probabilities:
+            self._check_calibration()
+        elif self._calibration is not None and self._calibration.shift.any():
+            message = (
+                "This classifier's calibration shifts its classes, so the highest score is not always the "
+                "class that predict gives. Use to_module(probabilities=True)."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
+        calibration = self._calibration if probabilities else None
+        parts = self._dtype, self._inputs, self._targets, self._offset.value, calibration
+        return ScaledModel(self.model, *parts).to(self.device).eval().requires_grad_(False)
+
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write the checkpoint, with the present offset, to a .ckpt file or into a folder."""
         path = Path(path).expanduser()
@@ -143,6 +168,21 @@ class Predictor:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_checkpoint(file, {**self._checkpoint, "offset": self._offset.value})
 
+    def _check_calibration(self) -> None:
+        if not self.shape.classification:
+            raise KernwerkError("This model predicts numbers, so it has no probabilities. Use predict.")
+        if self._calibration is None:
+            raise KernwerkError(
+                "This checkpoint holds no calibration, so there are no probabilities. Repeat its training "
+                "command with resume=true to add one."
+            )
+        if not self._checkpoint["calibration"]["trusted"]:
+            message = (
+                "The probabilities were calibrated on the training rows, and may be too confident. "
+                "Train with solver.validation_fraction=0.2."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=3)
+
     def _scores(self, inputs: Tensor) -> np.ndarray:
         return self._targets.undo(self._offset(self._outputs(inputs))).numpy()
 
@@ -150,7 +190,7 @@ class Predictor:
         return scores if self._calibration is None else self._calibration.logits(scores)
 
     def _outputs(self, inputs: Tensor) -> Tensor:
-        outputs = outputs_of(self.model, self._inputs.apply(inputs, self._dtype)).double()
+        outputs = outputs_of(self.model, self._inputs.apply(inputs, self._dtype), self.device).double()
         if not outputs.isfinite().all():
             raise KernwerkError("The model gave NaN or infinity. Check the rows for extreme values.")
         return outputs
@@ -182,8 +222,22 @@ class Predictor:
         return values.reshape(len(values), *sample)
 
 
-def load(run: str | Path) -> Predictor:
-    """The model of a run folder, or of a checkpoint file on its own."""
+def load(
+    run: str | Path,
+    *,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+    model: nn.Module | Callable[..., nn.Module] | None = None,
+) -> Predictor:
+    """The model of a run. Nothing that the file names is imported, unless you trust it.
+
+    Args:
+        run: A run folder, or a checkpoint file on its own.
+        device: Where to predict, such as "cuda". By default the CPU, or where `model` lies.
+        trust: Import and call the `_target_`s of the stored config. They can run any code.
+        model: The module to load the weights into, in place, or a function that makes it. The stored
+            config's model is then not built.
+    """
     checkpoint = read_checkpoint(Path(run).expanduser())
     if not checkpoint.get("finished", True):
         message = (
@@ -191,7 +245,7 @@ def load(run: str | Path) -> Predictor:
             "was stored. Repeat its command with resume=true to finish it."
         )
         warnings.warn(message, KernwerkWarning, stacklevel=2)
-    return Predictor(checkpoint)
+    return Predictor(checkpoint, device=device, trust=trust, model=model)
 
 
 def describe_preprocessing(
@@ -205,6 +259,15 @@ def describe_preprocessing(
         "targets": asdict(targets),
         "dtype": names[dtype],
     }
+
+
+def _usable(device: str | torch.device) -> torch.device:
+    try:
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # Each back end has its own.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise KernwerkError(f"The device {device!r} cannot be used: {reason}. Use device='cpu'.") from error
+    return torch.device(device)
 
 
 def _squeezed(sample: tuple[int, ...]) -> tuple[int, ...]:

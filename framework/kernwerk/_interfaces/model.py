@@ -34,6 +34,13 @@ class Model(nn.Module):
         """(rows, *shape.inputs) -> (rows, shape.n_outputs), both standardised."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(inputs)")
 
+    def for_export(self) -> nn.Module:
+        """Override if `forward` branches on a tensor's value. Return a module that `torch.export` can trace.
+
+        It is called on a trained copy, which it may change.
+        """
+        return self
+
     def report(self) -> list[Block]:
         """Override to show the trained model in the run's report."""
         return []

@@ -51,7 +51,7 @@ def fit(
     """
     given = {"model": model, "loss": loss, "solver": solver}
     config = {kind: expand(kind, component, kind) for kind, component in given.items()}
-    factory, built_loss, built_solver = (build(kind, settings) for kind, settings in config.items())
+    factory, built_loss, built_solver = (build(kind, settings) for kind, settings in given.items())
     check_compatible(factory.cls, built_loss, built_solver)
     options = TrainerOptions.checked(dict(trainer or {}))
     if options.devices.processes > 1:
@@ -62,7 +62,7 @@ def fit(
     with torch.random.fork_rng(devices=[]):
         training = make_training(prepared, factory, built_loss, built_solver, options, run)
         training.fit(None, save=lambda: None)
-        return Predictor(checkpoint_of(training, prepared, run, finished=True))
+        return Predictor(checkpoint_of(training, prepared, run, finished=True), model=training.problem.model)
 
 
 def make_training(
@@ -103,7 +103,7 @@ def checkpoint_of(training: Training, data: Prepared, run: Run, finished: bool) 
         "training": training.state(),
     }
     if data.shape.classification and finished:
-        content["calibration"] = run.ranks.first(calibration_for(Predictor(content), data))
+        content["calibration"] = run.ranks.first(calibration_for(Predictor(content, model=model), data))
     return content
 
 

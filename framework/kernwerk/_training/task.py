@@ -4,7 +4,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from kernwerk._checkpoint import write_checkpoint
-from kernwerk._config.components import NAME, build
+from kernwerk._config.components import build, name_of
 from kernwerk._errors import KernwerkWarning
 from kernwerk._interfaces.data import Dataset
 from kernwerk._interfaces.loss import Loss
@@ -51,11 +51,11 @@ class Train(Task):
         earlier = run.ranks.first(earlier_state(run, prepared) if run.ranks.index == 0 else None)
         training = make_training(prepared, self._factory, self._loss, self._solver, self._options, run)
         training.fit(earlier, save=lambda: _save(training, prepared, run, finished=False))
-        predictor = Predictor(_save(training, prepared, run, finished=True))
+        predictor = Predictor(_save(training, prepared, run, finished=True), model=training.problem.model)
         metrics = evaluate(predictor, prepared.splits, run.ranks)
         metrics |= {f"solver/{name}": value for name, value in predictor.solver_figures.items()}
         _warn_if_poor(metrics, prepared)
-        names = {key: run.config[key][NAME] for key in ("model", "data", "loss")}
+        names = {key: name_of(run.config[key]) for key in ("model", "data", "loss")}
         return Result(
             "{model} on {data}, trained with {loss}".format(**names),
             metrics,

@@ -11,6 +11,7 @@ from kernwerk import Kernel, Model, Shape, Split
 from kernwerk.report import Bars, Block, HeatMap, Note
 from kernwerk_plugins.matrix_kernel._dictionary import Term, make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion, Solution
+from kernwerk_plugins.matrix_kernel._export import TraceableExpansion
 from kernwerk_plugins.matrix_kernel._low_rank import choose_landmarks
 from kernwerk_plugins.matrix_kernel._output_step import closed_form
 from kernwerk_plugins.matrix_kernel._settings import require_count
@@ -86,6 +87,10 @@ class MatrixKernelModel(Model):
             return self.expansion(x).to(inputs.dtype)
         features = (self.expansion.basis(x) - self.feature_means) * self.feature_scales
         return (features @ self._loadings() + self.expansion.intercept).to(inputs.dtype)
+
+    def for_export(self) -> nn.Module:
+        self.add_module("expansion", TraceableExpansion(self.expansion))
+        return self
 
     def _loadings(self) -> Tensor:
         return self.amplitudes[self.feature_owner, None] * self.expansion.coefficients @ self.mixing

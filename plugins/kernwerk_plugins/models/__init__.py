@@ -1,12 +1,13 @@
-"""A linear model, and the networks of Greenfeld and Shalit's experiments."""
+"""A linear model, the networks of Greenfeld and Shalit's experiments, and torchvision's."""
 
 from kernwerk import Model, hookimpl
 from kernwerk_plugins.models._linear import LinearModel
 from kernwerk_plugins.models._networks import CNN, MLP
+from kernwerk_plugins.models._torchvision import TorchVision
 
-__all__ = ["CNN", "MLP", "LinearModel"]
+__all__ = ["CNN", "MLP", "LinearModel", "TorchVision"]
 
 
 @hookimpl
 def register_models() -> dict[str, type[Model]]:
-    return {"linear": LinearModel, "mlp": MLP, "cnn": CNN}
+    return {"linear": LinearModel, "mlp": MLP, "cnn": CNN, "torchvision": TorchVision}

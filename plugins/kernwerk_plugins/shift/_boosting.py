@@ -1,11 +1,12 @@
 """scikit-learn's gradient boosting. Its trees are kept as tensors, so that a checkpoint holds no pickle."""
 
 import math
+from itertools import count
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kernwerk import KernwerkError, Loss, Model, Shape, Solver, Split, Step
 
@@ -27,6 +28,7 @@ class Trees(Model):
     roots: Tensor
     outputs: Tensor
     baseline: Tensor
+    _depth: int | None = None
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
@@ -37,13 +39,21 @@ class Trees(Model):
         raise KernwerkError("Trees cannot be fitted by gradient steps. Use solver=boosting.")
 
     def forward(self, inputs: Tensor) -> Tensor:
-        x, nodes = inputs.flatten(1).double(), self.roots.expand(len(inputs), -1)
-        while True:  # A leaf is its own child.
+        x, nodes = inputs.flatten(1).double(), self.roots.expand(inputs.shape[0], -1)
+        for _ in count() if self._depth is None else range(self._depth):
             right = x.gather(1, self.columns[nodes]) > self.thresholds[nodes]
-            before, nodes = nodes, self.children_of[nodes, right.long()]
-            if torch.equal(before, nodes):
-                sums = self.baseline.repeat(len(x), 1).index_add_(1, self.outputs, self.values[nodes])
-                return sums.to(inputs.dtype)
+            before, nodes = nodes, self.children_of[nodes, right.long()]  # A leaf is its own child.
+            if self._depth is None and torch.equal(before, nodes):
+                break
+        sums = self.baseline.repeat(x.shape[0], 1).index_add_(1, self.outputs, self.values[nodes])
+        return sums.to(inputs.dtype)
+
+    def for_export(self) -> nn.Module:
+        """A trace cannot stop when every row has reached its leaves, so it takes the longest path's steps."""
+        self._depth, nodes = 0, self.roots
+        while len(nodes := nodes[self.children_of[nodes, 0] != nodes]):
+            self._depth, nodes = self._depth + 1, self.children_of[nodes].flatten()
+        return self
 
 
 class Boosting(Solver):

@@ -1,0 +1,124 @@
+"""Finds pretrained weights, and loads them into a network whose head is new."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernwerk import KernwerkError, Shape, check_choice
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_FILE = "model.safetensors"
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+# Inception and GoogLeNet were trained with side classifiers, which are left out here.
+_AUXILIARY = ("AuxLogits.", "aux1.", "aux2.")
+
+
+def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: Shape) -> None:
+    """Every layer must be found, except the head: that is loaded only if it fits these outputs."""
+    content = _content(name, weights)
+    own = network.state_dict()
+    found = _without_prefix(_tensors(content), next(iter(own)))
+    # A run says what its outputs mean. Other weights say only how many there are.
+    same_outputs = "format_version" not in content or tuple(content["shape"]["outputs"]) == shape.outputs
+    new = {key: value for key, value in own.items() if key.startswith(f"{head}.")}
+    if not (same_outputs and all(key in found and found[key].shape == new[key].shape for key in new)):
+        found = {key: value for key, value in found.items() if not key.startswith(f"{head}.")} | new
+    found = {key: value for key, value in found.items() if not key.startswith(_AUXILIARY)}
+    faults = [
+        *(f"lack {key}" for key in own if key not in found and not key.endswith("num_batches_tracked")),
+        *(f"also have {key}" for key in found if key not in own),
+        *(
+            f"have {key} of {tuple(found[key].shape)}, not {tuple(own[key].shape)}"
+            for key in own
+            if key in found and found[key].shape != own[key].shape
+        ),
+    ]
+    if faults:
+        raise KernwerkError(
+            f"The weights {weights} do not fit model.name={name}: they {faults[0]}. Name the architecture "
+            "that they were trained in, and for a transformer use its image size."
+        )
+    network.load_state_dict(found)
+
+
+def _content(name: str, weights: str) -> Mapping[str, Any]:
+    path = Path(weights).expanduser()
+    if path.is_dir():
+        return _read(path / "model.ckpt")
+    if path.is_file() or path.suffix in _SUFFIXES:
+        return _read(path)
+    # A mistyped runs/first is no question for the hub.
+    if _HUB_NAME.fullmatch(weights) and not path.parent.is_dir():
+        return _read(_from_hub(weights))
+    return _from_torchvision(name, weights) if path.name == weights else _read(path)
+
+
+def _from_torchvision(name: str, weights: str) -> Mapping[str, Any]:
+    from torchvision import models
+
+    known = models.get_model_weights(name).__members__
+    check_choice(f"weights for {name}:", weights, known)
+    try:
+        # Through the builder, which renames the keys of old files.
+        return models.get_model(name, weights=known[weights]).state_dict()
+    except (OSError, RuntimeError) as error:
+        raise KernwerkError(
+            f"Could not get {known[weights].url}: {_reason(error)}. Check the network, or set model.weights "
+            "to a file, a Hugging Face name or null."
+        ) from error
+
+
+def _from_hub(repository: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise _missing(error) from error
+    try:
+        return Path(hf_hub_download(repository, _HUB_FILE))
+    except Exception as error:  # The client raises its HTTP library's errors beside its own.
+        raise KernwerkError(
+            f"model.weights={repository} is no file, and its {_HUB_FILE} could not be fetched from Hugging "
+            f"Face: {_reason(error)}. Check the name and the network."
+        ) from error
+
+
+def _read(file: Path) -> Mapping[str, Any]:
+    if not file.is_file():
+        raise KernwerkError(f"There are no weights at {file}. Give a file, or the folder of a training run.")
+    try:
+        if file.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(file)
+        return {**torch.load(file, map_location="cpu", weights_only=True)}
+    except ImportError as error:
+        raise _missing(error) from error
+    except Exception as error:  # torch raises half a dozen types at a damaged file.
+        raise KernwerkError(
+            f"{file} is damaged, or holds more than tensors. Save it with torch.save(model.state_dict(), ...)."
+        ) from error
+
+
+def _tensors(content: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Lightning keeps them under "state_dict"; Kernwerk and torchvision's training scripts, under "model"."""
+    inner = next((content[k] for k in ("model", "state_dict") if isinstance(content.get(k), Mapping)), content)
+    return {str(key): value for key, value in inner.items() if isinstance(value, Tensor)}
+
+
+def _without_prefix(tensors: dict[str, Tensor], first: str) -> dict[str, Tensor]:
+    """A network that was saved inside another module has that attribute's name before each key."""
+    prefixes = [key.removesuffix(first) for key in tensors if f".{key}".endswith(f".{first}")]
+    prefix = min(prefixes, key=len, default="")
+    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+
+
+def _missing(error: ImportError) -> KernwerkError:
+    return KernwerkError(f'These weights need {error.name}. Run pip install "kernwerk[hub]".')
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
