@@ -6,5 +6,10 @@ defaults:
 
 # The folder of a training run or a comparison, or a model.ckpt.
 run: ???
+# Where the model runs: auto, cpu, cuda or cuda:N.
+device: auto
+# Import the classes and functions that the run names by _target_. They can run any code.
+trust: false
 data:
+  # A table, or for a model of images a folder or one image.
   path: ???

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
 import numpy as np
 
+from kernwerk._data.image_files import find_images
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._predictor import Predictor, load
@@ -24,18 +25,25 @@ from kernwerk.report import Table
 if TYPE_CHECKING:
     import pandas as pd
 
+    #: The rows, the columns to add to them, and metrics.
+    _Predicted = tuple[pd.DataFrame, dict[str, np.ndarray], dict[str, float]]
+
 PREDICTIONS = "predictions.csv"
+_OUTSIDE = "outside_training_range"
 _LISTED = 3
 
 
 class Predict(Task):
-    """Apply a run's model to the rows of a table."""
+    """Apply a run's model to the rows of a table, or to a folder of images."""
 
-    def __init__(self, run: str, data: dict[str, Any]) -> None:
+    def __init__(self, run: str, data: dict[str, Any], device: str = "auto", trust: bool = False) -> None:
         settings = dict(data)
         self._run, self._path = Path(run).expanduser(), settings.pop("path")
+        self._device, self._trust = device, trust
         if self._path in ("???", None):
-            raise KernwerkError("predict needs data.path=FILE, a table with the model's feature columns.")
+            raise KernwerkError(
+                "predict needs data.path=FILE, a table with the model's columns, or a folder of images."
+            )
         for key in settings:
             check_choice("data setting", key, [field.name for field in fields(Reading)])
         self._reading = settings
@@ -45,10 +53,33 @@ class Predict(Task):
             raise KernwerkError(
                 f"{run.folder} holds a model, whose figures would be lost. Choose another out=."
             )
-        predictor = load(self._run)
+        predictor = load(self._run, device=self._device, trust=self._trust)
+        frame, answers, metrics = (self._of_table if predictor.images is None else self._of_images)(predictor)
+        write_csv(
+            frame.assign(**{_unused(k, frame): v for k, v in answers.items()}), run.folder / PREDICTIONS
+        )
+        return Result(
+            f"Predictions of {self._run} for {self._path}",
+            {"predict/rows": len(frame), **metrics},
+            _summary({name: values for name, values in answers.items() if name != _OUTSIDE}),
+            notes=[f"Predictions: {run.folder / PREDICTIONS}"],
+        )
+
+    def _of_images(self, predictor: Predictor) -> _Predicted:
+        import pandas as pd
+
+        files = find_images(str(self._path))
+        root = Path(str(self._path)).expanduser()
+        names = [Path(file).relative_to(root.parent if root.is_file() else root).as_posix() for file in files]
+        # A name need not be valid UTF-8, which the table must be.
+        names = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
+        return pd.DataFrame({"file": names}), _answers(predictor, files), {}
+
+    def _of_table(self, predictor: Predictor) -> _Predicted:
         if predictor.shape.columns is None:
             raise KernwerkError(
-                f"The model in {self._run} takes images. Use kernwerk.load(...).predict(array)."
+                f"The model in {self._run} takes images or arrays, which were not read from image files. "
+                "Use kernwerk.load(...).predict(array)."
             )
         frame = self._read(predictor)
         try:
@@ -58,13 +89,7 @@ class Predict(Task):
             raise KernwerkError(f"{self._path}: {error}") from error
         strange = outside.any(axis=1).to_numpy()
         _warn_of_range(outside)
-        added = {"outside_training_range": strange, **answers}
-        write_csv(frame.assign(**{_unused(k, frame): v for k, v in added.items()}), run.folder / PREDICTIONS)
-        metrics = {"predict/rows": len(frame), "predict/outside_range": int(strange.sum())}
-        title = f"Predictions of {self._run} for {self._path}"
-        return Result(
-            title, dict(metrics), _summary(answers), notes=[f"Predictions: {run.folder / PREDICTIONS}"]
-        )
+        return frame, {_OUTSIDE: strange, **answers}, {"predict/outside_range": int(strange.sum())}
 
     def _read(self, predictor: Predictor) -> pd.DataFrame:
         encoding, given = predictor.encoding, self._reading.get("missing") or []
@@ -85,25 +110,30 @@ class Predict(Task):
 
 @contextmanager
 def _silence() -> Iterator[None]:
-    with (
-        warnings.catch_warnings(action="ignore"),
-        patch.object(logging.getLogger("kernwerk"), "disabled", True),
-    ):
-        yield
+    logger = logging.getLogger("kernwerk")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.disabled = was_disabled
 
 
-def _answers(predictor: Predictor, frame: pd.DataFrame) -> dict[str, np.ndarray]:
-    """The predictions come last."""
-    outputs, predictions = predictor.shape.outputs, predictor.predict(frame)
+def _answers(predictor: Predictor, rows: pd.DataFrame | list[str]) -> dict[str, np.ndarray]:
+    """The predictions come last. The model runs once."""
+    outputs = predictor.shape.outputs
     if not predictor.shape.classification:
-        columns = predictions.reshape(len(frame), -1).T
+        columns = predictor.scores(rows).T
         return {f"predicted_{name}": values for name, values in zip(outputs, columns, strict=True)}
     try:
-        shares = zip(outputs, predictor.probabilities(frame).T, strict=True)
+        probabilities = predictor.probabilities(rows)
     except KernwerkError as error:
+        if predictor._calibration is not None:
+            raise
         warnings.warn(str(error), KernwerkWarning, stacklevel=2)
-        return {"predicted_class": predictions}
-    return {**{f"probability_{name}": values for name, values in shares}, "predicted_class": predictions}
+        return {"predicted_class": predictor.predict(rows)}
+    shares = {f"probability_{name}": values for name, values in zip(outputs, probabilities.T, strict=True)}
+    return {**shares, "predicted_class": np.asarray(outputs)[probabilities.argmax(1)]}
 
 
 def _warn_of_range(outside: pd.DataFrame) -> None:

@@ -3,7 +3,7 @@
 import logging
 import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,102 +11,126 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from kernwerk._data.data_module import DataModuleAdapter, is_data_module
+from kernwerk._data.data_module import DataModuleAdapter, is_data_module, is_first_on_node
+from kernwerk._data.failures import explained, ranks_fail_together
 from kernwerk._data.items import as_split
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.memory import check_fits
-from kernwerk._data.reading import Transfer
+from kernwerk._data.reading import ALONE, Transfer
 from kernwerk._data.seeding import seeded
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Data, Dataset, Shape, Split
 from kernwerk._ranks import Ranks
 
 _MOST_ABSENT_CLASSES = 1000
+_BYTES_PER_OBJECT = 500
 
 
-class TorchData(Dataset):
-    """The user's own data, as a `Dataset`. Its inputs reach the model as they are."""
+class DataAdapter(Dataset):
+    """The user's own data as a `Dataset`, from a function that makes it.
 
-    def __init__(self, source: Any) -> None:
-        indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
-        foreign = isinstance(source, str | dict | tuple | Split | LazySplit) or hasattr(source, "ndim")
-        known = isinstance(source, torch_data.Dataset | DataLoader) or is_data_module(source)
-        if not (known or (indexable and not foreign)):
-            raise KernwerkError(
-                f"The data is a {type(source).__name__}. Give a torch Dataset, a DataLoader, a "
-                "LightningDataModule or a kernwerk.Data."
-            )
-        self._source = source
-        self._module = DataModuleAdapter(source) if is_data_module(source) else None
+    That is called under the run's seed, so that a constructor may draw a random split.
+    """
 
-    def load(self, seed: int, ranks: Ranks | None = None) -> Data:
-        with seeded(seed):
-            given = self._module.loaders(ranks or Ranks(), seed) if self._module else [("train", self._source, None)]
-            splits = {name: _split(source, transfer) for name, source, transfer in given}
-        train, shape = splits["train"], _shape(splits)
-        if isinstance(train, LazySplit) and "validation" not in splits and train._varies(None):
-            message = (
-                "The data set's items are random, so rows that are held out for validation are augmented "
-                "too. Give a LightningDataModule with a val_dataloader, or a LazySplit with `augmented`."
-            )
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
-        kind = "classes" if shape.classification else "numeric targets"
-        note = f"Data: {type(self._source).__name__}, with inputs of {shape.inputs} and {shape.n_outputs} {kind}."
-        logging.getLogger("kernwerk").info(note)
-        validation, target = splits.get("validation"), splits.get("target")
-        return Data(shape, train, target=target, notes=[note], validation=validation, normalised=True)
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
 
-    def teardown(self) -> None:
-        if self._module is not None:
-            self._module.teardown()
+    def load(self, seed: int) -> Data:
+        with self.opened(seed, ALONE) as data:
+            return data
+
+    @contextmanager
+    def opened(self, seed: int, ranks: Ranks) -> Iterator[Data]:
+        is_first = is_first_on_node(ranks)
+        for turn in (is_first, not is_first):  # The first may download what the others then find.
+            with ranks_fail_together(ranks), seeded(seed):
+                if turn:
+                    source = _checked(self._make())
+        if isinstance(source, Data | Dataset):
+            yield source if isinstance(source, Data) else source.load(seed)
+            return
+        module = DataModuleAdapter(source) if is_data_module(source) else None
+        try:
+            with seeded(seed):
+                given = module.loaders(ranks, seed) if module else [("train", source, None)]
+                splits = {name: as_rows(each, transfer, ranks) for name, each, transfer in given}
+            yield _data(type(source).__name__, splits)
+        finally:
+            if module:
+                module.teardown()
 
 
 def as_dataset(source: Any) -> Dataset:
-    return source if isinstance(source, Dataset) else TorchData(source)
+    """Of a `Data`, a torch Dataset, a DataLoader or a LightningDataModule."""
+    if isinstance(_checked(source), Dataset):
+        return source
+    return DataAdapter(lambda: source)
 
 
 @contextmanager
 def opened(source: Any, seed: int, ranks: Ranks) -> Iterator[Data]:
-    """The `Data` of anything that `fit` takes. A data module is torn down afterwards."""
-    if isinstance(source, Data):
-        yield source
-    elif isinstance(dataset := as_dataset(source), TorchData):
-        try:
-            yield dataset.load(seed, ranks)
-        finally:
-            dataset.teardown()
+    """The `Data` of anything that `as_dataset` takes. A data module is torn down afterwards."""
+    if isinstance(dataset := as_dataset(source), DataAdapter):
+        with dataset.opened(seed, ranks) as data:
+            yield data
     else:
         yield dataset.load(seed)
 
 
-def _split(source: Any, transfer: Transfer | None) -> Split | LazySplit:
+def as_rows(source: Any, transfer: Transfer | None = None, ranks: Ranks = ALONE) -> Split | LazySplit:
+    """Of a torch Dataset or a DataLoader."""
+    if isinstance(source, Split | LazySplit):
+        return source
     if type(source) is TensorDataset and len(source):
         return as_split([tensor.detach().cpu() for tensor in source.tensors])
-    dataset = source.dataset if isinstance(source, DataLoader) else source
-    if isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__"):
-        items: Any = _stored(dataset)
-        if isinstance(source, DataLoader):
-            shuffle = source.batch_size is not None
-            items = DataLoader(
-                items, source.batch_size, shuffle, collate_fn=source.collate_fn, drop_last=source.drop_last
-            )
-        source = items
-    return LazySplit(source, _transfer=transfer)
+    loader = source if isinstance(source, DataLoader) else None
+    if isinstance(dataset := source if loader is None else loader.dataset, IterableDataset):
+        source = _stored(dataset)
+        if loader is not None:
+            size = loader.batch_size
+            source = DataLoader(source, size, True, collate_fn=loader.collate_fn, drop_last=loader.drop_last)
+    return LazySplit(source, _transfer=transfer, _ranks=ranks)
 
 
-def _stored(dataset: Any) -> list[Any]:
+def _checked(source: Any) -> Any:
+    indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    foreign = isinstance(source, str | dict | tuple | type) or hasattr(source, "ndim")
+    known = isinstance(source, Data | Dataset | torch_data.Dataset | DataLoader) or is_data_module(source)
+    if foreign or not (known or indexable):
+        raise KernwerkError(
+            f"The data is a {type(source).__name__}. Give an instance of a torch Dataset, a DataLoader, a "
+            "LightningDataModule or kernwerk.Data."
+        )
+    return source
+
+
+def _data(name: str, splits: dict[str, Split | LazySplit]) -> Data:
+    """The inputs reach the model as they are, as they would under Lightning."""
+    shape = _shape(splits)
+    outputs = "classes" if shape.classification else "numeric target" + "s" * (shape.n_outputs > 1)
+    note = f"Data: {name}, with inputs of {shape.inputs} and {shape.n_outputs} {outputs}."
+    logging.getLogger("kernwerk").info(note)
+    validation, target = splits.get("validation"), splits.get("target")
+    return Data(shape, splits["train"], target=target, notes=[note], validation=validation, normalised=True)
+
+
+def _stored(stream: Any) -> list[Any]:
     """A stream has no index by which to hold out, divide or resume. One that fits in memory gets one."""
-    name, way_out = type(dataset).__name__, "Make it a torch Dataset with __getitem__."
+    name, way_out = type(stream).__name__, "To read it on demand, make it a torch Dataset with __getitem__."
+    stated = len(stream) if hasattr(stream, "__len__") else 0
     items: list[Any] = []
-    for item in dataset:
-        if not items:
-            check_fits(len(dataset), _bytes_of(item), way_out)
-        items.append(item)
-        if len(items) > len(dataset):
-            raise KernwerkError(f"{name} gives more items than its length, {len(dataset)}. {way_out}")
+    try:
+        for item in stream:
+            items.append(item)
+            if len(items).bit_count() == 1:
+                check_fits(max(stated, len(items)), _bytes_of(item), way_out)
+    except Exception as error:
+        raise explained(error, f"Reading item {len(items)} of {name}") from error
+    if not items:
+        raise KernwerkError(f"{name} is empty. Check where it looks for its items.")
     message = (
         f"{name} is an IterableDataset, so it was read into memory once. Every epoch shuffles those same "
-        f"{len(items):,} items. To read it on demand, make it a torch Dataset with __getitem__."
+        f"{len(items):,} items. {way_out}"
     )
     warnings.warn(message, KernwerkWarning, stacklevel=2)
     return items
@@ -115,13 +139,13 @@ def _stored(dataset: Any) -> list[Any]:
 def _bytes_of(item: Any) -> int:
     if isinstance(item, tuple | list | dict):
         return sum(map(_bytes_of, item.values() if isinstance(item, dict) else item))
-    return item.nbytes if hasattr(item, "nbytes") else len(pickle.dumps(item))
+    return _BYTES_PER_OBJECT + (item.nbytes if hasattr(item, "nbytes") else len(pickle.dumps(item)))
 
 
 def _shape(splits: dict[str, Split | LazySplit]) -> Shape:
     train = splits["train"]
     if train.targets.is_floating_point():
-        count = train.targets.shape[1]
+        count = train.targets.shape[1:].numel()
         return Shape(train.input_shape, ("y",) if count == 1 else tuple(f"y{i}" for i in range(count)))
     # Test rows have no say in the model's size.
     labels = [rows.targets for name, rows in splits.items() if name != "target" and rows.targets.ndim == 1]
@@ -143,6 +167,10 @@ def _class_names(rows: Split | LazySplit, count: int) -> tuple[str | int, ...]:
         dataset = dataset.dataset
     names = getattr(dataset, "classes", None)
     relabelled = getattr(dataset, "target_transform", None) is not None
-    if isinstance(names, list | tuple) and len(set(map(str, names))) == len(names) == count and not relabelled:
+    if (
+        isinstance(names, list | tuple)
+        and len(set(map(str, names))) == len(names) == count
+        and not relabelled
+    ):
         return tuple(map(str, names))
     return tuple(range(count))

@@ -2,14 +2,14 @@
 
 import platform
 from collections.abc import Iterator
-
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from kernwerk._data.reading import Transfer, explained, ranks_fail_together
+from kernwerk._data.failures import explained, ranks_fail_together
+from kernwerk._data.reading import Transfer
 from kernwerk._data.seeding import reseed
 from kernwerk._errors import KernwerkError
 from kernwerk._ranks import Ranks
@@ -21,6 +21,11 @@ _LOADERS = {"train": "train_dataloader", "validation": "val_dataloader", "target
 def is_data_module(source: Any) -> bool:
     """By its methods, since the packages lightning and pytorch_lightning each have the class."""
     return all(hasattr(source, name) for name in ("prepare_data", "setup", *_LOADERS.values(), *_BATCH_HOOKS))
+
+
+def is_first_on_node(ranks: Ranks) -> bool:
+    nodes = ranks.collect(platform.node())
+    return nodes.index(nodes[ranks.index]) == ranks.index
 
 
 class _TrainerView:
@@ -75,10 +80,10 @@ class DataModuleAdapter:
             self._call("teardown", stage=self._stages.pop(0))
 
     def _prepare_data(self, ranks: Ranks) -> None:
-        nodes = ranks.collect(platform.node())
-        first = nodes.index(nodes[ranks.index]) if getattr(self._module, "prepare_data_per_node", True) else 0
+        per_node = getattr(self._module, "prepare_data_per_node", True)
+        prepares = is_first_on_node(ranks) if per_node else ranks.index == 0
         with ranks_fail_together(ranks):
-            if ranks.index == first:
+            if prepares:
                 self._call("prepare_data")
 
     def _transfer(self, split: str, batch: Any, device: torch.device, epoch: int | None) -> Any:

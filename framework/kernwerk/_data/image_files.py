@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,8 @@ _SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".avif", ".ppm", ".pgm", ".pbm"),
 )
-_SYSTEM_NAMES = ("__macosx", "thumbs.db", "desktop.ini")
+_SYSTEM_NAMES = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
+_LISTED = 3
 
 
 def find_images(path: str | Path) -> list[str]:
@@ -26,6 +28,12 @@ def find_images(path: str | Path) -> list[str]:
 
     Hidden files and those that operating systems leave behind are passed over. Other files that are no
     images are counted in a warning.
+
+    Args:
+        path: A folder, or one image.
+
+    Returns:
+        The paths, each beginning with `path`.
     """
     root = Path(path).expanduser()
     if root.is_file():
@@ -39,7 +47,9 @@ def find_images(path: str | Path) -> list[str]:
         example = f" {others[0]} is no JPEG, PNG or the like; convert or unpack it." if others else ""
         raise KernwerkError(f"{path} holds no image.{example}")
     if others:
-        message = f"Left out {len(others):,} of the files in {path}, which are no images, such as {others[0]}."
+        message = (
+            f"Left out {len(others):,} of the files in {path}, which are no images, such as {others[0]}."
+        )
         warnings.warn(message, KernwerkWarning, stacklevel=2)
     return images
 
@@ -47,7 +57,11 @@ def find_images(path: str | Path) -> list[str]:
 def _walk(folder: str, above: tuple[str, ...], images: list[str], others: list[str]) -> None:
     if (real := os.path.realpath(folder)) in above:  # A link that leads back up.
         return
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise KernwerkError(f"{folder} cannot be listed: {error.strerror}. Check its permissions.") from error
+    for entry in entries:
         name = entry.name.lower()
         if name.startswith(".") or name in _SYSTEM_NAMES:
             continue
@@ -55,6 +69,25 @@ def _walk(folder: str, above: tuple[str, ...], images: list[str], others: list[s
             _walk(entry.path, (*above, real), images, others)
         else:
             (images if name.endswith(_SUFFIXES) else others).append(entry.path)
+
+
+def check_images(files: Sequence[str]) -> None:
+    """By their headers, so that a broken test image does not come to light only after training."""
+    from PIL import Image
+
+    broken = []
+    for file in files:
+        try:
+            Image.open(file).close()
+        except Exception:  # Each decoder has errors of its own.
+            broken.append(file)
+    if len(broken) == 1:
+        open_image(broken[0])
+    if broken:
+        listed = ", ".join(broken[:_LISTED]) + ", ..." * (len(broken) > _LISTED)
+        raise KernwerkError(
+            f"{len(broken):,} files cannot be read as images: {listed}. Replace or remove them."
+        )
 
 
 def open_image(file: str) -> Image:

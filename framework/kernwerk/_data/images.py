@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from kernwerk._config.targets import TARGET, instantiate, is_target
-from kernwerk._data.image_files import open_image
+from kernwerk._data.failures import explained
+from kernwerk._data.image_files import check_images, open_image
 from kernwerk._data.lazy import LazySplit
-from kernwerk._data.reading import explained
 from kernwerk._errors import KernwerkError
 
 _RESIZE_OVER_CROP = 256 / 224
@@ -28,15 +28,12 @@ Transform = Callable[[Any], Any]
 class ImagePreprocessing:
     """What makes (3, size, size) inputs of image files. As `Data.images`, it is stored with the model.
 
-    Parameters
-    ----------
-    size
-        The shorter side is resized to 256/224 of this, and the centre is cropped.
-    mean, std
-        For red, green and blue, on a scale from 0 to 1. The defaults are ImageNet's.
-    transform
-        A config with a `_target_`, which builds a function of an RGB PIL image. A tensor that it returns is
-        the input. An image that it returns is resized, cropped and normalised as usual.
+    Args:
+        size: The shorter side is resized to 256/224 of this, and the centre is cropped.
+        mean: For red, green and blue, on a scale from 0 to 1. The default is ImageNet's.
+        std: The same for the standard deviation.
+        transform: A config with a `_target_`, which builds a function of an RGB PIL image. A tensor that it
+            returns is the input. An image that it returns is resized, cropped and normalised as usual.
     """
 
     size: int = 224
@@ -59,23 +56,17 @@ class ImagePreprocessing:
     ) -> LazySplit:
         """These files as rows.
 
-        Parameters
-        ----------
-        files, targets
-            The paths, and their (files,) class indices or (files, outputs) numbers.
-        augment
-            What training batches get. True is a random crop of at least half the area and a random
-            horizontal flip. A config is used like `transform`, and before it.
-        workers
-            The processes that decode. "auto" leaves a core for training, and starts none for few files.
+        Args:
+            files: The paths of the images.
+            targets: (files,) class indices or (files, outputs) numbers.
+            augment: What training batches get. True is a random crop of at least half the area and a random
+                horizontal flip. A config is used like `transform`, and before it.
+            workers: The processes that decode. "auto" leaves a core for training, and starts none for few
+                files.
         """
-        try:
-            from torchvision.transforms import v2
-        except (ImportError, RuntimeError) as error:
-            raise KernwerkError(
-                f"torchvision does not import ({error}). Install the one for your torch."
-            ) from error
+        from torchvision.transforms import v2  # It takes seconds.
 
+        check_images(files)
         own = [] if self.transform is None else [_built(self.transform, "data.transform")]
         fit = [v2.Resize(round(self.size * _RESIZE_OVER_CROP)), v2.CenterCrop(self.size)]
         to_floats = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
@@ -87,7 +78,9 @@ class ImagePreprocessing:
             rest = plain.transforms if own else [normalise]
             augmented = ImageFiles(files, targets, [crop, v2.RandomHorizontalFlip(), *rest])
         elif augment is not False:
-            augmented = ImageFiles(files, targets, [_built(augment, "data.train_transform"), *plain.transforms])
+            augmented = ImageFiles(
+                files, targets, [_built(augment, "data.train_transform"), *plain.transforms]
+            )
         count = _automatic_workers(len(files)) if workers == "auto" else workers
         return LazySplit(plain, augmented=augmented, targets=targets, workers=count, key=_key(files))
 
@@ -127,8 +120,6 @@ def _key(files: Sequence[str]) -> str:
     """Names and sizes, which a copy of the folder on another node or disk shares."""
     digest = hashlib.sha256()
     for file in files:
-        if not os.path.isfile(file):
-            raise KernwerkError(f"{file} is missing, or is a link to nothing. Replace or remove it.")
         digest.update(os.fsencode(f"{os.path.basename(file)}/{os.path.getsize(file)}/"))
     return digest.hexdigest()
 

@@ -31,7 +31,9 @@ def as_split(batch: Any) -> Split:
     groups = rest[0] if rest else None
     if groups is not None and (groups.is_floating_point() or groups.ndim > 1 or (groups < 0).any()):
         raise KernwerkError("An item's third part is its group, and must be one whole number from 0 up.")
-    return Split(inputs[:, None] if inputs.ndim == 1 else inputs, targets, groups if groups is None else groups.long())
+    return Split(
+        inputs[:, None] if inputs.ndim == 1 else inputs, targets, groups if groups is None else groups.long()
+    )
 
 
 def _by_key(batch: Mapping[Any, Any]) -> list[Any]:

@@ -1,27 +1,31 @@
 """Rows that stay on disk until a batch needs them."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from kernwerk._data.failures import ranks_fail_together
 from kernwerk._data.memory import check_fits
-from kernwerk._data.reading import Items, Reader, Request, Source, Transfer
+from kernwerk._data.reading import ALONE, Items, Reader, Request, Source, Transfer
 from kernwerk._data.sampling import Sampling
 from kernwerk._data.seeding import derived_seeds
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split, held_out_rows
+from kernwerk._ranks import Ranks
 
-_SAMPLE_BYTES, _LEAST_SAMPLE_ROWS = 32 * 2**20, 8
+_SAMPLE_BYTES, _LEAST_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 32 * 2**20, 16, 2**14
 _BATCH_BYTES, _MOST_BATCH_ROWS = 8 * 2**20, 256
 _FINGERPRINTED_ROWS = 8
 _WORKER_OPTIONS = ("prefetch_factor", "timeout", "multiprocessing_context")
+
+T = TypeVar("T")
 
 
 class LazySplit:
@@ -30,28 +34,21 @@ class LazySplit:
     Only the targets and groups are kept in memory. Each item is read under a seed of its own, so random
     transforms give the same values with any number of workers or ranks, and in a resumed run.
 
-    Parameters
-    ----------
-    dataset
-        A torch `Dataset` with a length, whose items are (input, target) or (input, target, group). A target
-        is a class index, a float or an (outputs,) tensor of floats; a group is a whole number from 0 up.
-        Or a `DataLoader` of such a data set, whose batch size, sampler, `collate_fn` and workers are kept.
-    augmented
-        The same items with augmentation, which are read for training batches only.
-    targets
-        Every item's target, (items,) or (items, outputs). Without it, one pass over the items finds them.
-    workers
-        The processes that read. By default a `DataLoader`'s own number, or none.
-    key
-        Text that changes whenever the inputs do, such as the files' names and sizes. A run resumes only on
-        the same. Without it, a few rows stand for all.
+    Args:
+        dataset: A torch `Dataset` with a length, whose items are (input, target) or (input, target, group).
+            A target is a class index, a float or an (outputs,) tensor of floats; a group is a whole number
+            from 0 up. Or a `DataLoader` of such a data set, whose batch size, sampler, `collate_fn` and
+            workers are kept.
+        augmented: The same items with augmentation, which are read for training batches only.
+        targets: Every item's target, (items,) or (items, outputs). Without it, one pass finds them.
+        workers: The processes that read. By default a `DataLoader`'s own number, or none.
+        key: Text that changes whenever the inputs do, such as the files' names and sizes. A run resumes only
+            on the same. Without it, a few rows stand for all.
 
-    Attributes
-    ----------
-    targets, groups
-        As in `Split`.
-    input_shape
-        The shape of one input.
+    Attributes:
+        targets: (rows,) class indices or (rows, outputs) numbers.
+        groups: (rows,), or None.
+        input_shape: The shape of one input.
 
     >>> rows = LazySplit([(torch.full((2,), float(i)), i % 2) for i in range(5)])
     >>> len(rows), rows.input_shape, rows.targets
@@ -70,6 +67,7 @@ class LazySplit:
         workers: int | None = None,
         key: str | None = None,
         _transfer: Transfer | None = None,
+        _ranks: Ranks = ALONE,
     ) -> None:
         loader = dataset if isinstance(dataset, DataLoader) else None
         items: Any = dataset if loader is None else loader.dataset
@@ -82,7 +80,8 @@ class LazySplit:
 
         # A hook or collate_fn may not work on a single row.
         probed = self._indices[: 1 if self._sampling is None else self._sampling.batch_size]
-        first = self._read_here(Request(probed, probed))
+        with ranks_fail_together(_ranks):
+            first = self._read_here(Request(probed, probed))
         self.input_shape = tuple(first.inputs.shape[1:])
         self._source = replace(self._source, input_shape=self.input_shape)
         # Whole numbers will become floats.
@@ -90,9 +89,9 @@ class LazySplit:
         self.targets: Tensor
         self.groups: Tensor | None = None
         if targets is not None and first.groups is None:
-            self.targets = torch.as_tensor(targets)[self._indices].reshape(-1, *first.targets.shape[1:])
+            self.targets = _given_targets(torch.as_tensor(targets)[self._indices], first)
         else:
-            self._find_targets(first)
+            self._find_targets(first, _ranks)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -112,23 +111,30 @@ class LazySplit:
         """All rows in their order, a few megabytes at a time and without augmentation."""
         return Reader(self._source).read(self._in_order())
 
-    def sample(self, seed: int) -> Split:
-        """Random rows, about 32 MB of them or else all, in their order and without augmentation."""
-        count = max(_SAMPLE_BYTES // self._row_bytes, _LEAST_SAMPLE_ROWS)
+    def sample(self, seed: int, ranks: Ranks = ALONE) -> Split:
+        """`load` for random rows in their order: about 32 MB of them, and from 16 to 16,384."""
+        count = min(max(_SAMPLE_BYTES // self._row_bytes, _LEAST_SAMPLE_ROWS), _MOST_SAMPLE_ROWS)
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
-        return self[order[:count].sort().values].load()
+        return self[order[:count].sort().values].load(ranks)
 
-    def load(self) -> Split:
-        """All rows in memory, without augmentation. It is refused if they would fill a quarter of that."""
+    def load(self, ranks: Ranks = ALONE) -> Split:
+        """All rows in memory, without augmentation. It is refused if they would fill a quarter of that.
+
+        Args:
+            ranks: Those that make this call together, and share the reading.
+        """
         way_out = "Use a solver that takes batches, such as solver=gradient, or fewer or smaller rows."
-        check_fits(len(self), self._row_bytes, way_out)
-        inputs, done = torch.empty(0), 0
-        for batch in self.batches():
-            if done == 0:
-                inputs = batch.inputs.new_empty(len(self), *self.input_shape)
-            inputs[done : done + len(batch)] = batch.inputs
+        with ranks_fail_together(ranks):
+            check_fits(len(self), self._row_bytes, way_out)
+        parts: list[Tensor] = []
+        done = 0
+        for batch in Reader(self._source).read(self._in_order(), ranks):
+            found = [part for part in vars(batch).values() if part is not None]
+            parts = parts or [part.new_empty(len(self), *part.shape[1:]) for part in found]
+            for whole, part in zip(parts, found, strict=True):
+                whole[done : done + len(batch)] = part
             done += len(batch)
-        return Split(inputs, self.targets, self.groups)
+        return Split(*parts)
 
     def fingerprint(self) -> str:
         """A digest of which items these are, their targets and groups, and the `key` or a few inputs."""
@@ -142,16 +148,30 @@ class LazySplit:
                 digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
+    def _converted(self, convert: Callable[[Split], Split]) -> Self:
+        """The same rows, whose batches pass through a function. `targets` stay as they are."""
+        rows = copy(self)
+        rows._source = replace(self._source, convert=convert)
+        return rows
+
+    def _summarised(self, summarise: Callable[[Iterator[Split]], T], ranks: Ranks) -> list[T]:
+        """Each rank reads a stretch of `batches`. All get the summaries of those that had any, in order."""
+        requests = self._in_order()
+        own = requests[ranks.share(len(requests))]
+        with ranks_fail_together(ranks):
+            summaries = [summarise(Reader(self._source).read(own))] if own else []
+        return [summary for each in ranks.collect(summaries) for summary in each]
+
     def _in_order(self) -> list[Request]:
         """An item's index is its seed, so every pass reads the same values."""
         fitting = min(max(_BATCH_BYTES // self._row_bytes, 1), _MOST_BATCH_ROWS)
         size = fitting if self._sampling is None else self._sampling.batch_size
         return [Request(part, part) for part in np.split(self._indices, range(size, len(self), size))]
 
-    def _varies(self, epoch: int | None) -> bool:
-        """Whether a few rows change with the seed, in training or, with None, outside it."""
+    def _is_random(self) -> bool:
+        """Whether a few rows change with the seed, outside training."""
         few = self._indices[:_FINGERPRINTED_ROWS]
-        first, second = (self._read_here(Request(few, derived_seeds(len(few), n), epoch)) for n in (0, 1))
+        first, second = (self._read_here(Request(few, derived_seeds(len(few), n))) for n in (0, 1))
         return not torch.equal(first.inputs, second.inputs)
 
     def _read_here(self, request: Request) -> Split:
@@ -160,18 +180,43 @@ class LazySplit:
         (batch,) = Reader(replace(self._source, workers=workers)).read([request])
         return batch
 
-    def _find_targets(self, first: Split) -> None:
-        targets, groups = [], []
-        for batch in self.batches():
-            if _layout(batch) != _layout(first):
-                raise KernwerkError(
-                    f"The items of {type(self._source.items.dataset).__name__} differ in their targets or "
-                    "groups. Give all targets one type and shape, and a group to all items or to none."
-                )
-            # Copies, or each batch would keep a file of shared memory open.
-            targets.append(batch.targets.clone())
-            groups += [] if batch.groups is None else [batch.groups.clone()]
-        self.targets, self.groups = torch.cat(targets), torch.cat(groups) if groups else None
+    def _find_targets(self, first: Split, ranks: Ranks) -> None:
+        def labels(batches: Iterator[Split]) -> list[Tensor]:
+            found = []
+            for batch in batches:
+                if _layout(batch) != _layout(first):
+                    raise KernwerkError(
+                        f"The items of {type(self._source.items.dataset).__name__} differ in their targets "
+                        "or groups. Give all targets one type and shape, and a group to all items or to none."
+                    )
+                # Copies, or each batch would keep a file of shared memory open.
+                found.append([part.clone() for part in (batch.targets, batch.groups) if part is not None])
+            return _joined(found)
+
+        self.targets, *groups = _joined(self._summarised(labels, ranks))
+        self.groups = groups[0] if groups else None
+
+
+def map_inputs(function: Callable[[Tensor], Tensor], rows: Split | LazySplit, ranks: Ranks = ALONE) -> Tensor:
+    """What a function makes of each row's inputs, in order. Each rank works on its share, and gets all."""
+    if isinstance(rows, Split):
+        return ranks.gather(function(rows.inputs[ranks.share(len(rows))]))
+    return torch.cat(
+        rows._summarised(lambda batches: torch.cat([function(b.inputs).cpu() for b in batches]), ranks)
+    )
+
+
+def _joined(pieces: list[list[Tensor]]) -> list[Tensor]:
+    return [torch.cat(parts) for parts in zip(*pieces, strict=True)]
+
+
+def _given_targets(targets: Tensor, first: Split) -> Tensor:
+    stated = targets[: len(first)]
+    if stated.numel() != first.targets.numel() or not torch.allclose(
+        stated.double().flatten(), first.targets.double().flatten(), equal_nan=True
+    ):
+        raise KernwerkError("targets differs from the targets of the items. Correct it, or leave it out.")
+    return targets.to(first.targets.dtype).reshape(-1, *first.targets.shape[1:])
 
 
 def _layout(batch: Split) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """Refuses to load more rows than memory holds."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 from kernwerk._errors import KernwerkError
@@ -13,6 +14,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 def check_fits(rows: int, bytes_per_row: int, way_out: str) -> None:
     needed, allowed = rows * bytes_per_row, _SHARE_OF_MEMORY * _memory_bytes()
+    allowed /= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Each rank of a node holds them.
     if needed > allowed:
         raise KernwerkError(
             f"All {rows:,} rows at once would take {needed / 2**30:.3g} GB, and {allowed / 2**30:.3g} GB of "
@@ -20,6 +22,7 @@ def check_fits(rows: int, bytes_per_row: int, way_out: str) -> None:
         )
 
 
+@cache
 def _memory_bytes() -> int:
     try:
         physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

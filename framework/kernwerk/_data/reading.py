@@ -1,23 +1,22 @@
 """Reads given batches of a torch data set through a DataLoader, with a seed for each item."""
 
 import multiprocessing
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
+from kernwerk._data.failures import explained, ranks_fail_together
 from kernwerk._data.items import as_split
 from kernwerk._data.seeding import derived_seeds, reseed, seeded
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._ranks import Ranks
 
-CPU = torch.device("cpu")
+CPU, ALONE = torch.device("cpu"), Ranks()
 
 #: A data module's batch hooks: (batch, device, the epoch or None outside training) -> batch.
 Transfer = Callable[[Any, torch.device, int | None], Any]
@@ -28,10 +27,13 @@ class Request:
     """One batch to read."""
 
     #: Indices into the data set, and the seed under which each is read.
-    indices: Sequence[int]
-    seeds: Sequence[int]
+    indices: np.ndarray
+    seeds: np.ndarray
     #: The epoch of a training batch. Other batches are not augmented.
     epoch: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.indices)
 
     def __getitem__(self, part: slice) -> "Request":
         return Request(self.indices[part], self.seeds[part], self.epoch)
@@ -90,6 +92,8 @@ class Source:
     transfer: Transfer | None = None
     #: The shape of one input, once it is known.
     input_shape: tuple[int, ...] | None = None
+    #: Applied to each batch last.
+    convert: Callable[[Split], Split] | None = None
 
     @property
     def is_itemwise(self) -> bool:
@@ -117,11 +121,28 @@ class Reader:
             **(source.worker_options if workers else {}),
         )
 
-    def read(self, requests: Sequence[Request]) -> Iterator[Split]:
-        """A batch for each request, on the device."""
+    def read(self, requests: Sequence[Request], ranks: Ranks = ALONE, whole: bool = True) -> Iterator[Split]:
+        """A batch for each request, on the device: all its rows, or else this rank's share of them.
+
+        Where it can, a rank reads only its share. A batch with fewer rows than ranks is not divided.
+        """
+        is_itemwise, convert = self._source.is_itemwise, self._source.convert or _unchanged
+        shares = [ranks.share(len(each)) if 1 < ranks.count <= len(each) else None for each in requests]
+        own = [r[s] if s and is_itemwise else r for r, s in zip(requests, shares, strict=True)]
+        batches = self._batches(own)
+        for share in shares:
+            with ranks_fail_together(ranks):
+                rows = next(batches)
+            if share and is_itemwise and whole:
+                rows = Split(*(ranks.gather(part) for part in vars(rows).values() if part is not None))
+            elif share and not is_itemwise and not whole:
+                rows = rows[share]
+            yield convert(rows)
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[Split]:
         self._requests[:] = requests
         try:
-            for request, batch in zip(requests, self._loader if requests else (), strict=True):
+            for request, batch in zip(requests, self._loader, strict=True):
                 if isinstance(batch, KernwerkError):
                     raise batch
                 yield self._finished(batch, request)
@@ -137,12 +158,12 @@ class Reader:
         source, device = self._source, self._device
         name = type(source.items.dataset).__name__
         if source.transfer is not None:
-            with seeded(derived_seeds(1, int(request.seeds[0]))[0], device):
+            with seeded(int(derived_seeds(1, int(request.seeds[0]))[0]), device):
                 batch = source.transfer(batch, device, request.epoch)
         rows = as_split(batch)
-        if len(rows) != len(request.indices):
+        if len(rows) != len(request):
             raise KernwerkError(
-                f"{len(request.indices)} items of {name} gave a batch of {len(rows)} rows. A collate_fn or "
+                f"{len(request)} items of {name} gave a batch of {len(rows)} rows. A collate_fn or "
                 "hook must keep one row for each item; leave items out with a Subset."
             )
         if source.input_shape not in (None, rows.inputs.shape[1:]):
@@ -159,32 +180,6 @@ class Reader:
         parts = rows.inputs, rows.targets, rows.groups
         asynchronous = device.type == "cuda"
         return Split(*(part.to(device, non_blocking=asynchronous) for part in parts if part is not None))
-
-
-def explained(error: Exception, doing: str) -> KernwerkError:
-    """One line for an error in the user's own code, with the place where it arose."""
-    if isinstance(error, KernwerkError):
-        return error
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    reason = " ".join(str(error).split())
-    short = KernwerkError(
-        f"{doing} failed at {Path(place.filename).name}:{place.lineno} with {type(error).__name__}: {reason}"
-    )
-    short.__cause__ = error
-    return short
-
-
-@contextmanager
-def ranks_fail_together(ranks: Ranks) -> Iterator[None]:
-    """Waits for all ranks. Bad data that one has met stops them all, with its message."""
-    failure = None
-    try:
-        yield
-    except KernwerkError as error:
-        failure = error
-    for message in ranks.collect(failure and str(failure)):
-        if message:
-            raise failure or KernwerkError(message)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -56,7 +56,7 @@ class Sampling:
             self.indices = np.unique(np.concatenate(first) if self.makes_batches else np.asarray(first))
 
     def length(self, kept: np.ndarray) -> int:
-        """The items of an epoch in which only `kept` are used, or the batches where the sampler makes them."""
+        """The items of an epoch that uses only `kept`, or its batches where the sampler makes them."""
         if self.makes_batches and len(kept) < len(self.indices):
             raise KernwerkError(
                 "Rows cannot be held out of a batch_sampler's batches. Give a validation loader through a "
@@ -94,7 +94,7 @@ class Sampling:
         for part in self._parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
-        (start,) = derived_seeds(1, seed, epoch, _ORDER, attempt)
+        start = int(derived_seeds(1, seed, epoch, _ORDER, attempt)[0])
         with seeded(start), self._own_generators(start):
             # A batch sampler may fill one list again and again.
             return [list(drawn) if self.makes_batches else drawn for drawn in self._sampler]

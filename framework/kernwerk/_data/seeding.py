@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 
-def derived_seeds(count: int, *keys: int) -> list[int]:
-    """Independent seeds that depend on the keys alone. A longer list begins with the shorter one."""
-    return np.random.SeedSequence(keys[0], spawn_key=keys[1:]).generate_state(count).tolist()
+def derived_seeds(count: int, *keys: int) -> np.ndarray:
+    """Independent seeds that depend on the keys alone. A longer array begins with the shorter one."""
+    return np.random.SeedSequence(keys[0], spawn_key=keys[1:]).generate_state(count)
 
 
 def reseed(seed: int) -> None:

@@ -3,16 +3,22 @@
 import torch
 from torch import Tensor
 
+from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._predictor import Predictor
 from kernwerk._ranks import Ranks
 
 
-def evaluate(predictor: Predictor, splits: dict[str, Split], ranks: Ranks) -> dict[str, float]:
+def scores_of(predictor: Predictor, rows: Split | LazySplit, ranks: Ranks) -> Tensor:
+    """(rows, outputs). Each rank computes its share, and lazy rows pass through a batch at a time."""
+    return map_inputs(lambda inputs: torch.from_numpy(predictor._scores(inputs)), rows, ranks)
+
+
+def evaluate(predictor: Predictor, splits: dict[str, Split | LazySplit], ranks: Ranks) -> dict[str, float]:
     shape = predictor.shape
     metrics: dict[str, float] = {}
     for name, split in splits.items():
-        scores = ranks.gather(torch.from_numpy(predictor._scores(split.inputs[ranks.share(len(split))])))
+        scores = scores_of(predictor, split, ranks)
         if shape.classification:
             figures = {
                 "accuracy": (predictor._logits(scores).argmax(1) == split.targets).double().mean().item()

@@ -3,11 +3,16 @@
 import hashlib
 import warnings
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 
 import torch
 from torch.nn import functional
 
+from kernwerk._data.images import ImagePreprocessing
+from kernwerk._data.lazy import LazySplit
+from kernwerk._data.reading import ALONE
+from kernwerk._data.statistics import InputStatistics
 from kernwerk._encoding.encoding import Encoding
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Data, Shape, Split
@@ -22,33 +27,63 @@ from kernwerk._scaling import Scaler
 class Prepared:
     shape: Shape
     #: In the data's own units: train, and those of validation, source and target that exist.
-    splits: dict[str, Split]
+    splits: dict[str, Split | LazySplit]
     inputs: Scaler
     targets: Scaler
     dtype: torch.dtype
     encoding: Encoding | None = None
+    images: ImagePreprocessing | None = None
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes with anything that training sees."""
         digest = hashlib.sha256(repr(self.shape).encode())
-        for name in sorted(self.splits.keys() & {"train", "validation"}):
-            for tensor in vars(self.splits[name]).values():
+        for rows in self._seen:
+            if isinstance(rows, LazySplit):
+                digest.update(rows.fingerprint().encode())
+                continue
+            for tensor in vars(rows).values():
                 if tensor is not None:
                     digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    def standardised(self, name: str, device: torch.device) -> Split:
-        split = self.splits[name]
-        targets = split.targets
-        if self.shape.classification:
-            targets = functional.one_hot(targets, self.shape.n_outputs)
-        inputs = self.inputs.apply(split.inputs, self.dtype)
-        groups = None if split.groups is None else split.groups.to(device)
-        return Split(inputs.to(device), self.targets.apply(targets, self.dtype).to(device), groups)
+    @property
+    def _seen(self) -> list[Split | LazySplit]:
+        return [self.splits[name] for name in ("train", "validation") if name in self.splits]
+
+    def input_range(self, ranks: Ranks) -> torch.Tensor:
+        """(2, inputs): the least and the greatest value of each that training sees."""
+        return reduce(add, (InputStatistics.of(rows, ranks) for rows in self._seen)).ends.flatten(1).double()
+
+    def standardised(self, name: str, device: torch.device) -> Split | LazySplit:
+        """Rows in memory, on the device. Lazy rows are standardised batch by batch, wherever those are."""
+        rows = self.splits[name]
+        return (
+            rows._converted(self._standardise)
+            if isinstance(rows, LazySplit)
+            else on_device(self._standardise(rows), device)
+        )
+
+    def _standardise(self, rows: Split) -> Split:
+        targets, outputs = rows.targets, self.shape.n_outputs
+        if self.shape.classification and not targets.is_floating_point():
+            targets = functional.one_hot(targets, outputs)
+        if targets.shape[1:] != (outputs,):  # Augmentation such as MixUp may turn labels into shares.
+            raise KernwerkError(
+                f"A batch has targets of {tuple(rows.targets.shape)}, but the data has {outputs} outputs. "
+                "Give training batches the targets of the others, or a share for each class."
+            )
+        inputs = self.inputs.apply(rows.inputs, self.dtype)
+        return Split(inputs, self.targets.apply(targets, self.dtype), rows.groups)
 
 
-def prepare(data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: int) -> Prepared:
+def on_device(rows: Split, device: torch.device) -> Split:
+    return Split(*(part.to(device) for part in vars(rows).values() if part is not None))
+
+
+def prepare(
+    data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: int, ranks: Ranks = ALONE
+) -> Prepared:
     if loss.needs_classes and not data.shape.classification:
         raise KernwerkError(
             "This loss needs classes, but the target is numeric. Use loss=mse or loss=hsic; "
@@ -56,14 +91,15 @@ def prepare(data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: in
         )
     if (loss.needs_groups or solver.needs_groups) and data.train.groups is None:
         which = "loss" if loss.needs_groups else "solver"
-        raise KernwerkError(f"This {which} needs each row's group. Give a table, and data.group=COLUMN.")
-    given = {"train": data.train, "source": data.source, "target": data.target}
+        raise KernwerkError(
+            f"This {which} needs each row's group. Give a table, and data.group=COLUMN; or a torch data set "
+            "of (input, target, group)."
+        )
+    given = {"train": data.train, "validation": data.validation, "source": data.source, "target": data.target}
     for name, split in given.items():
         if split is not None:
             _check(name, split, data.shape)
-    usable = data.train if data.shape.classification else _with_targets(data.train, data.shape, solver)
-    # Not the run's own seed, which the data set may have used to split the same rows.
-    train, validation = usable.hold_out(solver.validation_fraction, seed + 1)
+    train, validation = _train_and_validation(data, solver, seed)
     if len(train) < max(2, loss.min_batch_size):
         raise KernwerkError(f"Only {len(train)} rows are left to train on. Add rows, or hold out fewer.")
     if not data.shape.classification:
@@ -72,19 +108,35 @@ def prepare(data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: in
     return Prepared(
         data.shape,
         {name: split for name, split in splits.items() if split is not None},
-        _blind_to_constants(Scaler.of(train.inputs), train.inputs),
+        Scaler.identity() if data.normalised else InputStatistics.of(train, ranks).scaler(),
         Scaler.identity() if data.shape.classification else Scaler.of(train.targets),
         dtype,
         data.encoding,
+        data.images,
     )
 
 
-def _blind_to_constants(scaler: Scaler, inputs: torch.Tensor) -> Scaler:
-    """An input that never varied has untrained weights, so a later change in it must not reach the model."""
-    if inputs.ndim != 2:
-        return scaler
-    least, greatest = inputs.aminmax(dim=0)
-    return Scaler(scaler.mean, scaler.scale.masked_fill(least == greatest, torch.inf))
+def _train_and_validation(
+    data: Data, solver: Solver, seed: int
+) -> tuple[Split | LazySplit, Split | LazySplit | None]:
+    def usable(rows: Split | LazySplit, name: str) -> Split | LazySplit:
+        return rows if data.shape.classification else _with_targets(rows, name, solver)
+
+    if not data.shape.classification:
+        _check_some_targets(data.train, data.shape)
+    if data.validation is not None:
+        if (data.validation.groups is None) != (data.train.groups is None):
+            raise KernwerkError("Give groups to both the training and the validation rows, or to neither.")
+        return usable(data.train, "training"), usable(data.validation, "validation")
+    # Not the run's own seed, which the data set may have used to split the same rows.
+    train, validation = usable(data.train, "training").hold_out(solver.validation_fraction, seed + 1)
+    if isinstance(validation, LazySplit) and validation._is_random():
+        message = (
+            "The data set's items are random, so the rows that are held out for validation are augmented "
+            "too. Give a LightningDataModule with a val_dataloader, or a LazySplit with `augmented`."
+        )
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    return train, validation
 
 
 def agreed(data: Prepared, ranks: Ranks) -> Prepared:
@@ -97,33 +149,33 @@ def agreed(data: Prepared, ranks: Ranks) -> Prepared:
     return replace(data, inputs=inputs, targets=targets)
 
 
-def _check(name: str, split: Split, shape: Shape) -> None:
+def _check(name: str, split: Split | LazySplit, shape: Shape) -> None:
     expected = shape.inputs, () if shape.classification else (shape.n_outputs,)
-    found = tuple(split.inputs.shape[1:]), tuple(split.targets.shape[1:])
+    found = split.input_shape, tuple(split.targets.shape[1:])
     if found != expected or len(split) == 0:
         raise KernwerkError(
             f"The {len(split)} {name} rows have inputs and targets of {found}, not {expected}."
         )
-    if not split.inputs.isfinite().all() or split.targets.isinf().any():
+    # Lazy inputs are checked as they are read.
+    if (isinstance(split, Split) and not split.inputs.isfinite().all()) or split.targets.isinf().any():
         raise KernwerkError(f"The {name} rows hold NaN or infinity. Fill those values or remove the rows.")
 
 
-def _check_some_targets(rows: Split, shape: Shape) -> None:
+def _check_some_targets(rows: Split | LazySplit, shape: Shape) -> None:
     for name, values in zip(shape.outputs, rows.targets.T, strict=True):
         if values.isnan().all():
             raise KernwerkError(f"The target {name!r} is empty in all training rows. Leave it out.")
 
 
-def _with_targets(rows: Split, shape: Shape, solver: Solver) -> Split:
+def _with_targets(rows: Split | LazySplit, name: str, solver: Solver) -> Split | LazySplit:
     """The rows that this solver can learn from."""
-    _check_some_targets(rows, shape)
     gaps = rows.targets.isnan().any(1)
     if solver.masks_missing_targets or not gaps.any():
         return rows
-    able = [name for name, e in components("solver").items() if getattr(e.cls, "masks_missing_targets", 0)]
+    able = [key for key, e in components("solver").items() if getattr(e.cls, "masks_missing_targets", 0)]
     message = (
-        f"Dropped {gaps.sum():,} of {len(rows):,} training rows in which some target is empty, because this "
-        f"solver cannot mask them.{''.join(f' solver={name} can.' for name in able)}"
+        f"Dropped {gaps.sum():,} of {len(rows):,} {name} rows in which some target is empty, because this "
+        f"solver cannot mask them.{''.join(f' solver={key} can.' for key in able)}"
     )
     if gaps.all():
         raise KernwerkError(message)

@@ -5,10 +5,12 @@ import inspect
 import torch
 
 from kernwerk._config import signatures
-from kernwerk._interfaces.data import Data
+from kernwerk._data.lazy import LazySplit
+from kernwerk._interfaces.data import Data, Split
 from kernwerk.testing._subject import Subject
 from kernwerk.testing._tools import require
 
+_SPLITS = ("train", "validation", "source", "target")
 _HOST_KEYS = {"seed", "out", "resume", "overwrite", "logger", "sweep", "experiment", "recipe", "hydra"}
 
 
@@ -33,8 +35,8 @@ def layout(subject: Subject) -> None:
     shape = data.shape
     named = shape.columns is None or len(shape.columns) == shape.n_features
     require(named, "shape.columns does not name each input.")
-    for name in ("train", "source", "target"):
-        if (split := getattr(data, name)) is None:
+    for name in _SPLITS:
+        if (split := _in_memory(data, name)) is None:
             continue
         found = tuple(split.inputs.shape[1:]), tuple(split.targets.shape[1:])
         expected = tuple(shape.inputs), () if shape.classification else (shape.n_outputs,)
@@ -51,10 +53,16 @@ def layout(subject: Subject) -> None:
 def repeatability(subject: Subject) -> None:
     """Draw all random numbers from a generator that starts from the seed."""
     first, second = subject.make().load(1), subject.make().load(1)
-    for name in ("train", "source", "target"):
+    for name in _SPLITS:
+        splits = _in_memory(first, name), _in_memory(second, name)
         for part in ("inputs", "targets"):
-            a, b = (getattr(getattr(data, name), part, torch.empty(0)) for data in (first, second))
+            a, b = (getattr(split, part, torch.empty(0)) for split in splits)
             require(torch.equal(a.nan_to_num(), b.nan_to_num()), f"One seed gave two sets of {name} {part}.")
+
+
+def _in_memory(data: Data, name: str) -> Split | None:
+    split = getattr(data, name)
+    return split.sample(0) if isinstance(split, LazySplit) else split
 
 
 def keys(subject: Subject) -> None:

@@ -27,31 +27,25 @@ _SPLIT_NAMES = {"train", "test", "val", "valid", "validation"}
 class ImageFolder(Dataset):
     """Your own images, in a folder for each class. They are read on demand.
 
-    Parameters
-    ----------
-    path
-        The folder of the training images: path/CLASS/**/IMAGE.
-    test_path
-        A second such folder, whose images are the target rows. Its classes are matched by name.
-    classes
-        The names of the classes to use, or a count of the first in sorted order. By default, all.
-    size, mean, std, transform
-        As in `ImagePreprocessing`. The inputs are (3, size, size).
-    augment
-        Whether training batches are augmented: by `train_transform`, or else by a random crop and flip.
-    train_transform
-        A config with a `_target_`. It is used like `transform`, and before it.
-    holdout
-        The random share of the training images that becomes the source rows.
-    workers
-        The processes that decode images, on each rank. Their number changes no result.
+    Args:
+        path: The folder of the training images: path/CLASS/**/IMAGE.
+        test_path: A second such folder, whose images are the target rows. Its classes are matched by name.
+        classes: The names of the classes to use, or a count of the first in sorted order. By default, all.
+        size: The inputs are (3, size, size).
+        mean: As in `ImagePreprocessing`.
+        std: As in `ImagePreprocessing`.
+        transform: As in `ImagePreprocessing`.
+        augment: Whether training batches are augmented: by `train_transform`, or by a random crop and flip.
+        train_transform: A config with a `_target_`. It is used like `transform`, and before it.
+        holdout: The random share of the training images that becomes the source rows.
+        workers: The processes that decode images, on each rank. Their number changes no result.
     """
 
     def __init__(
         self,
         path: str,
         test_path: str | None = None,
-        classes: int | list[str] | None = None,
+        classes: int | list[str | int] | None = None,
         size: int = ImagePreprocessing.size,
         mean: Sequence[float] = ImagePreprocessing.mean,
         std: Sequence[float] = ImagePreprocessing.std,
@@ -72,7 +66,8 @@ class ImageFolder(Dataset):
         found = _by_class(self.path)
         names = self._chosen(sorted(found))
         train, source = self._split(found, names, self._augment).hold_out(self.holdout, seed)
-        note = f"Data: {sum(len(found[name]) for name in names):,} images of {len(names)} classes in {self.path}."
+        count = sum(len(found[name]) for name in names)
+        note = f"Data: {count:,} images of {len(names)} classes in {self.path}."
         if len(names) < len(found):
             note += f" Its other {len(found) - len(names)} classes are left out."
         logging.getLogger("kernwerk").info(note)
@@ -82,7 +77,7 @@ class ImageFolder(Dataset):
 
     def _chosen(self, names: list[str]) -> list[str]:
         if isinstance(self.classes, list):
-            wanted = sorted(set(map(_normal, self.classes)))
+            wanted = sorted({_normal(str(name)) for name in self.classes})
             for name in wanted:
                 check_choice(f"class in {self.path}:", name, names)
             return wanted

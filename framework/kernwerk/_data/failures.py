@@ -1,0 +1,35 @@
+"""Errors in the user's own data and in the code that reads it."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kernwerk._errors import KernwerkError
+from kernwerk._ranks import Ranks
+
+
+def explained(error: Exception, doing: str) -> KernwerkError:
+    """One line for an error in the user's own code, with the place where it arose."""
+    if isinstance(error, KernwerkError):
+        return error
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    reason = " ".join(str(error).split())
+    short = KernwerkError(
+        f"{doing} failed at {Path(place.filename).name}:{place.lineno} with {type(error).__name__}: {reason}"
+    )
+    short.__cause__ = error
+    return short
+
+
+@contextmanager
+def ranks_fail_together(ranks: Ranks) -> Iterator[None]:
+    """Waits for all ranks. Bad data that one has met stops them all, with its message."""
+    failure = None
+    try:
+        yield
+    except KernwerkError as error:
+        failure = error
+    for message in ranks.collect(failure and str(failure)):
+        if message:
+            raise failure or KernwerkError(message)
