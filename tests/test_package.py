@@ -50,6 +50,7 @@ def test_the_dependencies_are_what_the_product_imports_and_have_lower_bounds():
             elif isinstance(node, ast.ImportFrom) and node.level == 0:
                 imported.add(node.module.partition(".")[0])
     optional = {"submitit", "triton"}  # Imported only when the user asks for SLURM, or the fused kernel.
+    optional |= {"huggingface_hub", "safetensors"}  # The extra `hub`.
     outside = imported - sys.stdlib_module_names - optional - {"kernwerk", "kernwerk_plugins"}
     owners = packages_distributions()
     declared = map(

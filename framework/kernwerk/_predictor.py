@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -11,17 +12,24 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from kernwerk._calibration import Calibration
 from kernwerk._checkpoint import read_checkpoint, write_checkpoint
+from kernwerk._config.objects import described
+from kernwerk._data.adapters import as_rows
+from kernwerk._data.image_files import find_images
+from kernwerk._data.images import ImagePreprocessing
+from kernwerk._data.lazy import LazySplit, map_inputs
+from kernwerk._devices import Devices
 from kernwerk._encoding.encoding import Encoding, restored
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._export import ScaledModel
-from kernwerk._interfaces.data import Shape
+from kernwerk._interfaces.data import Shape, Split
 from kernwerk._interfaces.model import Model
 from kernwerk._offset import Offset
 from kernwerk._outputs import device_of, outputs_of
-from kernwerk._restoring import restored_model
+from kernwerk._restoring import require_trust, restored_model
 from kernwerk._runs.folder import CHECKPOINT
 from kernwerk._scaling import Scaler
 from kernwerk._tables import numeric_columns
@@ -62,6 +70,8 @@ class Predictor:
         self.shape = Shape(**checkpoint["shape"])
         #: What turns a table's columns into the inputs, or None where they are the inputs.
         self.encoding: Encoding | None = checkpoint.get("encoding") and restored(checkpoint["encoding"])
+        #: What turns image files into the inputs, or None where the run read none.
+        self.images = ImagePreprocessing(**checkpoint["images"]) if checkpoint.get("images") else None
         #: What the run's metrics list under solver/.
         self.solver_figures: dict[str, float] = checkpoint.get("solver_figures", {})
         calibration = checkpoint.get("calibration")
@@ -92,7 +102,9 @@ class Predictor:
     def predict(self, rows: Any) -> np.ndarray:
         """Class labels, or numbers: (rows,) for one target and (rows, targets) for several.
 
-        A DataFrame's columns are matched by name. An array's must be in the order of `columns`.
+        A DataFrame's columns are matched by name. An array's must be in the order of `columns`. A model
+        of image files takes a list of paths, or a folder in the order of `find_images`. A torch `Dataset`
+        of (input, target) is read in batches.
         """
         scores = self.scores(rows)
         if self.shape.classification:
@@ -101,7 +113,7 @@ class Predictor:
 
     def scores(self, rows: Any) -> np.ndarray:
         """The (rows, outputs) numbers behind `predict`. A classifier's are not probabilities."""
-        return self._scores(self._as_tensor(rows))
+        return self._in_units(self._outputs_for(rows))
 
     def probabilities(self, rows: Any) -> np.ndarray:
         """A classifier's calibrated (rows, classes) probabilities, in the order of `shape.outputs`."""
@@ -131,9 +143,7 @@ class Predictor:
         wanted = torch.as_tensor(np.asarray(mean, dtype=float)).reshape(-1)
         if len(wanted) != self.shape.n_outputs:
             raise KernwerkError(f"Give a mean for each of the {self.shape.n_outputs} outputs.")
-        outputs = (
-            self._checkpoint["mean_output"][None] if rows is None else self._outputs(self._as_tensor(rows))
-        )
+        outputs = self._checkpoint["mean_output"][None] if rows is None else self._outputs_for(rows)
         self._offset.match_mean(outputs, self._targets.apply(wanted, torch.float64))
         return self
 
@@ -184,10 +194,22 @@ class Predictor:
             warnings.warn(message, KernwerkWarning, stacklevel=3)
 
     def _scores(self, inputs: Tensor) -> np.ndarray:
-        return self._targets.undo(self._offset(self._outputs(inputs))).numpy()
+        return self._in_units(self._outputs(inputs))
+
+    def _in_units(self, outputs: Tensor) -> np.ndarray:
+        return self._targets.undo(self._offset(outputs)).numpy()
 
     def _logits(self, scores: Tensor) -> Tensor:
         return scores if self._calibration is None else self._calibration.logits(scores)
+
+    def _outputs_for(self, rows: Any) -> Tensor:
+        """Of anything that `predict` takes."""
+        if self.images is not None and (files := _files(rows)):
+            require_trust(self.images.transform, self._trust, "image transform")
+            rows = self.images.split(files, torch.zeros(len(files), dtype=torch.long))
+        if isinstance(rows, Split | LazySplit | Dataset | DataLoader):
+            return map_inputs(lambda inputs: self._outputs(self._as_tensor(inputs)), as_rows(rows))
+        return self._outputs(self._as_tensor(rows))
 
     def _outputs(self, inputs: Tensor) -> Tensor:
         outputs = outputs_of(self.model, self._inputs.apply(inputs, self._dtype), self.device).double()
@@ -233,7 +255,8 @@ def load(
 
     Args:
         run: A run folder, or a checkpoint file on its own.
-        device: Where to predict, such as "cuda". By default the CPU, or where `model` lies.
+        device: Where to predict, such as "cuda"; "auto" is a GPU if one works. By default the CPU, or where
+            `model` lies.
         trust: Import and call the `_target_`s of the stored config. They can run any code.
         model: The module to load the weights into, in place, or a function that makes it. The stored
             config's model is then not built.
@@ -249,7 +272,11 @@ def load(
 
 
 def describe_preprocessing(
-    shape: Shape, inputs: Scaler, targets: Scaler, dtype: torch.dtype
+    shape: Shape,
+    inputs: Scaler,
+    targets: Scaler,
+    dtype: torch.dtype,
+    images: ImagePreprocessing | None = None,
 ) -> dict[str, Any]:
     """The checkpoint's entries that `Predictor` rebuilds the preprocessing from."""
     names = {value: name for name, value in _DTYPES.items()}
@@ -258,16 +285,29 @@ def describe_preprocessing(
         "inputs": asdict(inputs),
         "targets": asdict(targets),
         "dtype": names[dtype],
+        "images": images and described(asdict(images)),
     }
 
 
 def _usable(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        return Devices.of({}).own
     try:
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # Each back end has its own.
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise KernwerkError(f"The device {device!r} cannot be used: {reason}. Use device='cpu'.") from error
     return torch.device(device)
+
+
+def _files(rows: Any) -> list[str]:
+    """Empty, unless the rows are a path or paths."""
+    if isinstance(rows, str | os.PathLike):
+        return find_images(os.fspath(rows))
+    listed = isinstance(rows, list | tuple) or getattr(rows, "ndim", None) == 1
+    if listed and all(isinstance(row, str | os.PathLike) for row in rows):
+        return [os.path.expanduser(row) for row in rows]
+    return []
 
 
 def _squeezed(sample: tuple[int, ...]) -> tuple[int, ...]:

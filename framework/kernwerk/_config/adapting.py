@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from kernwerk._config.targets import TARGET, check_keywords, instantiate, keywords, parameters_of
-from kernwerk._data.adapters import as_dataset
+from kernwerk._data.adapters import DataAdapter, as_dataset
 from kernwerk._errors import KernwerkError
 from kernwerk._hooks import KINDS
 from kernwerk._interfaces.data import Shape
@@ -80,6 +80,8 @@ def from_target(kind: str, target: Callable[..., Any], config: Mapping[str, Any]
         if isinstance(target, type) and not issubclass(target, nn.Module):
             raise KernwerkError(f"{path}.{TARGET}={config[TARGET]} must be a torch.nn.Module, or make one.")
         return ModuleFactory(ModuleAdapter, {}, partial(_instantiated, config, path), layer)
+    if kind == "data":  # Later, under the run's seed.
+        return DataAdapter(partial(instantiate, config, path))
     # A loss function still lacks the prediction and the target, while a function that makes a loss does not.
     waits = kind == "loss" and not isinstance(target, type) and len(_lacking(target, config)) >= 2
     return adapted(kind, instantiate(config, path, _partial_=waits), f"{path}.{TARGET}={config[TARGET]}")

@@ -91,7 +91,7 @@ def checkpoint_of(training: Training, data: Prepared, run: Run, finished: bool) 
     content = {
         "encoding": None if data.encoding is None else stored(data.encoding),
         "range": _range_of(seen) if data.shape.columns else None,
-        **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype),
+        **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype, data.images),
         "config": run.config,
         "packages": sorted(packages("model", run.config["model"])),
         "model": model.state_dict(),

@@ -98,7 +98,9 @@ def _network(name: str, shape: Shape) -> nn.Module:
     try:
         from torchvision import models
     except (ImportError, RuntimeError) as error:
-        raise KernwerkError(f"torchvision does not import ({error}). Install the one for your torch.") from error
+        raise KernwerkError(
+            f"torchvision does not import ({error}). Install the one for your torch."
+        ) from error
 
     check_choice("torchvision classifier", name, models.list_models(models))
     _, height, width = shape.inputs
@@ -129,6 +131,8 @@ def _frozen_layers(
     for pattern in [freeze] if isinstance(freeze, str) else freeze:
         matches = [key for key in layers if fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")]
         if not matches:
-            check_choice(f"layer of {name}:", pattern, sorted(filter(None, layers), key=lambda k: k.count(".")))
+            check_choice(
+                f"layer of {name}:", pattern, sorted(filter(None, layers), key=lambda k: k.count("."))
+            )
         frozen += matches
     return frozen

@@ -105,7 +105,9 @@ def _read(file: Path) -> Mapping[str, Any]:
 
 def _tensors(content: Mapping[str, Any]) -> dict[str, Tensor]:
     """Lightning keeps them under "state_dict"; Kernwerk and torchvision's training scripts, under "model"."""
-    inner = next((content[k] for k in ("model", "state_dict") if isinstance(content.get(k), Mapping)), content)
+    inner = next(
+        (content[k] for k in ("model", "state_dict") if isinstance(content.get(k), Mapping)), content
+    )
     return {str(key): value for key, value in inner.items() if isinstance(value, Tensor)}
 
 

@@ -81,7 +81,11 @@ def baselines(names: Sequence[str], classes: bool, grouped: bool, rows: int) -> 
 def _name(loss: Config) -> str:
     if isinstance(loss, str):
         return loss
-    return "+".join(map(_name, loss["losses"])) if loss[NAME] == "sum" else loss[NAME]
+    return "+".join(map(_name, loss["losses"])) if loss.get(NAME) == "sum" else name_of(loss)
+
+
+def name_of(component: dict[str, Any]) -> str:
+    return component.get(NAME) or component["_target_"].rpartition(".")[2]
 
 
 def uses_hsic(loss: Loss) -> bool:

@@ -32,7 +32,7 @@ from kernwerk_plugins.shift._findings import (
     judged_rows,
 )
 from kernwerk_plugins.shift._folds import Plan, make_plan
-from kernwerk_plugins.shift._methods import BUDGET, baselines, loss_methods, uses_hsic
+from kernwerk_plugins.shift._methods import BUDGET, baselines, loss_methods, name_of, uses_hsic
 from kernwerk_plugins.shift._statistics import mean_over_groups
 from kernwerk_plugins.shift._trials import Trials, row_errors
 
@@ -151,7 +151,7 @@ class Compare(Task):
             )
         cut = any(len(fold.train) > self._max_rows for fold in plan.outer)
         return (
-            f"{shift} Every loss trained model={run.config['model']['_name_']} with {self._seeds} seeds. "
+            f"{shift} Every loss trained model={name_of(run.config['model'])} with {self._seeds} seeds. "
             f"Each method chose among at most {BUDGET} settings, from its training rows alone."
             + f" These fits used {self._max_rows:,} random training rows each." * cut
             + " An interval covers chance in the rows and the seeds, and not how another group might differ."
