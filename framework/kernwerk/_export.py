@@ -62,6 +62,8 @@ def _traceable(model: Model) -> nn.Module:
     copy = deepcopy(model)
     untap_features(copy)
     module = copy.eval().for_export()
+    for tensor in (*module.parameters(), *module.buffers()):  # `torch.export.save` wants whole storages.
+        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
     for kernel in module.modules():
         if isinstance(kernel, Kernel) and kernel.fitted:  # A trace cannot branch on a tensor.
             del kernel.fitted

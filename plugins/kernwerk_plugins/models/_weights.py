@@ -99,7 +99,7 @@ def _read(file: Path) -> Mapping[str, Any]:
         raise _missing(error) from error
     except Exception as error:  # torch raises half a dozen types at a damaged file.
         raise KernwerkError(
-            f"{file} is damaged, or holds more than tensors. Save it with torch.save(model.state_dict(), ...)."
+            f"{file} is damaged, or holds more than tensors. Save the network's state_dict() alone."
         ) from error
 
 
