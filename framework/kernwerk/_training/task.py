@@ -37,7 +37,14 @@ class Train(Task):
     divisible = True
 
     def __init__(
-        self, data: Dataset, model: ModelFactory, loss: Loss, solver: Solver, trainer: dict[str, Any]
+        self,
+        data: Dataset,
+        model: ModelFactory,
+        loss: Loss,
+        solver: Solver,
+        trainer: dict[str, Any],
+        callbacks: dict[str, Any] | None = None,
+        metrics: dict[str, Any] | None = None,
     ) -> None:
         check_compatible(model.cls, loss, solver)
         self._options = TrainerOptions.checked(trainer)
