@@ -15,8 +15,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from kernwerk._config.composition import compose, explain, settle
-from kernwerk._config.overrides import as_hydra_reads, first_job, key_of, quote
+from kernwerk._config.composition import settle
+from kernwerk._config.explaining import explain
+from kernwerk._config.loading import load
+from kernwerk._config.overrides import first_job, key_of, quote
+from kernwerk._config.rewriting import rewritten
 from kernwerk._config.schemas import CONFIG_PACKAGE, primary_config, store_schemas
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._help import help_text
@@ -79,12 +82,13 @@ def _dispatch(options: argparse.Namespace) -> None:
         return
     store_schemas()
     primary = primary_config(lookup("task", task))
-    overrides = [as_hydra_reads(word, options.multirun) for word in words]
+    overrides = list(words)
     if options.config_dir:
         if not options.config_dir.is_dir():
             raise KernwerkError(f"--config-dir needs a folder, and {options.config_dir} is none.")
         overrides.append(f"hydra.searchpath=[{quote(f'file://{options.config_dir.resolve()}')}]")
     try:
+        overrides = rewritten(primary, overrides, options.multirun)
         if options.help or options.cfg:
             _describe(task, primary, first_job(overrides), options)
         else:
@@ -99,9 +103,9 @@ def _describe(task: str, primary: str, overrides: list[str], options: argparse.N
     if options.help:
         print(help_text(task))
     if options.cfg in ("hydra", "all"):
-        print(OmegaConf.to_yaml({"hydra": compose(primary, overrides, with_hydra=True).hydra}), end="")
+        print(OmegaConf.to_yaml({"hydra": load(primary, overrides, with_hydra=True).hydra}), end="")
     if options.cfg != "hydra":
-        print(OmegaConf.to_yaml(settle(task, compose(primary, overrides), overrides)), end="")
+        print(OmegaConf.to_yaml(settle(task, load(primary, overrides), overrides)), end="")
 
 
 def _run_one(task: str, primary: str, overrides: list[str]) -> None:
@@ -125,10 +129,10 @@ def _run_sweep(task: str, primary: str, overrides: list[str]) -> None:
         raise KernwerkError("Under torchrun every rank would run the whole sweep. Use -m trainer.devices=N.")
     if any(key_of(text) == "out" and [text] != first_job([text]) for text in overrides):
         raise KernwerkError("With -m, out is the sweep's one folder. Give a single name.")
-    first = settle(task, compose(primary, first_job(overrides)), overrides)
+    first = settle(task, load(primary, first_job(overrides)), overrides)
     folder = first["out"]
     if any(key_of(text) == "hydra.sweep.dir" for text in overrides):
-        folder = compose(primary, first_job(overrides), with_hydra=True).hydra.sweep.dir
+        folder = load(primary, first_job(overrides), with_hydra=True).hydra.sweep.dir
     sweep = Sweep(task, Path(os.path.abspath(os.path.expanduser(str(folder)))), Objective.of(first["sweep"]))
     sweep.check_folder(first["resume"] or first["overwrite"])
     # Fixed here, because its default holds the time, and each job would read the clock anew.

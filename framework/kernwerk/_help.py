@@ -35,7 +35,7 @@ def help_text(task: str) -> str:
     tasks = {name: entry.description for name, entry in components("task").items()}
     tasks["plugins"] = "List the components, start a plugin, or check one."
     choices = {kind: list(components(kind)) for kind in KINDS if kind != "task"}
-    for group in ("experiment", "logger"):
+    for group in ("experiment", "callbacks", "logger"):
         choices[group] = list(options(group))
     return _HELP.format(
         task=task,

@@ -43,7 +43,7 @@ assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
         ("kernel@loss.input_kernel=polynomal", "Did you mean 'polynomial'"),
         ("kernel@loss.input_kernl=linear", "Did you mean 'kernel@loss.input_kernel'"),
         ("model.widht=3 solver.lrr=1", "Did you mean 'model.width'"),
-        ("trainer.max_epoch=3", "Did you mean 'trainer.max_epochs'"),
+        ("trainer.max_epoch=3", "max_epochs'?"),
         ("lr=0.1", "Did you mean 'solver.lr'"),
         ("+model.widht=3", "Did you mean 'width'"),
         ("+trainer.max_tim=3", "Did you mean 'max_time'"),

@@ -1,111 +1,81 @@
-"""Hydra's composition: running it, finishing its result, and explaining its failures."""
+"""Hydra's composition, and the steps from its result to the config that a task runs."""
 
-import re
-from collections.abc import Mapping
 from typing import Any, cast
 
-import hydra
-from hydra.errors import HydraException, MissingConfigException
+import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from kernwerk._config.components import NAME, expand, flatten, join
-from kernwerk._config.overrides import first_job, key_of, keys_set_by
-from kernwerk._config.schemas import CONFIG_PACKAGE
+from kernwerk._config import logger_lists
+from kernwerk._config.components import NAME, expand, join
+from kernwerk._config.loading import load
+from kernwerk._config.overrides import key_of, keys_set_by, path_of
+from kernwerk._config.recipes import is_typed, with_recipe
+from kernwerk._config.rewriting import rewritten
 from kernwerk._config.signatures import settings
-from kernwerk._errors import KernwerkError, check_choice, suggestion
-from kernwerk._registry import KINDS, components
+from kernwerk._config.targets import TARGET, is_target
+from kernwerk._errors import KernwerkError
+from kernwerk._registry import KINDS, installed, lookup
 
 #: The keys of run.yaml. They belong to the host; all others are the task's.
 HOST_KEYS = ("seed", "out", "resume", "overwrite", "logger", "sweep")
 
 
 def compose(primary: str, overrides: list[str], with_hydra: bool = False) -> DictConfig:
-    with hydra.initialize_config_module(CONFIG_PACKAGE, version_base="1.3"):
-        return hydra.compose(primary, overrides, return_hydra_config=with_hydra)
+    return load(primary, rewritten(primary, overrides), with_hydra)
 
 
 def settle(task: str, composed: DictConfig, overrides: list[str]) -> dict[str, Any]:
     """The config as a task runs it: plain data, with the experiment's recipe and every default applied."""
     draft = cast(dict[str, Any], OmegaConf.to_container(composed))
-    _apply_recipe(
-        draft, draft.pop("recipe", None) or {}, "", {key for text in overrides for key in keys_set_by(text)}
-    )
+    typed = {key for text in overrides for key in keys_set_by(text)}
+    # A group that gave way to a _target_ is no choice of the user's, so a recipe still reaches it.
+    typed -= {path_of(text) for text in overrides if text[0] == "~" and is_target(_at(draft, path_of(text)))}
+    for text in overrides:
+        _prefer_typed_choice(draft, text, typed)
+    draft = with_recipe(draft, typed)
     config = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(draft), resolve=True))
     for key in HOST_KEYS:
         if key not in config:
             raise KernwerkError(f"Every run needs {key}. Set it instead of deleting it.")
     host = {key: config.pop(key) for key in HOST_KEYS}
+    host["logger"] = logger_lists.as_list(host["logger"])
+    if task == "train":
+        config |= {key: _named_targets(key, config.get(key)) for key in ("callbacks", "metrics")}
     return {**expand("task", {**config, NAME: task}, ""), **host}
 
 
-def _apply_recipe(node: dict[str, Any], recipe: Mapping[str, Any], path: str, typed: set[str]) -> None:
-    """A recipe lists settings under a component's name, so that they lapse when another one is chosen."""
-    if NAME in node:
-        for name in recipe:
-            check_choice(f"name in recipe.{path}:", name, [n for kind in KINDS for n in components(kind)])
-        recipe = recipe.get(node[NAME], {})
-    for key, value in recipe.items():
-        where = join(path, key)
-        if where in typed and not (isinstance(node.get(key), dict) and NAME in node[key]):
-            continue
-        if isinstance(value, Mapping) and isinstance(node.get(key), dict):
-            _apply_recipe(node[key], value, where, typed)
-        else:
-            node[key] = value
+def _at(node: Any, path: str) -> Any:
+    for key in path.split("."):
+        node = node.get(key) if isinstance(node, dict) else None
+    return node
 
 
-def explain(error: Exception, primary: str, overrides: list[str]) -> str:
-    """One line for an error of Hydra or OmegaConf."""
-    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, name = error.missing_cfg_file.partition("/")
-        if group == "hydra":
-            group, _, name = error.missing_cfg_file.rpartition("/")
-        options = [option for option in error.options if not option.startswith("_")]
-        return f"Unknown {group} {name!r}. {suggestion(name, options)}"
-    if key := _unknown_key(error):
-        return _explain_key(key, primary, first_job(overrides))
-    lines = [str(reason).strip().partition("\n")[0] for reason in (error, error.__cause__) if reason]
-    return ": ".join(dict.fromkeys(lines))
+def _prefer_typed_choice(draft: dict[str, Any], override: str, typed: set[str]) -> None:
+    """model=linear on the command line wins over the `_target_` that an experiment gives the model."""
+    group, path = key_of(override).partition("@")[0], path_of(override)
+    node = _at(draft, path)
+    if not is_target(node) or override.startswith("~") or join(path, TARGET) in typed:
+        return
+    if group in KINDS and NAME in node:
+        own = {NAME, *settings(lookup(group, node[NAME]).cls)}
+    elif group == "logger" and (file := installed().files.get(f"logger/{node.get(NAME)}")):
+        own = set(yaml.safe_load(file.path.read_text("utf-8")))
+    elif group == "logger":
+        own = {key for key, value in node.items() if isinstance(value, dict) and NAME in value}
+    else:
+        return
+    for key in [key for key in node if own and key not in own and not is_typed(join(path, key), typed)]:
+        del node[key]
 
 
-def _unknown_key(error: Exception) -> str | None:
-    match = re.search(r"Could not override '([^']+)'", str(error))
-    return match[1] if match else None
-
-
-def _explain_key(key: str, primary: str, overrides: list[str]) -> str:
-    config, unknown = None, {key}
-    while config is None:
-        try:
-            config = compose(primary, [text for text in overrides if key_of(text) not in unknown], True)
-        except HydraException as error:
-            further = _unknown_key(error)
-            if further is None or further in unknown:
-                return f"Unknown key {key!r}. `kernwerk --help` shows the keys."
-            unknown.add(further)
-    groups = list(config.hydra.runtime.choices)
-    flat = flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
-    keys = [k for k in [*groups, *flat] if k.startswith("hydra") == key.startswith("hydra")]
-    keys = [k for k in keys if not k.startswith("recipe")]
-    if key in keys and any(text.startswith(f"{key}={{") for text in overrides):
-        return f"{key}={{...}} has a key that does not belong. Write {key}=NAME, then {key}.KEY=VALUE."
-    if key in keys:
-        return f"Not every job of this sweep has the key {key!r}. Sweep those components separately."
-    parent, _, last = key.rpartition(".")
-    siblings = [k for k in keys if k.rpartition(".")[0] == parent]
-    advice = suggestion(last, [k.rpartition(".")[2] for k in siblings])
-    if advice.startswith("Did"):
-        advice = advice.replace("'", f"'{parent}." if parent else "'", 1)
-    elif elsewhere := [k for k in keys if k.endswith(f".{last}") and "@" not in k and not parent]:
-        advice = f"Did you mean {' or '.join(map(repr, elsewhere))}?"
-    elif not siblings:
-        advice = suggestion(key, keys)
-    owner = key.partition(".")[0]
-    if (
-        parent in KINDS
-        and parent in flat
-        and (others := [n for n, e in components(parent).items() if last in settings(e.cls)])
-    ):
-        advice = f"It belongs to {' and '.join(f'{parent}={name}' for name in others)}."
-    context = f" for {owner}={flat[owner]}" if parent and owner in flat else ""
-    return f"Unknown key {key!r}{context}. {advice}"
+def _named_targets(key: str, node: Any) -> dict[str, Any]:
+    """`callbacks` or `metrics`, less the entries that were set to null."""
+    if node is not None and (not isinstance(node, dict) or is_target(node)):
+        raise KernwerkError(f"Each of the {key} needs a name. Write {key}.NAME.{TARGET}=MODULE.CLASS.")
+    entries = {name: entry for name, entry in (node or {}).items() if entry is not None}
+    for name, entry in entries.items():
+        if not is_target(entry):
+            choice = f"+{key}={name}" if f"{key}/{name}" in installed().files else None
+            advice = choice or f"{key}.{name}.{TARGET}=MODULE.CLASS"
+            raise KernwerkError(f"{key}.{name} has no {TARGET}. Add {advice}.")
+    return entries

@@ -4,28 +4,42 @@ import re
 from dataclasses import is_dataclass
 from typing import Any
 
+from hydra.core.override_parser.types import IntervalSweep
+
 from kernwerk._config.components import flatten
 from kernwerk._config.signatures import Setting, settings
 from kernwerk._config.values import Accepts, parse, quote, spell
 from kernwerk._errors import KernwerkError
 from kernwerk._registry import KINDS, components
 
-__all__ = ["as_hydra_reads", "first_job", "key_of", "keys_set_by", "quote", "value_of"]
+__all__ = [
+    "as_hydra_reads",
+    "choices_of",
+    "first_job",
+    "key_of",
+    "keys_set_by",
+    "path_of",
+    "quote",
+    "value_of",
+]
+
+_ANYTHING = [Any, type(None)]
 
 
-def as_hydra_reads(typed: str, sweeping: bool) -> str:
+def as_hydra_reads(typed: str, sweeping: bool, untyped: bool = False) -> str:
+    """With `untyped`, the key is an argument of a `_target_`, whatever a component means by that name."""
     key, equals, value = typed.partition("=")
     if not equals and not key.startswith("~"):
         raise KernwerkError(f"{typed!r} is not an override. Write KEY=VALUE, with no spaces around the =.")
     if value == "null" and key in (*KINDS, "logger", "trainer"):
         raise KernwerkError(f"{key} cannot be null. `kernwerk --help` lists its choices.")
-    if kind := _slot_kind(key):
+    if not untyped and (kind := _slot_kind(key)):
         key = f"{kind}@{key}" if not value.startswith("{") else key
     if equals and not key.startswith("~"):
         name = key.lstrip("+")
         # Elsewhere, as in solver.optimizer=adam,sgd, a comma is more likely a sweep that lacks its -m.
         keeps_commas = name != "out" and (name.startswith("data.") or "." not in name)
-        value = spell(value, Accepts.of(_annotations(name)), sweeping, keeps_commas)
+        value = spell(value, Accepts.of(_ANYTHING if untyped else _annotations(name)), sweeping, keeps_commas)
     parsed = parse(key + equals + value)
     if parsed is None:
         raise KernwerkError(f"{key!r} is not a key. Write KEY=VALUE, as in solver.lr=0.01.")
@@ -38,16 +52,29 @@ def as_hydra_reads(typed: str, sweeping: bool) -> str:
 
 def first_job(overrides: list[str]) -> list[str]:
     """The overrides with each sweep replaced by its first value."""
-    return [
-        f"{text.partition('=')[0]}={next(iter(parsed.sweep_string_iterator()))}"
-        if (parsed := parse(text)) and parsed.is_discrete_sweep()
-        else text
-        for text in overrides
-    ]
+    return [choices_of(text)[0] for text in overrides]
+
+
+def choices_of(override: str) -> list[str]:
+    """An override for each value of a sweep. An interval is represented by its lower end."""
+    parsed, key = parse(override), override.partition("=")[0]
+    if parsed is None or not parsed.is_sweep_override():
+        return [override]
+    if isinstance(interval := parsed.value(), IntervalSweep):
+        return [f"{key}={interval.start}"]
+    choices = [f"{key}={value}" for value in parsed.sweep_string_iterator()]
+    if not choices:
+        raise KernwerkError(f"{override} gives no value to sweep over. Widen it.")
+    return choices
 
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def path_of(override: str) -> str:
+    """The place in the config that it sets: loss.input_kernel for kernel@loss.input_kernel=rbf."""
+    return key_of(override).rpartition("@")[2]
 
 
 def value_of(override: str) -> str | float | None:
@@ -60,7 +87,7 @@ def value_of(override: str) -> str | float | None:
 def keys_set_by(override: str) -> list[str]:
     parsed = parse(override)
     value = parsed.value() if parsed else None
-    return [key_of(override), *(flatten(value, key_of(override)) if isinstance(value, dict) else ())]
+    return [path_of(override), *(flatten(value, path_of(override)) if isinstance(value, dict) else ())]
 
 
 def _settings_named(kind: str, name: str) -> list[Setting]:
@@ -76,8 +103,8 @@ def _annotations(key: str) -> list[Any]:
         return [str]
     if not parent:
         return [] if key in KINDS else [setting.annotation for setting in _settings_named("task", key)]
-    if parent in ("trainer", "logger"):  # Their keys are Lightning's and wandb's.
-        return [Any, type(None)]
+    if parent.partition(".")[0] in ("trainer", "logger"):  # Their keys are Lightning's and wandb's.
+        return _ANYTHING
     found = _settings_named(_slot_kind(parent) or parent, name)
     # A task describes the keys of a plain mapping with a dataclass, as in Annotated[dict, Keys].
     for setting in _settings_named("task", parent):

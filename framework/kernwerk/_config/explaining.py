@@ -1,0 +1,71 @@
+"""Errors of Hydra and OmegaConf as one line with the way out."""
+
+import re
+from typing import Any, cast
+
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+
+from kernwerk._config.components import flatten
+from kernwerk._config.loading import load
+from kernwerk._config.overrides import first_job, key_of
+from kernwerk._config.signatures import settings
+from kernwerk._errors import suggestion
+from kernwerk._registry import KINDS, components
+
+
+def explain(error: Exception, primary: str, overrides: list[str]) -> str:
+    """One line for an error of Hydra or OmegaConf."""
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.partition("/")
+        if group == "hydra":
+            group, _, name = error.missing_cfg_file.rpartition("/")
+        options = [option for option in error.options if not option.startswith("_")]
+        return f"Unknown {group} {name!r}. {suggestion(name, options)}"
+    if key := _unknown_key(error):
+        return _explain_key(key, primary, first_job(overrides))
+    lines = [str(reason).strip().partition("\n")[0] for reason in (error, error.__cause__) if reason]
+    return ": ".join(dict.fromkeys(lines))
+
+
+def _unknown_key(error: Exception) -> str | None:
+    match = re.search(r"Could not override '([^']+)'", str(error))
+    return match[1] if match else None
+
+
+def _explain_key(key: str, primary: str, overrides: list[str]) -> str:
+    config, unknown = None, {key}
+    while config is None:
+        try:
+            config = load(primary, [text for text in overrides if key_of(text) not in unknown], True)
+        except HydraException as error:
+            further = _unknown_key(error)
+            if further is None or further in unknown:
+                return f"Unknown key {key!r}. `kernwerk --help` shows the keys."
+            unknown.add(further)
+    groups = list(config.hydra.runtime.choices)
+    flat = flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
+    keys = [k for k in [*groups, *flat] if k.startswith("hydra") == key.startswith("hydra")]
+    keys = [k for k in keys if not k.startswith("recipe")]
+    if key in keys and any(text.startswith(f"{key}={{") for text in overrides):
+        return f"{key}={{...}} has a key that does not belong. Write {key}=NAME, then {key}.KEY=VALUE."
+    if key in keys:
+        return f"Not every job of this sweep has the key {key!r}. Sweep those components separately."
+    parent, _, last = key.rpartition(".")
+    siblings = [k for k in keys if k.rpartition(".")[0] == parent]
+    advice = suggestion(last, [k.rpartition(".")[2] for k in siblings])
+    if advice.startswith("Did"):
+        advice = advice.replace("'", f"'{parent}." if parent else "'", 1)
+    elif elsewhere := [k for k in keys if k.endswith(f".{last}") and "@" not in k and not parent]:
+        advice = f"Did you mean {' or '.join(map(repr, elsewhere))}?"
+    elif not siblings:
+        advice = suggestion(key, keys)
+    owner = key.partition(".")[0]
+    if (
+        parent in KINDS
+        and parent in flat
+        and (others := [n for n, e in components(parent).items() if last in settings(e.cls)])
+    ):
+        advice = f"It belongs to {' and '.join(f'{parent}={name}' for name in others)}."
+    context = f" for {owner}={flat[owner]}" if parent and owner in flat else ""
+    return f"Unknown key {key!r}{context}. {advice}"
