@@ -1,7 +1,9 @@
 """The checkpoint file. It holds tensors and primitives only, so that loading it runs no code from it."""
 
 import os
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,31 @@ from torch import Tensor, nn
 from kernwerk._errors import KernwerkError
 from kernwerk._runs.folder import CHECKPOINT, replacing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_PLAIN = (bool, int, float, str, bytes, Tensor, nn.Parameter, torch.Size, torch.dtype, torch.device)
 
 
 def write_checkpoint(path: Path, content: Mapping[str, Any]) -> None:
-    with replacing(path) as partial, partial.open("wb") as file:
-        torch.save({**content, "format_version": FORMAT_VERSION}, file)
-        file.flush()
-        os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
+    with replacing_checkpoint(path) as partial, partial.open("wb") as file:
+        torch.save(dict(content), file)
+
+
+@contextmanager
+def replacing_checkpoint(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` once it is whole and on the disk."""
+    with replacing(path) as partial:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a checkpoint that holds this would load."""
+    if type(value) in (dict, OrderedDict):
+        return all(map(is_plain, (*value, *value.values())))
+    if type(value) in (list, tuple, set):
+        return all(map(is_plain, value))
+    return value is None or type(value) in _PLAIN
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -37,8 +56,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def restore(module: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """`load_state_dict`, after each empty parameter or buffer has taken the stored size and dtype."""
-    for name, tensor in module.state_dict(keep_vars=True).items():
+    """`load_state_dict`, also for a module that learns the size of some tensors from the data."""
+    resize_empty(module, state)
+    module.load_state_dict(state)
+
+
+def resize_empty(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> None:
+    """Give each empty parameter or buffer the stored size and dtype."""
+    for name, tensor in module.state_dict(prefix=prefix, keep_vars=True).items():
         if name in state and isinstance(tensor, Tensor) and tensor.numel() == 0:
             tensor.data = torch.empty_like(state[name], device=tensor.device)
-    module.load_state_dict(state)

@@ -11,7 +11,7 @@ from sklearn.linear_model import BayesianRidge, Ridge
 
 from kernwerk import Data, Shape, Split, build, fit
 from kernwerk._checkpoint import restore
-from kernwerk._training import module
+from kernwerk._training.callbacks import checkpoint
 from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.losses import SquaredError, WeightedSum
 from kernwerk_plugins.solvers import Gradient
@@ -86,8 +86,8 @@ def test_a_run_resumes_exactly_in_and_after_the_warm_start(choice, cuts, kernwer
     settings = TABLE, choice, "trainer.max_steps=504"
     whole, step = kernwerk(*settings).metrics, Gradient.step
     assert "solver/kept_warm_start" in whole
-    monkeypatch.setattr(module, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(module, "_SHARE_FOR_CHECKPOINTS", 1e9)
+    monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(checkpoint, "_SHARE_FOR_CHECKPOINTS", 1e9)
     calls = count()
 
     def interrupted(self, batch):

@@ -18,7 +18,7 @@ from kernwerk._config.composition import compose, settle
 from kernwerk._config.schemas import primary_config, store_schemas
 from kernwerk._registry import lookup
 from kernwerk._runs.host import execute
-from kernwerk._training.division import average_gradients, divided_forward
+from kernwerk._training.sharding import sharded_forward
 from kernwerk_plugins.hsic import HSICLoss, _grams
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear, Polynomial
 from reference.ranks import on_ranks
@@ -67,23 +67,22 @@ def own_loops(ranks):
 
 
 def host_steps(ranks):
-    """Batch statistics, a parameter that is never used, and a loss that knows nothing of ranks."""
+    """Batch statistics, and a loss that knows nothing of ranks."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1)).double()
-    model.unused = nn.Parameter(torch.ones(2, dtype=torch.float64))
     found = []
     for rows in (2, 11):
         model.zero_grad()
-        with divided_forward(model, ranks):
+        with sharded_forward(model, ranks):
             outputs = model(
                 torch.randn(rows, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
             )
         (outputs.cumsum(0).square().sum() + model[0].weight.norm()).backward()
-        average_gradients(model.parameters(), ranks)
-        assert model.unused.grad is None
+        for parameter in model.parameters():
+            parameter.grad = ranks.sum(parameter.grad) / ranks.count  # As DDP does.
         found.append(torch.cat([gradients_of(model), model[1].running_var]))
     dropout = nn.Dropout()
-    with divided_forward(dropout, ranks):
+    with sharded_forward(dropout, ranks):
         masks = dropout(torch.ones(3, 64))
     return found, masks, torch.rand(()).item()
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernwerk import write_csv
-from kernwerk._training import module
+from kernwerk._training.callbacks import checkpoint
 from kernwerk_plugins.solvers import Gradient
 
 TABLE = "-m data=table data.path=train.csv data.test_path=shifted.csv data.target=y data.drop=kind"
@@ -73,7 +73,7 @@ def test_a_repeated_sweep_resumes_the_job_that_was_cut_short(kernwerk, table, mo
             raise KeyboardInterrupt
         return step(self, batch)
 
-    monkeypatch.setattr(module, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(Gradient, "step", counted)
     assert kernwerk(*sweep, out="cut").code == 130
     assert kernwerk(*sweep, out="cut").code == 0

@@ -7,8 +7,8 @@ import torch
 from sklearn.linear_model import LinearRegression
 
 from kernwerk import KernwerkWarning, Shape, load
-from kernwerk._training import module
-from kernwerk._training.batches import Batches
+from kernwerk._training.callbacks import checkpoint
+from kernwerk.lightning._batches import Batches
 from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.losses import SquaredError
 from kernwerk_plugins.solvers import Gradient
@@ -97,7 +97,7 @@ def test_early_stopping_keeps_the_best_epoch(kernwerk, table):
     ],
 )
 def test_a_last_batch_that_is_too_small_joins_the_one_before(rows, loss, sizes):
-    batches = list(Batches(rows, 32, loss, seed=0))
+    batches = Batches(rows, 32, loss, seed=0).of_epoch(0)
     assert [len(batch) for batch in batches] == sizes
     assert sorted(torch.cat(batches).tolist()) == list(range(rows))
 
@@ -132,12 +132,11 @@ def test_an_interrupted_run_loads_and_resumes_to_the_same_result(kernwerk, table
         return step(self, batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(module, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
-        patch.setattr(module, "_SHARE_FOR_CHECKPOINTS", 1e9)
-        patch.setattr(module, "_STEPS_BETWEEN_LOOKS", 3)  # So that the last one falls inside an epoch.
+        patch.setattr(checkpoint, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+        patch.setattr(checkpoint, "_SHARE_FOR_CHECKPOINTS", 1e9)
         patch.setattr(Gradient, "step", interrupted)
         assert kernwerk(*settings, out="cut").code == 130
-    with pytest.warns(KernwerkWarning, match="had not finished at step 19"):
+    with pytest.warns(KernwerkWarning, match="had not finished at step 20"):
         assert np.isfinite(load("cut").predict(table[1])).all()
     assert kernwerk(*settings, "resume=true", out="cut").metrics == whole
     first, second = (torch.load(f"{name}/model.ckpt")["training"]["history"] for name in ("run0", "cut"))

@@ -58,10 +58,10 @@ class Step:
 
 
 class Solver(ABC):
-    """How a model is fitted, one step at a time. The host owns the loop, the logs and the checkpoints.
+    """How a model is fitted, one step at a time. Lightning owns the loop, the logs and the checkpoints.
 
-    A solver with an optimiser returns a differentiable objective from `step`, and the host descends it.
-    A solver without one updates the model itself.
+    A solver with an optimiser returns a differentiable objective from `step`, and Lightning descends it.
+    A solver without one updates the model itself, under manual optimisation.
     """
 
     #: The loss of a run in which the user names none.
@@ -74,8 +74,14 @@ class Solver(ABC):
     batch_size: int | None = None
     #: The share of the training rows that the host keeps back to measure prediction error.
     validation_fraction: float = 0.0
-    #: Stop after this many epochs without a better validation error, and keep the best model.
+    #: Stop after this many epochs without a better validation metric, and keep the best model.
     patience: int | None = None
+    #: The logged metric that `patience` follows, or None for the one that suits the loss.
+    monitored: str | None = None
+    #: Whether "min" or "max" of that metric is best, or None where the metric says so itself.
+    monitor_mode: str | None = None
+    #: Whether the schedule of `optimizer` advances with each "step" or each "epoch".
+    scheduler_interval: str = "step"
     #: A warm start on another objective ends after this epoch at the latest; None where none is under way.
     #: The host then goes back to the best model so far, and calls `end_warm_start` in place of `Loss.fit`.
     warm_start_epochs: int | None = None
@@ -99,7 +105,7 @@ class Solver(ABC):
         self.problem = problem
 
     def optimizer(self, total_steps: int) -> tuple[Optimizer, LRScheduler] | None:
-        """An optimiser and its schedule, which advances with every step."""
+        """An optimiser and its schedule, for a run of so many steps."""
         return None
 
     @abstractmethod

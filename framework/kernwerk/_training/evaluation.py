@@ -1,10 +1,13 @@
 """A trained model's metrics, in the target's own units."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._interfaces.data import Shape, Split
+from kernwerk._metrics import Metrics, measured
 from kernwerk._predictor import Predictor
 from kernwerk._ranks import Ranks
 
@@ -14,7 +17,9 @@ def scores_of(predictor: Predictor, rows: Split | LazySplit, ranks: Ranks) -> Te
     return map_inputs(lambda inputs: torch.from_numpy(predictor._scores(inputs)), rows, ranks)
 
 
-def evaluate(predictor: Predictor, splits: dict[str, Split | LazySplit], ranks: Ranks) -> dict[str, float]:
+def evaluate(
+    predictor: Predictor, splits: dict[str, Split | LazySplit], ranks: Ranks, further: Metrics
+) -> dict[str, float]:
     shape = predictor.shape
     metrics: dict[str, float] = {}
     for name, split in splits.items():
@@ -25,6 +30,9 @@ def evaluate(predictor: Predictor, splits: dict[str, Split | LazySplit], ranks: 
             }
         else:
             figures = _regression(scores, split.targets.double(), splits["train"].targets.nanmean(0), shape)
+        outputs = predictor._logits(scores) if shape.classification else scores
+        targets = split.targets if shape.classification else split.targets.double()
+        figures |= {key: v for key, v in measured(further, outputs, targets).items() if math.isfinite(v)}
         metrics.update({f"{name}/{key}": value for key, value in {**figures, "rows": len(split)}.items()})
     if "source" not in splits:
         metrics |= {

@@ -1,16 +1,15 @@
-"""From data and components to the content of a checkpoint. Nothing here reads or writes a file."""
-
-from __future__ import annotations
+"""From data and components to a predictor, and to the checkpoint that stores it."""
 
 from collections.abc import Mapping
-from copy import deepcopy
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from kernwerk._checkpoint import restore
+from kernwerk._checkpoint import FORMAT_VERSION
 from kernwerk._config.components import build, expand, packages
+from kernwerk._config.objects import described
 from kernwerk._encoding.encoding import stored
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Data
@@ -18,30 +17,39 @@ from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
+from kernwerk._metrics import Metrics, build_metrics
+from kernwerk._offset import Offset
 from kernwerk._outputs import cast_model, shared_outputs
 from kernwerk._predictor import Predictor, describe_preprocessing
 from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
-from kernwerk._training.monitor import offset_for
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import Prepared, prepare
-
-if TYPE_CHECKING:
-    from kernwerk._training.module import Training
-
-Component = str | Mapping[str, Any]
 
 
 def fit(
     data: Data,
-    model: Component,
-    loss: Component,
-    solver: Component = "gradient",
+    model: Any,
+    loss: Any,
+    solver: Any = "gradient",
     *,
     seed: int = 0,
     trainer: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, Any] | None = None,
 ) -> Predictor:
-    """What `kernwerk train` does, in this process and with no run folder. Components are given as to `build`.
+    """What `kernwerk train` does, in this process and with no run folder.
+
+    Args:
+        data: The rows to train on.
+        model: A name, a config as for `build`, or any `nn.Module`. An object is trained in place.
+        loss: A name, a config, a `Loss`, or a function of (prediction, target).
+        solver: A name, a config or a `Solver`.
+        seed: Decides initial weights, validation rows and the order of the batches.
+        trainer: Arguments of Lightning's `Trainer`, `callbacks` and `logger` among them, and `compile`.
+        metrics: By name, torchmetrics' objects or functions of (predictions, targets), to log and to stop on.
+
+    Returns:
+        The best model with its preprocessing, on the CPU.
 
     >>> from kernwerk import Shape, Split
     >>> x = torch.arange(4.0)[:, None]
@@ -51,75 +59,77 @@ def fit(
     """
     given = {"model": model, "loss": loss, "solver": solver}
     config = {kind: expand(kind, component, kind) for kind, component in given.items()}
-    factory, built_loss, built_solver = (build(kind, settings) for kind, settings in given.items())
-    check_compatible(factory.cls, built_loss, built_solver)
-    options = TrainerOptions.checked(dict(trainer or {}))
+    factory, loss, solver = (build(kind, component) for kind, component in given.items())
+    check_compatible(factory.cls, loss, solver)
+    options = TrainerOptions.checked(trainer or {})
     if options.devices.processes > 1:
         raise KernwerkError("fit works on one device. For several, use `kernwerk train`.")
-    whole = {**config, "trainer": dict(trainer or {}), "seed": seed}
-    run = Run(Path(), seed, whole, False, lambda *_: None, lambda *_: None)
-    prepared = prepare(data, built_loss, built_solver, options.dtype, seed)
+    config |= {"trainer": described(trainer or {})}
+    run = Run(Path(), seed, {**config, "seed": seed}, False, lambda *_: None, lambda *_: None)
+    prepared = prepare(data, loss, solver, options.dtype, seed)
     with torch.random.fork_rng(devices=[]):
-        training = make_training(prepared, factory, built_loss, built_solver, options, run)
-        training.fit(None, save=lambda: None)
-        return Predictor(checkpoint_of(training, prepared, run, finished=True), model=training.problem.model)
+        predictor, _ = fit_prepared(prepared, factory, loss, solver, build_metrics(metrics), options, run)
+    predictor.model.cpu()
+    return predictor
 
 
-def make_training(
-    data: Prepared, factory: ModelFactory, loss: Loss, solver: Solver, options: TrainerOptions, run: Run
-) -> Training:
+def fit_prepared(
+    data: Prepared,
+    factory: ModelFactory,
+    loss: Loss,
+    solver: Solver,
+    metrics: Metrics,
+    options: TrainerOptions,
+    run: Run,
+    file: Path | None = None,
+    earlier: dict[str, Any] | None = None,
+) -> tuple[Predictor, dict[str, Any]]:
+    """The predictor, and what a finished checkpoint holds for it. `file` gets the unfinished ones."""
     torch.manual_seed(run.seed)
     model = cast_model(factory(data.shape), data.dtype)
     loss = loss.double() if data.dtype == torch.float64 else loss
+    device, description = options.devices.own, _description(data, run)
+    rows = data.standardised("train", device)
+    validation = data.standardised("validation", device) if "validation" in data.splits else None
 
-    from kernwerk._training.module import Training  # Lightning takes seconds, so all checks come first.
+    from kernwerk._training.loop import train  # Lightning takes seconds, so all checks come first.
 
-    return Training(data, model, loss, solver, options, run)
+    stored_with = {"description": description, "file": file, "earlier": earlier}
+    trained = train(
+        model,
+        loss,
+        solver,
+        rows,
+        validation,
+        options,
+        run,
+        metrics=metrics,
+        target_scaler=data.targets,
+        **stored_with,
+    )
+    outputs, offset = shared_outputs(trained.model, rows.inputs, run.ranks), Offset(data.shape.n_outputs)
+    content = description | {
+        "model": trained.model.state_dict(),
+        "offset": (offset.fit(outputs.cpu(), rows.targets.cpu()) if loss.offset_free else offset).value,
+        "mean_output": outputs.double().mean(0).cpu(),
+        "finished": True,
+        "solver_figures": trained.figures,
+        "training": {"steps": trained.figures["steps"], "history": trained.history},
+    }
+    predictor = partial(Predictor, content, device=device, model=trained.model.eval())
+    if data.shape.classification:
+        content["calibration"] = run.ranks.first(calibration_for(predictor(), data, run.ranks))
+    return predictor(), content
 
 
-def checkpoint_of(training: Training, data: Prepared, run: Run, finished: bool) -> dict[str, Any]:
-    """The best model so far, ready to predict, beside the state that training goes on from."""
-    figures = _figures(training) if finished else {}  # First: a solver may still change the model.
-    problem, best = training.problem, training.monitor.best
-    model = problem.model
-    if best is not None:
-        model = deepcopy(model)
-        restore(model, best["model"])
-    rows = problem.train if finished else training.monitor.sample  # Cheap checkpoints can be frequent.
-    outputs = shared_outputs(model, rows.inputs, run.ranks)
-    seen = [data.splits[name].inputs for name in ("train", "validation") if name in data.splits]
-    content = {
+def _description(data: Prepared, run: Run) -> dict[str, Any]:
+    """What every checkpoint of a run holds beside weights and training state."""
+    return {
+        "format_version": FORMAT_VERSION,
         "encoding": None if data.encoding is None else stored(data.encoding),
-        "range": _range_of(seen) if data.shape.columns else None,
+        "range": data.input_range(run.ranks) if data.shape.columns else None,
         **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype),
         "config": run.config,
         "packages": sorted(packages("model", run.config["model"])),
-        "model": model.state_dict(),
-        "offset": offset_for(problem, outputs, rows.targets).value.cpu(),
-        "mean_output": outputs.double().mean(0).cpu(),
         "fingerprint": data.fingerprint,
-        "finished": finished,
-        "solver_figures": figures,
-        "training": training.state(),
     }
-    if data.shape.classification and finished:
-        content["calibration"] = run.ranks.first(calibration_for(Predictor(content, model=model), data))
-    return content
-
-
-def _figures(training: Training) -> dict[str, float]:
-    monitor = training.monitor
-    figures: dict[str, float] = {"steps": training.steps}
-    # Plain numbers, or the checkpoint would not load.
-    figures |= {k: v if type(v) is int else float(v) for k, v in training.solver.finish().items()}
-    if monitor.best is not None:
-        figures["best_epoch"] = monitor.best["epoch"]
-    if monitor.ceiling is not None:
-        figures["kept_warm_start"] = int(monitor.holds_warm_start)
-    return figures
-
-
-def _range_of(parts: list[torch.Tensor]) -> torch.Tensor:
-    """(2, inputs): the least and the greatest value of each."""
-    ends = torch.cat([torch.stack(part.flatten(1).aminmax(dim=0)) for part in parts])
-    return torch.stack(ends.double().aminmax(dim=0))

@@ -1,243 +1,310 @@
-"""The Lightning module that runs any solver."""
+"""The Lightning module of a run: a `KernwerkModule` whose steps and optimiser come from a solver."""
 
-import logging
 import math
-import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningModule
 from torch import Tensor
+from torch.nn import functional
+from torch.optim import Optimizer
 
 from kernwerk._checkpoint import restore
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
-from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.loss import align
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.solver import Problem, Solver, Step
-from kernwerk._interfaces.task import Run
-from kernwerk._outputs import outputs_of
-from kernwerk._training.batches import Batches, Stretches
-from kernwerk._training.descent import Descent
-from kernwerk._training.division import take_first_ranks_state
-from kernwerk._training.monitor import Monitor
-from kernwerk._training.options import TrainerOptions
-from kernwerk._training.preparation import Prepared
+from kernwerk._metrics import Metrics, measured
+from kernwerk._outputs import evaluating, outputs_of, shared_outputs
+from kernwerk._scaling import Scaler
+from kernwerk._training.plan import Plan, limited
+from kernwerk._training.sharding import sharded_forward, take_first_ranks_state
+from kernwerk.lightning import KernwerkModule
+from kernwerk.lightning._data import whole_epoch
+from kernwerk.lightning._distributed import fsdp_root, with_parameters
+from kernwerk.lightning._validation import prediction_errors
 
-_SECONDS_BETWEEN_CHECKPOINTS = 2.0
-# A large model is stored less often, so that storing takes no more than this share of the time.
-_SHARE_FOR_CHECKPOINTS = 0.03
-_STEPS_BETWEEN_LOOKS = 32
+_SAMPLE_ROWS = 2048
 
 
-class Training(LightningModule):
-    """Its state is its own and not Lightning's, so that stored runs do not depend on Lightning's format."""
+@dataclass(frozen=True)
+class SampleFit:
+    """How the model does on a sample of its training rows."""
+
+    error: float
+    squared_error: float
+    mean_output: Tensor
+
+
+@dataclass(frozen=True)
+class Validation:
+    #: By their logged names.
+    metrics: dict[str, float]
+    squared_error: float
+    sample: SampleFit
+
+
+class SolverModule(KernwerkModule):
+    """Every rank gets whole batches, and the module shares out the forward pass itself."""
+
+    model: Model
 
     def __init__(
-        self, data: Prepared, model: Model, loss: Loss, solver: Solver, options: TrainerOptions, run: Run
+        self, problem: Problem, solver: Solver, plan: Plan, metrics: Metrics, target_scaler: Scaler
     ) -> None:
-        super().__init__()
-        self.automatic_optimization = False
-        self.model, self.loss, self.solver = model, loss, solver
-        self._data, self._options, self._run = data, options, run
-        solver.adapt_to_size(len(data.splits["train"]), model, loss)
-        self.batches = Batches(len(data.splits["train"]), solver.batch_size, loss, run.seed)
-        epochs = options.max_epochs or (
-            math.inf if options.max_steps else solver.epochs(self.batches.per_epoch)
-        )
-        self.total_steps = int(min(epochs * self.batches.per_epoch, options.max_steps or math.inf))
-        self.steps = 0
-        #: The solver said that it is done.
+        super().__init__(problem.model, problem.loss, metrics=metrics)
+        self.problem, self.solver, self.plan = problem, solver, plan
+        self._target_scaler, self._ranks, self._has_trained = target_scaler, problem.ranks, True
+        self.offset = torch.zeros(self.model.shape.n_outputs, dtype=torch.float64)
+        order = torch.randperm(len(problem.train), generator=torch.Generator().manual_seed(problem.seed))
+        self.sample = problem.train[order[:_SAMPLE_ROWS]]
+        self.sync_batchnorm = True
+        #: Where the last optimiser step left off: the epoch, and how many of its batches are done.
+        self.position = (0, 0)
+        #: The solver has said that it is done.
         self.solved = False
-        #: Figures for each epoch.
+        #: The metrics of each epoch, and of each validation inside one.
         self.history: list[dict[str, float]] = []
-        self._objectives: list[Tensor] = []
-        self._figures: dict[str, float] = {}
+        #: What each checkpoint holds beside the weights, so that `load` can open it.
+        self.description: dict[str, Any] = {}
+        #: Under FSDP, the whole weights at the end of training.
+        self.gathered_weights: dict[str, Any] | None = None
+        self._step: Step | None = None
+        self._solver_figures: dict[str, float] = {}
+        self._validation: Validation | None = None
 
-    def fit(self, earlier: dict[str, Any] | None, save: Callable[[], object]) -> None:
-        """Train, from the `earlier` state if there is one, and call `save` now and then."""
-        self._save, self._save_at = save, time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
-        done = earlier["epoch"] if earlier else 0
-        epochs = math.ceil(self.total_steps / self.batches.per_epoch) - done
-        with _quiet_lightning():
-            trainer = self._options.trainer(max(epochs, 0))
-            self._start(trainer.strategy.root_device, earlier)
-            if self.steps < self.total_steps and not (self.solved or self.monitor.out_of_patience):
-                self._show_progress()
-                one_by_one = self._descent is None or self._options.counts_batches
-                trainer.fit(self, Stretches(self.batches, 1 if one_by_one else _STEPS_BETWEEN_LOOKS))
-                self.to(self.problem.train.inputs.device)  # Lightning has moved everything to the CPU.
-        if not self.history:
-            raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
-        self._run.progress(self.steps, self.steps, self._remark())
+    def __getstate__(self) -> dict[str, Any]:
+        """A callback that copies the module wants its weights, not the data and the solver."""
+        heavy = ("problem", "solver", "sample", "_solver_optimization", "_predictions")
+        return {name: value for name, value in super().__getstate__().items() if name not in heavy}
 
-    def _start(self, device: torch.device, earlier: dict[str, Any] | None) -> None:
-        self.to(device)
-        train = self._data.standardised("train", device)
-        validation = (
-            self._data.standardised("validation", device) if "validation" in self._data.splits else None
-        )
-        self.problem = Problem(self.model, self.loss, train, self._run.seed, self._run.ranks)
-        self.loss.divide_among(self._run.ranks)
-        self.monitor = Monitor(self.problem, validation, self.solver.patience)
+    def start(self, earlier: dict[str, Any] | None) -> None:
+        """Before `Trainer.fit`, since the solver may resize parameters, and decides how to optimise."""
+        self.to(self.problem.train.inputs.device)
+        self.loss.divide_among(self._ranks)
         self.solver.start(self.problem)
-        optimizer = self.solver.optimizer(self.total_steps)
-        self._descent = None if optimizer is None else Descent(*optimizer, self.problem, self._options)
+        self._solver_optimization = self.solver.optimizer(self.plan.steps)
+        self.automatic_optimization = self._solver_optimization is not None
         if earlier is not None:
             self._resume(earlier)
-        elif self._descent is not None:
-            if self.solver.warm_start_epochs is None:
-                sample = self.monitor.sample
-                with torch.no_grad():
-                    self.model.eval()
-                    self.problem.fit_loss(*self.problem.forward(sample))
-                    self.model.train()
-            self._agree()
-            if self.solver.warm_start_epochs == 0:
-                self.monitor.observe(0)
-                self._end_warm_start()
+        elif self.automatic_optimization:
+            if not self.in_warm_start:
+                with torch.no_grad(), evaluating(self.model):
+                    self.problem.fit_loss(*self._sample_outputs())
+            take_first_ranks_state(self, self._ranks)
 
-    def _agree(self) -> None:
-        if self._run.ranks.count > 1:
-            take_first_ranks_state(self, self._run.ranks)
+    @property
+    def in_warm_start(self) -> bool:
+        return self.solver.warm_start_epochs is not None
 
-    def _end_warm_start(self) -> None:
-        if self.monitor.best is not None:
-            restore(self.model, self.monitor.best["model"])
-        self.monitor.end_warm_start(self.solver.warm_start_tolerance)
-        self.solver.end_warm_start(self.monitor.sample)
-        self._agree()
+    @property
+    def epochs_done(self) -> float:
+        return self.position[0] + self.position[1] / self.plan.batches
 
-    def configure_optimizers(self) -> None:
+    @property
+    def latest_validation(self) -> Validation | None:
+        """None if a step has been taken since."""
+        return self._validation
+
+    def _prepare_model(self) -> None:
+        return None  # That is the solver's to do.
+
+    def configure_optimizers(self) -> Any:
+        if self._solver_optimization is None:
+            return None
+        return self._optimization(*self._solver_optimization, self.solver.scheduler_interval)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._step, self._steps_before = None, self.global_step
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        rows = Split(*batch)
+        step = self._differentiable_step(rows) if self.automatic_optimization else self.solver.step(rows)
+        if not (isinstance(step, Step) and isinstance(step.objective, Tensor) and step.objective.ndim == 0):
+            raise KernwerkError(f"{type(self.solver).__name__}.step must return a Step with a scalar tensor.")
+        if self._step is None:  # An optimiser such as L-BFGS comes here several times for one batch.
+            self._step = step
+            self._record(step.objective)
+        if self.automatic_optimization:
+            return step.objective
+        self.optimizers().step()  # type: ignore[union-attr]  # Lightning's stand-in: it counts global_step.
         return None
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        return batch  # It is only row numbers; the rows are on the device already.
-
-    def on_train_batch_start(self, batch: Any, index: int) -> None:
-        self._show_progress()
-        if self.steps and self._run.ranks.first(time.monotonic() >= self._save_at):
-            started = time.monotonic()
-            self._save()
-            pause = max(_SECONDS_BETWEEN_CHECKPOINTS, (time.monotonic() - started) / _SHARE_FOR_CHECKPOINTS)
-            self._save_at = time.monotonic() + pause
-
-    def training_step(self, stretch: list[Tensor | slice], index: int) -> None:
-        for rows in stretch[: self.total_steps - self.steps]:
-            step = self._step(self.problem.train[rows])
-            self.steps += 1
-            self.batches.done += 1
-            self._objectives.append(step.objective.detach())
-            if step.done:
-                break
-        self._figures, self.solved = step.figures, step.done
-        self.trainer.should_stop |= self.solved or self.steps == self.total_steps
-
-    def _step(self, batch: Split) -> Step:
-        if self._descent is None:
-            return self.solver.step(batch)
+    def _differentiable_step(self, rows: Split) -> Step:
         try:
-            return self._descent.step(lambda: self.solver.step(batch))
+            with sharded_forward(self.model, self._ranks, self.sync_batchnorm):
+                return self.solver.step(rows)
         except KernwerkError:
-            if not outputs_of(self.model, batch.inputs).isfinite().all():
+            if not outputs_of(self.model, rows.inputs).isfinite().all():
                 raise self._diverged() from None
             raise
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        # A solver's verdict and trainer.max_time could differ between machines.
-        if self._descent is None or "max_time" in self._options.rest:
-            self.solved, self.trainer.should_stop = self._run.ranks.first(
-                (self.solved, self.trainer.should_stop)
-            )
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            if group.get("rounding") and fsdp_root(self) is None:  # FSDP leaves no bias to be told apart.
+                _drop_rounding(group["params"], group["rounding"])
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._step is None or self.global_step == self._steps_before:
+            return
+        is_last = batch_idx + 1 == self.plan.batches
+        self.position = (self.current_epoch + 1, 0) if is_last else (self.current_epoch, batch_idx + 1)
+        self._solver_figures, self.solved, self._validation = self._step.figures, self._step.done, None
+        if not self.automatic_optimization:  # Its verdict could differ between machines.
+            self.solved = self._ranks.first(self.solved)
+        if self.solved or self.global_step >= self.plan.steps:
+            self.trainer.should_stop = True  # So that Lightning validates also inside an epoch.
 
     def on_train_epoch_end(self) -> None:
-        objectives = torch.stack([objective.to(self.device).double() for objective in self._objectives])
-        figures = {"objective": objectives.mean().item(), **self._figures}
-        self._objectives.clear()
-        # A solver that sees all rows in each step reports its fit in the objective, and saves this pass.
-        if self.solver.batch_size is not None or "validation" in self._data.splits:
-            figures.update(self.monitor.observe(self.batches.epoch + 1))
-        if not all(math.isfinite(figures.get(name, 0)) for name in ("objective", "train_error")):
+        figures = {"objective": self._mean_objective()} if self._objectives else {}
+        figures |= self._solver_figures
+        if not math.isfinite(figures.get("objective", 0)):
             raise self._diverged()
-        self.history.append(
-            {"epoch": self.batches.epoch + self.batches.done / self.batches.per_epoch, **figures}
-        )
-        self._run.log(self.history[-1], self.steps)
-        if self.batches.done == self.batches.per_epoch or self.steps < self.total_steps:
-            self.batches.epoch, self.batches.done = self.batches.epoch + 1, 0
-        warm = self.solver.warm_start_epochs
-        if warm is not None and (self.batches.epoch >= warm or self.monitor.out_of_patience):
-            self._end_warm_start()
-        self.trainer.should_stop |= self.monitor.out_of_patience
+        if self._validation is not None:
+            figures["train_error"] = self._validation.sample.error
+        elif self.solver.batch_size is not None:  # With all rows in each step, the objective says enough.
+            figures["train_error"] = self.fit_sample().error
+        self._add_to_history(figures)
+        self.log_dict({name: float(value) for name, value in figures.items()}, sync_dist=True)
 
-    def state(self) -> dict[str, Any]:
-        """All that a resumed run needs."""
-        return {
-            "model": self.model.state_dict(),
-            "loss": self.loss.state_dict(),
-            "solver": self.solver.state_dict(),
-            "descent": self._descent.state() if self._descent else [],
-            "steps": self.steps,
-            "epoch": self.batches.epoch,
-            "steps_in_epoch": self.batches.done,
+    def on_train_end(self) -> None:
+        # No offset here: it is fitted once the best model is known.
+        self.gathered_weights = None if fsdp_root(self) is None else self.weights()
+
+    def on_validation_epoch_end(self) -> None:
+        metrics = self.validation().metrics
+        if self.trainer.sanity_checking:
+            self._validation = None
+        else:
+            self._add_to_history(metrics)
+        self.log_dict(metrics, prog_bar=True, sync_dist=True)
+
+    def _add_to_history(self, figures: dict[str, float]) -> None:
+        if not self.history or self.history[-1]["epoch"] != self.epochs_done:
+            self.history.append({"epoch": self.epochs_done})
+        self.history[-1] |= figures
+
+    def validation(self) -> Validation:
+        """The result of the last pass over the validation rows."""
+        if self._validation is None:
+            outputs, targets, groups = self._predictions.joined()
+            error, squared = self._errors(outputs, targets, groups)
+            found = {"loss": self._predictions.loss(), "error": error}
+            if self.metrics:
+                found |= measured(self.metrics, *self._in_own_units(outputs, targets))
+            metrics = {f"validation_{name}": value for name, value in found.items() if value is not None}
+            # All ranks must stop at one epoch, also where their sums round differently.
+            self._validation = self._ranks.first(Validation(metrics, squared, self._sample_fit))
+        return self._validation
+
+    @torch.no_grad()
+    def validate(self) -> Validation:
+        """A pass at a time that Lightning's schedule does not have, such as before the first step."""
+        if self._validation is None:
+            loader = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
+            batches = islice(whole_epoch(loader), limited(len(loader), self.trainer.limit_val_batches))
+            with evaluating(self):
+                self.on_validation_epoch_start()
+                for index, batch in enumerate(batches):
+                    with_parameters(self, partial(self.validation_step, batch, index))
+        return self.validation()
+
+    def _update_offset(self) -> None:
+        self._validation, self._sample_fit = None, self.fit_sample()
+
+    def fit_sample(self) -> SampleFit:
+        """Measure the model on the sample, and take the offset from there."""
+        rows = self.sample
+        outputs = with_parameters(self, partial(shared_outputs, self.model, rows.inputs, self._ranks))
+        if not outputs.isfinite().all():
+            raise self._diverged()
+        if self.loss.offset_free:
+            self.offset = rows.targets.double().mean(0) - outputs.double().mean(0)
+        errors = self._errors(self._with_offset(outputs), rows.targets, rows.groups)
+        return SampleFit(*errors, outputs.double().mean(0).cpu())
+
+    def _sample_outputs(self) -> tuple[Tensor, Split]:
+        if self.loss.needs_features:
+            return self.problem.forward(self.sample)
+        return outputs_of(self.model, self.sample.inputs), self.sample
+
+    def _predict(self, rows: Split) -> tuple[Tensor, Split]:
+        with sharded_forward(self.model, self._ranks):
+            return self.problem.forward(rows)
+
+    def _held_out_loss(self, outputs: Tensor, rows: Split) -> Tensor | None:
+        if self.solver.masks_missing_targets:
+            complete = ~rows.targets.isnan().any(1)
+            outputs, rows = outputs[complete], rows[complete]
+        if self.in_warm_start:  # The loss is yet to be fitted.
+            return functional.mse_loss(*align(outputs, rows.targets))
+        return super()._held_out_loss(outputs, rows)
+
+    def _errors(self, outputs: Tensor, targets: Tensor, groups: Tensor | None) -> tuple[float, float]:
+        return prediction_errors(outputs, targets, groups, self.loss, self.model.shape.classification)
+
+    def _in_own_units(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if self.model.shape.classification:
+            return outputs.double(), targets.argmax(1)
+        return self._target_scaler.undo(outputs.cpu()), self._target_scaler.undo(targets.cpu())
+
+    def weights(self) -> dict[str, Any]:
+        """A copy of the model's `state_dict`."""
+        root = fsdp_root(self)
+        return deepcopy(self.model.state_dict() if root is None else _of_model(root.state_dict()))
+
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        if (root := fsdp_root(self)) is None:
+            restore(self.model, weights)
+        else:
+            root.load_state_dict({f"model.{name}": value for name, value in weights.items()}, strict=False)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if "model" not in checkpoint:
+            sample = self._validation.sample if self._validation else self.fit_sample()
+            checkpoint["model"] = _of_model(checkpoint["state_dict"])
+            checkpoint |= {"offset": self.offset.cpu(), "mean_output": sample.mean_output}
+        checkpoint |= self.description
+        checkpoint["training"] = {
+            "steps": self.global_step,
+            "position": self.position,
             "objectives": [objective.cpu() for objective in self._objectives],
+            "solver": self.solver.state_dict(),
             "solved": self.solved,
             "history": self.history,
-            "monitor": self.monitor.state(),
             "random": torch.get_rng_state(),
             "cuda_random": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
         }
 
-    def _resume(self, state: dict[str, Any]) -> None:
-        restore(self.model, state["model"])
-        restore(self.loss, state["loss"])
+    def _resume(self, checkpoint: dict[str, Any]) -> None:
+        """What is not Lightning's to restore. The weights too, as the solver may need them for its own."""
+        state = checkpoint["training"]
+        self.load_state_dict(checkpoint.get("current_model_state", checkpoint["state_dict"]))
         self.solver.load_state_dict(state["solver"])
-        if self._descent is not None:
-            self._descent.restore(state["descent"])
-        self.steps, self.solved, self.history = state["steps"], state["solved"], state["history"]
-        self.batches.epoch, self.batches.done = state["epoch"], state["steps_in_epoch"]
-        self._objectives = state.get("objectives", [])
-        self.monitor.restore(state["monitor"])
-        torch.set_rng_state(state["random"])
-        if self.device.type == "cuda" and state["cuda_random"] is not None:
-            torch.cuda.set_rng_state(state["cuda_random"], self.device)
-
-    def _show_progress(self) -> None:
-        self._run.progress(self.steps, self.total_steps, self._remark())
-
-    def _remark(self) -> str:
-        last = self.history[-1] if self.history else {}
-        shown = ("epoch", "validation_error" if "validation_error" in last else "objective")
-        return ", ".join(f"{name.replace('_', ' ')} {last[name]:.4g}" for name in shown if name in last)
+        epoch, done = state["position"]  # The epochs may have been limited to fewer batches since.
+        self.position = (epoch, done) if done < self.plan.batches else (epoch + 1, 0)
+        self.solved, self.history = state["solved"], deepcopy(state["history"])
+        self._objectives = list(state["objectives"])
 
     def _diverged(self) -> KernwerkError:
-        advice = "Lower solver.lr." if self._descent is not None else "Check the data for extreme values."
-        return KernwerkError(f"Training diverged to NaN or infinity by step {self.steps}. {advice}")
+        advice = "Lower solver.lr." if self.automatic_optimization else "Check the data for extreme values."
+        return KernwerkError(f"Training diverged to NaN or infinity by step {self.global_step}. {advice}")
 
 
-@contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Silence Lightning's banners, and its advice on things that are deliberate here."""
-    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            for pattern in (
-                "configure_optimizers` returned `None",
-                "LeafSpec",
-                "`srun` command is available",
-            ):
-                warnings.filterwarnings("ignore", f".*{pattern}")
-            yield
-    except SystemExit as stop:  # Lightning turns Ctrl-C into an exit, which would skip our own message.
-        if stop.code != 1:
-            raise
-        raise KeyboardInterrupt from stop
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+def _of_model(state: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix("model."): value for name, value in state.items() if name.startswith("model.")}
+
+
+def _drop_rounding(parameters: list[Tensor], share: float) -> None:
+    """Under a loss that is blind to an offset, the bias of an always active unit has no gradient.
+
+    Adam would blow its rounding up to whole steps, and runs on different devices would drift apart.
+    """
+    for gradient in (p.grad for p in parameters if p.ndim == 1 and p.grad is not None and len(p) > 1):
+        limit = gradient.abs().max() * share
+        gradient -= gradient.clamp(-limit, limit)

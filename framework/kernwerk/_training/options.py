@@ -1,102 +1,103 @@
-"""The `trainer` keys: checked before Lightning is imported, and then handed to it."""
+"""The `trainer` keys, as far as they can be checked before Lightning is imported."""
 
-import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import torch
 
 from kernwerk._devices import Devices
 from kernwerk._errors import KernwerkError, check_choice
 
-if TYPE_CHECKING:
-    from pytorch_lightning import Trainer
-
 _PRECISIONS = ("32", "32-true", "64", "64-true", "bf16", "bf16-mixed", "16", "16-mixed")
 _PLACE = {"accelerator", "devices", "num_nodes"}
-# The run folder, the logger, the progress bar and validation are Kernwerk's own.
-_FIXED: dict[str, Any] = {
-    "logger": False,
-    "callbacks": None,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-    "accumulate_grad_batches": 1,
+_COUNTS = ("max_epochs", "max_steps", "min_epochs", "min_steps", "accumulate_grad_batches")
+_BATCH_LIMITS = ("limit_train_batches", "limit_val_batches", "overfit_batches")
+_ALL_ROWS = "a run's results are always measured on all source and target rows"
+#: Keys that would do nothing in a run: the values that ask for nothing, and why.
+_WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
+    "limit_test_batches": (None, _ALL_ROWS),
+    "limit_predict_batches": (None, _ALL_ROWS),
+    "reload_dataloaders_every_n_epochs": (0, "a run loads its data once"),
+    "model_registry": (None, "a run stores its model in its folder"),
+    "inference_mode": (True, "it applies to Trainer.test and Trainer.predict, which a run does not call"),
+    "use_distributed_sampler": (True, "a run shares each batch among the ranks itself"),
 }
 
 
 @dataclass(frozen=True)
 class TrainerOptions:
-    max_epochs: int | None
-    max_steps: int | None
-    dtype: torch.dtype
-    #: What a network computes in under mixed precision.
-    mixed: torch.dtype | None
-    #: The bound on the gradient, and whether on its "norm" or each "value".
-    clip: float | None
-    clip_by: str
     devices: Devices
-    rest: dict[str, Any]
+    #: As Lightning spells it.
+    precision: str
+    #: The arguments of `torch.compile`, or None to leave the model as it is.
+    compile: dict[str, Any] | None
+    sync_batchnorm: bool
+    #: Lightning's other arguments, without those that are null.
+    keys: dict[str, Any]
 
     @classmethod
-    def checked(cls, given: dict[str, Any]) -> "TrainerOptions":
-        rest = dict(given)
-        limits = [_limit(key, rest.pop(key, None)) for key in ("max_epochs", "max_steps")]
-        precision = str(rest.pop("precision", 32))
-        check_choice("trainer.precision", precision, _PRECISIONS)
-        devices = Devices.of({key: rest.pop(key) for key in _PLACE & rest.keys()})
-        strategy = rest.pop("strategy", "auto")
-        if not str(strategy).startswith(("auto", "ddp")):
-            raise KernwerkError(f"Kernwerk has no trainer.strategy={strategy}. Give only trainer.devices.")
-        for key in rest.keys() & _FIXED.keys():
-            if rest.pop(key) != _FIXED[key]:
-                raise KernwerkError(f"trainer.{key} is set by Kernwerk. Leave it out.")
-        dtype = torch.float64 if precision.startswith("64") else torch.float32
-        mixed = None
-        if "16" in precision:  # A CPU has no fast float16.
-            mixed = torch.float16 if precision.startswith("16") and devices.kind == "cuda" else torch.bfloat16
-        clip, clip_by = (
-            rest.pop("gradient_clip_val", None),
-            rest.pop("gradient_clip_algorithm", None) or "norm",
+    def checked(cls, given: Mapping[str, Any]) -> Self:
+        keys = dict(given)
+        devices = Devices.of({key: keys.pop(key) for key in _PLACE & keys.keys()})
+        # Null is a setting of its own for this key: count batches across epochs.
+        keys = {key: v for key, v in keys.items() if v is not None or key == "check_val_every_n_epoch"}
+        for key in keys.keys() & _WITHOUT_EFFECT.keys():
+            if keys.pop(key) != _WITHOUT_EFFECT[key][0]:
+                raise KernwerkError(
+                    f"trainer.{key} is refused, since {_WITHOUT_EFFECT[key][1]}. Leave it out."
+                )
+        _check_counts(keys)
+        _check_clipping(keys)
+        precision = _precision(str(keys.pop("precision", 32)), devices)
+        compiled = keys.pop("compile", False)
+        arguments = dict(compiled) if isinstance(compiled, Mapping) else None
+        if arguments is None and _switch("compile", compiled):
+            arguments = {}
+        return cls(
+            devices, precision, arguments, _switch("sync_batchnorm", keys.pop("sync_batchnorm", True)), keys
         )
-        check_choice("trainer.gradient_clip_algorithm", clip_by, ["norm", "value"])
-        if not (clip is None or (isinstance(clip, int | float) and clip >= 0)):
-            raise KernwerkError(
-                f"trainer.gradient_clip_val is {clip!r}, but must be a positive number or null."
-            )
-        return cls(limits[0], limits[1], dtype, mixed, clip, clip_by, devices, rest)
 
     @property
-    def counts_batches(self) -> bool:
-        """Lightning has been asked to limit the batches, so each of them must be one step."""
-        return bool(self.rest.keys() & {"limit_train_batches", "overfit_batches", "fast_dev_run"})
-
-    def trainer(self, max_epochs: int) -> "Trainer":
-        """One for each rank, on its device. The ranks are Kernwerk's, so it must detect no cluster."""
-        from pytorch_lightning import Trainer
-        from pytorch_lightning.plugins.environments import LightningEnvironment
-        from pytorch_lightning.utilities.exceptions import MisconfigurationException
-
-        for key in self.rest:
-            check_choice("trainer key", key, inspect.signature(Trainer).parameters)
-        device = self.devices.own
-        try:
-            return Trainer(
-                accelerator=device.type,
-                devices=1 if device.type == "cpu" else [device.index],
-                plugins=[LightningEnvironment()],
-                max_epochs=max_epochs,
-                precision="64-true" if self.dtype == torch.float64 else "32-true",
-                **self.rest,
-                **_FIXED,
-            )
-        except (MisconfigurationException, TypeError, ValueError) as error:
-            raise KernwerkError(f"Lightning refused the trainer keys: {error}") from error
+    def dtype(self) -> torch.dtype:
+        return torch.float64 if self.precision == "64-true" else torch.float32
 
 
-def _limit(key: str, value: Any) -> int | None:
-    if value is None or value == -1:  # Lightning's spelling of "not set"
-        return None
-    if type(value) is not int or value < 1:
-        raise KernwerkError(f"trainer.{key} is {value!r}, but must be a whole number from 1 up, or null.")
+def _switch(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise KernwerkError(f"trainer.{key} is {value!r}, but must be true or false.")
     return value
+
+
+def _precision(given: str, devices: Devices) -> str:
+    check_choice("trainer.precision", given, _PRECISIONS)
+    if "16" not in given:
+        return f"{given[:2]}-true"
+    # A CPU has no fast float16.
+    return "16-mixed" if given.startswith("16") and devices.kind == "cuda" else "bf16-mixed"
+
+
+def _check_counts(keys: dict[str, Any]) -> None:
+    for key in keys.keys() & _COUNTS:
+        value, unset = keys[key], 0 if key.startswith("min") else -1
+        if value == unset and key != "accumulate_grad_batches":
+            del keys[key]
+        elif type(value) is not int or value < 1:
+            raise KernwerkError(f"trainer.{key} is {value!r}, but must be a whole number from 1 up, or null.")
+    for key in keys.keys() & _BATCH_LIMITS:
+        value = keys[key]
+        if not ((type(value) is int and value >= 0) or (type(value) is float and 0 <= value <= 1)):
+            raise KernwerkError(
+                f"trainer.{key} is {value!r}, but must be a count, or a share from 0.0 to 1.0."
+            )
+    if not isinstance(value := keys.get("fast_dev_run", 0), int) or value < 0:
+        raise KernwerkError(f"trainer.fast_dev_run is {value!r}, but must be true, false or a count.")
+
+
+def _check_clipping(keys: dict[str, Any]) -> None:
+    clip = keys.get("gradient_clip_val", 0)
+    check_choice(
+        "trainer.gradient_clip_algorithm", keys.get("gradient_clip_algorithm", "norm"), ["norm", "value"]
+    )
+    if not (isinstance(clip, int | float) and clip >= 0):
+        raise KernwerkError(f"trainer.gradient_clip_val is {clip!r}, but must be a positive number or null.")

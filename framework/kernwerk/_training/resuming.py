@@ -2,13 +2,15 @@
 
 import warnings
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 from kernwerk._checkpoint import read_checkpoint
 from kernwerk._config.components import NAME, flatten
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.task import Run
-from kernwerk._runs.folder import CHECKPOINT
+from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT
+from kernwerk._training.migration import migrated
 from kernwerk._training.preparation import Prepared
 
 # What `solver=gradient` did by default before it had the key `warm_start`.
@@ -44,7 +46,13 @@ def _restore_unit_weights(loss: dict[str, Any], stored: dict[str, Any]) -> None:
             _restore_unit_weights(*pair)
 
 
-def earlier_state(run: Run, data: Prepared) -> dict[str, Any] | None:
+def remove_results(folder: Path) -> None:
+    """Before a checkpoint is written, so that they never describe another."""
+    for name in (METRICS, REPORT, CONFIG):
+        (folder / name).unlink(missing_ok=True)
+
+
+def earlier_checkpoint(run: Run, data: Prepared) -> dict[str, Any] | None:
     if not run.resume:
         return None
     if not (run.folder / CHECKPOINT).exists():
@@ -53,7 +61,7 @@ def earlier_state(run: Run, data: Prepared) -> dict[str, Any] | None:
         )
         return None
     stored = read_checkpoint(run.folder)
-    before, now = flatten(stored["config"]), flatten(run.config)
+    before, now = _settings(stored["config"]), _settings(run.config)
     for key in before:
         matters = key.partition(".")[0] in ("data", "model", "loss", "solver", "seed") or "precision" in key
         if matters and now.get(key) != before[key]:
@@ -66,4 +74,14 @@ def earlier_state(run: Run, data: Prepared) -> dict[str, Any] | None:
             f"The training rows or columns are not those of the run in {run.folder}. Restore the data, "
             "or start anew with overwrite=true in place of resume=true."
         )
-    return stored["training"]
+    return migrated(stored)
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Flat, lists of components too, since a stored one lacks the settings that later releases added."""
+    flat = flatten(config)
+    for key, value in list(flat.items()):
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            flat |= _settings({key: {str(index): item for index, item in enumerate(value)}})
+            flat[key] = f"a list of {len(value)}"
+    return flat

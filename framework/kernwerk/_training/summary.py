@@ -1,6 +1,6 @@
 """What the report of a training run says."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from kernwerk._interfaces.data import Shape
 from kernwerk.report import Bars, Block, Lines, Note, Table
@@ -16,8 +16,8 @@ def _split_labels(metrics: Mapping[str, float]) -> dict[str, str]:
     return {name: label for name, label in labels.items() if f"{name}/rows" in metrics}
 
 
-def results_table(metrics: Mapping[str, float], shape: Shape) -> Table:
-    keys = ["rows", *(["accuracy"] if shape.classification else _REGRESSION)]
+def results_table(metrics: Mapping[str, float], shape: Shape, further: Iterable[str] = ()) -> Table:
+    keys = list(dict.fromkeys(["rows", *(["accuracy"] if shape.classification else _REGRESSION), *further]))
     rows: list[list[str | float | None]] = [
         [label, *(metrics.get(f"{name}/{key}") for key in keys)]
         for name, label in _split_labels(metrics).items()
@@ -41,16 +41,15 @@ def source_against_target(metrics: Mapping[str, float], shape: Shape) -> list[Bl
 
 def learning_curves(history: Sequence[Mapping[str, float]], shape: Shape) -> list[Block]:
     def curve(key: str) -> tuple[list[float], list[float]]:
-        return [epoch["epoch"] for epoch in history], [epoch[key] for epoch in history]
+        return [each["epoch"] for each in history if key in each], [e[key] for e in history if key in e]
 
-    if len(history) < 2 and "train_error" not in history[0]:
+    logged = {key for each in history for key in each}
+    if len(history) < 2 and "train_error" not in logged:
         return []  # A closed form has no course to show.
     blocks: list[Block] = [
         Lines("Learning curve: objective", "epoch", "objective", {"train": curve("objective")}, log_y=True)
     ]
-    errors = {
-        name: curve(f"{name}_error") for name in ("train", "validation") if f"{name}_error" in history[0]
-    }
+    errors = {name: curve(f"{name}_error") for name in ("train", "validation") if f"{name}_error" in logged}
     if errors:
         unit = "error rate" if shape.classification else "squared error (standardised)"
         blocks.append(Lines("Learning curve: prediction error", "epoch", unit, errors))

@@ -1,29 +1,26 @@
-from __future__ import annotations
-
 import warnings
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-from kernwerk._checkpoint import write_checkpoint
+from kernwerk._checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._config.components import build, name_of
-from kernwerk._errors import KernwerkWarning
+from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Dataset
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Result, Run, Task
-from kernwerk._predictor import Predictor
-from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT
+from kernwerk._metrics import build_metrics
+from kernwerk._runs.folder import CHECKPOINT
 from kernwerk._training import summary
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.evaluation import evaluate
-from kernwerk._training.fitting import checkpoint_of, make_training
+from kernwerk._training.fitting import fit_prepared
+from kernwerk._training.migration import migrated
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import Prepared, agreed, prepare
-from kernwerk._training.resuming import earlier_state, restore_earlier_defaults
+from kernwerk._training.resuming import earlier_checkpoint, remove_results, restore_earlier_defaults
 from kernwerk.report import Note
-
-if TYPE_CHECKING:
-    from kernwerk._training.module import Training
 
 _KEPT_WARM_START = (
     "This loss did not keep up with its warm start on the validation rows, so the model is the one that the "
@@ -47,30 +44,37 @@ class Train(Task):
         metrics: dict[str, Any] | None = None,
     ) -> None:
         check_compatible(model.cls, loss, solver)
-        self._options = TrainerOptions.checked(trainer)
+        if callbacks and trainer.get("callbacks"):
+            raise KernwerkError(
+                "Both callbacks and trainer.callbacks are set. Name them all under callbacks."
+            )
+        self._options = TrainerOptions.checked(trainer | ({"callbacks": callbacks} if callbacks else {}))
         self._dataset, self._factory, self._loss, self._solver = data, model, loss, solver
+        self._metrics = build_metrics(metrics)
 
     def run(self, run: Run) -> Result:
         if restore_earlier_defaults(run):
             self._loss, self._solver = (build(kind, run.config[kind]) for kind in ("loss", "solver"))
-        data = self._dataset.load(run.seed)
-        prepared = agreed(prepare(data, self._loss, self._solver, self._options.dtype, run.seed), run.ranks)
-        earlier = run.ranks.first(earlier_state(run, prepared) if run.ranks.index == 0 else None)
-        training = make_training(prepared, self._factory, self._loss, self._solver, self._options, run)
-        training.fit(earlier, save=lambda: _save(training, prepared, run, finished=False))
-        predictor = Predictor(_save(training, prepared, run, finished=True), model=training.problem.model)
-        metrics = evaluate(predictor, prepared.splits, run.ranks)
+        data, file = self._dataset.load(run.seed), run.folder / CHECKPOINT
+        prepared = prepare(data, self._loss, self._solver, self._options.dtype, run.seed, run.ranks)
+        prepared = agreed(prepared, run.ranks)
+        earlier = run.ranks.first(earlier_checkpoint(run, prepared) if run.ranks.index == 0 else None)
+        parts = self._factory, self._loss, self._solver, self._metrics, self._options
+        predictor, content = fit_prepared(prepared, *parts, run, file, earlier)
+        if run.ranks.index == 0:
+            _finish_checkpoint(file, content)
+        metrics = evaluate(predictor, prepared.splits, run.ranks, self._metrics)
         metrics |= {f"solver/{name}": value for name, value in predictor.solver_figures.items()}
         _warn_if_poor(metrics, prepared)
         names = {key: name_of(run.config[key]) for key in ("model", "data", "loss")}
         return Result(
             "{model} on {data}, trained with {loss}".format(**names),
             metrics,
-            summary.results_table(metrics, data.shape),
+            summary.results_table(metrics, data.shape, self._metrics),
             [
                 *map(Note, data.notes),
                 *summary.source_against_target(metrics, data.shape),
-                *summary.learning_curves(training.history, data.shape),
+                *summary.learning_curves(content["training"]["history"], data.shape),
                 *self._solver.report(),
                 *predictor.model.report(),
             ],
@@ -78,13 +82,11 @@ class Train(Task):
         )
 
 
-def _save(training: Training, data: Prepared, run: Run, finished: bool) -> dict[str, Any]:
-    content = checkpoint_of(training, data, run, finished)
-    if run.ranks.index == 0:
-        for name in (METRICS, REPORT, CONFIG):  # First, so that they never describe another checkpoint.
-            (run.folder / name).unlink(missing_ok=True)
-        write_checkpoint(run.folder / CHECKPOINT, content)
-    return content
+def _finish_checkpoint(file: Path, content: dict[str, Any]) -> None:
+    """Add the final model to the state at the end of training, from which a longer run can go on."""
+    last = migrated(read_checkpoint(file))
+    remove_results(file.parent)
+    write_checkpoint(file, last | content | {"training": last["training"]})
 
 
 def _warn_if_poor(metrics: dict[str, float], data: Prepared) -> None:

@@ -1,17 +1,22 @@
-"""A few steps of a solver, with the calls that a run makes, but without Lightning."""
+"""A few steps of a solver, on the same Lightning code as a run."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernwerk._checkpoint import restore
+from kernwerk._checkpoint import FORMAT_VERSION, read_checkpoint
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
-from kernwerk._interfaces.solver import Problem, Solver, Step
+from kernwerk._interfaces.solver import Solver
+from kernwerk._interfaces.task import Run
+from kernwerk._scaling import Scaler
+from kernwerk._training.options import TrainerOptions
 from kernwerk.testing._samples import cast, split_of
 from kernwerk.testing._subject import Subject
-from kernwerk.testing._tools import require, require_tensor, stored
+from kernwerk.testing._tools import stored
 
 _MOST_STEPS = 200
 
@@ -35,64 +40,43 @@ def accepted_loss(solver: Subject, model: Subject, shape: Shape) -> Subject | No
 
 
 class Fit:
+    """A model, a loss and a solver on made-up rows, ready to be trained once."""
+
     def __init__(
-        self,
-        solver: Subject,
-        model: Subject,
-        loss: Subject,
-        shape: Shape,
-        dtype: torch.dtype = torch.float64,
-        earlier: dict[str, Any] | None = None,
+        self, solver: Subject, model: Subject, loss: Subject, shape: Shape, dtype: torch.dtype = torch.float64
     ) -> None:
         torch.default_generator.manual_seed(0)
-        self.train = split_of(shape, dtype)
+        self.train, self._dtype = split_of(shape, dtype), dtype
         self.model, self.loss = cast(model.make(shape), dtype), cast(loss.make(), dtype)
         self.solver: Solver = solver.make()
-        self._size = min(self.solver.batch_size or len(self.train), len(self.train))
-        self._per_epoch = len(self.train) // self._size
-        total = self.solver.epochs(self._per_epoch) * self._per_epoch
-        self._limit, self.steps, self._done = min(total, _MOST_STEPS), 0, False
-        self.solver.start(Problem(self.model, self.loss, self.train, seed=0))
-        self._descent = self.solver.optimizer(total)
-        if earlier is not None:
-            self._resume(earlier)
-        elif self._descent:
-            self.loss.fit(predict(self.model, self.train.inputs), self.train.targets, self.train.inputs)
+        self.figures: dict[str, float] = {}
 
-    @property
-    def ended(self) -> bool:
-        return self._done or self.steps >= self._limit
+    def run(
+        self, steps: int = _MOST_STEPS, until: Callable[[], bool] = lambda: False, file: Path | None = None
+    ) -> "Fit":
+        """To that step, or `until` holds. It goes on from the checkpoint in `file`, and leaves one there."""
+        from pytorch_lightning.callbacks import LambdaCallback
 
-    def advance(self, steps: int) -> None:
-        for _ in range(steps):
-            if self.ended:
-                return
-            start = self.steps % self._per_epoch * self._size
-            step = self.solver.step(self.train[start : start + self._size])
-            require(isinstance(step, Step), f"step gave {type(step).__name__}, not a Step.")
-            require_tensor(step.objective, (), "A step's objective")
-            if self._descent:
-                optimizer, schedule = self._descent
-                optimizer.zero_grad()
-                step.objective.backward()
-                optimizer.step()
-                schedule.step()
-            self.steps, self._done = self.steps + 1, step.done
+        from kernwerk._training.loop import train
+
+        def stop_in_time(trainer: Any, *_: Any) -> None:
+            stored(self.solver.state_dict())
+            trainer.should_stop |= trainer.global_step >= steps or (trainer.global_step % 2 == 0 and until())
+
+        keys = {"accelerator": "cpu", "precision": 64 if self._dtype == torch.float64 else 32}
+        options = TrainerOptions.checked(
+            keys | {"callbacks": LambdaCallback(on_train_batch_end=stop_in_time)}
+        )
+        run = Run(Path(), 0, {}, False, lambda *_: None, lambda *_: None)
+        self.figures = train(
+            *(self.model, self.loss, self.solver, self.train, None, options, run),
+            metrics={},
+            target_scaler=Scaler.identity(),
+            description={"format_version": FORMAT_VERSION},
+            file=file,
+            earlier=read_checkpoint(file) if file and file.exists() else None,
+        ).figures
+        return self
 
     def outputs(self) -> Tensor:
         return predict(self.model, self.train.inputs)
-
-    def state(self) -> dict[str, Any]:
-        parts = [self.model, self.loss, self.solver, *(self._descent or ())]
-        position = self.steps, bool(self._done), torch.get_rng_state()
-        return stored({"parts": [part.state_dict() for part in parts], "position": position})
-
-    def _resume(self, state: dict[str, Any]) -> None:
-        model, loss, *others = state["parts"]
-        restore(self.model, model)
-        restore(self.loss, loss)
-        parts: list[Any] = [self.solver, *(self._descent or ())]
-        for part, part_state in zip(parts, others, strict=True):
-            part.load_state_dict(part_state)
-        self.steps, self._done, random = state["position"]
-        torch.set_rng_state(random)

@@ -51,8 +51,7 @@ def _solved(subject: Subject, data: Shape, dtype: torch.dtype) -> Model | None:
     for solver in subject.partners("solver").values():
         try:
             if loss := accepted_loss(solver, subject, data):
-                fit = Fit(solver, subject, loss, data, dtype)
-                fit.advance(2)
+                fit = Fit(solver, subject, loss, data, dtype).run(2)
                 fit.outputs()
                 return fit.model
         except Exception:  # That is for the solver's own contracts to report.

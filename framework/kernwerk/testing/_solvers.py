@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import product
 from numbers import Real
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
@@ -45,11 +47,14 @@ def _require_progress(fit: Fit) -> None:
     bar = error(torch.zeros_like(fit.train.targets))
     with suppress(Exception):  # A model may be unable to predict before the first step.
         bar = min(bar, error(fit.outputs()))
-    while not fit.ended:
-        fit.advance(2)
-        if error(fit.outputs()) < _GAIN * bar:
-            return
-    raise Breach(f"After step {fit.steps} it predicts a nearly linear target no better than a constant.")
+
+    def has_progressed() -> bool:
+        return error(fit.outputs()) < _GAIN * bar
+
+    steps = fit.run(until=has_progressed).figures["steps"]
+    require(
+        has_progressed(), f"After step {steps} it predicts a nearly linear target no better than a constant."
+    )
 
 
 def fitting(subject: Subject) -> None:
@@ -65,8 +70,7 @@ def fitting(subject: Subject) -> None:
 def dtypes(subject: Subject) -> None:
     """Leave the model in the dtype of the training rows."""
     _, start, _ = _workable(subject)
-    fit = start(torch.float32)
-    fit.advance(2)
+    fit = start(torch.float32).run(2)
     require_tensor(fit.outputs(), tuple(fit.train.targets.shape), "In float32, the model")
 
 
@@ -82,15 +86,13 @@ def resuming(subject: Subject) -> None:
     load_state_dict.
     """
     _, start, _ = _workable(subject)
-    whole = start()
-    whole.advance(2)
-    earlier = whole.state()
-    whole.advance(3)
-    resumed = start(earlier=earlier)
-    resumed.advance(3)
-    require(resumed.steps == whole.steps, f"The resumed fit ends at step {resumed.steps}, not {whole.steps}.")
+    whole = start().run(5)
+    with TemporaryDirectory() as folder:
+        start().run(2, file=Path(folder, "model.ckpt"))
+        resumed = start().run(5, file=Path(folder, "model.ckpt"))
+    ends = resumed.figures["steps"], whole.figures["steps"]
+    require(ends[0] == ends[1], "The resumed fit ends at step {}, not {}.".format(*ends))
     require_close(resumed.outputs(), whole.outputs(), "The resumed fit differs from the uninterrupted one")
-    resumed.solver.finish()
 
 
 def figures(subject: Subject) -> None:

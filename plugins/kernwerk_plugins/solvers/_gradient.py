@@ -6,10 +6,10 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor, optim
 from torch.nn import functional
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from kernwerk import KernwerkError, Loss, Model, Problem, Solver, Split, Step, align, check_choice
-from kernwerk_plugins.solvers import _rules
+from kernwerk_plugins.solvers import _optimizers, _rules
 from kernwerk_plugins.solvers._evidence import likeliest_ridge
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -38,16 +38,19 @@ class _Stage:
 
 
 class Gradient(Solver):
-    """Mini-batch gradient steps, with early stopping on the validation rows' prediction error.
+    """Mini-batch gradient steps, with early stopping on the validation rows.
 
     "auto" follows from the number of rows and from the model. With `warm_start`, a loss that saturates, such
     as HSIC, takes over from a fit under the squared error, and a linear model starts from ridge regression.
     `momentum` applies to SGD. A given `weight_decay` is decoupled under AdamW, and an l₂ penalty otherwise.
+    `optimizer` may also be a function of the parameters, and `scheduler` one of the optimiser, such as a
+    `_target_` or a `partial`. A scheduler replaces `schedule`, and advances with each `interval`. `patience`
+    counts epochs without a better `monitor`, and `mode` says whether that is best at its "min" or "max".
     """
 
     def __init__(
         self,
-        optimizer: Literal["adamw", "adam", "sgd"] = "adamw",
+        optimizer: Literal["adamw", "adam", "sgd"] | Callable[..., optim.Optimizer] = "adamw",
         lr: float | Auto = "auto",
         weight_decay: float | Auto = "auto",
         momentum: float = 0.9,
@@ -57,8 +60,26 @@ class Gradient(Solver):
         validation_fraction: float = 0.1,
         warm_start: bool = True,
         length: Literal["auto", "long"] = "auto",
+        scheduler: Callable[..., LRScheduler] | None = None,
+        interval: Literal["auto", "step", "epoch"] = "auto",
+        monitor: str = "auto",
+        mode: Literal["auto", "min", "max"] = "auto",
     ) -> None:
-        check_choice("optimizer", optimizer, ["adamw", "adam", "sgd"])
+        if not callable(optimizer):
+            check_choice("optimizer", optimizer, ["adamw", "adam", "sgd"])
+        check_choice("interval", interval, ["auto", "step", "epoch"])
+        check_choice("mode", mode, ["auto", "min", "max"])
+        if scheduler is not None and schedule != "auto":
+            raise KernwerkError("schedule and scheduler both set the learning rate. Leave one of them out.")
+        if scheduler is None and interval != "auto":
+            raise KernwerkError("interval applies to a scheduler. Name one, or leave interval out.")
+        for name, value in {"lr": lr, "weight_decay": weight_decay}.items():
+            if name in _optimizers.keywords(optimizer) and value != "auto":
+                raise KernwerkError(f"Both {name} and optimizer.{name} are set. Leave one of them out.")
+        lr = _optimizers.keywords(optimizer).get("lr", lr)
+        weight_decay = _optimizers.keywords(optimizer).get("weight_decay", weight_decay)
+        self._make_scheduler, self._interval = scheduler, interval
+        self.monitored, self.monitor_mode = (None if each == "auto" else each for each in (monitor, mode))
         check_choice("schedule", schedule, ["auto", *_SCHEDULES])
         check_choice("length", length, ["auto", "long"])
         for name, value in {"lr": lr, "batch_size": batch_size, "patience": patience}.items():
@@ -115,27 +136,31 @@ class Gradient(Solver):
             if "weight_decay" in self._auto:
                 self._stage.penalty = alpha / problem.train.targets.numel()
 
-    def optimizer(self, total_steps: int) -> tuple[optim.Optimizer, LambdaLR]:
+    def optimizer(self, total_steps: int) -> tuple[optim.Optimizer, LRScheduler]:
         model, loss = self.problem.model, self.problem.loss
         # The host takes this share of a bias's largest gradient for rounding. A pinned protocol keeps it all.
         rounding = _ROUNDING if self._warm_start and loss.offset_free else 0.0
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": list(model.parameters()), "weight_decay": self._weight_decay, "rounding": rounding},
             {"params": list(loss.parameters()), "weight_decay": 0.0},
         ]
         lr = _rules.learning_rate(model) if self._lr == "auto" else self._lr
-        optimizer: optim.Optimizer
-        if self._optimizer == "sgd":
-            optimizer = optim.SGD(groups, lr=lr, momentum=self._momentum)
+        if callable(self._optimizer):
+            if "weight_decay" in self._auto:
+                del groups[0]["weight_decay"]  # The optimiser's own default holds.
+            optimizer = _optimizers.custom(self._optimizer, groups, lr)
         else:
-            adam = optim.AdamW if self._optimizer == "adamw" else optim.Adam
-            optimizer = adam(groups, lr=lr, fused=True)
+            optimizer = _optimizers.named(self._optimizer, groups, lr, self._momentum)
         self._plan(total_steps)
+        if self._make_scheduler is not None:
+            scheduler = _optimizers.scheduler(self._make_scheduler, optimizer, total_steps)
+            self.scheduler_interval = _optimizers.interval(scheduler, self._interval)
+            return optimizer, scheduler
         self._scheduler = LambdaLR(optimizer, lambda step: self._rate(step))  # A method would be stored.
         return optimizer, self._scheduler
 
     def _plan(self, total_steps: int) -> None:
-        per_epoch = self._per_epoch(len(self.problem.train))
+        per_epoch = self._steps_per_epoch
         is_trial = total_steps < _rules.TRIAL_STEPS
         usual = is_trial and self._schedule == "auto"
         self._last_step = max(total_steps, self.epochs(per_epoch) * per_epoch) if usual else total_steps
@@ -146,6 +171,10 @@ class Gradient(Solver):
         elif self._warm_start and loss.saturates and not loss.needs_classes and warm and not is_trial:
             self.warm_start_epochs = warm
 
+    @property
+    def _steps_per_epoch(self) -> int:
+        return self.problem.steps_per_epoch or self._per_epoch(self._rows or len(self.problem.train))
+
     def _per_epoch(self, rows: int) -> int:
         return math.ceil(rows / (self.batch_size or rows))
 
@@ -154,7 +183,7 @@ class Gradient(Solver):
             return self._stage.pace * _SCHEDULES[self._schedule](min(step / self._last_step, 1.0))
         first, last = self._stage.first_step, self._last_step
         if self.warm_start_epochs:
-            last = self.warm_start_epochs * self._per_epoch(len(self.problem.train))
+            last = self.warm_start_epochs * self._steps_per_epoch
         return self._stage.pace * _SCHEDULES["cosine"](min((step - first) / max(last - first, 1), 1.0))
 
     def step(self, batch: Split) -> Step:
@@ -185,15 +214,16 @@ class Gradient(Solver):
         # A network must still see what it has yet to learn. After ridge, a narrower kernel gains more.
         closer = outputs + residuals / 2 if self._from_ridge else outputs
         self.problem.fit_loss(closer, sample)
-        stage = _Stage(self._scheduler.last_epoch, penalty=self._stage.penalty)
+        stage = _Stage(0 if self._make_scheduler else self._scheduler.last_epoch, penalty=self._stage.penalty)
         if loss.saturates:
             stage.penalty *= _rules.share_of_bulk(residuals)
             stage.weight = loss.matching_weight(outputs, sample, self.batch_size or len(sample))
         if self._lr == "auto":  # Or the first steps would undo a close fit.
             stage.pace = _rules.pace(residuals, solved=self._from_ridge and not loss.saturates)
         self._stage, self.warm_start_epochs = self.problem.ranks.first(stage), None
-        for group in self._scheduler.optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * self._rate(stage.first_step)
+        if self._make_scheduler is None:  # The user's scheduler alone sets the rate.
+            for group in self._scheduler.optimizer.param_groups:
+                group["lr"] = group["initial_lr"] * self._rate(stage.first_step)
 
     def state_dict(self) -> dict[str, Any]:
         return {"warm_start_epochs": self.warm_start_epochs, "stage": asdict(self._stage)}

@@ -37,6 +37,8 @@ def patience(epochs: int) -> int:
 
 def learning_rate(model: nn.Module) -> float:
     """Adam moves every weight alike, so a unit with more inputs moves further."""
+    if (own := getattr(model, "default_lr", None)) is not None:
+        return own
     inputs = [p[0].numel() for p in model.parameters() if p.ndim > 1 and len(p)]
     return _RATE / math.sqrt(max([4, *inputs]))
 

@@ -1,0 +1,154 @@
+"""Early stopping, and the best model so far."""
+
+import math
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+
+from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._training.module import SolverModule, Validation
+
+ERROR, LOSS = "validation_error", "validation_loss"
+_STORED = ("monitor", "best", "improved_at", "least_squared_error", "ceiling", "holds_warm_start")
+
+
+class BestModel(Callback):
+    """Keeps the weights that did best on the validation rows, and stops when the solver's patience ends."""
+
+    def __init__(self, module: SolverModule) -> None:
+        self._module = module
+        self.monitor, self._sign = _monitored(module)
+        module.monitor = self.monitor if module.plan.validates else "objective"
+        #: `model`, `offset` and `mean_output` as in a checkpoint, with their `errors` and `epoch`.
+        self.best: dict[str, Any] | None = None
+        #: In epochs, so that patience does not depend on how often validation runs.
+        self.improved_at = 0.0
+        self.least_squared_error = math.inf
+        #: Beyond these squared errors, on validation and training rows, a model is clearly worse than the
+        #: warm start, and is not kept.
+        self.ceiling: tuple[float, float] | None = None
+        #: `best` is still the model of a warm start that has ended.
+        self.holds_warm_start = False
+        self._observed: Validation | None = None
+
+    @property
+    def out_of_patience(self) -> bool:
+        module = self._module
+        if module.solver.patience is None or not module.plan.validates:
+            return False
+        return self._checked_at - self.improved_at >= module.solver.patience - 1e-9
+
+    @property
+    def _checked_at(self) -> float:
+        """Patience runs only while validation looks."""
+        checks = (epoch["epoch"] for epoch in reversed(self._module.history) if ERROR in epoch)
+        is_fresh = self._observed is not None and self._observed is self._module.latest_validation
+        return self._module.epochs_done if is_fresh else next(checks, 0.0)
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        mode = "max" if self._sign < 0 and module.plan.validates else "min"
+        for config in trainer.lr_scheduler_configs:
+            if getattr(config.scheduler, "mode", mode) != mode and config.reduce_on_plateau:
+                raise KernwerkError(
+                    f"The scheduler follows {module.monitor}. Add solver.scheduler.mode={mode}."
+                )
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if module.plan.validates and module.history and ERROR not in module.history[-1]:
+            self.observe(module.validate())  # Or the steps since the last validation would be lost.
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        trainer.should_stop |= self._module.solved or (self.out_of_patience and not module.in_warm_start)
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self.observe(module.validation())
+            trainer.should_stop |= self.out_of_patience and not module.in_warm_start
+
+    def observe(self, validation: Validation) -> None:
+        """Without patience there is no search for the best, and the latest model under the ceiling stays."""
+        patience = self._module.solver.patience
+        if validation is self._observed:
+            return
+        self._observed = validation
+        if patience is None and self.ceiling is None:
+            return
+        errors = self._errors(validation)
+        allowed = self.ceiling is None or (
+            errors[1] <= self.ceiling[0] and validation.sample.squared_error <= self.ceiling[1]
+        )
+        is_best = allowed and (
+            self.best is None or self.holds_warm_start or patience is None or errors < self.best["errors"]
+        )
+        # An error rate on a few rows stays flat, or rises by chance, while the model improves.
+        if is_best or (self._followed() == ERROR and errors[1] < self.least_squared_error):
+            self.improved_at = self._module.epochs_done
+        self.least_squared_error = min(self.least_squared_error, errors[1])
+        if is_best:
+            self._keep(validation)
+
+    def end_warm_start(self) -> None:
+        """Go back to the best model, and search anew. With a tolerance, that model is the fallback."""
+        module, tolerance = self._module, self._module.solver.warm_start_tolerance
+        if module.plan.validates:
+            self.observe(latest := module.validate())
+            if self.best is None:
+                self._keep(latest)
+        start, self.best = self.best, None
+        self.improved_at, self.least_squared_error = module.epochs_done, math.inf
+        if start is None:
+            return
+        module.load_weights(start["model"])
+        if tolerance is not None:
+            # A few validation rows can miss a rare, large target. Where no early stopping is needed, the
+            # training rows are a fair witness too, once allowed for what the warm start has overfitted.
+            slack = 1 + tolerance + module.model.shape.n_features / module.plan.rows
+            on_sample = slack * latest.sample.squared_error if module.solver.patience is None else math.inf
+            self.ceiling = (1 + tolerance) * start["errors"][1], on_sample
+            self.best, self.holds_warm_start = start, True
+
+    def _followed(self) -> str:
+        return ERROR if self.monitor == LOSS and self._module.in_warm_start else self.monitor
+
+    def _errors(self, validation: Validation) -> tuple[float, float]:
+        """Less is better, and the squared error settles a tie."""
+        name = self._followed()
+        if name not in validation.metrics:
+            raise KernwerkError(
+                f"The validation rows are too few for {name}. Raise solver.validation_fraction."
+            )
+        value = validation.metrics[name] * (self._sign if name == self.monitor else 1)
+        return math.inf if math.isnan(value) else value, validation.squared_error
+
+    def _keep(self, validation: Validation) -> None:
+        self.best = {
+            "errors": self._errors(validation),
+            "epoch": math.ceil(self._module.epochs_done),
+            "model": self._module.weights(),
+            "offset": self._module.offset.cpu().clone(),
+            "mean_output": validation.sample.mean_output,
+        }
+        self.holds_warm_start = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STORED}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update({name: state_dict[name] for name in _STORED if name in state_dict})
+
+
+def _monitored(module: SolverModule) -> tuple[str, int]:
+    """The metric to follow, and -1 if more of it is better."""
+    loss, name, mode = module.loss, module.solver.monitored, module.solver.monitor_mode
+    if name is None:
+        # HSIC can be small for a model that is far off. The squared error is itself the error, gaps and all.
+        is_error = loss.is_squared_error and not module.model.shape.classification
+        name = loss.monitored or (ERROR if loss.spans_batch or is_error else LOSS)
+    metrics = {f"validation_{key}": metric for key, metric in module.metrics.items()}
+    check_choice("solver.monitor", name, [LOSS, ERROR, *metrics])
+    if mode is None:
+        more_is_better = getattr(metrics[name], "higher_is_better", None) if name in metrics else False
+        if more_is_better is None:
+            raise KernwerkError(f"Say whether less or more {name} is better: solver.mode=min or max.")
+        mode = "max" if more_is_better else "min"
+    return name, -1 if mode == "max" else 1

@@ -1,0 +1,81 @@
+"""Keeps the run's `model.ckpt` up to date."""
+
+import time
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+
+from kernwerk._checkpoint import is_plain, replacing_checkpoint
+from kernwerk._errors import KernwerkWarning
+from kernwerk._ranks import Ranks
+from kernwerk._training.callbacks.best_model import BestModel
+from kernwerk._training.resuming import remove_results
+
+_SECONDS_BETWEEN_CHECKPOINTS = 2.0
+# A large model is stored less often, so that storing takes no more than this share of the time.
+_SHARE_FOR_CHECKPOINTS = 0.03
+# Ranks must agree that the time has come, which costs a message.
+_STEPS_BETWEEN_LOOKS_ON_RANKS = 8
+
+
+class RunCheckpoint(Callback):
+    """Stores the best model beside the state that training goes on from.
+
+    It does so before a step and never after one, when validation and other callbacks have yet to run.
+    """
+
+    def __init__(self, file: Path, best: BestModel, ranks: Ranks) -> None:
+        self._file, self._best, self._ranks = file, best, ranks
+        self._is_saving = False
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        self._save_if_due(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
+        steps = 1 if self._ranks.count == 1 else _STEPS_BETWEEN_LOOKS_ON_RANKS
+        if batch_idx and batch_idx % (steps * trainer.accumulate_grad_batches) == 0:
+            self._save_if_due(trainer)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self._save(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        _drop_what_would_not_load(checkpoint["callbacks"])
+        if self._is_saving:  # The files of a `ModelCheckpoint` each stand for their own weights.
+            checkpoint["finished"] = False
+            if self._best.best is not None:
+                checkpoint |= {key: self._best.best[key] for key in ("model", "offset", "mean_output")}
+
+    def _save_if_due(self, trainer: Trainer) -> None:
+        if trainer.global_step and self._ranks.first(time.monotonic() >= self._due):
+            started = time.monotonic()
+            self._save(trainer)
+            pause = max(_SECONDS_BETWEEN_CHECKPOINTS, (time.monotonic() - started) / _SHARE_FOR_CHECKPOINTS)
+            self._due = time.monotonic() + pause
+
+    def _save(self, trainer: Trainer) -> None:
+        self._is_saving = True
+        with _replacing(self._file) if self._ranks.index == 0 else nullcontext(self._file) as path:
+            trainer.save_checkpoint(path, weights_only=False)
+        self._is_saving = False
+
+
+def _replacing(file: Path) -> AbstractContextManager[Path]:
+    remove_results(file.parent)
+    return replacing_checkpoint(file)
+
+
+def _drop_what_would_not_load(states: dict[str, Any]) -> None:
+    for name in [name for name, state in states.items() if not is_plain(state)]:
+        del states[name]
+        message = (
+            f"The state of the callback {name} is not stored, so a resumed run starts it anew. Let its "
+            "state_dict return only tensors, numbers, text, lists and dictionaries."
+        )
+        warnings.warn(message, KernwerkWarning, stacklevel=2)

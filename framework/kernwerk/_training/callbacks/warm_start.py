@@ -1,0 +1,34 @@
+"""Ends a solver's warm start."""
+
+from functools import partial
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+
+from kernwerk._training.callbacks.best_model import BestModel
+from kernwerk._training.module import SolverModule
+from kernwerk._training.sharding import take_first_ranks_state
+from kernwerk.lightning._distributed import fsdp_root, with_parameters
+
+
+class WarmStart(Callback):
+    """Hands over to the loss after the warm start's epochs, or once it has stopped improving."""
+
+    def __init__(self, best: BestModel) -> None:
+        self._best = best
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if module.solver.warm_start_epochs == 0:
+            self._end(module)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        epochs = module.solver.warm_start_epochs
+        if epochs is not None and (module.epochs_done >= epochs or self._best.out_of_patience):
+            self._end(module)
+
+    def _end(self, module: SolverModule) -> None:
+        if not module.plan.validates:
+            module.fit_sample()  # A model that has diverged is named as such, and not fitted to.
+        self._best.end_warm_start()
+        with_parameters(module, partial(module.solver.end_warm_start, module.sample))
+        take_first_ranks_state(module if fsdp_root(module) is None else module.loss, module.problem.ranks)

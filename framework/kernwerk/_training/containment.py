@@ -1,0 +1,91 @@
+"""Keeps a `Trainer` from changing the process around it: its output, signals and torch's switches."""
+
+import logging
+import re
+import signal
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from kernwerk._errors import KernwerkError
+
+_BANNER = re.compile(
+    r"\s*(\w+ available: |💡 Tip|`Trainer\.fit` stopped|`Trainer\(.*was configured so|Restor\w+ (all )?states"
+    r"|LOCAL_RANK|Using .*Mixed Precision|Detected KeyboardInterrupt|You are using a CUDA device"
+    r"|Trainer was signaled to stop)"
+)
+_SOURCES = (
+    "pytorch_lightning.utilities.rank_zero",
+    "pytorch_lightning.accelerators.cuda",
+    "lightning_fabric.utilities.rank_zero",
+)
+# Lightning's advice on what is deliberate here.
+_ADVICE = (
+    "configure_optimizers` returned `None",
+    "LeafSpec",
+    "`srun` command is available",
+    "smaller than the logging interval",
+    "in eval mode at the start of training",
+    "GPU available but not used",
+    "exists and is not empty",
+    "but have no `val_dataloader`",
+)
+
+
+class KeepSigterm(Callback):
+    """Lightning would end on SIGTERM with exit code 0. This gives the signal back to whoever had it."""
+
+    def __init__(self) -> None:
+        self._handler = signal.getsignal(signal.SIGTERM)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if self._handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._handler)
+            if trainer.received_sigterm and not callable(self._handler):  # It came during the sanity check.
+                signal.raise_signal(signal.SIGTERM)
+
+
+@contextmanager
+def contained() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        for pattern in _ADVICE:
+            warnings.filterwarnings("ignore", f".*{pattern}")
+        for logger in map(logging.getLogger, _SOURCES):
+            logger.addFilter(_is_news)
+            stack.callback(logger.removeFilter, _is_news)
+        _restore_switches(stack)
+        try:
+            yield
+        except SystemExit as stop:  # Lightning turns Ctrl-C into an exit, and hides it from the caller.
+            if isinstance(stop.__context__, KeyboardInterrupt):
+                raise stop.__context__ from None
+            raise
+        except MisconfigurationException as error:
+            raise KernwerkError(f"Lightning refused: {' '.join(str(error).split())}") from error
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not _BANNER.match(record.getMessage())
+
+
+def _restore_switches(stack: ExitStack) -> None:
+    """So that the jobs of a sweep, and the cells of a notebook, do not inherit them."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+
+    def restore_determinism() -> None:
+        if torch.are_deterministic_algorithms_enabled() != deterministic:  # Setting it imports the compiler.
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+
+    stack.callback(restore_determinism)
+    stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        stack.callback(signal.signal, signal.SIGINT, handler)

@@ -1,0 +1,116 @@
+"""Puts data module, Lightning module, callbacks and Trainer together, and trains."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback
+
+from kernwerk._checkpoint import restore
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.model import Model
+from kernwerk._interfaces.solver import Problem, Solver
+from kernwerk._interfaces.task import Run
+from kernwerk._metrics import Metrics
+from kernwerk._ranks import Ranks
+from kernwerk._scaling import Scaler
+from kernwerk._training.callbacks.best_model import BestModel
+from kernwerk._training.callbacks.checkpoint import RunCheckpoint
+from kernwerk._training.callbacks.resume import Resume
+from kernwerk._training.callbacks.warm_start import WarmStart
+from kernwerk._training.containment import KeepSigterm, contained
+from kernwerk._training.module import SolverModule
+from kernwerk._training.options import TrainerOptions
+from kernwerk._training.plan import Plan
+from kernwerk._training.strategy import shards_parameters
+from kernwerk._training.trainer import make_trainer
+from kernwerk.lightning import KernwerkDataModule
+from kernwerk.lightning._batches import Batches
+
+
+@dataclass(frozen=True)
+class Trained:
+    #: With the best weights.
+    model: Model
+    #: What a run's metrics list under solver/.
+    figures: dict[str, float]
+    history: list[dict[str, float]]
+
+
+class _WholeBatches(KernwerkDataModule):
+    def _ranks(self) -> Ranks:
+        return Ranks()  # A run's module shares out the forward pass itself.
+
+
+def train(
+    model: Model,
+    loss: Loss,
+    solver: Solver,
+    rows: Split,
+    validation: Split | None,
+    options: TrainerOptions,
+    run: Run,
+    *,
+    metrics: Metrics,
+    target_scaler: Scaler,
+    description: dict[str, Any],
+    file: Path | None,
+    earlier: dict[str, Any] | None,
+) -> Trained:
+    """Fit to standardised rows. `file` gets checkpoints that hold `description`; `earlier` is one of them."""
+    solver.adapt_to_size(len(rows), model, loss)
+    data = _WholeBatches(rows, validation, batch_size=solver.batch_size, seed=run.seed)
+    batches = len(Batches(len(rows), solver.batch_size, loss, run.seed))
+    plan = Plan.of(options.keys, solver, len(rows), batches, validation is not None)
+    steps_per_epoch = None if plan.steps_per_epoch == batches else plan.steps_per_epoch
+    problem = Problem(model, loss, rows, run.seed, run.ranks, steps_per_epoch)
+    module = SolverModule(problem, solver, plan, metrics, target_scaler)
+    module.description, module.sync_batchnorm = description, options.sync_batchnorm
+    module.start(earlier)
+
+    best, resume = BestModel(module), Resume(earlier)
+    callbacks: list[Callback] = [KeepSigterm(), resume, best, WarmStart(best)]
+    if file is not None:
+        callbacks.append(RunCheckpoint(file, best, run.ranks))
+    with contained(), resume.ckpt_path(module) as ckpt_path:
+        trainer = make_trainer(options, module, callbacks, run)
+        whole = deepcopy(model) if shards_parameters(trainer.strategy) else model
+        with _compiled(model, options.compile):
+            trainer.fit(module, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
+
+    if not module.history:
+        raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
+    whole.to(rows.inputs.device)  # Lightning has moved everything to the CPU.
+    loss.to(rows.inputs.device)
+    figures = _figures(trainer.global_step, solver, best)  # First: a solver may still change the model.
+    if weights := best.best["model"] if best.best else module.gathered_weights:
+        restore(whole, weights)
+    return Trained(whole, figures, module.history)
+
+
+def _figures(steps: int, solver: Solver, best: BestModel) -> dict[str, float]:
+    # Plain numbers, or the checkpoint would not load.
+    figures = {"steps": steps} | {k: v if type(v) is int else float(v) for k, v in solver.finish().items()}
+    if best.best is not None:
+        figures["best_epoch"] = best.best["epoch"]
+    if best.ceiling is not None:
+        figures["kept_warm_start"] = int(best.holds_warm_start)
+    return figures
+
+
+@contextmanager
+def _compiled(model: Model, arguments: dict[str, Any] | None) -> Iterator[None]:
+    """Only `forward`, so that the model keeps its `state_dict` keys, and its hooks run outside the graph."""
+    if arguments is not None:
+        vars(model)["forward"] = torch.compile(model.forward, **arguments)
+    try:
+        yield
+    finally:
+        if arguments is not None:
+            del model.forward

@@ -1,0 +1,101 @@
+"""Shares a model's forward pass among the ranks.
+
+Every rank holds the whole batch, runs the model on its share, and gets all outputs. So any solver and any
+loss, a third party's too, see what they would see on one device. DDP then averages the gradients.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from kernwerk._checkpoint import restore
+from kernwerk._ranks import Ranks
+
+
+@contextmanager
+def sharded_forward(model: nn.Module, ranks: Ranks, sync_batchnorm: bool = True) -> Iterator[None]:
+    if ranks.count == 1:
+        yield
+        return
+    during_call, sharded = ExitStack(), False
+
+    def take_share(_: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        nonlocal sharded
+        sharded = len(arguments) == 1 and not named and len(arguments[0]) >= ranks.count
+        if not sharded:
+            return None
+        if model.training:
+            during_call.enter_context(_own_random_numbers(arguments[0].device, ranks))
+        if sync_batchnorm and any(map(_uses_batch_statistics, model.modules())):
+            during_call.enter_context(_SyncedBatchNorm(ranks))
+        return (arguments[0][ranks.share(len(arguments[0]))],), named
+
+    def gather(_: nn.Module, arguments: tuple[Any, ...], outputs: Tensor) -> Tensor:
+        during_call.close()
+        return ranks.gather(outputs) if sharded else outputs
+
+    with (
+        during_call,
+        model.register_forward_pre_hook(take_share, with_kwargs=True),
+        model.register_forward_hook(gather),
+    ):
+        yield
+
+
+def _uses_batch_statistics(layer: nn.Module) -> bool:
+    return isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None)
+
+
+class _SyncedBatchNorm(TorchFunctionMode):
+    """Batch statistics over all ranks' rows. torch's SyncBatchNorm does this on GPUs only."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self._ranks = ranks
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.batch_norm and kwargs["training"]:
+            return self._normalised(*args, **kwargs)
+        return func(*args, **(kwargs or {}))
+
+    def _normalised(
+        self, x: Tensor, *running: Tensor | None, momentum: float, eps: float, **rest: Any
+    ) -> Tensor:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        own = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
+        own_count = torch.full_like(own[0], x.numel() // x.shape[1])
+        variances, means, counts = self._ranks.gather(torch.stack([*own, own_count])[None]).unbind(1)
+        count = counts.sum(0)
+        mean = (counts * means).sum(0) / count
+        variance = (counts * (variances + (means - mean).square())).sum(0) / count
+        for kept, value in zip(running, (mean, variance * count / (count - 1)), strict=True):
+            if kept is not None:
+                kept.lerp_(value.detach().to(kept), momentum)
+        scale = (variance + eps).rsqrt() * (1 if rest["weight"] is None else rest["weight"])
+        shift = torch.zeros_like(mean) if rest["bias"] is None else rest["bias"]
+        channels = (-1, *[1] * (x.ndim - 2))
+        return shift.view(channels).addcmul(wide - mean.view(channels), scale.view(channels)).to(x.dtype)
+
+
+@contextmanager
+def _own_random_numbers(device: torch.device, ranks: Ranks) -> Iterator[None]:
+    """Dropout differs from rank to rank, while the stream that they share, and resume from, stays one."""
+    seed = int(torch.randint(2**31, ())) + ranks.index
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+            generator.manual_seed(seed)
+        yield
+
+
+def take_first_ranks_state(module: nn.Module, ranks: Ranks) -> None:
+    """Go on from one set of weights or bandwidths, whatever each machine's arithmetic made of them."""
+    if ranks.count > 1:
+        state = module.state_dict()
+        restore(module, ranks.first({k: v.cpu() if isinstance(v, Tensor) else v for k, v in state.items()}))

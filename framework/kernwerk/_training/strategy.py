@@ -1,0 +1,102 @@
+"""Lightning's strategy for ranks that are running already, and have joined their process group."""
+
+import os
+from typing import Any
+
+from pytorch_lightning.plugins.environments import ClusterEnvironment, LightningEnvironment
+from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, Strategy
+
+from kernwerk._errors import KernwerkError
+from kernwerk._ranks import Ranks
+from kernwerk._training.module import SolverModule
+from kernwerk._training.options import TrainerOptions
+
+
+def placement(options: TrainerOptions, given: Any, module: SolverModule) -> dict[str, Any]:
+    """The Trainer's arguments that say where it runs. `given` is the value of `trainer.strategy`."""
+    ranks, devices = module.problem.ranks, options.devices
+    strategy = _strategy(given, module, options.sync_batchnorm)
+    indices = list(devices.indices) if ranks.count > 1 else [devices.own.index]
+    return {
+        "accelerator": devices.kind,
+        "devices": len(indices) if devices.kind == "cpu" else indices,
+        "num_nodes": max(ranks.count // len(indices), 1),
+        "strategy": strategy,
+        # Also for one rank, or Lightning would take a SLURM allocation for a request to use all of it.
+        "plugins": [_StartedRanks(ranks, len(indices)) if ranks.count > 1 else LightningEnvironment()],
+    }
+
+
+def shards_parameters(strategy: Any) -> bool:
+    return isinstance(strategy, FSDPStrategy) or str(strategy).startswith("fsdp")
+
+
+def _strategy(given: Any, module: SolverModule, sync_batchnorm: bool) -> str | Strategy:
+    count = module.problem.ranks.count
+    if isinstance(given, str) and given.startswith(("auto", "ddp")):
+        # The variants of DDP differ in how they start ranks. Parameters may be unused: a learnable
+        # bandwidth is, during the warm start. Synced batch statistics leave no buffer to broadcast.
+        return (
+            "auto" if count == 1 else _DDP(find_unused_parameters=True, broadcast_buffers=not sync_batchnorm)
+        )
+    if not (shards_parameters(given) or isinstance(given, DDPStrategy)):
+        raise KernwerkError(
+            f"trainer.strategy is {given!r}, but must be auto, ddp or fsdp, or the _target_ of a DDPStrategy "
+            "or an FSDPStrategy."
+        )
+    if count == 1:
+        raise KernwerkError(
+            "This trainer.strategy needs several ranks. Add trainer.devices=2, or leave it out."
+        )
+    if not module.automatic_optimization:
+        raise KernwerkError("This solver shares out its work without gradients. Use trainer.strategy=ddp.")
+    if shards_parameters(given) and any(p.requires_grad for p in module.loss.parameters()):
+        raise KernwerkError("FSDP cannot shard a loss with learnable parameters. Use trainer.strategy=ddp.")
+    return given
+
+
+class _DDP(DDPStrategy):
+    """Without the wrapper for a solver that has no gradients to average, as torch's DDP refuses those."""
+
+    def configure_ddp(self) -> None:
+        if self.lightning_module and self.lightning_module.automatic_optimization:
+            super().configure_ddp()
+
+
+class _StartedRanks(ClusterEnvironment):
+    def __init__(self, ranks: Ranks, per_node: int) -> None:
+        self._ranks, self._per_node = ranks, per_node
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    @property
+    def main_address(self) -> str:
+        return os.environ.get("MASTER_ADDR", "127.0.0.1")
+
+    @property
+    def main_port(self) -> int:
+        return int(os.environ.get("MASTER_PORT", 0))
+
+    @staticmethod
+    def detect() -> bool:
+        return False
+
+    def world_size(self) -> int:
+        return self._ranks.count
+
+    def global_rank(self) -> int:
+        return self._ranks.index
+
+    def local_rank(self) -> int:
+        return int(os.environ.get("LOCAL_RANK", self._ranks.index)) % self._per_node
+
+    def node_rank(self) -> int:
+        return self._ranks.index // self._per_node
+
+    def set_world_size(self, size: int) -> None:
+        return None
+
+    def set_global_rank(self, rank: int) -> None:
+        return None

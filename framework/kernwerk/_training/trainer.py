@@ -1,0 +1,108 @@
+"""From the `trainer` keys to Lightning's `Trainer`."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import Checkpoint, LearningRateMonitor, ModelCheckpoint, ProgressBar
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.loggers.logger import DummyLogger
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from kernwerk._config.targets import instantiate, is_target
+from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
+from kernwerk._interfaces.task import Run
+from kernwerk._training.callbacks.progress import Progress
+from kernwerk._training.module import SolverModule
+from kernwerk._training.options import TrainerOptions
+from kernwerk._training.strategy import placement
+
+_DEFAULTS = {"num_sanity_val_steps": 0, "enable_model_summary": False}
+_OWN_KEYS = ("compile",)
+
+
+def make_trainer(options: TrainerOptions, module: SolverModule, own: list[Callback], run: Run) -> Trainer:
+    """`own` are the callbacks that every run has. Those of the user follow them."""
+    for key in options.keys:
+        check_choice("trainer key", key, [*inspect.signature(Trainer).parameters, *_OWN_KEYS])
+    keys = {key: _built(value, f"trainer.{key}") for key, value in options.keys.items() if key != "callbacks"}
+    keys["precision"] = options.precision
+    if not module.automatic_optimization:
+        keys = _without_gradients(keys)
+    place = placement(options, keys.pop("strategy", "auto"), module)
+    place["plugins"] += _listed(keys.pop("plugins", []))
+    loggers = _loggers(keys.pop("logger", []), run)
+    callbacks = _callbacks(options.keys.get("callbacks", []), run, bool(loggers))
+    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    if not has_bar and "enable_progress_bar" not in keys:
+        own = [*own, Progress(run.progress)]
+    implied = {
+        "enable_progress_bar": has_bar,
+        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+        "default_root_dir": run.folder,
+    }
+    plan = module.plan
+    # Lightning refuses to resume beyond its last epoch, and a run that is past its limit is simply done.
+    epochs = max(math.ceil(plan.steps / plan.steps_per_epoch), module.position[0])
+    fixed = {"max_steps": plan.steps, "max_epochs": epochs, "logger": loggers, "callbacks": own + callbacks}
+    try:
+        return Trainer(**(_DEFAULTS | implied | keys | place | fixed))
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise KernwerkError(f"Lightning refused the trainer keys: {' '.join(str(error).split())}") from error
+
+
+def _built(value: Any, path: str) -> Any:
+    if isinstance(value, list | tuple):
+        return [_built(item, f"{path}.{index}") for index, item in enumerate(value)]
+    return instantiate(value, path) if is_target(value) else value
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _without_gradients(keys: dict[str, Any]) -> dict[str, Any]:
+    if keys.get("accumulate_grad_batches", 1) > 1:
+        raise KernwerkError("This solver takes no gradient steps. Leave out trainer.accumulate_grad_batches.")
+    idle = {"gradient_clip_val": keys.get("gradient_clip_val"), "precision": "mixed" in keys["precision"]}
+    for key in (key for key, is_set in idle.items() if is_set):
+        message = f"trainer.{key}={keys[key]} has no effect, since this solver takes no gradient steps."
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    precision = "32-true" if idle["precision"] else keys["precision"]
+    return {key: v for key, v in keys.items() if not key.startswith("gradient_clip")} | {
+        "precision": precision
+    }
+
+
+def _loggers(given: Any, run: Run) -> list[Logger]:
+    further = [] if given is False else _listed(given)
+    if not all(isinstance(logger, Logger) for logger in further):
+        raise KernwerkError(f"trainer.logger={given} names no logger. Use logger=csv, tensorboard or wandb.")
+    loggers = [*run.loggers, *further]
+    # Callbacks ask whether there is a logger, and must hear the same on every rank.
+    first_has_any = run.ranks.first(bool(loggers))
+    return [DummyLogger()] if first_has_any and not loggers else loggers
+
+
+def _callbacks(given: Any, run: Run, has_logger: bool) -> list[Callback]:
+    """From a list, or from a mapping in which a null switches one off."""
+    is_named = isinstance(given, Mapping) and not is_target(given)
+    callbacks = []
+    for name, config in given.items() if is_named else enumerate(_listed(given)):
+        if config is None:
+            continue
+        callback = _built(config, f"callbacks.{name}")
+        if not isinstance(callback, Callback):
+            raise KernwerkError(
+                f"callbacks.{name} must be a pytorch_lightning.Callback, or name one by _target_. "
+                f"It is a {type(callback).__module__}.{type(callback).__name__}."
+            )
+        if isinstance(callback, LearningRateMonitor) and not has_logger:
+            raise KernwerkError("The learning-rate monitor needs a logger. Add logger=csv, for example.")
+        if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+            callback.dirpath = str((run.folder / "checkpoints").resolve())
+        callbacks.append(callback)
+    return callbacks

@@ -1,0 +1,35 @@
+"""What a module needs of its Trainer's strategy."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.strategies import FSDPStrategy
+from torch import nn
+
+from kernwerk._ranks import Ranks
+
+T = TypeVar("T")
+
+
+def ranks_of(trainer: Trainer | None) -> Ranks:
+    return Ranks.current() if trainer is not None and trainer.world_size > 1 else Ranks()
+
+
+def fsdp_root(module: LightningModule) -> nn.Module | None:
+    """The wrapper through which alone a module's parameters are whole, if FSDP has sharded them."""
+    strategy = module._trainer and module._trainer.strategy
+    return strategy.model if isinstance(strategy, FSDPStrategy) and strategy.model is not module else None
+
+
+def with_parameters(module: LightningModule, function: Callable[[], T]) -> T:
+    """Call a function that runs the model, from outside a step."""
+    root = fsdp_root(module)
+    if root is None:
+        return function()
+    # FSDP gathers parameters around `forward` alone. Lightning routes its own steps in this way too.
+    vars(module)["forward"] = lambda _: function()
+    try:
+        return root(None)
+    finally:
+        del module.forward

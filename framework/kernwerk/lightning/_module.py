@@ -1,0 +1,305 @@
+"""The Lightning module for any network and any Kernwerk loss."""
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any, Literal
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from kernwerk._checkpoint import resize_empty
+from kernwerk._config.adapting import adapted
+from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
+from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.features import take_features, tap_features, untap_features
+from kernwerk._interfaces.loss import Loss, align, fit_loss, loss_on
+from kernwerk._interfaces.model import Model
+from kernwerk._metrics import Metrics, build_metrics, measured
+from kernwerk._outputs import evaluating
+from kernwerk._ranks import Ranks
+from kernwerk.lightning._data import KernwerkDataModule, as_split, whole_epoch
+from kernwerk.lightning._distributed import fsdp_root, ranks_of, with_parameters
+from kernwerk.lightning._validation import Predictions, prediction_errors
+
+_ADAMW = partial(AdamW, lr=1e-3)
+# The sample that gives the offset between epochs: enough rows for a mean, and little memory for images.
+_SAMPLE_ROWS, _SAMPLE_BYTES = 2048, 2**25
+
+
+class KernwerkModule(LightningModule):
+    """Trains a network under a Kernwerk loss, on batches of `(inputs, targets[, groups])`.
+
+    The loss is fitted to the first training batch. One that spans the batch, such as HSIC, sees the rows of
+    all ranks. Where the loss cannot see a constant, `module(inputs)` adds the mean training residual.
+
+    It logs `objective` for each epoch and `objective_step` every `log_every_n_steps`, and `validation_loss`,
+    `validation_error` (the squared error, or the error rate for integer labels) and `validation_NAME` for
+    each metric. `Trainer.test` logs the same under `test_`.
+
+    Args:
+        model: Maps (rows, ...) inputs to (rows, outputs).
+        loss: A Kernwerk `Loss`, or any function of (prediction, target).
+        optimizer: Makes the optimiser from the parameters of model and loss.
+        scheduler: Makes a learning-rate scheduler from the optimiser.
+        interval: Whether the scheduler advances with each "epoch" or each "step".
+        monitor: The logged metric that `ReduceLROnPlateau` follows.
+        metrics: By name, torchmetrics' metrics or functions of (predictions, targets).
+
+    Attributes:
+        offset: (outputs,), added to the model's outputs. It is empty while there is none.
+    """
+
+    loss: Loss
+    offset: Tensor
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss | Callable[[Tensor, Tensor], Tensor],
+        optimizer: Callable[..., Optimizer] = _ADAMW,
+        scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        *,
+        interval: Literal["epoch", "step"] = "epoch",
+        monitor: str = "validation_loss",
+        metrics: Metrics | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("interval", interval, ["epoch", "step"])
+        if isinstance(optimizer, Optimizer):
+            raise KernwerkError("optimizer must make an optimiser, as partial(torch.optim.SGD, lr=0.1) does.")
+        self.model, self.loss, self.metrics = model, adapted("loss", loss, "loss"), build_metrics(metrics)
+        self.monitor, self._interval = monitor, interval
+        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        self.register_buffer("offset", torch.empty(0, dtype=torch.float64))
+        self._ranks, self._has_trained = Ranks(), False
+        self._objectives: list[Tensor] = []
+        self._recent: deque[Split] = deque()
+        self._predictions, self._offset_step = Predictions(), -1
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The model's outputs, with the offset."""
+        return self._with_offset(self.model(inputs))
+
+    def setup(self, stage: str) -> None:
+        self._ranks = ranks_of(self.trainer)
+        self.loss.divide_among(self._ranks)
+        if self.loss.needs_features:
+            tap_features(self.model)
+        if stage == "fit" and not self._has_trained:
+            self._prepare_model()
+
+    def teardown(self, stage: str) -> None:
+        untap_features(self.model)
+        self._ranks = Ranks()
+        self.loss.divide_among(self._ranks)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self._make_optimizer(self.parameters())
+        scheduler = self._make_scheduler and self._make_scheduler(optimizer)
+        return self._optimization(optimizer, scheduler, self._interval)
+
+    def on_fit_start(self) -> None:
+        if self.trainer.accumulate_grad_batches > 1 and self.loss.spans_batch:
+            message = (
+                "This loss spans the batch, so accumulated gradients are those of a mean over small batches, "
+                "not those of one large batch. For that, raise the batch size or add devices."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        rows = self._rows_of(batch)
+        if self.loss.offset_free:
+            self._remember(rows)
+        if self.loss.spans_batch or self._ranks.count == 1 or not self._loss_is_fitted():
+            outputs, rows = self._predict(rows)
+            if not self._loss_is_fitted():
+                fit_loss(self.loss, outputs.detach(), _detached(rows))
+            objective = loss_on(self.loss, outputs, rows)
+        else:  # A mean over rows needs no gathering, only a weight where the ranks' shares differ.
+            share = len(rows) / self._ranks.sum(torch.tensor(float(len(rows)), device=self.device))
+            objective = loss_on(self.loss, *self._predict_own(rows)) * share * self._ranks.count
+        self._has_trained = True
+        self._record(objective)
+        return objective
+
+    def on_train_epoch_end(self) -> None:
+        if self._offset_step != self.global_step:
+            self._update_offset()
+        if self._objectives:
+            self.log("objective", self._mean_objective(), sync_dist=True)
+
+    def on_train_end(self) -> None:
+        batches = self.trainer.num_training_batches
+        if self.loss.offset_free and math.isfinite(batches):
+            loaded = islice(whole_epoch(self.trainer.train_dataloader), int(batches))
+            self._fit_offset(map(self._transferred, loaded))
+        elif self.loss.offset_free:
+            self._update_offset()
+        self._recent.clear()
+
+    def on_validation_epoch_start(self) -> None:
+        self._predictions = Predictions()
+        self._update_offset()
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        outputs, rows = self._predict(self._rows_of(batch))
+        outputs = self._with_offset(outputs)
+        self._predictions.add(outputs, rows, self._held_out_loss(outputs, rows))
+
+    def on_validation_epoch_end(self) -> None:
+        self.log_dict(self._held_out_metrics("validation"), prog_bar=True, sync_dist=True)
+
+    def on_test_epoch_start(self) -> None:
+        self._predictions = Predictions()
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def on_test_epoch_end(self) -> None:
+        self.log_dict(self._held_out_metrics("test"), sync_dist=True)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self(batch if isinstance(batch, Tensor) else batch[0])
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if "current_model_state" in checkpoint:  # `WeightAveraging` has stored its copy, which has no offset.
+            checkpoint["state_dict"]["offset"] = self.offset
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The model's alone, so that `WeightAveraging` blends neither bandwidths nor the offset."""
+        return self.model.buffers() if recurse else iter(())
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if fsdp_root(self) is None:  # A shard can be empty too.
+            resize_empty(self, state_dict, prefix)
+        self._has_trained = True
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _prepare_model(self) -> None:
+        if not isinstance(self.model, Model) or type(self.model).prepare is Model.prepare:
+            return
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, KernwerkDataModule) and isinstance(data.train, Split):
+            rows = data.train
+        else:
+            self.trainer.fit_loop.setup_data()
+            batches = map(as_split, whole_epoch(self.trainer.train_dataloader))
+            parts = [first := next(batches), *islice(batches, _batches_in_sample(first) - 1)]
+            rows = Split(torch.cat([p.inputs for p in parts]), torch.cat([p.targets for p in parts]))
+        self.model.prepare(rows)
+
+    def _optimization(self, optimizer: Optimizer, scheduler: Any, interval: str) -> Any:
+        if self.trainer.gradient_clip_val:
+            # Lightning refuses to clip for a fused optimiser, unless it may unscale the gradients itself.
+            optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+        if scheduler is None:
+            return optimizer
+        schedule = {"scheduler": scheduler, "interval": interval}
+        if isinstance(scheduler, ReduceLROnPlateau):
+            every = self.trainer.check_val_every_n_epoch if interval == "epoch" else None
+            schedule |= {"monitor": self.monitor, "frequency": every or 1}
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+    def _rows_of(self, batch: Any) -> Split:
+        rows = as_split(batch)
+        if self.loss.needs_groups and rows.groups is None:
+            raise KernwerkError(
+                "This loss needs each row's group. Give batches of (inputs, targets, groups)."
+            )
+        return rows
+
+    def _transferred(self, batch: Any) -> Split:
+        """A batch from a loader, as a step would get it."""
+        batch = self._on_before_batch_transfer(self.trainer.precision_plugin.convert_input(batch))
+        return as_split(self.trainer.strategy.batch_to_device(batch))
+
+    def _predict_own(self, rows: Split) -> tuple[Tensor, Split]:
+        outputs = self.model(rows.inputs)
+        return outputs, replace(
+            rows, features=take_features(self.model)
+        ) if self.loss.needs_features else rows
+
+    def _predict(self, rows: Split) -> tuple[Tensor, Split]:
+        """The outputs, and the rows with their features: those of all ranks."""
+        outputs, rows = self._predict_own(rows)
+        parts: list[Any] = [
+            None if part is None else self._ranks.gather(part) for part in vars(rows).values()
+        ]
+        return self._ranks.gather(outputs), Split(*parts)
+
+    def _loss_is_fitted(self) -> bool:
+        return self._has_trained or self.global_step > 0
+
+    def _record(self, objective: Tensor) -> None:
+        self._objectives.append(objective.detach())
+        # Logging costs as much as a small model's step, so it is done only where a logger will get it.
+        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if every and (self.global_step + 1) % every == 0:
+            self.log("objective_step", objective, prog_bar=True)
+
+    def _mean_objective(self) -> float:
+        """Since the last call."""
+        objectives, self._objectives = self._objectives, []
+        return torch.stack([objective.to(self.device).double() for objective in objectives]).mean().item()
+
+    def _held_out_loss(self, outputs: Tensor, rows: Split) -> Tensor | None:
+        if len(rows) < self.loss.min_batch_size:
+            return None
+        loss = self.loss
+        if not self._loss_is_fitted():  # In the sanity check, which must leave the loss as it was.
+            fit_loss(loss := deepcopy(loss), outputs, rows)
+        return loss_on(loss, outputs, rows)
+
+    def _held_out_metrics(self, stage: str) -> dict[str, float]:
+        outputs, targets, groups = self._predictions.joined()
+        labelled = not targets.is_floating_point() and outputs.shape[1:].numel() > targets.shape[1:].numel()
+        error, _ = prediction_errors(outputs, targets, groups, self.loss, labelled)
+        found = {"loss": self._predictions.loss(), "error": error, **measured(self.metrics, outputs, targets)}
+        return {f"{stage}_{name}": value for name, value in found.items() if value is not None}
+
+    def _with_offset(self, outputs: Tensor) -> Tensor:
+        if self.offset.numel() == 0:
+            return outputs
+        wide = torch.promote_types(outputs.dtype, torch.float32)
+        return outputs + self.offset.to(wide).reshape(outputs.shape[1:])
+
+    def _remember(self, rows: Split) -> None:
+        if self._recent.maxlen is None:
+            self._recent = deque(maxlen=self._ranks.first(_batches_in_sample(rows)))
+        self._recent.append(rows)
+
+    def _update_offset(self) -> None:
+        """From the latest training batches, so that validation and each checkpoint have one."""
+        self._offset_step = self.global_step
+        if self._recent:
+            self._fit_offset(self._recent)
+
+    @torch.no_grad()
+    def _fit_offset(self, batches: Iterable[Split]) -> None:
+        sums = []
+        with evaluating(self.model):
+            for rows in batches:
+                outputs, targets = align(
+                    with_parameters(self, partial(self.model, rows.inputs)), rows.targets
+                )
+                residuals = (targets - outputs).double()
+                sums.append(torch.cat([residuals.sum(0), residuals.new_full((1,), len(rows))]))
+        total = self._ranks.sum(torch.stack(sums).sum(0))
+        self.offset = total[:-1] / total[-1]
+
+
+def _batches_in_sample(batch: Split) -> int:
+    return max(1, min(_SAMPLE_ROWS // max(len(batch), 1), _SAMPLE_BYTES // max(batch.inputs.nbytes, 1)))
+
+
+def _detached(rows: Split) -> Split:
+    return rows if rows.features is None else replace(rows, features=rows.features.detach())
