@@ -140,7 +140,7 @@ def test_an_object_is_trained_in_place_and_loaded_in_place(data):
     for model in (fresh, network):
         np.testing.assert_array_equal(load("own.ckpt", model=model).predict(x), trained.predict(x))
     assert torch.equal(fresh[0].weight, own[0].weight)
-    assert fresh.training
+    assert own[1].training is fresh[1].training is True  # Or further training would have no dropout.
     with pytest.raises(KernwerkError, match="do not fit the model: Missing"):
         load("own.ckpt", model=nn.Linear(2, 1))
 

@@ -1,10 +1,12 @@
 """Models, losses and settings given by `_target_`, or as objects."""
 
 import json
+import sys
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -12,6 +14,7 @@ from torch.nn import functional
 
 from kernwerk import KernwerkError, Problem, Shape, Split, build
 from kernwerk._config.components import expand, packages
+from kernwerk._registry import Entry, components
 from kernwerk_plugins.kernels import RBF
 from kernwerk_plugins.losses import SquaredError
 from kernwerk_plugins.models import MLP
@@ -29,6 +32,7 @@ NETWORK = {
 OWN = """
 from collections.abc import Callable
 from typing import Any, Literal
+import torch
 from torch import nn
 from kernwerk import Model
 from kernwerk_plugins.solvers import LeastSquares
@@ -41,6 +45,13 @@ class Around(Model):
 class Tuned(LeastSquares):
     def __init__(self, maker: Literal["adam"] | Callable[..., Any] = "adam", keys: dict[str, Any] = {}):
         self.maker, self.keys = maker, keys
+
+class Untyped(LeastSquares):
+    def __init__(self, part=None):
+        self.part = part
+
+def noise(rows):
+    return torch.utils.data.TensorDataset(torch.randn(rows, 3), torch.randn(rows))
 
 def sized(shape, bias=True):
     return nn.Linear(shape.n_features, shape.n_outputs, bias)
@@ -57,6 +68,8 @@ def make_loss(delta):
 def own_module(isolated, monkeypatch):
     Path("own_parts.py").write_text(OWN)
     monkeypatch.syspath_prepend(Path.cwd())
+    yield
+    sys.modules.pop("own_parts", None)
 
 
 @pytest.mark.parametrize("config", [NETWORK, {"_target_": "own_parts.Around", "body": NETWORK["_args_"][2]}])
@@ -174,6 +187,43 @@ def test_a_callable_setting_becomes_a_partial_and_a_dictionary_stays_a_config():
     described = {"_name_": "SGD", "_object_": "torch.optim.sgd.SGD", "momentum": 0.5}
     assert expand("solver", given, "solver")["maker"] == described
     assert build("solver", given).maker is given["maker"]
+
+
+def test_a_registered_component_gets_an_untyped_setting_as_it_is(monkeypatch):
+    from own_parts import Untyped
+
+    monkeypatch.setitem(components("solver"), "untyped", Entry("solver", "untyped", Untyped, "own"))
+    relu = {"_target_": "torch.nn.ReLU"}
+    assert build("solver", {"_name_": "untyped", "part": relu}).part == relu
+    assert isinstance(build("solver", {"_target_": "own_parts.Untyped", "part": relu}).part, nn.ReLU)
+
+
+def test_a_loss_of_counts_or_probabilities_refuses_standardised_targets():
+    with pytest.raises(KernwerkError, match="no negative targets"):
+        build("loss", nn.PoissonNLLLoss())(torch.zeros(2), torch.tensor([-1.0, 1.0]), None)
+
+
+def test_data_comes_as_an_object_or_is_made_under_the_seed():
+    pairs = [(torch.full((3,), float(i)), i % 2) for i in range(6)]
+    assert build("data", pairs).load(0).train.targets.tolist() == [0, 1] * 3
+    assert expand("data", pairs, "data") == {"_name_": "list", "_object_": "builtins.list"}
+    dataset = build("data", {"_target_": "own_parts.noise", "rows": 5})
+    first, again, other = (dataset.load(seed).train.inputs for seed in (1, 1, 2))
+    assert first.shape == (5, 3)
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+def test_a_run_of_targets_predicts_only_on_trust(kernwerk, table):
+    own = "model._target_=own_parts.sized loss._target_=torch.nn.L1Loss solver.lr=0.05 trainer.max_epochs=20"
+    run = kernwerk(
+        "data=table data.path=train.csv data.test_path=shifted.csv data.target=y data.drop=kind", own
+    )
+    assert run.metrics["target/mse"] < 0.2
+    predict = f"predict run={run.folder} data.path=shifted.csv"
+    assert "trust=true" in kernwerk(predict).error
+    predicted = pd.read_csv(kernwerk(predict, "trust=true").folder / "predictions.csv")["predicted_y"]
+    assert np.mean((predicted - table[1]["y"]) ** 2) == pytest.approx(run.metrics["target/mse"], rel=1e-4)
 
 
 def test_configs_of_objects_are_primitives():

@@ -134,6 +134,13 @@ def test_other_heads_are_found(name):
     assert features(model, x).shape[1] >= 512
 
 
+def test_a_network_that_checks_the_version_of_its_weights(data):
+    save_file(state := models.mnasnet0_5().state_dict(), "weights.safetensors")
+    config = {"_name_": "torchvision", "name": "mnasnet0_5", "weights": "weights.safetensors", "freeze": True}
+    fit(data, config, "cross_entropy", trainer={"max_epochs": 2}).save("run")
+    assert torch.equal(load("run").model.network.layers[0].weight, state["layers.0.weight"])
+
+
 def test_weights_of_a_deeper_network_are_refused(pretrained):
     torch.save({**pretrained.state_dict(), "stage4.4.branch2.0.weight": torch.ones(1)}, "deeper.pt")
     with pytest.raises(KernwerkError, match=r"also have stage4\.4"):

@@ -67,8 +67,15 @@ class ModelFactory:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode. Afterwards each layer has its own mode again, so that a frozen one stays frozen."""
-    modes = [(layer, layer.training) for layer in model.modules()]
-    model.eval()
+    with keeping_modes(model):
+        model.eval()
+        yield
+
+
+@contextmanager
+def keeping_modes(model: object) -> Iterator[None]:
+    """If it is a module, each layer's `training` flag is afterwards what it was before."""
+    modes = [(layer, layer.training) for layer in model.modules()] if isinstance(model, nn.Module) else []
     try:
         yield
     finally:

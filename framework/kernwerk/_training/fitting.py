@@ -14,7 +14,7 @@ from kernwerk._encoding.encoding import stored
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Data
 from kernwerk._interfaces.loss import Loss
-from kernwerk._interfaces.model import ModelFactory
+from kernwerk._interfaces.model import ModelFactory, keeping_modes
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._metrics import Metrics, build_metrics
@@ -67,7 +67,7 @@ def fit(
     config |= {"trainer": described(trainer or {})}
     run = Run(Path(), seed, {**config, "seed": seed}, False, lambda *_: None, lambda *_: None)
     prepared = prepare(data, loss, solver, options.dtype, seed)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), keeping_modes(model):
         predictor, _ = fit_prepared(prepared, factory, loss, solver, build_metrics(metrics), options, run)
     predictor.model.cpu()
     return predictor
@@ -86,7 +86,7 @@ def fit_prepared(
 ) -> tuple[Predictor, dict[str, Any]]:
     """The predictor, and what a finished checkpoint holds for it. `file` gets the unfinished ones."""
     torch.manual_seed(run.seed)
-    model = cast_model(factory(data.shape), data.dtype)
+    model = cast_model((factory if earlier is None else factory.for_restoring)(data.shape), data.dtype)
     loss = loss.double() if data.dtype == torch.float64 else loss
     device, description = options.devices.own, _description(data, run)
     rows = data.standardised("train", device)
@@ -116,7 +116,7 @@ def fit_prepared(
         "solver_figures": trained.figures,
         "training": {"steps": trained.figures["steps"], "history": trained.history},
     }
-    predictor = partial(Predictor, content, device=device, model=trained.model.eval())
+    predictor = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
     if data.shape.classification:
         content["calibration"] = run.ranks.first(calibration_for(predictor(), data, run.ranks))
     return predictor(), content
@@ -128,7 +128,7 @@ def _description(data: Prepared, run: Run) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "encoding": None if data.encoding is None else stored(data.encoding),
         "range": data.input_range(run.ranks) if data.shape.columns else None,
-        **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype),
+        **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype, data.images),
         "config": run.config,
         "packages": sorted(packages("model", run.config["model"])),
         "fingerprint": data.fingerprint,

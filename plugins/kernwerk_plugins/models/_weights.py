@@ -42,7 +42,8 @@ def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: 
             f"The weights {weights} do not fit model.name={name}: they {faults[0]}. Name the architecture "
             "that they were trained in, and for a transformer use its image size."
         )
-    network.load_state_dict(found)
+    own.update(found)  # It carries the layers' versions, without which MNASNet loads nothing.
+    network.load_state_dict(own)
 
 
 def _content(name: str, weights: str) -> Mapping[str, Any]:
