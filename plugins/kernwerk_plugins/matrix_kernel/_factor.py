@@ -32,11 +32,12 @@ def pivoted_cholesky(
     """
     from scipy.linalg.lapack import dpstrf
 
-    generator = torch.Generator(diagonal.device).manual_seed(0)
+    generator = torch.Generator().manual_seed(0)  # On a GPU, the same seed would give other landmarks.
     rows, pivots = diagonal.new_empty(0, len(diagonal)), diagonal.new_empty(0, dtype=torch.long)
     residual, floor = diagonal.clone(), tolerance * diagonal.mean().item()
     while (largest := residual.max().item()) > floor and len(rows) < most:
-        race = residual / torch.empty_like(residual).exponential_(generator=generator)
+        draws = torch.empty(len(residual), dtype=residual.dtype).exponential_(generator=generator)
+        race = residual / draws.to(residual.device)
         drawn = race.topk(min(_CANDIDATES, len(race))).indices
         core = torch.addmm(block(drawn, drawn), rows[:, drawn].T, rows[:, drawn], alpha=-1)
         upper, order, rank, _ = dpstrf(core.cpu().numpy(), tol=max(floor / 2, _PIVOT_RANGE * largest))

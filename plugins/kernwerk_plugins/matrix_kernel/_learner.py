@@ -17,7 +17,7 @@ from kernwerk_plugins.matrix_kernel._dictionary import WHOLE, WHOLE_INPUT, Term
 from kernwerk_plugins.matrix_kernel._exact import Allowance, ExactRoute, stack_of_grams, stack_of_terms
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._folds import splits
-from kernwerk_plugins.matrix_kernel._low_rank import LowRankRoute
+from kernwerk_plugins.matrix_kernel._low_rank import LowRankRoute, choose_landmarks
 from kernwerk_plugins.matrix_kernel._memory import GB, TooLarge, agreed_budgets
 from kernwerk_plugins.matrix_kernel._objective import Blocks, Point
 from kernwerk_plugins.matrix_kernel._output_step import given_output_kernel, graph_output_kernel
@@ -38,6 +38,8 @@ _HANDICAP = 1.02
 # From this many rows for each column, only the linear part competes, and only if it keeps up on one fold.
 _ROWS_A_COLUMN, _HOPELESS = 50, 1.1
 
+State = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -56,8 +58,13 @@ class Sample:
 
 class Learner:
     @torch.no_grad()
-    def __init__(self, settings: FitSettings, sample: Sample, team: Team | None = None) -> None:
-        """With a `team` of several ranks, only the first has a learner, and uses it within `team.lead`."""
+    def __init__(
+        self, settings: FitSettings, sample: Sample, team: Team | None = None, state: State | None = None
+    ) -> None:
+        """With a `team` of several ranks, only the first has a learner, and uses it within `team.lead`.
+
+        With an earlier fit's `state`, it goes on from there, on the landmarks that the terms hold.
+        """
         settings._check()
         self._settings, self._sample = settings, sample
         y = sample.y.to(getattr(torch, settings.dtype))
@@ -70,7 +77,7 @@ class Learner:
             y = y @ self._basis
         team = team or Team(Ranks(), sample.terms or (), sample.x)
         allowed, allowed_each = team.ask(_budgets, settings.memory_gb)
-        self.route = _route(settings, sample, y, team, allowed, allowed_each)
+        self.route = _route(settings, sample, y, team, allowed, allowed_each, state)
         self._room_for_folds = min(allowed_each / 4, _AUTO_EXACT_BYTES / 2)
         self._blocks = _blocks(settings, fixed is not None, outputs, y.shape[1])
         even = torch.eye(y.shape[1], dtype=torch.float64) * self._blocks.tau / y.shape[1]
@@ -82,6 +89,8 @@ class Learner:
         self.path: list[tuple[float, float]] = []
         #: The objective, the gaps and the seconds of descent so far, for each outer iteration.
         self.history: list[dict[str, float]] = []
+        if state is not None:
+            self._restore(state)
 
     @property
     def point(self) -> Point:
@@ -126,7 +135,7 @@ class Learner:
             )
             warnings.warn(message, category, stacklevel=4)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         assert self._descent is not None, "no step has been taken"
         chosen = {"lam": self.lam, "part": self.part, "path": self.path}
         state = {**chosen, "history": self.history, "descent": self._descent.state()}
@@ -134,8 +143,7 @@ class Learner:
             state["loadings"] = self.route.stack.factors @ self.point.coefficients
         return state
 
-    @torch.no_grad()
-    def restore(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: State) -> None:
         self.part, self.path, self.history = state["part"], state["path"], state["history"]
         point = dict(state["descent"]["point"])
         if isinstance(self.route, LowRankRoute) and "loadings" in state:
@@ -220,7 +228,13 @@ def _blocks(settings: FitSettings, fixed: bool, outputs: int, size: int) -> Bloc
 
 
 def _route(
-    settings: FitSettings, sample: Sample, y: Tensor, team: Team, allowed: float, allowed_each: float
+    settings: FitSettings,
+    sample: Sample,
+    y: Tensor,
+    team: Team,
+    allowed: float,
+    allowed_each: float,
+    state: State | None,
 ) -> ExactRoute | LowRankRoute:
     if sample.terms is None:
         if settings.route == "low_rank":
@@ -228,17 +242,24 @@ def _route(
         return ExactRoute(stack_of_grams(sample.x, y.dtype, allowed), y, sample.standardize)
     team.ask(_fit_terms)
     team.align_terms()
-    if settings.route == "exact":
+    route = settings.route
+    # The stored coefficients belong to the stored route and landmarks, whatever this machine would choose.
+    if state is not None:
+        if any(term.projection.numel() for term in sample.terms):
+            return LowRankRoute(team, y, sample.standardize, allowed)
+        route = "low_rank" if "loadings" in state else "exact"
+    if route == "exact":
         allowance = Allowance(
             allowed_each, team.ranks.count, most_eigenvectors(settings.ridge_step, *y.shape)
         )
         return ExactRoute(stack_of_terms(team, y.dtype, allowance), y, sample.standardize)
-    if settings.route == "auto" and sample.rank is None:
+    if route == "auto" and sample.rank is None:
         # Counted as for one process, so that the number of ranks does not change the model.
         with suppress(TooLarge):
             stack = stack_of_terms(team, y.dtype, Allowance(min(allowed, _AUTO_EXACT_BYTES)))
             return ExactRoute(stack, y, sample.standardize)
-    return LowRankRoute(team, y, sample.standardize, sample.rank, allowed)
+    choose_landmarks(team.terms, team.x, sample.rank)
+    return LowRankRoute(team, y, sample.standardize, allowed)
 
 
 def _budgets(team: Team, memory_gb: float | None) -> tuple[float, float]:

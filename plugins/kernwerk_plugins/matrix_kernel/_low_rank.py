@@ -29,8 +29,8 @@ _WORKING_MATRICES = 12
 _JITTER = 1e-11
 
 
-def choose_landmarks(terms: Sequence[Term], x: Tensor, rank: int | None) -> Tensor:
-    """Give each term its features. Returns the position of the term that each feature belongs to."""
+def choose_landmarks(terms: Sequence[Term], x: Tensor, rank: int | None) -> None:
+    """Give each term its features."""
     x = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_LANDMARK_CANDIDATES]]
     found = []
     for term in terms:
@@ -46,7 +46,12 @@ def choose_landmarks(terms: Sequence[Term], x: Tensor, rank: int | None) -> Tens
         identity = torch.eye(len(triangle)).to(triangle)
         term.landmarks = term.view(x[pivots[:most]])
         term.projection = torch.linalg.solve_triangular(triangle, identity, upper=True)
-    return torch.repeat_interleave(torch.tensor([len(term.projection) for term in terms], device=x.device))
+
+
+def feature_owners(terms: Sequence[Term]) -> Tensor:
+    """(features,): the position of the term that each belongs to."""
+    counts = torch.tensor([len(term.projection) for term in terms], device=terms[0].projection.device)
+    return torch.repeat_interleave(counts)
 
 
 @dataclass(frozen=True)
@@ -79,10 +84,11 @@ def _root(covariance: Tensor, pull: Tensor, quick: bool) -> tuple[Tensor, Tensor
 class LowRankRoute:
     name = "low_rank"
 
-    def __init__(self, team: Team, y: Tensor, standardize: bool, rank: int | None, allowed: float) -> None:
+    def __init__(self, team: Team, y: Tensor, standardize: bool, allowed: float) -> None:
+        """The first rank's terms have their landmarks already."""
         terms, x = team.terms, team.x
         self._team, self._y, self._standardize = team, y, standardize
-        owner = self._owner = choose_landmarks(terms, x, rank)
+        owner = self._owner = feature_owners(terms)
         team.align_terms()
         # Each output with gaps has moments of its own, so then the features themselves are kept.
         self._compress = len(x) > len(owner) and not y.isnan().any()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from kernwerk import Kernel, Model, Shape, Split
 from kernwerk.report import Bars, Block, HeatMap, Note
 from kernwerk_plugins.matrix_kernel._dictionary import Term, make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion, Solution
-from kernwerk_plugins.matrix_kernel._low_rank import choose_landmarks
+from kernwerk_plugins.matrix_kernel._low_rank import choose_landmarks, feature_owners
 from kernwerk_plugins.matrix_kernel._output_step import closed_form
 from kernwerk_plugins.matrix_kernel._settings import require_count
 from kernwerk_plugins.matrix_kernel._stack import unit_scales
@@ -70,7 +70,8 @@ class MatrixKernelModel(Model):
         x, terms, outputs = train.inputs.flatten(1), self.expansion.terms, self.shape.n_outputs
         for term in terms:
             term.fit(x)
-        owner = self.feature_owner = choose_landmarks(terms, x, self.rank)
+        choose_landmarks(terms, x, self.rank)
+        owner = self.feature_owner = feature_owners(terms)
         sample = x[:: math.ceil(len(x) / _SAMPLE_ROWS)]
         means, variances, scales = zip(*(_decorrelate(term, sample) for term in terms), strict=True)
         self.feature_means, self.feature_variances = torch.cat(means), torch.cat(variances)
@@ -86,6 +87,15 @@ class MatrixKernelModel(Model):
             return self.expansion(x).to(inputs.dtype)
         features = (self.expansion.basis(x) - self.feature_means) * self.feature_scales
         return (features @ self._loadings() + self.expansion.intercept).to(inputs.dtype)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """The stored landmarks count, also where `prepare` has found another number on this machine."""
+        sized = {"feature_owner", "feature_means", "feature_variances", "feature_scales"}
+        sized |= {"landmarks", "projection", "coefficients"}
+        for name, tensor in self.state_dict(prefix=prefix, keep_vars=True).items():
+            if name.rpartition(".")[2] in sized and state_dict.get(name, tensor).shape != tensor.shape:
+                tensor.data = torch.empty_like(state_dict[name], device=tensor.device)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _loadings(self) -> Tensor:
         return self.amplitudes[self.feature_owner, None] * self.expansion.coefficients @ self.mixing

@@ -40,13 +40,13 @@ class BlockDescent(FitSettings, Solver):
         model = self._model = cast(MatrixKernelModel, problem.model)
         self._x, y = problem.train.inputs.flatten(1), problem.train.targets
         labels = y.argmax(1).cpu().numpy() if model.shape.classification else None
-        sample = Sample(model.expansion.terms, self._x, y, True, model.rank, problem.seed, labels)
+        self._sample = Sample(model.expansion.terms, self._x, y, True, model.rank, problem.seed, labels)
         self._team = Team(problem.ranks, model.expansion.terms, self._x)
+        # The learner waits for the first step or a stored state: by then a resumed model has its landmarks.
+        self._has_learner = False
 
-        def make_learner() -> None:
-            self._learner = Learner(self, sample, self._team)
-
-        self._team.lead(make_learner)
+    def _make_learner(self, state: dict[str, Any] | None = None) -> None:
+        self._learner, self._has_learner = Learner(self, self._sample, self._team, state), True
 
     def step(self, batch: Split) -> Step:
         model = self._model
@@ -57,6 +57,8 @@ class BlockDescent(FitSettings, Solver):
         return Step(torch.tensor(objective, dtype=torch.float64), figures, done)
 
     def _step(self) -> tuple[Any, ...]:
+        if not self._has_learner:
+            self._make_learner()
         learner = self._learner
         point = learner.step()
         structure = point.weights, learner.output_kernel()
@@ -108,4 +110,4 @@ class BlockDescent(FitSettings, Solver):
         return {} if self._team.ranks.index else self._learner.state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._team.lead(lambda: self._learner.restore(state))
+        self._team.lead(lambda: self._make_learner(state))

@@ -1,6 +1,7 @@
 """Eigenvectors for inner loops. `eigh` makes the host wait for a GPU, so there they come from products."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -37,8 +38,7 @@ def top_eigenpair(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Of a symmetric matrix; for a large one, approximately, from a short Krylov basis."""
     if len(matrix) <= _EXACT_EIGENVECTOR:
         return _top_of_small(matrix)
-    generator = torch.Generator(matrix.device).manual_seed(0)
-    basis = torch.randn(_LANCZOS_STEPS, len(matrix), generator=generator, device=matrix.device).to(matrix)
+    basis = _random_rows(len(matrix), matrix.device).to(matrix.dtype, copy=True)
     basis[0] /= basis[0].norm()
     for count in range(1, _LANCZOS_STEPS):
         known, vector = basis[:count], matrix @ basis[count - 1]
@@ -49,6 +49,12 @@ def top_eigenpair(matrix: Tensor) -> tuple[Tensor, Tensor]:
         basis[count] = vector / vector.norm()
     value, vector = _top_of_small(basis @ matrix @ basis.T)
     return value, vector @ basis
+
+
+@lru_cache(maxsize=4)
+def _random_rows(width: int, device: torch.device) -> Tensor:
+    """Drawn on the CPU, to be the same on every device, and kept, because a copy to a GPU is a host sync."""
+    return torch.randn(_LANCZOS_STEPS, width, generator=torch.Generator().manual_seed(0)).to(device)
 
 
 def _top_of_small(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -112,8 +112,7 @@ class Spectrum:
     @classmethod
     def sketched(cls, operator: Operator, like: Tensor, rank: int) -> "Spectrum":
         """The leading pairs of a randomised Nyström approximation. `like` has a row for each of K's."""
-        generator = torch.Generator(like.device).manual_seed(0)
-        probes = torch.randn(len(like), rank, generator=generator, device=like.device).to(like.dtype)
+        probes = torch.randn(len(like), rank, generator=torch.Generator().manual_seed(0)).to(like)
         images = operator(probes)
         values, vectors = significant_eigenpairs(probes.T @ images)
         found = cls.of_factor((vectors / values.sqrt()).T @ images.T)
