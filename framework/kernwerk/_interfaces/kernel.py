@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -14,6 +15,8 @@ class Kernel(nn.Module):
     fitted: Tensor
     #: Shifting all rows alike leaves the centred Gram matrix as it is, so a host may centre the rows.
     shift_free: bool = False
+    #: While the fit is provisional: the buffers as they were before it.
+    _unfitted_buffers: dict[str, Tensor] | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,7 +47,12 @@ class Kernel(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define forward(x, z)")
 
     def fit(self, x: Tensor) -> Self:
-        """Adapt to the rows of `x`, unless that has happened before."""
+        """Adapt to the rows of `x`, unless that has happened before. See also `ensure_fitted`."""
+        if self._unfitted_buffers is not None and self.training:
+            with torch.inference_mode(False):
+                for name, before in self._unfitted_buffers.items():
+                    setattr(self, name, before.to(self.get_buffer(name), copy=True))
+            self._unfitted_buffers = None
         if not self.fitted:
             with torch.no_grad():
                 self.adapt(x.detach())
@@ -53,20 +61,49 @@ class Kernel(nn.Module):
                 self.fitted = torch.tensor(True, device=self.fitted.device)
         return self
 
+    def ensure_fitted(self, *blocks: Tensor) -> Self:
+        """`fit`, for code that meets rows in a forward pass.
+
+        In evaluation mode the fit is provisional: it holds until the kernel is first used in training mode.
+        So Lightning's sanity check, which comes before training, fixes nothing.
+
+        Args:
+            blocks: One or more of shape (rows, d), which count as one sample.
+        """
+        if self.fitted and not (self.training and self._unfitted_buffers is not None):
+            return self
+        x = blocks[0] if all(block is blocks[0] for block in blocks) else torch.cat(blocks)
+        if self.training:
+            return self.fit(x)
+        with torch.inference_mode(False):
+            before = {
+                kernel: {name: buffer.clone() for name, buffer in kernel.named_buffers(recurse=False)}
+                for kernel in (self, *_inner(self))
+                if not kernel.fitted
+            }
+        self.fit(x)
+        for kernel, buffers in before.items():
+            kernel._unfitted_buffers = buffers
+        return self
+
     def adapt(self, x: Tensor) -> None:
         """Override to take something from the data, once. Keep it in a buffer, so that it is stored.
 
         By default, each kernel inside this one is fitted to what `forward` hands it.
         """
-        inner = [module for module in self.modules() if isinstance(module, Kernel) and module is not self]
-        if not inner:
-            return
-        dtype = next((parameter.dtype for parameter in self.parameters()), torch.float64)
-        sample = x[:: -(-len(x) // _SAMPLE_ROWS)].to(dtype)
-        with ExitStack() as hooks:
-            for kernel in inner:
-                hooks.enter_context(kernel.register_forward_pre_hook(_fit_to_first_argument))
-            self(sample, sample[:2])
+        _visit_inner(self, _inner(self), x, lambda kernel, rows: kernel.fit(rows))
+
+    def update(self, x: Tensor) -> None:
+        """Override to follow data that drifts, and give the kernel a positive attribute `momentum`.
+
+        HSIC calls it with the (rows, d) of each training batch, once the kernel is fitted. Keep the result
+        in a buffer. By default, each kernel inside this one that has a `momentum` is updated with what
+        `forward` hands it.
+        """
+        moving = [kernel for kernel in _inner(self) if getattr(kernel, "momentum", 0)]
+        if moving:
+            with torch.no_grad():
+                _visit_inner(self, moving, x.detach(), lambda kernel, rows: kernel.update(rows))
 
     def gaussian_features(self, x: Tensor) -> Tensor | None:
         """An optional fast path: u(x), (a, d) -> (a, e), such that k(x, z) = exp(−|u(x) − u(z)|² / 2)."""
@@ -76,7 +113,32 @@ class Kernel(nn.Module):
         """A faster one still, where u(x) = x/σ and σ is not being learned: that σ."""
         return None
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if f"{prefix}fitted" in state_dict:
+            self._unfitted_buffers = None
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
-def _fit_to_first_argument(kernel: Kernel, arguments: tuple[Any, ...]) -> None:
-    if arguments:
-        kernel.fit(arguments[0])
+
+def _inner(outer: Kernel) -> list[Kernel]:
+    if not outer._modules:  # Most kernels, at every training step.
+        return []
+    return [module for module in outer.modules() if isinstance(module, Kernel) and module is not outer]
+
+
+def _visit_inner(
+    outer: Kernel, inner: list[Kernel], x: Tensor, visit: Callable[[Kernel, Tensor], object]
+) -> None:
+    """Call `visit` with each inner kernel and the rows that `outer` makes of `x` for it."""
+    if not inner:
+        return
+
+    def hook(kernel: Kernel, arguments: tuple[Any, ...]) -> None:
+        if arguments:
+            visit(kernel, arguments[0])
+
+    dtype = next((parameter.dtype for parameter in outer.parameters()), torch.float64)
+    sample = x[:: -(-len(x) // _SAMPLE_ROWS)].to(dtype)
+    with ExitStack() as hooks:
+        for kernel in inner:
+            hooks.enter_context(kernel.register_forward_pre_hook(hook))
+        outer(sample, sample[:2])

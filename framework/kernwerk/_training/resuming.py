@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from kernwerk._checkpoint import read_checkpoint
-from kernwerk._config.components import NAME, flatten
+from kernwerk._config.components import NAME, expand, flatten
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.task import Run
 from kernwerk._runs.folder import CHECKPOINT
@@ -53,7 +53,9 @@ def earlier_state(run: Run, data: Prepared) -> dict[str, Any] | None:
         )
         return None
     stored = read_checkpoint(run.folder)
-    before, now = flatten(stored["config"]), flatten(run.config)
+    # With the settings that were added since, at their defaults: a list of components is compared whole.
+    completed = {kind: expand(kind, stored["config"][kind], kind) for kind in ("model", "loss")}
+    before, now = flatten(stored["config"] | completed), flatten(run.config)
     for key in before:
         matters = key.partition(".")[0] in ("data", "model", "loss", "solver", "seed") or "precision" in key
         if matters and now.get(key) != before[key]:

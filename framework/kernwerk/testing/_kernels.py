@@ -84,6 +84,18 @@ def reload(subject: Subject) -> None:
     require_close(again(x, x), kernel(x, x), "The reloaded kernel differs from the stored one")
 
 
+def update(subject: Subject) -> None:
+    """With a momentum, keep what update finds in buffers, and leave the rows alone."""
+    kernel, x = _fitted(subject)
+    if any(getattr(part, "momentum", 0) for part in kernel.modules() if isinstance(part, Kernel)):
+        drifted = 3 * x
+        with torch.no_grad():
+            kernel.update(drifted)
+        require(torch.equal(drifted, 3 * x), "It changed the rows in place.")
+        again = reloaded(kernel, subject.make().double())
+        require_close(again(x, x), kernel(x, x), "After update, the reloaded kernel differs")
+
+
 def gaussian_features(subject: Subject) -> None:
     """Return u(x) with k(x, z) = exp(-|u(x) - u(z)|^2 / 2), or remove the method."""
     kernel, x = _fitted(subject)
@@ -113,6 +125,7 @@ CONTRACTS = [
     gradients,
     dtypes,
     reload,
+    update,
     gaussian_features,
     shift_free,
 ]

@@ -1,14 +1,14 @@
 """What the training loop and the solvers take for granted of a loss."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
-from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.loss import Loss, fit_loss, loss_on
 from kernwerk.testing._samples import SHAPES, cast, rows, split_of
 from kernwerk.testing._subject import Subject
 from kernwerk.testing._tools import finite_gradients, reloaded, require, require_close, require_tensor
@@ -23,9 +23,7 @@ class _Case:
 
     def value(self, prediction: Tensor, chosen: Tensor | slice = slice(None)) -> Tensor:
         torch.default_generator.manual_seed(1)  # A loss may draw random numbers.
-        batch = self.batch[chosen]
-        groups = {"groups": batch.groups} if self.loss.needs_groups else {}
-        return self.loss(prediction[chosen], batch.targets, batch.inputs, **groups)
+        return loss_on(self.loss, prediction[chosen], self.batch[chosen])
 
 
 def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[_Case]:
@@ -35,9 +33,14 @@ def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[_Ca
     for name, shape in shapes.items():
         loss = cast(subject.make(), dtype)
         batch = split_of(shape, dtype, max(64, 2 * loss.min_batch_size))
+        if loss.needs_features:
+            batch = replace(batch, features=rows(len(batch), 5, seed=4).relu().to(dtype))
+        sample = batch[torch.arange(len(batch))]  # A copy.
+        if batch.features is not None:
+            batch.features.requires_grad_()
         case = _Case(name, loss, rows(len(batch), shape.n_outputs, seed=3).to(dtype), batch)
         try:
-            loss.fit(case.prediction.clone(), batch.targets.clone(), batch.inputs.clone())
+            fit_loss(loss, case.prediction.clone(), sample)
             case.value(case.prediction.clone(), torch.arange(len(batch)))
         except KernwerkError as error:
             refusals.append(error)
@@ -53,7 +56,7 @@ def scalar(subject: Subject) -> None:
     It gets one or several outputs, and inputs that may be images; a KernwerkError refuses any of these.
     """
     for case in _cases(subject):
-        given = (case.prediction, case.batch.targets, case.batch.inputs)
+        given = [case.prediction, *(part for part in vars(case.batch).values() if part is not None)]
         before = [tensor.clone() for tensor in given]
         require_tensor(case.value(case.prediction), (), f"With {case.name}, it")
         require(all(map(torch.equal, given, before)), "It changed an argument in place.")
@@ -67,6 +70,7 @@ def gradients(subject: Subject) -> None:
         found = finite_gradients(case.value(prediction), [prediction], f"with {case.name}")
         require(found and found[0].any(), "No gradient reaches the prediction.")
         sources = [prediction, exact, *case.loss.parameters()]
+        sources += [] if case.batch.features is None else [case.batch.features]
         finite_gradients(case.value(prediction, twice), sources, "on duplicate rows")
         finite_gradients(case.value(exact), sources, "where the prediction is exact")
 

@@ -1,13 +1,14 @@
 """The Hilbert-Schmidt independence criterion, as a function, a loss and a test."""
 
 from kernwerk import Loss, Offset, hookimpl
-from kernwerk_plugins.hsic._loss import HSICLoss
+from kernwerk_plugins.hsic._group_loss import GroupHSICLoss
+from kernwerk_plugins.hsic._loss import FeatureHSICLoss, HSICLoss
 from kernwerk_plugins.hsic._statistic import hsic
 from kernwerk_plugins.hsic._test import HSICTestResult, hsic_test
 
-__all__ = ["HSICLoss", "HSICTestResult", "Offset", "hsic", "hsic_test"]
+__all__ = ["FeatureHSICLoss", "GroupHSICLoss", "HSICLoss", "HSICTestResult", "Offset", "hsic", "hsic_test"]
 
 
 @hookimpl
 def register_losses() -> dict[str, type[Loss]]:
-    return {"hsic": HSICLoss}
+    return {"hsic": HSICLoss, "feature_hsic": FeatureHSICLoss, "group_hsic": GroupHSICLoss}

@@ -1,73 +1,113 @@
-from typing import Annotated, cast
+"""Losses that make the residuals independent of the inputs, or of the learned features."""
+
+from typing import Annotated
 
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, Loss, Ranks, align
-from kernwerk_plugins.hsic._statistic import MIN_ROWS, Estimator, Way, as_rows, check_settings, estimate
+from kernwerk import Kernel, Ranks, align
+from kernwerk_plugins.hsic._base_loss import ALONE, FEATURE_MOMENTUM, BaseHSICLoss, FeatureKernel
+from kernwerk_plugins.hsic._statistic import Estimator, as_rows, check_settings
 from kernwerk_plugins.kernels import RBF
 
 # HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained model sits
 # near that peak, and descent often runs off on the wrong side.
 _RESIDUAL_FACTOR = 2.0
-_ALONE = Ranks()
+_ResidualKernel = Annotated[Kernel | None, {"_name_": "rbf", "median_factor": _RESIDUAL_FACTOR}]
 
 
-class HSICLoss(Loss):
-    """HSIC between the inputs and the residuals, unscaled.
-
-    It cannot see a constant added to the predictions: after training, fit an `Offset`. The default
-    kernels are RBFs: with the median bandwidth on the inputs, and twice that on the residuals. Such
-    bandwidths are fitted on the first batch, or in `fit`, and kept in `state_dict`. With integer class
-    labels the residuals are one-hot targets minus the scores.
-
-    In your own DDP loop, pass `ranks=Ranks.current()` and give each rank its own rows. The value is then
-    that of all ranks' rows together, and DDP's averaged gradient is that of one process.
-    """
-
-    spans_batch = True
+class _ResidualLoss(BaseHSICLoss):
     offset_free = True
     saturates = True
-    _row_ranks = _tile_ranks = _ALONE
-    rank, fused = cast(int | None, None), False
+
+    def _with_residuals(self, rows: Tensor, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        prediction, target, rows = self._gathered(prediction, target, rows)
+        prediction, target = align(prediction, target)
+        return as_rows(rows), target - prediction
+
+
+class HSICLoss(_ResidualLoss):
+    """HSIC between the inputs and the residuals, unscaled.
+
+    Call it with (rows, outputs) predictions, their targets, and (rows, ...) inputs. With integer class
+    labels the residuals are one-hot targets minus the scores. It cannot see a constant added to the
+    predictions: after training, fit an `Offset`.
+
+    Median bandwidths are fitted on the first batch in training mode, or in `fit`, and kept in `state_dict`.
+
+    Args:
+        input_kernel: By default an RBF with the median bandwidth.
+        residual_kernel: By default an RBF with twice the median bandwidth.
+        estimator, rank, fused: As in `hsic`.
+        ranks: In your own DDP loop, pass `Ranks.current()` and give each rank its own rows. The value is
+            then that of all ranks' rows together, and DDP's averaged gradient is that of one process.
+    """
 
     def __init__(
         self,
         input_kernel: Annotated[Kernel | None, "rbf"] = None,
-        residual_kernel: Annotated[
-            Kernel | None, {"_name_": "rbf", "median_factor": _RESIDUAL_FACTOR}
-        ] = None,
+        residual_kernel: _ResidualKernel = None,
         estimator: Estimator = "biased",
         *,
         rank: int | None = None,
         fused: bool = False,
-        ranks: Ranks = _ALONE,
+        ranks: Ranks = ALONE,
     ) -> None:
-        super().__init__()
-        #: The ranks over which the rows are spread, and those among which the tiles are divided.
-        self._row_ranks = self._tile_ranks = ranks
-        if residual_kernel is None:
-            residual_kernel = RBF(median_factor=_RESIDUAL_FACTOR)
-        self.input_kernel, self.residual_kernel = check_settings(input_kernel, residual_kernel)
-        Way(estimator, rank, fused)  # Refuses bad settings now, and not at the first step.
-        self.estimator, self.rank, self.fused = estimator, rank, fused
-        self.min_batch_size = MIN_ROWS[estimator]
+        super().__init__(estimator, rank, fused, ranks)
+        self.input_kernel, self.residual_kernel = check_settings(input_kernel, _or_default(residual_kernel))
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
-        way = Way(self.estimator, self.rank, self.fused, self._tile_ranks, ("the inputs", "the residuals"))
-        rows = self._inputs_and_residuals(prediction, target, inputs)
-        return estimate(*rows, self.input_kernel, self.residual_kernel, way)
+        rows = self._with_residuals(inputs, prediction, target)
+        return self._hsic(*rows, (self.input_kernel, self.residual_kernel), ("the inputs", "the residuals"))
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
-        inputs, residuals = self._inputs_and_residuals(prediction, target, inputs)
-        self.input_kernel.fit(as_rows(inputs))
+        inputs, residuals = self._with_residuals(inputs, prediction, target)
+        self.input_kernel.fit(inputs)
         self.residual_kernel.fit(residuals)
 
-    def divide_among(self, ranks: Ranks) -> None:
-        self._row_ranks, self._tile_ranks = _ALONE, ranks
 
-    def _inputs_and_residuals(self, *batch: Tensor) -> tuple[Tensor, Tensor]:
-        if self._row_ranks.count > 1 and len(set(map(len, batch))) > 1:  # Gathering could hide this.
-            raise KernwerkError(f"HSIC needs paired rows, but this rank has {[*map(len, batch)]} of each.")
-        prediction, target, inputs = map(self._row_ranks.gather, batch)
-        prediction, target = align(prediction, target)
-        return inputs, target - prediction
+class FeatureHSICLoss(_ResidualLoss):
+    """HSIC between the model's learned features and the residuals, unscaled.
+
+    It is `HSICLoss` with `features=`, of shape (rows, features), in place of the inputs. The features are
+    detached: the network could otherwise lower the loss by collapsing them, whatever its residuals.
+
+    Args:
+        feature_kernel: By default an RBF whose median bandwidth follows the features, with momentum 0.1.
+        residual_kernel, estimator, rank, fused, ranks: As in `HSICLoss`.
+    """
+
+    needs_features = True
+
+    def __init__(
+        self,
+        feature_kernel: FeatureKernel = None,
+        residual_kernel: _ResidualKernel = None,
+        estimator: Estimator = "biased",
+        *,
+        rank: int | None = None,
+        fused: bool = False,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        super().__init__(estimator, rank, fused, ranks)
+        self.feature_kernel, self.residual_kernel = check_settings(
+            RBF(momentum=FEATURE_MOMENTUM) if feature_kernel is None else feature_kernel,
+            _or_default(residual_kernel),
+        )
+
+    def forward(
+        self, prediction: Tensor, target: Tensor, inputs: Tensor | None = None, features: Tensor | None = None
+    ) -> Tensor:
+        rows = self._with_residuals(self._required(features).detach(), prediction, target)
+        kernels = self.feature_kernel, self.residual_kernel
+        return self._hsic(*rows, kernels, ("the features", "the residuals"))
+
+    def fit(
+        self, prediction: Tensor, target: Tensor, inputs: Tensor | None = None, features: Tensor | None = None
+    ) -> None:
+        features, residuals = self._with_residuals(self._required(features).detach(), prediction, target)
+        self.feature_kernel.fit(features)
+        self.residual_kernel.fit(residuals)
+
+
+def _or_default(residual_kernel: Kernel | None) -> Kernel:
+    return RBF(median_factor=_RESIDUAL_FACTOR) if residual_kernel is None else residual_kernel

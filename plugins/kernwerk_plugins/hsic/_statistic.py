@@ -63,7 +63,8 @@ def hsic(
     with the median bandwidth. The result is float64 if an argument is, and float32 otherwise.
 
     It is exact, unless `rank` limits each kernel to that many features, which takes time linear in the
-    rows. `fused` computes Gaussian kernels on a GPU with Triton.
+    rows. `fused` computes Gaussian kernels on a GPU with Triton. An unfitted kernel is fitted to these
+    rows. One with a `momentum` follows them, if it is in training mode and gradients are enabled.
 
     >>> x = torch.linspace(-1, 1, 50)
     >>> round(hsic(x, x**2, RBF(1.0), RBF(1.0)).item(), 4)
@@ -78,9 +79,23 @@ def check_settings(first: Kernel | None, second: Kernel | None) -> tuple[Kernel,
     for kernel in (first, second):
         if not isinstance(kernel, Kernel):
             raise KernwerkError(f"Expected a kernel such as RBF(1.0), not {kernel!r}.")
-    if first is second and type(first).adapt is not Kernel.adapt and not first.fitted:
+    adapts = type(first).adapt is not Kernel.adapt and not first.fitted
+    if first is second and (adapts or _has_momentum(first)):
         raise KernwerkError("One kernel cannot fit its bandwidth to both arguments. Make one for each.")
     return first, second
+
+
+def _has_momentum(kernel: Kernel) -> bool:
+    return any(getattr(part, "momentum", 0) for part in kernel.modules() if isinstance(part, Kernel))
+
+
+def _adapted(kernel: Kernel, rows: Tensor) -> Kernel:
+    """Only a training step moves a bandwidth: not validation, and no measurement under `no_grad`."""
+    kernel.ensure_fitted(rows)
+    if kernel.training and torch.is_grad_enabled() and _has_momentum(kernel):
+        with torch.no_grad():
+            kernel.update(rows.detach())
+    return kernel
 
 
 def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, way: Way) -> Tensor:
@@ -98,7 +113,7 @@ def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, way: Way)
     dtype = torch.float64 if torch.float64 in (x.dtype, y.dtype) else torch.float32
     unbiased, device = estimator == "unbiased", x.device.type
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-        outcome = _compute((x, y), (x_kernel.fit(x), y_kernel.fit(y)), dtype, way)
+        outcome = _compute((x, y), (_adapted(x_kernel, x), _adapted(y_kernel, y)), dtype, way)
     if not math.isfinite(outcome.total):
         raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
     for contrast, name in zip(outcome.contrasts, names, strict=True):

@@ -81,7 +81,7 @@ def hsic_test(
             f"The {name} null holds whole Gram matrices. Give at most {_MOST_DENSE_ROWS:,} rows, or a rank."
         )
     way = Way(rank=rank)
-    spaces = Space(x_kernel.fit(x), x, "x"), Space(y_kernel.fit(y), y, "y")
+    spaces = Space(x_kernel.ensure_fitted(x), x, "x"), Space(y_kernel.ensure_fitted(y), y, "y")
     approximate = rank is not None and rank < m
     features: Sequence[Iterable[Tensor]] | None = (
         [_features(space, int(rank)) for space in spaces]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kernwerk import KernwerkError
 
-_MEDIAN_ROWS = 1000
+MEDIAN_ROWS = 1000
 _NARROW = 64
 
 
@@ -30,12 +30,12 @@ def squared_distances(x: Tensor, z: Tensor) -> Tensor:
     return torch.addmm(norms, left, right.T, alpha=-2).clamp_min(0).to(x.dtype)
 
 
-def median_distance(x: Tensor, p: float) -> float | None:
+def median_distance(x: Tensor, p: float, most_rows: int) -> float | None:
     """The median non-zero l_p distance within a seeded subsample, or None if all rows are equal."""
     x = x.reshape(len(x), -1)
-    sample = _subsample(x)
+    sample = _subsample(x, most_rows)
     if (sample == sample[:1]).all():  # The subsample may have missed the few rows that differ.
-        sample = _subsample(x.unique(dim=0))
+        sample = _subsample(x.unique(dim=0), most_rows)
     if not sample.isfinite().all():
         raise KernwerkError("A bandwidth cannot be fitted to NaN or infinity. Remove or fill those values.")
     distances = _pairwise(sample.detach().double(), p)
@@ -49,14 +49,14 @@ def median_distance(x: Tensor, p: float) -> float | None:
 
 
 def _pairwise(x: Tensor, p: float) -> np.ndarray:
-    if x.shape[1] > _NARROW or len(x) < _MEDIAN_ROWS // 2:
+    if x.shape[1] > _NARROW or len(x) < MEDIAN_ROWS // 2:
         return torch.pdist(x, p).cpu().numpy()
     from scipy.spatial.distance import pdist  # On a few columns, torch takes ten times as long.
 
     return pdist(x.cpu().numpy(), "minkowski", p=p)
 
 
-def _subsample(x: Tensor) -> Tensor:
-    if len(x) <= _MEDIAN_ROWS:
+def _subsample(x: Tensor, most_rows: int) -> Tensor:
+    if len(x) <= most_rows:
         return x
-    return x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_MEDIAN_ROWS]]
+    return x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:most_rows]]

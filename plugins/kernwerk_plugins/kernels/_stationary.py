@@ -7,14 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk import Kernel, KernwerkError, check_choice
-from kernwerk_plugins.kernels._distances import check_block, median_distance, squared_distances
+from kernwerk_plugins.kernels._distances import MEDIAN_ROWS, check_block, median_distance, squared_distances
+
+# An update runs at every step, and the running mean averages its sampling error away.
+_UPDATE_ROWS = 256
 
 
 class _Stationary(Kernel):
     bandwidth: Tensor
+    momentum = 0.0  # For kernels that were pickled without one.
 
     def __init__(
-        self, sigma: float | Literal["median"] = "median", learnable: bool = False, median_factor: float = 1.0
+        self,
+        sigma: float | Literal["median"] = "median",
+        learnable: bool = False,
+        median_factor: float = 1.0,
+        momentum: float = 0.0,
     ) -> None:
         super().__init__()
         if isinstance(sigma, str):
@@ -23,9 +31,12 @@ class _Stationary(Kernel):
         for name, value in (("sigma", start), ("median_factor", median_factor)):
             if not 0 < value < math.inf:
                 raise KernwerkError(f"{name} must be a positive number, not {value}.")
+        if not 0 <= momentum <= 1:
+            raise KernwerkError(f"momentum must lie from 0 (a fixed bandwidth) to 1, not {momentum}.")
         self.register_buffer("bandwidth", torch.tensor(start, dtype=torch.float64))
         self.fitted.fill_(not isinstance(sigma, str))
         self.median_factor = median_factor
+        self.momentum = momentum if isinstance(sigma, str) else 0.0
         # Learning a factor leaves the parameter in place when the median rule sets the start later.
         self.log_factor = nn.Parameter(torch.zeros(())) if learnable else None
 
@@ -36,17 +47,27 @@ class _Stationary(Kernel):
 
     def adapt(self, x: Tensor) -> None:
         # On constant data every bandwidth gives the same Gram matrix.
-        value = (self._median_rule(x) or 1.0) * self.median_factor
+        self._set_bandwidth((self._median_rule(x, MEDIAN_ROWS) or 1.0) * self.median_factor)
+
+    def update(self, x: Tensor) -> None:
+        if not (self.momentum and self.training):
+            return
+        if median := self.fit(x)._median_rule(x.detach(), _UPDATE_ROWS):
+            # A geometric mean follows a scale that shrinks as fast as one that grows.
+            old = self.bandwidth.item()
+            self._set_bandwidth(old * (median * self.median_factor / old) ** self.momentum)
+
+    def _set_bandwidth(self, value: float) -> None:
+        # Not in place: the graph of an earlier batch may still hold the old one.
         with torch.inference_mode(False):
             self.bandwidth = self.bandwidth.new_tensor(value)
 
-    def _median_rule(self, x: Tensor) -> float | None:
+    def _median_rule(self, x: Tensor, most_rows: int) -> float | None:
         raise NotImplementedError
 
     def _fit_block(self, x: Tensor, z: Tensor) -> None:
         check_block(x, z)
-        if not self.fitted:
-            self.fit(x if x is z else torch.cat([x, z]))
+        self.ensure_fitted(x, z)
 
     def extra_repr(self) -> str:
         return f"sigma={self.sigma.item():.4g}" if self.fitted else "sigma='median'"
@@ -55,8 +76,15 @@ class _Stationary(Kernel):
 class RBF(_Stationary):
     """The Gaussian kernel exp(−|x − z|² / 2σ²).
 
-    With sigma="median", σ is the median non-zero distance over √2, taken once from the first data that
-    the kernel sees, times `median_factor`. With `learnable`, σ is where gradient steps start from.
+    It maps rows of shapes (a, d) and (b, d) to an (a, b) Gram block.
+
+    Args:
+        sigma: The bandwidth σ. "median" is the median non-zero distance over √2, in the first data that the
+            kernel sees in training mode.
+        learnable: Gradient steps learn a factor on σ.
+        median_factor: Multiplies the median. It has no effect on a given σ.
+        momentum: The weight of a new batch in a running geometric mean of the median, which `update` keeps.
+            As in batch normalisation, 0 holds σ and 1 follows each batch. It has no effect on a given σ.
 
     >>> RBF(sigma=2.0)(torch.zeros(1, 1), torch.tensor([[0.0], [2.0]]))
     tensor([[1.0000, 0.6065]])
@@ -74,8 +102,8 @@ class RBF(_Stationary):
     def gaussian_bandwidth(self) -> float | None:
         return self.bandwidth.item() if self.log_factor is None and not self.bandwidth.requires_grad else None
 
-    def _median_rule(self, x: Tensor) -> float | None:
-        distance = median_distance(x, p=2)
+    def _median_rule(self, x: Tensor, most_rows: int) -> float | None:
+        distance = median_distance(x, 2, most_rows)
         return distance and distance / math.sqrt(2)
 
 
@@ -94,5 +122,5 @@ class Laplacian(_Stationary):
         self._fit_block(x, z)
         return (torch.cdist(x, z, p=1) / -self.sigma).exp()
 
-    def _median_rule(self, x: Tensor) -> float | None:
-        return median_distance(x, p=1)
+    def _median_rule(self, x: Tensor, most_rows: int) -> float | None:
+        return median_distance(x, 1, most_rows)

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Loss
+from kernwerk_plugins.losses._arguments import wanted_by
 
 
 class GroupDRO(Loss):
@@ -25,10 +26,16 @@ class GroupDRO(Loss):
         if not 0 <= step_size < math.inf:
             raise KernwerkError(f"step_size must not be negative, but is {step_size}.")
         self.base, self.step_size, self.needs_classes = base, step_size, base.needs_classes
+        self.needs_features = base.needs_features
         self.register_buffer("log_weights", torch.empty(0))
 
     def forward(
-        self, prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor | None = None
+        self,
+        prediction: Tensor,
+        target: Tensor,
+        inputs: Tensor,
+        groups: Tensor | None = None,
+        features: Tensor | None = None,
     ) -> Tensor:
         if groups is None or groups.shape != (len(prediction),) or groups.is_floating_point():
             raise KernwerkError(
@@ -37,8 +44,12 @@ class GroupDRO(Loss):
             )
         ordered, order = groups.sort(stable=True)
         present, counts = ordered.unique_consecutive(return_counts=True)
-        parts = (values[order].split(counts.tolist()) for values in (prediction, target, inputs))
-        losses = torch.stack([self.base(*rows) for rows in zip(*parts, strict=True)])
+
+        def on(rows: Tensor) -> Tensor:
+            more = wanted_by(self.base, features=None if features is None else features[rows])
+            return self.base(prediction[rows], target[rows], inputs[rows], **more)
+
+        losses = torch.stack([on(rows) for rows in order.split(counts.tolist())])
         if (lacking := int(present[-1]) + 1 - len(self.log_weights)) > 0:
             self.log_weights = torch.cat([self.log_weights, self.log_weights.new_zeros(lacking)])
         if self.training and torch.is_grad_enabled():
@@ -47,5 +58,5 @@ class GroupDRO(Loss):
             self.log_weights[present] += self.step_size * excess
         return self.log_weights[present].softmax(0).to(losses) @ losses
 
-    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
-        self.base.fit(prediction, target, inputs)
+    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
+        self.base.fit(prediction, target, inputs, **wanted_by(self.base, features=features))

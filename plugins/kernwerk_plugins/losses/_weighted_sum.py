@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk import KernwerkError, Loss, Split, check_choice
+from kernwerk_plugins.losses._arguments import wanted_by
 
 
 class WeightedSum(Loss):
@@ -35,24 +36,31 @@ class WeightedSum(Loss):
         self.min_batch_size = max(loss.min_batch_size for loss in terms)
         self.needs_classes = any(loss.needs_classes for loss in terms)
         self.needs_groups = any(loss.needs_groups for loss in terms)
+        self.needs_features = any(loss.needs_features for loss in terms)
+        self.monitored = next((loss.monitored for loss in terms if loss.monitored), None)
         self.is_squared_error = all(loss.is_squared_error for loss in terms)
         self.saturates = any(loss.saturates for loss in terms)
         self._matched = False
 
     def forward(
-        self, prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor | None = None
+        self,
+        prediction: Tensor,
+        target: Tensor,
+        inputs: Tensor,
+        groups: Tensor | None = None,
+        features: Tensor | None = None,
     ) -> Tensor:
         values = (
-            loss(prediction, target, inputs, **({"groups": groups} if loss.needs_groups else {}))
+            loss(prediction, target, inputs, **wanted_by(loss, groups=groups, features=features))
             for loss in self.losses
         )
         return cast(Tensor, sum(weight * value for weight, value in zip(self.weights, values, strict=True)))
 
-    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
+    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
         for loss in self.losses:
-            loss.fit(prediction, target, inputs)
+            loss.fit(prediction, target, inputs, **wanted_by(loss, features=features))
         if self._unmatched and self.saturates:
-            rows = Split(inputs, target, inputs.new_zeros(len(inputs), dtype=torch.long))
+            rows = Split(inputs, target, inputs.new_zeros(len(inputs), dtype=torch.long), features)
             self._match([t.matching_weight(prediction, rows) if t.saturates else 1.0 for t in self.losses])
 
     def _match(self, weights: list[float]) -> None:

@@ -1,0 +1,50 @@
+"""What the HSIC losses share: their options, and the ranks among which they work."""
+
+from typing import Annotated, cast
+
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError, Loss, Ranks
+from kernwerk_plugins.hsic._statistic import MIN_ROWS, Estimator, Way, as_rows, estimate
+
+ALONE = Ranks()
+#: Learned features change their scale throughout training, so their bandwidth follows them.
+FEATURE_MOMENTUM = 0.1
+FeatureKernel = Annotated[Kernel | None, {"_name_": "rbf", "momentum": FEATURE_MOMENTUM}]
+
+
+class BaseHSICLoss(Loss):
+    spans_batch = True
+    # For losses that were pickled without them.
+    _row_ranks = _tile_ranks = ALONE
+    rank, fused = cast(int | None, None), False
+
+    def __init__(self, estimator: Estimator, rank: int | None, fused: bool, ranks: Ranks) -> None:
+        super().__init__()
+        Way(estimator, rank, fused)  # Refuses bad settings now, and not at the first step.
+        self.estimator, self.rank, self.fused = estimator, rank, fused
+        #: The ranks over which the rows are spread, and those among which the tiles are divided.
+        self._row_ranks = self._tile_ranks = ranks
+        self.min_batch_size = MIN_ROWS[estimator]
+
+    def divide_among(self, ranks: Ranks) -> None:
+        self._row_ranks, self._tile_ranks = ALONE, ranks
+        super().divide_among(ranks)
+
+    def _gathered(self, *batch: Tensor) -> list[Tensor]:
+        if self._row_ranks.count > 1 and len(set(map(len, batch))) > 1:  # Gathering could hide this.
+            raise KernwerkError(f"HSIC needs paired rows, but this rank has {[*map(len, batch)]} of each.")
+        return [self._row_ranks.gather(rows) for rows in batch]
+
+    def _hsic(self, x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], names: tuple[str, str]) -> Tensor:
+        """Of the whole batch. Every rank updates its kernels from the same rows, so they stay alike."""
+        way = Way(self.estimator, self.rank, self.fused, self._tile_ranks, names)
+        return estimate(x, y, *kernels, way)
+
+    def _required(self, features: Tensor | None) -> Tensor:
+        if features is None:
+            raise KernwerkError(
+                f"{type(self).__name__} needs the model's (rows, features) as features=. A solver passes "
+                "them on by calling problem.objective(batch)."
+            )
+        return as_rows(features)

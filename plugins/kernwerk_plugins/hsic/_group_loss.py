@@ -1,0 +1,152 @@
+"""A penalty on what a model's learned features tell about each row's group."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kernwerk import KernwerkError, Loss, Ranks, align
+from kernwerk_plugins.hsic._base_loss import ALONE, FEATURE_MOMENTUM, BaseHSICLoss, FeatureKernel
+from kernwerk_plugins.hsic._statistic import Estimator, check_settings
+from kernwerk_plugins.kernels import RBF
+
+# On one-hot rows this Gaussian kernel is a constant, which HSIC ignores, plus a multiple of the delta kernel.
+_ONE_HOT_SIGMA = 0.5
+_DELTA_MULTIPLE = 1 - math.exp(-1 / _ONE_HOT_SIGMA**2)
+
+
+class GroupHSICLoss(BaseHSICLoss):
+    """Another loss, plus weight × HSIC between the learned features and the groups.
+
+    It serves fairness and domain invariance. Call it as the base loss, and with `groups=`, (rows,) whole
+    numbers, and `features=`, (rows, features). Groups are compared by the delta kernel, so their numbers
+    are only names. The features are standardised within the batch, so their scale cannot lower the penalty.
+    A batch of one group has none.
+
+    Args:
+        base: The loss on the predictions. By default, cross-entropy if the first targets are class labels
+            or one-hot rows, and otherwise the squared error.
+        weight: The factor on HSIC. With 0, this is the base loss.
+        feature_kernel: By default an RBF whose median bandwidth follows the features, with momentum 0.1.
+        estimator, rank, fused, ranks: As in `HSICLoss`.
+    """
+
+    needs_groups = True
+    needs_features = True
+    # The prediction error is least before the penalty has done its work.
+    monitored = "validation_loss"
+
+    def __init__(
+        self,
+        base: Loss | None = None,
+        weight: float = 10.0,
+        feature_kernel: FeatureKernel = None,
+        estimator: Estimator = "unbiased",
+        *,
+        rank: int | None = None,
+        fused: bool = False,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        super().__init__(estimator, rank, fused, ranks)
+        base = _UsualLoss() if base is None else base
+        if not isinstance(base, Loss) or base.saturates:
+            # A run would fall back on its warm start, which has no penalty.
+            raise KernwerkError("base must be a loss that needs no warm start, such as cross_entropy or mse.")
+        if not 0 <= weight < math.inf:
+            raise KernwerkError(f"weight must be a number from 0 up, not {weight}.")
+        self.base, self.weight = base, weight
+        self.feature_kernel, self._group_kernel = check_settings(
+            RBF(momentum=FEATURE_MOMENTUM) if feature_kernel is None else feature_kernel, RBF(_ONE_HOT_SIGMA)
+        )
+        if any(parameter.requires_grad for parameter in self.feature_kernel.parameters()):
+            raise KernwerkError("A learnable feature_kernel would learn to see nothing. Leave learnable out.")
+        self.offset_free = base.offset_free
+        self.min_batch_size = max(self.min_batch_size, base.min_batch_size)
+
+    @property
+    def needs_classes(self) -> bool:  # type: ignore[override]
+        return self.base.needs_classes
+
+    def forward(
+        self,
+        prediction: Tensor,
+        target: Tensor,
+        inputs: Tensor,
+        groups: Tensor | None = None,
+        features: Tensor | None = None,
+    ) -> Tensor:
+        features = self._required(features)
+        if groups is None or groups.shape != (len(features),) or groups.is_floating_point():
+            raise KernwerkError("The group penalty needs a whole number for each row, as groups=.")
+        if self.weight and self.training and prediction.requires_grad and not features.requires_grad:
+            raise KernwerkError(
+                "The group penalty cannot act, because no trained layer comes before the features. Use a "
+                "network such as model=mlp, and neither freeze nor detach its features."
+            )
+        prediction, target, inputs, groups, features = self._gathered(
+            prediction, target, inputs, groups.long(), features
+        )
+        wanted = {"groups": groups} if self.base.needs_groups else {}
+        value = self.base(prediction, target, inputs, **wanted, **self._for_base(features))
+        return value + self.weight * self._penalty(features, groups) if self.weight else value
+
+    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
+        *batch, features = self._gathered(prediction, target, inputs, self._required(features))
+        self.base.fit(*batch, **self._for_base(features))
+        self.feature_kernel.fit(_standardised(features))
+
+    def _for_base(self, features: Tensor) -> dict[str, Tensor]:
+        return {"features": features} if self.base.needs_features else {}
+
+    def _penalty(self, features: Tensor, groups: Tensor) -> Tensor:
+        features, members = _standardised(features), _one_hot(groups)
+        if members.shape[1] == 1:
+            return 0 * features.sum()  # DDP expects a gradient for every layer.
+        kernels = self.feature_kernel, self._group_kernel
+        return (
+            self._hsic(features, members.to(features), kernels, ("the features", "the groups"))
+            / _DELTA_MULTIPLE
+        )
+
+
+class _UsualLoss(Loss):
+    """Cross-entropy for classes, and otherwise the squared error. The first targets decide for good."""
+
+    decided: Tensor
+    has_classes: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("decided", torch.tensor(False))
+        self.register_buffer("has_classes", torch.tensor(False))
+
+    @property
+    def needs_classes(self) -> bool:  # type: ignore[override]
+        return bool(self.has_classes)
+
+    def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
+        self.fit(prediction, target, inputs)
+        loss = functional.cross_entropy if self.has_classes else functional.mse_loss
+        return loss(*align(prediction, target))
+
+    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
+        if not self.decided:
+            _, target = align(prediction, target)
+            is_one_hot = ((target == 0) | (target == 1)).all() & (target.sum(1) == 1).all()
+            self.has_classes.fill_(bool(is_one_hot) and target.shape[1] > 1)
+            self.decided.fill_(True)
+
+
+def _standardised(features: Tensor) -> Tensor:
+    """Gradients flow through the scale. Were it a constant, they would shrink the features without end."""
+    features = features if features.dtype == torch.float64 else features.float()
+    centred = features - features.mean(0)
+    variance = centred.square().mean()
+    return centred / torch.where(variance > 0, variance, 1).sqrt()
+
+
+def _one_hot(groups: Tensor) -> Tensor:
+    """(rows, groups present), in the order of first appearance: not even rounding depends on the labels."""
+    members = (groups[:, None] == groups.unique()).int()
+    return members[:, members.argmax(0).argsort()]
