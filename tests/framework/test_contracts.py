@@ -36,6 +36,8 @@ def test_the_built_in_components_pass(kernwerk, kind):
     ("cls", "settings", "last"),
     [
         (RBF, {"learnable": True}, "shift_free"),
+        (RBF, {"momentum": 0.5}, "shift_free"),
+        (WeightedSum, {"losses": ["feature_hsic", "group_hsic"]}, "is_squared_error"),
         (Product, {"kernels": [RBF(), {"_name_": "rbf", "sigma": 2}]}, "shift_free"),
         (HSICLoss, {"estimator": "unbiased", "input_kernel": Linear()}, "is_squared_error"),
         (WeightedSum, {"losses": ["hsic", "cross_entropy"]}, "is_squared_error"),
@@ -149,6 +151,7 @@ FAULTS = [
     (Dot, "dtypes", {"forward": lambda _, x, z: x.double() @ z.double().T}),
     (Dot, "reload", {"adapt": remember, "forward": lambda k, x, z: x @ z.T / spread(k)}),
     (Dot, "reload", {"get_extra_state": lambda _: np.zeros(2)}),
+    (Dot, "update", {"momentum": 1, "update": remember, "forward": lambda k, x, z: x @ z.T / spread(k)}),
     (Dot, "gaussian_features", {"gaussian_features": lambda _, x: x}),
     (Dot, "shift_free", {"shift_free": True, "forward": lambda _, x, z: (x @ z.T).square()}),
     (Square, "scalar", {"forward": lambda _, p, t, x: (p - t).square().mean(0)}),

@@ -1,5 +1,6 @@
 """A model's learned features, read from one of its layers while it runs."""
 
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -64,4 +65,13 @@ def _feature_layer(model: nn.Module) -> tuple[nn.Module, bool]:
             f"This loss needs learned features, but {type(model).__name__} has no linear layer whose input "
             "could serve. Use model=mlp, or give your model a feature_layer."
         )
-    return linear[-1], False
+    return _with_its_dropout(linear[-1], model), False
+
+
+def _with_its_dropout(head: nn.Module, model: nn.Module) -> nn.Module:
+    """The dropout just before `head`, or else `head`. Its noise would hide what the features tell."""
+    for stack in model.modules():
+        for before, layer in pairwise(stack if isinstance(stack, nn.Sequential) else ()):
+            if layer is head and isinstance(before, nn.Dropout):
+                return before
+    return head

@@ -14,6 +14,8 @@ from kernwerk_plugins.kernels import RBF
 # On one-hot rows this Gaussian kernel is a constant, which HSIC ignores, plus a multiple of the delta kernel.
 _ONE_HOT_SIGMA = 0.5
 _DELTA_MULTIPLE = 1 - math.exp(-1 / _ONE_HOT_SIGMA**2)
+# As a share of the mean variance. It keeps a unit that is nearly dead from being blown up.
+_VARIANCE_FLOOR = 0.01
 
 
 class GroupHSICLoss(BaseHSICLoss):
@@ -21,7 +23,7 @@ class GroupHSICLoss(BaseHSICLoss):
 
     It serves fairness and domain invariance. Call it as the base loss, and with `groups=`, (rows,) whole
     numbers, and `features=`, (rows, features). Groups are compared by the delta kernel, so their numbers
-    are only names. The features are standardised within the batch, so their scale cannot lower the penalty.
+    are only names. Each feature is standardised within the batch, so its scale cannot lower the penalty.
     A batch of one group has none.
 
     Args:
@@ -40,7 +42,7 @@ class GroupHSICLoss(BaseHSICLoss):
     def __init__(
         self,
         base: Loss | None = None,
-        weight: float = 10.0,
+        weight: float = 100.0,
         feature_kernel: FeatureKernel = None,
         estimator: Estimator = "unbiased",
         *,
@@ -139,11 +141,15 @@ class _UsualLoss(Loss):
 
 
 def _standardised(features: Tensor) -> Tensor:
-    """Gradients flow through the scale. Were it a constant, they would shrink the features without end."""
+    """Each feature on its own, and with gradients through the scale.
+
+    Otherwise the network shrinks the features that tell the group, and the next layer enlarges them again.
+    """
     features = features if features.dtype == torch.float64 else features.float()
     centred = features - features.mean(0)
-    variance = centred.square().mean()
-    return centred / torch.where(variance > 0, variance, 1).sqrt()
+    variances = centred.square().mean(0)
+    variances = variances + _VARIANCE_FLOOR * variances.mean()
+    return centred / torch.where(variances > 0, variances, 1).sqrt()
 
 
 def _one_hot(groups: Tensor) -> Tensor:

@@ -108,7 +108,8 @@ def hsic_test(
 def _features(space: Space, rank: int) -> Iterator[Tensor]:
     """In chunks. Landmarks go by value: the same positions in x and y would look like dependence."""
     chunks, generator = space.rows.split(_CHUNK), torch.Generator().manual_seed(0)
-    direction = torch.randn(space.rows.shape[1], generator=generator).to(space.rows.device, torch.float64)
+    direction = torch.randn(space.rows.shape[1], dtype=torch.float32, generator=generator)
+    direction = direction.to(space.rows.device, torch.float64)
     by_value = torch.cat([chunk.double() @ direction for chunk in chunks]).argsort()
     return map(Features(space, rank, by_value[shuffled(by_value)]), map(space.points, chunks))
 

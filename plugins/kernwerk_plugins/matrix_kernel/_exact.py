@@ -14,6 +14,7 @@ from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._factor import Factor, factor_term, pivoted_cholesky
 from kernwerk_plugins.matrix_kernel._memory import require_memory
 from kernwerk_plugins.matrix_kernel._objective import Point
+from kernwerk_plugins.matrix_kernel._random import seeded_normal
 from kernwerk_plugins.matrix_kernel._stack import Stack, Targets, unit_scales
 from kernwerk_plugins.matrix_kernel._team import Team
 from kernwerk_plugins.matrix_kernel._walk import Fold
@@ -108,7 +109,7 @@ def _make_portion(team: Team, dtype: torch.dtype, allowance: Allowance) -> Stack
 
 
 def stack_of_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> Stack:
-    probe = torch.randn(grams.shape[1], generator=torch.Generator().manual_seed(0)).to(grams)
+    probe = seeded_normal(grams.shape[1]).to(grams)
     images = grams @ probe
     for j, (image, mirrored) in enumerate(zip(images, probe @ grams, strict=True)):
         if not image.isfinite().all():

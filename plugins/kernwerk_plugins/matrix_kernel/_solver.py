@@ -50,9 +50,9 @@ class BlockDescent(FitSettings, Solver):
 
     def step(self, batch: Split) -> Step:
         model = self._model
-        objective, figures, done, model.kernel_weights, model.output_kernel, *solution = self._team.lead(
-            self._step
-        )
+        with torch.autocast(self._x.device.type, enabled=False):  # `dtype` alone sets the precision.
+            found = self._team.lead(self._step)
+        objective, figures, done, model.kernel_weights, model.output_kernel, *solution = found
         model.expansion.assign(Solution(*solution), self._x)
         return Step(torch.tensor(objective, dtype=torch.float64), figures, done)
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.matrix_kernel._random import seeded_normal
 from kernwerk_plugins.matrix_kernel._waiting import is_remote
 
 # Below this size a full eigendecomposition is quicker than an iteration that approximates one vector.
@@ -53,8 +54,8 @@ def top_eigenpair(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 @lru_cache(maxsize=4)
 def _random_rows(width: int, device: torch.device) -> Tensor:
-    """Drawn on the CPU, to be the same on every device, and kept, because a copy to a GPU is a host sync."""
-    return torch.randn(_LANCZOS_STEPS, width, generator=torch.Generator().manual_seed(0)).to(device)
+    """Kept, because a copy to a GPU is a host sync."""
+    return seeded_normal(_LANCZOS_STEPS, width).to(device)
 
 
 def _top_of_small(matrix: Tensor) -> tuple[Tensor, Tensor]:

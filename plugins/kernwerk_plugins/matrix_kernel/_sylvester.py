@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk_plugins.matrix_kernel._random import seeded_normal
 from kernwerk_plugins.matrix_kernel._waiting import may_look
 
 Operator = Callable[[Tensor], Tensor]
@@ -112,7 +113,7 @@ class Spectrum:
     @classmethod
     def sketched(cls, operator: Operator, like: Tensor, rank: int) -> "Spectrum":
         """The leading pairs of a randomised Nyström approximation. `like` has a row for each of K's."""
-        probes = torch.randn(len(like), rank, generator=torch.Generator().manual_seed(0)).to(like)
+        probes = seeded_normal(len(like), rank).to(like)
         images = operator(probes)
         values, vectors = significant_eigenpairs(probes.T @ images)
         found = cls.of_factor((vectors / values.sqrt()).T @ images.T)

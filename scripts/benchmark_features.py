@@ -1,0 +1,124 @@
+"""The losses on learned features beside their controls. It prints Markdown.
+
+python scripts/benchmark_features.py fairness shift --seeds 3
+
+The real tables are read from shifts/ in the folder that KERNWERK_DATA names. Each has the columns `target`
+and `group`. Every setting is reported, so none is chosen on the rows that measure it.
+"""
+
+import argparse
+import os
+from collections.abc import Callable
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.stats import ks_2samp
+
+from kernwerk import Data, Shape, Split, build, fit
+
+MODEL = {"_name_": "mlp", "width": 64}
+# The last epoch's model, so that every loss has had the same steps.
+SOLVER = {"_name_": "gradient", "patience": None}
+WEIGHTS = (0, 30, 100, 300)
+TABLES = ("salaries", "house_prices", "computer_prices")
+
+
+def simulated(count: int, seed: int) -> Data:
+    """Two classes, from a signal, the group's level and noise. Two of 8 inputs are proxies of the group."""
+    generator = torch.Generator().manual_seed(seed)
+    groups = torch.randint(count, (12_000,), generator=generator)
+    x, noise = torch.randn(len(groups), 9, generator=generator).split([8, 1], 1)
+    angle = 2 * torch.pi * groups / count
+    x[:, 2:4] += 1.5 * torch.stack([angle.cos(), angle.sin()], 1)
+    score = x[:, 0] + x[:, 1].abs() - 0.8 + 0.7 * angle.cos() + 0.5 * noise[:, 0]
+    rows = Split(x, (score > 0).long(), groups)
+    return Data(Shape((8,), (0, 1), classification=True), rows[:2000], source=rows[2000:])
+
+
+def table(name: str, seed: int) -> tuple[Shape, Split]:
+    """The shape and all rows. The group is not among the inputs."""
+    path = str(Path(os.environ["KERNWERK_DATA"], "shifts", f"{name}.csv.gz"))
+    settings = {"_name_": "table", "path": path, "target": "target", "group": "group", "holdout": 0}
+    data = build("data", settings).load(seed)
+    return data.shape, data.train
+
+
+def random_split(name: str, seed: int) -> Data:
+    shape, rows = table(name, seed)
+    train, test = rows.hold_out(0.3, 1000 + seed)
+    return Data(shape, train, source=test)
+
+
+def group_held_out(name: str, seed: int) -> Data:
+    """The seed also says which group is held out."""
+    shape, rows = table(name, seed)
+    held_out = rows.groups == seed % len(rows.groups.unique())
+    return Data(shape, rows[~held_out], source=rows[held_out])
+
+
+def scores_of(data: Data, loss: object, seed: int) -> np.ndarray:
+    return np.asarray(fit(data, MODEL, loss, SOLVER, seed=seed).scores(data.source.inputs.numpy()))
+
+
+def quality_and_gap(data: Data, weight: float, seed: int) -> tuple[float, float]:
+    """Accuracy or R², and the largest Kolmogorov-Smirnov distance between two groups' predictions."""
+    scores, test = scores_of(data, {"_name_": "group_hsic", "weight": weight}, seed), data.source
+    targets, groups = test.targets.numpy(), test.groups.numpy()
+    if data.shape.classification:
+        quality, scores = np.mean(scores.argmax(1) == targets), scores[:, 1] - scores[:, 0]
+    else:
+        quality = 1 - np.mean((scores - targets) ** 2) / targets.var()
+    parts = [scores[groups == group].ravel() for group in np.unique(groups)]
+    return quality, max(ks_2samp(a, b, method="asymp").statistic for a, b in combinations(parts, 2))
+
+
+def show(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def spread(values: np.ndarray) -> str:
+    return f"{values.mean():.3f} ± {values.std(ddof=1):.3f}"
+
+
+def fairness(seeds: range) -> None:
+    cases: dict[str, Callable[[int], Data]] = {
+        f"simulated, {n} groups": partial(simulated, n) for n in (2, 4)
+    }
+    cases |= {name.replace("_", " "): partial(random_split, name) for name in TABLES}
+    show("Table", "Measure", *(f"weight {weight}" for weight in WEIGHTS))
+    show("---", "---", *["---:"] * len(WEIGHTS))
+    for name, load in cases.items():
+        sets = [load(seed) for seed in seeds]
+        found = np.array([[quality_and_gap(sets[seed], w, seed) for seed in seeds] for w in WEIGHTS])
+        show(name, "accuracy" if sets[0].shape.classification else "R²", *map(spread, found[..., 0]))
+        show("", "gap", *map(spread, found[..., 1]))
+
+
+def shift(seeds: range) -> None:
+    losses = ("hsic", "feature_hsic", "group_hsic")
+    show("Table", *(f"`{loss}`" for loss in losses))
+    show("---", *["---:"] * len(losses))
+    for name in TABLES:
+        errors = []
+        for seed in seeds:
+            data = group_held_out(name, seed)
+            targets = data.source.targets.numpy()
+            errors.append(
+                [np.mean((scores_of(data, loss, seed) - targets) ** 2) for loss in ("mse", *losses)]
+            )
+        control, *others = np.array(errors).T
+        show(name.replace("_", " "), *(spread(own / control) for own in others))
+
+
+if __name__ == "__main__":
+    studies = {"fairness": fairness, "shift": shift}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("studies", nargs="+", choices=studies)
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    for study in arguments.studies:
+        studies[study](range(arguments.seeds))
+        print()
