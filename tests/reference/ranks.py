@@ -25,6 +25,18 @@ def on_ranks(function, count=2):
         return [torch.load(Path(folder, f"{index}.pt"), weights_only=False) for index in range(count)]
 
 
+def run_on(ranks, overrides):
+    """`kernwerk train` on ranks that are running already."""
+    from kernwerk._config.composition import compose, primary_config, settle
+    from kernwerk._config.schemas import store_schemas
+    from kernwerk._registry import lookup
+    from kernwerk._runs.host import execute
+
+    store_schemas()
+    words = overrides.split()
+    execute(settle("train", compose(primary_config(lookup("task", "train")), words), words), ranks)
+
+
 if __name__ == "__main__":
     from kernwerk import Ranks
 

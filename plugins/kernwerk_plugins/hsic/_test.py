@@ -81,7 +81,7 @@ def hsic_test(
             f"The {name} null holds whole Gram matrices. Give at most {_MOST_DENSE_ROWS:,} rows, or a rank."
         )
     way = Way(rank=rank)
-    spaces = Space(x_kernel.fit(x), x, "x"), Space(y_kernel.fit(y), y, "y")
+    spaces = Space(x_kernel.ensure_fitted(x), x, "x"), Space(y_kernel.ensure_fitted(y), y, "y")
     approximate = rank is not None and rank < m
     features: Sequence[Iterable[Tensor]] | None = (
         [_features(space, int(rank)) for space in spaces]
@@ -108,7 +108,8 @@ def hsic_test(
 def _features(space: Space, rank: int) -> Iterator[Tensor]:
     """In chunks. Landmarks go by value: the same positions in x and y would look like dependence."""
     chunks, generator = space.rows.split(_CHUNK), torch.Generator().manual_seed(0)
-    direction = torch.randn(space.rows.shape[1], generator=generator).to(space.rows.device, torch.float64)
+    direction = torch.randn(space.rows.shape[1], dtype=torch.float32, generator=generator)
+    direction = direction.to(space.rows.device, torch.float64)
     by_value = torch.cat([chunk.double() @ direction for chunk in chunks]).argsort()
     return map(Features(space, rank, by_value[shuffled(by_value)]), map(space.points, chunks))
 
