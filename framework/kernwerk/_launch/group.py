@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
+from unittest.mock import patch
 
-import torch
 from torch import distributed
 
 from kernwerk._config.components import NAME, flatten
 from kernwerk._devices import Devices
 from kernwerk._errors import KernwerkError
+from kernwerk._launch.environment import rank_variables
 from kernwerk._ranks import Ranks
 from kernwerk._registry import lookup
 
@@ -22,6 +23,10 @@ _PATIENCE = timedelta(hours=24)
 _LOST_PEER = re.compile("closed by peer|reset by peer|Broken pipe|Timed out waiting")
 
 
+class LostTouch(KernwerkError):
+    """Another rank has gone, so this is not the error that ended the job."""
+
+
 def devices_of(config: dict[str, Any]) -> Devices:
     divisible = getattr(lookup("task", config[NAME]).cls, "divisible", False)
     trainer = config.get("trainer")
@@ -29,37 +34,51 @@ def devices_of(config: dict[str, Any]) -> Devices:
 
 
 def started_as_rank() -> bool:
-    """By torchrun, or by anything else that sets its variables."""
-    return {"RANK", "MASTER_ADDR"} <= os.environ.keys() and os.environ.get("WORLD_SIZE", "1") != "1"
+    """As one of several, by torchrun, `srun` or submitit."""
+    return bool(rank_variables())
 
 
 @contextmanager
 def launcher_group(config: dict[str, Any]) -> Iterator[Ranks]:
     """The ranks that an outside launcher started, if one did. `config` learns their number."""
-    if not started_as_rank():
+    if not (variables := rank_variables()):
         yield Ranks()
         return
-    count = int(os.environ["WORLD_SIZE"])
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    with patch.dict(os.environ, variables):
+        devices = _follow_launcher(config)
+        node, local_rank = divmod(int(variables["RANK"]), len(devices.indices))
+        implied = {"GROUP_RANK": node, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(devices.indices)}
+        os.environ.update({name: str(value) for name, value in implied.items() if name not in variables})
+        with joined(devices, "env://") as ranks:
+            _check_one_config(config, ranks)
+            yield ranks
+
+
+def _follow_launcher(config: dict[str, Any]) -> Devices:
+    count, local = int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not getattr(lookup("task", config[NAME]).cls, "divisible", False):
         raise KernwerkError(f"{config[NAME]} runs in one process, but {count} were started. Start only one.")
-    if devices_of(config).processes == 1 or config["trainer"].get("devices") == "all":
-        config["trainer"] = {**(config["trainer"] or {}), "devices": local, "num_nodes": count // local}
+    trainer = config["trainer"] or {}
+    given = trainer.get("devices", 1)
+    if given in (1, "all") or (given in ("auto", -1) and "LOCAL_WORLD_SIZE" in os.environ):
+        given = local
+    if (len(given) if isinstance(given, list) else given) == local and trainer.get("num_nodes", 1) == 1:
+        trainer = trainer | {"num_nodes": count // local}
+    config["trainer"] = trainer | {"devices": given}
     devices = devices_of(config)
     if devices.processes != count:
         raise KernwerkError(
             f"The launcher started {count} processes, but trainer.devices and trainer.num_nodes ask for "
             f"{devices.processes}. Leave those keys out."
         )
-    with joined(devices, "env://", int(os.environ["RANK"])) as ranks:
-        _check_one_config(config, ranks)
-        yield ranks
+    return devices
 
 
 @contextmanager
-def joined(devices: Devices, address: str, index: int) -> Iterator[Ranks]:
-    if devices.kind == "cuda":
-        torch.cuda.set_device(devices.own)
+def joined(devices: Devices, address: str) -> Iterator[Ranks]:
+    """The default process group, with this process as the rank that its variable RANK says."""
+    index = int(os.environ["RANK"])
+    devices.take_own()
     backend = "cpu:gloo,cuda:nccl" if devices.kind == "cuda" else "gloo"
     try:
         distributed.init_process_group(backend, address, _PATIENCE, world_size=devices.processes, rank=index)
@@ -67,7 +86,7 @@ def joined(devices: Devices, address: str, index: int) -> Iterator[Ranks]:
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or _LOST_PEER.search(str(error))):
             raise
-        raise KernwerkError(
+        raise LostTouch(
             f"Rank {index} lost touch with the other ranks. If one has stopped, its output says why; "
             "resume=true goes on from the last checkpoint."
         ) from error
@@ -83,5 +102,5 @@ def _check_one_config(config: dict[str, Any], ranks: Ranks) -> None:
             if first.get(key) != other.get(key):
                 raise KernwerkError(
                     f"Rank 0 has {key}={first.get(key)}, but rank {index} has {other.get(key)}. "
-                    "Give every launcher the same overrides."
+                    "Give all the same overrides, or start each as a job of its own."
                 )

@@ -1,6 +1,7 @@
 """The run folder: its file names, and writing that never leaves half a file."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,8 @@ CONFIG = "config.yaml"
 METRICS = "metrics.json"
 CHECKPOINT = "model.ckpt"
 REPORT = "report.html"
+
+_locks: set[int] = set()
 
 
 def holds_run(folder: Path) -> bool:
@@ -53,7 +56,8 @@ def _locked(folder: Path) -> Iterator[None]:
             import fcntl
 
             descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
+            _locks.add(descriptor)
+            stack.callback(_unlock, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise KernwerkError(
@@ -62,6 +66,16 @@ def _locked(folder: Path) -> Iterator[None]:
         except (ImportError, OSError):  # Windows, and some network file systems, cannot lock a folder.
             pass
         yield
+
+
+def _unlock(*descriptors: int) -> None:
+    for descriptor in _locks.intersection(descriptors):
+        _locks.remove(descriptor)
+        os.close(descriptor)
+
+
+if sys.platform != "win32":  # A DataLoader's workers would hold the lock for seconds after their run's death.
+    os.register_at_fork(after_in_child=lambda: _unlock(*_locks))
 
 
 @contextmanager

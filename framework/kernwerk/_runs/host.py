@@ -4,12 +4,7 @@ import gc
 import json
 import math
 import random
-import signal
-import sys
-import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,19 +15,21 @@ import yaml
 from omegaconf import OmegaConf
 
 from kernwerk._checkpoint import read_checkpoint
-from kernwerk._config.components import build, flatten
+from kernwerk._config.components import NAME, build
 from kernwerk._config.composition import HOST_KEYS
+from kernwerk._config.differences import first_difference
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._ranks import Ranks
 from kernwerk._runs import terminal
 from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT, claimed, write_text
+from kernwerk._runs.signals import unwinding_on_sigterm
 from kernwerk._runs.tracking import tracking
 
-_SIGTERM_EXIT_CODE = 128 + signal.SIGTERM
 # At Python's 700, the collector goes through all of torch's objects again and again while Lightning loads.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
-_DECISIVE = ("task", "data", "model", "loss", "losses", "solver", "seed", "run")
+#: Runs that differ in one of these are different runs.
+DECISIVE = ("task", "data", "model", "loss", "losses", "solver", "seed", "run")
 
 
 def execute(config: dict[str, Any], ranks: Ranks) -> None:
@@ -49,7 +46,7 @@ def execute(config: dict[str, Any], ranks: Ranks) -> None:
     if ranks.index == 0:
         _lead(run)
         return
-    with warnings.catch_warnings(action="ignore"):
+    with unwinding_on_sigterm(), warnings.catch_warnings(action="ignore"):
         task = _task(config)
         ranks.collect("ready")
         task.run(run)
@@ -58,13 +55,17 @@ def execute(config: dict[str, Any], ranks: Ranks) -> None:
 
 def _lead(run: Run) -> None:
     config, folder = run.config, run.folder
-    with terminal.noted_warnings() as cautions, terminal.printed_notes():
+    with unwinding_on_sigterm() as sigterm, terminal.noted_warnings() as cautions, terminal.printed_notes():
         task = _task(config)
         _refuse_another_runs_folder(run)
-        with claimed(folder, config["resume"] or config["overwrite"]), tracking(config, folder) as tracker:
+        with (
+            claimed(folder, config["resume"] or config["overwrite"]),
+            tracking(config, folder) as tracker,
+            sigterm.deferred_after_error(),
+        ):
             run.ranks.collect("ready")
             with terminal.progress_bar() as progress:
-                result = task.run(replace(run, log=tracker.log, progress=progress))
+                result = task.run(replace(run, log=tracker.log, progress=progress, loggers=tracker.loggers))
             run.ranks.collect("done")  # A run counts as finished only if every rank got through.
             _store(result, config, cautions, folder)
             tracker.summarise(result)
@@ -82,31 +83,17 @@ def _refuse_another_runs_folder(run: Run) -> None:
         if stored.exists()
         else read_checkpoint(checkpoint)["config"]
     )
-    before, now = flatten(earlier), flatten(run.config)
-    decisive = ("task",) if checkpoint.exists() and now["task"] == "train" else _DECISIVE
-    for key in (key for key in before if key.partition(".")[0] in decisive):
-        if now.get(key, before[key]) != before[key]:
-            raise KernwerkError(
-                f"The run in {run.folder} had {key}={before[key]}, not {now[key]}. Choose another out=, or "
-                "replace it with overwrite=true in place of resume=true."
-            )
+    decisive = ("task",) if checkpoint.exists() and run.config[NAME] == "train" else DECISIVE
+    if difference := first_difference(earlier, run.config, decisive):
+        key, before, now = difference
+        raise KernwerkError(
+            f"The run in {run.folder} had {key}={before}, not {now}. Choose another out=, or "
+            "replace it with overwrite=true in place of resume=true."
+        )
 
 
 def _task(config: dict[str, Any]) -> Task:
     return build("task", {key: value for key, value in config.items() if key not in HOST_KEYS})
-
-
-@contextmanager
-def unwinding_on_sigterm() -> Iterator[None]:
-    """A scheduler's SIGTERM then closes the logger and stops the other ranks, as Ctrl-C does."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit(_SIGTERM_EXIT_CODE))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, usual)
 
 
 def _check_host_keys(config: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ def cell(value: str | float | None) -> str:
     return "" if value is None else str(value)
 
 
-def one_line(error: Exception) -> str:
+def one_line(error: BaseException) -> str:
     """Bad input needs no more than this. Anything else is a fault in the code, and prints its traceback."""
     expected = isinstance(error, KernwerkError | OSError | OmegaConfBaseException)
     if not expected or os.environ.get("HYDRA_FULL_ERROR") == "1":

@@ -16,6 +16,8 @@ from kernwerk._runs.wandb_run.options import Options
 
 
 class Tracker:
+    loggers = ()
+
     def __init__(self, journal: Journal | None = None, upload_from: Path | None = None) -> None:
         self._journal, self._upload_from = journal, upload_from
 

@@ -2,5 +2,5 @@
 defaults:
   - submitit_local
 
-tasks_per_node: ${oc.select:trainer.devices,1}
+tasks_per_node: ${kernwerk.tasks_per_node:${oc.select:trainer.devices,1},${.gpus_per_node}}
 timeout_min: 60

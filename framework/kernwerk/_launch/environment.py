@@ -1,0 +1,85 @@
+"""What torchrun, `srun` and submitit tell the processes that they start."""
+
+import os
+import re
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from kernwerk._errors import KernwerkError
+
+LOOPBACK = "127.0.0.1"
+_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
+# Below the ports that Linux hands out by itself.
+_FIRST_PORT, _PORTS = 20_000, 10_000
+
+
+def rank_variables() -> dict[str, str]:
+    """torchrun's variables for this process, whoever started it. There are none for a process on its own."""
+    if {"RANK", "MASTER_ADDR"} <= os.environ.keys():  # First, because the others may have started torchrun.
+        found = _of_torchrun()
+    elif "SUBMITIT_EXECUTOR" in os.environ:
+        found = _of_submitit()
+    else:
+        found = _of_srun()
+    return {name: str(value) for name, value in found.items()} if found.get("WORLD_SIZE", 1) > 1 else {}
+
+
+def _of_torchrun() -> dict[str, Any]:
+    """Other launchers that use its variables may set only some."""
+    found = {name: os.environ[name] for name in _NAMES if name in os.environ}
+    return {**found, "WORLD_SIZE": int(found.get("WORLD_SIZE", 1))}
+
+
+def _of_submitit() -> dict[str, Any]:
+    from submitit import JobEnvironment
+    from submitit.helpers import TorchDistributedEnvironment
+
+    job, place = JobEnvironment(), TorchDistributedEnvironment()
+    return {
+        "RANK": place.rank,
+        "WORLD_SIZE": place.world_size,
+        "LOCAL_RANK": place.local_rank,
+        "LOCAL_WORLD_SIZE": place.local_world_size,
+        "GROUP_RANK": job.node,
+        "MASTER_ADDR": place.master_addr if job.num_nodes > 1 else LOOPBACK,
+        "MASTER_PORT": place.master_port,
+    }
+
+
+def _of_srun() -> dict[str, Any]:
+    # Not SLURM_NTASKS, which a batch script has too. Under --pty, only one task has the user's shell.
+    tasks, nodes = (int(os.environ.get(f"SLURM_STEP_NUM_{name}", 1)) for name in ("TASKS", "NODES"))
+    if tasks == 1 or "SLURM_PTY_PORT" in os.environ:
+        return {}
+    if "," in (layout := os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")):
+        raise KernwerkError(f"srun has spread its tasks unevenly ({layout}). Give it --ntasks-per-node.")
+    first_host = re.sub(r"\[(\d+)[^]]*]", r"\1", os.environ.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
+    # Jobs, and the steps of one job, may share a node.
+    number = 101 * int(os.environ["SLURM_JOB_ID"]) + int(os.environ.get("SLURM_STEP_ID", 0))
+    return {
+        "RANK": os.environ["SLURM_PROCID"],
+        "WORLD_SIZE": tasks,
+        "LOCAL_RANK": os.environ["SLURM_LOCALID"],
+        "LOCAL_WORLD_SIZE": tasks // nodes,
+        "GROUP_RANK": os.environ["SLURM_NODEID"],
+        "MASTER_ADDR": os.environ.get("MASTER_ADDR", first_host if nodes > 1 else LOOPBACK),
+        "MASTER_PORT": os.environ.get("MASTER_PORT", _FIRST_PORT + number % _PORTS),
+    }
+
+
+def restarted() -> bool:
+    """SLURM has requeued this job, or torchrun has started its ranks again."""
+    return any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
+
+
+def _tasks_per_node(devices: Any, gpus_per_node: int | None) -> int:
+    """For submitit. The machine that submits a job cannot count the devices of the one that runs it."""
+    if OmegaConf.is_list(devices):
+        return len(devices) or 1
+    if type(devices) is int and devices > 0:
+        return devices
+    return gpus_per_node or 1  # A single task starts a rank for each device that it finds.
+
+
+OmegaConf.register_new_resolver("kernwerk.tasks_per_node", _tasks_per_node, replace=True)
