@@ -4,17 +4,17 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 
 from kernwerk import KernwerkWarning, load
+from reference.processes import is_running, output_of, started, wait_until, workers_of
 from reference.wandb_log import read_run
 
 TABLE = "data=table data.path=train.csv data.test_path=shifted.csv data.target=y data.drop=kind"
@@ -23,43 +23,6 @@ SHORT = f"{TABLE} model.width=16 model.dropout=0 trainer.max_epochs=4"
 LONG = f"{TABLE} model.width=16 solver.patience=null solver.schedule=constant solver.warm_start=false"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
-
-
-@contextmanager
-def started(command):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(
-        [sys.executable, "-m", *command.split()], env=environment, text=True, **pipes
-    ) as job:
-        try:
-            yield job
-        finally:
-            job.kill()
-
-
-def output_of(job, code=0):
-    output = job.communicate(timeout=200)[0]
-    assert job.returncode == code, output
-    return output
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def workers_of(job):
-    return [int(pid) for pid in Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()]
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
 
 
 def wandb_runs(folder):
@@ -118,12 +81,20 @@ def test_a_dead_rank_ends_the_job_which_then_resumes_on_one_device(kernwerk, tab
 
 
 @pytest.mark.slow
-def test_ranks_do_not_outlive_their_job(table):
-    with started(f"kernwerk {LONG} trainer.max_steps=1000000 trainer.devices=2 out=cut") as job:
-        wait_until(lambda: len(workers_of(job)) == 2)
-        workers = workers_of(job)
-        job.kill()
-    wait_until(lambda: not any(map(is_running, workers)))
+@pytest.mark.parametrize("devices", [1, 2])
+def test_sigterm_in_training_gives_143_and_the_requeued_job_goes_on(devices, kernwerk, table, monkeypatch):
+    settings = f"{LONG} model.dropout=0 trainer.precision=64 overwrite=true"
+    command = f"kernwerk {settings} trainer.max_steps=1000000 trainer.devices={devices} logger=wandb out=cut"
+    with started(command) as job:
+        wait_until(Path("cut/model.ckpt").exists)
+        job.terminate()
+        assert "Traceback" not in output_of(job, code=143)
+    assert [run["exit_code"] for run in wandb_runs("cut")] == [143]
+    limit = f"trainer.max_steps={steps_in('cut') + 20}"
+    whole = kernwerk(settings, limit).metrics
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert kernwerk(settings, limit, out="cut").metrics == pytest.approx(whole, rel=1e-5, abs=1e-8)
+    assert torch.load("cut/model.ckpt")["config"]["resume"]
 
 
 @pytest.mark.slow
@@ -177,11 +148,30 @@ def test_a_launcher_runs_the_jobs_and_a_failure_stops_no_other(launcher, kernwer
     assert np.abs(one - two).max() < 1e-3 * one.std()
 
 
-def test_the_slurm_config_follows_the_trainer_keys(kernwerk):
+@pytest.mark.slow
+def test_a_comparison_runs_under_submitit_on_all_devices(table):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    few = "model=linear trainer.max_steps=3 seeds=1 losses=[mse] baselines=[ridge]"
+    command = f"kernwerk compare -m data.path=train.csv data.target=y {few} hydra/launcher=slurm_local out=s"
+    with started(command, OMP_NUM_THREADS="2") as job:
+        output_of(job)
+    assert yaml.safe_load(Path("s/0/config.yaml").read_text())["trainer"]["devices"] == 2
+    assert Path("s/0/comparison.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "layout"),
+    [
+        ("trainer.devices=4 trainer.num_nodes=2", (2, 4)),
+        ("trainer.devices=[0,2,3]", (1, 3)),
+        ("trainer.devices=all", (1, 1)),
+        ("trainer.devices=auto trainer.num_nodes=2 hydra.launcher.gpus_per_node=8", (2, 8)),
+    ],
+)
+def test_the_slurm_config_follows_the_trainer_keys(overrides, layout, kernwerk):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     from kernwerk._config.composition import compose
 
     kernwerk("--cfg job")
-    overrides = ["hydra/launcher=slurm", "trainer.devices=4", "trainer.num_nodes=2"]
-    launcher = compose("task_train", overrides, with_hydra=True).hydra.launcher
-    assert (launcher.nodes, launcher.tasks_per_node) == (2, 4)
+    launcher = compose("task_train", ["hydra/launcher=slurm", *overrides.split()], True).hydra.launcher
+    assert (launcher.nodes, launcher.tasks_per_node) == layout

@@ -50,7 +50,8 @@ def launcher_group(config: dict[str, Any]) -> Iterator[Ranks]:
         implied = {"GROUP_RANK": node, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(devices.indices)}
         os.environ.update({name: str(value) for name, value in implied.items() if name not in variables})
         with joined(devices, "env://") as ranks:
-            _check_one_config(config, ranks)
+            # With accelerator=auto, a node whose GPUs do not work would use its CPU.
+            _check_one_config(config | {"trainer": config["trainer"] | {"accelerator": devices.kind}}, ranks)
             yield ranks
 
 

@@ -1,0 +1,52 @@
+"""A plugin whose task says where it runs, and then ends, waits or fails as it is told to."""
+
+import json
+import multiprocessing
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernwerk import KernwerkError, Result, Task, hookimpl
+from kernwerk.report import Table
+
+VARIABLES = (
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+)
+
+
+class Attend(Task):
+    """Write rankN.json to the working folder."""
+
+    divisible = True
+
+    def __init__(self, trainer: dict[str, Any] | None = None, then: str = "end", who: int = 0):
+        self.then, self.who = then, who
+
+    def run(self, run):
+        batches = iter(torch.utils.data.DataLoader(range(3), num_workers=1, persistent_workers=True))
+        next(batches)
+        found = {name: os.environ.get(name) for name in VARIABLES}
+        found["pids"] = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
+        Path(f"rank{run.ranks.index}.json").write_text(json.dumps(found))
+        total = run.ranks.sum(torch.tensor(1.0 + run.ranks.index)).item()
+        if run.ranks.index == self.who and self.then in ("interrupt", "refuse"):
+            raise KeyboardInterrupt if self.then == "interrupt" else KernwerkError(f"{self.who} refuses.")
+        Path("ready").touch()
+        while self.then != "end":
+            run.ranks.sum(torch.zeros(1))
+            time.sleep(0.01)
+        return Result("Attend", {"validation/error": total}, Table("Sum", ["sum"], [[total]]))
+
+
+@hookimpl
+def register_tasks():
+    return {"attend": Attend}
