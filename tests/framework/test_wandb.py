@@ -29,6 +29,11 @@ TINY = "data=synthetic data.n=64 data.features=3 data.test_rows=16 model=linear 
 RESULT = Result("A title", {"validation/mse": 1.5}, Table("Results", ["mse"], [[1.5]]))
 
 
+@pytest.fixture(autouse=True)
+def no_metadata_lookup(isolated, monkeypatch):
+    monkeypatch.setenv("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", os.environ["WANDB_BASE_URL"])
+
+
 @pytest.fixture
 def server(monkeypatch):
     server = Server()

@@ -1,3 +1,4 @@
+# Lightning's WandbLogger, with its local files in wandb/ of the run folder.
 _name_: wandb
 project: kernwerk
 entity: null

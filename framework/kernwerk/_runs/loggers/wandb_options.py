@@ -12,7 +12,7 @@ _LONGEST_TAG, _LONGEST_PROJECT, _LONGEST_TIMEOUT = 64, 128, 86400
 
 
 @dataclass(frozen=True)
-class Options:
+class WandbOptions:
     mode: str
     checkpoint: bool
     timeout: float
