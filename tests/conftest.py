@@ -25,7 +25,11 @@ def isolated(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / "cache"))
     monkeypatch.setenv("NETRC", str(tmp_path / "no-netrc"))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    for name in (
+        "WANDB_BASE_URL",
+        "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL",
+    ):  # Else a cloud's own address.
+        monkeypatch.setenv(name, "http://127.0.0.1:9")
     torch.manual_seed(0)
 
 

@@ -10,15 +10,22 @@ import sys
 import time
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import wandb
 import yaml
 from PIL import Image
+from pytorch_lightning import Trainer
+from pytorch_lightning.demos.boring_classes import BoringModel
+from pytorch_lightning.loggers import WandbLogger
+from pytorch_lightning.utilities.exceptions import SIGTERMException
+from wandb.sdk.lib.run_stopping import RunStopChecker
 
-from kernwerk import KernwerkError, Result
+from kernwerk import KernwerkError, KernwerkWarning, Result
 from kernwerk._runs.tracking import tracking
 from kernwerk.report import Bars, Graph, HeatMap, Lines, Note, Table
 from reference.wandb_log import read_runs
@@ -27,11 +34,6 @@ from reference.wandb_server import Server
 SWEEPS = Path(__file__).parents[2] / "scripts/sweeps"
 TINY = "data=synthetic data.n=64 data.features=3 data.test_rows=16 model=linear loss=mse trainer.max_epochs=2"
 RESULT = Result("A title", {"validation/mse": 1.5}, Table("Results", ["mse"], [[1.5]]))
-
-
-@pytest.fixture(autouse=True)
-def no_metadata_lookup(isolated, monkeypatch):
-    monkeypatch.setenv("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", os.environ["WANDB_BASE_URL"])
 
 
 @pytest.fixture
@@ -44,9 +46,10 @@ def server(monkeypatch):
 
 
 @pytest.fixture
-def cautions():
+def warned():
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", KernwerkWarning)
         yield caught
 
 
@@ -54,7 +57,9 @@ def cautions():
 def job(folder, resume=False, **logger):
     folder.mkdir(parents=True, exist_ok=True)
     logger = {"_name_": "wandb", "project": "kernwerk", "mode": "offline", **logger}
-    with tracking({"_name_": "mine", "resume": resume, "logger": logger}, folder) as tracker:
+    with tracking(
+        {"_name_": "mine", "resume": resume, "overwrite": not resume, "logger": logger}, folder
+    ) as tracker:
         yield tracker
 
 
@@ -158,39 +163,52 @@ def test_jobs_of_a_multirun_keep_apart_and_have_true_exit_codes(tmp_path, monkey
     monkeypatch.setenv("WANDB_RUN_ID", "shared")
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep1")
     (tmp_path / "multirun.yaml").touch()
-    for number, error in enumerate([KeyboardInterrupt(), SystemExit(143), ZeroDivisionError()]):
+    monkeypatch.setenv("WANDB_SWEEP_PARAM_PATH", "swept.yaml")
+    Path("swept.yaml").write_text("swept: {value: 1}")
+    errors = [KeyboardInterrupt(), SystemExit(143), SIGTERMException(), ZeroDivisionError()]
+    for number, error in enumerate(errors):
         with pytest.raises(type(error)), job(tmp_path / str(number), group="g"):
             raise error
-    runs = [run for number in "012" for run in read_runs(tmp_path / number)]
-    assert [(run["exit_code"], run["group"]) for run in runs] == [(130, "g"), (143, "g"), (1, "g")]
-    assert len({run["id"] for run in runs} - {"shared"}) == 3
+    runs = [run for number in "0123" for run in read_runs(tmp_path / number)]
+    assert [(run["exit_code"], run["group"]) for run in runs] == [
+        (130, "g"),
+        (143, "g"),
+        (143, "g"),
+        (1, "g"),
+    ]
+    assert len({run["id"] for run in runs} - {"shared"}) == 4
+    assert not any(run["sweep"] or "swept" in run["config"] for run in runs)
 
 
-def test_a_killed_job_keeps_its_figures_and_sync_joins_them_to_the_resumed_ones(tmp_path, server, cautions):
+def test_a_killed_job_keeps_its_figures_and_sync_joins_them_to_the_resumed_ones(tmp_path, server, warned):
     script = """
-import os, pathlib, time
+import os, pathlib
 from kernwerk._runs.tracking import tracking
 logger = {"_name_": "wandb", "project": "kernwerk", "mode": "offline"}
-with tracking({"_name_": "mine", "resume": False, "logger": logger}, pathlib.Path()) as tracker:
+with tracking({"_name_": "mine", "resume": False, "overwrite": False, "logger": logger}, pathlib.Path()) as tracker:
     for step in (1, 2, 3):
         tracker.log({"error": 1 / step}, step)
-    while not list(pathlib.Path().glob("wandb/offline-run-*")):
-        time.sleep(0.05)
+    tracker.loggers[0].experiment.summary["error"]  # An answer shows that wandb's service has the rows.
     os.kill(os.getpid(), 9)
 """
-    assert subprocess.run([sys.executable, "-c", script], timeout=200).returncode == -signal.SIGKILL
-    wait_until(lambda: not list(tmp_path.glob("wandb/journal-*")))
+    # The pipes close once wandb's service has ended too.
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=200)
+    assert done.returncode == -signal.SIGKILL, done.stderr
     with job(tmp_path, resume=True) as tracker:
         finish(tracker, 2, 3, 4)
     killed, resumed = read_runs(tmp_path)
-    assert (killed["exit_code"], resumed["id"], resumed["axes"]["*"]) == (137, killed["id"], "step")
+    assert (steps(killed["history"]), resumed["id"], resumed["axes"]["*"]) == (
+        [1, 2, 3],
+        killed["id"],
+        "step",
+    )
     wandb_command("sync", *tmp_path.glob("wandb/offline-run-*"))
     (run,) = server.runs.values()
     assert (steps(run["history"].values()), run["exit_code"]) == ([1, 2, 3, 2, 3, 4], 0)
-    assert not cautions
+    assert not warned
 
 
-def test_online_a_resumed_run_goes_on_and_an_overwritten_one_is_new(tmp_path, server, cautions):
+def test_online_a_resumed_run_goes_on_and_an_overwritten_one_is_new(tmp_path, server, warned):
     for resume, logged in [(False, (1, 2, 3)), (True, (2, 3, 4)), (False, (1,))]:
         with job(tmp_path / "run", resume, mode="auto", checkpoint=True) as tracker:
             (tmp_path / "run/result.txt").write_text("1.5")
@@ -199,16 +217,16 @@ def test_online_a_resumed_run_goes_on_and_an_overwritten_one_is_new(tmp_path, se
     assert (steps(first["history"].values()), steps(second["history"].values())) == ([1, 2, 3, 2, 3, 4], [1])
     assert (first["summary"]["validation/mse"], first["exit_code"]) == (1.5, 0)
     assert any(path.endswith(".table.json") for path in server.uploads)
-    assert not cautions
+    assert not warned
 
 
 @pytest.mark.parametrize("fault", ["silent", 401, 500])
-def test_a_server_that_fails_from_the_start_leaves_an_offline_run(tmp_path, server, cautions, fault):
+def test_a_server_that_fails_from_the_start_leaves_an_offline_run(tmp_path, server, warned, fault):
     server.fault = fault
     with job(tmp_path, mode="online", timeout=0.5) as tracker:
         finish(tracker, 1)
     (run,) = read_runs(tmp_path)
-    assert (steps(run["history"]), run["exit_code"], len(cautions)) == ([1], 0, 1)
+    assert (steps(run["history"]), run["exit_code"], len(warned)) == ([1], 0, 1)
     assert list(tmp_path.glob("wandb/*run-[0-9]*")) == [run["folder"]]
 
 
@@ -226,7 +244,7 @@ def test_without_a_server_the_command_succeeds_with_one_warning(kernwerk, server
     ("fault", "at_the_end"),
     [(401, False), *(pytest.param(f, True, marks=pytest.mark.slow) for f in (401, "silent"))],
 )
-def test_after_a_server_fails_later_the_advice_recovers_all(tmp_path, server, cautions, fault, at_the_end):
+def test_after_a_server_fails_later_the_advice_recovers_metrics(tmp_path, server, warned, fault, at_the_end):
     def uploaded(suffix):  # On a busy machine the short limit may pass first, which the advice mends too.
         paths = [*server.uploads, *map(str, tmp_path.glob("wandb/offline-run-*"))]
         return any(path.endswith(suffix) or "offline-run-" in path for path in paths)
@@ -238,34 +256,93 @@ def test_after_a_server_fails_later_the_advice_recovers_all(tmp_path, server, ca
         finish(tracker, 2)
         wait_until(lambda: not at_the_end or uploaded(".table.json"))
         server.fault = fault
-    (caution,) = cautions
     server.fault = None
-    wandb_command(*shlex.split(re.search("`wandb (.*)`", str(caution.message))[1]))
+    (advice,) = re.findall("`wandb (.*)`", "\n".join(str(warning.message) for warning in warned))
+    wandb_command(*shlex.split(advice))
     (run,) = server.runs.values()
     assert (steps(run["history"].values()), run["summary"]["validation/mse"]) == ([1, 2], 1.5)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the service through /proc")
-def test_when_wandbs_service_dies_the_whole_run_is_logged_again(tmp_path, cautions):
-    with job(tmp_path) as tracker:
+def test_when_wandbs_service_dies_the_job_goes_on_and_the_next_is_logged(tmp_path, warned):
+    with job(tmp_path / "first") as tracker:
         tracker.log({"error": 1.0}, 1)
-        wait_until(lambda: list(tmp_path.glob("wandb/offline-run-*/*.wandb")))
-        sender = tracker._journal._sender.pid
-        for child in Path(f"/proc/{sender}/task/{sender}/children").read_text().split():
-            os.kill(int(child), signal.SIGKILL)
-        finish(tracker, 2)
-    (run,) = read_runs(tmp_path)
-    assert (steps(run["history"]), run["exit_code"], len(cautions)) == ([1, 2], 0, 1)
+        service = wandb.setup().assert_service()._proc._process
+        service.kill()
+        service.wait()
+        finish(tracker, 2, 3)
+    assert [str(warning.message).partition(" (")[0] for warning in warned] == [
+        "wandb failed",
+        "wandb could not finish this run",
+    ]
+    with job(tmp_path / "second") as tracker:
+        finish(tracker, 1)
+    (run,) = read_runs(tmp_path / "second")
+    assert (steps(run["history"]), run["exit_code"]) == ([1], 0)
 
 
-def test_a_broken_wandb_leaves_the_figures_in_the_journal(kernwerk, tmp_path, monkeypatch):
-    (tmp_path / "broken").mkdir()
-    (tmp_path / "broken/wandb.py").write_text("raise ImportError('half installed')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "broken"), prepend=os.pathsep)
+def test_a_broken_wandb_costs_only_its_log(kernwerk, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
     finished = kernwerk(TINY, "logger=wandb")
-    assert finished.err.count("warning: This run is not logged, because wandb failed (half installed)") == 1
-    (journal,) = finished.folder.glob("wandb/journal-*")
-    assert ["summary", finished.metrics] in map(json.loads, journal.read_text().splitlines())
+    assert finished.err.count("warning: This run is not logged to wandb, which failed (import of") == 1
+    assert "validation/mse" in finished.metrics
+
+
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
+def test_a_plugin_has_wandb_run_until_the_job_ends(tmp_path, mode, warned):
+    with job(tmp_path, mode=mode) as tracker:
+        (logger,) = tracker.loggers
+        assert isinstance(logger, WandbLogger)
+        assert wandb.run is logger.experiment
+        logger.finalize("success")  # As a Trainer does.
+        wandb.run.log({"mine": 7})
+        finish(tracker, 1)
+    assert (wandb.run, warned) == (None, [])
+    if mode == "disabled":
+        assert not list(tmp_path.iterdir())
+    else:
+        assert read_runs(tmp_path)[0]["history"][0]["mine"] == 7
+
+
+def test_a_refused_resume_leaves_the_online_run_finished_and_its_config(kernwerk, server):
+    assert kernwerk(TINY, "logger=wandb", out="a").metrics
+    assert "had solver.lr" in kernwerk(TINY, "logger=wandb resume=true solver.lr=1", out="a").error
+    (run,) = server.runs.values()
+    assert (run["exit_code"], run["config"]["solver.lr"]) == (0, "auto")
+    assert kernwerk(TINY, "logger=wandb resume=true trainer.max_epochs=3", out="a").metrics
+    assert (len(server.runs), run["exit_code"], run["config"]["trainer.max_epochs"]) == (1, 0, 3)
+
+
+@pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN], ids=["usual", "ignored"])
+def test_the_stop_button_interrupts_a_trainer(tmp_path, server, monkeypatch, request, handler):
+    class Stopped(BoringModel):
+        def on_train_batch_end(self, *_):
+            server.stop_runs = True
+            wait_until(lambda: False)
+
+    def train():
+        with job(tmp_path, mode="online") as tracker:
+            Trainer(logger=tracker.loggers, accelerator="cpu", enable_checkpointing=False).fit(Stopped())
+
+    # wandb reports to its server, and looks at the answer, every 15 seconds.
+    monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "0.1")
+    monkeypatch.setitem(RunStopChecker.__init__.__kwdefaults__, "poll_interval", 0.1)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler)))
+    with pytest.raises(KeyboardInterrupt):
+        train()
+    (run,) = server.runs.values()
+    assert run["exit_code"] == 130
+
+
+def test_the_advice_without_a_login_uploads_the_run(tmp_path, server, monkeypatch, warned):
+    with monkeypatch.context() as patch:
+        patch.delenv("WANDB_API_KEY")
+        with job(tmp_path / "my runs", mode="auto") as tracker:
+            finish(tracker, 1, 2)
+    (warning,) = warned
+    assert not server.runs
+    wandb_command(*shlex.split(re.search("no wandb login.*`wandb (.*)`", str(warning.message))[1]))
+    (run,) = server.runs.values()
+    assert (steps(run["history"].values()), run["exit_code"]) == ([1, 2], 0)
 
 
 @pytest.mark.parametrize(
@@ -312,11 +389,11 @@ def test_a_shipped_sweep_optimises_a_validation_metric_that_its_jobs_report(kern
     assert sweep["metric"]["name"] in kernwerk(fixed, swept, "trainer.max_steps=2").metrics
 
 
-def test_a_sweep_on_a_test_metric_gets_a_warning(tmp_path, server, monkeypatch, cautions):
+def test_a_sweep_on_a_test_metric_gets_a_warning(tmp_path, server, monkeypatch, warned):
     server.sweep = "metric: {name: target/mse}"
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep1")
     with job(tmp_path, mode="online") as tracker:
         finish(tracker, 1)
-    chosen_on_test_rows, missing = (str(caution.message) for caution in cautions)
+    chosen_on_test_rows, missing = (str(warning.message) for warning in warned)
     assert "optimises target/mse, so its best run is chosen on test rows" in chosen_on_test_rows
     assert "which this run lacks" in missing

@@ -36,6 +36,8 @@ def read_run(path):
                 run.update(id=start.run_id, name=start.display_name, group=start.run_group)
                 run.update(project=start.project, job_type=start.job_type, tags=list(start.tags))
                 run.update(sweep=start.sweep_id, folder=path.parent)
+            case "config":
+                run["config"].update(values(record.config.update))
             case "metric":
                 run["axes"][record.metric.name or record.metric.glob_name] = record.metric.step_metric
             case "artifact":

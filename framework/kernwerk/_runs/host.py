@@ -64,7 +64,7 @@ def _lead(run: Run) -> None:
         with claimed(folder, config["resume"] or config["overwrite"]), tracking(config, folder) as tracker:
             run.ranks.collect("ready")
             with terminal.progress_bar() as progress:
-                result = task.run(replace(run, log=tracker.log, progress=progress))
+                result = task.run(replace(run, log=tracker.log, progress=progress, loggers=tracker.loggers))
             run.ranks.collect("done")  # A run counts as finished only if every rank got through.
             _store(result, config, cautions, folder)
             tracker.summarise(result)

@@ -1,88 +1,89 @@
-"""Opens a job's loggers, and hands them its metrics and its result."""
+"""Opens a job's loggers, and hands them its config, its metrics and its result."""
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernwerk._config.components import NAME
+from kernwerk._config.components import NAME, flatten
 from kernwerk._config.targets import TARGET, is_target
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._interfaces.task import Result
+from kernwerk._runs.folder import holds_run
 from kernwerk._runs.loggers.replacing import replacing_earlier_logs
-from kernwerk._runs.loggers.wandb_identity import choose
 from kernwerk._runs.loggers.wandb_options import WandbOptions
 
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger
 
 
+@dataclass
 class Tracker:
     """A job's open loggers. They outlive any `Trainer` that is given them."""
 
-    def __init__(self) -> None:
-        self.loggers: list[Logger] = []
-        self._summarisers: list[Callable[[Result, int], None]] = []
-        self._step = 0
+    hyperparameters: dict[str, Any]
+    loggers: list["Logger"] = field(default_factory=list)
+    last_step: int = 0
 
-    def add(self, logger: "Logger", summarise: Callable[[Result, int], None]) -> None:
-        self.loggers.append(logger)
-        self._summarisers.append(summarise)
-
-    def log(self, figures: Mapping[str, float], step: int) -> None:
-        self._step = step
+    def log(self, metrics: Mapping[str, float], step: int) -> None:
+        self.last_step = step
         for logger in self.loggers:
-            logger.log_metrics(dict(figures), step)
+            logger.log_metrics(dict(metrics), step)
             logger.save()
 
     def summarise(self, result: Result) -> None:
-        # A Trainer's steps do not pass through `log`.
-        step = int(result.metrics.get("solver/steps", self._step))
-        for summarise in self._summarisers:
-            summarise(result, step)
+        step = int(result.metrics.get("solver/steps", self.last_step))  # A Trainer does not call `log`.
+        for logger in self.loggers:
+            logger.log_hyperparams(self.hyperparameters)
+            if hasattr(logger, "log_task_result"):
+                logger.log_task_result(result, step)
+            else:
+                logger.log_metrics(dict(result.metrics), step)
 
 
 @contextmanager
 def tracking(config: dict[str, Any], folder: Path) -> Iterator[Tracker]:
     """The loggers of `config["logger"]`, which is one mapping or a list of them. For rank 0 only."""
-    chosen, tracker = _chosen(config["logger"]), Tracker()
-    wandb = [WandbOptions.checked(entry) for entry in chosen if entry.get(NAME) == "wandb"]
-    if not wandb and os.environ.get("WANDB_SWEEP_ID"):
+    chosen, tracker = _chosen(config, folder), Tracker(flatten(config))
+    if os.environ.get("WANDB_SWEEP_ID") and not any(isinstance(each, WandbOptions) for each in chosen):
         message = "This job reports nothing to its wandb sweep. Add logger=wandb to the sweep's command."
         warnings.warn(message, KernwerkWarning, stacklevel=2)
-    identity = choose(folder, config["resume"])  # Before the earlier run's id is put aside.
-    with replacing_earlier_logs(folder, config["resume"]), ExitStack() as stack:
-        if chosen:
-            from pytorch_lightning.utilities import rank_zero_only
+    with replacing_earlier_logs(folder, config), ExitStack() as stack:
+        for choice in chosen:
+            from kernwerk._runs.loggers.opening import opened  # Lightning takes seconds to import.
 
-            from kernwerk._runs.loggers.generic import opened
-            from kernwerk._runs.loggers.wandb_run import opened_wandb
-
-            # Lightning guesses the rank from SLURM_PROCID, which also numbers jobs that work alone.
-            rank_zero_only.rank = 0
-        for entry in chosen:
-            if entry.get(NAME) != "wandb":
-                tracker.add(*stack.enter_context(opened(entry, config, folder)))
-            elif logger := stack.enter_context(opened_wandb(wandb[0], identity, config, folder)):
-                tracker.add(logger, logger.summarise)
+            if (logger := stack.enter_context(opened(choice, folder.absolute()))) is not None:
+                tracker.loggers.append(logger)
+                if not (config["resume"] and holds_run(folder)):  # Else the task may yet refuse this config.
+                    logger.log_hyperparams(tracker.hyperparameters)
         yield tracker
 
 
-def _chosen(logger: Any) -> list[dict[str, Any]]:
-    chosen: list[dict[str, Any]] = []
-    for entry in logger if isinstance(logger, list) else [logger]:
+def _chosen(config: dict[str, Any], folder: Path) -> list[WandbOptions | dict[str, Any]]:
+    entries = config["logger"] if isinstance(config["logger"], list) else [config["logger"]]
+    chosen: list[WandbOptions | dict[str, Any]] = []
+    for index, entry in enumerate(entries):
         if not isinstance(entry, Mapping) or not entry.keys() & {NAME, TARGET}:
             raise KernwerkError(f"Each logger needs a name, as in logger=csv, or a {TARGET}. Got {entry!r}.")
         name = entry.get(NAME, "none")
         check_choice("logger", name, ["none", "wandb", "csv", "tensorboard"])
-        if is_target(entry) and name != "none":
+        if name == "none":
+            if is_target(entry):  # +logger._target_=... lands on the default, none.
+                chosen.append({key: value for key, value in entry.items() if key != NAME})
+        elif is_target(entry):
             raise KernwerkError(f"logger is both {name} and a {TARGET}. Leave out logger={name}.")
-        if any(name == other.get(NAME) for other in chosen):
+        elif any(name == other.get(NAME) for other in entries[:index]):
             raise KernwerkError(f"logger lists {name} twice. Name it once.")
-        if is_target(entry):  # +logger._target_=... lands on the default, none.
-            chosen.append({key: value for key, value in entry.items() if key != NAME})
-        elif name != "none":
-            chosen.append(dict(entry))
+        elif name == "wandb":
+            chosen.append(WandbOptions.checked(entry, config, folder))
+        elif unknown := sorted(entry.keys() - {NAME}):
+            raise KernwerkError(
+                f"logger={name} has no setting {unknown[0]!r}. To choose the arguments of a Lightning "
+                f"logger, name its class with +logger.{TARGET}=... instead."
+            )
+        else:
+            chosen.append(entry)
     return chosen

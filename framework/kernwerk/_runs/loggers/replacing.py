@@ -1,45 +1,39 @@
 """A new run in an old folder starts new logs, but a refused one leaves the earlier run its own."""
 
+import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
 from kernwerk._errors import KernwerkError
-from kernwerk._runs.loggers.wandb_identity import ID_FILE
+from kernwerk._runs.loggers.wandb_options import ID_FILE
 
 # By name, because with out=. the user's own files lie here too.
-_LOGS = (
-    ID_FILE,
-    "csv/metrics.csv",
-    "csv/hparams.yaml",
-    "tensorboard/events.out.tfevents.*",
-    "tensorboard/hparams.yaml",
-)
+LOG_FILES = ("csv/metrics.csv", "csv/hparams.yaml", "tensorboard/events.out.*", "tensorboard/hparams.yaml")
 
 
 @contextmanager
-def replacing_earlier_logs(folder: Path, resume: bool) -> Iterator[None]:
-    earlier, before = _logs(folder), _written(folder)
-    with ExitStack() as stack:
-        moved = {}
-        if earlier and not resume:
-            aside = Path(stack.enter_context(TemporaryDirectory(prefix=".earlier-logs-", dir=folder)))
-            moved = {path: path.replace(aside / str(index)) for index, path in enumerate(earlier)}
-        try:
-            yield
-        except KernwerkError:
-            if earlier and _written(folder) == before:
-                for path in _logs(folder) - earlier:
-                    path.unlink()
-                for path, kept in moved.items():
-                    kept.replace(path)
-            raise
+def replacing_earlier_logs(folder: Path, config: dict[str, Any]) -> Iterator[None]:
+    def logs() -> list[Path]:
+        patterns = [] if config["resume"] else [ID_FILE, *(LOG_FILES if config["overwrite"] else ())]
+        return [path for pattern in patterns for path in folder.glob(pattern)]
 
+    def written() -> dict[Path, int]:
+        return {path: path.stat().st_mtime_ns for path in folder.glob("[!.]*") if path.is_file()}
 
-def _logs(folder: Path) -> set[Path]:
-    return {path for pattern in _LOGS for path in folder.glob(pattern)}
-
-
-def _written(folder: Path) -> dict[Path, int]:
-    return {path: path.stat().st_mtime_ns for path in folder.glob("[!.]*") if path.is_file()}
+    aside, before, moved = folder / ".replaced-logs", written(), {}
+    for index, path in enumerate(logs()):
+        aside.mkdir(exist_ok=True)
+        moved[path] = path.replace(aside / str(index))
+    try:
+        yield
+    except KernwerkError:
+        if written() == before:
+            for path in logs():
+                path.unlink()
+            for path, kept in moved.items():
+                kept.replace(path)
+        raise
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)

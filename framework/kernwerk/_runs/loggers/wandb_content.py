@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from io import BytesIO
 from numbers import Integral, Real
 from pathlib import Path
@@ -13,13 +14,14 @@ from PIL import Image
 
 from kernwerk._interfaces.task import Result
 from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT
-from kernwerk._runs.loggers.wandb_identity import ID_FILE
+from kernwerk._runs.loggers.replacing import LOG_FILES
+from kernwerk._runs.loggers.wandb_options import ID_FILE
 from kernwerk._runs.plots import png
 from kernwerk._runs.terminal import cell
 from kernwerk.report import Note, Table
 
 _LONGEST_KEY = 60  # It becomes part of an artifact's name, which may have 128 characters.
-_LEFT_OUT = (".", "wandb/", "csv/metrics.csv", "csv/hparams.yaml", "tensorboard/")
+_LEFT_OUT = (".*", "wandb/*", REPORT, *LOG_FILES)
 
 
 def panels(result: Result) -> dict[str, wandb.Table | wandb.Image]:
@@ -47,7 +49,7 @@ def artifact(folder: Path, run_id: str) -> wandb.Artifact:
         started = (folder / ID_FILE).stat().st_mtime_ns  # With out=. the user's own files lie here too.
         files = [path for path in folder.rglob("*") if path.is_file() and path.stat().st_mtime_ns >= started]
         kind, names = "result", [path.relative_to(folder).as_posix() for path in files]
-        names = [name for name in names if name != REPORT and not name.startswith(_LEFT_OUT)]
+        names = [name for name in names if not any(fnmatch(name, pattern) for pattern in _LEFT_OUT)]
     made = wandb.Artifact(f"{kind}-{run_id}", kind)
     for name in sorted(names):
         made.add_file(str(folder / name), name=name)

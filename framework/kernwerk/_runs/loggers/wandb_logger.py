@@ -1,97 +1,196 @@
-"""Lightning's `WandbLogger` on a run that has started, with warnings in place of wandb's errors."""
+"""Lightning's `WandbLogger` on the job's own run, with warnings in place of wandb's errors and waits."""
 
+import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+import shlex
+import shutil
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import wandb
 from pytorch_lightning.loggers import WandbLogger
 
+from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.task import Result
-from kernwerk._runs.loggers import wandb_content
-from kernwerk._runs.loggers.wandb_failures import reason, upload_advice, warn, within
-from kernwerk._runs.loggers.wandb_options import WandbOptions
+from kernwerk._runs.folder import METRICS, write_text
+from kernwerk._runs.loggers.stop_button import stop_button
+from kernwerk._runs.loggers.wandb_options import ID_FILE, WandbOptions
 
+T = TypeVar("T")
 _GRACE_SECONDS = 10  # For wandb to close its files, once it has given up on the server.
 _FAILED_UPLOAD = re.compile(rb'"level":"ERROR[^"]*","msg":"[^"]*(filestream|artifact|upload)', re.IGNORECASE)
 
 
-class GuardedWandbLogger(WandbLogger):
-    def __init__(self, run: wandb.Run, options: WandbOptions, folder: Path, config: dict[str, Any]) -> None:
-        """`config` is logged with the first metrics, by when the task has accepted it."""
+class RunWandbLogger(WandbLogger):
+    def __init__(self, run: Any, options: WandbOptions, folder: Path) -> None:
         super().__init__(experiment=run, save_dir=folder, project=run.project)
-        self._options, self._folder, self._pending_config = options, folder, config
+        self._options, self._folder = options, folder
         self._limit = None if run.offline else options.timeout
-        self._has_warned = False
+        self._has_logged = self._has_failed = False
         run.define_metric("step", hidden=True)
         run.define_metric("*", step_metric="step")
 
+    def log_hyperparams(self, params: Any) -> None:
+        with self._guarded("its run lacks the config"):
+            super().log_hyperparams(params)
+
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        try:
-            self._log_config()
+        self._has_logged = True
+        with self._guarded("its run lacks metrics from here on"):
             # wandb drops rows whose own step goes back, as it does after a kill. A column may go back.
             super().log_metrics(metrics if step is None else {"step": step, **metrics})
-        except Exception as error:
-            if not self._has_warned:
-                warn(f"wandb failed ({reason(error)}), so its run lacks metrics. Training goes on.")
-            self._has_warned = True
 
-    def summarise(self, result: Result, step: int) -> None:
+    def log_task_result(self, result: Result, step: int) -> None:
+        from kernwerk._runs.loggers import wandb_content
+
         run = self.experiment
         if run.disabled:
             return
-        try:
-            self._log_config()
+        with self._guarded(f"the report and files are only in {self._folder}"):
             run.summary.update(result.metrics)
             panels = wandb_content.panels(result)
-            within(self._limit, lambda: run.log(panels))  # Each table is an artifact, which asks the server.
+            _within(self._limit, lambda: run.log(panels))  # Each table is an artifact, which asks the server.
             if self._options.checkpoint:
                 artifact = wandb_content.artifact(self._folder, run.id)
-                within(self._limit, lambda: run.log_artifact(artifact))
-        except Exception as error:
-            warn(f"wandb failed ({reason(error)}), so the report and files are only in {self._folder}.")
-            return
-        if run.sweep_id and not run.offline:
+                _within(self._limit, lambda: run.log_artifact(artifact))
+        if run.sweep_id and not (run.offline or self._has_failed):
             self._check_sweep_objective()
 
-    def has_logged(self) -> bool:
-        """In this attempt, by whichever way."""
-        with suppress(Exception):
-            return within(_GRACE_SECONDS, lambda: self.experiment.step > self.experiment.starting_step)
-        return True
-
-    def finish(self, exit_code: int) -> None:
-        """`finalize` leaves the run open, for what the job logs after its Trainer has ended."""
+    def finish(self, exit_code: int, error: BaseException | None) -> None:
         run = self.experiment
+        # A refused resume=true must not mark a finished run as failed, now or at `wandb sync`.
+        refused = isinstance(error, KernwerkError) and self._options.resumed and not self._has_logged
+        exit_code = 0 if refused and (self._folder / METRICS).exists() else exit_code
         try:
-            within(self._limit and self._limit + _GRACE_SECONDS, lambda: run.finish(exit_code=exit_code))
-        except Exception as error:
-            warn(f"wandb could not finish this run ({reason(error)}). {upload_advice(run)}")
-            return
-        # When the server refuses an upload, wandb finishes as usual and says so only in its log.
-        log = Path(run.settings.log_internal)
-        if not (run.offline or run.disabled) and log.exists() and _FAILED_UPLOAD.search(log.read_bytes()):
-            warn(f"wandb's server did not get all of this run. {upload_advice(run)}")
+            _within(self._limit and self._limit + _GRACE_SECONDS, lambda: run.finish(exit_code))
+            # When the server refuses an upload, wandb finishes as usual and says so only in its log.
+            log = Path(run.settings.log_internal)
+            if not (run.offline or run.disabled) and _FAILED_UPLOAD.search(log.read_bytes()):
+                _warn(f"wandb's server did not get all of this run. {_upload_advice(run)}")
+        except Exception as failure:
+            _warn(f"wandb could not finish this run ({_reason(failure)}). {_upload_advice(run)}")
+        if refused and run.offline:
+            shutil.rmtree(run.settings.sync_dir, ignore_errors=True)
 
-    def _log_config(self) -> None:
-        if self._pending_config:
-            self.log_hyperparams(self._pending_config)
-            self._pending_config = {}
+    @contextmanager
+    def _guarded(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_failed:
+                _warn(f"wandb failed ({_reason(error)}), so {consequence}.")
+            self._has_failed = True
 
     def _check_sweep_objective(self) -> None:
+        import wandb
+
         run = self.experiment
         path = f"{run.entity}/{run.project}/{run.sweep_id}"
         try:
-            name = within(self._limit, lambda: wandb.Api().sweep(path).config["metric"]["name"])
-            reported = within(self._limit, lambda: run.summary.get(name) is not None)
+            name = _within(self._limit, lambda: wandb.Api().sweep(path).config["metric"]["name"])
+            value = _within(self._limit, lambda: run.summary.get(name))
         except Exception:  # Only a warning depends on it.
             return
         if name.startswith(("target/", "source/")):
-            warn(
+            _warn(
                 f"The wandb sweep optimises {name}, so its best run is chosen on test rows and its "
                 "metrics flatter it. Optimise a validation/ metric."
             )
-        if not reported:
-            warn(f"The wandb sweep optimises {name}, which this run lacks.")
+        if value is None:
+            _warn(f"The wandb sweep optimises {name}, which this run lacks.")
+
+
+@contextmanager
+def started(options: WandbOptions, folder: Path) -> Iterator[RunWandbLogger | None]:
+    """Online if that works, else offline, else not at all."""
+    if options.mode != "disabled":
+        (folder / ID_FILE).parent.mkdir(exist_ok=True)
+        write_text(folder / ID_FILE, options.run_id + "\n")
+    with stop_button() as stop, ExitStack() as stack:
+        stack.callback(_teardown)
+        logger = None
+        try:
+            logger = RunWandbLogger(_init(options, folder, stop), options, folder)
+        except Exception as error:
+            _warn(f"This run is not logged to wandb, which failed ({_reason(error)}).")
+        yield logger
+
+
+def _init(options: WandbOptions, folder: Path, stop: Callable[[], None]) -> Any:
+    import wandb
+
+    def set_up(mode: str) -> wandb.Settings:
+        chosen: dict[str, Any] = {} if mode == "auto" else {"mode": mode}
+        settings = wandb.setup(wandb.Settings(silent=True, console="off", stop_fn=stop, **chosen)).settings
+        # Not as arguments of init, which ignores them in a sweep, and would keep what a -m job inherits.
+        settings.run_id, settings.sweep_id = options.run_id, options.sweep
+        settings.sweep_param_path = settings.sweep_param_path if options.sweep else None
+        settings.project = settings.project or options.init.get("project")
+        settings.entity = settings.entity or options.init.get("entity")
+        return settings
+
+    os.environ.pop("WANDB_SERVICE", None)  # Another process's service could not be ended after a failure.
+    if set_up(options.mode).mode in ("offline", "dryrun", "disabled"):
+        return wandb.init(dir=folder, **options.init)
+    seconds, earlier = options.timeout, set(folder.glob("wandb/run-[0-9]*"))
+    limits = {"init_timeout": seconds, "finish_timeout": seconds, "finish_timeout_raises": True}
+    try:
+        because = "There is no wandb login"
+        if _within(seconds, lambda: wandb.login(prompt=False, verify=False)):
+            run = _within(seconds, lambda: wandb.init(dir=folder, settings=limits, **options.init))
+            print(f"wandb run:  {run.url or run.id}", file=sys.stderr)
+            return run
+    except Exception as error:
+        because = f"wandb failed ({_reason(error)})"
+        _teardown()
+        for empty in set(folder.glob("wandb/run-[0-9]*")) - earlier:
+            shutil.rmtree(empty, ignore_errors=True)
+    set_up("offline")
+    run = wandb.init(dir=folder, **options.init)
+    _warn(f"{because}, so this run is logged offline. {_upload_advice(run)}")
+    return run
+
+
+def _teardown() -> None:
+    """End wandb's service, so that the next job reads its settings anew and the exit does not wait."""
+    with suppress(Exception):
+        import wandb
+
+        wandb.run = None  # A `finish` that hangs leaves it.
+        _within(_GRACE_SECONDS, lambda: wandb.teardown(1))
+
+
+def _within(seconds: float | None, call: Callable[[], T]) -> T:
+    """The call's result, or a TimeoutError. wandb's own time limits leave some of its waits out."""
+    outcome: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(call())
+        except (Exception, SystemExit) as error:  # wandb exits when its service has crashed.
+            outcome.set_exception(RuntimeError(_reason(error)))
+
+    thread = threading.Thread(target=work, daemon=True)  # An executor's would be waited for at exit.
+    thread.start()
+    thread.join(seconds)
+    if not outcome.done():
+        raise TimeoutError(f"no answer from its server in {seconds:g} s")
+    return outcome.result()
+
+
+def _reason(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def _upload_advice(run: Any) -> str:
+    words = [*([] if run.offline else ["--include-online"]), run.settings.sync_dir]
+    return f"Upload it later with `wandb sync {shlex.join(words)}`."
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, KernwerkWarning, stacklevel=2)

@@ -1,12 +1,16 @@
-"""The keys of logger=wandb."""
+"""The keys of logger=wandb, and which wandb run a job is."""
 
+import os
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
-from kernwerk._config.components import NAME
+from kernwerk._config.components import NAME, flatten
 from kernwerk._errors import KernwerkError, check_choice
 
+ID_FILE = "wandb/run-id.txt"
 _LABELS = ("project", "entity", "group", "name", "notes", "job_type")
 _LONGEST_TAG, _LONGEST_PROJECT, _LONGEST_TIMEOUT = 64, 128, 86400
 
@@ -16,31 +20,63 @@ class WandbOptions:
     mode: str
     checkpoint: bool
     timeout: float
+    run_id: str
+    #: The folder has logged to this run before.
+    resumed: bool
+    #: The sweep of the `wandb agent` that started the job.
+    sweep: str | None
     #: Arguments of wandb.init.
-    labels: dict[str, Any]
+    init: dict[str, Any]
 
     @classmethod
-    def checked(cls, logger: Mapping[str, Any]) -> Self:
+    def checked(cls, logger: Mapping[str, Any], config: dict[str, Any], folder: Path) -> Self:
         given = {key: value for key, value in logger.items() if value is not None and key != NAME}
         for key in given:
             check_choice("logger setting", key, [*_LABELS, "tags", "mode", "checkpoint", "timeout"])
         mode, checkpoint = given.get("mode", "auto"), given.get("checkpoint", False)
-        timeout, tags = given.get("timeout", 20), given.get("tags") or []
         check_choice("logger.mode", mode, ["auto", "online", "offline", "disabled"])
         if not isinstance(checkpoint, bool):
             raise KernwerkError(f"logger.checkpoint is {checkpoint!r}, but must be true or false.")
+        timeout = given.get("timeout", 20)
         if type(timeout) not in (int, float) or not 0 < timeout <= _LONGEST_TIMEOUT:
             raise KernwerkError(
                 f"logger.timeout is {timeout!r}, but must be seconds, above 0 and up to {_LONGEST_TIMEOUT}."
             )
-        labels: dict[str, Any] = {key: str(given[key]) for key in _LABELS if key in given}
-        labels["tags"] = [str(tag) for tag in (tags if isinstance(tags, list) else [tags])] or None
-        if not all(0 < len(tag) <= _LONGEST_TAG for tag in labels["tags"] or ()):
-            raise KernwerkError(f"Each of logger.tags must have 1 to {_LONGEST_TAG} characters.")
-        project = labels.get("project", "")
-        if set(project) & set("/\\#?%:") or len(project) > _LONGEST_PROJECT:
-            raise KernwerkError(
-                f"logger.project is {project!r}, but wandb allows up to {_LONGEST_PROJECT} characters and "
-                "none of / \\ # ? % :. A team's name goes in logger.entity."
-            )
-        return cls(mode, checkpoint, timeout, labels)
+        # Flat keys, because under `wandb agent` a swept `loss` would displace a nested one.
+        flat, place = flatten(config), folder.resolve()
+        in_multirun = (place / "job.json").exists() or (place.parent / "multirun.yaml").exists()
+        # The environment describes one wandb run. All jobs of a -m sweep see it, so none may use it.
+        run_id, resumed, sweep = _identity(folder, config["resume"], {} if in_multirun else os.environ)
+        parts = "-".join(flat[key] for key in ("data", "model", "loss") if isinstance(flat.get(key), str))
+        where = f"{place.parent.name}/{place.name}" if in_multirun else place.name
+        defaults = {
+            "name": os.environ.get("WANDB_NAME") or f"{parts or config[NAME]} {where}",
+            "job_type": os.environ.get("WANDB_JOB_TYPE") or config[NAME],
+            "group": os.environ.get("WANDB_RUN_GROUP") or sweep,
+            **({"resume": "allow"} if resumed else {"config": flat}),
+        }
+        return cls(mode, checkpoint, timeout, run_id, resumed, sweep, defaults | _labels(given))
+
+
+def _labels(given: dict[str, Any]) -> dict[str, Any]:
+    labels = {key: str(given[key]) for key in _LABELS if key in given}
+    tags, project = given.get("tags") or [], labels.get("project", "")
+    tags = [str(tag) for tag in (tags if isinstance(tags, list) else [tags])]
+    if not all(0 < len(tag) <= _LONGEST_TAG for tag in tags):
+        raise KernwerkError(f"Each of logger.tags must have 1 to {_LONGEST_TAG} characters.")
+    if set(project) & set("/\\#?%:") or len(project) > _LONGEST_PROJECT:
+        raise KernwerkError(
+            f"logger.project is {project!r}, but wandb allows up to {_LONGEST_PROJECT} characters and "
+            "none of / \\ # ? % :. A team's name goes in logger.entity."
+        )
+    return {**labels, "tags": tags or None}
+
+
+def _identity(folder: Path, resume: bool, environment: Mapping[str, str]) -> tuple[str, bool, str | None]:
+    stored = (folder / ID_FILE).read_text("utf-8").strip() if (folder / ID_FILE).is_file() else None
+    given, sweep = environment.get("WANDB_RUN_ID"), environment.get("WANDB_SWEEP_ID") or None
+    if given and sweep:  # The agent has made the run already.
+        return given, resume and given == stored, sweep
+    if resume and stored:
+        return stored, True, sweep
+    return given if given and given != stored else secrets.token_hex(6), False, sweep

@@ -1,0 +1,45 @@
+"""Lightning's CSV and TensorBoard loggers, each with one place in the run folder for all attempts."""
+
+import csv
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
+from pytorch_lightning.loggers.csv_logs import ExperimentWriter
+
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.task import Result
+
+
+class RunCSVLogger(CSVLogger):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, name="csv", version="")
+
+    @property
+    def experiment(self) -> Any:
+        if self._experiment is None:
+            self._experiment = _AppendingWriter(self.log_dir)
+        return self._experiment
+
+
+class _AppendingWriter(ExperimentWriter):
+    def _check_log_dir_exists(self) -> None:
+        """Here Lightning's own deletes the rows that it finds."""
+        with suppress(FileNotFoundError), self._fs.open(self.metrics_file_path, "r", newline="") as file:
+            self.metrics_keys = next(csv.reader(file), [])
+
+
+class RunTensorBoardLogger(TensorBoardLogger):
+    def __init__(self, folder: Path) -> None:
+        try:
+            super().__init__(folder, name="tensorboard", version="", default_hp_metric=False)
+        except ModuleNotFoundError:
+            raise KernwerkError(
+                "logger=tensorboard needs TensorBoard. Install it with `pip install tensorboard`."
+            ) from None
+
+    def log_task_result(self, result: Result, step: int) -> None:
+        self.log_hyperparams(
+            dict(self.hparams), result.metrics, step
+        )  # The HPARAMS page needs them together.

@@ -1,0 +1,73 @@
+"""Builds a Lightning logger, and ends it with the job's true status."""
+
+import inspect
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import Logger, WandbLogger
+from pytorch_lightning.utilities import rank_zero_only
+from pytorch_lightning.utilities.exceptions import SIGTERMException
+
+from kernwerk._config.components import NAME
+from kernwerk._config.targets import TARGET, instantiate, is_target
+from kernwerk._errors import KernwerkError
+from kernwerk._runs.loggers.files import RunCSVLogger, RunTensorBoardLogger
+from kernwerk._runs.loggers.wandb_logger import RunWandbLogger, started
+from kernwerk._runs.loggers.wandb_options import WandbOptions
+
+
+@contextmanager
+def opened(choice: WandbOptions | dict[str, Any], folder: Path) -> Iterator[Logger | None]:
+    """The logger, or None for a wandb that does not even work offline."""
+    # Lightning guesses the rank from SLURM_PROCID, which also numbers jobs that work alone.
+    rank_zero_only.rank = 0
+    with (
+        started(choice, folder)
+        if isinstance(choice, WandbOptions)
+        else nullcontext(_build(choice, folder)) as logger
+    ):
+        try:
+            yield logger
+        except BaseException as error:
+            _end(logger, error)
+            raise
+        _end(logger, None)
+
+
+def _end(logger: Logger | None, error: BaseException | None) -> None:
+    code = _exit_code(error)
+    if logger is not None:
+        logger.finalize("failed" if code else "success")
+    # `finalize` leaves a wandb run open, and a sweep's next job would log to it.
+    if isinstance(logger, RunWandbLogger):
+        logger.finish(code, error)
+    elif isinstance(logger, WandbLogger):
+        logger.experiment.finish(code)
+
+
+def _build(choice: dict[str, Any], folder: Path) -> Logger:
+    if not is_target(choice):
+        return RunCSVLogger(folder) if choice[NAME] == "csv" else RunTensorBoardLogger(folder)
+    factory, defaults = instantiate({TARGET: choice[TARGET]}, "logger", _partial_=True), {}
+    with suppress(ValueError):  # A built-in may have no signature.
+        defaults = {"save_dir": str(folder)} if "save_dir" in inspect.signature(factory).parameters else {}
+    logger = instantiate(choice, "logger", **defaults)
+    if not isinstance(logger, Logger):
+        raise KernwerkError(
+            f"logger.{TARGET}={choice[TARGET]} is no logger. Subclass pytorch_lightning.loggers.Logger."
+        )
+    return logger
+
+
+def _exit_code(error: BaseException | None) -> int:
+    # A Trainer turns Ctrl-C into sys.exit(1), and SIGTERM into an exit with code 0.
+    if isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    if isinstance(error, SIGTERMException):
+        return 128 + signal.SIGTERM
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return error.code or 0
+    return int(error is not None)
