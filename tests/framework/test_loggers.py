@@ -50,7 +50,7 @@ def job(folder, logger, resume=False, overwrite=False):
 
 
 def csv_points(folder, name):
-    rows = pd.read_csv(folder / "csv/metrics.csv", float_precision="round_trip").dropna(subset=name)
+    rows = pd.read_csv(folder / "csv/metrics.csv").dropna(subset=name)
     return list(zip(rows["step"], rows[name], strict=True))
 
 

@@ -180,28 +180,28 @@ def test_jobs_of_a_multirun_keep_apart_and_have_true_exit_codes(tmp_path, monkey
     assert not any(run["sweep"] or "swept" in run["config"] for run in runs)
 
 
-def test_a_killed_job_keeps_its_figures_and_sync_joins_them_to_the_resumed_ones(tmp_path, server, warned):
+@pytest.mark.slow
+def test_a_killed_job_keeps_its_metrics_and_sync_joins_them_to_the_resumed_ones(tmp_path, server, warned):
     script = """
-import os, pathlib
+import pathlib, time
 from kernwerk._runs.tracking import tracking
 logger = {"_name_": "wandb", "project": "kernwerk", "mode": "offline"}
-with tracking({"_name_": "mine", "resume": False, "overwrite": False, "logger": logger}, pathlib.Path()) as tracker:
+config = {"_name_": "mine", "resume": False, "overwrite": False, "logger": logger}
+with tracking(config, pathlib.Path()) as tracker:
     for step in (1, 2, 3):
         tracker.log({"error": 1 / step}, step)
-    tracker.loggers[0].experiment.summary["error"]  # An answer shows that wandb's service has the rows.
-    os.kill(os.getpid(), 9)
+    time.sleep(200)
 """
-    # The pipes close once wandb's service has ended too.
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=200)
-    assert done.returncode == -signal.SIGKILL, done.stderr
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        try:
+            wait_until(lambda: [steps(run["history"]) for run in read_runs(tmp_path)] == [[1, 2, 3]])
+        finally:
+            process.kill()
+        process.communicate()  # The pipe closes once wandb's service has ended too.
     with job(tmp_path, resume=True) as tracker:
         finish(tracker, 2, 3, 4)
     killed, resumed = read_runs(tmp_path)
-    assert (steps(killed["history"]), resumed["id"], resumed["axes"]["*"]) == (
-        [1, 2, 3],
-        killed["id"],
-        "step",
-    )
+    assert (killed["exit_code"], resumed["id"], resumed["axes"]["*"]) == (None, killed["id"], "step")
     wandb_command("sync", *tmp_path.glob("wandb/offline-run-*"))
     (run,) = server.runs.values()
     assert (steps(run["history"].values()), run["exit_code"]) == ([1, 2, 3, 2, 3, 4], 0)
@@ -303,6 +303,7 @@ def test_a_plugin_has_wandb_run_until_the_job_ends(tmp_path, mode, warned):
         assert read_runs(tmp_path)[0]["history"][0]["mine"] == 7
 
 
+@pytest.mark.slow
 def test_a_refused_resume_leaves_the_online_run_finished_and_its_config(kernwerk, server):
     assert kernwerk(TINY, "logger=wandb", out="a").metrics
     assert "had solver.lr" in kernwerk(TINY, "logger=wandb resume=true solver.lr=1", out="a").error
@@ -312,18 +313,21 @@ def test_a_refused_resume_leaves_the_online_run_finished_and_its_config(kernwerk
     assert (len(server.runs), run["exit_code"], run["config"]["trainer.max_epochs"]) == (1, 0, 3)
 
 
-@pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN], ids=["usual", "ignored"])
+@pytest.mark.parametrize(
+    "handler", [pytest.param(signal.default_int_handler, marks=pytest.mark.slow), signal.SIG_IGN]
+)
 def test_the_stop_button_interrupts_a_trainer(tmp_path, server, monkeypatch, request, handler):
     class Stopped(BoringModel):
         def on_train_batch_end(self, *_):
             server.stop_runs = True
+            self.logger.log_metrics({"error": 1.0}, 1)  # The server's answer to this says to stop.
             wait_until(lambda: False)
 
     def train():
         with job(tmp_path, mode="online") as tracker:
             Trainer(logger=tracker.loggers, accelerator="cpu", enable_checkpointing=False).fit(Stopped())
 
-    # wandb reports to its server, and looks at the answer, every 15 seconds.
+    # By default wandb asks its server every 15 seconds.
     monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "0.1")
     monkeypatch.setitem(RunStopChecker.__init__.__kwdefaults__, "poll_interval", 0.1)
     request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler)))
