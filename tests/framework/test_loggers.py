@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+import wandb
 import yaml
 from pytorch_lightning import Trainer
 from pytorch_lightning.demos.boring_classes import BoringModel
@@ -155,7 +156,7 @@ def test_a_logger_of_ones_own_gets_the_folder_the_config_the_result_and_the_stat
 
 
 def test_jobs_on_lightnings_own_wandb_logger_do_not_merge(tmp_path, request):
-    request.addfinalizer(pytest.importorskip("wandb").teardown)
+    request.addfinalizer(wandb.teardown)
     logger = {"_target_": "pytorch_lightning.loggers.WandbLogger", "mode": "offline"}
     with pytest.raises(ZeroDivisionError), job(tmp_path / "a", logger):
         raise ZeroDivisionError

@@ -327,9 +327,7 @@ def test_the_stop_button_interrupts_a_trainer(tmp_path, server, monkeypatch, req
         with job(tmp_path, mode="online") as tracker:
             Trainer(logger=tracker.loggers, accelerator="cpu", enable_checkpointing=False).fit(Stopped())
 
-    # By default wandb asks its server every 15 seconds.
-    monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "0.1")
-    monkeypatch.setitem(RunStopChecker.__init__.__kwdefaults__, "poll_interval", 0.1)
+    monkeypatch.setitem(RunStopChecker.__init__.__kwdefaults__, "poll_interval", 0.1)  # Usually 15 seconds.
     request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler)))
     with pytest.raises(KeyboardInterrupt):
         train()

@@ -66,7 +66,7 @@ def _chosen(config: dict[str, Any], folder: Path) -> list[WandbOptions | dict[st
     entries = config["logger"] if isinstance(config["logger"], list) else [config["logger"]]
     chosen: list[WandbOptions | dict[str, Any]] = []
     for index, entry in enumerate(entries):
-        if not isinstance(entry, Mapping) or not entry.keys() & {NAME, TARGET}:
+        if not isinstance(entry, dict) or not entry.keys() & {NAME, TARGET}:
             raise KernwerkError(f"Each logger needs a name, as in logger=csv, or a {TARGET}. Got {entry!r}.")
         name = entry.get(NAME, "none")
         check_choice("logger", name, ["none", "wandb", "csv", "tensorboard"])

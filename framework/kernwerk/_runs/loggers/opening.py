@@ -23,12 +23,9 @@ from kernwerk._runs.loggers.wandb_options import WandbOptions
 def opened(choice: WandbOptions | dict[str, Any], folder: Path) -> Iterator[Logger | None]:
     """The logger, or None for a wandb that does not even work offline."""
     # Lightning guesses the rank from SLURM_PROCID, which also numbers jobs that work alone.
-    rank_zero_only.rank = 0
-    with (
-        started(choice, folder)
-        if isinstance(choice, WandbOptions)
-        else nullcontext(_build(choice, folder)) as logger
-    ):
+    rank_zero_only.rank = 0  # type: ignore[attr-defined]
+    session = nullcontext(_build(choice, folder)) if isinstance(choice, dict) else started(choice, folder)
+    with session as logger:
         try:
             yield logger
         except BaseException as error:
