@@ -1,71 +1,89 @@
-"""Sends a run to wandb, if the config asks for that."""
+"""Opens a job's loggers, and hands them its config, its metrics and its result."""
 
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kernwerk._config.components import NAME
+from kernwerk._config.components import NAME, flatten
+from kernwerk._config.targets import TARGET, is_target
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._interfaces.task import Result
-from kernwerk._runs.wandb_run import content, identity
-from kernwerk._runs.wandb_run.journal import Journal
-from kernwerk._runs.wandb_run.options import Options
+from kernwerk._runs.folder import holds_run
+from kernwerk._runs.loggers.replacing import replacing_earlier_logs
+from kernwerk._runs.loggers.wandb_options import WandbOptions
+
+if TYPE_CHECKING:
+    from pytorch_lightning.loggers import Logger
 
 
+@dataclass
 class Tracker:
-    loggers = ()
+    """A job's open loggers. They outlive any `Trainer` that is given them."""
 
-    def __init__(self, journal: Journal | None = None, upload_from: Path | None = None) -> None:
-        self._journal, self._upload_from = journal, upload_from
+    hyperparameters: dict[str, Any]
+    loggers: list["Logger"] = field(default_factory=list)
+    last_step: int = 0
 
-    def log(self, figures: Mapping[str, float], step: int) -> None:
-        if self._journal is not None:
-            # wandb drops rows whose own step goes back, as it does after a kill. A column may go back.
-            self._journal.write("log", {"step": step, **figures})
+    def log(self, metrics: Mapping[str, float], step: int) -> None:
+        self.last_step = step
+        for logger in self.loggers:
+            logger.log_metrics(dict(metrics), step)
+            logger.save()
 
     def summarise(self, result: Result) -> None:
-        if self._journal is None:
-            return
-        self._journal.write("summary", result.metrics)
-        try:
-            self._journal.write("report", content.report(result))
-            if self._upload_from is not None:
-                self._journal.write("artifact", content.artifact(self._upload_from))
-        except Exception as error:  # The run folder is complete, so the run has not failed.
-            message = f"wandb has this run's metrics, but not all of its report and files ({error})."
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
+        step = int(result.metrics.get("solver/steps", self.last_step))  # A Trainer does not call `log`.
+        for logger in self.loggers:
+            logger.log_hyperparams(self.hyperparameters)
+            if hasattr(logger, "log_task_result"):
+                logger.log_task_result(result, step)
+            else:
+                logger.log_metrics(dict(result.metrics), step)
 
 
 @contextmanager
 def tracking(config: dict[str, Any], folder: Path) -> Iterator[Tracker]:
-    check_choice("logger", config["logger"][NAME], ["none", "wandb"])
-    options = Options.checked(config["logger"]) if config["logger"][NAME] == "wandb" else None
-    if options is None and os.environ.get("WANDB_SWEEP_ID"):
+    """The loggers of `config["logger"]`, which is one mapping or a list of them. For rank 0 only."""
+    chosen, tracker = _chosen(config, folder), Tracker(flatten(config))
+    if os.environ.get("WANDB_SWEEP_ID") and not any(isinstance(each, WandbOptions) for each in chosen):
         message = "This job reports nothing to its wandb sweep. Add logger=wandb to the sweep's command."
         warnings.warn(message, KernwerkWarning, stacklevel=2)
-    if options is None or options.mode == "disabled":
-        with identity.recorded(None, folder, config["resume"]):
-            yield Tracker()
-        return
-    run_id, resumed = identity.choose(folder, config["resume"])
-    with identity.recorded(run_id, folder, config["resume"]):
-        journal = Journal(folder, content.start(config, options, folder, run_id, resumed))
-        if not resumed:
-            journal.open()
-        try:
-            yield Tracker(journal, folder if options.checkpoint else None)
-        except BaseException as error:
-            # A refused resume=true must not mark the run that it did not touch as failed.
-            if journal.is_open or not isinstance(error, KernwerkError):
-                journal.close(_exit_code(error))
-            raise
-        journal.close(0)
+    with replacing_earlier_logs(folder, config), ExitStack() as stack:
+        for choice in chosen:
+            from kernwerk._runs.loggers.opening import opened  # Lightning takes seconds to import.
+
+            if (logger := stack.enter_context(opened(choice, folder.absolute()))) is not None:
+                tracker.loggers.append(logger)
+                if not (config["resume"] and holds_run(folder)):  # Else the task may yet refuse this config.
+                    logger.log_hyperparams(tracker.hyperparameters)
+        yield tracker
 
 
-def _exit_code(error: BaseException) -> int:
-    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
-        return error.code or 0
-    return 130 if isinstance(error, KeyboardInterrupt) else 1
+def _chosen(config: dict[str, Any], folder: Path) -> list[WandbOptions | dict[str, Any]]:
+    entries = config["logger"] if isinstance(config["logger"], list) else [config["logger"]]
+    chosen: list[WandbOptions | dict[str, Any]] = []
+    for index, entry in enumerate(entries):
+        if not isinstance(entry, dict) or not entry.keys() & {NAME, TARGET}:
+            raise KernwerkError(f"Each logger needs a name, as in logger=csv, or a {TARGET}. Got {entry!r}.")
+        name = entry.get(NAME, "none")
+        check_choice("logger", name, ["none", "wandb", "csv", "tensorboard"])
+        if name == "none":
+            if is_target(entry):  # +logger._target_=... lands on the default, none.
+                chosen.append({key: value for key, value in entry.items() if key != NAME})
+        elif is_target(entry):
+            raise KernwerkError(f"logger is both {name} and a {TARGET}. Leave out logger={name}.")
+        elif any(name == other.get(NAME) for other in entries[:index]):
+            raise KernwerkError(f"logger lists {name} twice. Name it once.")
+        elif name == "wandb":
+            chosen.append(WandbOptions.checked(entry, config, folder))
+        elif unknown := sorted(entry.keys() - {NAME}):
+            raise KernwerkError(
+                f"logger={name} has no setting {unknown[0]!r}. To choose the arguments of a Lightning "
+                f"logger, name its class with +logger.{TARGET}=... instead."
+            )
+        else:
+            chosen.append(entry)
+    return chosen
