@@ -13,6 +13,7 @@ from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._offset import Offset
 from kernwerk._predictor import Predictor, load
 from kernwerk._ranks import Ranks
+from kernwerk._registry import register
 from kernwerk._scaling import Scaler
 from kernwerk._spreadsheet import write_csv
 from kernwerk._tables import Reading, find_columns, numeric_columns, read_table
@@ -50,5 +51,6 @@ __all__ = [
     "load",
     "numeric_columns",
     "read_table",
+    "register",
     "write_csv",
 ]

@@ -7,7 +7,7 @@ from kernwerk.report import Table
 _HELP = """\
 Kernwerk: kernel methods on PyTorch.
 
-usage: kernwerk [TASK] [KEY=VALUE ...] [-m] [--cfg job] [--config-dir DIR]
+usage: kernwerk [TASK] [KEY=VALUE ...] [OPTION ...]
 
 Tasks (with none, it trains)
 {tasks}
@@ -19,12 +19,18 @@ Examples
   kernwerk train loss=cross_entropy model=cnn
   kernwerk train data=table data.path=FILE.csv data.target=COLUMN model=linear loss=hsic
   kernwerk train kernel@loss.input_kernel=polynomial trainer.max_epochs=3
+  kernwerk train model._target_=my.Net callbacks=[lr_monitor,checkpoint] logger=csv
   kernwerk train -m loss=hsic,mse seed=0,1,2 out=runs/sweep
 
 Options
-  -m, --multirun    run every combination of comma-separated values
-  --cfg job         print the config and do nothing else
-  --config-dir DIR  look for YAML files, such as experiment/NAME.yaml, in DIR too
+  -m, --multirun           run every combination of comma-separated values
+  -c, --cfg job|hydra|all  print the config and do nothing else; with -p KEY, only that part
+  -cp, --config-path DIR   start from DIR/config.yaml, such as a run's
+  -cn, --config-name NAME  start from NAME.yaml
+  -cd, --config-dir DIR    look for YAML files, such as experiment/NAME.yaml, in DIR too
+  -i, --info [PART]        print Hydra's search path, defaults and plugins
+  -sc install=SHELL        print the script for tab completion in bash, zsh or fish
+  --hydra-help             print Hydra's own flags and config groups
   --version
 
 The settings of `{task}`, each of which can be overridden:

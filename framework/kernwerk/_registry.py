@@ -1,4 +1,4 @@
-"""Every installed component by kind and name, collected from entry points."""
+"""Every installed component by kind and name, collected from entry points and from `register`."""
 
 import inspect
 import warnings
@@ -44,6 +44,36 @@ class Installed:
         warnings.warn(message, KernwerkWarning, stacklevel=2)
 
 
+_registered: dict[tuple[str, str], Entry] = {}
+
+
+def register(plugin: object) -> None:
+    """Add a plugin's components to this process without installing it, as from a notebook.
+
+    Registering a name again replaces its class, so a cell can be edited and run again. The name of a
+    built-in or installed component is refused, and then nothing is added.
+
+    Args:
+        plugin: A module, object or class with functions marked `@hookimpl`, such as `register_kernels`.
+    """
+    package = (getattr(plugin, "__module__", None) or getattr(plugin, "__name__", "__main__")).split(".")[0]
+    try:
+        entries = _entries(plugin() if isinstance(plugin, type) else plugin, package)
+    except Exception as error:
+        raise KernwerkError(f"Cannot register {plugin!r}: {one_line(error)}") from error
+    if not entries:
+        raise KernwerkError(
+            f"{plugin!r} offers no component. Give a module or object whose hooks, such as register_kernels, "
+            "are marked with @hookimpl and return {name: class}."
+        )
+    for entry in entries:
+        first = components(entry.kind).get(entry.name, entry)
+        if first.cls is not entry.cls and first is not _registered.get((entry.kind, entry.name)):
+            raise KernwerkError(f"{first.package} has a {entry.kind} {entry.name!r}. Choose another name.")
+    _registered.update({(entry.kind, entry.name): entry for entry in entries})
+    installed.cache_clear()
+
+
 def components(kind: str) -> dict[str, Entry]:
     return installed().components[kind]
 
@@ -73,6 +103,8 @@ def installed() -> Installed:
             first = found.components[entry.kind].setdefault(entry.name, entry)
             if first.cls is not entry.cls:
                 found.complain(_taken(first.package, package, f"the {entry.kind} {entry.name!r}"), package)
+    for entry in _registered.values():
+        found.components[entry.kind].setdefault(entry.name, entry)
     found.components = {kind: dict(sorted(named.items())) for kind, named in found.components.items()}
     for folder, package in folders.items():
         _add_folder(found, folder, package)
@@ -84,13 +116,21 @@ def one_line(error: BaseException) -> str:
 
 
 def _contents(point: EntryPoint) -> tuple[list[Entry], Path | None]:
+    plugin = point.load()
+    entries, folder = _entries(plugin, _package(point)), yaml_files.folder_beside(point.module)
+    if entries is None and not folder:
+        raise KernwerkError(f"{point.value} has no function marked with @hookimpl")
+    return entries or [], folder
+
+
+def _entries(plugin: object, package: str) -> list[Entry] | None:
+    """What its hooks offer, or None if it has no hook."""
     manager = pluggy.PluginManager(_hooks.PROJECT)
     manager.add_hookspecs(_hooks)
-    manager.register(plugin := point.load())
+    manager.register(plugin)
     manager.check_pending()
-    folder = yaml_files.folder_beside(point.module)
-    if not manager.get_hookcallers(plugin) and not folder:
-        raise KernwerkError(f"{point.value} has no function marked with @hookimpl")
+    if not manager.get_hookcallers(plugin):
+        return None
     entries = []
     for kind, (hook, interface) in KINDS.items():
         for offered in getattr(manager.hook, hook)():
@@ -99,10 +139,10 @@ def _contents(point: EntryPoint) -> tuple[list[Entry], Path | None]:
             for name, cls in offered.items():
                 if not (isinstance(cls, type) and issubclass(cls, interface)):
                     raise KernwerkError(f"{name!r} is not a subclass of kernwerk.{interface.__name__}")
-                entries.append(Entry(kind, name, cls, _package(point)))
+                entries.append(Entry(kind, name, cls, package))
     for entry in entries:  # Every command reads every signature, so an unreadable one must fail here.
         settings(entry.cls)
-    return entries, folder
+    return entries
 
 
 def _add_folder(found: Installed, folder: Path, package: str) -> None:

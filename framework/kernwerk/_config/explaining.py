@@ -1,31 +1,60 @@
 """Errors of Hydra and OmegaConf as one line with the way out."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from kernwerk._config.components import flatten
-from kernwerk._config.loading import load
-from kernwerk._config.overrides import first_job, key_of
+from kernwerk._config.loading import config_loader, load
+from kernwerk._config.overrides import first_job, key_of, path_of
 from kernwerk._config.signatures import settings
-from kernwerk._errors import suggestion
+from kernwerk._config.targets import TARGET
+from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._registry import KINDS, components
 
+#: Kernwerk's extras, by the options of Hydra's groups that they bring.
+_EXTRAS = {"optuna": "optuna", "joblib": "launchers", "submitit": "launchers"}
 
-def explain(error: Exception, primary: str, overrides: list[str]) -> str:
-    """One line for an error of Hydra or OmegaConf."""
-    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, name = error.missing_cfg_file.partition("/")
-        if group == "hydra":
-            group, _, name = error.missing_cfg_file.rpartition("/")
-        options = [option for option in error.options if not option.startswith("_")]
-        return f"Unknown {group} {name!r}. {suggestion(name, options)}"
+
+@contextmanager
+def explained(primary: str, overrides: list[str]) -> Iterator[None]:
+    """Turns the errors of composing these overrides into a `KernwerkError`."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise KernwerkError(_explain(error, primary, overrides)) from error
+    except YAMLError as error:
+        raise KernwerkError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def _explain(error: Exception, primary: str, overrides: list[str]) -> str:
+    if isinstance(error, MissingConfigException) and (line := _explain_option(error)):
+        return line
+    if "does not support sweep type" in str(error):
+        return "interval(...) needs a sweeper that searches. Add hydra/sweeper=optuna, or list the values."
+    if match := re.search(r"merging override \+*(callbacks|metrics)=", str(error)):
+        return f"Each of the {match[1]} needs a name. Write {match[1]}.NAME.{TARGET}=MODULE.CLASS."
     if key := _unknown_key(error):
         return _explain_key(key, primary, first_job(overrides))
     lines = [str(reason).strip().partition("\n")[0] for reason in (error, error.__cause__) if reason]
     return ": ".join(dict.fromkeys(lines))
+
+
+def _explain_option(error: MissingConfigException) -> str | None:
+    path = error.missing_cfg_file or ""
+    group, _, name = path.rpartition("/") if path.startswith("hydra/") else path.partition("/")
+    with config_loader() as loader:  # Hydra names no options for an item of a list.
+        options = error.options or loader.get_group_options(group)
+    options = [option for option in options if not option.startswith("_")]
+    if group.startswith("hydra/") and (extra := _EXTRAS.get(name.partition("_")[0])):
+        return f'{group}={name} is not installed. Run: pip install "kernwerk[{extra}]"'
+    return f"Unknown {group} {name!r}. {suggestion(name, options)}" if name and options else None
 
 
 def _unknown_key(error: Exception) -> str | None:
@@ -52,6 +81,8 @@ def _explain_key(key: str, primary: str, overrides: list[str]) -> str:
     if key in keys:
         return f"Not every job of this sweep has the key {key!r}. Sweep those components separately."
     parent, _, last = key.rpartition(".")
+    if "." in parent and parent in flat and parent not in map(path_of, groups):
+        return f"{parent} is a single value. To give it arguments, add {parent}.{TARGET}=MODULE.CLASS."
     siblings = [k for k in keys if k.rpartition(".")[0] == parent]
     advice = suggestion(last, [k.rpartition(".")[2] for k in siblings])
     if advice.startswith("Did"):

@@ -3,29 +3,52 @@
 from collections.abc import Mapping
 from typing import Any
 
+import yaml
 from hydra.core.config_store import ConfigStore
 
 from kernwerk._config.components import NAME
 from kernwerk._config.targets import TARGET
 from kernwerk._errors import KernwerkError, suggestion
+from kernwerk._registry import installed
+
+_STORED = "_stored_"
 
 
 def joint_option(names: list[str]) -> str:
     """An option of the group `logger` that holds each of these under its name. Hydra would merge them."""
-    names = [name for name in dict.fromkeys(names) if name != "none"] or ["none"]
-    if len(names) > 1:
-        defaults = [{f"/logger@{name.replace('/', '_')}": name} for name in names]
-        ConfigStore.instance().store("+".join(names), {"defaults": defaults}, group="logger")
-    return "+".join(names)
+    keys = {name.removeprefix(_STORED).replace("/", "_"): name for name in names if name != "none"}
+    if len(keys) < 2:
+        return next(iter(keys.values()), "none")
+    option = "_" + "+".join(keys)
+    defaults = [{f"/logger@{key}": name} for key, name in keys.items()]
+    ConfigStore.instance().store(option, {"defaults": defaults}, group="logger")
+    return option
+
+
+def stored_option(settled: Any) -> str:
+    """An option for the logger, or list of loggers, of a run's config. Keys that it lacks get defaults."""
+    options: list[str] = []
+    for logger in settled if isinstance(settled, list) else [settled]:
+        name = logger.get(NAME) or str(logger[TARGET]).rpartition(".")[2]
+        file = installed().files.get(f"logger/{name}")
+        defaults = yaml.safe_load(file.path.read_text("utf-8")) if file else {}
+        option = f"{_STORED}{name}" + (str(len(options)) if f"{_STORED}{name}" in options else "")
+        ConfigStore.instance().store(option, defaults | logger, group="logger")
+        options += [option] if name != "none" else []
+    return joint_option(options)
 
 
 def is_logger(node: Any) -> bool:
     return isinstance(node, Mapping) and (NAME in node or TARGET in node)
 
 
+def is_settled(node: Any) -> bool:
+    return is_logger(node) or (isinstance(node, list) and bool(node) and all(map(is_logger, node)))
+
+
 def as_list(node: Any) -> Any:
     """One logger as it is. Several as a list, with each shared key handed to those that have it."""
-    if is_logger(node) or (isinstance(node, list) and node and all(map(is_logger, node))):
+    if is_settled(node):
         return node
     loggers = {key: each for key, each in node.items() if is_logger(each)} if isinstance(node, dict) else {}
     if not loggers:

@@ -16,10 +16,12 @@ __all__ = [
     "as_hydra_reads",
     "choices_of",
     "first_job",
+    "is_sweep",
     "key_of",
     "keys_set_by",
     "path_of",
     "quote",
+    "slot_kind",
     "value_of",
 ]
 
@@ -33,7 +35,7 @@ def as_hydra_reads(typed: str, sweeping: bool, untyped: bool = False) -> str:
         raise KernwerkError(f"{typed!r} is not an override. Write KEY=VALUE, with no spaces around the =.")
     if value == "null" and key in (*KINDS, "logger", "trainer"):
         raise KernwerkError(f"{key} cannot be null. `kernwerk --help` lists its choices.")
-    if not untyped and (kind := _slot_kind(key)):
+    if not untyped and (kind := slot_kind(key)):
         key = f"{kind}@{key}" if not value.startswith("{") else key
     if equals and not key.startswith("~"):
         name = key.lstrip("+")
@@ -44,6 +46,8 @@ def as_hydra_reads(typed: str, sweeping: bool, untyped: bool = False) -> str:
     if parsed is None:
         raise KernwerkError(f"{key!r} is not a key. Write KEY=VALUE, as in solver.lr=0.01.")
     if parsed.is_sweep_override() and not sweeping:
+        if parsed.is_interval_sweep():
+            raise KernwerkError(f"{typed} is a range to search. Add -m hydra/sweeper=optuna.")
         raise KernwerkError(
             f"{typed} gives several values. Add -m to sweep, or write a list: {key}=[{value}]."
         )
@@ -53,6 +57,10 @@ def as_hydra_reads(typed: str, sweeping: bool, untyped: bool = False) -> str:
 def first_job(overrides: list[str]) -> list[str]:
     """The overrides with each sweep replaced by its first value."""
     return [choices_of(text)[0] for text in overrides]
+
+
+def is_sweep(override: str) -> bool:
+    return choices_of(override) != [override]
 
 
 def choices_of(override: str) -> list[str]:
@@ -105,7 +113,7 @@ def _annotations(key: str) -> list[Any]:
         return [] if key in KINDS else [setting.annotation for setting in _settings_named("task", key)]
     if parent.partition(".")[0] in ("trainer", "logger"):  # Their keys are Lightning's and wandb's.
         return _ANYTHING
-    found = _settings_named(_slot_kind(parent) or parent, name)
+    found = _settings_named(slot_kind(parent) or parent, name)
     # A task describes the keys of a plain mapping with a dataclass, as in Annotated[dict, Keys].
     for setting in _settings_named("task", parent):
         for keys in getattr(setting.annotation, "__metadata__", ()):
@@ -114,7 +122,7 @@ def _annotations(key: str) -> list[Any]:
     return [setting.annotation for setting in found]
 
 
-def _slot_kind(key: str) -> str | None:
+def slot_kind(key: str) -> str | None:
     """The kind of component that a key such as loss.input_kernel holds, if it always holds one."""
     if not re.fullmatch(r"\w+(\.\w+)+", key):
         return None

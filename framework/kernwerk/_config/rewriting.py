@@ -8,10 +8,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
-from hydra.core.override_parser.types import Glob, QuotedString
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import QuotedString, ValueType
 from omegaconf import OmegaConf
 
 from kernwerk._config.components import NAME, flatten, join
+from kernwerk._config.explaining import explained
 from kernwerk._config.loading import chosen_options, config_loader, load
 from kernwerk._config.logger_lists import is_logger, joint_option
 from kernwerk._config.overrides import as_hydra_reads, choices_of, first_job, key_of, keys_set_by, path_of
@@ -19,6 +22,9 @@ from kernwerk._config.recipes import with_recipe
 from kernwerk._config.targets import TARGET, is_target
 from kernwerk._config.values import parse
 from kernwerk._errors import KernwerkError
+from kernwerk._registry import KINDS
+
+_LISTS = ("logger", "callbacks")
 
 
 @dataclass(frozen=True)
@@ -59,69 +65,99 @@ class _Outline:
 def rewritten(primary: str, words: list[str], sweeping: bool = False) -> list[str]:
     """The overrides that Hydra needs in order to do what the typed words say."""
     overrides = [as_hydra_reads(word, sweeping) for word in words]
-    with config_loader() as loader:
-        search_path = [text for text in overrides if key_of(text) == "hydra.searchpath"]
-        overrides = [_without_glob(text, loader, primary, search_path) for text in overrides]
-        groups = {key for key in map(key_of, overrides) if _is_group(key, loader, primary, search_path)}
-    choices = [text for text in overrides if key_of(text) in groups and "={" not in text]
-    values = [(word, text) for word, text in zip(words, overrides, strict=True) if text not in choices]
-    typed_targets = {
-        key.removesuffix(f".{TARGET}")
-        for _, text in values
-        for key in keys_set_by(text)
-        if key.endswith(f".{TARGET}") and not text.startswith("~")
-    }
-    for text in choices:
-        if path_of(text) in typed_targets and not text.startswith("~"):
-            raise KernwerkError(f"{text} and {path_of(text)}.{TARGET} exclude each other. Give one of them.")
-
+    with explained(primary, []), config_loader() as loader:
+        overrides = [_without_glob(text, loader) for text in overrides]
+        choices = _choices(overrides, loader, primary)
+    typed_targets = _typed_targets(overrides, choices)
+    outer = [text for text in choices if "." not in path_of(text) or text.startswith(("+", "hydra"))]
+    nested = [text for text in choices if text not in outer]
+    outer = _with_lists(primary, outer)
+    outlines = _outlines(primary, outer)
     # A nested choice, such as loss.input_kernel=rbf, is a plain value if its owner turns out to be a target.
-    nested = [text for text in choices if "." in path_of(text) and not text.startswith(("+", "hydra"))]
-    outer = [text for text in choices if text not in nested]
-    outer = _with_lists(primary, outer, search_path)
-    outlines = list(_outlines(primary, outer, search_path))
     targets = typed_targets.union(*(outline.targets for outline in outlines))
-    nested = [text for text in nested if not _is_below(path_of(text), targets)]
-    if nested:
-        outlines = list(_outlines(primary, outer + nested, search_path))
+    if nested := [text for text in nested if not _is_below(path_of(text), targets)]:
+        outlines = _outlines(primary, outer + nested)
         targets = typed_targets.union(*(outline.targets for outline in outlines))
-    if outlines[0].groups.get("logger") is None and not any(key_of(text) == "logger" for text in outer):
-        # A YAML file has listed several, or none.
-        if names := chosen_options("logger", primary, first_job(outer + search_path)):
-            return rewritten(primary, [*words, f"logger={joint_option(names)}"], sweeping)
+    if "logger" not in {*outlines[0].groups, *map(key_of, outer)} and (
+        listed := chosen_options("logger", primary, first_job(outer))
+    ):  # A YAML file has listed several, which Hydra would merge.
+        return rewritten(primary, [*words, f"logger={joint_option(listed)}"], sweeping)
 
     open_places = targets.union(*(outline.open for outline in outlines))
     present = set.intersection(*({*flatten(outline.config)} for outline in outlines))
     result = _deletions(outlines, typed_targets, choices)
     for word, text in zip(words, overrides, strict=True):
-        path = path_of(text)
-        if text in choices and "." not in path:
-            result += [each for each in outer if key_of(each) == key_of(text) and each not in result]
+        path, keys = path_of(text), keys_set_by(text)
+        if text in choices and path in _LISTS:
+            result += [each for each in outer if key_of(each) == path and each not in result]
         elif text in outer + nested or text.startswith("~"):
             result.append(text)
-        elif _is_below(path, targets) or any(_is_below(key, targets) for key in keys_set_by(text)):
+        elif any(_is_below(key, targets) for key in keys):
             result.append("++" + as_hydra_reads(f"{path}={word.partition('=')[2]}", sweeping, untyped=True))
-        elif any(_is_below(key, open_places) for key in keys_set_by(text)):
-            result.append(text if path in present and text[0] != "+" else "++" + text.lstrip("+"))
+        elif any(_is_below(key, open_places) for key in keys) and (path not in present or text[0] == "+"):
+            result.append("++" + text.lstrip("+"))
         else:
             result.append(text)
     return result
 
 
-def _outlines(primary: str, choices: list[str], search_path: list[str]) -> Iterator[_Outline]:
+def _choices(overrides: list[str], loader: ConfigLoader, primary: str) -> list[str]:
+    """The overrides that decide which files are composed: options of config groups, and the search path."""
+    search_path = [text for text in overrides if key_of(text) == "hydra.searchpath"]
+    groups = {key_of(text).partition("@")[0] for text in overrides}
+    groups = {
+        group
+        for group in groups
+        if "." not in group and loader.get_group_options(group, None, primary, search_path)
+    }
+    choices = [text for text in overrides if key_of(text).partition("@")[0] in groups and "={" not in text]
+    for text in choices:
+        if not text.startswith("~"):
+            _check_options(text)
+    return choices + search_path
+
+
+def _check_options(choice: str) -> None:
+    group = key_of(choice).partition("@")[0]
+    for text in choices_of(choice):
+        parsed = parse(text)
+        value = parsed.value() if parsed else None
+        if isinstance(value, list) and len(value) > 1 and group in KINDS:
+            raise KernwerkError(f"{key_of(text)} takes one name. To try several, use -m and no brackets.")
+        if not isinstance(value, str | list) and not (value is None and group in _LISTS):
+            raise KernwerkError(
+                f"Unknown {group} {text.partition('=')[2]!r}. `kernwerk --help` lists the choices."
+            )
+
+
+def _typed_targets(overrides: list[str], choices: list[str]) -> set[str]:
+    """The places that the command line gives a `_target_`."""
+    keys = {key for text in overrides if not text.startswith("~") for key in keys_set_by(text)}
+    places = {key.removesuffix(f".{TARGET}") for key in keys if key.endswith(f".{TARGET}")}
+    for text in choices:
+        if path_of(text) in places and not text.startswith("~"):
+            raise KernwerkError(f"{text} and {path_of(text)}.{TARGET} exclude each other. Give one of them.")
+    return places
+
+
+def _outlines(primary: str, choices: list[str]) -> list[_Outline]:
     """One for the first job, and one for each further option that a sweep tries."""
     first = first_job(choices)
-    jobs = [first] + [
+    others = [
         [*first[:index], other, *first[index + 1 :]]
         for index, text in enumerate(choices)
         for other in choices_of(text)[1:]
     ]
-    for job in jobs:
-        composed = load(primary, job + search_path, with_hydra=True)
-        chosen = composed.hydra.runtime.choices
-        config = cast(dict[str, Any], OmegaConf.to_container(composed))
-        groups = {path_of(key): key for key in chosen if chosen[key] is not None}
-        yield _Outline(config, groups, {path_of(text) for text in job})
+    return [_outline(primary, job) for job in [first, *others]]
+
+
+def _outline(primary: str, choices: list[str]) -> _Outline:
+    with explained(primary, choices):
+        composed = load(primary, choices, with_hydra=True)
+    chosen = composed.hydra.runtime.choices
+    config = cast(dict[str, Any], OmegaConf.to_container(composed))
+    groups = {path_of(key): key for key in chosen if chosen[key] is not None}
+    return _Outline(config, groups, {path_of(text) for text in choices})
 
 
 def _deletions(outlines: list[_Outline], typed_targets: set[str], choices: list[str]) -> list[str]:
@@ -135,30 +171,32 @@ def _deletions(outlines: list[_Outline], typed_targets: set[str], choices: list[
     return [f"~{outlines[0].groups[path]}" for path in sorted(places) if not _is_below(path, places)]
 
 
-def _with_lists(primary: str, choices: list[str], search_path: list[str]) -> list[str]:
-    """`logger` and `callbacks` take lists, and with a plus they add to those already chosen."""
-    for group in ("logger", "callbacks"):
-        own = [text for text in choices if key_of(text) == group and not text.startswith("~")]
-        if not own:
-            continue
-        others = [text for text in choices if text not in own]
+def _with_lists(primary: str, choices: list[str]) -> list[str]:
+    """One override for each group that takes a list. With a plus, options add to those already chosen."""
+    given = {
+        group: [text for text in choices if key_of(text) == group and not text.startswith("~")]
+        for group in _LISTS
+    }
+    others = [text for text in choices if text not in given.get(key_of(text), [])]
+    joined = []
+    for group, texts in given.items():
         lists: list[list[str]] = []
-        for text in own:
-            given = [_names(each) for each in choices_of(text)]
+        for text in texts:
+            typed = [_names(each) for each in choices_of(text)]
             if text.startswith("+"):
-                lists = lists or [chosen_options(group, primary, first_job(others + search_path))]
-                given = [list(dict.fromkeys(before + added)) for before in lists for added in given]
-            lists = given
-        spelt = [
-            joint_option(names)
-            if group == "logger"
-            else names[0]
-            if len(names) == 1
-            else f"[{','.join(names)}]"
-            for names in lists
-        ]
-        choices = [*others, f"{group}={','.join(spelt)}"]
-    return choices
+                with explained(primary, others):
+                    lists = lists or [chosen_options(group, primary, first_job(others))]
+                typed = [list(dict.fromkeys(before + added)) for before in lists for added in typed]
+            lists = typed
+        if lists:
+            joined.append(f"{group}={','.join(_as_choice(group, names) for names in lists)}")
+    return others + joined
+
+
+def _as_choice(group: str, names: list[str]) -> str:
+    if group == "logger":
+        return joint_option(names)
+    return names[0] if len(names) == 1 else f"[{','.join(names)}]"
 
 
 def _names(choice: str) -> list[str]:
@@ -168,21 +206,15 @@ def _names(choice: str) -> list[str]:
     return [item.text if isinstance(item, QuotedString) else str(item) for item in items]
 
 
-def _without_glob(text: str, loader: Any, primary: str, search_path: list[str]) -> str:
+def _without_glob(text: str, loader: ConfigLoader) -> str:
     """glob(*) spelt out, less the options that Kernwerk stores for its own use."""
-    parsed = parse(text)
-    if parsed is None or not isinstance(pattern := parsed._value, Glob):
+    parsed = OverridesParser.create(loader).parse_override(text)
+    if parsed.value_type != ValueType.GLOB_CHOICE_SWEEP:
         return text
-    options = loader.get_group_options(parsed.key_or_group, config_name=primary, overrides=search_path)
-    names = pattern.filter([name for name in options if not name.startswith("_") and "+" not in name])
+    names = [name for name in parsed.sweep_string_iterator() if not name.startswith("_")]
     if not names:
         raise KernwerkError(f"{text} matches no option. `kernwerk --help` lists the choices.")
     return f"{text.partition('=')[0]}={','.join(names)}"
-
-
-def _is_group(key: str, loader: Any, primary: str, search_path: list[str]) -> bool:
-    group = key.partition("@")[0]
-    return "." not in group and bool(loader.get_group_options(group, None, primary, search_path))
 
 
 def _is_named(node: Any) -> bool:

@@ -1,36 +1,57 @@
 """Gives Hydra a config for every registered component."""
 
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
 
-from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 
 from kernwerk._config.components import NAME
 from kernwerk._config.signatures import REQUIRED, settings
+from kernwerk._config.targets import is_target
 from kernwerk._errors import KernwerkError
 from kernwerk._hooks import PROJECT
 from kernwerk._plugins.yaml_files import CONFIG_PACKAGE as CONFIG_PACKAGE
 from kernwerk._registry import KINDS, Entry, components, installed, lookup, one_line
 
 
-class _PluginFolders(SearchPathPlugin):
+class _Folders(SearchPathPlugin):
+    # On the class, because Hydra makes the instances.
+    config_path: ClassVar[Path | None] = None
+    config_dir: ClassVar[Path | None] = None
+
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.config_path:
+            search_path.prepend("--config-path", f"file://{self.config_path}", SearchPathQuery("main"))
         for folder, package in installed().folders.items():
             search_path.append(package, f"file://{folder}")
+        if self.config_dir:
+            search_path.append("--config-dir", f"file://{self.config_dir}")
 
 
-def store_schemas() -> None:
-    Plugins.instance().register(_PluginFolders)
+def store_schemas(config_path: Path | None = None, config_dir: Path | None = None) -> None:
+    """Hydra then searches `config_path`, Kernwerk's YAML files, the plugins', and `config_dir`."""
+    _Folders.config_path, _Folders.config_dir = (
+        path and path.resolve() for path in (config_path, config_dir)
+    )
+    Plugins.instance().register(_Folders)
     # Plain dicts, not dataclasses: OmegaConf's types are narrower than Python's, so values are checked later.
     for kind in KINDS.keys() - {"task"}:
         for entry in list(components(kind).values()):
             try:
-                ConfigStore.instance().store(entry.name, _schema(entry), group=kind, provider=entry.package)
+                store_option(kind, entry.name, {NAME: entry.name}, entry.package)
             except Exception as error:  # One plugin's defaults must not take the others with them.
                 del components(kind)[entry.name]
                 installed().complain(_no_config(entry, error), entry.package)
+
+
+def store_option(kind: str, option: str, config: Mapping[str, Any], provider: str) -> None:
+    """Make a component's config an option of its group, with the constructor's defaults filled in."""
+    node = config if is_target(config) else _schema(lookup(kind, config.get(NAME)), config, option, provider)
+    ConfigStore.instance().store(option, dict(node), group=kind, provider=provider)
 
 
 def primary_config(task: Entry) -> str:
@@ -49,7 +70,7 @@ def _no_config(entry: Entry, error: Exception) -> str:
 
 
 def _store_primary(task: Entry) -> str:
-    schema = _schema(task)
+    schema = _schema(task, {}, task.name, task.package)
     del schema[NAME]
     file = installed().files.get(task.name)
     if file and file.package in (PROJECT, task.package):
@@ -62,22 +83,19 @@ def _store_primary(task: Entry) -> str:
     return f"task_{task.name}"
 
 
-def _schema(entry: Entry) -> dict[str, Any]:
+def _schema(entry: Entry, given: Mapping[str, Any], option: str, provider: str) -> dict[str, Any]:
     defaults: list[Any] = ["_self_"]
-    schema = {"defaults": defaults, NAME: entry.name}
-    for key, setting in settings(entry.cls).items():
+    known = settings(entry.cls)
+    schema = {"defaults": defaults, NAME: entry.name, **{key: s.default for key, s in known.items()}, **given}
+    for key, setting in known.items():
         if setting.kind is None or setting.many:
-            schema[key] = setting.default
             continue
-        chosen = None if setting.default == REQUIRED else setting.default
+        chosen = None if schema[key] in (None, REQUIRED) else schema.pop(key)
         if isinstance(chosen, dict):  # An option of its own, so that its settings lapse with another choice.
-            variant = {**_schema(lookup(setting.kind, chosen[NAME])), **chosen}
-            chosen = f"_{entry.kind}_{entry.name}_{key}"
-            ConfigStore.instance().store(chosen, variant, group=setting.kind, provider=entry.package)
+            config, chosen = chosen, f"_{entry.kind}_{option}_{key}"
+            store_option(setting.kind, chosen, config, provider)
         group = setting.kind if entry.kind == "task" and key == setting.kind else f"/{setting.kind}@{key}"
         defaults.append({group: chosen})
-        if chosen is None:
-            schema[key] = setting.default
     if default_loss := getattr(entry.cls, "default_loss", None):
         defaults.append({"override /loss@_global_.loss": default_loss})
     return schema

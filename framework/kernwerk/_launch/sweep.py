@@ -19,7 +19,7 @@ from kernwerk._errors import KernwerkError
 from kernwerk._launch import overview
 from kernwerk._launch.group import launcher_group
 from kernwerk._launch.job import run_job
-from kernwerk._launch.ledger import RECORD, Job, claim, identity_of, jobs_in
+from kernwerk._launch.ledger import RECORD, Job, claim, jobs_in
 from kernwerk._ranks import Ranks
 from kernwerk._runs import terminal
 from kernwerk._runs.folder import refuse_if_taken
@@ -63,7 +63,7 @@ class Sweep:
         return math.nan if value is None else value
 
     def _claim(self, job: Job, config: dict[str, Any]) -> tuple[Job, bool]:
-        wanted = replace(job, identity=identity_of(config), lineage=identity_of(config | {"trainer": None}))
+        wanted = job.with_config(config)
         job, again = claim(self.folder, wanted, config["resume"], config["overwrite"])
         job.save()
         return job, again

@@ -1,0 +1,57 @@
+"""Tab completion: Hydra's, for a command line that also has a task and Kernwerk's spellings."""
+
+import io
+import os
+import re
+import shlex
+from contextlib import redirect_stdout, suppress
+from unittest.mock import patch
+
+from kernwerk._cli.arguments import LONG_FLAGS, parse_arguments, task_and_primary
+from kernwerk._cli.showing import ask_hydra
+from kernwerk._config.explaining import explained
+from kernwerk._config.overrides import first_job, slot_kind
+from kernwerk._config.rewriting import rewritten
+from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._registry import components
+
+# The key that holds a component's name, options stored for Kernwerk's own use, and an experiment's recipe.
+_INTERNAL = re.compile(r"\._name_=|^[+~]?[\w/]+=_|^recipe\.")
+
+
+def run(words: list[str]) -> None:
+    """`words` follow --shell-completion: install=SHELL, uninstall=SHELL or query=SHELL."""
+    action, _, shell = "".join(words).partition("=")
+    if len(words) != 1 or action not in ("install", "uninstall", "query"):
+        raise KernwerkError('To install tab completion, run: eval "$(kernwerk -sc install=bash)"')
+    check_choice("shell", shell, ["bash", "zsh", "fish"])
+    if action != "query":
+        ask_hydra(None, ["-sc", *words])
+        return
+    with suppress(ValueError):  # A line with a mistake or an open quote has no completions.
+        print(*_completions(os.environ.get("COMP_LINE", "")), sep="\n" if shell == "fish" else " ")
+
+
+def _completions(line: str) -> list[str]:
+    before, _, word = line.rpartition(" ")
+    if word.startswith("-"):
+        return [flag for flag in LONG_FLAGS if flag.startswith(word)]
+    arguments = parse_arguments(shlex.split(before)[1:])
+    if arguments.task == "plugins":
+        return [name for name in ("check", "list", "new") if name.startswith(word) and not arguments.words]
+    key, equals, value = word.partition("=")
+    if equals and (kind := slot_kind(key.rpartition("@")[2])):
+        return [f"{key}={name}" for name in components(kind) if name.startswith(value)]
+    tasks = [] if arguments.task or arguments.words else [*components("task"), "plugins"]
+    primary = task_and_primary(arguments)[1]
+    overrides = first_job(rewritten(primary, arguments.words, sweeping=True))
+    # Hydra cuts the line at every space, in quotes too.
+    line = " ".join(["kernwerk", *(text for text in overrides if len(text.split()) == 1), word])
+    with (
+        patch.dict(os.environ, COMP_LINE=line),
+        redirect_stdout(io.StringIO()) as answer,
+        explained(primary, overrides),
+    ):
+        ask_hydra(primary, ["-sc", "query=fish"])  # The shells differ only in what separates the answers.
+    matches = [match for match in answer.getvalue().splitlines() if match and not _INTERNAL.search(match)]
+    return [name for name in tasks if name.startswith(word)] + matches

@@ -1,0 +1,53 @@
+"""The flags that print something and run nothing."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+from unittest.mock import patch
+
+from omegaconf import OmegaConf
+
+from kernwerk._cli.arguments import Arguments
+from kernwerk._cli.running import run_hydra
+from kernwerk._config.composition import settle
+from kernwerk._config.loading import load_as_job
+from kernwerk._errors import check_choice
+from kernwerk._help import help_text
+
+
+def show(task: str, primary: str, overrides: list[str], arguments: Arguments) -> None:
+    if arguments.hydra_help:
+        ask_hydra(None, ["--hydra-help"])
+    elif arguments.info:
+        ask_hydra(primary, [*overrides, "--info", arguments.info])
+    else:
+        _show_config(task, primary, overrides, arguments)
+
+
+def ask_hydra(primary: str | None, flags: list[str]) -> None:
+    """Hydra's own answer. It takes the command's name from sys.argv, and exits after printing its help."""
+    with patch.object(sys, "argv", ["kernwerk"]), suppress(SystemExit):
+        run_hydra(primary, flags, lambda _: None)
+
+
+def _show_config(task: str, primary: str, overrides: list[str], arguments: Arguments) -> None:
+    """Not Hydra's --cfg, which would show the config before recipes and constructors have had their say."""
+    composed, hydra_config = load_as_job(primary, overrides)
+    shown: Any = {}
+    if arguments.cfg in ("hydra", "all"):
+        shown["hydra"] = OmegaConf.to_container(hydra_config, resolve=arguments.resolve, enum_to_str=True)
+    if arguments.cfg != "hydra":
+        shown |= settle(task, composed, overrides)
+    if arguments.help:
+        print(help_text(task))
+    if arguments.package not in (None, "_global_"):
+        for key in str(arguments.package).split("."):
+            parts = dict(enumerate(shown)) if isinstance(shown, list) else shown
+            parts = {str(name): part for name, part in parts.items()} if isinstance(parts, dict) else {}
+            check_choice(f"key in --package {arguments.package}:", key, parts)
+            shown = parts[key]
+        if not isinstance(shown, dict | list):
+            print(shown)
+            return
+        print(f"# @package {arguments.package}")
+    print(OmegaConf.to_yaml(shown), end="")
