@@ -27,8 +27,8 @@ def on_ranks(function, count=2):
 
 def run_on(ranks, overrides):
     """`kernwerk train` on ranks that are running already."""
-    from kernwerk._config.composition import compose, primary_config, settle
-    from kernwerk._config.schemas import store_schemas
+    from kernwerk._config.composition import compose, settle
+    from kernwerk._config.schemas import primary_config, store_schemas
     from kernwerk._registry import lookup
     from kernwerk._runs.host import execute
 

@@ -19,7 +19,7 @@ from kernwerk._launch import overview
 from kernwerk._launch.environment import rank_variables, restarted
 from kernwerk._launch.group import launcher_group
 from kernwerk._launch.job import run_job
-from kernwerk._launch.ledger import RECORD, Job, claim, identity_of, jobs_in
+from kernwerk._launch.ledger import RECORD, Job, claim, jobs_in
 from kernwerk._ranks import Ranks
 from kernwerk._runs import terminal
 from kernwerk._runs.folder import refuse_if_taken
@@ -76,7 +76,7 @@ class Sweep:
 
     def _claim(self, job: Job, config: dict[str, Any]) -> tuple[Job, bool, bool]:
         """The job in its folder, whether it had that folder before, and whether it had it in this launch."""
-        wanted = replace(job, identity=identity_of(config), lineage=identity_of(config | {"trainer": None}))
+        wanted = job.with_config(config)
         requeued = any(
             other.identity == wanted.identity and self._is_own(other.launch) for other in jobs_in(self.folder)
         )

@@ -1,18 +1,21 @@
 """Finds the state that a run goes on from, and makes sure that it is the same run."""
 
 import warnings
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from kernwerk._checkpoint import read_checkpoint
-from kernwerk._config.components import NAME, flatten
+from kernwerk._config.components import NAME, expand
+from kernwerk._config.differences import first_difference
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.task import Run
 from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk._training.migration import migrated
 from kernwerk._training.preparation import Prepared
 
+_DECISIVE = ("data", "model", "loss", "solver", "seed", "trainer.precision")
 # What `solver=gradient` did by default before it had the key `warm_start`.
 _FIXED_DEFAULTS = {"lr": 0.001, "weight_decay": 0.0, "schedule": "constant", "batch_size": 32, "patience": 15}
 _FIXED_BEHAVIOUR = {"warm_start": False, "length": "long"}
@@ -28,7 +31,7 @@ def restore_earlier_defaults(run: Run) -> bool:
     _restore_unit_weights(run.config["loss"], stored["loss"])
     # A migrated run stores the keys that it lacked, and is known by their values when it is resumed again.
     was_fixed = all(stored["solver"].get(key, value) == value for key, value in _FIXED_BEHAVIOUR.items())
-    if solver[NAME] == stored["solver"][NAME] == "gradient" and was_fixed:
+    if solver.get(NAME) == stored["solver"].get(NAME) == "gradient" and was_fixed:
         solver |= _FIXED_BEHAVIOUR
         solver |= {
             key: value
@@ -39,7 +42,7 @@ def restore_earlier_defaults(run: Run) -> bool:
 
 
 def _restore_unit_weights(loss: dict[str, Any], stored: dict[str, Any]) -> None:
-    if loss[NAME] == stored[NAME] == "sum":
+    if loss.get(NAME) == stored.get(NAME) == "sum":
         if loss["weights"] == "auto" and stored["weights"] is None:
             loss["weights"] = None
         for pair in zip(loss["losses"], stored["losses"], strict=False):
@@ -61,14 +64,12 @@ def earlier_checkpoint(run: Run, data: Prepared) -> dict[str, Any] | None:
         )
         return None
     stored = read_checkpoint(run.folder)
-    before, now = _settings(stored["config"]), _settings(run.config)
-    for key in before:
-        matters = key.partition(".")[0] in ("data", "model", "loss", "solver", "seed") or "precision" in key
-        if matters and now.get(key) != before[key]:
-            raise KernwerkError(
-                f"The run in {run.folder} had {key}={before[key]}, not {now.get(key)}. To resume it, repeat "
-                "its overrides; to start anew, use overwrite=true in place of resume=true."
-            )
+    if difference := first_difference(_completed(stored["config"]), run.config, _DECISIVE):
+        key, before, now = difference
+        raise KernwerkError(
+            f"The run in {run.folder} had {key}={before}, not {now}. To resume it, repeat "
+            "its overrides; to start anew, use overwrite=true in place of resume=true."
+        )
     if stored["fingerprint"] != data.fingerprint:
         raise KernwerkError(
             f"The training rows or columns are not those of the run in {run.folder}. Restore the data, "
@@ -77,11 +78,12 @@ def earlier_checkpoint(run: Run, data: Prepared) -> dict[str, Any] | None:
     return migrated(stored)
 
 
-def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Flat, lists of components too, since a stored one lacks the settings that later releases added."""
-    flat = flatten(config)
-    for key, value in list(flat.items()):
-        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-            flat |= _settings({key: {str(index): item for index, item in enumerate(value)}})
-            flat[key] = f"a list of {len(value)}"
-    return flat
+def _completed(config: dict[str, Any]) -> dict[str, Any]:
+    """With the settings that its components have gained since, at the values that change nothing."""
+    completed = dict(config)
+    for kind in ("model", "loss", "solver"):
+        with suppress(KernwerkError):  # Its plugin is gone, so the comparison names the component itself.
+            completed[kind] = expand(kind, config[kind], kind)
+    if config["solver"].get(NAME) == "gradient":
+        completed["solver"] = completed["solver"] | _FIXED_BEHAVIOUR | config["solver"]
+    return completed

@@ -47,7 +47,12 @@ def make_trainer(options: TrainerOptions, module: SolverModule, own: list[Callba
     plan = module.plan
     # Lightning refuses to resume beyond its last epoch, and a run that is past its limit is simply done.
     epochs = max(math.ceil(plan.steps / plan.steps_per_epoch), module.position[0])
-    fixed = {"max_steps": plan.steps, "max_epochs": epochs, "logger": loggers, "callbacks": own + callbacks}
+    fixed = {
+        "max_steps": plan.steps,
+        "max_epochs": epochs,
+        "logger": loggers or False,
+        "callbacks": own + callbacks,
+    }
     try:
         return Trainer(**(_DEFAULTS | implied | keys | place | fixed))
     except (MisconfigurationException, TypeError, ValueError) as error:

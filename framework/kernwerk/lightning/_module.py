@@ -171,8 +171,14 @@ class KernwerkModule(LightningModule):
         return self(batch if isinstance(batch, Tensor) else batch[0])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if "current_model_state" in checkpoint:  # `WeightAveraging` has stored its copy, which has no offset.
-            checkpoint["state_dict"]["offset"] = self.offset
+        if (
+            "current_model_state" in checkpoint
+        ):  # `WeightAveraging` stores a copy from before they were fitted.
+            fitted = {f"loss.{name}" for name, _ in self.loss.named_buffers(remove_duplicate=False)} | {
+                "offset"
+            }
+            current = checkpoint["current_model_state"]
+            checkpoint["state_dict"].update({name: current[name] for name in fitted & current.keys()})
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         """The model's alone, so that `WeightAveraging` blends neither bandwidths nor the offset."""
