@@ -10,7 +10,9 @@ from kernwerk import _registry
 def add_site(monkeypatch, kernwerk):
     """A function that makes the packages in a folder count as installed, until the test ends."""
     from hydra.core.config_store import ConfigStore
+    from hydra.core.plugins import Plugins
 
+    Plugins.instance()  # Hydra's own plugins store their configs once, and the copy must not take them away.
     monkeypatch.setattr(ConfigStore.instance(), "repo", deepcopy(ConfigStore.instance().repo))
     folders = []
 

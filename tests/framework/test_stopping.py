@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 
 from reference import rank_task
 from reference.processes import is_running, output_of, started, wait_until
@@ -98,7 +99,7 @@ def test_one_rank_ends_them_all_with_its_own_reason(how, code, output):
 
 @pytest.mark.slow
 def test_a_killed_run_leaves_no_lock_with_the_workers_of_its_loader(kernwerk):
-    with started("kernwerk attend then=wait out=cut") as job:
+    with started("kernwerk attend then=wait out=cut"):
         wait_until(Path("ready").exists)
         worker = seen_by(0)["pids"][1]
         os.kill(worker, signal.SIGSTOP)
@@ -130,13 +131,11 @@ def test_sigterm_ends_a_job_that_has_its_own_process(launcher, code):
 @pytest.mark.slow
 def test_submitit_requeues_a_training_which_goes_on_in_spite_of_overwrite(table):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
-    import torch
-
     data = "data=table data.path=train.csv data.target=y data.drop=kind model.width=8 solver.patience=null"
     command = f"kernwerk -m {data} trainer.max_steps=1000000 overwrite=true hydra/launcher=slurm_local out=s"
 
     def task_of_submitit():
-        (controller,) = Path("s/.submitit").iterdir()
+        (controller,) = Path("s/.submitit").glob("[0-9]*/")
         return int(Path(f"/proc/{controller.name}/task/{controller.name}/children").read_text())
 
     with started(command) as job:

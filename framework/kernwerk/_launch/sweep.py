@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import multiprocessing
 import os
 import sys
 import uuid
@@ -50,6 +51,9 @@ class Sweep:
         overrides = [text for text in state.overrides.task if not text.startswith("out=")]
         label = f"Job {state.job.num}"
         job = Job(Path(state.runtime.output_dir), " ".join(overrides), overrides, self.launch)
+        if multiprocessing.get_start_method(allow_none=True) == "loky":
+            # joblib sets this in its processes, and a DataLoader's workers cannot start by it.
+            multiprocessing.set_start_method(None, force=True)
         with terminal.short_warnings():
             leads, claimed = rank_variables().get("RANK", "0") == "0", False
             try:
