@@ -39,8 +39,8 @@ class ScaledModel(nn.Module):
             "input_scale": inputs.scale,
             "output_scale": targets.scale,
             "output_shift": targets.undo(offset),
-            "slopes": calibration and calibration.slopes,
-            "shift": calibration and calibration.shift,
+            "slopes": None if calibration is None else calibration.slopes,
+            "shift": None if calibration is None else calibration.shift,
         }
         for name, value in buffers.items():
             self.register_buffer(name, None if value is None else value.clone())

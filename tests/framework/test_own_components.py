@@ -226,6 +226,16 @@ def test_a_run_of_targets_predicts_only_on_trust(kernwerk, table):
     assert np.mean((predicted - table[1]["y"]) ** 2) == pytest.approx(run.metrics["target/mse"], rel=1e-4)
 
 
+def test_compare_takes_targets(kernwerk, table):
+    run = kernwerk(
+        "compare data=table data.path=train.csv data.test_path=shifted.csv data.target=y data.drop=kind",
+        "model._target_=own_parts.sized losses=[{_target_:torch.nn.L1Loss}] seeds=1 baselines=[ridge]",
+        "trainer.max_steps=2 trainer.devices=1",
+    )
+    assert any("L1Loss" in key for key in run.metrics)
+    assert "model=sized" in (run.folder / "report.html").read_text("utf-8")
+
+
 def test_configs_of_objects_are_primitives():
     linear = expand("model", nn.Linear(3, 1), "model")
     assert linear == {"_name_": "Linear", "_object_": "torch.nn.modules.linear.Linear"}

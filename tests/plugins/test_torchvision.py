@@ -134,6 +134,20 @@ def test_other_heads_are_found(name):
     assert features(model, x).shape[1] >= 512
 
 
+@pytest.mark.slow
+def test_a_run_resumes_without_its_initial_weights(pretrained, kernwerk):
+    command = (
+        f"data=digits model=torchvision model.name={NAME} model.weights=weights.pt model.freeze=stage* "
+        "loss=cross_entropy solver.schedule=constant trainer.limit_train_batches=2"
+    )
+    whole = kernwerk(command, "trainer.max_epochs=2")
+    kernwerk(command, "trainer.max_epochs=1", out="parts")
+    Path("weights.pt").unlink()
+    resumed, x = kernwerk(command, "trainer.max_epochs=2 resume=true", out="parts"), torch.randn(4, 1, 8, 8)
+    assert resumed.metrics["solver/steps"] == 4
+    np.testing.assert_array_equal(load(resumed.folder).scores(x), load(whole.folder).scores(x))
+
+
 def test_a_network_that_checks_the_version_of_its_weights(data):
     save_file(state := models.mnasnet0_5().state_dict(), "weights.safetensors")
     config = {"_name_": "torchvision", "name": "mnasnet0_5", "weights": "weights.safetensors", "freeze": True}

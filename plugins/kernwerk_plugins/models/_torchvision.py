@@ -72,8 +72,9 @@ class TorchVision(Model):
 
     @classmethod
     def for_restoring(cls, shape: Shape, **settings: Any) -> Self:
-        model = cls(shape, **{**settings, "weights": None})
-        model.default_lr = model._learning_rate(settings.get("weights", _DEFAULT_WEIGHTS) is not None)
+        pretrained = settings.pop("weights", _DEFAULT_WEIGHTS) is not None
+        model = cls(shape, weights=None, **settings)
+        model.default_lr = model._learning_rate(pretrained)
         return model
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -131,8 +132,7 @@ def _frozen_layers(
     for pattern in [freeze] if isinstance(freeze, str) else freeze:
         matches = [key for key in layers if fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")]
         if not matches:
-            check_choice(
-                f"layer of {name}:", pattern, sorted(filter(None, layers), key=lambda k: k.count("."))
-            )
+            outermost_first = sorted(list(layers)[1:], key=lambda key: key.count("."))
+            check_choice(f"layer of {name}:", pattern, outermost_first)
         frozen += matches
     return frozen
