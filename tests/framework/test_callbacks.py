@@ -11,7 +11,7 @@ from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback
 from sklearn.metrics import r2_score
 from torch.optim.lr_scheduler import OneCycleLR
 
-from kernwerk import Data, KernwerkError, Loss, Shape, Split, fit, load
+from kernwerk import Data, KernwerkError, KernwerkWarning, Loss, Shape, Split, fit, load
 from kernwerk._training.callbacks import checkpoint
 from kernwerk_plugins.solvers import Gradient
 
@@ -154,6 +154,12 @@ def test_a_state_that_would_not_load_is_left_out(kernwerk, table, monkeypatch):
     finished = kernwerk(SHORT, "+callbacks.mine._target_=odd.Counter +callbacks.mine.file=count")
     assert "The state of the callback Counter is not stored" in finished.err
     assert np.isfinite(load(finished.folder).predict(table[1])).all()
+
+
+def test_a_stop_during_the_warm_start_is_pointed_out():
+    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
+    with pytest.warns(KernwerkWarning, match="stopped during the warm start"):
+        fit(regression(), "mlp", "hsic", trainer={"callbacks": stop})
 
 
 class Pinball(Loss):

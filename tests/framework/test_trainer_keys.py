@@ -212,9 +212,8 @@ FSDP_RUN = "data=synthetic data.n=89 data.features=3 model.width=8 model.dropout
 
 def sharded(ranks):
     strategy = "trainer.strategy._target_=reference.fsdp.OnTheCPU" * (ranks.count > 1)
-    for resume, steps in (("false", 520), ("true", 540)):
-        keys = f"{FSDP_RUN} solver.schedule=constant trainer.max_steps={steps} resume={resume} out=on{ranks.count}"
-        run_on(ranks, f"{keys} {strategy}")
+    for limit in ("trainer.max_steps=520", "trainer.max_steps=540 resume=true"):
+        run_on(ranks, f"{FSDP_RUN} {strategy} solver.schedule=constant {limit} out=on{ranks.count}")
 
 
 @pytest.mark.slow

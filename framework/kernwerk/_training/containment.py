@@ -67,7 +67,9 @@ def contained() -> Iterator[None]:
             if isinstance(stop.__context__, KeyboardInterrupt):
                 raise stop.__context__ from None
             raise
-        except MisconfigurationException as error:
+        except (MisconfigurationException, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not str(error).startswith("Early stopping conditioned"):
+                raise
             raise KernwerkError(f"Lightning refused: {' '.join(str(error).split())}") from error
 
 

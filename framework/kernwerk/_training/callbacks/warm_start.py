@@ -1,10 +1,12 @@
 """Ends a solver's warm start."""
 
+import warnings
 from functools import partial
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
+from kernwerk._errors import KernwerkWarning
 from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.module import SolverModule
 from kernwerk._training.sharding import take_first_ranks_state
@@ -25,6 +27,14 @@ class WarmStart(Callback):
         epochs = module.solver.warm_start_epochs
         if epochs is not None and (module.epochs_done >= epochs or self._best.out_of_patience):
             self._end(module)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if module.in_warm_start:
+            message = (
+                "Training was stopped during the warm start, so the loss has had no part in this model. "
+                "Train for longer, or set solver.warm_start=false."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
 
     def _end(self, module: SolverModule) -> None:
         if not module.plan.validates:
