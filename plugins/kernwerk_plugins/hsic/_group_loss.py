@@ -79,6 +79,11 @@ class GroupHSICLoss(BaseHSICLoss):
         features: Tensor | None = None,
     ) -> Tensor:
         features = self._required(features)
+        if len(features) != len(prediction):
+            raise KernwerkError(
+                f"HSIC needs paired rows, but found {len(features)} of features and {len(prediction)} of "
+                "predictions. Choose a feature_layer that gives one row for each."
+            )
         if groups is None or groups.shape != (len(features),) or groups.is_floating_point():
             raise KernwerkError("The group penalty needs a whole number for each row, as groups=.")
         if self.weight and self.training and prediction.requires_grad and not features.requires_grad:
