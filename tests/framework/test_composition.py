@@ -1,4 +1,4 @@
-"""`_target_` mappings, callbacks, metrics, lists of loggers and trainer keys, as far as the settled config."""
+"""`_target_`, callbacks, metrics, lists of loggers and trainer keys, as far as the settled config."""
 
 from pathlib import Path
 

@@ -11,7 +11,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from kernwerk._config.composition import check_host_keys, settle
+from kernwerk._config.composition import settle
 from kernwerk._config.loading import load_as_job
 from kernwerk._config.overrides import first_job, is_sweep, key_of, quote
 from kernwerk._config.schemas import CONFIG_PACKAGE
@@ -24,7 +24,6 @@ from kernwerk._launch.sweep import Sweep
 
 def run(task: str, primary: str, overrides: list[str], multirun: bool) -> None:
     first, hydra_config = load_as_job(primary, first_job(overrides))
-    check_host_keys(first)  # Without run.yaml, Hydra would make folders and log files of its own.
     if multirun or hydra_config.mode == RunMode.MULTIRUN:
         _run_sweep(_sweep(task, first, hydra_config, overrides), primary, overrides)
     else:

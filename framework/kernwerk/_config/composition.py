@@ -1,6 +1,5 @@
 """Hydra's composition, and the steps from its result to the config that a task runs."""
 
-from collections.abc import Iterable
 from typing import Any, cast
 
 import yaml
@@ -35,20 +34,14 @@ def settle(task: str, composed: DictConfig, overrides: list[str]) -> dict[str, A
         _prefer_typed_choice(draft, text, typed)
     draft = with_recipe(draft, typed)
     config = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(draft), resolve=True))
-    check_host_keys(config)
+    for key in HOST_KEYS:
+        if key not in config:
+            raise KernwerkError(f"Every run needs {key}. Set it instead of deleting it.")
     host = {key: config.pop(key) for key in HOST_KEYS}
     host["logger"] = logger_lists.as_list(host["logger"])
     if task == "train":
         config |= {key: _named_targets(key, config.get(key)) for key in ("callbacks", "metrics")}
     return {**expand("task", {**config, NAME: task}, ""), **host}
-
-
-def check_host_keys(config: Iterable[Any]) -> None:
-    missing = [key for key in HOST_KEYS if key not in list(config)]
-    if "sweep" in missing and "resume" in missing:
-        raise KernwerkError("The config lacks the keys of every run. Start its defaults list with the task.")
-    if missing:
-        raise KernwerkError(f"Every run needs {missing[0]}. Set it instead of deleting it.")
 
 
 def _at(node: Any, path: str) -> Any:

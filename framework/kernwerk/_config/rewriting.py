@@ -154,6 +154,8 @@ def _outlines(primary: str, choices: list[str]) -> list[_Outline]:
 def _outline(primary: str, choices: list[str]) -> _Outline:
     with explained(primary, choices):
         composed = load(primary, choices, with_hydra=True)
+    if "out" not in composed:  # Without run.yaml, Hydra would also make folders and log files of its own.
+        raise KernwerkError("The config lacks the keys of every run. Start its defaults list with the task.")
     chosen = composed.hydra.runtime.choices
     config = cast(dict[str, Any], OmegaConf.to_container(composed))
     groups = {path_of(key): key for key in chosen if chosen[key] is not None}

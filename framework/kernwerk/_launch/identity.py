@@ -42,11 +42,11 @@ def before_new_keys(settings: dict[str, Any], earlier: dict[str, Any]) -> dict[s
     """`settings` less the keys that `earlier` lacks. None if one of those is not at its default."""
     older = _restricted(settings, earlier)
     try:
-        completed = expand("task", older, "")
+        completed = expand("task", {key: older[key] for key in older if key != "seed"}, "")
     except ValueError:  # The earlier job had components of another shape.
         return None
-    now, defaults = flatten(settings), _file_defaults(settings[NAME]) | flatten(settings_of(completed))
-    return older if all(value == defaults.get(key) for key, value in now.items()) else None
+    defaults = _file_defaults(settings[NAME]) | flatten(settings_of(older | completed))
+    return older if all(value == defaults.get(key) for key, value in flatten(settings).items()) else None
 
 
 def _restricted(value: Any, like: Any) -> Any:
