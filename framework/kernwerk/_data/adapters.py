@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from kernwerk._data.data_module import DataModuleAdapter, is_data_module, is_first_on_node
 from kernwerk._data.failures import explained, ranks_fail_together
 from kernwerk._data.items import as_split
-from kernwerk._data.lazy import LazySplit
+from kernwerk._data.lazy import LazySplit, find_targets
 from kernwerk._data.memory import check_fits
 from kernwerk._data.reading import ALONE, Transfer
 from kernwerk._data.seeding import seeded
@@ -53,7 +53,9 @@ class DataAdapter(Dataset):
         try:
             with seeded(seed):
                 given = module.loaders(ranks, seed) if module else [("train", source, None)]
-                splits = {name: as_rows(each, transfer, ranks) for name, each, transfer in given}
+                splits = {name: as_rows(each, transfer) for name, each, transfer in given}
+            for rows in splits.values():
+                find_targets(rows, ranks)
             yield _data(type(source).__name__, splits)
         finally:
             if module:
@@ -77,7 +79,7 @@ def opened(source: Any, seed: int, ranks: Ranks) -> Iterator[Data]:
         yield dataset.load(seed)
 
 
-def as_rows(source: Any, transfer: Transfer | None = None, ranks: Ranks = ALONE) -> Split | LazySplit:
+def as_rows(source: Any, transfer: Transfer | None = None, workers: int | None = None) -> Split | LazySplit:
     """Of a torch Dataset or a DataLoader."""
     if isinstance(source, Split | LazySplit):
         return source
@@ -89,7 +91,7 @@ def as_rows(source: Any, transfer: Transfer | None = None, ranks: Ranks = ALONE)
         if loader is not None:
             size = loader.batch_size
             source = DataLoader(source, size, True, collate_fn=loader.collate_fn, drop_last=loader.drop_last)
-    return LazySplit(source, _transfer=transfer, _ranks=ranks)
+    return LazySplit(source, workers=workers, _transfer=transfer)
 
 
 def _checked(source: Any) -> Any:

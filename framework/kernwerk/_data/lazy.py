@@ -46,8 +46,6 @@ class LazySplit:
             on the same. Without it, a few rows stand for all.
 
     Attributes:
-        targets: (rows,) class indices or (rows, outputs) numbers.
-        groups: (rows,), or None.
         input_shape: The shape of one input.
 
     >>> rows = LazySplit([(torch.full((2,), float(i)), i % 2) for i in range(5)])
@@ -67,7 +65,6 @@ class LazySplit:
         workers: int | None = None,
         key: str | None = None,
         _transfer: Transfer | None = None,
-        _ranks: Ranks = ALONE,
     ) -> None:
         loader = dataset if isinstance(dataset, DataLoader) else None
         items: Any = dataset if loader is None else loader.dataset
@@ -80,26 +77,34 @@ class LazySplit:
 
         # A hook or collate_fn may not work on a single row.
         probed = self._indices[: 1 if self._sampling is None else self._sampling.batch_size]
-        with ranks_fail_together(_ranks):
-            first = self._read_here(Request(probed, probed))
+        first = self._read_here(Request(probed, probed))
         self.input_shape = tuple(first.inputs.shape[1:])
         self._source = replace(self._source, input_shape=self.input_shape)
         # Whole numbers will become floats.
         self._row_bytes = max(first.inputs[0].numel(), 1) * max(first.inputs.element_size(), 4)
-        self.targets: Tensor
-        self.groups: Tensor | None = None
+        self._layout = _layout(first)
+        #: The targets, and the groups if there are any. None until they are needed.
+        self._labels: list[Tensor] | None = None
         if targets is not None and first.groups is None:
-            self.targets = _given_targets(torch.as_tensor(targets)[self._indices], first)
-        else:
-            self._find_targets(first, _ranks)
+            self._labels = [_given_targets(torch.as_tensor(targets)[self._indices], first)]
+
+    @property
+    def targets(self) -> Tensor:
+        """(rows,) class indices or (rows, outputs) numbers."""
+        return self._find_labels()[0]
+
+    @property
+    def groups(self) -> Tensor | None:
+        """(rows,), where the items have groups."""
+        return self._find_labels()[1] if self._layout[1] else None
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         part = copy(self)
-        part._indices, part.targets = torch.from_numpy(self._indices)[rows].numpy(), self.targets[rows]
-        part.groups = None if self.groups is None else self.groups[rows]
+        part._indices = torch.from_numpy(self._indices)[rows].numpy()
+        part._labels = self._labels and [values[rows] for values in self._labels]
         return part
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self | None]:
@@ -150,6 +155,7 @@ class LazySplit:
 
     def _converted(self, convert: Callable[[Split], Split]) -> Self:
         """The same rows, whose batches pass through a function. `targets` stay as they are."""
+        self._find_labels()
         rows = copy(self)
         rows._source = replace(self._source, convert=convert)
         return rows
@@ -162,10 +168,14 @@ class LazySplit:
             summaries = [summarise(Reader(self._source).read(own))] if own else []
         return [summary for each in ranks.collect(summaries) for summary in each]
 
+    @property
+    def _rows_at_once(self) -> int:
+        fitting = min(max(_BATCH_BYTES // self._row_bytes, 1), _MOST_BATCH_ROWS)
+        return fitting if self._sampling is None else self._sampling.batch_size
+
     def _in_order(self) -> list[Request]:
         """An item's index is its seed, so every pass reads the same values."""
-        fitting = min(max(_BATCH_BYTES // self._row_bytes, 1), _MOST_BATCH_ROWS)
-        size = fitting if self._sampling is None else self._sampling.batch_size
+        size = self._rows_at_once
         return [Request(part, part) for part in np.split(self._indices, range(size, len(self), size))]
 
     def _is_random(self) -> bool:
@@ -180,11 +190,11 @@ class LazySplit:
         (batch,) = Reader(replace(self._source, workers=workers)).read([request])
         return batch
 
-    def _find_targets(self, first: Split, ranks: Ranks) -> None:
+    def _find_labels(self, ranks: Ranks = ALONE) -> list[Tensor]:
         def labels(batches: Iterator[Split]) -> list[Tensor]:
             found = []
             for batch in batches:
-                if _layout(batch) != _layout(first):
+                if _layout(batch) != self._layout:
                     raise KernwerkError(
                         f"The items of {type(self._source.items.dataset).__name__} differ in their targets "
                         "or groups. Give all targets one type and shape, and a group to all items or to none."
@@ -193,8 +203,8 @@ class LazySplit:
                 found.append([part.clone() for part in (batch.targets, batch.groups) if part is not None])
             return _joined(found)
 
-        self.targets, *groups = _joined(self._summarised(labels, ranks))
-        self.groups = groups[0] if groups else None
+        self._labels = self._labels or _joined(self._summarised(labels, ranks))
+        return self._labels
 
 
 def map_inputs(function: Callable[[Tensor], Tensor], rows: Split | LazySplit, ranks: Ranks = ALONE) -> Tensor:
@@ -204,6 +214,12 @@ def map_inputs(function: Callable[[Tensor], Tensor], rows: Split | LazySplit, ra
     return torch.cat(
         rows._summarised(lambda batches: torch.cat([function(b.inputs).cpu() for b in batches]), ranks)
     )
+
+
+def find_targets(rows: Split | LazySplit, ranks: Ranks) -> None:
+    """Share the pass among the ranks that each would otherwise make when it first asks for `targets`."""
+    if isinstance(rows, LazySplit):
+        rows._find_labels(ranks)
 
 
 def _joined(pieces: list[list[Tensor]]) -> list[Tensor]:
@@ -219,8 +235,8 @@ def _given_targets(targets: Tensor, first: Split) -> Tensor:
     return targets.to(first.targets.dtype).reshape(-1, *first.targets.shape[1:])
 
 
-def _layout(batch: Split) -> tuple[Any, ...]:
-    return batch.targets.shape[1:], batch.groups is None
+def _layout(batch: Split) -> tuple[torch.Size, bool]:
+    return batch.targets.shape[1:], batch.groups is not None
 
 
 def _check(items: Any, alongside: dict[str, Any], workers: int | None) -> None:

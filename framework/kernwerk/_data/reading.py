@@ -3,6 +3,7 @@
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -102,13 +103,21 @@ class Source:
 
 
 class Reader:
-    """A DataLoader whose workers live as long as this object. It serves one pass at a time."""
+    """A DataLoader whose workers live until it is closed or dropped. It serves one pass at a time."""
 
     def __init__(self, source: Source, device: torch.device = CPU) -> None:
         self._source, self._device = source, device
         self._requests: list[Request] = []
+
+    def close(self) -> None:
+        """End the workers. A further pass starts new ones."""
+        vars(self).pop("_loader", None)
+
+    @cached_property
+    def _loader(self) -> DataLoader[Any]:
+        source, device = self._source, self._device
         workers = 0 if multiprocessing.current_process().daemon else source.workers  # It may have no child.
-        self._loader = DataLoader(
+        return DataLoader(
             source.items,
             batch_size=None,
             sampler=self._requests,

@@ -20,6 +20,7 @@ class Problem:
 
     model: Model
     loss: Loss
+    #: All training rows; or a bounded sample, where they are read on demand and the solver takes batches.
     train: Split
     seed: int
     #: Every rank holds all rows and makes the same calls. A solver may divide its work among them.

@@ -10,16 +10,17 @@ import torch
 from kernwerk._checkpoint import FORMAT_VERSION
 from kernwerk._config.components import build, expand, packages
 from kernwerk._config.objects import described
+from kernwerk._data.adapters import opened
+from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._encoding.encoding import stored
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Data
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory, keeping_modes
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._metrics import Metrics, build_metrics
 from kernwerk._offset import Offset
-from kernwerk._outputs import cast_model, shared_outputs
+from kernwerk._outputs import cast_model, outputs_of, shared_outputs
 from kernwerk._predictor import Predictor, describe_preprocessing
 from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
@@ -28,7 +29,7 @@ from kernwerk._training.preparation import Prepared, prepare
 
 
 def fit(
-    data: Data,
+    data: Any,
     model: Any,
     loss: Any,
     solver: Any = "gradient",
@@ -40,7 +41,7 @@ def fit(
     """What `kernwerk train` does, in this process and with no run folder.
 
     Args:
-        data: The rows to train on.
+        data: A `Data`; a torch `Dataset`, a `DataLoader` or a `LightningDataModule`; or a name or a config.
         model: A name, a config as for `build`, or any `nn.Module`. An object is trained in place.
         loss: A name, a config, a `Loss`, or a function of (prediction, target).
         solver: A name, a config or a `Solver`.
@@ -66,8 +67,9 @@ def fit(
         raise KernwerkError("fit works on one device. For several, use `kernwerk train`.")
     config |= {"trainer": described(trainer or {})}
     run = Run(Path(), seed, {**config, "seed": seed}, False, lambda *_: None, lambda *_: None)
-    prepared = prepare(data, loss, solver, options.dtype, seed)
-    with torch.random.fork_rng(devices=[]), keeping_modes(model):
+    source = build("data", data) if isinstance(data, str | Mapping) else data
+    with opened(source, seed, run.ranks) as loaded, torch.random.fork_rng(devices=[]), keeping_modes(model):
+        prepared = prepare(loaded, loss, solver, options.dtype, seed)
         predictor, _ = fit_prepared(prepared, factory, loss, solver, build_metrics(metrics), options, run)
     predictor.model.cpu()
     return predictor
@@ -107,10 +109,14 @@ def fit_prepared(
         target_scaler=data.targets,
         **stored_with,
     )
-    outputs, offset = shared_outputs(trained.model, rows.inputs, run.ranks), Offset(data.shape.n_outputs)
+    if isinstance(rows, LazySplit):
+        outputs = map_inputs(partial(outputs_of, trained.model, device=device), rows, run.ranks)
+    else:
+        outputs = shared_outputs(trained.model, rows.inputs, run.ranks)
+    targets, offset = data.standardised_targets(data.splits["train"].targets), Offset(data.shape.n_outputs)
     content = description | {
         "model": trained.model.state_dict(),
-        "offset": (offset.fit(outputs.cpu(), rows.targets.cpu()) if loss.offset_free else offset).value,
+        "offset": (offset.fit(outputs.cpu(), targets.cpu()) if loss.offset_free else offset).value,
         "mean_output": outputs.double().mean(0).cpu(),
         "finished": True,
         "solver_figures": trained.figures,

@@ -11,6 +11,7 @@ import torch
 from pytorch_lightning import Callback
 
 from kernwerk._checkpoint import restore
+from kernwerk._data.lazy import LazySplit
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
@@ -25,6 +26,7 @@ from kernwerk._training.callbacks.checkpoint import RunCheckpoint
 from kernwerk._training.callbacks.resume import Resume
 from kernwerk._training.callbacks.warm_start import WarmStart
 from kernwerk._training.containment import KeepSigterm, contained
+from kernwerk._training.lazy_rows import rows_for
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.plan import Plan
@@ -32,6 +34,7 @@ from kernwerk._training.strategy import shards_parameters
 from kernwerk._training.trainer import make_trainer
 from kernwerk.lightning import KernwerkDataModule
 from kernwerk.lightning._batches import Batches
+from kernwerk.lightning._requests import Requests
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,8 @@ def train(
     model: Model,
     loss: Loss,
     solver: Solver,
-    rows: Split,
-    validation: Split | None,
+    rows: Split | LazySplit,
+    validation: Split | LazySplit | None,
     options: TrainerOptions,
     run: Run,
     *,
@@ -65,11 +68,14 @@ def train(
 ) -> Trained:
     """Fit to standardised rows. `file` gets checkpoints that hold `description`; `earlier` is one of them."""
     solver.adapt_to_size(len(rows), model, loss)
+    device = options.devices.own
+    rows, in_memory = rows_for(solver, rows, run, device)
     data = _WholeBatches(rows, validation, batch_size=solver.batch_size, seed=run.seed)
-    batches = len(Batches(len(rows), solver.batch_size, loss, run.seed))
+    drawn = solver.batch_size, loss, run.seed
+    batches = len(Requests(rows, *drawn) if isinstance(rows, LazySplit) else Batches(len(rows), *drawn))
     plan = Plan.of(options.keys, solver, len(rows), batches, validation is not None)
-    steps_per_epoch = None if plan.steps_per_epoch == batches else plan.steps_per_epoch
-    problem = Problem(model, loss, rows, run.seed, run.ranks, steps_per_epoch)
+    steps_per_epoch = None if plan.steps_per_epoch == batches and rows is in_memory else plan.steps_per_epoch
+    problem = Problem(model, loss, in_memory, run.seed, run.ranks, steps_per_epoch)
     module = SolverModule(problem, solver, plan, metrics, target_scaler)
     module.description, module.sync_batchnorm = description, options.sync_batchnorm
     module.start(earlier)
@@ -86,8 +92,8 @@ def train(
 
     if not module.history:
         raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
-    whole.to(rows.inputs.device)  # Lightning has moved everything to the CPU.
-    loss.to(rows.inputs.device)
+    whole.to(device)  # Lightning has moved everything to the CPU.
+    loss.to(device)
     figures = _figures(trainer.global_step, solver, best)  # First: a solver may still change the model.
     if weights := best.best["model"] if best.best else module.gathered_weights:
         restore(whole, weights)

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from kernwerk._data.images import ImagePreprocessing
-from kernwerk._data.lazy import LazySplit
+from kernwerk._data.lazy import LazySplit, find_targets
 from kernwerk._data.reading import ALONE
 from kernwerk._data.statistics import InputStatistics
 from kernwerk._encoding.encoding import Encoding
@@ -64,17 +64,21 @@ class Prepared:
             else on_device(self._standardise(rows), device)
         )
 
-    def _standardise(self, rows: Split) -> Split:
-        targets, outputs = rows.targets, self.shape.n_outputs
+    def standardised_targets(self, targets: torch.Tensor) -> torch.Tensor:
+        """(rows, outputs), with classes as one-hot rows."""
+        outputs = self.shape.n_outputs
         if self.shape.classification and not targets.is_floating_point():
             targets = functional.one_hot(targets, outputs)
         if targets.shape[1:] != (outputs,):  # Augmentation such as MixUp may turn labels into shares.
             raise KernwerkError(
-                f"A batch has targets of {tuple(rows.targets.shape)}, but the data has {outputs} outputs. "
+                f"A batch has targets of {tuple(targets.shape)}, but the data has {outputs} outputs. "
                 "Give training batches the targets of the others, or a share for each class."
             )
+        return self.targets.apply(targets, self.dtype)
+
+    def _standardise(self, rows: Split) -> Split:
         inputs = self.inputs.apply(rows.inputs, self.dtype)
-        return Split(inputs, self.targets.apply(targets, self.dtype), rows.groups)
+        return Split(inputs, self.standardised_targets(rows.targets), rows.groups)
 
 
 def on_device(rows: Split, device: torch.device) -> Split:
@@ -98,6 +102,7 @@ def prepare(
     given = {"train": data.train, "validation": data.validation, "source": data.source, "target": data.target}
     for name, split in given.items():
         if split is not None:
+            find_targets(split, ranks)
             _check(name, split, data.shape)
     train, validation = _train_and_validation(data, solver, seed)
     if len(train) < max(2, loss.min_batch_size):

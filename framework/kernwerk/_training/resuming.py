@@ -16,6 +16,8 @@ from kernwerk._training.preparation import Prepared
 # What `solver=gradient` did by default before it had the key `warm_start`.
 _FIXED_DEFAULTS = {"lr": 0.001, "weight_decay": 0.0, "schedule": "constant", "batch_size": 32, "patience": 15}
 _FIXED_BEHAVIOUR = {"warm_start": False, "length": "long"}
+# They change no result, and a run that ran out of memory must be able to go on with fewer.
+_FREE_KEYS = ("data.workers", "data.num_workers")
 
 
 def restore_earlier_defaults(run: Run) -> bool:
@@ -64,7 +66,7 @@ def earlier_checkpoint(run: Run, data: Prepared) -> dict[str, Any] | None:
     before, now = _settings(stored["config"]), _settings(run.config)
     for key in before:
         matters = key.partition(".")[0] in ("data", "model", "loss", "solver", "seed") or "precision" in key
-        if matters and now.get(key) != before[key]:
+        if matters and key not in _FREE_KEYS and now.get(key) != before[key]:
             raise KernwerkError(
                 f"The run in {run.folder} had {key}={before[key]}, not {now.get(key)}. To resume it, repeat "
                 "its overrides; to start anew, use overwrite=true in place of resume=true."

@@ -4,8 +4,9 @@ from typing import Any
 
 from kernwerk._checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._config.components import build, name_of
+from kernwerk._data.adapters import opened
 from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk._interfaces.data import Dataset
+from kernwerk._interfaces.data import Data, Dataset
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
@@ -55,7 +56,11 @@ class Train(Task):
     def run(self, run: Run) -> Result:
         if restore_earlier_defaults(run):
             self._loss, self._solver = (build(kind, run.config[kind]) for kind in ("loss", "solver"))
-        data, file = self._dataset.load(run.seed), run.folder / CHECKPOINT
+        with opened(self._dataset, run.seed, run.ranks) as data:
+            return self._run_on(data, run)
+
+    def _run_on(self, data: Data, run: Run) -> Result:
+        file = run.folder / CHECKPOINT
         prepared = prepare(data, self._loss, self._solver, self._options.dtype, run.seed, run.ranks)
         prepared = agreed(prepared, run.ranks)
         earlier = run.ranks.first(earlier_checkpoint(run, prepared) if run.ranks.index == 0 else None)

@@ -134,7 +134,8 @@ class Gradient(Solver):
             weight, intercept, alpha = likeliest_ridge(problem.train.inputs.flatten(1), problem.train.targets)
             cast(Any, problem.model).set_coefficients(weight, intercept)
             if "weight_decay" in self._auto:
-                self._stage.penalty = alpha / problem.train.targets.numel()
+                rows = self._rows or len(problem.train)  # Of lazy data, `train` is a sample.
+                self._stage.penalty = alpha / (rows * problem.train.targets.shape[1])
 
     def optimizer(self, total_steps: int) -> tuple[optim.Optimizer, LRScheduler]:
         model, loss = self.problem.model, self.problem.loss
