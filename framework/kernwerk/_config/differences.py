@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 from kernwerk._config.components import NAME, join
 from kernwerk._config.targets import TARGET
 
+# They change no result, and a run that ran out of memory must be able to go on with fewer.
+_FREE_KEYS = ("data.workers", "data.num_workers")
+
 
 class Difference(NamedTuple):
     key: str
@@ -24,7 +27,8 @@ def first_difference(
     Difference(key='loss.0.a', before=1, now=2)
     """
     prefixes = tuple(f"{key}." for key in keys)
-    return next((each for each in _differences(before, now, "") if f"{each.key}.".startswith(prefixes)), None)
+    found = (each for each in _differences(before, now, "") if each.key not in _FREE_KEYS)
+    return next((each for each in found if f"{each.key}.".startswith(prefixes)), None)
 
 
 def _differences(before: Any, now: Any, path: str) -> Iterator[Difference]:
