@@ -17,6 +17,7 @@ PINNED = Path(__file__).with_name("public_surface.txt")
 PLUGINS = ["datasets", "granger", "hsic", "kernels", "losses", "matrix_kernel", "models", "shift", "solvers"]
 MODULES = [
     "kernwerk",
+    "kernwerk.lightning",
     "kernwerk.report",
     "kernwerk.testing",
     *(f"kernwerk_plugins.{name}" for name in PLUGINS),

@@ -1,0 +1,78 @@
+"""Every solver trains, resumes and predicts on a GPU as on the CPU. This needs an installed Kernwerk."""
+
+from importlib.metadata import entry_points
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from reference.devices import DEVICE, needs_two_gpus, sample
+
+if not entry_points(group="kernwerk"):
+    pytest.skip("needs an installed Kernwerk", allow_module_level=True)
+
+NETWORK = "model.width=8 model.dropout=0 solver=gradient solver.schedule=constant"
+KERNEL = "model=matrix_kernel solver=block_descent solver.lam=0.01"
+RUNS = {
+    "network": f"data.target=y {NETWORK} metrics.r2._target_=torchmetrics.R2Score",
+    "classes": f"data.target=sign {NETWORK} loss=group_hsic callbacks=[weight_averaging,checkpoint]",
+    "from ridge": "data.target=y model=linear solver=gradient solver.schedule=constant",
+    "least squares": "data.target=y model=linear solver=least_squares",
+    "anchor": "data.target=y model=linear solver=anchor",
+    "boosting": "data.target=y model=trees solver=boosting",
+    "exact kernel": f"data.target=[y,z] {KERNEL}",
+    "low-rank kernel": f"data.target=[y,z] {KERNEL} model.rank=8",
+}
+TABLE = "data=table data.path=rows.csv data.features=[a,b,c,d] data.group=site trainer.precision=64"
+
+
+@pytest.fixture(autouse=True)
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, y = sample(120, y_width=2)
+    frame = pd.DataFrame(np.c_[x, y], columns=[*"abcdyz"])
+    frame.assign(sign=np.where(frame.y > 0, "up", "down"), site=frame.index % 3).to_csv(
+        "rows.csv", index=False
+    )
+
+
+def kernwerk(command):
+    from kernwerk._cli import main
+
+    assert main(command.split()) == 0, command
+
+
+def predictions(name, folder, *attempts):
+    """Each attempt takes three more steps, on its own `trainer` keys."""
+    for count, keys in enumerate(attempts, 1):
+        steps = 3 * count if len(attempts) > 1 else 9
+        kernwerk(f"{TABLE} {RUNS[name]} {keys} trainer.max_steps={steps} resume={count > 1} out={folder}")
+    device = "cpu" if attempts[-1].endswith("cpu") else DEVICE
+    kernwerk(f"predict run={folder} data.path=rows.csv device={device} out={folder}_predicted")
+    return pd.read_csv(f"{folder}_predicted/predictions.csv").filter(regex="^(pr)")
+
+
+def assert_as_on_the_cpu(name, *attempts):
+    wanted = predictions(name, "whole", "trainer.accelerator=cpu")
+    pd.testing.assert_frame_equal(predictions(name, "resumed", *attempts), wanted, rtol=1e-5, atol=1e-6)
+
+
+def test_no_solver_is_left_out():
+    from kernwerk._registry import components
+
+    built_in = [name for name, entry in components("solver").items() if entry.package == "kernwerk"]
+    assert [name for name in built_in if not any(f"solver={name}" in run for run in RUNS.values())] == []
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("first", ["cpu", "gpu"])
+def test_a_run_resumes_on_a_gpu(name, first):
+    here = f"trainer.accelerator={DEVICE}"
+    assert_as_on_the_cpu(name, here if first == "gpu" else "trainer.accelerator=cpu", here, here)
+
+
+@needs_two_gpus
+@pytest.mark.parametrize("name", ["classes", "low-rank kernel"])
+def test_a_run_resumes_on_two_gpus(name):
+    one = "trainer.accelerator=cuda"
+    assert_as_on_the_cpu(name, one, f"{one} trainer.devices=2", one)
