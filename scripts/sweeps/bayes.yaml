@@ -1,4 +1,4 @@
-# A search for a network that learns the digits with HSIC. See docs/wandb.md.
+# A search for a network that learns the digits with HSIC. See docs/loggers.md.
 program: kernwerk
 project: kernwerk
 method: bayes

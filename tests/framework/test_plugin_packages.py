@@ -51,14 +51,14 @@ def example(example_site, add_site):
 
 @pytest.mark.slow
 def test_the_example_passes_its_own_tests(example_site):
-    assert "6 passed" in own_tests(EXAMPLE, example_site)
+    assert "8 passed" in own_tests(EXAMPLE, example_site)
 
 
 def test_the_example_passes_the_check(example, kernwerk):
     finished = kernwerk("plugins check kernwerk-robust")
     assert finished.code == 0, finished.out
     checked = [line.split()[2] for line in finished.out.splitlines()[:-1]]
-    assert checked == ["nystrom", "huber", "matern", "reweighted", "robust"]
+    assert {*checked} == {"nystrom", "huber", "matern", "reweighted", "spoiled", "breakdown", "robust"}
 
 
 def test_the_experiment_chooses_all_four_components(example, kernwerk, table):
@@ -89,6 +89,14 @@ def test_the_components_work_with_the_built_in_ones(example, kernwerk, table, ch
     assert finished.metrics["source/relative_rmse"] < 0.25
 
 
+def test_the_task_shows_that_outliers_move_only_the_control(example, kernwerk):
+    finished = kernwerk("breakdown shares=[0,0.2] logger=csv")
+    # A fifth of the targets are 10 too high, which lifts a least-squares fit by 2.
+    assert finished.metrics["squared/worst_mae"] == pytest.approx(2, abs=0.2)
+    assert finished.metrics["huber/worst_mae"] < 0.2
+    assert len(pd.read_csv(finished.folder / "csv/metrics.csv")["huber"].dropna()) == 2
+
+
 def test_the_kernel_finds_a_granger_edge(example, kernwerk):
     series = np.random.default_rng(0).normal(size=(200, 3))
     series[1:, 2] += series[:-1, 0] ** 2
@@ -114,8 +122,8 @@ def test_the_tutorial_ends_at_the_example(kernwerk, add_site, tmp_path):
     assert sources(package) == sources(EXAMPLE)
     add_site(tmp_path)
     site.addsitedir(str(target))
-    commands = re.findall(r"^kernwerk ((?:train|granger) .*)", page, re.MULTILINE)
-    assert len(commands) == 5
+    commands = re.findall(r"^kernwerk ((?:train|granger|breakdown) .*)", page, re.MULTILINE)
+    assert len(commands) == 7
     for command in commands:
         finished = kernwerk(command, "--cfg job")
         assert finished.code == 0, finished.err

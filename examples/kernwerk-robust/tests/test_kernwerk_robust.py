@@ -1,13 +1,13 @@
 import pytest
 import torch
-from kernwerk_robust import Huber, Matern, Nystrom, Reweighted
+from kernwerk_robust import Breakdown, Huber, Matern, Nystrom, Reweighted, Spoiled
 from sklearn.gaussian_process import kernels
 
 from kernwerk import Problem, Shape, Split
 from kernwerk.testing import check
 
 
-@pytest.mark.parametrize("component", [Matern, Huber, Nystrom, Reweighted])
+@pytest.mark.parametrize("component", [Matern, Huber, Nystrom, Reweighted, Spoiled, Breakdown])
 def test_the_contracts_hold(component):
     check(component)
 

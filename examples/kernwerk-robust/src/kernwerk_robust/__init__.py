@@ -1,10 +1,12 @@
 """Kernel regression that withstands outliers in the target."""
 
 from kernwerk import hookimpl
+from kernwerk_robust.data import Spoiled
 from kernwerk_robust.kernel import Matern
 from kernwerk_robust.loss import Huber
 from kernwerk_robust.model import Nystrom
 from kernwerk_robust.solver import Reweighted
+from kernwerk_robust.task import Breakdown
 
 
 @hookimpl
@@ -25,3 +27,13 @@ def register_models() -> dict[str, type]:
 @hookimpl
 def register_solvers() -> dict[str, type]:
     return {"reweighted": Reweighted}
+
+
+@hookimpl
+def register_datasets() -> dict[str, type]:
+    return {"spoiled": Spoiled}
+
+
+@hookimpl
+def register_tasks() -> dict[str, type]:
+    return {"breakdown": Breakdown}
