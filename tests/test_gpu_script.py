@@ -53,7 +53,8 @@ def test_the_rehearsal_passes_with_only_the_listed_packages(tmp_path):
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert re.search(r"^\d+ passed", finished.stdout, re.MULTILINE)
     reasons = re.findall(r"^SKIPPED .*: (.*)", finished.stdout, re.MULTILINE)
-    assert set(reasons) == {"means nothing without a real GPU", "needs two GPUs"}
+    lacking = {"needs two GPUs", "needs Lightning", "needs an installed Kernwerk"}
+    assert set(reasons) == {"means nothing without a real GPU", *lacking}
     assert "## A rehearsal on the CPU" in finished.stdout
     assert re.search(r"^\| 40 \| 32 \| 1( \| [\d.e+-]+){5} \|$", finished.stdout, re.MULTILINE)
 

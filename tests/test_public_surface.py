@@ -38,8 +38,9 @@ def members(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("kernwerk")]
     if any("__init__" in vars(base) for base in ours):
         yield from parameters(name, cls.__init__)
+    exported = {key for module in map(import_module, MODULES) for key in module.__all__}
     # What a public base class gives is listed under that class.
-    own = [cls, *(base for base in ours if base.__name__.startswith("_"))]
+    own = [cls, *(base for base in ours if base.__name__ not in exported)]
     fields = {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
     for key, member in ((key, member) for base in own for key, member in vars(base).items()):
         if not key.startswith("_") and key not in fields:

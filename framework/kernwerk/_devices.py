@@ -14,6 +14,7 @@ from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 _ALWAYS_ALLOWED_PROCESSES = 8
 # Each holds its own copy of torch and of the data.
 _MOST_UNASKED_PROCESSES = 4
+_COUNTING_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Devices:
         given = trainer.get("devices", 1)
         # Lightning's "auto" would also pick Apple's GPU, which has no float64.
         if accelerator != "cpu" and (gpus := torch.cuda.device_count()):
-            fault = None if torch.cuda.is_available() else _fault(torch.device("cuda", 0))
+            fault = None if _driver_works() else _fault(torch.device("cuda", 0))
             if fault is None:
                 devices = cls("cuda", _indices(given, gpus), nodes)
                 # A process that starts ranks must take no card, because a card may admit only one process.
@@ -67,6 +68,16 @@ class Devices:
                     f"{fault} List others in trainer.devices, or use trainer.accelerator=cpu."
                 )
             torch.cuda.set_device(self.own)
+
+
+def _driver_works() -> bool:
+    """Importing Lightning sets a variable under which `is_available` only counts the cards."""
+    counting = os.environ.pop(_COUNTING_CHECK, None)
+    try:
+        return torch.cuda.is_available()
+    finally:
+        if counting is not None:
+            os.environ[_COUNTING_CHECK] = counting
 
 
 def _fault(device: torch.device) -> str | None:

@@ -43,6 +43,7 @@ def test_auto_takes_the_cpu_where_the_card_does_not_work(given, unusable_card):
 @needs_no_gpu
 def test_a_run_beside_an_unusable_card_warns_once_and_ends_as_on_the_cpu(kernwerk, table, monkeypatch):
     expected = kernwerk(RIDGE).metrics
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # As importing Lightning leaves it.
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     finished = kernwerk(RIDGE)
     assert (finished.metrics, finished.err.count("cannot use it")) == (expected, 1)

@@ -33,6 +33,7 @@ def steps_in(folder):
     return torch.load(f"{folder}/model.ckpt")["training"]["steps"]
 
 
+@pytest.mark.slow
 def test_a_sweep_of_two_device_jobs_leaves_a_folder_and_a_wandb_run_for_each(kernwerk, table):
     with started(f"kernwerk -m {SHORT} loss=hsic,mse trainer.devices=2 logger=wandb out=s") as job:
         assert output_of(job).count("Run folder") == 2
@@ -41,7 +42,7 @@ def test_a_sweep_of_two_device_jobs_leaves_a_folder_and_a_wandb_run_for_each(ker
     for number, loss in enumerate(["hsic", "mse"]):
         (run,) = wandb_runs(f"s/{number}")
         assert (run["config"]["loss"], run["config"]["trainer.devices"], run["exit_code"]) == (loss, 2, 0)
-        assert [row["epoch"] for row in run["history"] if "epoch" in row] == [1, 2, 3, 4]
+        assert [row["epoch"] for row in run["history"] if "objective" in row] == [0, 1, 2, 3]
         alone = kernwerk(SHORT, f"loss={loss}").metrics["target/mse"]
         assert run["summary"]["target/mse"] == pytest.approx(alone, rel=1e-3)
         groups.add(run["group"])
@@ -65,6 +66,7 @@ def test_a_killed_run_resumes_to_the_same_result_in_the_same_wandb_run(kernwerk,
     assert first == second  # The name holds the run's id.
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_which_then_resumes_on_one_device(kernwerk, table):
     settings = f"{LONG} model.dropout=0 trainer.precision=64"
     with started(f"kernwerk {settings} trainer.max_steps=1000000 trainer.devices=2 out=cut") as job:
@@ -117,6 +119,7 @@ def two_nodes(first, second):
         yield one, other
 
 
+@pytest.mark.slow
 def test_two_torchrun_launchers_share_one_folder_and_one_wandb_run(kernwerk, table):
     with two_nodes(*[f"{SHORT} logger=wandb"] * 2) as nodes:
         assert [output_of(node).count("Run folder") for node in nodes] == [1, 0]
@@ -136,7 +139,7 @@ def test_launchers_with_different_overrides_are_refused(table):
 
 @pytest.mark.parametrize(
     "launcher",
-    ["joblib hydra.launcher.n_jobs=2", "slurm_local trainer.devices=2"],
+    ["joblib hydra.launcher.n_jobs=2", pytest.param("slurm_local trainer.devices=2", marks=pytest.mark.slow)],
     ids=["joblib", "submitit"],
 )
 def test_a_launcher_runs_the_jobs_and_a_failure_stops_no_other(launcher, kernwerk, table):

@@ -74,10 +74,11 @@ def test_a_repeated_sweep_resumes_the_job_that_was_cut_short(kernwerk, table, mo
         return step(self, batch)
 
     monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(checkpoint, "_SHARE_FOR_CHECKPOINTS", 1e9)
     monkeypatch.setattr(Gradient, "step", counted)
     assert kernwerk(*sweep, out="cut").code == 130
     assert kernwerk(*sweep, out="cut").code == 0
-    assert len(taken) == 24 + 12 + 16
+    assert len(taken) == 24 + 12 + 13
     assert Path("cut/sweep.csv").read_text() == Path("whole/sweep.csv").read_text()
 
 

@@ -357,6 +357,7 @@ def test_bad_settings_are_refused_before_any_work(tmp_path, setting):
     assert not (tmp_path / "wandb").exists()
 
 
+@pytest.mark.slow
 def test_the_agent_runs_each_job_in_its_own_folder_and_run(tmp_path, server, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     wandb_command("sweep", SWEEPS / "grid.yaml")

@@ -75,10 +75,11 @@ class Kernel(nn.Module):
         x = blocks[0] if all(block is blocks[0] for block in blocks) else torch.cat(blocks)
         if self.training:
             return self.fit(x)
+        kernels: list[Kernel] = [self, *_inner(self)]
         with torch.inference_mode(False):
             before = {
                 kernel: {name: buffer.clone() for name, buffer in kernel.named_buffers(recurse=False)}
-                for kernel in (self, *_inner(self))
+                for kernel in kernels
                 if not kernel.fitted
             }
         self.fit(x)

@@ -14,6 +14,7 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from kernwerk._errors import KernwerkError
+from kernwerk._ranks import Ranks
 
 _BANNER = re.compile(
     r"\s*(\w+ available: |💡 Tip|`Trainer\.fit` stopped|`Trainer\(.*was configured so|Restor\w+ (all )?states"
@@ -52,11 +53,13 @@ class KeepSigterm(Callback):
 
 
 @contextmanager
-def contained() -> Iterator[None]:
+def contained(ranks: Ranks) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         for pattern in _ADVICE:
             warnings.filterwarnings("ignore", f".*{pattern}")
+        if ranks.count == 1:  # Lightning takes any process group, as that of `compare`, for its own.
+            warnings.filterwarnings("ignore", ".*sync_dist=True")
         for logger in map(logging.getLogger, _SOURCES):
             logger.addFilter(_is_news)
             stack.callback(logger.removeFilter, _is_news)

@@ -52,7 +52,7 @@ def fit(
     Returns:
         The best model with its preprocessing, on the CPU.
 
-    >>> from kernwerk import Shape, Split
+    >>> from kernwerk import Data, Shape, Split
     >>> x = torch.arange(4.0)[:, None]
     >>> line = fit(Data(Shape((1,), ("y",)), Split(x, 2 * x)), "linear", "mse", "least_squares")
     >>> line.predict([[10]]).round(3)
@@ -96,7 +96,6 @@ def fit_prepared(
 
     from kernwerk._training.loop import train  # Lightning takes seconds, so all checks come first.
 
-    stored_with = {"description": description, "file": file, "earlier": earlier}
     trained = train(
         model,
         loss,
@@ -107,7 +106,9 @@ def fit_prepared(
         run,
         metrics=metrics,
         target_scaler=data.targets,
-        **stored_with,
+        description=description,
+        file=file,
+        earlier=earlier,
     )
     if isinstance(rows, LazySplit):
         outputs = map_inputs(partial(outputs_of, trained.model, device=device), rows, run.ranks)

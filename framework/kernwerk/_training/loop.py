@@ -84,7 +84,7 @@ def train(
     callbacks: list[Callback] = [KeepSigterm(), resume, best, WarmStart(best)]
     if file is not None:
         callbacks.append(RunCheckpoint(file, best, run.ranks))
-    with contained(), resume.ckpt_path(module) as ckpt_path:
+    with contained(run.ranks), resume.ckpt_path(module) as ckpt_path:
         trainer = make_trainer(options, module, callbacks, run)
         whole = deepcopy(model) if shards_parameters(trainer.strategy) else model
         with _compiled(model, options.compile):

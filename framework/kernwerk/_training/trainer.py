@@ -20,7 +20,7 @@ from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.strategy import placement
 
-_DEFAULTS = {"num_sanity_val_steps": 0, "enable_model_summary": False}
+_DEFAULTS: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
 _OWN_KEYS = ("compile",)
 
 
@@ -39,7 +39,7 @@ def make_trainer(options: TrainerOptions, module: SolverModule, own: list[Callba
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if not has_bar and "enable_progress_bar" not in keys:
         own = [*own, Progress(run.progress)]
-    implied = {
+    implied: dict[str, Any] = {
         "enable_progress_bar": has_bar,
         "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
         "default_root_dir": run.folder,
@@ -47,7 +47,7 @@ def make_trainer(options: TrainerOptions, module: SolverModule, own: list[Callba
     plan = module.plan
     # Lightning refuses to resume beyond its last epoch, and a run that is past its limit is simply done.
     epochs = max(math.ceil(plan.steps / plan.steps_per_epoch), module.position[0])
-    fixed = {
+    fixed: dict[str, Any] = {
         "max_steps": plan.steps,
         "max_epochs": epochs,
         "logger": loggers or False,

@@ -112,7 +112,7 @@ class KernwerkDataModule(LightningDataModule):
         """The epoch, and how many of its batches are done."""
         if self.trainer is None or self.trainer.state.finished:
             return 0, 0
-        epoch = 0 if self.trainer.overfit_batches else self.trainer.current_epoch
+        epoch = 0 if getattr(self.trainer, "overfit_batches", 0) else self.trainer.current_epoch
         return epoch, self.trainer.fit_loop.batch_idx + 1
 
 

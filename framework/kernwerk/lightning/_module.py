@@ -171,12 +171,10 @@ class KernwerkModule(LightningModule):
         return self(batch if isinstance(batch, Tensor) else batch[0])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if (
-            "current_model_state" in checkpoint
-        ):  # `WeightAveraging` stores a copy from before they were fitted.
-            fitted = {f"loss.{name}" for name, _ in self.loss.named_buffers(remove_duplicate=False)} | {
-                "offset"
-            }
+        # `WeightAveraging` stores a copy of the module from before these were fitted.
+        if "current_model_state" in checkpoint:
+            buffers = self.loss.named_buffers(remove_duplicate=False)
+            fitted = {"offset", *(f"loss.{name}" for name, _ in buffers)}
             current = checkpoint["current_model_state"]
             checkpoint["state_dict"].update({name: current[name] for name in fitted & current.keys()})
 
@@ -230,9 +228,9 @@ class KernwerkModule(LightningModule):
 
     def _predict_own(self, rows: Split) -> tuple[Tensor, Split]:
         outputs = self.model(rows.inputs)
-        return outputs, replace(
-            rows, features=take_features(self.model)
-        ) if self.loss.needs_features else rows
+        if self.loss.needs_features:
+            rows = replace(rows, features=take_features(self.model))
+        return outputs, rows
 
     def _predict(self, rows: Split) -> tuple[Tensor, Split]:
         """The outputs, and the rows with their features: those of all ranks."""

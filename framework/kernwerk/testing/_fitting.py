@@ -60,7 +60,8 @@ class Fit:
         from kernwerk._training.loop import train
 
         def stop_in_time(trainer: Any, *_: Any) -> None:
-            stored(self.solver.state_dict())
+            if file:
+                stored(self.solver.state_dict())
             trainer.should_stop |= trainer.global_step >= steps or (trainer.global_step % 2 == 0 and until())
 
         keys = {"accelerator": "cpu", "precision": 64 if self._dtype == torch.float64 else 32}

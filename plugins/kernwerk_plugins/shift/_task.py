@@ -1,5 +1,6 @@
 """The task `compare`."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -133,9 +134,12 @@ class Compare(Task):
     def _one_device(self, run: Run) -> dict[str, Any]:
         """The ranks divide the fits, and each fit has one device."""
         given = self._trainer.get("devices", 1)
-        own = [given[run.ranks.index % len(given)]] if isinstance(given, list) else 1
-        if run.ranks.count > 1 and self._trainer.get("accelerator") != "cpu" and torch.cuda.is_available():
-            own = [torch.cuda.current_device()]
+        on_node = int(os.environ["LOCAL_RANK"]) if run.ranks.count > 1 else 0
+        own: int | list[int] = 1
+        if isinstance(given, list):
+            own = [given[on_node % len(given)]]
+        elif self._trainer.get("accelerator") != "cpu" and (gpus := torch.cuda.device_count()):
+            own = [on_node % gpus]
         return self._trainer | {"devices": own, "num_nodes": 1}
 
     def _protocol(self, plan: Plan, run: Run) -> str:

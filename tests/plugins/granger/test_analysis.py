@@ -208,6 +208,7 @@ def test_lorenz96(real_data):
     assert roc_auc_score(true, edges["score"]) > 0.995
 
 
+@pytest.mark.slow
 def test_drosophila_is_said_to_be_a_weak_ranking(real_data):
     frame = read_series(str(real_data("drosophila/expression.csv")), transpose=True, reading=Reading())
     groups = read_groups(str(real_data("drosophila/groups35.csv")), list(frame))

@@ -1,5 +1,7 @@
+import json
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,6 +16,7 @@ from kernwerk_plugins.shift._findings import Finding
 from kernwerk_plugins.shift._methods import Method
 from kernwerk_plugins.shift._statistics import Interval
 from kernwerk_plugins.shift._trials import Outcome
+from reference.processes import output_of, started
 
 QUICK = "compare data.path=sites.csv data.target=y model=linear trainer.max_steps=5 trainer.devices=1 seeds=2"
 HOSTILE = "=<script>$a^$"
@@ -82,10 +85,13 @@ def test_a_groups_targets_do_not_reach_its_own_predictions(kernwerk, sites):
     np.testing.assert_allclose(after["spread"], before["spread"])
 
 
-def test_two_processes_share_the_fits_and_find_the_same(kernwerk, sites, monkeypatch):
-    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
-    few = QUICK, "data.group=site losses=[] baselines=[ridge] seeds=1"
-    assert kernwerk(*few, "trainer.devices=all").metrics == pytest.approx(kernwerk(*few).metrics, rel=1e-4)
+@pytest.mark.slow
+def test_two_processes_share_the_fits_and_find_the_same(kernwerk, sites):
+    few = f"{QUICK} data.group=site losses=[] baselines=[ridge] seeds=1"
+    with started(f"kernwerk {few} trainer.devices=all out=shared", OMP_NUM_THREADS="2") as job:
+        assert "Warning" not in output_of(job)
+    shared = json.loads(Path("shared/metrics.json").read_text())
+    assert shared == pytest.approx(kernwerk(few).metrics, rel=1e-4)
 
 
 def test_classes_against_a_test_file(kernwerk, sites):
