@@ -16,6 +16,7 @@ SECTIONS = [
     "matrix_kernel",
     "granger",
     "training",
+    "fine_tuning",
     "growth",
 ]
 

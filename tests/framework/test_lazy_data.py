@@ -258,3 +258,11 @@ def test_normalised_inputs_and_given_validation_rows_stay_as_they_are():
 def test_holding_out_augmented_items_warns():
     with pytest.warns(KernwerkWarning, match="augmented too"):
         prepared(data_of(Items(noisy)), 0.2)
+
+
+def test_the_sample_grows_with_the_classes_up_to_a_limit(monkeypatch):
+    monkeypatch.setattr(lazy, "_SAMPLE_BYTES", 8)
+    rows = LazySplit([(torch.zeros(2), index % 10) for index in range(200)])
+    assert len(rows.sample(0)) == 80
+    monkeypatch.setattr(lazy, "_MOST_SAMPLE_BYTES", 8 * 30)
+    assert len(rows.sample(0)) == 30

@@ -73,6 +73,22 @@ def test_every_source_of_weights_gives_the_pretrained_features(pretrained, monke
         assert model(x).shape == (3, 2)
 
 
+@pytest.mark.parametrize("classes", [True, False])
+def test_a_new_head_starts_from_ridge_regression_and_a_fitted_one_is_kept(pretrained, data, classes):
+    rows = data.train if classes else Split(data.train.inputs, data.train.inputs[:, :1].mean((2, 3)))
+    model = TorchVision(SHAPE if classes else Shape((3, 32, 32), ("y",)), NAME, "weights.pt")
+    model.prepare(rows)
+    assert model.training
+    learned, outputs = features(model, rows.inputs).double(), model(rows.inputs).double()
+    residuals = (torch.eye(2)[rows.targets] if classes else rows.targets) - outputs
+    # Ridge's normal equations: the residuals sum to zero, and the features map them onto the weights.
+    assert residuals.mean(0).abs().max() < 1e-4
+    slope = residuals.T @ (learned - learned.mean(0))
+    assert torch.cosine_similarity(slope.flatten(), model.network.fc.weight.flatten(), 0) > 0.999
+    model.prepare(rows[:5])
+    assert torch.equal(model(rows.inputs).double(), outputs)
+
+
 def test_grey_images_and_a_chosen_feature_layer(pretrained):
     model, x = (
         TorchVision(Shape((1, 32, 32), ("y",)), NAME, "weights.pt", False, "conv1"),

@@ -21,6 +21,8 @@ from kernwerk._interfaces.data import Split, held_out_rows
 from kernwerk._ranks import Ranks
 
 _SAMPLE_BYTES, _LEAST_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 32 * 2**20, 16, 2**14
+# A random sample of this many rows a class misses one class in 3,000.
+_ROWS_A_CLASS, _MOST_SAMPLE_BYTES = 8, 256 * 2**20
 _BATCH_BYTES, _MOST_BATCH_ROWS = 8 * 2**20, 256
 _FINGERPRINTED_ROWS = 8
 _WORKER_OPTIONS = ("prefetch_factor", "timeout", "multiprocessing_context")
@@ -117,8 +119,13 @@ class LazySplit:
         return Reader(self._source).read(self._in_order())
 
     def sample(self, seed: int, ranks: Ranks = ALONE) -> Split:
-        """`load` for random rows in their order: about 32 MB of them, and from 16 to 16,384."""
-        count = min(max(_SAMPLE_BYTES // self._row_bytes, _LEAST_SAMPLE_ROWS), _MOST_SAMPLE_ROWS)
+        """`load` for random rows in their order: about 32 MB of them, and from 16 to 16,384.
+
+        With many classes it grows to eight rows for each, as far as 256 MB allow.
+        """
+        classes = 0 if self.targets.is_floating_point() else int(self.targets.max()) + 1
+        for_classes = min(_ROWS_A_CLASS * classes, _MOST_SAMPLE_BYTES // self._row_bytes)
+        count = min(max(_SAMPLE_BYTES // self._row_bytes, for_classes, _LEAST_SAMPLE_ROWS), _MOST_SAMPLE_ROWS)
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
         return self[order[:count].sort().values].load(ranks)
 

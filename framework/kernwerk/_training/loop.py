@@ -81,7 +81,10 @@ def train(
     module.start(earlier)
 
     best, resume = BestModel(module), Resume(earlier)
-    callbacks: list[Callback] = [KeepSigterm(), resume, best, WarmStart(best)]
+    # Each callback costs a dozen calls a step, so those that would be idle are left out.
+    callbacks: list[Callback] = [KeepSigterm(), *[resume] * (earlier is not None), best]
+    if module.in_warm_start:
+        callbacks.append(WarmStart(best))
     if file is not None:
         callbacks.append(RunCheckpoint(file, best, run.ranks))
     with contained(run.ranks), resume.ckpt_path(module) as ckpt_path:

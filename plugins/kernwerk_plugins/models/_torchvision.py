@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from kernwerk import KernwerkError, Model, Shape, check_choice
+from kernwerk import KernwerkError, Model, Shape, Split, check_choice
+from kernwerk_plugins.models._linear_probe import fit_head
 from kernwerk_plugins.models._weights import load_weights
 
 _DEFAULT_WEIGHTS = "DEFAULT"
@@ -18,7 +19,8 @@ _HEAD_LR, _FINE_TUNING_LR = 1e-3, 1e-4
 class TorchVision(Model):
     """A torchvision classifier such as a ResNet, pretrained, with a new last layer for the data's outputs.
 
-    It maps (rows, channels, height, width) images of one or three channels to (rows, outputs).
+    It maps (rows, channels, height, width) images of one or three channels to (rows, outputs). On pretrained
+    layers, `prepare` starts the new one from a linear probe.
 
     Args:
         shape: The data's shape.
@@ -65,8 +67,10 @@ class TorchVision(Model):
                 parameter.requires_grad_(False)
         if not any(parameter.requires_grad for parameter in self.parameters()):
             raise KernwerkError(f"model.freeze={freeze} leaves nothing to train. Use model.freeze=true.")
-        if weights is not None:
-            load_weights(self.network, name, head, weights, shape)
+        is_new = weights is not None and not load_weights(self.network, name, head, weights, shape)
+        if is_new and isinstance(layers[head], nn.Linear):
+            for parameter in layers[head].parameters():
+                nn.init.zeros_(parameter)  # By this, `prepare` knows that it has yet to be fitted.
         self.default_lr = self._learning_rate(pretrained=weights is not None)
         self.train()
 
@@ -76,6 +80,11 @@ class TorchVision(Model):
         model = cls(shape, weights=None, **settings)
         model.default_lr = model._learning_rate(pretrained)
         return model
+
+    def prepare(self, train: Split) -> None:
+        head = self.network.get_submodule(self._head)
+        if isinstance(head, nn.Linear) and not head.weight.any():
+            fit_head(self, head, train)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.network(inputs.expand(-1, 3, -1, -1))

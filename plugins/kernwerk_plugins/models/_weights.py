@@ -17,15 +17,16 @@ _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 _AUXILIARY = ("AuxLogits.", "aux1.", "aux2.")
 
 
-def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: Shape) -> None:
-    """Every layer must be found, except the head: that is loaded only if it fits these outputs."""
+def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: Shape) -> bool:
+    """Every layer must be found, except the head. Returns whether that fits these outputs, and was loaded."""
     content = _content(name, weights)
     own = network.state_dict()
     found = _without_prefix(_tensors(content), next(iter(own)))
     # A run says what its outputs mean. Other weights say only how many there are.
     same_outputs = "format_version" not in content or tuple(content["shape"]["outputs"]) == shape.outputs
     new = {key: value for key, value in own.items() if key.startswith(f"{head}.")}
-    if not (same_outputs and all(key in found and found[key].shape == new[key].shape for key in new)):
+    has_head = same_outputs and all(key in found and found[key].shape == new[key].shape for key in new)
+    if not has_head:
         found = {key: value for key, value in found.items() if not key.startswith(f"{head}.")} | new
     found = {key: value for key, value in found.items() if not key.startswith(_AUXILIARY)}
     faults = [
@@ -44,6 +45,7 @@ def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: 
         )
     own.update(found)  # It carries the layers' versions, without which MNASNet loads nothing.
     network.load_state_dict(own)
+    return has_head
 
 
 def _content(name: str, weights: str) -> Mapping[str, Any]:
