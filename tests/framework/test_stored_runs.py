@@ -32,16 +32,27 @@ def test_format_2_still_predicts_the_same_from_raw_rows(name):
 
 
 UNFINISHED = FORMAT_1.with_name("format_2_unfinished")
+FORMAT_3 = FORMAT_1.with_name("format_3")
 
 
-def resumed(kernwerk, name, *more):
-    shutil.copytree(UNFINISHED, ".", dirs_exist_ok=True)
+def test_format_3_still_predicts_the_same_from_image_files():
+    found = load(FORMAT_3 / "images").probabilities(FORMAT_3 / "photos")
+    np.testing.assert_allclose(found, np.loadtxt(FORMAT_3 / "images/scores.txt"), rtol=1e-4, atol=1e-5)
+
+
+def resumed(kernwerk, name, *more, stored=UNFINISHED):
+    shutil.copytree(stored, ".", dirs_exist_ok=True)
     return kernwerk(Path(name, "command.txt").read_text(), *more, out=name)
 
 
-@pytest.mark.parametrize("name", ["in_warm_start", "after_warm_start", "from_ridge", "classes", "low_rank"])
-def test_an_unfinished_run_of_format_2_ends_as_that_release_would_have_ended_it(name, kernwerk):
-    metrics = resumed(kernwerk, name, "resume=true").metrics
+@pytest.mark.parametrize(
+    "run",
+    sorted(file.parent for file in FORMAT_1.parent.glob("*/*/solver.json")),
+    ids=lambda run: f"{run.parent.name}/{run.name}",
+)
+def test_an_unfinished_run_ends_as_its_release_would_have_ended_it(run, kernwerk):
+    name = run.name
+    metrics = resumed(kernwerk, name, "resume=true", stored=run.parent).metrics
     scores = load(name).scores(read_table("table.csv")[:20])
     np.testing.assert_allclose(scores, np.loadtxt(f"{name}/scores.txt", ndmin=2), atol=1e-6)
     if name != "low_rank":  # Its last steps are within rounding, so their number varies between machines.
