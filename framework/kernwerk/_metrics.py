@@ -64,5 +64,7 @@ def _value(name: str, metric: Callable[[Tensor, Tensor], Any], outputs: Tensor, 
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         raise KernwerkError(
             f"The metric {name!r} must make one number of predictions {tuple(outputs.shape)} and targets "
-            f"{tuple(targets.shape)}: {' '.join(str(error).split())}"
+            f"{tuple(targets.shape)}: {' '.join(str(error).split()).removesuffix('.')}."
+            + " Two classes have two scores as well, so use task=multiclass."
+            * (outputs.shape[1:] == (2,))
         ) from error

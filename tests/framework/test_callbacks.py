@@ -7,7 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback
+from pytorch_lightning import LightningModule
+from pytorch_lightning.callbacks import (
+    BatchSizeFinder,
+    EMAWeightAveraging,
+    LambdaCallback,
+    ModelPruning,
+    StochasticWeightAveraging,
+)
 from sklearn.metrics import r2_score
 from torch.optim.lr_scheduler import OneCycleLR
 
@@ -160,6 +167,49 @@ def test_a_stop_during_the_warm_start_is_pointed_out():
     stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
     with pytest.warns(KernwerkWarning, match="stopped during the warm start"):
         fit(regression(), "mlp", "hsic", trainer={"callbacks": stop})
+
+
+@pytest.mark.filterwarnings("ignore:.*(SWA|Swapping scheduler)")
+def test_weights_that_a_callback_sets_at_the_end_are_kept():
+    network, averaging = torch.nn.LazyLinear(1), StochasticWeightAveraging(0.05, 2, annealing_epochs=1)
+    fit(regression(), network, "mse", trainer={"max_epochs": 5, "callbacks": averaging})
+    assert torch.equal(network.weight, averaging._average_model.model.module.weight)
+    pruning = ModelPruning("l1_unstructured", amount=0.3, parameter_names=["weight"])
+    pruned = fit(regression(), "mlp", "mse", trainer={"max_epochs": 2, "callbacks": pruning}).model
+    weights = torch.cat([p.flatten() for p in pruned.parameters() if p.ndim > 1])
+    assert (weights == 0).float().mean() == pytest.approx(1 - 0.7**2, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (f"{R2} callbacks.checkpoint.monitor=validation_r2", "Give it mode=max"),
+        ("solver.validation_fraction=0", "this run does not validate"),
+    ],
+)
+def test_a_checkpoint_that_would_mislead_is_refused(kernwerk, table, overrides, message):
+    assert message in kernwerk(SHORT, "callbacks=[checkpoint]", overrides).error
+
+
+def test_a_replaced_run_leaves_none_of_its_checkpoints(kernwerk, table):
+    for more in ("trainer.max_epochs=4", "trainer.max_epochs=1 overwrite=true"):
+        kernwerk(TABLE, "callbacks=[checkpoint] callbacks.checkpoint.save_top_k=2", more, out="run")
+    assert [file.name for file in Path("run/checkpoints").iterdir()] == ["epoch=0-step=8.ckpt"]
+
+
+def test_what_a_run_cannot_use_is_named():
+    class Own(LightningModule):
+        def forward(self, x):
+            return self.layer(x)
+
+    module = Own()
+    module.layer = torch.nn.LazyLinear(1)
+    with pytest.warns(KernwerkWarning, match="uses only forward"):
+        fit(regression(), module, "mse", trainer={"max_epochs": 1})
+    with pytest.raises(KernwerkError, match=r"BatchSizeFinder does not work .* solver\.batch_size"):
+        fit(regression(), "linear", "mse", trainer={"callbacks": BatchSizeFinder()})
+    with pytest.raises(KernwerkError, match="must make an optimiser"):
+        Gradient(torch.optim.SGD(module.parameters()))
 
 
 class Pinball(Loss):

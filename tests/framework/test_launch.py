@@ -36,7 +36,8 @@ def steps_in(folder):
 @pytest.mark.slow
 def test_a_sweep_of_two_device_jobs_leaves_a_folder_and_a_wandb_run_for_each(kernwerk, table):
     with started(f"kernwerk -m {SHORT} loss=hsic,mse trainer.devices=2 logger=wandb out=s") as job:
-        assert output_of(job).count("Run folder") == 2
+        output = output_of(job)
+    assert (output.count("Run folder"), output.count("Warning")) == (2, 0), output
     assert sorted(path.name for path in Path("s").iterdir() if path.is_dir()) == ["0", "1"]
     groups = set()
     for number, loss in enumerate(["hsic", "mse"]):

@@ -153,7 +153,8 @@ def test_a_data_modules_hook_may_mix_labels_in_training():
             x, y = batch[0], torch.eye(2)[batch[1]]
             return (0.9 * x + 0.1 * x.flip(0), 0.9 * y + 0.1 * y.flip(0)) if self.trainer.training else batch
 
-    predictor = fit(Mixing(), "mlp", "cross_entropy", trainer={"max_epochs": 10})
+    with pytest.warns(KernwerkWarning, match="hooks are not stored"):
+        predictor = fit(Mixing(), "mlp", "cross_entropy", trainer={"max_epochs": 10})
     assert (predictor.predict(inputs) == labels.numpy()).mean() > 0.9
 
 
@@ -223,6 +224,11 @@ def test_predict_imports_a_stored_transform_only_on_trust(kernwerk, images):
         kernwerk("predict run=model data.path=test/red trust=true").folder / "predictions.csv"
     )
     assert [*frame["predicted_class"]] == ["red"] * 4
+
+
+def test_a_training_transform_that_skips_the_normalisation_is_refused(kernwerk, images):
+    transform = "data.train_transform._target_=torchvision.transforms.ToTensor"
+    assert "end it with Normalize" in kernwerk(IMAGES, transform).error
 
 
 OWN_DATA = """

@@ -173,3 +173,18 @@ def test_two_ranks_train_as_one():
         for name, (outputs, logged) in expected.items():
             torch.testing.assert_close(found[name][0], outputs, rtol=1e-9, atol=1e-9)
             torch.testing.assert_close(found[name][1], logged)  # Lightning logs in float32.
+
+
+def test_each_validation_loader_has_its_own_metrics():
+    module, fitted, parts = KernwerkModule(network(), SquaredError(), SGD), trainer(), [rows(), rows(16, 1)]
+    fitted.fit(module, loader(*rows()), [loader(*part) for part in parts])
+    for index, (x, y) in enumerate(parts):
+        logged = fitted.callback_metrics[f"validation_error/dataloader_idx_{index}"]
+        assert logged.item() == pytest.approx((module(x) - y).square().mean().item())
+
+
+def test_a_scheduler_that_would_seek_the_worst_model_is_refused():
+    parts = network(), SquaredError(), SGD, ReduceLROnPlateau
+    module = KernwerkModule(*parts, monitor="validation_r2", metrics={"r2": R2Score()})
+    with pytest.raises(KernwerkError, match="Give it mode=max"):
+        trainer().fit(module, loader(*rows()), loader(*rows()))

@@ -174,6 +174,10 @@ REFUSED = {
     "min_steps": "many",
     "accumulate_grad_batches": 0,
     "sync_batchnorm": "yes",
+    "val_check_interval": 0,
+    "check_val_every_n_epoch": 0,
+    "max_time": 5,
+    "compile": {"mode": "fast"},
 }
 
 
@@ -181,6 +185,14 @@ REFUSED = {
 def test_what_a_run_cannot_honour_is_refused_by_name(key):
     with pytest.raises(KernwerkError, match=f"trainer.{key}"):
         fitted(**{key: REFUSED[key]})
+
+
+def test_mistakes_that_lightning_finds_late_get_one_line():
+    with pytest.raises(KernwerkError, match=r"val_check_interval` \(1000\)"):
+        fitted(val_check_interval=1000)
+    with pytest.raises(KernwerkError, match="must hold the Trainer's arguments"):
+        fit(data(), MLP, "mse", trainer=Trainer())
+    assert fitted(limit_test_batches=1.0).steps == 16
 
 
 def test_every_key_of_lightning_has_been_looked_at():

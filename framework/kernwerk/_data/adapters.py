@@ -25,6 +25,11 @@ from kernwerk._ranks import Ranks
 _MOST_ABSENT_CLASSES = 1000
 _BYTES_PER_OBJECT = 500
 
+_HOOKS_ARE_NOT_STORED = (
+    "The data module's batch hooks are not stored with the model. Give predict the inputs as those hooks "
+    "leave them, or move what they do to all batches into the model."
+)
+
 
 class DataAdapter(Dataset):
     """The user's own data as a `Dataset`, from a function that makes it.
@@ -54,6 +59,8 @@ class DataAdapter(Dataset):
             with seeded(seed):
                 given = module.loaders(ranks, seed) if module else [("train", source, None)]
                 splits = {name: as_rows(each, transfer) for name, each, transfer in given}
+            if module and module.has_batch_hooks:
+                warnings.warn(_HOOKS_ARE_NOT_STORED, KernwerkWarning, stacklevel=2)
             for rows in splits.values():
                 find_targets(rows, ranks)
             yield _data(type(source).__name__, splits)

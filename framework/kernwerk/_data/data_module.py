@@ -55,7 +55,6 @@ class DataModuleAdapter:
         if not self._defines("train_dataloader"):
             raise KernwerkError(f"{type(self._module).__name__} has no train_dataloader. Define one.")
         self._prepare_data(ranks)
-        hooked = any(map(self._defines, _BATCH_HOOKS))
         for name, method in _LOADERS.items():
             if not self._defines(method):
                 continue
@@ -68,12 +67,16 @@ class DataModuleAdapter:
             if isinstance(loader, list | tuple) and len(loader) <= 1:
                 loader = loader[0] if loader else None
             if isinstance(loader, DataLoader):
-                yield name, loader, partial(self._transfer, name) if hooked else None
+                yield name, loader, partial(self._transfer, name) if self.has_batch_hooks else None
             elif loader is not None or name == "train":
                 raise KernwerkError(
                     f"{type(self._module).__name__}.{method} gave a {type(loader).__name__}. Return one "
                     "DataLoader; a ConcatDataset joins several data sets."
                 )
+
+    @property
+    def has_batch_hooks(self) -> bool:
+        return any(map(self._defines, _BATCH_HOOKS))
 
     def teardown(self) -> None:
         while self._stages:

@@ -14,11 +14,13 @@ from kernwerk._config.targets import TARGET, instantiate, is_target
 from kernwerk._data.failures import explained
 from kernwerk._data.image_files import check_images, open_image
 from kernwerk._data.lazy import LazySplit
+from kernwerk._data.seeding import seeded
 from kernwerk._errors import KernwerkError
 
 _RESIZE_OVER_CROP = 256 / 224
 # ImageNet's 0.08 suits runs of millions of images. A small folder would mostly show fragments.
 _LEAST_CROPPED_AREA = 0.5
+_COMPARED_IMAGES = 8
 _MOST_WORKERS, _IMAGES_PER_WORKER = 8, 200
 
 Transform = Callable[[Any], Any]
@@ -81,6 +83,7 @@ class ImagePreprocessing:
             augmented = ImageFiles(
                 files, targets, [_built(augment, "data.train_transform"), *plain.transforms]
             )
+            _check_same_scale(plain, augmented)
         count = _automatic_workers(len(files)) if workers == "auto" else workers
         return LazySplit(plain, augmented=augmented, targets=targets, workers=count, key=_key(files))
 
@@ -104,6 +107,18 @@ class ImageFiles(Dataset[tuple[Tensor, Tensor]]):
         except Exception as error:
             raise explained(error, f"Transforming {self.files[index]}") from error
         return image.as_subclass(Tensor), self.targets[index]
+
+
+def _check_same_scale(plain: ImageFiles, augmented: ImageFiles) -> None:
+    """A training transform that ends in `ToTensor` skips the normalisation that all other images get."""
+    few = range(0, len(plain), -(-len(plain) // _COMPARED_IMAGES))
+    with seeded(0):
+        usual, trained = (min(rows[index][0].min() for index in few) for rows in (plain, augmented))
+    if trained >= 0 > usual + 1:
+        raise KernwerkError(
+            "data.train_transform gives tensors that are not normalised, while other images are. Let it "
+            "return an image, or end it with Normalize."
+        )
 
 
 def _built(config: Any, key: str) -> Transform:

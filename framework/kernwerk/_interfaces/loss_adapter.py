@@ -13,7 +13,6 @@ from kernwerk._interfaces.loss import Loss, align
 
 _TAKE_INDICES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
 _FUNCTIONS_OF_INDICES = (functional.cross_entropy, functional.nll_loss, functional.multi_margin_loss)
-_NON_NEGATIVE = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.PoissonNLLLoss)
 _NON_NEGATIVE_FUNCTIONS = (
     functional.binary_cross_entropy,
     functional.binary_cross_entropy_with_logits,
@@ -35,7 +34,6 @@ class LossAdapter(Loss):
         self._name = getattr(inner, "__name__", type(inner).__name__)
         self._takes_indices = isinstance(inner, _TAKE_INDICES) or inner in _FUNCTIONS_OF_INDICES
         self._takes_log_probabilities = isinstance(inner, nn.NLLLoss) or inner is functional.nll_loss
-        self._non_negative = isinstance(inner, _NON_NEGATIVE) or inner in _NON_NEGATIVE_FUNCTIONS
         self._checked = False
         self.needs_classes = self._takes_indices
         self.is_squared_error = (type(inner) is nn.MSELoss or inner is functional.mse_loss) and not weighted
@@ -57,14 +55,9 @@ class LossAdapter(Loss):
         return self.criterion(prediction, target.argmax(1) if self._takes_indices else target)
 
     def _first_value(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """Watches the criterion for broadcasting, and finds out whether it needs class indices."""
-        if self._non_negative and (target < 0).any():  # The loss would fall without end.
-            raise KernwerkError(
-                f"The loss {self._name} takes no negative targets, and a run standardises numeric ones. Make "
-                "the target a class, or train with kernwerk.lightning.KernwerkModule."
-            )
+        """Watches the criterion, and finds out whether it needs class indices."""
         try:
-            with _RefuseBroadcasting(self._name, len(target)):
+            with _Guard(self._name, len(target)):
                 value = self._value(prediction, target)
         except KernwerkError:
             raise
@@ -81,8 +74,8 @@ class LossAdapter(Loss):
         return value
 
 
-class _RefuseBroadcasting(TorchFunctionMode):
-    """(rows,) against (rows, 1) compares each prediction with every target, and torch at most warns."""
+class _Guard(TorchFunctionMode):
+    """Refuses the calls that would give a wrong model, at which torch at most warns."""
 
     def __init__(self, name: str, rows: int) -> None:
         super().__init__()
@@ -90,6 +83,13 @@ class _RefuseBroadcasting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rows, kwargs = self._rows, kwargs or {}
+        if func in _NON_NEGATIVE_FUNCTIONS and (args[1] < 0).any():  # The loss would fall without end.
+            raise KernwerkError(
+                f"The loss {self._name} takes no negative targets, and a run standardises numeric ones. Make "
+                "the target a class, with an output for each; or, as for several labels a row, train with "
+                "kernwerk.lightning.KernwerkModule."
+            )
+        # (rows,) against (rows, 1) compares each prediction with every target.
         shapes = {tuple(each.shape) for each in (*args, *kwargs.values()) if isinstance(each, Tensor)}
         mixed = rows > 1 and {(rows,), (rows, 1)} <= shapes
         if not (mixed and getattr(func, "__name__", "").endswith("_loss")):

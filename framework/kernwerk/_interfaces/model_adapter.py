@@ -58,10 +58,12 @@ class ModuleAdapter(Model):
             raise
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
             expected = ", ".join(map(str, ("samples", *self.shape.inputs)))
+            advice = "Size its first layer for them, or use a lazy one such as torch.nn.LazyLinear."
+            if any(isinstance(layer, nn.Embedding) for layer in self.modules()):
+                advice = "Inputs come as floats, so give an embedding inputs.long()."
             raise KernwerkError(
                 f"{type(self.module).__name__} must take inputs of shape ({expected}), but gave: "
-                f"{' '.join(str(error).split()).removesuffix('.')}. Size its first layer for them, or use a "
-                "lazy one such as torch.nn.LazyLinear."
+                f"{' '.join(str(error).split()).removesuffix('.')}. {advice}"
             ) from error
 
 

@@ -11,6 +11,8 @@ from kernwerk._errors import KernwerkError
 CONFIG = "config.yaml"
 METRICS = "metrics.json"
 CHECKPOINT = "model.ckpt"
+#: The folder of a `ModelCheckpoint`'s files.
+CHECKPOINTS = "checkpoints"
 REPORT = "report.html"
 
 _locks: set[int] = set()

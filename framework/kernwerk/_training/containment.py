@@ -21,6 +21,8 @@ _BANNER = re.compile(
     r"|LOCAL_RANK|Using .*Mixed Precision|Detected KeyboardInterrupt|You are using a CUDA device"
     r"|Trainer was signaled to stop)"
 )
+# Mistakes in the settings, for which Lightning has no exception of its own.
+_REFUSAL = re.compile(r"\s*(Early stopping conditioned|`val_check_interval`)")
 _SOURCES = (
     "pytorch_lightning.utilities.rank_zero",
     "pytorch_lightning.accelerators.cuda",
@@ -30,6 +32,7 @@ _SOURCES = (
 _ADVICE = (
     "configure_optimizers` returned `None",
     "LeafSpec",
+    "`broadcast_buffers` is deprecated",  # Older versions of torch lack its successor.
     "`srun` command is available",
     "smaller than the logging interval",
     "in eval mode at the start of training",
@@ -70,8 +73,8 @@ def contained(ranks: Ranks) -> Iterator[None]:
             if isinstance(stop.__context__, KeyboardInterrupt):
                 raise stop.__context__ from None
             raise
-        except (MisconfigurationException, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not str(error).startswith("Early stopping conditioned"):
+        except (MisconfigurationException, RuntimeError, ValueError) as error:
+            if not (isinstance(error, MisconfigurationException) or _REFUSAL.match(str(error))):
                 raise
             raise KernwerkError(f"Lightning refused: {' '.join(str(error).split())}") from error
 

@@ -1,5 +1,6 @@
 """Puts data module, Lightning module, callbacks and Trainer together, and trains."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -8,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback
+from pytorch_lightning import Callback, LightningModule
 
 from kernwerk._checkpoint import restore
 from kernwerk._data.lazy import LazySplit
-from kernwerk._errors import KernwerkError
+from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import Model
@@ -35,6 +36,11 @@ from kernwerk._training.trainer import make_trainer
 from kernwerk.lightning import KernwerkDataModule
 from kernwerk.lightning._batches import Batches
 from kernwerk.lightning._requests import Requests
+
+_ONLY_FORWARD = (
+    "The model is a LightningModule, of which a run uses only forward, and neither its steps nor its "
+    "optimisers. To keep those, call the loss in its training_step, under a Trainer of your own."
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,8 @@ def train(
     earlier: dict[str, Any] | None,
 ) -> Trained:
     """Fit to standardised rows. `file` gets checkpoints that hold `description`; `earlier` is one of them."""
+    if isinstance(getattr(model, "module", None), LightningModule):
+        warnings.warn(_ONLY_FORWARD, KernwerkWarning, stacklevel=2)
     solver.adapt_to_size(len(rows), model, loss)
     device = options.devices.own
     rows, in_memory = rows_for(solver, rows, run, device)
@@ -117,7 +125,11 @@ def _figures(steps: int, solver: Solver, best: BestModel) -> dict[str, float]:
 def _compiled(model: Model, arguments: dict[str, Any] | None) -> Iterator[None]:
     """Only `forward`, so that the model keeps its `state_dict` keys, and its hooks run outside the graph."""
     if arguments is not None:
-        vars(model)["forward"] = torch.compile(model.forward, **arguments)
+        try:
+            vars(model)["forward"] = torch.compile(model.forward, **arguments)
+        except (RuntimeError, TypeError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise KernwerkError(f"torch.compile refused trainer.compile={arguments}: {reason}") from error
     try:
         yield
     finally:

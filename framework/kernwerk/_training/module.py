@@ -191,9 +191,9 @@ class SolverModule(KernwerkModule):
     def validation(self) -> Validation:
         """The result of the last pass over the validation rows."""
         if self._validation is None:
-            outputs, targets, groups = self._predictions.joined()
+            outputs, targets, groups = self._predictions[0].joined()
             error, squared = self._errors(outputs, targets, groups)
-            found = {"loss": self._predictions.loss(), "error": error}
+            found = {"loss": self._predictions[0].loss(), "error": error}
             if self.metrics:
                 found |= measured(self.metrics, *self._in_own_units(outputs, targets))
             metrics = {f"validation_{name}": value for name, value in found.items() if value is not None}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Self
 
 import torch
@@ -13,11 +14,12 @@ _PRECISIONS = ("32", "32-true", "64", "64-true", "bf16", "bf16-mixed", "16", "16
 _PLACE = {"accelerator", "devices", "num_nodes"}
 _COUNTS = ("max_epochs", "max_steps", "min_epochs", "min_steps", "accumulate_grad_batches")
 _BATCH_LIMITS = ("limit_train_batches", "limit_val_batches", "overfit_batches")
+_INTERVALS = ("val_check_interval", "check_val_every_n_epoch")
 _ALL_ROWS = "a run's results are always measured on all source and target rows"
 #: Keys that would do nothing in a run: the values that ask for nothing, and why.
 _WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
-    "limit_test_batches": (None, _ALL_ROWS),
-    "limit_predict_batches": (None, _ALL_ROWS),
+    "limit_test_batches": (1.0, _ALL_ROWS),
+    "limit_predict_batches": (1.0, _ALL_ROWS),
     "reload_dataloaders_every_n_epochs": (0, "a run loads its data once"),
     "model_registry": (None, "a run stores its model in its folder"),
     "inference_mode": (True, "it applies to Trainer.test and Trainer.predict, which a run does not call"),
@@ -38,12 +40,14 @@ class TrainerOptions:
 
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> Self:
+        if not isinstance(given, Mapping):
+            raise KernwerkError("trainer must hold the Trainer's arguments, as in trainer={'max_epochs': 5}.")
         keys = dict(given)
         devices = Devices.of({key: keys.pop(key) for key in _PLACE & keys.keys()})
         # Null is a setting of its own for this key: count batches across epochs.
         keys = {key: v for key, v in keys.items() if v is not None or key == "check_val_every_n_epoch"}
         for key in keys.keys() & _WITHOUT_EFFECT.keys():
-            if keys.pop(key) != _WITHOUT_EFFECT[key][0]:
+            if repr(keys.pop(key)) != repr(_WITHOUT_EFFECT[key][0]):  # To Lightning, 1 is not 1.0.
                 raise KernwerkError(
                     f"trainer.{key} is refused, since {_WITHOUT_EFFECT[key][1]}. Leave it out."
                 )
@@ -90,6 +94,11 @@ def _check_counts(keys: dict[str, Any]) -> None:
             raise KernwerkError(
                 f"trainer.{key} is {value!r}, but must be a count, or a share from 0.0 to 1.0."
             )
+    for key in keys.keys() & _INTERVALS:
+        if isinstance(keys[key], int | float) and keys[key] <= 0:
+            raise KernwerkError(f"trainer.{key} is {keys[key]!r}, but must be positive.")
+    if not isinstance(value := keys.get("max_time", ""), str | Mapping | timedelta):
+        raise KernwerkError(f"trainer.max_time is {value!r}, but must be DD:HH:MM:SS, as in 00:00:10:00.")
     if not isinstance(value := keys.get("fast_dev_run", 0), int) or value < 0:
         raise KernwerkError(f"trainer.fast_dev_run is {value!r}, but must be true, false or a count.")
 

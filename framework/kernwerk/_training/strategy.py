@@ -3,8 +3,10 @@
 import os
 from typing import Any
 
+import torch
 from pytorch_lightning.plugins.environments import ClusterEnvironment, LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, Strategy
+from torch import nn
 
 from kernwerk._errors import KernwerkError
 from kernwerk._ranks import Ranks
@@ -59,8 +61,12 @@ class _DDP(DDPStrategy):
     """Without the wrapper for a solver that has no gradients to average, as torch's DDP refuses those."""
 
     def configure_ddp(self) -> None:
-        if self.lightning_module and self.lightning_module.automatic_optimization:
+        module = self.lightning_module
+        if module and module.automatic_optimization:
+            # Unless it finds an unused parameter, DDP's C++ code prints a warning that no filter reaches.
+            module.unused = nn.Parameter(torch.zeros(1, device=self.root_device))
             super().configure_ddp()
+            del module.unused
 
 
 class _StartedRanks(ClusterEnvironment):

@@ -7,7 +7,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.callbacks import Checkpoint, LearningRateMonitor, ModelCheckpoint, ProgressBar
+from pytorch_lightning.callbacks import (
+    BackboneFinetuning,
+    BatchSizeFinder,
+    Checkpoint,
+    LearningRateFinder,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    ProgressBar,
+)
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -15,6 +23,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from kernwerk._config.targets import instantiate, is_target
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._interfaces.task import Run
+from kernwerk._runs.folder import CHECKPOINTS
 from kernwerk._training.callbacks.progress import Progress
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
@@ -22,6 +31,11 @@ from kernwerk._training.strategy import placement
 
 _DEFAULTS: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
 _OWN_KEYS = ("compile",)
+_REFUSED = {
+    BatchSizeFinder: "its length is planned before the first step. Sweep solver.batch_size",
+    LearningRateFinder: "its schedule is planned before the first step. Sweep solver.lr",
+    BackboneFinetuning: "its module has no backbone. Use model.freeze, or a KernwerkModule of your own",
+}
 
 
 def make_trainer(options: TrainerOptions, module: SolverModule, own: list[Callback], run: Run) -> Trainer:
@@ -35,7 +49,7 @@ def make_trainer(options: TrainerOptions, module: SolverModule, own: list[Callba
     place = placement(options, keys.pop("strategy", "auto"), module)
     place["plugins"] += _listed(keys.pop("plugins", []))
     loggers = _loggers(keys.pop("logger", []), run)
-    callbacks = _callbacks(options.keys.get("callbacks", []), run, bool(loggers))
+    callbacks = _callbacks(options.keys.get("callbacks", []), run, bool(loggers), module.plan.validates)
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if not has_bar and "enable_progress_bar" not in keys:
         own = [*own, Progress(run.progress)]
@@ -92,7 +106,7 @@ def _loggers(given: Any, run: Run) -> list[Logger]:
     return [DummyLogger()] if first_has_any and not loggers else loggers
 
 
-def _callbacks(given: Any, run: Run, has_logger: bool) -> list[Callback]:
+def _callbacks(given: Any, run: Run, has_logger: bool, validates: bool) -> list[Callback]:
     """From a list, or from a mapping in which a null switches one off."""
     is_named = isinstance(given, Mapping) and not is_target(given)
     callbacks = []
@@ -107,7 +121,14 @@ def _callbacks(given: Any, run: Run, has_logger: bool) -> list[Callback]:
             )
         if isinstance(callback, LearningRateMonitor) and not has_logger:
             raise KernwerkError("The learning-rate monitor needs a logger. Add logger=csv, for example.")
+        if reason := next((why for kind, why in _REFUSED.items() if isinstance(callback, kind)), None):
+            raise KernwerkError(f"{type(callback).__name__} does not work in a run, since {reason}.")
+        if not validates and str(monitor := getattr(callback, "monitor", "")).startswith("validation_"):
+            raise KernwerkError(
+                f"callbacks.{name} follows {monitor}, but this run does not validate. Set "
+                f"solver.validation_fraction=0.1, or callbacks.{name}.monitor=objective."
+            )
         if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
-            callback.dirpath = str((run.folder / "checkpoints").resolve())
+            callback.dirpath = str((run.folder / CHECKPOINTS).resolve())
         callbacks.append(callback)
     return callbacks

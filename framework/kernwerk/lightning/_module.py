@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import replace
@@ -28,7 +28,7 @@ from kernwerk._outputs import evaluating
 from kernwerk._ranks import Ranks
 from kernwerk.lightning._data import KernwerkDataModule, as_split, whole_epoch
 from kernwerk.lightning._distributed import fsdp_root, ranks_of, with_parameters
-from kernwerk.lightning._validation import Predictions, prediction_errors
+from kernwerk.lightning._validation import Predictions, check_modes, prediction_errors
 
 _ADAMW = partial(AdamW, lr=1e-3)
 # The sample that gives the offset between epochs: enough rows for a mean, and little memory for images.
@@ -83,7 +83,9 @@ class KernwerkModule(LightningModule):
         self._ranks, self._has_trained = Ranks(), False
         self._objectives: list[Tensor] = []
         self._recent: deque[Split] = deque()
-        self._predictions, self._offset_step = Predictions(), -1
+        #: For each loader of held-out rows.
+        self._predictions: dict[int, Predictions] = defaultdict(Predictions)
+        self._offset_step = -1
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The model's outputs, with the offset."""
@@ -108,6 +110,7 @@ class KernwerkModule(LightningModule):
         return self._optimization(optimizer, scheduler, self._interval)
 
     def on_fit_start(self) -> None:
+        check_modes(self.trainer, self.metrics)
         if self.trainer.accumulate_grad_batches > 1 and self.loss.spans_batch:
             message = (
                 "This loss spans the batch, so accumulated gradients are those of a mean over small batches, "
@@ -147,25 +150,26 @@ class KernwerkModule(LightningModule):
         self._recent.clear()
 
     def on_validation_epoch_start(self) -> None:
-        self._predictions = Predictions()
+        self._predictions.clear()
         self._update_offset()
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         outputs, rows = self._predict(self._rows_of(batch))
         outputs = self._with_offset(outputs)
-        self._predictions.add(outputs, rows, self._held_out_loss(outputs, rows))
+        self._predictions[dataloader_idx].add(outputs, rows, self._held_out_loss(outputs, rows))
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self._held_out_metrics("validation"), prog_bar=True, sync_dist=True)
+        metrics = self._held_out_metrics("validation")
+        self.log_dict(metrics, prog_bar=True, sync_dist=True, add_dataloader_idx=False)
 
     def on_test_epoch_start(self) -> None:
-        self._predictions = Predictions()
+        self._predictions.clear()
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.validation_step(batch, batch_idx)
+        self.validation_step(batch, batch_idx, dataloader_idx)
 
     def on_test_epoch_end(self) -> None:
-        self.log_dict(self._held_out_metrics("test"), sync_dist=True)
+        self.log_dict(self._held_out_metrics("test"), sync_dist=True, add_dataloader_idx=False)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else batch[0])
@@ -264,11 +268,15 @@ class KernwerkModule(LightningModule):
         return loss_on(loss, outputs, rows)
 
     def _held_out_metrics(self, stage: str) -> dict[str, float]:
-        outputs, targets, groups = self._predictions.joined()
-        labelled = not targets.is_floating_point() and outputs.shape[1:].numel() > targets.shape[1:].numel()
-        error, _ = prediction_errors(outputs, targets, groups, self.loss, labelled)
-        found = {"loss": self._predictions.loss(), "error": error, **measured(self.metrics, outputs, targets)}
-        return {f"{stage}_{name}": value for name, value in found.items() if value is not None}
+        logged: dict[str, float] = {}
+        for index, predictions in self._predictions.items():
+            outputs, targets, groups = predictions.joined()
+            labelled = not targets.is_floating_point() and outputs[0].numel() > targets[0].numel()
+            error, _ = prediction_errors(outputs, targets, groups, self.loss, labelled)
+            found = {"loss": predictions.loss(), "error": error, **measured(self.metrics, outputs, targets)}
+            suffix = f"/dataloader_idx_{index}" * (len(self._predictions) > 1)
+            logged |= {f"{stage}_{name}{suffix}": value for name, value in found.items() if value is not None}
+        return logged
 
     def _with_offset(self, outputs: Tensor) -> Tensor:
         if self.offset.numel() == 0:

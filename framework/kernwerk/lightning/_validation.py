@@ -1,10 +1,13 @@
 """The metrics of a pass over held-out rows."""
 
 import torch
+from pytorch_lightning import Trainer
 from torch import Tensor
 
+from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss, align
+from kernwerk._metrics import Metrics
 
 
 class Predictions:
@@ -48,3 +51,18 @@ def prediction_errors(
     # Logits do not approach the targets, but their probabilities do.
     squared = mean(((outputs.softmax(1) if loss.needs_classes else outputs) - targets).double().square())
     return mean((outputs.argmax(1) != targets.argmax(1)).double()) if classification else squared, squared
+
+
+def check_modes(trainer: Trainer, metrics: Metrics) -> None:
+    """Lightning's default mode is "min", under which a checkpoint would keep the least accurate epoch."""
+    followers = [(each, getattr(each, "monitor", None)) for each in trainer.callbacks]  # type: ignore[attr-defined]
+    followers += [(config.scheduler, config.monitor) for config in trainer.lr_scheduler_configs]
+    for name, metric in metrics.items():
+        more_is_better = getattr(metric, "higher_is_better", None)
+        wrong = {True: "min", False: "max"}.get(more_is_better)  # type: ignore[arg-type]
+        for follower, monitor in followers:
+            if wrong and monitor == f"validation_{name}" and getattr(follower, "mode", None) == wrong:
+                raise KernwerkError(
+                    f"{type(follower).__name__} follows {monitor} with mode={wrong}, and so seeks the worst "
+                    f"model. Give it mode={'max' if more_is_better else 'min'}."
+                )

@@ -65,6 +65,8 @@ class Gradient(Solver):
         monitor: str = "auto",
         mode: Literal["auto", "min", "max"] = "auto",
     ) -> None:
+        if isinstance(optimizer, optim.Optimizer):
+            raise KernwerkError("optimizer must make an optimiser, as partial(torch.optim.SGD, lr=0.1) does.")
         if not callable(optimizer):
             check_choice("optimizer", optimizer, ["adamw", "adam", "sgd"])
         check_choice("interval", interval, ["auto", "step", "epoch"])

@@ -4,9 +4,12 @@ import math
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import WeightAveraging
+from torch import Tensor
 
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._training.module import SolverModule, Validation
+from kernwerk.lightning._distributed import fsdp_root
 
 ERROR, LOSS = "validation_error", "validation_loss"
 _STORED = ("monitor", "best", "improved_at", "least_squared_error", "ceiling", "holds_warm_start")
@@ -30,6 +33,7 @@ class BestModel(Callback):
         #: `best` is still the model of a warm start that has ended.
         self.holds_warm_start = False
         self._observed: Validation | None = None
+        self._last: dict[str, Any] | None = None
 
     @property
     def out_of_patience(self) -> bool:
@@ -56,6 +60,15 @@ class BestModel(Callback):
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         if module.plan.validates and module.history and ERROR not in module.history[-1]:
             self.observe(module.validate())  # Or the steps since the last validation would be lost.
+        # Averaged weights have been validated in each epoch, so the best of them is known.
+        averages = any(isinstance(each, WeightAveraging) for each in trainer.callbacks)  # type: ignore[attr-defined]
+        if self.best is not None and not averages and fsdp_root(module) is None:
+            self._last = module.weights()
+
+    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        """Weights that a callback has set at the end, as in pruning or SWA, are kept."""
+        if self._last is not None and not _are_equal(self._last, module.model.state_dict()):
+            self.best, self.holds_warm_start = None, False
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         trainer.should_stop |= self._module.solved or (self.out_of_patience and not module.in_warm_start)
@@ -135,6 +148,14 @@ class BestModel(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         vars(self).update({name: state_dict[name] for name in _STORED if name in state_dict})
+
+
+def _are_equal(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(
+        value.cpu().nan_to_num().equal(second[name].cpu().nan_to_num())
+        for name, value in first.items()
+        if isinstance(value, Tensor)
+    )
 
 
 def _monitored(module: SolverModule) -> tuple[str, int]:

@@ -11,6 +11,7 @@ from pytorch_lightning import Callback, Trainer
 from kernwerk._checkpoint import is_plain, replacing_checkpoint
 from kernwerk._errors import KernwerkWarning
 from kernwerk._ranks import Ranks
+from kernwerk._runs.folder import CHECKPOINTS
 from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.resuming import remove_results
 
@@ -33,6 +34,9 @@ class RunCheckpoint(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+        if trainer.global_step == 0 and self._ranks.index == 0:
+            for replaced in (self._file.parent / CHECKPOINTS).glob("*.ckpt"):  # Of an earlier run.
+                replaced.unlink()
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
         self._save_if_due(trainer)
