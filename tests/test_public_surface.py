@@ -9,9 +9,10 @@ import inspect
 from importlib import import_module
 from pathlib import Path
 
-from kernwerk import _hooks
-from kernwerk._config.signatures import settings
-from kernwerk._registry import KINDS, components
+from kernwerk._registry import hooks
+from kernwerk._registry.discovery import components
+from kernwerk._registry.hooks import KINDS
+from kernwerk._registry.signatures import settings
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 PLUGINS = ["datasets", "granger", "hsic", "kernels", "losses", "matrix_kernel", "models", "shift", "solvers"]
@@ -57,7 +58,7 @@ def surface():
                 yield from members(name, value)
             elif inspect.isfunction(value):
                 yield from parameters(name, value)
-    yield from (f"hook {name}" for name in vars(_hooks) if name.startswith("register_"))
+    yield from (f"hook {name}" for name in vars(hooks) if name.startswith("register_"))
     for kind in KINDS:
         for name, entry in components(kind).items():
             if entry.package == "kernwerk":

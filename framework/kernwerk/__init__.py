@@ -1,25 +1,25 @@
 """Kernwerk's core: the interfaces that plugins implement, and the way back into a finished run."""
 
-from kernwerk._config.components import build
 from kernwerk._data.image_files import find_images
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit
-from kernwerk._encoding.encoding import Encoding
+from kernwerk._data.scaling import Scaler
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
-from kernwerk._hooks import hookimpl
 from kernwerk._interfaces.data import Data, Dataset, Shape, Split
 from kernwerk._interfaces.kernel import Kernel
 from kernwerk._interfaces.loss import Loss, align
 from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Result, Run, Task
-from kernwerk._offset import Offset
-from kernwerk._predictor import Predictor, load
-from kernwerk._ranks import Ranks
-from kernwerk._registry import register
-from kernwerk._scaling import Scaler
-from kernwerk._spreadsheet import write_csv
+from kernwerk._prediction.offset import Offset
+from kernwerk._prediction.predictor import Predictor, load
+from kernwerk._registry.components import build
+from kernwerk._registry.discovery import register
+from kernwerk._registry.hooks import hookimpl
+from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._tables import Reading, find_columns, numeric_columns, read_table
+from kernwerk._tables.encoding import Encoding
 from kernwerk._training.fitting import fit
 
 __all__ = [

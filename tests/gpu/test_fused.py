@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from kernwerk import KernwerkError, KernwerkWarning
-from kernwerk_plugins.hsic import HSICLoss, _fused, hsic
+from kernwerk_plugins.hsic import HSICLoss, hsic
+from kernwerk_plugins.hsic._backends import fused as _fused
 from kernwerk_plugins.kernels import RBF
 from reference import hsic as reference
 from reference.devices import (
@@ -78,7 +79,7 @@ def test_sizes_up_to_one_block(check, m, estimator):
 
 @pytest.mark.parametrize("widths", [(3, 1), (40, 3)])
 def test_programs_that_take_several_tiles(check, monkeypatch, widths):
-    monkeypatch.setattr("kernwerk_plugins.hsic._triton_launch._PROGRAMS", 6)
+    monkeypatch.setattr("kernwerk_plugins.hsic._backends.triton_launch._PROGRAMS", 6)
     check(*sample(129, *widths))
 
 

@@ -58,7 +58,7 @@ def assert_as_on_the_cpu(name, *attempts):
 
 
 def test_no_solver_is_left_out():
-    from kernwerk._registry import components
+    from kernwerk._registry.discovery import components
 
     built_in = [name for name, entry in components("solver").items() if entry.package == "kernwerk"]
     assert [name for name in built_in if not any(f"solver={name}" in run for run in RUNS.values())] == []

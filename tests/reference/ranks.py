@@ -29,8 +29,8 @@ def run_on(ranks, overrides):
     """`kernwerk train` on ranks that are running already."""
     from kernwerk._config.composition import compose, settle
     from kernwerk._config.schemas import primary_config, store_schemas
-    from kernwerk._registry import lookup
-    from kernwerk._runs.host import execute
+    from kernwerk._registry.discovery import lookup
+    from kernwerk._runs.execution import execute
 
     store_schemas()
     words = overrides.split()

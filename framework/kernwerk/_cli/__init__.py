@@ -7,13 +7,13 @@ from importlib.metadata import version
 
 from kernwerk._cli import completion, running, showing
 from kernwerk._cli.arguments import Arguments, parse_arguments, task_and_primary
+from kernwerk._cli.plugins import command as plugins
 from kernwerk._config.explaining import explained
 from kernwerk._config.overrides import first_job
 from kernwerk._config.rewriting import rewritten
 from kernwerk._errors import KernwerkError
-from kernwerk._plugins import command as plugins
 from kernwerk._runs import terminal
-from kernwerk._runs.host import unwinding_on_sigterm
+from kernwerk._runs.execution import unwinding_on_sigterm
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,7 +10,7 @@ from kernwerk._config.config_files import ConfigFile
 from kernwerk._config.explaining import explained
 from kernwerk._config.schemas import primary_config, store_schemas
 from kernwerk._errors import KernwerkError, check_choice, suggestion
-from kernwerk._registry import components, lookup
+from kernwerk._registry.discovery import components, lookup
 
 _SWITCH = {"action": "store_true"}
 _INFO = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]

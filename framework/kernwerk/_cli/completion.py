@@ -13,7 +13,7 @@ from kernwerk._config.explaining import explained
 from kernwerk._config.overrides import first_job, slot_kind
 from kernwerk._config.rewriting import rewritten
 from kernwerk._errors import KernwerkError, check_choice
-from kernwerk._registry import components
+from kernwerk._registry.discovery import components
 
 # The key that holds a component's name, options stored for Kernwerk's own use, and an experiment's recipe.
 _INTERNAL = re.compile(r"\._name_=|^[+~]?[\w/]+=_|^recipe\.")

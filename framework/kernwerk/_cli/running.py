@@ -14,12 +14,12 @@ from omegaconf.errors import OmegaConfBaseException
 from kernwerk._config.composition import settle
 from kernwerk._config.loading import load_as_job
 from kernwerk._config.overrides import first_job, is_sweep, key_of, quote
-from kernwerk._config.schemas import CONFIG_PACKAGE
 from kernwerk._errors import KernwerkError
-from kernwerk._launch.group import launcher_group, started_as_rank
-from kernwerk._launch.job import run_job
-from kernwerk._launch.overview import Objective
-from kernwerk._launch.sweep import Sweep
+from kernwerk._registry.yaml_files import CONFIG_PACKAGE
+from kernwerk._runs.launch.group import launcher_group, started_as_rank
+from kernwerk._runs.launch.job import run_job
+from kernwerk._runs.sweeps.overview import Objective
+from kernwerk._runs.sweeps.sweep import Sweep
 
 
 def run(task: str, primary: str, overrides: list[str], multirun: bool) -> None:

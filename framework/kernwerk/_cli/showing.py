@@ -8,11 +8,11 @@ from unittest.mock import patch
 from omegaconf import OmegaConf
 
 from kernwerk._cli.arguments import Arguments
+from kernwerk._cli.help import help_text
 from kernwerk._cli.running import run_hydra
 from kernwerk._config.composition import settle
 from kernwerk._config.loading import load_as_job
 from kernwerk._errors import check_choice
-from kernwerk._help import help_text
 
 
 def show(task: str, primary: str, overrides: list[str], arguments: Arguments) -> None:

@@ -1,1 +1,1 @@
-"""From constructors to config schemas, and from overrides to built components."""
+"""Hydra alone: config schemas, overrides and composition."""

@@ -6,15 +6,16 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from kernwerk._config import logger_lists
-from kernwerk._config.components import NAME, expand, join
 from kernwerk._config.loading import load
 from kernwerk._config.overrides import key_of, keys_set_by, path_of
 from kernwerk._config.recipes import is_typed, with_recipe
 from kernwerk._config.rewriting import rewritten
-from kernwerk._config.signatures import settings
-from kernwerk._config.targets import TARGET, is_target
 from kernwerk._errors import KernwerkError
-from kernwerk._registry import KINDS, installed, lookup
+from kernwerk._instantiate import TARGET, is_target
+from kernwerk._registry.components import NAME, expand, join
+from kernwerk._registry.discovery import installed, lookup
+from kernwerk._registry.hooks import KINDS
+from kernwerk._registry.signatures import settings
 
 #: The keys of run.yaml. They belong to the host; all others are the task's.
 HOST_KEYS = ("seed", "out", "resume", "overwrite", "logger", "sweep")

@@ -8,13 +8,14 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from kernwerk._config import logger_lists
-from kernwerk._config.components import NAME
 from kernwerk._config.loading import config_loader, load
 from kernwerk._config.overrides import key_of, path_of
 from kernwerk._config.schemas import primary_config, store_option
-from kernwerk._config.targets import is_target
 from kernwerk._errors import KernwerkError
-from kernwerk._registry import KINDS, components, lookup
+from kernwerk._instantiate import is_target
+from kernwerk._registry.components import NAME
+from kernwerk._registry.discovery import components, lookup
+from kernwerk._registry.hooks import KINDS
 
 #: The name in Hydra's store of the file as a whole, and of each option that is made from it.
 _STORED = "_file"

@@ -10,13 +10,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from kernwerk._config.components import flatten
 from kernwerk._config.loading import config_loader, load
 from kernwerk._config.overrides import first_job, key_of, path_of
-from kernwerk._config.signatures import settings
-from kernwerk._config.targets import TARGET
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._registry import KINDS, components
+from kernwerk._instantiate import TARGET
+from kernwerk._registry.components import flatten
+from kernwerk._registry.discovery import components
+from kernwerk._registry.hooks import KINDS
+from kernwerk._registry.signatures import settings
 
 #: Kernwerk's extras, by the options of Hydra's groups that they bring.
 _EXTRAS = {"optuna": "optuna", "joblib": "launchers", "submitit": "launchers"}

@@ -10,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from kernwerk._plugins.yaml_files import CONFIG_PACKAGE
+from kernwerk._registry.yaml_files import CONFIG_PACKAGE
 
 
 @contextmanager

@@ -6,10 +6,10 @@ from typing import Any
 import yaml
 from hydra.core.config_store import ConfigStore
 
-from kernwerk._config.components import NAME
-from kernwerk._config.targets import TARGET
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._registry import installed
+from kernwerk._instantiate import TARGET
+from kernwerk._registry.components import NAME
+from kernwerk._registry.discovery import installed
 
 _STORED = "_stored_"
 

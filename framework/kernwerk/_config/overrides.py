@@ -6,11 +6,12 @@ from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep
 
-from kernwerk._config.components import flatten
-from kernwerk._config.signatures import Setting, settings
 from kernwerk._config.values import Accepts, parse, quote, spell
 from kernwerk._errors import KernwerkError
-from kernwerk._registry import KINDS, components
+from kernwerk._registry.components import flatten
+from kernwerk._registry.discovery import components
+from kernwerk._registry.hooks import KINDS
+from kernwerk._registry.signatures import Setting, settings
 
 __all__ = [
     "as_hydra_reads",

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from kernwerk._config.components import NAME, join
-from kernwerk._config.targets import TARGET, is_target
 from kernwerk._errors import check_choice
-from kernwerk._registry import KINDS, components
+from kernwerk._instantiate import TARGET, is_target
+from kernwerk._registry.components import NAME, join
+from kernwerk._registry.discovery import components
+from kernwerk._registry.hooks import KINDS
 
 
 def with_recipe(config: Mapping[str, Any], typed: set[str]) -> dict[str, Any]:

@@ -13,16 +13,16 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import QuotedString, ValueType
 from omegaconf import OmegaConf
 
-from kernwerk._config.components import NAME, flatten, join
 from kernwerk._config.explaining import explained
 from kernwerk._config.loading import chosen_options, config_loader, load
 from kernwerk._config.logger_lists import is_logger, joint_option
 from kernwerk._config.overrides import as_hydra_reads, choices_of, first_job, key_of, keys_set_by, path_of
 from kernwerk._config.recipes import with_recipe
-from kernwerk._config.targets import TARGET, is_target
 from kernwerk._config.values import parse
 from kernwerk._errors import KernwerkError
-from kernwerk._registry import KINDS
+from kernwerk._instantiate import TARGET, is_target
+from kernwerk._registry.components import NAME, flatten, join
+from kernwerk._registry.hooks import KINDS
 
 _LISTS = ("logger", "callbacks")
 

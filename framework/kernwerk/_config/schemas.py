@@ -9,13 +9,12 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 
-from kernwerk._config.components import NAME
-from kernwerk._config.signatures import REQUIRED, settings
-from kernwerk._config.targets import is_target
 from kernwerk._errors import KernwerkError
-from kernwerk._hooks import PROJECT
-from kernwerk._plugins.yaml_files import CONFIG_PACKAGE as CONFIG_PACKAGE
-from kernwerk._registry import KINDS, Entry, components, installed, lookup, one_line
+from kernwerk._instantiate import is_target
+from kernwerk._registry.components import NAME
+from kernwerk._registry.discovery import Entry, components, installed, lookup, one_line
+from kernwerk._registry.hooks import KINDS, PROJECT
+from kernwerk._registry.signatures import REQUIRED, settings
 
 
 class _Folders(SearchPathPlugin):

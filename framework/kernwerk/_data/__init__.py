@@ -1,1 +1,1 @@
-"""Data that is read on demand: torch's data sets and loaders, Lightning's data modules, and image files."""
+"""Data sets: their interface, standardisation, and reading on demand from torch's data sets and images."""

@@ -18,9 +18,9 @@ from kernwerk._data.lazy import LazySplit, find_targets
 from kernwerk._data.memory import check_fits
 from kernwerk._data.reading import ALONE, Transfer
 from kernwerk._data.seeding import seeded
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Data, Dataset, Shape, Split
-from kernwerk._ranks import Ranks
 
 _MOST_ABSENT_CLASSES = 1000
 _BYTES_PER_OBJECT = 500

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from kernwerk._data.failures import explained, ranks_fail_together
 from kernwerk._data.reading import Transfer
 from kernwerk._data.seeding import reseed
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._ranks import Ranks
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _LOADERS = {"train": "train_dataloader", "validation": "val_dataloader", "target": "test_dataloader"}

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from kernwerk._config.targets import TARGET, instantiate, is_target
 from kernwerk._data.failures import explained
 from kernwerk._data.image_files import check_images, open_image
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.seeding import seeded
 from kernwerk._errors import KernwerkError
+from kernwerk._instantiate import TARGET, instantiate, is_target
 
 _RESIZE_OVER_CROP = 256 / 224
 # ImageNet's 0.08 suits runs of millions of images. A small folder would mostly show fragments.

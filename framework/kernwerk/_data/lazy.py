@@ -16,9 +16,9 @@ from kernwerk._data.memory import check_fits
 from kernwerk._data.reading import ALONE, Items, Reader, Request, Source, Transfer
 from kernwerk._data.sampling import Sampling
 from kernwerk._data.seeding import derived_seeds
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split, held_out_rows
-from kernwerk._ranks import Ranks
 
 _SAMPLE_BYTES, _LEAST_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 32 * 2**20, 16, 2**14
 # A random sample of this many rows a class misses one class in 3,000.

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_in
 from kernwerk._data.failures import explained, ranks_fail_together
 from kernwerk._data.items import as_split
 from kernwerk._data.seeding import derived_seeds, reseed, seeded
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
-from kernwerk._ranks import Ranks
 
 CPU, ALONE = torch.device("cpu"), Ranks()
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kernwerk._data.lazy import LazySplit
+from kernwerk._data.scaling import Moments, Scaler
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._interfaces.data import Split
-from kernwerk._ranks import Ranks
-from kernwerk._scaling import Moments, Scaler
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from kernwerk._encoding.encoding import Encoding
 from kernwerk._errors import KernwerkError
+from kernwerk._tables.encoding import Encoding
 
 if TYPE_CHECKING:
     from kernwerk._data.images import ImagePreprocessing

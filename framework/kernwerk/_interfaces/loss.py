@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor, nn
 
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
-from kernwerk._ranks import Ranks
 
 _BATCHES_TO_MATCH = 16
 

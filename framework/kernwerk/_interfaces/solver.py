@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.features import take_features, tap_features
 from kernwerk._interfaces.loss import Loss, fit_loss, loss_on
 from kernwerk._interfaces.model import Model
-from kernwerk._ranks import Ranks
 from kernwerk.report import Block
 
 

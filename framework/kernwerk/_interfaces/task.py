@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from kernwerk._ranks import Ranks
+from kernwerk._distributed.ranks import Ranks
 from kernwerk.report import Block, Table
 
 

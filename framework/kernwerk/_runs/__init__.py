@@ -1,1 +1,1 @@
-"""What surrounds every task: its folder, its report, its logger and the terminal."""
+"""Runs a task from its config: processes, sweeps, loggers, the report and the terminal."""

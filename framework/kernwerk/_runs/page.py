@@ -5,9 +5,9 @@ from importlib.resources import files
 import jinja2
 
 from kernwerk._interfaces.task import Result
-from kernwerk._runs.plots import svg
 from kernwerk._runs.terminal import cell
 from kernwerk.report import Note
+from kernwerk.report._plots import svg
 
 
 def render(result: Result, cautions: list[str], config_text: str) -> str:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernwerk._config.components import NAME, flatten
-from kernwerk._config.targets import TARGET, is_target
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
+from kernwerk._instantiate import TARGET, is_target
 from kernwerk._interfaces.task import Result
-from kernwerk._runs.folder import holds_run
+from kernwerk._registry.components import NAME, flatten
 from kernwerk._runs.loggers.replacing import replacing_earlier_logs
 from kernwerk._runs.loggers.wandb_options import WandbOptions
+from kernwerk._storage.folder import holds_run
 
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger

@@ -8,7 +8,7 @@ from typing import IO
 import pandas as pd
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables import encodings, separators
+from kernwerk._tables import decoding, separators
 from kernwerk._tables.cells import Raw
 from kernwerk._tables.layout import Layout, find_layout
 from kernwerk._tables.notes import Notes
@@ -22,11 +22,11 @@ _LONGEST_LINE = 1 << 25
 
 
 def read_delimited(file: IO[bytes], how: Reading, codes: set[str], text: set[str], notes: Notes) -> Raw:
-    encoding, told = how.encoding or encodings.unicode_encoding(file), len(notes.said)
+    encoding, told = how.encoding or decoding.unicode_encoding(file), len(notes.said)
     if not how.encoding and encoding != "utf-8":
         notes.said.append(f"The encoding is {encoding.upper()}.")
     try:
-        return _read(partial(encodings.as_text, file, encoding, "strict"), how, codes, text, notes)
+        return _read(partial(decoding.as_text, file, encoding, "strict"), how, codes, text, notes)
     except UnicodeError as error:
         if how.encoding or encoding != "utf-8":
             raise KernwerkError(
@@ -34,7 +34,7 @@ def read_delimited(file: IO[bytes], how: Reading, codes: set[str], text: set[str
             ) from error
     del notes.said[told:]
     notes.doubts.clear()
-    opener = partial(encodings.as_text, file, encodings.legacy_encoding(file), encodings.WESTERN)
+    opener = partial(decoding.as_text, file, decoding.legacy_encoding(file), decoding.WESTERN)
     with opener() as stream:
         is_foreign = re.search(r"[\x80-\xff]{4}", stream.read(_CHARACTERS))
     (notes.doubts if is_foreign else notes.said).append(

@@ -1,8 +1,8 @@
 """The tasks `train` and `predict`. They are registered through an entry point, like any other."""
 
-from kernwerk._hooks import hookimpl
 from kernwerk._interfaces.task import Task
-from kernwerk._predicting import Predict
+from kernwerk._prediction.task import Predict
+from kernwerk._registry.hooks import hookimpl
 from kernwerk._training.task import Train
 
 

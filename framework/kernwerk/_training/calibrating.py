@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from kernwerk._calibration import Calibration
 from kernwerk._data.reading import ALONE
-from kernwerk._predictor import Predictor
-from kernwerk._ranks import Ranks
+from kernwerk._distributed.ranks import Ranks
+from kernwerk._prediction.calibration import Calibration
+from kernwerk._prediction.predictor import Predictor
 from kernwerk._training.evaluation import scores_of
 from kernwerk._training.preparation import Prepared
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kernwerk._config.components import build
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.solver import Solver
-from kernwerk._registry import components
+from kernwerk._registry.components import build
+from kernwerk._registry.discovery import components
 
 
 def check_compatible(model: type[Model], loss: Loss, solver: Solver) -> None:

@@ -13,8 +13,8 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._ranks import Ranks
 
 _BANNER = re.compile(
     r"\s*(\w+ available: |💡 Tip|`Trainer\.fit` stopped|`Trainer\(.*was configured so|Restor\w+ (all )?states"

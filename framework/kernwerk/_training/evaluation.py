@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from kernwerk._data.lazy import LazySplit, map_inputs
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._interfaces.data import Shape, Split
-from kernwerk._metrics import Metrics, measured
-from kernwerk._predictor import Predictor
-from kernwerk._ranks import Ranks
+from kernwerk._prediction.predictor import Predictor
+from kernwerk._registry.metrics import Metrics, measured
 
 
 def scores_of(predictor: Predictor, rows: Split | LazySplit, ranks: Ranks) -> Tensor:

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from kernwerk._checkpoint import FORMAT_VERSION
-from kernwerk._config.components import build, expand, packages
-from kernwerk._config.objects import described
 from kernwerk._data.adapters import opened
 from kernwerk._data.lazy import LazySplit, map_inputs
-from kernwerk._encoding.encoding import stored
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory, keeping_modes
+from kernwerk._interfaces.outputs import cast_model, outputs_of, shared_outputs
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
-from kernwerk._metrics import Metrics, build_metrics
-from kernwerk._offset import Offset
-from kernwerk._outputs import cast_model, outputs_of, shared_outputs
-from kernwerk._predictor import Predictor, describe_preprocessing
+from kernwerk._prediction.offset import Offset
+from kernwerk._prediction.predictor import Predictor, describe_preprocessing
+from kernwerk._registry.components import build, expand, packages
+from kernwerk._registry.metrics import Metrics, build_metrics
+from kernwerk._registry.objects import described
+from kernwerk._storage.checkpoint import FORMAT_VERSION
+from kernwerk._tables.encoding import stored
 from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.options import TrainerOptions

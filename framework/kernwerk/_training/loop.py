@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, LightningModule
 
-from kernwerk._checkpoint import restore
 from kernwerk._data.lazy import LazySplit
+from kernwerk._data.scaling import Scaler
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.solver import Problem, Solver
 from kernwerk._interfaces.task import Run
-from kernwerk._metrics import Metrics
-from kernwerk._ranks import Ranks
-from kernwerk._scaling import Scaler
+from kernwerk._registry.metrics import Metrics
+from kernwerk._storage.checkpoint import restore
 from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.callbacks.checkpoint import RunCheckpoint
 from kernwerk._training.callbacks.resume import Resume

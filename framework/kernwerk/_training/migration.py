@@ -3,8 +3,8 @@
 from importlib.metadata import version
 from typing import Any
 
-from kernwerk._checkpoint import FORMAT_VERSION
 from kernwerk._errors import KernwerkError
+from kernwerk._storage.checkpoint import FORMAT_VERSION
 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:

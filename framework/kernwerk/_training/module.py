@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from kernwerk._checkpoint import restore
+from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import align
-from kernwerk._interfaces.model import Model
+from kernwerk._interfaces.model import Model, evaluating
+from kernwerk._interfaces.outputs import outputs_of, shared_outputs
 from kernwerk._interfaces.solver import Problem, Solver, Step
-from kernwerk._metrics import Metrics, measured
-from kernwerk._outputs import evaluating, outputs_of, shared_outputs
-from kernwerk._scaling import Scaler
+from kernwerk._registry.metrics import Metrics, measured
+from kernwerk._storage.checkpoint import restore
 from kernwerk._training.plan import Plan, limited
 from kernwerk._training.sharding import sharded_forward, take_first_ranks_state
 from kernwerk.lightning import KernwerkModule

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from kernwerk._devices import Devices
+from kernwerk._distributed.devices import Devices
 from kernwerk._errors import KernwerkError, check_choice
 
 _PRECISIONS = ("32", "32-true", "64", "64-true", "bf16", "bf16-mixed", "16", "16-mixed")

@@ -12,15 +12,15 @@ from torch.nn import functional
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit, find_targets
 from kernwerk._data.reading import ALONE
+from kernwerk._data.scaling import Scaler
 from kernwerk._data.statistics import InputStatistics
-from kernwerk._encoding.encoding import Encoding
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Data, Shape, Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.solver import Solver
-from kernwerk._ranks import Ranks
-from kernwerk._registry import components
-from kernwerk._scaling import Scaler
+from kernwerk._registry.discovery import components
+from kernwerk._tables.encoding import Encoding
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from kernwerk._checkpoint import read_checkpoint
-from kernwerk._config.components import NAME, expand
-from kernwerk._config.differences import first_difference
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.task import Run
-from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT
+from kernwerk._registry.components import NAME, expand
+from kernwerk._registry.differences import first_difference
+from kernwerk._storage.checkpoint import read_checkpoint
+from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk._training.migration import migrated
 from kernwerk._training.preparation import Prepared
 

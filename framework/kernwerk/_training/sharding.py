@@ -14,8 +14,8 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from kernwerk._checkpoint import restore
-from kernwerk._ranks import Ranks
+from kernwerk._distributed.ranks import Ranks
+from kernwerk._storage.checkpoint import restore
 
 
 @contextmanager

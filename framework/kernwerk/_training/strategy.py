@@ -8,8 +8,8 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment, Lightning
 from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, Strategy
 from torch import nn
 
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._ranks import Ranks
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
 

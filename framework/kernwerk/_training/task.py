@@ -2,8 +2,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from kernwerk._checkpoint import read_checkpoint, write_checkpoint
-from kernwerk._config.components import build, name_of
 from kernwerk._data.adapters import opened
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Data, Dataset
@@ -11,8 +9,10 @@ from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Result, Run, Task
-from kernwerk._metrics import build_metrics
-from kernwerk._runs.folder import CHECKPOINT
+from kernwerk._registry.components import build, name_of
+from kernwerk._registry.metrics import build_metrics
+from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
+from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._training import summary
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.evaluation import evaluate

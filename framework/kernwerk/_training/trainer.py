@@ -20,10 +20,10 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from kernwerk._config.targets import instantiate, is_target
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
+from kernwerk._instantiate import instantiate, is_target
 from kernwerk._interfaces.task import Run
-from kernwerk._runs.folder import CHECKPOINTS
+from kernwerk._storage.folder import CHECKPOINTS
 from kernwerk._training.callbacks.progress import Progress
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions

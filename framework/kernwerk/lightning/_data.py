@@ -12,10 +12,10 @@ from torch.utils.data import Dataset
 from kernwerk._data.adapters import as_rows
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.reading import CPU, Reader
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
-from kernwerk._ranks import Ranks
 from kernwerk.lightning._batches import Batches
 from kernwerk.lightning._distributed import ranks_of
 from kernwerk.lightning._requests import Requests

@@ -7,7 +7,7 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.strategies import FSDPStrategy
 from torch import nn
 
-from kernwerk._ranks import Ranks
+from kernwerk._distributed.ranks import Ranks
 
 T = TypeVar("T")
 

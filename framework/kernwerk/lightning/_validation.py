@@ -7,7 +7,7 @@ from torch import Tensor
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss, align
-from kernwerk._metrics import Metrics
+from kernwerk._registry.metrics import Metrics
 
 
 class Predictions:

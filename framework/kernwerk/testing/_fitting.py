@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernwerk._checkpoint import FORMAT_VERSION, read_checkpoint
+from kernwerk._data.scaling import Scaler
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
-from kernwerk._scaling import Scaler
+from kernwerk._storage.checkpoint import FORMAT_VERSION, read_checkpoint
 from kernwerk._training.options import TrainerOptions
 from kernwerk.testing._samples import cast, split_of
 from kernwerk.testing._subject import Subject

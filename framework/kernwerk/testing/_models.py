@@ -9,7 +9,7 @@ from torch import Tensor
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
-from kernwerk._registry import one_line
+from kernwerk._registry.discovery import one_line
 from kernwerk.testing._fitting import Fit, accepted_loss, predict
 from kernwerk.testing._samples import SHAPES, cast, rows, split_of
 from kernwerk.testing._subject import Subject

@@ -4,9 +4,9 @@ import inspect
 
 import torch
 
-from kernwerk._config import signatures
 from kernwerk._data.lazy import LazySplit
 from kernwerk._interfaces.data import Data, Split
+from kernwerk._registry import signatures
 from kernwerk.testing._subject import Subject
 from kernwerk.testing._tools import require
 

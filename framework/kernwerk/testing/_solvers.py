@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError
-from kernwerk._registry import lookup, one_line
+from kernwerk._registry.discovery import lookup, one_line
 from kernwerk.testing._fitting import Fit, accepted_loss, predict
 from kernwerk.testing._samples import SHAPES
 from kernwerk.testing._subject import Subject

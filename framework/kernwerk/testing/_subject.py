@@ -7,10 +7,10 @@ from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from kernwerk._config.components import _argument, _completed
-from kernwerk._config.signatures import REQUIRED, Setting, settings
-from kernwerk._hooks import PROJECT
-from kernwerk._registry import components
+from kernwerk._registry.components import _argument, _completed
+from kernwerk._registry.discovery import components
+from kernwerk._registry.hooks import PROJECT
+from kernwerk._registry.signatures import REQUIRED, Setting, settings
 from kernwerk.testing._tools import Breach
 
 # What a required setting gets when no example gives it.

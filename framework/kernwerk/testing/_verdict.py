@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk._registry import KINDS, one_line
+from kernwerk._registry.discovery import one_line
+from kernwerk._registry.hooks import KINDS
 from kernwerk.testing import _kernels, _losses, _models, _others, _solvers
 from kernwerk.testing._subject import Subject, examples_of
 from kernwerk.testing._tools import Breach

@@ -11,25 +11,25 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks, check_choice
-from kernwerk_plugins.granger import _selection as selection
-from kernwerk_plugins.granger._additive import edge_scores
-from kernwerk_plugins.granger._cleaning import Cleaned, Switch, clean
-from kernwerk_plugins.granger._design import Design, Node, check_size, make_design, make_node
-from kernwerk_plugins.granger._diagnostics import (
+from kernwerk_plugins.granger._data.cleaning import Cleaned, Switch, clean
+from kernwerk_plugins.granger._data.design import Design, Node, check_size, make_design, make_node
+from kernwerk_plugins.granger._data.panel import Panel, read_panel
+from kernwerk_plugins.granger._inference.diagnostics import (
     warn_of_columns,
     warn_of_missing_values,
     warn_of_weak_results,
 )
-from kernwerk_plugins.granger._joint import Settings, fit_joint
-from kernwerk_plugins.granger._panel import Panel, read_panel
-from kernwerk_plugins.granger._remarks import Remarks
-from kernwerk_plugins.granger._residuals import still_dependent
+from kernwerk_plugins.granger._inference.residuals import still_dependent
+from kernwerk_plugins.granger._inference.significance import Significance, significance
+from kernwerk_plugins.granger._messages import Remarks
 from kernwerk_plugins.granger._result import GrangerResult
-from kernwerk_plugins.granger._significance import Significance, significance
+from kernwerk_plugins.granger._scores import selection
+from kernwerk_plugins.granger._scores.additive import edge_scores
+from kernwerk_plugins.granger._scores.joint import Settings, fit_joint
 from kernwerk_plugins.granger._tables import edge_table, node_table, output_kernels
 from kernwerk_plugins.kernels import RBF, Linear
 from kernwerk_plugins.matrix_kernel._agreement import divided, on_one
-from kernwerk_plugins.matrix_kernel._dictionary import as_kernels
+from kernwerk_plugins.matrix_kernel._dictionary.terms import as_kernels
 from kernwerk_plugins.matrix_kernel._settings import require, require_count
 
 Form = Literal["auto", "additive", "joint"]

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from kernwerk_plugins.granger._design import Design, Node
-from kernwerk_plugins.granger._panel import Panel
+from kernwerk_plugins.granger._data.design import Design, Node
+from kernwerk_plugins.granger._data.panel import Panel
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from kernwerk import Kernel, KernwerkError, Reading, Result, Run, Task, check_choice, find_columns
 from kernwerk_plugins.granger._analysis import Form, check_settings, granger
-from kernwerk_plugins.granger._cleaning import Switch
-from kernwerk_plugins.granger._files import read_groups, read_series
+from kernwerk_plugins.granger._data.cleaning import Switch
+from kernwerk_plugins.granger._data.files import read_groups, read_series
 from kernwerk_plugins.granger._report import as_result
 
 

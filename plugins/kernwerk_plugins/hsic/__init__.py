@@ -2,9 +2,9 @@
 
 from kernwerk import Loss, Offset, hookimpl
 from kernwerk_plugins.hsic._group_loss import GroupHSICLoss
+from kernwerk_plugins.hsic._independence.hsic_test import HSICTestResult, hsic_test
 from kernwerk_plugins.hsic._loss import FeatureHSICLoss, HSICLoss
 from kernwerk_plugins.hsic._statistic import hsic
-from kernwerk_plugins.hsic._test import HSICTestResult, hsic_test
 
 __all__ = ["FeatureHSICLoss", "GroupHSICLoss", "HSICLoss", "HSICTestResult", "Offset", "hsic", "hsic_test"]
 

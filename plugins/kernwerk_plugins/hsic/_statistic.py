@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Ranks, check_choice
-from kernwerk_plugins.hsic._gaussian import as_gaussian
-from kernwerk_plugins.hsic._grams import GaussianGram, Gram, RecomputedGram
-from kernwerk_plugins.hsic._outcome import Contrast, Outcome
-from kernwerk_plugins.hsic._small import small_gaussian
-from kernwerk_plugins.hsic._tiling import tile_side, tiled
+from kernwerk_plugins.hsic._backends.dense import small_gaussian
+from kernwerk_plugins.hsic._backends.gaussian import as_gaussian
+from kernwerk_plugins.hsic._backends.grams import GaussianGram, Gram, RecomputedGram
+from kernwerk_plugins.hsic._backends.result import Contrast, Outcome
+from kernwerk_plugins.hsic._backends.tiled import tile_side, tiled
 from kernwerk_plugins.kernels import RBF
 
 Estimator = Literal["biased", "unbiased"]
@@ -127,11 +127,11 @@ def _compute(
     """The one place that chooses a path."""
     unbiased, names, ranks = way.estimator == "unbiased", way.names, way.ranks
     if way.rank is not None:
-        from kernwerk_plugins.hsic._low_rank import low_rank
+        from kernwerk_plugins.hsic._backends.low_rank import low_rank
 
         return low_rank(rows, kernels, unbiased, dtype, way.rank, ranks, names)
     if way.fused:
-        from kernwerk_plugins.hsic._fused import fused_gaussian
+        from kernwerk_plugins.hsic._backends.fused import fused_gaussian
 
         u, v = (kernel.gaussian_features(x.double()) for kernel, x in zip(kernels, rows, strict=True))
         if fused := fused_gaussian(u, v, unbiased, dtype, ranks, names):

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 from torch import Tensor
 
 from kernwerk import KernwerkError, KernwerkWarning, Scaler
-from kernwerk_plugins.matrix_kernel._dictionary import make_terms
+from kernwerk_plugins.matrix_kernel._dictionary.terms import make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion
 from kernwerk_plugins.matrix_kernel._learner import Learner, Sample
 from kernwerk_plugins.matrix_kernel._settings import FitSettings, require_count

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from kernwerk_plugins.matrix_kernel._dictionary import Term
+from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
 
 _ROWS_AT_ONCE = 1024
 

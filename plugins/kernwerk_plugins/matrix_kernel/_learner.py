@@ -12,21 +12,21 @@ from torch import Tensor
 
 from kernwerk import KernwerkError, KernwerkWarning, Ranks
 from kernwerk_plugins.matrix_kernel._agreement import on_each
-from kernwerk_plugins.matrix_kernel._descent import Descent
-from kernwerk_plugins.matrix_kernel._dictionary import WHOLE, WHOLE_INPUT, Term
-from kernwerk_plugins.matrix_kernel._exact import Allowance, ExactRoute, stack_of_grams, stack_of_terms
+from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE, WHOLE_INPUT, Term
 from kernwerk_plugins.matrix_kernel._expansion import Solution
-from kernwerk_plugins.matrix_kernel._folds import splits
-from kernwerk_plugins.matrix_kernel._low_rank import LowRankRoute, choose_landmarks
-from kernwerk_plugins.matrix_kernel._memory import GB, TooLarge, agreed_budgets
-from kernwerk_plugins.matrix_kernel._objective import Blocks, Point
-from kernwerk_plugins.matrix_kernel._output_step import given_output_kernel, graph_output_kernel
-from kernwerk_plugins.matrix_kernel._path import Choice, choose_penalty
-from kernwerk_plugins.matrix_kernel._ridge_step import most_eigenvectors
+from kernwerk_plugins.matrix_kernel._grams.shard import Team
+from kernwerk_plugins.matrix_kernel._routes.exact import Allowance, ExactRoute, stack_of_grams, stack_of_terms
+from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute, choose_landmarks
+from kernwerk_plugins.matrix_kernel._routes.memory import GB, TooLarge, agreed_budgets
+from kernwerk_plugins.matrix_kernel._selection.fold_path import Start
+from kernwerk_plugins.matrix_kernel._selection.folds import splits
+from kernwerk_plugins.matrix_kernel._selection.path import Choice, choose_penalty
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
-from kernwerk_plugins.matrix_kernel._team import Team
-from kernwerk_plugins.matrix_kernel._walk import Start
-from kernwerk_plugins.matrix_kernel._weights import even_weights, penalty_for
+from kernwerk_plugins.matrix_kernel._solvers.descent import Descent
+from kernwerk_plugins.matrix_kernel._solvers.objective import Blocks, Point
+from kernwerk_plugins.matrix_kernel._solvers.output_step import given_output_kernel, graph_output_kernel
+from kernwerk_plugins.matrix_kernel._solvers.ridge_step import most_eigenvectors
+from kernwerk_plugins.matrix_kernel._solvers.weights import even_weights, penalty_for
 
 # Beyond this much memory the exact route is also slow, so the default leaves it even where it would fit.
 _AUTO_EXACT_BYTES = 1.5 * GB

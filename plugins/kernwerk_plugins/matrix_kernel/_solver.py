@@ -7,12 +7,12 @@ import torch
 
 from kernwerk import Loss, Model, Problem, Solver, Split, Step
 from kernwerk.report import Block, Lines, Note
-from kernwerk_plugins.matrix_kernel._dictionary import WHOLE
+from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE
 from kernwerk_plugins.matrix_kernel._expansion import Solution
+from kernwerk_plugins.matrix_kernel._grams.shard import Team
 from kernwerk_plugins.matrix_kernel._learner import Learner, Sample
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
-from kernwerk_plugins.matrix_kernel._team import Team
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

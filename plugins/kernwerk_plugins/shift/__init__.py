@@ -1,8 +1,8 @@
 """Will a model hold up under a shift? The task `compare`, and the baselines that it needs."""
 
 from kernwerk import Model, Solver, Task, hookimpl
-from kernwerk_plugins.shift._anchor import AnchorRegression
-from kernwerk_plugins.shift._boosting import Boosting, Trees
+from kernwerk_plugins.shift._baselines.anchor import AnchorRegression
+from kernwerk_plugins.shift._baselines.boosting import Boosting, Trees
 from kernwerk_plugins.shift._task import Compare
 
 __all__ = ["AnchorRegression", "Boosting", "Trees"]

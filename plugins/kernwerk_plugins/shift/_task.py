@@ -23,19 +23,18 @@ from kernwerk import (
 from kernwerk.report import Note
 from kernwerk_plugins.datasets import Table
 from kernwerk_plugins.datasets._rows import Rows
-from kernwerk_plugins.shift import _report as report
-from kernwerk_plugins.shift import _verdict as verdict
-from kernwerk_plugins.shift._findings import (
+from kernwerk_plugins.shift._compare.folds import Plan, make_plan
+from kernwerk_plugins.shift._compare.methods import BUDGET, baselines, loss_methods, name_of, uses_hsic
+from kernwerk_plugins.shift._compare.trials import Trials, row_errors
+from kernwerk_plugins.shift._diagnosis import report, verdict
+from kernwerk_plugins.shift._diagnosis.findings import (
     Finding,
     comparison_table,
     dependence_table,
     findings_of,
     judged_rows,
 )
-from kernwerk_plugins.shift._folds import Plan, make_plan
-from kernwerk_plugins.shift._methods import BUDGET, baselines, loss_methods, name_of, uses_hsic
 from kernwerk_plugins.shift._statistics import mean_over_groups
-from kernwerk_plugins.shift._trials import Trials, row_errors
 
 Baseline = Literal["ridge", "anchor", "boosting"]
 

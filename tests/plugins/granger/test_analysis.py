@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Reading, read_table
 from kernwerk_plugins.granger import granger
-from kernwerk_plugins.granger._files import read_groups, read_series
+from kernwerk_plugins.granger._data.files import read_groups, read_series
 from reference.series import CHAIN, best, chain, selected
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")

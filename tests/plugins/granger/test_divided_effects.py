@@ -8,9 +8,12 @@ import pytest
 import torch
 
 from kernwerk import KernwerkError, Ranks
-from kernwerk_plugins.granger import _additive, _joint, _residuals, _significance, granger
+from kernwerk_plugins.granger import granger
+from kernwerk_plugins.granger._inference import residuals as _residuals
+from kernwerk_plugins.granger._inference import significance
+from kernwerk_plugins.granger._scores import additive, joint
 from kernwerk_plugins.granger._task import Granger
-from kernwerk_plugins.matrix_kernel import _memory
+from kernwerk_plugins.matrix_kernel._routes import memory
 from reference.ranks import on_ranks
 from reference.series import chain
 
@@ -47,9 +50,9 @@ def work_done(ranks):
         return patch.object(module, name, lambda *a: work.update({name: size(*a)}) or inner(*a))
 
     with (
-        counted(_additive, "conjugate_gradients", lambda _, right, *rest: right.shape[2]),
-        counted(_significance, "_score_test", lambda _, residuals, inflation: len(residuals)),
-        counted(_joint, "_learn", lambda *_: 1),
+        counted(additive, "conjugate_gradients", lambda _, right, *rest: right.shape[2]),
+        counted(significance, "_score_test", lambda _, residuals, inflation: len(residuals)),
+        counted(joint, "_learn", lambda *_: 1),
         counted(_residuals, "hsic_test", lambda *_: 1),
     ):
         analysed(ranks, np.random.default_rng(0).normal(size=(60, 6)), {"lags": 1, "form": "joint"})
@@ -63,7 +66,7 @@ def everything(ranks):
     with patch.object(torch.Tensor, "mean", skewed(torch.Tensor.mean, 0.05 * ranks.index)):
         found["rounding"] = analysed(ranks, *CASES["products"])[0].edges
     with (
-        patch.object(_memory, "_free_host_bytes", lambda: 1e3 if ranks.index == 1 else 1e10),
+        patch.object(memory, "_free_host_bytes", lambda: 1e3 if ranks.index == 1 else 1e10),
         pytest.raises(KernwerkError, match=f"on each of {ranks.count} ranks"),
     ):
         granger(chain(0), ranks=ranks)

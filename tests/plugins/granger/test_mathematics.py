@@ -7,12 +7,12 @@ from scipy import stats
 from scipy.signal import lfilter
 
 from kernwerk_plugins.granger import granger
-from kernwerk_plugins.granger._additive import Batch, plain_gains
-from kernwerk_plugins.granger._cleaning import clean
-from kernwerk_plugins.granger._design import make_design, make_node
-from kernwerk_plugins.granger._panel import read_panel
-from kernwerk_plugins.granger._remarks import Remarks
-from kernwerk_plugins.granger._significance import significance
+from kernwerk_plugins.granger._data.cleaning import clean
+from kernwerk_plugins.granger._data.design import make_design, make_node
+from kernwerk_plugins.granger._data.panel import read_panel
+from kernwerk_plugins.granger._inference.significance import significance
+from kernwerk_plugins.granger._messages import Remarks
+from kernwerk_plugins.granger._scores.additive import Batch, plain_gains
 from kernwerk_plugins.kernels import RBF, Linear
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
 from reference.series import chain

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from kernwerk import KernwerkError, Ranks
-from kernwerk_plugins.hsic import _fused, hsic
+from kernwerk_plugins.hsic import hsic
+from kernwerk_plugins.hsic._backends import fused
 from kernwerk_plugins.kernels import RBF, Linear
 from reference.triton_compiler import compile_instead_of_launching, resources
 
@@ -42,12 +43,12 @@ def test_the_cpu_and_old_gpus_are_refused(monkeypatch):
         hsic(rows(), rows(), fused=True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     with pytest.raises(KernwerkError, match=r"capability 8\.0 or more, not 7\.5"):
-        _fused._check_device(torch.device("cuda"))
+        fused._check_device(torch.device("cuda"))
 
 
 @needs_compiler
 def test_every_variant_compiles_for_the_h100(monkeypatch, tmp_path):
-    from kernwerk_plugins.hsic._triton_launch import launched
+    from kernwerk_plugins.hsic._backends.triton_launch import launched
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")

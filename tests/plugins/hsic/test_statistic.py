@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernwerk import Kernel, KernwerkError
-from kernwerk_plugins.hsic import _tiling, hsic
+from kernwerk_plugins.hsic import hsic
+from kernwerk_plugins.hsic._backends import tiled
 from kernwerk_plugins.kernels import RBF, Columns, Laplacian, Linear, Polynomial, Product, Sum
 from reference import hsic as reference
 
@@ -53,7 +54,7 @@ def assert_agrees(x, y, kernels, grams, estimator, tolerance):
 
 @pytest.fixture
 def tiny_tiles(monkeypatch):
-    monkeypatch.setattr(_tiling, "_CPU_TILE", 4)
+    monkeypatch.setattr(tiled, "_CPU_TILE", 4)
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
@@ -154,7 +155,7 @@ def test_no_tensor_grows_with_the_square_of_the_batch(kernel):
     x, y = sample(1500)
     with Watch():
         hsic(x, y, kernel, RBF(1.0)).backward()
-    assert _tiling._CPU_TILE**2 / 2 < max(sizes) <= _tiling._CPU_TILE**2
+    assert tiled._CPU_TILE**2 / 2 < max(sizes) <= tiled._CPU_TILE**2
 
 
 def test_it_removes_a_sensitive_attribute_from_features():

@@ -6,14 +6,9 @@ import pytest
 import torch
 
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
-from kernwerk_plugins.matrix_kernel._output_step import (
-    Quadratic,
-    closed_form,
-    frobenius,
-    hazan,
-)
-from kernwerk_plugins.matrix_kernel._spectral import top_eigenpair
-from kernwerk_plugins.matrix_kernel._stack import Targets
+from kernwerk_plugins.matrix_kernel._grams.stack import Targets
+from kernwerk_plugins.matrix_kernel._solvers.output_step import Quadratic, closed_form, frobenius, hazan
+from kernwerk_plugins.matrix_kernel._solvers.spectral import top_eigenpair
 from reference.matrix_kernel import additive_problem, column_grams, kronecker_solve
 
 ROWS, OUTPUTS, LAM, TAU = 14, 3, 0.05, 2.0

@@ -7,7 +7,8 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
 
 from kernwerk_plugins.kernels import RBF
-from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _exact, _learner
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _learner
+from kernwerk_plugins.matrix_kernel._routes import exact
 from reference.matrix_kernel import additive_problem, column_grams, kronecker_solve, objective
 
 X, Y = additive_problem(60, 6, columns=5)
@@ -106,7 +107,7 @@ def test_factored_kernels_give_what_dense_ones_do_and_keep_the_true_inputs(monke
     x, y = additive_problem(400, 10)
     grams = column_grams(x, x)
     factored = fit(grams, y, lam=0.01, ridge_step="eigen")
-    monkeypatch.setattr(_exact, "_WORTH_FACTORING", np.inf)
+    monkeypatch.setattr(exact, "_WORTH_FACTORING", np.inf)
     dense = fit(grams, y, lam=0.01, ridge_step="eigen")
     np.testing.assert_allclose(factored.predict(grams), dense.predict(grams), atol=1e-5)
     by_input = factored.kernel_weights_.reshape(10, 3).sum(1)

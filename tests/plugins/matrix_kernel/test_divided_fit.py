@@ -7,7 +7,8 @@ import torch
 
 from kernwerk import Kernel, KernwerkError, Problem, Ranks, Shape, Split, build
 from kernwerk_plugins.kernels import RBF, Linear
-from kernwerk_plugins.matrix_kernel import BlockDescent, MatrixKernelModel, _exact, _memory
+from kernwerk_plugins.matrix_kernel import BlockDescent, MatrixKernelModel
+from kernwerk_plugins.matrix_kernel._routes import exact, memory
 from reference.matrix_kernel import additive_problem
 from reference.ranks import on_ranks
 
@@ -63,7 +64,7 @@ def data(rows=ROWS, missing=False):
 
 def started(ranks, model, solver, factored=False, **options):
     model, solver = MatrixKernelModel(Shape((3,), ("a", "b")), **model), BlockDescent(**solver)
-    with patch.object(_exact, "_WORTH_FACTORING", 0 if factored else torch.inf):
+    with patch.object(exact, "_WORTH_FACTORING", 0 if factored else torch.inf):
         solver.start(Problem(model, build("loss", "mse"), data(**options), 0, ranks))
     return solver
 
@@ -117,7 +118,7 @@ def everything(ranks):
     found["rounding"] = stepped(started(ranks, {"kernels": [Counting(1e-12 * ranks.index)]}, {"lam": 0.1}))
     found["indefinite"] = refusal(ranks, {"kernels": [Indefinite()]}, {})
     found["fits when divided"] = refusal(ranks, *TIGHT)
-    with patch.object(_memory, "_free_host_bytes", lambda: 1.5e5 if ranks.index == 1 else 1e10):
+    with patch.object(memory, "_free_host_bytes", lambda: 1.5e5 if ranks.index == 1 else 1e10):
         found["short"] = [refusal(ranks, {"kernels": [Linear()]}, {"route": r}) for r in ("auto", "exact")]
     return found
 

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from kernwerk import load, read_table
-from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _factor, _learner, _spectral
-from kernwerk_plugins.matrix_kernel._sylvester import Spectrum
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _learner
+from kernwerk_plugins.matrix_kernel._dictionary import factor
+from kernwerk_plugins.matrix_kernel._solvers import spectral
+from kernwerk_plugins.matrix_kernel._solvers.sylvester import Spectrum
 from reference.matrix_kernel import additive_problem
 
 MODEL = "data=table data.path=t.csv data.target=[A,B] model=matrix_kernel trainer.precision=64"
@@ -35,14 +37,14 @@ def frame():
 
 def draw_other_landmarks(monkeypatch):
     """As a GPU did in the releases that drew on it."""
-    usual = _factor.pivoted_cholesky
+    usual = factor.pivoted_cholesky
 
     def backwards(block, diagonal, *limits):
         order = torch.arange(len(diagonal)).flip(0)
         found = usual(lambda i, j: block(order[i], order[j]), diagonal[order], *limits)
         return found._replace(rows=found.rows[:, order], pivots=order[found.pivots])
 
-    monkeypatch.setattr(_factor, "pivoted_cholesky", backwards)
+    monkeypatch.setattr(factor, "pivoted_cholesky", backwards)
 
 
 def begin(kernwerk, command):
@@ -120,7 +122,7 @@ def test_every_draw_is_the_same_on_a_gpu():
     def draws(matrix):
         # Both are far from exact on this matrix, so they show their random start.
         sketch = Spectrum.sketched(matrix.matmul, matrix, 5)
-        return sketch.values.cpu(), _spectral.top_eigenpair(matrix)[1].abs().cpu()
+        return sketch.values.cpu(), spectral.top_eigenpair(matrix)[1].abs().cpu()
 
     matrix = torch.linspace(1, 2, 2000, dtype=torch.float64).diag()
     torch.testing.assert_close(draws(matrix.cuda()), draws(matrix), atol=1e-4, rtol=0)

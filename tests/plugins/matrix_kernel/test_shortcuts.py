@@ -6,18 +6,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kernwerk import KernwerkError
-from kernwerk_plugins.matrix_kernel import (
-    MatrixKernelRegressor,
-    _learner,
-    _low_rank,
-    _spectral,
-    _waiting,
-    _walk,
-)
-from kernwerk_plugins.matrix_kernel._members import group_positions
-from kernwerk_plugins.matrix_kernel._output_step import Quadratic, frobenius, hazan
-from kernwerk_plugins.matrix_kernel._stack import Targets
-from kernwerk_plugins.matrix_kernel._sylvester import conjugate_gradients
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _learner, _waiting
+from kernwerk_plugins.matrix_kernel._dictionary.members import group_positions
+from kernwerk_plugins.matrix_kernel._grams.stack import Targets
+from kernwerk_plugins.matrix_kernel._routes import low_rank
+from kernwerk_plugins.matrix_kernel._selection import fold_path
+from kernwerk_plugins.matrix_kernel._solvers import spectral
+from kernwerk_plugins.matrix_kernel._solvers.output_step import Quadratic, frobenius, hazan
+from kernwerk_plugins.matrix_kernel._solvers.sylvester import conjugate_gradients
 from reference.matrix_kernel import additive_problem, column_grams
 
 X, Y = additive_problem(250, 4, columns=4)
@@ -49,7 +45,7 @@ def waits(work):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     def switch():
-        for module in (_waiting, _spectral):
+        for module in (_waiting, spectral):
             monkeypatch.setattr(module, "is_remote", lambda _: True)
 
     return switch
@@ -107,10 +103,10 @@ def test_an_outer_iteration_waits_a_few_times(output_step, as_on_a_gpu):
 @pytest.mark.parametrize("gaps", [False, True])
 def test_the_quick_path_finds_what_a_thorough_one_does(gaps, monkeypatch):
     y = np.where(gaps & (X[:, :1] * [1, 0, 0, 0] > 1), np.nan, Y)
-    monkeypatch.setattr(_walk, "_WORTH_ROUNDING", 0)
+    monkeypatch.setattr(fold_path, "_WORTH_ROUNDING", 0)
     quick = MatrixKernelRegressor(cv=2).fit(X, y)
-    monkeypatch.setattr(_walk, "_WORTH_ROUNDING", np.inf)
-    monkeypatch.setattr(_walk, "_LITTLE", 0)
+    monkeypatch.setattr(fold_path, "_WORTH_ROUNDING", np.inf)
+    monkeypatch.setattr(fold_path, "_LITTLE", 0)
     monkeypatch.setattr(_learner, "_ROWS_A_COLUMN", np.inf)
     thorough = MatrixKernelRegressor(cv=2).fit(X, y)
     assert quick.dictionary_ == thorough.dictionary_
@@ -123,7 +119,7 @@ def test_float32_on_the_path_survives_extreme_kernels(offset, size, monkeypatch)
     grams = offset + size * column_grams(X[:60], X[:60])
     model, errors = MatrixKernelRegressor(kernels="precomputed", standardize=size == 1, cv=2), []
     for least in (0, np.inf):
-        monkeypatch.setattr(_walk, "_WORTH_ROUNDING", least)
+        monkeypatch.setattr(fold_path, "_WORTH_ROUNDING", least)
         errors.append(model.set_params(lam=[size, size / 10]).fit(grams, Y[:60]).path_["mse"])
     np.testing.assert_allclose(*errors, rtol=1e-2)
 
@@ -138,7 +134,7 @@ def test_the_linear_kernel_can_still_win_on_a_long_table(monkeypatch):
 def test_moments_by_strips_are_the_whole_ones(monkeypatch):
     model = MatrixKernelRegressor(rank=4, lam=0.01)
     whole = model.fit(X, Y).predict(X)
-    monkeypatch.setattr(_low_rank, "_STRIP", 7)
+    monkeypatch.setattr(low_rank, "_STRIP", 7)
     np.testing.assert_allclose(model.fit(X, Y).predict(X), whole, atol=1e-6)
 
 

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.matrix_kernel import solve_sylvester_cg, solve_sylvester_eigen
-from kernwerk_plugins.matrix_kernel._exact import stack_of_grams
-from kernwerk_plugins.matrix_kernel._ridge_step import RidgeStep
-from kernwerk_plugins.matrix_kernel._stack import Combined, Targets
+from kernwerk_plugins.matrix_kernel._grams.stack import Combined, Targets
+from kernwerk_plugins.matrix_kernel._routes.exact import stack_of_grams
+from kernwerk_plugins.matrix_kernel._solvers.ridge_step import RidgeStep
 from reference.matrix_kernel import additive_problem, column_grams, kronecker_solve
 
 

@@ -11,11 +11,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from kernwerk import load
-from kernwerk_plugins.shift import _verdict as verdict
-from kernwerk_plugins.shift._findings import Finding
-from kernwerk_plugins.shift._methods import Method
+from kernwerk_plugins.shift._compare.methods import Method
+from kernwerk_plugins.shift._compare.trials import Outcome
+from kernwerk_plugins.shift._diagnosis import verdict
+from kernwerk_plugins.shift._diagnosis.findings import Finding
 from kernwerk_plugins.shift._statistics import Interval
-from kernwerk_plugins.shift._trials import Outcome
 from reference.processes import output_of, started
 
 QUICK = "compare data.path=sites.csv data.target=y model=linear trainer.max_steps=5 trainer.devices=1 seeds=2"

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import signal, stats
 
-from kernwerk_plugins.shift._folds import make_plan
+from kernwerk_plugins.shift._compare.folds import make_plan
 from kernwerk_plugins.shift._statistics import dependence, paired_interval
 
 LAYOUTS = {

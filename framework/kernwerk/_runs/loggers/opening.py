@@ -11,9 +11,9 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_only
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
-from kernwerk._config.components import NAME
-from kernwerk._config.targets import TARGET, instantiate, is_target
 from kernwerk._errors import KernwerkError
+from kernwerk._instantiate import TARGET, instantiate, is_target
+from kernwerk._registry.components import NAME
 from kernwerk._runs.loggers.files import RunCSVLogger, RunTensorBoardLogger
 from kernwerk._runs.loggers.wandb_logger import RunWandbLogger, started
 from kernwerk._runs.loggers.wandb_options import WandbOptions

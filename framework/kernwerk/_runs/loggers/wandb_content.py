@@ -13,12 +13,12 @@ import wandb
 from PIL import Image
 
 from kernwerk._interfaces.task import Result
-from kernwerk._runs.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk._runs.loggers.replacing import LOG_FILES
 from kernwerk._runs.loggers.wandb_options import ID_FILE
-from kernwerk._runs.plots import png
 from kernwerk._runs.terminal import cell
+from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk.report import Note, Table
+from kernwerk.report._plots import png
 
 _LONGEST_KEY = 60  # It becomes part of an artifact's name, which may have 128 characters.
 _LEFT_OUT = (".*", "wandb/*", REPORT, *LOG_FILES)

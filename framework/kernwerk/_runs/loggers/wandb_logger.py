@@ -17,9 +17,9 @@ from pytorch_lightning.loggers import WandbLogger
 
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.task import Result
-from kernwerk._runs.folder import METRICS, write_text
 from kernwerk._runs.loggers.stop_button import stop_button
 from kernwerk._runs.loggers.wandb_options import ID_FILE, WandbOptions
+from kernwerk._storage.folder import METRICS, write_text
 
 T = TypeVar("T")
 _GRACE_SECONDS = 10  # For wandb to close its files, once it has given up on the server.

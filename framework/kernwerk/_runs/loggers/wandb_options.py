@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from kernwerk._config.components import NAME, flatten
 from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._registry.components import NAME, flatten
 
 ID_FILE = "wandb/run-id.txt"
 _LABELS = ("project", "entity", "group", "name", "notes", "job_type")

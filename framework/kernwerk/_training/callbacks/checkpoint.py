@@ -8,10 +8,10 @@ from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
-from kernwerk._checkpoint import is_plain, replacing_checkpoint
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkWarning
-from kernwerk._ranks import Ranks
-from kernwerk._runs.folder import CHECKPOINTS
+from kernwerk._storage.checkpoint import is_plain, replacing_checkpoint
+from kernwerk._storage.folder import CHECKPOINTS
 from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.resuming import remove_results
 

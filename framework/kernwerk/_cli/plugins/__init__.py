@@ -1,0 +1,1 @@
+"""The command `kernwerk plugins`: listing, checking and scaffolding."""

@@ -1,1 +1,0 @@
-"""From a table's columns, with their text, dates and gaps, to the numbers that a model takes."""

@@ -1,0 +1,47 @@
+"""Runs a model on many rows, in evaluation mode."""
+
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from kernwerk._distributed.ranks import Ranks
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.model import Model, evaluating
+from kernwerk._interfaces.model_adapter import ModuleAdapter
+
+# A convolutional network's activations are some 20 times as large as its images.
+_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 1024, 2**22
+
+
+def cast_model(model: Model, dtype: torch.dtype) -> Model:
+    if isinstance(model, ModuleAdapter) and {p.dtype for p in model.parameters()} == {torch.float64}:
+        return model.to(dtype)
+    # A cast to float32 would round the buffers that are float64 on purpose, such as bandwidths.
+    return model.double() if dtype == torch.float64 else model
+
+
+def device_of(model: Model) -> torch.device:
+    return next((t.device for t in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
+@torch.no_grad()
+def outputs_of(model: Model, inputs: Tensor, device: torch.device | None = None) -> Tensor:
+    """The outputs in evaluation mode, on the device of `inputs`. One slice at a time goes to `device`."""
+    if len(inputs) == 0:
+        return inputs.new_empty(0, model.shape.n_outputs)
+    rows = max(min(_NUMBERS_AT_ONCE // max(inputs[0].numel(), 1), _ROWS_AT_ONCE), 1)
+    with evaluating(model):
+        parts = [model(part.to(device or inputs.device)).to(inputs.device) for part in inputs.split(rows)]
+    outputs = torch.cat(parts)
+    expected = (len(inputs), model.shape.n_outputs)
+    if outputs.shape != expected:
+        raise KernwerkError(f"{type(model).__name__} gave outputs of {tuple(outputs.shape)}, not {expected}.")
+    return outputs
+
+
+def shared_outputs(model: Model, inputs: Tensor, ranks: Ranks) -> Tensor:
+    """`outputs_of`, with each row computed by one rank, so that all ranks hold the very same numbers."""
+    if len(inputs) < ranks.count:
+        return ranks.first(outputs_of(model, inputs).cpu()).to(inputs.device)
+    return ranks.gather(outputs_of(model, inputs[ranks.share(len(inputs))]))

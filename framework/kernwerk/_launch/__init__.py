@@ -1,1 +1,0 @@
-"""From a settled config to the processes that run it: one job, or a sweep of them."""

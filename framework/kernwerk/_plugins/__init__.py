@@ -1,1 +1,0 @@
-"""The command `kernwerk plugins`, and the YAML files that plugins bring."""

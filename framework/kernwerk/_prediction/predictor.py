@@ -1,0 +1,314 @@
+"""A trained model with its preprocessing: what `load` returns."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from kernwerk._data.adapters import as_rows
+from kernwerk._data.image_files import find_images
+from kernwerk._data.images import ImagePreprocessing
+from kernwerk._data.lazy import LazySplit, map_inputs
+from kernwerk._data.scaling import Scaler
+from kernwerk._distributed.devices import Devices
+from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._interfaces.data import Shape, Split
+from kernwerk._interfaces.model import Model
+from kernwerk._interfaces.outputs import device_of, outputs_of
+from kernwerk._prediction.calibration import Calibration
+from kernwerk._prediction.export import ScaledModel
+from kernwerk._prediction.offset import Offset
+from kernwerk._prediction.restoring import require_trust, restored_model
+from kernwerk._registry.objects import described
+from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
+from kernwerk._storage.folder import CHECKPOINT
+from kernwerk._tables import numeric_columns
+from kernwerk._tables.encoding import Encoding, restored
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# New rows from the training distribution often pass its extremes by a little.
+_RANGE_MARGIN = 0.05
+_DEVIATIONS_IF_UNKNOWN = 4
+_DTYPES = {"float32": torch.float32, "float64": torch.float64}
+
+
+class Predictor:
+    """Predicts in the data's own units and labels. Get one from `load`.
+
+    Args:
+        checkpoint: The content of a checkpoint file.
+        device, trust, model: As in `load`.
+
+    Attributes:
+        model: The bare module, which works in standardised units.
+        config: The run's config.
+        shape: The shape of a sample, and the names of columns and outputs.
+    """
+
+    def __init__(
+        self,
+        checkpoint: dict[str, Any],
+        *,
+        device: str | torch.device | None = None,
+        trust: bool = False,
+        model: nn.Module | Callable[..., nn.Module] | None = None,
+    ) -> None:
+        place = None if device is None else _usable(device)
+        self._checkpoint, self._trust = checkpoint, trust
+        self.config: dict[str, Any] = checkpoint["config"]
+        self.shape = Shape(**checkpoint["shape"])
+        #: What turns a table's columns into the inputs, or None where they are the inputs.
+        self.encoding: Encoding | None = checkpoint.get("encoding") and restored(checkpoint["encoding"])
+        #: What turns image files into the inputs, or None where the run read none.
+        self.images = ImagePreprocessing(**checkpoint["images"]) if checkpoint.get("images") else None
+        #: What the run's metrics list under solver/.
+        self.solver_figures: dict[str, float] = checkpoint.get("solver_figures", {})
+        calibration = checkpoint.get("calibration")
+        self._calibration = calibration and Calibration(calibration["slopes"], calibration["shift"])
+        self._dtype = _DTYPES[checkpoint["dtype"]]
+        self._inputs, self._targets = Scaler(**checkpoint["inputs"]), Scaler(**checkpoint["targets"])
+        self._offset = Offset(self.shape.n_outputs)
+        self._offset.value.copy_(checkpoint["offset"])
+        self.model: Model = restored_model(checkpoint, self._dtype, model, trust).to(place)
+        if not isinstance(model, nn.Module):  # The caller's own module keeps its modes, for further training.
+            self.model.eval()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model runs. Results always come as NumPy arrays."""
+        return device_of(self.model)
+
+    @property
+    def offset(self) -> np.ndarray:
+        """What is added to each output, in the target's units."""
+        return (self._offset.value * self._targets.scale).numpy()
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The columns of a table that the model needs, or None for images."""
+        return self.shape.columns if self.encoding is None else self.encoding.columns
+
+    def predict(self, rows: Any) -> np.ndarray:
+        """Class labels, or numbers: (rows,) for one target and (rows, targets) for several.
+
+        A DataFrame's columns are matched by name. An array's must be in the order of `columns`. A model
+        of image files takes a list of paths, or a folder in the order of `find_images`. A torch `Dataset`
+        of (input, target) is read in batches.
+        """
+        scores = self.scores(rows)
+        if self.shape.classification:
+            return np.asarray(self.shape.outputs)[self._logits(torch.from_numpy(scores)).argmax(1).numpy()]
+        return scores[:, 0] if self.shape.n_outputs == 1 else scores
+
+    def scores(self, rows: Any) -> np.ndarray:
+        """The (rows, outputs) numbers behind `predict`. A classifier's are not probabilities."""
+        return self._in_units(self._outputs_for(rows))
+
+    def probabilities(self, rows: Any) -> np.ndarray:
+        """A classifier's calibrated (rows, classes) probabilities, in the order of `shape.outputs`."""
+        self._check_calibration()
+        return self._logits(torch.from_numpy(self.scores(rows))).softmax(1).numpy()
+
+    def outside_range(self, rows: Any) -> pd.DataFrame:
+        """For each row and numeric column, whether the value lies clearly outside those of training."""
+        import pandas as pd
+
+        if self.shape.columns is None:
+            raise KernwerkError("This model takes images, and keeps no range of their values.")
+        mean, reach = self._inputs.mean, _DEVIATIONS_IF_UNKNOWN * self._inputs.scale
+        known = self._checkpoint.get("range")
+        low, high = (mean - reach, mean + reach) if known is None else known
+        inputs, margin = self._as_tensor(rows), _RANGE_MARGIN * (high - low)
+        outside = pd.DataFrame(((inputs < low - margin) | (inputs > high + margin)).numpy())
+        outside.columns = self.shape.columns
+        return outside.loc[:, outside.columns.isin(self.columns)]
+
+    def set_target_mean(self, mean: float | Sequence[float], rows: Any = None) -> Self:
+        """Move the offset so that the predictions for `rows` have a mean that you know.
+
+        Without `rows`, the new inputs are taken to be distributed like the training inputs. For a
+        classifier, give each class's share.
+        """
+        wanted = torch.as_tensor(np.asarray(mean, dtype=float)).reshape(-1)
+        if len(wanted) != self.shape.n_outputs:
+            raise KernwerkError(f"Give a mean for each of the {self.shape.n_outputs} outputs.")
+        outputs = self._checkpoint["mean_output"][None] if rows is None else self._outputs_for(rows)
+        self._offset.match_mean(outputs, self._targets.apply(wanted, torch.float64))
+        return self
+
+    def to_module(self, probabilities: bool = False) -> nn.Module:
+        """A copy of the model with its scaling and offset, in evaluation mode, as `torch.export` takes it.
+
+        Args:
+            probabilities: Give a classifier's calibrated probabilities, whose argmax is `predict`'s class.
+
+        Returns:
+            A module from (rows, *shape.inputs) in the data's units to the (rows, outputs) of `scores`. For
+            a table with text, dates or gaps, its inputs are `encoding.apply(frame)`.
+        """
+        if probabilities:
+            self._check_calibration()
+        elif self._calibration is not None and self._calibration.shift.any():
+            message = (
+                "This classifier's calibration shifts its classes, so the highest score is not always the "
+                "class that predict gives. Use to_module(probabilities=True)."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
+        calibration = self._calibration if probabilities else None
+        parts = self._dtype, self._inputs, self._targets, self._offset.value, calibration
+        return ScaledModel(self.model, *parts).to(self.device).eval().requires_grad_(False)
+
+    def save(self, path: str | Path, overwrite: bool = False) -> None:
+        """Write the checkpoint, with the present offset, to a .ckpt file or into a folder."""
+        path = Path(path).expanduser()
+        file = path if path.suffix == ".ckpt" else path / CHECKPOINT
+        if file.exists() and not overwrite:
+            raise KernwerkError(f"{file} exists. Choose another path, or pass overwrite=True.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_checkpoint(file, {**self._checkpoint, "offset": self._offset.value})
+
+    def _check_calibration(self) -> None:
+        if not self.shape.classification:
+            raise KernwerkError("This model predicts numbers, so it has no probabilities. Use predict.")
+        if self._calibration is None:
+            raise KernwerkError(
+                "This checkpoint holds no calibration, so there are no probabilities. Repeat its training "
+                "command with resume=true to add one."
+            )
+        if not self._checkpoint["calibration"]["trusted"]:
+            message = (
+                "The probabilities were calibrated on the training rows, and may be too confident. "
+                "Train with solver.validation_fraction=0.2."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=3)
+
+    def _scores(self, inputs: Tensor) -> np.ndarray:
+        return self._in_units(self._outputs(inputs))
+
+    def _in_units(self, outputs: Tensor) -> np.ndarray:
+        return self._targets.undo(self._offset(outputs)).numpy()
+
+    def _logits(self, scores: Tensor) -> Tensor:
+        return scores if self._calibration is None else self._calibration.logits(scores)
+
+    def _outputs_for(self, rows: Any) -> Tensor:
+        """Of anything that `predict` takes."""
+        if self.images is not None and (files := _files(rows)):
+            require_trust(self.images.transform, self._trust, "image transform")
+            rows = self.images.split(files, torch.zeros(len(files), dtype=torch.long))
+        if isinstance(rows, Split | LazySplit | Dataset | DataLoader):
+            return map_inputs(lambda inputs: self._outputs(self._as_tensor(inputs)), as_rows(rows))
+        return self._outputs(self._as_tensor(rows))
+
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        outputs = outputs_of(self.model, self._inputs.apply(inputs, self._dtype), self.device).double()
+        if not outputs.isfinite().all():
+            raise KernwerkError("The model gave NaN or infinity. Check the rows for extreme values.")
+        return outputs
+
+    def _as_tensor(self, rows: Any) -> Tensor:
+        if hasattr(rows, "iloc") and rows.ndim == 2 and self.shape.columns is not None:
+            return self.encoding.apply(rows) if self.encoding else numeric_columns(rows, self.shape.columns)
+        encodes = self.encoding and (self.encoding.missing or self.columns != self.shape.columns)
+        if (
+            encodes
+            and self.encoding
+            and np.shape(np.asarray(rows, object))[1:] == (len(self.encoding.columns),)
+        ):
+            import pandas as pd
+
+            return self.encoding.apply(pd.DataFrame(np.asarray(rows, object), columns=self.columns))
+        try:
+            values = (
+                rows.detach().cpu() if isinstance(rows, Tensor) else torch.from_numpy(np.array(rows, float))
+            )
+        except (TypeError, ValueError) as error:
+            raise KernwerkError("The rows must be a DataFrame, or an array of numbers.") from error
+        sample = self.shape.inputs
+        if values.ndim == 0 or values.shape[1:] not in (sample, (self.shape.n_features,), _squeezed(sample)):
+            expected = ", ".join(map(str, ("rows", *sample)))
+            raise KernwerkError(f"The rows have shape {tuple(values.shape)}, but must have ({expected}).")
+        if not values.isfinite().all():
+            raise KernwerkError("The rows hold NaN or infinity. Fill those values or remove the rows.")
+        return values.reshape(len(values), *sample)
+
+
+def load(
+    run: str | Path,
+    *,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+    model: nn.Module | Callable[..., nn.Module] | None = None,
+) -> Predictor:
+    """The model of a run. Nothing that the file names is imported, unless you trust it.
+
+    Args:
+        run: A run folder, or a checkpoint file on its own.
+        device: Where to predict, such as "cuda"; "auto" is a GPU if one works. By default the CPU, or where
+            `model` lies.
+        trust: Import and call the `_target_`s of the stored config. They can run any code.
+        model: The module to load the weights into, in place, or a function that makes it. The stored
+            config's model is then not built.
+    """
+    checkpoint = read_checkpoint(Path(run).expanduser())
+    if not checkpoint.get("finished", True):
+        message = (
+            f"The run in {run} had not finished at step {checkpoint['training']['steps']}, when this model "
+            "was stored. Repeat its command with resume=true to finish it."
+        )
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    return Predictor(checkpoint, device=device, trust=trust, model=model)
+
+
+def describe_preprocessing(
+    shape: Shape,
+    inputs: Scaler,
+    targets: Scaler,
+    dtype: torch.dtype,
+    images: ImagePreprocessing | None = None,
+) -> dict[str, Any]:
+    """The checkpoint's entries that `Predictor` rebuilds the preprocessing from."""
+    names = {value: name for name, value in _DTYPES.items()}
+    return {
+        "shape": asdict(shape),
+        "inputs": asdict(inputs),
+        "targets": asdict(targets),
+        "dtype": names[dtype],
+        "images": images and described(asdict(images)),
+    }
+
+
+def _usable(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        return Devices.of({}).own
+    try:
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # Each back end has its own.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise KernwerkError(f"The device {device!r} cannot be used: {reason}. Use device='cpu'.") from error
+    return torch.device(device)
+
+
+def _files(rows: Any) -> list[str]:
+    """Empty, unless the rows are a path or paths."""
+    if isinstance(rows, str | os.PathLike):
+        return find_images(os.fspath(rows))
+    listed = isinstance(rows, list | tuple) or getattr(rows, "ndim", None) == 1
+    if listed and all(isinstance(row, str | os.PathLike) for row in rows):
+        return [os.path.expanduser(row) for row in rows]
+    return []
+
+
+def _squeezed(sample: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in sample if size != 1)

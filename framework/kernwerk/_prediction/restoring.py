@@ -1,0 +1,57 @@
+"""From a checkpoint's content to its model, with no import that the caller has not agreed to."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from kernwerk._errors import KernwerkError
+from kernwerk._instantiate import targets_in
+from kernwerk._interfaces.data import Shape
+from kernwerk._interfaces.model import Model, ModelFactory
+from kernwerk._interfaces.outputs import cast_model
+from kernwerk._registry.components import build
+from kernwerk._registry.objects import objects_in
+from kernwerk._storage.checkpoint import restore
+
+_LONGEST_REASON = 200
+
+
+def restored_model(checkpoint: Mapping[str, Any], dtype: torch.dtype, given: Any, trust: bool) -> Model:
+    """The stored weights in the `given` model, or without one in the model that the config describes."""
+    factory = _stored_factory(checkpoint, trust) if given is None else build("model", given)
+    with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random numbers.
+        model = cast_model(factory.for_restoring(Shape(**checkpoint["shape"])), dtype)
+    try:
+        restore(model, checkpoint["model"])
+    except RuntimeError as error:
+        reason = " ".join(str(error).split("\n", 1)[-1].split())[:_LONGEST_REASON].rstrip(". ")
+        raise KernwerkError(
+            f"The stored weights do not fit the model: {reason}. Give it the layers that it was trained with."
+        ) from error
+    return model
+
+
+def require_trust(config: Any, trust: bool, what: str, other_way: str = "") -> None:
+    """Refuse a stored config with a `_target_`, which could call anything that is installed."""
+    # `is`, because the text "false" would count as true.
+    if trust is not True and (named := list(dict.fromkeys(targets_in(config)))):
+        raise KernwerkError(
+            f"This run's {what} would import and call {', '.join(map(repr, named))}. If you trust the file, "
+            f"use load(run, trust=True), or trust=true on the command line.{other_way}"
+        )
+
+
+def _stored_factory(checkpoint: Mapping[str, Any], trust: bool) -> ModelFactory:
+    config = checkpoint["config"]["model"]
+    for name in objects_in(config):
+        raise KernwerkError(
+            f"This run's model was made from the Python object {name!r}, which a checkpoint does not hold. "
+            "Build the model again, and use load(run, model=...)."
+        )
+    require_trust(config, trust, "model", " Or build the model yourself, and use load(run, model=...).")
+    try:
+        return build("model", config)
+    except KernwerkError as error:
+        needed = ", ".join(checkpoint["packages"])
+        raise KernwerkError(f"This run needs these packages installed: {needed}. {error}") from error

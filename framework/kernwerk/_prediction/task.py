@@ -1,0 +1,159 @@
+"""The task `predict`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernwerk._data.image_files import find_images
+from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
+from kernwerk._interfaces.task import Result, Run, Task
+from kernwerk._prediction.predictor import Predictor, load
+from kernwerk._storage.folder import CHECKPOINT
+from kernwerk._storage.spreadsheet import write_csv
+from kernwerk._tables import Reading, find_columns
+from kernwerk.report import Table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    #: The rows, the columns to add to them, and metrics.
+    _Predicted = tuple[pd.DataFrame, dict[str, np.ndarray], dict[str, float]]
+
+PREDICTIONS = "predictions.csv"
+_OUTSIDE = "outside_training_range"
+_LISTED = 3
+
+
+class Predict(Task):
+    """Apply a run's model to the rows of a table, or to a folder of images."""
+
+    def __init__(self, run: str, data: dict[str, Any], device: str = "auto", trust: bool = False) -> None:
+        settings = dict(data)
+        self._run, self._path = Path(run).expanduser(), settings.pop("path")
+        self._device, self._trust = device, trust
+        if self._path in ("???", None):
+            raise KernwerkError(
+                "predict needs data.path=FILE, a table with the model's columns, or a folder of images."
+            )
+        for key in settings:
+            check_choice("data setting", key, [field.name for field in fields(Reading)])
+        self._reading = settings
+
+    def run(self, run: Run) -> Result:
+        if (run.folder / CHECKPOINT).exists():
+            raise KernwerkError(
+                f"{run.folder} holds a model, whose figures would be lost. Choose another out=."
+            )
+        predictor = load(self._run, device=self._device, trust=self._trust)
+        frame, answers, metrics = (self._of_table if predictor.images is None else self._of_images)(predictor)
+        write_csv(
+            frame.assign(**{_unused(k, frame): v for k, v in answers.items()}), run.folder / PREDICTIONS
+        )
+        return Result(
+            f"Predictions of {self._run} for {self._path}",
+            {"predict/rows": len(frame), **metrics},
+            _summary({name: values for name, values in answers.items() if name != _OUTSIDE}),
+            notes=[f"Predictions: {run.folder / PREDICTIONS}"],
+        )
+
+    def _of_images(self, predictor: Predictor) -> _Predicted:
+        import pandas as pd
+
+        files = find_images(str(self._path))
+        root = Path(str(self._path)).expanduser()
+        names = [Path(file).relative_to(root.parent if root.is_file() else root).as_posix() for file in files]
+        # A name need not be valid UTF-8, which the table must be.
+        names = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
+        return pd.DataFrame({"file": names}), _answers(predictor, files), {}
+
+    def _of_table(self, predictor: Predictor) -> _Predicted:
+        if predictor.shape.columns is None:
+            raise KernwerkError(
+                f"The model in {self._run} takes images or arrays, which were not read from image files. "
+                "Use kernwerk.load(...).predict(array)."
+            )
+        frame = self._read(predictor)
+        try:
+            outside = predictor.outside_range(frame)
+            answers = _answers(predictor, frame)
+        except KernwerkError as error:
+            raise KernwerkError(f"{self._path}: {error}") from error
+        strange = outside.any(axis=1).to_numpy()
+        _warn_of_range(outside)
+        return frame, {_OUTSIDE: strange, **answers}, {"predict/outside_range": int(strange.sum())}
+
+    def _read(self, predictor: Predictor) -> pd.DataFrame:
+        encoding, given = predictor.encoding, self._reading.get("missing") or []
+        codes = [*(given if isinstance(given, list) else [given]), *(encoding.missing if encoding else ())]
+        reading = Reading(**{**self._reading, "missing": codes})
+        text, like = (encoding.categorical, encoding.habits) if encoding else ((), None)
+        frame = reading.read(str(self._path), text, like)
+        # As a number, an id or a postcode that only passes through would lose its zeros or its last digits.
+        others = frame.select_dtypes("number").drop(
+            columns=find_columns(frame, predictor.columns or ()), errors="ignore"
+        )
+        whole = [name for name, cells in others.items() if (cells.dropna() % 1 == 0).all()]
+        if whole:
+            with _silence():
+                frame[whole] = reading.read(str(self._path), [*text, *whole], like)[whole]
+        return frame
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    logger = logging.getLogger("kernwerk")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def _answers(predictor: Predictor, rows: pd.DataFrame | list[str]) -> dict[str, np.ndarray]:
+    """The predictions come last. The model runs once."""
+    outputs = predictor.shape.outputs
+    if not predictor.shape.classification:
+        columns = predictor.scores(rows).T
+        return {f"predicted_{name}": values for name, values in zip(outputs, columns, strict=True)}
+    try:
+        probabilities = predictor.probabilities(rows)
+    except KernwerkError as error:
+        if predictor._calibration is not None:
+            raise
+        warnings.warn(str(error), KernwerkWarning, stacklevel=2)
+        return {"predicted_class": predictor.predict(rows)}
+    shares = {f"probability_{name}": values for name, values in zip(outputs, probabilities.T, strict=True)}
+    return {**shares, "predicted_class": np.asarray(outputs)[probabilities.argmax(1)]}
+
+
+def _warn_of_range(outside: pd.DataFrame) -> None:
+    counts = outside.sum().sort_values(ascending=False, kind="stable")
+    if counts.any():
+        worst = ", ".join(f"{name!r} in {count:,}" for name, count in counts[counts > 0][:_LISTED].items())
+        message = (
+            f"{outside.any(axis=1).sum():,} of {len(outside):,} rows lie outside the training range "
+            f"({worst}). Their predictions are extrapolations, and are marked in {PREDICTIONS}."
+        )
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+
+
+def _unused(name: str, frame: pd.DataFrame) -> str:
+    return _unused(f"{name}_new", frame) if name in frame.columns else name
+
+
+def _summary(answers: dict[str, np.ndarray]) -> Table:
+    if "predicted_class" in answers and answers["predicted_class"].dtype.kind != "f":
+        labels, counts = np.unique(answers["predicted_class"], return_counts=True)
+        return Table("Predictions", ["class", "rows"], [*zip(map(str, labels), counts.tolist(), strict=True)])
+    rows = [[name, len(v), *map(float, (v.min(), v.mean(), v.max()))] for name, v in answers.items()]
+    return Table("Predictions", ["column", "rows", "least", "mean", "greatest"], rows)  # type: ignore[arg-type]

@@ -1,0 +1,70 @@
+"""Users' own metrics: torchmetrics' objects, or functions of (predictions, targets)."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from kernwerk._errors import KernwerkError
+from kernwerk._instantiate import instantiate, is_target
+
+Metrics = Mapping[str, Callable[[Tensor, Tensor], Any]]
+
+_TAKEN = ("loss", "error", "rows", "held_out")
+
+
+def build_metrics(given: Mapping[str, Any] | None) -> Metrics:
+    """From objects, or from configs with a `_target_`. A null switches a metric off."""
+    metrics = {
+        name: _built(each, f"metrics.{name}") for name, each in (given or {}).items() if each is not None
+    }
+    for name in metrics.keys() & _TAKEN:
+        raise KernwerkError(f"Kernwerk logs a {name!r} of its own. Give metrics.{name} another name.")
+    return metrics
+
+
+def _built(given: Any, path: str) -> Callable[[Tensor, Tensor], Any]:
+    metric = instantiate(given, path, _partial_=True) if is_target(given) else given
+    if is_target(given) and isinstance(metric, partial) and isinstance(metric.func, type):
+        metric = instantiate(given, path)
+    if isinstance(metric, type) or not callable(metric):
+        raise KernwerkError(
+            f"{path} must be a torchmetrics object, a function of (predictions, targets), or their _target_."
+        )
+    return metric
+
+
+def measured(metrics: Metrics, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+    """On the rows that have all targets. One target comes as (rows,) and (rows,), as torchmetrics expects."""
+    if not metrics:
+        return {}
+    if targets.is_floating_point():
+        complete = ~targets.reshape(len(targets), -1).isnan().any(1)
+        outputs, targets = outputs[complete], targets[complete]
+    if outputs.shape[1:] == (1,):
+        outputs, targets = outputs[:, 0], targets.reshape(-1)
+    return {name: _value(name, metric, outputs.cpu(), targets.cpu()) for name, metric in metrics.items()}
+
+
+def _value(name: str, metric: Callable[[Tensor, Tensor], Any], outputs: Tensor, targets: Tensor) -> float:
+    from torchmetrics import Metric  # It takes seconds to import.
+
+    try:
+        if not isinstance(metric, Metric):
+            return float(metric(outputs, targets))
+        fresh = deepcopy(metric).cpu()
+        for part in fresh.modules():
+            if isinstance(part, Metric):  # Every rank has all rows already.
+                part.distributed_available_fn = lambda: False
+        fresh.reset()
+        fresh.update(outputs, targets)
+        return float(fresh.compute())
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise KernwerkError(
+            f"The metric {name!r} must make one number of predictions {tuple(outputs.shape)} and targets "
+            f"{tuple(targets.shape)}: {' '.join(str(error).split()).removesuffix('.')}."
+            + " Two classes have two scores as well, so use task=multiclass."
+            * (outputs.shape[1:] == (2,))
+        ) from error

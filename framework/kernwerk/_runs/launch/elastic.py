@@ -1,0 +1,124 @@
+"""Starts a job's ranks on this machine with torch's launcher, and says why they stopped."""
+
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from kernwerk._distributed.devices import Devices
+from kernwerk._errors import KernwerkError
+from kernwerk._runs.launch.environment import LOOPBACK
+from kernwerk._runs.signals import INTERRUPTED, TERMINATED
+
+#: In the folder that a job shares with its workers.
+CONFIG_FILE, ERRORS_FILE = "config.pickle", "errors"
+#: The exit code of a worker that stopped because another had gone.
+LOST_TOUCH = 75
+
+
+def run_on_ranks(config: dict[str, Any], devices: Devices) -> None:
+    trainer, count = config["trainer"], devices.processes
+    variables = {
+        **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
+        **os.environ,
+        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        # torch's TCP store listens on every interface. On one machine, files do its job.
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    if devices.kind == "cpu" and trainer.get("accelerator") != "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = "-1"  # This process has warned of a card that does not work.
+    if devices.kind == "cpu" or trainer["devices"] == "all":  # A worker has fewer threads to count.
+        config = config | {"trainer": trainer | {"devices": count}}
+    with (
+        TemporaryDirectory(prefix="kernwerk-") as name,
+        socket.create_server((LOOPBACK, 0)) as lifeline,
+        patch.dict(os.environ, variables),
+    ):
+        folder = Path(name)
+        # The workers get the settled config and not the command line, so that none of them can rerun a sweep.
+        (folder / CONFIG_FILE).write_bytes(pickle.dumps(config))
+        if codes := _launch(folder, count, lifeline.getsockname()[1]):
+            raise _cause(codes, folder / ERRORS_FILE)
+
+
+def _launch(folder: Path, count: int, port: int) -> dict[int, int]:
+    """The exit codes of the ranks that failed, in the order in which they ended."""
+    with _without_logging():
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+        options = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=count,
+            max_restarts=0,
+            run_id="kernwerk",
+            rdzv_backend="c10d",
+            rdzv_endpoint=str(folder / "rendezvous"),
+            rdzv_configs={"store_type": "file"},
+            local_addr=LOOPBACK,
+            logs_specs=DefaultLogsSpecs(str(folder)),
+        )
+        options.signals_to_handle = "SIGTERM"  # By default it takes SIGHUP too, which would undo nohup.
+        sys.stdout.flush()
+        try:
+            with _signal_handlers_restored():
+                # A command, not a function: multiprocessing would import the caller's main module again, and
+                # cannot spawn from a process of joblib's.
+                worker = "-P", "-m", "kernwerk._runs.launch.worker", str(folder), str(port)
+                elastic_launch(options, sys.executable)(*worker)
+        except ChildFailedError as error:
+            return {rank: failure.exitcode for rank, failure in error.failures.items()}
+        except SignalException as error:
+            sys.exit(128 + error.sigval)
+    return {}
+
+
+@contextmanager
+def _without_logging() -> Iterator[None]:
+    """The launcher logs each rank that it stops, where one line is to say why."""
+    usual = logging.root.manager.disable
+    logging.disable(usual if os.environ.get("HYDRA_FULL_ERROR") == "1" else logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(usual)
+
+
+@contextmanager
+def _signal_handlers_restored() -> Iterator[None]:
+    """The launcher leaves its own behind."""
+    usual = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in usual.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+
+
+def _cause(codes: Mapping[int, int], errors: Path) -> BaseException:
+    """The first failure. After it, ranks lose touch or are stopped by the launcher."""
+    if errors.exists():
+        return KernwerkError(errors.read_text("utf-8").partition("\n")[0])
+    if INTERRUPTED in codes.values():
+        return KeyboardInterrupt()
+    rank = min(codes, key=lambda r: (codes[r] == LOST_TOUCH, codes[r] in (TERMINATED, -signal.SIGTERM)))
+    code = -signal.SIGTERM if codes[rank] == TERMINATED else codes[rank]
+    how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"ended with exit code {code}"
+    how = "lost touch with the others" if code == LOST_TOUCH else how
+    return KernwerkError(
+        f"Rank {rank} {how}, so the job was stopped. resume=true goes on from its checkpoint."
+    )

@@ -1,0 +1,48 @@
+"""Runs one job: in this process, or in one for each device."""
+
+from pathlib import Path
+from typing import Any
+
+from kernwerk._distributed.ranks import Ranks
+from kernwerk._errors import KernwerkError
+from kernwerk._registry.differences import first_difference
+from kernwerk._runs.execution import DECISIVE, execute
+from kernwerk._runs.launch.elastic import run_on_ranks
+from kernwerk._runs.launch.environment import restarted
+from kernwerk._runs.launch.group import devices_of
+from kernwerk._storage.checkpoint import read_checkpoint
+from kernwerk._storage.folder import METRICS
+
+
+def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> None:
+    """Run a job to its end.
+
+    Args:
+        config: The settled config.
+        ranks: Those of an outside launcher, or this process alone.
+        requeued: The job is known to have been started before, even if no variable says so.
+    """
+    if ranks.first(ranks.index == 0 and (requeued or restarted()) and _was_cut_short(config)):
+        config = config | {"resume": True, "overwrite": False}
+    devices = devices_of(config)
+    if devices.processes == ranks.count:
+        execute(config, ranks)
+    elif devices.nodes > 1:
+        raise KernwerkError(
+            f"trainer.num_nodes={devices.nodes} needs a launcher on each node: srun, or "
+            f"`torchrun --nnodes={devices.nodes} ... -m kernwerk ...`."
+        )
+    else:
+        run_on_ranks(config, devices)
+
+
+def _was_cut_short(config: dict[str, Any]) -> bool:
+    """Until its first checkpoint, a job's folder still holds the run that overwrite=true is to replace."""
+    folder = Path(str(config["out"])).expanduser()
+    if (folder / METRICS).exists():
+        return False
+    try:
+        stored = read_checkpoint(folder)["config"]
+    except KernwerkError:
+        return False
+    return first_difference(stored, config, [*DECISIVE, "trainer.precision"]) is None

@@ -1,0 +1,72 @@
+"""One rank of a job that Kernwerk has started: `python -m kernwerk._runs.launch.worker FOLDER PORT`."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+from kernwerk._runs import terminal
+from kernwerk._runs.execution import execute
+from kernwerk._runs.launch.elastic import CONFIG_FILE, ERRORS_FILE, LOST_TOUCH
+from kernwerk._runs.launch.environment import LOOPBACK
+from kernwerk._runs.launch.group import LostTouch, devices_of, joined
+from kernwerk._runs.signals import INTERRUPTED, TERMINATED
+
+# The launcher stops all ranks when one ends. Before that, the first may meet the same error, and log it.
+_SECONDS_FOR_FIRST_RANK = 5
+
+
+def main(folder: Path) -> int:
+    config = pickle.loads((folder / CONFIG_FILE).read_bytes())
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The parent has warned of broken plugins.
+            devices = devices_of(config)
+        with terminal.short_warnings(), joined(devices, f"file://{folder / 'store'}") as ranks:
+            execute(config, ranks)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except LostTouch:
+        return LOST_TOUCH
+    except SystemExit as error:
+        return TERMINATED if error.code == TERMINATED else _report(error, folder)
+    except Exception as error:
+        return _report(error, folder)
+    return 0
+
+
+def _report(error: BaseException, folder: Path) -> int:
+    line = terminal.one_line(error)
+    with (folder / ERRORS_FILE).open("a", encoding="utf-8") as errors:
+        errors.write(f"{line}\n")
+    if os.environ["RANK"] != "0":
+        time.sleep(_SECONDS_FOR_FIRST_RANK)
+    return 1
+
+
+def _end_with_parent(port: int) -> None:
+    """The parent accepts no connection, so this waits until its socket closes, however it dies."""
+    with suppress(OSError), socket.create_connection((LOOPBACK, port), None) as lifeline:
+        lifeline.recv(1)
+    _exit_at_once(1)
+
+
+def _exit_at_once(code: int) -> None:
+    """At an orderly exit, the process group would wait for messages of ranks that have gone."""
+    try:
+        for child in multiprocessing.active_children():  # A DataLoader's workers.
+            child.terminate()
+        sys.stdout.flush()
+    finally:
+        os._exit(code)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, args=[int(sys.argv[2])], daemon=True).start()
+    if exit_code := main(Path(sys.argv[1])):
+        _exit_at_once(exit_code)

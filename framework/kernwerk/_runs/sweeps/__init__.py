@@ -1,0 +1,1 @@
+"""Multirun: which jobs are done, and which is the best."""

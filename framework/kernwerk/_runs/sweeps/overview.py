@@ -1,0 +1,184 @@
+"""A sweep's table of overrides against metrics, and its best job."""
+
+import json
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Self
+
+from kernwerk._config.overrides import key_of, keys_set_by, path_of, value_of
+from kernwerk._errors import KernwerkError, check_choice, suggestion
+from kernwerk._instantiate import TARGET
+from kernwerk._runs import terminal
+from kernwerk._runs.sweeps.ledger import Job
+from kernwerk._storage.folder import write_text
+from kernwerk._storage.spreadsheet import write_csv
+from kernwerk.report import Table
+
+TABLE, BEST = "sweep.csv", "best.json"
+_GOALS = ("minimize", "maximize")
+_OF_THE_SWEEP = ("resume", "overwrite")
+_USUAL = ("validation/accuracy", "validation/mse", "validation/error")
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The keys under `sweep`."""
+
+    name: str
+    goal: str
+    #: Which way the sweeper searches, if it searches.
+    direction: str | None = None
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], direction: str | None = None) -> Self:
+        keys = config["sweep"]
+        for key in keys:
+            check_choice("sweep setting", key, ["objective", "goal"])
+        name, goal = str(keys.get("objective", "auto")), keys.get("goal", "auto")
+        check_choice("sweep.goal", goal, ["auto", *_GOALS])
+        if direction not in (None, *_GOALS):
+            raise KernwerkError(
+                f"hydra.sweeper.direction is {direction}, but a sweep has one objective. Leave the key out, "
+                "and set sweep.goal to minimize or maximize."
+            )
+        if name != "auto" and not name.startswith("validation/"):
+            raise KernwerkError(
+                f"sweep.objective={name} is no validation metric. A setting chosen on test rows makes their "
+                f"figures too good. Use validation/{name.rpartition('/')[2]}."
+            )
+        if name != "auto" and goal == "auto":
+            if direction == "maximize":  # Optuna's default is the other, so the user has said this.
+                goal = direction
+            elif name.split("/")[1] in (config.get("metrics") or ()) and not _is_score(name):
+                raise KernwerkError(f"{name} is your own metric. Add sweep.goal=maximize or minimize.")
+        return cls(name, goal, direction)
+
+    def metric(self, metrics: Mapping[str, Any]) -> str | None:
+        return next((n for n in (_USUAL if self.name == "auto" else [self.name]) if n in metrics), None)
+
+    def value(self, metrics: Mapping[str, float]) -> float | None:
+        """What a job returns to the sweeper. A job that failed has no metrics.
+
+        Whether the objective is an accuracy may show only once a job has read its data. Optuna's direction
+        is fixed by then, so the sign is made to fit it.
+        """
+        name = self.metric(metrics)
+        if self.direction is None:
+            return None if name is None else metrics[name]
+        if not metrics:  # Optuna's sweeper stops at a NaN.
+            return -math.inf if self.direction == "maximize" else math.inf
+        if name is None:
+            raise KernwerkError(
+                f"The search has no validation metric to go by. {self.advice(metrics)}".strip()
+            )
+        return metrics[name] if self.maximizes(name) == (self.direction == "maximize") else -metrics[name]
+
+    def maximizes(self, metric: str) -> bool:
+        return _is_score(metric) if self.goal == "auto" else self.goal == "maximize"
+
+    def advice(self, names: Collection[str]) -> str:
+        """For jobs that have these metrics, and not the objective."""
+        if present := [name for name in names if name.startswith("validation/")]:
+            return suggestion(self.name, present)
+        return "Set solver.validation_fraction=0.2." if "train/rows" in names else ""
+
+
+def _is_score(metric: str) -> bool:
+    """Whether more is better. What follows mse/ is the name of a column."""
+    return metric.endswith(("accuracy", "gain")) and not metric.startswith("validation/mse/")
+
+
+def publish(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str) -> None:
+    """The file has every job in the folder. The terminal, and the choice of the best, have this launch's."""
+    import pandas as pd
+
+    results = [job.metrics for job in jobs]
+    settings = [{key_of(text): value_of(text) for text in _meant(job.overrides)} for job in jobs]
+    keys = [key for key in _all_keys(settings) if key not in _OF_THE_SWEEP]
+    names = _all_keys([metrics or {} for metrics in results])
+    rows: list[dict[str, Any]] = [
+        {
+            "job": job.folder.relative_to(folder).as_posix(),
+            **{key: given.get(key) for key in keys},
+            "status": "failed" if job.error else "unfinished" if metrics is None else "finished",
+            **{name: (metrics or {}).get(name) for name in names},
+            "error": job.error,
+        }
+        for job, given, metrics in zip(jobs, settings, results, strict=True)
+    ]
+    write_csv(pd.DataFrame(rows, dtype=object), folder / TABLE)
+    rows = [row for row, job in zip(rows, jobs, strict=True) if job.launch == launch]
+    names = [name for name in names if any(row[name] is not None for row in rows)]
+    metric = objective.metric(dict.fromkeys(names))
+    varied = [key for key in keys if any(row[key] != rows[0][key] for row in rows)]
+    columns = ["job", *varied, "status", *_headlines(names, metric)]
+    terminal.show(Table("Sweep", columns, [[row[column] for column in columns] for row in rows]))
+    (folder / BEST).unlink(missing_ok=True)
+    if names and (objection := _objection(varied, names, metric, objective)):
+        print(f"No job is named the best, because {objection}".strip())
+    elif metric:
+        ours = [job for job in jobs if job.launch == launch]
+        _name_best(list(zip(ours, rows, strict=True)), varied, metric, objective.maximizes(metric), folder)
+    print(f"Sweep table: {folder / TABLE}", flush=True)
+
+
+def _meant(overrides: list[str]) -> list[str]:
+    """Without those that only take a default component out of the way of a `_target_`."""
+    keys = [key for text in overrides for key in keys_set_by(text)]
+    return [text for text in overrides if not (text[0] == "~" and f"{path_of(text)}.{TARGET}" in keys)]
+
+
+def _all_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(key for mapping in mappings for key in mapping))
+
+
+def _headlines(names: list[str], metric: str | None) -> list[str]:
+    """The few metrics that fit in a terminal."""
+    tests = [f"{split}/{name}" for split in ("source", "target") for name in ("accuracy", "mse")]
+    chosen = [name for name in (metric, *tests, "graph/selected") if name in names]
+    return [name for name in chosen if name] or names[:3]
+
+
+def _objection(varied: list[str], names: list[str], metric: str | None, objective: Objective) -> str | None:
+    """Why the jobs cannot be ranked, if they cannot."""
+    if metric is None:
+        return f"none has the validation metric to go by. {objective.advice(names)}"
+    for key in varied:
+        if key.partition(".")[0] in ("data", "experiment") or "validation_fraction" in key:
+            return f"with {key} their validation rows differ."
+    return None
+
+
+def _name_best(
+    jobs: list[tuple[Job, dict[str, Any]]], varied: list[str], metric: str, maximize: bool, folder: Path
+) -> None:
+    """Print the best setting and write it to its file. Each job comes with its row of the table."""
+    # The seed is no setting to choose, so jobs that differ in nothing else are averaged.
+    varied, groups = [key for key in varied if key != "seed"], dict[str, list[tuple[Job, float]]]()
+    for job, row in jobs:
+        if row[metric] is not None:
+            setting = " ".join(f"{key}={row[key]}" for key in varied if row[key] is not None)
+            groups.setdefault(setting or "the defaults", []).append((job, row[metric]))
+    means = {setting: fmean(value for _, value in group) for setting, group in groups.items()}
+    best = (max if maximize else min)(means, key=means.__getitem__)
+    first, *others = (job for job, _ in groups[best])
+    record = {
+        "job": first.folder.relative_to(folder).as_posix(),
+        "other_seeds": [job.folder.relative_to(folder).as_posix() for job in others],
+        "overrides": [text for text in _meant(first.overrides) if key_of(text) not in _OF_THE_SWEEP],
+        "objective": metric,
+        "goal": "maximize" if maximize else "minimize",
+        "value": means[best],
+    }
+    write_text(folder / BEST, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
+    over = f", the mean of {len(others) + 1} jobs" if others else ""
+    unranked = sum(row[metric] is None for _, row in jobs)
+    rest = f" Jobs without that metric, and so not ranked: {unranked}." if unranked else ""
+    if varied:
+        print(f"Best by {metric}: {best} ({means[best]:.4g}{over}).{rest}")
+    else:
+        print(f"{metric} is {means[best]:.4g}{over}.")
+    print(f"Best job:    {folder / BEST}")

@@ -1,0 +1,127 @@
+"""A sweep: its jobs, which may run in other processes, and its end."""
+
+import hashlib
+import math
+import multiprocessing
+import os
+import sys
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from kernwerk._config.composition import settle
+from kernwerk._distributed.ranks import Ranks
+from kernwerk._errors import KernwerkError
+from kernwerk._runs import terminal
+from kernwerk._runs.launch.environment import rank_variables, restarted
+from kernwerk._runs.launch.group import launcher_group
+from kernwerk._runs.launch.job import run_job
+from kernwerk._runs.signals import TERMINATED, unwinding_on_sigterm
+from kernwerk._runs.sweeps import overview
+from kernwerk._runs.sweeps.ledger import RECORD, Job, claim, jobs_in
+from kernwerk._storage.folder import refuse_if_taken
+
+
+def _new_launch() -> str:
+    """It names its SLURM job, by which a sweep that is requeued as a whole knows its earlier attempt."""
+    return ".".join(filter(None, [os.environ.get("SLURM_JOB_ID"), uuid.uuid4().hex]))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    task: str
+    folder: Path
+    objective: overview.Objective
+    launch: str = field(default_factory=_new_launch)
+
+    def check_folder(self, reuse: bool) -> None:
+        """Jobs that left no record cannot be told apart, and a single run is no sweep."""
+        refuse_if_taken(self.folder, reuse)
+        for folder in self.folder.glob("[0-9]*"):
+            refuse_if_taken(folder, reuse or (folder / RECORD).exists())
+
+    def job(self, composed: DictConfig) -> float:
+        """Run Hydra's present job. A sweeper gets its objective, or NaN if it has none."""
+        state = HydraConfig.get()
+        overrides = [text for text in state.overrides.task if not text.startswith("out=")]
+        label = f"Job {state.job.num}"
+        job = Job(Path(state.runtime.output_dir), " ".join(overrides), overrides, self.launch)
+        if multiprocessing.get_start_method(allow_none=True) == "loky":
+            # joblib sets this in its processes, and a DataLoader's workers cannot start by it.
+            multiprocessing.set_start_method(None, force=True)
+        with terminal.short_warnings():
+            leads, claimed = rank_variables().get("RANK", "0") == "0", False
+            try:
+                # Here too, because under joblib and submitit a job has a process of its own.
+                with unwinding_on_sigterm():
+                    config = settle(self.task, composed, overrides)
+                    with launcher_group(config) as ranks:
+                        job, again, requeued = ranks.first(self._claim(job, config) if leads else None)
+                        claimed = True
+                        self._run(job, again, requeued, config, ranks, label)
+                job = replace(job, done=True)
+            except Exception as error:  # The other jobs go on.
+                job = job if claimed or not leads else claim(self.folder, job)[0]
+                job = replace(job, error=terminal.one_line(error), done=False)
+                print(f"{label} failed: {job.error}", file=sys.stderr, flush=True)
+            except SystemExit as error:
+                if leads and claimed and error.code == TERMINATED:
+                    replace(job, error="it was stopped by SIGTERM. Repeat the sweep to go on.").save()
+                raise
+            if leads:
+                job.save()
+        value = self.objective.value(job.metrics or {})
+        return math.nan if value is None else value
+
+    def _claim(self, job: Job, config: dict[str, Any]) -> tuple[Job, bool, bool]:
+        """The job in its folder, whether it had that folder before, and whether it had it in this launch."""
+        wanted = job.with_config(config)
+        requeued = any(
+            other.identity == wanted.identity and self._is_own(other.launch) for other in jobs_in(self.folder)
+        )
+        job, again = claim(self.folder, wanted, config["resume"], config["overwrite"] and not requeued)
+        job.save()
+        return job, again, requeued
+
+    def _is_own(self, launch: str) -> bool:
+        slurm_job = self.launch.rpartition(".")[0]
+        return launch == self.launch or (restarted() and launch.startswith(f"{slurm_job}."))
+
+    def _run(
+        self, job: Job, again: bool, requeued: bool, config: dict[str, Any], ranks: Ranks, label: str
+    ) -> None:
+        skip = ranks.first(again and job.metrics is not None)
+        if ranks.index == 0:
+            remark = f" (finished before, in {job.folder}; skipped)" if skip else ""
+            print(f"{label}: {' '.join(job.overrides)}{remark}", flush=True)
+        if skip:
+            return
+        config["out"] = str(job.folder)
+        # Without a checkpoint it starts anew, but in the wandb run that it had.
+        if again and not config["overwrite"]:
+            config["resume"] = True
+        for logger in config["logger"] if isinstance(config["logger"], list) else [config["logger"]]:
+            if isinstance(logger, dict) and logger.get("group", "") is None:
+                place = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:6]
+                logger["group"] = f"{self.folder.name}-{place}"
+        run_job(config, ranks, requeued)
+
+    def conclude(self) -> None:
+        """Show and store the table. It is an error if any job of this launch has not finished."""
+        for folder in self.folder.glob("[0-9]*"):
+            with suppress(OSError):  # Hydra made one for each job, also for those that live elsewhere.
+                folder.rmdir()
+        jobs = list(jobs_in(self.folder))
+        ours = [job for job in jobs if job.launch == self.launch]
+        if ours:
+            overview.publish(jobs, self.folder, self.objective, self.launch)
+        if failed := [job for job in ours if job.metrics is None]:
+            raise KernwerkError(
+                f"{len(failed)} of {len(ours)} jobs failed. The first, in {failed[0].folder}: "
+                f"{failed[0].error or 'its process was lost. Repeat the sweep to go on.'}"
+            )

@@ -1,0 +1,1 @@
+"""What is written to disk: the run folder, the checkpoint and CSV files."""

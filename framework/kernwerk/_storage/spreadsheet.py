@@ -1,0 +1,37 @@
+"""CSV files that are safe to open in a spreadsheet."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kernwerk._storage.folder import replacing
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
+
+
+def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
+    """Write UTF-8 without the index. Text that a spreadsheet would run, such as =A1, gets a ' in front."""
+    safe = frame.rename(columns=_as_text)
+    for position, dtype in enumerate(frame.dtypes):
+        if dtype.kind == "O":
+            cells = frame.iloc[:, position].astype(object)
+            safe.isetitem(position, cells.mask(cells.map(_is_formula).astype(bool), "'" + cells.map(str)))
+    with replacing(Path(path).expanduser()) as partial:
+        # With another line end, a cell that holds a carriage return would not be quoted.
+        safe.to_csv(partial, index=False, lineterminator="\r\n")
+
+
+def _is_formula(cell: Any) -> bool:
+    if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
+        return False
+    return cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith("=")
+
+
+def _as_text(cell: Any) -> Any:
+    return f"'{cell}" if _is_formula(cell) else cell

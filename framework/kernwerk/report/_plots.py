@@ -1,0 +1,181 @@
+"""Draws a report's blocks as SVG or PNG."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.patches import FancyArrowPatch
+from matplotlib.path import Path
+from matplotlib.ticker import LogFormatter
+
+from kernwerk.report._blocks import Bars, Graph, HeatMap, Intervals, Lines
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # A column may be called "$ per $".
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_CURVE = [Path.MOVETO, Path.CURVE3, Path.CURVE3]
+_MOST_LABELS = 40
+_MOST_PRINTED_CELLS = 64
+_LONGEST_LABEL = 40
+_MOST_PIXELS = 8000  # Along the longer side.
+
+
+def svg(block: Lines | Bars | Intervals | HeatMap | Graph) -> str:
+    text = _drawn(block, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])).decode()
+    return text[text.index("<svg") :]
+
+
+def png(block: Lines | Bars | Intervals | HeatMap | Graph) -> bytes:
+    return _drawn(block, format="png")
+
+
+def _drawn(block: Lines | Bars | Intervals | HeatMap | Graph, **file_options: Any) -> bytes:
+    # Ids must differ between the figures of a page, and be the same from run to run.
+    with matplotlib.rc_context({**_STYLE, "svg.hashsalt": block.title}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser draws SVG text in its own fonts.
+        figure = Figure(figsize=(5.6, 3.2), layout="constrained")
+        axes = figure.subplots()
+        match block:
+            case Lines():
+                _lines(axes, block)
+            case Bars():
+                figure.set_figheight(0.8 + 0.26 * len(block.values))
+                _bars(axes, block)
+            case Intervals():
+                figure.set_figheight(1.06 + 0.26 * len(block.values))
+                _intervals(axes, block)
+            case HeatMap():
+                longest = max(len(_shortened(label)) for label in block.row_labels)
+                side = max(4.4, 0.115 * min(len(block.row_labels), _MOST_LABELS) + 0.06 * longest + 0.5)
+                figure.set_size_inches(side + 1.1, side)
+                _heat_map(figure, axes, block)
+            case Graph():
+                figure.set_layout_engine("none")
+                _ring(figure, axes, block)
+        if file_options["format"] == "png":
+            file_options["dpi"] = min(150, _MOST_PIXELS / max(figure.get_size_inches()))
+        content = io.BytesIO()
+        box = "tight" if isinstance(block, Graph) else None  # Labels stand outside of the ring.
+        figure.savefig(content, bbox_inches=box, **file_options)
+    return content.getvalue()
+
+
+def _lines(axes: Axes, block: Lines) -> None:
+    lines = [axes.plot(x, y, marker="o" if len(x) < 30 else "", ms=3)[0] for x, y in block.curves.values()]
+    if block.log_y and all(min(y, default=0) > 0 for _, y in block.curves.values()):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")  # The usual labels are mathtext, which is off.
+        axes.yaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(1.5, 0.5)))
+    if block.log_x:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(1, 0.4)))
+    axes.set(xlabel=block.x_label, ylabel=block.y_label)
+    axes.grid(alpha=0.3)
+    if len(lines) > 1:
+        axes.legend(lines, list(block.curves), frameon=False)
+
+
+class _PlainLogFormatter(LogFormatter):
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return f"{x:g}" if super().__call__(x, pos) else ""
+
+
+def _bars(axes: Axes, block: Bars) -> None:
+    bars = axes.barh(range(len(block.values)), list(block.values.values()))
+    axes.bar_label(
+        bars, fmt=lambda value: f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}", padding=3
+    )
+    axes.set_yticks(range(len(block.values)), [_shortened(label) for label in block.values])
+    axes.set(xlabel=block.axis_label, ylim=(len(block.values) - 0.4, -0.6))
+    axes.use_sticky_edges = min(block.values.values(), default=0) >= 0  # Else labels need room on the left.
+    axes.margins(x=0.25)
+    axes.locator_params("x", nbins=4)
+
+
+def _intervals(axes: Axes, block: Intervals) -> None:
+    values, lows, highs = np.array(list(block.values.values())).T
+    axes.axvline(0, color="0.5", lw=1)
+    axes.hlines(range(len(values)), lows, highs)
+    axes.plot(values, range(len(values)), "o")
+    axes.set_yticks(range(len(values)), [_shortened(label) for label in block.values])
+    axes.set(xlabel=block.axis_label, ylim=(len(values) - 0.4, -0.6))
+    axes.locator_params("x", nbins=5)
+
+
+def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
+    values = np.asarray(block.values, dtype=float)
+    limit = np.nanmax(np.abs(values)) or 1.0
+    colours, lowest = ("RdBu_r", -limit) if np.nanmin(values) < 0 else ("Reds", 0.0)
+    aspect: Any = "equal" if len(values) == len(values.T) else "auto"
+    figure.colorbar(
+        axes.imshow(values, colours, vmin=lowest, vmax=limit, interpolation="none", aspect=aspect)
+    )
+    if values.size <= _MOST_PRINTED_CELLS and len(values.T) <= 8:
+        for (row, column), value in np.ndenumerate(values):
+            shade = "white" if abs(value) > 0.6 * limit else "black"
+            axes.text(column, row, f"{value:.3g}", ha="center", va="center", color=shade, fontsize=8)
+    axes.set(xlabel=block.column_title, ylabel=block.row_title)
+    _label(axes.xaxis, block.column_labels, rotation=90 * (sum(len(c) + 2 for c in block.column_labels) > 50))
+    _label(axes.yaxis, block.row_labels, rotation=0)
+
+
+def _ring(figure: Figure, axes: Axes, block: Graph) -> None:
+    """Nodes on a circle that grows with their number, so that labels never overlap."""
+    count = len(block.nodes)
+    side = max(4.0, count / 12)
+    figure.set_size_inches(side, side)
+    angles = np.pi / 2 - 2 * np.pi * np.arange(count) / count
+    points = np.c_[np.cos(angles), np.sin(angles)]
+    place = {name: index for index, name in enumerate(block.nodes)}
+    colours = matplotlib.color_sequences["Dark2"]
+    strongest = max((weight for *_, weight in block.edges), default=0) or 1.0
+    for source, destination, weight in sorted(block.edges, key=lambda edge: edge[2]):
+        start, end = points[place[source]], points[place[destination]]
+        # Bent inwards, and a little to the right, so that opposite edges do not coincide.
+        bend = (start + end) * 0.25 + 0.12 * np.array([[0, 1], [-1, 0]]) @ (end - start)
+        strength = (max(weight, 0) / strongest) ** 0.5
+        curve = Path([start + 0.03 * _unit(bend - start), bend, end + 0.04 * _unit(bend - end)], _CURVE)
+        style: dict[str, Any] = {"lw": 0.4 + 1.6 * strength, "alpha": 0.4 + 0.55 * strength}
+        colour = colours[place[source] % len(colours)]
+        axes.add_patch(
+            FancyArrowPatch(path=curve, arrowstyle="-|>", mutation_scale=10, color=colour, **style)
+        )
+    axes.scatter(
+        points[:, 0],
+        points[:, 1],
+        s=40,
+        c=[colours[index % len(colours)] for index in range(count)],
+        zorder=3,
+    )
+    for name, point, degrees in zip(block.nodes, points, np.degrees(angles), strict=True):
+        left = point[0] < -1e-9
+        turn = (degrees + 180 * left) * (count > 12)
+        x, y = 1.07 * point
+        align = "right" if left else "left"
+        axes.text(x, y, _shortened(name), rotation=turn, rotation_mode="anchor", ha=align, va="center")
+    axes.set(xlim=(-1.1, 1.1), ylim=(-1.1, 1.1), aspect="equal")
+    axes.set_axis_off()
+
+
+def _unit(vector: np.ndarray) -> np.ndarray:
+    return vector / (np.linalg.norm(vector) or 1)
+
+
+def _label(axis: Axis, labels: Sequence[str], rotation: int) -> None:
+    positions = range(0, len(labels), -(-len(labels) // _MOST_LABELS))
+    axis.set_ticks(positions, [_shortened(labels[i]) for i in positions], rotation=rotation, fontsize=7)
+
+
+def _shortened(label: str) -> str:
+    return label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"

@@ -1,0 +1,108 @@
+"""Finds and removes what makes false edges across trials."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+
+from kernwerk import Scaler
+from kernwerk_plugins.granger._data.panel import Panel, means_by
+from kernwerk_plugins.granger._messages import Remarks
+
+Switch = bool | Literal["auto"]
+
+_LEVEL = 0.01
+# The thirds of a trial are correlated in any slow series: by this F ratio for AR(0.9) over 50 steps.
+_SLOW_SERIES_RATIO = 2.0
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    #: Standardised.
+    panel: Panel
+    offsets_removed: bool
+    evoked_removed: bool
+    #: The share of each row's noise that left with the evoked response.
+    leverage: np.ndarray
+
+
+def clean(panel: Panel, offsets: Switch, evoked: Switch, remarks: Remarks) -> Cleaned:
+    values = _standardised(panel.values)
+    shared = np.bincount(panel.tick)[panel.tick]
+    several = panel.trials > 1
+    if evoked == "auto":
+        evoked = several and _has_evoked_response(values, panel, shared)
+    if evoked := evoked and several:
+        # Less each trial's own level, or the mean would jump where a short trial ends.
+        response = means_by(values - means_by(values, panel.trial), panel.tick)
+        values = values - np.where(shared[:, None] > 1, response, 0)
+        remarks.note("A response that the trials share was removed. remove_evoked=false keeps it.")
+    if offsets == "auto":
+        offsets = several and _has_offsets(values, panel)
+    if offsets := offsets and several:
+        values = values - means_by(values, panel.trial)
+        remarks.note("Each trial's own offset was removed. remove_offsets=false keeps it.")
+    # What is left of a series that was all offset or response is rounding, and must not be scaled up.
+    values = _standardised(np.where(np.nanstd(values, 0) > 1e-9, values, 0 * values))
+    leverage = np.where(shared > 1, 1 / shared, 0) * evoked
+    return Cleaned(replace(panel, values=values), bool(offsets), bool(evoked), leverage)
+
+
+def _standardised(values: np.ndarray) -> np.ndarray:
+    tensor = torch.tensor(values)
+    scaled = Scaler.of(tensor).apply(tensor, torch.float64).numpy()
+    return np.where(np.nanmax(values, 0) > np.nanmin(values, 0), scaled, 0 * values)
+
+
+def _has_evoked_response(values: np.ndarray, panel: Panel, shared: np.ndarray) -> bool:
+    """An analysis of variance over the ticks, with fewer degrees of freedom for a slow series."""
+    values = np.where(shared[:, None] > 1, values - means_by(values, panel.trial), np.nan)
+    ticks, rows = len(np.unique(panel.tick[shared > 1])), (shared > 1).sum()
+    if ticks < 3:
+        return False
+    rest = np.nan_to_num(values - means_by(values, panel.tick))
+    within = np.square(rest).sum(0)
+    inflation = np.ones_like(within)
+    for lag in range(1, min(ticks // 3, 50) + 1):
+        pairs = np.flatnonzero(panel.depth >= lag)
+        inflation += 2 * np.square((rest[pairs] * rest[pairs - lag]).sum(0) / np.maximum(within, 1e-12))
+    between = np.nansum(np.square(values), 0) - within
+    return _exceeds(between, within, ticks - 1, rows - ticks - panel.trials + 1, 1.0, inflation)
+
+
+def _has_offsets(values: np.ndarray, panel: Panel) -> bool:
+    """Whether trials differ from each other far more than the thirds of one trial do."""
+    lengths = np.bincount(panel.trial)
+    position = np.arange(len(values)) - (lengths.cumsum() - lengths)[panel.trial]
+    third = 3 * panel.trial + 3 * position // lengths[panel.trial]
+    means = means_by(values, panel.trial)
+    between, within = (
+        np.square(means - means.mean(0)).sum(0),
+        np.square(means_by(values, third) - means).sum(0),
+    )
+    return _exceeds(
+        between, within, panel.trials - 1, len(np.unique(third)) - panel.trials, _SLOW_SERIES_RATIO
+    )
+
+
+def _exceeds(
+    between: np.ndarray,
+    within: np.ndarray,
+    between_df: int,
+    within_df: int,
+    usual: float,
+    inflation: np.ndarray | float = 1.0,
+) -> bool:
+    """Whether the F ratio is above the `usual` one, in any one channel or in all of them together."""
+    from scipy.special import fdtrc
+
+    varies = between + within > 1e-9
+    if within_df < 1 or not varies.any():
+        return False
+    ratios = (between / between_df / (np.maximum(within, 1e-12) / within_df) / usual)[varies]
+    shares = (np.ones(len(between)) / inflation)[varies]
+    each = fdtrc(between_df * shares, within_df * shares, np.maximum(ratios, 0))
+    pooled = between[varies].sum() / between_df / (max(within[varies].sum(), 1e-12) / within_df) / usual
+    together = fdtrc(between_df * shares.sum(), within_df * shares.sum(), max(pooled, 0))
+    return bool(min(each.min() * len(each), together) < _LEVEL)

@@ -1,0 +1,168 @@
+"""Low-rank features of every node, made once, and the lagged regression that all effects share."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk_plugins.granger._data.panel import Panel
+from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
+from kernwerk_plugins.matrix_kernel._routes.low_rank import choose_landmarks
+from kernwerk_plugins.matrix_kernel._routes.memory import GB, agreed_budgets
+
+# A node with more channels than this is predicted in its leading principal components.
+_MOST_OUTPUTS = 12
+_FEATURES_A_CHANNEL, _MOST_FEATURES = 4, 12
+_LANDMARKS = 48
+
+
+@dataclass(frozen=True)
+class Node:
+    #: (rows, outputs): the channels, or their leading components.
+    values: Tensor
+    #: (channels, outputs), with orthonormal columns.
+    basis: Tensor
+    #: For each kernel, (rows, features) that are uncorrelated and have variance 1 in total.
+    features: list[Tensor]
+    #: For each row, the squared part of the channels that `values` leaves out.
+    remainder: Tensor
+
+
+def check_size(panel: Panel, kernels: int, lags: int, ranks: Ranks) -> None:
+    """Refuse at once what would not fit in memory. Only the coefficients are divided among the ranks."""
+    sizes = np.array([len(channels) for channels in panel.nodes.values()])
+    outputs = np.minimum(sizes, _MOST_OUTPUTS).sum()
+    features = lags * (
+        outputs + (kernels - 1) * np.minimum(_FEATURES_A_CHANNEL * sizes, _MOST_FEATURES).sum()
+    )
+    rows = len(panel.values)
+    # Each fold has its rows, their covariance, and a dozen arrays the size of the coefficients.
+    needed = (
+        8.0 * _fold_count(rows) * features * (3 * rows + min(features, 2 * rows) + 12 * outputs / ranks.count)
+    )
+    if needed > (allowed := agreed_budgets(None, torch.device("cpu"), ranks)[1]):
+        each = f" on each of {ranks.count} ranks" if ranks.count > 1 else ""
+        raise KernwerkError(
+            f"{len(sizes):,} nodes and {rows:,} rows need about {needed / GB:.3g} GB{each}, but only "
+            f"{allowed / GB:.3g} are free. Put the series in groups, or use fewer series, lags or rows."
+        )
+
+
+def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> Node:
+    """Each kernel adds only what those before it do not span, so a curve is not penalised as a slope."""
+    complete = ~channels.isnan().any(1)
+    channels = channels.nan_to_num()
+    basis = torch.eye(channels.shape[1], dtype=torch.float64)
+    if channels.shape[1] > _MOST_OUTPUTS:
+        basis = torch.linalg.svd(channels[complete], full_matrices=False).Vh[:_MOST_OUTPUTS].T
+    values = channels @ basis
+    features: list[Tensor] = []
+    for kernel in kernels:
+        term = Term(
+            f"{name}: {type(kernel).__name__}", deepcopy(kernel).double(), list(range(len(basis))), 1.0
+        )
+        term.fit(channels[complete])
+        choose_landmarks([term], channels[complete], _LANDMARKS)
+        block = term.features(channels)
+        size = block[complete].square().sum()
+        block = block - block[complete].mean(0)
+        for earlier in features:
+            known = earlier[complete]
+            block = block - earlier @ (known.T @ block[complete] / known.square().sum(0)[:, None])
+        _, singular, axes = torch.linalg.svd(block[complete], full_matrices=False)
+        real = (singular.square() > 1e-8 * size) & (singular > 0.01 * singular[:1])
+        block = block @ axes[real][: min(_FEATURES_A_CHANNEL * len(basis), _MOST_FEATURES)].T
+        features.append(block / block[complete].square().mean(0).sum().sqrt())
+    return Node(values, basis, features, (channels - values @ basis.T).square().sum(1))
+
+
+@dataclass(frozen=True)
+class Design:
+    """y on x, where x has a block of features for each lag, node and kernel."""
+
+    rows: Tensor
+    lags: int
+    x: Tensor
+    y: Tensor
+    #: The block of each column of x, and the node of each column of y.
+    block: Tensor
+    effect: Tensor
+    #: The node and the kernel of each block.
+    cause: Tensor
+    kernel: Tensor
+    #: (folds, rows): which rows each fold trains on, and which it holds out.
+    trains: Tensor
+    tests: Tensor
+    #: How many nodes y has.
+    nodes: int
+    ranks: Ranks
+
+    @property
+    def share(self) -> slice:
+        """The effects that this rank works on."""
+        return self.ranks.share(self.nodes)
+
+    def portion(self) -> "Design":
+        """The regression of this rank's effects alone, which are numbered from 0 in it."""
+        if self.ranks.count == 1:
+            return self
+        start, stop = self.share.start, self.share.stop
+        own = (self.effect >= start) & (self.effect < stop)
+        return replace(
+            self, y=self.y[:, own], effect=self.effect[own] - start, nodes=stop - start, ranks=Ranks()
+        )
+
+    def joined(self, values: Tensor) -> Tensor:
+        """From all ranks' portions, whose effects or outputs are the last dimension."""
+        return torch.cat(self.ranks.collect(values), -1)
+
+    def by_effect(self, values: Tensor) -> Tensor:
+        """Sums over each node's outputs, which are the last dimension."""
+        return values.new_zeros(*values.shape[:-1], self.nodes).index_add_(-1, self.effect, values)
+
+
+def make_design(
+    nodes: Sequence[Node], panel: Panel, rows: np.ndarray, lags: int, ranks: Ranks | None = None
+) -> Design:
+    at = torch.from_numpy(rows)
+    blocks = [
+        (features[at - lag], cause, kernel)
+        for lag in range(1, lags + 1)
+        for cause, node in enumerate(nodes)
+        for kernel, features in enumerate(node.features)
+    ]
+    parts, causes, kernels = zip(*blocks, strict=True)
+    return Design(
+        at,
+        lags,
+        torch.cat(parts, 1),
+        torch.cat([node.values[at] for node in nodes], 1),
+        torch.repeat_interleave(torch.tensor([part.shape[1] for part in parts])),
+        torch.repeat_interleave(torch.tensor([node.values.shape[1] for node in nodes])),
+        torch.tensor(causes),
+        torch.tensor(kernels),
+        *_folds(rows, panel.trial[rows], lags),
+        len(nodes),
+        ranks or Ranks(),
+    )
+
+
+def _fold_count(rows: int) -> int:
+    return 3 if rows >= 300 else 5
+
+
+def _folds(rows: np.ndarray, trial: np.ndarray, lags: int) -> tuple[Tensor, Tensor]:
+    """Whole trials if there are enough, or else stretches of time, less the rows whose lags overlap them."""
+    count = _fold_count(len(rows))
+    fold = np.arange(len(rows)) * count // len(rows)
+    starts = np.r_[True, np.diff(trial) != 0]
+    by_trial = fold[starts][starts.cumsum() - 1]
+    if np.bincount(by_trial, minlength=count).min() >= len(rows) / (2 * count):
+        fold = by_trial
+    tests = fold == np.arange(count)[:, None]
+    trains = [(rows < rows[test].min() - lags) | (rows > rows[test].max() + lags) for test in tests]
+    return torch.from_numpy(np.array(trains)), torch.from_numpy(tests)

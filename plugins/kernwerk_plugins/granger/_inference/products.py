@@ -1,0 +1,122 @@
+"""Products of two past values. They let the test see causes that act together, and control for them."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.granger._data.design import Design, Node
+
+_MOST_ENTRIES = 5e7
+_MOST_TERMS = 12
+_LEVEL = 0.05
+
+
+class Products:
+    """For each effect, the products that a forward search finds, each significant among all candidates."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        design: Design,
+        rest: Callable[[Tensor], Tensor],
+        unexplained: Tensor,
+        leverage: Tensor,
+        wanted: bool,
+    ) -> None:
+        """`rest` takes the additive model's part out of its argument; `unexplained` is the rest of y.
+
+        Its effects are this rank's, and are numbered as in the design's portion.
+        """
+        portion = design.portion()
+        values = torch.cat([node.values for node in nodes], 1)
+        # As many lags as there is memory for: the candidates grow with their square.
+        lags = (
+            min(design.lags, int(math.sqrt(2 * _MOST_ENTRIES / len(design.rows)) / values.shape[1])) * wanted
+        )
+        self._past = torch.cat(
+            [values[design.rows, :0], *(values[design.rows - k - 1] for k in range(lags))], 1
+        )
+        self._factors = torch.triu_indices(self._past.shape[1], self._past.shape[1])
+        self._causes = design.effect.repeat(lags)[self._factors]
+        self._candidates = torch.cat(
+            [rest(self._raw(part)) for part in torch.arange(self._causes.shape[1]).split(512)], 1
+        )
+        self._squares = self._candidates.square()
+        self._inflation = 1 / (1 - leverage).clamp_min(0.05)
+        self._residuals = [unexplained[:, portion.effect == effect] for effect in range(portion.nodes)]
+        self._terms: list[list[int]] = [[] for _ in range(portion.nodes)]
+        if self._causes.numel():
+            p_values = torch.special.erfc(self._z(unexplained).amax(0) / math.sqrt(2)) * self._causes.shape[1]
+            promising = portion.by_effect((p_values <= _LEVEL).double())
+            for effect in promising.nonzero()[:, 0].tolist():
+                self._search(effect)
+
+    def interacting(self) -> list[int]:
+        mixed = self._causes[0] != self._causes[1]
+        return [effect for effect, terms in enumerate(self._terms) if mixed[terms].any()]
+
+    def has_terms(self, effect: int) -> bool:
+        return bool(self._terms[effect])
+
+    def controls(
+        self, effect: int, cause: int, added: Tensor, centred: Callable[[Tensor], Tensor]
+    ) -> Tensor | None:
+        """A basis of the effect's products without this cause, less the other nodes' additive features."""
+        terms = self._terms_without(effect, cause)
+        if not terms:
+            return None
+        return span(self._candidates[:, terms] + added @ (added.T @ centred(self._raw(terms))))
+
+    def p_value(self, effect: int, cause: int) -> float:
+        """Of the cause's best product, given the others' products, and corrected for their number."""
+        others = self._terms_without(effect, cause)
+        if len(others) == len(self._terms[effect]):
+            return 1.0
+        return self._best((self._causes == cause).any(0).nonzero()[:, 0], effect, others)[0]
+
+    def _search(self, effect: int) -> None:
+        terms, everything = self._terms[effect], torch.arange(self._causes.shape[1])
+        while len(terms) < min(_MOST_TERMS, len(self._past) // 20):
+            p_value, best = self._best(everything, effect, terms)
+            if p_value > _LEVEL or best in terms:
+                return
+            terms.append(best)
+
+    def _best(self, among: Tensor, effect: int, given: list[int]) -> tuple[float, int]:
+        known = span(self._candidates[:, given])
+        residuals = residualised(self._residuals[effect], known)
+        # A first look without the known terms narrows the field; a short list is then tested exactly.
+        z = self._z(residuals)[among].amax(1)
+        short = among[z.topk(min(20, len(among))).indices]
+        candidates = residualised(self._candidates[:, short], known)
+        pull, sizes = candidates.T @ residuals, candidates.square().sum(0)[:, None]
+        variance = candidates.square().T @ (residuals.square() * self._inflation)
+        z = (pull.abs() / variance.clamp_min(1e-12).sqrt()).amax(1)
+        p_values = torch.special.erfc(z / math.sqrt(2)) * len(among) * residuals.shape[1]
+        # The robust z saturates, so of the significant ones the search takes that which explains most.
+        explained = (pull.square() / sizes.clamp_min(1e-12)).sum(1) * (p_values <= _LEVEL)
+        return p_values.min().item(), int(short[explained.argmax()])
+
+    def _z(self, residuals: Tensor) -> Tensor:
+        variance = (residuals.square() * self._inflation).T @ self._squares
+        return ((residuals.T @ self._candidates).abs() / variance.clamp_min(1e-12).sqrt()).T
+
+    def _terms_without(self, effect: int, cause: int) -> list[int]:
+        return [term for term in self._terms[effect] if cause not in self._causes[:, term].tolist()]
+
+    def _raw(self, terms: Tensor | list[int]) -> Tensor:
+        first, second = self._factors[:, terms]
+        return self._past[:, first] * self._past[:, second]
+
+
+def span(columns: Tensor) -> Tensor:
+    """An orthonormal basis, without the directions that are rounding. The columns had norm 1 or more."""
+    values, vectors = torch.linalg.eigh(columns.T @ columns)
+    real = values > 1e-7
+    return columns @ (vectors[:, real] / values[real].sqrt())
+
+
+def residualised(v: Tensor, basis: Tensor) -> Tensor:
+    return v - basis @ (basis.T @ v)

@@ -1,0 +1,51 @@
+"""Whether a model has left anything in its residuals that the past could tell."""
+
+import warnings
+from collections.abc import Sequence
+from itertools import compress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkWarning
+from kernwerk_plugins.granger._data.design import Design, Node
+from kernwerk_plugins.granger._data.panel import Panel
+from kernwerk_plugins.hsic import hsic_test
+from kernwerk_plugins.matrix_kernel._agreement import divided
+
+_LEVEL = 0.001
+_LEAST_ROWS, _MOST_ROWS = 30, 500
+_CAUSES, _EXTRA_LAGS = 3, 2
+
+
+def still_dependent(
+    nodes: Sequence[Node],
+    panel: Panel,
+    design: Design,
+    residuals: Tensor,
+    scores: Tensor,
+    effects: Sequence[int],
+) -> list[int]:
+    """The effects whose residuals depend on the longer past of themselves or their strongest causes.
+
+    Under the null the residuals are independent over time, so the plain gamma test applies.
+    """
+    lags = design.lags + _EXTRA_LAGS
+    usable = torch.from_numpy(np.flatnonzero(np.isin(design.rows.numpy(), panel.rows(lags))))
+    if len(usable) < _LEAST_ROWS:
+        return []
+    usable = usable[:: -(-len(usable) // _MOST_ROWS)]
+    rows = design.rows[usable]
+
+    def depends(effect: int) -> bool:
+        causes = {effect, *scores[:, effect].topk(min(_CAUSES, len(nodes))).indices.tolist()}
+        past = torch.cat(
+            [nodes[j].values[rows - lag] for j in sorted(causes) for lag in range(1, lags + 1)], 1
+        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", KernwerkWarning)  # Constant columns have had their own warning.
+            p_value = hsic_test(past.float(), residuals[usable][:, design.effect == effect].float()).p_value
+        return p_value < _LEVEL / len(nodes)
+
+    return list(compress(effects, divided(design.ranks, depends, effects)))

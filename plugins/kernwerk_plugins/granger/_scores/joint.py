@@ -1,0 +1,118 @@
+"""The joint kernel exp(−Σ wⱼdⱼ²/2s²), for causes that act together, with w learned on the simplex."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.granger._data.design import Design, Node
+from kernwerk_plugins.matrix_kernel._agreement import divided
+
+_MOST_ROWS = 1000
+_WIDTHS, _RIDGES = (1.0, 2.0), (1e-5, 1e-4, 1e-3)
+_ITERATIONS = 8
+_PILOTS = 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    lags: int
+    width: float
+    ridge: float
+
+
+@dataclass(frozen=True)
+class JointFit:
+    #: Held-out squared errors and residuals, by row.
+    errors: Tensor
+    residuals: Tensor
+    #: For each cause, how much the prediction moves with it, in units of the noise.
+    scores: Tensor
+
+
+def fit_joint(
+    nodes: Sequence[Node], design: Design, effects: list[int], tick: Callable[[str], None]
+) -> tuple[dict[int, JointFit], Settings]:
+    """The settings are chosen on a few of the effects and one fold, and then serve them all."""
+    pilots = effects[:: -(-len(effects) // _PILOTS)]
+    train, test = _thinned(design.trains[-1]), _thinned(design.tests[-1])
+
+    def pilot_loss(settings: Settings) -> float:
+        x, loss = _past(nodes, design, settings.lags)[0], 0.0
+        for effect in pilots:
+            y = design.y[:, design.effect == effect]
+            predict = _learn(x[train], y[train], settings)[0]
+            loss += (y[test] - predict(x[test])).square().mean().clamp_min(1e-12).log().item()
+        return loss
+
+    def best(candidates: list[Settings]) -> Settings:
+        losses = divided(design.ranks, pilot_loss, candidates)
+        return candidates[losses.index(min(losses))]
+
+    tick("choosing the joint kernel's settings")
+    settings = best([Settings(1, width, ridge) for width, ridge in product(_WIDTHS, _RIDGES)])
+    if design.lags > 1:
+        settings = best([Settings(k, settings.width, settings.ridge) for k in {1, 2, design.lags}])
+    x, cause = _past(nodes, design, settings.lags)
+
+    def fit(effect: int) -> JointFit:
+        tick(f"joint kernel for node {effect + 1}")
+        y = design.y[:, design.effect == effect]
+        residuals = torch.zeros_like(y)
+        for trains, tests in zip(design.trains, design.tests, strict=True):
+            residuals[tests] = y[tests] - _learn(x[_thinned(trains)], y[_thinned(trains)], settings)[0](
+                x[tests]
+            )
+        rows = _thinned(torch.ones_like(design.trains[0]))
+        squares = _learn(x[rows], y[rows], settings)[1].square()
+        errors = residuals.square().sum(1)
+        scores = (
+            squares.new_zeros(len(nodes)).index_add_(0, cause, squares) / errors.mean().clamp_min(1e-6)
+        ).sqrt()
+        return JointFit(errors, residuals, scores)
+
+    return dict(zip(effects, divided(design.ranks, fit, effects), strict=True)), settings
+
+
+def _past(nodes: Sequence[Node], design: Design, lags: int) -> tuple[Tensor, Tensor]:
+    values = torch.cat([node.values for node in nodes], 1)
+    values = values / values.std(0).clamp_min(1e-9)
+    return torch.cat([values[design.rows - lag] for lag in range(1, lags + 1)], 1), design.effect.repeat(lags)
+
+
+def _thinned(mask: Tensor) -> Tensor:
+    rows = mask.nonzero()[:, 0]
+    return rows if len(rows) <= _MOST_ROWS else rows[torch.linspace(0, len(rows) - 1, _MOST_ROWS).long()]
+
+
+def _learn(x: Tensor, y: Tensor, settings: Settings) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """A predictor, and the root mean square of its slope in each column.
+
+    Each wⱼ is set in proportion to that slope. The slope has wⱼ as a factor, so this is multiplicative,
+    like the update of kernel weights, and drives idle columns to 0.
+    """
+    mean, slopes = y.mean(0), x.new_ones(x.shape[1])
+    for _ in range(_ITERATIONS):
+        weights = (slopes + 1e-12) / (slopes + 1e-12).sum() / settings.width**2
+        scaled = x * weights.sqrt()
+        gram = _gaussian(scaled, scaled)
+        system = gram.clone()
+        system.diagonal().add_(settings.ridge * len(x))
+        coefficients = torch.cholesky_solve(y - mean, torch.linalg.cholesky(system))
+        moved = (gram @ (coefficients[:, :, None] * x[:, None]).flatten(1)).unflatten(1, (y.shape[1], -1))
+        slopes = (moved - (gram @ coefficients)[:, :, None] * x[:, None]).square().sum(1).mean(
+            0
+        ).sqrt() * weights
+
+    def predict(rows: Tensor) -> Tensor:
+        parts = (rows * weights.sqrt()).split(_MOST_ROWS)
+        return torch.cat([_gaussian(part, scaled) @ coefficients for part in parts]) + mean
+
+    return predict, slopes
+
+
+def _gaussian(x: Tensor, z: Tensor) -> Tensor:
+    exponent = torch.addmm(z.square().sum(1) / -2, x, z.T).sub_(x.square().sum(1, keepdim=True) / 2)
+    return exponent.clamp_(-300, 0).exp_()

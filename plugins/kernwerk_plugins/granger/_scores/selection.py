@@ -1,0 +1,126 @@
+"""Chooses lags, penalty and sharing for the additive model, by held-out prediction error."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kernwerk import Ranks
+from kernwerk_plugins.granger._data.design import Design, Node, make_design
+from kernwerk_plugins.granger._data.panel import Panel
+from kernwerk_plugins.granger._scores.additive import Batch, plain_gains, shared_gains
+from kernwerk_plugins.matrix_kernel._agreement import on_one
+
+_LAGS = (1, 2, 3, 5, 8)
+# Longer lags are tried only while they keep this share of the rows (half of it, if those are many),
+# and this few features.
+_ROWS_KEPT, _MOST_FEATURES = 0.75, 1600
+_STRENGTHS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5, 0.25, 0.1)
+_SHARINGS = (0.5, 1.0)
+_PATH_ITERATIONS, _FINAL_ITERATIONS = 4, 20
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """A model's best settings, and its held-out squared errors as (rows, effects)."""
+
+    design: Design
+    strength: float
+    errors: Tensor
+    loss: float
+    #: The fit on the folds at `strength`.
+    batch: Batch
+    sharing: float = 0.0
+    #: The strength of the unshared fit that the causes' relevance is read from.
+    pilot_strength: float = 0.0
+
+
+def _loss(errors: Tensor, ranks: Ranks) -> float:
+    """Every node counts alike, however predictable it is."""
+    return on_one(ranks, lambda: errors.mean(0).clamp_min(1e-9).log().mean().item())
+
+
+def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
+    """By more than a standard error, which is taken over stretches of rows because neighbours are alike."""
+    gains = ((simpler - errors) / simpler.mean(0).clamp_min(1e-9)).mean(1)
+    stretches = torch.stack([part.mean() for part in gains.tensor_split(min(20, len(gains)))])
+    return bool(stretches.mean() > stretches.std() / len(stretches) ** 0.5)
+
+
+def tune(
+    design: Design, gains: Tensor, learn_outputs: bool, strengths: Sequence[float] = _STRENGTHS
+) -> Tuned:
+    batch, best = Batch(design, design.trains, gains, learn_outputs), None
+    for strength in strengths:
+        batch.fit(strength, _PATH_ITERATIONS if best else 2 * _PATH_ITERATIONS)
+        errors = design.joined(batch.held_out_errors())
+        tuned = Tuned(design, strength, errors, _loss(errors, design.ranks), copy(batch))
+        if best is not None and tuned.loss > best.loss - 1e-4 and strength < 2.5:
+            break
+        best = tuned if best is None or tuned.loss < best.loss else best
+    assert best is not None
+    return best
+
+
+def lag_candidates(nodes: Sequence[Node], panel: Panel) -> list[int]:
+    features = sum(block.shape[1] for node in nodes for block in node.features)
+    most = len(panel.rows(1))
+
+    def affordable(lags: int) -> bool:
+        rows = len(panel.rows(lags))
+        enough = rows >= max(_ROWS_KEPT * most, 20 * lags) or rows >= max(_ROWS_KEPT * most / 2, 100 * lags)
+        return enough and features * lags <= _MOST_FEATURES
+
+    return [1, *filter(affordable, _LAGS[1:])]
+
+
+def choose_lags(
+    nodes: Sequence[Node],
+    panel: Panel,
+    candidates: list[int],
+    learn_outputs: bool,
+    tick: Callable[[str], None],
+    ranks: Ranks,
+) -> tuple[int, dict[int, float]]:
+    """The fewest lags that no more lags clearly beat, on the same rows; and each one's mean log error."""
+    rows, tried = panel.rows(max(candidates)), {}
+    for lags in candidates:
+        tick(f"trying {lags} lags")
+        design = make_design(nodes, panel, rows, lags, ranks)
+        tuned = tune(design, plain_gains(design), learn_outputs)
+        tried[lags] = tuned.loss, tuned.errors
+    best = min(tried.values(), key=lambda pair: pair[0])[1]
+    chosen = on_one(ranks, lambda: next(k for k in tried if not clearly_better(best, tried[k][1])))
+    return chosen, {lags: loss for lags, (loss, _) in tried.items()}
+
+
+def tune_with_sharing(design: Design, learn_outputs: bool) -> Tuned:
+    """Each fold learns the causes' relevance from its own training rows."""
+    best = plain = tune(design, plain_gains(design), learn_outputs)
+    for sharing in _SHARINGS if design.nodes > 2 else ():
+        found = tune(design, shared_gains(plain.batch, design, sharing), learn_outputs, _near(plain.strength))
+        if found.loss >= best.loss:
+            break
+        best = replace(found, sharing=sharing, pilot_strength=plain.strength)
+    return best
+
+
+def own_past_errors(tuned: Tuned, learn_outputs: bool) -> Tensor:
+    gains = plain_gains(tuned.design)
+    return tune(tuned.design, gains * (gains > 1), learn_outputs, _near(tuned.strength)).errors
+
+
+def _near(strength: float) -> Sequence[float]:
+    return _STRENGTHS[max(_STRENGTHS.index(strength) - 1, 0) :]
+
+
+def fit_all_rows(tuned: Tuned, learn_outputs: bool) -> Batch:
+    design = tuned.design
+    batch = Batch(design, torch.ones_like(design.trains[:1]), plain_gains(design), learn_outputs)
+    if tuned.sharing:
+        batch.fit(tuned.pilot_strength, _FINAL_ITERATIONS)
+        batch.gains = shared_gains(batch, design, tuned.sharing)
+    batch.fit(tuned.strength, _FINAL_ITERATIONS)
+    return batch

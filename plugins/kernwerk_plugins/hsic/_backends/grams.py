@@ -1,0 +1,183 @@
+"""A Gram matrix that exists one tile at a time, and the gradient that flows back through its tiles.
+
+A tile on the diagonal comes with zeros on that diagonal, which is kept apart: the estimators treat it
+differently, and in a sum it would drown the small entries of a narrow kernel.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError
+from kernwerk_plugins.hsic._backends.gaussian import (
+    BASE_TWO,
+    LARGEST_NORM,
+    LOWEST_EXPONENT,
+    Gaussian,
+    not_finite,
+    suits_float32,
+)
+
+Tiles = Sequence[tuple[slice, slice]]
+
+
+class Gram(Protocol):
+    #: The tensors that the matrix depends on, as autograd knows them.
+    sources: list[Tensor]
+    needs_gradient: bool
+    #: In the tiles' dtype. A part is known once its tile has been made.
+    diagonal: Tensor
+
+    def tile(self, rows: slice, columns: slice) -> Tensor:
+        """A block of the matrix, which the caller may change."""
+
+    def pull(self, product: Tensor, rows: slice, columns: slice) -> None:
+        """Take what the gradient needs from this block times the partner's less its level."""
+
+    def gradients(
+        self, tiles: Tiles, partner: "Gram", level: Tensor, shift: Tensor, unbiased: bool
+    ) -> list[Tensor | None]:
+        """For each source, that of Σ (partner − level − shiftᵢ − shiftⱼ)∘matrix over these tiles."""
+
+
+class GaussianGram:
+    """A tile is one product of rows augmented by their norms, then one exponential.
+
+    With W = weight∘tile, the gradient in uᵢ is Σⱼ Wᵢⱼ(uⱼ − uᵢ), so W times [u, 1] is all it takes.
+    """
+
+    def __init__(self, side: Gaussian, dtype: torch.dtype, name: str) -> None:
+        self.sources, self.needs_gradient, self._sigma = [side.source], side.needs_gradient, side.sigma
+        source = side.source.detach()
+        largest = self._place(source, source.mean(0), dtype)
+        if not largest < LARGEST_NORM:
+            if not source.isfinite().all():
+                raise not_finite(name)
+            largest = self._place(source, source.median(0).values, torch.float64)
+        elif dtype == torch.float32 and not suits_float32(largest):
+            self._place(source, source.mean(0), torch.float64)
+        self._lowest = LOWEST_EXPONENT[self._rows.dtype]
+        self._may_underflow = -2 * largest < self._lowest
+        self.diagonal = self._rows[:, -2]
+        self._block: tuple[slice, Tensor] | None = None
+        if self.needs_gradient:
+            # Transposed, because BLAS is faster with the thin matrix on the left.
+            self._basis = self._rows[:, :-1].T.contiguous()
+            self._pulled = torch.zeros_like(self._basis, dtype=torch.float64)
+
+    def _place(self, source: Tensor, centre: Tensor, dtype: torch.dtype) -> float:
+        """Keep [u, 1, −|u|²/2] for the centred and scaled rows u, and return the largest squared norm."""
+        self._rows = source.new_ones(len(source), source.shape[1] + 2, dtype=dtype)
+        wide = source.double() if dtype == torch.float64 else source
+        rows = torch.sub(wide, centre, out=self._rows[:, :-2]).mul_(BASE_TWO / self._sigma)
+        norms = torch.linalg.vector_norm(rows, dim=1).square_()
+        self._rows[:, -1] = norms / -2
+        return norms.max().item()
+
+    def tile(self, rows: slice, columns: slice) -> Tensor:
+        if self._block is None or self._block[0] != rows:
+            own = self._rows[rows]
+            self._block = rows, torch.cat([own[:, :-2], own[:, -2:].flip(1)], 1)
+        tile = self._block[1] @ self._rows[columns].T
+        tile = (tile.clamp_(self._lowest, 0) if self._may_underflow else tile).exp2_()
+        return tile.fill_diagonal_(0) if rows == columns else tile
+
+    def pull(self, product: Tensor, rows: slice, columns: slice) -> None:
+        _multiply(self._pulled, self._basis, product, rows, columns)
+
+    def gradients(
+        self, tiles: Tiles, partner: Gram, level: Tensor, shift: Tensor, unbiased: bool
+    ) -> list[Tensor | None]:
+        if not self.needs_gradient:
+            return [None]
+        basis = torch.cat([self._basis, self._basis * shift.to(self._basis.dtype)])
+        sums = torch.zeros_like(basis, dtype=torch.float64)
+        for rows, columns in tiles:
+            _multiply(sums, basis, self.tile(rows, columns), rows, columns)
+        plain, shifted = sums.chunk(2)
+        pulled = self._pulled.sub_(shifted).addcmul_(plain, shift, value=-1)
+        gradient = torch.addcmul(pulled[:-1], pulled[-1], self._basis[:-1], value=-1)
+        return [gradient.T.mul_(2 / (self._sigma * BASE_TWO))]
+
+
+def _multiply(sums: Tensor, basis: Tensor, tile: Tensor, rows: slice, columns: slice) -> None:
+    """Add `basis` times the symmetric matrix that is this tile and its mirror image."""
+    sums[:, columns].add_(basis[:, rows] @ tile)
+    if rows != columns:
+        sums[:, rows].add_(basis[:, columns] @ tile.T)
+
+
+class RecomputedGram:
+    """Any kernel, through autograd on one tile at a time.
+
+    It works in float64, because nothing is known about how the kernel's formula cancels.
+    """
+
+    def __init__(self, kernel: Kernel, x: Tensor, name: str) -> None:
+        if not x.isfinite().all():
+            raise not_finite(name)
+        x = x.double()
+        if kernel.shift_free:
+            x = x - x.detach().median(0).values
+        self._kernel, self._name = kernel, name
+        state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
+        state = {key: value.double() for key, value in state.items() if value.is_floating_point()}
+        self.sources = [x, *state.values()]
+        wanted = [source.requires_grad and torch.is_grad_enabled() for source in self.sources]
+        self.needs_gradient = any(wanted)
+        self._x, *leaves = (s.detach().requires_grad_(w) for s, w in zip(self.sources, wanted, strict=True))
+        self._state = dict(zip(state, leaves, strict=True))
+        self._x_gradient = torch.zeros_like(self._x) if wanted[0] else None
+        self.diagonal = x.new_empty(len(x))
+
+    def tile(self, rows: slice, columns: slice) -> Tensor:
+        tile = self._between(self._x[rows], self._x[columns]).to(torch.float64, copy=True)
+        if rows != columns:
+            return tile
+        self.diagonal[rows] = tile.diagonal()
+        return tile.fill_diagonal_(0)
+
+    def _between(self, *ends: Tensor) -> Tensor:
+        tile, expected = torch.func.functional_call(self._kernel, self._state, ends), tuple(map(len, ends))
+        if tile.shape != expected:
+            raise KernwerkError(
+                f"{type(self._kernel).__name__}.forward gave {tuple(tile.shape)}, not {expected}."
+            )
+        return tile
+
+    def pull(self, product: Tensor, rows: slice, columns: slice) -> None:
+        """Autograd needs the weights themselves, so all is left to `gradients`."""
+
+    def _backward(self, weight: Tensor, rows: slice, columns: slice) -> None:
+        # Slices are leaves of their own: a gradient in all of x for each tile would cost m³.
+        ends = [self._x[span].detach().requires_grad_(self._x.requires_grad) for span in (rows, columns)]
+        with torch.enable_grad():
+            tile = self._between(*ends)
+        if not tile.requires_grad:
+            return
+        tile.backward(weight, inputs=[leaf for leaf in (*ends, *self._state.values()) if leaf.requires_grad])
+        for end, span in zip(ends, (rows, columns), strict=True):
+            if self._x_gradient is not None and end.grad is not None:
+                self._x_gradient[span] += end.grad
+
+    def gradients(
+        self, tiles: Tiles, partner: Gram, level: Tensor, shift: Tensor, unbiased: bool
+    ) -> list[Tensor | None]:
+        for rows, columns in tiles if self.needs_gradient else ():
+            weight = partner.tile(rows, columns).sub_(shift[columns]).sub_(shift[rows, None] + level)
+            if rows != columns:
+                weight *= 2
+            elif unbiased:
+                weight.fill_diagonal_(0)
+            else:
+                weight.diagonal().add_(partner.diagonal[rows])
+            self._backward(weight, rows, columns)
+        gradients = [self._x_gradient, *(leaf.grad for leaf in self._state.values())]
+        if not all(gradient is None or gradient.isfinite().all() for gradient in gradients):
+            raise KernwerkError(
+                f"The gradient of {type(self._kernel).__name__} on {self._name} is not finite. If it takes "
+                "the square root of a distance, which is 0 between equal rows, use torch.cdist instead."
+            )
+        return gradients

@@ -1,0 +1,175 @@
+"""Nyström features: each row's projection on a few landmark rows, in the space of any kernel.
+
+All of it is in float64, because the landmarks' Gram matrix is nearly singular wherever it works well.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk_plugins.hsic._backends.result import Contrast
+
+_ALONE = Ranks()
+_POOL = 4096
+_SAMPLE = 128
+_SEARCHES = 3
+# A landmark must add this share of the kernel's variance, and more than rounding can.
+_LEAST_GAIN, _ROUNDING = 1e-9, 1e-11
+_LOG2_E = math.log2(math.e)
+_LOWEST_EXPONENT = -200.0  # Exponentials that underflow cost twenty times more.
+
+
+def shuffled(rows: Tensor) -> Tensor:
+    """The positions of the rows, in an order that depends on nothing but their number."""
+    return torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)
+
+
+class Space:
+    """A kernel on some rows. Its points are rows in float64: Gaussian features, where it has them."""
+
+    def __init__(self, kernel: Kernel, rows: Tensor, name: str) -> None:
+        self.kernel, self.rows, self.name = kernel, rows.detach(), name
+        if rows.is_floating_point() and not torch.stack([*self.rows.aminmax()]).isfinite().all():
+            raise KernwerkError(f"HSIC found NaN or infinity in {name}. Remove or fill those values.")
+        state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
+        self._state = {key: value.double() for key, value in state.items() if value.is_floating_point()}
+        self.parameters = [value for value in state.values() if value.requires_grad]
+        with torch.no_grad():
+            sample = self.rows[:: math.ceil(len(rows) / _SAMPLE)].double()
+            features = kernel.gaussian_features(sample)
+            self.gaussian = features is not None
+            centre = (sample if features is None else features).median(0).values
+            self._centre = centre * (self.gaussian or kernel.shift_free)
+            points = self.points(sample)
+            gram = self.gram(points, points)
+        if not gram.isfinite().all():
+            raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
+        n, diagonal = len(gram), gram.diagonal()
+        off = gram.flatten()[1:].view(n - 1, n + 1)[:, :-1]
+        self.contrast = Contrast(
+            n, *torch.stack([off.mean(), off.abs().mean(), *diagonal.aminmax()]).tolist()
+        )
+        #: The mean squared distance of a point from the mean, in the kernel's space.
+        self.variance = max(diagonal.mean().item() - self.contrast.off_diagonal_mean, 0)
+
+    def points(self, rows: Tensor) -> Tensor:
+        features = self.kernel.gaussian_features(rows.double()) if self.gaussian else None
+        return (rows.double() if features is None else features) - self._centre
+
+    def gram(self, a: Tensor, b: Tensor) -> Tensor:
+        if self.gaussian:
+            return _Gaussian.apply(a, b)
+        gram = torch.func.functional_call(self.kernel, self._state, (a, b))
+        if gram.shape != (expected := (len(a), len(b))):
+            raise KernwerkError(
+                f"{type(self.kernel).__name__}.forward gave {tuple(gram.shape)}, not {expected}."
+            )
+        return gram.double()
+
+    @torch.no_grad()
+    def diagonal(self, points: Tensor) -> Tensor:
+        if self.gaussian:
+            return points.new_ones(len(points))
+        return torch.cat([self.gram(part, part).diagonal() for part in points.split(_SAMPLE // 2)])
+
+
+def exponent_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows whose inner products are the base-2 logarithms of exp(−|a − b|² / 2)."""
+    first, second = (torch.linalg.vecdot(end, end).mul_(-0.5).unsqueeze(1) for end in (a, b))
+    left = torch.cat([a, first, torch.ones_like(first)], 1)
+    return left, torch.cat([b, torch.ones_like(second), second], 1).mul_(_LOG2_E)
+
+
+class _Gaussian(torch.autograd.Function):
+    """exp(−|a − b|² / 2) in one product and one exponential, and one more product for each gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        left, right = exponent_factors(a, b)
+        gram = (left @ right.T).clamp_(_LOWEST_EXPONENT, 0).exp2_()
+        ctx.save_for_backward(a, b, gram)
+        return gram.fill_diagonal_(1) if a is b else gram
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, gram = ctx.saved_tensors
+        weights = outer[0] * gram
+        return tuple(
+            (w.sum(1, keepdim=True) * own).addmm_(w, other, beta=-1) if wanted else None
+            for wanted, w, own, other in zip(
+                ctx.needs_input_grad, (weights, weights.T), (a, b), (b, a), strict=True
+            )
+        )
+
+
+class Features:
+    """At most `rank` features, whose inner products are near the kernel.
+
+    The landmarks are constants: where the features hold a kernel, moving them changes nothing.
+    """
+
+    def __init__(self, space: Space, rank: int, order: Tensor, ranks: Ranks = _ALONE) -> None:
+        self.space = space
+        with torch.no_grad():
+            pool = space.points(space.rows[order[:: max(len(order) // max(_POOL, rank), 1)]])
+            # Ranks on unlike processors might choose differently.
+            self._landmarks = ranks.first(_choose(space, pool, rank).cpu()).to(pool.device)
+        #: It depends on the kernel's parameters. `whitener` is a leaf that gathers its gradient.
+        self.tracked_whitener = _whitener(space, self._landmarks)
+        self.whitener = self.tracked_whitener.detach().requires_grad_(self.tracked_whitener.requires_grad)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        if not len(self._landmarks):
+            return points[:, :0]
+        return self.space.gram(points, self._landmarks) @ self.whitener
+
+
+def _whitener(space: Space, landmarks: Tensor) -> Tensor:
+    identity = torch.eye(len(landmarks), dtype=landmarks.dtype, device=landmarks.device)
+    if not len(landmarks):
+        return identity
+    factor = torch.linalg.cholesky(space.gram(landmarks, landmarks), upper=True)
+    return torch.linalg.solve_triangular(factor, identity, upper=True)
+
+
+def _choose(space: Space, pool: Tensor, rank: int) -> Tensor:
+    """Random points. Those that the others make redundant give way to the points that are held worst."""
+    if rank == 0:
+        return pool[:0]
+    chosen = _independent(space, pool[:rank])
+    if len(chosen) == rank < len(pool) and space.gaussian:
+        # Means of neighbours leave less of the kernel out. Another kernel may make no sense between rows.
+        nearest = torch.cat([torch.cdist(part, chosen).argmin(1) for part in pool.split(_POOL // 8)])
+        members = torch.nn.functional.one_hot(nearest, rank).T.double()
+        return _independent(space, members @ pool / members.sum(1, keepdim=True).clamp_min(1))
+    diagonal = space.diagonal(pool)
+    for _ in range(_SEARCHES):
+        if len(chosen) == rank:
+            break
+        held = space.gram(pool, chosen) @ _whitener(space, chosen) if len(chosen) else pool[:, :0]
+        worst = (diagonal - torch.linalg.vecdot(held, held)).topk(min(rank - len(chosen), len(pool)))
+        offered = worst.indices[worst.values > 10 * _least_gain(space, diagonal)]
+        if not len(offered):
+            break
+        chosen = _independent(space, torch.cat([chosen, pool[offered]]))
+    return chosen
+
+
+def _independent(space: Space, points: Tensor) -> Tensor:
+    """Those that a Cholesky factorisation with pivoting keeps, in its order."""
+    from scipy.linalg.lapack import dpstrf
+
+    gram = space.gram(points, points)
+    _, pivots, count, _ = dpstrf(gram.cpu().numpy(), tol=_least_gain(space, gram.diagonal()))
+    kept = points[(pivots[:count] - 1).tolist()]
+    # A kernel that rounds coarsely can pass in one order of operations and fail in the whitener's.
+    while len(kept) and (failed := int(torch.linalg.cholesky_ex(space.gram(kept, kept), upper=True).info)):
+        kept = kept[: failed - 1]
+    return kept
+
+
+def _least_gain(space: Space, diagonal: Tensor) -> float:
+    return max(_LEAST_GAIN * space.variance, _ROUNDING * diagonal.max().item())

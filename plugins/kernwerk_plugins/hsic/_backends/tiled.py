@@ -1,0 +1,96 @@
+"""HSIC and its gradient from tiles of the upper triangle, in memory linear in the batch.
+
+Both estimators are Σ K̃∘L over a normaliser, with K̃ᵢⱼ = Kᵢⱼ − sᵢ − sⱼ for a shift s made of K's row sums. So
+the value is Σ K∘L − 2 sᵀL1, and one pass finds it. The derivative in L is K̃: the first pass pulls its part K
+back through the kernel, and a second, over L alone, the shifts. All is symmetric in K and L. The passes are
+sums over tiles, so several ranks each take some of the tiles and add up what they find.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kernwerk import Ranks
+from kernwerk_plugins.hsic._backends.grams import Gram
+from kernwerk_plugins.hsic._backends.result import Contrast, Outcome
+
+_CPU_TILE = 512
+_ACCELERATOR_TILE = 4096
+_SMALLEST_TILE = 128
+_ROWS_FOR_CONTRAST = 256
+
+
+def tile_side(m: int, device: torch.device, ranks: Ranks) -> int:
+    side = _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
+    # Smaller, if there would be too few tiles to go round.
+    return side if ranks.count == 1 else min(side, max(_SMALLEST_TILE, math.ceil(m / (2 * ranks.count))))
+
+
+@torch.no_grad()
+def tiled(x: Gram, y: Gram, unbiased: bool, ranks: Ranks) -> Outcome:
+    m, device = len(x.diagonal), x.diagonal.device
+    count = math.ceil(m / tile_side(m, device, ranks))
+    spans = [slice(m * index // count, m * (index + 1) // count) for index in range(count)]
+    ranks = ranks if count > 1 else Ranks()
+    tiles = [(rows, columns) for i, rows in enumerate(spans) for columns in spans[i:]]
+    tiles, corner = tiles[ranks.index :: ranks.count], slice(0, min(spans[0].stop, _ROWS_FOR_CONTRAST))
+    briefs = torch.stack([_brief(gram.tile(corner, corner), gram.diagonal[corner]) for gram in (x, y)])
+    # A constant taken off either matrix changes nothing, and takes most of the cancellation with it.
+    x_level, y_level = (ranks.sum(briefs[:, 0]) / ranks.count).to(x.diagonal.dtype)
+
+    # For each row, without the diagonal: the sums of K less its level, of L, and of their product.
+    sums = torch.zeros(5, m, dtype=torch.float64, device=device)
+    for rows, columns in tiles:
+        k, other = x.tile(rows, columns), y.tile(rows, columns)
+        if x.needs_gradient:
+            x.pull(_levelled(other.clone(), y_level, rows == columns).mul_(k), rows, columns)
+        _add_sums(sums[0], _levelled(k, x_level, rows == columns), rows, columns)
+        _add_sums(sums[1], other, rows, columns)
+        product = k.mul_(other)
+        sums[2, rows].add_(product.sum(1), alpha=1 if rows == columns else 2)
+        if y.needs_gradient:
+            y.pull(product, rows, columns)
+        if rows == columns and not unbiased:
+            sums[3, rows], sums[4, rows] = x.diagonal[rows].double() - x_level, y.diagonal[rows]
+    x_sums, y_sums, products, x_diagonal, y_diagonal = ranks.sum(sums)
+    x_shift = _shift(x_sums + x_diagonal, unbiased)
+    total = products.sum() + x_diagonal @ y_diagonal - 2 * x_shift @ (y_sums + y_diagonal)
+
+    gradients = []
+    y_shift = _shift(y_sums + y_diagonal, unbiased) - y_level / 2
+    for gram, partner, level, shift in ((x, y, y_level, y_shift), (y, x, x_level, x_shift)):
+        found = gram.gradients(tiles, partner, level, shift, unbiased)
+        gradients += [_whole(*pair, ranks) for pair in zip(found, gram.sources, strict=True)]
+    value, *figures = torch.cat([total[None], briefs.flatten()]).tolist()
+    contrasts = [Contrast(corner.stop, *each) for each in (figures[:4], figures[4:])]
+    return Outcome(value, [*x.sources, *y.sources], gradients, contrasts)
+
+
+def _brief(tile: Tensor, diagonal: Tensor) -> Tensor:
+    means = torch.stack([tile.sum(), tile.abs().sum()]) / max(len(tile) * (len(tile) - 1), 1)
+    return torch.stack([*means, *diagonal.aminmax()]).double()
+
+
+def _levelled(tile: Tensor, level: Tensor, on_diagonal: bool) -> Tensor:
+    tile.sub_(level)
+    return tile.fill_diagonal_(0) if on_diagonal else tile
+
+
+def _add_sums(sums: Tensor, tile: Tensor, rows: slice, columns: slice) -> None:
+    """Short sums in the tile's dtype round at random; the long ones are in float64."""
+    sums[rows].add_(tile.sum(1))
+    if rows != columns:
+        sums[columns].add_(tile.sum(0))
+
+
+def _shift(sums: Tensor, unbiased: bool) -> Tensor:
+    m = len(sums)
+    return torch.sub(sums, sums.sum(), alpha=0.5 / (m - 1 if unbiased else m)).div_(m - 2 if unbiased else m)
+
+
+def _whole(gradient: Tensor | None, source: Tensor, ranks: Ranks) -> Tensor | None:
+    if ranks.count == 1 or not source.requires_grad:
+        return gradient
+    # A rank without tiles has no gradient, but must take part.
+    return ranks.sum(torch.zeros_like(source) if gradient is None else gradient.to(source.dtype))

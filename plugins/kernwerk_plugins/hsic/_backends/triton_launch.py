@@ -1,0 +1,119 @@
+"""What comes before, between and after the Triton kernels. Only the last read waits for the GPU."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernwerk import Ranks
+from kernwerk_plugins.hsic._backends import triton_kernels as kernels
+from kernwerk_plugins.hsic._backends.result import Contrast, Outcome
+
+_BLOCK = kernels.BLOCK.value
+_COLUMN, _NARROW, _WIDE = kernels.COLUMN.value, kernels.NARROW.value, kernels.WIDE.value
+# Few blocks of rows would leave a large GPU idle, so the columns are cut into spans too.
+_PROGRAMS = 512
+# The range of the largest squared norm of centred features in which tiles are accurate. Below it every
+# entry rounds to nearly 1. Above it products cancel, and much later differences do.
+_LEAST_NORM = 0.1
+_GREATEST_NORMS = {_COLUMN: 1e14, _NARROW: 250.0, _WIDE: 250.0}
+
+
+class _Side:
+    """Gaussian features as the kernels read them: centred, padded, and split into two parts."""
+
+    def __init__(self, features: Tensor) -> None:
+        self.wanted = features.requires_grad and torch.is_grad_enabled()
+        features = features.detach()
+        m, self.width = features.shape
+        self.chunk = _COLUMN if self.width == 1 else _NARROW if self.width <= _NARROW else _WIDE
+        self.centred = features.new_zeros(m + -m % _BLOCK, self.width + -self.width % self.chunk)
+        torch.sub(features, features.mean(0), out=self.centred[:m, : self.width])
+        norms = torch.linalg.vecdot(self.centred, self.centred)
+        self.largest_norm = norms.max()
+        scaled = self.centred if self.chunk == _COLUMN else self.centred * kernels.SCALE.value
+        high = scaled.to(torch.float32 if self.chunk == _COLUMN else torch.float16)
+        low = (scaled - high).to(high.dtype)
+        halves = norms.mul_(kernels.LOG2_E.value / 2).float()
+        self.arguments = high, low, halves, self.centred.shape[1]
+
+
+class _Grid:
+    """This rank's blocks of rows, each with all spans of columns."""
+
+    def __init__(self, m: int, ranks: Ranks, device: torch.device) -> None:
+        blocks = math.ceil(m / _BLOCK)
+        share = ranks.share(blocks)
+        own = share.stop - share.start
+        span = math.ceil(blocks / math.ceil(_PROGRAMS / max(own, 1)))
+        self._shape, self._sizes = (own, math.ceil(blocks / span)), (m, share.start, span)
+        self._ranks, self._device, self._padded = ranks, device, blocks * _BLOCK
+        self.rows = slice(share.start * _BLOCK, share.stop * _BLOCK)
+        # A third stage loads a whole tile ahead, but takes more shared memory than smaller GPUs have.
+        hopper = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+        self._options = {"num_warps": 4, "num_stages": 3 if hopper else 2}
+
+    def zeros(self, *width: int) -> Tensor:
+        """Room for each program's sums."""
+        own, spans = self._shape
+        return torch.zeros(spans, own * _BLOCK, *width, dtype=torch.float64, device=self._device)
+
+    def launch(self, kernel: Any, first: _Side, second: _Side, *arrays: Tensor, **flags: bool) -> None:
+        if self._shape[0]:
+            arguments = *first.arguments, *second.arguments, *arrays, *self._sizes
+            chunks = {"K_CHUNK": first.chunk, "L_CHUNK": second.chunk}
+            kernel[self._shape](*arguments, **chunks, **flags, **self._options)
+
+    def joined(self, own: Tensor) -> Tensor:
+        """All ranks' rows, from this rank's."""
+        if self._ranks.count == 1:
+            return own
+        whole = own.new_zeros(self._padded, *own.shape[1:])
+        whole[self.rows] = own
+        return self._ranks.sum(whole)
+
+
+def launched(u: Tensor, v: Tensor, unbiased: bool, ranks: Ranks) -> Outcome | None:
+    """None if the features turn out to be beyond float32's reach: asking first would stall the GPU."""
+    m, sides, grid = len(u), (_Side(u), _Side(v)), _Grid(len(u), ranks, u.device)
+    # Where the order is free the wider side goes first, which leaves fewer variants to compile.
+    wider, narrower = (0, 1) if sides[0].chunk >= sides[1].chunk else (1, 0)
+    parts = grid.zeros(), grid.zeros()
+    grid.launch(kernels.sum_rows, sides[wider], sides[narrower], parts[wider], parts[narrower])
+    sums = grid.joined(torch.stack(parts, 2).sum(0)).T.contiguous()
+    off_diagonal = sums[:, :m].sum(1, keepdim=True)
+    if unbiased:
+        shifts = torch.sub(sums, off_diagonal, alpha=0.5 / (m - 1)).div_(m - 2)
+    else:
+        shifts = torch.sub(sums, off_diagonal, alpha=0.5 / m).add_(0.5).div_(m)
+    rounded = shifts.float()
+
+    gradients: list[Tensor | None] = [None, None]
+    for i in [i for i in (0, 1) if sides[i].wanted] or [narrower]:
+        totals, gradient = _second_pass(grid, sides[1 - i], sides[i], rounded[1 - i], rounded[i])
+        gradients[i] = None if gradient is None else grid.joined(gradient)[:m]
+    total = grid.joined(totals)[:m].sum()
+    if not unbiased:
+        total += torch.dot(*(1 - 2 * shifts[:, :m]))
+
+    figures = torch.stack([total, *off_diagonal[:, 0], *(side.largest_norm for side in sides)]).tolist()
+    for side, norm in zip(sides, figures[3:], strict=True):
+        if not _LEAST_NORM < norm < _GREATEST_NORMS[side.chunk]:
+            return None
+    means = [each / (m * (m - 1)) for each in figures[1:3]]
+    return Outcome(figures[0], [u, v], gradients, [Contrast(m, mean, mean) for mean in means])
+
+
+def _second_pass(grid: _Grid, other: _Side, side: _Side, *shifts: Tensor) -> tuple[Tensor, Tensor | None]:
+    """For this rank's rows: their parts of the total, and its gradient in `side` if that is wanted."""
+    totals = weight_sums = pulls = grid.zeros()
+    if side.wanted:
+        weight_sums, pulls = grid.zeros(), grid.zeros(side.centred.shape[1])
+    grid.launch(kernels.sum_products, other, side, *shifts, totals, weight_sums, pulls, PULL=side.wanted)
+    if not side.wanted:
+        return totals.sum(0), None
+    half = pulls.sum(0)
+    if side.chunk != _COLUMN:
+        half.addcmul_(weight_sums.sum(0)[:, None], side.centred[grid.rows], value=-1)
+    return totals.sum(0), half[:, : side.width] * 2

@@ -1,0 +1,1 @@
+"""The independence test and its null distributions."""

@@ -1,0 +1,153 @@
+"""A test of independence."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
+from kernwerk_plugins.hsic._backends.nystrom import Features, Space, shuffled
+from kernwerk_plugins.hsic._independence.gamma import gamma_of_features, gamma_of_tiles
+from kernwerk_plugins.hsic._independence.resampling import FeaturePair, GramPair
+from kernwerk_plugins.hsic._statistic import Way, as_rows, check_settings, estimate, warn_if_blind
+
+_LEAST_ROWS = 6
+_MOST_DENSE_ROWS = 10_000
+_CHUNK = 2048
+_TRIED_RANK, _ROWS_FOR_FEATURES = 64, 2048
+# A share of a kernel's variance that float32 cannot tell from none.
+_ROUNDING = 1e-7
+_RARE = 20
+
+
+@dataclass(frozen=True)
+class HSICTestResult:
+    #: The biased HSIC.
+    statistic: float
+    p_value: float
+    #: "gamma", "permutation" or "shift".
+    null: str
+
+
+@torch.no_grad()
+def hsic_test(
+    x: Any,
+    y: Any,
+    x_kernel: Kernel | None = None,
+    y_kernel: Kernel | None = None,
+    *,
+    time_series: bool = False,
+    null: Literal["gamma", "permutation"] | None = None,
+    permutations: int = 999,
+    seed: int = 0,
+    rank: int | None = None,
+) -> HSICTestResult:
+    """Test whether paired rows of x and y, tensors or arrays, are independent.
+
+    Where no kernel is given, the columns are standardised for an RBF, so that their units do not matter.
+    The default null is a gamma approximation, which needs the rows of x, or those of y, to be independent
+    of each other; so does null="permutation". With `time_series`, rows are consecutive times of two
+    stationary series, and y is compared with all its circular shifts, which keep its autocorrelation.
+
+    With `rank`, the statistic is that of `hsic(..., rank=rank)`, and the p-value that of so many features
+    for each kernel. Time and memory then grow with the rows, not with their square.
+
+    >>> x = np.random.default_rng(0).normal(size=200)
+    >>> hsic_test(x, x**2).p_value < 0.001
+    True
+    """
+    if time_series and null is not None:
+        raise KernwerkError(
+            f"null={null!r} takes the rows to be independent. With time_series, leave it out."
+        )
+    check_choice("null", null or "gamma", ["gamma", "permutation"])
+    if not isinstance(permutations, Integral) or permutations < 1:
+        raise KernwerkError(f"permutations is {permutations!r}, but must be a whole number from 1 up.")
+    x, y = _rows(x, standardize=x_kernel is None), _rows(y, standardize=y_kernel is None)
+    x_kernel, y_kernel = check_settings(x_kernel, y_kernel)
+    m, name = len(x), "shift" if time_series else null or "gamma"
+    if m < _LEAST_ROWS:
+        raise KernwerkError(f"A test needs at least {_LEAST_ROWS} rows, not {m}.")
+    if len(y) != m:
+        raise KernwerkError(f"HSIC needs paired rows, but found {m} in x and {len(y)} in y.")
+    if name != "gamma" and rank is None and m > _MOST_DENSE_ROWS:
+        raise KernwerkError(
+            f"The {name} null holds whole Gram matrices. Give at most {_MOST_DENSE_ROWS:,} rows, or a rank."
+        )
+    way = Way(rank=rank)
+    spaces = Space(x_kernel.ensure_fitted(x), x, "x"), Space(y_kernel.ensure_fitted(y), y, "y")
+    approximate = rank is not None and rank < m
+    features: Sequence[Iterable[Tensor]] | None = (
+        [_features(space, int(rank)) for space in spaces]
+        if rank and approximate
+        else _whole_features(spaces, name)
+    )
+    if name == "gamma":
+        _warn_if_rare(x, y)
+        total, p_value = gamma_of_features(features, m) if features else gamma_of_tiles(spaces)
+    else:
+        pair = FeaturePair(features) if features else GramPair(spaces)
+        draws = pair.shifted() if time_series else pair.permuted(permutations, seed)
+        # The first draw is the data's own. Ties with it, up to rounding, count against rejection.
+        total, p_value = draws[0].item(), (draws >= draws[0] - 1e-10 * pair.bound).double().mean().item()
+    if not math.isfinite(total):
+        raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
+    if approximate:  # The features alone would understate it.
+        return HSICTestResult(estimate(x, y, x_kernel, y_kernel, way).item(), p_value, name)
+    for space in spaces:
+        warn_if_blind(space.contrast, space.name)
+    return HSICTestResult(max(total, 0.0) / (m - 1) ** 2, p_value, name)
+
+
+def _features(space: Space, rank: int) -> Iterator[Tensor]:
+    """In chunks. Landmarks go by value: the same positions in x and y would look like dependence."""
+    chunks, generator = space.rows.split(_CHUNK), torch.Generator().manual_seed(0)
+    direction = torch.randn(space.rows.shape[1], dtype=torch.float32, generator=generator)
+    direction = direction.to(space.rows.device, torch.float64)
+    by_value = torch.cat([chunk.double() @ direction for chunk in chunks]).argsort()
+    return map(Features(space, rank, by_value[shuffled(by_value)]), map(space.points, chunks))
+
+
+def _whole_features(spaces: Sequence[Space], null: str) -> list[Iterable[Tensor]] | None:
+    """Features that hold both kernels up to rounding, as a few do for a Gaussian kernel on one column."""
+    m = len(spaces[0].rows)
+    # The gamma null is so quick without them that only a likely case is worth the attempt.
+    likely = all(space.gaussian and space.rows.shape[1] == 1 for space in spaces)
+    if m < (_ROWS_FOR_FEATURES if null == "gamma" else 4 * _TRIED_RANK) or (null == "gamma" and not likely):
+        return None
+    found: list[Iterable[Tensor]] = []
+    for space in spaces:
+        found.append([*_features(space, _TRIED_RANK)])
+        missed = sum(
+            (space.diagonal(space.points(rows)) - torch.linalg.vecdot(chunk, chunk)).abs().sum().item()
+            for rows, chunk in zip(space.rows.split(_CHUNK), found[-1], strict=True)
+        )
+        if not missed <= _ROUNDING * m * space.variance:
+            return None
+    return found
+
+
+def _rows(values: Any, standardize: bool) -> Tensor:
+    try:
+        rows = as_rows(values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, float)))
+    except (TypeError, ValueError) as error:
+        raise KernwerkError("hsic_test takes rows of numbers. Encode categories as 0/1 columns.") from error
+    dtype = torch.float64 if rows.dtype == torch.float64 else torch.float32
+    return Scaler.of(rows).apply(rows, dtype) if standardize else rows
+
+
+def _warn_if_rare(*sides: Tensor) -> None:
+    for rows in sides:
+        # If so few rows are unusual, most of the first ones are usual too.
+        unusual = (rows != rows[: 2 * _RARE].double().median(0).values).any(1).sum()
+        if 0 < unusual < min(_RARE, len(rows) / 4):
+            message = (
+                "Nearly all rows are equal, and then the gamma null is too liberal. Use null='permutation'."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=4)

@@ -1,0 +1,100 @@
+"""tr(KHLH) after each reordering of y. The first draw is the data's own."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.hsic._backends.nystrom import Space
+
+_STRIP = 128
+_NUMBERS_AT_ONCE = 2**18
+
+
+class GramPair:
+    """Both centred Gram matrices, whole."""
+
+    def __init__(self, spaces: Sequence[Space]) -> None:
+        self._k, self._l = map(_centred_gram, spaces)
+        #: No draw can exceed it.
+        self.bound = self._k.norm() * self._l.norm()
+
+    def permuted(self, count: int, seed: int) -> Tensor:
+        # Strips of the upper triangle: half the entries to gather, and each from the cache.
+        strips = {}
+        for start in range(0, len(self._k), _STRIP):
+            strip = self._k[start : start + _STRIP, start:].clone()
+            strip[:, _STRIP:] *= 2
+            strips[start] = strip
+
+        def draw(order: Tensor) -> Tensor:
+            parts = []
+            for start, strip in strips.items():
+                rows = self._l.index_select(0, order[start : start + _STRIP])
+                parts.append(strip.flatten() @ rows.gather(1, order[start:].expand_as(strip)).flatten())
+            return torch.stack(parts).sum()
+
+        return torch.stack([*map(draw, _orders(self._k, count, seed))])
+
+    def shifted(self) -> Tensor:
+        """A shift moves each wrapped diagonal along itself, so all shifts are a sum of cross-correlations."""
+        m = len(self._k)
+        index = torch.arange(m, device=self._k.device)
+        spectrum = self._k.new_zeros(m // 2 + 1, dtype=torch.complex128)
+        for offsets in index[: m // 2 + 1].split(_STRIP):
+            columns = (index[:, None] + offsets) % m
+            a, b = (torch.fft.rfft(gram.gather(1, columns).T) for gram in (self._k, self._l))
+            # A diagonal stands for its mirror image too, unless it is its own.
+            spectrum += torch.where(2 * offsets % m == 0, 1, 2).to(a.dtype) @ (a.conj() * b)
+        return torch.fft.irfft(spectrum, m)
+
+
+class FeaturePair:
+    """Centred features F and G, for which a draw is |FᵀG|²."""
+
+    def __init__(self, sides: Sequence[Iterable[Tensor]]) -> None:
+        self._f, self._g = (torch.cat([*chunks]) for chunks in sides)
+        for features in (self._f, self._g):
+            features -= features[0].clone()  # Then constant features are zeros, and not rounding.
+            features -= features.mean(0)
+        #: No draw can exceed it.
+        self.bound = (self._f.T @ self._f).norm() * (self._g.T @ self._g).norm()
+
+    def permuted(self, count: int, seed: int) -> Tensor:
+        rows = max(_NUMBERS_AT_ONCE // max(self._g.shape[1], 1), 1)
+
+        def draw(order: Tensor) -> Tensor:
+            cross = self._f.new_zeros(self._f.shape[1], self._g.shape[1])
+            for f, index in zip(self._f.split(rows), order.split(rows), strict=True):
+                cross.addmm_(f.T, self._g.index_select(0, index))
+            return cross.square().sum()
+
+        return torch.stack([*map(draw, _orders(self._f, count, seed))])
+
+    def shifted(self) -> Tensor:
+        """Over the shifts, each entry of FᵀG is a cross-correlation."""
+        m = len(self._f)
+        draws = self._f.new_zeros(m)
+        if self._f.numel() and self._g.numel():
+            spectra = torch.fft.rfft(self._g.T).contiguous().split(max(_NUMBERS_AT_ONCE // m, 1))
+            for feature in self._f.T:
+                own = torch.fft.rfft(feature).conj_physical()
+                for others in spectra:
+                    draws += torch.fft.irfft(own * others, m).square_().sum(0)
+        return draws
+
+
+def _centred_gram(space: Space) -> Tensor:
+    points = space.points(space.rows)
+    gram = points.new_empty(len(points), len(points))
+    for strip, part in zip(gram.split(_STRIP), points.split(_STRIP), strict=True):
+        strip.copy_(space.gram(part, points))
+    means = gram.mean(0)
+    return gram.sub_(means).sub_(means[:, None] - means.mean())
+
+
+def _orders(rows: Tensor, count: int, seed: int) -> Iterator[Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    yield torch.arange(len(rows), device=rows.device)
+    for _ in range(count):
+        yield torch.randperm(len(rows), generator=generator).to(rows.device)

@@ -1,0 +1,202 @@
+"""The exact route: every kernel on all pairs of training rows, from a dictionary or precomputed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkError, Ranks
+from kernwerk_plugins.matrix_kernel._agreement import on_each
+from kernwerk_plugins.matrix_kernel._dictionary.factor import Factor, factor_term, pivoted_cholesky
+from kernwerk_plugins.matrix_kernel._expansion import Solution
+from kernwerk_plugins.matrix_kernel._grams.shard import Team
+from kernwerk_plugins.matrix_kernel._grams.sharded import AnyStack, DividedStack
+from kernwerk_plugins.matrix_kernel._grams.stack import Stack, Targets, unit_scales
+from kernwerk_plugins.matrix_kernel._routes.memory import require_memory
+from kernwerk_plugins.matrix_kernel._selection.fold_path import Fold
+from kernwerk_plugins.matrix_kernel._solvers.objective import Point
+from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
+
+# A factor stands in for a Gram matrix only where they differ by little more than rounding.
+_TOLERANCE = {torch.float32: 1e-7, torch.float64: 1e-12}
+# Pivots amplify the rounding of a matrix that was given in float32.
+_ROUNDED_TOLERANCE = 1e-6
+_MOST_FACTOR_ROWS = 128
+# A stack of fewer entries than this is quicker to use as it is than to factor.
+_WORTH_FACTORING = 4e6
+# Square arrays beside the stack and a fold's copy of it: the combined kernel, CLCᵀ, eigenvectors.
+_WORKING_MATRICES = 4
+_ROWS_AT_ONCE = 512
+
+
+class ExactRoute:
+    name = "exact"
+
+    def __init__(self, stack: AnyStack, y: Tensor, standardize: bool) -> None:
+        if standardize:
+            stack = replace(
+                stack, scales=unit_scales(stack.variances(len(y), True), stack.variances(len(y), False))
+            )
+        self.stack, self.targets, self._y = stack, Targets.of(y, standardize), y
+
+    def fold(self, train: Tensor, test: Tensor) -> Callable[[], Fold]:
+        def held_out_residuals(weights: Tensor, fitted: Tensor) -> Tensor:
+            coefficients = torch.zeros_like(self._y)
+            coefficients[train] = fitted
+            residuals = self._y - self.stack.combine(weights) @ coefficients
+            return residuals[test] - self._intercept(residuals[train])
+
+        # Made on demand, so that where memory is short only one fold's copy of the stack exists at a time.
+        intercept = self.targets.intercept
+        return lambda: Fold(
+            self.stack.subset(train), Targets.of(self._y[train], intercept), held_out_residuals
+        )
+
+    def solution(self, point: Point) -> Solution:
+        coefficients = point.coefficients @ point.output_kernel
+        intercept = self._intercept(self._y - self.stack.combine(point.weights) @ coefficients)
+        return Solution(coefficients, intercept, point.weights * self.stack.scales)
+
+    def _intercept(self, residuals: Tensor) -> Tensor:
+        return residuals.nanmean(0).nan_to_num() * self.targets.intercept
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The memory that an exact fit may take, and how its need is counted."""
+
+    size: float
+    #: Count what each of this many ranks needs, when the ridge step holds so many eigenvectors.
+    ranks: int = 1
+    eigenvectors: int = 0
+
+    def check(self, rows: int, dense: int, features: int, dtype: torch.dtype, advice: str) -> None:
+        columns, what = rows * (2 * dense + _WORKING_MATRICES), f"An exact fit of {rows:,} rows"
+        if self.ranks > 1:  # Folds have no copy, and the combined kernel and CLCᵀ are divided too.
+            columns = math.ceil(rows / self.ranks) * (dense + 2) + _WORKING_MATRICES * self.eigenvectors
+            what = f"Each of {self.ranks} ranks in an exact fit of {rows:,} rows"
+        require_memory(rows * (columns + 3 * features) * dtype.itemsize, self.size, what, advice)
+
+
+def stack_of_terms(team: Team, dtype: torch.dtype, allowance: Allowance) -> AnyStack:
+    portion = team.ask(_make_portion, dtype, allowance)
+    return portion if team.ranks.count == 1 else DividedStack.of(team)
+
+
+def _make_portion(team: Team, dtype: torch.dtype, allowance: Allowance) -> Stack:
+    terms, x, ranks = team.terms, team.x, team.ranks
+
+    def fill(j: int, matrix: Tensor) -> None:
+        view = terms[j].view(x)
+        own = view[ranks.share(len(x))]
+        for part, block in zip(view.split(_ROWS_AT_ONCE), matrix.split(_ROWS_AT_ONCE), strict=True):
+            if len(own):
+                block.copy_(terms[j].gram(part, own))
+
+    def gram(j: int, matrix: Tensor) -> None:
+        on_each(ranks, lambda: fill(j, matrix))
+        if not terms[j].is_gaussian(terms[j].view(x[:1])):
+            _check_definite(matrix, repr(terms[j].name), ranks)
+
+    def factor(j: int, most: int) -> Factor:
+        return factor_term(terms[j], terms[j].view(x), _TOLERANCE[dtype], most)
+
+    advice = "Use route='low_rank' (on the command line, solver.route=low_rank)."
+    team.portion = _stack(len(terms), x, dtype, factor, gram, allowance, advice, ranks)
+    return team.portion
+
+
+def stack_of_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> Stack:
+    probe = seeded_normal(grams.shape[1]).to(grams)
+    images = grams @ probe
+    for j, (image, mirrored) in enumerate(zip(images, probe @ grams, strict=True)):
+        if not image.isfinite().all():
+            raise KernwerkError(f"The precomputed kernel {j} holds NaN or infinity. Compute it anew.")
+        if (image - mirrored).norm() > 1e-4 * image.norm():
+            raise KernwerkError(
+                f"The precomputed kernel {j} is not symmetric. Give k(X, X) on the same rows."
+            )
+
+    def gram(j: int, matrix: Tensor) -> None:
+        _check_definite(grams[j], str(j), Ranks())
+        matrix.copy_(grams[j])
+
+    def factor(j: int, most: int) -> Factor:
+        tolerance = _ROUNDED_TOLERANCE if grams.dtype == torch.float32 else _TOLERANCE[dtype]
+        whole = grams[j]
+        found = pivoted_cholesky(
+            lambda a, b: whole[a][:, b].double(), whole.diagonal().double(), tolerance, most
+        )
+        # The diagonal bounds the other residuals only if the matrix is a kernel, which is not known yet.
+        error = (found.rows @ probe.double() @ found.rows - images[j]).norm()
+        return found._replace(complete=found.complete and bool(error <= 100 * tolerance * images[j].norm()))
+
+    advice = "Give the columns and a dictionary in place of precomputed kernels, with route='low_rank'."
+    return _stack(len(grams), grams[0], dtype, factor, gram, Allowance(allowed), advice, Ranks())
+
+
+def _stack(
+    count: int,
+    like: Tensor,
+    dtype: torch.dtype,
+    factor: Callable[[int, int], Factor],
+    gram: Callable[[int, Tensor], None],
+    allowance: Allowance,
+    advice: str,
+    ranks: Ranks,
+) -> Stack:
+    """This rank's portion. It factors its share of the kernels, and has columns of all that resist."""
+    rows, device, own = len(like), like.device, ranks.share(len(like))
+    most = min(rows // 4, _MOST_FACTOR_ROWS) if count * rows**2 >= _WORTH_FACTORING else 0
+    factors, owners = [like.new_empty(0, rows, dtype=dtype)], list[int]()
+
+    def factor_share() -> tuple[list[int], int]:
+        resisting: list[int] = []
+        allowance.check(rows, 0, 0, dtype, advice)
+        for j in range(count)[ranks.share(count)]:
+            if most and (found := factor(j, most)).complete:
+                factors.append(found.rows.to(dtype))
+                owners.extend([j] * len(found.rows))
+            else:
+                resisting.append(j)
+            allowance.check(rows, len(resisting), len(owners), dtype, advice)
+        return resisting, len(owners)
+
+    shares, features = zip(*on_each(ranks, factor_share), strict=True)
+    dense = [j for share in shares for j in share]
+    allowance.check(rows, len(dense), max(features) if allowance.ranks > 1 else sum(features), dtype, advice)
+    matrices = torch.empty(len(dense), rows, own.stop - own.start, dtype=dtype, device=device)
+    for matrix, j in zip(matrices, dense, strict=True):
+        gram(j, matrix)
+    dense_owner, factor_owner = (torch.tensor(v, dtype=torch.long, device=device) for v in (dense, owners))
+    return Stack(matrices, dense_owner, torch.cat(factors), factor_owner, matrices.new_ones(count), own.start)
+
+
+def _check_definite(columns: Tensor, name: str, ranks: Ranks) -> None:
+    """With room for the rounding of a kernel that was computed in float32.
+
+    It is Cholesky's method by blocks: each rank in turn factors its own, and the later ones subtract that.
+    """
+    rows, own, rest = len(columns), ranks.share(len(columns)), columns.clone()
+    if not ranks.sum(columns.any().long()):
+        return
+    rest[own].diagonal().add_(1e-5 / math.sqrt(rows) * ranks.sum(columns[own].diagonal().abs().sum()))
+    for turn in range(ranks.count):
+        block = Ranks(turn, ranks.count).share(rows)
+        panel, failed = rest.new_zeros(rows - block.stop, block.stop - block.start), rest.new_zeros(())
+        if turn == ranks.index:
+            lower, info = torch.linalg.cholesky_ex(rest[block])
+            torch.linalg.solve_triangular(lower.T, rest[block.stop :], upper=True, left=False, out=panel)
+            failed += info
+        if ranks.sum(failed):
+            raise KernwerkError(
+                f"The kernel {name} is not positive semi-definite on these rows, so the fit has no minimum. "
+                "Give similarities rather than distances, or clip its negative eigenvalues at 0."
+            )
+        panel = ranks.sum(panel) if panel.numel() else panel
+        if turn < ranks.index:
+            rest[block.stop :].addmm_(
+                panel, panel[own.start - block.stop : own.stop - block.stop].T, alpha=-1
+            )

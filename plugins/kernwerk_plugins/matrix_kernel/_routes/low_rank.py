@@ -1,0 +1,200 @@
+"""The low-rank route: Nyström features for each kernel, and a pass over the rows that keeps only moments."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkError
+from kernwerk_plugins.matrix_kernel._agreement import on_each
+from kernwerk_plugins.matrix_kernel._dictionary.factor import factor_term
+from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
+from kernwerk_plugins.matrix_kernel._expansion import Solution, features_of
+from kernwerk_plugins.matrix_kernel._grams.shard import Team
+from kernwerk_plugins.matrix_kernel._grams.stack import Stack, Targets, unit_scales
+from kernwerk_plugins.matrix_kernel._routes.memory import require_memory
+from kernwerk_plugins.matrix_kernel._selection.fold_path import Fold
+from kernwerk_plugins.matrix_kernel._solvers.objective import Point
+from kernwerk_plugins.matrix_kernel._solvers.sylvester import significant_eigenpairs
+
+_LANDMARK_CANDIDATES = 4096
+_TOLERANCE = 1e-5
+# Without a rank from the user: the most features for one kernel, and for all together.
+_DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
+_ROWS_AT_ONCE, _STRIP = 1024, 256
+_MOST_HELD_OUT_ROWS = 10_000
+_WORKING_MATRICES = 12
+_JITTER = 1e-11
+
+
+def choose_landmarks(terms: Sequence[Term], x: Tensor, rank: int | None) -> None:
+    """Give each term its features."""
+    x = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_LANDMARK_CANDIDATES]]
+    found = []
+    for term in terms:
+        factor = factor_term(term, term.view(x), _TOLERANCE, rank or _DEFAULT_RANK)
+        if not factor.complete and len(factor.rows) < (rank or _DEFAULT_RANK):
+            raise KernwerkError(f"The kernel {term.name!r} is not positive semi-definite. Check its formula.")
+        found.append((factor.pivots, factor.rows[:, factor.pivots]))
+    most = rank or _DEFAULT_RANK
+    while rank is None and most > 2 and sum(min(len(pivots), most) for pivots, _ in found) > _DEFAULT_TOTAL:
+        most = int(most * 0.9)
+    for term, (pivots, triangle) in zip(terms, found, strict=True):
+        triangle = triangle[:most, :most]
+        identity = torch.eye(len(triangle)).to(triangle)
+        term.landmarks = term.view(x[pivots[:most]])
+        term.projection = torch.linalg.solve_triangular(triangle, identity, upper=True)
+
+
+def feature_owners(terms: Sequence[Term]) -> Tensor:
+    """(features,): the position of the term that each belongs to."""
+    counts = torch.tensor([len(term.projection) for term in terms], device=terms[0].projection.device)
+    return torch.repeat_interleave(counts)
+
+
+@dataclass(frozen=True)
+class _Moments:
+    """Sums over rows of the products within [features, targets, 1]."""
+
+    products: Tensor
+    features: int
+
+    def compressed(self, intercept: bool, dtype: torch.dtype, quick: bool) -> tuple[Tensor, Targets, Tensor]:
+        """Features and targets on as few rows as there are features, with the same fit; and their means."""
+        rows = round(self.products[-1, -1].item())
+        means = self.products[-1, :-1] / rows * intercept
+        products, r = self.products[:-1, :-1] - rows * torch.outer(means, means), self.features
+        root, y = _root(products[:r, :r], products[:r, r:], quick)
+        unexplained = max((products[r:, r:].trace() - y.square().sum()).item(), 0.0)
+        return root.to(dtype), Targets(y.to(dtype), None, False, rows, unexplained), means
+
+
+def _root(covariance: Tensor, pull: Tensor, quick: bool) -> tuple[Tensor, Tensor]:
+    """R with RRᵀ = covariance, and R⁻¹·pull. Checkpoints rely on eigenvectors; folds need not."""
+    if quick:
+        lower, failed = torch.linalg.cholesky_ex(covariance + (_JITTER * covariance.diagonal()).diag())
+        if not failed:
+            return lower.contiguous(), torch.linalg.solve_triangular(lower, pull, upper=False)
+    values, vectors = significant_eigenpairs(covariance)
+    return vectors * values.sqrt(), (vectors / values.sqrt()).T @ pull
+
+
+class LowRankRoute:
+    name = "low_rank"
+
+    def __init__(self, team: Team, y: Tensor, standardize: bool, allowed: float) -> None:
+        """The first rank's terms have their landmarks already."""
+        terms, x = team.terms, team.x
+        self._team, self._y, self._standardize = team, y, standardize
+        owner = self._owner = feature_owners(terms)
+        team.align_terms()
+        # Each output with gaps has moments of its own, so then the features themselves are kept.
+        self._compress = len(x) > len(owner) and not y.isnan().any()
+        entries = _WORKING_MATRICES * min(len(owner), len(x)) ** 2
+        entries += 3 * len(owner) * (min(len(x), _MOST_HELD_OUT_ROWS) if self._compress else len(x))
+        require_memory(8 * entries, allowed, f"A fit with {len(owner):,} features", "Use a lower rank.")
+        self._all = torch.arange(len(x), device=x.device)
+        self._total = self._moments(self._all) if self._compress else self._features(self._all).to(y.dtype)
+        factors, self.targets, self._means = self._problem(self._all)
+        self.stack = Stack(y.new_empty(0, 0, 0), owner[:0], factors, owner, y.new_ones(len(terms)))
+        if standardize:
+            variances = self.stack.variances(len(x), self.targets.intercept)
+            magnitudes = variances.index_add(0, owner, self._means[: len(owner)].square().to(y.dtype))
+            self.stack = replace(self.stack, scales=unit_scales(variances, 100 * magnitudes))
+
+    def fold(self, train: Tensor, test: Tensor) -> Callable[[], Fold]:
+        def make() -> Fold:
+            factors, targets, means = self._problem(train)
+            stack = replace(self.stack, factors=factors)
+            held_out = test[:: -(-len(test) // _MOST_HELD_OUT_ROWS)]
+            features = self._features(held_out).to(factors.dtype)
+
+            def residuals(weights: Tensor, fitted: Tensor) -> Tensor:
+                solution = self._solution(weights, fitted, stack, train, means)
+                return self._y[held_out] - features @ solution.coefficients - solution.intercept
+
+            return Fold(stack, targets, residuals)
+
+        return cache(make) if self._compress else make
+
+    def solution(self, point: Point) -> Solution:
+        fitted = point.coefficients @ point.output_kernel
+        return self._solution(point.weights, fitted, self.stack, self._all, self._means)
+
+    def restored(self, coefficients: Tensor, loadings: Tensor) -> Tensor:
+        """Stored coefficients on the present compressed rows, given their `loadings` on the features.
+
+        Those rows are eigenvectors, which can flip or turn when other ranks sum the moments.
+        """
+        factors = self.stack.factors
+        coefficients, loadings = coefficients.to(factors), loadings.to(factors)
+        same = len(coefficients) == factors.shape[1] and torch.equal(factors @ coefficients, loadings)
+        if same or not self._compress:
+            return coefficients
+        return factors.T @ loadings / factors.square().sum(0)[:, None]
+
+    def _solution(
+        self, weights: Tensor, fitted: Tensor, stack: Stack, rows: Tensor, means: Tensor
+    ) -> Solution:
+        gains = (weights * stack.scales)[self._owner, None]
+        coefficients = gains * (stack.factors @ fitted)
+        if self._compress:
+            intercept = means[len(gains) :] - means[: len(gains)] @ coefficients.double()
+        else:
+            intercept = (self._y[rows] - stack.factors.T @ coefficients).nanmean(0).nan_to_num()
+        return Solution(coefficients, intercept.to(coefficients.dtype) * self._standardize, None)
+
+    def _problem(self, rows: Tensor) -> tuple[Tensor, Targets, Tensor]:
+        if not self._compress:
+            factors = (self._total if rows is self._all else self._total[rows]).T.contiguous()
+            return factors, Targets.of(self._y[rows], self._standardize), factors.mean(1)
+        others = self._all[~torch.isin(self._all, rows)]
+        by_difference = len(others) < len(rows) and len(others) + len(rows) == len(self._all)
+        products = self._total - self._moments(others) if by_difference else self._moments(rows)
+        return _Moments(products, len(self._owner)).compressed(
+            self._standardize, self._y.dtype, quick=rows is not self._all
+        )
+
+    def _features(self, rows: Tensor) -> Tensor:
+        return self._team.ask(_features, rows)
+
+    def _moments(self, rows: Tensor) -> Tensor:
+        return self._team.ask(_moments, rows, self._y)
+
+
+def _features(team: Team, rows: Tensor) -> Tensor:
+    blocks = [team.x.new_empty(0, _width(team), dtype=torch.float64)]
+    _pass_over(team, rows, lambda _, features: blocks.append(features))
+    return team.ranks.gather(torch.cat(blocks))
+
+
+def _moments(team: Team, rows: Tensor, y: Tensor) -> Tensor:
+    size = _width(team) + y.shape[1] + 1
+    products = y.new_zeros(size, size, dtype=torch.float64)
+
+    def add(part: Tensor, features: Tensor) -> None:
+        block = torch.cat([features, y[part].double(), features.new_ones(len(part), 1)], 1)
+        for start in range(0, size, _STRIP):  # Only the upper triangle, which is half the work.
+            products[start : start + _STRIP, start:].addmm_(
+                block[:, start : start + _STRIP].T, block[:, start:]
+            )
+
+    _pass_over(team, rows, add)
+    return team.ranks.sum(products.triu() + products.triu(1).T)
+
+
+def _pass_over(team: Team, rows: Tensor, visit: Callable[[Tensor, Tensor], None]) -> None:
+    """Visit this rank's share of the rows, with their features, a few at a time."""
+    own = rows[team.ranks.share(len(rows))]
+
+    def work() -> None:
+        for part in own.split(_ROWS_AT_ONCE) if len(own) else ():
+            visit(part, features_of(team.terms, team.x[part]))
+
+    on_each(team.ranks, work)
+
+
+def _width(team: Team) -> int:
+    return sum(len(term.projection) for term in team.terms)

@@ -1,0 +1,1 @@
+"""Chooses λ by cross-validation."""

@@ -1,0 +1,1 @@
+"""Block descent, and the solver of each block."""

@@ -1,0 +1,74 @@
+"""Eigenvectors for inner loops. `eigh` makes the host wait for a GPU, so there they come from products."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
+from kernwerk_plugins.matrix_kernel._waiting import is_remote
+
+# Below this size a full eigendecomposition is quicker than an iteration that approximates one vector.
+_EXACT_EIGENVECTOR = 96
+_LANCZOS_STEPS = 24
+_SQUARINGS = 24
+_SIGN_STEPS = 50
+
+
+def symmetric(matrix: Tensor) -> Tensor:
+    return (matrix + matrix.T) / 2
+
+
+def spectral(matrix: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    values, vectors = torch.linalg.eigh(matrix.double())
+    return symmetric(vectors * function(values) @ vectors.T).to(matrix.dtype)
+
+
+def positive_part(matrix: Tensor) -> Tensor:
+    """With the negative eigenvalues at 0; on a GPU, to within 1e-9 of the norm."""
+    if not is_remote(matrix):
+        return spectral(matrix, torch.relu)
+    sign = _unit(matrix.double())
+    for _ in range(_SIGN_STEPS):  # Newton and Schulz's iteration takes each eigenvalue to ±1.
+        sign = torch.addmm(sign, sign @ sign.T, sign, beta=1.5, alpha=-0.5)
+    return symmetric(matrix + matrix @ sign.to(matrix.dtype)) / 2
+
+
+def top_eigenpair(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Of a symmetric matrix; for a large one, approximately, from a short Krylov basis."""
+    if len(matrix) <= _EXACT_EIGENVECTOR:
+        return _top_of_small(matrix)
+    basis = _random_rows(len(matrix), matrix.device).to(matrix.dtype, copy=True)
+    basis[0] /= basis[0].norm()
+    for count in range(1, _LANCZOS_STEPS):
+        known, vector = basis[:count], matrix @ basis[count - 1]
+        # A trace of the random row keeps the basis growing when the Krylov space is exhausted.
+        vector = vector + (1e-6 * vector.abs().mean() + 1e-15) * basis[count]
+        for _ in range(2):
+            vector = vector - known.T @ (known @ vector)
+        basis[count] = vector / vector.norm()
+    value, vector = _top_of_small(basis @ matrix @ basis.T)
+    return value, vector @ basis
+
+
+@lru_cache(maxsize=4)
+def _random_rows(width: int, device: torch.device) -> Tensor:
+    """Kept, because a copy to a GPU is a host sync."""
+    return seeded_normal(_LANCZOS_STEPS, width).to(device)
+
+
+def _top_of_small(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    if not is_remote(matrix):
+        values, vectors = torch.linalg.eigh(matrix)
+        return values[-1], vectors[:, -1]
+    power = _unit(matrix.double())
+    power.diagonal().add_(2)  # Now the highest eigenvalue is also the largest in size.
+    for _ in range(_SQUARINGS):
+        power = _unit(power @ power.T)
+    vector = _unit(power.index_select(0, power.diagonal().argmax()[None])[0]).to(matrix.dtype)
+    return vector @ matrix @ vector, vector
+
+
+def _unit(values: Tensor) -> Tensor:
+    return values / values.norm().clamp_min(torch.finfo(values.dtype).tiny)

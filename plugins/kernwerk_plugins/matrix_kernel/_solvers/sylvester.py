@@ -1,0 +1,152 @@
+"""Solvers for the Sylvester equation KCL + ridge·C = Y, where K and L are positive semi-definite."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
+from kernwerk_plugins.matrix_kernel._waiting import may_look
+
+Operator = Callable[[Tensor], Tensor]
+
+_LEAST_STEPS = 2
+
+
+def solve_sylvester_eigen(gram: Tensor, output_kernel: Tensor, targets: Tensor, ridge: float) -> Tensor:
+    """The C, shaped like Y, with KCL + ridge·C = Y, from the eigenvectors of K and L.
+
+    For the objective of the matrix-kernel learner, `ridge` is λ times the number of rows.
+    """
+    _check([(gram, output_kernel)], targets, ridge)
+    return Spectrum.of_matrix(gram).inverse(output_kernel, ridge)(targets)
+
+
+def solve_sylvester_cg(
+    terms: Sequence[tuple[Tensor, Tensor]],
+    targets: Tensor,
+    ridge: float,
+    start: Tensor | None = None,
+    tol: float = 1e-8,
+    max_iter: int = 1000,
+) -> Tensor:
+    """The C with Σ KᵢCLᵢ + ridge·C = Y, by conjugate gradients, for `terms` (Kᵢ, Lᵢ).
+
+    A Kᵢ need only support `@`. It stops when the residual is `tol` of |Y|, and warns if it never is.
+    """
+    _check(terms, targets, ridge)
+    if start is not None and start.shape != targets.shape:
+        raise KernwerkError(f"start has shape {tuple(start.shape)}, but must have that of the targets.")
+    limit = tol * targets.norm().item()
+    solution, converged = conjugate_gradients(
+        lambda c: sum((gram @ c @ output_kernel for gram, output_kernel in terms), ridge * c),
+        targets,
+        torch.zeros_like(targets) if start is None else start,
+        lambda _, residual: residual.norm().item() <= limit,
+        max_iter,
+    )
+    if not converged:
+        message = f"Conjugate gradients did not reach tol={tol:g} in {max_iter} steps. Raise max_iter."
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    return solution
+
+
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    return a.flatten() @ b.flatten()
+
+
+def conjugate_gradients(
+    operator: Operator,
+    right: Tensor,
+    start: Tensor,
+    good_enough: Callable[[Tensor, Tensor], bool],
+    steps: int,
+    precondition: Operator = lambda residual: residual,
+    inner: Callable[[Tensor, Tensor], Tensor] = inner,
+) -> tuple[Tensor, bool]:
+    """An iterate, and whether `good_enough(iterate, residual)` holds.
+
+    With an `inner` product for each column, the columns are separate systems, solved side by side.
+    """
+    solution, residual = start, right - operator(start)
+    direction, previous = torch.zeros_like(right), torch.ones((), device=right.device)
+    for count in range(steps):
+        # A warm start is always improved: were it kept as good enough, an outer loop could stall on it.
+        if count >= _LEAST_STEPS and may_look(count, right) and good_enough(solution, residual):
+            return solution, True
+        smoothed = precondition(residual)
+        energy = inner(residual, smoothed)
+        direction, previous = (
+            torch.addcmul(smoothed, direction, (energy / previous).nan_to_num(0, 0, 0)),
+            energy,
+        )
+        image = operator(direction)
+        step = (energy / inner(direction, image)).nan_to_num(0, 0, 0)
+        solution, residual = torch.addcmul(solution, direction, step), torch.addcmul(residual, image, -step)
+    return solution, good_enough(solution, residual)
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """Eigenpairs of K, or its leading ones. On the rest of the space K counts as `floor` times I."""
+
+    values: Tensor
+    vectors: Tensor
+    floor: float = 0.0
+
+    @classmethod
+    def of_matrix(cls, gram: Tensor) -> "Spectrum":
+        values, vectors = torch.linalg.eigh(gram)
+        return cls(values.clamp_min(0), vectors)
+
+    @classmethod
+    def of_factor(cls, factor: Tensor) -> "Spectrum":
+        """Of factorᵀ·factor, from the small matrix. That squares the condition number, hence float64."""
+        wide = factor.double()
+        values, vectors = significant_eigenpairs(wide @ wide.T)
+        return cls(values.to(factor.dtype), (wide.T @ (vectors / values.sqrt())).to(factor.dtype))
+
+    @classmethod
+    def sketched(cls, operator: Operator, like: Tensor, rank: int) -> "Spectrum":
+        """The leading pairs of a randomised Nyström approximation. `like` has a row for each of K's."""
+        probes = seeded_normal(len(like), rank).to(like)
+        images = operator(probes)
+        values, vectors = significant_eigenpairs(probes.T @ images)
+        found = cls.of_factor((vectors / values.sqrt()).T @ images.T)
+        return cls(found.values, found.vectors, found.values[0].item() if len(found.values) else 0.0)
+
+    def inverse(self, output_kernel: Tensor, ridge: float) -> Operator:
+        """The map from Y to C."""
+        output_values, output_vectors = torch.linalg.eigh(output_kernel)
+        output_values = output_values.clamp_min(0)
+        inside = 1 / (self.values[:, None] * output_values + ridge)
+        outside = 1 / (self.floor * output_values + ridge)
+        spans_all = self.vectors.shape[0] == self.vectors.shape[1]
+        gains = inside if spans_all else inside - outside
+
+        def solve(right: Tensor) -> Tensor:
+            turned = right @ output_vectors
+            solved = ((turned.T @ self.vectors * gains.T) @ self.vectors.T).T
+            return (solved if spans_all else solved.addcmul_(turned, outside)) @ output_vectors.T
+
+        return solve
+
+
+def significant_eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Those above rounding, in ascending order."""
+    values, vectors = torch.linalg.eigh(matrix)
+    keep = values > 10 * torch.finfo(matrix.dtype).eps * values[-1:].clamp_min(0)
+    return values[keep], vectors[:, keep]
+
+
+def _check(terms: Sequence[tuple[Tensor, Tensor]], targets: Tensor, ridge: float) -> None:
+    if targets.ndim != 2 or not targets.isfinite().all() or not 0 < ridge < math.inf:
+        raise KernwerkError("The targets must be a finite (rows, outputs) tensor, and ridge positive.")
+    for pair in terms:
+        for name, matrix, size in zip("KL", pair, targets.shape, strict=True):
+            if isinstance(matrix, Tensor) and (matrix.shape != (size, size) or not matrix.sum().isfinite()):
+                raise KernwerkError(f"{name} must be finite and {size}×{size}; it is {tuple(matrix.shape)}.")

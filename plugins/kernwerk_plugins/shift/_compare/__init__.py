@@ -1,0 +1,1 @@
+"""The folds, methods and fits of a comparison."""

@@ -1,0 +1,182 @@
+"""Runs a comparison's fits: first those that choose each method's setting, then those that judge it."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Run, fit
+from kernwerk_plugins.datasets._rows import Rows
+from kernwerk_plugins.shift._compare.folds import Fold, Plan
+from kernwerk_plugins.shift._compare.methods import Method
+from kernwerk_plugins.shift._statistics import mean_over_groups
+
+
+class _Job(NamedTuple):
+    method: Method
+    setting: str
+    fold: Fold
+    seed: int
+
+
+class _Answer(NamedTuple):
+    predictions: np.ndarray
+    kept_warm_start: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One method's predictions for rows that it was not trained on. Other rows are NaN."""
+
+    method: Method
+    #: (seeds, rows, outputs) with groups held out, and (rows, outputs) under random cross-validation.
+    shifted: np.ndarray
+    random: np.ndarray
+    #: The setting of each outer fold, and the one that did best over all inner folds.
+    settings: list[str]
+    final_setting: str
+    #: The share of the judged fits that ended as their warm start, which is a fit under the squared error.
+    fallbacks: float = 0.0
+
+
+def target_units(rows: Rows, among: np.ndarray | slice = slice(None)) -> np.ndarray | float:
+    """Several targets are each measured in their deviation, or the one with the largest numbers rules."""
+    if rows.targets.classes or len(rows.targets.outputs) == 1:
+        return 1.0
+    deviations = np.nanstd(rows.values.numpy()[among], axis=0)
+    return np.where(deviations > 0, deviations, 1)
+
+
+def row_errors(
+    rows: Rows, predictions: np.ndarray, numbers: np.ndarray, units_among: np.ndarray | slice = slice(None)
+) -> np.ndarray:
+    """The squared error averaged over the targets, or 1 for a wrong class."""
+    truth = rows.values.numpy()[numbers]
+    if rows.targets.classes:
+        return (predictions.argmax(-1) != truth).astype(float)
+    return np.nanmean(((predictions - truth) / target_units(rows, units_among)) ** 2, axis=-1)
+
+
+class Trials:
+    def __init__(self, rows: Rows, plan: Plan, run: Run, trainer: dict[str, Any], most_rows: int) -> None:
+        self._rows, self._plan, self._run, self._trainer, self._most_rows = (
+            rows,
+            plan,
+            run,
+            trainer,
+            most_rows,
+        )
+        self._data: Callable[[Fold], Data] = lru_cache(1)(self._encoded)
+        self.fits = self._planned = 0
+
+    def outcomes(self, methods: Sequence[Method], seeds: int) -> list[Outcome]:
+        """A method that cannot be fitted is left out with a warning, unless it is the control."""
+        plan, first = self._plan, self._run.seed
+        seeds_of = {m.name: [(first + k) % 2**32 for k in range(seeds if m.random else 1)] for m in methods}
+        # A mistake that stops the control should show now, and not after all the other fits.
+        trial = _Job(methods[0], next(iter(methods[0].solvers)), plan.outer[0], first)
+        if isinstance(failure := self._predicted(trial, max_steps=1), str):
+            raise KernwerkError(failure)
+        tuning = [
+            _Job(m, s, f, first) for f in plan.inner for m in methods for s in m.solvers if len(m.solvers) > 1
+        ]
+        self._planned = len(tuning) + sum(
+            len(plan.outer) * len(each) + len(plan.random) for each in seeds_of.values()
+        )
+        tried = list(zip(tuning, self._predictions(tuning, "tuning"), strict=True))
+        everywhere = [(index, np.arange(len(plan.groups))) for index in range(len(plan.inner))]
+        final = {method.name: self._best(method, tried, everywhere) for method in methods}
+        chosen = {
+            (method.name, fold): self._best(method, tried, [(index, fold.train) for index in inner])
+            for method in methods
+            for fold, inner in zip(plan.outer, plan.inner_of, strict=True)
+        }
+        jobs = [
+            _Job(m, chosen[m.name, f], f, s) for f in plan.outer for m in methods for s in seeds_of[m.name]
+        ]
+        jobs += [_Job(method, final[method.name], fold, first) for fold in plan.random for method in methods]
+        done = list(zip(jobs, self._predictions(jobs, "judging"), strict=True))
+        outcomes = []
+        for method in methods:
+            own: list[tuple[_Job, Any]] = [(job, found) for job, found in done if job.method is method]
+            if failures := [found for _, found in own if isinstance(found, str)]:
+                if method.role == "control":
+                    raise KernwerkError(failures[0])
+                warnings.warn(f"{method.name} is left out: {failures[0]}", KernwerkWarning, stacklevel=2)
+                continue
+            order = seeds_of[method.name]
+            tables = np.full((len(order) + 1, len(plan.groups), len(self._rows.targets.outputs)), np.nan)
+            for job, found in own:
+                tables[order.index(job.seed) if job.fold in plan.outer else -1, job.fold.test] = (
+                    found.predictions
+                )
+            settings = [chosen[method.name, fold] for fold in plan.outer]
+            fallbacks = float(
+                np.mean([found.kept_warm_start for job, found in own if job.fold in plan.outer])
+            )
+            outcomes.append(Outcome(method, tables[:-1], tables[-1], settings, final[method.name], fallbacks))
+        return outcomes
+
+    def refitted(self, outcome: Outcome) -> Predictor:
+        """On every row, the test file's too."""
+        self._run.progress(self.fits, self._planned + 1, f"refitting {outcome.method.name}")
+        method, rows = outcome.method, replace(self._rows, groups=torch.from_numpy(self._plan.groups))
+        data = rows.data(torch.arange(len(self._plan.groups)))
+        solver = method.solvers[outcome.final_setting]
+        predictor = fit(data, method.model, method.loss, solver, seed=self._run.seed, trainer=self._trainer)
+        self._run.progress(self._planned + 1, self._planned + 1, "done")
+        return predictor
+
+    def _best(
+        self, method: Method, tried: list[tuple[_Job, Any]], usable: list[tuple[int, np.ndarray]]
+    ) -> str:
+        """The setting with the least error on these inner folds, each scored on the rows given with it."""
+        totals = dict.fromkeys(method.solvers, 0.0)
+        for index, allowed in usable:
+            fold = self._plan.inner[index]
+            seen = np.isin(fold.test, allowed)
+            for job, found in (pair for pair in tried if pair[0].method is method and pair[0].fold is fold):
+                if isinstance(found, str):
+                    totals[job.setting] = np.inf
+                    continue
+                errors = row_errors(self._rows, found.predictions[seen], fold.test[seen], fold.train)
+                totals[job.setting] += mean_over_groups(errors, self._plan.groups[fold.test[seen]])
+        return min(totals, key=totals.__getitem__)
+
+    def _predictions(self, jobs: list[_Job], stage: str) -> list[_Answer | str]:
+        """Or why the fit failed. The ranks take the jobs in turn."""
+        ranks, own = self._run.ranks, list[_Answer | str]()
+        for job in jobs[ranks.index :: ranks.count]:
+            done = self.fits + len(own) * ranks.count
+            self._run.progress(done, self._planned + 1, f"{stage} {job.method.name}")
+            own.append(self._predicted(job))
+        self.fits += len(jobs)
+        shares = ranks.collect(own)
+        return [shares[index % ranks.count][index // ranks.count] for index in range(len(jobs))]
+
+    def _predicted(self, job: _Job, **limits: int) -> _Answer | str:
+        method = job.method
+        try:
+            # What a fold's fit has to say, such as that a category was unseen, is the point of the exercise.
+            with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
+                data, solver = self._data(job.fold), method.solvers[job.setting]
+                predictor = fit(
+                    data, method.model, method.loss, solver, seed=job.seed, trainer=self._trainer | limits
+                )
+                answer = predictor.probabilities if data.shape.classification else predictor.scores
+                kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
+                return _Answer(answer(self._rows.frame.iloc[job.fold.test]), kept_warm_start)
+        except KernwerkError as error:
+            return str(error)
+
+    def _encoded(self, fold: Fold) -> Data:
+        train = fold.train
+        if len(train) > self._most_rows:
+            train = np.sort(
+                np.random.default_rng(self._run.seed).choice(train, self._most_rows, replace=False)
+            )
+        return self._rows.data(torch.from_numpy(train))

@@ -1,0 +1,1 @@
+"""From held-out predictions to a verdict and a report."""

@@ -1,0 +1,166 @@
+"""From held-out predictions to the tables of a comparison."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernwerk import Encoding, KernwerkWarning
+from kernwerk_plugins.datasets._rows import Rows
+from kernwerk_plugins.shift._compare.folds import Plan
+from kernwerk_plugins.shift._compare.trials import Outcome, row_errors, target_units
+from kernwerk_plugins.shift._statistics import Interval, dependence, mean_over_groups, paired_interval
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ROWS_FOR_DEPENDENCE, _MOST_FEATURES = 800, 100
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How one method did. Differences are its error less the control's."""
+
+    outcome: Outcome
+    #: (seeds, rows), for the judged rows in their order.
+    errors: np.ndarray
+    error: float
+    seed_spread: float | None
+    difference: Interval
+    random_error: float
+    #: A row for each group.
+    groups: pd.DataFrame
+
+    @property
+    def name(self) -> str:
+        return self.outcome.method.name
+
+    @property
+    def worst(self) -> pd.Series:
+        return self.groups.loc[self.groups["error"].idxmax()]
+
+
+def judged_rows(rows: Rows, plan: Plan) -> np.ndarray:
+    """Those that were held out, in time order where the table has dates, and else in the file's."""
+    numbers = np.sort(np.concatenate([fold.test for fold in plan.outer]))
+    return numbers if rows.dates is None else numbers[np.argsort(rows.dates[numbers], kind="stable")]
+
+
+def findings_of(outcomes: Sequence[Outcome], rows: Rows, plan: Plan) -> list[Finding]:
+    """The first outcome is the control's."""
+    import pandas as pd
+
+    judged, own = judged_rows(rows, plan), np.arange(rows.own)
+    groups = plan.groups[judged]
+    members = pd.Series(groups).groupby(groups).indices
+    fold_of = np.zeros(len(plan.groups), dtype=int)
+    for index, fold in enumerate(plan.outer):
+        fold_of[fold.test] = index
+    control, findings = row_errors(rows, outcomes[0].shifted[:, judged], judged), []
+    for outcome in outcomes:
+        errors = row_errors(rows, outcome.shifted[:, judged], judged)
+        residuals = _residuals(rows, outcome.shifted[:, judged], judged)
+        table = [
+            {
+                "group": plan.labels[group],
+                "rows": len(at),
+                "error": errors[:, at].mean(),
+                **_bias_and_spread(residuals[:, at]),
+                "seed_spread": _deviation(errors[:, at].mean(1)),
+                **_columns(paired_interval(errors[:, at], control[:, at], groups[at])),
+                "setting": outcome.settings[fold_of[judged[at[0]]]],
+            }
+            for group, at in members.items()
+        ]
+        by_seed = np.array([mean_over_groups(each, groups) for each in errors])
+        random_error = mean_over_groups(row_errors(rows, outcome.random[own], own), plan.groups[own])
+        difference = paired_interval(errors, control, groups)
+        spread = _deviation(by_seed)
+        findings.append(
+            Finding(
+                outcome, errors, float(by_seed.mean()), spread, difference, random_error, pd.DataFrame(table)
+            )
+        )
+    return findings
+
+
+def comparison_table(findings: Sequence[Finding]) -> pd.DataFrame:
+    """For each method: the mean over the groups, its worst group, and then every group."""
+    import pandas as pd
+
+    parts = []
+    for found in findings:
+        mean = {
+            "rows": found.groups["rows"].sum(),
+            "error": found.error,
+            # Root mean squares, so that biases of either sign do not cancel.
+            **{name: np.sqrt((found.groups[name] ** 2).mean()) for name in ("bias", "spread")},
+            "seed_spread": found.seed_spread,
+            **_columns(found.difference),
+            "setting": found.outcome.final_setting,
+            "random_cv_error": found.random_error,
+            "gap_to_random_cv": found.error - found.random_error,
+        }
+        scoped = [
+            ("mean", mean),
+            ("worst", found.worst),
+            *(("group", row) for _, row in found.groups.iterrows()),
+        ]
+        parts += [{"method": found.name, "scope": scope, "group": None, **row} for scope, row in scoped]
+    return pd.DataFrame(parts)
+
+
+def dependence_table(findings: Sequence[Finding], rows: Rows, plan: Plan) -> pd.DataFrame:
+    """How strongly the held-out residuals of each of these methods depend on each feature."""
+    import pandas as pd
+    from scipy.stats import false_discovery_control
+
+    judged = judged_rows(rows, plan)
+    judged = judged[np.argsort(plan.groups[judged], kind="stable")]
+    sample = judged[np.linspace(0, len(judged) - 1, min(len(judged), _ROWS_FOR_DEPENDENCE)).astype(int)]
+    frame = rows.frame.iloc[sample, :_MOST_FEATURES]
+    encoding = Encoding.of(frame, [name for name in rows.categorical if name in frame])
+    inputs, table = encoding.apply(frame, warn=False).numpy(), list[dict[str, Any]]()
+    for found in findings if len(sample) >= 10 else ():
+        predictions, truth = found.outcome.shifted[0, sample], rows.values.numpy()[sample]
+        truth = np.eye(predictions.shape[1])[truth] if rows.targets.classes else truth
+        with warnings.catch_warnings(action="ignore", category=KernwerkWarning):  # A rare level is no fault.
+            tests = [
+                dependence(inputs[:, at], np.nan_to_num(truth - predictions))
+                for at in encoding.spans.values()
+            ]
+        q_values = false_discovery_control([p_value for _, p_value in tests]) if tests else []
+        table += [
+            {"method": found.name, "feature": name, "dependence": strength, "p_value": p, "q_value": q}
+            for name, (strength, p), q in zip(encoding.columns, tests, q_values, strict=True)
+        ]
+    types = {"method": str, "feature": str, "dependence": float, "p_value": float, "q_value": float}
+    return pd.DataFrame(table, columns=list(types)).astype(types)
+
+
+def _residuals(rows: Rows, predictions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Target less prediction. For classes: being right, less the confidence in the predicted class."""
+    truth = rows.values.numpy()[numbers]
+    if rows.targets.classes:
+        return ((predictions.argmax(-1) == truth) - predictions.max(-1))[..., None]
+    return (truth - predictions) / target_units(rows)
+
+
+def _bias_and_spread(residuals: np.ndarray) -> dict[str, float]:
+    """From (seeds, rows, outputs). For one numeric target, error = bias² + spread²."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A target may be empty here.
+        biases, variances = np.nanmean(residuals, axis=(0, 1)), np.nanvar(residuals, axis=(0, 1))
+    bias = biases[0] if len(biases) == 1 else np.sqrt(np.nanmean(biases**2))
+    return {"bias": float(bias), "spread": float(np.sqrt(np.nanmean(variances)))}
+
+
+def _deviation(by_seed: np.ndarray) -> float | None:
+    return float(by_seed.std(ddof=1)) if len(by_seed) > 1 else None
+
+
+def _columns(interval: Interval) -> dict[str, float]:
+    return dict(zip(("difference", "difference_low", "difference_high"), interval, strict=True))

@@ -1,0 +1,76 @@
+"""A comparison's tables and plots."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from kernwerk.report import Bars, Block, HeatMap, Intervals, Note, Table
+from kernwerk_plugins.shift._diagnosis.findings import Finding
+from kernwerk_plugins.shift._statistics import LEVEL
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_ROWS, _MOST_BARS = 200, 15
+
+
+def summary(findings: Sequence[Finding], unit: str) -> Table:
+    columns = ["method", unit, "seed spread", "worst group", "its error", "against control", "random CV"]
+    rows: list[list[str | float | None]] = [
+        [
+            f"{found.name} (control)" if found is findings[0] else found.name,
+            found.error,
+            found.seed_spread,
+            found.worst["group"],
+            float(found.worst["error"]),
+            "" if found is findings[0] else _in_percent(found, findings[0]),
+            found.random_error,
+        ]
+        for found in findings
+    ]
+    return Table("Error on held-out data", columns, rows)
+
+
+def _in_percent(found: Finding, control: Finding) -> str:
+    if control.error == 0:
+        return f"{found.difference.value:+.3g}"
+    return "{:+.1%} ({:+.1%} to {:+.1%})".format(*(value / control.error for value in found.difference))
+
+
+def blocks(
+    findings: Sequence[Finding], choice: Finding, table: pd.DataFrame, dependence: pd.DataFrame, unit: str
+) -> list[Block]:
+    control, others = findings[0], findings[1:]
+    shown: list[Block] = [Bars("Held-out error", unit, {found.name: found.error for found in findings})]
+    if others:
+        title = f"Against {control.name}, with {LEVEL:.0%} intervals"
+        shown.append(
+            Intervals(title, f"difference in {unit}; left is better", {f.name: f.difference for f in others})
+        )
+    if others and len(control.groups) > 1:
+        shares = [100 * f.groups["difference"] / control.groups["error"].clip(lower=1e-12) for f in others]
+        names, labels = [found.name for found in others], control.groups["group"].tolist()
+        shown.append(HeatMap(f"Error against {control.name} in each group, in %", names, labels, shares))
+    gaps = {found.name: found.error - found.random_error for found in findings}
+    shown.append(Bars("What random cross-validation hides", f"held-out less random {unit}", gaps))
+    own = dependence[dependence["method"] == choice.name].nlargest(_MOST_BARS, "dependence")
+    if len(own):
+        strengths = dict(zip(own["feature"], own["dependence"], strict=True))
+        shown.append(Bars(f"What the residuals of {choice.name} depend on", "scaled HSIC, 0 to 1", strengths))
+    groups = table[table["scope"] == "group"].drop(columns=["scope", "random_cv_error", "gap_to_random_cv"])
+    strongest = dependence.sort_values(["method", "dependence"], ascending=[True, False])
+    return [
+        *shown,
+        *_table("Each group", groups, "comparison.csv"),
+        *_table(
+            "Dependence of the residuals", strongest.groupby("method").head(_MOST_BARS), "dependence.csv"
+        ),
+    ]
+
+
+def _table(title: str, frame: pd.DataFrame, file: str) -> list[Block]:
+    cells = frame[:_MOST_ROWS].astype(object)
+    rows = cells.where(cells.notna(), None).to_numpy().tolist()
+    rest = [Note(f"These are the first {_MOST_ROWS} rows; {file} has all.")] * (len(frame) > _MOST_ROWS)
+    return [Table(title, [name.replace("_", " ") for name in frame.columns], rows), *rest]

@@ -1,0 +1,160 @@
+"""Real packages, installed by pip into a temporary folder: the example, and what `plugins new` writes."""
+
+import os
+import re
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from kernwerk import load
+
+ROOT = Path(__file__).parents[3]
+EXAMPLE = ROOT / "examples" / "kernwerk-robust"
+TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"
+
+
+def python(*words, **options):
+    finished = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, **options)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+def pip_install(target, *what):
+    offline = ["--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
+    python("-m", "pip", "install", *offline, "--target", target, *what)
+    return target
+
+
+def own_tests(package, target):
+    """Run a package's tests from the folder above it, with `target` as one more site-packages."""
+    arguments = [str(package), "-c", os.devnull, "--rootdir", str(package), "-p", "no:cacheprovider"]
+    code = (
+        f"import site, pytest; site.addsitedir({str(target)!r}); raise SystemExit(pytest.main({arguments}))"
+    )
+    return python("-c", code, cwd=package.parent, env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+
+
+@pytest.fixture(scope="session")
+def example_site(tmp_path_factory):
+    return pip_install(tmp_path_factory.mktemp("site"), EXAMPLE)
+
+
+@pytest.fixture
+def example(example_site, add_site):
+    add_site(example_site)
+
+
+@pytest.mark.slow
+def test_the_example_passes_its_own_tests(example_site):
+    assert "8 passed" in own_tests(EXAMPLE, example_site)
+
+
+def test_the_example_passes_the_check(example, kernwerk):
+    finished = kernwerk("plugins check kernwerk-robust")
+    assert finished.code == 0, finished.out
+    checked = [line.split()[2] for line in finished.out.splitlines()[:-1]]
+    assert {*checked} == {"nystrom", "huber", "matern", "reweighted", "spoiled", "breakdown", "robust"}
+
+
+def test_the_experiment_chooses_all_four_components(example, kernwerk, table):
+    finished = kernwerk("experiment=robust", TABLE)
+    assert finished.metrics["source/relative_rmse"] < 0.2
+    predictor = load(finished.folder)
+    config = predictor.config
+    assert [config[kind]["_name_"] for kind in ("model", "loss", "solver")] == [
+        "nystrom",
+        "huber",
+        "reweighted",
+    ]
+    assert config["model"]["kernel"] == {"_name_": "matern", "scale": 2}
+    assert np.std(predictor.predict(table[0]) - table[0]["y"]) < 0.2 * table[0]["y"].std()
+    assert "It would work with model=nystrom" in kernwerk("model=mlp solver=reweighted").error
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "model=linear loss=hsic loss.input_kernel=matern loss.residual_kernel=matern solver.lr=0.03",
+        "model=matrix_kernel model.kernels=[matern] solver=block_descent solver.lam=0.0001",
+        "model=nystrom model.landmarks=20 loss=huber solver.lr=0.05",
+    ],
+)
+def test_the_components_work_with_the_built_in_ones(example, kernwerk, table, choice):
+    finished = kernwerk(TABLE, choice, "trainer.max_epochs=15")
+    assert finished.metrics["source/relative_rmse"] < 0.25
+
+
+def test_the_task_shows_that_outliers_move_only_the_control(example, kernwerk):
+    finished = kernwerk("breakdown shares=[0,0.2] logger=csv")
+    # A fifth of the targets are 10 too high, which lifts a least-squares fit by 2.
+    assert finished.metrics["squared/worst_mae"] == pytest.approx(2, abs=0.2)
+    assert finished.metrics["huber/worst_mae"] < 0.2
+    assert len(pd.read_csv(finished.folder / "csv/metrics.csv")["huber"].dropna()) == 2
+
+
+def test_the_kernel_finds_a_granger_edge(example, kernwerk):
+    series = np.random.default_rng(0).normal(size=(200, 3))
+    series[1:, 2] += series[:-1, 0] ** 2
+    pd.DataFrame(series, columns=list("abc")).to_csv("series.csv", index=False)
+    finished = kernwerk("granger data.path=series.csv lags=1 kernels=[matern]")
+    assert finished.code == 0, finished.err
+    edges = pd.read_csv(finished.folder / "edges.csv").query("selected")
+    assert edges[["cause", "effect"]].to_numpy().tolist() == [["a", "c"]]
+
+
+def test_the_tutorial_ends_at_the_example(kernwerk, add_site, tmp_path):
+    assert kernwerk("plugins new kernwerk-robust").code == 0
+    package, target = tmp_path / EXAMPLE.name, pip_install(tmp_path / "site", "-e", f"./{EXAMPLE.name}")
+    page = (ROOT / "docs" / "plugin-tutorial.md").read_text(encoding="utf-8")
+    for name, text in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE):
+        (package / name).parent.mkdir(parents=True, exist_ok=True)
+        (package / name).write_text(text, encoding="utf-8")
+
+    def sources(folder):
+        paths = [path for kind in ("py", "yaml", "toml") for path in folder.glob(f"**/*.{kind}")]
+        return {path.relative_to(folder): path.read_text(encoding="utf-8") for path in paths}
+
+    assert sources(package) == sources(EXAMPLE)
+    add_site(tmp_path)
+    site.addsitedir(str(target))
+    commands = re.findall(r"^kernwerk ((?:train|granger|breakdown) .*)", page, re.MULTILINE)
+    assert len(commands) == 7
+    for command in commands:
+        finished = kernwerk(command, "--cfg job")
+        assert finished.code == 0, finished.err
+
+
+def test_a_new_package_installs_and_passes_its_test(kernwerk, tmp_path):
+    # The folder has the module's name and lies in the working directory, where it must not hide it.
+    assert 'pip install -e "./heavy_tail[test]"' in kernwerk("plugins new heavy_tail").out
+    target = pip_install(tmp_path / "site", "-e", "./heavy_tail")
+    assert "2 passed" in own_tests(tmp_path / "heavy_tail", target)
+
+
+def test_hyphens_and_capitals_become_a_module_name(kernwerk):
+    assert "loss.input_kernel=my_kernel" in kernwerk("plugins new Kernwerk-My-Kernel").out
+    assert "class MyKernel(" in Path("Kernwerk-My-Kernel/src/kernwerk_my_kernel/__init__.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        *(([name], "cannot name a package") for name in ("3d", "a b", "../up", "a.b", "é", "a-", "")),
+        *(([name], "would shadow the module") for name in ("json", "Torch", "kernwerk", "kernwerk-plugins")),
+        *(([name], "reserved word") for name in ("class", "kernwerk-null")),
+        (["scikit-learn"], "would replace the installed scikit-learn"),
+        (["kernwerk-RBF"], "kernwerk has a kernel called 'rbf'"),
+        (["taken"], "exists already"),
+        ([], "Give one name"),
+        (["a", "b"], "Give one name"),
+    ],
+)
+def test_a_bad_name_is_refused_and_nothing_is_written(kernwerk, tmp_path, names, cause):
+    Path("taken").mkdir()
+    assert cause in kernwerk("plugins new", names).error
+    assert list(tmp_path.rglob("*")) == [tmp_path / "taken"]
