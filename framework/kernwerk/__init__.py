@@ -1,12 +1,14 @@
 """Kernwerk's core: the interfaces that plugins implement, and the way back into a finished run."""
 
+from kernwerk import _former_modules  # noqa: F401
+from kernwerk._data.dataset import Data, Dataset
 from kernwerk._data.image_files import find_images
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.scaling import Scaler
 from kernwerk._distributed.ranks import Ranks
-from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
-from kernwerk._interfaces.data import Data, Dataset, Shape, Split
+from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice, check_count, check_number
+from kernwerk._interfaces.data import Shape, Split
 from kernwerk._interfaces.kernel import Kernel
 from kernwerk._interfaces.loss import Loss, align
 from kernwerk._interfaces.model import Model, ModelFactory
@@ -20,6 +22,7 @@ from kernwerk._registry.hooks import hookimpl
 from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._tables import Reading, find_columns, numeric_columns, read_table
 from kernwerk._tables.encoding import Encoding
+from kernwerk._tables.groups import group_columns
 from kernwerk._training.fitting import fit
 
 __all__ = [
@@ -50,9 +53,12 @@ __all__ = [
     "align",
     "build",
     "check_choice",
+    "check_count",
+    "check_number",
     "find_columns",
     "find_images",
     "fit",
+    "group_columns",
     "hookimpl",
     "load",
     "numeric_columns",

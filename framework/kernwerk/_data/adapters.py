@@ -12,7 +12,8 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from kernwerk._data.data_module import DataModuleAdapter, is_data_module, is_first_on_node
-from kernwerk._data.failures import explained, ranks_fail_together
+from kernwerk._data.dataset import Data, Dataset
+from kernwerk._data.failures import explained
 from kernwerk._data.items import as_split
 from kernwerk._data.lazy import LazySplit, find_targets
 from kernwerk._data.memory import check_fits
@@ -20,7 +21,7 @@ from kernwerk._data.reading import ALONE, Transfer
 from kernwerk._data.seeding import seeded
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk._interfaces.data import Data, Dataset, Shape, Split
+from kernwerk._interfaces.data import Shape, Split
 
 _MOST_ABSENT_CLASSES = 1000
 _BYTES_PER_OBJECT = 500
@@ -48,7 +49,7 @@ class DataAdapter(Dataset):
     def opened(self, seed: int, ranks: Ranks) -> Iterator[Data]:
         is_first = is_first_on_node(ranks)
         for turn in (is_first, not is_first):  # The first may download what the others then find.
-            with ranks_fail_together(ranks), seeded(seed):
+            with ranks.failing_together(), seeded(seed):
                 if turn:
                     source = _checked(self._make())
         if isinstance(source, Data | Dataset):

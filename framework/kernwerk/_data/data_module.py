@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from kernwerk._data.failures import explained, ranks_fail_together
+from kernwerk._data.failures import explained
 from kernwerk._data.reading import Transfer
 from kernwerk._data.seeding import reseed
 from kernwerk._distributed.ranks import Ranks
@@ -85,7 +85,7 @@ class DataModuleAdapter:
     def _prepare_data(self, ranks: Ranks) -> None:
         per_node = getattr(self._module, "prepare_data_per_node", True)
         prepares = is_first_on_node(ranks) if per_node else ranks.index == 0
-        with ranks_fail_together(ranks):
+        with ranks.failing_together():
             if prepares:
                 self._call("prepare_data")
 

@@ -1,11 +1,8 @@
 """Errors in the user's own data and in the code that reads it."""
 
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 
 
@@ -20,16 +17,3 @@ def explained(error: Exception, doing: str) -> KernwerkError:
     )
     short.__cause__ = error
     return short
-
-
-@contextmanager
-def ranks_fail_together(ranks: Ranks) -> Iterator[None]:
-    """Waits for all ranks. Bad data that one has met stops them all, with its message."""
-    failure = None
-    try:
-        yield
-    except KernwerkError as error:
-        failure = error
-    for message in ranks.collect(failure and str(failure)):
-        if message:
-            raise failure or KernwerkError(message)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from kernwerk._data.failures import ranks_fail_together
 from kernwerk._data.memory import check_fits
 from kernwerk._data.reading import ALONE, Items, Reader, Request, Source, Transfer
 from kernwerk._data.sampling import Sampling
@@ -136,7 +135,7 @@ class LazySplit:
             ranks: Those that make this call together, and share the reading.
         """
         way_out = "Use a solver that takes batches, such as solver=gradient, or fewer or smaller rows."
-        with ranks_fail_together(ranks):
+        with ranks.failing_together():
             check_fits(len(self), self._row_bytes, way_out)
         parts: list[Tensor] = []
         done = 0
@@ -171,7 +170,7 @@ class LazySplit:
         """Each rank reads a stretch of `batches`. All get the summaries of those that had any, in order."""
         requests = self._in_order()
         own = requests[ranks.share(len(requests))]
-        with ranks_fail_together(ranks):
+        with ranks.failing_together():
             summaries = [summarise(Reader(self._source).read(own))] if own else []
         return [summary for each in ranks.collect(summaries) for summary in each]
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
-from kernwerk._data.failures import explained, ranks_fail_together
+from kernwerk._data.failures import explained
 from kernwerk._data.items import as_split
 from kernwerk._data.seeding import derived_seeds, reseed, seeded
 from kernwerk._distributed.ranks import Ranks
@@ -140,7 +140,7 @@ class Reader:
         own = [r[s] if s and is_itemwise else r for r, s in zip(requests, shares, strict=True)]
         batches = self._batches(own)
         for share in shares:
-            with ranks_fail_together(ranks):
+            with ranks.failing_together():
                 rows = next(batches)
             if share and is_itemwise and whole:
                 rows = Split(*(ranks.gather(part) for part in vars(rows).values() if part is not None))

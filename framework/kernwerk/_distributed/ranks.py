@@ -1,14 +1,19 @@
 """The processes that share one job, and the few ways in which they talk."""
 
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, distributed
 
+from kernwerk._distributed import memory
 from kernwerk._errors import KernwerkError
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,125 @@ class Ranks:
             source = 0 if self.group is None else distributed.get_global_rank(self.group, 0)
             distributed.broadcast_object_list(values, source, group=self.group)
         return values[0]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """A block in which a `KernwerkError` on one rank is raised on all, so that none is left waiting."""
+        failure = None
+        try:
+            yield
+        except KernwerkError as error:
+            failure = error
+        for each in self.collect(failure):
+            if each is not None:
+                raise failure or each
+
+    def map(self, function: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
+        """Apply a function to each item, on one rank each. A `KernwerkError` is raised on all.
+
+        Args:
+            function: Its results travel as pickles.
+            items: The same on every rank.
+
+        Returns:
+            The results for all items, in order.
+        """
+        with self.failing_together():
+            own = [function(item) for item in items[self.share(len(items))]]
+        return [result for part in self.collect(own) for result in part]
+
+    def on_first(self, function: Callable[[], T]) -> T:
+        """Call a function on the first rank alone. All get its result, or its `KernwerkError`.
+
+        Use it for whatever the code branches on: machines that round differently would else part ways.
+
+        Args:
+            function: Its result travels as a pickle.
+        """
+        outcome: Any = None
+        try:
+            outcome = None if self.index else function()
+        except KernwerkError as error:
+            outcome = error
+        if isinstance(outcome := self.first(outcome), KernwerkError):
+            raise outcome
+        return outcome
+
+    def coordinate(
+        self, work: Callable[[], Sequence[Any] | None], local: Any, device: torch.device
+    ) -> Sequence[Any]:
+        """Run an algorithm on the first rank, while the others serve its calls of `dispatch`.
+
+        Args:
+            work: Called on the first rank. It returns a sequence of tensors and picklable values, or None.
+            local: This rank's own state, which each dispatched job gets first.
+            device: Where this rank receives tensors.
+
+        Returns:
+            What `work` returned, on every rank. Its `KernwerkError` is raised on every rank too.
+        """
+        if self.index == 0:
+            try:
+                result = work() or ()
+            except KernwerkError as error:
+                self._send(error)
+                raise
+            self._send(None, *result)
+            return list(result)
+        while True:
+            job, *values = self._receive(device)
+            if job is None:
+                return values
+            if isinstance(job, KernwerkError):
+                raise job
+            with suppress(KernwerkError):  # The first rank has the same error, and decides what follows.
+                job(local, *values)
+
+    def dispatch(self, job: Callable[..., T], local: Any, *arguments: Any) -> T:
+        """From the `work` of `coordinate`, call `job(local, *arguments)` on every rank.
+
+        Args:
+            job: A function at the top level of a module. It may use collectives, and must raise on all
+                ranks or on none.
+            local: The first rank's own state.
+            *arguments: Tensors, which go from device to device, and picklable values.
+
+        Returns:
+            The first rank's result.
+        """
+        self._send(job, *arguments)
+        return job(local, *arguments)
+
+    def free_memory(self, device: torch.device) -> tuple[float, float]:
+        """The bytes that are free on the rank with the least.
+
+        Args:
+            device: This rank's device.
+
+        Returns:
+            What one rank may take, and what each may take if all do: CPU ranks share their machine's memory.
+        """
+        hosts, sizes = zip(*self.collect((socket.gethostname(), memory.free_memory(device))), strict=True)
+        sharers = [hosts.count(host) if device.type == "cpu" else 1 for host in hosts]
+        return min(sizes), min(size / count for size, count in zip(sizes, sharers, strict=True))
+
+    def _send(self, *values: Any) -> None:
+        if self.count > 1:
+            self.first([value.to("meta") if isinstance(value, Tensor) else value for value in values])
+            self._broadcast_tensors(values)
+
+    def _receive(self, device: torch.device) -> list[Any]:
+        values = [
+            torch.empty(each.shape, dtype=each.dtype, device=device) if isinstance(each, Tensor) else each
+            for each in self.first(None)
+        ]
+        self._broadcast_tensors(values)
+        return values
+
+    def _broadcast_tensors(self, values: Sequence[Any]) -> None:
+        for value in values:
+            if isinstance(value, Tensor) and value.numel():
+                distributed.broadcast(value.detach().contiguous(), group=self.group, group_src=0)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # A process group cannot be copied, and a copied module belongs to the same job.

@@ -10,9 +10,9 @@ from kernwerk._instantiate import targets_in
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.outputs import cast_model
+from kernwerk._interfaces.state import restore
 from kernwerk._registry.components import build
 from kernwerk._registry.objects import objects_in
-from kernwerk._storage.checkpoint import restore
 
 _LONGEST_REASON = 200
 

@@ -45,6 +45,22 @@ def expand(kind: str, config: Any, path: str) -> dict[str, Any]:
     return described(_completed(kind, config, path))
 
 
+def for_resuming(kind: str, stored: Any, given: Any) -> Any:
+    """An expanded config, as each component's `resumed_settings` changes it for a run that is resumed."""
+    is_registered = isinstance(given, Mapping) and not (is_target(given) or OBJECT in given)
+    if not (is_registered and isinstance(stored, Mapping) and stored.get(NAME) == given[NAME]):
+        return given
+    cls = lookup(kind, given[NAME]).cls
+    found = cls.resumed_settings(stored, dict(given)) if hasattr(cls, "resumed_settings") else dict(given)
+    for key, setting in settings(cls).items():
+        before, now = stored.get(key), found[key]
+        if setting.kind and setting.many and before and now and len(before) == len(now):
+            found[key] = [for_resuming(setting.kind, *pair) for pair in zip(before, now, strict=True)]
+        elif setting.kind:
+            found[key] = for_resuming(setting.kind, before, now)
+    return found
+
+
 def name_of(config: Mapping[str, Any]) -> str:
     """What a title calls an expanded config's component."""
     return str(config[TARGET]).rpartition(".")[2] if is_target(config) else config[NAME]

@@ -2,7 +2,7 @@
 
 import pluggy
 
-from kernwerk._interfaces.data import Dataset
+from kernwerk._data.dataset import Dataset
 from kernwerk._interfaces.kernel import Kernel
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import Model

@@ -7,11 +7,12 @@ import os
 import unicodedata
 import zipfile
 import zlib
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, Literal
 
+from kernwerk._distributed.memory import total_memory
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._tables.notes import listing
 
@@ -42,21 +43,12 @@ def open_table(path: Path, stack: ExitStack) -> tuple[IO[bytes], Literal["text",
 
 
 def check_size(size: int, path: Path) -> None:
-    limit = _memory() // 4
+    limit = total_memory() // 4
     if size > limit:
         raise KernwerkError(
             f"{path} holds more than {limit / 1e9:.1f} GB, a quarter of this machine's memory. "
             "Save fewer rows or columns, or use a larger machine."
         )
-
-
-def _memory() -> int:
-    sizes = []
-    with suppress(AttributeError, ValueError):
-        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError, ValueError):  # A container's allowance.
-        sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(sizes, default=16 << 30)
 
 
 def _existing(path: Path) -> Path:

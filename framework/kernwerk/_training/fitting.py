@@ -26,13 +26,14 @@ from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import Prepared, prepare
+from kernwerk_conf import DEFAULT_SOLVER
 
 
 def fit(
     data: Any,
     model: Any,
     loss: Any,
-    solver: Any = "gradient",
+    solver: Any = DEFAULT_SOLVER,
     *,
     seed: int = 0,
     trainer: Mapping[str, Any] | None = None,

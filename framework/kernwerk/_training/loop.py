@@ -19,9 +19,9 @@ from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.solver import Problem, Solver
+from kernwerk._interfaces.state import restore
 from kernwerk._interfaces.task import Run
 from kernwerk._registry.metrics import Metrics
-from kernwerk._storage.checkpoint import restore
 from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.callbacks.checkpoint import RunCheckpoint
 from kernwerk._training.callbacks.resume import Resume

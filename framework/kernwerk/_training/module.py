@@ -19,8 +19,8 @@ from kernwerk._interfaces.loss import align
 from kernwerk._interfaces.model import Model, evaluating
 from kernwerk._interfaces.outputs import outputs_of, shared_outputs
 from kernwerk._interfaces.solver import Problem, Solver, Step
+from kernwerk._interfaces.state import restore
 from kernwerk._registry.metrics import Metrics, measured
-from kernwerk._storage.checkpoint import restore
 from kernwerk._training.plan import Plan, limited
 from kernwerk._training.sharding import sharded_forward, take_first_ranks_state
 from kernwerk.lightning import KernwerkModule

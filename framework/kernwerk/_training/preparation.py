@@ -9,6 +9,7 @@ from operator import add
 import torch
 from torch.nn import functional
 
+from kernwerk._data.dataset import Data
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit, find_targets
 from kernwerk._data.reading import ALONE
@@ -16,7 +17,7 @@ from kernwerk._data.scaling import Scaler
 from kernwerk._data.statistics import InputStatistics
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk._interfaces.data import Data, Shape, Split
+from kernwerk._interfaces.data import Shape, Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.solver import Solver
 from kernwerk._registry.discovery import components

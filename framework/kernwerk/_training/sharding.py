@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from kernwerk._distributed.ranks import Ranks
-from kernwerk._storage.checkpoint import restore
+from kernwerk._interfaces.state import restore
 
 
 @contextmanager

@@ -3,8 +3,8 @@ from pathlib import Path
 from typing import Any
 
 from kernwerk._data.adapters import opened
+from kernwerk._data.dataset import Data, Dataset
 from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk._interfaces.data import Data, Dataset
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
@@ -55,7 +55,8 @@ class Train(Task):
 
     def run(self, run: Run) -> Result:
         if restore_earlier_defaults(run):
-            self._loss, self._solver = (build(kind, run.config[kind]) for kind in ("loss", "solver"))
+            kinds = "model", "loss", "solver"
+            self._factory, self._loss, self._solver = (build(kind, run.config[kind]) for kind in kinds)
         with opened(self._dataset, run.seed, run.ranks) as data:
             return self._run_on(data, run)
 

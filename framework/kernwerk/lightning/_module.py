@@ -22,9 +22,9 @@ from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.features import take_features, tap_features, untap_features
 from kernwerk._interfaces.loss import Loss, align, fit_loss, loss_on
 from kernwerk._interfaces.model import Model, evaluating
+from kernwerk._interfaces.state import resize_empty
 from kernwerk._registry.adapting import adapted
 from kernwerk._registry.metrics import Metrics, build_metrics, measured
-from kernwerk._storage.checkpoint import resize_empty
 from kernwerk.lightning._data import KernwerkDataModule, as_split, whole_epoch
 from kernwerk.lightning._distributed import fsdp_root, ranks_of, with_parameters
 from kernwerk.lightning._validation import Predictions, check_modes, prediction_errors

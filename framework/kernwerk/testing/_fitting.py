@@ -17,6 +17,7 @@ from kernwerk._training.options import TrainerOptions
 from kernwerk.testing._samples import cast, split_of
 from kernwerk.testing._subject import Subject
 from kernwerk.testing._tools import stored
+from kernwerk_conf import STAND_INS
 
 _MOST_STEPS = 200
 
@@ -31,7 +32,8 @@ def predict(model: Model, inputs: Tensor) -> Tensor:
 def accepted_loss(solver: Subject, model: Subject, shape: Shape) -> Subject | None:
     """A loss under which the solver takes that model: its default, or else the squared error, or any."""
     instance, losses = solver.make(), solver.partners("loss")
-    for name in dict.fromkeys([instance.default_loss or "mse", "mse", *losses]):
+    usual = STAND_INS["loss"][0]
+    for name in dict.fromkeys([instance.default_loss or usual, usual, *losses]):
         if name in losses:
             loss = losses[name].make()
             if (shape.classification or not loss.needs_classes) and not instance.objection(model.cls, loss):

@@ -4,8 +4,9 @@ import inspect
 
 import torch
 
+from kernwerk._data.dataset import Data
 from kernwerk._data.lazy import LazySplit
-from kernwerk._interfaces.data import Data, Split
+from kernwerk._interfaces.data import Split
 from kernwerk._registry import signatures
 from kernwerk.testing._subject import Subject
 from kernwerk.testing._tools import require

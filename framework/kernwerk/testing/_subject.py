@@ -12,15 +12,9 @@ from kernwerk._registry.discovery import components
 from kernwerk._registry.hooks import PROJECT
 from kernwerk._registry.signatures import REQUIRED, Setting, settings
 from kernwerk.testing._tools import Breach
+from kernwerk_conf import STAND_INS
 
 # What a required setting gets when no example gives it.
-_PARTS = {
-    "kernel": ["rbf", "laplacian"],
-    "loss": ["mse", "mae"],
-    "model": ["linear"],
-    "solver": ["gradient"],
-    "data": ["synthetic"],
-}
 _VALUES: dict[Any, Any] = {bool: False, int: 2, float: 0.5, str: "example", Path: "example"}
 
 
@@ -73,7 +67,7 @@ def _part(kind: str, value: Any, key: str) -> Any:
 
 def _stand_in(key: str, setting: Setting) -> Any:
     if setting.kind:
-        return _PARTS[setting.kind] if setting.many else _PARTS[setting.kind][0]
+        return STAND_INS[setting.kind] if setting.many else STAND_INS[setting.kind][0]
     value = _value_of(setting.annotation)
     if value is None:
         raise Breach(f"{key} is required, and its annotation suggests no value.")

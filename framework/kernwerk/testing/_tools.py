@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernwerk._storage.checkpoint import restore
+from kernwerk._interfaces.state import restore
 
 
 class Breach(Exception):

@@ -5,10 +5,21 @@ from kernwerk_plugins.datasets._bike import Bike
 from kernwerk_plugins.datasets._image_folder import ImageFolder
 from kernwerk_plugins.datasets._multi_output import Leaves, Stocks
 from kernwerk_plugins.datasets._rotated import Digits, RotatedMNIST
+from kernwerk_plugins.datasets._rows import TableRows
 from kernwerk_plugins.datasets._synthetic import Synthetic
 from kernwerk_plugins.datasets._table import Table
 
-__all__ = ["Bike", "Digits", "ImageFolder", "Leaves", "RotatedMNIST", "Stocks", "Synthetic", "Table"]
+__all__ = [
+    "Bike",
+    "Digits",
+    "ImageFolder",
+    "Leaves",
+    "RotatedMNIST",
+    "Stocks",
+    "Synthetic",
+    "Table",
+    "TableRows",
+]
 
 
 @hookimpl

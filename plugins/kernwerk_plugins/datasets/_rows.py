@@ -18,23 +18,45 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Rows:
-    #: The feature columns as they were read. Rows from `own` on are those of the test file.
+class TableRows:
+    """A table's usable rows before they are encoded, for a task that makes splits of its own.
+
+    Attributes:
+        frame: The feature columns as they were read: the table's rows, and then the test file's.
+        own: How many rows are the table's.
+        values: The target columns, as (rows, outputs) numbers or (rows,) class indices.
+        target_columns: Their names.
+        outputs: The same names, or the class labels.
+        classification: Whether the target column holds classes.
+        groups: (own,), a position in `group_labels` for each row; or None.
+        group_labels: The groups' names.
+        categorical: The columns that are categories, even if they hold numbers.
+        missing: The codes that stand for an empty cell.
+        notes: What was inferred or left out, for the report.
+        dates: (own,), the first column of dates, if there is one and no test file. It orders the rows.
+    """
+
     frame: pd.DataFrame
     own: int
     values: Tensor
-    targets: Targets
-    #: For each of the first file's rows, a position in `group_labels`.
+    target_columns: list[str]
+    outputs: tuple[str | int | float, ...]
+    classification: bool
     groups: Tensor | None
     group_labels: list[str]
     categorical: list[str]
     missing: Sequence[str | float]
     notes: list[str]
-    #: The first file's dates, if it has any and there is no test file. They give its rows an order.
     dates: np.ndarray | None
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
-        """These rows by number, encoded as the training rows alone suggest."""
+        """Splits of these rows, under an encoding that is fitted to the training rows alone.
+
+        Args:
+            train: The row numbers of the training set.
+            source: Those of the test set from the training distribution, if any.
+            target: Those of the shifted test set, if any.
+        """
         rows = self.frame.iloc[train.numpy()]
         encoding = Encoding.of(rows, self.categorical, self.missing)
         if not encoding.names:
@@ -50,10 +72,15 @@ class Rows:
                 return None
             return Split(encoding.apply(self.frame.iloc[numbers.numpy()], warn), self.values[numbers])
 
-        shape = Shape((len(encoding.names),), self.targets.outputs, self.targets.classes, encoding.names)
+        shape = Shape((len(encoding.names),), self.outputs, self.classification, encoding.names)
         return Data(shape, own, split(source, warn=False), split(target, warn=True), encoding=encoding)
 
     def describe(self, encoding: Encoding) -> Iterator[str]:
+        """A sentence for each thing that was done to the columns.
+
+        Args:
+            encoding: That of a result of `data`.
+        """
         yield from encoding.describe()
         if unused := [str(name) for name in self.frame.columns if name not in encoding.columns]:
             yield f"Left out, being empty or dates that cover no cycle: {', '.join(unused)}."

@@ -13,7 +13,7 @@ import torch
 from kernwerk import Data, Dataset, KernwerkError, Reading, Split, check_choice, find_columns, numeric_columns
 from kernwerk_plugins.datasets._features import choose_features
 from kernwerk_plugins.datasets._groups import Period, groups_of
-from kernwerk_plugins.datasets._rows import Rows, usable
+from kernwerk_plugins.datasets._rows import TableRows, usable
 from kernwerk_plugins.datasets._targets import Targets
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Table(Reading, Dataset):
         check_choice("task", self.task, ["auto", "regression", "classification"])
 
     def load(self, seed: int) -> Data:
-        rows = self._rows()
+        rows = self.rows()
         numbers = torch.arange(rows.own)
         train, source = Split(numbers, numbers).hold_out(self.holdout, seed)
         shifted = torch.arange(rows.own, len(rows.frame)) if self.test_path is not None else None
@@ -55,7 +55,7 @@ class Table(Reading, Dataset):
         assert data.encoding is not None
         return replace(data, notes=[*rows.notes, *_told(rows.describe(data.encoding))])
 
-    def _rows(self) -> Rows:
+    def rows(self) -> TableRows:
         """The usable rows of the file, and after them those of the test file."""
         import pandas as pd
 
@@ -91,7 +91,8 @@ class Table(Reading, Dataset):
             both.attrs = frame.attrs
             frame, values = both, torch.cat([values, more[kept]])
         codes = [self.missing] if isinstance(self.missing, str | int | float) else list(self.missing)
-        return Rows(frame, own, values, targets, groups, labels, categorical, codes, notes, dates)
+        about_targets = targets.columns, targets.outputs, targets.classes
+        return TableRows(frame, own, values, *about_targets, groups, labels, categorical, codes, notes, dates)
 
 
 def _in_kinds_of(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[str]) -> pd.DataFrame:

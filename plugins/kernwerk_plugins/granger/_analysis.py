@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, Ranks, check_choice
+from kernwerk import Kernel, KernwerkError, Ranks, check_choice, check_count, check_number
 from kernwerk_plugins.granger._data.cleaning import Cleaned, Switch, clean
 from kernwerk_plugins.granger._data.design import Design, Node, check_size, make_design, make_node
 from kernwerk_plugins.granger._data.panel import Panel, read_panel
@@ -27,10 +27,7 @@ from kernwerk_plugins.granger._scores import selection
 from kernwerk_plugins.granger._scores.additive import edge_scores
 from kernwerk_plugins.granger._scores.joint import Settings, fit_joint
 from kernwerk_plugins.granger._tables import edge_table, node_table, output_kernels
-from kernwerk_plugins.kernels import RBF, Linear
-from kernwerk_plugins.matrix_kernel._agreement import divided, on_one
-from kernwerk_plugins.matrix_kernel._dictionary.terms import as_kernels
-from kernwerk_plugins.matrix_kernel._settings import require, require_count
+from kernwerk_plugins.kernels import RBF, Linear, as_kernels
 
 Form = Literal["auto", "additive", "joint"]
 Tick = Callable[[str], None]
@@ -75,7 +72,9 @@ def granger(
     if not dictionary:
         raise KernwerkError("kernels is empty. Name at least one.")
     tick, ranks, learn = progress or (lambda _: None), ranks or Ranks(), output_kernel == "learn"
-    cleaned, remarks = on_one(ranks, lambda: _read(frame, time, trial, groups, remove_offsets, remove_evoked))
+    cleaned, remarks = ranks.on_first(
+        lambda: _read(frame, time, trial, groups, remove_offsets, remove_evoked)
+    )
     panel = cleaned.panel
     _check_rows(panel, 1 if lags == "auto" else lags)
     check_size(panel, len(dictionary), 1 if lags == "auto" else lags, ranks)
@@ -108,7 +107,7 @@ def granger(
             remarks.warnings,
         )
 
-    result = on_one(ranks, describe)
+    result = ranks.on_first(describe)
     Remarks(result.notes, result.warnings).issue_warnings()
     return result
 
@@ -117,8 +116,8 @@ def check_settings(lags: Any, fdr: Any, form: Any, output_kernel: Any, *switches
     if isinstance(lags, str):
         check_choice("lags", lags, ["auto"])
     else:
-        require_count("lags", lags)
-    require("fdr", fdr, lambda rate: 0 < rate < 1, "between 0 and 1")
+        check_count("lags", lags)
+    check_number("fdr", fdr, lambda rate: 0 < rate < 1, "between 0 and 1")
     check_choice("form", form, ["auto", "additive", "joint"])
     check_choice("output_kernel", output_kernel, ["learn", "identity"])
     for switch in switches:
@@ -160,7 +159,7 @@ def _read(
 def _nodes(panel: Panel, kernels: Sequence[Kernel], tick: Tick, ranks: Ranks) -> list[Node]:
     tick("making features")
     values = torch.from_numpy(panel.values)
-    return divided(ranks, lambda name: make_node(name, values[:, panel.nodes[name]], kernels), [*panel.nodes])
+    return ranks.map(lambda name: make_node(name, values[:, panel.nodes[name]], kernels), [*panel.nodes])
 
 
 def _choose_lags(
@@ -200,8 +199,7 @@ def _choose_forms(model: _Additive, panel: Panel, form: Form, nonlinear: bool, t
     if not suspects:
         return _Final(forms, scores, errors, dependent, None)
     fits, settings = fit_joint(nodes, design, suspects, tick)
-    winners = on_one(
-        design.ranks,
+    winners = design.ranks.on_first(
         lambda: [i for i in suspects if form == "joint" or fits[i].errors.mean() < errors[:, i].mean()],
     )
     for i in winners:

@@ -3,9 +3,10 @@
 from kernwerk import Kernel, hookimpl
 from kernwerk_plugins.kernels._combined import Columns, Product, Sum
 from kernwerk_plugins.kernels._dot_product import Linear, Polynomial
+from kernwerk_plugins.kernels._named import as_kernels
 from kernwerk_plugins.kernels._stationary import RBF, Laplacian
 
-__all__ = ["RBF", "Columns", "Laplacian", "Linear", "Polynomial", "Product", "Sum"]
+__all__ = ["RBF", "Columns", "Laplacian", "Linear", "Polynomial", "Product", "Sum", "as_kernels"]
 
 
 @hookimpl

@@ -1,5 +1,5 @@
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, cast
 
 import torch
@@ -41,6 +41,17 @@ class WeightedSum(Loss):
         self.is_squared_error = all(loss.is_squared_error for loss in terms)
         self.saturates = any(loss.saturates for loss in terms)
         self._matched = False
+
+    @classmethod
+    def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """The settings under which a run of an earlier release goes on as it began.
+
+        Args:
+            stored: Those in its checkpoint.
+            given: Those of the present command, with today's defaults.
+        """
+        had_unit_weights = stored["weights"] is None and given["weights"] == "auto"
+        return given | {"weights": None} if had_unit_weights else given
 
     def forward(
         self,

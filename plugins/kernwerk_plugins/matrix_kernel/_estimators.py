@@ -14,11 +14,11 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
-from kernwerk import KernwerkError, KernwerkWarning, Scaler
+from kernwerk import KernwerkError, KernwerkWarning, Scaler, check_count
 from kernwerk_plugins.matrix_kernel._dictionary.terms import make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion
 from kernwerk_plugins.matrix_kernel._learner import Learner, Sample
-from kernwerk_plugins.matrix_kernel._settings import FitSettings, require_count
+from kernwerk_plugins.matrix_kernel._settings import FitSettings
 
 
 class _NotConverged(KernwerkWarning, ConvergenceWarning):
@@ -53,7 +53,7 @@ class _MatrixKernel(FitSettings, BaseEstimator):
         if rows != len(y):
             raise KernwerkError(f"X has {rows} samples but y has {len(y)}. Give a target for each row.")
         if self.rank is not None:
-            require_count("rank", self.rank)
+            check_count("rank", self.rank)
         terms = None
         if not self._precomputed:
             names = getattr(self, "feature_names_in_", [f"x{i}" for i in range(x.shape[1])])

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, KernwerkWarning, Ranks
-from kernwerk_plugins.matrix_kernel._agreement import on_each
 from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE, WHOLE_INPUT, Term
 from kernwerk_plugins.matrix_kernel._expansion import Solution
-from kernwerk_plugins.matrix_kernel._grams.shard import Team
+from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._routes.exact import Allowance, ExactRoute, stack_of_grams, stack_of_terms
 from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute, choose_landmarks
-from kernwerk_plugins.matrix_kernel._routes.memory import GB, TooLarge, agreed_budgets
+from kernwerk_plugins.matrix_kernel._routes.memory import GB, TooLarge, memory_budgets
 from kernwerk_plugins.matrix_kernel._selection.fold_path import Start
 from kernwerk_plugins.matrix_kernel._selection.folds import splits
 from kernwerk_plugins.matrix_kernel._selection.path import Choice, choose_penalty
@@ -59,9 +58,9 @@ class Sample:
 class Learner:
     @torch.no_grad()
     def __init__(
-        self, settings: FitSettings, sample: Sample, team: Team | None = None, state: State | None = None
+        self, settings: FitSettings, sample: Sample, shard: Shard | None = None, state: State | None = None
     ) -> None:
-        """With a `team` of several ranks, only the first has a learner, and uses it within `team.lead`.
+        """Of several ranks, only the first has a learner, and uses it within `shard.coordinate`.
 
         With an earlier fit's `state`, it goes on from there, on the landmarks that the terms hold.
         """
@@ -75,9 +74,9 @@ class Learner:
         if fixed is None and outputs > len(y) and not y.isnan().any():
             self._basis = torch.linalg.qr(y.T).Q
             y = y @ self._basis
-        team = team or Team(Ranks(), sample.terms or (), sample.x)
-        allowed, allowed_each = team.ask(_budgets, settings.memory_gb)
-        self.route = _route(settings, sample, y, team, allowed, allowed_each, state)
+        shard = shard or Shard(Ranks(), sample.terms or (), sample.x)
+        allowed, allowed_each = shard.dispatch(_budgets, settings.memory_gb)
+        self.route = _route(settings, sample, y, shard, allowed, allowed_each, state)
         self._room_for_folds = min(allowed_each / 4, _AUTO_EXACT_BYTES / 2)
         self._blocks = _blocks(settings, fixed is not None, outputs, y.shape[1])
         even = torch.eye(y.shape[1], dtype=torch.float64) * self._blocks.tau / y.shape[1]
@@ -231,7 +230,7 @@ def _route(
     settings: FitSettings,
     sample: Sample,
     y: Tensor,
-    team: Team,
+    shard: Shard,
     allowed: float,
     allowed_each: float,
     state: State | None,
@@ -240,35 +239,33 @@ def _route(
         if settings.route == "low_rank":
             raise KernwerkError("Precomputed kernels take the exact route. Leave route out.")
         return ExactRoute(stack_of_grams(sample.x, y.dtype, allowed), y, sample.standardize)
-    team.ask(_fit_terms)
-    team.align_terms()
+    shard.dispatch(_fit_terms)
+    shard.broadcast_terms()
     route = settings.route
     # The stored coefficients belong to the stored route and landmarks, whatever this machine would choose.
     if state is not None:
         if any(term.projection.numel() for term in sample.terms):
-            return LowRankRoute(team, y, sample.standardize, allowed)
+            return LowRankRoute(shard, y, sample.standardize, allowed)
         route = "low_rank" if "loadings" in state else "exact"
     if route == "exact":
         allowance = Allowance(
-            allowed_each, team.ranks.count, most_eigenvectors(settings.ridge_step, *y.shape)
+            allowed_each, shard.ranks.count, most_eigenvectors(settings.ridge_step, *y.shape)
         )
-        return ExactRoute(stack_of_terms(team, y.dtype, allowance), y, sample.standardize)
+        return ExactRoute(stack_of_terms(shard, y.dtype, allowance), y, sample.standardize)
     if route == "auto" and sample.rank is None:
         # Counted as for one process, so that the number of ranks does not change the model.
         with suppress(TooLarge):
-            stack = stack_of_terms(team, y.dtype, Allowance(min(allowed, _AUTO_EXACT_BYTES)))
+            stack = stack_of_terms(shard, y.dtype, Allowance(min(allowed, _AUTO_EXACT_BYTES)))
             return ExactRoute(stack, y, sample.standardize)
-    choose_landmarks(team.terms, team.x, sample.rank)
-    return LowRankRoute(team, y, sample.standardize, allowed)
+    choose_landmarks(shard.terms, shard.x, sample.rank)
+    return LowRankRoute(shard, y, sample.standardize, allowed)
 
 
-def _budgets(team: Team, memory_gb: float | None) -> tuple[float, float]:
-    return agreed_budgets(memory_gb, team.x.device, team.ranks)
+def _budgets(shard: Shard, memory_gb: float | None) -> tuple[float, float]:
+    return memory_budgets(memory_gb, shard.x.device, shard.ranks)
 
 
-def _fit_terms(team: Team) -> None:
-    def fit() -> None:
-        for term in team.terms:
-            term.fit(team.x)
-
-    on_each(team.ranks, fit)
+def _fit_terms(shard: Shard) -> None:
+    with shard.ranks.failing_together():
+        for term in shard.terms:
+            term.fit(shard.x)

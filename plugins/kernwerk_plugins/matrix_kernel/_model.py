@@ -7,14 +7,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from kernwerk import Kernel, Model, Shape, Split
+from kernwerk import Kernel, Model, Shape, Split, check_count
 from kernwerk.report import Bars, Block, HeatMap, Note
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term, make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion, Solution
 from kernwerk_plugins.matrix_kernel._export import TraceableExpansion
 from kernwerk_plugins.matrix_kernel._grams.stack import unit_scales
 from kernwerk_plugins.matrix_kernel._routes.low_rank import choose_landmarks, feature_owners
-from kernwerk_plugins.matrix_kernel._settings import require_count
 from kernwerk_plugins.matrix_kernel._solvers.output_step import closed_form
 
 Scope = Literal["input", "column", "group"]
@@ -48,7 +47,7 @@ class MatrixKernelModel(Model):
     ) -> None:
         super().__init__(shape)
         if rank is not None:
-            require_count("rank", rank)
+            check_count("rank", rank)
         self.rank = rank
         names = shape.columns or [f"x{i}" for i in range(shape.n_features)]
         if by == "auto" and groups is None and len(shape.inputs) > 1:

@@ -1,12 +1,12 @@
 """The settings of a fit. The estimators and the solver inherit them, so each default stands once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal
 
-from kernwerk import KernwerkError, check_choice
+from kernwerk import KernwerkError, check_choice, check_count, check_number
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -55,16 +55,16 @@ class FitSettings:
         ):
             raise KernwerkError("output_graph and output_kernel both set the output kernel. Give one.")
         for value in self._candidates() or ():
-            require("lam", value, _positive, "a positive number, a list of those, or 'auto'")
-        require("p", self.p, lambda p: 1 <= p <= 2, "from 1 to 2")
+            check_number("lam", value, _positive, "a positive number, a list of those, or 'auto'")
+        check_number("p", self.p, lambda p: 1 <= p <= 2, "from 1 to 2")
         if self.elastic_net is not None:
-            require("elastic_net", self.elastic_net, lambda mu: 0 <= mu <= 1, "from 0 to 1")
+            check_number("elastic_net", self.elastic_net, lambda mu: 0 <= mu <= 1, "from 0 to 1")
         for name in ("rho", "tol", *(n for n in ("tau", "memory_gb") if getattr(self, n) is not None)):
-            require(name, getattr(self, name), _positive, "a positive number")
+            check_number(name, getattr(self, name), _positive, "a positive number")
         for name in ("max_iter", "hazan_steps"):
-            require_count(name, getattr(self, name))
+            check_count(name, getattr(self, name))
         if isinstance(self.cv, Real | str):
-            require_count("cv", self.cv, least=2)
+            check_count("cv", self.cv, least=2)
 
     def _candidates(self) -> list[float] | None:
         """The values of λ that were given, or None for a path that finds its own."""
@@ -75,17 +75,6 @@ class FitSettings:
         if hasattr(values, "tolist"):
             values = values.tolist()
         return list(values) if isinstance(values, Sequence) and len(values) else [values]
-
-
-def require(name: str, value: Any, holds: Callable[[Any], bool], wanted: str) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not holds(value):
-        raise KernwerkError(f"{name} is {value!r}, but must be {wanted}.")
-
-
-def require_count(name: str, value: Any, least: int = 1) -> None:
-    require(
-        name, value, lambda n: isinstance(n, Integral) and int(n) >= least, f"a whole number from {least} up"
-    )
 
 
 def _positive(value: float) -> bool:

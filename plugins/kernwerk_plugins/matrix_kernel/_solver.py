@@ -9,7 +9,7 @@ from kernwerk import Loss, Model, Problem, Solver, Split, Step
 from kernwerk.report import Block, Lines, Note
 from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE
 from kernwerk_plugins.matrix_kernel._expansion import Solution
-from kernwerk_plugins.matrix_kernel._grams.shard import Team
+from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._learner import Learner, Sample
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
@@ -41,17 +41,17 @@ class BlockDescent(FitSettings, Solver):
         self._x, y = problem.train.inputs.flatten(1), problem.train.targets
         labels = y.argmax(1).cpu().numpy() if model.shape.classification else None
         self._sample = Sample(model.expansion.terms, self._x, y, True, model.rank, problem.seed, labels)
-        self._team = Team(problem.ranks, model.expansion.terms, self._x)
+        self._shard = Shard(problem.ranks, model.expansion.terms, self._x)
         # The learner waits for the first step or a stored state: by then a resumed model has its landmarks.
         self._has_learner = False
 
     def _make_learner(self, state: dict[str, Any] | None = None) -> None:
-        self._learner, self._has_learner = Learner(self, self._sample, self._team, state), True
+        self._learner, self._has_learner = Learner(self, self._sample, self._shard, state), True
 
     def step(self, batch: Split) -> Step:
         model = self._model
         with torch.autocast(self._x.device.type, enabled=False):  # `dtype` alone sets the precision.
-            found = self._team.lead(self._step)
+            found = self._shard.coordinate(self._step)
         objective, figures, done, model.kernel_weights, model.output_kernel, *solution = found
         model.expansion.assign(Solution(*solution), self._x)
         return Step(torch.tensor(objective, dtype=torch.float64), figures, done)
@@ -65,7 +65,7 @@ class BlockDescent(FitSettings, Solver):
         return point.objective, self._figures(), learner.converged, *structure, *learner.solution()
 
     def finish(self) -> dict[str, float]:
-        return dict(self._team.lead(lambda: [self._final_figures()])[0])
+        return dict(self._shard.coordinate(lambda: [self._final_figures()])[0])
 
     def _final_figures(self) -> dict[str, float]:
         learner = self._learner
@@ -83,7 +83,7 @@ class BlockDescent(FitSettings, Solver):
         return {"lam": self._learner.lam, "kernels_in_use": int(point.weights.count_nonzero()), **gaps}
 
     def report(self) -> list[Block]:
-        if self._team.ranks.index:
+        if self._shard.ranks.index:
             return []
         history, path = self._learner.history, self._learner.path
         seconds = [step["seconds"] for step in history]
@@ -107,7 +107,7 @@ class BlockDescent(FitSettings, Solver):
         return blocks
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._team.ranks.index else self._learner.state()
+        return {} if self._shard.ranks.index else self._learner.state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._team.lead(lambda: self._make_learner(state))
+        self._shard.coordinate(lambda: self._make_learner(state))

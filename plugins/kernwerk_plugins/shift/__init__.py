@@ -1,11 +1,16 @@
 """Will a model hold up under a shift? The task `compare`, and the baselines that it needs."""
 
+import sys
+
 from kernwerk import Model, Solver, Task, hookimpl
 from kernwerk_plugins.shift._baselines.anchor import AnchorRegression
 from kernwerk_plugins.shift._baselines.boosting import Boosting, Trees
 from kernwerk_plugins.shift._task import Compare
 
 __all__ = ["AnchorRegression", "Boosting", "Trees"]
+
+# Where pickles of earlier releases look for `Trees`.
+sys.modules[f"{__name__}._boosting"] = sys.modules[Trees.__module__]
 
 
 @hookimpl

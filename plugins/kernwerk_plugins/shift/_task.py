@@ -21,8 +21,7 @@ from kernwerk import (
     write_csv,
 )
 from kernwerk.report import Note
-from kernwerk_plugins.datasets import Table
-from kernwerk_plugins.datasets._rows import Rows
+from kernwerk_plugins.datasets import Table, TableRows
 from kernwerk_plugins.shift._compare.folds import Plan, make_plan
 from kernwerk_plugins.shift._compare.methods import BUDGET, baselines, loss_methods, name_of, uses_hsic
 from kernwerk_plugins.shift._compare.trials import Trials, row_errors
@@ -81,7 +80,7 @@ class Compare(Task):
         self._seeds, self._max_folds, self._max_rows = seeds, max_folds, max_rows
 
     def run(self, run: Run) -> Result:
-        rows = self._table._rows()
+        rows = self._table.rows()
         if len(rows.group_labels) > min(_MOST_GROUPS, rows.own / 2):
             raise KernwerkError(
                 f"{self._table.group!r} has {len(rows.group_labels):,} values in {rows.own:,} rows, so it is "
@@ -92,7 +91,7 @@ class Compare(Task):
         _warn_of_small_groups(plan)
         # Groups are of use in training only where at least two are left.
         grouped = min(len(np.unique(plan.groups[fold.train])) for fold in plan.outer) > 1
-        size, classes = min(len(plan.outer[0].train), self._max_rows), rows.targets.classes
+        size, classes = min(len(plan.outer[0].train), self._max_rows), rows.classification
         methods = [
             *loss_methods(run.config, classes, grouped),
             *baselines(self._baselines, classes, grouped, size),
@@ -101,7 +100,7 @@ class Compare(Task):
         findings = findings_of(trials.outcomes(methods, self._seeds), rows, plan)
         choice = verdict.recommended(findings)
         unit = "error rate" if classes else "mean squared error"
-        unit += " over each target's variance" * (not classes and len(rows.targets.outputs) > 1)
+        unit += " over each target's variance" * (not classes and len(rows.outputs) > 1)
         if run.ranks.index > 0:
             return Result("", {}, report.summary(findings, unit))
         examined = [f for f in findings if f is choice or f is findings[0] or f.outcome.method.uses_hsic]
@@ -123,7 +122,7 @@ class Compare(Task):
         assert predictor.encoding is not None
         method = [self._protocol(plan, run), *rows.notes, *rows.describe(predictor.encoding)]
         return Result(
-            f"Will a model of {', '.join(rows.targets.columns)} hold up?",
+            f"Will a model of {', '.join(rows.target_columns)} hold up?",
             _metrics(findings, choice) | {"compare/guess_error": guess, "compare/fits": trials.fits + 1},
             report.summary(findings, unit),
             [*report.blocks(findings, choice, table, dependence, unit), *map(Note, method)],
@@ -171,14 +170,14 @@ def _warn_of_small_groups(plan: Plan) -> None:
         warnings.warn(message, KernwerkWarning, stacklevel=2)
 
 
-def _errors_of_a_guess(rows: Rows, plan: Plan, judged: np.ndarray) -> np.ndarray:
+def _errors_of_a_guess(rows: TableRows, plan: Plan, judged: np.ndarray) -> np.ndarray:
     """Of always predicting the training mean, or the commonest class."""
-    outputs, values = len(rows.targets.outputs), rows.values.numpy()
+    outputs, values = len(rows.outputs), rows.values.numpy()
     guesses = np.full((len(values), outputs), np.nan)
     for fold in plan.outer:
         seen = values[fold.train]
         guesses[fold.test] = (
-            np.bincount(seen, minlength=outputs) if rows.targets.classes else np.nanmean(seen, 0)
+            np.bincount(seen, minlength=outputs) if rows.classification else np.nanmean(seen, 0)
         )
     return row_errors(rows, guesses[judged], judged)
 

@@ -1,5 +1,5 @@
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, cast
 
@@ -21,6 +21,9 @@ _ROWS_AT_ONCE = 256
 _ROUNDING = 1e-4
 # Beyond this many rows and columns alike, ridge regression takes longer than the steps that it saves.
 _LARGEST_RIDGE = 4096
+# The defaults of runs that were stored before there was a `warm_start`.
+_FIXED_DEFAULTS = {"lr": 0.001, "weight_decay": 0.0, "schedule": "constant", "batch_size": 32, "patience": 15}
+_FIXED_BEHAVIOUR = {"warm_start": False, "length": "long"}
 
 Auto = Literal["auto"]
 
@@ -102,6 +105,20 @@ class Gradient(Solver):
         self.warm_start_tolerance = _rules.TOLERANCE if patience == "auto" else None
         self._rows: int | None = None
         self._from_ridge, self._stage = False, _Stage()
+
+    @classmethod
+    def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """The settings under which a run of an earlier release goes on as it began.
+
+        Args:
+            stored: Those in its checkpoint.
+            given: Those of the present command, with today's defaults.
+        """
+        # A migrated run stores the keys that it lacked, and is known by their values when resumed again.
+        if any(stored.get(key, value) != value for key, value in _FIXED_BEHAVIOUR.items()):
+            return given
+        fixed = {key: value for key, value in _FIXED_DEFAULTS.items() if given[key] == "auto" != stored[key]}
+        return given | _FIXED_BEHAVIOUR | fixed
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
         if "batch_size" not in self._auto and (self.batch_size or math.inf) < loss.min_batch_size:

@@ -171,7 +171,7 @@ def test_an_archive_of_several_tables_is_refused():
 
 @pytest.mark.parametrize("name", ["t.csv", "t.gz", "t.parquet"])
 def test_what_would_not_fit_in_memory_is_refused(name, monkeypatch):
-    monkeypatch.setattr("kernwerk._tables.files._memory", lambda: 40_000)
+    monkeypatch.setattr("kernwerk._tables.files.total_memory", lambda: 40_000)
     Path("t.csv").write_text("x\n" + "1\n" * 6000)
     Path("t.gz").write_bytes(gzip.compress(Path("t.csv").read_bytes()))
     pd.DataFrame({"x": [1] * 6000}).to_parquet("t.parquet")

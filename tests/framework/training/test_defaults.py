@@ -10,7 +10,7 @@ import torch
 from sklearn.linear_model import BayesianRidge, Ridge
 
 from kernwerk import Data, Shape, Split, build, fit
-from kernwerk._storage.checkpoint import restore
+from kernwerk._interfaces.state import restore
 from kernwerk._training.callbacks import checkpoint
 from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.losses import SquaredError, WeightedSum

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from kernwerk import KernwerkError, Ranks
+from kernwerk._distributed import memory
 from kernwerk_plugins.granger import granger
 from kernwerk_plugins.granger._inference import residuals as _residuals
 from kernwerk_plugins.granger._inference import significance
 from kernwerk_plugins.granger._scores import additive, joint
 from kernwerk_plugins.granger._task import Granger
-from kernwerk_plugins.matrix_kernel._routes import memory
 from reference.ranks import on_ranks
 from reference.series import chain
 
@@ -66,7 +66,7 @@ def everything(ranks):
     with patch.object(torch.Tensor, "mean", skewed(torch.Tensor.mean, 0.05 * ranks.index)):
         found["rounding"] = analysed(ranks, *CASES["products"])[0].edges
     with (
-        patch.object(memory, "_free_host_bytes", lambda: 1e3 if ranks.index == 1 else 1e10),
+        patch.object(memory, "free_memory", lambda _: 1e3 if ranks.index == 1 else 1e10),
         pytest.raises(KernwerkError, match=f"on each of {ranks.count} ranks"),
     ):
         granger(chain(0), ranks=ranks)

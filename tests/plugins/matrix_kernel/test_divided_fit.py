@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from kernwerk import Kernel, KernwerkError, Problem, Ranks, Shape, Split, build
+from kernwerk._distributed import memory
 from kernwerk_plugins.kernels import RBF, Linear
 from kernwerk_plugins.matrix_kernel import BlockDescent, MatrixKernelModel
-from kernwerk_plugins.matrix_kernel._routes import exact, memory
+from kernwerk_plugins.matrix_kernel._routes import exact
 from reference.matrix_kernel import additive_problem
 from reference.ranks import on_ranks
 
@@ -96,7 +97,7 @@ def resumed(before, after, model):
 def work_done(ranks, **model):
     solver = started(ranks, {"kernels": [Counting()], **model}, {"lam": [0.1, 0.01], "cv": 2}, rows=300)
     solver.step(solver.problem.train)
-    portion = solver._team.portion
+    portion = solver._shard.stack
     held = portion.dense.untyped_storage().nbytes() if portion else 0
     return solver.problem.model.expansion.terms[0].kernel.entries, held
 
@@ -118,7 +119,7 @@ def everything(ranks):
     found["rounding"] = stepped(started(ranks, {"kernels": [Counting(1e-12 * ranks.index)]}, {"lam": 0.1}))
     found["indefinite"] = refusal(ranks, {"kernels": [Indefinite()]}, {})
     found["fits when divided"] = refusal(ranks, *TIGHT)
-    with patch.object(memory, "_free_host_bytes", lambda: 1.5e5 if ranks.index == 1 else 1e10):
+    with patch.object(memory, "free_memory", lambda _: 1.5e5 if ranks.index == 1 else 1e10):
         found["short"] = [refusal(ranks, {"kernels": [Linear()]}, {"route": r}) for r in ("auto", "exact")]
     return found
 

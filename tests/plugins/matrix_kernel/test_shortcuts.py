@@ -5,9 +5,8 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernwerk import KernwerkError
+from kernwerk import KernwerkError, group_positions
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _learner, _waiting
-from kernwerk_plugins.matrix_kernel._dictionary.members import group_positions
 from kernwerk_plugins.matrix_kernel._grams.stack import Targets
 from kernwerk_plugins.matrix_kernel._routes import low_rank
 from kernwerk_plugins.matrix_kernel._selection import fold_path

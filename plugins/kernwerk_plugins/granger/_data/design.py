@@ -12,12 +12,13 @@ from kernwerk import Kernel, KernwerkError, Ranks
 from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
 from kernwerk_plugins.matrix_kernel._routes.low_rank import choose_landmarks
-from kernwerk_plugins.matrix_kernel._routes.memory import GB, agreed_budgets
 
 # A node with more channels than this is predicted in its leading principal components.
 _MOST_OUTPUTS = 12
 _FEATURES_A_CHANNEL, _MOST_FEATURES = 4, 12
 _LANDMARKS = 48
+# Of what is free. The rest is for temporaries that the estimate leaves out.
+_SHARE_OF_MEMORY = 0.8
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,11 @@ def check_size(panel: Panel, kernels: int, lags: int, ranks: Ranks) -> None:
     needed = (
         8.0 * _fold_count(rows) * features * (3 * rows + min(features, 2 * rows) + 12 * outputs / ranks.count)
     )
-    if needed > (allowed := agreed_budgets(None, torch.device("cpu"), ranks)[1]):
+    if needed > (allowed := _SHARE_OF_MEMORY * ranks.free_memory(torch.device("cpu"))[1]):
         each = f" on each of {ranks.count} ranks" if ranks.count > 1 else ""
         raise KernwerkError(
-            f"{len(sizes):,} nodes and {rows:,} rows need about {needed / GB:.3g} GB{each}, but only "
-            f"{allowed / GB:.3g} are free. Put the series in groups, or use fewer series, lags or rows."
+            f"{len(sizes):,} nodes and {rows:,} rows need about {needed / 1e9:.3g} GB{each}, but only "
+            f"{allowed / 1e9:.3g} are free. Put the series in groups, or use fewer series, lags or rows."
         )
 
 

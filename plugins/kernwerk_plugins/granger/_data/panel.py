@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernwerk import KernwerkError, find_columns, numeric_columns
+from kernwerk import KernwerkError, find_columns, group_columns, numeric_columns
 from kernwerk_plugins.granger._messages import Remarks, listing
-from kernwerk_plugins.matrix_kernel._dictionary.members import group_positions
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -112,7 +111,7 @@ def _nodes(
         raise KernwerkError("groups must map each node's name to a list of its columns.")
     members = {name: [name] for name in names} if groups is None else {}
     for label, given in (groups or {}).items():
-        members[str(label)] = [names[i] for i in group_positions(label, given, names, numbers_name=True)]
+        members[str(label)] = [names[i] for i in group_columns(label, given, names, numbers_name=True)]
     if len(members) < 2:
         raise KernwerkError(f"A graph needs at least two nodes, but there is {len(members)}. Add series.")
     used = {name for group in members.values() for name in group}

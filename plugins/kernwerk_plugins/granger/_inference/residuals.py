@@ -12,7 +12,6 @@ from kernwerk import KernwerkWarning
 from kernwerk_plugins.granger._data.design import Design, Node
 from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.hsic import hsic_test
-from kernwerk_plugins.matrix_kernel._agreement import divided
 
 _LEVEL = 0.001
 _LEAST_ROWS, _MOST_ROWS = 30, 500
@@ -48,4 +47,4 @@ def still_dependent(
             p_value = hsic_test(past.float(), residuals[usable][:, design.effect == effect].float()).p_value
         return p_value < _LEVEL / len(nodes)
 
-    return list(compress(effects, divided(design.ranks, depends, effects)))
+    return list(compress(effects, design.ranks.map(depends, effects)))

@@ -14,7 +14,6 @@ from torch import Tensor
 from kernwerk_plugins.granger._data.cleaning import Cleaned
 from kernwerk_plugins.granger._data.design import Design, Node
 from kernwerk_plugins.granger._inference.products import Products, residualised, span
-from kernwerk_plugins.matrix_kernel._agreement import on_one
 
 _LEAST_SPARE_ROWS = 30
 _ROWS_A_DEGREE = 10
@@ -39,7 +38,7 @@ def significance(
 ) -> Significance:
     levels = _Levels(design, cleaned)
     kept = _columns_to_keep(
-        design, on_one(design.ranks, lambda: len(design.rows) - levels.spent.sum().item())
+        design, design.ranks.on_first(lambda: len(design.rows) - levels.spent.sum().item())
     )
     if kept is None:
         return Significance(None, [], [])

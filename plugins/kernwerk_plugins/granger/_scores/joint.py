@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.granger._data.design import Design, Node
-from kernwerk_plugins.matrix_kernel._agreement import divided
 
 _MOST_ROWS = 1000
 _WIDTHS, _RIDGES = (1.0, 2.0), (1e-5, 1e-4, 1e-3)
@@ -48,7 +47,7 @@ def fit_joint(
         return loss
 
     def best(candidates: list[Settings]) -> Settings:
-        losses = divided(design.ranks, pilot_loss, candidates)
+        losses = design.ranks.map(pilot_loss, candidates)
         return candidates[losses.index(min(losses))]
 
     tick("choosing the joint kernel's settings")
@@ -73,7 +72,7 @@ def fit_joint(
         ).sqrt()
         return JointFit(errors, residuals, scores)
 
-    return dict(zip(effects, divided(design.ranks, fit, effects), strict=True)), settings
+    return dict(zip(effects, design.ranks.map(fit, effects), strict=True)), settings
 
 
 def _past(nodes: Sequence[Node], design: Design, lags: int) -> tuple[Tensor, Tensor]:

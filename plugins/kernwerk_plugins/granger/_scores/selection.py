@@ -11,7 +11,6 @@ from kernwerk import Ranks
 from kernwerk_plugins.granger._data.design import Design, Node, make_design
 from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.granger._scores.additive import Batch, plain_gains, shared_gains
-from kernwerk_plugins.matrix_kernel._agreement import on_one
 
 _LAGS = (1, 2, 3, 5, 8)
 # Longer lags are tried only while they keep this share of the rows (half of it, if those are many),
@@ -39,7 +38,7 @@ class Tuned:
 
 def _loss(errors: Tensor, ranks: Ranks) -> float:
     """Every node counts alike, however predictable it is."""
-    return on_one(ranks, lambda: errors.mean(0).clamp_min(1e-9).log().mean().item())
+    return ranks.on_first(lambda: errors.mean(0).clamp_min(1e-9).log().mean().item())
 
 
 def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
@@ -92,7 +91,7 @@ def choose_lags(
         tuned = tune(design, plain_gains(design), learn_outputs)
         tried[lags] = tuned.loss, tuned.errors
     best = min(tried.values(), key=lambda pair: pair[0])[1]
-    chosen = on_one(ranks, lambda: next(k for k in tried if not clearly_better(best, tried[k][1])))
+    chosen = ranks.on_first(lambda: next(k for k in tried if not clearly_better(best, tried[k][1])))
     return chosen, {lags: loss for lags, (loss, _) in tried.items()}
 
 

@@ -1,17 +1,15 @@
 """The dictionary: named base kernels, each on some of the columns."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kernwerk import Kernel, KernwerkError, build, check_choice
-from kernwerk_plugins.kernels import RBF, Linear
-from kernwerk_plugins.matrix_kernel._dictionary.members import group_positions, listed
-from kernwerk_plugins.matrix_kernel._settings import require
+from kernwerk import Kernel, KernwerkError, check_choice, check_number, group_columns
+from kernwerk_plugins.kernels import RBF, Linear, as_kernels
 
 Scope = tuple[str, list[int]]
 
@@ -78,17 +76,17 @@ def make_terms(
         narrow = 1 < len(names) <= _TOO_WIDE_FOR_COLUMNS
         parts = ["group"] if groups else ["column"] if default and narrow else []
         by = ["input", *parts] if default or not parts else parts
-    for factor in () if bandwidths is None else listed(bandwidths):
-        require("a bandwidth", factor, lambda value: 0 < value < math.inf, "a positive number")
+    for factor in () if bandwidths is None else _listed(bandwidths):
+        check_number("a bandwidth", factor, lambda value: 0 < value < math.inf, "a positive number")
     terms = []
-    for scope in listed(by):
+    for scope in _listed(by):
         choices = (
             _default_kernels(scope, len(names)) if default else [(k, [1.0]) for k in as_kernels(kernels)]
         )
         for label, columns in _scopes(scope, names, groups):
             for kernel, factors in choices:
                 if bandwidths is not None and not (default and isinstance(kernel, Linear)):
-                    factors = listed(bandwidths)
+                    factors = _listed(bandwidths)
                 own = deepcopy(kernel).double()
                 for factor in factors:
                     suffix = f" ×{factor:.3g}" if len(factors) > 1 else ""
@@ -98,7 +96,7 @@ def make_terms(
             term.parts += [WHOLE_INPUT, "linear"] if isinstance(term.kernel, Linear) else [WHOLE_INPUT]
     if not terms:
         raise KernwerkError("The dictionary is empty. Check kernels, by and bandwidths.")
-    if groups and "group" not in listed(by):
+    if groups and "group" not in _listed(by):
         raise KernwerkError("groups has no effect unless by includes 'group'. Add it, or leave by out.")
     return _with_distinct_names(terms)
 
@@ -110,14 +108,6 @@ def _default_kernels(scope: str, width: int) -> list[tuple[Kernel, list[float]]]
     return [(Linear(), [1.0]), (RBF(), [0.5, 1.0, 2.0] if width > 4 else [0.125, 0.25, 0.5, 1.0, 2.0])]
 
 
-def as_kernels(given: Any) -> list[Kernel]:
-    kernels = [build("kernel", k) if isinstance(k, str | Mapping) else k for k in listed(given)]
-    for kernel in kernels:
-        if not isinstance(kernel, Kernel):
-            raise KernwerkError(f"kernels takes names or kernels such as RBF(), not {type(kernel).__name__}.")
-    return kernels
-
-
 def _scopes(scope: str, names: Sequence[str], groups: Mapping[str, Any] | None) -> list[Scope]:
     check_choice("scope", scope, ["input", "column", "group"])
     if scope == "input":
@@ -126,7 +116,7 @@ def _scopes(scope: str, names: Sequence[str], groups: Mapping[str, Any] | None) 
         return [(name, [position]) for position, name in enumerate(names)]
     if not groups or not isinstance(groups, Mapping):
         raise KernwerkError("Kernels by group need groups, as a mapping from a name to its columns.")
-    return [(str(label), group_positions(label, members, names)) for label, members in groups.items()]
+    return [(str(label), group_columns(label, members, names)) for label, members in groups.items()]
 
 
 def _name(kernel: Kernel) -> str:
@@ -139,3 +129,7 @@ def _with_distinct_names(terms: list[Term]) -> list[Term]:
         seen[term.name] = count = seen.get(term.name, 0) + 1
         term.name += f" #{count}" if count > 1 else ""
     return terms
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.matrix_kernel._grams.shard import Team
+from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._grams.stack import Combined, Stack
 
 
 @dataclass(frozen=True)
-class DividedStack:
-    team: Team
+class ShardedStack:
+    shard: Shard
     dense_owner: Tensor
     factor_owner: Tensor
     scales: Tensor
@@ -23,37 +23,39 @@ class DividedStack:
     rows: Tensor
 
     @classmethod
-    def of(cls, team: Team) -> "DividedStack":
-        portion, rows = _portion(team), torch.arange(len(team.x), device=team.x.device)
-        return cls(team, portion.dense_owner, team.ask(_factor_owner), portion.scales, rows)
+    def of(cls, shard: Shard) -> "ShardedStack":
+        portion, rows = _portion(shard), torch.arange(len(shard.x), device=shard.x.device)
+        return cls(shard, portion.dense_owner, shard.dispatch(_factor_owner), portion.scales, rows)
 
-    def combine(self, weights: Tensor) -> "DividedCombined":
-        return DividedCombined(self, weights * self.scales)
+    def combine(self, weights: Tensor) -> "ShardedCombined":
+        return ShardedCombined(self, weights * self.scales)
 
     def traces(self, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
-        return (self.team.ask(_traces, self.padded(coefficients), output_kernel) * self.scales).clamp_min_(0)
+        return (
+            self.shard.dispatch(_traces, self.padded(coefficients), output_kernel) * self.scales
+        ).clamp_min_(0)
 
     def variances(self, rows: int, centred: bool) -> Tensor:
-        assert rows == len(self.team.x), "only for all rows"
-        return self.team.ask(_variances, rows, centred) * self.scales
+        assert rows == len(self.shard.x), "only for all rows"
+        return self.shard.dispatch(_variances, rows, centred) * self.scales
 
-    def restricted(self, kept: Tensor) -> "DividedStack":
+    def restricted(self, kept: Tensor) -> "ShardedStack":
         return replace(self, scales=self.scales * kept)
 
-    def subset(self, rows: Tensor) -> "DividedStack":
+    def subset(self, rows: Tensor) -> "ShardedStack":
         return replace(self, rows=self.rows[rows])
 
     def padded(self, v: Tensor) -> Tensor:
-        return v.new_zeros(len(self.team.x), v.shape[1]).index_add_(0, self.rows, v)
+        return v.new_zeros(len(self.shard.x), v.shape[1]).index_add_(0, self.rows, v)
 
 
 @dataclass(frozen=True)
-class DividedCombined:
-    stack: DividedStack
+class ShardedCombined:
+    stack: ShardedStack
     weights: Tensor
 
     def __matmul__(self, v: Tensor) -> Tensor:
-        return self.stack.team.ask(_product, self.weights, self.stack.padded(v))[self.stack.rows]
+        return self.stack.shard.dispatch(_product, self.weights, self.stack.padded(v))[self.stack.rows]
 
     @property
     def rank_bound(self) -> int:
@@ -64,47 +66,47 @@ class DividedCombined:
 
     @property
     def factor(self) -> Tensor:
-        return self.stack.team.ask(_factor, self.weights)[:, self.stack.rows]
+        return self.stack.shard.dispatch(_factor, self.weights)[:, self.stack.rows]
 
     def matrix(self) -> Tensor:
-        return self.stack.team.ask(_matrix, self.weights)[self.stack.rows[:, None], self.stack.rows]
+        return self.stack.shard.dispatch(_matrix, self.weights)[self.stack.rows[:, None], self.stack.rows]
 
 
-AnyStack = Stack | DividedStack
-AnyCombined = Combined | DividedCombined
+AnyStack = Stack | ShardedStack
+AnyCombined = Combined | ShardedCombined
 
 
-def _portion(team: Team) -> Stack:
-    assert team.portion is not None
-    return team.portion
+def _portion(shard: Shard) -> Stack:
+    assert shard.stack is not None
+    return shard.stack
 
 
-def _combined(team: Team, weights: Tensor) -> Combined:
-    if team.combined is None or not torch.equal(team.combined[0], weights):
-        team.combined = None  # Frees the last sum before the next is made.
-        team.combined = weights, _portion(team).combine(weights)
-    return team.combined[1]
+def _combined(shard: Shard, weights: Tensor) -> Combined:
+    if shard.combined is None or not torch.equal(shard.combined[0], weights):
+        shard.combined = None  # Frees the last sum before the next is made.
+        shard.combined = weights, _portion(shard).combine(weights)
+    return shard.combined[1]
 
 
-def _product(team: Team, weights: Tensor, v: Tensor) -> Tensor:
-    return team.ranks.sum(_combined(team, weights) @ v)
+def _product(shard: Shard, weights: Tensor, v: Tensor) -> Tensor:
+    return shard.ranks.sum(_combined(shard, weights) @ v)
 
 
-def _matrix(team: Team, weights: Tensor) -> Tensor:
-    return team.ranks.sum(_combined(team, weights).matrix())
+def _matrix(shard: Shard, weights: Tensor) -> Tensor:
+    return shard.ranks.sum(_combined(shard, weights).matrix())
 
 
-def _factor(team: Team, weights: Tensor) -> Tensor:
-    return team.ranks.gather(_combined(team, weights).factor)
+def _factor(shard: Shard, weights: Tensor) -> Tensor:
+    return shard.ranks.gather(_combined(shard, weights).factor)
 
 
-def _factor_owner(team: Team) -> Tensor:
-    return team.ranks.gather(_portion(team).factor_owner)
+def _factor_owner(shard: Shard) -> Tensor:
+    return shard.ranks.gather(_portion(shard).factor_owner)
 
 
-def _traces(team: Team, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
-    return team.ranks.sum(_portion(team).raw_traces(coefficients, output_kernel))
+def _traces(shard: Shard, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
+    return shard.ranks.sum(_portion(shard).raw_traces(coefficients, output_kernel))
 
 
-def _variances(team: Team, rows: int, centred: bool) -> Tensor:
-    return team.ranks.sum(_portion(team).variances(rows, centred))
+def _variances(shard: Shard, rows: int, centred: bool) -> Tensor:
+    return shard.ranks.sum(_portion(shard).variances(rows, centred))

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Ranks
-from kernwerk_plugins.matrix_kernel._agreement import on_each
 from kernwerk_plugins.matrix_kernel._dictionary.factor import Factor, factor_term, pivoted_cholesky
 from kernwerk_plugins.matrix_kernel._expansion import Solution
-from kernwerk_plugins.matrix_kernel._grams.shard import Team
-from kernwerk_plugins.matrix_kernel._grams.sharded import AnyStack, DividedStack
+from kernwerk_plugins.matrix_kernel._grams.shard import Shard
+from kernwerk_plugins.matrix_kernel._grams.sharded import AnyStack, ShardedStack
 from kernwerk_plugins.matrix_kernel._grams.stack import Stack, Targets, unit_scales
 from kernwerk_plugins.matrix_kernel._routes.memory import require_memory
 from kernwerk_plugins.matrix_kernel._selection.fold_path import Fold
@@ -80,13 +79,13 @@ class Allowance:
         require_memory(rows * (columns + 3 * features) * dtype.itemsize, self.size, what, advice)
 
 
-def stack_of_terms(team: Team, dtype: torch.dtype, allowance: Allowance) -> AnyStack:
-    portion = team.ask(_make_portion, dtype, allowance)
-    return portion if team.ranks.count == 1 else DividedStack.of(team)
+def stack_of_terms(shard: Shard, dtype: torch.dtype, allowance: Allowance) -> AnyStack:
+    portion = shard.dispatch(_make_portion, dtype, allowance)
+    return portion if shard.ranks.count == 1 else ShardedStack.of(shard)
 
 
-def _make_portion(team: Team, dtype: torch.dtype, allowance: Allowance) -> Stack:
-    terms, x, ranks = team.terms, team.x, team.ranks
+def _make_portion(shard: Shard, dtype: torch.dtype, allowance: Allowance) -> Stack:
+    terms, x, ranks = shard.terms, shard.x, shard.ranks
 
     def fill(j: int, matrix: Tensor) -> None:
         view = terms[j].view(x)
@@ -96,7 +95,8 @@ def _make_portion(team: Team, dtype: torch.dtype, allowance: Allowance) -> Stack
                 block.copy_(terms[j].gram(part, own))
 
     def gram(j: int, matrix: Tensor) -> None:
-        on_each(ranks, lambda: fill(j, matrix))
+        with ranks.failing_together():
+            fill(j, matrix)
         if not terms[j].is_gaussian(terms[j].view(x[:1])):
             _check_definite(matrix, repr(terms[j].name), ranks)
 
@@ -104,8 +104,8 @@ def _make_portion(team: Team, dtype: torch.dtype, allowance: Allowance) -> Stack
         return factor_term(terms[j], terms[j].view(x), _TOLERANCE[dtype], most)
 
     advice = "Use route='low_rank' (on the command line, solver.route=low_rank)."
-    team.portion = _stack(len(terms), x, dtype, factor, gram, allowance, advice, ranks)
-    return team.portion
+    shard.stack = _stack(len(terms), x, dtype, factor, gram, allowance, advice, ranks)
+    return shard.stack
 
 
 def stack_of_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> Stack:
@@ -151,9 +151,8 @@ def _stack(
     rows, device, own = len(like), like.device, ranks.share(len(like))
     most = min(rows // 4, _MOST_FACTOR_ROWS) if count * rows**2 >= _WORTH_FACTORING else 0
     factors, owners = [like.new_empty(0, rows, dtype=dtype)], list[int]()
-
-    def factor_share() -> tuple[list[int], int]:
-        resisting: list[int] = []
+    resisting: list[int] = []
+    with ranks.failing_together():
         allowance.check(rows, 0, 0, dtype, advice)
         for j in range(count)[ranks.share(count)]:
             if most and (found := factor(j, most)).complete:
@@ -162,9 +161,7 @@ def _stack(
             else:
                 resisting.append(j)
             allowance.check(rows, len(resisting), len(owners), dtype, advice)
-        return resisting, len(owners)
-
-    shares, features = zip(*on_each(ranks, factor_share), strict=True)
+    shares, features = zip(*ranks.collect((resisting, len(owners))), strict=True)
     dense = [j for share in shares for j in share]
     allowance.check(rows, len(dense), max(features) if allowance.ranks > 1 else sum(features), dtype, advice)
     matrices = torch.empty(len(dense), rows, own.stop - own.start, dtype=dtype, device=device)

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError
-from kernwerk_plugins.matrix_kernel._agreement import on_each
 from kernwerk_plugins.matrix_kernel._dictionary.factor import factor_term
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
 from kernwerk_plugins.matrix_kernel._expansion import Solution, features_of
-from kernwerk_plugins.matrix_kernel._grams.shard import Team
+from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._grams.stack import Stack, Targets, unit_scales
 from kernwerk_plugins.matrix_kernel._routes.memory import require_memory
 from kernwerk_plugins.matrix_kernel._selection.fold_path import Fold
@@ -84,12 +83,12 @@ def _root(covariance: Tensor, pull: Tensor, quick: bool) -> tuple[Tensor, Tensor
 class LowRankRoute:
     name = "low_rank"
 
-    def __init__(self, team: Team, y: Tensor, standardize: bool, allowed: float) -> None:
+    def __init__(self, shard: Shard, y: Tensor, standardize: bool, allowed: float) -> None:
         """The first rank's terms have their landmarks already."""
-        terms, x = team.terms, team.x
-        self._team, self._y, self._standardize = team, y, standardize
+        terms, x = shard.terms, shard.x
+        self._shard, self._y, self._standardize = shard, y, standardize
         owner = self._owner = feature_owners(terms)
-        team.align_terms()
+        shard.broadcast_terms()
         # Each output with gaps has moments of its own, so then the features themselves are kept.
         self._compress = len(x) > len(owner) and not y.isnan().any()
         entries = _WORKING_MATRICES * min(len(owner), len(x)) ** 2
@@ -158,20 +157,20 @@ class LowRankRoute:
         )
 
     def _features(self, rows: Tensor) -> Tensor:
-        return self._team.ask(_features, rows)
+        return self._shard.dispatch(_features, rows)
 
     def _moments(self, rows: Tensor) -> Tensor:
-        return self._team.ask(_moments, rows, self._y)
+        return self._shard.dispatch(_moments, rows, self._y)
 
 
-def _features(team: Team, rows: Tensor) -> Tensor:
-    blocks = [team.x.new_empty(0, _width(team), dtype=torch.float64)]
-    _pass_over(team, rows, lambda _, features: blocks.append(features))
-    return team.ranks.gather(torch.cat(blocks))
+def _features(shard: Shard, rows: Tensor) -> Tensor:
+    blocks = [shard.x.new_empty(0, _width(shard), dtype=torch.float64)]
+    _pass_over(shard, rows, lambda _, features: blocks.append(features))
+    return shard.ranks.gather(torch.cat(blocks))
 
 
-def _moments(team: Team, rows: Tensor, y: Tensor) -> Tensor:
-    size = _width(team) + y.shape[1] + 1
+def _moments(shard: Shard, rows: Tensor, y: Tensor) -> Tensor:
+    size = _width(shard) + y.shape[1] + 1
     products = y.new_zeros(size, size, dtype=torch.float64)
 
     def add(part: Tensor, features: Tensor) -> None:
@@ -181,20 +180,17 @@ def _moments(team: Team, rows: Tensor, y: Tensor) -> Tensor:
                 block[:, start : start + _STRIP].T, block[:, start:]
             )
 
-    _pass_over(team, rows, add)
-    return team.ranks.sum(products.triu() + products.triu(1).T)
+    _pass_over(shard, rows, add)
+    return shard.ranks.sum(products.triu() + products.triu(1).T)
 
 
-def _pass_over(team: Team, rows: Tensor, visit: Callable[[Tensor, Tensor], None]) -> None:
+def _pass_over(shard: Shard, rows: Tensor, visit: Callable[[Tensor, Tensor], None]) -> None:
     """Visit this rank's share of the rows, with their features, a few at a time."""
-    own = rows[team.ranks.share(len(rows))]
-
-    def work() -> None:
+    own = rows[shard.ranks.share(len(rows))]
+    with shard.ranks.failing_together():
         for part in own.split(_ROWS_AT_ONCE) if len(own) else ():
-            visit(part, features_of(team.terms, team.x[part]))
-
-    on_each(team.ranks, work)
+            visit(part, features_of(shard.terms, shard.x[part]))
 
 
-def _width(team: Team) -> int:
-    return sum(len(term.projection) for term in team.terms)
+def _width(shard: Shard) -> int:
+    return sum(len(term.projection) for term in shard.terms)

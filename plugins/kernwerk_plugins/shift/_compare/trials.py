@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Run, fit
-from kernwerk_plugins.datasets._rows import Rows
+from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._compare.folds import Fold, Plan
 from kernwerk_plugins.shift._compare.methods import Method
 from kernwerk_plugins.shift._statistics import mean_over_groups
@@ -43,26 +43,31 @@ class Outcome:
     fallbacks: float = 0.0
 
 
-def target_units(rows: Rows, among: np.ndarray | slice = slice(None)) -> np.ndarray | float:
+def target_units(rows: TableRows, among: np.ndarray | slice = slice(None)) -> np.ndarray | float:
     """Several targets are each measured in their deviation, or the one with the largest numbers rules."""
-    if rows.targets.classes or len(rows.targets.outputs) == 1:
+    if rows.classification or len(rows.outputs) == 1:
         return 1.0
     deviations = np.nanstd(rows.values.numpy()[among], axis=0)
     return np.where(deviations > 0, deviations, 1)
 
 
 def row_errors(
-    rows: Rows, predictions: np.ndarray, numbers: np.ndarray, units_among: np.ndarray | slice = slice(None)
+    rows: TableRows,
+    predictions: np.ndarray,
+    numbers: np.ndarray,
+    units_among: np.ndarray | slice = slice(None),
 ) -> np.ndarray:
     """The squared error averaged over the targets, or 1 for a wrong class."""
     truth = rows.values.numpy()[numbers]
-    if rows.targets.classes:
+    if rows.classification:
         return (predictions.argmax(-1) != truth).astype(float)
     return np.nanmean(((predictions - truth) / target_units(rows, units_among)) ** 2, axis=-1)
 
 
 class Trials:
-    def __init__(self, rows: Rows, plan: Plan, run: Run, trainer: dict[str, Any], most_rows: int) -> None:
+    def __init__(
+        self, rows: TableRows, plan: Plan, run: Run, trainer: dict[str, Any], most_rows: int
+    ) -> None:
         self._rows, self._plan, self._run, self._trainer, self._most_rows = (
             rows,
             plan,
@@ -109,7 +114,7 @@ class Trials:
                 warnings.warn(f"{method.name} is left out: {failures[0]}", KernwerkWarning, stacklevel=2)
                 continue
             order = seeds_of[method.name]
-            tables = np.full((len(order) + 1, len(plan.groups), len(self._rows.targets.outputs)), np.nan)
+            tables = np.full((len(order) + 1, len(plan.groups), len(self._rows.outputs)), np.nan)
             for job, found in own:
                 tables[order.index(job.seed) if job.fold in plan.outer else -1, job.fold.test] = (
                     found.predictions

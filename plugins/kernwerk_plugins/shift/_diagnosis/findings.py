@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernwerk import Encoding, KernwerkWarning
-from kernwerk_plugins.datasets._rows import Rows
+from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._compare.folds import Plan
 from kernwerk_plugins.shift._compare.trials import Outcome, row_errors, target_units
 from kernwerk_plugins.shift._statistics import Interval, dependence, mean_over_groups, paired_interval
@@ -44,13 +44,13 @@ class Finding:
         return self.groups.loc[self.groups["error"].idxmax()]
 
 
-def judged_rows(rows: Rows, plan: Plan) -> np.ndarray:
+def judged_rows(rows: TableRows, plan: Plan) -> np.ndarray:
     """Those that were held out, in time order where the table has dates, and else in the file's."""
     numbers = np.sort(np.concatenate([fold.test for fold in plan.outer]))
     return numbers if rows.dates is None else numbers[np.argsort(rows.dates[numbers], kind="stable")]
 
 
-def findings_of(outcomes: Sequence[Outcome], rows: Rows, plan: Plan) -> list[Finding]:
+def findings_of(outcomes: Sequence[Outcome], rows: TableRows, plan: Plan) -> list[Finding]:
     """The first outcome is the control's."""
     import pandas as pd
 
@@ -114,7 +114,7 @@ def comparison_table(findings: Sequence[Finding]) -> pd.DataFrame:
     return pd.DataFrame(parts)
 
 
-def dependence_table(findings: Sequence[Finding], rows: Rows, plan: Plan) -> pd.DataFrame:
+def dependence_table(findings: Sequence[Finding], rows: TableRows, plan: Plan) -> pd.DataFrame:
     """How strongly the held-out residuals of each of these methods depend on each feature."""
     import pandas as pd
     from scipy.stats import false_discovery_control
@@ -127,7 +127,7 @@ def dependence_table(findings: Sequence[Finding], rows: Rows, plan: Plan) -> pd.
     inputs, table = encoding.apply(frame, warn=False).numpy(), list[dict[str, Any]]()
     for found in findings if len(sample) >= 10 else ():
         predictions, truth = found.outcome.shifted[0, sample], rows.values.numpy()[sample]
-        truth = np.eye(predictions.shape[1])[truth] if rows.targets.classes else truth
+        truth = np.eye(predictions.shape[1])[truth] if rows.classification else truth
         with warnings.catch_warnings(action="ignore", category=KernwerkWarning):  # A rare level is no fault.
             tests = [
                 dependence(inputs[:, at], np.nan_to_num(truth - predictions))
@@ -142,10 +142,10 @@ def dependence_table(findings: Sequence[Finding], rows: Rows, plan: Plan) -> pd.
     return pd.DataFrame(table, columns=list(types)).astype(types)
 
 
-def _residuals(rows: Rows, predictions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+def _residuals(rows: TableRows, predictions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """Target less prediction. For classes: being right, less the confidence in the predicted class."""
     truth = rows.values.numpy()[numbers]
-    if rows.targets.classes:
+    if rows.classification:
         return ((predictions.argmax(-1) == truth) - predictions.max(-1))[..., None]
     return (truth - predictions) / target_units(rows)
 

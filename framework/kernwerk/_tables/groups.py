@@ -6,20 +6,28 @@ from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any
 
-from kernwerk import KernwerkError, check_choice
-from kernwerk_plugins.matrix_kernel._settings import require
+from kernwerk._errors import KernwerkError, check_choice, check_number
 
 
-def listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+def group_columns(label: Any, members: Any, names: Sequence[str], numbers_name: bool = False) -> list[int]:
+    """The positions of the columns that make up a named group.
 
+    Args:
+        label: The group's name, for messages.
+        members: One or several positions, names, or patterns such as "v0_*".
+        names: The names of all columns.
+        numbers_name: A member 7 is first the column named "7", and only then a position.
 
-def group_positions(label: Any, members: Any, names: Sequence[str], numbers_name: bool = False) -> list[int]:
-    """A member is a position, a name or a pattern. With `numbers_name`, 7 is first the column named "7"."""
+    >>> group_columns("wind", ["v*", 0], ["gust", "vx", "vy", "rain"])
+    [1, 2, 0]
+    """
+    is_list = isinstance(members, Iterable) and not isinstance(members, str | Mapping)
     found = []
-    for member in (member for member in listed(members) if member is not None):
+    for member in (member for member in (members if is_list else [members]) if member is not None):
         if isinstance(member, Integral) and not (numbers_name and str(member) in names):
-            require(f"A position in the group {label!r}", member, lambda i: 0 <= i < len(names), "a column's")
+            check_number(
+                f"A position in the group {label!r}", member, lambda i: 0 <= i < len(names), "a column's"
+            )
             found.append(int(member))
         else:
             found += _matching(label, str(member), names)

@@ -1,0 +1,23 @@
+"""Kernels from their names."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kernwerk import Kernel, KernwerkError, build
+
+
+def as_kernels(given: Any) -> list[Kernel]:
+    """What an argument `kernels` stands for.
+
+    Args:
+        given: One or several kernels, registered names, or configs as for `kernwerk.build`.
+
+    >>> as_kernels(["linear", {"_name_": "rbf", "sigma": 2}])
+    [Linear(), RBF(sigma=2)]
+    """
+    items = given if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
+    kernels = [build("kernel", each) if isinstance(each, str | Mapping) else each for each in items]
+    for kernel in kernels:
+        if not isinstance(kernel, Kernel):
+            raise KernwerkError(f"kernels takes names or kernels such as RBF(), not {type(kernel).__name__}.")
+    return kernels
