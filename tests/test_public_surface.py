@@ -15,7 +15,18 @@ from kernwerk._registry.hooks import KINDS
 from kernwerk._registry.signatures import settings
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-PLUGINS = ["datasets", "granger", "hsic", "kernels", "losses", "matrix_kernel", "models", "shift", "solvers"]
+PLUGINS = [
+    "datasets",
+    "granger",
+    "hsic",
+    "kernels",
+    "linalg",
+    "losses",
+    "matrix_kernel",
+    "models",
+    "shift",
+    "solvers",
+]
 MODULES = [
     "kernwerk",
     "kernwerk.lightning",

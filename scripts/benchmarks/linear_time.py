@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.timing import cost_of, rates
 from kernwerk_plugins.hsic import HSICLoss, hsic
-from kernwerk_plugins.hsic._backends.nystrom import Features, Space, shuffled
+from kernwerk_plugins.hsic._backends.nystrom import Space, nystrom_features, shuffled
 from kernwerk_plugins.kernels import RBF
 from pages import Page, table
 
@@ -72,7 +72,10 @@ def _prepared(m: int, columns: int) -> Callable[[], float]:
 def _floor(m: int, columns: int) -> float:
     """The products and exponentials of two passes over the rows, for the features that are in use."""
     x, y = _sample(m, columns, "2 sin x₁")
-    r, s = (len(Features(Space(RBF().fit(rows), rows, ""), RANK, shuffled(rows)).whitener) for rows in (x, y))
+    r, s = (
+        len(nystrom_features(Space(RBF().fit(rows), rows, ""), RANK, shuffled(rows)).projection)
+        for rows in (x, y)
+    )
     block = RANK if r == RANK else 0  # Where fewer features hold the kernel, no block is needed.
     products = 2 * r * (columns + r) + 3 * s * (1 + s) + 2 * r * s + block * (columns + r + 2 * s)
     limits = rates(torch.float64)

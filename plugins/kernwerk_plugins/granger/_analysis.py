@@ -174,15 +174,15 @@ def _fit_additive(
 ) -> _Additive:
     design = make_design(nodes, cleaned.panel, cleaned.panel.rows(lags), lags, ranks)
     tuned = selection.tune_with_sharing(design, learn)
-    batch = selection.fit_all_rows(tuned, learn)
+    solution, residuals = selection.fit_all_rows(tuned, learn)
     return _Additive(
         nodes,
         design,
         tuned,
         significance(nodes, design, cleaned, nonlinear, tick),
-        edge_scores(batch, design)[0],
-        design.joined(batch.residuals()[0]),
-        torch.block_diag(*ranks.collect(batch.output_kernels()[0])),
+        edge_scores(solution, design)[0],
+        design.joined(residuals),
+        torch.block_diag(*ranks.collect(solution.output_kernels[0])),
     )
 
 

@@ -1,4 +1,4 @@
-"""The two terms of tr(KHLH).
+"""Centring a Gram matrix, and the two terms of tr(KHLH).
 
 Let A be K centred as for the U-statistic, with zeros on its diagonal and as
 its row sums. Then HKH = A + H·diag(a)·H for some a, and likewise B and b for L. The terms are orthogonal:
@@ -8,21 +8,37 @@ its row sums. Then HKH = A + H·diag(a)·H for some a, and likewise B and b for 
 The first term is the unbiased estimator's, and grows like m². The rest, the diagonal term, grows like m.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+#: A NumPy array or a tensor.
+Array = Any
+
+
+def centring_shifts(sums: Array, total: Array | float, m: int, unbiased: bool) -> Array:
+    """The s for which Kᵢⱼ − sᵢ − sⱼ is the centred matrix, from K's row sums and their total.
+
+    For the unbiased estimator, the sums leave out the diagonal. Arrays and tensors serve alike.
+    """
+    if not unbiased:
+        return (sums - total / (2 * m)) / m
+    return sums / 2 if m == 2 else (sums - total / (2 * (m - 1))) / (m - 2)
+
+
+def centre(gram: Array, shifts: Array) -> Array:
+    """In place."""
+    gram -= shifts
+    gram -= shifts[:, None]
+    return gram
 
 
 def split(gram: Tensor) -> tuple[Tensor, Tensor]:
     """A and a. The Gram matrix is overwritten."""
-    diagonal = gram.diagonal().clone()
-    shift = shifts(gram.fill_diagonal_(0).sum(1))
-    return gram.sub_(shift).sub_(shift[:, None]).fill_diagonal_(0), diagonal.sub_(shift, alpha=2)
-
-
-def shifts(sums: Tensor) -> Tensor:
-    """From K's row sums off the diagonal, the s for which Aᵢⱼ = Kᵢⱼ − sᵢ − sⱼ and aᵢ = Kᵢᵢ − 2sᵢ."""
-    m = len(sums)
-    return sums / 2 if m == 2 else (sums - sums.sum() / (2 * (m - 1))) / (m - 2)
+    diagonal, sums = gram.diagonal().clone(), gram.fill_diagonal_(0).sum(1)
+    shifts = centring_shifts(sums, sums.sum(), len(sums), unbiased=True)
+    return centre(gram, shifts).fill_diagonal_(0), diagonal.sub_(shifts, alpha=2)
 
 
 def mixed(b: Tensor) -> Tensor:

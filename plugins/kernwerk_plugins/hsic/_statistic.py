@@ -15,7 +15,7 @@ from kernwerk_plugins.hsic._backends.dense import small_gaussian
 from kernwerk_plugins.hsic._backends.gaussian import as_gaussian
 from kernwerk_plugins.hsic._backends.grams import GaussianGram, Gram, RecomputedGram
 from kernwerk_plugins.hsic._backends.result import Contrast, Outcome
-from kernwerk_plugins.hsic._backends.tiled import tile_side, tiled
+from kernwerk_plugins.hsic._backends.tiled import shared_tile_side, tiled
 from kernwerk_plugins.kernels import RBF
 
 Estimator = Literal["biased", "unbiased"]
@@ -139,7 +139,7 @@ def _compute(
     sides = [as_gaussian(kernel, x) for kernel, x in zip(kernels, rows, strict=True)]
     (first, second), m = sides, len(rows[0])
     dtype = dtype if first and second and float32_products_are_exact() else torch.float64
-    is_one_tile = m <= tile_side(m, rows[0].device, ranks)
+    is_one_tile = m <= shared_tile_side(m, rows[0].device, ranks)
     if first and second and is_one_tile and (small := small_gaussian(first, second, unbiased, dtype)):
         return small
 

@@ -1,4 +1,4 @@
-"""Distances between rows, and the median rule for bandwidths."""
+"""The median rule for bandwidths, and a check of a kernel's arguments."""
 
 import numpy as np
 import torch
@@ -17,17 +17,6 @@ def check_block(x: Tensor, z: Tensor) -> None:
         )
     if not (x.is_floating_point() and z.is_floating_point()):
         raise KernwerkError("A kernel takes floating-point tensors. Convert them with .float().")
-
-
-def squared_distances(x: Tensor, z: Tensor) -> Tensor:
-    """(a, d), (b, d) -> (a, b)."""
-    if x.shape[1] == 1:
-        return (x - z.T).square()
-    # The expansion |x|² − 2x·z + |z|² cancels: centre first, and keep the digits of float64.
-    centre = z.detach().double().mean(0)
-    left, right = x.double() - centre, z.double() - centre
-    norms = left.square().sum(1, keepdim=True) + right.square().sum(1)
-    return torch.addmm(norms, left, right.T, alpha=-2).clamp_min(0).to(x.dtype)
 
 
 def median_distance(x: Tensor, p: float, most_rows: int) -> float | None:

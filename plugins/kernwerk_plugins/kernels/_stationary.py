@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk import Kernel, KernwerkError, check_choice
-from kernwerk_plugins.kernels._distances import MEDIAN_ROWS, check_block, median_distance, squared_distances
+from kernwerk_plugins.kernels._distances import MEDIAN_ROWS, check_block, median_distance
+from kernwerk_plugins.linalg import gaussian_gram
 
 # An update runs at every step, and the running mean averages its sampling error away.
 _UPDATE_ROWS = 256
@@ -94,7 +95,7 @@ class RBF(_Stationary):
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         self._fit_block(x, z)
-        return (squared_distances(x, z) * (-0.5 / self.sigma.square())).exp()
+        return gaussian_gram(x, z, self.sigma)
 
     def gaussian_features(self, x: Tensor) -> Tensor:
         return x / self.sigma

@@ -5,16 +5,24 @@ from typing import TYPE_CHECKING, Any
 from kernwerk import Model, Solver, hookimpl
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
 from kernwerk_plugins.matrix_kernel._solver import BlockDescent
+from kernwerk_plugins.matrix_kernel._solvers.batched import (
+    BatchedProblem,
+    BatchedSolution,
+    batched_block_descent,
+)
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import solve_sylvester_cg, solve_sylvester_eigen
 
 if TYPE_CHECKING:
     from kernwerk_plugins.matrix_kernel._estimators import MatrixKernelClassifier, MatrixKernelRegressor
 
 __all__ = [
+    "BatchedProblem",
+    "BatchedSolution",
     "BlockDescent",
     "MatrixKernelClassifier",
     "MatrixKernelModel",
     "MatrixKernelRegressor",
+    "batched_block_descent",
     "solve_sylvester_cg",
     "solve_sylvester_eigen",
 ]

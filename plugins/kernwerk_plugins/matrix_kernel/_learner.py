@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, KernwerkWarning, Ranks
+from kernwerk_plugins.matrix_kernel._dictionary.landmarks import choose_landmarks
 from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE, WHOLE_INPUT, Term
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._routes.exact import Allowance, ExactRoute, stack_of_grams, stack_of_terms
-from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute, choose_landmarks
+from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute
 from kernwerk_plugins.matrix_kernel._routes.memory import GB, TooLarge, memory_budgets
 from kernwerk_plugins.matrix_kernel._selection.fold_path import Start
 from kernwerk_plugins.matrix_kernel._selection.folds import splits

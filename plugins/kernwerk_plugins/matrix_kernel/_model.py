@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from kernwerk import Kernel, Model, Shape, Split, check_count
 from kernwerk.report import Bars, Block, HeatMap, Note
+from kernwerk_plugins.matrix_kernel._dictionary.landmarks import choose_landmarks, feature_owners
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term, make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion, Solution
 from kernwerk_plugins.matrix_kernel._export import TraceableExpansion
 from kernwerk_plugins.matrix_kernel._grams.stack import unit_scales
-from kernwerk_plugins.matrix_kernel._routes.low_rank import choose_landmarks, feature_owners
 from kernwerk_plugins.matrix_kernel._solvers.output_step import closed_form
 
 Scope = Literal["input", "column", "group"]

@@ -12,8 +12,9 @@ from kernwerk._distributed import memory
 from kernwerk_plugins.granger import granger
 from kernwerk_plugins.granger._inference import residuals as _residuals
 from kernwerk_plugins.granger._inference import significance
-from kernwerk_plugins.granger._scores import additive, joint
+from kernwerk_plugins.granger._scores import joint
 from kernwerk_plugins.granger._task import Granger
+from kernwerk_plugins.matrix_kernel._solvers import batched
 from reference.ranks import on_ranks
 from reference.series import chain
 
@@ -50,7 +51,7 @@ def work_done(ranks):
         return patch.object(module, name, lambda *a: work.update({name: size(*a)}) or inner(*a))
 
     with (
-        counted(additive, "conjugate_gradients", lambda _, right, *rest: right.shape[2]),
+        counted(batched, "conjugate_gradients", lambda _, right, *rest: right.shape[2]),
         counted(significance, "_score_test", lambda _, residuals, inflation: len(residuals)),
         counted(joint, "_learn", lambda *_: 1),
         counted(_residuals, "hsic_test", lambda *_: 1),

@@ -12,9 +12,9 @@ from kernwerk_plugins.granger._data.design import make_design, make_node
 from kernwerk_plugins.granger._data.panel import read_panel
 from kernwerk_plugins.granger._inference.significance import significance
 from kernwerk_plugins.granger._messages import Remarks
-from kernwerk_plugins.granger._scores.additive import Batch, plain_gains
+from kernwerk_plugins.granger._scores.additive import additive_problem, plain_gains
 from kernwerk_plugins.kernels import RBF, Linear
-from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, batched_block_descent
 from reference.series import chain
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
@@ -37,8 +37,8 @@ def p_values(data):
 def test_the_batch_solves_the_matrix_kernel_learners_problem(learn):
     _, design, _ = prepared(chain(0, trials=3), {"A": [0], "B": [1, 2], "C": [3]})
     gains = plain_gains(design)
-    batch = Batch(design, torch.ones_like(design.trains[:1]), gains, learn)
-    batch.fit(1.0, 300)
+    problem = additive_problem(design, torch.ones_like(design.trains[:1]), learn)
+    batch = batched_block_descent(problem, 1.0, gains, 300)
     x, y = design.x - design.x.mean(0), design.y - design.y.mean(0)
     for effect in range(3):
         blocks = [gain * x[:, design.block == b] for b, gain in enumerate(gains[:, effect])]
@@ -47,17 +47,17 @@ def test_the_batch_solves_the_matrix_kernel_learners_problem(learn):
             kernels="precomputed",
             standardize=False,
             elastic_net=0,
-            lam=batch.penalty[0, 0, effect].item(),
+            lam=batch.lam[0, 0, effect].item(),
             output_kernel="learn" if learn else "identity",
             tol=1e-5,
         ).fit(grams, y[:, own])
         np.testing.assert_allclose(
-            y[:, own] - batch.residuals()[0][:, own], learner.predict(grams), atol=5e-3
+            y[:, own] - problem.residuals(batch.coefficients)[0][:, own], learner.predict(grams), atol=5e-3
         )
         np.testing.assert_allclose(
             batch.weights[0, :, effect] / gains[:, effect], learner.kernel_weights_, atol=5e-3
         )
-        np.testing.assert_allclose(batch.output_kernels()[0][own][:, own], learner.output_kernel_, atol=0.02)
+        np.testing.assert_allclose(batch.output_kernels[0][own][:, own], learner.output_kernel_, atol=0.02)
 
 
 def test_the_linear_test_is_the_robust_score_test_of_a_nested_regression():

@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernwerk import Kernel, KernwerkError
 from kernwerk_plugins.hsic import hsic
-from kernwerk_plugins.hsic._backends import tiled
 from kernwerk_plugins.kernels import RBF, Columns, Laplacian, Linear, Polynomial, Product, Sum
+from kernwerk_plugins.linalg import _tiles
 from reference import hsic as reference
 
 ESTIMATORS = ["biased", "unbiased"]
@@ -54,7 +54,7 @@ def assert_agrees(x, y, kernels, grams, estimator, tolerance):
 
 @pytest.fixture
 def tiny_tiles(monkeypatch):
-    monkeypatch.setattr(tiled, "_CPU_TILE", 4)
+    monkeypatch.setattr(_tiles, "_CPU_TILE", 4)
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
@@ -155,7 +155,7 @@ def test_no_tensor_grows_with_the_square_of_the_batch(kernel):
     x, y = sample(1500)
     with Watch():
         hsic(x, y, kernel, RBF(1.0)).backward()
-    assert tiled._CPU_TILE**2 / 2 < max(sizes) <= tiled._CPU_TILE**2
+    assert _tiles._CPU_TILE**2 / 2 < max(sizes) <= _tiles._CPU_TILE**2
 
 
 def test_it_removes_a_sensitive_attribute_from_features():

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from kernwerk import load, read_table
+from kernwerk_plugins.linalg import _cholesky
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _learner
-from kernwerk_plugins.matrix_kernel._dictionary import factor
 from kernwerk_plugins.matrix_kernel._solvers import spectral
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import Spectrum
 from reference.matrix_kernel import additive_problem
@@ -37,14 +37,14 @@ def frame():
 
 def draw_other_landmarks(monkeypatch):
     """As a GPU did in the releases that drew on it."""
-    usual = factor.pivoted_cholesky
+    usual = _cholesky.pivoted_cholesky
 
     def backwards(block, diagonal, *limits):
         order = torch.arange(len(diagonal)).flip(0)
         found = usual(lambda i, j: block(order[i], order[j]), diagonal[order], *limits)
         return found._replace(rows=found.rows[:, order], pivots=order[found.pivots])
 
-    monkeypatch.setattr(factor, "pivoted_cholesky", backwards)
+    monkeypatch.setattr(_cholesky, "pivoted_cholesky", backwards)
 
 
 def begin(kernwerk, command):

@@ -5,14 +5,13 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernwerk import KernwerkError, group_positions
-from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _learner, _waiting
+from kernwerk import KernwerkError, group_columns
+from kernwerk_plugins.linalg import conjugate_gradients
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _learner
 from kernwerk_plugins.matrix_kernel._grams.stack import Targets
 from kernwerk_plugins.matrix_kernel._routes import low_rank
 from kernwerk_plugins.matrix_kernel._selection import fold_path
-from kernwerk_plugins.matrix_kernel._solvers import spectral
 from kernwerk_plugins.matrix_kernel._solvers.output_step import Quadratic, frobenius, hazan
-from kernwerk_plugins.matrix_kernel._solvers.sylvester import conjugate_gradients
 from reference.matrix_kernel import additive_problem, column_grams
 
 X, Y = additive_problem(250, 4, columns=4)
@@ -44,8 +43,7 @@ def waits(work):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     def switch():
-        for module in (_waiting, spectral):
-            monkeypatch.setattr(module, "is_remote", lambda _: True)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
 
     return switch
 
@@ -139,9 +137,9 @@ def test_moments_by_strips_are_the_whole_ones(monkeypatch):
 
 def test_group_members_forgive_letter_case_where_that_is_no_guess():
     names = ["Temp", "v_1", "V_2", "ab", "AB", "0"]
-    assert group_positions("g", ["temp", "AB", 0, "v_*"], names) == [0, 4, 1]
-    assert group_positions("g", "t*", names) == [0]
-    assert group_positions("g", [0, 1], names, numbers_name=True) == [5, 1]
+    assert group_columns("g", ["temp", "AB", 0, "v_*"], names) == [0, 4, 1]
+    assert group_columns("g", "t*", names) == [0]
+    assert group_columns("g", [0, 1], names, numbers_name=True) == [5, 1]
     for member, message in [("Ab", "could be 'ab' or 'AB'"), ("tmp", "Did you mean"), (6, "a column's")]:
         with pytest.raises(KernwerkError, match=message):
-            group_positions("g", member, names)
+            group_columns("g", member, names)

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks
 from kernwerk_plugins.granger._data.panel import Panel
-from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
-from kernwerk_plugins.matrix_kernel._routes.low_rank import choose_landmarks
+from kernwerk_plugins.linalg import NystromFeatures
 
 # A node with more channels than this is predicted in its leading principal components.
 _MOST_OUTPUTS = 12
@@ -61,14 +60,10 @@ def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> Node:
     if channels.shape[1] > _MOST_OUTPUTS:
         basis = torch.linalg.svd(channels[complete], full_matrices=False).Vh[:_MOST_OUTPUTS].T
     values = channels @ basis
-    features: list[Tensor] = []
+    features, candidates = list[Tensor](), NystromFeatures.candidates(channels[complete])
     for kernel in kernels:
-        term = Term(
-            f"{name}: {type(kernel).__name__}", deepcopy(kernel).double(), list(range(len(basis))), 1.0
-        )
-        term.fit(channels[complete])
-        choose_landmarks([term], channels[complete], _LANDMARKS)
-        block = term.features(channels)
+        fitted, label = deepcopy(kernel).double().fit(channels[complete]), f"{name}: {type(kernel).__name__}"
+        block = NystromFeatures.by_pivoting(fitted, candidates, _LANDMARKS, label)(channels)
         size = block[complete].square().sum()
         block = block - block[complete].mean(0)
         for earlier in features:

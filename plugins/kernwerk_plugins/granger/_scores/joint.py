@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.granger._data.design import Design, Node
+from kernwerk_plugins.linalg import gaussian_block, gaussian_factor
 
 _MOST_ROWS = 1000
 _WIDTHS, _RIDGES = (1.0, 2.0), (1e-5, 1e-4, 1e-3)
 _ITERATIONS = 8
 _PILOTS = 3
+# The product of two entries then stays a normal float64, on which arithmetic is fast.
+_LOWEST_EXPONENT = -430.0
 
 
 @dataclass(frozen=True)
@@ -113,5 +116,4 @@ def _learn(x: Tensor, y: Tensor, settings: Settings) -> tuple[Callable[[Tensor],
 
 
 def _gaussian(x: Tensor, z: Tensor) -> Tensor:
-    exponent = torch.addmm(z.square().sum(1) / -2, x, z.T).sub_(x.square().sum(1, keepdim=True) / 2)
-    return exponent.clamp_(-300, 0).exp_()
+    return gaussian_block(gaussian_factor(x, left=True), gaussian_factor(z), _LOWEST_EXPONENT)

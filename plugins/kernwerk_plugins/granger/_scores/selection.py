@@ -1,7 +1,6 @@
 """Chooses lags, penalty and sharing for the additive model, by held-out prediction error."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,7 +9,13 @@ from torch import Tensor
 from kernwerk import Ranks
 from kernwerk_plugins.granger._data.design import Design, Node, make_design
 from kernwerk_plugins.granger._data.panel import Panel
-from kernwerk_plugins.granger._scores.additive import Batch, plain_gains, shared_gains
+from kernwerk_plugins.granger._scores.additive import (
+    additive_problem,
+    held_out_errors,
+    plain_gains,
+    shared_gains,
+)
+from kernwerk_plugins.matrix_kernel import BatchedSolution, batched_block_descent
 
 _LAGS = (1, 2, 3, 5, 8)
 # Longer lags are tried only while they keep this share of the rows (half of it, if those are many),
@@ -30,7 +35,7 @@ class Tuned:
     errors: Tensor
     loss: float
     #: The fit on the folds at `strength`.
-    batch: Batch
+    solution: BatchedSolution
     sharing: float = 0.0
     #: The strength of the unshared fit that the causes' relevance is read from.
     pilot_strength: float = 0.0
@@ -51,11 +56,12 @@ def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
 def tune(
     design: Design, gains: Tensor, learn_outputs: bool, strengths: Sequence[float] = _STRENGTHS
 ) -> Tuned:
-    batch, best = Batch(design, design.trains, gains, learn_outputs), None
+    problem, solution, best = additive_problem(design, design.trains, learn_outputs), None, None
     for strength in strengths:
-        batch.fit(strength, _PATH_ITERATIONS if best else 2 * _PATH_ITERATIONS)
-        errors = design.joined(batch.held_out_errors())
-        tuned = Tuned(design, strength, errors, _loss(errors, design.ranks), copy(batch))
+        iterations = _PATH_ITERATIONS if best else 2 * _PATH_ITERATIONS
+        solution = batched_block_descent(problem, strength, gains, iterations, solution)
+        errors = held_out_errors(problem, solution, design)
+        tuned = Tuned(design, strength, errors, _loss(errors, design.ranks), solution)
         if best is not None and tuned.loss > best.loss - 1e-4 and strength < 2.5:
             break
         best = tuned if best is None or tuned.loss < best.loss else best
@@ -99,7 +105,9 @@ def tune_with_sharing(design: Design, learn_outputs: bool) -> Tuned:
     """Each fold learns the causes' relevance from its own training rows."""
     best = plain = tune(design, plain_gains(design), learn_outputs)
     for sharing in _SHARINGS if design.nodes > 2 else ():
-        found = tune(design, shared_gains(plain.batch, design, sharing), learn_outputs, _near(plain.strength))
+        found = tune(
+            design, shared_gains(plain.solution, design, sharing), learn_outputs, _near(plain.strength)
+        )
         if found.loss >= best.loss:
             break
         best = replace(found, sharing=sharing, pilot_strength=plain.strength)
@@ -115,11 +123,13 @@ def _near(strength: float) -> Sequence[float]:
     return _STRENGTHS[max(_STRENGTHS.index(strength) - 1, 0) :]
 
 
-def fit_all_rows(tuned: Tuned, learn_outputs: bool) -> Batch:
-    design = tuned.design
-    batch = Batch(design, torch.ones_like(design.trains[:1]), plain_gains(design), learn_outputs)
+def fit_all_rows(tuned: Tuned, learn_outputs: bool) -> tuple[BatchedSolution, Tensor]:
+    """The solution for this rank's effects, and its (rows, outputs) residuals."""
+    design, pilot = tuned.design, None
+    problem = additive_problem(design, torch.ones_like(design.trains[:1]), learn_outputs)
+    gains = plain_gains(design)
     if tuned.sharing:
-        batch.fit(tuned.pilot_strength, _FINAL_ITERATIONS)
-        batch.gains = shared_gains(batch, design, tuned.sharing)
-    batch.fit(tuned.strength, _FINAL_ITERATIONS)
-    return batch
+        pilot = batched_block_descent(problem, tuned.pilot_strength, gains, _FINAL_ITERATIONS)
+        gains = shared_gains(pilot, design, tuned.sharing)
+    solution = batched_block_descent(problem, tuned.strength, gains, _FINAL_ITERATIONS, pilot)
+    return solution, problem.residuals(solution.coefficients)[0]

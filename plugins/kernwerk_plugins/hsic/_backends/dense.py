@@ -1,7 +1,8 @@
 """Two Gaussian kernels on a small batch, as whole matrices and in as few operations as possible.
 
 On the smallest batches the cost is that of calling an operation, which is less in NumPy. So the formulas use
-only what arrays and tensors share.
+only what arrays and tensors share, and the Gram matrix takes its norms from its own diagonal, which saves the
+calls of `linalg.gaussian_factor`.
 """
 
 from typing import Any
@@ -18,8 +19,7 @@ from kernwerk_plugins.hsic._backends.gaussian import (
     suits_float32,
 )
 from kernwerk_plugins.hsic._backends.result import Contrast, Outcome
-
-Array = Any
+from kernwerk_plugins.hsic._centring import Array, centre, centring_shifts
 
 # Beyond these, NumPy's exponential is too slow, and its BLAS would start threads beside torch's.
 _MOST_NUMPY_ROWS, _MOST_NUMPY_PRODUCTS = 96, 2**18
@@ -85,10 +85,7 @@ def _gram(side: Gaussian, unbiased: bool, dtype: torch.dtype, xp: Any) -> tuple[
 
 def _centred(gram: Array, sums: Array, total: float, unbiased: bool) -> Array:
     """In place."""
-    m = len(gram)
-    shifts = (sums - total / (2 * (m - 1 if unbiased else m))) / (m - 2 if unbiased else m)
-    gram -= shifts
-    gram -= shifts[:, None]
+    centre(gram, centring_shifts(sums, total, len(gram), unbiased))
     return _without_diagonal(gram) if unbiased else gram
 
 

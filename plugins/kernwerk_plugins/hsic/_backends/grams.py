@@ -19,6 +19,7 @@ from kernwerk_plugins.hsic._backends.gaussian import (
     not_finite,
     suits_float32,
 )
+from kernwerk_plugins.linalg import gaussian_block, gaussian_factor
 
 Tiles = Sequence[tuple[slice, slice]]
 
@@ -58,8 +59,8 @@ class GaussianGram:
             largest = self._place(source, source.median(0).values, torch.float64)
         elif dtype == torch.float32 and not suits_float32(largest):
             self._place(source, source.mean(0), torch.float64)
-        self._lowest = LOWEST_EXPONENT[self._rows.dtype]
-        self._may_underflow = -2 * largest < self._lowest
+        lowest = LOWEST_EXPONENT[self._rows.dtype]
+        self._lowest = lowest if -2 * largest < lowest else None
         self.diagonal = self._rows[:, -2]
         self._block: tuple[slice, Tensor] | None = None
         if self.needs_gradient:
@@ -69,19 +70,15 @@ class GaussianGram:
 
     def _place(self, source: Tensor, centre: Tensor, dtype: torch.dtype) -> float:
         """Keep [u, 1, −|u|²/2] for the centred and scaled rows u, and return the largest squared norm."""
-        self._rows = source.new_ones(len(source), source.shape[1] + 2, dtype=dtype)
         wide = source.double() if dtype == torch.float64 else source
-        rows = torch.sub(wide, centre, out=self._rows[:, :-2]).mul_(BASE_TWO / self._sigma)
-        norms = torch.linalg.vector_norm(rows, dim=1).square_()
-        self._rows[:, -1] = norms / -2
-        return norms.max().item()
+        self._rows = gaussian_factor((wide - centre).to(dtype), self._sigma)
+        return -2 * self._rows[:, -1].min().item()
 
     def tile(self, rows: slice, columns: slice) -> Tensor:
         if self._block is None or self._block[0] != rows:
             own = self._rows[rows]
             self._block = rows, torch.cat([own[:, :-2], own[:, -2:].flip(1)], 1)
-        tile = self._block[1] @ self._rows[columns].T
-        tile = (tile.clamp_(self._lowest, 0) if self._may_underflow else tile).exp2_()
+        tile = gaussian_block(self._block[1], self._rows[columns], self._lowest)
         return tile.fill_diagonal_(0) if rows == columns else tile
 
     def pull(self, product: Tensor, rows: slice, columns: slice) -> None:

@@ -8,6 +8,7 @@ HSIC of each block, less that of K̂ and L̂ on it, estimates without bias what 
 import math
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,9 +16,10 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Ranks
-from kernwerk_plugins.hsic._backends.nystrom import Features, Space, shuffled
+from kernwerk_plugins.hsic._backends.nystrom import Space, nystrom_features, shuffled
 from kernwerk_plugins.hsic._backends.result import Outcome
-from kernwerk_plugins.hsic._centring import extended, feature_terms, mixed, split
+from kernwerk_plugins.hsic._centring import centre, centring_shifts, extended, feature_terms, mixed, split
+from kernwerk_plugins.linalg import NystromFeatures
 
 _BLOCK = 256
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1024, 32768
@@ -42,13 +44,16 @@ class _Chunk(NamedTuple):
 class _Side:
     """One argument, and the gradients gathered for it."""
 
-    def __init__(self, features: Features, rows: Tensor, dtype: torch.dtype) -> None:
-        self.features, self.space = features, features.space
+    def __init__(self, space: Space, features: NystromFeatures, rows: Tensor, dtype: torch.dtype) -> None:
+        # The projection depends on the kernel's parameters. A leaf in its place gathers its gradient.
+        self.space, self._projection = space, features.projection
+        leaf = features.projection.detach().requires_grad_(features.projection.requires_grad)
+        self.features = replace(features, projection=leaf)
         self.sources = [rows, *self.space.parameters]
         self._wanted = [source.requires_grad and torch.is_grad_enabled() for source in self.sources]
         self.needs_gradient = any(self._wanted)
         self._rows_gradient = torch.zeros_like(rows, dtype=dtype) if self._wanted[0] else None
-        self._leaves = [*self.space.parameters, *[features.whitener] * features.whitener.requires_grad]
+        self._leaves = [*self.space.parameters, *[leaf] * leaf.requires_grad]
         self._sums = [torch.zeros_like(leaf, dtype=torch.float64) for leaf in self._leaves]
 
     def chunk(self, index: Tensor) -> _Chunk:
@@ -67,8 +72,8 @@ class _Side:
         if not self.needs_gradient:
             return [None] * len(self.sources)
         sums = self._sums
-        if self.features.whitener.requires_grad:
-            parts = _gradients([(self.features.tracked_whitener, sums[-1])], self.space.parameters)
+        if self._projection.requires_grad:
+            parts = _gradients([(self._projection, sums[-1])], self.space.parameters)
             sums = [total + part for total, part in zip(sums[:-1], parts, strict=True)]
         gradients = [None if part is None else ranks.sum(part) for part in (self._rows_gradient, *sums)]
         if not all(gradient is None or gradient.sum().isfinite() for gradient in gradients):
@@ -98,12 +103,13 @@ def low_rank(
 ) -> Outcome:
     m, order, block = len(rows[0]), shuffled(rows[0]), max(int(rank), _BLOCK)
     rank = int(rank) if m > block else 0  # A single block is exact, and features would add nothing.
+    spaces = [Space(*each) for each in zip(kernels, rows, names, strict=True)]
     x, y = sides = [
-        _Side(Features(Space(kernel, each, name), rank, order, ranks), each, dtype)
-        for kernel, each, name in zip(kernels, rows, names, strict=True)
+        _Side(space, nystrom_features(space, rank, order, ranks), each, dtype)
+        for space, each in zip(spaces, rows, strict=True)
     ]
     needs_gradient = x.needs_gradient or y.needs_gradient
-    moments = x.features.whitener.new_zeros([len(side.features.whitener) + 2 for side in sides])
+    moments = x.features.projection.new_zeros([len(side.features.projection) + 2 for side in sides])
     correction = _Correction(m, unbiased, moments)
     with torch.no_grad():
         for index, sizes in _chunks(order, block, ranks):
@@ -198,8 +204,8 @@ class _Correction:
             weight = off * off_scale
             if not self._unbiased:  # Add H·diag(b)·H.
                 diagonal = diagonal * diagonal_scale
-                shift = (diagonal - diagonal.mean() / 2) / n
-                weight.sub_(shift).sub_(shift[:, None]).diagonal().add_(diagonal)
+                shifts = centring_shifts(diagonal, diagonal.sum(), n, unbiased=False)
+                centre(weight, shifts).diagonal().add_(diagonal)
             return weight
 
         for own, (gram, each) in enumerate(zip(exact, features, strict=True)):

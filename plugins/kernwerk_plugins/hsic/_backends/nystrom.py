@@ -1,7 +1,4 @@
-"""Nyström features: each row's projection on a few landmark rows, in the space of any kernel.
-
-All of it is in float64, because the landmarks' Gram matrix is nearly singular wherever it works well.
-"""
+"""A kernel on one argument's rows, in float64, and the landmarks of its Nyström features."""
 
 import math
 from typing import Any
@@ -11,6 +8,7 @@ from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks
 from kernwerk_plugins.hsic._backends.result import Contrast
+from kernwerk_plugins.linalg import NystromFeatures, cholesky_pivots, gaussian_block, gaussian_factor
 
 _ALONE = Ranks()
 _POOL = 4096
@@ -18,7 +16,6 @@ _SAMPLE = 128
 _SEARCHES = 3
 # A landmark must add this share of the kernel's variance, and more than rounding can.
 _LEAST_GAIN, _ROUNDING = 1e-9, 1e-11
-_LOG2_E = math.log2(math.e)
 _LOWEST_EXPONENT = -200.0  # Exponentials that underflow cost twenty times more.
 
 
@@ -76,20 +73,12 @@ class Space:
         return torch.cat([self.gram(part, part).diagonal() for part in points.split(_SAMPLE // 2)])
 
 
-def exponent_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows whose inner products are the base-2 logarithms of exp(−|a − b|² / 2)."""
-    first, second = (torch.linalg.vecdot(end, end).mul_(-0.5).unsqueeze(1) for end in (a, b))
-    left = torch.cat([a, first, torch.ones_like(first)], 1)
-    return left, torch.cat([b, torch.ones_like(second), second], 1).mul_(_LOG2_E)
-
-
 class _Gaussian(torch.autograd.Function):
     """exp(−|a − b|² / 2) in one product and one exponential, and one more product for each gradient."""
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
-        left, right = exponent_factors(a, b)
-        gram = (left @ right.T).clamp_(_LOWEST_EXPONENT, 0).exp2_()
+        gram = gaussian_block(gaussian_factor(a, left=True), gaussian_factor(b), _LOWEST_EXPONENT)
         ctx.save_for_backward(a, b, gram)
         return gram.fill_diagonal_(1) if a is b else gram
 
@@ -105,34 +94,13 @@ class _Gaussian(torch.autograd.Function):
         )
 
 
-class Features:
-    """At most `rank` features, whose inner products are near the kernel.
-
-    The landmarks are constants: where the features hold a kernel, moving them changes nothing.
-    """
-
-    def __init__(self, space: Space, rank: int, order: Tensor, ranks: Ranks = _ALONE) -> None:
-        self.space = space
-        with torch.no_grad():
-            pool = space.points(space.rows[order[:: max(len(order) // max(_POOL, rank), 1)]])
-            # Ranks on unlike processors might choose differently.
-            self._landmarks = ranks.first(_choose(space, pool, rank).cpu()).to(pool.device)
-        #: It depends on the kernel's parameters. `whitener` is a leaf that gathers its gradient.
-        self.tracked_whitener = _whitener(space, self._landmarks)
-        self.whitener = self.tracked_whitener.detach().requires_grad_(self.tracked_whitener.requires_grad)
-
-    def __call__(self, points: Tensor) -> Tensor:
-        if not len(self._landmarks):
-            return points[:, :0]
-        return self.space.gram(points, self._landmarks) @ self.whitener
-
-
-def _whitener(space: Space, landmarks: Tensor) -> Tensor:
-    identity = torch.eye(len(landmarks), dtype=landmarks.dtype, device=landmarks.device)
-    if not len(landmarks):
-        return identity
-    factor = torch.linalg.cholesky(space.gram(landmarks, landmarks), upper=True)
-    return torch.linalg.solve_triangular(factor, identity, upper=True)
+def nystrom_features(space: Space, rank: int, order: Tensor, ranks: Ranks = _ALONE) -> NystromFeatures:
+    """At most `rank`. No gradient reaches the landmarks: where they hold a kernel, it would be 0."""
+    with torch.no_grad():
+        pool = space.points(space.rows[order[:: max(len(order) // max(_POOL, rank), 1)]])
+        # Ranks on unlike processors might choose differently.
+        landmarks = ranks.first(_choose(space, pool, rank).cpu()).to(pool.device)
+    return NystromFeatures.of_landmarks(space.gram, landmarks)
 
 
 def _choose(space: Space, pool: Tensor, rank: int) -> Tensor:
@@ -149,7 +117,7 @@ def _choose(space: Space, pool: Tensor, rank: int) -> Tensor:
     for _ in range(_SEARCHES):
         if len(chosen) == rank:
             break
-        held = space.gram(pool, chosen) @ _whitener(space, chosen) if len(chosen) else pool[:, :0]
+        held = NystromFeatures.of_landmarks(space.gram, chosen)(pool)
         worst = (diagonal - torch.linalg.vecdot(held, held)).topk(min(rank - len(chosen), len(pool)))
         offered = worst.indices[worst.values > 10 * _least_gain(space, diagonal)]
         if not len(offered):
@@ -160,12 +128,9 @@ def _choose(space: Space, pool: Tensor, rank: int) -> Tensor:
 
 def _independent(space: Space, points: Tensor) -> Tensor:
     """Those that a Cholesky factorisation with pivoting keeps, in its order."""
-    from scipy.linalg.lapack import dpstrf
-
     gram = space.gram(points, points)
-    _, pivots, count, _ = dpstrf(gram.cpu().numpy(), tol=_least_gain(space, gram.diagonal()))
-    kept = points[(pivots[:count] - 1).tolist()]
-    # A kernel that rounds coarsely can pass in one order of operations and fail in the whitener's.
+    kept = points[cholesky_pivots(gram, _least_gain(space, gram.diagonal()))[0].tolist()]
+    # A kernel that rounds coarsely can pass in one order of operations and fail in the projection's.
     while len(kept) and (failed := int(torch.linalg.cholesky_ex(space.gram(kept, kept), upper=True).info)):
         kept = kept[: failed - 1]
     return kept

@@ -14,15 +14,15 @@ from torch import Tensor
 from kernwerk import Ranks
 from kernwerk_plugins.hsic._backends.grams import Gram
 from kernwerk_plugins.hsic._backends.result import Contrast, Outcome
+from kernwerk_plugins.hsic._centring import centring_shifts
+from kernwerk_plugins.linalg import tile_side, upper_tiles
 
-_CPU_TILE = 512
-_ACCELERATOR_TILE = 4096
 _SMALLEST_TILE = 128
 _ROWS_FOR_CONTRAST = 256
 
 
-def tile_side(m: int, device: torch.device, ranks: Ranks) -> int:
-    side = _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
+def shared_tile_side(m: int, device: torch.device, ranks: Ranks) -> int:
+    side = tile_side(device)
     # Smaller, if there would be too few tiles to go round.
     return side if ranks.count == 1 else min(side, max(_SMALLEST_TILE, math.ceil(m / (2 * ranks.count))))
 
@@ -30,11 +30,9 @@ def tile_side(m: int, device: torch.device, ranks: Ranks) -> int:
 @torch.no_grad()
 def tiled(x: Gram, y: Gram, unbiased: bool, ranks: Ranks) -> Outcome:
     m, device = len(x.diagonal), x.diagonal.device
-    count = math.ceil(m / tile_side(m, device, ranks))
-    spans = [slice(m * index // count, m * (index + 1) // count) for index in range(count)]
-    ranks = ranks if count > 1 else Ranks()
-    tiles = [(rows, columns) for i, rows in enumerate(spans) for columns in spans[i:]]
-    tiles, corner = tiles[ranks.index :: ranks.count], slice(0, min(spans[0].stop, _ROWS_FOR_CONTRAST))
+    tiles = upper_tiles(m, shared_tile_side(m, device, ranks))
+    ranks = ranks if len(tiles) > 1 else Ranks()
+    tiles, corner = tiles[ranks.index :: ranks.count], slice(0, min(tiles[0][0].stop, _ROWS_FOR_CONTRAST))
     briefs = torch.stack([_brief(gram.tile(corner, corner), gram.diagonal[corner]) for gram in (x, y)])
     # A constant taken off either matrix changes nothing, and takes most of the cancellation with it.
     x_level, y_level = (ranks.sum(briefs[:, 0]) / ranks.count).to(x.diagonal.dtype)
@@ -85,8 +83,7 @@ def _add_sums(sums: Tensor, tile: Tensor, rows: slice, columns: slice) -> None:
 
 
 def _shift(sums: Tensor, unbiased: bool) -> Tensor:
-    m = len(sums)
-    return torch.sub(sums, sums.sum(), alpha=0.5 / (m - 1 if unbiased else m)).div_(m - 2 if unbiased else m)
+    return centring_shifts(sums, sums.sum(), len(sums), unbiased)
 
 
 def _whole(gradient: Tensor | None, source: Tensor, ranks: Ranks) -> Tensor | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from kernwerk import Ranks
 from kernwerk_plugins.hsic._backends import triton_kernels as kernels
 from kernwerk_plugins.hsic._backends.result import Contrast, Outcome
+from kernwerk_plugins.hsic._centring import centring_shifts
 
 _BLOCK = kernels.BLOCK.value
 _COLUMN, _NARROW, _WIDE = kernels.COLUMN.value, kernels.NARROW.value, kernels.WIDE.value
@@ -83,10 +84,8 @@ def launched(u: Tensor, v: Tensor, unbiased: bool, ranks: Ranks) -> Outcome | No
     grid.launch(kernels.sum_rows, sides[wider], sides[narrower], parts[wider], parts[narrower])
     sums = grid.joined(torch.stack(parts, 2).sum(0)).T.contiguous()
     off_diagonal = sums[:, :m].sum(1, keepdim=True)
-    if unbiased:
-        shifts = torch.sub(sums, off_diagonal, alpha=0.5 / (m - 1)).div_(m - 2)
-    else:
-        shifts = torch.sub(sums, off_diagonal, alpha=0.5 / m).add_(0.5).div_(m)
+    diagonal = 0 if unbiased else 1
+    shifts = centring_shifts(sums + diagonal, off_diagonal + m * diagonal, m, unbiased)
     rounded = shifts.float()
 
     gradients: list[Tensor | None] = [None, None]

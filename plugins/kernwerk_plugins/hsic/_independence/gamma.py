@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.hsic._backends.nystrom import Space, exponent_factors
-from kernwerk_plugins.hsic._centring import extended, feature_terms, mixed, shifts
+from kernwerk_plugins.hsic._backends.gaussian import LOWEST_EXPONENT
+from kernwerk_plugins.hsic._backends.nystrom import Space
+from kernwerk_plugins.hsic._centring import centring_shifts, extended, feature_terms, mixed
 from kernwerk_plugins.hsic._statistic import float32_products_are_exact
+from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, tile_side, upper_tiles
 
-_CPU_TILE, _ACCELERATOR_TILE = 512, 4096
 # Gaussian tiles take half the time in float32. That matters from so many rows, and is accurate while the
 # kernel is not nearly constant and the points' squared norms leave the exponent its digits.
 _FLOAT32_ROWS, _FLOAT32_VARIANCE, _FLOAT32_NORM = 2048, 0.05, 200.0
-# Exponentials that underflow cost twenty times more.
-_LOWEST_EXPONENT = {torch.float32: -60.0, torch.float64: -500.0}
 
 
 def gamma_of_features(sides: Sequence[Iterable[Tensor]], m: int) -> tuple[float, float]:
@@ -38,9 +38,8 @@ def gamma_of_tiles(spaces: Sequence[Space]) -> tuple[float, float]:
     m, device = len(spaces[0].rows), spaces[0].rows.device
     points = [space.points(space.rows) for space in spaces]
     dtype = torch.float32 if all(map(_fits_float32, spaces, points)) else torch.float64
-    side = min(m, _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE)
-    make_k, make_l = (_tile_maker(*pair, side, dtype) for pair in zip(spaces, points, strict=True))
-    sizes = [len(part) for part in points[0].split(side)]
+    side = min(m, tile_side(device))
+    make_k, make_l = (_tile_maker(*pair, dtype) for pair in zip(spaces, points, strict=True))
     room = torch.empty(2 * side**2, dtype=dtype, device=device)
 
     @cache
@@ -50,14 +49,13 @@ def gamma_of_tiles(spaces: Sequence[Space]) -> tuple[float, float]:
 
     sums, diagonals = points[0].new_zeros(2, m), points[0].new_empty(2, m)
     products = points[0].new_zeros(3)
-    for i, height in enumerate(sizes):
-        rows = slice(i * side, i * side + height)
+    for rows, strip_tiles in groupby(upper_tiles(m, side), key=lambda tile: tile[0]):
         across, down, dots = [], [], []
-        for j in range(i, len(sizes)):
-            tiles, k_tile, l_tile, k, other = views(height, sizes[j])
-            make_k(i, j, k_tile)
-            make_l(i, j, l_tile)
-            if i == j:
+        for _, columns in strip_tiles:
+            tiles, k_tile, l_tile, k, other = views(rows.stop - rows.start, columns.stop - columns.start)
+            make_k(rows, columns, k_tile)
+            make_l(rows, columns, l_tile)
+            if rows == columns:
                 diagonals[:, rows] = tiles.diagonal(0, 1, 2)
                 tiles.diagonal(0, 1, 2).zero_()
             else:
@@ -72,7 +70,7 @@ def gamma_of_tiles(spaces: Sequence[Space]) -> tuple[float, float]:
             sums[:, rows.stop :] += torch.cat(down, 1)
         strip = torch.stack(dots).view(-1, 3).double()
         products += 2 * strip.sum(0) - strip[0]
-    x_shift, y_shift = map(shifts, sums)
+    x_shift, y_shift = (centring_shifts(each, each.sum(), m, unbiased=True) for each in sums)
     overlaps = torch.stack([x_shift @ sums[1], x_shift @ sums[0], y_shift @ sums[1]])
     cross, *owns = (products - 2 * overlaps).tolist()
     a, b = diagonals[0] - 2 * x_shift, diagonals[1] - 2 * y_shift
@@ -91,26 +89,20 @@ def _fits_float32(space: Space, points: Tensor) -> bool:
     )
 
 
-def _tile_maker(
-    space: Space, points: Tensor, side: int, dtype: torch.dtype
-) -> Callable[[int, int, Tensor], object]:
+def _tile_maker(space: Space, points: Tensor, dtype: torch.dtype) -> Callable[[slice, slice, Tensor], object]:
     """It writes a tile less the kernel's level, which changes no result but leaves less to cancel."""
     level = torch.tensor(space.contrast.off_diagonal_mean, dtype=dtype)
     if not space.gaussian:
-        parts = points.split(side)
-        return lambda i, j, out: torch.sub(space.gram(parts[i], parts[j]), level, out=out)
-    left, right = (factor.to(dtype) for factor in exponent_factors(points, points))
-    lefts, rights = left.split(side), [part.T.contiguous() for part in right.split(side)]
-    lowest = _LOWEST_EXPONENT[dtype]
-    may_underflow = 4 * right[:, -1].min().item() < lowest
+        return lambda rows, columns, out: torch.sub(space.gram(points[rows], points[columns]), level, out=out)
+    left, right = (gaussian_factor(points, left=is_left).to(dtype) for is_left in (True, False))
+    right = right.T.contiguous().T  # BLAS is faster where it need not transpose.
+    lowest = LOWEST_EXPONENT[dtype] if 4 * right[:, -1].min().item() < LOWEST_EXPONENT[dtype] else None
 
-    def make(i: int, j: int, out: Tensor) -> None:
-        torch.mm(lefts[i], rights[j], out=out)
-        if may_underflow:
-            out.clamp_(lowest, 0)
-        if i == j:
-            out.fill_diagonal_(0)
-        out.exp2_().sub_(level)
+    def make(rows: slice, columns: slice, out: Tensor) -> None:
+        gaussian_block(left[rows], right[columns], lowest, out)
+        if rows == columns:
+            out.fill_diagonal_(1)
+        out.sub_(level)
 
     return make
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
-from kernwerk_plugins.hsic._backends.nystrom import Features, Space, shuffled
+from kernwerk_plugins.hsic._backends.nystrom import Space, nystrom_features, shuffled
 from kernwerk_plugins.hsic._independence.gamma import gamma_of_features, gamma_of_tiles
 from kernwerk_plugins.hsic._independence.resampling import FeaturePair, GramPair
 from kernwerk_plugins.hsic._statistic import Way, as_rows, check_settings, estimate, warn_if_blind
@@ -111,7 +111,7 @@ def _features(space: Space, rank: int) -> Iterator[Tensor]:
     direction = torch.randn(space.rows.shape[1], dtype=torch.float32, generator=generator)
     direction = direction.to(space.rows.device, torch.float64)
     by_value = torch.cat([chunk.double() @ direction for chunk in chunks]).argsort()
-    return map(Features(space, rank, by_value[shuffled(by_value)]), map(space.points, chunks))
+    return map(nystrom_features(space, rank, by_value[shuffled(by_value)]), map(space.points, chunks))
 
 
 def _whole_features(spaces: Sequence[Space], null: str) -> list[Iterable[Tensor]] | None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.hsic._backends.nystrom import Space
+from kernwerk_plugins.hsic._centring import centre, centring_shifts
 
 _STRIP = 128
 _NUMBERS_AT_ONCE = 2**18
@@ -89,8 +90,8 @@ def _centred_gram(space: Space) -> Tensor:
     gram = points.new_empty(len(points), len(points))
     for strip, part in zip(gram.split(_STRIP), points.split(_STRIP), strict=True):
         strip.copy_(space.gram(part, points))
-    means = gram.mean(0)
-    return gram.sub_(means).sub_(means[:, None] - means.mean())
+    sums = gram.sum(0)
+    return centre(gram, centring_shifts(sums, sums.sum(), len(gram), unbiased=False))
 
 
 def _orders(rows: Tensor, count: int, seed: int) -> Iterator[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kernwerk import Kernel, KernwerkError, check_choice, check_number, group_columns
 from kernwerk_plugins.kernels import RBF, Linear, as_kernels
+from kernwerk_plugins.linalg import NystromFeatures, kernel_block
 
 Scope = tuple[str, list[int]]
 
@@ -48,18 +49,10 @@ class Term(nn.Module):
 
     def gram(self, x: Tensor, z: Tensor) -> Tensor:
         """A block between two views."""
-        block = self.kernel(x, z)
-        if block.shape != (len(x), len(z)) or not math.isfinite(block.detach().sum()):
-            raise KernwerkError(
-                f"The kernel {self.name!r} gave NaN, infinity or a wrong shape. Check its formula, "
-                "and the data for extreme values."
-            )
-        return block
+        return kernel_block(self.kernel, x, z, self.name)
 
     def features(self, x: Tensor) -> Tensor:
-        if self.projection.numel() == 0:
-            return x.new_empty(len(x), 0, dtype=torch.float64)
-        return self.gram(self.view(x), self.landmarks) @ self.projection
+        return NystromFeatures(self.gram, self.landmarks, self.projection)(self.view(x))
 
 
 def make_terms(

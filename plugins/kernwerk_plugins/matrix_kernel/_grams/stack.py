@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.matrix_kernel._waiting import is_remote
-
 # As a share of the variance of their kernel.
 _NEGLIGIBLE = 1e-6
 # CLCᵀ is made in strips that stay in the CPU's cache.
@@ -111,7 +109,7 @@ class Stack:
                 coefficients @ output_kernel,
                 coefficients.narrow(0, self.start, self.dense.shape[2]),
             )
-            rows = len(left) if is_remote(left) else max(1, _CACHED_ENTRIES // max(len(right), 1))
+            rows = max(1, _CACHED_ENTRIES // max(len(right), 1)) if left.is_cpu else len(left)
             for block, part in zip(self.dense.split(rows, 1), left.split(rows), strict=True):
                 traces.index_add_(0, self.dense_owner, block.flatten(1) @ (part @ right.T).flatten())
         return traces

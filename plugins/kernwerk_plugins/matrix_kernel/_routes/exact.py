@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Ranks
-from kernwerk_plugins.matrix_kernel._dictionary.factor import Factor, factor_term, pivoted_cholesky
+from kernwerk_plugins.linalg import CholeskyFactor, kernel_cholesky, pivoted_cholesky
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._grams.sharded import AnyStack, ShardedStack
@@ -100,8 +100,8 @@ def _make_portion(shard: Shard, dtype: torch.dtype, allowance: Allowance) -> Sta
         if not terms[j].is_gaussian(terms[j].view(x[:1])):
             _check_definite(matrix, repr(terms[j].name), ranks)
 
-    def factor(j: int, most: int) -> Factor:
-        return factor_term(terms[j], terms[j].view(x), _TOLERANCE[dtype], most)
+    def factor(j: int, most: int) -> CholeskyFactor:
+        return kernel_cholesky(terms[j].kernel, terms[j].view(x), _TOLERANCE[dtype], most, terms[j].name)
 
     advice = "Use route='low_rank' (on the command line, solver.route=low_rank)."
     shard.stack = _stack(len(terms), x, dtype, factor, gram, allowance, advice, ranks)
@@ -123,7 +123,7 @@ def stack_of_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> Stack:
         _check_definite(grams[j], str(j), Ranks())
         matrix.copy_(grams[j])
 
-    def factor(j: int, most: int) -> Factor:
+    def factor(j: int, most: int) -> CholeskyFactor:
         tolerance = _ROUNDED_TOLERANCE if grams.dtype == torch.float32 else _TOLERANCE[dtype]
         whole = grams[j]
         found = pivoted_cholesky(
@@ -141,7 +141,7 @@ def _stack(
     count: int,
     like: Tensor,
     dtype: torch.dtype,
-    factor: Callable[[int, int], Factor],
+    factor: Callable[[int, int], CholeskyFactor],
     gram: Callable[[int, Tensor], None],
     allowance: Allowance,
     advice: str,

@@ -1,15 +1,13 @@
 """The low-rank route: Nyström features for each kernel, and a pass over the rows that keeps only moments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError
-from kernwerk_plugins.matrix_kernel._dictionary.factor import factor_term
-from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
+from kernwerk_plugins.matrix_kernel._dictionary.landmarks import feature_owners
 from kernwerk_plugins.matrix_kernel._expansion import Solution, features_of
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._grams.stack import Stack, Targets, unit_scales
@@ -18,39 +16,10 @@ from kernwerk_plugins.matrix_kernel._selection.fold_path import Fold
 from kernwerk_plugins.matrix_kernel._solvers.objective import Point
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import significant_eigenpairs
 
-_LANDMARK_CANDIDATES = 4096
-_TOLERANCE = 1e-5
-# Without a rank from the user: the most features for one kernel, and for all together.
-_DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
 _ROWS_AT_ONCE, _STRIP = 1024, 256
 _MOST_HELD_OUT_ROWS = 10_000
 _WORKING_MATRICES = 12
 _JITTER = 1e-11
-
-
-def choose_landmarks(terms: Sequence[Term], x: Tensor, rank: int | None) -> None:
-    """Give each term its features."""
-    x = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_LANDMARK_CANDIDATES]]
-    found = []
-    for term in terms:
-        factor = factor_term(term, term.view(x), _TOLERANCE, rank or _DEFAULT_RANK)
-        if not factor.complete and len(factor.rows) < (rank or _DEFAULT_RANK):
-            raise KernwerkError(f"The kernel {term.name!r} is not positive semi-definite. Check its formula.")
-        found.append((factor.pivots, factor.rows[:, factor.pivots]))
-    most = rank or _DEFAULT_RANK
-    while rank is None and most > 2 and sum(min(len(pivots), most) for pivots, _ in found) > _DEFAULT_TOTAL:
-        most = int(most * 0.9)
-    for term, (pivots, triangle) in zip(terms, found, strict=True):
-        triangle = triangle[:most, :most]
-        identity = torch.eye(len(triangle)).to(triangle)
-        term.landmarks = term.view(x[pivots[:most]])
-        term.projection = torch.linalg.solve_triangular(triangle, identity, upper=True)
-
-
-def feature_owners(terms: Sequence[Term]) -> Tensor:
-    """(features,): the position of the term that each belongs to."""
-    counts = torch.tensor([len(term.projection) for term in terms], device=terms[0].projection.device)
-    return torch.repeat_interleave(counts)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError
+from kernwerk_plugins.linalg import may_sync
 from kernwerk_plugins.matrix_kernel._grams.stack import Targets
 from kernwerk_plugins.matrix_kernel._solvers.spectral import positive_part, spectral, symmetric, top_eigenpair
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import Operator, inner
-from kernwerk_plugins.matrix_kernel._waiting import may_look
 
 _PROJECTED_STEPS = 300
 
@@ -76,7 +76,7 @@ def hazan(objective: Quadratic, output_kernel: Tensor, tau: float, steps: int, e
         value, vector = top_eigenpair(-gradient)
         direction = torch.outer(vector, vector) * (value > 0) * tau - output_kernel
         gap = -inner(gradient, direction)
-        if may_look(count, gap) and gap <= enough:
+        if may_sync(count, gap) and gap <= enough:
             break
         change = objective.curvature(direction)
         step = torch.where(gap > enough, gap / inner(direction, change).maximum(gap), 0)
@@ -101,7 +101,7 @@ def frobenius(objective: Quadratic, output_kernel: Tensor, weight: float) -> Ten
     rounding = 1000 * torch.finfo(best.dtype).eps
     for count in range(_PROJECTED_STEPS):
         previous, best = best, positive_part(ahead - gradient(ahead) / divisors.max())
-        if may_look(count, best) and (best - ahead).norm() <= rounding * best.norm():
+        if may_sync(count, best) and (best - ahead).norm() <= rounding * best.norm():
             break
         ahead = best + count / (count + 3) * (best - previous)
     return min(best, start, key=value)

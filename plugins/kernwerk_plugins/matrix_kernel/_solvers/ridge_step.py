@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.linalg import conjugate_gradients
 from kernwerk_plugins.matrix_kernel._grams.sharded import AnyCombined, AnyStack
 from kernwerk_plugins.matrix_kernel._grams.stack import Targets
-from kernwerk_plugins.matrix_kernel._solvers.sylvester import Operator, Spectrum, conjugate_gradients
+from kernwerk_plugins.matrix_kernel._solvers.sylvester import Operator, Spectrum
 
 # Up to this size, an eigendecomposition costs no more than a few iterations.
 _SMALL = 128

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
-from kernwerk_plugins.matrix_kernel._waiting import is_remote
 
 # Below this size a full eigendecomposition is quicker than an iteration that approximates one vector.
 _EXACT_EIGENVECTOR = 96
@@ -27,7 +26,7 @@ def spectral(matrix: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
 
 def positive_part(matrix: Tensor) -> Tensor:
     """With the negative eigenvalues at 0; on a GPU, to within 1e-9 of the norm."""
-    if not is_remote(matrix):
+    if matrix.is_cpu:
         return spectral(matrix, torch.relu)
     sign = _unit(matrix.double())
     for _ in range(_SIGN_STEPS):  # Newton and Schulz's iteration takes each eigenvalue to ±1.
@@ -59,7 +58,7 @@ def _random_rows(width: int, device: torch.device) -> Tensor:
 
 
 def _top_of_small(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    if not is_remote(matrix):
+    if matrix.is_cpu:
         values, vectors = torch.linalg.eigh(matrix)
         return values[-1], vectors[:, -1]
     power = _unit(matrix.double())

@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk_plugins.linalg import conjugate_gradients
 from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
-from kernwerk_plugins.matrix_kernel._waiting import may_look
 
 Operator = Callable[[Tensor], Tensor]
-
-_LEAST_STEPS = 2
 
 
 def solve_sylvester_eigen(gram: Tensor, output_kernel: Tensor, targets: Tensor, ridge: float) -> Tensor:
@@ -57,37 +55,6 @@ def solve_sylvester_cg(
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
     return a.flatten() @ b.flatten()
-
-
-def conjugate_gradients(
-    operator: Operator,
-    right: Tensor,
-    start: Tensor,
-    good_enough: Callable[[Tensor, Tensor], bool],
-    steps: int,
-    precondition: Operator = lambda residual: residual,
-    inner: Callable[[Tensor, Tensor], Tensor] = inner,
-) -> tuple[Tensor, bool]:
-    """An iterate, and whether `good_enough(iterate, residual)` holds.
-
-    With an `inner` product for each column, the columns are separate systems, solved side by side.
-    """
-    solution, residual = start, right - operator(start)
-    direction, previous = torch.zeros_like(right), torch.ones((), device=right.device)
-    for count in range(steps):
-        # A warm start is always improved: were it kept as good enough, an outer loop could stall on it.
-        if count >= _LEAST_STEPS and may_look(count, right) and good_enough(solution, residual):
-            return solution, True
-        smoothed = precondition(residual)
-        energy = inner(residual, smoothed)
-        direction, previous = (
-            torch.addcmul(smoothed, direction, (energy / previous).nan_to_num(0, 0, 0)),
-            energy,
-        )
-        image = operator(direction)
-        step = (energy / inner(direction, image)).nan_to_num(0, 0, 0)
-        solution, residual = torch.addcmul(solution, direction, step), torch.addcmul(residual, image, -step)
-    return solution, good_enough(solution, residual)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,28 @@
+"""The linear algebra that kernel methods share, as plain functions on tensors."""
+
+from kernwerk_plugins.linalg._cholesky import (
+    CholeskyFactor,
+    cholesky_pivots,
+    kernel_cholesky,
+    pivoted_cholesky,
+)
+from kernwerk_plugins.linalg._conjugate_gradients import conjugate_gradients, may_sync
+from kernwerk_plugins.linalg._gram import gaussian_block, gaussian_factor, gaussian_gram, kernel_block
+from kernwerk_plugins.linalg._nystrom import NystromFeatures
+from kernwerk_plugins.linalg._tiles import tile_side, upper_tiles
+
+__all__ = [
+    "CholeskyFactor",
+    "NystromFeatures",
+    "cholesky_pivots",
+    "conjugate_gradients",
+    "gaussian_block",
+    "gaussian_factor",
+    "gaussian_gram",
+    "kernel_block",
+    "kernel_cholesky",
+    "may_sync",
+    "pivoted_cholesky",
+    "tile_side",
+    "upper_tiles",
+]

@@ -1,0 +1,62 @@
+"""Conjugate gradients, for an operator that is known only by its products."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# A warm start is always improved: were it kept as good enough, an outer loop could stall on it.
+_LEAST_STEPS = 2
+# A sync costs about as much as a few small steps, and a late stop wastes seven at most.
+_STEPS_BETWEEN_SYNCS = 8
+
+
+def may_sync(step: int, tensor: Tensor) -> bool:
+    """Whether a loop should test for its end now. On a GPU that makes the host wait, so it is done seldom.
+
+    Args:
+        step: The steps that have been taken.
+        tensor: One on the loop's device.
+    """
+    return tensor.is_cpu or (step > 0 and step % _STEPS_BETWEEN_SYNCS == 0)
+
+
+def conjugate_gradients(
+    operator: Callable[[Tensor], Tensor],
+    right: Tensor,
+    start: Tensor,
+    good_enough: Callable[[Tensor, Tensor], bool],
+    steps: int,
+    precondition: Callable[[Tensor], Tensor] = lambda residual: residual,
+    inner: Callable[[Tensor, Tensor], Tensor] = lambda a, b: a.flatten() @ b.flatten(),
+) -> tuple[Tensor, bool]:
+    """Solve operator(x) = right, for a symmetric positive definite operator.
+
+    Args:
+        operator: From a tensor shaped like `right` to another.
+        right: The right-hand side, of any shape.
+        start: The first iterate, shaped like `right`.
+        good_enough: Tells from the iterate and its residual whether to stop.
+        steps: The most steps.
+        precondition: Approximates the operator's inverse.
+        inner: The inner product. With one for each column, the columns are systems of their own.
+
+    Returns:
+        The last iterate, and whether it is good enough.
+
+    >>> scales = torch.tensor([1.0, 4.0])
+    >>> conjugate_gradients(lambda x: scales * x, torch.ones(2), torch.zeros(2), lambda *_: False, 2)[0]
+    tensor([1.0000, 0.2500])
+    """
+    solution, residual = start, right - operator(start)
+    direction, previous = torch.zeros_like(right), torch.ones((), device=right.device)
+    for count in range(steps):
+        if count >= _LEAST_STEPS and may_sync(count, right) and good_enough(solution, residual):
+            return solution, True
+        smoothed = precondition(residual)
+        energy = inner(residual, smoothed)
+        direction = torch.addcmul(smoothed, direction, (energy / previous).nan_to_num(0, 0, 0))
+        previous, image = energy, operator(direction)
+        step = (energy / inner(direction, image)).nan_to_num(0, 0, 0)
+        solution, residual = torch.addcmul(solution, direction, step), torch.addcmul(residual, image, -step)
+    return solution, good_enough(solution, residual)

@@ -1,0 +1,90 @@
+"""Blocks of Gram matrices."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError
+
+# exp2 costs half of what exp does.
+_TO_BASE_TWO = math.sqrt(math.log2(math.e))
+
+
+def gaussian_gram(x: Tensor, z: Tensor, sigma: float | Tensor = 1.0) -> Tensor:
+    """exp(−|x − z|² / 2σ²), accurate also far from the origin, and differentiable in all arguments.
+
+    Args:
+        x: (a, d).
+        z: (b, d).
+        sigma: The bandwidth.
+
+    Returns:
+        (a, b), in the dtype of `x`.
+
+    >>> gaussian_gram(torch.tensor([[1e6, 0.0]]), torch.tensor([[1e6, 0.0], [1e6, 2.0]]), 2.0)
+    tensor([[1.0000, 0.6065]])
+    """
+    if x.shape[1] == 1:
+        return ((x - z.T).square() * (-0.5 / sigma**2)).exp()
+    # The expansion |x|² − 2x·z + |z|² cancels: centre first, and keep the digits of float64.
+    centre = z.detach().double().mean(0)
+    left = gaussian_factor(x.double() - centre, sigma, left=True)
+    return gaussian_block(left, gaussian_factor(z.double() - centre, sigma)).to(x.dtype)
+
+
+def gaussian_factor(x: Tensor, sigma: float | Tensor = 1.0, left: bool = False) -> Tensor:
+    """Rows whose inner products are the exponents of a Gaussian kernel, for many calls of `gaussian_block`.
+
+    Args:
+        x: (rows, d). Centre them first: the exponents lose the digits that the rows' norms take.
+        sigma: The bandwidth.
+        left: Whether they are for the rows of a block, and not for its columns.
+
+    Returns:
+        (rows, d + 2): [u, 1, −|u|²/2] with u = x·√(log₂e)/σ. On the left, the last two change places.
+    """
+    u = x * (_TO_BASE_TWO / sigma)
+    half = torch.linalg.vecdot(u, u).unsqueeze(1) / -2
+    ends = [half, torch.ones_like(half)]
+    return torch.cat([u, *(ends if left else ends[::-1])], 1)
+
+
+def gaussian_block(
+    left: Tensor, right: Tensor, lowest: float | None = -math.inf, out: Tensor | None = None
+) -> Tensor:
+    """A block of a Gaussian Gram matrix, in one matrix product and one exponential.
+
+    Args:
+        left: (a, d + 2), from `gaussian_factor` with `left=True`.
+        right: (b, d + 2), from `gaussian_factor`.
+        lowest: No entry is below 2 to this power, or above 1. Exponentials that underflow cost twenty times
+            as much as others. None saves that pass.
+        out: (a, b), to write into.
+
+    Returns:
+        (a, b).
+    """
+    exponents = torch.mm(left, right.T, out=out)
+    return (exponents if lowest is None else exponents.clamp_(lowest, 0)).exp2_()
+
+
+def kernel_block(kernel: Kernel, x: Tensor, z: Tensor, name: str) -> Tensor:
+    """`kernel(x, z)`, or a `KernwerkError` if that is not finite or has the wrong shape.
+
+    Args:
+        kernel: Any kernel.
+        x: (a, d).
+        z: (b, d).
+        name: What the error calls the kernel.
+
+    Returns:
+        (a, b).
+    """
+    block = kernel(x, z)
+    if block.shape != (len(x), len(z)) or not math.isfinite(block.detach().sum()):
+        raise KernwerkError(
+            f"The kernel {name!r} gave NaN, infinity or a wrong shape. Check its formula, "
+            "and the data for extreme values."
+        )
+    return block

@@ -1,0 +1,30 @@
+"""Gives each term of a dictionary its Nyström features."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.linalg import NystromFeatures
+from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
+
+# Without a rank from the user: the most features for one kernel, and for all together, whose moments
+# take memory in their square.
+_DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
+
+
+def choose_landmarks(terms: Sequence[Term], x: Tensor, rank: int | None) -> None:
+    most = rank or _DEFAULT_RANK
+    x = NystromFeatures.candidates(x)
+    found = [NystromFeatures.by_pivoting(term.kernel, term.view(x), most, term.name) for term in terms]
+    while rank is None and most > 2 and sum(min(len(f.landmarks), most) for f in found) > _DEFAULT_TOTAL:
+        most = int(most * 0.9)
+    for term, features in zip(terms, found, strict=True):
+        kept = features.truncated(most)
+        term.landmarks, term.projection = kept.landmarks, kept.projection
+
+
+def feature_owners(terms: Sequence[Term]) -> Tensor:
+    """(features,): the position of the term that each belongs to."""
+    counts = torch.tensor([len(term.projection) for term in terms], device=terms[0].projection.device)
+    return torch.repeat_interleave(counts)

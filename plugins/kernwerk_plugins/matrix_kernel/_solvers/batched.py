@@ -1,0 +1,211 @@
+"""Block descent for many small problems at once, on explicit features that they share."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.linalg import conjugate_gradients
+
+# The weights change after each solve, so an exact one would be wasted.
+_CG_STEPS = 4
+# Larger products are three times as fast in float32, and the weights need only a few digits.
+_MOST_FLOAT64_FEATURES = 128
+_TINY = 1e-12
+# The floors keep the penalty of a perfect fit above 0, and an output kernel invertible.
+_LEAST_NOISE, _LEAST_EIGENVALUE = 1e-3, 1e-3
+# The plain update lets a weight die slowly and never return. So one that is wanted starts from this share
+# of its one-block optimum, and one that is not shrinks by the second factor in each iteration.
+_REVIVAL, _DECAY = 0.2, 0.3
+
+
+class BatchedProblem:
+    """Several regression tasks on the same features, each on several subsets of the rows.
+
+    Args:
+        x: (rows, features), in float64.
+        y: (rows, outputs), the outputs of all tasks.
+        block: (features,), the kernel that each feature belongs to, from 0 up.
+        task: (outputs,), the task that each output belongs to, from 0 up.
+        folds: (folds, rows), true where a fold trains on a row.
+        blocks: How many kernels there are. A kernel may have no feature.
+        learn_output_kernels: False keeps each task's output kernel at the identity.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        y: Tensor,
+        block: Tensor,
+        task: Tensor,
+        folds: Tensor,
+        blocks: int,
+        learn_output_kernels: bool = True,
+    ) -> None:
+        self._x, self._y, self._block, self._task = x, y, block, task
+        sizes = task.bincount()
+        self._shape = len(folds), blocks, len(sizes)
+        shares = (folds / folds.sum(1, keepdim=True)).double()[:, :, None]
+        self._x_mean, self._y_mean = shares.mT @ x, shares.mT @ y
+        x, y = (x - self._x_mean).mul_(shares.sqrt()), (y - self._y_mean) * shares.sqrt()
+        rough = x.float() if x.shape[2] > _MOST_FLOAT64_FEATURES else x
+        self._factors = [rough.mT @ rough] if x.shape[2] < 2 * x.shape[1] else [rough.mT, rough]
+        self._diagonal, self._cross = x.norm(dim=1).square()[:, :, None], (y.mT @ x).mT.contiguous()
+        self._total = y.square().sum(1, keepdim=True)
+        self._root_rows = folds.sum(1).double().sqrt()[:, None, None]
+        #: For each size above 1, the (tasks, size) outputs of the tasks of that size.
+        self._groups = [
+            (sizes[task] == size).nonzero().reshape(-1, size)
+            for size in sizes.unique().tolist()
+            if size > 1 and learn_output_kernels
+        ]
+
+    def residuals(self, coefficients: Tensor) -> Tensor:
+        """Each fold's residuals on all rows, its held-out ones too.
+
+        Args:
+            coefficients: (folds, features, outputs), of a solution.
+
+        Returns:
+            (folds, rows, outputs).
+        """
+        fitted = (coefficients.mT.contiguous() @ self._x.T).mT - self._x_mean @ coefficients
+        return self._y - self._y_mean - fitted
+
+    def _times_covariance(self, v: Tensor) -> Tensor:
+        product = v.mT.to(self._factors[0].dtype)
+        for factor in self._factors:
+            product = product @ factor
+        return product.mT.to(v.dtype, memory_format=torch.contiguous_format)
+
+    def _by_task(self, values: Tensor) -> Tensor:
+        return values.new_zeros(*values.shape[:-1], self._shape[2]).index_add_(-1, self._task, values)
+
+    def _block_norms(self, v: Tensor) -> Tensor:
+        return v.new_zeros(self._shape).index_add_(1, self._block, self._by_task(v.square())).sqrt_()
+
+    def _for_coefficients(self, values: Tensor) -> Tensor:
+        return values[:, self._block][:, :, self._task]
+
+
+@dataclass(frozen=True)
+class BatchedSolution:
+    """What `batched_block_descent` returns.
+
+    Attributes:
+        coefficients: (folds, features, outputs).
+        weights: (folds, blocks, tasks), the norm of each kernel's coefficients.
+        violations: (folds, blocks, tasks), each kernel's gradient with itself left out, over its penalty.
+            A kernel belongs in the model where that is above 1.
+        noise: (folds, 1, tasks), the root of the training rows' mean squared residual.
+        lam: (folds, 1, tasks), the penalty λ.
+        eigenvalues: (folds, 1, outputs), those of the output kernels.
+        eigenvectors: (folds, outputs, outputs), theirs; or None where none is learned.
+    """
+
+    coefficients: Tensor
+    weights: Tensor
+    violations: Tensor
+    noise: Tensor
+    lam: Tensor
+    eigenvalues: Tensor
+    eigenvectors: Tensor | None
+
+    @property
+    def output_kernels(self) -> Tensor:
+        """(folds, outputs, outputs): those of all tasks, as one block-diagonal matrix."""
+        if self.eigenvectors is None:
+            return self.eigenvalues[:, 0].diag_embed()
+        return self.eigenvectors * self.eigenvalues @ self.eigenvectors.mT
+
+
+def batched_block_descent(
+    problem: BatchedProblem,
+    strength: float,
+    gains: Tensor,
+    iterations: int,
+    start: BatchedSolution | None = None,
+) -> BatchedSolution:
+    """The matrix-kernel learner with `elastic_net=0`, for all tasks and folds in each matrix product.
+
+    For each task it minimises |Y − Σ Φⱼ Wⱼ|²/l + 2λ Σ |Wⱼ L^(−½)| / gⱼ over W, an intercept, and an output
+    kernel L whose trace is the number of outputs. That is a group lasso, whose norms are the weights.
+
+    Args:
+        problem: The features Φ, targets Y and folds.
+        strength: λ is this over √l, times the task's own residual size. So one value suits quiet and noisy
+            tasks alike.
+        gains: (blocks, tasks) or (folds, blocks, tasks), the g. A kernel of gain 0 is left out.
+        iterations: How many times to update weights, coefficients and output kernels.
+        start: A solution of the same problem, as at another strength.
+    """
+    if start is None:
+        coefficients, values = torch.zeros_like(problem._cross), torch.ones_like(problem._total)
+        identity = torch.eye(values.shape[2]).to(values)
+        vectors = identity.repeat(len(values), 1, 1) if problem._groups else None
+    else:
+        coefficients, values, vectors = start.coefficients, start.eigenvalues, start.eigenvectors
+    for _ in range(iterations):
+        solution, weights = _assessed(problem, strength, gains, coefficients, values, vectors)
+        weights = weights * gains + _TINY
+        coefficients = _ridge_step(problem, solution, weights)
+        if vectors is not None:
+            values, vectors = _output_step(problem, coefficients, weights, values.clone(), vectors.clone())
+    return _assessed(problem, strength, gains, coefficients, values, vectors)[0]
+
+
+def _rotated(v: Tensor, vectors: Tensor | None) -> Tensor:
+    return v if vectors is None else v @ vectors
+
+
+def _assessed(
+    problem: BatchedProblem,
+    strength: float,
+    gains: Tensor,
+    coefficients: Tensor,
+    values: Tensor,
+    vectors: Tensor | None,
+) -> tuple[BatchedSolution, Tensor]:
+    """These coefficients as a solution, and the kernel weights for the next ridge step."""
+    gradient = problem._cross - problem._times_covariance(coefficients)
+    unexplained = problem._total - ((problem._cross + gradient) * coefficients).sum(1, keepdim=True)
+    noise = problem._by_task(unexplained).clamp_min(_LEAST_NOISE**2).sqrt()
+    lam, root = strength * noise / problem._root_rows, values.sqrt()
+    weights = problem._block_norms(_rotated(coefficients, vectors) / root)
+    partial = torch.addcmul(gradient, problem._diagonal, coefficients)
+    alone = problem._block_norms(_rotated(partial, vectors) * root)
+    violations = alone * gains / lam
+    excess = alone * (1 - 1 / violations.clamp_min(1))
+    following = torch.where(violations > 1, weights.maximum(_REVIVAL * excess), _DECAY * weights)
+    return BatchedSolution(coefficients, weights, violations, noise, lam, values, vectors), following
+
+
+def _ridge_step(problem: BatchedProblem, solution: BatchedSolution, weights: Tensor) -> Tensor:
+    """In the eigenbasis of the output kernels, where each output is a ridge regression of its own."""
+    vectors = solution.eigenvectors
+    ridge = problem._for_coefficients(solution.lam / weights) / solution.eigenvalues
+    scale = 1 / (problem._diagonal + ridge)
+    solved, _ = conjugate_gradients(
+        lambda w: torch.addcmul(problem._times_covariance(w), ridge, w),
+        _rotated(problem._cross, vectors),
+        _rotated(solution.coefficients, vectors),
+        lambda *_: False,
+        _CG_STEPS,
+        lambda residual: residual * scale,
+        lambda a, b: (a * b).sum(1, keepdim=True),
+    )
+    return solved if vectors is None else solved @ vectors.mT
+
+
+def _output_step(
+    problem: BatchedProblem, coefficients: Tensor, weights: Tensor, values: Tensor, vectors: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The closed form of each output kernel, written into `values` and `vectors`."""
+    scaled = coefficients / problem._for_coefficients(weights.sqrt())
+    for columns in problem._groups:
+        own = scaled[:, :, columns].transpose(1, 2)
+        squares, axes = torch.linalg.eigh(own.mT @ own)
+        roots = squares.clamp_min(0).sqrt() + _TINY
+        values[:, 0, columns] = (roots / roots.mean(2, keepdim=True)).clamp_min(_LEAST_EIGENVALUE)
+        vectors[:, columns[:, :, None], columns[:, None, :]] = axes
+    return values, vectors
