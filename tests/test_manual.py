@@ -11,7 +11,7 @@ import torch
 from kernwerk._cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The tutorial needs its own package installed, and has its own test.
 RUNNABLE = [page for page in PAGES if page.name != "plugin-tutorial.md"]
 SHORTER = {
@@ -20,6 +20,10 @@ SHORTER = {
 }
 # Commands that start other processes, fetch data or need the reader's own files have only their keys checked.
 NOT_RUN = re.compile(r"launcher=|devices=|logger=wandb|experiment=|-m |path=(?!examples/)")
+
+
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def run_commands(block):
@@ -36,7 +40,7 @@ def process_group(tmp_path):
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", RUNNABLE, ids=page_id)
 def test_the_examples_run(page, request, monkeypatch):
     shutil.copytree(ROOT / "examples/tables", "examples/tables")
     names = {}
@@ -50,7 +54,7 @@ def test_the_examples_run(page, request, monkeypatch):
         run_commands(block) if language == "bash" else exec(block, dict(names))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
@@ -58,3 +62,24 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], path
+
+
+@pytest.mark.parametrize(
+    ("word", "page"),
+    [
+        ("augment", "data.md"),
+        ("callback", "lightning.md"),
+        ("datamodule", "data.md"),
+        ("fairness", "guides/covariate-shift.md"),
+        ("fine-tune", "models.md"),
+        ("hyperparameter", "sweeps.md"),
+        ("multi-gpu", "devices.md"),
+        ("out-of-distribution", "compare.md"),
+        ("scheduler", "lightning.md"),
+    ],
+)
+def test_a_readers_word_leads_to_its_page(word, page):
+    index, text = ((ROOT / "docs" / name).read_text("utf-8").lower() for name in ("index.md", page))
+    assert any(word in line and f"]({page}" in line for line in index.splitlines())
+    # The search ranks headings first, and matches the start of a word.
+    assert re.search(rf"^#+ .*\b{word}", text, re.MULTILINE)

@@ -74,8 +74,7 @@ def test_nothing_has_become_public_by_accident():
 
 def test_every_public_name_is_in_the_manual():
     page = (Path(__file__).parents[1] / "docs/python-api.md").read_text(encoding="utf-8")
-    names = [name for module in MODULES for name in import_module(module).__all__]
-    assert [name for name in names if f"`{name}" not in page] == []
+    assert sorted(line[4:] for line in page.splitlines() if line.startswith("::: ")) == sorted(MODULES)
 
 
 if __name__ == "__main__":
