@@ -1,4 +1,7 @@
-"""Runs Kernwerk beside its peers, checks that the answers agree, and writes docs/performance.md.
+"""Runs Kernwerk beside its peers and controls, and writes the tables of the manual.
+
+The sections named accuracy.* write docs/results.md, and the others docs/performance.md. Public data is read
+from the folder that KERNWERK_DATA names.
 
 On a quiet machine:  scripts/setup benchmark && .venv/bin/python scripts/benchmark.py [SECTION ...] [--quick]
 """
@@ -6,6 +9,7 @@ On a quiet machine:  scripts/setup benchmark && .venv/bin/python scripts/benchma
 import argparse
 from importlib import import_module
 
+from kernwerk import KernwerkError
 from pages import DOCS, Page
 
 SECTIONS = [
@@ -18,6 +22,10 @@ SECTIONS = [
     "training",
     "fine_tuning",
     "growth",
+    "accuracy.hsic",
+    "accuracy.feature_losses",
+    "accuracy.matrix_kernel",
+    "accuracy.granger",
 ]
 
 
@@ -28,12 +36,15 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
-    page = Page(None if options.quick else DOCS / "performance.md")
     for section in options.sections or SECTIONS:
+        name = "results.md" if section.startswith("accuracy.") else "performance.md"
+        page = Page(None if options.quick else DOCS / name)
         try:
             import_module(f"benchmarks.{section}").run(page, options.quick)
         except ModuleNotFoundError as error:
             raise SystemExit(f"{section} needs {error.name}. Run scripts/setup benchmark.") from error
+        except KernwerkError as error:
+            raise SystemExit(f"{section}: {error}") from error
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 
 from pages import Page, table
-from reproductions.slides_data import data_file
+from reproductions.public_data import data_file
 from reproductions.spread import with_spread
 
 _COMMAND = (

@@ -15,7 +15,7 @@ from kernwerk_plugins.matrix_kernel._settings import FitSettings
 from pages import Page, table
 from reproductions.caltech_kernels import STAGES, Kernels, images_of, pretrained, stage_kernels, untrained
 from reproductions.kept import Arrays, folder_for, kept
-from reproductions.slides_data import data_file
+from reproductions.public_data import data_file
 
 LAM, P = 0.001, 1.7
 _SLIDES = {"output_step": "hazan", "hazan_steps": 300, "accelerate": False, "prune": False}

@@ -10,7 +10,7 @@ from kernwerk import write_csv
 from kernwerk.report import Graph
 from pages import Page, table
 from reproductions.kept import folder_for
-from reproductions.slides_data import data_file
+from reproductions.public_data import data_file
 from reproductions.sweeps import sweep
 
 # Each model's `kernels` and `output_kernel`. The default kernels are linear and RBF.

@@ -12,7 +12,7 @@ from kernwerk_plugins.datasets import Stocks
 from pages import Page, table
 from reproductions import stocks_methods as methods
 from reproductions.kept import folder_for, kept
-from reproductions.slides_data import data_file
+from reproductions.public_data import data_file
 from reproductions.stocks_methods import LEARNED, Fits
 
 # Test MSE × 1000 for each stock, and then the average.

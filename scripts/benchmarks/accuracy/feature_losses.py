@@ -1,23 +1,20 @@
-"""The losses on learned features beside their controls. It prints Markdown.
-
-python scripts/benchmark_features.py fairness shift --seeds 3
+"""The losses on learned features beside their controls.
 
 The real tables are read from shifts/ in the folder that KERNWERK_DATA names. Each has the columns `target`
 and `group`. Every setting is reported, so none is chosen on the rows that measure it.
 """
 
-import argparse
-import os
 from collections.abc import Callable
 from functools import partial
 from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 import torch
 from scipy.stats import ks_2samp
 
 from kernwerk import Data, Shape, Split, build, fit
+from pages import Page, table
+from reproductions.public_data import data_file
 
 MODEL = {"_name_": "mlp", "width": 64}
 # The last epoch's model, so that every loss has had the same steps.
@@ -38,23 +35,23 @@ def simulated(count: int, seed: int) -> Data:
     return Data(Shape((8,), (0, 1), classification=True), rows[:2000], source=rows[2000:])
 
 
-def table(name: str, seed: int) -> tuple[Shape, Split]:
+def real_table(name: str, seed: int) -> tuple[Shape, Split]:
     """The shape and all rows. The group is not among the inputs."""
-    path = str(Path(os.environ["KERNWERK_DATA"], "shifts", f"{name}.csv.gz"))
+    path = str(data_file(f"shifts/{name}.csv.gz"))
     settings = {"_name_": "table", "path": path, "target": "target", "group": "group", "holdout": 0}
     data = build("data", settings).load(seed)
     return data.shape, data.train
 
 
 def random_split(name: str, seed: int) -> Data:
-    shape, rows = table(name, seed)
+    shape, rows = real_table(name, seed)
     train, test = rows.hold_out(0.3, 1000 + seed)
     return Data(shape, train, source=test)
 
 
 def group_held_out(name: str, seed: int) -> Data:
     """The seed also says which group is held out."""
-    shape, rows = table(name, seed)
+    shape, rows = real_table(name, seed)
     held_out = rows.groups == seed % len(rows.groups.unique())
     return Data(shape, rows[~held_out], source=rows[held_out])
 
@@ -75,33 +72,27 @@ def quality_and_gap(data: Data, weight: float, seed: int) -> tuple[float, float]
     return quality, max(ks_2samp(a, b, method="asymp").statistic for a, b in combinations(parts, 2))
 
 
-def show(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
 def spread(values: np.ndarray) -> str:
     return f"{values.mean():.3f} ± {values.std(ddof=1):.3f}"
 
 
-def fairness(seeds: range) -> None:
+def fairness(tables: tuple[str, ...], seeds: range) -> str:
     cases: dict[str, Callable[[int], Data]] = {
         f"simulated, {n} groups": partial(simulated, n) for n in (2, 4)
     }
-    cases |= {name.replace("_", " "): partial(random_split, name) for name in TABLES}
-    show("Table", "Measure", *(f"weight {weight}" for weight in WEIGHTS))
-    show("---", "---", *["---:"] * len(WEIGHTS))
+    cases |= {name.replace("_", " "): partial(random_split, name) for name in tables}
+    rows = []
     for name, load in cases.items():
         sets = [load(seed) for seed in seeds]
         found = np.array([[quality_and_gap(sets[seed], w, seed) for seed in seeds] for w in WEIGHTS])
-        show(name, "accuracy" if sets[0].shape.classification else "R²", *map(spread, found[..., 0]))
-        show("", "gap", *map(spread, found[..., 1]))
+        rows.append([name, "accuracy" if sets[0].shape.classification else "R²", *map(spread, found[..., 0])])
+        rows.append(["", "gap", *map(spread, found[..., 1])])
+    return table(["Table", "Metric", *(f"Weight {weight}" for weight in WEIGHTS)], rows)
 
 
-def shift(seeds: range) -> None:
-    losses = ("hsic", "feature_hsic", "group_hsic")
-    show("Table", *(f"`{loss}`" for loss in losses))
-    show("---", *["---:"] * len(losses))
-    for name in TABLES:
+def shift(tables: tuple[str, ...], seeds: range) -> str:
+    losses, rows = ("hsic", "feature_hsic", "group_hsic"), []
+    for name in tables:
         errors = []
         for seed in seeds:
             data = group_held_out(name, seed)
@@ -110,15 +101,12 @@ def shift(seeds: range) -> None:
                 [np.mean((scores_of(data, loss, seed) - targets) ** 2) for loss in ("mse", *losses)]
             )
         control, *others = np.array(errors).T
-        show(name.replace("_", " "), *(spread(own / control) for own in others))
+        rows.append([name.replace("_", " "), *(spread(own / control) for own in others)])
+    return table(["Table", *(f"`{loss}`" for loss in losses)], rows)
 
 
-if __name__ == "__main__":
-    studies = {"fairness": fairness, "shift": shift}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("studies", nargs="+", choices=studies)
-    parser.add_argument("--seeds", type=int, default=3)
-    arguments = parser.parse_args()
-    for study in arguments.studies:
-        studies[study](range(arguments.seeds))
-        print()
+def run(page: Page, quick: bool) -> None:
+    tables, seeds = (TABLES[:1], range(2)) if quick else (TABLES, range(3))
+    page.put("feature-shift", shift(tables, seeds))
+    if not quick:
+        page.put("feature-fairness", fairness(tables, seeds))

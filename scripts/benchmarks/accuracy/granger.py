@@ -1,17 +1,9 @@
-"""Accuracy, speed and false edges of `granger`, always with its defaults. Run it on a quiet machine:
+"""False edges and rankings of `granger` with its defaults, and the level of `hsic_test` on series."""
 
-.venv/bin/python scripts/benchmark_granger.py [trials] [series] [lorenz96] [dream3] [--runs 200]
-
-The last three read the folder that KERNWERK_DATA names. `trials` needs the extra `benchmark`.
-"""
-
-import argparse
 import multiprocessing
-import os
 import time
 import warnings
 from itertools import permutations
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -24,19 +16,24 @@ from sklearn.metrics import roc_auc_score
 from kernwerk import KernwerkWarning, read_table
 from kernwerk_plugins.granger import granger
 from kernwerk_plugins.hsic import hsic_test
+from pages import Page, table
+from reproductions.public_data import data_file
 
-VARIANTS = ("plain", "heavy tails", "changing noise", "offsets", "shared bump", "no edges")
+VARIANTS = {
+    "plain": "plain",
+    "heavy tails": "Student-t(4) noise",
+    "changing noise": "noise that follows the last value",
+    "offsets": "an offset for each trial and channel",
+    "shared bump": "a shared bump, two steps later at each node",
+    "no edges": "independent AR(0.9), no edges",
+}
 GROUPS = {node: [2 * index, 2 * index + 1] for index, node in enumerate("ABCD")}
 PAIRS = list(permutations(GROUPS, 2))
 
 
-def row(*cells: object) -> None:
-    print("| " + " | ".join(f"{c:.4g}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
-
-
 def simulate(variant: str, seed: int, trials: int = 10, steps: int = 50) -> np.ndarray:
     """Four nodes of two channels. A drives B linearly, and B drives C by its square."""
-    random, burn_in = np.random.default_rng([seed, VARIANTS.index(variant)]), 50
+    random, burn_in = np.random.default_rng([seed, [*VARIANTS].index(variant)]), 50
     shape = (trials, burn_in + steps, 8)
     noise = random.standard_t(4, shape) if variant == "heavy tails" else random.normal(size=shape)
     if variant == "no edges":
@@ -91,44 +88,47 @@ def selected(p_values: list[float]) -> set[tuple[str, str]]:
 METHODS = {"Kernwerk": kernwerk_edges, "statsmodels": statsmodels_edges, "tigramite": tigramite_edges}
 
 
-def one_run(variant: str, seed: int) -> list[tuple[float, bool, bool, float]]:
+def one_run(variant: str, seed: int) -> list[tuple[float, bool, bool]]:
+    """For each method: the share of false edges, and whether it found A → B and B → C."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     x, true = simulate(variant, seed), set() if variant == "no edges" else {("A", "B"), ("B", "C")}
-    results = []
-    for method in METHODS.values():
-        started = time.perf_counter()
-        found = method(x)
-        seconds = time.perf_counter() - started
-        results.append(
-            (len(found - true) / max(len(found), 1), ("A", "B") in found, ("B", "C") in found, seconds)
-        )
-    return results
+    graphs = (method(x) for method in METHODS.values())
+    return [
+        (len(found - true) / max(len(found), 1), ("A", "B") in found, ("B", "C") in found) for found in graphs
+    ]
 
 
-def trials(runs: int) -> None:
-    row("variant", "method", "false discovery rate", "A → B found", "B → C found", "seconds")
-    os.environ["OMP_NUM_THREADS"] = "1"  # The runs share the cores instead.
+def false_edges(runs: int) -> str:
+    rows, linear = [], []
     with multiprocessing.get_context("spawn").Pool() as pool:
-        for variant in VARIANTS:
-            means = np.mean(pool.starmap(one_run, [(variant, seed) for seed in range(runs)]), 0)
-            for name, figures in zip(METHODS, means, strict=True):
-                row(variant, name, *figures)
+        for variant, name in VARIANTS.items():
+            rates, first, second = np.mean(
+                pool.starmap(one_run, [(variant, seed) for seed in range(runs)]), 0
+            ).T
+            has_edges = variant != "no edges"
+            rows.append([name, *(f"{rate:.3f}" for rate in rates), *(f"{s:.0%}" * has_edges for s in second)])
+            linear += [*first] * has_edges
+    columns = [
+        "Variant",
+        "False discovery rate: Kernwerk",
+        *[*METHODS][1:],
+        "B → C found: Kernwerk",
+        *[*METHODS][1:],
+    ]
+    return f"{table(columns, rows)}\n\nAt worst, a method finds A → B in {min(linear):.0%} of the runs."
 
 
-def series(runs: int) -> None:
-    row("steps", "shift null rejects", "gamma null rejects", "shift null finds y = x² + noise")
+def dependent_samples(runs: int) -> str:
+    rows = []
     for steps in (100, 200, 500):
-        random, outcomes = np.random.default_rng(steps), []
+        random, rejected = np.random.default_rng(steps), []
         for _ in range(5 * runs):
             x, y = lfilter([1], [1, -0.9], random.normal(size=(2, steps + 100)))[:, 100:]
-            tests = (
-                hsic_test(x, y, time_series=True),
-                hsic_test(x, y),
-                hsic_test(x, x**2 + y, time_series=True),
-            )
-            outcomes.append([test.p_value <= 0.05 for test in tests])
-        row(steps, *np.mean(outcomes, 0))
+            rejected.append([hsic_test(x, y, time_series=shift).p_value <= 0.05 for shift in (True, False)])
+        shift_null, gamma_null = np.mean(rejected, 0)
+        rows.append([str(steps), f"{shift_null:.1%}", f"{gamma_null:.0%}"])
+    return table(["Steps", "Shift null rejects", "Gamma null rejects"], rows)
 
 
 def lasso_scores(values: np.ndarray, trial: np.ndarray) -> np.ndarray:
@@ -139,10 +139,10 @@ def lasso_scores(values: np.ndarray, trial: np.ndarray) -> np.ndarray:
     return np.array([((coefficients != 0) * penalties).max(1) for penalties, coefficients, _ in paths])
 
 
-def graphs(name: str, files: dict[str, str], **columns: str) -> None:
-    root, results = Path(os.environ["KERNWERK_DATA"]), []
-    for file, truth_file in files.items():
-        frame, truth = read_table(root / file), read_table(root / truth_file)
+def known_graphs(files: list[tuple[str, str]], **columns: str) -> list[str]:
+    results = []
+    for file, truth_file in files:
+        frame, truth = read_table(data_file(file)), read_table(data_file(truth_file))
         started = time.perf_counter()
         found = granger(frame, **columns)
         seconds = time.perf_counter() - started
@@ -154,45 +154,24 @@ def graphs(name: str, files: dict[str, str], **columns: str) -> None:
         true = is_edge[ours.index]
         areas = [roc_auc_score(true, s[ours.index]) for s in (ours["score"], linear["score"], lasso)]
         results.append([*areas, ours["selected"].sum(), true[ours["selected"]].sum(), seconds])
-    each = ", ".join(f"{result[0]:.4f}" for result in results)
-    row(
-        "data",
-        "AUROC",
-        "linear model",
-        "lasso path",
-        "selected",
-        "of them true",
-        "seconds",
-        "slowest",
-        "each",
-    )
-    row(name, *np.mean(results, 0), max(result[-1] for result in results), each)
+    *areas, count, true_count, seconds = np.mean(results, 0)
+    return [*(f"{area:.3f}" for area in areas), f"{count:.1f}", f"{true_count:.1f}", f"{seconds:.2g}"]
 
 
-def lorenz96(_: int) -> None:
-    for force in (10, 40):
-        graphs(f"F={force}", {f"lorenz96/F{force}_T500_seed{s}.csv": "lorenz96/truth.csv" for s in range(5)})
-
-
-def dream3(_: int) -> None:
-    networks = ("ecoli1", "ecoli2", "yeast1", "yeast2", "yeast3")
-    graphs(
-        "DREAM3",
-        {f"dream3/{n}.csv": f"dream3/{n}_truth.csv" for n in networks},
-        time="Time",
-        trial="trajectory",
-    )
-
-
-if __name__ == "__main__":
+def run(page: Page, quick: bool) -> None:
     warnings.simplefilter("ignore", KernwerkWarning)
-    parts = {part.__name__: part for part in (trials, series, lorenz96, dream3)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default the first two")
-    parser.add_argument("--runs", type=int, default=200)
-    options = parser.parse_args()
-    for chosen in options.parts or ["trials", "series"]:
-        if chosen not in parts:
-            parser.error(f"unknown part {chosen!r}")
-        parts[chosen](options.runs)
-        print()
+    runs, count = (2, 1) if quick else (200, 5)
+    page.put("granger-false-edges", false_edges(runs))
+    page.put("dependent-samples", dependent_samples(runs))
+    rows = []
+    for force in (10, 40):
+        files = [(f"lorenz96/F{force}_T500_seed{seed}.csv", "lorenz96/truth.csv") for seed in range(count)]
+        rows.append([f"Lorenz-96, F={force}", *known_graphs(files)])
+    networks = ("ecoli1", "ecoli2", "yeast1", "yeast2", "yeast3")[:count]
+    files = [(f"dream3/{name}.csv", f"dream3/{name}_truth.csv") for name in networks]
+    rows.append(["DREAM3", *known_graphs(files, time="Time", trial="trajectory")])
+    methods = ["Kernwerk", "Its linear model", "Lag-one lasso path"]
+    page.put(
+        "granger-known",
+        table(["Data", *methods, "Edges selected", "Of those, true", "Seconds a graph"], rows),
+    )

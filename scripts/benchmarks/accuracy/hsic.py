@@ -1,15 +1,8 @@
-"""Default HSIC beside default squared error and validated ridge, on shifted rows. It prints Markdown.
+"""Default HSIC beside default squared error and validated ridge, on shifted test sets."""
 
-python scripts/benchmark_defaults.py paper synthetic bike air --models linear mlp --seeds 3
-
-The bike and air-quality files are read from the folder that KERNWERK_DATA names.
-"""
-
-import argparse
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from pathlib import Path
+from itertools import chain, islice
 
 import numpy as np
 import pandas as pd
@@ -19,6 +12,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from kernwerk import Data, Shape, Split, build, fit, read_table
+from pages import Page, table
+from reproductions.public_data import data_file
 
 Case = tuple[str, Callable[[int], Data]]
 
@@ -35,8 +30,8 @@ def paper() -> Iterator[Case]:
         inputs = getattr(data, rows).inputs
         return Data(data.shape, data.train, target=Split(inputs, inputs @ slopes))
 
-    for rows in ("source", "target"):
-        yield f"`data=synthetic`, {rows}", partial(load, rows)
+    for rows, name in (("source", "in-distribution"), ("target", "shifted")):
+        yield f"`data=synthetic`, {name} (`{rows}/`)", partial(load, rows)
 
 
 def synthetic() -> Iterator[Case]:
@@ -72,7 +67,7 @@ def bike() -> Iterator[Case]:
 
 
 def air() -> Iterator[Case]:
-    frame = read_table(Path(os.environ["KERNWERK_DATA"]) / "wild/AirQualityUCI.csv", missing=[-200])
+    frame = read_table(data_file("wild/AirQualityUCI.csv"), missing=[-200])
     frame = frame.dropna(subset=[*SENSORS, "CO(GT)"])
     rows = Split(*(torch.tensor(frame[names].to_numpy(float)) for names in (SENSORS, ["CO(GT)"])))
     seasons = torch.tensor(pd.DatetimeIndex(frame["Date"]).month.to_numpy() % 12 // 3)
@@ -85,33 +80,32 @@ def air() -> Iterator[Case]:
         yield f"air quality, {name}", partial(load, season)
 
 
-def errors(data: Data, models: list[str], seed: int) -> list[float]:
+def errors(data: Data, model: str, seed: int) -> list[float]:
     assert data.target is not None
     ridge = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-4, 5, 37)))
     ridge.fit(data.train.inputs.numpy(), data.train.targets[:, 0].numpy())
-    fitted = [ridge, *(fit(data, model, loss, seed=seed) for model in models for loss in LOSSES)]
+    fitted = [ridge, *(fit(data, model, loss, seed=seed) for loss in LOSSES)]
     inputs, targets = data.target.inputs.numpy(), data.target.targets[:, 0].numpy()
     return [float(np.mean((each.predict(inputs) - targets) ** 2)) for each in fitted]
 
 
-def main() -> None:
-    suites = {suite.__name__: suite for suite in (paper, synthetic, bike, air)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="+", choices=suites)
-    parser.add_argument("--models", nargs="+", default=["linear"])
-    parser.add_argument("--seeds", type=int, default=3)
-    arguments = parser.parse_args()
-    names = ["Ridge", *(f"`{model}`, `{loss}`" for model in arguments.models for loss in LOSSES)]
-    print("| Rows |", " | ".join(names), "|\n| --- |" + " ---: |" * len(names))
-    for suite in arguments.suites:
-        for name, load in suites[suite]():
-            found = np.array([errors(load(seed), arguments.models, seed) for seed in range(arguments.seeds)])
-            cells = (
-                f"{column.mean():.3g}" + (f" ± {column.std(ddof=1):.2g}" if np.ptp(column) else "")
-                for column in found.T
-            )
-            print(f"| {name} |", " | ".join(cells), "|", flush=True)
+def compared(cases: Iterable[Case], model: str, seeds: int) -> str:
+    rows = []
+    for name, load in cases:
+        found = np.array([errors(load(seed), model, seed) for seed in range(seeds)])
+        cells = (
+            f"{column.mean():.3g}" + (f" ± {column.std(ddof=1):.2g}" if np.ptp(column) else "")
+            for column in found.T
+        )
+        rows.append([name, *cells])
+    return table(["Data", "Ridge", *(f"`{model}`, `{loss}`" for loss in LOSSES)], rows)
 
 
-if __name__ == "__main__":
-    main()
+def run(page: Page, quick: bool) -> None:
+    studies = {
+        "hsic-paper": (paper(), "linear", 8),
+        "hsic-linear": (chain(synthetic(), bike(), air()), "linear", 3),
+        "hsic-mlp": (synthetic(), "mlp", 3),
+    }
+    for name, (cases, model, seeds) in studies.items():
+        page.put(name, compared(islice(cases, 1), model, 1) if quick else compared(cases, model, seeds))

@@ -179,9 +179,10 @@ def test_two_ranks_train_as_one_and_keep_one_bandwidth():
 
 
 def simulated(groups, seed):
-    import benchmark_features  # Here, since the ranks' processes have no scripts/ on their path.
+    # Here, since the ranks' processes have no scripts/ on their path.
+    from benchmarks.accuracy import feature_losses
 
-    return benchmark_features.simulated(groups, seed)
+    return feature_losses.simulated(groups, seed)
 
 
 @pytest.fixture

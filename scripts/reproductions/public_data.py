@@ -1,4 +1,4 @@
-"""Where the data of the slides' studies is looked for."""
+"""Where the scripts look for public data."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ def data_file(name: str) -> Path:
     path = find(None, name)
     if path is None:
         raise KernwerkError(
-            f"{name} was not found. Get it from the source that docs/reproduction-matrix-kernels.md names, "
+            f"{name} was not found. Get it from the source that the manual names, "
             f"put it at DIR/{name}, and set KERNWERK_DATA=DIR."
         )
     return path
