@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.timing import cost_of, rates
 from kernwerk_plugins.hsic import HSICLoss, hsic
-from kernwerk_plugins.hsic._backends.nystrom import Space, nystrom_features, shuffled
+from kernwerk_plugins.hsic._backends.nystrom import BoundKernel, nystrom_features, seeded_permutation
 from kernwerk_plugins.kernels import RBF
 from pages import Page, table
 
@@ -73,7 +73,11 @@ def _floor(m: int, columns: int) -> float:
     """The products and exponentials of two passes over the rows, for the features that are in use."""
     x, y = _sample(m, columns, "2 sin x₁")
     r, s = (
-        len(nystrom_features(Space(RBF().fit(rows), rows, ""), RANK, shuffled(rows)).projection)
+        len(
+            nystrom_features(
+                BoundKernel(RBF().fit(rows), rows, ""), RANK, seeded_permutation(rows)
+            ).projection
+        )
         for rows in (x, y)
     )
     block = RANK if r == RANK else 0  # Where fewer features hold the kernel, no block is needed.

@@ -10,7 +10,7 @@ import torch
 
 from kernwerk.report import Lines
 from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier
-from kernwerk_plugins.matrix_kernel._learner import Learner, Sample
+from kernwerk_plugins.matrix_kernel._learner import Learner, TrainingData
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 from pages import Page, table
 from reproductions.caltech_kernels import STAGES, Kernels, images_of, pretrained, stage_kernels, untrained
@@ -50,7 +50,7 @@ def course(kernels: Kernels, changes: Mapping[str, Any]) -> dict[str, list[float
     """
     settings, threads = FitSettings(lam=LAM, p=P, **changes), torch.get_num_threads()
     targets = torch.nn.functional.one_hot(torch.from_numpy(kernels.train_labels)).double()
-    learner = Learner(settings, Sample(None, torch.from_numpy(kernels.train), targets, False, None, 0))
+    learner = Learner(settings, TrainingData(None, torch.from_numpy(kernels.train), targets, False, None, 0))
     found: dict[str, list[float]] = {"seconds": [], "objective": [], "accuracy": []}
     seconds = 0.0
     torch.set_num_threads(1)

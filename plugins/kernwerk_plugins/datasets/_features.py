@@ -10,8 +10,8 @@ from kernwerk import KernwerkError, KernwerkWarning, find_columns, numeric_colum
 if TYPE_CHECKING:
     import pandas as pd
 
-_FEW_LEVELS = 20
-_RARE = 0.02
+_MAX_CATEGORY_LEVELS = 20
+_MAX_TYPO_FRACTION = 0.02
 
 
 def choose_features(
@@ -32,12 +32,12 @@ def choose_features(
     for name in (name for name in chosen or frame.columns if name not in excluded):
         cells = frame[name].dropna()
         is_text = cells.dtype.kind not in "biufM"
-        if is_text and name not in categorical and _is_meant_as_numbers(cells):
+        if is_text and name not in categorical and _is_mostly_numeric(cells):
             _check_numbers(frame, name)
             frame[name], is_text = numeric_columns(frame, [name], allow_missing=True)[:, 0].numpy(), False
         elif cells.dtype.kind == "f":
             _check_numbers(frame, name)
-        if not chosen and name not in categorical and (why := _why_no_feature(name, cells, is_text)):
+        if not chosen and name not in categorical and (why := _reason_to_skip(name, cells, is_text)):
             message = f"The column {name!r} {why}, and is left out. To use it, name it in data.features."
             warnings.warn(message, KernwerkWarning, stacklevel=2)
             continue
@@ -48,14 +48,16 @@ def choose_features(
     return columns, categories
 
 
-def _is_meant_as_numbers(cells: pd.Series) -> bool:
+def _is_mostly_numeric(cells: pd.Series) -> bool:
     """Numbers with a few typos, and not categories such as 1, 2, 3 and 4+."""
     import pandas as pd
 
     counts = cells.value_counts()
     numeric = pd.to_numeric(counts.index.astype(str), errors="coerce").notna()
     words = counts[~numeric].sum()
-    return 2 * words <= len(cells) and (words <= max(1, _RARE * len(cells)) or numeric.sum() > _FEW_LEVELS)
+    return 2 * words <= len(cells) and (
+        words <= max(1, _MAX_TYPO_FRACTION * len(cells)) or numeric.sum() > _MAX_CATEGORY_LEVELS
+    )
 
 
 def _check_numbers(frame: pd.DataFrame, name: str) -> None:
@@ -68,9 +70,9 @@ def _check_numbers(frame: pd.DataFrame, name: str) -> None:
         ) from error
 
 
-def _why_no_feature(name: str, cells: pd.Series, is_text: bool) -> str | None:
+def _reason_to_skip(name: str, cells: pd.Series, is_text: bool) -> str | None:
     if name.startswith("Unnamed: "):
         return "has no header, as a saved row index does"
-    if is_text and cells.nunique() > max(_FEW_LEVELS, len(cells) / 2):
+    if is_text and cells.nunique() > max(_MAX_CATEGORY_LEVELS, len(cells) / 2):
         return "has another text in most rows, as names and comments do"
     return None

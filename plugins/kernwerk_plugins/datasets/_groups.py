@@ -33,16 +33,16 @@ def groups_of(cells: pd.Series, period: Period) -> tuple[Tensor, list[str]]:
         cells = cells.dt.strftime(_FORMATS[period])
     elif period != "season":
         raise KernwerkError(f"data.period={period} needs dates, but {cells.name!r} holds none. Leave it out.")
-    codes, values = (cells if cells.dtype.kind in "iuf" else _in_one_case(cells)).factorize(sort=True)
+    codes, values = (cells if cells.dtype.kind in "iuf" else _merge_case_variants(cells)).factorize(sort=True)
     labels = [str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in values]
     return torch.from_numpy(codes), labels
 
 
-def _in_one_case(cells: pd.Series) -> pd.Series:
+def _merge_case_variants(cells: pd.Series) -> pd.Series:
     """Were north and North two groups, each would be in training while the other is held out."""
     cells, commonest = cells.astype(str), dict[str, str]()
-    spelt = {text: commonest.setdefault(text.casefold(), text) for text in cells.value_counts().index}
-    if changed := [(text, usual) for text, usual in spelt.items() if text != usual]:
+    canonical = {text: commonest.setdefault(text.casefold(), text) for text in cells.value_counts().index}
+    if changed := [(text, usual) for text, usual in canonical.items() if text != usual]:
         message = "The groups {!r} and {!r} differ only in letter case, and count as one.".format(*changed[0])
         warnings.warn(message, KernwerkWarning, stacklevel=2)
-    return cells.map(spelt)
+    return cells.map(canonical)

@@ -77,7 +77,7 @@ class ImageFolder(Dataset):
 
     def _chosen(self, names: list[str]) -> list[str]:
         if isinstance(self.classes, list):
-            wanted = sorted({_normal(str(name)) for name in self.classes})
+            wanted = sorted({_nfc(str(name)) for name in self.classes})
             for name in wanted:
                 check_choice(f"class in {self.path}:", name, names)
             return wanted
@@ -118,7 +118,7 @@ def _by_class(folder: str) -> dict[str, list[str]]:
     for file in find_images(folder):
         top, *below = Path(file).relative_to(root).parts
         if below:
-            found.setdefault(_normal(top), []).append(file)
+            found.setdefault(_nfc(top), []).append(file)
         else:
             loose.append(file)
     if not found:
@@ -134,6 +134,6 @@ def _by_class(folder: str) -> dict[str, list[str]]:
     return found
 
 
-def _normal(name: str) -> str:
+def _nfc(name: str) -> str:
     """macOS stores an accent apart from its letter."""
     return unicodedata.normalize("NFC", name)

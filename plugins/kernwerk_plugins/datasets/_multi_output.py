@@ -6,7 +6,7 @@ from kernwerk import Data, Dataset, KernwerkError, Shape, Split, numeric_columns
 from kernwerk_plugins.datasets._files import require
 
 _TRAINING_WEEKS = 25
-_LEAVES_A_CLASS = 16
+_LEAVES_PER_CLASS = 16
 
 
 class Stocks(Dataset):
@@ -36,8 +36,8 @@ class Leaves(Dataset):
     """Leaves of 100 species in three views. Of each species' 16, `train_per_class` are for training."""
 
     def __init__(self, train_per_class: int = 8, root: str | None = None) -> None:
-        if not 1 <= train_per_class < _LEAVES_A_CLASS:
-            raise KernwerkError(f"train_per_class must be from 1 to {_LEAVES_A_CLASS - 1}.")
+        if not 1 <= train_per_class < _LEAVES_PER_CLASS:
+            raise KernwerkError(f"train_per_class must be from 1 to {_LEAVES_PER_CLASS - 1}.")
         self.train_per_class, self.root = train_per_class, root
 
     def load(self, seed: int) -> Data:

@@ -52,8 +52,8 @@ class RotatedMNIST(Dataset):
 def rotate(images: Tensor, degrees: Tensor) -> Tensor:
     """Turn each (channels, side, side) image anticlockwise by its own angle, interpolating bilinearly."""
     cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
-    turns = torch.stack([cos, -sin, 0 * cos, sin, cos, 0 * cos], 1).reshape(-1, 2, 3)
-    grid = functional.affine_grid(turns, list(images.shape), align_corners=False)
+    rotations = torch.stack([cos, -sin, 0 * cos, sin, cos, 0 * cos], 1).reshape(-1, 2, 3)
+    grid = functional.affine_grid(rotations, list(images.shape), align_corners=False)
     return functional.grid_sample(images.to(grid.dtype), grid, align_corners=False)
 
 

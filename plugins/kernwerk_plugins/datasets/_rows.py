@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from kernwerk import Data, Encoding, KernwerkError, Shape, Split
-from kernwerk_plugins.datasets._targets import Targets
+from kernwerk_plugins.datasets._targets import TargetColumns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -86,8 +86,8 @@ class TableRows:
             yield f"Left out, being empty or dates that cover no cycle: {', '.join(unused)}."
 
 
-def usable(
-    path: str, values: Tensor, targets: Targets, group: pd.Series | None
+def usable_rows(
+    path: str, values: Tensor, targets: TargetColumns, group: pd.Series | None
 ) -> tuple[np.ndarray, list[str]]:
     """Which rows to keep, and why the others go."""
     unlabelled = (values < 0 if targets.classes else values.isnan().all(1)).numpy()

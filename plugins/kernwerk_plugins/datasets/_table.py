@@ -13,8 +13,8 @@ import torch
 from kernwerk import Data, Dataset, KernwerkError, Reading, Split, check_choice, find_columns, numeric_columns
 from kernwerk_plugins.datasets._features import choose_features
 from kernwerk_plugins.datasets._groups import Period, groups_of
-from kernwerk_plugins.datasets._rows import TableRows, usable
-from kernwerk_plugins.datasets._targets import Targets
+from kernwerk_plugins.datasets._rows import TableRows, usable_rows
+from kernwerk_plugins.datasets._targets import TargetColumns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +53,7 @@ class Table(Reading, Dataset):
         shifted = torch.arange(rows.own, len(rows.frame)) if self.test_path is not None else None
         data = rows.data(train.inputs, None if source is None else source.inputs, shifted)
         assert data.encoding is not None
-        return replace(data, notes=[*rows.notes, *_told(rows.describe(data.encoding))])
+        return replace(data, notes=[*rows.notes, *_logged(rows.describe(data.encoding))])
 
     def rows(self) -> TableRows:
         """The usable rows of the file, and after them those of the test file."""
@@ -61,8 +61,8 @@ class Table(Reading, Dataset):
 
         names, categorical = _as_list(self.target), _as_list(self.categorical)
         frame = self.read(self.path, text=categorical + names * (self.task == "classification"))
-        with _naming(self.path):
-            targets = Targets.of(frame, names, self.task)
+        with _errors_prefixed_with(self.path):
+            targets = TargetColumns.of(frame, names, self.task)
             group = None if self.group is None else find_columns(frame, [self.group])[0]
             if group in targets.columns:
                 raise KernwerkError(f"{group!r} is the target and the group. Choose another data.group.")
@@ -72,22 +72,22 @@ class Table(Reading, Dataset):
             others = [*find_columns(frame, _as_list(self.drop)), *([str(group)] if only_group else [])]
             columns, categorical = choose_features(frame, targets.columns, chosen, others, categorical)
             values = targets.encode(frame)
-            kept, dropped = usable(self.path, values, targets, None if group is None else frame[group])
+            kept, dropped = usable_rows(self.path, values, targets, None if group is None else frame[group])
             groups, labels = groups_of(frame[group][kept], self.period) if group else (None, [])
-        notes = [*frame.attrs.get("notes", ()), *_told([targets.describe(self.task), *dropped])]
+        notes = [*frame.attrs.get("notes", ()), *_logged([targets.describe(self.task), *dropped])]
         dated = frame.select_dtypes(["datetime", "datetimetz"]) if self.test_path is None else frame[[]]
         dates = dated.iloc[kept, 0].to_numpy("datetime64[s]") if len(dated.columns) else None
         frame, values = frame.loc[kept, columns] if not kept.all() else frame[columns], values[kept]
         own = len(frame)
         if self.test_path is not None:
             other = self.read(self.test_path, categorical + targets.text_columns, frame.attrs["habits"])
-            with _naming(self.test_path):
+            with _errors_prefixed_with(self.test_path):
                 more = targets.encode(other)
-                kept, dropped = usable(self.test_path, more, targets, None)
-                notes += [*other.attrs.get("notes", ()), *_told(dropped)]
+                kept, dropped = usable_rows(self.test_path, more, targets, None)
+                notes += [*other.attrs.get("notes", ()), *_logged(dropped)]
                 other = other[find_columns(other, columns)].set_axis(columns, axis=1)
-                other = _in_kinds_of(frame, other, categorical)
-            both = pd.concat([_in_kinds_of(frame, frame, categorical), other[kept]])
+                other = _match_dtypes(frame, other, categorical)
+            both = pd.concat([_match_dtypes(frame, frame, categorical), other[kept]])
             both.attrs = frame.attrs
             frame, values = both, torch.cat([values, more[kept]])
         codes = [self.missing] if isinstance(self.missing, str | int | float) else list(self.missing)
@@ -95,7 +95,7 @@ class Table(Reading, Dataset):
         return TableRows(frame, own, values, *about_targets, groups, labels, categorical, codes, notes, dates)
 
 
-def _in_kinds_of(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[str]) -> pd.DataFrame:
+def _match_dtypes(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[str]) -> pd.DataFrame:
     """Columns of two dtypes would join as text."""
     frame = frame.copy(deep=False)
     for name in first.columns.difference(categorical):
@@ -108,7 +108,7 @@ def _in_kinds_of(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[str
     return frame
 
 
-def _told(sentences: Iterable[str]) -> list[str]:
+def _logged(sentences: Iterable[str]) -> list[str]:
     sentences = list(sentences)
     for sentence in sentences:
         _log.info("%s", sentence)
@@ -120,7 +120,7 @@ def _as_list(names: str | Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def _naming(path: str) -> Iterator[None]:
+def _errors_prefixed_with(path: str) -> Iterator[None]:
     try:
         yield
     except KernwerkError as error:

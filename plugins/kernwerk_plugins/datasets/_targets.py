@@ -15,41 +15,43 @@ from kernwerk import KernwerkError, KernwerkWarning, find_columns, numeric_colum
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_CLASSES = 1000
-_FEW_VALUES = 10
+_MAX_CLASSES = 1000
+_MAX_LABEL_VALUES = 10
 
 
 @dataclass(frozen=True)
-class Targets:
+class TargetColumns:
     columns: list[str]
     classes: bool
     #: The columns' names, or the class labels.
     outputs: tuple[str | int | float, ...]
     #: A numeric target has so few whole values that they may be labels.
-    doubtful: bool = False
+    may_be_labels: bool = False
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, names: list[str], task: str) -> Targets:
+    def of(cls, frame: pd.DataFrame, names: list[str], task: str) -> TargetColumns:
         columns = find_columns(frame, names)
         if not columns or len(set(columns)) < len(columns):
             raise KernwerkError("data.target must name at least one column, and none twice.")
         cells = frame[columns[0]].dropna()
         if not (task == "classification" or (task == "auto" and _looks_like_classes(cells))):
-            few = cells.dtype.kind in "iuf" and cells.nunique() <= _FEW_VALUES and (cells % 1 == 0).all()
+            few = (
+                cells.dtype.kind in "iuf" and cells.nunique() <= _MAX_LABEL_VALUES and (cells % 1 == 0).all()
+            )
             return cls(columns, False, tuple(columns), bool(few) and len(columns) == 1)
         if len(columns) > 1:
             raise KernwerkError("Classification takes one target column. Several targets must be numeric.")
         labels = tuple(sorted(set(_labels(cells.drop_duplicates()))))
-        if not 2 <= len(labels) < min(len(cells), _MOST_CLASSES + 1):
+        if not 2 <= len(labels) < min(len(cells), _MAX_CLASSES + 1):
             raise KernwerkError(
                 f"{columns[0]!r} has {len(labels):,} different values in {len(cells):,} rows, so it is no "
-                f"column of classes (2 to {_MOST_CLASSES:,}). Choose another data.target."
+                f"column of classes (2 to {_MAX_CLASSES:,}). Choose another data.target."
             )
         folded = {str(label).casefold(): label for label in labels}
-        if twins := [label for label in labels if folded[str(label).casefold()] != label]:
+        if variants := [label for label in labels if folded[str(label).casefold()] != label]:
             message = (
-                f"The classes {twins[0]!r} and {folded[str(twins[0]).casefold()]!r} differ only in letter "
-                "case. If they are one class, spell them alike."
+                f"The classes {variants[0]!r} and {folded[str(variants[0]).casefold()]!r} differ only in "
+                "letter case. If they are one class, spell them alike."
             )
             warnings.warn(message, KernwerkWarning, stacklevel=2)
         return cls(columns, True, labels)
@@ -83,8 +85,8 @@ class Targets:
         names = ", ".join(map(repr, self.columns))
         if self.classes:
             return f"The task is classification: {names} has {len(self.outputs)} classes."
-        doubt = " If its few values are labels, add data.task=classification."
-        return f"The task is regression on {names}.{doubt * (self.doubtful and task == 'auto')}"
+        hint = " If its few values are labels, add data.task=classification."
+        return f"The task is regression on {names}.{hint * (self.may_be_labels and task == 'auto')}"
 
 
 def _looks_like_classes(cells: pd.Series) -> bool:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks, check_choice, check_count, check_number
-from kernwerk_plugins.granger._data.cleaning import Cleaned, Switch, clean
-from kernwerk_plugins.granger._data.design import Design, Node, check_size, make_design, make_node
+from kernwerk_plugins.granger._data.cleaning import AutoBool, CleanedPanel, clean
+from kernwerk_plugins.granger._data.design import Design, NodeFeatures, check_size, make_design, make_node
 from kernwerk_plugins.granger._data.panel import Panel, read_panel
 from kernwerk_plugins.granger._inference.diagnostics import (
     warn_of_columns,
@@ -20,21 +20,21 @@ from kernwerk_plugins.granger._inference.diagnostics import (
     warn_of_weak_results,
 )
 from kernwerk_plugins.granger._inference.residuals import still_dependent
-from kernwerk_plugins.granger._inference.significance import Significance, significance
-from kernwerk_plugins.granger._messages import Remarks
+from kernwerk_plugins.granger._inference.significance import EdgeTests, significance
+from kernwerk_plugins.granger._messages import Messages
 from kernwerk_plugins.granger._result import GrangerResult
 from kernwerk_plugins.granger._scores import selection
 from kernwerk_plugins.granger._scores.additive import edge_scores
-from kernwerk_plugins.granger._scores.joint import Settings, fit_joint
+from kernwerk_plugins.granger._scores.joint import JointSettings, fit_joint
 from kernwerk_plugins.granger._tables import edge_table, node_table, output_kernels
 from kernwerk_plugins.kernels import RBF, Linear, as_kernels
 
 Form = Literal["auto", "additive", "joint"]
-Tick = Callable[[str], None]
+ProgressCallback = Callable[[str], None]
 
-_LEAST_ROWS = 12
+_MIN_ROWS = 12
 # Two fits of one model differ by rounding, which can be steady enough to pass for a gain.
-_LEAST_GAIN = 0.01
+_MIN_GAIN = 0.01
 
 
 @torch.no_grad()
@@ -49,8 +49,8 @@ def granger(
     kernels: Any = None,
     form: Form = "auto",
     output_kernel: Literal["learn", "identity"] = "learn",
-    remove_offsets: Switch = "auto",
-    remove_evoked: Switch = "auto",
+    remove_offsets: AutoBool = "auto",
+    remove_evoked: AutoBool = "auto",
     progress: Callable[[str], None] | None = None,
     ranks: Ranks | None = None,
 ) -> GrangerResult:
@@ -71,30 +71,30 @@ def granger(
     dictionary = [Linear(), RBF(median_factor=2.0)] if kernels is None else as_kernels(kernels)
     if not dictionary:
         raise KernwerkError("kernels is empty. Name at least one.")
-    tick, ranks, learn = progress or (lambda _: None), ranks or Ranks(), output_kernel == "learn"
-    cleaned, remarks = ranks.on_first(
+    on_progress, ranks, learn = progress or (lambda _: None), ranks or Ranks(), output_kernel == "learn"
+    cleaned, messages = ranks.on_first(
         lambda: _read(frame, time, trial, groups, remove_offsets, remove_evoked)
     )
     panel = cleaned.panel
     _check_rows(panel, 1 if lags == "auto" else lags)
     check_size(panel, len(dictionary), 1 if lags == "auto" else lags, ranks)
-    warn_of_columns(panel, remarks)
-    nodes = _nodes(panel, dictionary, tick, ranks)
+    warn_of_columns(panel, messages)
+    nodes = _nodes(panel, dictionary, on_progress, ranks)
     nonlinear = not all(isinstance(kernel, Linear) for kernel in dictionary)
 
-    lags, lag_errors = _choose_lags(nodes, panel, learn, tick, ranks) if lags == "auto" else (lags, {})
-    warn_of_missing_values(panel, lags, remarks)
-    tick("fitting the linear model")
-    linear_nodes = _nodes(panel, [Linear()], tick, ranks) if nonlinear else nodes
-    model = linear = _fit_additive(linear_nodes, cleaned, lags, learn, False, tick, ranks)
+    lags, lag_errors = _choose_lags(nodes, panel, learn, on_progress, ranks) if lags == "auto" else (lags, {})
+    warn_of_missing_values(panel, lags, messages)
+    on_progress("fitting the linear model")
+    linear_nodes = _nodes(panel, [Linear()], on_progress, ranks) if nonlinear else nodes
+    model = linear = _fit_additive(linear_nodes, cleaned, lags, learn, False, on_progress, ranks)
     if nonlinear:
-        tick("fitting the additive model")
-        model = _fit_additive(nodes, cleaned, lags, learn, True, tick, ranks)
-    final = _choose_forms(model, panel, form, nonlinear, tick)
+        on_progress("fitting the additive model")
+        model = _fit_additive(nodes, cleaned, lags, learn, True, on_progress, ranks)
+    final = _choose_forms(model, panel, form, nonlinear, on_progress)
     own_past = selection.own_past_errors(model.tuned, learn)
 
     def describe() -> GrangerResult:
-        _warn_of_fit(panel, model, final, own_past, remarks)
+        _warn_of_fit(panel, model, final, own_past, messages)
         names, design = list(panel.nodes), model.design
         held_out = {"error": final.errors, "own_past_error": own_past, "linear_error": linear.tuned.errors}
         return GrangerResult(
@@ -103,12 +103,12 @@ def granger(
             edge_table(names, linear.scores, linear.test.p_values, fdr),
             output_kernels(panel, nodes, design, model.output_kernels),
             _choices(cleaned, model, final, lag_errors, fdr),
-            remarks.notes,
-            remarks.warnings,
+            messages.notes,
+            messages.warnings,
         )
 
     result = ranks.on_first(describe)
-    Remarks(result.notes, result.warnings).issue_warnings()
+    Messages(result.notes, result.warnings).issue_warnings()
     return result
 
 
@@ -125,20 +125,20 @@ def check_settings(lags: Any, fdr: Any, form: Any, output_kernel: Any, *switches
 
 
 @dataclass(frozen=True)
-class _Additive:
+class _AdditiveFit:
     """A tuned and tested additive model, of all effects."""
 
-    nodes: Sequence[Node]
+    nodes: Sequence[NodeFeatures]
     design: Design
-    tuned: selection.Tuned
-    test: Significance
+    tuned: selection.TunedModel
+    test: EdgeTests
     scores: Tensor
     residuals: Tensor
     output_kernels: Tensor
 
 
 @dataclass(frozen=True)
-class _Final:
+class _ChosenForms:
     """Each effect in the form that predicts it best."""
 
     forms: list[str]
@@ -146,82 +146,96 @@ class _Final:
     errors: Tensor
     #: The effects whose residuals still depend on the past.
     dependent: list[int]
-    joint_settings: Settings | None
+    joint_settings: JointSettings | None
 
 
 def _read(
-    frame: Any, time: str | None, trial: str | None, groups: Any, offsets: Switch, evoked: Switch
-) -> tuple[Cleaned, Remarks]:
-    remarks = Remarks()
-    return clean(read_panel(frame, time, trial, groups, remarks), offsets, evoked, remarks), remarks
+    frame: Any, time: str | None, trial: str | None, groups: Any, offsets: AutoBool, evoked: AutoBool
+) -> tuple[CleanedPanel, Messages]:
+    messages = Messages()
+    return clean(read_panel(frame, time, trial, groups, messages), offsets, evoked, messages), messages
 
 
-def _nodes(panel: Panel, kernels: Sequence[Kernel], tick: Tick, ranks: Ranks) -> list[Node]:
-    tick("making features")
+def _nodes(
+    panel: Panel, kernels: Sequence[Kernel], on_progress: ProgressCallback, ranks: Ranks
+) -> list[NodeFeatures]:
+    on_progress("making features")
     values = torch.from_numpy(panel.values)
     return ranks.map(lambda name: make_node(name, values[:, panel.nodes[name]], kernels), [*panel.nodes])
 
 
 def _choose_lags(
-    nodes: Sequence[Node], panel: Panel, learn: bool, tick: Tick, ranks: Ranks
+    nodes: Sequence[NodeFeatures], panel: Panel, learn: bool, on_progress: ProgressCallback, ranks: Ranks
 ) -> tuple[int, dict[int, float]]:
     candidates = selection.lag_candidates(nodes, panel)
-    return selection.choose_lags(nodes, panel, candidates, learn, tick, ranks) if candidates[1:] else (1, {})
+    return (
+        selection.choose_lags(nodes, panel, candidates, learn, on_progress, ranks)
+        if candidates[1:]
+        else (1, {})
+    )
 
 
 def _fit_additive(
-    nodes: Sequence[Node], cleaned: Cleaned, lags: int, learn: bool, nonlinear: bool, tick: Tick, ranks: Ranks
-) -> _Additive:
+    nodes: Sequence[NodeFeatures],
+    cleaned: CleanedPanel,
+    lags: int,
+    learn: bool,
+    nonlinear: bool,
+    on_progress: ProgressCallback,
+    ranks: Ranks,
+) -> _AdditiveFit:
     design = make_design(nodes, cleaned.panel, cleaned.panel.rows(lags), lags, ranks)
     tuned = selection.tune_with_sharing(design, learn)
     solution, residuals = selection.fit_all_rows(tuned, learn)
-    return _Additive(
+    return _AdditiveFit(
         nodes,
         design,
         tuned,
-        significance(nodes, design, cleaned, nonlinear, tick),
+        significance(nodes, design, cleaned, nonlinear, on_progress),
         edge_scores(solution, design)[0],
-        design.joined(residuals),
+        design.gather(residuals),
         torch.block_diag(*ranks.collect(solution.output_kernels[0])),
     )
 
 
-def _choose_forms(model: _Additive, panel: Panel, form: Form, nonlinear: bool, tick: Tick) -> _Final:
+def _choose_forms(
+    model: _AdditiveFit, panel: Panel, form: Form, nonlinear: bool, on_progress: ProgressCallback
+) -> _ChosenForms:
     """Try the joint kernel where the additive model falls short, and keep it where it predicts better."""
     nodes, design = model.nodes, model.design
     scores, errors, residuals = model.scores.clone(), model.tuned.errors.clone(), model.residuals.clone()
     forms = ["additive" if nonlinear else "linear"] * len(nodes)
-    tick("checking the residuals")
+    on_progress("checking the residuals")
     dependent = still_dependent(nodes, panel, design, residuals, scores, range(len(nodes)))
-    suspects = sorted({*model.test.interacting, *dependent}) if form == "auto" and nonlinear else []
-    if form == "joint" or 2 * len(suspects) > len(nodes):
-        suspects = list(range(len(nodes)))
-    if not suspects:
-        return _Final(forms, scores, errors, dependent, None)
-    fits, settings = fit_joint(nodes, design, suspects, tick)
+    candidates = sorted({*model.test.interacting, *dependent}) if form == "auto" and nonlinear else []
+    if form == "joint" or 2 * len(candidates) > len(nodes):
+        candidates = list(range(len(nodes)))
+    if not candidates:
+        return _ChosenForms(forms, scores, errors, dependent, None)
+    fits, settings = fit_joint(nodes, design, candidates, on_progress)
     winners = design.ranks.on_first(
-        lambda: [i for i in suspects if form == "joint" or fits[i].errors.mean() < errors[:, i].mean()],
+        lambda: [i for i in candidates if form == "joint" or fits[i].errors.mean() < errors[:, i].mean()],
     )
     for i in winners:
         forms[i], errors[:, i], scores[:, i] = "joint", fits[i].errors, fits[i].scores
         residuals[:, design.effect == i] = fits[i].residuals
     dependent = sorted({*dependent} - {*winners})
     dependent += still_dependent(nodes, panel, design, residuals, scores, winners)
-    return _Final(forms, scores, errors, dependent, settings if winners else None)
+    return _ChosenForms(forms, scores, errors, dependent, settings if winners else None)
 
 
-def _warn_of_fit(panel: Panel, model: _Additive, final: _Final, own_past: Tensor, remarks: Remarks) -> None:
-    warn_of_weak_results(list(panel.nodes), model.design, model.test, final.dependent, remarks)
-    if model.test.p_values is None and not selection.clearly_better(
-        final.errors, (1 - _LEAST_GAIN) * own_past
-    ):
-        remarks.warn(
+def _warn_of_fit(
+    panel: Panel, model: _AdditiveFit, final: _ChosenForms, own_past: Tensor, messages: Messages
+) -> None:
+    warn_of_weak_results(list(panel.nodes), model.design, model.test, final.dependent, messages)
+    if model.test.p_values is None and not selection.clearly_better(final.errors, (1 - _MIN_GAIN) * own_past):
+        messages.warn(
             "The other nodes do not clearly improve on each node's own past, so the ranking is weak."
         )
 
 
 def _choices(
-    cleaned: Cleaned, model: _Additive, final: _Final, lag_errors: dict[int, float], fdr: float
+    cleaned: CleanedPanel, model: _AdditiveFit, final: _ChosenForms, lag_errors: dict[int, float], fdr: float
 ) -> dict[str, Any]:
     lags, rows = model.design.lags, len(model.design.rows)
     return {
@@ -239,7 +253,7 @@ def _choices(
 
 
 def _check_rows(panel: Panel, lags: int) -> None:
-    rows, needed = len(panel.rows(lags)), _LEAST_ROWS + 4 * (lags - 1)
+    rows, needed = len(panel.rows(lags)), _MIN_ROWS + 4 * (lags - 1)
     if rows < needed:
         worst = panel.channels[np.isnan(panel.values).sum(0).argmax()]
         missing = len(panel.rows(lags, ignore_missing=True)) >= needed

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from kernwerk import KernwerkWarning
 
-_MOST_NAMES = 8
+_MAX_NAMES = 8
 
 
 @dataclass
-class Remarks:
+class Messages:
     #: What was done to the data.
     notes: list[str] = field(default_factory=list)
     #: What may make the graph wrong.
@@ -27,6 +27,6 @@ class Remarks:
             warnings.warn(text, KernwerkWarning, stacklevel=3)
 
 
-def listing(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(map(repr, names[:_MOST_NAMES])) + more
+def format_names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(map(repr, names[:_MAX_NAMES])) + more

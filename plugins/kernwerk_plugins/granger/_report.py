@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from kernwerk import Result
 from kernwerk.report import Bars, Block, HeatMap, Note, Table
-from kernwerk_plugins.granger._result import GrangerResult, drawing
+from kernwerk_plugins.granger._result import GrangerResult, graph_block
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_EDGES_SHOWN, _EDGES_IN_REPORT, _MOST_BARS, _MOST_OUTPUT_KERNELS = 10, 200, 30, 4
+_EDGES_SHOWN, _EDGES_IN_REPORT, _MAX_BARS, _MAX_OUTPUT_KERNELS = 10, 200, 30, 4
 _CAVEAT = (
     "An edge means that the cause's past helps to predict the effect, given the past of all other nodes. "
     "It does not prove that changing the cause would change the effect: a series that was not measured, "
@@ -25,11 +25,11 @@ def as_result(found: GrangerResult, path: str) -> Result:
     edges = found.edges.merge(linear[["cause", "effect", "linear q", "by the linear test"]], how="left")
     either = edges[edges["selected"] | edges["by the linear test"]]
     nodes, names = found.nodes, list(found.nodes["node"])
-    gains = nodes.nlargest(_MOST_BARS, "gain")
-    which = f"the best {_MOST_BARS} nodes" if len(nodes) > _MOST_BARS else "each node"
+    gains = nodes.nlargest(_MAX_BARS, "gain")
+    which = f"the best {_MAX_BARS} nodes" if len(nodes) > _MAX_BARS else "each node"
     blocks: list[Block] = [
         Note(_CAVEAT),
-        drawing(found),
+        graph_block(found),
         Bars(
             f"Held-out gain of {which} over its own past",
             "share of error removed",
@@ -39,7 +39,7 @@ def as_result(found: GrangerResult, path: str) -> Result:
         _heat_map("Scores of the linear model", found.linear_edges, names),
         *(
             HeatMap(f"Output kernel of {name}", list(kernel), list(kernel), kernel.to_numpy().tolist())
-            for name, kernel in list(found.output_kernels.items())[:_MOST_OUTPUT_KERNELS]
+            for name, kernel in list(found.output_kernels.items())[:_MAX_OUTPUT_KERNELS]
         ),
         *([_edge_table("Edges that either test selects", either, _EDGES_IN_REPORT)] if len(either) else []),
         Table(

@@ -55,14 +55,14 @@ class GrangerResult:
         for name, table in (("edges", self.edges), ("nodes", self.nodes)):
             write_csv(table, folder / f"{name}.csv")
         nx.write_graphml(self.to_networkx(), folder / "graph.graphml")
-        (folder / "graph.svg").write_text(to_svg(drawing(self)), encoding="utf-8")
+        (folder / "graph.svg").write_text(to_svg(graph_block(self)), encoding="utf-8")
 
     def __repr__(self) -> str:
         found = f"{self.edges['selected'].sum()} edges selected" if self.tested else "ranked but not tested"
         return "\n".join([f"GrangerResult: {len(self.nodes)} nodes, {found}", *self.notes, *self.warnings])
 
 
-def drawing(result: GrangerResult) -> Graph:
+def graph_block(result: GrangerResult) -> Graph:
     graph = result.to_networkx()
     title = "Selected edges" if result.tested else "The best-ranked cause of each node, not tested"
     return Graph(title, list(graph), list(graph.edges(data="score")))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Design, Node
+from kernwerk_plugins.granger._data.design import Design, NodeFeatures
 from kernwerk_plugins.granger._data.panel import Panel
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def edge_table(names: list[str], scores: Tensor, p_values: Tensor | None, fdr: f
 
 
 def node_table(
-    panel: Panel, nodes: Sequence[Node], design: Design, forms: list[str], held_out: dict[str, Tensor]
+    panel: Panel, nodes: Sequence[NodeFeatures], design: Design, forms: list[str], held_out: dict[str, Tensor]
 ) -> pd.DataFrame:
     import pandas as pd
 
@@ -49,7 +49,7 @@ def node_table(
 
 
 def output_kernels(
-    panel: Panel, nodes: Sequence[Node], design: Design, whole: Tensor
+    panel: Panel, nodes: Sequence[NodeFeatures], design: Design, whole: Tensor
 ) -> dict[str, pd.DataFrame]:
     import pandas as pd
 

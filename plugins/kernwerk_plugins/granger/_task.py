@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal
 
 from kernwerk import Kernel, KernwerkError, Reading, Result, Run, Task, check_choice, find_columns
 from kernwerk_plugins.granger._analysis import Form, check_settings, granger
-from kernwerk_plugins.granger._data.cleaning import Switch
+from kernwerk_plugins.granger._data.cleaning import AutoBool
 from kernwerk_plugins.granger._data.files import read_groups, read_series
 from kernwerk_plugins.granger._report import as_result
 
 
 @dataclass(kw_only=True)
-class _Source(Reading):
+class _DataOptions(Reading):
     """The keys under `data`. Their defaults are in granger.yaml and reading.yaml."""
 
     path: str
@@ -41,24 +41,24 @@ class Granger(Task):
 
     def __init__(
         self,
-        data: Annotated[dict[str, Any], _Source],
+        data: Annotated[dict[str, Any], _DataOptions],
         lags: int | Literal["auto"] = "auto",
         fdr: float = 0.05,
         kernels: Sequence[Kernel] | None = None,
         form: Form = "auto",
         output_kernel: Literal["learn", "identity"] = "learn",
-        remove_offsets: Switch = "auto",
-        remove_evoked: Switch = "auto",
+        remove_offsets: AutoBool = "auto",
+        remove_evoked: AutoBool = "auto",
         trainer: dict[str, Any] | None = None,
     ) -> None:
         _check_trainer(trainer or {})
         check_settings(lags, fdr, form, output_kernel, remove_offsets, remove_evoked)
         for key in data:
-            check_choice("data setting", key, [field.name for field in fields(_Source)])
+            check_choice("data setting", key, [field.name for field in fields(_DataOptions)])
         if data["path"] in ("???", None):
             raise KernwerkError("granger needs data.path=FILE, a table with a column for each series.")
         check_choice("value for data.transpose:", data["transpose"], [True, False])
-        self._source = _Source(**data)
+        self._source = _DataOptions(**data)
         self._settings: dict[str, Any] = {
             "lags": lags,
             "fdr": fdr,

@@ -5,9 +5,9 @@ from typing import Annotated, cast
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Loss, Ranks
-from kernwerk_plugins.hsic._statistic import MIN_ROWS, Estimator, Way, as_rows, estimate
+from kernwerk_plugins.hsic._statistic import MIN_ROWS, Estimator, HSICOptions, as_rows, estimate
 
-ALONE = Ranks()
+SINGLE_RANK = Ranks()
 #: Learned features change their scale throughout training, so their bandwidth follows them.
 FEATURE_MOMENTUM = 0.1
 FeatureKernel = Annotated[Kernel | None, {"_name_": "rbf", "momentum": FEATURE_MOMENTUM}]
@@ -16,19 +16,19 @@ FeatureKernel = Annotated[Kernel | None, {"_name_": "rbf", "momentum": FEATURE_M
 class BaseHSICLoss(Loss):
     spans_batch = True
     # For losses that were pickled without them.
-    _row_ranks = _tile_ranks = ALONE
+    _row_ranks = _tile_ranks = SINGLE_RANK
     rank, fused = cast(int | None, None), False
 
     def __init__(self, estimator: Estimator, rank: int | None, fused: bool, ranks: Ranks) -> None:
         super().__init__()
-        Way(estimator, rank, fused)  # Refuses bad settings now, and not at the first step.
+        HSICOptions(estimator, rank, fused)  # Refuses bad settings now, and not at the first step.
         self.estimator, self.rank, self.fused = estimator, rank, fused
         #: The ranks over which the rows are spread, and those among which the tiles are divided.
         self._row_ranks = self._tile_ranks = ranks
         self.min_batch_size = MIN_ROWS[estimator]
 
     def divide_among(self, ranks: Ranks) -> None:
-        self._row_ranks, self._tile_ranks = ALONE, ranks
+        self._row_ranks, self._tile_ranks = SINGLE_RANK, ranks
         super().divide_among(ranks)
 
     def _gathered(self, *batch: Tensor) -> list[Tensor]:
@@ -38,10 +38,10 @@ class BaseHSICLoss(Loss):
 
     def _hsic(self, x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], names: tuple[str, str]) -> Tensor:
         """Of the whole batch. Every rank updates its kernels from the same rows, so they stay alike."""
-        way = Way(self.estimator, self.rank, self.fused, self._tile_ranks, names)
-        return estimate(x, y, *kernels, way)
+        options = HSICOptions(self.estimator, self.rank, self.fused, self._tile_ranks, names)
+        return estimate(x, y, *kernels, options)
 
-    def _required(self, features: Tensor | None) -> Tensor:
+    def _require_features(self, features: Tensor | None) -> Tensor:
         if features is None:
             raise KernwerkError(
                 f"{type(self).__name__} needs the model's (rows, features) as features=. A solver passes "

@@ -34,26 +34,26 @@ def centre(gram: Array, shifts: Array) -> Array:
     return gram
 
 
-def split(gram: Tensor) -> tuple[Tensor, Tensor]:
+def split_terms(gram: Tensor) -> tuple[Tensor, Tensor]:
     """A and a. The Gram matrix is overwritten."""
     diagonal, sums = gram.diagonal().clone(), gram.fill_diagonal_(0).sum(1)
     shifts = centring_shifts(sums, sums.sum(), len(sums), unbiased=True)
     return centre(gram, shifts).fill_diagonal_(0), diagonal.sub_(shifts, alpha=2)
 
 
-def mixed(b: Tensor) -> Tensor:
+def centred_diagonal(b: Tensor) -> Tensor:
     """The diagonal of H·diag(b)·H, whose product with a is the diagonal term."""
     return (1 - 2 / len(b)) * b + b.mean() / len(b)
 
 
-def extended(features: Tensor) -> Tensor:
+def augment_features(features: Tensor) -> Tensor:
     """The features, their squared norm, and 1."""
     norms = torch.linalg.vecdot(features, features).unsqueeze(1)
     return torch.cat([features, norms, torch.ones_like(norms)], 1)
 
 
 def feature_terms(moments: Tensor, m: int) -> tuple[Tensor, Tensor]:
-    """ΣA∘B and the diagonal term, from the sums of products of two sides' `extended` features."""
+    """ΣA∘B and the diagonal term, from the sums of products of two sides' `augment_features` features."""
     x_sums, y_sums = moments[:, -1], moments[-1]
     whole = torch.addr(moments[:-2, :-2], x_sums[:-2], y_sums[:-2], alpha=-1 / m).square().sum()
     if m == 2:  # A is 0.

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernwerk import KernwerkError, Loss, Ranks, align
-from kernwerk_plugins.hsic._base_loss import ALONE, FEATURE_MOMENTUM, BaseHSICLoss, FeatureKernel
-from kernwerk_plugins.hsic._statistic import Estimator, check_settings
+from kernwerk_plugins.hsic._base_loss import FEATURE_MOMENTUM, SINGLE_RANK, BaseHSICLoss, FeatureKernel
+from kernwerk_plugins.hsic._statistic import Estimator, resolve_kernels
 from kernwerk_plugins.kernels import RBF
 
 # On one-hot rows this Gaussian kernel is a constant, which HSIC ignores, plus a multiple of the delta kernel.
@@ -48,17 +48,17 @@ class GroupHSICLoss(BaseHSICLoss):
         *,
         rank: int | None = None,
         fused: bool = False,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_RANK,
     ) -> None:
         super().__init__(estimator, rank, fused, ranks)
-        base = _UsualLoss() if base is None else base
+        base = _DefaultLoss() if base is None else base
         if not isinstance(base, Loss) or base.saturates:
             # A run would fall back on its warm start, which has no penalty.
             raise KernwerkError("base must be a loss that needs no warm start, such as cross_entropy or mse.")
         if not 0 <= weight < math.inf:
             raise KernwerkError(f"weight must be a number from 0 up, not {weight}.")
         self.base, self.weight = base, weight
-        self.feature_kernel, self._group_kernel = check_settings(
+        self.feature_kernel, self._group_kernel = resolve_kernels(
             RBF(momentum=FEATURE_MOMENTUM) if feature_kernel is None else feature_kernel, RBF(_ONE_HOT_SIGMA)
         )
         if any(parameter.requires_grad for parameter in self.feature_kernel.parameters()):
@@ -78,7 +78,7 @@ class GroupHSICLoss(BaseHSICLoss):
         groups: Tensor | None = None,
         features: Tensor | None = None,
     ) -> Tensor:
-        features = self._required(features)
+        features = self._require_features(features)
         if len(features) != len(prediction):
             raise KernwerkError(
                 f"HSIC needs paired rows, but found {len(features)} of features and {len(prediction)} of "
@@ -99,7 +99,7 @@ class GroupHSICLoss(BaseHSICLoss):
         return value + self.weight * self._penalty(features, groups) if self.weight else value
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
-        *batch, features = self._gathered(prediction, target, inputs, self._required(features))
+        *batch, features = self._gathered(prediction, target, inputs, self._require_features(features))
         self.base.fit(*batch, **self._for_base(features))
         self.feature_kernel.fit(_standardised(features))
 
@@ -117,7 +117,7 @@ class GroupHSICLoss(BaseHSICLoss):
         )
 
 
-class _UsualLoss(Loss):
+class _DefaultLoss(Loss):
     """Cross-entropy for classes, and otherwise the squared error. The first targets decide for good."""
 
     decided: Tensor

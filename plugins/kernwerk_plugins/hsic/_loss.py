@@ -5,8 +5,8 @@ from typing import Annotated
 from torch import Tensor
 
 from kernwerk import Kernel, Ranks, align
-from kernwerk_plugins.hsic._base_loss import ALONE, FEATURE_MOMENTUM, BaseHSICLoss, FeatureKernel
-from kernwerk_plugins.hsic._statistic import Estimator, as_rows, check_settings
+from kernwerk_plugins.hsic._base_loss import FEATURE_MOMENTUM, SINGLE_RANK, BaseHSICLoss, FeatureKernel
+from kernwerk_plugins.hsic._statistic import Estimator, as_rows, resolve_kernels
 from kernwerk_plugins.kernels import RBF
 
 # HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained model sits
@@ -50,10 +50,10 @@ class HSICLoss(_ResidualLoss):
         *,
         rank: int | None = None,
         fused: bool = False,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_RANK,
     ) -> None:
         super().__init__(estimator, rank, fused, ranks)
-        self.input_kernel, self.residual_kernel = check_settings(input_kernel, _or_default(residual_kernel))
+        self.input_kernel, self.residual_kernel = resolve_kernels(input_kernel, _or_default(residual_kernel))
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
         rows = self._with_residuals(inputs, prediction, target)
@@ -86,10 +86,10 @@ class FeatureHSICLoss(_ResidualLoss):
         *,
         rank: int | None = None,
         fused: bool = False,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_RANK,
     ) -> None:
         super().__init__(estimator, rank, fused, ranks)
-        self.feature_kernel, self.residual_kernel = check_settings(
+        self.feature_kernel, self.residual_kernel = resolve_kernels(
             RBF(momentum=FEATURE_MOMENTUM) if feature_kernel is None else feature_kernel,
             _or_default(residual_kernel),
         )
@@ -97,14 +97,16 @@ class FeatureHSICLoss(_ResidualLoss):
     def forward(
         self, prediction: Tensor, target: Tensor, inputs: Tensor | None = None, features: Tensor | None = None
     ) -> Tensor:
-        rows = self._with_residuals(self._required(features).detach(), prediction, target)
+        rows = self._with_residuals(self._require_features(features).detach(), prediction, target)
         kernels = self.feature_kernel, self.residual_kernel
         return self._hsic(*rows, kernels, ("the features", "the residuals"))
 
     def fit(
         self, prediction: Tensor, target: Tensor, inputs: Tensor | None = None, features: Tensor | None = None
     ) -> None:
-        features, residuals = self._with_residuals(self._required(features).detach(), prediction, target)
+        features, residuals = self._with_residuals(
+            self._require_features(features).detach(), prediction, target
+        )
         self.feature_kernel.fit(features)
         self.residual_kernel.fit(residuals)
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Ranks, check_choice
-from kernwerk_plugins.hsic._backends.dense import small_gaussian
+from kernwerk_plugins.hsic._backends.dense import dense_gaussian
 from kernwerk_plugins.hsic._backends.gaussian import as_gaussian
 from kernwerk_plugins.hsic._backends.grams import GaussianGram, Gram, RecomputedGram
-from kernwerk_plugins.hsic._backends.result import Contrast, Outcome
+from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
 from kernwerk_plugins.hsic._backends.tiled import shared_tile_side, tiled
 from kernwerk_plugins.kernels import RBF
 
@@ -22,11 +22,11 @@ Estimator = Literal["biased", "unbiased"]
 
 MIN_ROWS = {"biased": 2, "unbiased": 4}
 # In fewer rows than this, a flat or an empty Gram matrix may be chance.
-_ROWS_TO_JUDGE = 16
+_MIN_ROWS_TO_WARN = 16
 
 
 @dataclass(frozen=True)
-class Way:
+class HSICOptions:
     """How an estimate is computed."""
 
     estimator: Estimator = "biased"
@@ -70,10 +70,10 @@ def hsic(
     >>> round(hsic(x, x**2, RBF(1.0), RBF(1.0)).item(), 4)
     0.0031
     """
-    return estimate(x, y, *check_settings(x_kernel, y_kernel), Way(estimator, rank, fused))
+    return estimate(x, y, *resolve_kernels(x_kernel, y_kernel), HSICOptions(estimator, rank, fused))
 
 
-def check_settings(first: Kernel | None, second: Kernel | None) -> tuple[Kernel, Kernel]:
+def resolve_kernels(first: Kernel | None, second: Kernel | None) -> tuple[Kernel, Kernel]:
     """The two kernels, with the default for any that is missing."""
     first, second = (RBF() if kernel is None else kernel for kernel in (first, second))
     for kernel in (first, second):
@@ -98,8 +98,8 @@ def _adapted(kernel: Kernel, rows: Tensor) -> Kernel:
     return kernel
 
 
-def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, way: Way) -> Tensor:
-    x, y, estimator, names = as_rows(x), as_rows(y), way.estimator, way.names
+def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, options: HSICOptions) -> Tensor:
+    x, y, estimator, names = as_rows(x), as_rows(y), options.estimator, options.names
     m = len(x)
     if len(y) != m:
         raise KernwerkError(
@@ -113,24 +113,26 @@ def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, way: Way)
     dtype = torch.float64 if torch.float64 in (x.dtype, y.dtype) else torch.float32
     unbiased, device = estimator == "unbiased", x.device.type
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-        outcome = _compute((x, y), (_adapted(x_kernel, x), _adapted(y_kernel, y)), dtype, way)
-    if not math.isfinite(outcome.total):
+        result = _compute((x, y), (_adapted(x_kernel, x), _adapted(y_kernel, y)), dtype, options)
+    if not math.isfinite(result.total):
         raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
-    for contrast, name in zip(outcome.contrasts, names, strict=True):
-        warn_if_blind(contrast, name)
-    return _Normalised.apply(outcome, m * (m - 3) if unbiased else (m - 1) ** 2, dtype, *outcome.sources)
+    for summary, name in zip(result.summaries, names, strict=True):
+        warn_if_degenerate(summary, name)
+    return _PrecomputedGradient.apply(
+        result, m * (m - 3) if unbiased else (m - 1) ** 2, dtype, *result.sources
+    )
 
 
 def _compute(
-    rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], dtype: torch.dtype, way: Way
-) -> Outcome:
+    rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], dtype: torch.dtype, options: HSICOptions
+) -> BackendResult:
     """The one place that chooses a path."""
-    unbiased, names, ranks = way.estimator == "unbiased", way.names, way.ranks
-    if way.rank is not None:
+    unbiased, names, ranks = options.estimator == "unbiased", options.names, options.ranks
+    if options.rank is not None:
         from kernwerk_plugins.hsic._backends.low_rank import low_rank
 
-        return low_rank(rows, kernels, unbiased, dtype, way.rank, ranks, names)
-    if way.fused:
+        return low_rank(rows, kernels, unbiased, dtype, options.rank, ranks, names)
+    if options.fused:
         from kernwerk_plugins.hsic._backends.fused import fused_gaussian
 
         u, v = (kernel.gaussian_features(x.double()) for kernel, x in zip(kernels, rows, strict=True))
@@ -140,7 +142,7 @@ def _compute(
     (first, second), m = sides, len(rows[0])
     dtype = dtype if first and second and float32_products_are_exact() else torch.float64
     is_one_tile = m <= shared_tile_side(m, rows[0].device, ranks)
-    if first and second and is_one_tile and (small := small_gaussian(first, second, unbiased, dtype)):
+    if first and second and is_one_tile and (small := dense_gaussian(first, second, unbiased, dtype)):
         return small
 
     def gram(index: int, dtype: torch.dtype) -> Gram:
@@ -159,13 +161,15 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.reshape(len(x), x.shape[1:].numel())
 
 
-class _Normalised(torch.autograd.Function):
+class _PrecomputedGradient(torch.autograd.Function):
     """The gradient was found beside the value, while each tile was in cache; backward only scales it."""
 
     @staticmethod
-    def forward(ctx: Any, outcome: Outcome, normaliser: int, dtype: torch.dtype, *sources: Tensor) -> Tensor:
-        ctx.normaliser, ctx.gradients = normaliser, outcome.gradients
-        return sources[0].new_full((), outcome.total / normaliser, dtype=dtype)
+    def forward(
+        ctx: Any, result: BackendResult, normaliser: int, dtype: torch.dtype, *sources: Tensor
+    ) -> Tensor:
+        ctx.normaliser, ctx.gradients = normaliser, result.gradients
+        return sources[0].new_full((), result.total / normaliser, dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
@@ -180,12 +184,12 @@ class _Normalised(torch.autograd.Function):
         )
 
 
-def warn_if_blind(contrast: Contrast, name: str) -> None:
-    if contrast.rows < _ROWS_TO_JUDGE:
+def warn_if_degenerate(summary: GramSummary, name: str) -> None:
+    if summary.rows < _MIN_ROWS_TO_WARN:
         return
-    if contrast.off_diagonal_magnitude * contrast.rows < 0.01 * contrast.least_diagonal:
+    if summary.off_diagonal_magnitude * summary.rows < 0.01 * summary.min_diagonal:
         problem = "nearly the identity, so HSIC hardly measures dependence. Widen its bandwidth"
-    elif contrast.off_diagonal_mean >= 0.999 * contrast.greatest_diagonal:
+    elif summary.off_diagonal_mean >= 0.999 * summary.max_diagonal:
         problem = "nearly constant, so HSIC says little. If the values vary, standardise them or narrow it"
     else:
         return

@@ -37,7 +37,7 @@ class Columns(Kernel):
         return x[..., self.columns]
 
 
-class _Several(Kernel):
+class _Composite(Kernel):
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         super().__init__()
         if len(kernels) == 0:
@@ -49,7 +49,7 @@ class _Several(Kernel):
             kernel.fit(x)
 
 
-class Sum(_Several):
+class Sum(_Composite):
     """A sum of kernels, with optional weights."""
 
     def __init__(self, kernels: Sequence[Kernel], weights: Sequence[float] | None = None) -> None:
@@ -63,7 +63,7 @@ class Sum(_Several):
         return reduce(torch.add, (w * k(x, z) for w, k in zip(self.weights, self.kernels, strict=True)))
 
 
-class Product(_Several):
+class Product(_Composite):
     """A product of kernels."""
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:

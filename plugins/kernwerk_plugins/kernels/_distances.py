@@ -7,7 +7,7 @@ from torch import Tensor
 from kernwerk import KernwerkError
 
 MEDIAN_ROWS = 1000
-_NARROW = 64
+_MAX_SCIPY_COLUMNS = 64
 
 
 def check_block(x: Tensor, z: Tensor) -> None:
@@ -19,12 +19,12 @@ def check_block(x: Tensor, z: Tensor) -> None:
         raise KernwerkError("A kernel takes floating-point tensors. Convert them with .float().")
 
 
-def median_distance(x: Tensor, p: float, most_rows: int) -> float | None:
+def median_distance(x: Tensor, p: float, max_rows: int) -> float | None:
     """The median non-zero l_p distance within a seeded subsample, or None if all rows are equal."""
     x = x.reshape(len(x), -1)
-    sample = _subsample(x, most_rows)
+    sample = _subsample(x, max_rows)
     if (sample == sample[:1]).all():  # The subsample may have missed the few rows that differ.
-        sample = _subsample(x.unique(dim=0), most_rows)
+        sample = _subsample(x.unique(dim=0), max_rows)
     if not sample.isfinite().all():
         raise KernwerkError("A bandwidth cannot be fitted to NaN or infinity. Remove or fill those values.")
     distances = _pairwise(sample.detach().double(), p)
@@ -38,14 +38,14 @@ def median_distance(x: Tensor, p: float, most_rows: int) -> float | None:
 
 
 def _pairwise(x: Tensor, p: float) -> np.ndarray:
-    if x.shape[1] > _NARROW or len(x) < MEDIAN_ROWS // 2:
+    if x.shape[1] > _MAX_SCIPY_COLUMNS or len(x) < MEDIAN_ROWS // 2:
         return torch.pdist(x, p).cpu().numpy()
     from scipy.spatial.distance import pdist  # On a few columns, torch takes ten times as long.
 
     return pdist(x.cpu().numpy(), "minkowski", p=p)
 
 
-def _subsample(x: Tensor, most_rows: int) -> Tensor:
-    if len(x) <= most_rows:
+def _subsample(x: Tensor, max_rows: int) -> Tensor:
+    if len(x) <= max_rows:
         return x
-    return x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:most_rows]]
+    return x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:max_rows]]

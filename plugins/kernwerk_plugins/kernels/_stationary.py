@@ -63,7 +63,7 @@ class _Stationary(Kernel):
         with torch.inference_mode(False):
             self.bandwidth = self.bandwidth.new_tensor(value)
 
-    def _median_rule(self, x: Tensor, most_rows: int) -> float | None:
+    def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
         raise NotImplementedError
 
     def _fit_block(self, x: Tensor, z: Tensor) -> None:
@@ -103,8 +103,8 @@ class RBF(_Stationary):
     def gaussian_bandwidth(self) -> float | None:
         return self.bandwidth.item() if self.log_factor is None and not self.bandwidth.requires_grad else None
 
-    def _median_rule(self, x: Tensor, most_rows: int) -> float | None:
-        distance = median_distance(x, 2, most_rows)
+    def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
+        distance = median_distance(x, 2, max_rows)
         return distance and distance / math.sqrt(2)
 
 
@@ -123,5 +123,5 @@ class Laplacian(_Stationary):
         self._fit_block(x, z)
         return (torch.cdist(x, z, p=1) / -self.sigma).exp()
 
-    def _median_rule(self, x: Tensor, most_rows: int) -> float | None:
-        return median_distance(x, 1, most_rows)
+    def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
+        return median_distance(x, 1, max_rows)

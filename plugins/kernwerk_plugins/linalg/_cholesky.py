@@ -67,8 +67,8 @@ def pivoted_cholesky(
     residual, floor = diagonal.clone(), tolerance * diagonal.mean().item()
     while (largest := residual.max().item()) > floor and len(rows) < rank:
         draws = torch.empty(len(residual), dtype=residual.dtype).exponential_(generator=generator)
-        race = residual / draws.to(residual.device)
-        drawn = race.topk(min(_CANDIDATES, len(race))).indices
+        keys = residual / draws.to(residual.device)
+        drawn = keys.topk(min(_CANDIDATES, len(keys))).indices
         core = torch.addmm(block(drawn, drawn), rows[:, drawn].T, rows[:, drawn], alpha=-1)
         order, upper = cholesky_pivots(core, max(floor / 2, _PIVOT_RANGE * largest))
         if (count := min(len(order), rank - len(rows))) == 0:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # A warm start is always improved: were it kept as good enough, an outer loop could stall on it.
-_LEAST_STEPS = 2
+_MIN_STEPS = 2
 # A sync costs about as much as a few small steps, and a late stop wastes seven at most.
 _STEPS_BETWEEN_SYNCS = 8
 
@@ -49,14 +49,14 @@ def conjugate_gradients(
     tensor([1.0000, 0.2500])
     """
     solution, residual = start, right - operator(start)
-    direction, previous = torch.zeros_like(right), torch.ones((), device=right.device)
+    direction, previous_rho = torch.zeros_like(right), torch.ones((), device=right.device)
     for count in range(steps):
-        if count >= _LEAST_STEPS and may_sync(count, right) and good_enough(solution, residual):
+        if count >= _MIN_STEPS and may_sync(count, right) and good_enough(solution, residual):
             return solution, True
-        smoothed = precondition(residual)
-        energy = inner(residual, smoothed)
-        direction = torch.addcmul(smoothed, direction, (energy / previous).nan_to_num(0, 0, 0))
-        previous, image = energy, operator(direction)
-        step = (energy / inner(direction, image)).nan_to_num(0, 0, 0)
+        preconditioned = precondition(residual)
+        rho = inner(residual, preconditioned)
+        direction = torch.addcmul(preconditioned, direction, (rho / previous_rho).nan_to_num(0, 0, 0))
+        previous_rho, image = rho, operator(direction)
+        step = (rho / inner(direction, image)).nan_to_num(0, 0, 0)
         solution, residual = torch.addcmul(solution, direction, step), torch.addcmul(residual, image, -step)
     return solution, good_enough(solution, residual)

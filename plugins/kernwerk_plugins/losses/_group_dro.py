@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Loss
-from kernwerk_plugins.losses._arguments import wanted_by
+from kernwerk_plugins.losses._arguments import extra_arguments
 
 
 class GroupDRO(Loss):
@@ -45,13 +45,13 @@ class GroupDRO(Loss):
         ordered, order = groups.sort(stable=True)
         present, counts = ordered.unique_consecutive(return_counts=True)
 
-        def on(rows: Tensor) -> Tensor:
-            more = wanted_by(self.base, features=None if features is None else features[rows])
-            return self.base(prediction[rows], target[rows], inputs[rows], **more)
+        def group_loss(rows: Tensor) -> Tensor:
+            extra = extra_arguments(self.base, features=None if features is None else features[rows])
+            return self.base(prediction[rows], target[rows], inputs[rows], **extra)
 
-        losses = torch.stack([on(rows) for rows in order.split(counts.tolist())])
-        if (lacking := int(present[-1]) + 1 - len(self.log_weights)) > 0:
-            self.log_weights = torch.cat([self.log_weights, self.log_weights.new_zeros(lacking)])
+        losses = torch.stack([group_loss(rows) for rows in order.split(counts.tolist())])
+        if (new_groups := int(present[-1]) + 1 - len(self.log_weights)) > 0:
+            self.log_weights = torch.cat([self.log_weights, self.log_weights.new_zeros(new_groups)])
         if self.training and torch.is_grad_enabled():
             # Less their mean, so that a group which is not in this batch neither gains nor loses.
             excess = (losses - losses.mean()).detach().to(self.log_weights)
@@ -59,4 +59,4 @@ class GroupDRO(Loss):
         return self.log_weights[present].softmax(0).to(losses) @ losses
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
-        self.base.fit(prediction, target, inputs, **wanted_by(self.base, features=features))
+        self.base.fit(prediction, target, inputs, **extra_arguments(self.base, features=features))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk import KernwerkError, Loss, Split, check_choice
-from kernwerk_plugins.losses._arguments import wanted_by
+from kernwerk_plugins.losses._arguments import extra_arguments
 
 
 class WeightedSum(Loss):
@@ -62,14 +62,14 @@ class WeightedSum(Loss):
         features: Tensor | None = None,
     ) -> Tensor:
         values = (
-            loss(prediction, target, inputs, **wanted_by(loss, groups=groups, features=features))
+            loss(prediction, target, inputs, **extra_arguments(loss, groups=groups, features=features))
             for loss in self.losses
         )
         return cast(Tensor, sum(weight * value for weight, value in zip(self.weights, values, strict=True)))
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
         for loss in self.losses:
-            loss.fit(prediction, target, inputs, **wanted_by(loss, features=features))
+            loss.fit(prediction, target, inputs, **extra_arguments(loss, features=features))
         if self._unmatched and self.saturates:
             rows = Split(inputs, target, inputs.new_zeros(len(inputs), dtype=torch.long), features)
             self._match([t.matching_weight(prediction, rows) if t.saturates else 1.0 for t in self.losses])

@@ -17,7 +17,7 @@ from torch import Tensor
 from kernwerk import KernwerkError, KernwerkWarning, Scaler, check_count
 from kernwerk_plugins.matrix_kernel._dictionary.terms import make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion
-from kernwerk_plugins.matrix_kernel._learner import Learner, Sample
+from kernwerk_plugins.matrix_kernel._learner import Learner, TrainingData
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 
 
@@ -68,27 +68,29 @@ class _MatrixKernel(FitSettings, BaseEstimator):
             seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31 - 1)
         )
         targets = self._target_scaler.apply(targets, torch.float64).to(device)
-        sample = Sample(terms, x.to(device), targets, self.standardize, self.rank, seed, labels, cv_groups)
+        data = TrainingData(
+            terms, x.to(device), targets, self.standardize, self.rank, seed, labels, cv_groups
+        )
         settings = copy(self)
-        settings.output_kernel = _in_order(self.output_kernel, outputs)
-        settings.output_graph = _in_order(self.output_graph, outputs)
-        learner = Learner(settings, sample)
+        settings.output_kernel = _align_to_outputs(self.output_kernel, outputs)
+        settings.output_graph = _align_to_outputs(self.output_graph, outputs)
+        learner = Learner(settings, data)
         while not learner.converged and len(learner.history) < self.max_iter:
             learner.step()
         learner.warn_unless_converged(_NotConverged)
         expansion.assign(learner.solution(), x.new_empty(0) if self._precomputed else x)
         self._expansion = expansion.cpu().requires_grad_(False)
-        self._describe(
+        self._set_fitted_attributes(
             learner, [term.name for term in terms] if terms else [f"kernel {j}" for j in range(len(x))]
         )
         return self
 
-    def _describe(self, learner: Learner, names: list[str]) -> None:
+    def _set_fitted_attributes(self, learner: Learner, names: list[str]) -> None:
         self.kernel_names_ = np.array(names, dtype=object)
-        self.kernel_weights_ = learner.point.weights.cpu().numpy()
+        self.kernel_weights_ = learner.iterate.weights.cpu().numpy()
         self.output_kernel_ = learner.output_kernel().cpu().numpy()
         self.lam_, self.route_, self.dictionary_ = learner.lam, learner.route.name, learner.part
-        self.objective_, self.gaps_ = learner.point.objective, learner.point.gaps
+        self.objective_, self.gaps_ = learner.iterate.objective, learner.iterate.gaps
         self.converged_, self.n_iter_ = learner.converged, len(learner.history)
         self.history_ = {key: np.array([each[key] for each in learner.history]) for key in learner.history[0]}
         self.path_ = {
@@ -112,7 +114,7 @@ class _MatrixKernel(FitSettings, BaseEstimator):
 
     def _inputs(self, X: Any, fitting: bool) -> Tensor:
         if not self._precomputed:
-            x = validate_data(self, _host(X), reset=fitting, dtype=np.float64, ensure_all_finite=False)
+            x = validate_data(self, _to_numpy(X), reset=fitting, dtype=np.float64, ensure_all_finite=False)
             if len(bad := np.argwhere(~np.isfinite(x))):
                 column = getattr(self, "feature_names_in_", range(x.shape[1]))[bad[0, 1]]
                 raise KernwerkError(
@@ -121,7 +123,9 @@ class _MatrixKernel(FitSettings, BaseEstimator):
                 )
             return torch.tensor(np.ascontiguousarray(x))
         try:
-            grams = np.asarray([_host(gram) for gram in X] if isinstance(X, list | tuple) else _host(X))
+            grams = np.asarray(
+                [_to_numpy(gram) for gram in X] if isinstance(X, list | tuple) else _to_numpy(X)
+            )
             grams = np.require(grams, np.float32 if grams.dtype == np.float32 else np.float64, ["C", "W"])
         except (TypeError, ValueError) as error:
             raise KernwerkError("Precomputed kernels must be numbers, and all of one shape.") from error
@@ -155,7 +159,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
         _require_targets(self, y)
         outputs = getattr(y, "columns", None)
         y = check_array(
-            _host(y), dtype=np.float64, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y"
+            _to_numpy(y), dtype=np.float64, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y"
         )
         self._one_dimensional = y.ndim == 1
         y = np.ascontiguousarray(y.reshape(len(y), -1))
@@ -170,7 +174,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², averaged over the outputs, each on the rows in which it is not NaN."""
         predictions = self._scores(X)
-        y = np.asarray(_host(y), dtype=float).reshape(len(predictions), -1)
+        y = np.asarray(_to_numpy(y), dtype=float).reshape(len(predictions), -1)
         weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight)
         scores = [
             r2_score(true[seen], predicted[seen], sample_weight=weights[seen])
@@ -186,7 +190,7 @@ class MatrixKernelClassifier(ClassifierMixin, _MatrixKernel):
     def fit(self, X: Any, y: Any, cv_groups: Any = None) -> Self:
         """`cv_groups` goes to the splitter in `cv`, as its `groups`."""
         _require_targets(self, y)
-        y = column_or_1d(check_array(_host(y), dtype=None, ensure_2d=False, input_name="y"), warn=True)
+        y = column_or_1d(check_array(_to_numpy(y), dtype=None, ensure_2d=False, input_name="y"), warn=True)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
@@ -203,7 +207,7 @@ class MatrixKernelClassifier(ClassifierMixin, _MatrixKernel):
         return self.classes_[best]
 
 
-def _in_order(matrix: Any, outputs: Any) -> Any:
+def _align_to_outputs(matrix: Any, outputs: Any) -> Any:
     """A DataFrame is read by its labels, where it and the outputs both have some."""
     if not hasattr(matrix, "loc") or outputs is None or list(matrix.columns) == list(range(len(matrix))):
         return matrix
@@ -217,7 +221,7 @@ def _require_targets(estimator: BaseEstimator, y: Any) -> None:
         raise KernwerkError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
 
 
-def _host(values: Any) -> Any:
+def _to_numpy(values: Any) -> Any:
     return values.detach().cpu().numpy() if isinstance(values, Tensor) else values
 
 

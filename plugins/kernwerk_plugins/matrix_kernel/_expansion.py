@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
 
-_ROWS_AT_ONCE = 1024
+_CHUNK_ROWS = 1024
 
 
 class Solution(NamedTuple):
@@ -43,7 +43,7 @@ class Expansion(nn.Module):
             self.rows, self.weights = x, solution.weights.double()
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = [self.basis(part) @ self.coefficients for part in x.split(_ROWS_AT_ONCE)]
+        parts = [self.basis(part) @ self.coefficients for part in x.split(_CHUNK_ROWS)]
         return torch.cat(parts) + self.intercept
 
     def basis(self, x: Tensor) -> Tensor:

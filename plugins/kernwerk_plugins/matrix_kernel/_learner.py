@@ -15,34 +15,39 @@ from kernwerk_plugins.matrix_kernel._dictionary.landmarks import choose_landmark
 from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE, WHOLE_INPUT, Term
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
-from kernwerk_plugins.matrix_kernel._routes.exact import Allowance, ExactRoute, stack_of_grams, stack_of_terms
+from kernwerk_plugins.matrix_kernel._routes.exact import (
+    ExactRoute,
+    MemoryBudget,
+    stack_of_grams,
+    stack_of_terms,
+)
 from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute
-from kernwerk_plugins.matrix_kernel._routes.memory import GB, TooLarge, memory_budgets
-from kernwerk_plugins.matrix_kernel._selection.fold_path import Start
+from kernwerk_plugins.matrix_kernel._routes.memory import GB, MemoryLimitError, memory_budgets
+from kernwerk_plugins.matrix_kernel._selection.fold_path import StartingPoint
 from kernwerk_plugins.matrix_kernel._selection.folds import splits
-from kernwerk_plugins.matrix_kernel._selection.path import Choice, choose_penalty
+from kernwerk_plugins.matrix_kernel._selection.path import PenaltyChoice, choose_penalty
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 from kernwerk_plugins.matrix_kernel._solvers.descent import Descent
-from kernwerk_plugins.matrix_kernel._solvers.objective import Blocks, Point
+from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate, SolverOptions
 from kernwerk_plugins.matrix_kernel._solvers.output_step import given_output_kernel, graph_output_kernel
-from kernwerk_plugins.matrix_kernel._solvers.ridge_step import most_eigenvectors
-from kernwerk_plugins.matrix_kernel._solvers.weights import even_weights, penalty_for
+from kernwerk_plugins.matrix_kernel._solvers.ridge_step import max_eigenvectors
+from kernwerk_plugins.matrix_kernel._solvers.weights import penalty_for, uniform_weights
 
 # Beyond this much memory the exact route is also slow, so the default leaves it even where it would fit.
 _AUTO_EXACT_BYTES = 1.5 * GB
 # The closed form needs eigenvalues of outputs × outputs matrices.
-_MOST_CLOSED_FORM_OUTPUTS = 2000
+_MAX_CLOSED_FORM_OUTPUTS = 2000
 # On wide tables the kernel weights can overfit, so smaller parts of the default dictionary compete with
 # the whole. They say less about the columns, and must win clearly.
-_HANDICAP = 1.02
+_SUBSET_MARGIN = 1.02
 # From this many rows for each column, only the linear part competes, and only if it keeps up on one fold.
-_ROWS_A_COLUMN, _HOPELESS = 50, 1.1
+_TALL_ROWS_PER_COLUMN, _SCREENING_MARGIN = 50, 1.1
 
 State = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Sample:
+class TrainingData:
     """Training data. With no `terms`, x holds precomputed kernels; y may hold NaN."""
 
     terms: Sequence[Term] | None
@@ -59,15 +64,19 @@ class Sample:
 class Learner:
     @torch.no_grad()
     def __init__(
-        self, settings: FitSettings, sample: Sample, shard: Shard | None = None, state: State | None = None
+        self,
+        settings: FitSettings,
+        data: TrainingData,
+        shard: Shard | None = None,
+        state: State | None = None,
     ) -> None:
         """Of several ranks, only the first has a learner, and uses it within `shard.coordinate`.
 
         With an earlier fit's `state`, it goes on from there, on the landmarks that the terms hold.
         """
         settings._check()
-        self._settings, self._sample = settings, sample
-        y = sample.y.to(getattr(torch, settings.dtype))
+        self._settings, self._data = settings, data
+        y = data.y.to(getattr(torch, settings.dtype))
         outputs = y.shape[1]
         fixed = _fixed_output_kernel(settings, outputs)
         # A learned L lies in the span of the rows of Y, so more outputs than rows can be cut down to that.
@@ -75,12 +84,12 @@ class Learner:
         if fixed is None and outputs > len(y) and not y.isnan().any():
             self._basis = torch.linalg.qr(y.T).Q
             y = y @ self._basis
-        shard = shard or Shard(Ranks(), sample.terms or (), sample.x)
+        shard = shard or Shard(Ranks(), data.terms or (), data.x)
         allowed, allowed_each = shard.dispatch(_budgets, settings.memory_gb)
-        self.route = _route(settings, sample, y, shard, allowed, allowed_each, state)
-        self._room_for_folds = min(allowed_each / 4, _AUTO_EXACT_BYTES / 2)
-        self._blocks = _blocks(settings, fixed is not None, outputs, y.shape[1])
-        even = torch.eye(y.shape[1], dtype=torch.float64) * self._blocks.tau / y.shape[1]
+        self.route = _route(settings, data, y, shard, allowed, allowed_each, state)
+        self._fold_bytes = min(allowed_each / 4, _AUTO_EXACT_BYTES / 2)
+        self._options = _options(settings, fixed is not None, outputs, y.shape[1])
+        even = torch.eye(y.shape[1], dtype=torch.float64) * self._options.tau / y.shape[1]
         self._cold_output_kernel = (even if fixed is None else fixed).to(y)
         #: The part of the dictionary that is fitted.
         self.part = WHOLE
@@ -93,44 +102,44 @@ class Learner:
             self._restore(state)
 
     @property
-    def point(self) -> Point:
-        point = self._descent.point if self._descent else None
-        assert point is not None, "no step has been taken"
-        return point
+    def iterate(self) -> Iterate:
+        iterate = self._descent.iterate if self._descent else None
+        assert iterate is not None, "no step has been taken"
+        return iterate
 
     @property
     def converged(self) -> bool:
         return self._descent is not None and self._descent.converged
 
     @torch.no_grad()
-    def step(self) -> Point:
+    def step(self) -> Iterate:
         """One outer iteration. The first call chooses λ."""
-        descent = self._descent or self._begin(*self._choose())
+        descent = self._descent or self._begin(*self._cross_validate())
         started = time.perf_counter()
-        point = descent.step()
+        iterate = descent.step()
         if descent.converged:
-            point = descent.polish()
+            iterate = descent.refine()
         seconds = time.perf_counter() - started + (self.history[-1]["seconds"] if self.history else 0)
-        gaps = {f"gap/{name}": value for name, value in point.gaps.items()}
-        self.history.append({"seconds": seconds, "objective": point.objective, **gaps})
-        return point
+        gaps = {f"gap/{name}": value for name, value in iterate.gaps.items()}
+        self.history.append({"seconds": seconds, "objective": iterate.objective, **gaps})
+        return iterate
 
     def solution(self) -> Solution:
-        found = self.route.solution(self.point)
+        found = self.route.solution(self.iterate)
         if self._basis is None:
             return found
         return Solution(found.coefficients @ self._basis.T, found.intercept @ self._basis.T, found.weights)
 
     def output_kernel(self) -> Tensor:
-        learned = self.point.output_kernel
+        learned = self.iterate.output_kernel
         return learned if self._basis is None else self._basis @ learned @ self._basis.T
 
     def warn_unless_converged(self, category: type[Warning] = KernwerkWarning) -> None:
         if not self.converged:
-            block = max(self.point.gaps, key=self.point.gaps.__getitem__)
+            block = max(self.iterate.gaps, key=self.iterate.gaps.__getitem__)
             message = (
                 f"Block descent did not converge in {len(self.history)} iterations: the gap of the "
-                f"{block.replace('_', ' ')} is {self.point.gap:.2g}, above tol={self._settings.tol:g}. "
+                f"{block.replace('_', ' ')} is {self.iterate.gap:.2g}, above tol={self._settings.tol:g}. "
                 "Raise max_iter or tol."
             )
             warnings.warn(message, category, stacklevel=4)
@@ -140,54 +149,60 @@ class Learner:
         chosen = {"lam": self.lam, "part": self.part, "path": self.path}
         state = {**chosen, "history": self.history, "descent": self._descent.state()}
         if isinstance(self.route, LowRankRoute):
-            state["loadings"] = self.route.stack.factors @ self.point.coefficients
+            state["loadings"] = self.route.stack.factors @ self.iterate.coefficients
         return state
 
     def _restore(self, state: State) -> None:
         self.part, self.path, self.history = state["part"], state["path"], state["history"]
-        point = dict(state["descent"]["point"])
+        iterate = dict(state["descent"]["point"])
         if isinstance(self.route, LowRankRoute) and "loadings" in state:
-            point["coefficients"] = self.route.restored(point["coefficients"], state["loadings"])
-        self._begin(state["lam"], self._cold(self.part)).restore({**state["descent"], "point": point})
+            iterate["coefficients"] = self.route.restored(iterate["coefficients"], state["loadings"])
+        self._begin(state["lam"], self._cold_start(self.part)).restore({**state["descent"], "point": iterate})
 
-    def _begin(self, lam: float, start: Start) -> Descent:
+    def _begin(self, lam: float, start: StartingPoint) -> Descent:
         self.lam = float(lam)
         stack, tol = self.route.stack.restricted(self._kept(self.part)), self._settings.tol
-        self._descent = Descent(stack, self.route.targets, self._blocks, self.lam, tol, start)
+        self._descent = Descent(stack, self.route.targets, self._options, self.lam, tol, start)
         return self._descent
 
     def _kept(self, part: str) -> Tensor:
-        usable, terms = self.route.stack.scales > 0, self._sample.terms
+        usable, terms = self.route.stack.scales > 0, self._data.terms
         return usable & usable.new_tensor([part in term.parts for term in terms] if terms else True)
 
-    def _cold(self, part: str) -> Start:
+    def _cold_start(self, part: str) -> StartingPoint:
         kept = self._kept(part).to(self._cold_output_kernel.dtype)
-        return even_weights(self._blocks.penalty, kept), self._cold_output_kernel
+        return uniform_weights(self._options.penalty, kept), self._cold_output_kernel
 
-    def _choose(self) -> tuple[float, Start]:
-        given, sample, route = self._settings._candidates(), self._sample, self.route
+    def _cross_validate(self) -> tuple[float, StartingPoint]:
+        given, data, route = self._settings._candidates(), self._data, self.route
         if given is not None and len(given) == 1:
-            return given[0], self._cold(WHOLE)
-        if len(sample.y) < 2:
+            return given[0], self._cold_start(WHOLE)
+        if len(data.y) < 2:
             raise KernwerkError("lam cannot be chosen from 1 sample. Give more rows, or a number for lam.")
-        pairs = splits(self._settings.cv, sample.x, sample.y, sample.labels, sample.cv_groups, sample.seed)
+        pairs = splits(self._settings.cv, data.x, data.y, data.labels, data.cv_groups, data.seed)
         folds = [route.fold(*pair) for pair in pairs]
         variances = route.stack.variances(route.targets.rows, route.targets.intercept)
 
-        def tried(part: str, count: int) -> Choice:
-            weights, output_kernel = cold = self._cold(part)
-            unit = (weights @ variances * output_kernel.diagonal().mean()).item() or 1.0
-            return choose_penalty(folds[:count], self._blocks, cold, given, unit, self._room_for_folds)
+        def validate(part: str, count: int) -> PenaltyChoice:
+            weights, output_kernel = cold = self._cold_start(part)
+            lam_scale = (weights @ variances * output_kernel.diagonal().mean()).item() or 1.0
+            return choose_penalty(folds[:count], self._options, cold, given, lam_scale, self._fold_bytes)
 
-        choices, wide = {WHOLE: tried(WHOLE, len(folds))}, len(sample.y) < _ROWS_A_COLUMN * sample.x.shape[1]
-        for part in dict.fromkeys(part for term in sample.terms or () for part in term.parts):
+        choices, wide = (
+            {WHOLE: validate(WHOLE, len(folds))},
+            len(data.y) < _TALL_ROWS_PER_COLUMN * data.x.shape[1],
+        )
+        for part in dict.fromkeys(part for term in data.terms or () for part in term.parts):
             if torch.equal(self._kept(part), self._kept(WHOLE)):
                 continue
             if wide or (
-                part != WHOLE_INPUT and tried(part, 1).error <= _HOPELESS * choices[WHOLE].first_error
+                part != WHOLE_INPUT
+                and validate(part, 1).error <= _SCREENING_MARGIN * choices[WHOLE].first_error
             ):
-                choices[part] = tried(part, len(folds))
-        self.part = min(choices, key=lambda part: choices[part].error * (1 if part == WHOLE else _HANDICAP))
+                choices[part] = validate(part, len(folds))
+        self.part = min(
+            choices, key=lambda part: choices[part].error * (1 if part == WHOLE else _SUBSET_MARGIN)
+        )
         choice = choices[self.part]
         self.path = choice.path
         return choice.lam, choice.start
@@ -201,7 +216,7 @@ def _fixed_output_kernel(settings: FitSettings, outputs: int) -> Tensor | None:
     return torch.eye(outputs) if settings.output_kernel == "identity" else None
 
 
-def _blocks(settings: FitSettings, fixed: bool, outputs: int, size: int) -> Blocks:
+def _options(settings: FitSettings, fixed: bool, outputs: int, size: int) -> SolverOptions:
     step: Literal["fixed", "closed_form", "hazan", "frobenius"]
     ridge_step = settings.ridge_step
     if fixed:
@@ -210,11 +225,11 @@ def _blocks(settings: FitSettings, fixed: bool, outputs: int, size: int) -> Bloc
         step = "frobenius"
     elif settings.output_step != "auto":
         step = settings.output_step
-    elif size > _MOST_CLOSED_FORM_OUTPUTS:
+    elif size > _MAX_CLOSED_FORM_OUTPUTS:
         step, ridge_step = "hazan", "cg" if ridge_step == "auto" else ridge_step
     else:
         step = "closed_form" if size > 1 else "fixed"
-    return Blocks(
+    return SolverOptions(
         penalty=penalty_for(settings.p, settings.elastic_net),
         learn_weights=settings.learn_weights,
         output_step=step,
@@ -229,37 +244,37 @@ def _blocks(settings: FitSettings, fixed: bool, outputs: int, size: int) -> Bloc
 
 def _route(
     settings: FitSettings,
-    sample: Sample,
+    data: TrainingData,
     y: Tensor,
     shard: Shard,
     allowed: float,
     allowed_each: float,
     state: State | None,
 ) -> ExactRoute | LowRankRoute:
-    if sample.terms is None:
+    if data.terms is None:
         if settings.route == "low_rank":
             raise KernwerkError("Precomputed kernels take the exact route. Leave route out.")
-        return ExactRoute(stack_of_grams(sample.x, y.dtype, allowed), y, sample.standardize)
+        return ExactRoute(stack_of_grams(data.x, y.dtype, allowed), y, data.standardize)
     shard.dispatch(_fit_terms)
     shard.broadcast_terms()
     route = settings.route
     # The stored coefficients belong to the stored route and landmarks, whatever this machine would choose.
     if state is not None:
-        if any(term.projection.numel() for term in sample.terms):
-            return LowRankRoute(shard, y, sample.standardize, allowed)
+        if any(term.projection.numel() for term in data.terms):
+            return LowRankRoute(shard, y, data.standardize, allowed)
         route = "low_rank" if "loadings" in state else "exact"
     if route == "exact":
-        allowance = Allowance(
-            allowed_each, shard.ranks.count, most_eigenvectors(settings.ridge_step, *y.shape)
+        budget = MemoryBudget(
+            allowed_each, shard.ranks.count, max_eigenvectors(settings.ridge_step, *y.shape)
         )
-        return ExactRoute(stack_of_terms(shard, y.dtype, allowance), y, sample.standardize)
-    if route == "auto" and sample.rank is None:
+        return ExactRoute(stack_of_terms(shard, y.dtype, budget), y, data.standardize)
+    if route == "auto" and data.rank is None:
         # Counted as for one process, so that the number of ranks does not change the model.
-        with suppress(TooLarge):
-            stack = stack_of_terms(shard, y.dtype, Allowance(min(allowed, _AUTO_EXACT_BYTES)))
-            return ExactRoute(stack, y, sample.standardize)
-    choose_landmarks(shard.terms, shard.x, sample.rank)
-    return LowRankRoute(shard, y, sample.standardize, allowed)
+        with suppress(MemoryLimitError):
+            stack = stack_of_terms(shard, y.dtype, MemoryBudget(min(allowed, _AUTO_EXACT_BYTES)))
+            return ExactRoute(stack, y, data.standardize)
+    choose_landmarks(shard.terms, shard.x, data.rank)
+    return LowRankRoute(shard, y, data.standardize, allowed)
 
 
 def _budgets(shard: Shard, memory_gb: float | None) -> tuple[float, float]:

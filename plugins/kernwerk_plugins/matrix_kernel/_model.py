@@ -19,7 +19,7 @@ from kernwerk_plugins.matrix_kernel._solvers.output_step import closed_form
 Scope = Literal["input", "column", "group"]
 
 _SAMPLE_ROWS = 4096
-_MOST_BARS = 20
+_MAX_BARS = 20
 
 
 class MatrixKernelModel(Model):
@@ -125,7 +125,7 @@ class MatrixKernelModel(Model):
     def report(self) -> list[Block]:
         weights, output_kernel = self.structure()
         in_use = sorted((pair for pair in weights.items() if pair[1] > 0), key=lambda pair: -pair[1])
-        shown = f"The largest {_MOST_BARS} are shown. " if len(in_use) > _MOST_BARS else ""
+        shown = f"The largest {_MAX_BARS} are shown. " if len(in_use) > _MAX_BARS else ""
         labels = [str(output) for output in self.shape.outputs]
         note = (
             f"{len(in_use)} of {len(weights)} kernels have a weight. {shown}Similar kernels can stand in for "
@@ -133,7 +133,7 @@ class MatrixKernelModel(Model):
         )
         return [
             Note(note),
-            *([Bars("Kernel weights", "weight", dict(in_use[:_MOST_BARS]))] if in_use else []),
+            *([Bars("Kernel weights", "weight", dict(in_use[:_MAX_BARS]))] if in_use else []),
             HeatMap("Output kernel", labels, labels, output_kernel.tolist()),
         ]
 

@@ -10,7 +10,7 @@ from kernwerk.report import Block, Lines, Note
 from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
-from kernwerk_plugins.matrix_kernel._learner import Learner, Sample
+from kernwerk_plugins.matrix_kernel._learner import Learner, TrainingData
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 
@@ -40,47 +40,47 @@ class BlockDescent(FitSettings, Solver):
         model = self._model = cast(MatrixKernelModel, problem.model)
         self._x, y = problem.train.inputs.flatten(1), problem.train.targets
         labels = y.argmax(1).cpu().numpy() if model.shape.classification else None
-        self._sample = Sample(model.expansion.terms, self._x, y, True, model.rank, problem.seed, labels)
+        self._data = TrainingData(model.expansion.terms, self._x, y, True, model.rank, problem.seed, labels)
         self._shard = Shard(problem.ranks, model.expansion.terms, self._x)
         # The learner waits for the first step or a stored state: by then a resumed model has its landmarks.
         self._has_learner = False
 
     def _make_learner(self, state: dict[str, Any] | None = None) -> None:
-        self._learner, self._has_learner = Learner(self, self._sample, self._shard, state), True
+        self._learner, self._has_learner = Learner(self, self._data, self._shard, state), True
 
     def step(self, batch: Split) -> Step:
         model = self._model
         with torch.autocast(self._x.device.type, enabled=False):  # `dtype` alone sets the precision.
             found = self._shard.coordinate(self._step)
-        objective, figures, done, model.kernel_weights, model.output_kernel, *solution = found
+        objective, metrics, done, model.kernel_weights, model.output_kernel, *solution = found
         model.expansion.assign(Solution(*solution), self._x)
-        return Step(torch.tensor(objective, dtype=torch.float64), figures, done)
+        return Step(torch.tensor(objective, dtype=torch.float64), metrics, done)
 
     def _step(self) -> tuple[Any, ...]:
         if not self._has_learner:
             self._make_learner()
         learner = self._learner
-        point = learner.step()
-        structure = point.weights, learner.output_kernel()
-        return point.objective, self._figures(), learner.converged, *structure, *learner.solution()
+        iterate = learner.step()
+        structure = iterate.weights, learner.output_kernel()
+        return iterate.objective, self._metrics(), learner.converged, *structure, *learner.solution()
 
     def finish(self) -> dict[str, float]:
-        return dict(self._shard.coordinate(lambda: [self._final_figures()])[0])
+        return dict(self._shard.coordinate(lambda: [self._final_metrics()])[0])
 
-    def _final_figures(self) -> dict[str, float]:
+    def _final_metrics(self) -> dict[str, float]:
         learner = self._learner
         learner.warn_unless_converged()
         return {
-            **self._figures(),
-            "objective": learner.point.objective,
+            **self._metrics(),
+            "objective": learner.iterate.objective,
             "converged": int(learner.converged),
             "low_rank": int(learner.route.name == "low_rank"),
         }
 
-    def _figures(self) -> dict[str, float]:
-        point = self._learner.point
-        gaps = {f"gap/{name}": value for name, value in point.gaps.items()}
-        return {"lam": self._learner.lam, "kernels_in_use": int(point.weights.count_nonzero()), **gaps}
+    def _metrics(self) -> dict[str, float]:
+        iterate = self._learner.iterate
+        gaps = {f"gap/{name}": value for name, value in iterate.gaps.items()}
+        return {"lam": self._learner.lam, "kernels_in_use": int(iterate.weights.count_nonzero()), **gaps}
 
     def report(self) -> list[Block]:
         if self._shard.ranks.index:
@@ -90,7 +90,7 @@ class BlockDescent(FitSettings, Solver):
         objective = {"objective": (seconds, [step["objective"] for step in history])}
         gaps = {
             name.replace("_", " "): (seconds, [max(step[f"gap/{name}"], 1e-8) for step in history])
-            for name in self._learner.point.gaps
+            for name in self._learner.iterate.gaps
         }
         blocks: list[Block] = [
             Lines("Objective over time", "seconds", "objective", objective),

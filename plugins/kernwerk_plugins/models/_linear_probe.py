@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from kernwerk import Split, align
 
-_MOST_ROWS, _ROWS_AT_ONCE = 2048, 32
+_MAX_ROWS, _CHUNK_ROWS = 2048, 32
 # As multiples of the features' total variance. Leave-one-out error chooses among them.
 _PENALTIES = torch.logspace(-2, 2, 9, dtype=torch.float64)
 
@@ -15,12 +15,12 @@ def fit_head(model: nn.Module, head: nn.Linear, train: Split) -> None:
     """By ridge regression. From a random head, the first steps would be spent on that layer alone."""
     from sklearn.linear_model import RidgeCV
 
-    chosen = torch.linspace(0, len(train) - 1, min(len(train), _MOST_ROWS)).long()
+    chosen = torch.linspace(0, len(train) - 1, min(len(train), _MAX_ROWS)).long()
     seen: list[Tensor] = []
     was_training = model.training
     with head.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
         model.eval()
-        outputs = [model(train.inputs[part].to(head.weight)) for part in chosen.split(_ROWS_AT_ONCE)]
+        outputs = [model(train.inputs[part].to(head.weight)) for part in chosen.split(_CHUNK_ROWS)]
         model.train(was_training)
     features = torch.cat(seen).cpu().double()
     _, targets = align(torch.cat(outputs).cpu(), train.targets[chosen].cpu())

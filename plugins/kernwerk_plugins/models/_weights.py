@@ -19,17 +19,19 @@ _AUXILIARY = ("AuxLogits.", "aux1.", "aux2.")
 
 def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: Shape) -> bool:
     """Every layer must be found, except the head. Returns whether that fits these outputs, and was loaded."""
-    content = _content(name, weights)
+    checkpoint = _load_checkpoint(name, weights)
     own = network.state_dict()
-    found = _without_prefix(_tensors(content), next(iter(own)))
+    found = _without_prefix(_state_dict_in(checkpoint), next(iter(own)))
     # A run says what its outputs mean. Other weights say only how many there are.
-    same_outputs = "format_version" not in content or tuple(content["shape"]["outputs"]) == shape.outputs
+    same_outputs = (
+        "format_version" not in checkpoint or tuple(checkpoint["shape"]["outputs"]) == shape.outputs
+    )
     new = {key: value for key, value in own.items() if key.startswith(f"{head}.")}
     has_head = same_outputs and all(key in found and found[key].shape == new[key].shape for key in new)
     if not has_head:
         found = {key: value for key, value in found.items() if not key.startswith(f"{head}.")} | new
     found = {key: value for key, value in found.items() if not key.startswith(_AUXILIARY)}
-    faults = [
+    mismatches = [
         *(f"lack {key}" for key in own if key not in found and not key.endswith("num_batches_tracked")),
         *(f"also have {key}" for key in found if key not in own),
         *(
@@ -38,17 +40,17 @@ def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: 
             if key in found and found[key].shape != own[key].shape
         ),
     ]
-    if faults:
+    if mismatches:
         raise KernwerkError(
-            f"The weights {weights} do not fit model.name={name}: they {faults[0]}. Name the architecture "
-            "that they were trained in, and for a transformer use its image size."
+            f"The weights {weights} do not fit model.name={name}: they {mismatches[0]}. Name the "
+            "architecture that they were trained in, and for a transformer use its image size."
         )
     own.update(found)  # It carries the layers' versions, without which MNASNet loads nothing.
     network.load_state_dict(own)
     return has_head
 
 
-def _content(name: str, weights: str) -> Mapping[str, Any]:
+def _load_checkpoint(name: str, weights: str) -> Mapping[str, Any]:
     path = Path(weights).expanduser()
     if path.is_dir():
         return _read(path / "model.ckpt")
@@ -70,8 +72,8 @@ def _from_torchvision(name: str, weights: str) -> Mapping[str, Any]:
         return models.get_model(name, weights=known[weights]).state_dict()
     except (OSError, RuntimeError) as error:
         raise KernwerkError(
-            f"Could not get {known[weights].url}: {_reason(error)}. Check the network, or set model.weights "
-            "to a file, a Hugging Face name or null."
+            f"Could not get {known[weights].url}: {_first_line(error)}. Check the network, or set "
+            "model.weights to a file, a Hugging Face name or null."
         ) from error
 
 
@@ -79,13 +81,13 @@ def _from_hub(repository: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError as error:
-        raise _missing(error) from error
+        raise _missing_package(error) from error
     try:
         return Path(hf_hub_download(repository, _HUB_FILE))
     except Exception as error:  # The client raises its HTTP library's errors beside its own.
         raise KernwerkError(
             f"model.weights={repository} is no file, and its {_HUB_FILE} could not be fetched from Hugging "
-            f"Face: {_reason(error)}. Check the name and the network."
+            f"Face: {_first_line(error)}. Check the name and the network."
         ) from error
 
 
@@ -99,17 +101,17 @@ def _read(file: Path) -> Mapping[str, Any]:
             return load_file(file)
         return {**torch.load(file, map_location="cpu", weights_only=True)}
     except ImportError as error:
-        raise _missing(error) from error
+        raise _missing_package(error) from error
     except Exception as error:  # torch raises half a dozen types at a damaged file.
         raise KernwerkError(
             f"{file} is damaged, or holds more than tensors. Save the network's state_dict() alone."
         ) from error
 
 
-def _tensors(content: Mapping[str, Any]) -> dict[str, Tensor]:
+def _state_dict_in(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
     """Lightning keeps them under "state_dict"; Kernwerk and torchvision's training scripts, under "model"."""
     inner = next(
-        (content[k] for k in ("model", "state_dict") if isinstance(content.get(k), Mapping)), content
+        (checkpoint[k] for k in ("model", "state_dict") if isinstance(checkpoint.get(k), Mapping)), checkpoint
     )
     return {str(key): value for key, value in inner.items() if isinstance(value, Tensor)}
 
@@ -121,9 +123,9 @@ def _without_prefix(tensors: dict[str, Tensor], first: str) -> dict[str, Tensor]
     return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
 
 
-def _missing(error: ImportError) -> KernwerkError:
+def _missing_package(error: ImportError) -> KernwerkError:
     return KernwerkError(f'These weights need {error.name}. Run pip install "kernwerk[hub]".')
 
 
-def _reason(error: Exception) -> str:
+def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")

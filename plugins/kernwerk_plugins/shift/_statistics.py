@@ -8,8 +8,8 @@ import torch
 from kernwerk_plugins.hsic import hsic, hsic_test
 
 LEVEL = 0.95
-_FEWEST_UNITS, _MOST_UNITS = 3, 8
-_MEMORIES_A_STRETCH = 10
+_MIN_BLOCKS, _MAX_BLOCKS = 3, 8
+_CORRELATION_TIMES_PER_BLOCK = 10
 _MANY_GROUPS, _SETS_OF_GROUPS = 10, 5
 
 
@@ -43,21 +43,27 @@ def paired_interval(first: np.ndarray, second: np.ndarray, groups: np.ndarray) -
     order, place = np.argsort(group, kind="stable"), np.empty(len(group), dtype=int)
     place[order] = np.concatenate([np.arange(size) for size in sizes])
     centred = differences - (np.bincount(group, differences) / sizes)[group]
-    stretches = min(_stretch_count(centred[order], np.median(sizes)), sizes.max())
-    layouts = [np.bincount(place * stretches // sizes[group], weights * centred)]
+    blocks = min(_block_count(centred[order], np.median(sizes)), sizes.max())
+    layouts = [np.bincount(place * blocks // sizes[group], weights * centred)]
     if len(sizes) >= _MANY_GROUPS:
         layouts.append(np.bincount(group * _SETS_OF_GROUPS // len(sizes), weights * (differences - value)))
-    reach = max((_reach(sums, by_seed) for sums in layouts if len(sums) > 1), default=np.inf)
-    return Interval(value, value - reach, value + reach)
+    half_width = max((_half_width(sums, by_seed) for sums in layouts if len(sums) > 1), default=np.inf)
+    return Interval(value, value - half_width, value + half_width)
 
 
-def _stretch_count(values: np.ndarray, rows: float) -> int:
+def _block_count(values: np.ndarray, rows: float) -> int:
     """Each should be several times as long as the rows remember each other."""
-    memory = np.clip(values[1:] @ values[:-1] / (values @ values or 1), 0, 0.999)
-    return int(np.clip(rows * (1 - memory) / (1 + memory) / _MEMORIES_A_STRETCH, _FEWEST_UNITS, _MOST_UNITS))
+    autocorrelation = np.clip(values[1:] @ values[:-1] / (values @ values or 1), 0, 0.999)
+    return int(
+        np.clip(
+            rows * (1 - autocorrelation) / (1 + autocorrelation) / _CORRELATION_TIMES_PER_BLOCK,
+            _MIN_BLOCKS,
+            _MAX_BLOCKS,
+        )
+    )
 
 
-def _reach(sums: np.ndarray, by_seed: np.ndarray) -> float:
+def _half_width(sums: np.ndarray, by_seed: np.ndarray) -> float:
     from scipy.stats import t
 
     parts = [(sums.var(ddof=1) * len(sums), len(sums) - 1)]
@@ -66,8 +72,8 @@ def _reach(sums: np.ndarray, by_seed: np.ndarray) -> float:
     variance = sum(part for part, _ in parts)
     if variance == 0:
         return 0.0
-    freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
-    return float(t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(variance))
+    welch_df = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
+    return float(t.ppf((1 + LEVEL) / 2, welch_df) * np.sqrt(variance))
 
 
 def dependence(feature: np.ndarray, residuals: np.ndarray) -> tuple[float, float]:

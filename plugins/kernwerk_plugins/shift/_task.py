@@ -22,22 +22,22 @@ from kernwerk import (
 )
 from kernwerk.report import Note
 from kernwerk_plugins.datasets import Table, TableRows
-from kernwerk_plugins.shift._compare.folds import Plan, make_plan
-from kernwerk_plugins.shift._compare.methods import BUDGET, baselines, loss_methods, name_of, uses_hsic
-from kernwerk_plugins.shift._compare.trials import Trials, row_errors
+from kernwerk_plugins.shift._compare.folds import FoldPlan, make_plan
+from kernwerk_plugins.shift._compare.methods import TUNING_BUDGET, baselines, loss_methods, name_of, uses_hsic
+from kernwerk_plugins.shift._compare.trials import ComparisonRunner, row_errors
 from kernwerk_plugins.shift._diagnosis import report, verdict
 from kernwerk_plugins.shift._diagnosis.findings import (
     Finding,
     comparison_table,
     dependence_table,
     findings_of,
-    judged_rows,
+    held_out_rows,
 )
 from kernwerk_plugins.shift._statistics import mean_over_groups
 
 Baseline = Literal["ridge", "anchor", "boosting"]
 
-_MOST_GROUPS, _FEW_ROWS = 1000, 10
+_MAX_GROUPS, _FEW_ROWS = 1000, 10
 
 
 class Compare(Task):
@@ -81,10 +81,10 @@ class Compare(Task):
 
     def run(self, run: Run) -> Result:
         rows = self._table.rows()
-        if len(rows.group_labels) > min(_MOST_GROUPS, rows.own / 2):
+        if len(rows.group_labels) > min(_MAX_GROUPS, rows.own / 2):
             raise KernwerkError(
                 f"{self._table.group!r} has {len(rows.group_labels):,} values in {rows.own:,} rows, so it is "
-                f"no column of groups (at most {_MOST_GROUPS:,}). Choose a season or site, or bin its values."
+                f"no column of groups (at most {_MAX_GROUPS:,}). Choose a season or site, or bin its values."
             )
         groups = None if rows.groups is None else rows.groups.numpy()
         plan = make_plan(groups, rows.group_labels, rows.own, len(rows.frame), self._max_folds, run.seed)
@@ -96,8 +96,8 @@ class Compare(Task):
             *loss_methods(run.config, classes, grouped),
             *baselines(self._baselines, classes, grouped, size),
         ]
-        trials = Trials(rows, plan, run, self._one_device(run), self._max_rows)
-        findings = findings_of(trials.outcomes(methods, self._seeds), rows, plan)
+        runner = ComparisonRunner(rows, plan, run, self._one_device(run), self._max_rows)
+        findings = findings_of(runner.outcomes(methods, self._seeds), rows, plan)
         choice = verdict.recommended(findings)
         unit = "error rate" if classes else "mean squared error"
         unit += " over each target's variance" * (not classes and len(rows.outputs) > 1)
@@ -105,17 +105,17 @@ class Compare(Task):
             return Result("", {}, report.summary(findings, unit))
         examined = [f for f in findings if f is choice or f is findings[0] or f.outcome.method.uses_hsic]
         table, dependence = comparison_table(findings), dependence_table(examined, rows, plan)
-        predictor = trials.refitted(choice.outcome)
+        predictor = runner.refitted(choice.outcome)
         predictor.save(run.folder, overwrite=True)
         write_csv(table, run.folder / "comparison.csv")
         write_csv(dependence, run.folder / "dependence.csv")
-        judged = judged_rows(rows, plan)
-        guesses, held_out = _errors_of_a_guess(rows, plan, judged), plan.groups[judged]
-        guess = mean_over_groups(guesses, held_out)
+        test_rows = held_out_rows(rows, plan)
+        constant_errors, held_out = _constant_predictor_errors(rows, plan, test_rows), plan.groups[test_rows]
+        constant_error = mean_over_groups(constant_errors, held_out)
         notes = [
-            *verdict.on_hsic(findings, held_out),
-            *verdict.on_choice(findings, choice, unit, guesses, held_out),
-            *verdict.on_residuals(dependence, choice),
+            *verdict.describe_hsic(findings, held_out),
+            *verdict.describe_choice(findings, choice, unit, constant_errors, held_out),
+            *verdict.describe_residuals(dependence, choice),
             f"It has been refitted on all {len(rows.frame):,} rows with {choice.outcome.final_setting}, "
             "and is ready for `kernwerk predict run=FOLDER data.path=FILE`.",
         ]
@@ -123,7 +123,8 @@ class Compare(Task):
         method = [self._protocol(plan, run), *rows.notes, *rows.describe(predictor.encoding)]
         return Result(
             f"Will a model of {', '.join(rows.target_columns)} hold up?",
-            _metrics(findings, choice) | {"compare/guess_error": guess, "compare/fits": trials.fits + 1},
+            _metrics(findings, choice)
+            | {"compare/guess_error": constant_error, "compare/fits": runner.fits + 1},
             report.summary(findings, unit),
             [*report.blocks(findings, choice, table, dependence, unit), *map(Note, method)],
             notes,
@@ -140,7 +141,7 @@ class Compare(Task):
             own = [on_node % gpus]
         return self._trainer | {"devices": own, "num_nodes": 1}
 
-    def _protocol(self, plan: Plan, run: Run) -> str:
+    def _protocol(self, plan: FoldPlan, run: Run) -> str:
         shift = f"{self._table.test_path} was held out."
         if self._table.test_path is None:
             how = (
@@ -154,13 +155,13 @@ class Compare(Task):
         cut = any(len(fold.train) > self._max_rows for fold in plan.outer)
         return (
             f"{shift} Every loss trained model={name_of(run.config['model'])} with {self._seeds} seeds. "
-            f"Each method chose among at most {BUDGET} settings, from its training rows alone."
+            f"Each method chose among at most {TUNING_BUDGET} settings, from its training rows alone."
             + f" These fits used {self._max_rows:,} random training rows each." * cut
             + " An interval covers chance in the rows and the seeds, and not how another group might differ."
         )
 
 
-def _warn_of_small_groups(plan: Plan) -> None:
+def _warn_of_small_groups(plan: FoldPlan) -> None:
     sizes = np.bincount(plan.groups)
     if sizes.min() < _FEW_ROWS and sizes.min() < np.median(sizes) / 3:
         message = (
@@ -170,28 +171,28 @@ def _warn_of_small_groups(plan: Plan) -> None:
         warnings.warn(message, KernwerkWarning, stacklevel=2)
 
 
-def _errors_of_a_guess(rows: TableRows, plan: Plan, judged: np.ndarray) -> np.ndarray:
+def _constant_predictor_errors(rows: TableRows, plan: FoldPlan, test_rows: np.ndarray) -> np.ndarray:
     """Of always predicting the training mean, or the commonest class."""
     outputs, values = len(rows.outputs), rows.values.numpy()
-    guesses = np.full((len(values), outputs), np.nan)
+    predictions = np.full((len(values), outputs), np.nan)
     for fold in plan.outer:
         seen = values[fold.train]
-        guesses[fold.test] = (
+        predictions[fold.test] = (
             np.bincount(seen, minlength=outputs) if rows.classification else np.nanmean(seen, 0)
         )
-    return row_errors(rows, guesses[judged], judged)
+    return row_errors(rows, predictions[test_rows], test_rows)
 
 
 def _metrics(findings: Sequence[Finding], choice: Finding) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name, found in [*((found.name, found) for found in findings), ("recommended", choice)]:
-        figures = {
+        values = {
             "error": found.error,
             "worst_group_error": found.worst["error"],
             "difference": found.difference.value,
             "random_cv_error": found.random_error,
         }
-        metrics |= {f"{name}/{key}": float(value) for key, value in figures.items()}
+        metrics |= {f"{name}/{key}": float(value) for key, value in values.items()}
     tried = [found for found in findings if found.outcome.method.uses_hsic]
     if tried:
         metrics["compare/hsic_helped"] = int(any(verdict.helped(found, findings[0]) for found in tried))

@@ -17,13 +17,19 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
-_ROWS_AT_ONCE = 256
-_ROUNDING = 1e-4
+_CHUNK_ROWS = 256
+_BIAS_GRADIENT_NOISE = 1e-4
 # Beyond this many rows and columns alike, ridge regression takes longer than the steps that it saves.
-_LARGEST_RIDGE = 4096
+_MAX_RIDGE_SIZE = 4096
 # The defaults of runs that were stored before there was a `warm_start`.
-_FIXED_DEFAULTS = {"lr": 0.001, "weight_decay": 0.0, "schedule": "constant", "batch_size": 32, "patience": 15}
-_FIXED_BEHAVIOUR = {"warm_start": False, "length": "long"}
+_LEGACY_DEFAULTS = {
+    "lr": 0.001,
+    "weight_decay": 0.0,
+    "schedule": "constant",
+    "batch_size": 32,
+    "patience": 15,
+}
+_LEGACY_BEHAVIOUR = {"warm_start": False, "length": "long"}
 
 Auto = Literal["auto"]
 
@@ -102,7 +108,7 @@ class Gradient(Solver):
         # Until the rows are counted, those of a small table.
         self.batch_size = 32 if batch_size == "auto" else batch_size
         self.patience = 15 if patience == "auto" else patience
-        self.warm_start_tolerance = _rules.TOLERANCE if patience == "auto" else None
+        self.warm_start_tolerance = _rules.WARM_START_TOLERANCE if patience == "auto" else None
         self._rows: int | None = None
         self._from_ridge, self._stage = False, _Stage()
 
@@ -115,10 +121,10 @@ class Gradient(Solver):
             given: Those of the present command, with today's defaults.
         """
         # A migrated run stores the keys that it lacked, and is known by their values when resumed again.
-        if any(stored.get(key, value) != value for key, value in _FIXED_BEHAVIOUR.items()):
+        if any(stored.get(key, value) != value for key, value in _LEGACY_BEHAVIOUR.items()):
             return given
-        fixed = {key: value for key, value in _FIXED_DEFAULTS.items() if given[key] == "auto" != stored[key]}
-        return given | _FIXED_BEHAVIOUR | fixed
+        fixed = {key: value for key, value in _LEGACY_DEFAULTS.items() if given[key] == "auto" != stored[key]}
+        return given | _LEGACY_BEHAVIOUR | fixed
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
         if "batch_size" not in self._auto and (self.batch_size or math.inf) < loss.min_batch_size:
@@ -132,7 +138,7 @@ class Gradient(Solver):
             and hasattr(model, "set_coefficients")
             and (loss.saturates or loss.is_squared_error)
             and not loss.needs_classes
-            and min(rows, model.shape.n_features) <= _LARGEST_RIDGE
+            and min(rows, model.shape.n_features) <= _MAX_RIDGE_SIZE
         )
         if "batch_size" in self._auto:
             self.batch_size = max(_rules.batch_size(rows), loss.min_batch_size)
@@ -159,7 +165,7 @@ class Gradient(Solver):
     def optimizer(self, total_steps: int) -> tuple[optim.Optimizer, LRScheduler]:
         model, loss = self.problem.model, self.problem.loss
         # The host takes this share of a bias's largest gradient for rounding. A pinned protocol keeps it all.
-        rounding = _ROUNDING if self._warm_start and loss.offset_free else 0.0
+        rounding = _BIAS_GRADIENT_NOISE if self._warm_start and loss.offset_free else 0.0
         groups: list[dict[str, Any]] = [
             {"params": list(model.parameters()), "weight_decay": self._weight_decay, "rounding": rounding},
             {"params": list(loss.parameters()), "weight_decay": 0.0},
@@ -168,27 +174,27 @@ class Gradient(Solver):
         if callable(self._optimizer):
             if "weight_decay" in self._auto:
                 del groups[0]["weight_decay"]  # The optimiser's own default holds.
-            optimizer = _optimizers.custom(self._optimizer, groups, lr)
+            optimizer = _optimizers.custom_optimizer(self._optimizer, groups, lr)
         else:
-            optimizer = _optimizers.named(self._optimizer, groups, lr, self._momentum)
-        self._plan(total_steps)
+            optimizer = _optimizers.named_optimizer(self._optimizer, groups, lr, self._momentum)
+        self._plan_schedule(total_steps)
         if self._make_scheduler is not None:
             scheduler = _optimizers.scheduler(self._make_scheduler, optimizer, total_steps)
             self.scheduler_interval = _optimizers.interval(scheduler, self._interval)
             return optimizer, scheduler
-        self._scheduler = LambdaLR(optimizer, lambda step: self._rate(step))  # A method would be stored.
+        self._scheduler = LambdaLR(optimizer, lambda step: self._lr_factor(step))  # A method would be stored.
         return optimizer, self._scheduler
 
-    def _plan(self, total_steps: int) -> None:
+    def _plan_schedule(self, total_steps: int) -> None:
         per_epoch = self._steps_per_epoch
-        is_trial = total_steps < _rules.TRIAL_STEPS
-        usual = is_trial and self._schedule == "auto"
+        is_short = total_steps < _rules.TRIAL_STEPS
+        usual = is_short and self._schedule == "auto"
         self._last_step = max(total_steps, self.epochs(per_epoch) * per_epoch) if usual else total_steps
-        warm = int(_rules.WARM_SHARE * total_steps / per_epoch)
+        warm = int(_rules.WARM_START_FRACTION * total_steps / per_epoch)
         loss = self.problem.loss
         if self._from_ridge:
             self.warm_start_epochs = 0
-        elif self._warm_start and loss.saturates and not loss.needs_classes and warm and not is_trial:
+        elif self._warm_start and loss.saturates and not loss.needs_classes and warm and not is_short:
             self.warm_start_epochs = warm
 
     @property
@@ -198,7 +204,7 @@ class Gradient(Solver):
     def _per_epoch(self, rows: int) -> int:
         return math.ceil(rows / (self.batch_size or rows))
 
-    def _rate(self, step: int) -> float:
+    def _lr_factor(self, step: int) -> float:
         if self._schedule != "auto":
             return self._stage.pace * _SCHEDULES[self._schedule](min(step / self._last_step, 1.0))
         first, last = self._stage.first_step, self._last_step
@@ -213,19 +219,19 @@ class Gradient(Solver):
         value = self.problem.objective(batch)
         if self._stage.weight == 1 and not self._stage.penalty:
             return Step(value)
-        descended: Tensor = self._stage.weight * value
+        objective: Tensor = self._stage.weight * value
         if self._stage.penalty:
-            descended = descended + self._stage.penalty * sum(
+            objective = objective + self._stage.penalty * sum(
                 p.square().sum() for p in model.parameters() if p.ndim > 1
             )
         # The gradient is that of the weighted and penalised loss, while the logs show the loss itself.
-        return Step(value.detach() + (descended - descended.detach()))
+        return Step(value.detach() + (objective - objective.detach()))
 
     @torch.no_grad()
     def end_warm_start(self, sample: Split) -> None:
         loss = self.problem.loss
         # In training mode, since the residuals that the loss will see include the noise of dropout.
-        parts = torch.arange(len(sample)).tensor_split(math.ceil(len(sample) / _ROWS_AT_ONCE))
+        parts = torch.arange(len(sample)).tensor_split(math.ceil(len(sample) / _CHUNK_ROWS))
         passes = [self.problem.forward(sample[part]) for part in parts]
         outputs = torch.cat([outputs for outputs, _ in passes])
         if loss.needs_features:
@@ -236,14 +242,14 @@ class Gradient(Solver):
         self.problem.fit_loss(closer, sample)
         stage = _Stage(0 if self._make_scheduler else self._scheduler.last_epoch, penalty=self._stage.penalty)
         if loss.saturates:
-            stage.penalty *= _rules.share_of_bulk(residuals)
+            stage.penalty *= _rules.robust_variance_ratio(residuals)
             stage.weight = loss.matching_weight(outputs, sample, self.batch_size or len(sample))
         if self._lr == "auto":  # Or the first steps would undo a close fit.
-            stage.pace = _rules.pace(residuals, solved=self._from_ridge and not loss.saturates)
+            stage.pace = _rules.lr_scale(residuals, solved=self._from_ridge and not loss.saturates)
         self._stage, self.warm_start_epochs = self.problem.ranks.first(stage), None
         if self._make_scheduler is None:  # The user's scheduler alone sets the rate.
             for group in self._scheduler.optimizer.param_groups:
-                group["lr"] = group["initial_lr"] * self._rate(stage.first_step)
+                group["lr"] = group["initial_lr"] * self._lr_factor(stage.first_step)
 
     def state_dict(self) -> dict[str, Any]:
         return {"warm_start_epochs": self.warm_start_epochs, "stage": asdict(self._stage)}

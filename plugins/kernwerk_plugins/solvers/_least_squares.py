@@ -40,7 +40,7 @@ def ridge(x: Tensor, y: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
     x_mean, y_mean = x.mean(0), y.mean(0)
     left, values, right = torch.linalg.svd(x - x_mean, full_matrices=False)
     # The rows may have been rounded to float32, which gives dependent columns a small singular value.
-    real = values > 10 * torch.finfo(torch.float32).eps * values.max()
-    gains = torch.where(real, values / (values.square() + alpha), 0)
+    significant = values > 10 * torch.finfo(torch.float32).eps * values.max()
+    gains = torch.where(significant, values / (values.square() + alpha), 0)
     weight = right.T @ (gains[:, None] * (left.T @ (y - y_mean)))
     return weight, y_mean - x_mean @ weight

@@ -13,20 +13,20 @@ T = TypeVar("T")
 Groups = list[dict[str, Any]]
 
 
-def named(name: str, groups: Groups, lr: float, momentum: float) -> optim.Optimizer:
+def named_optimizer(name: str, groups: Groups, lr: float, momentum: float) -> optim.Optimizer:
     if name == "sgd":
         return optim.SGD(groups, lr=lr, momentum=momentum)
     return (optim.AdamW if name == "adamw" else optim.Adam)(groups, lr=lr, fused=True)
 
 
-def custom(make: Callable[..., optim.Optimizer], groups: Groups, lr: float) -> optim.Optimizer:
+def custom_optimizer(make: Callable[..., optim.Optimizer], groups: Groups, lr: float) -> optim.Optimizer:
     # L-BFGS takes one group only.
-    return _made("optimizer", optim.Optimizer, make, [group for group in groups if group["params"]], lr=lr)
+    return _build("optimizer", optim.Optimizer, make, [group for group in groups if group["params"]], lr=lr)
 
 
 def scheduler(make: Callable[..., LRScheduler], optimizer: optim.Optimizer, total_steps: int) -> LRScheduler:
     length = {} if "epochs" in keywords(make) else {"total_steps": total_steps}
-    return _made("scheduler", LRScheduler, make, optimizer, **length)
+    return _build("scheduler", LRScheduler, make, optimizer, **length)
 
 
 def interval(scheduler: LRScheduler, given: str) -> str:
@@ -42,15 +42,15 @@ def keywords(make: object) -> dict[str, Any]:
     return getattr(make, "keywords", {})
 
 
-def _made(setting: str, kind: type[T], make: Callable[..., T], first: Any, **offered: Any) -> T:
+def _build(setting: str, kind: type[T], make: Callable[..., T], first: Any, **offered: Any) -> T:
     """`make(first)`, with those of the `offered` arguments that it takes and lacks."""
     open_parameters = inspect.signature(make).parameters.keys() - keywords(make).keys()
     try:
-        made = make(first, **{name: value for name, value in offered.items() if name in open_parameters})
+        built = make(first, **{name: value for name, value in offered.items() if name in open_parameters})
     except (TypeError, ValueError) as error:
         raise KernwerkError(f"solver.{setting} cannot be built: {' '.join(str(error).split())}") from error
-    if not isinstance(made, kind):
+    if not isinstance(built, kind):
         raise KernwerkError(
-            f"solver.{setting} must make a torch {kind.__name__}, not a {type(made).__name__}."
+            f"solver.{setting} must make a torch {kind.__name__}, not a {type(built).__name__}."
         )
-    return made
+    return built

@@ -5,14 +5,14 @@ import math
 from torch import Tensor, nn
 
 #: The share of a network's run that a warm start may take.
-WARM_SHARE = 0.6
+WARM_START_FRACTION = 0.6
 #: A run of fewer steps than this is a trial: it follows the start of the usual schedule, on its own loss.
 TRIAL_STEPS = 500
 #: How far above the warm start's validation error a model may lie.
-TOLERANCE = 0.05
-_LEAST_STEPS = 1500
-_LINEAR_SHARE = 0.4
-_RATE = 0.05
+WARM_START_TOLERANCE = 0.05
+_MIN_STEPS = 1500
+_RIDGE_STEP_FRACTION = 0.4
+_BASE_LR = 0.05
 _MEDIAN_GAUSSIAN_SQUARE = 0.455
 
 
@@ -23,7 +23,7 @@ def batch_size(rows: int) -> int:
 
 def epochs(rows: int, from_ridge: bool) -> int:
     """Enough for 1,500 steps or 8√rows, whichever is more. A start from ridge leaves less to do."""
-    steps = max(_LEAST_STEPS, 8 * math.sqrt(rows)) * (_LINEAR_SHARE if from_ridge else 1)
+    steps = max(_MIN_STEPS, 8 * math.sqrt(rows)) * (_RIDGE_STEP_FRACTION if from_ridge else 1)
     return max(2, math.ceil(steps / math.ceil(rows / batch_size(rows))))
 
 
@@ -40,15 +40,17 @@ def learning_rate(model: nn.Module) -> float:
     if (own := getattr(model, "default_lr", None)) is not None:
         return own
     inputs = [p[0].numel() for p in model.parameters() if p.ndim > 1 and len(p)]
-    return _RATE / math.sqrt(max([4, *inputs]))
+    return _BASE_LR / math.sqrt(max([4, *inputs]))
 
 
-def pace(residuals: Tensor, solved: bool) -> float:
+def lr_scale(residuals: Tensor, solved: bool) -> float:
     """The factor on the learning rate after a warm start. At the full rate, steps would undo a close fit."""
     return min(residuals.square().mean().sqrt().item(), 1.0) * (0.1 if solved else 1)
 
 
-def share_of_bulk(residuals: Tensor) -> float:
+def robust_variance_ratio(residuals: Tensor) -> float:
     """The share of the residuals' variance outside their tails: the noise that a saturating loss sees."""
-    bulk = (residuals - residuals.quantile(0.5, 0)).square().quantile(0.5, 0).sum() / _MEDIAN_GAUSSIAN_SQUARE
-    return min((bulk / residuals.var(0).sum().clamp_min(1e-30)).item(), 1.0)
+    robust = (residuals - residuals.quantile(0.5, 0)).square().quantile(
+        0.5, 0
+    ).sum() / _MEDIAN_GAUSSIAN_SQUARE
+    return min((robust / residuals.var(0).sum().clamp_min(1e-30)).item(), 1.0)

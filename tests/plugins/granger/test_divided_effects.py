@@ -53,7 +53,7 @@ def work_done(ranks):
     with (
         counted(batched, "conjugate_gradients", lambda _, right, *rest: right.shape[2]),
         counted(significance, "_score_test", lambda _, residuals, inflation: len(residuals)),
-        counted(joint, "_learn", lambda *_: 1),
+        counted(joint, "_fit_kernel_ridge", lambda *_: 1),
         counted(_residuals, "hsic_test", lambda *_: 1),
     ):
         analysed(ranks, np.random.default_rng(0).normal(size=(60, 6)), {"lags": 1, "form": "joint"})

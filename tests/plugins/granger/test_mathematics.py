@@ -11,7 +11,7 @@ from kernwerk_plugins.granger._data.cleaning import clean
 from kernwerk_plugins.granger._data.design import make_design, make_node
 from kernwerk_plugins.granger._data.panel import read_panel
 from kernwerk_plugins.granger._inference.significance import significance
-from kernwerk_plugins.granger._messages import Remarks
+from kernwerk_plugins.granger._messages import Messages
 from kernwerk_plugins.granger._scores.additive import additive_problem, plain_gains
 from kernwerk_plugins.kernels import RBF, Linear
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, batched_block_descent
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 
 
 def prepared(data, groups=None, lags=1):
-    cleaned = clean(read_panel(data, None, None, groups, Remarks()), "auto", "auto", Remarks())
+    cleaned = clean(read_panel(data, None, None, groups, Messages()), "auto", "auto", Messages())
     panel, kernels = cleaned.panel, [Linear(), RBF(median_factor=2.0)]
     nodes = [
         make_node(name, torch.tensor(panel.values[:, own]), kernels) for name, own in panel.nodes.items()

@@ -48,7 +48,7 @@ def test_the_cpu_and_old_gpus_are_refused(monkeypatch):
 
 @needs_compiler
 def test_every_variant_compiles_for_the_h100(monkeypatch, tmp_path):
-    from kernwerk_plugins.hsic._backends.triton_launch import launched
+    from kernwerk_plugins.hsic._backends.triton_launch import run_kernels
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
@@ -58,7 +58,9 @@ def test_every_variant_compiles_for_the_h100(monkeypatch, tmp_path):
     cases = [(1000, (1, 32, 784), Ranks()), (16, (1, 2, 33), Ranks()), (65, (1, 7, 65), Ranks(1, 2))]
     for m, widths, ranks in cases:
         for x_width, y_width, wanted in product(widths, widths, (False, True)):
-            launched(*(rows(m, width).requires_grad_(wanted) for width in (x_width, y_width)), False, ranks)
+            run_kernels(
+                *(rows(m, width).requires_grad_(wanted) for width in (x_width, y_width)), False, ranks
+            )
     assert len(variants) == 21
     for compiled in variants.values():
         code, used = compiled.asm["ptx"], resources(compiled, tmp_path)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
-from kernwerk_plugins.matrix_kernel._grams.stack import Targets
+from kernwerk_plugins.matrix_kernel._grams.stack import ProjectedTargets
 from kernwerk_plugins.matrix_kernel._solvers.output_step import Quadratic, closed_form, frobenius, hazan
 from kernwerk_plugins.matrix_kernel._solvers.spectral import top_eigenpair
 from reference.matrix_kernel import additive_problem, column_grams, kronecker_solve
@@ -82,7 +82,7 @@ def held_coefficients(y):
     c = kronecker_solve([(gram, np.eye(OUTPUTS))], y, LAM * ROWS)
     a, b = gram @ c, c.T @ gram @ c
     variable = cp.Variable((OUTPUTS, OUTPUTS), PSD=True)
-    ours = Quadratic.of(torch.tensor(a), torch.tensor(b), Targets.of(torch.tensor(y), False), LAM)
+    ours = Quadratic.of(torch.tensor(a), torch.tensor(b), ProjectedTargets.of(torch.tensor(y), False), LAM)
     return ours, variable, misfit(a @ variable, y) + LAM * cp.trace(b @ variable)
 
 

@@ -93,13 +93,13 @@ def test_a_warm_started_path_ends_as_low_as_a_cold_start(accelerate):
 
 @pytest.mark.parametrize("accelerate", [True, False])
 def test_dead_kernels_and_lost_directions_return(accelerate, monkeypatch):
-    best, cold = fit(tol=1e-4).objective_, _learner.Learner._cold
+    best, cold = fit(tol=1e-4).objective_, _learner.Learner._cold_start
 
     def crippled(self, part):
         weights, output_kernel = cold(self, part)
         return weights.new_tensor([0] * 14 + [1]), output_kernel.new_ones(6, 6)
 
-    monkeypatch.setattr(_learner.Learner, "_cold", crippled)
+    monkeypatch.setattr(_learner.Learner, "_cold_start", crippled)
     assert fit(accelerate=accelerate, tol=1e-3).objective_ == pytest.approx(best, rel=1e-3)
 
 
@@ -107,7 +107,7 @@ def test_factored_kernels_give_what_dense_ones_do_and_keep_the_true_inputs(monke
     x, y = additive_problem(400, 10)
     grams = column_grams(x, x)
     factored = fit(grams, y, lam=0.01, ridge_step="eigen")
-    monkeypatch.setattr(exact, "_WORTH_FACTORING", np.inf)
+    monkeypatch.setattr(exact, "_MIN_ENTRIES_TO_FACTOR", np.inf)
     dense = fit(grams, y, lam=0.01, ridge_step="eigen")
     np.testing.assert_allclose(factored.predict(grams), dense.predict(grams), atol=1e-5)
     by_input = factored.kernel_weights_.reshape(10, 3).sum(1)

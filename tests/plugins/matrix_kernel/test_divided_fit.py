@@ -65,7 +65,7 @@ def data(rows=ROWS, missing=False):
 
 def started(ranks, model, solver, factored=False, **options):
     model, solver = MatrixKernelModel(Shape((3,), ("a", "b")), **model), BlockDescent(**solver)
-    with patch.object(exact, "_WORTH_FACTORING", 0 if factored else torch.inf):
+    with patch.object(exact, "_MIN_ENTRIES_TO_FACTOR", 0 if factored else torch.inf):
         solver.start(Problem(model, build("loss", "mse"), data(**options), 0, ranks))
     return solver
 

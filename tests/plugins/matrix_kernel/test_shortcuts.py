@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from kernwerk import KernwerkError, group_columns
 from kernwerk_plugins.linalg import conjugate_gradients
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _learner
-from kernwerk_plugins.matrix_kernel._grams.stack import Targets
+from kernwerk_plugins.matrix_kernel._grams.stack import ProjectedTargets
 from kernwerk_plugins.matrix_kernel._routes import low_rank
 from kernwerk_plugins.matrix_kernel._selection import fold_path
 from kernwerk_plugins.matrix_kernel._solvers.output_step import Quadratic, frobenius, hazan
@@ -54,7 +54,7 @@ def normal(*shape):
 
 def quadratic(outputs):
     a, y = normal(150, outputs) * torch.logspace(0, -2, outputs), normal(151, outputs)[1:]
-    return Quadratic.of(a, a.T @ a, Targets.of(y.flip(0) + a, False), 1e-4)
+    return Quadratic.of(a, a.T @ a, ProjectedTargets.of(y.flip(0) + a, False), 1e-4)
 
 
 def sixty_four_gradient_steps():
@@ -100,11 +100,11 @@ def test_an_outer_iteration_waits_a_few_times(output_step, as_on_a_gpu):
 @pytest.mark.parametrize("gaps", [False, True])
 def test_the_quick_path_finds_what_a_thorough_one_does(gaps, monkeypatch):
     y = np.where(gaps & (X[:, :1] * [1, 0, 0, 0] > 1), np.nan, Y)
-    monkeypatch.setattr(fold_path, "_WORTH_ROUNDING", 0)
+    monkeypatch.setattr(fold_path, "_MIN_ENTRIES_FOR_FLOAT32", 0)
     quick = MatrixKernelRegressor(cv=2).fit(X, y)
-    monkeypatch.setattr(fold_path, "_WORTH_ROUNDING", np.inf)
-    monkeypatch.setattr(fold_path, "_LITTLE", 0)
-    monkeypatch.setattr(_learner, "_ROWS_A_COLUMN", np.inf)
+    monkeypatch.setattr(fold_path, "_MIN_ENTRIES_FOR_FLOAT32", np.inf)
+    monkeypatch.setattr(fold_path, "_PLATEAU_GAIN", 0)
+    monkeypatch.setattr(_learner, "_TALL_ROWS_PER_COLUMN", np.inf)
     thorough = MatrixKernelRegressor(cv=2).fit(X, y)
     assert quick.dictionary_ == thorough.dictionary_
     assert quick.lam_ == pytest.approx(thorough.lam_, rel=0.3)
@@ -116,13 +116,13 @@ def test_float32_on_the_path_survives_extreme_kernels(offset, size, monkeypatch)
     grams = offset + size * column_grams(X[:60], X[:60])
     model, errors = MatrixKernelRegressor(kernels="precomputed", standardize=size == 1, cv=2), []
     for least in (0, np.inf):
-        monkeypatch.setattr(fold_path, "_WORTH_ROUNDING", least)
+        monkeypatch.setattr(fold_path, "_MIN_ENTRIES_FOR_FLOAT32", least)
         errors.append(model.set_params(lam=[size, size / 10]).fit(grams, Y[:60]).path_["mse"])
     np.testing.assert_allclose(*errors, rtol=1e-2)
 
 
 def test_the_linear_kernel_can_still_win_on_a_long_table(monkeypatch):
-    monkeypatch.setattr(_learner, "_HANDICAP", 0.5)  # Any part that competes now wins.
+    monkeypatch.setattr(_learner, "_SUBSET_MARGIN", 0.5)  # Any part that competes now wins.
     noise, model = np.random.default_rng(3).normal(size=len(X)), MatrixKernelRegressor(lam=[0.1, 0.01], cv=2)
     assert model.fit(X, X.sum(1) + noise).dictionary_ == "linear"
     assert model.fit(X, X[:, 0] ** 2 + noise).dictionary_ == "all"

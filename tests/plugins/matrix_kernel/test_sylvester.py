@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.matrix_kernel import solve_sylvester_cg, solve_sylvester_eigen
-from kernwerk_plugins.matrix_kernel._grams.stack import Combined, Targets
+from kernwerk_plugins.matrix_kernel._grams.stack import CombinedGram, ProjectedTargets
 from kernwerk_plugins.matrix_kernel._routes.exact import stack_of_grams
 from kernwerk_plugins.matrix_kernel._solvers.ridge_step import RidgeStep
 from reference.matrix_kernel import additive_problem, column_grams, kronecker_solve
@@ -60,9 +60,9 @@ def test_preconditioning_gives_the_same_answer_in_far_fewer_products(masked, mon
     y[:20, 0] = np.nan if masked else y[:20, 0]
     grams = np.exp(-((x[:, None] - x) ** 2).sum(2) / 8)[None]
     stack, out = stack_of_grams(torch.tensor(grams), torch.float64, 1e9), psd(2)
-    targets, weights = Targets.of(torch.tensor(y), False), stack.scales
-    expected, products, multiply = kronecker_solve([(grams[0], out)], y, 1e-3), [], Combined.__matmul__
-    monkeypatch.setattr(Combined, "__matmul__", lambda k, v: products.append(method) or multiply(k, v))
+    targets, weights = ProjectedTargets.of(torch.tensor(y), False), stack.scales
+    expected, products, multiply = kronecker_solve([(grams[0], out)], y, 1e-3), [], CombinedGram.__matmul__
+    monkeypatch.setattr(CombinedGram, "__matmul__", lambda k, v: products.append(method) or multiply(k, v))
     for method in ("cg", "preconditioned_cg", "eigen"):
         step = RidgeStep(stack, targets, method)
         found = step.solve(stack.combine(weights), weights, out, 1e-3, 0 * targets.values, 1e-8)

@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from kernwerk import load
 from kernwerk_plugins.shift._compare.methods import Method
-from kernwerk_plugins.shift._compare.trials import Outcome
+from kernwerk_plugins.shift._compare.trials import MethodOutcome
 from kernwerk_plugins.shift._diagnosis import verdict
 from kernwerk_plugins.shift._diagnosis.findings import Finding
 from kernwerk_plugins.shift._statistics import Interval
@@ -167,14 +167,14 @@ def test_mistakes(overrides, message, kernwerk, sites):
     ],
 )
 def test_the_verdict(interval, by_group, opening, choice):
-    plain = Outcome(Method("mse", "", "", {}, "control"), None, None, [], "")
+    plain = MethodOutcome(Method("mse", "", "", {}, "control"), None, None, [], "")
     control = Finding(plain, None, 1.0, None, Interval(0, 0, 0), 1.0, pd.DataFrame({"difference": by_group}))
     other = replace(plain, method=Method("hsic", "", "", {}, "loss", uses_hsic=True))
     findings = [
         control,
         replace(control, outcome=other, error=1 + interval[0], difference=Interval(*interval)),
     ]
-    assert verdict.on_hsic(findings, None)[0].startswith(opening)
+    assert verdict.describe_hsic(findings, None)[0].startswith(opening)
     assert verdict.recommended(findings).name == choice
     findings[1] = replace(findings[1], outcome=replace(other, fallbacks=1.0))
-    assert verdict.on_hsic(findings, None)[0].startswith("HSIC did not help: its fits mostly ended")
+    assert verdict.describe_hsic(findings, None)[0].startswith("HSIC did not help: its fits mostly ended")

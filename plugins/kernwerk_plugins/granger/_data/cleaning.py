@@ -8,9 +8,9 @@ import torch
 
 from kernwerk import Scaler
 from kernwerk_plugins.granger._data.panel import Panel, means_by
-from kernwerk_plugins.granger._messages import Remarks
+from kernwerk_plugins.granger._messages import Messages
 
-Switch = bool | Literal["auto"]
+AutoBool = bool | Literal["auto"]
 
 _LEVEL = 0.01
 # The thirds of a trial are correlated in any slow series: by this F ratio for AR(0.9) over 50 steps.
@@ -18,7 +18,7 @@ _SLOW_SERIES_RATIO = 2.0
 
 
 @dataclass(frozen=True)
-class Cleaned:
+class CleanedPanel:
     #: Standardised.
     panel: Panel
     offsets_removed: bool
@@ -27,26 +27,26 @@ class Cleaned:
     leverage: np.ndarray
 
 
-def clean(panel: Panel, offsets: Switch, evoked: Switch, remarks: Remarks) -> Cleaned:
+def clean(panel: Panel, offsets: AutoBool, evoked: AutoBool, messages: Messages) -> CleanedPanel:
     values = _standardised(panel.values)
-    shared = np.bincount(panel.tick)[panel.tick]
+    shared = np.bincount(panel.time_index)[panel.time_index]
     several = panel.trials > 1
     if evoked == "auto":
         evoked = several and _has_evoked_response(values, panel, shared)
     if evoked := evoked and several:
         # Less each trial's own level, or the mean would jump where a short trial ends.
-        response = means_by(values - means_by(values, panel.trial), panel.tick)
+        response = means_by(values - means_by(values, panel.trial), panel.time_index)
         values = values - np.where(shared[:, None] > 1, response, 0)
-        remarks.note("A response that the trials share was removed. remove_evoked=false keeps it.")
+        messages.note("A response that the trials share was removed. remove_evoked=false keeps it.")
     if offsets == "auto":
         offsets = several and _has_offsets(values, panel)
     if offsets := offsets and several:
         values = values - means_by(values, panel.trial)
-        remarks.note("Each trial's own offset was removed. remove_offsets=false keeps it.")
+        messages.note("Each trial's own offset was removed. remove_offsets=false keeps it.")
     # What is left of a series that was all offset or response is rounding, and must not be scaled up.
     values = _standardised(np.where(np.nanstd(values, 0) > 1e-9, values, 0 * values))
     leverage = np.where(shared > 1, 1 / shared, 0) * evoked
-    return Cleaned(replace(panel, values=values), bool(offsets), bool(evoked), leverage)
+    return CleanedPanel(replace(panel, values=values), bool(offsets), bool(evoked), leverage)
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:
@@ -58,17 +58,17 @@ def _standardised(values: np.ndarray) -> np.ndarray:
 def _has_evoked_response(values: np.ndarray, panel: Panel, shared: np.ndarray) -> bool:
     """An analysis of variance over the ticks, with fewer degrees of freedom for a slow series."""
     values = np.where(shared[:, None] > 1, values - means_by(values, panel.trial), np.nan)
-    ticks, rows = len(np.unique(panel.tick[shared > 1])), (shared > 1).sum()
-    if ticks < 3:
+    times, rows = len(np.unique(panel.time_index[shared > 1])), (shared > 1).sum()
+    if times < 3:
         return False
-    rest = np.nan_to_num(values - means_by(values, panel.tick))
+    rest = np.nan_to_num(values - means_by(values, panel.time_index))
     within = np.square(rest).sum(0)
     inflation = np.ones_like(within)
-    for lag in range(1, min(ticks // 3, 50) + 1):
-        pairs = np.flatnonzero(panel.depth >= lag)
+    for lag in range(1, min(times // 3, 50) + 1):
+        pairs = np.flatnonzero(panel.run_length >= lag)
         inflation += 2 * np.square((rest[pairs] * rest[pairs - lag]).sum(0) / np.maximum(within, 1e-12))
     between = np.nansum(np.square(values), 0) - within
-    return _exceeds(between, within, ticks - 1, rows - ticks - panel.trials + 1, 1.0, inflation)
+    return _f_test(between, within, times - 1, rows - times - panel.trials + 1, 1.0, inflation)
 
 
 def _has_offsets(values: np.ndarray, panel: Panel) -> bool:
@@ -81,28 +81,28 @@ def _has_offsets(values: np.ndarray, panel: Panel) -> bool:
         np.square(means - means.mean(0)).sum(0),
         np.square(means_by(values, third) - means).sum(0),
     )
-    return _exceeds(
+    return _f_test(
         between, within, panel.trials - 1, len(np.unique(third)) - panel.trials, _SLOW_SERIES_RATIO
     )
 
 
-def _exceeds(
+def _f_test(
     between: np.ndarray,
     within: np.ndarray,
     between_df: int,
     within_df: int,
-    usual: float,
+    null_ratio: float,
     inflation: np.ndarray | float = 1.0,
 ) -> bool:
-    """Whether the F ratio is above the `usual` one, in any one channel or in all of them together."""
+    """Whether the F ratio is above the `null_ratio` one, in any one channel or in all of them together."""
     from scipy.special import fdtrc
 
     varies = between + within > 1e-9
     if within_df < 1 or not varies.any():
         return False
-    ratios = (between / between_df / (np.maximum(within, 1e-12) / within_df) / usual)[varies]
+    ratios = (between / between_df / (np.maximum(within, 1e-12) / within_df) / null_ratio)[varies]
     shares = (np.ones(len(between)) / inflation)[varies]
     each = fdtrc(between_df * shares, within_df * shares, np.maximum(ratios, 0))
-    pooled = between[varies].sum() / between_df / (max(within[varies].sum(), 1e-12) / within_df) / usual
+    pooled = between[varies].sum() / between_df / (max(within[varies].sum(), 1e-12) / within_df) / null_ratio
     together = fdtrc(between_df * shares.sum(), within_df * shares.sum(), max(pooled, 0))
     return bool(min(each.min() * len(each), together) < _LEVEL)

@@ -13,15 +13,15 @@ from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.linalg import NystromFeatures
 
 # A node with more channels than this is predicted in its leading principal components.
-_MOST_OUTPUTS = 12
-_FEATURES_A_CHANNEL, _MOST_FEATURES = 4, 12
+_MAX_OUTPUTS = 12
+_FEATURES_PER_CHANNEL, _MAX_FEATURES = 4, 12
 _LANDMARKS = 48
 # Of what is free. The rest is for temporaries that the estimate leaves out.
-_SHARE_OF_MEMORY = 0.8
+_MEMORY_FRACTION = 0.8
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeFeatures:
     #: (rows, outputs): the channels, or their leading components.
     values: Tensor
     #: (channels, outputs), with orthonormal columns.
@@ -35,16 +35,16 @@ class Node:
 def check_size(panel: Panel, kernels: int, lags: int, ranks: Ranks) -> None:
     """Refuse at once what would not fit in memory. Only the coefficients are divided among the ranks."""
     sizes = np.array([len(channels) for channels in panel.nodes.values()])
-    outputs = np.minimum(sizes, _MOST_OUTPUTS).sum()
+    outputs = np.minimum(sizes, _MAX_OUTPUTS).sum()
     features = lags * (
-        outputs + (kernels - 1) * np.minimum(_FEATURES_A_CHANNEL * sizes, _MOST_FEATURES).sum()
+        outputs + (kernels - 1) * np.minimum(_FEATURES_PER_CHANNEL * sizes, _MAX_FEATURES).sum()
     )
     rows = len(panel.values)
     # Each fold has its rows, their covariance, and a dozen arrays the size of the coefficients.
     needed = (
         8.0 * _fold_count(rows) * features * (3 * rows + min(features, 2 * rows) + 12 * outputs / ranks.count)
     )
-    if needed > (allowed := _SHARE_OF_MEMORY * ranks.free_memory(torch.device("cpu"))[1]):
+    if needed > (allowed := _MEMORY_FRACTION * ranks.free_memory(torch.device("cpu"))[1]):
         each = f" on each of {ranks.count} ranks" if ranks.count > 1 else ""
         raise KernwerkError(
             f"{len(sizes):,} nodes and {rows:,} rows need about {needed / 1e9:.3g} GB{each}, but only "
@@ -52,13 +52,13 @@ def check_size(panel: Panel, kernels: int, lags: int, ranks: Ranks) -> None:
         )
 
 
-def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> Node:
+def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> NodeFeatures:
     """Each kernel adds only what those before it do not span, so a curve is not penalised as a slope."""
     complete = ~channels.isnan().any(1)
     channels = channels.nan_to_num()
     basis = torch.eye(channels.shape[1], dtype=torch.float64)
-    if channels.shape[1] > _MOST_OUTPUTS:
-        basis = torch.linalg.svd(channels[complete], full_matrices=False).Vh[:_MOST_OUTPUTS].T
+    if channels.shape[1] > _MAX_OUTPUTS:
+        basis = torch.linalg.svd(channels[complete], full_matrices=False).Vh[:_MAX_OUTPUTS].T
     values = channels @ basis
     features, candidates = list[Tensor](), NystromFeatures.candidates(channels[complete])
     for kernel in kernels:
@@ -70,10 +70,10 @@ def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> Node:
             known = earlier[complete]
             block = block - earlier @ (known.T @ block[complete] / known.square().sum(0)[:, None])
         _, singular, axes = torch.linalg.svd(block[complete], full_matrices=False)
-        real = (singular.square() > 1e-8 * size) & (singular > 0.01 * singular[:1])
-        block = block @ axes[real][: min(_FEATURES_A_CHANNEL * len(basis), _MOST_FEATURES)].T
+        nonzero = (singular.square() > 1e-8 * size) & (singular > 0.01 * singular[:1])
+        block = block @ axes[nonzero][: min(_FEATURES_PER_CHANNEL * len(basis), _MAX_FEATURES)].T
         features.append(block / block[complete].square().mean(0).sum().sqrt())
-    return Node(values, basis, features, (channels - values @ basis.T).square().sum(1))
+    return NodeFeatures(values, basis, features, (channels - values @ basis.T).square().sum(1))
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Design:
         """The effects that this rank works on."""
         return self.ranks.share(self.nodes)
 
-    def portion(self) -> "Design":
+    def local(self) -> "Design":
         """The regression of this rank's effects alone, which are numbered from 0 in it."""
         if self.ranks.count == 1:
             return self
@@ -112,7 +112,7 @@ class Design:
             self, y=self.y[:, own], effect=self.effect[own] - start, nodes=stop - start, ranks=Ranks()
         )
 
-    def joined(self, values: Tensor) -> Tensor:
+    def gather(self, values: Tensor) -> Tensor:
         """From all ranks' portions, whose effects or outputs are the last dimension."""
         return torch.cat(self.ranks.collect(values), -1)
 
@@ -122,7 +122,7 @@ class Design:
 
 
 def make_design(
-    nodes: Sequence[Node], panel: Panel, rows: np.ndarray, lags: int, ranks: Ranks | None = None
+    nodes: Sequence[NodeFeatures], panel: Panel, rows: np.ndarray, lags: int, ranks: Ranks | None = None
 ) -> Design:
     at = torch.from_numpy(rows)
     blocks = [

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernwerk import KernwerkError, find_columns, group_columns, numeric_columns
-from kernwerk_plugins.granger._messages import Remarks, listing
+from kernwerk_plugins.granger._messages import Messages, format_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,8 +27,8 @@ class Panel:
     nodes: dict[str, list[int]]
     #: For each row: its trial, its place on the trials' common clock, and the unbroken rows before it.
     trial: np.ndarray
-    tick: np.ndarray
-    depth: np.ndarray
+    time_index: np.ndarray
+    run_length: np.ndarray
 
     @property
     def trials(self) -> int:
@@ -36,7 +36,7 @@ class Panel:
 
     def rows(self, lags: int, ignore_missing: bool = False) -> np.ndarray:
         """The rows that are complete, with as many complete rows right before them."""
-        usable = self.depth >= lags
+        usable = self.run_length >= lags
         if not ignore_missing:
             incomplete = np.isnan(self.values).any(1)
             for lag in range(lags + 1):
@@ -45,7 +45,7 @@ class Panel:
 
 
 def read_panel(
-    data: Any, time: str | None, trial: str | None, groups: Mapping[str, Any] | None, remarks: Remarks
+    data: Any, time: str | None, trial: str | None, groups: Mapping[str, Any] | None, messages: Messages
 ) -> Panel:
     import pandas as pd
 
@@ -67,18 +67,18 @@ def read_panel(
         raise KernwerkError("The data has no rows.")
     time, trial = (None if name is None else find_columns(frame, [str(name)])[0] for name in (time, trial))
     series = [name for name in frame.columns if name not in (time, trial)]
-    channels, nodes = _nodes(frame[series], groups, remarks)
+    channels, nodes = _nodes(frame[series], groups, messages)
     try:
         values = numeric_columns(frame, channels, allow_missing=True).numpy()
     except KernwerkError as error:
         raise KernwerkError(f"{error} If it gives the time or the trial, name it as such.") from error
     if empty := [name for name, column in zip(channels, values.T, strict=True) if np.isnan(column).all()]:
-        raise KernwerkError(f"No value at all is in {listing(empty)}. Leave such columns out.")
+        raise KernwerkError(f"No value at all is in {format_names(empty)}. Leave such columns out.")
     labels = np.zeros(len(frame), int) if trial is None else pd.factorize(_complete(frame[trial]))[0]
     clock = np.arange(len(frame), dtype=float) if time is None else _clock(_complete(frame[time]))
     order = np.lexsort((clock, labels))
     labels, clock = labels[order], clock[order] if time else np.arange(len(frame), dtype=float)
-    return Panel(values[order], channels, nodes, labels, *_ticks_and_depths(labels, clock, time, remarks))
+    return Panel(values[order], channels, nodes, labels, *_time_indices(labels, clock, time, messages))
 
 
 def _frame_of(data: Any) -> pd.DataFrame:
@@ -104,7 +104,7 @@ def _frame_of(data: Any) -> pd.DataFrame:
 
 
 def _nodes(
-    series: pd.DataFrame, groups: Mapping[str, Any] | None, remarks: Remarks
+    series: pd.DataFrame, groups: Mapping[str, Any] | None, messages: Messages
 ) -> tuple[list[str], dict[str, list[int]]]:
     names = list(series.columns)
     if groups is not None and not isinstance(groups, Mapping):
@@ -116,7 +116,7 @@ def _nodes(
         raise KernwerkError(f"A graph needs at least two nodes, but there is {len(members)}. Add series.")
     used = {name for group in members.values() for name in group}
     if unused := [name for name in names if name not in used]:
-        remarks.warn(f"{len(unused)} columns are in no group and were left out: {listing(unused)}.")
+        messages.warn(f"{len(unused)} columns are in no group and were left out: {format_names(unused)}.")
     position = {name: index for index, name in enumerate(name for name in names if name in used)}
     return list(position), {label: [position[name] for name in group] for label, group in members.items()}
 
@@ -145,8 +145,8 @@ def _clock(column: pd.Series) -> np.ndarray:
     return column.to_numpy(float)
 
 
-def _ticks_and_depths(
-    trial: np.ndarray, clock: np.ndarray, time: str | None, remarks: Remarks
+def _time_indices(
+    trial: np.ndarray, clock: np.ndarray, time: str | None, messages: Messages
 ) -> tuple[np.ndarray, np.ndarray]:
     continues, steps = np.diff(trial) == 0, np.diff(clock)
     if not continues.any():
@@ -159,19 +159,19 @@ def _ticks_and_depths(
     step = np.quantile(steps[continues], 0.5, method="lower")
     gaps = continues & (steps > _GAP * step)
     if gaps.any():
-        remarks.note(f"{time!r} has {gaps.sum()} gaps. No lag crosses them.")
+        messages.note(f"{time!r} has {gaps.sum()} gaps. No lag crosses them.")
     multiples = steps[continues] / step
     uneven = np.abs(multiples - np.maximum(multiples.round(), 1)) > _UNEVEN * np.maximum(multiples, 1)
     if uneven.any() or gaps.sum() > 0.25 * continues.sum():
-        remarks.warn(
+        messages.warn(
             f"The steps of {time!r} are uneven, so a lag is not always the same span. Resample evenly."
         )
     index = np.arange(len(trial))
-    depth = index - np.maximum.accumulate(np.where(np.r_[False, continues & ~gaps], 0, index))
+    run_length = index - np.maximum.accumulate(np.where(np.r_[False, continues & ~gaps], 0, index))
     firsts, lasts = clock[np.r_[True, ~continues]], clock[np.r_[~continues, True]]
     # Trials whose times overlap share a clock. Others are lined up by their starts.
     origin = clock.min() if firsts.max() < lasts.min() else firsts[trial]
-    return np.unique(((clock - origin) / step).round(), return_inverse=True)[1], depth
+    return np.unique(((clock - origin) / step).round(), return_inverse=True)[1], run_length
 
 
 def means_by(values: np.ndarray, labels: np.ndarray) -> np.ndarray:

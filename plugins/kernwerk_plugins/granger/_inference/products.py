@@ -6,34 +6,34 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Design, Node
+from kernwerk_plugins.granger._data.design import Design, NodeFeatures
 
-_MOST_ENTRIES = 5e7
-_MOST_TERMS = 12
+_MAX_ENTRIES = 5e7
+_MAX_TERMS = 12
 _LEVEL = 0.05
 
 
-class Products:
+class InteractionTerms:
     """For each effect, the products that a forward search finds, each significant among all candidates."""
 
     def __init__(
         self,
-        nodes: Sequence[Node],
+        nodes: Sequence[NodeFeatures],
         design: Design,
-        rest: Callable[[Tensor], Tensor],
+        residualise: Callable[[Tensor], Tensor],
         unexplained: Tensor,
         leverage: Tensor,
-        wanted: bool,
+        enabled: bool,
     ) -> None:
-        """`rest` takes the additive model's part out of its argument; `unexplained` is the rest of y.
+        """`residualise` takes the additive model's part out of its argument; `unexplained` is the rest of y.
 
         Its effects are this rank's, and are numbered as in the design's portion.
         """
-        portion = design.portion()
+        local = design.local()
         values = torch.cat([node.values for node in nodes], 1)
         # As many lags as there is memory for: the candidates grow with their square.
         lags = (
-            min(design.lags, int(math.sqrt(2 * _MOST_ENTRIES / len(design.rows)) / values.shape[1])) * wanted
+            min(design.lags, int(math.sqrt(2 * _MAX_ENTRIES / len(design.rows)) / values.shape[1])) * enabled
         )
         self._past = torch.cat(
             [values[design.rows, :0], *(values[design.rows - k - 1] for k in range(lags))], 1
@@ -41,15 +41,15 @@ class Products:
         self._factors = torch.triu_indices(self._past.shape[1], self._past.shape[1])
         self._causes = design.effect.repeat(lags)[self._factors]
         self._candidates = torch.cat(
-            [rest(self._raw(part)) for part in torch.arange(self._causes.shape[1]).split(512)], 1
+            [residualise(self._raw(part)) for part in torch.arange(self._causes.shape[1]).split(512)], 1
         )
         self._squares = self._candidates.square()
         self._inflation = 1 / (1 - leverage).clamp_min(0.05)
-        self._residuals = [unexplained[:, portion.effect == effect] for effect in range(portion.nodes)]
-        self._terms: list[list[int]] = [[] for _ in range(portion.nodes)]
+        self._residuals = [unexplained[:, local.effect == effect] for effect in range(local.nodes)]
+        self._terms: list[list[int]] = [[] for _ in range(local.nodes)]
         if self._causes.numel():
             p_values = torch.special.erfc(self._z(unexplained).amax(0) / math.sqrt(2)) * self._causes.shape[1]
-            promising = portion.by_effect((p_values <= _LEVEL).double())
+            promising = local.by_effect((p_values <= _LEVEL).double())
             for effect in promising.nonzero()[:, 0].tolist():
                 self._search(effect)
 
@@ -67,7 +67,7 @@ class Products:
         terms = self._terms_without(effect, cause)
         if not terms:
             return None
-        return span(self._candidates[:, terms] + added @ (added.T @ centred(self._raw(terms))))
+        return orthonormal_basis(self._candidates[:, terms] + added @ (added.T @ centred(self._raw(terms))))
 
     def p_value(self, effect: int, cause: int) -> float:
         """Of the cause's best product, given the others' products, and corrected for their number."""
@@ -78,25 +78,25 @@ class Products:
 
     def _search(self, effect: int) -> None:
         terms, everything = self._terms[effect], torch.arange(self._causes.shape[1])
-        while len(terms) < min(_MOST_TERMS, len(self._past) // 20):
+        while len(terms) < min(_MAX_TERMS, len(self._past) // 20):
             p_value, best = self._best(everything, effect, terms)
             if p_value > _LEVEL or best in terms:
                 return
             terms.append(best)
 
     def _best(self, among: Tensor, effect: int, given: list[int]) -> tuple[float, int]:
-        known = span(self._candidates[:, given])
+        known = orthonormal_basis(self._candidates[:, given])
         residuals = residualised(self._residuals[effect], known)
         # A first look without the known terms narrows the field; a short list is then tested exactly.
         z = self._z(residuals)[among].amax(1)
         short = among[z.topk(min(20, len(among))).indices]
         candidates = residualised(self._candidates[:, short], known)
-        pull, sizes = candidates.T @ residuals, candidates.square().sum(0)[:, None]
+        score, sizes = candidates.T @ residuals, candidates.square().sum(0)[:, None]
         variance = candidates.square().T @ (residuals.square() * self._inflation)
-        z = (pull.abs() / variance.clamp_min(1e-12).sqrt()).amax(1)
+        z = (score.abs() / variance.clamp_min(1e-12).sqrt()).amax(1)
         p_values = torch.special.erfc(z / math.sqrt(2)) * len(among) * residuals.shape[1]
         # The robust z saturates, so of the significant ones the search takes that which explains most.
-        explained = (pull.square() / sizes.clamp_min(1e-12)).sum(1) * (p_values <= _LEVEL)
+        explained = (score.square() / sizes.clamp_min(1e-12)).sum(1) * (p_values <= _LEVEL)
         return p_values.min().item(), int(short[explained.argmax()])
 
     def _z(self, residuals: Tensor) -> Tensor:
@@ -111,11 +111,11 @@ class Products:
         return self._past[:, first] * self._past[:, second]
 
 
-def span(columns: Tensor) -> Tensor:
+def orthonormal_basis(columns: Tensor) -> Tensor:
     """An orthonormal basis, without the directions that are rounding. The columns had norm 1 or more."""
     values, vectors = torch.linalg.eigh(columns.T @ columns)
-    real = values > 1e-7
-    return columns @ (vectors[:, real] / values[real].sqrt())
+    nonzero = values > 1e-7
+    return columns @ (vectors[:, nonzero] / values[nonzero].sqrt())
 
 
 def residualised(v: Tensor, basis: Tensor) -> Tensor:

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkWarning
-from kernwerk_plugins.granger._data.design import Design, Node
+from kernwerk_plugins.granger._data.design import Design, NodeFeatures
 from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.hsic import hsic_test
 
 _LEVEL = 0.001
-_LEAST_ROWS, _MOST_ROWS = 30, 500
+_MIN_ROWS, _MAX_ROWS = 30, 500
 _CAUSES, _EXTRA_LAGS = 3, 2
 
 
 def still_dependent(
-    nodes: Sequence[Node],
+    nodes: Sequence[NodeFeatures],
     panel: Panel,
     design: Design,
     residuals: Tensor,
@@ -32,9 +32,9 @@ def still_dependent(
     """
     lags = design.lags + _EXTRA_LAGS
     usable = torch.from_numpy(np.flatnonzero(np.isin(design.rows.numpy(), panel.rows(lags))))
-    if len(usable) < _LEAST_ROWS:
+    if len(usable) < _MIN_ROWS:
         return []
-    usable = usable[:: -(-len(usable) // _MOST_ROWS)]
+    usable = usable[:: -(-len(usable) // _MAX_ROWS)]
     rows = design.rows[usable]
 
     def depends(effect: int) -> bool:

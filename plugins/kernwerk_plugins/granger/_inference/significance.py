@@ -11,56 +11,60 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.cleaning import Cleaned
-from kernwerk_plugins.granger._data.design import Design, Node
-from kernwerk_plugins.granger._inference.products import Products, residualised, span
+from kernwerk_plugins.granger._data.cleaning import CleanedPanel
+from kernwerk_plugins.granger._data.design import Design, NodeFeatures
+from kernwerk_plugins.granger._inference.products import InteractionTerms, orthonormal_basis, residualised
 
-_LEAST_SPARE_ROWS = 30
-_ROWS_A_DEGREE = 10
+_MIN_SPARE_ROWS = 30
+_ROWS_PER_DEGREE = 10
 # The share of the level for the first kernel's features, and again for all features. Products get the rest.
 _MAIN_SHARE = 0.45
-_HARMLESS_CROWDING, _FULL_CROWDING = 0.02, 0.15
-_ENTRIES_AT_ONCE = 5_000_000
+_HARMLESS_PERSISTENCE, _PERSISTENCE_RAMP = 0.02, 0.15
+_CHUNK_ENTRIES = 5_000_000
 
 
 @dataclass(frozen=True)
-class Significance:
+class EdgeTests:
     #: (causes, effects), or None where the series are too short.
     p_values: Tensor | None
     #: The effects in which causes were found to act in products.
     interacting: list[int]
     #: The nodes whose own features had to be cut short to fit the rows.
-    abridged: list[int]
+    truncated: list[int]
 
 
 def significance(
-    nodes: Sequence[Node], design: Design, cleaned: Cleaned, nonlinear: bool, tick: Callable[[str], None]
-) -> Significance:
-    levels = _Levels(design, cleaned)
+    nodes: Sequence[NodeFeatures],
+    design: Design,
+    cleaned: CleanedPanel,
+    nonlinear: bool,
+    on_progress: Callable[[str], None],
+) -> EdgeTests:
+    fixed_effects = _FixedEffects(design, cleaned)
     kept = _columns_to_keep(
-        design, design.ranks.on_first(lambda: len(design.rows) - levels.spent.sum().item())
+        design, design.ranks.on_first(lambda: len(design.rows) - fixed_effects.leverage.sum().item())
     )
     if kept is None:
-        return Significance(None, [], [])
-    regression, rows = _Regression(nodes, design, kept, levels, nonlinear), []
+        return EdgeTests(None, [], [])
+    regression, rows = _Regression(nodes, design, kept, fixed_effects, nonlinear), []
     for cause in range(design.nodes):
-        tick(f"testing node {cause + 1} as a cause")
+        on_progress(f"testing node {cause + 1} as a cause")
         rows.append(regression.p_values(cause))
     interacting = design.ranks.collect([design.share.start + i for i in regression.products.interacting()])
     cut = design.cause[design.block[~kept & (design.kernel[design.block] == 0)]].unique().tolist()
-    return Significance(design.joined(torch.stack(rows)), [i for part in interacting for i in part], cut)
+    return EdgeTests(design.gather(torch.stack(rows)), [i for part in interacting for i in part], cut)
 
 
-class _Levels:
+class _FixedEffects:
     """The means that the regression takes out: each trial's if offsets were removed, or else one."""
 
-    def __init__(self, design: Design, cleaned: Cleaned) -> None:
+    def __init__(self, design: Design, cleaned: CleanedPanel) -> None:
         trial = torch.from_numpy(cleaned.panel.trial)[design.rows].unique(return_inverse=True)[1]
         self._by_trial = cleaned.offsets_removed
         self._level = trial if self._by_trial else torch.zeros_like(trial)
         self._counts = self._level.bincount().double()[self._level, None]
         #: The share of each row's noise that went into cleaning and centring.
-        self.spent = torch.from_numpy(cleaned.leverage)[design.rows, None] + 1 / self._counts
+        self.leverage = torch.from_numpy(cleaned.leverage)[design.rows, None] + 1 / self._counts
 
     def centred(self, v: Tensor) -> Tensor:
         level = self._level
@@ -74,29 +78,37 @@ class _Regression:
     """This rank's effects on the kept features of all nodes, from which one cause at a time is left out."""
 
     def __init__(
-        self, nodes: Sequence[Node], design: Design, kept: Tensor, levels: _Levels, nonlinear: bool
+        self,
+        nodes: Sequence[NodeFeatures],
+        design: Design,
+        kept: Tensor,
+        fixed_effects: _FixedEffects,
+        nonlinear: bool,
     ) -> None:
-        portion, centred = design.portion(), levels.centred
-        self._levels, self._nonlinear = levels, nonlinear
+        local, centred = design.local(), fixed_effects.centred
+        self._fixed_effects, self._nonlinear = fixed_effects, nonlinear
         self._cause, self._first = design.cause[design.block[kept]], design.kernel[design.block[kept]] == 0
-        x, self._y = centred(design.x[:, kept]), centred(portion.y)
+        x, self._y = centred(design.x[:, kept]), centred(local.y)
         x = x / x.norm(dim=0).clamp_min(1e-12)
         # The small ridge gives columns that two nodes share a residual of 0, where they would be singular.
         self._inverse = torch.linalg.inv(x.T @ x + 1e-9 * torch.eye(x.shape[1]))
         hat = self._hat = x @ self._inverse
 
-        def rest(v: Tensor) -> Tensor:
+        def residualise(v: Tensor) -> Tensor:
             return v - hat @ (x.T @ v)
 
-        self._unexplained, self._spent = rest(self._y), levels.spent + (hat * x).sum(1, keepdim=True)
-        self._instruments = centred(_less_persistent(x, design.rows))
-        self._beyond = rest(self._instruments)
-        self.products = Products(
-            nodes, design, lambda v: rest(centred(v)), self._unexplained, self._spent, nonlinear
+        self._unexplained, self._leverage = (
+            residualise(self._y),
+            fixed_effects.leverage + (hat * x).sum(1, keepdim=True),
         )
-        self._columns = [(portion.effect == effect).nonzero()[:, 0] for effect in range(portion.nodes)]
+        self._instruments = centred(_prewhitened(x, design.rows))
+        self._residual_instruments = residualise(self._instruments)
+        self.products = InteractionTerms(
+            nodes, design, lambda v: residualise(centred(v)), self._unexplained, self._leverage, nonlinear
+        )
+        self._columns = [(local.effect == effect).nonzero()[:, 0] for effect in range(local.nodes)]
         entries = x.numel() // design.nodes * int(design.effect.bincount().max())
-        self._batches = self._batched(max(1, _ENTRIES_AT_ONCE // entries))
+        self._batches = self._batched(max(1, _CHUNK_ENTRIES // entries))
 
     def _batched(self, at_once: int) -> list[list[int]]:
         """Effects of one size are tested together, unless they have products of their own to control for."""
@@ -111,19 +123,21 @@ class _Regression:
         p_values = torch.ones(len(self._columns), dtype=torch.float64)
         own = (self._cause == cause).nonzero()[:, 0]
         # What the cause's features have that the other nodes' do not.
-        whole = span(self._hat[:, own] @ torch.linalg.inv(self._inverse[own][:, own]))
-        if whole.shape[1] == 0:
+        cause_basis = orthonormal_basis(self._hat[:, own] @ torch.linalg.inv(self._inverse[own][:, own]))
+        if cause_basis.shape[1] == 0:
             return p_values
-        null_residuals = self._unexplained + whole @ (whole.T @ self._y)
-        inflation = (1 - self._spent + whole.square().sum(1, keepdim=True)).clamp_min(0.05).rsqrt()
-        bases = self._bases(own, whole)
+        null_residuals = self._unexplained + cause_basis @ (cause_basis.T @ self._y)
+        inflation = (1 - self._leverage + cause_basis.square().sum(1, keepdim=True)).clamp_min(0.05).rsqrt()
+        bases = self._bases(own, cause_basis)
         for effects in self._batches:
             residuals, directions = (
                 null_residuals.T[torch.stack([self._columns[i] for i in effects])].mT,
                 bases,
             )
             if (
-                controls := self.products.controls(effects[0], cause, whole, self._levels.centred)
+                controls := self.products.controls(
+                    effects[0], cause, cause_basis, self._fixed_effects.centred
+                )
             ) is not None:
                 residuals, *directions = (residualised(v, controls) for v in (residuals, *bases))
             found = torch.stack([_score_test(basis, residuals, inflation) for basis in directions]).amin(0)
@@ -133,11 +147,17 @@ class _Regression:
             p_values[effects] = found.clamp_max(1)
         return p_values
 
-    def _bases(self, own: Tensor, whole: Tensor) -> list[Tensor]:
+    def _bases(self, own: Tensor, cause_basis: Tensor) -> list[Tensor]:
         """The directions that are tested: those of the first kernel's features, and those of all."""
-        tested = self._beyond[:, own] + whole @ (whole.T @ self._instruments[:, own])
-        bases = [span(tested[:, self._first[own]]), span(tested)] if self._nonlinear else [span(tested)]
-        return [self._levels.corrected(basis) for basis in bases]
+        tested = self._residual_instruments[:, own] + cause_basis @ (
+            cause_basis.T @ self._instruments[:, own]
+        )
+        bases = (
+            [orthonormal_basis(tested[:, self._first[own]]), orthonormal_basis(tested)]
+            if self._nonlinear
+            else [orthonormal_basis(tested)]
+        )
+        return [self._fixed_effects.corrected(basis) for basis in bases]
 
 
 def _columns_to_keep(design: Design, free: float) -> Tensor | None:
@@ -148,14 +168,14 @@ def _columns_to_keep(design: Design, free: float) -> Tensor | None:
     position = torch.arange(len(slot)) - torch.searchsorted(slot, slot)
     first = design.kernel[design.block] == 0
     options = [first & (position < most) for most in range(1, int(position.max()) + 2)] if len(slot) else []
-    fitting = [kept for kept in options if kept.sum() <= min(free / 2, free - _LEAST_SPARE_ROWS)]
+    fitting = [kept for kept in options if kept.sum() <= min(free / 2, free - _MIN_SPARE_ROWS)]
     if not fitting:
         return None
     richer = [fitting[-1] | (position < most) for most in range(1, len(options) + 1)]
     return [fitting[-1], *(kept for kept in richer if kept.sum() <= free / 3)][-1]
 
 
-def _less_persistent(x: Tensor, rows: Tensor) -> Tensor:
+def _prewhitened(x: Tensor, rows: Tensor) -> Tensor:
     """What to test in place of the features, which have mean 0 and norm 1.
 
     Slow series carry few independent values, and a regression on many of them finds links by chance. So the
@@ -163,11 +183,11 @@ def _less_persistent(x: Tensor, rows: Tensor) -> Tensor:
     """
     follows = (rows.diff() == 1).nonzero()[:, 0] + 1
     now, before = x[follows], x[follows - 1]
-    memory = ((now * before).sum(0) / (now.norm(dim=0) * before.norm(dim=0)).clamp_min(1e-12)).clamp(
+    autocorrelation = ((now * before).sum(0) / (now.norm(dim=0) * before.norm(dim=0)).clamp_min(1e-12)).clamp(
         -0.99, 0.99
     )
-    crowding = (memory.square() / (1 - memory.square())).sum() / len(x)
-    shares = memory * ((crowding - _HARMLESS_CROWDING) / _FULL_CROWDING).clamp(0, 1).sqrt()
+    persistence = (autocorrelation.square() / (1 - autocorrelation.square())).sum() / len(x)
+    shares = autocorrelation * ((persistence - _HARMLESS_PERSISTENCE) / _PERSISTENCE_RAMP).clamp(0, 1).sqrt()
     filtered = x * (1 - shares.square()).sqrt()  # For rows that have none before them.
     filtered[follows] = now - shares * before
     return filtered
@@ -186,7 +206,7 @@ def _score_test(basis: Tensor, residuals: Tensor, inflation: Tensor) -> Tensor:
     outputs = residuals.shape[2]
     if basis.shape[1] == 0:
         return residuals.new_ones(len(residuals))
-    if basis.shape[1] * outputs > len(basis) / _ROWS_A_DEGREE and outputs > 1:
+    if basis.shape[1] * outputs > len(basis) / _ROWS_PER_DEGREE and outputs > 1:
         # One test of so many products would have no power, so each output gets its own.
         return outputs * torch.stack([_score_test(basis, r, inflation) for r in residuals.split(1, 2)]).amin(
             0
@@ -194,6 +214,8 @@ def _score_test(basis: Tensor, residuals: Tensor, inflation: Tensor) -> Tensor:
     terms = (basis[:, :, None] * residuals[:, :, None]).flatten(2)
     inflated = terms * inflation
     values, vectors = torch.linalg.eigh(inflated.mT @ inflated)
-    real = values > (1e-9 * values[:, -1:]).clamp_min(1e-14)
-    statistics = torch.where(real, (terms.sum(1, keepdim=True) @ vectors)[:, 0].square() / values, 0).sum(1)
-    return torch.special.gammaincc(real.sum(1).clamp_min(1).double() / 2, statistics / 2)
+    nonzero = values > (1e-9 * values[:, -1:]).clamp_min(1e-14)
+    statistics = torch.where(nonzero, (terms.sum(1, keepdim=True) @ vectors)[:, 0].square() / values, 0).sum(
+        1
+    )
+    return torch.special.gammaincc(nonzero.sum(1).clamp_min(1).double() / 2, statistics / 2)

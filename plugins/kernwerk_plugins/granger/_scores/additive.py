@@ -13,14 +13,14 @@ _TINY = 1e-12
 
 def additive_problem(design: Design, folds: Tensor, learn_outputs: bool) -> BatchedProblem:
     """A task for each of this rank's effects."""
-    own = design.portion()
+    own = design.local()
     return BatchedProblem(own.x, own.y, own.block, own.effect, folds, len(own.cause), learn_outputs)
 
 
 def held_out_errors(problem: BatchedProblem, solution: BatchedSolution, design: Design) -> Tensor:
     """(rows, all effects): each row's squared error in the fold that holds it out."""
-    squares = design.portion().by_effect(problem.residuals(solution.coefficients).square())
-    return design.joined((squares * design.tests[:, :, None]).sum(0))
+    squares = design.local().by_effect(problem.residuals(solution.coefficients).square())
+    return design.gather((squares * design.tests[:, :, None]).sum(0))
 
 
 def plain_gains(design: Design) -> Tensor:
@@ -37,7 +37,7 @@ def edge_scores(solution: BatchedSolution, design: Design) -> Tensor:
     # Causes without weight are ranked by how near they come to having one.
     index = design.cause[None, :, None].expand_as(violations)
     nearness = empty.scatter_reduce(1, index, violations.clamp_max(1), "amax")
-    return design.joined(scores + 0.01 * nearness) * (1 - torch.eye(design.nodes))
+    return design.gather(scores + 0.01 * nearness) * (1 - torch.eye(design.nodes))
 
 
 def shared_gains(solution: BatchedSolution, design: Design, sharing: float) -> Tensor:

@@ -7,10 +7,10 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Design, Node
+from kernwerk_plugins.granger._data.design import Design, NodeFeatures
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor
 
-_MOST_ROWS = 1000
+_MAX_ROWS = 1000
 _WIDTHS, _RIDGES = (1.0, 2.0), (1e-5, 1e-4, 1e-3)
 _ITERATIONS = 8
 _PILOTS = 3
@@ -19,7 +19,7 @@ _LOWEST_EXPONENT = -430.0
 
 
 @dataclass(frozen=True)
-class Settings:
+class JointSettings:
     lags: int
     width: float
     ridge: float
@@ -35,40 +35,40 @@ class JointFit:
 
 
 def fit_joint(
-    nodes: Sequence[Node], design: Design, effects: list[int], tick: Callable[[str], None]
-) -> tuple[dict[int, JointFit], Settings]:
+    nodes: Sequence[NodeFeatures], design: Design, effects: list[int], on_progress: Callable[[str], None]
+) -> tuple[dict[int, JointFit], JointSettings]:
     """The settings are chosen on a few of the effects and one fold, and then serve them all."""
     pilots = effects[:: -(-len(effects) // _PILOTS)]
-    train, test = _thinned(design.trains[-1]), _thinned(design.tests[-1])
+    train, test = _subsample(design.trains[-1]), _subsample(design.tests[-1])
 
-    def pilot_loss(settings: Settings) -> float:
+    def pilot_loss(settings: JointSettings) -> float:
         x, loss = _past(nodes, design, settings.lags)[0], 0.0
         for effect in pilots:
             y = design.y[:, design.effect == effect]
-            predict = _learn(x[train], y[train], settings)[0]
+            predict = _fit_kernel_ridge(x[train], y[train], settings)[0]
             loss += (y[test] - predict(x[test])).square().mean().clamp_min(1e-12).log().item()
         return loss
 
-    def best(candidates: list[Settings]) -> Settings:
+    def best(candidates: list[JointSettings]) -> JointSettings:
         losses = design.ranks.map(pilot_loss, candidates)
         return candidates[losses.index(min(losses))]
 
-    tick("choosing the joint kernel's settings")
-    settings = best([Settings(1, width, ridge) for width, ridge in product(_WIDTHS, _RIDGES)])
+    on_progress("choosing the joint kernel's settings")
+    settings = best([JointSettings(1, width, ridge) for width, ridge in product(_WIDTHS, _RIDGES)])
     if design.lags > 1:
-        settings = best([Settings(k, settings.width, settings.ridge) for k in {1, 2, design.lags}])
+        settings = best([JointSettings(k, settings.width, settings.ridge) for k in {1, 2, design.lags}])
     x, cause = _past(nodes, design, settings.lags)
 
     def fit(effect: int) -> JointFit:
-        tick(f"joint kernel for node {effect + 1}")
+        on_progress(f"joint kernel for node {effect + 1}")
         y = design.y[:, design.effect == effect]
         residuals = torch.zeros_like(y)
         for trains, tests in zip(design.trains, design.tests, strict=True):
-            residuals[tests] = y[tests] - _learn(x[_thinned(trains)], y[_thinned(trains)], settings)[0](
-                x[tests]
-            )
-        rows = _thinned(torch.ones_like(design.trains[0]))
-        squares = _learn(x[rows], y[rows], settings)[1].square()
+            residuals[tests] = y[tests] - _fit_kernel_ridge(
+                x[_subsample(trains)], y[_subsample(trains)], settings
+            )[0](x[tests])
+        rows = _subsample(torch.ones_like(design.trains[0]))
+        squares = _fit_kernel_ridge(x[rows], y[rows], settings)[1].square()
         errors = residuals.square().sum(1)
         scores = (
             squares.new_zeros(len(nodes)).index_add_(0, cause, squares) / errors.mean().clamp_min(1e-6)
@@ -78,18 +78,20 @@ def fit_joint(
     return dict(zip(effects, design.ranks.map(fit, effects), strict=True)), settings
 
 
-def _past(nodes: Sequence[Node], design: Design, lags: int) -> tuple[Tensor, Tensor]:
+def _past(nodes: Sequence[NodeFeatures], design: Design, lags: int) -> tuple[Tensor, Tensor]:
     values = torch.cat([node.values for node in nodes], 1)
     values = values / values.std(0).clamp_min(1e-9)
     return torch.cat([values[design.rows - lag] for lag in range(1, lags + 1)], 1), design.effect.repeat(lags)
 
 
-def _thinned(mask: Tensor) -> Tensor:
+def _subsample(mask: Tensor) -> Tensor:
     rows = mask.nonzero()[:, 0]
-    return rows if len(rows) <= _MOST_ROWS else rows[torch.linspace(0, len(rows) - 1, _MOST_ROWS).long()]
+    return rows if len(rows) <= _MAX_ROWS else rows[torch.linspace(0, len(rows) - 1, _MAX_ROWS).long()]
 
 
-def _learn(x: Tensor, y: Tensor, settings: Settings) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+def _fit_kernel_ridge(
+    x: Tensor, y: Tensor, settings: JointSettings
+) -> tuple[Callable[[Tensor], Tensor], Tensor]:
     """A predictor, and the root mean square of its slope in each column.
 
     Each wⱼ is set in proportion to that slope. The slope has wⱼ as a factor, so this is multiplicative,
@@ -109,7 +111,7 @@ def _learn(x: Tensor, y: Tensor, settings: Settings) -> tuple[Callable[[Tensor],
         ).sqrt() * weights
 
     def predict(rows: Tensor) -> Tensor:
-        parts = (rows * weights.sqrt()).split(_MOST_ROWS)
+        parts = (rows * weights.sqrt()).split(_MAX_ROWS)
         return torch.cat([_gaussian(part, scaled) @ coefficients for part in parts]) + mean
 
     return predict, slopes

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Ranks
-from kernwerk_plugins.granger._data.design import Design, Node, make_design
+from kernwerk_plugins.granger._data.design import Design, NodeFeatures, make_design
 from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.granger._scores.additive import (
     additive_problem,
@@ -20,14 +20,14 @@ from kernwerk_plugins.matrix_kernel import BatchedSolution, batched_block_descen
 _LAGS = (1, 2, 3, 5, 8)
 # Longer lags are tried only while they keep this share of the rows (half of it, if those are many),
 # and this few features.
-_ROWS_KEPT, _MOST_FEATURES = 0.75, 1600
+_ROWS_KEPT, _MAX_FEATURES = 0.75, 1600
 _STRENGTHS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5, 0.25, 0.1)
 _SHARINGS = (0.5, 1.0)
 _PATH_ITERATIONS, _FINAL_ITERATIONS = 4, 20
 
 
 @dataclass(frozen=True)
-class Tuned:
+class TunedModel:
     """A model's best settings, and its held-out squared errors as (rows, effects)."""
 
     design: Design
@@ -49,19 +49,19 @@ def _loss(errors: Tensor, ranks: Ranks) -> float:
 def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
     """By more than a standard error, which is taken over stretches of rows because neighbours are alike."""
     gains = ((simpler - errors) / simpler.mean(0).clamp_min(1e-9)).mean(1)
-    stretches = torch.stack([part.mean() for part in gains.tensor_split(min(20, len(gains)))])
-    return bool(stretches.mean() > stretches.std() / len(stretches) ** 0.5)
+    block_means = torch.stack([part.mean() for part in gains.tensor_split(min(20, len(gains)))])
+    return bool(block_means.mean() > block_means.std() / len(block_means) ** 0.5)
 
 
 def tune(
     design: Design, gains: Tensor, learn_outputs: bool, strengths: Sequence[float] = _STRENGTHS
-) -> Tuned:
+) -> TunedModel:
     problem, solution, best = additive_problem(design, design.trains, learn_outputs), None, None
     for strength in strengths:
         iterations = _PATH_ITERATIONS if best else 2 * _PATH_ITERATIONS
         solution = batched_block_descent(problem, strength, gains, iterations, solution)
         errors = held_out_errors(problem, solution, design)
-        tuned = Tuned(design, strength, errors, _loss(errors, design.ranks), solution)
+        tuned = TunedModel(design, strength, errors, _loss(errors, design.ranks), solution)
         if best is not None and tuned.loss > best.loss - 1e-4 and strength < 2.5:
             break
         best = tuned if best is None or tuned.loss < best.loss else best
@@ -69,30 +69,30 @@ def tune(
     return best
 
 
-def lag_candidates(nodes: Sequence[Node], panel: Panel) -> list[int]:
+def lag_candidates(nodes: Sequence[NodeFeatures], panel: Panel) -> list[int]:
     features = sum(block.shape[1] for node in nodes for block in node.features)
     most = len(panel.rows(1))
 
     def affordable(lags: int) -> bool:
         rows = len(panel.rows(lags))
         enough = rows >= max(_ROWS_KEPT * most, 20 * lags) or rows >= max(_ROWS_KEPT * most / 2, 100 * lags)
-        return enough and features * lags <= _MOST_FEATURES
+        return enough and features * lags <= _MAX_FEATURES
 
     return [1, *filter(affordable, _LAGS[1:])]
 
 
 def choose_lags(
-    nodes: Sequence[Node],
+    nodes: Sequence[NodeFeatures],
     panel: Panel,
     candidates: list[int],
     learn_outputs: bool,
-    tick: Callable[[str], None],
+    on_progress: Callable[[str], None],
     ranks: Ranks,
 ) -> tuple[int, dict[int, float]]:
     """The fewest lags that no more lags clearly beat, on the same rows; and each one's mean log error."""
     rows, tried = panel.rows(max(candidates)), {}
     for lags in candidates:
-        tick(f"trying {lags} lags")
+        on_progress(f"trying {lags} lags")
         design = make_design(nodes, panel, rows, lags, ranks)
         tuned = tune(design, plain_gains(design), learn_outputs)
         tried[lags] = tuned.loss, tuned.errors
@@ -101,12 +101,15 @@ def choose_lags(
     return chosen, {lags: loss for lags, (loss, _) in tried.items()}
 
 
-def tune_with_sharing(design: Design, learn_outputs: bool) -> Tuned:
+def tune_with_sharing(design: Design, learn_outputs: bool) -> TunedModel:
     """Each fold learns the causes' relevance from its own training rows."""
     best = plain = tune(design, plain_gains(design), learn_outputs)
     for sharing in _SHARINGS if design.nodes > 2 else ():
         found = tune(
-            design, shared_gains(plain.solution, design, sharing), learn_outputs, _near(plain.strength)
+            design,
+            shared_gains(plain.solution, design, sharing),
+            learn_outputs,
+            _strengths_from(plain.strength),
         )
         if found.loss >= best.loss:
             break
@@ -114,16 +117,16 @@ def tune_with_sharing(design: Design, learn_outputs: bool) -> Tuned:
     return best
 
 
-def own_past_errors(tuned: Tuned, learn_outputs: bool) -> Tensor:
+def own_past_errors(tuned: TunedModel, learn_outputs: bool) -> Tensor:
     gains = plain_gains(tuned.design)
-    return tune(tuned.design, gains * (gains > 1), learn_outputs, _near(tuned.strength)).errors
+    return tune(tuned.design, gains * (gains > 1), learn_outputs, _strengths_from(tuned.strength)).errors
 
 
-def _near(strength: float) -> Sequence[float]:
+def _strengths_from(strength: float) -> Sequence[float]:
     return _STRENGTHS[max(_STRENGTHS.index(strength) - 1, 0) :]
 
 
-def fit_all_rows(tuned: Tuned, learn_outputs: bool) -> tuple[BatchedSolution, Tensor]:
+def fit_all_rows(tuned: TunedModel, learn_outputs: bool) -> tuple[BatchedSolution, Tensor]:
     """The solution for this rank's effects, and its (rows, outputs) residuals."""
     design, pilot = tuned.design, None
     problem = additive_problem(design, torch.ones_like(design.trains[:1]), learn_outputs)

@@ -13,24 +13,26 @@ from torch import Tensor
 
 from kernwerk_plugins.hsic._backends.gaussian import (
     BASE_TWO,
-    LARGEST_NORM,
     LOWEST_EXPONENT,
-    Gaussian,
+    MAX_NORM,
+    GaussianInput,
     suits_float32,
 )
-from kernwerk_plugins.hsic._backends.result import Contrast, Outcome
+from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
 from kernwerk_plugins.hsic._centring import Array, centre, centring_shifts
 
 # Beyond these, NumPy's exponential is too slow, and its BLAS would start threads beside torch's.
-_MOST_NUMPY_ROWS, _MOST_NUMPY_PRODUCTS = 96, 2**18
-_ROWS_FOR_A_MEAN = 32
+_MAX_NUMPY_ROWS, _MAX_NUMPY_PRODUCTS = 96, 2**18
+_SUMMARY_ROWS = 32
 _DTYPES = {4: torch.float32, 8: torch.float64}
 
 
-def small_gaussian(x: Gaussian, y: Gaussian, unbiased: bool, dtype: torch.dtype) -> Outcome | None:
+def dense_gaussian(
+    x: GaussianInput, y: GaussianInput, unbiased: bool, dtype: torch.dtype
+) -> BackendResult | None:
     """None where the rows need the care of the tiled path."""
     m, wanted = len(x.source), (x.needs_gradient, y.needs_gradient)
-    xp = np if m <= _MOST_NUMPY_ROWS and x.source.is_cpu else torch
+    xp = np if m <= _MAX_NUMPY_ROWS and x.source.is_cpu else torch
     # NaN is found and reported below. In inference mode, torch's operations are cheaper.
     with np.errstate(all="ignore") if xp is np else torch.inference_mode():
         # If either needs float64, both do. The second is usually the narrower, and cheaper to make twice.
@@ -42,7 +44,7 @@ def small_gaussian(x: Gaussian, y: Gaussian, unbiased: bool, dtype: torch.dtype)
             return None
         (u, k), (v, other) = first, second
         sums, skipped = k.sum(1), 0 if unbiased else 1
-        k_total, some = float(sums.sum()), other[:_ROWS_FOR_A_MEAN]
+        k_total, some = float(sums.sum()), other[:_SUMMARY_ROWS]
         means = (k_total / m - skipped) / (m - 1), (float(some.sum()) / len(some) - skipped) / (m - 1)
         gradients: list[Tensor | None] = [None, None]
         if wanted[0]:
@@ -56,15 +58,17 @@ def small_gaussian(x: Gaussian, y: Gaussian, unbiased: bool, dtype: torch.dtype)
         total = float(weights.sum()) - rounding
         if wanted[1]:
             gradients[1] = _gradient(weights, v, y.sigma)
-    return Outcome(total, [x.source, y.source], gradients, [Contrast(m, mean, mean) for mean in means])
+    return BackendResult(
+        total, [x.source, y.source], gradients, [GramSummary(m, mean, mean) for mean in means]
+    )
 
 
-def _gram(side: Gaussian, unbiased: bool, dtype: torch.dtype, xp: Any) -> tuple[Array, Array] | None:
+def _gram(side: GaussianInput, unbiased: bool, dtype: torch.dtype, xp: Any) -> tuple[Array, Array] | None:
     """The centred and scaled rows, and their Gram matrix."""
     source = side.source.detach()
     m, width = source.shape
     rows: Array = source if source.dtype == dtype or dtype == torch.float32 else source.double()
-    rows = rows.numpy() if xp is np and m * m * width <= _MOST_NUMPY_PRODUCTS else rows
+    rows = rows.numpy() if xp is np and m * m * width <= _MAX_NUMPY_PRODUCTS else rows
     rows = rows - (np.add.reduce(rows) / m if isinstance(rows, np.ndarray) else rows.mean(0))
     rows *= BASE_TWO / side.sigma
     gram = rows * rows.T if width == 1 else rows @ rows.T
@@ -72,7 +76,7 @@ def _gram(side: Gaussian, unbiased: bool, dtype: torch.dtype, xp: Any) -> tuple[
         rows, gram = rows.numpy(), gram.numpy()
     halves = gram.diagonal() / 2
     largest, is_double = 2 * float(halves.max()), gram.itemsize == 8
-    if not (largest < LARGEST_NORM if is_double else suits_float32(largest)):
+    if not (largest < MAX_NORM if is_double else suits_float32(largest)):
         return None if is_double else _gram(side, unbiased, torch.float64, xp)
     gram -= halves
     gram -= halves[:, None]
@@ -92,10 +96,10 @@ def _centred(gram: Array, sums: Array, total: float, unbiased: bool) -> Array:
 def _gradient(weights: Array, rows: Array, sigma: float) -> Tensor:
     """2 Σⱼ Wᵢⱼ(uⱼ − uᵢ)/σ². The diagonal adds only rounding, which would drown a narrow kernel's entries."""
     weights = _without_diagonal(weights)
-    pulled = (rows.T @ weights).T  # BLAS is faster with the thin matrix on the left.
-    pulled -= weights.sum(1)[:, None] * rows
-    pulled *= 2 / (sigma * BASE_TWO)
-    return pulled if isinstance(pulled, Tensor) else torch.from_numpy(pulled)
+    weighted = (rows.T @ weights).T  # BLAS is faster with the thin matrix on the left.
+    weighted -= weights.sum(1)[:, None] * rows
+    weighted *= 2 / (sigma * BASE_TWO)
+    return weighted if isinstance(weighted, Tensor) else torch.from_numpy(weighted)
 
 
 def _without_diagonal(matrix: Array) -> Array:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Ranks
-from kernwerk_plugins.hsic._backends.result import Outcome
+from kernwerk_plugins.hsic._backends.result import BackendResult
 
 
 def fused_gaussian(
@@ -18,7 +18,7 @@ def fused_gaussian(
     dtype: torch.dtype,
     ranks: Ranks,
     names: tuple[str, str],
-) -> Outcome | None:
+) -> BackendResult | None:
     """From float64 Gaussian features; None where they need the tiled path, which also reports NaN."""
     if u is None or v is None:
         raise KernwerkError(
@@ -30,10 +30,10 @@ def fused_gaussian(
     _check_device(u.device)
     if dtype == torch.float64:
         return None
-    from kernwerk_plugins.hsic._backends.triton_launch import launched
+    from kernwerk_plugins.hsic._backends.triton_launch import run_kernels
 
     with torch.cuda.device_of(u):  # Triton launches on the current GPU, wherever the tensors are.
-        return launched(u, v, unbiased, ranks)
+        return run_kernels(u, v, unbiased, ranks)
 
 
 def _check_device(device: torch.device) -> None:

@@ -14,12 +14,12 @@ BASE_TWO = math.sqrt(math.log2(math.e))
 # entry rounds to nearly 1; above it the exponent loses its digits to cancellation.
 _FLOAT32_NORMS = (0.3, 1500.0)
 #: Beyond this, an outlier has dragged the mean away from all other rows.
-LARGEST_NORM = 1e6
+MAX_NORM = 1e6
 #: Exponentials that underflow cost twenty times more, and so do products of two tiny entries.
 LOWEST_EXPONENT = {torch.float32: -60.0, torch.float64: -500.0}
 
 
-class Gaussian(NamedTuple):
+class GaussianInput(NamedTuple):
     """k = exp(−|uᵢ − uⱼ|² / 2σ²) on the rows u of `source`."""
 
     source: Tensor
@@ -30,16 +30,16 @@ class Gaussian(NamedTuple):
         return self.source.requires_grad and torch.is_grad_enabled()
 
 
-def as_gaussian(kernel: Kernel, x: Tensor) -> Gaussian | None:
+def as_gaussian(kernel: Kernel, x: Tensor) -> GaussianInput | None:
     if (sigma := kernel.gaussian_bandwidth()) is not None:
-        return Gaussian(x if x.dtype in LOWEST_EXPONENT else x.double(), sigma)
+        return GaussianInput(x if x.dtype in LOWEST_EXPONENT else x.double(), sigma)
     features = kernel.gaussian_features(x.double())
-    return None if features is None else Gaussian(features, 1.0)
+    return None if features is None else GaussianInput(features, 1.0)
 
 
 def suits_float32(largest_norm: float) -> bool:
     return _FLOAT32_NORMS[0] < largest_norm < _FLOAT32_NORMS[1]
 
 
-def not_finite(name: str) -> KernwerkError:
+def not_finite_error(name: str) -> KernwerkError:
     return KernwerkError(f"HSIC found NaN or infinity in {name}. Remove or fill those values.")

@@ -13,10 +13,10 @@ from torch import Tensor
 from kernwerk import Kernel, KernwerkError
 from kernwerk_plugins.hsic._backends.gaussian import (
     BASE_TWO,
-    LARGEST_NORM,
     LOWEST_EXPONENT,
-    Gaussian,
-    not_finite,
+    MAX_NORM,
+    GaussianInput,
+    not_finite_error,
     suits_float32,
 )
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor
@@ -34,11 +34,11 @@ class Gram(Protocol):
     def tile(self, rows: slice, columns: slice) -> Tensor:
         """A block of the matrix, which the caller may change."""
 
-    def pull(self, product: Tensor, rows: slice, columns: slice) -> None:
+    def backward_tile(self, product: Tensor, rows: slice, columns: slice) -> None:
         """Take what the gradient needs from this block times the partner's less its level."""
 
     def gradients(
-        self, tiles: Tiles, partner: "Gram", level: Tensor, shift: Tensor, unbiased: bool
+        self, tiles: Tiles, other_gram: "Gram", offset: Tensor, shift: Tensor, unbiased: bool
     ) -> list[Tensor | None]:
         """For each source, that of Σ (partner − level − shiftᵢ − shiftⱼ)∘matrix over these tiles."""
 
@@ -49,16 +49,16 @@ class GaussianGram:
     With W = weight∘tile, the gradient in uᵢ is Σⱼ Wᵢⱼ(uⱼ − uᵢ), so W times [u, 1] is all it takes.
     """
 
-    def __init__(self, side: Gaussian, dtype: torch.dtype, name: str) -> None:
+    def __init__(self, side: GaussianInput, dtype: torch.dtype, name: str) -> None:
         self.sources, self.needs_gradient, self._sigma = [side.source], side.needs_gradient, side.sigma
         source = side.source.detach()
-        largest = self._place(source, source.mean(0), dtype)
-        if not largest < LARGEST_NORM:
+        largest = self._set_rows(source, source.mean(0), dtype)
+        if not largest < MAX_NORM:
             if not source.isfinite().all():
-                raise not_finite(name)
-            largest = self._place(source, source.median(0).values, torch.float64)
+                raise not_finite_error(name)
+            largest = self._set_rows(source, source.median(0).values, torch.float64)
         elif dtype == torch.float32 and not suits_float32(largest):
-            self._place(source, source.mean(0), torch.float64)
+            self._set_rows(source, source.mean(0), torch.float64)
         lowest = LOWEST_EXPONENT[self._rows.dtype]
         self._lowest = lowest if -2 * largest < lowest else None
         self.diagonal = self._rows[:, -2]
@@ -66,9 +66,9 @@ class GaussianGram:
         if self.needs_gradient:
             # Transposed, because BLAS is faster with the thin matrix on the left.
             self._basis = self._rows[:, :-1].T.contiguous()
-            self._pulled = torch.zeros_like(self._basis, dtype=torch.float64)
+            self._weighted_sums = torch.zeros_like(self._basis, dtype=torch.float64)
 
-    def _place(self, source: Tensor, centre: Tensor, dtype: torch.dtype) -> float:
+    def _set_rows(self, source: Tensor, centre: Tensor, dtype: torch.dtype) -> float:
         """Keep [u, 1, −|u|²/2] for the centred and scaled rows u, and return the largest squared norm."""
         wide = source.double() if dtype == torch.float64 else source
         self._rows = gaussian_factor((wide - centre).to(dtype), self._sigma)
@@ -81,25 +81,25 @@ class GaussianGram:
         tile = gaussian_block(self._block[1], self._rows[columns], self._lowest)
         return tile.fill_diagonal_(0) if rows == columns else tile
 
-    def pull(self, product: Tensor, rows: slice, columns: slice) -> None:
-        _multiply(self._pulled, self._basis, product, rows, columns)
+    def backward_tile(self, product: Tensor, rows: slice, columns: slice) -> None:
+        _add_symmetric_product(self._weighted_sums, self._basis, product, rows, columns)
 
     def gradients(
-        self, tiles: Tiles, partner: Gram, level: Tensor, shift: Tensor, unbiased: bool
+        self, tiles: Tiles, other_gram: Gram, offset: Tensor, shift: Tensor, unbiased: bool
     ) -> list[Tensor | None]:
         if not self.needs_gradient:
             return [None]
         basis = torch.cat([self._basis, self._basis * shift.to(self._basis.dtype)])
         sums = torch.zeros_like(basis, dtype=torch.float64)
         for rows, columns in tiles:
-            _multiply(sums, basis, self.tile(rows, columns), rows, columns)
+            _add_symmetric_product(sums, basis, self.tile(rows, columns), rows, columns)
         plain, shifted = sums.chunk(2)
-        pulled = self._pulled.sub_(shifted).addcmul_(plain, shift, value=-1)
-        gradient = torch.addcmul(pulled[:-1], pulled[-1], self._basis[:-1], value=-1)
+        weighted = self._weighted_sums.sub_(shifted).addcmul_(plain, shift, value=-1)
+        gradient = torch.addcmul(weighted[:-1], weighted[-1], self._basis[:-1], value=-1)
         return [gradient.T.mul_(2 / (self._sigma * BASE_TWO))]
 
 
-def _multiply(sums: Tensor, basis: Tensor, tile: Tensor, rows: slice, columns: slice) -> None:
+def _add_symmetric_product(sums: Tensor, basis: Tensor, tile: Tensor, rows: slice, columns: slice) -> None:
     """Add `basis` times the symmetric matrix that is this tile and its mirror image."""
     sums[:, columns].add_(basis[:, rows] @ tile)
     if rows != columns:
@@ -114,7 +114,7 @@ class RecomputedGram:
 
     def __init__(self, kernel: Kernel, x: Tensor, name: str) -> None:
         if not x.isfinite().all():
-            raise not_finite(name)
+            raise not_finite_error(name)
         x = x.double()
         if kernel.shift_free:
             x = x - x.detach().median(0).values
@@ -130,13 +130,13 @@ class RecomputedGram:
         self.diagonal = x.new_empty(len(x))
 
     def tile(self, rows: slice, columns: slice) -> Tensor:
-        tile = self._between(self._x[rows], self._x[columns]).to(torch.float64, copy=True)
+        tile = self._evaluate(self._x[rows], self._x[columns]).to(torch.float64, copy=True)
         if rows != columns:
             return tile
         self.diagonal[rows] = tile.diagonal()
         return tile.fill_diagonal_(0)
 
-    def _between(self, *ends: Tensor) -> Tensor:
+    def _evaluate(self, *ends: Tensor) -> Tensor:
         tile, expected = torch.func.functional_call(self._kernel, self._state, ends), tuple(map(len, ends))
         if tile.shape != expected:
             raise KernwerkError(
@@ -144,14 +144,14 @@ class RecomputedGram:
             )
         return tile
 
-    def pull(self, product: Tensor, rows: slice, columns: slice) -> None:
+    def backward_tile(self, product: Tensor, rows: slice, columns: slice) -> None:
         """Autograd needs the weights themselves, so all is left to `gradients`."""
 
     def _backward(self, weight: Tensor, rows: slice, columns: slice) -> None:
         # Slices are leaves of their own: a gradient in all of x for each tile would cost m³.
         ends = [self._x[span].detach().requires_grad_(self._x.requires_grad) for span in (rows, columns)]
         with torch.enable_grad():
-            tile = self._between(*ends)
+            tile = self._evaluate(*ends)
         if not tile.requires_grad:
             return
         tile.backward(weight, inputs=[leaf for leaf in (*ends, *self._state.values()) if leaf.requires_grad])
@@ -160,16 +160,16 @@ class RecomputedGram:
                 self._x_gradient[span] += end.grad
 
     def gradients(
-        self, tiles: Tiles, partner: Gram, level: Tensor, shift: Tensor, unbiased: bool
+        self, tiles: Tiles, other_gram: Gram, offset: Tensor, shift: Tensor, unbiased: bool
     ) -> list[Tensor | None]:
         for rows, columns in tiles if self.needs_gradient else ():
-            weight = partner.tile(rows, columns).sub_(shift[columns]).sub_(shift[rows, None] + level)
+            weight = other_gram.tile(rows, columns).sub_(shift[columns]).sub_(shift[rows, None] + offset)
             if rows != columns:
                 weight *= 2
             elif unbiased:
                 weight.fill_diagonal_(0)
             else:
-                weight.diagonal().add_(partner.diagonal[rows])
+                weight.diagonal().add_(other_gram.diagonal[rows])
             self._backward(weight, rows, columns)
         gradients = [self._x_gradient, *(leaf.grad for leaf in self._state.values())]
         if not all(gradient is None or gradient.isfinite().all() for gradient in gradients):

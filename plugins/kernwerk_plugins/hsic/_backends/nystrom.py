@@ -7,24 +7,24 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks
-from kernwerk_plugins.hsic._backends.result import Contrast
+from kernwerk_plugins.hsic._backends.result import GramSummary
 from kernwerk_plugins.linalg import NystromFeatures, cholesky_pivots, gaussian_block, gaussian_factor
 
-_ALONE = Ranks()
-_POOL = 4096
-_SAMPLE = 128
-_SEARCHES = 3
+_SINGLE_RANK = Ranks()
+_CANDIDATES = 4096
+_SUMMARY_ROWS = 128
+_GREEDY_ROUNDS = 3
 # A landmark must add this share of the kernel's variance, and more than rounding can.
-_LEAST_GAIN, _ROUNDING = 1e-9, 1e-11
+_MIN_RELATIVE_PIVOT, _ROUNDING = 1e-9, 1e-11
 _LOWEST_EXPONENT = -200.0  # Exponentials that underflow cost twenty times more.
 
 
-def shuffled(rows: Tensor) -> Tensor:
+def seeded_permutation(rows: Tensor) -> Tensor:
     """The positions of the rows, in an order that depends on nothing but their number."""
     return torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)
 
 
-class Space:
+class BoundKernel:
     """A kernel on some rows. Its points are rows in float64: Gaussian features, where it has them."""
 
     def __init__(self, kernel: Kernel, rows: Tensor, name: str) -> None:
@@ -35,7 +35,7 @@ class Space:
         self._state = {key: value.double() for key, value in state.items() if value.is_floating_point()}
         self.parameters = [value for value in state.values() if value.requires_grad]
         with torch.no_grad():
-            sample = self.rows[:: math.ceil(len(rows) / _SAMPLE)].double()
+            sample = self.rows[:: math.ceil(len(rows) / _SUMMARY_ROWS)].double()
             features = kernel.gaussian_features(sample)
             self.gaussian = features is not None
             centre = (sample if features is None else features).median(0).values
@@ -46,11 +46,11 @@ class Space:
             raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
         n, diagonal = len(gram), gram.diagonal()
         off = gram.flatten()[1:].view(n - 1, n + 1)[:, :-1]
-        self.contrast = Contrast(
+        self.summary = GramSummary(
             n, *torch.stack([off.mean(), off.abs().mean(), *diagonal.aminmax()]).tolist()
         )
         #: The mean squared distance of a point from the mean, in the kernel's space.
-        self.variance = max(diagonal.mean().item() - self.contrast.off_diagonal_mean, 0)
+        self.variance = max(diagonal.mean().item() - self.summary.off_diagonal_mean, 0)
 
     def points(self, rows: Tensor) -> Tensor:
         features = self.kernel.gaussian_features(rows.double()) if self.gaussian else None
@@ -58,7 +58,7 @@ class Space:
 
     def gram(self, a: Tensor, b: Tensor) -> Tensor:
         if self.gaussian:
-            return _Gaussian.apply(a, b)
+            return _GaussianBlock.apply(a, b)
         gram = torch.func.functional_call(self.kernel, self._state, (a, b))
         if gram.shape != (expected := (len(a), len(b))):
             raise KernwerkError(
@@ -70,10 +70,10 @@ class Space:
     def diagonal(self, points: Tensor) -> Tensor:
         if self.gaussian:
             return points.new_ones(len(points))
-        return torch.cat([self.gram(part, part).diagonal() for part in points.split(_SAMPLE // 2)])
+        return torch.cat([self.gram(part, part).diagonal() for part in points.split(_SUMMARY_ROWS // 2)])
 
 
-class _Gaussian(torch.autograd.Function):
+class _GaussianBlock(torch.autograd.Function):
     """exp(−|a − b|² / 2) in one product and one exponential, and one more product for each gradient."""
 
     @staticmethod
@@ -94,47 +94,51 @@ class _Gaussian(torch.autograd.Function):
         )
 
 
-def nystrom_features(space: Space, rank: int, order: Tensor, ranks: Ranks = _ALONE) -> NystromFeatures:
+def nystrom_features(
+    bound: BoundKernel, rank: int, order: Tensor, ranks: Ranks = _SINGLE_RANK
+) -> NystromFeatures:
     """At most `rank`. No gradient reaches the landmarks: where they hold a kernel, it would be 0."""
     with torch.no_grad():
-        pool = space.points(space.rows[order[:: max(len(order) // max(_POOL, rank), 1)]])
+        pool = bound.points(bound.rows[order[:: max(len(order) // max(_CANDIDATES, rank), 1)]])
         # Ranks on unlike processors might choose differently.
-        landmarks = ranks.first(_choose(space, pool, rank).cpu()).to(pool.device)
-    return NystromFeatures.of_landmarks(space.gram, landmarks)
+        landmarks = ranks.first(_choose_landmarks(bound, pool, rank).cpu()).to(pool.device)
+    return NystromFeatures.of_landmarks(bound.gram, landmarks)
 
 
-def _choose(space: Space, pool: Tensor, rank: int) -> Tensor:
+def _choose_landmarks(bound: BoundKernel, pool: Tensor, rank: int) -> Tensor:
     """Random points. Those that the others make redundant give way to the points that are held worst."""
     if rank == 0:
         return pool[:0]
-    chosen = _independent(space, pool[:rank])
-    if len(chosen) == rank < len(pool) and space.gaussian:
+    chosen = _independent_points(bound, pool[:rank])
+    if len(chosen) == rank < len(pool) and bound.gaussian:
         # Means of neighbours leave less of the kernel out. Another kernel may make no sense between rows.
-        nearest = torch.cat([torch.cdist(part, chosen).argmin(1) for part in pool.split(_POOL // 8)])
+        nearest = torch.cat([torch.cdist(part, chosen).argmin(1) for part in pool.split(_CANDIDATES // 8)])
         members = torch.nn.functional.one_hot(nearest, rank).T.double()
-        return _independent(space, members @ pool / members.sum(1, keepdim=True).clamp_min(1))
-    diagonal = space.diagonal(pool)
-    for _ in range(_SEARCHES):
+        return _independent_points(bound, members @ pool / members.sum(1, keepdim=True).clamp_min(1))
+    diagonal = bound.diagonal(pool)
+    for _ in range(_GREEDY_ROUNDS):
         if len(chosen) == rank:
             break
-        held = NystromFeatures.of_landmarks(space.gram, chosen)(pool)
-        worst = (diagonal - torch.linalg.vecdot(held, held)).topk(min(rank - len(chosen), len(pool)))
-        offered = worst.indices[worst.values > 10 * _least_gain(space, diagonal)]
+        projected = NystromFeatures.of_landmarks(bound.gram, chosen)(pool)
+        worst = (diagonal - torch.linalg.vecdot(projected, projected)).topk(
+            min(rank - len(chosen), len(pool))
+        )
+        offered = worst.indices[worst.values > 10 * _min_pivot(bound, diagonal)]
         if not len(offered):
             break
-        chosen = _independent(space, torch.cat([chosen, pool[offered]]))
+        chosen = _independent_points(bound, torch.cat([chosen, pool[offered]]))
     return chosen
 
 
-def _independent(space: Space, points: Tensor) -> Tensor:
+def _independent_points(bound: BoundKernel, points: Tensor) -> Tensor:
     """Those that a Cholesky factorisation with pivoting keeps, in its order."""
-    gram = space.gram(points, points)
-    kept = points[cholesky_pivots(gram, _least_gain(space, gram.diagonal()))[0].tolist()]
+    gram = bound.gram(points, points)
+    kept = points[cholesky_pivots(gram, _min_pivot(bound, gram.diagonal()))[0].tolist()]
     # A kernel that rounds coarsely can pass in one order of operations and fail in the projection's.
-    while len(kept) and (failed := int(torch.linalg.cholesky_ex(space.gram(kept, kept), upper=True).info)):
+    while len(kept) and (failed := int(torch.linalg.cholesky_ex(bound.gram(kept, kept), upper=True).info)):
         kept = kept[: failed - 1]
     return kept
 
 
-def _least_gain(space: Space, diagonal: Tensor) -> float:
-    return max(_LEAST_GAIN * space.variance, _ROUNDING * diagonal.max().item())
+def _min_pivot(bound: BoundKernel, diagonal: Tensor) -> float:
+    return max(_MIN_RELATIVE_PIVOT * bound.variance, _ROUNDING * diagonal.max().item())

@@ -13,65 +13,67 @@ from torch import Tensor
 
 from kernwerk import Ranks
 from kernwerk_plugins.hsic._backends.grams import Gram
-from kernwerk_plugins.hsic._backends.result import Contrast, Outcome
+from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
 from kernwerk_plugins.hsic._centring import centring_shifts
 from kernwerk_plugins.linalg import tile_side, upper_tiles
 
-_SMALLEST_TILE = 128
-_ROWS_FOR_CONTRAST = 256
+_MIN_TILE = 128
+_SUMMARY_ROWS = 256
 
 
 def shared_tile_side(m: int, device: torch.device, ranks: Ranks) -> int:
     side = tile_side(device)
     # Smaller, if there would be too few tiles to go round.
-    return side if ranks.count == 1 else min(side, max(_SMALLEST_TILE, math.ceil(m / (2 * ranks.count))))
+    return side if ranks.count == 1 else min(side, max(_MIN_TILE, math.ceil(m / (2 * ranks.count))))
 
 
 @torch.no_grad()
-def tiled(x: Gram, y: Gram, unbiased: bool, ranks: Ranks) -> Outcome:
+def tiled(x: Gram, y: Gram, unbiased: bool, ranks: Ranks) -> BackendResult:
     m, device = len(x.diagonal), x.diagonal.device
     tiles = upper_tiles(m, shared_tile_side(m, device, ranks))
     ranks = ranks if len(tiles) > 1 else Ranks()
-    tiles, corner = tiles[ranks.index :: ranks.count], slice(0, min(tiles[0][0].stop, _ROWS_FOR_CONTRAST))
-    briefs = torch.stack([_brief(gram.tile(corner, corner), gram.diagonal[corner]) for gram in (x, y)])
+    tiles, corner = tiles[ranks.index :: ranks.count], slice(0, min(tiles[0][0].stop, _SUMMARY_ROWS))
+    statistics = torch.stack(
+        [_summarise(gram.tile(corner, corner), gram.diagonal[corner]) for gram in (x, y)]
+    )
     # A constant taken off either matrix changes nothing, and takes most of the cancellation with it.
-    x_level, y_level = (ranks.sum(briefs[:, 0]) / ranks.count).to(x.diagonal.dtype)
+    x_offset, y_offset = (ranks.sum(statistics[:, 0]) / ranks.count).to(x.diagonal.dtype)
 
     # For each row, without the diagonal: the sums of K less its level, of L, and of their product.
     sums = torch.zeros(5, m, dtype=torch.float64, device=device)
     for rows, columns in tiles:
         k, other = x.tile(rows, columns), y.tile(rows, columns)
         if x.needs_gradient:
-            x.pull(_levelled(other.clone(), y_level, rows == columns).mul_(k), rows, columns)
-        _add_sums(sums[0], _levelled(k, x_level, rows == columns), rows, columns)
+            x.backward_tile(_subtract_offset(other.clone(), y_offset, rows == columns).mul_(k), rows, columns)
+        _add_sums(sums[0], _subtract_offset(k, x_offset, rows == columns), rows, columns)
         _add_sums(sums[1], other, rows, columns)
         product = k.mul_(other)
         sums[2, rows].add_(product.sum(1), alpha=1 if rows == columns else 2)
         if y.needs_gradient:
-            y.pull(product, rows, columns)
+            y.backward_tile(product, rows, columns)
         if rows == columns and not unbiased:
-            sums[3, rows], sums[4, rows] = x.diagonal[rows].double() - x_level, y.diagonal[rows]
+            sums[3, rows], sums[4, rows] = x.diagonal[rows].double() - x_offset, y.diagonal[rows]
     x_sums, y_sums, products, x_diagonal, y_diagonal = ranks.sum(sums)
     x_shift = _shift(x_sums + x_diagonal, unbiased)
     total = products.sum() + x_diagonal @ y_diagonal - 2 * x_shift @ (y_sums + y_diagonal)
 
     gradients = []
-    y_shift = _shift(y_sums + y_diagonal, unbiased) - y_level / 2
-    for gram, partner, level, shift in ((x, y, y_level, y_shift), (y, x, x_level, x_shift)):
-        found = gram.gradients(tiles, partner, level, shift, unbiased)
-        gradients += [_whole(*pair, ranks) for pair in zip(found, gram.sources, strict=True)]
-    value, *figures = torch.cat([total[None], briefs.flatten()]).tolist()
-    contrasts = [Contrast(corner.stop, *each) for each in (figures[:4], figures[4:])]
-    return Outcome(value, [*x.sources, *y.sources], gradients, contrasts)
+    y_shift = _shift(y_sums + y_diagonal, unbiased) - y_offset / 2
+    for gram, other_gram, offset, shift in ((x, y, y_offset, y_shift), (y, x, x_offset, x_shift)):
+        found = gram.gradients(tiles, other_gram, offset, shift, unbiased)
+        gradients += [_all_reduce(*pair, ranks) for pair in zip(found, gram.sources, strict=True)]
+    value, *scalars = torch.cat([total[None], statistics.flatten()]).tolist()
+    summaries = [GramSummary(corner.stop, *each) for each in (scalars[:4], scalars[4:])]
+    return BackendResult(value, [*x.sources, *y.sources], gradients, summaries)
 
 
-def _brief(tile: Tensor, diagonal: Tensor) -> Tensor:
+def _summarise(tile: Tensor, diagonal: Tensor) -> Tensor:
     means = torch.stack([tile.sum(), tile.abs().sum()]) / max(len(tile) * (len(tile) - 1), 1)
     return torch.stack([*means, *diagonal.aminmax()]).double()
 
 
-def _levelled(tile: Tensor, level: Tensor, on_diagonal: bool) -> Tensor:
-    tile.sub_(level)
+def _subtract_offset(tile: Tensor, offset: Tensor, on_diagonal: bool) -> Tensor:
+    tile.sub_(offset)
     return tile.fill_diagonal_(0) if on_diagonal else tile
 
 
@@ -86,7 +88,7 @@ def _shift(sums: Tensor, unbiased: bool) -> Tensor:
     return centring_shifts(sums, sums.sum(), len(sums), unbiased)
 
 
-def _whole(gradient: Tensor | None, source: Tensor, ranks: Ranks) -> Tensor | None:
+def _all_reduce(gradient: Tensor | None, source: Tensor, ranks: Ranks) -> Tensor | None:
     if ranks.count == 1 or not source.requires_grad:
         return gradient
     # A rank without tiles has no gradient, but must take part.

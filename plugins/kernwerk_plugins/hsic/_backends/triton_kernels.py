@@ -60,7 +60,7 @@ def _zeros_laid_out_like_a_product():
 
 
 @triton.jit
-def _tile(high, low, halves, width, rows, columns, zeros, CHUNK: tl.constexpr):
+def _tile(high, low, half_norms, width, rows, columns, zeros, CHUNK: tl.constexpr):
     if CHUNK == COLUMN:
         differences = _differences(high, low, rows, columns)
         exponents = differences * differences * (LOG2_E * -0.5) + zeros
@@ -71,13 +71,13 @@ def _tile(high, low, halves, width, rows, columns, zeros, CHUNK: tl.constexpr):
             products = tl.zeros((BLOCK, BLOCK), tl.float32)
             for start in range(0, width, CHUNK):
                 products += _inner_products(high, low, width, start, rows, columns, CHUNK)
-        exponents = products * (LOG2_E / (SCALE * SCALE)) - tl.load(halves + rows)[:, None]
-        exponents -= tl.load(halves + columns)[None, :]
+        exponents = products * (LOG2_E / (SCALE * SCALE)) - tl.load(half_norms + rows)[:, None]
+        exponents -= tl.load(half_norms + columns)[None, :]
     return tl.exp2(exponents)
 
 
 @triton.jit
-def _place(m, first_block, span):
+def _program_range(m, first_block, span):
     """This program's rows, where their sums go in an array of (spans, own rows), and its columns' ends."""
     rows = (first_block + tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
     slots = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
@@ -86,7 +86,7 @@ def _place(m, first_block, span):
 
 
 @triton.jit
-def _counted(rows, columns, m):
+def _valid_mask(rows, columns, m):
     return (rows[:, None] != columns[None, :]) & (columns < m)[None, :]
 
 
@@ -96,9 +96,9 @@ def _row_sums(tile):
 
 
 @triton.jit
-def _centre(tile, shifts, rows, columns, counted):
+def _centre(tile, shifts, rows, columns, mask):
     centred = tile - tl.load(shifts + rows)[:, None] - tl.load(shifts + columns)[None, :]
-    return tl.where(counted, centred, 0.0)
+    return tl.where(mask, centred, 0.0)
 
 
 @triton.jit
@@ -114,66 +114,66 @@ def _weighted_rows(weights, high, low, offsets):
 
 @triton.jit(do_not_specialize=_SIZES)
 def sum_rows(
-    k_high, k_low, k_halves, k_width, l_high, l_low, l_halves, l_width,
+    k_high, k_low, k_half_norms, k_width, l_high, l_low, l_half_norms, l_width,
     k_sums, l_sums,
     m, first_block, span,
     K_CHUNK: tl.constexpr, L_CHUNK: tl.constexpr,
 ):  # fmt: skip
     """The row sums of K and of L."""
-    rows, slots, begin, end = _place(m, first_block, span)
+    rows, slots, begin, end = _program_range(m, first_block, span)
     zeros = _zeros_laid_out_like_a_product()
     k_sum, l_sum = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
     for first in range(begin, end, BLOCK):
         columns = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
-        counted = _counted(rows, columns, m)
-        k_tile = _tile(k_high, k_low, k_halves, k_width, rows, columns, zeros, K_CHUNK)
-        k_sum += _row_sums(tl.where(counted, k_tile, 0.0))
-        l_tile = _tile(l_high, l_low, l_halves, l_width, rows, columns, zeros, L_CHUNK)
-        l_sum += _row_sums(tl.where(counted, l_tile, 0.0))
+        mask = _valid_mask(rows, columns, m)
+        k_tile = _tile(k_high, k_low, k_half_norms, k_width, rows, columns, zeros, K_CHUNK)
+        k_sum += _row_sums(tl.where(mask, k_tile, 0.0))
+        l_tile = _tile(l_high, l_low, l_half_norms, l_width, rows, columns, zeros, L_CHUNK)
+        l_sum += _row_sums(tl.where(mask, l_tile, 0.0))
     tl.store(k_sums + slots, k_sum)
     tl.store(l_sums + slots, l_sum)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def sum_products(
-    k_high, k_low, k_halves, k_width, l_high, l_low, l_halves, l_width,
-    k_shifts, l_shifts, totals, weight_sums, pulls,
+    k_high, k_low, k_half_norms, k_width, l_high, l_low, l_half_norms, l_width,
+    k_shifts, l_shifts, totals, weight_sums, grad_sums,
     m, first_block, span,
-    K_CHUNK: tl.constexpr, L_CHUNK: tl.constexpr, PULL: tl.constexpr,
+    K_CHUNK: tl.constexpr, L_CHUNK: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
     """The row sums of K̃∘L̃. With PULL also those of W = K̃∘L, and what the gradient in L's rows v takes.
 
-    That is Σⱼ Wᵢⱼ(vⱼ − vᵢ) for a COLUMN, and otherwise Σⱼ Wᵢⱼvⱼ. `pulls` must start at zero.
+    That is Σⱼ Wᵢⱼ(vⱼ − vᵢ) for a COLUMN, and otherwise Σⱼ Wᵢⱼvⱼ. `grad_sums` must start at zero.
     """
-    rows, slots, begin, end = _place(m, first_block, span)
+    rows, slots, begin, end = _program_range(m, first_block, span)
     zeros = _zeros_laid_out_like_a_product()
     total, weight_sum = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
-    column_pull, narrow_pull = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK, NARROW), tl.float64)
+    column_grad, narrow_grad = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK, NARROW), tl.float64)
     for first in range(begin, end, BLOCK):
         columns = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
-        counted = _counted(rows, columns, m)
-        k_tile = _tile(k_high, k_low, k_halves, k_width, rows, columns, zeros, K_CHUNK)
-        k_centred = _centre(k_tile, k_shifts, rows, columns, counted)
-        l_tile = _tile(l_high, l_low, l_halves, l_width, rows, columns, zeros, L_CHUNK)
+        mask = _valid_mask(rows, columns, m)
+        k_tile = _tile(k_high, k_low, k_half_norms, k_width, rows, columns, zeros, K_CHUNK)
+        k_centred = _centre(k_tile, k_shifts, rows, columns, mask)
+        l_tile = _tile(l_high, l_low, l_half_norms, l_width, rows, columns, zeros, L_CHUNK)
         # Centring L too changes nothing in exact arithmetic, but then the shifts' rounding cancels.
-        total += _row_sums(k_centred * _centre(l_tile, l_shifts, rows, columns, counted))
-        if PULL:
+        total += _row_sums(k_centred * _centre(l_tile, l_shifts, rows, columns, mask))
+        if BACKWARD:
             weights = k_centred * l_tile
             if L_CHUNK == COLUMN:
-                column_pull += _row_sums(weights * _differences(l_high, l_low, rows, columns))
+                column_grad += _row_sums(weights * _differences(l_high, l_low, rows, columns))
             elif L_CHUNK == NARROW:
                 weight_sum += _row_sums(weights)
-                narrow_pull += _weighted_rows(weights, l_high, l_low, _offsets(columns, NARROW, 0, NARROW))
+                narrow_grad += _weighted_rows(weights, l_high, l_low, _offsets(columns, NARROW, 0, NARROW))
             else:
                 weight_sum += _row_sums(weights)
                 for start in range(0, l_width, WIDE):
-                    pull = _weighted_rows(weights, l_high, l_low, _offsets(columns, l_width, start, WIDE))
+                    grad = _weighted_rows(weights, l_high, l_low, _offsets(columns, l_width, start, WIDE))
                     # Too many sums for registers. Only one thread adds to each, so their order is fixed.
-                    tl.atomic_add(pulls + _offsets(slots, l_width, start, WIDE), pull, sem="relaxed")
+                    tl.atomic_add(grad_sums + _offsets(slots, l_width, start, WIDE), grad, sem="relaxed")
     tl.store(totals + slots, total)
-    if PULL:
+    if BACKWARD:
         tl.store(weight_sums + slots, weight_sum)
         if L_CHUNK == COLUMN:
-            tl.store(pulls + slots, column_pull)
+            tl.store(grad_sums + slots, column_grad)
         elif L_CHUNK == NARROW:
-            tl.store(pulls + _offsets(slots, NARROW, 0, NARROW), narrow_pull)
+            tl.store(grad_sums + _offsets(slots, NARROW, 0, NARROW), narrow_grad)

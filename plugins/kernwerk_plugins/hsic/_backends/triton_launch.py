@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernwerk import Ranks
 from kernwerk_plugins.hsic._backends import triton_kernels as kernels
-from kernwerk_plugins.hsic._backends.result import Contrast, Outcome
+from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
 from kernwerk_plugins.hsic._centring import centring_shifts
 
 _BLOCK = kernels.BLOCK.value
@@ -17,15 +17,15 @@ _COLUMN, _NARROW, _WIDE = kernels.COLUMN.value, kernels.NARROW.value, kernels.WI
 _PROGRAMS = 512
 # The range of the largest squared norm of centred features in which tiles are accurate. Below it every
 # entry rounds to nearly 1. Above it products cancel, and much later differences do.
-_LEAST_NORM = 0.1
-_GREATEST_NORMS = {_COLUMN: 1e14, _NARROW: 250.0, _WIDE: 250.0}
+_MIN_NORM = 0.1
+_MAX_NORMS = {_COLUMN: 1e14, _NARROW: 250.0, _WIDE: 250.0}
 
 
-class _Side:
+class _SplitFeatures:
     """Gaussian features as the kernels read them: centred, padded, and split into two parts."""
 
     def __init__(self, features: Tensor) -> None:
-        self.wanted = features.requires_grad and torch.is_grad_enabled()
+        self.needs_gradient = features.requires_grad and torch.is_grad_enabled()
         features = features.detach()
         m, self.width = features.shape
         self.chunk = _COLUMN if self.width == 1 else _NARROW if self.width <= _NARROW else _WIDE
@@ -36,8 +36,8 @@ class _Side:
         scaled = self.centred if self.chunk == _COLUMN else self.centred * kernels.SCALE.value
         high = scaled.to(torch.float32 if self.chunk == _COLUMN else torch.float16)
         low = (scaled - high).to(high.dtype)
-        halves = norms.mul_(kernels.LOG2_E.value / 2).float()
-        self.arguments = high, low, halves, self.centred.shape[1]
+        half_norms = norms.mul_(kernels.LOG2_E.value / 2).float()
+        self.arguments = high, low, half_norms, self.centred.shape[1]
 
 
 class _Grid:
@@ -60,13 +60,15 @@ class _Grid:
         own, spans = self._shape
         return torch.zeros(spans, own * _BLOCK, *width, dtype=torch.float64, device=self._device)
 
-    def launch(self, kernel: Any, first: _Side, second: _Side, *arrays: Tensor, **flags: bool) -> None:
+    def launch(
+        self, kernel: Any, first: _SplitFeatures, second: _SplitFeatures, *arrays: Tensor, **flags: bool
+    ) -> None:
         if self._shape[0]:
             arguments = *first.arguments, *second.arguments, *arrays, *self._sizes
             chunks = {"K_CHUNK": first.chunk, "L_CHUNK": second.chunk}
             kernel[self._shape](*arguments, **chunks, **flags, **self._options)
 
-    def joined(self, own: Tensor) -> Tensor:
+    def gather(self, own: Tensor) -> Tensor:
         """All ranks' rows, from this rank's."""
         if self._ranks.count == 1:
             return own
@@ -75,44 +77,55 @@ class _Grid:
         return self._ranks.sum(whole)
 
 
-def launched(u: Tensor, v: Tensor, unbiased: bool, ranks: Ranks) -> Outcome | None:
+def run_kernels(u: Tensor, v: Tensor, unbiased: bool, ranks: Ranks) -> BackendResult | None:
     """None if the features turn out to be beyond float32's reach: asking first would stall the GPU."""
-    m, sides, grid = len(u), (_Side(u), _Side(v)), _Grid(len(u), ranks, u.device)
+    m, sides, grid = len(u), (_SplitFeatures(u), _SplitFeatures(v)), _Grid(len(u), ranks, u.device)
     # Where the order is free the wider side goes first, which leaves fewer variants to compile.
     wider, narrower = (0, 1) if sides[0].chunk >= sides[1].chunk else (1, 0)
     parts = grid.zeros(), grid.zeros()
     grid.launch(kernels.sum_rows, sides[wider], sides[narrower], parts[wider], parts[narrower])
-    sums = grid.joined(torch.stack(parts, 2).sum(0)).T.contiguous()
+    sums = grid.gather(torch.stack(parts, 2).sum(0)).T.contiguous()
     off_diagonal = sums[:, :m].sum(1, keepdim=True)
     diagonal = 0 if unbiased else 1
     shifts = centring_shifts(sums + diagonal, off_diagonal + m * diagonal, m, unbiased)
     rounded = shifts.float()
 
     gradients: list[Tensor | None] = [None, None]
-    for i in [i for i in (0, 1) if sides[i].wanted] or [narrower]:
+    for i in [i for i in (0, 1) if sides[i].needs_gradient] or [narrower]:
         totals, gradient = _second_pass(grid, sides[1 - i], sides[i], rounded[1 - i], rounded[i])
-        gradients[i] = None if gradient is None else grid.joined(gradient)[:m]
-    total = grid.joined(totals)[:m].sum()
+        gradients[i] = None if gradient is None else grid.gather(gradient)[:m]
+    total = grid.gather(totals)[:m].sum()
     if not unbiased:
         total += torch.dot(*(1 - 2 * shifts[:, :m]))
 
-    figures = torch.stack([total, *off_diagonal[:, 0], *(side.largest_norm for side in sides)]).tolist()
-    for side, norm in zip(sides, figures[3:], strict=True):
-        if not _LEAST_NORM < norm < _GREATEST_NORMS[side.chunk]:
+    scalars = torch.stack([total, *off_diagonal[:, 0], *(side.largest_norm for side in sides)]).tolist()
+    for side, norm in zip(sides, scalars[3:], strict=True):
+        if not _MIN_NORM < norm < _MAX_NORMS[side.chunk]:
             return None
-    means = [each / (m * (m - 1)) for each in figures[1:3]]
-    return Outcome(figures[0], [u, v], gradients, [Contrast(m, mean, mean) for mean in means])
+    means = [each / (m * (m - 1)) for each in scalars[1:3]]
+    return BackendResult(scalars[0], [u, v], gradients, [GramSummary(m, mean, mean) for mean in means])
 
 
-def _second_pass(grid: _Grid, other: _Side, side: _Side, *shifts: Tensor) -> tuple[Tensor, Tensor | None]:
+def _second_pass(
+    grid: _Grid, other: _SplitFeatures, side: _SplitFeatures, *shifts: Tensor
+) -> tuple[Tensor, Tensor | None]:
     """For this rank's rows: their parts of the total, and its gradient in `side` if that is wanted."""
-    totals = weight_sums = pulls = grid.zeros()
-    if side.wanted:
-        weight_sums, pulls = grid.zeros(), grid.zeros(side.centred.shape[1])
-    grid.launch(kernels.sum_products, other, side, *shifts, totals, weight_sums, pulls, PULL=side.wanted)
-    if not side.wanted:
+    totals = weight_sums = grad_sums = grid.zeros()
+    if side.needs_gradient:
+        weight_sums, grad_sums = grid.zeros(), grid.zeros(side.centred.shape[1])
+    grid.launch(
+        kernels.sum_products,
+        other,
+        side,
+        *shifts,
+        totals,
+        weight_sums,
+        grad_sums,
+        BACKWARD=side.needs_gradient,
+    )
+    if not side.needs_gradient:
         return totals.sum(0), None
-    half = pulls.sum(0)
+    half = grad_sums.sum(0)
     if side.chunk != _COLUMN:
         half.addcmul_(weight_sums.sum(0)[:, None], side.centred[grid.rows], value=-1)
     return totals.sum(0), half[:, : side.width] * 2

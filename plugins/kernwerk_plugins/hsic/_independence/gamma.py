@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.hsic._backends.gaussian import LOWEST_EXPONENT
-from kernwerk_plugins.hsic._backends.nystrom import Space
-from kernwerk_plugins.hsic._centring import centring_shifts, extended, feature_terms, mixed
+from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
+from kernwerk_plugins.hsic._centring import augment_features, centred_diagonal, centring_shifts, feature_terms
 from kernwerk_plugins.hsic._statistic import float32_products_are_exact
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, tile_side, upper_tiles
 
@@ -25,26 +25,26 @@ def gamma_of_features(sides: Sequence[Iterable[Tensor]], m: int) -> tuple[float,
     for chunks in zip(*sides, strict=True):
         # From an origin among the rows, constant features are zeros and not rounding.
         origins = origins or [chunk[0] for chunk in chunks]
-        x, y = (extended(chunk - origin) for chunk, origin in zip(chunks, origins, strict=True))
+        x, y = (augment_features(chunk - origin) for chunk, origin in zip(chunks, origins, strict=True))
         parts = [x.T @ y, x.T @ x, y.T @ y]
         moments = [*map(torch.add, moments, parts)] if moments else parts
     total = sum(term.item() for term in feature_terms(moments[0], m))
     traces = [(own[-2, -1] - own[:-2, -1].square().sum() / m).item() for own in moments[1:]]
-    return total, _tail(total, traces, [feature_terms(own, m)[0].item() for own in moments[1:]], m)
+    return total, _gamma_p_value(total, traces, [feature_terms(own, m)[0].item() for own in moments[1:]], m)
 
 
-def gamma_of_tiles(spaces: Sequence[Space]) -> tuple[float, float]:
+def gamma_of_tiles(bound_kernels: Sequence[BoundKernel]) -> tuple[float, float]:
     """tr(KHLH) and its p-value, from tiles of the upper triangle."""
-    m, device = len(spaces[0].rows), spaces[0].rows.device
-    points = [space.points(space.rows) for space in spaces]
-    dtype = torch.float32 if all(map(_fits_float32, spaces, points)) else torch.float64
+    m, device = len(bound_kernels[0].rows), bound_kernels[0].rows.device
+    points = [bound.points(bound.rows) for bound in bound_kernels]
+    dtype = torch.float32 if all(map(_fits_float32, bound_kernels, points)) else torch.float64
     side = min(m, tile_side(device))
-    make_k, make_l = (_tile_maker(*pair, dtype) for pair in zip(spaces, points, strict=True))
-    room = torch.empty(2 * side**2, dtype=dtype, device=device)
+    make_k, make_l = (_tile_maker(*pair, dtype) for pair in zip(bound_kernels, points, strict=True))
+    buffer = torch.empty(2 * side**2, dtype=dtype, device=device)
 
     @cache
     def views(height: int, width: int) -> tuple[Tensor, ...]:
-        tiles = room[: 2 * height * width].view(2, height, width)
+        tiles = buffer[: 2 * height * width].view(2, height, width)
         return tiles, *tiles, *tiles.view(2, -1)
 
     sums, diagonals = points[0].new_zeros(2, m), points[0].new_empty(2, m)
@@ -74,26 +74,30 @@ def gamma_of_tiles(spaces: Sequence[Space]) -> tuple[float, float]:
     overlaps = torch.stack([x_shift @ sums[1], x_shift @ sums[0], y_shift @ sums[1]])
     cross, *owns = (products - 2 * overlaps).tolist()
     a, b = diagonals[0] - 2 * x_shift, diagonals[1] - 2 * y_shift
-    total = cross + (a @ mixed(b)).item()
-    return total, _tail(total, [each.sum().item() * (1 - 1 / m) for each in (a, b)], owns, m)
+    total = cross + (a @ centred_diagonal(b)).item()
+    return total, _gamma_p_value(total, [each.sum().item() * (1 - 1 / m) for each in (a, b)], owns, m)
 
 
-def _fits_float32(space: Space, points: Tensor) -> bool:
+def _fits_float32(bound: BoundKernel, points: Tensor) -> bool:
     return (
-        space.gaussian
+        bound.gaussian
         and len(points) >= _FLOAT32_ROWS
-        and space.variance > _FLOAT32_VARIANCE
-        and space.contrast.off_diagonal_mean > _FLOAT32_VARIANCE
+        and bound.variance > _FLOAT32_VARIANCE
+        and bound.summary.off_diagonal_mean > _FLOAT32_VARIANCE
         and torch.linalg.vecdot(points, points).max().item() < _FLOAT32_NORM
         and float32_products_are_exact()
     )
 
 
-def _tile_maker(space: Space, points: Tensor, dtype: torch.dtype) -> Callable[[slice, slice, Tensor], object]:
+def _tile_maker(
+    bound: BoundKernel, points: Tensor, dtype: torch.dtype
+) -> Callable[[slice, slice, Tensor], object]:
     """It writes a tile less the kernel's level, which changes no result but leaves less to cancel."""
-    level = torch.tensor(space.contrast.off_diagonal_mean, dtype=dtype)
-    if not space.gaussian:
-        return lambda rows, columns, out: torch.sub(space.gram(points[rows], points[columns]), level, out=out)
+    offset = torch.tensor(bound.summary.off_diagonal_mean, dtype=dtype)
+    if not bound.gaussian:
+        return lambda rows, columns, out: torch.sub(
+            bound.gram(points[rows], points[columns]), offset, out=out
+        )
     left, right = (gaussian_factor(points, left=is_left).to(dtype) for is_left in (True, False))
     right = right.T.contiguous().T  # BLAS is faster where it need not transpose.
     lowest = LOWEST_EXPONENT[dtype] if 4 * right[:, -1].min().item() < LOWEST_EXPONENT[dtype] else None
@@ -102,12 +106,12 @@ def _tile_maker(space: Space, points: Tensor, dtype: torch.dtype) -> Callable[[s
         gaussian_block(left[rows], right[columns], lowest, out)
         if rows == columns:
             out.fill_diagonal_(1)
-        out.sub_(level)
+        out.sub_(offset)
 
     return make
 
 
-def _tail(total: float, traces: list[float], squares: list[float], m: int) -> float:
+def _gamma_p_value(total: float, traces: list[float], squares: list[float], m: int) -> float:
     """The gamma law with the mean and variance that tr(KHLH) has over permutations, for many rows.
 
     For each kernel it takes tr(HKH) and ΣA∘A.

@@ -12,18 +12,24 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
-from kernwerk_plugins.hsic._backends.nystrom import Space, nystrom_features, shuffled
+from kernwerk_plugins.hsic._backends.nystrom import BoundKernel, nystrom_features, seeded_permutation
 from kernwerk_plugins.hsic._independence.gamma import gamma_of_features, gamma_of_tiles
 from kernwerk_plugins.hsic._independence.resampling import FeaturePair, GramPair
-from kernwerk_plugins.hsic._statistic import Way, as_rows, check_settings, estimate, warn_if_blind
+from kernwerk_plugins.hsic._statistic import (
+    HSICOptions,
+    as_rows,
+    estimate,
+    resolve_kernels,
+    warn_if_degenerate,
+)
 
-_LEAST_ROWS = 6
-_MOST_DENSE_ROWS = 10_000
+_MIN_ROWS = 6
+_MAX_DENSE_ROWS = 10_000
 _CHUNK = 2048
 _TRIED_RANK, _ROWS_FOR_FEATURES = 64, 2048
 # A share of a kernel's variance that float32 cannot tell from none.
 _ROUNDING = 1e-7
-_RARE = 20
+_MIN_UNUSUAL_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -70,65 +76,73 @@ def hsic_test(
     if not isinstance(permutations, Integral) or permutations < 1:
         raise KernwerkError(f"permutations is {permutations!r}, but must be a whole number from 1 up.")
     x, y = _rows(x, standardize=x_kernel is None), _rows(y, standardize=y_kernel is None)
-    x_kernel, y_kernel = check_settings(x_kernel, y_kernel)
+    x_kernel, y_kernel = resolve_kernels(x_kernel, y_kernel)
     m, name = len(x), "shift" if time_series else null or "gamma"
-    if m < _LEAST_ROWS:
-        raise KernwerkError(f"A test needs at least {_LEAST_ROWS} rows, not {m}.")
+    if m < _MIN_ROWS:
+        raise KernwerkError(f"A test needs at least {_MIN_ROWS} rows, not {m}.")
     if len(y) != m:
         raise KernwerkError(f"HSIC needs paired rows, but found {m} in x and {len(y)} in y.")
-    if name != "gamma" and rank is None and m > _MOST_DENSE_ROWS:
+    if name != "gamma" and rank is None and m > _MAX_DENSE_ROWS:
         raise KernwerkError(
-            f"The {name} null holds whole Gram matrices. Give at most {_MOST_DENSE_ROWS:,} rows, or a rank."
+            f"The {name} null holds whole Gram matrices. Give at most {_MAX_DENSE_ROWS:,} rows, or a rank."
         )
-    way = Way(rank=rank)
-    spaces = Space(x_kernel.ensure_fitted(x), x, "x"), Space(y_kernel.ensure_fitted(y), y, "y")
+    options = HSICOptions(rank=rank)
+    bound_kernels = (
+        BoundKernel(x_kernel.ensure_fitted(x), x, "x"),
+        BoundKernel(y_kernel.ensure_fitted(y), y, "y"),
+    )
     approximate = rank is not None and rank < m
     features: Sequence[Iterable[Tensor]] | None = (
-        [_features(space, int(rank)) for space in spaces]
+        [_features(bound, int(rank)) for bound in bound_kernels]
         if rank and approximate
-        else _whole_features(spaces, name)
+        else _exact_features(bound_kernels, name)
     )
     if name == "gamma":
         _warn_if_rare(x, y)
-        total, p_value = gamma_of_features(features, m) if features else gamma_of_tiles(spaces)
+        total, p_value = gamma_of_features(features, m) if features else gamma_of_tiles(bound_kernels)
     else:
-        pair = FeaturePair(features) if features else GramPair(spaces)
+        pair = FeaturePair(features) if features else GramPair(bound_kernels)
         draws = pair.shifted() if time_series else pair.permuted(permutations, seed)
         # The first draw is the data's own. Ties with it, up to rounding, count against rejection.
-        total, p_value = draws[0].item(), (draws >= draws[0] - 1e-10 * pair.bound).double().mean().item()
+        total, p_value = (
+            draws[0].item(),
+            (draws >= draws[0] - 1e-10 * pair.upper_bound).double().mean().item(),
+        )
     if not math.isfinite(total):
         raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
     if approximate:  # The features alone would understate it.
-        return HSICTestResult(estimate(x, y, x_kernel, y_kernel, way).item(), p_value, name)
-    for space in spaces:
-        warn_if_blind(space.contrast, space.name)
+        return HSICTestResult(estimate(x, y, x_kernel, y_kernel, options).item(), p_value, name)
+    for bound in bound_kernels:
+        warn_if_degenerate(bound.summary, bound.name)
     return HSICTestResult(max(total, 0.0) / (m - 1) ** 2, p_value, name)
 
 
-def _features(space: Space, rank: int) -> Iterator[Tensor]:
+def _features(bound: BoundKernel, rank: int) -> Iterator[Tensor]:
     """In chunks. Landmarks go by value: the same positions in x and y would look like dependence."""
-    chunks, generator = space.rows.split(_CHUNK), torch.Generator().manual_seed(0)
-    direction = torch.randn(space.rows.shape[1], dtype=torch.float32, generator=generator)
-    direction = direction.to(space.rows.device, torch.float64)
+    chunks, generator = bound.rows.split(_CHUNK), torch.Generator().manual_seed(0)
+    direction = torch.randn(bound.rows.shape[1], dtype=torch.float32, generator=generator)
+    direction = direction.to(bound.rows.device, torch.float64)
     by_value = torch.cat([chunk.double() @ direction for chunk in chunks]).argsort()
-    return map(nystrom_features(space, rank, by_value[shuffled(by_value)]), map(space.points, chunks))
+    return map(
+        nystrom_features(bound, rank, by_value[seeded_permutation(by_value)]), map(bound.points, chunks)
+    )
 
 
-def _whole_features(spaces: Sequence[Space], null: str) -> list[Iterable[Tensor]] | None:
+def _exact_features(bound_kernels: Sequence[BoundKernel], null: str) -> list[Iterable[Tensor]] | None:
     """Features that hold both kernels up to rounding, as a few do for a Gaussian kernel on one column."""
-    m = len(spaces[0].rows)
+    m = len(bound_kernels[0].rows)
     # The gamma null is so quick without them that only a likely case is worth the attempt.
-    likely = all(space.gaussian and space.rows.shape[1] == 1 for space in spaces)
+    likely = all(bound.gaussian and bound.rows.shape[1] == 1 for bound in bound_kernels)
     if m < (_ROWS_FOR_FEATURES if null == "gamma" else 4 * _TRIED_RANK) or (null == "gamma" and not likely):
         return None
     found: list[Iterable[Tensor]] = []
-    for space in spaces:
-        found.append([*_features(space, _TRIED_RANK)])
+    for bound in bound_kernels:
+        found.append([*_features(bound, _TRIED_RANK)])
         missed = sum(
-            (space.diagonal(space.points(rows)) - torch.linalg.vecdot(chunk, chunk)).abs().sum().item()
-            for rows, chunk in zip(space.rows.split(_CHUNK), found[-1], strict=True)
+            (bound.diagonal(bound.points(rows)) - torch.linalg.vecdot(chunk, chunk)).abs().sum().item()
+            for rows, chunk in zip(bound.rows.split(_CHUNK), found[-1], strict=True)
         )
-        if not missed <= _ROUNDING * m * space.variance:
+        if not missed <= _ROUNDING * m * bound.variance:
             return None
     return found
 
@@ -145,8 +159,8 @@ def _rows(values: Any, standardize: bool) -> Tensor:
 def _warn_if_rare(*sides: Tensor) -> None:
     for rows in sides:
         # If so few rows are unusual, most of the first ones are usual too.
-        unusual = (rows != rows[: 2 * _RARE].double().median(0).values).any(1).sum()
-        if 0 < unusual < min(_RARE, len(rows) / 4):
+        unusual = (rows != rows[: 2 * _MIN_UNUSUAL_ROWS].double().median(0).values).any(1).sum()
+        if 0 < unusual < min(_MIN_UNUSUAL_ROWS, len(rows) / 4):
             message = (
                 "Nearly all rows are equal, and then the gamma null is too liberal. Use null='permutation'."
             )

@@ -5,20 +5,20 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.hsic._backends.nystrom import Space
+from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._centring import centre, centring_shifts
 
 _STRIP = 128
-_NUMBERS_AT_ONCE = 2**18
+_CHUNK_ENTRIES = 2**18
 
 
 class GramPair:
     """Both centred Gram matrices, whole."""
 
-    def __init__(self, spaces: Sequence[Space]) -> None:
-        self._k, self._l = map(_centred_gram, spaces)
+    def __init__(self, bound_kernels: Sequence[BoundKernel]) -> None:
+        self._k, self._l = map(_centred_gram, bound_kernels)
         #: No draw can exceed it.
-        self.bound = self._k.norm() * self._l.norm()
+        self.upper_bound = self._k.norm() * self._l.norm()
 
     def permuted(self, count: int, seed: int) -> Tensor:
         # Strips of the upper triangle: half the entries to gather, and each from the cache.
@@ -35,7 +35,7 @@ class GramPair:
                 parts.append(strip.flatten() @ rows.gather(1, order[start:].expand_as(strip)).flatten())
             return torch.stack(parts).sum()
 
-        return torch.stack([*map(draw, _orders(self._k, count, seed))])
+        return torch.stack([*map(draw, _permutations(self._k, count, seed))])
 
     def shifted(self) -> Tensor:
         """A shift moves each wrapped diagonal along itself, so all shifts are a sum of cross-correlations."""
@@ -59,10 +59,10 @@ class FeaturePair:
             features -= features[0].clone()  # Then constant features are zeros, and not rounding.
             features -= features.mean(0)
         #: No draw can exceed it.
-        self.bound = (self._f.T @ self._f).norm() * (self._g.T @ self._g).norm()
+        self.upper_bound = (self._f.T @ self._f).norm() * (self._g.T @ self._g).norm()
 
     def permuted(self, count: int, seed: int) -> Tensor:
-        rows = max(_NUMBERS_AT_ONCE // max(self._g.shape[1], 1), 1)
+        rows = max(_CHUNK_ENTRIES // max(self._g.shape[1], 1), 1)
 
         def draw(order: Tensor) -> Tensor:
             cross = self._f.new_zeros(self._f.shape[1], self._g.shape[1])
@@ -70,14 +70,14 @@ class FeaturePair:
                 cross.addmm_(f.T, self._g.index_select(0, index))
             return cross.square().sum()
 
-        return torch.stack([*map(draw, _orders(self._f, count, seed))])
+        return torch.stack([*map(draw, _permutations(self._f, count, seed))])
 
     def shifted(self) -> Tensor:
         """Over the shifts, each entry of FᵀG is a cross-correlation."""
         m = len(self._f)
         draws = self._f.new_zeros(m)
         if self._f.numel() and self._g.numel():
-            spectra = torch.fft.rfft(self._g.T).contiguous().split(max(_NUMBERS_AT_ONCE // m, 1))
+            spectra = torch.fft.rfft(self._g.T).contiguous().split(max(_CHUNK_ENTRIES // m, 1))
             for feature in self._f.T:
                 own = torch.fft.rfft(feature).conj_physical()
                 for others in spectra:
@@ -85,16 +85,16 @@ class FeaturePair:
         return draws
 
 
-def _centred_gram(space: Space) -> Tensor:
-    points = space.points(space.rows)
+def _centred_gram(bound: BoundKernel) -> Tensor:
+    points = bound.points(bound.rows)
     gram = points.new_empty(len(points), len(points))
     for strip, part in zip(gram.split(_STRIP), points.split(_STRIP), strict=True):
-        strip.copy_(space.gram(part, points))
+        strip.copy_(bound.gram(part, points))
     sums = gram.sum(0)
     return centre(gram, centring_shifts(sums, sums.sum(), len(gram), unbiased=False))
 
 
-def _orders(rows: Tensor, count: int, seed: int) -> Iterator[Tensor]:
+def _permutations(rows: Tensor, count: int, seed: int) -> Iterator[Tensor]:
     generator = torch.Generator().manual_seed(seed)
     yield torch.arange(len(rows), device=rows.device)
     for _ in range(count):

@@ -14,13 +14,15 @@ _DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
 
 
 def choose_landmarks(terms: Sequence[Term], x: Tensor, rank: int | None) -> None:
-    most = rank or _DEFAULT_RANK
+    max_rank = rank or _DEFAULT_RANK
     x = NystromFeatures.candidates(x)
-    found = [NystromFeatures.by_pivoting(term.kernel, term.view(x), most, term.name) for term in terms]
-    while rank is None and most > 2 and sum(min(len(f.landmarks), most) for f in found) > _DEFAULT_TOTAL:
-        most = int(most * 0.9)
+    found = [NystromFeatures.by_pivoting(term.kernel, term.view(x), max_rank, term.name) for term in terms]
+    while (
+        rank is None and max_rank > 2 and sum(min(len(f.landmarks), max_rank) for f in found) > _DEFAULT_TOTAL
+    ):
+        max_rank = int(max_rank * 0.9)
     for term, features in zip(terms, found, strict=True):
-        kept = features.truncated(most)
+        kept = features.truncated(max_rank)
         term.landmarks, term.projection = kept.landmarks, kept.projection
 
 

@@ -15,8 +15,8 @@ from kernwerk_plugins.linalg import NystromFeatures, kernel_block
 Scope = tuple[str, list[int]]
 
 WHOLE, WHOLE_INPUT = "all", "whole input"
-_WIDE = 50
-_TOO_WIDE_FOR_COLUMNS = 2000
+_WIDE_COLUMNS = 50
+_MAX_COLUMN_TERMS = 2000
 
 
 class Term(nn.Module):
@@ -66,20 +66,20 @@ def make_terms(
     default = kernels is None
     automatic = isinstance(by, str) and by == "auto"
     if automatic:
-        narrow = 1 < len(names) <= _TOO_WIDE_FOR_COLUMNS
+        narrow = 1 < len(names) <= _MAX_COLUMN_TERMS
         parts = ["group"] if groups else ["column"] if default and narrow else []
         by = ["input", *parts] if default or not parts else parts
-    for factor in () if bandwidths is None else _listed(bandwidths):
+    for factor in () if bandwidths is None else _as_list(bandwidths):
         check_number("a bandwidth", factor, lambda value: 0 < value < math.inf, "a positive number")
     terms = []
-    for scope in _listed(by):
+    for scope in _as_list(by):
         choices = (
             _default_kernels(scope, len(names)) if default else [(k, [1.0]) for k in as_kernels(kernels)]
         )
         for label, columns in _scopes(scope, names, groups):
             for kernel, factors in choices:
                 if bandwidths is not None and not (default and isinstance(kernel, Linear)):
-                    factors = _listed(bandwidths)
+                    factors = _as_list(bandwidths)
                 own = deepcopy(kernel).double()
                 for factor in factors:
                     suffix = f" ×{factor:.3g}" if len(factors) > 1 else ""
@@ -89,7 +89,7 @@ def make_terms(
             term.parts += [WHOLE_INPUT, "linear"] if isinstance(term.kernel, Linear) else [WHOLE_INPUT]
     if not terms:
         raise KernwerkError("The dictionary is empty. Check kernels, by and bandwidths.")
-    if groups and "group" not in _listed(by):
+    if groups and "group" not in _as_list(by):
         raise KernwerkError("groups has no effect unless by includes 'group'. Add it, or leave by out.")
     return _with_distinct_names(terms)
 
@@ -97,7 +97,7 @@ def make_terms(
 def _default_kernels(scope: str, width: int) -> list[tuple[Kernel, list[float]]]:
     """Checkpoints store no more than `kernels: null` for these. A change needs a new name, or a migration."""
     if scope == "column":
-        return [(Linear(), [1.0]), (RBF(), [2.0] if width > _WIDE else [1.0, 3.0])]
+        return [(Linear(), [1.0]), (RBF(), [2.0] if width > _WIDE_COLUMNS else [1.0, 3.0])]
     return [(Linear(), [1.0]), (RBF(), [0.5, 1.0, 2.0] if width > 4 else [0.125, 0.25, 0.5, 1.0, 2.0])]
 
 
@@ -124,5 +124,5 @@ def _with_distinct_names(terms: list[Term]) -> list[Term]:
     return terms
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kernwerk import Ranks
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
-from kernwerk_plugins.matrix_kernel._grams.stack import Combined, Stack
+from kernwerk_plugins.matrix_kernel._grams.stack import CombinedGram, GramStack
 
 T = TypeVar("T")
 
@@ -26,8 +26,8 @@ class Shard:
     terms: Sequence[Term]
     x: Tensor
     #: On the exact route, its portion of the kernels; and its last weighted sum of them, with the weights.
-    stack: Stack | None = None
-    combined: tuple[Tensor, Combined] | None = None
+    stack: GramStack | None = None
+    combined: tuple[Tensor, CombinedGram] | None = None
 
     @torch.no_grad()
     def coordinate(self, work: Callable[[], Sequence[Any] | None]) -> Sequence[Any]:

@@ -1,7 +1,7 @@
-"""A stack that is spread over the ranks, as the first one sees it.
+"""A `GramStack` that is sharded over the ranks, as seen from rank 0.
 
-Each rank's portion is a `Stack` with some columns of every dense kernel, and some of the factored kernels.
-The portions add up to the whole, and so do their products, traces and variances.
+Each rank's local stack has some columns of every dense kernel, and some of the factored kernels. The local
+stacks add up to the whole, and so do their products, traces and variances.
 """
 
 from dataclasses import dataclass, replace
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
-from kernwerk_plugins.matrix_kernel._grams.stack import Combined, Stack
+from kernwerk_plugins.matrix_kernel._grams.stack import CombinedGram, GramStack
 
 
 @dataclass(frozen=True)
-class ShardedStack:
+class ShardedGramStack:
     shard: Shard
     dense_owner: Tensor
     factor_owner: Tensor
@@ -23,12 +23,12 @@ class ShardedStack:
     rows: Tensor
 
     @classmethod
-    def of(cls, shard: Shard) -> "ShardedStack":
-        portion, rows = _portion(shard), torch.arange(len(shard.x), device=shard.x.device)
-        return cls(shard, portion.dense_owner, shard.dispatch(_factor_owner), portion.scales, rows)
+    def of(cls, shard: Shard) -> "ShardedGramStack":
+        local, rows = _local_stack(shard), torch.arange(len(shard.x), device=shard.x.device)
+        return cls(shard, local.dense_owner, shard.dispatch(_factor_owner), local.scales, rows)
 
-    def combine(self, weights: Tensor) -> "ShardedCombined":
-        return ShardedCombined(self, weights * self.scales)
+    def combine(self, weights: Tensor) -> "ShardedCombinedGram":
+        return ShardedCombinedGram(self, weights * self.scales)
 
     def traces(self, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
         return (
@@ -39,10 +39,10 @@ class ShardedStack:
         assert rows == len(self.shard.x), "only for all rows"
         return self.shard.dispatch(_variances, rows, centred) * self.scales
 
-    def restricted(self, kept: Tensor) -> "ShardedStack":
+    def restricted(self, kept: Tensor) -> "ShardedGramStack":
         return replace(self, scales=self.scales * kept)
 
-    def subset(self, rows: Tensor) -> "ShardedStack":
+    def subset(self, rows: Tensor) -> "ShardedGramStack":
         return replace(self, rows=self.rows[rows])
 
     def padded(self, v: Tensor) -> Tensor:
@@ -50,8 +50,8 @@ class ShardedStack:
 
 
 @dataclass(frozen=True)
-class ShardedCombined:
-    stack: ShardedStack
+class ShardedCombinedGram:
+    stack: ShardedGramStack
     weights: Tensor
 
     def __matmul__(self, v: Tensor) -> Tensor:
@@ -72,19 +72,19 @@ class ShardedCombined:
         return self.stack.shard.dispatch(_matrix, self.weights)[self.stack.rows[:, None], self.stack.rows]
 
 
-AnyStack = Stack | ShardedStack
-AnyCombined = Combined | ShardedCombined
+AnyGramStack = GramStack | ShardedGramStack
+AnyCombinedGram = CombinedGram | ShardedCombinedGram
 
 
-def _portion(shard: Shard) -> Stack:
+def _local_stack(shard: Shard) -> GramStack:
     assert shard.stack is not None
     return shard.stack
 
 
-def _combined(shard: Shard, weights: Tensor) -> Combined:
+def _combined(shard: Shard, weights: Tensor) -> CombinedGram:
     if shard.combined is None or not torch.equal(shard.combined[0], weights):
         shard.combined = None  # Frees the last sum before the next is made.
-        shard.combined = weights, _portion(shard).combine(weights)
+        shard.combined = weights, _local_stack(shard).combine(weights)
     return shard.combined[1]
 
 
@@ -101,12 +101,12 @@ def _factor(shard: Shard, weights: Tensor) -> Tensor:
 
 
 def _factor_owner(shard: Shard) -> Tensor:
-    return shard.ranks.gather(_portion(shard).factor_owner)
+    return shard.ranks.gather(_local_stack(shard).factor_owner)
 
 
 def _traces(shard: Shard, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
-    return shard.ranks.sum(_portion(shard).raw_traces(coefficients, output_kernel))
+    return shard.ranks.sum(_local_stack(shard).raw_traces(coefficients, output_kernel))
 
 
 def _variances(shard: Shard, rows: int, centred: bool) -> Tensor:
-    return shard.ranks.sum(_portion(shard).variances(rows, centred))
+    return shard.ranks.sum(_local_stack(shard).variances(rows, centred))

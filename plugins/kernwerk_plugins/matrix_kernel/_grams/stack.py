@@ -12,7 +12,7 @@ _CACHED_ENTRIES = 2**18
 
 
 @dataclass(frozen=True)
-class Targets:
+class ProjectedTargets:
     """Y, in the subspace where the coefficients C live.
 
     A missing target confines C to be 0 there, and a free intercept confines each column of C to sum to 0.
@@ -28,7 +28,7 @@ class Targets:
     unexplained: float = 0.0
 
     @classmethod
-    def of(cls, y: Tensor, intercept: bool) -> "Targets":
+    def of(cls, y: Tensor, intercept: bool) -> "ProjectedTargets":
         missing = y.isnan()
         raw = cls(y.nan_to_num(), (~missing).to(y.dtype) if missing.any() else None, intercept, len(y))
         return replace(raw, values=raw.project(raw.values))
@@ -41,7 +41,7 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Combined:
+class CombinedGram:
     """A weighted sum of base kernels: `dense` + factorᵀ·factor."""
 
     dense: Tensor | None
@@ -68,7 +68,7 @@ class Combined:
 
 
 @dataclass(frozen=True)
-class Stack:
+class GramStack:
     """m Gram matrices. Those of low rank, such as kernels on one column, are held as factors."""
 
     #: (kernels, l, l), and the position of each in the dictionary.
@@ -82,19 +82,19 @@ class Stack:
     #: In one rank's portion, `dense` has only some columns, from this one on.
     start: int = 0
 
-    def combine(self, weights: Tensor) -> Combined:
+    def combine(self, weights: Tensor) -> CombinedGram:
         weights = weights * self.scales
         feature_weights, dense_weights = weights[self.factor_owner], weights[self.dense_owner]
         alive = feature_weights.nonzero()[:, 0]
         factor = self.factors.index_select(0, alive).mul_(feature_weights[alive, None].sqrt())
         in_use = [(j, weight) for j, weight in enumerate(dense_weights.tolist()) if weight]
         if not in_use:
-            return Combined(None, factor)
+            return CombinedGram(None, factor)
         (first, weight), *others = in_use
         dense = weight * self.dense[first]
         for j, weight in others:
             dense.add_(self.dense[j], alpha=weight)
-        return Combined(dense, factor, self.start)
+        return CombinedGram(dense, factor, self.start)
 
     def traces(self, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
         """tr(CᵀKⱼCL) for each kernel."""
@@ -123,16 +123,16 @@ class Stack:
             totals[self.dense_owner] -= self.dense.sum((1, 2)) / rows
         return totals * self.scales / rows
 
-    def restricted(self, kept: Tensor) -> "Stack":
+    def restricted(self, kept: Tensor) -> "GramStack":
         """With the other kernels taken as 0. Their positions stay, and they cost no work."""
         if kept.all():
             return self
         dense, features = kept[self.dense_owner], kept[self.factor_owner]
         matrices = self.dense if dense.all() else self.dense[dense]
         factors = self.factors[features], self.factor_owner[features]
-        return Stack(matrices, self.dense_owner[dense], *factors, self.scales * kept)
+        return GramStack(matrices, self.dense_owner[dense], *factors, self.scales * kept)
 
-    def rounded(self, centred: bool) -> "Stack":
+    def to_float32(self, centred: bool) -> "GramStack":
         """In float32, and without the features that are a negligible part of their kernel.
 
         An intercept makes centring free, and a nearly constant kernel would lose its digits without it.
@@ -145,11 +145,11 @@ class Stack:
         for source, part in zip(self.dense, dense, strict=True):
             means = centred * source.mean(0)
             part.copy_((source - means).sub_((means - means.mean())[:, None]))
-        return Stack(
+        return GramStack(
             dense, self.dense_owner, factors.float()[kept], self.factor_owner[kept], self.scales.float()
         )
 
-    def subset(self, rows: Tensor) -> "Stack":
+    def subset(self, rows: Tensor) -> "GramStack":
         dense = self.dense.new_empty(len(self.dense), len(rows), len(rows))
         for source, part in zip(self.dense, dense, strict=True):
             torch.index_select(source[rows], 1, rows, out=part)

@@ -11,36 +11,36 @@ from kernwerk import KernwerkError, Ranks
 from kernwerk_plugins.linalg import CholeskyFactor, kernel_cholesky, pivoted_cholesky
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
-from kernwerk_plugins.matrix_kernel._grams.sharded import AnyStack, ShardedStack
-from kernwerk_plugins.matrix_kernel._grams.stack import Stack, Targets, unit_scales
+from kernwerk_plugins.matrix_kernel._grams.sharded import AnyGramStack, ShardedGramStack
+from kernwerk_plugins.matrix_kernel._grams.stack import GramStack, ProjectedTargets, unit_scales
 from kernwerk_plugins.matrix_kernel._routes.memory import require_memory
-from kernwerk_plugins.matrix_kernel._selection.fold_path import Fold
-from kernwerk_plugins.matrix_kernel._solvers.objective import Point
+from kernwerk_plugins.matrix_kernel._selection.fold_path import FoldProblem
+from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate
 from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
 
 # A factor stands in for a Gram matrix only where they differ by little more than rounding.
 _TOLERANCE = {torch.float32: 1e-7, torch.float64: 1e-12}
 # Pivots amplify the rounding of a matrix that was given in float32.
 _ROUNDED_TOLERANCE = 1e-6
-_MOST_FACTOR_ROWS = 128
+_MAX_FACTOR_ROWS = 128
 # A stack of fewer entries than this is quicker to use as it is than to factor.
-_WORTH_FACTORING = 4e6
+_MIN_ENTRIES_TO_FACTOR = 4e6
 # Square arrays beside the stack and a fold's copy of it: the combined kernel, CLCᵀ, eigenvectors.
 _WORKING_MATRICES = 4
-_ROWS_AT_ONCE = 512
+_CHUNK_ROWS = 512
 
 
 class ExactRoute:
     name = "exact"
 
-    def __init__(self, stack: AnyStack, y: Tensor, standardize: bool) -> None:
+    def __init__(self, stack: AnyGramStack, y: Tensor, standardize: bool) -> None:
         if standardize:
             stack = replace(
                 stack, scales=unit_scales(stack.variances(len(y), True), stack.variances(len(y), False))
             )
-        self.stack, self.targets, self._y = stack, Targets.of(y, standardize), y
+        self.stack, self.targets, self._y = stack, ProjectedTargets.of(y, standardize), y
 
-    def fold(self, train: Tensor, test: Tensor) -> Callable[[], Fold]:
+    def fold(self, train: Tensor, test: Tensor) -> Callable[[], FoldProblem]:
         def held_out_residuals(weights: Tensor, fitted: Tensor) -> Tensor:
             coefficients = torch.zeros_like(self._y)
             coefficients[train] = fitted
@@ -49,21 +49,21 @@ class ExactRoute:
 
         # Made on demand, so that where memory is short only one fold's copy of the stack exists at a time.
         intercept = self.targets.intercept
-        return lambda: Fold(
-            self.stack.subset(train), Targets.of(self._y[train], intercept), held_out_residuals
+        return lambda: FoldProblem(
+            self.stack.subset(train), ProjectedTargets.of(self._y[train], intercept), held_out_residuals
         )
 
-    def solution(self, point: Point) -> Solution:
-        coefficients = point.coefficients @ point.output_kernel
-        intercept = self._intercept(self._y - self.stack.combine(point.weights) @ coefficients)
-        return Solution(coefficients, intercept, point.weights * self.stack.scales)
+    def solution(self, iterate: Iterate) -> Solution:
+        coefficients = iterate.coefficients @ iterate.output_kernel
+        intercept = self._intercept(self._y - self.stack.combine(iterate.weights) @ coefficients)
+        return Solution(coefficients, intercept, iterate.weights * self.stack.scales)
 
     def _intercept(self, residuals: Tensor) -> Tensor:
         return residuals.nanmean(0).nan_to_num() * self.targets.intercept
 
 
 @dataclass(frozen=True)
-class Allowance:
+class MemoryBudget:
     """The memory that an exact fit may take, and how its need is counted."""
 
     size: float
@@ -79,18 +79,18 @@ class Allowance:
         require_memory(rows * (columns + 3 * features) * dtype.itemsize, self.size, what, advice)
 
 
-def stack_of_terms(shard: Shard, dtype: torch.dtype, allowance: Allowance) -> AnyStack:
-    portion = shard.dispatch(_make_portion, dtype, allowance)
-    return portion if shard.ranks.count == 1 else ShardedStack.of(shard)
+def stack_of_terms(shard: Shard, dtype: torch.dtype, budget: MemoryBudget) -> AnyGramStack:
+    local = shard.dispatch(_make_local_stack, dtype, budget)
+    return local if shard.ranks.count == 1 else ShardedGramStack.of(shard)
 
 
-def _make_portion(shard: Shard, dtype: torch.dtype, allowance: Allowance) -> Stack:
+def _make_local_stack(shard: Shard, dtype: torch.dtype, budget: MemoryBudget) -> GramStack:
     terms, x, ranks = shard.terms, shard.x, shard.ranks
 
     def fill(j: int, matrix: Tensor) -> None:
         view = terms[j].view(x)
         own = view[ranks.share(len(x))]
-        for part, block in zip(view.split(_ROWS_AT_ONCE), matrix.split(_ROWS_AT_ONCE), strict=True):
+        for part, block in zip(view.split(_CHUNK_ROWS), matrix.split(_CHUNK_ROWS), strict=True):
             if len(own):
                 block.copy_(terms[j].gram(part, own))
 
@@ -100,15 +100,15 @@ def _make_portion(shard: Shard, dtype: torch.dtype, allowance: Allowance) -> Sta
         if not terms[j].is_gaussian(terms[j].view(x[:1])):
             _check_definite(matrix, repr(terms[j].name), ranks)
 
-    def factor(j: int, most: int) -> CholeskyFactor:
-        return kernel_cholesky(terms[j].kernel, terms[j].view(x), _TOLERANCE[dtype], most, terms[j].name)
+    def factor(j: int, max_rank: int) -> CholeskyFactor:
+        return kernel_cholesky(terms[j].kernel, terms[j].view(x), _TOLERANCE[dtype], max_rank, terms[j].name)
 
     advice = "Use route='low_rank' (on the command line, solver.route=low_rank)."
-    shard.stack = _stack(len(terms), x, dtype, factor, gram, allowance, advice, ranks)
+    shard.stack = _stack(len(terms), x, dtype, factor, gram, budget, advice, ranks)
     return shard.stack
 
 
-def stack_of_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> Stack:
+def stack_of_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> GramStack:
     probe = seeded_normal(grams.shape[1]).to(grams)
     images = grams @ probe
     for j, (image, mirrored) in enumerate(zip(images, probe @ grams, strict=True)):
@@ -123,18 +123,18 @@ def stack_of_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> Stack:
         _check_definite(grams[j], str(j), Ranks())
         matrix.copy_(grams[j])
 
-    def factor(j: int, most: int) -> CholeskyFactor:
+    def factor(j: int, max_rank: int) -> CholeskyFactor:
         tolerance = _ROUNDED_TOLERANCE if grams.dtype == torch.float32 else _TOLERANCE[dtype]
         whole = grams[j]
         found = pivoted_cholesky(
-            lambda a, b: whole[a][:, b].double(), whole.diagonal().double(), tolerance, most
+            lambda a, b: whole[a][:, b].double(), whole.diagonal().double(), tolerance, max_rank
         )
         # The diagonal bounds the other residuals only if the matrix is a kernel, which is not known yet.
         error = (found.rows @ probe.double() @ found.rows - images[j]).norm()
         return found._replace(complete=found.complete and bool(error <= 100 * tolerance * images[j].norm()))
 
     advice = "Give the columns and a dictionary in place of precomputed kernels, with route='low_rank'."
-    return _stack(len(grams), grams[0], dtype, factor, gram, Allowance(allowed), advice, Ranks())
+    return _stack(len(grams), grams[0], dtype, factor, gram, MemoryBudget(allowed), advice, Ranks())
 
 
 def _stack(
@@ -143,32 +143,34 @@ def _stack(
     dtype: torch.dtype,
     factor: Callable[[int, int], CholeskyFactor],
     gram: Callable[[int, Tensor], None],
-    allowance: Allowance,
+    budget: MemoryBudget,
     advice: str,
     ranks: Ranks,
-) -> Stack:
+) -> GramStack:
     """This rank's portion. It factors its share of the kernels, and has columns of all that resist."""
     rows, device, own = len(like), like.device, ranks.share(len(like))
-    most = min(rows // 4, _MOST_FACTOR_ROWS) if count * rows**2 >= _WORTH_FACTORING else 0
+    max_rank = min(rows // 4, _MAX_FACTOR_ROWS) if count * rows**2 >= _MIN_ENTRIES_TO_FACTOR else 0
     factors, owners = [like.new_empty(0, rows, dtype=dtype)], list[int]()
-    resisting: list[int] = []
+    unfactored: list[int] = []
     with ranks.failing_together():
-        allowance.check(rows, 0, 0, dtype, advice)
+        budget.check(rows, 0, 0, dtype, advice)
         for j in range(count)[ranks.share(count)]:
-            if most and (found := factor(j, most)).complete:
+            if max_rank and (found := factor(j, max_rank)).complete:
                 factors.append(found.rows.to(dtype))
                 owners.extend([j] * len(found.rows))
             else:
-                resisting.append(j)
-            allowance.check(rows, len(resisting), len(owners), dtype, advice)
-    shares, features = zip(*ranks.collect((resisting, len(owners))), strict=True)
+                unfactored.append(j)
+            budget.check(rows, len(unfactored), len(owners), dtype, advice)
+    shares, features = zip(*ranks.collect((unfactored, len(owners))), strict=True)
     dense = [j for share in shares for j in share]
-    allowance.check(rows, len(dense), max(features) if allowance.ranks > 1 else sum(features), dtype, advice)
+    budget.check(rows, len(dense), max(features) if budget.ranks > 1 else sum(features), dtype, advice)
     matrices = torch.empty(len(dense), rows, own.stop - own.start, dtype=dtype, device=device)
     for matrix, j in zip(matrices, dense, strict=True):
         gram(j, matrix)
     dense_owner, factor_owner = (torch.tensor(v, dtype=torch.long, device=device) for v in (dense, owners))
-    return Stack(matrices, dense_owner, torch.cat(factors), factor_owner, matrices.new_ones(count), own.start)
+    return GramStack(
+        matrices, dense_owner, torch.cat(factors), factor_owner, matrices.new_ones(count), own.start
+    )
 
 
 def _check_definite(columns: Tensor, name: str, ranks: Ranks) -> None:

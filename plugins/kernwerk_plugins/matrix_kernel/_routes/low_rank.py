@@ -10,43 +10,45 @@ from torch import Tensor
 from kernwerk_plugins.matrix_kernel._dictionary.landmarks import feature_owners
 from kernwerk_plugins.matrix_kernel._expansion import Solution, features_of
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
-from kernwerk_plugins.matrix_kernel._grams.stack import Stack, Targets, unit_scales
+from kernwerk_plugins.matrix_kernel._grams.stack import GramStack, ProjectedTargets, unit_scales
 from kernwerk_plugins.matrix_kernel._routes.memory import require_memory
-from kernwerk_plugins.matrix_kernel._selection.fold_path import Fold
-from kernwerk_plugins.matrix_kernel._solvers.objective import Point
+from kernwerk_plugins.matrix_kernel._selection.fold_path import FoldProblem
+from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import significant_eigenpairs
 
-_ROWS_AT_ONCE, _STRIP = 1024, 256
-_MOST_HELD_OUT_ROWS = 10_000
+_CHUNK_ROWS, _STRIP = 1024, 256
+_MAX_HELD_OUT_ROWS = 10_000
 _WORKING_MATRICES = 12
 _JITTER = 1e-11
 
 
 @dataclass(frozen=True)
-class _Moments:
+class _FeatureMoments:
     """Sums over rows of the products within [features, targets, 1]."""
 
     products: Tensor
     features: int
 
-    def compressed(self, intercept: bool, dtype: torch.dtype, quick: bool) -> tuple[Tensor, Targets, Tensor]:
+    def compressed(
+        self, intercept: bool, dtype: torch.dtype, cholesky: bool
+    ) -> tuple[Tensor, ProjectedTargets, Tensor]:
         """Features and targets on as few rows as there are features, with the same fit; and their means."""
         rows = round(self.products[-1, -1].item())
         means = self.products[-1, :-1] / rows * intercept
         products, r = self.products[:-1, :-1] - rows * torch.outer(means, means), self.features
-        root, y = _root(products[:r, :r], products[:r, r:], quick)
+        root, y = _square_root(products[:r, :r], products[:r, r:], cholesky)
         unexplained = max((products[r:, r:].trace() - y.square().sum()).item(), 0.0)
-        return root.to(dtype), Targets(y.to(dtype), None, False, rows, unexplained), means
+        return root.to(dtype), ProjectedTargets(y.to(dtype), None, False, rows, unexplained), means
 
 
-def _root(covariance: Tensor, pull: Tensor, quick: bool) -> tuple[Tensor, Tensor]:
+def _square_root(covariance: Tensor, cross: Tensor, cholesky: bool) -> tuple[Tensor, Tensor]:
     """R with RRᵀ = covariance, and R⁻¹·pull. Checkpoints rely on eigenvectors; folds need not."""
-    if quick:
+    if cholesky:
         lower, failed = torch.linalg.cholesky_ex(covariance + (_JITTER * covariance.diagonal()).diag())
         if not failed:
-            return lower.contiguous(), torch.linalg.solve_triangular(lower, pull, upper=False)
+            return lower.contiguous(), torch.linalg.solve_triangular(lower, cross, upper=False)
     values, vectors = significant_eigenpairs(covariance)
-    return vectors * values.sqrt(), (vectors / values.sqrt()).T @ pull
+    return vectors * values.sqrt(), (vectors / values.sqrt()).T @ cross
 
 
 class LowRankRoute:
@@ -61,35 +63,35 @@ class LowRankRoute:
         # Each output with gaps has moments of its own, so then the features themselves are kept.
         self._compress = len(x) > len(owner) and not y.isnan().any()
         entries = _WORKING_MATRICES * min(len(owner), len(x)) ** 2
-        entries += 3 * len(owner) * (min(len(x), _MOST_HELD_OUT_ROWS) if self._compress else len(x))
+        entries += 3 * len(owner) * (min(len(x), _MAX_HELD_OUT_ROWS) if self._compress else len(x))
         require_memory(8 * entries, allowed, f"A fit with {len(owner):,} features", "Use a lower rank.")
         self._all = torch.arange(len(x), device=x.device)
         self._total = self._moments(self._all) if self._compress else self._features(self._all).to(y.dtype)
         factors, self.targets, self._means = self._problem(self._all)
-        self.stack = Stack(y.new_empty(0, 0, 0), owner[:0], factors, owner, y.new_ones(len(terms)))
+        self.stack = GramStack(y.new_empty(0, 0, 0), owner[:0], factors, owner, y.new_ones(len(terms)))
         if standardize:
             variances = self.stack.variances(len(x), self.targets.intercept)
             magnitudes = variances.index_add(0, owner, self._means[: len(owner)].square().to(y.dtype))
             self.stack = replace(self.stack, scales=unit_scales(variances, 100 * magnitudes))
 
-    def fold(self, train: Tensor, test: Tensor) -> Callable[[], Fold]:
-        def make() -> Fold:
+    def fold(self, train: Tensor, test: Tensor) -> Callable[[], FoldProblem]:
+        def make() -> FoldProblem:
             factors, targets, means = self._problem(train)
             stack = replace(self.stack, factors=factors)
-            held_out = test[:: -(-len(test) // _MOST_HELD_OUT_ROWS)]
+            held_out = test[:: -(-len(test) // _MAX_HELD_OUT_ROWS)]
             features = self._features(held_out).to(factors.dtype)
 
             def residuals(weights: Tensor, fitted: Tensor) -> Tensor:
                 solution = self._solution(weights, fitted, stack, train, means)
                 return self._y[held_out] - features @ solution.coefficients - solution.intercept
 
-            return Fold(stack, targets, residuals)
+            return FoldProblem(stack, targets, residuals)
 
         return cache(make) if self._compress else make
 
-    def solution(self, point: Point) -> Solution:
-        fitted = point.coefficients @ point.output_kernel
-        return self._solution(point.weights, fitted, self.stack, self._all, self._means)
+    def solution(self, iterate: Iterate) -> Solution:
+        fitted = iterate.coefficients @ iterate.output_kernel
+        return self._solution(iterate.weights, fitted, self.stack, self._all, self._means)
 
     def restored(self, coefficients: Tensor, loadings: Tensor) -> Tensor:
         """Stored coefficients on the present compressed rows, given their `loadings` on the features.
@@ -104,7 +106,7 @@ class LowRankRoute:
         return factors.T @ loadings / factors.square().sum(0)[:, None]
 
     def _solution(
-        self, weights: Tensor, fitted: Tensor, stack: Stack, rows: Tensor, means: Tensor
+        self, weights: Tensor, fitted: Tensor, stack: GramStack, rows: Tensor, means: Tensor
     ) -> Solution:
         gains = (weights * stack.scales)[self._owner, None]
         coefficients = gains * (stack.factors @ fitted)
@@ -114,15 +116,15 @@ class LowRankRoute:
             intercept = (self._y[rows] - stack.factors.T @ coefficients).nanmean(0).nan_to_num()
         return Solution(coefficients, intercept.to(coefficients.dtype) * self._standardize, None)
 
-    def _problem(self, rows: Tensor) -> tuple[Tensor, Targets, Tensor]:
+    def _problem(self, rows: Tensor) -> tuple[Tensor, ProjectedTargets, Tensor]:
         if not self._compress:
             factors = (self._total if rows is self._all else self._total[rows]).T.contiguous()
-            return factors, Targets.of(self._y[rows], self._standardize), factors.mean(1)
+            return factors, ProjectedTargets.of(self._y[rows], self._standardize), factors.mean(1)
         others = self._all[~torch.isin(self._all, rows)]
         by_difference = len(others) < len(rows) and len(others) + len(rows) == len(self._all)
         products = self._total - self._moments(others) if by_difference else self._moments(rows)
-        return _Moments(products, len(self._owner)).compressed(
-            self._standardize, self._y.dtype, quick=rows is not self._all
+        return _FeatureMoments(products, len(self._owner)).compressed(
+            self._standardize, self._y.dtype, cholesky=rows is not self._all
         )
 
     def _features(self, rows: Tensor) -> Tensor:
@@ -157,7 +159,7 @@ def _pass_over(shard: Shard, rows: Tensor, visit: Callable[[Tensor, Tensor], Non
     """Visit this rank's share of the rows, with their features, a few at a time."""
     own = rows[shard.ranks.share(len(rows))]
     with shard.ranks.failing_together():
-        for part in own.split(_ROWS_AT_ONCE) if len(own) else ():
+        for part in own.split(_CHUNK_ROWS) if len(own) else ():
             visit(part, features_of(shard.terms, shard.x[part]))
 
 

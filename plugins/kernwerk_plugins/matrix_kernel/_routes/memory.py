@@ -5,10 +5,10 @@ import torch
 from kernwerk import KernwerkError, Ranks
 
 GB = 1e9
-_SHARE = 0.8
+_MEMORY_FRACTION = 0.8
 
 
-class TooLarge(KernwerkError):
+class MemoryLimitError(KernwerkError):
     """A route would need more memory than it may take."""
 
 
@@ -17,12 +17,12 @@ def memory_budgets(memory_gb: float | None, device: torch.device, ranks: Ranks) 
     if memory_gb is not None:
         return memory_gb * GB, memory_gb * GB
     alone, each = ranks.free_memory(device)
-    return _SHARE * alone, _SHARE * each
+    return _MEMORY_FRACTION * alone, _MEMORY_FRACTION * each
 
 
 def require_memory(needed: float, allowed: float, what: str, advice: str) -> None:
     if needed > allowed:
-        raise TooLarge(
+        raise MemoryLimitError(
             f"{what} needs at least {needed / GB:.3g} GB, but may take only {allowed / GB:.3g} (memory_gb). "
             f"{advice}"
         )

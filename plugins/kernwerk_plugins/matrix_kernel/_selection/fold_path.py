@@ -7,93 +7,98 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.matrix_kernel._grams.sharded import AnyStack
-from kernwerk_plugins.matrix_kernel._grams.stack import Stack, Targets
+from kernwerk_plugins.matrix_kernel._grams.sharded import AnyGramStack
+from kernwerk_plugins.matrix_kernel._grams.stack import GramStack, ProjectedTargets
 from kernwerk_plugins.matrix_kernel._solvers.descent import Descent
-from kernwerk_plugins.matrix_kernel._solvers.objective import Blocks, Point
+from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate, SolverOptions
 from kernwerk_plugins.matrix_kernel._solvers.ridge_step import RidgeStep
 
-Start = tuple[Tensor, Tensor]
+StartingPoint = tuple[Tensor, Tensor]
 
 # Held-out error settles long before the gaps close. So a fit also ends when a step gains little, unless a
 # large gap says that a kernel is only just coming in.
 _TOL, _MAX_ITER = 1e-2, 30
-_LITTLE, _NEAR = 3e-3, 0.05
+_PLATEAU_GAIN, _PLATEAU_GAP = 3e-3, 0.05
 # The closed forms cannot regain what is exactly lost, so a warm start takes in a little of the cold one.
-_FRESH_SHARE = 0.01
+_COLD_START_MIX = 0.01
 # A smaller stack is no quicker in float32.
-_WORTH_ROUNDING = 100_000
+_MIN_ENTRIES_FOR_FLOAT32 = 100_000
 
 
-class Fold(NamedTuple):
-    stack: AnyStack
-    targets: Targets
+class FoldProblem(NamedTuple):
+    stack: AnyGramStack
+    targets: ProjectedTargets
     #: From the weights and CL.
     held_out_residuals: Callable[[Tensor, Tensor], Tensor]
 
 
-class Walk:
-    def __init__(self, make: Callable[[], Fold], blocks: Blocks, cold: Start, room: float) -> None:
-        """Only kernels with a weight in the `cold` start take part. Between fits it may hold `room` bytes."""
-        self._make, self._blocks, self._cold, self._room = make, blocks, cold, room
+class FoldPath:
+    def __init__(
+        self, make: Callable[[], FoldProblem], options: SolverOptions, cold: StartingPoint, max_bytes: float
+    ) -> None:
+        """Only kernels with a weight in `cold` take part. Up to `max_bytes` are cached between fits."""
+        self._make, self._options, self._cold_start, self._max_bytes = make, options, cold, max_bytes
         self.start = cold
         self._coefficients: Tensor | None = None
-        self._held: tuple[bool, Fold, RidgeStep] | None = None
+        self._cached: tuple[bool, FoldProblem, RidgeStep] | None = None
 
-    def errors(self, lam: float, rough: bool) -> tuple[float, float]:
-        """The sum of the held-out squared errors at this λ, and their number. `rough` allows float32."""
-        fold, ridge = self._prepared(rough)
-        like, dtype = fold.targets.values, self._cold[0].dtype
+    def errors(self, lam: float, use_float32: bool) -> tuple[float, float]:
+        """Fit at this λ, and return the sum and the number of the held-out squared errors."""
+        fold, ridge = self._prepared(use_float32)
+        like, dtype = fold.targets.values, self._cold_start[0].dtype
         weights, output_kernel = (part.to(like) for part in self.start)
-        descent = Descent(fold.stack, fold.targets, self._blocks, lam, _TOL, (weights, output_kernel))
-        descent.inherit(ridge, self._coefficients)
-        point = _settled(descent)
-        self._coefficients = point.coefficients
-        weights, output_kernel = point.weights.to(dtype), point.output_kernel.to(dtype)
+        descent = Descent(fold.stack, fold.targets, self._options, lam, _TOL, (weights, output_kernel))
+        descent.warm_start(ridge, self._coefficients)
+        iterate = _run_to_plateau(descent)
+        self._coefficients = iterate.coefficients
+        weights, output_kernel = iterate.weights.to(dtype), iterate.output_kernel.to(dtype)
         self.start = (
-            self._blocks.penalty.feasible(torch.lerp(weights, self._cold[0], _FRESH_SHARE)),
-            torch.lerp(output_kernel, self._cold[1], _FRESH_SHARE),
+            self._options.penalty.feasible(torch.lerp(weights, self._cold_start[0], _COLD_START_MIX)),
+            torch.lerp(output_kernel, self._cold_start[1], _COLD_START_MIX),
         )
-        residuals = fold.held_out_residuals(weights, point.coefficients.to(dtype) @ output_kernel).double()
+        residuals = fold.held_out_residuals(weights, iterate.coefficients.to(dtype) @ output_kernel).double()
         return residuals.square().nansum().item(), (~residuals.isnan()).sum().item()
 
-    def _prepared(self, rough: bool) -> tuple[Fold, RidgeStep]:
-        if self._held is not None and self._held[0] == rough:
-            return self._held[1:]
-        self._held, fold = None, self._make()
-        stack, targets = fold.stack.restricted(self._cold[0] > 0), fold.targets
-        entries = stack.dense.numel() + stack.factors.numel() if isinstance(stack, Stack) else 0
+    def _prepared(self, use_float32: bool) -> tuple[FoldProblem, RidgeStep]:
+        if self._cached is not None and self._cached[0] == use_float32:
+            return self._cached[1:]
+        self._cached, fold = None, self._make()
+        stack, targets = fold.stack.restricted(self._cold_start[0] > 0), fold.targets
+        entries = stack.dense.numel() + stack.factors.numel() if isinstance(stack, GramStack) else 0
         if (
-            rough
-            and isinstance(stack, Stack)
-            and entries >= _WORTH_ROUNDING
-            and is_moderate(targets.values.norm())
+            use_float32
+            and isinstance(stack, GramStack)
+            and entries >= _MIN_ENTRIES_FOR_FLOAT32
+            and suits_float32(targets.values.norm())
         ):
             observed = None if targets.observed is None else targets.observed.float()
             stack, targets = (
-                stack.rounded(targets.intercept),
+                stack.to_float32(targets.intercept),
                 replace(targets, values=targets.values.float(), observed=observed),
             )
         fold, ridge = (
             fold._replace(stack=stack, targets=targets),
-            RidgeStep(stack, targets, self._blocks.ridge_step),
+            RidgeStep(stack, targets, self._options.ridge_step),
         )
-        if (entries + ridge.most_entries) * targets.values.itemsize <= self._room:
-            self._held = rough, fold, ridge
+        if (entries + ridge.max_entries) * targets.values.itemsize <= self._max_bytes:
+            self._cached = use_float32, fold, ridge
         return fold, ridge
 
 
-def is_moderate(size: float | Tensor) -> bool:
+def suits_float32(size: float | Tensor) -> bool:
     """Its powers stay well within the range of float32."""
     return bool(1e-5 < size < 1e5)
 
 
-def _settled(descent: Descent) -> Point:
-    point = descent.step()
+def _run_to_plateau(descent: Descent) -> Iterate:
+    iterate = descent.step()
     for _ in range(_MAX_ITER - 1):
         if descent.converged:
             break
-        last, point = point, descent.step()
-        if abs(last.objective - point.objective) < _LITTLE * point.scale and point.gap < _NEAR:
+        last, iterate = iterate, descent.step()
+        if (
+            abs(last.objective - iterate.objective) < _PLATEAU_GAIN * iterate.scale
+            and iterate.gap < _PLATEAU_GAP
+        ):
             break
-    return point
+    return iterate

@@ -12,7 +12,7 @@ from kernwerk import KernwerkError
 
 _FOLDS = 5
 # The choice of λ hardly changes beyond this many held-out rows, so further folds are left out.
-_ENOUGH_ROWS = 1000
+_MAX_HELD_OUT_ROWS = 1000
 
 
 def splits(cv: Any, x: Tensor, y: Tensor, labels: Any, groups: Any, seed: int) -> list[tuple[Tensor, Tensor]]:
@@ -21,12 +21,12 @@ def splits(cv: Any, x: Tensor, y: Tensor, labels: Any, groups: Any, seed: int) -
     if cv is None or isinstance(cv, Integral):
         if groups is not None:
             raise KernwerkError("cv_groups needs a splitter that uses them, such as cv=GroupKFold(5).")
-        original = _originals(x, y)
+        original = _first_duplicates(x, y)
         order = np.random.default_rng(seed).permutation(np.unique(original))
         if labels is not None:
             order = order[np.argsort(labels[order], kind="stable")]
         count = min(len(order), int(cv or _FOLDS))
-        used = count if cv else min(count, math.ceil(_ENOUGH_ROWS * count / rows))
+        used = count if cv else min(count, math.ceil(_MAX_HELD_OUT_ROWS * count / rows))
         tests = [np.isin(original, order[k::count]) for k in range(used)]
         pairs = [(np.flatnonzero(~test), np.flatnonzero(test)) for test in tests]
     elif hasattr(cv, "split"):
@@ -44,7 +44,7 @@ def splits(cv: Any, x: Tensor, y: Tensor, labels: Any, groups: Any, seed: int) -
     return [(torch.tensor(a, device=y.device), torch.tensor(b, device=y.device)) for a, b in chosen]
 
 
-def _originals(x: Tensor, y: Tensor) -> np.ndarray:
+def _first_duplicates(x: Tensor, y: Tensor) -> np.ndarray:
     """For each row, the first that equals it. A copy on the other side of a fold would reward overfitting."""
     inputs = x if x.ndim == 2 else x[:, :, :: max(1, len(y) // 16)].transpose(0, 1).flatten(1)
     rows = torch.cat([inputs.double(), y.double().nan_to_num()], 1).cpu().numpy()

@@ -7,19 +7,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.matrix_kernel._selection.fold_path import Fold, Start, Walk, is_moderate
-from kernwerk_plugins.matrix_kernel._solvers.objective import Blocks
+from kernwerk_plugins.matrix_kernel._selection.fold_path import (
+    FoldPath,
+    FoldProblem,
+    StartingPoint,
+    suits_float32,
+)
+from kernwerk_plugins.matrix_kernel._solvers.objective import SolverOptions
 
 _RATIO = 10**0.5
-_LOWEST = {torch.float32: 1e-6, torch.float64: 1e-10}
+_MIN_RELATIVE_LAM = {torch.float32: 1e-6, torch.float64: 1e-10}
 # Down to this share of the unit, float32 gives the held-out error to a few digits.
-_LOWEST_ROUGH = 3e-5
+_MIN_FLOAT32_LAM = 3e-5
 
 
 @dataclass(frozen=True)
-class Choice:
+class PenaltyChoice:
     lam: float
-    start: Start
+    start: StartingPoint
     #: Each λ that was tried, with its held-out squared error.
     path: list[tuple[float, float]]
     #: The least error on the first fold alone.
@@ -31,44 +36,44 @@ class Choice:
 
 
 def choose_penalty(
-    folds: Sequence[Callable[[], Fold]],
-    blocks: Blocks,
-    cold: Start,
+    folds: Sequence[Callable[[], FoldProblem]],
+    options: SolverOptions,
+    cold: StartingPoint,
     given: list[float] | None,
-    unit: float,
-    room: float,
-) -> Choice:
+    lam_scale: float,
+    max_bytes: float,
+) -> PenaltyChoice:
     """The best of the `given` values, or of a path that ends when the error has stopped falling.
 
-    `unit` is the λ at which the ridge term is as large as the trace of K⊗L over the outputs. The folds
-    are kept from one λ to the next if they fit in `room` bytes.
+    `lam_scale` is the λ at which the ridge term is as large as the trace of K⊗L over the outputs. The folds
+    are kept from one λ to the next if they fit in `max_bytes` bytes.
     """
-    walks = [Walk(make, blocks, cold, room / len(folds)) for make in folds]
+    fold_paths = [FoldPath(make, options, cold, max_bytes / len(folds)) for make in folds]
     path: list[tuple[float, float]] = []
     best_start, first_error = cold, math.inf
-    for lam in sorted(set(given), reverse=True) if given else _grid(unit, cold[1]):
-        rough = lam >= _LOWEST_ROUGH * unit and is_moderate(unit)
-        squares, counts = zip(*(walk.errors(lam, rough) for walk in walks), strict=True)
+    for lam in sorted(set(given), reverse=True) if given else _grid(lam_scale, cold[1]):
+        use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and suits_float32(lam_scale)
+        squares, counts = zip(*(fold_path.errors(lam, use_float32) for fold_path in fold_paths), strict=True)
         path.append((lam, sum(squares) / max(sum(counts), 1)))
         first_error = min(first_error, squares[0] / max(counts[0], 1))
         if path[-1][1] <= min(error for _, error in path):
-            starts = zip(*(walk.start for walk in walks), strict=True)
+            starts = zip(*(fold_path.start for fold_path in fold_paths), strict=True)
             weights, output_kernel = (torch.stack(parts).mean(0) for parts in starts)
-            best_start = blocks.penalty.feasible(weights), output_kernel
-        if not given and _has_levelled([error for _, error in path], lam / unit):
+            best_start = options.penalty.feasible(weights), output_kernel
+        if not given and _has_plateaued([error for _, error in path], lam / lam_scale):
             break
-    lam = min(path, key=lambda pair: pair[1])[0] if given else _vertex(path)
-    return Choice(lam, best_start, path, first_error)
+    lam = min(path, key=lambda pair: pair[1])[0] if given else _parabolic_minimum(path)
+    return PenaltyChoice(lam, best_start, path, first_error)
 
 
-def _grid(unit: float, output_kernel: Tensor) -> Iterable[float]:
+def _grid(lam_scale: float, output_kernel: Tensor) -> Iterable[float]:
     """From where even one strong direction of L is shrunk to nearly nothing."""
     highest = 10 * math.sqrt(len(output_kernel))
-    steps = math.floor(math.log(highest / _LOWEST[output_kernel.dtype], _RATIO))
-    return (unit * highest / _RATIO**step for step in range(steps + 1))
+    steps = math.floor(math.log(highest / _MIN_RELATIVE_LAM[output_kernel.dtype], _RATIO))
+    return (lam_scale * highest / _RATIO**step for step in range(steps + 1))
 
 
-def _has_levelled(errors: list[float], relative_lam: float) -> bool:
+def _has_plateaued(errors: list[float], relative_lam: float) -> bool:
     if len(errors) < 3:
         return False
     # The lowest values cost the most, so one clear rise after a deep fall is enough.
@@ -79,7 +84,7 @@ def _has_levelled(errors: list[float], relative_lam: float) -> bool:
     return lately > 1.05 * before or (relative_lam < 0.01 and lately > 0.998 * before)
 
 
-def _vertex(path: list[tuple[float, float]]) -> float:
+def _parabolic_minimum(path: list[tuple[float, float]]) -> float:
     """The lowest point of the parabola, in log λ, through the best grid point and its neighbours."""
     index = min(range(len(path)), key=lambda i: path[i][1])
     if index in (0, len(path) - 1):

@@ -10,13 +10,13 @@ from kernwerk_plugins.linalg import conjugate_gradients
 # The weights change after each solve, so an exact one would be wasted.
 _CG_STEPS = 4
 # Larger products are three times as fast in float32, and the weights need only a few digits.
-_MOST_FLOAT64_FEATURES = 128
+_MAX_FLOAT64_FEATURES = 128
 _TINY = 1e-12
 # The floors keep the penalty of a perfect fit above 0, and an output kernel invertible.
-_LEAST_NOISE, _LEAST_EIGENVALUE = 1e-3, 1e-3
+_MIN_NOISE, _MIN_EIGENVALUE = 1e-3, 1e-3
 # The plain update lets a weight die slowly and never return. So one that is wanted starts from this share
 # of its one-block optimum, and one that is not shrinks by the second factor in each iteration.
-_REVIVAL, _DECAY = 0.2, 0.3
+_REACTIVATION, _DECAY = 0.2, 0.3
 
 
 class BatchedProblem:
@@ -48,8 +48,8 @@ class BatchedProblem:
         shares = (folds / folds.sum(1, keepdim=True)).double()[:, :, None]
         self._x_mean, self._y_mean = shares.mT @ x, shares.mT @ y
         x, y = (x - self._x_mean).mul_(shares.sqrt()), (y - self._y_mean) * shares.sqrt()
-        rough = x.float() if x.shape[2] > _MOST_FLOAT64_FEATURES else x
-        self._factors = [rough.mT @ rough] if x.shape[2] < 2 * x.shape[1] else [rough.mT, rough]
+        working = x.float() if x.shape[2] > _MAX_FLOAT64_FEATURES else x
+        self._factors = [working.mT @ working] if x.shape[2] < 2 * x.shape[1] else [working.mT, working]
         self._diagonal, self._cross = x.norm(dim=1).square()[:, :, None], (y.mT @ x).mT.contiguous()
         self._total = y.square().sum(1, keepdim=True)
         self._root_rows = folds.sum(1).double().sqrt()[:, None, None]
@@ -146,19 +146,19 @@ def batched_block_descent(
     else:
         coefficients, values, vectors = start.coefficients, start.eigenvalues, start.eigenvectors
     for _ in range(iterations):
-        solution, weights = _assessed(problem, strength, gains, coefficients, values, vectors)
+        solution, weights = _make_solution(problem, strength, gains, coefficients, values, vectors)
         weights = weights * gains + _TINY
         coefficients = _ridge_step(problem, solution, weights)
         if vectors is not None:
             values, vectors = _output_step(problem, coefficients, weights, values.clone(), vectors.clone())
-    return _assessed(problem, strength, gains, coefficients, values, vectors)[0]
+    return _make_solution(problem, strength, gains, coefficients, values, vectors)[0]
 
 
 def _rotated(v: Tensor, vectors: Tensor | None) -> Tensor:
     return v if vectors is None else v @ vectors
 
 
-def _assessed(
+def _make_solution(
     problem: BatchedProblem,
     strength: float,
     gains: Tensor,
@@ -169,14 +169,14 @@ def _assessed(
     """These coefficients as a solution, and the kernel weights for the next ridge step."""
     gradient = problem._cross - problem._times_covariance(coefficients)
     unexplained = problem._total - ((problem._cross + gradient) * coefficients).sum(1, keepdim=True)
-    noise = problem._by_task(unexplained).clamp_min(_LEAST_NOISE**2).sqrt()
+    noise = problem._by_task(unexplained).clamp_min(_MIN_NOISE**2).sqrt()
     lam, root = strength * noise / problem._root_rows, values.sqrt()
     weights = problem._block_norms(_rotated(coefficients, vectors) / root)
     partial = torch.addcmul(gradient, problem._diagonal, coefficients)
     alone = problem._block_norms(_rotated(partial, vectors) * root)
     violations = alone * gains / lam
     excess = alone * (1 - 1 / violations.clamp_min(1))
-    following = torch.where(violations > 1, weights.maximum(_REVIVAL * excess), _DECAY * weights)
+    following = torch.where(violations > 1, weights.maximum(_REACTIVATION * excess), _DECAY * weights)
     return BatchedSolution(coefficients, weights, violations, noise, lam, values, vectors), following
 
 
@@ -206,6 +206,6 @@ def _output_step(
         own = scaled[:, :, columns].transpose(1, 2)
         squares, axes = torch.linalg.eigh(own.mT @ own)
         roots = squares.clamp_min(0).sqrt() + _TINY
-        values[:, 0, columns] = (roots / roots.mean(2, keepdim=True)).clamp_min(_LEAST_EIGENVALUE)
+        values[:, 0, columns] = (roots / roots.mean(2, keepdim=True)).clamp_min(_MIN_EIGENVALUE)
         vectors[:, columns[:, :, None], columns[:, None, :]] = axes
     return values, vectors

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.matrix_kernel._solvers.objective import Blocks, Point
-from kernwerk_plugins.matrix_kernel._solvers.output_step import refitted_moments, with_sum
-from kernwerk_plugins.matrix_kernel._solvers.spectral import spectral, top_eigenpair
+from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate, SolverOptions
+from kernwerk_plugins.matrix_kernel._solvers.output_step import refitted_moments, rescale_to_sum
+from kernwerk_plugins.matrix_kernel._solvers.spectral import matrix_function, top_eigenpair
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import inner
 
-_BOLDEST = 0.05
-_LARGEST_JUMP = 2.0
-_SMALLEST_EIGENVALUE = 1e-14
+_MAX_STEP_SIZE = 0.05
+_MAX_LOG_STEP = 2.0
+_MIN_EIGENVALUE = 1e-14
 
 
 @dataclass
@@ -24,52 +24,57 @@ class Momentum:
     #: Proposals kept in a row.
     streak: int = 0
     #: The share that a returning kernel or direction is given, for each unit by which it is wanted.
-    boldness: float = _BOLDEST
+    boldness: float = _MAX_STEP_SIZE
     log_weights: Tensor | None = None
     log_output_kernel: Tensor | None = None
 
-    def kept(self, gained: bool) -> None:
+    def accept(self, gained: bool) -> None:
         self.streak = self.streak + 1 if gained else self.streak // 2
-        self.boldness = min(1.2 * self.boldness, _BOLDEST)
+        self.boldness = min(1.2 * self.boldness, _MAX_STEP_SIZE)
 
-    def refused(self) -> None:
+    def reject(self) -> None:
         self.boldness *= 0.8 if self.streak > 2 else 0.3
         self.streak, self.log_weights, self.log_output_kernel = 0, None, None
 
-    def weights(self, point: Point, blocks: Blocks) -> Tensor:
-        weights = blocks.penalty.best(point.weights * point.traces.sqrt())
+    def weights(self, iterate: Iterate, options: SolverOptions) -> Tensor:
+        weights = options.penalty.optimal_weights(iterate.weights * iterate.traces.sqrt())
         logs = weights.log()
-        if blocks.accelerate and self.log_weights is not None:
-            velocity = (logs - self.log_weights).nan_to_num(0, 0, 0).clamp(-_LARGEST_JUMP, _LARGEST_JUMP)
+        if options.accelerate and self.log_weights is not None:
+            velocity = (logs - self.log_weights).nan_to_num(0, 0, 0).clamp(-_MAX_LOG_STEP, _MAX_LOG_STEP)
             weights = weights * (self._beta * velocity).exp()
-        threshold = blocks.penalty.threshold(point.weights, point.traces)
+        threshold = options.penalty.threshold(iterate.weights, iterate.traces)
         if threshold > 0:
-            wanted = (point.traces / threshold - 1).clamp(0, 1)
-            least = (
-                self.boldness * weights.sum().clamp_min(0.1) * wanted / wanted.count_nonzero().clamp_min(1)
+            violation = (iterate.traces / threshold - 1).clamp(0, 1)
+            floor = (
+                self.boldness
+                * weights.sum().clamp_min(0.1)
+                * violation
+                / violation.count_nonzero().clamp_min(1)
             )
-            logs = torch.where(weights < least, least.log(), logs)
-            weights = torch.maximum(weights, least)
+            logs = torch.where(weights < floor, floor.log(), logs)
+            weights = torch.maximum(weights, floor)
         self.log_weights = logs
-        return blocks.penalty.feasible(weights)
+        return options.penalty.feasible(weights)
 
-    def output_kernel(self, point: Point, blocks: Blocks) -> Tensor:
-        tau, current, moments = blocks.tau, point.output_kernel.double(), point.moments.double()
-        squared = refitted_moments(current, moments, point.pull, point.stiffness, tau)
-        logs = spectral(
-            squared, lambda v: with_sum(v.clamp_min(0), 1).clamp_min(_SMALLEST_EIGENVALUE).log() / 2
+    def output_kernel(self, iterate: Iterate, options: SolverOptions) -> Tensor:
+        tau, current, moments = options.tau, iterate.output_kernel.double(), iterate.moments.double()
+        squared = refitted_moments(current, moments, iterate.pull, iterate.stiffness, tau)
+        logs = matrix_function(
+            squared, lambda v: rescale_to_sum(v.clamp_min(0), 1).clamp_min(_MIN_EIGENVALUE).log() / 2
         )
-        ahead = logs
-        if blocks.accelerate and self.log_output_kernel is not None:
-            ahead = logs + self._beta * (logs - self.log_output_kernel)
-        proposal = spectral(ahead, lambda values: tau * values.softmax(0))
+        extrapolated = logs
+        if options.accelerate and self.log_output_kernel is not None:
+            extrapolated = logs + self._beta * (logs - self.log_output_kernel)
+        proposal = matrix_function(extrapolated, lambda values: tau * values.softmax(0))
         self.log_output_kernel = logs
         value, vector = top_eigenpair(moments)
-        most, used, held = torch.stack([value, inner(moments, current), vector @ proposal @ vector]).tolist()
-        share = self.boldness * min(tau * most / (used or 1) - 1, 1)
-        if held < 0.1 * share * tau:
+        top, used, present = torch.stack(
+            [value, inner(moments, current), vector @ proposal @ vector]
+        ).tolist()
+        share = self.boldness * min(tau * top / (used or 1) - 1, 1)
+        if present < 0.1 * share * tau:
             proposal = torch.lerp(proposal, tau * torch.outer(vector, vector), share)
-        return proposal.to(point.output_kernel.dtype)
+        return proposal.to(iterate.output_kernel.dtype)
 
     @property
     def _beta(self) -> float:

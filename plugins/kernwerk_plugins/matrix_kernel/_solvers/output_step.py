@@ -9,8 +9,13 @@ from torch import Tensor
 
 from kernwerk import KernwerkError
 from kernwerk_plugins.linalg import may_sync
-from kernwerk_plugins.matrix_kernel._grams.stack import Targets
-from kernwerk_plugins.matrix_kernel._solvers.spectral import positive_part, spectral, symmetric, top_eigenpair
+from kernwerk_plugins.matrix_kernel._grams.stack import ProjectedTargets
+from kernwerk_plugins.matrix_kernel._solvers.spectral import (
+    matrix_function,
+    positive_part,
+    symmetric,
+    top_eigenpair,
+)
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import Operator, inner
 
 _PROJECTED_STEPS = 300
@@ -18,7 +23,7 @@ _PROJECTED_STEPS = 300
 
 def closed_form(moments: Tensor, tau: float) -> Tensor:
     """The L of trace τ that minimises tr(L⁻¹M): τ·M^½ / tr M^½. It cannot regain a lost direction."""
-    return spectral(moments, lambda values: with_sum(values.clamp_min(0).sqrt(), tau))
+    return matrix_function(moments, lambda values: rescale_to_sum(values.clamp_min(0).sqrt(), tau))
 
 
 def refitted_moments(
@@ -31,17 +36,19 @@ def refitted_moments(
     this step turns it. `moments` is CᵀKC; `pull` is RᵀKC for the misfit R, and `stiffness` is
     (KC)ᵀKC, both over λl. Where targets are missing the stiffness is too large, which is safe.
     """
-    loadings = spectral(output_kernel.double(), lambda values: values.clamp_min(0).sqrt())
+    loadings = matrix_function(output_kernel.double(), lambda values: values.clamp_min(0).sqrt())
     norms = loadings @ moments.double() @ loadings
     ridge = (norms.trace() / tau).item()
     if ridge <= 0:
         return output_kernel.double().matrix_power(2)
-    inverse = spectral(loadings @ stiffness.double() @ loadings, lambda v: 1 / (v.clamp_min(0) + ridge))
+    inverse = matrix_function(
+        loadings @ stiffness.double() @ loadings, lambda v: 1 / (v.clamp_min(0) + ridge)
+    )
     loadings = loadings + (pull.double() @ loadings - ridge * loadings) @ inverse
     return loadings @ norms @ loadings.T
 
 
-def with_sum(values: Tensor, total: float) -> Tensor:
+def rescale_to_sum(values: Tensor, total: float) -> Tensor:
     values = values + torch.finfo(values.dtype).tiny
     return values / values.sum() * total
 
@@ -57,7 +64,7 @@ class Quadratic:
     gram: Tensor
 
     @classmethod
-    def of(cls, a: Tensor, b: Tensor, targets: Targets, lam: float) -> "Quadratic":
+    def of(cls, a: Tensor, b: Tensor, targets: ProjectedTargets, lam: float) -> "Quadratic":
         factor = 2 / targets.rows
         a = a - a.mean(0) if targets.intercept else a
         gram = factor * a.T @ a
@@ -69,17 +76,19 @@ class Quadratic:
         return cls(symmetric(lam * b - factor * a.T @ targets.values), curvature, gram)
 
 
-def hazan(objective: Quadratic, output_kernel: Tensor, tau: float, steps: int, enough: float = 0.0) -> Tensor:
-    """Frank-Wolfe steps on L ⪰ 0, tr L ≤ τ, with exact line search, until the gap is `enough`."""
+def hazan(
+    objective: Quadratic, output_kernel: Tensor, tau: float, steps: int, tolerance: float = 0.0
+) -> Tensor:
+    """Frank-Wolfe steps on L ⪰ 0, tr L ≤ τ, with exact line search, until the gap is `tolerance`."""
     gradient = objective.slope + objective.curvature(output_kernel)
     for count in range(steps):
         value, vector = top_eigenpair(-gradient)
         direction = torch.outer(vector, vector) * (value > 0) * tau - output_kernel
         gap = -inner(gradient, direction)
-        if may_sync(count, gap) and gap <= enough:
+        if may_sync(count, gap) and gap <= tolerance:
             break
         change = objective.curvature(direction)
-        step = torch.where(gap > enough, gap / inner(direction, change).maximum(gap), 0)
+        step = torch.where(gap > tolerance, gap / inner(direction, change).maximum(gap), 0)
         output_kernel, gradient = output_kernel.addcmul(direction, step), gradient.addcmul(change, step)
     return output_kernel
 
@@ -90,14 +99,14 @@ def frobenius(objective: Quadratic, output_kernel: Tensor, weight: float) -> Ten
     divisors = (values[:, None] + values).clamp_min(0) / 2 + 2 * weight
     free = symmetric(vectors @ (vectors.T @ -objective.slope @ vectors / divisors) @ vectors.T)
 
-    def gradient(point: Tensor) -> Tensor:
-        return objective.slope + objective.curvature(point) + 2 * weight * point
+    def gradient(iterate: Tensor) -> Tensor:
+        return objective.slope + objective.curvature(iterate) + 2 * weight * iterate
 
-    def value(point: Tensor) -> float:
-        return inner(point, objective.slope + gradient(point)).item() / 2
+    def value(iterate: Tensor) -> float:
+        return inner(iterate, objective.slope + gradient(iterate)).item() / 2
 
     # That Lyapunov solution ignores the cone and the mask. Where they matter, projected steps finish.
-    start = best = ahead = min(spectral(free, torch.relu), output_kernel, key=value)
+    start = best = ahead = min(matrix_function(free, torch.relu), output_kernel, key=value)
     rounding = 1000 * torch.finfo(best.dtype).eps
     for count in range(_PROJECTED_STEPS):
         previous, best = best, positive_part(ahead - gradient(ahead) / divisors.max())

@@ -6,41 +6,41 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.linalg import conjugate_gradients
-from kernwerk_plugins.matrix_kernel._grams.sharded import AnyCombined, AnyStack
-from kernwerk_plugins.matrix_kernel._grams.stack import Targets
+from kernwerk_plugins.matrix_kernel._grams.sharded import AnyCombinedGram, AnyGramStack
+from kernwerk_plugins.matrix_kernel._grams.stack import ProjectedTargets
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import Operator, Spectrum
 
 # Up to this size, an eigendecomposition costs no more than a few iterations.
-_SMALL = 128
-_FIRST_RANK, _LAST_RANK = 64, 2048
-_MOST_STEPS = 1000
+_MAX_DIRECT_RANK = 128
+_FIRST_RANK, _MAX_RANK = 64, 2048
+_MAX_STEPS = 1000
 
 
-def most_eigenvectors(method: str, rows: int, outputs: int) -> int:
+def max_eigenvectors(method: str, rows: int, outputs: int) -> int:
     """How many eigenvectors of K the step may come to hold."""
     if method == "cg":
         return 0
-    return rows if method == "eigen" or rows <= max(3 * _LAST_RANK, 2 * outputs) else _LAST_RANK
+    return rows if method == "eigen" or rows <= max(3 * _MAX_RANK, 2 * outputs) else _MAX_RANK
 
 
 class RidgeStep:
     """It keeps its preconditioner from call to call, because K changes little between outer iterations."""
 
-    def __init__(self, stack: AnyStack, targets: Targets, method: str) -> None:
+    def __init__(self, stack: AnyGramStack, targets: ProjectedTargets, method: str) -> None:
         self._stack, self._targets, self._method = stack, targets, method
         self._spectrum: Spectrum | None = None
         self._built_for: Tensor | None = None
         self._rank = _FIRST_RANK
 
     @property
-    def most_entries(self) -> int:
+    def max_entries(self) -> int:
         """How large the preconditioner may grow."""
         rows, outputs = self._targets.values.shape
-        return rows * most_eigenvectors(self._method, rows, outputs)
+        return rows * max_eigenvectors(self._method, rows, outputs)
 
     def solve(
         self,
-        gram: AnyCombined,
+        gram: AnyCombinedGram,
         weights: Tensor,
         output_kernel: Tensor,
         ridge: float,
@@ -63,19 +63,19 @@ class RidgeStep:
             )
 
         if self._method == "cg":
-            return iterate(start, _MOST_STEPS, None)[0]
+            return iterate(start, _MAX_STEPS, None)[0]
         if self._method == "eigen" or (
-            self._method == "auto" and gram.rank_bound <= max(_SMALL, 2 * y.shape[1])
+            self._method == "auto" and gram.rank_bound <= max(_MAX_DIRECT_RANK, 2 * y.shape[1])
         ):
             spectrum = self._whole_spectrum(gram)
             if self._targets.observed is None:
                 return project(spectrum.inverse(output_kernel, ridge)(y))
-            return iterate(start, _MOST_STEPS, spectrum)[0]  # A mask breaks the Kronecker form.
+            return iterate(start, _MAX_STEPS, spectrum)[0]  # A mask breaks the Kronecker form.
         # Iterate for about as long as a new preconditioner would take; if that is not enough, build one.
         fresh = False
         while True:
-            at_limit = fresh and self._rank >= min(_LAST_RANK, gram.rank_bound / 3)
-            steps = _MOST_STEPS if at_limit else 8 + 2 * self._rank // max(y.shape[1], 16)
+            at_limit = fresh and self._rank >= min(_MAX_RANK, gram.rank_bound / 3)
+            steps = _MAX_STEPS if at_limit else 8 + 2 * self._rank // max(y.shape[1], 16)
             start, converged = iterate(start, steps, self._spectrum)
             if converged or at_limit:
                 return start
@@ -83,7 +83,7 @@ class RidgeStep:
             self._build(gram, weights)
             fresh = True
 
-    def _build(self, gram: AnyCombined, weights: Tensor) -> None:
+    def _build(self, gram: AnyCombinedGram, weights: Tensor) -> None:
         self._built_for = weights
         if self._rank >= gram.rank_bound / 3:
             self._spectrum = self._whole_spectrum(gram)
@@ -93,7 +93,7 @@ class RidgeStep:
                 lambda v: centre(gram @ centre(v)), self._targets.values, self._rank
             )
 
-    def _whole_spectrum(self, gram: AnyCombined) -> Spectrum:
+    def _whole_spectrum(self, gram: AnyCombinedGram) -> Spectrum:
         if gram.rank_bound < len(self._targets.values):
             return Spectrum.of_factor(self._centre(gram.factor.T).T)
         return Spectrum.of_matrix(self._centre(self._centre(gram.matrix()).T))

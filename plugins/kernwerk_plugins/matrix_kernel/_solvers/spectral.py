@@ -9,7 +9,7 @@ from torch import Tensor
 from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
 
 # Below this size a full eigendecomposition is quicker than an iteration that approximates one vector.
-_EXACT_EIGENVECTOR = 96
+_MAX_DIRECT_SIZE = 96
 _LANCZOS_STEPS = 24
 _SQUARINGS = 24
 _SIGN_STEPS = 50
@@ -19,7 +19,7 @@ def symmetric(matrix: Tensor) -> Tensor:
     return (matrix + matrix.T) / 2
 
 
-def spectral(matrix: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+def matrix_function(matrix: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     values, vectors = torch.linalg.eigh(matrix.double())
     return symmetric(vectors * function(values) @ vectors.T).to(matrix.dtype)
 
@@ -27,7 +27,7 @@ def spectral(matrix: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
 def positive_part(matrix: Tensor) -> Tensor:
     """With the negative eigenvalues at 0; on a GPU, to within 1e-9 of the norm."""
     if matrix.is_cpu:
-        return spectral(matrix, torch.relu)
+        return matrix_function(matrix, torch.relu)
     sign = _unit(matrix.double())
     for _ in range(_SIGN_STEPS):  # Newton and Schulz's iteration takes each eigenvalue to ±1.
         sign = torch.addmm(sign, sign @ sign.T, sign, beta=1.5, alpha=-0.5)
@@ -36,7 +36,7 @@ def positive_part(matrix: Tensor) -> Tensor:
 
 def top_eigenpair(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Of a symmetric matrix; for a large one, approximately, from a short Krylov basis."""
-    if len(matrix) <= _EXACT_EIGENVECTOR:
+    if len(matrix) <= _MAX_DIRECT_SIZE:
         return _top_of_small(matrix)
     basis = _random_rows(len(matrix), matrix.device).to(matrix.dtype, copy=True)
     basis[0] /= basis[0].norm()

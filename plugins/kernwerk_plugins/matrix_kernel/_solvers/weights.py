@@ -22,7 +22,7 @@ class Lp:
         weights = weights / weights.max().clamp_min(torch.finfo(weights.dtype).tiny)
         return weights / weights.norm(self.p / (2 - self.p)).clamp_min(1)
 
-    def best(self, norms: Tensor) -> Tensor:
+    def optimal_weights(self, norms: Tensor) -> Tensor:
         return self.feasible(norms ** (2 - self.p) * (norms > 0))
 
     def omega(self, weights: Tensor) -> float:
@@ -48,7 +48,7 @@ class ElasticNet:
     def feasible(self, weights: Tensor) -> Tensor:
         return weights.clamp_max((1 - 1e-6) / self.mu) if self.mu else weights
 
-    def best(self, norms: Tensor) -> Tensor:
+    def optimal_weights(self, norms: Tensor) -> Tensor:
         return self.feasible(norms / (1 - self.mu + self.mu * norms))
 
     def omega(self, weights: Tensor) -> float:
@@ -69,5 +69,5 @@ def penalty_for(p: float, mu: float | None) -> Penalty:
     return Lp(p) if mu is None else Lp(2) if mu == 1 else ElasticNet(mu)
 
 
-def even_weights(penalty: Penalty, usable: Tensor) -> Tensor:
+def uniform_weights(penalty: Penalty, usable: Tensor) -> Tensor:
     return penalty.feasible(usable / usable.sum().clamp_min(1))

@@ -26,11 +26,13 @@ class AnchorRegression(LeastSquares):
     @torch.no_grad()
     def step(self, batch: Split) -> Step:
         assert batch.groups is not None, "the host refuses data without groups"
-        x, y = (_stretched(v, batch.groups, self.gamma) for v in (batch.inputs.flatten(1), batch.targets))
+        x, y = (
+            _anchor_transform(v, batch.groups, self.gamma) for v in (batch.inputs.flatten(1), batch.targets)
+        )
         return replace(super().step(Split(x, y, batch.groups)), objective=self.problem.objective(batch))
 
 
-def _stretched(values: Tensor, groups: Tensor, gamma: float) -> Tensor:
+def _anchor_transform(values: Tensor, groups: Tensor, gamma: float) -> Tensor:
     """With each group's mean moved to √γ times its distance from the mean of all rows."""
     counts = groups.bincount().clamp_min(1)[:, None]
     means = values.new_zeros(len(counts), values.shape[1]).index_add_(0, groups, values) / counts

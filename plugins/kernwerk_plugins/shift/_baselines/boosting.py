@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kernwerk import KernwerkError, Loss, Model, Shape, Solver, Split, Step
 
-_ROWS_TO_STOP_EARLY, _OF_EACH_CLASS = 500, 10
+_ROWS_TO_STOP_EARLY, _MIN_ROWS_PER_CLASS = 500, 10
 _TREES_WITHOUT_STOPPING = 100
 _LOGIT_OF_AN_ABSENT_CLASS = -30.0
 _CHECKED_ROWS = 256
@@ -110,7 +110,9 @@ class Boosting(Solver):
     def _fitted(self, x: np.ndarray, y: np.ndarray, rarest_class: int | None) -> Any:
         from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-        stops = len(x) >= _ROWS_TO_STOP_EARLY and (rarest_class is None or rarest_class >= _OF_EACH_CLASS)
+        stops = len(x) >= _ROWS_TO_STOP_EARLY and (
+            rarest_class is None or rarest_class >= _MIN_ROWS_PER_CLASS
+        )
         kind = HistGradientBoostingRegressor if rarest_class is None else HistGradientBoostingClassifier
         return kind(
             learning_rate=self.lr,

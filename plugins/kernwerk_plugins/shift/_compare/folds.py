@@ -6,10 +6,10 @@ import numpy as np
 
 from kernwerk import KernwerkError
 
-_LEAST_TRAINING_ROWS = 10
-_MOST_RANDOM_FOLDS = 4
-_MOST_INNER_FOLDS = 4
-_TAIL = 0.25
+_MIN_TRAINING_ROWS = 10
+_MAX_RANDOM_FOLDS = 4
+_MAX_INNER_FOLDS = 4
+_LAST_ROWS_FRACTION = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Plan:
+class FoldPlan:
     #: For each row a position in `labels`. The test file's rows are one group more.
     groups: np.ndarray
     labels: list[str]
@@ -32,46 +32,48 @@ class Plan:
 
 
 def make_plan(
-    groups: np.ndarray | None, labels: list[str], own: int, total: int, most_folds: int, seed: int
-) -> Plan:
+    groups: np.ndarray | None, labels: list[str], own: int, total: int, max_folds: int, seed: int
+) -> FoldPlan:
     """The first `own` rows are the table's, and the rest the test file's."""
     if groups is None:
         groups, labels = np.zeros(own, dtype=int), ["all rows"]
     # With more groups than folds, neighbours are held out together.
-    count = min(len(labels), most_folds if own == total else _MOST_INNER_FOLDS)
-    bundle = groups * count // len(labels)
+    count = min(len(labels), max_folds if own == total else _MAX_INNER_FOLDS)
+    fold_of_row = groups * count // len(labels)
 
-    def without(*bundles: int) -> Fold:
-        held_out = np.isin(bundle, bundles)
+    def without(*held_out_folds: int) -> Fold:
+        held_out = np.isin(fold_of_row, held_out_folds)
         return Fold(np.flatnonzero(~held_out), np.flatnonzero(held_out))
 
     if own < total:
         outer = [Fold(np.arange(own), np.arange(own, total))]
-        inner = [without(index) for index in range(count)] if count > 1 else [_tail(outer[0].train)]
+        inner = (
+            [without(index) for index in range(count)] if count > 1 else [_hold_out_last_rows(outer[0].train)]
+        )
         inner_of = [list(range(len(inner)))]
         groups, labels = np.r_[groups, np.full(total - own, len(labels))], [*labels, "test file"]
     elif count < 2:
         raise KernwerkError(f"Every row is in the group {labels[0]!r}. Choose a column that varies.")
     elif count == 2:
         outer = [without(0), without(1)]
-        inner, inner_of = [_tail(fold.train) for fold in outer], [[0], [1]]
+        inner, inner_of = [_hold_out_last_rows(fold.train) for fold in outer], [[0], [1]]
     else:
         # A fit without two neighbours serves both: each is scored on the other, and never sees its own rows.
         outer = [without(index) for index in range(count)]
         inner = [without(index, (index + 1) % count) for index in range(count)]
         inner_of = [[index, (index - 1) % count] for index in range(count)]
-    if min(len(fold.train) for fold in (*outer, *inner)) < _LEAST_TRAINING_ROWS:
+    if min(len(fold.train) for fold in (*outer, *inner)) < _MIN_TRAINING_ROWS:
         raise KernwerkError(
-            f"With groups held out, fewer than {_LEAST_TRAINING_ROWS} rows are left to train on. Add rows, "
+            f"With groups held out, fewer than {_MIN_TRAINING_ROWS} rows are left to train on. Add rows, "
             "or choose groups of more even size."
         )
-    folds = min(count, _MOST_RANDOM_FOLDS) if own == total else _MOST_RANDOM_FOLDS
-    lot = np.random.default_rng(seed).permutation(own) % folds
-    random = [Fold(np.flatnonzero(lot != k), np.flatnonzero(lot == k)) for k in range(folds)]
-    return Plan(groups, labels, outer, inner, inner_of, random)
+    folds = min(count, _MAX_RANDOM_FOLDS) if own == total else _MAX_RANDOM_FOLDS
+    random_fold = np.random.default_rng(seed).permutation(own) % folds
+    random = [Fold(np.flatnonzero(random_fold != k), np.flatnonzero(random_fold == k)) for k in range(folds)]
+    return FoldPlan(groups, labels, outer, inner, inner_of, random)
 
 
-def _tail(rows: np.ndarray) -> Fold:
+def _hold_out_last_rows(rows: np.ndarray) -> Fold:
     """With one group to train on, its last rows are the nearest thing to a shift."""
-    cut = round((1 - _TAIL) * len(rows))
+    cut = round((1 - _LAST_ROWS_FRACTION) * len(rows))
     return Fold(rows[:cut], rows[cut:])

@@ -9,10 +9,10 @@ from kernwerk_plugins.hsic import HSICLoss
 
 NAME = "_name_"
 #: How many settings each method may try.
-BUDGET = 3
+TUNING_BUDGET = 3
 
 _WEIGHT_DECAYS = (0.1, 1.0)
-_RIDGES_A_ROW = (1e-4, 0.03, 0.5)
+_RIDGES_PER_ROW = (1e-4, 0.03, 0.5)
 _GAMMAS = (0.0, 0.5, 4.0)
 _LEAVES = (31, 10, 4)
 
@@ -65,9 +65,9 @@ def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[M
 def baselines(names: Sequence[str], classes: bool, grouped: bool, rows: int) -> list[Method]:
     """Those of the named ones that apply. `rows` is the size of a fold's training set."""
     kept_back = {"validation_fraction": 0.15 * classes}  # To calibrate the probabilities on.
-    ridges = {f"alpha={r * rows:.3g}": {NAME: "least_squares", "alpha": r * rows} for r in _RIDGES_A_ROW}
+    ridges = {f"alpha={r * rows:.3g}": {NAME: "least_squares", "alpha": r * rows} for r in _RIDGES_PER_ROW}
     anchors = {
-        f"gamma={g:g}": {NAME: "anchor", "gamma": g, "alpha": _RIDGES_A_ROW[0] * rows} for g in _GAMMAS
+        f"gamma={g:g}": {NAME: "anchor", "gamma": g, "alpha": _RIDGES_PER_ROW[0] * rows} for g in _GAMMAS
     }
     boosters = {f"leaves={n}": {NAME: "boosting", "leaves": n, **kept_back} for n in _LEAVES}
     methods = [

@@ -11,25 +11,25 @@ import torch
 
 from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Run, fit
 from kernwerk_plugins.datasets import TableRows
-from kernwerk_plugins.shift._compare.folds import Fold, Plan
+from kernwerk_plugins.shift._compare.folds import Fold, FoldPlan
 from kernwerk_plugins.shift._compare.methods import Method
 from kernwerk_plugins.shift._statistics import mean_over_groups
 
 
-class _Job(NamedTuple):
+class _FitJob(NamedTuple):
     method: Method
     setting: str
     fold: Fold
     seed: int
 
 
-class _Answer(NamedTuple):
+class _FitResult(NamedTuple):
     predictions: np.ndarray
     kept_warm_start: bool
 
 
 @dataclass(frozen=True)
-class Outcome:
+class MethodOutcome:
     """One method's predictions for rows that it was not trained on. Other rows are NaN."""
 
     method: Method
@@ -64,30 +64,34 @@ def row_errors(
     return np.nanmean(((predictions - truth) / target_units(rows, units_among)) ** 2, axis=-1)
 
 
-class Trials:
+class ComparisonRunner:
     def __init__(
-        self, rows: TableRows, plan: Plan, run: Run, trainer: dict[str, Any], most_rows: int
+        self, rows: TableRows, plan: FoldPlan, run: Run, trainer: dict[str, Any], max_rows: int
     ) -> None:
-        self._rows, self._plan, self._run, self._trainer, self._most_rows = (
+        self._rows, self._plan, self._run, self._trainer, self._max_rows = (
             rows,
             plan,
             run,
             trainer,
-            most_rows,
+            max_rows,
         )
         self._data: Callable[[Fold], Data] = lru_cache(1)(self._encoded)
         self.fits = self._planned = 0
 
-    def outcomes(self, methods: Sequence[Method], seeds: int) -> list[Outcome]:
+    def outcomes(self, methods: Sequence[Method], seeds: int) -> list[MethodOutcome]:
         """A method that cannot be fitted is left out with a warning, unless it is the control."""
         plan, first = self._plan, self._run.seed
         seeds_of = {m.name: [(first + k) % 2**32 for k in range(seeds if m.random else 1)] for m in methods}
         # A mistake that stops the control should show now, and not after all the other fits.
-        trial = _Job(methods[0], next(iter(methods[0].solvers)), plan.outer[0], first)
-        if isinstance(failure := self._predicted(trial, max_steps=1), str):
+        dry_run = _FitJob(methods[0], next(iter(methods[0].solvers)), plan.outer[0], first)
+        if isinstance(failure := self._predicted(dry_run, max_steps=1), str):
             raise KernwerkError(failure)
         tuning = [
-            _Job(m, s, f, first) for f in plan.inner for m in methods for s in m.solvers if len(m.solvers) > 1
+            _FitJob(m, s, f, first)
+            for f in plan.inner
+            for m in methods
+            for s in m.solvers
+            if len(m.solvers) > 1
         ]
         self._planned = len(tuning) + sum(
             len(plan.outer) * len(each) + len(plan.random) for each in seeds_of.values()
@@ -101,13 +105,15 @@ class Trials:
             for fold, inner in zip(plan.outer, plan.inner_of, strict=True)
         }
         jobs = [
-            _Job(m, chosen[m.name, f], f, s) for f in plan.outer for m in methods for s in seeds_of[m.name]
+            _FitJob(m, chosen[m.name, f], f, s) for f in plan.outer for m in methods for s in seeds_of[m.name]
         ]
-        jobs += [_Job(method, final[method.name], fold, first) for fold in plan.random for method in methods]
+        jobs += [
+            _FitJob(method, final[method.name], fold, first) for fold in plan.random for method in methods
+        ]
         done = list(zip(jobs, self._predictions(jobs, "judging"), strict=True))
         outcomes = []
         for method in methods:
-            own: list[tuple[_Job, Any]] = [(job, found) for job, found in done if job.method is method]
+            own: list[tuple[_FitJob, Any]] = [(job, found) for job, found in done if job.method is method]
             if failures := [found for _, found in own if isinstance(found, str)]:
                 if method.role == "control":
                     raise KernwerkError(failures[0])
@@ -123,10 +129,12 @@ class Trials:
             fallbacks = float(
                 np.mean([found.kept_warm_start for job, found in own if job.fold in plan.outer])
             )
-            outcomes.append(Outcome(method, tables[:-1], tables[-1], settings, final[method.name], fallbacks))
+            outcomes.append(
+                MethodOutcome(method, tables[:-1], tables[-1], settings, final[method.name], fallbacks)
+            )
         return outcomes
 
-    def refitted(self, outcome: Outcome) -> Predictor:
+    def refitted(self, outcome: MethodOutcome) -> Predictor:
         """On every row, the test file's too."""
         self._run.progress(self.fits, self._planned + 1, f"refitting {outcome.method.name}")
         method, rows = outcome.method, replace(self._rows, groups=torch.from_numpy(self._plan.groups))
@@ -137,7 +145,7 @@ class Trials:
         return predictor
 
     def _best(
-        self, method: Method, tried: list[tuple[_Job, Any]], usable: list[tuple[int, np.ndarray]]
+        self, method: Method, tried: list[tuple[_FitJob, Any]], usable: list[tuple[int, np.ndarray]]
     ) -> str:
         """The setting with the least error on these inner folds, each scored on the rows given with it."""
         totals = dict.fromkeys(method.solvers, 0.0)
@@ -152,9 +160,9 @@ class Trials:
                 totals[job.setting] += mean_over_groups(errors, self._plan.groups[fold.test[seen]])
         return min(totals, key=totals.__getitem__)
 
-    def _predictions(self, jobs: list[_Job], stage: str) -> list[_Answer | str]:
+    def _predictions(self, jobs: list[_FitJob], stage: str) -> list[_FitResult | str]:
         """Or why the fit failed. The ranks take the jobs in turn."""
-        ranks, own = self._run.ranks, list[_Answer | str]()
+        ranks, own = self._run.ranks, list[_FitResult | str]()
         for job in jobs[ranks.index :: ranks.count]:
             done = self.fits + len(own) * ranks.count
             self._run.progress(done, self._planned + 1, f"{stage} {job.method.name}")
@@ -163,7 +171,7 @@ class Trials:
         shares = ranks.collect(own)
         return [shares[index % ranks.count][index // ranks.count] for index in range(len(jobs))]
 
-    def _predicted(self, job: _Job, **limits: int) -> _Answer | str:
+    def _predicted(self, job: _FitJob, **limits: int) -> _FitResult | str:
         method = job.method
         try:
             # What a fold's fit has to say, such as that a category was unseen, is the point of the exercise.
@@ -174,14 +182,14 @@ class Trials:
                 )
                 answer = predictor.probabilities if data.shape.classification else predictor.scores
                 kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
-                return _Answer(answer(self._rows.frame.iloc[job.fold.test]), kept_warm_start)
+                return _FitResult(answer(self._rows.frame.iloc[job.fold.test]), kept_warm_start)
         except KernwerkError as error:
             return str(error)
 
     def _encoded(self, fold: Fold) -> Data:
         train = fold.train
-        if len(train) > self._most_rows:
+        if len(train) > self._max_rows:
             train = np.sort(
-                np.random.default_rng(self._run.seed).choice(train, self._most_rows, replace=False)
+                np.random.default_rng(self._run.seed).choice(train, self._max_rows, replace=False)
             )
         return self._rows.data(torch.from_numpy(train))

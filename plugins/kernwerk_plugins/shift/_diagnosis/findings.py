@@ -11,21 +11,21 @@ import numpy as np
 
 from kernwerk import Encoding, KernwerkWarning
 from kernwerk_plugins.datasets import TableRows
-from kernwerk_plugins.shift._compare.folds import Plan
-from kernwerk_plugins.shift._compare.trials import Outcome, row_errors, target_units
+from kernwerk_plugins.shift._compare.folds import FoldPlan
+from kernwerk_plugins.shift._compare.trials import MethodOutcome, row_errors, target_units
 from kernwerk_plugins.shift._statistics import Interval, dependence, mean_over_groups, paired_interval
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_ROWS_FOR_DEPENDENCE, _MOST_FEATURES = 800, 100
+_ROWS_FOR_DEPENDENCE, _MAX_FEATURES = 800, 100
 
 
 @dataclass(frozen=True)
 class Finding:
     """How one method did. Differences are its error less the control's."""
 
-    outcome: Outcome
+    outcome: MethodOutcome
     #: (seeds, rows), for the judged rows in their order.
     errors: np.ndarray
     error: float
@@ -44,26 +44,26 @@ class Finding:
         return self.groups.loc[self.groups["error"].idxmax()]
 
 
-def judged_rows(rows: TableRows, plan: Plan) -> np.ndarray:
+def held_out_rows(rows: TableRows, plan: FoldPlan) -> np.ndarray:
     """Those that were held out, in time order where the table has dates, and else in the file's."""
     numbers = np.sort(np.concatenate([fold.test for fold in plan.outer]))
     return numbers if rows.dates is None else numbers[np.argsort(rows.dates[numbers], kind="stable")]
 
 
-def findings_of(outcomes: Sequence[Outcome], rows: TableRows, plan: Plan) -> list[Finding]:
+def findings_of(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan) -> list[Finding]:
     """The first outcome is the control's."""
     import pandas as pd
 
-    judged, own = judged_rows(rows, plan), np.arange(rows.own)
-    groups = plan.groups[judged]
+    test_rows, own = held_out_rows(rows, plan), np.arange(rows.own)
+    groups = plan.groups[test_rows]
     members = pd.Series(groups).groupby(groups).indices
     fold_of = np.zeros(len(plan.groups), dtype=int)
     for index, fold in enumerate(plan.outer):
         fold_of[fold.test] = index
-    control, findings = row_errors(rows, outcomes[0].shifted[:, judged], judged), []
+    control, findings = row_errors(rows, outcomes[0].shifted[:, test_rows], test_rows), []
     for outcome in outcomes:
-        errors = row_errors(rows, outcome.shifted[:, judged], judged)
-        residuals = _residuals(rows, outcome.shifted[:, judged], judged)
+        errors = row_errors(rows, outcome.shifted[:, test_rows], test_rows)
+        residuals = _residuals(rows, outcome.shifted[:, test_rows], test_rows)
         table = [
             {
                 "group": plan.labels[group],
@@ -72,7 +72,7 @@ def findings_of(outcomes: Sequence[Outcome], rows: TableRows, plan: Plan) -> lis
                 **_bias_and_spread(residuals[:, at]),
                 "seed_spread": _deviation(errors[:, at].mean(1)),
                 **_columns(paired_interval(errors[:, at], control[:, at], groups[at])),
-                "setting": outcome.settings[fold_of[judged[at[0]]]],
+                "setting": outcome.settings[fold_of[test_rows[at[0]]]],
             }
             for group, at in members.items()
         ]
@@ -114,15 +114,17 @@ def comparison_table(findings: Sequence[Finding]) -> pd.DataFrame:
     return pd.DataFrame(parts)
 
 
-def dependence_table(findings: Sequence[Finding], rows: TableRows, plan: Plan) -> pd.DataFrame:
+def dependence_table(findings: Sequence[Finding], rows: TableRows, plan: FoldPlan) -> pd.DataFrame:
     """How strongly the held-out residuals of each of these methods depend on each feature."""
     import pandas as pd
     from scipy.stats import false_discovery_control
 
-    judged = judged_rows(rows, plan)
-    judged = judged[np.argsort(plan.groups[judged], kind="stable")]
-    sample = judged[np.linspace(0, len(judged) - 1, min(len(judged), _ROWS_FOR_DEPENDENCE)).astype(int)]
-    frame = rows.frame.iloc[sample, :_MOST_FEATURES]
+    test_rows = held_out_rows(rows, plan)
+    test_rows = test_rows[np.argsort(plan.groups[test_rows], kind="stable")]
+    sample = test_rows[
+        np.linspace(0, len(test_rows) - 1, min(len(test_rows), _ROWS_FOR_DEPENDENCE)).astype(int)
+    ]
+    frame = rows.frame.iloc[sample, :_MAX_FEATURES]
     encoding = Encoding.of(frame, [name for name in rows.categorical if name in frame])
     inputs, table = encoding.apply(frame, warn=False).numpy(), list[dict[str, Any]]()
     for found in findings if len(sample) >= 10 else ():

@@ -12,7 +12,7 @@ from kernwerk_plugins.shift._statistics import LEVEL
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_ROWS, _MOST_BARS = 200, 15
+_MAX_ROWS, _MAX_BARS = 200, 15
 
 
 def summary(findings: Sequence[Finding], unit: str) -> Table:
@@ -54,7 +54,7 @@ def blocks(
         shown.append(HeatMap(f"Error against {control.name} in each group, in %", names, labels, shares))
     gaps = {found.name: found.error - found.random_error for found in findings}
     shown.append(Bars("What random cross-validation hides", f"held-out less random {unit}", gaps))
-    own = dependence[dependence["method"] == choice.name].nlargest(_MOST_BARS, "dependence")
+    own = dependence[dependence["method"] == choice.name].nlargest(_MAX_BARS, "dependence")
     if len(own):
         strengths = dict(zip(own["feature"], own["dependence"], strict=True))
         shown.append(Bars(f"What the residuals of {choice.name} depend on", "scaled HSIC, 0 to 1", strengths))
@@ -63,14 +63,12 @@ def blocks(
     return [
         *shown,
         *_table("Each group", groups, "comparison.csv"),
-        *_table(
-            "Dependence of the residuals", strongest.groupby("method").head(_MOST_BARS), "dependence.csv"
-        ),
+        *_table("Dependence of the residuals", strongest.groupby("method").head(_MAX_BARS), "dependence.csv"),
     ]
 
 
 def _table(title: str, frame: pd.DataFrame, file: str) -> list[Block]:
-    cells = frame[:_MOST_ROWS].astype(object)
+    cells = frame[:_MAX_ROWS].astype(object)
     rows = cells.where(cells.notna(), None).to_numpy().tolist()
-    rest = [Note(f"These are the first {_MOST_ROWS} rows; {file} has all.")] * (len(frame) > _MOST_ROWS)
+    rest = [Note(f"These are the first {_MAX_ROWS} rows; {file} has all.")] * (len(frame) > _MAX_ROWS)
     return [Table(title, [name.replace("_", " ") for name in frame.columns], rows), *rest]

@@ -14,15 +14,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # A difference below this share of the control's error is not worth a word, however sure it is.
-_LEAST_GAIN = 0.01
+_MIN_GAIN = 0.01
 _NOTABLE_GAP = 1.1
-_LEAST_SKILL, _STRONG_DEPENDENCE = 0.03, 0.2
+_MIN_SKILL, _STRONG_DEPENDENCE = 0.03, 0.2
 _LISTED = 5
 
 
 def helped(found: Finding, control: Finding) -> bool:
     """Clearly, by enough to matter, in most of the groups, and not as its own warm start."""
-    clear = found.difference.sign < 0 and found.error < (1 - _LEAST_GAIN) * control.error
+    clear = found.difference.sign < 0 and found.error < (1 - _MIN_GAIN) * control.error
     return clear and 2 * _wins(found) > len(found.groups) and found.outcome.fallbacks <= 0.5
 
 
@@ -33,7 +33,7 @@ def recommended(findings: Sequence[Finding]) -> Finding:
     return min(eligible, key=lambda found: found.error)
 
 
-def on_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
+def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
     control, tried = findings[0], [found for found in findings if found.outcome.method.uses_hsic]
     if not tried:
         return []
@@ -42,13 +42,16 @@ def on_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
         opening = "HSIC helped."
     elif best.outcome.fallbacks > 0.5:
         opening = "HSIC did not help: its fits mostly ended as their squared-error warm start."
-    elif best.difference.sign < 0 and best.error < (1 - _LEAST_GAIN) * control.error:
+    elif best.difference.sign < 0 and best.error < (1 - _MIN_GAIN) * control.error:
         opening = "HSIC did not help reliably: its gain comes from a minority of the groups."
-    elif best.difference.sign > 0 and best.error > (1 + _LEAST_GAIN) * control.error:
+    elif best.difference.sign > 0 and best.error > (1 + _MIN_GAIN) * control.error:
         opening = "HSIC did not help: it made the model worse."
     else:
         opening = "HSIC did not help: it made no clear difference."
-    sentences = [opening, *(_against(found, control) for found in sorted(tried, key=lambda f: f is not best))]
+    sentences = [
+        opening,
+        *(_describe_difference(found, control) for found in sorted(tried, key=lambda f: f is not best)),
+    ]
     sentences += [
         f"In {found.outcome.fallbacks:.0%} of its fits, {found.name} fell behind its warm start on the "
         "squared error, and kept that model."
@@ -61,27 +64,28 @@ def on_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
     return [" ".join(sentences)]
 
 
-def on_choice(
-    findings: Sequence[Finding], choice: Finding, unit: str, guesses: np.ndarray, groups: np.ndarray
+def describe_choice(
+    findings: Sequence[Finding], choice: Finding, unit: str, constant_errors: np.ndarray, groups: np.ndarray
 ) -> list[str]:
-    """`guesses` are the rows' errors under a constant prediction."""
+    """`constant_errors` are the rows' errors under a constant prediction."""
     worst = choice.worst
     where = f", and {worst['error']:.4g} in its worst group, {worst['group']}" * (len(choice.groups) > 1)
     lead = f"Recommended: {choice.name}. Its {unit} on held-out data is {choice.error:.4g}{where}."
     if choice is not findings[0]:
-        lead += f" {_against(choice, findings[0])}"
+        lead += f" {_describe_difference(choice, findings[0])}"
     sentences = [
         lead + f" As the best of {len(findings)}, its figure is a little flattering." * (len(findings) > 1)
     ]
-    guess = mean_over_groups(guesses, groups)
+    constant_error = mean_over_groups(constant_errors, groups)
     if (
-        paired_interval(choice.errors, guesses[None], groups).sign < 0
-        and choice.error < (1 - _LEAST_SKILL) * guess
+        paired_interval(choice.errors, constant_errors[None], groups).sign < 0
+        and choice.error < (1 - _MIN_SKILL) * constant_error
     ):
-        sentences.append(f"Ignoring the features altogether gives {guess:.4g}.")
+        sentences.append(f"Ignoring the features altogether gives {constant_error:.4g}.")
     else:
         sentences.append(
-            f"Do not rely on it: it is not clearly better than ignoring the features, at {guess:.4g}."
+            "Do not rely on it: it is not clearly better than ignoring the features, "
+            f"at {constant_error:.4g}."
         )
     if choice.error > _NOTABLE_GAP * choice.random_error:
         sentences.append(
@@ -96,7 +100,7 @@ def on_choice(
     return sentences
 
 
-def on_residuals(dependence: pd.DataFrame, choice: Finding) -> list[str]:
+def describe_residuals(dependence: pd.DataFrame, choice: Finding) -> list[str]:
     own = dependence[dependence["method"] == choice.name].sort_values("dependence", ascending=False)
     is_sure = own["q_value"] <= 1 - LEVEL
     sure, strong = (
@@ -116,7 +120,7 @@ def _listed(names: pd.Series) -> str:
     return ", ".join(names.iloc[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
 
 
-def _against(found: Finding, control: Finding) -> str:
+def _describe_difference(found: Finding, control: Finding) -> str:
     value, low, high = found.difference
     if control.error == 0:
         return f"{found.name} has an error of {value:.4g}, and {control.name} none."
