@@ -1,4 +1,4 @@
-"""Data sets with a source and a target distribution, and the user's own table or images."""
+"""Benchmark data sets with a distribution shift, and the user's own table or images."""
 
 from kernwerk import Dataset, hookimpl
 from kernwerk_plugins.datasets._bike import Bike

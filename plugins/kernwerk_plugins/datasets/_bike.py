@@ -11,11 +11,17 @@ _FEATURES = ("temp", "atemp", "hum", "windspeed")
 
 
 class Bike(Dataset):
-    """Hourly bike rentals: three seasons of a year to train on, the fourth as the target.
+    """Hourly bike rentals: three seasons of a year to train on, the fourth as the shifted test set.
 
-    The model predicts the square root of the count from the weather. `holdout` is the share of the
-    three seasons' rows that is kept back as the source test set. With `grouped`, a training row's
-    season is its group, as anchor regression and group DRO need.
+    The target is the square root of the count, and the inputs are four weather columns. The file is
+    downloaded if it is not found.
+
+    Args:
+        year: 1 for 2011, or 2 for 2012.
+        season: The season that is held out, from 1 to 4.
+        holdout: The fraction of the other three seasons that becomes the in-distribution test set.
+        root: The folder that holds the data. By default `KERNWERK_DATA`; the cache is searched too.
+        grouped: Whether a training row's season is its group, as anchor regression and group DRO need.
     """
 
     def __init__(

@@ -10,7 +10,9 @@ from kernwerk import KernwerkError, KernwerkWarning, find_columns, numeric_colum
 if TYPE_CHECKING:
     import pandas as pd
 
+# A round guess: a column with more distinct values than this may be numbers or free text.
 _MAX_CATEGORY_LEVELS = 20
+# A round guess: up to this fraction of words among numbers are typos, not categories.
 _MAX_TYPO_FRACTION = 0.02
 
 
@@ -21,7 +23,7 @@ def choose_features(
     dropped: list[str],
     categorical: list[str],
 ) -> tuple[list[str], list[str]]:
-    """The features, and the categories among them."""
+    """Return the feature columns, and the categorical ones among them."""
     chosen, categorical = (
         list(dict.fromkeys(find_columns(frame, named or []))),
         find_columns(frame, categorical),
@@ -49,7 +51,7 @@ def choose_features(
 
 
 def _is_mostly_numeric(cells: pd.Series) -> bool:
-    """Numbers with a few typos, and not categories such as 1, 2, 3 and 4+."""
+    """True for numbers with a few typos, but not for categories such as 1, 2, 3 and 4+."""
     import pandas as pd
 
     counts = cells.value_counts()

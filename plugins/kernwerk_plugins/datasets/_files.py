@@ -32,7 +32,7 @@ def find(root: str | None, name: str) -> Path | None:
 
 
 def require(root: str | None, name: str, source: str) -> Path:
-    """A file that has no address to be downloaded from."""
+    """Find a file that cannot be downloaded, or say where to get it."""
     path = find(root, name)
     if path is None:
         raise KernwerkError(

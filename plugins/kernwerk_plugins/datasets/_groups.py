@@ -22,7 +22,7 @@ _FORMATS = {"month": "%Y-%m", "year": "%Y", "day": "%Y-%m-%d"}
 
 
 def groups_of(cells: pd.Series, period: Period) -> tuple[Tensor, list[str]]:
-    """For each row a position in the list of labels."""
+    """Return each row's group index, and the groups' labels."""
     check_choice("period", period, get_args(Period))
     if cells.dtype.kind == "M" and period == "season":
         seasons, codes = np.unique(cells.dt.month % 12 // 3, return_inverse=True)
@@ -39,7 +39,7 @@ def groups_of(cells: pd.Series, period: Period) -> tuple[Tensor, list[str]]:
 
 
 def _merge_case_variants(cells: pd.Series) -> pd.Series:
-    """Were north and North two groups, each would be in training while the other is held out."""
+    """Merge labels such as north and North, or one would leak into training while the other is held out."""
     cells, commonest = cells.astype(str), dict[str, str]()
     canonical = {text: commonest.setdefault(text.casefold(), text) for text in cells.value_counts().index}
     if changed := [(text, usual) for text, usual in canonical.items() if text != usual]:

@@ -28,17 +28,18 @@ class ImageFolder(Dataset):
     """Your own images, in a folder for each class. They are read on demand.
 
     Args:
-        path: The folder of the training images: path/CLASS/**/IMAGE.
-        test_path: A second such folder, whose images are the target rows. Its classes are matched by name.
-        classes: The names of the classes to use, or a count of the first in sorted order. By default, all.
-        size: The inputs are (3, size, size).
-        mean: As in `ImagePreprocessing`.
-        std: As in `ImagePreprocessing`.
-        transform: As in `ImagePreprocessing`.
+        path: The folder of the training images, laid out as `path/CLASS/**/IMAGE`.
+        test_path: A second such folder, for the shifted test set. Its classes are matched by name.
+        classes: The names of the classes to use, or how many to take in sorted order. By default, all.
+        size: The side of the inputs in pixels, which have shape (3, size, size).
+        mean: The mean of red, green and blue for normalisation, from 0 to 1. The default is ImageNet's.
+        std: Their standard deviations. The default is ImageNet's.
+        transform: A config with a `_target_` that builds a function of a PIL image, as in
+            `ImagePreprocessing`.
         augment: Whether training batches are augmented: by `train_transform`, or by a random crop and flip.
         train_transform: A config with a `_target_`. It is used like `transform`, and before it.
-        holdout: The random share of the training images that becomes the source rows.
-        workers: The processes that decode images, on each rank. Their number changes no result.
+        holdout: The random fraction of the training images that becomes the in-distribution test set.
+        workers: The number of processes that decode images, on each rank. It does not affect the results.
     """
 
     def __init__(
@@ -135,5 +136,5 @@ def _by_class(folder: str) -> dict[str, list[str]]:
 
 
 def _nfc(name: str) -> str:
-    """macOS stores an accent apart from its letter."""
+    """Compose accents, which macOS stores apart from their letters."""
     return unicodedata.normalize("NFC", name)

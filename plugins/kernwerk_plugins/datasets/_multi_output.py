@@ -5,6 +5,7 @@ import torch
 from kernwerk import Data, Dataset, KernwerkError, Shape, Split, numeric_columns, read_table
 from kernwerk_plugins.datasets._files import require
 
+# The split that Sindhwani et al. use.
 _TRAINING_WEEKS = 25
 _LEAVES_PER_CLASS = 16
 
@@ -12,7 +13,10 @@ _LEAVES_PER_CLASS = 16
 class Stocks(Dataset):
     """Weekly log-returns of nine stocks in 2004, each predicted from the week before.
 
-    The first 25 pairs of weeks are for training, and the last 26 are the target.
+    The first 25 pairs of weeks are for training, and the last 26 are the shifted test set.
+
+    Args:
+        root: The folder that holds stock04/stock04.csv. By default `KERNWERK_DATA`, or the cache.
     """
 
     def __init__(self, root: str | None = None) -> None:
@@ -33,7 +37,12 @@ class Stocks(Dataset):
 
 
 class Leaves(Dataset):
-    """Leaves of 100 species in three views. Of each species' 16, `train_per_class` are for training."""
+    """Leaves of 100 species, 16 of each, described by three views of 64 features.
+
+    Args:
+        train_per_class: The training samples of each species, from 1 to 15. The rest are the test set.
+        root: The folder that holds leaves100/leaves100.csv. By default `KERNWERK_DATA`, or the cache.
+    """
 
     def __init__(self, train_per_class: int = 8, root: str | None = None) -> None:
         if not 1 <= train_per_class < _LEAVES_PER_CLASS:

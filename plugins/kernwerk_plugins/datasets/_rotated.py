@@ -1,4 +1,4 @@
-"""Digits that are upright in training and rotated in the target."""
+"""Digits that are upright in training and rotated in the shifted test set."""
 
 import math
 import shutil
@@ -14,7 +14,12 @@ _MNIST_TRAINING_IMAGES = 60_000
 
 
 class Digits(Dataset):
-    """scikit-learn's 8×8 digits, tested upright and rotated. They need no download."""
+    """scikit-learn's 8×8 digits, tested upright and rotated. They need no download.
+
+    Args:
+        max_angle: Each shifted test image is rotated by a uniform random angle within ± this many degrees.
+        holdout: The fraction of the images that is held out for testing, above 0.
+    """
 
     def __init__(self, max_angle: float = 45.0, holdout: float = 0.25) -> None:
         _check_angle(max_angle)
@@ -33,7 +38,14 @@ class Digits(Dataset):
 
 
 class RotatedMNIST(Dataset):
-    """MNIST: `n` random upright images to train on, and the test images upright and rotated."""
+    """MNIST: `n` random upright images to train on, and the test images upright and rotated.
+
+    Args:
+        n: The number of training images, up to 60,000.
+        max_angle: Each shifted test image is rotated by a uniform random angle within ± this many degrees.
+        root: The folder that holds MNIST/raw. By default `KERNWERK_DATA`. Missing files are downloaded to the
+            cache.
+    """
 
     def __init__(self, n: int = 10_000, max_angle: float = 45.0, root: str | None = None) -> None:
         _check_angle(max_angle)

@@ -19,21 +19,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TableRows:
-    """A table's usable rows before they are encoded, for a task that makes splits of its own.
+    """A table's usable rows before encoding, for a task that makes its own splits.
 
     Attributes:
         frame: The feature columns as they were read: the table's rows, and then the test file's.
-        own: How many rows are the table's.
-        values: The target columns, as (rows, outputs) numbers or (rows,) class indices.
-        target_columns: Their names.
+        own: The number of rows that come from the table, and not from the test file.
+        values: The targets, as (rows, outputs) numbers or (rows,) class indices.
+        target_columns: The names of the target columns.
         outputs: The same names, or the class labels.
         classification: Whether the target column holds classes.
-        groups: (own,), a position in `group_labels` for each row; or None.
+        groups: (own,), each row's index into `group_labels`; or None.
         group_labels: The groups' names.
         categorical: The columns that are categories, even if they hold numbers.
         missing: The codes that stand for an empty cell.
         notes: What was inferred or left out, for the report.
-        dates: (own,), the first column of dates, if there is one and no test file. It orders the rows.
+        dates: (own,), the first column of dates, if there is one and no test file; or None.
     """
 
     frame: pd.DataFrame
@@ -50,12 +50,15 @@ class TableRows:
     dates: np.ndarray | None
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
-        """Splits of these rows, under an encoding that is fitted to the training rows alone.
+        """Split and encode the rows. The encoding is fitted to the training rows alone.
 
         Args:
-            train: The row numbers of the training set.
-            source: Those of the test set from the training distribution, if any.
-            target: Those of the shifted test set, if any.
+            train: The row indices of the training set.
+            source: The row indices of the in-distribution test set, if any.
+            target: The row indices of the shifted test set, if any.
+
+        Returns:
+            The encoded splits, with their encoding.
         """
         rows = self.frame.iloc[train.numpy()]
         encoding = Encoding.of(rows, self.categorical, self.missing)
@@ -76,10 +79,13 @@ class TableRows:
         return Data(shape, own, split(source, warn=False), split(target, warn=True), encoding=encoding)
 
     def describe(self, encoding: Encoding) -> Iterator[str]:
-        """A sentence for each thing that was done to the columns.
+        """Describe how the columns were encoded.
 
         Args:
-            encoding: That of a result of `data`.
+            encoding: The encoding of a result of `data`.
+
+        Yields:
+            A sentence for each thing that was done to the columns.
         """
         yield from encoding.describe()
         if unused := [str(name) for name in self.frame.columns if name not in encoding.columns]:
@@ -89,7 +95,7 @@ class TableRows:
 def usable_rows(
     path: str, values: Tensor, targets: TargetColumns, group: pd.Series | None
 ) -> tuple[np.ndarray, list[str]]:
-    """Which rows to keep, and why the others go."""
+    """Return a mask of the rows to keep, and a note for each reason to drop some."""
     unlabelled = (values < 0 if targets.classes else values.isnan().all(1)).numpy()
     reasons = {f"the target {', '.join(map(repr, targets.columns))} is empty": unlabelled}
     if group is not None:

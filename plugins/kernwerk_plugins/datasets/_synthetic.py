@@ -13,9 +13,15 @@ _NOISES = {
 
 
 class Synthetic(Dataset):
-    """Greenfeld and Shalit's linear task: Gaussian inputs to train on, uniform ones as the target.
+    """Greenfeld and Shalit's linear task: Gaussian inputs to train on, uniform ones as the shift.
 
-    y = β·x + noise, with β drawn from N(0, 0.1²). The noise has mean 0, and variance 1 (Laplace: 2).
+    y = β·x + noise, with β drawn from N(0, 0.1²).
+
+    Args:
+        noise: The noise distribution. It has mean 0 and variance 1, or variance 2 for "laplace".
+        n: The number of training samples.
+        features: The dimension of x.
+        test_rows: The number of samples in each of the two test sets.
     """
 
     def __init__(

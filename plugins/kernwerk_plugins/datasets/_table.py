@@ -26,10 +26,31 @@ _log = logging.getLogger("kernwerk")
 class Table(Reading, Dataset):
     """Your own table, and optionally a second one from the shifted distribution.
 
-    `features` defaults to every column but the targets, the group and those in `drop`. `holdout` is the
-    share of the file that is kept back as the source test set. A numeric target means regression, and any
-    other classification, unless `task` says otherwise. Text columns, and those in `categorical`, are
-    categories. A `group` column of dates is cut into each `period`.
+    The arguments from `missing` on describe the file's format, as in `kernwerk.Reading`. Those left at None
+    are inferred from the file.
+
+    Args:
+        path: The table's file.
+        target: The column or columns to predict.
+        test_path: A second table with the same columns, for the shifted test set.
+        features: The input columns. By default, all but the targets, the group and those in `drop`.
+        drop: Columns to leave out.
+        task: "auto" is regression for a numeric target, and classification for any other.
+        holdout: The fraction of the rows that becomes the in-distribution test set.
+        categorical: Numeric columns to treat as categories. Text columns always are.
+        group: The column that gives each row's group, such as a site or a date.
+        period: The period into which a `group` column of dates is cut.
+        missing: One or more further codes for missing values.
+        sep: The column separator.
+        decimal: The decimal mark.
+        thousands: The thousands separator.
+        encoding: The text encoding.
+        header: Whether there is a header row.
+        skip: The number of lines above the header.
+        units: The number of rows between the header and the data.
+        footer: The number of rows below the data.
+        sheet: A workbook's sheet, by name or by position from 1.
+        dayfirst: Whether dates have the day before the month.
     """
 
     path: str
@@ -56,7 +77,11 @@ class Table(Reading, Dataset):
         return replace(data, notes=[*rows.notes, *_logged(rows.describe(data.encoding))])
 
     def rows(self) -> TableRows:
-        """The usable rows of the file, and after them those of the test file."""
+        """Read the table without splitting or encoding it.
+
+        Returns:
+            The usable rows of the file, followed by those of the test file.
+        """
         import pandas as pd
 
         names, categorical = _as_list(self.target), _as_list(self.categorical)
@@ -96,7 +121,7 @@ class Table(Reading, Dataset):
 
 
 def _match_dtypes(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[str]) -> pd.DataFrame:
-    """Columns of two dtypes would join as text."""
+    """Convert `frame` to the column types of `first`. Mixed types would be concatenated as text."""
     frame = frame.copy(deep=False)
     for name in first.columns.difference(categorical):
         if first[name].dtype.kind != "M":

@@ -15,7 +15,9 @@ from kernwerk import KernwerkError, KernwerkWarning, find_columns, numeric_colum
 if TYPE_CHECKING:
     import pandas as pd
 
+# A round limit, the size of ImageNet. A column with more values is more likely identifiers.
 _MAX_CLASSES = 1000
+# Up to this many distinct integers, as with digits, a numeric target may be class labels.
 _MAX_LABEL_VALUES = 10
 
 
@@ -58,11 +60,11 @@ class TargetColumns:
 
     @property
     def text_columns(self) -> list[str]:
-        """Those that another file must be read as text in."""
+        """The target columns that must be read as text in a second file."""
         return self.columns if self.classes and isinstance(self.outputs[0], str) else []
 
     def encode(self, frame: pd.DataFrame) -> Tensor:
-        """Numbers with NaN for an empty cell, or class indices with −1."""
+        """Return the targets as numbers or class indices. An empty cell is NaN or −1."""
         if not self.classes:
             try:
                 return numeric_columns(frame, self.columns, allow_missing=True)
@@ -92,7 +94,7 @@ class TargetColumns:
 def _looks_like_classes(cells: pd.Series) -> bool:
     import pandas as pd
 
-    # Mostly numbers means a typo in a numeric column, which is then reported, and not a set of classes.
+    # A mostly numeric column is taken as numbers with a typo, which is then reported.
     return (
         cells.dtype.kind == "b"
         or _is_boolean(cells)
@@ -108,7 +110,7 @@ def _is_boolean(cells: pd.Series) -> bool:
 
 
 def _labels(cells: pd.Series) -> list[str | int | float]:
-    """Numbers and truth values as such, unless that would lose their spelling, as with 01."""
+    """Convert to numbers or booleans where that keeps the spelling, which it would not for 01."""
     import pandas as pd
 
     if cells.dtype.kind == "b" or _is_boolean(cells):

@@ -32,6 +32,7 @@ from kernwerk_plugins.kernels import RBF, Linear, as_kernels
 Form = Literal["auto", "additive", "joint"]
 ProgressCallback = Callable[[str], None]
 
+# A round minimum, so that each of five folds holds out at least two rows.
 _MIN_ROWS = 12
 # Two fits of one model differ by rounding, which can be steady enough to pass for a gain.
 _MIN_GAIN = 0.01
@@ -54,18 +55,37 @@ def granger(
     progress: Callable[[str], None] | None = None,
     ranks: Ranks | None = None,
 ) -> GrangerResult:
-    """Which nodes' past helps to predict which others, beyond the past of all the rest.
+    """Find which nodes' past helps to predict which others, given the past of all the rest.
 
-    `frame` is a DataFrame with a row for each time, an array of (time, channels) or of (trials, time,
-    channels), or a list of trials. `time` and `trial` name columns. `groups` maps a node's name to its
-    columns; without it each column is a node. Edges are selected at the false discovery rate `fdr`.
-    `kernels` are kernels or their names, by default linear and RBF. `progress` is told of each step.
-    With `ranks`, all of them make the same call, divide the effects, and get the same result.
+    Args:
+        frame: A DataFrame with a row for each time, an array of (time, channels) or (trials, time, channels),
+            or a list of trials.
+        lags: The number of past steps to use. "auto" chooses among 1, 2, 3, 5 and 8 by held-out error.
+        time: The column of numbers or dates that orders the rows. By default an index of dates, or else the
+            rows are taken as ordered and evenly spaced.
+        trial: The column that names each row's trial or subject. No lag crosses trials.
+        groups: Maps each node's name to its columns. By default each column is a node.
+        fdr: The false discovery rate at which edges are selected.
+        kernels: Kernels or their names. By default linear and RBF.
+        form: "additive" for a sum of kernels on single causes, "joint" for one kernel on all causes, or
+            "auto" to choose for each node by held-out error.
+        output_kernel: "learn" to learn how the channels of a node relate, or "identity".
+        remove_offsets: Whether to subtract each trial's mean. "auto" decides by an F test.
+        remove_evoked: Whether to subtract the response that all trials share. "auto" decides by an F test.
+        progress: Called with a short description at each stage.
+        ranks: The processes that divide the work. All must make the same call, and get the same result.
 
-    >>> noise = np.random.default_rng(0).normal(size=(300, 3))
-    >>> noise[1:, 2] += noise[:-1, 0] ** 2
-    >>> granger(noise).edges.query("selected")[["cause", "effect"]].values.tolist()
-    [['x0', 'x2']]
+    Returns:
+        The scored and tested edges, with diagnostics for each node.
+
+    Raises:
+        KernwerkError: If the series are too short, not numeric, or too many for the free memory.
+
+    Examples:
+        >>> noise = np.random.default_rng(0).normal(size=(300, 3))
+        >>> noise[1:, 2] += noise[:-1, 0] ** 2
+        >>> granger(noise).edges.query("selected")[["cause", "effect"]].values.tolist()
+        [['x0', 'x2']]
     """
     check_settings(lags, fdr, form, output_kernel, remove_offsets, remove_evoked)
     dictionary = [Linear(), RBF(median_factor=2.0)] if kernels is None else as_kernels(kernels)
@@ -139,7 +159,7 @@ class _AdditiveFit:
 
 @dataclass(frozen=True)
 class _ChosenForms:
-    """Each effect in the form that predicts it best."""
+    """For each effect, the results of the form (additive or joint) that predicts it best."""
 
     forms: list[str]
     scores: Tensor

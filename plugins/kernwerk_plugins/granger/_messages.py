@@ -1,4 +1,4 @@
-"""What an analysis tells its user beside the graph."""
+"""The notes and warnings of an analysis."""
 
 import warnings
 from collections.abc import Sequence

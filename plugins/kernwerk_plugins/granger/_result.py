@@ -14,19 +14,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class GrangerResult:
-    """What `granger` found."""
+    """The result of `granger`.
 
-    #: A row for each ordered pair, best score first: cause, effect, score, p_value, q_value, selected.
+    Attributes:
+        edges: A row for each ordered pair of nodes, best score first, with the columns cause, effect, score,
+            p_value, q_value and selected.
+        nodes: A row for each node, with the columns node, channels, form, the held-out error, own_past_error
+            and linear_error, and gain, which is 1 − error / own_past_error.
+        linear_edges: `edges` from a linear model and the linear test, with the same lags.
+        output_kernels: For each node of several channels, its (channels, channels) output kernel.
+        choices: The settings that were given or chosen, such as "lags" and "penalty".
+        notes: What was done to the data.
+        warnings: What may make the graph wrong.
+    """
+
     edges: pd.DataFrame
-    #: A row for each node: its kernel form, and its held-out error beside that from its own past alone.
     nodes: pd.DataFrame
-    #: `edges` as a linear dictionary and the linear test give them, with the same lags.
     linear_edges: pd.DataFrame
-    #: For each node of several channels, how they relate.
     output_kernels: dict[str, pd.DataFrame]
-    #: The settings that were given or chose themselves.
     choices: dict[str, Any]
-    #: What was done to the data, and what may make the graph wrong.
     notes: list[str]
     warnings: list[str]
 
@@ -36,7 +42,12 @@ class GrangerResult:
         return bool(self.edges["p_value"].notna().all())
 
     def to_networkx(self) -> nx.DiGraph:
-        """All nodes and the selected edges. Untested, the best-ranked cause of each node instead."""
+        """Convert the result to a directed graph.
+
+        Returns:
+            All nodes and the selected edges, with the columns of `edges` as attributes. Unless `tested`, the
+                edges are those from each node's best-ranked cause.
+        """
         import networkx as nx
 
         shown = self.edges[self.edges["selected"]] if self.tested else self.edges.drop_duplicates("effect")
@@ -47,7 +58,11 @@ class GrangerResult:
         return graph
 
     def save(self, folder: str | Path) -> None:
-        """Write edges.csv, nodes.csv, graph.svg and graph.graphml into a folder, replacing any there."""
+        """Write edges.csv, nodes.csv, graph.svg and graph.graphml, replacing any that exist.
+
+        Args:
+            folder: Where to write them. It is created if needed.
+        """
         import networkx as nx
 
         folder = Path(folder).expanduser()

@@ -27,7 +27,7 @@ class _DataOptions(Reading):
 
 
 def _check_trainer(trainer: Mapping[str, Any]) -> None:
-    """The host starts the processes; this refuses what they could not honour."""
+    """Refuse the trainer settings that this task cannot use. The framework starts the processes."""
     for key in trainer:
         check_choice("trainer setting for granger:", key, ["accelerator", "devices", "num_nodes"])
     if (accelerator := trainer.get("accelerator", "cpu")) not in ("auto", "cpu"):

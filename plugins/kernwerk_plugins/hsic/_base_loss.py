@@ -1,4 +1,4 @@
-"""What the HSIC losses share: their options, and the ranks among which they work."""
+"""The options and the distributed logic that the HSIC losses share."""
 
 from typing import Annotated, cast
 
@@ -21,7 +21,7 @@ class BaseHSICLoss(Loss):
 
     def __init__(self, estimator: Estimator, rank: int | None, fused: bool, ranks: Ranks) -> None:
         super().__init__()
-        HSICOptions(estimator, rank, fused)  # Refuses bad settings now, and not at the first step.
+        HSICOptions(estimator, rank, fused)  # Validates the settings before the first step.
         self.estimator, self.rank, self.fused = estimator, rank, fused
         #: The ranks over which the rows are spread, and those among which the tiles are divided.
         self._row_ranks = self._tile_ranks = ranks
@@ -37,7 +37,7 @@ class BaseHSICLoss(Loss):
         return [self._row_ranks.gather(rows) for rows in batch]
 
     def _hsic(self, x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], names: tuple[str, str]) -> Tensor:
-        """Of the whole batch. Every rank updates its kernels from the same rows, so they stay alike."""
+        """HSIC of the gathered batch. Every rank updates its kernels from the same samples, so they agree."""
         options = HSICOptions(self.estimator, self.rank, self.fused, self._tile_ranks, names)
         return estimate(x, y, *kernels, options)
 

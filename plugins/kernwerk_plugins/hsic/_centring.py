@@ -28,14 +28,14 @@ def centring_shifts(sums: Array, total: Array | float, m: int, unbiased: bool) -
 
 
 def centre(gram: Array, shifts: Array) -> Array:
-    """In place."""
+    """Subtract the shifts from the rows and the columns, in place."""
     gram -= shifts
     gram -= shifts[:, None]
     return gram
 
 
 def split_terms(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """A and a. The Gram matrix is overwritten."""
+    """Return A and a, as defined above. The Gram matrix is overwritten."""
     diagonal, sums = gram.diagonal().clone(), gram.fill_diagonal_(0).sum(1)
     shifts = centring_shifts(sums, sums.sum(), len(sums), unbiased=True)
     return centre(gram, shifts).fill_diagonal_(0), diagonal.sub_(shifts, alpha=2)
@@ -47,7 +47,7 @@ def centred_diagonal(b: Tensor) -> Tensor:
 
 
 def augment_features(features: Tensor) -> Tensor:
-    """The features, their squared norm, and 1."""
+    """Append each sample's squared norm, and a 1, to its features."""
     norms = torch.linalg.vecdot(features, features).unsqueeze(1)
     return torch.cat([features, norms, torch.ones_like(norms)], 1)
 

@@ -1,4 +1,4 @@
-"""A penalty on what a model's learned features tell about each row's group."""
+"""A penalty on the dependence between a model's learned features and the groups."""
 
 import math
 
@@ -14,29 +14,34 @@ from kernwerk_plugins.kernels import RBF
 # On one-hot rows this Gaussian kernel is a constant, which HSIC ignores, plus a multiple of the delta kernel.
 _ONE_HOT_SIGMA = 0.5
 _DELTA_MULTIPLE = 1 - math.exp(-1 / _ONE_HOT_SIGMA**2)
-# As a share of the mean variance. It keeps a unit that is nearly dead from being blown up.
+# A round fraction of the mean variance. It keeps standardisation from amplifying a nearly dead unit.
 _VARIANCE_FLOOR = 0.01
 
 
 class GroupHSICLoss(BaseHSICLoss):
     """Another loss, plus weight × HSIC between the learned features and the groups.
 
-    It serves fairness and domain invariance. Call it as the base loss, and with `groups=`, (rows,) whole
-    numbers, and `features=`, (rows, features). Groups are compared by the delta kernel, so their numbers
-    are only names. Each feature is standardised within the batch, so its scale cannot lower the penalty.
-    A batch of one group has none.
+    It serves fairness and domain invariance. Call it like the base loss, with `groups=`, (n,) integers, and
+    `features=`, (n, features). Groups are compared by the delta kernel, so their numbers are only labels.
+    Each feature is standardised within the batch, so its scale cannot lower the penalty. A batch with one
+    group has no penalty.
 
     Args:
-        base: The loss on the predictions. By default, cross-entropy if the first targets are class labels
-            or one-hot rows, and otherwise the squared error.
+        base: The loss on the predictions. By default, cross-entropy if the first targets are class labels or
+            one-hot, and otherwise the squared error.
         weight: The factor on HSIC. With 0, this is the base loss.
-        feature_kernel: By default an RBF whose median bandwidth follows the features, with momentum 0.1.
-        estimator, rank, fused, ranks: As in `HSICLoss`.
+        feature_kernel: The kernel on the features. By default an RBF whose median bandwidth follows them,
+            with momentum 0.1. It must not be learnable.
+        estimator: "biased" for tr(KHLH)/(n−1)², or "unbiased" for the U-statistic, which can be negative.
+        rank: The maximum number of Nyström features for each kernel, for time linear in n. None is exact.
+        fused: Whether to compute two Gaussian kernels with Triton, on an NVIDIA GPU. It excludes `rank`.
+        ranks: In your own DDP loop, pass `Ranks.current()` and give each rank its own samples. The value is
+            then that of all ranks' samples together, and DDP's averaged gradient is that of one process.
     """
 
     needs_groups = True
     needs_features = True
-    # The prediction error is least before the penalty has done its work.
+    # The prediction error is lowest before the penalty takes effect, so it would stop training too early.
     monitored = "validation_loss"
 
     def __init__(
@@ -118,7 +123,7 @@ class GroupHSICLoss(BaseHSICLoss):
 
 
 class _DefaultLoss(Loss):
-    """Cross-entropy for classes, and otherwise the squared error. The first targets decide for good."""
+    """Cross-entropy for classes, and otherwise the squared error. The first targets fix the choice."""
 
     decided: Tensor
     has_classes: Tensor
@@ -146,7 +151,7 @@ class _DefaultLoss(Loss):
 
 
 def _standardised(features: Tensor) -> Tensor:
-    """Each feature on its own, and with gradients through the scale.
+    """Standardise each feature, with gradients through the scale.
 
     Otherwise the network shrinks the features that tell the group, and the next layer enlarges them again.
     """
@@ -158,6 +163,6 @@ def _standardised(features: Tensor) -> Tensor:
 
 
 def _one_hot(groups: Tensor) -> Tensor:
-    """(rows, groups present), in the order of first appearance: not even rounding depends on the labels."""
+    """(n, groups present), ordered by first appearance, so that relabelling changes not even the rounding."""
     members = (groups[:, None] == groups.unique()).int()
     return members[:, members.argmax(0).argsort()]

@@ -28,18 +28,20 @@ class _ResidualLoss(BaseHSICLoss):
 class HSICLoss(_ResidualLoss):
     """HSIC between the inputs and the residuals, unscaled.
 
-    Call it with (rows, outputs) predictions, their targets, and (rows, ...) inputs. With integer class
-    labels the residuals are one-hot targets minus the scores. It cannot see a constant added to the
-    predictions: after training, fit an `Offset`.
+    Call it with (n, outputs) predictions, their targets, and (n, ...) inputs. With integer class labels the
+    residuals are one-hot targets minus the scores. A constant added to the predictions does not change it, so
+    fit an `Offset` after training.
 
     Median bandwidths are fitted on the first batch in training mode, or in `fit`, and kept in `state_dict`.
 
     Args:
-        input_kernel: By default an RBF with the median bandwidth.
-        residual_kernel: By default an RBF with twice the median bandwidth.
-        estimator, rank, fused: As in `hsic`.
-        ranks: In your own DDP loop, pass `Ranks.current()` and give each rank its own rows. The value is
-            then that of all ranks' rows together, and DDP's averaged gradient is that of one process.
+        input_kernel: The kernel on the inputs. By default an RBF with the median bandwidth.
+        residual_kernel: The kernel on the residuals. By default an RBF with twice the median bandwidth.
+        estimator: "biased" for tr(KHLH)/(n−1)², or "unbiased" for the U-statistic, which can be negative.
+        rank: The maximum number of Nyström features for each kernel, for time linear in n. None is exact.
+        fused: Whether to compute two Gaussian kernels with Triton, on an NVIDIA GPU. It excludes `rank`.
+        ranks: In your own DDP loop, pass `Ranks.current()` and give each rank its own samples. The value is
+            then that of all ranks' samples together, and DDP's averaged gradient is that of one process.
     """
 
     def __init__(
@@ -68,12 +70,18 @@ class HSICLoss(_ResidualLoss):
 class FeatureHSICLoss(_ResidualLoss):
     """HSIC between the model's learned features and the residuals, unscaled.
 
-    It is `HSICLoss` with `features=`, of shape (rows, features), in place of the inputs. The features are
+    It is `HSICLoss` with `features=`, of shape (n, features), in place of the inputs. The features are
     detached: the network could otherwise lower the loss by collapsing them, whatever its residuals.
 
     Args:
-        feature_kernel: By default an RBF whose median bandwidth follows the features, with momentum 0.1.
-        residual_kernel, estimator, rank, fused, ranks: As in `HSICLoss`.
+        feature_kernel: The kernel on the features. By default an RBF whose median bandwidth follows them,
+            with momentum 0.1.
+        residual_kernel: The kernel on the residuals. By default an RBF with twice the median bandwidth.
+        estimator: "biased" for tr(KHLH)/(n−1)², or "unbiased" for the U-statistic, which can be negative.
+        rank: The maximum number of Nyström features for each kernel, for time linear in n. None is exact.
+        fused: Whether to compute two Gaussian kernels with Triton, on an NVIDIA GPU. It excludes `rank`.
+        ranks: In your own DDP loop, pass `Ranks.current()` and give each rank its own samples. The value is
+            then that of all ranks' samples together, and DDP's averaged gradient is that of one process.
     """
 
     needs_features = True

@@ -1,4 +1,4 @@
-"""The function `hsic`: its checks, its warnings and its place in autograd."""
+"""The function `hsic`: argument checks, the choice of a back end, warnings and autograd."""
 
 import math
 import warnings
@@ -20,9 +20,13 @@ from kernwerk_plugins.kernels import RBF
 
 Estimator = Literal["biased", "unbiased"]
 
+#: The smallest batches for which the normalisers (m−1)² and m(m−3) are positive.
 MIN_ROWS = {"biased": 2, "unbiased": 4}
-# In fewer rows than this, a flat or an empty Gram matrix may be chance.
+# With fewer samples than this round number, a degenerate Gram matrix may be chance.
 _MIN_ROWS_TO_WARN = 16
+# Round limits for a degenerate Gram matrix, relative to its diagonal: a row's off-diagonal sum below the
+# first is nearly the identity, and a mean entry above the second nearly constant.
+_IDENTITY_LIMIT, _CONSTANT_LIMIT = 0.01, 0.999
 
 
 @dataclass(frozen=True)
@@ -56,19 +60,33 @@ def hsic(
     rank: int | None = None,
     fused: bool = False,
 ) -> Tensor:
-    """The HSIC of paired rows, differentiable in x, y and the kernels' parameters.
+    """Compute the Hilbert-Schmidt independence criterion of paired samples.
 
-    The biased estimate is tr(KHLH)/(m−1)²; the unbiased one is the U-statistic, and can be negative.
-    A vector is one column, and further dimensions are flattened. A kernel that is not given is an RBF
-    with the median bandwidth. The result is float64 if an argument is, and float32 otherwise.
+    The biased estimate is tr(KHLH)/(n−1)², for Gram matrices K and L and the centring matrix H. It is
+    differentiable once in x, y and the kernels' parameters.
 
-    It is exact, unless `rank` limits each kernel to that many features, which takes time linear in the
-    rows. `fused` computes Gaussian kernels on a GPU with Triton. An unfitted kernel is fitted to these
-    rows. One with a `momentum` follows them, if it is in training mode and gradients are enabled.
+    An unfitted kernel is fitted to these samples. One with a `momentum` is updated from them, if it is in
+    training mode and gradients are enabled.
 
-    >>> x = torch.linspace(-1, 1, 50)
-    >>> round(hsic(x, x**2, RBF(1.0), RBF(1.0)).item(), 4)
-    0.0031
+    Args:
+        x: (n, ...). A vector is one column, and further dimensions are flattened.
+        y: (n, ...), paired with `x`.
+        x_kernel: The kernel on x. By default an RBF with the median bandwidth.
+        y_kernel: The kernel on y, with the same default.
+        estimator: "biased" for tr(KHLH)/(n−1)², or "unbiased" for the U-statistic, which can be negative.
+        rank: The maximum number of Nyström features for each kernel, for time linear in n. None is exact.
+        fused: Whether to compute two Gaussian kernels with Triton, on an NVIDIA GPU. It excludes `rank`.
+
+    Returns:
+        A scalar, in float64 if x or y is, and otherwise in float32.
+
+    Raises:
+        KernwerkError: If the samples are unpaired or not finite, or there are fewer than 2 (unbiased: 4).
+
+    Examples:
+        >>> x = torch.linspace(-1, 1, 50)
+        >>> round(hsic(x, x**2, RBF(1.0), RBF(1.0)).item(), 4)
+        0.0031
     """
     return estimate(x, y, *resolve_kernels(x_kernel, y_kernel), HSICOptions(estimator, rank, fused))
 
@@ -90,7 +108,7 @@ def _has_momentum(kernel: Kernel) -> bool:
 
 
 def _adapted(kernel: Kernel, rows: Tensor) -> Kernel:
-    """Only a training step moves a bandwidth: not validation, and no measurement under `no_grad`."""
+    """Fit the kernel if needed. A running bandwidth is updated only in training steps."""
     kernel.ensure_fitted(rows)
     if kernel.training and torch.is_grad_enabled() and _has_momentum(kernel):
         with torch.no_grad():
@@ -126,7 +144,7 @@ def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, options: 
 def _compute(
     rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], dtype: torch.dtype, options: HSICOptions
 ) -> BackendResult:
-    """The one place that chooses a path."""
+    """Choose a back end and call it."""
     unbiased, names, ranks = options.estimator == "unbiased", options.names, options.ranks
     if options.rank is not None:
         from kernwerk_plugins.hsic._backends.low_rank import low_rank
@@ -187,9 +205,9 @@ class _PrecomputedGradient(torch.autograd.Function):
 def warn_if_degenerate(summary: GramSummary, name: str) -> None:
     if summary.rows < _MIN_ROWS_TO_WARN:
         return
-    if summary.off_diagonal_magnitude * summary.rows < 0.01 * summary.min_diagonal:
+    if summary.off_diagonal_magnitude * summary.rows < _IDENTITY_LIMIT * summary.min_diagonal:
         problem = "nearly the identity, so HSIC hardly measures dependence. Widen its bandwidth"
-    elif summary.off_diagonal_mean >= 0.999 * summary.max_diagonal:
+    elif summary.off_diagonal_mean >= _CONSTANT_LIMIT * summary.max_diagonal:
         problem = "nearly constant, so HSIC says little. If the values vary, standardise them or narrow it"
     else:
         return

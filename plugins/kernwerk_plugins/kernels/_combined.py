@@ -12,7 +12,12 @@ from kernwerk import Kernel, KernwerkError
 
 
 class Columns(Kernel):
-    """A kernel that sees only the columns at these positions."""
+    """A kernel applied to some of the columns.
+
+    Args:
+        kernel: The kernel to apply.
+        columns: The positions of the columns. Negative ones count from the end.
+    """
 
     def __init__(self, kernel: Annotated[Kernel, "rbf"], columns: Sequence[int]) -> None:
         super().__init__()
@@ -50,7 +55,14 @@ class _Composite(Kernel):
 
 
 class Sum(_Composite):
-    """A sum of kernels, with optional weights."""
+    """A sum of kernels, with optional weights.
+
+    k(x, z) = Σ wᵢ·kᵢ(x, z).
+
+    Args:
+        kernels: The terms kᵢ, at least one.
+        weights: One non-negative weight wᵢ per kernel. By default all are 1.
+    """
 
     def __init__(self, kernels: Sequence[Kernel], weights: Sequence[float] | None = None) -> None:
         super().__init__(kernels)
@@ -64,7 +76,13 @@ class Sum(_Composite):
 
 
 class Product(_Composite):
-    """A product of kernels."""
+    """A product of kernels.
+
+    k(x, z) = Π kᵢ(x, z).
+
+    Args:
+        kernels: The factors kᵢ, at least one.
+    """
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         return reduce(torch.mul, (kernel(x, z) for kernel in self.kernels))

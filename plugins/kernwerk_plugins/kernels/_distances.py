@@ -6,7 +6,9 @@ from torch import Tensor
 
 from kernwerk import KernwerkError
 
+#: Pairwise distances take quadratic time, so the median is taken on a subsample. A conventional size.
 MEDIAN_ROWS = 1000
+# SciPy's pdist is faster than torch's only on few columns. The cut-off is a round guess.
 _MAX_SCIPY_COLUMNS = 64
 
 

@@ -9,7 +9,10 @@ from kernwerk_plugins.kernels._distances import check_block
 
 
 class Linear(Kernel):
-    """The inner product x·z."""
+    """The inner product x·z.
+
+    It has no parameters, and maps samples of shapes (a, d) and (b, d) to an (a, b) Gram block.
+    """
 
     shift_free = True
 
@@ -21,7 +24,12 @@ class Linear(Kernel):
 class Polynomial(Kernel):
     """The polynomial kernel (γ x·z + coef0)^degree.
 
-    As in scikit-learn, γ is one over the number of columns unless it is given.
+    It maps samples of shapes (a, d) and (b, d) to an (a, b) Gram block.
+
+    Args:
+        degree: The exponent, a whole number from 1 up.
+        gamma: The positive scale γ. By default 1/d, as in scikit-learn.
+        coef0: The non-negative constant term.
     """
 
     def __init__(self, degree: int = 3, gamma: float | None = None, coef0: float = 1.0) -> None:

@@ -7,13 +7,20 @@ from kernwerk import Kernel, KernwerkError, build
 
 
 def as_kernels(given: Any) -> list[Kernel]:
-    """What an argument `kernels` stands for.
+    """Convert a `kernels` argument to a list of kernels.
 
     Args:
         given: One or several kernels, registered names, or configs as for `kernwerk.build`.
 
-    >>> as_kernels(["linear", {"_name_": "rbf", "sigma": 2}])
-    [Linear(), RBF(sigma=2)]
+    Returns:
+        The kernels in order. Kernel objects are not copied.
+
+    Raises:
+        KernwerkError: If an item is none of these.
+
+    Examples:
+        >>> as_kernels(["linear", {"_name_": "rbf", "sigma": 2}])
+        [Linear(), RBF(sigma=2)]
     """
     items = given if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
     kernels = [build("kernel", each) if isinstance(each, str | Mapping) else each for each in items]

@@ -77,18 +77,23 @@ class _Stationary(Kernel):
 class RBF(_Stationary):
     """The Gaussian kernel exp(−|x − z|² / 2σ²).
 
-    It maps rows of shapes (a, d) and (b, d) to an (a, b) Gram block.
+    It maps samples of shapes (a, d) and (b, d) to an (a, b) Gram block.
 
     Args:
         sigma: The bandwidth σ. "median" is the median non-zero distance over √2, in the first data that the
             kernel sees in training mode.
-        learnable: Gradient steps learn a factor on σ.
+        learnable: Whether gradient steps learn a factor on σ.
         median_factor: Multiplies the median. It has no effect on a given σ.
         momentum: The weight of a new batch in a running geometric mean of the median, which `update` keeps.
             As in batch normalisation, 0 holds σ and 1 follows each batch. It has no effect on a given σ.
 
-    >>> RBF(sigma=2.0)(torch.zeros(1, 1), torch.tensor([[0.0], [2.0]]))
-    tensor([[1.0000, 0.6065]])
+    Attributes:
+        bandwidth: The given or fitted σ, before any learned factor. `sigma` includes that factor.
+        log_factor: The logarithm of the learned factor, or None unless `learnable`.
+
+    Examples:
+        >>> RBF(sigma=2.0)(torch.zeros(1, 1), torch.tensor([[0.0], [2.0]]))
+        tensor([[1.0000, 0.6065]])
     """
 
     shift_free = True
@@ -111,10 +116,23 @@ class RBF(_Stationary):
 class Laplacian(_Stationary):
     """The Laplacian kernel exp(−|x − z|₁ / σ).
 
-    With sigma="median", σ is the median non-zero l₁ distance. The other arguments are those of `RBF`.
+    It maps samples of shapes (a, d) and (b, d) to an (a, b) Gram block.
 
-    >>> Laplacian(sigma=2.0)(torch.zeros(1, 2), torch.ones(1, 2))
-    tensor([[0.3679]])
+    Args:
+        sigma: The bandwidth σ. "median" is the median non-zero l₁ distance, in the first data that the kernel
+            sees in training mode.
+        learnable: Whether gradient steps learn a factor on σ.
+        median_factor: Multiplies the median. It has no effect on a given σ.
+        momentum: The weight of a new batch in a running geometric mean of the median, which `update` keeps.
+            As in batch normalisation, 0 holds σ and 1 follows each batch. It has no effect on a given σ.
+
+    Attributes:
+        bandwidth: The given or fitted σ, before any learned factor. `sigma` includes that factor.
+        log_factor: The logarithm of the learned factor, or None unless `learnable`.
+
+    Examples:
+        >>> Laplacian(sigma=2.0)(torch.zeros(1, 2), torch.ones(1, 2))
+        tensor([[0.3679]])
     """
 
     shift_free = True

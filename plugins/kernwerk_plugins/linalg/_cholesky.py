@@ -9,21 +9,21 @@ from torch import Tensor
 from kernwerk import Kernel
 from kernwerk_plugins.linalg._gram import kernel_block
 
-# Pivots are taken in blocks, so that the work is matrix products.
+# Pivots are drawn in blocks, so that the work is matrix products. The size is a round guess.
 _CANDIDATES = 64
 # A pivot far below the largest residual would amplify rounding in the other rows.
 _PIVOT_RANGE = 1e-4
-# A kernel gives only whole blocks, so its diagonal costs this many entries a row.
+# A kernel gives only whole blocks, so its diagonal costs this many entries per row.
 _DIAGONAL_BLOCK = 128
 
 
 class CholeskyFactor(NamedTuple):
-    """K ≈ rowsᵀ·rows.
+    """A low-rank factor, K ≈ rowsᵀ·rows.
 
     Attributes:
         rows: (rank, n). Its columns at the pivots form an upper triangle.
-        pivots: (rank,), the rows of K that it was made from.
-        complete: Whether the residual is within the tolerance everywhere.
+        pivots: (rank,), the indices of the rows of K that were used.
+        complete: Whether no diagonal residual is above ten times the tolerance, which allows for rounding.
     """
 
     rows: Tensor
@@ -32,15 +32,15 @@ class CholeskyFactor(NamedTuple):
 
 
 def cholesky_pivots(gram: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
-    """LAPACK's Cholesky factorisation with pivoting, of a matrix that is at hand.
+    """Factor a dense matrix by LAPACK's Cholesky method with pivoting.
 
     Args:
         gram: (n, n), positive semi-definite, in float64.
-        tolerance: It stops at the first pivot below this.
+        tolerance: Stop at the first pivot below this.
 
     Returns:
-        The (rank,) pivots in their order, and a (rank, rank) matrix whose upper triangle is their factor.
-        Both are on the CPU.
+        The (rank,) pivots in order, and a (rank, rank) matrix whose upper triangle is their factor. Both are
+            on the CPU.
     """
     from scipy.linalg.lapack import dpstrf
 
@@ -58,9 +58,12 @@ def pivoted_cholesky(
 
     Args:
         block: `block(i, j)` gives K[i][:, j] in float64.
-        diagonal: (n,), that of K.
-        tolerance: It stops once no residual is above this times the mean diagonal.
-        rank: The most rows of the factor.
+        diagonal: (n,), the diagonal of K.
+        tolerance: Stop once no diagonal residual is above this times the mean diagonal.
+        rank: The maximum rank of the factor.
+
+    Returns:
+        The factor, with at most `rank` rows.
     """
     generator = torch.Generator().manual_seed(0)
     rows, pivots = diagonal.new_empty(0, len(diagonal)), diagonal.new_empty(0, dtype=torch.long)
@@ -82,14 +85,17 @@ def pivoted_cholesky(
 
 
 def kernel_cholesky(kernel: Kernel, x: Tensor, tolerance: float, rank: int, name: str) -> CholeskyFactor:
-    """`pivoted_cholesky` of a kernel's Gram matrix.
+    """Apply `pivoted_cholesky` to a kernel's Gram matrix, without forming that matrix.
 
     Args:
         kernel: A fitted kernel.
         x: (n, d), in float64.
-        tolerance: As in `pivoted_cholesky`.
-        rank: The most rows of the factor.
-        name: What an error calls the kernel.
+        tolerance: Stop once no diagonal residual is above this times the mean diagonal.
+        rank: The maximum rank of the factor.
+        name: The kernel's name in error messages.
+
+    Returns:
+        The factor, with at most `rank` rows.
     """
     if kernel.gaussian_features(x[:1]) is not None:
         diagonal = x.new_ones(len(x))

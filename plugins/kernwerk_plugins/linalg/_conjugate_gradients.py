@@ -12,11 +12,16 @@ _STEPS_BETWEEN_SYNCS = 8
 
 
 def may_sync(step: int, tensor: Tensor) -> bool:
-    """Whether a loop should test for its end now. On a GPU that makes the host wait, so it is done seldom.
+    """Tell whether a loop should test for convergence at this step.
+
+    On a GPU each test is a host sync, so only every eighth step has one.
 
     Args:
-        step: The steps that have been taken.
-        tensor: One on the loop's device.
+        step: The number of steps taken so far.
+        tensor: Any tensor on the loop's device.
+
+    Returns:
+        True if the test should be made, which on the CPU is always.
     """
     return tensor.is_cpu or (step > 0 and step % _STEPS_BETWEEN_SYNCS == 0)
 
@@ -33,20 +38,21 @@ def conjugate_gradients(
     """Solve operator(x) = right, for a symmetric positive definite operator.
 
     Args:
-        operator: From a tensor shaped like `right` to another.
+        operator: Maps a tensor shaped like `right` to another.
         right: The right-hand side, of any shape.
         start: The first iterate, shaped like `right`.
-        good_enough: Tells from the iterate and its residual whether to stop.
-        steps: The most steps.
+        good_enough: The stopping test, called with the iterate and its residual.
+        steps: The maximum number of steps.
         precondition: Approximates the operator's inverse.
-        inner: The inner product. With one for each column, the columns are systems of their own.
+        inner: The inner product. If it gives one value per column, each column is a separate system.
 
     Returns:
-        The last iterate, and whether it is good enough.
+        The last iterate, and whether it passed the stopping test.
 
-    >>> scales = torch.tensor([1.0, 4.0])
-    >>> conjugate_gradients(lambda x: scales * x, torch.ones(2), torch.zeros(2), lambda *_: False, 2)[0]
-    tensor([1.0000, 0.2500])
+    Examples:
+        >>> scales = torch.tensor([1.0, 4.0])
+        >>> conjugate_gradients(lambda x: scales * x, torch.ones(2), torch.zeros(2), lambda *_: False, 2)[0]
+        tensor([1.0000, 0.2500])
     """
     solution, residual = start, right - operator(start)
     direction, previous_rho = torch.zeros_like(right), torch.ones((), device=right.device)

@@ -22,8 +22,9 @@ def gaussian_gram(x: Tensor, z: Tensor, sigma: float | Tensor = 1.0) -> Tensor:
     Returns:
         (a, b), in the dtype of `x`.
 
-    >>> gaussian_gram(torch.tensor([[1e6, 0.0]]), torch.tensor([[1e6, 0.0], [1e6, 2.0]]), 2.0)
-    tensor([[1.0000, 0.6065]])
+    Examples:
+        >>> gaussian_gram(torch.tensor([[1e6, 0.0]]), torch.tensor([[1e6, 0.0], [1e6, 2.0]]), 2.0)
+        tensor([[1.0000, 0.6065]])
     """
     if x.shape[1] == 1:
         return ((x - z.T).square() * (-0.5 / sigma**2)).exp()
@@ -34,15 +35,17 @@ def gaussian_gram(x: Tensor, z: Tensor, sigma: float | Tensor = 1.0) -> Tensor:
 
 
 def gaussian_factor(x: Tensor, sigma: float | Tensor = 1.0, left: bool = False) -> Tensor:
-    """Rows whose inner products are the exponents of a Gaussian kernel, for many calls of `gaussian_block`.
+    """Augment samples so that their inner products are the exponents of a Gaussian kernel.
+
+    Compute this once for many calls of `gaussian_block`.
 
     Args:
-        x: (rows, d). Centre them first: the exponents lose the digits that the rows' norms take.
+        x: (n, d). Centre the samples first, because large norms cost the exponents precision.
         sigma: The bandwidth.
-        left: Whether they are for the rows of a block, and not for its columns.
+        left: True for the rows of a block, false for its columns.
 
     Returns:
-        (rows, d + 2): [u, 1, −|u|²/2] with u = x·√(log₂e)/σ. On the left, the last two change places.
+        (n, d + 2), the columns [u, 1, −|u|²/2] with u = x·√(log₂e)/σ. With `left`, the last two are swapped.
     """
     u = x * (_TO_BASE_TWO / sigma)
     half = torch.linalg.vecdot(u, u).unsqueeze(1) / -2
@@ -58,8 +61,8 @@ def gaussian_block(
     Args:
         left: (a, d + 2), from `gaussian_factor` with `left=True`.
         right: (b, d + 2), from `gaussian_factor`.
-        lowest: No entry is below 2 to this power, or above 1. Exponentials that underflow cost twenty times
-            as much as others. None saves that pass.
+        lowest: Base-2 exponents are clamped to [lowest, 0], because exponentials that underflow cost twenty
+            times as much as others. None skips the clamp.
         out: (a, b), to write into.
 
     Returns:
@@ -70,16 +73,19 @@ def gaussian_block(
 
 
 def kernel_block(kernel: Kernel, x: Tensor, z: Tensor, name: str) -> Tensor:
-    """`kernel(x, z)`, or a `KernwerkError` if that is not finite or has the wrong shape.
+    """Evaluate `kernel(x, z)` and check the result.
 
     Args:
         kernel: Any kernel.
         x: (a, d).
         z: (b, d).
-        name: What the error calls the kernel.
+        name: The kernel's name in error messages.
 
     Returns:
-        (a, b).
+        The (a, b) Gram block.
+
+    Raises:
+        KernwerkError: If the block is not finite or has the wrong shape.
     """
     block = kernel(x, z)
     if block.shape != (len(x), len(z)) or not math.isfinite(block.detach().sum()):

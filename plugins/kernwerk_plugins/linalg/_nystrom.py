@@ -1,4 +1,4 @@
-"""Nyström features: each row's projection on a few landmark rows, in the space of any kernel."""
+"""Nyström features for any kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from kernwerk import Kernel, KernwerkError
 from kernwerk_plugins.linalg._cholesky import kernel_cholesky
 from kernwerk_plugins.linalg._gram import kernel_block
 
-# Landmarks are chosen among so many rows, which bounds the cost whatever the size of the data.
+# Landmarks are chosen among this many samples, a round number that bounds the cost on large data.
 _CANDIDATES = 4096
 
 
@@ -35,11 +35,14 @@ class NystromFeatures:
 
     @classmethod
     def of_landmarks(cls, gram: Callable[[Tensor, Tensor], Tensor], landmarks: Tensor) -> Self:
-        """The features on given landmarks. They are differentiable in the kernel's parameters.
+        """Build the features on given landmarks, differentiably in the kernel's parameters.
 
         Args:
-            gram: The kernel.
+            gram: The kernel, from (a, d) and (b, d) to (a, b).
             landmarks: (rank, d), with a positive definite Gram matrix.
+
+        Returns:
+            The feature map.
         """
         if not len(landmarks):
             return cls(gram, landmarks, landmarks.new_empty(0, 0))
@@ -47,23 +50,32 @@ class NystromFeatures:
 
     @staticmethod
     def candidates(x: Tensor) -> Tensor:
-        """Up to 4,096 rows to choose landmarks among, drawn alike on every device.
+        """Draw the samples among which landmarks are chosen, identically on every device.
 
         Args:
-            x: (rows, d).
+            x: (n, d).
+
+        Returns:
+            (min(n, 4096), d), in a seeded random order.
         """
         return x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_CANDIDATES]]
 
     @classmethod
     def by_pivoting(cls, kernel: Kernel, x: Tensor, rank: int, name: str, tolerance: float = 1e-5) -> Self:
-        """The features on the landmarks that `pivoted_cholesky` chooses.
+        """Build the features on the landmarks that `pivoted_cholesky` chooses.
 
         Args:
             kernel: A fitted kernel.
-            x: (rows, d), the `candidates`, in float64.
-            rank: The most features.
-            name: What an error calls the kernel.
-            tolerance: Fewer features do, once they miss no more than this share of the mean diagonal.
+            x: (n, d), the result of `candidates`, in float64.
+            rank: The maximum number of features.
+            name: The kernel's name in error messages.
+            tolerance: Stop early once no diagonal residual is above this times the mean diagonal.
+
+        Returns:
+            The feature map.
+
+        Raises:
+            KernwerkError: If the kernel is not positive semi-definite on `x`.
         """
         factor = kernel_cholesky(kernel, x, tolerance, rank, name)
         if not factor.complete and len(factor.rows) < rank:
@@ -77,10 +89,13 @@ class NystromFeatures:
         return self.gram(x, self.landmarks) @ self.projection
 
     def truncated(self, rank: int) -> Self:
-        """The features on the first landmarks alone.
+        """Keep only the first landmarks.
 
         Args:
-            rank: The most that are kept.
+            rank: The maximum number to keep.
+
+        Returns:
+            A new feature map.
         """
         return replace(
             self, landmarks=self.landmarks[:rank], projection=self.projection[:rank, :rank].clone()

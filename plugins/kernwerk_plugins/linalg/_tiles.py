@@ -9,26 +9,30 @@ _CPU_TILE, _ACCELERATOR_TILE = 512, 4096
 
 
 def tile_side(device: torch.device) -> int:
-    """The rows of a tile that suits a device.
+    """Choose the tile size for a device.
 
     Args:
         device: Where the tiles are computed.
+
+    Returns:
+        The number of rows in a tile.
     """
     return _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
 
 
 def upper_tiles(rows: int, side: int) -> list[tuple[slice, slice]]:
-    """The tiles on and above the diagonal, row by row. Their sides differ by one at most.
+    """List the tiles on and above the diagonal, row by row. Their sides differ by one at most.
 
     Args:
-        rows: The side of the matrix.
-        side: The most rows of a tile.
+        rows: The size of the square matrix.
+        side: The maximum number of rows in a tile.
 
     Returns:
-        Each tile's rows and columns. A tile lies on the diagonal if those are equal.
+        Each tile's row and column slices. They are equal for a tile on the diagonal.
 
-    >>> [(rows.start, columns.start) for rows, columns in upper_tiles(10, 5)]
-    [(0, 0), (0, 5), (5, 5)]
+    Examples:
+        >>> [(rows.start, columns.start) for rows, columns in upper_tiles(10, 5)]
+        [(0, 0), (0, 5), (5, 5)]
     """
     count = math.ceil(rows / side)
     spans = [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]

@@ -1,4 +1,4 @@
-"""Losses that are means over rows, and two ways to build on other losses."""
+"""Per-sample losses, and two ways to combine or reweight other losses."""
 
 from kernwerk import Loss, hookimpl
 from kernwerk_plugins.losses._group_dro import GroupDRO

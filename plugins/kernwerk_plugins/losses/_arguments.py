@@ -1,4 +1,4 @@
-"""The further arguments that a loss passes on to the losses inside it."""
+"""The optional arguments that a composite loss passes on to its parts."""
 
 from torch import Tensor
 
@@ -6,6 +6,6 @@ from kernwerk import Loss
 
 
 def extra_arguments(loss: Loss, **given: Tensor | None) -> dict[str, Tensor | None]:
-    """Those of `groups` and `features` that this loss takes."""
+    """Keep `groups` and `features` only if this loss takes them."""
     needs = {"groups": loss.needs_groups, "features": loss.needs_features}
     return {name: value for name, value in given.items() if needs[name]}

@@ -9,10 +9,18 @@ from kernwerk_plugins.losses._arguments import extra_arguments
 
 
 class GroupDRO(Loss):
-    """Another loss, weighted towards the groups of rows on which it is worst.
+    """Another loss, weighted towards the groups on which it is worst.
 
     This is the online algorithm of Sagawa et al. (2020): at each step, a group's weight is multiplied by
-    exp(`step_size` × its loss). The weights are kept in `state_dict`.
+    exp(`step_size` × its loss). Call it like the base loss, with `groups=`, an (n,) tensor of integers from 0
+    up.
+
+    Args:
+        base: A loss that is a mean over samples, such as the squared error.
+        step_size: The learning rate of the group weights. With 0, all groups count equally.
+
+    Attributes:
+        log_weights: (groups,), the unnormalised log weights. They are kept in `state_dict`.
     """
 
     spans_batch = True
@@ -53,7 +61,7 @@ class GroupDRO(Loss):
         if (new_groups := int(present[-1]) + 1 - len(self.log_weights)) > 0:
             self.log_weights = torch.cat([self.log_weights, self.log_weights.new_zeros(new_groups)])
         if self.training and torch.is_grad_enabled():
-            # Less their mean, so that a group which is not in this batch neither gains nor loses.
+            # Centred, so that a group that is absent from this batch neither gains nor loses weight.
             excess = (losses - losses.mean()).detach().to(self.log_weights)
             self.log_weights[present] += self.step_size * excess
         return self.log_weights[present].softmax(0).to(losses) @ losses

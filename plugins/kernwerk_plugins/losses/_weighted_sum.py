@@ -12,8 +12,13 @@ from kernwerk_plugins.losses._arguments import extra_arguments
 class WeightedSum(Loss):
     """A weighted sum of any losses. A term of weight 0 is left out.
 
-    With "auto" every weight is 1, until `fit` gives a term such as HSIC the weight at which it pulls as hard
-    as the squared error. With None, the weights stay 1.
+    Args:
+        losses: The terms.
+        weights: One non-negative weight per term. With "auto" all are 1, until `fit` gives each saturating
+            term, such as HSIC, its `Loss.matching_weight`. With None they stay 1.
+
+    Attributes:
+        weights: The weights in use. Those that `fit` has set are kept in `state_dict`.
     """
 
     def __init__(
@@ -44,11 +49,14 @@ class WeightedSum(Loss):
 
     @classmethod
     def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """The settings under which a run of an earlier release goes on as it began.
+        """Restore the defaults with which an earlier release started a run, so that it can be resumed.
 
         Args:
-            stored: Those in its checkpoint.
-            given: Those of the present command, with today's defaults.
+            stored: The settings in the run's checkpoint.
+            given: The settings of the resuming command, with the current defaults.
+
+        Returns:
+            The settings to resume with.
         """
         had_unit_weights = stored["weights"] is None and given["weights"] == "auto"
         return given | {"weights": None} if had_unit_weights else given

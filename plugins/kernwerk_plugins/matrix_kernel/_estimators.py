@@ -1,4 +1,4 @@
-"""The scikit-learn front door."""
+"""The scikit-learn estimators."""
 
 from copy import copy
 from dataclasses import dataclass
@@ -22,25 +22,18 @@ from kernwerk_plugins.matrix_kernel._settings import FitSettings
 
 
 class _NotConverged(KernwerkWarning, ConvergenceWarning):
-    """Either library's filter catches it."""
+    """A warning that the filters for Kernwerk's and for scikit-learn's both catch."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class _MatrixKernel(FitSettings, BaseEstimator):
-    #: Kernels or their names, "precomputed", or None for the default dictionary.
     kernels: Any = None
-    #: What each kernel is applied to: one or several of "input", "column" and "group".
     by: Any = "auto"
-    #: Named groups of columns, each a list of names, positions or patterns such as "v0_*".
     groups: Any = None
-    #: Multiples of each kernel's own bandwidth.
     bandwidths: Any = None
-    #: The most features for each kernel on the low-rank route.
     rank: int | None = None
-    #: Standardise columns, targets and kernels, and fit an intercept. False uses all as given.
     standardize: bool = True
     device: Any = "cpu"
-    #: Seeds the default folds.
     random_state: Any = 0
 
     @property
@@ -145,17 +138,82 @@ class _MatrixKernel(FitSettings, BaseEstimator):
 class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
     """Multi-output kernel ridge regression that learns its input kernel and its output kernel.
 
-    With K = Σ ηⱼKⱼ it minimises |KCL − Y|²/l + λ·tr(CᵀKCL) + λ·ω(η) over C, the kernel weights η and the
-    output kernel L. NaN targets are masked. The manual's page on matrix kernels lists the arguments.
+    With l samples and K = Σ ηⱼKⱼ, it minimises |KCL − Y|²/l + λ·tr(CᵀKCL) + λ·ω(η) over the coefficients C,
+    the kernel weights η and the output kernel L. ω is the penalty that `p` or `elastic_net` sets.
 
-    >>> X = np.random.default_rng(0).normal(size=(80, 3))
-    >>> model = MatrixKernelRegressor().fit(X, np.c_[np.sin(2 * X[:, 1]), X[:, 1] ** 2])
-    >>> model.kernel_names_[model.kernel_weights_.argmax()].split(":")[0]
-    'x1'
+    Args:
+        kernels: Kernels or their names, "precomputed", or None for a default dictionary of linear and RBF
+            kernels.
+        by: What each kernel is applied to: one or several of "input", "column" and "group". "auto" applies
+            given kernels to each group, or without groups to the whole input. The default dictionary gets the
+            whole input, and also each group or else each column.
+        groups: Named groups of columns, each a list of names, positions or patterns such as `"v0_*"`.
+        bandwidths: Multiples of each kernel's own bandwidth. Each gives a base kernel.
+        rank: The maximum number of Nyström features for each kernel. By default 512, and 4,096 in all.
+        standardize: Whether to standardise the columns, numeric targets and kernels, and fit an intercept.
+        device: The torch device to fit and predict on.
+        random_state: Seeds the shuffled folds.
+        lam: The penalty λ: a number, a list to cross-validate, or "auto" to lower λ until the held-out error
+            stops falling.
+        cv: The folds that choose λ: a number of shuffled folds, a scikit-learn splitter, or (train, test)
+            pairs of row indices. By default up to five shuffled folds. For rows in time order, pass a
+            splitter.
+        p: The l_p norm on the components, from 1 (sparse kernel weights) to 2 (equal weights).
+        elastic_net: μ of an elastic-net penalty, from 0 to 1, which replaces the l_p norm.
+        learn_weights: False keeps all kernel weights equal.
+        output_kernel: "learn" under a bound on the trace, "frobenius" to learn it under a penalty on |L|²,
+            "identity", or a fixed (outputs, outputs) matrix.
+        output_graph: (outputs, outputs) edge weights. They fix L at the inverse of the graph's Laplacian with
+            self-loops.
+        tau: The bound on the trace of a learned L. By default the number of outputs.
+        rho: The weight of |L|² under output_kernel="frobenius", as a multiple of λ.
+        route: "exact" for whole Gram matrices, or "low_rank" for Nyström features. "auto" is exact unless
+            `rank` is set or the fit needs more than 1.5 GB or `memory_gb`.
+        memory_gb: The memory that a fit may allocate. By default 80% of what is free.
+        ridge_step: The solver for C: "eigen", "cg" or "preconditioned_cg". "auto" is "eigen" on small
+            problems.
+        output_step: The solver for L: "closed_form" or "hazan". "auto" is "hazan" beyond 2,000 outputs.
+        hazan_steps: The steps of Hazan's method in each outer iteration.
+        accelerate: Whether to use momentum on η and L.
+        prune: Whether to set negligible kernel weights to 0. A pruned kernel can return.
+        tol: The relative duality gap below which every block must fall.
+        max_iter: The maximum number of outer iterations.
+        dtype: The precision of the fit, "float32" or "float64".
+
+    Attributes:
+        kernel_names_: (kernels,), the names of the base kernels.
+        kernel_weights_: (kernels,), their weights η.
+        output_kernel_: (outputs, outputs), the matrix L.
+        lam_: The penalty λ that was used.
+        path_: The arrays "lam" and "mse": each λ that was cross-validated, and its held-out error.
+        route_: "exact" or "low_rank".
+        dictionary_: The part of the dictionary that was fitted: "all", "whole input" or "linear".
+        objective_: The final value of the objective.
+        gaps_: The final relative duality gap of each block, by name.
+        converged_: Whether all gaps fell below `tol`.
+        n_iter_: The number of outer iterations.
+        history_: The arrays "seconds", "objective" and "gap/BLOCK", with an entry for each iteration.
+        n_features_in_: The number of columns of X, unless the kernels were precomputed.
+        feature_names_in_: The names of those columns, if X had names.
+
+    Examples:
+        >>> X = np.random.default_rng(0).normal(size=(80, 3))
+        >>> model = MatrixKernelRegressor().fit(X, np.c_[np.sin(2 * X[:, 1]), X[:, 1] ** 2])
+        >>> model.kernel_names_[model.kernel_weights_.argmax()].split(":")[0]
+        'x1'
     """
 
     def fit(self, X: Any, y: Any, cv_groups: Any = None) -> Self:
-        """`cv_groups` goes to the splitter in `cv`, as its `groups`."""
+        """Choose λ, and fit the coefficients, the kernel weights and the output kernel.
+
+        Args:
+            X: (n, d), without NaN; or (kernels, n, n) Gram matrices if they are precomputed.
+            y: (n,) or (n, outputs). NaN marks a missing target.
+            cv_groups: (n,), passed to the splitter in `cv` as its `groups`.
+
+        Returns:
+            The fitted estimator.
+        """
         _require_targets(self, y)
         outputs = getattr(y, "columns", None)
         y = check_array(
@@ -168,11 +226,28 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
         return self._fit(X, y, outputs, None, cv_groups)
 
     def predict(self, X: Any) -> np.ndarray:
+        """Predict the targets.
+
+        Args:
+            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
+
+        Returns:
+            (n, outputs), or (n,) if y was a vector in `fit`.
+        """
         scores = self._scores(X)
         return scores[:, 0] if self._one_dimensional else scores
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², averaged over the outputs, each on the rows in which it is not NaN."""
+        """Compute R², ignoring missing targets.
+
+        Args:
+            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
+            y: (n,) or (n, outputs). NaN marks a missing target.
+            sample_weight: (n,), a weight for each sample.
+
+        Returns:
+            The mean of the outputs' R².
+        """
         predictions = self._scores(X)
         y = np.asarray(_to_numpy(y), dtype=float).reshape(len(predictions), -1)
         weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight)
@@ -185,10 +260,76 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
 
 
 class MatrixKernelClassifier(ClassifierMixin, _MatrixKernel):
-    """`MatrixKernelRegressor` on one-hot targets. The output kernel then says how the classes relate."""
+    """`MatrixKernelRegressor` on one-hot targets. The output kernel shows how the classes relate.
+
+    Args:
+        kernels: Kernels or their names, "precomputed", or None for a default dictionary of linear and RBF
+            kernels.
+        by: What each kernel is applied to: one or several of "input", "column" and "group". "auto" applies
+            given kernels to each group, or without groups to the whole input. The default dictionary gets the
+            whole input, and also each group or else each column.
+        groups: Named groups of columns, each a list of names, positions or patterns such as `"v0_*"`.
+        bandwidths: Multiples of each kernel's own bandwidth. Each gives a base kernel.
+        rank: The maximum number of Nyström features for each kernel. By default 512, and 4,096 in all.
+        standardize: Whether to standardise the columns, numeric targets and kernels, and fit an intercept.
+        device: The torch device to fit and predict on.
+        random_state: Seeds the shuffled folds.
+        lam: The penalty λ: a number, a list to cross-validate, or "auto" to lower λ until the held-out error
+            stops falling.
+        cv: The folds that choose λ: a number of shuffled folds, a scikit-learn splitter, or (train, test)
+            pairs of row indices. By default up to five shuffled folds. For rows in time order, pass a
+            splitter.
+        p: The l_p norm on the components, from 1 (sparse kernel weights) to 2 (equal weights).
+        elastic_net: μ of an elastic-net penalty, from 0 to 1, which replaces the l_p norm.
+        learn_weights: False keeps all kernel weights equal.
+        output_kernel: "learn" under a bound on the trace, "frobenius" to learn it under a penalty on |L|²,
+            "identity", or a fixed (outputs, outputs) matrix.
+        output_graph: (outputs, outputs) edge weights. They fix L at the inverse of the graph's Laplacian with
+            self-loops.
+        tau: The bound on the trace of a learned L. By default the number of outputs.
+        rho: The weight of |L|² under output_kernel="frobenius", as a multiple of λ.
+        route: "exact" for whole Gram matrices, or "low_rank" for Nyström features. "auto" is exact unless
+            `rank` is set or the fit needs more than 1.5 GB or `memory_gb`.
+        memory_gb: The memory that a fit may allocate. By default 80% of what is free.
+        ridge_step: The solver for C: "eigen", "cg" or "preconditioned_cg". "auto" is "eigen" on small
+            problems.
+        output_step: The solver for L: "closed_form" or "hazan". "auto" is "hazan" beyond 2,000 outputs.
+        hazan_steps: The steps of Hazan's method in each outer iteration.
+        accelerate: Whether to use momentum on η and L.
+        prune: Whether to set negligible kernel weights to 0. A pruned kernel can return.
+        tol: The relative duality gap below which every block must fall.
+        max_iter: The maximum number of outer iterations.
+        dtype: The precision of the fit, "float32" or "float64".
+
+    Attributes:
+        kernel_names_: (kernels,), the names of the base kernels.
+        kernel_weights_: (kernels,), their weights η.
+        output_kernel_: (outputs, outputs), the matrix L.
+        lam_: The penalty λ that was used.
+        path_: The arrays "lam" and "mse": each λ that was cross-validated, and its held-out error.
+        route_: "exact" or "low_rank".
+        dictionary_: The part of the dictionary that was fitted: "all", "whole input" or "linear".
+        objective_: The final value of the objective.
+        gaps_: The final relative duality gap of each block, by name.
+        converged_: Whether all gaps fell below `tol`.
+        n_iter_: The number of outer iterations.
+        history_: The arrays "seconds", "objective" and "gap/BLOCK", with an entry for each iteration.
+        n_features_in_: The number of columns of X, unless the kernels were precomputed.
+        feature_names_in_: The names of those columns, if X had names.
+        classes_: (classes,), the sorted labels, in the order of the outputs.
+    """
 
     def fit(self, X: Any, y: Any, cv_groups: Any = None) -> Self:
-        """`cv_groups` goes to the splitter in `cv`, as its `groups`."""
+        """Choose λ, and fit the coefficients, the kernel weights and the output kernel.
+
+        Args:
+            X: (n, d), without NaN; or (kernels, n, n) Gram matrices if they are precomputed.
+            y: (n,), labels of at least two classes.
+            cv_groups: (n,), passed to the splitter in `cv` as its `groups`.
+
+        Returns:
+            The fitted estimator.
+        """
         _require_targets(self, y)
         y = column_or_1d(check_array(_to_numpy(y), dtype=None, ensure_2d=False, input_name="y"), warn=True)
         check_classification_targets(y)
@@ -198,17 +339,32 @@ class MatrixKernelClassifier(ClassifierMixin, _MatrixKernel):
         return self._fit(X, np.eye(len(self.classes_))[labels], self.classes_, labels, cv_groups)
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """A score for each class, which is no probability; with two classes, their difference."""
+        """Compute the class scores, which are not probabilities.
+
+        Args:
+            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
+
+        Returns:
+            (n, classes). With two classes it is (n,), the second's score minus the first's.
+        """
         scores = self._scores(X)
         return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
 
     def predict(self, X: Any) -> np.ndarray:
+        """Predict the class with the highest score.
+
+        Args:
+            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
+
+        Returns:
+            (n,), labels from `classes_`.
+        """
         best = self._scores(X).argmax(1)
         return self.classes_[best]
 
 
 def _align_to_outputs(matrix: Any, outputs: Any) -> Any:
-    """A DataFrame is read by its labels, where it and the outputs both have some."""
+    """Reorder a labelled DataFrame to match the outputs, if those have labels too."""
     if not hasattr(matrix, "loc") or outputs is None or list(matrix.columns) == list(range(len(matrix))):
         return matrix
     if not set(matrix.index) == set(matrix.columns) == set(outputs):

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
 
+# Bounds the Gram block that a prediction holds at a time.
 _CHUNK_ROWS = 1024
 
 
 class Solution(NamedTuple):
-    """f(x) = (Σ weightsⱼ·kⱼ(x, X))·coefficients + intercept; without weights, features stand for that sum."""
+    """f(x) = (Σ weightsⱼ·kⱼ(x, X))·coefficients + intercept. Without weights, features replace the sum."""
 
     coefficients: Tensor
     intercept: Tensor
@@ -20,7 +21,7 @@ class Solution(NamedTuple):
 
 
 class Expansion(nn.Module):
-    """It computes in float64, because coefficients can be large and of mixed sign."""
+    """The kernel expansion f(x), in float64 because coefficients can be large and of mixed sign."""
 
     rows: Tensor
     weights: Tensor

@@ -33,14 +33,15 @@ from kernwerk_plugins.matrix_kernel._solvers.output_step import given_output_ker
 from kernwerk_plugins.matrix_kernel._solvers.ridge_step import max_eigenvectors
 from kernwerk_plugins.matrix_kernel._solvers.weights import penalty_for, uniform_weights
 
-# Beyond this much memory the exact route is also slow, so the default leaves it even where it would fit.
+# Beyond this much memory the exact route is also slow, so "auto" switches to the low-rank route.
 _AUTO_EXACT_BYTES = 1.5 * GB
 # The closed form needs eigenvalues of outputs × outputs matrices.
 _MAX_CLOSED_FORM_OUTPUTS = 2000
-# On wide tables the kernel weights can overfit, so smaller parts of the default dictionary compete with
-# the whole. They say less about the columns, and must win clearly.
+# On wide tables the kernel weights can overfit, so subsets of the default dictionary are cross-validated too.
+# They say less about the columns, so they must win by this factor, a round guess.
 _SUBSET_MARGIN = 1.02
-# From this many rows for each column, only the linear part competes, and only if it keeps up on one fold.
+# Tall tables overfit less. To save time, only the linear subset is tried there, and only if its error on the
+# first fold is within this margin. Both are round guesses.
 _TALL_ROWS_PER_COLUMN, _SCREENING_MARGIN = 50, 1.1
 
 State = dict[str, Any]
@@ -70,9 +71,9 @@ class Learner:
         shard: Shard | None = None,
         state: State | None = None,
     ) -> None:
-        """Of several ranks, only the first has a learner, and uses it within `shard.coordinate`.
+        """Only rank 0 has a learner, and uses it within `shard.coordinate`.
 
-        With an earlier fit's `state`, it goes on from there, on the landmarks that the terms hold.
+        Given an earlier fit's `state`, it resumes from there, with the landmarks that the terms hold.
         """
         settings._check()
         self._settings, self._data = settings, data

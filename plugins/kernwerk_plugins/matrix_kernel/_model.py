@@ -18,6 +18,7 @@ from kernwerk_plugins.matrix_kernel._solvers.output_step import closed_form
 
 Scope = Literal["input", "column", "group"]
 
+# The features' means and covariances are estimated on a subsample, of a round size.
 _SAMPLE_ROWS = 4096
 _MAX_BARS = 20
 
@@ -25,8 +26,23 @@ _MAX_BARS = 20
 class MatrixKernelModel(Model):
     """A sum of kernel expansions, whose kernel weights and output kernel are learned.
 
-    Under gradient steps it is f(x) = Σ aⱼ·φⱼ(x)·Wⱼ·A + b on Nyström features φⱼ. Weight decay on the
-    three factors then favours few kernels and related outputs, as block descent's penalty does.
+    It flattens each sample, and maps (n, ...) inputs to (n, outputs). `BlockDescent` is its usual solver.
+    Under gradient steps it is f(x) = Σ aⱼ·φⱼ(x)·Wⱼ·A + b on Nyström features φⱼ. Weight decay on the three
+    factors then favours few kernels and related outputs, as block descent's penalty does.
+
+    Args:
+        shape: The data's shape.
+        kernels: The kernels, or None for a default dictionary of linear and RBF kernels.
+        by: What each kernel is applied to: one or several of "input", "column" and "group". "auto" applies
+            given kernels to each group, or without groups to the whole input. The default dictionary gets the
+            whole input, and also each group or else each column.
+        groups: Named groups of columns, each a list of names, positions or patterns such as `"v0_*"`.
+        bandwidths: Multiples of each kernel's own bandwidth. Each gives a base kernel.
+        rank: The maximum number of Nyström features for each kernel. By default 512, and 4,096 in all.
+
+    Attributes:
+        kernel_weights: (kernels,), after block descent. `structure` gives them after any solver.
+        output_kernel: (outputs, outputs), after block descent.
     """
 
     kernel_weights: Tensor
@@ -93,7 +109,7 @@ class MatrixKernelModel(Model):
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """The stored landmarks count, also where `prepare` has found another number on this machine."""
+        """Resize to the stored landmarks, since `prepare` may have found another number on this machine."""
         sized = {"feature_owner", "feature_means", "feature_variances", "feature_scales"}
         sized |= {"landmarks", "projection", "coefficients"}
         for name, tensor in self.state_dict(prefix=prefix, keep_vars=True).items():
@@ -106,10 +122,13 @@ class MatrixKernelModel(Model):
 
     @torch.no_grad()
     def structure(self) -> tuple[dict[str, float], Tensor]:
-        """The kernel weights by name, and the output kernel.
+        """Return what the model has learned about its inputs and outputs.
 
-        After gradient steps, they are each component's share of the spread on the training rows, and
-        the square root of the components' covariance.
+        After gradient steps, a weight is its component's share of the standard deviation on the training set,
+        and the output kernel is the scaled square root of the components' covariance.
+
+        Returns:
+            The kernel weights by name, and the (outputs, outputs) output kernel.
         """
         weights, output_kernel = self.kernel_weights, self.output_kernel
         if self.mixing.numel():
@@ -139,7 +158,7 @@ class MatrixKernelModel(Model):
 
 
 def _decorrelate(term: Term, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Turn a term's features to their principal axes. Returns their means and variances, and its scale."""
+    """Rotate a term's features to their principal axes. Return their means and variances, and its scale."""
     features = term.features(x)
     centred = features - features.mean(0)
     variances, axes = torch.linalg.eigh(centred.T @ centred / len(x))

@@ -1,4 +1,4 @@
-"""The settings of a fit. The estimators and the solver inherit them, so each default stands once."""
+"""The settings that the estimators and the solver share. Their docstrings describe each."""
 
 import math
 from collections.abc import Sequence
@@ -11,34 +11,22 @@ from kernwerk import KernwerkError, check_choice, check_count, check_number
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class FitSettings:
-    #: The penalty λ: a number, a list to choose from, or "auto" for a path that finds its own end.
     lam: float | Literal["auto"] | Sequence[float] = "auto"
-    #: How λ is chosen: a number of shuffled folds, a scikit-learn splitter, or pairs of row numbers.
     cv: Any = None
-    #: The norm on the components, from 1 (sparse) to 2 (all weights equal).
     p: float = 1.0
-    #: μ of the elastic net, which then takes the place of the l_p norm.
     elastic_net: float | None = None
-    #: False keeps all kernel weights equal.
     learn_weights: bool = True
-    #: "learn", "identity", "frobenius", or a fixed matrix.
     output_kernel: Any = "learn"
-    #: Edge weights between the outputs. They fix the output kernel at the inverse of their Laplacian.
     output_graph: Any = None
-    #: The bound on the trace of a learned output kernel; by default the number of outputs.
     tau: float | None = None
-    #: The weight, as a multiple of λ, of |L|² under output_kernel="frobenius".
     rho: float = 1.0
     route: Literal["auto", "exact", "low_rank"] = "auto"
-    #: What a fit may allocate; by default 80% of the memory that is free.
     memory_gb: float | None = None
     ridge_step: Literal["auto", "eigen", "cg", "preconditioned_cg"] = "auto"
     output_step: Literal["auto", "closed_form", "hazan"] = "auto"
-    #: Steps of Hazan's method in each outer iteration.
     hazan_steps: int = 30
     accelerate: bool = True
     prune: bool = True
-    #: The relative duality gap at which every block counts as solved.
     tol: float = 5e-3
     max_iter: int = 500
     dtype: Literal["float32", "float64"] = "float64"

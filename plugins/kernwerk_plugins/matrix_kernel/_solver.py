@@ -1,4 +1,4 @@
-"""The Lightning front door."""
+"""The matrix-kernel learner as a `Solver`."""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -17,7 +17,40 @@ from kernwerk_plugins.matrix_kernel._settings import FitSettings
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class BlockDescent(FitSettings, Solver):
-    """Block descent on a matrix kernel's coefficients, kernel weights and output kernel."""
+    """Block descent on a matrix kernel's coefficients, kernel weights and output kernel.
+
+    It fits a `MatrixKernelModel` to the objective of `MatrixKernelRegressor`, with coefficients C, kernel
+    weights η and output kernel L. Each step is one outer iteration, and the first also chooses λ.
+
+    Args:
+        lam: The penalty λ: a number, a list to cross-validate, or "auto" to lower λ until the held-out error
+            stops falling.
+        cv: The folds that choose λ: a number of shuffled folds, a scikit-learn splitter, or (train, test)
+            pairs of row indices. By default up to five shuffled folds. For rows in time order, pass a
+            splitter.
+        p: The l_p norm on the components, from 1 (sparse kernel weights) to 2 (equal weights).
+        elastic_net: μ of an elastic-net penalty, from 0 to 1, which replaces the l_p norm.
+        learn_weights: False keeps all kernel weights equal.
+        output_kernel: "learn" under a bound on the trace, "frobenius" to learn it under a penalty on |L|²,
+            "identity", or a fixed (outputs, outputs) matrix.
+        output_graph: (outputs, outputs) edge weights. They fix L at the inverse of the graph's Laplacian with
+            self-loops.
+        tau: The bound on the trace of a learned L. By default the number of outputs.
+        rho: The weight of |L|² under output_kernel="frobenius", as a multiple of λ.
+        route: "exact" for whole Gram matrices, or "low_rank" for Nyström features. "auto" is exact unless
+            `rank` is set or the fit needs more than 1.5 GB or `memory_gb`.
+        memory_gb: The memory that a fit may allocate. By default 80% of what is free.
+        ridge_step: The solver for C: "eigen", "cg" or "preconditioned_cg". "auto" is "eigen" on small
+            problems.
+        output_step: The solver for L: "closed_form" or "hazan". "auto" is "hazan" beyond 2,000 outputs.
+        hazan_steps: The steps of Hazan's method in each outer iteration.
+        accelerate: Whether to use momentum on η and L.
+        prune: Whether to set negligible kernel weights to 0. A pruned kernel can return.
+        tol: The relative duality gap below which every block must fall.
+        max_iter: The maximum number of outer iterations.
+        dtype: The precision of the fit, "float32" or "float64".
+        validation_fraction: The fraction of the training samples that is held out for validation.
+    """
 
     default_loss = "mse"
     masks_missing_targets = True

@@ -6,7 +6,17 @@ from kernwerk import Model, Shape, check_choice
 
 
 class LinearModel(Model):
-    """A linear map with an intercept."""
+    """A linear map with an intercept.
+
+    It flattens each sample, and maps (n, ...) inputs to (n, outputs).
+
+    Args:
+        shape: The data's shape.
+        init: "zeros", or "random" for torch's default initialisation.
+
+    Attributes:
+        linear: The `nn.Linear` layer that holds the coefficients.
+    """
 
     def __init__(self, shape: Shape, init: Literal["zeros", "random"] = "zeros") -> None:
         super().__init__(shape)
@@ -20,5 +30,10 @@ class LinearModel(Model):
         return self.linear(inputs.flatten(1))
 
     def set_coefficients(self, weight: Tensor, intercept: Tensor) -> None:
-        """Take a closed-form solution: `weight` is (features, outputs)."""
+        """Load a closed-form solution.
+
+        Args:
+            weight: (features, outputs).
+            intercept: (outputs,).
+        """
         self.linear.load_state_dict({"weight": weight.T, "bias": intercept})

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from kernwerk import Split, align
 
+# Round numbers that bound the time of the probe, and the memory of one forward pass.
 _MAX_ROWS, _CHUNK_ROWS = 2048, 32
 # As multiples of the features' total variance. Leave-one-out error chooses among them.
 _PENALTIES = torch.logspace(-2, 2, 9, dtype=torch.float64)
@@ -12,7 +13,7 @@ _PENALTIES = torch.logspace(-2, 2, 9, dtype=torch.float64)
 
 @torch.no_grad()
 def fit_head(model: nn.Module, head: nn.Linear, train: Split) -> None:
-    """By ridge regression. From a random head, the first steps would be spent on that layer alone."""
+    """Fit the head by ridge regression. From a random head, the first steps would train that layer alone."""
     from sklearn.linear_model import RidgeCV
 
     chosen = torch.linspace(0, len(train) - 1, min(len(train), _MAX_ROWS)).long()

@@ -4,7 +4,16 @@ from kernwerk import KernwerkError, Model, Shape
 
 
 class MLP(Model):
-    """A ReLU perceptron with `depth` hidden layers, and dropout before the output."""
+    """A ReLU perceptron with `depth` hidden layers, and dropout before the output.
+
+    It flattens each sample, and maps (n, ...) inputs to (n, outputs).
+
+    Args:
+        shape: The data's shape.
+        depth: The number of hidden layers, at least 1.
+        width: The number of units in each hidden layer.
+        dropout: The dropout probability before the output layer.
+    """
 
     def __init__(self, shape: Shape, depth: int = 2, width: int = 256, dropout: float = 0.5) -> None:
         super().__init__(shape)
@@ -21,7 +30,15 @@ class MLP(Model):
 
 
 class CNN(Model):
-    """Two pooled 5×5 convolutions of 32 and 64 channels, a hidden layer, and dropout."""
+    """Two pooled 5×5 convolutions of 32 and 64 channels, a hidden layer, and dropout.
+
+    It maps (n, channels, height, width) images to (n, outputs).
+
+    Args:
+        shape: The data's shape. Images must be at least 4×4 pixels.
+        width: The number of units in the hidden layer.
+        dropout: The dropout probability before the output layer.
+    """
 
     def __init__(self, shape: Shape, width: int = 524, dropout: float = 0.5) -> None:
         super().__init__(shape)

@@ -19,13 +19,13 @@ _HEAD_LR, _FINE_TUNING_LR = 1e-3, 1e-4
 class TorchVision(Model):
     """A torchvision classifier such as a ResNet, pretrained, with a new last layer for the data's outputs.
 
-    It maps (rows, channels, height, width) images of one or three channels to (rows, outputs). On pretrained
-    layers, `prepare` starts the new one from a linear probe.
+    It maps (n, channels, height, width) images of one or three channels to (n, outputs). With pretrained
+    weights, `prepare` initialises the new layer by a linear probe.
 
     Args:
         shape: The data's shape.
         name: The architecture, as in `torchvision.models.list_models`.
-        weights: torchvision's name for them, such as "IMAGENET1K_V2"; a Hugging Face name such as
+        weights: A torchvision name such as "IMAGENET1K_V2"; a Hugging Face name such as
             "timm/resnet18.a1_in1k"; a file with a `state_dict`; or an earlier run. None starts at random.
         freeze: The layers that are not trained, by name or by a pattern such as "*bn*". True is all but the
             last. A frozen batch norm keeps its statistics too.
@@ -70,7 +70,7 @@ class TorchVision(Model):
         is_new = weights is not None and not load_weights(self.network, name, head, weights, shape)
         if is_new and isinstance(layers[head], nn.Linear):
             for parameter in layers[head].parameters():
-                nn.init.zeros_(parameter)  # By this, `prepare` knows that it has yet to be fitted.
+                nn.init.zeros_(parameter)  # Zeros tell `prepare` that the head is not fitted yet.
         self.default_lr = self._learning_rate(pretrained=weights is not None)
         self.train()
 
@@ -104,7 +104,7 @@ class TorchVision(Model):
 
 
 def _network(name: str, shape: Shape) -> nn.Module:
-    """With random weights. Its layers never depend on `weights`, so a stored run opens without them."""
+    """Build the network with random weights. Its layers never depend on `weights`, so runs open offline."""
     try:
         from torchvision import models
     except (ImportError, RuntimeError) as error:
@@ -134,7 +134,7 @@ def _network(name: str, shape: Shape) -> nn.Module:
 def _frozen_layers(
     layers: dict[str, nn.Module], freeze: bool | str | Sequence[str], head: str, name: str
 ) -> list[str]:
-    """Their names, with those of the layers inside them."""
+    """List the names of the layers to freeze, including their sublayers."""
     if isinstance(freeze, bool):
         return [key for key in layers if freeze and key != head]
     frozen = []

@@ -18,11 +18,11 @@ _AUXILIARY = ("AuxLogits.", "aux1.", "aux2.")
 
 
 def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: Shape) -> bool:
-    """Every layer must be found, except the head. Returns whether that fits these outputs, and was loaded."""
+    """Load all layers, and the head if it matches the outputs. Return whether the head was loaded."""
     checkpoint = _load_checkpoint(name, weights)
     own = network.state_dict()
     found = _without_prefix(_state_dict_in(checkpoint), next(iter(own)))
-    # A run says what its outputs mean. Other weights say only how many there are.
+    # A Kernwerk run stores its outputs' names. Other weights can only be matched by shape.
     same_outputs = (
         "format_version" not in checkpoint or tuple(checkpoint["shape"]["outputs"]) == shape.outputs
     )
@@ -56,7 +56,7 @@ def _load_checkpoint(name: str, weights: str) -> Mapping[str, Any]:
         return _read(path / "model.ckpt")
     if path.is_file() or path.suffix in _SUFFIXES:
         return _read(path)
-    # A mistyped runs/first is no question for the hub.
+    # A mistyped local path, such as runs/first, must not be looked up on the hub.
     if _HUB_NAME.fullmatch(weights) and not path.parent.is_dir():
         return _read(_from_hub(weights))
     return _from_torchvision(name, weights) if path.name == weights else _read(path)
@@ -109,7 +109,7 @@ def _read(file: Path) -> Mapping[str, Any]:
 
 
 def _state_dict_in(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Lightning keeps them under "state_dict"; Kernwerk and torchvision's training scripts, under "model"."""
+    """Lightning nests it under "state_dict"; Kernwerk and torchvision's scripts, under "model"."""
     inner = next(
         (checkpoint[k] for k in ("model", "state_dict") if isinstance(checkpoint.get(k), Mapping)), checkpoint
     )

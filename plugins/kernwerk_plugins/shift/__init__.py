@@ -1,4 +1,4 @@
-"""Will a model hold up under a shift? The task `compare`, and the baselines that it needs."""
+"""The task `compare`, which evaluates models under a shift, and its baselines."""
 
 import sys
 

@@ -7,9 +7,13 @@ import torch
 
 from kernwerk_plugins.hsic import hsic, hsic_test
 
+#: The conventional confidence level.
 LEVEL = 0.95
+# Heuristic limits: fewer blocks leave the t interval too wide, and more risk correlated blocks.
 _MIN_BLOCKS, _MAX_BLOCKS = 3, 8
+# A rule of thumb for block means to be nearly independent.
 _CORRELATION_TIMES_PER_BLOCK = 10
+# From this many groups on, they are also pooled into sets, each of at least two neighbours.
 _MANY_GROUPS, _SETS_OF_GROUPS = 10, 5
 
 
@@ -25,17 +29,17 @@ class Interval(NamedTuple):
 
 
 def mean_over_groups(values: np.ndarray, groups: np.ndarray) -> float:
-    """Each group counts alike, however many rows it has."""
+    """The mean of the groups' means, so that each group counts equally."""
     return float(values @ _weights(groups))
 
 
 def paired_interval(first: np.ndarray, second: np.ndarray, groups: np.ndarray) -> Interval:
-    """For the mean over groups of first − second, which are (seeds, rows) errors with rows in their order.
+    """A confidence interval for the mean over groups of first − second, which are (seeds, rows) errors.
 
-    Neighbouring rows err alike, so the independent units are stretches of rows. The k-th stretches of all
-    groups form one unit, because sites may share their weather. Many groups may be short and alike their
-    neighbours, so then sets of groups are tried as units too, and the wider interval holds. The spread over
-    seeds is added, with Welch's degrees of freedom.
+    Errors of neighbouring rows are correlated, so the independent units are blocks of consecutive rows. The
+    k-th blocks of all groups form one unit, because sites may share their weather. With many groups,
+    neighbouring groups may be correlated too, so sets of groups are also tried as units, and the wider
+    interval is used. The variance over seeds is added, with Welch's degrees of freedom.
     """
     weights, differences = _weights(groups), first.mean(0) - second.mean(0)
     value, by_seed = float(differences @ weights), (first @ weights) - (second @ weights)
@@ -52,7 +56,7 @@ def paired_interval(first: np.ndarray, second: np.ndarray, groups: np.ndarray) -
 
 
 def _block_count(values: np.ndarray, rows: float) -> int:
-    """Each should be several times as long as the rows remember each other."""
+    """Choose blocks that are several times as long as the AR(1) correlation time."""
     autocorrelation = np.clip(values[1:] @ values[:-1] / (values @ values or 1), 0, 0.999)
     return int(
         np.clip(
@@ -77,7 +81,7 @@ def _half_width(sums: np.ndarray, by_seed: np.ndarray) -> float:
 
 
 def dependence(feature: np.ndarray, residuals: np.ndarray) -> tuple[float, float]:
-    """HSIC scaled to lie from 0 to 1, and a p-value that allows for neighbouring rows being alike."""
+    """HSIC normalised to [0, 1], and a p-value that allows for autocorrelation."""
     x, y = (
         torch.from_numpy((v - v.mean(0)) / np.where(v.std(0) > 0, v.std(0), 1)) for v in (feature, residuals)
     )

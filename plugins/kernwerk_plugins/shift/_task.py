@@ -37,6 +37,7 @@ from kernwerk_plugins.shift._statistics import mean_over_groups
 
 Baseline = Literal["ridge", "anchor", "boosting"]
 
+# Round guesses: more values suggest a column of identifiers, and fewer rows a mistyped group.
 _MAX_GROUPS, _FEW_ROWS = 1000, 10
 
 
@@ -165,14 +166,14 @@ def _warn_of_small_groups(plan: FoldPlan) -> None:
     sizes = np.bincount(plan.groups)
     if sizes.min() < _FEW_ROWS and sizes.min() < np.median(sizes) / 3:
         message = (
-            f"The group {plan.labels[sizes.argmin()]!r} has only {sizes.min()} rows, so its figures are "
+            f"The group {plan.labels[sizes.argmin()]!r} has only {sizes.min()} rows, so its metrics are "
             "mostly chance, and yet it counts as much as any other. If it is a typo, correct it."
         )
         warnings.warn(message, KernwerkWarning, stacklevel=2)
 
 
 def _constant_predictor_errors(rows: TableRows, plan: FoldPlan, test_rows: np.ndarray) -> np.ndarray:
-    """Of always predicting the training mean, or the commonest class."""
+    """Each row's error when the training mean, or the most common class, is always predicted."""
     outputs, values = len(rows.outputs), rows.values.numpy()
     predictions = np.full((len(values), outputs), np.nan)
     for fold in plan.outer:

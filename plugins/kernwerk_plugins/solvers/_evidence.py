@@ -1,16 +1,18 @@
-"""Ridge regression that chooses its own penalty, with no rows held out."""
+"""Ridge regression that chooses its penalty by maximising the evidence (marginal likelihood)."""
 
 import torch
 from torch import Tensor
 
+# Bounds the float64 copies of a long table.
 _CHUNK_ROWS = 8192
-_PENALTIES = torch.logspace(-10, 3, 105, dtype=torch.float64)  # For each row.
+# Per sample: eight values a decade, from nearly no penalty to nearly full shrinkage.
+_PENALTIES = torch.logspace(-10, 3, 105, dtype=torch.float64)
 
 
 def likeliest_ridge(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, float]:
-    """W, b and α of |xW + b − y|² + α|W|², at the α that makes y likeliest for Gaussian W and noise.
+    """Return W, b and α of |xW + b − y|² + α|W|², where α maximises the Gaussian evidence.
 
-    The columns are taken to be standardised. A long table is never copied whole.
+    The columns are assumed to be standardised.
     """
     x_mean = sum(part.double().sum(0) for part in x.split(_CHUNK_ROWS)) / x.new_tensor(len(x)).double()
     y_mean = y.double().mean(0)

@@ -17,9 +17,11 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
+# Bounds the memory of a forward pass outside the training loop.
 _CHUNK_ROWS = 256
+# An offset-free loss leaves only rounding error in the output bias's gradient, which Adam would amplify.
 _BIAS_GRADIENT_NOISE = 1e-4
-# Beyond this many rows and columns alike, ridge regression takes longer than the steps that it saves.
+# With more samples and more columns than this, ridge regression takes longer than the steps that it saves.
 _MAX_RIDGE_SIZE = 4096
 # The defaults of runs that were stored before there was a `warm_start`.
 _LEGACY_DEFAULTS = {
@@ -36,25 +38,44 @@ Auto = Literal["auto"]
 
 @dataclass
 class _Stage:
-    """What the end of a warm start settles."""
+    """The values that are set when the warm start ends. The field names are checkpoint keys."""
 
     first_step: int = 0
-    #: The factor on the loss, and that on the learning rate.
+    #: The factor on the loss.
     weight: float = 1.0
+    #: The factor on the learning rate.
     pace: float = 1.0
     #: The factor on the squared weights of a linear model.
     penalty: float = 0.0
 
 
 class Gradient(Solver):
-    """Mini-batch gradient steps, with early stopping on the validation rows.
+    """Mini-batch gradient descent, with early stopping on a validation set.
 
-    "auto" follows from the number of rows and from the model. With `warm_start`, a loss that saturates, such
-    as HSIC, takes over from a fit under the squared error, and a linear model starts from ridge regression.
-    `momentum` applies to SGD. A given `weight_decay` is decoupled under AdamW, and an l₂ penalty otherwise.
-    `optimizer` may also be a function of the parameters, and `scheduler` one of the optimiser, such as a
-    `_target_` or a `partial`. A scheduler replaces `schedule`, and advances with each `interval`. `patience`
-    counts epochs without a better `monitor`, and `mode` says whether that is best at its "min" or "max".
+    Args:
+        optimizer: "adamw", "adam" or "sgd"; or a function of the parameters, such as a `partial` or a
+            `_target_`.
+        lr: The learning rate. "auto" is the model's `default_lr`, or else 0.05 over the square root of the
+            largest fan-in, and is lowered after a warm start.
+        weight_decay: Decoupled under AdamW, and an l₂ penalty otherwise. "auto" keeps the ridge penalty of a
+            linear model that starts from ridge regression, and is otherwise 0, or a custom optimiser's
+            default.
+        momentum: The momentum of "sgd".
+        schedule: How the learning rate decays. "auto" is a cosine decay that restarts after a warm start.
+        batch_size: The samples per step. "auto" is the power of two nearest to √n, from 32 to 512.
+        patience: Stop after this many epochs without a better `monitor`; None never stops early. "auto" is
+            25% of the planned epochs, and at least 3. A linear model that keeps its ridge penalty does not
+            stop early.
+        validation_fraction: The fraction of the training samples that is held out for validation.
+        warm_start: Whether a saturating loss, such as HSIC, continues from a fit under the squared error, and
+            a linear model starts from ridge regression.
+        length: The planned length of the run. "auto" is the larger of 1,500 and 8√n steps, or 40% of that
+            after a start from ridge. "long" is the larger of 100 epochs and 5,000 steps.
+        scheduler: A function from the optimiser to a torch scheduler. It replaces `schedule`.
+        interval: Whether `scheduler` advances with each "step" or "epoch". "auto" is each step for
+            `OneCycleLR` and `CyclicLR`, and otherwise each epoch.
+        monitor: The logged metric that early stopping follows. "auto" is the one that suits the loss.
+        mode: Whether the "min" or the "max" of `monitor` is best. "auto" infers it from the metric.
     """
 
     def __init__(
@@ -105,7 +126,7 @@ class Gradient(Solver):
         self._auto = {name for name, value in given.items() if value == "auto"}
         self._optimizer, self._lr, self._momentum, self._schedule = optimizer, lr, momentum, schedule
         self._warm_start, self._length, self.validation_fraction = warm_start, length, validation_fraction
-        # Until the rows are counted, those of a small table.
+        # Values for a small data set, until `adapt_to_size` is called.
         self.batch_size = 32 if batch_size == "auto" else batch_size
         self.patience = 15 if patience == "auto" else patience
         self.warm_start_tolerance = _rules.WARM_START_TOLERANCE if patience == "auto" else None
@@ -114,11 +135,14 @@ class Gradient(Solver):
 
     @classmethod
     def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """The settings under which a run of an earlier release goes on as it began.
+        """Restore the defaults with which an earlier release started a run, so that it can be resumed.
 
         Args:
-            stored: Those in its checkpoint.
-            given: Those of the present command, with today's defaults.
+            stored: The settings in the run's checkpoint.
+            given: The settings of the resuming command, with the current defaults.
+
+        Returns:
+            The settings to resume with.
         """
         # A migrated run stores the keys that it lacked, and is known by their values when resumed again.
         if any(stored.get(key, value) != value for key, value in _LEGACY_BEHAVIOUR.items()):
@@ -143,7 +167,7 @@ class Gradient(Solver):
         if "batch_size" in self._auto:
             self.batch_size = max(_rules.batch_size(rows), loss.min_batch_size)
         if "patience" in self._auto:
-            # The penalty holds a linear model back, and better than a few validation rows would.
+            # The ridge penalty regularises better than early stopping on a few validation samples would.
             penalised = self._from_ridge and "weight_decay" in self._auto
             self.patience = None if penalised else _rules.patience(self.epochs(self._per_epoch(rows)))
 
@@ -164,7 +188,8 @@ class Gradient(Solver):
 
     def optimizer(self, total_steps: int) -> tuple[optim.Optimizer, LRScheduler]:
         model, loss = self.problem.model, self.problem.loss
-        # The host takes this share of a bias's largest gradient for rounding. A pinned protocol keeps it all.
+        # The framework treats bias gradients below this fraction of their largest as rounding error. Without
+        # a warm start, as in the pinned reproductions, they are all kept.
         rounding = _BIAS_GRADIENT_NOISE if self._warm_start and loss.offset_free else 0.0
         groups: list[dict[str, Any]] = [
             {"params": list(model.parameters()), "weight_decay": self._weight_decay, "rounding": rounding},
@@ -182,7 +207,8 @@ class Gradient(Solver):
             scheduler = _optimizers.scheduler(self._make_scheduler, optimizer, total_steps)
             self.scheduler_interval = _optimizers.interval(scheduler, self._interval)
             return optimizer, scheduler
-        self._scheduler = LambdaLR(optimizer, lambda step: self._lr_factor(step))  # A method would be stored.
+        # A lambda, because LambdaLR would put a bound method into its state.
+        self._scheduler = LambdaLR(optimizer, lambda step: self._lr_factor(step))
         return optimizer, self._scheduler
 
     def _plan_schedule(self, total_steps: int) -> None:
@@ -237,14 +263,15 @@ class Gradient(Solver):
         if loss.needs_features:
             sample = replace(sample, features=torch.cat([cast(Tensor, rows.features) for _, rows in passes]))
         residuals = sample.targets - outputs
-        # A network must still see what it has yet to learn. After ridge, a narrower kernel gains more.
+        # Bandwidths are fitted to these residuals. After ridge they are halved, since a narrower kernel gains
+        # more there. A network needs the wider one to see the errors that it has yet to remove.
         closer = outputs + residuals / 2 if self._from_ridge else outputs
         self.problem.fit_loss(closer, sample)
         stage = _Stage(0 if self._make_scheduler else self._scheduler.last_epoch, penalty=self._stage.penalty)
         if loss.saturates:
             stage.penalty *= _rules.robust_variance_ratio(residuals)
             stage.weight = loss.matching_weight(outputs, sample, self.batch_size or len(sample))
-        if self._lr == "auto":  # Or the first steps would undo a close fit.
+        if self._lr == "auto":  # At the full rate, the first steps would undo a close fit.
             stage.pace = _rules.lr_scale(residuals, solved=self._from_ridge and not loss.saturates)
         self._stage, self.warm_start_epochs = self.problem.ranks.first(stage), None
         if self._make_scheduler is None:  # The user's scheduler alone sets the rate.

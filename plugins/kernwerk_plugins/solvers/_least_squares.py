@@ -10,7 +10,11 @@ from kernwerk import KernwerkError, Loss, Model, Solver, Split, Step
 class LeastSquares(Solver):
     """Ordinary least squares, or ridge regression with `alpha` above 0, in closed form.
 
-    It fits any model that has `set_coefficients(weight, intercept)`.
+    It minimises |XW + b − Y|² + α|W|², for any model that has `set_coefficients(weight, intercept)`.
+
+    Args:
+        alpha: The ridge penalty α. It is not scaled by the number of samples.
+        validation_fraction: The fraction of the training samples that is held out for validation.
     """
 
     default_loss = "mse"
@@ -36,7 +40,7 @@ class LeastSquares(Solver):
 
 
 def ridge(x: Tensor, y: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
-    """The W and b that minimise |xW + b − y|² + α|W|²; of several, the one with the smallest W."""
+    """Return the minimum-norm W, and b, that minimise |xW + b − y|² + α|W|²."""
     x_mean, y_mean = x.mean(0), y.mean(0)
     left, values, right = torch.linalg.svd(x - x_mean, full_matrices=False)
     # The rows may have been rounded to float32, which gives dependent columns a small singular value.

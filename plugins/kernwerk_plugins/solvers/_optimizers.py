@@ -43,7 +43,7 @@ def keywords(make: object) -> dict[str, Any]:
 
 
 def _build(setting: str, kind: type[T], make: Callable[..., T], first: Any, **offered: Any) -> T:
-    """`make(first)`, with those of the `offered` arguments that it takes and lacks."""
+    """Call `make(first)`, adding those `offered` arguments that it accepts and has not been given."""
     open_parameters = inspect.signature(make).parameters.keys() - keywords(make).keys()
     try:
         built = make(first, **{name: value for name, value in offered.items() if name in open_parameters})

@@ -1,19 +1,29 @@
-"""What "auto" means for each setting of the gradient solver. All data is standardised."""
+"""What "auto" means for each setting of the gradient solver.
+
+All data is standardised. The numbers are empirical defaults; scripts/benchmark_defaults.py measures them.
+"""
 
 import math
 
 from torch import Tensor, nn
 
-#: The share of a network's run that a warm start may take.
+#: The largest fraction of a network's run that the warm start may take.
 WARM_START_FRACTION = 0.6
-#: A run of fewer steps than this is a trial: it follows the start of the usual schedule, on its own loss.
+#: A run of fewer steps is taken as a quick test: it follows the start of the usual schedule, and a network
+#: gets no warm start.
 TRIAL_STEPS = 500
-#: How far above the warm start's validation error a model may lie.
+#: The relative rise in validation error, over the warm start's, at which a later model is still kept.
 WARM_START_TOLERANCE = 0.05
+# Small data sets get a fixed budget of steps, since their epochs are short.
 _MIN_STEPS = 1500
+# A model that starts from ridge regression is already close to its optimum.
 _RIDGE_STEP_FRACTION = 0.4
+# Divided by √fan-in, this gives about Adam's usual 1e-3 to 3e-3 for layers of usual width.
 _BASE_LR = 0.05
+# The median of χ² with one degree of freedom. It turns a median square into a variance.
 _MEDIAN_GAUSSIAN_SQUARE = 0.455
+# Where ridge regression has already minimised the loss, steps mostly add noise.
+_SOLVED_LR_SCALE = 0.1
 
 
 def batch_size(rows: int) -> int:
@@ -36,7 +46,7 @@ def patience(epochs: int) -> int:
 
 
 def learning_rate(model: nn.Module) -> float:
-    """Adam moves every weight alike, so a unit with more inputs moves further."""
+    """Scale by 1/√fan-in: Adam moves every weight equally, so a unit with more inputs moves further."""
     if (own := getattr(model, "default_lr", None)) is not None:
         return own
     inputs = [p[0].numel() for p in model.parameters() if p.ndim > 1 and len(p)]
@@ -45,11 +55,11 @@ def learning_rate(model: nn.Module) -> float:
 
 def lr_scale(residuals: Tensor, solved: bool) -> float:
     """The factor on the learning rate after a warm start. At the full rate, steps would undo a close fit."""
-    return min(residuals.square().mean().sqrt().item(), 1.0) * (0.1 if solved else 1)
+    return min(residuals.square().mean().sqrt().item(), 1.0) * (_SOLVED_LR_SCALE if solved else 1)
 
 
 def robust_variance_ratio(residuals: Tensor) -> float:
-    """The share of the residuals' variance outside their tails: the noise that a saturating loss sees."""
+    """The residuals' median-based variance over their plain one. A saturating loss ignores the tails."""
     robust = (residuals - residuals.quantile(0.5, 0)).square().quantile(
         0.5, 0
     ).sum() / _MEDIAN_GAUSSIAN_SQUARE

@@ -1,4 +1,4 @@
-"""Finds and removes what makes false edges across trials."""
+"""Detect and remove per-trial offsets and evoked responses, which cause false edges."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -12,6 +12,7 @@ from kernwerk_plugins.granger._messages import Messages
 
 AutoBool = bool | Literal["auto"]
 
+# The significance level of both tests, a conventional one.
 _LEVEL = 0.01
 # The thirds of a trial are correlated in any slow series: by this F ratio for AR(0.9) over 50 steps.
 _SLOW_SERIES_RATIO = 2.0
@@ -23,7 +24,7 @@ class CleanedPanel:
     panel: Panel
     offsets_removed: bool
     evoked_removed: bool
-    #: The share of each row's noise that left with the evoked response.
+    #: For each row, the fraction of its noise that was removed with the evoked response.
     leverage: np.ndarray
 
 
@@ -34,7 +35,7 @@ def clean(panel: Panel, offsets: AutoBool, evoked: AutoBool, messages: Messages)
     if evoked == "auto":
         evoked = several and _has_evoked_response(values, panel, shared)
     if evoked := evoked and several:
-        # Less each trial's own level, or the mean would jump where a short trial ends.
+        # Subtract each trial's mean first, or the response would jump where a short trial ends.
         response = means_by(values - means_by(values, panel.trial), panel.time_index)
         values = values - np.where(shared[:, None] > 1, response, 0)
         messages.note("A response that the trials share was removed. remove_evoked=false keeps it.")
@@ -56,7 +57,7 @@ def _standardised(values: np.ndarray) -> np.ndarray:
 
 
 def _has_evoked_response(values: np.ndarray, panel: Panel, shared: np.ndarray) -> bool:
-    """An analysis of variance over the ticks, with fewer degrees of freedom for a slow series."""
+    """An analysis of variance over time, with fewer degrees of freedom for autocorrelated series."""
     values = np.where(shared[:, None] > 1, values - means_by(values, panel.trial), np.nan)
     times, rows = len(np.unique(panel.time_index[shared > 1])), (shared > 1).sum()
     if times < 3:
@@ -94,7 +95,7 @@ def _f_test(
     null_ratio: float,
     inflation: np.ndarray | float = 1.0,
 ) -> bool:
-    """Whether the F ratio is above the `null_ratio` one, in any one channel or in all of them together."""
+    """Whether the F ratio is significantly above `null_ratio`, in any one channel or pooled over all."""
     from scipy.special import fdtrc
 
     varies = between + within > 1e-9

@@ -14,9 +14,11 @@ from kernwerk_plugins.linalg import NystromFeatures
 
 # A node with more channels than this is predicted in its leading principal components.
 _MAX_OUTPUTS = 12
+# A kernel on one channel has a low effective rank, and each further feature costs the test power.
 _FEATURES_PER_CHANNEL, _MAX_FEATURES = 4, 12
+# Four times the features that are kept, so that the leading components are accurate.
 _LANDMARKS = 48
-# Of what is free. The rest is for temporaries that the estimate leaves out.
+# Of the free memory. The rest is for temporaries that the estimate leaves out.
 _MEMORY_FRACTION = 0.8
 
 
@@ -53,7 +55,7 @@ def check_size(panel: Panel, kernels: int, lags: int, ranks: Ranks) -> None:
 
 
 def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> NodeFeatures:
-    """Each kernel adds only what those before it do not span, so a curve is not penalised as a slope."""
+    """Orthogonalise each kernel's features against earlier ones, so that none repeats the linear part."""
     complete = ~channels.isnan().any(1)
     channels = channels.nan_to_num()
     basis = torch.eye(channels.shape[1], dtype=torch.float64)
@@ -78,7 +80,7 @@ def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> NodeFea
 
 @dataclass(frozen=True)
 class Design:
-    """y on x, where x has a block of features for each lag, node and kernel."""
+    """The lagged regression of y on x, where x has a block of features for each lag, node and kernel."""
 
     rows: Tensor
     lags: int
@@ -113,7 +115,7 @@ class Design:
         )
 
     def gather(self, values: Tensor) -> Tensor:
-        """From all ranks' portions, whose effects or outputs are the last dimension."""
+        """Concatenate all ranks' values along the last dimension, which is their effects or outputs."""
         return torch.cat(self.ranks.collect(values), -1)
 
     def by_effect(self, values: Tensor) -> Tensor:
@@ -152,7 +154,7 @@ def _fold_count(rows: int) -> int:
 
 
 def _folds(rows: np.ndarray, trial: np.ndarray, lags: int) -> tuple[Tensor, Tensor]:
-    """Whole trials if there are enough, or else stretches of time, less the rows whose lags overlap them."""
+    """Hold out whole trials if there are enough, or else blocks of time, with a gap of `lags` rows."""
     count = _fold_count(len(rows))
     fold = np.arange(len(rows)) * count // len(rows)
     starts = np.r_[True, np.diff(trial) != 0]

@@ -1,4 +1,4 @@
-"""From a table or an array to series in time order, cut wherever no lag may cross."""
+"""Convert a table or an array to series in time order, split at gaps and between trials."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kernwerk_plugins.granger._messages import Messages, format_names
 if TYPE_CHECKING:
     import pandas as pd
 
-# In units of the usual time step. Months differ by a tenth.
+# In units of the median time step: a gap is halfway to a missed step, and months differ by a tenth.
 _GAP, _UNEVEN = 1.5, 0.12
 
 
@@ -25,7 +25,7 @@ class Panel:
     channels: list[str]
     #: The positions of each node's channels.
     nodes: dict[str, list[int]]
-    #: For each row: its trial, its place on the trials' common clock, and the unbroken rows before it.
+    #: For each row: its trial, its time step across trials, and the number of consecutive rows before it.
     trial: np.ndarray
     time_index: np.ndarray
     run_length: np.ndarray

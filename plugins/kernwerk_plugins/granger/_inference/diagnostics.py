@@ -10,14 +10,16 @@ from kernwerk_plugins.granger._data.panel import Panel, means_by
 from kernwerk_plugins.granger._inference.significance import EdgeTests
 from kernwerk_plugins.granger._messages import Messages, format_names
 
-# The shares of a column's variance in a straight line, and in one frequency, that get a warning.
+# Warn if a line, or one frequency, explains more than this fraction of a column's variance. Round guesses.
 _TREND_SHARE, _CYCLE_SHARE = 0.4, 0.3
+# Slower frequencies are ignored, because any autocorrelated series has most of its power there.
 _MIN_CYCLES = 6
+# A round guess at the lag-one autocorrelation above which a series behaves like a random walk.
 _MAX_AUTOCORRELATION = 0.97
 
 
 def warn_of_columns(panel: Panel, messages: Messages) -> None:
-    """The panel is standardised."""
+    """Warn of constant, duplicate, trending, persistent, cyclic or shared columns of a standardised panel."""
     _warn_of_redundant_columns(panel.values, panel.channels, messages)
     _warn_of_trends(panel.values, panel, messages)
     _warn_of_persistence_and_cycles(panel, messages)

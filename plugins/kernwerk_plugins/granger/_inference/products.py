@@ -8,8 +8,11 @@ from torch import Tensor
 
 from kernwerk_plugins.granger._data.design import Design, NodeFeatures
 
+# Rows × candidate products: 400 MB in float64.
 _MAX_ENTRIES = 5e7
+# A round limit on the length of the forward search.
 _MAX_TERMS = 12
+# The conventional level, after a Bonferroni correction over all candidates.
 _LEVEL = 0.05
 
 
@@ -25,9 +28,9 @@ class InteractionTerms:
         leverage: Tensor,
         enabled: bool,
     ) -> None:
-        """`residualise` takes the additive model's part out of its argument; `unexplained` is the rest of y.
+        """`residualise` projects out the additive model, and `unexplained` is y after that projection.
 
-        Its effects are this rank's, and are numbered as in the design's portion.
+        The effects are this rank's, numbered as in `design.local()`.
         """
         local = design.local()
         values = torch.cat([node.values for node in nodes], 1)
@@ -70,7 +73,7 @@ class InteractionTerms:
         return orthonormal_basis(self._candidates[:, terms] + added @ (added.T @ centred(self._raw(terms))))
 
     def p_value(self, effect: int, cause: int) -> float:
-        """Of the cause's best product, given the others' products, and corrected for their number."""
+        """The Bonferroni p-value of the cause's best product, given the products of the other causes."""
         others = self._terms_without(effect, cause)
         if len(others) == len(self._terms[effect]):
             return 1.0
@@ -87,7 +90,7 @@ class InteractionTerms:
     def _best(self, among: Tensor, effect: int, given: list[int]) -> tuple[float, int]:
         known = orthonormal_basis(self._candidates[:, given])
         residuals = residualised(self._residuals[effect], known)
-        # A first look without the known terms narrows the field; a short list is then tested exactly.
+        # Screen without projecting out the known terms, then test a short list exactly.
         z = self._z(residuals)[among].amax(1)
         short = among[z.topk(min(20, len(among))).indices]
         candidates = residualised(self._candidates[:, short], known)

@@ -1,4 +1,4 @@
-"""Whether a model has left anything in its residuals that the past could tell."""
+"""Test whether a model's residuals still depend on the past."""
 
 import warnings
 from collections.abc import Sequence
@@ -13,8 +13,11 @@ from kernwerk_plugins.granger._data.design import Design, NodeFeatures
 from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.hsic import hsic_test
 
+# Divided among the nodes. It is strict, because a rejection costs a joint fit and may give a warning.
 _LEVEL = 0.001
+# Round limits: fewer rows give the test little power, and its cost grows with their square.
 _MIN_ROWS, _MAX_ROWS = 30, 500
+# Only the strongest causes and a few more lags are tested, because HSIC loses power in high dimensions.
 _CAUSES, _EXTRA_LAGS = 3, 2
 
 

@@ -15,11 +15,15 @@ from kernwerk_plugins.granger._data.cleaning import CleanedPanel
 from kernwerk_plugins.granger._data.design import Design, NodeFeatures
 from kernwerk_plugins.granger._inference.products import InteractionTerms, orthonormal_basis, residualised
 
+# A rule of thumb: the residual degrees of freedom that the χ² approximation needs.
 _MIN_SPARE_ROWS = 30
+# A rule of thumb: the rows per tested degree of freedom that estimating their covariance needs.
 _ROWS_PER_DEGREE = 10
 # The share of the level for the first kernel's features, and again for all features. Products get the rest.
 _MAIN_SHARE = 0.45
+# Heuristic: prewhitening starts at the first persistence, and is complete after a further rise by the second.
 _HARMLESS_PERSISTENCE, _PERSISTENCE_RAMP = 0.02, 0.15
+# Bounds one batch of score tests to 40 MB an array.
 _CHUNK_ENTRIES = 5_000_000
 
 
@@ -29,7 +33,7 @@ class EdgeTests:
     p_values: Tensor | None
     #: The effects in which causes were found to act in products.
     interacting: list[int]
-    #: The nodes whose own features had to be cut short to fit the rows.
+    #: The nodes whose features were truncated for lack of rows.
     truncated: list[int]
 
 
@@ -63,7 +67,7 @@ class _FixedEffects:
         self._by_trial = cleaned.offsets_removed
         self._level = trial if self._by_trial else torch.zeros_like(trial)
         self._counts = self._level.bincount().double()[self._level, None]
-        #: The share of each row's noise that went into cleaning and centring.
+        #: Each row's leverage from cleaning and centring.
         self.leverage = torch.from_numpy(cleaned.leverage)[design.rows, None] + 1 / self._counts
 
     def centred(self, v: Tensor) -> Tensor:
@@ -161,7 +165,7 @@ class _Regression:
 
 
 def _columns_to_keep(design: Design, free: float) -> Tensor | None:
-    """The leading features of each node and lag: the first kernel's in half the rows, more in a third."""
+    """Keep each node's leading features: up to n/2 in all for the first kernel, and others up to n/3."""
     slot = torch.arange(len(design.cause)).div(len(design.kernel.unique()), rounding_mode="floor")[
         design.block
     ]
@@ -176,10 +180,10 @@ def _columns_to_keep(design: Design, free: float) -> Tensor | None:
 
 
 def _prewhitened(x: Tensor, rows: Tensor) -> Tensor:
-    """What to test in place of the features, which have mean 0 and norm 1.
+    """Return the instruments that are tested in place of the features, which have mean 0 and norm 1.
 
-    Slow series carry few independent values, and a regression on many of them finds links by chance. So the
-    more of the rows their slowness uses up, the more each feature is replaced by its innovations.
+    Autocorrelated series have few effective samples, so a regression on many of them finds spurious links.
+    The larger their total persistence per row, the more each feature is replaced by its AR(1) innovations.
     """
     follows = (rows.diff() == 1).nonzero()[:, 0] + 1
     now, before = x[follows], x[follows - 1]
@@ -194,7 +198,7 @@ def _prewhitened(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def _with_offset_correction(basis: Tensor, trial: Tensor, counts: Tensor) -> Tensor:
-    """A trial's mean holds its future, which biases the score by O(1/length). This undoes most of it."""
+    """Undo most of the O(1/length) bias that arises because a trial's mean includes its future."""
     corrected = basis.clone()
     for lead in range(1, min(int(counts.median()) // 3, 12) + 1):
         corrected[:-lead] += basis[lead:] * (trial[lead:] == trial[:-lead])[:, None] / counts[:-lead]

@@ -6,8 +6,11 @@ from torch import Tensor
 from kernwerk_plugins.granger._data.design import Design
 from kernwerk_plugins.matrix_kernel import BatchedProblem, BatchedSolution
 
-# Granger's question is what a cause adds to the effect's own past, so that past is hardly penalised.
+# Granger's question is what a cause adds to the effect's own past, so that past is penalised less. The factor
+# is a heuristic.
 _OWN_PAST_GAIN = 4.0
+# The largest score of a cause without weight: small, so that it mostly ranks below those with one.
+_INACTIVE_SCORE = 0.01
 _TINY = 1e-12
 
 
@@ -37,7 +40,7 @@ def edge_scores(solution: BatchedSolution, design: Design) -> Tensor:
     # Causes without weight are ranked by how near they come to having one.
     index = design.cause[None, :, None].expand_as(violations)
     nearness = empty.scatter_reduce(1, index, violations.clamp_max(1), "amax")
-    return design.gather(scores + 0.01 * nearness) * (1 - torch.eye(design.nodes))
+    return design.gather(scores + _INACTIVE_SCORE * nearness) * (1 - torch.eye(design.nodes))
 
 
 def shared_gains(solution: BatchedSolution, design: Design, sharing: float) -> Tensor:

@@ -10,9 +10,13 @@ from torch import Tensor
 from kernwerk_plugins.granger._data.design import Design, NodeFeatures
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor
 
+# A round limit, since each iteration factors a Gram matrix in cubic time.
 _MAX_ROWS = 1000
+# A coarse grid of bandwidths s and of ridge penalties per row, for standardised series.
 _WIDTHS, _RIDGES = (1.0, 2.0), (1e-5, 1e-4, 1e-3)
+# A fixed, heuristic number of updates of w. Ranking the causes needs no convergence.
 _ITERATIONS = 8
+# The settings are chosen on only this many effects, to save time.
 _PILOTS = 3
 # The product of two entries then stays a normal float64, on which arithmetic is fast.
 _LOWEST_EXPONENT = -430.0

@@ -17,13 +17,19 @@ from kernwerk_plugins.granger._scores.additive import (
 )
 from kernwerk_plugins.matrix_kernel import BatchedSolution, batched_block_descent
 
+# Roughly geometric, so that few fits cover the range.
 _LAGS = (1, 2, 3, 5, 8)
-# Longer lags are tried only while they keep this share of the rows (half of it, if those are many),
-# and this few features.
+# Round limits: longer lags are tried only while they keep this fraction of the rows (half of it, if those are
+# many) and need no more features than this.
 _ROWS_KEPT, _MAX_FEATURES = 0.75, 1600
+# The penalty path, in units of the noise over √rows: ratios of about √2, and coarser at the weak end.
 _STRENGTHS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5, 0.25, 0.1)
+# Exponents on a cause's relevance: half and full sharing.
 _SHARINGS = (0.5, 1.0)
+# Warm-started fits on the path only rank the penalties, so they get fewer iterations than the final fit.
 _PATH_ITERATIONS, _FINAL_ITERATIONS = 4, 20
+# The path ends at a gain below the first, but not above the second strength, where the error is still flat.
+_MIN_PATH_GAIN, _FLAT_STRENGTH = 1e-4, 2.5
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,12 @@ class TunedModel:
 
 
 def _loss(errors: Tensor, ranks: Ranks) -> float:
-    """Every node counts alike, however predictable it is."""
+    """The mean log error over the nodes, so that each counts equally, however predictable it is."""
     return ranks.on_first(lambda: errors.mean(0).clamp_min(1e-9).log().mean().item())
 
 
 def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
-    """By more than a standard error, which is taken over stretches of rows because neighbours are alike."""
+    """Whether the gain exceeds its standard error, taken over blocks of rows to allow for autocorrelation."""
     gains = ((simpler - errors) / simpler.mean(0).clamp_min(1e-9)).mean(1)
     block_means = torch.stack([part.mean() for part in gains.tensor_split(min(20, len(gains)))])
     return bool(block_means.mean() > block_means.std() / len(block_means) ** 0.5)
@@ -62,7 +68,7 @@ def tune(
         solution = batched_block_descent(problem, strength, gains, iterations, solution)
         errors = held_out_errors(problem, solution, design)
         tuned = TunedModel(design, strength, errors, _loss(errors, design.ranks), solution)
-        if best is not None and tuned.loss > best.loss - 1e-4 and strength < 2.5:
+        if best is not None and tuned.loss > best.loss - _MIN_PATH_GAIN and strength < _FLAT_STRENGTH:
             break
         best = tuned if best is None or tuned.loss < best.loss else best
     assert best is not None
@@ -89,7 +95,7 @@ def choose_lags(
     on_progress: Callable[[str], None],
     ranks: Ranks,
 ) -> tuple[int, dict[int, float]]:
-    """The fewest lags that no more lags clearly beat, on the same rows; and each one's mean log error."""
+    """Return the fewest lags within a standard error of the best, and each candidate's mean log error."""
     rows, tried = panel.rows(max(candidates)), {}
     for lags in candidates:
         on_progress(f"trying {lags} lags")

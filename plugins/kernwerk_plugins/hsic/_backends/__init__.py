@@ -1,1 +1,1 @@
-"""The ways to compute HSIC and its gradient. Each returns the same result; `_statistic` chooses one."""
+"""The back ends that compute HSIC and its gradient. `_statistic` chooses one."""

@@ -23,6 +23,7 @@ from kernwerk_plugins.hsic._centring import Array, centre, centring_shifts
 
 # Beyond these, NumPy's exponential is too slow, and its BLAS would start threads beside torch's.
 _MAX_NUMPY_ROWS, _MAX_NUMPY_PRODUCTS = 96, 2**18
+# The second Gram matrix's mean only feeds a warning and a rounding correction, so a few rows suffice.
 _SUMMARY_ROWS = 32
 _DTYPES = {4: torch.float32, 8: torch.float64}
 
@@ -30,7 +31,7 @@ _DTYPES = {4: torch.float32, 8: torch.float64}
 def dense_gaussian(
     x: GaussianInput, y: GaussianInput, unbiased: bool, dtype: torch.dtype
 ) -> BackendResult | None:
-    """None where the rows need the care of the tiled path."""
+    """Return None if the samples need the tiled back end's handling of outliers and NaN."""
     m, wanted = len(x.source), (x.needs_gradient, y.needs_gradient)
     xp = np if m <= _MAX_NUMPY_ROWS and x.source.is_cpu else torch
     # NaN is found and reported below. In inference mode, torch's operations are cheaper.
@@ -64,7 +65,7 @@ def dense_gaussian(
 
 
 def _gram(side: GaussianInput, unbiased: bool, dtype: torch.dtype, xp: Any) -> tuple[Array, Array] | None:
-    """The centred and scaled rows, and their Gram matrix."""
+    """Return the centred and scaled samples and their Gram matrix, in float64 if float32 is too coarse."""
     source = side.source.detach()
     m, width = source.shape
     rows: Array = source if source.dtype == dtype or dtype == torch.float32 else source.double()
@@ -88,7 +89,7 @@ def _gram(side: GaussianInput, unbiased: bool, dtype: torch.dtype, xp: Any) -> t
 
 
 def _centred(gram: Array, sums: Array, total: float, unbiased: bool) -> Array:
-    """In place."""
+    """Centre a Gram matrix in place."""
     centre(gram, centring_shifts(sums, total, len(gram), unbiased))
     return _without_diagonal(gram) if unbiased else gram
 

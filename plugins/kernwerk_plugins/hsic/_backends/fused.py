@@ -1,7 +1,7 @@
-"""The door to the Triton kernels: what they refuse, and what they leave to the torch tiles.
+"""Check that the Triton back end applies, and call it.
 
-A request that no batch could meet is an error. A batch that needs float64 goes to the tiles, because a
-run should not end over one outlier.
+An unsupported kernel or device is an error. A batch that needs float64 falls back to the tiled back end,
+because one outlier should not end a run.
 """
 
 import torch
@@ -19,7 +19,7 @@ def fused_gaussian(
     ranks: Ranks,
     names: tuple[str, str],
 ) -> BackendResult | None:
-    """From float64 Gaussian features; None where they need the tiled path, which also reports NaN."""
+    """Take float64 Gaussian features. Return None to fall back to the tiled back end, which reports NaN."""
     if u is None or v is None:
         raise KernwerkError(
             f"The fused HSIC takes Gaussian kernels, and that on {names[u is not None]} is not one. "

@@ -13,7 +13,7 @@ BASE_TWO = math.sqrt(math.log2(math.e))
 # The largest squared norms of centred and scaled rows for which float32 is accurate. Below this range every
 # entry rounds to nearly 1; above it the exponent loses its digits to cancellation.
 _FLOAT32_NORMS = (0.3, 1500.0)
-#: Beyond this, an outlier has dragged the mean away from all other rows.
+#: A larger squared norm means that an outlier has shifted the mean, so the median is the better centre.
 MAX_NORM = 1e6
 #: Exponentials that underflow cost twenty times more, and so do products of two tiny entries.
 LOWEST_EXPONENT = {torch.float32: -60.0, torch.float64: -500.0}

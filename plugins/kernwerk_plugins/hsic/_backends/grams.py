@@ -1,7 +1,7 @@
-"""A Gram matrix that exists one tile at a time, and the gradient that flows back through its tiles.
+"""Gram matrices that are computed one tile at a time, with their backward passes.
 
-A tile on the diagonal comes with zeros on that diagonal, which is kept apart: the estimators treat it
-differently, and in a sum it would drown the small entries of a narrow kernel.
+A tile on the diagonal has zeros on that diagonal, which is kept separately: the estimators treat it
+differently, and in a sum it would swamp the small entries of a narrow kernel.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ Tiles = Sequence[tuple[slice, slice]]
 
 
 class Gram(Protocol):
-    #: The tensors that the matrix depends on, as autograd knows them.
+    #: The autograd tensors that the matrix depends on.
     sources: list[Tensor]
     needs_gradient: bool
     #: In the tiles' dtype. A part is known once its tile has been made.
@@ -35,12 +35,12 @@ class Gram(Protocol):
         """A block of the matrix, which the caller may change."""
 
     def backward_tile(self, product: Tensor, rows: slice, columns: slice) -> None:
-        """Take what the gradient needs from this block times the partner's less its level."""
+        """Accumulate the gradient from `product`, which is this tile ∘ (the other matrix's − its offset)."""
 
     def gradients(
         self, tiles: Tiles, other_gram: "Gram", offset: Tensor, shift: Tensor, unbiased: bool
     ) -> list[Tensor | None]:
-        """For each source, that of Σ (partner − level − shiftᵢ − shiftⱼ)∘matrix over these tiles."""
+        """The gradient of Σ (other_gram − offset − shiftᵢ − shiftⱼ)∘matrix over `tiles`, for each source."""
 
 
 class GaussianGram:
@@ -145,7 +145,7 @@ class RecomputedGram:
         return tile
 
     def backward_tile(self, product: Tensor, rows: slice, columns: slice) -> None:
-        """Autograd needs the weights themselves, so all is left to `gradients`."""
+        """Do nothing. Autograd needs the weights themselves, so `gradients` does all the work."""
 
     def _backward(self, weight: Tensor, rows: slice, columns: slice) -> None:
         # Slices are leaves of their own: a gradient in all of x for each tile would cost m³.

@@ -1,8 +1,8 @@
 """HSIC and its gradient in time linear in the rows.
 
 Nyström features give Gram matrices K̂ and L̂, whose HSIC on all rows comes from one small matrix of moments.
-That alone falls short in many dimensions. So the rows are also dealt at random into blocks, and the exact
-HSIC of each block, less that of K̂ and L̂ on it, estimates without bias what the features miss.
+That alone is too low in high dimensions. So the samples are also split into random blocks, and the exact
+HSIC of each block, minus that of K̂ and L̂ on it, estimates without bias what the features miss.
 """
 
 import math
@@ -28,13 +28,17 @@ from kernwerk_plugins.hsic._centring import (
 )
 from kernwerk_plugins.linalg import NystromFeatures
 
+# The smallest exact block, a round guess. Larger blocks lower the correction's variance, and cost more.
 _BLOCK = 256
+# Samples processed at a time: few enough for a CPU's cache, and enough to keep a GPU busy.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1024, 32768
 # A block needs no correction if the features miss less than this share of the kernel's variance on it.
 _NEGLIGIBLE = 1e-6
+# Warn if the correction's standard error is above the first and the features capture less of a kernel's
+# variance than the second. Both are round guesses.
 _MAX_RELATIVE_ERROR, _MIN_CAPTURED_VARIANCE = 0.05, 0.5
 
-#: Tensors, each with the total's gradient in it.
+#: Pairs of an intermediate tensor and the total's gradient with respect to it.
 Cotangents = list[tuple[Tensor, Tensor]]
 
 
@@ -49,7 +53,7 @@ class _Chunk(NamedTuple):
 
 
 class _LowRankInput:
-    """One argument, and the gradients gathered for it."""
+    """One argument of HSIC, with its features and its accumulated gradients."""
 
     def __init__(
         self, bound: BoundKernel, features: NystromFeatures, rows: Tensor, dtype: torch.dtype
@@ -169,11 +173,12 @@ def _chunks(order: Tensor, block: int, ranks: Ranks) -> Iterator[tuple[Tensor, l
 
 
 class _BlockCorrection:
-    """What the features miss, from exact blocks."""
+    """Estimates from exact blocks the part of HSIC that the features miss."""
 
     def __init__(self, m: int, unbiased: bool, like: Tensor) -> None:
         self._m, self._unbiased = m, unbiased
-        #: To ΣA∘B; to the diagonal term; the variance of the first; the trace of K − K̂ and of L − L̂.
+        #: The corrections to ΣA∘B and to the diagonal term, the variance of the first, tr(K − K̂), tr(L −
+        #: L̂).
         self.sums = like.new_zeros(5)
 
     def add(self, chunks: list[_Chunk], sizes: list[int]) -> tuple[Cotangents, Cotangents]:

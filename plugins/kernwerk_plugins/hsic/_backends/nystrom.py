@@ -11,8 +11,11 @@ from kernwerk_plugins.hsic._backends.result import GramSummary
 from kernwerk_plugins.linalg import NystromFeatures, cholesky_pivots, gaussian_block, gaussian_factor
 
 _SINGLE_RANK = Ranks()
+# Landmarks are chosen among about this many samples, which bounds the cost on large batches.
 _CANDIDATES = 4096
+# Enough samples for a rough centre and variance of the kernel.
 _SUMMARY_ROWS = 128
+# A limit on the rounds that replace redundant landmarks. Each costs a pass over the candidates.
 _GREEDY_ROUNDS = 3
 # A landmark must add this share of the kernel's variance, and more than rounding can.
 _MIN_RELATIVE_PIVOT, _ROUNDING = 1e-9, 1e-11
@@ -20,12 +23,15 @@ _LOWEST_EXPONENT = -200.0  # Exponentials that underflow cost twenty times more.
 
 
 def seeded_permutation(rows: Tensor) -> Tensor:
-    """The positions of the rows, in an order that depends on nothing but their number."""
+    """A permutation that depends only on the number of rows."""
     return torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)
 
 
 class BoundKernel:
-    """A kernel on some rows. Its points are rows in float64: Gaussian features, where it has them."""
+    """A kernel bound to one argument's samples.
+
+    Its points are the samples in float64, or their Gaussian features if it has them, centred where allowed.
+    """
 
     def __init__(self, kernel: Kernel, rows: Tensor, name: str) -> None:
         self.kernel, self.rows, self.name = kernel, rows.detach(), name
@@ -97,21 +103,21 @@ class _GaussianBlock(torch.autograd.Function):
 def nystrom_features(
     bound: BoundKernel, rank: int, order: Tensor, ranks: Ranks = _SINGLE_RANK
 ) -> NystromFeatures:
-    """At most `rank`. No gradient reaches the landmarks: where they hold a kernel, it would be 0."""
+    """Build at most `rank` features. Landmarks are detached: an exact fit has no gradient in them."""
     with torch.no_grad():
         pool = bound.points(bound.rows[order[:: max(len(order) // max(_CANDIDATES, rank), 1)]])
-        # Ranks on unlike processors might choose differently.
+        # Ranks with different processors might choose differently.
         landmarks = ranks.first(_choose_landmarks(bound, pool, rank).cpu()).to(pool.device)
     return NystromFeatures.of_landmarks(bound.gram, landmarks)
 
 
 def _choose_landmarks(bound: BoundKernel, pool: Tensor, rank: int) -> Tensor:
-    """Random points. Those that the others make redundant give way to the points that are held worst."""
+    """Start from random points, and replace redundant ones by the points that are approximated worst."""
     if rank == 0:
         return pool[:0]
     chosen = _independent_points(bound, pool[:rank])
     if len(chosen) == rank < len(pool) and bound.gaussian:
-        # Means of neighbours leave less of the kernel out. Another kernel may make no sense between rows.
+        # One k-means step lowers the error. Other kernels may be undefined between the samples.
         nearest = torch.cat([torch.cdist(part, chosen).argmin(1) for part in pool.split(_CANDIDATES // 8)])
         members = torch.nn.functional.one_hot(nearest, rank).T.double()
         return _independent_points(bound, members @ pool / members.sum(1, keepdim=True).clamp_min(1))
@@ -131,7 +137,7 @@ def _choose_landmarks(bound: BoundKernel, pool: Tensor, rank: int) -> Tensor:
 
 
 def _independent_points(bound: BoundKernel, points: Tensor) -> Tensor:
-    """Those that a Cholesky factorisation with pivoting keeps, in its order."""
+    """Keep the points that a pivoted Cholesky factorisation selects, in its order."""
     gram = bound.gram(points, points)
     kept = points[cholesky_pivots(gram, _min_pivot(bound, gram.diagonal()))[0].tolist()]
     # A kernel that rounds coarsely can pass in one order of operations and fail in the projection's.

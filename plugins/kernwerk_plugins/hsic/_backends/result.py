@@ -1,4 +1,4 @@
-"""What either way of computing HSIC hands back."""
+"""What the HSIC back ends return."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class GramSummary(NamedTuple):
-    """A Gram block in brief: enough to tell whether its kernel sees any structure."""
+    """Statistics of a Gram block that show whether it is nearly constant or nearly the identity."""
 
     rows: int
     off_diagonal_mean: float
@@ -18,7 +18,7 @@ class GramSummary(NamedTuple):
 class BackendResult(NamedTuple):
     #: Σ K̃∘L, with K̃ the centred K.
     total: float
-    #: The tensors that the total depends on, as autograd knows them, and its gradient in each.
+    #: The autograd tensors that the total depends on, and its gradient in each.
     sources: list[Tensor]
     gradients: list[Tensor | None]
     summaries: list[GramSummary]

@@ -1,9 +1,9 @@
 """HSIC and its gradient from tiles of the upper triangle, in memory linear in the batch.
 
 Both estimators are Σ K̃∘L over a normaliser, with K̃ᵢⱼ = Kᵢⱼ − sᵢ − sⱼ for a shift s made of K's row sums. So
-the value is Σ K∘L − 2 sᵀL1, and one pass finds it. The derivative in L is K̃: the first pass pulls its part K
-back through the kernel, and a second, over L alone, the shifts. All is symmetric in K and L. The passes are
-sums over tiles, so several ranks each take some of the tiles and add up what they find.
+the value is Σ K∘L − 2 sᵀL1, which takes one pass. The derivative in L is K̃: the first pass backpropagates
+its part K through the kernel, and a second pass, over L alone, the shifts. The same holds with K and L
+swapped. Both passes are sums over tiles, so ranks can divide the tiles and add their results.
 """
 
 import math
@@ -17,13 +17,15 @@ from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
 from kernwerk_plugins.hsic._centring import centring_shifts
 from kernwerk_plugins.linalg import tile_side, upper_tiles
 
+# A round guess at the size below which a tile's time is mostly call overhead.
 _MIN_TILE = 128
+# A corner of this size is enough to estimate a Gram matrix's mean.
 _SUMMARY_ROWS = 256
 
 
 def shared_tile_side(m: int, device: torch.device, ranks: Ranks) -> int:
     side = tile_side(device)
-    # Smaller, if there would be too few tiles to go round.
+    # Use smaller tiles if some ranks would otherwise get none.
     return side if ranks.count == 1 else min(side, max(_MIN_TILE, math.ceil(m / (2 * ranks.count))))
 
 
@@ -36,10 +38,10 @@ def tiled(x: Gram, y: Gram, unbiased: bool, ranks: Ranks) -> BackendResult:
     statistics = torch.stack(
         [_summarise(gram.tile(corner, corner), gram.diagonal[corner]) for gram in (x, y)]
     )
-    # A constant taken off either matrix changes nothing, and takes most of the cancellation with it.
+    # Subtracting a constant from either matrix leaves HSIC unchanged, and avoids most of the cancellation.
     x_offset, y_offset = (ranks.sum(statistics[:, 0]) / ranks.count).to(x.diagonal.dtype)
 
-    # For each row, without the diagonal: the sums of K less its level, of L, and of their product.
+    # For each row: the off-diagonal sums of K − offset, of L and of their product; then the two diagonals.
     sums = torch.zeros(5, m, dtype=torch.float64, device=device)
     for rows, columns in tiles:
         k, other = x.tile(rows, columns), y.tile(rows, columns)

@@ -19,6 +19,7 @@ import math
 import triton
 import triton.language as tl
 
+#: The rows of one Hopper tensor-core instruction.
 BLOCK = tl.constexpr(64)
 COLUMN, NARROW, WIDE = tl.constexpr(1), tl.constexpr(32), tl.constexpr(64)
 #: Values are multiplied by this before they are split, so that the low part does not underflow float16.
@@ -141,9 +142,9 @@ def sum_products(
     m, first_block, span,
     K_CHUNK: tl.constexpr, L_CHUNK: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """The row sums of K̃∘L̃. With PULL also those of W = K̃∘L, and what the gradient in L's rows v takes.
+    """The row sums of K̃∘L̃. With BACKWARD also those of W = K̃∘L, and sums for the gradient in L's rows v.
 
-    That is Σⱼ Wᵢⱼ(vⱼ − vᵢ) for a COLUMN, and otherwise Σⱼ Wᵢⱼvⱼ. `grad_sums` must start at zero.
+    These are Σⱼ Wᵢⱼ(vⱼ − vᵢ) for a COLUMN, and otherwise Σⱼ Wᵢⱼvⱼ. `grad_sums` must start at zero.
     """
     rows, slots, begin, end = _program_range(m, first_block, span)
     zeros = _zeros_laid_out_like_a_product()

@@ -1,4 +1,4 @@
-"""What comes before, between and after the Triton kernels. Only the last read waits for the GPU."""
+"""Prepare the inputs of the Triton kernels, launch them and reduce their results, with one host sync."""
 
 import math
 from typing import Any
@@ -56,7 +56,7 @@ class _Grid:
         self._options = {"num_warps": 4, "num_stages": 3 if hopper else 2}
 
     def zeros(self, *width: int) -> Tensor:
-        """Room for each program's sums."""
+        """Allocate the output of each program."""
         own, spans = self._shape
         return torch.zeros(spans, own * _BLOCK, *width, dtype=torch.float64, device=self._device)
 
@@ -69,7 +69,7 @@ class _Grid:
             kernel[self._shape](*arguments, **chunks, **flags, **self._options)
 
     def gather(self, own: Tensor) -> Tensor:
-        """All ranks' rows, from this rank's."""
+        """Assemble all ranks' rows."""
         if self._ranks.count == 1:
             return own
         whole = own.new_zeros(self._padded, *own.shape[1:])
@@ -78,7 +78,7 @@ class _Grid:
 
 
 def run_kernels(u: Tensor, v: Tensor, unbiased: bool, ranks: Ranks) -> BackendResult | None:
-    """None if the features turn out to be beyond float32's reach: asking first would stall the GPU."""
+    """Return None if float32 is too coarse for the features. Checking that first would add a host sync."""
     m, sides, grid = len(u), (_SplitFeatures(u), _SplitFeatures(v)), _Grid(len(u), ranks, u.device)
     # Where the order is free the wider side goes first, which leaves fewer variants to compile.
     wider, narrower = (0, 1) if sides[0].chunk >= sides[1].chunk else (1, 0)

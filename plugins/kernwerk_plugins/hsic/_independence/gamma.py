@@ -23,7 +23,7 @@ def gamma_of_features(sides: Sequence[Iterable[Tensor]], m: int) -> tuple[float,
     origins: list[Tensor] = []
     moments: list[Tensor] = []
     for chunks in zip(*sides, strict=True):
-        # From an origin among the rows, constant features are zeros and not rounding.
+        # Relative to the first sample, constant features are exactly zero.
         origins = origins or [chunk[0] for chunk in chunks]
         x, y = (augment_features(chunk - origin) for chunk, origin in zip(chunks, origins, strict=True))
         parts = [x.T @ y, x.T @ x, y.T @ y]
@@ -92,7 +92,7 @@ def _fits_float32(bound: BoundKernel, points: Tensor) -> bool:
 def _tile_maker(
     bound: BoundKernel, points: Tensor, dtype: torch.dtype
 ) -> Callable[[slice, slice, Tensor], object]:
-    """It writes a tile less the kernel's level, which changes no result but leaves less to cancel."""
+    """Return a function that writes a tile minus the kernel's mean, which reduces cancellation."""
     offset = torch.tensor(bound.summary.off_diagonal_mean, dtype=dtype)
     if not bound.gaussian:
         return lambda rows, columns, out: torch.sub(
@@ -112,9 +112,9 @@ def _tile_maker(
 
 
 def _gamma_p_value(total: float, traces: list[float], squares: list[float], m: int) -> float:
-    """The gamma law with the mean and variance that tr(KHLH) has over permutations, for many rows.
+    """The tail of a gamma distribution with the asymptotic permutation mean and variance of tr(KHLH).
 
-    For each kernel it takes tr(HKH) and ΣA∘A.
+    `traces` holds tr(HKH) for each kernel, and `squares` ΣA∘A.
     """
     from scipy.special import gammaincc
 

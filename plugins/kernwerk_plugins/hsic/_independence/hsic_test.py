@@ -23,21 +23,32 @@ from kernwerk_plugins.hsic._statistic import (
     warn_if_degenerate,
 )
 
+# The usual lower limit for the gamma approximation of HSIC's null.
 _MIN_ROWS = 6
+# Two float64 Gram matrices of this size take 1.6 GB.
 _MAX_DENSE_ROWS = 10_000
+# Bounds the memory of the features that are computed at a time.
 _CHUNK = 2048
+# This rank is enough for a Gaussian kernel on one column. The gamma null tries it from so many samples on.
 _TRIED_RANK, _ROWS_FOR_FEATURES = 64, 2048
 # A share of a kernel's variance that float32 cannot tell from none.
 _ROUNDING = 1e-7
+# A round guess: with fewer samples that differ from the rest, the gamma approximation is poor.
 _MIN_UNUSUAL_ROWS = 20
 
 
 @dataclass(frozen=True)
 class HSICTestResult:
-    #: The biased HSIC.
+    """The result of `hsic_test`.
+
+    Attributes:
+        statistic: The biased HSIC.
+        p_value: The probability of a statistic at least as large, if x and y are independent.
+        null: The null distribution that was used: "gamma", "permutation" or "shift".
+    """
+
     statistic: float
     p_value: float
-    #: "gamma", "permutation" or "shift".
     null: str
 
 
@@ -54,19 +65,34 @@ def hsic_test(
     seed: int = 0,
     rank: int | None = None,
 ) -> HSICTestResult:
-    """Test whether paired rows of x and y, tensors or arrays, are independent.
+    """Test whether paired samples of x and y are independent.
 
-    Where no kernel is given, the columns are standardised for an RBF, so that their units do not matter.
-    The default null is a gamma approximation, which needs the rows of x, or those of y, to be independent
-    of each other; so does null="permutation". With `time_series`, rows are consecutive times of two
-    stationary series, and y is compared with all its circular shifts, which keep its autocorrelation.
+    The gamma and permutation nulls need the samples of x, or those of y, to be independent of each other.
 
-    With `rank`, the statistic is that of `hsic(..., rank=rank)`, and the p-value that of so many features
-    for each kernel. Time and memory then grow with the rows, not with their square.
+    Args:
+        x: (n, ...), a tensor or array with n ≥ 6. Further dimensions are flattened.
+        y: (n, ...), paired with `x`.
+        x_kernel: The kernel on x. By default an RBF on standardised columns, so that units do not matter.
+        y_kernel: The kernel on y, with the same default.
+        time_series: Whether the samples are consecutive steps of two stationary series. The null is then all
+            circular shifts of y, which keep its autocorrelation, and `null` must be left out.
+        null: "gamma", a fast approximation and the default, or "permutation".
+        permutations: The number of random permutations under null="permutation".
+        seed: Seeds the permutations.
+        rank: The maximum number of Nyström features for each kernel, for time and memory linear in n. The
+            statistic is then that of `hsic(..., rank=rank)`, and the p-value that of the features.
 
-    >>> x = np.random.default_rng(0).normal(size=200)
-    >>> hsic_test(x, x**2).p_value < 0.001
-    True
+    Returns:
+        The statistic, its p-value, and the name of the null.
+
+    Raises:
+        KernwerkError: If the samples are unpaired, too few or not finite; or if a permutation or shift test
+            has more than 10,000 samples and no `rank`.
+
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=200)
+        >>> hsic_test(x, x**2).p_value < 0.001
+        True
     """
     if time_series and null is not None:
         raise KernwerkError(
@@ -118,7 +144,7 @@ def hsic_test(
 
 
 def _features(bound: BoundKernel, rank: int) -> Iterator[Tensor]:
-    """In chunks. Landmarks go by value: the same positions in x and y would look like dependence."""
+    """Nyström features in chunks. Landmarks are chosen by value: shared positions would look dependent."""
     chunks, generator = bound.rows.split(_CHUNK), torch.Generator().manual_seed(0)
     direction = torch.randn(bound.rows.shape[1], dtype=torch.float32, generator=generator)
     direction = direction.to(bound.rows.device, torch.float64)
@@ -129,7 +155,7 @@ def _features(bound: BoundKernel, rank: int) -> Iterator[Tensor]:
 
 
 def _exact_features(bound_kernels: Sequence[BoundKernel], null: str) -> list[Iterable[Tensor]] | None:
-    """Features that hold both kernels up to rounding, as a few do for a Gaussian kernel on one column."""
+    """Features that reproduce both kernels up to rounding, or None if a low rank is not enough."""
     m = len(bound_kernels[0].rows)
     # The gamma null is so quick without them that only a likely case is worth the attempt.
     likely = all(bound.gaussian and bound.rows.shape[1] == 1 for bound in bound_kernels)

@@ -8,6 +8,7 @@ from torch import Tensor
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._centring import centre, centring_shifts
 
+# Round block sizes, in rows and in entries, that keep the working set in the CPU's cache.
 _STRIP = 128
 _CHUNK_ENTRIES = 2**18
 
@@ -56,7 +57,7 @@ class FeaturePair:
     def __init__(self, sides: Sequence[Iterable[Tensor]]) -> None:
         self._f, self._g = (torch.cat([*chunks]) for chunks in sides)
         for features in (self._f, self._g):
-            features -= features[0].clone()  # Then constant features are zeros, and not rounding.
+            features -= features[0].clone()  # Makes constant features exactly zero.
             features -= features.mean(0)
         #: No draw can exceed it.
         self.upper_bound = (self._f.T @ self._f).norm() * (self._g.T @ self._g).norm()

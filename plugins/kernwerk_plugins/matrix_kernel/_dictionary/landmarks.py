@@ -8,8 +8,7 @@ from torch import Tensor
 from kernwerk_plugins.linalg import NystromFeatures
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
 
-# Without a rank from the user: the most features for one kernel, and for all together, whose moments
-# take memory in their square.
+# The default limits on the features of one kernel and of all together. The moments of 4,096 take 134 MB.
 _DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
 
 
@@ -27,6 +26,6 @@ def choose_landmarks(terms: Sequence[Term], x: Tensor, rank: int | None) -> None
 
 
 def feature_owners(terms: Sequence[Term]) -> Tensor:
-    """(features,): the position of the term that each belongs to."""
+    """(features,), the index of the term that each feature belongs to."""
     counts = torch.tensor([len(term.projection) for term in terms], device=terms[0].projection.device)
     return torch.repeat_interleave(counts)

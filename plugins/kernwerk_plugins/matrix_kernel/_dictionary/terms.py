@@ -15,8 +15,9 @@ from kernwerk_plugins.linalg import NystromFeatures, kernel_block
 Scope = tuple[str, list[int]]
 
 WHOLE, WHOLE_INPUT = "all", "whole input"
-_WIDE_COLUMNS = 50
-_MAX_COLUMN_TERMS = 2000
+# Round limits on the size of the default dictionary: beyond the first each column gets one RBF and not two,
+# and beyond the second none. Stored models depend on both.
+_WIDE_COLUMNS, _MAX_COLUMN_TERMS = 50, 2000
 
 
 class Term(nn.Module):
@@ -40,15 +41,15 @@ class Term(nn.Module):
         self.kernel.fit(x[:, self.columns].double())
 
     def view(self, x: Tensor) -> Tensor:
-        """The rows as the kernel sees them."""
+        """Select and scale the kernel's columns."""
         return x[:, self.columns].double() / self.stretch
 
     def is_gaussian(self, view: Tensor) -> bool:
-        """Then it is known to be positive semi-definite, with a diagonal of 1."""
+        """A Gaussian kernel is known to be positive semi-definite, with a diagonal of 1."""
         return self.kernel.gaussian_features(view[:1]) is not None
 
     def gram(self, x: Tensor, z: Tensor) -> Tensor:
-        """A block between two views."""
+        """The Gram block between two results of `view`."""
         return kernel_block(self.kernel, x, z, self.name)
 
     def features(self, x: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ def make_terms(
     groups: Mapping[str, Any] | None,
     bandwidths: Sequence[float] | None,
 ) -> list[Term]:
-    """Each kernel on each scope at each bandwidth. It depends on the columns' names, never on the data."""
+    """Make a term for each scope, kernel and bandwidth. Only the column names are used, not the data."""
     default = kernels is None
     automatic = isinstance(by, str) and by == "auto"
     if automatic:

@@ -1,7 +1,7 @@
-"""What one rank holds of a fit. The first rank runs the descent, and dispatches the large work to all.
+"""One rank's part of a fit. Rank 0 runs the descent, and dispatches the large products to all ranks.
 
-The descent branches on rounded numbers at every turn. Were each rank to run it, two machines that round
-differently would part ways and wait for each other for ever.
+The descent branches on rounded numbers. If every rank ran it, machines that round differently would take
+different branches and deadlock.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class Shard:
     ranks: Ranks
     terms: Sequence[Term]
     x: Tensor
-    #: On the exact route, its portion of the kernels; and its last weighted sum of them, with the weights.
+    #: On the exact route: this rank's part of the kernels, and its last weighted sum with those weights.
     stack: GramStack | None = None
     combined: tuple[Tensor, CombinedGram] | None = None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-# As a share of the variance of their kernel.
+# A feature below this fraction of its kernel's variance is close to float32's rounding error.
 _NEGLIGIBLE = 1e-6
 # CLCᵀ is made in strips that stay in the CPU's cache.
 _CACHED_ENTRIES = 2**18
@@ -23,7 +23,8 @@ class ProjectedTargets:
     #: 1 or 0 for each entry, or None where all are observed.
     observed: Tensor | None
     intercept: bool
-    #: l. It exceeds len(values) where the rows were compressed; `unexplained` is |Y|² outside of them.
+    #: The number of samples l. If they were compressed it exceeds len(values), and `unexplained` is the part
+    #: of |Y|² that was lost.
     rows: int
     unexplained: float = 0.0
 
@@ -46,7 +47,7 @@ class CombinedGram:
 
     dense: Tensor | None
     factor: Tensor
-    #: The first column of `dense`, where it is one rank's portion.
+    #: The first column of `dense`, if this is one rank's shard.
     start: int = 0
 
     def __matmul__(self, v: Tensor) -> Tensor:
@@ -79,7 +80,7 @@ class GramStack:
     factor_owner: Tensor
     #: What each kernel is multiplied by.
     scales: Tensor
-    #: In one rank's portion, `dense` has only some columns, from this one on.
+    #: In one rank's shard, `dense` has only some columns, from this one on.
     start: int = 0
 
     def combine(self, weights: Tensor) -> CombinedGram:
@@ -124,7 +125,7 @@ class GramStack:
         return totals * self.scales / rows
 
     def restricted(self, kept: Tensor) -> "GramStack":
-        """With the other kernels taken as 0. Their positions stay, and they cost no work."""
+        """Set the other kernels to 0. They keep their indices, and cost no work."""
         if kept.all():
             return self
         dense, features = kept[self.dense_owner], kept[self.factor_owner]
@@ -133,7 +134,7 @@ class GramStack:
         return GramStack(matrices, self.dense_owner[dense], *factors, self.scales * kept)
 
     def to_float32(self, centred: bool) -> "GramStack":
-        """In float32, and without the features that are a negligible part of their kernel.
+        """Convert to float32, and drop the features that are a negligible part of their kernel.
 
         An intercept makes centring free, and a nearly constant kernel would lose its digits without it.
         """
@@ -157,6 +158,6 @@ class GramStack:
 
 
 def unit_scales(variances: Tensor, magnitudes: Tensor) -> Tensor:
-    """What brings each kernel to variance 1; 0 for one that is constant but for rounding."""
+    """The factors that bring each kernel to variance 1, or 0 for one that is constant up to rounding."""
     varies = variances > 100 * torch.finfo(variances.dtype).eps * magnitudes
     return torch.where(varies, 1 / variances, 0)

@@ -22,11 +22,13 @@ from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
 _TOLERANCE = {torch.float32: 1e-7, torch.float64: 1e-12}
 # Pivots amplify the rounding of a matrix that was given in float32.
 _ROUNDED_TOLERANCE = 1e-6
+# Kernels on one or two columns usually need a lower rank. A round limit on the cost of a failed attempt.
 _MAX_FACTOR_ROWS = 128
 # A stack of fewer entries than this is quicker to use as it is than to factor.
 _MIN_ENTRIES_TO_FACTOR = 4e6
 # Square arrays beside the stack and a fold's copy of it: the combined kernel, CLCᵀ, eigenvectors.
 _WORKING_MATRICES = 4
+# Bounds the temporaries of one kernel evaluation.
 _CHUNK_ROWS = 512
 
 
@@ -67,7 +69,7 @@ class MemoryBudget:
     """The memory that an exact fit may take, and how its need is counted."""
 
     size: float
-    #: Count what each of this many ranks needs, when the ridge step holds so many eigenvectors.
+    #: With several ranks the need is counted per rank, including the ridge step's eigenvectors.
     ranks: int = 1
     eigenvectors: int = 0
 
@@ -147,7 +149,7 @@ def _stack(
     advice: str,
     ranks: Ranks,
 ) -> GramStack:
-    """This rank's portion. It factors its share of the kernels, and has columns of all that resist."""
+    """Build this rank's shard: factors of its share of the kernels, and its columns of all dense ones."""
     rows, device, own = len(like), like.device, ranks.share(len(like))
     max_rank = min(rows // 4, _MAX_FACTOR_ROWS) if count * rows**2 >= _MIN_ENTRIES_TO_FACTOR else 0
     factors, owners = [like.new_empty(0, rows, dtype=dtype)], list[int]()
@@ -174,9 +176,9 @@ def _stack(
 
 
 def _check_definite(columns: Tensor, name: str, ranks: Ranks) -> None:
-    """With room for the rounding of a kernel that was computed in float32.
+    """Check positive semi-definiteness, with a jitter that allows for kernels computed in float32.
 
-    It is Cholesky's method by blocks: each rank in turn factors its own, and the later ones subtract that.
+    This is a block Cholesky factorisation: each rank in turn factors its block, and later ranks subtract it.
     """
     rows, own, rest = len(columns), ranks.share(len(columns)), columns.clone()
     if not ranks.sum(columns.any().long()):

@@ -16,9 +16,13 @@ from kernwerk_plugins.matrix_kernel._selection.fold_path import FoldProblem
 from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import significant_eigenpairs
 
+# Round block sizes: the samples whose features are held at a time, and the rows of one strip of moments.
 _CHUNK_ROWS, _STRIP = 1024, 256
+# A fold keeps its held-out features in memory, and more samples hardly change the choice of λ.
 _MAX_HELD_OUT_ROWS = 10_000
+# A rough count of the (features, features) arrays that the fit and its folds hold at once.
 _WORKING_MATRICES = 12
+# Relative to the diagonal. Slightly above float64's rounding, so that Cholesky passes on singular moments.
 _JITTER = 1e-11
 
 
@@ -42,7 +46,7 @@ class _FeatureMoments:
 
 
 def _square_root(covariance: Tensor, cross: Tensor, cholesky: bool) -> tuple[Tensor, Tensor]:
-    """R with RRᵀ = covariance, and R⁻¹·pull. Checkpoints rely on eigenvectors; folds need not."""
+    """R with RRᵀ = covariance, and R⁻¹·cross. Checkpoints rely on eigenvectors; folds need not."""
     if cholesky:
         lower, failed = torch.linalg.cholesky_ex(covariance + (_JITTER * covariance.diagonal()).diag())
         if not failed:
@@ -55,12 +59,12 @@ class LowRankRoute:
     name = "low_rank"
 
     def __init__(self, shard: Shard, y: Tensor, standardize: bool, allowed: float) -> None:
-        """The first rank's terms have their landmarks already."""
+        """The terms on rank 0 must already have their landmarks."""
         terms, x = shard.terms, shard.x
         self._shard, self._y, self._standardize = shard, y, standardize
         owner = self._owner = feature_owners(terms)
         shard.broadcast_terms()
-        # Each output with gaps has moments of its own, so then the features themselves are kept.
+        # With missing targets each output would need its own moments, so the features are kept instead.
         self._compress = len(x) > len(owner) and not y.isnan().any()
         entries = _WORKING_MATRICES * min(len(owner), len(x)) ** 2
         entries += 3 * len(owner) * (min(len(x), _MAX_HELD_OUT_ROWS) if self._compress else len(x))

@@ -5,6 +5,7 @@ import torch
 from kernwerk import KernwerkError, Ranks
 
 GB = 1e9
+# Of the free memory. The rest is a round allowance for temporaries that the estimates leave out.
 _MEMORY_FRACTION = 0.8
 
 
@@ -13,7 +14,7 @@ class MemoryLimitError(KernwerkError):
 
 
 def memory_budgets(memory_gb: float | None, device: torch.device, ranks: Ranks) -> tuple[float, float]:
-    """The bytes that one rank may take, and those that each may take if all do."""
+    """The bytes that one rank may use alone, and those that each may use when all allocate together."""
     if memory_gb is not None:
         return memory_gb * GB, memory_gb * GB
     alone, each = ranks.free_memory(device)

@@ -1,4 +1,4 @@
-"""One fold's way down the path of λ. Each fit starts from the last, and is no closer than a choice needs."""
+"""Fit one cross-validation fold along a decreasing sequence of λ, with warm starts and loose tolerances."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,13 +13,14 @@ from kernwerk_plugins.matrix_kernel._solvers.descent import Descent
 from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate, SolverOptions
 from kernwerk_plugins.matrix_kernel._solvers.ridge_step import RidgeStep
 
+#: The kernel weights η and the output kernel L.
 StartingPoint = tuple[Tensor, Tensor]
 
-# Held-out error settles long before the gaps close. So a fit also ends when a step gains little, unless a
-# large gap says that a kernel is only just coming in.
+# The held-out error converges long before the gaps close, so these limits are much looser than a final fit's.
 _TOL, _MAX_ITER = 1e-2, 30
+# A fit also ends when a step gains less than this, unless a larger gap shows that a kernel is just entering.
 _PLATEAU_GAIN, _PLATEAU_GAP = 3e-3, 0.05
-# The closed forms cannot regain what is exactly lost, so a warm start takes in a little of the cold one.
+# The closed forms cannot revive a zero weight or direction, so a warm start mixes in some of the cold one.
 _COLD_START_MIX = 0.01
 # A smaller stack is no quicker in float32.
 _MIN_ENTRIES_FOR_FLOAT32 = 100_000
@@ -86,7 +87,7 @@ class FoldPath:
 
 
 def suits_float32(size: float | Tensor) -> bool:
-    """Its powers stay well within the range of float32."""
+    """Whether low powers of this magnitude stay well within the range of float32."""
     return bool(1e-5 < size < 1e5)
 
 

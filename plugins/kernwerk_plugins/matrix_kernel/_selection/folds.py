@@ -10,13 +10,14 @@ from torch import Tensor
 
 from kernwerk import KernwerkError
 
+# scikit-learn's convention.
 _FOLDS = 5
 # The choice of λ hardly changes beyond this many held-out rows, so further folds are left out.
 _MAX_HELD_OUT_ROWS = 1000
 
 
 def splits(cv: Any, x: Tensor, y: Tensor, labels: Any, groups: Any, seed: int) -> list[tuple[Tensor, Tensor]]:
-    """Training and test rows. `labels` are the classes, which our own folds spread evenly, or None."""
+    """Return (train, test) row indices. The default folds are stratified by `labels`, if those are given."""
     rows = len(y)
     if cv is None or isinstance(cv, Integral):
         if groups is not None:
@@ -45,7 +46,7 @@ def splits(cv: Any, x: Tensor, y: Tensor, labels: Any, groups: Any, seed: int) -
 
 
 def _first_duplicates(x: Tensor, y: Tensor) -> np.ndarray:
-    """For each row, the first that equals it. A copy on the other side of a fold would reward overfitting."""
+    """For each row, the index of its first duplicate. Duplicates across folds would reward overfitting."""
     inputs = x if x.ndim == 2 else x[:, :, :: max(1, len(y) // 16)].transpose(0, 1).flatten(1)
     rows = torch.cat([inputs.double(), y.double().nan_to_num()], 1).cpu().numpy()
     _, first, kind = np.unique(rows, axis=0, return_index=True, return_inverse=True)

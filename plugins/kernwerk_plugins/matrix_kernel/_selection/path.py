@@ -15,10 +15,15 @@ from kernwerk_plugins.matrix_kernel._selection.fold_path import (
 )
 from kernwerk_plugins.matrix_kernel._solvers.objective import SolverOptions
 
+# Two values of λ a decade. A parabola then interpolates between them.
 _RATIO = 10**0.5
+# The end of the path, relative to `lam_scale`. Below it the ridge term nears the dtype's rounding error.
 _MIN_RELATIVE_LAM = {torch.float32: 1e-6, torch.float64: 1e-10}
-# Down to this share of the unit, float32 gives the held-out error to a few digits.
+# Down to this multiple of `lam_scale`, float32 gives the held-out error to a few digits.
 _MIN_FLOAT32_LAM = 3e-5
+# Heuristic error ratios that end the path: a small rise after a deep fall, any clear rise, or no gain once
+# λ is small relative to `lam_scale`.
+_SMALL_RISE, _DEEP_FALL, _CLEAR_RISE, _NO_GAIN, _SMALL_LAM = 1.02, 0.7, 1.05, 0.998, 0.01
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,10 @@ def choose_penalty(
     lam_scale: float,
     max_bytes: float,
 ) -> PenaltyChoice:
-    """The best of the `given` values, or of a path that ends when the error has stopped falling.
+    """Choose the best of the `given` values, or follow a path until the error stops falling.
 
-    `lam_scale` is the λ at which the ridge term is as large as the trace of K⊗L over the outputs. The folds
-    are kept from one λ to the next if they fit in `max_bytes` bytes.
+    `lam_scale` is the λ at which the ridge term equals the trace of K⊗L over the number of outputs. The folds
+    are cached from one λ to the next if they fit in `max_bytes`.
     """
     fold_paths = [FoldPath(make, options, cold, max_bytes / len(folds)) for make in folds]
     path: list[tuple[float, float]] = []
@@ -67,7 +72,7 @@ def choose_penalty(
 
 
 def _grid(lam_scale: float, output_kernel: Tensor) -> Iterable[float]:
-    """From where even one strong direction of L is shrunk to nearly nothing."""
+    """A decreasing sequence of λ, from one that shrinks even a dominant direction of L nearly to zero."""
     highest = 10 * math.sqrt(len(output_kernel))
     steps = math.floor(math.log(highest / _MIN_RELATIVE_LAM[output_kernel.dtype], _RATIO))
     return (lam_scale * highest / _RATIO**step for step in range(steps + 1))
@@ -77,11 +82,11 @@ def _has_plateaued(errors: list[float], relative_lam: float) -> bool:
     if len(errors) < 3:
         return False
     # The lowest values cost the most, so one clear rise after a deep fall is enough.
-    if errors[-1] > 1.02 * min(errors) and min(errors) < 0.7 * errors[0]:
+    if errors[-1] > _SMALL_RISE * min(errors) and min(errors) < _DEEP_FALL * errors[0]:
         return True
     before, lately = min(errors[:-2]), min(errors[-2:])
     # At the top of the path the error is flat too, and may wobble before it falls.
-    return lately > 1.05 * before or (relative_lam < 0.01 and lately > 0.998 * before)
+    return lately > _CLEAR_RISE * before or (relative_lam < _SMALL_LAM and lately > _NO_GAIN * before)
 
 
 def _parabolic_minimum(path: list[tuple[float, float]]) -> float:

@@ -11,11 +11,13 @@ from kernwerk_plugins.linalg import conjugate_gradients
 _CG_STEPS = 4
 # Larger products are three times as fast in float32, and the weights need only a few digits.
 _MAX_FLOAT64_FEATURES = 128
+# Keeps the divisions by a weight finite.
 _TINY = 1e-12
 # The floors keep the penalty of a perfect fit above 0, and an output kernel invertible.
 _MIN_NOISE, _MIN_EIGENVALUE = 1e-3, 1e-3
-# The plain update lets a weight die slowly and never return. So one that is wanted starts from this share
-# of its one-block optimum, and one that is not shrinks by the second factor in each iteration.
+# The plain update shrinks a weight slowly and never revives it. So a kernel that violates its optimality
+# condition restarts from this fraction of its one-block optimum, and any other decays by the second factor in
+# each iteration. Both are heuristic.
 _REACTIVATION, _DECAY = 0.2, 0.3
 
 
@@ -28,7 +30,7 @@ class BatchedProblem:
         block: (features,), the kernel that each feature belongs to, from 0 up.
         task: (outputs,), the task that each output belongs to, from 0 up.
         folds: (folds, rows), true where a fold trains on a row.
-        blocks: How many kernels there are. A kernel may have no feature.
+        blocks: The number of kernels. A kernel may have no feature.
         learn_output_kernels: False keeps each task's output kernel at the identity.
     """
 
@@ -61,10 +63,10 @@ class BatchedProblem:
         ]
 
     def residuals(self, coefficients: Tensor) -> Tensor:
-        """Each fold's residuals on all rows, its held-out ones too.
+        """Compute each fold's residuals on all rows, including its held-out ones.
 
         Args:
-            coefficients: (folds, features, outputs), of a solution.
+            coefficients: (folds, features, outputs), from a solution.
 
         Returns:
             (folds, rows, outputs).
@@ -99,8 +101,8 @@ class BatchedSolution:
             A kernel belongs in the model where that is above 1.
         noise: (folds, 1, tasks), the root of the training rows' mean squared residual.
         lam: (folds, 1, tasks), the penalty λ.
-        eigenvalues: (folds, 1, outputs), those of the output kernels.
-        eigenvectors: (folds, outputs, outputs), theirs; or None where none is learned.
+        eigenvalues: (folds, 1, outputs), the eigenvalues of the output kernels.
+        eigenvectors: (folds, outputs, outputs), their eigenvectors; or None if none is learned.
     """
 
     coefficients: Tensor
@@ -113,7 +115,7 @@ class BatchedSolution:
 
     @property
     def output_kernels(self) -> Tensor:
-        """(folds, outputs, outputs): those of all tasks, as one block-diagonal matrix."""
+        """All tasks' output kernels as one block-diagonal matrix, of shape (folds, outputs, outputs)."""
         if self.eigenvectors is None:
             return self.eigenvalues[:, 0].diag_embed()
         return self.eigenvectors * self.eigenvalues @ self.eigenvectors.mT
@@ -136,8 +138,11 @@ def batched_block_descent(
         strength: λ is this over √l, times the task's own residual size. So one value suits quiet and noisy
             tasks alike.
         gains: (blocks, tasks) or (folds, blocks, tasks), the g. A kernel of gain 0 is left out.
-        iterations: How many times to update weights, coefficients and output kernels.
-        start: A solution of the same problem, as at another strength.
+        iterations: The number of updates of the weights, coefficients and output kernels.
+        start: A warm start: a solution of the same problem, such as one at another strength.
+
+    Returns:
+        The coefficients, kernel weights and output kernels of every fold and task.
     """
     if start is None:
         coefficients, values = torch.zeros_like(problem._cross), torch.ones_like(problem._total)

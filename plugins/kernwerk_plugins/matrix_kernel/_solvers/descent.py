@@ -21,7 +21,11 @@ from kernwerk_plugins.matrix_kernel._solvers.output_step import (
 )
 from kernwerk_plugins.matrix_kernel._solvers.ridge_step import RidgeStep
 
+# Scales the weight below which a kernel is pruned. It is heuristic: pruning that raises J is undone.
 _PRUNE_SCALE = 0.1
+# The loosest relative residuals for C: while η and L still move, in the final solve, and when only C is
+# learned, which makes the fit plain kernel ridge regression. Round guesses.
+_STEP_ACCURACY, _FINAL_ACCURACY, _RIDGE_ACCURACY = 0.03, 1e-3, 1e-10
 
 
 class Descent:
@@ -63,13 +67,13 @@ class Descent:
         return self.iterate
 
     def refine(self) -> Iterate:
-        """C was only as accurate as the next step needed. For predictions, solve for it closely."""
+        """Solve for C accurately. During the descent it is only as accurate as the next step needs."""
         iterate, stack, targets = self.iterate, self._stack, self._targets
         assert iterate is not None
         gram, ridge = stack.combine(iterate.weights), self._lam * targets.rows
         several = len(stack.scales) > 1 and self._options.learn_weights
         learned = several or self._options.output_step != "fixed"
-        accuracy = min(self._tol, 1e-3) if learned else 1e-10
+        accuracy = min(self._tol, _FINAL_ACCURACY) if learned else _RIDGE_ACCURACY
         c = self._ridge.solve(
             gram, iterate.weights, iterate.output_kernel, ridge, iterate.coefficients, accuracy
         )
@@ -116,7 +120,7 @@ class Descent:
         if not (self._options.prune and self._options.learn_weights):
             return weights
         threshold = self._options.penalty.threshold(iterate.weights, iterate.traces)
-        # The more clearly a kernel is unwanted, the larger the weight at which it may go.
+        # The further a kernel's trace is below the threshold, the larger the weight at which it is pruned.
         slack = (1 - iterate.traces / threshold).clamp_min(0) if threshold else 0
         dead = weights < _PRUNE_SCALE * self._momentum.boldness * slack * weights.max().clamp_min(0.1)
         return torch.where(dead.any(), self._options.penalty.feasible(weights * ~dead), weights)
@@ -130,7 +134,7 @@ class Descent:
     def _solve_coefficients(self, weights: Tensor, output_kernel: Tensor) -> Iterate:
         options, targets, last = self._options, self._targets, self.iterate
         gram = self._stack.combine(weights)
-        accuracy = min(0.03, max(last.gap if last else 1, self._tol))  # As close as the gaps call for.
+        accuracy = min(_STEP_ACCURACY, max(last.gap if last else 1, self._tol))
         start = last.coefficients if last else self._guess
         c = self._ridge.solve(gram, weights, output_kernel, self._lam * targets.rows, start, accuracy)
         gram_c = gram @ c
@@ -164,5 +168,5 @@ class Descent:
 
 
 def _is_no_worse(proposal: Iterate, iterate: Iterate) -> bool:
-    """As far as an inexact C lets one tell."""
+    """Compare the objectives, allowing for the error of an inexact C."""
     return proposal.objective - proposal.gaps["coefficients"] * proposal.scale <= iterate.objective

@@ -1,7 +1,7 @@
-"""A bolder proposal for η and L than the closed forms give. The descent keeps it only if J falls.
+"""Accelerated proposals for η and L. The descent accepts one only if J does not rise.
 
-The closed forms are gradient steps in log η and log L, so Nesterov's momentum applies there. Being
-multiplicative, they cannot bring back a dead kernel or direction: the proposal does that too.
+The closed forms are gradient steps in log η and log L, so Nesterov's momentum applies there. They are
+multiplicative and cannot revive a zero weight or direction, so the proposal does that too.
 """
 
 from dataclasses import dataclass
@@ -14,26 +14,32 @@ from kernwerk_plugins.matrix_kernel._solvers.output_step import refitted_moments
 from kernwerk_plugins.matrix_kernel._solvers.spectral import matrix_function, top_eigenpair
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import inner
 
-_MAX_STEP_SIZE = 0.05
+# Heuristic step-size control: the cap, the growth after an accepted proposal, and the cuts after a rejection
+# that ends a long or a short streak.
+_MAX_STEP_SIZE, _GROWTH, _MILD_CUT, _SHARP_CUT = 0.05, 1.2, 0.8, 0.3
+# Keeps momentum from changing a weight by more than a factor of e² in one step.
 _MAX_LOG_STEP = 2.0
+# Keeps log L finite. It is just above float64's rounding error.
 _MIN_EIGENVALUE = 1e-14
 
 
 @dataclass
 class Momentum:
-    #: Proposals kept in a row.
+    """The state of the acceleration. The field names are checkpoint keys."""
+
+    #: The number of consecutive accepted proposals.
     streak: int = 0
-    #: The share that a returning kernel or direction is given, for each unit by which it is wanted.
+    #: The step size: the share that a revived kernel or direction gets, per unit of optimality violation.
     boldness: float = _MAX_STEP_SIZE
     log_weights: Tensor | None = None
     log_output_kernel: Tensor | None = None
 
     def accept(self, gained: bool) -> None:
         self.streak = self.streak + 1 if gained else self.streak // 2
-        self.boldness = min(1.2 * self.boldness, _MAX_STEP_SIZE)
+        self.boldness = min(_GROWTH * self.boldness, _MAX_STEP_SIZE)
 
     def reject(self) -> None:
-        self.boldness *= 0.8 if self.streak > 2 else 0.3
+        self.boldness *= _MILD_CUT if self.streak > 2 else _SHARP_CUT
         self.streak, self.log_weights, self.log_output_kernel = 0, None, None
 
     def weights(self, iterate: Iterate, options: SolverOptions) -> Tensor:

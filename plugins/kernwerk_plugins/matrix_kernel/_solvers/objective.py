@@ -16,7 +16,7 @@ from kernwerk_plugins.matrix_kernel._solvers.weights import Penalty
 
 @dataclass(frozen=True)
 class SolverOptions:
-    """What is learned, and by which step."""
+    """Which blocks are learned, and by which method."""
 
     penalty: Penalty
     learn_weights: bool
@@ -31,13 +31,16 @@ class SolverOptions:
 
 @dataclass(frozen=True)
 class Iterate:
+    """η, L and C, with the objective and the gaps there. The field names are checkpoint keys."""
+
     weights: Tensor
     output_kernel: Tensor
     coefficients: Tensor
     #: CᵀKC, which is −1/λ of the derivative in L, and tr(CᵀKⱼCL), the same for each weight.
     moments: Tensor
     traces: Tensor
-    #: What `refitted_moments` needs.
+    #: For `refitted_moments`: the negative gradient RᵀKC at the residual R, and the curvature (KC)ᵀKC, over
+    #: λl.
     pull: Tensor
     stiffness: Tensor
     objective: float

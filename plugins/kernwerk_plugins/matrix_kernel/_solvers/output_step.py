@@ -18,6 +18,7 @@ from kernwerk_plugins.matrix_kernel._solvers.spectral import (
 )
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import Operator, inner
 
+# A round limit. The outer iteration continues from wherever the projected steps stop.
 _PROJECTED_STEPS = 300
 
 
@@ -29,12 +30,12 @@ def closed_form(moments: Tensor, tau: float) -> Tensor:
 def refitted_moments(
     output_kernel: Tensor, moments: Tensor, pull: Tensor, stiffness: Tensor, tau: float
 ) -> Tensor:
-    """The M for `closed_form`, after the outputs' loadings have been fitted anew.
+    """The M for `closed_form`, after refitting the outputs' loadings.
 
-    With L = AAᵀ the prediction is HAᵀ for latent functions H = KCA. Holding H, the best A is a ridge
-    regression. The closed form alone leaves the range of L as it is, and stalls once L has low rank;
-    this step turns it. `moments` is CᵀKC; `pull` is RᵀKC for the misfit R, and `stiffness` is
-    (KC)ᵀKC, both over λl. Where targets are missing the stiffness is too large, which is safe.
+    With L = AAᵀ the prediction is HAᵀ for latent functions H = KCA. For fixed H, the best A is a ridge
+    regression. The closed form alone keeps the range of L, and stalls once L has low rank; this step rotates
+    the range. The arguments are fields of `Iterate`. With missing targets, `stiffness` overestimates the
+    curvature, which is safe.
     """
     loadings = matrix_function(output_kernel.double(), lambda values: values.clamp_min(0).sqrt())
     norms = loadings @ moments.double() @ loadings
@@ -79,7 +80,7 @@ class Quadratic:
 def hazan(
     objective: Quadratic, output_kernel: Tensor, tau: float, steps: int, tolerance: float = 0.0
 ) -> Tensor:
-    """Frank-Wolfe steps on L ⪰ 0, tr L ≤ τ, with exact line search, until the gap is `tolerance`."""
+    """Frank-Wolfe steps on L ⪰ 0, tr L ≤ τ, with exact line search, until the gap is within `tolerance`."""
     gradient = objective.slope + objective.curvature(output_kernel)
     for count in range(steps):
         value, vector = top_eigenpair(-gradient)

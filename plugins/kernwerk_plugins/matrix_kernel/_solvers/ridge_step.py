@@ -12,7 +12,9 @@ from kernwerk_plugins.matrix_kernel._solvers.sylvester import Operator, Spectrum
 
 # Up to this size, an eigendecomposition costs no more than a few iterations.
 _MAX_DIRECT_RANK = 128
+# The preconditioner's rank doubles from the first to the second, a round limit on its memory.
 _FIRST_RANK, _MAX_RANK = 64, 2048
+# A round safeguard against conjugate gradients that stall.
 _MAX_STEPS = 1000
 
 
@@ -24,7 +26,7 @@ def max_eigenvectors(method: str, rows: int, outputs: int) -> int:
 
 
 class RidgeStep:
-    """It keeps its preconditioner from call to call, because K changes little between outer iterations."""
+    """Solves for C. The preconditioner is reused, because K changes little between outer iterations."""
 
     def __init__(self, stack: AnyGramStack, targets: ProjectedTargets, method: str) -> None:
         self._stack, self._targets, self._method = stack, targets, method
@@ -47,7 +49,7 @@ class RidgeStep:
         start: Tensor,
         accuracy: float,
     ) -> Tensor:
-        """C, with a residual of at most `accuracy` times that of the fit itself."""
+        """Solve KCL + ridge·C = Y, to a residual of at most `accuracy` times |ridge·C|."""
         y, project = self._targets.values, self._targets.project
         limit = 10 * torch.finfo(y.dtype).eps * y.norm()
 

@@ -1,4 +1,4 @@
-"""Eigenvectors for inner loops. `eigh` makes the host wait for a GPU, so there they come from products."""
+"""Eigenvectors for inner loops. On a GPU they come from matrix products, because `eigh` is a host sync."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -10,8 +10,11 @@ from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
 
 # Below this size a full eigendecomposition is quicker than an iteration that approximates one vector.
 _MAX_DIRECT_SIZE = 96
+# Fixed counts, since a convergence test would be a host sync. The top eigenvalue converges first in Lanczos.
 _LANCZOS_STEPS = 24
+# The power 2²⁴ separates eigenvalues down to about float32's precision.
 _SQUARINGS = 24
+# Each step grows a small eigenvalue by 1.5, and 1.5⁻⁵⁰ is about 1e-9.
 _SIGN_STEPS = 50
 
 
@@ -25,7 +28,7 @@ def matrix_function(matrix: Tensor, function: Callable[[Tensor], Tensor]) -> Ten
 
 
 def positive_part(matrix: Tensor) -> Tensor:
-    """With the negative eigenvalues at 0; on a GPU, to within 1e-9 of the norm."""
+    """Set the negative eigenvalues to 0; on a GPU, to within 1e-9 of the norm."""
     if matrix.is_cpu:
         return matrix_function(matrix, torch.relu)
     sign = _unit(matrix.double())
@@ -35,7 +38,7 @@ def positive_part(matrix: Tensor) -> Tensor:
 
 
 def top_eigenpair(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Of a symmetric matrix; for a large one, approximately, from a short Krylov basis."""
+    """The largest eigenvalue of a symmetric matrix and its vector; by Lanczos if the matrix is large."""
     if len(matrix) <= _MAX_DIRECT_SIZE:
         return _top_of_small(matrix)
     basis = _random_rows(len(matrix), matrix.device).to(matrix.dtype, copy=True)
@@ -53,7 +56,7 @@ def top_eigenpair(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 @lru_cache(maxsize=4)
 def _random_rows(width: int, device: torch.device) -> Tensor:
-    """Kept, because a copy to a GPU is a host sync."""
+    """Cached, because a copy to a GPU is a host sync."""
     return seeded_normal(_LANCZOS_STEPS, width).to(device)
 
 

@@ -16,9 +16,19 @@ Operator = Callable[[Tensor], Tensor]
 
 
 def solve_sylvester_eigen(gram: Tensor, output_kernel: Tensor, targets: Tensor, ridge: float) -> Tensor:
-    """The C, shaped like Y, with KCL + ridge·C = Y, from the eigenvectors of K and L.
+    """Solve KCL + ridge·C = Y by the eigendecompositions of K and L.
 
-    For the objective of the matrix-kernel learner, `ridge` is λ times the number of rows.
+    Args:
+        gram: K, (n, n), positive semi-definite.
+        output_kernel: L, (outputs, outputs), positive semi-definite.
+        targets: Y, (n, outputs).
+        ridge: A positive number. For the objective of `MatrixKernelRegressor` it is λ·n.
+
+    Returns:
+        C, (n, outputs).
+
+    Raises:
+        KernwerkError: If the shapes do not match, or a value is not finite.
     """
     _check([(gram, output_kernel)], targets, ridge)
     return Spectrum.of_matrix(gram).inverse(output_kernel, ridge)(targets)
@@ -32,9 +42,22 @@ def solve_sylvester_cg(
     tol: float = 1e-8,
     max_iter: int = 1000,
 ) -> Tensor:
-    """The C with Σ KᵢCLᵢ + ridge·C = Y, by conjugate gradients, for `terms` (Kᵢ, Lᵢ).
+    """Solve Σ KᵢCLᵢ + ridge·C = Y by conjugate gradients, and warn if they do not converge.
 
-    A Kᵢ need only support `@`. It stops when the residual is `tol` of |Y|, and warns if it never is.
+    Args:
+        terms: Positive semi-definite pairs (Kᵢ, Lᵢ), of shapes (n, n) and (outputs, outputs). A Kᵢ need only
+            support `@`.
+        targets: Y, (n, outputs).
+        ridge: A positive number.
+        start: (n, outputs), the first iterate. By default zero.
+        tol: Stop when the residual's norm is at most this times |Y|.
+        max_iter: The maximum number of steps.
+
+    Returns:
+        C, (n, outputs).
+
+    Raises:
+        KernwerkError: If the shapes do not match, or a value is not finite.
     """
     _check(terms, targets, ridge)
     if start is not None and start.shape != targets.shape:
@@ -104,7 +127,7 @@ class Spectrum:
 
 
 def significant_eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Those above rounding, in ascending order."""
+    """The eigenpairs whose values are above rounding error, in ascending order."""
     values, vectors = torch.linalg.eigh(matrix)
     keep = values > 10 * torch.finfo(matrix.dtype).eps * values[-1:].clamp_min(0)
     return values[keep], vectors[:, keep]

@@ -29,7 +29,7 @@ class Lp:
         return 0.0
 
     def conjugate(self, traces: Tensor) -> float:
-        """The most that η·t − ω(η) can be."""
+        """The convex conjugate: the maximum of η·t − ω(η)."""
         largest = traces.max().clamp_min(torch.finfo(traces.dtype).tiny)
         dual = math.inf if self.p == 1 else self.p / (2 * self.p - 2)
         return (largest * (traces / largest).norm(dual)).item()

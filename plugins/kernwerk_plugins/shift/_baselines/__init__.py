@@ -1,1 +1,1 @@
-"""The methods that HSIC must beat."""
+"""The baselines that HSIC is compared with."""

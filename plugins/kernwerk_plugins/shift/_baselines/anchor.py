@@ -9,10 +9,15 @@ from kernwerk_plugins.solvers import LeastSquares
 
 
 class AnchorRegression(LeastSquares):
-    """Anchor regression (Rothenhäusler et al. 2021), with the rows' groups as the anchor.
+    """Anchor regression (Rothenhäusler et al. 2021), with the samples' groups as the anchor.
 
-    Differences between the groups' mean residuals count `gamma` times. So 1 is least squares, 0 fits only
-    what varies within groups, and a large value insists that no group is biased. `alpha` is a ridge penalty.
+    With residuals R and the projection P on the group indicators, it minimises |(I − P)R|² + γ|PR|² + α|W|².
+
+    Args:
+        gamma: The weight γ of the groups' mean residuals. 1 is least squares, 0 fits only the variation
+            within groups, and a large value forces every group's mean residual towards 0.
+        alpha: The ridge penalty α.
+        validation_fraction: The fraction of the training samples that is held out for validation.
     """
 
     needs_groups = True
@@ -25,7 +30,7 @@ class AnchorRegression(LeastSquares):
 
     @torch.no_grad()
     def step(self, batch: Split) -> Step:
-        assert batch.groups is not None, "the host refuses data without groups"
+        assert batch.groups is not None, "the framework refuses data without groups"
         x, y = (
             _anchor_transform(v, batch.groups, self.gamma) for v in (batch.inputs.flatten(1), batch.targets)
         )
@@ -33,7 +38,7 @@ class AnchorRegression(LeastSquares):
 
 
 def _anchor_transform(values: Tensor, groups: Tensor, gamma: float) -> Tensor:
-    """With each group's mean moved to √γ times its distance from the mean of all rows."""
+    """Move each group's mean to √γ times its distance from the overall mean."""
     counts = groups.bincount().clamp_min(1)[:, None]
     means = values.new_zeros(len(counts), values.shape[1]).index_add_(0, groups, values) / counts
     return values + (math.sqrt(gamma) - 1) * (means[groups] - values.mean(0))

@@ -10,21 +10,38 @@ from torch import Tensor, nn
 
 from kernwerk import KernwerkError, Loss, Model, Shape, Solver, Split, Step
 
+# Early stopping holds out a tenth of the samples. These leave it 50, and one of each class.
 _ROWS_TO_STOP_EARLY, _MIN_ROWS_PER_CLASS = 500, 10
+# scikit-learn's default.
 _TREES_WITHOUT_STOPPING = 100
+# A probability of about 1e-13, which keeps the cross-entropy finite.
 _LOGIT_OF_AN_ABSENT_CLASS = -30.0
+# A small subsample, to verify the copied trees and to report the loss.
 _CHECKED_ROWS = 256
 
 
 class Trees(Model):
-    """A sum of decision trees, as solver=boosting makes them."""
+    """A sum of decision trees, as solver=boosting makes them.
 
-    #: For each node: the column and threshold that it tests, its two children, and its value as a leaf.
+    It maps (n, ...) inputs to (n, outputs). Its buffers are empty until `Boosting` fills them.
+
+    Args:
+        shape: The data's shape.
+
+    Attributes:
+        columns: (nodes,), the input column that each node tests.
+        thresholds: (nodes,), the value above which a sample goes to the right child.
+        children_of: (nodes, 2), the left and right child. A leaf is its own child.
+        values: (nodes,), each leaf's value.
+        roots: (trees,), each tree's first node.
+        outputs: (trees,), the output that each tree adds to.
+        baseline: (outputs,), the prediction before any tree.
+    """
+
     columns: Tensor
     thresholds: Tensor
     children_of: Tensor
     values: Tensor
-    #: For each tree: its first node, and the output that it adds to.
     roots: Tensor
     outputs: Tensor
     baseline: Tensor
@@ -49,7 +66,7 @@ class Trees(Model):
         return sums.to(inputs.dtype)
 
     def for_export(self) -> nn.Module:
-        """A trace cannot stop when every row has reached its leaves, so it takes the longest path's steps."""
+        # A trace cannot stop on a tensor's value, so it always takes as many steps as the deepest tree.
         self._depth, nodes = 0, self.roots
         while len(nodes := nodes[self.children_of[nodes, 0] != nodes]):
             self._depth, nodes = self._depth + 1, self.children_of[nodes].flatten()
@@ -59,8 +76,15 @@ class Trees(Model):
 class Boosting(Solver):
     """scikit-learn's histogram gradient boosting, for model=trees.
 
-    It minimises the squared error, or for classes the cross-entropy. `trees` is a limit: with enough rows it
-    stops once a tenth of them, held out, no longer gains.
+    It minimises the squared error, or for classes the cross-entropy.
+
+    Args:
+        leaves: The maximum number of leaves in a tree.
+        lr: The learning rate, which shrinks each tree.
+        trees: The maximum number of boosting rounds. From 500 samples on, and 10 in each class, boosting
+            stops early on a held-out tenth. With fewer, it makes at most 100 rounds.
+        validation_fraction: The fraction of the training samples that is held out for validation, apart from
+            that tenth.
     """
 
     default_loss = "mse"

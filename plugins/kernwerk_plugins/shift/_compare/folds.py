@@ -6,9 +6,11 @@ import numpy as np
 
 from kernwerk import KernwerkError
 
+# A round minimum for a meaningful fit.
 _MIN_TRAINING_ROWS = 10
-_MAX_RANDOM_FOLDS = 4
-_MAX_INNER_FOLDS = 4
+# Each fold costs a fit for every method, so those that only inform or tune are few.
+_MAX_RANDOM_FOLDS, _MAX_INNER_FOLDS = 4, 4
+# As much as one of four inner folds holds out.
 _LAST_ROWS_FRACTION = 0.25
 
 
@@ -23,9 +25,9 @@ class FoldPlan:
     #: For each row a position in `labels`. The test file's rows are one group more.
     groups: np.ndarray
     labels: list[str]
-    #: The shifts on which methods are judged.
+    #: The folds on which methods are evaluated.
     outer: list[Fold]
-    #: The fits that tuning sees, and for each outer fold those that it may use.
+    #: The folds for tuning, and for each outer fold the indices of those that it may use.
     inner: list[Fold]
     inner_of: list[list[int]]
     random: list[Fold]

@@ -8,9 +8,10 @@ from kernwerk import Loss, build
 from kernwerk_plugins.hsic import HSICLoss
 
 NAME = "_name_"
-#: How many settings each method may try.
+#: The number of settings that each method may try. It is the same for all, to keep the comparison fair.
 TUNING_BUDGET = 3
 
+# Coarse, hand-picked grids that span each method's range within that budget.
 _WEIGHT_DECAYS = (0.1, 1.0)
 _RIDGES_PER_ROW = (1e-4, 0.03, 0.5)
 _GAMMAS = (0.0, 0.5, 4.0)
@@ -63,7 +64,7 @@ def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[M
 
 
 def baselines(names: Sequence[str], classes: bool, grouped: bool, rows: int) -> list[Method]:
-    """Those of the named ones that apply. `rows` is the size of a fold's training set."""
+    """The named baselines that apply to this data. `rows` is the size of a fold's training set."""
     kept_back = {"validation_fraction": 0.15 * classes}  # To calibrate the probabilities on.
     ridges = {f"alpha={r * rows:.3g}": {NAME: "least_squares", "alpha": r * rows} for r in _RIDGES_PER_ROW}
     anchors = {

@@ -1,4 +1,4 @@
-"""Runs a comparison's fits: first those that choose each method's setting, then those that judge it."""
+"""Run a comparison's fits: first those that tune each method, then those that evaluate it."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -39,12 +39,12 @@ class MethodOutcome:
     #: The setting of each outer fold, and the one that did best over all inner folds.
     settings: list[str]
     final_setting: str
-    #: The share of the judged fits that ended as their warm start, which is a fit under the squared error.
+    #: The fraction of the outer folds' fits that fell back to their squared-error warm start.
     fallbacks: float = 0.0
 
 
 def target_units(rows: TableRows, among: np.ndarray | slice = slice(None)) -> np.ndarray | float:
-    """Several targets are each measured in their deviation, or the one with the largest numbers rules."""
+    """The scale of each target. With several, the one with the largest values would otherwise dominate."""
     if rows.classification or len(rows.outputs) == 1:
         return 1.0
     deviations = np.nanstd(rows.values.numpy()[among], axis=0)
@@ -135,7 +135,7 @@ class ComparisonRunner:
         return outcomes
 
     def refitted(self, outcome: MethodOutcome) -> Predictor:
-        """On every row, the test file's too."""
+        """Refit the method on all rows, including the test file's."""
         self._run.progress(self.fits, self._planned + 1, f"refitting {outcome.method.name}")
         method, rows = outcome.method, replace(self._rows, groups=torch.from_numpy(self._plan.groups))
         data = rows.data(torch.arange(len(self._plan.groups)))
@@ -161,7 +161,7 @@ class ComparisonRunner:
         return min(totals, key=totals.__getitem__)
 
     def _predictions(self, jobs: list[_FitJob], stage: str) -> list[_FitResult | str]:
-        """Or why the fit failed. The ranks take the jobs in turn."""
+        """Run the jobs, divided among the ranks. A failed fit gives its error message."""
         ranks, own = self._run.ranks, list[_FitResult | str]()
         for job in jobs[ranks.index :: ranks.count]:
             done = self.fits + len(own) * ranks.count
@@ -174,7 +174,7 @@ class ComparisonRunner:
     def _predicted(self, job: _FitJob, **limits: int) -> _FitResult | str:
         method = job.method
         try:
-            # What a fold's fit has to say, such as that a category was unseen, is the point of the exercise.
+            # Warnings such as an unseen category are expected when a group is held out.
             with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
                 data, solver = self._data(job.fold), method.solvers[job.setting]
                 predictor = fit(

@@ -18,15 +18,16 @@ from kernwerk_plugins.shift._statistics import Interval, dependence, mean_over_g
 if TYPE_CHECKING:
     import pandas as pd
 
+# Round limits on the time of the dependence table, which runs a quadratic-time test for each feature.
 _ROWS_FOR_DEPENDENCE, _MAX_FEATURES = 800, 100
 
 
 @dataclass(frozen=True)
 class Finding:
-    """How one method did. Differences are its error less the control's."""
+    """One method's held-out errors. A difference is its error minus the control's."""
 
     outcome: MethodOutcome
-    #: (seeds, rows), for the judged rows in their order.
+    #: (seeds, rows), in the order of `held_out_rows`.
     errors: np.ndarray
     error: float
     seed_spread: float | None
@@ -45,13 +46,13 @@ class Finding:
 
 
 def held_out_rows(rows: TableRows, plan: FoldPlan) -> np.ndarray:
-    """Those that were held out, in time order where the table has dates, and else in the file's."""
+    """The outer folds' test rows, in time order if the table has dates, and otherwise in file order."""
     numbers = np.sort(np.concatenate([fold.test for fold in plan.outer]))
     return numbers if rows.dates is None else numbers[np.argsort(rows.dates[numbers], kind="stable")]
 
 
 def findings_of(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan) -> list[Finding]:
-    """The first outcome is the control's."""
+    """Summarise each method's errors. The first outcome is the control's."""
     import pandas as pd
 
     test_rows, own = held_out_rows(rows, plan), np.arange(rows.own)
@@ -145,7 +146,7 @@ def dependence_table(findings: Sequence[Finding], rows: TableRows, plan: FoldPla
 
 
 def _residuals(rows: TableRows, predictions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Target less prediction. For classes: being right, less the confidence in the predicted class."""
+    """Target minus prediction. For classes: 1 if correct or else 0, minus the top probability."""
     truth = rows.values.numpy()[numbers]
     if rows.classification:
         return ((predictions.argmax(-1) == truth) - predictions.max(-1))[..., None]

@@ -1,4 +1,4 @@
-"""What a comparison comes to, in plain words."""
+"""The conclusions of a comparison, as sentences for the report."""
 
 from __future__ import annotations
 
@@ -13,21 +13,24 @@ from kernwerk_plugins.shift._statistics import LEVEL, mean_over_groups, paired_i
 if TYPE_CHECKING:
     import pandas as pd
 
-# A difference below this share of the control's error is not worth a word, however sure it is.
+# These thresholds are round conventions. A smaller relative gain does not count, even if it is significant.
 _MIN_GAIN = 0.01
+# The ratio of held-out to random cross-validation error from which the shift is said to matter.
 _NOTABLE_GAP = 1.1
+# The relative gain over a constant predictor that a model needs, and the scaled HSIC from which a dependence
+# is mentioned without being significant.
 _MIN_SKILL, _STRONG_DEPENDENCE = 0.03, 0.2
 _LISTED = 5
 
 
 def helped(found: Finding, control: Finding) -> bool:
-    """Clearly, by enough to matter, in most of the groups, and not as its own warm start."""
+    """Whether the gain is significant, large enough, found in most groups, and not the warm start's."""
     clear = found.difference.sign < 0 and found.error < (1 - _MIN_GAIN) * control.error
     return clear and 2 * _wins(found) > len(found.groups) and found.outcome.fallbacks <= 0.5
 
 
 def recommended(findings: Sequence[Finding]) -> Finding:
-    """The least error. Another loss takes the control's place only if it has helped."""
+    """The method with the lowest error. Another loss replaces the control only if it has `helped`."""
     control = findings[0]
     eligible = [f for f in findings if f.outcome.method.role != "loss" or helped(f, control)]
     return min(eligible, key=lambda found: found.error)
@@ -74,7 +77,7 @@ def describe_choice(
     if choice is not findings[0]:
         lead += f" {_describe_difference(choice, findings[0])}"
     sentences = [
-        lead + f" As the best of {len(findings)}, its figure is a little flattering." * (len(findings) > 1)
+        lead + f" As the best of {len(findings)}, its error is a little flattering." * (len(findings) > 1)
     ]
     constant_error = mean_over_groups(constant_errors, groups)
     if (
