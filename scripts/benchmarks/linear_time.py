@@ -73,12 +73,8 @@ def _floor(m: int, columns: int) -> float:
     """The products and exponentials of two passes over the rows, for the features that are in use."""
     x, y = _sample(m, columns, "2 sin x₁")
     r, s = (
-        len(
-            nystrom_features(
-                BoundKernel(RBF().fit(rows), rows, ""), RANK, seeded_permutation(rows)
-            ).projection
-        )
-        for rows in (x, y)
+        len(nystrom_features(bound, RANK, seeded_permutation(bound.rows)).projection)
+        for bound in (BoundKernel(RBF().fit(rows), rows, "") for rows in (x, y))
     )
     block = RANK if r == RANK else 0  # Where fewer features hold the kernel, no block is needed.
     products = 2 * r * (columns + r) + 3 * s * (1 + s) + 2 * r * s + block * (columns + r + 2 * s)

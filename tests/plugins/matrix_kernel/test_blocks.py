@@ -97,7 +97,7 @@ def value_at(expression, variable, matrix):
 def test_hazans_method(tau, y):
     ours, variable, value = held_coefficients(y)
     best = cp.Problem(cp.Minimize(value), [cp.trace(variable) <= tau]).solve(cp.CLARABEL)
-    found = hazan(ours, torch.zeros(3, 3, dtype=torch.float64), tau, steps=4000, enough=1e-6)
+    found = hazan(ours, torch.zeros(3, 3, dtype=torch.float64), tau, steps=4000, tolerance=1e-6)
     assert found.trace() <= tau * (1 + 1e-9)
     assert value_at(value, variable, found) == pytest.approx(best, rel=1e-3)
 
