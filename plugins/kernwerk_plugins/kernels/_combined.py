@@ -12,7 +12,12 @@ from kernwerk import Kernel, KernwerkError
 
 
 class Columns(Kernel):
-    """A kernel that sees only the columns at these positions."""
+    """A kernel applied to some of the columns.
+
+    Args:
+        kernel: The kernel to apply.
+        columns: The positions of the columns. Negative ones count from the end.
+    """
 
     def __init__(self, kernel: Annotated[Kernel, "rbf"], columns: Sequence[int]) -> None:
         super().__init__()
@@ -37,7 +42,7 @@ class Columns(Kernel):
         return x[..., self.columns]
 
 
-class _Several(Kernel):
+class _Composite(Kernel):
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         super().__init__()
         if len(kernels) == 0:
@@ -49,8 +54,15 @@ class _Several(Kernel):
             kernel.fit(x)
 
 
-class Sum(_Several):
-    """A sum of kernels, with optional weights."""
+class Sum(_Composite):
+    """A sum of kernels, with optional weights.
+
+    k(x, z) = Σ wᵢ·kᵢ(x, z).
+
+    Args:
+        kernels: The terms kᵢ, at least one.
+        weights: One non-negative weight wᵢ per kernel. By default all are 1.
+    """
 
     def __init__(self, kernels: Sequence[Kernel], weights: Sequence[float] | None = None) -> None:
         super().__init__(kernels)
@@ -63,8 +75,14 @@ class Sum(_Several):
         return reduce(torch.add, (w * k(x, z) for w, k in zip(self.weights, self.kernels, strict=True)))
 
 
-class Product(_Several):
-    """A product of kernels."""
+class Product(_Composite):
+    """A product of kernels.
+
+    k(x, z) = Π kᵢ(x, z).
+
+    Args:
+        kernels: The factors kᵢ, at least one.
+    """
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         return reduce(torch.mul, (kernel(x, z) for kernel in self.kernels))

@@ -63,7 +63,7 @@ class _Stationary(Kernel):
         with torch.inference_mode(False):
             self.bandwidth = self.bandwidth.new_tensor(value)
 
-    def _median_rule(self, x: Tensor, most_rows: int) -> float | None:
+    def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
         raise NotImplementedError
 
     def _fit_block(self, x: Tensor, z: Tensor) -> None:
@@ -77,18 +77,23 @@ class _Stationary(Kernel):
 class RBF(_Stationary):
     """The Gaussian kernel exp(−|x − z|² / 2σ²).
 
-    It maps rows of shapes (a, d) and (b, d) to an (a, b) Gram block.
+    It maps samples of shapes (a, d) and (b, d) to an (a, b) Gram block.
 
     Args:
         sigma: The bandwidth σ. "median" is the median non-zero distance over √2, in the first data that the
             kernel sees in training mode.
-        learnable: Gradient steps learn a factor on σ.
+        learnable: Whether gradient steps learn a factor on σ.
         median_factor: Multiplies the median. It has no effect on a given σ.
         momentum: The weight of a new batch in a running geometric mean of the median, which `update` keeps.
             As in batch normalisation, 0 holds σ and 1 follows each batch. It has no effect on a given σ.
 
-    >>> RBF(sigma=2.0)(torch.zeros(1, 1), torch.tensor([[0.0], [2.0]]))
-    tensor([[1.0000, 0.6065]])
+    Attributes:
+        bandwidth: The given or fitted σ, before any learned factor. `sigma` includes that factor.
+        log_factor: The logarithm of the learned factor, or None unless `learnable`.
+
+    Examples:
+        >>> RBF(sigma=2.0)(torch.zeros(1, 1), torch.tensor([[0.0], [2.0]]))
+        tensor([[1.0000, 0.6065]])
     """
 
     shift_free = True
@@ -103,18 +108,31 @@ class RBF(_Stationary):
     def gaussian_bandwidth(self) -> float | None:
         return self.bandwidth.item() if self.log_factor is None and not self.bandwidth.requires_grad else None
 
-    def _median_rule(self, x: Tensor, most_rows: int) -> float | None:
-        distance = median_distance(x, 2, most_rows)
+    def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
+        distance = median_distance(x, 2, max_rows)
         return distance and distance / math.sqrt(2)
 
 
 class Laplacian(_Stationary):
     """The Laplacian kernel exp(−|x − z|₁ / σ).
 
-    With sigma="median", σ is the median non-zero l₁ distance. The other arguments are those of `RBF`.
+    It maps samples of shapes (a, d) and (b, d) to an (a, b) Gram block.
 
-    >>> Laplacian(sigma=2.0)(torch.zeros(1, 2), torch.ones(1, 2))
-    tensor([[0.3679]])
+    Args:
+        sigma: The bandwidth σ. "median" is the median non-zero l₁ distance, in the first data that the kernel
+            sees in training mode.
+        learnable: Whether gradient steps learn a factor on σ.
+        median_factor: Multiplies the median. It has no effect on a given σ.
+        momentum: The weight of a new batch in a running geometric mean of the median, which `update` keeps.
+            As in batch normalisation, 0 holds σ and 1 follows each batch. It has no effect on a given σ.
+
+    Attributes:
+        bandwidth: The given or fitted σ, before any learned factor. `sigma` includes that factor.
+        log_factor: The logarithm of the learned factor, or None unless `learnable`.
+
+    Examples:
+        >>> Laplacian(sigma=2.0)(torch.zeros(1, 2), torch.ones(1, 2))
+        tensor([[0.3679]])
     """
 
     shift_free = True
@@ -123,5 +141,5 @@ class Laplacian(_Stationary):
         self._fit_block(x, z)
         return (torch.cdist(x, z, p=1) / -self.sigma).exp()
 
-    def _median_rule(self, x: Tensor, most_rows: int) -> float | None:
-        return median_distance(x, 1, most_rows)
+    def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
+        return median_distance(x, 1, max_rows)

@@ -1,4 +1,4 @@
-"""The Lightning front door."""
+"""The matrix-kernel learner as a `Solver`."""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -10,14 +10,47 @@ from kernwerk.report import Block, Lines, Note
 from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
-from kernwerk_plugins.matrix_kernel._learner import Learner, Sample
+from kernwerk_plugins.matrix_kernel._learner import Learner, TrainingData
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class BlockDescent(FitSettings, Solver):
-    """Block descent on a matrix kernel's coefficients, kernel weights and output kernel."""
+    """Block descent on a matrix kernel's coefficients, kernel weights and output kernel.
+
+    It fits a `MatrixKernelModel` to the objective of `MatrixKernelRegressor`, with coefficients C, kernel
+    weights η and output kernel L. Each step is one outer iteration, and the first also chooses λ.
+
+    Args:
+        lam: The penalty λ: a number, a list to cross-validate, or "auto" to lower λ until the held-out error
+            stops falling.
+        cv: The folds that choose λ: a number of shuffled folds, a scikit-learn splitter, or (train, test)
+            pairs of row indices. By default up to five shuffled folds. For rows in time order, pass a
+            splitter.
+        p: The l_p norm on the components, from 1 (sparse kernel weights) to 2 (equal weights).
+        elastic_net: μ of an elastic-net penalty, from 0 to 1, which replaces the l_p norm.
+        learn_weights: False keeps all kernel weights equal.
+        output_kernel: "learn" under a bound on the trace, "frobenius" to learn it under a penalty on |L|²,
+            "identity", or a fixed (outputs, outputs) matrix.
+        output_graph: (outputs, outputs) edge weights. They fix L at the inverse of the graph's Laplacian with
+            self-loops.
+        tau: The bound on the trace of a learned L. By default the number of outputs.
+        rho: The weight of |L|² under output_kernel="frobenius", as a multiple of λ.
+        route: "exact" for whole Gram matrices, or "low_rank" for Nyström features. "auto" is exact unless
+            `rank` is set or the fit needs more than 1.5 GB or `memory_gb`.
+        memory_gb: The memory that a fit may allocate. By default 80% of what is free.
+        ridge_step: The solver for C: "eigen", "cg" or "preconditioned_cg". "auto" is "eigen" on small
+            problems.
+        output_step: The solver for L: "closed_form" or "hazan". "auto" is "hazan" beyond 2,000 outputs.
+        hazan_steps: The steps of Hazan's method in each outer iteration.
+        accelerate: Whether to use momentum on η and L.
+        prune: Whether to set negligible kernel weights to 0. A pruned kernel can return.
+        tol: The relative duality gap below which every block must fall.
+        max_iter: The maximum number of outer iterations.
+        dtype: The precision of the fit, "float32" or "float64".
+        validation_fraction: The fraction of the training samples that is held out for validation.
+    """
 
     default_loss = "mse"
     masks_missing_targets = True
@@ -40,47 +73,47 @@ class BlockDescent(FitSettings, Solver):
         model = self._model = cast(MatrixKernelModel, problem.model)
         self._x, y = problem.train.inputs.flatten(1), problem.train.targets
         labels = y.argmax(1).cpu().numpy() if model.shape.classification else None
-        self._sample = Sample(model.expansion.terms, self._x, y, True, model.rank, problem.seed, labels)
+        self._data = TrainingData(model.expansion.terms, self._x, y, True, model.rank, problem.seed, labels)
         self._shard = Shard(problem.ranks, model.expansion.terms, self._x)
         # The learner waits for the first step or a stored state: by then a resumed model has its landmarks.
         self._has_learner = False
 
     def _make_learner(self, state: dict[str, Any] | None = None) -> None:
-        self._learner, self._has_learner = Learner(self, self._sample, self._shard, state), True
+        self._learner, self._has_learner = Learner(self, self._data, self._shard, state), True
 
     def step(self, batch: Split) -> Step:
         model = self._model
         with torch.autocast(self._x.device.type, enabled=False):  # `dtype` alone sets the precision.
             found = self._shard.coordinate(self._step)
-        objective, figures, done, model.kernel_weights, model.output_kernel, *solution = found
+        objective, metrics, done, model.kernel_weights, model.output_kernel, *solution = found
         model.expansion.assign(Solution(*solution), self._x)
-        return Step(torch.tensor(objective, dtype=torch.float64), figures, done)
+        return Step(torch.tensor(objective, dtype=torch.float64), metrics, done)
 
     def _step(self) -> tuple[Any, ...]:
         if not self._has_learner:
             self._make_learner()
         learner = self._learner
-        point = learner.step()
-        structure = point.weights, learner.output_kernel()
-        return point.objective, self._figures(), learner.converged, *structure, *learner.solution()
+        iterate = learner.step()
+        structure = iterate.weights, learner.output_kernel()
+        return iterate.objective, self._metrics(), learner.converged, *structure, *learner.solution()
 
     def finish(self) -> dict[str, float]:
-        return dict(self._shard.coordinate(lambda: [self._final_figures()])[0])
+        return dict(self._shard.coordinate(lambda: [self._final_metrics()])[0])
 
-    def _final_figures(self) -> dict[str, float]:
+    def _final_metrics(self) -> dict[str, float]:
         learner = self._learner
         learner.warn_unless_converged()
         return {
-            **self._figures(),
-            "objective": learner.point.objective,
+            **self._metrics(),
+            "objective": learner.iterate.objective,
             "converged": int(learner.converged),
             "low_rank": int(learner.route.name == "low_rank"),
         }
 
-    def _figures(self) -> dict[str, float]:
-        point = self._learner.point
-        gaps = {f"gap/{name}": value for name, value in point.gaps.items()}
-        return {"lam": self._learner.lam, "kernels_in_use": int(point.weights.count_nonzero()), **gaps}
+    def _metrics(self) -> dict[str, float]:
+        iterate = self._learner.iterate
+        gaps = {f"gap/{name}": value for name, value in iterate.gaps.items()}
+        return {"lam": self._learner.lam, "kernels_in_use": int(iterate.weights.count_nonzero()), **gaps}
 
     def report(self) -> list[Block]:
         if self._shard.ranks.index:
@@ -90,7 +123,7 @@ class BlockDescent(FitSettings, Solver):
         objective = {"objective": (seconds, [step["objective"] for step in history])}
         gaps = {
             name.replace("_", " "): (seconds, [max(step[f"gap/{name}"], 1e-8) for step in history])
-            for name in self._learner.point.gaps
+            for name in self._learner.iterate.gaps
         }
         blocks: list[Block] = [
             Lines("Objective over time", "seconds", "objective", objective),

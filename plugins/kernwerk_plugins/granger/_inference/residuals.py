@@ -1,4 +1,4 @@
-"""Whether a model has left anything in its residuals that the past could tell."""
+"""Test whether a model's residuals still depend on the past."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkWarning
-from kernwerk_plugins.granger._data.design import Design, Node
+from kernwerk_plugins.granger._data.design import Design, NodeFeatures
 from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.hsic import hsic_test
 
+# Divided among the nodes. It is strict, because a rejection costs a joint fit and may give a warning.
 _LEVEL = 0.001
-_LEAST_ROWS, _MOST_ROWS = 30, 500
+# Round limits: fewer rows give the test little power, and its cost grows with their square.
+_MIN_ROWS, _MAX_ROWS = 30, 500
+# Only the strongest causes and a few more lags are tested, because HSIC loses power in high dimensions.
 _CAUSES, _EXTRA_LAGS = 3, 2
 
 
 def still_dependent(
-    nodes: Sequence[Node],
+    nodes: Sequence[NodeFeatures],
     panel: Panel,
     design: Design,
     residuals: Tensor,
@@ -32,9 +35,9 @@ def still_dependent(
     """
     lags = design.lags + _EXTRA_LAGS
     usable = torch.from_numpy(np.flatnonzero(np.isin(design.rows.numpy(), panel.rows(lags))))
-    if len(usable) < _LEAST_ROWS:
+    if len(usable) < _MIN_ROWS:
         return []
-    usable = usable[:: -(-len(usable) // _MOST_ROWS)]
+    usable = usable[:: -(-len(usable) // _MAX_ROWS)]
     rows = design.rows[usable]
 
     def depends(effect: int) -> bool:

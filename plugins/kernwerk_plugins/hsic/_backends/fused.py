@@ -1,14 +1,14 @@
-"""The door to the Triton kernels: what they refuse, and what they leave to the torch tiles.
+"""Check that the Triton back end applies, and call it.
 
-A request that no batch could meet is an error. A batch that needs float64 goes to the tiles, because a
-run should not end over one outlier.
+An unsupported kernel or device is an error. A batch that needs float64 falls back to the tiled back end,
+because one outlier should not end a run.
 """
 
 import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Ranks
-from kernwerk_plugins.hsic._backends.result import Outcome
+from kernwerk_plugins.hsic._backends.result import BackendResult
 
 
 def fused_gaussian(
@@ -18,8 +18,8 @@ def fused_gaussian(
     dtype: torch.dtype,
     ranks: Ranks,
     names: tuple[str, str],
-) -> Outcome | None:
-    """From float64 Gaussian features; None where they need the tiled path, which also reports NaN."""
+) -> BackendResult | None:
+    """Take float64 Gaussian features. Return None to fall back to the tiled back end, which reports NaN."""
     if u is None or v is None:
         raise KernwerkError(
             f"The fused HSIC takes Gaussian kernels, and that on {names[u is not None]} is not one. "
@@ -30,10 +30,10 @@ def fused_gaussian(
     _check_device(u.device)
     if dtype == torch.float64:
         return None
-    from kernwerk_plugins.hsic._backends.triton_launch import launched
+    from kernwerk_plugins.hsic._backends.triton_launch import run_kernels
 
     with torch.cuda.device_of(u):  # Triton launches on the current GPU, wherever the tensors are.
-        return launched(u, v, unbiased, ranks)
+        return run_kernels(u, v, unbiased, ranks)
 
 
 def _check_device(device: torch.device) -> None:

@@ -15,8 +15,9 @@ from kernwerk_plugins.linalg import NystromFeatures, kernel_block
 Scope = tuple[str, list[int]]
 
 WHOLE, WHOLE_INPUT = "all", "whole input"
-_WIDE = 50
-_TOO_WIDE_FOR_COLUMNS = 2000
+# Round limits on the size of the default dictionary: beyond the first each column gets one RBF and not two,
+# and beyond the second none. Stored models depend on both.
+_WIDE_COLUMNS, _MAX_COLUMN_TERMS = 50, 2000
 
 
 class Term(nn.Module):
@@ -40,15 +41,15 @@ class Term(nn.Module):
         self.kernel.fit(x[:, self.columns].double())
 
     def view(self, x: Tensor) -> Tensor:
-        """The rows as the kernel sees them."""
+        """Select and scale the kernel's columns."""
         return x[:, self.columns].double() / self.stretch
 
     def is_gaussian(self, view: Tensor) -> bool:
-        """Then it is known to be positive semi-definite, with a diagonal of 1."""
+        """A Gaussian kernel is known to be positive semi-definite, with a diagonal of 1."""
         return self.kernel.gaussian_features(view[:1]) is not None
 
     def gram(self, x: Tensor, z: Tensor) -> Tensor:
-        """A block between two views."""
+        """The Gram block between two results of `view`."""
         return kernel_block(self.kernel, x, z, self.name)
 
     def features(self, x: Tensor) -> Tensor:
@@ -62,24 +63,24 @@ def make_terms(
     groups: Mapping[str, Any] | None,
     bandwidths: Sequence[float] | None,
 ) -> list[Term]:
-    """Each kernel on each scope at each bandwidth. It depends on the columns' names, never on the data."""
+    """Make a term for each scope, kernel and bandwidth. Only the column names are used, not the data."""
     default = kernels is None
     automatic = isinstance(by, str) and by == "auto"
     if automatic:
-        narrow = 1 < len(names) <= _TOO_WIDE_FOR_COLUMNS
+        narrow = 1 < len(names) <= _MAX_COLUMN_TERMS
         parts = ["group"] if groups else ["column"] if default and narrow else []
         by = ["input", *parts] if default or not parts else parts
-    for factor in () if bandwidths is None else _listed(bandwidths):
+    for factor in () if bandwidths is None else _as_list(bandwidths):
         check_number("a bandwidth", factor, lambda value: 0 < value < math.inf, "a positive number")
     terms = []
-    for scope in _listed(by):
+    for scope in _as_list(by):
         choices = (
             _default_kernels(scope, len(names)) if default else [(k, [1.0]) for k in as_kernels(kernels)]
         )
         for label, columns in _scopes(scope, names, groups):
             for kernel, factors in choices:
                 if bandwidths is not None and not (default and isinstance(kernel, Linear)):
-                    factors = _listed(bandwidths)
+                    factors = _as_list(bandwidths)
                 own = deepcopy(kernel).double()
                 for factor in factors:
                     suffix = f" ×{factor:.3g}" if len(factors) > 1 else ""
@@ -89,7 +90,7 @@ def make_terms(
             term.parts += [WHOLE_INPUT, "linear"] if isinstance(term.kernel, Linear) else [WHOLE_INPUT]
     if not terms:
         raise KernwerkError("The dictionary is empty. Check kernels, by and bandwidths.")
-    if groups and "group" not in _listed(by):
+    if groups and "group" not in _as_list(by):
         raise KernwerkError("groups has no effect unless by includes 'group'. Add it, or leave by out.")
     return _with_distinct_names(terms)
 
@@ -97,7 +98,7 @@ def make_terms(
 def _default_kernels(scope: str, width: int) -> list[tuple[Kernel, list[float]]]:
     """Checkpoints store no more than `kernels: null` for these. A change needs a new name, or a migration."""
     if scope == "column":
-        return [(Linear(), [1.0]), (RBF(), [2.0] if width > _WIDE else [1.0, 3.0])]
+        return [(Linear(), [1.0]), (RBF(), [2.0] if width > _WIDE_COLUMNS else [1.0, 3.0])]
     return [(Linear(), [1.0]), (RBF(), [0.5, 1.0, 2.0] if width > 4 else [0.125, 0.25, 0.5, 1.0, 2.0])]
 
 
@@ -124,5 +125,5 @@ def _with_distinct_names(terms: list[Term]) -> list[Term]:
     return terms
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]

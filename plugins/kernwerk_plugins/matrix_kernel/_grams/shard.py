@@ -1,7 +1,7 @@
-"""What one rank holds of a fit. The first rank runs the descent, and dispatches the large work to all.
+"""One rank's part of a fit. Rank 0 runs the descent, and dispatches the large products to all ranks.
 
-The descent branches on rounded numbers at every turn. Were each rank to run it, two machines that round
-differently would part ways and wait for each other for ever.
+The descent branches on rounded numbers. If every rank ran it, machines that round differently would take
+different branches and deadlock.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kernwerk import Ranks
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
-from kernwerk_plugins.matrix_kernel._grams.stack import Combined, Stack
+from kernwerk_plugins.matrix_kernel._grams.stack import CombinedGram, GramStack
 
 T = TypeVar("T")
 
@@ -25,9 +25,9 @@ class Shard:
     ranks: Ranks
     terms: Sequence[Term]
     x: Tensor
-    #: On the exact route, its portion of the kernels; and its last weighted sum of them, with the weights.
-    stack: Stack | None = None
-    combined: tuple[Tensor, Combined] | None = None
+    #: On the exact route: this rank's part of the kernels, and its last weighted sum with those weights.
+    stack: GramStack | None = None
+    combined: tuple[Tensor, CombinedGram] | None = None
 
     @torch.no_grad()
     def coordinate(self, work: Callable[[], Sequence[Any] | None]) -> Sequence[Any]:

@@ -7,19 +7,29 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.matrix_kernel._selection.fold_path import Fold, Start, Walk, is_moderate
-from kernwerk_plugins.matrix_kernel._solvers.objective import Blocks
+from kernwerk_plugins.matrix_kernel._selection.fold_path import (
+    FoldPath,
+    FoldProblem,
+    StartingPoint,
+    suits_float32,
+)
+from kernwerk_plugins.matrix_kernel._solvers.objective import SolverOptions
 
+# Two values of λ a decade. A parabola then interpolates between them.
 _RATIO = 10**0.5
-_LOWEST = {torch.float32: 1e-6, torch.float64: 1e-10}
-# Down to this share of the unit, float32 gives the held-out error to a few digits.
-_LOWEST_ROUGH = 3e-5
+# The end of the path, relative to `lam_scale`. Below it the ridge term nears the dtype's rounding error.
+_MIN_RELATIVE_LAM = {torch.float32: 1e-6, torch.float64: 1e-10}
+# Down to this multiple of `lam_scale`, float32 gives the held-out error to a few digits.
+_MIN_FLOAT32_LAM = 3e-5
+# Heuristic error ratios that end the path: a small rise after a deep fall, any clear rise, or no gain once
+# λ is small relative to `lam_scale`.
+_SMALL_RISE, _DEEP_FALL, _CLEAR_RISE, _NO_GAIN, _SMALL_LAM = 1.02, 0.7, 1.05, 0.998, 0.01
 
 
 @dataclass(frozen=True)
-class Choice:
+class PenaltyChoice:
     lam: float
-    start: Start
+    start: StartingPoint
     #: Each λ that was tried, with its held-out squared error.
     path: list[tuple[float, float]]
     #: The least error on the first fold alone.
@@ -31,55 +41,55 @@ class Choice:
 
 
 def choose_penalty(
-    folds: Sequence[Callable[[], Fold]],
-    blocks: Blocks,
-    cold: Start,
+    folds: Sequence[Callable[[], FoldProblem]],
+    options: SolverOptions,
+    cold: StartingPoint,
     given: list[float] | None,
-    unit: float,
-    room: float,
-) -> Choice:
-    """The best of the `given` values, or of a path that ends when the error has stopped falling.
+    lam_scale: float,
+    max_bytes: float,
+) -> PenaltyChoice:
+    """Choose the best of the `given` values, or follow a path until the error stops falling.
 
-    `unit` is the λ at which the ridge term is as large as the trace of K⊗L over the outputs. The folds
-    are kept from one λ to the next if they fit in `room` bytes.
+    `lam_scale` is the λ at which the ridge term equals the trace of K⊗L over the number of outputs. The folds
+    are cached from one λ to the next if they fit in `max_bytes`.
     """
-    walks = [Walk(make, blocks, cold, room / len(folds)) for make in folds]
+    fold_paths = [FoldPath(make, options, cold, max_bytes / len(folds)) for make in folds]
     path: list[tuple[float, float]] = []
     best_start, first_error = cold, math.inf
-    for lam in sorted(set(given), reverse=True) if given else _grid(unit, cold[1]):
-        rough = lam >= _LOWEST_ROUGH * unit and is_moderate(unit)
-        squares, counts = zip(*(walk.errors(lam, rough) for walk in walks), strict=True)
+    for lam in sorted(set(given), reverse=True) if given else _grid(lam_scale, cold[1]):
+        use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and suits_float32(lam_scale)
+        squares, counts = zip(*(fold_path.errors(lam, use_float32) for fold_path in fold_paths), strict=True)
         path.append((lam, sum(squares) / max(sum(counts), 1)))
         first_error = min(first_error, squares[0] / max(counts[0], 1))
         if path[-1][1] <= min(error for _, error in path):
-            starts = zip(*(walk.start for walk in walks), strict=True)
+            starts = zip(*(fold_path.start for fold_path in fold_paths), strict=True)
             weights, output_kernel = (torch.stack(parts).mean(0) for parts in starts)
-            best_start = blocks.penalty.feasible(weights), output_kernel
-        if not given and _has_levelled([error for _, error in path], lam / unit):
+            best_start = options.penalty.feasible(weights), output_kernel
+        if not given and _has_plateaued([error for _, error in path], lam / lam_scale):
             break
-    lam = min(path, key=lambda pair: pair[1])[0] if given else _vertex(path)
-    return Choice(lam, best_start, path, first_error)
+    lam = min(path, key=lambda pair: pair[1])[0] if given else _parabolic_minimum(path)
+    return PenaltyChoice(lam, best_start, path, first_error)
 
 
-def _grid(unit: float, output_kernel: Tensor) -> Iterable[float]:
-    """From where even one strong direction of L is shrunk to nearly nothing."""
+def _grid(lam_scale: float, output_kernel: Tensor) -> Iterable[float]:
+    """A decreasing sequence of λ, from one that shrinks even a dominant direction of L nearly to zero."""
     highest = 10 * math.sqrt(len(output_kernel))
-    steps = math.floor(math.log(highest / _LOWEST[output_kernel.dtype], _RATIO))
-    return (unit * highest / _RATIO**step for step in range(steps + 1))
+    steps = math.floor(math.log(highest / _MIN_RELATIVE_LAM[output_kernel.dtype], _RATIO))
+    return (lam_scale * highest / _RATIO**step for step in range(steps + 1))
 
 
-def _has_levelled(errors: list[float], relative_lam: float) -> bool:
+def _has_plateaued(errors: list[float], relative_lam: float) -> bool:
     if len(errors) < 3:
         return False
     # The lowest values cost the most, so one clear rise after a deep fall is enough.
-    if errors[-1] > 1.02 * min(errors) and min(errors) < 0.7 * errors[0]:
+    if errors[-1] > _SMALL_RISE * min(errors) and min(errors) < _DEEP_FALL * errors[0]:
         return True
     before, lately = min(errors[:-2]), min(errors[-2:])
     # At the top of the path the error is flat too, and may wobble before it falls.
-    return lately > 1.05 * before or (relative_lam < 0.01 and lately > 0.998 * before)
+    return lately > _CLEAR_RISE * before or (relative_lam < _SMALL_LAM and lately > _NO_GAIN * before)
 
 
-def _vertex(path: list[tuple[float, float]]) -> float:
+def _parabolic_minimum(path: list[tuple[float, float]]) -> float:
     """The lowest point of the parabola, in log λ, through the best grid point and its neighbours."""
     index = min(range(len(path)), key=lambda i: path[i][1])
     if index in (0, len(path) - 1):

@@ -10,13 +10,15 @@ from kernwerk_plugins.linalg import conjugate_gradients
 # The weights change after each solve, so an exact one would be wasted.
 _CG_STEPS = 4
 # Larger products are three times as fast in float32, and the weights need only a few digits.
-_MOST_FLOAT64_FEATURES = 128
+_MAX_FLOAT64_FEATURES = 128
+# Keeps the divisions by a weight finite.
 _TINY = 1e-12
 # The floors keep the penalty of a perfect fit above 0, and an output kernel invertible.
-_LEAST_NOISE, _LEAST_EIGENVALUE = 1e-3, 1e-3
-# The plain update lets a weight die slowly and never return. So one that is wanted starts from this share
-# of its one-block optimum, and one that is not shrinks by the second factor in each iteration.
-_REVIVAL, _DECAY = 0.2, 0.3
+_MIN_NOISE, _MIN_EIGENVALUE = 1e-3, 1e-3
+# The plain update shrinks a weight slowly and never revives it. So a kernel that violates its optimality
+# condition restarts from this fraction of its one-block optimum, and any other decays by the second factor in
+# each iteration. Both are heuristic.
+_REACTIVATION, _DECAY = 0.2, 0.3
 
 
 class BatchedProblem:
@@ -28,7 +30,7 @@ class BatchedProblem:
         block: (features,), the kernel that each feature belongs to, from 0 up.
         task: (outputs,), the task that each output belongs to, from 0 up.
         folds: (folds, rows), true where a fold trains on a row.
-        blocks: How many kernels there are. A kernel may have no feature.
+        blocks: The number of kernels. A kernel may have no feature.
         learn_output_kernels: False keeps each task's output kernel at the identity.
     """
 
@@ -48,8 +50,8 @@ class BatchedProblem:
         shares = (folds / folds.sum(1, keepdim=True)).double()[:, :, None]
         self._x_mean, self._y_mean = shares.mT @ x, shares.mT @ y
         x, y = (x - self._x_mean).mul_(shares.sqrt()), (y - self._y_mean) * shares.sqrt()
-        rough = x.float() if x.shape[2] > _MOST_FLOAT64_FEATURES else x
-        self._factors = [rough.mT @ rough] if x.shape[2] < 2 * x.shape[1] else [rough.mT, rough]
+        working = x.float() if x.shape[2] > _MAX_FLOAT64_FEATURES else x
+        self._factors = [working.mT @ working] if x.shape[2] < 2 * x.shape[1] else [working.mT, working]
         self._diagonal, self._cross = x.norm(dim=1).square()[:, :, None], (y.mT @ x).mT.contiguous()
         self._total = y.square().sum(1, keepdim=True)
         self._root_rows = folds.sum(1).double().sqrt()[:, None, None]
@@ -61,10 +63,10 @@ class BatchedProblem:
         ]
 
     def residuals(self, coefficients: Tensor) -> Tensor:
-        """Each fold's residuals on all rows, its held-out ones too.
+        """Compute each fold's residuals on all rows, including its held-out ones.
 
         Args:
-            coefficients: (folds, features, outputs), of a solution.
+            coefficients: (folds, features, outputs), from a solution.
 
         Returns:
             (folds, rows, outputs).
@@ -99,8 +101,8 @@ class BatchedSolution:
             A kernel belongs in the model where that is above 1.
         noise: (folds, 1, tasks), the root of the training rows' mean squared residual.
         lam: (folds, 1, tasks), the penalty λ.
-        eigenvalues: (folds, 1, outputs), those of the output kernels.
-        eigenvectors: (folds, outputs, outputs), theirs; or None where none is learned.
+        eigenvalues: (folds, 1, outputs), the eigenvalues of the output kernels.
+        eigenvectors: (folds, outputs, outputs), their eigenvectors; or None if none is learned.
     """
 
     coefficients: Tensor
@@ -113,7 +115,7 @@ class BatchedSolution:
 
     @property
     def output_kernels(self) -> Tensor:
-        """(folds, outputs, outputs): those of all tasks, as one block-diagonal matrix."""
+        """All tasks' output kernels as one block-diagonal matrix, of shape (folds, outputs, outputs)."""
         if self.eigenvectors is None:
             return self.eigenvalues[:, 0].diag_embed()
         return self.eigenvectors * self.eigenvalues @ self.eigenvectors.mT
@@ -136,8 +138,11 @@ def batched_block_descent(
         strength: λ is this over √l, times the task's own residual size. So one value suits quiet and noisy
             tasks alike.
         gains: (blocks, tasks) or (folds, blocks, tasks), the g. A kernel of gain 0 is left out.
-        iterations: How many times to update weights, coefficients and output kernels.
-        start: A solution of the same problem, as at another strength.
+        iterations: The number of updates of the weights, coefficients and output kernels.
+        start: A warm start: a solution of the same problem, such as one at another strength.
+
+    Returns:
+        The coefficients, kernel weights and output kernels of every fold and task.
     """
     if start is None:
         coefficients, values = torch.zeros_like(problem._cross), torch.ones_like(problem._total)
@@ -146,19 +151,19 @@ def batched_block_descent(
     else:
         coefficients, values, vectors = start.coefficients, start.eigenvalues, start.eigenvectors
     for _ in range(iterations):
-        solution, weights = _assessed(problem, strength, gains, coefficients, values, vectors)
+        solution, weights = _make_solution(problem, strength, gains, coefficients, values, vectors)
         weights = weights * gains + _TINY
         coefficients = _ridge_step(problem, solution, weights)
         if vectors is not None:
             values, vectors = _output_step(problem, coefficients, weights, values.clone(), vectors.clone())
-    return _assessed(problem, strength, gains, coefficients, values, vectors)[0]
+    return _make_solution(problem, strength, gains, coefficients, values, vectors)[0]
 
 
 def _rotated(v: Tensor, vectors: Tensor | None) -> Tensor:
     return v if vectors is None else v @ vectors
 
 
-def _assessed(
+def _make_solution(
     problem: BatchedProblem,
     strength: float,
     gains: Tensor,
@@ -169,14 +174,14 @@ def _assessed(
     """These coefficients as a solution, and the kernel weights for the next ridge step."""
     gradient = problem._cross - problem._times_covariance(coefficients)
     unexplained = problem._total - ((problem._cross + gradient) * coefficients).sum(1, keepdim=True)
-    noise = problem._by_task(unexplained).clamp_min(_LEAST_NOISE**2).sqrt()
+    noise = problem._by_task(unexplained).clamp_min(_MIN_NOISE**2).sqrt()
     lam, root = strength * noise / problem._root_rows, values.sqrt()
     weights = problem._block_norms(_rotated(coefficients, vectors) / root)
     partial = torch.addcmul(gradient, problem._diagonal, coefficients)
     alone = problem._block_norms(_rotated(partial, vectors) * root)
     violations = alone * gains / lam
     excess = alone * (1 - 1 / violations.clamp_min(1))
-    following = torch.where(violations > 1, weights.maximum(_REVIVAL * excess), _DECAY * weights)
+    following = torch.where(violations > 1, weights.maximum(_REACTIVATION * excess), _DECAY * weights)
     return BatchedSolution(coefficients, weights, violations, noise, lam, values, vectors), following
 
 
@@ -206,6 +211,6 @@ def _output_step(
         own = scaled[:, :, columns].transpose(1, 2)
         squares, axes = torch.linalg.eigh(own.mT @ own)
         roots = squares.clamp_min(0).sqrt() + _TINY
-        values[:, 0, columns] = (roots / roots.mean(2, keepdim=True)).clamp_min(_LEAST_EIGENVALUE)
+        values[:, 0, columns] = (roots / roots.mean(2, keepdim=True)).clamp_min(_MIN_EIGENVALUE)
         vectors[:, columns[:, :, None], columns[:, None, :]] = axes
     return values, vectors
