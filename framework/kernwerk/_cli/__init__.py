@@ -8,7 +8,7 @@ from importlib.metadata import version
 from kernwerk._cli import completion, running, showing
 from kernwerk._cli.arguments import Arguments, parse_arguments, task_and_primary
 from kernwerk._cli.plugins import command as plugins
-from kernwerk._config.explaining import explained
+from kernwerk._config.errors import explained
 from kernwerk._config.overrides import first_job
 from kernwerk._config.rewriting import rewritten
 from kernwerk._errors import KernwerkError

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kernwerk._config.config_files import ConfigFile
-from kernwerk._config.explaining import explained
+from kernwerk._config.errors import explained
 from kernwerk._config.schemas import primary_config, store_schemas
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._registry.discovery import components, lookup

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from kernwerk._cli.arguments import LONG_FLAGS, parse_arguments, task_and_primary
 from kernwerk._cli.showing import ask_hydra
-from kernwerk._config.explaining import explained
+from kernwerk._config.errors import explained
 from kernwerk._config.overrides import first_job, slot_kind
 from kernwerk._config.rewriting import rewritten
 from kernwerk._errors import KernwerkError, check_choice

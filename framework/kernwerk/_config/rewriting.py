@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import QuotedString, ValueType
 from omegaconf import OmegaConf
 
-from kernwerk._config.explaining import explained
+from kernwerk._config.errors import explained
 from kernwerk._config.loading import chosen_options, config_loader, load
 from kernwerk._config.logger_lists import is_logger, joint_option
 from kernwerk._config.overrides import as_hydra_reads, choices_of, first_job, key_of, keys_set_by, path_of

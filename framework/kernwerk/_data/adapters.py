@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from kernwerk._data.data_module import DataModuleAdapter, is_data_module, is_first_on_node
 from kernwerk._data.dataset import Data, Dataset
-from kernwerk._data.failures import explained
+from kernwerk._data.errors import explained
 from kernwerk._data.items import as_split
 from kernwerk._data.lazy import LazySplit, find_targets
 from kernwerk._data.memory import check_fits

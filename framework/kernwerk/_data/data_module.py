@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from kernwerk._data.failures import explained
+from kernwerk._data.errors import explained
 from kernwerk._data.reading import Transfer
 from kernwerk._data.seeding import reseed
 from kernwerk._distributed.ranks import Ranks

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from kernwerk._data.failures import explained
+from kernwerk._data.errors import explained
 from kernwerk._data.image_files import check_images, open_image
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.seeding import seeded

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
-from kernwerk._data.failures import explained
+from kernwerk._data.errors import explained
 from kernwerk._data.items import as_split
 from kernwerk._data.seeding import derived_seeds, reseed, seeded
 from kernwerk._distributed.ranks import Ranks

@@ -11,7 +11,7 @@ from kernwerk._registry.adapting import DeferredFactory, adapted, from_target
 from kernwerk._registry.discovery import lookup
 from kernwerk._registry.hooks import KINDS
 from kernwerk._registry.objects import OBJECT, described, objects_in
-from kernwerk._registry.plain import plain_value
+from kernwerk._registry.setting_values import plain_value
 from kernwerk._registry.signatures import REQUIRED, Setting, settings
 
 NAME = "_name_"

@@ -12,7 +12,7 @@ from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._instantiate import TARGET, is_target
 from kernwerk._interfaces.task import Result
 from kernwerk._registry.components import NAME, flatten
-from kernwerk._runs.loggers.replacing import replacing_earlier_logs
+from kernwerk._runs.loggers.old_logs import replacing_earlier_logs
 from kernwerk._runs.loggers.wandb_options import WandbOptions
 from kernwerk._storage.folder import holds_run
 
@@ -53,7 +53,7 @@ def tracking(config: dict[str, Any], folder: Path) -> Iterator[Tracker]:
         warnings.warn(message, KernwerkWarning, stacklevel=2)
     with replacing_earlier_logs(folder, config), ExitStack() as stack:
         for choice in chosen:
-            from kernwerk._runs.loggers.opening import opened  # Lightning takes seconds to import.
+            from kernwerk._runs.loggers.lifecycle import opened  # Lightning takes seconds to import.
 
             if (logger := stack.enter_context(opened(choice, folder.absolute()))) is not None:
                 tracker.loggers.append(logger)

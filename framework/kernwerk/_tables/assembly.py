@@ -13,9 +13,9 @@ from kernwerk._tables.cells import typed_columns
 from kernwerk._tables.codes import spellings, without_codes
 from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.files import open_table
-from kernwerk._tables.notes import Notes
+from kernwerk._tables.messages import Notes
+from kernwerk._tables.patterns import folded
 from kernwerk._tables.reading import Reading
-from kernwerk._tables.spelling import folded
 
 # pandas warns at each change to a frame that has more blocks than this.
 _MOST_BLOCKS = 90

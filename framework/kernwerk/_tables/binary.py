@@ -11,8 +11,8 @@ import pyarrow as pa
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._tables.cells import Raw
 from kernwerk._tables.files import check_size
-from kernwerk._tables.notes import Notes, listing
-from kernwerk._tables.spelling import TWO_WAYS, folded
+from kernwerk._tables.messages import Notes, listing
+from kernwerk._tables.patterns import TWO_WAYS, folded
 
 
 def read_parquet(file: IO[bytes], path: Path, text: set[str]) -> Raw:

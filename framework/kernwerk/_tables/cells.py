@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.dates import ORDERS, Dates
-from kernwerk._tables.notes import Notes, listing
+from kernwerk._tables.messages import Notes, listing
 from kernwerk._tables.numbers import Numerals, as_numbers, matches
+from kernwerk._tables.patterns import MISSING, PLACEHOLDER, SPACES, TRUTH, folded, kind_of
 from kernwerk._tables.reading import Reading
-from kernwerk._tables.spelling import MISSING, PLACEHOLDER, SPACES, TRUTH, folded, kind_of
 
 _PROBED = 50
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from kernwerk._tables.notes import Notes, listing
+from kernwerk._tables.messages import Notes, listing
 
 _NINES = (999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999, 9999999, 99999999)
 _SUSPECTS = {*_NINES, *(-code for code in _NINES), -99, -99.9, -99.99, -200, -888, -8888, -32767, -32768}

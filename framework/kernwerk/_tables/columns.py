@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._tables.spelling import folded
+from kernwerk._tables.patterns import folded
 
 if TYPE_CHECKING:
     import pandas as pd

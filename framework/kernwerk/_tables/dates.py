@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._tables.numbers import matches
-from kernwerk._tables.spelling import DATE, MONTHS
+from kernwerk._tables.patterns import DATE, MONTHS
 
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 

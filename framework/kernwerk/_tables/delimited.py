@@ -11,11 +11,11 @@ from kernwerk._errors import KernwerkError
 from kernwerk._tables import decoding, separators
 from kernwerk._tables.cells import Raw
 from kernwerk._tables.layout import Layout, find_layout
-from kernwerk._tables.notes import Notes
+from kernwerk._tables.messages import Notes
 from kernwerk._tables.parsing import Body, Opener, make_plan
+from kernwerk._tables.patterns import folded
 from kernwerk._tables.reading import Reading
 from kernwerk._tables.rows import data_rows
-from kernwerk._tables.spelling import folded
 
 _MOST_LINES, _FEWEST_LINES, _CHARACTERS = 1000, 40, 1 << 17
 _LONGEST_LINE = 1 << 25

@@ -14,7 +14,7 @@ from typing import IO, Any, Literal
 
 from kernwerk._distributed.memory import total_memory
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._tables.notes import listing
+from kernwerk._tables.messages import listing
 
 _PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}

@@ -8,9 +8,9 @@ from itertools import pairwise
 from statistics import median_high
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.notes import Notes, excerpt
+from kernwerk._tables.messages import Notes, excerpt
+from kernwerk._tables.patterns import Kind, kind_of
 from kernwerk._tables.reading import Reading
-from kernwerk._tables.spelling import Kind, kind_of
 
 _UNIT = re.compile(r"[(\[].*[)\]]|.*[%°/²³µ€$].*|[kcm]?[mgslWV]|[hKC]|kWh|[hk]?Pa|pp[mb]|EUR|USD|years|days")
 _ROW_LABEL = re.compile(r"(?i).*:|units?|transform|factors")

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernwerk._tables.spelling import TWO_WAYS, UNDRESSING, UNIT_SIGN, number_pattern
+from kernwerk._tables.patterns import TWO_WAYS, UNDRESSING, UNIT_SIGN, number_pattern
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:

@@ -11,9 +11,9 @@ import pandas as pd
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.layout import Layout
+from kernwerk._tables.patterns import TWO_WAYS, kind_of
 from kernwerk._tables.reading import Reading
 from kernwerk._tables.separators import split
-from kernwerk._tables.spelling import TWO_WAYS, kind_of
 
 _CHUNK_CELLS = 1 << 20
 # Since 3.1, pandas' one converter is exact.

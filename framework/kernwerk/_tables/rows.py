@@ -8,9 +8,9 @@ import pandas as pd
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.layout import Layout
-from kernwerk._tables.notes import Notes, excerpt
+from kernwerk._tables.messages import Notes, excerpt
+from kernwerk._tables.patterns import kind_of
 from kernwerk._tables.reading import Reading
-from kernwerk._tables.spelling import kind_of
 
 _LONGEST_FOOTER = 60
 _TOTAL = re.compile(r"(?i)((grand )?totals?|totale|sum|summe|gesamt|insgesamt|mean|average|mittelwert):?")

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from kernwerk._tables.spelling import kind_of
+from kernwerk._tables.patterns import kind_of
 
 NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
 #: The separator of a file with one column.

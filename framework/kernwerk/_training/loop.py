@@ -26,8 +26,8 @@ from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.callbacks.checkpoint import RunCheckpoint
 from kernwerk._training.callbacks.resume import Resume
 from kernwerk._training.callbacks.warm_start import WarmStart
-from kernwerk._training.containment import KeepSigterm, contained
-from kernwerk._training.lazy_rows import rows_for
+from kernwerk._training.isolation import KeepSigterm, contained
+from kernwerk._training.lazy_data import rows_for
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.plan import Plan

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kernwerk.testing._verdict import examine
+from kernwerk.testing._runner import examine
 
 __all__ = ["check"]
 

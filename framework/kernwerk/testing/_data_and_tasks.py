@@ -8,8 +8,8 @@ from kernwerk._data.dataset import Data
 from kernwerk._data.lazy import LazySplit
 from kernwerk._interfaces.data import Split
 from kernwerk._registry import signatures
+from kernwerk.testing._assertions import require
 from kernwerk.testing._subject import Subject
-from kernwerk.testing._tools import require
 
 _SPLITS = ("train", "validation", "source", "target")
 _HOST_KEYS = {"seed", "out", "resume", "overwrite", "logger", "sweep", "experiment", "recipe", "hydra"}

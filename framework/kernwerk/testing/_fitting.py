@@ -14,9 +14,9 @@ from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._storage.checkpoint import FORMAT_VERSION, read_checkpoint
 from kernwerk._training.options import TrainerOptions
+from kernwerk.testing._assertions import stored
 from kernwerk.testing._samples import cast, split_of
 from kernwerk.testing._subject import Subject
-from kernwerk.testing._tools import stored
 from kernwerk_conf import STAND_INS
 
 _MOST_STEPS = 200

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from kernwerk._interfaces.kernel import Kernel
+from kernwerk.testing._assertions import finite_gradients, reloaded, require, require_close, require_tensor
 from kernwerk.testing._samples import cast, rows
 from kernwerk.testing._subject import Subject
-from kernwerk.testing._tools import finite_gradients, reloaded, require, require_close, require_tensor
 
 _ROWS = 48
 

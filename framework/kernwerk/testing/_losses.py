@@ -9,9 +9,9 @@ from torch import Tensor
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss, fit_loss, loss_on
+from kernwerk.testing._assertions import finite_gradients, reloaded, require, require_close, require_tensor
 from kernwerk.testing._samples import SHAPES, cast, rows, split_of
 from kernwerk.testing._subject import Subject
-from kernwerk.testing._tools import finite_gradients, reloaded, require, require_close, require_tensor
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,17 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
 from kernwerk._registry.discovery import one_line
+from kernwerk.testing._assertions import (
+    Breach,
+    finite_gradients,
+    reloaded,
+    require,
+    require_close,
+    require_tensor,
+)
 from kernwerk.testing._fitting import Fit, accepted_loss, predict
 from kernwerk.testing._samples import SHAPES, cast, rows, split_of
 from kernwerk.testing._subject import Subject
-from kernwerk.testing._tools import Breach, finite_gradients, reloaded, require, require_close, require_tensor
 
 
 def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[tuple[Model, Tensor]]:

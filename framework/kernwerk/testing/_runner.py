@@ -15,9 +15,9 @@ import torch
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._registry.discovery import one_line
 from kernwerk._registry.hooks import KINDS
-from kernwerk.testing import _kernels, _losses, _models, _others, _solvers
+from kernwerk.testing import _data_and_tasks, _kernels, _losses, _models, _solvers
+from kernwerk.testing._assertions import Breach
 from kernwerk.testing._subject import Subject, examples_of
-from kernwerk.testing._tools import Breach
 
 Contract = Callable[[Subject], None]
 
@@ -26,8 +26,8 @@ _CONTRACTS: dict[str, Sequence[Contract]] = {
     "loss": _losses.CONTRACTS,
     "model": _models.CONTRACTS,
     "solver": _solvers.CONTRACTS,
-    "data": _others.DATA_CONTRACTS,
-    "task": _others.TASK_CONTRACTS,
+    "data": _data_and_tasks.DATA_CONTRACTS,
+    "task": _data_and_tasks.TASK_CONTRACTS,
 }
 # The settings, and the first contract of each kind: without them, the others would fail for the same reason.
 _FOUNDATIONS = 2
@@ -49,7 +49,7 @@ def examine(cls: type, given: dict[str, Any]) -> Verdict:
             "Its settings follow it, as in check(RBF, sigma=2)."
         )
     verdict, examples = Verdict(), [given] if given else examples_of(cls)
-    contracts = [_others.settings, *_CONTRACTS[kinds[0]]]
+    contracts = [_data_and_tasks.settings, *_CONTRACTS[kinds[0]]]
     if kinds[0] == "data" and not examples:
         contracts = contracts[:1]
         verdict.remarks.append("not loaded, as that may download: it has no example_settings")

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from kernwerk._errors import KernwerkError
 from kernwerk._registry.discovery import lookup, one_line
+from kernwerk.testing._assertions import Breach, reloaded, require, require_close, require_tensor
 from kernwerk.testing._fitting import Fit, accepted_loss, predict
 from kernwerk.testing._samples import SHAPES
 from kernwerk.testing._subject import Subject
-from kernwerk.testing._tools import Breach, reloaded, require, require_close, require_tensor
 
 _GAIN = 0.95
 

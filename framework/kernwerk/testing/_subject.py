@@ -11,7 +11,7 @@ from kernwerk._registry.components import _argument, _completed
 from kernwerk._registry.discovery import components
 from kernwerk._registry.hooks import PROJECT
 from kernwerk._registry.signatures import REQUIRED, Setting, settings
-from kernwerk.testing._tools import Breach
+from kernwerk.testing._assertions import Breach
 from kernwerk_conf import STAND_INS
 
 # What a required setting gets when no example gives it.

@@ -15,8 +15,8 @@ from kernwerk._config.composition import HOST_KEYS
 from kernwerk._registry.discovery import components
 from kernwerk._registry.hooks import KINDS
 from kernwerk.testing import check
-from kernwerk.testing._others import _HOST_KEYS
-from kernwerk.testing._verdict import _CONTRACTS
+from kernwerk.testing._data_and_tasks import _HOST_KEYS
+from kernwerk.testing._runner import _CONTRACTS
 from kernwerk_plugins.datasets import Digits, Synthetic, Table
 from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.kernels import RBF, Linear, Product

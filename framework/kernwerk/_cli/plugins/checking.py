@@ -10,7 +10,7 @@ from kernwerk._config.schemas import primary_config, store_schemas
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._registry.discovery import components, installed, lookup, one_line
 from kernwerk._registry.hooks import KINDS
-from kernwerk.testing._verdict import Verdict, examine
+from kernwerk.testing._runner import Verdict, examine
 
 
 def check_installed(names: list[str]) -> None:

@@ -12,7 +12,7 @@ from kernwerk._config.overrides import key_of, keys_set_by, path_of, value_of
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._instantiate import TARGET
 from kernwerk._runs import terminal
-from kernwerk._runs.sweeps.ledger import Job
+from kernwerk._runs.sweeps.job_records import Job
 from kernwerk._storage.folder import write_text
 from kernwerk._storage.spreadsheet import write_csv
 from kernwerk.report import Table

@@ -23,7 +23,7 @@ from kernwerk._runs.launch.group import launcher_group
 from kernwerk._runs.launch.job import run_job
 from kernwerk._runs.signals import TERMINATED, unwinding_on_sigterm
 from kernwerk._runs.sweeps import overview
-from kernwerk._runs.sweeps.ledger import RECORD, Job, claim, jobs_in
+from kernwerk._runs.sweeps.job_records import RECORD, Job, claim, jobs_in
 from kernwerk._storage.folder import refuse_if_taken
 
 
