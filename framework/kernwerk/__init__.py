@@ -1,4 +1,4 @@
-"""Kernwerk's core: the interfaces that plugins implement, and the way back into a finished run."""
+"""Kernwerk's core: the interfaces that plugins implement, and `fit` and `load` for use from Python."""
 
 from kernwerk import _former_modules  # noqa: F401
 from kernwerk._data.dataset import Data, Dataset

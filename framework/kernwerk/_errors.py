@@ -1,19 +1,20 @@
-"""What Kernwerk raises at bad input, and how it suggests a correction."""
+"""Kernwerk's error and warning types, and checks of settings."""
 
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
-_LONGEST_LIST = 12
+# Keeps a list of choices to about one line of a message.
+_MAX_LISTED = 12
 
 
 class KernwerkError(ValueError):
-    """Bad input. The message names the cause and the way out; the command line prints nothing else."""
+    """Bad input. The message names the cause and the fix; the command line prints no traceback."""
 
 
 class KernwerkWarning(UserWarning):
-    """A result was computed, but may not mean what the user hopes."""
+    """A result was computed, but may be misleading."""
 
 
 def suggestion(wrong: object, choices: Iterable[object]) -> str:
@@ -24,41 +25,57 @@ def suggestion(wrong: object, choices: Iterable[object]) -> str:
     if near:
         return f"Did you mean {by_folded[near[0]]!r}?"
     listed = [str(choice) for choice in by_folded.values()]
-    more = f" and {len(listed) - _LONGEST_LIST} more" if len(listed) > _LONGEST_LIST else ""
-    return f"Choose from {', '.join(listed[:_LONGEST_LIST])}{more}." if listed else "There are none."
+    more = f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
+    return f"Choose from {', '.join(listed[:_MAX_LISTED])}{more}." if listed else "There are none."
 
 
 def check_choice(what: str, value: object, choices: Iterable[object]) -> None:
-    """Raise a `KernwerkError` that names the near match, unless `value` is one of `choices`."""
+    """Check that a setting is one of the allowed values.
+
+    Args:
+        what: The setting's name, for the message.
+        value: Its value.
+        choices: The allowed values.
+
+    Raises:
+        KernwerkError: If the value is not allowed. The message suggests the closest choice.
+    """
     choices = list(choices)
     if value not in choices:
         raise KernwerkError(f"Unknown {what} {value!r}. {suggestion(value, choices)}")
 
 
 def check_number(name: str, value: Any, holds: Callable[[Any], bool], wanted: str) -> None:
-    """Raise a `KernwerkError` unless a setting is a real number with some property.
+    """Check that a setting is a real number that satisfies a condition.
 
     Args:
-        name: The setting, for the message.
-        value: Its value. A truth value is no number.
-        holds: The property.
-        wanted: The property in words, after "must be".
+        name: The setting's name, for the message.
+        value: Its value. Booleans are rejected.
+        holds: The condition, as a function of the value.
+        wanted: The condition in words, to follow "must be".
 
-    >>> check_number("fdr", 2, lambda rate: 0 < rate < 1, "between 0 and 1")
-    Traceback (most recent call last):
-    kernwerk._errors.KernwerkError: fdr is 2, but must be between 0 and 1.
+    Raises:
+        KernwerkError: If the value is not a number, or fails the condition.
+
+    Examples:
+        >>> check_number("fdr", 2, lambda rate: 0 < rate < 1, "between 0 and 1")
+        Traceback (most recent call last):
+        kernwerk._errors.KernwerkError: fdr is 2, but must be between 0 and 1.
     """
     if isinstance(value, bool) or not isinstance(value, Real) or not holds(value):
         raise KernwerkError(f"{name} is {value!r}, but must be {wanted}.")
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
-    """Raise a `KernwerkError` unless a setting is a whole number.
+    """Check that a setting is an integer of at least `least`.
 
     Args:
-        name: The setting, for the message.
+        name: The setting's name, for the message.
         value: Its value.
         least: The smallest value allowed.
+
+    Raises:
+        KernwerkError: If the value is not an integer, or is too small.
     """
     wanted = f"a whole number from {least} up"
     check_number(name, value, lambda n: isinstance(n, Integral) and int(n) >= least, wanted)

@@ -1,4 +1,4 @@
-"""A pickle names the module of each class. These names let those of earlier releases load."""
+"""Aliases for moved modules, so that pickles from earlier releases still load."""
 
 import sys
 from importlib import import_module

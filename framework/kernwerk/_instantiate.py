@@ -26,7 +26,7 @@ def targets_in(config: Any) -> Iterator[str]:
 
 
 def instantiate(config: Mapping[str, Any], path: str, **defaults: Any) -> Any:
-    """`hydra.utils.instantiate`, with errors of one line. `path` is the config's key, for those errors."""
+    """Call `hydra.utils.instantiate`, with one-line errors that name the config key `path`."""
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate as hydra_instantiate
 
@@ -49,7 +49,7 @@ def keywords(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
-    """None where the target shows no signature, as a function written in C may not."""
+    """The target's parameters, or None if it has no signature, as with some C functions."""
     try:
         return inspect.signature(target).parameters
     except (TypeError, ValueError):
@@ -57,7 +57,7 @@ def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 
 
 def check_keywords(target: Callable[..., Any], given: Mapping[str, Any], path: str) -> None:
-    """Refuse an argument that the signature lacks, before the call that would find it much later."""
+    """Reject unknown keyword arguments early, since the target may be called much later."""
     known = parameters_of(target)
     if known is None or any(each.kind is each.VAR_KEYWORD for each in known.values()):
         return

@@ -13,17 +13,19 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from kernwerk._data.data_module import DataModuleAdapter, is_data_module, is_first_on_node
 from kernwerk._data.dataset import Data, Dataset
-from kernwerk._data.errors import explained
+from kernwerk._data.errors import wrap_user_error
 from kernwerk._data.items import as_split
 from kernwerk._data.lazy import LazySplit, find_targets
 from kernwerk._data.memory import check_fits
-from kernwerk._data.reading import ALONE, Transfer
+from kernwerk._data.reading import SINGLE_PROCESS, Transfer
 from kernwerk._data.seeding import seeded
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape, Split
 
-_MOST_ABSENT_CLASSES = 1000
+# Integer targets that skip more values than this are hardly class indices. A round guess.
+_MAX_ABSENT_CLASSES = 1000
+# A rough guess at the overhead of a Python object or tensor, beyond its data.
 _BYTES_PER_OBJECT = 500
 
 _HOOKS_ARE_NOT_STORED = (
@@ -33,22 +35,22 @@ _HOOKS_ARE_NOT_STORED = (
 
 
 class DataAdapter(Dataset):
-    """The user's own data as a `Dataset`, from a function that makes it.
+    """Wraps a function that returns the user's own data as a `Dataset`.
 
-    That is called under the run's seed, so that a constructor may draw a random split.
+    The function is called under the run's seed, so it may draw a random split.
     """
 
     def __init__(self, make: Callable[[], Any]) -> None:
         self._make = make
 
     def load(self, seed: int) -> Data:
-        with self.opened(seed, ALONE) as data:
+        with self.opened(seed, SINGLE_PROCESS) as data:
             return data
 
     @contextmanager
     def opened(self, seed: int, ranks: Ranks) -> Iterator[Data]:
         is_first = is_first_on_node(ranks)
-        for turn in (is_first, not is_first):  # The first may download what the others then find.
+        for turn in (is_first, not is_first):  # One rank a node goes first, as it may download.
             with ranks.failing_together(), seeded(seed):
                 if turn:
                     source = _checked(self._make())
@@ -59,27 +61,27 @@ class DataAdapter(Dataset):
         try:
             with seeded(seed):
                 given = module.loaders(ranks, seed) if module else [("train", source, None)]
-                splits = {name: as_rows(each, transfer) for name, each, transfer in given}
+                splits = {name: wrap_as_split(each, transfer) for name, each, transfer in given}
             if module and module.has_batch_hooks:
                 warnings.warn(_HOOKS_ARE_NOT_STORED, KernwerkWarning, stacklevel=2)
-            for rows in splits.values():
-                find_targets(rows, ranks)
-            yield _data(type(source).__name__, splits)
+            for split in splits.values():
+                find_targets(split, ranks)
+            yield _assemble(type(source).__name__, splits)
         finally:
             if module:
                 module.teardown()
 
 
 def as_dataset(source: Any) -> Dataset:
-    """Of a `Data`, a torch Dataset, a DataLoader or a LightningDataModule."""
+    """Wrap a `Data`, a torch Dataset, a DataLoader or a LightningDataModule as a `Dataset`."""
     if isinstance(_checked(source), Dataset):
         return source
     return DataAdapter(lambda: source)
 
 
 @contextmanager
-def opened(source: Any, seed: int, ranks: Ranks) -> Iterator[Data]:
-    """The `Data` of anything that `as_dataset` takes. A data module is torn down afterwards."""
+def open_data(source: Any, seed: int, ranks: Ranks) -> Iterator[Data]:
+    """Load anything that `as_dataset` takes. A data module is torn down on exit."""
     if isinstance(dataset := as_dataset(source), DataAdapter):
         with dataset.opened(seed, ranks) as data:
             yield data
@@ -87,15 +89,17 @@ def opened(source: Any, seed: int, ranks: Ranks) -> Iterator[Data]:
         yield dataset.load(seed)
 
 
-def as_rows(source: Any, transfer: Transfer | None = None, workers: int | None = None) -> Split | LazySplit:
-    """Of a torch Dataset or a DataLoader."""
+def wrap_as_split(
+    source: Any, transfer: Transfer | None = None, workers: int | None = None
+) -> Split | LazySplit:
+    """Wrap a torch Dataset or a DataLoader as a split."""
     if isinstance(source, Split | LazySplit):
         return source
     if type(source) is TensorDataset and len(source):
         return as_split([tensor.detach().cpu() for tensor in source.tensors])
     loader = source if isinstance(source, DataLoader) else None
     if isinstance(dataset := source if loader is None else loader.dataset, IterableDataset):
-        source = _stored(dataset)
+        source = _materialise(dataset)
         if loader is not None:
             size = loader.batch_size
             source = DataLoader(source, size, True, collate_fn=loader.collate_fn, drop_last=loader.drop_last)
@@ -114,9 +118,9 @@ def _checked(source: Any) -> Any:
     return source
 
 
-def _data(name: str, splits: dict[str, Split | LazySplit]) -> Data:
-    """The inputs reach the model as they are, as they would under Lightning."""
-    shape = _shape(splits)
+def _assemble(name: str, splits: dict[str, Split | LazySplit]) -> Data:
+    """Assemble `Data` whose inputs are not standardised, just as under plain Lightning."""
+    shape = _infer_shape(splits)
     outputs = "classes" if shape.classification else "numeric target" + "s" * (shape.n_outputs > 1)
     note = f"Data: {name}, with inputs of {shape.inputs} and {shape.n_outputs} {outputs}."
     logging.getLogger("kernwerk").info(note)
@@ -124,23 +128,23 @@ def _data(name: str, splits: dict[str, Split | LazySplit]) -> Data:
     return Data(shape, splits["train"], target=target, notes=[note], validation=validation, normalised=True)
 
 
-def _stored(stream: Any) -> list[Any]:
-    """A stream has no index by which to hold out, divide or resume. One that fits in memory gets one."""
-    name, way_out = type(stream).__name__, "To read it on demand, make it a torch Dataset with __getitem__."
+def _materialise(stream: Any) -> list[Any]:
+    """Read an iterable data set into memory, since holding out, sharding and resuming need an index."""
+    name, advice = type(stream).__name__, "To read it on demand, make it a torch Dataset with __getitem__."
     stated = len(stream) if hasattr(stream, "__len__") else 0
     items: list[Any] = []
     try:
         for item in stream:
             items.append(item)
             if len(items).bit_count() == 1:
-                check_fits(max(stated, len(items)), _bytes_of(item), way_out)
+                check_fits(max(stated, len(items)), _bytes_of(item), advice)
     except Exception as error:
-        raise explained(error, f"Reading item {len(items)} of {name}") from error
+        raise wrap_user_error(error, f"Reading item {len(items)} of {name}") from error
     if not items:
         raise KernwerkError(f"{name} is empty. Check where it looks for its items.")
     message = (
         f"{name} is an IterableDataset, so it was read into memory once. Every epoch shuffles those same "
-        f"{len(items):,} items. {way_out}"
+        f"{len(items):,} items. {advice}"
     )
     warnings.warn(message, KernwerkWarning, stacklevel=2)
     return items
@@ -152,27 +156,27 @@ def _bytes_of(item: Any) -> int:
     return _BYTES_PER_OBJECT + (item.nbytes if hasattr(item, "nbytes") else len(pickle.dumps(item)))
 
 
-def _shape(splits: dict[str, Split | LazySplit]) -> Shape:
+def _infer_shape(splits: dict[str, Split | LazySplit]) -> Shape:
     train = splits["train"]
     if train.targets.is_floating_point():
         count = train.targets.shape[1:].numel()
         return Shape(train.input_shape, ("y",) if count == 1 else tuple(f"y{i}" for i in range(count)))
-    # Test rows have no say in the model's size.
-    labels = [rows.targets for name, rows in splits.items() if name != "target" and rows.targets.ndim == 1]
-    least, greatest = map(int, torch.cat(labels).aminmax())
-    absent = greatest + 1 - len(train.targets.unique())
+    # Test samples must not affect the model's size.
+    labels = [split.targets for name, split in splits.items() if name != "target" and split.targets.ndim == 1]
+    low, high = map(int, torch.cat(labels).aminmax())
+    absent = high + 1 - len(train.targets.unique())
     reminder = "Whole-number targets are class indices from 0 up; for regression, return floats."
-    if least < 0 or greatest == 0 or absent > _MOST_ABSENT_CLASSES:
-        raise KernwerkError(f"The targets run from {least} to {greatest}. {reminder}")
+    if low < 0 or high == 0 or absent > _MAX_ABSENT_CLASSES:
+        raise KernwerkError(f"The targets run from {low} to {high}. {reminder}")
     if absent:
-        message = f"{absent} of the {greatest + 1} classes have no training row. {reminder}"
+        message = f"{absent} of the {high + 1} classes have no training row. {reminder}"
         warnings.warn(message, KernwerkWarning, stacklevel=2)
-    return Shape(train.input_shape, _class_names(train, greatest + 1), classification=True)
+    return Shape(train.input_shape, _class_names(train, high + 1), classification=True)
 
 
-def _class_names(rows: Split | LazySplit, count: int) -> tuple[str | int, ...]:
-    """torchvision's data sets list them as `classes`."""
-    dataset = rows._source.items.dataset if isinstance(rows, LazySplit) else None
+def _class_names(split: Split | LazySplit, count: int) -> tuple[str | int, ...]:
+    """The data set's `classes`, as torchvision lists them, or else the indices."""
+    dataset = split._source.items.dataset if isinstance(split, LazySplit) else None
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     names = getattr(dataset, "classes", None)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from kernwerk._data.errors import explained
+from kernwerk._data.errors import wrap_user_error
 from kernwerk._data.reading import Transfer
 from kernwerk._data.seeding import reseed
 from kernwerk._distributed.ranks import Ranks
@@ -19,7 +19,7 @@ _LOADERS = {"train": "train_dataloader", "validation": "val_dataloader", "target
 
 
 def is_data_module(source: Any) -> bool:
-    """By its methods, since the packages lightning and pytorch_lightning each have the class."""
+    """Check by duck typing, since `lightning` and `pytorch_lightning` each define the class."""
     return all(hasattr(source, name) for name in ("prepare_data", "setup", *_LOADERS.values(), *_BATCH_HOOKS))
 
 
@@ -28,10 +28,10 @@ def is_first_on_node(ranks: Ranks) -> bool:
     return nodes.index(nodes[ranks.index]) == ranks.index
 
 
-class _TrainerView:
-    """The module's `self.trainer`. Its data is read before a Trainer exists, and after that has finished.
+class _TrainerStub:
+    """Stands in for the data module's `self.trainer`, as data is read while no Trainer exists.
 
-    It shows one process, since a loader's batches are global ones, which Kernwerk divides.
+    It reports a single process, since a loader's batches are global batches, which Kernwerk shards.
     """
 
     world_size = num_devices = num_nodes = 1
@@ -47,7 +47,7 @@ class DataModuleAdapter:
     """Calls a data module's hooks in the order in which a Trainer would."""
 
     def __init__(self, module: Any) -> None:
-        self._module, self._trainer = module, _TrainerView()
+        self._module, self._trainer = module, _TrainerStub()
         self._stages: list[str] = []
 
     def loaders(self, ranks: Ranks, seed: int) -> Iterator[tuple[str, DataLoader[Any], Transfer | None]]:
@@ -101,10 +101,10 @@ class DataModuleAdapter:
         return not str(getattr(getattr(self._module, name), "__module__", "")).endswith(".core.hooks")
 
     def _call(self, name: str, *arguments: Any, **named: Any) -> Any:
-        usual, self._module.trainer = getattr(self._module, "trainer", None), self._trainer
+        previous, self._module.trainer = getattr(self._module, "trainer", None), self._trainer
         try:
             return getattr(self._module, name)(*arguments, **named)
         except Exception as error:
-            raise explained(error, f"{type(self._module).__name__}.{name}") from error
+            raise wrap_user_error(error, f"{type(self._module).__name__}.{name}") from error
         finally:
-            self._module.trainer = usual
+            self._module.trainer = previous

@@ -11,29 +11,42 @@ from kernwerk._tables.encoding import Encoding
 
 @dataclass(frozen=True)
 class Data:
-    """A data set in its own units. The host standardises it, from the training rows alone."""
+    """A loaded data set in its original units. The framework standardises it by the training samples.
+
+    Attributes:
+        shape: The shapes and names of the inputs and outputs.
+        train: The training samples.
+        source: The in-distribution test set.
+        target: The shifted test set.
+        notes: Sentences for the report, such as whom to credit and how the splits were made.
+        encoding: How a table's columns became the inputs. It is stored, and `predict` applies it to new rows.
+        validation: The samples for early stopping. With None, the solver's `validation_fraction` of `train`
+            is held out.
+        normalised: Whether the inputs are already on the model's scale, and are not to be standardised.
+        images: How image files became the inputs. It is stored, and `predict` applies it to new files.
+    """
 
     shape: Shape
     train: Split | LazySplit
-    #: Test rows from the training distribution.
     source: Split | LazySplit | None = None
-    #: Test rows from the shifted distribution.
     target: Split | LazySplit | None = None
-    #: Remarks for the report: whom to credit, how the splits were made.
     notes: list[str] = field(default_factory=list)
-    #: What made the inputs from a table's columns. It is stored, and applied to the rows given to `predict`.
     encoding: Encoding | None = None
-    #: Rows for early stopping. Without them, the solver holds out a share of the training rows.
     validation: Split | LazySplit | None = None
-    #: The inputs are on the scale that the model expects, and are not standardised again.
     normalised: bool = False
-    #: What made the inputs from image files. It is stored, and applied to the files given to `predict`.
     images: ImagePreprocessing | None = None
 
 
 class Dataset(ABC):
-    """A source of training data. Its constructor only checks and stores; `load` does the reading."""
+    """Base class of data sets. The constructor only checks and stores settings; `load` reads the data."""
 
     @abstractmethod
     def load(self, seed: int) -> Data:
-        """The same data for the same seed."""
+        """Read or generate the data.
+
+        Args:
+            seed: The seed for all randomness. The same seed must give the same data.
+
+        Returns:
+            The splits with their shape.
+        """

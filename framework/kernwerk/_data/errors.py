@@ -6,8 +6,8 @@ from pathlib import Path
 from kernwerk._errors import KernwerkError
 
 
-def explained(error: Exception, doing: str) -> KernwerkError:
-    """One line for an error in the user's own code, with the place where it arose."""
+def wrap_user_error(error: Exception, doing: str) -> KernwerkError:
+    """Turn an error in the user's code into a one-line `KernwerkError` with its file and line."""
     if isinstance(error, KernwerkError):
         return error
     place = traceback.extract_tb(error.__traceback__)[-1]

@@ -20,20 +20,24 @@ _SUFFIXES = (
     *(".webp", ".avif", ".ppm", ".pgm", ".pbm"),
 )
 _SYSTEM_NAMES = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
-_LISTED = 3
+# Enough examples for a one-line message.
+_MAX_LISTED = 3
 
 
 def find_images(path: str | Path) -> list[str]:
-    """The image files in a folder and below it, sorted. A path that is a file gives itself.
+    """List the image files in a folder and its subfolders.
 
-    Hidden files and those that operating systems leave behind are passed over. Other files that are no
-    images are counted in a warning.
+    Hidden files and system files such as `Thumbs.db` are skipped. Other files that are not images are counted
+    in a warning.
 
     Args:
-        path: A folder, or one image.
+        path: A folder, or a single image.
 
     Returns:
-        The paths, each beginning with `path`.
+        The sorted paths, each beginning with `path`.
+
+    Raises:
+        KernwerkError: If the path does not exist, or holds no image.
     """
     root = Path(path).expanduser()
     if root.is_file():
@@ -54,8 +58,8 @@ def find_images(path: str | Path) -> list[str]:
     return images
 
 
-def _walk(folder: str, above: tuple[str, ...], images: list[str], others: list[str]) -> None:
-    if (real := os.path.realpath(folder)) in above:  # A link that leads back up.
+def _walk(folder: str, ancestors: tuple[str, ...], images: list[str], others: list[str]) -> None:
+    if (real := os.path.realpath(folder)) in ancestors:  # A symlink cycle.
         return
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
@@ -66,13 +70,13 @@ def _walk(folder: str, above: tuple[str, ...], images: list[str], others: list[s
         if name.startswith(".") or name in _SYSTEM_NAMES:
             continue
         if entry.is_dir():
-            _walk(entry.path, (*above, real), images, others)
+            _walk(entry.path, (*ancestors, real), images, others)
         else:
             (images if name.endswith(_SUFFIXES) else others).append(entry.path)
 
 
 def check_images(files: Sequence[str]) -> None:
-    """By their headers, so that a broken test image does not come to light only after training."""
+    """Check the files' headers, so that a broken test image is found before training."""
     from PIL import Image
 
     broken = []
@@ -84,21 +88,21 @@ def check_images(files: Sequence[str]) -> None:
     if len(broken) == 1:
         open_image(broken[0])
     if broken:
-        listed = ", ".join(broken[:_LISTED]) + ", ..." * (len(broken) > _LISTED)
+        listed = ", ".join(broken[:_MAX_LISTED]) + ", ..." * (len(broken) > _MAX_LISTED)
         raise KernwerkError(
             f"{len(broken):,} files cannot be read as images: {listed}. Replace or remove them."
         )
 
 
 def open_image(file: str) -> Image:
-    """As a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
+    """Decode as a viewer would: upright, in 8-bit RGB, with transparency on white."""
     from PIL import Image, ImageOps
 
     try:
         with Image.open(file) as stored:
             image = ImageOps.exif_transpose(stored)
         if image.mode[0] in "IF":  # Pillow would clip these at 255.
-            image = Image.fromarray(_as_bytes(np.asarray(image), file))
+            image = Image.fromarray(_to_uint8(np.asarray(image), file))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
@@ -109,7 +113,7 @@ def open_image(file: str) -> Image:
         raise KernwerkError(f"{file} cannot be read as an image: {reason}. Replace or remove it.") from error
 
 
-def _as_bytes(values: np.ndarray, file: str) -> np.ndarray:
+def _to_uint8(values: np.ndarray, file: str) -> np.ndarray:
     white = 1 if values.dtype.kind == "f" else 2**16 - 1
     if not 0 <= values.min() <= values.max() <= white:
         raise KernwerkError(f"{file} has values outside 0 to {white}. Save it with 8 or 16 bits a channel.")

@@ -10,32 +10,36 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from kernwerk._data.errors import explained
+from kernwerk._data.errors import wrap_user_error
 from kernwerk._data.image_files import check_images, open_image
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.seeding import seeded
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, instantiate, is_target
 
+# The ImageNet convention: resize to 256 pixels, then crop 224.
 _RESIZE_OVER_CROP = 256 / 224
 # ImageNet's 0.08 suits runs of millions of images. A small folder would mostly show fragments.
-_LEAST_CROPPED_AREA = 0.5
+_MIN_CROP_AREA = 0.5
+# Enough that some pixel is likely to be dark, which the check for normalisation relies on.
 _COMPARED_IMAGES = 8
-_MOST_WORKERS, _IMAGES_PER_WORKER = 8, 200
+# Round guesses: a worker has a cost of starting, which only enough images repay.
+_MAX_WORKERS, _IMAGES_PER_WORKER = 8, 200
 
 Transform = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class ImagePreprocessing:
-    """What makes (3, size, size) inputs of image files. As `Data.images`, it is stored with the model.
+    """Turns image files into (3, size, size) inputs. As `Data.images`, it is stored with the model.
 
-    Args:
-        size: The shorter side is resized to 256/224 of this, and the centre is cropped.
-        mean: For red, green and blue, on a scale from 0 to 1. The default is ImageNet's.
-        std: The same for the standard deviation.
-        transform: A config with a `_target_`, which builds a function of an RGB PIL image. A tensor that it
-            returns is the input. An image that it returns is resized, cropped and normalised as usual.
+    Attributes:
+        size: The side of the centre crop, after the shorter side is resized to 256/224 times this.
+        mean: The mean of red, green and blue, on a scale from 0 to 1. The default is ImageNet's.
+        std: Their standard deviations, likewise.
+        transform: A config with a `_target_` that builds a function of an RGB PIL image. If the function
+            returns a tensor, that is the input. If it returns an image, that is resized, cropped and
+            normalised as usual.
     """
 
     size: int = 224
@@ -56,36 +60,42 @@ class ImagePreprocessing:
         augment: bool | dict[str, Any] = False,
         workers: int | Literal["auto"] = "auto",
     ) -> LazySplit:
-        """These files as rows.
+        """Make a split that reads image files on demand.
 
         Args:
-            files: The paths of the images.
-            targets: (files,) class indices or (files, outputs) numbers.
-            augment: What training batches get. True is a random crop of at least half the area and a random
-                horizontal flip. A config is used like `transform`, and before it.
-            workers: The processes that decode. "auto" leaves a core for training, and starts none for few
-                files.
+            files: The paths of n images.
+            targets: Class indices, (n,), or numbers, (n, outputs).
+            augment: The augmentation of training batches. True is a random crop of at least half the area and
+                a random horizontal flip. A config is used like `transform`, and before it.
+            workers: The number of decoding processes. "auto" leaves a core for training, and starts none for
+                few files.
+
+        Returns:
+            The images as a lazy split.
+
+        Raises:
+            KernwerkError: If a file cannot be read as an image.
         """
-        from torchvision.transforms import v2  # It takes seconds.
+        from torchvision.transforms import v2  # Slow to import.
 
         check_images(files)
-        own = [] if self.transform is None else [_built(self.transform, "data.transform")]
-        fit = [v2.Resize(round(self.size * _RESIZE_OVER_CROP)), v2.CenterCrop(self.size)]
+        custom = [] if self.transform is None else [_build_transform(self.transform, "data.transform")]
+        resize = [v2.Resize(round(self.size * _RESIZE_OVER_CROP)), v2.CenterCrop(self.size)]
         to_floats = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
         normalise = v2.Compose([*to_floats, v2.Normalize(list(self.mean), list(self.std))])
-        plain = ImageFiles(files, targets, [*own, *fit, normalise])
+        plain = ImageFiles(files, targets, [*custom, *resize, normalise])
         augmented = None
         if augment is True:
-            crop = v2.RandomResizedCrop(self.size, scale=(_LEAST_CROPPED_AREA, 1.0))
-            rest = plain.transforms if own else [normalise]
+            crop = v2.RandomResizedCrop(self.size, scale=(_MIN_CROP_AREA, 1.0))
+            rest = plain.transforms if custom else [normalise]
             augmented = ImageFiles(files, targets, [crop, v2.RandomHorizontalFlip(), *rest])
         elif augment is not False:
             augmented = ImageFiles(
-                files, targets, [_built(augment, "data.train_transform"), *plain.transforms]
+                files, targets, [_build_transform(augment, "data.train_transform"), *plain.transforms]
             )
             _check_same_scale(plain, augmented)
         count = _automatic_workers(len(files)) if workers == "auto" else workers
-        return LazySplit(plain, augmented=augmented, targets=targets, workers=count, key=_key(files))
+        return LazySplit(plain, augmented=augmented, targets=targets, workers=count, key=_files_hash(files))
 
 
 @dataclass(frozen=True)
@@ -105,23 +115,25 @@ class ImageFiles(Dataset[tuple[Tensor, Tensor]]):
                 if isinstance(image := transform(image), Tensor):
                     break
         except Exception as error:
-            raise explained(error, f"Transforming {self.files[index]}") from error
+            raise wrap_user_error(error, f"Transforming {self.files[index]}") from error
         return image.as_subclass(Tensor), self.targets[index]
 
 
 def _check_same_scale(plain: ImageFiles, augmented: ImageFiles) -> None:
-    """A training transform that ends in `ToTensor` skips the normalisation that all other images get."""
+    """Reject a training transform that ends in `ToTensor`, and so skips the normalisation."""
     few = range(0, len(plain), -(-len(plain) // _COMPARED_IMAGES))
     with seeded(0):
-        usual, trained = (min(rows[index][0].min() for index in few) for rows in (plain, augmented))
-    if trained >= 0 > usual + 1:
+        plain_min, augmented_min = (
+            min(images[index][0].min() for index in few) for images in (plain, augmented)
+        )
+    if augmented_min >= 0 > plain_min + 1:
         raise KernwerkError(
             "data.train_transform gives tensors that are not normalised, while other images are. Let it "
             "return an image, or end it with Normalize."
         )
 
 
-def _built(config: Any, key: str) -> Transform:
+def _build_transform(config: Any, key: str) -> Transform:
     transform = instantiate(config, key) if is_target(config) else None
     if not callable(transform):
         raise KernwerkError(
@@ -131,8 +143,8 @@ def _built(config: Any, key: str) -> Transform:
     return transform
 
 
-def _key(files: Sequence[str]) -> str:
-    """Names and sizes, which a copy of the folder on another node or disk shares."""
+def _files_hash(files: Sequence[str]) -> str:
+    """A hash of the files' names and sizes, which is the same for a copy of the folder."""
     digest = hashlib.sha256()
     for file in files:
         digest.update(os.fsencode(f"{os.path.basename(file)}/{os.path.getsize(file)}/"))
@@ -142,4 +154,4 @@ def _key(files: Sequence[str]) -> str:
 def _automatic_workers(files: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     spare = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
-    return max(min(spare, _MOST_WORKERS, files // _IMAGES_PER_WORKER), 0)
+    return max(min(spare, _MAX_WORKERS, files // _IMAGES_PER_WORKER), 0)

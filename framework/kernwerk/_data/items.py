@@ -1,4 +1,4 @@
-"""From a batch as a torch data set gives it to a `Split`."""
+"""Converts a batch from a torch data set to a `Split`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,15 +15,15 @@ _KEYS = {
     "targets": ("target", "targets", "y", "label", "labels"),
     "groups": ("group", "groups", "domain"),
 }
-_WAY_OUT = "Return (input, target) or (input, target, group) from the data set, or from a collate_fn."
+_ADVICE = "Return (input, target) or (input, target, group) from the data set, or from a collate_fn."
 
 
 def as_split(batch: Any) -> Split:
-    """Whole numbers, one to a row, are class indices. Other targets become (rows, outputs) floats."""
+    """One integer a sample is a class index. Other targets become (n, outputs) floats."""
     parts = _by_key(batch) if isinstance(batch, Mapping) else batch
     if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
         found = f"{len(parts)} parts" if isinstance(parts, tuple | list) else f"one {type(parts).__name__}"
-        raise KernwerkError(f"A batch of the data consists of {found}. {_WAY_OUT}")
+        raise KernwerkError(f"A batch of the data consists of {found}. {_ADVICE}")
     inputs, targets, *rest = (_tensor(name, part) for name, part in zip(_KEYS, parts, strict=False))
     targets = targets.reshape(len(targets), -1)
     if not targets.is_floating_point():
@@ -43,7 +43,7 @@ def _by_key(batch: Mapping[Any, Any]) -> list[Any]:
     if inputs != 1 or targets != 1 or groups > 1 or len(batch) != 2 + groups:
         raise KernwerkError(
             f"A batch has the keys {', '.join(map(str, batch))}, which do not tell one input and one target. "
-            f"{_WAY_OUT}"
+            f"{_ADVICE}"
         )
     return [batch[keys[0]] for keys in found if keys]
 

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
-from kernwerk._data.errors import explained
+from kernwerk._data.errors import wrap_user_error
 from kernwerk._data.items import as_split
 from kernwerk._data.seeding import derived_seeds, reseed, seeded
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 
-CPU, ALONE = torch.device("cpu"), Ranks()
+CPU, SINGLE_PROCESS = torch.device("cpu"), Ranks()
 
 #: A data module's batch hooks: (batch, device, the epoch or None outside training) -> batch.
 Transfer = Callable[[Any, torch.device, int | None], Any]
 
 
 @dataclass(frozen=True)
-class Request:
+class BatchRequest:
     """One batch to read."""
 
     #: Indices into the data set, and the seed under which each is read.
@@ -36,20 +36,20 @@ class Request:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, part: slice) -> "Request":
-        return Request(self.indices[part], self.seeds[part], self.epoch)
+    def __getitem__(self, part: slice) -> "BatchRequest":
+        return BatchRequest(self.indices[part], self.seeds[part], self.epoch)
 
 
 @dataclass(frozen=True)
-class Items(Dataset[Any]):
-    """What a worker holds. Its index is a `Request`, and its item the collated batch or the error."""
+class BatchDataset(Dataset[Any]):
+    """The data set of a worker: indexed by a `BatchRequest`, it gives the collated batch or the error."""
 
     dataset: Any
     augmented: Any
     collate_fn: Callable[[list[Any]], Any] = default_collate
     worker_init_fn: Callable[[int], None] | None = None
 
-    def __getitem__(self, request: Request) -> Any:
+    def __getitem__(self, request: BatchRequest) -> Any:
         dataset = self.dataset if request.epoch is None else self.augmented
         name, items = type(dataset).__name__, []
         try:
@@ -61,7 +61,7 @@ class Items(Dataset[Any]):
                 doing = f"Making a batch of the items of {name}"
                 return self._collated(items)
         except Exception as error:  # Raised in a worker, it would arrive with a traceback in its message.
-            return explained(error, doing)
+            return wrap_user_error(error, doing)
 
     def _collated(self, items: list[Any]) -> Any:
         if self.collate_fn is not default_collate:
@@ -83,10 +83,10 @@ class Items(Dataset[Any]):
 
 
 @dataclass(frozen=True)
-class Source:
-    """A data set, with all that decides how it is read."""
+class ReadSpec:
+    """A data set with the options for reading it."""
 
-    items: Items
+    items: BatchDataset
     workers: int = 0
     #: Further arguments of the DataLoader, which apply where there are workers.
     worker_options: dict[str, Any] = field(default_factory=dict)
@@ -98,16 +98,16 @@ class Source:
 
     @property
     def is_itemwise(self) -> bool:
-        """A row does not depend on the others in its batch, as it may under a collate_fn or a hook."""
+        """Whether a sample is independent of its batch, which a collate_fn or a hook may break."""
         return self.items.collate_fn is default_collate and self.transfer is None
 
 
-class Reader:
+class BatchReader:
     """A DataLoader whose workers live until it is closed or dropped. It serves one pass at a time."""
 
-    def __init__(self, source: Source, device: torch.device = CPU) -> None:
+    def __init__(self, source: ReadSpec, device: torch.device = CPU) -> None:
         self._source, self._device = source, device
-        self._requests: list[Request] = []
+        self._requests: list[BatchRequest] = []
 
     def close(self) -> None:
         """End the workers. A further pass starts new ones."""
@@ -116,12 +116,13 @@ class Reader:
     @cached_property
     def _loader(self) -> DataLoader[Any]:
         source, device = self._source, self._device
-        workers = 0 if multiprocessing.current_process().daemon else source.workers  # It may have no child.
+        # A daemon process cannot have children.
+        workers = 0 if multiprocessing.current_process().daemon else source.workers
         return DataLoader(
             source.items,
             batch_size=None,
             sampler=self._requests,
-            collate_fn=_unchanged,
+            collate_fn=_identity,
             num_workers=workers,
             persistent_workers=workers > 0,
             worker_init_fn=source.items.start_worker,
@@ -130,31 +131,33 @@ class Reader:
             **(source.worker_options if workers else {}),
         )
 
-    def read(self, requests: Sequence[Request], ranks: Ranks = ALONE, whole: bool = True) -> Iterator[Split]:
-        """A batch for each request, on the device: all its rows, or else this rank's share of them.
+    def read(
+        self, requests: Sequence[BatchRequest], ranks: Ranks = SINGLE_PROCESS, whole: bool = True
+    ) -> Iterator[Split]:
+        """Yield a batch on the device for each request: all of it if `whole`, else this rank's shard.
 
-        Where it can, a rank reads only its share. A batch with fewer rows than ranks is not divided.
+        Where possible, a rank reads only its shard. A batch with fewer samples than ranks is not sharded.
         """
-        is_itemwise, convert = self._source.is_itemwise, self._source.convert or _unchanged
-        shares = [ranks.share(len(each)) if 1 < ranks.count <= len(each) else None for each in requests]
-        own = [r[s] if s and is_itemwise else r for r, s in zip(requests, shares, strict=True)]
+        is_itemwise, convert = self._source.is_itemwise, self._source.convert or _identity
+        shards = [ranks.share(len(each)) if 1 < ranks.count <= len(each) else None for each in requests]
+        own = [r[s] if s and is_itemwise else r for r, s in zip(requests, shards, strict=True)]
         batches = self._batches(own)
-        for share in shares:
+        for share in shards:
             with ranks.failing_together():
-                rows = next(batches)
+                batch = next(batches)
             if share and is_itemwise and whole:
-                rows = Split(*(ranks.gather(part) for part in vars(rows).values() if part is not None))
+                batch = Split(*(ranks.gather(part) for part in vars(batch).values() if part is not None))
             elif share and not is_itemwise and not whole:
-                rows = rows[share]
-            yield convert(rows)
+                batch = batch[share]
+            yield convert(batch)
 
-    def _batches(self, requests: Sequence[Request]) -> Iterator[Split]:
+    def _batches(self, requests: Sequence[BatchRequest]) -> Iterator[Split]:
         self._requests[:] = requests
         try:
             for request, batch in zip(requests, self._loader, strict=True):
                 if isinstance(batch, KernwerkError):
                     raise batch
-                yield self._finished(batch, request)
+                yield self._to_split(batch, request)
         except RuntimeError as error:
             if not str(error).startswith("DataLoader worker"):
                 raise
@@ -163,33 +166,33 @@ class Reader:
                 "Use fewer workers, or none."
             ) from error
 
-    def _finished(self, batch: Any, request: Request) -> Split:
+    def _to_split(self, batch: Any, request: BatchRequest) -> Split:
         source, device = self._source, self._device
         name = type(source.items.dataset).__name__
         if source.transfer is not None:
             with seeded(int(derived_seeds(1, int(request.seeds[0]))[0]), device):
                 batch = source.transfer(batch, device, request.epoch)
-        rows = as_split(batch)
-        if len(rows) != len(request):
+        split = as_split(batch)
+        if len(split) != len(request):
             raise KernwerkError(
-                f"{len(request)} items of {name} gave a batch of {len(rows)} rows. A collate_fn or "
+                f"{len(request)} items of {name} gave a batch of {len(split)} rows. A collate_fn or "
                 "hook must keep one row for each item; leave items out with a Subset."
             )
-        if source.input_shape not in (None, rows.inputs.shape[1:]):
+        if source.input_shape not in (None, split.inputs.shape[1:]):
             raise KernwerkError(
-                f"Item {request.indices[0]} of {name} has inputs of {tuple(rows.inputs.shape[1:])}, and the "
+                f"Item {request.indices[0]} of {name} has inputs of {tuple(split.inputs.shape[1:])}, and the "
                 f"first item {source.input_shape}. Give all inputs one shape, in training too."
             )
-        if not rows.inputs.sum().isfinite():  # The sum is quick, but may also have overflowed.
-            for row in (~rows.inputs.isfinite()).flatten(1).any(1).nonzero()[:1]:
+        if not split.inputs.sum().isfinite():  # The sum is quick, but may also have overflowed.
+            for row in (~split.inputs.isfinite()).flatten(1).any(1).nonzero()[:1]:
                 raise KernwerkError(
                     f"Item {request.indices[int(row)]} of {name} holds NaN or infinity. Fill those values or "
                     "remove the item."
                 )
-        parts = rows.inputs, rows.targets, rows.groups
+        parts = split.inputs, split.targets, split.groups
         asynchronous = device.type == "cuda"
         return Split(*(part.to(device, non_blocking=asynchronous) for part in parts if part is not None))
 
 
-def _unchanged(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch

@@ -1,4 +1,4 @@
-"""The order in which a user's DataLoader visits its data set, made to depend on seed and epoch alone."""
+"""Makes the order of a user's DataLoader depend on seed and epoch alone."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +17,13 @@ from torch.utils.data import (
 from kernwerk._data.seeding import derived_seeds, seeded
 from kernwerk._errors import KernwerkError
 
-_ORDER = 1  # Keeps these seeds apart from those of the items.
-_MOST_DRAWS = 100
+_ORDER_SEED_KEY = 1  # Keeps these seeds apart from those of the items.
+# Stops the redrawing for a sampler that yields almost only held-out items. A generous round number.
+_MAX_DRAWS = 100
 
 
-class Sampling:
-    """A DataLoader's sampler or batch sampler. All indices are those of its data set."""
+class SeededSampler:
+    """Wraps a DataLoader's sampler or batch sampler. All indices refer to the loader's data set."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         batches: Any = loader.batch_sampler
@@ -56,7 +57,7 @@ class Sampling:
             self.indices = np.unique(np.concatenate(first) if self.makes_batches else np.asarray(first))
 
     def length(self, kept: np.ndarray) -> int:
-        """The items of an epoch that uses only `kept`, or its batches where the sampler makes them."""
+        """The number of items in an epoch over `kept`, or of batches if the sampler makes them."""
         if self.makes_batches and len(kept) < len(self.indices):
             raise KernwerkError(
                 "Rows cannot be held out of a batch_sampler's batches. Give a validation loader through a "
@@ -65,10 +66,10 @@ class Sampling:
         return max(1, round(self._length * len(kept) / len(self.indices)))
 
     def order(self, kept: np.ndarray, seed: int, epoch: int) -> np.ndarray:
-        """An epoch's items. The sampler is asked again until they are as many as in every epoch."""
+        """An epoch's indices without the held-out ones, redrawn until the epoch has its fixed length."""
         left_out, length = np.setdiff1d(self.indices, kept), self.length(kept)
         order = np.empty(0, np.int64)
-        for attempt in range(_MOST_DRAWS):
+        for attempt in range(_MAX_DRAWS):
             drawn = np.asarray(self._checked_draw(seed, epoch, attempt))
             order = np.concatenate([order, drawn[~np.isin(drawn, left_out)]])
             if len(order) >= length:
@@ -94,13 +95,13 @@ class Sampling:
         for part in self._parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
-        start = int(derived_seeds(1, seed, epoch, _ORDER, attempt)[0])
-        with seeded(start), self._own_generators(start):
+        start = int(derived_seeds(1, seed, epoch, _ORDER_SEED_KEY, attempt)[0])
+        with seeded(start), self._seeded_generators(start):
             # A batch sampler may fill one list again and again.
             return [list(drawn) if self.makes_batches else drawn for drawn in self._sampler]
 
     @contextmanager
-    def _own_generators(self, seed: int) -> Iterator[None]:
+    def _seeded_generators(self, seed: int) -> Iterator[None]:
         found = [getattr(part, "generator", None) for part in self._parts]
         states = [(each, each.get_state()) for each in found if isinstance(each, torch.Generator)]
         try:

@@ -22,7 +22,7 @@ def reseed(seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Inside, the global streams start from `seed`, also that of a CUDA `device`. Outside, they go on."""
+    """Seed the global generators, and that of a CUDA `device`. Their states are restored on exit."""
     gpus = [device] if device is not None and device.type == "cuda" else []
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:

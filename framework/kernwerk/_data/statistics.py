@@ -17,30 +17,32 @@ from kernwerk._interfaces.data import Split
 @dataclass(frozen=True)
 class InputStatistics:
     moments: Moments
-    #: (2, *input shape): the least and the greatest value of each input.
-    ends: Tensor
+    #: (2, *input_shape): the minimum and maximum of each input.
+    min_max: Tensor
 
     @classmethod
-    def of(cls, rows: Split | LazySplit, ranks: Ranks) -> "InputStatistics":
+    def of(cls, split: Split | LazySplit, ranks: Ranks) -> "InputStatistics":
         def of_batches(batches: Iterable[Split]) -> InputStatistics:
-            return reduce(add, (cls(Moments.of(batch.inputs), _ends(batch.inputs)) for batch in batches))
+            return reduce(add, (cls(Moments.of(batch.inputs), _min_max(batch.inputs)) for batch in batches))
 
         return (
-            of_batches([rows])
-            if isinstance(rows, Split)
-            else reduce(add, rows._summarised(of_batches, ranks))
+            of_batches([split])
+            if isinstance(split, Split)
+            else reduce(add, split._summarise_shards(of_batches, ranks))
         )
 
     def __add__(self, other: "InputStatistics") -> "InputStatistics":
-        return InputStatistics(self.moments + other.moments, _ends(torch.cat([self.ends, other.ends])))
+        return InputStatistics(
+            self.moments + other.moments, _min_max(torch.cat([self.min_max, other.min_max]))
+        )
 
     def scaler(self) -> Scaler:
-        """A column that never varied has untrained weights, so a later change must not reach the model."""
-        scaler, (least, greatest) = self.moments.scaler(), self.ends
-        if least.ndim != 1:
+        """Constant columns get an infinite scale: their weights are untrained, so they must stay 0."""
+        scaler, (low, high) = self.moments.scaler(), self.min_max
+        if low.ndim != 1:
             return scaler
-        return Scaler(scaler.mean, scaler.scale.masked_fill(least == greatest, torch.inf))
+        return Scaler(scaler.mean, scaler.scale.masked_fill(low == high, torch.inf))
 
 
-def _ends(values: Tensor) -> Tensor:
+def _min_max(values: Tensor) -> Tensor:
     return torch.stack(values.aminmax(dim=0))

@@ -11,10 +11,11 @@ import torch
 
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 
+# CPU ranks may outnumber the cores up to here, so that a distributed job can be tried on a small machine.
 _ALWAYS_ALLOWED_PROCESSES = 8
-# Each holds its own copy of torch and of the data.
-_MOST_UNASKED_PROCESSES = 4
-_COUNTING_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+# The limit for `devices=all` on the CPU, where each process holds its own copy of torch and of the data.
+_MAX_AUTO_PROCESSES = 4
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,15 @@ class Devices:
         given = trainer.get("devices", 1)
         # Lightning's "auto" would also pick Apple's GPU, which has no float64.
         if accelerator != "cpu" and (gpus := torch.cuda.device_count()):
-            fault = None if _driver_works() else _fault(torch.device("cuda", 0))
-            if fault is None:
+            problem = None if _driver_works() else _gpu_error(torch.device("cuda", 0))
+            if problem is None:
                 devices = cls("cuda", _indices(given, gpus), nodes)
-                # A process that starts ranks must take no card, because a card may admit only one process.
-                if devices.processes > 1 or (fault := _fault(devices.own)) is None:
+                # The launching process must not touch a GPU, which may admit only one process.
+                if devices.processes > 1 or (problem := _gpu_error(devices.local)) is None:
                     return devices
             if accelerator != "auto":
-                raise KernwerkError(f"{fault} Use trainer.accelerator=cpu.")
-            message = f"{fault} The CPU is used instead; trainer.accelerator=cpu silences this warning."
+                raise KernwerkError(f"{problem} Use trainer.accelerator=cpu.")
+            message = f"{problem} The CPU is used instead; trainer.accelerator=cpu silences this warning."
             warnings.warn(message, KernwerkWarning, stacklevel=2)
             given = len(given) if isinstance(given, list) else given
         elif accelerator in ("gpu", "cuda"):
@@ -54,34 +55,34 @@ class Devices:
         return len(self.indices) * self.nodes
 
     @property
-    def own(self) -> torch.device:
+    def local(self) -> torch.device:
         """The device of this process."""
         if self.kind == "cpu":
             return torch.device("cpu")
         return torch.device("cuda", self.indices[int(os.environ.get("LOCAL_RANK", 0)) % len(self.indices)])
 
-    def take_own(self) -> None:
-        """Make `own` the current device of this rank."""
+    def set_current(self) -> None:
+        """Make this rank's GPU the current CUDA device."""
         if self.kind == "cuda":
-            if fault := _fault(self.own):
+            if problem := _gpu_error(self.local):
                 raise KernwerkError(
-                    f"{fault} List others in trainer.devices, or use trainer.accelerator=cpu."
+                    f"{problem} List others in trainer.devices, or use trainer.accelerator=cpu."
                 )
-            torch.cuda.set_device(self.own)
+            torch.cuda.set_device(self.local)
 
 
 def _driver_works() -> bool:
-    """Importing Lightning sets a variable under which `is_available` only counts the cards."""
-    counting = os.environ.pop(_COUNTING_CHECK, None)
+    """`is_available` without the NVML shortcut that Lightning enables, which only counts GPUs."""
+    previous = os.environ.pop(_NVML_CHECK, None)
     try:
         return torch.cuda.is_available()
     finally:
-        if counting is not None:
-            os.environ[_COUNTING_CHECK] = counting
+        if previous is not None:
+            os.environ[_NVML_CHECK] = previous
 
 
-def _fault(device: torch.device) -> str | None:
-    """Why a GPU does not work. torch counts a card even if it, or its driver, is too old."""
+def _gpu_error(device: torch.device) -> str | None:
+    """Why a GPU does not work, or None. torch counts a GPU even if it, or its driver, is too old."""
     try:
         torch.ones(1, device=device).add(1).item()
     except Exception as error:
@@ -94,15 +95,15 @@ def _indices(given: Any, gpus: int) -> tuple[int, ...]:
     if given in ("auto", -1):
         return tuple(range(gpus or 1))
     if given == "all":
-        return tuple(range(gpus or min(torch.get_num_threads(), _MOST_UNASKED_PROCESSES)))
+        return tuple(range(gpus or min(torch.get_num_threads(), _MAX_AUTO_PROCESSES)))
     if gpus and isinstance(given, list):
         if not given or len(set(given) & set(range(gpus))) < len(given):
             raise KernwerkError(f"trainer.devices={given} must list different GPUs, from 0 to {gpus - 1}.")
         return tuple(given)
     if type(given) is not int or given < 1:
         raise KernwerkError(f"trainer.devices is {given!r}, but must be a whole number from 1 up, or all.")
-    most = gpus or max(os.cpu_count() or 1, _ALWAYS_ALLOWED_PROCESSES)
-    if given > most:
-        limit = f"has {gpus} GPUs" if gpus else f"runs at most {most} CPU processes"
+    maximum = gpus or max(os.cpu_count() or 1, _ALWAYS_ALLOWED_PROCESSES)
+    if given > maximum:
+        limit = f"has {gpus} GPUs" if gpus else f"runs at most {maximum} CPU processes"
         raise KernwerkError(f"trainer.devices is {given}, but this machine {limit}. Ask for fewer.")
     return tuple(range(given))

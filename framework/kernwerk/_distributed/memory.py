@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-# Windows has no sysconf.
+# A guess at a typical machine, for Windows, which has no sysconf.
 _ASSUMED_BYTES = 16 * 2**30
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def total_memory() -> int:
-    """In bytes: the machine's, or its container's limit."""
+    """The machine's memory in bytes, or the container's limit if that is lower."""
     sizes = [_ASSUMED_BYTES]
     with suppress(AttributeError, ValueError):
         sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
@@ -23,7 +23,7 @@ def total_memory() -> int:
 
 
 def free_memory(device: torch.device) -> float:
-    """In bytes. Where the system does not tell, half of the total."""
+    """The device's free memory in bytes, or half of the total if the system does not report it."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     try:

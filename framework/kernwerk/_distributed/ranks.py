@@ -1,4 +1,4 @@
-"""The processes that share one job, and the few ways in which they talk."""
+"""The processes of a distributed job, and their collective operations."""
 
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -18,32 +18,61 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Ranks:
-    """One process's place among those of its job. `Ranks()` is a process on its own.
+    """This process's rank in a distributed job, with collectives. `Ranks()` is a single process.
 
-    Every method but `share` waits for the others, so all ranks must call them in the same order.
+    Every method except `current` and `share` is a collective: all ranks must call them in the same order.
 
-    >>> [Ranks(index, 3).share(8) for index in range(3)]
-    [slice(0, 2, None), slice(2, 5, None), slice(5, 8, None)]
+    Attributes:
+        index: This process's rank, from 0.
+        count: The number of ranks (the world size).
+        group: A `torch.distributed` process group, or None for the default one.
+
+    Examples:
+        >>> [Ranks(index, 3).share(8) for index in range(3)]
+        [slice(0, 2, None), slice(2, 5, None), slice(5, 8, None)]
     """
 
     index: int = 0
     count: int = 1
-    #: A process group of torch.distributed, or None for the default one.
     group: Any = None
 
     @classmethod
     def current(cls, group: Any = None) -> Self:
-        """The ranks of a process group that has been started already."""
+        """Describe a process group that is already initialised.
+
+        Args:
+            group: The process group, or None for the default one.
+
+        Returns:
+            This process's rank in that group.
+
+        Raises:
+            KernwerkError: If `torch.distributed` is not initialised.
+        """
         if not (distributed.is_available() and distributed.is_initialized()):
             raise KernwerkError("There is no process group. Call torch.distributed.init_process_group first.")
         return cls(distributed.get_rank(group), distributed.get_world_size(group), group)
 
     def share(self, total: int) -> slice:
-        """This rank's part of so many items. The parts are in order, and may be empty."""
+        """Find this rank's shard of a sequence.
+
+        Args:
+            total: The length of the sequence.
+
+        Returns:
+            A slice, which may be empty. The shards are contiguous and in rank order.
+        """
         return slice(total * self.index // self.count, total * (self.index + 1) // self.count)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks, the same to the last bit on each. It carries no gradient."""
+        """Sum a tensor over the ranks (all-reduce).
+
+        Args:
+            tensor: This rank's term, of the same shape on every rank.
+
+        Returns:
+            The sum, bit-identical on every rank and detached from the graph.
+        """
         if self.count == 1:
             return tensor.detach()
         total = tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -51,22 +80,42 @@ class Ranks:
         return total
 
     def gather(self, rows: Tensor) -> Tensor:
-        """Every rank's rows, in order; their numbers may differ.
+        """Concatenate the ranks' tensors along the first axis (all-gather), differentiably.
 
-        Backward sums over the ranks. So if each computes the same loss from the result, and the
-        parameters' gradients are averaged as DDP does, they equal those of one process.
+        The backward pass sums over the ranks. So if each rank computes the same loss from the result, and
+        parameter gradients are averaged as in DDP, they equal those of a single process.
+
+        Args:
+            rows: This rank's tensor, (n, ...). Only n may differ between ranks.
+
+        Returns:
+            All ranks' rows, in rank order.
         """
-        return rows if self.count == 1 else _Gather.apply(rows, self)
+        return rows if self.count == 1 else _AllGather.apply(rows, self)
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value, in order. It travels as a pickle, so keep it small and on the CPU."""
+        """Gather a Python object from every rank.
+
+        Args:
+            value: This rank's object. It is pickled, so keep it small and on the CPU.
+
+        Returns:
+            All ranks' objects, in rank order.
+        """
         values = [value] * self.count
         if self.count > 1:
             distributed.all_gather_object(values, value, group=self.group)
         return values
 
     def first(self, value: Any) -> Any:
-        """The first rank's value. It travels as a pickle, so keep it on the CPU."""
+        """Broadcast a Python object from rank 0.
+
+        Args:
+            value: The object, which is ignored on other ranks. It is pickled, so keep it on the CPU.
+
+        Returns:
+            Rank 0's object.
+        """
         values = [value]
         if self.count > 1:
             source = 0 if self.group is None else distributed.get_global_rank(self.group, 0)
@@ -75,7 +124,11 @@ class Ranks:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """A block in which a `KernwerkError` on one rank is raised on all, so that none is left waiting."""
+        """A context manager that raises any rank's `KernwerkError` on all, so that none hangs.
+
+        Yields:
+            Nothing. The ranks exchange their errors when the block ends.
+        """
         failure = None
         try:
             yield
@@ -86,11 +139,11 @@ class Ranks:
                 raise failure or each
 
     def map(self, function: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
-        """Apply a function to each item, on one rank each. A `KernwerkError` is raised on all.
+        """Apply a function to each item, sharded over the ranks. A `KernwerkError` is raised on all.
 
         Args:
-            function: Its results travel as pickles.
-            items: The same on every rank.
+            function: A function of one item. Its results are pickled.
+            items: The items, which must be the same on every rank.
 
         Returns:
             The results for all items, in order.
@@ -100,12 +153,15 @@ class Ranks:
         return [result for part in self.collect(own) for result in part]
 
     def on_first(self, function: Callable[[], T]) -> T:
-        """Call a function on the first rank alone. All get its result, or its `KernwerkError`.
+        """Call a function on rank 0 only, and broadcast its result or its `KernwerkError`.
 
-        Use it for whatever the code branches on: machines that round differently would else part ways.
+        Use it for values that the code branches on, since machines that round differently could disagree.
 
         Args:
-            function: Its result travels as a pickle.
+            function: A function without arguments. Its result is pickled.
+
+        Returns:
+            The result, on every rank.
         """
         outcome: Any = None
         try:
@@ -123,7 +179,7 @@ class Ranks:
 
         Args:
             work: Called on the first rank. It returns a sequence of tensors and picklable values, or None.
-            local: This rank's own state, which each dispatched job gets first.
+            local: This rank's own state, which is the first argument of each dispatched job.
             device: Where this rank receives tensors.
 
         Returns:
@@ -143,7 +199,7 @@ class Ranks:
                 return values
             if isinstance(job, KernwerkError):
                 raise job
-            with suppress(KernwerkError):  # The first rank has the same error, and decides what follows.
+            with suppress(KernwerkError):  # Rank 0 has the same error, and handles it.
                 job(local, *values)
 
     def dispatch(self, job: Callable[..., T], local: Any, *arguments: Any) -> T:
@@ -162,13 +218,14 @@ class Ranks:
         return job(local, *arguments)
 
     def free_memory(self, device: torch.device) -> tuple[float, float]:
-        """The bytes that are free on the rank with the least.
+        """Find the free memory in bytes, as a minimum over the ranks.
 
         Args:
             device: This rank's device.
 
         Returns:
-            What one rank may take, and what each may take if all do: CPU ranks share their machine's memory.
+            The bytes that one rank can allocate alone, and those that each can allocate if all do so at once.
+                These differ for CPU ranks that share a machine.
         """
         hosts, sizes = zip(*self.collect((socket.gethostname(), memory.free_memory(device))), strict=True)
         sharers = [hosts.count(host) if device.type == "cpu" else 1 for host in hosts]
@@ -196,7 +253,7 @@ class Ranks:
         return self  # A process group cannot be copied, and a copied module belongs to the same job.
 
 
-class _Gather(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ranks: Ranks) -> Tensor:
         layouts = torch.zeros(ranks.count, 2, dtype=torch.long, device=rows.device)
@@ -214,5 +271,5 @@ class _Gather(torch.autograd.Function):
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
     @staticmethod
-    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, None]:
-        return ctx.ranks.sum(outer[0])[ctx.own], None
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None]:
+        return ctx.ranks.sum(grad_outputs[0])[ctx.own], None

@@ -13,34 +13,45 @@ from kernwerk._errors import KernwerkError
 
 @dataclass(frozen=True)
 class Shape:
-    """What a model must know of the data in order to be built."""
+    """The shapes of a data set's inputs and outputs, from which a model is built.
 
-    #: The shape of one sample: (columns,) for a table, (channels, height, width) for an image.
+    Attributes:
+        inputs: The shape of one input: (columns,) for a table, (channels, height, width) for an image.
+        outputs: A name for each output: the target columns, or the class labels.
+        classification: Whether the outputs are classes.
+        columns: The names of the input columns, or None if they have no names.
+    """
+
     inputs: tuple[int, ...]
-    #: A name for each output: the target columns, or the class labels.
     outputs: tuple[str | int | float, ...]
     classification: bool = False
-    #: The names of the input columns, where they have any.
     columns: tuple[str, ...] | None = None
 
     @property
     def n_features(self) -> int:
+        """The number of values in one input."""
         return math.prod(self.inputs)
 
     @property
     def n_outputs(self) -> int:
+        """The number of targets or classes."""
         return len(self.outputs)
 
 
 @dataclass(frozen=True)
 class Split:
-    """Rows of data. A data set's targets are (rows, outputs) numbers, or (rows,) class indices."""
+    """n samples in memory. Indexing with a slice, a mask or indices gives another `Split`.
+
+    Attributes:
+        inputs: The inputs, (n, *input_shape).
+        targets: Numbers, (n, outputs), or class indices, (n,). A solver gets classes one-hot.
+        groups: Each sample's group, such as its season or site, as (n,) integers from 0. None without groups.
+        features: The model's learned features, (n, features), if the loss needs them. See `Problem.forward`.
+    """
 
     inputs: Tensor
     targets: Tensor
-    #: For each row, the number from 0 up of its season, site or other group, where the data has groups.
     groups: Tensor | None = None
-    #: (rows, features): what a model has made of the inputs, for a loss that needs it. See `Problem.forward`.
     features: Tensor | None = None
 
     def __post_init__(self) -> None:
@@ -62,19 +73,30 @@ class Split:
         return Split(self.inputs[rows], self.targets[rows], *optional)
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split | None]:
-        """The rows that remain and a random `fraction` of them (at least one), both in their order."""
-        parts = held_out_rows(len(self), fraction, seed)
+        """Split off a random fraction of the samples. Both parts keep their order.
+
+        Args:
+            fraction: The fraction to hold out, in [0, 1). A positive one holds out at least one sample.
+            seed: The seed of the random choice.
+
+        Returns:
+            The remaining samples, and the held-out ones or None if `fraction` is 0.
+
+        Raises:
+            KernwerkError: If no sample would remain.
+        """
+        parts = hold_out_indices(len(self), fraction, seed)
         return (self, None) if parts is None else (self[parts[0]], self[parts[1]])
 
 
-def held_out_rows(rows: int, fraction: float, seed: int) -> tuple[Tensor, Tensor] | None:
-    """The numbers of the rows that remain and of those held out, or None where none is held out."""
+def hold_out_indices(n_samples: int, fraction: float, seed: int) -> tuple[Tensor, Tensor] | None:
+    """The indices of the remaining and of the held-out samples, or None if `fraction` is 0."""
     if not 0 <= fraction < 1:
         raise KernwerkError(f"A held-out fraction must be at least 0 and below 1, not {fraction}.")
     if fraction == 0:
         return None
-    count = max(1, round(fraction * rows))
-    if count >= rows:
-        raise KernwerkError(f"Holding out {fraction:.0%} of {rows} rows leaves none. Add rows.")
-    order = torch.randperm(rows, generator=torch.Generator().manual_seed(seed))
+    count = max(1, round(fraction * n_samples))
+    if count >= n_samples:
+        raise KernwerkError(f"Holding out {fraction:.0%} of {n_samples} rows leaves none. Add rows.")
+    order = torch.randperm(n_samples, generator=torch.Generator().manual_seed(seed))
     return order[count:].sort().values, order[:count].sort().values

@@ -1,4 +1,4 @@
-"""A model's learned features, read from one of its layers while it runs."""
+"""Captures a model's learned features with a forward hook on one of its layers."""
 
 from itertools import pairwise
 from typing import Any
@@ -26,7 +26,7 @@ class _Tap:
 
 
 def tap_features(model: nn.Module) -> None:
-    """From now on, each forward pass leaves its features for `take_features`."""
+    """Install the hook, so that `take_features` can be called after each forward pass."""
     if _TAP not in vars(model):
         setattr(model, _TAP, _Tap(model))
 
@@ -37,7 +37,7 @@ def untap_features(model: nn.Module) -> None:
 
 
 def take_features(model: nn.Module) -> Tensor:
-    """(rows, features), of the last forward pass."""
+    """The (n, features) of the last forward pass."""
     tap = vars(model)[_TAP]
     features, tap.seen = tap.seen, None
     if not isinstance(features, Tensor):
@@ -49,7 +49,7 @@ def take_features(model: nn.Module) -> Tensor:
 
 
 def _feature_layer(model: nn.Module) -> tuple[nn.Module, bool]:
-    """The layer, and whether the features are its output and not its input."""
+    """The layer to hook, and whether the features are its output (True) or its input."""
     # Not an attribute of `Model`, where it would hide a subclass's layer of that name.
     chosen = getattr(model, "feature_layer", None)
     if isinstance(chosen, nn.Module):
@@ -65,11 +65,11 @@ def _feature_layer(model: nn.Module) -> tuple[nn.Module, bool]:
             f"This loss needs learned features, but {type(model).__name__} has no linear layer whose input "
             "could serve. Use model=mlp, or give your model a feature_layer."
         )
-    return _with_its_dropout(linear[-1], model), False
+    return _head_or_dropout(linear[-1], model), False
 
 
-def _with_its_dropout(head: nn.Module, model: nn.Module) -> nn.Module:
-    """The dropout just before `head`, or else `head`. Its noise would hide what the features tell."""
+def _head_or_dropout(head: nn.Module, model: nn.Module) -> nn.Module:
+    """The dropout just before `head`, or else `head`, so that features are read before dropout noise."""
     for stack in model.modules():
         for before, layer in pairwise(stack if isinstance(stack, nn.Sequential) else ()):
             if layer is head and isinstance(before, nn.Dropout):

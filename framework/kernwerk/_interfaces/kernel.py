@@ -5,17 +5,25 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-_SAMPLE_ROWS = 2000
-_HALF = (torch.float16, torch.bfloat16)
+# Inner kernels are fitted on at most this many samples: a round number that bounds the cost.
+_MAX_FIT_SAMPLES = 2000
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 class Kernel(nn.Module):
-    """A positive semi-definite kernel. A subclass needs only `forward`; hosts do the blocking."""
+    """Base class of positive semi-definite kernels k(x, z).
+
+    A subclass needs only `forward`; callers split large Gram matrices into blocks themselves.
+
+    Attributes:
+        fitted: A boolean buffer that says whether `adapt` has run.
+        shift_free: Whether shifting all samples by one vector leaves the centred Gram matrix unchanged, so
+            that a caller may centre the samples. It is reset in a subclass that overrides `forward`.
+    """
 
     fitted: Tensor
-    #: Shifting all rows alike leaves the centred Gram matrix as it is, so a host may centre the rows.
     shift_free: bool = False
-    #: While the fit is provisional: the buffers as they were before it.
+    #: The buffers from before a provisional fit; None if there is no such fit.
     _unfitted_buffers: dict[str, Tensor] | None = None
 
     def __init__(self) -> None:
@@ -24,7 +32,7 @@ class Kernel(nn.Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # A new formula must not inherit the fast path of the old one.
+        # A subclass with another formula must not inherit its parent's fast paths.
         if "forward" in vars(cls):
             for capability in {"gaussian_features", "shift_free"} - vars(cls).keys():
                 setattr(cls, capability, getattr(Kernel, capability))
@@ -34,20 +42,37 @@ class Kernel(nn.Module):
             cls.gaussian_bandwidth = Kernel.gaussian_bandwidth  # type: ignore[method-assign]
 
     def __call__(self, *blocks: Any, **named: Any) -> Tensor:
-        """Under mixed precision a kernel still works in float32: bfloat16 leaves a distance two digits."""
+        """Call `forward` with autocast off, since bfloat16 keeps only two digits of a distance."""
         device = blocks[0].device.type if blocks and isinstance(blocks[0], Tensor) else "cpu"
         if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
             return super().__call__(*blocks, **named)
         with torch.autocast(device, enabled=False):
-            wide = (block.float() if getattr(block, "dtype", None) in _HALF else block for block in blocks)
+            wide = (
+                block.float() if getattr(block, "dtype", None) in _HALF_DTYPES else block for block in blocks
+            )
             return super().__call__(*wide, **named)
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
-        """The Gram block: (a, d), (b, d) -> (a, b), in the dtype of its arguments."""
+        """Compute a block of the Gram matrix.
+
+        Args:
+            x: Samples, (a, d).
+            z: Samples, (b, d).
+
+        Returns:
+            The (a, b) values of k, in the dtype of the arguments.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward(x, z)")
 
     def fit(self, x: Tensor) -> Self:
-        """Adapt to the rows of `x`, unless that has happened before. See also `ensure_fitted`."""
+        """Call `adapt`, unless the kernel is fitted already. See also `ensure_fitted`.
+
+        Args:
+            x: Samples, (n, d).
+
+        Returns:
+            The kernel itself.
+        """
         if self._unfitted_buffers is not None and self.training:
             with torch.inference_mode(False):
                 for name, before in self._unfitted_buffers.items():
@@ -62,20 +87,23 @@ class Kernel(nn.Module):
         return self
 
     def ensure_fitted(self, *blocks: Tensor) -> Self:
-        """`fit`, for code that meets rows in a forward pass.
+        """Fit the kernel on first use, from inside a forward pass.
 
-        In evaluation mode the fit is provisional: it holds until the kernel is first used in training mode.
-        So Lightning's sanity check, which comes before training, fixes nothing.
+        In evaluation mode the fit is provisional: it is redone when the kernel is first used in training
+        mode. So Lightning's sanity check, which runs before training, does not fix the bandwidth.
 
         Args:
-            blocks: One or more of shape (rows, d), which count as one sample.
+            *blocks: One or more tensors of shape (n, d), which are pooled.
+
+        Returns:
+            The kernel itself.
         """
         if self.fitted and not (self.training and self._unfitted_buffers is not None):
             return self
         x = blocks[0] if all(block is blocks[0] for block in blocks) else torch.cat(blocks)
         if self.training:
             return self.fit(x)
-        kernels: list[Kernel] = [self, *_inner(self)]
+        kernels: list[Kernel] = [self, *_inner_kernels(self)]
         with torch.inference_mode(False):
             before = {
                 kernel: {name: buffer.clone() for name, buffer in kernel.named_buffers(recurse=False)}
@@ -88,30 +116,47 @@ class Kernel(nn.Module):
         return self
 
     def adapt(self, x: Tensor) -> None:
-        """Override to take something from the data, once. Keep it in a buffer, so that it is stored.
+        """Override to estimate something from the data once, such as a bandwidth.
 
-        By default, each kernel inside this one is fitted to what `forward` hands it.
+        Keep the result in a buffer, so that it is stored. By default, each inner kernel is fitted to the
+        inputs that `forward` passes to it.
+
+        Args:
+            x: Samples, (n, d).
         """
-        _visit_inner(self, _inner(self), x, lambda kernel, rows: kernel.fit(rows))
+        _visit_inner(self, _inner_kernels(self), x, lambda kernel, rows: kernel.fit(rows))
 
     def update(self, x: Tensor) -> None:
-        """Override to follow data that drifts, and give the kernel a positive attribute `momentum`.
+        """Override to track drifting data, and give the kernel a positive attribute `momentum`.
 
-        HSIC calls it with the (rows, d) of each training batch, once the kernel is fitted. Keep the result
-        in a buffer. By default, each kernel inside this one that has a `momentum` is updated with what
-        `forward` hands it.
+        HSIC calls it on each training batch once the kernel is fitted. Keep the result in a buffer. By
+        default, each inner kernel with a `momentum` is updated with the inputs that `forward` passes to it.
+
+        Args:
+            x: The batch, (n, d).
         """
-        moving = [kernel for kernel in _inner(self) if getattr(kernel, "momentum", 0)]
+        moving = [kernel for kernel in _inner_kernels(self) if getattr(kernel, "momentum", 0)]
         if moving:
             with torch.no_grad():
                 _visit_inner(self, moving, x.detach(), lambda kernel, rows: kernel.update(rows))
 
     def gaussian_features(self, x: Tensor) -> Tensor | None:
-        """An optional fast path: u(x), (a, d) -> (a, e), such that k(x, z) = exp(−|u(x) − u(z)|² / 2)."""
+        """Override to enable the fast path for kernels k(x, z) = exp(−|u(x) − u(z)|² / 2).
+
+        Args:
+            x: Samples, (n, d).
+
+        Returns:
+            The features u(x), (n, e), or None if the kernel does not have this form.
+        """
         return None
 
     def gaussian_bandwidth(self) -> float | None:
-        """A faster one still, where u(x) = x/σ and σ is not being learned: that σ."""
+        """Override to enable a still faster path, for u(x) = x/σ with a σ that is not being learned.
+
+        Returns:
+            That σ, or None if the kernel does not have this form.
+        """
         return None
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -120,8 +165,8 @@ class Kernel(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-def _inner(outer: Kernel) -> list[Kernel]:
-    if not outer._modules:  # Most kernels, at every training step.
+def _inner_kernels(outer: Kernel) -> list[Kernel]:
+    if not outer._modules:  # A shortcut for the common case, since this runs in every training step.
         return []
     return [module for module in outer.modules() if isinstance(module, Kernel) and module is not outer]
 
@@ -129,7 +174,7 @@ def _inner(outer: Kernel) -> list[Kernel]:
 def _visit_inner(
     outer: Kernel, inner: list[Kernel], x: Tensor, visit: Callable[[Kernel, Tensor], object]
 ) -> None:
-    """Call `visit` with each inner kernel and the rows that `outer` makes of `x` for it."""
+    """Run `outer` on `x`, and call `visit` with each inner kernel and the inputs that it receives."""
     if not inner:
         return
 
@@ -138,7 +183,7 @@ def _visit_inner(
             visit(kernel, arguments[0])
 
     dtype = next((parameter.dtype for parameter in outer.parameters()), torch.float64)
-    sample = x[:: -(-len(x) // _SAMPLE_ROWS)].to(dtype)
+    sample = x[:: -(-len(x) // _MAX_FIT_SAMPLES)].to(dtype)
     with ExitStack() as hooks:
         for kernel in inner:
             hooks.enter_context(kernel.register_forward_pre_hook(hook))

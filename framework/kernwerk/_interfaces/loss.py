@@ -5,64 +5,103 @@ from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 
+# The batches that `matching_weight` averages over. A round number: the weight need only be rough.
 _BATCHES_TO_MATCH = 16
+# Prevents a division by zero when the inputs are constant.
+_MIN_RMS = 1e-20
 
 
 class Loss(nn.Module):
-    """A training criterion. In a run, prediction and target are (rows, outputs); classes are one-hot."""
+    """Base class of training losses.
 
-    #: The value is no mean over rows, so it cannot be computed on a part of the batch.
+    A subclass defines `forward`, and overrides the attributes that apply to it. In a run, predictions and
+    targets are (n, outputs), and classes are one-hot.
+
+    Attributes:
+        spans_batch: The value is not a mean over samples, so it cannot be computed on parts of the batch.
+        offset_free: The loss ignores a constant added to the predictions, so the framework fits an offset.
+        min_batch_size: The fewest samples on which it is defined. A smaller last batch joins the one before.
+        needs_classes: The loss is for classification only.
+        needs_groups: `forward` takes a further argument `groups`, the (n,) group index of each sample.
+        needs_features: `forward` and `fit` take a further argument `features`, the model's (n, features)
+            representation.
+        monitored: The default metric for early stopping, "validation_loss" or "validation_error". None means
+            the loss if it is a mean over samples, and otherwise the prediction error.
+        is_squared_error: The loss is a multiple of the squared error, which has closed-form solvers.
+        saturates: The loss flattens far from the optimum and has no natural scale. Such a loss gets a warm
+            start, and in a sum its `matching_weight`.
+    """
+
     spans_batch: bool = False
-    #: The loss cannot see a constant added to the predictions, so the host fits that constant.
     offset_free: bool = False
-    #: A last batch with fewer rows than this joins the one before it.
     min_batch_size: int = 1
-    #: The loss is meaningless for a numeric target.
     needs_classes: bool = False
-    #: `forward` takes one more argument, `groups`: the number of each row's group.
     needs_groups: bool = False
-    #: `forward` and `fit` take one more argument, `features`: the model's (rows, features) representation.
     needs_features: bool = False
-    #: What early stopping follows by default: "validation_loss" or "validation_error". With None, that is
-    #: the loss itself if it is a mean over rows, and otherwise the prediction error.
     monitored: str | None = None
-    #: The loss is a multiple of the squared error, which some solvers minimise in closed form.
     is_squared_error: bool = False
-    #: The loss levels off far from the truth and has no natural size. So it gets a warm start and a weight.
     saturates: bool = False
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
-        """A scalar to minimise."""
+        """Compute the loss on a batch.
+
+        Args:
+            prediction: The model's outputs, (n, outputs).
+            target: The targets, (n, outputs).
+            inputs: The model's inputs, (n, ...).
+
+        Returns:
+            A scalar to minimise.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward(prediction, target, inputs)")
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
-        """Override to adapt to a sample of the training rows before the first step on this loss."""
+        """Override to adapt to a subsample of the training set, before the first step on this loss.
+
+        Args:
+            prediction: The model's current outputs, (n, outputs).
+            target: The targets, (n, outputs).
+            inputs: The model's inputs, (n, ...).
+        """
 
     @torch.no_grad()
     def matching_weight(self, prediction: Tensor, rows: Split, batch_size: int = 128) -> float:
-        """The factor at which this loss rises as much as the squared error when `prediction` is tilted.
+        """Find the weight that gives this loss the same curvature as the mean squared error.
 
-        The tilts are seeded linear functions of the inputs, half as large as a typical residual.
+        The curvature is a second difference along seeded random linear functions of the inputs, scaled to
+        half of a typical residual.
+
+        Args:
+            prediction: The model's outputs, (n, outputs), around which the loss is probed.
+            rows: The n samples that these outputs belong to.
+            batch_size: The number of samples in each evaluation of the loss.
+
+        Returns:
+            The weight, or 1 if there is no curvature to match.
         """
         prediction, target = align(prediction, rows.targets)
         residuals = target - prediction
         size = (residuals - residuals.quantile(0.5, 0)).square().mean(1).quantile(0.5).sqrt() / 2
         generator = torch.Generator().manual_seed(0)
-        own = squared = 0.0
+        curvature = mse_curvature = 0.0
         for _ in range(_BATCHES_TO_MATCH):
             chosen = torch.randperm(len(rows), generator=generator)[:batch_size]
             batch, centre = rows[chosen], prediction[chosen]
             inputs = batch.inputs.reshape(len(batch), -1).to(centre)
             slopes = torch.randn(inputs.shape[1], centre.shape[1], generator=generator).to(centre)
-            tilt = (inputs - inputs.mean(0)) @ slopes
-            tilt *= size / tilt.square().mean().sqrt().clamp_min(1e-20)
-            down, level, up = (loss_on(self, centre + side * tilt, batch).item() for side in (-1, 0, 1))
-            own += abs((down + up) / 2 - level)
-            squared += tilt.square().mean().item()
-        return squared / own if own > 0 and squared > 0 else 1.0
+            delta = (inputs - inputs.mean(0)) @ slopes
+            delta *= size / delta.square().mean().sqrt().clamp_min(_MIN_RMS)
+            down, middle, up = (loss_on(self, centre + side * delta, batch).item() for side in (-1, 0, 1))
+            curvature += abs((down + up) / 2 - middle)
+            mse_curvature += delta.square().mean().item()
+        return mse_curvature / curvature if curvature > 0 and mse_curvature > 0 else 1.0
 
     def divide_among(self, ranks: Ranks) -> None:
-        """Override to share the work of `forward`. All these ranks will call it with the same whole batch."""
+        """Override to share the work of `forward` among ranks. By default, inner losses are told.
+
+        Args:
+            ranks: The ranks that will all call `forward` with the same whole batch.
+        """
         pending = list(self.children())
         while pending:
             if isinstance(part := pending.pop(), Loss):
@@ -71,24 +110,33 @@ class Loss(nn.Module):
                 pending += part.children()
 
 
-def loss_on(loss: Loss, prediction: Tensor, rows: Split) -> Tensor:
-    """The loss's value, with those further arguments that it asks for."""
-    groups = {"groups": rows.groups} if loss.needs_groups else {}
-    return loss(prediction, rows.targets, rows.inputs, **groups, **_features_for(loss, rows))
+def loss_on(loss: Loss, prediction: Tensor, batch: Split) -> Tensor:
+    """Evaluate the loss, passing `groups` and `features` if it needs them."""
+    groups = {"groups": batch.groups} if loss.needs_groups else {}
+    return loss(prediction, batch.targets, batch.inputs, **groups, **_features_for(loss, batch))
 
 
-def fit_loss(loss: Loss, prediction: Tensor, rows: Split) -> None:
-    loss.fit(prediction, rows.targets, rows.inputs, **_features_for(loss, rows))
+def fit_loss(loss: Loss, prediction: Tensor, batch: Split) -> None:
+    loss.fit(prediction, batch.targets, batch.inputs, **_features_for(loss, batch))
 
 
-def _features_for(loss: Loss, rows: Split) -> dict[str, Tensor | None]:
-    return {"features": rows.features} if loss.needs_features else {}
+def _features_for(loss: Loss, batch: Split) -> dict[str, Tensor | None]:
+    return {"features": batch.features} if loss.needs_features else {}
 
 
 def align(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Both as (rows, outputs) in one dtype, float32 at least, so that nothing can broadcast.
+    """Give prediction and target one shape and dtype, so that they cannot broadcast.
 
-    A vector is one column. Integer labels beside several columns of scores become one-hot.
+    Args:
+        prediction: Outputs, (n,) or (n, ...).
+        target: Targets of matching shape, or (n,) integer labels. Labels become one-hot if there are several
+            outputs.
+
+    Returns:
+        Both as (n, outputs), in float64 if either is float64 and otherwise in float32.
+
+    Raises:
+        KernwerkError: If the shapes do not match, or a label is out of range.
     """
     shapes = f"prediction {tuple(prediction.shape)} and target {tuple(target.shape)}"
     if min(prediction.ndim, target.ndim) == 0 or len(prediction) != len(target) or len(target) == 0:

@@ -18,11 +18,11 @@ _NON_NEGATIVE_FUNCTIONS = (
     functional.binary_cross_entropy_with_logits,
     functional.poisson_nll_loss,
 )
-_FAILURES = (RuntimeError, TypeError, ValueError, IndexError)
+_CALL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 
 
 class LossAdapter(Loss):
-    """Gives `criterion` two tensors of (rows, outputs), or (rows,) class indices where it needs those."""
+    """Calls `criterion` with two (n, outputs) tensors, or with (n,) class indices if it needs those."""
 
     def __init__(self, criterion: Callable[..., Tensor]) -> None:
         super().__init__()
@@ -55,13 +55,13 @@ class LossAdapter(Loss):
         return self.criterion(prediction, target.argmax(1) if self._takes_indices else target)
 
     def _first_value(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """Watches the criterion, and finds out whether it needs class indices."""
+        """Call the criterion under `_MisuseGuard`, and find out whether it needs class indices."""
         try:
-            with _Guard(self._name, len(target)):
+            with _MisuseGuard(self._name, len(target)):
                 value = self._value(prediction, target)
         except KernwerkError:
             raise
-        except _FAILURES as error:
+        except _CALL_ERRORS as error:
             if not self._takes_indices and _is_one_hot(target):
                 self._takes_indices = True
                 return self._first_value(prediction, target)
@@ -74,8 +74,8 @@ class LossAdapter(Loss):
         return value
 
 
-class _Guard(TorchFunctionMode):
-    """Refuses the calls that would give a wrong model, at which torch at most warns."""
+class _MisuseGuard(TorchFunctionMode):
+    """Rejects torch calls that would train a wrong model with at most a warning."""
 
     def __init__(self, name: str, rows: int) -> None:
         super().__init__()
@@ -83,7 +83,7 @@ class _Guard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rows, kwargs = self._rows, kwargs or {}
-        if func in _NON_NEGATIVE_FUNCTIONS and (args[1] < 0).any():  # The loss would fall without end.
+        if func in _NON_NEGATIVE_FUNCTIONS and (args[1] < 0).any():  # The loss would be unbounded below.
             raise KernwerkError(
                 f"The loss {self._name} takes no negative targets, and a run standardises numeric ones. Make "
                 "the target a class, with an output for each; or, as for several labels a row, train with "

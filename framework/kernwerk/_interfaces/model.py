@@ -10,15 +10,20 @@ from kernwerk.report import Block
 
 
 class Model(nn.Module):
-    """A module built from the data's shape, which is its constructor's first argument.
+    """Base class of models: a module whose constructor takes the data's shape first.
 
-    A parameter or buffer whose size only the training data can tell starts empty; when a checkpoint
-    is loaded, it takes the stored size.
+    A parameter or buffer whose size depends on the training data should start empty. It takes the stored size
+    when a checkpoint is loaded.
 
-    A loss that needs learned features gets the input of the last `nn.Linear`. For others, set the attribute
-    `feature_layer` to a layer, or its name: the features are then that layer's output.
+    A subclass may set two optional attributes. `feature_layer` is a layer, or its name, whose output goes to
+    a loss that needs learned features; by default, the loss gets the input of the last `nn.Linear`.
+    `default_lr` is the learning rate for `solver.lr=auto`.
 
-    The attribute `default_lr`, where a model has it, is the learning rate that `solver.lr=auto` stands for.
+    Args:
+        shape: The shapes of the inputs and outputs.
+
+    Attributes:
+        shape: The shape that the model was built for.
     """
 
     def __init__(self, shape: Shape) -> None:
@@ -27,31 +32,64 @@ class Model(nn.Module):
 
     @classmethod
     def for_restoring(cls, shape: Shape, **settings: Any) -> Self:
-        """A model whose weights a checkpoint is about to replace. Override to skip fetching initial ones."""
+        """Build a model to load a checkpoint into. Override to skip downloading pretrained weights.
+
+        Args:
+            shape: The shapes of the inputs and outputs.
+            **settings: The constructor's other arguments.
+
+        Returns:
+            The model.
+        """
         return cls(shape, **settings)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """(rows, *shape.inputs) -> (rows, shape.n_outputs), both standardised."""
+        """Predict, in standardised units.
+
+        Args:
+            inputs: Standardised inputs, (n, *shape.inputs).
+
+        Returns:
+            The outputs, (n, shape.n_outputs).
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward(inputs)")
 
     def for_export(self) -> nn.Module:
-        """Override if `forward` branches on a tensor's value. Return a module that `torch.export` can trace.
+        """Override if `forward` branches on a tensor's value, which `torch.export` cannot trace.
 
-        It is called on a trained copy, which it may change.
+        It is called on a copy of the trained model, which it may modify.
+
+        Returns:
+            An equivalent module that can be traced. By default, the model itself.
         """
         return self
 
     def report(self) -> list[Block]:
-        """Override to show the trained model in the run's report."""
+        """Override to show the trained model in the run's report.
+
+        Returns:
+            The blocks to add.
+        """
         return []
 
     def prepare(self, train: Split) -> None:
-        """Override to take something from the training rows before gradient steps begin."""
+        """Override to initialise from the training data, before the first gradient step.
+
+        Args:
+            train: The standardised training samples, or a subsample if they are read on demand.
+        """
 
 
 @dataclass(frozen=True)
 class ModelFactory:
-    """A configured model that still waits for the data's shape. This is how a task receives one."""
+    """A configured model that is built once the data's shape is known: `factory(shape)`.
+
+    Tasks receive their model in this form.
+
+    Attributes:
+        cls: The model's class.
+        arguments: The constructor's arguments other than `shape`.
+    """
 
     cls: type[Model]
     arguments: dict[str, Any]
@@ -60,13 +98,20 @@ class ModelFactory:
         return self.cls(shape, **self.arguments)
 
     def for_restoring(self, shape: Shape) -> Model:
-        """As a call, where a checkpoint is about to replace the weights."""
+        """Build the model with `Model.for_restoring`, to load a checkpoint into.
+
+        Args:
+            shape: The shapes of the inputs and outputs.
+
+        Returns:
+            The model.
+        """
         return self.cls.for_restoring(shape, **self.arguments)
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode. Afterwards each layer has its own mode again, so that a frozen one stays frozen."""
+    """Switch to evaluation mode, then restore each layer's own mode, so that frozen layers stay frozen."""
     with keeping_modes(model):
         model.eval()
         yield
@@ -74,7 +119,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def keeping_modes(model: object) -> Iterator[None]:
-    """If it is a module, each layer's `training` flag is afterwards what it was before."""
+    """Restore each layer's `training` flag on exit. Does nothing if `model` is not a module."""
     modes = [(layer, layer.training) for layer in model.modules()] if isinstance(model, nn.Module) else []
     try:
         yield

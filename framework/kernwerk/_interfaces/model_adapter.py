@@ -49,7 +49,7 @@ class ModuleAdapter(Model):
 
     @torch.no_grad()
     def _dry_run(self) -> None:
-        """Gives lazy layers their size before an optimiser sees them, and finds a mismatch early."""
+        """Initialise lazy layers before an optimiser sees them, and detect a shape mismatch early."""
         like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
         try:
             with evaluating(self):

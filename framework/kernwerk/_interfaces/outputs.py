@@ -1,4 +1,4 @@
-"""Runs a model on many rows, in evaluation mode."""
+"""Runs a model on many samples, in chunks and in evaluation mode."""
 
 from itertools import chain
 
@@ -10,8 +10,8 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.model import Model, evaluating
 from kernwerk._interfaces.model_adapter import ModuleAdapter
 
-# A convolutional network's activations are some 20 times as large as its images.
-_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 1024, 2**22
+# Round limits on a chunk. A convolutional network's activations are some 20 times as large as its images.
+_MAX_CHUNK_SAMPLES, _MAX_CHUNK_VALUES = 1024, 2**22
 
 
 def cast_model(model: Model, dtype: torch.dtype) -> Model:
@@ -27,12 +27,12 @@ def device_of(model: Model) -> torch.device:
 
 @torch.no_grad()
 def outputs_of(model: Model, inputs: Tensor, device: torch.device | None = None) -> Tensor:
-    """The outputs in evaluation mode, on the device of `inputs`. One slice at a time goes to `device`."""
+    """The outputs in evaluation mode, on the device of `inputs`. One chunk at a time goes to `device`."""
     if len(inputs) == 0:
         return inputs.new_empty(0, model.shape.n_outputs)
-    rows = max(min(_NUMBERS_AT_ONCE // max(inputs[0].numel(), 1), _ROWS_AT_ONCE), 1)
+    size = max(min(_MAX_CHUNK_VALUES // max(inputs[0].numel(), 1), _MAX_CHUNK_SAMPLES), 1)
     with evaluating(model):
-        parts = [model(part.to(device or inputs.device)).to(inputs.device) for part in inputs.split(rows)]
+        parts = [model(part.to(device or inputs.device)).to(inputs.device) for part in inputs.split(size)]
     outputs = torch.cat(parts)
     expected = (len(inputs), model.shape.n_outputs)
     if outputs.shape != expected:
@@ -40,8 +40,8 @@ def outputs_of(model: Model, inputs: Tensor, device: torch.device | None = None)
     return outputs
 
 
-def shared_outputs(model: Model, inputs: Tensor, ranks: Ranks) -> Tensor:
-    """`outputs_of`, with each row computed by one rank, so that all ranks hold the very same numbers."""
+def gathered_outputs(model: Model, inputs: Tensor, ranks: Ranks) -> Tensor:
+    """`outputs_of`, sharded over the ranks and gathered, so that all get identical results."""
     if len(inputs) < ranks.count:
         return ranks.first(outputs_of(model, inputs).cpu()).to(inputs.device)
     return ranks.gather(outputs_of(model, inputs[ranks.share(len(inputs))]))

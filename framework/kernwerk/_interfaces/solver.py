@@ -16,24 +16,47 @@ from kernwerk.report import Block
 
 @dataclass(frozen=True)
 class Problem:
-    """What a solver fits. The rows are standardised, classes are one-hot, and all is on one device."""
+    """What a solver fits. The data is standardised, classes are one-hot, and all is on one device.
+
+    Attributes:
+        model: The model, which is trained in place.
+        loss: The loss to minimise.
+        train: All training samples. If they are read on demand and the solver takes batches, a subsample of
+            bounded size.
+        seed: The run's seed.
+        ranks: The job's processes. Each holds all samples and makes the same calls. A solver may divide its
+            work among them.
+        steps_per_epoch: The optimiser steps in an epoch. It is given where gradient accumulation, batch
+            limits or data read on demand keep it from following from `train` and the batch size.
+    """
 
     model: Model
     loss: Loss
-    #: All training rows; or a bounded sample, where they are read on demand and the solver takes batches.
     train: Split
     seed: int
-    #: Every rank holds all rows and makes the same calls. A solver may divide its work among them.
     ranks: Ranks = field(default_factory=Ranks)
-    #: The optimiser steps in an epoch. Accumulation, limits and lazy data make it differ from rows / batch.
     steps_per_epoch: int | None = None
 
     def objective(self, batch: Split) -> Tensor:
-        """The model's loss on these rows."""
+        """Run the model on a batch, and evaluate the loss.
+
+        Args:
+            batch: The samples.
+
+        Returns:
+            The loss, a differentiable scalar.
+        """
         return loss_on(self.loss, *self.forward(batch))
 
     def forward(self, batch: Split) -> tuple[Tensor, Split]:
-        """The model's (rows, outputs), and the batch: with the model's `features`, if the loss needs them."""
+        """Run the model on a batch.
+
+        Args:
+            batch: The n samples.
+
+        Returns:
+            The (n, outputs) predictions, and the batch, with `features` set if the loss needs them.
+        """
         if not self.loss.needs_features:
             return self.model(batch.inputs), batch
         tap_features(self.model)
@@ -43,92 +66,167 @@ class Problem:
         return outputs, replace(batch, features=features)
 
     def fit_loss(self, prediction: Tensor, rows: Split) -> None:
-        """`Loss.fit`, on what `forward` has returned."""
+        """Call `Loss.fit` on the results of `forward`.
+
+        Args:
+            prediction: The model's outputs, (n, outputs).
+            rows: The samples, as `forward` returned them.
+        """
         fit_loss(self.loss, prediction, rows)
 
 
 @dataclass(frozen=True)
 class Step:
-    """What one step of a solver came to."""
+    """The result of one solver step.
+
+    Attributes:
+        objective: The objective, a scalar. It must be differentiable if the solver has an optimiser.
+        figures: Further metrics to log, by name.
+        done: Whether training should stop after this step.
+    """
 
     objective: Tensor
-    #: Further figures to log.
     figures: dict[str, float] = field(default_factory=dict)
-    #: No further step is needed.
     done: bool = False
 
 
 class Solver(ABC):
-    """How a model is fitted, one step at a time. Lightning owns the loop, the logs and the checkpoints.
+    """Base class of solvers, which fit a model step by step. Lightning runs the loop.
 
-    A solver with an optimiser returns a differentiable objective from `step`, and Lightning descends it.
-    A solver without one updates the model itself, under manual optimisation.
+    A solver with an optimiser returns a differentiable objective from `step`, and Lightning does the backward
+    pass and the update. A solver without one updates the model itself. A subclass defines `epochs` and
+    `step`, and sets the attributes that apply to it.
+
+    Attributes:
+        default_loss: The name of the loss to use if the user names none.
+        masks_missing_targets: The solver can fit samples in which some targets are NaN.
+        needs_groups: The solver needs each sample's group.
+        batch_size: The samples in a step. With None, each step sees all of them and is an epoch.
+        validation_fraction: The fraction of the training samples that the framework holds out for validation.
+        patience: Stop after this many epochs without a better validation metric, and keep the best model.
+            None disables early stopping.
+        monitored: The logged metric that early stopping follows, or None for the loss's default.
+        monitor_mode: Whether "min" or "max" of that metric is best, or None to infer it from the metric.
+        scheduler_interval: Whether the scheduler advances with each "step" or each "epoch".
+        warm_start_epochs: The epoch after which a warm start on another objective ends at the latest, or None
+            if none is under way. The framework then restores the best model so far, and calls
+            `end_warm_start` in place of `Loss.fit`.
+        warm_start_tolerance: A later model is kept only if its validation error exceeds the warm start's by
+            at most this fraction. None sets no such limit.
+        problem: What is being fitted. `start` sets it.
     """
 
-    #: The loss of a run in which the user names none.
     default_loss: ClassVar[str | None] = None
-    #: The solver fits rows in which some targets are NaN.
     masks_missing_targets: bool = False
-    #: The solver needs to know the group of each row.
     needs_groups: bool = False
-    #: Rows a step; with None, each step sees them all and is an epoch.
     batch_size: int | None = None
-    #: The share of the training rows that the host keeps back to measure prediction error.
     validation_fraction: float = 0.0
-    #: Stop after this many epochs without a better validation metric, and keep the best model.
     patience: int | None = None
-    #: The logged metric that `patience` follows, or None for the one that suits the loss.
     monitored: str | None = None
-    #: Whether "min" or "max" of that metric is best, or None where the metric says so itself.
     monitor_mode: str | None = None
-    #: Whether the schedule of `optimizer` advances with each "step" or each "epoch".
     scheduler_interval: str = "step"
-    #: A warm start on another objective ends after this epoch at the latest; None where none is under way.
-    #: The host then goes back to the best model so far, and calls `end_warm_start` in place of `Loss.fit`.
     warm_start_epochs: int | None = None
-    #: A later model is kept only if its validation error is within this share above the warm start's.
     warm_start_tolerance: float | None = None
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
-        """Why this solver cannot fit that model under that loss, or None if it can."""
+        """Override to reject combinations of model and loss that this solver cannot fit.
+
+        Args:
+            model: The model's class.
+            loss: The loss.
+
+        Returns:
+            The reason, for an error message, or None if the solver can fit them.
+        """
         return None
 
     def adapt_to_size(self, rows: int, model: Model, loss: Loss) -> None:
-        """Override to set `batch_size` and `patience` from the training rows' count. Called first."""
+        """Override to choose `batch_size` and `patience` for the data's size. Called before `start`.
+
+        Args:
+            rows: The number of training samples.
+            model: The model to be fitted.
+            loss: The loss.
+        """
         return None
 
     @abstractmethod
     def epochs(self, steps_per_epoch: int) -> int:
-        """The most epochs to run when the user sets no limit."""
+        """Plan the length of a run for which the user has set no limit.
+
+        Args:
+            steps_per_epoch: The number of batches in an epoch.
+
+        Returns:
+            The maximum number of epochs.
+        """
 
     def start(self, problem: Problem) -> None:
-        """Called before the first step, and again before `load_state_dict` when a run is resumed."""
+        """Set up before the first step. In a resumed run, it is called before `load_state_dict`.
+
+        Args:
+            problem: What to fit. It is kept as `self.problem`.
+        """
         self.problem = problem
 
     def optimizer(self, total_steps: int) -> tuple[Optimizer, LRScheduler] | None:
-        """An optimiser and its schedule, for a run of so many steps."""
+        """Override to train by gradient descent.
+
+        Args:
+            total_steps: The planned number of optimiser steps, for the schedule.
+
+        Returns:
+            An optimiser and its learning-rate scheduler, or None if `step` updates the model itself.
+        """
         return None
 
     @abstractmethod
     def step(self, batch: Split) -> Step:
-        """One step on these rows."""
+        """Take one step.
+
+        Args:
+            batch: `batch_size` training samples, or all of them if that is None.
+
+        Returns:
+            The objective, with any further metrics.
+        """
 
     def end_warm_start(self, sample: Split) -> None:
-        """Fit the loss to these training rows, and set `warm_start_epochs` to None."""
+        """Switch from the warm start to the loss: fit the loss, and set `warm_start_epochs` to None.
+
+        Args:
+            sample: A subsample of the training set, to fit the loss on.
+        """
         raise NotImplementedError(f"{type(self).__name__} has a warm start, but no end_warm_start(sample)")
 
     def finish(self) -> dict[str, float]:
-        """Called after the last step. The figures join the run's metrics as solver/NAME."""
+        """Override to finish up after the last step.
+
+        Returns:
+            Metrics by name, which the run stores as `solver/NAME`.
+        """
         return {}
 
     def report(self) -> list[Block]:
-        """Override to show the course of the fit in the run's report."""
+        """Override to show the fit's progress in the run's report.
+
+        Returns:
+            The blocks to add.
+        """
         return []
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and primitives that a resumed run needs, beyond the model and the optimiser."""
+        """Override to save what a resumed run needs besides the model and the optimiser.
+
+        Returns:
+            A dictionary of tensors and primitives.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The reverse of `state_dict`."""
+        """Override to restore the solver's state in a resumed run.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         return None

@@ -10,44 +10,65 @@ from kernwerk.report import Block, Table
 
 @dataclass(frozen=True)
 class Run:
-    """What the host gives a task to work with."""
+    """What the framework passes to `Task.run`.
 
-    #: Exists already. The task may write its own files here.
+    Attributes:
+        folder: The run folder. It exists already, and the task may write its own files there.
+        seed: The run's seed.
+        config: The whole config, with every default filled in.
+        resume: Whether the task should continue an earlier attempt, if the folder holds one.
+        log: `log(metrics, step)` sends a mapping of metrics to the loggers.
+        progress: `progress(done, total, text)` updates the progress bar. `total` is None if it is unknown.
+        ranks: The processes that run this task together. Only rank 0 may write to the folder.
+        loggers: The run's Lightning loggers, for a task that has a `Trainer`. Empty except on rank 0.
+    """
+
     folder: Path
     seed: int
-    #: The whole config, with every default filled in.
     config: dict[str, Any]
-    #: The folder may hold an earlier attempt, which the task should continue.
     resume: bool
-    #: log(figures, step) sends figures to the logger.
     log: Callable[[Mapping[str, float], int], None]
-    #: progress(done, total, remark) moves the progress bar. The total is None while it is unknown.
     progress: Callable[[int, int | None, str], None]
-    #: The processes that run this task side by side. Only the first may write to the folder.
     ranks: Ranks = field(default_factory=Ranks)
-    #: The run's Lightning loggers, for a task that has a `Trainer`. Only the first rank has any.
     loggers: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)
 class Result:
-    """What a task hands back. The host writes it to the run folder and the logger."""
+    """What a task returns. The framework writes it to the run folder and the loggers.
+
+    Attributes:
+        title: The report's title.
+        metrics: Finite numbers by name, which are stored in `metrics.json`.
+        summary: The table that is printed at the end, and comes first in the report.
+        blocks: The report's further tables, plots and notes.
+        notes: Sentences to print and report with the summary.
+    """
 
     title: str
     metrics: dict[str, float]
-    #: Printed at the end, and first in the report.
     summary: Table
     blocks: list[Block] = field(default_factory=list)
-    #: Sentences to print and report with the summary.
     notes: list[str] = field(default_factory=list)
 
 
 class Task(ABC):
-    """A command of `kernwerk`. Its constructor's parameters are the top-level keys of its config."""
+    """Base class of `kernwerk` subcommands. The constructor's parameters are the config's top-level keys.
 
-    #: The task has a `trainer` setting, and works on the `Run.ranks` that the host starts for it.
+    Attributes:
+        divisible: The task can run on several ranks. It must then have a `trainer` setting, from which the
+            framework starts `Run.ranks`.
+    """
+
     divisible: ClassVar[bool] = False
 
     @abstractmethod
     def run(self, run: Run) -> Result:
-        """Do the work."""
+        """Run the task. It is called on every rank.
+
+        Args:
+            run: The run's folder, seed, config and loggers.
+
+        Returns:
+            The metrics, and the content of the report.
+        """

@@ -11,9 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_LEAST_SCORE = 0.02
-_LEAST_SLOPE = 1e-3
-_MOST_ROWS = 20_000
+# Scores near or below 0 are clamped to this before the logarithm. A round guess.
+_MIN_SCORE = 0.02
+# Any small positive a keeps the logits strictly increasing in the score, also below the clamp.
+_MIN_SLOPE = 1e-3
+# A round limit on the cost. It is ample for two slopes and a shift for each class.
+_MAX_SAMPLES = 20_000
 
 
 @dataclass(frozen=True)
@@ -22,26 +25,26 @@ class Calibration:
     shift: Tensor
 
     @classmethod
-    def of(cls, scores: Tensor, labels: Tensor, may_shift: bool) -> "Calibration":
-        """By maximum likelihood. Each class gets a shift only if the data calls for that, by BIC."""
-        step = math.ceil(len(labels) / _MOST_ROWS)
+    def of(cls, scores: Tensor, labels: Tensor, allow_shift: bool) -> "Calibration":
+        """Fit by maximum likelihood. Per-class shifts are kept only if they improve the BIC."""
+        step = math.ceil(len(labels) / _MAX_SAMPLES)
         scores, labels = scores[::step].double(), labels[::step]
-        plain, loss = _fitted(scores, labels, shifted=False)
-        if not may_shift:
+        plain, loss = _fit(scores, labels, shifted=False)
+        if not allow_shift:
             return plain
-        shifted, less = _fitted(scores, labels, shifted=True)
-        return shifted if 2 * (loss - less) > (scores.shape[1] - 1) * math.log(len(labels)) else plain
+        shifted, shifted_loss = _fit(scores, labels, shifted=True)
+        return shifted if 2 * (loss - shifted_loss) > (scores.shape[1] - 1) * math.log(len(labels)) else plain
 
     def logits(self, scores: Tensor) -> Tensor:
-        return self.slopes[0] * scores + self.slopes[1] * scores.clamp_min(_LEAST_SCORE).log() + self.shift
+        return self.slopes[0] * scores + self.slopes[1] * scores.clamp_min(_MIN_SCORE).log() + self.shift
 
 
-def _fitted(scores: Tensor, labels: Tensor, shifted: bool) -> tuple[Calibration, float]:
+def _fit(scores: Tensor, labels: Tensor, shifted: bool) -> tuple[Calibration, float]:
     from scipy.optimize import minimize
 
-    rows, classes = scores.shape
-    # Platt's soft targets: were every row classified rightly, the slopes would grow without end.
-    targets = (torch.nn.functional.one_hot(labels, classes) * rows + 1 / classes) / (rows + 1)
+    n, classes = scores.shape
+    # Platt's soft targets keep the slopes finite when every sample is classified correctly.
+    targets = (torch.nn.functional.one_hot(labels, classes) * n + 1 / classes) / (n + 1)
 
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         with torch.enable_grad():
@@ -50,6 +53,6 @@ def _fitted(scores: Tensor, labels: Tensor, shifted: bool) -> tuple[Calibration,
             loss = -(targets * logits.log_softmax(1)).sum()
             return loss.item(), torch.autograd.grad(loss, values)[0].numpy()
 
-    bounds = [(_LEAST_SLOPE, None), (0, None), *[(None, None) if shifted else (0, 0)] * classes]
+    bounds = [(_MIN_SLOPE, None), (0, None), *[(None, None) if shifted else (0, 0)] * classes]
     found = minimize(loss_and_gradient, np.r_[1.0, np.zeros(classes + 1)], jac=True, bounds=bounds)
     return Calibration(torch.tensor(found.x[:2]), torch.tensor(found.x[2:])), float(found.fun)

@@ -14,7 +14,7 @@ from kernwerk._prediction.calibration import Calibration
 
 
 class ScaledModel(nn.Module):
-    """(rows, *shape.inputs) in the data's units -> (rows, outputs) scores, or calibrated probabilities."""
+    """Maps (n, *shape.inputs) in original units to (n, outputs) scores or calibrated probabilities."""
 
     input_mean: Tensor
     input_scale: Tensor

@@ -9,11 +9,18 @@ from kernwerk._interfaces.loss import align
 
 
 class Offset(nn.Module):
-    """The constant that a loss such as HSIC cannot see, kept in `state_dict` and added to predictions.
+    """A constant that is added to predictions, for losses such as HSIC that ignore a constant error.
 
-    >>> offset = Offset().fit(torch.tensor([0.0, 1.0]), torch.tensor([5.0, 6.0]))
-    >>> offset(torch.tensor([2.0]))
-    tensor([7.])
+    Args:
+        outputs: The number of outputs.
+
+    Attributes:
+        value: The offset, an (outputs,) float64 buffer. It is zero until it is fitted.
+
+    Examples:
+        >>> offset = Offset().fit(torch.tensor([0.0, 1.0]), torch.tensor([5.0, 6.0]))
+        >>> offset(torch.tensor([2.0]))
+        tensor([7.])
     """
 
     value: Tensor
@@ -23,16 +30,40 @@ class Offset(nn.Module):
         self.register_buffer("value", torch.zeros(outputs, dtype=torch.float64))
 
     def forward(self, prediction: Tensor) -> Tensor:
+        """Add the offset.
+
+        Args:
+            prediction: Predictions, (n, outputs), or (n,) for one output.
+
+        Returns:
+            The shifted predictions, in the same shape and dtype.
+        """
         self._check_width(prediction)
         return prediction + self.value.to(prediction).reshape(prediction.shape[1:])
 
     def fit(self, prediction: Tensor, target: Tensor) -> Self:
-        """Take the mean residual of predictions that were made without the offset."""
+        """Set the offset to the mean residual.
+
+        Args:
+            prediction: Predictions without the offset, (n, outputs) or (n,).
+            target: The targets, in any form that `align` takes.
+
+        Returns:
+            The offset itself.
+        """
         prediction, target = align(prediction.detach(), target.detach())
         return self.match_mean(prediction, target.double().mean(0))
 
     def match_mean(self, prediction: Tensor, mean: float | Sequence[float] | Tensor) -> Self:
-        """Take the offset that gives these predictions, made without it, a known mean."""
+        """Set the offset so that these predictions get a known mean.
+
+        Args:
+            prediction: Predictions without the offset, (n, outputs) or (n,).
+            mean: The wanted mean of each output.
+
+        Returns:
+            The offset itself.
+        """
         self._check_width(prediction)
         wanted = torch.as_tensor(mean, dtype=torch.float64, device=prediction.device).detach().reshape(-1)
         if len(wanted) != len(self.value):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from kernwerk._data.adapters import as_rows
+from kernwerk._data.adapters import wrap_as_split
 from kernwerk._data.image_files import find_images
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit, map_inputs
@@ -32,28 +32,36 @@ from kernwerk._registry.objects import described
 from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._tables import numeric_columns
-from kernwerk._tables.encoding import Encoding, restored
+from kernwerk._tables.encoding import Encoding, encoding_from_dict
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# New rows from the training distribution often pass its extremes by a little.
+# New samples from the training distribution often exceed its range slightly. A round fraction of the range.
 _RANGE_MARGIN = 0.05
-_DEVIATIONS_IF_UNKNOWN = 4
+# Format 1 stores no range. This many standard deviations hold all but 1 in 16,000 normal values.
+_FALLBACK_RANGE_STDS = 4
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 
 class Predictor:
-    """Predicts in the data's own units and labels. Get one from `load`.
+    """A trained model with its preprocessing, which predicts in the data's original units and labels.
+
+    `load` and `fit` return one.
 
     Args:
         checkpoint: The content of a checkpoint file.
-        device, trust, model: As in `load`.
+        device: Where to predict, as in `load`.
+        trust: Whether to import and call the stored config's `_target_`s, which can run any code.
+        model: A module to load the weights into, or a function that makes one, as in `load`.
 
     Attributes:
         model: The bare module, which works in standardised units.
         config: The run's config.
-        shape: The shape of a sample, and the names of columns and outputs.
+        shape: The shape of an input, and the names of the columns and outputs.
+        encoding: How a table's columns become the inputs, or None if they are used as they are.
+        images: How image files become the inputs, or None if the run read none.
+        solver_figures: The solver's metrics, which the run stores as `solver/NAME`.
     """
 
     def __init__(
@@ -64,15 +72,14 @@ class Predictor:
         trust: bool = False,
         model: nn.Module | Callable[..., nn.Module] | None = None,
     ) -> None:
-        place = None if device is None else _usable(device)
+        place = None if device is None else _checked_device(device)
         self._checkpoint, self._trust = checkpoint, trust
         self.config: dict[str, Any] = checkpoint["config"]
         self.shape = Shape(**checkpoint["shape"])
-        #: What turns a table's columns into the inputs, or None where they are the inputs.
-        self.encoding: Encoding | None = checkpoint.get("encoding") and restored(checkpoint["encoding"])
-        #: What turns image files into the inputs, or None where the run read none.
+        self.encoding: Encoding | None = checkpoint.get("encoding") and encoding_from_dict(
+            checkpoint["encoding"]
+        )
         self.images = ImagePreprocessing(**checkpoint["images"]) if checkpoint.get("images") else None
-        #: What the run's metrics list under solver/.
         self.solver_figures: dict[str, float] = checkpoint.get("solver_figures", {})
         calibration = checkpoint.get("calibration")
         self._calibration = calibration and Calibration(calibration["slopes"], calibration["shift"])
@@ -91,7 +98,7 @@ class Predictor:
 
     @property
     def offset(self) -> np.ndarray:
-        """What is added to each output, in the target's units."""
+        """The (outputs,) constant that is added to the predictions, in the targets' units."""
         return (self._offset.value * self._targets.scale).numpy()
 
     @property
@@ -100,11 +107,15 @@ class Predictor:
         return self.shape.columns if self.encoding is None else self.encoding.columns
 
     def predict(self, rows: Any) -> np.ndarray:
-        """Class labels, or numbers: (rows,) for one target and (rows, targets) for several.
+        """Predict class labels or numbers.
 
-        A DataFrame's columns are matched by name. An array's must be in the order of `columns`. A model
-        of image files takes a list of paths, or a folder in the order of `find_images`. A torch `Dataset`
-        of (input, target) is read in batches.
+        Args:
+            rows: The n samples. A DataFrame's columns are matched by name; an array's must be in the order of
+                `columns`. A model of image files takes a list of paths, or a folder, which is read in the
+                order of `find_images`. A torch `Dataset` of (input, target) is read in batches.
+
+        Returns:
+            An array of shape (n,) for class labels or one target, and (n, targets) for several targets.
         """
         scores = self.scores(rows)
         if self.shape.classification:
@@ -112,33 +123,65 @@ class Predictor:
         return scores[:, 0] if self.shape.n_outputs == 1 else scores
 
     def scores(self, rows: Any) -> np.ndarray:
-        """The (rows, outputs) numbers behind `predict`. A classifier's are not probabilities."""
-        return self._in_units(self._outputs_for(rows))
+        """Compute the model's outputs in the targets' units, with the offset.
+
+        Args:
+            rows: The n samples, as in `predict`.
+
+        Returns:
+            An array of shape (n, outputs). A classifier's scores are not probabilities.
+        """
+        return self._to_original_units(self._outputs_for(rows))
 
     def probabilities(self, rows: Any) -> np.ndarray:
-        """A classifier's calibrated (rows, classes) probabilities, in the order of `shape.outputs`."""
+        """Compute a classifier's calibrated probabilities.
+
+        Args:
+            rows: The n samples, as in `predict`.
+
+        Returns:
+            An array of shape (n, classes), with the classes in the order of `shape.outputs`.
+
+        Raises:
+            KernwerkError: If the model is not a classifier, or its checkpoint has no calibration.
+        """
         self._check_calibration()
         return self._logits(torch.from_numpy(self.scores(rows))).softmax(1).numpy()
 
     def outside_range(self, rows: Any) -> pd.DataFrame:
-        """For each row and numeric column, whether the value lies clearly outside those of training."""
+        """Find the values that lie outside the training range by more than 5% of that range.
+
+        Args:
+            rows: A DataFrame or an array, as in `predict`.
+
+        Returns:
+            A boolean DataFrame with a row for each sample and a column for each numeric input column.
+
+        Raises:
+            KernwerkError: If the model's inputs are not named columns.
+        """
         import pandas as pd
 
         if self.shape.columns is None:
             raise KernwerkError("This model takes images, and keeps no range of their values.")
-        mean, reach = self._inputs.mean, _DEVIATIONS_IF_UNKNOWN * self._inputs.scale
+        mean, spread = self._inputs.mean, _FALLBACK_RANGE_STDS * self._inputs.scale
         known = self._checkpoint.get("range")
-        low, high = (mean - reach, mean + reach) if known is None else known
+        low, high = (mean - spread, mean + spread) if known is None else known
         inputs, margin = self._as_tensor(rows), _RANGE_MARGIN * (high - low)
         outside = pd.DataFrame(((inputs < low - margin) | (inputs > high + margin)).numpy())
         outside.columns = self.shape.columns
         return outside.loc[:, outside.columns.isin(self.columns)]
 
     def set_target_mean(self, mean: float | Sequence[float], rows: Any = None) -> Self:
-        """Move the offset so that the predictions for `rows` have a mean that you know.
+        """Move the offset so that the predictions have a known mean, as after a shift.
 
-        Without `rows`, the new inputs are taken to be distributed like the training inputs. For a
-        classifier, give each class's share.
+        Args:
+            mean: The mean of each target. For a classifier, each class's proportion.
+            rows: The samples whose predictions should have that mean, as in `predict`. With None, the new
+                inputs are assumed to be distributed like the training inputs.
+
+        Returns:
+            The predictor itself.
         """
         wanted = torch.as_tensor(np.asarray(mean, dtype=float)).reshape(-1)
         if len(wanted) != self.shape.n_outputs:
@@ -148,14 +191,14 @@ class Predictor:
         return self
 
     def to_module(self, probabilities: bool = False) -> nn.Module:
-        """A copy of the model with its scaling and offset, in evaluation mode, as `torch.export` takes it.
+        """Copy the model with its scaling and offset into one module, which `torch.export` can trace.
 
         Args:
-            probabilities: Give a classifier's calibrated probabilities, whose argmax is `predict`'s class.
+            probabilities: Return a classifier's calibrated probabilities, whose argmax is `predict`'s class.
 
         Returns:
-            A module from (rows, *shape.inputs) in the data's units to the (rows, outputs) of `scores`. For
-            a table with text, dates or gaps, its inputs are `encoding.apply(frame)`.
+            A module in evaluation mode that maps (n, *shape.inputs) in original units to the (n, outputs) of
+                `scores`. For a table with text, dates or missing values, pass it `encoding.apply(frame)`.
         """
         if probabilities:
             self._check_calibration()
@@ -170,7 +213,15 @@ class Predictor:
         return ScaledModel(self.model, *parts).to(self.device).eval().requires_grad_(False)
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
-        """Write the checkpoint, with the present offset, to a .ckpt file or into a folder."""
+        """Write the checkpoint, with the current offset.
+
+        Args:
+            path: A `.ckpt` file, or a folder to write `model.ckpt` into.
+            overwrite: Whether to replace an existing file.
+
+        Raises:
+            KernwerkError: If the file exists and `overwrite` is false.
+        """
         path = Path(path).expanduser()
         file = path if path.suffix == ".ckpt" else path / CHECKPOINT
         if file.exists() and not overwrite:
@@ -194,21 +245,21 @@ class Predictor:
             warnings.warn(message, KernwerkWarning, stacklevel=3)
 
     def _scores(self, inputs: Tensor) -> np.ndarray:
-        return self._in_units(self._outputs(inputs))
+        return self._to_original_units(self._outputs(inputs))
 
-    def _in_units(self, outputs: Tensor) -> np.ndarray:
+    def _to_original_units(self, outputs: Tensor) -> np.ndarray:
         return self._targets.undo(self._offset(outputs)).numpy()
 
     def _logits(self, scores: Tensor) -> Tensor:
         return scores if self._calibration is None else self._calibration.logits(scores)
 
     def _outputs_for(self, rows: Any) -> Tensor:
-        """Of anything that `predict` takes."""
-        if self.images is not None and (files := _files(rows)):
+        """The standardised outputs, without the offset, for anything that `predict` takes."""
+        if self.images is not None and (files := _image_paths(rows)):
             require_trust(self.images.transform, self._trust, "image transform")
             rows = self.images.split(files, torch.zeros(len(files), dtype=torch.long))
         if isinstance(rows, Split | LazySplit | Dataset | DataLoader):
-            return map_inputs(lambda inputs: self._outputs(self._as_tensor(inputs)), as_rows(rows))
+            return map_inputs(lambda inputs: self._outputs(self._as_tensor(inputs)), wrap_as_split(rows))
         return self._outputs(self._as_tensor(rows))
 
     def _outputs(self, inputs: Tensor) -> Tensor:
@@ -251,15 +302,21 @@ def load(
     trust: bool = False,
     model: nn.Module | Callable[..., nn.Module] | None = None,
 ) -> Predictor:
-    """The model of a run. Nothing that the file names is imported, unless you trust it.
+    """Load a run's model. Nothing that the file names is imported, unless you trust it.
 
     Args:
-        run: A run folder, or a checkpoint file on its own.
-        device: Where to predict, such as "cuda"; "auto" is a GPU if one works. By default the CPU, or where
-            `model` lies.
-        trust: Import and call the `_target_`s of the stored config. They can run any code.
-        model: The module to load the weights into, in place, or a function that makes it. The stored
-            config's model is then not built.
+        run: A run folder, or a checkpoint file.
+        device: Where to predict, such as "cuda"; "auto" is a GPU if one works. By default the CPU, or the
+            device of `model`.
+        trust: Whether to import and call the stored config's `_target_`s, which can run any code.
+        model: A module to load the weights into, in place, or a function that makes one. The stored config's
+            model is then not built.
+
+    Returns:
+        The model with its preprocessing.
+
+    Raises:
+        KernwerkError: If there is no readable checkpoint, or its model needs `trust` or `model`.
     """
     checkpoint = read_checkpoint(Path(run).expanduser())
     if not checkpoint.get("finished", True):
@@ -289,9 +346,9 @@ def describe_preprocessing(
     }
 
 
-def _usable(device: str | torch.device) -> torch.device:
+def _checked_device(device: str | torch.device) -> torch.device:
     if device == "auto":
-        return Devices.of({}).own
+        return Devices.of({}).local
     try:
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # Each back end has its own.
@@ -300,8 +357,8 @@ def _usable(device: str | torch.device) -> torch.device:
     return torch.device(device)
 
 
-def _files(rows: Any) -> list[str]:
-    """Empty, unless the rows are a path or paths."""
+def _image_paths(rows: Any) -> list[str]:
+    """The image paths that `rows` stands for, or an empty list if it is not a path or paths."""
     if isinstance(rows, str | os.PathLike):
         return find_images(os.fspath(rows))
     listed = isinstance(rows, list | tuple) or getattr(rows, "ndim", None) == 1

@@ -1,4 +1,4 @@
-"""From a checkpoint's content to its model, with no import that the caller has not agreed to."""
+"""Rebuilds a checkpoint's model, without importing anything that the caller has not trusted."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,8 @@ from kernwerk._interfaces.state import restore
 from kernwerk._registry.components import build
 from kernwerk._registry.objects import objects_in
 
-_LONGEST_REASON = 200
+# torch lists every mismatched key. About two lines of that are enough for a message.
+_MAX_REASON_LENGTH = 200
 
 
 def restored_model(checkpoint: Mapping[str, Any], dtype: torch.dtype, given: Any, trust: bool) -> Model:
@@ -25,20 +26,20 @@ def restored_model(checkpoint: Mapping[str, Any], dtype: torch.dtype, given: Any
     try:
         restore(model, checkpoint["model"])
     except RuntimeError as error:
-        reason = " ".join(str(error).split("\n", 1)[-1].split())[:_LONGEST_REASON].rstrip(". ")
+        reason = " ".join(str(error).split("\n", 1)[-1].split())[:_MAX_REASON_LENGTH].rstrip(". ")
         raise KernwerkError(
             f"The stored weights do not fit the model: {reason}. Give it the layers that it was trained with."
         ) from error
     return model
 
 
-def require_trust(config: Any, trust: bool, what: str, other_way: str = "") -> None:
+def require_trust(config: Any, trust: bool, what: str, alternative: str = "") -> None:
     """Refuse a stored config with a `_target_`, which could call anything that is installed."""
     # `is`, because the text "false" would count as true.
     if trust is not True and (named := list(dict.fromkeys(targets_in(config)))):
         raise KernwerkError(
             f"This run's {what} would import and call {', '.join(map(repr, named))}. If you trust the file, "
-            f"use load(run, trust=True), or trust=true on the command line.{other_way}"
+            f"use load(run, trust=True), or trust=true on the command line.{alternative}"
         )
 
 

@@ -30,11 +30,19 @@ if TYPE_CHECKING:
 
 PREDICTIONS = "predictions.csv"
 _OUTSIDE = "outside_training_range"
-_LISTED = 3
+# Enough examples for a one-line message.
+_MAX_LISTED = 3
 
 
 class Predict(Task):
-    """Apply a run's model to the rows of a table, or to a folder of images."""
+    """Apply a run's model to the rows of a table, or to a folder of images.
+
+    Args:
+        run: A run folder, or a checkpoint file.
+        data: `path`, the table or the images, and any fields of `Reading`.
+        device: Where the model runs: "auto", "cpu", "cuda" or "cuda:N".
+        trust: Whether to import and call the stored config's `_target_`s, which can run any code.
+    """
 
     def __init__(self, run: str, data: dict[str, Any], device: str = "auto", trust: bool = False) -> None:
         settings = dict(data)
@@ -51,21 +59,23 @@ class Predict(Task):
     def run(self, run: Run) -> Result:
         if (run.folder / CHECKPOINT).exists():
             raise KernwerkError(
-                f"{run.folder} holds a model, whose figures would be lost. Choose another out=."
+                f"{run.folder} holds a model, whose metrics would be lost. Choose another out=."
             )
         predictor = load(self._run, device=self._device, trust=self._trust)
-        frame, answers, metrics = (self._of_table if predictor.images is None else self._of_images)(predictor)
+        frame, added, metrics = (self._predict_table if predictor.images is None else self._predict_images)(
+            predictor
+        )
         write_csv(
-            frame.assign(**{_unused(k, frame): v for k, v in answers.items()}), run.folder / PREDICTIONS
+            frame.assign(**{_unique_name(k, frame): v for k, v in added.items()}), run.folder / PREDICTIONS
         )
         return Result(
             f"Predictions of {self._run} for {self._path}",
             {"predict/rows": len(frame), **metrics},
-            _summary({name: values for name, values in answers.items() if name != _OUTSIDE}),
+            _summary({name: values for name, values in added.items() if name != _OUTSIDE}),
             notes=[f"Predictions: {run.folder / PREDICTIONS}"],
         )
 
-    def _of_images(self, predictor: Predictor) -> _Predicted:
+    def _predict_images(self, predictor: Predictor) -> _Predicted:
         import pandas as pd
 
         files = find_images(str(self._path))
@@ -73,9 +83,9 @@ class Predict(Task):
         names = [Path(file).relative_to(root.parent if root.is_file() else root).as_posix() for file in files]
         # A name need not be valid UTF-8, which the table must be.
         names = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
-        return pd.DataFrame({"file": names}), _answers(predictor, files), {}
+        return pd.DataFrame({"file": names}), _prediction_columns(predictor, files), {}
 
-    def _of_table(self, predictor: Predictor) -> _Predicted:
+    def _predict_table(self, predictor: Predictor) -> _Predicted:
         if predictor.shape.columns is None:
             raise KernwerkError(
                 f"The model in {self._run} takes images or arrays, which were not read from image files. "
@@ -84,12 +94,12 @@ class Predict(Task):
         frame = self._read(predictor)
         try:
             outside = predictor.outside_range(frame)
-            answers = _answers(predictor, frame)
+            added = _prediction_columns(predictor, frame)
         except KernwerkError as error:
             raise KernwerkError(f"{self._path}: {error}") from error
-        strange = outside.any(axis=1).to_numpy()
+        is_outside = outside.any(axis=1).to_numpy()
         _warn_of_range(outside)
-        return frame, {_OUTSIDE: strange, **answers}, {"predict/outside_range": int(strange.sum())}
+        return frame, {_OUTSIDE: is_outside, **added}, {"predict/outside_range": int(is_outside.sum())}
 
     def _read(self, predictor: Predictor) -> pd.DataFrame:
         encoding, given = predictor.encoding, self._reading.get("missing") or []
@@ -119,8 +129,8 @@ def _silence() -> Iterator[None]:
         logger.disabled = was_disabled
 
 
-def _answers(predictor: Predictor, rows: pd.DataFrame | list[str]) -> dict[str, np.ndarray]:
-    """The predictions come last. The model runs once."""
+def _prediction_columns(predictor: Predictor, rows: pd.DataFrame | list[str]) -> dict[str, np.ndarray]:
+    """The columns to add, with the predictions last. The model runs only once."""
     outputs = predictor.shape.outputs
     if not predictor.shape.classification:
         columns = predictor.scores(rows).T
@@ -132,14 +142,16 @@ def _answers(predictor: Predictor, rows: pd.DataFrame | list[str]) -> dict[str, 
             raise
         warnings.warn(str(error), KernwerkWarning, stacklevel=2)
         return {"predicted_class": predictor.predict(rows)}
-    shares = {f"probability_{name}": values for name, values in zip(outputs, probabilities.T, strict=True)}
-    return {**shares, "predicted_class": np.asarray(outputs)[probabilities.argmax(1)]}
+    per_class = {f"probability_{name}": values for name, values in zip(outputs, probabilities.T, strict=True)}
+    return {**per_class, "predicted_class": np.asarray(outputs)[probabilities.argmax(1)]}
 
 
 def _warn_of_range(outside: pd.DataFrame) -> None:
     counts = outside.sum().sort_values(ascending=False, kind="stable")
     if counts.any():
-        worst = ", ".join(f"{name!r} in {count:,}" for name, count in counts[counts > 0][:_LISTED].items())
+        worst = ", ".join(
+            f"{name!r} in {count:,}" for name, count in counts[counts > 0][:_MAX_LISTED].items()
+        )
         message = (
             f"{outside.any(axis=1).sum():,} of {len(outside):,} rows lie outside the training range "
             f"({worst}). Their predictions are extrapolations, and are marked in {PREDICTIONS}."
@@ -147,13 +159,13 @@ def _warn_of_range(outside: pd.DataFrame) -> None:
         warnings.warn(message, KernwerkWarning, stacklevel=2)
 
 
-def _unused(name: str, frame: pd.DataFrame) -> str:
-    return _unused(f"{name}_new", frame) if name in frame.columns else name
+def _unique_name(name: str, frame: pd.DataFrame) -> str:
+    return _unique_name(f"{name}_new", frame) if name in frame.columns else name
 
 
-def _summary(answers: dict[str, np.ndarray]) -> Table:
-    if "predicted_class" in answers and answers["predicted_class"].dtype.kind != "f":
-        labels, counts = np.unique(answers["predicted_class"], return_counts=True)
+def _summary(added: dict[str, np.ndarray]) -> Table:
+    if "predicted_class" in added and added["predicted_class"].dtype.kind != "f":
+        labels, counts = np.unique(added["predicted_class"], return_counts=True)
         return Table("Predictions", ["class", "rows"], [*zip(map(str, labels), counts.tolist(), strict=True)])
-    rows = [[name, len(v), *map(float, (v.min(), v.mean(), v.max()))] for name, v in answers.items()]
+    rows = [[name, len(v), *map(float, (v.min(), v.mean(), v.max()))] for name, v in added.items()]
     return Table("Predictions", ["column", "rows", "least", "mean", "greatest"], rows)  # type: ignore[arg-type]

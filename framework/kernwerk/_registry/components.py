@@ -18,17 +18,24 @@ NAME = "_name_"
 
 
 def build(kind: str, config: Any) -> Any:
-    """A component, from its config. A model comes as a `ModelFactory`.
+    """Build a component from its config.
 
     Args:
         kind: "kernel", "loss", "model", "solver", "data" or "task".
-        config: A registered name; {"_name_": name, setting: value, ...}; {"_target_": "module.Class",
-            argument: value, ...}; or an object. A model may be any `nn.Module`, a loss any module or
+        config: A registered name; `{"_name_": name, setting: value, ...}`; `{"_target_": "module.Class",
+            argument: value, ...}`; or an object. A model may be any `nn.Module`, a loss any module or
             function of (prediction, target), and data a torch `Dataset`, `DataLoader` or
             `LightningDataModule`. A setting that is itself a component takes the same forms.
 
-    >>> build("kernel", {"_name_": "rbf", "sigma": 2})
-    RBF(sigma=2)
+    Returns:
+        The component. A model is returned as a `ModelFactory`.
+
+    Raises:
+        KernwerkError: If a name or setting is unknown, or a value is missing or invalid.
+
+    Examples:
+        >>> build("kernel", {"_name_": "rbf", "sigma": 2})
+        RBF(sigma=2)
     """
     check_choice("kind of component", kind, KINDS)
     path = "" if kind == "task" else kind

@@ -54,6 +54,9 @@ def register(plugin: object) -> None:
 
     Args:
         plugin: A module, object or class with functions marked `@hookimpl`, such as `register_kernels`.
+
+    Raises:
+        KernwerkError: If the plugin offers no valid component, or a name is taken.
     """
     package = (getattr(plugin, "__module__", None) or getattr(plugin, "__name__", "__main__")).split(".")[0]
     try:

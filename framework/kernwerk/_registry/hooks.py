@@ -22,6 +22,7 @@ KINDS: dict[str, tuple[str, type]] = {
 }
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""Marks a plugin's hook, such as `register_kernels`, which takes no arguments and returns `{name: class}`."""
 _hookspec = pluggy.HookspecMarker(PROJECT)
 
 

@@ -16,7 +16,14 @@ _NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
 
 
 def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
-    """Write UTF-8 without the index. Text that a spreadsheet would run, such as =A1, gets a ' in front."""
+    """Write a DataFrame as a UTF-8 CSV file without its index, atomically.
+
+    Text that a spreadsheet would run as a formula, such as `=A1`, gets a `'` in front.
+
+    Args:
+        frame: The table.
+        path: The file to write or replace.
+    """
     safe = frame.rename(columns=_as_text)
     for position, dtype in enumerate(frame.dtypes):
         if dtype.kind == "O":

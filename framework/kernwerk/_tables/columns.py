@@ -17,7 +17,18 @@ if TYPE_CHECKING:
 
 
 def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
-    """The frame's own labels for these names. Spacing, letter case and the form of accents are forgiven."""
+    """Look up columns by name, ignoring case, spacing and Unicode form if there is no exact match.
+
+    Args:
+        frame: The table.
+        names: The names to look up.
+
+    Returns:
+        The frame's own label for each name.
+
+    Raises:
+        KernwerkError: If a name matches no column, or several.
+    """
     exact = {str(label): label for label in frame.columns}
     if len(exact) < len(frame.columns):
         raise KernwerkError("Two columns of the table have the same name. Rename one.")
@@ -40,7 +51,19 @@ def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
 
 
 def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bool = False) -> Tensor:
-    """These columns as a (rows, columns) float64 tensor. A cell that is no finite number is an error."""
+    """Extract columns as a tensor.
+
+    Args:
+        frame: The table, with n rows.
+        names: The names of d columns, which are matched as in `find_columns`.
+        allow_missing: Whether empty cells become NaN instead of an error.
+
+    Returns:
+        A float64 tensor of shape (n, d).
+
+    Raises:
+        KernwerkError: If a cell is not a finite number, or is empty without `allow_missing`.
+    """
     import numpy as np
     import pandas as pd
 

@@ -18,31 +18,47 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _KINDS: dict[str, type[Feature]] = {"number": Number, "category": Category, "date": Date}
-_MOST_INPUT_CELLS = 2e9
-_LISTED = 6
+# 16 GB in float64.
+_MAX_INPUT_CELLS = 2e9
+_MAX_LISTED = 6
 
 
 @dataclass(frozen=True)
 class Encoding:
     """How a table's columns become a model's inputs. A run stores it, so that `predict` takes raw rows.
 
-    >>> import pandas as pd
-    >>> rows = pd.DataFrame({"size": [1.0, None, 3.0], "site": ["a", "b", "a"]})
-    >>> Encoding.of(rows).names
-    ('size', 'size is empty', 'site=a', 'site=b')
+    Missing numbers get the training median, with an indicator input if training had any. Categories become
+    one-hot, and dates become sines and cosines of the hour, weekday and season. Make one with `Encoding.of`.
+
+    Attributes:
+        missing: The codes, such as −200, that stand for a missing value.
+        habits: The training file's locale (decimal mark and date order), for `Reading.read(like=...)`.
+
+    Examples:
+        >>> import pandas as pd
+        >>> rows = pd.DataFrame({"size": [1.0, None, 3.0], "site": ["a", "b", "a"]})
+        >>> Encoding.of(rows).names
+        ('size', 'size is empty', 'site=a', 'site=b')
     """
 
     _features: tuple[Feature, ...]
-    #: The codes, such as −200, that stand for an empty cell.
     missing: tuple[str | float, ...] = ()
-    #: How the training file wrote decimals and dates, for `Reading.read(like=...)`.
     habits: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(
         cls, train: pd.DataFrame, categorical: Sequence[str] = (), missing: Sequence[str | float] = ()
     ) -> Encoding:
-        """From all columns of the training rows. Text, and the columns in `categorical`, are categories."""
+        """Fit an encoding to all columns of a training table.
+
+        Args:
+            train: The training rows, without the target columns.
+            categorical: Columns to treat as categories. Text columns always are.
+            missing: The codes that stand for a missing value.
+
+        Returns:
+            The fitted encoding.
+        """
         named, features = find_columns(train, categorical), list[Feature]()
         for name, cells in train.items():
             cells = _without_codes(cells, missing)
@@ -62,40 +78,53 @@ class Encoding:
 
     @property
     def categorical(self) -> tuple[str, ...]:
+        """The columns that are encoded as categories."""
         return tuple(feature.column for feature in self._features if isinstance(feature, Category))
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Those of the inputs."""
+        """The names of the encoded inputs."""
         return tuple(name for feature in self._features for name in feature.names)
 
     @property
     def spans(self) -> dict[str, slice]:
-        """The inputs that each column has become."""
+        """For each column, the slice of the inputs that encodes it."""
         ends = [0, *accumulate(len(feature.names) for feature in self._features)]
         return dict(zip(self.columns, map(slice, ends, ends[1:]), strict=True))
 
     def apply(self, frame: pd.DataFrame, warn: bool = True) -> Tensor:
-        """(rows, inputs) in float64. `warn` reports the gaps and categories that training did not have."""
-        if len(frame) * len(self.names) > _MOST_INPUT_CELLS:
+        """Encode a table.
+
+        Args:
+            frame: A table of n rows that has all of `columns`.
+            warn: Whether to warn of missing values and categories that training did not have.
+
+        Returns:
+            A float64 tensor of shape (n, len(names)).
+        """
+        if len(frame) * len(self.names) > _MAX_INPUT_CELLS:
             raise KernwerkError(
-                f"{len(frame):,} rows of {len(self.names):,} inputs exceed the {_MOST_INPUT_CELLS:,.0f} "
+                f"{len(frame):,} rows of {len(self.names):,} inputs exceed the {_MAX_INPUT_CELLS:,.0f} "
                 "numbers that Kernwerk holds. Use fewer rows, or leave out columns with many categories."
             )
-        inputs, cautions = np.empty((len(frame), len(self.names))), list[str]()
+        inputs, messages = np.empty((len(frame), len(self.names))), list[str]()
         labels = find_columns(frame, self.columns)
         for feature, label, span in zip(self._features, labels, self.spans.values(), strict=True):
-            feature.encode(_without_codes(frame[label], self.missing), inputs[:, span], cautions.append)
-        if len(cautions) > _LISTED:
-            cautions[_LISTED:] = [
-                f"{len(cautions) - _LISTED} more columns have cells unlike any in training."
+            feature.encode(_without_codes(frame[label], self.missing), inputs[:, span], messages.append)
+        if len(messages) > _MAX_LISTED:
+            messages[_MAX_LISTED:] = [
+                f"{len(messages) - _MAX_LISTED} more columns have cells unlike any in training."
             ]
-        for caution in cautions if warn else ():
-            warnings.warn(caution, KernwerkWarning, stacklevel=3)
+        for message in messages if warn else ():
+            warnings.warn(message, KernwerkWarning, stacklevel=3)
         return torch.from_numpy(inputs)
 
     def describe(self) -> Iterator[str]:
-        """A sentence for each thing that was done to the columns."""
+        """Describe the encoding, for a report.
+
+        Yields:
+            A sentence each on the categories, the dates and the missing values, where there are any.
+        """
         done = {
             "Categories, with an input for each level": [
                 f"{f.column} ({'the commonest ' * f.abridged}{len(f.levels)})"
@@ -111,17 +140,17 @@ class Encoding:
         }
         for what, columns in done.items():
             if columns:
-                more = f" and {len(columns) - 2 * _LISTED} more" * (len(columns) > 2 * _LISTED)
-                yield f"{what}: {', '.join(columns[: 2 * _LISTED])}{more}."
+                more = f" and {len(columns) - 2 * _MAX_LISTED} more" * (len(columns) > 2 * _MAX_LISTED)
+                yield f"{what}: {', '.join(columns[: 2 * _MAX_LISTED])}{more}."
 
 
-def stored(encoding: Encoding) -> dict[str, Any]:
+def encoding_to_dict(encoding: Encoding) -> dict[str, Any]:
     kinds = {cls: name for name, cls in _KINDS.items()}
     features = [{"kind": kinds[type(feature)], **asdict(feature)} for feature in encoding._features]
     return {"features": features, "missing": list(encoding.missing), "habits": encoding.habits}
 
 
-def restored(content: dict[str, Any]) -> Encoding:
+def encoding_from_dict(content: dict[str, Any]) -> Encoding:
     features = (dict(feature) for feature in content["features"])
     return Encoding(
         tuple(_KINDS[each.pop("kind")](**each) for each in features),
@@ -133,5 +162,5 @@ def restored(content: dict[str, Any]) -> Encoding:
 def _without_codes(cells: pd.Series, codes: Sequence[str | float]) -> pd.Series:
     if not codes or cells.dtype.kind in "bM":
         return cells
-    spellings = [*codes, *(f"{code:g}" for code in codes if not isinstance(code, str))]
-    return cells.mask(cells.isin(spellings))
+    variants = [*codes, *(f"{code:g}" for code in codes if not isinstance(code, str))]
+    return cells.mask(cells.isin(variants))

@@ -10,16 +10,23 @@ from kernwerk._errors import KernwerkError, check_choice, check_number
 
 
 def group_columns(label: Any, members: Any, names: Sequence[str], numbers_name: bool = False) -> list[int]:
-    """The positions of the columns that make up a named group.
+    """Resolve the members of a named group of columns to positions.
 
     Args:
         label: The group's name, for messages.
         members: One or several positions, names, or patterns such as "v0_*".
         names: The names of all columns.
-        numbers_name: A member 7 is first the column named "7", and only then a position.
+        numbers_name: Whether the member 7 means the column named "7", if there is one, and not position 7.
 
-    >>> group_columns("wind", ["v*", 0], ["gust", "vx", "vy", "rain"])
-    [1, 2, 0]
+    Returns:
+        The positions, in the order of the members and without repeats.
+
+    Raises:
+        KernwerkError: If the group is empty, or a member is ambiguous or matches no column.
+
+    Examples:
+        >>> group_columns("wind", ["v*", 0], ["gust", "vx", "vy", "rain"])
+        [1, 2, 0]
     """
     is_list = isinstance(members, Iterable) and not isinstance(members, str | Mapping)
     found = []
@@ -37,7 +44,7 @@ def group_columns(label: Any, members: Any, names: Sequence[str], numbers_name: 
 
 
 def _matching(label: Any, member: str, names: Sequence[str]) -> list[int]:
-    """Spacing, letter case and the form of accents are forgiven where nothing matches as written."""
+    """The matching positions. Case, spacing and Unicode form are ignored if nothing matches exactly."""
     if member in names:
         return [names.index(member)]
     if exact := [position for position, name in enumerate(names) if fnmatchcase(name, member)]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kernwerk._errors import KernwerkWarning
 
-_LISTED = 4
+_MAX_LISTED = 4
 _QUOTED = 50
 
 
@@ -33,8 +33,8 @@ class Notes:
 
 
 def listing(items: Sequence[object]) -> str:
-    more = f" and {len(items) - _LISTED:,} more" if len(items) > _LISTED else ""
-    return ", ".join(map(repr, items[:_LISTED])) + more
+    more = f" and {len(items) - _MAX_LISTED:,} more" if len(items) > _MAX_LISTED else ""
+    return ", ".join(map(repr, items[:_MAX_LISTED])) + more
 
 
 def excerpt(cells: Sequence[str]) -> str:

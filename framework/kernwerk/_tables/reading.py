@@ -1,4 +1,4 @@
-"""The table reader's public face. pandas is imported only when a file is read."""
+"""The table reader's public interface. pandas is imported only when a file is read."""
 
 from __future__ import annotations
 
@@ -21,10 +21,20 @@ _SIGNS = {
 
 @dataclass(kw_only=True, eq=False)
 class Reading:
-    """How a table is written. What is left at None is inferred from the file.
+    """Options for reading a table. Those left at None are inferred from the file.
 
-    `missing` adds one code for missing values, or several. `skip` counts the lines above the header,
-    `units` the rows between the header and the data, and `footer` the rows below the data.
+    Attributes:
+        missing: One or several further codes for missing values, such as −200.
+        sep: The separator: one character, "tab", or "space" for any run of blanks.
+        decimal: The decimal mark: "point" or "comma", or the character itself.
+        thousands: The thousands mark: "point", "comma", "space", "apostrophe" or "none".
+        encoding: The text encoding, by any name that Python knows.
+        header: Whether there is a header. Without one, the columns are `column_1`, `column_2` and so on.
+        skip: The number of lines above the header.
+        units: The number of rows between the header and the data.
+        footer: The number of rows below the data.
+        sheet: A workbook's sheet, by name or by position from 1.
+        dayfirst: Whether the day comes before the month in dates.
     """
 
     missing: str | float | Sequence[str | float] = ()
@@ -42,7 +52,17 @@ class Reading:
     def read(
         self, path: str | Path, text: Iterable[str] = (), like: Mapping[str, str] | None = None
     ) -> pd.DataFrame:
-        """See `read_table`. `like` is a related table's `attrs["habits"]`, to settle ambiguity."""
+        """Read a table with these options.
+
+        Args:
+            path: A CSV, TSV, Parquet or Excel file.
+            text: The columns to keep as text.
+            like: A related table's locale, `frame.attrs["habits"]`. It decides the decimal mark and the date
+                order where this file is ambiguous.
+
+        Returns:
+            The table, as from `read_table`.
+        """
         from kernwerk._tables.assembly import read
 
         names = [text] if isinstance(text, str) else list(text)
@@ -56,16 +76,26 @@ def read_table(
     text: Iterable[str] = (),
     **how: Any,
 ) -> pd.DataFrame:
-    """A CSV, TSV, Parquet or Excel file, with numbers as numbers, dates as dates and missing cells as NaN.
+    """Read a table, and infer its layout, its locale and the type of each column.
 
-    The columns named in `text` stay as written. The other keywords are the fields of `Reading`.
-    `frame.attrs["notes"]` lists what was inferred, and every row that was skipped.
+    Args:
+        path: A CSV, TSV, Parquet or Excel file, which may be compressed.
+        missing: One or several further codes for missing values, such as −200.
+        text: The columns to keep as text.
+        **how: Further fields of `Reading`, such as `sep` or `decimal`.
+
+    Returns:
+        The table, with numbers and dates parsed and missing cells as NaN. `frame.attrs["notes"]` lists what
+            was inferred and which rows were skipped.
+
+    Raises:
+        KernwerkError: If the file is missing, is not a table, is too large, or has ambiguous numbers.
     """
     return Reading(missing=missing, **how).read(path, text)
 
 
 def _checked(given: Reading) -> Reading:
-    """A plain Reading, in which each setting has one spelling."""
+    """Validate the options, and return a plain `Reading` with each in its canonical form."""
     how = Reading(**{name: getattr(given, name) for name in Reading.__dataclass_fields__})
     for name in ("sep", "decimal", "thousands", "encoding", "sheet"):
         if getattr(how, name) == "None":  # As `wandb agent` spells null.

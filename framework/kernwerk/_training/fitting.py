@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from kernwerk._data.adapters import opened
+from kernwerk._data.adapters import open_data
 from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory, keeping_modes
-from kernwerk._interfaces.outputs import cast_model, outputs_of, shared_outputs
+from kernwerk._interfaces.outputs import cast_model, gathered_outputs, outputs_of
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._prediction.offset import Offset
@@ -21,7 +21,7 @@ from kernwerk._registry.components import build, expand, packages
 from kernwerk._registry.metrics import Metrics, build_metrics
 from kernwerk._registry.objects import described
 from kernwerk._storage.checkpoint import FORMAT_VERSION
-from kernwerk._tables.encoding import stored
+from kernwerk._tables.encoding import encoding_to_dict
 from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.options import TrainerOptions
@@ -39,25 +39,29 @@ def fit(
     trainer: Mapping[str, Any] | None = None,
     metrics: Mapping[str, Any] | None = None,
 ) -> Predictor:
-    """What `kernwerk train` does, in this process and with no run folder.
+    """Train a model as `kernwerk train` does, but in this process and without a run folder.
 
     Args:
         data: A `Data`; a torch `Dataset`, a `DataLoader` or a `LightningDataModule`; or a name or a config.
         model: A name, a config as for `build`, or any `nn.Module`. An object is trained in place.
         loss: A name, a config, a `Loss`, or a function of (prediction, target).
         solver: A name, a config or a `Solver`.
-        seed: Decides initial weights, validation rows and the order of the batches.
-        trainer: Arguments of Lightning's `Trainer`, `callbacks` and `logger` among them, and `compile`.
-        metrics: By name, torchmetrics' objects or functions of (predictions, targets), to log and to stop on.
+        seed: The seed of the initial weights, the validation split and the order of the batches.
+        trainer: Arguments of Lightning's `Trainer`, including `callbacks` and `logger`, and also `compile`.
+        metrics: torchmetrics objects or functions of (predictions, targets) by name, to log and to stop on.
 
     Returns:
         The best model with its preprocessing, on the CPU.
 
-    >>> from kernwerk import Data, Shape, Split
-    >>> x = torch.arange(4.0)[:, None]
-    >>> line = fit(Data(Shape((1,), ("y",)), Split(x, 2 * x)), "linear", "mse", "least_squares")
-    >>> line.predict([[10]]).round(3)
-    array([20.])
+    Raises:
+        KernwerkError: If the components do not work together, or `trainer` asks for several devices.
+
+    Examples:
+        >>> from kernwerk import Data, Shape, Split
+        >>> x = torch.arange(4.0)[:, None]
+        >>> line = fit(Data(Shape((1,), ("y",)), Split(x, 2 * x)), "linear", "mse", "least_squares")
+        >>> line.predict([[10]]).round(3)
+        array([20.])
     """
     given = {"model": model, "loss": loss, "solver": solver}
     config = {kind: expand(kind, component, kind) for kind, component in given.items()}
@@ -69,7 +73,11 @@ def fit(
     config |= {"trainer": described(trainer or {})}
     run = Run(Path(), seed, {**config, "seed": seed}, False, lambda *_: None, lambda *_: None)
     source = build("data", data) if isinstance(data, str | Mapping) else data
-    with opened(source, seed, run.ranks) as loaded, torch.random.fork_rng(devices=[]), keeping_modes(model):
+    with (
+        open_data(source, seed, run.ranks) as loaded,
+        torch.random.fork_rng(devices=[]),
+        keeping_modes(model),
+    ):
         prepared = prepare(loaded, loss, solver, options.dtype, seed)
         predictor, _ = fit_prepared(prepared, factory, loss, solver, build_metrics(metrics), options, run)
     predictor.model.cpu()
@@ -91,7 +99,7 @@ def fit_prepared(
     torch.manual_seed(run.seed)
     model = cast_model((factory if earlier is None else factory.for_restoring)(data.shape), data.dtype)
     loss = loss.double() if data.dtype == torch.float64 else loss
-    device, description = options.devices.own, _description(data, run)
+    device, description = options.devices.local, _description(data, run)
     rows = data.standardised("train", device)
     validation = data.standardised("validation", device) if "validation" in data.splits else None
 
@@ -114,7 +122,7 @@ def fit_prepared(
     if isinstance(rows, LazySplit):
         outputs = map_inputs(partial(outputs_of, trained.model, device=device), rows, run.ranks)
     else:
-        outputs = shared_outputs(trained.model, rows.inputs, run.ranks)
+        outputs = gathered_outputs(trained.model, rows.inputs, run.ranks)
     targets, offset = data.standardised_targets(data.splits["train"].targets), Offset(data.shape.n_outputs)
     content = description | {
         "model": trained.model.state_dict(),
@@ -134,7 +142,7 @@ def _description(data: Prepared, run: Run) -> dict[str, Any]:
     """What every checkpoint of a run holds beside weights and training state."""
     return {
         "format_version": FORMAT_VERSION,
-        "encoding": None if data.encoding is None else stored(data.encoding),
+        "encoding": None if data.encoding is None else encoding_to_dict(data.encoding),
         "range": data.input_range(run.ranks) if data.shape.columns else None,
         **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype, data.images),
         "config": run.config,

@@ -34,8 +34,8 @@ from kernwerk._training.plan import Plan
 from kernwerk._training.strategy import shards_parameters
 from kernwerk._training.trainer import make_trainer
 from kernwerk.lightning import KernwerkDataModule
-from kernwerk.lightning._batches import Batches
-from kernwerk.lightning._requests import Requests
+from kernwerk.lightning._batches import BatchIndices
+from kernwerk.lightning._requests import LazyBatches
 
 _ONLY_FORWARD = (
     "The model is a LightningModule, of which a run uses only forward, and neither its steps nor its "
@@ -76,11 +76,13 @@ def train(
     if isinstance(getattr(model, "module", None), LightningModule):
         warnings.warn(_ONLY_FORWARD, KernwerkWarning, stacklevel=2)
     solver.adapt_to_size(len(rows), model, loss)
-    device = options.devices.own
+    device = options.devices.local
     rows, in_memory = rows_for(solver, rows, run, device)
     data = _WholeBatches(rows, validation, batch_size=solver.batch_size, seed=run.seed)
     drawn = solver.batch_size, loss, run.seed
-    batches = len(Requests(rows, *drawn) if isinstance(rows, LazySplit) else Batches(len(rows), *drawn))
+    batches = len(
+        LazyBatches(rows, *drawn) if isinstance(rows, LazySplit) else BatchIndices(len(rows), *drawn)
+    )
     plan = Plan.of(options.keys, solver, len(rows), batches, validation is not None)
     steps_per_epoch = None if plan.steps_per_epoch == batches and rows is in_memory else plan.steps_per_epoch
     problem = Problem(model, loss, in_memory, run.seed, run.ranks, steps_per_epoch)

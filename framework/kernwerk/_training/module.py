@@ -17,7 +17,7 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import align
 from kernwerk._interfaces.model import Model, evaluating
-from kernwerk._interfaces.outputs import outputs_of, shared_outputs
+from kernwerk._interfaces.outputs import gathered_outputs, outputs_of
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.state import restore
 from kernwerk._registry.metrics import Metrics, measured
@@ -25,7 +25,7 @@ from kernwerk._training.plan import Plan, limited
 from kernwerk._training.sharding import sharded_forward, take_first_ranks_state
 from kernwerk.lightning import KernwerkModule
 from kernwerk.lightning._data import whole_epoch
-from kernwerk.lightning._distributed import fsdp_root, with_parameters
+from kernwerk.lightning._distributed import fsdp_root, with_full_params
 from kernwerk.lightning._validation import prediction_errors
 
 _SAMPLE_ROWS = 2048
@@ -116,7 +116,7 @@ class SolverModule(KernwerkModule):
     def configure_optimizers(self) -> Any:
         if self._solver_optimization is None:
             return None
-        return self._optimization(*self._solver_optimization, self.solver.scheduler_interval)
+        return self._optimizer_config(*self._solver_optimization, self.solver.scheduler_interval)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._step, self._steps_before = None, self.global_step
@@ -210,7 +210,7 @@ class SolverModule(KernwerkModule):
             with evaluating(self):
                 self.on_validation_epoch_start()
                 for index, batch in enumerate(batches):
-                    with_parameters(self, partial(self.validation_step, batch, index))
+                    with_full_params(self, partial(self.validation_step, batch, index))
         return self.validation()
 
     def _update_offset(self) -> None:
@@ -219,7 +219,7 @@ class SolverModule(KernwerkModule):
     def fit_sample(self) -> SampleFit:
         """Measure the model on the sample, and take the offset from there."""
         rows = self.sample
-        outputs = with_parameters(self, partial(shared_outputs, self.model, rows.inputs, self._ranks))
+        outputs = with_full_params(self, partial(gathered_outputs, self.model, rows.inputs, self._ranks))
         if not outputs.isfinite().all():
             raise self._diverged()
         if self.loss.offset_free:

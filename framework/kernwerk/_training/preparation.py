@@ -12,7 +12,7 @@ from torch.nn import functional
 from kernwerk._data.dataset import Data
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit, find_targets
-from kernwerk._data.reading import ALONE
+from kernwerk._data.reading import SINGLE_PROCESS
 from kernwerk._data.scaling import Scaler
 from kernwerk._data.statistics import InputStatistics
 from kernwerk._distributed.ranks import Ranks
@@ -54,7 +54,9 @@ class Prepared:
 
     def input_range(self, ranks: Ranks) -> torch.Tensor:
         """(2, inputs): the least and the greatest value of each that training sees."""
-        return reduce(add, (InputStatistics.of(rows, ranks) for rows in self._seen)).ends.flatten(1).double()
+        return (
+            reduce(add, (InputStatistics.of(rows, ranks) for rows in self._seen)).min_max.flatten(1).double()
+        )
 
     def standardised(self, name: str, device: torch.device) -> Split | LazySplit:
         """Rows in memory, on the device. Lazy rows are standardised batch by batch, wherever those are."""
@@ -87,7 +89,7 @@ def on_device(rows: Split, device: torch.device) -> Split:
 
 
 def prepare(
-    data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: int, ranks: Ranks = ALONE
+    data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: int, ranks: Ranks = SINGLE_PROCESS
 ) -> Prepared:
     if loss.needs_classes and not data.shape.classification:
         raise KernwerkError(

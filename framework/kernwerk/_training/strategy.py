@@ -18,7 +18,7 @@ def placement(options: TrainerOptions, given: Any, module: SolverModule) -> dict
     """The Trainer's arguments that say where it runs. `given` is the value of `trainer.strategy`."""
     ranks, devices = module.problem.ranks, options.devices
     strategy = _strategy(given, module, options.sync_batchnorm)
-    indices = list(devices.indices) if ranks.count > 1 else [devices.own.index]
+    indices = list(devices.indices) if ranks.count > 1 else [devices.local.index]
     return {
         "accelerator": devices.kind,
         "devices": len(indices) if devices.kind == "cpu" else indices,

@@ -2,7 +2,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from kernwerk._data.adapters import opened
+from kernwerk._data.adapters import open_data
 from kernwerk._data.dataset import Data, Dataset
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.loss import Loss
@@ -57,7 +57,7 @@ class Train(Task):
         if restore_earlier_defaults(run):
             kinds = "model", "loss", "solver"
             self._factory, self._loss, self._solver = (build(kind, run.config[kind]) for kind in kinds)
-        with opened(self._dataset, run.seed, run.ranks) as data:
+        with open_data(self._dataset, run.seed, run.ranks) as data:
             return self._run_on(data, run)
 
     def _run_on(self, data: Data, run: Run) -> Result:

@@ -9,34 +9,39 @@ from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from kernwerk._data.adapters import as_rows
+from kernwerk._data.adapters import wrap_as_split
 from kernwerk._data.lazy import LazySplit
-from kernwerk._data.reading import CPU, Reader
+from kernwerk._data.reading import CPU, BatchReader
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
-from kernwerk.lightning._batches import Batches
+from kernwerk.lightning._batches import BatchIndices
 from kernwerk.lightning._distributed import ranks_of
-from kernwerk.lightning._requests import Requests
+from kernwerk.lightning._requests import LazyBatches
 
-_VALIDATION_ROWS = 1024
+# Validation keeps no graph, so its batches can be large. A round number.
+_VALIDATION_BATCH_SIZE = 1024
 
 
 class KernwerkDataModule(LightningDataModule):
-    """Batches of `(inputs, targets)`, or `(inputs, targets, groups)` where the rows have groups.
+    """Serves batches of `(inputs, targets)`, or `(inputs, targets, groups)` for data with groups.
 
-    Rows in memory are sliced as they are, with no `DataLoader`. Others are read on demand, each rank its
-    share. The order and a data set's random transforms depend on seed and epoch alone, so a resumed fit goes
-    on in mid-epoch. A last batch that is too small for the module's loss joins the one before it.
+    Samples in memory are sliced directly, without a `DataLoader`. Others are read on demand, each rank
+    reading its shard. The order and any random transforms depend on seed and epoch alone, so a fit can resume
+    in mid-epoch. A last batch that is too small for the module's loss joins the one before it.
 
     Args:
-        train: The training rows: a `Split`, a `LazySplit`, or a torch `Dataset` as a `LazySplit` takes it.
-            One that was made of a `DataLoader` keeps that loader's batches.
-        validation: The validation rows, if any, in the same forms.
-        batch_size: The rows of a step over all ranks, of which each rank gets its share. None is all rows.
-        seed: Decides the order of the rows in each epoch.
-        workers: The processes that read a torch `Dataset`, on each rank. A `LazySplit` has its own.
+        train: The training samples: a `Split`, a `LazySplit`, or a torch `Dataset` that `LazySplit` takes. A
+            `LazySplit` made from a `DataLoader` keeps that loader's batches.
+        validation: The validation samples, if any, in the same forms.
+        batch_size: The global batch size, which is sharded over the ranks. None is the whole training set.
+        seed: The seed of the shuffling.
+        workers: The number of processes that read a torch `Dataset`, on each rank. A `LazySplit` has its own.
+
+    Attributes:
+        train: The training samples, as a `Split` or a `LazySplit`.
+        validation: The validation samples likewise, or None.
     """
 
     def __init__(
@@ -51,25 +56,25 @@ class KernwerkDataModule(LightningDataModule):
         super().__init__()
         if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
             raise KernwerkError(f"batch_size is {batch_size!r}, but must be a whole number from 1 up.")
-        self.train = as_rows(train, workers=workers)
-        self.validation = None if validation is None else as_rows(validation, workers=workers)
+        self.train = wrap_as_split(train, workers=workers)
+        self.validation = None if validation is None else wrap_as_split(validation, workers=workers)
         self.batch_size, self.seed = batch_size, seed
-        self._readers: dict[str, Reader] = {}
+        self._readers: dict[str, BatchReader] = {}
         if validation is None:  # Lightning asks whether the method exists, not what it returns.
             vars(self)["val_dataloader"] = None
 
-    def train_dataloader(self) -> "_Loader":
+    def train_dataloader(self) -> "_ResumableLoader":
         return self._loader("train", self.train, self.batch_size, self.seed, self._position)
 
-    def val_dataloader(self) -> "_Loader":
+    def val_dataloader(self) -> "_ResumableLoader":
         assert self.validation is not None
-        # Large batches are quicker, but a limit on their number is meant in batches like those of training.
+        # Large batches are faster, but `limit_val_batches` is meant in batches of the training size.
         limit = self.trainer.limit_val_batches if self.trainer else 1.0
         is_limited = isinstance(limit, int) or limit < 1
-        rows = self.validation
-        large = rows._rows_at_once if isinstance(rows, LazySplit) else _VALIDATION_ROWS
+        split = self.validation
+        large = split._eval_batch_size if isinstance(split, LazySplit) else _VALIDATION_BATCH_SIZE
         size = self.batch_size if is_limited and self.batch_size else max(large, self._loss().min_batch_size)
-        return self._loader("validation", rows, size, None, lambda: (0, 0))
+        return self._loader("validation", split, size, None, lambda: (0, 0))
 
     def teardown(self, stage: str) -> None:
         for reader in self._readers.values():
@@ -82,27 +87,29 @@ class KernwerkDataModule(LightningDataModule):
     def _loader(
         self,
         name: str,
-        rows: Split | LazySplit,
+        split: Split | LazySplit,
         size: int | None,
         seed: int | None,
         position: Callable[[], tuple[int, int]],
-    ) -> "_Loader":
-        if isinstance(rows, Split):
-            return _Sliced(rows, Batches(len(rows), size, self._loss(), seed), self._ranks(), position)
+    ) -> "_ResumableLoader":
+        if isinstance(split, Split):
+            return _InMemoryLoader(
+                split, BatchIndices(len(split), size, self._loss(), seed), self._ranks(), position
+            )
         if name not in self._readers:
-            self._readers[name] = Reader(
-                rows._source, self.trainer.strategy.root_device if self.trainer else CPU
+            self._readers[name] = BatchReader(
+                split._source, self.trainer.strategy.root_device if self.trainer else CPU
             )
         # The ranks share the reading also where each is to get whole batches.
         read = partial(self._readers[name].read, ranks=ranks_of(self.trainer), whole=self._ranks().count == 1)
-        return _Lazy(read, Requests(rows, size, self._loss(), seed), position)
+        return _LazyLoader(read, LazyBatches(split, size, self._loss(), seed), position)
 
     def _loss(self) -> Loss:
         loss = getattr(self.trainer and self.trainer.lightning_module, "loss", None)
         return loss if isinstance(loss, Loss) else Loss()
 
     def _ranks(self) -> Ranks:
-        """Those among which a batch is shared."""
+        """The ranks over which a batch is sharded."""
         ranks = ranks_of(self.trainer)
         if ranks.count > 1 and (self.batch_size or len(self.train)) < 2 * ranks.count:
             raise KernwerkError(f"On {ranks.count} ranks, batch_size must be at least {2 * ranks.count}.")
@@ -116,7 +123,7 @@ class KernwerkDataModule(LightningDataModule):
         return epoch, self.trainer.fit_loop.batch_idx + 1
 
 
-class _Loader(ABC):
+class _ResumableLoader(ABC):
     def __init__(self, batches: Sized, position: Callable[[], tuple[int, int]]) -> None:
         self._length, self._position = len(batches), position
 
@@ -139,24 +146,24 @@ class _Loader(ABC):
         return None
 
 
-class _Sliced(_Loader):
+class _InMemoryLoader(_ResumableLoader):
     def __init__(
-        self, rows: Split, batches: Batches, ranks: Ranks, position: Callable[[], tuple[int, int]]
+        self, split: Split, batches: BatchIndices, ranks: Ranks, position: Callable[[], tuple[int, int]]
     ) -> None:
         super().__init__(batches, position)
-        self._rows, self._batches, self._ranks = rows, batches, ranks
+        self._split, self._batches, self._ranks = split, batches, ranks
 
     def from_position(self, epoch: int, done: int, augment: bool = True) -> Iterator[Split]:
         for chosen in self._batches.of_epoch(epoch)[done:]:
-            rows = self._rows[chosen]
-            yield rows[self._ranks.share(len(rows))] if 1 < self._ranks.count <= len(rows) else rows
+            batch = self._split[chosen]
+            yield batch[self._ranks.share(len(batch))] if 1 < self._ranks.count <= len(batch) else batch
 
 
-class _Lazy(_Loader):
+class _LazyLoader(_ResumableLoader):
     def __init__(
         self,
         read: Callable[..., Iterator[Split]],
-        requests: Requests,
+        requests: LazyBatches,
         position: Callable[[], tuple[int, int]],
     ) -> None:
         super().__init__(requests, position)
@@ -168,11 +175,17 @@ class _Lazy(_Loader):
 
 def whole_epoch(loader: Any) -> Iterator[Any]:
     """The batches of any loader, from the first. Those of this data module come without augmentation."""
-    return map(as_batch, loader.from_position(0, 0, False)) if isinstance(loader, _Loader) else iter(loader)
+    return (
+        map(as_batch, loader.from_position(0, 0, False))
+        if isinstance(loader, _ResumableLoader)
+        else iter(loader)
+    )
 
 
-def as_batch(rows: Split) -> tuple[Tensor, ...]:
-    return (rows.inputs, rows.targets) if rows.groups is None else (rows.inputs, rows.targets, rows.groups)
+def as_batch(batch: Split) -> tuple[Tensor, ...]:
+    return (
+        (batch.inputs, batch.targets) if batch.groups is None else (batch.inputs, batch.targets, batch.groups)
+    )
 
 
 def as_split(batch: Any) -> Split:

@@ -17,13 +17,13 @@ def ranks_of(trainer: Trainer | None) -> Ranks:
 
 
 def fsdp_root(module: LightningModule) -> nn.Module | None:
-    """The wrapper through which alone a module's parameters are whole, if FSDP has sharded them."""
+    """The FSDP wrapper that gathers the module's sharded parameters, or None without FSDP."""
     strategy = module._trainer and module._trainer.strategy
     return strategy.model if isinstance(strategy, FSDPStrategy) and strategy.model is not module else None
 
 
-def with_parameters(module: LightningModule, function: Callable[[], T]) -> T:
-    """Call a function that runs the model, from outside a step."""
+def with_full_params(module: LightningModule, function: Callable[[], T]) -> T:
+    """Call a function that runs the model outside a step, with FSDP's parameters gathered."""
     root = fsdp_root(module)
     if root is None:
         return function()

@@ -26,35 +26,39 @@ from kernwerk._interfaces.state import resize_empty
 from kernwerk._registry.adapting import adapted
 from kernwerk._registry.metrics import Metrics, build_metrics, measured
 from kernwerk.lightning._data import KernwerkDataModule, as_split, whole_epoch
-from kernwerk.lightning._distributed import fsdp_root, ranks_of, with_parameters
-from kernwerk.lightning._validation import Predictions, check_modes, prediction_errors
+from kernwerk.lightning._distributed import fsdp_root, ranks_of, with_full_params
+from kernwerk.lightning._validation import PredictionCollector, check_modes, prediction_errors
 
 _ADAMW = partial(AdamW, lr=1e-3)
-# The sample that gives the offset between epochs: enough rows for a mean, and little memory for images.
-_SAMPLE_ROWS, _SAMPLE_BYTES = 2048, 2**25
+# The recent batches that give the offset between epochs: enough for a mean, and at most 32 MB of images.
+_SUBSAMPLE_SIZE, _SUBSAMPLE_BYTES = 2048, 2**25
 
 
 class KernwerkModule(LightningModule):
-    """Trains a network under a Kernwerk loss, on batches of `(inputs, targets[, groups])`.
+    """A Lightning module that trains any network under a Kernwerk loss.
 
-    The loss is fitted to the first training batch. One that spans the batch, such as HSIC, sees the rows of
-    all ranks. Where the loss cannot see a constant, `module(inputs)` adds the mean training residual.
+    Batches are `(inputs, targets)` or `(inputs, targets, groups)`. The loss is fitted to the first training
+    batch. A loss that spans the batch, such as HSIC, sees the samples of all ranks. If the loss ignores a
+    constant error, `module(inputs)` adds the mean training residual.
 
     It logs `objective` for each epoch and `objective_step` every `log_every_n_steps`, and `validation_loss`,
     `validation_error` (the squared error, or the error rate for integer labels) and `validation_NAME` for
     each metric. `Trainer.test` logs the same under `test_`.
 
     Args:
-        model: Maps (rows, ...) inputs to (rows, outputs).
+        model: A module that maps (n, ...) inputs to (n, outputs).
         loss: A Kernwerk `Loss`, or any function of (prediction, target).
-        optimizer: Makes the optimiser from the parameters of model and loss.
-        scheduler: Makes a learning-rate scheduler from the optimiser.
+        optimizer: A function that makes the optimiser from the parameters of model and loss. By default,
+            AdamW with a learning rate of 0.001.
+        scheduler: A function that makes a learning-rate scheduler from the optimiser.
         interval: Whether the scheduler advances with each "epoch" or each "step".
         monitor: The logged metric that `ReduceLROnPlateau` follows.
-        metrics: By name, torchmetrics' metrics or functions of (predictions, targets).
+        metrics: torchmetrics objects or functions of (predictions, targets), by name.
 
     Attributes:
-        offset: (outputs,), added to the model's outputs. It is empty while there is none.
+        model: The network, without the offset.
+        loss: The loss, as a Kernwerk `Loss`.
+        offset: The (outputs,) buffer that is added to the model's outputs. It is empty until one is fitted.
     """
 
     loss: Loss
@@ -82,12 +86,19 @@ class KernwerkModule(LightningModule):
         self._ranks, self._has_trained = Ranks(), False
         self._objectives: list[Tensor] = []
         self._recent: deque[Split] = deque()
-        #: For each loader of held-out rows.
-        self._predictions: dict[int, Predictions] = defaultdict(Predictions)
+        #: By the index of the validation or test loader.
+        self._predictions: dict[int, PredictionCollector] = defaultdict(PredictionCollector)
         self._offset_step = -1
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """The model's outputs, with the offset."""
+        """Predict.
+
+        Args:
+            inputs: A batch of inputs, (n, ...).
+
+        Returns:
+            The model's outputs plus the offset.
+        """
         return self._with_offset(self.model(inputs))
 
     def setup(self, stage: str) -> None:
@@ -106,7 +117,7 @@ class KernwerkModule(LightningModule):
     def configure_optimizers(self) -> Any:
         optimizer = self._make_optimizer(self.parameters())
         scheduler = self._make_scheduler and self._make_scheduler(optimizer)
-        return self._optimization(optimizer, scheduler, self._interval)
+        return self._optimizer_config(optimizer, scheduler, self._interval)
 
     def on_fit_start(self) -> None:
         check_modes(self.trainer, self.metrics)
@@ -118,17 +129,17 @@ class KernwerkModule(LightningModule):
             warnings.warn(message, KernwerkWarning, stacklevel=2)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
-        rows = self._rows_of(batch)
+        samples = self._to_split(batch)
         if self.loss.offset_free:
-            self._remember(rows)
+            self._keep_recent(samples)
         if self.loss.spans_batch or self._ranks.count == 1 or not self._loss_is_fitted():
-            outputs, rows = self._predict(rows)
+            outputs, samples = self._predict(samples)
             if not self._loss_is_fitted():
-                fit_loss(self.loss, outputs.detach(), _detached(rows))
-            objective = loss_on(self.loss, outputs, rows)
-        else:  # A mean over rows needs no gathering, only a weight where the ranks' shares differ.
-            share = len(rows) / self._ranks.sum(torch.tensor(float(len(rows)), device=self.device))
-            objective = loss_on(self.loss, *self._predict_own(rows)) * share * self._ranks.count
+                fit_loss(self.loss, outputs.detach(), _detached(samples))
+            objective = loss_on(self.loss, outputs, samples)
+        else:  # A mean over samples needs no gathering, only a weight for unequal shards.
+            weight = len(samples) / self._ranks.sum(torch.tensor(float(len(samples)), device=self.device))
+            objective = loss_on(self.loss, *self._predict_local(samples)) * weight * self._ranks.count
         self._has_trained = True
         self._record(objective)
         return objective
@@ -143,7 +154,7 @@ class KernwerkModule(LightningModule):
         batches = self.trainer.num_training_batches
         if self.loss.offset_free and math.isfinite(batches):
             loaded = islice(whole_epoch(self.trainer.train_dataloader), int(batches))
-            self._fit_offset(map(self._transferred, loaded))
+            self._fit_offset(map(self._to_device, loaded))
         elif self.loss.offset_free:
             self._update_offset()
         self._recent.clear()
@@ -153,9 +164,9 @@ class KernwerkModule(LightningModule):
         self._update_offset()
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        outputs, rows = self._predict(self._rows_of(batch))
+        outputs, samples = self._predict(self._to_split(batch))
         outputs = self._with_offset(outputs)
-        self._predictions[dataloader_idx].add(outputs, rows, self._held_out_loss(outputs, rows))
+        self._predictions[dataloader_idx].add(outputs, samples, self._held_out_loss(outputs, samples))
 
     def on_validation_epoch_end(self) -> None:
         metrics = self._held_out_metrics("validation")
@@ -182,7 +193,14 @@ class KernwerkModule(LightningModule):
             checkpoint["state_dict"].update({name: current[name] for name in fitted & current.keys()})
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        """The model's alone, so that `WeightAveraging` blends neither bandwidths nor the offset."""
+        """List only the model's buffers, so that `WeightAveraging` leaves bandwidths and offset alone.
+
+        Args:
+            recurse: Whether to include submodules. Without them, there are no buffers.
+
+        Returns:
+            An iterator over the buffers.
+        """
         return self.model.buffers() if recurse else iter(())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -196,15 +214,15 @@ class KernwerkModule(LightningModule):
             return
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if isinstance(data, KernwerkDataModule) and isinstance(data.train, Split):
-            rows = data.train
+            samples = data.train
         else:
             self.trainer.fit_loop.setup_data()
             batches = map(as_split, whole_epoch(self.trainer.train_dataloader))
-            parts = [first := next(batches), *islice(batches, _batches_in_sample(first) - 1)]
-            rows = Split(torch.cat([p.inputs for p in parts]), torch.cat([p.targets for p in parts]))
-        self.model.prepare(rows)
+            parts = [first := next(batches), *islice(batches, _batches_in_subsample(first) - 1)]
+            samples = Split(torch.cat([p.inputs for p in parts]), torch.cat([p.targets for p in parts]))
+        self.model.prepare(samples)
 
-    def _optimization(self, optimizer: Optimizer, scheduler: Any, interval: str) -> Any:
+    def _optimizer_config(self, optimizer: Optimizer, scheduler: Any, interval: str) -> Any:
         if self.trainer.gradient_clip_val:
             # Lightning refuses to clip for a fused optimiser, unless it may unscale the gradients itself.
             optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
@@ -216,30 +234,30 @@ class KernwerkModule(LightningModule):
             schedule |= {"monitor": self.monitor, "frequency": every or 1}
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
-    def _rows_of(self, batch: Any) -> Split:
-        rows = as_split(batch)
-        if self.loss.needs_groups and rows.groups is None:
+    def _to_split(self, batch: Any) -> Split:
+        samples = as_split(batch)
+        if self.loss.needs_groups and samples.groups is None:
             raise KernwerkError(
                 "This loss needs each row's group. Give batches of (inputs, targets, groups)."
             )
-        return rows
+        return samples
 
-    def _transferred(self, batch: Any) -> Split:
-        """A batch from a loader, as a step would get it."""
+    def _to_device(self, batch: Any) -> Split:
+        """Convert a loader's batch and move it to the device, as Lightning does before a step."""
         batch = self._on_before_batch_transfer(self.trainer.precision_plugin.convert_input(batch))
         return as_split(self.trainer.strategy.batch_to_device(batch))
 
-    def _predict_own(self, rows: Split) -> tuple[Tensor, Split]:
-        outputs = self.model(rows.inputs)
+    def _predict_local(self, samples: Split) -> tuple[Tensor, Split]:
+        outputs = self.model(samples.inputs)
         if self.loss.needs_features:
-            rows = replace(rows, features=take_features(self.model))
-        return outputs, rows
+            samples = replace(samples, features=take_features(self.model))
+        return outputs, samples
 
-    def _predict(self, rows: Split) -> tuple[Tensor, Split]:
-        """The outputs, and the rows with their features: those of all ranks."""
-        outputs, rows = self._predict_own(rows)
+    def _predict(self, samples: Split) -> tuple[Tensor, Split]:
+        """The outputs and the batch with its features, both gathered from all ranks."""
+        outputs, samples = self._predict_local(samples)
         parts: list[Any] = [
-            None if part is None else self._ranks.gather(part) for part in vars(rows).values()
+            None if part is None else self._ranks.gather(part) for part in vars(samples).values()
         ]
         return self._ranks.gather(outputs), Split(*parts)
 
@@ -254,17 +272,17 @@ class KernwerkModule(LightningModule):
             self.log("objective_step", objective, prog_bar=True)
 
     def _mean_objective(self) -> float:
-        """Since the last call."""
+        """The mean of the objectives recorded since the last call."""
         objectives, self._objectives = self._objectives, []
         return torch.stack([objective.to(self.device).double() for objective in objectives]).mean().item()
 
-    def _held_out_loss(self, outputs: Tensor, rows: Split) -> Tensor | None:
-        if len(rows) < self.loss.min_batch_size:
+    def _held_out_loss(self, outputs: Tensor, samples: Split) -> Tensor | None:
+        if len(samples) < self.loss.min_batch_size:
             return None
         loss = self.loss
         if not self._loss_is_fitted():  # In the sanity check, which must leave the loss as it was.
-            fit_loss(loss := deepcopy(loss), outputs, rows)
-        return loss_on(loss, outputs, rows)
+            fit_loss(loss := deepcopy(loss), outputs, samples)
+        return loss_on(loss, outputs, samples)
 
     def _held_out_metrics(self, stage: str) -> dict[str, float]:
         logged: dict[str, float] = {}
@@ -283,13 +301,13 @@ class KernwerkModule(LightningModule):
         wide = torch.promote_types(outputs.dtype, torch.float32)
         return outputs + self.offset.to(wide).reshape(outputs.shape[1:])
 
-    def _remember(self, rows: Split) -> None:
+    def _keep_recent(self, samples: Split) -> None:
         if self._recent.maxlen is None:
-            self._recent = deque(maxlen=self._ranks.first(_batches_in_sample(rows)))
-        self._recent.append(rows)
+            self._recent = deque(maxlen=self._ranks.first(_batches_in_subsample(samples)))
+        self._recent.append(samples)
 
     def _update_offset(self) -> None:
-        """From the latest training batches, so that validation and each checkpoint have one."""
+        """Refit the offset on the latest training batches, for validation and checkpoints."""
         self._offset_step = self.global_step
         if self._recent:
             self._fit_offset(self._recent)
@@ -298,19 +316,19 @@ class KernwerkModule(LightningModule):
     def _fit_offset(self, batches: Iterable[Split]) -> None:
         sums = []
         with evaluating(self.model):
-            for rows in batches:
+            for samples in batches:
                 outputs, targets = align(
-                    with_parameters(self, partial(self.model, rows.inputs)), rows.targets
+                    with_full_params(self, partial(self.model, samples.inputs)), samples.targets
                 )
                 residuals = (targets - outputs).double()
-                sums.append(torch.cat([residuals.sum(0), residuals.new_full((1,), len(rows))]))
+                sums.append(torch.cat([residuals.sum(0), residuals.new_full((1,), len(samples))]))
         total = self._ranks.sum(torch.stack(sums).sum(0))
         self.offset = total[:-1] / total[-1]
 
 
-def _batches_in_sample(batch: Split) -> int:
-    return max(1, min(_SAMPLE_ROWS // max(len(batch), 1), _SAMPLE_BYTES // max(batch.inputs.nbytes, 1)))
+def _batches_in_subsample(batch: Split) -> int:
+    return max(1, min(_SUBSAMPLE_SIZE // max(len(batch), 1), _SUBSAMPLE_BYTES // max(batch.inputs.nbytes, 1)))
 
 
-def _detached(rows: Split) -> Split:
-    return rows if rows.features is None else replace(rows, features=rows.features.detach())
+def _detached(samples: Split) -> Split:
+    return samples if samples.features is None else replace(samples, features=samples.features.detach())

@@ -3,24 +3,24 @@
 import numpy as np
 
 from kernwerk._data.lazy import LazySplit
-from kernwerk._data.reading import Request
+from kernwerk._data.reading import BatchRequest
 from kernwerk._data.seeding import derived_seeds
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.loss import Loss
-from kernwerk.lightning._batches import Batches
+from kernwerk.lightning._batches import BatchIndices
 
 
-class Requests:
-    """`Batches` for lazy rows. In training, a DataLoader's sampler decides the order, if they came from one.
+class LazyBatches:
+    """`BatchIndices` for a lazy split. In training, the sampler of its DataLoader, if any, sets the order.
 
-    With no `seed` the rows stay in order, and are not augmented.
+    With no `seed` the samples stay in order, and are not augmented.
     """
 
-    def __init__(self, rows: LazySplit, batch_size: int | None, loss: Loss, seed: int | None) -> None:
-        self._indices, self._seed = rows._indices, seed
-        self._sampling = None if seed is None else rows._sampling
+    def __init__(self, split: LazySplit, batch_size: int | None, loss: Loss, seed: int | None) -> None:
+        self._indices, self._seed = split._indices, seed
+        self._sampling = None if seed is None else split._sampling
         if (sampling := self._sampling) is None:
-            self._batches = Batches(len(rows), batch_size, loss, seed)
+            self._batches = BatchIndices(len(split), batch_size, loss, seed)
             return
         if sampling.batch_size < loss.min_batch_size:
             raise KernwerkError(
@@ -29,23 +29,23 @@ class Requests:
             )
         length = sampling.length(self._indices)
         if sampling.makes_batches:
-            self._batches = Batches(length, 1, Loss(), None)
+            self._batches = BatchIndices(length, 1, Loss(), None)
             return
         if sampling.drop_last and length > sampling.batch_size:
             length -= length % sampling.batch_size
-        self._batches = Batches(length, sampling.batch_size, loss, None)
+        self._batches = BatchIndices(length, sampling.batch_size, loss, None)
 
     def __len__(self) -> int:
         return len(self._batches)
 
-    def of_epoch(self, epoch: int, augment: bool = True) -> list[Request]:
+    def of_epoch(self, epoch: int, augment: bool = True) -> list[BatchRequest]:
         batches = self._items(epoch)
         if self._seed is None or not augment:
-            return [Request(items, items) for items in batches]
-        # By place in the epoch, so that an item which is drawn twice is augmented in two ways.
+            return [BatchRequest(items, items) for items in batches]
+        # Seeded by position in the epoch, so that an item drawn twice is augmented differently.
         ends = np.cumsum([len(items) for items in batches])
         seeds = np.split(derived_seeds(ends[-1], self._seed, epoch), ends[:-1])
-        return [Request(items, own, epoch) for items, own in zip(batches, seeds, strict=True)]
+        return [BatchRequest(items, own, epoch) for items, own in zip(batches, seeds, strict=True)]
 
     def _items(self, epoch: int) -> list[np.ndarray]:
         order = self._indices
@@ -54,5 +54,6 @@ class Requests:
                 return self._sampling.batches(self._seed, epoch)
             order = self._sampling.order(self._indices, self._seed, epoch)
         return [
-            order[rows if isinstance(rows, slice) else rows.numpy()] for rows in self._batches.of_epoch(epoch)
+            order[chosen if isinstance(chosen, slice) else chosen.numpy()]
+            for chosen in self._batches.of_epoch(epoch)
         ]

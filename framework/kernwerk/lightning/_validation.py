@@ -1,4 +1,4 @@
-"""The metrics of a pass over held-out rows."""
+"""Metrics on validation and test samples."""
 
 import torch
 from pytorch_lightning import Trainer
@@ -10,17 +10,17 @@ from kernwerk._interfaces.loss import Loss, align
 from kernwerk._registry.metrics import Metrics
 
 
-class Predictions:
+class PredictionCollector:
     """Collects outputs and targets batch by batch. It keeps no inputs, so it stays small."""
 
     def __init__(self) -> None:
         self._parts: list[tuple[Tensor, Tensor, Tensor | None]] = []
         self._losses: list[tuple[Tensor, int]] = []
 
-    def add(self, outputs: Tensor, rows: Split, loss: Tensor | None) -> None:
-        self._parts.append((outputs, rows.targets, rows.groups))
+    def add(self, outputs: Tensor, batch: Split, loss: Tensor | None) -> None:
+        self._parts.append((outputs, batch.targets, batch.groups))
         if loss is not None:
-            self._losses.append((loss, len(rows)))
+            self._losses.append((loss, len(batch)))
 
     def joined(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Outputs, targets and groups."""
@@ -28,18 +28,18 @@ class Predictions:
         return torch.cat(outputs), torch.cat(targets), None if groups[0] is None else torch.cat(groups)
 
     def loss(self) -> float | None:
-        """The mean over the batches, weighted by their rows."""
-        rows = sum(count for _, count in self._losses)
-        return float(sum(value.double() * count for value, count in self._losses) / rows) if rows else None
+        """The mean over the batches, weighted by their sizes."""
+        total = sum(count for _, count in self._losses)
+        return float(sum(value.double() * count for value, count in self._losses) / total) if total else None
 
 
 def prediction_errors(
     outputs: Tensor, targets: Tensor, groups: Tensor | None, loss: Loss, classification: bool
 ) -> tuple[float, float]:
-    """The error rate or the squared error, and the squared error in any case.
+    """The prediction error (error rate or squared error), and the squared error.
 
-    An error rate on a few rows stays flat for long while a model improves, and the second does not. Under a
-    loss that cares about groups, both are those of the worst group, or stopping would undo its work.
+    The latter keeps improving while an error rate on few samples stays flat. If the loss uses groups, both
+    are those of the worst group, so that early stopping does not work against the loss.
     """
     outputs, targets = align(outputs, targets)
 
@@ -54,15 +54,15 @@ def prediction_errors(
 
 
 def check_modes(trainer: Trainer, metrics: Metrics) -> None:
-    """Lightning's default mode is "min", under which a checkpoint would keep the least accurate epoch."""
-    followers = [(each, getattr(each, "monitor", None)) for each in trainer.callbacks]  # type: ignore[attr-defined]
-    followers += [(config.scheduler, config.monitor) for config in trainer.lr_scheduler_configs]
+    """Reject a callback or scheduler whose `mode` is wrong for its metric. Lightning defaults to "min"."""
+    monitors = [(each, getattr(each, "monitor", None)) for each in trainer.callbacks]  # type: ignore[attr-defined]
+    monitors += [(config.scheduler, config.monitor) for config in trainer.lr_scheduler_configs]
     for name, metric in metrics.items():
         more_is_better = getattr(metric, "higher_is_better", None)
         wrong = {True: "min", False: "max"}.get(more_is_better)  # type: ignore[arg-type]
-        for follower, monitor in followers:
-            if wrong and monitor == f"validation_{name}" and getattr(follower, "mode", None) == wrong:
+        for owner, monitor in monitors:
+            if wrong and monitor == f"validation_{name}" and getattr(owner, "mode", None) == wrong:
                 raise KernwerkError(
-                    f"{type(follower).__name__} follows {monitor} with mode={wrong}, and so seeks the worst "
+                    f"{type(owner).__name__} follows {monitor} with mode={wrong}, and so seeks the worst "
                     f"model. Give it mode={'max' if more_is_better else 'min'}."
                 )

@@ -1,4 +1,4 @@
-"""The blocks that a report is made of, and their figures."""
+"""The blocks that a report is made of, and their plots."""
 
 from kernwerk.report._blocks import Bars, Block, Graph, HeatMap, Intervals, Lines, Note, Table
 
@@ -6,7 +6,14 @@ __all__ = ["Bars", "Block", "Graph", "HeatMap", "Intervals", "Lines", "Note", "T
 
 
 def to_svg(block: Lines | Bars | Intervals | HeatMap | Graph) -> str:
-    """The block's figure, as in a report."""
+    """Draw a plot as it appears in a report.
+
+    Args:
+        block: Any block other than a `Note` or a `Table`.
+
+    Returns:
+        The text of an `<svg>` element.
+    """
     from kernwerk.report._plots import svg
 
     return svg(block)

@@ -1,4 +1,4 @@
-"""The blocks that a report is made of. They are plain data; Kernwerk draws them, and text stays text."""
+"""The blocks that a report is made of. They are plain data, and their text is never read as markup."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,25 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Note:
+    """A paragraph.
+
+    Attributes:
+        text: Plain text.
+    """
+
     text: str
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table.
+
+    Attributes:
+        title: The heading.
+        columns: The column names.
+        rows: For each row, a cell for each column. None is an empty cell.
+    """
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str | float | None]]
@@ -18,7 +32,16 @@ class Table:
 
 @dataclass(frozen=True)
 class Lines:
-    """Curves by name, each a pair of x values and y values."""
+    """A line plot.
+
+    Attributes:
+        title: The heading.
+        x_label: The label of the x axis.
+        y_label: The label of the y axis.
+        curves: For each curve's name, its x values and its y values.
+        log_y: Use a logarithmic y axis, provided that all y values are positive.
+        log_x: Use a logarithmic x axis.
+    """
 
     title: str
     x_label: str
@@ -30,6 +53,14 @@ class Lines:
 
 @dataclass(frozen=True)
 class Bars:
+    """A horizontal bar chart.
+
+    Attributes:
+        title: The heading.
+        axis_label: The label of the value axis.
+        values: For each bar's name, its value.
+    """
+
     title: str
     axis_label: str
     values: Mapping[str, float]
@@ -37,7 +68,13 @@ class Bars:
 
 @dataclass(frozen=True)
 class Intervals:
-    """Estimates by name, each a value with its lower and upper end. They are drawn against zero."""
+    """Estimates with intervals, drawn against a line at zero.
+
+    Attributes:
+        title: The heading.
+        axis_label: The label of the value axis.
+        values: For each name, the estimate, the lower end and the upper end.
+    """
 
     title: str
     axis_label: str
@@ -46,6 +83,17 @@ class Intervals:
 
 @dataclass(frozen=True)
 class HeatMap:
+    """A matrix as a heat map.
+
+    Attributes:
+        title: The heading.
+        row_labels: A label for each row.
+        column_labels: A label for each column.
+        values: The matrix, (rows, columns).
+        row_title: The label of the vertical axis.
+        column_title: The label of the horizontal axis.
+    """
+
     title: str
     row_labels: Sequence[str]
     column_labels: Sequence[str]
@@ -56,7 +104,13 @@ class HeatMap:
 
 @dataclass(frozen=True)
 class Graph:
-    """A directed graph: each edge is a source, a destination and a weight."""
+    """A directed graph, drawn with its nodes on a circle.
+
+    Attributes:
+        title: The heading.
+        nodes: The nodes' names.
+        edges: For each edge, its source, its destination and a weight that sets its thickness.
+    """
 
     title: str
     nodes: Sequence[str]
@@ -64,3 +118,4 @@ class Graph:
 
 
 Block = Note | Table | Lines | Bars | Intervals | HeatMap | Graph
+"""Any block of a report."""

@@ -1,4 +1,4 @@
-"""Draws a report's blocks as SVG or PNG."""
+"""Draws a report's blocks as SVG or PNG. Sizes and limits are matters of legibility, not of results."""
 
 import io
 import warnings
@@ -24,22 +24,26 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
 }
 _CURVE = [Path.MOVETO, Path.CURVE3, Path.CURVE3]
-_MOST_LABELS = 40
-_MOST_PRINTED_CELLS = 64
-_LONGEST_LABEL = 40
-_MOST_PIXELS = 8000  # Along the longer side.
+_MAX_LABELS = 40  # Along one axis.
+_MAX_PRINTED_CELLS, _MAX_PRINTED_COLUMNS = 64, 8  # A larger heat map has no room for its numbers.
+_MAX_MARKED_POINTS = 29  # More markers would hide the curve.
+_MAX_UNROTATED_NODES = 12  # With more nodes, horizontal labels would overlap.
+_MAX_LABEL_LENGTH = 40
+_MAX_PIXELS = 8000  # Along the longer side.
 
 
 def svg(block: Lines | Bars | Intervals | HeatMap | Graph) -> str:
-    text = _drawn(block, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])).decode()
+    text = _render(
+        block, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    ).decode()
     return text[text.index("<svg") :]
 
 
 def png(block: Lines | Bars | Intervals | HeatMap | Graph) -> bytes:
-    return _drawn(block, format="png")
+    return _render(block, format="png")
 
 
-def _drawn(block: Lines | Bars | Intervals | HeatMap | Graph, **file_options: Any) -> bytes:
+def _render(block: Lines | Bars | Intervals | HeatMap | Graph, **file_options: Any) -> bytes:
     # Ids must differ between the figures of a page, and be the same from run to run.
     with matplotlib.rc_context({**_STYLE, "svg.hashsalt": block.title}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser draws SVG text in its own fonts.
@@ -56,14 +60,14 @@ def _drawn(block: Lines | Bars | Intervals | HeatMap | Graph, **file_options: An
                 _intervals(axes, block)
             case HeatMap():
                 longest = max(len(_shortened(label)) for label in block.row_labels)
-                side = max(4.4, 0.115 * min(len(block.row_labels), _MOST_LABELS) + 0.06 * longest + 0.5)
+                side = max(4.4, 0.115 * min(len(block.row_labels), _MAX_LABELS) + 0.06 * longest + 0.5)
                 figure.set_size_inches(side + 1.1, side)
                 _heat_map(figure, axes, block)
             case Graph():
                 figure.set_layout_engine("none")
-                _ring(figure, axes, block)
+                _circular_graph(figure, axes, block)
         if file_options["format"] == "png":
-            file_options["dpi"] = min(150, _MOST_PIXELS / max(figure.get_size_inches()))
+            file_options["dpi"] = min(150, _MAX_PIXELS / max(figure.get_size_inches()))
         content = io.BytesIO()
         box = "tight" if isinstance(block, Graph) else None  # Labels stand outside of the ring.
         figure.savefig(content, bbox_inches=box, **file_options)
@@ -71,7 +75,10 @@ def _drawn(block: Lines | Bars | Intervals | HeatMap | Graph, **file_options: An
 
 
 def _lines(axes: Axes, block: Lines) -> None:
-    lines = [axes.plot(x, y, marker="o" if len(x) < 30 else "", ms=3)[0] for x, y in block.curves.values()]
+    lines = [
+        axes.plot(x, y, marker="o" if len(x) <= _MAX_MARKED_POINTS else "", ms=3)[0]
+        for x, y in block.curves.values()
+    ]
     if block.log_y and all(min(y, default=0) > 0 for _, y in block.curves.values()):
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")  # The usual labels are mathtext, which is off.
@@ -121,7 +128,7 @@ def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
     figure.colorbar(
         axes.imshow(values, colours, vmin=lowest, vmax=limit, interpolation="none", aspect=aspect)
     )
-    if values.size <= _MOST_PRINTED_CELLS and len(values.T) <= 8:
+    if values.size <= _MAX_PRINTED_CELLS and len(values.T) <= _MAX_PRINTED_COLUMNS:
         for (row, column), value in np.ndenumerate(values):
             shade = "white" if abs(value) > 0.6 * limit else "black"
             axes.text(column, row, f"{value:.3g}", ha="center", va="center", color=shade, fontsize=8)
@@ -130,7 +137,7 @@ def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
     _label(axes.yaxis, block.row_labels, rotation=0)
 
 
-def _ring(figure: Figure, axes: Axes, block: Graph) -> None:
+def _circular_graph(figure: Figure, axes: Axes, block: Graph) -> None:
     """Nodes on a circle that grows with their number, so that labels never overlap."""
     count = len(block.nodes)
     side = max(4.0, count / 12)
@@ -160,7 +167,7 @@ def _ring(figure: Figure, axes: Axes, block: Graph) -> None:
     )
     for name, point, degrees in zip(block.nodes, points, np.degrees(angles), strict=True):
         left = point[0] < -1e-9
-        turn = (degrees + 180 * left) * (count > 12)
+        turn = (degrees + 180 * left) * (count > _MAX_UNROTATED_NODES)
         x, y = 1.07 * point
         align = "right" if left else "left"
         axes.text(x, y, _shortened(name), rotation=turn, rotation_mode="anchor", ha=align, va="center")
@@ -173,9 +180,9 @@ def _unit(vector: np.ndarray) -> np.ndarray:
 
 
 def _label(axis: Axis, labels: Sequence[str], rotation: int) -> None:
-    positions = range(0, len(labels), -(-len(labels) // _MOST_LABELS))
+    positions = range(0, len(labels), -(-len(labels) // _MAX_LABELS))
     axis.set_ticks(positions, [_shortened(labels[i]) for i in positions], rotation=rotation, fontsize=7)
 
 
 def _shortened(label: str) -> str:
-    return label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"
+    return label if len(label) <= _MAX_LABEL_LENGTH else label[: _MAX_LABEL_LENGTH - 1] + "…"

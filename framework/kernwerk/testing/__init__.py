@@ -8,20 +8,28 @@ __all__ = ["check"]
 
 
 def check(component: type, /, **settings: Any) -> list[str]:
-    """Run the contracts on a subclass of `Kernel`, `Loss`, `Model`, `Solver`, `Dataset` or `Task`.
+    """Run the contracts on a component's class.
 
-    The settings go to its constructor. Without any, each dictionary in the class's `example_settings` is
-    tried, or else its defaults. Returns the names of the contracts that held. If one is broken, an
-    `AssertionError` names each such contract and the way to mend it.
+    Args:
+        component: A subclass of `Kernel`, `Loss`, `Model`, `Solver`, `Dataset` or `Task`.
+        **settings: Arguments for its constructor. Without any, each dictionary in the class's
+            `example_settings` is tried, or else its defaults.
 
-    >>> from kernwerk import Kernel
-    >>> class Dot(Kernel):
-    ...     def forward(self, x, z):
-    ...         return x @ z.T
-    >>> check(Dot)[:3]
-    ['settings', 'shape', 'symmetry']
+    Returns:
+        The names of the contracts that passed.
+
+    Raises:
+        AssertionError: If any contract fails. The message names each, and how to fix it.
+
+    Examples:
+        >>> from kernwerk import Kernel
+        >>> class Dot(Kernel):
+        ...     def forward(self, x, z):
+        ...         return x @ z.T
+        >>> check(Dot)[:3]
+        ['settings', 'shape', 'symmetry']
     """
-    verdict = examine(component, settings)
-    if verdict.failures:
-        raise AssertionError("\n  ".join([f"{component.__name__} breaks its contracts.", *verdict.failures]))
-    return verdict.passed
+    result = examine(component, settings)
+    if result.failures:
+        raise AssertionError("\n  ".join([f"{component.__name__} breaks its contracts.", *result.failures]))
+    return result.passed

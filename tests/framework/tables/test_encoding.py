@@ -8,7 +8,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
 
 from kernwerk import Encoding, KernwerkWarning
-from kernwerk._tables.encoding import restored, stored
+from kernwerk._tables.encoding import encoding_from_dict, encoding_to_dict
 from kernwerk_plugins.datasets import Table
 
 CELLS = st.tuples(st.none() | st.floats(-1e6, 1e6), st.sampled_from(["a", "A", "b c", "01", "1", "="]))
@@ -19,7 +19,7 @@ def test_it_agrees_with_scikit_learn_also_after_storing(cells):
     frame = pd.DataFrame([(1.5, "a"), *cells], columns=["number", "text"])
     numbers = SimpleImputer(strategy="median", add_indicator=True).fit_transform(frame[["number"]])
     expected = np.c_[numbers, OneHotEncoder(sparse_output=False).fit_transform(frame[["text"]])]
-    encoding = restored(stored(Encoding.of(frame)))
+    encoding = encoding_from_dict(encoding_to_dict(Encoding.of(frame)))
     np.testing.assert_allclose(encoding.apply(frame[["text", "number"]]), expected)
 
 

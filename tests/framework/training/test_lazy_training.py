@@ -81,7 +81,7 @@ def test_lazy_rows_give_the_model_that_rows_in_memory_do(model, loss, solver):
 
 
 def test_the_solver_gets_a_sample_while_batches_and_offset_take_all_rows(monkeypatch):
-    monkeypatch.setattr(lazy, "_MOST_SAMPLE_ROWS", 20)
+    monkeypatch.setattr(lazy, "_MAX_SUBSAMPLE_SIZE", 20)
     (inputs, targets), solver, seen = line(), Gradient(validation_fraction=0, batch_size=25), Seen()
     trainer = {"max_epochs": 1, "callbacks": [seen]}
     predictor = fit(StackDataset(inputs, targets), "mlp", "hsic", solver, trainer=trainer)

@@ -8,7 +8,7 @@ from sklearn.linear_model import LinearRegression
 
 from kernwerk import KernwerkWarning, Shape, load
 from kernwerk._training.callbacks import checkpoint
-from kernwerk.lightning._batches import Batches
+from kernwerk.lightning._batches import BatchIndices
 from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.losses import SquaredError
 from kernwerk_plugins.solvers import Gradient
@@ -97,7 +97,7 @@ def test_early_stopping_keeps_the_best_epoch(kernwerk, table):
     ],
 )
 def test_a_last_batch_that_is_too_small_joins_the_one_before(rows, loss, sizes):
-    batches = Batches(rows, 32, loss, seed=0).of_epoch(0)
+    batches = BatchIndices(rows, 32, loss, seed=0).of_epoch(0)
     assert [len(batch) for batch in batches] == sizes
     assert sorted(torch.cat(batches).tolist()) == list(range(rows))
 

@@ -79,7 +79,7 @@ def _follow_launcher(config: dict[str, Any]) -> Devices:
 def joined(devices: Devices, address: str) -> Iterator[Ranks]:
     """The default process group, with this process as the rank that its variable RANK says."""
     index = int(os.environ["RANK"])
-    devices.take_own()
+    devices.set_current()
     backend = "cpu:gloo,cuda:nccl" if devices.kind == "cuda" else "gloo"
     try:
         distributed.init_process_group(backend, address, _PATIENCE, world_size=devices.processes, rank=index)

@@ -10,7 +10,7 @@ from kernwerk._errors import KernwerkWarning
 from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.module import SolverModule
 from kernwerk._training.sharding import take_first_ranks_state
-from kernwerk.lightning._distributed import fsdp_root, with_parameters
+from kernwerk.lightning._distributed import fsdp_root, with_full_params
 
 
 class WarmStart(Callback):
@@ -40,5 +40,5 @@ class WarmStart(Callback):
         if not module.plan.validates:
             module.fit_sample()  # A model that has diverged is named as such, and not fitted to.
         self._best.end_warm_start()
-        with_parameters(module, partial(module.solver.end_warm_start, module.sample))
+        with_full_params(module, partial(module.solver.end_warm_start, module.sample))
         take_first_ranks_state(module if fsdp_root(module) is None else module.loss, module.problem.ranks)
