@@ -1,10 +1,10 @@
-"""Kernwerk's Hydra configs, and the other choices among plugins. The core itself knows none by name."""
+"""Kernwerk's Hydra configs, and the default plugin names, which the core itself does not contain."""
 
 #: What `kernwerk.fit` uses unless it is given a solver.
 DEFAULT_SOLVER = "gradient"
 
-#: What the plugin contracts give a required setting that is a component. The first is the usual choice.
-STAND_INS = {
+#: The components that the contracts use for a required setting. A single one gets the first.
+EXAMPLE_COMPONENTS = {
     "kernel": ["rbf", "laplacian"],
     "loss": ["mse", "mae"],
     "model": ["linear"],

@@ -9,11 +9,11 @@ defaults:
   - _self_
   - experiment: null
 
-# Small fits gain nothing from threads, so each core takes its own.
+# Small fits gain nothing from threads, so they run in one process for each core.
 trainer:
   devices: all
 
-# A comparison makes over a hundred fits, and a table needs no network of an image's size.
+# A comparison makes over a hundred fits, and a table needs a smaller network than images do.
 recipe:
   model:
     mlp: {width: 64, dropout: 0.0}

@@ -9,7 +9,7 @@ seed: 0
 out: runs/${now:%Y%m%d-%H%M%S-%f}
 resume: false
 overwrite: false
-# What -m names its best job by.
+# The metric by which -m chooses its best job.
 sweep:
   objective: auto
   goal: auto

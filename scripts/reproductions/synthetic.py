@@ -16,7 +16,7 @@ import pandas as pd
 from joblib import Memory
 
 from kernwerk import Data, KernwerkWarning, Predictor, Split, fit
-from kernwerk._config.composition import compose, settle
+from kernwerk._config.composition import compose, resolve_config
 from kernwerk._config.schemas import store_schemas
 from kernwerk.report import Lines
 from kernwerk_plugins.datasets import Synthetic
@@ -80,7 +80,7 @@ def _measure(folder: Path, quick: bool) -> pd.DataFrame:
 
 def _config(overrides: str) -> dict[str, Any]:
     words = ["experiment=synthetic", *overrides.split()]
-    config = settle("train", compose("train", words), words)
+    config = resolve_config("train", compose("train", words), words)
     return {key: config[key] for key in ("model", "loss", "solver")}
 
 

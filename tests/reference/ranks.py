@@ -27,14 +27,14 @@ def on_ranks(function, count=2):
 
 def run_on(ranks, overrides):
     """`kernwerk train` on ranks that are running already."""
-    from kernwerk._config.composition import compose, settle
+    from kernwerk._config.composition import compose, resolve_config
     from kernwerk._config.schemas import primary_config, store_schemas
     from kernwerk._registry.discovery import lookup
     from kernwerk._runs.execution import execute
 
     store_schemas()
     words = overrides.split()
-    execute(settle("train", compose(primary_config(lookup("task", "train")), words), words), ranks)
+    execute(resolve_config("train", compose(primary_config(lookup("task", "train")), words), words), ranks)
 
 
 if __name__ == "__main__":

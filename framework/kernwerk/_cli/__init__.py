@@ -8,19 +8,19 @@ from importlib.metadata import version
 from kernwerk._cli import completion, running, showing
 from kernwerk._cli.arguments import Arguments, parse_arguments, task_and_primary
 from kernwerk._cli.plugins import command as plugins
-from kernwerk._config.errors import explained
-from kernwerk._config.overrides import first_job
-from kernwerk._config.rewriting import rewritten
+from kernwerk._config.errors import short_config_errors
+from kernwerk._config.overrides import first_job_overrides
+from kernwerk._config.rewriting import rewrite_overrides
 from kernwerk._errors import KernwerkError
 from kernwerk._runs import terminal
-from kernwerk._runs.execution import unwinding_on_sigterm
+from kernwerk._runs.signals import INTERRUPTED, unwinding_on_sigterm
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     with terminal.short_warnings(), unwinding_on_sigterm():
         try:
             _dispatch(parse_arguments(argv))
-        except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (KernwerkError, OSError) as error:
             if os.environ.get("HYDRA_FULL_ERROR") == "1":
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)
-            return 130
+            return INTERRUPTED
     return 0
 
 
@@ -42,9 +42,9 @@ def _dispatch(arguments: Arguments) -> None:
         plugins.run(["help"] if arguments.help else arguments.words)
     else:
         task, primary = task_and_primary(arguments)
-        overrides = rewritten(primary, arguments.words, arguments.multirun)
-        with explained(primary, overrides):
-            if arguments.only_shows:
-                showing.show(task, primary, first_job(overrides), arguments)
+        overrides = rewrite_overrides(primary, arguments.words, arguments.multirun)
+        with short_config_errors(primary, overrides):
+            if arguments.is_info_only:
+                showing.show(task, primary, first_job_overrides(overrides), arguments)
             else:
                 running.run(task, primary, overrides, arguments.multirun)

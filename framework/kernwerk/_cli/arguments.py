@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kernwerk._config.config_files import ConfigFile
-from kernwerk._config.errors import explained
+from kernwerk._config.errors import short_config_errors
 from kernwerk._config.schemas import primary_config, store_schemas
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._registry.discovery import components, lookup
@@ -29,7 +29,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "-cp --config-path": {"type": Path},
     "-cn --config-name": {},
 }
-LONG_FLAGS = [spellings.split()[-1] for spellings in _FLAGS]
+LONG_FLAGS = [aliases.split()[-1] for aliases in _FLAGS]
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Arguments:
                 raise KernwerkError(f"{flag} needs a folder, and {folder} is none.")
 
     @property
-    def only_shows(self) -> bool:
+    def is_info_only(self) -> bool:
         return bool(self.help or self.hydra_help or self.cfg or self.info)
 
 
@@ -83,8 +83,8 @@ class _Parser(argparse.ArgumentParser):
 def parse_arguments(argv: Sequence[str] | None) -> Arguments:
     parser = _Parser(prog="kernwerk", add_help=False, allow_abbrev=False)
     parser.add_argument("words", nargs="*")
-    for spellings, how in _FLAGS.items():
-        parser.add_argument(*spellings.split(), **how)
+    for aliases, options in _FLAGS.items():
+        parser.add_argument(*aliases.split(), **options)
     given = parser.parse_intermixed_args(argv)
     words = given.words
     task = words.pop(0) if words and "=" not in words[0] and not words[0].startswith("~") else None
@@ -92,14 +92,14 @@ def parse_arguments(argv: Sequence[str] | None) -> Arguments:
 
 
 def task_and_primary(arguments: Arguments) -> tuple[str, str]:
-    """Set up Hydra's search path and store, and name the task and the config that overrides apply to."""
+    """Set up Hydra's search path and store, and return the names of the task and its primary config."""
     store_schemas(arguments.config_path, arguments.config_dir)
     task, name, folder = arguments.task, arguments.config_name, arguments.config_path
     if name is None and folder and (folder / "config.yaml").exists():
         name = "config"
     if name is None:
         return task or "train", primary_config(lookup("task", task or "train"))
-    with explained(name, []):
+    with short_config_errors(name, []):
         file = ConfigFile.find(name)
         task = file.task(task)
         return task, file.primary(task, arguments.words)

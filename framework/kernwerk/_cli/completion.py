@@ -1,4 +1,4 @@
-"""Tab completion: Hydra's, for a command line that also has a task and Kernwerk's spellings."""
+"""Hydra's tab completion, extended to the task and to Kernwerk's override syntax."""
 
 import io
 import os
@@ -8,10 +8,10 @@ from contextlib import redirect_stdout, suppress
 from unittest.mock import patch
 
 from kernwerk._cli.arguments import LONG_FLAGS, parse_arguments, task_and_primary
-from kernwerk._cli.showing import ask_hydra
-from kernwerk._config.errors import explained
-from kernwerk._config.overrides import first_job, slot_kind
-from kernwerk._config.rewriting import rewritten
+from kernwerk._cli.showing import run_hydra_flags
+from kernwerk._config.errors import short_config_errors
+from kernwerk._config.overrides import component_kind, first_job_overrides
+from kernwerk._config.rewriting import rewrite_overrides
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._registry.discovery import components
 
@@ -26,7 +26,7 @@ def run(words: list[str]) -> None:
         raise KernwerkError('To install tab completion, run: eval "$(kernwerk -sc install=bash)"')
     check_choice("shell", shell, ["bash", "zsh", "fish"])
     if action != "query":
-        ask_hydra(None, ["-sc", *words])
+        run_hydra_flags(None, ["-sc", *words])
         return
     with suppress(ValueError):  # A line with a mistake or an open quote has no completions.
         print(*_completions(os.environ.get("COMP_LINE", "")), sep="\n" if shell == "fish" else " ")
@@ -40,18 +40,20 @@ def _completions(line: str) -> list[str]:
     if arguments.task == "plugins":
         return [name for name in ("check", "list", "new") if name.startswith(word) and not arguments.words]
     key, equals, value = word.partition("=")
-    if equals and (kind := slot_kind(key.rpartition("@")[2])):
+    if equals and (kind := component_kind(key.rpartition("@")[2])):
         return [f"{key}={name}" for name in components(kind) if name.startswith(value)]
     tasks = [] if arguments.task or arguments.words else [*components("task"), "plugins"]
     primary = task_and_primary(arguments)[1]
-    overrides = first_job(rewritten(primary, arguments.words, sweeping=True))
+    overrides = first_job_overrides(rewrite_overrides(primary, arguments.words, sweeping=True))
     # Hydra cuts the line at every space, in quotes too.
     line = " ".join(["kernwerk", *(text for text in overrides if len(text.split()) == 1), word])
     with (
         patch.dict(os.environ, COMP_LINE=line),
         redirect_stdout(io.StringIO()) as answer,
-        explained(primary, overrides),
+        short_config_errors(primary, overrides),
     ):
-        ask_hydra(primary, ["-sc", "query=fish"])  # The shells differ only in what separates the answers.
+        run_hydra_flags(
+            primary, ["-sc", "query=fish"]
+        )  # The shells differ only in what separates the answers.
     matches = [match for match in answer.getvalue().splitlines() if match and not _INTERNAL.search(match)]
     return [name for name in tasks if name.startswith(word)] + matches

@@ -10,34 +10,34 @@ from omegaconf import OmegaConf
 from kernwerk._cli.arguments import Arguments
 from kernwerk._cli.help import help_text
 from kernwerk._cli.running import run_hydra
-from kernwerk._config.composition import settle
+from kernwerk._config.composition import resolve_config
 from kernwerk._config.loading import load_as_job
 from kernwerk._errors import check_choice
 
 
 def show(task: str, primary: str, overrides: list[str], arguments: Arguments) -> None:
     if arguments.hydra_help:
-        ask_hydra(None, ["--hydra-help"])
+        run_hydra_flags(None, ["--hydra-help"])
     elif arguments.info:
-        ask_hydra(primary, [*overrides, "--info", arguments.info])
+        run_hydra_flags(primary, [*overrides, "--info", arguments.info])
     else:
         _show_config(task, primary, overrides, arguments)
 
 
-def ask_hydra(primary: str | None, flags: list[str]) -> None:
-    """Hydra's own answer. It takes the command's name from sys.argv, and exits after printing its help."""
+def run_hydra_flags(primary: str | None, flags: list[str]) -> None:
+    """Let Hydra handle these flags. It takes the command's name from sys.argv, and exits after its help."""
     with patch.object(sys, "argv", ["kernwerk"]), suppress(SystemExit):
         run_hydra(primary, flags, lambda _: None)
 
 
 def _show_config(task: str, primary: str, overrides: list[str], arguments: Arguments) -> None:
-    """Not Hydra's --cfg, which would show the config before recipes and constructors have had their say."""
+    """Print the resolved config. Hydra's --cfg would lack the recipe and the constructors' defaults."""
     composed, hydra_config = load_as_job(primary, overrides)
     shown: Any = {}
     if arguments.cfg in ("hydra", "all"):
         shown["hydra"] = OmegaConf.to_container(hydra_config, resolve=arguments.resolve, enum_to_str=True)
     if arguments.cfg != "hydra":
-        shown |= settle(task, composed, overrides)
+        shown |= resolve_config(task, composed, overrides)
     if arguments.help:
         print(help_text(task))
     if arguments.package not in (None, "_global_"):

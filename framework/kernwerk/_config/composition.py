@@ -8,8 +8,8 @@ from omegaconf import DictConfig, OmegaConf
 from kernwerk._config import logger_lists
 from kernwerk._config.loading import load
 from kernwerk._config.overrides import key_of, keys_set_by, path_of
-from kernwerk._config.recipes import is_typed, with_recipe
-from kernwerk._config.rewriting import rewritten
+from kernwerk._config.recipes import apply_recipe, is_overridden
+from kernwerk._config.rewriting import rewrite_overrides
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, is_target
 from kernwerk._registry.components import NAME, expand, join
@@ -17,45 +17,47 @@ from kernwerk._registry.discovery import installed, lookup
 from kernwerk._registry.hooks import KINDS
 from kernwerk._registry.signatures import settings
 
-#: The keys of run.yaml. They belong to the host; all others are the task's.
-HOST_KEYS = ("seed", "out", "resume", "overwrite", "logger", "sweep")
+#: The keys of run.yaml, which belong to the framework. All others are the task's.
+FRAMEWORK_KEYS = ("seed", "out", "resume", "overwrite", "logger", "sweep")
 
 
 def compose(primary: str, overrides: list[str], with_hydra: bool = False) -> DictConfig:
-    return load(primary, rewritten(primary, overrides), with_hydra)
+    return load(primary, rewrite_overrides(primary, overrides), with_hydra)
 
 
-def settle(task: str, composed: DictConfig, overrides: list[str]) -> dict[str, Any]:
-    """The config as a task runs it: plain data, with the experiment's recipe and every default applied."""
+def resolve_config(task: str, composed: DictConfig, overrides: list[str]) -> dict[str, Any]:
+    """The config that a task runs: plain data, with the experiment's recipe and every default applied."""
     draft = cast(dict[str, Any], OmegaConf.to_container(composed))
-    typed = {key for text in overrides for key in keys_set_by(text)}
-    # A group that gave way to a _target_ is no choice of the user's, so a recipe still reaches it.
-    typed -= {path_of(text) for text in overrides if text[0] == "~" and is_target(_at(draft, path_of(text)))}
+    overridden = {key for text in overrides for key in keys_set_by(text)}
+    # A group that was deleted for a _target_ is not the user's override, so a recipe still applies to it.
+    overridden -= {
+        path_of(text) for text in overrides if text[0] == "~" and is_target(_select(draft, path_of(text)))
+    }
     for text in overrides:
-        _prefer_typed_choice(draft, text, typed)
-    draft = with_recipe(draft, typed)
+        _prefer_command_line(draft, text, overridden)
+    draft = apply_recipe(draft, overridden)
     config = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(draft), resolve=True))
-    for key in HOST_KEYS:
+    for key in FRAMEWORK_KEYS:
         if key not in config:
             raise KernwerkError(f"Every run needs {key}. Set it instead of deleting it.")
-    host = {key: config.pop(key) for key in HOST_KEYS}
-    host["logger"] = logger_lists.as_list(host["logger"])
+    framework = {key: config.pop(key) for key in FRAMEWORK_KEYS}
+    framework["logger"] = logger_lists.as_list(framework["logger"])
     if task == "train":
         config |= {key: _named_targets(key, config.get(key)) for key in ("callbacks", "metrics")}
-    return {**expand("task", {**config, NAME: task}, ""), **host}
+    return {**expand("task", {**config, NAME: task}, ""), **framework}
 
 
-def _at(node: Any, path: str) -> Any:
+def _select(node: Any, path: str) -> Any:
     for key in path.split("."):
         node = node.get(key) if isinstance(node, dict) else None
     return node
 
 
-def _prefer_typed_choice(draft: dict[str, Any], override: str, typed: set[str]) -> None:
+def _prefer_command_line(draft: dict[str, Any], override: str, overridden: set[str]) -> None:
     """model=linear on the command line wins over the `_target_` that an experiment gives the model."""
     group, path = key_of(override).partition("@")[0], path_of(override)
-    node = _at(draft, path)
-    if not is_target(node) or override.startswith("~") or join(path, TARGET) in typed:
+    node = _select(draft, path)
+    if not is_target(node) or override.startswith("~") or join(path, TARGET) in overridden:
         return
     if group in KINDS and NAME in node:
         own = {NAME, *settings(lookup(group, node[NAME]).cls)}
@@ -65,12 +67,14 @@ def _prefer_typed_choice(draft: dict[str, Any], override: str, typed: set[str]) 
         own = {key for key, value in node.items() if isinstance(value, dict) and NAME in value}
     else:
         return
-    for key in [key for key in node if own and key not in own and not is_typed(join(path, key), typed)]:
+    for key in [
+        key for key in node if own and key not in own and not is_overridden(join(path, key), overridden)
+    ]:
         del node[key]
 
 
 def _named_targets(key: str, node: Any) -> dict[str, Any]:
-    """`callbacks` or `metrics`, less the entries that were set to null."""
+    """Check `callbacks` or `metrics`, and drop the entries that were set to null."""
     if node is not None and (not isinstance(node, dict) or is_target(node)):
         raise KernwerkError(f"Each of the {key} needs a name. Write {key}.NAME.{TARGET}=MODULE.CLASS.")
     entries = {name: entry for name, entry in (node or {}).items() if entry is not None}

@@ -44,12 +44,12 @@ class ConfigFile:
             raise KernwerkError(f"{path} holds a list. A config is a mapping from keys to values.")
         return cls(name, path, cast(dict[str, Any], content))
 
-    def task(self, typed: str | None) -> str:
-        """A run's config names its task. Another file may have a task's name, or include its config."""
-        if typed and self.content.get(NAME, typed) != typed:
-            raise KernwerkError(f"{self.path} is a config for {self.content[NAME]}. Leave out {typed!r}.")
+    def task(self, requested: str | None) -> str:
+        """The task: named in a run's config, requested, or implied by the file's name or defaults list."""
+        if requested and self.content.get(NAME, requested) != requested:
+            raise KernwerkError(f"{self.path} is a config for {self.content[NAME]}. Leave out {requested!r}.")
         named = [name for name in components("task") if name == self.name or name in self._defaults]
-        return lookup("task", self.content.get(NAME) or typed or next(iter(named), "train")).name
+        return lookup("task", self.content.get(NAME) or requested or next(iter(named), "train")).name
 
     def primary(self, task: str, words: list[str]) -> str:
         """Store a primary config that lays this file over the task's, and return its name.
@@ -79,7 +79,9 @@ class ConfigFile:
     def _for_rerun(self, content: dict[str, Any], words: list[str]) -> dict[str, Any]:
         """A rerun gets a new folder, unless the command line asks to reuse that of the file."""
         if "experiment" in map(key_of, words):
-            raise KernwerkError(f"{self.path} has every setting, so an experiment has no say. Leave it out.")
+            raise KernwerkError(
+                f"{self.path} has every setting, so an experiment has no effect. Leave it out."
+            )
         content = {key: value for key, value in content.items() if key not in ("out", "resume", "overwrite")}
         if {"resume=true", "overwrite=true"} & {word.lower() for word in words}:
             content["out"] = str(self.path.parent)
@@ -101,7 +103,7 @@ def _as_options(content: dict[str, Any], base: str) -> list[dict[str, str]]:
         node, option = content.get(path), f"{_STORED}_{path}"
         if group in KINDS and isinstance(node, dict) and (NAME in node or is_target(node)):
             store_option(group, option, node, _STORED)
-        elif group == "logger" and node is not None and logger_lists.is_settled(node):
+        elif group == "logger" and node is not None and logger_lists.is_resolved(node):
             option = logger_lists.stored_option(node)
         elif group == "callbacks" and isinstance(node, dict):
             ConfigStore.instance().store(option, node, group=group)

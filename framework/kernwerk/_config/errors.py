@@ -1,4 +1,4 @@
-"""Errors of Hydra and OmegaConf as one line with the way out."""
+"""Turns errors of Hydra and OmegaConf into one line with the fix."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from kernwerk._config.loading import config_loader, load
-from kernwerk._config.overrides import first_job, key_of, path_of
+from kernwerk._config.overrides import first_job_overrides, key_of, path_of
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._instantiate import TARGET
 from kernwerk._registry.components import flatten
@@ -19,12 +19,12 @@ from kernwerk._registry.discovery import components
 from kernwerk._registry.hooks import KINDS
 from kernwerk._registry.signatures import settings
 
-#: Kernwerk's extras, by the options of Hydra's groups that they bring.
+#: The extra that provides each of Hydra's sweepers and launchers.
 _EXTRAS = {"optuna": "optuna", "joblib": "launchers", "submitit": "launchers"}
 
 
 @contextmanager
-def explained(primary: str, overrides: list[str]) -> Iterator[None]:
+def short_config_errors(primary: str, overrides: list[str]) -> Iterator[None]:
     """Turns the errors of composing these overrides into a `KernwerkError`."""
     try:
         yield
@@ -42,7 +42,7 @@ def _explain(error: Exception, primary: str, overrides: list[str]) -> str:
     if match := re.search(r"merging override \+*(callbacks|metrics)=", str(error)):
         return f"Each of the {match[1]} needs a name. Write {match[1]}.NAME.{TARGET}=MODULE.CLASS."
     if key := _unknown_key(error):
-        return _explain_key(key, primary, first_job(overrides))
+        return _explain_key(key, primary, first_job_overrides(overrides))
     lines = [str(reason).strip().partition("\n")[0] for reason in (error, error.__cause__) if reason]
     return ": ".join(dict.fromkeys(lines))
 

@@ -1,4 +1,4 @@
-"""Questions to Hydra's config loader, asked outside a job."""
+"""Uses Hydra's config loader outside a job."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ def config_loader() -> Iterator[ConfigLoader]:
 
 
 def load(primary: str, overrides: list[str], with_hydra: bool = False) -> DictConfig:
-    """Hydra's composition of the overrides just as they are."""
+    """Compose the config, without rewriting the overrides."""
     with config_loader():
         return hydra.compose(primary, overrides, return_hydra_config=with_hydra)
 
@@ -39,7 +39,7 @@ def chosen_options(group: str, primary: str, overrides: list[str]) -> list[str]:
     """The options of a group that may take a list. `hydra.runtime.choices` leaves lists out."""
     with config_loader() as loader:
         defaults = loader.compute_defaults_list(primary, overrides, RunMode.RUN).defaults
-    # An option may include others of its group. Only those in a place of their own are options too.
+    # An option may include others of its group. Those count only if they have a package of their own.
     entries = [entry for entry in defaults if str(entry.config_path).startswith(f"{group}/")]
     placed = [entry for entry in entries if entry.package != group and group == "logger"]
     entries = placed or [entry for entry in entries if not (entry.parent or "").startswith(f"{group}/")]

@@ -14,8 +14,8 @@ from kernwerk._registry.discovery import installed
 _STORED = "_stored_"
 
 
-def joint_option(names: list[str]) -> str:
-    """An option of the group `logger` that holds each of these under its name. Hydra would merge them."""
+def combined_option(names: list[str]) -> str:
+    """Store a `logger` option that nests each of these under its name, as Hydra would merge a list."""
     keys = {name.removeprefix(_STORED).replace("/", "_"): name for name in names if name != "none"}
     if len(keys) < 2:
         return next(iter(keys.values()), "none")
@@ -25,30 +25,30 @@ def joint_option(names: list[str]) -> str:
     return option
 
 
-def stored_option(settled: Any) -> str:
-    """An option for the logger, or list of loggers, of a run's config. Keys that it lacks get defaults."""
+def stored_option(resolved: Any) -> str:
+    """Store an option for the logger or loggers of a run's config. Missing keys get their defaults."""
     options: list[str] = []
-    for logger in settled if isinstance(settled, list) else [settled]:
+    for logger in resolved if isinstance(resolved, list) else [resolved]:
         name = logger.get(NAME) or str(logger[TARGET]).rpartition(".")[2]
         file = installed().files.get(f"logger/{name}")
         defaults = yaml.safe_load(file.path.read_text("utf-8")) if file else {}
         option = f"{_STORED}{name}" + (str(len(options)) if f"{_STORED}{name}" in options else "")
         ConfigStore.instance().store(option, defaults | logger, group="logger")
         options += [option] if name != "none" else []
-    return joint_option(options)
+    return combined_option(options)
 
 
 def is_logger(node: Any) -> bool:
     return isinstance(node, Mapping) and (NAME in node or TARGET in node)
 
 
-def is_settled(node: Any) -> bool:
+def is_resolved(node: Any) -> bool:
     return is_logger(node) or (isinstance(node, list) and bool(node) and all(map(is_logger, node)))
 
 
 def as_list(node: Any) -> Any:
-    """One logger as it is. Several as a list, with each shared key handed to those that have it."""
-    if is_settled(node):
+    """Return one logger unchanged, and several as a list. A shared key goes to each logger that has it."""
+    if is_resolved(node):
         return node
     loggers = {key: each for key, each in node.items() if is_logger(each)} if isinstance(node, dict) else {}
     if not loggers:

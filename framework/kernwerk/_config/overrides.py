@@ -1,4 +1,4 @@
-"""Turns overrides as people type them into overrides as Hydra reads them."""
+"""Converts overrides as users type them to Hydra's override grammar."""
 
 import re
 from dataclasses import is_dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep
 
-from kernwerk._config.values import Accepts, parse, quote, spell
+from kernwerk._config.values import AcceptedTypes, parse, quote, quote_as_needed
 from kernwerk._errors import KernwerkError
 from kernwerk._registry.components import flatten
 from kernwerk._registry.discovery import components
@@ -14,48 +14,50 @@ from kernwerk._registry.hooks import KINDS
 from kernwerk._registry.signatures import Setting, settings
 
 __all__ = [
-    "as_hydra_reads",
     "choices_of",
-    "first_job",
+    "component_kind",
+    "first_job_overrides",
     "is_sweep",
     "key_of",
     "keys_set_by",
     "path_of",
     "quote",
-    "slot_kind",
+    "to_hydra_override",
     "value_of",
 ]
 
 _ANYTHING = [Any, type(None)]
 
 
-def as_hydra_reads(typed: str, sweeping: bool, untyped: bool = False) -> str:
-    """With `untyped`, the key is an argument of a `_target_`, whatever a component means by that name."""
-    key, equals, value = typed.partition("=")
+def to_hydra_override(word: str, sweeping: bool, untyped: bool = False) -> str:
+    """Quote and check one override. With `untyped`, ignore annotations: the key belongs to a `_target_`."""
+    key, equals, value = word.partition("=")
     if not equals and not key.startswith("~"):
-        raise KernwerkError(f"{typed!r} is not an override. Write KEY=VALUE, with no spaces around the =.")
+        raise KernwerkError(f"{word!r} is not an override. Write KEY=VALUE, with no spaces around the =.")
     if value == "null" and key in (*KINDS, "logger", "trainer"):
         raise KernwerkError(f"{key} cannot be null. `kernwerk --help` lists its choices.")
-    if not untyped and (kind := slot_kind(key)):
+    if not untyped and (kind := component_kind(key)):
         key = f"{kind}@{key}" if not value.startswith("{") else key
     if equals and not key.startswith("~"):
         name = key.lstrip("+")
         # Elsewhere, as in solver.optimizer=adam,sgd, a comma is more likely a sweep that lacks its -m.
         keeps_commas = name != "out" and (name.startswith("data.") or "." not in name)
-        value = spell(value, Accepts.of(_ANYTHING if untyped else _annotations(name)), sweeping, keeps_commas)
+        value = quote_as_needed(
+            value, AcceptedTypes.of(_ANYTHING if untyped else _annotations(name)), sweeping, keeps_commas
+        )
     parsed = parse(key + equals + value)
     if parsed is None:
         raise KernwerkError(f"{key!r} is not a key. Write KEY=VALUE, as in solver.lr=0.01.")
     if parsed.is_sweep_override() and not sweeping:
         if parsed.is_interval_sweep():
-            raise KernwerkError(f"{typed} is a range to search. Add -m hydra/sweeper=optuna.")
+            raise KernwerkError(f"{word} is a range to search. Add -m hydra/sweeper=optuna.")
         raise KernwerkError(
-            f"{typed} gives several values. Add -m to sweep, or write a list: {key}=[{value}]."
+            f"{word} gives several values. Add -m to sweep, or write a list: {key}=[{value}]."
         )
     return key + equals + value
 
 
-def first_job(overrides: list[str]) -> list[str]:
+def first_job_overrides(overrides: list[str]) -> list[str]:
     """The overrides with each sweep replaced by its first value."""
     return [choices_of(text)[0] for text in overrides]
 
@@ -114,7 +116,7 @@ def _annotations(key: str) -> list[Any]:
         return [] if key in KINDS else [setting.annotation for setting in _settings_named("task", key)]
     if parent.partition(".")[0] in ("trainer", "logger"):  # Their keys are Lightning's and wandb's.
         return _ANYTHING
-    found = _settings_named(slot_kind(parent) or parent, name)
+    found = _settings_named(component_kind(parent) or parent, name)
     # A task describes the keys of a plain mapping with a dataclass, as in Annotated[dict, Keys].
     for setting in _settings_named("task", parent):
         for keys in getattr(setting.annotation, "__metadata__", ()):
@@ -123,7 +125,7 @@ def _annotations(key: str) -> list[Any]:
     return [setting.annotation for setting in found]
 
 
-def slot_kind(key: str) -> str | None:
+def component_kind(key: str) -> str | None:
     """The kind of component that a key such as loss.input_kernel holds, if it always holds one."""
     if not re.fullmatch(r"\w+(\.\w+)+", key):
         return None

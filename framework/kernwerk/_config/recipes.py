@@ -1,4 +1,4 @@
-"""An experiment's `recipe`: settings listed under a component's name, which lapse with another choice."""
+"""An experiment's `recipe`: settings listed under a component's name, which apply only if it is chosen."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -11,24 +11,24 @@ from kernwerk._registry.discovery import components
 from kernwerk._registry.hooks import KINDS
 
 
-def with_recipe(config: Mapping[str, Any], typed: set[str]) -> dict[str, Any]:
-    """The config with its recipe applied to all keys but those typed on the command line."""
+def apply_recipe(config: Mapping[str, Any], overridden: set[str]) -> dict[str, Any]:
+    """The config with its recipe applied to all keys except those set on the command line."""
     draft = deepcopy(dict(config))
-    _apply(draft, draft.pop("recipe", None) or {}, "", typed)
+    _apply(draft, draft.pop("recipe", None) or {}, "", overridden)
     return draft
 
 
-def is_typed(path: str, typed: set[str]) -> bool:
+def is_overridden(path: str, overridden: set[str]) -> bool:
     """Whether the command line sets this key, or one below it."""
-    return any(f"{key}.".startswith(f"{path}.") for key in typed)
+    return any(f"{key}.".startswith(f"{path}.") for key in overridden)
 
 
-def _apply(node: dict[str, Any], recipe: Mapping[str, Any], path: str, typed: set[str]) -> None:
+def _apply(node: dict[str, Any], recipe: Mapping[str, Any], path: str, overridden: set[str]) -> None:
     names = [name for kind in KINDS for name in components(kind)]
     if is_target(recipe) and NAME in node:
-        if path in typed:
+        if path in overridden:
             return
-        for key in [key for key in node if not is_typed(join(path, key), typed)]:
+        for key in [key for key in node if not is_overridden(join(path, key), overridden)]:
             del node[key]
     elif NAME in node:
         for name in recipe:
@@ -41,7 +41,7 @@ def _apply(node: dict[str, Any], recipe: Mapping[str, Any], path: str, typed: se
     for key, value in recipe.items():
         where, present = join(path, key), node.get(key)
         if isinstance(value, Mapping) and isinstance(present, dict):
-            if where not in typed or NAME in present:
-                _apply(present, value, where, typed)
-        elif not is_typed(where, typed):
+            if where not in overridden or NAME in present:
+                _apply(present, value, where, overridden)
+        elif not is_overridden(where, overridden):
             node[key] = value

@@ -17,7 +17,7 @@ from kernwerk._registry.hooks import KINDS, PROJECT
 from kernwerk._registry.signatures import REQUIRED, settings
 
 
-class _Folders(SearchPathPlugin):
+class _ConfigSearchPath(SearchPathPlugin):
     # On the class, because Hydra makes the instances.
     config_path: ClassVar[Path | None] = None
     config_dir: ClassVar[Path | None] = None
@@ -33,18 +33,18 @@ class _Folders(SearchPathPlugin):
 
 def store_schemas(config_path: Path | None = None, config_dir: Path | None = None) -> None:
     """Hydra then searches `config_path`, Kernwerk's YAML files, the plugins', and `config_dir`."""
-    _Folders.config_path, _Folders.config_dir = (
+    _ConfigSearchPath.config_path, _ConfigSearchPath.config_dir = (
         path and path.resolve() for path in (config_path, config_dir)
     )
-    Plugins.instance().register(_Folders)
+    Plugins.instance().register(_ConfigSearchPath)
     # Plain dicts, not dataclasses: OmegaConf's types are narrower than Python's, so values are checked later.
     for kind in KINDS.keys() - {"task"}:
         for entry in list(components(kind).values()):
             try:
                 store_option(kind, entry.name, {NAME: entry.name}, entry.package)
-            except Exception as error:  # One plugin's defaults must not take the others with them.
+            except Exception as error:  # One plugin's bad defaults must not break the others.
                 del components(kind)[entry.name]
-                installed().complain(_no_config(entry, error), entry.package)
+                installed().warn_of(_schema_error(entry, error), entry.package)
 
 
 def store_option(kind: str, option: str, config: Mapping[str, Any], provider: str) -> None:
@@ -58,10 +58,10 @@ def primary_config(task: Entry) -> str:
     try:
         return _store_primary(task)
     except Exception as error:
-        raise KernwerkError(_no_config(task, error)) from error
+        raise KernwerkError(_schema_error(task, error)) from error
 
 
-def _no_config(entry: Entry, error: Exception) -> str:
+def _schema_error(entry: Entry, error: Exception) -> str:
     return (
         f"The {entry.kind} {entry.name!r} of {entry.package} cannot be used, because its constructor's "
         f"defaults make no config: {one_line(error)}"
@@ -90,7 +90,7 @@ def _schema(entry: Entry, given: Mapping[str, Any], option: str, provider: str) 
         if setting.kind is None or setting.many:
             continue
         chosen = None if schema[key] in (None, REQUIRED) else schema.pop(key)
-        if isinstance(chosen, dict):  # An option of its own, so that its settings lapse with another choice.
+        if isinstance(chosen, dict):  # A separate option, so that another choice drops its settings.
             config, chosen = chosen, f"_{entry.kind}_{option}_{key}"
             store_option(setting.kind, chosen, config, provider)
         group = setting.kind if entry.kind == "task" and key == setting.kind else f"/{setting.kind}@{key}"

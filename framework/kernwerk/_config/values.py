@@ -1,4 +1,4 @@
-"""Spells a typed value for Hydra, given what its setting accepts."""
+"""Quotes a command-line value for Hydra, according to the types that its setting accepts."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,22 +17,22 @@ _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
 @dataclass(frozen=True)
-class Accepts:
-    """What the settings with some name accept, between them."""
+class AcceptedTypes:
+    """The union of the types that all settings of one name accept."""
 
     types: frozenset[Any]
     #: Text for one component and something else for another, as data.features is.
     mixed: bool = False
 
     @classmethod
-    def of(cls, annotations: Sequence[Any]) -> "Accepts":
+    def of(cls, annotations: Sequence[Any]) -> "AcceptedTypes":
         each = [cls(frozenset(_types(annotation))) for annotation in annotations]
         texts = [one for one in each if one.text]
         return cls(frozenset().union(*(one.types for one in texts or each)), 0 < len(texts) < len(each))
 
     @property
     def text(self) -> bool:
-        """Free text, such as a path or a column's name. Codes for missing values may be numbers too."""
+        """Whether the value is free text, such as a path, a column name or a missing-value code."""
         return str in self.types and self.types <= {str, float, list, dict, type(None)}
 
     @property
@@ -52,20 +52,20 @@ def _types(annotation: Any) -> Iterator[Any]:
         yield dict if origin in (dict, Mapping) else str if annotation is Path else origin or annotation
 
 
-def spell(value: str, accepts: Accepts, sweeping: bool, keeps_commas: bool) -> str:
-    """With `keeps_commas`, a comma in text is part of it, unless a sweep was asked for."""
+def quote_as_needed(value: str, accepts: AcceptedTypes, sweeping: bool, keeps_commas: bool) -> str:
+    """Quote what Hydra would misread. With `keeps_commas`, commas in text split it only in a sweep."""
     choices = _split(value)
     if (
         len(choices) > 1
         and all(choices)
         and (sweeping or accepts.mixed or not (accepts.text and keeps_commas))
     ):
-        spelt = [_spell_one(choice, accepts, sweeping) for choice in choices]
-        return value if spelt == choices else ",".join(spelt)
-    return _spell_one(value, accepts, sweeping)
+        quoted = [_quote_one(choice, accepts, sweeping) for choice in choices]
+        return value if quoted == choices else ",".join(quoted)
+    return _quote_one(value, accepts, sweeping)
 
 
-def _spell_one(value: str, accepts: Accepts, sweeping: bool) -> str:
+def _quote_one(value: str, accepts: AcceptedTypes, sweeping: bool) -> str:
     parsed = parse(f"key={value}")
     if parsed and parsed.is_sweep_override():
         is_call = len(_split(value)) == 1  # As range(5) is.
@@ -75,28 +75,30 @@ def _spell_one(value: str, accepts: Accepts, sweeping: bool) -> str:
         and _split(value, ends=True) == [value]
         and (list in accepts.types or not accepts.text)
     ):
-        inner = Accepts(accepts.types - {type(None)})
+        inner = AcceptedTypes(accepts.types - {type(None)})
         items = _split(value[1:-1]) if value[1:-1].strip() else []
         if parsed and not accepts.text:
             return value
-        spelt = [_spell_one(item, inner, False) for item in items]
-        return value if parsed and spelt == items else f"[{','.join(spelt)}]"
+        quoted = [_quote_one(item, inner, False) for item in items]
+        return value if parsed and quoted == items else f"[{','.join(quoted)}]"
     if parsed is None:
         return quote(value) if _interpolates(value) else _literal(value)
     if not accepts.text:
-        return "null" if value == "None" and accepts.null else value  # As `wandb agent` spells null.
-    meant = parsed.value()
-    if isinstance(meant, str):
-        if not _interpolates(meant):
+        return "null" if value == "None" and accepts.null else value  # `wandb agent` writes null as None.
+    parsed_value = parsed.value()
+    if isinstance(parsed_value, str):
+        if not _interpolates(parsed_value):
             return value if value[0] in "'\"" else _literal(value)
         is_lossy = value.startswith("\\\\") or value.isspace() or re.match(r"(sort|shuffle)\s*\(", value)
         return quote(value) if is_lossy else value
-    is_meant = {type(None): accepts.null and value == "null", dict: dict in accepts.types}
+    is_accepted = {type(None): accepts.null and value == "null", dict: dict in accepts.types}
     is_number = (
-        type(meant) in (int, float) and (float in accepts.types or accepts.mixed) and not value.isalpha()
+        type(parsed_value) in (int, float)
+        and (float in accepts.types or accepts.mixed)
+        and not value.isalpha()
     )
     # As a number, 2024_01 would become 202401, and 1.50 would become 1.5.
-    return value if is_number or is_meant.get(type(meant)) else quote(value)
+    return value if is_number or is_accepted.get(type(parsed_value)) else quote(value)
 
 
 def _split(value: str, ends: bool = False) -> list[str]:

@@ -28,7 +28,7 @@ from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.export import ScaledModel
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.restoring import require_trust, restored_model
-from kernwerk._registry.objects import described
+from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._tables import numeric_columns
@@ -342,7 +342,7 @@ def describe_preprocessing(
         "inputs": asdict(inputs),
         "targets": asdict(targets),
         "dtype": names[dtype],
-        "images": images and described(asdict(images)),
+        "images": images and to_primitives(asdict(images)),
     }
 
 

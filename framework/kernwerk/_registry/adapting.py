@@ -16,7 +16,7 @@ from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.model_adapter import ModuleAdapter, as_model
 from kernwerk._registry.hooks import KINDS
 
-_ALSO = {"model": " or any torch.nn.Module", "loss": " or a function of (prediction, target)"}
+_ALTERNATIVES = {"model": " or any torch.nn.Module", "loss": " or a function of (prediction, target)"}
 
 
 @dataclass(frozen=True)
@@ -48,16 +48,16 @@ class ModuleFactory(ModelFactory):
         return self(shape)
 
 
-def adapted(kind: str, given: Any, path: str) -> Any:
-    """The object as an instance of the kind's interface; a model, as a `ModelFactory`."""
+def adapt_object(kind: str, given: Any, path: str) -> Any:
+    """Adapt an object to the kind's interface. A model becomes a `ModelFactory`."""
     interface = KINDS[kind][1]
     if kind == "model" and isinstance(given, nn.Module):
         cls = type(given) if isinstance(given, Model) else ModuleAdapter
-        return ModuleFactory(cls, {}, partial(_itself, given))
+        return ModuleFactory(cls, {}, partial(_constant, given))
     if isinstance(given, ModelFactory if kind == "model" else interface):
         return given
     if kind == "model" and callable(given):
-        return ModuleFactory(ModuleAdapter, {}, partial(_called, given, path))
+        return ModuleFactory(ModuleAdapter, {}, partial(_call_factory, given, path))
     if isinstance(given, type):
         raise KernwerkError(f"{path or kind} is the class {given.__name__}. Give an instance of it.")
     if kind == "loss" and callable(given):
@@ -65,7 +65,7 @@ def adapted(kind: str, given: Any, path: str) -> Any:
     if kind == "data":
         return as_dataset(given)
     raise KernwerkError(
-        f"{path or kind} must be a kernwerk.{interface.__name__}{_ALSO.get(kind, '')}, "
+        f"{path or kind} must be a kernwerk.{interface.__name__}{_ALTERNATIVES.get(kind, '')}, "
         f"not {type(given).__name__}."
     )
 
@@ -80,14 +80,18 @@ def from_target(kind: str, target: Callable[..., Any], config: Mapping[str, Any]
         if isinstance(target, type) and not issubclass(target, nn.Module):
             raise KernwerkError(f"{path}.{TARGET}={config[TARGET]} must be a torch.nn.Module, or make one.")
         return ModuleFactory(ModuleAdapter, {}, partial(_instantiated, config, path), layer)
-    if kind == "data":  # Later, under the run's seed.
+    if kind == "data":  # Instantiated later, under the run's seed.
         return DataAdapter(partial(instantiate, config, path))
     # A loss function still lacks the prediction and the target, while a function that makes a loss does not.
-    waits = kind == "loss" and not isinstance(target, type) and len(_lacking(target, config)) >= 2
-    return adapted(kind, instantiate(config, path, _partial_=waits), f"{path}.{TARGET}={config[TARGET]}")
+    is_partial = (
+        kind == "loss" and not isinstance(target, type) and len(_missing_arguments(target, config)) >= 2
+    )
+    return adapt_object(
+        kind, instantiate(config, path, _partial_=is_partial), f"{path}.{TARGET}={config[TARGET]}"
+    )
 
 
-def _lacking(target: Callable[..., Any], given: Mapping[str, Any]) -> list[str]:
+def _missing_arguments(target: Callable[..., Any], given: Mapping[str, Any]) -> list[str]:
     """The required parameters that `given` has no value for."""
     known = parameters_of(target)
     if known is None:
@@ -97,19 +101,19 @@ def _lacking(target: Callable[..., Any], given: Mapping[str, Any]) -> list[str]:
     return [each.name for each in unfilled if each.default is each.empty and each.name not in given]
 
 
-def _itself(module: nn.Module, shape: Shape) -> nn.Module:
+def _constant(module: nn.Module, shape: Shape) -> nn.Module:
     return module
 
 
 def _instantiated(config: Mapping[str, Any], path: str, shape: Shape) -> object:
-    return _called(
+    return _call_factory(
         instantiate({**config, "_partial_": True}, path), f"{path}.{TARGET}={config[TARGET]}", shape
     )
 
 
-def _called(make: Callable[..., object], path: str, shape: Shape) -> object:
+def _call_factory(make: Callable[..., object], path: str, shape: Shape) -> object:
     try:
-        return make(shape=shape) if "shape" in _lacking(make, {}) else make()
+        return make(shape=shape) if "shape" in _missing_arguments(make, {}) else make()
     except KernwerkError:
         raise
     except Exception as error:  # The user's constructor may raise anything, as under Hydra.

@@ -7,10 +7,10 @@ from typing import Any
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._instantiate import TARGET, check_keywords, is_target, keywords, locate, targets_in
 from kernwerk._interfaces.model import ModelFactory
-from kernwerk._registry.adapting import DeferredFactory, adapted, from_target
+from kernwerk._registry.adapting import DeferredFactory, adapt_object, from_target
 from kernwerk._registry.discovery import lookup
 from kernwerk._registry.hooks import KINDS
-from kernwerk._registry.objects import OBJECT, described, objects_in
+from kernwerk._registry.objects import OBJECT, objects_in, to_primitives
 from kernwerk._registry.setting_values import plain_value
 from kernwerk._registry.signatures import REQUIRED, Setting, settings
 
@@ -43,17 +43,18 @@ def build(kind: str, config: Any) -> Any:
 
 
 def expand(kind: str, config: Any, path: str) -> dict[str, Any]:
-    """The config in primitives, with every default written out, so that it means the same in later releases.
+    """Write out a config with every default, so that it means the same in later releases.
 
-    It imports no `_target_`. A Python object is only described, and cannot be built from the result.
+    The result holds only primitives. No `_target_` is imported. A Python object is recorded by its name, and
+    cannot be rebuilt from the result.
     """
     if kind == "data" and _is_object(kind, config):  # Its class, even if it is a list of samples.
-        return described(type(config))
-    return described(_completed(kind, config, path))
+        return to_primitives(type(config))
+    return to_primitives(_completed(kind, config, path))
 
 
 def for_resuming(kind: str, stored: Any, given: Any) -> Any:
-    """An expanded config, as each component's `resumed_settings` changes it for a run that is resumed."""
+    """Apply each component's `resumed_settings` to an expanded config, for a resumed run."""
     is_registered = isinstance(given, Mapping) and not (is_target(given) or OBJECT in given)
     if not (is_registered and isinstance(stored, Mapping) and stored.get(NAME) == given[NAME]):
         return given
@@ -69,7 +70,7 @@ def for_resuming(kind: str, stored: Any, given: Any) -> Any:
 
 
 def name_of(config: Mapping[str, Any]) -> str:
-    """What a title calls an expanded config's component."""
+    """The short name of an expanded config's component, for titles."""
     return str(config[TARGET]).rpartition(".")[2] if is_target(config) else config[NAME]
 
 
@@ -151,7 +152,7 @@ def _construct(kind: str, config: Any, path: str) -> Any:
     if isinstance(config, type) and issubclass(config, KINDS[kind][1]):
         return _from_class(kind, config, _with_defaults(config, {}, path), config.__name__, path)
     if _is_object(kind, config):
-        return adapted(kind, config, path)
+        return adapt_object(kind, config, path)
     for name in objects_in(config):
         raise KernwerkError(
             f"{path or kind} held the object {name}, which no config rebuilds. Pass it again."
@@ -164,7 +165,7 @@ def _construct(kind: str, config: Any, path: str) -> Any:
     target, given = locate(config, path), keywords(config)
     if not (isinstance(target, type) and issubclass(target, KINDS[kind][1])) or "_args_" in config:
         return from_target(kind, target, config, path)
-    # One of Kernwerk's own kind: its settings are read as if it were registered, so they may be names.
+    # A subclass of the interface: its settings are read as if it were registered, so they may be names.
     layer = {"feature_layer"} if kind == "model" else set()
     check_keywords(target, {key: given[key] for key in given.keys() - layer}, path)
     values = given | _with_defaults(target, given, path)
@@ -189,11 +190,11 @@ def _from_class(
 def _factory(cls: type, values: dict[str, Any], path: str, recursive: bool) -> ModelFactory:
     layer = None if "feature_layer" in settings(cls) else values.pop("feature_layer", None)
     # A layer among the settings draws its weights when it is instantiated, which must follow the seeding.
-    later = {key: value for key, value in values.items() if any(targets_in(value))}
-    now = _arguments(cls, {key: value for key, value in values.items() if key not in later}, path)
-    if layer is None and not later:
-        return ModelFactory(cls, now)
-    return DeferredFactory(cls, now, partial(_arguments, cls, later, path, recursive), layer)
+    deferred = {key: value for key, value in values.items() if any(targets_in(value))}
+    arguments = _arguments(cls, {key: value for key, value in values.items() if key not in deferred}, path)
+    if layer is None and not deferred:
+        return ModelFactory(cls, arguments)
+    return DeferredFactory(cls, arguments, partial(_arguments, cls, deferred, path, recursive), layer)
 
 
 def _arguments(cls: type, values: Mapping[str, Any], path: str, recursive: bool = False) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from kernwerk._instantiate import TARGET
 from kernwerk._registry.components import NAME, join
 
-# They change no result, and a run that ran out of memory must be able to go on with fewer.
-_FREE_KEYS = ("data.workers", "data.num_workers")
+# These change no result, and a run that ran out of memory must be able to resume with fewer workers.
+_IGNORED_KEYS = ("data.workers", "data.num_workers")
 
 
 class Difference(NamedTuple):
@@ -27,7 +27,7 @@ def first_difference(
     Difference(key='loss.0.a', before=1, now=2)
     """
     prefixes = tuple(f"{key}." for key in keys)
-    found = (each for each in _differences(before, now, "") if each.key not in _FREE_KEYS)
+    found = (each for each in _differences(before, now, "") if each.key not in _IGNORED_KEYS)
     return next((each for each in found if f"{each.key}.".startswith(prefixes)), None)
 
 

@@ -35,11 +35,11 @@ class Installed:
     files: dict[str, yaml_files.YamlFile]
     #: The plugins' conf folders in the order of search, each with its package.
     folders: dict[Path, str] = field(default_factory=dict)
-    #: What went wrong, each with the package at fault.
-    complaints: dict[str, str] = field(default_factory=dict)
+    #: For each message about a plugin that did not load in full, the package at fault.
+    load_errors: dict[str, str] = field(default_factory=dict)
 
-    def complain(self, message: str, package: str) -> None:
-        self.complaints[message] = package
+    def warn_of(self, message: str, package: str) -> None:
+        self.load_errors[message] = package
         warnings.warn(message, KernwerkWarning, stacklevel=2)
 
 
@@ -96,15 +96,17 @@ def installed() -> Installed:
         package = _package(point)
         try:
             entries, folder = _contents(point)
-        except (Exception, SystemExit) as error:  # One broken plugin must not take the others with it.
-            found.complain(f"Skipped the plugin {point.name!r} of {package}: {one_line(error)}", package)
+        except (Exception, SystemExit) as error:  # One broken plugin must not break the others.
+            found.warn_of(f"Skipped the plugin {point.name!r} of {package}: {one_line(error)}", package)
             continue
         if folder:
             folders[folder] = package
         for entry in entries:
             first = found.components[entry.kind].setdefault(entry.name, entry)
             if first.cls is not entry.cls:
-                found.complain(_taken(first.package, package, f"the {entry.kind} {entry.name!r}"), package)
+                found.warn_of(
+                    _conflict_message(first.package, package, f"the {entry.kind} {entry.name!r}"), package
+                )
     for entry in _registered.values():
         found.components[entry.kind].setdefault(entry.name, entry)
     found.components = {kind: dict(sorted(named.items())) for kind, named in found.components.items()}
@@ -158,17 +160,19 @@ def _add_folder(found: Installed, folder: Path, package: str) -> None:
                     f"Skipped the conf folder of {package}: its {name}.yaml would replace the {entry.kind} "
                     f"{entry.name!r} of {entry.package}. Rename that file."
                 )
-                found.complain(message, package)
+                found.warn_of(message, package)
                 return
     found.folders[folder] = package
     for name, file in files.items():
         first = found.files.setdefault(name, file)
         if first is not file:
             group, _, option = name.rpartition("/")
-            found.complain(_taken(first.package, package, f"the {group or 'config'} {option!r}"), package)
+            found.warn_of(
+                _conflict_message(first.package, package, f"the {group or 'config'} {option!r}"), package
+            )
 
 
-def _taken(first: str, second: str, what: str) -> str:
+def _conflict_message(first: str, second: str, what: str) -> str:
     return (
         f"Both {first} and {second} register {what}. That of {first} is used; rename the other to reach it."
     )

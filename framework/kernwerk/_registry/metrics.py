@@ -12,20 +12,22 @@ from kernwerk._instantiate import instantiate, is_target
 
 Metrics = Mapping[str, Callable[[Tensor, Tensor], Any]]
 
-_TAKEN = ("loss", "error", "rows", "held_out")
+_RESERVED_NAMES = ("loss", "error", "rows", "held_out")
 
 
 def build_metrics(given: Mapping[str, Any] | None) -> Metrics:
     """From objects, or from configs with a `_target_`. A null switches a metric off."""
     metrics = {
-        name: _built(each, f"metrics.{name}") for name, each in (given or {}).items() if each is not None
+        name: _build_metric(each, f"metrics.{name}")
+        for name, each in (given or {}).items()
+        if each is not None
     }
-    for name in metrics.keys() & _TAKEN:
+    for name in metrics.keys() & _RESERVED_NAMES:
         raise KernwerkError(f"Kernwerk logs a {name!r} of its own. Give metrics.{name} another name.")
     return metrics
 
 
-def _built(given: Any, path: str) -> Callable[[Tensor, Tensor], Any]:
+def _build_metric(given: Any, path: str) -> Callable[[Tensor, Tensor], Any]:
     metric = instantiate(given, path, _partial_=True) if is_target(given) else given
     if is_target(given) and isinstance(metric, partial) and isinstance(metric.func, type):
         metric = instantiate(given, path)
@@ -36,8 +38,8 @@ def _built(given: Any, path: str) -> Callable[[Tensor, Tensor], Any]:
     return metric
 
 
-def measured(metrics: Metrics, outputs: Tensor, targets: Tensor) -> dict[str, float]:
-    """On the rows that have all targets. One target comes as (rows,) and (rows,), as torchmetrics expects."""
+def compute_metrics(metrics: Metrics, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+    """Compute the metrics on samples without missing targets. One target is passed as (n,) vectors."""
     if not metrics:
         return {}
     if targets.is_floating_point():
@@ -45,10 +47,10 @@ def measured(metrics: Metrics, outputs: Tensor, targets: Tensor) -> dict[str, fl
         outputs, targets = outputs[complete], targets[complete]
     if outputs.shape[1:] == (1,):
         outputs, targets = outputs[:, 0], targets.reshape(-1)
-    return {name: _value(name, metric, outputs.cpu(), targets.cpu()) for name, metric in metrics.items()}
+    return {name: _compute(name, metric, outputs.cpu(), targets.cpu()) for name, metric in metrics.items()}
 
 
-def _value(name: str, metric: Callable[[Tensor, Tensor], Any], outputs: Tensor, targets: Tensor) -> float:
+def _compute(name: str, metric: Callable[[Tensor, Tensor], Any], outputs: Tensor, targets: Tensor) -> float:
     from torchmetrics import Metric  # It takes seconds to import.
 
     try:
@@ -56,7 +58,7 @@ def _value(name: str, metric: Callable[[Tensor, Tensor], Any], outputs: Tensor, 
             return float(metric(outputs, targets))
         fresh = deepcopy(metric).cpu()
         for part in fresh.modules():
-            if isinstance(part, Metric):  # Every rank has all rows already.
+            if isinstance(part, Metric):  # Every rank has all samples already.
                 part.distributed_available_fn = lambda: False
         fresh.reset()
         fresh.update(outputs, targets)

@@ -14,23 +14,23 @@ from kernwerk._interfaces.model import ModelFactory
 OBJECT = "_object_"
 
 
-def described(value: Any) -> Any:
+def to_primitives(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Mapping):
-        return {described(key): described(item) for key, item in value.items()}
+        return {to_primitives(key): to_primitives(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [described(item) for item in value]
+        return [to_primitives(item) for item in value]
     if isinstance(value, np.generic | np.ndarray):
-        return described(value.tolist())
+        return to_primitives(value.tolist())
     if isinstance(value, Enum):
-        return described(value.value)
+        return to_primitives(value.value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, partial):
-        return {**described(value.keywords), **described(value.func)}
+        return {**to_primitives(value.keywords), **to_primitives(value.func)}
     if isinstance(value, ModelFactory):
-        return described(value.cls)
+        return to_primitives(value.cls)
     named = value if hasattr(value, "__qualname__") and hasattr(value, "__name__") else type(value)
     return {"_name_": named.__name__, OBJECT: f"{getattr(named, '__module__', '')}.{named.__qualname__}"}
 

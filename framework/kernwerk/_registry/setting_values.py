@@ -1,4 +1,4 @@
-"""The value of a setting that is no component: instantiated where it names a `_target_`, and checked."""
+"""Instantiates and validates the values of settings that are not components."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -14,7 +14,7 @@ def plain_value(annotation: Any, value: Any, path: str, recursive: bool) -> Any:
     value = _instantiated(annotation, value, path, recursive)
     if isinstance(value, partial):
         check_keywords(value.func, value.keywords, path)
-    return _converted(annotation, value, path)
+    return _validated(annotation, value, path)
 
 
 def _instantiated(annotation: Any, value: Any, path: str, recursive: bool) -> Any:
@@ -22,8 +22,8 @@ def _instantiated(annotation: Any, value: Any, path: str, recursive: bool) -> An
     if not any(targets_in(value)) or any(map(_is_config, options)) or (Any in options and not recursive):
         return value
     if is_target(value):
-        waits = any((get_origin(option) or option) is Callable for option in options)
-        return instantiate(value, path, _partial_=waits)
+        is_partial = any((get_origin(option) or option) is Callable for option in options)
+        return instantiate(value, path, _partial_=is_partial)
     if isinstance(value, Mapping):
         inner = next((get_args(option)[-1] for option in options if get_args(option)), Any)
         return {key: _instantiated(inner, item, f"{path}.{key}", recursive) for key, item in value.items()}
@@ -42,12 +42,12 @@ def _options(annotation: Any) -> Iterator[Any]:
 
 
 def _is_config(annotation: Any) -> bool:
-    """A component that asks for `dict[str, Any]` wants the config itself, and instantiates it in its time."""
+    """A setting annotated `dict[str, Any]` takes the config itself, and the component instantiates it."""
     untyped = get_args(annotation)[1:] in ((), (Any,))
     return untyped and (get_origin(annotation) or annotation) in (dict, Mapping)
 
 
-def _converted(annotation: Any, value: Any, path: str) -> Any:
+def _validated(annotation: Any, value: Any, path: str) -> Any:
     from pydantic import ConfigDict, TypeAdapter, ValidationError
 
     rules = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)

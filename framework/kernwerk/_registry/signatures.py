@@ -45,7 +45,7 @@ def settings(cls: type) -> dict[str, Setting]:
             raise TypeError(
                 f"{cls.__name__} takes {parameter.name} by position only, but settings go by name"
             )
-        if _is_plain(default):  # Any other default has no spelling in YAML, and stays as it is.
+        if _is_plain(default):  # Other defaults cannot be written in YAML, so they are not settings.
             found[parameter.name] = _setting(hints.get(parameter.name, Any), default)
     return found
 

@@ -1,4 +1,4 @@
-"""The report: one HTML file that needs nothing else."""
+"""Renders the report as one self-contained HTML file."""
 
 from importlib.resources import files
 
@@ -10,13 +10,13 @@ from kernwerk.report import Note
 from kernwerk.report._plots import svg
 
 
-def render(result: Result, cautions: list[str], config_text: str) -> str:
+def render(result: Result, warning_texts: list[str], config_text: str) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters.update(cell=cell, svg=svg, kind=lambda block: type(block).__name__)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     return template.render(
         title=result.title,
         blocks=[*map(Note, result.notes), result.summary, *result.blocks],
-        cautions=cautions,
+        warnings=warning_texts,
         config=config_text,
     )

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 INTERRUPTED, TERMINATED = 128 + signal.SIGINT, 128 + signal.SIGTERM
 
 
-class Sigterm:
+class SigtermHandler:
     """A handler that raises `SystemExit(143)`."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Sigterm:
 
     @contextmanager
     def deferred_after_error(self) -> Iterator[None]:
-        """Once one rank has failed, the launcher signals the others, which are then closing their logs."""
+        """After an error, delay SIGTERM: the launcher sends it while the ranks close their logs."""
         try:
             yield
         except BaseException:
@@ -34,13 +34,13 @@ class Sigterm:
 
 
 @contextmanager
-def unwinding_on_sigterm() -> Iterator[Sigterm]:
-    """After SIGTERM the block ends in `SystemExit(143)`, whatever the code inside has made of it."""
-    handler = Sigterm()
+def unwinding_on_sigterm() -> Iterator[SigtermHandler]:
+    """After SIGTERM, the block ends in `SystemExit(143)`, even if code inside catches it."""
+    handler = SigtermHandler()
     if threading.current_thread() is not threading.main_thread():
         yield handler
         return
-    usual = signal.signal(signal.SIGTERM, handler)
+    previous = signal.signal(signal.SIGTERM, handler)
     try:
         yield handler
     except SystemExit as error:
@@ -48,6 +48,6 @@ def unwinding_on_sigterm() -> Iterator[Sigterm]:
             raise KeyboardInterrupt from None
         raise
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        signal.signal(signal.SIGTERM, previous)
         if handler.received:
             sys.exit(TERMINATED)

@@ -17,17 +17,19 @@ from rich.text import Text
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk.report import Table
 
-_WIDTH_OF_A_PIPE = 200
+# Piped output has no width, and rich's 80 columns would fold the tables.
+_PIPED_WIDTH = 200
 
 
 def cell(value: str | float | None) -> str:
+    """Format a table cell: four significant digits, and no exponent from 10,000 to a billion."""
     if isinstance(value, float):
         return f"{value:.4g}" if not 1e4 <= abs(value) < 1e9 else f"{value:.0f}"
     return "" if value is None else str(value)
 
 
 def one_line(error: BaseException) -> str:
-    """Bad input needs no more than this. Anything else is a fault in the code, and prints its traceback."""
+    """The error as one line. Unexpected errors, which are bugs, also print their traceback."""
     expected = isinstance(error, KernwerkError | OSError | OmegaConfBaseException)
     if not expected or os.environ.get("HYDRA_FULL_ERROR") == "1":
         traceback.print_exception(error)
@@ -41,21 +43,21 @@ def show(block: Table) -> None:
         drawn.add_column(Text(name), justify="left" if is_text else "right", overflow="fold")
     for row in block.rows:
         drawn.add_row(*(Text(cell(value)) for value in row))
-    Console(width=None if sys.stdout.isatty() else _WIDTH_OF_A_PIPE).print(drawn)
+    Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH).print(drawn)
 
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[int, int | None, str], None]]:
-    """A function (done, total, remark). The bar appears at its first call."""
-    remark_column = progress.TextColumn("{task.description}", markup=False)
+    """Yield a function (done, total, text). The bar appears at its first call."""
+    text_column = progress.TextColumn("{task.description}", markup=False)
     columns = progress.BarColumn(16), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
-    bar = progress.Progress(*columns, remark_column, console=Console(stderr=True), refresh_per_second=4)
+    bar = progress.Progress(*columns, text_column, console=Console(stderr=True), refresh_per_second=4)
 
-    def update(done: int, total: int | None, remark: str) -> None:
+    def update(done: int, total: int | None, text: str) -> None:
         if not bar.task_ids:
             bar.start()
-            bar.add_task(remark, total=total)
-        bar.update(bar.task_ids[0], completed=done, total=total, description=remark)
+            bar.add_task(text, total=total)
+        bar.update(bar.task_ids[0], completed=done, total=total, description=text)
 
     try:
         yield update
@@ -68,11 +70,11 @@ def progress_bar() -> Iterator[Callable[[int, int | None, str], None]]:
 def short_warnings() -> Iterator[None]:
     """Print each of Kernwerk's warnings once, as one line."""
     seen: set[str] = set()
-    usual = warnings.showwarning
+    previous = warnings.showwarning
 
     def show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if not issubclass(category, KernwerkWarning):
-            usual(message, category, *where, **more)
+            previous(message, category, *where, **more)
         elif str(message) not in seen:
             seen.add(str(message))
             print(f"warning: {message}", file=sys.stderr)
@@ -83,7 +85,7 @@ def short_warnings() -> Iterator[None]:
 
 
 @contextmanager
-def printed_notes() -> Iterator[None]:
+def printed_logs() -> Iterator[None]:
     """Print what Kernwerk logs, such as what it inferred of a table."""
     logger, handler = logging.getLogger("kernwerk"), logging.StreamHandler(sys.stdout)
     level = logger.level
@@ -97,16 +99,16 @@ def printed_notes() -> Iterator[None]:
 
 
 @contextmanager
-def noted_warnings() -> Iterator[list[str]]:
+def recorded_warnings() -> Iterator[list[str]]:
     """Collect the text of Kernwerk's warnings, and show them as before."""
-    noted: list[str] = []
-    usual = warnings.showwarning
+    recorded: list[str] = []
+    previous = warnings.showwarning
 
-    def note(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
-        if issubclass(category, KernwerkWarning) and str(message) not in noted:
-            noted.append(str(message))
-        usual(message, category, *where, **more)
+    def record(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, KernwerkWarning) and str(message) not in recorded:
+            recorded.append(str(message))
+        previous(message, category, *where, **more)
 
     with warnings.catch_warnings():
-        warnings.showwarning = note
-        yield noted
+        warnings.showwarning = record
+        yield recorded

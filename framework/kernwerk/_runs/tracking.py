@@ -47,22 +47,22 @@ class Tracker:
 @contextmanager
 def tracking(config: dict[str, Any], folder: Path) -> Iterator[Tracker]:
     """The loggers of `config["logger"]`, which is one mapping or a list of them. For rank 0 only."""
-    chosen, tracker = _chosen(config, folder), Tracker(flatten(config))
+    chosen, tracker = _logger_choices(config, folder), Tracker(flatten(config))
     if os.environ.get("WANDB_SWEEP_ID") and not any(isinstance(each, WandbOptions) for each in chosen):
         message = "This job reports nothing to its wandb sweep. Add logger=wandb to the sweep's command."
         warnings.warn(message, KernwerkWarning, stacklevel=2)
     with replacing_earlier_logs(folder, config), ExitStack() as stack:
         for choice in chosen:
-            from kernwerk._runs.loggers.lifecycle import opened  # Lightning takes seconds to import.
+            from kernwerk._runs.loggers.lifecycle import open_logger  # Lightning takes seconds to import.
 
-            if (logger := stack.enter_context(opened(choice, folder.absolute()))) is not None:
+            if (logger := stack.enter_context(open_logger(choice, folder.absolute()))) is not None:
                 tracker.loggers.append(logger)
-                if not (config["resume"] and holds_run(folder)):  # Else the task may yet refuse this config.
+                if not (config["resume"] and holds_run(folder)):  # The task may still reject a resume.
                     logger.log_hyperparams(tracker.hyperparameters)
         yield tracker
 
 
-def _chosen(config: dict[str, Any], folder: Path) -> list[WandbOptions | dict[str, Any]]:
+def _logger_choices(config: dict[str, Any], folder: Path) -> list[WandbOptions | dict[str, Any]]:
     entries = config["logger"] if isinstance(config["logger"], list) else [config["logger"]]
     chosen: list[WandbOptions | dict[str, Any]] = []
     for index, entry in enumerate(entries):

@@ -11,21 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk._errors import KernwerkError
-from kernwerk._storage.folder import CHECKPOINT, replacing
+from kernwerk._storage.folder import CHECKPOINT, atomic_write
 
 FORMAT_VERSION = 3
 _PLAIN = (bool, int, float, str, bytes, Tensor, nn.Parameter, torch.Size, torch.dtype, torch.device)
 
 
 def write_checkpoint(path: Path, content: Mapping[str, Any]) -> None:
-    with replacing_checkpoint(path) as partial, partial.open("wb") as file:
+    with durable_write(path) as partial, partial.open("wb") as file:
         torch.save(dict(content), file)
 
 
 @contextmanager
-def replacing_checkpoint(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` once it is whole and on the disk."""
-    with replacing(path) as partial:
+def durable_write(path: Path) -> Iterator[Path]:
+    """`atomic_write`, with the file flushed to disk before it replaces `path`."""
+    with atomic_write(path) as partial:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.

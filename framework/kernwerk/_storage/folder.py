@@ -1,4 +1,4 @@
-"""The run folder: its file names, and writing that never leaves half a file."""
+"""The run folder: its file names, its lock, and atomic writes."""
 
 import os
 import sys
@@ -33,8 +33,8 @@ def refuse_if_taken(folder: Path, reuse: bool) -> None:
 
 
 @contextmanager
-def claimed(folder: Path, reuse: bool) -> Iterator[None]:
-    """Make the folder. If the run fails before it has written anything, no new folder stays behind."""
+def locked_run_folder(folder: Path, reuse: bool) -> Iterator[None]:
+    """Create and lock the folder. If the run fails before writing anything, new folders are removed."""
     refuse_if_taken(folder, reuse)
     if (folder / "multirun.yaml").exists() and not reuse:
         raise KernwerkError(f"{folder} holds a sweep. Add -m to grow it, or choose another out=.")
@@ -52,7 +52,7 @@ def claimed(folder: Path, reuse: bool) -> Iterator[None]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Against a second run at the same time. The system lifts the lock, however this process ends."""
+    """Lock out a concurrent run. The operating system releases the lock however this process ends."""
     with ExitStack() as stack:
         try:
             import fcntl
@@ -81,8 +81,8 @@ if sys.platform != "win32":  # A DataLoader's workers would hold the lock for se
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` once it is complete."""
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which atomically replaces `path` on success."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         yield partial
@@ -92,5 +92,5 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")

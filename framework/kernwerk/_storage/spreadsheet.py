@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernwerk._storage.folder import replacing
+from kernwerk._storage.folder import atomic_write
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +29,7 @@ def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
         if dtype.kind == "O":
             cells = frame.iloc[:, position].astype(object)
             safe.isetitem(position, cells.mask(cells.map(_is_formula).astype(bool), "'" + cells.map(str)))
-    with replacing(Path(path).expanduser()) as partial:
+    with atomic_write(Path(path).expanduser()) as partial:
         # With another line end, a cell that holds a carriage return would not be quoted.
         safe.to_csv(partial, index=False, lineterminator="\r\n")
 

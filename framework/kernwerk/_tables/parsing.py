@@ -23,7 +23,7 @@ Opener = Callable[[], AbstractContextManager[IO[str]]]
 
 
 @dataclass
-class Plan:
+class TrainingPlan:
     """What pandas may convert by itself, because the sample shows plain numbers there."""
 
     decimal: str | None
@@ -33,7 +33,7 @@ class Plan:
     late_marks: set[str] = field(default_factory=set)
 
 
-def make_plan(layout: Layout, how: Reading, text: set[int]) -> Plan:
+def make_plan(layout: Layout, how: Reading, text: set[int]) -> TrainingPlan:
     plain, two_ways = re.compile(r"[-+]?\d{0,15}([.,]\d*)?([eE][-+]?\d+)?"), re.compile(TWO_WAYS)
     marks, signs = {}, {}
     for index in layout.valued - text:
@@ -50,7 +50,7 @@ def make_plan(layout: Layout, how: Reading, text: set[int]) -> Plan:
     seen = set().union(*signs.values())
     decimal = how.decimal or (min(seen) if len(seen) == 1 else None)
     marks = {index: found for index, found in marks.items() if signs[index] <= {decimal}}
-    return Plan(decimal, marks, {index for index in marks if not signs[index]})
+    return TrainingPlan(decimal, marks, {index for index in marks if not signs[index]})
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Body:
     sep: str
     width: int
 
-    def parse(self, plan: Plan) -> pd.DataFrame:
+    def parse(self, plan: TrainingPlan) -> pd.DataFrame:
         """Columns of numbers and columns of text, with a row for every line, blank or not."""
         while True:
             try:
@@ -82,7 +82,7 @@ class Body:
                 found[index] = rows[index] and any(cell.strip(",;") for cell in cells)
         return found
 
-    def _parse(self, plan: Plan) -> pd.DataFrame:
+    def _parse(self, plan: TrainingPlan) -> pd.DataFrame:
         as_text = {index: str for index in range(self.width) if index not in plan.marks}
         chunks, again = [], set()
         for chunk in self._chunks(dtype=as_text, na_values=plan.marks, decimal=plan.decimal or "."):
@@ -133,7 +133,7 @@ def _has_marks(numbers: pd.Series) -> bool:
     return not numbers.hasnans or bool((numbers % 1 > 0).any())
 
 
-def _with_new_marks(cells: pd.Series, plan: Plan) -> np.ndarray | None:
+def _with_new_marks(cells: pd.Series, plan: TrainingPlan) -> np.ndarray | None:
     """The numbers, if all that troubled pandas were marks for missing values that the sample lacked."""
     cells = cells.astype("string").fillna("").str.strip()
     is_number = cells.str.fullmatch(rf"[-+]?[0-9]{{1,15}}([{plan.decimal or '.'}][0-9]+)?([eE][-+]?[0-9]+)?")

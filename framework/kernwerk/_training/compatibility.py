@@ -15,7 +15,7 @@ def check_compatible(model: type[Model], loss: Loss, solver: Solver) -> None:
     objection = solver.objection(model, loss)
     if objection is None:
         return
-    ways_out = [
+    alternatives = [
         *(f"model={n}" for n, e in components("model").items() if not solver.objection(e.cls, loss)),
         *(f"loss={n}" for n, other in _with_defaults("loss") if not solver.objection(model, other)),
         *(
@@ -28,7 +28,7 @@ def check_compatible(model: type[Model], loss: Loss, solver: Solver) -> None:
         f"{kind}={_name(kind, cls)}"
         for kind, cls in (("solver", type(solver)), ("model", model), ("loss", type(loss)))
     ]
-    advice = f" It would work with {' or '.join(ways_out)}." if ways_out else ""
+    advice = f" It would work with {' or '.join(alternatives)}." if alternatives else ""
     raise KernwerkError("{} cannot fit {} under {}: ".format(*chosen) + f"{objection}.{advice}")
 
 
@@ -36,7 +36,7 @@ def _with_defaults(kind: str) -> Iterator[tuple[str, Any]]:
     for name in components(kind):
         try:
             yield name, build(kind, name)
-        except Exception:  # It needs settings or is broken, so it is no one-word way out.
+        except Exception:  # It needs settings or is broken, so it is not suggested.
             continue
 
 

@@ -9,31 +9,33 @@ from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._prediction.predictor import Predictor
-from kernwerk._registry.metrics import Metrics, measured
+from kernwerk._registry.metrics import Metrics, compute_metrics
 
 
-def scores_of(predictor: Predictor, rows: Split | LazySplit, ranks: Ranks) -> Tensor:
-    """(rows, outputs). Each rank computes its share, and lazy rows pass through a batch at a time."""
-    return map_inputs(lambda inputs: torch.from_numpy(predictor._scores(inputs)), rows, ranks)
+def scores_of(predictor: Predictor, split: Split | LazySplit, ranks: Ranks) -> Tensor:
+    """The (n, outputs) scores. Each rank computes its shard, and a lazy split is read in batches."""
+    return map_inputs(lambda inputs: torch.from_numpy(predictor._scores(inputs)), split, ranks)
 
 
 def evaluate(
-    predictor: Predictor, splits: dict[str, Split | LazySplit], ranks: Ranks, further: Metrics
+    predictor: Predictor, splits: dict[str, Split | LazySplit], ranks: Ranks, user_metrics: Metrics
 ) -> dict[str, float]:
     shape = predictor.shape
     metrics: dict[str, float] = {}
     for name, split in splits.items():
         scores = scores_of(predictor, split, ranks)
         if shape.classification:
-            figures = {
+            values = {
                 "accuracy": (predictor._logits(scores).argmax(1) == split.targets).double().mean().item()
             }
         else:
-            figures = _regression(scores, split.targets.double(), splits["train"].targets.nanmean(0), shape)
+            values = _regression(scores, split.targets.double(), splits["train"].targets.nanmean(0), shape)
         outputs = predictor._logits(scores) if shape.classification else scores
         targets = split.targets if shape.classification else split.targets.double()
-        figures |= {key: v for key, v in measured(further, outputs, targets).items() if math.isfinite(v)}
-        metrics.update({f"{name}/{key}": value for key, value in {**figures, "rows": len(split)}.items()})
+        values |= {
+            key: v for key, v in compute_metrics(user_metrics, outputs, targets).items() if math.isfinite(v)
+        }
+        metrics.update({f"{name}/{key}": value for key, value in {**values, "rows": len(split)}.items()})
     if "source" not in splits:
         metrics |= {
             k.replace("train/", "source/", 1): v for k, v in metrics.items() if k.startswith("train/")
@@ -43,11 +45,11 @@ def evaluate(
 
 
 def _regression(predictions: Tensor, targets: Tensor, train_mean: Tensor, shape: Shape) -> dict[str, float]:
-    """Each figure is a mean over the outputs that have any target here."""
+    """Each metric is a mean over the outputs that have any target in this split."""
     residuals = targets - predictions
     mse, bias = residuals.square().nanmean(0), residuals.nanmean(0)
     baseline = (targets - train_mean).square().nanmean(0)
-    figures = {
+    metrics = {
         "mse": mse.nanmean(),
         "mae": residuals.abs().nanmean(0).nanmean(),
         # Signed biases of several outputs would cancel. Their root mean square keeps mse = bias² + variance.
@@ -56,6 +58,6 @@ def _regression(predictions: Tensor, targets: Tensor, train_mean: Tensor, shape:
         "relative_rmse": (mse / baseline)[baseline > 0].sqrt().mean(),
     }
     if shape.n_outputs > 1:
-        figures.update({f"mse/{name}": value for name, value in zip(shape.outputs, mse, strict=True)})
-    # NaN here means that there was nothing to measure: no target in these rows, or a constant one.
-    return {key: value.item() for key, value in figures.items() if not value.isnan()}
+        metrics.update({f"mse/{name}": value for name, value in zip(shape.outputs, mse, strict=True)})
+    # NaN means that there was nothing to measure: the target is missing or constant in this split.
+    return {key: value.item() for key, value in metrics.items() if not value.isnan()}

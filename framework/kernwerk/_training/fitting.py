@@ -19,13 +19,13 @@ from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.predictor import Predictor, describe_preprocessing
 from kernwerk._registry.components import build, expand, packages
 from kernwerk._registry.metrics import Metrics, build_metrics
-from kernwerk._registry.objects import described
+from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import FORMAT_VERSION
 from kernwerk._tables.encoding import encoding_to_dict
 from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.options import TrainerOptions
-from kernwerk._training.preparation import Prepared, prepare
+from kernwerk._training.preparation import PreparedData, prepare
 from kernwerk_conf import DEFAULT_SOLVER
 
 
@@ -70,7 +70,7 @@ def fit(
     options = TrainerOptions.checked(trainer or {})
     if options.devices.processes > 1:
         raise KernwerkError("fit works on one device. For several, use `kernwerk train`.")
-    config |= {"trainer": described(trainer or {})}
+    config |= {"trainer": to_primitives(trainer or {})}
     run = Run(Path(), seed, {**config, "seed": seed}, False, lambda *_: None, lambda *_: None)
     source = build("data", data) if isinstance(data, str | Mapping) else data
     with (
@@ -85,7 +85,7 @@ def fit(
 
 
 def fit_prepared(
-    data: Prepared,
+    data: PreparedData,
     factory: ModelFactory,
     loss: Loss,
     solver: Solver,
@@ -93,14 +93,14 @@ def fit_prepared(
     options: TrainerOptions,
     run: Run,
     file: Path | None = None,
-    earlier: dict[str, Any] | None = None,
+    resume_from: dict[str, Any] | None = None,
 ) -> tuple[Predictor, dict[str, Any]]:
-    """The predictor, and what a finished checkpoint holds for it. `file` gets the unfinished ones."""
+    """Train, and return the predictor and the final checkpoint's content. `file` gets interim ones."""
     torch.manual_seed(run.seed)
-    model = cast_model((factory if earlier is None else factory.for_restoring)(data.shape), data.dtype)
+    model = cast_model((factory if resume_from is None else factory.for_restoring)(data.shape), data.dtype)
     loss = loss.double() if data.dtype == torch.float64 else loss
-    device, description = options.devices.local, _description(data, run)
-    rows = data.standardised("train", device)
+    device, metadata = options.devices.local, _checkpoint_metadata(data, run)
+    samples = data.standardised("train", device)
     validation = data.standardised("validation", device) if "validation" in data.splits else None
 
     from kernwerk._training.loop import train  # Lightning takes seconds, so all checks come first.
@@ -109,28 +109,28 @@ def fit_prepared(
         model,
         loss,
         solver,
-        rows,
+        samples,
         validation,
         options,
         run,
         metrics=metrics,
         target_scaler=data.targets,
-        description=description,
+        metadata=metadata,
         file=file,
-        earlier=earlier,
+        resume_from=resume_from,
     )
-    if isinstance(rows, LazySplit):
-        outputs = map_inputs(partial(outputs_of, trained.model, device=device), rows, run.ranks)
+    if isinstance(samples, LazySplit):
+        outputs = map_inputs(partial(outputs_of, trained.model, device=device), samples, run.ranks)
     else:
-        outputs = gathered_outputs(trained.model, rows.inputs, run.ranks)
+        outputs = gathered_outputs(trained.model, samples.inputs, run.ranks)
     targets, offset = data.standardised_targets(data.splits["train"].targets), Offset(data.shape.n_outputs)
-    content = description | {
+    content = metadata | {
         "model": trained.model.state_dict(),
         "offset": (offset.fit(outputs.cpu(), targets.cpu()) if loss.offset_free else offset).value,
         "mean_output": outputs.double().mean(0).cpu(),
         "finished": True,
-        "solver_figures": trained.figures,
-        "training": {"steps": trained.figures["steps"], "history": trained.history},
+        "solver_figures": trained.solver_metrics,  # The key is part of the checkpoint format.
+        "training": {"steps": trained.solver_metrics["steps"], "history": trained.history},
     }
     predictor = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
     if data.shape.classification:
@@ -138,7 +138,7 @@ def fit_prepared(
     return predictor(), content
 
 
-def _description(data: Prepared, run: Run) -> dict[str, Any]:
+def _checkpoint_metadata(data: PreparedData, run: Run) -> dict[str, Any]:
     """What every checkpoint of a run holds beside weights and training state."""
     return {
         "format_version": FORMAT_VERSION,

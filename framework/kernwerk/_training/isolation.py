@@ -1,4 +1,4 @@
-"""Keeps a `Trainer` from changing the process around it: its output, signals and torch's switches."""
+"""Keeps a `Trainer` from changing the process's output, signal handlers and torch flags."""
 
 import logging
 import re
@@ -22,14 +22,14 @@ _BANNER = re.compile(
     r"|Trainer was signaled to stop)"
 )
 # Mistakes in the settings, for which Lightning has no exception of its own.
-_REFUSAL = re.compile(r"\s*(Early stopping conditioned|`val_check_interval`)")
-_SOURCES = (
+_CONFIG_ERROR = re.compile(r"\s*(Early stopping conditioned|`val_check_interval`)")
+_LOGGER_NAMES = (
     "pytorch_lightning.utilities.rank_zero",
     "pytorch_lightning.accelerators.cuda",
     "lightning_fabric.utilities.rank_zero",
 )
 # Lightning's advice on what is deliberate here.
-_ADVICE = (
+_IGNORED_WARNINGS = (
     "configure_optimizers` returned `None",
     "LeafSpec",
     "`broadcast_buffers` is deprecated",  # Older versions of torch lack its successor.
@@ -43,7 +43,7 @@ _ADVICE = (
 
 
 class KeepSigterm(Callback):
-    """Lightning would end on SIGTERM with exit code 0. This gives the signal back to whoever had it."""
+    """Restores the previous SIGTERM handler, since Lightning's would exit with code 0."""
 
     def __init__(self) -> None:
         self._handler = signal.getsignal(signal.SIGTERM)
@@ -56,17 +56,17 @@ class KeepSigterm(Callback):
 
 
 @contextmanager
-def contained(ranks: Ranks) -> Iterator[None]:
+def isolated_trainer(ranks: Ranks) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
-        for pattern in _ADVICE:
+        for pattern in _IGNORED_WARNINGS:
             warnings.filterwarnings("ignore", f".*{pattern}")
         if ranks.count == 1:  # Lightning takes any process group, as that of `compare`, for its own.
             warnings.filterwarnings("ignore", ".*sync_dist=True")
-        for logger in map(logging.getLogger, _SOURCES):
-            logger.addFilter(_is_news)
-            stack.callback(logger.removeFilter, _is_news)
-        _restore_switches(stack)
+        for logger in map(logging.getLogger, _LOGGER_NAMES):
+            logger.addFilter(_is_not_banner)
+            stack.callback(logger.removeFilter, _is_not_banner)
+        _restore_global_flags(stack)
         try:
             yield
         except SystemExit as stop:  # Lightning turns Ctrl-C into an exit, and hides it from the caller.
@@ -74,17 +74,17 @@ def contained(ranks: Ranks) -> Iterator[None]:
                 raise stop.__context__ from None
             raise
         except (MisconfigurationException, RuntimeError, ValueError) as error:
-            if not (isinstance(error, MisconfigurationException) or _REFUSAL.match(str(error))):
+            if not (isinstance(error, MisconfigurationException) or _CONFIG_ERROR.match(str(error))):
                 raise
             raise KernwerkError(f"Lightning refused: {' '.join(str(error).split())}") from error
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_not_banner(record: logging.LogRecord) -> bool:
     return not _BANNER.match(record.getMessage())
 
 
-def _restore_switches(stack: ExitStack) -> None:
-    """So that the jobs of a sweep, and the cells of a notebook, do not inherit them."""
+def _restore_global_flags(stack: ExitStack) -> None:
+    """Restore global flags on exit, so that later sweep jobs or notebook cells do not inherit them."""
     deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
 

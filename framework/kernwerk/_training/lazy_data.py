@@ -1,4 +1,4 @@
-"""What a solver gets of rows that are read on demand."""
+"""Adapts a lazy split to a solver: loaded whole, or read in batches with a subsample in memory."""
 
 import logging
 import warnings
@@ -13,21 +13,21 @@ from kernwerk._interfaces.task import Run
 from kernwerk._training.preparation import on_device
 
 
-def rows_for(
-    solver: Solver, rows: Split | LazySplit, run: Run, device: torch.device
+def splits_for_solver(
+    solver: Solver, split: Split | LazySplit, run: Run, device: torch.device
 ) -> tuple[Split | LazySplit, Split]:
-    """The rows that the batches come from, and those of `Problem.train`."""
-    if isinstance(rows, Split):
-        return rows, rows
+    """The split that batches come from, and the in-memory one for `Problem.train`."""
+    if isinstance(split, Split):
+        return split, split
     if solver.batch_size is None:
-        loaded = on_device(rows.load(run.ranks), device)
-        if rows._source.items.augmented is not rows._source.items.dataset:
+        loaded = on_device(split.load(run.ranks), device)
+        if split._source.items.augmented is not split._source.items.dataset:
             message = "This solver takes all rows at once, so they are not augmented."
             warnings.warn(message, KernwerkWarning, stacklevel=2)
         return loaded, loaded
-    if rows._sampling is not None:
-        _take_batch_size(solver, rows._sampling.batch_size, run)
-    return rows, on_device(rows.sample(run.seed, run.ranks), device)
+    if split._sampling is not None:
+        _take_batch_size(solver, split._sampling.batch_size, run)
+    return split, on_device(split.sample(run.seed, run.ranks), device)
 
 
 def _take_batch_size(solver: Solver, size: int, run: Run) -> None:

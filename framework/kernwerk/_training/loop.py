@@ -26,11 +26,11 @@ from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.callbacks.checkpoint import RunCheckpoint
 from kernwerk._training.callbacks.resume import Resume
 from kernwerk._training.callbacks.warm_start import WarmStart
-from kernwerk._training.isolation import KeepSigterm, contained
-from kernwerk._training.lazy_data import rows_for
+from kernwerk._training.isolation import KeepSigterm, isolated_trainer
+from kernwerk._training.lazy_data import splits_for_solver
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
-from kernwerk._training.plan import Plan
+from kernwerk._training.plan import TrainingPlan
 from kernwerk._training.strategy import shards_parameters
 from kernwerk._training.trainer import make_trainer
 from kernwerk.lightning import KernwerkDataModule
@@ -44,83 +44,88 @@ _ONLY_FORWARD = (
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainingResult:
     #: With the best weights.
     model: Model
-    #: What a run's metrics list under solver/.
-    figures: dict[str, float]
+    #: A run stores these as solver/NAME.
+    solver_metrics: dict[str, float]
     history: list[dict[str, float]]
 
 
-class _WholeBatches(KernwerkDataModule):
+class _UnshardedDataModule(KernwerkDataModule):
     def _ranks(self) -> Ranks:
-        return Ranks()  # A run's module shares out the forward pass itself.
+        return Ranks()  # A run's module shards the forward pass itself.
 
 
 def train(
     model: Model,
     loss: Loss,
     solver: Solver,
-    rows: Split | LazySplit,
+    samples: Split | LazySplit,
     validation: Split | LazySplit | None,
     options: TrainerOptions,
     run: Run,
     *,
     metrics: Metrics,
     target_scaler: Scaler,
-    description: dict[str, Any],
+    metadata: dict[str, Any],
     file: Path | None,
-    earlier: dict[str, Any] | None,
-) -> Trained:
-    """Fit to standardised rows. `file` gets checkpoints that hold `description`; `earlier` is one of them."""
+    resume_from: dict[str, Any] | None,
+) -> TrainingResult:
+    """Train on standardised samples. Checkpoints go to `file`, and each includes `metadata`."""
     if isinstance(getattr(model, "module", None), LightningModule):
         warnings.warn(_ONLY_FORWARD, KernwerkWarning, stacklevel=2)
-    solver.adapt_to_size(len(rows), model, loss)
+    solver.adapt_to_size(len(samples), model, loss)
     device = options.devices.local
-    rows, in_memory = rows_for(solver, rows, run, device)
-    data = _WholeBatches(rows, validation, batch_size=solver.batch_size, seed=run.seed)
-    drawn = solver.batch_size, loss, run.seed
+    samples, in_memory = splits_for_solver(solver, samples, run, device)
+    data = _UnshardedDataModule(samples, validation, batch_size=solver.batch_size, seed=run.seed)
+    batching = solver.batch_size, loss, run.seed
     batches = len(
-        LazyBatches(rows, *drawn) if isinstance(rows, LazySplit) else BatchIndices(len(rows), *drawn)
+        LazyBatches(samples, *batching)
+        if isinstance(samples, LazySplit)
+        else BatchIndices(len(samples), *batching)
     )
-    plan = Plan.of(options.keys, solver, len(rows), batches, validation is not None)
-    steps_per_epoch = None if plan.steps_per_epoch == batches and rows is in_memory else plan.steps_per_epoch
+    plan = TrainingPlan.of(options.keys, solver, len(samples), batches, validation is not None)
+    steps_per_epoch = (
+        None if plan.steps_per_epoch == batches and samples is in_memory else plan.steps_per_epoch
+    )
     problem = Problem(model, loss, in_memory, run.seed, run.ranks, steps_per_epoch)
     module = SolverModule(problem, solver, plan, metrics, target_scaler)
-    module.description, module.sync_batchnorm = description, options.sync_batchnorm
-    module.start(earlier)
+    module.metadata, module.sync_batchnorm = metadata, options.sync_batchnorm
+    module.start(resume_from)
 
-    best, resume = BestModel(module), Resume(earlier)
+    best, resume = BestModel(module), Resume(resume_from)
     # Each callback costs a dozen calls a step, so those that would be idle are left out.
-    callbacks: list[Callback] = [KeepSigterm(), *[resume] * (earlier is not None), best]
+    callbacks: list[Callback] = [KeepSigterm(), *[resume] * (resume_from is not None), best]
     if module.in_warm_start:
         callbacks.append(WarmStart(best))
     if file is not None:
         callbacks.append(RunCheckpoint(file, best, run.ranks))
-    with contained(run.ranks), resume.ckpt_path(module) as ckpt_path:
+    with isolated_trainer(run.ranks), resume.ckpt_path(module) as ckpt_path:
         trainer = make_trainer(options, module, callbacks, run)
-        whole = deepcopy(model) if shards_parameters(trainer.strategy) else model
+        unsharded = deepcopy(model) if shards_parameters(trainer.strategy) else model
         with _compiled(model, options.compile):
             trainer.fit(module, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
 
     if not module.history:
         raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
-    whole.to(device)  # Lightning has moved everything to the CPU.
+    unsharded.to(device)  # Lightning has moved everything to the CPU.
     loss.to(device)
-    figures = _figures(trainer.global_step, solver, best)  # First: a solver may still change the model.
+    # Before the best weights are restored, since `finish` may still change the model.
+    solver_metrics = _solver_metrics(trainer.global_step, solver, best)
     if weights := best.best["model"] if best.best else module.gathered_weights:
-        restore(whole, weights)
-    return Trained(whole, figures, module.history)
+        restore(unsharded, weights)
+    return TrainingResult(unsharded, solver_metrics, module.history)
 
 
-def _figures(steps: int, solver: Solver, best: BestModel) -> dict[str, float]:
+def _solver_metrics(steps: int, solver: Solver, best: BestModel) -> dict[str, float]:
     # Plain numbers, or the checkpoint would not load.
-    figures = {"steps": steps} | {k: v if type(v) is int else float(v) for k, v in solver.finish().items()}
+    metrics = {"steps": steps} | {k: v if type(v) is int else float(v) for k, v in solver.finish().items()}
     if best.best is not None:
-        figures["best_epoch"] = best.best["epoch"]
+        metrics["best_epoch"] = best.best["epoch"]
     if best.ceiling is not None:
-        figures["kept_warm_start"] = int(best.holds_warm_start)
-    return figures
+        metrics["kept_warm_start"] = int(best.holds_warm_start)
+    return metrics
 
 
 @contextmanager

@@ -20,20 +20,21 @@ from kernwerk._interfaces.model import Model, evaluating
 from kernwerk._interfaces.outputs import gathered_outputs, outputs_of
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.state import restore
-from kernwerk._registry.metrics import Metrics, measured
-from kernwerk._training.plan import Plan, limited
-from kernwerk._training.sharding import sharded_forward, take_first_ranks_state
+from kernwerk._registry.metrics import Metrics, compute_metrics
+from kernwerk._training.plan import TrainingPlan, apply_limit
+from kernwerk._training.sharding import broadcast_state, sharded_forward
 from kernwerk.lightning import KernwerkModule
 from kernwerk.lightning._data import whole_epoch
 from kernwerk.lightning._distributed import fsdp_root, with_full_params
 from kernwerk.lightning._validation import prediction_errors
 
-_SAMPLE_ROWS = 2048
+# The subsample for fitting the loss, the offset and the training error. A round number: enough for a mean.
+_SUBSAMPLE_SIZE = 2048
 
 
 @dataclass(frozen=True)
-class SampleFit:
-    """How the model does on a sample of its training rows."""
+class SubsampleMetrics:
+    """The model's errors and mean output on a subsample of the training set."""
 
     error: float
     squared_error: float
@@ -41,27 +42,27 @@ class SampleFit:
 
 
 @dataclass(frozen=True)
-class Validation:
+class ValidationResult:
     #: By their logged names.
     metrics: dict[str, float]
     squared_error: float
-    sample: SampleFit
+    subsample: SubsampleMetrics
 
 
 class SolverModule(KernwerkModule):
-    """Every rank gets whole batches, and the module shares out the forward pass itself."""
+    """Every rank gets whole batches, and the module shards the forward pass itself."""
 
     model: Model
 
     def __init__(
-        self, problem: Problem, solver: Solver, plan: Plan, metrics: Metrics, target_scaler: Scaler
+        self, problem: Problem, solver: Solver, plan: TrainingPlan, metrics: Metrics, target_scaler: Scaler
     ) -> None:
         super().__init__(problem.model, problem.loss, metrics=metrics)
         self.problem, self.solver, self.plan = problem, solver, plan
         self._target_scaler, self._ranks, self._has_trained = target_scaler, problem.ranks, True
         self.offset = torch.zeros(self.model.shape.n_outputs, dtype=torch.float64)
         order = torch.randperm(len(problem.train), generator=torch.Generator().manual_seed(problem.seed))
-        self.sample = problem.train[order[:_SAMPLE_ROWS]]
+        self.subsample = problem.train[order[:_SUBSAMPLE_SIZE]]
         self.sync_batchnorm = True
         #: Where the last optimiser step left off: the epoch, and how many of its batches are done.
         self.position = (0, 0)
@@ -70,32 +71,32 @@ class SolverModule(KernwerkModule):
         #: The metrics of each epoch, and of each validation inside one.
         self.history: list[dict[str, float]] = []
         #: What each checkpoint holds beside the weights, so that `load` can open it.
-        self.description: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}
         #: Under FSDP, the whole weights at the end of training.
         self.gathered_weights: dict[str, Any] | None = None
         self._step: Step | None = None
-        self._solver_figures: dict[str, float] = {}
-        self._validation: Validation | None = None
+        self._solver_metrics: dict[str, float] = {}
+        self._validation: ValidationResult | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A callback that copies the module wants its weights, not the data and the solver."""
-        heavy = ("problem", "solver", "sample", "_solver_optimization", "_predictions")
+        heavy = ("problem", "solver", "subsample", "_solver_optimization", "_predictions")
         return {name: value for name, value in super().__getstate__().items() if name not in heavy}
 
-    def start(self, earlier: dict[str, Any] | None) -> None:
-        """Before `Trainer.fit`, since the solver may resize parameters, and decides how to optimise."""
+    def start(self, resume_from: dict[str, Any] | None) -> None:
+        """Set up before `Trainer.fit`, since the solver may resize parameters and chooses the optimiser."""
         self.to(self.problem.train.inputs.device)
         self.loss.divide_among(self._ranks)
         self.solver.start(self.problem)
         self._solver_optimization = self.solver.optimizer(self.plan.steps)
         self.automatic_optimization = self._solver_optimization is not None
-        if earlier is not None:
-            self._resume(earlier)
+        if resume_from is not None:
+            self._resume(resume_from)
         elif self.automatic_optimization:
             if not self.in_warm_start:
                 with torch.no_grad(), evaluating(self.model):
-                    self.problem.fit_loss(*self._sample_outputs())
-            take_first_ranks_state(self, self._ranks)
+                    self.problem.fit_loss(*self._subsample_outputs())
+            broadcast_state(self, self._ranks)
 
     @property
     def in_warm_start(self) -> bool:
@@ -106,12 +107,12 @@ class SolverModule(KernwerkModule):
         return self.position[0] + self.position[1] / self.plan.batches
 
     @property
-    def latest_validation(self) -> Validation | None:
+    def latest_validation(self) -> ValidationResult | None:
         """None if a step has been taken since."""
         return self._validation
 
     def _prepare_model(self) -> None:
-        return None  # That is the solver's to do.
+        return None  # The solver calls `Model.prepare`.
 
     def configure_optimizers(self) -> Any:
         if self._solver_optimization is None:
@@ -122,8 +123,10 @@ class SolverModule(KernwerkModule):
         self._step, self._steps_before = None, self.global_step
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
-        rows = Split(*batch)
-        step = self._differentiable_step(rows) if self.automatic_optimization else self.solver.step(rows)
+        samples = Split(*batch)
+        step = (
+            self._differentiable_step(samples) if self.automatic_optimization else self.solver.step(samples)
+        )
         if not (isinstance(step, Step) and isinstance(step.objective, Tensor) and step.objective.ndim == 0):
             raise KernwerkError(f"{type(self.solver).__name__}.step must return a Step with a scalar tensor.")
         if self._step is None:  # An optimiser such as L-BFGS comes here several times for one batch.
@@ -134,42 +137,43 @@ class SolverModule(KernwerkModule):
         self.optimizers().step()  # type: ignore[union-attr]  # Lightning's stand-in: it counts global_step.
         return None
 
-    def _differentiable_step(self, rows: Split) -> Step:
+    def _differentiable_step(self, samples: Split) -> Step:
         try:
             with sharded_forward(self.model, self._ranks, self.sync_batchnorm):
-                return self.solver.step(rows)
+                return self.solver.step(samples)
         except KernwerkError:
-            if not outputs_of(self.model, rows.inputs).isfinite().all():
+            if not outputs_of(self.model, samples.inputs).isfinite().all():
                 raise self._diverged() from None
             raise
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:
             if group.get("rounding") and fsdp_root(self) is None:  # FSDP leaves no bias to be told apart.
-                _drop_rounding(group["params"], group["rounding"])
+                _drop_rounding_noise(group["params"], group["rounding"])
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._step is None or self.global_step == self._steps_before:
             return
         is_last = batch_idx + 1 == self.plan.batches
         self.position = (self.current_epoch + 1, 0) if is_last else (self.current_epoch, batch_idx + 1)
-        self._solver_figures, self.solved, self._validation = self._step.figures, self._step.done, None
-        if not self.automatic_optimization:  # Its verdict could differ between machines.
+        self._solver_metrics, self.solved, self._validation = self._step.figures, self._step.done, None
+        if not self.automatic_optimization:  # `done` could differ between machines.
             self.solved = self._ranks.first(self.solved)
         if self.solved or self.global_step >= self.plan.steps:
             self.trainer.should_stop = True  # So that Lightning validates also inside an epoch.
 
     def on_train_epoch_end(self) -> None:
-        figures = {"objective": self._mean_objective()} if self._objectives else {}
-        figures |= self._solver_figures
-        if not math.isfinite(figures.get("objective", 0)):
+        values = {"objective": self._mean_objective()} if self._objectives else {}
+        values |= self._solver_metrics
+        if not math.isfinite(values.get("objective", 0)):
             raise self._diverged()
         if self._validation is not None:
-            figures["train_error"] = self._validation.sample.error
-        elif self.solver.batch_size is not None:  # With all rows in each step, the objective says enough.
-            figures["train_error"] = self.fit_sample().error
-        self._add_to_history(figures)
-        self.log_dict({name: float(value) for name, value in figures.items()}, sync_dist=True)
+            values["train_error"] = self._validation.subsample.error
+        # A full-batch solver's objective already shows the training error.
+        elif self.solver.batch_size is not None:
+            values["train_error"] = self.evaluate_subsample().error
+        self._add_to_history(values)
+        self.log_dict({name: float(value) for name, value in values.items()}, sync_dist=True)
 
     def on_train_end(self) -> None:
         # No offset here: it is fitted once the best model is known.
@@ -183,30 +187,30 @@ class SolverModule(KernwerkModule):
             self._add_to_history(metrics)
         self.log_dict(metrics, prog_bar=True, sync_dist=True)
 
-    def _add_to_history(self, figures: dict[str, float]) -> None:
+    def _add_to_history(self, values: dict[str, float]) -> None:
         if not self.history or self.history[-1]["epoch"] != self.epochs_done:
             self.history.append({"epoch": self.epochs_done})
-        self.history[-1] |= figures
+        self.history[-1] |= values
 
-    def validation(self) -> Validation:
-        """The result of the last pass over the validation rows."""
+    def validation(self) -> ValidationResult:
+        """The result of the last validation pass."""
         if self._validation is None:
             outputs, targets, groups = self._predictions[0].joined()
             error, squared = self._errors(outputs, targets, groups)
             found = {"loss": self._predictions[0].loss(), "error": error}
             if self.metrics:
-                found |= measured(self.metrics, *self._in_own_units(outputs, targets))
+                found |= compute_metrics(self.metrics, *self._to_original_units(outputs, targets))
             metrics = {f"validation_{name}": value for name, value in found.items() if value is not None}
             # All ranks must stop at one epoch, also where their sums round differently.
-            self._validation = self._ranks.first(Validation(metrics, squared, self._sample_fit))
+            self._validation = self._ranks.first(ValidationResult(metrics, squared, self._subsample_metrics))
         return self._validation
 
     @torch.no_grad()
-    def validate(self) -> Validation:
-        """A pass at a time that Lightning's schedule does not have, such as before the first step."""
+    def validate(self) -> ValidationResult:
+        """Run a validation pass outside Lightning's schedule, such as before the first step."""
         if self._validation is None:
             loader = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
-            batches = islice(whole_epoch(loader), limited(len(loader), self.trainer.limit_val_batches))
+            batches = islice(whole_epoch(loader), apply_limit(len(loader), self.trainer.limit_val_batches))
             with evaluating(self):
                 self.on_validation_epoch_start()
                 for index, batch in enumerate(batches):
@@ -214,40 +218,40 @@ class SolverModule(KernwerkModule):
         return self.validation()
 
     def _update_offset(self) -> None:
-        self._validation, self._sample_fit = None, self.fit_sample()
+        self._validation, self._subsample_metrics = None, self.evaluate_subsample()
 
-    def fit_sample(self) -> SampleFit:
-        """Measure the model on the sample, and take the offset from there."""
-        rows = self.sample
-        outputs = with_full_params(self, partial(gathered_outputs, self.model, rows.inputs, self._ranks))
+    def evaluate_subsample(self) -> SubsampleMetrics:
+        """Evaluate the model on the subsample, and refit the offset there."""
+        samples = self.subsample
+        outputs = with_full_params(self, partial(gathered_outputs, self.model, samples.inputs, self._ranks))
         if not outputs.isfinite().all():
             raise self._diverged()
         if self.loss.offset_free:
-            self.offset = rows.targets.double().mean(0) - outputs.double().mean(0)
-        errors = self._errors(self._with_offset(outputs), rows.targets, rows.groups)
-        return SampleFit(*errors, outputs.double().mean(0).cpu())
+            self.offset = samples.targets.double().mean(0) - outputs.double().mean(0)
+        errors = self._errors(self._with_offset(outputs), samples.targets, samples.groups)
+        return SubsampleMetrics(*errors, outputs.double().mean(0).cpu())
 
-    def _sample_outputs(self) -> tuple[Tensor, Split]:
+    def _subsample_outputs(self) -> tuple[Tensor, Split]:
         if self.loss.needs_features:
-            return self.problem.forward(self.sample)
-        return outputs_of(self.model, self.sample.inputs), self.sample
+            return self.problem.forward(self.subsample)
+        return outputs_of(self.model, self.subsample.inputs), self.subsample
 
-    def _predict(self, rows: Split) -> tuple[Tensor, Split]:
+    def _predict(self, samples: Split) -> tuple[Tensor, Split]:
         with sharded_forward(self.model, self._ranks):
-            return self.problem.forward(rows)
+            return self.problem.forward(samples)
 
-    def _held_out_loss(self, outputs: Tensor, rows: Split) -> Tensor | None:
+    def _held_out_loss(self, outputs: Tensor, samples: Split) -> Tensor | None:
         if self.solver.masks_missing_targets:
-            complete = ~rows.targets.isnan().any(1)
-            outputs, rows = outputs[complete], rows[complete]
+            complete = ~samples.targets.isnan().any(1)
+            outputs, samples = outputs[complete], samples[complete]
         if self.in_warm_start:  # The loss is yet to be fitted.
-            return functional.mse_loss(*align(outputs, rows.targets))
-        return super()._held_out_loss(outputs, rows)
+            return functional.mse_loss(*align(outputs, samples.targets))
+        return super()._held_out_loss(outputs, samples)
 
     def _errors(self, outputs: Tensor, targets: Tensor, groups: Tensor | None) -> tuple[float, float]:
         return prediction_errors(outputs, targets, groups, self.loss, self.model.shape.classification)
 
-    def _in_own_units(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _to_original_units(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.model.shape.classification:
             return outputs.double(), targets.argmax(1)
         return self._target_scaler.undo(outputs.cpu()), self._target_scaler.undo(targets.cpu())
@@ -255,7 +259,7 @@ class SolverModule(KernwerkModule):
     def weights(self) -> dict[str, Any]:
         """A copy of the model's `state_dict`."""
         root = fsdp_root(self)
-        return deepcopy(self.model.state_dict() if root is None else _of_model(root.state_dict()))
+        return deepcopy(self.model.state_dict() if root is None else _model_state(root.state_dict()))
 
     def load_weights(self, weights: dict[str, Any]) -> None:
         if (root := fsdp_root(self)) is None:
@@ -266,10 +270,10 @@ class SolverModule(KernwerkModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         if "model" not in checkpoint:
-            sample = self._validation.sample if self._validation else self.fit_sample()
-            checkpoint["model"] = _of_model(checkpoint["state_dict"])
+            sample = self._validation.subsample if self._validation else self.evaluate_subsample()
+            checkpoint["model"] = _model_state(checkpoint["state_dict"])
             checkpoint |= {"offset": self.offset.cpu(), "mean_output": sample.mean_output}
-        checkpoint |= self.description
+        checkpoint |= self.metadata
         checkpoint["training"] = {
             "steps": self.global_step,
             "position": self.position,
@@ -282,7 +286,7 @@ class SolverModule(KernwerkModule):
         }
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
-        """What is not Lightning's to restore. The weights too, as the solver may need them for its own."""
+        """Restore what Lightning does not. The weights too, since the solver's state may depend on them."""
         state = checkpoint["training"]
         self.load_state_dict(checkpoint.get("current_model_state", checkpoint["state_dict"]))
         self.solver.load_state_dict(state["solver"])
@@ -296,15 +300,16 @@ class SolverModule(KernwerkModule):
         return KernwerkError(f"Training diverged to NaN or infinity by step {self.global_step}. {advice}")
 
 
-def _of_model(state: dict[str, Any]) -> dict[str, Any]:
+def _model_state(state: dict[str, Any]) -> dict[str, Any]:
     return {name.removeprefix("model."): value for name, value in state.items() if name.startswith("model.")}
 
 
-def _drop_rounding(parameters: list[Tensor], share: float) -> None:
-    """Under a loss that is blind to an offset, the bias of an always active unit has no gradient.
+def _drop_rounding_noise(parameters: list[Tensor], fraction: float) -> None:
+    """Soft-threshold bias gradients at a fraction of their largest entry, to remove rounding noise.
 
-    Adam would blow its rounding up to whole steps, and runs on different devices would drift apart.
+    Under an offset-free loss, the bias of an always active unit has no gradient. Adam would scale its
+    rounding error up to whole steps, and runs on different devices would drift apart.
     """
     for gradient in (p.grad for p in parameters if p.ndim == 1 and p.grad is not None and len(p) > 1):
-        limit = gradient.abs().max() * share
+        limit = gradient.abs().max() * fraction
         gradient -= gradient.clamp(-limit, limit)

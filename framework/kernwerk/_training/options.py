@@ -11,15 +11,15 @@ from kernwerk._distributed.devices import Devices
 from kernwerk._errors import KernwerkError, check_choice
 
 _PRECISIONS = ("32", "32-true", "64", "64-true", "bf16", "bf16-mixed", "16", "16-mixed")
-_PLACE = {"accelerator", "devices", "num_nodes"}
+_DEVICE_KEYS = {"accelerator", "devices", "num_nodes"}
 _COUNTS = ("max_epochs", "max_steps", "min_epochs", "min_steps", "accumulate_grad_batches")
 _BATCH_LIMITS = ("limit_train_batches", "limit_val_batches", "overfit_batches")
 _INTERVALS = ("val_check_interval", "check_val_every_n_epoch")
-_ALL_ROWS = "a run's results are always measured on all source and target rows"
-#: Keys that would do nothing in a run: the values that ask for nothing, and why.
+_NO_TEST_LIMIT = "a run's results are always measured on all source and target rows"
+#: Keys that have no effect in a run: the one accepted value of each, and the reason.
 _WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
-    "limit_test_batches": (1.0, _ALL_ROWS),
-    "limit_predict_batches": (1.0, _ALL_ROWS),
+    "limit_test_batches": (1.0, _NO_TEST_LIMIT),
+    "limit_predict_batches": (1.0, _NO_TEST_LIMIT),
     "reload_dataloaders_every_n_epochs": (0, "a run loads its data once"),
     "model_registry": (None, "a run stores its model in its folder"),
     "inference_mode": (True, "it applies to Trainer.test and Trainer.predict, which a run does not call"),
@@ -30,7 +30,7 @@ _WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
 @dataclass(frozen=True)
 class TrainerOptions:
     devices: Devices
-    #: As Lightning spells it.
+    #: Lightning's name, such as "32-true".
     precision: str
     #: The arguments of `torch.compile`, or None to leave the model as it is.
     compile: dict[str, Any] | None
@@ -43,7 +43,7 @@ class TrainerOptions:
         if not isinstance(given, Mapping):
             raise KernwerkError("trainer must hold the Trainer's arguments, as in trainer={'max_epochs': 5}.")
         keys = dict(given)
-        devices = Devices.of({key: keys.pop(key) for key in _PLACE & keys.keys()})
+        devices = Devices.of({key: keys.pop(key) for key in _DEVICE_KEYS & keys.keys()})
         # Null is a setting of its own for this key: count batches across epochs.
         keys = {key: v for key, v in keys.items() if v is not None or key == "check_val_every_n_epoch"}
         for key in keys.keys() & _WITHOUT_EFFECT.keys():
@@ -56,10 +56,14 @@ class TrainerOptions:
         precision = _precision(str(keys.pop("precision", 32)), devices)
         compiled = keys.pop("compile", False)
         arguments = dict(compiled) if isinstance(compiled, Mapping) else None
-        if arguments is None and _switch("compile", compiled):
+        if arguments is None and _checked_bool("compile", compiled):
             arguments = {}
         return cls(
-            devices, precision, arguments, _switch("sync_batchnorm", keys.pop("sync_batchnorm", True)), keys
+            devices,
+            precision,
+            arguments,
+            _checked_bool("sync_batchnorm", keys.pop("sync_batchnorm", True)),
+            keys,
         )
 
     @property
@@ -67,7 +71,7 @@ class TrainerOptions:
         return torch.float64 if self.precision == "64-true" else torch.float32
 
 
-def _switch(key: str, value: Any) -> bool:
+def _checked_bool(key: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise KernwerkError(f"trainer.{key} is {value!r}, but must be true or false.")
     return value

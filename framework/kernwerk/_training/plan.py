@@ -1,4 +1,4 @@
-"""How long a run is. Schedules and the warm start need to know before the Trainer exists."""
+"""The length of a run, which schedules and the warm start need before the Trainer exists."""
 
 import math
 from collections.abc import Mapping
@@ -10,25 +10,25 @@ from kernwerk._interfaces.solver import Solver
 
 
 @dataclass(frozen=True)
-class Plan:
-    #: The training rows.
-    rows: int
+class TrainingPlan:
+    #: The size of the training set.
+    n_samples: int
     #: The batches of an epoch, after Lightning's limits.
     batches: int
     #: Optimiser steps, in an epoch and at most in all.
     steps_per_epoch: int
     steps: int
-    #: There are validation rows, and the limits leave some.
+    #: There is a validation set, and the limits leave some of it.
     validates: bool
 
     @classmethod
     def of(
-        cls, keys: Mapping[str, Any], solver: Solver, rows: int, batches: int, has_validation: bool
+        cls, keys: Mapping[str, Any], solver: Solver, n_samples: int, batches: int, has_validation: bool
     ) -> Self:
         """`keys` are those of the Trainer, and `batches` those of an epoch without limits."""
-        trial = int(keys.get("fast_dev_run", 0))
-        for_both = trial or keys.get("overfit_batches")
-        used = limited(batches, for_both or keys.get("limit_train_batches", 1.0))
+        dev_batches = int(keys.get("fast_dev_run", 0))
+        shared_limit = dev_batches or keys.get("overfit_batches")
+        used = apply_limit(batches, shared_limit or keys.get("limit_train_batches", 1.0))
         if used == 0:
             raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
         per_epoch = math.ceil(used / keys.get("accumulate_grad_batches", 1))
@@ -37,10 +37,10 @@ class Plan:
         else:
             epochs = max(solver.epochs(batches), keys.get("min_epochs", 0))
             steps = max(epochs * per_epoch, keys.get("min_steps", 0))
-        validates = has_validation and bool(for_both or keys.get("limit_val_batches", 1.0))
-        return cls(rows, used, per_epoch, per_epoch if trial else int(steps), validates)
+        validates = has_validation and bool(shared_limit or keys.get("limit_val_batches", 1.0))
+        return cls(n_samples, used, per_epoch, per_epoch if dev_batches else int(steps), validates)
 
 
-def limited(batches: int, limit: int | float) -> int:
-    """As Lightning reads a limit: an integer is a count, and a float a share."""
+def apply_limit(batches: int, limit: int | float) -> int:
+    """Apply a batch limit as Lightning does: an integer is a count, and a float a fraction."""
     return min(batches, limit) if isinstance(limit, int) else int(batches * limit)

@@ -25,7 +25,7 @@ from kernwerk._tables.encoding import Encoding
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedData:
     shape: Shape
     #: In the data's own units: train, and those of validation, source and target that exist.
     splits: dict[str, Split | LazySplit]
@@ -37,60 +37,62 @@ class Prepared:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with anything that training sees."""
+        """A hash of the shape, and of the training and validation samples."""
         digest = hashlib.sha256(repr(self.shape).encode())
-        for rows in self._seen:
-            if isinstance(rows, LazySplit):
-                digest.update(rows.fingerprint().encode())
+        for split in self._fit_splits:
+            if isinstance(split, LazySplit):
+                digest.update(split.fingerprint().encode())
                 continue
-            for tensor in vars(rows).values():
+            for tensor in vars(split).values():
                 if tensor is not None:
                     digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     @property
-    def _seen(self) -> list[Split | LazySplit]:
+    def _fit_splits(self) -> list[Split | LazySplit]:
         return [self.splits[name] for name in ("train", "validation") if name in self.splits]
 
     def input_range(self, ranks: Ranks) -> torch.Tensor:
-        """(2, inputs): the least and the greatest value of each that training sees."""
+        """The minimum and maximum of each input over the training and validation samples, (2, d)."""
         return (
-            reduce(add, (InputStatistics.of(rows, ranks) for rows in self._seen)).min_max.flatten(1).double()
+            reduce(add, (InputStatistics.of(split, ranks) for split in self._fit_splits))
+            .min_max.flatten(1)
+            .double()
         )
 
     def standardised(self, name: str, device: torch.device) -> Split | LazySplit:
-        """Rows in memory, on the device. Lazy rows are standardised batch by batch, wherever those are."""
-        rows = self.splits[name]
+        """A split in memory is standardised and moved to the device; a lazy one, batch by batch."""
+        split = self.splits[name]
         return (
-            rows._converted(self._standardise)
-            if isinstance(rows, LazySplit)
-            else on_device(self._standardise(rows), device)
+            split._converted(self._standardise)
+            if isinstance(split, LazySplit)
+            else on_device(self._standardise(split), device)
         )
 
     def standardised_targets(self, targets: torch.Tensor) -> torch.Tensor:
-        """(rows, outputs), with classes as one-hot rows."""
+        """The (n, outputs) targets, with classes one-hot."""
         outputs = self.shape.n_outputs
         if self.shape.classification and not targets.is_floating_point():
             targets = functional.one_hot(targets, outputs)
-        if targets.shape[1:] != (outputs,):  # Augmentation such as MixUp may turn labels into shares.
+        if targets.shape[1:] != (outputs,):  # Augmentation such as MixUp may give soft labels.
             raise KernwerkError(
                 f"A batch has targets of {tuple(targets.shape)}, but the data has {outputs} outputs. "
                 "Give training batches the targets of the others, or a share for each class."
             )
         return self.targets.apply(targets, self.dtype)
 
-    def _standardise(self, rows: Split) -> Split:
-        inputs = self.inputs.apply(rows.inputs, self.dtype)
-        return Split(inputs, self.standardised_targets(rows.targets), rows.groups)
+    def _standardise(self, split: Split) -> Split:
+        inputs = self.inputs.apply(split.inputs, self.dtype)
+        return Split(inputs, self.standardised_targets(split.targets), split.groups)
 
 
-def on_device(rows: Split, device: torch.device) -> Split:
-    return Split(*(part.to(device) for part in vars(rows).values() if part is not None))
+def on_device(split: Split, device: torch.device) -> Split:
+    return Split(*(part.to(device) for part in vars(split).values() if part is not None))
 
 
 def prepare(
     data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: int, ranks: Ranks = SINGLE_PROCESS
-) -> Prepared:
+) -> PreparedData:
     if loss.needs_classes and not data.shape.classification:
         raise KernwerkError(
             "This loss needs classes, but the target is numeric. Use loss=mse or loss=hsic; "
@@ -113,7 +115,7 @@ def prepare(
     if not data.shape.classification:
         _check_some_targets(train, data.shape)
     splits = {"train": train, "validation": validation, "source": data.source, "target": data.target}
-    return Prepared(
+    return PreparedData(
         data.shape,
         {name: split for name, split in splits.items() if split is not None},
         Scaler.identity() if data.normalised else InputStatistics.of(train, ranks).scaler(),
@@ -127,8 +129,8 @@ def prepare(
 def _train_and_validation(
     data: Data, solver: Solver, seed: int
 ) -> tuple[Split | LazySplit, Split | LazySplit | None]:
-    def usable(rows: Split | LazySplit, name: str) -> Split | LazySplit:
-        return rows if data.shape.classification else _with_targets(rows, name, solver)
+    def usable(split: Split | LazySplit, name: str) -> Split | LazySplit:
+        return split if data.shape.classification else _drop_missing_targets(split, name, solver)
 
     if not data.shape.classification:
         _check_some_targets(data.train, data.shape)
@@ -147,8 +149,8 @@ def _train_and_validation(
     return train, validation
 
 
-def agreed(data: Prepared, ranks: Ranks) -> Prepared:
-    """With the first rank's scalers, once it is clear that all ranks have read the same rows."""
+def sync_across_ranks(data: PreparedData, ranks: Ranks) -> PreparedData:
+    """Check that all ranks have read the same data, and adopt rank 0's scalers."""
     if ranks.count == 1:
         return data
     if len(set(ranks.collect((data.fingerprint, *map(len, data.splits.values()))))) > 1:
@@ -169,23 +171,23 @@ def _check(name: str, split: Split | LazySplit, shape: Shape) -> None:
         raise KernwerkError(f"The {name} rows hold NaN or infinity. Fill those values or remove the rows.")
 
 
-def _check_some_targets(rows: Split | LazySplit, shape: Shape) -> None:
-    for name, values in zip(shape.outputs, rows.targets.T, strict=True):
+def _check_some_targets(split: Split | LazySplit, shape: Shape) -> None:
+    for name, values in zip(shape.outputs, split.targets.T, strict=True):
         if values.isnan().all():
             raise KernwerkError(f"The target {name!r} is empty in all training rows. Leave it out.")
 
 
-def _with_targets(rows: Split | LazySplit, name: str, solver: Solver) -> Split | LazySplit:
-    """The rows that this solver can learn from."""
-    gaps = rows.targets.isnan().any(1)
-    if solver.masks_missing_targets or not gaps.any():
-        return rows
+def _drop_missing_targets(split: Split | LazySplit, name: str, solver: Solver) -> Split | LazySplit:
+    """Drop the samples with missing targets, unless the solver can mask them."""
+    missing = split.targets.isnan().any(1)
+    if solver.masks_missing_targets or not missing.any():
+        return split
     able = [key for key, e in components("solver").items() if getattr(e.cls, "masks_missing_targets", 0)]
     message = (
-        f"Dropped {gaps.sum():,} of {len(rows):,} {name} rows in which some target is empty, because this "
-        f"solver cannot mask them.{''.join(f' solver={key} can.' for key in able)}"
+        f"Dropped {missing.sum():,} of {len(split):,} {name} rows in which some target is empty, because "
+        f"this solver cannot mask them.{''.join(f' solver={key} can.' for key in able)}"
     )
-    if gaps.all():
+    if missing.all():
         raise KernwerkError(message)
     warnings.warn(message, KernwerkWarning, stacklevel=2)
-    return rows[~gaps]
+    return split[~missing]

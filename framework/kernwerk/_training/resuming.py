@@ -1,4 +1,4 @@
-"""Finds the state that a run goes on from, and makes sure that it is the same run."""
+"""Finds the checkpoint to resume from, and checks that it belongs to the same run."""
 
 import warnings
 from contextlib import suppress
@@ -13,9 +13,9 @@ from kernwerk._registry.differences import first_difference
 from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk._training.migration import migrated
-from kernwerk._training.preparation import Prepared
+from kernwerk._training.preparation import PreparedData
 
-_DECISIVE = ("data", "model", "loss", "solver", "seed", "trainer.precision")
+_IDENTITY_KEYS = ("data", "model", "loss", "solver", "seed", "trainer.precision")
 _COMPONENTS = ("model", "loss", "solver")
 
 
@@ -31,12 +31,12 @@ def restore_earlier_defaults(run: Run) -> bool:
 
 
 def remove_results(folder: Path) -> None:
-    """Before a checkpoint is written, so that they never describe another."""
+    """Delete the results before a checkpoint is written, so that they never describe another model."""
     for name in (METRICS, REPORT, CONFIG):
         (folder / name).unlink(missing_ok=True)
 
 
-def earlier_checkpoint(run: Run, data: Prepared) -> dict[str, Any] | None:
+def checkpoint_to_resume(run: Run, data: PreparedData) -> dict[str, Any] | None:
     if not run.resume:
         return None
     if not (run.folder / CHECKPOINT).exists():
@@ -45,7 +45,7 @@ def earlier_checkpoint(run: Run, data: Prepared) -> dict[str, Any] | None:
         )
         return None
     stored = read_checkpoint(run.folder)
-    if difference := first_difference(_completed(stored["config"]), run.config, _DECISIVE):
+    if difference := first_difference(_completed(stored["config"]), run.config, _IDENTITY_KEYS):
         key, before, now = difference
         raise KernwerkError(
             f"The run in {run.folder} had {key}={before}, not {now}. To resume it, repeat "
@@ -60,7 +60,7 @@ def earlier_checkpoint(run: Run, data: Prepared) -> dict[str, Any] | None:
 
 
 def _completed(config: dict[str, Any]) -> dict[str, Any]:
-    """With the settings that its components have gained since, at the values that change nothing."""
+    """Add the settings that the components have gained since, at values that keep the old behaviour."""
     completed = dict(config)
     for kind in _COMPONENTS:
         with suppress(KernwerkError):  # Its plugin is gone, so the comparison names the component itself.

@@ -1,7 +1,7 @@
-"""Shares a model's forward pass among the ranks.
+"""Shards a model's forward pass over the ranks.
 
-Every rank holds the whole batch, runs the model on its share, and gets all outputs. So any solver and any
-loss, a third party's too, see what they would see on one device. DDP then averages the gradients.
+Every rank holds the whole batch, runs the model on its shard, and gathers all outputs. So any solver or loss
+sees what it would see on one device. DDP then averages the gradients.
 """
 
 from collections.abc import Iterator
@@ -25,13 +25,13 @@ def sharded_forward(model: nn.Module, ranks: Ranks, sync_batchnorm: bool = True)
         return
     during_call, sharded = ExitStack(), False
 
-    def take_share(_: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def take_shard(_: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         nonlocal sharded
         sharded = len(arguments) == 1 and not named and len(arguments[0]) >= ranks.count
         if not sharded:
             return None
         if model.training:
-            during_call.enter_context(_own_random_numbers(arguments[0].device, ranks))
+            during_call.enter_context(_per_rank_rng(arguments[0].device, ranks))
         if sync_batchnorm and any(map(_uses_batch_statistics, model.modules())):
             during_call.enter_context(_SyncedBatchNorm(ranks))
         return (arguments[0][ranks.share(len(arguments[0]))],), named
@@ -42,7 +42,7 @@ def sharded_forward(model: nn.Module, ranks: Ranks, sync_batchnorm: bool = True)
 
     with (
         during_call,
-        model.register_forward_pre_hook(take_share, with_kwargs=True),
+        model.register_forward_pre_hook(take_shard, with_kwargs=True),
         model.register_forward_hook(gather),
     ):
         yield
@@ -53,7 +53,7 @@ def _uses_batch_statistics(layer: nn.Module) -> bool:
 
 
 class _SyncedBatchNorm(TorchFunctionMode):
-    """Batch statistics over all ranks' rows. torch's SyncBatchNorm does this on GPUs only."""
+    """Batch statistics over all ranks' samples. torch's SyncBatchNorm does this on GPUs only."""
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
@@ -68,9 +68,9 @@ class _SyncedBatchNorm(TorchFunctionMode):
         self, x: Tensor, *running: Tensor | None, momentum: float, eps: float, **rest: Any
     ) -> Tensor:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        own = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
-        own_count = torch.full_like(own[0], x.numel() // x.shape[1])
-        variances, means, counts = self._ranks.gather(torch.stack([*own, own_count])[None]).unbind(1)
+        local = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
+        local_count = torch.full_like(local[0], x.numel() // x.shape[1])
+        variances, means, counts = self._ranks.gather(torch.stack([*local, local_count])[None]).unbind(1)
         count = counts.sum(0)
         mean = (counts * means).sum(0) / count
         variance = (counts * (variances + (means - mean).square())).sum(0) / count
@@ -84,8 +84,8 @@ class _SyncedBatchNorm(TorchFunctionMode):
 
 
 @contextmanager
-def _own_random_numbers(device: torch.device, ranks: Ranks) -> Iterator[None]:
-    """Dropout differs from rank to rank, while the stream that they share, and resume from, stays one."""
+def _per_rank_rng(device: torch.device, ranks: Ranks) -> Iterator[None]:
+    """Give each rank its own dropout noise, while their shared, checkpointed generator stays in sync."""
     seed = int(torch.randint(2**31, ())) + ranks.index
     gpus = [device.index] if device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus):
@@ -94,8 +94,8 @@ def _own_random_numbers(device: torch.device, ranks: Ranks) -> Iterator[None]:
         yield
 
 
-def take_first_ranks_state(module: nn.Module, ranks: Ranks) -> None:
-    """Go on from one set of weights or bandwidths, whatever each machine's arithmetic made of them."""
+def broadcast_state(module: nn.Module, ranks: Ranks) -> None:
+    """Copy rank 0's `state_dict` to all ranks, since machines may round differently."""
     if ranks.count > 1:
         state = module.state_dict()
         restore(module, ranks.first({k: v.cpu() if isinstance(v, Tensor) else v for k, v in state.items()}))

@@ -25,7 +25,7 @@ def placement(options: TrainerOptions, given: Any, module: SolverModule) -> dict
         "num_nodes": max(ranks.count // len(indices), 1),
         "strategy": strategy,
         # Also for one rank, or Lightning would take a SLURM allocation for a request to use all of it.
-        "plugins": [_StartedRanks(ranks, len(indices)) if ranks.count > 1 else LightningEnvironment()],
+        "plugins": [_RunningCluster(ranks, len(indices)) if ranks.count > 1 else LightningEnvironment()],
     }
 
 
@@ -58,7 +58,7 @@ def _strategy(given: Any, module: SolverModule, sync_batchnorm: bool) -> str | S
 
 
 class _DDP(DDPStrategy):
-    """Without the wrapper for a solver that has no gradients to average, as torch's DDP refuses those."""
+    """Skips the DDP wrapper for a solver without gradients, which torch's DDP would reject."""
 
     def configure_ddp(self) -> None:
         module = self.lightning_module
@@ -69,7 +69,7 @@ class _DDP(DDPStrategy):
             del module.unused
 
 
-class _StartedRanks(ClusterEnvironment):
+class _RunningCluster(ClusterEnvironment):
     def __init__(self, ranks: Ranks, per_node: int) -> None:
         self._ranks, self._per_node = ranks, per_node
 

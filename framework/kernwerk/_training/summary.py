@@ -16,8 +16,10 @@ def _split_labels(metrics: Mapping[str, float]) -> dict[str, str]:
     return {name: label for name, label in labels.items() if f"{name}/rows" in metrics}
 
 
-def results_table(metrics: Mapping[str, float], shape: Shape, further: Iterable[str] = ()) -> Table:
-    keys = list(dict.fromkeys(["rows", *(["accuracy"] if shape.classification else _REGRESSION), *further]))
+def results_table(metrics: Mapping[str, float], shape: Shape, user_metrics: Iterable[str] = ()) -> Table:
+    keys = list(
+        dict.fromkeys(["rows", *(["accuracy"] if shape.classification else _REGRESSION), *user_metrics])
+    )
     rows: list[list[str | float | None]] = [
         [label, *(metrics.get(f"{name}/{key}") for key in keys)]
         for name, label in _split_labels(metrics).items()
@@ -45,7 +47,7 @@ def learning_curves(history: Sequence[Mapping[str, float]], shape: Shape) -> lis
 
     logged = {key for each in history for key in each}
     if len(history) < 2 and "train_error" not in logged:
-        return []  # A closed form has no course to show.
+        return []  # A closed-form solver has no learning curve.
     blocks: list[Block] = [
         Lines("Learning curve: objective", "epoch", "objective", {"train": curve("objective")}, log_y=True)
     ]

@@ -19,18 +19,30 @@ from kernwerk._training.evaluation import evaluate
 from kernwerk._training.fitting import fit_prepared
 from kernwerk._training.migration import migrated
 from kernwerk._training.options import TrainerOptions
-from kernwerk._training.preparation import Prepared, agreed, prepare
-from kernwerk._training.resuming import earlier_checkpoint, remove_results, restore_earlier_defaults
+from kernwerk._training.preparation import PreparedData, prepare, sync_across_ranks
+from kernwerk._training.resuming import checkpoint_to_resume, remove_results, restore_earlier_defaults
 from kernwerk.report import Note
 
 _KEPT_WARM_START = (
     "This loss did not keep up with its warm start on the validation rows, so the model is the one that the "
     "squared error gave. solver.warm_start=false trains on this loss alone."
 )
+# A majority-class predictor's accuracy may differ from the class's proportion by rounding.
+_ACCURACY_ATOL = 1e-12
 
 
 class Train(Task):
-    """Fit a model, and measure it on source and target rows."""
+    """Fit a model, and evaluate it on in-distribution and shifted test data.
+
+    Args:
+        data: The data set.
+        model: The model, which is built once the data's shape is known.
+        loss: The training loss.
+        solver: What fits the model.
+        trainer: Arguments of Lightning's `Trainer`, and `compile`.
+        callbacks: Lightning callbacks by name, each a config with a `_target_`.
+        metrics: Further metrics by name, each a config with a `_target_`.
+    """
 
     divisible = True
 
@@ -63,10 +75,10 @@ class Train(Task):
     def _run_on(self, data: Data, run: Run) -> Result:
         file = run.folder / CHECKPOINT
         prepared = prepare(data, self._loss, self._solver, self._options.dtype, run.seed, run.ranks)
-        prepared = agreed(prepared, run.ranks)
-        earlier = run.ranks.first(earlier_checkpoint(run, prepared) if run.ranks.index == 0 else None)
+        prepared = sync_across_ranks(prepared, run.ranks)
+        resume_from = run.ranks.first(checkpoint_to_resume(run, prepared) if run.ranks.index == 0 else None)
         parts = self._factory, self._loss, self._solver, self._metrics, self._options
-        predictor, content = fit_prepared(prepared, *parts, run, file, earlier)
+        predictor, content = fit_prepared(prepared, *parts, run, file, resume_from)
         if run.ranks.index == 0:
             _finish_checkpoint(file, content)
         metrics = evaluate(predictor, prepared.splits, run.ranks, self._metrics)
@@ -89,16 +101,16 @@ class Train(Task):
 
 
 def _finish_checkpoint(file: Path, content: dict[str, Any]) -> None:
-    """Add the final model to the state at the end of training, from which a longer run can go on."""
+    """Add the final model to the last training state, from which a longer run can resume."""
     last = migrated(read_checkpoint(file))
     remove_results(file.parent)
     write_checkpoint(file, last | content | {"training": last["training"]})
 
 
-def _warn_if_poor(metrics: dict[str, float], data: Prepared) -> None:
+def _warn_if_poor(metrics: dict[str, float], data: PreparedData) -> None:
     if data.shape.classification:
         labels = data.splits["train"].targets
-        poor = metrics["train/accuracy"] <= labels.bincount().max().item() / len(labels) + 1e-12
+        poor = metrics["train/accuracy"] <= labels.bincount().max().item() / len(labels) + _ACCURACY_ATOL
     else:
         poor = metrics.get("train/relative_rmse", 0) >= 1
     if poor:

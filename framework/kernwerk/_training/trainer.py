@@ -31,28 +31,32 @@ from kernwerk._training.strategy import placement
 
 _DEFAULTS: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
 _OWN_KEYS = ("compile",)
-_REFUSED = {
+_UNSUPPORTED_CALLBACKS = {
     BatchSizeFinder: "its length is planned before the first step. Sweep solver.batch_size",
     LearningRateFinder: "its schedule is planned before the first step. Sweep solver.lr",
     BackboneFinetuning: "its module has no backbone. Use model.freeze, or a KernwerkModule of your own",
 }
 
 
-def make_trainer(options: TrainerOptions, module: SolverModule, own: list[Callback], run: Run) -> Trainer:
-    """`own` are the callbacks that every run has. Those of the user follow them."""
+def make_trainer(options: TrainerOptions, module: SolverModule, builtin: list[Callback], run: Run) -> Trainer:
+    """Build the Trainer. The `builtin` callbacks, which every run has, come before the user's."""
     for key in options.keys:
         check_choice("trainer key", key, [*inspect.signature(Trainer).parameters, *_OWN_KEYS])
-    keys = {key: _built(value, f"trainer.{key}") for key, value in options.keys.items() if key != "callbacks"}
+    keys = {
+        key: _instantiated(value, f"trainer.{key}")
+        for key, value in options.keys.items()
+        if key != "callbacks"
+    }
     keys["precision"] = options.precision
     if not module.automatic_optimization:
         keys = _without_gradients(keys)
     place = placement(options, keys.pop("strategy", "auto"), module)
-    place["plugins"] += _listed(keys.pop("plugins", []))
+    place["plugins"] += _as_list(keys.pop("plugins", []))
     loggers = _loggers(keys.pop("logger", []), run)
     callbacks = _callbacks(options.keys.get("callbacks", []), run, bool(loggers), module.plan.validates)
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if not has_bar and "enable_progress_bar" not in keys:
-        own = [*own, Progress(run.progress)]
+        builtin = [*builtin, Progress(run.progress)]
     implied: dict[str, Any] = {
         "enable_progress_bar": has_bar,
         "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
@@ -65,7 +69,7 @@ def make_trainer(options: TrainerOptions, module: SolverModule, own: list[Callba
         "max_steps": plan.steps,
         "max_epochs": epochs,
         "logger": loggers or False,
-        "callbacks": own + callbacks,
+        "callbacks": builtin + callbacks,
     }
     try:
         return Trainer(**(_DEFAULTS | implied | keys | place | fixed))
@@ -73,35 +77,38 @@ def make_trainer(options: TrainerOptions, module: SolverModule, own: list[Callba
         raise KernwerkError(f"Lightning refused the trainer keys: {' '.join(str(error).split())}") from error
 
 
-def _built(value: Any, path: str) -> Any:
+def _instantiated(value: Any, path: str) -> Any:
     if isinstance(value, list | tuple):
-        return [_built(item, f"{path}.{index}") for index, item in enumerate(value)]
+        return [_instantiated(item, f"{path}.{index}") for index, item in enumerate(value)]
     return instantiate(value, path) if is_target(value) else value
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _without_gradients(keys: dict[str, Any]) -> dict[str, Any]:
     if keys.get("accumulate_grad_batches", 1) > 1:
         raise KernwerkError("This solver takes no gradient steps. Leave out trainer.accumulate_grad_batches.")
-    idle = {"gradient_clip_val": keys.get("gradient_clip_val"), "precision": "mixed" in keys["precision"]}
-    for key in (key for key, is_set in idle.items() if is_set):
+    ineffective = {
+        "gradient_clip_val": keys.get("gradient_clip_val"),
+        "precision": "mixed" in keys["precision"],
+    }
+    for key in (key for key, is_set in ineffective.items() if is_set):
         message = f"trainer.{key}={keys[key]} has no effect, since this solver takes no gradient steps."
         warnings.warn(message, KernwerkWarning, stacklevel=2)
-    precision = "32-true" if idle["precision"] else keys["precision"]
+    precision = "32-true" if ineffective["precision"] else keys["precision"]
     return {key: v for key, v in keys.items() if not key.startswith("gradient_clip")} | {
         "precision": precision
     }
 
 
 def _loggers(given: Any, run: Run) -> list[Logger]:
-    further = [] if given is False else _listed(given)
-    if not all(isinstance(logger, Logger) for logger in further):
+    extra = [] if given is False else _as_list(given)
+    if not all(isinstance(logger, Logger) for logger in extra):
         raise KernwerkError(f"trainer.logger={given} names no logger. Use logger=csv, tensorboard or wandb.")
-    loggers = [*run.loggers, *further]
-    # Callbacks ask whether there is a logger, and must hear the same on every rank.
+    loggers = [*run.loggers, *extra]
+    # Callbacks check whether there is a logger, and all ranks must agree.
     first_has_any = run.ranks.first(bool(loggers))
     return [DummyLogger()] if first_has_any and not loggers else loggers
 
@@ -110,10 +117,10 @@ def _callbacks(given: Any, run: Run, has_logger: bool, validates: bool) -> list[
     """From a list, or from a mapping in which a null switches one off."""
     is_named = isinstance(given, Mapping) and not is_target(given)
     callbacks = []
-    for name, config in given.items() if is_named else enumerate(_listed(given)):
+    for name, config in given.items() if is_named else enumerate(_as_list(given)):
         if config is None:
             continue
-        callback = _built(config, f"callbacks.{name}")
+        callback = _instantiated(config, f"callbacks.{name}")
         if not isinstance(callback, Callback):
             raise KernwerkError(
                 f"callbacks.{name} must be a pytorch_lightning.Callback, or name one by _target_. "
@@ -121,7 +128,9 @@ def _callbacks(given: Any, run: Run, has_logger: bool, validates: bool) -> list[
             )
         if isinstance(callback, LearningRateMonitor) and not has_logger:
             raise KernwerkError("The learning-rate monitor needs a logger. Add logger=csv, for example.")
-        if reason := next((why for kind, why in _REFUSED.items() if isinstance(callback, kind)), None):
+        if reason := next(
+            (why for kind, why in _UNSUPPORTED_CALLBACKS.items() if isinstance(callback, kind)), None
+        ):
             raise KernwerkError(f"{type(callback).__name__} does not work in a run, since {reason}.")
         if not validates and str(monitor := getattr(callback, "monitor", "")).startswith("validation_"):
             raise KernwerkError(

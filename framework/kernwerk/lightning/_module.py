@@ -23,8 +23,8 @@ from kernwerk._interfaces.features import take_features, tap_features, untap_fea
 from kernwerk._interfaces.loss import Loss, align, fit_loss, loss_on
 from kernwerk._interfaces.model import Model, evaluating
 from kernwerk._interfaces.state import resize_empty
-from kernwerk._registry.adapting import adapted
-from kernwerk._registry.metrics import Metrics, build_metrics, measured
+from kernwerk._registry.adapting import adapt_object
+from kernwerk._registry.metrics import Metrics, build_metrics, compute_metrics
 from kernwerk.lightning._data import KernwerkDataModule, as_split, whole_epoch
 from kernwerk.lightning._distributed import fsdp_root, ranks_of, with_full_params
 from kernwerk.lightning._validation import PredictionCollector, check_modes, prediction_errors
@@ -79,7 +79,11 @@ class KernwerkModule(LightningModule):
         check_choice("interval", interval, ["epoch", "step"])
         if isinstance(optimizer, Optimizer):
             raise KernwerkError("optimizer must make an optimiser, as partial(torch.optim.SGD, lr=0.1) does.")
-        self.model, self.loss, self.metrics = model, adapted("loss", loss, "loss"), build_metrics(metrics)
+        self.model, self.loss, self.metrics = (
+            model,
+            adapt_object("loss", loss, "loss"),
+            build_metrics(metrics),
+        )
         self.monitor, self._interval = monitor, interval
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         self.register_buffer("offset", torch.empty(0, dtype=torch.float64))
@@ -290,7 +294,11 @@ class KernwerkModule(LightningModule):
             outputs, targets, groups = predictions.joined()
             labelled = not targets.is_floating_point() and outputs[0].numel() > targets[0].numel()
             error, _ = prediction_errors(outputs, targets, groups, self.loss, labelled)
-            found = {"loss": predictions.loss(), "error": error, **measured(self.metrics, outputs, targets)}
+            found = {
+                "loss": predictions.loss(),
+                "error": error,
+                **compute_metrics(self.metrics, outputs, targets),
+            }
             suffix = f"/dataloader_idx_{index}" * (len(self._predictions) > 1)
             logged |= {f"{stage}_{name}{suffix}": value for name, value in found.items() if value is not None}
         return logged

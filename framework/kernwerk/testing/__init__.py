@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kernwerk.testing._runner import examine
+from kernwerk.testing._runner import run_contracts
 
 __all__ = ["check"]
 
@@ -29,7 +29,7 @@ def check(component: type, /, **settings: Any) -> list[str]:
         >>> check(Dot)[:3]
         ['settings', 'shape', 'symmetry']
     """
-    result = examine(component, settings)
+    result = run_contracts(component, settings)
     if result.failures:
         raise AssertionError("\n  ".join([f"{component.__name__} breaks its contracts.", *result.failures]))
     return result.passed

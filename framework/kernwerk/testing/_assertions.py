@@ -1,4 +1,4 @@
-"""Comparisons, for the contracts of all kinds."""
+"""Assertions that the contracts of all kinds share."""
 
 import io
 import pickle
@@ -10,21 +10,24 @@ from torch import Tensor, nn
 
 from kernwerk._interfaces.state import restore
 
-
-class Breach(Exception):
-    """What a contract observed."""
-
-
-def require(holds: object, otherwise: str) -> None:
-    if not holds:
-        raise Breach(otherwise)
+# Far above float64's rounding, and far below the effect of a wrong formula.
+RTOL, ATOL = 1e-6, 1e-12
 
 
-def require_close(found: Tensor, expected: Tensor, what: str, tolerance: float = 1e-6) -> None:
+class ContractViolation(Exception):
+    """A contract failed. The message says what was observed."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ContractViolation(message)
+
+
+def require_close(found: Tensor, expected: Tensor, what: str, tolerance: float = RTOL) -> None:
     """Within `tolerance` of the largest expected value, or of rounding where that is zero."""
     require(found.shape == expected.shape, f"{what} in shape.")
     gap, size = (found.detach() - expected.detach()).abs().max(), expected.detach().abs().max()
-    require(gap <= tolerance * size + 1e-12, f"{what} by {gap:.2g}.")
+    require(gap <= tolerance * size + ATOL, f"{what} by {gap:.2g}.")
 
 
 def require_tensor(value: Any, shape: tuple[int, ...], what: str) -> None:
@@ -34,7 +37,7 @@ def require_tensor(value: Any, shape: tuple[int, ...], what: str) -> None:
 
 
 def finite_gradients(value: Tensor, sources: Iterable[Tensor], where: str) -> list[Tensor]:
-    """The gradients that exist."""
+    """Require finite gradients, and return those that exist."""
     sources = [source for source in sources if source.requires_grad]
     if not (value.requires_grad and sources):
         return []
@@ -43,17 +46,19 @@ def finite_gradients(value: Tensor, sources: Iterable[Tensor], where: str) -> li
     return found
 
 
-def stored(state: Any) -> Any:
-    """The state after a way through a checkpoint."""
+def checkpoint_round_trip(state: Any) -> Any:
+    """Save and load the state as a checkpoint would."""
     file = io.BytesIO()
     try:
         torch.save(state, file)
         file.seek(0)
         return torch.load(file, weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as error:
-        raise Breach("Its state_dict holds something other than tensors and primitives.") from error
+        raise ContractViolation(
+            "Its state_dict holds something other than tensors and primitives."
+        ) from error
 
 
 def reloaded(original: nn.Module, fresh: nn.Module) -> Any:
-    restore(fresh, stored(original.state_dict()))
+    restore(fresh, checkpoint_round_trip(original.state_dict()))
     return fresh

@@ -12,7 +12,7 @@ from kernwerk.testing._assertions import require
 from kernwerk.testing._subject import Subject
 
 _SPLITS = ("train", "validation", "source", "target")
-_HOST_KEYS = {"seed", "out", "resume", "overwrite", "logger", "sweep", "experiment", "recipe", "hydra"}
+_RESERVED_KEYS = {"seed", "out", "resume", "overwrite", "logger", "sweep", "experiment", "recipe", "hydra"}
 
 
 def settings(subject: Subject) -> None:
@@ -68,8 +68,8 @@ def _in_memory(data: Data, name: str) -> Split | None:
 
 def keys(subject: Subject) -> None:
     """Rename the parameter. The seed and the folder come with the Run."""
-    taken = sorted(_HOST_KEYS & signatures.settings(subject.cls).keys())
-    require(not taken, f"The host keeps {' and '.join(taken)} for itself.")
+    taken = sorted(_RESERVED_KEYS & signatures.settings(subject.cls).keys())
+    require(not taken, f"Kernwerk reserves {' and '.join(taken)}.")
 
 
 def divisible(subject: Subject) -> None:

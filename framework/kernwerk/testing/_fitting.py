@@ -14,12 +14,13 @@ from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._storage.checkpoint import FORMAT_VERSION, read_checkpoint
 from kernwerk._training.options import TrainerOptions
-from kernwerk.testing._assertions import stored
+from kernwerk.testing._assertions import checkpoint_round_trip
 from kernwerk.testing._samples import cast, split_of
 from kernwerk.testing._subject import Subject
-from kernwerk_conf import STAND_INS
+from kernwerk_conf import EXAMPLE_COMPONENTS
 
-_MOST_STEPS = 200
+# A generous round limit on the steps in which a solver must make progress.
+_MAX_STEPS = 200
 
 
 @torch.no_grad()
@@ -32,8 +33,8 @@ def predict(model: Model, inputs: Tensor) -> Tensor:
 def accepted_loss(solver: Subject, model: Subject, shape: Shape) -> Subject | None:
     """A loss under which the solver takes that model: its default, or else the squared error, or any."""
     instance, losses = solver.make(), solver.partners("loss")
-    usual = STAND_INS["loss"][0]
-    for name in dict.fromkeys([instance.default_loss or usual, usual, *losses]):
+    fallback = EXAMPLE_COMPONENTS["loss"][0]
+    for name in dict.fromkeys([instance.default_loss or fallback, fallback, *losses]):
         if name in losses:
             loss = losses[name].make()
             if (shape.classification or not loss.needs_classes) and not instance.objection(model.cls, loss):
@@ -41,8 +42,8 @@ def accepted_loss(solver: Subject, model: Subject, shape: Shape) -> Subject | No
     return None
 
 
-class Fit:
-    """A model, a loss and a solver on made-up rows, ready to be trained once."""
+class TrialFit:
+    """A model, a loss and a solver on synthetic data, to be trained once."""
 
     def __init__(
         self, solver: Subject, model: Subject, loss: Subject, shape: Shape, dtype: torch.dtype = torch.float64
@@ -51,19 +52,19 @@ class Fit:
         self.train, self._dtype = split_of(shape, dtype), dtype
         self.model, self.loss = cast(model.make(shape), dtype), cast(loss.make(), dtype)
         self.solver: Solver = solver.make()
-        self.figures: dict[str, float] = {}
+        self.metrics: dict[str, float] = {}
 
     def run(
-        self, steps: int = _MOST_STEPS, until: Callable[[], bool] = lambda: False, file: Path | None = None
-    ) -> "Fit":
-        """To that step, or `until` holds. It goes on from the checkpoint in `file`, and leaves one there."""
+        self, steps: int = _MAX_STEPS, until: Callable[[], bool] = lambda: False, file: Path | None = None
+    ) -> "TrialFit":
+        """Train to step `steps`, or until `until()` holds. With `file`, resume from it and save to it."""
         from pytorch_lightning.callbacks import LambdaCallback
 
         from kernwerk._training.loop import train
 
         def stop_in_time(trainer: Any, *_: Any) -> None:
             if file:
-                stored(self.solver.state_dict())
+                checkpoint_round_trip(self.solver.state_dict())
             trainer.should_stop |= trainer.global_step >= steps or (trainer.global_step % 2 == 0 and until())
 
         keys = {"accelerator": "cpu", "precision": 64 if self._dtype == torch.float64 else 32}
@@ -71,14 +72,14 @@ class Fit:
             keys | {"callbacks": LambdaCallback(on_train_batch_end=stop_in_time)}
         )
         run = Run(Path(), 0, {}, False, lambda *_: None, lambda *_: None)
-        self.figures = train(
+        self.metrics = train(
             *(self.model, self.loss, self.solver, self.train, None, options, run),
             metrics={},
             target_scaler=Scaler.identity(),
-            description={"format_version": FORMAT_VERSION},
+            metadata={"format_version": FORMAT_VERSION},
             file=file,
-            earlier=read_checkpoint(file) if file and file.exists() else None,
-        ).figures
+            resume_from=read_checkpoint(file) if file and file.exists() else None,
+        ).solver_metrics
         return self
 
     def outputs(self) -> Tensor:

@@ -1,18 +1,28 @@
-"""What the HSIC loss, the matrix-kernel learner and Granger graphs take for granted of a kernel."""
+"""The contracts of a kernel, on which the HSIC loss, the matrix-kernel learner and Granger graphs rely."""
 
 import torch
 from torch import Tensor
 
 from kernwerk._interfaces.kernel import Kernel
-from kernwerk.testing._assertions import finite_gradients, reloaded, require, require_close, require_tensor
-from kernwerk.testing._samples import cast, rows
+from kernwerk.testing._assertions import (
+    RTOL,
+    finite_gradients,
+    reloaded,
+    require,
+    require_close,
+    require_tensor,
+)
+from kernwerk.testing._samples import cast, random_rows
 from kernwerk.testing._subject import Subject
 
-_ROWS = 48
+# Above 25, where torch.cdist switches to a matrix product, so that both of its paths are tested.
+_N_SAMPLES = 48
+# For comparisons with float32 or a finite difference, which are far less exact than float64.
+_LOOSE_RTOL = 1e-3
 
 
 def _fitted(subject: Subject, dtype: torch.dtype = torch.float64) -> tuple[Kernel, Tensor]:
-    x = rows(_ROWS).to(dtype)
+    x = random_rows(_N_SAMPLES).to(dtype)
     return cast(subject.make(), dtype).fit(x), x
 
 
@@ -21,7 +31,7 @@ def shape(subject: Subject) -> None:
     kernel, x = _fitted(subject)
     for a, b in ((7, 3), (1, 5), (5, 1), (1, 1)):
         require_tensor(kernel(x[:a], x[-b:]), (a, b), f"A block of {a} by {b} rows")
-    require(torch.equal(x, rows(_ROWS)), "It changed the rows in place.")
+    require(torch.equal(x, random_rows(_N_SAMPLES)), "It changed the rows in place.")
 
 
 def symmetry(subject: Subject) -> None:
@@ -36,7 +46,7 @@ def positive_semi_definiteness(subject: Subject) -> None:
     for spread in (0.1, 0.3, 1, 3):
         gram = kernel(spread * x, spread * x).detach().double()
         values = torch.linalg.eigvalsh((gram + gram.T) / 2)
-        require(values[0] >= -1e-6 * values.abs().max(), f"A Gram matrix has the eigenvalue {values[0]:.2g}.")
+        require(values[0] >= -RTOL * values.abs().max(), f"A Gram matrix has the eigenvalue {values[0]:.2g}.")
 
 
 def blocks(subject: Subject) -> None:
@@ -51,18 +61,18 @@ def gradients(subject: Subject) -> None:
     """Clamp before a root, whose slope at 0 is infinite, or use torch.cdist. Do not detach the rows."""
     for dtype in (torch.float32, torch.float64):
         kernel, x = _fitted(subject, dtype)
-        for twice in (torch.cat([x[:3], x[:3]]), torch.cat([x, x]), torch.zeros_like(x)):
-            gram = kernel(twice.requires_grad_(), twice)
-            finite_gradients(gram.sum(), [twice, *kernel.parameters()], "on duplicate rows")
-    weights, direction, step = rows(5, _ROWS - 5, seed=1), rows(_ROWS, seed=2), 1e-6
+        for duplicated in (torch.cat([x[:3], x[:3]]), torch.cat([x, x]), torch.zeros_like(x)):
+            gram = kernel(duplicated.requires_grad_(), duplicated)
+            finite_gradients(gram.sum(), [duplicated, *kernel.parameters()], "on duplicate rows")
+    weights, direction, step = random_rows(5, _N_SAMPLES - 5, seed=1), random_rows(_N_SAMPLES, seed=2), 1e-6
 
     def total(points: Tensor) -> Tensor:
         return (weights * kernel(points[:5], points[5:])).sum()
 
-    measured = (total(x + step * direction) - total(x - step * direction)) / (2 * step)
+    finite_difference = (total(x + step * direction) - total(x - step * direction)) / (2 * step)
     found = finite_gradients(total(x.requires_grad_()), [x], "on distinct rows")
     slope = (found[0] * direction).sum() if found else x.new_zeros(())
-    require_close(slope, measured, "The gradient differs from a finite difference", 1e-3)
+    require_close(slope, finite_difference, "The gradient differs from a finite difference", _LOOSE_RTOL)
 
 
 def dtypes(subject: Subject) -> None:
@@ -70,16 +80,16 @@ def dtypes(subject: Subject) -> None:
     grams = []
     for dtype in (torch.float32, torch.float64):
         torch.default_generator.manual_seed(0)
-        x = rows(_ROWS).to(dtype)
+        x = random_rows(_N_SAMPLES).to(dtype)
         # Not cast: the matrix-kernel learner hands float64 rows to the kernel as it was built.
         grams.append(subject.make().fit(x)(x[:9], x[9:]))
         require(grams[-1].dtype == dtype, f"Rows in {dtype} gave a block in {grams[-1].dtype}.")
-    require_close(grams[0].double(), grams[1], "float32 differs from float64", 1e-3)
+    require_close(grams[0].double(), grams[1], "float32 differs from float64", _LOOSE_RTOL)
 
 
 def reload(subject: Subject) -> None:
     """Keep what adapt finds, and anything random, in buffers. One that the data sizes starts empty."""
-    kernel, x = subject.make().double().fit(3 * rows(_ROWS, seed=1)), rows(_ROWS)
+    kernel, x = subject.make().double().fit(3 * random_rows(_N_SAMPLES, seed=1)), random_rows(_N_SAMPLES)
     again = reloaded(kernel, subject.make().double()).fit(x)
     require_close(again(x, x), kernel(x, x), "The reloaded kernel differs from the stored one")
 
@@ -112,7 +122,7 @@ def shift_free(subject: Subject) -> None:
     """Set shift_free = False."""
     kernel, x = _fitted(subject)
     if kernel.shift_free:
-        centring, shifted = torch.eye(_ROWS, dtype=x.dtype) - 1 / _ROWS, x + rows(1, seed=1)
+        centring, shifted = torch.eye(_N_SAMPLES, dtype=x.dtype) - 1 / _N_SAMPLES, x + random_rows(1, seed=1)
         before, after = (centring @ kernel(part, part).double() @ centring for part in (x, shifted))
         require_close(after, before, "Shifting the rows changes the centred Gram matrix")
 

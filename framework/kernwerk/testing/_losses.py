@@ -1,4 +1,4 @@
-"""What the training loop and the solvers take for granted of a loss."""
+"""The contracts of a loss, on which the training loop and the solvers rely."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,8 +9,16 @@ from torch import Tensor
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss, fit_loss, loss_on
-from kernwerk.testing._assertions import finite_gradients, reloaded, require, require_close, require_tensor
-from kernwerk.testing._samples import SHAPES, cast, rows, split_of
+from kernwerk.testing._assertions import (
+    ATOL,
+    RTOL,
+    finite_gradients,
+    reloaded,
+    require,
+    require_close,
+    require_tensor,
+)
+from kernwerk.testing._samples import SHAPES, cast, random_rows, split_of
 from kernwerk.testing._subject import Subject
 
 
@@ -28,26 +36,26 @@ class _Case:
 
 def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[_Case]:
     """The fitted loss on each kind of data that it does not refuse."""
-    refusals = []
+    errors = []
     shapes = {n: s for n, s in SHAPES.items() if s.classification or not subject.make().needs_classes}
     for name, shape in shapes.items():
         loss = cast(subject.make(), dtype)
         batch = split_of(shape, dtype, max(64, 2 * loss.min_batch_size))
         if loss.needs_features:
-            batch = replace(batch, features=rows(len(batch), 5, seed=4).relu().to(dtype))
+            batch = replace(batch, features=random_rows(len(batch), 5, seed=4).relu().to(dtype))
         sample = batch[torch.arange(len(batch))]  # A copy.
         if batch.features is not None:
             batch.features.requires_grad_()
-        case = _Case(name, loss, rows(len(batch), shape.n_outputs, seed=3).to(dtype), batch)
+        case = _Case(name, loss, random_rows(len(batch), shape.n_outputs, seed=3).to(dtype), batch)
         try:
             fit_loss(loss, case.prediction.clone(), sample)
             case.value(case.prediction.clone(), torch.arange(len(batch)))
         except KernwerkError as error:
-            refusals.append(error)
+            errors.append(error)
         else:
             yield case
-    if len(refusals) == len(shapes):
-        raise refusals[0]
+    if len(errors) == len(shapes):
+        raise errors[0]
 
 
 def scalar(subject: Subject) -> None:
@@ -65,13 +73,13 @@ def scalar(subject: Subject) -> None:
 def gradients(subject: Subject) -> None:
     """Do not detach the prediction, and clamp before a root or a logarithm."""
     for case in _cases(subject):
-        twice = torch.arange(len(case.batch)) // 2
+        duplicated = torch.arange(len(case.batch)) // 2
         prediction, exact = case.prediction.requires_grad_(), case.batch.targets.clone().requires_grad_()
         found = finite_gradients(case.value(prediction), [prediction], f"with {case.name}")
         require(found and found[0].any(), "No gradient reaches the prediction.")
         sources = [prediction, exact, *case.loss.parameters()]
         sources += [] if case.batch.features is None else [case.batch.features]
-        finite_gradients(case.value(prediction, twice), sources, "on duplicate rows")
+        finite_gradients(case.value(prediction, duplicated), sources, "on duplicate rows")
         finite_gradients(case.value(exact), sources, "where the prediction is exact")
 
 
@@ -94,15 +102,15 @@ def reload(subject: Subject) -> None:
 
 def offset_free(subject: Subject) -> None:
     """Set offset_free = True if, and only if, the loss cannot see a constant added to each output."""
-    blind = []
+    invariant = []
     for case in _cases(subject):
         shift = 1 + torch.arange(case.prediction.shape[1])
         before, after = case.value(case.prediction), case.value(case.prediction + shift)
-        blind.append(torch.isclose(after, before, rtol=1e-6, atol=1e-12))
+        invariant.append(torch.isclose(after, before, rtol=RTOL, atol=ATOL))
     if subject.make().offset_free:
-        require(all(blind), "A constant added to the predictions changes the value.")
+        require(all(invariant), "A constant added to the predictions changes the value.")
     else:
-        require(not all(blind), "It is blind to a constant, so a run's predictions would be off by one.")
+        require(not all(invariant), "It is blind to a constant, so a run's predictions would be off by one.")
 
 
 def spans_batch(subject: Subject) -> None:
@@ -130,7 +138,7 @@ def is_squared_error(subject: Subject) -> None:
             ratios = torch.stack(
                 [case.value(p) / (p - case.batch.targets).square().mean() for p in predictions]
             )
-            constant = ratios.min() > 0 and ratios.max() <= (1 + 1e-6) * ratios.min()
+            constant = ratios.min() > 0 and ratios.max() <= (1 + RTOL) * ratios.min()
             require(constant, "It is no positive multiple of the squared error.")
 
 

@@ -1,4 +1,4 @@
-"""What training, evaluation and `load` take for granted of a model."""
+"""The contracts of a model, on which training, evaluation and `load` rely."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,39 +11,39 @@ from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
 from kernwerk._registry.discovery import one_line
 from kernwerk.testing._assertions import (
-    Breach,
+    ContractViolation,
     finite_gradients,
     reloaded,
     require,
     require_close,
     require_tensor,
 )
-from kernwerk.testing._fitting import Fit, accepted_loss, predict
-from kernwerk.testing._samples import SHAPES, cast, rows, split_of
+from kernwerk.testing._fitting import TrialFit, accepted_loss, predict
+from kernwerk.testing._samples import SHAPES, cast, random_rows, split_of
 from kernwerk.testing._subject import Subject
 
 
 def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[tuple[Model, Tensor]]:
     """The model, ready to predict, and new rows: for each shape of data that it does not refuse."""
-    refusals = []
+    errors = []
     for data in SHAPES.values():
         try:
             model = cast(subject.make(data), dtype)
         except KernwerkError as error:
-            refusals.append(error)
+            errors.append(error)
             continue
-        with suppress(KernwerkError):  # It refuses gradient steps, and waits for a solver of its own.
+        with suppress(KernwerkError):  # It may reject gradient steps, and need its own solver.
             model.prepare(split_of(data, dtype))
         with torch.no_grad():
             for parameter in model.parameters():  # Weights of zero would hide every fault.
                 if parameter.requires_grad:
                     parameter.add_(0.05 * torch.randn_like(parameter))
-        # A model without weights, or with tensors that are still empty, may wait for a solver of its own.
-        waits = not any(p.numel() for p in model.parameters()) or not _predicts(model, dtype)
-        solved = _solved(subject, data, dtype) if waits else None
-        yield model if solved is None else solved, rows(9, *data.inputs, seed=4).to(dtype)
-    if len(refusals) == len(SHAPES):
-        raise refusals[0]
+        # A model without weights, or with tensors that are still empty, may need its own solver.
+        needs_solver = not any(p.numel() for p in model.parameters()) or not _predicts(model, dtype)
+        solved = _solved(subject, data, dtype) if needs_solver else None
+        yield model if solved is None else solved, random_rows(9, *data.inputs, seed=4).to(dtype)
+    if len(errors) == len(SHAPES):
+        raise errors[0]
 
 
 def _predicts(model: Model, dtype: torch.dtype) -> bool:
@@ -58,7 +58,7 @@ def _solved(subject: Subject, data: Shape, dtype: torch.dtype) -> Model | None:
     for solver in subject.partners("solver").values():
         try:
             if loss := accepted_loss(solver, subject, data):
-                fit = Fit(solver, subject, loss, data, dtype).run(2)
+                fit = TrialFit(solver, subject, loss, data, dtype).run(2)
                 fit.outputs()
                 return fit.model
         except Exception:  # That is for the solver's own contracts to report.
@@ -78,7 +78,7 @@ def shape(subject: Subject) -> None:
             try:
                 outputs = predict(model, part)
             except Exception as error:
-                raise Breach(f"{given} gave {one_line(error)}") from error
+                raise ContractViolation(f"{given} gave {one_line(error)}") from error
             require_tensor(outputs, (len(part), model.shape.n_outputs), given)
         require(torch.equal(inputs, before), "It changed the rows in place.")
 

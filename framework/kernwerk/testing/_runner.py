@@ -1,7 +1,6 @@
 """Runs a component's contracts.
 
-A contract is a function of a `Subject`. Its name is what the user reads, and its docstring is the way to mend
-a breach.
+A contract is a function of a `Subject`. When it fails, the user sees its name, and its docstring as the fix.
 """
 
 import inspect
@@ -16,7 +15,7 @@ from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._registry.discovery import one_line
 from kernwerk._registry.hooks import KINDS
 from kernwerk.testing import _data_and_tasks, _kernels, _losses, _models, _solvers
-from kernwerk.testing._assertions import Breach
+from kernwerk.testing._assertions import ContractViolation
 from kernwerk.testing._subject import Subject, examples_of
 
 Contract = Callable[[Subject], None]
@@ -29,52 +28,52 @@ _CONTRACTS: dict[str, Sequence[Contract]] = {
     "data": _data_and_tasks.DATA_CONTRACTS,
     "task": _data_and_tasks.TASK_CONTRACTS,
 }
-# The settings, and the first contract of each kind: without them, the others would fail for the same reason.
-_FOUNDATIONS = 2
+# `settings` and the first contract of each kind. If one fails, the rest would fail for the same reason.
+_PREREQUISITES = 2
 
 
 @dataclass
-class Verdict:
+class CheckResult:
     passed: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     #: What was not run, and why.
-    remarks: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
 
 
-def examine(cls: type, given: dict[str, Any]) -> Verdict:
+def run_contracts(cls: type, given: dict[str, Any]) -> CheckResult:
     kinds = [kind for kind, (_, base) in KINDS.items() if isinstance(cls, type) and issubclass(cls, base)]
     if not kinds:
         raise KernwerkError(
             f"Give a subclass of Kernel, Loss, Model, Solver, Dataset or Task, not {cls!r}. "
             "Its settings follow it, as in check(RBF, sigma=2)."
         )
-    verdict, examples = Verdict(), [given] if given else examples_of(cls)
+    result, examples = CheckResult(), [given] if given else examples_of(cls)
     contracts = [_data_and_tasks.settings, *_CONTRACTS[kinds[0]]]
     if kinds[0] == "data" and not examples:
         contracts = contracts[:1]
-        verdict.remarks.append("not loaded, as that may download: it has no example_settings")
+        result.skipped.append("not loaded, as that may download: it has no example_settings")
     subjects = [Subject(kinds[0], cls, example) for example in examples or [{}]]
     for position, contract in enumerate(contracts):
-        faults = (_fault(contract, subject) for subject in subjects)
+        messages = (_failure(contract, subject) for subject in subjects)
         name = contract.__name__
-        if fault := next(filter(None, faults), None):
+        if message := next(filter(None, messages), None):
             advice = " ".join((inspect.getdoc(contract) or "").split())
-            verdict.failures.append(f"{name}: {fault} {advice}")
-            if position < _FOUNDATIONS:
-                verdict.remarks.append("the other contracts wait until this one holds")
+            result.failures.append(f"{name}: {message} {advice}")
+            if position < _PREREQUISITES:
+                result.skipped.append("the other contracts wait until this one holds")
                 break
         else:
-            verdict.passed.append(name)
-    return verdict
+            result.passed.append(name)
+    return result
 
 
-def _fault(contract: Contract, subject: Subject) -> str | None:
+def _failure(contract: Contract, subject: Subject) -> str | None:
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings():
         torch.default_generator.manual_seed(0)
         warnings.simplefilter("ignore", KernwerkWarning)  # They are about the made-up rows.
         try:
             contract(subject)
         except (Exception, SystemExit) as error:
-            fault = str(error) if isinstance(error, Breach) else one_line(error)
-            return fault.removesuffix(".") + (f" (with {subject.given})." if subject.given else ".")
+            message = str(error) if isinstance(error, ContractViolation) else one_line(error)
+            return message.removesuffix(".") + (f" (with {subject.given})." if subject.given else ".")
     return None

@@ -1,4 +1,4 @@
-"""The made-up rows that the contracts run on."""
+"""The synthetic data that the contracts run on."""
 
 from typing import Any
 
@@ -17,16 +17,16 @@ SHAPES = {
 }
 
 
-def rows(count: int, *sample: int, seed: int = 0) -> Tensor:
+def random_rows(count: int, *sample: int, seed: int = 0) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(count, *(sample or [_COLUMNS]), dtype=torch.float64, generator=generator)
 
 
 def split_of(shape: Shape, dtype: torch.dtype = torch.float64, count: int = 64) -> Split:
-    """Rows as a solver sees them, with targets that are nearly linear in the inputs."""
-    inputs = rows(count, *shape.inputs)
-    scores = inputs.flatten(1) @ rows(shape.n_features, shape.n_outputs, seed=1)
-    scores = (scores - scores.mean(0)) / scores.std(0) + 0.1 * rows(count, shape.n_outputs, seed=2)
+    """Samples as a solver sees them, with targets that are nearly linear in the inputs."""
+    inputs = random_rows(count, *shape.inputs)
+    scores = inputs.flatten(1) @ random_rows(shape.n_features, shape.n_outputs, seed=1)
+    scores = (scores - scores.mean(0)) / scores.std(0) + 0.1 * random_rows(count, shape.n_outputs, seed=2)
     targets = nn.functional.one_hot(scores.argmax(1), shape.n_outputs) if shape.classification else scores
     return Split(inputs.to(dtype), targets.to(dtype), torch.arange(count) % 3)
 

@@ -1,4 +1,4 @@
-"""The class under test, and how to make one of it."""
+"""The class under test, and how to instantiate it."""
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -11,11 +11,11 @@ from kernwerk._registry.components import _argument, _completed
 from kernwerk._registry.discovery import components
 from kernwerk._registry.hooks import PROJECT
 from kernwerk._registry.signatures import REQUIRED, Setting, settings
-from kernwerk.testing._assertions import Breach
-from kernwerk_conf import STAND_INS
+from kernwerk.testing._assertions import ContractViolation
+from kernwerk_conf import EXAMPLE_COMPONENTS
 
 # What a required setting gets when no example gives it.
-_VALUES: dict[Any, Any] = {bool: False, int: 2, float: 0.5, str: "example", Path: "example"}
+_EXAMPLE_VALUES: dict[Any, Any] = {bool: False, int: 2, float: 0.5, str: "example", Path: "example"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,24 +25,24 @@ class Subject:
     given: Any
 
     def make(self, *shape: Any) -> Any:
-        """A new instance, whose settings went the way that they go in a run. A model takes its shape."""
+        """A new instance, with its settings converted as in a run. A model takes its shape."""
         return self.cls(*shape, **self.arguments())
 
     def arguments(self) -> dict[str, Any]:
         if not isinstance(self.given, Mapping):
-            raise Breach("example_settings must be a list of dictionaries.")
+            raise ContractViolation("example_settings must be a list of dictionaries.")
         arguments = deepcopy(dict(self.given))
         for key, setting in settings(self.cls).items():
             value = arguments.get(key, setting.default)
             if isinstance(value, str) and value == REQUIRED:
-                value = _stand_in(key, setting)
+                value = _example_value(key, setting)
             if setting.kind is None or value is None:
                 arguments[key] = _argument(setting, value, key)
             elif setting.many:
                 items = value if isinstance(value, list | tuple) else [value]
-                arguments[key] = [_part(setting.kind, item, key) for item in items]
+                arguments[key] = [_component(setting.kind, item, key) for item in items]
             else:
-                arguments[key] = _part(setting.kind, value, key)
+                arguments[key] = _component(setting.kind, value, key)
         return arguments
 
     def partners(self, kind: str) -> dict[str, "Subject"]:
@@ -59,18 +59,18 @@ def examples_of(cls: type) -> list[Any]:
     return list(examples) if isinstance(examples, list | tuple) else [examples]
 
 
-def _part(kind: str, value: Any, key: str) -> Any:
+def _component(kind: str, value: Any, key: str) -> Any:
     if not isinstance(value, str | Mapping):
         return value
     return _argument(Setting(Any, REQUIRED, kind), _completed(kind, value, key), key)
 
 
-def _stand_in(key: str, setting: Setting) -> Any:
+def _example_value(key: str, setting: Setting) -> Any:
     if setting.kind:
-        return STAND_INS[setting.kind] if setting.many else STAND_INS[setting.kind][0]
+        return EXAMPLE_COMPONENTS[setting.kind] if setting.many else EXAMPLE_COMPONENTS[setting.kind][0]
     value = _value_of(setting.annotation)
     if value is None:
-        raise Breach(f"{key} is required, and its annotation suggests no value.")
+        raise ContractViolation(f"{key} is required, and its annotation suggests no value.")
     return value
 
 
@@ -83,4 +83,4 @@ def _value_of(annotation: Any) -> Any:
     if origin in (list, tuple, Sequence) and parts:
         item = _value_of(parts[0])
         return None if item is None else [item]
-    return _VALUES.get(annotation)
+    return _EXAMPLE_VALUES.get(annotation)

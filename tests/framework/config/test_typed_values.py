@@ -3,8 +3,8 @@
 import pytest
 
 from kernwerk import KernwerkError
-from kernwerk._config.composition import compose, settle
-from kernwerk._config.overrides import as_hydra_reads, first_job
+from kernwerk._config.composition import compose, resolve_config
+from kernwerk._config.overrides import first_job_overrides, to_hydra_override
 from kernwerk._config.schemas import primary_config, store_schemas
 from kernwerk._config.values import parse
 from kernwerk._registry.discovery import lookup
@@ -18,8 +18,8 @@ NAMES = [
 
 def config_of(task, *words):
     store_schemas()
-    overrides = first_job([as_hydra_reads(word, False) for word in words])
-    return settle(task, compose(primary_config(lookup("task", task)), overrides), overrides)
+    overrides = first_job_overrides([to_hydra_override(word, False) for word in words])
+    return resolve_config(task, compose(primary_config(lookup("task", task)), overrides), overrides)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -88,11 +88,11 @@ def test_none_is_null_at_any_depth():
     ],
 )
 def test_sweeps(typed, jobs):
-    values = parse(as_hydra_reads(typed, True)).sweep_string_iterator()
+    values = parse(to_hydra_override(typed, True)).sweep_string_iterator()
     assert [parse(f"key={value}").value() for value in values] == jobs
 
 
 def test_a_lone_comma_is_no_sweep_and_a_sweep_needs_its_flag():
-    assert parse(as_hydra_reads("data.decimal=,", True)).value() == ","
+    assert parse(to_hydra_override("data.decimal=,", True)).value() == ","
     with pytest.raises(KernwerkError, match="Add -m"):
-        as_hydra_reads("loss=mse,hsic", False)
+        to_hydra_override("loss=mse,hsic", False)

@@ -25,7 +25,7 @@ from kernwerk._training.preparation import prepare
 from kernwerk_plugins.solvers import Gradient
 
 
-class BatchDataset(Dataset):
+class Items(Dataset):
     def __init__(self, item, count=20):
         self.item, self.count, self.read = item, count, []
 
@@ -60,7 +60,7 @@ def test_a_lazy_split_holds_out_the_rows_that_one_in_memory_does():
 
 
 def test_with_targets_given_only_one_item_is_read():
-    items = BatchDataset(plain, 1000)
+    items = Items(plain, 1000)
     assert len(LazySplit(items, targets=torch.arange(1000) % 3)[10:500]) == 490
     assert items.read == [0]
 
@@ -70,21 +70,21 @@ def test_random_items_are_the_same_with_workers_and_leave_the_callers_streams_al
         return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
 
     before = streams()
-    here, there = (LazySplit(BatchDataset(noisy), workers=workers).load().inputs for workers in (0, 2))
+    here, there = (LazySplit(Items(noisy), workers=workers).load().inputs for workers in (0, 2))
     assert streams() == before
     assert torch.equal(here, there)
     assert [len(column.unique()) for column in here.T] == [20] * 3
 
 
 def test_workers_do_the_reading():
-    rows = LazySplit(BatchDataset(lambda i: (torch.tensor([os.getpid()]), 0.0)), workers=1)
+    rows = LazySplit(Items(lambda i: (torch.tensor([os.getpid()]), 0.0)), workers=1)
     assert os.getpid() not in rows.load().inputs
 
 
 def test_a_sample_is_bounded_and_what_does_not_fit_is_refused(monkeypatch):
     monkeypatch.setattr(lazy, "_SUBSAMPLE_BYTES", 8 * 50)
     monkeypatch.setattr(memory, "total_memory", lambda: 4 * 8 * 100)
-    rows = LazySplit(BatchDataset(plain, 500))
+    rows = LazySplit(Items(plain, 500))
     sample = rows.sample(0)
     assert len(sample.inputs[:, 0].unique()) == 50
     assert sample.inputs[:, 0].max() > 400
@@ -94,13 +94,13 @@ def test_a_sample_is_bounded_and_what_does_not_fit_is_refused(monkeypatch):
 
 
 def test_the_fingerprint_follows_inputs_targets_and_rows():
-    rows = LazySplit(BatchDataset(plain))
+    rows = LazySplit(Items(plain))
     others = [
         rows[1:],
-        LazySplit(BatchDataset(lambda i: (plain(i)[0] + 1, i % 3))),
-        LazySplit(BatchDataset(lambda i: (plain(i)[0], i % 2))),
+        LazySplit(Items(lambda i: (plain(i)[0] + 1, i % 3))),
+        LazySplit(Items(lambda i: (plain(i)[0], i % 2))),
     ]
-    assert rows.fingerprint() == LazySplit(BatchDataset(plain)).fingerprint()
+    assert rows.fingerprint() == LazySplit(Items(plain)).fingerprint()
     assert len({each.fingerprint() for each in [rows, *others]}) == 4
 
 
@@ -114,13 +114,13 @@ def test_the_fingerprint_follows_inputs_targets_and_rows():
     ],
 )
 def test_the_shape_comes_from_the_items(item, shape):
-    data = data_of(BatchDataset(item))
+    data = data_of(Items(item))
     assert (data.shape, data.normalised, type(data.train)) == (shape, True, LazySplit)
 
 
 def test_tensors_stay_in_memory_and_class_names_are_kept():
     assert type(data_of(TensorDataset(torch.randn(5, 2), torch.randn(5))).train) is Split
-    items = BatchDataset(plain)
+    items = Items(plain)
     items.classes = ["ant", "bee", "cat"]
     assert data_of(random_split(items, [18, 2])[0]).shape.outputs == ("ant", "bee", "cat")
 
@@ -129,7 +129,7 @@ def test_a_loader_gives_only_its_samplers_items_through_its_collate_fn():
     def doubled(items):
         return 2 * torch.stack([x for x, _ in items]), torch.tensor([y for _, y in items])
 
-    loader = DataLoader(BatchDataset(plain), 2, sampler=SubsetRandomSampler([7, 3, 5]), collate_fn=doubled)
+    loader = DataLoader(Items(plain), 2, sampler=SubsetRandomSampler([7, 3, 5]), collate_fn=doubled)
     assert data_of(loader).train.load().inputs[:, 0].tolist() == [6, 10, 14]
 
 
@@ -159,7 +159,7 @@ class Module(LightningDataModule):
 
     def setup(self, stage):
         self.calls.append(stage)
-        self.parts = random_split(BatchDataset(plain, 30), [20, 6, 4])
+        self.parts = random_split(Items(plain, 30), [20, 6, 4])
 
     def teardown(self, stage):
         self.calls.append(f"teardown {stage}")
@@ -199,28 +199,22 @@ def test_a_constructor_draws_from_the_runs_seed():
     ("source", "message"),
     [
         (np.ones((3, 2)), "The data is a ndarray"),
-        (BatchDataset, "Give an instance"),
-        (BatchDataset(plain, 0), "Items is empty"),
-        (BatchDataset(lambda i: torch.ones(2)), "one Tensor"),
-        (BatchDataset(lambda i: (torch.ones(2), "cat")), "targets are text"),
-        (BatchDataset(lambda i: (torch.ones(i + 1), 0.0)), "do not stack"),
-        (BatchDataset(lambda i: (object(), 0.0)), "transform that returns tensors"),
-        (BatchDataset(lambda i: (torch.ones(2) / (i - 7), 0.0)), "Item 7 of Items holds NaN or infinity"),
+        (Items, "Give an instance"),
+        (Items(plain, 0), "Items is empty"),
+        (Items(lambda i: torch.ones(2)), "one Tensor"),
+        (Items(lambda i: (torch.ones(2), "cat")), "targets are text"),
+        (Items(lambda i: (torch.ones(i + 1), 0.0)), "do not stack"),
+        (Items(lambda i: (object(), 0.0)), "transform that returns tensors"),
+        (Items(lambda i: (torch.ones(2) / (i - 7), 0.0)), "Item 7 of Items holds NaN or infinity"),
+        (Items(lambda i: (torch.ones(2), 1 / (i - 7))), "item 7 of Items failed at test_lazy_data.py:.*Zero"),
+        (DataLoader(Items(lambda i: (torch.ones(2), 1 / (i - 7))), num_workers=1), "item 7 of Items failed"),
+        (Items(lambda i: (torch.ones(2), i - 1)), "run from -1 to 18"),
+        (Items(lambda i: (torch.ones(2), 0.0, 0.5)), "group, and must be one whole number"),
+        (Items(lambda i: {"x": 1.0, "y": 1.0, "mask": 1}), "keys x, y, mask"),
+        (DataLoader(Items(plain), batch_size=None), "batch_size=None"),
+        (DataLoader(Items(plain), sampler=DistributedSampler(range(20), 2, 0)), "DistributedSampler"),
         (
-            BatchDataset(lambda i: (torch.ones(2), 1 / (i - 7))),
-            "item 7 of Items failed at test_lazy_data.py:.*Zero",
-        ),
-        (
-            DataLoader(BatchDataset(lambda i: (torch.ones(2), 1 / (i - 7))), num_workers=1),
-            "item 7 of Items failed",
-        ),
-        (BatchDataset(lambda i: (torch.ones(2), i - 1)), "run from -1 to 18"),
-        (BatchDataset(lambda i: (torch.ones(2), 0.0, 0.5)), "group, and must be one whole number"),
-        (BatchDataset(lambda i: {"x": 1.0, "y": 1.0, "mask": 1}), "keys x, y, mask"),
-        (DataLoader(BatchDataset(plain), batch_size=None), "batch_size=None"),
-        (DataLoader(BatchDataset(plain), sampler=DistributedSampler(range(20), 2, 0)), "DistributedSampler"),
-        (
-            DataLoader(BatchDataset(plain), 4, collate_fn=lambda _: (torch.ones(3), torch.ones(3))),
+            DataLoader(Items(plain), 4, collate_fn=lambda _: (torch.ones(3), torch.ones(3))),
             "4 items .* 3 rows",
         ),
         (LightningDataModule(), "has no train_dataloader"),
@@ -234,7 +228,7 @@ def test_bad_data_gets_one_line(source, message):
 
 def test_targets_that_contradict_the_items_are_refused():
     with pytest.raises(KernwerkError, match="differs from the targets of the items"):
-        LazySplit(BatchDataset(plain), targets=torch.ones(20))
+        LazySplit(Items(plain), targets=torch.ones(20))
 
 
 def prepared(data, fraction=0.0):
@@ -263,7 +257,7 @@ def test_normalised_inputs_and_given_validation_rows_stay_as_they_are():
 
 def test_holding_out_augmented_items_warns():
     with pytest.warns(KernwerkWarning, match="augmented too"):
-        prepared(data_of(BatchDataset(noisy)), 0.2)
+        prepared(data_of(Items(noisy)), 0.2)
 
 
 def test_the_sample_grows_with_the_classes_up_to_a_limit(monkeypatch):

@@ -15,7 +15,7 @@ def run(kernwerk, table):
     return kernwerk(TABLE, "data.target=y data.drop=kind")
 
 
-def test_a_checkpoint_on_its_own_repeats_the_runs_figures(run, table):
+def test_a_checkpoint_on_its_own_repeats_the_runs_metrics(run, table):
     shifted, expected = table[1], run.metrics["target/mse"]
     shutil.move(run.folder / "model.ckpt", "alone.ckpt")
     shutil.rmtree(run.folder)

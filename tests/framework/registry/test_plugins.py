@@ -197,7 +197,7 @@ def test_check_composes_the_yaml_files(install, kernwerk):
     finished = kernwerk("plugins check torn probe")
     assert "2 failed" in finished.error
     assert "Did you mean 'distance'?" in finished.out
-    assert "Mend experiment/torn.yaml" in finished.out
+    assert "Fix experiment/torn.yaml" in finished.out
 
 
 def test_a_taken_experiment_name_names_both_owners(install, kernwerk):

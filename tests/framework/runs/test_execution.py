@@ -169,13 +169,13 @@ def test_a_requeued_sweep_skips_what_it_has_already_overwritten(kernwerk, table,
 @pytest.mark.parametrize("several", [False, True])
 def test_the_jobs_of_a_sweep_share_a_wandb_group_whatever_form_the_logger_has(several, kernwerk, monkeypatch):
     own, named = {"_target_": "my.Logger"}, {"_name_": "wandb", "group": "mine"}
-    settle, seen = sweep.settle, []
+    resolve_config, seen = sweep.resolve_config, []
 
     def with_loggers(*arguments):
         loggers = [dict(own), dict(named), {"_name_": "wandb", "group": None}]
-        return settle(*arguments) | {"logger": loggers if several else loggers[0]}
+        return resolve_config(*arguments) | {"logger": loggers if several else loggers[0]}
 
-    monkeypatch.setattr(sweep, "settle", with_loggers)
+    monkeypatch.setattr(sweep, "resolve_config", with_loggers)
     monkeypatch.setattr(job, "execute", lambda config, _: seen.append(config["logger"]))
     kernwerk("-m seed=0,1", out="s")
     assert seen[0] == seen[1]
@@ -200,7 +200,9 @@ HSIC = {"_name_": "hsic", "kernel": {"_name_": "rbf", "sigma": 1}}
 )
 def test_configs_differ_by_changed_settings_and_not_by_gained_ones(now, difference):
     before = {"_name_": "compare", "losses": [HSIC], "out": "a"}
-    assert first_difference(before, before | {"losses": now, "out": "b"}, execution.DECISIVE) == difference
+    assert (
+        first_difference(before, before | {"losses": now, "out": "b"}, execution.IDENTITY_KEYS) == difference
+    )
 
 
 def test_a_folder_whose_config_lacks_today_s_keys_can_be_resumed(kernwerk, table):

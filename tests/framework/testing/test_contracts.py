@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from kernwerk import Data, Dataset, Kernel, KernwerkError, Loss, Model, Shape, Solver, Split, Step, Task
-from kernwerk._config.composition import HOST_KEYS
+from kernwerk._config.composition import FRAMEWORK_KEYS
 from kernwerk._registry.discovery import components
 from kernwerk._registry.hooks import KINDS
 from kernwerk.testing import check
-from kernwerk.testing._data_and_tasks import _HOST_KEYS
+from kernwerk.testing._data_and_tasks import _RESERVED_KEYS
 from kernwerk.testing._runner import _CONTRACTS
 from kernwerk_plugins.datasets import Digits, Synthetic, Table
 from kernwerk_plugins.hsic import HSICLoss
@@ -184,7 +184,7 @@ FAULTS = [
     (Momentum, "reload", {"step": solved_aside}),
     (Momentum, "resuming", {"load_state_dict": lambda *_: None}),
     (Momentum, "resuming", {"state_dict": lambda s: {"velocity": s.velocity, "file": Path("a")}}),
-    (Momentum, "figures", {"finish": lambda _: {"gap": torch.zeros(())}}),
+    (Momentum, "metrics", {"finish": lambda _: {"gap": torch.zeros(())}}),
     (Zeros, "layout", {"load": lambda *_: Data(Shape((2,), ("y",)), Split(torch.ones(5, 2), torch.ones(5)))}),
     (Zeros, "repeatability", {"load": lambda *_: Data(Shape((1,), ("y",)), Split(*torch.rand(2, 5, 1)))}),
     (Task, "settings", {}),
@@ -213,8 +213,8 @@ def test_every_contract_has_a_fault_and_a_cure():
         assert {contract.__name__ for contract in contracts if contract.__doc__} == caught - {"settings"}
 
 
-def test_the_contract_knows_every_key_of_the_host():
-    assert set(HOST_KEYS) <= _HOST_KEYS
+def test_the_contract_knows_every_key_of_the_framework():
+    assert set(FRAMEWORK_KEYS) <= _RESERVED_KEYS
 
 
 def test_an_instance_is_refused():

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from kernwerk import KernwerkError, Ranks, load
-from kernwerk._config.composition import compose, settle
+from kernwerk._config.composition import compose, resolve_config
 from kernwerk._config.schemas import primary_config, store_schemas
 from kernwerk._registry.discovery import lookup
 from kernwerk._runs.execution import execute
@@ -67,7 +67,7 @@ def own_loops(ranks):
     return found
 
 
-def host_steps(ranks):
+def framework_steps(ranks):
     """Batch statistics, and a loss that knows nothing of ranks."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1)).double()
@@ -94,7 +94,7 @@ def on_three(ranks):
     pair = torch.distributed.new_group([1, 2])
     if ranks.index:
         assert deepcopy(Ranks.current(pair)).first(ranks.index) == 1
-    return own_loops(ranks), host_steps(ranks)
+    return own_loops(ranks), framework_steps(ranks)
 
 
 def test_gradients_on_three_ranks_are_those_of_one_process():
@@ -105,7 +105,7 @@ def test_gradients_on_three_ranks_are_those_of_one_process():
             assert (gradient - alone[1]).norm() < 1e-9 * alone[1].norm()
     alone, *together = (found[3][3] for found in (own_loops(Ranks()), *loops))
     assert max(together) < 0.45 * alone
-    expected = host_steps(Ranks())[0]
+    expected = framework_steps(Ranks())[0]
     for found, masks, _ in steps:
         torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-12)
         assert not any(torch.equal(a, b) for a, b in pairwise(masks))
@@ -132,12 +132,15 @@ def train_all(ranks):
     for name, overrides in RUNS.items():
         overrides = [*overrides.split(), f"out={name}{ranks.count}"]
         execute(
-            settle("train", compose(primary_config(lookup("task", "train")), overrides), overrides), ranks
+            resolve_config("train", compose(primary_config(lookup("task", "train")), overrides), overrides),
+            ranks,
         )
     if ranks.count > 1:
         other = [*TABLE.split(), f"data.path={['train', 'shifted'][ranks.index]}.csv", "out=other"]
         with pytest.raises(KernwerkError, match="read different data"):
-            execute(settle("train", compose(primary_config(lookup("task", "train")), other), other), ranks)
+            execute(
+                resolve_config("train", compose(primary_config(lookup("task", "train")), other), other), ranks
+            )
 
 
 def test_training_on_two_ranks_gives_the_model_of_one(table):

@@ -20,7 +20,7 @@ _FILES = {
     "src/$module/__init__.py": "module.txt",
     "tests/test_$module.py": "test.txt",
 }
-_NEXT = """\
+_NEXT_STEPS = """\
 Wrote $folder, a package that adds the kernel '$kernel'. Next:
 
   pip install -e "./$folder[test]"
@@ -29,7 +29,7 @@ Wrote $folder, a package that adds the kernel '$kernel'. Next:
   kernwerk train loss.input_kernel=$kernel
 """
 # Hydra or YAML would read these as values, and not as names.
-_VALUES = ("null", "true", "false", "nan", "inf", "yes", "no", "on", "off")
+_RESERVED_WORDS = ("null", "true", "false", "nan", "inf", "yes", "no", "on", "off")
 
 
 def write_package(name: str) -> str:
@@ -57,11 +57,11 @@ def write_package(name: str) -> str:
         path = folder / Template(where).substitute(values)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(Template(text).substitute(values), encoding="utf-8")
-    return Template(_NEXT).substitute(values)
+    return Template(_NEXT_STEPS).substitute(values)
 
 
 def _clash(module: str, kernel: str) -> str | None:
-    if keyword.iskeyword(module) or kernel in _VALUES:
+    if keyword.iskeyword(module) or kernel in _RESERVED_WORDS:
         return f"{kernel!r} is a reserved word in Python or in configs."
     for kind in KINDS:
         if entry := components(kind).get(kernel):

@@ -1,4 +1,4 @@
-"""Starts a job's ranks on this machine with torch's launcher, and says why they stopped."""
+"""Starts a job's ranks on this machine with torch's elastic launcher, and reports why they failed."""
 
 import logging
 import os
@@ -22,8 +22,8 @@ from kernwerk._runs.signals import INTERRUPTED, TERMINATED
 
 #: In the folder that a job shares with its workers.
 CONFIG_FILE, ERRORS_FILE = "config.pickle", "errors"
-#: The exit code of a worker that stopped because another had gone.
-LOST_TOUCH = 75
+#: The exit code of a worker that lost its connection to another: EX_TEMPFAIL of sysexits.h.
+PEER_LOST = 75
 
 
 def run_on_ranks(config: dict[str, Any], devices: Devices) -> None:
@@ -38,18 +38,19 @@ def run_on_ranks(config: dict[str, Any], devices: Devices) -> None:
     }
     if devices.kind == "cpu" and trainer.get("accelerator") != "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = "-1"  # This process has warned of a card that does not work.
-    if devices.kind == "cpu" or trainer["devices"] == "all":  # A worker has fewer threads to count.
+    # A worker has fewer threads, and would count fewer devices.
+    if devices.kind == "cpu" or trainer["devices"] == "all":
         config = config | {"trainer": trainer | {"devices": count}}
     with (
         TemporaryDirectory(prefix="kernwerk-") as name,
-        socket.create_server((LOOPBACK, 0)) as lifeline,
+        socket.create_server((LOOPBACK, 0)) as parent_socket,
         patch.dict(os.environ, variables),
     ):
         folder = Path(name)
-        # The workers get the settled config and not the command line, so that none of them can rerun a sweep.
+        # The workers get the resolved config, not the command line, so that none of them reruns a sweep.
         (folder / CONFIG_FILE).write_bytes(pickle.dumps(config))
-        if codes := _launch(folder, count, lifeline.getsockname()[1]):
-            raise _cause(codes, folder / ERRORS_FILE)
+        if codes := _launch(folder, count, parent_socket.getsockname()[1]):
+            raise _root_cause(codes, folder / ERRORS_FILE)
 
 
 def _launch(folder: Path, count: int, port: int) -> dict[int, int]:
@@ -88,37 +89,37 @@ def _launch(folder: Path, count: int, port: int) -> dict[int, int]:
 
 @contextmanager
 def _without_logging() -> Iterator[None]:
-    """The launcher logs each rank that it stops, where one line is to say why."""
-    usual = logging.root.manager.disable
-    logging.disable(usual if os.environ.get("HYDRA_FULL_ERROR") == "1" else logging.ERROR)
+    """Silence the launcher's log of stopped ranks, so that the error stays one line."""
+    previous = logging.root.manager.disable
+    logging.disable(previous if os.environ.get("HYDRA_FULL_ERROR") == "1" else logging.ERROR)
     try:
         yield
     finally:
-        logging.disable(usual)
+        logging.disable(previous)
 
 
 @contextmanager
 def _signal_handlers_restored() -> Iterator[None]:
-    """The launcher leaves its own behind."""
-    usual = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    """Restore the signal handlers, which the launcher replaces and leaves installed."""
+    previous = {number: signal.getsignal(number) for number in signal.valid_signals()}
     try:
         yield
     finally:
-        for number, handler in usual.items():
+        for number, handler in previous.items():
             if signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
 
 
-def _cause(codes: Mapping[int, int], errors: Path) -> BaseException:
-    """The first failure. After it, ranks lose touch or are stopped by the launcher."""
+def _root_cause(codes: Mapping[int, int], errors: Path) -> BaseException:
+    """The error of the rank that failed first. The others lose their connection, or are terminated."""
     if errors.exists():
         return KernwerkError(errors.read_text("utf-8").partition("\n")[0])
     if INTERRUPTED in codes.values():
         return KeyboardInterrupt()
-    rank = min(codes, key=lambda r: (codes[r] == LOST_TOUCH, codes[r] in (TERMINATED, -signal.SIGTERM)))
+    rank = min(codes, key=lambda r: (codes[r] == PEER_LOST, codes[r] in (TERMINATED, -signal.SIGTERM)))
     code = -signal.SIGTERM if codes[rank] == TERMINATED else codes[rank]
     how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"ended with exit code {code}"
-    how = "lost touch with the others" if code == LOST_TOUCH else how
+    how = "lost touch with the others" if code == PEER_LOST else how
     return KernwerkError(
         f"Rank {rank} {how}, so the job was stopped. resume=true goes on from its checkpoint."
     )

@@ -10,28 +10,30 @@ from kernwerk._errors import KernwerkError
 
 LOOPBACK = "127.0.0.1"
 _NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
-# Below the ports that Linux hands out by itself.
+# Below Linux's ephemeral ports, which start at 32768.
 _FIRST_PORT, _PORTS = 20_000, 10_000
+# Jobs, and the steps of one job, may share a node. This stride is coprime to _PORTS, to avoid repeats.
+_PORTS_PER_JOB = 101
 
 
 def rank_variables() -> dict[str, str]:
-    """torchrun's variables for this process, whoever started it. There are none for a process on its own."""
+    """This process's RANK, WORLD_SIZE and so on, from any launcher. Empty for a single process."""
     if {"RANK", "MASTER_ADDR"} <= os.environ.keys():  # First, because the others may have started torchrun.
-        found = _of_torchrun()
+        found = _from_torchrun()
     elif "SUBMITIT_EXECUTOR" in os.environ:
-        found = _of_submitit()
+        found = _from_submitit()
     else:
-        found = _of_srun()
+        found = _from_srun()
     return {name: str(value) for name, value in found.items()} if found.get("WORLD_SIZE", 1) > 1 else {}
 
 
-def _of_torchrun() -> dict[str, Any]:
+def _from_torchrun() -> dict[str, Any]:
     """Other launchers that use its variables may set only some."""
     found = {name: os.environ[name] for name in _NAMES if name in os.environ}
     return {**found, "WORLD_SIZE": int(found.get("WORLD_SIZE", 1))}
 
 
-def _of_submitit() -> dict[str, Any]:
+def _from_submitit() -> dict[str, Any]:
     from submitit import JobEnvironment
     from submitit.helpers import TorchDistributedEnvironment
 
@@ -47,7 +49,7 @@ def _of_submitit() -> dict[str, Any]:
     }
 
 
-def _of_srun() -> dict[str, Any]:
+def _from_srun() -> dict[str, Any]:
     # Not SLURM_NTASKS, which a batch script has too. Under --pty, only one task has the user's shell.
     tasks, nodes = (int(os.environ.get(f"SLURM_STEP_NUM_{name}", 1)) for name in ("TASKS", "NODES"))
     if tasks == 1 or "SLURM_PTY_PORT" in os.environ:
@@ -55,8 +57,7 @@ def _of_srun() -> dict[str, Any]:
     if "," in (layout := os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")):
         raise KernwerkError(f"srun has spread its tasks unevenly ({layout}). Give it --ntasks-per-node.")
     first_host = re.sub(r"\[(\d+)[^]]*]", r"\1", os.environ.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
-    # Jobs, and the steps of one job, may share a node.
-    number = 101 * int(os.environ["SLURM_JOB_ID"]) + int(os.environ.get("SLURM_STEP_ID", 0))
+    number = _PORTS_PER_JOB * int(os.environ["SLURM_JOB_ID"]) + int(os.environ.get("SLURM_STEP_ID", 0))
     return {
         "RANK": os.environ["SLURM_PROCID"],
         "WORLD_SIZE": tasks,

@@ -17,14 +17,14 @@ from kernwerk._registry.components import NAME, flatten
 from kernwerk._registry.discovery import lookup
 from kernwerk._runs.launch.environment import rank_variables
 
-# Ranks may wait long for one that works alone. A dead one shows at once, to gloo or to the launcher.
-_PATIENCE = timedelta(hours=24)
+# Long, since ranks may wait for one that works alone. Gloo or the launcher detects a dead rank at once.
+_TIMEOUT = timedelta(hours=24)
 # gloo raises a plain RuntimeError when the other end has gone.
 _LOST_PEER = re.compile("closed by peer|reset by peer|Broken pipe|Timed out waiting")
 
 
-class LostTouch(KernwerkError):
-    """Another rank has gone, so this is not the error that ended the job."""
+class PeerLostError(KernwerkError):
+    """The connection to another rank was lost, so the job's real error is elsewhere."""
 
 
 def devices_of(config: dict[str, Any]) -> Devices:
@@ -34,13 +34,13 @@ def devices_of(config: dict[str, Any]) -> Devices:
 
 
 def started_as_rank() -> bool:
-    """As one of several, by torchrun, `srun` or submitit."""
+    """Whether torchrun, `srun` or submitit started this process as one of several."""
     return bool(rank_variables())
 
 
 @contextmanager
 def launcher_group(config: dict[str, Any]) -> Iterator[Ranks]:
-    """The ranks that an outside launcher started, if one did. `config` learns their number."""
+    """Join the ranks of an external launcher, if any, and write their number into `config`."""
     if not (variables := rank_variables()):
         yield Ranks()
         return
@@ -49,9 +49,9 @@ def launcher_group(config: dict[str, Any]) -> Iterator[Ranks]:
         node, local_rank = divmod(int(variables["RANK"]), len(devices.indices))
         implied = {"GROUP_RANK": node, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(devices.indices)}
         os.environ.update({name: str(value) for name, value in implied.items() if name not in variables})
-        with joined(devices, "env://") as ranks:
+        with process_group(devices, "env://") as ranks:
             # With accelerator=auto, a node whose GPUs do not work would use its CPU.
-            _check_one_config(config | {"trainer": config["trainer"] | {"accelerator": devices.kind}}, ranks)
+            _check_same_config(config | {"trainer": config["trainer"] | {"accelerator": devices.kind}}, ranks)
             yield ranks
 
 
@@ -76,18 +76,18 @@ def _follow_launcher(config: dict[str, Any]) -> Devices:
 
 
 @contextmanager
-def joined(devices: Devices, address: str) -> Iterator[Ranks]:
-    """The default process group, with this process as the rank that its variable RANK says."""
+def process_group(devices: Devices, address: str) -> Iterator[Ranks]:
+    """Initialise the default process group, with the rank from the variable RANK."""
     index = int(os.environ["RANK"])
     devices.set_current()
     backend = "cpu:gloo,cuda:nccl" if devices.kind == "cuda" else "gloo"
     try:
-        distributed.init_process_group(backend, address, _PATIENCE, world_size=devices.processes, rank=index)
+        distributed.init_process_group(backend, address, _TIMEOUT, world_size=devices.processes, rank=index)
         yield Ranks.current()
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or _LOST_PEER.search(str(error))):
             raise
-        raise LostTouch(
+        raise PeerLostError(
             f"Rank {index} lost touch with the other ranks. If one has stopped, its output says why; "
             "resume=true goes on from the last checkpoint."
         ) from error
@@ -95,8 +95,8 @@ def joined(devices: Devices, address: str) -> Iterator[Ranks]:
     distributed.destroy_process_group()
 
 
-def _check_one_config(config: dict[str, Any], ranks: Ranks) -> None:
-    """Each rank has composed its own. The folder is left out: its default name holds the time."""
+def _check_same_config(config: dict[str, Any], ranks: Ranks) -> None:
+    """Check that all ranks composed the same config. `out` is ignored, as its default holds the time."""
     first, *others = ranks.collect(flatten({**config, "out": None}))
     for index, other in enumerate(others, 1):
         for key in {**first, **other}:

@@ -6,7 +6,7 @@ from typing import Any
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._registry.differences import first_difference
-from kernwerk._runs.execution import DECISIVE, execute
+from kernwerk._runs.execution import IDENTITY_KEYS, execute
 from kernwerk._runs.launch.elastic import run_on_ranks
 from kernwerk._runs.launch.environment import restarted
 from kernwerk._runs.launch.group import devices_of
@@ -18,11 +18,11 @@ def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> Non
     """Run a job to its end.
 
     Args:
-        config: The settled config.
-        ranks: Those of an outside launcher, or this process alone.
+        config: The resolved config.
+        ranks: The ranks of an external launcher, or this process alone.
         requeued: The job is known to have been started before, even if no variable says so.
     """
-    if ranks.first(ranks.index == 0 and (requeued or restarted()) and _was_cut_short(config)):
+    if ranks.first(ranks.index == 0 and (requeued or restarted()) and _was_interrupted(config)):
         config = config | {"resume": True, "overwrite": False}
     devices = devices_of(config)
     if devices.processes == ranks.count:
@@ -36,8 +36,8 @@ def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> Non
         run_on_ranks(config, devices)
 
 
-def _was_cut_short(config: dict[str, Any]) -> bool:
-    """Until its first checkpoint, a job's folder still holds the run that overwrite=true is to replace."""
+def _was_interrupted(config: dict[str, Any]) -> bool:
+    """Whether the folder holds this job's unfinished run, and not an older run that it is to overwrite."""
     folder = Path(str(config["out"])).expanduser()
     if (folder / METRICS).exists():
         return False
@@ -45,4 +45,4 @@ def _was_cut_short(config: dict[str, Any]) -> bool:
         stored = read_checkpoint(folder)["config"]
     except KernwerkError:
         return False
-    return first_difference(stored, config, [*DECISIVE, "trainer.precision"]) is None
+    return first_difference(stored, config, [*IDENTITY_KEYS, "trainer.precision"]) is None

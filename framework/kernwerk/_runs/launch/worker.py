@@ -13,12 +13,12 @@ from pathlib import Path
 
 from kernwerk._runs import terminal
 from kernwerk._runs.execution import execute
-from kernwerk._runs.launch.elastic import CONFIG_FILE, ERRORS_FILE, LOST_TOUCH
+from kernwerk._runs.launch.elastic import CONFIG_FILE, ERRORS_FILE, PEER_LOST
 from kernwerk._runs.launch.environment import LOOPBACK
-from kernwerk._runs.launch.group import LostTouch, devices_of, joined
+from kernwerk._runs.launch.group import PeerLostError, devices_of, process_group
 from kernwerk._runs.signals import INTERRUPTED, TERMINATED
 
-# The launcher stops all ranks when one ends. Before that, the first may meet the same error, and log it.
+# The launcher stops all ranks when one exits. This round delay lets rank 0 hit and log the same error.
 _SECONDS_FOR_FIRST_RANK = 5
 
 
@@ -27,12 +27,12 @@ def main(folder: Path) -> int:
     try:
         with warnings.catch_warnings(action="ignore"):  # The parent has warned of broken plugins.
             devices = devices_of(config)
-        with terminal.short_warnings(), joined(devices, f"file://{folder / 'store'}") as ranks:
+        with terminal.short_warnings(), process_group(devices, f"file://{folder / 'store'}") as ranks:
             execute(config, ranks)
     except KeyboardInterrupt:
         return INTERRUPTED
-    except LostTouch:
-        return LOST_TOUCH
+    except PeerLostError:
+        return PEER_LOST
     except SystemExit as error:
         return TERMINATED if error.code == TERMINATED else _report(error, folder)
     except Exception as error:
@@ -50,14 +50,14 @@ def _report(error: BaseException, folder: Path) -> int:
 
 
 def _end_with_parent(port: int) -> None:
-    """The parent accepts no connection, so this waits until its socket closes, however it dies."""
-    with suppress(OSError), socket.create_connection((LOOPBACK, port), None) as lifeline:
-        lifeline.recv(1)
+    """Exit when the parent dies. It never accepts the connection, so `recv` blocks until then."""
+    with suppress(OSError), socket.create_connection((LOOPBACK, port), None) as connection:
+        connection.recv(1)
     _exit_at_once(1)
 
 
 def _exit_at_once(code: int) -> None:
-    """At an orderly exit, the process group would wait for messages of ranks that have gone."""
+    """Exit without cleanup, in which the process group would wait for dead ranks."""
     try:
         for child in multiprocessing.active_children():  # A DataLoader's workers.
             child.terminate()

@@ -25,7 +25,7 @@ class RunCSVLogger(CSVLogger):
 
 class _AppendingWriter(ExperimentWriter):
     def _check_log_dir_exists(self) -> None:
-        """Here Lightning's own deletes the rows that it finds."""
+        """Keep the existing rows, which Lightning's writer would delete here."""
         with suppress(FileNotFoundError), self._fs.open(self.metrics_file_path, "r", newline="") as file:
             self.metrics_keys = next(csv.reader(file), [])
 
@@ -40,6 +40,5 @@ class RunTensorBoardLogger(TensorBoardLogger):
             ) from None
 
     def log_task_result(self, result: Result, step: int) -> None:
-        self.log_hyperparams(
-            dict(self.hparams), result.metrics, step
-        )  # The HPARAMS page needs them together.
+        # TensorBoard's HPARAMS page needs them together.
+        self.log_hyperparams(dict(self.hparams), result.metrics, step)

@@ -15,26 +15,28 @@ from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, instantiate, is_target
 from kernwerk._registry.components import NAME
 from kernwerk._runs.loggers.files import RunCSVLogger, RunTensorBoardLogger
-from kernwerk._runs.loggers.wandb_logger import RunWandbLogger, started
+from kernwerk._runs.loggers.wandb_logger import RunWandbLogger, wandb_session
 from kernwerk._runs.loggers.wandb_options import WandbOptions
 
 
 @contextmanager
-def opened(choice: WandbOptions | dict[str, Any], folder: Path) -> Iterator[Logger | None]:
-    """The logger, or None for a wandb that does not even work offline."""
+def open_logger(choice: WandbOptions | dict[str, Any], folder: Path) -> Iterator[Logger | None]:
+    """Build a logger, and finalise it on exit. Yields None if wandb fails even offline."""
     # Lightning guesses the rank from SLURM_PROCID, which also numbers jobs that work alone.
     rank_zero_only.rank = 0  # type: ignore[attr-defined]
-    session = nullcontext(_build(choice, folder)) if isinstance(choice, dict) else started(choice, folder)
+    session = (
+        nullcontext(_build(choice, folder)) if isinstance(choice, dict) else wandb_session(choice, folder)
+    )
     with session as logger:
         try:
             yield logger
         except BaseException as error:
-            _end(logger, error)
+            _finalise(logger, error)
             raise
-        _end(logger, None)
+        _finalise(logger, None)
 
 
-def _end(logger: Logger | None, error: BaseException | None) -> None:
+def _finalise(logger: Logger | None, error: BaseException | None) -> None:
     code = _exit_code(error)
     if logger is not None:
         logger.finalize("failed" if code else "success")

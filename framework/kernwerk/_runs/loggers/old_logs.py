@@ -1,4 +1,4 @@
-"""A new run in an old folder starts new logs, but a refused one leaves the earlier run its own."""
+"""Replaces the logs of an earlier run in the folder, and restores them if the new run is rejected."""
 
 import shutil
 from collections.abc import Iterator
@@ -19,21 +19,21 @@ def replacing_earlier_logs(folder: Path, config: dict[str, Any]) -> Iterator[Non
         patterns = [] if config["resume"] else [ID_FILE, *(LOG_FILES if config["overwrite"] else ())]
         return [path for pattern in patterns for path in folder.glob(pattern)]
 
-    def written() -> dict[Path, int]:
+    def modification_times() -> dict[Path, int]:
         return {path: path.stat().st_mtime_ns for path in folder.glob("[!.]*") if path.is_file()}
 
-    aside, before, moved = folder / ".replaced-logs", written(), {}
+    backup, before, moved = folder / ".replaced-logs", modification_times(), {}
     for index, path in enumerate(logs()):
-        aside.mkdir(exist_ok=True)
-        moved[path] = path.replace(aside / str(index))
+        backup.mkdir(exist_ok=True)
+        moved[path] = path.replace(backup / str(index))
     try:
         yield
     except KernwerkError:
-        if written() == before:
+        if modification_times() == before:
             for path in logs():
                 path.unlink()
             for path, kept in moved.items():
                 kept.replace(path)
         raise
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(backup, ignore_errors=True)

@@ -20,20 +20,20 @@ from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk.report import Note, Table
 from kernwerk.report._plots import png
 
-_LONGEST_KEY = 60  # It becomes part of an artifact's name, which may have 128 characters.
-_LEFT_OUT = (".*", "wandb/*", REPORT, *LOG_FILES)
+_MAX_KEY_LENGTH = 60  # It becomes part of an artifact's name, which may have 128 characters.
+_EXCLUDED = (".*", "wandb/*", REPORT, *LOG_FILES)
 
 
 def panels(result: Result) -> dict[str, wandb.Table | wandb.Image]:
-    """The report's tables and figures, under keys that are safe in file names."""
+    """The report's tables and plots, under keys that are safe in file names."""
     notes = [*result.notes, *(block.text for block in result.blocks if isinstance(block, Note))]
     blocks = [result.summary, *(block for block in result.blocks if not isinstance(block, Note))]
     if notes:
         blocks.append(Table("Notes", ["note"], [[note] for note in notes]))
     media: dict[str, wandb.Table | wandb.Image] = {}
     for block in blocks:
-        words = "_".join(re.findall("[a-z0-9]+", block.title.lower()))[:_LONGEST_KEY] or "untitled"
-        key = _unused(f"report/{words}", list(media))
+        words = "_".join(re.findall("[a-z0-9]+", block.title.lower()))[:_MAX_KEY_LENGTH] or "untitled"
+        key = _unique_name(f"report/{words}", list(media))
         if isinstance(block, Table):
             media[key] = _table(block)
         else:
@@ -49,7 +49,7 @@ def artifact(folder: Path, run_id: str) -> wandb.Artifact:
         started = (folder / ID_FILE).stat().st_mtime_ns  # With out=. the user's own files lie here too.
         files = [path for path in folder.rglob("*") if path.is_file() and path.stat().st_mtime_ns >= started]
         kind, names = "result", [path.relative_to(folder).as_posix() for path in files]
-        names = [name for name in names if not any(fnmatch(name, pattern) for pattern in _LEFT_OUT)]
+        names = [name for name in names if not any(fnmatch(name, pattern) for pattern in _EXCLUDED)]
     made = wandb.Artifact(f"{kind}-{run_id}", kind)
     for name in sorted(names):
         made.add_file(str(folder / name), name=name)
@@ -59,7 +59,7 @@ def artifact(folder: Path, run_id: str) -> wandb.Artifact:
 def _table(block: Table) -> wandb.Table:
     names: list[str] = []
     for name in block.columns:
-        names.append(_unused(str(name), names))
+        names.append(_unique_name(str(name), names))
     padded = [[*row, *[None] * len(names)] for row in block.rows]
     columns = [_of_one_type([row[index] for row in padded]) for index in range(len(names))]
     return wandb.Table(columns=[*names], data=list(zip(*columns, strict=True)))
@@ -77,6 +77,6 @@ def _of_one_type(column: Sequence[Any]) -> list[Any]:
     return [None if value is None else cell(value) for value in column]
 
 
-def _unused(name: str, taken: list[str]) -> str:
+def _unique_name(name: str, taken: list[str]) -> str:
     candidates = [name, *(f"{name}_{number}" for number in range(2, len(taken) + 2))]
     return next(candidate for candidate in candidates if candidate not in taken)

@@ -22,7 +22,11 @@ from kernwerk._runs.loggers.wandb_options import ID_FILE, WandbOptions
 from kernwerk._storage.folder import METRICS, write_text
 
 T = TypeVar("T")
-_GRACE_SECONDS = 10  # For wandb to close its files, once it has given up on the server.
+# A round allowance for wandb to close its files, once it has given up on the server.
+_GRACE_SECONDS = 10
+# At wandb's default, a killed offline run would lose its last 15 s of metrics.
+_FLUSH_SECONDS = 0.1
+_MAX_REASON_LENGTH = 200  # About two lines of a warning.
 _FAILED_UPLOAD = re.compile(rb'"level":"ERROR[^"]*","msg":"[^"]*(filestream|artifact|upload)', re.IGNORECASE)
 
 
@@ -30,7 +34,7 @@ class RunWandbLogger(WandbLogger):
     def __init__(self, run: Any, options: WandbOptions, folder: Path) -> None:
         super().__init__(experiment=run, save_dir=folder, project=run.project)
         self._options, self._folder = options, folder
-        self._limit = None if run.offline else options.timeout
+        self._timeout = None if run.offline else options.timeout
         self._has_logged = self._has_failed = False
         run.define_metric("step", hidden=True)
         run.define_metric("*", step_metric="step")
@@ -42,7 +46,8 @@ class RunWandbLogger(WandbLogger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self._has_logged = True
         with self._guarded("its run lacks metrics from here on"):
-            # wandb drops rows whose own step goes back, as it does after a kill. A column may go back.
+            # wandb drops rows whose step decreases, as after a killed run resumes, so the step is a plain
+            # column.
             super().log_metrics(metrics if step is None else {"step": step, **metrics})
 
     def log_task_result(self, result: Result, step: int) -> None:
@@ -54,10 +59,12 @@ class RunWandbLogger(WandbLogger):
         with self._guarded(f"the report and files are only in {self._folder}"):
             run.summary.update(result.metrics)
             panels = wandb_content.panels(result)
-            _within(self._limit, lambda: run.log(panels))  # Each table is an artifact, which asks the server.
+            _with_timeout(
+                self._timeout, lambda: run.log(panels)
+            )  # Each table is an artifact, which asks the server.
             if self._options.checkpoint:
                 artifact = wandb_content.artifact(self._folder, run.id)
-                _within(self._limit, lambda: run.log_artifact(artifact))
+                _with_timeout(self._timeout, lambda: run.log_artifact(artifact))
         if run.sweep_id and not (run.offline or self._has_failed):
             self._check_sweep_objective()
 
@@ -67,7 +74,7 @@ class RunWandbLogger(WandbLogger):
         refused = isinstance(error, KernwerkError) and self._options.resumed and not self._has_logged
         exit_code = 0 if refused and (self._folder / METRICS).exists() else exit_code
         try:
-            _within(self._limit and self._limit + _GRACE_SECONDS, lambda: run.finish(exit_code))
+            _with_timeout(self._timeout and self._timeout + _GRACE_SECONDS, lambda: run.finish(exit_code))
             # When the server refuses an upload, wandb finishes as usual and says so only in its log.
             log = Path(run.settings.log_internal)
             if not (run.offline or run.disabled) and _FAILED_UPLOAD.search(log.read_bytes()):
@@ -92,8 +99,8 @@ class RunWandbLogger(WandbLogger):
         run = self.experiment
         path = f"{run.entity}/{run.project}/{run.sweep_id}"
         try:
-            name = _within(self._limit, lambda: wandb.Api().sweep(path).config["metric"]["name"])
-            value = _within(self._limit, lambda: run.summary.get(name))
+            name = _with_timeout(self._timeout, lambda: wandb.Api().sweep(path).config["metric"]["name"])
+            value = _with_timeout(self._timeout, lambda: run.summary.get(name))
         except Exception:  # Only a warning depends on it.
             return
         if name.startswith(("target/", "source/")):
@@ -106,8 +113,8 @@ class RunWandbLogger(WandbLogger):
 
 
 @contextmanager
-def started(options: WandbOptions, folder: Path) -> Iterator[RunWandbLogger | None]:
-    """Online if that works, else offline, else not at all."""
+def wandb_session(options: WandbOptions, folder: Path) -> Iterator[RunWandbLogger | None]:
+    """Start a wandb run online, or else offline. Yields None if both fail."""
     if options.mode != "disabled":
         (folder / ID_FILE).parent.mkdir(exist_ok=True)
         write_text(folder / ID_FILE, options.run_id + "\n")
@@ -127,7 +134,7 @@ def _init(options: WandbOptions, folder: Path, stop: Callable[[], None]) -> Any:
     def set_up(mode: str) -> wandb.Settings:
         chosen: dict[str, Any] = {} if mode == "auto" else {"mode": mode}
         settings = wandb.setup(wandb.Settings(silent=True, console="off", stop_fn=stop, **chosen)).settings
-        settings.x_transaction_log_flush_interval = 0.1  # A kill would cost an offline run 15 s of rows.
+        settings.x_transaction_log_flush_interval = _FLUSH_SECONDS
         # Not as arguments of init, which ignores them in a sweep, and would keep what a -m job inherits.
         settings.run_id, settings.sweep_id = options.run_id, options.sweep
         settings.sweep_param_path = settings.sweep_param_path if options.sweep else None
@@ -141,19 +148,19 @@ def _init(options: WandbOptions, folder: Path, stop: Callable[[], None]) -> Any:
     seconds, earlier = options.timeout, set(folder.glob("wandb/run-[0-9]*"))
     limits = {"init_timeout": seconds, "finish_timeout": seconds, "finish_timeout_raises": True}
     try:
-        because = "There is no wandb login"
-        if _within(seconds, lambda: wandb.login(prompt=False, verify=False)):
-            run = _within(seconds, lambda: wandb.init(dir=folder, settings=limits, **options.init))
+        reason = "There is no wandb login"
+        if _with_timeout(seconds, lambda: wandb.login(prompt=False, verify=False)):
+            run = _with_timeout(seconds, lambda: wandb.init(dir=folder, settings=limits, **options.init))
             print(f"wandb run:  {run.url or run.id}", file=sys.stderr)
             return run
     except Exception as error:
-        because = f"wandb failed ({_reason(error)})"
+        reason = f"wandb failed ({_reason(error)})"
         _teardown()
         for empty in set(folder.glob("wandb/run-[0-9]*")) - earlier:
             shutil.rmtree(empty, ignore_errors=True)
     set_up("offline")
     run = wandb.init(dir=folder, **options.init)
-    _warn(f"{because}, so this run is logged offline. {_upload_advice(run)}")
+    _warn(f"{reason}, so this run is logged offline. {_upload_advice(run)}")
     return run
 
 
@@ -163,11 +170,11 @@ def _teardown() -> None:
         import wandb
 
         wandb.run = None  # A `finish` that hangs leaves it.
-        _within(_GRACE_SECONDS, lambda: wandb.teardown(1))
+        _with_timeout(_GRACE_SECONDS, lambda: wandb.teardown(1))
 
 
-def _within(seconds: float | None, call: Callable[[], T]) -> T:
-    """The call's result, or a TimeoutError. wandb's own time limits leave some of its waits out."""
+def _with_timeout(seconds: float | None, call: Callable[[], T]) -> T:
+    """Call with a timeout, since wandb's own timeouts do not cover all of its waits."""
     outcome: Future[T] = Future()
 
     def work() -> None:
@@ -185,7 +192,7 @@ def _within(seconds: float | None, call: Callable[[], T]) -> T:
 
 
 def _reason(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    return str(error).strip().partition("\n")[0][:_MAX_REASON_LENGTH] or type(error).__name__
 
 
 def _upload_advice(run: Any) -> str:

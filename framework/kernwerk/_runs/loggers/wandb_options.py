@@ -12,7 +12,10 @@ from kernwerk._registry.components import NAME, flatten
 
 ID_FILE = "wandb/run-id.txt"
 _LABELS = ("project", "entity", "group", "name", "notes", "job_type")
-_LONGEST_TAG, _LONGEST_PROJECT, _LONGEST_TIMEOUT = 64, 128, 86400
+# wandb's own limits on tags and project names.
+_MAX_TAG_LENGTH, _MAX_PROJECT_LENGTH = 64, 128
+# In seconds: the default of logger/wandb.yaml, and a day as a sanity limit.
+_DEFAULT_TIMEOUT, _MAX_TIMEOUT = 20, 86400
 
 
 @dataclass(frozen=True)
@@ -37,16 +40,16 @@ class WandbOptions:
         check_choice("logger.mode", mode, ["auto", "online", "offline", "disabled"])
         if not isinstance(checkpoint, bool):
             raise KernwerkError(f"logger.checkpoint is {checkpoint!r}, but must be true or false.")
-        timeout = given.get("timeout", 20)
-        if type(timeout) not in (int, float) or not 0 < timeout <= _LONGEST_TIMEOUT:
+        timeout = given.get("timeout", _DEFAULT_TIMEOUT)
+        if type(timeout) not in (int, float) or not 0 < timeout <= _MAX_TIMEOUT:
             raise KernwerkError(
-                f"logger.timeout is {timeout!r}, but must be seconds, above 0 and up to {_LONGEST_TIMEOUT}."
+                f"logger.timeout is {timeout!r}, but must be seconds, above 0 and up to {_MAX_TIMEOUT}."
             )
         # Flat keys, because under `wandb agent` a swept `loss` would displace a nested one.
         flat, place = flatten(config), folder.resolve()
         in_multirun = (place / "job.json").exists() or (place.parent / "multirun.yaml").exists()
         # The environment describes one wandb run. All jobs of a -m sweep see it, so none may use it.
-        run_id, resumed, sweep = _identity(folder, config["resume"], {} if in_multirun else os.environ)
+        run_id, resumed, sweep = _run_identity(folder, config["resume"], {} if in_multirun else os.environ)
         parts = "-".join(flat[key] for key in ("data", "model", "loss") if isinstance(flat.get(key), str))
         where = f"{place.parent.name}/{place.name}" if in_multirun else place.name
         defaults = {
@@ -62,17 +65,17 @@ def _labels(given: dict[str, Any]) -> dict[str, Any]:
     labels = {key: str(given[key]) for key in _LABELS if key in given}
     tags, project = given.get("tags") or [], labels.get("project", "")
     tags = [str(tag) for tag in (tags if isinstance(tags, list) else [tags])]
-    if not all(0 < len(tag) <= _LONGEST_TAG for tag in tags):
-        raise KernwerkError(f"Each of logger.tags must have 1 to {_LONGEST_TAG} characters.")
-    if set(project) & set("/\\#?%:") or len(project) > _LONGEST_PROJECT:
+    if not all(0 < len(tag) <= _MAX_TAG_LENGTH for tag in tags):
+        raise KernwerkError(f"Each of logger.tags must have 1 to {_MAX_TAG_LENGTH} characters.")
+    if set(project) & set("/\\#?%:") or len(project) > _MAX_PROJECT_LENGTH:
         raise KernwerkError(
-            f"logger.project is {project!r}, but wandb allows up to {_LONGEST_PROJECT} characters and "
+            f"logger.project is {project!r}, but wandb allows up to {_MAX_PROJECT_LENGTH} characters and "
             "none of / \\ # ? % :. A team's name goes in logger.entity."
         )
     return {**labels, "tags": tags or None}
 
 
-def _identity(folder: Path, resume: bool, environment: Mapping[str, str]) -> tuple[str, bool, str | None]:
+def _run_identity(folder: Path, resume: bool, environment: Mapping[str, str]) -> tuple[str, bool, str | None]:
     stored = (folder / ID_FILE).read_text("utf-8").strip() if (folder / ID_FILE).is_file() else None
     given, sweep = environment.get("WANDB_RUN_ID"), environment.get("WANDB_SWEEP_ID") or None
     if given and sweep:  # The agent has made the run already.

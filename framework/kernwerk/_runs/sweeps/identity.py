@@ -1,4 +1,4 @@
-"""What makes two jobs of a sweep the same job, also where an earlier release ran one of them."""
+"""Hashes that identify a sweep's jobs, also across releases."""
 
 import hashlib
 import json
@@ -14,14 +14,14 @@ from kernwerk._registry.components import NAME, expand, flatten
 from kernwerk._registry.discovery import installed
 from kernwerk._storage.folder import CHECKPOINT
 
-_WITHOUT_EFFECT = ("out", "resume", "overwrite", "logger", "sweep")
-_IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_IGNORED_KEYS = ("out", "resume", "overwrite", "logger", "sweep")
+_IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that decide a job's result, as JSON holds them."""
-    decisive = {key: value for key, value in config.items() if key not in _WITHOUT_EFFECT}
-    return json.loads(json.dumps(decisive, default=str))
+    relevant = {key: value for key, value in config.items() if key not in _IGNORED_KEYS}
+    return json.loads(json.dumps(relevant, default=str))
 
 
 def identity_of(config: Mapping[str, Any]) -> str:
@@ -38,8 +38,8 @@ def identity_of(config: Mapping[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def before_new_keys(settings: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any] | None:
-    """`settings` less the keys that `earlier` lacks. None if one of those is not at its default."""
+def without_new_keys(settings: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any] | None:
+    """`settings` without the keys that `earlier` lacks, or None if one of those is not at its default."""
     older = _restricted(settings, earlier)
     try:
         completed = expand("task", {key: older[key] for key in older if key != "seed"}, "")
@@ -72,7 +72,7 @@ def _listing(folder: str) -> bytes:
         Path(parent, name)
         for parent, _, names in os.walk(folder, followlinks=True)
         for name in names
-        if name.lower().endswith(_IMAGES)
+        if name.lower().endswith(_IMAGE_SUFFIXES)
     )
     lines = [
         f"{path.relative_to(folder).as_posix()} {path.stat().st_size}" for path in images if path.exists()

@@ -11,7 +11,7 @@ from typing import Any, Self
 import yaml
 
 from kernwerk._errors import KernwerkError
-from kernwerk._runs.sweeps.identity import before_new_keys, identity_of, settings_of
+from kernwerk._runs.sweeps.identity import identity_of, settings_of, without_new_keys
 from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import CONFIG, METRICS, holds_run, write_text
 
@@ -21,15 +21,17 @@ _NO_TRAINER = {"trainer": None}
 
 @dataclass(frozen=True)
 class Job:
+    """The content of a job's `job.json`, whose keys are these fields."""
+
     folder: Path
     identity: str
     overrides: list[str]
     #: The invocation of the sweep that last asked for this job.
     launch: str
     error: str | None = None
-    #: A hash of the settings outside `trainer`. With resume=true, a job goes on from one that shares it.
+    #: A hash of the settings outside `trainer`. With resume=true, a job resumes one with the same hash.
     lineage: str = ""
-    #: The folder's results are this job's, and not those of one that had the folder before.
+    #: The results in the folder are this job's, not those of an earlier job.
     done: bool = False
     #: What `identity` is the hash of, besides files. Older records lack it.
     settings: dict[str, Any] = field(default_factory=dict)
@@ -57,10 +59,10 @@ def jobs_in(sweep: Path) -> Iterator[Job]:
 
 
 def claim(sweep: Path, wanted: Job, resume: bool = False, overwrite: bool = False) -> tuple[Job, bool]:
-    """The job with its folder, and whether the same job has had that folder before.
+    """Assign the job a folder, and say whether the same job had that folder before.
 
-    A job's number changes when its sweep grows, so it is found by its identity. A new one takes the folder
-    that Hydra gave it; if another job has that, and may not be replaced, it takes the first free number.
+    A job's number changes when its sweep grows, so it is found by its identity. A new job takes the folder
+    that Hydra gave it, or the first free number if another job has that and may not be replaced.
     """
     known = list(jobs_in(sweep))
     earlier = [job for job in known if job.launch != wanted.launch]
@@ -68,32 +70,32 @@ def claim(sweep: Path, wanted: Job, resume: bool = False, overwrite: bool = Fals
     for job in chain(same, (job for job in earlier if _is_same(wanted, job))):
         return replace(wanted, folder=job.folder, done=job.done and not overwrite), True
     for job in earlier if resume else ():
-        if job.lineage == wanted.lineage or _identity_then(wanted, job, _NO_TRAINER) == job.lineage:
+        if job.lineage == wanted.lineage or _legacy_identity(wanted, job, _NO_TRAINER) == job.lineage:
             return replace(wanted, folder=job.folder), False
     holder = next((job for job in known if job.folder == wanted.folder), None)
-    # A failed job that left nothing behind gives way, so that a corrected sweep keeps its numbers.
-    gives_way = holder in earlier and (
+    # A failed job without results is replaced, so that a corrected sweep keeps its numbers.
+    is_replaceable = holder in earlier and (
         overwrite or (holder and holder.error and not holds_run(holder.folder))
     )
-    if gives_way or (holder is None and (resume or overwrite) and holds_run(wanted.folder)):
+    if is_replaceable or (holder is None and (resume or overwrite) and holds_run(wanted.folder)):
         return wanted, False
-    free = next(filter(_take, chain([wanted.folder], (sweep / str(number) for number in count()))))
+    free = next(filter(_reserve, chain([wanted.folder], (sweep / str(number) for number in count()))))
     return replace(wanted, folder=free), False
 
 
 def _is_same(wanted: Job, earlier: Job) -> bool:
     """Whether the two differ only in keys that the defaults have gained since."""
     if earlier.settings or holds_run(earlier.folder):
-        return _identity_then(wanted, earlier, {}) == earlier.identity
-    # It was cut short before it stored anything, so there is nothing to confuse.
+        return _legacy_identity(wanted, earlier, {}) == earlier.identity
+    # It stored nothing, so comparing the overrides is safe.
     before, now = ([text.lstrip("+") for text in job.overrides] for job in (earlier, wanted))
     return before == now and not earlier.error
 
 
-def _identity_then(wanted: Job, earlier: Job, ignored: dict[str, None]) -> str | None:
+def _legacy_identity(wanted: Job, earlier: Job, ignored: dict[str, None]) -> str | None:
     """The hash that `wanted` would have had with the keys of `earlier`. None if it plainly differs."""
     stored = earlier.settings or _stored_settings(earlier.folder)
-    older = wanted.settings and stored and before_new_keys(wanted.settings | ignored, stored | ignored)
+    older = wanted.settings and stored and without_new_keys(wanted.settings | ignored, stored | ignored)
     # Hashing reads files, so it comes last. A run's config may have other trainer keys than its job had.
     return identity_of(older) if older and older | _NO_TRAINER == stored | _NO_TRAINER else None
 
@@ -106,8 +108,8 @@ def _stored_settings(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _take(folder: Path) -> bool:
-    """Jobs that run side by side may ask for one folder at once. Only one can make the file."""
+def _reserve(folder: Path) -> bool:
+    """Reserve the folder atomically, since parallel jobs may ask for the same one."""
     if holds_run(folder):
         return False
     folder.mkdir(parents=True, exist_ok=True)

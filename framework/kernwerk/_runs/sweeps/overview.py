@@ -19,8 +19,8 @@ from kernwerk.report import Table
 
 TABLE, BEST = "sweep.csv", "best.json"
 _GOALS = ("minimize", "maximize")
-_OF_THE_SWEEP = ("resume", "overwrite")
-_USUAL = ("validation/accuracy", "validation/mse", "validation/error")
+_SWEEP_KEYS = ("resume", "overwrite")
+_DEFAULT_METRICS = ("validation/accuracy", "validation/mse", "validation/error")
 
 
 @dataclass(frozen=True)
@@ -47,23 +47,25 @@ class Objective:
         if name != "auto" and not name.startswith("validation/"):
             raise KernwerkError(
                 f"sweep.objective={name} is no validation metric. A setting chosen on test rows makes their "
-                f"figures too good. Use validation/{name.rpartition('/')[2]}."
+                f"metrics too good. Use validation/{name.rpartition('/')[2]}."
             )
         if name != "auto" and goal == "auto":
-            if direction == "maximize":  # Optuna's default is the other, so the user has said this.
+            if direction == "maximize":  # Optuna's default is minimize, so the user chose this.
                 goal = direction
-            elif name.split("/")[1] in (config.get("metrics") or ()) and not _is_score(name):
+            elif name.split("/")[1] in (config.get("metrics") or ()) and not _higher_is_better(name):
                 raise KernwerkError(f"{name} is your own metric. Add sweep.goal=maximize or minimize.")
         return cls(name, goal, direction)
 
     def metric(self, metrics: Mapping[str, Any]) -> str | None:
-        return next((n for n in (_USUAL if self.name == "auto" else [self.name]) if n in metrics), None)
+        return next(
+            (n for n in (_DEFAULT_METRICS if self.name == "auto" else [self.name]) if n in metrics), None
+        )
 
     def value(self, metrics: Mapping[str, float]) -> float | None:
-        """What a job returns to the sweeper. A job that failed has no metrics.
+        """The value that a job returns to the sweeper. A failed job has no metrics.
 
-        Whether the objective is an accuracy may show only once a job has read its data. Optuna's direction
-        is fixed by then, so the sign is made to fit it.
+        Whether the metric is maximised may be known only once a job has read its data. Optuna's direction is
+        fixed by then, so the sign is flipped to match it.
         """
         name = self.metric(metrics)
         if self.direction is None:
@@ -77,27 +79,27 @@ class Objective:
         return metrics[name] if self.maximizes(name) == (self.direction == "maximize") else -metrics[name]
 
     def maximizes(self, metric: str) -> bool:
-        return _is_score(metric) if self.goal == "auto" else self.goal == "maximize"
+        return _higher_is_better(metric) if self.goal == "auto" else self.goal == "maximize"
 
     def advice(self, names: Collection[str]) -> str:
-        """For jobs that have these metrics, and not the objective."""
+        """The fix to suggest when jobs have these metrics but not the objective."""
         if present := [name for name in names if name.startswith("validation/")]:
             return suggestion(self.name, present)
         return "Set solver.validation_fraction=0.2." if "train/rows" in names else ""
 
 
-def _is_score(metric: str) -> bool:
-    """Whether more is better. What follows mse/ is the name of a column."""
+def _higher_is_better(metric: str) -> bool:
+    """Whether higher is better. What follows mse/ is a column's name, and says nothing."""
     return metric.endswith(("accuracy", "gain")) and not metric.startswith("validation/mse/")
 
 
 def publish(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str) -> None:
-    """The file has every job in the folder. The terminal, and the choice of the best, have this launch's."""
+    """Write all jobs in the folder to the table. Print and rank only those of this launch."""
     import pandas as pd
 
     results = [job.metrics for job in jobs]
-    settings = [{key_of(text): value_of(text) for text in _meant(job.overrides)} for job in jobs]
-    keys = [key for key in _all_keys(settings) if key not in _OF_THE_SWEEP]
+    settings = [{key_of(text): value_of(text) for text in _user_overrides(job.overrides)} for job in jobs]
+    keys = [key for key in _all_keys(settings) if key not in _SWEEP_KEYS]
     names = _all_keys([metrics or {} for metrics in results])
     rows: list[dict[str, Any]] = [
         {
@@ -114,19 +116,19 @@ def publish(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str
     names = [name for name in names if any(row[name] is not None for row in rows)]
     metric = objective.metric(dict.fromkeys(names))
     varied = [key for key in keys if any(row[key] != rows[0][key] for row in rows)]
-    columns = ["job", *varied, "status", *_headlines(names, metric)]
+    columns = ["job", *varied, "status", *_shown_metrics(names, metric)]
     terminal.show(Table("Sweep", columns, [[row[column] for column in columns] for row in rows]))
     (folder / BEST).unlink(missing_ok=True)
-    if names and (objection := _objection(varied, names, metric, objective)):
-        print(f"No job is named the best, because {objection}".strip())
+    if names and (reason := _why_unranked(varied, names, metric, objective)):
+        print(f"No job is named the best, because {reason}".strip())
     elif metric:
         ours = [job for job in jobs if job.launch == launch]
-        _name_best(list(zip(ours, rows, strict=True)), varied, metric, objective.maximizes(metric), folder)
+        _report_best(list(zip(ours, rows, strict=True)), varied, metric, objective.maximizes(metric), folder)
     print(f"Sweep table: {folder / TABLE}", flush=True)
 
 
-def _meant(overrides: list[str]) -> list[str]:
-    """Without those that only take a default component out of the way of a `_target_`."""
+def _user_overrides(overrides: list[str]) -> list[str]:
+    """Drop the overrides that only delete a default component to make room for a `_target_`."""
     keys = [key for text in overrides for key in keys_set_by(text)]
     return [text for text in overrides if not (text[0] == "~" and f"{path_of(text)}.{TARGET}" in keys)]
 
@@ -135,14 +137,16 @@ def _all_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(key for mapping in mappings for key in mapping))
 
 
-def _headlines(names: list[str], metric: str | None) -> list[str]:
+def _shown_metrics(names: list[str], metric: str | None) -> list[str]:
     """The few metrics that fit in a terminal."""
     tests = [f"{split}/{name}" for split in ("source", "target") for name in ("accuracy", "mse")]
     chosen = [name for name in (metric, *tests, "graph/selected") if name in names]
     return [name for name in chosen if name] or names[:3]
 
 
-def _objection(varied: list[str], names: list[str], metric: str | None, objective: Objective) -> str | None:
+def _why_unranked(
+    varied: list[str], names: list[str], metric: str | None, objective: Objective
+) -> str | None:
     """Why the jobs cannot be ranked, if they cannot."""
     if metric is None:
         return f"none has the validation metric to go by. {objective.advice(names)}"
@@ -152,7 +156,7 @@ def _objection(varied: list[str], names: list[str], metric: str | None, objectiv
     return None
 
 
-def _name_best(
+def _report_best(
     jobs: list[tuple[Job, dict[str, Any]]], varied: list[str], metric: str, maximize: bool, folder: Path
 ) -> None:
     """Print the best setting and write it to its file. Each job comes with its row of the table."""
@@ -168,7 +172,7 @@ def _name_best(
     record = {
         "job": first.folder.relative_to(folder).as_posix(),
         "other_seeds": [job.folder.relative_to(folder).as_posix() for job in others],
-        "overrides": [text for text in _meant(first.overrides) if key_of(text) not in _OF_THE_SWEEP],
+        "overrides": [text for text in _user_overrides(first.overrides) if key_of(text) not in _SWEEP_KEYS],
         "objective": metric,
         "goal": "maximize" if maximize else "minimize",
         "value": means[best],

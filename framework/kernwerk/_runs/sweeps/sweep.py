@@ -1,4 +1,4 @@
-"""A sweep: its jobs, which may run in other processes, and its end."""
+"""Runs a sweep's jobs, possibly in other processes, and summarises them."""
 
 import hashlib
 import math
@@ -14,7 +14,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from kernwerk._config.composition import settle
+from kernwerk._config.composition import resolve_config
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._runs import terminal
@@ -27,8 +27,8 @@ from kernwerk._runs.sweeps.job_records import RECORD, Job, claim, jobs_in
 from kernwerk._storage.folder import refuse_if_taken
 
 
-def _new_launch() -> str:
-    """It names its SLURM job, by which a sweep that is requeued as a whole knows its earlier attempt."""
+def _new_launch_id() -> str:
+    """A unique id, with the SLURM job's, by which a requeued sweep recognises its earlier attempt."""
     return ".".join(filter(None, [os.environ.get("SLURM_JOB_ID"), uuid.uuid4().hex]))
 
 
@@ -37,16 +37,16 @@ class Sweep:
     task: str
     folder: Path
     objective: overview.Objective
-    launch: str = field(default_factory=_new_launch)
+    launch: str = field(default_factory=_new_launch_id)
 
     def check_folder(self, reuse: bool) -> None:
-        """Jobs that left no record cannot be told apart, and a single run is no sweep."""
+        """Reject a folder that holds a single run, or jobs without a record, unless `reuse` is set."""
         refuse_if_taken(self.folder, reuse)
         for folder in self.folder.glob("[0-9]*"):
             refuse_if_taken(folder, reuse or (folder / RECORD).exists())
 
     def job(self, composed: DictConfig) -> float:
-        """Run Hydra's present job. A sweeper gets its objective, or NaN if it has none."""
+        """Run Hydra's current job, and return its objective for the sweeper, or NaN if it has none."""
         state = HydraConfig.get()
         overrides = [text for text in state.overrides.task if not text.startswith("out=")]
         label = f"Job {state.job.num}"
@@ -55,25 +55,27 @@ class Sweep:
             # joblib sets this in its processes, and a DataLoader's workers cannot start by it.
             multiprocessing.set_start_method(None, force=True)
         with terminal.short_warnings():
-            leads, claimed = rank_variables().get("RANK", "0") == "0", False
+            is_rank_zero, claimed = rank_variables().get("RANK", "0") == "0", False
             try:
                 # Here too, because under joblib and submitit a job has a process of its own.
                 with unwinding_on_sigterm():
-                    config = settle(self.task, composed, overrides)
+                    config = resolve_config(self.task, composed, overrides)
                     with launcher_group(config) as ranks:
-                        job, again, requeued = ranks.first(self._claim(job, config) if leads else None)
+                        job, is_repeat, requeued = ranks.first(
+                            self._claim(job, config) if is_rank_zero else None
+                        )
                         claimed = True
-                        self._run(job, again, requeued, config, ranks, label)
+                        self._run(job, is_repeat, requeued, config, ranks, label)
                 job = replace(job, done=True)
             except Exception as error:  # The other jobs go on.
-                job = job if claimed or not leads else claim(self.folder, job)[0]
+                job = job if claimed or not is_rank_zero else claim(self.folder, job)[0]
                 job = replace(job, error=terminal.one_line(error), done=False)
                 print(f"{label} failed: {job.error}", file=sys.stderr, flush=True)
             except SystemExit as error:
-                if leads and claimed and error.code == TERMINATED:
+                if is_rank_zero and claimed and error.code == TERMINATED:
                     replace(job, error="it was stopped by SIGTERM. Repeat the sweep to go on.").save()
                 raise
-            if leads:
+            if is_rank_zero:
                 job.save()
         value = self.objective.value(job.metrics or {})
         return math.nan if value is None else value
@@ -84,31 +86,31 @@ class Sweep:
         requeued = any(
             other.identity == wanted.identity and self._is_own(other.launch) for other in jobs_in(self.folder)
         )
-        job, again = claim(self.folder, wanted, config["resume"], config["overwrite"] and not requeued)
+        job, is_repeat = claim(self.folder, wanted, config["resume"], config["overwrite"] and not requeued)
         job.save()
-        return job, again, requeued
+        return job, is_repeat, requeued
 
     def _is_own(self, launch: str) -> bool:
         slurm_job = self.launch.rpartition(".")[0]
         return launch == self.launch or (restarted() and launch.startswith(f"{slurm_job}."))
 
     def _run(
-        self, job: Job, again: bool, requeued: bool, config: dict[str, Any], ranks: Ranks, label: str
+        self, job: Job, is_repeat: bool, requeued: bool, config: dict[str, Any], ranks: Ranks, label: str
     ) -> None:
-        skip = ranks.first(again and job.metrics is not None)
+        skip = ranks.first(is_repeat and job.metrics is not None)
         if ranks.index == 0:
-            remark = f" (finished before, in {job.folder}; skipped)" if skip else ""
-            print(f"{label}: {' '.join(job.overrides)}{remark}", flush=True)
+            suffix = f" (finished before, in {job.folder}; skipped)" if skip else ""
+            print(f"{label}: {' '.join(job.overrides)}{suffix}", flush=True)
         if skip:
             return
         config["out"] = str(job.folder)
         # Without a checkpoint it starts anew, but in the wandb run that it had.
-        if again and not config["overwrite"]:
+        if is_repeat and not config["overwrite"]:
             config["resume"] = True
         for logger in config["logger"] if isinstance(config["logger"], list) else [config["logger"]]:
             if isinstance(logger, dict) and logger.get("group", "") is None:
-                place = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:6]
-                logger["group"] = f"{self.folder.name}-{place}"
+                digest = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:6]
+                logger["group"] = f"{self.folder.name}-{digest}"
         run_job(config, ranks, requeued)
 
     def conclude(self) -> None:

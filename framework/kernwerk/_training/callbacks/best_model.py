@@ -8,15 +8,18 @@ from pytorch_lightning.callbacks import WeightAveraging
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError, check_choice
-from kernwerk._training.module import SolverModule, Validation
+from kernwerk._training.module import SolverModule, ValidationResult
 from kernwerk.lightning._distributed import fsdp_root
 
 ERROR, LOSS = "validation_error", "validation_loss"
+# Epochs are counted in fractions, which round.
+_EPOCH_ATOL = 1e-9
+# These attribute names are checkpoint keys.
 _STORED = ("monitor", "best", "improved_at", "least_squared_error", "ceiling", "holds_warm_start")
 
 
 class BestModel(Callback):
-    """Keeps the weights that did best on the validation rows, and stops when the solver's patience ends."""
+    """Early stopping: keeps the weights with the best validation metric, and stops when patience ends."""
 
     def __init__(self, module: SolverModule) -> None:
         self._module = module
@@ -27,12 +30,12 @@ class BestModel(Callback):
         #: In epochs, so that patience does not depend on how often validation runs.
         self.improved_at = 0.0
         self.least_squared_error = math.inf
-        #: Beyond these squared errors, on validation and training rows, a model is clearly worse than the
-        #: warm start, and is not kept.
+        #: Limits on the validation and training squared errors. A model above either is clearly worse than
+        #: the warm start, and is not kept.
         self.ceiling: tuple[float, float] | None = None
         #: `best` is still the model of a warm start that has ended.
         self.holds_warm_start = False
-        self._observed: Validation | None = None
+        self._observed: ValidationResult | None = None
         self._last: dict[str, Any] | None = None
 
     @property
@@ -40,11 +43,11 @@ class BestModel(Callback):
         module = self._module
         if module.solver.patience is None or not module.plan.validates:
             return False
-        return self._checked_at - self.improved_at >= module.solver.patience - 1e-9
+        return self._last_validated_epoch - self.improved_at >= module.solver.patience - _EPOCH_ATOL
 
     @property
-    def _checked_at(self) -> float:
-        """Patience runs only while validation looks."""
+    def _last_validated_epoch(self) -> float:
+        """The epoch of the last validation. Patience does not run between validations."""
         checks = (epoch["epoch"] for epoch in reversed(self._module.history) if ERROR in epoch)
         is_fresh = self._observed is not None and self._observed is self._module.latest_validation
         return self._module.epochs_done if is_fresh else next(checks, 0.0)
@@ -78,8 +81,8 @@ class BestModel(Callback):
             self.observe(module.validation())
             trainer.should_stop |= self.out_of_patience and not module.in_warm_start
 
-    def observe(self, validation: Validation) -> None:
-        """Without patience there is no search for the best, and the latest model under the ceiling stays."""
+    def observe(self, validation: ValidationResult) -> None:
+        """Update the best model. Without patience, the latest model under the ceiling is kept."""
         patience = self._module.solver.patience
         if validation is self._observed:
             return
@@ -88,20 +91,20 @@ class BestModel(Callback):
             return
         errors = self._errors(validation)
         allowed = self.ceiling is None or (
-            errors[1] <= self.ceiling[0] and validation.sample.squared_error <= self.ceiling[1]
+            errors[1] <= self.ceiling[0] and validation.subsample.squared_error <= self.ceiling[1]
         )
         is_best = allowed and (
             self.best is None or self.holds_warm_start or patience is None or errors < self.best["errors"]
         )
-        # An error rate on a few rows stays flat, or rises by chance, while the model improves.
-        if is_best or (self._followed() == ERROR and errors[1] < self.least_squared_error):
+        # An error rate on few samples stays flat, or rises by chance, while the model improves.
+        if is_best or (self._active_metric() == ERROR and errors[1] < self.least_squared_error):
             self.improved_at = self._module.epochs_done
         self.least_squared_error = min(self.least_squared_error, errors[1])
         if is_best:
             self._keep(validation)
 
     def end_warm_start(self) -> None:
-        """Go back to the best model, and search anew. With a tolerance, that model is the fallback."""
+        """Restore the best model, and reset early stopping. With a tolerance, it is the fallback."""
         module, tolerance = self._module, self._module.solver.warm_start_tolerance
         if module.plan.validates:
             self.observe(latest := module.validate())
@@ -113,19 +116,21 @@ class BestModel(Callback):
             return
         module.load_weights(start["model"])
         if tolerance is not None:
-            # A few validation rows can miss a rare, large target. Where no early stopping is needed, the
-            # training rows are a fair witness too, once allowed for what the warm start has overfitted.
-            slack = 1 + tolerance + module.model.shape.n_features / module.plan.rows
-            on_sample = slack * latest.sample.squared_error if module.solver.patience is None else math.inf
-            self.ceiling = (1 + tolerance) * start["errors"][1], on_sample
+            # A small validation set can miss a rare, large target. So without early stopping the training
+            # error is limited too, with a slack of features / samples for the warm start's overfitting.
+            slack = 1 + tolerance + module.model.shape.n_features / module.plan.n_samples
+            train_limit = (
+                slack * latest.subsample.squared_error if module.solver.patience is None else math.inf
+            )
+            self.ceiling = (1 + tolerance) * start["errors"][1], train_limit
             self.best, self.holds_warm_start = start, True
 
-    def _followed(self) -> str:
+    def _active_metric(self) -> str:
         return ERROR if self.monitor == LOSS and self._module.in_warm_start else self.monitor
 
-    def _errors(self, validation: Validation) -> tuple[float, float]:
-        """Less is better, and the squared error settles a tie."""
-        name = self._followed()
+    def _errors(self, validation: ValidationResult) -> tuple[float, float]:
+        """The pair that ranks models: the monitored metric, lower being better, then the squared error."""
+        name = self._active_metric()
         if name not in validation.metrics:
             raise KernwerkError(
                 f"The validation rows are too few for {name}. Raise solver.validation_fraction."
@@ -133,13 +138,13 @@ class BestModel(Callback):
         value = validation.metrics[name] * (self._sign if name == self.monitor else 1)
         return math.inf if math.isnan(value) else value, validation.squared_error
 
-    def _keep(self, validation: Validation) -> None:
+    def _keep(self, validation: ValidationResult) -> None:
         self.best = {
             "errors": self._errors(validation),
             "epoch": math.ceil(self._module.epochs_done),
             "model": self._module.weights(),
             "offset": self._module.offset.cpu().clone(),
-            "mean_output": validation.sample.mean_output,
+            "mean_output": validation.subsample.mean_output,
         }
         self.holds_warm_start = False
 
@@ -168,8 +173,8 @@ def _monitored(module: SolverModule) -> tuple[str, int]:
     metrics = {f"validation_{key}": metric for key, metric in module.metrics.items()}
     check_choice("solver.monitor", name, [LOSS, ERROR, *metrics])
     if mode is None:
-        more_is_better = getattr(metrics[name], "higher_is_better", None) if name in metrics else False
-        if more_is_better is None:
+        higher_is_better = getattr(metrics[name], "higher_is_better", None) if name in metrics else False
+        if higher_is_better is None:
             raise KernwerkError(f"Say whether less or more {name} is better: solver.mode=min or max.")
-        mode = "max" if more_is_better else "min"
+        mode = "max" if higher_is_better else "min"
     return name, -1 if mode == "max" else 1

@@ -10,22 +10,23 @@ from pytorch_lightning import Callback, Trainer
 
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkWarning
-from kernwerk._storage.checkpoint import is_plain, replacing_checkpoint
+from kernwerk._storage.checkpoint import durable_write, is_plain
 from kernwerk._storage.folder import CHECKPOINTS
 from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.resuming import remove_results
 
+# A round interval: an interrupted run loses little, and a short run writes only a few times.
 _SECONDS_BETWEEN_CHECKPOINTS = 2.0
-# A large model is stored less often, so that storing takes no more than this share of the time.
+# A large model is saved less often, so that saving takes at most this fraction of the time.
 _SHARE_FOR_CHECKPOINTS = 0.03
-# Ranks must agree that the time has come, which costs a message.
-_STEPS_BETWEEN_LOOKS_ON_RANKS = 8
+# Ranks must agree that a checkpoint is due. That costs a broadcast, so it is not done in every step.
+_DISTRIBUTED_CHECK_INTERVAL = 8
 
 
 class RunCheckpoint(Callback):
-    """Stores the best model beside the state that training goes on from.
+    """Saves the best model together with the state to resume from.
 
-    It does so before a step and never after one, when validation and other callbacks have yet to run.
+    It saves before a step, not after one, when validation and other callbacks have yet to run.
     """
 
     def __init__(self, file: Path, best: BestModel, ranks: Ranks) -> None:
@@ -42,7 +43,7 @@ class RunCheckpoint(Callback):
         self._save_if_due(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
-        steps = 1 if self._ranks.count == 1 else _STEPS_BETWEEN_LOOKS_ON_RANKS
+        steps = 1 if self._ranks.count == 1 else _DISTRIBUTED_CHECK_INTERVAL
         if batch_idx and batch_idx % (steps * trainer.accumulate_grad_batches) == 0:
             self._save_if_due(trainer)
 
@@ -50,8 +51,8 @@ class RunCheckpoint(Callback):
         self._save(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        _drop_what_would_not_load(checkpoint["callbacks"])
-        if self._is_saving:  # The files of a `ModelCheckpoint` each stand for their own weights.
+        _drop_unloadable_states(checkpoint["callbacks"])
+        if self._is_saving:  # The files of a `ModelCheckpoint` keep their own weights.
             checkpoint["finished"] = False
             if self._best.best is not None:
                 checkpoint |= {key: self._best.best[key] for key in ("model", "offset", "mean_output")}
@@ -65,17 +66,17 @@ class RunCheckpoint(Callback):
 
     def _save(self, trainer: Trainer) -> None:
         self._is_saving = True
-        with _replacing(self._file) if self._ranks.index == 0 else nullcontext(self._file) as path:
+        with _overwrite(self._file) if self._ranks.index == 0 else nullcontext(self._file) as path:
             trainer.save_checkpoint(path, weights_only=False)
         self._is_saving = False
 
 
-def _replacing(file: Path) -> AbstractContextManager[Path]:
+def _overwrite(file: Path) -> AbstractContextManager[Path]:
     remove_results(file.parent)
-    return replacing_checkpoint(file)
+    return durable_write(file)
 
 
-def _drop_what_would_not_load(states: dict[str, Any]) -> None:
+def _drop_unloadable_states(states: dict[str, Any]) -> None:
     for name in [name for name, state in states.items() if not is_plain(state)]:
         del states[name]
         message = (

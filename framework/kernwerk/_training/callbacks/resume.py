@@ -17,28 +17,28 @@ _COUNTERS = ("ready", "started", "processed", "completed")
 class Resume(Callback):
     """Lightning restores weights, optimiser and callbacks. This adds the position and the random numbers."""
 
-    def __init__(self, earlier: dict[str, Any] | None) -> None:
-        self._earlier = earlier
+    def __init__(self, checkpoint: dict[str, Any] | None) -> None:
+        self._checkpoint = checkpoint
 
     @contextmanager
     def ckpt_path(self, module: SolverModule) -> Iterator[Path | None]:
         """A file for `Trainer.fit`, on this rank's own machine."""
-        if self._earlier is None:
+        if self._checkpoint is None:
             yield None
             return
-        # trainer.max_time holds for each attempt, or a run that has used it up could never go on.
-        callbacks = {name: state for name, state in self._earlier["callbacks"].items() if name != "Timer"}
-        loops = {"fit_loop": _fit_loop(module, self._earlier["global_step"])}
+        # trainer.max_time applies to each attempt, or a run that has used it up could never resume.
+        callbacks = {name: state for name, state in self._checkpoint["callbacks"].items() if name != "Timer"}
+        loops = {"fit_loop": _fit_loop(module, self._checkpoint["global_step"])}
         with tempfile.TemporaryDirectory() as folder:
             torch.save(
-                self._earlier | {"loops": loops, "callbacks": callbacks}, path := Path(folder, "last.ckpt")
+                self._checkpoint | {"loops": loops, "callbacks": callbacks}, path := Path(folder, "last.ckpt")
             )
             yield path
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        if self._earlier is None:
+        if self._checkpoint is None:
             return
-        state = self._earlier["training"]
+        state = self._checkpoint["training"]
         torch.set_rng_state(state["random"])
         if module.device.type == "cuda" and state["cuda_random"] is not None:
             torch.cuda.set_rng_state(state["cuda_random"], module.device)
@@ -49,9 +49,9 @@ class Resume(Callback):
 
 
 def _fit_loop(module: SolverModule, steps: int) -> dict[str, Any]:
-    """Lightning's counters between two steps.
+    """Lightning's loop counters, as they are between two steps.
 
-    Those that it stores depend on the hook in which it was asked to, and would repeat or skip a batch.
+    The stored ones depend on the hook in which the checkpoint was saved, and would repeat or skip a batch.
     """
     epoch, done = module.position
 

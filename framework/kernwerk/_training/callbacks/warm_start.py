@@ -9,12 +9,12 @@ from pytorch_lightning import Callback, Trainer
 from kernwerk._errors import KernwerkWarning
 from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.module import SolverModule
-from kernwerk._training.sharding import take_first_ranks_state
+from kernwerk._training.sharding import broadcast_state
 from kernwerk.lightning._distributed import fsdp_root, with_full_params
 
 
 class WarmStart(Callback):
-    """Hands over to the loss after the warm start's epochs, or once it has stopped improving."""
+    """Switches to the loss after the warm start's epochs, or once the warm start stops improving."""
 
     def __init__(self, best: BestModel) -> None:
         self._best = best
@@ -38,7 +38,7 @@ class WarmStart(Callback):
 
     def _end(self, module: SolverModule) -> None:
         if not module.plan.validates:
-            module.fit_sample()  # A model that has diverged is named as such, and not fitted to.
+            module.evaluate_subsample()  # Raises if the model has diverged, before the loss is fitted to it.
         self._best.end_warm_start()
-        with_full_params(module, partial(module.solver.end_warm_start, module.sample))
-        take_first_ranks_state(module if fsdp_root(module) is None else module.loss, module.problem.ranks)
+        with_full_params(module, partial(module.solver.end_warm_start, module.subsample))
+        broadcast_state(module if fsdp_root(module) is None else module.loss, module.problem.ranks)
