@@ -52,8 +52,7 @@ def _completions(line: str) -> list[str]:
         redirect_stdout(io.StringIO()) as answer,
         short_config_errors(primary, overrides),
     ):
-        run_hydra_flags(
-            primary, ["-sc", "query=fish"]
-        )  # The shells differ only in what separates the answers.
+        # The shells differ only in what separates the answers.
+        run_hydra_flags(primary, ["-sc", "query=fish"])
     matches = [match for match in answer.getvalue().splitlines() if match and not _INTERNAL.search(match)]
     return [name for name in tasks if name.startswith(word)] + matches

@@ -9,13 +9,13 @@ from typing import IO
 import pyarrow as pa
 
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._tables.cells import Raw
+from kernwerk._tables.cells import RawTable
 from kernwerk._tables.files import check_size
-from kernwerk._tables.messages import Notes, listing
-from kernwerk._tables.patterns import TWO_WAYS, folded
+from kernwerk._tables.messages import ReadMessages, listing
+from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, folded
 
 
-def read_parquet(file: IO[bytes], path: Path, text: set[str]) -> Raw:
+def read_parquet(file: IO[bytes], path: Path, text: set[str]) -> RawTable:
     from pyarrow.parquet import ParquetFile
 
     try:
@@ -26,7 +26,7 @@ def read_parquet(file: IO[bytes], path: Path, text: set[str]) -> Raw:
         raise KernwerkError("is a damaged Parquet file. Save or download it again.") from error
     if not table.num_rows:
         raise KernwerkError("has a header but no rows.")
-    raw = Raw([], [])
+    raw = RawTable([], [])
     for name, cells in zip(table.column_names, table.columns, strict=True):
         if re.fullmatch(r"__index_level_\d+__", name):  # pandas' row numbers.
             continue
@@ -43,7 +43,7 @@ def read_parquet(file: IO[bytes], path: Path, text: set[str]) -> Raw:
     return raw
 
 
-def sheet_as_csv(file: IO[bytes], wanted: str | None, decimal: str, notes: Notes) -> IO[bytes]:
+def sheet_as_csv(file: IO[bytes], wanted: str | None, decimal: str, messages: ReadMessages) -> IO[bytes]:
     """A sheet has the titles, footers and numbers typed as text that a CSV file has, so it is read as one."""
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -54,7 +54,9 @@ def sheet_as_csv(file: IO[bytes], wanted: str | None, decimal: str, notes: Notes
             sheets = map(book.get_sheet_by_name, names)
             name = next((sheet.name for sheet in sheets if min(sheet.width, sheet.height) > 1), names[0])
             if len(names) > 1:
-                notes.said.append(f"Read the sheet {name!r} of {listing(names)}. data.sheet chooses another.")
+                messages.info.append(
+                    f"Read the sheet {name!r} of {listing(names)}. data.sheet chooses another."
+                )
         else:
             known = {str(n): name for n, name in enumerate(names, 1)} | {folded(n): n for n in names}
             if folded(wanted) not in known:
@@ -72,5 +74,5 @@ def _written(cell: object, decimal: str) -> str:
     if not isinstance(cell, float):
         return str(cell)
     # With a fourth decimal, 1.234 cannot be taken for a thousand and more.
-    digits = f"{cell}0" if re.fullmatch(TWO_WAYS, str(cell)) else str(cell).removesuffix(".0")
+    digits = f"{cell}0" if re.fullmatch(AMBIGUOUS_NUMBER, str(cell)) else str(cell).removesuffix(".0")
     return digits.replace(".", decimal)

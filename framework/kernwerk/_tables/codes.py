@@ -1,4 +1,4 @@
-"""Numbers that stand for a missing value: those the user names, and those that look the part."""
+"""Numeric codes for missing values: those that the user names, and well-known ones to warn of."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,19 +7,19 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from kernwerk._tables.messages import Notes, listing
+from kernwerk._tables.messages import ReadMessages, listing
 
 _NINES = (999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999, 9999999, 99999999)
 _SUSPECTS = {*_NINES, *(-code for code in _NINES), -99, -99.9, -99.99, -200, -888, -8888, -32767, -32768}
 
 
-def spellings(missing: str | float | Iterable[str | float] | None) -> set[str]:
-    """The codes as text. -200.0, which is how a config may hand it over, is also -200."""
+def code_strings(missing: str | float | Iterable[str | float] | None) -> set[str]:
+    """The codes as text. A config may give -200 as -200.0, so both forms are included."""
     codes = [] if missing is None else [missing] if isinstance(missing, str | int | float) else missing
-    return {spelt for code in codes for spelt in (str(code).strip(), str(code).removesuffix(".0").strip())}
+    return {text for code in codes for text in (str(code).strip(), str(code).removesuffix(".0").strip())}
 
 
-def without_codes(columns: dict[str, pd.Series], codes: set[str], notes: Notes) -> None:
+def without_codes(columns: dict[str, pd.Series], codes: set[str], messages: ReadMessages) -> None:
     numbers: set[float] = set()
     for code in codes:
         with suppress(ValueError):
@@ -40,13 +40,13 @@ def without_codes(columns: dict[str, pd.Series], codes: set[str], notes: Notes) 
         for suspect in _suspects(columns[name].to_numpy()):
             suspects[suspect].append(name)
     if removed:
-        notes.said.append(f"{removed:,} numbers equal a code in data.missing, and are read as missing.")
+        messages.info.append(f"{removed:,} numbers equal a code in data.missing, and are read as missing.")
     if suspects:
         found = "; ".join(f"{code:.10g} in {listing(names)}" for code, names in suspects.items())
         override = [f"{code:.10g}" for code in sorted({*suspects, *numbers})]
         override += sorted(code for code in codes if not code.lstrip("-").replace(".", "").isdigit())
         value = override[0] if len(override) == 1 else f"[{','.join(override)}]"
-        notes.doubts.append(
+        messages.warnings.append(
             f"These look like a code for missing values: {found}. If so, set data.missing={value}."
         )
 

@@ -14,10 +14,10 @@ from kernwerk._tables import numeric_columns
 if TYPE_CHECKING:
     import pandas as pd
 
-#: Is told of cells for which training had no example.
+#: Receives a warning about cells unlike any in training.
 Warn = Callable[[str], None]
 
-_MOST_LEVELS = 100
+_MAX_LEVELS = 100
 _DAYS_OF_A_YEAR, _WORKING_DAYS = 365.25, 5
 
 
@@ -67,7 +67,7 @@ class Category:
         codes, levels = _levels_of(cells)
         counts = pd.Series(np.bincount(codes, minlength=len(levels))).groupby(levels).sum()
         counts = counts[counts > 0]
-        kept = counts.sort_values(ascending=False, kind="stable").iloc[:_MOST_LEVELS].sort_index()
+        kept = counts.sort_values(ascending=False, kind="stable").iloc[:_MAX_LEVELS].sort_index()
         shares = tuple((kept / kept.sum()).tolist())
         return cls(str(cells.name), tuple(kept.index.tolist()), shares, len(kept) < len(counts))
 
@@ -92,7 +92,7 @@ class Category:
 
 @dataclass(frozen=True)
 class Date:
-    """A place in each cycle that training has covered. The date itself would only teach a trend."""
+    """Encodes the phase in each cycle that training covered. The date itself would only give a trend."""
 
     column: str
     cycles: tuple[str, ...]
@@ -132,7 +132,7 @@ def _levels_of(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
 
 
 def _positions_of(found: Iterable[Any], known: Sequence[Any]) -> np.ndarray:
-    """Where each stands among the known, or −1. Another file may spell it in other case, or 1 as 1.0."""
+    """The index of each among the known levels, or −1. Case is ignored, and 1.0 matches 1."""
     exact = {_text(level): position for position, level in enumerate(known)}
     folded = {_folded(text): position for text, position in exact.items()}
     return np.array([exact.get(text, folded.get(_folded(text), -1)) for text in map(_text, found)], dtype=int)

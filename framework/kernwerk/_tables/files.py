@@ -23,7 +23,7 @@ _BLOCK = 1 << 20
 
 
 def open_table(path: Path, stack: ExitStack) -> tuple[IO[bytes], Literal["text", "parquet", "workbook"]]:
-    """The unpacked bytes, and what they hold. The content decides, because suffixes lie."""
+    """The decompressed file and its format, which is detected from the content, not the suffix."""
     file: IO[bytes] = stack.enter_context(_existing(path).open("rb"))
     check_size(os.fstat(file.fileno()).st_size, path)
     try:
@@ -55,9 +55,9 @@ def _existing(path: Path) -> Path:
     if path.is_dir():
         raise KernwerkError(f"{path} is a folder. Name a file in it.")
     # A keyboard and a file system may spell the same accent differently.
-    for spelling in (path, *(Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))):
-        if spelling.is_file():
-            return spelling
+    for variant in (path, *(Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))):
+        if variant.is_file():
+            return variant
     near = suggestion(path.name, [file.name for file in path.parent.glob("*") if file.is_file()])
     raise KernwerkError(f"There is no file {path}. {near if near.startswith('Did') else 'Check the path.'}")
 

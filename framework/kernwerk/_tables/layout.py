@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median_high
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.messages import Notes, excerpt
+from kernwerk._tables.messages import ReadMessages, excerpt
 from kernwerk._tables.patterns import Kind, kind_of
 from kernwerk._tables.reading import Reading
 
@@ -43,49 +43,53 @@ class Layout:
     start: int
     body: list[Row]
     #: The columns that hold numbers or dates.
-    valued: set[int]
+    value_columns: set[int]
 
 
-def find_layout(sample: list[tuple[int, list[str]]], how: Reading, codes: set[str], notes: Notes) -> Layout:
+def find_layout(
+    sample: list[tuple[int, list[str]]], options: Reading, codes: set[str], messages: ReadMessages
+) -> Layout:
     every = [Row(before, cells, [kind_of(cell, codes) for cell in cells]) for before, cells in sample]
     rows = [row for row in every if row.filled]
     if not rows:
-        raise KernwerkError("has no rows." + (" Check data.skip." if how.skip else ""))
+        raise KernwerkError("has no rows." + (" Check data.skip." if options.skip else ""))
     plain = [row for row in rows if not row.is_comment] or rows
     usual = median_high(row.filled for row in plain[len(plain) // 4 :])
     typical = [row for row in plain if 2 * row.filled >= usual]
-    valued = _valued(typical[max(1, len(typical) // 4) :] or typical)
-    at, named = _first_row(rows, usual, valued, how)
+    value_columns = _value_columns(typical[max(1, len(typical) // 4) :] or typical)
+    at, named = _first_row(rows, usual, value_columns, options)
     first = rows[at]
     above = [row for row in every if row.before < first.before]
     what = f"above the table, starting {excerpt(rows[0].cells)}" if at else "blank"
-    notes.skipped([row.before + 1 for row in above], what, "data.skip sets their number." if at else "")
+    messages.skipped([row.before + 1 for row in above], what, "data.skip sets their number." if at else "")
     if not named:
-        if how.header is None:
-            notes.said.append(
+        if options.header is None:
+            messages.info.append(
                 f"Line {first.before + 1} looks like data, so the columns are named column_1, column_2 and "
                 "so on. If it is the header, set data.header=true."
             )
-        return Layout(None, [], first.before, rows[at:], valued)
-    if how.header is None and "number" in first.kinds:
-        notes.said.append(
+        return Layout(None, [], first.before, rows[at:], value_columns)
+    if options.header is None and "number" in first.kinds:
+        messages.info.append(
             f"Line {first.before + 1} is taken as the header, though it holds numbers. "
             "If it is data, set data.header=false."
         )
-    end = at + 1 + (how.units or 0)
-    while how.units is None and end < len(rows) - 1 and _is_units(rows[end], rows[end + 1 :], valued):
+    end = at + 1 + (options.units or 0)
+    while (
+        options.units is None and end < len(rows) - 1 and _is_units(rows[end], rows[end + 1 :], value_columns)
+    ):
         end += 1
     if end >= len(rows):
         raise KernwerkError("has a header but no rows.")
     if units := rows[at + 1 : end]:
         what = f"units or remarks under the header, starting {excerpt(units[0].cells)}"
-        notes.skipped([row.before + 1 for row in units], what, "To keep them, set data.units=0.")
+        messages.skipped([row.before + 1 for row in units], what, "To keep them, set data.units=0.")
     start = next(row.before for row in every if row.before > rows[end - 1].before)
     heads = [row.cells for row in rows[at:end]]
-    return Layout(_names(first, rows[end:], notes), heads, start, rows[end:], valued)
+    return Layout(_names(first, rows[end:], messages), heads, start, rows[end:], value_columns)
 
 
-def _valued(rows: list[Row]) -> set[int]:
+def _value_columns(rows: list[Row]) -> set[int]:
     balance: Counter[int] = Counter()
     for row in rows:
         for index, kind in enumerate(row.kinds):
@@ -93,29 +97,29 @@ def _valued(rows: list[Row]) -> set[int]:
     return {index for index, lead in balance.items() if lead > 0}
 
 
-def _first_row(rows: list[Row], usual: int, valued: set[int], how: Reading) -> tuple[int, bool]:
+def _first_row(rows: list[Row], usual: int, value_columns: set[int], options: Reading) -> tuple[int, bool]:
     """The index of the table's first row, and whether that row is a header."""
     wide = [i for i, row in enumerate(rows) if not row.is_comment and _is_wide(row, usual)] or [0]
-    if how.skip is not None:
+    if options.skip is not None:
         wide = [0]
-    if how.header is not False and (best := _best_header(rows, wide, usual, valued)) is not None:
+    if options.header is not False and (best := _best_header(rows, wide, usual, value_columns)) is not None:
         return best, True
     at = wide[0]
     # What stands directly above is data with empty cells, or a header that is short or commented out.
     while at and (above := rows[at - 1]).before == rows[at].before - 1:
-        if above.count(valued)[0] and not above.is_comment and not above.count(valued)[1]:
+        if above.count(value_columns)[0] and not above.is_comment and not above.count(value_columns)[1]:
             at -= 1
-        elif how.header is not False and (
+        elif options.header is not False and (
             _uncommented(above, rows[at]) if above.is_comment else above.filled > 1
         ):
             return at - 1, True
         else:
             break
-    return at, bool(how.header)
+    return at, bool(options.header)
 
 
 def _is_wide(row: Row, usual: int) -> bool:
-    """Whether it fills enough cells to be no title. Of two, the first may be empty, above row names."""
+    """Whether the row fills too many cells to be a title. With two columns, the first may be empty."""
     return 2 * row.filled > usual or row.width == usual == 2
 
 
@@ -128,28 +132,34 @@ def _uncommented(comment: Row, data: Row) -> bool:
     return True
 
 
-def _best_header(rows: list[Row], wide: list[int], usual: int, valued: set[int]) -> int | None:
+def _best_header(rows: list[Row], wide: list[int], usual: int, value_columns: set[int]) -> int | None:
     """Among the rows before the data, the one with the most names."""
     best, most, data_rows = None, 0, 0
     for index in wide:
         row = rows[index]
-        values, words = row.count(valued)
-        is_scale = bool(values) and not data_rows and _is_scale(row, rows[index + 1 : index + 21])
-        if valued and not words and not is_scale:
+        values, words = row.count(value_columns)
+        is_numeric_header = (
+            bool(values) and not data_rows and _is_numeric_header(row, rows[index + 1 : index + 21])
+        )
+        if value_columns and not words and not is_numeric_header:
             data_rows += row.filled >= usual
             if data_rows > 2:
                 break
             continue
         names = {
-            c for c, kind in zip(row.cells, row.kinds, strict=True) if c and (is_scale or kind != "number")
+            c
+            for c, kind in zip(row.cells, row.kinds, strict=True)
+            if c and (is_numeric_header or kind != "number")
         }
         score = min(len(names), usual)
         after_gap = index > 0 and row.before > rows[index - 1].before + 1
         # Pairs such as "Station,123" look like data. A header after them is set off, and has no values.
         if data_rows and not (after_gap and not values and row.filled >= usual and score > most):
             continue
-        if best is not None and not is_scale:
-            is_beneath = values or _has_units(row, valued) or (not after_gap and _is_whole(rows[best], usual))
+        if best is not None and not is_numeric_header:
+            is_beneath = (
+                values or _has_units(row, value_columns) or (not after_gap and _is_whole(rows[best], usual))
+            )
             if is_beneath and rows[best].filled >= row.filled - 1:
                 continue
         if (
@@ -158,22 +168,22 @@ def _best_header(rows: list[Row], wide: list[int], usual: int, valued: set[int])
             or (score == most and after_gap and words > 1 and row.cells != rows[best].cells)
         ):
             best, most = index, score
-        if not valued:
+        if not value_columns:
             break
     return best
 
 
 def _is_whole(row: Row, usual: int) -> bool:
-    """Whether it names each column, but for row names, and none twice as a row of groups does."""
+    """Whether the row names each column except the index, and none twice as a row of groups would."""
     return len(set(row.cells[1:usual]) - {""}) >= usual - 1 and "number" not in row.kinds
 
 
-def _has_units(row: Row, valued: set[int]) -> bool:
-    cells = [cell for i, cell in enumerate(row.cells) if i in valued and row.kinds[i] == "word"]
+def _has_units(row: Row, value_columns: set[int]) -> bool:
+    cells = [cell for i, cell in enumerate(row.cells) if i in value_columns and row.kinds[i] == "word"]
     return 2 * sum(bool(_UNIT.fullmatch(cell)) for cell in cells) > len(cells)
 
 
-def _is_scale(row: Row, below: list[Row]) -> bool:
+def _is_numeric_header(row: Row, below: list[Row]) -> bool:
     """Whether the numbers in this row name columns: years, dates, 0 1 2, or a long rising series."""
     kinds = Counter(pair for other in below for pair in zip(row.kinds, other.kinds, strict=False))
     if kinds["date", "number"] > kinds["date", "date"]:
@@ -199,29 +209,31 @@ def _are_years(numbers: list[float]) -> bool:
     return all(number % 1 == 0 and 1800 <= number <= 2200 for number in numbers)
 
 
-def _is_units(row: Row, below: list[Row], valued: set[int]) -> bool:
-    """A row of data with a typo must not pass: it has values too, or a label that comes again."""
-    values, words = row.count(valued)
+def _is_units(row: Row, below: list[Row], value_columns: set[int]) -> bool:
+    """Whether the row holds units. A data row with a typo also has values, or a label that recurs."""
+    values, words = row.count(value_columns)
     if not "".join(row.cells).strip("-=:"):  # A rule, or dashes for "no unit", unless they mark gaps.
         return not any(cell and not cell.strip("-") for other in below for cell in other.cells)
-    if 0 in valued and row.kinds[0] == "word" and _ROW_LABEL.fullmatch(row.cells[0]):
+    if 0 in value_columns and row.kinds[0] == "word" and _ROW_LABEL.fullmatch(row.cells[0]):
         return True
-    labels = [(i, cell) for i, cell in enumerate(row.cells) if i not in valued and row.kinds[i] == "word"]
+    labels = [
+        (i, cell) for i, cell in enumerate(row.cells) if i not in value_columns and row.kinds[i] == "word"
+    ]
     if words <= values or any(other.cells[i : i + 1] == [cell] for other in below for i, cell in labels):
         return False
-    if _has_units(row, valued):
+    if _has_units(row, value_columns):
         return True
-    typos = sum(bool(re.match(r"[-+]?\d", cell)) for i, cell in enumerate(row.cells) if i in valued)
+    typos = sum(bool(re.match(r"[-+]?\d", cell)) for i, cell in enumerate(row.cells) if i in value_columns)
     return words > 1 and 2 * typos < words
 
 
-def _names(header: Row, body: list[Row], notes: Notes) -> list[str]:
+def _names(header: Row, body: list[Row], messages: ReadMessages) -> list[str]:
     names = [cell if cell.strip(",;") else "" for cell in header.cells]
     if median_high(row.width for row in body) != len(names) + 1:
         return names
     labels = [row.cells[0] for row in body]
     numbered = labels[0] in ("0", "1") and labels[1:2] == [str(int(labels[0]) + 1)]
     if len(set(labels)) == len(labels) and (numbered or all(row.kinds[0] != "number" for row in body)):
-        notes.said.append("The header is one cell short, as R writes it, so the first column has no name.")
+        messages.info.append("The header is one cell short, as R writes it, so the first column has no name.")
         return ["", *names]
     return names

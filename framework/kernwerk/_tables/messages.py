@@ -1,4 +1,4 @@
-"""What the reader tells about a file."""
+"""The messages that the reader gives about a file."""
 
 import logging
 import warnings
@@ -8,28 +8,28 @@ from dataclasses import dataclass, field
 from kernwerk._errors import KernwerkWarning
 
 _MAX_LISTED = 4
-_QUOTED = 50
+_MAX_EXCERPT_LENGTH = 50
 
 
 @dataclass
-class Notes:
-    """What was inferred, and among it the doubts that deserve a warning."""
+class ReadMessages:
+    """What was inferred: `info` is logged, and `warnings` are issued as warnings."""
 
-    said: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    info: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def publish(self, file: str) -> list[str]:
-        for sentence in self.said:
+        for sentence in self.info:
             logging.getLogger("kernwerk").info("%s: %s", file, sentence)
-        for sentence in self.doubts:
+        for sentence in self.warnings:
             warnings.warn(f"{file}: {sentence}", KernwerkWarning, stacklevel=5)
-        return self.said + self.doubts
+        return self.info + self.warnings
 
     def skipped(self, lines: Sequence[int], what: str, advice: str = "") -> None:
         if len(lines):
             where = f"{'line' if len(lines) == 1 else 'lines'} {listing([int(n) for n in lines])}"
             rows = "1 row" if len(lines) == 1 else f"{len(lines):,} rows"
-            self.said.append(f"Skipped {rows} ({where}): {what}. {advice}".strip())
+            self.info.append(f"Skipped {rows} ({where}): {what}. {advice}".strip())
 
 
 def listing(items: Sequence[object]) -> str:
@@ -39,4 +39,4 @@ def listing(items: Sequence[object]) -> str:
 
 def excerpt(cells: Sequence[str]) -> str:
     text = " ".join(cell for cell in cells if cell)
-    return repr(text if len(text) <= _QUOTED else f"{text[:_QUOTED]}…")
+    return repr(text if len(text) <= _MAX_EXCERPT_LENGTH else f"{text[:_MAX_EXCERPT_LENGTH]}…")

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernwerk._tables.patterns import TWO_WAYS, UNDRESSING, UNIT_SIGN, number_pattern
+from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, NUMBER_CLEANUP, UNIT_SIGN, number_pattern
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
@@ -15,8 +15,8 @@ def matches(cells: pa.Array, pattern: str) -> np.ndarray:
 
 
 @dataclass
-class Numerals:
-    """A column's distinct cells, without what stands around a number."""
+class NumberCells:
+    """A column's distinct cells, stripped of currency signs and the like."""
 
     bare: pa.Array
     #: For each decimal mark, which cells are numbers if it is the one.
@@ -24,7 +24,7 @@ class Numerals:
     signs: list[str]
 
     @classmethod
-    def of(cls, cells: pa.Array, thousands: str | None) -> "Numerals":
+    def of(cls, cells: pa.Array, thousands: str | None) -> "NumberCells":
         signs = []
         if not matches(cells, "[-+]?[0-9.,eE]*[0-9]").all():
             signs = pc.unique(
@@ -32,7 +32,7 @@ class Numerals:
             ).to_pylist()
             if pc.any(pc.match_substring_regex(cells, "[０-９]")).as_py():
                 cells = pa.array([unicodedata.normalize("NFKC", cell) for cell in cells.to_pylist()])
-            for pattern, replacement in UNDRESSING:
+            for pattern, replacement in NUMBER_CLEANUP:
                 cells = pc.replace_substring_regex(cells, pattern, replacement)
         return cls(cells, {mark: matches(cells, number_pattern(mark, thousands)) for mark in ".,"}, signs)
 
@@ -41,8 +41,8 @@ class Numerals:
         point, comma = (counts[self.valid[mark]].sum() for mark in ".,")
         return None if point == comma else "." if point > comma else ","
 
-    def two_ways(self) -> list[str]:
-        return self.bare.filter(matches(self.bare, TWO_WAYS) & self.valid["."] & self.valid[","])[
+    def ambiguous(self) -> list[str]:
+        return self.bare.filter(matches(self.bare, AMBIGUOUS_NUMBER) & self.valid["."] & self.valid[","])[
             :1
         ].to_pylist()
 

@@ -1,4 +1,4 @@
-"""One pass of pandas' parser over a text file, and a second only for columns where the sample misled."""
+"""Parses a text file with pandas. Columns for which the first lines were misleading are read again."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ import pandas as pd
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.layout import Layout
-from kernwerk._tables.patterns import TWO_WAYS, kind_of
+from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, kind_of
 from kernwerk._tables.reading import Reading
 from kernwerk._tables.separators import split
 
@@ -23,8 +23,8 @@ Opener = Callable[[], AbstractContextManager[IO[str]]]
 
 
 @dataclass
-class TrainingPlan:
-    """What pandas may convert by itself, because the sample shows plain numbers there."""
+class ParsePlan:
+    """The columns that pandas may convert itself, because their first lines hold plain numbers."""
 
     decimal: str | None
     #: For each such column, the marks that the sample has for missing values.
@@ -33,24 +33,24 @@ class TrainingPlan:
     late_marks: set[str] = field(default_factory=set)
 
 
-def make_plan(layout: Layout, how: Reading, text: set[int]) -> TrainingPlan:
-    plain, two_ways = re.compile(r"[-+]?\d{0,15}([.,]\d*)?([eE][-+]?\d+)?"), re.compile(TWO_WAYS)
+def make_plan(layout: Layout, options: Reading, text: set[int]) -> ParsePlan:
+    plain, ambiguous = re.compile(r"[-+]?\d{0,15}([.,]\d*)?([eE][-+]?\d+)?"), re.compile(AMBIGUOUS_NUMBER)
     marks, signs = {}, {}
-    for index in layout.valued - text:
+    for index in layout.value_columns - text:
         cells = [(row.cells[index], row.kinds[index]) for row in layout.body if index < len(row.cells)]
         values = [cell for cell, kind in cells if kind not in ("empty", "missing")]
         if not all(map(plain.fullmatch, values)):
             continue
         joined = "".join(values)
         found = {sign for sign in ".," if sign in joined}
-        if found and all(two_ways.fullmatch(cell) for cell in values if "." in cell or "," in cell):
+        if found and all(ambiguous.fullmatch(cell) for cell in values if "." in cell or "," in cell):
             continue
         if len(found) < 2:
             marks[index], signs[index] = {"", *(cell for cell, kind in cells if kind == "missing")}, found
     seen = set().union(*signs.values())
-    decimal = how.decimal or (min(seen) if len(seen) == 1 else None)
+    decimal = options.decimal or (min(seen) if len(seen) == 1 else None)
     marks = {index: found for index, found in marks.items() if signs[index] <= {decimal}}
-    return TrainingPlan(decimal, marks, {index for index in marks if not signs[index]})
+    return ParsePlan(decimal, marks, {index for index in marks if not signs[index]})
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Body:
     sep: str
     width: int
 
-    def parse(self, plan: TrainingPlan) -> pd.DataFrame:
+    def parse(self, plan: ParsePlan) -> pd.DataFrame:
         """Columns of numbers and columns of text, with a row for every line, blank or not."""
         while True:
             try:
@@ -82,7 +82,7 @@ class Body:
                 found[index] = rows[index] and any(cell.strip(",;") for cell in cells)
         return found
 
-    def _parse(self, plan: TrainingPlan) -> pd.DataFrame:
+    def _parse(self, plan: ParsePlan) -> pd.DataFrame:
         as_text = {index: str for index in range(self.width) if index not in plan.marks}
         chunks, again = [], set()
         for chunk in self._chunks(dtype=as_text, na_values=plan.marks, decimal=plan.decimal or "."):
@@ -133,14 +133,14 @@ def _has_marks(numbers: pd.Series) -> bool:
     return not numbers.hasnans or bool((numbers % 1 > 0).any())
 
 
-def _with_new_marks(cells: pd.Series, plan: TrainingPlan) -> np.ndarray | None:
-    """The numbers, if all that troubled pandas were marks for missing values that the sample lacked."""
+def _with_new_marks(cells: pd.Series, plan: ParsePlan) -> np.ndarray | None:
+    """The numbers, if the only other cells are missing-value marks that the first lines lacked."""
     cells = cells.astype("string").fillna("").str.strip()
     is_number = cells.str.fullmatch(rf"[-+]?[0-9]{{1,15}}([{plan.decimal or '.'}][0-9]+)?([eE][-+]?[0-9]+)?")
     marks = set(cells[~is_number])
     if any(mark and kind_of(mark) != "missing" for mark in marks):
         return None
-    if not plan.decimal and cells.str.fullmatch(TWO_WAYS).any():
+    if not plan.decimal and cells.str.fullmatch(AMBIGUOUS_NUMBER).any():
         return None
     plan.late_marks |= marks
     return cells.where(is_number, "nan").str.replace(",", ".").to_numpy(object).astype(float)

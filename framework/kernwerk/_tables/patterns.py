@@ -1,4 +1,4 @@
-"""How numbers, dates, truth values and missing values are spelt. The patterns suit both re and Arrow."""
+"""Patterns for numbers, dates, booleans and missing values, valid in both `re` and Arrow."""
 
 import re
 import unicodedata
@@ -14,7 +14,7 @@ MISSING = frozenset(
 PLACEHOLDER = (
     r"(?i)[-–—.*_?:/…]+|#?n[./]? ?[ad]\.?|-?nan|null|none|nil|missing|unknown|k\. ?a\.|#[a-z/0]+[!?]"
 )
-TRUTH = {
+BOOLEANS = {
     "true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False,
     "verdadero": True, "falso": False,
 }  # fmt: skip
@@ -22,7 +22,7 @@ TRUTH = {
 SPACES = " \u00a0\u202f\u2009"
 UNIT_SIGN = r"(?:[%‰€£¥₹₩₽]|(?:US|R|A|C)?\$|EUR|USD|GBP|CHF)"
 #: A number whose one mark may be a decimal mark or a thousands mark.
-TWO_WAYS = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
+AMBIGUOUS_NUMBER = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 
 _MONTH_NAMES = (
     "january januar jänner janvier enero ene", "february februar février febrero",
@@ -65,7 +65,7 @@ def number_pattern(decimal: str, thousands: str | None = None) -> str:
 
 
 #: Replacements that leave a number with its sign in front, and with nothing around it.
-UNDRESSING = (
+NUMBER_CLEANUP = (
     ("[−–]", "-"),
     (f"[{SPACES}]", " "),
     ("’", "'"),
@@ -79,25 +79,25 @@ _PLACEHOLDER, _DATE = re.compile(PLACEHOLDER), re.compile(DATE)
 _TIME = re.compile(r"\d{1,2}[:.]\d\d([:.]\d\d(\.\d+)?)?")
 
 
-def undressed(cell: str) -> str:
-    for pattern, replacement in UNDRESSING:
+def cleaned_number(cell: str) -> str:
+    for pattern, replacement in NUMBER_CLEANUP:
         cell = re.sub(pattern, replacement, cell)
     return cell
 
 
 def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
-    """What a cell without outer spaces looks like. Truth values and times count as dates do: as no words."""
+    """Classify a stripped cell. Booleans and times count as "date", meaning a value and not a word."""
     if _NUMBER.fullmatch(cell):
         return "number"
     if not cell.strip(",;"):
         return "empty"
     if cell in MISSING or cell in codes or _PLACEHOLDER.fullmatch(cell):
         return "missing"
-    if cell.lower() in TRUTH or _DATE.fullmatch(cell) or _TIME.fullmatch(cell):
+    if cell.lower() in BOOLEANS or _DATE.fullmatch(cell) or _TIME.fullmatch(cell):
         return "date"
-    return "number" if _NUMBER.fullmatch(undressed(cell)) else "word"
+    return "number" if _NUMBER.fullmatch(cleaned_number(cell)) else "word"
 
 
 def folded(name: object) -> str:
-    """A column's name, less what people do not see or mind: letter case, spacing, the form of accents."""
+    """Normalise a column name's case, spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())

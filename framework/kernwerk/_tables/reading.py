@@ -96,35 +96,35 @@ def read_table(
 
 def _checked(given: Reading) -> Reading:
     """Validate the options, and return a plain `Reading` with each in its canonical form."""
-    how = Reading(**{name: getattr(given, name) for name in Reading.__dataclass_fields__})
+    options = Reading(**{name: getattr(given, name) for name in Reading.__dataclass_fields__})
     for name in ("sep", "decimal", "thousands", "encoding", "sheet"):
-        if getattr(how, name) == "None":  # As `wandb agent` spells null.
-            setattr(how, name, None)
+        if getattr(options, name) == "None":  # `wandb agent` writes null as None.
+            setattr(options, name, None)
     sep, decimal, thousands = (
         None if sign is None else _SIGNS.get(str(sign).lower(), str(sign))
-        for sign in (how.sep, how.decimal, how.thousands)
+        for sign in (options.sep, options.decimal, options.thousands)
     )
     if sep is not None and (len(sep) != 1 or sep in '"\r\n' or not sep.isascii()):
-        raise KernwerkError(f"data.sep is {how.sep!r}, but must be one ASCII character, tab or space.")
+        raise KernwerkError(f"data.sep is {options.sep!r}, but must be one ASCII character, tab or space.")
     if decimal not in (None, ".", ","):
-        raise KernwerkError(f"data.decimal is {how.decimal!r}, but must be point or comma.")
+        raise KernwerkError(f"data.decimal is {options.decimal!r}, but must be point or comma.")
     if thousands not in (None, ".", ",", " ", "'", "") or (decimal and thousands == decimal):
         raise KernwerkError(
-            f"data.thousands is {how.thousands!r}, but must be point, comma, space, apostrophe or none, "
+            f"data.thousands is {options.thousands!r}, but must be point, comma, space, apostrophe or none, "
             "and differ from data.decimal."
         )
     for name in ("skip", "units", "footer"):
-        if (count := getattr(how, name)) is not None and (type(count) is not int or count < 0):
+        if (count := getattr(options, name)) is not None and (type(count) is not int or count < 0):
             raise KernwerkError(f"data.{name} is {count!r}, but must be a whole number from 0 up.")
     for name in ("header", "dayfirst"):
-        if getattr(how, name) not in (None, True, False):
-            raise KernwerkError(f"data.{name} is {getattr(how, name)!r}, but must be true or false.")
+        if getattr(options, name) not in (None, True, False):
+            raise KernwerkError(f"data.{name} is {getattr(options, name)!r}, but must be true or false.")
     try:
-        encoding = how.encoding and codecs.lookup(str(how.encoding)).name
+        encoding = options.encoding and codecs.lookup(str(options.encoding)).name
         "".encode(encoding or "utf-8")
     except LookupError as error:
         raise KernwerkError(
-            f"data.encoding is {how.encoding!r}, which is no encoding. Try utf-8, cp1252 or cp1251."
+            f"data.encoding is {options.encoding!r}, which is no encoding. Try utf-8, cp1252 or cp1251."
         ) from error
     decimal = decimal or {".": ",", ",": "."}.get(thousands or "")
-    return replace(how, sep=sep, decimal=decimal, thousands=thousands, encoding=encoding)
+    return replace(options, sep=sep, decimal=decimal, thousands=thousands, encoding=encoding)

@@ -8,21 +8,21 @@ import pandas as pd
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.layout import Layout
-from kernwerk._tables.messages import Notes, excerpt
+from kernwerk._tables.messages import ReadMessages, excerpt
 from kernwerk._tables.patterns import kind_of
 from kernwerk._tables.reading import Reading
 
-_LONGEST_FOOTER = 60
+_MAX_FOOTER_ROWS = 60
 _TOTAL = re.compile(r"(?i)((grand )?totals?|totale|sum|summe|gesamt|insgesamt|mean|average|mittelwert):?")
-_REMARK = re.compile(r"(?i)(sources?|notes?|quelle|copyright|generated|exported|end of)\b|[#*©(`]|.*:( |$)")
+_FOOTNOTE = re.compile(r"(?i)(sources?|notes?|quelle|copyright|generated|exported|end of)\b|[#*©(`]|.*:( |$)")
 
 
 def data_rows(
     frame: pd.DataFrame,
     layout: Layout,
-    how: Reading,
+    options: Reading,
     sep: str,
-    notes: Notes,
+    messages: ReadMessages,
     written: Callable[[np.ndarray], np.ndarray] | None,
 ) -> pd.DataFrame:
     """The frame, whose index holds line numbers, less what is no data and less empty outer columns.
@@ -35,25 +35,25 @@ def data_rows(
         blank &= ~written(blank)
     keep = ~blank
     ends = len(keep) - keep[::-1].argmax()
-    # Blank lines at the very end are not worth a word.
-    notes.skipped(frame.index[blank] if blank[:ends].any() or len(keep) - ends > 3 else [], "blank")
+    # A few blank lines at the very end are not reported.
+    messages.skipped(frame.index[blank] if blank[:ends].any() or len(keep) - ends > 3 else [], "blank")
     if _is_text(frame[0]):
-        if len(empty) > 1 or layout.valued:
+        if len(empty) > 1 or layout.value_columns:
             repeated = _repeated_heads(frame, layout)
-            notes.skipped(frame.index[repeated], "the header again")
+            messages.skipped(frame.index[repeated], "the header again")
             keep &= ~repeated
-        if layout.valued:
+        if layout.value_columns:
             comments = keep & frame[0].str.match(
-                "# |#$" if 0 not in layout.valued else "#[ a-z#]|#$"
+                "# |#$" if 0 not in layout.value_columns else "#[ a-z#]|#$"
             ).to_numpy(bool, na_value=False)
             comments[comments] = [
                 not _values(_cells(frame, int(i)), layout) for i in np.flatnonzero(comments)
             ]
-            notes.skipped(frame.index[comments], "comments")
+            messages.skipped(frame.index[comments], "comments")
             keep &= ~comments
-    if footer := _footer(frame, keep, blank, layout, how, notes):
+    if footer := _footer(frame, keep, blank, layout, options, messages):
         what = f"totals or remarks below the table, starting {excerpt(_cells(frame, footer[0]))}"
-        notes.skipped(frame.index[footer], what, "To keep them, set data.footer=0.")
+        messages.skipped(frame.index[footer], what, "To keep them, set data.footer=0.")
         keep[footer] = False
     if not keep.any():
         raise KernwerkError("has a header but no rows.")
@@ -67,7 +67,7 @@ def data_rows(
             "and quote cells that hold the separator, or set data.sep or data.skip."
         )
     used[: len(names or ())] |= np.array([bool(name) for name in names or ()], bool)
-    _report_odd_rows(frame, keep, layout, sep, notes)
+    _report_odd_rows(frame, keep, layout, sep, messages)
     frame = frame.iloc[:, used.argmax() : len(used) - used[::-1].argmax()]
     return frame.iloc[: keep.sum()] if keep[: keep.sum()].all() else frame[keep]
 
@@ -87,7 +87,7 @@ def _cells(frame: pd.DataFrame, position: int) -> list[str]:
 
 
 def _values(cells: list[str], layout: Layout) -> int:
-    return sum(kind_of(cells[index]) in ("number", "date") for index in layout.valued)
+    return sum(kind_of(cells[index]) in ("number", "date") for index in layout.value_columns)
 
 
 def _repeated_heads(frame: pd.DataFrame, layout: Layout) -> np.ndarray:
@@ -103,45 +103,52 @@ def _repeated_heads(frame: pd.DataFrame, layout: Layout) -> np.ndarray:
 
 
 def _footer(
-    frame: pd.DataFrame, keep: np.ndarray, blank: np.ndarray, layout: Layout, how: Reading, notes: Notes
+    frame: pd.DataFrame,
+    keep: np.ndarray,
+    blank: np.ndarray,
+    layout: Layout,
+    options: Reading,
+    messages: ReadMessages,
 ) -> list[int]:
     kept = np.flatnonzero(keep)
-    if how.footer is not None:
-        return kept[max(0, len(kept) - how.footer) :].tolist()
+    if options.footer is not None:
+        return kept[max(0, len(kept) - options.footer) :].tolist()
     footer: list[int] = []
-    pending: list[int] = []  # Rows without values, which are remarks if they follow one, or a blank row.
-    for position in kept[:0:-1][:_LONGEST_FOOTER]:
+    pending: list[int] = []  # Rows without values, which are footnotes if they follow one, or a blank row.
+    for position in kept[:0:-1][:_MAX_FOOTER_ROWS]:
         cells = _cells(frame, position)
         column, label = next(((i, cell) for i, cell in enumerate(cells) if cell.strip(",;\x1a")), (0, ""))
         if kind_of(label) != "word" or (frame[column].str.strip() == label).sum() > 1:
             break
         if _TOTAL.fullmatch(label) and _values(cells, layout):
-            is_remark = column in layout.valued or _sums_up(frame, kept[kept < position], cells, layout)
-            if not is_remark:
-                notes.doubts.append(
+            is_footnote = column in layout.value_columns or _sums_up(
+                frame, kept[kept < position], cells, layout
+            )
+            if not is_footnote:
+                messages.warnings.append(
                     f"Line {frame.index[position]} is labelled {label!r}, but is kept, as it is not the "
                     f"sum or mean of the rows above. To skip it, set data.footer={(kept >= position).sum()}."
                 )
                 break
         elif _values(cells, layout):
-            if not (is_remark := label.endswith(":")):
+            if not (is_footnote := label.endswith(":")):
                 break
         else:
             alone = sum(map(bool, cells)) == 1 and len(cells) > 1
             is_prose = len(label.split()) > 2 or (alone and not label[0].isdigit())
-            is_set_off = blank[position - 1] and (column in layout.valued or len(label.split()) > 1)
-            is_remark = bool(layout.valued or alone) and bool(
-                _REMARK.match(label) or is_set_off or (column in layout.valued and is_prose)
+            is_set_off = blank[position - 1] and (column in layout.value_columns or len(label.split()) > 1)
+            is_footnote = bool(layout.value_columns or alone) and bool(
+                _FOOTNOTE.match(label) or is_set_off or (column in layout.value_columns and is_prose)
             )
         pending.append(position)
-        if is_remark:
+        if is_footnote:
             footer, pending = footer + pending, []
     return footer[::-1]
 
 
 def _sums_up(frame: pd.DataFrame, above: np.ndarray, cells: list[str], layout: Layout) -> bool:
     """Whether some cell is the sum or the mean of its column, with either decimal mark."""
-    for index in sorted(layout.valued)[:20]:
+    for index in sorted(layout.value_columns)[:20]:
         written = pd.concat([frame[index].iloc[above].astype(str), pd.Series([cells[index]])])
         for decimal in ".,":
             digits = written.str.replace(f"[^-0-9e{decimal}]", "", regex=True).str.replace(",", ".")
@@ -152,15 +159,19 @@ def _sums_up(frame: pd.DataFrame, above: np.ndarray, cells: list[str], layout: L
     return False
 
 
-def _report_odd_rows(frame: pd.DataFrame, keep: np.ndarray, layout: Layout, sep: str, notes: Notes) -> None:
+def _report_odd_rows(
+    frame: pd.DataFrame, keep: np.ndarray, layout: Layout, sep: str, messages: ReadMessages
+) -> None:
     kept, usual = frame.index[keep], max(row.width for row in layout.body[:1] + layout.body[1:-1])
     if short := [row.before + 1 for row in layout.body if len(row.cells) < usual and row.before + 1 in kept]:
-        notes.said.append(f"Some rows, as in line {short[0]}, have fewer cells. Their last ones are missing.")
+        messages.info.append(
+            f"Some rows, as in line {short[0]}, have fewer cells. Their last ones are missing."
+        )
     for _, cells in frame.items():
         if _is_text(cells) and (broken := cells.str.contains("\n", regex=False, na=False) & keep).any():
             swallowed = cells[broken].str.count(re.escape(sep)) >= max(2, len(layout.body[0].cells) - 1)
             if swallowed.any() and sep != " ":
-                notes.doubts.append(
+                messages.warnings.append(
                     f"A quoted cell in line {swallowed.idxmax()} runs over several lines that look like "
                     "rows. If its quotation mark is a slip, remove it."
                 )

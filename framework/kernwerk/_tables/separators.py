@@ -41,7 +41,7 @@ def find_separator(lines: list[str]) -> str:
             return NONE
     fits = {sep: fit for sep in NAMES if (fit := _fit(lines, sep))}
     if " " in fits and fits[" "][1] <= max((fit[1] for sep, fit in fits.items() if sep != " "), default=0):
-        del fits[" "]  # Spaces are in any text, so they must lay bare more numbers than the others do.
+        del fits[" "]  # Spaces occur in any text, so they must give more numbers than other separators.
     return max(fits, key=lambda sep: fits[sep][0], default=NONE)
 
 

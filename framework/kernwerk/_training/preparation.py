@@ -138,7 +138,7 @@ def _train_and_validation(
         if (data.validation.groups is None) != (data.train.groups is None):
             raise KernwerkError("Give groups to both the training and the validation rows, or to neither.")
         return usable(data.train, "training"), usable(data.validation, "validation")
-    # Not the run's own seed, which the data set may have used to split the same rows.
+    # Not the run's own seed, which the data set may have used to split the same samples.
     train, validation = usable(data.train, "training").hold_out(solver.validation_fraction, seed + 1)
     if isinstance(validation, LazySplit) and validation._is_random():
         message = (

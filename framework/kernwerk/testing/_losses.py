@@ -114,7 +114,7 @@ def offset_free(subject: Subject) -> None:
 
 
 def spans_batch(subject: Subject) -> None:
-    """Take the mean over the rows, or set spans_batch = True."""
+    """Take the mean over the samples, or set spans_batch = True."""
     for case in _cases(subject):
         if not case.loss.spans_batch:
             count, cut = len(case.batch), max(20, case.loss.min_batch_size)
@@ -124,7 +124,7 @@ def spans_batch(subject: Subject) -> None:
 
 
 def min_batch_size(subject: Subject) -> None:
-    """Set min_batch_size to the fewest rows on which the loss is defined."""
+    """Set min_batch_size to the fewest samples on which the loss is defined."""
     for case in _cases(subject):
         fewest = case.loss.min_batch_size
         require_tensor(case.value(case.prediction, slice(fewest)), (), f"A batch of {fewest}")

@@ -24,7 +24,7 @@ from kernwerk.testing._subject import Subject
 
 
 def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[tuple[Model, Tensor]]:
-    """The model, ready to predict, and new rows: for each shape of data that it does not refuse."""
+    """The model, ready to predict, and new inputs, for each shape of data that it accepts."""
     errors = []
     for data in SHAPES.values():
         try:
@@ -84,7 +84,7 @@ def shape(subject: Subject) -> None:
 
 
 def independent_rows(subject: Subject) -> None:
-    """In evaluation mode, a row's output may depend on that row only. Use self.training for the rest."""
+    """In evaluation mode, an output may depend on its own sample only. Use self.training for the rest."""
     for model, inputs in _cases(subject):
         whole, pieced = predict(model, inputs), torch.cat([predict(model, part) for part in inputs.split(4)])
         require_close(pieced, whole, "Predicting in slices changes the outputs")

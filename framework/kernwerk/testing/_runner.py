@@ -70,7 +70,7 @@ def run_contracts(cls: type, given: dict[str, Any]) -> CheckResult:
 def _failure(contract: Contract, subject: Subject) -> str | None:
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings():
         torch.default_generator.manual_seed(0)
-        warnings.simplefilter("ignore", KernwerkWarning)  # They are about the made-up rows.
+        warnings.simplefilter("ignore", KernwerkWarning)  # They are about the synthetic data.
         try:
             contract(subject)
         except (Exception, SystemExit) as error:

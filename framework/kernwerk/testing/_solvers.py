@@ -73,7 +73,7 @@ def fitting(subject: Subject) -> None:
 
 
 def dtypes(subject: Subject) -> None:
-    """Leave the model in the dtype of the training rows."""
+    """Leave the model in the dtype of the training data."""
     _, start, _ = _solvable_problem(subject)
     fit = start(torch.float32).run(2)
     require_tensor(fit.outputs(), tuple(fit.train.targets.shape), "In float32, the model")

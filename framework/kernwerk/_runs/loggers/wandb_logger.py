@@ -59,9 +59,8 @@ class RunWandbLogger(WandbLogger):
         with self._guarded(f"the report and files are only in {self._folder}"):
             run.summary.update(result.metrics)
             panels = wandb_content.panels(result)
-            _with_timeout(
-                self._timeout, lambda: run.log(panels)
-            )  # Each table is an artifact, which asks the server.
+            # Each table is an artifact, which waits for the server.
+            _with_timeout(self._timeout, lambda: run.log(panels))
             if self._options.checkpoint:
                 artifact = wandb_content.artifact(self._folder, run.id)
                 _with_timeout(self._timeout, lambda: run.log_artifact(artifact))
