@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernwerk._storage.folder import replacing
+from kernwerk._storage.folder import atomic_write
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,13 +16,20 @@ _NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
 
 
 def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
-    """Write UTF-8 without the index. Text that a spreadsheet would run, such as =A1, gets a ' in front."""
+    """Write a DataFrame as a UTF-8 CSV file without its index, atomically.
+
+    Text that a spreadsheet would run as a formula, such as `=A1`, gets a `'` in front.
+
+    Args:
+        frame: The table.
+        path: The file to write or replace.
+    """
     safe = frame.rename(columns=_as_text)
     for position, dtype in enumerate(frame.dtypes):
         if dtype.kind == "O":
             cells = frame.iloc[:, position].astype(object)
             safe.isetitem(position, cells.mask(cells.map(_is_formula).astype(bool), "'" + cells.map(str)))
-    with replacing(Path(path).expanduser()) as partial:
+    with atomic_write(Path(path).expanduser()) as partial:
         # With another line end, a cell that holds a carriage return would not be quoted.
         safe.to_csv(partial, index=False, lineterminator="\r\n")
 

@@ -7,25 +7,25 @@ from typing import Any
 
 import torch
 
-from kernwerk._data.adapters import opened
+from kernwerk._data.adapters import open_data
 from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory, keeping_modes
-from kernwerk._interfaces.outputs import cast_model, outputs_of, shared_outputs
+from kernwerk._interfaces.outputs import cast_model, gathered_outputs, outputs_of
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.predictor import Predictor, describe_preprocessing
 from kernwerk._registry.components import build, expand, packages
 from kernwerk._registry.metrics import Metrics, build_metrics
-from kernwerk._registry.objects import described
+from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import FORMAT_VERSION
-from kernwerk._tables.encoding import stored
+from kernwerk._tables.encoding import encoding_to_dict
 from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.options import TrainerOptions
-from kernwerk._training.preparation import Prepared, prepare
+from kernwerk._training.preparation import PreparedData, prepare
 from kernwerk_conf import DEFAULT_SOLVER
 
 
@@ -39,25 +39,29 @@ def fit(
     trainer: Mapping[str, Any] | None = None,
     metrics: Mapping[str, Any] | None = None,
 ) -> Predictor:
-    """What `kernwerk train` does, in this process and with no run folder.
+    """Train a model as `kernwerk train` does, but in this process and without a run folder.
 
     Args:
         data: A `Data`; a torch `Dataset`, a `DataLoader` or a `LightningDataModule`; or a name or a config.
         model: A name, a config as for `build`, or any `nn.Module`. An object is trained in place.
         loss: A name, a config, a `Loss`, or a function of (prediction, target).
         solver: A name, a config or a `Solver`.
-        seed: Decides initial weights, validation rows and the order of the batches.
-        trainer: Arguments of Lightning's `Trainer`, `callbacks` and `logger` among them, and `compile`.
-        metrics: By name, torchmetrics' objects or functions of (predictions, targets), to log and to stop on.
+        seed: The seed of the initial weights, the validation split and the order of the batches.
+        trainer: Arguments of Lightning's `Trainer`, including `callbacks` and `logger`, and also `compile`.
+        metrics: torchmetrics objects or functions of (predictions, targets) by name, to log and to stop on.
 
     Returns:
         The best model with its preprocessing, on the CPU.
 
-    >>> from kernwerk import Data, Shape, Split
-    >>> x = torch.arange(4.0)[:, None]
-    >>> line = fit(Data(Shape((1,), ("y",)), Split(x, 2 * x)), "linear", "mse", "least_squares")
-    >>> line.predict([[10]]).round(3)
-    array([20.])
+    Raises:
+        KernwerkError: If the components do not work together, or `trainer` asks for several devices.
+
+    Examples:
+        >>> from kernwerk import Data, Shape, Split
+        >>> x = torch.arange(4.0)[:, None]
+        >>> line = fit(Data(Shape((1,), ("y",)), Split(x, 2 * x)), "linear", "mse", "least_squares")
+        >>> line.predict([[10]]).round(3)
+        array([20.])
     """
     given = {"model": model, "loss": loss, "solver": solver}
     config = {kind: expand(kind, component, kind) for kind, component in given.items()}
@@ -66,10 +70,14 @@ def fit(
     options = TrainerOptions.checked(trainer or {})
     if options.devices.processes > 1:
         raise KernwerkError("fit works on one device. For several, use `kernwerk train`.")
-    config |= {"trainer": described(trainer or {})}
+    config |= {"trainer": to_primitives(trainer or {})}
     run = Run(Path(), seed, {**config, "seed": seed}, False, lambda *_: None, lambda *_: None)
     source = build("data", data) if isinstance(data, str | Mapping) else data
-    with opened(source, seed, run.ranks) as loaded, torch.random.fork_rng(devices=[]), keeping_modes(model):
+    with (
+        open_data(source, seed, run.ranks) as loaded,
+        torch.random.fork_rng(devices=[]),
+        keeping_modes(model),
+    ):
         prepared = prepare(loaded, loss, solver, options.dtype, seed)
         predictor, _ = fit_prepared(prepared, factory, loss, solver, build_metrics(metrics), options, run)
     predictor.model.cpu()
@@ -77,7 +85,7 @@ def fit(
 
 
 def fit_prepared(
-    data: Prepared,
+    data: PreparedData,
     factory: ModelFactory,
     loss: Loss,
     solver: Solver,
@@ -85,14 +93,14 @@ def fit_prepared(
     options: TrainerOptions,
     run: Run,
     file: Path | None = None,
-    earlier: dict[str, Any] | None = None,
+    resume_from: dict[str, Any] | None = None,
 ) -> tuple[Predictor, dict[str, Any]]:
-    """The predictor, and what a finished checkpoint holds for it. `file` gets the unfinished ones."""
+    """Train, and return the predictor and the final checkpoint's content. `file` gets interim ones."""
     torch.manual_seed(run.seed)
-    model = cast_model((factory if earlier is None else factory.for_restoring)(data.shape), data.dtype)
+    model = cast_model((factory if resume_from is None else factory.for_restoring)(data.shape), data.dtype)
     loss = loss.double() if data.dtype == torch.float64 else loss
-    device, description = options.devices.own, _description(data, run)
-    rows = data.standardised("train", device)
+    device, metadata = options.devices.local, _checkpoint_metadata(data, run)
+    samples = data.standardised("train", device)
     validation = data.standardised("validation", device) if "validation" in data.splits else None
 
     from kernwerk._training.loop import train  # Lightning takes seconds, so all checks come first.
@@ -101,28 +109,28 @@ def fit_prepared(
         model,
         loss,
         solver,
-        rows,
+        samples,
         validation,
         options,
         run,
         metrics=metrics,
         target_scaler=data.targets,
-        description=description,
+        metadata=metadata,
         file=file,
-        earlier=earlier,
+        resume_from=resume_from,
     )
-    if isinstance(rows, LazySplit):
-        outputs = map_inputs(partial(outputs_of, trained.model, device=device), rows, run.ranks)
+    if isinstance(samples, LazySplit):
+        outputs = map_inputs(partial(outputs_of, trained.model, device=device), samples, run.ranks)
     else:
-        outputs = shared_outputs(trained.model, rows.inputs, run.ranks)
+        outputs = gathered_outputs(trained.model, samples.inputs, run.ranks)
     targets, offset = data.standardised_targets(data.splits["train"].targets), Offset(data.shape.n_outputs)
-    content = description | {
+    content = metadata | {
         "model": trained.model.state_dict(),
         "offset": (offset.fit(outputs.cpu(), targets.cpu()) if loss.offset_free else offset).value,
         "mean_output": outputs.double().mean(0).cpu(),
         "finished": True,
-        "solver_figures": trained.figures,
-        "training": {"steps": trained.figures["steps"], "history": trained.history},
+        "solver_figures": trained.solver_metrics,  # The key is part of the checkpoint format.
+        "training": {"steps": trained.solver_metrics["steps"], "history": trained.history},
     }
     predictor = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
     if data.shape.classification:
@@ -130,11 +138,11 @@ def fit_prepared(
     return predictor(), content
 
 
-def _description(data: Prepared, run: Run) -> dict[str, Any]:
+def _checkpoint_metadata(data: PreparedData, run: Run) -> dict[str, Any]:
     """What every checkpoint of a run holds beside weights and training state."""
     return {
         "format_version": FORMAT_VERSION,
-        "encoding": None if data.encoding is None else stored(data.encoding),
+        "encoding": None if data.encoding is None else encoding_to_dict(data.encoding),
         "range": data.input_range(run.ranks) if data.shape.columns else None,
         **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype, data.images),
         "config": run.config,

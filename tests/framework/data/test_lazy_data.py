@@ -82,7 +82,7 @@ def test_workers_do_the_reading():
 
 
 def test_a_sample_is_bounded_and_what_does_not_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(lazy, "_SAMPLE_BYTES", 8 * 50)
+    monkeypatch.setattr(lazy, "_SUBSAMPLE_BYTES", 8 * 50)
     monkeypatch.setattr(memory, "total_memory", lambda: 4 * 8 * 100)
     rows = LazySplit(Items(plain, 500))
     sample = rows.sample(0)
@@ -245,7 +245,7 @@ def test_lazy_inputs_are_standardised_by_all_their_rows():
         data.standardised("train", torch.device("cpu")).load().inputs, wanted, atol=1e-9
     )
     assert data.inputs.scale[1] == torch.inf
-    assert torch.equal(data.input_range(lazy.ALONE), torch.stack(inputs.aminmax(dim=0)))
+    assert torch.equal(data.input_range(lazy.SINGLE_PROCESS), torch.stack(inputs.aminmax(dim=0)))
 
 
 def test_normalised_inputs_and_given_validation_rows_stay_as_they_are():
@@ -261,8 +261,8 @@ def test_holding_out_augmented_items_warns():
 
 
 def test_the_sample_grows_with_the_classes_up_to_a_limit(monkeypatch):
-    monkeypatch.setattr(lazy, "_SAMPLE_BYTES", 8)
+    monkeypatch.setattr(lazy, "_SUBSAMPLE_BYTES", 8)
     rows = LazySplit([(torch.zeros(2), index % 10) for index in range(200)])
     assert len(rows.sample(0)) == 80
-    monkeypatch.setattr(lazy, "_MOST_SAMPLE_BYTES", 8 * 30)
+    monkeypatch.setattr(lazy, "_MAX_SUBSAMPLE_BYTES", 8 * 30)
     assert len(rows.sample(0)) == 30
