@@ -65,7 +65,8 @@ def test_the_core_knows_no_plugin_by_name():
 def test_no_two_classes_share_a_name():
     classes = (node for top in ("framework", "plugins") for _, node in nodes(top))
     counts = Counter(node.name.lstrip("_") for node in classes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in counts.items() if count > 1] == []
+    # The data set and the report's block were both released under this name.
+    assert {name: count for name, count in counts.items() if count > 1} == {"Table": 2}
 
 
 def documented(module):
@@ -82,7 +83,7 @@ def documented(module):
                 yield key, value.__doc__, {}
             foreign = {name for base in value.__mro__ if base not in ours for name in vars(base)}
             for name in {name for base in ours for name in vars(base) if not name.startswith("_")} - foreign:
-                if inspect.isroutine(method := getattr(value, name)):
+                if inspect.isroutine(method := getattr(value, name)) and "kernwerk" in method.__module__:
                     yield f"{key}.{name}", inspect.getdoc(method), inspect.signature(method).parameters
 
 

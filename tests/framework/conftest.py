@@ -3,7 +3,7 @@ from copy import deepcopy
 
 import pytest
 
-from kernwerk import _registry
+from kernwerk._registry import discovery
 
 
 @pytest.fixture
@@ -19,10 +19,10 @@ def add_site(monkeypatch, kernwerk):
     def add(folder):
         folders.append(str(folder))
         monkeypatch.syspath_prepend(folder)
-        _registry.installed.cache_clear()
+        discovery.installed.cache_clear()
 
     yield add
-    _registry.installed.cache_clear()
+    discovery.installed.cache_clear()
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(tuple(folders)):
             del sys.modules[name]

@@ -15,7 +15,7 @@ from kernwerk._errors import KernwerkError, KernwerkWarning
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".avif", ".ppm", ".pgm", ".pbm"),
 )
@@ -72,7 +72,7 @@ def _walk(folder: str, ancestors: tuple[str, ...], images: list[str], others: li
         if entry.is_dir():
             _walk(entry.path, (*ancestors, real), images, others)
         else:
-            (images if name.endswith(_SUFFIXES) else others).append(entry.path)
+            (images if name.endswith(IMAGE_SUFFIXES) else others).append(entry.path)
 
 
 def check_images(files: Sequence[str]) -> None:

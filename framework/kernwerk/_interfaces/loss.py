@@ -62,6 +62,9 @@ class Loss(nn.Module):
             prediction: The model's current outputs, (n, outputs).
             target: The targets, (n, outputs).
             inputs: The model's inputs, (n, ...).
+
+        Other Parameters:
+            features (Tensor): The model's features, (n, ...). Only a loss that `needs_features` gets them.
         """
 
     @torch.no_grad()

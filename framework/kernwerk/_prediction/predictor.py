@@ -64,6 +64,8 @@ class Predictor:
         solver_figures: The solver's metrics, which the run stores as `solver/NAME`.
     """
 
+    images: ImagePreprocessing | None = None  # Pickles of earlier releases lack it.
+
     def __init__(
         self,
         checkpoint: dict[str, Any],

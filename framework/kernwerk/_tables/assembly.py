@@ -14,14 +14,14 @@ from kernwerk._tables.codes import code_strings, without_codes
 from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.files import open_table
 from kernwerk._tables.messages import ReadMessages
+from kernwerk._tables.options import ReadOptions
 from kernwerk._tables.patterns import folded
-from kernwerk._tables.reading import Reading
 
 # pandas warns at each change to a frame that has more blocks than this.
 _MAX_BLOCKS = 90
 
 
-def read(path: Path, options: Reading, text: list[str], like: dict[str, str]) -> pd.DataFrame:
+def read(path: Path, options: ReadOptions, text: list[str], like: dict[str, str]) -> pd.DataFrame:
     messages, codes, as_text = ReadMessages(), code_strings(options.missing), set(map(folded, text))
     with ExitStack() as stack:
         file, kind = open_table(path, stack)

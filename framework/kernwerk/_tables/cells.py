@@ -14,8 +14,8 @@ from kernwerk._errors import KernwerkError
 from kernwerk._tables.dates import ORDERS, Dates
 from kernwerk._tables.messages import ReadMessages, listing
 from kernwerk._tables.numbers import NumberCells, as_numbers, matches
+from kernwerk._tables.options import ReadOptions
 from kernwerk._tables.patterns import BOOLEANS, MISSING, PLACEHOLDER, SPACES, folded, kind_of
-from kernwerk._tables.reading import Reading
 
 _PROBED = 50
 
@@ -73,7 +73,7 @@ class _Column:
 
 
 def typed_columns(
-    raw: RawTable, options: Reading, codes: set[str], text: set[str], messages: ReadMessages
+    raw: RawTable, options: ReadOptions, codes: set[str], text: set[str], messages: ReadMessages
 ) -> dict[str, Any]:
     typed = dict(zip(raw.names, raw.columns, strict=True))
     numeric: dict[str, tuple[_Column, NumberCells]] = {}
@@ -109,7 +109,7 @@ def _among(cells: pa.Array, words: Any) -> np.ndarray:
     return pc.is_in(cells, pa.array(words, cells.type)).to_numpy(zero_copy_only=False)
 
 
-def _numerals(column: _Column, kinds: set[Any], options: Reading) -> NumberCells | None:
+def _numerals(column: _Column, kinds: set[Any], options: ReadOptions) -> NumberCells | None:
     """If most of the column is numbers, in no more than one currency."""
     if "number" not in kinds and not matches(column.values[:1], "[-０-９．]+").any():
         return None
@@ -119,7 +119,10 @@ def _numerals(column: _Column, kinds: set[Any], options: Reading) -> NumberCells
 
 
 def _numbers(
-    columns: dict[str, tuple[_Column, NumberCells]], raw: RawTable, options: Reading, messages: ReadMessages
+    columns: dict[str, tuple[_Column, NumberCells]],
+    raw: RawTable,
+    options: ReadOptions,
+    messages: ReadMessages,
 ) -> dict[str, pd.Series]:
     own = {name: numerals.decimal(column.counts) for name, (column, numerals) in columns.items()}
     raw.decimals |= {mark for name, mark in own.items() if mark and columns[name][1].valid[mark].all()}
@@ -170,7 +173,7 @@ def _ambiguous_decimal(name: str, numerals: NumberCells, raw: RawTable) -> str:
 
 
 def _dates(
-    columns: dict[str, tuple[_Column, Dates]], raw: RawTable, options: Reading, messages: ReadMessages
+    columns: dict[str, tuple[_Column, Dates]], raw: RawTable, options: ReadOptions, messages: ReadMessages
 ) -> dict[str, pd.Series]:
     orders = {name: dates.orders() for name, (_, dates) in columns.items()}
     shown = {found[0] for found in orders.values() if len(found) == 1}

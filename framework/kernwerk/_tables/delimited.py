@@ -12,9 +12,9 @@ from kernwerk._tables import decoding, separators
 from kernwerk._tables.cells import RawTable
 from kernwerk._tables.layout import Layout, find_layout
 from kernwerk._tables.messages import ReadMessages
+from kernwerk._tables.options import ReadOptions
 from kernwerk._tables.parsing import Body, Opener, make_plan
 from kernwerk._tables.patterns import folded
-from kernwerk._tables.reading import Reading
 from kernwerk._tables.rows import data_rows
 
 _MAX_LINES, _MIN_LINES, _CHARACTERS = 1000, 40, 1 << 17
@@ -22,7 +22,7 @@ _MAX_LINE_LENGTH = 1 << 25
 
 
 def read_delimited(
-    file: IO[bytes], options: Reading, codes: set[str], text: set[str], messages: ReadMessages
+    file: IO[bytes], options: ReadOptions, codes: set[str], text: set[str], messages: ReadMessages
 ) -> RawTable:
     encoding, n_messages = options.encoding or decoding.unicode_encoding(file), len(messages.info)
     if not options.encoding and encoding != "utf-8":
@@ -47,7 +47,7 @@ def read_delimited(
 
 
 def _read(
-    opener: Opener, options: Reading, codes: set[str], text: set[str], messages: ReadMessages
+    opener: Opener, options: ReadOptions, codes: set[str], text: set[str], messages: ReadMessages
 ) -> RawTable:
     skip = options.skip or 0
     lines = _sample(opener, skip)

@@ -1,12 +1,12 @@
 """The columns that a group's members stand for."""
 
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any
 
 from kernwerk._errors import KernwerkError, check_choice, check_number
+from kernwerk._tables.patterns import folded
 
 
 def group_columns(label: Any, members: Any, names: Sequence[str], numbers_name: bool = False) -> list[int]:
@@ -49,16 +49,12 @@ def _matching(label: Any, member: str, names: Sequence[str]) -> list[int]:
         return [names.index(member)]
     if exact := [position for position, name in enumerate(names) if fnmatchcase(name, member)]:
         return exact
-    wanted, folded = _folded(member), [_folded(name) for name in names]
-    alike = [position for position, name in enumerate(folded) if name == wanted]
+    wanted, loose = folded(member), [folded(name) for name in names]
+    alike = [position for position, name in enumerate(loose) if name == wanted]
     if len(alike) > 1:
         choices = " or ".join(repr(names[position]) for position in alike)
         raise KernwerkError(f"{member!r} could be {choices}. Write it exactly.")
-    found = alike or [position for position, name in enumerate(folded) if fnmatchcase(name, wanted)]
+    found = alike or [position for position, name in enumerate(loose) if fnmatchcase(name, wanted)]
     if not found:
         check_choice(f"column in the group {label!r}:", member, names)
     return found
-
-
-def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())

@@ -9,8 +9,8 @@ from statistics import median_high
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.messages import ReadMessages, excerpt
+from kernwerk._tables.options import ReadOptions
 from kernwerk._tables.patterns import Kind, kind_of
-from kernwerk._tables.reading import Reading
 
 _UNIT = re.compile(r"[(\[].*[)\]]|.*[%°/²³µ€$].*|[kcm]?[mgslWV]|[hKC]|kWh|[hk]?Pa|pp[mb]|EUR|USD|years|days")
 _ROW_LABEL = re.compile(r"(?i).*:|units?|transform|factors")
@@ -47,7 +47,7 @@ class Layout:
 
 
 def find_layout(
-    sample: list[tuple[int, list[str]]], options: Reading, codes: set[str], messages: ReadMessages
+    sample: list[tuple[int, list[str]]], options: ReadOptions, codes: set[str], messages: ReadMessages
 ) -> Layout:
     every = [Row(before, cells, [kind_of(cell, codes) for cell in cells]) for before, cells in sample]
     rows = [row for row in every if row.filled]
@@ -97,7 +97,9 @@ def _value_columns(rows: list[Row]) -> set[int]:
     return {index for index, lead in balance.items() if lead > 0}
 
 
-def _first_row(rows: list[Row], usual: int, value_columns: set[int], options: Reading) -> tuple[int, bool]:
+def _first_row(
+    rows: list[Row], usual: int, value_columns: set[int], options: ReadOptions
+) -> tuple[int, bool]:
     """The index of the table's first row, and whether that row is a header."""
     wide = [i for i, row in enumerate(rows) if not row.is_comment and _is_wide(row, usual)] or [0]
     if options.skip is not None:

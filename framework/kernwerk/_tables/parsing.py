@@ -11,8 +11,8 @@ import pandas as pd
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.layout import Layout
+from kernwerk._tables.options import ReadOptions
 from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, kind_of
-from kernwerk._tables.reading import Reading
 from kernwerk._tables.separators import split
 
 _CHUNK_CELLS = 1 << 20
@@ -33,7 +33,7 @@ class ParsePlan:
     late_marks: set[str] = field(default_factory=set)
 
 
-def make_plan(layout: Layout, options: Reading, text: set[int]) -> ParsePlan:
+def make_plan(layout: Layout, options: ReadOptions, text: set[int]) -> ParsePlan:
     plain, ambiguous = re.compile(r"[-+]?\d{0,15}([.,]\d*)?([eE][-+]?\d+)?"), re.compile(AMBIGUOUS_NUMBER)
     marks, signs = {}, {}
     for index in layout.value_columns - text:

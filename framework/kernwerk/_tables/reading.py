@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import codecs
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernwerk._errors import KernwerkError
+from kernwerk._tables.options import ReadOptions, checked
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_SIGNS = {
-    "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " ", "\\s+": " ",
-    "point": ".", "apostrophe": "'", "none": "",
-}  # fmt: skip
-
 
 @dataclass(kw_only=True, eq=False)
-class Reading:
+class Reading(ReadOptions):
     """Options for reading a table. Those left at None are inferred from the file.
 
     Attributes:
@@ -36,18 +30,6 @@ class Reading:
         sheet: A workbook's sheet, by name or by position from 1.
         dayfirst: Whether the day comes before the month in dates.
     """
-
-    missing: str | float | Sequence[str | float] = ()
-    sep: str | None = None
-    decimal: str | None = None
-    thousands: str | None = None
-    encoding: str | None = None
-    header: bool | None = None
-    skip: int | None = None
-    units: int | None = None
-    footer: int | None = None
-    sheet: str | None = None
-    dayfirst: bool | None = None
 
     def read(
         self, path: str | Path, text: Iterable[str] = (), like: Mapping[str, str] | None = None
@@ -66,7 +48,7 @@ class Reading:
         from kernwerk._tables.assembly import read
 
         names = [text] if isinstance(text, str) else list(text)
-        return read(Path(path).expanduser(), _checked(self), names, dict(like or {}))
+        return read(Path(path).expanduser(), checked(self), names, dict(like or {}))
 
 
 def read_table(
@@ -92,39 +74,3 @@ def read_table(
         KernwerkError: If the file is missing, is not a table, is too large, or has ambiguous numbers.
     """
     return Reading(missing=missing, **how).read(path, text)
-
-
-def _checked(given: Reading) -> Reading:
-    """Validate the options, and return a plain `Reading` with each in its canonical form."""
-    options = Reading(**{name: getattr(given, name) for name in Reading.__dataclass_fields__})
-    for name in ("sep", "decimal", "thousands", "encoding", "sheet"):
-        if getattr(options, name) == "None":  # `wandb agent` writes null as None.
-            setattr(options, name, None)
-    sep, decimal, thousands = (
-        None if sign is None else _SIGNS.get(str(sign).lower(), str(sign))
-        for sign in (options.sep, options.decimal, options.thousands)
-    )
-    if sep is not None and (len(sep) != 1 or sep in '"\r\n' or not sep.isascii()):
-        raise KernwerkError(f"data.sep is {options.sep!r}, but must be one ASCII character, tab or space.")
-    if decimal not in (None, ".", ","):
-        raise KernwerkError(f"data.decimal is {options.decimal!r}, but must be point or comma.")
-    if thousands not in (None, ".", ",", " ", "'", "") or (decimal and thousands == decimal):
-        raise KernwerkError(
-            f"data.thousands is {options.thousands!r}, but must be point, comma, space, apostrophe or none, "
-            "and differ from data.decimal."
-        )
-    for name in ("skip", "units", "footer"):
-        if (count := getattr(options, name)) is not None and (type(count) is not int or count < 0):
-            raise KernwerkError(f"data.{name} is {count!r}, but must be a whole number from 0 up.")
-    for name in ("header", "dayfirst"):
-        if getattr(options, name) not in (None, True, False):
-            raise KernwerkError(f"data.{name} is {getattr(options, name)!r}, but must be true or false.")
-    try:
-        encoding = options.encoding and codecs.lookup(str(options.encoding)).name
-        "".encode(encoding or "utf-8")
-    except LookupError as error:
-        raise KernwerkError(
-            f"data.encoding is {options.encoding!r}, which is no encoding. Try utf-8, cp1252 or cp1251."
-        ) from error
-    decimal = decimal or {".": ",", ",": "."}.get(thousands or "")
-    return replace(options, sep=sep, decimal=decimal, thousands=thousands, encoding=encoding)

@@ -9,8 +9,8 @@ import pandas as pd
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.layout import Layout
 from kernwerk._tables.messages import ReadMessages, excerpt
+from kernwerk._tables.options import ReadOptions
 from kernwerk._tables.patterns import kind_of
-from kernwerk._tables.reading import Reading
 
 _MAX_FOOTER_ROWS = 60
 _TOTAL = re.compile(r"(?i)((grand )?totals?|totale|sum|summe|gesamt|insgesamt|mean|average|mittelwert):?")
@@ -20,7 +20,7 @@ _FOOTNOTE = re.compile(r"(?i)(sources?|notes?|quelle|copyright|generated|exporte
 def data_rows(
     frame: pd.DataFrame,
     layout: Layout,
-    options: Reading,
+    options: ReadOptions,
     sep: str,
     messages: ReadMessages,
     written: Callable[[np.ndarray], np.ndarray] | None,
@@ -107,7 +107,7 @@ def _footer(
     keep: np.ndarray,
     blank: np.ndarray,
     layout: Layout,
-    options: Reading,
+    options: ReadOptions,
     messages: ReadMessages,
 ) -> list[int]:
     kept = np.flatnonzero(keep)

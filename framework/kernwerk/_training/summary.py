@@ -32,11 +32,11 @@ def source_against_target(metrics: Mapping[str, float], shape: Shape) -> list[Bl
     labels = _split_labels(metrics)
     values = {label: metrics[f"{name}/{key}"] for name, label in labels.items() if f"{name}/{key}" in metrics}
     if "target" not in labels:
-        note = "There are no target rows, so this run says nothing about a shift."
+        note = "There is no shifted test set, so this run says nothing about a shift."
         return [Note(note), Bars("By split", key, values)]
     note = (
-        "Source rows are distributed like the training rows; target rows are the shifted ones, and had no "
-        "part in training. To learn whether a choice helped, repeat the run without it, with several seeds."
+        "The source test set is distributed like the training data. The target test set is shifted, and had "
+        "no part in training. To learn whether a choice helped, repeat the run without it, on several seeds."
     )
     return [Note(note), Bars("Source against target", key, values)]
 

@@ -52,6 +52,6 @@ class Bike(Dataset):
         shape = Shape((len(_FEATURES),), ("sqrt(cnt)",), columns=_FEATURES)
         note = (
             "Data: Bike Sharing (Fanaee-T and Gama 2013, UCI). "
-            f"The target rows are season {self.season} of year {self.year}."
+            f"The shifted test set is season {self.season} of year {self.year}."
         )
         return Data(shape, train, source, rows[in_year & in_season], [note])

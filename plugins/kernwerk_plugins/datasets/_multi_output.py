@@ -31,7 +31,7 @@ class Stocks(Dataset):
         names = tuple(frame.columns)
         returns = numeric_columns(frame, names)
         pairs = Split(returns[:-1], returns[1:])
-        note = "Data: Yuan et al. 2007; Rothman et al. 2010. The target rows are the second half of the year."
+        note = "Data: Yuan et al. 2007; Rothman et al. 2010. The shifted test set is the second half-year."
         shape = Shape((9,), names, columns=names)
         return Data(shape, pairs[:_TRAINING_WEEKS], target=pairs[_TRAINING_WEEKS:], notes=[note])
 

@@ -72,7 +72,7 @@ def rotate(images: Tensor, degrees: Tensor) -> Tensor:
 def _with_rotated_target(train: Split, test: Split, max_angle: float, seed: int, credit: str) -> Data:
     degrees = (2 * torch.rand(len(test), generator=torch.Generator().manual_seed(seed)) - 1) * max_angle
     shape = Shape(tuple(train.inputs.shape[1:]), tuple(range(10)), classification=True)
-    note = f"Data: {credit}. The target rows are the source rows, each turned by up to {max_angle:g}°."
+    note = f"Data: {credit}. The shifted test set has the test images, each turned by up to {max_angle:g}°."
     return Data(shape, train, test, Split(rotate(test.inputs, degrees), test.targets), [note])
 
 

@@ -57,7 +57,7 @@ def pivoted_cholesky(
     bulk, and keeps those that add something. The draws are seeded, and the same on every device.
 
     Args:
-        block: `block(i, j)` gives K[i][:, j] in float64.
+        block: `block(i, j)` gives the rows i and columns j of K, in float64.
         diagonal: (n,), the diagonal of K.
         tolerance: Stop once no diagonal residual is above this times the mean diagonal.
         rank: The maximum rank of the factor.

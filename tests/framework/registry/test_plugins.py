@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernwerk import KernwerkError, _registry, load
+from kernwerk import KernwerkError, load
+from kernwerk._registry import discovery
 
 PLUGIN = '''
 from typing import Annotated
@@ -240,7 +241,7 @@ def test_a_checkpoint_names_its_missing_plugin(install, kernwerk, table, choice)
     finished = kernwerk(TABLE, choice, "trainer.max_epochs=1")
     assert finished.code == 0, finished.err
     shutil.rmtree("site/extras-1.0.dist-info")
-    _registry.installed.cache_clear()
+    discovery.installed.cache_clear()
     with pytest.raises(KernwerkError, match=r"install.*extras"):
         load(finished.folder)
 

@@ -5,7 +5,8 @@ from types import ModuleType
 import pytest
 import torch
 
-from kernwerk import KernwerkError, _registry, build, hookimpl, register
+from kernwerk import KernwerkError, build, hookimpl, register
+from kernwerk._registry import discovery
 from kernwerk_plugins.losses import SquaredError
 
 CELL = """
@@ -27,7 +28,7 @@ def register_kernels():
 
 @pytest.fixture(autouse=True)
 def forgotten_afterwards(add_site, monkeypatch):
-    monkeypatch.setattr(_registry, "_registered", {})
+    monkeypatch.setattr(discovery, "_registered", {})
 
 
 def test_an_edited_cell_replaces_its_component(kernwerk):
@@ -79,5 +80,5 @@ def test_a_refused_plugin_adds_nothing(hook, offered, message):
     setattr(module, hook, hookimpl(lambda: offered))
     with pytest.raises(KernwerkError, match=message):
         register(module)
-    assert "mine" not in _registry.components("loss")
+    assert "mine" not in discovery.components("loss")
     assert type(build("loss", "mse")) is SquaredError

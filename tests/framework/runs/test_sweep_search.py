@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import yaml
 
-from kernwerk import _registry
+from kernwerk._registry import discovery
 from kernwerk._registry.signatures import Setting, settings
 from kernwerk._runs.sweeps.identity import identity_of
 from kernwerk._runs.sweeps.overview import Objective
@@ -114,7 +114,7 @@ def stored_sweep(kernwerk, add_site, monkeypatch, tmp_path):
 
         monkeypatch.setitem(settings(cls), "gained", Setting(int, 1))
         monkeypatch.setattr(cls, "__init__", constructor)
-    files = _registry.installed().files
+    files = discovery.installed().files
     Path("conf/trainer").mkdir(parents=True)
     gained = yaml.safe_load(files["trainer/default"].path.read_text()) | {"enable_model_summary": False}
     Path("conf/trainer/default.yaml").write_text(yaml.safe_dump(gained))

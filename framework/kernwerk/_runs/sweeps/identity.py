@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
+from kernwerk._data.image_files import IMAGE_SUFFIXES
 from kernwerk._registry.components import NAME, expand, flatten
 from kernwerk._registry.discovery import installed
 from kernwerk._storage.folder import CHECKPOINT
 
 _IGNORED_KEYS = ("out", "resume", "overwrite", "logger", "sweep")
-_IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _listing(folder: str) -> bytes:
         Path(parent, name)
         for parent, _, names in os.walk(folder, followlinks=True)
         for name in names
-        if name.lower().endswith(_IMAGE_SUFFIXES)
+        if name.lower().endswith(IMAGE_SUFFIXES)
     )
     lines = [
         f"{path.relative_to(folder).as_posix()} {path.stat().st_size}" for path in images if path.exists()
