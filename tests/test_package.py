@@ -51,7 +51,9 @@ def test_the_dependencies_are_what_the_product_imports_and_have_lower_bounds():
                 imported.add(node.module.partition(".")[0])
     optional = {"submitit", "triton"}  # Imported only when the user asks for SLURM, or the fused kernel.
     optional |= {"huggingface_hub", "safetensors"}  # The extra `hub`.
-    outside = imported - sys.stdlib_module_names - optional - {"kernwerk", "kernwerk_plugins"}
+    outside = (
+        imported - sys.stdlib_module_names - optional - {"kernwerk", "kernwerk_conf", "kernwerk_plugins"}
+    )
     owners = packages_distributions()
     declared = map(
         Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

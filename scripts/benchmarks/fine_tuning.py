@@ -46,6 +46,7 @@ def run(page: Page, quick: bool) -> None:
         for name, overrides in _RUNS.items():
             found = [train(folder, f"{shared} {overrides} seed={seed}")[0] for seed in range(seeds)]
             rows.append([name, with_spread(pd.DataFrame(found)["target/accuracy"], 3)])
+            print(*rows[-1], flush=True)
         page.put("fine-tuning", table(["Loss", "Accuracy"], rows))
 
         peaks = {}

@@ -1,5 +1,6 @@
 """The process group of one job, whoever started its processes."""
 
+import gc
 import os
 import re
 from collections.abc import Iterator
@@ -93,6 +94,7 @@ def process_group(devices: Devices, address: str) -> Iterator[Ranks]:
         ) from error
     # Not after an error, when NCCL would wait here for ranks that have gone.
     distributed.destroy_process_group()
+    gc.collect()  # A Trainer's cycles hold the group, whose threads must end before Python does.
 
 
 def _check_same_config(config: dict[str, Any], ranks: Ranks) -> None:

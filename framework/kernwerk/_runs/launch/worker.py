@@ -1,5 +1,6 @@
 """One rank of a job that Kernwerk has started: `python -m kernwerk._runs.launch.worker FOLDER PORT`."""
 
+import atexit
 import multiprocessing
 import os
 import pickle
@@ -68,5 +69,7 @@ def _exit_at_once(code: int) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, args=[int(sys.argv[2])], daemon=True).start()
-    if exit_code := main(Path(sys.argv[1])):
-        _exit_at_once(exit_code)
+    if not (exit_code := main(Path(sys.argv[1]))):
+        atexit._run_exitfuncs()
+    # Also after success: a thread of torch's that wakes while Python shuts down aborts the process.
+    _exit_at_once(exit_code)
