@@ -48,7 +48,7 @@ def work_done(ranks):
 
     def counted(module, name, size):
         inner = getattr(module, name)
-        return patch.object(module, name, lambda *a: work.update({name: size(*a)}) or inner(*a))
+        return patch.object(module, name, lambda *a, **k: work.update({name: size(*a)}) or inner(*a, **k))
 
     with (
         counted(batched, "conjugate_gradients", lambda _, right, *rest: right.shape[2]),

@@ -1,11 +1,14 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from scipy.signal import lfilter
-from scipy.stats import gamma
+from scipy.stats import hypergeom, pearson3, skew
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import hsic, hsic_test
+from kernwerk_plugins.hsic._independence import moments
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear
 from reference import hsic as reference
 
@@ -15,17 +18,21 @@ def rejections(make, runs, **settings):
     return np.mean([hsic_test(*make(random), **settings).p_value <= 0.05 for _ in range(runs)])
 
 
-@pytest.mark.parametrize("settings", [{}, {"null": "permutation", "permutations": 59}], ids=str)
+@pytest.mark.filterwarnings("ignore:Few rows carry")
+@pytest.mark.parametrize(
+    "settings", [{"null": "gamma"}, {"null": "permutation", "permutations": 59}], ids=str
+)
 @pytest.mark.parametrize("columns", [1, pytest.param(30, marks=pytest.mark.slow)])
 def test_level_on_independent_rows(columns, settings):
     assert 0.02 < rejections(lambda r: r.normal(size=(2, 60, columns)), 400, **settings) < 0.08
 
 
+@pytest.mark.filterwarnings("ignore:Few rows carry")
 def test_only_the_shift_null_keeps_its_level_on_autocorrelated_series():
     def pair(random):
         return lfilter([1], [1, -0.9], random.normal(size=(2, 250)))[:, 50:]
 
-    assert rejections(pair, 300, time_series=True) <= 0.08 < 0.5 < rejections(pair, 50)
+    assert rejections(pair, 300, time_series=True) <= 0.08 < 0.5 < rejections(pair, 50, null="gamma")
 
 
 @pytest.mark.parametrize("settings", [{}, {"null": "permutation"}, {"time_series": True}], ids=str)
@@ -76,11 +83,11 @@ def test_bad_input(x, settings, message):
         hsic_test(x, x, **settings)
 
 
-def test_units_do_not_matter_and_rare_values_are_warned_of():
+def test_units_do_not_matter_and_gamma_on_rare_values_is_warned_of():
     x = np.random.default_rng(0).normal(size=(300, 2))
     assert hsic_test(x * [1, 1000], x[:, 0]).p_value < 1e-10
-    with pytest.warns(KernwerkWarning, match="null='permutation'"):
-        hsic_test(x[:, 0] > 2, x[:, 1])
+    with pytest.warns(KernwerkWarning, match="Few rows carry"):
+        assert hsic_test(x[:, 0] > 2, x[:, 1], null="gamma").null == "gamma"
 
 
 def centred(gram):
@@ -91,6 +98,16 @@ def u_centred(gram):
     m, off = len(gram), gram - gram.diagonal().diag()
     sums = off.sum(0)
     return (off - (sums + sums[:, None]) / (m - 2) + sums.sum() / ((m - 1) * (m - 2))).fill_diagonal_(0)
+
+
+@pytest.fixture
+def nulls(monkeypatch):
+    """The moments behind each gamma p-value."""
+    found, p_value = [], moments.NullMoments.p_value
+    monkeypatch.setattr(
+        moments.NullMoments, "p_value", lambda null, t: found.append(null) or p_value(null, t)
+    )
+    return found
 
 
 @pytest.mark.parametrize(
@@ -105,17 +122,116 @@ def u_centred(gram):
     ],
     ids=["any kernel", "float64", "features", "too narrow for features", "float32", "repeated values"],
 )
-def test_each_path_to_the_gamma_null_gives_the_textbook_value(m, columns, kernel, change, tolerance):
+def test_each_path_to_the_gamma_null_gives_the_textbook_value(m, columns, kernel, change, tolerance, nulls):
     x, y = change(torch.randn(2, m, columns, dtype=torch.float64))
     grams = [{RBF: reference.gaussian, Laplacian: reference.laplacian}[kernel](1.5)(rows) for rows in (x, y)]
     k, other = map(centred, grams)
     total, mean = (k * other).sum(), k.trace() * other.trace() / (m - 1)
     variance = 2 * np.prod([u_centred(gram).square().sum() for gram in grams]) / (m * (m - 3))
-    result = hsic_test(x, y, kernel(1.5), kernel(1.5))
+    variance += (k.diagonal().var() * other.diagonal().var()) * (m - 1) * (m / (m - 2)) ** 2
+    result = hsic_test(x, y, kernel(1.5), kernel(1.5), null="gamma")
     assert result.statistic == pytest.approx(total.item() / (m - 1) ** 2, rel=tolerance)
-    assert result.p_value == pytest.approx(
-        gamma.sf(total, mean**2 / variance, 0, variance / mean), abs=tolerance
+    skewness = max(nulls[0].skewness, 2 * variance.sqrt() / mean)
+    assert result.p_value == pytest.approx(pearson3.sf(total, skewness, mean, variance.sqrt()), abs=tolerance)
+
+
+@pytest.mark.filterwarnings("ignore:Few rows carry")
+def test_the_mean_and_variance_are_those_of_all_permutations(nulls):
+    x, y = torch.randn(2, 7, 2, dtype=torch.float64) ** 3
+    k, other = (centred(reference.gaussian(1.0)(rows)) for rows in (x, y))
+    orders = torch.tensor([*itertools.permutations(range(7))])
+    draws = (k * other[orders[:, :, None], orders[:, None]]).sum((1, 2))
+    hsic_test(x, y, RBF(1.0), RBF(1.0), null="gamma")
+    assert (nulls[0].mean, nulls[0].variance) == pytest.approx(
+        (draws.mean().item(), draws.var(correction=0).item())
     )
+
+
+@pytest.mark.parametrize("rank", [None, 4])
+def test_the_skewness_of_a_rare_coincidence_is_the_hypergeometric_one(rank, nulls):
+    x, y = np.arange(2000) < 30, np.arange(2000) % 50 == 7
+    with pytest.warns(KernwerkWarning):
+        hsic_test(x, y, null="gamma", rank=rank)
+    chances, squares = hypergeom.pmf(np.arange(31), 2000, 30, 40), (np.arange(31) - 0.6) ** 2
+    second, third = (chances @ (squares - chances @ squares) ** power for power in (2, 3))
+    assert nulls[0].variance / nulls[0].mean ** 2 == pytest.approx(second / (chances @ squares) ** 2)
+    assert nulls[0].skewness == pytest.approx(third / second**1.5, rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:Few rows carry")
+def test_gamma_keeps_its_level_over_the_permutations_of_heavy_tails(nulls):
+    random = np.random.default_rng(0)
+    x, y = torch.from_numpy(random.standard_cauchy((2, 300, 10)))
+    hsic_test(x, y, RBF(20.0), RBF(20.0), null="gamma")
+    k, other = (centred(reference.gaussian(20.0)(rows)).numpy() for rows in (x, y))
+    orders = (random.permutation(300) for _ in range(3000))
+    draws = [np.vdot(k, other.take(order, 0).take(order, 1)) for order in orders]
+    assert nulls[0].skewness == pytest.approx(skew(draws), rel=0.2)
+    p_values = np.array([*map(nulls[0].p_value, draws)])
+    assert 0.04 < np.mean(p_values <= 0.05) < 0.06
+    assert 0.005 < np.mean(p_values <= 0.01) < 0.015
+
+
+@pytest.mark.filterwarnings("ignore:The kernel on")
+@pytest.mark.parametrize(("m", "events", "rank"), [(100, 3, None), (3000, 12, None), (3000, 12, 8)])
+def test_rare_events_get_the_p_value_of_fishers_test(m, events, rank):
+    x = np.arange(m) < events
+    result = hsic_test(x, np.roll(x, events - 1), rank=rank)
+    assert (result.null, result.p_value) == (
+        "permutation",
+        pytest.approx(hypergeom.sf(0, m, events, events), rel=0.35),
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The kernel on")
+def test_one_coincidence_beyond_the_limit_on_rows_is_no_proof():
+    x = np.zeros((10_240, 2))
+    x[:50] = 3 + np.random.default_rng(0).normal(size=(50, 2))
+    result = hsic_test(x, np.roll(x, 49, 0), RBF(1.0), RBF(1.0), permutations=99)
+    assert result.null == "permutation"
+    assert result.p_value > 0.05
+
+
+@pytest.mark.filterwarnings("ignore:The kernel on")
+@pytest.mark.parametrize("kind", ["small", "sparse", "cauchy", "linear", "ties"])
+def test_where_few_rows_count_the_default_decides_as_permutations_do(kind):
+    random = np.random.default_rng(0)
+    for seed in range(8):
+        x, y = {
+            "small": random.normal(size=(2, 8)),
+            "sparse": random.normal(size=(2, 100, 3)) * (random.random((2, 100, 3)) < 0.05),
+            "cauchy": random.standard_cauchy((2, 100, 10)),
+            "linear": random.standard_cauchy((2, 200)),
+            "ties": np.eye(40)[random.integers(40, size=(2, 100))],
+        }[kind]
+        y[: 3 * seed] = x[: 3 * seed]
+        kernels = [Linear(), Linear()] if kind == "linear" else []
+        found, full = (
+            hsic_test(x, y, *kernels, null=null, permutations=99) for null in (None, "permutation")
+        )
+        assert found.null == "permutation"
+        assert np.clip(found.p_value, 0.01, 0.0501) == pytest.approx(min(full.p_value, 0.0501))
+
+
+@pytest.mark.filterwarnings("ignore:The kernel on")
+def test_small_p_values_are_resolved_beyond_the_permutations():
+    x = np.arange(200) < 10
+    assert hsic_test(x, x, permutations=99).p_value < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore:The kernel on")
+@pytest.mark.parametrize("m", [50, 1100])
+def test_a_kernel_that_tells_all_rows_apart_finds_nothing(m):
+    x, y = np.random.default_rng(0).permuted(np.tile(np.arange(m), (2, 1)), axis=1)
+    assert hsic_test(x, y, RBF(0.01), RBF(0.01)).p_value == 1
+
+
+def test_the_order_of_the_pairs_does_not_matter():
+    x, y = torch.randn(2, 600, 3, dtype=torch.float64)
+    order = torch.randperm(600)
+    first, second = (hsic_test(*pair, RBF(1.0), RBF(1.0)) for pair in ((x, y), (x[order], y[order])))
+    assert first.null == "gamma"
+    assert first.p_value == pytest.approx(second.p_value)
 
 
 @pytest.mark.parametrize(
@@ -136,8 +252,9 @@ def test_draws_from_features_and_from_gram_matrices_are_the_textbook_ones(m, col
         assert result.p_value == pytest.approx((draws >= draws[0]).double().mean().item())
 
 
+@pytest.mark.filterwarnings("ignore:Few rows carry")
 def test_few_features_keep_the_level():
-    assert 0.02 < rejections(lambda r: r.normal(size=(2, 60, 10)), 250, rank=4) < 0.09
+    assert 0.02 < rejections(lambda r: r.normal(size=(2, 60, 10)), 250, rank=4, null="gamma") < 0.09
 
 
 @pytest.mark.parametrize(

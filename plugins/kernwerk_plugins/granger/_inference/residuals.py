@@ -31,7 +31,8 @@ def still_dependent(
 ) -> list[int]:
     """The effects whose residuals depend on the longer past of themselves or their strongest causes.
 
-    Under the null the residuals are independent over time, so the plain gamma test applies.
+    Under the null the residuals are independent over time, so the gamma null applies. Permutations could
+    not resolve so strict a level.
     """
     lags = design.lags + _EXTRA_LAGS
     usable = torch.from_numpy(np.flatnonzero(np.isin(design.rows.numpy(), panel.rows(lags))))
@@ -47,7 +48,8 @@ def still_dependent(
         )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", KernwerkWarning)  # Constant columns have had their own warning.
-            p_value = hsic_test(past.float(), residuals[usable][:, design.effect == effect].float()).p_value
+            own = residuals[usable][:, design.effect == effect]
+            p_value = hsic_test(past.float(), own.float(), null="gamma").p_value
         return p_value < _LEVEL / len(nodes)
 
     return list(compress(effects, design.ranks.map(depends, effects)))

@@ -1,6 +1,6 @@
-"""The gamma null. One pass over the rows gives tr(KHLH) and all that its p-value needs."""
+"""One pass over the rows gives tr(KHLH) and the moments of its gamma null."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import groupby
 
@@ -10,6 +10,8 @@ from torch import Tensor
 from kernwerk_plugins.hsic._backends.gaussian import LOWEST_EXPONENT
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._centring import augment_features, centred_diagonal, centring_shifts, feature_terms
+from kernwerk_plugins.hsic._independence.features import Features
+from kernwerk_plugins.hsic._independence.moments import NullMoments, RowSample, SideMoments
 from kernwerk_plugins.hsic._statistic import float32_products_are_exact
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, tile_side, upper_tiles
 
@@ -18,23 +20,38 @@ from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, tile_side, 
 _FLOAT32_ROWS, _FLOAT32_VARIANCE, _FLOAT32_NORM = 2048, 0.05, 200.0
 
 
-def gamma_of_features(sides: Sequence[Iterable[Tensor]], m: int) -> tuple[float, float]:
-    """tr(KHLH) and its p-value, from each side's features in chunks of rows."""
+def gamma_of_features(sides: Sequence[Features]) -> tuple[float, NullMoments]:
+    """tr(KHLH) and its moments, from each side's features in chunks of rows."""
+    m = len(sides[0].bound.rows)
     origins: list[Tensor] = []
     moments: list[Tensor] = []
+    norms = []
     for chunks in zip(*sides, strict=True):
-        # Relative to the first sample, constant features are exactly zero.
-        origins = origins or [chunk[0] for chunk in chunks]
+        # Near the mean, and such that constant features become exactly zero.
+        origins = origins or [chunk[0] + (chunk - chunk[0]).mean(0) for chunk in chunks]
         x, y = (augment_features(chunk - origin) for chunk, origin in zip(chunks, origins, strict=True))
         parts = [x.T @ y, x.T @ x, y.T @ y]
         moments = [*map(torch.add, moments, parts)] if moments else parts
+        norms.append(torch.stack([x[:, -2], y[:, -2]]))
     total = sum(term.item() for term in feature_terms(moments[0], m))
-    traces = [(own[-2, -1] - own[:-2, -1].square().sum() / m).item() for own in moments[1:]]
-    return total, _gamma_p_value(total, traces, [feature_terms(own, m)[0].item() for own in moments[1:]], m)
+    return total, NullMoments(*map(_side_of_features, sides, origins, moments[1:], torch.cat(norms, 1)))
 
 
-def gamma_of_tiles(bound_kernels: Sequence[BoundKernel]) -> tuple[float, float]:
-    """tr(KHLH) and its p-value, from tiles of the upper triangle."""
+def _side_of_features(features: Features, origin: Tensor, own: Tensor, norms: Tensor) -> SideMoments:
+    m, rows = len(norms), features.bound.rows
+    trace = (own[-2, -1] - own[:-2, -1].square().sum() / m).item()
+    squares, diagonal_term = (term.item() for term in feature_terms(own, m))
+    spread = (diagonal_term - trace**2 / (m - 1)) / (1 - 2 / m)
+    sample = RowSample.of(rows, norms)
+    centred = features(rows[sample.index]) - origin - own[:-2, -1] / m
+    gram = centred @ centred.T
+    return SideMoments(
+        trace, squares, spread, sample, gram, (m * gram.diagonal() - trace / (m - 1)) / (m - 2)
+    )
+
+
+def gamma_of_tiles(bound_kernels: Sequence[BoundKernel]) -> tuple[float, NullMoments]:
+    """tr(KHLH) and its moments, from tiles of the upper triangle."""
     m, device = len(bound_kernels[0].rows), bound_kernels[0].rows.device
     points = [bound.points(bound.rows) for bound in bound_kernels]
     dtype = torch.float32 if all(map(_fits_float32, bound_kernels, points)) else torch.float64
@@ -75,7 +92,14 @@ def gamma_of_tiles(bound_kernels: Sequence[BoundKernel]) -> tuple[float, float]:
     cross, *owns = (products - 2 * overlaps).tolist()
     a, b = diagonals[0] - 2 * x_shift, diagonals[1] - 2 * y_shift
     total = cross + (a @ centred_diagonal(b)).item()
-    return total, _gamma_p_value(total, [each.sum().item() * (1 - 1 / m) for each in (a, b)], owns, m)
+    return total, NullMoments(*map(_side_of_tiles, bound_kernels, points, owns, (a, b)))
+
+
+def _side_of_tiles(bound: BoundKernel, points: Tensor, squares: float, a: Tensor) -> SideMoments:
+    trace, spread = a.sum().item() * (1 - 1 / len(a)), (a - a.mean()).square().sum().item()
+    sample = RowSample.of(bound.rows, a)
+    chosen = points[sample.index]
+    return SideMoments(trace, squares, spread, sample, bound.gram(chosen, chosen), a[sample.index])
 
 
 def _fits_float32(bound: BoundKernel, points: Tensor) -> bool:
@@ -109,16 +133,3 @@ def _tile_maker(
         out.sub_(offset)
 
     return make
-
-
-def _gamma_p_value(total: float, traces: list[float], squares: list[float], m: int) -> float:
-    """The tail of a gamma distribution with the asymptotic permutation mean and variance of tr(KHLH).
-
-    `traces` holds tr(HKH) for each kernel, and `squares` ΣA∘A.
-    """
-    from scipy.special import gammaincc
-
-    if not all(each > 0 for each in (*traces, *squares)):
-        return 1.0
-    mean, variance = traces[0] * traces[1] / (m - 1), 2 * squares[0] * squares[1] / (m * (m - 3))
-    return float(gammaincc(mean**2 / variance, max(total, 0) * mean / variance)) if variance else 1.0

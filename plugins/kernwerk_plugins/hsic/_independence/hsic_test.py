@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
@@ -12,9 +12,16 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
-from kernwerk_plugins.hsic._backends.nystrom import BoundKernel, nystrom_features, seeded_permutation
+from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
+from kernwerk_plugins.hsic._independence.features import Features, exact_features
 from kernwerk_plugins.hsic._independence.gamma import gamma_of_features, gamma_of_tiles
-from kernwerk_plugins.hsic._independence.resampling import FeaturePair, GramPair
+from kernwerk_plugins.hsic._independence.moments import NullMoments
+from kernwerk_plugins.hsic._independence.resampling import (
+    FeaturePair,
+    GramPair,
+    sequential_p_value,
+    share_at_least,
+)
 from kernwerk_plugins.hsic._statistic import (
     HSICOptions,
     as_rows,
@@ -27,14 +34,10 @@ from kernwerk_plugins.hsic._statistic import (
 _MIN_ROWS = 6
 # Two float64 Gram matrices of this size take 1.6 GB.
 _MAX_DENSE_ROWS = 10_000
-# Bounds the memory of the features that are computed at a time.
-_CHUNK = 2048
-# This rank is enough for a Gaussian kernel on one column. The gamma null tries it from so many samples on.
-_TRIED_RANK, _ROWS_FOR_FEATURES = 64, 2048
-# A share of a kernel's variance that float32 cannot tell from none.
-_ROUNDING = 1e-7
-# A round guess: with fewer samples that differ from the rest, the gamma approximation is poor.
-_MIN_UNUSUAL_ROWS = 20
+# The gamma null is so quick on tiles that features are worth an attempt only from so many samples on.
+_ROWS_FOR_FEATURES = 2048
+# Permutations that nobody asked for must be quick. Beyond so many rows they move features of this rank.
+_QUICK_DENSE_ROWS, _QUICK_RANK = 1024, 128
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,9 @@ def hsic_test(
         y_kernel: The kernel on y, with the same default.
         time_series: Whether the samples are consecutive steps of two stationary series. The null is then all
             circular shifts of y, which keep its autocorrelation, and `null` must be left out.
-        null: "gamma", a fast approximation and the default, or "permutation".
-        permutations: The number of random permutations under null="permutation".
+        null: "gamma", a fast approximation, or "permutation". The default is gamma where enough rows carry
+            the statistic, and permutations elsewhere, as for small samples or rare events.
+        permutations: The number of random permutations. The default null stops sooner if p exceeds 5%.
         seed: Seeds the permutations.
         rank: The maximum number of Nyström features for each kernel, for time and memory linear in n. The
             statistic is then that of `hsic(..., rank=rank)`, and the p-value that of the features.
@@ -118,22 +122,27 @@ def hsic_test(
         BoundKernel(y_kernel.ensure_fitted(y), y, "y"),
     )
     approximate = rank is not None and rank < m
-    features: Sequence[Iterable[Tensor]] | None = (
-        [_features(bound, int(rank)) for bound in bound_kernels]
-        if rank and approximate
-        else _exact_features(bound_kernels, name)
-    )
+    likely_exact = m >= _ROWS_FOR_FEATURES and all(b.gaussian and b.rows.shape[1] == 1 for b in bound_kernels)
+    features: Sequence[Features] | None = None
+    if rank and approximate:
+        features = [Features(bound, int(rank)) for bound in bound_kernels]
+    elif name != "gamma" or likely_exact:
+        features = exact_features(bound_kernels)
     if name == "gamma":
-        _warn_if_rare(x, y)
-        total, p_value = gamma_of_features(features, m) if features else gamma_of_tiles(bound_kernels)
+        total, moments = gamma_of_features(features) if features else gamma_of_tiles(bound_kernels)
+        p_value = moments.p_value(total)
+        if not moments.suffice and null:
+            message = "Few rows carry the statistic, so the gamma null may be too liberal. Leave `null` out."
+            warnings.warn(message, KernwerkWarning, stacklevel=3)
+        elif not moments.suffice and math.isfinite(total):
+            pair = FeaturePair(features) if features else _quick_pair(bound_kernels, moments)
+            name, counted = "permutation", sequential_p_value(pair, permutations, seed)
+            # Where no permutation reaches the statistic, only the gamma tail can say how far beyond it lies.
+            p_value = counted if counted > 1 / (permutations + 1) else min(counted, p_value)
     else:
         pair = FeaturePair(features) if features else GramPair(bound_kernels)
-        draws = pair.shifted() if time_series else pair.permuted(permutations, seed)
-        # The first draw is the data's own. Ties with it, up to rounding, count against rejection.
-        total, p_value = (
-            draws[0].item(),
-            (draws >= draws[0] - 1e-10 * pair.upper_bound).double().mean().item(),
-        )
+        draws = pair.shifted() if time_series else torch.stack([*pair.permuted(permutations, seed)])
+        total, p_value = draws[0].item(), share_at_least(draws, pair)
     if not math.isfinite(total):
         raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
     if approximate:  # The features alone would understate it.
@@ -143,34 +152,13 @@ def hsic_test(
     return HSICTestResult(max(total, 0.0) / (m - 1) ** 2, p_value, name)
 
 
-def _features(bound: BoundKernel, rank: int) -> Iterator[Tensor]:
-    """Nyström features in chunks. Landmarks are chosen by value: shared positions would look dependent."""
-    chunks, generator = bound.rows.split(_CHUNK), torch.Generator().manual_seed(0)
-    direction = torch.randn(bound.rows.shape[1], dtype=torch.float32, generator=generator)
-    direction = direction.to(bound.rows.device, torch.float64)
-    by_value = torch.cat([chunk.double() @ direction for chunk in chunks]).argsort()
-    return map(
-        nystrom_features(bound, rank, by_value[seeded_permutation(by_value)]), map(bound.points, chunks)
-    )
-
-
-def _exact_features(bound_kernels: Sequence[BoundKernel], null: str) -> list[Iterable[Tensor]] | None:
-    """Features that reproduce both kernels up to rounding, or None if a low rank is not enough."""
-    m = len(bound_kernels[0].rows)
-    # The gamma null is so quick without them that only a likely case is worth the attempt.
-    likely = all(bound.gaussian and bound.rows.shape[1] == 1 for bound in bound_kernels)
-    if m < (_ROWS_FOR_FEATURES if null == "gamma" else 4 * _TRIED_RANK) or (null == "gamma" and not likely):
-        return None
-    found: list[Iterable[Tensor]] = []
-    for bound in bound_kernels:
-        found.append([*_features(bound, _TRIED_RANK)])
-        missed = sum(
-            (bound.diagonal(bound.points(rows)) - torch.linalg.vecdot(chunk, chunk)).abs().sum().item()
-            for rows, chunk in zip(bound.rows.split(_CHUNK), found[-1], strict=True)
-        )
-        if not missed <= _ROUNDING * m * bound.variance:
-            return None
-    return found
+def _quick_pair(bound_kernels: Sequence[BoundKernel], moments: NullMoments) -> GramPair | FeaturePair:
+    if len(bound_kernels[0].rows) <= _QUICK_DENSE_ROWS:
+        features = exact_features(bound_kernels)
+        return FeaturePair(features) if features else GramPair(bound_kernels)
+    # The rows of highest priority hold the rare events, which landmarks taken at random would miss.
+    orders = [side.order[:_QUICK_DENSE_ROWS] for side in moments.sides]
+    return FeaturePair([*map(Features, bound_kernels, [_QUICK_RANK] * 2, orders)])
 
 
 def _rows(values: Any, standardize: bool) -> Tensor:
@@ -180,14 +168,3 @@ def _rows(values: Any, standardize: bool) -> Tensor:
         raise KernwerkError("hsic_test takes rows of numbers. Encode categories as 0/1 columns.") from error
     dtype = torch.float64 if rows.dtype == torch.float64 else torch.float32
     return Scaler.of(rows).apply(rows, dtype) if standardize else rows
-
-
-def _warn_if_rare(*sides: Tensor) -> None:
-    for rows in sides:
-        # If so few rows are unusual, most of the first ones are usual too.
-        unusual = (rows != rows[: 2 * _MIN_UNUSUAL_ROWS].double().median(0).values).any(1).sum()
-        if 0 < unusual < min(_MIN_UNUSUAL_ROWS, len(rows) / 4):
-            message = (
-                "Nearly all rows are equal, and then the gamma null is too liberal. Use null='permutation'."
-            )
-            warnings.warn(message, KernwerkWarning, stacklevel=4)

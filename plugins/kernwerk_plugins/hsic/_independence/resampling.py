@@ -21,7 +21,7 @@ class GramPair:
         #: No draw can exceed it.
         self.upper_bound = self._k.norm() * self._l.norm()
 
-    def permuted(self, count: int, seed: int) -> Tensor:
+    def permuted(self, count: int, seed: int) -> Iterator[Tensor]:
         # Strips of the upper triangle: half the entries to gather, and each from the cache.
         strips = {}
         for start in range(0, len(self._k), _STRIP):
@@ -36,7 +36,7 @@ class GramPair:
                 parts.append(strip.flatten() @ rows.gather(1, order[start:].expand_as(strip)).flatten())
             return torch.stack(parts).sum()
 
-        return torch.stack([*map(draw, _permutations(self._k, count, seed))])
+        return map(draw, _permutations(self._k, count, seed))
 
     def shifted(self) -> Tensor:
         """A shift moves each wrapped diagonal along itself, so all shifts are a sum of cross-correlations."""
@@ -62,7 +62,7 @@ class FeaturePair:
         #: No draw can exceed it.
         self.upper_bound = (self._f.T @ self._f).norm() * (self._g.T @ self._g).norm()
 
-    def permuted(self, count: int, seed: int) -> Tensor:
+    def permuted(self, count: int, seed: int) -> Iterator[Tensor]:
         rows = max(_CHUNK_ENTRIES // max(self._g.shape[1], 1), 1)
 
         def draw(order: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class FeaturePair:
                 cross.addmm_(f.T, self._g.index_select(0, index))
             return cross.square().sum()
 
-        return torch.stack([*map(draw, _permutations(self._f, count, seed))])
+        return map(draw, _permutations(self._f, count, seed))
 
     def shifted(self) -> Tensor:
         """Over the shifts, each entry of FᵀG is a cross-correlation."""
@@ -84,6 +84,27 @@ class FeaturePair:
                 for others in spectra:
                     draws += torch.fft.irfft(own * others, m).square_().sum(0)
         return draws
+
+
+def share_at_least(draws: Tensor, pair: GramPair | FeaturePair) -> float:
+    """The p-value from all draws."""
+    return (draws >= _bar(draws[0], pair)).double().mean().item()
+
+
+def sequential_p_value(pair: GramPair | FeaturePair, count: int, seed: int) -> float:
+    """The p-value of `count` permutations, which stop once it must exceed 5% (Besag and Clifford)."""
+    draws = pair.permuted(count, seed)
+    bar, reached = _bar(next(draws), pair), 0
+    for drawn, draw in enumerate(draws, 1):
+        reached += bool(draw >= bar)
+        if reached > count // 20:
+            return reached / drawn
+    return (reached + 1) / (count + 1)
+
+
+def _bar(own: Tensor, pair: GramPair | FeaturePair) -> Tensor:
+    """Ties with the data's own draw, up to rounding, count against rejection."""
+    return own - 1e-10 * pair.upper_bound
 
 
 def _centred_gram(bound: BoundKernel) -> Tensor:
