@@ -17,6 +17,7 @@ SECTIONS = [
     "hsic",
     "linear_time",
     "independence",
+    "independence_level",
     "matrix_kernel",
     "granger",
     "training",

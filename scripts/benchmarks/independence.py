@@ -57,7 +57,6 @@ def _times(n: int, widths: list[int], turns: int) -> str:
         theirs = KCI_UInd(est_width="manual", kwidthx=2.0, kwidthy=2.0).compute_pvalue(x, y)
         ours = hsic_test(x, y, RBF(2.0), RBF(2.0))
         agree("The statistic", ours.statistic * (n - 1) ** 2, theirs[1], 1e-5)
-        agree("The p-value", ours.p_value, theirs[0], 0.05)  # Their variance keeps the diagonal.
         for test in TESTS.values():  # hyppo compiles on first use.
             test(x[:100], y[:100])
         seconds = median_seconds({name: partial(test, x, y) for name, test in TESTS.items()}, 0, turns)

@@ -125,7 +125,8 @@ def dependent_samples(runs: int) -> str:
         random, rejected = np.random.default_rng(steps), []
         for _ in range(5 * runs):
             x, y = lfilter([1], [1, -0.9], random.normal(size=(2, steps + 100)))[:, 100:]
-            rejected.append([hsic_test(x, y, time_series=shift).p_value <= 0.05 for shift in (True, False)])
+            results = hsic_test(x, y, time_series=True), hsic_test(x, y, null="gamma")
+            rejected.append([each.p_value <= 0.05 for each in results])
         shift_null, gamma_null = np.mean(rejected, 0)
         rows.append([str(steps), f"{shift_null:.1%}", f"{gamma_null:.0%}"])
     return table(["Steps", "Shift null rejects", "Gamma null rejects"], rows)
