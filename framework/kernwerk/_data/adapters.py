@@ -137,7 +137,7 @@ def _materialise(stream: Any) -> list[Any]:
         for item in stream:
             items.append(item)
             if len(items).bit_count() == 1:
-                check_fits(max(stated, len(items)), _bytes_of(item), advice)
+                check_fits(max(stated, len(items)), _bytes_of(item), advice, len(items))
     except Exception as error:
         raise wrap_user_error(error, f"Reading item {len(items)} of {name}") from error
     if not items:

@@ -163,7 +163,7 @@ class LazySplit:
             The samples, without augmentation.
 
         Raises:
-            KernwerkError: If they would take more than a quarter of the memory.
+            KernwerkError: If they would take more than a quarter of the free memory.
         """
         advice = "Use a solver that takes batches, such as solver=gradient, or fewer or smaller rows."
         with ranks.failing_together():

@@ -1,33 +1,57 @@
-"""How much memory a process may count on."""
+"""How much more memory a process may take."""
 
+import math
 import os
-from contextlib import suppress
-from pathlib import Path
+import sys
 
+import psutil
 import torch
 
-# A guess at a typical machine, for Windows, which has no sysconf.
-_ASSUMED_BYTES = 16 * 2**30
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from kernwerk._distributed.cgroups import cgroup_headrooms
+
+# SLURM sets one of these, in MiB, with the variable that counts its units on this node.
+_SLURM_UNITS = {
+    "SLURM_MEM_PER_NODE": "",
+    "SLURM_MEM_PER_CPU": "SLURM_CPUS_ON_NODE",
+    "SLURM_MEM_PER_GPU": "SLURM_GPUS_ON_NODE",
+}
+
+
+def free_memory(device: torch.device, sharers: int = 1) -> float:
+    """The bytes that this process can still allocate, if `sharers` like it on this machine all do so."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    process = psutil.Process()
+    slurm = _slurm_allocation() - sharers * process.memory_info().rss
+    shared = min(psutil.virtual_memory().available, slurm, *cgroup_headrooms())
+    return max(min(shared / sharers, _ulimit_headroom(process)), 0)
+
+
+def local_ranks() -> int:
+    """How many ranks of this job share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def total_memory() -> int:
-    """The machine's memory in bytes, or the container's limit if that is lower."""
-    sizes = [_ASSUMED_BYTES]
-    with suppress(AttributeError, ValueError):
-        sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for file in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):  # No container, or one without a limit.
-            sizes.append(int(Path(file).read_text()))
-    return min(sizes)
+    """What the table reader may count on."""
+    return int(free_memory(torch.device("cpu")))
 
 
-def free_memory(device: torch.device) -> float:
-    """The device's free memory in bytes, or half of the total if the system does not report it."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    try:
-        fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-        return min(1024 * float(fields["MemAvailable:"]), total_memory())
-    except (OSError, KeyError):  # Not Linux.
-        return total_memory() / 2
+def _slurm_allocation() -> float:
+    """Not every cluster enforces it by a cgroup: some poll the job, and cancel it."""
+    for name, units in _SLURM_UNITS.items():
+        size, count = os.environ.get(name, ""), os.environ.get(units, "") if units else "1"
+        if size.isdecimal() and count.isdecimal():
+            return 2**20 * int(size) * int(count) or math.inf  # --mem=0 asks for the whole node.
+    return math.inf
+
+
+def _ulimit_headroom(process: psutil.Process) -> float:
+    """`ulimit -v` and `-d` hold for each process alone, and count what is mapped, even if never touched."""
+    if sys.platform != "linux":
+        return math.inf
+    mapped = process.memory_info()
+    used = {psutil.RLIMIT_AS: mapped.vms, psutil.RLIMIT_DATA: mapped.data}
+    limits = {kind: process.rlimit(kind)[0] for kind in used}
+    return min((n - used[kind] for kind, n in limits.items() if n != psutil.RLIM_INFINITY), default=math.inf)

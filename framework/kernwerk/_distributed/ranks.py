@@ -227,9 +227,10 @@ class Ranks:
             The bytes that one rank can allocate alone, and those that each can allocate if all do so at once.
                 These differ for CPU ranks that share a machine.
         """
-        hosts, sizes = zip(*self.collect((socket.gethostname(), memory.free_memory(device))), strict=True)
-        sharers = [hosts.count(host) if device.type == "cpu" else 1 for host in hosts]
-        return min(sizes), min(size / count for size, count in zip(sizes, sharers, strict=True))
+        host = socket.gethostname()
+        sharers = self.collect(host).count(host)
+        sizes = self.collect((memory.free_memory(device), memory.free_memory(device, sharers)))
+        return min(alone for alone, _ in sizes), min(each for _, each in sizes)
 
     def _send(self, *values: Any) -> None:
         if self.count > 1:

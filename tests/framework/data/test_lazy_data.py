@@ -83,7 +83,7 @@ def test_workers_do_the_reading():
 
 def test_a_sample_is_bounded_and_what_does_not_fit_is_refused(monkeypatch):
     monkeypatch.setattr(lazy, "_SUBSAMPLE_BYTES", 8 * 50)
-    monkeypatch.setattr(memory, "total_memory", lambda: 4 * 8 * 100)
+    monkeypatch.setattr(memory, "free_memory", lambda *_: 4 * 8 * 100)
     rows = LazySplit(Items(plain, 500))
     sample = rows.sample(0)
     assert len(sample.inputs[:, 0].unique()) == 50
@@ -142,7 +142,7 @@ class Stream(IterableDataset):
 
 
 def test_a_stream_is_stored_if_it_fits(monkeypatch):
-    monkeypatch.setattr(memory, "total_memory", lambda: 10**6)
+    monkeypatch.setattr(memory, "free_memory", lambda *_: 10**6)
     with pytest.warns(KernwerkWarning, match="read into memory once"):
         assert data_of(DataLoader(Stream(7), 4)).train.load().inputs[:, 0].tolist() == [*range(7)]
     with pytest.raises(KernwerkError, match="make it a torch Dataset"):

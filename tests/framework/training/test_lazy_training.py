@@ -91,7 +91,7 @@ def test_the_solver_gets_a_sample_while_batches_and_offset_take_all_rows(monkeyp
 
 
 def test_a_solver_of_all_rows_refuses_more_than_fit(monkeypatch):
-    monkeypatch.setattr(memory, "total_memory", lambda: 1000)
+    monkeypatch.setattr(memory, "free_memory", lambda *_: 1000)
     with pytest.raises(KernwerkError, match="All 100 rows at once"):
         fit(StackDataset(*line()), "linear", "mse", "least_squares")
 

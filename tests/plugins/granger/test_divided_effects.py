@@ -67,7 +67,7 @@ def everything(ranks):
     with patch.object(torch.Tensor, "mean", skewed(torch.Tensor.mean, 0.05 * ranks.index)):
         found["rounding"] = analysed(ranks, *CASES["products"])[0].edges
     with (
-        patch.object(memory, "free_memory", lambda _: 1e3 if ranks.index == 1 else 1e10),
+        patch.object(memory, "free_memory", lambda *_: 1e3 if ranks.index == 1 else 1e10),
         pytest.raises(KernwerkError, match=f"on each of {ranks.count} ranks"),
     ):
         granger(chain(0), ranks=ranks)

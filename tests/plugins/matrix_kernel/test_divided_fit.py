@@ -119,7 +119,7 @@ def everything(ranks):
     found["rounding"] = stepped(started(ranks, {"kernels": [Counting(1e-12 * ranks.index)]}, {"lam": 0.1}))
     found["indefinite"] = refusal(ranks, {"kernels": [Indefinite()]}, {})
     found["fits when divided"] = refusal(ranks, *TIGHT)
-    with patch.object(memory, "free_memory", lambda _: 1.5e5 if ranks.index == 1 else 1e10):
+    with patch.object(memory, "free_memory", lambda *_: 1.5e5 if ranks.index == 1 else 1e10):
         found["short"] = [refusal(ranks, {"kernels": [Linear()]}, {"route": r}) for r in ("auto", "exact")]
     return found
 
