@@ -21,6 +21,7 @@ from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._registry.components import NAME, build
 from kernwerk._registry.differences import first_difference
 from kernwerk._runs import terminal
+from kernwerk._runs.out_of_memory import short_memory_errors
 from kernwerk._runs.signals import unwinding_on_sigterm
 from kernwerk._runs.tracking import tracking
 from kernwerk._storage.checkpoint import read_checkpoint
@@ -32,6 +33,7 @@ _GC_THRESHOLD = 50_000
 IDENTITY_KEYS = ("task", "data", "model", "loss", "losses", "solver", "seed", "run")
 
 
+@short_memory_errors()
 def execute(config: dict[str, Any], ranks: Ranks) -> None:
     """Run the task on this rank. Only rank 0 uses the folder, the loggers and the terminal."""
     config = {key: value for key, value in config.items() if key != "sweep"}
