@@ -24,6 +24,7 @@ from kernwerk._storage.checkpoint import FORMAT_VERSION
 from kernwerk._tables.encoding import encoding_to_dict
 from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
+from kernwerk._training.memory import bounded_parameters
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import PreparedData, prepare
 from kernwerk_conf import DEFAULT_SOLVER
@@ -97,7 +98,9 @@ def fit_prepared(
 ) -> tuple[Predictor, dict[str, Any]]:
     """Train, and return the predictor and the final checkpoint's content. `file` gets interim ones."""
     torch.manual_seed(run.seed)
-    model = cast_model((factory if resume_from is None else factory.for_restoring)(data.shape), data.dtype)
+    with bounded_parameters():
+        model = (factory if resume_from is None else factory.for_restoring)(data.shape)
+    model = cast_model(model, data.dtype)
     loss = loss.double() if data.dtype == torch.float64 else loss
     device, metadata = options.devices.local, _checkpoint_metadata(data, run)
     samples = data.standardised("train", device)

@@ -28,6 +28,7 @@ from kernwerk._training.callbacks.resume import Resume
 from kernwerk._training.callbacks.warm_start import WarmStart
 from kernwerk._training.isolation import KeepSigterm, isolated_trainer
 from kernwerk._training.lazy_data import splits_for_solver
+from kernwerk._training.memory import check_trainable
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.plan import TrainingPlan
@@ -103,6 +104,12 @@ def train(
         callbacks.append(RunCheckpoint(file, best, run.ranks))
     with isolated_trainer(run.ranks), resume.ckpt_path(module) as ckpt_path:
         trainer = make_trainer(options, module, callbacks, run)
+        # A resumed run already holds some of the copies, and FSDP divides them.
+        if module.solver_optimizer and resume_from is None and not shards_parameters(trainer.strategy):
+            keeps_best = plan.validates and solver.patience is not None
+            check_trainable(
+                model, module.solver_optimizer, device, keeps_best=keeps_best, saves=file is not None
+            )
         unsharded = deepcopy(model) if shards_parameters(trainer.strategy) else model
         with _compiled(model, options.compile):
             trainer.fit(module, datamodule=data, ckpt_path=ckpt_path, weights_only=True)

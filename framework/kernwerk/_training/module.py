@@ -99,6 +99,11 @@ class SolverModule(KernwerkModule):
             broadcast_state(self, self._ranks)
 
     @property
+    def solver_optimizer(self) -> Optimizer | None:
+        """None if the solver takes no gradient steps."""
+        return self._solver_optimization[0] if self._solver_optimization else None
+
+    @property
     def in_warm_start(self) -> bool:
         return self.solver.warm_start_epochs is not None
 
