@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks, check_choice, check_count, check_number
 from kernwerk_plugins.granger._data.cleaning import AutoBool, CleanedPanel, clean
-from kernwerk_plugins.granger._data.design import Design, NodeFeatures, check_size, make_design, make_node
+from kernwerk_plugins.granger._data.design import Design, NodeFeatures, make_design, make_node
 from kernwerk_plugins.granger._data.panel import Panel, read_panel
 from kernwerk_plugins.granger._inference.diagnostics import (
     warn_of_columns,
@@ -21,6 +21,7 @@ from kernwerk_plugins.granger._inference.diagnostics import (
 )
 from kernwerk_plugins.granger._inference.residuals import still_dependent
 from kernwerk_plugins.granger._inference.significance import EdgeTests, significance
+from kernwerk_plugins.granger._memory import MemoryPlan
 from kernwerk_plugins.granger._messages import Messages
 from kernwerk_plugins.granger._result import GrangerResult
 from kernwerk_plugins.granger._scores import selection
@@ -97,12 +98,18 @@ def granger(
     )
     panel = cleaned.panel
     _check_rows(panel, 1 if lags == "auto" else lags)
-    check_size(panel, len(dictionary), 1 if lags == "auto" else lags, ranks)
+    memory = MemoryPlan.of(panel, len(dictionary), ranks)
+    memory.check(1 if lags == "auto" else lags)
     warn_of_columns(panel, messages)
     nodes = _nodes(panel, dictionary, on_progress, ranks)
     nonlinear = not all(isinstance(kernel, Linear) for kernel in dictionary)
 
-    lags, lag_errors = _choose_lags(nodes, panel, learn, on_progress, ranks) if lags == "auto" else (lags, {})
+    candidates = _lag_candidates(nodes, panel, memory, messages) if lags == "auto" else [lags]
+    lags, lag_errors = (
+        selection.choose_lags(nodes, panel, candidates, learn, on_progress, ranks)
+        if candidates[1:]
+        else (candidates[0], {})
+    )
     warn_of_missing_values(panel, lags, messages)
     on_progress("fitting the linear model")
     linear_nodes = _nodes(panel, [Linear()], on_progress, ranks) if nonlinear else nodes
@@ -184,15 +191,14 @@ def _nodes(
     return ranks.map(lambda name: make_node(name, values[:, panel.nodes[name]], kernels), [*panel.nodes])
 
 
-def _choose_lags(
-    nodes: Sequence[NodeFeatures], panel: Panel, learn: bool, on_progress: ProgressCallback, ranks: Ranks
-) -> tuple[int, dict[int, float]]:
-    candidates = selection.lag_candidates(nodes, panel)
-    return (
-        selection.choose_lags(nodes, panel, candidates, learn, on_progress, ranks)
-        if candidates[1:]
-        else (1, {})
-    )
+def _lag_candidates(
+    nodes: Sequence[NodeFeatures], panel: Panel, memory: MemoryPlan, messages: Messages
+) -> list[int]:
+    wanted = selection.lag_candidates(nodes, panel)
+    fitting = [*filter(memory.fits, wanted)]
+    if fitting != wanted:
+        messages.warn(f"Lags above {fitting[-1]} were not tried, because they would not fit in memory.")
+    return fitting
 
 
 def _fit_additive(

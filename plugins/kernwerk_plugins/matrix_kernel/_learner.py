@@ -21,7 +21,7 @@ from kernwerk_plugins.matrix_kernel._routes.exact import (
     stack_of_grams,
     stack_of_terms,
 )
-from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute
+from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute, low_rank_bytes
 from kernwerk_plugins.matrix_kernel._routes.memory import GB, MemoryLimitError, memory_budgets
 from kernwerk_plugins.matrix_kernel._selection.fold_path import StartingPoint
 from kernwerk_plugins.matrix_kernel._selection.folds import splits
@@ -274,7 +274,7 @@ def _route(
         with suppress(MemoryLimitError):
             stack = stack_of_terms(shard, y.dtype, MemoryBudget(min(allowed, _AUTO_EXACT_BYTES)))
             return ExactRoute(stack, y, data.standardize)
-    choose_landmarks(shard.terms, shard.x, data.rank)
+    choose_landmarks(shard.terms, shard.x, data.rank, lambda count: low_rank_bytes(count, y) <= allowed)
     return LowRankRoute(shard, y, data.standardize, allowed)
 
 

@@ -105,6 +105,18 @@ def test_the_route_follows_the_memory_estimate():
         MatrixKernelRegressor(route="exact").fit(*additive_problem(500_000, 1, columns=3))
 
 
+def test_an_automatic_rank_is_lowered_to_fit_and_a_given_one_is_refused():
+    x, y = additive_problem(1000, 1, columns=8)
+    settings = {"kernels": "rbf", "by": "input", "bandwidths": [0.5, 1], "lam": 0.01, "tol": 0.01}
+    with pytest.warns(UserWarning, match="To fit in memory") as caught:
+        lowered = MatrixKernelRegressor(**settings, memory_gb=0.05).fit(x, y)
+    rank = int(str(caught[0].message).partition("rank=")[2].split()[0])
+    same = MatrixKernelRegressor(**settings, rank=rank).fit(x, y)
+    np.testing.assert_allclose(lowered.predict(x), same.predict(x), atol=1e-8)
+    with pytest.raises(KernwerkError, match="Use a lower rank"):
+        MatrixKernelRegressor(**settings, rank=512, memory_gb=0.05).fit(x, y)
+
+
 def test_masked_targets_are_filled_from_related_outputs():
     x = additive_problem(300, 1, columns=3)[0]
     truth = np.sin(2 * x[:, :1]) + x[:, 1:2] ** 2 + np.zeros(4)

@@ -8,18 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk import Kernel, Ranks
 from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.linalg import NystromFeatures
 
 # A node with more channels than this is predicted in its leading principal components.
-_MAX_OUTPUTS = 12
+MAX_OUTPUTS = 12
 # A kernel on one channel has a low effective rank, and each further feature costs the test power.
 _FEATURES_PER_CHANNEL, _MAX_FEATURES = 4, 12
 # Four times the features that are kept, so that the leading components are accurate.
 _LANDMARKS = 48
-# Of the free memory. The rest is for temporaries that the estimate leaves out.
-_MEMORY_FRACTION = 0.8
 
 
 @dataclass(frozen=True)
@@ -34,24 +32,9 @@ class NodeFeatures:
     remainder: Tensor
 
 
-def check_size(panel: Panel, kernels: int, lags: int, ranks: Ranks) -> None:
-    """Refuse at once what would not fit in memory. Only the coefficients are divided among the ranks."""
-    sizes = np.array([len(channels) for channels in panel.nodes.values()])
-    outputs = np.minimum(sizes, _MAX_OUTPUTS).sum()
-    features = lags * (
-        outputs + (kernels - 1) * np.minimum(_FEATURES_PER_CHANNEL * sizes, _MAX_FEATURES).sum()
-    )
-    rows = len(panel.values)
-    # Each fold has its rows, their covariance, and a dozen arrays the size of the coefficients.
-    needed = (
-        8.0 * _fold_count(rows) * features * (3 * rows + min(features, 2 * rows) + 12 * outputs / ranks.count)
-    )
-    if needed > (allowed := _MEMORY_FRACTION * ranks.free_memory(torch.device("cpu"))[1]):
-        each = f" on each of {ranks.count} ranks" if ranks.count > 1 else ""
-        raise KernwerkError(
-            f"{len(sizes):,} nodes and {rows:,} rows need about {needed / 1e9:.3g} GB{each}, but only "
-            f"{allowed / 1e9:.3g} are free. Put the series in groups, or use fewer series, lags or rows."
-        )
+def max_features(channels: int) -> int:
+    """Of one kernel on one node."""
+    return min(_FEATURES_PER_CHANNEL * channels, _MAX_FEATURES)
 
 
 def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> NodeFeatures:
@@ -59,8 +42,8 @@ def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> NodeFea
     complete = ~channels.isnan().any(1)
     channels = channels.nan_to_num()
     basis = torch.eye(channels.shape[1], dtype=torch.float64)
-    if channels.shape[1] > _MAX_OUTPUTS:
-        basis = torch.linalg.svd(channels[complete], full_matrices=False).Vh[:_MAX_OUTPUTS].T
+    if channels.shape[1] > MAX_OUTPUTS:
+        basis = torch.linalg.svd(channels[complete], full_matrices=False).Vh[:MAX_OUTPUTS].T
     values = channels @ basis
     features, candidates = list[Tensor](), NystromFeatures.candidates(channels[complete])
     for kernel in kernels:
@@ -73,7 +56,7 @@ def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> NodeFea
             block = block - earlier @ (known.T @ block[complete] / known.square().sum(0)[:, None])
         _, singular, axes = torch.linalg.svd(block[complete], full_matrices=False)
         nonzero = (singular.square() > 1e-8 * size) & (singular > 0.01 * singular[:1])
-        block = block @ axes[nonzero][: min(_FEATURES_PER_CHANNEL * len(basis), _MAX_FEATURES)].T
+        block = block @ axes[nonzero][: max_features(len(basis))].T
         features.append(block / block[complete].square().mean(0).sum().sqrt())
     return NodeFeatures(values, basis, features, (channels - values @ basis.T).square().sum(1))
 
@@ -149,13 +132,13 @@ def make_design(
     )
 
 
-def _fold_count(rows: int) -> int:
+def fold_count(rows: int) -> int:
     return 3 if rows >= 300 else 5
 
 
 def _folds(rows: np.ndarray, trial: np.ndarray, lags: int) -> tuple[Tensor, Tensor]:
     """Hold out whole trials if there are enough, or else blocks of time, with a gap of `lags` rows."""
-    count = _fold_count(len(rows))
+    count = fold_count(len(rows))
     fold = np.arange(len(rows)) * count // len(rows)
     starts = np.r_[True, np.diff(trial) != 0]
     by_trial = fold[starts][starts.cumsum() - 1]

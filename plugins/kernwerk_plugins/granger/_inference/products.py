@@ -14,6 +14,19 @@ _MAX_ENTRIES = 5e7
 _MAX_TERMS = 12
 # The conventional level, after a Bonferroni correction over all candidates.
 _LEVEL = 0.05
+# Bounds the temporaries while the candidates are made.
+_CHUNK_PRODUCTS = 512
+
+
+def _product_lags(rows: int, outputs: int, lags: int) -> int:
+    """As many lags as there is memory for: the candidates grow with their square."""
+    return min(lags, int(math.sqrt(2 * _MAX_ENTRIES / rows) / outputs))
+
+
+def product_entries(rows: int, outputs: int, lags: int, own_outputs: float) -> float:
+    """The numbers that `InteractionTerms` holds at most: candidates, squares, scores and temporaries."""
+    products = math.comb(_product_lags(rows, outputs, lags) * outputs + 1, 2)
+    return products * (2 * rows + 3 * own_outputs) + 4 * rows * min(products, _CHUNK_PRODUCTS)
 
 
 class InteractionTerms:
@@ -34,18 +47,15 @@ class InteractionTerms:
         """
         local = design.local()
         values = torch.cat([node.values for node in nodes], 1)
-        # As many lags as there is memory for: the candidates grow with their square.
-        lags = (
-            min(design.lags, int(math.sqrt(2 * _MAX_ENTRIES / len(design.rows)) / values.shape[1])) * enabled
-        )
+        lags = _product_lags(len(design.rows), values.shape[1], design.lags) * enabled
         self._past = torch.cat(
             [values[design.rows, :0], *(values[design.rows - k - 1] for k in range(lags))], 1
         )
         self._factors = torch.triu_indices(self._past.shape[1], self._past.shape[1])
         self._causes = design.effect.repeat(lags)[self._factors]
-        self._candidates = torch.cat(
-            [residualise(self._raw(part)) for part in torch.arange(self._causes.shape[1]).split(512)], 1
-        )
+        self._candidates = values.new_empty(len(design.rows), self._causes.shape[1])
+        for part in torch.arange(self._causes.shape[1]).split(_CHUNK_PRODUCTS):
+            self._candidates[:, part] = residualise(self._raw(part))
         self._squares = self._candidates.square()
         self._inflation = 1 / (1 - leverage).clamp_min(0.05)
         self._residuals = [unexplained[:, local.effect == effect] for effect in range(local.nodes)]

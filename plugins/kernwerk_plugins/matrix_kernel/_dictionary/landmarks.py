@@ -1,25 +1,47 @@
 """Gives each term of a dictionary its Nyström features."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from kernwerk import KernwerkWarning
 from kernwerk_plugins.linalg import NystromFeatures
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
 
 # The default limits on the features of one kernel and of all together. The moments of 4,096 take 134 MB.
 _DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
+# A round floor: where even so few do not fit, a refusal serves better than a crude model.
+_LEAST_TOTAL = 512
 
 
-def choose_landmarks(terms: Sequence[Term], x: Tensor, rank: int | None) -> None:
+def choose_landmarks(
+    terms: Sequence[Term], x: Tensor, rank: int | None, fits: Callable[[int], bool] = lambda _: True
+) -> None:
+    """Without a `rank`, choose one whose number of features `fits` in memory."""
     max_rank = rank or _DEFAULT_RANK
     x = NystromFeatures.candidates(x)
     found = [NystromFeatures.by_pivoting(term.kernel, term.view(x), max_rank, term.name) for term in terms]
-    while (
-        rank is None and max_rank > 2 and sum(min(len(f.landmarks), max_rank) for f in found) > _DEFAULT_TOTAL
-    ):
-        max_rank = int(max_rank * 0.9)
+
+    def total(each: int) -> int:
+        return sum(min(len(features.landmarks), each) for features in found)
+
+    def lowered(each: int, suffices: Callable[[int], bool]) -> int:
+        while rank is None and each > 2 and not suffices(total(each)):
+            each = int(each * 0.9)
+        return each
+
+    usual = lowered(max_rank, lambda count: count <= _DEFAULT_TOTAL)
+    max_rank = lowered(usual, lambda count: count <= _LEAST_TOTAL or fits(count))
+    if max_rank < usual and fits(total(max_rank)):
+        message = (
+            f"To fit in memory, the kernels have {total(max_rank):,} features in place of {total(usual):,}, "
+            f"which may cost accuracy. rank={max_rank} gives this model on any machine."
+        )
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    else:
+        max_rank = usual
     for term, features in zip(terms, found, strict=True):
         kept = features.truncated(max_rank)
         term.landmarks, term.projection = kept.landmarks, kept.projection

@@ -55,6 +55,16 @@ def _square_root(covariance: Tensor, cross: Tensor, cholesky: bool) -> tuple[Ten
     return vectors * values.sqrt(), (vectors / values.sqrt()).T @ cross
 
 
+def _compresses(features: int, y: Tensor) -> bool:
+    """With missing targets each output would need its own moments, so the features are kept instead."""
+    return len(y) > features and not y.isnan().any()
+
+
+def low_rank_bytes(features: int, y: Tensor) -> int:
+    held = min(len(y), _MAX_HELD_OUT_ROWS) if _compresses(features, y) else len(y)
+    return 8 * (_WORKING_MATRICES * min(features, len(y)) ** 2 + 3 * features * held)
+
+
 class LowRankRoute:
     name = "low_rank"
 
@@ -64,11 +74,9 @@ class LowRankRoute:
         self._shard, self._y, self._standardize = shard, y, standardize
         owner = self._owner = feature_owners(terms)
         shard.broadcast_terms()
-        # With missing targets each output would need its own moments, so the features are kept instead.
-        self._compress = len(x) > len(owner) and not y.isnan().any()
-        entries = _WORKING_MATRICES * min(len(owner), len(x)) ** 2
-        entries += 3 * len(owner) * (min(len(x), _MAX_HELD_OUT_ROWS) if self._compress else len(x))
-        require_memory(8 * entries, allowed, f"A fit with {len(owner):,} features", "Use a lower rank.")
+        self._compress = _compresses(len(owner), y)
+        what = f"A fit with {len(owner):,} features"
+        require_memory(low_rank_bytes(len(owner), y), allowed, what, "Use a lower rank.")
         self._all = torch.arange(len(x), device=x.device)
         self._total = self._moments(self._all) if self._compress else self._features(self._all).to(y.dtype)
         factors, self.targets, self._means = self._problem(self._all)
