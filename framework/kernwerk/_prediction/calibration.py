@@ -11,12 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernwerk._errors import KernwerkError
+
 # Scores near or below 0 are clamped to this before the logarithm. A round guess.
 _MIN_SCORE = 0.02
 # Any small positive a keeps the logits strictly increasing in the score, also below the clamp.
 _MIN_SLOPE = 1e-3
 # A round limit on the cost. It is ample for two slopes and a shift for each class.
 _MAX_SAMPLES = 20_000
+# A mean probability over this many random rows has a standard error below 0.01.
+_MAX_STORED_ROWS = 4096
+# Shares that were rounded to two digits need not add up to 1.
+_SHARES_ATOL = 0.02
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,38 @@ class Calibration:
 
     def logits(self, scores: Tensor) -> Tensor:
         return self.slopes[0] * scores + self.slopes[1] * scores.clamp_min(_MIN_SCORE).log() + self.shift
+
+    def with_shares(self, scores: Tensor, shares: Tensor) -> "Calibration":
+        """Shift the logits so that the mean probabilities of these rows are `shares`."""
+        from scipy.optimize import minimize
+
+        if not ((shares >= 0).all() and abs(shares.sum() - 1) <= _SHARES_ATOL):
+            raise KernwerkError(
+                f"The classes' shares are {shares.tolist()}. Give fractions that add up to 1."
+            )
+        if not len(scores):
+            raise KernwerkError("There are no rows. Give some, or leave the argument out.")
+        logits, shares = self.logits(scores), shares / shares.sum()
+
+        def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+            """A convex function, whose gradient is the error in the shares."""
+            shift = torch.tensor(point)
+            loss = (logits + shift).logsumexp(1).mean() - shares @ shift
+            return loss.item(), ((logits + shift).softmax(1).mean(0) - shares).numpy()
+
+        until_stalled = {"ftol": 0, "gtol": 1e-10, "maxls": 100}
+        start = np.zeros(len(shares))
+        found = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=until_stalled)
+        return Calibration(self.slopes, self.shift + torch.tensor(found.x))
+
+
+def representative(outputs: Tensor) -> Tensor:
+    """A sample of a classifier's (n, classes) outputs, spread evenly over classes and confidence."""
+    highest, classes = outputs.max(1)
+    order = highest.argsort(stable=True)
+    order = order[classes[order].argsort(stable=True)]
+    count = min(len(order), _MAX_STORED_ROWS)
+    return outputs[order[(2 * torch.arange(count) + 1) * len(order) // (2 * count)]]
 
 
 def _fit(scores: Tensor, labels: Tensor, shifted: bool) -> tuple[Calibration, float]:

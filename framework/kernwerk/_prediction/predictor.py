@@ -175,10 +175,13 @@ class Predictor:
         return outside.loc[:, outside.columns.isin(self.columns)]
 
     def set_target_mean(self, mean: float | Sequence[float], rows: Any = None) -> Self:
-        """Move the offset so that the predictions have a known mean, as after a shift.
+        """Move the predictions to a known mean, as after a shift.
+
+        For numbers this moves the offset. For a classifier it shifts the calibration, so that the mean of
+        `probabilities` is the given proportions; `predict` follows, and `scores` stay as they are.
 
         Args:
-            mean: The mean of each target. For a classifier, each class's proportion.
+            mean: The mean of each target. For a classifier, the proportion of each of `shape.outputs`.
             rows: The samples whose predictions should have that mean, as in `predict`. With None, the new
                 inputs are assumed to be distributed like the training inputs.
 
@@ -188,7 +191,21 @@ class Predictor:
         wanted = torch.as_tensor(np.asarray(mean, dtype=float)).reshape(-1)
         if len(wanted) != self.shape.n_outputs:
             raise KernwerkError(f"Give a mean for each of the {self.shape.n_outputs} outputs.")
-        outputs = self._checkpoint["mean_output"][None] if rows is None else self._outputs_for(rows)
+        outputs = self._checkpoint.get("output_sample") if rows is None else self._outputs_for(rows)
+        if self._calibration is not None and outputs is not None:
+            scores = torch.from_numpy(self._to_original_units(outputs.double()))
+            self._calibration = self._calibration.with_shares(scores, wanted)
+            calibration = self._checkpoint["calibration"] | asdict(self._calibration)
+            self._checkpoint = self._checkpoint | {"calibration": calibration}
+            return self
+        if self.shape.classification:
+            message = (
+                "This checkpoint holds too little to set the mean probabilities, so the mean scores are set, "
+                "and the classes' shares may be far off. "
+                f"{'Pass rows, or repeat' if self._calibration else 'Repeat'} its training with resume=true."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
+        outputs = self._checkpoint["mean_output"][None] if outputs is None else outputs
         self._offset.match_mean(outputs, self._targets.apply(wanted, torch.float64))
         return self
 

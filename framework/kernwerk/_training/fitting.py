@@ -15,6 +15,7 @@ from kernwerk._interfaces.model import ModelFactory, keeping_modes
 from kernwerk._interfaces.outputs import cast_model, gathered_outputs, outputs_of
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
+from kernwerk._prediction.calibration import representative
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.predictor import Predictor, describe_preprocessing
 from kernwerk._registry.components import build, expand, packages
@@ -134,6 +135,7 @@ def fit_prepared(
     }
     predictor = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
     if data.shape.classification:
+        content["output_sample"] = representative(outputs.cpu())
         content["calibration"] = run.ranks.first(calibration_for(predictor(), data, run.ranks))
     return predictor(), content
 
