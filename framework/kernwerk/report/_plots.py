@@ -1,8 +1,10 @@
 """Draws a report's blocks as SVG or PNG. Sizes and limits are matters of legibility, not of results."""
 
 import io
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import matplotlib
@@ -30,6 +32,7 @@ _MAX_MARKED_POINTS = 29  # More markers would hide the curve.
 _MAX_UNROTATED_NODES = 12  # With more nodes, horizontal labels would overlap.
 _MAX_LABEL_LENGTH = 40
 _MAX_PIXELS = 8000  # Along the longer side.
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def svg(block: Lines | Bars | Intervals | HeatMap | Graph) -> str:
@@ -44,6 +47,7 @@ def png(block: Lines | Bars | Intervals | HeatMap | Graph) -> bytes:
 
 
 def _render(block: Lines | Bars | Intervals | HeatMap | Graph, **file_options: Any) -> bytes:
+    block = replace(block, **{name: _drawable(value) for name, value in vars(block).items()})
     # Ids must differ between the figures of a page, and be the same from run to run.
     with matplotlib.rc_context({**_STYLE, "svg.hashsalt": block.title}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser draws SVG text in its own fonts.
@@ -72,6 +76,15 @@ def _render(block: Lines | Bars | Intervals | HeatMap | Graph, **file_options: A
         box = "tight" if isinstance(block, Graph) else None  # Labels stand outside of the ring.
         figure.savefig(content, bbox_inches=box, **file_options)
     return content.getvalue()
+
+
+def _drawable(value: Any) -> Any:
+    """The value with each character that XML forbids spelt out, as in `\\x0b`, at any depth."""
+    if isinstance(value, str):
+        return _NOT_IN_XML.sub(lambda found: ascii(found[0])[1:-1], value)
+    if isinstance(value, Mapping):
+        return {_drawable(key): item for key, item in value.items()}
+    return [_drawable(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _lines(axes: Axes, block: Lines) -> None:

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,8 @@ from kernwerk.report import Graph, to_svg
 if TYPE_CHECKING:
     import networkx as nx
     import pandas as pd
+
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +72,24 @@ class GrangerResult:
         folder.mkdir(parents=True, exist_ok=True)
         for name, table in (("edges", self.edges), ("nodes", self.nodes)):
             write_csv(table, folder / f"{name}.csv")
-        nx.write_graphml(self.to_networkx(), folder / "graph.graphml")
+        graph = self.to_networkx()
+        nx.write_graphml(nx.relabel_nodes(graph, _xml_names(list(graph))), folder / "graph.graphml")
         (folder / "graph.svg").write_text(to_svg(graph_block(self)), encoding="utf-8")
 
     def __repr__(self) -> str:
         found = f"{self.edges['selected'].sum()} edges selected" if self.tested else "ranked but not tested"
         return "\n".join([f"GrangerResult: {len(self.nodes)} nodes, {found}", *self.notes, *self.warnings])
+
+
+def _xml_names(nodes: list[Any]) -> dict[Any, str]:
+    """New names for the nodes with characters that XML forbids, which are spelt out, as in `\\x0b`."""
+    names: dict[Any, str] = {}
+    for node in (node for node in nodes if _NOT_IN_XML.search(str(node))):
+        name = _NOT_IN_XML.sub(lambda found: ascii(found[0])[1:-1], str(node))
+        while name in nodes or name in names.values():  # Or two nodes would become one.
+            name += "_"
+        names[node] = name
+    return names
 
 
 def graph_block(result: GrangerResult) -> Graph:

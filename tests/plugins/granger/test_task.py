@@ -41,6 +41,14 @@ def test_names_stay_text(kernwerk, frame):
     assert "<b>" not in (folder / "report.html").read_text()
 
 
+def test_characters_that_xml_forbids_are_spelt_out(frame):
+    names = {"x0": "a\x0bb", "x1": r"a\x0bb", "x2": "line\nbreak", "x3": "\x00\x1b\uffff"}
+    granger(frame.rename(columns=names)[[*names.values()]][:100], lags=1).save("g")
+    expected = {r"a\x0bb_", r"a\x0bb", "line\nbreak", r"\x00\x1b\uffff"}
+    assert {*nx.read_graphml("g/graph.graphml")} == expected
+    assert r"\x00\x1b\uffff" in {element.text for element in ElementTree.parse("g/graph.svg").iter()}
+
+
 @pytest.mark.parametrize(
     ("file", "text"),
     [
