@@ -19,6 +19,7 @@ from kernwerk._prediction.predictor import Predictor, load
 from kernwerk._registry.components import build
 from kernwerk._registry.discovery import register
 from kernwerk._registry.hooks import hookimpl
+from kernwerk._storage.checkpoint import read_tensors
 from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._tables import Reading, find_columns, numeric_columns, read_table
 from kernwerk._tables.encoding import Encoding
@@ -63,6 +64,7 @@ __all__ = [
     "load",
     "numeric_columns",
     "read_table",
+    "read_tensors",
     "register",
     "write_csv",
 ]

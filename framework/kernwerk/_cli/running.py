@@ -20,12 +20,15 @@ from kernwerk._runs.launch.group import launcher_group, started_as_rank
 from kernwerk._runs.launch.job import run_job
 from kernwerk._runs.sweeps.overview import Objective
 from kernwerk._runs.sweeps.sweep import Sweep
+from kernwerk._storage.writing import explaining_full_disk
 
 
 def run(task: str, primary: str, overrides: list[str], multirun: bool) -> None:
     first, hydra_config = load_as_job(primary, first_job_overrides(overrides))
     if multirun or hydra_config.mode == RunMode.MULTIRUN:
-        _run_sweep(_make_sweep(task, first, hydra_config, overrides), primary, overrides)
+        sweep = _make_sweep(task, first, hydra_config, overrides)
+        with explaining_full_disk(sweep.folder):
+            _run_sweep(sweep, primary, overrides)
     else:
         _run_one(task, primary, overrides)
 

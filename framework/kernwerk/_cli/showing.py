@@ -13,6 +13,7 @@ from kernwerk._cli.running import run_hydra
 from kernwerk._config.composition import resolve_config
 from kernwerk._config.loading import load_as_job
 from kernwerk._errors import check_choice
+from kernwerk._storage.stored_config import escaped
 
 
 def show(task: str, primary: str, overrides: list[str], arguments: Arguments) -> None:
@@ -37,7 +38,7 @@ def _show_config(task: str, primary: str, overrides: list[str], arguments: Argum
     if arguments.cfg in ("hydra", "all"):
         shown["hydra"] = OmegaConf.to_container(hydra_config, resolve=arguments.resolve, enum_to_str=True)
     if arguments.cfg != "hydra":
-        shown |= resolve_config(task, composed, overrides)
+        shown |= escaped(resolve_config(task, composed, overrides))
     if arguments.help:
         print(help_text(task))
     if arguments.package not in (None, "_global_"):

@@ -13,7 +13,8 @@ class Run:
     """What the framework passes to `Task.run`.
 
     Attributes:
-        folder: The run folder. It exists already, and the task may write its own files there.
+        folder: The run folder. It exists already, and the task may write its own files there. While the run
+            replaces another, this is a subfolder, whose files move up when the run is whole.
         seed: The run's seed.
         config: The whole config, with every default filled in.
         resume: Whether the task should continue an earlier attempt, if the folder holds one.
@@ -58,9 +59,12 @@ class Task(ABC):
     Attributes:
         divisible: The task can run on several ranks. It must then have a `trainer` setting, from which the
             framework starts `Run.ranks`.
+        written_files: Glob patterns of the files that the task writes to `Run.folder`. They are deleted when
+            overwrite=true replaces its run.
     """
 
     divisible: ClassVar[bool] = False
+    written_files: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def run(self, run: Run) -> Result:

@@ -11,25 +11,23 @@ from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from omegaconf import OmegaConf
 
 from kernwerk._config.composition import FRAMEWORK_KEYS
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Result, Run, Task
-from kernwerk._registry.components import NAME, build
-from kernwerk._registry.differences import first_difference
+from kernwerk._registry.components import build
 from kernwerk._runs import terminal
+from kernwerk._runs.replacing import working_folder
 from kernwerk._runs.signals import unwinding_on_sigterm
 from kernwerk._runs.tracking import tracking
-from kernwerk._storage.checkpoint import read_checkpoint
-from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT, locked_run_folder, write_text
+from kernwerk._storage.folder import CONFIG, METRICS, REPORT, locked_run_folder
+from kernwerk._storage.stored_config import escaped
+from kernwerk._storage.writing import explaining_full_disk, write_text
 
 # At Python's default of 700, the garbage collector rescans torch's objects many times while Lightning loads.
 _GC_THRESHOLD = 50_000
-#: Runs that differ in one of these are different runs.
-IDENTITY_KEYS = ("task", "data", "model", "loss", "losses", "solver", "seed", "run")
 
 
 def execute(config: dict[str, Any], ranks: Ranks) -> None:
@@ -48,8 +46,7 @@ def execute(config: dict[str, Any], ranks: Ranks) -> None:
         return
     with unwinding_on_sigterm(), warnings.catch_warnings(action="ignore"):
         task = _build_task(config)
-        ranks.collect("ready")
-        task.run(run)
+        task.run(replace(run, folder=Path(ranks.collect("ready")[0])))
         ranks.collect("done")
 
 
@@ -61,39 +58,25 @@ def _run_on_rank_zero(run: Run) -> None:
         terminal.printed_logs(),
     ):
         task = _build_task(config)
-        _check_same_run(run)
         with (
+            explaining_full_disk(folder),
             locked_run_folder(folder, config["resume"] or config["overwrite"]),
-            tracking(config, folder) as tracker,
+            working_folder(folder, config) as place,
+            tracking(config, place) as tracker,
             sigterm.deferred_after_error(),
         ):
-            run.ranks.collect("ready")
+            run.ranks.collect(str(place))  # The other ranks wait for this.
             with terminal.progress_bar() as progress:
-                result = task.run(replace(run, log=tracker.log, progress=progress, loggers=tracker.loggers))
+                result = task.run(
+                    replace(run, folder=place, log=tracker.log, progress=progress, loggers=tracker.loggers)
+                )
             run.ranks.collect("done")  # A run counts as finished only if every rank got through.
-            _store(result, config, warning_texts, folder)
+            # A note may name a file, which is yet to move.
+            result = replace(result, notes=[note.replace(str(place), str(folder)) for note in result.notes])
+            _store(result, config, warning_texts, place)
             tracker.summarise(result)
     terminal.show(result.summary)
     print(*result.notes, f"Run folder: {folder}", f"Report:     {folder / REPORT}", sep="\n", flush=True)
-
-
-def _check_same_run(run: Run) -> None:
-    """Keep resume=true from replacing a different run. `train` also checks its checkpoint."""
-    stored, checkpoint = run.folder / CONFIG, run.folder / CHECKPOINT
-    if not run.resume or run.config["overwrite"] or not (stored.exists() or checkpoint.exists()):
-        return
-    earlier = (
-        yaml.safe_load(stored.read_text("utf-8"))
-        if stored.exists()
-        else read_checkpoint(checkpoint)["config"]
-    )
-    keys = ("task",) if checkpoint.exists() and run.config[NAME] == "train" else IDENTITY_KEYS
-    if difference := first_difference(earlier, run.config, keys):
-        key, before, now = difference
-        raise KernwerkError(
-            f"The run in {run.folder} had {key}={before}, not {now}. Choose another out=, or "
-            "replace it with overwrite=true in place of resume=true."
-        )
 
 
 def _build_task(config: dict[str, Any]) -> Task:
@@ -117,7 +100,7 @@ def _store(result: Result, config: dict[str, Any], warning_texts: list[str], fol
         raise KernwerkError(
             f"The run gave no finite value for {broken[0]}. Check the data for extreme values."
         )
-    config_text = OmegaConf.to_yaml(config)
+    config_text = OmegaConf.to_yaml(escaped(config))
     write_text(folder / CONFIG, config_text)
     write_text(folder / REPORT, render(result, warning_texts, config_text))
     # Last, so that its presence marks a finished run.

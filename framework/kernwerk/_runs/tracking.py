@@ -12,9 +12,9 @@ from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._instantiate import TARGET, is_target
 from kernwerk._interfaces.task import Result
 from kernwerk._registry.components import NAME, flatten
-from kernwerk._runs.loggers.old_logs import replacing_earlier_logs
-from kernwerk._runs.loggers.wandb_options import WandbOptions
+from kernwerk._runs.loggers.wandb_options import ID_FILE, WandbOptions
 from kernwerk._storage.folder import holds_run
+from kernwerk._storage.writing import quiet_writer_threads
 
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger
@@ -51,7 +51,9 @@ def tracking(config: dict[str, Any], folder: Path) -> Iterator[Tracker]:
     if os.environ.get("WANDB_SWEEP_ID") and not any(isinstance(each, WandbOptions) for each in chosen):
         message = "This job reports nothing to its wandb sweep. Add logger=wandb to the sweep's command."
         warnings.warn(message, KernwerkWarning, stacklevel=2)
-    with replacing_earlier_logs(folder, config), ExitStack() as stack:
+    if not config["resume"]:  # A job that failed here may have left one.
+        (folder / ID_FILE).unlink(missing_ok=True)
+    with quiet_writer_threads(), ExitStack() as stack:
         for choice in chosen:
             from kernwerk._runs.loggers.lifecycle import open_logger  # Lightning takes seconds to import.
 

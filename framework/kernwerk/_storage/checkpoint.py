@@ -1,9 +1,8 @@
 """The checkpoint file. It holds tensors and primitives only, so that loading it runs no code from it."""
 
-import os
+import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk._errors import KernwerkError
-from kernwerk._storage.folder import CHECKPOINT, atomic_write
+from kernwerk._storage.folder import CHECKPOINT
+from kernwerk._storage.writing import atomic_write
 
 FORMAT_VERSION = 3
 _PLAIN = (bool, int, float, str, bytes, Tensor, nn.Parameter, torch.Size, torch.dtype, torch.device)
+_ZIP_FOLDER_FLAG = 0x10
+_BLOCK_BYTES = 2**20
 
 
-def write_checkpoint(path: Path, content: Mapping[str, Any]) -> None:
-    with durable_write(path) as partial, partial.open("wb") as file:
-        torch.save(dict(content), file)
-
-
-@contextmanager
-def durable_write(path: Path) -> Iterator[Path]:
-    """`atomic_write`, with the file flushed to disk before it replaces `path`."""
+def write_checkpoint(path: Path, content: Mapping[str, Any], outdated: Iterable[str] = ()) -> None:
+    """Write the file. The `outdated` files beside it go once it is written, just before it gets its name."""
     with atomic_write(path) as partial:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
+        with partial.open("wb") as file:
+            torch.save(dict(content), file)
+        for name in outdated:
+            path.with_name(name).unlink(missing_ok=True)
 
 
 def is_plain(value: Any) -> bool:
@@ -40,14 +37,52 @@ def is_plain(value: Any) -> bool:
     return value is None or type(value) in _PLAIN
 
 
+def read_tensors(path: str | Path) -> Any:
+    """Read a file of `torch.save` onto the CPU. Its checksums are verified, which `torch.load` does not do.
+
+    Args:
+        path: The file.
+
+    Returns:
+        Its content.
+
+    Raises:
+        KernwerkError: If the file is damaged, or holds more than tensors and primitives.
+    """
+    with Path(path).expanduser().open("rb") as file:  # Once, since a run may replace it meanwhile.
+        try:
+            if zipfile.is_zipfile(file):  # Before torch 1.6, files had no checksums.
+                _verify(zipfile.ZipFile(file))
+            file.seek(0)
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch raises half a dozen types at a damaged file.
+            raise KernwerkError(
+                f"{path} is damaged, or holds more than tensors. Copy it again from its source."
+            ) from error
+
+
+def _verify(archive: zipfile.ZipFile) -> None:
+    for entry in archive.infolist():
+        if (
+            entry.external_attr & _ZIP_FOLDER_FLAG and entry.file_size
+        ):  # torch would leave its tensor unfilled.
+            raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
+        if entry.CRC:  # torch can be told to write none.
+            with archive.open(entry) as member:
+                while member.read(_BLOCK_BYTES):  # The last read compares the checksum.
+                    pass
+
+
 def read_checkpoint(path: Path) -> dict[str, Any]:
     file = path / CHECKPOINT if path.is_dir() else path
     if not file.is_file():
         raise KernwerkError(f"There is no checkpoint at {file}. Give the folder of a training run.")
     try:
-        content = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # torch raises half a dozen types at a damaged file.
-        raise KernwerkError(f"{file} is damaged, or is no Kernwerk checkpoint.") from error
+        content = read_tensors(file)
+    except KernwerkError as error:
+        raise KernwerkError(
+            f"{file} is damaged, or is no Kernwerk checkpoint. Copy it again from its source, or train anew."
+        ) from error
     if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
         raise KernwerkError(f"{file} is no Kernwerk checkpoint.")
     if content["format_version"] > FORMAT_VERSION:

@@ -1,4 +1,4 @@
-"""The run folder: its file names, its lock, and atomic writes."""
+"""The run folder: its file names and its lock."""
 
 import os
 import sys
@@ -14,12 +14,19 @@ CHECKPOINT = "model.ckpt"
 #: The folder of a `ModelCheckpoint`'s files.
 CHECKPOINTS = "checkpoints"
 REPORT = "report.html"
+#: The subfolder in which a run with overwrite=true works, until it is whole.
+REPLACEMENT = ".replacement"
 
 _locks: set[int] = set()
 
 
 def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in (CONFIG, METRICS, CHECKPOINT, REPORT))
+
+
+def final_folder(folder: Path) -> Path:
+    """Where the files that a run writes to `folder` end up."""
+    return folder.parent if folder.name == REPLACEMENT else folder
 
 
 def refuse_if_taken(folder: Path, reuse: bool) -> None:
@@ -78,19 +85,3 @@ def _unlock(*descriptors: int) -> None:
 
 if sys.platform != "win32":  # A DataLoader's workers would hold the lock for seconds after their run's death.
     os.register_at_fork(after_in_child=lambda: _unlock(*_locks))
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which atomically replaces `path` on success."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as partial:
-        partial.write_text(text, encoding="utf-8")

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernwerk._storage.folder import atomic_write
+from kernwerk._storage.writing import atomic_write
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,7 +10,7 @@ from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.task import Run
 from kernwerk._registry.components import expand, for_resuming
 from kernwerk._registry.differences import first_difference
-from kernwerk._storage.checkpoint import read_checkpoint
+from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk._training.migration import migrated
 from kernwerk._training.preparation import PreparedData
@@ -30,10 +30,9 @@ def restore_earlier_defaults(run: Run) -> bool:
     return run.config != before
 
 
-def remove_results(folder: Path) -> None:
-    """Delete the results before a checkpoint is written, so that they never describe another model."""
-    for name in (METRICS, REPORT, CONFIG):
-        (folder / name).unlink(missing_ok=True)
+def replace_checkpoint(file: Path, content: dict[str, Any]) -> None:
+    """Write a run's checkpoint, and delete its results, so that they never describe another model."""
+    write_checkpoint(file, content, outdated=(METRICS, REPORT, CONFIG))
 
 
 def checkpoint_to_resume(run: Run, data: PreparedData) -> dict[str, Any] | None:

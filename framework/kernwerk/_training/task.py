@@ -11,7 +11,7 @@ from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._registry.components import build, name_of
 from kernwerk._registry.metrics import build_metrics
-from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
+from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._training import summary
 from kernwerk._training.compatibility import check_compatible
@@ -20,7 +20,7 @@ from kernwerk._training.fitting import fit_prepared
 from kernwerk._training.migration import migrated
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import PreparedData, prepare, sync_across_ranks
-from kernwerk._training.resuming import checkpoint_to_resume, remove_results, restore_earlier_defaults
+from kernwerk._training.resuming import checkpoint_to_resume, replace_checkpoint, restore_earlier_defaults
 from kernwerk.report import Note
 
 _KEPT_WARM_START = (
@@ -103,8 +103,7 @@ class Train(Task):
 def _finish_checkpoint(file: Path, content: dict[str, Any]) -> None:
     """Add the final model to the last training state, from which a longer run can resume."""
     last = migrated(read_checkpoint(file))
-    remove_results(file.parent)
-    write_checkpoint(file, last | content | {"training": last["training"]})
+    replace_checkpoint(file, last | content | {"training": last["training"]})
 
 
 def _warn_if_poor(metrics: dict[str, float], data: PreparedData) -> None:

@@ -38,6 +38,7 @@ class Granger(Task):
     """Find which series help to predict which others, at a chosen false discovery rate."""
 
     divisible = True
+    written_files = ("edges.csv", "nodes.csv", "graph.graphml", "graph.svg")
 
     def __init__(
         self,

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from kernwerk import KernwerkError, Shape, check_choice
+from kernwerk import KernwerkError, Shape, check_choice, read_tensors
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILE = "model.safetensors"
@@ -99,12 +98,13 @@ def _read(file: Path) -> Mapping[str, Any]:
             from safetensors.torch import load_file
 
             return load_file(file)
-        return {**torch.load(file, map_location="cpu", weights_only=True)}
+        return {**read_tensors(file)}
     except ImportError as error:
         raise _missing_package(error) from error
-    except Exception as error:  # torch raises half a dozen types at a damaged file.
+    except Exception as error:  # safetensors has its own, and the content may be no mapping.
         raise KernwerkError(
-            f"{file} is damaged, or holds more than tensors. Save the network's state_dict() alone."
+            f"{file} is damaged, or holds more than tensors. "
+            "Copy it again from its source, or save the network's state_dict() alone."
         ) from error
 
 

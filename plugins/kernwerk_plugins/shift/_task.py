@@ -45,6 +45,7 @@ class Compare(Task):
     """Hold out each group of a table in turn, say whether HSIC helped, and keep the best model."""
 
     divisible = True
+    written_files = ("comparison.csv", "dependence.csv")
 
     def __init__(
         self,

@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
 from kernwerk import KernwerkError, Result
+from kernwerk._runs.replacing import working_folder
 from kernwerk._runs.tracking import tracking
 from kernwerk.report import Table
 from reference.wandb_log import read_runs
@@ -46,7 +47,7 @@ class Lines(Logger):
 def job(folder, logger, resume=False, overwrite=False):
     folder.mkdir(exist_ok=True)
     config = {"_name_": "mine", "resume": resume, "overwrite": overwrite, "logger": logger, "a": {"b": 3}}
-    with tracking(config, folder) as tracker:
+    with working_folder(folder, config) as place, tracking(config, place) as tracker:
         yield tracker
 
 

@@ -117,6 +117,8 @@ def test_a_refused_run_is_failed_and_its_correction_is_a_new_complete_run(kernwe
     assert (len(read_runs(finished.folder)), stored_id(finished.folder)) == (2, run["id"])
     assert kernwerk(TINY, "overwrite=true", out="a").metrics
     assert not (finished.folder / "wandb/run-id.txt").exists()
+    assert [each["id"] for each in read_runs(finished.folder)] == [refused["id"]]
+    assert all(path.exists() for path in (finished.folder / "wandb").iterdir())  # No link dangles.
 
 
 def test_granger_uploads_its_own_files(kernwerk, tmp_path):

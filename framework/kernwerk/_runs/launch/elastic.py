@@ -19,6 +19,7 @@ from kernwerk._distributed.devices import Devices
 from kernwerk._errors import KernwerkError
 from kernwerk._runs.launch.environment import LOOPBACK
 from kernwerk._runs.signals import INTERRUPTED, TERMINATED
+from kernwerk._storage.writing import atomic_write
 
 #: In the folder that a job shares with its workers.
 CONFIG_FILE, ERRORS_FILE = "config.pickle", "errors"
@@ -48,7 +49,8 @@ def run_on_ranks(config: dict[str, Any], devices: Devices) -> None:
     ):
         folder = Path(name)
         # The workers get the resolved config, not the command line, so that none of them reruns a sweep.
-        (folder / CONFIG_FILE).write_bytes(pickle.dumps(config))
+        with atomic_write(folder / CONFIG_FILE) as partial:
+            partial.write_bytes(pickle.dumps(config))
         if codes := _launch(folder, count, parent_socket.getsockname()[1]):
             raise _root_cause(codes, folder / ERRORS_FILE)
 

@@ -5,13 +5,12 @@ from typing import Any
 
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._registry.differences import first_difference
-from kernwerk._runs.execution import IDENTITY_KEYS, execute
+from kernwerk._runs.continuing import is_checkpoint_of
+from kernwerk._runs.execution import execute
 from kernwerk._runs.launch.elastic import run_on_ranks
 from kernwerk._runs.launch.environment import restarted
 from kernwerk._runs.launch.group import devices_of
-from kernwerk._storage.checkpoint import read_checkpoint
-from kernwerk._storage.folder import METRICS
+from kernwerk._storage.folder import METRICS, REPLACEMENT
 
 
 def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> None:
@@ -39,10 +38,6 @@ def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> Non
 def _was_interrupted(config: dict[str, Any]) -> bool:
     """Whether the folder holds this job's unfinished run, and not an older run that it is to overwrite."""
     folder = Path(str(config["out"])).expanduser()
-    if (folder / METRICS).exists():
-        return False
-    try:
-        stored = read_checkpoint(folder)["config"]
-    except KernwerkError:
-        return False
-    return first_difference(stored, config, [*IDENTITY_KEYS, "trainer.precision"]) is None
+    return is_checkpoint_of(folder / REPLACEMENT, config) or (
+        not (folder / METRICS).exists() and is_checkpoint_of(folder, config)
+    )

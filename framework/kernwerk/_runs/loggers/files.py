@@ -10,6 +10,7 @@ from pytorch_lightning.loggers.csv_logs import ExperimentWriter
 
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Result
+from kernwerk._storage.writing import atomic_write
 
 
 class RunCSVLogger(CSVLogger):
@@ -28,6 +29,18 @@ class _AppendingWriter(ExperimentWriter):
         """Keep the existing rows, which Lightning's writer would delete here."""
         with suppress(FileNotFoundError), self._fs.open(self.metrics_file_path, "r", newline="") as file:
             self.metrics_keys = next(csv.reader(file), [])
+
+    def _rewrite_with_new_header(self, fieldnames: list[str]) -> None:
+        """Atomically. Lightning's writer empties the file first, so a full disk would cost its rows."""
+        path = Path(self.metrics_file_path)
+        with (
+            path.open(newline="") as old,
+            atomic_write(path) as partial,
+            partial.open("w", newline="") as new,
+        ):
+            writer = csv.DictWriter(new, fieldnames)
+            writer.writeheader()
+            writer.writerows(csv.DictReader(old))
 
 
 class RunTensorBoardLogger(TensorBoardLogger):

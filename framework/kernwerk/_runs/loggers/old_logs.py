@@ -1,39 +1,20 @@
-"""Replaces the logs of an earlier run in the folder, and restores them if the new run is rejected."""
+"""Finds the logs that an earlier run has left in a folder."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from kernwerk._errors import KernwerkError
-from kernwerk._runs.loggers.wandb_options import ID_FILE
+from kernwerk._runs.loggers.wandb_options import ID_FILE, stored_id
 
 # By name, because with out=. the user's own files lie here too.
 LOG_FILES = ("csv/metrics.csv", "csv/hparams.yaml", "tensorboard/events.out.*", "tensorboard/hparams.yaml")
 
 
-@contextmanager
-def replacing_earlier_logs(folder: Path, config: dict[str, Any]) -> Iterator[None]:
-    def logs() -> list[Path]:
-        patterns = [] if config["resume"] else [ID_FILE, *(LOG_FILES if config["overwrite"] else ())]
-        return [path for pattern in patterns for path in folder.glob(pattern)]
-
-    def modification_times() -> dict[Path, int]:
-        return {path: path.stat().st_mtime_ns for path in folder.glob("[!.]*") if path.is_file()}
-
-    backup, before, moved = folder / ".replaced-logs", modification_times(), {}
-    for index, path in enumerate(logs()):
-        backup.mkdir(exist_ok=True)
-        moved[path] = path.replace(backup / str(index))
-    try:
-        yield
-    except KernwerkError:
-        if modification_times() == before:
-            for path in logs():
-                path.unlink()
-            for path, kept in moved.items():
-                kept.replace(path)
-        raise
-    finally:
-        shutil.rmtree(backup, ignore_errors=True)
+def logs_in(folder: Path, successor: Path) -> list[Path]:
+    """The files and folders of its loggers, but for a wandb run that the run in `successor` logs to."""
+    logs = [path for pattern in (*LOG_FILES, ID_FILE) for path in folder.glob(pattern)]
+    if (run_id := stored_id(folder)) not in (None, stored_id(successor)):
+        # Each attempt has a folder, and wandb keeps links into the last.
+        for path in folder.glob("wandb/*"):
+            name = (path.readlink() if path.is_symlink() else Path(path.name)).parts[0]
+            if "run-" in name and name.endswith(f"-{run_id}"):
+                logs.append(path)
+    return logs

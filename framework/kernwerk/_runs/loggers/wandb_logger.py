@@ -19,7 +19,8 @@ from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.task import Result
 from kernwerk._runs.loggers.stop_button import stop_button
 from kernwerk._runs.loggers.wandb_options import ID_FILE, WandbOptions
-from kernwerk._storage.folder import METRICS, write_text
+from kernwerk._storage.folder import METRICS, final_folder
+from kernwerk._storage.writing import write_text
 
 T = TypeVar("T")
 # A round allowance for wandb to close its files, once it has given up on the server.
@@ -56,7 +57,7 @@ class RunWandbLogger(WandbLogger):
         run = self.experiment
         if run.disabled:
             return
-        with self._guarded(f"the report and files are only in {self._folder}"):
+        with self._guarded(f"the report and files are only in {final_folder(self._folder)}"):
             run.summary.update(result.metrics)
             panels = wandb_content.panels(result)
             # Each table is an artifact, which waits for the server.
@@ -121,7 +122,8 @@ def wandb_session(options: WandbOptions, folder: Path) -> Iterator[RunWandbLogge
         stack.callback(_teardown)
         logger = None
         try:
-            logger = RunWandbLogger(_init(options, folder, stop), options, folder)
+            # wandb's own files never move, so the `wandb sync` command in a warning stays right.
+            logger = RunWandbLogger(_init(options, final_folder(folder), stop), options, folder)
         except Exception as error:
             _warn(f"This run is not logged to wandb, which failed ({_reason(error)}).")
         yield logger

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._registry.components import NAME, flatten
+from kernwerk._storage.folder import final_folder
 
 ID_FILE = "wandb/run-id.txt"
 _LABELS = ("project", "entity", "group", "name", "notes", "job_type")
@@ -46,7 +47,7 @@ class WandbOptions:
                 f"logger.timeout is {timeout!r}, but must be seconds, above 0 and up to {_MAX_TIMEOUT}."
             )
         # Flat keys, because under `wandb agent` a swept `loss` would displace a nested one.
-        flat, place = flatten(config), folder.resolve()
+        flat, place = flatten(config), final_folder(folder).resolve()
         in_multirun = (place / "job.json").exists() or (place.parent / "multirun.yaml").exists()
         # The environment describes one wandb run. All jobs of a -m sweep see it, so none may use it.
         run_id, resumed, sweep = _run_identity(folder, config["resume"], {} if in_multirun else os.environ)
@@ -75,11 +76,16 @@ def _labels(given: dict[str, Any]) -> dict[str, Any]:
     return {**labels, "tags": tags or None}
 
 
+def stored_id(folder: Path) -> str | None:
+    return (folder / ID_FILE).read_text("utf-8").strip() if (folder / ID_FILE).is_file() else None
+
+
 def _run_identity(folder: Path, resume: bool, environment: Mapping[str, str]) -> tuple[str, bool, str | None]:
-    stored = (folder / ID_FILE).read_text("utf-8").strip() if (folder / ID_FILE).is_file() else None
+    stored = stored_id(folder)
     given, sweep = environment.get("WANDB_RUN_ID"), environment.get("WANDB_SWEEP_ID") or None
     if given and sweep:  # The agent has made the run already.
         return given, resume and given == stored, sweep
     if resume and stored:
         return stored, True, sweep
-    return given if given and given != stored else secrets.token_hex(6), False, sweep
+    is_new = given not in (stored, stored_id(final_folder(folder)))
+    return given if given and is_new else secrets.token_hex(6), False, sweep

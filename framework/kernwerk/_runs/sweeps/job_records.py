@@ -12,8 +12,9 @@ import yaml
 
 from kernwerk._errors import KernwerkError
 from kernwerk._runs.sweeps.identity import identity_of, settings_of, without_new_keys
-from kernwerk._storage.checkpoint import read_checkpoint
-from kernwerk._storage.folder import CONFIG, METRICS, holds_run, write_text
+from kernwerk._storage.folder import METRICS, holds_run
+from kernwerk._storage.stored_config import read_config
+from kernwerk._storage.writing import write_text
 
 RECORD = "job.json"
 _NO_TRAINER = {"trainer": None}
@@ -102,9 +103,7 @@ def _legacy_identity(wanted: Job, earlier: Job, ignored: dict[str, None]) -> str
 
 def _stored_settings(folder: Path) -> dict[str, Any]:
     with suppress(KernwerkError, yaml.YAMLError):
-        if (folder / CONFIG).exists():
-            return settings_of(yaml.safe_load((folder / CONFIG).read_text("utf-8")) or {})
-        return settings_of(read_checkpoint(folder)["config"])
+        return settings_of(read_config(folder))
     return {}
 
 

@@ -13,8 +13,8 @@ from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._instantiate import TARGET
 from kernwerk._runs import terminal
 from kernwerk._runs.sweeps.job_records import Job
-from kernwerk._storage.folder import write_text
 from kernwerk._storage.spreadsheet import write_csv
+from kernwerk._storage.writing import write_text
 from kernwerk.report import Table
 
 TABLE, BEST = "sweep.csv", "best.json"

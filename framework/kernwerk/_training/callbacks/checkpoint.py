@@ -2,18 +2,17 @@
 
 import time
 import warnings
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkWarning
-from kernwerk._storage.checkpoint import durable_write, is_plain
-from kernwerk._storage.folder import CHECKPOINTS
+from kernwerk._storage.checkpoint import is_plain
 from kernwerk._training.callbacks.best_model import BestModel
-from kernwerk._training.resuming import remove_results
+from kernwerk._training.resuming import replace_checkpoint
 
 # A round interval: an interrupted run loses little, and a short run writes only a few times.
 _SECONDS_BETWEEN_CHECKPOINTS = 2.0
@@ -35,9 +34,6 @@ class RunCheckpoint(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
-        if trainer.global_step == 0 and self._ranks.index == 0:
-            for replaced in (self._file.parent / CHECKPOINTS).glob("*.ckpt"):  # Of an earlier run.
-                replaced.unlink()
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
         self._save_if_due(trainer)
@@ -66,14 +62,16 @@ class RunCheckpoint(Callback):
 
     def _save(self, trainer: Trainer) -> None:
         self._is_saving = True
-        with _overwrite(self._file) if self._ranks.index == 0 else nullcontext(self._file) as path:
-            trainer.save_checkpoint(path, weights_only=False)
-        self._is_saving = False
+        given, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, _DirectIO()
+        trainer.save_checkpoint(self._file, weights_only=False)
+        trainer.strategy.checkpoint_io, self._is_saving = given, False
 
 
-def _overwrite(file: Path) -> AbstractContextManager[Path]:
-    remove_results(file.parent)
-    return durable_write(file)
+class _DirectIO(TorchCheckpointIO):
+    """Lightning's own writer goes through the system's temporary folder, which may be on a smaller disk."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        replace_checkpoint(Path(path), checkpoint)
 
 
 def _drop_unloadable_states(states: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 
+from kernwerk._storage.checkpoint import write_checkpoint
 from kernwerk._training.module import SolverModule
 
 _COUNTERS = ("ready", "started", "processed", "completed")
@@ -30,9 +31,8 @@ class Resume(Callback):
         callbacks = {name: state for name, state in self._checkpoint["callbacks"].items() if name != "Timer"}
         loops = {"fit_loop": _fit_loop(module, self._checkpoint["global_step"])}
         with tempfile.TemporaryDirectory() as folder:
-            torch.save(
-                self._checkpoint | {"loops": loops, "callbacks": callbacks}, path := Path(folder, "last.ckpt")
-            )
+            path = Path(folder, "last.ckpt")
+            write_checkpoint(path, self._checkpoint | {"loops": loops, "callbacks": callbacks})
             yield path
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
