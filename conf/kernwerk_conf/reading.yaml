@@ -11,3 +11,5 @@ data:
   footer: null
   sheet: null
   dayfirst: null
+  timezone: null
+  percent: null

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -31,8 +31,9 @@ from kernwerk._prediction.restoring import require_trust, restored_model
 from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
-from kernwerk._tables import numeric_columns
+from kernwerk._tables import Reading, numeric_columns
 from kernwerk._tables.encoding import Encoding, encoding_from_dict
+from kernwerk._tables.options import checked
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,6 +43,13 @@ _RANGE_MARGIN = 0.05
 # Format 1 stores no range. This many standard deviations hold all but 1 in 16,000 normal values.
 _FALLBACK_RANGE_STDS = 4
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
+
+
+@dataclass(frozen=True)
+class EncodedRows:
+    """Rows that went through `Predictor._as_tensor`, so that several calls need not repeat it."""
+
+    inputs: Tensor
 
 
 class Predictor:
@@ -108,13 +116,35 @@ class Predictor:
         """The columns of a table that the model needs, or None for images."""
         return self.shape.columns if self.encoding is None else self.encoding.columns
 
+    def read(self, path: str | Path, **how: Any) -> pd.DataFrame:
+        """Read a table as the training file was read. `predict` does this with a path.
+
+        Args:
+            path: A table that has all of `columns`.
+            **how: Fields of `Reading`, such as `dayfirst`, for a file that differs from the training file.
+
+        Returns:
+            The table. In the columns that the model does not use, whole numbers and dates stay as written.
+
+        Raises:
+            KernwerkError: If the file contradicts the training file, and its meaning is not certain.
+        """
+        from kernwerk._tables.assembly import read
+
+        if self.columns is None:
+            raise KernwerkError("This model takes images or arrays, and no table. Give predict an array.")
+        encoding, options = self.encoding or Encoding(()), checked(Reading(**how))
+        options.codes.setdefault("*", set()).update(checked(Reading(missing=encoding.missing)).codes["*"])
+        return read(Path(path).expanduser(), options, encoding.categorical, encoding.habits, self.columns)
+
     def predict(self, rows: Any) -> np.ndarray:
         """Predict class labels or numbers.
 
         Args:
-            rows: The n samples. A DataFrame's columns are matched by name; an array's must be in the order of
-                `columns`. A model of image files takes a list of paths, or a folder, which is read in the
-                order of `find_images`. A torch `Dataset` of (input, target) is read in batches.
+            rows: The n samples. A path is a table, which is read as the training file was. A table's columns are
+                matched by name; an array's must be in the order of `columns`. A model of image files takes a
+                list of paths, or a folder, which is read in the order of `find_images`. A torch `Dataset` of
+                (input, target) is read in batches.
 
         Returns:
             An array of shape (n,) for class labels or one target, and (n, targets) for several targets.
@@ -154,7 +184,7 @@ class Predictor:
         """Find the values that lie outside the training range by more than 5% of that range.
 
         Args:
-            rows: A DataFrame or an array, as in `predict`.
+            rows: A path, a DataFrame or an array, as in `predict`.
 
         Returns:
             A boolean DataFrame with a row for each sample and a column for each numeric input column.
@@ -271,8 +301,12 @@ class Predictor:
         return outputs
 
     def _as_tensor(self, rows: Any) -> Tensor:
+        if isinstance(rows, str | os.PathLike):
+            rows = self.read(os.fspath(rows))
         if hasattr(rows, "iloc") and rows.ndim == 2 and self.shape.columns is not None:
             return self.encoding.apply(rows) if self.encoding else numeric_columns(rows, self.shape.columns)
+        if isinstance(rows, EncodedRows):
+            return rows.inputs
         encodes = self.encoding and (self.encoding.missing or self.columns != self.shape.columns)
         if (
             encodes

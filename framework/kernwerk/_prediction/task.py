@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,10 +13,10 @@ import numpy as np
 from kernwerk._data.image_files import find_images
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._interfaces.task import Result, Run, Task
-from kernwerk._prediction.predictor import Predictor, load
+from kernwerk._prediction.predictor import EncodedRows, Predictor, load
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._storage.spreadsheet import write_csv
-from kernwerk._tables import Reading, find_columns
+from kernwerk._tables import Reading
 from kernwerk.report import Table
 
 if TYPE_CHECKING:
@@ -91,45 +88,18 @@ class Predict(Task):
                 f"The model in {self._run} takes images or arrays, which were not read from image files. "
                 "Use kernwerk.load(...).predict(array)."
             )
-        frame = self._read(predictor)
+        frame = predictor.read(str(self._path), **self._reading)
         try:
-            outside = predictor.outside_range(frame)
-            added = _prediction_columns(predictor, frame)
+            rows = EncodedRows(predictor._as_tensor(frame))
+            outside, added = predictor.outside_range(rows), _prediction_columns(predictor, rows)
         except KernwerkError as error:
             raise KernwerkError(f"{self._path}: {error}") from error
         is_outside = outside.any(axis=1).to_numpy()
         _warn_of_range(outside)
         return frame, {_OUTSIDE: is_outside, **added}, {"predict/outside_range": int(is_outside.sum())}
 
-    def _read(self, predictor: Predictor) -> pd.DataFrame:
-        encoding, given = predictor.encoding, self._reading.get("missing") or []
-        codes = [*(given if isinstance(given, list) else [given]), *(encoding.missing if encoding else ())]
-        reading = Reading(**{**self._reading, "missing": codes})
-        text, like = (encoding.categorical, encoding.habits) if encoding else ((), None)
-        frame = reading.read(str(self._path), text, like)
-        # As a number, an id or a postcode that only passes through would lose its zeros or its last digits.
-        others = frame.select_dtypes("number").drop(
-            columns=find_columns(frame, predictor.columns or ()), errors="ignore"
-        )
-        whole = [name for name, cells in others.items() if (cells.dropna() % 1 == 0).all()]
-        if whole:
-            with _silence():
-                frame[whole] = reading.read(str(self._path), [*text, *whole], like)[whole]
-        return frame
 
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    logger = logging.getLogger("kernwerk")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.disabled = was_disabled
-
-
-def _prediction_columns(predictor: Predictor, rows: pd.DataFrame | list[str]) -> dict[str, np.ndarray]:
+def _prediction_columns(predictor: Predictor, rows: EncodedRows | list[str]) -> dict[str, np.ndarray]:
     """The columns to add, with the predictions last. The model runs only once."""
     outputs = predictor.shape.outputs
     if not predictor.shape.classification:

@@ -1,54 +1,69 @@
-"""From a path to the finished DataFrame."""
+"""Reads a table: from a path to the finished DataFrame."""
 
 from collections import Counter
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import pandas as pd
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.binary import read_parquet, sheet_as_csv
-from kernwerk._tables.cells import typed_columns
-from kernwerk._tables.codes import code_strings, without_codes
+from kernwerk._tables.binary import read_parquet, read_workbook
+from kernwerk._tables.cells import Grid
+from kernwerk._tables.codes import check_columns, warn_of_suspects
+from kernwerk._tables.conversion import Converter
 from kernwerk._tables.delimited import read_delimited
-from kernwerk._tables.files import open_table
+from kernwerk._tables.files import decoded, existing, unpacked
 from kernwerk._tables.messages import ReadMessages
-from kernwerk._tables.options import ReadOptions
+from kernwerk._tables.options import FORMAT_2, CheckedOptions
 from kernwerk._tables.patterns import folded
+from kernwerk._tables.record import Record, record_in
+from kernwerk._tables.summaries import without_summaries
 
 # pandas warns at each change to a frame that has more blocks than this.
 _MAX_BLOCKS = 90
 
 
-def read(path: Path, options: ReadOptions, text: list[str], like: dict[str, str]) -> pd.DataFrame:
-    messages, codes, as_text = ReadMessages(), code_strings(options.missing), set(map(folded, text))
-    with ExitStack() as stack:
-        file, kind = open_table(path, stack)
-        try:
-            if kind == "parquet":
-                raw = read_parquet(file, path, as_text)
-            elif kind == "workbook":
-                sheet = sheet_as_csv(file, options.sheet, options.decimal or ".", messages)
-                raw = read_delimited(
-                    sheet, replace(options, sep=",", encoding="utf-8"), codes, as_text, messages
-                )
-            else:
-                raw = read_delimited(file, options, codes, as_text, messages)
-            raw.names = [name or _unnamed(index, raw.names) for index, name in enumerate(raw.names)]
-            if repeated := [name for name, count in Counter(raw.names).items() if count > 1]:
-                raise KernwerkError(f"has more than one column named {repeated[0]!r}. Rename all but one.")
-            raw.locale = like
-            columns = typed_columns(raw, options, codes, as_text, messages)
-        except KernwerkError as error:  # Inner errors do not name the file.
-            raise KernwerkError(f"{path} {str(error).removeprefix(f'{path} ')}") from error
-    without_codes(columns, codes, messages)
-    frame = pd.DataFrame(
-        {name: cells.array for name, cells in columns.items()}, copy=len(columns) > _MAX_BLOCKS
-    )
-    frame.attrs["notes"] = messages.publish(path.name)
-    frame.attrs["habits"] = raw.locale  # The key is public, and is stored in checkpoints.
+def read(
+    path: Path,
+    options: CheckedOptions,
+    text: Iterable[str],
+    like: Mapping[str, str],
+    inputs: Collection[str] | None = None,
+) -> pd.DataFrame:
+    """For a prediction, `inputs` are the model's columns, and the others only pass through."""
+    messages, record, file = ReadMessages(), record_in(like), existing(path)
+    try:
+        grid = _grid(unpacked(file), options, record, messages)
+        names = [name or _unnamed(index, grid.names) for index, name in enumerate(grid.names)]
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise KernwerkError(f"has more than one column named {repeated[0]!r}. Rename all but one.")
+        if not record.columns:
+            check_columns(options, names)
+        converter = Converter(options, like, grid.sep, set(map(folded, text)), messages)
+        columns = {
+            name: converter.column(name, cells) for name, cells in zip(names, grid.columns, strict=True)
+        }
+        if options.footer is None:
+            columns = without_summaries(columns, grid.lines, inputs is not None, messages)
+        typed = converter.convert(columns, inputs)
+    except KernwerkError as error:  # The steps say what is wrong, and this adds where.
+        raise KernwerkError(f"{path} {error}") from error
+    warn_of_suspects(typed, options, messages)
+    frame = pd.DataFrame({name: cells.array for name, cells in typed.items()}, copy=len(typed) > _MAX_BLOCKS)
+    frame.attrs = {"notes": messages.publish(path.name), "habits": converter.habits}
+    if options.timezone != FORMAT_2:
+        own = Record(converter.formats, grid.sep, grid.has_header, options.encoding)
+        frame.attrs["habits"]["record"] = own.to_json()
     return frame
+
+
+def _grid(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> Grid:
+    if data.startswith(b"PAR1\x15"):
+        return read_parquet(data)
+    if data.startswith((b"\xd0\xcf\x11\xe0", b"PK\x03\x04")):
+        return read_workbook(data, options, record, messages)
+    data = decoded(data, options.encoding, record.encoding, messages).encode()
+    return read_delimited(data, options, record, messages)
 
 
 def _unnamed(index: int, names: list[str]) -> str:

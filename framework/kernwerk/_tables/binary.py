@@ -3,54 +3,55 @@
 import csv
 import io
 import re
-from pathlib import Path
-from typing import IO
+import zipfile
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._tables.cells import RawTable
+from kernwerk._tables.cells import Grid, as_written
+from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.files import check_size
 from kernwerk._tables.messages import ReadMessages, listing
-from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, folded
+from kernwerk._tables.options import CheckedOptions
+from kernwerk._tables.patterns import STORED_PERCENT, folded
+from kernwerk._tables.record import Record
+
+_PERCENT_STYLE = re.compile(rb'numFmtId="(9|10)"|formatCode="[^"]*%')
+_UNCOMPUTED = re.compile(rb'<c (?:(?!t="str")[^>])*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
 
-def read_parquet(file: IO[bytes], path: Path, text: set[str]) -> RawTable:
-    from pyarrow.parquet import ParquetFile
+def read_parquet(data: bytes) -> Grid:
+    from pyarrow.parquet import read_metadata
 
     try:
-        parquet = ParquetFile(file)
-        check_size(8 * parquet.metadata.num_rows * parquet.metadata.num_columns, path)
-        table = parquet.read()
+        metadata = read_metadata(io.BytesIO(data))
+        check_size(8 * metadata.num_rows * metadata.num_columns)
+        frame = pd.read_parquet(io.BytesIO(data), dtype_backend="numpy_nullable")
     except (pa.ArrowException, OSError) as error:
         raise KernwerkError("is a damaged Parquet file. Save or download it again.") from error
-    if not table.num_rows:
+    if frame.empty:
         raise KernwerkError("has a header but no rows.")
-    raw = RawTable([], [])
-    for name, cells in zip(table.column_names, table.columns, strict=True):
-        if re.fullmatch(r"__index_level_\d+__", name):  # pandas' row numbers.
-            continue
-        if pa.types.is_dictionary(cells.type):
-            cells = cells.cast(cells.type.value_type)
-        if pa.types.is_decimal(cells.type):
-            cells = cells.cast(pa.string()).cast(pa.float64())
-        series = cells.to_pandas(date_as_object=False)
-        if folded(name) in text or series.dtype == object:
-            whole = cells.to_pandas(integer_object_nulls=True)
-            series = whole.astype(object).map(str, na_action="ignore").astype(object)
-        raw.names.append(name.strip())
-        raw.columns.append(series)
-    return raw
+    named = [(str(name).strip(), cells) for name, cells in frame.items()]
+    for level in map(frame.index.get_level_values, range(frame.index.nlevels)):
+        if not isinstance(level, pd.RangeIndex) and (level.name or level.dtype.kind not in "iu"):
+            named.append((str(level.name or "index"), pd.Series(level)))
+    return Grid([name for name, _ in named], [cells for _, cells in named], np.arange(len(frame)) + 1)
 
 
-def sheet_as_csv(file: IO[bytes], wanted: str | None, decimal: str, messages: ReadMessages) -> IO[bytes]:
+def read_workbook(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> Grid:
     """A sheet has the titles, footers and numbers typed as text that a CSV file has, so it is read as one."""
-    from python_calamine import CalamineError, CalamineWorkbook
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     try:
-        book = CalamineWorkbook.from_filelike(file)
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         names = book.sheet_names
-        if wanted is None:
+        if options.sheet is None:
+            names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible] or names
             sheets = map(book.get_sheet_by_name, names)
             name = next((sheet.name for sheet in sheets if min(sheet.width, sheet.height) > 1), names[0])
             if len(names) > 1:
@@ -59,20 +60,45 @@ def sheet_as_csv(file: IO[bytes], wanted: str | None, decimal: str, messages: Re
                 )
         else:
             known = {str(n): name for n, name in enumerate(names, 1)} | {folded(n): n for n in names}
-            if folded(wanted) not in known:
-                raise KernwerkError(f"has no sheet {wanted!r} (data.sheet). {suggestion(wanted, names)}")
-            name = known[folded(wanted)]
+            if not (name := known.get(folded(options.sheet), "")):
+                raise KernwerkError(
+                    f"has no sheet {options.sheet!r} (data.sheet). {suggestion(options.sheet, names)}"
+                )
         rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
     except CalamineError as error:
         raise KernwerkError(f"could not be read as a workbook: {error}. Save it again, or as CSV.") from error
-    written = io.StringIO()
-    csv.writer(written).writerows([_written(cell, decimal) for cell in row] for row in rows)
-    return io.BytesIO(written.getvalue().encode())
+    decimal, text = options.decimal or ".", io.StringIO()
+    _apply_formats(data, name, rows, decimal, messages)
+    csv.writer(text).writerows([as_written(cell, decimal) for cell in row] for row in rows)
+    return read_delimited(text.getvalue().encode(), replace(options, sep=","), record, messages)
 
 
-def _written(cell: object, decimal: str) -> str:
-    if not isinstance(cell, float):
-        return str(cell)
-    # With a fourth decimal, 1.234 cannot be taken for a thousand and more.
-    digits = f"{cell}0" if re.fullmatch(AMBIGUOUS_NUMBER, str(cell)) else str(cell).removesuffix(".0")
-    return digits.replace(".", decimal)
+def _apply_formats(
+    data: bytes, sheet: str, rows: list[list[Any]], decimal: str, messages: ReadMessages
+) -> None:
+    """Calamine sees neither formats nor formulas. openpyxl does, slowly, so it runs only if there are any."""
+    if (
+        not data.startswith(b"PK")
+        or "xl/styles.xml" not in (archive := zipfile.ZipFile(io.BytesIO(data))).namelist()
+    ):
+        return
+    sheets = (archive.read(name) for name in archive.namelist() if name.startswith("xl/worksheets/"))
+    has_uncomputed, uncomputed = any(map(_UNCOMPUTED.search, sheets)), []
+    if not has_uncomputed and not _PERCENT_STYLE.search(archive.read("xl/styles.xml")):
+        return
+    from openpyxl import load_workbook
+
+    worksheet = load_workbook(io.BytesIO(data), read_only=True)[sheet]
+    worksheet.reset_dimensions()
+    for row, cells in zip(rows, worksheet.iter_rows(), strict=False):
+        for index, cell in enumerate(cells):
+            value = row[index] if index < len(row) else ""
+            if type(value) in (int, float) and "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format or ""):
+                row[index] = as_written(float(Decimal(str(value)) * 100), decimal) + STORED_PERCENT
+            elif has_uncomputed and cell.data_type == "f" and value == "":
+                uncomputed.append(cell.coordinate)
+    if uncomputed:
+        messages.warnings.append(
+            f"The formulas in {listing(uncomputed)} were never computed, and are read as missing. Open the "
+            "workbook in a spreadsheet program, and save it again."
+        )

@@ -1,7 +1,7 @@
-"""Dates from text. The whole column decides whether the day or the month comes first."""
+"""Dates from text, and the orders of day and month that a column allows."""
 
 import re
-from dataclasses import dataclass
+from contextlib import suppress
 from datetime import date
 
 import numpy as np
@@ -10,105 +10,105 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._tables.numbers import matches
-from kernwerk._tables.patterns import DATE, MONTHS
+from kernwerk._tables.patterns import DATE, MONTHS, PERIOD, ZONES
 
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
-_ISO = (
-    r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}(?::[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?)?(?:Z|[-+][0-9:]+)?)?"
-)
+_ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ](?:[01][0-9]|2[0-3])(?::[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?)?)?"
 _PIVOT = 69  # As in POSIX: 68 is 2068, and 69 is 1969.
 
 
-@dataclass
 class Dates:
-    """A column's distinct cells, taken apart."""
+    """A column's distinct cells, taken apart into day, time and zone."""
 
-    cells: pa.Array
-    #: The day, the time and the zone of each cell. None where all are ISO dates.
-    parts: pa.StructArray | None
-    #: The distinct days under each order that makes dates of them all.
-    readings: dict[str, list[date]]
-
-    @classmethod
-    def of(cls, cells: pa.Array) -> "Dates | None":
-        if matches(cells, _ISO).all():
-            return cls(cells, None, {})
-        parts = pc.extract_regex(cells, f"^(?:{DATE})$")
-        if parts.null_count:
-            return None
-        days = pc.unique(parts.field("day")).to_pylist()
-        readings = {}
-        for order in ORDERS:
-            try:
-                readings[order] = [_day(day, order) for day in days]
-            except ValueError:
-                continue
-        return cls(cells, parts, readings) if readings else None
+    def __init__(self, cells: pa.Array) -> None:
+        self.cells, self.parts, days = cells, None, []
+        if not matches(cells, _ISO).all():
+            parts = pc.extract_regex(cells, f"^(?:{DATE})$").flatten()
+            self.parts = [part.fill_null("").dictionary_encode() for part in parts]
+            days = self.parts[0].dictionary.to_pylist()
+        #: The distinct days under each order, with NaT where it makes no date.
+        self.days = {order: np.array([_day(day, order) for day in days], "datetime64[D]") for order in ORDERS}
+        self.mark = "." if any(re.match(r"\d+\. ?\d+\.", day) for day in days) else "/"
+        self.has_short_years = not all(re.search(r"\d{4}", day) for day in days)
 
     def orders(self) -> list[str]:
-        """The orders that the column leaves open. There are none where the order makes no difference."""
-        readings = self.readings
-        if len(readings) != 1 and all(days == next(iter(readings.values())) for days in readings.values()):
-            return [] if len(readings) != 2 or "ymd" not in readings else [next(iter(readings))]
-        if "dmy" in readings and matches(self.cells, r"[0-9]+\..*").all():
+        """The orders that make dates of all cells, the likeliest first, without those that the cells rule out."""
+        days = {order: found for order, found in self.days.items() if not np.isnat(found).any()}
+        if not days or self.example() is None:
+            return [*days][:1]
+        if "dmy" in days and self.mark == ".":
             return ["dmy"]
         # Read the wrong way round, a daily or monthly series has leaps.
-        even = [order for order, days in readings.items() if _is_even(days)]
-        if len(even) == 1:
+        others = [order for order in days if order != "ymd"]
+        if len(even := [order for order in others if _is_even(days[order])]) == 1:
             return even
-        return [order for order in readings if order != "ymd"] or ["ymd"]
+        is_closest = "ymd" in days and all(4 * np.ptp(days["ymd"]) < np.ptp(days[order]) for order in others)
+        return ["ymd"] * is_closest + others
 
-    def has_short_years(self) -> bool:
-        return self.parts is not None and not matches(self.parts.field("day"), ".*[0-9]{4}.*").all()
+    def unreadable(self, order: str) -> bool:
+        """Whether some cell is a date only in another order."""
+        return any((np.isnat(self.days[order]) & ~np.isnat(other)).any() for other in self.days.values())
 
-    def parse(self, order: str | None) -> pd.DatetimeIndex | None:
-        written = self.cells
-        if self.parts is not None:
-            days = self.readings.get(order or "") or next(iter(self.readings.values()))
-            times = self.parts.field("time").dictionary_encode()
-            written = pc.binary_join_element_wise(
-                pa.array(map(str, days)).take(self.parts.field("day").dictionary_encode().indices),
-                pa.array(map(_time, times.dictionary.to_pylist())).take(times.indices),
-                pc.replace_substring_regex(self.parts.field("zone").cast(pa.string()), "(?i)UTC|GMT|z", "Z"),
-                "",
+    def example(self, first: str = "dmy", second: str = "mdy", both: bool = False) -> str | None:
+        """A cell on which the orders disagree. With `both`, one of which each makes a date."""
+        a, b, c = self.days[first], self.days[second], self.days["ymd"]
+        differ = (a.view(int) != b.view(int)) | (not both and ~np.isnat(c) & (a != c))
+        differ &= ~(np.isnat(a) | np.isnat(b)) | (not both)
+        return self.parts[0].dictionary[differ.argmax()].as_py() if self.parts and differ.any() else None
+
+    def parse(self, order: str) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
+        """The clock's time and its offset from UTC. A day that only another order can read is read by that."""
+        if self.parts is None:
+            clock = pd.to_datetime(
+                self.cells.to_numpy(zero_copy_only=False), format="ISO8601", errors="coerce"
             )
-        for utc in (False, True):  # Offsets that differ, as over summer time, need a common zone.
-            try:
-                parsed = pd.to_datetime(written.to_numpy(zero_copy_only=False), format="ISO8601", utc=utc)
-            except ValueError:
-                continue
-            if isinstance(parsed, pd.DatetimeIndex):
-                return parsed
-        return None
+            return clock, pd.to_timedelta(np.full(len(clock), np.nan))
+        days = self.days[order]
+        for other in ("dmy", "mdy"):
+            days = np.where(np.isnat(days), self.days[other], days)
+        times, offsets = (
+            np.array([*map(read, part.dictionary.to_pylist())], "timedelta64[us]")[part.indices.to_numpy()]
+            for read, part in zip((_time, _offset), self.parts[1:], strict=True)
+        )
+        return pd.DatetimeIndex(days[self.parts[0].indices.to_numpy()] + times), pd.TimedeltaIndex(offsets)
 
 
-def _day(text: str, order: str) -> date:
-    numbers = re.findall(r"\d+", text)
-    names = [MONTHS[word] for word in re.findall(r"[^\W\d]+", text.lower()) if word in MONTHS]
-    if names:
-        day, year = ["1", *numbers][-2:]
-        if len(day) == 4:
-            day, year = year, day
-        month = str(names[0])
-    else:
-        order = "ymd" if len(numbers[0]) == 4 else order
-        day, month, year = (numbers[order.index(part)] for part in "dmy")
-    if len(year) not in (2, 4):
-        raise ValueError(text)
-    century = 0 if len(year) == 4 else 1900 if int(year) >= _PIVOT else 2000
-    return date(century + int(year), int(month), int(day))
+def _day(text: str, order: str) -> date | None:
+    numbers, letters = re.findall(r"\d+", text), re.findall(r"[^\W\d]+", text.lower())
+    names = [MONTHS[word] for word in letters if word in MONTHS]
+    with suppress(ValueError, IndexError):
+        if re.fullmatch(f"(?i){PERIOD}", text):
+            number, year = map(int, sorted(numbers, key=len))
+            if letters == ["w"]:
+                return date.fromisocalendar(year, number, 1)
+            return date(year, 3 * number - 2 if letters == ["q"] else number, 1)
+        if names:
+            day, last = ["1", *numbers][-2:]
+            day, month, digits = (last, str(names[0]), day) if len(day) == 4 else (day, str(names[0]), last)
+        else:
+            order = "ymd" if len(numbers[0]) == 4 else order
+            day, month, digits = (numbers[order.index(part)] for part in "dmy")
+        if len(digits) in (2, 4):
+            century = 0 if len(digits) == 4 else 1900 if int(digits) >= _PIVOT else 2000
+            return date(century + int(digits), int(month), int(day))
+    return None
 
 
-def _time(text: str) -> str:
-    if not text:
-        return ""
-    hour, minute, second, fraction = [*re.findall(r"\d+", text), "", "", ""][:4]
-    if text[-1] in "mM":
-        hour = str(int(hour) % 12 + 12 * (text[-2] in "pP"))
-    return f"T{hour:0>2}:{minute:0>2}:{second:0>2}{'.' if fraction else ''}{fraction}"
+def _time(text: str) -> int | None:
+    """Microseconds since midnight. 24:00 is the end of the day."""
+    hour, minute, second, fraction = [*re.findall(r"\d+", text), "0", "0", "0", "0"][:4]
+    hours = int(hour) % 12 + 12 * (text[-2] in "pP") if text[-1:] in ("m", "M") else int(hour)
+    total = ((hours * 60 + int(minute)) * 60 + int(second)) * 10**6 + int(f"{fraction:0<6.6}")
+    return total if total <= 86400 * 10**6 and int(minute) < 60 else None
 
 
-def _is_even(days: list[date]) -> bool:
-    steps = np.diff(sorted({day.toordinal() for day in days}))
+def _offset(text: str) -> int | None:
+    if found := re.search(r"([-+])(\d\d?):?(\d\d)?$", text):
+        return int(f"{found[1]}{60 * int(found[2]) + int(found[3] or 0)}") * 60 * 10**6
+    return int(ZONES[text.upper()] * 3600) * 10**6 if text else None
+
+
+def _is_even(days: np.ndarray) -> bool:
+    steps = np.diff(np.unique(days)).astype(int)
     return len(steps) > 2 and steps.max() <= max(4, 1.2 * steps.min()) and steps.min() < 100

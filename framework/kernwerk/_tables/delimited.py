@@ -1,91 +1,65 @@
-"""Reads a delimited text file: infers its layout from the first lines, then parses it with pandas."""
+"""Splits text into cells: a sample shows the layout, and Arrow then parses the rows in one pass."""
 
+import io
 import re
-from functools import partial
 from itertools import islice
-from typing import IO
+from statistics import mode
 
-import pandas as pd
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables import decoding, separators
-from kernwerk._tables.cells import RawTable
-from kernwerk._tables.layout import Layout, find_layout
+from kernwerk._tables import separators
+from kernwerk._tables.cells import TEXT, Grid, trimmed
+from kernwerk._tables.files import check_size
+from kernwerk._tables.layout import find_layout
 from kernwerk._tables.messages import ReadMessages
-from kernwerk._tables.options import ReadOptions
-from kernwerk._tables.parsing import Body, Opener, make_plan
-from kernwerk._tables.patterns import folded
+from kernwerk._tables.options import CheckedOptions
+from kernwerk._tables.record import Record
 from kernwerk._tables.rows import data_rows
 
-_MAX_LINES, _MIN_LINES, _CHARACTERS = 1000, 40, 1 << 17
-_MAX_LINE_LENGTH = 1 << 25
+# The sample has up to 1,000 lines, or 40 once it is this long.
+_MAX_LINES, _MIN_LINES, _SAMPLE_BYTES = 1000, 40, 1 << 17
+_MAX_ROW_BYTES = 1 << 25
+_UNCLOSED = "has a quotation mark that is never closed, or a row of over 32 MB. Remove or double the mark."
 
 
-def read_delimited(
-    file: IO[bytes], options: ReadOptions, codes: set[str], text: set[str], messages: ReadMessages
-) -> RawTable:
-    encoding, n_messages = options.encoding or decoding.unicode_encoding(file), len(messages.info)
-    if not options.encoding and encoding != "utf-8":
-        messages.info.append(f"The encoding is {encoding.upper()}.")
-    try:
-        return _read(partial(decoding.as_text, file, encoding, "strict"), options, codes, text, messages)
-    except UnicodeError as error:
-        if options.encoding or encoding != "utf-8":
-            raise KernwerkError(
-                f"is not {encoding} text. Set data.encoding, or save it as CSV in UTF-8."
-            ) from error
-    del messages.info[n_messages:]
-    messages.warnings.clear()
-    opener = partial(decoding.as_text, file, decoding.legacy_encoding(file), decoding.WESTERN)
-    with opener() as stream:
-        is_foreign = re.search(r"[\x80-\xff]{4}", stream.read(_CHARACTERS))
-    (messages.warnings if is_foreign else messages.info).append(
-        "The text is not UTF-8, and is read as Western European (cp1252). "
-        "If letters look wrong, set data.encoding, for example to cp1250, cp1251, gbk or shift_jis."
-    )
-    return _read(opener, options, codes, text, messages)
-
-
-def _read(
-    opener: Opener, options: ReadOptions, codes: set[str], text: set[str], messages: ReadMessages
-) -> RawTable:
-    skip = options.skip or 0
-    lines = _sample(opener, skip)
-    sep = options.sep or separators.find_separator(lines)
+def read_delimited(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> Grid:
+    data, skip = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), options.skip or 0
+    lines = _sample(data, skip)
+    sep = options.sep or separators.find_separator(lines, record)
     if not options.sep and sep not in (",", separators.NONE):
         messages.info.append(f"Cells are separated by {separators.NAMES.get(sep, repr(sep))}.")
-    if re.match(r'(?i)"?sep=.?"?[,;\t]*$', lines[0]):
+    if re.match(r'(?i)\ufeff?"?sep=.?"?[,;\t]*$', lines[0]):
         lines, skip = lines[1:], skip + 1
     sample = [(before + skip, cells) for before, cells in separators.split(lines, sep)]
-    layout = find_layout(sample, options, codes, messages)
-    wanted = {i for i, name in enumerate(_names(layout, _width(layout))) if folded(name) in text}
-    plan, body = make_plan(layout, options, wanted), Body(opener, layout.start, sep, _width(layout))
-    frame = body.parse(plan)
-    frame.index = pd.RangeIndex(layout.start + 1, layout.start + 1 + len(frame))
-    marks = plan.late_marks.union(*plan.marks.values()) - {""}
-    frame = data_rows(frame, layout, options, sep, messages, body.written if marks else None)
-    columns = dict(frame.items())
-    for index in plan.whole & columns.keys():  # A blank row makes pandas read whole numbers as floats.
-        cells = columns[index].to_numpy()
-        if cells.dtype.kind == "f" and (abs(cells) < 2**53).all() and (cells == cells.round()).all():
-            columns[index] = columns[index].astype("int64")
-    names = _names(layout, max(frame.columns) + 1)[frame.columns[0] :]
-    return RawTable(names, list(columns.values()), sep, {plan.decimal} if plan.decimal else set(), marks)
+    layout = find_layout(sample, options, record, messages)
+    check_size(len(data) + 8 * (data.count(b"\n") + data.count(sep.encode()) * (sep != " ")))
+    body = memoryview(data)[sum(map(len, islice(io.BytesIO(data), layout.start))) :]
+    # Arrow knows neither runs of blanks nor blanks before a quotation mark.
+    is_padded = sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(lines))
+    columns = _parse(body, sep, mode(len(row.cells) for row in layout.body), bool(is_padded))
+    last = next((cell for cells in columns[::-1] if (cell := cells[-1].as_py())), "")
+    if "\n" in last and data.endswith(f'"{last}'.encode()):
+        raise KernwerkError(_UNCLOSED)
+    for index, cells in enumerate(columns):
+        columns[index] = trimmed(cells)
+    return data_rows(columns, layout, options, sep, messages)
 
 
-def _sample(opener: Opener, skip: int) -> list[str]:
+def _sample(data: bytes, skip: int) -> list[str]:
     lines: list[str] = []
     size = counted = 0
-    with opener() as stream:
-        for line in islice(iter(partial(stream.readline, _MAX_LINE_LENGTH), ""), skip, None):
-            lines.append(line)
-            if line.strip() and not line.startswith("#"):
-                size, counted = size + len(line), counted + 1
-            if len(line) == _MAX_LINE_LENGTH:
-                raise KernwerkError("has a line of more than 32 million characters, so it is no table.")
-            if counted >= (_MAX_LINES if size < _CHARACTERS else _MIN_LINES):
-                break
-    head = "".join(lines)[:_CHARACTERS].lstrip()
+    for line in islice(io.BytesIO(data), skip, None):
+        if len(line) > _MAX_ROW_BYTES:
+            raise KernwerkError("has a line of more than 32 million characters, so it is no table.")
+        lines.append(line.decode())
+        if line.strip() and not line.startswith(b"#"):
+            size, counted = size + len(line), counted + 1
+        if counted >= (_MAX_LINES if size < _SAMPLE_BYTES else _MIN_LINES):
+            break
+    head = "".join(lines)[:_SAMPLE_BYTES].lstrip()
     if not head:
         raise KernwerkError("has no rows. Check data.skip." if skip else "is empty.")
     is_binary = len(re.findall(r"[\x01-\x08\x0e-\x19\x1c-\x1e]|\0\0\0\0\0\0\0\0", head)) > len(head) / 100
@@ -94,11 +68,37 @@ def _sample(opener: Opener, skip: int) -> list[str]:
     return lines
 
 
-def _width(layout: Layout) -> int:
-    return max(len(layout.names or ()), *(len(row.cells) for row in layout.body))
+def _parse(body: memoryview, sep: str, width: int, is_padded: bool) -> list[pa.Array]:
+    """Columns of text, with a row for every line. Python splits the rows that Arrow cannot."""
+    others: dict[int, list[str]] = {}
 
+    def set_aside(row: csv.InvalidRow) -> str:
+        others[row.number - 1] = next(separators.split([row.text], sep, whole=True))[1]
+        return "skip"
 
-def _names(layout: Layout, width: int) -> list[str]:
-    if layout.names is None:
-        return [f"column_{index + 1}" for index in range(width)]
-    return (layout.names + [""] * width)[:width]
+    names, columns = [str(index) for index in range(width)], []
+    if is_padded:
+        rows = separators.split(io.TextIOWrapper(io.BytesIO(body), "utf-8"), sep, whole=True)
+        others = {index: cells for index, (_, cells) in enumerate(rows)}
+    else:
+        try:
+            columns = csv.read_csv(
+                pa.BufferReader(body),
+                csv.ReadOptions(column_names=names, use_threads=False, block_size=_MAX_ROW_BYTES),
+                csv.ParseOptions(
+                    delimiter=sep, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+                ),
+                csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT)),
+            ).columns
+        except pa.ArrowInvalid as error:
+            raise KernwerkError(_UNCLOSED) from error
+    if not others:
+        return columns
+    parsed, width = len(columns[0]) if columns else 0, max(width, *map(len, others.values()))
+    check_size(8 * (parsed + len(others)) * width)
+    order = np.argsort(np.r_[np.delete(np.arange(parsed + len(others)), [*others]), [*others]])
+    columns += [pa.chunked_array([[""] * parsed], TEXT)] * (width - len(columns))
+    for index, cells in enumerate(columns):
+        more = pa.array([row[index] if index < len(row) else "" for row in others.values()], TEXT)
+        columns[index] = pa.concat_arrays([*cells.chunks, more]).take(order)
+    return columns

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernwerk._distributed.memory import free_memory
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._tables import find_columns
 from kernwerk._tables.features import Category, Date, Feature, Number
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _KINDS: dict[str, type[Feature]] = {"number": Number, "category": Category, "date": Date}
-# 16 GB in float64.
-_MAX_INPUT_CELLS = 2e9
+# A run holds the inputs in float64, again in standardised form, and once more while it splits them.
+_COPIES = 3
 _MAX_LISTED = 6
 
 
@@ -32,7 +33,7 @@ class Encoding:
 
     Attributes:
         missing: The codes, such as −200, that stand for a missing value.
-        habits: The training file's locale (decimal mark and date order), for `Reading.read(like=...)`.
+        habits: The record of how the training table was read, for `Reading.read(like=...)`.
 
     Examples:
         >>> import pandas as pd
@@ -59,17 +60,16 @@ class Encoding:
         Returns:
             The fitted encoding.
         """
+        from kernwerk._tables.frames import in_recorded_form, record_of
+
         named, features = find_columns(train, categorical), list[Feature]()
-        for name, cells in train.items():
+        habits = {**train.attrs.get("habits", {}), "record": record_of(train, named).to_json()}
+        for name, cells in in_recorded_form(train, [*map(str, train.columns)], habits, []).items():
             cells = _without_codes(cells, missing)
             if cells.notna().any():
                 kind = Number if cells.dtype.kind in "biuf" else Date if cells.dtype.kind == "M" else Category
-                features.append((Category if name in named else kind).of(cells))
-        return cls(
-            tuple(feature for feature in features if feature.names),
-            tuple(missing),
-            dict(train.attrs.get("habits", {})),
-        )
+                features.append((Category if name in map(str, named) else kind).of(cells))
+        return cls(tuple(feature for feature in features if feature.names), tuple(missing), habits)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -96,21 +96,25 @@ class Encoding:
         """Encode a table.
 
         Args:
-            frame: A table of n rows that has all of `columns`.
+            frame: A table of n rows that has all of `columns`. Numbers and dates that are still text are read
+                as the training file's were.
             warn: Whether to warn of missing values and categories that training did not have.
 
         Returns:
             A float64 tensor of shape (n, len(names)).
         """
-        if len(frame) * len(self.names) > _MAX_INPUT_CELLS:
+        from kernwerk._tables.frames import in_recorded_form
+
+        needed, free = _COPIES * 8 * len(frame) * len(self.names), free_memory(torch.device("cpu"))
+        if needed > free:
             raise KernwerkError(
-                f"{len(frame):,} rows of {len(self.names):,} inputs exceed the {_MAX_INPUT_CELLS:,.0f} "
-                "numbers that Kernwerk holds. Use fewer rows, or leave out columns with many categories."
+                f"{len(frame):,} rows of {len(self.names):,} inputs need {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB "
+                "are free. Use fewer rows, or leave out columns with many categories (data.drop)."
             )
         inputs, messages = np.empty((len(frame), len(self.names))), list[str]()
-        labels = find_columns(frame, self.columns)
-        for feature, label, span in zip(self._features, labels, self.spans.values(), strict=True):
-            feature.encode(_without_codes(frame[label], self.missing), inputs[:, span], messages.append)
+        columns = in_recorded_form(frame, self.columns, self.habits, messages).values()
+        for feature, cells, span in zip(self._features, columns, self.spans.values(), strict=True):
+            feature.encode(_without_codes(cells, self.missing), inputs[:, span], messages.append)
         if len(messages) > _MAX_LISTED:
             messages[_MAX_LISTED:] = [
                 f"{len(messages) - _MAX_LISTED} more columns have cells unlike any in training."

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kernwerk._errors import KernwerkError
 from kernwerk._tables import numeric_columns
 
 if TYPE_CHECKING:
@@ -77,7 +80,7 @@ class Category:
 
     def encode(self, cells: pd.Series, out: np.ndarray, warn: Warn) -> None:
         codes, found = _levels_of(cells)
-        known = _positions_of(found, self.levels)
+        known = self._positions_of(found, cells.dtype.kind in "iuf", warn)
         rows = known[codes]
         out[:] = rows[:, None] == np.arange(len(self.levels))
         out[rows < 0] = self.shares
@@ -88,6 +91,24 @@ class Category:
                 f"{repr(example) if example else 'an empty cell'}, in {(rows < 0).sum():,} rows. They count "
                 "as an average of those in training."
             )
+
+    def _positions_of(self, found: list[str], are_numbers: bool, warn: Warn) -> np.ndarray:
+        """Each text's level, or −1. Another file may write a level in other letter case, or 01 as 1."""
+        alike = defaultdict(list)
+        for level in self.levels:
+            alike[_folded(level)].append(level)
+        exact, positions = {level: position for position, level in enumerate(self.levels)}, []
+        for text in found:
+            levels = [text] if text in exact and not are_numbers else alike[_folded(text)]
+            if len(levels) > 1 and are_numbers:
+                raise KernwerkError(
+                    f"The number {text} in {self.column!r} could be the category {levels[0]!r} or {levels[1]!r}. "
+                    "Read the column as text, or give predict the file's path."
+                )
+            if len(levels) == 1 and not are_numbers and levels[0] != text and re.search(r"\.\d*[1-9]", text):
+                warn(f"{self.column!r} has the unseen category {text!r}, which is taken for {levels[0]!r}.")
+            positions.append(exact[levels[0]] if len(levels) == 1 else -1)
+        return np.array(positions, dtype=int)
 
 
 @dataclass(frozen=True)
@@ -100,10 +121,12 @@ class Date:
     @classmethod
     def of(cls, cells: pd.Series) -> Date:
         dates = cells.dropna()
+        months = dates.dt.month.nunique()
         covered = {
             "hour": np.ptp(_phase(dates, "hour")) > 0,
-            "weekday": dates.dt.day_of_week.nunique() >= _WORKING_DAYS and _is_daily(dates),
-            "season": dates.dt.month.nunique() == 12,
+            # Monthly or yearly dates fall on all weekdays too, but only by chance.
+            "weekday": dates.dt.day_of_week.nunique() >= _WORKING_DAYS and _spacing(dates) < 7,
+            "season": months == 12 or (months == dates.dt.quarter.nunique() == 4 and _spacing(dates) > 80),
         }
         return cls(str(cells.name), tuple(cycle for cycle, seen in covered.items() if seen))
 
@@ -131,13 +154,6 @@ def _levels_of(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     return np.where(codes < 0, len(distinct), codes), [*map(_text, distinct), ""]
 
 
-def _positions_of(found: Iterable[Any], known: Sequence[Any]) -> np.ndarray:
-    """The index of each among the known levels, or −1. Case is ignored, and 1.0 matches 1."""
-    exact = {_text(level): position for position, level in enumerate(known)}
-    folded = {_folded(text): position for text, position in exact.items()}
-    return np.array([exact.get(text, folded.get(_folded(text), -1)) for text in map(_text, found)], dtype=int)
-
-
 def _text(cell: Any) -> str:
     # A column of whole numbers turns into floats when one of its cells is empty.
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell).strip()
@@ -154,9 +170,9 @@ def _numbers(cells: pd.Series) -> np.ndarray:
     return numeric_columns(cells.to_frame(), [str(cells.name)], allow_missing=True)[:, 0].numpy()
 
 
-def _is_daily(dates: pd.Series) -> bool:
-    """Monthly or yearly dates fall on all weekdays too, but only by chance."""
-    return dates.dt.normalize().drop_duplicates().sort_values().diff().median().days < 7
+def _spacing(dates: pd.Series) -> float:
+    """The usual number of days from one date to the next."""
+    return dates.dt.normalize().drop_duplicates().sort_values().diff().median().days
 
 
 def _phase(dates: pd.Series, cycle: str) -> np.ndarray:

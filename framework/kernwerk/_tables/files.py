@@ -1,94 +1,88 @@
-"""Finding a table's file, unpacking it, and refusing one that would not fit in memory."""
+"""From a path to bytes, and from bytes to UTF-8."""
 
-import bz2
-import gzip
-import lzma
-import os
+import io
+import re
 import unicodedata
 import zipfile
-import zlib
-from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import IO, Any, Literal
 
-from kernwerk._distributed.memory import total_memory
+import torch
+from charset_normalizer import from_bytes
+from xopen import xopen
+
+from kernwerk._distributed.memory import free_memory
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._tables.messages import listing
+from kernwerk._tables.messages import ReadMessages, listing
 
-_PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
-_BLOCK = 1 << 20
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 
 
-def open_table(path: Path, stack: ExitStack) -> tuple[IO[bytes], Literal["text", "parquet", "workbook"]]:
-    """The decompressed file and its format, which is detected from the content, not the suffix."""
-    file: IO[bytes] = stack.enter_context(_existing(path).open("rb"))
-    check_size(os.fstat(file.fileno()).st_size, path)
-    try:
-        if opener := next((o for magic, o in _PACKED.items() if _starts(file, magic)), None):
-            file = _unpacked(opener(file), path, stack)
-        if _starts(file, b"PK\x03\x04") and not _is_workbook(file, path):
-            archive = zipfile.ZipFile(file)
-            member = _only_table(archive, path)
-            check_size(member.file_size, path)
-            file = _unpacked(archive.open(member), path, stack)
-        if _starts(file, b"\xd0\xcf\x11\xe0") or (_starts(file, b"PK\x03\x04") and _is_workbook(file, path)):
-            file.seek(0)
-            return file, "workbook"
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
-        raise KernwerkError(f"{path} could not be unpacked: {error}. Save or download it again.") from error
-    return file, "parquet" if _starts(file, b"PAR1\x15") else "text"
-
-
-def check_size(size: int, path: Path) -> None:
-    limit = total_memory() // 4
-    if size > limit:
-        raise KernwerkError(
-            f"{path} holds more than {limit / 1e9:.1f} GB, a quarter of this machine's memory. "
-            "Save fewer rows or columns, or use a larger machine."
-        )
-
-
-def _existing(path: Path) -> Path:
+def existing(path: Path) -> Path:
     if path.is_dir():
         raise KernwerkError(f"{path} is a folder. Name a file in it.")
     # A keyboard and a file system may spell the same accent differently.
-    for variant in (path, *(Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))):
-        if variant.is_file():
-            return variant
+    for spelling in (path, *(Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))):
+        if spelling.is_file():
+            return spelling
     near = suggestion(path.name, [file.name for file in path.parent.glob("*") if file.is_file()])
     raise KernwerkError(f"There is no file {path}. {near if near.startswith('Did') else 'Check the path.'}")
 
 
-def _starts(file: IO[bytes], magic: bytes) -> bool:
-    file.seek(0)
-    found = file.read(len(magic))
-    file.seek(0)
-    return found == magic
+def check_size(size: int) -> int:
+    """Return the most bytes that a table may have. Reading holds it about three times."""
+    if size > (limit := int(free_memory(torch.device("cpu")) / 4)):
+        raise _too_large(limit)
+    return limit
 
 
-def _unpacked(packed: IO[bytes], path: Path, stack: ExitStack) -> IO[bytes]:
-    copy = stack.enter_context(TemporaryFile())  # noqa: SIM115
-    while block := packed.read(_BLOCK):
-        copy.write(block)
-        check_size(copy.tell(), path)
-    return copy
+def _too_large(limit: int) -> KernwerkError:
+    return KernwerkError(
+        f"holds more than {limit / 1e9:.1f} GB, a quarter of the memory that is free for this process. "
+        "Save fewer rows or columns, or allow more memory."
+    )
 
 
-def _is_workbook(file: IO[bytes], path: Path) -> bool:
-    archive = zipfile.ZipFile(file)
-    if _WORKBOOK_PARTS.isdisjoint(archive.namelist()):
-        return False
-    check_size(sum(member.file_size for member in archive.infolist()), path)
-    return True
+def unpacked(path: Path) -> bytes:
+    """xopen gets the bytes without their name, so that the content decides the format."""
+    limit, packed = check_size(path.stat().st_size), io.BytesIO(path.read_bytes())
+    try:
+        if len(data := xopen(packed, "rb", threads=0).read(limit + 1)) > limit:
+            raise _too_large(limit)
+        if not data.startswith(b"PK\x03\x04"):
+            return data
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        check_size(sum(member.file_size for member in archive.infolist()))
+        return archive.read(_only_table(archive)) if _WORKBOOK_PARTS.isdisjoint(archive.namelist()) else data
+    except (KernwerkError, MemoryError):
+        raise
+    except Exception as error:  # Each codec has an error of its own.
+        raise KernwerkError(f"could not be unpacked: {error}. Save or download it again.") from error
 
 
-def _only_table(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:
-    members = [m for m in archive.infolist() if not m.is_dir() and not Path(m.filename).name.startswith(".")]
-    members = [m for m in members if m.filename.lower().endswith(_TABLE_SUFFIXES)] or members
-    if len(members) != 1:
-        names = listing([member.filename for member in members]) or "no file"
-        raise KernwerkError(f"{path} is an archive of {names}. Unpack it, and name one table.")
-    return members[0]
+def _only_table(archive: zipfile.ZipFile) -> str:
+    names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)\.[^/]*$", name)]
+    names = [name for name in names if name.lower().endswith(_TABLE_SUFFIXES)] or names
+    if len(names) != 1:
+        raise KernwerkError(f"is an archive of {listing(names) or 'no file'}. Unpack it, and name one table.")
+    return names[0]
+
+
+def decoded(data: bytes, encoding: str | None, usual: str | None, messages: ReadMessages) -> str:
+    """`usual` is the training file's encoding, which then takes the place of cp1252."""
+    candidates = [encoding] if encoding else [*_UNICODE, usual or "cp1252"]
+    match = from_bytes(data, cp_isolation=candidates, threshold=100).best()
+    if match is None:
+        raise KernwerkError(
+            f"is not a table in {encoding or 'Unicode or ' + candidates[-1]} text. Set data.encoding, or "
+            "save it as CSV in UTF-8."
+        )
+    if not encoding and match.encoding != "utf_8":
+        # Western words have few accents in a row, unlike other scripts that are read as cp1252.
+        is_foreign = match.encoding == "cp1252" and re.search(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]", data)
+        (messages.warnings if is_foreign else messages.info).append(
+            f"The encoding is {match.encoding.upper().replace('_', '-')}. If letters look wrong, set "
+            "data.encoding, for example to cp1250, cp1251, gbk or shift_jis."
+        )
+    return str(match)

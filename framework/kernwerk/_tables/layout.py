@@ -3,17 +3,20 @@
 import re
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import pairwise, zip_longest
 from statistics import median_high
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.messages import ReadMessages, excerpt
-from kernwerk._tables.options import ReadOptions
+from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.patterns import Kind, kind_of
+from kernwerk._tables.record import Record
 
 _UNIT = re.compile(r"[(\[].*[)\]]|.*[%°/²³µ€$].*|[kcm]?[mgslWV]|[hKC]|kWh|[hk]?Pa|pp[mb]|EUR|USD|years|days")
 _ROW_LABEL = re.compile(r"(?i).*:|units?|transform|factors")
+_INDEX_NAME = re.compile(r"(?i)date|time|datetime|timestamp|year|month|index")
+_MAX_TITLE_ROWS = 100
 
 
 @dataclass
@@ -47,8 +50,9 @@ class Layout:
 
 
 def find_layout(
-    sample: list[tuple[int, list[str]]], options: ReadOptions, codes: set[str], messages: ReadMessages
+    sample: list[tuple[int, list[str]]], options: CheckedOptions, record: Record, messages: ReadMessages
 ) -> Layout:
+    codes = set().union(*options.codes.values(), *(column.missing for column in record.columns.values()))
     every = [Row(before, cells, [kind_of(cell, codes) for cell in cells]) for before, cells in sample]
     rows = [row for row in every if row.filled]
     if not rows:
@@ -57,11 +61,20 @@ def find_layout(
     usual = median_high(row.filled for row in plain[len(plain) // 4 :])
     typical = [row for row in plain if 2 * row.filled >= usual]
     value_columns = _value_columns(typical[max(1, len(typical) // 4) :] or typical)
-    at, named = _first_row(rows, usual, value_columns, options)
+    if options.header is None and not record.header:
+        options = replace(options, header=False)
+    if (at := _recorded_header(rows, options, record)) is None:
+        at, named = _first_row(rows, usual, value_columns, options)
+    else:
+        kinds = {i: known.kind for i, cell in enumerate(rows[at].cells) if (known := record.get(cell))}
+        value_columns = value_columns - kinds.keys() | {i for i, kind in kinds.items() if kind != "text"}
+        options, named = replace(options, header=True), True
     first = rows[at]
     above = [row for row in every if row.before < first.before]
     what = f"above the table, starting {excerpt(rows[0].cells)}" if at else "blank"
-    messages.skipped([row.before + 1 for row in above], what, "data.skip sets their number." if at else "")
+    messages.skipped(
+        [row.before + 1 for row in above], what, "data.skip sets their number." if at else "", at > 0
+    )
     if not named:
         if options.header is None:
             messages.info.append(
@@ -81,12 +94,33 @@ def find_layout(
         end += 1
     if end >= len(rows):
         raise KernwerkError("has a header but no rows.")
-    if units := rows[at + 1 : end]:
+    names, units = _names(first, rows[end:], messages), rows[at + 1 : end]
+    if units and any(name and count > 1 for name, count in Counter(names).items()):
+        names = _joined(names, units)
+        messages.info.append(f"The header has {len(units) + 1} rows, whose names are joined.")
+    elif units:
         what = f"units or remarks under the header, starting {excerpt(units[0].cells)}"
-        messages.skipped([row.before + 1 for row in units], what, "To keep them, set data.units=0.")
+        lines = [row.before + 1 for row in units]
+        messages.skipped(lines, what, "To keep them, set data.units=0.", options.units is None)
     start = next(row.before for row in every if row.before > rows[end - 1].before)
     heads = [row.cells for row in rows[at:end]]
-    return Layout(_names(first, rows[end:], messages), heads, start, rows[end:], value_columns)
+    return Layout(names, heads, start, rows[end:], value_columns)
+
+
+def _recorded_header(rows: list[Row], options: CheckedOptions, record: Record) -> int | None:
+    """The first row that consists mostly of the training file's names."""
+    for index, row in enumerate(rows[: 1 if options.skip is not None else _MAX_TITLE_ROWS]):
+        known = sum(record.get(cell) is not None for cell in set(row.cells)) if record.columns else 0
+        if options.header is not False and not row.is_comment and 2 * known > max(row.filled, 1):
+            return index
+    return None
+
+
+def _joined(names: list[str], rows: list[Row]) -> list[str]:
+    """A header of several rows. pandas gives the index's name a row of its own."""
+    parts = zip_longest(names, *(row.cells[: len(names)] for row in rows), fillvalue="")
+    joined = [" ".join(filter(None, each)) for each in parts]
+    return [rows[-1].cells[0], *joined[1:]] if rows[-1].width == 1 else joined
 
 
 def _value_columns(rows: list[Row]) -> set[int]:
@@ -98,7 +132,7 @@ def _value_columns(rows: list[Row]) -> set[int]:
 
 
 def _first_row(
-    rows: list[Row], usual: int, value_columns: set[int], options: ReadOptions
+    rows: list[Row], usual: int, value_columns: set[int], options: CheckedOptions
 ) -> tuple[int, bool]:
     """The index of the table's first row, and whether that row is a header."""
     wide = [i for i, row in enumerate(rows) if not row.is_comment and _is_wide(row, usual)] or [0]
@@ -218,6 +252,10 @@ def _is_units(row: Row, below: list[Row], value_columns: set[int]) -> bool:
         return not any(cell and not cell.strip("-") for other in below for cell in other.cells)
     if 0 in value_columns and row.kinds[0] == "word" and _ROW_LABEL.fullmatch(row.cells[0]):
         return True
+    if 0 in value_columns and row.width == 1 < len(row.cells) and _INDEX_NAME.fullmatch(row.cells[0]):
+        return True
+    if len(row.cells) > 1 and all(re.fullmatch(r"\d+[sdn]", cell) for cell in row.cells) and value_columns:
+        return words > 1  # The column types of an RDB file.
     labels = [
         (i, cell) for i, cell in enumerate(row.cells) if i not in value_columns and row.kinds[i] == "word"
     ]
@@ -225,7 +263,9 @@ def _is_units(row: Row, below: list[Row], value_columns: set[int]) -> bool:
         return False
     if _has_units(row, value_columns):
         return True
-    typos = sum(bool(re.match(r"[-+]?\d", cell)) for i, cell in enumerate(row.cells) if i in value_columns)
+    typos = sum(
+        bool(re.match(r"[-+<>≤≥~]? ?\d", cell)) for i, cell in enumerate(row.cells) if i in value_columns
+    )
     return words > 1 and 2 * typos < words
 
 

@@ -25,11 +25,14 @@ class ReadMessages:
             warnings.warn(f"{file}: {sentence}", KernwerkWarning, stacklevel=5)
         return self.info + self.warnings
 
-    def skipped(self, lines: Sequence[int], what: str, advice: str = "") -> None:
+    def skipped(self, lines: Sequence[int], what: str, advice: str = "", warn: bool = True) -> None:
+        """Rows are skipped without a warning only if they are blank, or the user asked for it."""
         if len(lines):
             where = f"{'line' if len(lines) == 1 else 'lines'} {listing([int(n) for n in lines])}"
             rows = "1 row" if len(lines) == 1 else f"{len(lines):,} rows"
-            self.info.append(f"Skipped {rows} ({where}): {what}. {advice}".strip())
+            (self.warnings if warn else self.info).append(
+                f"Skipped {rows} ({where}): {what}. {advice}".strip()
+            )
 
 
 def listing(items: Sequence[object]) -> str:

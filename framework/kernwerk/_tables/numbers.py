@@ -1,70 +1,116 @@
 """Numbers from text, whichever marks and signs they are written with."""
 
+import re
 import unicodedata
-from dataclasses import dataclass
+from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, NUMBER_CLEANUP, UNIT_SIGN, number_pattern
+from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, NUMBER_CLEANUP, UNIT_SIGN, kind_of, number_pattern
+
+_PLAIN, _AMBIGUOUS = re.compile(r"-?\d+([.,]\d*)?([eE][-+]?\d+)?"), re.compile(AMBIGUOUS_NUMBER)
+_PROBED_CELLS = 50
+OTHER_MARK = {".": ",", ",": "."}
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(cells, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)
 
 
-@dataclass
+def among(cells: pa.Array, words: Collection[str]) -> np.ndarray:
+    return pc.is_in(cells, pa.array([*words], cells.type)).to_numpy(zero_copy_only=False)
+
+
+class PlainNumbers(NamedTuple):
+    values: np.ndarray
+    decimal: str | None
+    gaps: set[str]
+
+
+def plain_numbers(cells: pa.Array, codes: Collection[str]) -> PlainNumbers | None:
+    """The quick way, where the first cells show the decimal mark and the gaps, and Arrow can cast the rest."""
+    head = set(cells[:_PROBED_CELLS].to_pylist())
+    gaps = {cell for cell in head if not _PLAIN.fullmatch(cell)} | {""}
+    marks = {mark for cell in head - gaps if not _AMBIGUOUS.fullmatch(cell) for mark in ".," if mark in cell}
+    if (
+        head <= gaps
+        or len(marks) > 1
+        or any(kind_of(cell, codes) not in ("empty", "missing") for cell in gaps)
+    ):
+        return None
+    if (is_gap := among(cells, gaps)).any():
+        cells = pc.if_else(is_gap, None, cells)
+    if marks == {","}:
+        cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+    try:
+        numbers = cells.cast(pa.float64() if marks else pa.int64())
+    except pa.ArrowInvalid:
+        return None
+    return PlainNumbers(_exactly(numbers), min(marks, default=None), gaps)
+
+
+def _exactly(numbers: pa.Array) -> np.ndarray:
+    """Whole numbers with gaps become floats, unless those would round them."""
+    values = numbers.to_numpy(zero_copy_only=False, writable=True)
+    if pa.types.is_integer(numbers.type) and numbers.null_count and (np.abs(values) >= 2**53).any():
+        return np.array([np.nan if each is None else each for each in numbers.to_pylist()], object)
+    return values
+
+
 class NumberCells:
-    """A column's distinct cells, stripped of currency signs and the like."""
+    """A column's distinct cells, without what stands around a number, and how often each occurs."""
 
-    bare: pa.Array
-    #: For each decimal mark, which cells are numbers if it is the one.
-    valid: dict[str, np.ndarray]
-    signs: list[str]
-
-    @classmethod
-    def of(cls, cells: pa.Array, thousands: str | None) -> "NumberCells":
-        signs = []
+    def __init__(self, cells: pa.Array, counts: np.ndarray) -> None:
+        self.written, self.counts, self.signs = cells, counts, list[str]()
         if not matches(cells, "[-+]?[0-9.,eE]*[0-9]").all():
-            signs = pc.unique(
-                pc.extract_regex(cells, f"(?P<sign>{UNIT_SIGN})").drop_null().field(0)
+            self.signs = pc.unique(
+                pc.extract_regex(cells, f"(?P<s>{UNIT_SIGN})").drop_null().field(0)
             ).to_pylist()
             if pc.any(pc.match_substring_regex(cells, "[０-９]")).as_py():
-                cells = pa.array([unicodedata.normalize("NFKC", cell) for cell in cells.to_pylist()])
+                cells = pa.array(
+                    [unicodedata.normalize("NFKC", cell) for cell in cells.to_pylist()], cells.type
+                )
             for pattern, replacement in NUMBER_CLEANUP:
                 cells = pc.replace_substring_regex(cells, pattern, replacement)
-        return cls(cells, {mark: matches(cells, number_pattern(mark, thousands)) for mark in ".,"}, signs)
-
-    def decimal(self, counts: np.ndarray) -> str | None:
-        """The decimal mark under which more cells are numbers."""
+        self.bare = cells
+        #: For each decimal mark, which cells are numbers if it is the one.
+        self.valid = {mark: matches(cells, number_pattern(mark)) for mark in ".,"}
         point, comma = (counts[self.valid[mark]].sum() for mark in ".,")
-        return None if point == comma else "." if point > comma else ","
+        #: The decimal mark under which more cells are numbers.
+        self.decimal = None if point == comma else "." if point > comma else ","
+
+    def are_most(self) -> bool:
+        """Whether most cells are numbers, in no more than one currency."""
+        return (
+            2 * self.counts[self.valid[self.decimal or "."]].sum() >= self.counts.sum()
+            and len(self.signs) < 2
+        )
 
     def ambiguous(self) -> list[str]:
-        return self.bare.filter(matches(self.bare, AMBIGUOUS_NUMBER) & self.valid["."] & self.valid[","])[
-            :1
-        ].to_pylist()
-
-    def grouped(self, decimal: str) -> bool:
-        marked = pc.match_substring_regex(self.bare.filter(self.valid[decimal]), _group_marks(decimal))
-        return bool(pc.any(marked).as_py())
+        """A cell such as 1.234, and one such as 1,234, if there are any."""
+        cells = self.bare.filter(matches(self.bare, AMBIGUOUS_NUMBER))
+        return [
+            cell for mark in ".," for cell in cells.filter(pc.match_substring(cells, mark))[:1].to_pylist()
+        ]
 
     def plain(self, decimal: str) -> pa.Array:
         """The cells as Python writes numbers."""
-        digits = pc.replace_substring_regex(self.bare, rf"^\+|{_group_marks(decimal)}", "")
+        digits = pc.replace_substring_regex(self.bare, rf"^\+|[ '{OTHER_MARK[decimal]}]", "")
         return pc.replace_substring(digits, ",", ".")
 
-
-def as_numbers(plain: pa.Array) -> np.ndarray:
-    if matches(plain, "-?[0-9]+").all():
-        for whole in (pa.int64(), pa.uint64()):
-            try:
-                return plain.cast(whole).to_numpy()
-            except pa.ArrowInvalid:
-                continue
-    return plain.cast(pa.float64()).to_numpy()
+    def mark_among(self, marks: str, decimal: str) -> str | None:
+        cells = self.bare.filter(self.valid[decimal])
+        return next((mark for mark in marks if pc.any(pc.match_substring(cells, mark)).as_py()), None)
 
 
-def _group_marks(decimal: str) -> str:
-    return "[ ',]" if decimal == "." else "[ '.]"
+def as_numbers(plain: pa.Array, has_gaps: bool) -> np.ndarray:
+    values = plain.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
+    if not (len(plain) and matches(plain, "-?[0-9]+").all()):
+        return values
+    if np.abs(values).max() < 2**53:
+        return values.astype(np.int64)
+    whole = np.array([int(cell) for cell in plain.to_pylist()], object)
+    return whole if has_gaps or np.abs(values).max() >= 2**63 else whole.astype(np.int64)

@@ -1,10 +1,17 @@
 """The options of the table reader, and their checks."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from zoneinfo import available_timezones
 
-from kernwerk._errors import KernwerkError
+from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._tables.patterns import folded
+
+Codes = str | float | Sequence[str | float]
+#: The `timezone` of a resumed run of format 2, whose table is read as it was then.
+FORMAT_2 = "format_2"
 
 _SIGNS = {
     "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " ", "\\s+": " ",
@@ -16,7 +23,7 @@ _SIGNS = {
 class ReadOptions:
     """The fields of `Reading`, which documents them."""
 
-    missing: str | float | Sequence[str | float] = ()
+    missing: Codes | Mapping[str, Codes] = ()
     sep: str | None = None
     decimal: str | None = None
     thousands: str | None = None
@@ -27,12 +34,37 @@ class ReadOptions:
     footer: int | None = None
     sheet: str | None = None
     dayfirst: bool | None = None
+    timezone: str | None = None
+    percent: str | None = None
 
 
-def checked(given: ReadOptions) -> ReadOptions:
-    """Validate the options, and return a plain `ReadOptions` with each in its canonical form."""
-    options = ReadOptions(**{name: getattr(given, name) for name in ReadOptions.__dataclass_fields__})
-    for name in ("sep", "decimal", "thousands", "encoding", "sheet"):
+class CheckedOptions(ReadOptions):
+    @cached_property
+    def codes(self) -> dict[str, set[str]]:
+        """For each column, or "*" for all, as text. A config may hand over -200 as -200.0."""
+        by_column = self.missing if isinstance(self.missing, Mapping) else {"*": self.missing}
+        lists = {
+            name: [each] if isinstance(each, str | int | float) else each or ()
+            for name, each in by_column.items()
+        }
+        return {
+            str(name): {str(code).strip().removesuffix(".0") for code in each} for name, each in lists.items()
+        }
+
+    def codes_of(self, column: str) -> set[str]:
+        return set().union(
+            *(codes for name, codes in self.codes.items() if name == "*" or folded(name) == folded(column))
+        )
+
+    @property
+    def zone(self) -> str | None:
+        return None if self.timezone == FORMAT_2 else self.timezone
+
+
+def checked(given: ReadOptions) -> CheckedOptions:
+    """Validate the options, and return each in its canonical form."""
+    options = CheckedOptions(**{name: getattr(given, name) for name in ReadOptions.__dataclass_fields__})
+    for name in ("sep", "decimal", "thousands", "encoding", "sheet", "timezone", "percent"):
         if getattr(options, name) == "None":  # `wandb agent` writes null as None.
             setattr(options, name, None)
     sep, decimal, thousands = (
@@ -54,6 +86,12 @@ def checked(given: ReadOptions) -> ReadOptions:
     for name in ("header", "dayfirst"):
         if getattr(options, name) not in (None, True, False):
             raise KernwerkError(f"data.{name} is {getattr(options, name)!r}, but must be true or false.")
+    if options.percent is not None:
+        check_choice("data.percent", options.percent, ["whole", "fraction"])
+    if options.zone and options.zone not in available_timezones():
+        raise KernwerkError(
+            f"data.timezone is {options.zone!r}, but must be a name such as Europe/Berlin or UTC."
+        )
     try:
         encoding = options.encoding and codecs.lookup(str(options.encoding)).name
         "".encode(encoding or "utf-8")

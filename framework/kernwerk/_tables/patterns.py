@@ -20,7 +20,10 @@ BOOLEANS = {
 }  # fmt: skip
 
 SPACES = " \u00a0\u202f\u2009"
-UNIT_SIGN = r"(?:[%‰€£¥₹₩₽]|(?:US|R|A|C)?\$|EUR|USD|GBP|CHF)"
+#: How a workbook's cell in percent format is written, to tell it from text with a % sign.
+STORED_PERCENT = "%%"
+_CURRENCY = r"(?:[€£¥₹₩₽]|(?:US|R|A|C)?\$|EUR|USD|GBP|CHF)"
+UNIT_SIGN = f"(?:%%?|‰|{_CURRENCY})"
 #: A number whose one mark may be a decimal mark or a thousands mark.
 AMBIGUOUS_NUMBER = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 
@@ -41,14 +44,25 @@ MONTHS = {
 _MONTH = f"(?:{'|'.join(MONTHS)})\\.?"
 _DAY = r"[0-9]{1,2}(?:st|nd|rd|th|\.)?"
 _YEAR = r"(?:[0-9]{4}|[0-9]{2})"
+#: Months, quarters and weeks, which stand for their first day.
+PERIOD = (
+    r"(?:1[6-9]|2[01])[0-9]{2}(?:[-/](?:0[1-9]|1[0-2])|[- ]?(?:m[01]?[0-9]|q[1-4]|w[0-5]?[0-9]))"
+    r"|(?:q[1-4][-/ ]|(?:0?[1-9]|1[0-2])/)(?:1[6-9]|2[01])[0-9]{2}"
+)
+#: Hours from UTC. IST is left out, as it names three zones.
+ZONES = {
+    "Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "MEZ": 1, "MESZ": 2,
+    "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13,
+    "EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7,
+}  # fmt: skip
 DATE = (
     r"(?i)(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     rf"(?P<day>[0-9]{{4}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}|[0-9]{{1,2}}[-/][0-9]{{1,2}}[-/]{_YEAR}"
     r"|[0-9]{1,2}\. ?[0-9]{1,2}\. ?[0-9]{4}|[0-9]{2}\.[0-9]{2}\.[0-9]{2}"
     rf"|{_DAY}[-/ ]?{_MONTH}[-/, ]*{_YEAR}|{_MONTH}[-/ ]{_DAY}[-/, ]+{_YEAR}"
-    rf"|[0-9]{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}|{_MONTH}[- ][0-9]{{4}})"
-    r"(?:(?:T|,? +)(?P<time>[0-9]{1,2}(?:[:.][0-9]{2}){1,2}(?:[.,][0-9]+)?(?: ?[ap]m)?|[0-9]{1,2} ?[ap]m)"
-    r" ?(?P<zone>Z|UTC|GMT|[-+][0-9]{2}(?::?[0-9]{2})?)?)?"
+    rf"|[0-9]{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}|{_MONTH}[- ][0-9]{{4}}|{PERIOD})"
+    r"(?:(?:T|,? +)(?P<time>[0-9]{1,2}(?:[:.][0-9]{2}){1,2}(?:[.,][0-9]+)?(?: ?[ap]m)?|[0-9]{1,2} ?[ap]m|[0-9]{2})"
+    rf" ?(?P<zone>(?:UTC|GMT)?[-+][0-9]{{1,2}}(?::?[0-9]{{2}})?|{'|'.join(ZONES)})?)?"
 )
 
 Kind = Literal["empty", "missing", "number", "date", "word"]
@@ -69,6 +83,7 @@ NUMBER_CLEANUP = (
     ("[−–]", "-"),
     (f"[{SPACES}]", " "),
     ("’", "'"),
+    (f"^(?:{_CURRENCY} *-|- *{_CURRENCY})$", "0"),  # Zero, in accounting format.
     (f" ?{UNIT_SIGN} ?", ""),
     (r"^\(([0-9.,' ]+)\)$", r"-\1"),
     (r"^([0-9.,' ]+)-$", r"-\1"),

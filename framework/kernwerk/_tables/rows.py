@@ -1,177 +1,127 @@
-"""Which rows are data: not the blank ones, comments, repeated headers, totals or footnotes."""
+"""Which rows are data: not the blank ones, comments, repeated headers or footnotes."""
 
 import re
-from collections.abc import Callable
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
+from kernwerk._tables.cells import Grid
 from kernwerk._tables.layout import Layout
 from kernwerk._tables.messages import ReadMessages, excerpt
-from kernwerk._tables.options import ReadOptions
+from kernwerk._tables.numbers import among, matches
+from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.patterns import kind_of
 
 _MAX_FOOTER_ROWS = 60
-_TOTAL = re.compile(r"(?i)((grand )?totals?|totale|sum|summe|gesamt|insgesamt|mean|average|mittelwert):?")
-_FOOTNOTE = re.compile(r"(?i)(sources?|notes?|quelle|copyright|generated|exported|end of)\b|[#*©(`]|.*:( |$)")
+_REMARK = re.compile(r"(?i)(sources?|notes?|quelle|copyright|generated|exported|end of)\b|[#*©(`]|.*:( |$)")
 
 
 def data_rows(
-    frame: pd.DataFrame,
-    layout: Layout,
-    options: ReadOptions,
-    sep: str,
-    messages: ReadMessages,
-    written: Callable[[np.ndarray], np.ndarray] | None,
-) -> pd.DataFrame:
-    """The frame, whose index holds line numbers, less what is no data and less empty outer columns.
-
-    `written` tells which of the rows that seem blank hold marks for missing values.
-    """
-    empty = np.stack([_is_empty(cells) for _, cells in frame.items()])
+    columns: list[pa.Array], layout: Layout, options: CheckedOptions, sep: str, messages: ReadMessages
+) -> Grid:
+    """The columns without the rows that are no data, and without empty unnamed columns at either side."""
+    lines = np.arange(len(columns[0])) + layout.start + 1
+    empty = np.stack([pc.binary_length(cells).to_numpy() == 0 for cells in columns])
+    for index in (0, -1):  # A spreadsheet pads rows with its own separator.
+        empty[index] |= among(pc.ascii_trim(columns[index], ",;"), [""])
     blank = np.asarray(empty.all(axis=0))
-    if written and blank.any():
-        blank &= ~written(blank)
     keep = ~blank
-    ends = len(keep) - keep[::-1].argmax()
-    # A few blank lines at the very end are not reported.
-    messages.skipped(frame.index[blank] if blank[:ends].any() or len(keep) - ends > 3 else [], "blank")
-    if _is_text(frame[0]):
-        if len(empty) > 1 or layout.value_columns:
-            repeated = _repeated_heads(frame, layout)
-            messages.skipped(frame.index[repeated], "the header again")
-            keep &= ~repeated
-        if layout.value_columns:
-            comments = keep & frame[0].str.match(
-                "# |#$" if 0 not in layout.value_columns else "#[ a-z#]|#$"
-            ).to_numpy(bool, na_value=False)
-            comments[comments] = [
-                not _values(_cells(frame, int(i)), layout) for i in np.flatnonzero(comments)
-            ]
-            messages.skipped(frame.index[comments], "comments")
-            keep &= ~comments
-    if footer := _footer(frame, keep, blank, layout, options, messages):
-        what = f"totals or remarks below the table, starting {excerpt(_cells(frame, footer[0]))}"
-        messages.skipped(frame.index[footer], what, "To keep them, set data.footer=0.")
-        keep[footer] = False
-    if not keep.any():
-        raise KernwerkError("has a header but no rows.")
-    used = (~empty & keep).any(axis=1)
-    names = layout.names
-    width = len(names) if names else int(np.median([len(row.cells) for row in layout.body]).round())
-    if used[width:].any():
-        line = frame.index[((~empty[width:]).any(axis=0) & keep).argmax()]
-        raise KernwerkError(
-            f"has more cells than {'its header' if names else 'usual'} in line {line}. Name every column, "
-            "and quote cells that hold the separator, or set data.sep or data.skip."
+    end = len(keep) - keep[::-1].argmax()
+    if blank[:end].any() or len(keep) - end > 3:  # A few blank lines at the very end are not worth a word.
+        messages.skipped(lines[blank], "blank", warn=False)
+    for head in layout.heads if len(columns) > 1 or layout.value_columns else ():
+        again = keep.copy()
+        for name, cells in zip(head, columns, strict=False):
+            again &= among(cells, [name]) if name and again.any() else True
+        messages.skipped(lines[again], "the header again")
+        keep &= ~again
+    if layout.value_columns:
+        comments = keep & matches(
+            columns[0], "(?s)#(?:[ a-z#].*)?" if 0 in layout.value_columns else "#(?: .*)?"
         )
-    used[: len(names or ())] |= np.array([bool(name) for name in names or ()], bool)
-    _report_odd_rows(frame, keep, layout, sep, messages)
-    frame = frame.iloc[:, used.argmax() : len(used) - used[::-1].argmax()]
-    return frame.iloc[: keep.sum()] if keep[: keep.sum()].all() else frame[keep]
-
-
-def _is_text(cells: pd.Series) -> bool:
-    return cells.dtype.kind not in "iuf"
-
-
-def _is_empty(cells: pd.Series) -> np.ndarray:
-    if not _is_text(cells):
-        return np.isnan(cells.to_numpy())
-    return (cells.isna() | (cells.str.strip(" \t\u00a0,;\x1a") == "")).to_numpy(bool)
-
-
-def _cells(frame: pd.DataFrame, position: int) -> list[str]:
-    return ["" if pd.isna(cell) else str(cell).strip() for cell in frame.iloc[position]]
-
-
-def _values(cells: list[str], layout: Layout) -> int:
-    return sum(kind_of(cells[index]) in ("number", "date") for index in layout.value_columns)
-
-
-def _repeated_heads(frame: pd.DataFrame, layout: Layout) -> np.ndarray:
-    found = np.zeros(len(frame), bool)
-    for head in layout.heads:
-        same = np.ones(len(frame), bool)
-        for index, name in enumerate(head):
-            if name and same.any():
-                cells = frame[index]
-                same &= _is_text(cells) and (cells.str.strip(" \ufeff") == name).to_numpy(bool)
-        found |= same
-    return found
-
-
-def _footer(
-    frame: pd.DataFrame,
-    keep: np.ndarray,
-    blank: np.ndarray,
-    layout: Layout,
-    options: ReadOptions,
-    messages: ReadMessages,
-) -> list[int]:
+        comments[comments] = [not _has_values(_row(columns, i), layout) for i in np.flatnonzero(comments)]
+        messages.skipped(lines[comments], "comments")
+        keep &= ~comments
     kept = np.flatnonzero(keep)
-    if options.footer is not None:
-        return kept[max(0, len(kept) - options.footer) :].tolist()
-    footer: list[int] = []
-    pending: list[int] = []  # Rows without values, which are footnotes if they follow one, or a blank row.
-    for position in kept[:0:-1][:_MAX_FOOTER_ROWS]:
-        cells = _cells(frame, position)
-        column, label = next(((i, cell) for i, cell in enumerate(cells) if cell.strip(",;\x1a")), (0, ""))
-        if kind_of(label) != "word" or (frame[column].str.strip() == label).sum() > 1:
+    count = _footer(columns, kept, blank, layout) if options.footer is None else options.footer
+    if count >= len(kept):
+        raise KernwerkError("has a header but no rows.")
+    if count:
+        what = f"remarks below the table, starting {excerpt(_row(columns, kept[-count]))}"
+        messages.skipped(
+            lines[kept[-count:]], what, "To keep them, set data.footer=0.", options.footer is None
+        )
+        keep[kept[-count:]] = False
+    width = (
+        len(layout.names) if layout.names else int(np.median([len(row.cells) for row in layout.body]).round())
+    )
+    if (surplus := (~empty[width:]).any(axis=0) & keep).any():
+        raise KernwerkError(
+            f"has more cells than {'its header' if layout.names else 'usual'} in line {lines[surplus][0]}. "
+            "Name every column, and quote cells that hold the separator, or set data.sep or data.skip."
+        )
+    _report_odd_rows(columns, lines, keep, layout, sep, messages)
+    names = layout.names or [f"column_{index + 1}" for index in range(width)]
+    used = np.flatnonzero([bool(layout.names and names[i]) or (~empty[i] & keep).any() for i in range(width)])
+    span = slice(used[0], used[-1] + 1)
+    is_prefix = keep[: keep.sum()].all()
+    cells = [each[: keep.sum()] if is_prefix else each.filter(keep) for each in columns[span]]
+    return Grid(names[span], cells, lines[keep], sep, layout.names is not None)
+
+
+def _row(columns: list[pa.Array], position: int) -> list[str]:
+    return [cells[position].as_py() for cells in columns]
+
+
+def _has_values(cells: list[str], layout: Layout) -> bool:
+    return any(
+        kind_of(cell) in ("number", "date") for i, cell in enumerate(cells) if i in layout.value_columns
+    )
+
+
+def _footer(columns: list[pa.Array], kept: np.ndarray, blank: np.ndarray, layout: Layout) -> int:
+    """The number of remarks at the end. A row without values is one if a remark or a gap comes before it."""
+    count = 0
+    for number, position in enumerate(kept[:0:-1][:_MAX_FOOTER_ROWS], 1):
+        cells = _row(columns, position)
+        column, label = next((i, cell) for i, cell in enumerate([*cells, "?"]) if cell.strip(",;"))
+        if kind_of(label) != "word" or among(columns[column], [label]).sum() > 1:
             break
-        if _TOTAL.fullmatch(label) and _values(cells, layout):
-            is_footnote = column in layout.value_columns or _sums_up(
-                frame, kept[kept < position], cells, layout
-            )
-            if not is_footnote:
-                messages.warnings.append(
-                    f"Line {frame.index[position]} is labelled {label!r}, but is kept, as it is not the "
-                    f"sum or mean of the rows above. To skip it, set data.footer={(kept >= position).sum()}."
-                )
-                break
-        elif _values(cells, layout):
-            if not (is_footnote := label.endswith(":")):
+        if _has_values(cells, layout):
+            if not (is_remark := label.endswith(":")):
                 break
         else:
-            alone = sum(map(bool, cells)) == 1 and len(cells) > 1
+            alone, among_values = sum(map(bool, cells)) == 1 < len(cells), column in layout.value_columns
             is_prose = len(label.split()) > 2 or (alone and not label[0].isdigit())
-            is_set_off = blank[position - 1] and (column in layout.value_columns or len(label.split()) > 1)
-            is_footnote = bool(layout.value_columns or alone) and bool(
-                _FOOTNOTE.match(label) or is_set_off or (column in layout.value_columns and is_prose)
+            is_set_off = blank[position - 1] and (among_values or len(label.split()) > 1)
+            is_remark = bool(layout.value_columns or alone) and bool(
+                _REMARK.match(label) or is_set_off or (among_values and is_prose)
             )
-        pending.append(position)
-        if is_footnote:
-            footer, pending = footer + pending, []
-    return footer[::-1]
-
-
-def _sums_up(frame: pd.DataFrame, above: np.ndarray, cells: list[str], layout: Layout) -> bool:
-    """Whether some cell is the sum or the mean of its column, with either decimal mark."""
-    for index in sorted(layout.value_columns)[:20]:
-        written = pd.concat([frame[index].iloc[above].astype(str), pd.Series([cells[index]])])
-        for decimal in ".,":
-            digits = written.str.replace(f"[^-0-9e{decimal}]", "", regex=True).str.replace(",", ".")
-            numbers = pd.to_numeric(digits, errors="coerce").astype(float)
-            rest = numbers.iloc[:-1]
-            if numbers.iloc[-1] and np.isclose([rest.sum(), rest.mean()], numbers.iloc[-1], rtol=2e-3).any():
-                return True
-    return False
+        count = number if is_remark else count
+    return count
 
 
 def _report_odd_rows(
-    frame: pd.DataFrame, keep: np.ndarray, layout: Layout, sep: str, messages: ReadMessages
+    columns: list[pa.Array],
+    lines: np.ndarray,
+    keep: np.ndarray,
+    layout: Layout,
+    sep: str,
+    messages: ReadMessages,
 ) -> None:
-    kept, usual = frame.index[keep], max(row.width for row in layout.body[:1] + layout.body[1:-1])
-    if short := [row.before + 1 for row in layout.body if len(row.cells) < usual and row.before + 1 in kept]:
+    usual = max(row.width for row in layout.body[:1] + layout.body[1:-1])
+    short = [row.before + 1 for row in layout.body if len(row.cells) < usual]
+    if len(short := lines[keep & np.isin(lines, short)]):
         messages.info.append(
             f"Some rows, as in line {short[0]}, have fewer cells. Their last ones are missing."
         )
-    for _, cells in frame.items():
-        if _is_text(cells) and (broken := cells.str.contains("\n", regex=False, na=False) & keep).any():
-            swallowed = cells[broken].str.count(re.escape(sep)) >= max(2, len(layout.body[0].cells) - 1)
-            if swallowed.any() and sep != " ":
-                messages.warnings.append(
-                    f"A quoted cell in line {swallowed.idxmax()} runs over several lines that look like "
-                    "rows. If its quotation mark is a slip, remove it."
-                )
+    for cells in columns if sep != " " else ():
+        broken = np.flatnonzero(keep & pc.match_substring(cells, "\n").to_numpy(zero_copy_only=False))
+        swallowed = pc.count_substring(cells.take(broken), sep).to_numpy() >= max(2, usual - 1)
+        if swallowed.any():
+            messages.warnings.append(
+                f"A quoted cell in line {lines[broken][swallowed][0]} runs over several lines that look like "
+                "rows. If its quotation mark is a slip, remove it."
+            )

@@ -5,7 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from kernwerk._errors import KernwerkError
 from kernwerk._tables.patterns import kind_of
+from kernwerk._tables.record import Record
 
 NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
 #: The separator of a file with one column.
@@ -14,7 +16,7 @@ NONE = "\x1f"
 _ROWS, _CELLS = 200, 12
 
 
-def split(lines: Iterable[str], sep: str) -> Iterator[tuple[int, list[str]]]:
+def split(lines: Iterable[str], sep: str, whole: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Each row's cells, with the number of lines before it. A space stands for any run of blanks."""
     if sep == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
@@ -23,15 +25,22 @@ def split(lines: Iterable[str], sep: str) -> Iterator[tuple[int, list[str]]]:
         for row in reader:
             yield before, [cell.strip().strip("\0\x1a\ufeff") for cell in row]
             before = reader.line_num
-    except csv.Error:  # A cell too long for this module. The rows before it will do as a sample.
-        return
+    except csv.Error as error:  # For a sample, the rows so far will do.
+        if whole:
+            raise KernwerkError(
+                "has a cell of over 131,072 characters. Is a quotation mark never closed?"
+            ) from error
 
 
-def find_separator(lines: list[str]) -> str:
+def find_separator(lines: list[str], record: Record) -> str:
     if declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', lines[0], re.IGNORECASE):
         return declared[1]
     lines = [line for line in lines if line.strip()]
     lines = ([line for line in lines if not line.startswith("#")] or lines)[:_ROWS]
+    for sep in (NONE, *NAMES) if record.columns else ():  # The one that lays bare a header of known names.
+        cells = [cell for _, row in split(lines[:1], sep) for cell in row if cell]
+        if cells and all(map(record.get, cells)) and (sep == NONE) == (len(cells) == 1):
+            return sep
     # One column of numbers or dates, whose commas and spaces separate nothing.
     if kind_of(lines[0].strip()) == "word" and not re.search("[,;\t|]", lines[0]):
         kinds = Counter(kind_of(line.strip()) for line in lines[1:])

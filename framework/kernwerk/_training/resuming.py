@@ -16,7 +16,7 @@ from kernwerk._training.migration import migrated
 from kernwerk._training.preparation import PreparedData
 
 _IDENTITY_KEYS = ("data", "model", "loss", "solver", "seed", "trainer.precision")
-_COMPONENTS = ("model", "loss", "solver")
+_COMPONENTS = ("data", "model", "loss", "solver")
 
 
 def restore_earlier_defaults(run: Run) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from kernwerk import Data, Encoding, KernwerkError, Shape, Split
+from kernwerk import Data, Encoding, KernwerkError, KernwerkWarning, Shape, Split
 from kernwerk_plugins.datasets._targets import TargetColumns
 
 if TYPE_CHECKING:
@@ -92,10 +93,8 @@ class TableRows:
             yield f"Left out, being empty or dates that cover no cycle: {', '.join(unused)}."
 
 
-def usable_rows(
-    path: str, values: Tensor, targets: TargetColumns, group: pd.Series | None
-) -> tuple[np.ndarray, list[str]]:
-    """Return a mask of the rows to keep, and a note for each reason to drop some."""
+def usable_rows(path: str, values: Tensor, targets: TargetColumns, group: pd.Series | None) -> np.ndarray:
+    """Return a mask of the rows to keep, and warn of the others."""
     unlabelled = (values < 0 if targets.classes else values.isnan().all(1)).numpy()
     reasons = {f"the target {', '.join(map(repr, targets.columns))} is empty": unlabelled}
     if group is not None:
@@ -103,9 +102,11 @@ def usable_rows(
     kept = ~np.any(list(reasons.values()), axis=0)
     if not kept.any():
         raise KernwerkError(f"No row can be used, because {' or '.join(reasons)} in each.")
-    return kept, [
-        f"{Path(path).name}: Dropped {rows.sum():,} of {len(rows):,} rows in which {reason}; "
-        f"the first is data row {rows.argmax() + 1}."
-        for reason, rows in reasons.items()
-        if rows.any()
-    ]
+    for reason, rows in reasons.items():
+        if rows.any():
+            message = (
+                f"{Path(path).name}: Dropped {rows.sum():,} of {len(rows):,} rows in which {reason}; "
+                f"the first is data row {rows.argmax() + 1}."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
+    return kept

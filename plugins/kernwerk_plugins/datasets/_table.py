@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -50,6 +50,8 @@ class Table(Reading, Dataset):
         units: The number of rows between the header and the data.
         footer: The number of rows below the data.
         sheet: A workbook's sheet, by name or by position from 1.
+        timezone: The zone of times that name none. The model learns hours on its clock.
+        percent: "whole" reads 80% as 80, and "fraction" as 0.8.
         dayfirst: Whether dates have the day before the month.
     """
 
@@ -66,6 +68,16 @@ class Table(Reading, Dataset):
 
     def __post_init__(self) -> None:
         check_choice("task", self.task, ["auto", "regression", "classification"])
+
+    @classmethod
+    def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """Read the dates of a run that an earlier release began as they were read then.
+
+        Args:
+            stored: The settings in the run's checkpoint.
+            given: The settings of the resuming command.
+        """
+        return given | {"timezone": "format_2"} if stored.get("timezone", "format_2") == "format_2" else given
 
     def load(self, seed: int) -> Data:
         rows = self.rows()
@@ -97,25 +109,29 @@ class Table(Reading, Dataset):
             others = [*find_columns(frame, _as_list(self.drop)), *([str(group)] if only_group else [])]
             columns, categorical = choose_features(frame, targets.columns, chosen, others, categorical)
             values = targets.encode(frame)
-            kept, dropped = usable_rows(self.path, values, targets, None if group is None else frame[group])
+            kept = usable_rows(self.path, values, targets, None if group is None else frame[group])
             groups, labels = groups_of(frame[group][kept], self.period) if group else (None, [])
-        notes = [*frame.attrs.get("notes", ()), *_logged([targets.describe(self.task), *dropped])]
+        notes = [*frame.attrs.get("notes", ()), *_logged([targets.describe(self.task)])]
+        unused = frame.columns.difference([*columns, *targets.columns])
         dated = frame.select_dtypes(["datetime", "datetimetz"]) if self.test_path is None else frame[[]]
         dates = dated.iloc[kept, 0].to_numpy("datetime64[s]") if len(dated.columns) else None
         frame, values = frame.loc[kept, columns] if not kept.all() else frame[columns], values[kept]
         own = len(frame)
         if self.test_path is not None:
-            other = self.read(self.test_path, categorical + targets.text_columns, frame.attrs["habits"])
+            as_text = [*categorical, *targets.text_columns, *unused]
+            other = self.read(self.test_path, as_text, frame.attrs["habits"])
             with _errors_prefixed_with(self.test_path):
                 more = targets.encode(other)
-                kept, dropped = usable_rows(self.test_path, more, targets, None)
-                notes += [*other.attrs.get("notes", ()), *_logged(dropped)]
+                kept = usable_rows(self.test_path, more, targets, None)
+                notes += other.attrs.get("notes", ())
                 other = other[find_columns(other, columns)].set_axis(columns, axis=1)
                 other = _match_dtypes(frame, other, categorical)
             both = pd.concat([_match_dtypes(frame, frame, categorical), other[kept]])
             both.attrs = frame.attrs
             frame, values = both, torch.cat([values, more[kept]])
-        codes = [self.missing] if isinstance(self.missing, str | int | float) else list(self.missing)
+        # Codes for single columns travel in the frame's record.
+        shared = () if isinstance(self.missing, Mapping) else self.missing
+        codes = [shared] if isinstance(shared, str | int | float) else list(shared)
         about_targets = targets.columns, targets.outputs, targets.classes
         return TableRows(frame, own, values, *about_targets, groups, labels, categorical, codes, notes, dates)
 
@@ -127,7 +143,8 @@ def _match_dtypes(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[st
         if first[name].dtype.kind != "M":
             frame[name] = numeric_columns(frame, [name], allow_missing=True)[:, 0].numpy()
         elif frame[name].dtype.kind == "M":
-            frame[name] = frame[name].dt.tz_localize(None)
+            zone, times = first[name].dt.tz, frame[name].dt
+            frame[name] = times.tz_convert(zone) if zone and times.tz else times.tz_localize(zone)
         else:
             raise KernwerkError(f"Column {name!r} holds no dates here. Correct it, or add it to data.drop.")
     return frame

@@ -1,0 +1,56 @@
+"""Brings a DataFrame under a training table's record, as the reader does with a file."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import pandas as pd
+
+from kernwerk._errors import KernwerkError
+from kernwerk._tables.columns import find_columns
+from kernwerk._tables.conversion import Converter
+from kernwerk._tables.messages import ReadMessages
+from kernwerk._tables.options import CheckedOptions
+from kernwerk._tables.record import ColumnFormat, Record, record_in
+from kernwerk._tables.zones import zone_of_column
+
+
+def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:
+    """The reader's record where the columns still fit it, and else what their types tell."""
+    record = record_in(frame.attrs.get("habits", {}))
+    columns = dict(record.columns)
+    for label, cells in frame.items():
+        known = columns.get(name := str(label), ColumnFormat("text"))
+        if cells.dtype.kind == "M" and label not in categorical:
+            zone = known.zone if known.zone and str(cells.dt.tz) == "UTC" else zone_of_column(cells)
+            columns[name] = replace(known, kind="date", zone=zone)
+        elif cells.dtype.kind in "iuf" and label not in categorical:
+            columns[name] = replace(known, kind="number")
+        else:
+            is_boolean = pd.api.types.infer_dtype(cells) == "boolean"
+            columns[name] = ColumnFormat("boolean" if is_boolean else "text", known.missing)
+    return replace(record, columns=columns)
+
+
+def in_recorded_form(
+    frame: pd.DataFrame, names: Sequence[str], habits: Mapping[str, str], warnings: list[str]
+) -> dict[str, pd.Series]:
+    """The named columns. Numbers and dates that are text are converted, and times are put on training's clock."""
+    record, own = record_in(habits), record_in(frame.attrs.get("habits", {}))
+    converter = Converter(CheckedOptions(), habits, record.sep, set(), ReadMessages([], warnings))
+    columns = {name: frame[label] for name, label in zip(names, find_columns(frame, names), strict=True)}
+    pending = {}
+    for name, cells in columns.items():
+        known, read = record.get(name), own.get(name)
+        is_done = (
+            known and read and known.percent and known.percent == read.percent and cells.dtype.kind in "iuf"
+        )
+        if known and known.kind == "text":
+            codes = [code for code in known.missing if code != "NA"]  # In a frame, NA is what it says.
+            columns[name] = cells.mask(cells.astype(str).isin(codes)) if codes else cells
+        elif known and not is_done:
+            pending[name] = converter.column(name, cells)
+    try:
+        converted = converter.convert(pending)
+    except KernwerkError as error:
+        raise KernwerkError(f"The table {error}") from error
+    return {name: converted.get(name, cells).rename(name) for name, cells in columns.items()}

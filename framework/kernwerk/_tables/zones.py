@@ -1,0 +1,78 @@
+"""Time zones. A model learns from the clock of its training file, so later times are put on that clock."""
+
+from collections.abc import Callable
+from datetime import timezone
+from zoneinfo import available_timezones
+
+import numpy as np
+import pandas as pd
+
+from kernwerk._tables.record import ColumnFormat
+
+_HOUR = pd.Timedelta(hours=1)
+
+
+def taken_apart(times: pd.Series) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
+    """The clock's time and its offset from UTC, which is NaT where there is no zone."""
+    index = pd.DatetimeIndex(times)
+    clock = index.tz_localize(None)
+    return clock, clock - (index.tz_convert(None) if index.tz else pd.NaT)
+
+
+def zone_of(clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex) -> str | None:
+    """The one offset, or a zone whose summer time explains all offsets, or else UTC."""
+    clock, offsets = clock[offsets.notna()], offsets[offsets.notna()]
+    if offsets.nunique() < 2:
+        return str(timezone(offsets[0])) if len(offsets) else None
+    instants, probes = (clock - offsets).tz_localize("UTC"), np.unique(offsets, return_index=True)[1]
+    # Among zones that agree on the data, those of the large cities are the likeliest.
+    for zone in ["America/New_York", "Europe/Berlin", "Europe/London", *sorted(available_timezones())]:
+        if all(
+            (instants[s].tz_convert(zone).tz_localize(None) == clock[s]).all() for s in (probes, slice(None))
+        ):
+            return zone
+    return "UTC"
+
+
+def zone_of_column(times: pd.Series) -> str | None:
+    return getattr(times.dt.tz, "key", None) or zone_of(*taken_apart(times))
+
+
+def in_zone(
+    clock: pd.DatetimeIndex,
+    offsets: pd.TimedeltaIndex,
+    known: ColumnFormat | None,
+    given: str | None,
+    warn: Callable[[str], None],
+) -> pd.DatetimeIndex:
+    """The times as a column holds them. `given` is the user's zone, for the side that does not tell its own."""
+    has_zone, lacks_zone = offsets.notna() & clock.notna(), offsets.isna() & clock.notna()
+    if known is None:
+        own = zone_of(clock, offsets) if offsets.nunique() == 1 else "UTC" if has_zone.any() else None
+        zone = local = given or own
+    else:
+        zone = known.zone or (given if has_zone.any() else None)
+        local = given or zone
+    if zone is None:
+        if has_zone.any():
+            warn(
+                "has time zones, unlike in training, and is read by its clock. Set data.timezone to training's zone."
+            )
+        return clock
+    if lacks_zone.any() and not given:
+        warn(
+            f"has times without a zone, which are taken to be in {zone}. If they are not, set data.timezone."
+        )
+    assumed = clock.tz_localize(local, ambiguous=np.ones(len(clock), bool), nonexistent="shift_forward")
+    times = (clock - offsets).tz_localize("UTC").where(has_zone, assumed.tz_convert("UTC")).tz_convert(zone)
+    if known is not None and known.zone is None:
+        return times.tz_localize(None)
+    if known is not None and zone.startswith(("UTC+", "UTC-")):  # Training saw one season of some place.
+        if given and has_zone.any():
+            return times.tz_convert(given).tz_localize(None).tz_localize(zone)
+        if ((abs(times.tz_localize(None) - clock) == _HOUR) & (offsets != 0 * _HOUR) & has_zone).any():
+            warn(
+                f"is an hour off training's {zone}, and is converted to that. If this is a change of summer "
+                "time, set data.timezone to the place's zone, such as Europe/Berlin."
+            )
+    return times
