@@ -35,7 +35,13 @@ def run(page: Page, quick: bool) -> None:
     with warnings.catch_warnings(action="ignore"):
         spent = pcmci_seconds(x)
     lines.append(["PCMCI with GPDC", spent, "finished", spent / given, spent / choosing])
-    columns = ["Method", "Seconds", "Outcome", "Times Kernwerk's, given the lag", "and choosing"]
+    columns = [
+        "Method",
+        "Seconds",
+        "Outcome",
+        "Time over Kernwerk's, lag given",
+        "Time over Kernwerk's, lag chosen",
+    ]
     page.put("granger-peer", table(columns, [[*line, None, None][:5] for line in lines]))
     sizes = [(nodes, rows)] if quick else [(nodes, rows), (nodes, 10 * rows), (10 * nodes, rows)]
     costs = [[*size, *cost_of(prepared_graph, *size)[1:]] for size in sizes]

@@ -48,17 +48,18 @@ def take_features(model: nn.Module) -> Tensor:
     return features.reshape(len(features), -1)
 
 
+def layer_of(model: nn.Module, chosen: nn.Module | str | None) -> nn.Module | None:
+    try:
+        return model.get_submodule(chosen) if isinstance(chosen, str) else chosen
+    except AttributeError as error:
+        raise KernwerkError(f"feature_layer={chosen} names no layer of the model: {error}.") from error
+
+
 def _feature_layer(model: nn.Module) -> tuple[nn.Module, bool]:
     """The layer to hook, and whether the features are its output (True) or its input."""
     # Not an attribute of `Model`, where it would hide a subclass's layer of that name.
-    chosen = getattr(model, "feature_layer", None)
-    if isinstance(chosen, nn.Module):
+    if (chosen := layer_of(model, getattr(model, "feature_layer", None))) is not None:
         return chosen, True
-    if chosen is not None:
-        try:
-            return model.get_submodule(chosen), True
-        except AttributeError as error:
-            raise KernwerkError(f"feature_layer={chosen} names no layer of the model: {error}.") from error
     linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     if not linear:
         raise KernwerkError(

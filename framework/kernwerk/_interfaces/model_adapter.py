@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
+from kernwerk._interfaces.features import layer_of
 from kernwerk._interfaces.model import Model, evaluating
 
 
@@ -18,13 +19,7 @@ class ModuleAdapter(Model):
 
     @property
     def feature_layer(self) -> nn.Module | None:
-        chosen = self._feature_layer or getattr(self.module, "feature_layer", None)
-        if chosen is None or isinstance(chosen, nn.Module):
-            return chosen
-        try:
-            return self.module.get_submodule(chosen)
-        except AttributeError as error:
-            raise KernwerkError(f"feature_layer={chosen} names no layer of the model: {error}.") from error
+        return layer_of(self.module, self._feature_layer or getattr(self.module, "feature_layer", None))
 
     @property
     def default_lr(self) -> float | None:

@@ -11,7 +11,6 @@ import yaml
 
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Task
-from kernwerk._prediction.task import PREDICTIONS
 from kernwerk._registry.components import NAME
 from kernwerk._registry.discovery import lookup
 from kernwerk._runs.continuing import is_checkpoint_of, reason_not_to_resume
@@ -36,8 +35,6 @@ _ARRIVING = ".arriving"
 def working_folder(folder: Path, config: dict[str, Any]) -> Iterator[Path]:
     """Yield where the job writes. The caller holds the lock of `folder`."""
     replacement = folder / REPLACEMENT
-    if config[NAME] == "predict" and (folder / CHECKPOINT).exists():
-        raise KernwerkError(f"{folder} holds a model, which would be lost. Choose another out=.")
     if (folder / _ARRIVING).exists():
         _move_up(folder / _ARRIVING)
         refuse_if_taken(folder, config["resume"] or config["overwrite"])
@@ -92,8 +89,7 @@ def _further_files(folder: Path) -> list[Path]:
     with suppress(KernwerkError, yaml.YAMLError, UnicodeError):  # It is damaged, or its plugin is gone.
         old = read_config(folder)
         files += [path for path in folder.glob(f"{CHECKPOINTS}/*.ckpt") if is_checkpoint_of(path, old)]
-        task = str(old.get(NAME))
-        patterns = (PREDICTIONS,) if task == "predict" else cast(Task, lookup("task", task).cls).written_files
+        patterns = cast(Task, lookup("task", str(old.get(NAME))).cls).written_files
         files += [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
     return files
 

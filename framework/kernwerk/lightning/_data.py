@@ -188,7 +188,7 @@ def as_batch(batch: Split) -> tuple[Tensor, ...]:
     )
 
 
-def as_split(batch: Any) -> Split:
+def batch_to_split(batch: Any) -> Split:
     if not (
         isinstance(batch, tuple | list) and len(batch) in (2, 3) and all(isinstance(p, Tensor) for p in batch)
     ):

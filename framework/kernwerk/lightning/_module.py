@@ -25,7 +25,7 @@ from kernwerk._interfaces.model import Model, evaluating
 from kernwerk._interfaces.state import resize_empty
 from kernwerk._registry.adapting import adapt_object
 from kernwerk._registry.metrics import Metrics, build_metrics, compute_metrics
-from kernwerk.lightning._data import KernwerkDataModule, as_split, whole_epoch
+from kernwerk.lightning._data import KernwerkDataModule, batch_to_split, whole_epoch
 from kernwerk.lightning._distributed import fsdp_root, ranks_of, with_full_params
 from kernwerk.lightning._validation import PredictionCollector, check_modes, prediction_errors
 
@@ -221,7 +221,7 @@ class KernwerkModule(LightningModule):
             samples = data.train
         else:
             self.trainer.fit_loop.setup_data()
-            batches = map(as_split, whole_epoch(self.trainer.train_dataloader))
+            batches = map(batch_to_split, whole_epoch(self.trainer.train_dataloader))
             parts = [first := next(batches), *islice(batches, _batches_in_subsample(first) - 1)]
             samples = Split(torch.cat([p.inputs for p in parts]), torch.cat([p.targets for p in parts]))
         self.model.prepare(samples)
@@ -239,7 +239,7 @@ class KernwerkModule(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
     def _to_split(self, batch: Any) -> Split:
-        samples = as_split(batch)
+        samples = batch_to_split(batch)
         if self.loss.needs_groups and samples.groups is None:
             raise KernwerkError(
                 "This loss needs each row's group. Give batches of (inputs, targets, groups)."
@@ -249,7 +249,7 @@ class KernwerkModule(LightningModule):
     def _to_device(self, batch: Any) -> Split:
         """Convert a loader's batch and move it to the device, as Lightning does before a step."""
         batch = self._on_before_batch_transfer(self.trainer.precision_plugin.convert_input(batch))
-        return as_split(self.trainer.strategy.batch_to_device(batch))
+        return batch_to_split(self.trainer.strategy.batch_to_device(batch))
 
     def _predict_local(self, samples: Split) -> tuple[Tensor, Split]:
         outputs = self.model(samples.inputs)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError
-from kernwerk._registry.discovery import lookup, one_line
+from kernwerk._registry.discovery import lookup, type_and_message
 from kernwerk.testing._assertions import ContractViolation, reloaded, require, require_close, require_tensor
 from kernwerk.testing._fitting import TrialFit, accepted_loss, predict
 from kernwerk.testing._samples import SHAPES
@@ -38,7 +38,7 @@ def _solvable_problem(subject: Subject) -> tuple[TrialFit, Callable[..., TrialFi
                 return fit, start, model
             except Exception as error:
                 problems.append(
-                    f"With model={name}: {error if isinstance(error, ContractViolation) else one_line(error)}"
+                    f"With model={name}: {error if isinstance(error, ContractViolation) else type_and_message(error)}"
                 )
     raise ContractViolation(
         problems[0] if problems else "It objects to every model and loss, its own package's included."

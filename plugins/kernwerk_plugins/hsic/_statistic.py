@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Ranks, check_choice
 from kernwerk_plugins.hsic._backends.dense import dense_gaussian
-from kernwerk_plugins.hsic._backends.gaussian import as_gaussian
+from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM, as_gaussian
 from kernwerk_plugins.hsic._backends.grams import GaussianGram, Gram, RecomputedGram
 from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
 from kernwerk_plugins.hsic._backends.tiled import shared_tile_side, tiled
@@ -133,7 +133,7 @@ def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, options: 
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         result = _compute((x, y), (_adapted(x_kernel, x), _adapted(y_kernel, y)), dtype, options)
     if not math.isfinite(result.total):
-        raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
+        raise KernwerkError(NOT_FINITE_GRAM)
     for summary, name in zip(result.summaries, names, strict=True):
         warn_if_degenerate(summary, name)
     return _PrecomputedGradient.apply(

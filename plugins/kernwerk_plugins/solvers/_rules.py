@@ -1,6 +1,6 @@
 """What "auto" means for each setting of the gradient solver.
 
-All data is standardised. The numbers are empirical defaults; scripts/benchmark_defaults.py measures them.
+All data is standardised. The numbers are empirical; `scripts/benchmark.py accuracy.hsic` measures them.
 """
 
 import math

@@ -64,7 +64,7 @@ def test_rows_without_a_target_are_dropped_and_counted(kernwerk, table):
     finished = kernwerk(fit, "data.target=y")
     assert finished.metrics["train/rows"] == 260
     told = "Dropped 40 of 300 rows in which the target"
-    assert told in finished.out
+    assert told in finished.err
     assert told in (finished.folder / "report.html").read_text()
     assert "'id' has another text in most rows" in finished.err
     several = kernwerk(fit, "data.target=[y,a]")

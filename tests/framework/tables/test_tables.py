@@ -1,4 +1,5 @@
 import logging
+import warnings
 from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
@@ -52,7 +53,7 @@ def test_names_dates_and_missing_codes():
             "Skipped 4 rows",
         ),
         ("a,b\n1,2\n# checked\n3,4\n", AB, "comments"),
-        ("a,b\n1,2\n3,4\nTotal,6\n\nSource: X, Y, and Z\n", AB, "Skipped 2 rows (lines 4, 6)"),
+        ("a,b\n1,2\n3,4\nTotal,6\n\nSource: X, Y, and Z\n", AB, "Skipped 1 row (line 4): summaries"),
         ("| a | b |\n|---|---|\n| 1 | 2 |\n| 3 | 4 |\n", AB, "pipes"),
         ("a b\nr1 1 2\nr2 3 4\n", {"Unnamed: 0": ["r1", "r2"], **AB}, "one cell short"),
         (
@@ -70,11 +71,16 @@ def test_names_dates_and_missing_codes():
     ],
 )
 def test_what_is_inferred_is_told(content, expected, note, caplog):
-    with caplog.at_level(logging.INFO, "kernwerk"):
+    with (
+        caplog.at_level(logging.INFO, "kernwerk"),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
         frame = read(content)
+    dropped = [note for note in frame.attrs["notes"] if note.startswith("Skipped") and ": blank" not in note]
+    assert [str(each.message) for each in caught] == [f"t.csv: {note}" for note in dropped]
     assert cells(frame) == expected
     assert note in " ".join(frame.attrs["notes"])
-    assert note in caplog.text
+    assert note in caplog.text + "".join(dropped)
 
 
 @pytest.mark.parametrize(
@@ -185,6 +191,7 @@ def test_suspected_codes_get_one_warning_and_ordinary_numbers_none():
     frame["price"] = random.choice([49, 99, 499, 999], 1000)
     read(frame.to_csv(index=False))
     frame.loc[:5, ["count", "x"]] = -200, 9999
+    del frame["balance"]
     with pytest.warns(
         KernwerkWarning, match=r"-200 in 'count'; 9999 in 'x'.*missing=\[-200,9999\]"
     ) as caught:
@@ -237,7 +244,8 @@ def test_the_wild_files(real_data):
     with pytest.warns(KernwerkWarning, match=r"data\.missing=-200"):
         read_table(real_data("wild/AirQualityUCI.csv"))
     air = read_table(real_data("wild/AirQualityUCI.csv"), -200)
-    fred, giss = (read_table(real_data(f"wild/{name}.csv")) for name in ("fred_md_current", "giss_GLB"))
+    with pytest.warns(KernwerkWarning, match="Skipped 1 row"):
+        fred, giss = (read_table(real_data(f"wild/{name}.csv")) for name in ("fred_md_current", "giss_GLB"))
     assert (air.shape, fred.shape, giss.shape) == ((9357, 15), (782, 127), (139, 19))
     assert (round(air["CO(GT)"].mean(), 4), fred["INDPRO"][0], giss["Jan"][0]) == (2.1527, 21.9665, -0.3)
     assert air["Date"].is_monotonic_increasing

@@ -130,6 +130,11 @@ def test_resume_does_not_replace_another_run(kernwerk, sites):
     assert "had task=train" in kernwerk(LINEAR, "data.group=site resume=true", out="kept").error
 
 
+@pytest.mark.parametrize("loss", ["feature_hsic", "group_hsic"])
+def test_every_hsic_loss_counts_as_one(loss, kernwerk, sites):
+    assert "loss is the control" in kernwerk(QUICK, f"data.group=site loss={loss}").error
+
+
 def test_a_loss_that_the_solver_cannot_fit_is_left_out_with_a_warning(kernwerk, sites):
     finished = kernwerk(QUICK, "data.group=site solver=least_squares losses=[hsic] baselines=[]")
     assert "hsic/error" not in finished.metrics

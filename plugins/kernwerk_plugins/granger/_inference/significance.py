@@ -29,9 +29,11 @@ _CHUNK_ENTRIES = 5_000_000
 
 @dataclass(frozen=True)
 class EdgeTests:
+    """What a test of the edges returns."""
+
     #: (causes, effects), or None where the series are too short.
     p_values: Tensor | None
-    #: The effects in which causes were found to act in products.
+    #: The effects in which causes were found to act in products. The joint kernel is tried on them.
     interacting: list[int]
     #: The nodes whose features were truncated for lack of rows.
     truncated: list[int]
@@ -44,6 +46,7 @@ def significance(
     nonlinear: bool,
     on_progress: Callable[[str], None],
 ) -> EdgeTests:
+    """Test each cause of each effect, given the past of all other nodes."""
     fixed_effects = _FixedEffects(design, cleaned)
     kept = _columns_to_keep(
         design, design.ranks.on_first(lambda: len(design.rows) - fixed_effects.leverage.sum().item())

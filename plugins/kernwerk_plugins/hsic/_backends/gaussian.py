@@ -41,5 +41,8 @@ def suits_float32(largest_norm: float) -> bool:
     return _FLOAT32_NORMS[0] < largest_norm < _FLOAT32_NORMS[1]
 
 
+NOT_FINITE_GRAM = "A kernel gave NaN or infinity. Standardise the data, or check its formula."
+
+
 def not_finite_error(name: str) -> KernwerkError:
     return KernwerkError(f"HSIC found NaN or infinity in {name}. Remove or fill those values.")

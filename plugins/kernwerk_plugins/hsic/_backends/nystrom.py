@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM, not_finite_error
 from kernwerk_plugins.hsic._backends.result import GramSummary
 from kernwerk_plugins.linalg import NystromFeatures, cholesky_pivots, gaussian_block, gaussian_factor
 
@@ -36,7 +37,7 @@ class BoundKernel:
     def __init__(self, kernel: Kernel, rows: Tensor, name: str) -> None:
         self.kernel, self.rows, self.name = kernel, rows.detach(), name
         if rows.is_floating_point() and not torch.stack([*self.rows.aminmax()]).isfinite().all():
-            raise KernwerkError(f"HSIC found NaN or infinity in {name}. Remove or fill those values.")
+            raise not_finite_error(name)
         state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
         self._state = {key: value.double() for key, value in state.items() if value.is_floating_point()}
         self.parameters = [value for value in state.values() if value.requires_grad]
@@ -49,7 +50,7 @@ class BoundKernel:
             points = self.points(sample)
             gram = self.gram(points, points)
         if not gram.isfinite().all():
-            raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
+            raise KernwerkError(NOT_FINITE_GRAM)
         n, diagonal = len(gram), gram.diagonal()
         off = gram.flatten()[1:].view(n - 1, n + 1)[:, :-1]
         self.summary = GramSummary(

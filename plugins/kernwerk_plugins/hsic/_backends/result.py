@@ -16,9 +16,12 @@ class GramSummary(NamedTuple):
 
 
 class BackendResult(NamedTuple):
+    """The value and its gradient, both before they are divided by the estimator's normaliser."""
+
     #: Σ K̃∘L, with K̃ the centred K.
     total: float
     #: The autograd tensors that the total depends on, and its gradient in each.
     sources: list[Tensor]
     gradients: list[Tensor | None]
+    #: One for x and one for y.
     summaries: list[GramSummary]

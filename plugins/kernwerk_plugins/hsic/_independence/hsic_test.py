@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
+from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._independence.features import Features, exact_features
 from kernwerk_plugins.hsic._independence.gamma import gamma_of_features, gamma_of_tiles
@@ -144,7 +145,7 @@ def hsic_test(
         draws = pair.shifted() if time_series else torch.stack([*pair.permuted(permutations, seed)])
         total, p_value = draws[0].item(), share_at_least(draws, pair)
     if not math.isfinite(total):
-        raise KernwerkError("A kernel gave NaN or infinity. Standardise the data, or check its formula.")
+        raise KernwerkError(NOT_FINITE_GRAM)
     if approximate:  # The features alone would understate it.
         return HSICTestResult(estimate(x, y, x_kernel, y_kernel, options).item(), p_value, name)
     for bound in bound_kernels:

@@ -70,7 +70,7 @@ class FoldPath:
             use_float32
             and isinstance(stack, GramStack)
             and entries >= _MIN_ENTRIES_FOR_FLOAT32
-            and suits_float32(targets.values.norm())
+            and may_search_in_float32(targets.values.norm())
         ):
             observed = None if targets.observed is None else targets.observed.float()
             stack, targets = (
@@ -86,7 +86,7 @@ class FoldPath:
         return fold, ridge
 
 
-def suits_float32(size: float | Tensor) -> bool:
+def may_search_in_float32(size: float | Tensor) -> bool:
     """Whether low powers of this magnitude stay well within the range of float32."""
     return bool(1e-5 < size < 1e5)
 

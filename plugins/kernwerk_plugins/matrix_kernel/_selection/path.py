@@ -11,7 +11,7 @@ from kernwerk_plugins.matrix_kernel._selection.fold_path import (
     FoldPath,
     FoldProblem,
     StartingPoint,
-    suits_float32,
+    may_search_in_float32,
 )
 from kernwerk_plugins.matrix_kernel._solvers.objective import SolverOptions
 
@@ -57,7 +57,7 @@ def choose_penalty(
     path: list[tuple[float, float]] = []
     best_start, first_error = cold, math.inf
     for lam in sorted(set(given), reverse=True) if given else _grid(lam_scale, cold[1]):
-        use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and suits_float32(lam_scale)
+        use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and may_search_in_float32(lam_scale)
         squares, counts = zip(*(fold_path.errors(lam, use_float32) for fold_path in fold_paths), strict=True)
         path.append((lam, sum(squares) / max(sum(counts), 1)))
         first_error = min(first_error, squares[0] / max(counts[0], 1))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernwerk import Loss, build
-from kernwerk_plugins.hsic import HSICLoss
+from kernwerk_plugins.hsic import FeatureHSICLoss, GroupHSICLoss, HSICLoss
 
 NAME = "_name_"
 #: The number of settings that each method may try. It is the same for all, to keep the comparison fair.
@@ -90,4 +90,4 @@ def name_of(component: dict[str, Any]) -> str:
 
 
 def uses_hsic(loss: Loss) -> bool:
-    return any(isinstance(part, HSICLoss) for part in loss.modules())
+    return any(isinstance(part, HSICLoss | FeatureHSICLoss | GroupHSICLoss) for part in loss.modules())
