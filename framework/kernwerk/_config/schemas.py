@@ -12,7 +12,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import is_target
 from kernwerk._registry.components import NAME
-from kernwerk._registry.discovery import Entry, components, installed, lookup, type_and_message
+from kernwerk._registry.discovery import Entry, components, error_text, installed, lookup
 from kernwerk._registry.hooks import KINDS, PROJECT
 from kernwerk._registry.signatures import REQUIRED, settings
 
@@ -64,7 +64,7 @@ def primary_config(task: Entry) -> str:
 def _schema_error(entry: Entry, error: Exception) -> str:
     return (
         f"The {entry.kind} {entry.name!r} of {entry.package} cannot be used, because its constructor's "
-        f"defaults make no config: {type_and_message(error)}"
+        f"defaults make no config: {error_text(error)}"
     )
 
 

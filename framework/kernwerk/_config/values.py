@@ -91,7 +91,9 @@ def _quote_one(value: str, accepts: AcceptedTypes, sweeping: bool) -> str:
             return value if value[0] in "'\"" else _literal(value)
         is_lossy = value.startswith("\\\\") or value.isspace() or re.match(r"(sort|shuffle)\s*\(", value)
         return quote(value) if is_lossy else value
-    is_accepted = {type(None): accepts.null and value == "null", dict: dict in accepts.types}
+    # Hydra cannot put a mapping in the place of a list, so a setting that takes both reads it from text.
+    takes_mapping = dict in accepts.types and list not in accepts.types
+    is_accepted = {type(None): accepts.null and value == "null", dict: takes_mapping}
     is_number = (
         type(parsed_value) in (int, float)
         and (float in accepts.types or accepts.mixed)

@@ -33,11 +33,6 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def total_memory() -> int:
-    """What the table reader may count on."""
-    return int(free_memory(torch.device("cpu")))
-
-
 def _slurm_allocation() -> float:
     """Not every cluster enforces it by a cgroup: some poll the job, and cancel it."""
     for name, units in _SLURM_UNITS.items():

@@ -172,8 +172,8 @@ class Solver(ABC):
     def optimizer(self, total_steps: int) -> tuple[Optimizer, LRScheduler] | None:
         """Override to train by gradient descent.
 
-        A parameter group may have the key "rounding". A bias's gradients below that fraction of the largest are
-        then set to zero: under a loss that ignores an offset they are rounding errors, which Adam would amplify.
+        A parameter group may have the key "rounding". A bias's gradients below that fraction of the largest
+        are then set to zero. Under a loss that ignores an offset they are noise, which Adam would amplify.
 
         Args:
             total_steps: The planned number of optimiser steps, for the schedule.

@@ -142,10 +142,10 @@ class Predictor:
         """Predict class labels or numbers.
 
         Args:
-            rows: The n samples. A path is a table, which is read as the training file was. A table's columns are
-                matched by name; an array's must be in the order of `columns`. A model of image files takes a
-                list of paths, or a folder, which is read in the order of `find_images`. A torch `Dataset` of
-                (input, target) is read in batches.
+            rows: The n samples. A path is a table, which is read as the training file was. A table's columns
+                are matched by name; an array's must be in the order of `columns`. A model of image files
+                takes a list of paths, or a folder, which is read in the order of `find_images`. A torch
+                `Dataset` of (input, target) is read in batches.
 
         Returns:
             An array of shape (n,) for class labels or one target, and (n, targets) for several targets.

@@ -62,7 +62,7 @@ def register(plugin: object) -> None:
     try:
         entries = _entries(plugin() if isinstance(plugin, type) else plugin, package)
     except Exception as error:
-        raise KernwerkError(f"Cannot register {plugin!r}: {type_and_message(error)}") from error
+        raise KernwerkError(f"Cannot register {plugin!r}: {error_text(error)}") from error
     if not entries:
         raise KernwerkError(
             f"{plugin!r} offers no component. Give a module or object whose hooks, such as register_kernels, "
@@ -97,9 +97,7 @@ def installed() -> Installed:
         try:
             entries, folder = _contents(point)
         except (Exception, SystemExit) as error:  # One broken plugin must not break the others.
-            found.warn_of(
-                f"Skipped the plugin {point.name!r} of {package}: {type_and_message(error)}", package
-            )
+            found.warn_of(f"Skipped the plugin {point.name!r} of {package}: {error_text(error)}", package)
             continue
         if folder:
             folders[folder] = package
@@ -117,7 +115,7 @@ def installed() -> Installed:
     return found
 
 
-def type_and_message(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 

@@ -30,7 +30,7 @@ def read(
     like: Mapping[str, str],
     inputs: Mapping[str, Collection[str]] | None = None,
 ) -> pd.DataFrame:
-    """For a prediction, `inputs` are the model's columns with their categories. The others only pass through."""
+    """For a prediction, `inputs` are the model's columns with their categories."""
     messages, record, file = ReadMessages(), record_in(like), existing(path)
     try:
         grid = _grid(unpacked(file), options, record, messages)

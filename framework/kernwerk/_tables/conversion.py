@@ -1,7 +1,7 @@
 """Gives each column its type: by the record of a training file where there is one, or else by inference.
 
-Under a record, the other rows never change what a cell means. They can only settle what the record leaves open,
-or show that the file contradicts it, which is an error.
+Under a record, the other rows never change what a cell means. They can only settle what the record leaves
+open, or show that the file contradicts it, which is an error.
 """
 
 from collections import defaultdict
@@ -31,6 +31,7 @@ Column = TextColumn | pd.Series
 _Typed = tuple[pd.Series, ColumnFormat]
 
 _TRUTHS = BOOLEANS | {"1": True, "0": False, "yes": True, "no": False}
+_EIGHTY = {"whole": 80, "fraction": 0.8}
 _FLAGGED = r"[<>≤≥] ?[0-9.,]+|[-0-9.,:]+ [a-z]{1,3}"
 
 
@@ -225,7 +226,7 @@ class Converter:
         )
 
     def _recorded_decimal(self, mark: str, known: ColumnFormat) -> str | None:
-        """The decimal mark of 1.234 or 1,234, if the record tells. Another separator hints at another locale."""
+        """The decimal mark of 1.234 or 1,234, if the record tells. A new separator may mean a new locale."""
         if self.sep in (self.record.sep, NONE) and mark in (known.decimal, known.thousands):
             return mark if mark == known.decimal else OTHER_MARK[mark]
         if self.sep in ",;":
@@ -251,7 +252,7 @@ class Converter:
             if known:
                 self._warn(
                     name,
-                    f"has percentages, unlike in training, and 80% is read as {80 if percent == 'whole' else 0.8}. "
+                    f"has percentages, unlike in training, and 80% is read as {_EIGHTY[percent]}. "
                     "Set data.percent=whole for 80, or data.percent=fraction for 0.8.",
                 )
         return "%" if "%" in signs else min(signs, default=None), percent
@@ -261,8 +262,8 @@ class Converter:
         if known.sign and (0 < typical.max() <= 1 if is_whole else typical.median() > 1):
             self._warn(
                 name,
-                f"had percentages in training, with 80% as {80 if is_whole else 0.8}, but its numbers look like "
-                f"{'fractions' if is_whole else 'whole percentages'}. If they are, rescale them or write the % sign.",
+                f"had percentages in training, with 80% as {_EIGHTY[str(known.percent)]}, but its numbers "
+                f"look like {'fractions' if is_whole else 'whole ones'}. If so, rescale them or add a %.",
             )
 
     def _dates(self, name: str, column: TextColumn, known: ColumnFormat | None) -> _Typed:

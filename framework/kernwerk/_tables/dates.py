@@ -33,7 +33,7 @@ class Dates:
         self.has_short_years = not all(re.search(r"\d{4}", day) for day in days)
 
     def orders(self) -> list[str]:
-        """The orders that make dates of all cells, the likeliest first, without those that the cells rule out."""
+        """The orders that make dates of all cells, and that their pattern does not rule out."""
         days = {order: found for order, found in self.days.items() if not np.isnat(found).any()}
         if not days or self.example() is None:
             return [*days][:1]
@@ -58,7 +58,7 @@ class Dates:
         return self.parts[0].dictionary[differ.argmax()].as_py() if self.parts and differ.any() else None
 
     def parse(self, order: str) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
-        """The clock's time and its offset from UTC. A day that only another order can read is read by that."""
+        """The clock's time and its offset from UTC. A day that needs another order gets it."""
         if self.parts is None:
             clock = pd.to_datetime(
                 self.cells.to_numpy(zero_copy_only=False), format="ISO8601", errors="coerce"

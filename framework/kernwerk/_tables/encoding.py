@@ -108,8 +108,8 @@ class Encoding:
         needed, free = _COPIES * 8 * len(frame) * len(self.names), free_memory(torch.device("cpu"))
         if needed > free:
             raise KernwerkError(
-                f"{len(frame):,} rows of {len(self.names):,} inputs need {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB "
-                "are free. Use fewer rows, or leave out columns with many categories (data.drop)."
+                f"{len(frame):,} rows of {len(self.names):,} inputs need {needed / 1e9:.1f} GB, but "
+                f"{free / 1e9:.1f} GB are free. Use fewer rows, or leave out columns with many categories."
             )
         inputs, messages = np.empty((len(frame), len(self.names))), list[str]()
         columns = in_recorded_form(frame, self.columns, self.habits, messages).values()

@@ -102,8 +102,8 @@ class Category:
             levels = [text] if text in exact and not are_numbers else alike[_folded(text)]
             if len(levels) > 1 and are_numbers:
                 raise KernwerkError(
-                    f"The number {text} in {self.column!r} could be the category {levels[0]!r} or {levels[1]!r}. "
-                    "Read the column as text, or give predict the file's path."
+                    f"The number {text} in {self.column!r} could be the category {levels[0]!r} or "
+                    f"{levels[1]!r}. Read the column as text, or give predict the file's path."
                 )
             if len(levels) == 1 and not are_numbers and levels[0] != text and re.search(r"\.\d*[1-9]", text):
                 warn(f"{self.column!r} has the unseen category {text!r}, which is taken for {levels[0]!r}.")

@@ -34,7 +34,7 @@ def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:
 def in_recorded_form(
     frame: pd.DataFrame, names: Sequence[str], habits: Mapping[str, str], warnings: list[str]
 ) -> dict[str, pd.Series]:
-    """The named columns. Numbers and dates that are text are converted, and times are put on training's clock."""
+    """The named columns, with text turned into numbers and dates, and times on training's clock."""
     record, own = record_in(habits), record_in(frame.attrs.get("habits", {}))
     converter = Converter(CheckedOptions(), habits, record.sep, set(), ReadMessages([], warnings))
     columns = {name: frame[label] for name, label in zip(names, find_columns(frame, names), strict=True)}

@@ -31,7 +31,7 @@ class PlainNumbers(NamedTuple):
 
 
 def plain_numbers(cells: pa.Array, codes: Collection[str]) -> PlainNumbers | None:
-    """The quick way, where the first cells show the decimal mark and the gaps, and Arrow can cast the rest."""
+    """The quick way, where the first cells show the decimal mark and the gaps, and Arrow casts the rest."""
     head = set(cells[:_PROBED_CELLS].to_pylist())
     gaps = {cell for cell in head if not _PLAIN.fullmatch(cell)} | {""}
     marks = {mark for cell in head - gaps if not _AMBIGUOUS.fullmatch(cell) for mark in ".," if mark in cell}

@@ -1,9 +1,12 @@
 """The options of the table reader, and their checks."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 from zoneinfo import available_timezones
 
 from kernwerk._errors import KernwerkError, check_choice
@@ -42,14 +45,10 @@ class CheckedOptions(ReadOptions):
     @cached_property
     def codes(self) -> dict[str, set[str]]:
         """For each column, or "*" for all, as text. A config may hand over -200 as -200.0."""
-        by_column = self.missing if isinstance(self.missing, Mapping) else {"*": self.missing}
-        lists = {
-            name: [each] if isinstance(each, str | int | float) else each or ()
-            for name, each in by_column.items()
-        }
-        return {
-            str(name): {str(code).strip().removesuffix(".0") for code in each} for name, each in lists.items()
-        }
+        found = defaultdict(set)
+        for column, code in _codes("*", self.missing):
+            found[column].add(code.strip().strip("'\"").removesuffix(".0"))
+        return dict(found)
 
     def codes_of(self, column: str) -> set[str]:
         return set().union(
@@ -59,6 +58,17 @@ class CheckedOptions(ReadOptions):
     @property
     def zone(self) -> str | None:
         return None if self.timezone == FORMAT_2 else self.timezone
+
+
+def _codes(column: str, given: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(given, str) and given.startswith("{"):  # As the command line hands a mapping over.
+        pairs = re.findall(r"[{,] *(.+?) *: *(\[.*?\]|[^,}]*)", given)
+        given = {name.strip("'\""): codes.strip("[]").split(",") for name, codes in pairs}
+    if isinstance(given, str | int | float):
+        yield column, str(given)
+    elif given is not None:
+        for name, each in given.items() if isinstance(given, Mapping) else ((column, each) for each in given):
+            yield from _codes(str(name), each)
 
 
 def checked(given: ReadOptions) -> CheckedOptions:

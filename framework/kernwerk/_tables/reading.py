@@ -18,7 +18,7 @@ class Reading(ReadOptions):
     """Options for reading a table. Those left at None are inferred from the file.
 
     Attributes:
-        missing: Further codes for missing values, such as −200: one, several, or a mapping from column to codes.
+        missing: Further codes for missing values, such as −200: one, a list, or a mapping by column.
         sep: The separator: one character, "tab", or "space" for any run of blanks.
         decimal: The decimal mark: "point" or "comma", or the character itself.
         thousands: The thousands mark: "point", "comma", "space", "apostrophe" or "none".
@@ -29,7 +29,7 @@ class Reading(ReadOptions):
         footer: The number of rows below the data.
         sheet: A workbook's sheet, by name or by position from 1.
         dayfirst: Whether the day comes before the month in dates.
-        timezone: The zone of times that name none, such as "Europe/Berlin". A model learns hours on its clock.
+        timezone: The zone of times that name none, such as "Europe/Berlin". Hours follow its clock.
         percent: "whole" reads 80% as 80, and "fraction" as 0.8.
     """
 
@@ -41,8 +41,8 @@ class Reading(ReadOptions):
         Args:
             path: A CSV, TSV, Parquet or Excel file.
             text: The columns to keep as text.
-            like: Another table's `frame.attrs["habits"]`, the record of how it was read. Columns of the same name
-                are read the same way.
+            like: Another table's `frame.attrs["habits"]`, the record of how it was read. Columns of the same
+                name are read the same way.
 
         Returns:
             The table, as from `read_table`.
@@ -64,7 +64,7 @@ def read_table(
 
     Args:
         path: A CSV, TSV, Parquet or Excel file, which may be compressed.
-        missing: One or several further codes for missing values, such as −200, or a mapping from column to codes.
+        missing: Further codes for missing values, such as −200: one, a list, or a mapping by column.
         text: The columns to keep as text.
         **how: Further fields of `Reading`, such as `sep` or `decimal`.
 

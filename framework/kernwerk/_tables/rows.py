@@ -31,12 +31,14 @@ def data_rows(
     end = len(keep) - keep[::-1].argmax()
     if blank[:end].any() or len(keep) - end > 3:  # A few blank lines at the very end are not worth a word.
         messages.skipped(lines[blank], "blank", warn=False)
+    repeated = np.zeros_like(keep)
     for head in layout.heads if len(columns) > 1 or layout.value_columns else ():
         again = keep.copy()
         for name, cells in zip(head, columns, strict=False):
             again &= among(cells, [name]) if name and again.any() else True
-        messages.skipped(lines[again], "the header again")
-        keep &= ~again
+        repeated |= again
+    messages.skipped(lines[repeated], "the header again")
+    keep &= ~repeated
     if layout.value_columns:
         comments = keep & matches(
             columns[0], "(?s)#(?:[ a-z#].*)?" if 0 in layout.value_columns else "#(?: .*)?"

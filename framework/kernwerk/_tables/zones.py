@@ -45,7 +45,7 @@ def in_zone(
     given: str | None,
     warn: Callable[[str], None],
 ) -> pd.DatetimeIndex:
-    """The times as a column holds them. `given` is the user's zone, for the side that does not tell its own."""
+    """The times as a column holds them. `given` is the user's zone, for the side that names none."""
     has_zone, lacks_zone = offsets.notna() & clock.notna(), offsets.isna() & clock.notna()
     if known is None:
         own = zone_of(clock, offsets) if offsets.nunique() == 1 else "UTC" if has_zone.any() else None
@@ -55,9 +55,7 @@ def in_zone(
         local = given or zone
     if zone is None:
         if has_zone.any():
-            warn(
-                "has time zones, unlike in training, and is read by its clock. Set data.timezone to training's zone."
-            )
+            warn("has time zones, unlike in training, and is read by its clock. Set data.timezone.")
         return clock
     if lacks_zone.any() and not given:
         warn(

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
-from kernwerk._registry.discovery import type_and_message
+from kernwerk._registry.discovery import error_text
 from kernwerk.testing._assertions import (
     ContractViolation,
     finite_gradients,
@@ -78,7 +78,7 @@ def shape(subject: Subject) -> None:
             try:
                 outputs = predict(model, part)
             except Exception as error:
-                raise ContractViolation(f"{given} gave {type_and_message(error)}") from error
+                raise ContractViolation(f"{given} gave {error_text(error)}") from error
             require_tensor(outputs, (len(part), model.shape.n_outputs), given)
         require(torch.equal(inputs, before), "It changed the rows in place.")
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk._registry.discovery import type_and_message
+from kernwerk._registry.discovery import error_text
 from kernwerk._registry.hooks import KINDS
 from kernwerk.testing import _data_and_tasks, _kernels, _losses, _models, _solvers
 from kernwerk.testing._assertions import ContractViolation
@@ -74,6 +74,6 @@ def _failure(contract: Contract, subject: Subject) -> str | None:
         try:
             contract(subject)
         except (Exception, SystemExit) as error:
-            message = str(error) if isinstance(error, ContractViolation) else type_and_message(error)
+            message = str(error) if isinstance(error, ContractViolation) else error_text(error)
             return message.removesuffix(".") + (f" (with {subject.given})." if subject.given else ".")
     return None

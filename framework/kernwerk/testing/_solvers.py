@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError
-from kernwerk._registry.discovery import lookup, type_and_message
+from kernwerk._registry.discovery import error_text, lookup
 from kernwerk.testing._assertions import ContractViolation, reloaded, require, require_close, require_tensor
 from kernwerk.testing._fitting import TrialFit, accepted_loss, predict
 from kernwerk.testing._samples import SHAPES
@@ -37,9 +37,8 @@ def _solvable_problem(subject: Subject) -> tuple[TrialFit, Callable[..., TrialFi
                 _require_progress(fit := start())
                 return fit, start, model
             except Exception as error:
-                problems.append(
-                    f"With model={name}: {error if isinstance(error, ContractViolation) else type_and_message(error)}"
-                )
+                reason = error if isinstance(error, ContractViolation) else error_text(error)
+                problems.append(f"With model={name}: {reason}")
     raise ContractViolation(
         problems[0] if problems else "It objects to every model and loss, its own package's included."
     )

@@ -131,8 +131,8 @@ class Table(Reading, Dataset):
             both.attrs = frame.attrs
             frame, values = both, torch.cat([values, more[kept]])
         # Codes for single columns travel in the frame's record.
-        shared = () if isinstance(self.missing, Mapping) else self.missing
-        codes = [shared] if isinstance(shared, str | int | float) else list(shared)
+        given = self.missing if isinstance(self.missing, list | tuple) else [self.missing]
+        codes = [code for code in given if isinstance(code, str | int | float) and str(code)[:1] != "{"]
         about_targets = targets.columns, targets.outputs, targets.classes
         return TableRows(frame, own, values, *about_targets, groups, labels, categorical, codes, notes, dates)
 

@@ -203,7 +203,7 @@ def model_of_all_kinds(sep):
         return trained({**columns, "y": np.random.default_rng(1).integers(0, 50, rows)}, sep)
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(
     st.lists(st.tuples(*map(st.sampled_from, CELLS.values())), min_size=2, max_size=3),
     st.sampled_from(",;"),

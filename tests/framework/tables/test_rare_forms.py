@@ -83,6 +83,7 @@ def test_missing_codes_for_each_column():
         read(wind.to_csv(index=False))
     frame = read_table("t.csv", {"angle": 999, "SPEED": [99]})
     assert (frame.isna().sum().tolist(), frame["angle"][11]) == ([3, 3], 99)
+    assert read_table("t.csv", "{angle:999,speed:[99,-1]}").equals(frame)
     with pytest.raises(KernwerkError, match=r"no column 'sped'.*Did you mean 'speed'"):
         read_table("t.csv", {"sped": 99})
 

@@ -8,7 +8,7 @@ from kernwerk._cli.help import options
 from kernwerk._config.composition import compose, resolve_config
 from kernwerk._config.schemas import primary_config, store_schemas
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._registry.discovery import components, installed, lookup, type_and_message
+from kernwerk._registry.discovery import components, error_text, installed, lookup
 from kernwerk._registry.hooks import KINDS
 from kernwerk.testing._runner import CheckResult, run_contracts
 
@@ -78,7 +78,7 @@ def _config_error(task: str, overrides: list[str]) -> str | None:
     try:
         resolve_config(task, compose(primary_config(lookup("task", task)), overrides), overrides)
     except Exception as error:  # Hydra, OmegaConf and YAML each have types of their own.
-        return type_and_message(error).removesuffix(".") + "."
+        return error_text(error).removesuffix(".") + "."
     return None
 
 
