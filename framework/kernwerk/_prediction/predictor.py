@@ -133,8 +133,8 @@ class Predictor:
 
         if self.columns is None:
             raise KernwerkError("This model takes images or arrays, and no table. Give predict an array.")
-        encoding, options = self.encoding or Encoding(()), checked(Reading(**how))
-        options.codes.setdefault("*", set()).update(checked(Reading(missing=encoding.missing)).codes["*"])
+        encoding = self.encoding or Encoding(())
+        options = checked(Reading(**how | {"missing": [how.get("missing"), *encoding.missing]}))
         inputs = dict.fromkeys(self.columns, ()) | levels_of(encoding)
         return read(Path(path).expanduser(), options, encoding.categorical, encoding.habits, inputs)
 

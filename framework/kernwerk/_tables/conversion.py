@@ -22,7 +22,7 @@ from kernwerk._tables.dates import ORDERS, Dates
 from kernwerk._tables.messages import ReadMessages, listing
 from kernwerk._tables.numbers import OTHER_MARK, NumberCells, as_numbers, matches
 from kernwerk._tables.options import FORMAT_2, CheckedOptions
-from kernwerk._tables.patterns import BOOLEANS, PERIOD, STORED_PERCENT, folded, number_pattern
+from kernwerk._tables.patterns import BOOLEANS, FLAGGED, PERIOD, STORED_PERCENT, folded, number_pattern
 from kernwerk._tables.record import ColumnFormat, record_in
 from kernwerk._tables.separators import NONE
 from kernwerk._tables.zones import in_zone, taken_apart, zone_of, zone_of_column
@@ -32,7 +32,6 @@ _Typed = tuple[pd.Series, ColumnFormat]
 
 _TRUTHS = BOOLEANS | {"1": True, "0": False, "yes": True, "no": False}
 _EIGHTY = {"whole": 80, "fraction": 0.8}
-_FLAGGED = r"[<>≤≥] ?[0-9.,]+|[-0-9.,:]+ [a-z]{1,3}"
 
 
 class Converter:
@@ -184,7 +183,7 @@ class Converter:
         if not valid.all():
             odd = numbers.written.filter(~valid)
             said = f"stays text, because beside numbers it holds {listing(odd.to_pylist())}."
-            if matches(odd, _FLAGGED).any():
+            if matches(odd, FLAGGED).any():
                 self._warn(name, f"{said} Remove the flags, or list such cells in data.missing.")
             else:
                 self.messages.info.append(f"Column {name!r} {said}")

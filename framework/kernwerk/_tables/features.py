@@ -13,6 +13,7 @@ import numpy as np
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables import numeric_columns
+from kernwerk._tables.patterns import folded
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -69,7 +70,9 @@ class Category:
 
         codes, levels = _levels_of(cells)
         counts = pd.Series(np.bincount(codes, minlength=len(levels))).groupby(levels).sum()
-        counts = counts[counts > 0]
+        counts = counts[counts > 0].sort_values(ascending=False, kind="stable")
+        usual: dict[str, str] = {}  # Levels that differ only in their spaces are one, spelt as is commonest.
+        counts = counts.groupby(lambda level: usual.setdefault(" ".join(level.split()), level)).sum()
         kept = counts.sort_values(ascending=False, kind="stable").iloc[:_MAX_LEVELS].sort_index()
         shares = tuple((kept / kept.sum()).tolist())
         return cls(str(cells.name), tuple(kept.index.tolist()), shares, len(kept) < len(counts))
@@ -163,7 +166,7 @@ def _folded(text: str) -> str:
     try:
         return repr(float(text.replace(",", ".")))
     except ValueError:
-        return text.casefold()
+        return folded(text)
 
 
 def _numbers(cells: pd.Series) -> np.ndarray:

@@ -44,6 +44,11 @@ def in_recorded_form(
         is_done = (
             known and read and known.percent and known.percent == read.percent and cells.dtype.kind in "iuf"
         )
+        if known and read and (_differ(known.order, read.order) or (known.thousands or "?") == read.decimal):
+            warnings.append(
+                f"{name!r} was read with another date order or decimal mark than in training. If that is "
+                "wrong, give predict the file's path."
+            )
         if known and known.kind == "text":
             codes = [code for code in known.missing if code != "NA"]  # In a frame, NA is what it says.
             columns[name] = cells.mask(cells.astype(str).isin(codes)) if codes else cells
@@ -54,3 +59,8 @@ def in_recorded_form(
     except KernwerkError as error:
         raise KernwerkError(f"The table {error}") from error
     return {name: converted.get(name, cells).rename(name) for name, cells in columns.items()}
+
+
+def _differ(first: str | None, second: str | None) -> bool:
+    """Whether two date orders differ, under the same mark between the parts."""
+    return bool(first and second and first != second and first[-1] == second[-1])

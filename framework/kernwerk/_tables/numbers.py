@@ -9,7 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, NUMBER_CLEANUP, UNIT_SIGN, kind_of, number_pattern
+from kernwerk._tables.patterns import (
+    AMBIGUOUS_NUMBER,
+    FLAGGED,
+    NUMBER_CLEANUP,
+    UNIT_SIGN,
+    kind_of,
+    number_pattern,
+)
 
 _PLAIN, _AMBIGUOUS = re.compile(r"-?\d+([.,]\d*)?([eE][-+]?\d+)?"), re.compile(AMBIGUOUS_NUMBER)
 _PROBED_CELLS = 50
@@ -83,11 +90,9 @@ class NumberCells:
         self.decimal = None if point == comma else "." if point > comma else ","
 
     def are_most(self) -> bool:
-        """Whether most cells are numbers, in no more than one currency."""
-        return (
-            2 * self.counts[self.valid[self.decimal or "."]].sum() >= self.counts.sum()
-            and len(self.signs) < 2
-        )
+        """Whether most cells are numbers, flagged or not, in no more than one currency."""
+        count = self.counts[self.valid[self.decimal or "."] | matches(self.written, FLAGGED)].sum()
+        return 2 * count >= self.counts.sum() and len(self.signs) < 2
 
     def ambiguous(self) -> list[str]:
         """A cell such as 1.234, and one such as 1,234, if there are any."""

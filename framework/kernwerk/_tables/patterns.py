@@ -24,6 +24,8 @@ SPACES = " \u00a0\u202f\u2009"
 STORED_PERCENT = "%%"
 _CURRENCY = r"(?:[€£¥₹₩₽]|(?:US|R|A|C)?\$|EUR|USD|GBP|CHF)"
 UNIT_SIGN = f"(?:%%?|‰|{_CURRENCY})"
+#: A number with a detection limit's sign or a statistician's flag.
+FLAGGED = r"[<>≤≥] ?[0-9.,]+|[-0-9.,:]+ [a-z]{1,3}"
 #: A number whose one mark may be a decimal mark or a thousands mark.
 AMBIGUOUS_NUMBER = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 

@@ -91,6 +91,8 @@ def test_day_and_month_keep_their_order():
     firsts = ["2024-02-01", "2024-03-01", "2024-05-01", "2024-06-01"]
     assert_near(model.predict(later("day\n01/02/2024\n01/03/2024\n01/05/2024\n01/06/2024\n")), season(firsts))
     assert_near(model.predict(pd.read_csv("new.csv")), season(firsts))
+    with pytest.warns(KernwerkWarning, match="another date order"):
+        model.predict(read_table("new.csv"))
     with pytest.warns(KernwerkWarning, match="no date in 1 rows"):
         assert_near(model.predict(later("day\n01/02/2024\nsoon\n2024-03-01\n"))[::2], season(firsts[:2]))
     assert_near(model.predict(later("day\n05/20/2024\n")), season(["2024-05-20"]))
@@ -152,6 +154,13 @@ def test_labels_stay_labels():
     assert_near(model.predict(later("release,area\n2.10,NA\n2.1,NA\n")), [25, 20])
     with pytest.raises(KernwerkError, match=r"'2\.1' or '2\.10'\. Read the column as text"):
         model.predict(pd.read_csv("new.csv"))
+
+
+def test_spaces_and_wide_letters_make_no_new_category():
+    places = np.resize(["New York", "Ulm", "New York", "New\u00a0York"], 40)
+    model = trained({"place": places, "y": 3.0 * (places == "Ulm")})
+    assert model.encoding.names == ("place=New York", "place=Ulm")
+    assert_near(model.predict(later("place\nNew  York\nＵｌｍ\n")), [0, 3])
 
 
 def test_a_header_of_numbers_is_known_by_its_names():
