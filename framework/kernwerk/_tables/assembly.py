@@ -12,7 +12,7 @@ from kernwerk._tables.cells import Grid
 from kernwerk._tables.codes import check_columns, warn_of_suspects
 from kernwerk._tables.conversion import Converter
 from kernwerk._tables.delimited import read_delimited
-from kernwerk._tables.files import decoded, existing, unpacked
+from kernwerk._tables.files import as_utf8, existing, unpacked
 from kernwerk._tables.messages import ReadMessages
 from kernwerk._tables.options import FORMAT_2, CheckedOptions
 from kernwerk._tables.patterns import folded
@@ -62,7 +62,7 @@ def _grid(data: bytes, options: CheckedOptions, record: Record, messages: ReadMe
         return read_parquet(data)
     if data.startswith((b"\xd0\xcf\x11\xe0", b"PK\x03\x04")):
         return read_workbook(data, options, record, messages)
-    data = decoded(data, options.encoding, record.encoding, messages).encode()
+    data = as_utf8(data, options.encoding, record.encoding, messages)
     return read_delimited(data, options, record, messages)
 
 

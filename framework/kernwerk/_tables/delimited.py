@@ -26,7 +26,9 @@ _UNCLOSED = "has a quotation mark that is never closed, or a row of over 32 MB. 
 
 
 def read_delimited(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> Grid:
-    data, skip = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), options.skip or 0
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    skip = options.skip or 0
     lines = _sample(data, skip)
     sep = options.sep or separators.find_separator(lines, record)
     if not options.sep and sep not in (",", separators.NONE):
@@ -35,7 +37,8 @@ def read_delimited(data: bytes, options: CheckedOptions, record: Record, message
         lines, skip = lines[1:], skip + 1
     sample = [(before + skip, cells) for before, cells in separators.split(lines, sep)]
     layout = find_layout(sample, options, record, messages)
-    check_size(len(data) + 8 * (data.count(b"\n") + data.count(sep.encode()) * (sep != " ")))
+    cells_per_byte = sum(len(cells) for _, cells in sample) / sum(map(len, lines))
+    check_size(int(len(data) * (1 + 8 * cells_per_byte)))
     body = memoryview(data)[sum(map(len, islice(io.BytesIO(data), layout.start))) :]
     # Arrow knows neither runs of blanks nor blanks before a quotation mark.
     is_padded = sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(lines))

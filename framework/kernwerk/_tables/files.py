@@ -4,6 +4,7 @@ import io
 import re
 import unicodedata
 import zipfile
+from codecs import BOM_UTF8
 from pathlib import Path
 
 import torch
@@ -69,7 +70,7 @@ def _only_table(archive: zipfile.ZipFile) -> str:
     return names[0]
 
 
-def decoded(data: bytes, encoding: str | None, usual: str | None, messages: ReadMessages) -> str:
+def as_utf8(data: bytes, encoding: str | None, usual: str | None, messages: ReadMessages) -> bytes:
     """`usual` is the training file's encoding, which then takes the place of cp1252."""
     candidates = [encoding] if encoding else [*_UNICODE, usual or "cp1252"]
     match = from_bytes(data, cp_isolation=candidates, threshold=100).best()
@@ -85,4 +86,4 @@ def decoded(data: bytes, encoding: str | None, usual: str | None, messages: Read
             f"The encoding is {match.encoding.upper().replace('_', '-')}. If letters look wrong, set "
             "data.encoding, for example to cp1250, cp1251, gbk or shift_jis."
         )
-    return str(match)
+    return data.removeprefix(BOM_UTF8) if match.encoding == "utf_8" else str(match).encode()
