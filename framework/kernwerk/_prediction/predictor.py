@@ -32,7 +32,7 @@ from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._tables import Reading, numeric_columns
-from kernwerk._tables.encoding import Encoding, encoding_from_dict, levels_of
+from kernwerk._tables.encoding import Encoding, encoding_from_dict, has_codes, levels_of
 from kernwerk._tables.options import checked
 
 if TYPE_CHECKING:
@@ -325,10 +325,9 @@ class Predictor:
             return self.encoding.apply(rows) if self.encoding else numeric_columns(rows, self.shape.columns)
         if isinstance(rows, EncodedRows):
             return rows.inputs
-        encodes = self.encoding and (self.encoding.missing or self.columns != self.shape.columns)
         if (
-            encodes
-            and self.encoding
+            self.encoding
+            and (has_codes(self.encoding) or self.columns != self.shape.columns)
             and np.shape(np.asarray(rows, object))[1:] == (len(self.encoding.columns),)
         ):
             import pandas as pd

@@ -52,7 +52,8 @@ def read(
     frame = pd.DataFrame({name: cells.array for name, cells in typed.items()}, copy=len(typed) > _MAX_BLOCKS)
     frame.attrs = {"notes": messages.publish(path.name), "habits": converter.habits}
     if options.timezone != FORMAT_2:
-        own = Record(converter.formats, grid.sep, grid.has_header, options.encoding)
+        formats = {name: record.get(name) or found for name, found in converter.formats.items()}
+        own = Record(formats, grid.sep, grid.has_header, options.encoding)
         frame.attrs["habits"]["record"] = own.to_json()
     return frame
 

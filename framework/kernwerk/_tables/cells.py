@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -36,11 +37,16 @@ def trimmed(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def as_written(cell: object, decimal: str = ".") -> str:
-    if not isinstance(cell, float):
+    if not isinstance(cell, float | Decimal):
         return str(cell)
     # With a fourth decimal, 1.234 cannot be taken for a thousand and more.
     digits = f"{cell}0" if re.fullmatch(AMBIGUOUS_NUMBER, str(cell)) else str(cell).removesuffix(".0")
     return digits.replace(".", decimal)
+
+
+def _is_season(cell: str) -> bool:
+    """2009-10 among its like is two years, and no month."""
+    return bool(re.fullmatch(r"\d{4}[-/]\d\d", cell)) and (int(cell[:4]) + 1) % 100 == int(cell[-2:])
 
 
 class TextColumn:
@@ -70,6 +76,11 @@ class TextColumn:
         self.na_is_label = bool((is_na & ~self.absent).any())
         self.present = ~self.absent & ~matches(self.distinct, PLACEHOLDER)
         self.values = self.distinct.filter(self.present)
+        if self._kind == "number":  # Training had 1 and 0.
+            places = pc.index_in(pc.utf8_lower(self.values), pa.array([*BOOLEANS], TEXT))
+            self.values = pc.coalesce(
+                pa.array([f"{truth:d}" for truth in BOOLEANS.values()], TEXT).take(places), self.values
+            )
 
     @cached_property
     def numbers(self) -> NumberCells:
@@ -86,6 +97,8 @@ class TextColumn:
         kinds = {kind_of(cell) for cell in self.values[:_PROBED_CELLS].to_pylist()}
         if kinds == {"date"} and among(pc.utf8_lower(self.values), BOOLEANS).all():
             return "boolean"
+        if len(self.values) > 1 and all(map(_is_season, self.values[:_PROBED_CELLS].to_pylist())):
+            return "text"
         if "date" in kinds and "number" not in kinds and self.dates.orders():
             return "date"
         may_be_numbers = "number" in kinds or matches(self.values[:1], "[-０-９．]+").any()

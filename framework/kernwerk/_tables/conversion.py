@@ -30,7 +30,7 @@ from kernwerk._tables.zones import in_zone, taken_apart, zone_of, zone_of_column
 Column = TextColumn | pd.Series
 _Typed = tuple[pd.Series, ColumnFormat]
 
-_TRUTHS = BOOLEANS | {"1": True, "0": False, "yes": True, "no": False}
+_TRUTHS = BOOLEANS | {"1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
 _EIGHTY = {"whole": 80, "fraction": 0.8}
 
 
@@ -67,10 +67,10 @@ class Converter:
         if isinstance(cells, pd.Series):
             cells = cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
             fits = {"text": "", "date": "M", "boolean": "b", "number": "biuf", None: "biufMm"}[kind]
-            if cells.dtype.kind in fits and not hasattr(cells.dtype, "na_value"):
+            if cells.dtype.kind in fits and (cells.dtype.kind == "M" or isinstance(cells.dtype, np.dtype)):
                 return cells
             written = str if kind == "text" and cells.dtype.kind != "f" else as_written
-            words = cells.astype(object).map(written, na_action="ignore")
+            words = cells.astype(object).map(written, na_action="ignore").astype(object)
             cells = trimmed(pa.array(words, TEXT, from_pandas=True).fill_null(""))
         if kind == "date":
             cells = pc.replace_substring_regex(cells, r"^([12]\d{3})(\d\d)(\d\d)$", r"\1-\2-\3")
@@ -127,8 +127,9 @@ class Converter:
         elif column.kind == "text" or (column.kind == "date" and self._was_text(column)):
             cells, found = column.as_text(), ColumnFormat("text")
             codes |= set() if column.na_is_label else {"NA"}
-        elif not column.plain and (column.kind == "boolean" or known) and (truths := _truths(column, known)):
-            cells, found = column.spread(np.array(truths)), ColumnFormat("boolean")
+        elif column.kind == "boolean":
+            truths = [_TRUTHS.get(cell.lower(), cell) for cell in column.values.to_pylist()]
+            cells, found = column.spread(np.array(truths, object)).infer_objects(), ColumnFormat("boolean")
         else:
             cells, found = (self._dates if column.kind == "date" else self._numbers)(name, column, known)
         if isinstance(column, TextColumn):
@@ -240,14 +241,14 @@ class Converter:
         self, name: str, numbers: NumberCells, known: ColumnFormat | None
     ) -> tuple[str | None, str | None]:
         """The unit sign, and the scale of percentages. A workbook stores those as fractions."""
-        signs = sorted({"%" if sign == STORED_PERCENT else sign for sign in numbers.signs})
+        signs = numbers.signs
         percent = self.options.percent or (known.percent if known else None)
         if known and signs and signs != [known.sign or signs[0]]:
             self._warn(
                 name, f"has the sign {listing(signs)}, but had {known.sign!r} in training. Convert it."
             )
         if "%" in signs and not percent:
-            percent = "fraction" if STORED_PERCENT in numbers.signs else "whole"
+            percent = "fraction" if matches(numbers.written, f".*{STORED_PERCENT}").any() else "whole"
             if known:
                 self._warn(
                     name,
@@ -311,14 +312,6 @@ class Converter:
             f"{ORDERS[order]}. Set data.dayfirst=true or data.dayfirst=false."
         )
         return order
-
-
-def _truths(column: TextColumn, known: ColumnFormat | None) -> list[bool] | None:
-    words = _TRUTHS if column.kind == "boolean" else BOOLEANS
-    cells = pc.utf8_lower(column.values[: len(words) * 4 + 1]).to_pylist()
-    if len(cells) == len(column.values) and all(cell in words for cell in cells):
-        return [words[cell] for cell in cells]
-    return None
 
 
 def _recorded_order(name: str, dates: Dates, known: ColumnFormat, elsewhere: set[str]) -> str:

@@ -43,6 +43,7 @@ def read_delimited(data: bytes, options: CheckedOptions, record: Record, message
     # Arrow knows neither runs of blanks nor blanks before a quotation mark.
     is_padded = sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(lines))
     columns = _parse(body, sep, mode(len(row.cells) for row in layout.body), bool(is_padded))
+    columns += [pa.repeat("", len(columns[0])).cast(TEXT)] * (len(layout.names or ()) - len(columns))
     last = next((cell for cells in columns[::-1] if (cell := cells[-1].as_py())), "")
     if "\n" in last and data.endswith(f'"{last}'.encode()):
         raise KernwerkError(_UNCLOSED)

@@ -14,6 +14,7 @@ from kernwerk._distributed.memory import free_memory
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._tables import find_columns
 from kernwerk._tables.features import Category, Date, Feature, Number
+from kernwerk._tables.record import record_in
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -146,6 +147,11 @@ class Encoding:
             if columns:
                 more = f" and {len(columns) - 2 * _MAX_LISTED} more" * (len(columns) > 2 * _MAX_LISTED)
                 yield f"{what}: {', '.join(columns[: 2 * _MAX_LISTED])}{more}."
+
+
+def has_codes(encoding: Encoding) -> bool:
+    columns = record_in(encoding.habits).columns.values()
+    return bool(encoding.missing) or any(column.missing for column in columns if column.kind == "number")
 
 
 def levels_of(encoding: Encoding) -> dict[str, tuple[str, ...]]:

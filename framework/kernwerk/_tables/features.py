@@ -13,7 +13,7 @@ import numpy as np
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables import numeric_columns
-from kernwerk._tables.patterns import folded
+from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, folded
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -108,7 +108,9 @@ class Category:
                     f"The number {text} in {self.column!r} could be the category {levels[0]!r} or "
                     f"{levels[1]!r}. Read the column as text, or give predict the file's path."
                 )
-            if len(levels) == 1 and not are_numbers and levels[0] != text and re.search(r"\.\d*[1-9]", text):
+            # A workbook's 1.234 arrives as 1.2340.
+            is_same = are_numbers or levels == [text] or re.fullmatch(f"{AMBIGUOUS_NUMBER}0", text)
+            if len(levels) == 1 and not is_same and re.search(rf"\.\d*[1-9]|^{AMBIGUOUS_NUMBER}$", text):
                 warn(f"{self.column!r} has the unseen category {text!r}, which is taken for {levels[0]!r}.")
             positions.append(exact[levels[0]] if len(levels) == 1 else -1)
         return np.array(positions, dtype=int)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from kernwerk._errors import KernwerkError
+from kernwerk._tables.codes import is_coded
 from kernwerk._tables.columns import find_columns
 from kernwerk._tables.conversion import Converter
 from kernwerk._tables.messages import ReadMessages
@@ -41,9 +42,12 @@ def in_recorded_form(
     pending = {}
     for name, cells in columns.items():
         known, read = record.get(name), own.get(name)
-        is_done = (
-            known and read and known.percent and known.percent == read.percent and cells.dtype.kind in "iuf"
-        )
+        if known and read and known.percent and read.percent and cells.dtype.kind in "iuf":
+            scale = {("whole", "fraction"): 100, ("fraction", "whole"): 0.01}.get(
+                (known.percent, read.percent), 1
+            )
+            columns[name] = cells.mask(is_coded(cells, known.missing)) * scale
+            continue
         if known and read and (_differ(known.order, read.order) or (known.thousands or "?") == read.decimal):
             warnings.append(
                 f"{name!r} was read with another date order or decimal mark than in training. If that is "
@@ -52,7 +56,7 @@ def in_recorded_form(
         if known and known.kind == "text":
             codes = [code for code in known.missing if code != "NA"]  # In a frame, NA is what it says.
             columns[name] = cells.mask(cells.astype(str).isin(codes)) if codes else cells
-        elif known and not is_done:
+        elif known:
             pending[name] = converter.column(name, cells)
     try:
         converted = converter.convert(pending)

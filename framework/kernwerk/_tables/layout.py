@@ -88,9 +88,9 @@ def find_layout(
             "If it is data, set data.header=false."
         )
     end = at + 1 + (options.units or 0)
-    while (
-        options.units is None and end < len(rows) - 1 and _is_units(rows[end], rows[end + 1 :], value_columns)
-    ):
+    while options.units is None and end < len(rows) - 1:
+        if not _is_units(rows[end], rows[end + 1 :], value_columns, bool(record.columns)):
+            break
         end += 1
     if end >= len(rows):
         raise KernwerkError("has a header but no rows.")
@@ -245,7 +245,7 @@ def _are_years(numbers: list[float]) -> bool:
     return all(number % 1 == 0 and 1800 <= number <= 2200 for number in numbers)
 
 
-def _is_units(row: Row, below: list[Row], value_columns: set[int]) -> bool:
+def _is_units(row: Row, below: list[Row], value_columns: set[int], has_record: bool) -> bool:
     """Whether the row holds units. A data row with a typo also has values, or a label that recurs."""
     values, words = row.count(value_columns)
     if not "".join(row.cells).strip("-=:"):  # A rule, or dashes for "no unit", unless they mark gaps.
@@ -262,7 +262,7 @@ def _is_units(row: Row, below: list[Row], value_columns: set[int]) -> bool:
     if words <= values or any(other.cells[i : i + 1] == [cell] for other in below for i, cell in labels):
         return False
     if _has_units(row, value_columns):
-        return True
+        return words > 1 or not has_record or len(value_columns) == 1
     typos = sum(
         bool(re.match(r"[-+<>≤≥~]? ?\d|: ", cell)) for i, cell in enumerate(row.cells) if i in value_columns
     )

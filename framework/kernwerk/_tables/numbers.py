@@ -13,6 +13,7 @@ from kernwerk._tables.patterns import (
     AMBIGUOUS_NUMBER,
     FLAGGED,
     NUMBER_CLEANUP,
+    STORED_PERCENT,
     UNIT_SIGN,
     kind_of,
     number_pattern,
@@ -52,6 +53,8 @@ def plain_numbers(cells: pa.Array, codes: Collection[str]) -> PlainNumbers | Non
         cells = pc.if_else(is_gap, None, cells)
     if marks == {","}:
         cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+    if not marks and pc.any(pc.match_substring(cells, "0x", ignore_case=True)).as_py():
+        return None  # Arrow would read 0x1F as 31.
     try:
         numbers = cells.cast(pa.float64() if marks else pa.int64())
     except pa.ArrowInvalid:
@@ -73,9 +76,8 @@ class NumberCells:
     def __init__(self, cells: pa.Array, counts: np.ndarray) -> None:
         self.written, self.counts, self.signs = cells, counts, list[str]()
         if not matches(cells, "[-+]?[0-9.,eE]*[0-9]").all():
-            self.signs = pc.unique(
-                pc.extract_regex(cells, f"(?P<s>{UNIT_SIGN})").drop_null().field(0)
-            ).to_pylist()
+            signs = pc.unique(pc.extract_regex(cells, f"(?P<s>{UNIT_SIGN})").drop_null().field(0))
+            self.signs = sorted({sign.replace(STORED_PERCENT, "%") for sign in signs.to_pylist()})
             if pc.any(pc.match_substring_regex(cells, "[０-９]")).as_py():
                 cells = pa.array(
                     [unicodedata.normalize("NFKC", cell) for cell in cells.to_pylist()], cells.type

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -20,10 +21,8 @@ _CERTAIN, _DOUBTFUL = 1e-4, 1e-2
 _MAX_COLUMNS, _MAX_SUMMARIES, _WINDOW = 8, 8, 2048
 # A total may have been rounded, or computed before its parts were.
 _TOLERANCE = 2e-3
-_LABEL = re.compile(
-    r"(?i)(.+ |sub|zwischen)?(total[se]?|sum|summe|(ins)?gesamt|mean|average|mittelwert"
-    r"|median|sd|std|min|max):?"
-)
+_TOTAL = r"(grand |sub|zwischen)?(total[se]?|sum|summe|(ins)?gesamt|mean|average|mittelwert):?"
+_OTHER = r"(median|sd|std|min|max):?"
 _SPREAD = (partial(np.nanstd, ddof=1), np.nanstd, np.nanmedian, np.nanmin, np.nanmax)
 
 
@@ -35,35 +34,33 @@ def without_summaries(
 ) -> dict[str, TextColumn | pd.Series]:
     """In a prediction, which has `inputs`, a row that could be data is kept whatever the other rows are."""
     labels = set[str]().union(*(inputs or {}).values())
-    texts = [column for column in columns.values() if isinstance(column, TextColumn)]
+    texts = {name: column for name, column in columns.items() if isinstance(column, TextColumn)}
 
-    def label(row: int) -> tuple[bool, bool]:
-        """Whether the row is named as a summary is, and whether its name stands among numbers or dates."""
-        for column in (each for each in texts if not each.plain):
-            if kind_of(cell := column.cells[row].as_py()) == "word":
-                others = {kind_of(other) for other in column.cells[max(0, row - 3) : row].to_pylist()}
+    def label(row: int) -> tuple[str, str]:
+        """The row's first word and its column, unless that word is an ordinary category."""
+        for name, column in texts.items():
+            if not column.plain and kind_of(cell := column.cells[row].as_py()) == "word":
                 is_rare = "tot" in cell.lower() or among(column.cells, [cell]).sum() == 1
-                return bool(_LABEL.fullmatch(cell) and is_rare and cell not in labels), bool(
-                    others & {"number", "date"}
-                )
-        return False, False
+                return (cell.lower(), name) if is_rare and cell not in labels else ("", "")
+        return "", ""
+
+    def is_no_data(row: int) -> bool:
+        word, name = label(row)
+        return inputs is None or bool(re.fullmatch(f"(.+ )?{_TOTAL}", word)) or inputs.get(name) == ()
 
     numeric = (values for column in columns.values() if (values := _values(column)) is not None)
-    values = np.stack(
-        [np.full(len(lines), np.nan), *(v for v, _ in zip(numeric, range(_MAX_COLUMNS), strict=False))], 1
-    )
-    chances: dict[int, float] = {}
+    chances, last = dict[int, float](), len(lines) - 1
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Of empty columns.
+        values = np.stack([np.full(len(lines), np.nan), *islice(numeric, _MAX_COLUMNS)], 1)
         search = _Search(values, lambda row: label(row)[0])
         for step in (1, -1):  # Summaries below their rows, and then above them.
             for find in (search.subtotals, search.statistics):
                 found = find(np.delete(np.arange(len(lines)), [*chances])[::step])
                 chances |= {row: p for row, p in found.items() if p < (_DOUBTFUL if step == 1 else _CERTAIN)}
-    if (last := len(lines) - 1) and last not in chances and label(last)[0]:
-        chances[last] = 0 if label(last)[1] else 1
-    skipped = sorted(
-        row for row, p in chances.items() if p < _CERTAIN and (inputs is None or any(label(row)))
-    )
+    word, name = label(last)
+    if last and last not in chances and re.fullmatch(_TOTAL, word):  # Among values, it can be no data.
+        chances[last] = 0 if kind_of(texts[name].cells[last - 1].as_py()) in ("number", "date") else 1
+    skipped = sorted(row for row, chance in chances.items() if chance < _CERTAIN and is_no_data(row))
     if kept := sorted(chances.keys() - skipped):
         advice = (
             f"To skip it, set data.footer={len(lines) - kept[0]}"
@@ -73,9 +70,8 @@ def without_summaries(
         messages.warnings.append(f"Line {lines[kept[0]]} may be a total or a mean, but is kept. {advice}.")
     if not skipped:
         return columns
-    what = (
-        f"summaries of other rows, starting {excerpt([column.cells[skipped[0]].as_py() for column in texts])}"
-    )
+    first = excerpt([column.cells[skipped[0]].as_py() for column in texts.values()])
+    what = f"summaries of other rows, starting {first}"
     messages.skipped(lines[skipped], what, "To keep them, set data.footer=0.")
     keep = ~np.isin(np.arange(len(lines)), skipped)
     return {name: c.filter(keep) if isinstance(c, TextColumn) else c[keep] for name, c in columns.items()}
@@ -91,16 +87,20 @@ def _values(column: TextColumn | pd.Series) -> np.ndarray | None:
     return column.spread(plain.cast("float64").to_numpy(zero_copy_only=False)).to_numpy()
 
 
+def _doubles(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
+    return np.isclose(second, 2 * first, rtol=0.1) & np.isclose(third, 2 * second, rtol=0.1)
+
+
 class _Search:
     """Each search takes positions of rows, and maps those that it finds to their chance."""
 
-    def __init__(self, values: np.ndarray, is_named: Callable[[int], bool]) -> None:
-        self.values, self.is_named = np.where(np.isinf(values), np.nan, values), is_named
+    def __init__(self, values: np.ndarray, label: Callable[[int], str]) -> None:
+        self.values, self.label = np.where(np.isinf(values), np.nan, values), label
         self.sample = self.values[:: 1 + len(values) // _WINDOW]
         low, self.centre, high = np.nanpercentile(self.sample, [25, 50, 75], axis=0)
-        self.width = 2 * (high - low)
+        self.width, self.totals = 2 * (high - low), list[int]()
 
-    def chance(self, row: int, *expected: np.ndarray, tries: int) -> float:
+    def chance(self, row: int, *expected: np.ndarray, tries: int, names: str = _TOTAL) -> float:
         """That a row of data would be as close to one of these in each column. It is 1 if this row is not."""
         cells = self.values[row]
         unit = 10.0 ** -np.argmax(
@@ -112,15 +112,19 @@ class _Search:
         chances = np.maximum(usual, 2 * reach / np.maximum(self.width, np.abs(cells - self.centre))).clip(
             max=1
         )
-        for a, b in ((row - 1, row - 2), (row + 1, row + 2)):  # 10, 20, 30 goes on, and does not add up.
+        for a, b in ((row - 1, row - 2), (row + 1, row + 2)):  # 10, 20, 30 and 128, 256, 512 merely go on.
             if 0 <= b < len(self.values):
-                chances[np.isclose(cells, 2 * self.values[a] - self.values[b])] = 1
-        agrees = miss <= unit * np.where(unit < 1, 1.5, 0.5) + _TOLERANCE * np.abs(cells)
+                near, far = self.values[a], self.values[b]
+                chances[np.isclose(cells, 2 * near - far) | _doubles(far, near, cells)] = 1
+        is_total = names == _TOTAL
+        rounding = unit * np.where(is_total & (unit < 1), 1.5, 0.5)
+        agrees = miss <= rounding + _TOLERANCE * np.abs(cells - self.centre)
         telling = ~np.isnan(miss) & ~(agrees & (usual >= 0.5))  # A constant column agrees with any mean.
-        if not 0 < telling.sum() <= 2 * (agrees & telling).sum():
+        # A row of totals may also hold a year or a rate.
+        if not 0 < telling.sum() <= (1 + is_total) * (agrees & telling).sum():
             return 1
         chance = min(0.99, tries * chances[agrees & telling].prod())
-        if self.is_named(row):
+        if re.fullmatch(f"(.+ )?{names}", self.label(row)):
             return chance * _CERTAIN / 10
         return chance if agrees[telling].all() else max(chance, _DOUBTFUL / 2)
 
@@ -139,6 +143,7 @@ class _Search:
                 if count > 1 and (p := self.chance(row, before[index], mean, tries=len(rows))) < _CERTAIN:
                     found[row], start, at, carried = p, first + index + 1, first + index + 1, 0.0
                     break
+        self.totals += found
         return found
 
     def statistics(self, rows: np.ndarray) -> dict[int, float]:
@@ -148,12 +153,12 @@ class _Search:
         for count in range(1, min(_MAX_SUMMARIES, len(rows) - 2) + 1):
             total, filled = total - np.nan_to_num(values[-count]), filled - ~np.isnan(values[-count])
             chances = [self.chance(row, total, total / filled, tries=2) for row in rows[-count:]]
-            if min(chances) < _DOUBTFUL or any(map(self.is_named, rows[-count:])):
-                others = (
-                    [statistic(values[:-count], axis=0) for statistic in _SPREAD] if max(chances) == 1 else []
-                )
-                for index in (index for index, chance in enumerate(chances) if chance == 1):
-                    chances[index] = min(self.chance(rows[index - count], each, tries=7) for each in others)
+            if min(chances) < _DOUBTFUL or any(abs(row - rows[-1]) <= count for row in self.totals):
+                others = [each(values[:-count], axis=0) for each in _SPREAD if max(chances) >= _DOUBTFUL]
+                for index, row in enumerate(rows[-count:]):
+                    chances[index] = min(
+                        [chances[index], *(self.chance(row, x, tries=7, names=_OTHER) for x in others)]
+                    )
                 if max(chances) < _DOUBTFUL / min(count, 2) and (chance := float(np.prod(chances))) < best:
                     best, found = chance, dict.fromkeys(rows[-count:], chance)
         return found

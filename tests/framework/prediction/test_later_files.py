@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import chdir
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -123,7 +124,9 @@ def test_percentages_keep_their_scale():
     for path in (workbook([[0.35], [0.7]], "0.0%"), later("share\n35 %\n70\n")):
         assert_near(model.predict(path), [35, 70])
     with pytest.warns(KernwerkWarning, match="'share' had percentages.*look like fractions"):
-        model.predict(read_table("new.xlsx"))
+        model.predict(pd.read_excel("new.xlsx"))
+    assert_near(model.predict(read_table("new.xlsx")), [35, 70])
+    assert_near(model.predict(workbook([[0.35], ["70%"]], "0%", "mixed.xlsx")), [35, 70])
     path = workbook([[n / 10000, n / 100] for n in AMOUNTS], "0%", "train.xlsx", ("share", "y"))
     model = fit(Table(path, "y"), "linear", "mse", "least_squares")
     for path in ("new.xlsx", later("share\n35%\n70%\n")):
@@ -143,6 +146,8 @@ def test_marks_are_training_s_unless_the_file_shows_others():
     model = trained({"n": [f"{n:,}".replace(",", ".") for n in AMOUNTS], "y": AMOUNTS}, ";", decimal=",")
     assert_near(model.predict(later("n;note\n2.500;x\n")), [2500])
     assert_near(model.predict(later("n\n2.500\n")), [2500])
+    assert_near(model.predict(pd.DataFrame({"n": [Decimal("2.500")]})), [2.5])
+    assert_near(model.predict(workbook([[2.125]], "General", names=["n"])), [2.125])
     with pytest.raises(KernwerkError, match="not the training file's"):
         model.predict(later("n;note\n2.500;x\n0.5;y\n"))
 
@@ -161,6 +166,24 @@ def test_spaces_and_wide_letters_make_no_new_category():
     model = trained({"place": places, "y": 3.0 * (places == "Ulm")})
     assert model.encoding.names == ("place=New York", "place=Ulm")
     assert_near(model.predict(later("place\nNew  York\nＵｌｍ\n")), [0, 3])
+
+
+def test_a_number_that_may_be_another_level_is_named():
+    model = trained({"size": np.resize([1, 2, 1000], 30), "y": np.resize([0, 0, 9], 30)}, categorical="size")
+    with pytest.warns(KernwerkWarning, match="'1,000', which is taken for '1'"):
+        model.predict(later('size\n"1,000"\n'))
+
+
+@pytest.mark.parametrize("truths", [[True, False], [1, 0]])
+def test_each_truth_value_is_read_on_its_own(truths):
+    model = trained({"on": truths * 15, "y": [4.5, 0] * 15})
+    assert_near(model.predict(later("on\nWAHR\n0\n1.0\nfalse\n")), [4.5, 0, 4.5, 0])
+
+
+def test_a_columns_codes_apply_to_arrays_too():
+    model = trained({"x": AMOUNTS, "y": AMOUNTS}, missing={"x": -200})
+    with pytest.warns(KernwerkWarning, match="'x' is empty in 1 rows"):
+        assert model.predict(np.array([[-200.0]])) > 1000
 
 
 def test_a_header_of_numbers_is_known_by_its_names():

@@ -119,3 +119,20 @@ def test_bzip2_of_any_level():
 def test_symbols_in_a_tiny_file(name, encoding):
     Path("t.csv").write_text(f"{name},b\n1,2\n", encoding)
     assert list(read_table("t.csv")) == [name, "b"]
+
+
+def test_rows_may_leave_out_an_empty_last_column():
+    assert read("a,b,note\n1,2\n5,3\n").isna().sum().to_dict() == {"a": 0, "b": 0, "note": 2}
+
+
+@pytest.mark.parametrize(
+    "cells", [[*map(str, range(7, 90, 1)), "0x1F"], ["2020-01-01 10:00+25:00"], ["2009-10", "2010-11"]]
+)
+def test_what_is_no_number_or_date_stays_text(cells):
+    assert column(*cells) == cells
+
+
+def test_parquet_keeps_its_time_zone():
+    times = pd.date_range("2020-01-01", periods=3, freq="100D", tz="Europe/Berlin")
+    pd.DataFrame({"t": times, "none": times.where([False] * 3)}).to_parquet("t.parquet")
+    assert read_table("t.parquet")["t"].dt.hour.tolist() == [0, 0, 0]

@@ -89,3 +89,22 @@ def test_data_is_not_taken_for_a_summary(kind, rows, columns, seed):
     frame = pd.DataFrame(DRAWS[kind](np.random.default_rng(seed), (rows, columns))).add_prefix("c")
     with warnings.catch_warnings(action="ignore"):
         assert len(read_table(saved(frame))) == rows
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "state,rate,n\nAL,3.1,5\nCA,4.5,9\nNY,4.1,7\nOH,3.9,4\nSD,2.1,2\n",
+        "name,age,kids\nAnn,31,1\nBob,45,3\nEve,28,0\nJoe,52,2\nMax,39,4\n",
+        "n,bytes,ms\n" + "".join(f"{2**k},{8 * 2**k},{0.37 * 2**k:.2f}\n" for k in range(16)),
+    ],
+    ids=["South Dakota", "Max", "doubling"],
+)
+def test_what_only_looks_like_a_summary_needs_no_word(text):
+    Path("t.csv").write_text(text)
+    assert len(read_table("t.csv")) == text.count("\n") - 1
+
+
+def test_statistics_beside_a_total():
+    frame = measurements()
+    assert_skipped(saved(frame, summary(frame, "Sum"), summary(frame, "Max", "max")), frame, 2)
