@@ -134,7 +134,8 @@ class Predictor:
         if self.columns is None:
             raise KernwerkError("This model takes images or arrays, and no table. Give predict an array.")
         encoding = self.encoding or Encoding(())
-        options = checked(Reading(**how | {"missing": [how.get("missing"), *encoding.missing]}))
+        how["missing"] = [how.get("missing"), *encoding.missing]
+        options = checked(Reading(**how))
         inputs = dict.fromkeys(self.columns, ()) | levels_of(encoding)
         return read(Path(path).expanduser(), options, encoding.categorical, encoding.habits, inputs)
 

@@ -104,6 +104,12 @@ class TextColumn:
         may_be_numbers = "number" in kinds or matches(self.values[:1], "[-０-９．]+").any()
         return "number" if may_be_numbers and self.numbers.are_most() else "text"
 
+    def gaps(self, kind: str) -> set[str]:
+        """The cells that are missing, in a column of this kind."""
+        if self.plain:
+            return self.plain.gaps
+        return set(self.distinct.filter(self.absent if kind == "text" else ~self.present).to_pylist())
+
     def spread(self, values: Any, present: np.ndarray | None = None) -> pd.Series:
         """A row for each cell, from a value for each distinct cell that is present."""
         present = self.present if present is None else present

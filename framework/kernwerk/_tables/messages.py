@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from kernwerk._errors import KernwerkWarning
@@ -25,7 +25,7 @@ class ReadMessages:
             warnings.warn(f"{file}: {sentence}", KernwerkWarning, stacklevel=5)
         return self.info + self.warnings
 
-    def skipped(self, lines: Sequence[int], what: str, advice: str = "", warn: bool = True) -> None:
+    def skipped(self, lines: Collection[int], what: str, advice: str = "", warn: bool = True) -> None:
         """Rows are skipped without a warning only if they are blank, or the user asked for it."""
         if len(lines):
             where = f"{'line' if len(lines) == 1 else 'lines'} {listing([int(n) for n in lines])}"

@@ -43,7 +43,9 @@ def data_rows(
         comments = keep & matches(
             columns[0], "(?s)#(?:[ a-z#].*)?" if 0 in layout.value_columns else "#(?: .*)?"
         )
-        comments[comments] = [not _has_values(_row(columns, i), layout) for i in np.flatnonzero(comments)]
+        comments[comments] = [
+            not _has_values(_row(columns, i), layout) for i in np.flatnonzero(comments).tolist()
+        ]
         messages.skipped(lines[comments], "comments")
         keep &= ~comments
     kept = np.flatnonzero(keep)

@@ -23,7 +23,13 @@ _MAX_COLUMNS, _MAX_SUMMARIES, _WINDOW = 8, 8, 2048
 _TOLERANCE = 2e-3
 _TOTAL = r"(grand |sub|zwischen)?(total[se]?|sum|summe|(ins)?gesamt|mean|average|mittelwert):?"
 _OTHER = r"(median|sd|std|min|max):?"
-_SPREAD = (partial(np.nanstd, ddof=1), np.nanstd, np.nanmedian, np.nanmin, np.nanmax)
+_SPREAD: tuple[Callable[..., np.ndarray], ...] = (
+    partial(np.nanstd, ddof=1),
+    np.nanstd,
+    np.nanmedian,
+    np.nanmin,
+    np.nanmax,
+)
 
 
 def without_summaries(
@@ -137,7 +143,7 @@ class _Search:
             before = sums - np.nan_to_num(window)
             near = (np.abs(window - before) < 5 * _TOLERANCE * np.abs(before)).sum(1)
             first, at, carried = at, at + len(window), sums[-1]
-            for index in np.flatnonzero((near > 0) & (2 * near >= (~np.isnan(window)).sum(1))):
+            for index in np.flatnonzero((near > 0) & (2 * near >= (~np.isnan(window)).sum(1))).tolist():
                 row, count = rows[first + index], first + index - start
                 mean = before[index] / max(count, 1)
                 if count > 1 and (p := self.chance(row, before[index], mean, tries=len(rows))) < _CERTAIN:

@@ -1,0 +1,89 @@
+"""Converts a column to dates: whether the day or the month comes first, and on which clock."""
+
+import pandas as pd
+
+from kernwerk._errors import KernwerkError
+from kernwerk._tables.cells import TextColumn
+from kernwerk._tables.context import Context, Typed
+from kernwerk._tables.dates import ORDERS, Dates
+from kernwerk._tables.numbers import matches
+from kernwerk._tables.options import FORMAT_2
+from kernwerk._tables.patterns import PERIOD
+from kernwerk._tables.record import ColumnFormat
+from kernwerk._tables.zones import in_zone, taken_apart, zone_of, zone_of_column
+
+
+def to_dates(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> Typed:
+    dates = column.dates
+    if known and (is_number := matches(column.values, r"[0-9]+(\.[0-9]+)?")).any():
+        number = column.values[is_number.argmax()]
+        raise KernwerkError(f"has the number {number} among the dates in {name!r}. Format them as dates.")
+    order = _order(context, name, dates, known) if dates.example() else None
+    clock, offsets = dates.parse(order or "dmy")
+    if not known and clock.hasnans:
+        return column.as_text(), ColumnFormat("text")
+    if order in ("dmy", "mdy"):
+        context.habits["dates"] = str(order)
+    times = in_zone(clock, offsets, known, context.options.zone, lambda what: context.warn(name, what))
+    zone = context.options.zone or (None if known else zone_of(clock, offsets))
+    return column.spread(times.array), ColumnFormat("date", order=order and order + dates.mark, zone=zone)
+
+
+def to_zoned(context: Context, name: str, cells: pd.Series, known: ColumnFormat | None) -> Typed:
+    if known or context.options.zone:
+        times = in_zone(
+            *taken_apart(cells), known, context.options.zone, lambda what: context.warn(name, what)
+        )
+        cells = pd.Series(times, cells.index)
+    return cells, ColumnFormat("date", zone=zone_of_column(cells))
+
+
+def _order(context: Context, name: str, dates: Dates, known: ColumnFormat | None) -> str:
+    orders, example = dates.orders(), dates.example()
+    if context.options.dayfirst is not None:
+        order = "dmy" if context.options.dayfirst else "mdy"
+        if dates.unreadable(order):
+            raise KernwerkError(
+                f"has dates in {name!r} that cannot be read {ORDERS[order]}. Leave data.dayfirst out."
+            )
+        return order
+    if known:
+        return _recorded_order(name, dates, known, context.orders)
+    related = context.orders or {context.habits.get("dates")} & {"dmy", "mdy"}
+    if len(orders) == 1 or (len(related) == 1 and related <= {*orders} and "ymd" not in orders):
+        order = orders[0] if len(orders) == 1 else min(map(str, related))
+        years = ", with years from 1969 to 2068" * dates.has_short_years
+        context.messages.info.append(f"Dates in {name!r} are read {ORDERS[order]}{years}.")
+        return order
+    order = "ymd" if "ymd" in orders else "dmy" if context.sep == ";" or "," in context.decimals else "mdy"
+    context.messages.warnings.append(
+        f"Dates such as {example} in column {name!r} do not show the order of their parts, and are read "
+        f"{ORDERS[order]}. Set data.dayfirst=true or data.dayfirst=false."
+    )
+    return order
+
+
+def _recorded_order(name: str, dates: Dates, known: ColumnFormat, elsewhere: set[str]) -> str:
+    recorded = known.order[:3] if known.order else None
+    if dates.mark == "." and not (known.order or "").endswith("."):  # Only days come before a dot.
+        recorded = "dmy"
+    possible = [
+        order for order in ORDERS if not dates.unreadable(order) and (order != "ymd" or recorded == "ymd")
+    ]
+    if recorded in possible:
+        return str(recorded)
+    order = possible[0] if len(possible) == 1 else min(elsewhere) if len(elsewhere) == 1 else None
+    first, second = (recorded, order) if recorded and order else ("dmy", "mdy")
+    example = dates.example(first, second, both=True)
+    if example is None or (order and not recorded):
+        return order or "dmy"
+    why = f"other dates are not {ORDERS[recorded]}, as in training" if recorded else "nothing shows its order"
+    raise KernwerkError(
+        f"has {example} in column {name!r}, and {why}. Set data.dayfirst=true or data.dayfirst=false."
+    )
+
+
+def was_text(context: Context, column: TextColumn) -> bool:
+    """Whether an unfinished run of format 2 began with these dates as text."""
+    new_forms = f"(?i:{PERIOD})|.* 24:00.*|.* [A-Z]+[DES]T"
+    return context.options.timezone == FORMAT_2 and bool(matches(column.values, new_forms).any())

@@ -1,0 +1,125 @@
+"""Converts a column to numbers: which mark is the decimal one, and what a unit sign means."""
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+
+from kernwerk._errors import KernwerkError
+from kernwerk._tables.cells import TextColumn
+from kernwerk._tables.context import Context, Typed
+from kernwerk._tables.messages import listing
+from kernwerk._tables.numbers import OTHER_MARK, NumberCells, as_numbers, matches
+from kernwerk._tables.patterns import FLAGGED, STORED_PERCENT, number_pattern
+from kernwerk._tables.record import ColumnFormat
+from kernwerk._tables.separators import NONE
+
+_EIGHTY = {"whole": 80, "fraction": 0.8}
+
+
+def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> Typed:
+    if plain := column.plain:
+        if plain.decimal is None or (
+            context.options.decimal in (None, plain.decimal)
+            and not (known and known.thousands == plain.decimal)
+        ):
+            return pd.Series(plain.values), ColumnFormat(
+                "number", (), plain.decimal, percent=context.options.percent
+            )
+        column.split()
+    numbers = column.numbers
+    is_number = numbers.valid["."] | numbers.valid[","]
+    if known and not is_number.all():  # No mark would mend it.
+        decimal = context.options.decimal or numbers.decimal or "."
+    else:
+        decimal = context.options.decimal or _decimal(context, name, numbers, known)
+    cells, valid = numbers.plain(decimal), numbers.valid[decimal]
+    if context.options.thousands is not None:
+        valid = matches(numbers.bare, number_pattern(decimal, context.options.thousands))
+    elif known and not context.options.decimal:  # A cell that only the other mark can read is certain too.
+        cells, valid = pc.if_else(valid, cells, numbers.plain(OTHER_MARK[decimal])), is_number
+    if not valid.all():
+        odd = numbers.written.filter(~valid)
+        said = f"stays text, because beside numbers it holds {listing(odd.to_pylist())}."
+        if matches(odd, FLAGGED).any():
+            context.warn(name, f"{said} Remove the flags, or list such cells in data.missing.")
+        else:
+            context.messages.info.append(f"Column {name!r} {said}")
+        # The numbers get their plain spelling, so that a later error names the cell that is none.
+        return column.as_text(pc.if_else(valid, cells, numbers.written)), ColumnFormat("text")
+    values = as_numbers(cells, has_gaps=not column.present.all())
+    thousands = numbers.mark_among(f"{OTHER_MARK[decimal]} '", decimal)
+    if thousands:
+        context.told["Thousands marks are removed in {}."].append(name)
+    sign, percent = _sign(context, name, numbers, known)
+    if percent == "fraction" and sign == "%":
+        has_sign = matches(numbers.written, ".*%.*")
+        cells = pc.if_else(has_sign, pc.replace_substring_regex(cells, "^([^eE]*)$", r"\1e-2"), cells)
+        values = as_numbers(cells, False) / np.where(has_sign & matches(numbers.bare, ".*[eE].*"), 100, 1)
+    elif sign:
+        context.told[f"The sign {sign} is removed, without rescaling, in {{}}."].append(name)
+    found = ColumnFormat("number", (), numbers.mark_among(decimal, decimal), thousands, sign, percent)
+    return column.spread(values), found
+
+
+def _decimal(context: Context, name: str, numbers: NumberCells, known: ColumnFormat | None) -> str:
+    shown = numbers.decimal or (min(context.decimals) if len(context.decimals) == 1 else None)
+    if not (examples := numbers.ambiguous()):
+        return shown or "."
+    example, marks = examples[0], {shown}
+    if known:
+        marks |= {_recorded_decimal(context, each[-4], known) for each in examples}
+    elif not shown:
+        is_english = "." in example or "$" in numbers.signs or matches(numbers.bare, "-?[0-9]{1,3}").any()
+        is_fraction = "." in example and context.sep != ";" and not context.decimals
+        marks = {"." if is_fraction or (context.sep == "," and is_english) else context.habits.get("decimal")}
+    if len(found := [mark for mark in marks if mark]) == 1:
+        return found[0]
+    whole = example.replace(".", "").replace(",", "")
+    same, other = ("point", "comma") if "." in example else ("comma", "point")
+    why = "its marks are not the training file's" if found else "nothing shows what that means"
+    raise KernwerkError(
+        f"has {example} in column {name!r}, and {why}. Set data.decimal={same} for the fraction, or "
+        f"data.decimal={other} for {whole}."
+    )
+
+
+def _recorded_decimal(context: Context, mark: str, known: ColumnFormat) -> str | None:
+    """The decimal mark of 1.234 or 1,234, if the record tells. A new separator may mean a new locale."""
+    if context.sep in (context.record.sep, NONE) and mark in (known.decimal, known.thousands):
+        return mark if mark == known.decimal else OTHER_MARK[mark]
+    if context.sep in ",;":
+        return (
+            mark
+            if (mark, context.sep) == (".", ",") or (mark, known.decimal, context.sep) == (",", ",", ";")
+            else None
+        )
+    return mark if mark == known.decimal else None
+
+
+def _sign(
+    context: Context, name: str, numbers: NumberCells, known: ColumnFormat | None
+) -> tuple[str | None, str | None]:
+    """The unit sign, and the scale of percentages. A workbook stores those as fractions."""
+    signs = numbers.signs
+    percent = context.options.percent or (known.percent if known else None)
+    if known and signs and signs != [known.sign or signs[0]]:
+        context.warn(name, f"has the sign {listing(signs)}, but had {known.sign!r} in training. Convert it.")
+    if "%" in signs and not percent:
+        percent = "fraction" if matches(numbers.written, f".*{STORED_PERCENT}").any() else "whole"
+        if known:
+            context.warn(
+                name,
+                f"has percentages, unlike in training, and 80% is read as {_EIGHTY[percent]}. "
+                "Set data.percent=whole for 80, or data.percent=fraction for 0.8.",
+            )
+    return "%" if "%" in signs else min(signs, default=None), percent
+
+
+def check_scale(context: Context, name: str, cells: pd.Series, known: ColumnFormat) -> None:
+    is_whole, typical = known.percent == "whole", cells.abs()
+    if known.sign and (0 < typical.max() <= 1 if is_whole else typical.median() > 1):
+        context.warn(
+            name,
+            f"had percentages in training, with 80% as {_EIGHTY[str(known.percent)]}, but its numbers "
+            f"look like {'fractions' if is_whole else 'whole ones'}. If so, rescale them or add a %.",
+        )
