@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,7 @@ _MAX_COLUMNS, _MAX_SUMMARIES, _WINDOW = 8, 8, 2048
 _TOLERANCE = 2e-3
 _TOTAL = r"(grand |sub|zwischen)?(total[se]?|sum|summe|(ins)?gesamt|mean|average|mittelwert):?"
 _OTHER = r"(median|sd|std|min|max):?"
-_SPREAD: tuple[Callable[..., np.ndarray], ...] = (
+_SPREAD: tuple[Callable[..., Any], ...] = (
     partial(np.nanstd, ddof=1),
     np.nanstd,
     np.nanmedian,
