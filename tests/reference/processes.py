@@ -1,6 +1,7 @@
 """Starts commands as real processes, and watches them through /proc."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -13,9 +14,11 @@ def started(command, **variables):
     """`python -m COMMAND`."""
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(
-        [sys.executable, "-m", *command.split()], env=environment, text=True, **pipes
-    ) as job:
+    # A shell's background job ignores SIGINT, and would hand that on. A handler is not inherited.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    job = subprocess.Popen([sys.executable, "-m", *command.split()], env=environment, text=True, **pipes)
+    signal.signal(signal.SIGINT, usual)
+    with job:
         try:
             yield job
         finally:

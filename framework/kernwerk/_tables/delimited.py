@@ -22,7 +22,9 @@ from kernwerk._tables.rows import data_rows
 # The sample has up to 1,000 lines, or 40 once it is this long.
 _MAX_LINES, _MIN_LINES, _SAMPLE_BYTES = 1000, 40, 1 << 17
 _MAX_ROW_BYTES = 1 << 25
-_UNCLOSED = "has a quotation mark that is never closed, or a row of over 32 MB. Remove or double the mark."
+# Arrow reserves a whole block's bytes for each column. So blocks are small, and are copied as they come.
+_RESERVED_BYTES, _MAX_ARROW_COLUMNS = 1 << 27, 500
+_UNCLOSED = "has a quotation mark that is never closed, or a vastly long row. Remove or double the mark."
 
 
 def read_delimited(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> Grid:
@@ -42,7 +44,9 @@ def read_delimited(data: bytes, options: CheckedOptions, record: Record, message
     body = memoryview(data)[sum(map(len, islice(io.BytesIO(data), layout.start))) :]
     # Arrow knows neither runs of blanks nor blanks before a quotation mark.
     is_padded = sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(lines))
-    columns = _parse(body, sep, mode(len(row.cells) for row in layout.body), bool(is_padded))
+    width = mode(len(row.cells) for row in layout.body)
+    block = max(_RESERVED_BYTES // width, 4 * max(map(len, lines)))
+    columns = _parse(body, sep, width, None if is_padded or width > _MAX_ARROW_COLUMNS else block)
     columns += [pa.repeat("", len(columns[0])).cast(TEXT)] * (len(layout.names or ()) - len(columns))
     last = next((cell for cells in columns[::-1] if (cell := cells[-1].as_py())), "")
     if "\n" in last and data.endswith(f'"{last}'.encode()):
@@ -72,8 +76,8 @@ def _sample(data: bytes, skip: int) -> list[str]:
     return lines
 
 
-def _parse(body: memoryview, sep: str, width: int, is_padded: bool) -> list[pa.Array]:
-    """Columns of text, with a row for every line. Python splits the rows that Arrow cannot."""
+def _parse(body: memoryview, sep: str, width: int, block: int | None) -> list[pa.Array]:
+    """Columns with a row for every line. Python splits those that Arrow cannot, or without `block` all."""
     others: dict[int, list[str]] = {}
 
     def set_aside(row: csv.InvalidRow) -> str:
@@ -81,14 +85,14 @@ def _parse(body: memoryview, sep: str, width: int, is_padded: bool) -> list[pa.A
         return "skip"
 
     names, columns = [str(index) for index in range(width)], []
-    if is_padded:
+    if block is None:
         rows = separators.split(io.TextIOWrapper(io.BytesIO(body), "utf-8"), sep, whole=True)
         others = {index: cells for index, (_, cells) in enumerate(rows)}
     else:
         try:
-            columns = csv.read_csv(
+            batches = csv.open_csv(
                 pa.BufferReader(body),
-                csv.ReadOptions(column_names=names, use_threads=False, block_size=_MAX_ROW_BYTES),
+                csv.ReadOptions(column_names=names, use_threads=False, block_size=block),
                 csv.ParseOptions(
                     delimiter=sep,
                     newlines_in_values=True,
@@ -96,7 +100,9 @@ def _parse(body: memoryview, sep: str, width: int, is_padded: bool) -> list[pa.A
                     invalid_row_handler=set_aside,
                 ),
                 csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT)),
-            ).columns
+            )
+            copies = [batch.take(np.arange(len(batch))) for batch in batches]
+            columns = pa.Table.from_batches(copies, batches.schema).columns
         except pa.ArrowInvalid as error:
             raise KernwerkError(_UNCLOSED) from error
     if not others:

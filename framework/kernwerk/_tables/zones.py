@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timezone
-from zoneinfo import available_timezones
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
@@ -25,10 +25,12 @@ def zone_of(clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex) -> str | None:
     if offsets.nunique() < 2:
         return str(timezone(offsets[0])) if len(offsets) else None
     instants, probes = (clock - offsets).tz_localize("UTC"), np.unique(offsets, return_index=True)[1]
+    places = sorted(zone for zone in available_timezones() if "/" in zone)
     # Among zones that agree on the data, those of the large cities are the likeliest.
-    for zone in ["America/New_York", "Europe/Berlin", "Europe/London", *sorted(available_timezones())]:
+    for zone in ["America/New_York", "Europe/Berlin", "Europe/London", *places]:
         if all(
-            (instants[s].tz_convert(zone).tz_localize(None) == clock[s]).all() for s in (probes, slice(None))
+            (instants[s].tz_convert(ZoneInfo(zone)).tz_localize(None) == clock[s]).all()
+            for s in (probes, slice(None))
         ):
             return zone
     return "UTC"

@@ -28,7 +28,7 @@ class TraceableExpansion(nn.Module):
         return self.basis(x) @ self.coefficients + self.intercept
 
     def basis(self, x: Tensor) -> Tensor:
-        terms = cast(Sequence[Term], self.terms)
+        terms = cast("Sequence[Term]", self.terms)
         total = x.new_zeros(x.shape[0], len(self.rows), dtype=torch.float64)
         if self.rows.numel() == 0:
             return torch.cat([total, *(t.kernel(t.view(x), t.landmarks) @ t.projection for t in terms)], 1)

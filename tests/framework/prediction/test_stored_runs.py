@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from kernwerk import load, read_table
 
@@ -52,6 +53,8 @@ def resumed(kernwerk, name, *more, stored=UNFINISHED):
 )
 def test_an_unfinished_run_ends_as_its_release_would_have_ended_it(run, kernwerk):
     name = run.name
+    if torch.__version__ < "2.14" and name not in ("from_ridge", "low_rank"):
+        pytest.skip("torch 2.14 began this run, and an older one does not continue it to the same numbers")
     metrics = resumed(kernwerk, name, "resume=true", stored=run.parent).metrics
     scores = load(name).scores(read_table("table.csv")[:20])
     np.testing.assert_allclose(scores, np.loadtxt(f"{name}/scores.txt", ndmin=2), atol=1e-6)

@@ -11,7 +11,7 @@ import yaml
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk._distributed.devices import Devices
 from kernwerk._registry.differences import first_difference
-from kernwerk._runs import execution
+from kernwerk._runs import continuing
 from kernwerk._runs.launch import job
 from kernwerk._runs.launch.environment import rank_variables
 from kernwerk._runs.signals import unwinding_on_sigterm
@@ -201,7 +201,8 @@ HSIC = {"_name_": "hsic", "kernel": {"_name_": "rbf", "sigma": 1}}
 def test_configs_differ_by_changed_settings_and_not_by_gained_ones(now, difference):
     before = {"_name_": "compare", "losses": [HSIC], "out": "a"}
     assert (
-        first_difference(before, before | {"losses": now, "out": "b"}, execution.IDENTITY_KEYS) == difference
+        first_difference(before, before | {"losses": now, "out": "b"}, continuing._IDENTITY_KEYS)
+        == difference
     )
 
 

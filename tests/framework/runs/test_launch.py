@@ -155,7 +155,7 @@ def test_a_launcher_runs_the_jobs_and_a_failure_stops_no_other(launcher, kernwer
 @pytest.mark.slow
 def test_a_comparison_runs_under_submitit_on_all_devices(table):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
-    few = "model=linear trainer.max_steps=3 seeds=1 losses=[mse] baselines=[ridge]"
+    few = "data.test_path=shifted.csv model=linear trainer.max_steps=3 seeds=1 losses=[mae] baselines=[ridge]"
     command = f"kernwerk compare -m data.path=train.csv data.target=y {few} hydra/launcher=slurm_local out=s"
     with started(command, OMP_NUM_THREADS="2") as job:
         output_of(job)
