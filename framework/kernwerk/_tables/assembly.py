@@ -8,7 +8,7 @@ import pandas as pd
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.binary import read_parquet, read_workbook
-from kernwerk._tables.cells import Grid
+from kernwerk._tables.cells import RawTable
 from kernwerk._tables.codes import check_columns, warn_of_suspects
 from kernwerk._tables.conversion import Converter
 from kernwerk._tables.delimited import read_delimited
@@ -33,18 +33,18 @@ def read(
     """For a prediction, `inputs` are the model's columns with their categories."""
     messages, record, file = ReadMessages(), record_in(like), existing(path)
     try:
-        grid = _grid(unpacked(file), options, record, messages)
-        names = [name or _unnamed(index, grid.names) for index, name in enumerate(grid.names)]
+        raw = _raw_table(unpacked(file), options, record, messages)
+        names = [name or _unnamed(index, raw.names) for index, name in enumerate(raw.names)]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise KernwerkError(f"has more than one column named {repeated[0]!r}. Rename all but one.")
         if not record.columns:
             check_columns(options, names)
-        converter = Converter(options, like, grid.sep, set(map(folded, text)), messages)
+        converter = Converter(options, like, raw.sep, set(map(folded, text)), messages)
         columns = {
-            name: converter.column(name, cells) for name, cells in zip(names, grid.columns, strict=True)
+            name: converter.column(name, cells) for name, cells in zip(names, raw.columns, strict=True)
         }
         if options.footer is None:
-            columns = without_summaries(columns, grid.lines, inputs, messages)
+            columns = without_summaries(columns, raw.lines, inputs, messages)
         typed = converter.convert(columns, inputs)
     except KernwerkError as error:  # The steps say what is wrong, and this adds where.
         raise KernwerkError(f"{path} {error}") from error
@@ -53,12 +53,12 @@ def read(
     frame.attrs = {"notes": messages.publish(path.name), "habits": converter.habits}
     if options.timezone != FORMAT_2:
         formats = {name: record.get(name) or found for name, found in converter.formats.items()}
-        own = Record(formats, grid.sep, grid.has_header, options.encoding)
+        own = Record(formats, raw.sep, raw.has_header, options.encoding)
         frame.attrs["habits"]["record"] = own.to_json()
     return frame
 
 
-def _grid(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> Grid:
+def _raw_table(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> RawTable:
     if data.startswith(b"PAR1\x15"):
         return read_parquet(data)
     if data.startswith((b"\xd0\xcf\x11\xe0", b"PK\x03\x04")):

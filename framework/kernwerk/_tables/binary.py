@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._tables.cells import Grid, as_written
+from kernwerk._tables.cells import RawTable, as_written
 from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.files import check_size
 from kernwerk._tables.messages import ReadMessages, listing
@@ -25,7 +25,7 @@ _PERCENT_STYLE = re.compile(rb'numFmtId="(9|10)"|formatCode="[^"]*%')
 _UNCOMPUTED = re.compile(rb'<c (?:(?!t="str")[^>])*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
 
-def read_parquet(data: bytes) -> Grid:
+def read_parquet(data: bytes) -> RawTable:
     from pyarrow.parquet import read_metadata
 
     try:
@@ -40,10 +40,10 @@ def read_parquet(data: bytes) -> Grid:
     for level in map(frame.index.get_level_values, range(frame.index.nlevels)):
         if not isinstance(level, pd.RangeIndex) and (level.name or level.dtype.kind not in "iu"):
             named.append((str(level.name or "index"), pd.Series(level)))
-    return Grid([name for name, _ in named], [cells for _, cells in named], np.arange(len(frame)) + 1)
+    return RawTable([name for name, _ in named], [cells for _, cells in named], np.arange(len(frame)) + 1)
 
 
-def read_workbook(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> Grid:
+def read_workbook(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> RawTable:
     """A sheet has the titles, footers and numbers typed as text that a CSV file has, so it is read as one."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 

@@ -22,7 +22,7 @@ _PROBED_CELLS = 50
 
 
 @dataclass
-class Grid:
+class RawTable:
     names: list[str]
     #: Arrow text, or pandas columns from a format that has types.
     columns: list[Any]

@@ -11,7 +11,7 @@ from pyarrow import csv
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables import separators
-from kernwerk._tables.cells import TEXT, Grid, trimmed
+from kernwerk._tables.cells import TEXT, RawTable, trimmed
 from kernwerk._tables.files import check_size
 from kernwerk._tables.layout import find_layout
 from kernwerk._tables.messages import ReadMessages
@@ -27,7 +27,7 @@ _RESERVED_BYTES, _MAX_ARROW_COLUMNS = 1 << 27, 500
 _UNCLOSED = "has a quotation mark that is never closed, or a vastly long row. Remove or double the mark."
 
 
-def read_delimited(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> Grid:
+def read_delimited(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> RawTable:
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     skip = options.skip or 0

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import Grid
+from kernwerk._tables.cells import RawTable
 from kernwerk._tables.layout import Layout
 from kernwerk._tables.messages import ReadMessages, excerpt
 from kernwerk._tables.numbers import among, matches
@@ -20,7 +20,7 @@ _REMARK = re.compile(r"(?i)(sources?|notes?|quelle|copyright|generated|exported|
 
 def data_rows(
     columns: list[pa.Array], layout: Layout, options: CheckedOptions, sep: str, messages: ReadMessages
-) -> Grid:
+) -> RawTable:
     """The columns without the rows that are no data, and without empty unnamed columns at either side."""
     lines = np.arange(len(columns[0])) + layout.start + 1
     empty = np.stack([pc.binary_length(cells).to_numpy() == 0 for cells in columns])
@@ -72,7 +72,7 @@ def data_rows(
     span = slice(used[0], used[-1] + 1)
     is_prefix = keep[: keep.sum()].all()
     cells = [each[: keep.sum()] if is_prefix else each.filter(keep) for each in columns[span]]
-    return Grid(names[span], cells, lines[keep], sep, layout.names is not None)
+    return RawTable(names[span], cells, lines[keep], sep, layout.names is not None)
 
 
 def _row(columns: list[pa.Array], position: int) -> list[str]:
