@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu"
-ALLOWED = ["torch", "triton", "numpy", "scipy", "pandas", "scikit-learn", "pluggy", "pytest"]
+ALLOWED = ["torch", "triton", "numpy", "scipy", "pandas", "scikit-learn", "pluggy", "psutil", "pytest"]
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 

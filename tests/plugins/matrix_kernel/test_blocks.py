@@ -114,6 +114,7 @@ def test_the_slides_bound_on_hazans_method():
         assert value_at(value, variable, hazan(ours, start, tau, steps)) - best <= half_epsilon
 
 
+@pytest.mark.skipif(cp.__version__.startswith("1.6."), reason="this cvxpy reports an optimum that is none")
 @pytest.mark.parametrize("y", [Y, GAPPY], ids=["whole", "gappy"])
 def test_dinuzzos_step_and_its_descent(y):
     ours, variable, value = held_coefficients(y)
