@@ -32,7 +32,7 @@ def existing(path: Path) -> Path:
 
 
 def check_size(size: int) -> int:
-    """Return the most bytes that a table may have. Reading holds it about three times."""
+    """Return the most bytes that a table may have. Reading holds it about four times."""
     if size > (limit := int(free_memory(torch.device("cpu")) / 4)):
         raise _too_large(limit)
     return limit

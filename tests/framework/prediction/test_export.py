@@ -56,6 +56,8 @@ def test_every_built_in_model_has_a_case():
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_exported_model_predicts_any_number_of_rows(case):
+    if torch.__version__ < "2.10" and "matrix_kernel" in str(CASES[case][0]):
+        pytest.skip("this torch cannot export a matrix kernel with a dynamic batch")
     predictor = fit(Data(Shape((3,), ("y", "z")), table(80)), *CASES[case], trainer=SHORT)
     predictor.set_target_mean([400, 3])
     new = table(1100).inputs + torch.tensor([0, 0, 1])
