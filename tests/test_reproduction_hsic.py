@@ -22,6 +22,7 @@ def arrays(split):
     return split.inputs.numpy().copy(), split.targets.numpy()[:, 0]
 
 
+@pytest.mark.slow
 def test_hsic_beats_ridge_under_skewed_noise_and_is_not_fitted_twice(page, tmp_path, monkeypatch):
     scores = synthetic.run(page, tmp_path / "work", quick=True)
     by_method = scores.droplevel(["noise", "n", "seed"])
@@ -39,6 +40,7 @@ def test_hsic_beats_ridge_under_skewed_noise_and_is_not_fitted_twice(page, tmp_p
     pd.testing.assert_frame_equal(synthetic._measure(tmp_path / "work", quick=True), scores)
 
 
+@pytest.mark.slow
 def test_a_bike_fold_matches_the_paper_and_a_peer(page, tmp_path, real_data):
     real_data("bike/hour.csv")
     variance = bike.run(page, tmp_path / "work", quick=True)["target/residual_variance"].xs(
@@ -63,6 +65,7 @@ def test_bike_rows_have_their_season_as_a_group_only_on_request(real_data):
     assert Bike(2, 2).load(0).train.groups is None
 
 
+@pytest.mark.slow
 def test_every_loss_learns_upright_digits_and_suffers_on_rotated_ones(page, tmp_path, real_data):
     real_data("MNIST/raw")
     scores = mnist.run(page, tmp_path / "work", quick=True)

@@ -38,6 +38,7 @@ def reproduce(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_stocks_match_the_slides_where_nothing_is_tuned(real_data, reproduce):
     real_data("stock04/stock04.csv")
     tables = reproduce(stocks)
@@ -61,6 +62,7 @@ def test_caltech_solvers_agree_and_a_second_run_computes_nothing(real_data, repr
     assert "Computing" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_drosophila_models_differ_and_beat_the_mean(real_data, reproduce):
     real_data("drosophila/expression.csv")
     real_data("drosophila/groups35.csv")

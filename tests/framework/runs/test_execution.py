@@ -155,6 +155,7 @@ def test_a_requeued_job_goes_on_from_its_own_checkpoint_only(
     assert read_checkpoint(Path("a"))["config"]["resume"] == goes_on
 
 
+@pytest.mark.slow
 def test_a_requeued_sweep_skips_what_it_has_already_overwritten(kernwerk, table, slurm):
     command = f"-m {RIDGE} overwrite=true"
     slurm({"JOB_ID": 1})

@@ -51,6 +51,7 @@ def test_a_sweep_of_two_device_jobs_leaves_a_folder_and_a_wandb_run_for_each(ker
     assert group.startswith("s-")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result_in_the_same_wandb_run(kernwerk, table):
     with started(f"kernwerk {LONG} trainer.max_steps=1000000 logger=wandb out=cut") as job:
         wait_until(Path("cut/model.ckpt").exists)
@@ -138,9 +139,10 @@ def test_launchers_with_different_overrides_are_refused(table):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
-    ["joblib hydra.launcher.n_jobs=2", pytest.param("slurm_local trainer.devices=2", marks=pytest.mark.slow)],
+    ["joblib hydra.launcher.n_jobs=2", "slurm_local trainer.devices=2"],
     ids=["joblib", "submitit"],
 )
 def test_a_launcher_runs_the_jobs_and_a_failure_stops_no_other(launcher, kernwerk, table):

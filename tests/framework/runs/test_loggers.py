@@ -201,6 +201,7 @@ def test_a_missing_tensorboard_is_named(tmp_path, monkeypatch):
         pass
 
 
+@pytest.mark.slow
 def test_only_logger_wandb_imports_wandb():
     script = f"""
 import sys

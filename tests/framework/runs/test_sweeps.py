@@ -62,6 +62,7 @@ def test_a_job_is_not_skipped_once_its_file_has_changed(kernwerk, table):
     assert pd.read_csv("s/sweep.csv")["train/rows"].tolist() == [216, 144]
 
 
+@pytest.mark.slow
 def test_a_repeated_sweep_resumes_the_job_that_was_cut_short(kernwerk, table, monkeypatch):
     sweep = TABLE, "model.width=8 trainer.max_epochs=3 seed=0,1"
     kernwerk(*sweep, out="whole")
@@ -100,6 +101,7 @@ def test_no_cell_or_heading_of_a_csv_file_starts_a_formula(text):
         assert not cell.startswith(("=", "+", "-", "@", "\t", "\r")) or float(cell.replace(",", ".")) < 0
 
 
+@pytest.mark.slow
 def test_a_job_never_gets_the_results_of_the_one_that_had_its_folder(kernwerk, table):
     kernwerk(RIDGE, "solver.alpha=1,2", out="s")
     assert kernwerk(RIDGE, "solver.alpha=1000,1,2 resume=true", out="s").code == 0

@@ -315,9 +315,8 @@ def test_a_refused_resume_leaves_the_online_run_finished_and_its_config(kernwerk
     assert (len(server.runs), run["exit_code"], run["config"]["trainer.max_epochs"]) == (1, 0, 3)
 
 
-@pytest.mark.parametrize(
-    "handler", [pytest.param(signal.default_int_handler, marks=pytest.mark.slow), signal.SIG_IGN]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN])
 def test_the_stop_button_interrupts_a_trainer(tmp_path, server, monkeypatch, request, handler):
     class Stopped(BoringModel):
         def on_train_batch_end(self, *_):

@@ -268,7 +268,8 @@ class Module(LightningDataModule):
 """
 
 
-@pytest.mark.parametrize("name", [pytest.param("Noisy", marks=pytest.mark.slow), "Module"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Noisy", "Module"])
 def test_two_ranks_equal_one_and_each_reads_half(name, kernwerk, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     Path(f"own_{name}.py").write_text(OWN_DATA)

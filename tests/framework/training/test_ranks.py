@@ -143,6 +143,7 @@ def train_all(ranks):
             )
 
 
+@pytest.mark.slow
 def test_training_on_two_ranks_gives_the_model_of_one(table):
     on_ranks(train_all)
     train_all(Ranks())

@@ -59,6 +59,7 @@ def assert_same_model(finished, folder, frame):
     np.testing.assert_allclose(load(finished.folder).predict(frame), load(folder).predict(frame), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FITS)
 def test_the_stored_landmarks_are_kept(name, kernwerk, frame, monkeypatch):
     whole = begin(kernwerk, f"{FITS[name]} trainer.accelerator=cpu")
@@ -68,6 +69,7 @@ def test_the_stored_landmarks_are_kept(name, kernwerk, frame, monkeypatch):
     assert not torch.equal(*(load(run).model.expansion.terms[-1].landmarks for run in (whole, other)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(0, 1e12), (1e12, 0)])
 def test_the_stored_route_is_kept_where_the_memory_differs(before, after, kernwerk, frame, monkeypatch):
     monkeypatch.setattr(_learner, "_AUTO_EXACT_BYTES", before)

@@ -72,6 +72,7 @@ def test_a_whole_comparison(kernwerk, sites):
     assert not {"script", "b", "link", "img"} & set(tags)
 
 
+@pytest.mark.slow
 def test_a_groups_targets_do_not_reach_its_own_predictions(kernwerk, sites):
     def held_out():
         folder = kernwerk(QUICK, "data.group=site losses=[] baselines=[ridge,anchor] seeds=1").folder
