@@ -62,4 +62,4 @@ def test_the_rehearsal_passes_with_only_the_listed_packages(tmp_path):
 def test_a_missing_package_is_named(tmp_path):
     finished = run([SCRIPT], bare_python(tmp_path / "bare", ["numpy", "pytest"]))
     assert finished.returncode == 1
-    assert "lacks torch, triton, scipy, pandas, sklearn." in finished.stderr
+    assert "lacks torch, triton, scipy, pandas, sklearn, psutil." in finished.stderr
