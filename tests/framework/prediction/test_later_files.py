@@ -256,3 +256,13 @@ def test_a_prediction_never_depends_on_the_other_rows(rows, training_sep, sep):
     assert all(found is None or len(found) == n for found, n in zip(answers, (len(rows), 1, 2), strict=True))
     firsts = [found[0] for found in answers if found is not None]
     np.testing.assert_allclose(firsts, firsts[:1] * len(firsts), rtol=1e-5)
+
+
+def test_a_resumed_run_of_format_2_gets_the_inputs_that_it_began_with():
+    pd.DataFrame({"at": HOURS, "month": HOURS.strftime("%Y-%m"), "y": daily(HOURS.hour)}).to_csv(
+        "train.csv", index=False
+    )
+    given = {"path": "train.csv", "target": "y", "holdout": 0}
+    data = Table(**Table.resumed_settings(given, given)).load(0)
+    assert data.encoding.categorical == ("month",)
+    assert_near(10 * data.train.inputs[:, 0], daily(HOURS.tz_convert("UTC").hour))
