@@ -262,7 +262,7 @@ def _is_units(row: Row, below: list[Row], value_columns: set[int], has_record: b
     if words <= values or any(other.cells[i : i + 1] == [cell] for other in below for i, cell in labels):
         return False
     if _has_units(row, value_columns):
-        return words > 1 or not has_record or len(value_columns) == 1
+        return words > 1 or not (has_record and labels)
     typos = sum(
         bool(re.match(r"[-+<>≤≥~]? ?\d|: ", cell)) for i, cell in enumerate(row.cells) if i in value_columns
     )

@@ -266,3 +266,11 @@ def test_a_resumed_run_of_format_2_gets_the_inputs_that_it_began_with():
     data = Table(**Table.resumed_settings(given, given)).load(0)
     assert data.encoding.categorical == ("month",)
     assert_near(10 * data.train.inputs[:, 0], daily(HOURS.tz_convert("UTC").hour))
+
+
+def test_a_row_of_units_has_no_category():
+    model = trained({"x": AMOUNTS, "w": AMOUNTS[::-1], "kind": np.resize(["a", "b"], 730), "y": AMOUNTS})
+    with pytest.warns(KernwerkWarning, match="units or remarks"):
+        assert_near(model.predict(later("x,w,kind\n$,,\n2000,3000,a\n")), [2000])
+    with pytest.raises(KernwerkError, match="'open/due' in data row 1"):
+        model.predict(later("x,w,kind\nopen/due,,b\n2000,3000,a\n"))
