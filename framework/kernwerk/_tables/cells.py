@@ -33,7 +33,7 @@ class RawTable:
 
 
 def trimmed(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
-    return pa.chunked_array(pc.utf8_trim(cells, f"{SPACES}\t\n\0\x1a\u3000\u200b\ufeff")).combine_chunks()
+    return pc.utf8_trim(cells, f"{SPACES}\t\n\0\x1a\u3000\u200b\ufeff")
 
 
 def as_written(cell: object, decimal: str = ".") -> str:
@@ -66,7 +66,7 @@ class TextColumn:
         return TextColumn(self.cells.filter(keep), self.codes, self._kind, self._has_record)
 
     def split(self) -> None:
-        encoded, self.plain = self.cells.dictionary_encode(), None
+        encoded, self.plain = pa.chunked_array(self.cells).combine_chunks().dictionary_encode(), None
         self.rows, self.distinct = encoded.indices.to_numpy(), encoded.dictionary
         self.absent, is_na = among(self.distinct, MISSING | self.codes), among(self.distinct, ["NA"])
         if is_na.any() and not (self._has_record and self._kind == "text"):

@@ -17,12 +17,12 @@ from kernwerk._tables.layout import find_layout
 from kernwerk._tables.messages import ReadMessages
 from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.record import Record
-from kernwerk._tables.rows import data_rows
+from kernwerk._tables.rows import data_rows, warn_of_swallowed_rows
 
 # The sample has up to 1,000 lines, or 40 once it is this long.
 _MAX_LINES, _MIN_LINES, _SAMPLE_BYTES = 1000, 40, 1 << 17
 _MAX_ROW_BYTES = 1 << 25
-# Arrow reserves a whole block's bytes for each column. So blocks are small, and are copied as they come.
+# Arrow reserves a whole block's bytes for each column. So blocks are small, and trimming copies each.
 _RESERVED_BYTES, _MAX_ARROW_COLUMNS = 1 << 27, 500
 _UNCLOSED = "has a quotation mark that is never closed, or a vastly long row. Remove or double the mark."
 
@@ -49,11 +49,12 @@ def read_delimited(data: bytes, options: CheckedOptions, record: Record, message
     columns = _parse(body, sep, width, None if is_padded or width > _MAX_ARROW_COLUMNS else block)
     columns += [pa.repeat("", len(columns[0])).cast(TEXT)] * (len(layout.names or ()) - len(columns))
     last = next((cell for cells in columns[::-1] if (cell := cells[-1].as_py())), "")
-    if "\n" in last and data.endswith(f'"{last}'.encode()):
+    if "\n" in last and data.rstrip().endswith(last.encode()):
         raise KernwerkError(_UNCLOSED)
-    for index, cells in enumerate(columns):
-        columns[index] = trimmed(cells)
-    return data_rows(columns, layout, options, sep, messages)
+    table = data_rows(columns, layout, options, sep, messages)
+    if sep != " " and data.find(b'"', len(data) - len(body)) >= 0:
+        warn_of_swallowed_rows(table, layout, messages)
+    return table
 
 
 def _sample(data: bytes, skip: int) -> list[str]:
@@ -101,7 +102,7 @@ def _parse(body: memoryview, sep: str, width: int, block: int | None) -> list[pa
                 ),
                 csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT)),
             )
-            copies = [batch.take(np.arange(len(batch))) for batch in batches]
+            copies = [pa.record_batch([*map(trimmed, batch.columns)], names) for batch in batches]
             columns = pa.Table.from_batches(copies, batches.schema).columns
         except pa.ArrowInvalid as error:
             raise KernwerkError(_UNCLOSED) from error
@@ -113,5 +114,5 @@ def _parse(body: memoryview, sep: str, width: int, block: int | None) -> list[pa
     columns += [pa.chunked_array([[""] * parsed], TEXT)] * (width - len(columns))
     for index, cells in enumerate(columns):
         more = pa.array([row[index] if index < len(row) else "" for row in others.values()], TEXT)
-        columns[index] = pa.concat_arrays([*cells.chunks, more]).take(order)
+        columns[index] = pa.concat_arrays([*cells.chunks, trimmed(more)]).take(order)
     return columns

@@ -49,7 +49,8 @@ def plain_numbers(cells: pa.Array, codes: Collection[str]) -> PlainNumbers | Non
         or any(kind_of(cell, codes) not in ("empty", "missing") for cell in gaps)
     ):
         return None
-    if (is_gap := among(cells, gaps)).any():
+    is_gap = among(cells, gaps) if len(gaps) > 1 else pc.binary_length(cells).to_numpy() == 0
+    if is_gap.any():
         cells = pc.if_else(is_gap, None, cells)
     if marks == {","}:
         cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
@@ -64,7 +65,7 @@ def plain_numbers(cells: pa.Array, codes: Collection[str]) -> PlainNumbers | Non
 
 def _exactly(numbers: pa.Array) -> np.ndarray:
     """Whole numbers with gaps become floats, unless those would round them."""
-    values = numbers.to_numpy(zero_copy_only=False, writable=True)
+    values = np.array(numbers)
     if pa.types.is_integer(numbers.type) and numbers.null_count and (np.abs(values) >= 2**53).any():
         return np.array([np.nan if each is None else each for each in numbers.to_pylist()], object)
     return values

@@ -66,7 +66,12 @@ def data_rows(
             f"has more cells than {'its header' if layout.names else 'usual'} in line {lines[surplus][0]}. "
             "Name every column, and quote cells that hold the separator, or set data.sep or data.skip."
         )
-    _report_odd_rows(columns, lines, keep, layout, sep, messages)
+    usual = _usual_width(layout)
+    short = [row.before + 1 for row in layout.body if len(row.cells) < usual]
+    if len(short := lines[keep & np.isin(lines, short)]):
+        messages.info.append(
+            f"Some rows, as in line {short[0]}, have fewer cells. Their last ones are missing."
+        )
     names = layout.names or [f"column_{index + 1}" for index in range(width)]
     used = np.flatnonzero([bool(layout.names and names[i]) or (~empty[i] & keep).any() for i in range(width)])
     span = slice(used[0], used[-1] + 1)
@@ -107,25 +112,16 @@ def _footer(columns: list[pa.Array], kept: np.ndarray, blank: np.ndarray, layout
     return count
 
 
-def _report_odd_rows(
-    columns: list[pa.Array],
-    lines: np.ndarray,
-    keep: np.ndarray,
-    layout: Layout,
-    sep: str,
-    messages: ReadMessages,
-) -> None:
-    usual = max(row.width for row in layout.body[:1] + layout.body[1:-1])
-    short = [row.before + 1 for row in layout.body if len(row.cells) < usual]
-    if len(short := lines[keep & np.isin(lines, short)]):
-        messages.info.append(
-            f"Some rows, as in line {short[0]}, have fewer cells. Their last ones are missing."
-        )
-    for cells in columns if sep != " " else ():
-        broken = np.flatnonzero(keep & pc.match_substring(cells, "\n").to_numpy(zero_copy_only=False))
-        swallowed = pc.count_substring(cells.take(broken), sep).to_numpy() >= max(2, usual - 1)
-        if swallowed.any():
+def _usual_width(layout: Layout) -> int:
+    return max(row.width for row in layout.body[:1] + layout.body[1:-1])
+
+
+def warn_of_swallowed_rows(table: RawTable, layout: Layout, messages: ReadMessages) -> None:
+    least = max(2, _usual_width(layout) - 1)
+    for cells in table.columns:
+        broken = np.flatnonzero(pc.match_substring(cells, "\n").to_numpy(zero_copy_only=False))
+        if len(swallowed := broken[pc.count_substring(cells.take(broken), table.sep).to_numpy() >= least]):
             messages.warnings.append(
-                f"A quoted cell in line {lines[broken][swallowed][0]} runs over several lines that look like "
+                f"A quoted cell in line {table.lines[swallowed[0]]} runs over several lines that look like "
                 "rows. If its quotation mark is a slip, remove it."
             )
