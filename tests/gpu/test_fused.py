@@ -7,7 +7,7 @@ import torch
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import HSICLoss, hsic
-from kernwerk_plugins.hsic._backends import fused as _fused
+from kernwerk_plugins.hsic._backends import triton_checks as _fused
 from kernwerk_plugins.kernels import RBF
 from reference import hsic as reference
 from reference.devices import (

@@ -25,6 +25,9 @@ class Kernel(nn.Module):
     shift_free: bool = False
     #: The buffers from before a provisional fit; None if there is no such fit.
     _unfitted_buffers: dict[str, Tensor] | None = None
+    #: What `fitted` held when it was last read, for `torch.compile`, and that tensor with its version.
+    _was_fitted = False
+    _read_from: tuple[Tensor, int] | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -84,7 +87,31 @@ class Kernel(nn.Module):
             # Not in place: the first call may come under inference mode.
             with torch.inference_mode(False):
                 self.fitted = torch.tensor(True, device=self.fitted.device)
+        self._was_fitted = True
         return self
+
+    def needs_fit(self) -> bool:
+        """Say whether a call would fit something to the data. It can be traced by `torch.compile`.
+
+        Returns:
+            Whether this kernel, or one inside it, has its own `adapt` and is not fitted.
+        """
+        if self._is_fitted():
+            return False
+        return type(self).adapt is not Kernel.adapt or any(
+            inner.needs_fit() for inner in _inner_kernels(self)
+        )
+
+    def _is_fitted(self) -> bool:
+        """Reading the buffer would break a compiled graph, and wait for a GPU at each step."""
+        if torch.compiler.is_compiling():
+            return self._was_fitted
+        fitted, last = self.fitted, self._read_from
+        if last is None or last[0] is not fitted or last[1] != fitted._version:
+            flags = torch.func.debug_unwrap(fitted)  # Under vmap, those of a whole ensemble.
+            self._was_fitted = bool(flags.all())
+            self._read_from = None if flags.is_inference() else (flags, flags._version)
+        return self._was_fitted
 
     def ensure_fitted(self, *blocks: Tensor) -> Self:
         """Fit the kernel on first use, from inside a forward pass.
@@ -98,8 +125,16 @@ class Kernel(nn.Module):
         Returns:
             The kernel itself.
         """
-        if self.fitted and not (self.training and self._unfitted_buffers is not None):
+        is_provisional = self.training and self._unfitted_buffers is not None
+        if self._is_fitted() and not is_provisional:
             return self
+        if torch.compiler.is_compiling():
+            if not (is_provisional or self.needs_fit()):
+                return self
+            torch._dynamo.graph_break(
+                msg="A kernel must be fitted before it is compiled. Call its fit first."
+            )
+            return torch.compiler.disable(self.ensure_fitted)(*blocks)
         x = blocks[0] if all(block is blocks[0] for block in blocks) else torch.cat(blocks)
         if self.training:
             return self.fit(x)
@@ -159,10 +194,16 @@ class Kernel(nn.Module):
         """
         return None
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy's versions start again, and could meet the noted one by chance.
+        return {**super().__getstate__(), "_read_from": None}
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if f"{prefix}fitted" in state_dict:
             self._unfitted_buffers = None
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        if not self.fitted.is_meta:
+            self._is_fitted()
 
 
 def _inner_kernels(outer: Kernel) -> list[Kernel]:

@@ -150,9 +150,12 @@ def align(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     outputs = prediction.shape[1]
     if not target.is_floating_point() and target.shape[1] == 1 and outputs > 1:
         labels = target[:, 0].long()
-        if labels.min() < 0 or labels.max() >= outputs:
-            raise KernwerkError(f"With {outputs} scores a row, class labels must be 0 to {outputs - 1}.")
-        target = nn.functional.one_hot(labels, outputs)
+        target = labels[:, None] == torch.arange(outputs, device=labels.device)
+        message = f"With {outputs} scores a row, class labels must be 0 to {outputs - 1}."
+        if torch.compiler.is_compiling():
+            torch._assert_async(target.any(1).all(), message)
+        elif not torch.func.debug_unwrap(target.any(1)).all():  # Under vmap, the whole batch behind it.
+            raise KernwerkError(message)
     if prediction.shape != target.shape or not same_layout:
         raise KernwerkError(
             f"The {shapes} do not match. Give a target for each output, or class labels as integers."

@@ -1,17 +1,41 @@
-"""The Hilbert-Schmidt independence criterion, as a function, a loss and a test."""
+"""The Hilbert-Schmidt independence criterion, as a function, a loss and a test; and CKA."""
 
 import sys
+from typing import TYPE_CHECKING, Any
 
 from kernwerk import Loss, Offset, hookimpl
+from kernwerk_plugins.hsic._cka import cka
 from kernwerk_plugins.hsic._group_loss import GroupHSICLoss
 from kernwerk_plugins.hsic._independence.hsic_test import HSICTestResult, hsic_test
 from kernwerk_plugins.hsic._loss import FeatureHSICLoss, HSICLoss
 from kernwerk_plugins.hsic._statistic import hsic
 
-__all__ = ["FeatureHSICLoss", "GroupHSICLoss", "HSICLoss", "HSICTestResult", "Offset", "hsic", "hsic_test"]
+if TYPE_CHECKING:
+    from kernwerk_plugins.hsic._cka_metric import CKA
+
+__all__ = [
+    "CKA",
+    "FeatureHSICLoss",
+    "GroupHSICLoss",
+    "HSICLoss",
+    "HSICTestResult",
+    "Offset",
+    "cka",
+    "hsic",
+    "hsic_test",
+]
 
 # Where pickles of earlier releases look for `HSICTestResult`.
 sys.modules[f"{__name__}._test"] = sys.modules[HSICTestResult.__module__]
+
+
+def __getattr__(name: str) -> Any:
+    # Every command imports this package, and torchmetrics would add seconds to each.
+    if name == "CKA":
+        from kernwerk_plugins.hsic._cka_metric import CKA
+
+        return CKA
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 @hookimpl

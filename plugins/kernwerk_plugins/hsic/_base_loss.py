@@ -5,9 +5,9 @@ from typing import Annotated, cast
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Loss, Ranks
-from kernwerk_plugins.hsic._statistic import MIN_ROWS, Estimator, HSICOptions, as_rows, estimate
+from kernwerk_plugins.hsic._options import MIN_ROWS, SINGLE_RANK, Estimator, HSICOptions
+from kernwerk_plugins.hsic._statistic import as_rows, estimate
 
-SINGLE_RANK = Ranks()
 #: Learned features change their scale throughout training, so their bandwidth follows them.
 FEATURE_MOMENTUM = 0.1
 FeatureKernel = Annotated[Kernel | None, {"_name_": "rbf", "momentum": FEATURE_MOMENTUM}]

@@ -34,6 +34,15 @@ def centre(gram: Array, shifts: Array) -> Array:
     return gram
 
 
+def centred(gram: Tensor, unbiased: bool) -> Tensor:
+    """The centred matrix, by differentiable operations. For the unbiased estimator its diagonal is zero."""
+    counted = 1 - torch.eye(len(gram), dtype=gram.dtype, device=gram.device) if unbiased else 1
+    gram = gram - gram[0, 1].detach()  # Makes a constant matrix exactly zero.
+    sums = (gram * counted).sum(1)
+    shifts = centring_shifts(sums, sums.sum(), len(gram), unbiased)
+    return (gram - shifts - shifts[:, None]) * counted
+
+
 def split_terms(gram: Tensor) -> tuple[Tensor, Tensor]:
     """Return A and a, as defined above. The Gram matrix is overwritten."""
     diagonal, sums = gram.diagonal().clone(), gram.fill_diagonal_(0).sum(1)

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernwerk import KernwerkError, Loss, Ranks, align
-from kernwerk_plugins.hsic._base_loss import FEATURE_MOMENTUM, SINGLE_RANK, BaseHSICLoss, FeatureKernel
-from kernwerk_plugins.hsic._statistic import Estimator, resolve_kernels
+from kernwerk_plugins.hsic._base_loss import FEATURE_MOMENTUM, BaseHSICLoss, FeatureKernel
+from kernwerk_plugins.hsic._options import SINGLE_RANK, Estimator
+from kernwerk_plugins.hsic._statistic import resolve_kernels
 from kernwerk_plugins.kernels import RBF
 
 # On one-hot rows this Gaussian kernel is a constant, which HSIC ignores, plus a multiple of the delta kernel.

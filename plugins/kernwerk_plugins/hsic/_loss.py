@@ -5,8 +5,9 @@ from typing import Annotated
 from torch import Tensor
 
 from kernwerk import Kernel, Ranks, align
-from kernwerk_plugins.hsic._base_loss import FEATURE_MOMENTUM, SINGLE_RANK, BaseHSICLoss, FeatureKernel
-from kernwerk_plugins.hsic._statistic import Estimator, as_rows, resolve_kernels
+from kernwerk_plugins.hsic._base_loss import FEATURE_MOMENTUM, BaseHSICLoss, FeatureKernel
+from kernwerk_plugins.hsic._options import SINGLE_RANK, Estimator
+from kernwerk_plugins.hsic._statistic import as_rows, resolve_kernels
 from kernwerk_plugins.kernels import RBF
 
 # HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained model sits

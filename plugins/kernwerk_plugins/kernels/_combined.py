@@ -32,6 +32,9 @@ class Columns(Kernel):
     def adapt(self, x: Tensor) -> None:
         self.kernel.fit(self._select(x))
 
+    def needs_fit(self) -> bool:
+        return self.kernel.needs_fit() if type(self).adapt is Columns.adapt else super().needs_fit()
+
     def gaussian_features(self, x: Tensor) -> Tensor | None:
         return self.kernel.gaussian_features(self._select(x))
 
@@ -52,6 +55,11 @@ class _Composite(Kernel):
     def adapt(self, x: Tensor) -> None:
         for kernel in self.kernels:
             kernel.fit(x)
+
+    def needs_fit(self) -> bool:
+        if type(self).adapt is not _Composite.adapt:
+            return super().needs_fit()
+        return any(kernel.needs_fit() for kernel in self.kernels)
 
 
 class Sum(_Composite):
@@ -88,5 +96,6 @@ class Product(_Composite):
         return reduce(torch.mul, (kernel(x, z) for kernel in self.kernels))
 
     def gaussian_features(self, x: Tensor) -> Tensor | None:
-        parts = [part for kernel in self.kernels if (part := kernel.gaussian_features(x)) is not None]
+        found = [kernel.gaussian_features(x) for kernel in self.kernels]
+        parts = [part for part in found if part is not None]
         return torch.cat(parts, 1) if len(parts) == len(self.kernels) else None

@@ -1,4 +1,4 @@
-"""The median rule for bandwidths, and a check of a kernel's arguments."""
+"""Distances, the median rule for bandwidths, and a check of a kernel's arguments."""
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from kernwerk import KernwerkError
 MEDIAN_ROWS = 1000
 # SciPy's pdist is faster than torch's only on few columns. The cut-off is a round guess.
 _MAX_SCIPY_COLUMNS = 64
+# As many as a GPU's tile has: 134 MB in float64.
+_MAX_BACKWARD_ENTRIES = 2**24
 
 
 def check_block(x: Tensor, z: Tensor) -> None:
@@ -19,6 +21,14 @@ def check_block(x: Tensor, z: Tensor) -> None:
         )
     if not (x.is_floating_point() and z.is_floating_point()):
         raise KernwerkError("A kernel takes floating-point tensors. Convert them with .float().")
+
+
+def l1_distances(x: Tensor, z: Tensor) -> Tensor:
+    """On CUDA, cdist's backward holds a number for each pair and column, so it gets the rows in parts."""
+    if x.is_cpu or not (torch.is_grad_enabled() and (x.requires_grad or z.requires_grad)):
+        return torch.cdist(x, z, p=1)
+    rows = max(_MAX_BACKWARD_ENTRIES // max(z.numel(), 1), 1)
+    return torch.cat([torch.cdist(part, z, p=1) for part in x.split(rows)])
 
 
 def median_distance(x: Tensor, p: float, max_rows: int) -> float | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk import Kernel, KernwerkError, check_choice
-from kernwerk_plugins.kernels._distances import MEDIAN_ROWS, check_block, median_distance
+from kernwerk_plugins.kernels._distances import MEDIAN_ROWS, check_block, l1_distances, median_distance
 from kernwerk_plugins.linalg import gaussian_gram
 
 # An update runs at every step, and the running mean averages its sampling error away.
@@ -36,6 +36,7 @@ class _Stationary(Kernel):
             raise KernwerkError(f"momentum must lie from 0 (a fixed bandwidth) to 1, not {momentum}.")
         self.register_buffer("bandwidth", torch.tensor(start, dtype=torch.float64))
         self.fitted.fill_(not isinstance(sigma, str))
+        self.needs_fit()  # Notes the flag where torch.compile can see it.
         self.median_factor = median_factor
         self.momentum = momentum if isinstance(sigma, str) else 0.0
         # Learning a factor leaves the parameter in place when the median rule sets the start later.
@@ -139,7 +140,7 @@ class Laplacian(_Stationary):
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         self._fit_block(x, z)
-        return (torch.cdist(x, z, p=1) / -self.sigma).exp()
+        return (l1_distances(x, z) / -self.sigma).exp()
 
     def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
         return median_distance(x, 1, max_rows)

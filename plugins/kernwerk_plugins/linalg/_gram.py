@@ -31,7 +31,10 @@ def gaussian_gram(x: Tensor, z: Tensor, sigma: float | Tensor = 1.0) -> Tensor:
     # The expansion |x|² − 2x·z + |z|² cancels: centre first, and keep the digits of float64.
     centre = z.detach().double().mean(0)
     left = gaussian_factor(x.double() - centre, sigma, left=True)
-    return gaussian_block(left, gaussian_factor(z.double() - centre, sigma)).to(x.dtype)
+    exponents = left @ gaussian_factor(z.double() - centre, sigma).T
+    if exponents.requires_grad:  # A clamp would cost equal rows their second derivative.
+        return exponents.sub_(exponents.detach().clamp_min(0)).exp2_().to(x.dtype)
+    return exponents.clamp_max_(0).exp2_().to(x.dtype)
 
 
 def gaussian_factor(x: Tensor, sigma: float | Tensor = 1.0, left: bool = False) -> Tensor:

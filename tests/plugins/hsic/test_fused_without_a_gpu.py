@@ -11,7 +11,7 @@ import torch
 
 from kernwerk import KernwerkError, Ranks
 from kernwerk_plugins.hsic import hsic
-from kernwerk_plugins.hsic._backends import fused
+from kernwerk_plugins.hsic._backends import triton_checks as fused
 from kernwerk_plugins.kernels import RBF, Linear
 from reference.triton_compiler import compile_instead_of_launching, resources
 

@@ -10,6 +10,8 @@ from kernwerk_plugins.hsic import HSICLoss, hsic
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear
 from reference import hsic as reference
 
+pytestmark = pytest.mark.usefixtures("each_back_end")
+
 SIZES = [32, 500]
 GAUSSIANS = reference.gaussian(2.0), reference.gaussian(1.0)
 

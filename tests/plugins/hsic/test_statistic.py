@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernwerk import Kernel, KernwerkError
+from kernwerk import Kernel
 from kernwerk_plugins.hsic import hsic
 from kernwerk_plugins.kernels import RBF, Columns, Laplacian, Linear, Polynomial, Product, Sum
 from kernwerk_plugins.linalg import _tiles
@@ -60,6 +60,7 @@ def tiny_tiles(monkeypatch):
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.float64, 1e-9)])
 @pytest.mark.parametrize("m", [5, 32, 200, 385, 800])
+@pytest.mark.usefixtures("each_back_end")
 def test_gaussian_value_and_gradients_match_the_textbook(m, dtype, tolerance, estimator):
     grams = reference.gaussian(2.0), reference.gaussian(1.0)
     assert_agrees(*sample(m, dtype), (RBF(2.0), RBF(1.0)), grams, estimator, tolerance)
@@ -68,6 +69,7 @@ def test_gaussian_value_and_gradients_match_the_textbook(m, dtype, tolerance, es
 @pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 @pytest.mark.parametrize("sigma", [0.02, 0.1, 0.5, 3, 5, 10, 30, 100])
+@pytest.mark.usefixtures("each_back_end")
 def test_float32_holds_at_any_bandwidth_on_independent_data(sigma, estimator):
     x, y = torch.randn(600, 2, requires_grad=True), torch.randn(600, 1, requires_grad=True)
     assert_agrees(x, y, (RBF(sigma), RBF(sigma)), [reference.gaussian(sigma)] * 2, estimator, 1e-3)
@@ -85,6 +87,7 @@ def test_any_pair_of_kernels_matches_the_textbook(m, first, second, estimator, t
 @pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 @pytest.mark.parametrize("m", [40, 200, 500])
 @pytest.mark.parametrize("sigmas", [(2.0, 1000.0), (1000.0, 1.0), (0.03, 1.0), (2.0, 0.02)])
+@pytest.mark.usefixtures("each_back_end")
 def test_one_argument_that_needs_float64_is_enough(m, sigmas):
     grams = [reference.gaussian(sigma) for sigma in sigmas]
     assert_agrees(*sample(m, torch.float32, d=1, outputs=1), map(RBF, sigmas), grams, "unbiased", 1e-3)
@@ -142,7 +145,7 @@ def test_it_is_symmetric_and_ignores_order_and_shifts(m, seed, estimator):
     assert estimator == "unbiased" or value >= 0
 
 
-@pytest.mark.parametrize("kernel", [RBF(2.0), Laplacian(3.0, learnable=True)])
+@pytest.mark.parametrize("kernel", [Linear(), Laplacian(3.0, learnable=True)])
 def test_no_tensor_grows_with_the_square_of_the_batch(kernel):
     sizes = []
 
@@ -186,12 +189,6 @@ def test_a_subclass_with_its_own_formula_does_not_get_the_gaussian_path():
 
     x, y = sample(20)
     torch.testing.assert_close(hsic(x, y, Squared(2.0), RBF(1.0)), hsic(x, y, RBF(2**0.5), RBF(1.0)))
-
-
-def test_second_derivatives_are_refused_rather_than_zero():
-    x, y = sample(10)
-    with pytest.raises(KernwerkError, match="second derivative"):
-        torch.autograd.grad(hsic(x, y), x, create_graph=True)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -1,12 +1,10 @@
-"""Rows under a Gaussian kernel, and the precision that they need."""
+"""The precision that rows under a Gaussian kernel need."""
 
 import math
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError
+from kernwerk import KernwerkError
 
 #: Rows are scaled by this, because exp2 costs half of what exp does.
 BASE_TWO = math.sqrt(math.log2(math.e))
@@ -19,26 +17,16 @@ MAX_NORM = 1e6
 LOWEST_EXPONENT = {torch.float32: -60.0, torch.float64: -500.0}
 
 
-class GaussianInput(NamedTuple):
-    """k = exp(−|uᵢ − uⱼ|² / 2σ²) on the rows u of `source`."""
-
-    source: Tensor
-    sigma: float
-
-    @property
-    def needs_gradient(self) -> bool:
-        return self.source.requires_grad and torch.is_grad_enabled()
-
-
-def as_gaussian(kernel: Kernel, x: Tensor) -> GaussianInput | None:
-    if (sigma := kernel.gaussian_bandwidth()) is not None:
-        return GaussianInput(x if x.dtype in LOWEST_EXPONENT else x.double(), sigma)
-    features = kernel.gaussian_features(x.double())
-    return None if features is None else GaussianInput(features, 1.0)
-
-
 def suits_float32(largest_norm: float) -> bool:
     return _FLOAT32_NORMS[0] < largest_norm < _FLOAT32_NORMS[1]
+
+
+def float32_products_are_exact() -> bool:
+    """False where the user lets torch multiply float32 matrices in TF32 or bfloat16."""
+    try:
+        return torch.get_float32_matmul_precision() == "highest"
+    except RuntimeError:  # Raised when a backend was given a precision of its own.
+        return False
 
 
 NOT_FINITE_GRAM = "A kernel gave NaN or infinity. Standardise the data, or check its formula."

@@ -10,15 +10,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError
-from kernwerk_plugins.hsic._backends.gaussian import (
-    BASE_TWO,
-    LOWEST_EXPONENT,
-    MAX_NORM,
-    GaussianInput,
-    not_finite_error,
-    suits_float32,
-)
+from kernwerk import KernwerkError
+from kernwerk_plugins.hsic._backends.gaussian import BASE_TWO, LOWEST_EXPONENT
+from kernwerk_plugins.hsic._backends.inputs import GaussianInput, KernelInput
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor
 
 Tiles = Sequence[tuple[slice, slice]]
@@ -30,6 +24,8 @@ class Gram(Protocol):
     needs_gradient: bool
     #: In the tiles' dtype. A part is known once its tile has been made.
     diagonal: Tensor
+    #: Of the centred and scaled rows of a Gaussian kernel, which shows whether the dtype was enough.
+    largest_norm: Tensor
 
     def tile(self, rows: slice, columns: slice) -> Tensor:
         """A block of the matrix, which the caller may change."""
@@ -49,18 +45,13 @@ class GaussianGram:
     With W = weight∘tile, the gradient in uᵢ is Σⱼ Wᵢⱼ(uⱼ − uᵢ), so W times [u, 1] is all it takes.
     """
 
-    def __init__(self, side: GaussianInput, dtype: torch.dtype, name: str) -> None:
-        self.sources, self.needs_gradient, self._sigma = [side.source], side.needs_gradient, side.sigma
-        source = side.source.detach()
-        largest = self._set_rows(source, source.mean(0), dtype)
-        if not largest < MAX_NORM:
-            if not source.isfinite().all():
-                raise not_finite_error(name)
-            largest = self._set_rows(source, source.median(0).values, torch.float64)
-        elif dtype == torch.float32 and not suits_float32(largest):
-            self._set_rows(source, source.mean(0), torch.float64)
-        lowest = LOWEST_EXPONENT[self._rows.dtype]
-        self._lowest = lowest if -2 * largest < lowest else None
+    def __init__(self, side: GaussianInput, dtype: torch.dtype, has_outlier: bool) -> None:
+        self.sources, self.needs_gradient, self._sigma = side.sources, side.needs_gradient, side.sigma
+        source = side.source.detach().double()
+        centre = source.sort(0).values[len(source) // 2] if has_outlier else source.mean(0)
+        #: [u, 1, −|u|²/2] for the centred and scaled rows u.
+        self._rows = gaussian_factor((source - centre).to(dtype), self._sigma)
+        self.largest_norm = -2 * self._rows[:, -1].min()
         self.diagonal = self._rows[:, -2]
         self._block: tuple[slice, Tensor] | None = None
         if self.needs_gradient:
@@ -68,17 +59,11 @@ class GaussianGram:
             self._basis = self._rows[:, :-1].T.contiguous()
             self._weighted_sums = torch.zeros_like(self._basis, dtype=torch.float64)
 
-    def _set_rows(self, source: Tensor, centre: Tensor, dtype: torch.dtype) -> float:
-        """Keep [u, 1, −|u|²/2] for the centred and scaled rows u, and return the largest squared norm."""
-        wide = source.double() if dtype == torch.float64 else source
-        self._rows = gaussian_factor((wide - centre).to(dtype), self._sigma)
-        return -2 * self._rows[:, -1].min().item()
-
     def tile(self, rows: slice, columns: slice) -> Tensor:
         if self._block is None or self._block[0] != rows:
             own = self._rows[rows]
             self._block = rows, torch.cat([own[:, :-2], own[:, -2:].flip(1)], 1)
-        tile = gaussian_block(self._block[1], self._rows[columns], self._lowest)
+        tile = gaussian_block(self._block[1], self._rows[columns], LOWEST_EXPONENT[self._rows.dtype])
         return tile.fill_diagonal_(0) if rows == columns else tile
 
     def backward_tile(self, product: Tensor, rows: slice, columns: slice) -> None:
@@ -107,42 +92,25 @@ def _add_symmetric_product(sums: Tensor, basis: Tensor, tile: Tensor, rows: slic
 
 
 class RecomputedGram:
-    """Any kernel, through autograd on one tile at a time.
+    """Any kernel, through autograd on one tile at a time."""
 
-    It works in float64, because nothing is known about how the kernel's formula cancels.
-    """
-
-    def __init__(self, kernel: Kernel, x: Tensor, name: str) -> None:
-        if not x.isfinite().all():
-            raise not_finite_error(name)
-        x = x.double()
-        if kernel.shift_free:
-            x = x - x.detach().median(0).values
-        self._kernel, self._name = kernel, name
-        state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
-        state = {key: value.double() for key, value in state.items() if value.is_floating_point()}
-        self.sources = [x, *state.values()]
+    def __init__(self, side: KernelInput, name: str) -> None:
+        self._side, self._name, self.sources = side, name, side.sources
+        self.largest_norm = side.sources[0].new_zeros(())
         wanted = [source.requires_grad and torch.is_grad_enabled() for source in self.sources]
         self.needs_gradient = any(wanted)
-        self._x, *leaves = (s.detach().requires_grad_(w) for s, w in zip(self.sources, wanted, strict=True))
-        self._state = dict(zip(state, leaves, strict=True))
+        self._x, *self._state = (
+            s.detach().requires_grad_(w) for s, w in zip(self.sources, wanted, strict=True)
+        )
         self._x_gradient = torch.zeros_like(self._x) if wanted[0] else None
-        self.diagonal = x.new_empty(len(x))
+        self.diagonal = self._x.new_empty(len(self._x))
 
     def tile(self, rows: slice, columns: slice) -> Tensor:
-        tile = self._evaluate(self._x[rows], self._x[columns]).to(torch.float64, copy=True)
+        tile = self._side.block(self._x[rows], self._x[columns], *self._state).to(torch.float64, copy=True)
         if rows != columns:
             return tile
         self.diagonal[rows] = tile.diagonal()
         return tile.fill_diagonal_(0)
-
-    def _evaluate(self, *ends: Tensor) -> Tensor:
-        tile, expected = torch.func.functional_call(self._kernel, self._state, ends), tuple(map(len, ends))
-        if tile.shape != expected:
-            raise KernwerkError(
-                f"{type(self._kernel).__name__}.forward gave {tuple(tile.shape)}, not {expected}."
-            )
-        return tile
 
     def backward_tile(self, product: Tensor, rows: slice, columns: slice) -> None:
         """Do nothing. Autograd needs the weights themselves, so `gradients` does all the work."""
@@ -151,10 +119,10 @@ class RecomputedGram:
         # Slices are leaves of their own: a gradient in all of x for each tile would cost m³.
         ends = [self._x[span].detach().requires_grad_(self._x.requires_grad) for span in (rows, columns)]
         with torch.enable_grad():
-            tile = self._evaluate(*ends)
+            tile = self._side.block(*ends, *self._state)
         if not tile.requires_grad:
             return
-        tile.backward(weight, inputs=[leaf for leaf in (*ends, *self._state.values()) if leaf.requires_grad])
+        tile.backward(weight, inputs=[leaf for leaf in (*ends, *self._state) if leaf.requires_grad])
         for end, span in zip(ends, (rows, columns), strict=True):
             if self._x_gradient is not None and end.grad is not None:
                 self._x_gradient[span] += end.grad
@@ -171,10 +139,10 @@ class RecomputedGram:
             else:
                 weight.diagonal().add_(other_gram.diagonal[rows])
             self._backward(weight, rows, columns)
-        gradients = [self._x_gradient, *(leaf.grad for leaf in self._state.values())]
+        gradients = [self._x_gradient, *(leaf.grad for leaf in self._state)]
         if not all(gradient is None or gradient.isfinite().all() for gradient in gradients):
             raise KernwerkError(
-                f"The gradient of {type(self._kernel).__name__} on {self._name} is not finite. If it takes "
-                "the square root of a distance, which is 0 between equal rows, use torch.cdist instead."
+                f"The gradient of {type(self._side.kernel).__name__} on {self._name} is not finite. If it "
+                "takes the square root of a distance, which is 0 between equal rows, use torch.cdist instead."
             )
         return gradients

@@ -153,7 +153,7 @@ def low_rank(
                 f"rank={rank} captures too little of the kernel on {side.bound.name}, so HSIC may be off "
                 f"by more than {_MAX_RELATIVE_ERROR:.0%}. Raise the rank, or widen the bandwidth."
             )
-            warnings.warn(message, KernwerkWarning, stacklevel=5)
+            warnings.warn(message, KernwerkWarning, stacklevel=6)
     return BackendResult(
         total if unbiased else max(biased, 0.0),
         [*x.sources, *y.sources],

@@ -9,9 +9,9 @@ from torch import Tensor
 from kernwerk import Kernel, KernwerkError, Ranks
 from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM, not_finite_error
 from kernwerk_plugins.hsic._backends.result import GramSummary
+from kernwerk_plugins.hsic._options import SINGLE_RANK
 from kernwerk_plugins.linalg import NystromFeatures, cholesky_pivots, gaussian_block, gaussian_factor
 
-_SINGLE_RANK = Ranks()
 # Landmarks are chosen among about this many samples, which bounds the cost on large batches.
 _CANDIDATES = 4096
 # Enough samples for a rough centre and variance of the kernel.
@@ -102,7 +102,7 @@ class _GaussianBlock(torch.autograd.Function):
 
 
 def nystrom_features(
-    bound: BoundKernel, rank: int, order: Tensor, ranks: Ranks = _SINGLE_RANK
+    bound: BoundKernel, rank: int, order: Tensor, ranks: Ranks = SINGLE_RANK
 ) -> NystromFeatures:
     """Build at most `rank` features. Landmarks are detached: an exact fit has no gradient in them."""
     with torch.no_grad():

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from kernwerk import Ranks
-from kernwerk_plugins.hsic._backends.grams import Gram
+from kernwerk_plugins.hsic._backends.gaussian import (
+    MAX_NORM,
+    float32_products_are_exact,
+    not_finite_error,
+    suits_float32,
+)
+from kernwerk_plugins.hsic._backends.grams import GaussianGram, Gram, RecomputedGram
+from kernwerk_plugins.hsic._backends.inputs import GaussianInput, Input
 from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
 from kernwerk_plugins.hsic._centring import centring_shifts
 from kernwerk_plugins.linalg import tile_side, upper_tiles
@@ -23,16 +30,47 @@ _MIN_TILE = 128
 _SUMMARY_ROWS = 256
 
 
-def shared_tile_side(m: int, device: torch.device, ranks: Ranks) -> int:
+def tiled(
+    inputs: tuple[Input, Input], unbiased: bool, dtype: torch.dtype, ranks: Ranks, names: tuple[str, str]
+) -> BackendResult:
+    """A GPU is waited for once, at the end. Only then do the rows' norms show whether to start again."""
+    if not (is_gaussian := all(isinstance(each, GaussianInput) for each in inputs)):
+        _check_finite(inputs, names)  # First, or the kernel's gradient would get the blame.
+    dtype = dtype if is_gaussian and float32_products_are_exact() else torch.float64
+
+    def attempt(dtype: torch.dtype, has_outlier: bool) -> tuple[BackendResult, list[float]]:
+        x, y = (
+            GaussianGram(each, dtype, has_outlier)
+            if isinstance(each, GaussianInput)
+            else RecomputedGram(each, name)
+            for each, name in zip(inputs, names, strict=True)
+        )
+        return _sum_tiles(x, y, unbiased, ranks)
+
+    result, norms = attempt(dtype, False)
+    if has_outlier := not all(norm < MAX_NORM for norm in norms):
+        _check_finite(inputs, names)
+    elif dtype == torch.float64 or all(map(suits_float32, norms)):
+        return result
+    return attempt(torch.float64, has_outlier)[0]
+
+
+def _check_finite(inputs: tuple[Input, Input], names: tuple[str, str]) -> None:
+    for each, name in zip(inputs, names, strict=True):
+        if not each.sources[0].isfinite().all():
+            raise not_finite_error(name)
+
+
+def _shared_tile_side(m: int, device: torch.device, ranks: Ranks) -> int:
     side = tile_side(device)
     # Use smaller tiles if some ranks would otherwise get none.
     return side if ranks.count == 1 else min(side, max(_MIN_TILE, math.ceil(m / (2 * ranks.count))))
 
 
 @torch.no_grad()
-def tiled(x: Gram, y: Gram, unbiased: bool, ranks: Ranks) -> BackendResult:
+def _sum_tiles(x: Gram, y: Gram, unbiased: bool, ranks: Ranks) -> tuple[BackendResult, list[float]]:
     m, device = len(x.diagonal), x.diagonal.device
-    tiles = upper_tiles(m, shared_tile_side(m, device, ranks))
+    tiles = upper_tiles(m, _shared_tile_side(m, device, ranks))
     ranks = ranks if len(tiles) > 1 else Ranks()
     tiles, corner = tiles[ranks.index :: ranks.count], slice(0, min(tiles[0][0].stop, _SUMMARY_ROWS))
     statistics = torch.stack(
@@ -64,9 +102,10 @@ def tiled(x: Gram, y: Gram, unbiased: bool, ranks: Ranks) -> BackendResult:
     for gram, other_gram, offset, shift in ((x, y, y_offset, y_shift), (y, x, x_offset, x_shift)):
         found = gram.gradients(tiles, other_gram, offset, shift, unbiased)
         gradients += [_all_reduce(*pair, ranks) for pair in zip(found, gram.sources, strict=True)]
-    value, *scalars = torch.cat([total[None], statistics.flatten()]).tolist()
-    summaries = [GramSummary(corner.stop, *each) for each in (scalars[:4], scalars[4:])]
-    return BackendResult(value, [*x.sources, *y.sources], gradients, summaries)
+    norms = torch.stack([x.largest_norm, y.largest_norm]).double()
+    value, *scalars = torch.cat([total[None], statistics.flatten(), norms]).tolist()
+    summaries = [GramSummary(corner.stop, *each) for each in (scalars[:4], scalars[4:8])]
+    return BackendResult(value, [*x.sources, *y.sources], gradients, summaries), scalars[8:]
 
 
 def _summarise(tile: Tensor, diagonal: Tensor) -> Tensor:

@@ -7,12 +7,11 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.hsic._backends.gaussian import LOWEST_EXPONENT
+from kernwerk_plugins.hsic._backends.gaussian import LOWEST_EXPONENT, float32_products_are_exact
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._centring import augment_features, centred_diagonal, centring_shifts, feature_terms
 from kernwerk_plugins.hsic._independence.features import Features
 from kernwerk_plugins.hsic._independence.moments import NullMoments, RowSample, SideMoments
-from kernwerk_plugins.hsic._statistic import float32_products_are_exact
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, tile_side, upper_tiles
 
 # Gaussian tiles take half the time in float32. That matters from so many rows, and is accurate while the

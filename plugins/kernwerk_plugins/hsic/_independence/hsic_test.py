@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
+from kernwerk_plugins.hsic._backends.choice import warn_if_degenerate
 from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._independence.features import Features, exact_features
@@ -23,13 +24,8 @@ from kernwerk_plugins.hsic._independence.resampling import (
     sequential_p_value,
     share_at_least,
 )
-from kernwerk_plugins.hsic._statistic import (
-    HSICOptions,
-    as_rows,
-    estimate,
-    resolve_kernels,
-    warn_if_degenerate,
-)
+from kernwerk_plugins.hsic._options import HSICOptions
+from kernwerk_plugins.hsic._statistic import as_rows, estimate, resolve_kernels
 
 # The usual lower limit for the gamma approximation of HSIC's null.
 _MIN_ROWS = 6
@@ -149,7 +145,7 @@ def hsic_test(
     if approximate:  # The features alone would understate it.
         return HSICTestResult(estimate(x, y, x_kernel, y_kernel, options).item(), p_value, name)
     for bound in bound_kernels:
-        warn_if_degenerate(bound.summary, bound.name)
+        warn_if_degenerate(bound.summary, bound.name, stacklevel=4)
     return HSICTestResult(max(total, 0.0) / (m - 1) ** 2, p_value, name)
 
 

@@ -1,0 +1,194 @@
+"""Joins the back ends to autograd, `torch.compile` and `torch.func`.
+
+| Caller | Two Gaussian kernels | Other kernels |
+| --- | --- | --- |
+| plain autograd | the gradient comes with the value | the same |
+| `torch.compile` | the same, as one opaque operator | whole matrices |
+| `torch.func`, or a second derivative | whole matrices | whole matrices |
+
+Two linear kernels are ordinary PyTorch operations for every caller.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError
+from kernwerk_plugins.hsic._backends.choice import check, exact
+from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM, not_finite_error
+from kernwerk_plugins.hsic._backends.inputs import GaussianInput, Input, as_input
+from kernwerk_plugins.hsic._backends.linear import are_linear, linear
+from kernwerk_plugins.hsic._backends.result import BackendResult
+from kernwerk_plugins.hsic._backends.whole import whole
+from kernwerk_plugins.hsic._options import HSICOptions
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# A float64 matrix of this side takes 134 MB. Beyond it, a graph would rather break than hold several.
+_MAX_COMPILED_ROWS = 4096
+_NO_RANK = "HSIC with a rank has only first derivatives, by backward(). Leave out rank."
+
+
+def is_transformed() -> bool:
+    """Whether this runs inside `grad`, `vmap` or another transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def untraced(function: Function, reason: str) -> Function:
+    """Keep the compiler out of a function. Under `fullgraph=True`, its error gives the reason."""
+    if not torch.compiler.is_compiling():
+        return function
+    torch._dynamo.graph_break(msg=f"HSIC cannot be compiled here: {reason}.")
+    return torch.compiler.disable(function)
+
+
+def precision_of(x: Tensor, y: Tensor) -> torch.dtype:
+    return torch.float64 if torch.float64 in (x.dtype, y.dtype) else torch.float32
+
+
+def differentiable(
+    rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], options: HSICOptions, dtype: torch.dtype
+) -> Tensor:
+    """HSIC under kernels that are fitted, as a scalar of this dtype."""
+    unbiased, m = options.estimator == "unbiased", rows[0].shape[0]
+    if options.rank is None and not options.fused and are_linear(kernels):
+        (total,) = linear(rows, unbiased, [(0, 1)])
+    elif is_transformed():
+        if options.rank is not None:
+            raise KernwerkError(_NO_RANK)
+        total = whole([as_input(kernel, x, True) for kernel, x in zip(kernels, rows, strict=True)], unbiased)
+    elif not torch.compiler.is_compiling():
+        return _eager(rows, kernels, options, dtype)
+    elif options.rank is not None or options.ranks.count > 1:
+        return untraced(_eager, "it has a rank, or is divided among processes")(rows, kernels, options, dtype)
+    else:
+        x, y = (as_input(kernel, x, True) for kernel, x in zip(kernels, rows, strict=True))
+        if isinstance(x, GaussianInput) and isinstance(y, GaussianInput):
+            settings = x.needs_gradient, y.needs_gradient, unbiased, options.fused, precision_of(*rows)
+            total = _gaussian_operator(x.source, y.source, *settings, *options.names)[0]
+            return (total / options.normaliser(m)).to(dtype)
+        if m > _MAX_COMPILED_ROWS or options.fused:
+            reason = f"its kernels are not Gaussian, and it has over {_MAX_COMPILED_ROWS} rows"
+            return untraced(_eager, reason)(rows, kernels, options, dtype)
+        total = whole((x, y), unbiased)
+    return (finite(total, rows, options.names) / options.normaliser(m)).to(dtype)
+
+
+def finite(total: Tensor, rows: tuple[Tensor, Tensor], names: tuple[str, str]) -> Tensor:
+    """Return `total` if it is finite. Under `vmap`, the check reads the whole batch behind a tensor."""
+    if torch.compiler.is_compiling():
+        if not is_transformed():
+            torch._assert_async(
+                total.isfinite().all(), f"HSIC found NaN or infinity in {' or '.join(names)}."
+            )
+    elif not torch.func.debug_unwrap(total.isfinite()).all():
+        for x, name in zip(rows, names, strict=True):
+            if not torch.func.debug_unwrap(x.isfinite()).all():
+                raise not_finite_error(name)
+        raise KernwerkError(NOT_FINITE_GRAM)
+    return total
+
+
+def _eager(
+    rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], options: HSICOptions, dtype: torch.dtype
+) -> Tensor:
+    inputs, precision = None, precision_of(*rows)
+    if options.rank is None:
+        inputs = as_input(kernels[0], rows[0], options.fused), as_input(kernels[1], rows[1], options.fused)
+        result = exact(*inputs, precision, options)
+    else:
+        from kernwerk_plugins.hsic._backends.low_rank import low_rank
+
+        unbiased = options.estimator == "unbiased"
+        result = low_rank(rows, kernels, unbiased, precision, options.rank, options.ranks, options.names)
+    check(result, options.names)
+    return _PrecomputedGradient.apply((result, inputs, options, dtype), *result.sources)
+
+
+class _PrecomputedGradient(torch.autograd.Function):
+    """The gradient was found beside the value, while each tile was in cache; backward only scales it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        call: tuple[BackendResult, Sequence[Input] | None, HSICOptions, torch.dtype],
+        *sources: Tensor,
+    ) -> Tensor:
+        result, inputs, options, dtype = call
+        # Not `save_for_backward`: only a second derivative reads the sources, so they may change in place.
+        ctx.gradients, ctx.inputs, ctx.unbiased = result.gradients, inputs, options.estimator == "unbiased"
+        ctx.versions = _versions(sources)
+        ctx.normaliser = options.normaliser(sources[0].shape[0])
+        return sources[0].new_full((), result.total / ctx.normaliser, dtype=dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = _differentiable_gradients(ctx) if torch.is_grad_enabled() else ctx.gradients
+        factor = outer[0] / ctx.normaliser
+        return None, *(None if gradient is None else gradient * factor for gradient in gradients)
+
+
+def _versions(sources: Sequence[Tensor]) -> list[int]:
+    return [source._version for source in sources if not source.is_inference()]
+
+
+def _differentiable_gradients(ctx: Any) -> list[Tensor | None]:
+    if ctx.inputs is None:
+        raise KernwerkError(_NO_RANK)
+    sources = [source for each in ctx.inputs for source in each.sources]
+    if _versions(sources) != ctx.versions:
+        raise KernwerkError("An argument of HSIC was changed in place before create_graph. Pass a clone.")
+    # Aliases keep the derivatives partial, also where y is x, or is computed from it.
+    aliases = [source.view_as(source) for source in sources]
+    wanted = [alias for alias in aliases if alias.requires_grad]
+    total = whole(ctx.inputs, ctx.unbiased, aliases)
+    found = iter(torch.autograd.grad(total, wanted, create_graph=True, allow_unused=True))
+    return [next(found) if alias.requires_grad else None for alias in aliases]
+
+
+@torch.library.custom_op("kernwerk::gaussian_hsic", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _gaussian_operator(
+    u: Tensor,
+    v: Tensor,
+    wants_u: bool,
+    wants_v: bool,
+    unbiased: bool,
+    fused: bool,
+    precision: torch.dtype,
+    u_name: str,
+    v_name: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Σ K̃∘L for Gaussian features, and its gradient in each, which is empty unless it is wanted."""
+    options = HSICOptions("unbiased" if unbiased else "biased", fused=fused, names=(u_name, v_name))
+    with torch.enable_grad():
+        x, y = (GaussianInput(z.detach().requires_grad_(w), 1.0) for z, w in ((u, wants_u), (v, wants_v)))
+        result = exact(x, y, precision, options)
+    check(result, options.names)
+    first, second = (
+        z.new_empty(0) if gradient is None else gradient.to(z.dtype).contiguous()
+        for z, gradient in zip((u, v), result.gradients, strict=True)
+    )
+    return u.new_full((), result.total, dtype=torch.float64), first, second
+
+
+@_gaussian_operator.register_fake
+def _shapes(u: Tensor, v: Tensor, wants_u: bool, wants_v: bool, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    gradients = u.new_empty(u.shape if wants_u else 0), v.new_empty(v.shape if wants_v else 0)
+    return u.new_empty((), dtype=torch.float64), *gradients
+
+
+def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _scale_gradients(ctx: Any, outer: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        raise KernwerkError("A compiled HSIC has no second derivative. Call it outside torch.compile.")
+    gradients = (gradient * outer if gradient.ndim == 2 else None for gradient in ctx.saved_tensors)
+    return *gradients, *[None] * 7
+
+
+_gaussian_operator.register_autograd(_scale_gradients, setup_context=_keep_gradients)

@@ -1,0 +1,235 @@
+"""Explicit vectors and atomics for Numba.
+
+LLVM's own vectoriser neither keeps a block of a matrix product in registers nor inlines an exponential. A
+`Vector` is two of the processor's registers wide, and LLVM lowers it to whatever instructions there are.
+"""
+
+import math
+import operator
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_jitable, register_model
+
+_FEATURES = binding.get_host_cpu_features()
+VECTOR_BYTES = 128 if _FEATURES.get("avx512f") else 64 if _FEATURES.get("avx") else 32
+
+# For each width of float: the bits of its mantissa, the degree at which the series of 2ˣ on ±½ is exact to
+# rounding, and the lowest exponent. Products of two entries below that would be subnormal, and slow.
+_FORMATS = {32: (23, 6, -60.0), 64: (52, 12, -500.0)}
+_HERE = Path(__file__).parent
+_COMPILED_FILES = [*sorted(_HERE.glob("*.py")), _HERE.parents[1] / "_centring.py"]
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _COMPILED_FILES))
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """Compile an entry point at its first call, to run without the GIL, and cache it on disk."""
+    # Numba checks only the function's own file for changes. The name puts its neighbours in the cache's key.
+    function.__qualname__ += f"_{_SOURCES:x}_{VECTOR_BYTES}"
+    try:
+        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+    except RuntimeError:  # No folder is writable.
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that only compiled code calls. It allocates nothing, so it counts no references."""
+    return register_jitable(_nrt=False, error_model="numpy", no_cfunc_wrapper=True)(function)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype, self.lanes = dtype, 8 * VECTOR_BYTES // dtype.bitwidth
+        self.llvm = ir.VectorType(ir.FloatType() if dtype.bitwidth == 32 else ir.DoubleType(), self.lanes)
+        super().__init__(f"Vector({dtype})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+def _instruction(result: Any, arguments: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
+    """What `intrinsic` expects, from `emit(context, builder, *values)`."""
+    return result(*arguments), lambda context, builder, _, values: emit(context, builder, *values)
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    """The vector at this index into the flattened array."""
+    data = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [index]), Vector(kind.dtype).llvm.as_pointer())
+
+
+def _broadcast(context: Any, builder: Any, vector: Vector, kind: Any, value: Any) -> Any:
+    if kind == vector:
+        return value
+    index = ir.IntType(32)
+    first = builder.insert_element(
+        vector.llvm(ir.Undefined), context.cast(builder, value, kind, vector.dtype), index(0)
+    )
+    return builder.shuffle_vector(first, first, ir.VectorType(index, vector.lanes)(None))
+
+
+@intrinsic
+def lanes(_: Any, array: Any) -> Any:
+    """How many of this array's elements make a vector."""
+    return _instruction(
+        types.intp, (array,), lambda c, *_: c.get_constant(types.intp, Vector(array.dtype).lanes)
+    )
+
+
+@intrinsic
+def zero(_: Any, array: Any) -> Any:
+    return _instruction(vector := Vector(array.dtype), (array,), lambda *_: vector.llvm(None))
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, *place: Any) -> Any:
+        return builder.load(_address(context, builder, array, *place), align=4)
+
+    return _instruction(Vector(array.dtype), (array, types.intp), emit)
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, values: Any, at: Any, value: Any) -> None:
+        builder.store(value, _address(context, builder, array, values, at), align=4)
+
+    return _instruction(types.void, (array, types.intp, vector), emit)
+
+
+@intrinsic
+def at(_: Any, array: Any, index: Any) -> Any:
+    """An element of the flattened array in all lanes."""
+
+    def emit(context: Any, builder: Any, values: Any, place: Any) -> Any:
+        value = builder.load(builder.gep(context.make_array(array)(context, builder, values).data, [place]))
+        return _broadcast(context, builder, Vector(array.dtype), array.dtype, value)
+
+    return _instruction(Vector(array.dtype), (array, types.intp), emit)
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes, as a tree."""
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        index, count = ir.IntType(32), vector.lanes
+        while count := count // 2:
+            halves = (ir.VectorType(index, count)([*range(start, start + count)]) for start in (0, count))
+            value = builder.fadd(*(builder.shuffle_vector(value, value, half) for half in halves))
+        return builder.extract_element(value, index(0))
+
+    return _instruction(vector.dtype, (vector,), emit)
+
+
+def _fma(builder: Any, *operands: Any) -> Any:
+    kind = operands[0].type
+    name = f"llvm.fmuladd.v{kind.count}{kind.element.intrinsic_name}"
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * 3), name), operands
+    )
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a·b + c in one instruction, also where the product is used twice."""
+    return _instruction(a, (a, b, c), lambda _, builder, *operands: _fma(builder, *operands))
+
+
+@intrinsic
+def _negative(_: Any, vector: Any) -> Any:
+    return _instruction(vector, (vector,), lambda _, builder, value: builder.fneg(value))
+
+
+overload(operator.neg)(lambda a: (lambda a: _negative(a)) if isinstance(a, Vector) else None)
+
+
+@intrinsic
+def exp2(_: Any, vector: Any) -> Any:
+    """2ˣ for x ≤ 0: a series in x − round(x), with round(x) added to its exponent's bits."""
+    mantissa, degree, lowest = _FORMATS[vector.dtype.bitwidth]
+    integers = ir.VectorType(ir.IntType(vector.dtype.bitwidth), vector.lanes)
+
+    def constant(value: float) -> Any:
+        return vector.llvm([value] * vector.lanes)
+
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        x = builder.select(builder.fcmp_ordered(">", x, constant(lowest)), x, constant(lowest))
+        if vector.dtype.bitwidth == 64:  # Only float64 gets wild rows, whose exponents round to anything.
+            x = builder.select(builder.fcmp_ordered("<", x, constant(0.0)), x, constant(0.0))
+        # Adding this rounds to a whole number, which then stands in the lowest bits.
+        shifter = constant(1.5 * 2**mantissa)
+        shifted = builder.fadd(x, shifter)
+        rest = builder.fsub(x, builder.fsub(shifted, shifter))
+        # Terms go in pairs, which halves the chain of operations that wait for each other.
+        square, terms = (
+            builder.fmul(rest, rest),
+            [math.log(2) ** n / math.factorial(n) for n in range(degree + 1)],
+        )
+        series, *pairs = (
+            _fma(builder, constant(terms[n]), rest, constant(terms[n - 1])) for n in range(degree, 0, -2)
+        )
+        for pair in pairs:
+            series = _fma(builder, series, square, pair)
+        series = _fma(builder, series, rest, constant(1.0))
+        power = builder.shl(builder.bitcast(shifted, integers), integers([mantissa] * vector.lanes))
+        return builder.bitcast(builder.add(builder.bitcast(series, integers), power), vector.llvm)
+
+    return _instruction(vector, (vector,), emit)
+
+
+def _define(instruction: str, *operators: Any) -> None:
+    """A vector with a vector or a number. A product and a sum may be contracted to one instruction."""
+
+    @intrinsic
+    def apply(_: Any, vector: Any, other: Any) -> Any:
+        def emit(context: Any, builder: Any, left: Any, right: Any) -> Any:
+            right = _broadcast(context, builder, vector, other, right)
+            return getattr(builder, instruction)(left, right, flags=["contract"])
+
+        return _instruction(vector, (vector, other), emit)
+
+    for each in operators:
+        overload(each)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) else None)
+
+
+_define("fadd", operator.add, operator.iadd)
+_define("fsub", operator.sub, operator.isub)
+_define("fmul", operator.mul, operator.imul)
+
+
+def _counter(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    return cgutils.get_item_pointer(
+        context, builder, kind, context.make_array(kind)(context, builder, array), [index]
+    )
+
+
+@intrinsic
+def atomic_read(_: Any, array: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, *place: Any) -> Any:
+        pointer = _counter(context, builder, array, *place)
+        return builder.load_atomic(pointer, "acquire", 8)
+
+    return _instruction(types.int64, (array, types.intp), emit)
+
+
+@intrinsic
+def atomic_advance(_: Any, array: Any, index: Any, expected: Any) -> Any:
+    """Add 1 to a counter if it has the expected value, and say whether it had."""
+
+    def emit(context: Any, builder: Any, values: Any, place: Any, old: Any) -> Any:
+        pointer = _counter(context, builder, array, values, place)
+        return builder.extract_value(
+            builder.cmpxchg(pointer, old, builder.add(old, old.type(1)), "seq_cst"), 1
+        )
+
+    return _instruction(types.boolean, (array, types.intp, types.int64), emit)

@@ -1,0 +1,74 @@
+"""Centred kernel alignment: HSIC, normalised to compare two representations of the same samples."""
+
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel
+from kernwerk_plugins.hsic._autograd import differentiable, finite, precision_of
+from kernwerk_plugins.hsic._backends.linear import are_linear, linear
+from kernwerk_plugins.hsic._options import SINGLE_RANK, Estimator, HSICOptions
+from kernwerk_plugins.hsic._statistic import as_rows, prepared, resolve_kernels, without_autocast
+from kernwerk_plugins.kernels import Linear
+
+_PAIRS = (0, 1), (0, 0), (1, 1)
+# Made once, since a module cannot be made inside a compiled graph.
+_LINEAR = Linear()
+
+
+def cka(
+    x: Tensor,
+    y: Tensor,
+    x_kernel: Kernel | None = None,
+    y_kernel: Kernel | None = None,
+    estimator: Estimator = "biased",
+) -> Tensor:
+    """Compute the centred kernel alignment HSIC(x, y) / √(HSIC(x, x)·HSIC(y, y)).
+
+    It is differentiable, and composes with `torch.compile` and `torch.func` as `hsic` does. To accumulate it
+    over batches, use `CKA`.
+
+    Args:
+        x: (n, ...). A vector is one column, and further dimensions are flattened.
+        y: (n, ...), paired with `x`. Its width may differ.
+        x_kernel: The kernel on x. By default linear.
+        y_kernel: The kernel on y. By default linear.
+        estimator: "biased" gives 0 to 1, but nears 1 for any data once the columns outnumber the rows.
+            "unbiased" does not, and gives −1 to 1.
+
+    Returns:
+        A scalar, in float64 if x or y is, and otherwise in float32. It is 0, with a gradient of 0, if
+            HSIC(x, x) or HSIC(y, y) is not positive, as for a constant.
+
+    Raises:
+        KernwerkError: If the samples are unpaired or not finite, or there are fewer than 2 (unbiased: 4).
+
+    Examples:
+        >>> x = torch.randn(100, 3)
+        >>> round(cka(x, 5 * x.flip(1) + 1).item(), 4)
+        1.0
+    """
+    kernels = (_LINEAR if kernel is None else kernel for kernel in (x_kernel, y_kernel))
+    terms = hsic_terms(x, y, resolve_kernels(*kernels), estimator)
+    return alignment(terms).to(precision_of(as_rows(x), as_rows(y)))
+
+
+def hsic_terms(x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], estimator: Estimator) -> Tensor:
+    """HSIC(x, y), HSIC(x, x) and HSIC(y, y), in float64, as they grow with the fourth power of the data."""
+    options = HSICOptions(estimator, ranks=SINGLE_RANK)
+    with without_autocast(x):
+        rows = prepared(x, y, kernels, options)
+        if are_linear(kernels):
+            totals = torch.stack(linear(rows, estimator == "unbiased", _PAIRS))
+            return finite(totals, rows, options.names) / options.normaliser(rows[0].shape[0])
+        terms = []
+        for a, b in _PAIRS:
+            own = HSICOptions(estimator, ranks=SINGLE_RANK, names=(options.names[a], options.names[b]))
+            terms.append(differentiable((rows[a], rows[b]), (kernels[a], kernels[b]), own, torch.float64))
+        return torch.stack(terms)
+
+
+def alignment(terms: Tensor) -> Tensor:
+    is_defined = (terms[1:] > 0).all()
+    # The inner `where` keeps NaN out of the gradient. Only rounding can take the ratio beyond ±1.
+    ratio = terms[0] / torch.where(is_defined, terms[1:], 1).sqrt().prod()
+    return torch.where(is_defined, ratio.clamp(-1, 1), 0)

@@ -1,0 +1,112 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk_plugins.hsic import CKA, cka
+from kernwerk_plugins.kernels import RBF, Laplacian, Linear
+from reference import hsic as reference
+
+pytestmark = pytest.mark.filterwarnings("ignore:The kernel on")
+
+
+def terms(k, other, estimator):
+    return torch.stack([getattr(reference, estimator)(a, b) for a, b in ((k, other), (k, k), (other, other))])
+
+
+def ratio(terms):
+    return terms[0] / terms[1:].prod().sqrt()
+
+
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+@pytest.mark.parametrize("columns", [3, 80])
+@pytest.mark.parametrize(
+    ("kernels", "grams"),
+    [
+        ((), (reference.linear, reference.linear)),
+        ((RBF(6.0), RBF(2.0)), (reference.gaussian(6.0), reference.gaussian(2.0))),
+        ((Laplacian(30.0), None), (reference.laplacian(30.0), reference.linear)),
+    ],
+    ids=["linear", "rbf", "mixed"],
+)
+def test_value_and_gradients_match_the_textbook(kernels, grams, columns, estimator):
+    x = torch.randn(50, columns, dtype=torch.float64, requires_grad=True)
+    y = (x.detach()[:, :2] + torch.randn(50, 2)).requires_grad_()
+    found, expected = (
+        cka(x, y, *kernels, estimator=estimator),
+        ratio(terms(grams[0](x), grams[1](y), estimator)),
+    )
+    assert_close(*((value, *torch.autograd.grad(value, (x, y))) for value in (found, expected)))
+
+
+def test_on_single_columns_it_is_the_squared_correlation():
+    x, y = torch.randn(2, 100)
+    assert_close(cka(x, x + y), torch.stack([x, x + y]).corrcoef()[0, 1] ** 2)
+
+
+@given(seed=st.integers(0, 1000), power=st.integers(-25, 25), m=st.integers(4, 40))
+def test_it_ignores_rotation_shift_and_any_scale(seed, power, m):
+    torch.manual_seed(seed)
+    x, y, rotation = torch.randn(m, 6), torch.randn(m, 2, 2), torch.linalg.qr(torch.randn(6, 6)).Q
+    assert_close(cka((x @ rotation + 3) * 10.0**power, y), cka(x, y))
+    assert 0 <= cka(x, y) <= 1
+
+
+def test_only_the_unbiased_form_sees_independence_in_wide_features():
+    x, y = torch.randn(2, 60, 3000)
+    assert abs(cka(x, y, estimator="unbiased")) < 0.1 < 0.9 < cka(x, y)
+
+
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+@pytest.mark.parametrize("make", [Linear, RBF, lambda: RBF(0.3), Laplacian])
+@pytest.mark.parametrize("columns", [2, 40])
+def test_a_constant_gives_zero_and_no_gradient(make, columns, estimator):
+    x, y = torch.full((30, columns), 0.1, requires_grad=True), torch.randn(30, 2, requires_grad=True)
+    value = cka(x, y, make(), make(), estimator)
+    assert value == 0
+    assert not any(gradient.any() for gradient in torch.autograd.grad(value, (x, y)))
+
+
+@pytest.mark.parametrize("make", [Linear, lambda: RBF(1.0), lambda: RBF(1e-4)])
+def test_an_unbiased_self_hsic_that_is_zero_up_to_rounding(make):
+    """So it is if one row differs from all others, or if the Gram matrix is the identity."""
+    for m in range(5, 40):
+        x, y = torch.eye(m)[:, 2:3].mul(1.7).requires_grad_(), torch.randn(m, 2, requires_grad=True)
+        value = cka(x, y, make(), RBF(1.0), "unbiased")
+        assert abs(value) < 1e-3
+        assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(value, (x, y)))
+
+
+def test_bad_input():
+    x = torch.randn(10, 2)
+    for y, message in ((x[:5], "paired rows"), (x / 0, "NaN or infinity in y")):
+        for call in (cka, CKA().update):
+            with pytest.raises(KernwerkError, match=message):
+                call(x, y)
+
+
+def test_batches_add_their_unbiased_terms_by_size():
+    x = torch.randn(100, 3, dtype=torch.float64)
+    y, metric, sums = x.square() + x, CKA(RBF(2.0)), 0
+    for a, b in zip(x.split(40), y.split(40), strict=True):
+        own = terms(reference.gaussian(2.0)(a), reference.linear(b), "unbiased")
+        assert_close(metric(a, b), ratio(own).float())
+        sums += len(a) * own
+    assert_close(metric.compute(), ratio(sums).float())
+    metric.update(x[:3], y[:3])
+    with pytest.warns(KernwerkWarning, match="left out 3 rows"):
+        assert_close(metric.compute(), ratio(sums).float())
+    metric.reset()
+    metric.update(x, 0 * x)
+    assert metric.compute() == 0
+
+
+@pytest.mark.parametrize("size", [16, 500])
+def test_any_batch_size_estimates_the_whole(size):
+    x = torch.randn(8000, 10)
+    y, metric = x + torch.randn_like(x), CKA()
+    for batch in zip(x.split(size), y.split(size), strict=True):
+        metric.update(*batch)
+    assert metric.compute() == pytest.approx(0.5, abs=0.03)
