@@ -76,3 +76,20 @@ def test_a_run_resumes_on_a_gpu(name, first):
 def test_a_run_resumes_on_two_gpus(name):
     one = "trainer.accelerator=cuda"
     assert_as_on_the_cpu(name, one, f"{one} trainer.devices=2", one)
+
+
+def test_a_default_step_waits_for_the_gpu_once(monkeypatch):
+    from pytorch_lightning.loops import _TrainingEpochLoop
+
+    waits = pytest.importorskip("pretend_cuda", reason="needs the stand-in for CUDA, which counts").WAITS
+    advance, counts = _TrainingEpochLoop.advance, []
+
+    def counted(*arguments):
+        waits.clear()
+        advance(*arguments)
+        # Those of Lightning itself are booked on the line that starts it.
+        counts.append(sum(n for line, n in waits.items() if not line.startswith("kernwerk._training.loop:")))
+
+    monkeypatch.setattr(_TrainingEpochLoop, "advance", counted)
+    kernwerk("train trainer.accelerator=cuda trainer.devices=1 trainer.max_steps=30 solver.warm_start=false")
+    assert counts[1:29] == [1] * 28

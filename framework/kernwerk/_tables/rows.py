@@ -67,8 +67,8 @@ def data_rows(
             "Name every column, and quote cells that hold the separator, or set data.sep or data.skip."
         )
     usual = _usual_width(layout)
-    short = [row.before + 1 for row in layout.body if len(row.cells) < usual]
-    if len(short := lines[keep & np.isin(lines, short)]):
+    sampled = [row.before + 1 for row in layout.body if len(row.cells) < usual]
+    if len(short := lines[keep & np.isin(lines, sampled)]):
         messages.info.append(
             f"Some rows, as in line {short[0]}, have fewer cells. Their last ones are missing."
         )

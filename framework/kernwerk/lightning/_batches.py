@@ -28,8 +28,9 @@ class BatchIndices:
     def __len__(self) -> int:
         return len(self._spans)
 
-    def of_epoch(self, epoch: int) -> list[Tensor | slice]:
+    def of_epoch(self, epoch: int, device: torch.device | None = None) -> list[Tensor | slice]:
         if self._seed is None:
             return list(self._spans)
         order = torch.from_numpy(np.random.default_rng([self._seed, epoch]).permutation(self._n_samples))
+        order = order.to(device, non_blocking=True)  # Indices on the CPU would make each step wait for a GPU.
         return [order[span] for span in self._spans]

@@ -154,7 +154,7 @@ class _InMemoryLoader(_ResumableLoader):
         self._split, self._batches, self._ranks = split, batches, ranks
 
     def from_position(self, epoch: int, done: int, augment: bool = True) -> Iterator[Split]:
-        for chosen in self._batches.of_epoch(epoch)[done:]:
+        for chosen in self._batches.of_epoch(epoch, self._split.inputs.device)[done:]:
             batch = self._split[chosen]
             yield batch[self._ranks.share(len(batch))] if 1 < self._ranks.count <= len(batch) else batch
 

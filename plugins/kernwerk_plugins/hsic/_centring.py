@@ -52,7 +52,8 @@ def split_terms(gram: Tensor) -> tuple[Tensor, Tensor]:
 
 def centred_diagonal(b: Tensor) -> Tensor:
     """The diagonal of H·diag(b)·H, whose product with a is the diagonal term."""
-    return (1 - 2 / len(b)) * b + b.mean() / len(b)
+    m = b.shape[-1]
+    return (1 - 2 / m) * b + b.mean(-1, keepdim=True) / m
 
 
 def augment_features(features: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from kernwerk._registry.discovery import lookup
 from kernwerk._runs.execution import execute
 from kernwerk._training.sharding import sharded_forward
 from kernwerk_plugins.hsic import HSICLoss
-from kernwerk_plugins.hsic._backends import grams
+from kernwerk_plugins.hsic._backends.cpu import statistic
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear, Polynomial
 from reference.ranks import on_ranks
 
@@ -29,7 +29,7 @@ CASES = [
     ([20, 11, 1], lambda: RBF(), "biased"),
     ([0, 25, 15], lambda: Polynomial(), "unbiased"),
     ([100, 20, 30], lambda: Laplacian(learnable=True), "biased"),
-    ([500, 301, 99], lambda: RBF(learnable=True), "unbiased"),
+    ([1200, 601, 99], lambda: RBF(learnable=True), "unbiased"),
     ([200, 200, 133], lambda: Polynomial(), "biased"),
 ]
 
@@ -56,14 +56,11 @@ def own_loops(ranks):
         if ranks.count > 1:
             x, y = x.split(sizes)[ranks.index], y.split(sizes)[ranks.index]
         wrapped = DistributedDataParallel(module) if ranks.count > 1 else module
-        tile = grams.GaussianGram.tile
-        with patch.object(grams.GaussianGram, "tile", autospec=True, side_effect=tile) as made:
+        with patch.object(statistic, "_sweep", side_effect=statistic._sweep) as sweep:
             value = wrapped(x, y + x[:, :2] ** 2)
         value.backward()
-        entries = sum(
-            (c.args[1].stop - c.args[1].start) * (c.args[2].stop - c.args[2].start) for c in made.mock_calls
-        )
-        found.append((value.item(), gradients_of(module), module.loss.residual_kernel.sigma.item(), entries))
+        tiles = max((call.args[0].counters[-1] for call in sweep.mock_calls), default=0)
+        found.append((value.item(), gradients_of(module), module.loss.residual_kernel.sigma.item(), tiles))
     return found
 
 

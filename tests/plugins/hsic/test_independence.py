@@ -3,12 +3,17 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.signal import lfilter
+from scipy.spatial.distance import pdist
 from scipy.stats import hypergeom, pearson3, skew
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import hsic, hsic_test
-from kernwerk_plugins.hsic._independence import moments
+from kernwerk_plugins.hsic._backends.cpu.median import median_distance
+from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
+from kernwerk_plugins.hsic._independence import bandwidths, gamma, moments, products
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear
 from reference import hsic as reference
 
@@ -120,7 +125,7 @@ def nulls(monkeypatch):
         (2100, 2, RBF, torch.clone, 1e-5),
         (2100, 2, RBF, torch.sign, 2e-4),
     ],
-    ids=["any kernel", "float64", "features", "too narrow for features", "float32", "repeated values"],
+    ids=["any kernel", "float64", "grid", "too narrow for a grid", "float32", "repeated values"],
 )
 def test_each_path_to_the_gamma_null_gives_the_textbook_value(m, columns, kernel, change, tolerance, nulls):
     x, y = change(torch.randn(2, m, columns, dtype=torch.float64))
@@ -266,3 +271,81 @@ def test_a_rank_lifts_the_limit_on_rows(settings):
     result = hsic_test(x, y, RBF(1.0), RBF(1.0), rank=32, **settings)
     assert result.p_value <= 0.01 < hsic_test(x, noise, RBF(1.0), RBF(1.0), rank=32, **settings).p_value
     assert result.statistic == hsic(x, y, RBF(1.0), RBF(1.0), rank=32).item()
+
+
+FACTORS = {(1, 1): 0.1, (6**0.5, 6**0.5): 0.7, (0.5, 0.5): 0.1, (0.5, 6**0.5): 0.05, (6**0.5, 0.5): 0.05}
+
+
+def standardised(x):
+    return (x - x.mean(0)) / x.std(0, correction=0)
+
+
+@pytest.mark.parametrize(
+    ("m", "columns", "way", "tolerance"),
+    [(300, 2, "_Fused", 1e-9), (2100, 2, "_Fused", 1e-4), (1100, 1, "_Grid", 1e-5), (600, 2, "_Tiles", 1e-9)],
+)
+def test_each_way_gives_the_textbook_totals_at_every_bandwidth(m, columns, way, tolerance, monkeypatch):
+    if way == "_Tiles":
+        monkeypatch.setattr(gamma, "products_of", lambda *arguments: products._Tiles(*arguments[:3]))
+    x, y = torch.randn(2, m, columns, dtype=torch.float64)
+    test = bandwidths.CombinedTest([BoundKernel(RBF(0.9), rows, "") for rows in (x, y)], True, False)
+    found, order = test._statistics, torch.randperm(m)
+    assert type(found._products).__name__ == way
+    grams = [{f: centred(reference.gaussian(0.9 * f)(rows)) for f in (1, 6**0.5, 0.5)} for rows in (x, y)]
+    for index, (a, b) in enumerate(FACTORS):
+        k, other = grams[0][a], grams[1][b]
+        assert found.totals[index] == pytest.approx((k * other).sum().item(), rel=tolerance)
+        assert found.moments[index].mean == pytest.approx(
+            (k.trace() * other.trace()).item() / (m - 1), rel=tolerance
+        )
+        squares = found.moments[index].sides[0].squares
+        assert squares == pytest.approx(u_centred(k).square().sum().item(), rel=tolerance)
+        expected = (k * other[order][:, order]).sum().item()
+        assert found.reordered([order])[0, index] == pytest.approx(expected, rel=tolerance)
+
+
+def test_the_default_is_simes_combination_of_five_tests_with_the_median_statistic():
+    x, noise = torch.randn(2, 1500, 2, dtype=torch.float64)
+    x, y = standardised(x), standardised(0.04 * x + noise)
+    sigmas = [RBF().fit(rows).sigma.item() for rows in (x, y)]
+    tests = [hsic_test(x, y, RBF(a * sigmas[0]), RBF(b * sigmas[1]), null="gamma") for a, b in FACTORS]
+    p_values, weights = np.array([test.p_value for test in tests]), np.array([*FACTORS.values()])
+    result = hsic_test(x, y)
+    assert result.statistic == pytest.approx(hsic(x, y).item(), rel=1e-9)
+    # The tests sample other rows for their skewness.
+    assert result.p_value == pytest.approx(min(p / weights[p_values <= p].sum() for p in p_values), rel=0.1)
+
+
+def test_simes_keeps_its_level_on_independent_p_values():
+    p_values = np.random.default_rng(0).random((200_000, 3))
+    assert np.mean(bandwidths.simes(p_values, np.array([7.0, 2, 1])) <= 0.05) == pytest.approx(
+        0.05, abs=0.002
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "signal", [lambda x: 0.15 * x, lambda x: 0.4 * np.sin(4 * x)], ids=["linear", "waves"]
+)
+def test_several_bandwidths_find_more_than_the_median(signal):
+    def pair(random):
+        x, noise = random.normal(size=(2, 300))
+        return x, signal(x) + noise
+
+    single = np.mean(
+        [hsic_test(*pair(np.random.default_rng(s)), RBF(), RBF()).p_value <= 0.05 for s in range(300)]
+    )
+    assert rejections(pair, 300) > single + 0.1
+
+
+@given(
+    seed=st.integers(0, 99),
+    m=st.integers(150, 400),
+    columns=st.integers(1, 4),
+    levels=st.sampled_from([2, 1e9]),
+)
+def test_the_compiled_median_is_exact(seed, m, columns, levels):
+    rows = np.round(np.random.default_rng(seed).normal(size=(m, columns)) * levels)
+    distances = pdist(rows)
+    assert median_distance(rows) == pytest.approx(np.median(distances[distances > 0]), rel=1e-12)
+    assert median_distance(rows * (np.arange(m) < 9)[:, None]) is None

@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -112,3 +114,32 @@ def test_a_wrapped_kernel_fits_what_it_is_handed():
 
     x, deep = torch.randn(100, 3), Deep()
     assert deep.fit(x.double()).inner.sigma == RBF().fit(deep.embed(x)).sigma
+
+
+def test_off_the_cpu_the_laplacians_backward_pass_is_bounded():
+    """CUDA's backward pass of cdist holds a number for each pair of rows and each column."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    held = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            if function is torch.ops.aten._cdist_backward.default:
+                held.append(arguments[0].numel() * arguments[1].shape[-1])
+                return torch.empty_like(arguments[1])
+            return function(*arguments, **(keywords or {}))
+
+    x = torch.empty(4096, 32, device="meta", requires_grad=True)
+    with Watch():
+        Laplacian(1.0)(x, x).sum().backward()
+    assert (max(held), sum(held)) == (2**24, 2 * 4096**2 * 32)
+
+
+def test_needs_fit_follows_the_flag_through_loading_and_copies():
+    kernel = Sum([Columns(RBF(), [0]), Linear()])
+    before, state = deepcopy(kernel), deepcopy(kernel.state_dict())
+    assert (kernel.needs_fit(), kernel.fit(torch.randn(9, 2)).needs_fit()) == (True, False)
+    assert (before.needs_fit(), deepcopy(kernel).needs_fit()) == (True, False)
+    kernel.load_state_dict(state)
+    assert kernel.needs_fit()
+    assert not any(each.needs_fit() for each in (Linear(), RBF(1.0), Sum([RBF(1.0), Linear()])))

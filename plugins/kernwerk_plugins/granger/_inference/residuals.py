@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkWarning
+from kernwerk import KernwerkWarning, Scaler
 from kernwerk_plugins.granger._data.design import Design, NodeFeatures
 from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.hsic import hsic_test
+from kernwerk_plugins.kernels import RBF
 
 # Divided among the nodes. It is strict, because a rejection costs a joint fit and may give a warning.
 _LEVEL = 0.001
@@ -49,7 +50,9 @@ def still_dependent(
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", KernwerkWarning)  # Constant columns have had their own warning.
             own = residuals[usable][:, design.effect == effect]
-            p_value = hsic_test(past.float(), own.float(), null="gamma").p_value
+            # One bandwidth: fewer rows carry a narrow one, which so strict a level cannot afford.
+            x, y = (Scaler.of(each).apply(each, torch.float32) for each in (past.float(), own.float()))
+            p_value = hsic_test(x, y, RBF(), RBF(), null="gamma").p_value
         return p_value < _LEVEL / len(nodes)
 
     return list(compress(effects, design.ranks.map(depends, effects)))

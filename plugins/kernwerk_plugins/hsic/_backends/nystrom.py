@@ -36,7 +36,7 @@ class BoundKernel:
 
     def __init__(self, kernel: Kernel, rows: Tensor, name: str) -> None:
         self.kernel, self.rows, self.name = kernel, rows.detach(), name
-        if rows.is_floating_point() and not torch.stack([*self.rows.aminmax()]).isfinite().all():
+        if rows.is_floating_point() and not all(map(math.isfinite, self.rows.aminmax())):
             raise not_finite_error(name)
         state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
         self._state = {key: value.double() for key, value in state.items() if value.is_floating_point()}
@@ -49,13 +49,13 @@ class BoundKernel:
             self._centre = centre * (self.gaussian or kernel.shift_free)
             points = self.points(sample)
             gram = self.gram(points, points)
-        if not gram.isfinite().all():
-            raise KernwerkError(NOT_FINITE_GRAM)
         n, diagonal = len(gram), gram.diagonal()
         off = gram.flatten()[1:].view(n - 1, n + 1)[:, :-1]
         self.summary = GramSummary(
             n, *torch.stack([off.mean(), off.abs().mean(), *diagonal.aminmax()]).tolist()
         )
+        if not all(map(math.isfinite, self.summary)):
+            raise KernwerkError(NOT_FINITE_GRAM)
         #: The mean squared distance of a point from the mean, in the kernel's space.
         self.variance = max(diagonal.mean().item() - self.summary.off_diagonal_mean, 0)
 
@@ -65,7 +65,7 @@ class BoundKernel:
 
     def gram(self, a: Tensor, b: Tensor) -> Tensor:
         if self.gaussian:
-            return _GaussianBlock.apply(a, b)
+            return _GaussianBlock.apply(a, b) if torch.is_grad_enabled() else _gaussian_gram(a, b)
         gram = torch.func.functional_call(self.kernel, self._state, (a, b))
         if gram.shape != (expected := (len(a), len(b))):
             raise KernwerkError(
@@ -80,14 +80,18 @@ class BoundKernel:
         return torch.cat([self.gram(part, part).diagonal() for part in points.split(_SUMMARY_ROWS // 2)])
 
 
+def _gaussian_gram(a: Tensor, b: Tensor) -> Tensor:
+    gram = gaussian_block(gaussian_factor(a, left=True), gaussian_factor(b), _LOWEST_EXPONENT)
+    return gram.fill_diagonal_(1) if a is b else gram
+
+
 class _GaussianBlock(torch.autograd.Function):
     """exp(−|a − b|² / 2) in one product and one exponential, and one more product for each gradient."""
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
-        gram = gaussian_block(gaussian_factor(a, left=True), gaussian_factor(b), _LOWEST_EXPONENT)
-        ctx.save_for_backward(a, b, gram)
-        return gram.fill_diagonal_(1) if a is b else gram
+        ctx.save_for_backward(a, b, gram := _gaussian_gram(a, b))
+        return gram
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:

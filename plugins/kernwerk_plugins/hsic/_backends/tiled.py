@@ -28,6 +28,8 @@ from kernwerk_plugins.linalg import tile_side, upper_tiles
 _MIN_TILE = 128
 # A corner of this size is enough to estimate a Gram matrix's mean.
 _SUMMARY_ROWS = 256
+# Up to this round size a GPU's time goes into launches, so the first attempt may as well be the surest.
+_SMALL_BATCH = 1024
 
 
 def tiled(
@@ -47,10 +49,13 @@ def tiled(
         )
         return _sum_tiles(x, y, unbiased, ranks)
 
-    result, norms = attempt(dtype, False)
-    if has_outlier := not all(norm < MAX_NORM for norm in norms):
+    rows = inputs[0].sources[0]
+    is_careful = not rows.is_cpu and len(rows) <= _SMALL_BATCH
+    result, norms = attempt(torch.float64 if is_careful else dtype, is_careful)
+    if not all(map(math.isfinite, norms)):
         _check_finite(inputs, names)
-    elif dtype == torch.float64 or all(map(suits_float32, norms)):
+    has_outlier = not all(norm < MAX_NORM for norm in norms)
+    if is_careful or (not has_outlier and (dtype == torch.float64 or all(map(suits_float32, norms)))):
         return result
     return attempt(torch.float64, has_outlier)[0]
 

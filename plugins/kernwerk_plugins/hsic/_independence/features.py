@@ -36,10 +36,14 @@ class Features:
 
 def shuffled(rows: Tensor) -> Tensor:
     """A random order of the rows, which does not depend on the order that they came in."""
-    direction = torch.randn(rows.shape[1], dtype=torch.float32, generator=torch.Generator().manual_seed(0))
-    direction = direction.to(rows.device, torch.float64)
-    by_value = torch.cat([chunk.double() @ direction for chunk in rows.split(_CHUNK)]).argsort()
-    return by_value[seeded_permutation(by_value)]
+    direction = _direction(rows.shape[1]).to(rows.device)
+    values = torch.cat([chunk.double() @ direction for chunk in rows.split(max(2**20 // rows.shape[1], 1))])
+    # NumPy sorts ten times as fast.
+    return torch.from_numpy(values.cpu().numpy().argsort()).to(rows.device)[seeded_permutation(rows)]
+
+
+def _direction(width: int) -> Tensor:
+    return torch.randn(width, dtype=torch.float32, generator=torch.Generator().manual_seed(0)).double()
 
 
 def exact_features(bound_kernels: Sequence[BoundKernel]) -> list[Features] | None:

@@ -1,22 +1,17 @@
 """One pass over the rows gives tr(KHLH) and the moments of its gamma null."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import groupby
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.hsic._backends.gaussian import LOWEST_EXPONENT, float32_products_are_exact
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._centring import augment_features, centred_diagonal, centring_shifts, feature_terms
 from kernwerk_plugins.hsic._independence.features import Features
-from kernwerk_plugins.hsic._independence.moments import NullMoments, RowSample, SideMoments
-from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, tile_side, upper_tiles
-
-# Gaussian tiles take half the time in float32. That matters from so many rows, and is accurate while the
-# kernel is not nearly constant and the points' squared norms leave the exponent its digits.
-_FLOAT32_ROWS, _FLOAT32_VARIANCE, _FLOAT32_NORM = 2048, 0.05, 200.0
+from kernwerk_plugins.hsic._independence.moments import NullMoments, RowSample, SideMoments, side_moments
+from kernwerk_plugins.hsic._independence.products import Pairs, products_of
+from kernwerk_plugins.linalg import gaussian_factor
 
 
 def gamma_of_features(sides: Sequence[Features]) -> tuple[float, NullMoments]:
@@ -41,94 +36,55 @@ def _side_of_features(features: Features, origin: Tensor, own: Tensor, norms: Te
     trace = (own[-2, -1] - own[:-2, -1].square().sum() / m).item()
     squares, diagonal_term = (term.item() for term in feature_terms(own, m))
     spread = (diagonal_term - trace**2 / (m - 1)) / (1 - 2 / m)
-    sample = RowSample.of(rows, norms)
+    sample = RowSample.of(rows, norms[None])
     centred = features(rows[sample.index]) - origin - own[:-2, -1] / m
     gram = centred @ centred.T
-    return SideMoments(
-        trace, squares, spread, sample, gram, (m * gram.diagonal() - trace / (m - 1)) / (m - 2)
-    )
+    a = (m * gram.diagonal() - trace / (m - 1)) / (m - 2)
+    return side_moments(gram.new_tensor([[trace, squares, spread]]), sample, gram[None], a[None])[0]
 
 
-def gamma_of_tiles(bound_kernels: Sequence[BoundKernel]) -> tuple[float, NullMoments]:
-    """tr(KHLH) and its moments, from tiles of the upper triangle."""
-    m, device = len(bound_kernels[0].rows), bound_kernels[0].rows.device
-    points = [bound.points(bound.rows) for bound in bound_kernels]
-    dtype = torch.float32 if all(map(_fits_float32, bound_kernels, points)) else torch.float64
-    side = min(m, tile_side(device))
-    make_k, make_l = (_tile_maker(*pair, dtype) for pair in zip(bound_kernels, points, strict=True))
-    buffer = torch.empty(2 * side**2, dtype=dtype, device=device)
+class GramStatistics:
+    """tr(KHLH) and its moments for pairs of bandwidths, which are numbered by their `factors`."""
 
-    @cache
-    def views(height: int, width: int) -> tuple[Tensor, ...]:
-        tiles = buffer[: 2 * height * width].view(2, height, width)
-        return tiles, *tiles, *tiles.view(2, -1)
-
-    sums, diagonals = points[0].new_zeros(2, m), points[0].new_empty(2, m)
-    products = points[0].new_zeros(3)
-    for rows, strip_tiles in groupby(upper_tiles(m, side), key=lambda tile: tile[0]):
-        across, down, dots = [], [], []
-        for _, columns in strip_tiles:
-            tiles, k_tile, l_tile, k, other = views(rows.stop - rows.start, columns.stop - columns.start)
-            make_k(rows, columns, k_tile)
-            make_l(rows, columns, l_tile)
-            if rows == columns:
-                diagonals[:, rows] = tiles.diagonal(0, 1, 2)
-                tiles.diagonal(0, 1, 2).zero_()
-            else:
-                down.append(tiles.sum(1))
-            across.append(tiles.sum(2))
-            squares = k.dot(k), other.dot(other)
-            # This sum cancels, and a dot product would round it with a bias where values repeat.
-            dots += [k.mul_(other).sum(), *squares]
-        # Sums within a tile round at random; those over the tiles are in float64.
-        sums[:, rows] += torch.stack(across).sum(0, dtype=torch.float64)
-        if down:
-            sums[:, rows.stop :] += torch.cat(down, 1)
-        strip = torch.stack(dots).view(-1, 3).double()
-        products += 2 * strip.sum(0) - strip[0]
-    x_shift, y_shift = (centring_shifts(each, each.sum(), m, unbiased=True) for each in sums)
-    overlaps = torch.stack([x_shift @ sums[1], x_shift @ sums[0], y_shift @ sums[1]])
-    cross, *owns = (products - 2 * overlaps).tolist()
-    a, b = diagonals[0] - 2 * x_shift, diagonals[1] - 2 * y_shift
-    total = cross + (a @ centred_diagonal(b)).item()
-    return total, NullMoments(*map(_side_of_tiles, bound_kernels, points, owns, (a, b)))
-
-
-def _side_of_tiles(bound: BoundKernel, points: Tensor, squares: float, a: Tensor) -> SideMoments:
-    trace, spread = a.sum().item() * (1 - 1 / len(a)), (a - a.mean()).square().sum().item()
-    sample = RowSample.of(bound.rows, a)
-    chosen = points[sample.index]
-    return SideMoments(trace, squares, spread, sample, bound.gram(chosen, chosen), a[sample.index])
-
-
-def _fits_float32(bound: BoundKernel, points: Tensor) -> bool:
-    return (
-        bound.gaussian
-        and len(points) >= _FLOAT32_ROWS
-        and bound.variance > _FLOAT32_VARIANCE
-        and bound.summary.off_diagonal_mean > _FLOAT32_VARIANCE
-        and torch.linalg.vecdot(points, points).max().item() < _FLOAT32_NORM
-        and float32_products_are_exact()
-    )
-
-
-def _tile_maker(
-    bound: BoundKernel, points: Tensor, dtype: torch.dtype
-) -> Callable[[slice, slice, Tensor], object]:
-    """Return a function that writes a tile minus the kernel's mean, which reduces cancellation."""
-    offset = torch.tensor(bound.summary.off_diagonal_mean, dtype=dtype)
-    if not bound.gaussian:
-        return lambda rows, columns, out: torch.sub(
-            bound.gram(points[rows], points[columns]), offset, out=out
+    @torch.inference_mode()
+    def __init__(
+        self, kernels: Sequence[BoundKernel], factors: Sequence[float], pairs: Pairs, permutes: bool
+    ) -> None:
+        count, points = len(factors), [bound.points(bound.rows) for bound in kernels]
+        self._products = products_of(kernels, points, factors, permutes)
+        self._pairs, m = [(a, count + b) for a, b in pairs], len(points[0])
+        sums, diagonals, products = self._products.with_sums(
+            [*((n, n) for n in range(2 * count)), *self._pairs]
         )
-    left, right = (gaussian_factor(points, left=is_left).to(dtype) for is_left in (True, False))
-    right = right.T.contiguous().T  # BLAS is faster where it need not transpose.
-    lowest = LOWEST_EXPONENT[dtype] if 4 * right[:, -1].min().item() < LOWEST_EXPONENT[dtype] else None
+        shifts = centring_shifts(sums, sums.sum(1, keepdim=True), m, unbiased=True)
+        a = diagonals - 2 * shifts
+        squares = products[: 2 * count] - 2 * torch.linalg.vecdot(shifts, sums)
+        exact = torch.stack(
+            [a.sum(1) * (1 - 1 / m), squares, (a - a.mean(1, keepdim=True)).square().sum(1)], 1
+        )
+        sides = []
+        for bound, own, numbers in zip(kernels, points, (slice(count), slice(count, None)), strict=True):
+            sample = RowSample.of(bound.rows, a[numbers])
+            grams = _grams(bound, own[sample.index], factors)
+            sides += side_moments(exact[numbers], sample, grams, a[numbers, sample.index])
+        self.moments = [NullMoments(sides[k], sides[other]) for k, other in self._pairs]
+        # The total is Σ K∘L plus products of these: for each pair, two terms for each of x's rows, and y's.
+        first, second = map(list, zip(*self._pairs, strict=True))
+        self._x_terms = torch.stack([-2 * shifts, a], 1)[first]
+        self._y_terms = torch.stack([sums, centred_diagonal(a)], 1)[second]
+        self.totals = (products[2 * count :] + (self._x_terms * self._y_terms).sum((1, 2))).cpu().numpy()
 
-    def make(rows: slice, columns: slice, out: Tensor) -> None:
-        gaussian_block(left[rows], right[columns], lowest, out)
-        if rows == columns:
-            out.fill_diagonal_(1)
-        out.sub_(offset)
+    @torch.inference_mode()
+    def reordered(self, orders: Sequence[Tensor]) -> np.ndarray:
+        """The totals with y's rows in each of these orders, (orders, pairs)."""
+        products = torch.stack([self._products.reordered(self._pairs, order) for order in orders])
+        terms = torch.einsum("ptm,ptom->op", self._x_terms, self._y_terms[:, :, torch.stack([*orders])])
+        return (products + terms).cpu().numpy()
 
-    return make
+
+def _grams(bound: BoundKernel, points: Tensor, factors: Sequence[float]) -> Tensor:
+    if not bound.gaussian:
+        return bound.gram(points, points)[None].clone()
+    exponents = gaussian_factor(points, left=True) @ gaussian_factor(points).T
+    scales = points.new_tensor([factor**-2 for factor in factors])
+    return (exponents.fill_diagonal_(0) * scales[:, None, None]).clamp_(-200, 0).exp2_()

@@ -14,27 +14,30 @@ from torch import Tensor
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
 from kernwerk_plugins.hsic._backends.choice import warn_if_degenerate
 from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM
-from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
+from kernwerk_plugins.hsic._backends.nystrom import BoundKernel, seeded_permutation
+from kernwerk_plugins.hsic._independence.bandwidths import CombinedTest
 from kernwerk_plugins.hsic._independence.features import Features, exact_features
-from kernwerk_plugins.hsic._independence.gamma import gamma_of_features, gamma_of_tiles
+from kernwerk_plugins.hsic._independence.gamma import gamma_of_features
 from kernwerk_plugins.hsic._independence.moments import NullMoments
 from kernwerk_plugins.hsic._independence.resampling import (
     FeaturePair,
     GramPair,
-    sequential_p_value,
+    counted_p_value,
+    reached_by,
     share_at_least,
 )
 from kernwerk_plugins.hsic._options import HSICOptions
 from kernwerk_plugins.hsic._statistic import as_rows, estimate, resolve_kernels
+from kernwerk_plugins.kernels import RBF
 
 # The usual lower limit for the gamma approximation of HSIC's null.
 _MIN_ROWS = 6
 # Two float64 Gram matrices of this size take 1.6 GB.
 _MAX_DENSE_ROWS = 10_000
-# The gamma null is so quick on tiles that features are worth an attempt only from so many samples on.
-_ROWS_FOR_FEATURES = 2048
 # Permutations that nobody asked for must be quick. Beyond so many rows they move features of this rank.
 _QUICK_DENSE_ROWS, _QUICK_RANK = 1024, 128
+# The median rule's sample, and the width up to which the compiled rule is the faster.
+_MEDIAN_ROWS, _MAX_MEDIAN_COLUMNS = 1000, 64
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,8 @@ class HSICTestResult:
     """The result of `hsic_test`.
 
     Attributes:
-        statistic: The biased HSIC.
-        p_value: The probability of a statistic at least as large, if x and y are independent.
+        statistic: The biased HSIC, at the kernels' own bandwidths.
+        p_value: The probability of evidence at least as strong, if x and y are independent.
         null: The null distribution that was used: "gamma", "permutation" or "shift".
     """
 
@@ -67,7 +70,9 @@ def hsic_test(
 ) -> HSICTestResult:
     """Test whether paired samples of x and y are independent.
 
-    The gamma and permutation nulls need the samples of x, or those of y, to be independent of each other.
+    With the default kernels, and without `rank` or `time_series`, the p-value combines a wide, the median and
+    a narrow bandwidth. The gamma and permutation nulls need the samples of x, or those of y, to be
+    independent of each other.
 
     Args:
         x: (n, ...), a tensor or array with n ≥ 6. Further dimensions are flattened.
@@ -102,8 +107,9 @@ def hsic_test(
     check_choice("null", null or "gamma", ["gamma", "permutation"])
     if not isinstance(permutations, Integral) or permutations < 1:
         raise KernwerkError(f"permutations is {permutations!r}, but must be a whole number from 1 up.")
+    has_defaults = x_kernel is None and y_kernel is None
     x, y = _rows(x, standardize=x_kernel is None), _rows(y, standardize=y_kernel is None)
-    x_kernel, y_kernel = resolve_kernels(x_kernel, y_kernel)
+    x_kernel, y_kernel = resolve_kernels(_or_default(x_kernel, x), _or_default(y_kernel, y))
     m, name = len(x), "shift" if time_series else null or "gamma"
     if m < _MIN_ROWS:
         raise KernwerkError(f"A test needs at least {_MIN_ROWS} rows, not {m}.")
@@ -119,24 +125,15 @@ def hsic_test(
         BoundKernel(y_kernel.ensure_fitted(y), y, "y"),
     )
     approximate = rank is not None and rank < m
-    likely_exact = m >= _ROWS_FOR_FEATURES and all(b.gaussian and b.rows.shape[1] == 1 for b in bound_kernels)
-    features: Sequence[Features] | None = None
-    if rank and approximate:
-        features = [Features(bound, int(rank)) for bound in bound_kernels]
-    elif name != "gamma" or likely_exact:
-        features = exact_features(bound_kernels)
+    features = [Features(bound, int(rank)) for bound in bound_kernels] if rank and approximate else None
+    several = has_defaults and rank is None and not time_series
     if name == "gamma":
-        total, moments = gamma_of_features(features) if features else gamma_of_tiles(bound_kernels)
-        p_value = moments.p_value(total)
-        if not moments.suffice and null:
-            message = "Few rows carry the statistic, so the gamma null may be too liberal. Leave `null` out."
-            warnings.warn(message, KernwerkWarning, stacklevel=3)
-        elif not moments.suffice and math.isfinite(total):
-            pair = FeaturePair(features) if features else _quick_pair(bound_kernels, moments)
-            name, counted = "permutation", sequential_p_value(pair, permutations, seed)
-            # Where no permutation reaches the statistic, only the gamma tail can say how far beyond it lies.
-            p_value = counted if counted > 1 / (permutations + 1) else min(counted, p_value)
+        total, p_value, name = _gamma(bound_kernels, features, several, null is None, permutations, seed)
+    elif several:
+        test = CombinedTest(bound_kernels, several, permutes=True)
+        total, p_value = test.total, counted_p_value(test.reached(permutations, seed), permutations, False)
     else:
+        features = features or exact_features(bound_kernels)
         pair = FeaturePair(features) if features else GramPair(bound_kernels)
         draws = pair.shifted() if time_series else torch.stack([*pair.permuted(permutations, seed)])
         total, p_value = draws[0].item(), share_at_least(draws, pair)
@@ -149,6 +146,38 @@ def hsic_test(
     return HSICTestResult(max(total, 0.0) / (m - 1) ** 2, p_value, name)
 
 
+def _gamma(
+    kernels: Sequence[BoundKernel],
+    features: Sequence[Features] | None,
+    several: bool,
+    may_permute: bool,
+    permutations: int,
+    seed: int,
+) -> tuple[float, float, str]:
+    """tr(KHLH), the p-value and the null's name, which is "permutation" where gamma cannot be trusted."""
+    if features:
+        total, moments = gamma_of_features(features)
+        p_value = float(moments.p_value(total))
+    else:
+        test = CombinedTest(kernels, several, permutes=False)
+        total, moments, p_value = test.total, test.moments, test.gamma_p_value()
+    if moments.suffice or not math.isfinite(total):
+        return total, p_value, "gamma"
+    if not may_permute:
+        message = "Few rows carry the statistic, so the gamma null may be too liberal. Leave `null` out."
+        warnings.warn(message, KernwerkWarning, stacklevel=4)
+        return total, p_value, "gamma"
+    if several and len(kernels[0].rows) <= _QUICK_DENSE_ROWS:
+        outcomes = test.reached(permutations, seed)
+    else:
+        outcomes = reached_by(
+            FeaturePair(features) if features else _quick_pair(kernels, moments), permutations, seed
+        )
+    counted = counted_p_value(outcomes, permutations, stops_early=True)
+    # Where no permutation reaches the statistic, only the gamma tail can say how far beyond it lies.
+    return total, counted if counted > 1 / (permutations + 1) else min(counted, p_value), "permutation"
+
+
 def _quick_pair(bound_kernels: Sequence[BoundKernel], moments: NullMoments) -> GramPair | FeaturePair:
     if len(bound_kernels[0].rows) <= _QUICK_DENSE_ROWS:
         features = exact_features(bound_kernels)
@@ -156,6 +185,16 @@ def _quick_pair(bound_kernels: Sequence[BoundKernel], moments: NullMoments) -> G
     # The rows of highest priority hold the rare events, which landmarks taken at random would miss.
     orders = [side.order[:_QUICK_DENSE_ROWS] for side in moments.sides]
     return FeaturePair([*map(Features, bound_kernels, [_QUICK_RANK] * 2, orders)])
+
+
+def _or_default(kernel: Kernel | None, rows: Tensor) -> Kernel | None:
+    """`RBF()` would fit the same bandwidth, but take longer than the rest of a test of many narrow rows."""
+    if kernel is not None or len(rows) <= _MEDIAN_ROWS or rows.shape[1] > _MAX_MEDIAN_COLUMNS:
+        return kernel
+    from kernwerk_plugins.hsic._backends.cpu.median import median_distance
+
+    median = median_distance(rows[seeded_permutation(rows)[:_MEDIAN_ROWS]].cpu().numpy())
+    return RBF(median / math.sqrt(2)) if median else None
 
 
 def _rows(values: Any, standardize: bool) -> Tensor:

@@ -36,7 +36,7 @@ class GramPair:
                 parts.append(strip.flatten() @ rows.gather(1, order[start:].expand_as(strip)).flatten())
             return torch.stack(parts).sum()
 
-        return map(draw, _permutations(self._k, count, seed))
+        return map(draw, orders_of(self._k, count, seed))
 
     def shifted(self) -> Tensor:
         """A shift moves each wrapped diagonal along itself, so all shifts are a sum of cross-correlations."""
@@ -71,7 +71,7 @@ class FeaturePair:
                 cross.addmm_(f.T, self._g.index_select(0, index))
             return cross.square().sum()
 
-        return map(draw, _permutations(self._f, count, seed))
+        return map(draw, orders_of(self._f, count, seed))
 
     def shifted(self) -> Tensor:
         """Over the shifts, each entry of FᵀG is a cross-correlation."""
@@ -91,13 +91,19 @@ def share_at_least(draws: Tensor, pair: GramPair | FeaturePair) -> float:
     return (draws >= _bar(draws[0], pair)).double().mean().item()
 
 
-def sequential_p_value(pair: GramPair | FeaturePair, count: int, seed: int) -> float:
-    """The p-value of `count` permutations, which stop once it must exceed 5% (Besag and Clifford)."""
+def reached_by(pair: GramPair | FeaturePair, count: int, seed: int) -> Iterator[bool]:
+    """Whether each permutation reaches the data's own draw."""
     draws = pair.permuted(count, seed)
-    bar, reached = _bar(next(draws), pair), 0
-    for drawn, draw in enumerate(draws, 1):
-        reached += bool(draw >= bar)
-        if reached > count // 20:
+    bar = _bar(next(draws), pair)
+    return (bool(draw >= bar) for draw in draws)
+
+
+def counted_p_value(outcomes: Iterable[bool], count: int, stops_early: bool) -> float:
+    """The p-value of `count` permutations. They may stop once it must exceed 5% (Besag and Clifford)."""
+    reached = 0
+    for drawn, outcome in enumerate(outcomes, 1):
+        reached += outcome
+        if stops_early and reached > count // 20:
             return reached / drawn
     return (reached + 1) / (count + 1)
 
@@ -116,7 +122,7 @@ def _centred_gram(bound: BoundKernel) -> Tensor:
     return centre(gram, centring_shifts(sums, sums.sum(), len(gram), unbiased=False))
 
 
-def _permutations(rows: Tensor, count: int, seed: int) -> Iterator[Tensor]:
+def orders_of(rows: Tensor, count: int, seed: int) -> Iterator[Tensor]:
     generator = torch.Generator().manual_seed(seed)
     yield torch.arange(len(rows), device=rows.device)
     for _ in range(count):

@@ -153,6 +153,18 @@ def _negative(_: Any, vector: Any) -> Any:
 overload(operator.neg)(lambda a: (lambda a: _negative(a)) if isinstance(a, Vector) else None)
 
 
+def _at_least(builder: Any, vector: Any, bound: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", vector, bound), vector, bound)
+
+
+@intrinsic
+def at_least(_: Any, vector: Any, bound: Any) -> Any:
+    def emit(context: Any, builder: Any, value: Any, number: Any) -> Any:
+        return _at_least(builder, value, _broadcast(context, builder, vector, bound, number))
+
+    return _instruction(vector, (vector, bound), emit)
+
+
 @intrinsic
 def exp2(_: Any, vector: Any) -> Any:
     """2ˣ for x ≤ 0: a series in x − round(x), with round(x) added to its exponent's bits."""
@@ -163,7 +175,7 @@ def exp2(_: Any, vector: Any) -> Any:
         return vector.llvm([value] * vector.lanes)
 
     def emit(context: Any, builder: Any, x: Any) -> Any:
-        x = builder.select(builder.fcmp_ordered(">", x, constant(lowest)), x, constant(lowest))
+        x = _at_least(builder, x, constant(lowest))
         if vector.dtype.bitwidth == 64:  # Only float64 gets wild rows, whose exponents round to anything.
             x = builder.select(builder.fcmp_ordered("<", x, constant(0.0)), x, constant(0.0))
         # Adding this rounds to a whole number, which then stands in the lowest bits.

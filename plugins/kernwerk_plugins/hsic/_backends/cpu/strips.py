@@ -75,8 +75,9 @@ def clear_edges(strip: np.ndarray, span: Span) -> None:
 
 
 @helper
-def add_sums(strip: np.ndarray, span: Span, sums: np.ndarray, pending: np.ndarray, which: int) -> None:
-    width = strip.shape[1]
+def add_sums(strip: np.ndarray, span: Span, sums: np.ndarray, pending: np.ndarray, which: int) -> float:
+    """Also returns `dot(strip, strip)`, which comes at no cost while the entries are loaded."""
+    width, squares = strip.shape[1], zero(strip)
     for r in range(0, HEIGHT, 3):
         a0 = a1 = a2 = zero(strip)
         for j in range(span.start, span.stop, lanes(strip)):
@@ -84,10 +85,12 @@ def add_sums(strip: np.ndarray, span: Span, sums: np.ndarray, pending: np.ndarra
             k1 = load(strip, (r + 1) * width + j)
             k2 = load(strip, (r + 2) * width + j)
             a0, a1, a2 = a0 + k0, a1 + k1, a2 + k2
+            squares += k0 * k0 + k1 * k1 + k2 * k2
             store(pending, which * width + j, load(pending, which * width + j) + (k0 + k1 + k2))
         sums[which, span.top + r] += total(a0)
         sums[which, span.top + r + 1] += total(a1)
         sums[which, span.top + r + 2] += total(a2)
+    return 2.0 * total(squares)
 
 
 @helper
