@@ -43,7 +43,7 @@ def run(command, python, **variables):
 
 
 def test_the_rehearsal_passes_with_only_the_listed_packages(tmp_path):
-    triton, numpy = (Version(metadata.version(name)) for name in ("triton", "numpy"))
+    triton, numba, numpy = (Version(metadata.version(name)) for name in ("triton", "numpy"))
     if triton < Version("3.8") and numpy >= Version("2.4"):
         pytest.skip("this Triton's interpreter may need a numpy older than 2.4")
     python = bare_python(tmp_path / "bare", ALLOWED)

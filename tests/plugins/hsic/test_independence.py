@@ -282,7 +282,12 @@ def standardised(x):
 
 @pytest.mark.parametrize(
     ("m", "columns", "way", "tolerance"),
-    [(300, 2, "_Fused", 1e-9), (2100, 2, "_Fused", 1e-4), (1100, 1, "_Grid", 1e-5), (600, 2, "_Tiles", 1e-9)],
+    [
+        (300, 2, "_Fused", 1e-9),
+        (2100, 2, "_Fused", 1e-4),
+        (1100, 1, "_OnGrid", 1e-5),
+        (600, 2, "_Tiles", 1e-9),
+    ],
 )
 def test_each_way_gives_the_textbook_totals_at_every_bandwidth(m, columns, way, tolerance, monkeypatch):
     if way == "_Tiles":

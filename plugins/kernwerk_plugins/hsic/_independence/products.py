@@ -56,7 +56,7 @@ def products_of(
         most = min(0.7 * len(points[0]) ** (2 / 3), _MAX_NODES)
         x, y = (bumps(each[:, 0].cpu().numpy(), factors, most) for each in points)
         if x and y:
-            return _Grid(x, y, points[0].device)
+            return _OnGrid(x, y, points[0].device)
     if not points[0].is_cpu:
         return _Tiles(kernels, points, factors)
     return _Fused(
@@ -133,7 +133,7 @@ def _suits_float32(bound: BoundKernel, points: Tensor) -> bool:
     )
 
 
-class _Grid:
+class _OnGrid:
     """Gaussian kernels on single columns."""
 
     def __init__(self, x: "Bumps", y: "Bumps", device: torch.device) -> None:
