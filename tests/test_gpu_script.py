@@ -14,7 +14,18 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu"
-ALLOWED = ["torch", "triton", "numpy", "scipy", "pandas", "scikit-learn", "pluggy", "psutil", "pytest"]
+ALLOWED = [
+    "torch",
+    "triton",
+    "numba",
+    "numpy",
+    "scipy",
+    "pandas",
+    "scikit-learn",
+    "pluggy",
+    "psutil",
+    "pytest",
+]
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 
@@ -43,7 +54,7 @@ def run(command, python, **variables):
 
 
 def test_the_rehearsal_passes_with_only_the_listed_packages(tmp_path):
-    triton, numba, numpy = (Version(metadata.version(name)) for name in ("triton", "numpy"))
+    triton, numpy = (Version(metadata.version(name)) for name in ("triton", "numpy"))
     if triton < Version("3.8") and numpy >= Version("2.4"):
         pytest.skip("this Triton's interpreter may need a numpy older than 2.4")
     python = bare_python(tmp_path / "bare", ALLOWED)
@@ -62,4 +73,4 @@ def test_the_rehearsal_passes_with_only_the_listed_packages(tmp_path):
 def test_a_missing_package_is_named(tmp_path):
     finished = run([SCRIPT], bare_python(tmp_path / "bare", ["numpy", "pytest"]))
     assert finished.returncode == 1
-    assert "lacks torch, triton, scipy, pandas, sklearn, psutil." in finished.stderr
+    assert "lacks torch, triton, numba, scipy, pandas, sklearn, psutil." in finished.stderr

@@ -1,11 +1,15 @@
 """The exact HSIC's value and gradient, beside the ways in which others compute it."""
 
+import os
+import sys
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from io import StringIO
+from subprocess import check_output
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
@@ -15,6 +19,8 @@ from benchmarks.timing import agree, cost_of, median_seconds, rates
 from kernwerk import KernwerkWarning
 from kernwerk.report import Lines
 from kernwerk_plugins.hsic import hsic
+from kernwerk_plugins.hsic._backends.cpu import statistic
+from kernwerk_plugins.hsic._backends.tiled import tiled
 from kernwerk_plugins.kernels import RBF
 from pages import Page, table
 
@@ -120,11 +126,34 @@ def floor(case: Case) -> float:
     return case.rows**2 / 2 * (flops / rates().flops + 2 / rates().exponentials)
 
 
-def one_call(rows: int) -> Callable[[], float]:
+def one_call(rows: int, on_tiles: bool) -> Callable[[], float]:
+    if on_tiles:  # In a process of its own.
+        statistic.fused_cpu = tiled
     small, case = Case(500), Case(rows)
     value_and_gradient(ours(small), *small.sample())
     x, y = case.sample()
     return lambda: value_and_gradient(ours(case), x, y)[0].item()
+
+
+def first_calls(quick: bool) -> str:
+    """In fresh processes, after importing Kernwerk, with Numba's cache empty and then filled."""
+    calls = {
+        "`hsic` in float32": "hsic(x, y)",
+        "then in float64": "hsic(x.double(), y.double())",
+        "then `hsic_test`, on one column and on five": "hsic_test(x[:, 0], y[:, 0]), hsic_test(x, y)",
+    }
+    calls = dict([*calls.items()][: 1 if quick else None])
+    program = "import time, torch; from kernwerk_plugins.hsic import hsic, hsic_test"
+    program += "; x, y = torch.randn(2, 4000, 5)"
+    for call in calls.values():
+        program += f"; start = time.perf_counter(); {call}; print(time.perf_counter() - start)"
+    with TemporaryDirectory() as cache:
+        settings = os.environ if quick else os.environ | {"NUMBA_CACHE_DIR": cache}
+        runs = [
+            check_output([sys.executable, "-c", program], env=settings, text=True).split() for _ in range(2)
+        ]
+    rows = [[name, *map(float, seconds)] for name, *seconds in zip(calls, *runs, strict=True)]
+    return table(["First call, seconds", "On a new installation", "In each later process"], rows)
 
 
 def run(page: Page, quick: bool) -> None:
@@ -144,8 +173,11 @@ def run(page: Page, quick: bool) -> None:
     plot = Lines("HSIC: value and gradient", "rows", "milliseconds", curves, log_x=True, log_y=True)
     page.put("hsic", f"{table(columns, rows)}\n\n{page.figure('hsic-speed', plot)}")
     large = 2000 if quick else 65_536
-    cost = cost_of(one_call, large)
+    fused, tiles = (cost_of(one_call, large, on_tiles) for on_tiles in (False, True))
     page.put(
         "hsic-memory",
-        f"At {large:,} rows it takes {cost.seconds:.3g} s, and {cost.megabytes:.0f} MB beyond the inputs.",
+        f"At {large:,} rows it takes {fused.seconds:.3g} s, or {fused.seconds / floor(Case(large)):.2g} "
+        f"times the floor, and {fused.megabytes:.0f} MB beyond the inputs.\nThe torch tiles, which serve "
+        f"other devices, take {tiles.seconds / fused.seconds:.2g} times as long.",
     )
+    page.put("first-call", first_calls(quick))

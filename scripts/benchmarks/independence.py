@@ -57,7 +57,8 @@ def _times(n: int, widths: list[int], turns: int) -> str:
         theirs = KCI_UInd(est_width="manual", kwidthx=2.0, kwidthy=2.0).compute_pvalue(x, y)
         ours = hsic_test(x, y, RBF(2.0), RBF(2.0))
         agree("The statistic", ours.statistic * (n - 1) ** 2, theirs[1], 1e-5)
-        for test in TESTS.values():  # hyppo compiles on first use.
+        hsic_test(x, y)
+        for test in TESTS.values():  # hyppo compiles on first use too.
             test(x[:100], y[:100])
         seconds = median_seconds({name: partial(test, x, y) for name, test in TESTS.items()}, 0, turns)
         own, floor = seconds.pop("Kernwerk"), _floor(n, columns)
@@ -67,12 +68,13 @@ def _times(n: int, widths: list[int], turns: int) -> str:
 
 
 def _floor(n: int, columns: int) -> float:
-    """Two medians' distances; then 24 features of each single column, or two triangles of tiles."""
+    """Two medians' distances; then 16 nodes for each value of a single column, or two triangles of tiles."""
     wide, narrow = rates(torch.float64), rates(torch.float32)
     medians = min(n, 1000) ** 2 * 3 * columns / wide.flops
     if columns == 1:
-        return medians + n * (2 * 5 * 24**2 / wide.flops + 2 * 24 / wide.exponentials)
-    return medians + n**2 * ((2 * (columns + 2) + 5) / narrow.flops + 1 / narrow.exponentials)
+        return medians + n * (2 * 3 * 16**2 / wide.flops + 2 * 16 / wide.exponentials)
+    # For each entry of a triangle: two distances, two ladders of powers, twelve sums and eleven products.
+    return medians + n**2 / 2 * ((4 * (columns + 1) + 10 + 12 + 22) / narrow.flops + 2 / narrow.exponentials)
 
 
 def _rejections(n: int, runs: int) -> str:

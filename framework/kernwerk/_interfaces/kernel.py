@@ -94,8 +94,11 @@ class Kernel(nn.Module):
         """Say whether a call would fit something to the data. It can be traced by `torch.compile`.
 
         Returns:
-            Whether this kernel, or one inside it, has its own `adapt` and is not fitted.
+            Whether this kernel, or one inside it, has its own `adapt` and is not fitted. In training mode, a
+                provisional fit counts as none.
         """
+        if self.training and self._unfitted_buffers is not None:
+            return type(self).adapt is not Kernel.adapt or bool(_inner_kernels(self))
         if self._is_fitted():
             return False
         return type(self).adapt is not Kernel.adapt or any(
@@ -107,7 +110,10 @@ class Kernel(nn.Module):
         if torch.compiler.is_compiling():
             return self._was_fitted
         fitted, last = self.fitted, self._read_from
-        if last is None or last[0] is not fitted or last[1] != fitted._version:
+        is_same = last is not None and last[0] is fitted and last[1] == fitted._version
+        if not (is_same or fitted.is_meta) or (
+            is_same and fitted.is_cpu and bool(fitted) != self._was_fitted
+        ):
             flags = torch.func.debug_unwrap(fitted)  # Under vmap, those of a whole ensemble.
             self._was_fitted = bool(flags.all())
             self._read_from = None if flags.is_inference() else (flags, flags._version)
@@ -129,7 +135,7 @@ class Kernel(nn.Module):
         if self._is_fitted() and not is_provisional:
             return self
         if torch.compiler.is_compiling():
-            if not (is_provisional or self.needs_fit()):
+            if not self.needs_fit():
                 return self
             torch._dynamo.graph_break(
                 msg="A kernel must be fitted before it is compiled. Call its fit first."
@@ -198,12 +204,15 @@ class Kernel(nn.Module):
         # A copy's versions start again, and could meet the noted one by chance.
         return {**super().__getstate__(), "_read_from": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._is_fitted()
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if f"{prefix}fitted" in state_dict:
             self._unfitted_buffers = None
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        if not self.fitted.is_meta:
-            self._is_fitted()
+        self._is_fitted()
 
 
 def _inner_kernels(outer: Kernel) -> list[Kernel]:

@@ -117,9 +117,11 @@ class _PrecomputedGradient(torch.autograd.Function):
         *sources: Tensor,
     ) -> Tensor:
         result, inputs, options, dtype = call
-        # Not `save_for_backward`: only a second derivative reads the sources, so they may change in place.
-        ctx.gradients, ctx.inputs, ctx.unbiased = result.gradients, inputs, options.estimator == "unbiased"
-        ctx.versions = _versions(sources)
+        ctx.gradients, ctx.unbiased = result.gradients, options.estimator == "unbiased"
+        # Only a second derivative reads the sources. Autograd frees them, but refuses inference tensors.
+        ctx.inputs = inputs and [each.without_tensors() for each in inputs]
+        ctx.constants = [source if source.is_inference() else None for source in sources]
+        ctx.save_for_backward(*[None if source.is_inference() else source for source in sources])
         ctx.normaliser = options.normaliser(sources[0].shape[0])
         return sources[0].new_full((), result.total / ctx.normaliser, dtype=dtype)
 
@@ -130,16 +132,11 @@ class _PrecomputedGradient(torch.autograd.Function):
         return None, *(None if gradient is None else gradient * factor for gradient in gradients)
 
 
-def _versions(sources: Sequence[Tensor]) -> list[int]:
-    return [source._version for source in sources if not source.is_inference()]
-
-
 def _differentiable_gradients(ctx: Any) -> list[Tensor | None]:
     if ctx.inputs is None:
         raise KernwerkError(_NO_RANK)
-    sources = [source for each in ctx.inputs for source in each.sources]
-    if _versions(sources) != ctx.versions:
-        raise KernwerkError("An argument of HSIC was changed in place before create_graph. Pass a clone.")
+    pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+    sources = [constant.clone() if saved is None else saved for saved, constant in pairs]
     # Aliases keep the derivatives partial, also where y is x, or is computed from it.
     aliases = [source.view_as(source) for source in sources]
     wanted = [alias for alias in aliases if alias.requires_grad]

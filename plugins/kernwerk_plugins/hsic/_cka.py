@@ -1,5 +1,7 @@
 """Centred kernel alignment: HSIC, normalised to compare two representations of the same samples."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,8 @@ from kernwerk_plugins.hsic._statistic import as_rows, prepared, resolve_kernels,
 from kernwerk_plugins.kernels import Linear
 
 _PAIRS = (0, 1), (0, 0), (1, 1)
+# The unbiased estimate's rounding, as a share of the biased one, with room for some thousand rows.
+_ROUNDING = {torch.float32: 1e-4, torch.float64: 1e-11}
 # Made once, since a module cannot be made inside a compiled graph.
 _LINEAR = Linear()
 
@@ -37,7 +41,7 @@ def cka(
 
     Returns:
         A scalar, in float64 if x or y is, and otherwise in float32. It is 0, with a gradient of 0, if
-            HSIC(x, x) or HSIC(y, y) is not positive, as for a constant.
+            HSIC(x, x) or HSIC(y, y) is not positive beyond rounding, as for a constant.
 
     Raises:
         KernwerkError: If the samples are unpaired or not finite, or there are fewer than 2 (unbiased: 4).
@@ -58,13 +62,32 @@ def hsic_terms(x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], estimator: 
     with without_autocast(x):
         rows = prepared(x, y, kernels, options)
         if are_linear(kernels):
-            totals = torch.stack(linear(rows, estimator == "unbiased", _PAIRS))
-            return finite(totals, rows, options.names) / options.normaliser(rows[0].shape[0])
-        terms = []
-        for a, b in _PAIRS:
-            own = HSICOptions(estimator, ranks=SINGLE_RANK, names=(options.names[a], options.names[b]))
-            terms.append(differentiable((rows[a], rows[b]), (kernels[a], kernels[b]), own, torch.float64))
-        return torch.stack(terms)
+            totals = finite(torch.stack(linear(rows, estimator == "unbiased", _PAIRS)), rows, options.names)
+            # No sum in a linear HSIC exceeds the squared total variance.
+            variances = torch.stack([each.detach().double().var(0).sum() for each in rows])
+            terms, rounding = totals / options.normaliser(rows[0].shape[0]), 1e-13 * variances.square()
+        else:
+            terms = _kernel_terms(rows, kernels, estimator, _PAIRS)
+            if estimator == "biased":
+                return terms
+            with torch.no_grad():
+                rounding = _ROUNDING[precision_of(*rows)] * _kernel_terms(rows, kernels, "biased", _PAIRS[1:])
+    # The unbiased estimate is exactly 0 for one-hot rows, or if a single row differs. The rest is noise.
+    is_real = terms[1:] > rounding
+    return terms * torch.cat([is_real.all()[None], is_real])
+
+
+def _kernel_terms(
+    rows: tuple[Tensor, Tensor],
+    kernels: tuple[Kernel, Kernel],
+    estimator: Estimator,
+    pairs: Sequence[tuple[int, int]],
+) -> Tensor:
+    terms = []
+    for a, b in pairs:
+        options = HSICOptions(estimator, ranks=SINGLE_RANK, names=("xy"[a], "xy"[b]))
+        terms.append(differentiable((rows[a], rows[b]), (kernels[a], kernels[b]), options, torch.float64))
+    return torch.stack(terms)
 
 
 def alignment(terms: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Centred kernel alignment that accumulates over batches."""
 
 import warnings
+from itertools import count
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from kernwerk_plugins.hsic._cka import alignment, hsic_terms
 from kernwerk_plugins.hsic._options import MIN_ROWS
 from kernwerk_plugins.hsic._statistic import resolve_kernels
 from kernwerk_plugins.kernels import Linear
+
+_SERIAL_NUMBERS = count()
 
 
 class CKA(Metric):
@@ -49,6 +52,8 @@ class CKA(Metric):
         )
         self.add_state("_sums", torch.zeros(3, dtype=torch.float64), dist_reduce_fx="sum")
         self.add_state("_left_out", torch.tensor(0), dist_reduce_fx="sum")
+        # A MetricCollection would take two metrics for one if their states were close after the first batch.
+        self.add_state("_serial_number", torch.tensor(next(_SERIAL_NUMBERS)), dist_reduce_fx="max")
 
     def update(self, x: Tensor, y: Tensor) -> None:
         """Add a batch.
@@ -58,7 +63,7 @@ class CKA(Metric):
             y: (n, ...), paired with `x`.
         """
         if len(x) == len(y) < MIN_ROWS["unbiased"]:
-            self._left_out += len(x)
+            self._left_out = self._left_out + len(x)
             return
         self._sums = self._sums + len(x) * hsic_terms(x, y, (self.x_kernel, self.y_kernel), "unbiased")
 

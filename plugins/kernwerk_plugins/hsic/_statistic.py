@@ -25,7 +25,8 @@ def hsic(
 
     The biased estimate is tr(KHLH)/(n−1)², for Gram matrices K and L and the centring matrix H. It is
     differentiable in x, y and the kernels' parameters, also twice. With fitted kernels it runs under
-    `torch.compile(fullgraph=True)` and the transforms of `torch.func`.
+    `torch.compile(fullgraph=True)` and the transforms of `torch.func`, unless it has a `rank`. Those
+    transforms and second derivatives take memory quadratic in n.
 
     An unfitted kernel is fitted to these samples. One with a `momentum` is updated from them, if it is in
     training mode and gradients are enabled.

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torchmetrics import MetricCollection
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import CKA, cka
@@ -73,10 +74,11 @@ def test_a_constant_gives_zero_and_no_gradient(make, columns, estimator):
 def test_an_unbiased_self_hsic_that_is_zero_up_to_rounding(make):
     """So it is if one row differs from all others, or if the Gram matrix is the identity."""
     for m in range(5, 40):
-        x, y = torch.eye(m)[:, 2:3].mul(1.7).requires_grad_(), torch.randn(m, 2, requires_grad=True)
-        value = cka(x, y, make(), RBF(1.0), "unbiased")
-        assert abs(value) < 1e-3
-        assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(value, (x, y)))
+        for x in (torch.eye(m)[:, 2:3] * 1.7, torch.eye(m) * 0.3):
+            x, y = x.requires_grad_(), torch.randn(m, 2, requires_grad=True)
+            value = cka(x, y, make(), make(), "unbiased")
+            assert value == 0
+            assert not any(gradient.any() for gradient in torch.autograd.grad(value, (x, y)))
 
 
 def test_bad_input():
@@ -110,3 +112,11 @@ def test_any_batch_size_estimates_the_whole(size):
     for batch in zip(x.split(size), y.split(size), strict=True):
         metric.update(*batch)
     assert metric.compute() == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_collection_keeps_its_metrics_apart():
+    (x, y), metrics = torch.randn(2, 60, 2), MetricCollection({"linear": CKA(), "rbf": CKA(RBF(1.0))})
+    metrics.update(0 * x, 0 * y)
+    metrics.update(x, y)
+    expected = {"linear": cka(x, y, estimator="unbiased"), "rbf": cka(x, y, RBF(1.0), estimator="unbiased")}
+    assert_close(metrics.compute(), expected)

@@ -1,5 +1,8 @@
 """HSIC under torch.compile and torch.func, and its second derivatives."""
 
+import pickle
+import weakref
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -181,7 +184,7 @@ def test_only_a_second_derivative_minds_a_change_in_place():
     value = hsic(x := x.detach(), y)
     x *= 2
     torch.autograd.grad(value, y, retain_graph=True)
-    with pytest.raises(KernwerkError, match="changed in place"):
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
         torch.autograd.grad(value, y, create_graph=True)
 
 
@@ -191,3 +194,40 @@ def test_cka_composes_too(kernels):
     expected = with_gradients(cka(x, y, *kernels), x)
     assert_close(with_gradients(compiled(cka)(x, y, *kernels), x), expected)
     assert_close(torch.func.grad_and_value(cka)(x, y, *kernels)[::-1], expected)
+
+
+def test_a_loss_lets_go_of_its_batch_and_takes_inference_tensors():
+    x, y = torch.randn(12, 2), sample()[1]
+    value, alive = hsic(x, y), weakref.ref(x)
+    value.backward()
+    del x
+    assert alive() is None
+    with torch.inference_mode():
+        x = torch.randn(12, 2)
+    assert_close(*(torch.autograd.grad(hsic(rows, y), y, create_graph=True) for rows in (x, x.clone())))
+
+
+def test_torch_func_refuses_a_provisional_bandwidth():
+    loss, (x, y) = HSICLoss().eval(), sample()
+    loss(y, x, x)
+    with pytest.raises(KernwerkError, match="cannot adapt"):
+        torch.func.grad(loss.train())(y, x, x)
+
+
+def test_a_smooth_kernel_on_cdist_keeps_its_curvature_at_equal_rows():
+    class Gaussian(Kernel):
+        def forward(self, x, z):
+            return (torch.cdist(x, z) ** 2 / -2).exp()
+
+    x, y = (rows.detach().round() for rows in sample())
+    found = (torch.func.hessian(hsic)(y, x, kernel, RBF(1.0)) for kernel in (Gaussian(), RBF(1.0)))
+    assert_close(*found)
+
+
+def test_kernels_compile_however_they_were_made():
+    (x, y), old = sample(), RBF(1.0)
+    del old._was_fitted
+    old = pickle.loads(pickle.dumps(old))
+    assert_close(compiled(lambda x, y: hsic(x, y, old, RBF(2.0)))(x, y), hsic(x, y, RBF(1.0), RBF(2.0)))
+    with torch.device("meta"):
+        assert HSICLoss(RBF(1.0)).residual_kernel.needs_fit()

@@ -148,3 +148,25 @@ def test_linear_kernels_on_two_offset_arguments(dtype, offset, estimator):
     x = torch.randn(200, 3, dtype=dtype) + offset
     expected = reference.value_and_gradients(x - offset, x - offset, *[reference.linear] * 2, estimator)[0]
     assert hsic(x, x, Linear(), Linear(), estimator).item() == pytest.approx(expected.item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("m", [97, 700])
+@pytest.mark.parametrize("size", [1e9, 1e30])
+def test_a_repeated_fill_value(m, size):
+    x, y = sample(m)
+    x[:3, :2] = size
+    assert_right(x, y)
+    gradient, value = torch.func.grad_and_value(hsic)(x, y, RBF(2.0), RBF(1.0))
+    torch.testing.assert_close(
+        (value, gradient),
+        reference.value_and_gradients(x, y, *GAUSSIANS)[:2],
+        check_dtype=False,
+        atol=1e-9,
+        rtol=1e-5,
+    )
+
+
+@pytest.mark.parametrize("kernel", [RBF, Laplacian, Linear])
+def test_booleans_are_zeros_and_ones(kernel):
+    x, y = sample(40)
+    torch.testing.assert_close(*(hsic(rows, y, kernel(), kernel()) for rows in (x > 0, (x > 0).float())))

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import Tensor
 
 from kernwerk import KernwerkError
 
@@ -11,10 +12,24 @@ BASE_TWO = math.sqrt(math.log2(math.e))
 # The largest squared norms of centred and scaled rows for which float32 is accurate. Below this range every
 # entry rounds to nearly 1; above it the exponent loses its digits to cancellation.
 _FLOAT32_NORMS = (0.3, 1500.0)
-#: A larger squared norm means that an outlier has shifted the mean, so the median is the better centre.
+# In bandwidths: the kernel is then below the lowest exponent.
+_WIDEST_GAP = 30
+#: A larger squared norm means an outlier, and a call of `gaps_closed`.
 MAX_NORM = 1e6
 #: Exponentials that underflow cost twenty times more, and so do products of two tiny entries.
 LOWEST_EXPONENT = {torch.float32: -60.0, torch.float64: -500.0}
+
+
+def gaps_closed(rows: Tensor, sigma: float) -> Tensor:
+    """Centred float64 rows with the same Gram matrix, in which no outlier is far enough to cost digits.
+
+    In each column, a gap between neighbouring values shrinks to where the kernel is already zero.
+    """
+    values, order = rows.double().sort(0)
+    gaps = values.diff(dim=0, prepend=values[:1])
+    # The product keeps infinity from passing as a wide gap.
+    places = (gaps.clamp_max(_WIDEST_GAP * sigma) + 0 * values).cumsum(0)
+    return torch.empty_like(places).scatter(0, order, places - places[len(places) // 2])
 
 
 def suits_float32(largest_norm: float) -> bool:

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError
-from kernwerk_plugins.hsic._backends.gaussian import LOWEST_EXPONENT
+from kernwerk_plugins.hsic._backends.gaussian import LOWEST_EXPONENT, gaps_closed
 from kernwerk_plugins.linalg import gaussian_factor
+
+_NOTHING = torch.empty(0)
 
 
 class GaussianInput(NamedTuple):
@@ -24,9 +26,12 @@ class GaussianInput(NamedTuple):
     def needs_gradient(self) -> bool:
         return self.source.requires_grad and torch.is_grad_enabled()
 
+    def without_tensors(self) -> "GaussianInput":
+        return GaussianInput(_NOTHING, self.sigma)
+
     def gram(self, rows: Tensor) -> Tensor:
         """The whole matrix in float64, from stand-ins for `sources`."""
-        rows = _near_origin(rows)
+        rows = gaps_closed(rows.detach(), self.sigma) + (rows - rows.detach())
         left, right = (gaussian_factor(rows, self.sigma, is_left) for is_left in (True, False))
         exponents = (left @ right.T).masked_fill(torch.eye(len(rows), device=rows.device).bool(), 0)
         # Only rounding gives a positive exponent. A clamp at 0 would cost equal rows their curvature.
@@ -46,6 +51,9 @@ class KernelInput(NamedTuple):
         state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
         state = {name: value.double() for name, value in state.items() if value.is_floating_point()}
         return cls(kernel, [_near_origin(x) if kernel.shift_free else x.double(), *state.values()], [*state])
+
+    def without_tensors(self) -> "KernelInput":
+        return self._replace(sources=[_NOTHING] * len(self.sources))
 
     def block(self, x: Tensor, z: Tensor, *state: Tensor) -> Tensor:
         block = torch.func.functional_call(self.kernel, dict(zip(self.names, state, strict=True)), (x, z))
@@ -73,5 +81,5 @@ def as_input(kernel: Kernel, x: Tensor, as_features: bool = False) -> Input:
 
 def _near_origin(x: Tensor) -> Tensor:
     """The median of a few rows, unlike a mean, ignores an outlier, and leaves a constant exactly zero."""
-    some = x.detach()[:15]
+    some = x.detach()[:15].double()
     return x.double() - some.sort(0).values[len(some) // 2]

@@ -16,7 +16,7 @@ def are_linear(kernels: Iterable[Kernel]) -> bool:
 def linear(rows: tuple[Tensor, Tensor], unbiased: bool, pairs: Iterable[tuple[int, int]]) -> list[Tensor]:
     """Σ K̃∘L̃ for these pairs of arguments: from Gram matrices, or from covariances if those are smaller."""
     m = len(rows[0])
-    shifted = [x.double() - x[0].detach() for x in rows]  # Makes a constant exactly zero.
+    shifted = [x.double() - x[0].detach().double() for x in rows]  # Makes a constant exactly zero.
     x, y = (each - each.mean(0) for each in shifted)
     if m <= max(x.shape[1], y.shape[1]):
         grams = [centred(each @ each.T, unbiased) for each in (x, y)]

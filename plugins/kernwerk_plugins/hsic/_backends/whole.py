@@ -51,6 +51,9 @@ class _SmoothDistances(TorchFunctionMode):
 
 def _distances(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
     differences = x1.unsqueeze(-2) - x2.unsqueeze(-3)
-    # A norm has no derivative at zero, so equal rows get none.
+    if p == 2:  # Equal rows are held a hair apart, so that a smooth kernel keeps its curvature there.
+        squares = differences.square().sum(-1)
+        return (squares + (squares == 0) * (1e-16 * squares.detach().median() + 1e-30)).sqrt()
+    # Other norms have no derivative at zero, so equal rows get none.
     equal = (differences == 0).all(-1, keepdim=True)
     return torch.linalg.vector_norm(differences.masked_fill(equal, 1), p, -1).masked_fill(equal[..., 0], 0)

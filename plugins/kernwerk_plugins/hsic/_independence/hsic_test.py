@@ -71,8 +71,9 @@ def hsic_test(
     """Test whether paired samples of x and y are independent.
 
     With the default kernels, and without `rank` or `time_series`, the p-value combines a wide, the median and
-    a narrow bandwidth. The gamma and permutation nulls need the samples of x, or those of y, to be
-    independent of each other.
+    a narrow bandwidth, unless the default null turns to permutations on over 1,024 rows.
+
+    The gamma and permutation nulls need the samples of x, or those of y, to be independent of each other.
 
     Args:
         x: (n, ...), a tensor or array with n ≥ 6. Further dimensions are flattened.
@@ -117,7 +118,7 @@ def hsic_test(
         raise KernwerkError(f"HSIC needs paired rows, but found {m} in x and {len(y)} in y.")
     if name != "gamma" and rank is None and m > _MAX_DENSE_ROWS:
         raise KernwerkError(
-            f"The {name} null holds whole Gram matrices. Give at most {_MAX_DENSE_ROWS:,} rows, or a rank."
+            f"The {name} null is too costly. Give at most {_MAX_DENSE_ROWS:,} rows, or a rank."
         )
     options = HSICOptions(rank=rank)
     bound_kernels = (
@@ -202,5 +203,6 @@ def _rows(values: Any, standardize: bool) -> Tensor:
         rows = as_rows(values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, float)))
     except (TypeError, ValueError) as error:
         raise KernwerkError("hsic_test takes rows of numbers. Encode categories as 0/1 columns.") from error
+    rows = rows.float() if rows.dtype == torch.bool else rows
     dtype = torch.float64 if rows.dtype == torch.float64 else torch.float32
     return Scaler.of(rows).apply(rows, dtype) if standardize else rows

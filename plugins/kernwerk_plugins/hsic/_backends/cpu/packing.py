@@ -3,15 +3,21 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from kernwerk_plugins.hsic._backends.cpu.simd import VECTOR_BYTES, compiled, helper, lanes
-from kernwerk_plugins.hsic._backends.gaussian import BASE_TWO, MAX_NORM, not_finite_error, suits_float32
+from kernwerk_plugins.hsic._backends.gaussian import (
+    BASE_TWO,
+    MAX_NORM,
+    gaps_closed,
+    not_finite_error,
+    suits_float32,
+)
 
 #: Rows are padded to a multiple of this, which a strip's height and every vector's lanes divide.
 PADDING = 96
 # The median of so many entries is close enough to a Gram matrix's typical one.
 _SAMPLED_ENTRIES = 15
-_NO_CENTRE = np.empty(0)
 
 
 class Packed(NamedTuple):
@@ -33,11 +39,13 @@ def packed(source: np.ndarray, sigma: float, dtype: type, name: str) -> Packed:
     source, scale = np.ascontiguousarray(source), BASE_TWO / sigma
     # NumPy allocates, as it asks for huge pages. There is room for the padding, and for aligning the start.
     size = (len(source) + PADDING) * (2 * source.shape[1] + 1) + VECTOR_BYTES
-    *parts, largest = _pack(source, _NO_CENTRE, scale, np.empty(size, dtype))
+    *parts, largest = _pack(source, scale, np.empty(size, dtype))
     if not largest < MAX_NORM:
         if not np.isfinite(source).all():
             raise not_finite_error(name)
-        *parts, _ = _pack(source, np.median(source, 0).astype(float), scale, np.empty(size))
+        *parts, _ = _pack(
+            gaps_closed(torch.from_numpy(source), sigma).contiguous().numpy(), scale, np.empty(size)
+        )
     elif dtype is np.float32 and not suits_float32(largest):
         return packed(source, sigma, np.float64, name)
     return Packed(*parts)
@@ -53,7 +61,7 @@ def packed_pair(
 
 
 @compiled
-def _pack(source: np.ndarray, given_centre: np.ndarray, scale: float, memory: np.ndarray) -> tuple[Any, ...]:
+def _pack(source: np.ndarray, scale: float, memory: np.ndarray) -> tuple[Any, ...]:
     """The fields of `Packed` within `memory`, and the largest squared norm, which is NaN if any is."""
     (m, d), step, largest = source.shape, lanes(memory), 0.0
     padded = m + -m % PADDING
@@ -63,8 +71,8 @@ def _pack(source: np.ndarray, given_centre: np.ndarray, scale: float, memory: np
     panels = memory[start + size : start + 2 * size].reshape(padded // step, d, step)
     halves = memory[start + 2 * size :]
     for c in range(d):
-        centre[c] = given_centre[c] if len(given_centre) else 0
-    for i in range(0 if len(given_centre) else m):
+        centre[c] = 0
+    for i in range(m):
         for c in range(d):
             centre[c] += source[i, c] * (1 / m)
     for panel in range(len(panels)):
