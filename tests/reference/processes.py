@@ -1,6 +1,7 @@
 """Starts commands as real processes, and watches them through /proc."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -28,7 +29,7 @@ def started(command, **variables):
 def output_of(job, code=0):
     output = job.communicate(timeout=300)[0]
     assert job.returncode == code, output
-    return output
+    return re.sub(r"\[Gloo\] Rank .*\n", "", output)  # Torch 2.9 prints that for each rank.
 
 
 def wait_until(condition):

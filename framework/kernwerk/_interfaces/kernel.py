@@ -47,7 +47,8 @@ class Kernel(nn.Module):
     def __call__(self, *blocks: Any, **named: Any) -> Tensor:
         """Call `forward` with autocast off, since bfloat16 keeps only two digits of a distance."""
         device = blocks[0].device.type if blocks and isinstance(blocks[0], Tensor) else "cpu"
-        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        has_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)  # Not traceable.
+        if not (has_autocast and torch.is_autocast_enabled(device)):
             return super().__call__(*blocks, **named)
         with torch.autocast(device, enabled=False):
             wide = (

@@ -66,7 +66,8 @@ def differentiable(
     else:
         x, y = (as_input(kernel, x, True) for kernel, x in zip(kernels, rows, strict=True))
         if isinstance(x, GaussianInput) and isinstance(y, GaussianInput):
-            settings = x.needs_gradient, y.needs_gradient, unbiased, options.fused, precision_of(*rows)
+            wanted = [each.source.requires_grad and torch.is_grad_enabled() for each in (x, y)]
+            settings = *wanted, unbiased, options.fused, precision_of(*rows)
             total = _gaussian_operator(x.source, y.source, *settings, *options.names)[0]
             return (total / options.normaliser(m)).to(dtype)
         if m > _MAX_COMPILED_ROWS or options.fused:

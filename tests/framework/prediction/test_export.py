@@ -33,7 +33,7 @@ def exported(module, example):
     """After a round trip through a file, so that none of Kernwerk's code runs."""
     program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim("rows")},))
     torch.export.save(program, "model.pt2")
-    return torch.export.load("model.pt2").module()
+    return torch.export.load("model.pt2").module().requires_grad_(False)  # Torch 2.9 does not store that.
 
 
 def table(rows):

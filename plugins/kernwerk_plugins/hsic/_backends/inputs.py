@@ -1,5 +1,6 @@
 """An argument of HSIC under its kernel, as the tensors that its Gram matrix depends on."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from kernwerk_plugins.linalg import gaussian_factor
 _NOTHING = torch.empty(0)
 
 
-class GaussianInput(NamedTuple):
+@dataclass
+class GaussianInput:
     """k = exp(−|uᵢ − uⱼ|² / 2σ²) on the rows u of `source`."""
 
     source: Tensor
