@@ -129,8 +129,10 @@ class _PrecomputedGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         gradients = _differentiable_gradients(ctx) if torch.is_grad_enabled() else ctx.gradients
-        factor = outer[0] / ctx.normaliser
-        return None, *(None if gradient is None else gradient * factor for gradient in gradients)
+        # A number is quicker than a tensor, where reading it neither waits nor cuts a graph or a batch.
+        is_plain = outer[0].is_cpu and not torch.is_grad_enabled() and torch._C._has_storage(outer[0])
+        factor = (outer[0].item() if is_plain else outer[0]) / ctx.normaliser
+        return None, *[None if gradient is None else gradient * factor for gradient in gradients]
 
 
 def _differentiable_gradients(ctx: Any) -> list[Tensor | None]:

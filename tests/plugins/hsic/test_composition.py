@@ -170,6 +170,13 @@ def test_the_hessian_is_the_textbooks_also_with_equal_rows_and_related_arguments
     assert_close(torch.func.hessian(lambda x: hsic(x, x.sin(), *kernels))(x), expected)
 
 
+def test_a_batch_of_outer_gradients():
+    x, y = sample()
+    value, outer = hsic(x, y), torch.tensor([1.0, 3.0], dtype=torch.float64)
+    (found,) = torch.autograd.grad(value, y, outer, retain_graph=True, is_grads_batched=True)
+    assert_close(found, outer[:, None, None] * torch.autograd.grad(value, y)[0])
+
+
 def test_a_second_derivative_reaches_the_bandwidth():
     loss, (x, y) = HSICLoss(RBF(1.0, learnable=True), RBF(1.0)).double(), sample(6)
 

@@ -69,7 +69,7 @@ def fused_cpu(
     for index, gradient in ((a, x_gradient), (b, y_gradient)):
         if len(gradient):
             scaled = np.empty(arrays[index].shape, arrays[index].dtype)
-            np.multiply(_all_reduce(gradient, ranks)[:, :m].T, 2 / (inputs[index].sigma * BASE_TWO), scaled)
+            _transpose(_all_reduce(gradient, ranks), 2 / (inputs[index].sigma * BASE_TWO), scaled)
             gradients[index] = torch.from_numpy(scaled)
     summaries = GramSummary(m, x_mean, x_mean), GramSummary(m, y_mean, y_mean)
     return BackendResult(total, [inputs[0].source, inputs[1].source], gradients, [summaries[a], summaries[b]])
@@ -77,6 +77,13 @@ def fused_cpu(
 
 def _all_reduce(sums: np.ndarray, ranks: Ranks) -> np.ndarray:
     return ranks.sum(torch.from_numpy(sums)).numpy() if ranks.count > 1 else sums
+
+
+@compiled
+def _transpose(sums: np.ndarray, factor: float, out: np.ndarray) -> None:
+    for i in range(out.shape[0]):
+        for c in range(out.shape[1]):
+            out[i, c] = sums[c, i] * factor
 
 
 _shift = helper(centring_shifts)
@@ -96,13 +103,16 @@ def _fill_shifts(
     return total, plain, weighted
 
 
+@compiled
 def _conclude(
     sums: np.ndarray, shifts: np.ndarray, m: int, x_offset: float, y_offset: float, unbiased: bool
 ) -> tuple[float, float, float]:
     """Set K's shifts. Returns Σ K̃∘L, and the mean entries of K and L off the diagonal."""
     k_total, plain, weighted = _fill_shifts(shifts, 0, sums, 1, m, x_offset, unbiased)
-    l_total, _, products = np.add.reduce(sums, 1).tolist()
-    diagonal = 0 if unbiased else (1 - y_offset) * (m * (1 - x_offset) - 2 * plain)
+    l_total = products = 0.0
+    for i in range(m):
+        l_total, products = l_total + sums[0, i], products + sums[2, i]
+    diagonal = 0.0 if unbiased else (1 - y_offset) * (m * (1 - x_offset) - 2 * plain)
     pairs = m * (m - 1)
     return products - 2 * weighted + diagonal, x_offset + k_total / pairs, y_offset + l_total / pairs
 

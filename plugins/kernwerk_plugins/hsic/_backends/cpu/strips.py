@@ -68,7 +68,12 @@ def clear_edges(strip: np.ndarray, span: Span) -> None:
     """Zero the entries on and below the diagonal, and those of the padding."""
     if span.top >= span.left or span.left + span.stop > span.m:
         for r in range(HEIGHT):
-            for j in range(span.start, min(span.top + r + 1 - span.left, span.stop)):
+            # From the diagonal, whole vectors of zeros go leftwards, as they cost no call of memset.
+            end = min(span.top + r + 1 - span.left, span.stop)
+            while end > span.start and end >= lanes(strip):
+                end -= lanes(strip)
+                store(strip, r * strip.shape[1] + end, zero(strip))
+            for j in range(span.start, end):
                 strip[r, j] = 0
             for j in range(span.m - span.left, span.stop):
                 strip[r, j] = 0
