@@ -47,6 +47,7 @@ def compiled(function, backend="aot_eager", fullgraph=True):
     return torch.compile(function, backend=backend, fullgraph=fullgraph)
 
 
+@pytest.mark.slow
 @each_kernel
 def test_one_graph_gives_the_eager_value_and_gradients(make):
     kernels, (x, y) = (make(), make()), sample()
@@ -78,6 +79,7 @@ def test_a_compiled_step_follows_new_sizes_and_bandwidths(backend):
         step(x, labels + 1)
 
 
+@pytest.mark.slow
 def test_a_compiled_call_still_warns_and_refuses():
     x, y = sample(40)
     wide, linear, usual = RBF(1e4), Linear(), RBF(1.0)
@@ -89,6 +91,7 @@ def test_a_compiled_call_still_warns_and_refuses():
         compiled(hsic)(x, y, RBF(), usual)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [HSICLoss, FeatureHSICLoss, lambda: HSICLoss(rank=4)])
 def test_what_cannot_be_one_graph_still_compiles_with_breaks(make):
     plain, loss = make(), make()
@@ -100,6 +103,7 @@ def test_what_cannot_be_one_graph_still_compiles_with_breaks(make):
     assert_close(loss.state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 def test_a_graph_for_fitted_kernels_does_not_serve_unfitted_ones():
     (x, y), step = sample(), compiled(hsic, fullgraph=False)
     step(x, y, RBF(1.0), RBF(1.0))
