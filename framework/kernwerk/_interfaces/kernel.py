@@ -111,10 +111,11 @@ class Kernel(nn.Module):
         if torch.compiler.is_compiling():
             return self._was_fitted
         fitted, last = self.fitted, self._read_from
-        is_same = last is not None and last[0] is fitted and last[1] == fitted._version
-        if not (is_same or fitted.is_meta) or (
-            is_same and fitted.is_cpu and bool(fitted) != self._was_fitted
-        ):
+        if last is None or last[0] is not fitted or last[1] != fitted._version:
+            is_stale = not fitted.is_meta
+        else:  # A write through `.data` leaves the version as it was. On the CPU it costs nothing to look.
+            is_stale = fitted.is_cpu and bool(fitted) != self._was_fitted
+        if is_stale:
             flags = torch.func.debug_unwrap(fitted)  # Under vmap, those of a whole ensemble.
             self._was_fitted = bool(flags.all())
             self._read_from = None if flags.is_inference() else (flags, flags._version)

@@ -50,20 +50,14 @@ class KernelInput(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Kernel, x: Tensor) -> "KernelInput":
-        state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
-        state = {name: value.double() for name, value in state.items() if value.is_floating_point()}
+        state = float64_state(kernel)
         return cls(kernel, [_near_origin(x) if kernel.shift_free else x.double(), *state.values()], [*state])
 
     def without_tensors(self) -> "KernelInput":
         return self._replace(sources=[_NOTHING] * len(self.sources))
 
     def block(self, x: Tensor, z: Tensor, *state: Tensor) -> Tensor:
-        block = torch.func.functional_call(self.kernel, dict(zip(self.names, state, strict=True)), (x, z))
-        if block.shape != (expected := (len(x), len(z))):
-            raise KernwerkError(
-                f"{type(self.kernel).__name__}.forward gave {tuple(block.shape)}, not {expected}."
-            )
-        return block
+        return block_with(self.kernel, dict(zip(self.names, state, strict=True)), x, z)
 
     def gram(self, rows: Tensor, *state: Tensor) -> Tensor:
         """The whole matrix in float64, from stand-ins for `sources`."""
@@ -79,6 +73,20 @@ def as_input(kernel: Kernel, x: Tensor, as_features: bool = False) -> Input:
         return GaussianInput(x if x.dtype in (torch.float32, torch.float64) else x.double(), sigma)
     features = kernel.gaussian_features(x.double())
     return KernelInput.of(kernel, x) if features is None else GaussianInput(features.double(), 1.0)
+
+
+def float64_state(kernel: Kernel) -> dict[str, Tensor]:
+    """Its real parameters and buffers."""
+    state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
+    return {name: value.double() for name, value in state.items() if value.is_floating_point()}
+
+
+def block_with(kernel: Kernel, state: dict[str, Tensor], x: Tensor, z: Tensor) -> Tensor:
+    """k(x, z), with `state` in place of the kernel's own."""
+    block = torch.func.functional_call(kernel, state, (x, z))
+    if block.shape != (expected := (len(x), len(z))):
+        raise KernwerkError(f"{type(kernel).__name__}.forward gave {tuple(block.shape)}, not {expected}.")
+    return block
 
 
 def _near_origin(x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks
 from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM, not_finite_error
+from kernwerk_plugins.hsic._backends.inputs import block_with, float64_state
 from kernwerk_plugins.hsic._backends.result import GramSummary
 from kernwerk_plugins.hsic._options import SINGLE_RANK
 from kernwerk_plugins.linalg import NystromFeatures, cholesky_pivots, gaussian_block, gaussian_factor
@@ -38,9 +39,8 @@ class BoundKernel:
         self.kernel, self.rows, self.name = kernel, rows.detach(), name
         if rows.is_floating_point() and not all(map(math.isfinite, self.rows.aminmax())):
             raise not_finite_error(name)
-        state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
-        self._state = {key: value.double() for key, value in state.items() if value.is_floating_point()}
-        self.parameters = [value for value in state.values() if value.requires_grad]
+        self._state = float64_state(kernel)
+        self.parameters = [each for each in (*kernel.parameters(), *kernel.buffers()) if each.requires_grad]
         with torch.no_grad():
             sample = self.rows[:: math.ceil(len(rows) / _SUMMARY_ROWS)].double()
             features = kernel.gaussian_features(sample)
@@ -66,12 +66,7 @@ class BoundKernel:
     def gram(self, a: Tensor, b: Tensor) -> Tensor:
         if self.gaussian:
             return _GaussianBlock.apply(a, b) if torch.is_grad_enabled() else _gaussian_gram(a, b)
-        gram = torch.func.functional_call(self.kernel, self._state, (a, b))
-        if gram.shape != (expected := (len(a), len(b))):
-            raise KernwerkError(
-                f"{type(self.kernel).__name__}.forward gave {tuple(gram.shape)}, not {expected}."
-            )
-        return gram.double()
+        return block_with(self.kernel, self._state, a, b).double()
 
     @torch.no_grad()
     def diagonal(self, points: Tensor) -> Tensor:

@@ -10,13 +10,14 @@ from itertools import islice
 
 import numpy as np
 
+from kernwerk_plugins.hsic._backends.gaussian import POWERS
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._independence.gamma import GramStatistics
 from kernwerk_plugins.hsic._independence.resampling import orders_of
 
-# On the median bandwidth. The fused kernel counts on these: see its `POWERS`.
-_FACTORS = (math.sqrt(6), 1.0, 0.5)
 _WIDE, _MEDIAN, _NARROW = range(3)
+# On the median bandwidth: √6, 1 and ½.
+_FACTORS = tuple(math.sqrt(POWERS[_MEDIAN] / power) for power in POWERS)
 # Each pair's share of the level. A signal that a narrow kernel sees is usually far beyond its threshold, so
 # a small share costs it little, while weak smooth signals gain from every bit.
 _WEIGHTS = {

@@ -18,7 +18,11 @@ def median_distance(rows: np.ndarray) -> float | None:
     if len(sample) < _SAMPLED_PAIRS / 2 or not np.isfinite(columns).all():
         return None
     low, high = (sample[int(len(sample) * (0.5 + side * _MARGIN))] for side in (-1, 1))
-    between, below, zeros = _bracketed(columns, low, high)
+    between, below, zeros = (
+        _bracketed(columns, low, high)
+        if len(columns) > 1
+        else _bracketed_on_line(np.sort(columns[0]), low, high)
+    )
     count = len(rows) * (len(rows) - 1) // 2 - zeros
     middle = [(count - 1) // 2 + zeros - below, count // 2 + zeros - below]
     if middle[0] < 0 or middle[1] >= len(between):
@@ -60,4 +64,24 @@ def _bracketed(columns: np.ndarray, low: float, high: float) -> tuple[np.ndarray
         for j in range(i):
             between[kept] = squares[j]
             kept += (squares[j] >= low) & (squares[j] <= high)
+    return between[:kept], below, zeros
+
+
+@compiled
+def _bracketed_on_line(values: np.ndarray, low: float, high: float) -> tuple[np.ndarray, int, int]:
+    """The same for sorted numbers, where each kind of pair is a range that only moves forward."""
+    m = len(values)
+    between, kept, below, zeros = np.empty(m * m // 2 + 1), 0, 0, 0
+    far = near = equal = 0
+    for i in range(m):
+        own = values[i]
+        while (values[far] - own) ** 2 > high:
+            far += 1
+        while (values[near] - own) ** 2 >= low:
+            near += 1
+        while (values[equal] - own) ** 2 > 0:
+            equal += 1
+        for j in range(far, near):
+            between[kept + j - far] = (values[j] - own) ** 2
+        kept, below, zeros = kept + near - far, below + i - near, zeros + i - equal
     return between[:kept], below, zeros

@@ -15,10 +15,8 @@ from kernwerk_plugins.hsic._backends.cpu.strips import (
     flush,
     span_of,
 )
+from kernwerk_plugins.hsic._backends.gaussian import POWERS
 from kernwerk_plugins.hsic._options import SINGLE_RANK
-
-#: Narrower kernels are these powers of the packed one, which cost less than more exponentials.
-POWERS = (1, 6, 24)
 
 
 def offsets_of(x: Packed, y: Packed, count: int) -> np.ndarray:
