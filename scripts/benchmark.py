@@ -27,6 +27,8 @@ SECTIONS = [
     "accuracy.feature_losses",
     "accuracy.matrix_kernel",
     "accuracy.granger",
+    "accuracy.hard_series",
+    "accuracy.known_graphs",
 ]
 
 

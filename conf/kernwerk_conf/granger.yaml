@@ -9,6 +9,8 @@ data:
   path: ???
   time: null
   trial: null
+  features: null
+  covariates: null
   groups: null
   drop: []
   transpose: false

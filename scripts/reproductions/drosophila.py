@@ -21,8 +21,6 @@ MODELS = {
     "non-linear, output kernel": ("null", "learn"),
 }
 _LINEAR, _FULL = "linear", "non-linear, output kernel"
-# Causes that the fit gave no weight score below this.
-_LEAST_WEIGHT = 0.01
 _CENTRAL, _QUICK_GROUPS, _QUICK_STRIDE = 3, 3, 9
 
 
@@ -79,12 +77,10 @@ def _errors(found: Mapping[str, Found]) -> str:
                 f"{nodes['error'].mean():.3f}",
                 None if name == _LINEAR else f"{difference.mean():+.3f} ± {difference.sem():.3f}",
                 f"{nodes['own_past_error'].mean():.3f}",
-                f"{(edges['score'] > _LEAST_WEIGHT).sum()} of {len(edges):,}",
+                f"{edges['score'].max():.2f}",
             ]
         )
-    return table(
-        ["Model", "Held-out error", "Less linear", "From the own past alone", "Edges with weight"], rows
-    )
+    return table(["Model", "Held-out error", "Less linear", "From the own past alone", "Highest score"], rows)
 
 
 def _central(found: Mapping[str, Found]) -> str:

@@ -93,3 +93,27 @@ def test_a_default_step_waits_for_the_gpu_once(monkeypatch):
     monkeypatch.setattr(_TrainingEpochLoop, "advance", counted)
     kernwerk("train trainer.accelerator=cuda trainer.devices=1 trainer.max_steps=30 solver.warm_start=false")
     assert counts[1:29] == [1] * 28
+
+
+@pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
+@pytest.mark.parametrize(
+    ("columns", "settings"),
+    [
+        (4, "form=joint stability=2 data.covariates=x3"),
+        (4, "lags=1 data.groups={A:[x0,x3],B:x1,C:x2} causes=[A,B] kernels=[linear,laplacian] form=joint"),
+        (4, "lags=1 data.trial=trial remove_offsets=true"),
+        (48, "lags=1 form=additive"),
+    ],
+)
+def test_a_granger_graph_is_that_of_the_cpu(columns, settings):
+    x = np.random.default_rng(0).normal(size=(200, columns)) + 3 * (np.arange(200)[:, None] >= 90)
+    x[1:, 1] += 0.6 * x[:-1, 0]
+    x[1:, 2] += (x[:-1, 0] - x[:, 0].mean()) * (x[:-1, 1] - x[:, 1].mean())
+    pd.DataFrame(x).add_prefix("x").assign(trial=np.arange(200) // 50).to_csv("series.csv", index=False)
+    for folder, where in (("cpu", "device=cpu"), ("gpu", f"device={DEVICE}")):
+        kernwerk(f"granger data.path=series.csv data.features=x* {settings} {where} out={folder}")
+    for name in ("edges", "same_step"):
+        tables = (
+            pd.read_csv(f"{folder}/{name}.csv", index_col=[0, 1]).sort_index() for folder in ("cpu", "gpu")
+        )
+        pd.testing.assert_frame_equal(*tables, rtol=1e-3, atol=1e-4)

@@ -1,4 +1,17 @@
 import numpy as np
+import pandas as pd
+import torch
+from scipy.signal import lfilter
+
+from kernwerk import Ranks
+from kernwerk_plugins.granger._data.cleaning import clean
+from kernwerk_plugins.granger._data.design import Series
+from kernwerk_plugins.granger._data.panel import ColumnRoles, read_panel
+from kernwerk_plugins.granger._inference.regression import Regression
+from kernwerk_plugins.granger._inference.significance import significance
+from kernwerk_plugins.granger._messages import Messages
+from kernwerk_plugins.granger._settings import Settings
+from kernwerk_plugins.kernels import RBF, Linear
 
 
 def chain(seed, trials=10, steps=50, tails=False):
@@ -22,3 +35,29 @@ def selected(edges):
 
 def best(edges, count):
     return set(edges[["cause", "effect"]].head(count).itertuples(index=False, name=None))
+
+
+def slow(seed, steps=300, columns=5, memory=0.5):
+    """Independent AR(1) series."""
+    noise = np.random.default_rng(seed).normal(size=(steps + 50, columns))
+    return lfilter([1], [1, -memory], noise, axis=0)[50:]
+
+
+def pair(steps=300, lag=1, seed=0):
+    """A frame of white series, in which a drives b."""
+    x = np.random.default_rng(seed).normal(size=(steps, 3))
+    x[lag:, 1] += 0.6 * x[:-lag, 0]
+    return pd.DataFrame(x, columns=list("abc"))
+
+
+def p_values(data, lags=1, **settings):
+    """(causes, effects), from the steps of `granger` that the test needs, which take a tenth of its time."""
+    return significance(Regression(design_of(data, lags, **settings), True)).p_values.numpy()
+
+
+def design_of(data, lags=1, groups=None, **settings):
+    cleaned = clean(
+        read_panel(data, ColumnRoles(groups=groups), Messages()), Settings(**settings), Messages()
+    )
+    allowed, kernels = np.ones((len(cleaned.panel.nodes),) * 2, bool), [Linear(), RBF(median_factor=2.0)]
+    return Series.of(cleaned, kernels, allowed, torch.device("cpu"), Ranks()).design(lags)

@@ -89,9 +89,10 @@ class HeatMap:
         title: The heading.
         row_labels: A label for each row.
         column_labels: A label for each column.
-        values: The matrix, (rows, columns).
+        values: The matrix, (rows, columns). A cell that is NaN is left empty.
         row_title: The label of the vertical axis.
         column_title: The label of the horizontal axis.
+        marked: The row and the column of each cell that gets a frame.
     """
 
     title: str
@@ -100,21 +101,28 @@ class HeatMap:
     values: Sequence[Sequence[float]]
     row_title: str = ""
     column_title: str = ""
+    marked: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A directed graph, drawn with its nodes on a circle.
+    """A directed graph, drawn in layers from left to right, or on a circle if it is dense.
 
     Attributes:
         title: The heading.
         nodes: The nodes' names.
         edges: For each edge, its source, its destination and a weight that sets its thickness.
+        signs: Empty, or for each edge 1, −1, or 0 if it is not monotone.
+        lags: Empty, or for each edge its delay in steps.
+        links: Pairs that are linked within one step, with weights. They are drawn dashed, without a head.
     """
 
     title: str
     nodes: Sequence[str]
     edges: Sequence[tuple[str, str, float]]
+    signs: Sequence[int] = ()
+    lags: Sequence[int] = ()
+    links: Sequence[tuple[str, str, float]] = ()
 
 
 Block = Note | Table | Lines | Bars | Intervals | HeatMap | Graph

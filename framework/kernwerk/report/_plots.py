@@ -11,12 +11,12 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
-from matplotlib.patches import FancyArrowPatch
-from matplotlib.path import Path
 from matplotlib.ticker import LogFormatter
 
 from kernwerk.report._blocks import Bars, Graph, HeatMap, Intervals, Lines
+from kernwerk.report._graphs import draw_graph
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A column may be called "$ per $".
@@ -25,11 +25,9 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-_CURVE = [Path.MOVETO, Path.CURVE3, Path.CURVE3]
 _MAX_LABELS = 40  # Along one axis.
 _MAX_PRINTED_CELLS, _MAX_PRINTED_COLUMNS = 64, 8  # A larger heat map has no room for its numbers.
 _MAX_MARKED_POINTS = 29  # More markers would hide the curve.
-_MAX_UNROTATED_NODES = 12  # With more nodes, horizontal labels would overlap.
 _MAX_LABEL_LENGTH = 40
 _MAX_PIXELS = 8000  # Along the longer side.
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -69,11 +67,11 @@ def _render(block: Lines | Bars | Intervals | HeatMap | Graph, **file_options: A
                 _heat_map(figure, axes, block)
             case Graph():
                 figure.set_layout_engine("none")
-                _circular_graph(figure, axes, block)
+                draw_graph(figure, axes, block, _shortened)
         if file_options["format"] == "png":
             file_options["dpi"] = min(150, _MAX_PIXELS / max(figure.get_size_inches()))
         content = io.BytesIO()
-        box = "tight" if isinstance(block, Graph) else None  # Labels stand outside of the ring.
+        box = "tight" if isinstance(block, Graph) else None  # Labels and the legend stand outside.
         figure.savefig(content, bbox_inches=box, **file_options)
     return content.getvalue()
 
@@ -135,61 +133,25 @@ def _intervals(axes: Axes, block: Intervals) -> None:
 
 def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
     values = np.asarray(block.values, dtype=float)
-    limit = np.nanmax(np.abs(values)) or 1.0
-    colours, lowest = ("RdBu_r", -limit) if np.nanmin(values) < 0 else ("Reds", 0.0)
+    limit = np.nanmax(np.abs(values), initial=0) or 1.0
+    colours, lowest = ("RdBu_r", -limit) if (values < 0).any() else ("Reds", 0.0)
+    axes.set_facecolor("0.88")  # It shows through the empty cells.
     aspect: Any = "equal" if len(values) == len(values.T) else "auto"
     figure.colorbar(
         axes.imshow(values, colours, vmin=lowest, vmax=limit, interpolation="none", aspect=aspect)
     )
     if values.size <= _MAX_PRINTED_CELLS and len(values.T) <= _MAX_PRINTED_COLUMNS:
-        for (row, column), value in np.ndenumerate(values):
-            shade = "white" if abs(value) > 0.6 * limit else "black"
+        for row, column in np.argwhere(~np.isnan(values)):
+            shade = "white" if abs(value := values[row, column]) > 0.6 * limit else "black"
             axes.text(column, row, f"{value:.3g}", ha="center", va="center", color=shade, fontsize=8)
+    if block.marked:
+        square = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * (0.46 if len(values) < _MAX_LABELS else 0.7)
+        frames = np.array(block.marked)[:, None, ::-1] + square
+        width = 1.5 if len(values) < _MAX_LABELS else 0.5
+        axes.add_collection(PolyCollection(frames, facecolors="none", edgecolors="black", lw=width), False)
     axes.set(xlabel=block.column_title, ylabel=block.row_title)
     _label(axes.xaxis, block.column_labels, rotation=90 * (sum(len(c) + 2 for c in block.column_labels) > 50))
     _label(axes.yaxis, block.row_labels, rotation=0)
-
-
-def _circular_graph(figure: Figure, axes: Axes, block: Graph) -> None:
-    """Nodes on a circle that grows with their number, so that labels never overlap."""
-    count = len(block.nodes)
-    side = max(4.0, count / 12)
-    figure.set_size_inches(side, side)
-    angles = np.pi / 2 - 2 * np.pi * np.arange(count) / count
-    points = np.c_[np.cos(angles), np.sin(angles)]
-    place = {name: index for index, name in enumerate(block.nodes)}
-    colours = matplotlib.color_sequences["Dark2"]
-    strongest = max((weight for *_, weight in block.edges), default=0) or 1.0
-    for source, destination, weight in sorted(block.edges, key=lambda edge: edge[2]):
-        start, end = points[place[source]], points[place[destination]]
-        # Bent inwards, and a little to the right, so that opposite edges do not coincide.
-        bend = (start + end) * 0.25 + 0.12 * np.array([[0, 1], [-1, 0]]) @ (end - start)
-        strength = (max(weight, 0) / strongest) ** 0.5
-        curve = Path([start + 0.03 * _unit(bend - start), bend, end + 0.04 * _unit(bend - end)], _CURVE)
-        style: dict[str, Any] = {"lw": 0.4 + 1.6 * strength, "alpha": 0.4 + 0.55 * strength}
-        colour = colours[place[source] % len(colours)]
-        axes.add_patch(
-            FancyArrowPatch(path=curve, arrowstyle="-|>", mutation_scale=10, color=colour, **style)
-        )
-    axes.scatter(
-        points[:, 0],
-        points[:, 1],
-        s=40,
-        c=[colours[index % len(colours)] for index in range(count)],
-        zorder=3,
-    )
-    for name, point, degrees in zip(block.nodes, points, np.degrees(angles), strict=True):
-        left = point[0] < -1e-9
-        turn = (degrees + 180 * left) * (count > _MAX_UNROTATED_NODES)
-        x, y = 1.07 * point
-        align = "right" if left else "left"
-        axes.text(x, y, _shortened(name), rotation=turn, rotation_mode="anchor", ha=align, va="center")
-    axes.set(xlim=(-1.1, 1.1), ylim=(-1.1, 1.1), aspect="equal")
-    axes.set_axis_off()
-
-
-def _unit(vector: np.ndarray) -> np.ndarray:
-    return vector / (np.linalg.norm(vector) or 1)
 
 
 def _label(axis: Axis, labels: Sequence[str], rotation: int) -> None:

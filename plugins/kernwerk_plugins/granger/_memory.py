@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from kernwerk import KernwerkError, Ranks
-from kernwerk_plugins.granger._data.design import MAX_OUTPUTS, fold_count, max_features
+from kernwerk_plugins.granger._data.design import fold_count
+from kernwerk_plugins.granger._data.features import MAX_OUTPUTS, max_features
 from kernwerk_plugins.granger._data.panel import Panel
-from kernwerk_plugins.granger._inference.products import product_entries
+from kernwerk_plugins.granger._inference.products import product_bytes
 
 # Of the free memory. The rest is for temporaries that the estimate leaves out.
 _MEMORY_FRACTION = 0.8
@@ -24,8 +25,8 @@ class MemoryPlan:
     allowed: float
 
     @classmethod
-    def of(cls, panel: Panel, kernels: int, ranks: Ranks) -> "MemoryPlan":
-        return cls(panel, kernels, ranks.count, _MEMORY_FRACTION * ranks.free_memory(torch.device("cpu"))[1])
+    def of(cls, panel: Panel, kernels: int, device: torch.device, ranks: Ranks) -> "MemoryPlan":
+        return cls(panel, kernels, ranks.count, _MEMORY_FRACTION * ranks.free_memory(device)[1])
 
     def needed(self, lags: int) -> float:
         """The bytes on each rank. Only what belongs to an effect is divided among them."""
@@ -38,7 +39,7 @@ class MemoryPlan:
             fold_count(rows) * features * (3 * rows + min(features, 2 * rows) + _COEFFICIENT_ARRAYS * own)
         )
         if self.kernels > 1 and 2 * lags * len(sizes) <= rows:  # Shorter series get no tests.
-            entries += product_entries(rows, outputs, lags, own)
+            entries += product_bytes(rows, outputs, lags, own) / 8
         return 8.0 * entries
 
     def fits(self, lags: int) -> bool:

@@ -22,11 +22,15 @@ class Messages:
     def warn(self, text: str) -> None:
         self.warnings.append(text)
 
+    def extend(self, other: "Messages") -> None:
+        self.notes += other.notes
+        self.warnings += other.warnings
+
     def issue_warnings(self) -> None:
         for text in self.warnings:
             warnings.warn(text, KernwerkWarning, stacklevel=3)
 
 
-def format_names(names: Sequence[str]) -> str:
+def format_names(names: Sequence[str], quoted: bool = True) -> str:
     more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(map(repr, names[:_MAX_NAMES])) + more
+    return ", ".join(repr(str(name)) if quoted else name for name in names[:_MAX_NAMES]) + more

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernwerk import Result
-from kernwerk.report import Bars, Block, HeatMap, Note, Table
-from kernwerk_plugins.granger._result import GrangerResult, graph_block
+from kernwerk.report import Bars, Block, HeatMap, Lines, Note, Table
+from kernwerk_plugins.granger._result import GrangerResult, graph_block, shown_edges
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_EDGES_SHOWN, _EDGES_IN_REPORT, _MAX_BARS, _MAX_OUTPUT_KERNELS = 10, 200, 30, 4
+_EDGES_SHOWN, _EDGES_IN_REPORT, _MAX_BARS, _MAX_OUTPUT_KERNELS, _MAX_SHAPES = 10, 200, 30, 4, 24
 _CAVEAT = (
     "An edge means that the cause's past helps to predict the effect, given the past of all other nodes. "
     "It does not prove that changing the cause would change the effect: a series that was not measured, "
@@ -30,6 +30,9 @@ def as_result(found: GrangerResult, path: str) -> Result:
     blocks: list[Block] = [
         Note(_CAVEAT),
         graph_block(found),
+        *([_edge_table("Edges that either test selects", either, _EDGES_IN_REPORT)] if len(either) else []),
+        *_shapes(found),
+        *([_same_step_table(links)] if len(links := found.same_step.query("selected")) else []),
         Bars(
             f"Held-out gain of {which} over its own past",
             "share of error removed",
@@ -41,7 +44,6 @@ def as_result(found: GrangerResult, path: str) -> Result:
             HeatMap(f"Output kernel of {name}", list(kernel), list(kernel), kernel.to_numpy().tolist())
             for name, kernel in list(found.output_kernels.items())[:_MAX_OUTPUT_KERNELS]
         ),
-        *([_edge_table("Edges that either test selects", either, _EDGES_IN_REPORT)] if len(either) else []),
         Table(
             "Held-out squared error, standardised",
             [c.replace("_", " ") for c in nodes],
@@ -54,7 +56,7 @@ def as_result(found: GrangerResult, path: str) -> Result:
         ),
     ]
     summary = _edge_table(
-        "Edges", edges.sort_values("selected", ascending=False, kind="stable"), _EDGES_SHOWN
+        "Edges", edges.sort_values("selected", ascending=False, kind="stable"), _EDGES_SHOWN, brief=True
     )
     title = f"Granger graph of {Path(path).name}"
     return Result(title, _metrics(found), summary, blocks, [_verdict(found), *found.notes])
@@ -66,7 +68,8 @@ def _verdict(found: GrangerResult) -> str:
     return (
         f"{found.edges['selected'].sum()} of {len(found.edges)} edges are selected at a false discovery "
         f"rate of {found.choices['fdr']:g}, with lags up to {found.choices['lags']}. The linear test selects "
-        f"{found.linear_edges['selected'].sum()}."
+        f"{found.linear_edges['selected'].sum()}. Pairs that are linked within one step: "
+        f"{found.same_step['selected'].sum() if found.same_step['p_value'].notna().all() else 'not tested'}."
     )
 
 
@@ -78,26 +81,69 @@ def _metrics(found: GrangerResult) -> dict[str, float]:
         "graph/tested": int(found.tested),
         "graph/selected": int(found.edges["selected"].sum()),
         "graph/linear_selected": int(found.linear_edges["selected"].sum()),
+        "graph/same_step_selected": int(found.same_step["selected"].sum()),
         "graph/joint_nodes": int((found.nodes["form"] == "joint").sum()),
         **{f"validation/{name}": float(value) for name, value in errors.items()},
         **{f"choices/{name}": value for name, value in numbers.items()},
     }
 
 
-def _edge_table(title: str, edges: pd.DataFrame, most: int) -> Table:
-    shown = edges.head(most)[["cause", "effect", "score", "q_value", "linear q", "selected"]]
-    shown = shown.assign(selected=shown["selected"].map({True: "yes", False: "no"}))
-    cells = shown.astype(object).where(shown.notna(), None).to_numpy().tolist()
-    title += f": the first {most} of {len(edges)}" if len(edges) > most else ""
-    return Table(title, ["cause", "effect", "score", "q", "linear q", "selected"], cells)
+def _edge_table(title: str, edges: pd.DataFrame, most: int, brief: bool = False) -> Table:
+    """The brief one fits a terminal."""
+    columns = ["cause", "effect", "lag", "sign", "size", "slope", "gain", "stability", "score", "q_value"]
+    columns = [name for name in columns if name in edges and not (brief and name in ("size", "slope"))]
+    shown = edges.head(most)[[*columns, "linear q", "selected"]].rename(columns={"q_value": "q"})
+    shown = shown.assign(
+        sign=shown["sign"].map({1: "+", -1: "−", 0: "±"}),
+        selected=shown["selected"].map({True: "yes", False: "no"}),
+    )
+    return _table(title, shown, len(edges))
+
+
+def _same_step_table(links: pd.DataFrame) -> Table:
+    shown = links.head(_EDGES_IN_REPORT)[["a", "b", "score", "q_value"]].rename(columns={"q_value": "q"})
+    return _table("Links within one step, which have no direction", shown, len(links))
+
+
+def _table(title: str, shown: pd.DataFrame, total: int) -> Table:
+    title += f": the first {len(shown)} of {total}" if total > len(shown) else ""
+    return Table(title, list(shown), shown.astype(object).where(shown.notna(), None).to_numpy().tolist())
+
+
+def _shapes(found: GrangerResult) -> list[Block]:
+    edges, shapes = shown_edges(found.edges), found.shapes.groupby(["cause", "effect"])
+    is_group = dict(zip(found.nodes["node"], found.nodes["channels"] > 1, strict=True))
+    named = {name: f"mean of {name}, standardised" if grouped else name for name, grouped in is_group.items()}
+    blocks: list[Block] = []
+    for cause, effect, lag in edges[["cause", "effect", "lag"]].head(_MAX_SHAPES).values:
+        own, before = shapes.get_group((cause, effect)), f"{lag} step{'s' * (lag != 1)} before"
+        curve = {"": (own["value"].tolist(), own["contribution"].tolist())}
+        blocks.append(
+            Lines(
+                f"Shape of {cause} → {effect}",
+                f"{named[cause]}, {before}",
+                f"added to {named[effect]}",
+                curve,
+            )
+        )
+    if len(edges) > _MAX_SHAPES:
+        blocks.append(Note(f"shapes.csv also has the shapes of the other {len(edges) - _MAX_SHAPES} edges."))
+    return blocks
 
 
 def _heat_map(title: str, edges: pd.DataFrame, names: list[str]) -> HeatMap:
     scores = edges.pivot(index="cause", columns="effect", values="score").loc[names, names]
-    return HeatMap(title, names, names, scores.to_numpy().tolist(), row_title="cause", column_title="effect")
+    place = {name: index for index, name in enumerate(names)}
+    marked = [
+        (place[cause], place[effect]) for cause, effect in edges.query("selected")[["cause", "effect"]].values
+    ]
+    title += ", with the selected edges framed" if marked else ""
+    return HeatMap(title, names, names, scores.to_numpy().tolist(), "cause", "effect", marked)
 
 
 def _text(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}: {each:.4g}" for key, each in value.items()) or "none"
-    return str(value).lower()
+    if isinstance(value, list):
+        return ", ".join(f"{each:.4g}" for each in value) or "none"
+    return f"{value:.4g}" if isinstance(value, float) else str(value).lower()

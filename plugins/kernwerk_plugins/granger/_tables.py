@@ -2,44 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Design, NodeFeatures
-from kernwerk_plugins.granger._data.panel import Panel
+from kernwerk_plugins.granger._data.design import Design
+from kernwerk_plugins.granger._inference.effects import Effects, shape
+from kernwerk_plugins.granger._inference.stability import possible_edges, q_values
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def edge_table(names: list[str], scores: Tensor, p_values: Tensor | None, fdr: float) -> pd.DataFrame:
-    import pandas as pd
-    from scipy.stats import false_discovery_control
-
-    cause, effect = np.nonzero(~np.eye(len(names), dtype=bool))
-    p = np.full(len(cause), np.nan) if p_values is None else p_values.numpy()[cause, effect]
-    q = p if p_values is None else false_discovery_control(p)
-    columns = {
-        "cause": [names[i] for i in cause],
-        "effect": [names[i] for i in effect],
-        "score": scores.numpy()[cause, effect],
-        "p_value": p,
-        "q_value": q,
-        "selected": q <= fdr,
-    }
-    return pd.DataFrame(columns).sort_values("score", ascending=False, kind="stable", ignore_index=True)
+def edge_table(
+    design: Design, scores: Tensor, p_values: Tensor | None, fdr: float, more: Mapping[str, np.ndarray]
+) -> pd.DataFrame:
+    """`more` has further columns, each as (causes, effects)."""
+    pairs = np.nonzero(~np.eye(design.nodes, dtype=bool))
+    return _pair_table(
+        design, ("cause", "effect"), pairs, possible_edges(design), scores, p_values, fdr, more
+    )
 
 
-def node_table(
-    panel: Panel, nodes: Sequence[NodeFeatures], design: Design, forms: list[str], held_out: dict[str, Tensor]
+def same_step_table(design: Design, scores: Tensor, p_values: Tensor | None, fdr: float) -> pd.DataFrame:
+    is_pair = np.triu(np.ones((design.nodes,) * 2, bool), 1)
+    return _pair_table(design, ("a", "b"), is_pair.nonzero(), is_pair, scores, p_values, fdr, {})
+
+
+def _pair_table(
+    design: Design,
+    ends: tuple[str, str],
+    pairs: tuple[np.ndarray, ...],
+    tested: np.ndarray,
+    scores: Tensor,
+    p_values: Tensor | None,
+    fdr: float,
+    more: Mapping[str, np.ndarray],
 ) -> pd.DataFrame:
     import pandas as pd
 
+    names = np.array([*design.series.cleaned.panel.nodes], object)
+    p = np.full(tested.shape, np.nan) if p_values is None else p_values.numpy()
+    q = p if p_values is None else q_values(p, tested)
+    columns = {"score": scores.numpy(), "p_value": p, "q_value": q, "selected": q <= fdr, **more}
+    table = pd.DataFrame(
+        {end: names[own].tolist() for end, own in zip(ends, pairs, strict=True)}
+        | {name: values[pairs] for name, values in columns.items()}
+    )
+    return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)
+
+
+def shape_table(design: Design, effects: Effects, edges: pd.DataFrame) -> pd.DataFrame:
+    import pandas as pd
+
+    place = {name: index for index, name in enumerate(design.series.cleaned.panel.nodes)}
+    rows = [
+        (cause, effect, value, change)
+        for cause, effect in edges[["cause", "effect"]].values
+        for value, change in zip(*shape(design, effects, place[cause], place[effect]), strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["cause", "effect", "value", "contribution"])
+
+
+def node_table(design: Design, forms: list[str], held_out: dict[str, Tensor]) -> pd.DataFrame:
+    import pandas as pd
+
+    panel, nodes, rows = design.series.cleaned.panel, design.series.nodes, design.rows.cpu()
     channels = np.array([len(node.basis) for node in nodes])
-    remainder = np.array([node.remainder[design.rows].mean().item() for node in nodes])
+    remainder = np.array([node.remainder[rows].mean().item() for node in nodes])
     errors = {name: (values.mean(0).numpy() + remainder) / channels for name, values in held_out.items()}
     own = errors["own_past_error"]
     gain = np.where(own > 1e-12, 1 - errors["error"] / np.maximum(own, 1e-12), 0)
@@ -48,15 +80,13 @@ def node_table(
     )
 
 
-def output_kernels(
-    panel: Panel, nodes: Sequence[NodeFeatures], design: Design, whole: Tensor
-) -> dict[str, pd.DataFrame]:
+def output_kernels(design: Design, whole: Tensor) -> dict[str, pd.DataFrame]:
     import pandas as pd
 
-    found = {}
+    panel, nodes, found = design.series.cleaned.panel, design.series.nodes, {}
     for index, ((name, channels), node) in enumerate(zip(panel.nodes.items(), nodes, strict=True)):
         if len(channels) > 1:
-            own, labels = design.effect == index, [panel.channels[i] for i in channels]
+            own, labels = design.effect.cpu() == index, [panel.channels[i] for i in channels]
             found[name] = pd.DataFrame(
                 (node.basis @ whole[own][:, own] @ node.basis.T).numpy(), labels, labels
             )

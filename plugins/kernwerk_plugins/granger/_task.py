@@ -7,11 +7,13 @@ from dataclasses import dataclass, fields
 from itertools import count
 from typing import Annotated, Any, Literal
 
+import torch
+
 from kernwerk import Kernel, KernwerkError, Reading, Result, Run, Task, check_choice, find_columns
-from kernwerk_plugins.granger._analysis import Form, check_settings, granger
-from kernwerk_plugins.granger._data.cleaning import AutoBool
+from kernwerk_plugins.granger._analysis import granger
 from kernwerk_plugins.granger._data.files import read_groups, read_series
 from kernwerk_plugins.granger._report import as_result
+from kernwerk_plugins.granger._settings import AutoBool, Form, Settings
 
 
 @dataclass(kw_only=True)
@@ -19,26 +21,30 @@ class _DataOptions(Reading):
     """The keys under `data`. Their defaults are in granger.yaml and reading.yaml."""
 
     path: str
-    time: str | None
+    time: str | Sequence[str] | None
     trial: str | None
+    features: str | Sequence[str] | None = None
+    covariates: str | Sequence[str] | None = None
     groups: str | Mapping[str, Any] | None
     drop: str | Sequence[str]
     transpose: bool
 
 
-def _check_trainer(trainer: Mapping[str, Any]) -> None:
-    """Refuse the trainer settings that this task cannot use. The framework starts the processes."""
+def _device_of(trainer: Mapping[str, Any]) -> str:
+    """The framework starts the processes, and makes each one's GPU the current one."""
     for key in trainer:
         check_choice("trainer setting for granger:", key, ["accelerator", "devices", "num_nodes"])
-    if (accelerator := trainer.get("accelerator", "cpu")) not in ("auto", "cpu"):
-        raise KernwerkError(f"granger runs on the CPU, not on {accelerator!r}. Use trainer.accelerator=cpu.")
+    accelerator = trainer.get("accelerator", "cpu")
+    return (
+        "cpu" if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()) else "cuda"
+    )
 
 
 class Granger(Task):
     """Find which series help to predict which others, at a chosen false discovery rate."""
 
     divisible = True
-    written_files = ("edges.csv", "nodes.csv", "graph.graphml", "graph.svg")
+    written_files = ("edges.csv", "same_step.csv", "shapes.csv", "nodes.csv", "graph.graphml", "graph.svg")
 
     def __init__(
         self,
@@ -51,24 +57,41 @@ class Granger(Task):
         remove_offsets: AutoBool = "auto",
         remove_evoked: AutoBool = "auto",
         trainer: dict[str, Any] | None = None,
+        remove_outliers: AutoBool = "auto",
+        transform: str | Sequence[str] | Mapping[str, Any] | None = None,
+        seasons: AutoBool | float | Sequence[float] = "auto",
+        trends: AutoBool = "auto",
+        causes: str | Sequence[str] | None = None,
+        forbidden: Sequence[Sequence[str]] | None = None,
+        min_gain: float | None = None,
+        stability: int = 0,
+        device: str | None = None,
     ) -> None:
-        _check_trainer(trainer or {})
-        check_settings(lags, fdr, form, output_kernel, remove_offsets, remove_evoked)
+        self._device, self._kernels = _device_of(trainer or {}), kernels
+        if device is not None:
+            self._device = device
+        self._settings = Settings(
+            lags=lags,
+            fdr=fdr,
+            form=form,
+            output_kernel=output_kernel,
+            remove_offsets=remove_offsets,
+            remove_evoked=remove_evoked,
+            remove_outliers=remove_outliers,
+            seasons=seasons,
+            trends=trends,
+            transform=transform,
+            causes=causes,
+            forbidden=forbidden,
+            min_gain=min_gain,
+            stability=stability,
+        )
         for key in data:
             check_choice("data setting", key, [field.name for field in fields(_DataOptions)])
         if data["path"] in ("???", None):
             raise KernwerkError("granger needs data.path=FILE, a table with a column for each series.")
         check_choice("value for data.transpose:", data["transpose"], [True, False])
         self._source = _DataOptions(**data)
-        self._settings: dict[str, Any] = {
-            "lags": lags,
-            "fdr": fdr,
-            "kernels": kernels,
-            "form": form,
-            "output_kernel": output_kernel,
-            "remove_offsets": remove_offsets,
-            "remove_evoked": remove_evoked,
-        }
 
     def run(self, run: Run) -> Result:
         source = self._source
@@ -84,9 +107,13 @@ class Granger(Task):
             time=source.time,
             trial=source.trial,
             groups=groups,
+            features=source.features,
+            covariates=source.covariates,
+            kernels=self._kernels,
+            device=self._device,
             progress=lambda stage: run.progress(next(steps), None, stage),
             ranks=run.ranks,
-            **self._settings,
+            **vars(self._settings),
         )
         total = next(steps)
         run.progress(total, total, "done")

@@ -1,23 +1,18 @@
-"""False edges and rankings of `granger` with its defaults, and the level of `hsic_test` on series."""
+"""False edges of `granger` with its defaults, and the level of `hsic_test` on series."""
 
 import multiprocessing
-import time
 import warnings
 from itertools import permutations
 
 import numpy as np
-import pandas as pd
 import torch
 from scipy.signal import lfilter
 from scipy.stats import false_discovery_control
-from sklearn.linear_model import lasso_path
-from sklearn.metrics import roc_auc_score
 
-from kernwerk import KernwerkWarning, read_table
+from kernwerk import KernwerkWarning
 from kernwerk_plugins.granger import granger
 from kernwerk_plugins.hsic import hsic_test
 from pages import Page, table
-from reproductions.public_data import data_file
 
 VARIANTS = {
     "plain": "plain",
@@ -132,47 +127,8 @@ def dependent_samples(runs: int) -> str:
     return table(["Steps", "Shift null rejects", "Gamma null rejects"], rows)
 
 
-def lasso_scores(values: np.ndarray, trial: np.ndarray) -> np.ndarray:
-    """(effects, causes): the largest penalty at which a cause enters a lag-one lasso."""
-    values, within = (values - values.mean(0)) / values.std(0), trial[1:] == trial[:-1]
-    past, now = values[:-1][within], values[1:][within]
-    paths = [lasso_path(past - past.mean(0), y - y.mean(), alphas=np.geomspace(1, 1e-3, 100)) for y in now.T]
-    return np.array([((coefficients != 0) * penalties).max(1) for penalties, coefficients, _ in paths])
-
-
-def known_graphs(files: list[tuple[str, str]], **columns: str) -> list[str]:
-    results = []
-    for file, truth_file in files:
-        frame, truth = read_table(data_file(file)), read_table(data_file(truth_file))
-        started = time.perf_counter()
-        found = granger(frame, **columns)
-        seconds = time.perf_counter() - started
-        names = list(found.nodes["node"])
-        is_edge = pd.DataFrame(truth[names].to_numpy(), names, names).stack()  # By effect, then cause.
-        trial = frame[columns["trial"]].to_numpy() if columns else np.zeros(len(frame))
-        lasso = pd.DataFrame(lasso_scores(frame[names].to_numpy(), trial), names, names).stack()
-        ours, linear = (edges.set_index(["effect", "cause"]) for edges in (found.edges, found.linear_edges))
-        true = is_edge[ours.index]
-        areas = [roc_auc_score(true, s[ours.index]) for s in (ours["score"], linear["score"], lasso)]
-        results.append([*areas, ours["selected"].sum(), true[ours["selected"]].sum(), seconds])
-    *areas, count, true_count, seconds = np.mean(results, 0)
-    return [*(f"{area:.3f}" for area in areas), f"{count:.1f}", f"{true_count:.1f}", f"{seconds:.2g}"]
-
-
 def run(page: Page, quick: bool) -> None:
     warnings.simplefilter("ignore", KernwerkWarning)
-    runs, count = (2, 1) if quick else (200, 5)
+    runs = 2 if quick else 200
     page.put("granger-false-edges", false_edges(runs))
     page.put("dependent-samples", dependent_samples(runs))
-    rows = []
-    for force in (10, 40):
-        files = [(f"lorenz96/F{force}_T500_seed{seed}.csv", "lorenz96/truth.csv") for seed in range(count)]
-        rows.append([f"Lorenz-96, F={force}", *known_graphs(files)])
-    networks = ("ecoli1", "ecoli2", "yeast1", "yeast2", "yeast3")[:count]
-    files = [(f"dream3/{name}.csv", f"dream3/{name}_truth.csv") for name in networks]
-    rows.append(["DREAM3", *known_graphs(files, time="Time", trial="trajectory")])
-    methods = ["Kernwerk", "Its linear model", "Lag-one lasso path"]
-    page.put(
-        "granger-known",
-        table(["Data", *methods, "Edges selected", "Of those, true", "Seconds a graph"], rows),
-    )

@@ -27,7 +27,10 @@ def as_frame(trials):
 
 def test_it_finds_the_quadratic_edge_that_the_linear_model_misses():
     result = granger(chain(0))
-    assert list(result.edges) == ["cause", "effect", "score", "p_value", "q_value", "selected"]
+    assert (
+        " ".join(result.edges)
+        == "cause effect score p_value q_value selected lag sign combined_score size slope gain"
+    )
     assert len(result.edges) == 12
     assert selected(result.edges) == best(result.edges, 2) == set(result.to_networkx().edges) == CHAIN
     assert selected(result.linear_edges) == {("x0", "x1")}
@@ -129,11 +132,12 @@ def test_short_series_are_ranked_but_not_tested():
 
 def test_troublesome_columns_are_named():
     frame = pd.DataFrame(noise(200), columns=list("abcd"))
-    frame = frame.assign(flat=0.1, twin=2 * frame["a"], rising=frame["d"] + np.arange(200) / 20)
-    result = granger(frame.assign(t=np.arange(200) + 0.3 * (np.arange(200) % 2)), time="t", lags=1)
+    frame = frame.assign(flat=0.1, twin=2 * frame["a"], rising=frame.pop("d") + np.arange(200) / 20)
+    frame["t"] = np.arange(200) + 0.3 * (np.arange(200) % 2)
+    result = granger(frame, time="t", lags=1, trends=False)
     for text in (
         "constant, and can have no edges: 'flat'",
-        "'a = twin'",
+        "'twin' (of 'a')",
         "false edges: 'rising'",
         "'t' are uneven",
     ):
@@ -164,8 +168,8 @@ def test_an_index_of_weekdays_is_the_clock_in_either_order_and_leaves_room_for_l
         (noise() + 2 * np.sin(np.arange(400) / 4)[:, None], "cycle"),
     ],
 )
-def test_random_walks_and_seasons_are_warned_of(data, text):
-    assert any(text in warning for warning in granger(data, lags=1, kernels="linear").warnings)
+def test_random_walks_and_seasons_that_stay_are_warned_of(data, text):
+    assert any(text in warning for warning in granger(data, lags=1, kernels="linear", seasons=False).warnings)
 
 
 FRAME = as_frame(chain(0, trials=2))
@@ -191,6 +195,24 @@ FRAME = as_frame(chain(0, trials=2))
         (noise(), {"time": "t"}, "columns of a DataFrame"),
         (noise(), {"fdr": 5}, "between 0 and 1"),
         (noise(), {"lags": 0}, "from 1 up"),
+        (noise(), {"seasons": 1}, "periods of 2 steps or more"),
+        (noise(), {"seasons": "yearly"}, "auto, false, or periods"),
+        (noise(), {"transform": {"x0": "lgo"}}, "Did you mean 'log'"),
+        (noise(), {"transform": {"x00": "log"}}, "column in transform: 'x00'. Did you mean 'x0'"),
+        (noise(), {"transform": "log"}, "'x1' is -0.132105 at row 1, which has no logarithm"),
+        (noise(), {"forbidden": ("x0", "x1")}, "list of pairs"),
+        (noise(), {"forbidden": [("x0", "y")]}, "in forbidden: 'y'"),
+        (noise(), {"forbidden": [("*", "*")]}, "no edge to look for"),
+        (noise(), {"causes": []}, "causes is empty"),
+        (noise(), {"covariates": "x[123]"}, "at least two nodes"),
+        (
+            FRAME.assign(id=FRAME["x0"].astype(str) + "!"),
+            {"trial": "who", "covariates": "id"},
+            "100 categories",
+        ),
+        (noise(), {"min_gain": 5}, "a share from 0"),
+        (noise(), {"stability": True}, "whole number"),
+        (noise(), {"device": "gpu"}, "Use device=cpu"),
         (noise(), {"form": "jont"}, "Did you mean 'joint'"),
     ],
 )
@@ -206,6 +228,14 @@ def test_lorenz96(real_data):
         truth[cause][truth.columns.get_loc(effect)] for cause, effect in edges[["cause", "effect"]].values
     ]
     assert roc_auc_score(true, edges["score"]) > 0.995
+
+
+@pytest.mark.slow
+def test_links_within_a_step_rank_a_brain_network_that_lags_cannot(real_data):
+    edges = granger(read_table(real_data("graphs/netsim.csv.gz"))).edges
+    truth = {*map(tuple, read_table(real_data("graphs/netsim_truth.csv")).values)}
+    true = [(cause, effect) in truth for cause, effect in edges[["cause", "effect"]].values]
+    assert roc_auc_score(true, edges["combined_score"]) > 0.9
 
 
 @pytest.mark.slow

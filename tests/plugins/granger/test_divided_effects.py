@@ -32,6 +32,10 @@ CASES = {
         {"lags": 1, "groups": {"A": [0], "B": [1, 2], "C": [3]}},
     ),
     "products": (products(), {"lags": 1}),
+    "candidates and windows": (
+        chain(0, 4),
+        {"lags": 1, "causes": "x[01]", "covariates": "x3", "stability": 2},
+    ),
     "two joint nodes": (chain(2, 2)[:, :, 1:3], {"lags": 2, "form": "joint"}),
     "too short, one constant": (chain(3, 1, 25)[0] * [1, 1, 1, 0], {"lags": 1}),
 }
@@ -52,7 +56,7 @@ def work_done(ranks):
 
     with (
         counted(batched, "conjugate_gradients", lambda _, right, *rest: right.shape[2]),
-        counted(significance, "_score_test", lambda _, residuals, inflation: len(residuals)),
+        counted(significance, "_statistic", lambda basis, fit, _: len(basis) * len(fit.outputs)),
         counted(joint, "_fit_kernel_ridge", lambda *_: 1),
         counted(_residuals, "hsic_test", lambda *_: 1),
     ):
@@ -90,10 +94,9 @@ def test_ranks_divide_the_effects_and_match_one_process(count):
             assert (found.notes, found.warnings, warned) == (expected.notes, expected.warnings, issued)
             for key, value in expected.choices.items():
                 assert found.choices[key] == pytest.approx(value), (name, key)
-            for table in ("edges", "linear_edges"):
-                pair = (
-                    getattr(r, table).set_index(["cause", "effect"]).sort_index() for r in (found, expected)
-                )
+            for table in ("edges", "linear_edges", "same_step", "shapes"):
+                pair = [getattr(r, table) for r in (found, expected)]
+                pair = (each.set_index([*each][:2]).sort_index(kind="stable") for each in pair)
                 pd.testing.assert_frame_equal(*pair, rtol=1e-6, atol=1e-9, obj=name)
             pd.testing.assert_frame_equal(found.nodes, expected.nodes, rtol=1e-6, obj=name)
             for node, kernel in expected.output_kernels.items():
@@ -106,10 +109,6 @@ def test_ranks_divide_the_effects_and_match_one_process(count):
         pd.testing.assert_frame_equal(result["rounding"], results[0]["rounding"], check_exact=True)
 
 
-@pytest.mark.parametrize(
-    ("trainer", "message"),
-    [({"accelerator": "gpu"}, "runs on the CPU"), ({"device": 2}, "Did you mean 'devices'")],
-)
-def test_a_trainer_setting_that_cannot_be_honoured_is_refused(trainer, message):
-    with pytest.raises(KernwerkError, match=message):
-        Granger({"path": "f.csv"}, trainer=trainer)
+def test_a_trainer_setting_that_cannot_be_honoured_is_refused():
+    with pytest.raises(KernwerkError, match="Did you mean 'devices'"):
+        Granger({"path": "f.csv"}, trainer={"device": 2})

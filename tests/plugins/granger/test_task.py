@@ -1,11 +1,12 @@
 from xml.etree import ElementTree
 
 import networkx as nx
+import numpy as np
 import pandas as pd
 import pytest
 
 from kernwerk_plugins.granger import granger
-from reference.series import CHAIN, chain, selected
+from reference.series import CHAIN, chain, pair, selected, slow
 
 TRIALS = "granger data.path=f.csv data.time=t data.trial=trial lags=1"
 
@@ -29,6 +30,28 @@ def test_the_files_all_tell_the_same_graph(kernwerk, frame):
     page = (finished.folder / "report.html").read_text()
     for text in ("does not prove", "Scores of the linear model", "over its own past", ">cause</text>"):
         assert text in page
+    for text in ("Shape of x1 → x2", "selected edges framed", "not monotone", "lag in steps"):
+        assert text in page
+    assert ">nan<" not in page
+    assert (graph.edges["x0", "x1"]["lag"], graph.edges["x0", "x1"]["sign"]) == (1, 1)
+    assert len(pd.read_csv(finished.folder / "same_step.csv")) == 6
+    assert selected(pd.read_csv(finished.folder / "shapes.csv").assign(selected=True)) == CHAIN
+
+
+def test_each_setting_for_real_series_has_an_override(kernwerk):
+    frame = pair().assign(d=slow(1)[:, 0], z=slow(2)[:, 0], note="x", y=1990 + np.arange(300) // 12)
+    frame.assign(m=frame.index % 12 + 1, a=np.exp(frame["a"].cumsum() / 50))[::-1].to_csv(
+        "f.csv", index=False
+    )
+    finished = kernwerk(
+        "granger data.path=f.csv data.time=[y,m] data.features=[a,b,c] data.covariates=z lags=1 device=cpu "
+        "transform={a:[log,diff]} seasons=12 trends=false remove_outliers=false causes=[a,c] "
+        "forbidden=[[c,a]] min_gain=0.01 stability=2"
+    )
+    edges = pd.read_csv(finished.folder / "edges.csv")
+    assert (selected(edges), len(edges), (edges["score"] > 0).sum()) == ({("a", "b")}, 6, 3)
+    assert edges["stability"][0] == 1
+    assert "a season of 12 steps" in " ".join(finished.out.split())
 
 
 def test_names_stay_text(kernwerk, frame):

@@ -1,109 +1,73 @@
-"""Detect and remove per-trial offsets and evoked responses, which cause false edges."""
+"""The steps that take out of the series what would make false edges or hide true ones, in order."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 import torch
 
 from kernwerk import Scaler
-from kernwerk_plugins.granger._data.panel import Panel, means_by
+from kernwerk_plugins.granger._data.dependence import redundant_channels
+from kernwerk_plugins.granger._data.outliers import without_outliers
+from kernwerk_plugins.granger._data.panel import Panel
+from kernwerk_plugins.granger._data.term_search import find_terms
+from kernwerk_plugins.granger._data.terms import Term, harmonics, note_terms, subtracted
+from kernwerk_plugins.granger._data.trials import without_trial_effects
 from kernwerk_plugins.granger._messages import Messages
+from kernwerk_plugins.granger._settings import Settings
 
-AutoBool = bool | Literal["auto"]
-
-# The significance level of both tests, a conventional one.
-_LEVEL = 0.01
-# The thirds of a trial are correlated in any slow series: by this F ratio for AR(0.9) over 50 steps.
-_SLOW_SERIES_RATIO = 2.0
+# A period that the user gives gets all its harmonics up to this many, and one for every 20 rows at most.
+_MAX_HARMONICS, _ROWS_PER_HARMONIC = 12, 20
 
 
 @dataclass(frozen=True)
 class CleanedPanel:
-    #: Standardised.
+    #: Standardised, with outliers as missing values.
     panel: Panel
+    #: For each channel, what turns a standardised value back into the data's units.
+    means: np.ndarray
+    scales: np.ndarray
     offsets_removed: bool
     evoked_removed: bool
-    #: For each row, the fraction of its noise that was removed with the evoked response.
-    leverage: np.ndarray
+    terms: list[Term]
+    #: The channels that are no causes, because they are combinations of others.
+    redundant: list[int]
+
+    @property
+    def leverage(self) -> np.ndarray:
+        """For each row, the fraction of its noise that was removed with the evoked response."""
+        shared = np.bincount(self.panel.time_index)[self.panel.time_index]
+        return np.where(shared > 1, 1 / shared, 0) * self.evoked_removed
 
 
-def clean(panel: Panel, offsets: AutoBool, evoked: AutoBool, messages: Messages) -> CleanedPanel:
-    values = _standardised(panel.values)
-    shared = np.bincount(panel.time_index)[panel.time_index]
-    several = panel.trials > 1
-    if evoked == "auto":
-        evoked = several and _has_evoked_response(values, panel, shared)
-    if evoked := evoked and several:
-        # Subtract each trial's mean first, or the response would jump where a short trial ends.
-        response = means_by(values - means_by(values, panel.trial), panel.time_index)
-        values = values - np.where(shared[:, None] > 1, response, 0)
-        messages.note("A response that the trials share was removed. remove_evoked=false keeps it.")
-    if offsets == "auto":
-        offsets = several and _has_offsets(values, panel)
-    if offsets := offsets and several:
-        values = values - means_by(values, panel.trial)
-        messages.note("Each trial's own offset was removed. remove_offsets=false keeps it.")
-    # What is left of a series that was all offset or response is rounding, and must not be scaled up.
-    values = _standardised(np.where(np.nanstd(values, 0) > 1e-9, values, 0 * values))
-    leverage = np.where(shared > 1, 1 / shared, 0) * evoked
-    return CleanedPanel(replace(panel, values=values), bool(offsets), bool(evoked), leverage)
-
-
-def _standardised(values: np.ndarray) -> np.ndarray:
-    tensor = torch.tensor(values)
-    scaled = Scaler.of(tensor).apply(tensor, torch.float64).numpy()
-    return np.where(np.nanmax(values, 0) > np.nanmin(values, 0), scaled, 0 * values)
-
-
-def _has_evoked_response(values: np.ndarray, panel: Panel, shared: np.ndarray) -> bool:
-    """An analysis of variance over time, with fewer degrees of freedom for autocorrelated series."""
-    values = np.where(shared[:, None] > 1, values - means_by(values, panel.trial), np.nan)
-    times, rows = len(np.unique(panel.time_index[shared > 1])), (shared > 1).sum()
-    if times < 3:
-        return False
-    rest = np.nan_to_num(values - means_by(values, panel.time_index))
-    within = np.square(rest).sum(0)
-    inflation = np.ones_like(within)
-    for lag in range(1, min(times // 3, 50) + 1):
-        pairs = np.flatnonzero(panel.run_length >= lag)
-        inflation += 2 * np.square((rest[pairs] * rest[pairs - lag]).sum(0) / np.maximum(within, 1e-12))
-    between = np.nansum(np.square(values), 0) - within
-    return _f_test(between, within, times - 1, rows - times - panel.trials + 1, 1.0, inflation)
-
-
-def _has_offsets(values: np.ndarray, panel: Panel) -> bool:
-    """Whether trials differ from each other far more than the thirds of one trial do."""
-    lengths = np.bincount(panel.trial)
-    position = np.arange(len(values)) - (lengths.cumsum() - lengths)[panel.trial]
-    third = 3 * panel.trial + 3 * position // lengths[panel.trial]
-    means = means_by(values, panel.trial)
-    between, within = (
-        np.square(means - means.mean(0)).sum(0),
-        np.square(means_by(values, third) - means).sum(0),
+def clean(panel: Panel, settings: Settings, messages: Messages) -> CleanedPanel:
+    panel = without_outliers(panel, bool(settings.remove_outliers), messages)
+    values, means, scales = standardised(panel.values)
+    panel = replace(panel, values=values)
+    redundant = redundant_channels(panel, messages)
+    values, offsets, evoked = without_trial_effects(
+        panel, settings.remove_offsets, settings.remove_evoked, messages
     )
-    return _f_test(
-        between, within, panel.trials - 1, len(np.unique(third)) - panel.trials, _SLOW_SERIES_RATIO
+    panel = replace(panel, values=values)
+    most = max(1, min(_MAX_HARMONICS, len(values) // _ROWS_PER_HARMONIC))
+    given = [*dict.fromkeys(term for period in settings.periods for term in harmonics(period, most))]
+    # An evoked response holds every function of time that the trials share.
+    searches = settings.searches_seasons, bool(settings.trends)
+    if terms := [] if evoked else find_terms(panel, given, *searches, offsets):
+        values = values.copy()
+        values[:, panel.series], has = subtracted(
+            values[:, panel.series], terms, panel, offsets, selective=True
+        )
+        note_terms(terms, has, panel, messages)
+    # What is left of a series that was all offset, response or season is rounding, and must not be scaled up.
+    values, _, left = standardised(np.where(np.nanstd(values, 0) > 1e-7, values, 0 * values))
+    return CleanedPanel(
+        replace(panel, values=values), means, scales * left, offsets, evoked, terms, redundant
     )
 
 
-def _f_test(
-    between: np.ndarray,
-    within: np.ndarray,
-    between_df: int,
-    within_df: int,
-    null_ratio: float,
-    inflation: np.ndarray | float = 1.0,
-) -> bool:
-    """Whether the F ratio is significantly above `null_ratio`, in any one channel or pooled over all."""
-    from scipy.special import fdtrc
-
-    varies = between + within > 1e-9
-    if within_df < 1 or not varies.any():
-        return False
-    ratios = (between / between_df / (np.maximum(within, 1e-12) / within_df) / null_ratio)[varies]
-    shares = (np.ones(len(between)) / inflation)[varies]
-    each = fdtrc(between_df * shares, within_df * shares, np.maximum(ratios, 0))
-    pooled = between[varies].sum() / between_df / (max(within[varies].sum(), 1e-12) / within_df) / null_ratio
-    together = fdtrc(between_df * shares.sum(), within_df * shares.sum(), max(pooled, 0))
-    return bool(min(each.min() * len(each), together) < _LEVEL)
+def standardised(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """With the means and the scales. A constant column becomes exactly 0."""
+    scaler = Scaler.of(tensor := torch.tensor(values))
+    varies = np.nanmax(values, 0) > np.nanmin(values, 0)
+    scaled = np.where(varies, scaler.apply(tensor, torch.float64).numpy(), 0 * values)
+    return scaled, scaler.mean.numpy(), scaler.scale.numpy()

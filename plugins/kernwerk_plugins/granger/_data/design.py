@@ -1,72 +1,138 @@
-"""Low-rank features of every node, made once, and the lagged regression that all effects share."""
+"""The lagged regression that all effects share."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kernwerk import Kernel, Ranks
-from kernwerk_plugins.granger._data.panel import Panel
-from kernwerk_plugins.linalg import NystromFeatures
-
-# A node with more channels than this is predicted in its leading principal components.
-MAX_OUTPUTS = 12
-# A kernel on one channel has a low effective rank, and each further feature costs the test power.
-_FEATURES_PER_CHANNEL, _MAX_FEATURES = 4, 12
-# Four times the features that are kept, so that the leading components are accurate.
-_LANDMARKS = 48
+from kernwerk_plugins.granger._data.cleaning import CleanedPanel
+from kernwerk_plugins.granger._data.features import NodeFeatures, kernel_features, make_node
+from kernwerk_plugins.granger._data.terms import term_columns
 
 
 @dataclass(frozen=True)
-class NodeFeatures:
-    #: (rows, outputs): the channels, or their leading components.
-    values: Tensor
-    #: (channels, outputs), with orthonormal columns.
-    basis: Tensor
-    #: For each kernel, (rows, features) that are uncorrelated and have variance 1 in total.
-    features: list[Tensor]
-    #: For each row, the squared part of the channels that `values` leaves out.
-    remainder: Tensor
+class Series:
+    """All that a design is made from."""
+
+    cleaned: CleanedPanel
+    nodes: Sequence[NodeFeatures]
+    #: (rows, features), of all covariates.
+    covariates: Tensor
+    #: (causes, effects): the edges that may exist.
+    allowed: Tensor
+    device: torch.device
+    ranks: Ranks
+
+    @classmethod
+    def of(
+        cls,
+        cleaned: CleanedPanel,
+        kernels: Sequence[Kernel],
+        allowed: np.ndarray,
+        device: torch.device,
+        ranks: Ranks,
+    ) -> "Series":
+        """Features are many small calls, so they are made on the CPU."""
+        panel, values = cleaned.panel, torch.from_numpy(cleaned.panel.values)
+
+        def node(name: str) -> NodeFeatures:
+            inputs = [channel for channel in panel.nodes[name] if channel not in cleaned.redundant]
+            return make_node(name, values[:, panel.nodes[name]], values[:, inputs], kernels)
+
+        covariates = [values[:, :0]]
+        for name, own in panel.covariates.items():
+            further = kernel_features(name, values[:, own], kernels) if len(own) == 1 else []
+            covariates += [values[:, own].nan_to_num(), *further]
+        nodes = ranks.map(node, [*panel.nodes])
+        return cls(
+            cleaned, nodes, torch.cat(covariates, 1), torch.from_numpy(allowed).to(device), device, ranks
+        )
+
+    @cached_property
+    def values(self) -> Tensor:
+        """(rows, outputs), of all nodes."""
+        return torch.cat([node.values for node in self.nodes], 1).to(self.device)
+
+    @cached_property
+    def features(self) -> Tensor:
+        """(rows, features), by node and then by kernel."""
+        return torch.cat([block for node in self.nodes for block in node.features], 1).to(self.device)
+
+    def design(self, lags: int, rows: np.ndarray | None = None) -> "Design":
+        panel, device = self.cleaned.panel, self.device
+        rows = panel.rows(lags) if rows is None else rows
+        at, controls = torch.from_numpy(rows).to(device), Controls(self, rows, lags)
+        sizes = torch.tensor([[block.shape[1] for block in node.features] for node in self.nodes])
+        cause, kernel = torch.cartesian_prod(*map(torch.arange, (lags, *sizes.shape)))[:, 1:].T.to(device)
+        return Design(
+            self,
+            at,
+            lags,
+            controls,
+            controls.removed(torch.cat([self.features[at - lag] for lag in range(1, lags + 1)], 1)),
+            controls.removed(self.values[at]),
+            torch.repeat_interleave(sizes.flatten().repeat(lags)).to(device),
+            torch.repeat_interleave(torch.tensor([node.values.shape[1] for node in self.nodes])).to(device),
+            cause,
+            kernel,
+            *(part.to(device) for part in _folds(rows, panel.trial[rows], lags)),
+            self.allowed,
+            self.ranks,
+        )
 
 
-def max_features(channels: int) -> int:
-    """Of one kernel on one node."""
-    return min(_FEATURES_PER_CHANNEL * channels, _MAX_FEATURES)
+class Controls:
+    """What every model has for free: a mean or one for each trial, the terms of time, and the covariates."""
 
+    def __init__(self, series: Series, rows: np.ndarray, lags: int) -> None:
+        cleaned, device = series.cleaned, series.device
+        trial = np.unique(cleaned.panel.trial[rows] * cleaned.offsets_removed, return_inverse=True)[1]
+        #: For each row, which mean it has, and how many rows share that.
+        self.level, self.counts = (
+            torch.from_numpy(v).to(device) for v in (trial, np.bincount(trial)[trial, None])
+        )
+        self._levels = int(trial.max()) + 1
+        # A shift is blurred by the lags, so it comes at each. The other terms are their own lags.
+        shifts = [term for term in cleaned.terms if term.kind == "shift"]
+        lagged = torch.cat([torch.from_numpy(term_columns(shifts, cleaned.panel)), series.covariates], 1)
+        columns = torch.from_numpy(term_columns(cleaned.terms, cleaned.panel))[rows]
+        columns = torch.cat([columns, *(lagged[rows - lag] for lag in range(lags + 1))], 1).to(device)
+        self._basis = orthonormal_basis(self._centred(columns / columns.norm(dim=0).clamp_min(1e-12)))
+        fitted = self._basis.square().sum(1, keepdim=True)
+        #: (rows, 1), of these and of the evoked response.
+        self.leverage = (
+            torch.from_numpy(cleaned.leverage[rows, None]).to(device) + 1 / self.counts.double() + fitted
+        )
+        #: What errors are multiplied by, as these were fitted on the held-out rows too (Craven and Wahba).
+        self.optimism = (1 - fitted.mean()).clamp_min(0.1) ** -2
 
-def make_node(name: str, channels: Tensor, kernels: Sequence[Kernel]) -> NodeFeatures:
-    """Orthogonalise each kernel's features against earlier ones, so that none repeats the linear part."""
-    complete = ~channels.isnan().any(1)
-    channels = channels.nan_to_num()
-    basis = torch.eye(channels.shape[1], dtype=torch.float64)
-    if channels.shape[1] > MAX_OUTPUTS:
-        basis = torch.linalg.svd(channels[complete], full_matrices=False).Vh[:MAX_OUTPUTS].T
-    values = channels @ basis
-    features, candidates = list[Tensor](), NystromFeatures.candidates(channels[complete])
-    for kernel in kernels:
-        fitted, label = deepcopy(kernel).double().fit(channels[complete]), f"{name}: {type(kernel).__name__}"
-        block = NystromFeatures.by_pivoting(fitted, candidates, _LANDMARKS, label)(channels)
-        size = block[complete].square().sum()
-        block = block - block[complete].mean(0)
-        for earlier in features:
-            known = earlier[complete]
-            block = block - earlier @ (known.T @ block[complete] / known.square().sum(0)[:, None])
-        _, singular, axes = torch.linalg.svd(block[complete], full_matrices=False)
-        nonzero = (singular.square() > 1e-8 * size) & (singular > 0.01 * singular[:1])
-        block = block @ axes[nonzero][: max_features(len(basis))].T
-        features.append(block / block[complete].square().mean(0).sum().sqrt())
-    return NodeFeatures(values, basis, features, (channels - values @ basis.T).square().sum(1))
+    def removed(self, v: Tensor) -> Tensor:
+        v = self._centred(v)
+        return residualised(v, self._basis) if self._basis.shape[1] else v
+
+    def _centred(self, v: Tensor) -> Tensor:
+        if self._levels == 1:
+            return v - v.mean(0)
+        return (
+            v - v.new_zeros(self._levels, v.shape[1]).index_add_(0, self.level, v)[self.level] / self.counts
+        )
 
 
 @dataclass(frozen=True)
 class Design:
-    """The lagged regression of y on x, where x has a block of features for each lag, node and kernel."""
+    """The regression of y on x, which has a block of features for each lag, node and kernel.
 
+    The controls have been projected out of both.
+    """
+
+    series: Series
     rows: Tensor
     lags: int
+    controls: Controls
     x: Tensor
     y: Tensor
     #: The block of each column of x, and the node of each column of y.
@@ -75,61 +141,83 @@ class Design:
     #: The node and the kernel of each block.
     cause: Tensor
     kernel: Tensor
-    #: (folds, rows): which rows each fold trains on, and which it holds out.
+    #: (folds, rows): which rows each fold trains on, and which it holds out. Those are consecutive.
     trains: Tensor
     tests: Tensor
-    #: How many nodes y has.
-    nodes: int
+    #: (causes, the nodes of y)
+    allowed: Tensor
     ranks: Ranks
+
+    @property
+    def nodes(self) -> int:
+        """How many nodes y has."""
+        return self.allowed.shape[1]
 
     @property
     def share(self) -> slice:
         """The effects that this rank works on."""
         return self.ranks.share(self.nodes)
 
+    @property
+    def own_outputs(self) -> Tensor:
+        """Which columns of y belong to this rank's effects."""
+        return (self.effect >= self.share.start) & (self.effect < self.share.stop)
+
+    @cached_property
     def local(self) -> "Design":
         """The regression of this rank's effects alone, which are numbered from 0 in it."""
-        if self.ranks.count == 1:
-            return self
-        start, stop = self.share.start, self.share.stop
-        own = (self.effect >= start) & (self.effect < stop)
-        return replace(
-            self, y=self.y[:, own], effect=self.effect[own] - start, nodes=stop - start, ranks=Ranks()
-        )
+        own, share = self.own_outputs, self.share
+        effect, allowed = self.effect[own] - share.start, self.allowed[:, share]
+        return replace(self, y=self.y[:, own], effect=effect, allowed=allowed, ranks=Ranks())
+
+    @cached_property
+    def fold_sizes(self) -> list[int]:
+        return self.tests.sum(1).tolist()
+
+    @property
+    def is_own(self) -> Tensor:
+        """(causes, this rank's effects)"""
+        nodes = torch.arange(len(self.allowed), device=self.x.device)
+        return nodes[:, None] == nodes[self.share]
+
+    def past(self, lag: int) -> Tensor:
+        """All nodes' outputs so many steps before y, without the controls."""
+        return self.controls.removed(self.series.values[self.rows - lag])
 
     def gather(self, values: Tensor) -> Tensor:
         """Concatenate all ranks' values along the last dimension, which is their effects or outputs."""
-        return torch.cat(self.ranks.collect(values), -1)
+        if self.ranks.count == 1:
+            return values
+        return torch.cat(self.ranks.collect(values.cpu()), -1).to(values.device)
 
     def by_effect(self, values: Tensor) -> Tensor:
         """Sums over each node's outputs, which are the last dimension."""
+        if len(self.effect) == self.nodes:
+            return values
         return values.new_zeros(*values.shape[:-1], self.nodes).index_add_(-1, self.effect, values)
 
 
-def make_design(
-    nodes: Sequence[NodeFeatures], panel: Panel, rows: np.ndarray, lags: int, ranks: Ranks | None = None
-) -> Design:
-    at = torch.from_numpy(rows)
-    blocks = [
-        (features[at - lag], cause, kernel)
-        for lag in range(1, lags + 1)
-        for cause, node in enumerate(nodes)
-        for kernel, features in enumerate(node.features)
-    ]
-    parts, causes, kernels = zip(*blocks, strict=True)
-    return Design(
-        at,
-        lags,
-        torch.cat(parts, 1),
-        torch.cat([node.values[at] for node in nodes], 1),
-        torch.repeat_interleave(torch.tensor([part.shape[1] for part in parts])),
-        torch.repeat_interleave(torch.tensor([node.values.shape[1] for node in nodes])),
-        torch.tensor(causes),
-        torch.tensor(kernels),
-        *_folds(rows, panel.trial[rows], lags),
-        len(nodes),
-        ranks or Ranks(),
-    )
+def orthonormal_basis(columns: Tensor) -> Tensor:
+    """Of (..., rows, k), whose columns had norms of about 1. A direction that is rounding becomes zeros."""
+    return columns @ inverse_root(columns.mT @ columns)
+
+
+def inverse_root(gram: Tensor) -> Tensor:
+    """A matrix W with Wᵀ·gram·W = I, but for the directions that are rounding."""
+    values, vectors = torch.linalg.eigh(gram)
+    return vectors * torch.where(values > 1e-7, values.rsqrt(), 0)[..., None, :]
+
+
+def residualised(v: Tensor, basis: Tensor) -> Tensor:
+    return v - basis @ (basis.mT @ v)
+
+
+def padded(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row of a mask, the positions of its true entries, and which of those are no padding."""
+    counts = mask.sum(-1, keepdim=True)
+    width = int(counts.max()) if counts.numel() else 0
+    positions = (~mask).to(torch.int8).argsort(dim=-1, stable=True)[..., :width]
+    return positions, torch.arange(width, device=mask.device) < counts
 
 
 def fold_count(rows: int) -> int:

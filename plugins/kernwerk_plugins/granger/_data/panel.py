@@ -3,82 +3,152 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kernwerk import KernwerkError, find_columns, group_columns, numeric_columns
+from kernwerk_plugins.granger._data.clock import complete, find_clock, read_clock
 from kernwerk_plugins.granger._messages import Messages, format_names
+from kernwerk_plugins.granger._settings import as_names, matching
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# In units of the median time step: a gap is halfway to a missed step, and months differ by a tenth.
-_GAP, _UNEVEN = 1.5, 0.12
+_INDEX = "the index"
+# Each category of a covariate costs a degree of freedom at each lag. More are probably identifiers.
+_MAX_CATEGORIES = 60
+
+
+@dataclass(frozen=True)
+class ColumnRoles:
+    """What the user has said of the table's columns."""
+
+    time: Any = None
+    trial: str | None = None
+    groups: Mapping[str, Any] | None = None
+    features: Any = None
+    covariates: Any = None
 
 
 @dataclass(frozen=True)
 class Panel:
-    #: (rows, channels), with NaN where a value is missing.
+    #: (rows, channels), with NaN where a value is missing. The covariates come last.
     values: np.ndarray
     channels: list[str]
-    #: The positions of each node's channels.
+    #: The positions of each node's channels, and of each covariate's.
     nodes: dict[str, list[int]]
-    #: For each row: its trial, its time step across trials, and the number of consecutive rows before it.
+    covariates: dict[str, list[int]]
+    #: For each row, as in `Clock`.
     trial: np.ndarray
-    time_index: np.ndarray
+    step: np.ndarray
     run_length: np.ndarray
+    labels: np.ndarray
 
     @property
     def trials(self) -> int:
         return int(self.trial.max()) + 1
+
+    @property
+    def series(self) -> slice:
+        """The channels that belong to nodes."""
+        return slice(len(self.channels) - sum(map(len, self.covariates.values())))
+
+    @cached_property
+    def time_index(self) -> np.ndarray:
+        """Numbers the steps that occur."""
+        return np.unique(self.step, return_inverse=True)[1]
 
     def rows(self, lags: int, ignore_missing: bool = False) -> np.ndarray:
         """The rows that are complete, with as many complete rows right before them."""
         usable = self.run_length >= lags
         if not ignore_missing:
             incomplete = np.isnan(self.values).any(1)
-            for lag in range(lags + 1):
+            for lag in range(min(lags, len(usable)) + 1):
                 usable &= ~np.roll(incomplete, lag)
         return np.flatnonzero(usable)
 
+    def without_starts(self, count: int) -> Panel:
+        """Less the first rows of each trial, and those after each gap."""
+        kept = self.run_length >= count
+        return replace(
+            self,
+            values=self.values[kept],
+            trial=np.unique(self.trial[kept], return_inverse=True)[1],
+            step=self.step[kept],
+            run_length=self.run_length[kept] - count,
+            labels=self.labels[kept],
+        )
 
-def read_panel(
-    data: Any, time: str | None, trial: str | None, groups: Mapping[str, Any] | None, messages: Messages
-) -> Panel:
+    def differences(self, values: np.ndarray) -> np.ndarray:
+        """From the row before, and NaN where there is none."""
+        return np.where(self.run_length[:, None] > 0, values - np.roll(values, 1, 0), np.nan)
+
+
+def read_panel(data: Any, roles: ColumnRoles, messages: Messages) -> Panel:
     import pandas as pd
 
-    if isinstance(data, pd.DataFrame):
-        frame = data.set_axis([str(label) for label in data.columns], axis=1)
-        # An index can be the clock or the trial too, and one of dates is the clock unless another is named.
-        if time is None and isinstance(data.index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex):
-            time = "the index"
-            frame = frame.assign(**{time: data.index})
-        in_index = [name for name in (time, trial) if name and name in data.index.names and name not in frame]
-        frame = frame.reset_index(in_index) if in_index else frame
-    elif time is not None or trial is not None:
-        raise KernwerkError(
-            "time and trial name columns of a DataFrame. Give trials as (trials, time, channels)."
-        )
+    frame, time, trial = _table(data, as_names(roles.time), roles.trial)
+    time, trials = find_columns(frame, time), find_columns(frame, [] if trial is None else [str(trial)])
+    labels = pd.factorize(complete(frame[trials[0]]))[0] if trials else np.zeros(len(frame), int)
+    covariates = _chosen("covariates", roles.covariates, list(frame)) if as_names(roles.covariates) else []
+    if time:
+        clock = read_clock(frame, time, labels, messages)
     else:
-        frame, trial = _frame_of(data), "trial"
-    if len(frame) == 0:
-        raise KernwerkError("The data has no rows.")
-    time, trial = (None if name is None else find_columns(frame, [str(name)])[0] for name in (time, trial))
-    series = [name for name in frame.columns if name not in (time, trial)]
-    channels, nodes = _nodes(frame[series], groups, messages)
+        # Any other column may be the time, unless it is named as a series.
+        named = [roles.features, *(roles.groups.values() if isinstance(roles.groups, Mapping) else ())]
+        taken = {*trials, *(name for each in named for name in as_names(each))}
+        clock = find_clock(_with_index(frame), labels, taken, messages)
+    series = [name for name in frame if name not in (*clock.columns, *trials, *covariates)]
+    series = series if roles.features is None else _chosen("features", roles.features, series)
+    channels, nodes = _nodes(series, roles.groups, messages)
     try:
         values = numeric_columns(frame, channels, allow_missing=True).numpy()
     except KernwerkError as error:
         raise KernwerkError(f"{error} If it gives the time or the trial, name it as such.") from error
+    positions = {}
+    for name in covariates:
+        own = _encoded(frame, name)
+        positions[name] = list(range(len(channels), len(channels) + own.shape[1]))
+        values, channels = np.c_[values, own], channels + [name] * own.shape[1]
     if empty := [name for name, column in zip(channels, values.T, strict=True) if np.isnan(column).all()]:
         raise KernwerkError(f"No value at all is in {format_names(empty)}. Leave such columns out.")
-    labels = np.zeros(len(frame), int) if trial is None else pd.factorize(_complete(frame[trial]))[0]
-    clock = np.arange(len(frame), dtype=float) if time is None else _clock(_complete(frame[time]))
-    order = np.lexsort((clock, labels))
-    labels, clock = labels[order], clock[order] if time else np.arange(len(frame), dtype=float)
-    return Panel(values[order], channels, nodes, labels, *_time_indices(labels, clock, time, messages))
+    rows = clock.trial, clock.step, clock.run_length, clock.labels
+    return Panel(values[clock.order], channels, nodes, positions, *rows)
+
+
+def _chosen(setting: str, given: Any, names: list[str]) -> list[str]:
+    return [names[position] for position in matching(setting, given, names)]
+
+
+def _table(data: Any, time: list[str], trial: str | None) -> tuple[pd.DataFrame, list[str], str | None]:
+    """A frame, with any level of the index that is the time or the trial as a column; and their names."""
+    import pandas as pd
+
+    if not isinstance(data, pd.DataFrame):
+        if time or trial is not None:
+            raise KernwerkError(
+                "time and trial name columns of a DataFrame. Give trials as (trials, time, channels)."
+            )
+        data, trial = _frame_of(data), "trial"
+    if len(data) == 0:
+        raise KernwerkError("The data has no rows.")
+    frame = data.set_axis([str(label) for label in data.columns], axis=1)
+    if not time and isinstance(data.index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex):
+        return frame.assign(**{_INDEX: data.index}), [_INDEX], trial
+    named = [name for name in (*time, trial) if name and name in data.index.names and name not in frame]
+    return frame.assign(**{name: data.index.get_level_values(name) for name in named}), time, trial
+
+
+def _with_index(frame: pd.DataFrame) -> pd.DataFrame:
+    """The levels of the index as the first columns."""
+    levels = {
+        _INDEX if name is None else str(name): frame.index.get_level_values(level)
+        for level, name in enumerate(frame.index.names)
+    }
+    return frame.assign(**(new := {k: v for k, v in levels.items() if k not in frame}))[[*new, *frame]]
 
 
 def _frame_of(data: Any) -> pd.DataFrame:
@@ -104,9 +174,8 @@ def _frame_of(data: Any) -> pd.DataFrame:
 
 
 def _nodes(
-    series: pd.DataFrame, groups: Mapping[str, Any] | None, messages: Messages
+    names: list[str], groups: Mapping[str, Any] | None, messages: Messages
 ) -> tuple[list[str], dict[str, list[int]]]:
-    names = list(series.columns)
     if groups is not None and not isinstance(groups, Mapping):
         raise KernwerkError("groups must map each node's name to a list of its columns.")
     members = {name: [name] for name in names} if groups is None else {}
@@ -121,57 +190,19 @@ def _nodes(
     return list(position), {label: [position[name] for name in group] for label, group in members.items()}
 
 
-def _complete(column: pd.Series) -> pd.Series:
-    if column.isna().any():
-        row = column.isna().to_numpy().argmax() + 1
-        raise KernwerkError(
-            f"Column {column.name!r} is empty in data row {row}, which so has no place. Fill it."
-        )
-    return column
-
-
-def _clock(column: pd.Series) -> np.ndarray:
+def _encoded(frame: pd.DataFrame, name: str) -> np.ndarray:
+    """A covariate's numbers, or a column of 0 and 1 for each of its categories."""
     import pandas as pd
 
-    if isinstance(column.dtype, pd.PeriodDtype):
-        column = column.dt.to_timestamp()
-    if column.dtype.kind in "mM":
-        return (column - column.min()).dt.total_seconds().to_numpy()
-    if column.dtype.kind not in "iuf" or not np.isfinite(column.to_numpy(float)).all():
+    if frame[name].dtype.kind != "O":
+        return numeric_columns(frame, [name], allow_missing=True).numpy()
+    codes, categories = pd.factorize(frame[name])
+    if len(categories) > _MAX_CATEGORIES:
         raise KernwerkError(
-            f"The time column {column.name!r} must hold finite numbers or dates such as 2024-01-31, not "
-            f"{str(column.iloc[0])!r}. Convert it; or, if the rows are in order and evenly spaced, drop it."
+            f"The covariate {name!r} has {len(categories):,} categories, and {_MAX_CATEGORIES} is the limit. "
+            "Merge some, or make it numeric."
         )
-    return column.to_numpy(float)
-
-
-def _time_indices(
-    trial: np.ndarray, clock: np.ndarray, time: str | None, messages: Messages
-) -> tuple[np.ndarray, np.ndarray]:
-    continues, steps = np.diff(trial) == 0, np.diff(clock)
-    if not continues.any():
-        raise KernwerkError("Every trial has a single row, so there is no past to predict from. Check trial.")
-    if (steps[continues] == 0).any():
-        raise KernwerkError(
-            f"The time column {time!r} repeats a value. If the rows belong to several trials or subjects, "
-            "name that column as the trial."
-        )
-    step = np.quantile(steps[continues], 0.5, method="lower")
-    gaps = continues & (steps > _GAP * step)
-    if gaps.any():
-        messages.note(f"{time!r} has {gaps.sum()} gaps. No lag crosses them.")
-    multiples = steps[continues] / step
-    uneven = np.abs(multiples - np.maximum(multiples.round(), 1)) > _UNEVEN * np.maximum(multiples, 1)
-    if uneven.any() or gaps.sum() > 0.25 * continues.sum():
-        messages.warn(
-            f"The steps of {time!r} are uneven, so a lag is not always the same span. Resample evenly."
-        )
-    index = np.arange(len(trial))
-    run_length = index - np.maximum.accumulate(np.where(np.r_[False, continues & ~gaps], 0, index))
-    firsts, lasts = clock[np.r_[True, ~continues]], clock[np.r_[~continues, True]]
-    # Trials whose times overlap share a clock. Others are lined up by their starts.
-    origin = clock.min() if firsts.max() < lasts.min() else firsts[trial]
-    return np.unique(((clock - origin) / step).round(), return_inverse=True)[1], run_length
+    return np.where(codes[:, None] < 0, np.nan, codes[:, None] == np.arange(max(len(categories), 1)))
 
 
 def means_by(values: np.ndarray, labels: np.ndarray) -> np.ndarray:

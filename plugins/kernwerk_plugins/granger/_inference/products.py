@@ -1,21 +1,40 @@
 """Products of two past values. They let the test see causes that act together, and control for them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Design, NodeFeatures
+from kernwerk_plugins.granger._data.design import Design, orthonormal_basis, padded, residualised
 
-# Rows × candidate products: 400 MB in float64.
+# Rows × candidate products: 400 MB for them and their squares. Beyond that, only squares are candidates.
 _MAX_ENTRIES = 5e7
 # A round limit on the length of the forward search.
 _MAX_TERMS = 12
 # The conventional level, after a Bonferroni correction over all candidates.
 _LEVEL = 0.05
-# Bounds the temporaries while the candidates are made.
-_CHUNK_PRODUCTS = 512
+# Bounds the temporaries: products that are made at a time, and entries of effects' short lists.
+_CHUNK_PRODUCTS, _CHUNK_ENTRIES = 512, 4_000_000
+_SHORT_LIST = 12
+
+
+@dataclass(frozen=True)
+class Products:
+    """Those that a forward search found for each of this rank's effects, padded with zeros."""
+
+    #: (effects, rows, terms), with norm 1.
+    columns: Tensor
+    #: (effects, terms, 2): the factors' nodes, or −1, and their lags.
+    owners: Tensor
+    lags: Tensor
+    #: (causes,): how many candidates have each node as a factor.
+    candidates: Tensor
+
+    @property
+    def is_mixed(self) -> Tensor:
+        return self.owners[..., 0] != self.owners[..., 1]
 
 
 def _product_lags(rows: int, outputs: int, lags: int) -> int:
@@ -23,113 +42,138 @@ def _product_lags(rows: int, outputs: int, lags: int) -> int:
     return min(lags, int(math.sqrt(2 * _MAX_ENTRIES / rows) / outputs))
 
 
-def product_entries(rows: int, outputs: int, lags: int, own_outputs: float) -> float:
-    """The numbers that `InteractionTerms` holds at most: candidates, squares, scores and temporaries."""
-    products = math.comb(_product_lags(rows, outputs, lags) * outputs + 1, 2)
-    return products * (2 * rows + 3 * own_outputs) + 4 * rows * min(products, _CHUNK_PRODUCTS)
+def product_bytes(rows: int, outputs: int, lags: int, own_outputs: float) -> float:
+    """What the search holds at most: the candidates, their squares and their scores."""
+    products = math.comb(_product_lags(rows, outputs, lags) * outputs + 1, 2) or outputs * lags
+    return 4 * products * (2 * rows + 4 * own_outputs) + 32 * rows * min(products, _CHUNK_PRODUCTS)
 
 
-class InteractionTerms:
-    """For each effect, the products that a forward search finds, each significant among all candidates."""
+def squared_z(columns: Tensor, squares: Tensor, residuals: Tensor, inflation: Tensor) -> Tensor:
+    """(..., columns, outputs), by the larger of the row-by-row variance and the constant one.
 
+    The first collapses where two rare events never coincide, and the second misses changing noise.
+    """
+    noise = residuals.square() * inflation
+    variance = (squares.mT @ noise).maximum(squares.sum(-2)[..., None] * noise.mean(-2, keepdim=True))
+    return (columns.mT @ residuals).square_().div_(variance.clamp_min_(1e-18))
+
+
+def two_sided(squared: Tensor) -> Tensor:
+    return torch.special.erfc((squared / 2).sqrt())
+
+
+def inflation_of(leverage: Tensor) -> Tensor:
+    """What makes a squared residual unbiased."""
+    return 1 / (1 - leverage).clamp_min(0.05)
+
+
+def find_products(
+    design: Design,
+    unexplained: Tensor,
+    known: Tensor,
+    residualise: Callable[[Tensor], Tensor],
+    leverage: Tensor,
+    enabled: bool,
+) -> Products:
+    """Add to each effect, in turn, the product that explains most, while one is significant among all.
+
+    `residualise` projects out the additive model, and `unexplained` is this rank's y after that. `known` has
+    each effect's own regressors, (effects, rows, k).
+    """
+    local, candidates = design.local, _Candidates(design, enabled)
+    terms = local.effect.new_full((local.nodes, 0), -1)
+    if len(candidates):
+        search = _Search(candidates, local, unexplained, residualise, leverage)
+        active = torch.arange(local.nodes, device=terms.device)
+        for _ in range(min(_MAX_TERMS, len(unexplained) // 20)):
+            best = search.best(active, torch.cat([known[active], search.columns(terms[active])], 2))
+            if not len(active := active[best >= 0]):
+                break
+            terms = torch.cat([terms, terms.new_full((len(terms), 1), -1)], 1)
+            terms[active, -1] = best[best >= 0]
+    is_real = terms >= 0
+    columns = candidates.columns(terms.flatten()).unflatten(1, terms.shape).transpose(0, 1) * is_real[:, None]
+    owners = torch.where(is_real[..., None], candidates.owners[terms], -1)
+    first, second = candidates.owners.T
+    counts = torch.cat([first, second[first != second]]).bincount(minlength=len(design.allowed))
+    return Products(columns, owners, candidates.lags[terms], counts)
+
+
+class _Candidates:
+    def __init__(self, design: Design, enabled: bool) -> None:
+        self._controls, device = design.controls, design.x.device
+        has_features = torch.isin(design.effect, design.cause[design.block])
+        outputs = ((design.allowed.sum(1) > 1)[design.effect] & has_features & enabled).nonzero()[:, 0]
+        lags = _product_lags(len(design.rows), max(len(outputs), 1), design.lags)
+        steps = torch.arange(1, (lags or design.lags) + 1, device=device)
+        self._past = design.series.values[:, outputs][design.rows[:, None] - steps].flatten(1)
+        count = self._past.shape[1]
+        pairs = torch.triu_indices(count, count) if lags else torch.arange(count).expand(2, -1)
+        self._factors = pairs.T.to(device)
+        self.owners = design.effect[outputs].repeat(len(steps))[self._factors]
+        self.lags = steps.repeat_interleave(len(outputs))[self._factors]
+
+    def __len__(self) -> int:
+        return len(self._factors)
+
+    def columns(self, terms: Tensor) -> Tensor:
+        first, second = self._factors[terms].T
+        products = self._controls.removed(self._past[:, first] * self._past[:, second])
+        return products / products.square().sum(0).sqrt().clamp_min(1e-6)
+
+
+class _Search:
     def __init__(
         self,
-        nodes: Sequence[NodeFeatures],
-        design: Design,
-        residualise: Callable[[Tensor], Tensor],
+        candidates: _Candidates,
+        local: Design,
         unexplained: Tensor,
+        residualise: Callable[[Tensor], Tensor],
         leverage: Tensor,
-        enabled: bool,
     ) -> None:
-        """`residualise` projects out the additive model, and `unexplained` is y after that projection.
+        self._candidates, self._residualise, self._allowed = candidates, residualise, local.allowed
+        self._inflation, device = inflation_of(leverage), unexplained.device
+        outputs, is_real = padded(local.effect == torch.arange(local.nodes, device=device)[:, None])
+        self._residuals, self._sizes = (unexplained[:, outputs] * is_real).transpose(0, 1), is_real.sum(1)
+        # Screening needs few digits.
+        self._screened = unexplained.new_empty(len(unexplained), len(candidates), dtype=torch.float32)
+        for start in range(0, len(candidates), _CHUNK_PRODUCTS):
+            part = torch.arange(start, min(start + _CHUNK_PRODUCTS, len(candidates)), device=device)
+            self._screened[:, start : start + _CHUNK_PRODUCTS] = residualise(candidates.columns(part))
+        self._screened = torch.nn.functional.hardshrink(self._screened, 1e-7)  # Squares stay normal numbers.
+        self._squares = self._screened.square()
 
-        The effects are this rank's, numbered as in `design.local()`.
-        """
-        local = design.local()
-        values = torch.cat([node.values for node in nodes], 1)
-        lags = _product_lags(len(design.rows), values.shape[1], design.lags) * enabled
-        self._past = torch.cat(
-            [values[design.rows, :0], *(values[design.rows - k - 1] for k in range(lags))], 1
+    def columns(self, terms: Tensor) -> Tensor:
+        """(effects, rows, terms), without the additive model."""
+        columns = self._residualise(self._candidates.columns(terms.flatten()))
+        return columns.unflatten(1, terms.shape).transpose(0, 1)
+
+    def best(self, effects: Tensor, known: Tensor) -> Tensor:
+        """For each effect the next term, or −1."""
+        count = max(1, _CHUNK_ENTRIES // (known.shape[1] * _SHORT_LIST))
+        return torch.cat(
+            [self._best(*part) for part in zip(effects.split(count), known.split(count), strict=True)]
         )
-        self._factors = torch.triu_indices(self._past.shape[1], self._past.shape[1])
-        self._causes = design.effect.repeat(lags)[self._factors]
-        self._candidates = values.new_empty(len(design.rows), self._causes.shape[1])
-        for part in torch.arange(self._causes.shape[1]).split(_CHUNK_PRODUCTS):
-            self._candidates[:, part] = residualise(self._raw(part))
-        self._squares = self._candidates.square()
-        self._inflation = 1 / (1 - leverage).clamp_min(0.05)
-        self._residuals = [unexplained[:, local.effect == effect] for effect in range(local.nodes)]
-        self._terms: list[list[int]] = [[] for _ in range(local.nodes)]
-        if self._causes.numel():
-            p_values = torch.special.erfc(self._z(unexplained).amax(0) / math.sqrt(2)) * self._causes.shape[1]
-            promising = local.by_effect((p_values <= _LEVEL).double())
-            for effect in promising.nonzero()[:, 0].tolist():
-                self._search(effect)
 
-    def interacting(self) -> list[int]:
-        mixed = self._causes[0] != self._causes[1]
-        return [effect for effect, terms in enumerate(self._terms) if mixed[terms].any()]
-
-    def has_terms(self, effect: int) -> bool:
-        return bool(self._terms[effect])
-
-    def controls(
-        self, effect: int, cause: int, added: Tensor, centred: Callable[[Tensor], Tensor]
-    ) -> Tensor | None:
-        """A basis of the effect's products without this cause, less the other nodes' additive features."""
-        terms = self._terms_without(effect, cause)
-        if not terms:
-            return None
-        return orthonormal_basis(self._candidates[:, terms] + added @ (added.T @ centred(self._raw(terms))))
-
-    def p_value(self, effect: int, cause: int) -> float:
-        """The Bonferroni p-value of the cause's best product, given the products of the other causes."""
-        others = self._terms_without(effect, cause)
-        if len(others) == len(self._terms[effect]):
-            return 1.0
-        return self._best((self._causes == cause).any(0).nonzero()[:, 0], effect, others)[0]
-
-    def _search(self, effect: int) -> None:
-        terms, everything = self._terms[effect], torch.arange(self._causes.shape[1])
-        while len(terms) < min(_MAX_TERMS, len(self._past) // 20):
-            p_value, best = self._best(everything, effect, terms)
-            if p_value > _LEVEL or best in terms:
-                return
-            terms.append(best)
-
-    def _best(self, among: Tensor, effect: int, given: list[int]) -> tuple[float, int]:
-        known = orthonormal_basis(self._candidates[:, given])
-        residuals = residualised(self._residuals[effect], known)
+    def _best(self, effects: Tensor, known: Tensor) -> Tensor:
+        known = orthonormal_basis(known)
+        residuals = residualised(self._residuals[effects], known)
+        is_allowed = self._allowed[:, effects][self._candidates.owners].all(1)
         # Screen without projecting out the known terms, then test a short list exactly.
-        z = self._z(residuals)[among].amax(1)
-        short = among[z.topk(min(20, len(among))).indices]
-        candidates = residualised(self._candidates[:, short], known)
-        score, sizes = candidates.T @ residuals, candidates.square().sum(0)[:, None]
-        variance = candidates.square().T @ (residuals.square() * self._inflation)
-        z = (score.abs() / variance.clamp_min(1e-12).sqrt()).amax(1)
-        p_values = torch.special.erfc(z / math.sqrt(2)) * len(among) * residuals.shape[1]
+        flat = residuals.transpose(0, 1).flatten(1).float()
+        rough = squared_z(self._screened, self._squares, flat, self._inflation.float())
+        rough = rough.unflatten(1, residuals.shape[::2]).amax(2) * is_allowed
+        short = rough.topk(min(_SHORT_LIST, len(rough)), 0).indices.T
+        columns = residualised(self.columns(short), known)
+        squares = columns.square()
+        sizes = squares.sum(1)
+        p_values = two_sided(squared_z(columns, squares, residuals, self._inflation).amax(2))
+        passes = p_values * len(rough) * self._sizes[effects, None] <= _LEVEL
+        passes &= (
+            is_allowed.T.gather(1, short)
+            & (sizes > 1e-7)
+            & (residuals.square().mean((1, 2)) > 1e-12)[:, None]
+        )
         # The robust z saturates, so of the significant ones the search takes that which explains most.
-        explained = (score.square() / sizes.clamp_min(1e-12)).sum(1) * (p_values <= _LEVEL)
-        return p_values.min().item(), int(short[explained.argmax()])
-
-    def _z(self, residuals: Tensor) -> Tensor:
-        variance = (residuals.square() * self._inflation).T @ self._squares
-        return ((residuals.T @ self._candidates).abs() / variance.clamp_min(1e-12).sqrt()).T
-
-    def _terms_without(self, effect: int, cause: int) -> list[int]:
-        return [term for term in self._terms[effect] if cause not in self._causes[:, term].tolist()]
-
-    def _raw(self, terms: Tensor | list[int]) -> Tensor:
-        first, second = self._factors[:, terms]
-        return self._past[:, first] * self._past[:, second]
-
-
-def orthonormal_basis(columns: Tensor) -> Tensor:
-    """An orthonormal basis, without the directions that are rounding. The columns had norm 1 or more."""
-    values, vectors = torch.linalg.eigh(columns.T @ columns)
-    nonzero = values > 1e-7
-    return columns @ (vectors[:, nonzero] / values[nonzero].sqrt())
-
-
-def residualised(v: Tensor, basis: Tensor) -> Tensor:
-    return v - basis @ (basis.T @ v)
+        explained = (columns.mT @ residuals).square().sum(2) / sizes.clamp_min(1e-7) * passes
+        return torch.where(passes.any(1), short.gather(1, explained.argmax(1, keepdim=True))[:, 0], -1)

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkWarning, Scaler
-from kernwerk_plugins.granger._data.design import Design, NodeFeatures
-from kernwerk_plugins.granger._data.panel import Panel
+from kernwerk import KernwerkWarning
+from kernwerk_plugins.granger._data.design import Design
 from kernwerk_plugins.hsic import hsic_test
 from kernwerk_plugins.kernels import RBF
 
@@ -20,39 +19,33 @@ _LEVEL = 0.001
 _MIN_ROWS, _MAX_ROWS = 30, 500
 # Only the strongest causes and a few more lags are tested, because HSIC loses power in high dimensions.
 _CAUSES, _EXTRA_LAGS = 3, 2
+# The bandwidths come from every so many rows, as their median would cost more than the test.
+_MEDIAN_STRIDE = 5
 
 
-def still_dependent(
-    nodes: Sequence[NodeFeatures],
-    panel: Panel,
-    design: Design,
-    residuals: Tensor,
-    scores: Tensor,
-    effects: Sequence[int],
-) -> list[int]:
+def still_dependent(design: Design, residuals: Tensor, scores: Tensor, effects: Sequence[int]) -> list[int]:
     """The effects whose residuals depend on the longer past of themselves or their strongest causes.
 
     Under the null the residuals are independent over time, so the gamma null applies. Permutations could
-    not resolve so strict a level.
+    not resolve so strict a level. The tensors are on the CPU, where so small a test is quickest.
     """
-    lags = design.lags + _EXTRA_LAGS
-    usable = torch.from_numpy(np.flatnonzero(np.isin(design.rows.numpy(), panel.rows(lags))))
-    if len(usable) < _MIN_ROWS:
+    lags, nodes, effect_of = design.lags + _EXTRA_LAGS, design.series.nodes, design.effect.cpu()
+    is_usable = np.isin(rows := design.rows.cpu().numpy(), design.series.cleaned.panel.rows(lags))
+    if len(usable := np.flatnonzero(is_usable)) < _MIN_ROWS:
         return []
     usable = usable[:: -(-len(usable) // _MAX_ROWS)]
-    rows = design.rows[usable]
+    before, residuals = torch.from_numpy(rows[usable, None] - np.arange(1, lags + 1)), residuals[usable]
 
     def depends(effect: int) -> bool:
         causes = {effect, *scores[:, effect].topk(min(_CAUSES, len(nodes))).indices.tolist()}
-        past = torch.cat(
-            [nodes[j].values[rows - lag] for j in sorted(causes) for lag in range(1, lags + 1)], 1
-        )
+        past = torch.cat([nodes[j].values[before].flatten(1) for j in sorted(causes)], 1)
+        sides = [(v / v.std(0).clamp_min(1e-6)).float() for v in (past, residuals[:, effect_of == effect])]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", KernwerkWarning)  # Constant columns have had their own warning.
-            own = residuals[usable][:, design.effect == effect]
             # One bandwidth: fewer rows carry a narrow one, which so strict a level cannot afford.
-            x, y = (Scaler.of(each).apply(each, torch.float32) for each in (past.float(), own.float()))
-            p_value = hsic_test(x, y, RBF(), RBF(), null="gamma").p_value
-        return p_value < _LEVEL / len(nodes)
+            x_kernel, y_kernel = (RBF().fit(side[::_MEDIAN_STRIDE]) for side in sides)
+            return hsic_test(sides[0], sides[1], x_kernel, y_kernel, null="gamma").p_value < _LEVEL / len(
+                nodes
+            )
 
     return list(compress(effects, design.ranks.map(depends, effects)))

@@ -11,25 +11,54 @@ from kernwerk_plugins.matrix_kernel import BatchedProblem, BatchedSolution
 _OWN_PAST_GAIN = 4.0
 # The largest score of a cause without weight: small, so that it mostly ranks below those with one.
 _INACTIVE_SCORE = 0.01
-_TINY = 1e-12
+_TINY, _MIN_SCALE, _MAX_SLOPE = 1e-12, 1e-6, 1.1
 
 
-def additive_problem(design: Design, folds: Tensor, learn_outputs: bool) -> BatchedProblem:
-    """A task for each of this rank's effects."""
-    own = design.local()
-    return BatchedProblem(own.x, own.y, own.block, own.effect, folds, len(own.cause), learn_outputs)
+class AdditiveProblem(BatchedProblem):
+    """A task for each of this rank's effects: what its own last value leaves to be explained.
+
+    That value is not penalised, or a slow series would be modelled worse than by "same as last time".
+    """
+
+    def __init__(self, design: Design, folds: Tensor, learn_outputs: bool) -> None:
+        own, self._design = design.local, design
+        targets, rest = surprises(design, folds), surprises(design, torch.ones_like(folds[:1]))[0]
+        variances = own.by_effect(rest.square().mean(0)) / own.by_effect(torch.ones_like(rest[0]))
+        self._scales = variances.sqrt().clamp_min(_MIN_SCALE)[own.effect]
+        super().__init__(
+            own.x, targets / self._scales, own.block, own.effect, folds, len(own.cause), learn_outputs
+        )
+
+    def unexplained(self, solution: BatchedSolution) -> Tensor:
+        """(folds, rows, outputs), in the units of y."""
+        return self.residuals(solution.coefficients) * self._scales
+
+    def held_out_errors(self, solution: BatchedSolution) -> Tensor:
+        """(rows, all effects): each row's squared error in the fold that holds it out."""
+        return squared_errors(
+            self._design, (self.unexplained(solution) * self._design.tests[:, :, None]).sum(0)
+        )
 
 
-def held_out_errors(problem: BatchedProblem, solution: BatchedSolution, design: Design) -> Tensor:
-    """(rows, all effects): each row's squared error in the fold that holds it out."""
-    squares = design.local().by_effect(problem.residuals(solution.coefficients).square())
-    return design.gather((squares * design.tests[:, :, None]).sum(0))
+def surprises(design: Design, folds: Tensor) -> Tensor:
+    """(folds, rows, this rank's outputs): y less its regression on its own last value in each fold."""
+    y, last = design.local.y, design.past(1)[:, design.own_outputs]
+    shares = folds.double() / folds.sum(1, keepdim=True)
+    means = shares @ last
+    variances = shares @ last.square() - means.square()
+    slopes = (shares @ (last * y) - means * (shares @ y)) / (variances + _TINY)
+    # A series that barely moves in one fold's rows could get any slope there.
+    return y - slopes.clamp(-_MAX_SLOPE, _MAX_SLOPE)[:, None] * last
+
+
+def squared_errors(design: Design, residuals: Tensor) -> Tensor:
+    """(rows, all effects), from this rank's held-out residuals."""
+    return design.gather(design.local.by_effect(residuals.square())) * design.controls.optimism
 
 
 def plain_gains(design: Design) -> Tensor:
     """(blocks, this rank's effects): what each block's penalty is divided by."""
-    own = design.cause[:, None] == torch.arange(design.nodes)[design.share]
-    return torch.where(own, _OWN_PAST_GAIN, 1.0).double()
+    return torch.where(design.is_own, _OWN_PAST_GAIN, design.local.allowed.double())[design.cause]
 
 
 def edge_scores(solution: BatchedSolution, design: Design) -> Tensor:
@@ -40,7 +69,9 @@ def edge_scores(solution: BatchedSolution, design: Design) -> Tensor:
     # Causes without weight are ranked by how near they come to having one.
     index = design.cause[None, :, None].expand_as(violations)
     nearness = empty.scatter_reduce(1, index, violations.clamp_max(1), "amax")
-    return design.gather(scores + _INACTIVE_SCORE * nearness) * (1 - torch.eye(design.nodes))
+    return design.gather(scores + _INACTIVE_SCORE * nearness) * (
+        1 - torch.eye(design.nodes, device=weights.device)
+    )
 
 
 def shared_gains(solution: BatchedSolution, design: Design, sharing: float) -> Tensor:

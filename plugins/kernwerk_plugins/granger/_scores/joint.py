@@ -1,25 +1,30 @@
-"""The joint kernel exp(−Σ wⱼdⱼ²/2s²), for causes that act together, with w learned on the simplex."""
+"""The joint form: the kernels on all causes at once, k(√w·x, √w·z), with w learned on the simplex."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Design, NodeFeatures
-from kernwerk_plugins.linalg import gaussian_block, gaussian_factor
+from kernwerk import Kernel, KernwerkError
+from kernwerk_plugins.granger._data.design import Design
+from kernwerk_plugins.kernels import Linear
+from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, kernel_block
 
 # A round limit, since each iteration factors a Gram matrix in cubic time.
 _MAX_ROWS = 1000
-# A coarse grid of bandwidths s and of ridge penalties per row, for standardised series.
-_WIDTHS, _RIDGES = (1.0, 2.0), (1e-5, 1e-4, 1e-3)
+# A coarse grid of factors on the bandwidths, and of ridge penalties per row, for standardised series.
+_WIDTHS, _RIDGES = (0.5, 1.0), (1e-5, 1e-4, 1e-3)
 # A fixed, heuristic number of updates of w. Ranking the causes needs no convergence.
 _ITERATIONS = 8
 # The settings are chosen on only this many effects, to save time.
 _PILOTS = 3
 # The product of two entries then stays a normal float64, on which arithmetic is fast.
 _LOWEST_EXPONENT = -430.0
+# The step of a finite difference, for a kernel that has no gradient.
+_STEP = 1e-3
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class JointSettings:
 
 @dataclass(frozen=True)
 class JointFit:
-    #: Held-out squared errors and residuals, by row.
+    #: Held-out squared errors and residuals, by row. All are on the CPU.
     errors: Tensor
     residuals: Tensor
     #: For each cause, how much the prediction moves with it, in units of the noise.
@@ -39,17 +44,19 @@ class JointFit:
 
 
 def fit_joint(
-    nodes: Sequence[NodeFeatures], design: Design, effects: list[int], on_progress: Callable[[str], None]
+    design: Design, kernels: Sequence[Kernel], effects: list[int], on_progress: Callable[[str], None]
 ) -> tuple[dict[int, JointFit], JointSettings]:
     """The settings are chosen on a few of the effects and one fold, and then serve them all."""
     pilots = effects[:: -(-len(effects) // _PILOTS)]
     train, test = _subsample(design.trains[-1]), _subsample(design.tests[-1])
+    # A linear kernel has no interactions to add, so it serves only where it is the only one.
+    kernels = [kernel for kernel in kernels if not isinstance(kernel, Linear)] or kernels
 
     def pilot_loss(settings: JointSettings) -> float:
-        x, loss = _past(nodes, design, settings.lags)[0], 0.0
+        loss = 0.0
         for effect in pilots:
-            y = design.y[:, design.effect == effect]
-            predict = _fit_kernel_ridge(x[train], y[train], settings)[0]
+            x, y = _past(design, effect, settings.lags)[0], design.y[:, design.effect == effect]
+            predict = _fit_kernel_ridge(_JointKernel(kernels, x), x[train], y[train], settings)[0]
             loss += (y[test] - predict(x[test])).square().mean().clamp_min(1e-12).log().item()
         return loss
 
@@ -61,40 +68,77 @@ def fit_joint(
     settings = best([JointSettings(1, width, ridge) for width, ridge in product(_WIDTHS, _RIDGES)])
     if design.lags > 1:
         settings = best([JointSettings(k, settings.width, settings.ridge) for k in {1, 2, design.lags}])
-    x, cause = _past(nodes, design, settings.lags)
 
     def fit(effect: int) -> JointFit:
         on_progress(f"joint kernel for node {effect + 1}")
-        y = design.y[:, design.effect == effect]
-        residuals = torch.zeros_like(y)
-        for trains, tests in zip(design.trains, design.tests, strict=True):
-            residuals[tests] = y[tests] - _fit_kernel_ridge(
-                x[_subsample(trains)], y[_subsample(trains)], settings
-            )[0](x[tests])
+        (x, cause), y = _past(design, effect, settings.lags), design.y[:, design.effect == effect]
+        kernel, residuals = _JointKernel(kernels, x), torch.zeros_like(y)
+        for trains, tests in zip(map(_subsample, design.trains), design.tests, strict=True):
+            residuals[tests] = y[tests] - _fit_kernel_ridge(kernel, x[trains], y[trains], settings)[0](
+                x[tests]
+            )
         rows = _subsample(torch.ones_like(design.trains[0]))
-        squares = _fit_kernel_ridge(x[rows], y[rows], settings)[1].square()
-        errors = residuals.square().sum(1)
-        scores = (
-            squares.new_zeros(len(nodes)).index_add_(0, cause, squares) / errors.mean().clamp_min(1e-6)
-        ).sqrt()
-        return JointFit(errors, residuals, scores)
+        squares = _fit_kernel_ridge(kernel, x[rows], y[rows], settings)[1].square()
+        errors = residuals.square().sum(1) * design.controls.optimism
+        scores = squares.new_zeros(design.nodes).index_add_(0, cause, squares) / errors.mean().clamp_min(1e-6)
+        return JointFit(errors.cpu(), residuals.cpu(), scores.sqrt().cpu())
 
     return dict(zip(effects, design.ranks.map(fit, effects), strict=True)), settings
 
 
-def _past(nodes: Sequence[NodeFeatures], design: Design, lags: int) -> tuple[Tensor, Tensor]:
-    values = torch.cat([node.values for node in nodes], 1)
-    values = values / values.std(0).clamp_min(1e-9)
-    return torch.cat([values[design.rows - lag] for lag in range(1, lags + 1)], 1), design.effect.repeat(lags)
+def _past(design: Design, effect: int, lags: int) -> tuple[Tensor, Tensor]:
+    """The standardised past of the effect's possible causes, and each column's node."""
+    is_cause = torch.isin(design.effect, design.cause[design.block]) | (design.effect == effect)
+    is_cause &= design.allowed[design.effect, effect]
+    past = torch.cat([design.past(lag)[:, is_cause] for lag in range(1, lags + 1)], 1)
+    return past / past.std(0).clamp_min(1e-6), design.effect[is_cause].repeat(lags)
 
 
 def _subsample(mask: Tensor) -> Tensor:
     rows = mask.nonzero()[:, 0]
-    return rows if len(rows) <= _MAX_ROWS else rows[torch.linspace(0, len(rows) - 1, _MAX_ROWS).long()]
+    places = torch.linspace(0, len(rows) - 1, _MAX_ROWS, device=mask.device).long()
+    return rows if len(rows) <= _MAX_ROWS else rows[places]
+
+
+class _JointKernel:
+    """The mean of the kernels, fitted to the inputs at equal weights."""
+
+    def __init__(self, kernels: Sequence[Kernel], x: Tensor) -> None:
+        sample = x[:: -(-len(x) // 128)] / x.shape[1] ** 0.5
+        try:
+            self._kernels = [deepcopy(kernel).to(x).fit(sample) for kernel in kernels]
+            self._sigma = self._kernels[0].gaussian_bandwidth() if len(kernels) == 1 else None
+            self(sample, sample)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise KernwerkError(
+                f"The joint form gives the kernels {x.shape[1]} columns, and one fails on them: {error}"
+            ) from error
+
+    def __call__(self, x: Tensor, z: Tensor) -> Tensor:
+        if self._sigma:
+            return gaussian_block(
+                gaussian_factor(x, self._sigma, True), gaussian_factor(z, self._sigma), _LOWEST_EXPONENT
+            )
+        return torch.stack([kernel_block(each, x, z, type(each).__name__) for each in self._kernels]).mean(0)
+
+    def slopes(self, x: Tensor, gram: Tensor, coefficients: Tensor) -> Tensor:
+        """(rows, outputs, columns): the gradient of the prediction at its own rows."""
+        if self._sigma:
+            moved = (gram @ (coefficients[:, :, None] * x[:, None]).flatten(1)).unflatten(1, (-1, x.shape[1]))
+            return (moved - (gram @ coefficients)[:, :, None] * x[:, None]) / self._sigma**2
+        with torch.inference_mode(False), torch.enable_grad():
+            at, fixed, coefficients = x.clone().requires_grad_(), x.clone(), coefficients.clone()
+            blocks = torch.stack([each(at, fixed) for each in self._kernels]).mean(0)
+            if blocks.requires_grad:
+                totals = (blocks @ coefficients).sum(0)
+                parts = [torch.autograd.grad(total, at, retain_graph=True)[0] for total in totals]
+                return torch.stack(parts, 1).nan_to_num()
+        steps = _STEP * torch.eye(x.shape[1]).to(x)
+        return torch.stack([(self(x + s, x) - self(x - s, x)) @ coefficients for s in steps], 2) / (2 * _STEP)
 
 
 def _fit_kernel_ridge(
-    x: Tensor, y: Tensor, settings: JointSettings
+    kernel: _JointKernel, x: Tensor, y: Tensor, settings: JointSettings
 ) -> tuple[Callable[[Tensor], Tensor], Tensor]:
     """A predictor, and the root mean square of its slope in each column.
 
@@ -103,23 +147,18 @@ def _fit_kernel_ridge(
     """
     mean, slopes = y.mean(0), x.new_ones(x.shape[1])
     for _ in range(_ITERATIONS):
-        weights = (slopes + 1e-12) / (slopes + 1e-12).sum() / settings.width**2
-        scaled = x * weights.sqrt()
-        gram = _gaussian(scaled, scaled)
+        scales = ((slopes + 1e-12) / (slopes + 1e-12).sum()).sqrt() / settings.width
+        scaled = x * scales
+        gram = kernel(scaled, scaled)
         system = gram.clone()
-        system.diagonal().add_(settings.ridge * len(x))
-        coefficients = torch.cholesky_solve(y - mean, torch.linalg.cholesky(system))
-        moved = (gram @ (coefficients[:, :, None] * x[:, None]).flatten(1)).unflatten(1, (y.shape[1], -1))
-        slopes = (moved - (gram @ coefficients)[:, :, None] * x[:, None]).square().sum(1).mean(
-            0
-        ).sqrt() * weights
+        system.diagonal().add_(settings.ridge * gram.trace().clamp_min(1e-6))
+        coefficients = torch.cholesky_solve(y - mean, torch.linalg.cholesky_ex(system).L)
+        slopes = kernel.slopes(scaled, gram, coefficients).square().sum(1).mean(0).sqrt() * scales
 
     def predict(rows: Tensor) -> Tensor:
-        parts = (rows * weights.sqrt()).split(_MAX_ROWS)
-        return torch.cat([_gaussian(part, scaled) @ coefficients for part in parts]) + mean
+        return (
+            torch.cat([kernel(part, scaled) @ coefficients for part in (rows * scales).split(_MAX_ROWS)])
+            + mean
+        )
 
     return predict, slopes
-
-
-def _gaussian(x: Tensor, z: Tensor) -> Tensor:
-    return gaussian_block(gaussian_factor(x, left=True), gaussian_factor(z), _LOWEST_EXPONENT)

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from kernwerk import Ranks
-from kernwerk_plugins.granger._data.design import Design, NodeFeatures, make_design
-from kernwerk_plugins.granger._data.panel import Panel
+from kernwerk_plugins.granger._data.design import Design, Series
 from kernwerk_plugins.granger._scores.additive import (
-    additive_problem,
-    held_out_errors,
+    AdditiveProblem,
     plain_gains,
     shared_gains,
+    squared_errors,
 )
 from kernwerk_plugins.matrix_kernel import BatchedSolution, batched_block_descent
 
@@ -37,6 +36,7 @@ class TunedModel:
     """A model's best settings, and its held-out squared errors as (rows, effects)."""
 
     design: Design
+    problem: AdditiveProblem
     strength: float
     errors: Tensor
     loss: float
@@ -47,7 +47,7 @@ class TunedModel:
     pilot_strength: float = 0.0
 
 
-def _loss(errors: Tensor, ranks: Ranks) -> float:
+def mean_log_error(errors: Tensor, ranks: Ranks) -> float:
     """The mean log error over the nodes, so that each counts equally, however predictable it is."""
     return ranks.on_first(lambda: errors.mean(0).clamp_min(1e-9).log().mean().item())
 
@@ -60,14 +60,14 @@ def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
 
 
 def tune(
-    design: Design, gains: Tensor, learn_outputs: bool, strengths: Sequence[float] = _STRENGTHS
+    design: Design, problem: AdditiveProblem, gains: Tensor, strengths: Sequence[float] = _STRENGTHS
 ) -> TunedModel:
-    problem, solution, best = additive_problem(design, design.trains, learn_outputs), None, None
+    solution, best = None, None
     for strength in strengths:
         iterations = _PATH_ITERATIONS if best else 2 * _PATH_ITERATIONS
         solution = batched_block_descent(problem, strength, gains, iterations, solution)
-        errors = held_out_errors(problem, solution, design)
-        tuned = TunedModel(design, strength, errors, _loss(errors, design.ranks), solution)
+        errors = problem.held_out_errors(solution)
+        tuned = TunedModel(design, problem, strength, errors, mean_log_error(errors, design.ranks), solution)
         if best is not None and tuned.loss > best.loss - _MIN_PATH_GAIN and strength < _FLAT_STRENGTH:
             break
         best = tuned if best is None or tuned.loss < best.loss else best
@@ -75,8 +75,12 @@ def tune(
     return best
 
 
-def lag_candidates(nodes: Sequence[NodeFeatures], panel: Panel) -> list[int]:
-    features = sum(block.shape[1] for node in nodes for block in node.features)
+def tune_plainly(design: Design, learn_outputs: bool) -> TunedModel:
+    return tune(design, AdditiveProblem(design, design.trains, learn_outputs), plain_gains(design))
+
+
+def lag_candidates(series: Series) -> list[int]:
+    panel, features = series.cleaned.panel, series.features.shape[1]
     most = len(panel.rows(1))
 
     def affordable(lags: int) -> bool:
@@ -88,44 +92,42 @@ def lag_candidates(nodes: Sequence[NodeFeatures], panel: Panel) -> list[int]:
 
 
 def choose_lags(
-    nodes: Sequence[NodeFeatures],
-    panel: Panel,
-    candidates: list[int],
-    learn_outputs: bool,
-    on_progress: Callable[[str], None],
-    ranks: Ranks,
+    series: Series, candidates: list[int], learn_outputs: bool, on_progress: Callable[[str], None]
 ) -> tuple[int, dict[int, float]]:
     """Return the fewest lags within a standard error of the best, and each candidate's mean log error."""
-    rows, tried = panel.rows(max(candidates)), {}
+    rows, tried = series.cleaned.panel.rows(max(candidates)), {}
     for lags in candidates:
         on_progress(f"trying {lags} lags")
-        design = make_design(nodes, panel, rows, lags, ranks)
-        tuned = tune(design, plain_gains(design), learn_outputs)
+        tuned = tune_plainly(series.design(lags, rows), learn_outputs)
         tried[lags] = tuned.loss, tuned.errors
     best = min(tried.values(), key=lambda pair: pair[0])[1]
-    chosen = ranks.on_first(lambda: next(k for k in tried if not clearly_better(best, tried[k][1])))
+    chosen = series.ranks.on_first(lambda: next(k for k in tried if not clearly_better(best, tried[k][1])))
     return chosen, {lags: loss for lags, (loss, _) in tried.items()}
 
 
 def tune_with_sharing(design: Design, learn_outputs: bool) -> TunedModel:
     """Each fold learns the causes' relevance from its own training rows."""
-    best = plain = tune(design, plain_gains(design), learn_outputs)
+    best = plain = tune_plainly(design, learn_outputs)
     for sharing in _SHARINGS if design.nodes > 2 else ():
-        found = tune(
-            design,
-            shared_gains(plain.solution, design, sharing),
-            learn_outputs,
-            _strengths_from(plain.strength),
-        )
+        gains = shared_gains(plain.solution, design, sharing)
+        found = tune(design, plain.problem, gains, _strengths_from(plain.strength))
         if found.loss >= best.loss:
             break
         best = replace(found, sharing=sharing, pilot_strength=plain.strength)
     return best
 
 
-def own_past_errors(tuned: TunedModel, learn_outputs: bool) -> Tensor:
-    gains = plain_gains(tuned.design)
-    return tune(tuned.design, gains * (gains > 1), learn_outputs, _strengths_from(tuned.strength)).errors
+def own_past_errors(tuned: TunedModel) -> Tensor:
+    """Of each node's additive model on its own past, or of "same as last time" where that does better."""
+    design, gains = tuned.design, plain_gains(tuned.design)
+    errors = tune(design, tuned.problem, gains * (gains > 1), _strengths_from(tuned.strength)).errors
+    unchanged = persistence_errors(design)
+    return torch.where(unchanged.mean(0) < errors.mean(0), unchanged, errors)
+
+
+def persistence_errors(design: Design) -> Tensor:
+    """(rows, all effects), of "same as last time"."""
+    return squared_errors(design, design.local.y - design.past(1)[:, design.own_outputs])
 
 
 def _strengths_from(strength: float) -> Sequence[float]:
@@ -135,10 +137,10 @@ def _strengths_from(strength: float) -> Sequence[float]:
 def fit_all_rows(tuned: TunedModel, learn_outputs: bool) -> tuple[BatchedSolution, Tensor]:
     """The solution for this rank's effects, and its (rows, outputs) residuals."""
     design, pilot = tuned.design, None
-    problem = additive_problem(design, torch.ones_like(design.trains[:1]), learn_outputs)
+    problem = AdditiveProblem(design, torch.ones_like(design.trains[:1]), learn_outputs)
     gains = plain_gains(design)
     if tuned.sharing:
         pilot = batched_block_descent(problem, tuned.pilot_strength, gains, _FINAL_ITERATIONS)
         gains = shared_gains(pilot, design, tuned.sharing)
     solution = batched_block_descent(problem, tuned.strength, gains, _FINAL_ITERATIONS, pilot)
-    return solution, problem.residuals(solution.coefficients)[0]
+    return solution, problem.unexplained(solution)[0]

@@ -1,6 +1,7 @@
 """Block descent for many small problems at once, on explicit features that they share."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -19,6 +20,11 @@ _MIN_NOISE, _MIN_EIGENVALUE = 1e-3, 1e-3
 # condition restarts from this fraction of its one-block optimum, and any other decays by the second factor in
 # each iteration. Both are heuristic.
 _REACTIVATION, _DECAY = 0.2, 0.3
+# Large problems work for so many iterations on the live kernels alone: those that violate their condition,
+# or still have this share of λ as their weight.
+_SCREENED_ITERATIONS, _LIVE_WEIGHT = 4, 0.3
+# Copying each output's own covariance pays if that is so much smaller than the whole, and fits in 600 MB.
+_MIN_SHRINKAGE, _MAX_GATHERED = 25, 1.5e8
 
 
 class BatchedProblem:
@@ -26,7 +32,7 @@ class BatchedProblem:
 
     Args:
         x: (rows, features), in float64.
-        y: (rows, outputs), the outputs of all tasks.
+        y: (rows, outputs) or (folds, rows, outputs), the outputs of all tasks.
         block: (features,), the kernel that each feature belongs to, from 0 up.
         task: (outputs,), the task that each output belongs to, from 0 up.
         folds: (folds, rows), true where a fold trains on a row.
@@ -46,6 +52,7 @@ class BatchedProblem:
     ) -> None:
         self._x, self._y, self._block, self._task = x, y, block, task
         sizes = task.bincount()
+        self._is_each_a_task = torch.equal(task, torch.arange(len(task), device=task.device))
         self._shape = len(folds), blocks, len(sizes)
         shares = (folds / folds.sum(1, keepdim=True)).double()[:, :, None]
         self._x_mean, self._y_mean = shares.mT @ x, shares.mT @ y
@@ -81,6 +88,8 @@ class BatchedProblem:
         return product.mT.to(v.dtype, memory_format=torch.contiguous_format)
 
     def _by_task(self, values: Tensor) -> Tensor:
+        if self._is_each_a_task:
+            return values
         return values.new_zeros(*values.shape[:-1], self._shape[2]).index_add_(-1, self._task, values)
 
     def _block_norms(self, v: Tensor) -> Tensor:
@@ -88,6 +97,43 @@ class BatchedProblem:
 
     def _for_coefficients(self, values: Tensor) -> Tensor:
         return values[:, self._block][:, :, self._task]
+
+    @cached_property
+    def _covariance(self) -> Tensor:
+        return self._factors[0] @ self._factors[1] if self._factors[1:] else self._factors[0]
+
+
+class _LiveProblem(BatchedProblem):
+    """A problem in which each output has only its live features, padded with dead ones to one number."""
+
+    def __init__(self, whole: BatchedProblem, is_live: Tensor, count: int) -> None:
+        vars(self).update(vars(whole))
+        self.index = is_live.float().topk(count, 1, sorted=False).indices
+        self._is_live, self._block = is_live.gather(1, self.index), whole._block[self.index]
+        self._cross = self.packed(whole._cross)
+        self._diagonal = whole._diagonal.expand_as(is_live).gather(1, self.index)
+        rows, features = self.index.mT.contiguous(), is_live.shape[1]
+        self._own = torch.stack(
+            [
+                covariance.flatten()[own[:, :, None] * features + own[:, None]]
+                for covariance, own in zip(whole._covariance, rows, strict=True)
+            ]
+        )
+
+    def packed(self, v: Tensor) -> Tensor:
+        return v.gather(1, self.index) * self._is_live
+
+    def _times_covariance(self, v: Tensor) -> Tensor:
+        return (v.mT.to(self._own.dtype).contiguous()[:, :, None] @ self._own)[:, :, 0].mT * self._is_live.to(
+            v.dtype
+        )
+
+    def _block_norms(self, v: Tensor) -> Tensor:
+        squares = v.new_zeros(*self._shape[:2], v.shape[2]).scatter_add_(1, self._block, v.square())
+        return self._by_task(squares).sqrt_()
+
+    def _for_coefficients(self, values: Tensor) -> Tensor:
+        return values[:, :, self._task].gather(1, self._block)
 
 
 @dataclass(frozen=True)
@@ -150,13 +196,54 @@ def batched_block_descent(
         vectors = identity.repeat(len(values), 1, 1) if problem._groups else None
     else:
         coefficients, values, vectors = start.coefficients, start.eigenvalues, start.eigenvectors
+    state = coefficients, values, vectors
+    if coefficients.shape[1] <= _MAX_FLOAT64_FEATURES:
+        state = _iterated(problem, strength, gains, iterations, *state)
+    else:
+        for done in range(0, iterations, _SCREENED_ITERATIONS):
+            state = _screened(problem, strength, gains, min(_SCREENED_ITERATIONS, iterations - done), *state)
+    return _make_solution(problem, strength, gains, *state)[0]
+
+
+def _screened(
+    problem: BatchedProblem,
+    strength: float,
+    gains: Tensor,
+    iterations: int,
+    coefficients: Tensor,
+    values: Tensor,
+    vectors: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    solution = _make_solution(problem, strength, gains, coefficients, values, vectors)[0]
+    is_live = (solution.violations > 1) | (solution.weights > _LIVE_WEIGHT * solution.lam)
+    gains, is_live = gains * is_live, problem._for_coefficients(is_live)
+    count, features = max(1, int(is_live.sum(1).max()) if is_live.numel() else 1), is_live.shape[1]
+    is_small = _MIN_SHRINKAGE * count**2 < problem._factors[-1][0].numel()
+    if not is_small or max(count**2 * is_live.shape[2], features**2) * len(is_live) > _MAX_GATHERED:
+        return _iterated(problem, strength, gains, iterations, coefficients * is_live, values, vectors)
+    live = _LiveProblem(problem, is_live, count)
+    packed, values, vectors = _iterated(
+        live, strength, gains, iterations, live.packed(coefficients), values, vectors
+    )
+    return torch.zeros_like(coefficients).scatter_(1, live.index, packed), values, vectors
+
+
+def _iterated(
+    problem: BatchedProblem,
+    strength: float,
+    gains: Tensor,
+    iterations: int,
+    coefficients: Tensor,
+    values: Tensor,
+    vectors: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
     for _ in range(iterations):
         solution, weights = _make_solution(problem, strength, gains, coefficients, values, vectors)
         weights = weights * gains + _TINY
         coefficients = _ridge_step(problem, solution, weights)
         if vectors is not None:
             values, vectors = _output_step(problem, coefficients, weights, values.clone(), vectors.clone())
-    return _make_solution(problem, strength, gains, coefficients, values, vectors)[0]
+    return coefficients, values, vectors
 
 
 def _rotated(v: Tensor, vectors: Tensor | None) -> Tensor:

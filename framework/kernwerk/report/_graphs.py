@@ -1,0 +1,159 @@
+"""Draws a graph. Sizes and limits are matters of legibility, not of results."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Circle, FancyArrowPatch, FancyBboxPatch, Patch
+
+from kernwerk.report._blocks import Graph
+from kernwerk.report._layout import Edges, layered, ring_order
+
+# For each sign its name, its colour (Okabe and Ito's), and its head, which tells it in grey print too.
+_SIGNS = {
+    1: ("raises", "#0072b2", "-|>"),
+    -1: ("lowers", "#d55e00", "-[,widthB=0.4,lengthB=0"),
+    0: ("not monotone", "#7b3f98", "->"),
+}
+_LINK: dict[str, Any] = {"color": "0.5", "linestyle": (0, (3, 2))}
+_NODE: dict[str, Any] = {"facecolor": "0.96", "edgecolor": "0.35", "lw": 0.8, "zorder": 3}
+_LAG: dict[str, Any] = {"size": 7.5, "ha": "center", "va": "center", "zorder": 4}
+_LAG["bbox"] = {"boxstyle": "round,pad=0.12", "facecolor": "white", "lw": 0}
+# With more edges, only the unusual lags are written.
+_MAX_LABELLED_EDGES = 60
+# Inches.
+_CHARACTER, _BOX_HEIGHT, _DOT, _RING_STEP = 0.075, 0.24, 0.045, 0.24
+
+
+def draw_graph(figure: Figure, axes: Axes, block: Graph, shortened: Callable[[str], str]) -> None:
+    drawing = _Drawing(axes, block, {name: " ".join(shortened(name).split()) for name in block.nodes})
+    for (a, b, _), share in zip(block.links, _shares(block.links), strict=True):
+        drawing.connect(a, b, share / 2, True, arrowstyle="-", **_LINK)
+    usual = Counter(block.lags).most_common(1)[0][0] if len(block.lags) > _MAX_LABELLED_EDGES else None
+    for index in (shares := _shares(block.edges)).argsort(kind="stable"):
+        _, colour, head = _SIGNS[block.signs[index] if block.signs else 1]
+        x, y = drawing.connect(*block.edges[index][:2], shares[index], False, arrowstyle=head, color=colour)
+        if block.lags and block.lags[index] != usual:
+            axes.text(x, y, str(block.lags[index]), color=colour, **_LAG)
+    low, high = np.min(drawing.extent, 0) - 0.12, np.max(drawing.extent, 0) + 0.12
+    figure.set_size_inches(*(high - low))
+    axes.set(position=(0, 0, 1, 1), xlim=(low[0], high[0]), ylim=(low[1], high[1]))
+    axes.set_axis_off()
+    _legend(axes, block, usual, drawing.is_ring * max(drawing.widths.values(), default=0) / (high - low)[1])
+
+
+def _shares(edges: Edges) -> np.ndarray:
+    weights = np.array([max(weight, 0) for *_, weight in edges], float)
+    return weights / (weights.max(initial=0) or 1)
+
+
+class _Drawing:
+    """It starts with the nodes."""
+
+    def __init__(self, axes: Axes, block: Graph, labels: dict[str, str]) -> None:
+        self._axes, self._pairs = axes, {(a, b) for a, b, _ in block.edges}
+        # Chinese, Japanese and Korean letters are twice as wide.
+        lengths = {name: sum(1 + (c > "\u2e80") for c in label) for name, label in labels.items()}
+        self.widths = {name: 0.2 + _CHARACTER * length for name, length in lengths.items()}
+        points = layered(self.widths, block.edges, block.links)
+        self.is_ring = points is None
+        if points is None:
+            self._points, self._shapes = _ring(axes, ring_order(block.nodes, block.edges), labels)
+        else:
+            self._points = points
+            self._shapes = {
+                name: _box(axes, points[name], self.widths[name], labels[name]) for name in labels
+            }
+        #: Points that the figure must hold.
+        self.extent = [
+            point + side * np.array([self.widths[name] / 2 * (not self.is_ring), 0.15])
+            for name, point in self._points.items()
+            for side in (-1, 1)
+        ] or [np.zeros(2)]
+
+    def connect(self, a: str, b: str, share: float, is_link: bool, **style: Any) -> np.ndarray:
+        """Return the point for a label, which is off the middle so that crossing edges keep theirs apart."""
+        start, end, bend = self._points[a], self._points[b], self._bend(a, b, is_link)
+        style |= {"patchA": self._shapes[a], "patchB": self._shapes[b], "connectionstyle": f"arc3,rad={bend}"}
+        style |= {"lw": 0.6 + 1.6 * share**0.5, "alpha": 0.35 + 0.6 * share**0.5 if self.is_ring else 1}
+        self._axes.add_patch(FancyArrowPatch(tuple(start), tuple(end), mutation_scale=10, **style))
+        (across, up), t = end - start, 0.44
+        if not self.is_ring and abs(across) > _BOX_HEIGHT:  # The boxes cover the ends.
+            t += (self.widths[a] - self.widths[b]) / (4 * abs(across))
+        self.extent.append(start + t * (end - start) + 2 * t * (1 - t) * bend * np.array([up, -across]))
+        return self.extent[-1]
+
+    def _bend(self, a: str, b: str, is_link: bool) -> float:
+        """As a share of the chord. A straight line would hide its twin, or run through another node."""
+        start, end = self._points[a], self._points[b]
+        if self.is_ring:
+            return (0.1 + 0.12 * is_link) * np.sign(start[1] * end[0] - start[0] * end[1]) + 0.04
+        line = np.linspace(start, end, 40)
+        is_blocked = any(
+            (np.abs(line - point) < [self.widths[name] / 2, _BOX_HEIGHT * 0.7]).all(1).any()
+            for name, point in self._points.items()
+            if name not in (a, b)
+        )
+        has_twin = (b, a) in self._pairs or (is_link and (a, b) in self._pairs)
+        clearance = 0.3 if start[0] != end[0] else 0.25 + max(self.widths[a], self.widths[b]) / 2
+        height = clearance * is_blocked + 0.12 * has_twin * (1 + is_link)
+        return 2 * height * (-1 if is_link else 1) / (np.linalg.norm(end - start) or 1)
+
+
+def _box(axes: Axes, point: np.ndarray, width: float, label: str) -> Patch:
+    axes.text(point[0], point[1], label, ha="center", va="center", zorder=4)
+    corner = point[0] - width / 2, point[1] - _BOX_HEIGHT / 2
+    return axes.add_patch(
+        FancyBboxPatch(corner, width, _BOX_HEIGHT, "round,pad=0,rounding_size=0.08", **_NODE)
+    )
+
+
+def _ring(
+    axes: Axes, nodes: list[str], labels: dict[str, str]
+) -> tuple[dict[str, np.ndarray], dict[str, Patch]]:
+    """The circle grows with the number of nodes, so that their labels never overlap."""
+    radius = max(2.2, _RING_STEP * len(nodes) / (2 * np.pi))
+    points, shapes = {}, {}
+    for name, angle in zip(nodes, np.pi / 2 - 2 * np.pi * np.arange(len(nodes)) / len(nodes), strict=True):
+        outwards = np.array([np.cos(angle), np.sin(angle)])
+        points[name] = radius * outwards
+        shapes[name] = axes.add_patch(Circle(tuple(points[name]), _DOT, **_NODE))
+        (x, y), left = (radius + 0.12) * outwards, outwards[0] < -1e-9
+        turn, align = np.degrees(angle) + 180 * left, "right" if left else "left"
+        axes.text(x, y, labels[name], rotation=turn, rotation_mode="anchor", ha=align, va="center")
+    return points, shapes
+
+
+def _legend(axes: Axes, block: Graph, usual_lag: int | None, drop: float) -> None:
+    entries = {
+        name: Line2D(
+            [],
+            [],
+            color=colour,
+            marker="|" if sign < 0 else ">",
+            markevery=[-1],
+            fillstyle="full" if sign else "none",
+        )
+        for sign, (name, colour, _) in _SIGNS.items()
+        if sign in block.signs
+    }
+    if block.links:
+        entries["same step"] = Line2D([], [], **_LINK)
+    if block.lags:
+        text = "numbers: lag in steps" + ("" if usual_lag is None else f", where it is not {usual_lag}")
+        entries[text] = Line2D([], [], lw=0)
+    if entries:
+        place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -drop), "ncols": 5}
+        axes.legend(
+            [*entries.values()],
+            [*entries],
+            frameon=False,
+            fontsize=8,
+            numpoints=2,
+            columnspacing=1.2,
+            **place,
+        )

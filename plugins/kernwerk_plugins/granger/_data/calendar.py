@@ -1,0 +1,177 @@
+"""From dates, however they are written, to numbers that rise evenly from one step to the next."""
+
+from __future__ import annotations
+
+import tempfile
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kernwerk import KernwerkError, read_table
+from kernwerk_plugins.granger._messages import Messages
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+#: The parts of a time that is spread over several columns, from coarse to fine.
+UNITS = ("date", "year", "quarter", "month", "week", "day", "time", "hour", "minute", "second")
+
+_DAY = 86400
+# In working days. A longer break is a gap, and so are breaks that come more often than the share.
+_MAX_HOLIDAY, _MAX_HOLIDAY_SHARE = 4, 0.1
+# One for each rule of summer time that is in wide use.
+_ZONES = ("Europe/Berlin", "America/New_York", "Europe/London", "Europe/Athens", "Australia/Sydney")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+
+
+def as_time(column: pd.Series) -> pd.Series:
+    """Dates for periods, text and digits such as 199001, where they are dates. Anything else is unchanged."""
+    import pandas as pd
+
+    if isinstance(column.dtype, pd.PeriodDtype):
+        return column.dt.to_timestamp()
+    if column.dtype.kind in "iuf":
+        for digits, form in ((6, "%Y%m"), (8, "%Y%m%d")):
+            if column.between(10 ** (digits - 1), 3 * 10 ** (digits - 1)).all() and not (column % 1).any():
+                with suppress(ValueError):
+                    return pd.to_datetime(column.astype("int64").astype(str), format=form)
+    if column.dtype.kind != "O":
+        return column
+    # The table reader takes files, and by it Python and the command line agree on what is a date.
+    with tempfile.TemporaryDirectory() as folder, suppress(KernwerkError):
+        column.astype(str).to_csv(path := Path(folder, "time.csv"), index=False, header=["time"], sep="\t")
+        read = read_table(path, sep="tab", header=True, skip=0, units=0, footer=0)
+        if len(read) == len(column):
+            return read.iloc[:, 0].set_axis(column.index).rename(column.name)
+    return column
+
+
+def joined(parts: pd.DataFrame) -> pd.Series:
+    """One time from several columns. They go from coarse to fine, unless their names say otherwise."""
+    import pandas as pd
+
+    names = list(parts)
+    if all(name.casefold() in UNITS for name in names):
+        names.sort(key=lambda name: UNITS.index(name.casefold()))
+    columns = [_as_part(parts[name]) for name in names]
+    if len(columns) > 2 and _are_days(*columns[:3]):
+        days = pd.DataFrame(dict(zip(("year", "month", "day"), columns, strict=False)))
+        columns[:3] = [pd.to_datetime(days, errors="coerce")]
+    if columns[0].dtype.kind == "M":
+        for part, seconds in zip(columns[1:], (3600, 60, 1), strict=False):
+            columns[0] = columns[0] + (
+                part if part.dtype.kind == "m" else pd.to_timedelta(part * seconds, "s")
+            )
+        return columns[0].rename(", ".join(names))
+    return reduce(_carried, columns).rename(", ".join(names))
+
+
+def _as_part(column: pd.Series) -> pd.Series:
+    import pandas as pd
+
+    if column.dtype.kind == "O":
+        text = column.astype(str).str.strip().str.lower()
+        if text.str[:3].isin(_MONTHS).all():
+            return text.str[:3].map(_MONTHS.index) + 1
+        if text.str.fullmatch("q[1-4]").all():
+            return text.str[1].astype(int)
+        if text.str.fullmatch(r"\d\d?([:.]\d\d){1,2}").all():
+            return pd.to_timedelta((text.str.replace(".", ":") + ":00").str.extract(r"(\d+:\d+:\d+)")[0])
+    if (column := as_time(column)).dtype.kind not in "iufmM":
+        raise not_a_time(column)
+    return column
+
+
+def _are_days(*columns: pd.Series) -> bool:
+    limits = ((1000, 2999), (1, 12), (1, 31))
+    return all(
+        column.dtype.kind in "iuf" and column.between(*ends).all()
+        for column, ends in zip(columns, limits, strict=True)
+    )
+
+
+def _carried(coarse: pd.Series, fine: pd.Series) -> pd.Series:
+    """Count on in the finer unit. Only some years have a 53rd week or a 366th day."""
+    if fine.dtype.kind == "m":
+        return fine + (coarse * _DAY).astype("timedelta64[s]")
+    if fine.dtype.kind == "M":
+        raise KernwerkError(f"The date {fine.name!r} must come first among the time columns.")
+    lengths = fine.groupby(coarse).max()
+    usual = {53: 52, 366: 365}.get(fine.max(), fine.max())
+    extra = (lengths - usual).clip(lower=0)
+    step = np.diff(np.unique(fine)).min() if fine.nunique() > 1 else 1
+    return coarse * (usual - fine.min() + step) + coarse.map(extra.cumsum() - extra) + fine
+
+
+def not_a_time(column: pd.Series) -> KernwerkError:
+    return KernwerkError(
+        f"The time column {column.name!r} must hold finite numbers or dates such as 2024-01-31, not "
+        f"{str(column.iloc[0])!r}. Convert it; or, if the rows are in order and evenly spaced, drop it."
+    )
+
+
+def as_numbers(times: pd.Series, trial: np.ndarray, messages: Messages) -> tuple[np.ndarray, int]:
+    """The times as numbers, and how many missing steps in a row are a holiday and no gap."""
+    if times.dtype.kind == "m":
+        return times.dt.total_seconds().to_numpy(), 0
+    if times.dtype.kind != "M":
+        if times.dtype.kind not in "iuf" or not np.isfinite(times.to_numpy(float)).all():
+            raise not_a_time(times)
+        return (times - times.min()).to_numpy(float), 0
+    steps = _steps(seconds := _seconds(times), trial)
+    usual = np.median(steps[steps > 0]) if steps.any() else 0
+    if usual >= 27 * _DAY and _steps(months := (12 * times.dt.year + times.dt.month).to_numpy(), trial).all():
+        return months.astype(float), 0
+    if 0.9 * _DAY < usual < 1.1 * _DAY:
+        return _working_days(times, trial, messages) or (seconds, 0)
+    if usual <= 3600 and times.dt.tz is None and (steps != usual).any():
+        return _without_clock_changes(times, trial, usual, messages), 0
+    return seconds, 0
+
+
+def _seconds(times: pd.Series) -> np.ndarray:
+    return (times - times.min()).dt.total_seconds().to_numpy()
+
+
+def _steps(clock: np.ndarray, trial: np.ndarray) -> np.ndarray:
+    order = np.lexsort((clock, trial))
+    return np.diff(clock[order])[np.diff(trial[order]) == 0]
+
+
+def _working_days(times: pd.Series, trial: np.ndarray, messages: Messages) -> tuple[np.ndarray, int] | None:
+    """None unless some day of the week never occurs."""
+    days = times.dt.tz_localize(None).to_numpy().astype("datetime64[D]")
+    week = np.isin(np.arange(7), times.dt.weekday)
+    if week.all() or np.ptp(days).astype(int) < 14:
+        return None
+    clock = np.busday_count(days.min(), days, week.tolist())
+    if not (steps := _steps(clock, trial)).all():
+        return None
+    breaks = ((steps > 1) & (steps <= _MAX_HOLIDAY + 1)).sum()
+    holidays = int(breaks) if breaks <= _MAX_HOLIDAY_SHARE * len(steps) else 0
+    also = f", nor are {holidays} breaks of up to {_MAX_HOLIDAY} days, taken as holidays" * bool(holidays)
+    messages.note(f"{times.name!r} counts working days, so weekends are no gaps{also}.")
+    return clock.astype(float), _MAX_HOLIDAY if holidays else 0
+
+
+def _without_clock_changes(
+    times: pd.Series, trial: np.ndarray, usual: float, messages: Messages
+) -> np.ndarray:
+    """Seconds in the zone, if any, whose summer time makes the steps more even."""
+    seconds = _seconds(times)
+    is_newest_first = np.median(np.diff(seconds)) < 0
+    # Of an hour that comes twice, the first is in summer time.
+    repeated = (
+        times.to_frame("time").assign(trial=trial).duplicated(keep="last" if is_newest_first else "first")
+    )
+    options = [seconds]
+    for zone in _ZONES:
+        zoned = times.dt.tz_localize(zone, ambiguous=~repeated.to_numpy(), nonexistent="NaT")
+        options += [_seconds(zoned)] if zoned.notna().all() else []
+    best = min(options, key=lambda option: (_steps(option, trial) != usual).sum())
+    if best is not seconds:
+        messages.note(f"The clock of {times.name!r} changes to or from summer time, which is allowed for.")
+    return best

@@ -1,0 +1,118 @@
+"""Which columns hold the time, and so the order of the rows and the gaps between them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kernwerk import KernwerkError
+from kernwerk_plugins.granger._data.calendar import UNITS, as_numbers, as_time, joined
+from kernwerk_plugins.granger._messages import Messages, format_names
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Numbers under these names are the time, provided that they are evenly spaced.
+_TIME_NAMES = (*UNITS, "t", "step", "timestep", "timestamp", "datetime", "period")
+# In units of the median time step: a gap is halfway to a missed step, and a tenth more or less is jitter.
+_GAP, _UNEVEN = 1.5, 0.12
+
+
+@dataclass(frozen=True)
+class Clock:
+    #: The table's rows by trial and time. The other arrays are in that order.
+    order: np.ndarray
+    trial: np.ndarray
+    #: Counts time steps, the missing ones too, and is shared by the trials.
+    step: np.ndarray
+    #: The number of consecutive rows before each.
+    run_length: np.ndarray
+    #: What to call each row in a message.
+    labels: np.ndarray
+    columns: Sequence[str]
+    is_even: bool
+
+
+def find_clock(frame: pd.DataFrame, trial: np.ndarray, taken: Collection[str], messages: Messages) -> Clock:
+    """By the columns that show themselves to be the time, or else by the order of the rows."""
+    candidates = [
+        name
+        for name in frame
+        if name not in taken and (name.casefold() in _TIME_NAMES or frame[name].dtype.kind in "OmM")
+    ]
+    for names in [[name] for name in candidates] + [candidates] * (len(candidates) > 1):
+        with suppress(KernwerkError):
+            clock = read_clock(frame, names, trial, own := Messages())
+            is_dated = as_time(frame[names[0]]).dtype.kind in "mM"
+            if is_dated or (clock.is_even and names[0].casefold() in _TIME_NAMES):
+                messages.note(f"The time is taken from {format_names(names)}.")
+                messages.extend(own)
+                return clock
+    if frame.index.dtype.kind in "iuf" and (frame.index.to_series().groupby(trial).diff() < 0).mean() > 0.25:
+        messages.warn(
+            "The index does not rise, but the rows are taken as oldest first. If the index is the time, call "
+            "sort_index() first; if not, reset_index(drop=True)."
+        )
+    order = trial.argsort(kind="stable")
+    labels = np.char.add("row ", (order + 1).astype(str))
+    return _clock(order, trial[order], np.arange(len(order), dtype=float), 0, labels, [], messages)
+
+
+def read_clock(frame: pd.DataFrame, names: Sequence[str], trial: np.ndarray, messages: Messages) -> Clock:
+    parts = frame[list(names)].reset_index(drop=True).apply(complete)
+    times = complete(joined(parts) if len(names) > 1 else as_time(parts[names[0]]))
+    numbers, holiday = as_numbers(times, trial, messages)
+    order = np.lexsort((numbers, trial))
+    shown = times if times.dtype.kind == "M" or len(names) == 1 else parts.astype(str).agg(" ".join, axis=1)
+    labels = shown.astype(str).to_numpy(str)[order]
+    return _clock(order, trial[order], numbers[order], holiday, labels, names, messages)
+
+
+def complete(column: pd.Series) -> pd.Series:
+    if column.isna().any():
+        row = column.isna().to_numpy().argmax() + 1
+        raise KernwerkError(
+            f"Column {column.name!r} is empty or invalid in data row {row}, which so has no place. Fill it."
+        )
+    return column
+
+
+def _clock(
+    order: np.ndarray,
+    trial: np.ndarray,
+    times: np.ndarray,
+    holiday: int,
+    labels: np.ndarray,
+    names: Sequence[str],
+    messages: Messages,
+) -> Clock:
+    continues, steps, name = np.diff(trial) == 0, np.diff(times), format_names(names)
+    if not continues.any():
+        raise KernwerkError("Every trial has a single row, so there is no past to predict from. Check trial.")
+    if (repeats := continues & (steps == 0)).any():
+        raise KernwerkError(
+            f"The time column {name} repeats a value, {labels[repeats.argmax()]}. If the rows belong to "
+            "several trials or subjects, name that column as the trial. If the time is in several columns, "
+            "list all."
+        )
+    step = np.quantile(steps[continues], 0.5, method="lower")
+    gaps = continues & (steps > (_GAP + holiday) * step)
+    if gaps.any():
+        messages.note(f"{name} has {gaps.sum()} gaps. No lag crosses them.")
+    multiples = steps[continues] / step
+    uneven = np.abs(multiples - np.maximum(multiples.round(), 1)) > _UNEVEN * np.maximum(multiples, 1)
+    is_even = not uneven.any() and gaps.sum() <= 0.25 * continues.sum()
+    if not is_even:
+        messages.warn(
+            f"The steps of {name} are uneven, so a lag is not always the same span. Resample evenly."
+        )
+    index = np.arange(len(trial))
+    run_length = index - np.maximum.accumulate(np.where(np.r_[False, continues & ~gaps], 0, index))
+    firsts, lasts = times[np.r_[True, ~continues]], times[np.r_[~continues, True]]
+    # Trials whose times overlap share a clock. Others are lined up by their starts.
+    origin = times.min() if firsts.max() < lasts.min() else firsts[trial]
+    return Clock(order, trial, ((times - origin) / step).round(), run_length, labels, names, is_even)

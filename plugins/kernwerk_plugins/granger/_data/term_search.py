@@ -1,0 +1,213 @@
+"""A forward search for seasons, trends and level shifts.
+
+A term counts by what it adds to a series' own recent past, so slow drifts and irregular cycles, which that
+past explains, are left alone. A faint term that many series share shows in their leading components.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernwerk_plugins.granger._data.panel import Panel
+from kernwerk_plugins.granger._data.terms import Term, harmonics, subtracted, term_columns
+
+# For each kind of term, after a Bonferroni correction over the series and the candidates.
+_LEVEL = 0.01
+# Neighbouring shifts are nearly the same test, so all of them count as about this many.
+_SHIFT_TESTS = 100
+# A random walk mimics slow terms. Its likelihood ratio is scaled by this, from the 1% point of Perron and
+# Vogelsang's test to that of a stationary series.
+_PERSISTENT, _DISCOUNT = 0.9, 0.5
+_COMPONENTS, _MAX_ROUNDS, _MAX_DEGREE = 3, 24, 3
+_MIN_ROWS, _ROWS_PER_COLUMN = 30, 8
+# A slower wave is a trend.
+_MIN_CYCLES = 1.5
+# The grid of frequencies is this much finer than Fourier's.
+_PADDING = 4
+# Whole periods up to a week of hours are also tried with all their harmonics at once.
+_MAX_PERIOD = 168
+# A round period is preferred unless it loses this much likelihood ratio: the 1% point of χ²(1).
+_ROUND_PERIOD_LOSS = 6.6
+_CHUNK_ENTRIES = 1_000_000
+
+
+class _Candidate(NamedTuple):
+    #: The likelihood ratio statistic, on as many degrees of freedom as the terms have columns.
+    ratio: float
+    degrees: int
+    tests: float
+    terms: list[Term]
+    series: int
+
+    def is_significant(self, series: int) -> bool:
+        from scipy.special import chdtrc
+
+        return bool(chdtrc(self.degrees, self.ratio) * self.tests * series < _LEVEL)
+
+    @property
+    def evidence(self) -> float:
+        """Chernoff's bound on −2 log p, which does not underflow."""
+        return (
+            self.ratio
+            - self.degrees * np.log(self.ratio / self.degrees)
+            - self.degrees
+            - 2 * np.log(self.tests)
+        )
+
+
+def find_terms(
+    panel: Panel, given: Sequence[Term], seasons: bool, trends: bool, by_trial: bool
+) -> list[Term]:
+    """`given` and what the search adds to it, for a standardised panel."""
+    terms, values = list(given), panel.values[:, panel.series]
+    lags = 3 if len(panel.rows(3)) >= 100 else 1
+    rows = panel.rows(lags)
+    # Where the rows are thinly scattered over time, the grid of frequencies would be vast.
+    if len(rows) < _MIN_ROWS or panel.step.max() > 20 * len(values):
+        return terms
+    for _ in range(_MAX_ROUNDS if seasons or trends else 0):
+        rest = subtracted(values, terms, panel, by_trial, selective=False)[0] if terms else values
+        search = _Search(_with_components(rest, rows), panel, rows, lags)
+        room = len(rows) / _ROWS_PER_COLUMN - term_columns(terms, panel).shape[1]
+        candidates = [*(search.seasons() if seasons else ()), *(search.trends() if trends else ())]
+        candidates = [
+            each
+            for each in candidates
+            if each.degrees <= room and each.is_significant(search.count) and not {*each.terms} <= {*terms}
+        ]
+        # The sum over a period's harmonics also gathers the leakage of a strong wave, so waves go first.
+        if any(each.terms[0].kind == "season" and len(each.terms) == 1 for each in candidates):
+            candidates = [
+                each for each in candidates if each.terms[0].kind != "season" or len(each.terms) == 1
+            ]
+        if not candidates:
+            break
+        found = search.refined(max(candidates, key=lambda each: each.evidence), terms)
+        if not (new := [term for term in found if not any(_same(term, other) for other in terms)]):
+            break
+        terms += new
+    return terms
+
+
+def _same(a: Term, b: Term) -> bool:
+    return a.kind == b.kind and abs(a.value - b.value) < 1e-12
+
+
+def _with_components(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    from sklearn.utils.extmath import randomized_svd
+
+    values = np.nan_to_num(values - values[rows].mean(0))
+    scales = values[rows].std(0)
+    values = values / np.where(scales > 1e-6, scales, np.inf)
+    axes = randomized_svd(values[rows], min(_COMPONENTS, values.shape[1] - 1) or 1, random_state=0)[2]
+    return np.c_[values, values @ axes.T]
+
+
+class _Search:
+    """Each series' regression on its own past, and what a further term would add to it."""
+
+    def __init__(self, values: np.ndarray, panel: Panel, rows: np.ndarray, lags: int) -> None:
+        self.count, self._rows, self._span = values.shape[1], len(rows), panel.step.max()
+        self._values, self._step = values[rows].T, panel.step[rows].astype(int)
+        self._spare = len(rows) - lags - 3
+        past = np.stack([np.ones_like(self._values), *(values[rows - k - 1].T for k in range(lags))], 1)
+        sizes, vectors = np.linalg.eigh(past @ past.swapaxes(1, 2))
+        scales = np.where(sizes > 1e-12 * sizes[:, -1:], np.abs(sizes), np.inf) ** -0.5
+        basis = (vectors * scales[:, None]).swapaxes(1, 2) @ past
+        rest = self._values - np.einsum("sk,skt->st", np.einsum("skt,st->sk", basis, self._values), basis)
+        norms = np.linalg.norm(rest, axis=1, keepdims=True)
+        #: (series, 1 + basis, rows): the residuals with norm 1, and an orthonormal basis of the past.
+        self._vectors = np.concatenate([(rest / np.maximum(norms, 1e-7))[:, None], basis], 1)
+        slopes = (self._values * past[:, 1]).sum(1) / np.maximum(np.square(past[:, 1]).sum(1), 1e-300)
+        self._discounts = np.where(slopes > min(_PERSISTENT, 1 - 15 / len(rows)), _DISCOUNT, 1.0)
+
+    def _ratios(self, shares: np.ndarray, series: slice | int = slice(None)) -> np.ndarray:
+        """From the shares of the residuals' variance that terms explain, (series, candidates)."""
+        return -self._spare * self._discounts[series, None] * np.log1p(-shares.clip(0, 1 - 1e-12))
+
+    def _shares(self, terms: Sequence[Term], series: slice) -> np.ndarray:
+        columns = np.concatenate([term.columns(self._step, self._span) for term in terms], 1)
+        products = self._vectors[series] @ columns
+        gram = columns.T @ columns - products[:, 1:].swapaxes(1, 2) @ products[:, 1:]
+        ridge = 1e-9 * self._rows * np.eye(columns.shape[1])
+        return (products[:, :1] @ np.linalg.solve(gram + ridge, products[:, :1].swapaxes(1, 2)))[:, 0]
+
+    def _by_step(self, vectors: np.ndarray) -> np.ndarray:
+        """Sums over the trials, on a grid of all steps."""
+        from scipy.sparse import csr_array
+
+        places = csr_array((np.ones(self._rows), (np.arange(self._rows), self._step)))
+        return (vectors.reshape(-1, self._rows) @ places).reshape(*vectors.shape[:-1], -1)
+
+    def _parts(self) -> list[slice]:
+        size = max(1, _CHUNK_ENTRIES // (_PADDING * int(self._span + 1)))
+        return [slice(start, start + size) for start in range(0, self.count, size)]
+
+    def trends(self) -> Iterator[_Candidate]:
+        for degree in range(1, _MAX_DEGREE + 1):
+            terms = [Term("trend", each) for each in range(1, degree + 1)]
+            ratios = self._ratios(self._shares(terms, slice(None)))[:, 0]
+            yield _Candidate(ratios.max(), degree, _MAX_DEGREE, terms, int(ratios.argmax()))
+        counts = self._by_step(np.ones(self._rows)).cumsum()
+        # A shorter stretch is a few outliers, and no level.
+        is_long = np.minimum(counts, self._rows - counts) >= max(10, 0.02 * self._rows)
+        for part in self._parts():
+            sums = np.square(self._by_step(self._vectors[part]).cumsum(2))
+            ratios = self._ratios(is_long * sums[:, 0] / np.maximum(counts - sums[:, 1:].sum(1), 1e-6), part)
+            series, step = divmod(int(ratios.argmax()), len(counts))
+            yield _Candidate(ratios.max(), 1, _SHIFT_TESTS, [Term("shift", step + 1)], part.start + series)
+
+    def seasons(self) -> Iterator[_Candidate]:
+        from scipy.fft import fft, next_fast_len, rfft
+
+        size = 2 * next_fast_len(_PADDING * int(self._span + 1) // 2)
+        bins = np.arange(size // 2 + 1)
+        doubled = fft(self._by_step(np.ones(self._rows)), size)[2 * bins % size]
+        periods = range(4, int(min(_MAX_PERIOD, self._span / 4)) + 1)
+        for part in self._parts():
+            waves = rfft(self._by_step(self._vectors[part]), size)
+            # The regression on a cosine and a sine, with their 2 × 2 Gram matrix as two complex sums.
+            plain = self._rows * (1 + 1e-6) - np.square(np.abs(waves[:, 1:])).sum(1)
+            skew, own = doubled - np.square(waves[:, 1:]).sum(1), waves[:, 0]
+            shares = (
+                2 * (plain * np.abs(own) ** 2 - (skew.conj() * own**2).real) / (plain**2 - np.abs(skew) ** 2)
+            )
+            shares *= bins >= _MIN_CYCLES * size / self._span
+            ratios = self._ratios(shares, part)
+            series, best = divmod(int(ratios.argmax()), len(bins))
+            yield _Candidate(ratios.max(), 2, self._span, [Term("season", best / size)], part.start + series)
+            for period in periods:
+                own_bins = (np.arange(1, period // 2 + 1) * size / period).round().astype(int)
+                ratio = self._ratios(shares[:, own_bins].sum(1, keepdims=True), part).max()
+                yield _Candidate(ratio, period - 1, len(periods), harmonics(period, period), part.start)
+
+    def refined(self, found: _Candidate, known: Sequence[Term]) -> list[Term]:
+        """The grid is too coarse for a strong wave, and the own past blurs the place of a large shift."""
+        from scipy.optimize import minimize_scalar
+
+        term, series = found.terms[0], slice(found.series, found.series + 1)
+        if term.kind == "shift":
+            values = self._values[found.series]
+            sums, counts = self._by_step(np.stack([values - values.mean(), np.ones(self._rows)])).cumsum(1)
+            is_near = np.abs(np.arange(len(sums)) + 1 - term.value) <= 5
+            gains = is_near * sums**2 / np.maximum(counts * (self._rows - counts), 1)
+            return [Term("shift", int(gains.argmax()) + 1)]
+        if term.kind == "trend" or len(found.terms) > 1:
+            return found.terms
+
+        def loss(frequency: float) -> float:
+            return -self._ratios(self._shares([Term("season", frequency)], series), series).item()
+
+        reach = 1 / (_PADDING * self._span)
+        bounds = term.value - reach, min(term.value + reach, 0.5)
+        best = minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-5 * reach})
+        multiples = [round(best.x / each.value) * each.value for each in known if each.kind == "season"]
+        for frequency in (*multiples, 1 / round(1 / best.x)):
+            if (
+                abs(frequency - best.x) < 2 * reach
+                and frequency <= 0.5
+                and loss(frequency) < best.fun + _ROUND_PERIOD_LOSS
+            ):
+                return [Term("season", frequency)]
+        return [Term("season", float(best.x))]

@@ -1,0 +1,242 @@
+"""Least squares of each effect on all causes, from which one cause at a time is left out.
+
+One inverse serves all pairs. An effect may have further regressors of its own: products, and its own past if
+it is no candidate cause.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.granger._data.design import Design, orthonormal_basis, padded, residualised
+from kernwerk_plugins.granger._inference.products import Products, find_products
+
+# A rule of thumb: the residual degrees of freedom that a test needs.
+_MIN_SPARE_ROWS = 30
+# With fewer, features beyond the first kernel's would cost a linear edge too much of its power.
+_MIN_SPARE_ROWS_FOR_MORE = 60
+# The shares of the rows that the first kernel's features may use up, those of all kernels, and an own past.
+_FIRST_SHARE, _ALL_SHARE, _OWN_SHARE = 0.6, 1 / 3, 0.1
+# It gives columns that two nodes share a residual of 0, where they would be singular.
+_RIDGE = 1e-9
+# The variance of a perfect fit's residuals, as a share of the effect's. Below it they are rounding.
+NOISE_FLOOR = 1e-12
+# Of one array in a batch of pairs: what a CPU's cache holds, and what keeps a GPU busy.
+_BATCH_ENTRIES = {"cpu": 500_000}
+_GPU_BATCH_ENTRIES = 30_000_000
+
+
+@dataclass(frozen=True)
+class NullFit:
+    """Some of this rank's outputs, fitted without each of some causes.
+
+    Tensors are (causes, sets, rows, columns). Outputs without regressors of their own are the columns of one
+    set. Otherwise each output is a set.
+    """
+
+    outputs: Tensor
+    residuals: Tensor
+    #: An orthonormal basis of the sets' own regressors, or None.
+    further: Tensor | None
+    #: (causes, sets, 1): the residuals' degrees of freedom.
+    degrees: Tensor
+
+    def adjusted(self, columns: Tensor) -> Tensor:
+        """From (causes, rows, k), without the sets' own regressors."""
+        return columns[:, None] if self.further is None else residualised(columns[:, None], self.further)
+
+    @staticmethod
+    def by_output(values: Tensor) -> Tensor:
+        """From (causes, sets, ..., columns) to (causes, ..., outputs)."""
+        return values.movedim(1, -2).flatten(-2)
+
+
+class Regression:
+    """Of this rank's effects, each whitened so that its residuals are uncorrelated and have variance 1."""
+
+    def __init__(self, design: Design, with_products: bool) -> None:
+        self.design, local = design, design.local
+        free = design.ranks.on_first(lambda: len(design.rows) - design.controls.leverage.sum().item())
+        #: The node of each column of x, and which nodes may cause another.
+        self.cause, self.candidates = design.cause[design.block], design.allowed.sum(1) > 1
+        self.is_first = design.kernel[design.block] == 0
+        self.columns = design.x / design.x.norm(dim=0).clamp_min(1e-6)
+        kept = self._columns_to_keep(free)
+        #: False where the rows are too few. Each cause is then fitted beside the effect's own past alone.
+        self.is_complete = kept is not None
+        #: Which columns all effects share.
+        self.kept = torch.zeros_like(self.is_first) if kept is None else kept
+        self._x = x = self.columns[:, self.kept]
+        self._inverse = torch.linalg.inv(x.T @ x + _RIDGE * torch.eye(x.shape[1], device=x.device))
+        self._hat = x @ self._inverse
+        self.leverage = design.controls.leverage + (self._hat * x).sum(1, keepdim=True)
+        self.degrees = len(x) - self.leverage.sum()
+        own_past = self._own_past(free)
+        unexplained = self.residualised(local.y)
+        self.products: Products = find_products(
+            design,
+            unexplained,
+            self._each_residualised(own_past),
+            self.residualised,
+            self.leverage,
+            with_products and self.is_complete,
+        )
+        self._further = torch.cat([own_past, self.products.columns], 2)
+        self._further_rest = self._each_residualised(self._further)
+        self._owners = torch.cat(
+            [self.products.owners.new_full((*own_past.shape[::2], 2), -1), self.products.owners], 1
+        )
+        residuals = self._without_further(unexplained)
+        whitening, self.colouring = _whitening(residuals, local)
+        #: (rows, outputs), of the model with all causes.
+        self.residuals, self._y, self._unexplained = (
+            v @ whitening for v in (residuals, local.y, unexplained)
+        )
+
+    def residualised(self, v: Tensor) -> Tensor:
+        """(rows, k), less the shared columns."""
+        return v - self._hat @ (self._x.T @ v)
+
+    def _each_residualised(self, v: Tensor) -> Tensor:
+        """The same for (sets, rows, k)."""
+        return self.residualised(v.transpose(0, 1).flatten(1)).unflatten(1, v.shape[::2]).transpose(0, 1)
+
+    def _without_further(self, unexplained: Tensor) -> Tensor:
+        basis = orthonormal_basis(self._further_rest)[self.design.local.effect]
+        return residualised(unexplained.T[:, :, None], basis)[:, :, 0].T
+
+    def _position(self) -> Tensor:
+        """Of each column among those of its node and lag."""
+        slot = self.design.block // len(self.design.series.nodes[0].features)
+        return torch.arange(len(slot), device=slot.device) - torch.searchsorted(slot, slot)
+
+    def _columns_to_keep(self, free: float) -> Tensor | None:
+        """The candidates' leading features, as many as the rows allow. None if not even one each."""
+        position, wanted = self._position(), self.candidates[self.cause]
+        leading = [
+            wanted & (position <= most) for most in range(int(position.max()) + 1 if len(position) else 0)
+        ]
+        room = min(_FIRST_SHARE * free, free - _MIN_SPARE_ROWS)
+        if not (
+            fitting := [kept & self.is_first for kept in leading if (kept & self.is_first).sum() <= room]
+        ):
+            return None
+        room = min(_ALL_SHARE * free, free - _MIN_SPARE_ROWS_FOR_MORE)
+        return [fitting[-1], *(more for kept in leading if (more := kept | fitting[-1]).sum() <= room)][-1]
+
+    def _own_past(self, free: float) -> Tensor:
+        """(effects, rows, k), with zeros for the effects whose past is among the shared columns."""
+        most = max(1, int(_OWN_SHARE * free / self.design.lags))
+        is_shared = self.candidates[self.cause] & self.is_complete
+        positions, is_real = padded(
+            self.design.is_own.T[:, self.cause] & ~is_shared & (self._position() < most)
+        )
+        return (self.columns[:, positions] * is_real).transpose(0, 1)
+
+    def batches(self) -> Iterator["Causes"]:
+        """Of candidates whose features have the same shape."""
+        kinds: dict[tuple[int, ...], list[int]] = {}
+        for index, (node, wanted) in enumerate(
+            zip(self.design.series.nodes, self.candidates.tolist(), strict=True)
+        ):
+            if wanted and any(sizes := tuple(block.shape[1] for block in node.features)):
+                kinds.setdefault(sizes, []).append(index)
+        order = self.cause.argsort(stable=True)
+        for sizes, nodes in kinds.items():
+            causes = torch.tensor(nodes, device=order.device)
+            own = order[torch.isin(self.cause[order], causes)].view(len(nodes), -1)
+            entries = len(self._x) * max(self._y.shape[1], self.design.lags * sum(sizes))
+            count = max(1, self._batch_entries() // entries)
+            for some, columns in zip(causes.split(count), own.split(count), strict=True):
+                yield Causes(some, columns, self._basis(columns))
+
+    def _batch_entries(self) -> int:
+        return _BATCH_ENTRIES.get(self._x.device.type, _GPU_BATCH_ENTRIES)
+
+    def _basis(self, columns: Tensor) -> Tensor:
+        own = (self.kept.cumsum(0) - 1)[columns[:, self.kept[columns[0]]]]
+        block = self._inverse[own[:, :, None], own[:, None]]
+        return orthonormal_basis(self._hat[:, own].transpose(0, 1) @ torch.linalg.inv(block))
+
+    def null_fits(self, causes: "Causes") -> Iterator[NullFit]:
+        effect, basis = self.design.local.effect, causes.basis
+        degrees = (self.degrees + basis.square().sum((1, 2)))[:, None, None]
+        has_further = self._further.any(2).any(1)[effect]
+        if len(outputs := (~has_further).nonzero()[:, 0]):
+            residuals = torch.baddbmm(self._unexplained[:, outputs], basis, basis.mT @ self._y[:, outputs])
+            yield NullFit(outputs, residuals[:, None], None, degrees)
+        entries = basis.shape[0] * basis.shape[1] * max(self._further.shape[2], causes.columns.shape[1])
+        for outputs in has_further.nonzero()[:, 0].split(max(1, self._batch_entries() // entries)):
+            if len(outputs):
+                own = effect[outputs]
+                further = self._further_rest[own] + torch.einsum(
+                    "ctk,cskm->cstm", basis, torch.einsum("ctk,stm->cskm", basis, self._further[own])
+                )
+                # A cause's own products are evidence for it, and so no controls.
+                is_control = (self._owners[own] != causes.nodes[:, None, None, None]).all(3)
+                further = orthonormal_basis(further * is_control[:, :, None])
+                residuals = torch.baddbmm(
+                    self._unexplained[:, outputs], basis, basis.mT @ self._y[:, outputs]
+                )
+                residuals = residualised(residuals.mT[..., None], further)
+                yield NullFit(outputs, residuals, further, degrees - further.square().sum((2, 3))[..., None])
+
+    def product_pairs(self) -> Iterator["ProductPairs"]:
+        """Each cause that is a factor in one of an effect's products."""
+        local, owners = self.design.local, self._owners
+        nodes = torch.arange(len(local.allowed), device=owners.device)
+        pairs = (owners.flatten(1)[:, :, None] == nodes).any(1).nonzero()
+        outputs, is_output = padded(local.effect == nodes[: local.nodes, None])
+        count = max(1, self._batch_entries() // max(1, self._further[:1].numel()))
+        for effect, cause in (part.T for part in pairs.split(count) if len(part)):
+            is_factor = (owners[effect] == cause[:, None, None]).any(2)[:, None]
+            controls = orthonormal_basis(self._further_rest[effect] * ~is_factor)
+            residuals = (self._unexplained[:, outputs[effect]] * is_output[effect]).transpose(0, 1)
+            terms = slice(owners.shape[1] - self.products.owners.shape[1], None)
+            columns, residuals = (
+                residualised(v, controls)
+                for v in ((self._further_rest[effect] * is_factor)[..., terms], residuals)
+            )
+            yield ProductPairs(cause, effect, columns, residuals, outputs[effect], is_output[effect])
+
+
+@dataclass(frozen=True)
+class ProductPairs:
+    cause: Tensor
+    effect: Tensor
+    #: (pairs, rows, terms) and (pairs, rows, outputs): the cause's products and the effect, less all else.
+    columns: Tensor
+    residuals: Tensor
+    #: (pairs, outputs): the effect's outputs, and which of those are no padding.
+    outputs: Tensor
+    is_output: Tensor
+
+
+@dataclass(frozen=True)
+class Causes:
+    nodes: Tensor
+    #: (causes, lags × features), their columns of x.
+    columns: Tensor
+    #: (causes, rows, k): an orthonormal basis of what their shared columns add to all the others.
+    basis: Tensor
+
+    def given_others(self, matrix: Tensor, rest: Tensor, which: Tensor | slice = slice(None)) -> Tensor:
+        """Their columns of a matrix, less the other causes. `rest` is the matrix less all causes."""
+        own, own_rest = (each[:, self.columns[:, which]].transpose(0, 1) for each in (matrix, rest))
+        return torch.baddbmm(own_rest, self.basis, self.basis.mT @ own)
+
+
+def _whitening(residuals: Tensor, local: Design) -> tuple[Tensor, Tensor]:
+    """The block-diagonal inverse root of each effect's covariance, and the root."""
+    whitening, colouring = residuals.new_zeros(2, *[residuals.shape[1]] * 2)
+    sizes = local.effect.bincount()
+    for size in sizes.unique().tolist():
+        own = (sizes[local.effect] == size).nonzero().view(-1, size)
+        parts = residuals[:, own].transpose(0, 1)
+        values, vectors = torch.linalg.eigh(parts.mT @ parts / len(residuals))
+        roots = values.clamp_min(NOISE_FLOOR).sqrt()[:, None]
+        for matrix, scaled in ((whitening, vectors / roots), (colouring, vectors * roots)):
+            matrix[own[:, :, None], own[:, None]] = scaled @ vectors.mT
+    return whitening, colouring

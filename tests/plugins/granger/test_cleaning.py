@@ -1,0 +1,149 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.signal import lfilter
+
+from kernwerk import read_table
+from kernwerk_plugins.granger import granger
+from kernwerk_plugins.granger._data.terms import Term, periods_of
+from reference.series import CHAIN, chain, design_of, pair, selected, slow
+
+pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
+
+STEPS = np.arange(500)[:, None]
+
+
+def said(result, text):
+    return any(text in line for line in (*result.notes, *result.warnings))
+
+
+def terms_of(x):
+    return design_of(x).series.cleaned.terms
+
+
+@pytest.mark.parametrize(
+    ("switch", "extra", "text"),
+    [
+        ("seasons", 2 * np.sin(2 * np.pi * (STEPS / 12 + np.arange(4) / 5)), "a season of 12 steps"),
+        ("seasons", 5 * ((STEPS + np.arange(4)) % 7 == 0), "a season of 7 steps"),
+        ("trends", STEPS / 50 + np.zeros(4), "a linear trend"),
+        ("trends", 4 * (STEPS >= 200) + np.zeros(4), "a level shift at row 201"),
+    ],
+)
+def test_terms_of_time_are_controlled_for_unless_switched_off(switch, extra, text):
+    x = chain(0, 1, 500)[0] + extra
+    result = granger(x, lags=1)
+    assert selected(result.edges) == CHAIN
+    assert [text in note and f"{switch}=false" in note for note in result.notes] == [True]
+    assert selected(granger(x, lags=1, seasons=False, trends=False).edges) - CHAIN
+
+
+@given(period=st.floats(2.5, 150), amplitude=st.sampled_from([2, 30]), seed=st.integers(0, 9))
+def test_the_period_of_a_wave_is_found_to_a_tenth_of_a_cycle_over_the_series(period, amplitude, seed):
+    x = slow(seed, 500, 3) + amplitude * np.sin(2 * np.pi * STEPS / period + np.arange(3))
+    assert min(abs(500 / found - 500 / period) for found in periods_of(terms_of(x))) < 0.1
+
+
+@pytest.mark.parametrize("poles", [[1, -0.5], [1, -0.95], [1, -1], [1, -1.5, 0.85]])
+def test_drifts_and_irregular_cycles_are_seldom_taken_for_terms_of_time(poles):
+    series = lfilter([1], poles, np.random.default_rng(0).normal(size=(20, 400, 4)), axis=1)[:, 100:]
+    assert sum(bool(terms_of(x)) for x in series) <= 2
+
+
+def test_a_shift_in_one_series_puts_no_jump_into_a_random_walk():
+    x = np.c_[slow(0, 500, 1) + 6 * (STEPS >= 200), slow(1, 500, 2, 1)]
+    cleaned = design_of(x).series.cleaned
+    assert cleaned.terms == [Term("shift", 200)]
+    np.testing.assert_allclose(
+        (cleaned.panel.values * cleaned.scales + cleaned.means)[:, 1:], x[:, 1:], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("kind", ["number", "square", "category"])
+def test_a_covariate_takes_away_the_edge_that_it_made(kind):
+    x, z = slow(0, 600, 3, 0), slow(1, 600, 1, 0)[:, 0]
+    driver = {"number": z, "square": z**2, "category": 2.0 * (z > 0)}[kind]
+    frame = pd.DataFrame({"a": x[:, 0] + driver, "b": x[:, 1] + np.roll(driver, 1), "c": x[:, 2]})
+    assert selected(granger(frame, lags=1).edges) == {("a", "b")}
+    result = granger(
+        frame.assign(z=np.where(z > 0, "wet", "dry") if kind == "category" else z), covariates=["z"]
+    )
+    assert (selected(result.edges), list(result.nodes["node"])) == (set(), ["a", "b", "c"])
+
+
+def test_transforms_give_what_transforming_first_gives():
+    frame = pair(200)
+    raw = frame.assign(a=np.exp(frame["a"].cumsum() / 30), b=frame["b"].cumsum())
+    found = granger(raw, lags=1, transform={"*": ["log", "diff"], "b": "diff", "c": None})
+    expected = granger(frame[1:].assign(a=frame["a"] / 30), lags=1)
+    pd.testing.assert_frame_equal(found.edges, expected.edges, rtol=1e-5)
+    assert (found.notes[0], found.warnings) == ("Transformed by log, then diff: 'a'.", [])
+    ranked = (granger(each, lags=1, transform="rank").edges for each in (frame, np.exp(5 * frame)))
+    pd.testing.assert_frame_equal(*ranked)
+
+
+def test_no_node_is_modelled_worse_than_by_its_last_value():
+    frame = pd.DataFrame(np.exp((0.01 + 0.003 * slow(0, 400, 4)).cumsum(0)))
+    unchanged = (frame.diff() ** 2).mean() / frame.var(ddof=0)
+    for form in ("auto", "joint"):
+        nodes = granger(frame, lags=1, form=form, trends=False, seasons=False).nodes
+        assert (nodes[["error", "own_past_error"]].max(axis=1) <= unchanged).all()
+
+
+@pytest.mark.parametrize("size", [30, 1e12])
+@pytest.mark.parametrize("walks", [False, True])
+def test_a_few_wild_rows_are_named_and_do_not_erase_the_graph(size, walks):
+    frame = (pair().cumsum() if walks else pair()).set_axis(pd.date_range("2020", periods=300))
+    frame.iloc[[40, 120, 200]] += size * np.array([[1, -1, 1], [1, 1, -1], [-1, 1, 1]])
+    result = granger(frame, lags=2)
+    assert ("a", "b") in selected(result.edges)
+    assert said(result, "outliers: 2020-02-10")
+    kept = granger(frame, lags=2, remove_outliers=False)
+    assert (kept.choices["rows"], said(kept, "They were kept")) == (298, True)
+    assert 9 <= result.choices["rows_lost_to_outliers"] <= 12
+
+
+def test_spikes_that_are_the_signal_stay():
+    random = np.random.default_rng(0)
+    x = 0.01 * random.normal(size=(1500, 3)) + (random.uniform(size=(1500, 3)) < 0.025)
+    x[1:, 1] += x[:-1, 0]
+    result = granger(x, lags=1)
+    assert (selected(result.edges), result.choices["rows_lost_to_outliers"]) == ({("x0", "x1")}, 0)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_column_that_is_a_combination_of_others_is_named_and_erases_nothing(first):
+    frame = pair().assign(spread=lambda f: (f["a"] - f["c"]).round(3))
+    result = granger(frame.iloc[:, ::-1] if first else frame, lags=1)
+    assert selected(result.edges) == {("a", "b")}
+    assert said(result, "'spread' (of 'c', 'a')" if first else "'spread' (of 'a', 'c')")
+    assert not result.same_step["selected"].any()
+
+
+def test_a_lagged_copy_is_named():
+    result = granger(pair().assign(copy=lambda f: f["a"].shift())[1:], lags=2)
+    assert said(result, "The past of 'a', 'copy' follows in part")
+    assert result.edges.notna().all(axis=None)
+
+
+@pytest.mark.slow
+def test_fred_md(real_data):
+    frame = read_table(real_data("wild/fred_md_current.csv"))
+    names = [
+        "INDPRO",
+        "PAYEMS",
+        "UNRATE",
+        "RPI",
+        "CPIAUCSL",
+        "M2SL",
+        "FEDFUNDS",
+        "GS10",
+        "HOUST",
+        "OILPRICEx",
+    ]
+    assert granger(frame, features=names).nodes.set_index("node").loc["M2SL", "own_past_error"] < 2e-4
+    result = granger(frame, features=names, transform={"*": ["log", "diff"], "[UFG]*": "diff"})
+    assert result.edges["selected"].sum() >= 9
+    assert said(result, "2020-04-01")

@@ -1,0 +1,114 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernwerk import KernwerkError, read_table
+from kernwerk_plugins.granger import granger
+from kernwerk_plugins.granger._data.panel import ColumnRoles, read_panel
+from kernwerk_plugins.granger._messages import Messages
+from reference.series import pair, selected
+
+pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
+
+ROWS = 400
+DAYS, MONTHS, QUARTERS, WEEKS = (
+    pd.date_range("1999-11-01", periods=ROWS, freq=f) for f in ("D", "MS", "QS", "W")
+)
+HOURS = pd.date_range("2021-10-25", periods=ROWS, freq="h")
+WORKING_DAYS = pd.bdate_range("2021", periods=ROWS + 6).delete([20, 60, 61, 250, 251, 252])
+
+
+def local(start, zone, freq="h"):
+    return pd.date_range(start, periods=ROWS, freq=freq, tz=zone)
+
+
+CLOCKS = {
+    "days as text": {"when": DAYS.strftime("%Y-%m-%d")},
+    "days first": {"when": DAYS.strftime("%d/%m/%Y")},
+    "days as digits": {"when": DAYS.strftime("%Y%m%d").astype(int)},
+    "days over a clock change": {"when": local("2021", "Europe/Berlin", "D")},
+    "working days and holidays": {"when": WORKING_DAYS},
+    "Sunday to Thursday": {
+        "when": pd.bdate_range("2021", periods=ROWS, freq="C", weekmask="Sun Mon Tue Wed Thu")
+    },
+    "ends of months": {"when": MONTHS - pd.Timedelta(days=1)},
+    "last working days of months": {"when": pd.date_range("2000", periods=ROWS, freq="BME")},
+    "months as digits": {"when": MONTHS.strftime("%Y%m").astype(int)},
+    "months as in Stata": {"when": [f"{day.year}m{day.month}" for day in MONTHS]},
+    "quarters as periods": {"when": QUARTERS.to_period("Q")},
+    "quarters as text": {"when": QUARTERS.to_period("Q").astype(str)},
+    "zoned hours": {"when": local("2021-10-25", "Europe/Berlin")},
+    "an hour that comes twice": {"when": local("2021-10-25", "Europe/Berlin").tz_localize(None)},
+    "an hour that is skipped": {"when": local("2021-03-12", "America/Chicago", "15min").tz_localize(None)},
+    "year and month": {"Month": MONTHS.month, "Year": MONTHS.year},
+    "year and the month's name": {"jahr": MONTHS.year, "monat": MONTHS.strftime("%b")},
+    "year and quarter": {"year": QUARTERS.year, "quarter": "Q" + QUARTERS.quarter.astype(str)},
+    "year and week": {"year": WEEKS.isocalendar().year.tolist(), "week": WEEKS.isocalendar().week.tolist()},
+    "year and its day": {"year": DAYS.year, "doy": DAYS.dayofyear},
+    "year, month, day and hour": {"y": HOURS.year, "m": HOURS.month, "d": HOURS.day, "h": HOURS.hour},
+    "date and time": {"Date": HOURS.normalize(), "Time": HOURS.strftime("%H.%M.%S")},
+    "date and hour": {"dteday": HOURS.strftime("%Y-%m-%d"), "hr": HOURS.hour},
+}
+
+
+def ordered(frame, time=None, trial=None):
+    return read_panel(frame, ColumnRoles(time, trial), messages := Messages()), messages
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_every_clock_gives_one_unbroken_series_in_order(clock, step):
+    frame = pair(ROWS).assign(**CLOCKS[clock])
+    panel, messages = ordered(frame[::step], [*CLOCKS[clock]])
+    np.testing.assert_array_equal(panel.values, pair(ROWS))
+    assert (panel.run_length.tolist(), messages.warnings) == ([*range(ROWS)], [])
+
+
+@pytest.mark.parametrize("clock", [name for name in CLOCKS if "twice" not in name])
+def test_a_stretch_that_is_missing_stays_a_gap(clock):
+    frame = pair(ROWS).assign(**CLOCKS[clock]).drop(index=range(105, 111))
+    assert np.flatnonzero(ordered(frame, [*CLOCKS[clock]])[0].run_length == 0).tolist() == [0, 105]
+
+
+@given(
+    seed=st.integers(0, 99),
+    clock=st.sampled_from(
+        [*(CLOCKS[n] for n in ("days as text", "year and month", "date and time")), {"t": range(ROWS)}]
+    ),
+    as_index=st.booleans(),
+)
+def test_rows_in_any_order_are_sorted_by_an_index_or_a_column_that_is_plainly_the_time(seed, clock, as_index):
+    frame = pair(ROWS).assign(**clock).sample(frac=1, random_state=seed)
+    panel, messages = ordered(frame.set_index([*clock]) if as_index else frame)
+    np.testing.assert_array_equal(panel.values, pair(ROWS))
+    assert messages.notes[0].startswith("The time is taken from")
+
+
+def test_a_series_that_is_called_time_stays_a_series():
+    panel, messages = ordered(pair().rename(columns={"a": "time", "b": "T"}))
+    assert (panel.channels, messages.notes, messages.warnings) == (["time", "T", "c"], [], [])
+
+
+def test_a_falling_index_of_row_numbers_could_mean_either_order():
+    panel, messages = ordered(pair()[::-1])
+    np.testing.assert_array_equal(panel.values, pair()[::-1])
+    assert "sort_index" in messages.warnings[0]
+
+
+def test_a_delay_of_five_trading_days_is_found():
+    result = granger(pair(ROWS, lag=5).assign(date=WORKING_DAYS), time="date")
+    assert (selected(result.edges), result.edges["lag"][0]) == ({("a", "b")}, 5)
+    assert "3 breaks" in result.notes[0]
+
+
+def test_a_file_with_the_newest_row_first_keeps_the_arrow():
+    pair(ROWS).set_axis(DAYS.rename("date"))[::-1].to_csv("f.csv")
+    for frame in (pd.read_csv("f.csv", index_col=0), pd.read_csv("f.csv"), read_table("f.csv")):
+        assert selected(granger(frame, lags=1, kernels="linear").edges) == {("a", "b")}
+
+
+def test_a_time_that_repeats_is_named():
+    with pytest.raises(KernwerkError, match=r"repeats a value, 2021-10-25\..*several columns"):
+        ordered(pair(ROWS).assign(day=HOURS.normalize()), "day")
