@@ -58,7 +58,7 @@ class Granger(Task):
         remove_evoked: AutoBool = "auto",
         trainer: dict[str, Any] | None = None,
         remove_outliers: AutoBool = "auto",
-        transform: str | Sequence[str] | Mapping[str, Any] | None = None,
+        transform: Any = None,
         seasons: AutoBool | float | Sequence[float] = "auto",
         trends: AutoBool = "auto",
         causes: str | Sequence[str] | None = None,

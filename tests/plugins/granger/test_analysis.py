@@ -77,7 +77,8 @@ def test_every_spelling_of_the_same_trials_gives_the_same_graph():
     )
     for spelling in (shuffled, dated.set_index(["who", "t"])):
         found = granger(spelling, lags=2, time="t", trial="who").edges
-        pd.testing.assert_frame_equal(found, expected.edges, rtol=1e-3, atol=1e-6)
+        unitless = (edges.drop(columns=["size", "slope"]) for edges in (found, expected.edges))
+        pd.testing.assert_frame_equal(*unitless, rtol=1e-3, atol=1e-6)
 
 
 def test_gaps_and_missing_values_cost_only_the_rows_they_touch():

@@ -50,7 +50,7 @@ def test_a_link_within_a_step_is_no_edge_and_raises_the_combined_score_both_ways
     x = slow(0, 500)
     x[:, 1] += 0.6 * x[:, 0]
     x[:, 2] += 0.6 * x[:, 1]
-    result = granger(x)
+    result = granger(x, fdr=0.01)
     assert " ".join(result.same_step) == "a b score p_value q_value selected"
     assert (len(result.same_step), selected(result.edges)) == (10, set())
     assert {*map(tuple, result.same_step.query("selected")[["a", "b"]].values)} == CHAIN

@@ -50,8 +50,9 @@ def clean(panel: Panel, settings: Settings, messages: Messages) -> CleanedPanel:
     panel = replace(panel, values=values)
     most = max(1, min(_MAX_HARMONICS, len(values) // _ROWS_PER_HARMONIC))
     given = [*dict.fromkeys(term for period in settings.periods for term in harmonics(period, most))]
-    # An evoked response holds every function of time that the trials share.
-    searches = settings.searches_seasons, bool(settings.trends)
+    # An evoked response holds every function of time that the trials share, whether it is removed or kept.
+    is_wanted = settings.remove_evoked is not False or panel.trials == 1
+    searches = settings.searches_seasons and is_wanted, bool(settings.trends) and is_wanted
     if terms := [] if evoked else find_terms(panel, given, *searches, offsets):
         values = values.copy()
         values[:, panel.series], has = subtracted(

@@ -41,8 +41,8 @@ def find_clock(frame: pd.DataFrame, trial: np.ndarray, taken: Collection[str], m
     """By the columns that show themselves to be the time, or else by the order of the rows."""
     candidates = [
         name
-        for name in frame
-        if name not in taken and (name.casefold() in _TIME_NAMES or frame[name].dtype.kind in "OmM")
+        for name, dtype in frame.dtypes.items()
+        if name not in taken and (name.casefold() in _TIME_NAMES or dtype.kind in "OmM")
     ]
     for names in [[name] for name in candidates] + [candidates] * (len(candidates) > 1):
         with suppress(KernwerkError):

@@ -101,8 +101,9 @@ class Controls:
         lagged = torch.cat([torch.from_numpy(term_columns(shifts, cleaned.panel)), series.covariates], 1)
         columns = torch.from_numpy(term_columns(cleaned.terms, cleaned.panel))[rows]
         columns = torch.cat([columns, *(lagged[rows - lag] for lag in range(lags + 1))], 1).to(device)
-        self._basis = orthonormal_basis(self._centred(columns / columns.norm(dim=0).clamp_min(1e-12)))
-        fitted = self._basis.square().sum(1, keepdim=True)
+        #: (rows, k), of all but the means.
+        self.basis = orthonormal_basis(self._centred(columns / columns.norm(dim=0).clamp_min(1e-12)))
+        fitted = self.basis.square().sum(1, keepdim=True)
         #: (rows, 1), of these and of the evoked response.
         self.leverage = (
             torch.from_numpy(cleaned.leverage[rows, None]).to(device) + 1 / self.counts.double() + fitted
@@ -112,7 +113,7 @@ class Controls:
 
     def removed(self, v: Tensor) -> Tensor:
         v = self._centred(v)
-        return residualised(v, self._basis) if self._basis.shape[1] else v
+        return residualised(v, self.basis) if self.basis.shape[1] else v
 
     def _centred(self, v: Tensor) -> Tensor:
         if self._levels == 1:

@@ -5,6 +5,7 @@ past explains, are left alone. A faint term that many series share shows in thei
 """
 
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ _PADDING = 4
 _MAX_PERIOD = 168
 # A round period is preferred unless it loses this much likelihood ratio: the 1% point of χ²(1).
 _ROUND_PERIOD_LOSS = 6.6
+# The Fourier frequencies round a wave that show its background.
+_NEIGHBOURS = 21
 _CHUNK_ENTRIES = 1_000_000
 
 
@@ -87,6 +90,13 @@ def find_terms(
         if not (new := [term for term in found if not any(_same(term, other) for other in terms)]):
             break
         terms += new
+    if len(terms) > len(given):
+        has = subtracted(values, terms, panel, by_trial, selective=False)[1].any(1)
+        terms = [
+            term
+            for term, kept in zip(terms, has, strict=True)
+            if kept or term in given or term.kind == "season"
+        ]
     return terms
 
 
@@ -173,7 +183,7 @@ class _Search:
             shares = (
                 2 * (plain * np.abs(own) ** 2 - (skew.conj() * own**2).real) / (plain**2 - np.abs(skew) ** 2)
             )
-            shares *= bins >= _MIN_CYCLES * size / self._span
+            shares *= (bins >= _MIN_CYCLES * size / self._span) / self._background(shares)
             ratios = self._ratios(shares, part)
             series, best = divmod(int(ratios.argmax()), len(bins))
             yield _Candidate(ratios.max(), 2, self._span, [Term("season", best / size)], part.start + series)
@@ -181,6 +191,14 @@ class _Search:
                 own_bins = (np.arange(1, period // 2 + 1) * size / period).round().astype(int)
                 ratio = self._ratios(shares[:, own_bins].sum(1, keepdims=True), part).max()
                 yield _Candidate(ratio, period - 1, len(periods), harmonics(period, period), part.start)
+
+    def _background(self, shares: np.ndarray) -> np.ndarray:
+        """How far the neighbouring frequencies exceed chance. A season is a line, and not a broad peak."""
+        from scipy.ndimage import median_filter
+
+        medians = median_filter(shares[:, ::_PADDING], (1, _NEIGHBOURS), mode="mirror")
+        excess = (medians * self._rows / (2 * np.log(2))).repeat(_PADDING, 1)[:, : shares.shape[1]]
+        return np.maximum(excess, 1)
 
     def refined(self, found: _Candidate, known: Sequence[Term]) -> list[Term]:
         """The grid is too coarse for a strong wave, and the own past blurs the place of a large shift."""
@@ -203,7 +221,7 @@ class _Search:
         bounds = term.value - reach, min(term.value + reach, 0.5)
         best = minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-5 * reach})
         multiples = [round(best.x / each.value) * each.value for each in known if each.kind == "season"]
-        for frequency in (*multiples, 1 / round(1 / best.x)):
+        for frequency in (*multiples, 1 / round(1 / best.x), float(Fraction(best.x).limit_denominator(24))):
             if (
                 abs(frequency - best.x) < 2 * reach
                 and frequency <= 0.5

@@ -9,8 +9,11 @@ import numpy as np
 from kernwerk_plugins.granger._data.panel import Panel, means_by
 from kernwerk_plugins.granger._messages import Messages, format_names
 
-# A term is subtracted from a series where its Wald statistic exceeds this: about the 1% level.
+# A series has a term if its Wald statistic exceeds this: about the 1% level.
 _MIN_WALD = 8.0
+# Every regression controls for the terms. Subtracting them as well distorts non-linear dynamics, and pays only
+# where they are so much of a series' variance that its features would mostly be functions of time.
+_DOMINANT_SHARE = 0.3
 _MAX_AUTOCORRELATION = 0.995
 
 
@@ -44,7 +47,9 @@ def term_columns(terms: Sequence[Term], panel: Panel) -> np.ndarray:
 def subtracted(
     values: np.ndarray, terms: Sequence[Term], panel: Panel, by_trial: bool, selective: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The values less the terms, and (terms, channels): which each has. `selective` subtracts only those.
+    """The values less the terms, and (terms, channels): which each has.
+
+    `selective` subtracts only those, and only from the channels that they dominate.
 
     The fit allows for each series' autocorrelation (Cochrane and Orcutt). Least squares would put a jump into
     a random walk at another series' level shift.
@@ -73,7 +78,7 @@ def subtracted(
     wald = np.square(weights) / np.einsum("cii->ci", inverse) / noise[:, None]
     has = (term == np.arange(len(terms))[:, None]) @ wald.T > _MIN_WALD
     if selective:
-        kept = has[term].T
+        kept = has[term].T & ((now @ weights.T).var(0) > _DOMINANT_SHARE * y_now.var(0))[:, None]
         gram = gram * kept[:, None] * kept[:, :, None] + ridge
         weights = np.linalg.solve(gram, (cross * kept)[:, :, None])[:, :, 0]
     return values - x @ weights.T, has

@@ -95,6 +95,12 @@ class Regression:
             v @ whitening for v in (residuals, local.y, unexplained)
         )
 
+    def determined(self) -> list[int]:
+        """The nodes of which a feature of the first kernel is a combination of other columns."""
+        is_idle = self._x.square().sum(0) < 0.5
+        is_determined = (self._inverse.diagonal() > 1e-3 / _RIDGE) & ~is_idle & self.is_first[self.kept]
+        return self.cause[self.kept][is_determined].unique().tolist()
+
     def residualised(self, v: Tensor) -> Tensor:
         """(rows, k), less the shared columns."""
         return v - self._hat @ (self._x.T @ v)

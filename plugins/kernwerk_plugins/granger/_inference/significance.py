@@ -23,6 +23,8 @@ _TOLERATED_ERRORS = 1.5
 _HARMLESS_PERSISTENCE, _PERSISTENCE_RAMP = 0.02, 0.15
 # A whitened residual variance below this is rounding.
 _MIN_NOISE = 0.1
+# Bounds one batch of row-by-row variances to 16 MB an array.
+_CHUNK_ENTRIES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def significance(regression: Regression) -> EdgeTests:
     if not regression.is_complete:
         return EdgeTests(None, [], [], [])
     instruments = design.controls.removed(_prewhitened(regression.columns, design.rows, regression.kept))
-    rest, determined = regression.residualised(instruments), []
+    rest = regression.residualised(instruments)
     p_values = torch.ones(local.allowed.shape, dtype=torch.float64)
     for causes in regression.batches():
         kept = regression.kept[causes.columns[0]]
@@ -53,7 +55,6 @@ def significance(regression: Regression) -> EdgeTests:
         tested = causes.given_others(instruments, rest, kept)
         sets = [tested] if first.all() else [tested[:, :, first], tested]
         p_values[causes.nodes.cpu()] = len(sets) * _p_values(regression, causes, sets).amin(0)
-        determined += causes.nodes[causes.basis.square().sum((1, 2)) < first.sum() - 0.5].tolist()
     if products.candidates.any():
         p_values = (p_values / (1 - _PRODUCT_SHARE)).minimum(_of_products(regression) / _PRODUCT_SHARE)
     p_values = torch.where(local.allowed.cpu(), p_values.clamp_max(1), 1)
@@ -65,7 +66,7 @@ def significance(regression: Regression) -> EdgeTests:
         design.gather(p_values),
         [i for part in interacting for i in part],
         cut.unique().tolist(),
-        sorted(determined),
+        regression.determined(),
     )
 
 
@@ -103,14 +104,26 @@ def _statistic(basis: Tensor, fit: NullFit, inflation: Tensor) -> tuple[Tensor, 
     weights = fitted.square_().mul_(inflation).div_(explained.clamp_min(1e-30)[:, :, None])
     excess = torch.linalg.vecdot(weights, left_out, dim=2) / noise - 1
     error = (2 * torch.linalg.vecdot(weights, weights, dim=2)).sqrt()
-    row_by_row = torch.linalg.vecdot(weights, residuals.square(), dim=2)
-    return explained / blended_variance(noise, row_by_row, excess, error), tested, spare
+    share, constant = row_by_row_share(excess, error), explained / noise
+    row_by_row = constant.clone()
+    for cause, own, output in (
+        part.T for part in share.nonzero().split(_CHUNK_ENTRIES // basis[0, 0].numel() + 1)
+    ):
+        terms = basis[cause, own] * residuals[cause, own, :, output, None] * inflation[cause, 0].sqrt()
+        variances, axes = torch.linalg.eigh(terms.mT @ terms)
+        squares = (scores[cause, own, None, :, output] @ axes)[:, 0].square()
+        row_by_row[cause, own, output] = (squares / variances.maximum(noise[cause, own, output, None])).sum(1)
+    return blended(constant, row_by_row, share), tested, spare
 
 
-def blended_variance(constant: Tensor, row_by_row: Tensor, excess: Tensor, error: Tensor) -> Tensor:
-    """From the first to the second, by Breiman's garrote on the `excess` and its standard `error`."""
-    weight = (1 - (_TOLERATED_ERRORS * error / excess.clamp_min(1e-9)).square()).clamp_min(0)
-    return torch.lerp(constant, row_by_row.maximum(constant), weight)
+def row_by_row_share(excess: Tensor, error: Tensor) -> Tensor:
+    """Breiman's garrote, on how far the variance exceeds the constant one, and the standard error of that."""
+    return (1 - (_TOLERATED_ERRORS * error / excess.clamp_min(1e-9)).square()).clamp_min(0) * (excess > 0)
+
+
+def blended(constant: Tensor, row_by_row: Tensor, share: Tensor) -> Tensor:
+    """Of two statistics, by mixing the variances that they are divided by."""
+    return constant * row_by_row / torch.lerp(row_by_row, constant, share).clamp_min(1e-300)
 
 
 def _of_products(regression: Regression) -> Tensor:

@@ -73,11 +73,13 @@ class _Ridge:
         self._gram, self._cross = x.mT @ design.x, x.mT @ local.y
         self._cause = design.cause[design.block]
         self._own, self._is_own = padded(design.is_own.T[local.effect][:, self._cause])
-        self._is_candidate = (design.allowed.sum(1) > 1)[self._cause].double()
+        # The prior variance falls with the square of the lag, as in Litterman's Minnesota prior.
+        lag = 1 + design.block // len(design.allowed)
+        self._prior = (design.allowed.sum(1) > 1)[self._cause] / lag.double().square()
 
     def solve(self, penalty: float, relevance: Tensor | None) -> Tensor:
         """(folds, features, outputs)"""
-        ridges = penalty / (self._is_candidate * (1 if relevance is None else relevance)).clamp_min(1e-4)
+        ridges = penalty / (self._prior * (1 if relevance is None else relevance)).clamp_min(1e-4)
         ridges = ridges.expand(self._gram.shape[:2])
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(self._gram + ridges.diag_embed()))
         plain, own, is_own = inverse @ self._cross, self._own, self._is_own

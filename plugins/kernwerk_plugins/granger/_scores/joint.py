@@ -55,9 +55,9 @@ def fit_joint(
     def pilot_loss(settings: JointSettings) -> float:
         loss = 0.0
         for effect in pilots:
-            x, y = _past(design, effect, settings.lags)[0], design.y[:, design.effect == effect]
-            predict = _fit_kernel_ridge(_JointKernel(kernels, x), x[train], y[train], settings)[0]
-            loss += (y[test] - predict(x[test])).square().mean().clamp_min(1e-12).log().item()
+            rows = _Rows.of(design, effect, settings.lags)
+            unexplained = _fit_kernel_ridge(_JointKernel(kernels, rows.x), rows[train], settings)[0]
+            loss += unexplained(rows[test]).square().mean().clamp_min(1e-12).log().item()
         return loss
 
     def best(candidates: list[JointSettings]) -> JointSettings:
@@ -71,27 +71,41 @@ def fit_joint(
 
     def fit(effect: int) -> JointFit:
         on_progress(f"joint kernel for node {effect + 1}")
-        (x, cause), y = _past(design, effect, settings.lags), design.y[:, design.effect == effect]
-        kernel, residuals = _JointKernel(kernels, x), torch.zeros_like(y)
+        rows = _Rows.of(design, effect, settings.lags)
+        kernel, residuals = _JointKernel(kernels, rows.x), torch.zeros_like(rows.y)
         for trains, tests in zip(map(_subsample, design.trains), design.tests, strict=True):
-            residuals[tests] = y[tests] - _fit_kernel_ridge(kernel, x[trains], y[trains], settings)[0](
-                x[tests]
-            )
-        rows = _subsample(torch.ones_like(design.trains[0]))
-        squares = _fit_kernel_ridge(kernel, x[rows], y[rows], settings)[1].square()
-        errors = residuals.square().sum(1) * design.controls.optimism
-        scores = squares.new_zeros(design.nodes).index_add_(0, cause, squares) / errors.mean().clamp_min(1e-6)
+            residuals[tests] = _fit_kernel_ridge(kernel, rows[trains], settings)[0](rows[tests])
+        slopes = _fit_kernel_ridge(kernel, rows[_subsample(torch.ones_like(design.trains[0]))], settings)[1]
+        errors = residuals.square().sum(1)
+        squares = slopes.new_zeros(design.nodes).index_add_(0, rows.cause, slopes.square())
+        scores = squares / errors.mean().clamp_min(1e-6)
         return JointFit(errors.cpu(), residuals.cpu(), scores.sqrt().cpu())
 
     return dict(zip(effects, design.ranks.map(fit, effects), strict=True)), settings
 
 
-def _past(design: Design, effect: int, lags: int) -> tuple[Tensor, Tensor]:
-    """The standardised past of the effect's possible causes, and each column's node."""
-    is_cause = torch.isin(design.effect, design.cause[design.block]) | (design.effect == effect)
-    is_cause &= design.allowed[design.effect, effect]
-    past = torch.cat([design.past(lag)[:, is_cause] for lag in range(1, lags + 1)], 1)
-    return past / past.std(0).clamp_min(1e-6), design.effect[is_cause].repeat(lags)
+@dataclass(frozen=True)
+class _Rows:
+    """One effect's regression. The controls are a linear part of it, as projecting them out would bend x."""
+
+    #: The standardised past of the possible causes, and each column's node.
+    x: Tensor
+    cause: Tensor
+    controls: Tensor
+    y: Tensor
+
+    @classmethod
+    def of(cls, design: Design, effect: int, lags: int) -> "_Rows":
+        values, is_own = design.series.values, design.effect == effect
+        is_cause = (torch.isin(design.effect, design.cause[design.block]) | is_own) & design.allowed[
+            design.effect, effect
+        ]
+        past = torch.cat([values[design.rows - lag][:, is_cause] for lag in range(1, lags + 1)], 1)
+        controls, cause = design.controls.basis * len(past) ** 0.5, design.effect[is_cause].repeat(lags)
+        return cls(past / past.std(0).clamp_min(1e-6), cause, controls, values[design.rows][:, is_own])
+
+    def __getitem__(self, rows: Tensor) -> "_Rows":
+        return _Rows(self.x[rows], self.cause, self.controls[rows], self.y[rows])
 
 
 def _subsample(mask: Tensor) -> Tensor:
@@ -138,27 +152,27 @@ class _JointKernel:
 
 
 def _fit_kernel_ridge(
-    kernel: _JointKernel, x: Tensor, y: Tensor, settings: JointSettings
-) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-    """A predictor, and the root mean square of its slope in each column.
+    kernel: _JointKernel, rows: _Rows, settings: JointSettings
+) -> tuple[Callable[[_Rows], Tensor], Tensor]:
+    """What gives the residuals of other rows, and the root mean square of the fit's slope in each column.
 
     Each wⱼ is set in proportion to that slope. The slope has wⱼ as a factor, so this is multiplicative,
     like the update of kernel weights, and drives idle columns to 0.
     """
-    mean, slopes = y.mean(0), x.new_ones(x.shape[1])
+    x, y, mean, slopes = rows.x, rows.y, rows.y.mean(0), rows.x.new_ones(rows.x.shape[1])
     for _ in range(_ITERATIONS):
         scales = ((slopes + 1e-12) / (slopes + 1e-12).sum()).sqrt() / settings.width
         scaled = x * scales
         gram = kernel(scaled, scaled)
-        system = gram.clone()
+        system = torch.addmm(gram, rows.controls, rows.controls.T)
         system.diagonal().add_(settings.ridge * gram.trace().clamp_min(1e-6))
         coefficients = torch.cholesky_solve(y - mean, torch.linalg.cholesky_ex(system).L)
         slopes = kernel.slopes(scaled, gram, coefficients).square().sum(1).mean(0).sqrt() * scales
 
-    def predict(rows: Tensor) -> Tensor:
-        return (
-            torch.cat([kernel(part, scaled) @ coefficients for part in (rows * scales).split(_MAX_ROWS)])
-            + mean
+    def unexplained(new: _Rows) -> Tensor:
+        fitted = torch.cat(
+            [kernel(part, scaled) @ coefficients for part in (new.x * scales).split(_MAX_ROWS)]
         )
+        return new.y - mean - fitted - new.controls @ (rows.controls.T @ coefficients)
 
-    return predict, slopes
+    return unexplained, slopes
