@@ -36,7 +36,8 @@ def draw_graph(figure: Figure, axes: Axes, block: Graph, shortened: Callable[[st
     usual = Counter(block.lags).most_common(1)[0][0] if len(block.lags) > _MAX_LABELLED_EDGES else None
     for index in (shares := _shares(block.edges)).argsort(kind="stable"):
         _, colour, head = _SIGNS[block.signs[index] if block.signs else 1]
-        x, y = drawing.connect(*block.edges[index][:2], shares[index], False, arrowstyle=head, color=colour)
+        a, b, _ = block.edges[index]
+        x, y = drawing.connect(a, b, shares[index], False, arrowstyle=head, color=colour)
         if block.lags and block.lags[index] != usual:
             axes.text(x, y, str(block.lags[index]), color=colour, **_LAG)
     low, high = np.min(drawing.extent, 0) - 0.12, np.max(drawing.extent, 0) + 0.12

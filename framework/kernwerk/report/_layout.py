@@ -34,7 +34,7 @@ def layered(widths: Mapping[str, float], edges: Edges, links: Edges) -> dict[str
         _in_layers(acyclic.subgraph(part), whole, {name: widths[name] for name in part}) for part in parts
     ]
     limit = max(_MIN_WIDTH, sum((size + _MARGIN).prod() for _, size in placed) ** 0.5)
-    positions, x, top, height = {}, 0.0, 0.0, 0.0
+    positions, x, top, height = dict[str, np.ndarray](), 0.0, 0.0, 0.0
     for own, size in placed:
         if x and x + size[0] > limit:
             x, top, height = 0.0, top + height, 0.0

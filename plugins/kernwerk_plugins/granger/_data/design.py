@@ -68,6 +68,7 @@ class Series:
         at, controls = torch.from_numpy(rows).to(device), Controls(self, rows, lags)
         sizes = torch.tensor([[block.shape[1] for block in node.features] for node in self.nodes])
         cause, kernel = torch.cartesian_prod(*map(torch.arange, (lags, *sizes.shape)))[:, 1:].T.to(device)
+        trains, tests = _folds(rows, panel.trial[rows], lags)
         return Design(
             self,
             at,
@@ -79,7 +80,8 @@ class Series:
             torch.repeat_interleave(torch.tensor([node.values.shape[1] for node in self.nodes])).to(device),
             cause,
             kernel,
-            *(part.to(device) for part in _folds(rows, panel.trial[rows], lags)),
+            trains.to(device),
+            tests.to(device),
             self.allowed,
             self.ranks,
         )

@@ -91,11 +91,11 @@ def find_terms(
             break
         terms += new
     if len(terms) > len(given):
-        has = subtracted(values, terms, panel, by_trial, selective=False)[1].any(1)
+        has = subtracted(values, terms, panel, by_trial, selective=False)[1]
         terms = [
             term
             for term, kept in zip(terms, has, strict=True)
-            if kept or term in given or term.kind == "season"
+            if kept.any() or term in given or term.kind == "season"
         ]
     return terms
 

@@ -41,7 +41,7 @@ def describe(regression: Regression) -> Effects:
     design, local = regression.design, regression.design.local
     width = max(sum(block.shape[1] for block in node.features) for node in design.series.nodes)
     blank = local.y.new_zeros(5 + width, *local.allowed.shape)
-    found = Effects(blank[0] + 1, *blank[1:5], coefficients=blank[5:].transpose(0, 1))
+    found = Effects(blank[0] + 1, blank[1], blank[2], blank[3], blank[4], blank[5:].transpose(0, 1))
     rest, units = regression.residualised(regression.columns), _Units(regression)
     for causes in regression.batches():
         _describe(regression, causes, causes.given_others(regression.columns, rest), units, found)
@@ -60,8 +60,8 @@ def shape(design: Design, effects: Effects, cause: int, effect: int) -> tuple[np
     """The cause's values, and what each adds to the effect's prediction."""
     values, features = _binned(design, cause)
     curve = features @ effects.coefficients[cause, : features.shape[1], effect]
-    values, first = np.unique(values.numpy(), return_index=True)
-    return values, curve.numpy()[first]
+    distinct, first = np.unique(values.numpy(), return_index=True)
+    return distinct, curve.numpy()[first]
 
 
 class _Units:
