@@ -1,9 +1,5 @@
-"""The matrix-kernel learner beside himalaya and beside the slides' algorithm, its growth and its floor.
+"""The matrix-kernel learner beside himalaya and beside the slides' algorithm, its growth and its floor."""
 
-At 3,000 rows himalaya's time is scaled up from a few candidates. KERNWERK_ALL_CANDIDATES=1 runs all of them.
-"""
-
-import os
 import time
 import warnings
 from collections.abc import Callable
@@ -27,8 +23,7 @@ SEARCH = {"alphas": np.logspace(-2, 3, 11), "progress_bar": False}
 
 def run(page: Page, quick: bool) -> None:
     MatrixKernelRegressor(lam=1.0).fit(*problem(400, 2)[:2])  # Imports are not timed.
-    everything = bool(os.environ.get("KERNWERK_ALL_CANDIDATES"))
-    sizes = [(60, 3, 3, True)] if quick else [(600, 40, CANDIDATES, True), (3000, 40, CANDIDATES, everything)]
+    sizes = [(60, 3, 3)] if quick else [(600, 40, CANDIDATES), (3000, 40, CANDIDATES)]
     columns = ["Fit", "Rows", "Seconds", "Times as fast", "Test MSE"]
     page.put("matrix-kernel-peer", table(columns, [row for size in sizes for row in beside_himalaya(*size)]))
     page.put("matrix-kernel-solvers", solvers(*((40, 3) if quick else (600, 40))))
@@ -72,7 +67,7 @@ def thirty_grams(a: np.ndarray, x: np.ndarray, dtype: type) -> np.ndarray:
     return grams.reshape(-1, len(a), len(x))
 
 
-def beside_himalaya(rows: int, outputs: int, candidates: int, whole: bool) -> list[list[Any]]:
+def beside_himalaya(rows: int, outputs: int, candidates: int) -> list[list[Any]]:
     """himalaya is handed the Gram matrices, and the faster of its backends and of its ways to choose."""
     from himalaya.backend import set_backend
     from himalaya.kernel_ridge import MultipleKernelRidgeCV, solve_multiple_kernel_ridge_random_search
@@ -85,25 +80,22 @@ def beside_himalaya(rows: int, outputs: int, candidates: int, whole: bool) -> li
     )
 
     def search_seconds(backend: str) -> float:
-        """Without the refits, which thin out as a search goes on. So scaling it up flatters himalaya."""
         convert = set_backend(backend).asarray
         started = time.perf_counter()
         solve_multiple_kernel_ridge_random_search(
             convert(grams), convert(y32), FEW_CANDIDATES, random_state=0, **SEARCH
         )
-        return (time.perf_counter() - started) * candidates / FEW_CANDIDATES
+        return time.perf_counter() - started
 
     def scored(model: Any, train: np.ndarray, targets: np.ndarray, test: np.ndarray) -> tuple[float, Any]:
         return timed_fit(model, train, targets), np.asarray(model.predict(test))
 
-    scaled, backend = min((search_seconds(backend), backend) for backend in ("numpy", "torch"))
-    set_backend(backend)
+    set_backend(backend := min(("numpy", "torch"), key=search_seconds))
     peers: dict[str, tuple[float, Any]] = {}
-    for name, local in (("for each output", True), ("for all outputs", False)) if whole else ():
+    for name, local in (("for each output", True), ("for all outputs", False)):
         search = {**SEARCH, "n_iter": candidates, "local_alpha": local}
         peer = MultipleKernelRidgeCV("precomputed", solver_params=search, cv=5, random_state=0)
         peers[f"himalaya ({backend}), choosing {name}"] = scored(peer, grams, y32, test_grams)
-    peers = peers or {f"himalaya ({backend}), scaled up from {FEW_CANDIDATES} candidates": (scaled, None)}
     ours = {
         "30 kernels, precomputed": scored(MatrixKernelRegressor(kernels="precomputed"), grams, y, test_grams),
         "30 kernels, as a dictionary": scored(MatrixKernelRegressor(**THIRTY_KERNELS), x, y, x_test),
@@ -111,12 +103,9 @@ def beside_himalaya(rows: int, outputs: int, candidates: int, whole: bool) -> li
     }
     fastest, found = min(seconds for seconds, _ in peers.values()), []
     for name, (seconds, predictions) in (peers | ours).items():
-        error = "not measured"
-        if predictions is not None:
-            error = f"{np.mean((predictions - y_test) ** 2):.4f}"
-            if rows >= 600:  # Different models of the same signal, which fewer rows leave open.
-                agree(name, predictions, ours["30 kernels, precomputed"][1], 0.4)
-        found.append([name, rows, seconds, fastest / seconds, error])
+        if rows >= 600:  # Different models of the same signal, which fewer rows leave open.
+            agree(name, predictions, ours["30 kernels, precomputed"][1], 0.4)
+        found.append([name, rows, seconds, fastest / seconds, f"{np.mean((predictions - y_test) ** 2):.4f}"])
     return found
 
 

@@ -19,7 +19,7 @@ _SIGNS = {
     -1: ("lowers", "#d55e00", "-[,widthB=0.4,lengthB=0"),
     0: ("not monotone", "#7b3f98", "->"),
 }
-_LINK: dict[str, Any] = {"color": "0.5", "linestyle": (0, (3, 2))}
+_LINK: dict[str, Any] = {"color": "0.65", "linestyle": (0, (3, 2))}
 _NODE: dict[str, Any] = {"facecolor": "0.96", "edgecolor": "0.35", "lw": 0.8, "zorder": 3}
 _LAG: dict[str, Any] = {"size": 7.5, "ha": "center", "va": "center", "zorder": 4}
 _LAG["bbox"] = {"boxstyle": "round,pad=0.12", "facecolor": "white", "lw": 0}
@@ -32,7 +32,7 @@ _CHARACTER, _BOX_HEIGHT, _DOT, _RING_STEP = 0.075, 0.24, 0.045, 0.24
 def draw_graph(figure: Figure, axes: Axes, block: Graph, shortened: Callable[[str], str]) -> None:
     drawing = _Drawing(axes, block, {name: " ".join(shortened(name).split()) for name in block.nodes})
     for (a, b, _), share in zip(block.links, _shares(block.links), strict=True):
-        drawing.connect(a, b, share / 2, True, arrowstyle="-", **_LINK)
+        drawing.connect(a, b, share / 6, True, arrowstyle="-", **_LINK)
     usual = Counter(block.lags).most_common(1)[0][0] if len(block.lags) > _MAX_LABELLED_EDGES else None
     for index in (shares := _shares(block.edges)).argsort(kind="stable"):
         _, colour, head = _SIGNS[block.signs[index] if block.signs else 1]
@@ -136,7 +136,6 @@ def _legend(axes: Axes, block: Graph, usual_lag: int | None, drop: float) -> Non
             [],
             color=colour,
             marker="|" if sign < 0 else ">",
-            markevery=[-1],
             fillstyle="full" if sign else "none",
         )
         for sign, (name, colour, _) in _SIGNS.items()
@@ -154,7 +153,6 @@ def _legend(axes: Axes, block: Graph, usual_lag: int | None, drop: float) -> Non
             [*entries],
             frameon=False,
             fontsize=8,
-            numpoints=2,
             columnspacing=1.2,
             **place,
         )

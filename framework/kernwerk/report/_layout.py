@@ -76,7 +76,9 @@ def _in_layers(
     for layer in (*layers[1:], *layers[::-1], *layers):  # Next to its neighbours, for fewer crossings.
         layer.sort(key=lambda name: np.mean([row[other] for other in whole[name]] or [0]))
         row |= {name: index - (len(layer) - 1) / 2 for index, name in enumerate(layer)}
+    room = max(1, whole.subgraph(part).size() / len(widths)) ** 0.7  # Crossing edges need more.
+    arrow, pitch = _ARROW * room**1.5, _ROW * room
     spans = np.array([max(widths[name] for name in layer) for layer in layers])
-    centres, rows = (spans + _ARROW).cumsum() - _ARROW - spans / 2, max(map(len, layers))
-    positions = {name: np.array([centres[depth[name]], _ROW * (row[name] + rows / 2)]) for name in widths}
-    return positions, np.array([centres[-1] + spans[-1] / 2, _ROW * rows])
+    centres, rows = (spans + arrow).cumsum() - arrow - spans / 2, max(map(len, layers))
+    positions = {name: np.array([centres[depth[name]], pitch * (row[name] + rows / 2)]) for name in widths}
+    return positions, np.array([centres[-1] + spans[-1] / 2, pitch * rows])

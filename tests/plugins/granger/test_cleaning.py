@@ -99,7 +99,7 @@ def test_a_few_wild_rows_are_named_and_do_not_erase_the_graph(size, walks):
     frame.iloc[[40, 120, 200]] += size * np.array([[1, -1, 1], [1, 1, -1], [-1, 1, 1]])
     result = granger(frame, lags=2)
     assert ("a", "b") in selected(result.edges)
-    assert said(result, "outliers: 2020-02-10")
+    assert all(said(result, day) for day in ("2020-02-10", "2020-04-30", "2020-07-19"))
     kept = granger(frame, lags=2, remove_outliers=False)
     assert (kept.choices["rows"], said(kept, "They were kept")) == (298, True)
     assert 9 <= result.choices["rows_lost_to_outliers"] <= 12
@@ -145,5 +145,7 @@ def test_fred_md(real_data):
     ]
     assert granger(frame, features=names).nodes.set_index("node").loc["M2SL", "own_past_error"] < 2e-4
     result = granger(frame, features=names, transform={"*": ["log", "diff"], "[UFG]*": "diff"})
-    assert result.edges["selected"].sum() >= 9
-    assert said(result, "2020-04-01")
+    # Jobs lower unemployment, and oil raises prices.
+    signs = result.edges.query("selected").set_index(["cause", "effect"])["sign"]
+    assert (signs["PAYEMS", "UNRATE"], signs["OILPRICEx", "CPIAUCSL"]) == (-1, 1)
+    assert said(result, "the wildest first: 2020-04-01")

@@ -56,7 +56,7 @@ def work_done(ranks):
 
     with (
         counted(batched, "conjugate_gradients", lambda _, right, *rest: right.shape[2]),
-        counted(significance, "_statistic", lambda basis, fit, _: len(basis) * len(fit.outputs)),
+        counted(significance, "_statistic", lambda basis, fit, *_: len(basis) * len(fit.outputs)),
         counted(joint, "_fit_kernel_ridge", lambda *_: 1),
         counted(_residuals, "hsic_test", lambda *_: 1),
     ):

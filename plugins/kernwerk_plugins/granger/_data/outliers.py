@@ -23,7 +23,7 @@ def without_outliers(panel: Panel, remove: bool, messages: Messages) -> Panel:
     is_spiky = (excess > 0).sum(0) > _MAX_WILD
     wildness = (excess * ~is_spiky).max(1)
     most = max(3, int(_MAX_SHARE * len(values)))
-    rows = np.sort(np.argsort(-wildness, kind="stable")[: min(most, np.count_nonzero(wildness))])
+    rows = np.argsort(-wildness, kind="stable")[: min(most, np.count_nonzero(wildness))]
     wild = np.zeros(panel.values.shape, bool)
     wild[rows, panel.series] = (excess * ~is_spiky)[rows] > 0
     if len(rows):
@@ -34,7 +34,7 @@ def without_outliers(panel: Panel, remove: bool, messages: Messages) -> Panel:
             if remove
             else "They were kept, and may hide edges."
         )
-        messages.warn(f"{len(rows)} rows have outliers: {times}, in {columns}. {fate}")
+        messages.warn(f"{len(rows)} rows have outliers, the wildest first: {times}, in {columns}. {fate}")
     _warn_of_spikes(panel, (excess > 0) & ~wild[:, panel.series], messages)
     return replace(panel, values=np.where(wild, np.nan, panel.values)) if remove else panel
 

@@ -11,8 +11,8 @@ from kernwerk_plugins.granger._messages import Messages, format_names
 
 # A series has a term if its Wald statistic exceeds this: about the 1% level.
 _MIN_WALD = 8.0
-# Every regression controls for the terms. Subtracting them as well distorts non-linear dynamics, and pays only
-# where they are so much of a series' variance that its features would mostly be functions of time.
+# Every regression controls for the terms. Subtracting them as well distorts non-linear dynamics. It pays
+# only where they are so much of a series' variance that its features would mostly be functions of time.
 _DOMINANT_SHARE = 0.3
 _MAX_AUTOCORRELATION = 0.995
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kernwerk_plugins.granger._data.design import Design
 from kernwerk_plugins.granger._inference.regression import Regression
-from kernwerk_plugins.granger._inference.significance import blended, row_by_row_share
+from kernwerk_plugins.granger._inference.significance import blended, heavy_tails, row_by_row_share
 
 # A rule of thumb: the residual degrees of freedom that the test needs.
 _MIN_SPARE_ROWS = 10
@@ -44,9 +44,11 @@ def same_step_p_values(regression: Regression) -> Tensor | None:
     # In units of the variance that is left of one node once the other is known.
     excess = rows * (both + both.T) / (2 * rest) - 1
     error = (2 * m40.maximum(m40.T)).sqrt()
+    tails = heavy_tails(u)
+    share = row_by_row_share(excess, error).maximum(tails.minimum(tails[:, None]))
     constant = spare * r.square() / rest
     row_by_row = constant / (rows * products / rest**3).clamp_min(1)
-    total = _by_pair(design, blended(constant, row_by_row, row_by_row_share(excess, error))).cpu()
+    total = _by_pair(design, blended(constant, row_by_row, share)).cpu()
     tested = _by_pair(design, torch.ones_like(r)).cpu()
     return torch.from_numpy(fdtrc(tested.numpy(), spare, (total / tested).numpy()))
 

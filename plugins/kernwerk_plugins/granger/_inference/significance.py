@@ -46,15 +46,18 @@ def significance(regression: Regression) -> EdgeTests:
     design, local, products = regression.design, regression.design.local, regression.products
     if not regression.is_complete:
         return EdgeTests(None, [], [], [])
-    instruments = design.controls.removed(_prewhitened(regression.columns, design.rows, regression.kept))
-    rest = regression.residualised(instruments)
+    instruments, persistence = _prewhitened(regression.columns, design.rows, regression.kept)
+    instruments, allowance = design.controls.removed(instruments), 1 + persistence.item()
+    rest, tails = regression.residualised(instruments), heavy_tails(regression.residuals)
     p_values = torch.ones(local.allowed.shape, dtype=torch.float64)
     for causes in regression.batches():
         kept = regression.kept[causes.columns[0]]
         first = regression.is_first[causes.columns[0]][kept]
         tested = causes.given_others(instruments, rest, kept)
         sets = [tested] if first.all() else [tested[:, :, first], tested]
-        p_values[causes.nodes.cpu()] = len(sets) * _p_values(regression, causes, sets).amin(0)
+        p_values[causes.nodes.cpu()] = len(sets) * _p_values(regression, causes, sets, tails, allowance).amin(
+            0
+        )
     if products.candidates.any():
         p_values = (p_values / (1 - _PRODUCT_SHARE)).minimum(_of_products(regression) / _PRODUCT_SHARE)
     p_values = torch.where(local.allowed.cpu(), p_values.clamp_max(1), 1)
@@ -70,8 +73,10 @@ def significance(regression: Regression) -> EdgeTests:
     )
 
 
-def _p_values(regression: Regression, causes: Causes, sets: list[Tensor]) -> Tensor:
-    """(sets of columns, causes, effects)"""
+def _p_values(
+    regression: Regression, causes: Causes, sets: list[Tensor], tails: Tensor, allowance: float
+) -> Tensor:
+    """(sets of columns, causes, effects). The statistics are divided by `allowance`."""
     from scipy.special import fdtrc
 
     local = regression.design.local
@@ -80,7 +85,7 @@ def _p_values(regression: Regression, causes: Causes, sets: list[Tensor]) -> Ten
     found = inflation.new_empty(3, len(sets), len(causes.nodes), len(local.effect))
     for fit in regression.null_fits(causes):
         for index, each in enumerate(sets):
-            parts = _statistic(orthonormal_basis(fit.adjusted(each)), fit, inflation)
+            parts = _statistic(orthonormal_basis(fit.adjusted(each)), fit, inflation, tails[fit.outputs])
             found[:, index, :, fit.outputs] = torch.stack(
                 [*map(fit.by_output, torch.broadcast_tensors(*parts))]
             )
@@ -88,11 +93,13 @@ def _p_values(regression: Regression, causes: Causes, sets: list[Tensor]) -> Ten
     total, tested, spare = local.by_effect(found).cpu()
     outputs = local.effect.bincount(minlength=local.nodes).cpu()
     spare, tested = (spare / outputs).clamp_min(outputs + 1), tested.round().clamp_min(1)
-    ratio = total * (spare - outputs + 1) / (spare * tested)
+    ratio = total * (spare - outputs + 1) / (spare * tested * allowance)
     return torch.from_numpy(fdtrc(tested.numpy(), (spare - outputs + 1).numpy(), ratio.numpy()))
 
 
-def _statistic(basis: Tensor, fit: NullFit, inflation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _statistic(
+    basis: Tensor, fit: NullFit, inflation: Tensor, tails: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The explained squares over the noise's variance, and the degrees of freedom of both."""
     residuals, leverage = fit.residuals, basis.square().sum(3, keepdim=True)
     scores, tested = basis.mT @ residuals, leverage.sum(2)
@@ -104,7 +111,9 @@ def _statistic(basis: Tensor, fit: NullFit, inflation: Tensor) -> tuple[Tensor, 
     weights = fitted.square_().mul_(inflation).div_(explained.clamp_min(1e-30)[:, :, None])
     excess = torch.linalg.vecdot(weights, left_out, dim=2) / noise - 1
     error = (2 * torch.linalg.vecdot(weights, weights, dim=2)).sqrt()
-    share, constant = row_by_row_share(excess, error), explained / noise
+    share = row_by_row_share(excess, error).maximum(tails.view(excess.shape[1:]))
+    # A statistic below its mean is far from significant with either variance.
+    share *= (constant := explained / noise) > tested
     row_by_row = constant.clone()
     for cause, own, output in (
         part.T for part in share.nonzero().split(_CHUNK_ENTRIES // basis[0, 0].numel() + 1)
@@ -114,6 +123,12 @@ def _statistic(basis: Tensor, fit: NullFit, inflation: Tensor) -> tuple[Tensor, 
         squares = (scores[cause, own, None, :, output] @ axes)[:, 0].square()
         row_by_row[cause, own, output] = (squares / variances.maximum(noise[cause, own, output, None])).sum(1)
     return blended(constant, row_by_row, share), tested, spare
+
+
+def heavy_tails(residuals: Tensor) -> Tensor:
+    """For each column, the least share of the row-by-row variance. Noise of changing size has heavy tails."""
+    kurtosis = residuals.pow(4).mean(0) / residuals.square().mean(0).square().clamp_min(1e-300)
+    return row_by_row_share(kurtosis - 3, kurtosis.new_tensor(24 / len(residuals)).sqrt())
 
 
 def row_by_row_share(excess: Tensor, error: Tensor) -> Tensor:
@@ -139,21 +154,23 @@ def _of_products(regression: Regression) -> Tensor:
     return p_values.cpu()
 
 
-def _prewhitened(x: Tensor, rows: Tensor, kept: Tensor) -> Tensor:
-    """Return the instruments that are tested in place of the features, which have mean 0 and norm 1.
+def _prewhitened(x: Tensor, rows: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+    """The instruments that are tested in place of the features, and the persistence to allow for.
 
     Autocorrelated series have few effective samples, so a regression on many of them finds spurious links.
     The larger their total persistence per row, the more each feature is replaced by its AR(1) innovations.
+    That leaves a bias of about this persistence in the statistic. The features have mean 0 and norm 1.
     """
     follows = (rows.diff() == 1).nonzero()[:, 0] + 1
     now, before = x[follows], x[follows - 1]
     sizes = (now.square().sum(0) * before.square().sum(0)).sqrt().clamp_min(1e-12)
     autocorrelation = ((now * before).sum(0) / sizes).clamp(-0.99, 0.99)
     persistence = (autocorrelation.square() / (1 - autocorrelation.square()))[kept].sum() / len(x)
-    shares = autocorrelation * ((persistence - _HARMLESS_PERSISTENCE) / _PERSISTENCE_RAMP).clamp(0, 1).sqrt()
+    persistence = (persistence - _HARMLESS_PERSISTENCE).clamp(0, _PERSISTENCE_RAMP)
+    shares = autocorrelation * (persistence / _PERSISTENCE_RAMP).sqrt()
     filtered = x * (1 - shares.square()).sqrt()  # For rows that have none before them.
     filtered[follows] = now - shares * before
-    return filtered
+    return filtered, persistence
 
 
 def _with_offset_correction(basis: Tensor, controls: Controls) -> Tensor:

@@ -144,7 +144,7 @@ class _JointKernel:
             at, fixed, coefficients = x.clone().requires_grad_(), x.clone(), coefficients.clone()
             blocks = torch.stack([each(at, fixed) for each in self._kernels]).mean(0)
             if blocks.requires_grad:
-                totals = (blocks @ coefficients).sum(0)
+                totals = [(blocks @ own).sum() for own in coefficients.T]
                 parts = [torch.autograd.grad(total, at, retain_graph=True)[0] for total in totals]
                 return torch.stack(parts, 1).nan_to_num()
         steps = _STEP * torch.eye(x.shape[1]).to(x)
