@@ -73,7 +73,11 @@ def _only_table(archive: zipfile.ZipFile) -> str:
 def as_utf8(data: bytes, encoding: str | None, usual: str | None, messages: ReadMessages) -> bytes:
     """`usual` is the training file's encoding, which then takes the place of cp1252."""
     candidates = [encoding] if encoding else [*_UNICODE, usual or "cp1252"]
-    match = from_bytes(data, cp_isolation=candidates, threshold=100).best()
+    matches = from_bytes(data, cp_isolation=candidates, threshold=100)
+    # The library ranks by how much a text looks like prose, which signs such as − and ° spoil.
+    match = max(
+        matches, key=lambda each: each.encoding == "utf_8" and each.multi_byte_usage > 0, default=None
+    )
     if match is None:
         raise KernwerkError(
             f"is not a table in {encoding or 'Unicode or ' + candidates[-1]} text. Set data.encoding, or "

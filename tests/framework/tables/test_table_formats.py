@@ -177,3 +177,12 @@ def test_what_would_not_fit_in_memory_is_refused(name, monkeypatch):
     pd.DataFrame({"x": [1] * 6000}).to_parquet("t.parquet")
     with pytest.raises(KernwerkError, match="a quarter of the memory that is free"):
         read_table(name)
+
+
+@pytest.mark.parametrize("rows", [2, 60])
+@pytest.mark.parametrize("sign", ["−", "°", "€", "±", "µ"])
+def test_valid_utf8_is_read_as_such_however_little_it_looks_like_prose(sign, rows, tmp_path):
+    (path := tmp_path / "f.csv").write_text(
+        "when,level\n" + f"2025-01-03,A{sign}1\n" * rows, encoding="utf-8"
+    )
+    assert read_table(path)["level"].tolist() == [f"A{sign}1"] * rows
