@@ -82,6 +82,7 @@ def granger(
         KernwerkError: If the series are too short, not numeric, or too many for the free memory.
 
     Examples:
+        >>> import numpy as np
         >>> noise = np.random.default_rng(0).normal(size=(300, 3))
         >>> noise[1:, 2] += noise[:-1, 0] ** 2
         >>> granger(noise).edges.query("selected")[["cause", "effect"]].values.tolist()

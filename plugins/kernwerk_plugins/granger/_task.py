@@ -101,10 +101,13 @@ class Granger(Task):
         groups = source.groups
         if groups is not None and not isinstance(groups, Mapping):
             groups = read_groups(str(groups), list(frame.columns))
+        time = source.time
+        if isinstance(time, list) and (bracketed := f"[{','.join(time)}]") in frame:
+            time = bracketed  # One column, such as [s], that the command line took for a list.
         steps = count(1)
         found = granger(
             frame,
-            time=source.time,
+            time=time,
             trial=source.trial,
             groups=groups,
             features=source.features,

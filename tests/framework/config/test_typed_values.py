@@ -49,7 +49,7 @@ def test_the_table_data_set_takes_them_too():
         ("time=cost ${", "cost ${"),
         ("path=dir\\", "dir\\"),
         ("sheet=2024", "2024"),
-        ("time=[C]", "[C]"),
+        ("trial=[C]", "[C]"),
         ("time=Sales, net", "Sales, net"),
         # Hydra's own spellings
         ("time='a,b'", "a,b"),

@@ -246,3 +246,4 @@ def test_drosophila_is_said_to_be_a_weak_ranking(real_data):
     result = granger(frame, groups=groups, kernels="linear", output_kernel="identity")
     assert (len(result.nodes), result.tested) == (35, False)
     assert result.warnings[-1].endswith("the ranking is weak.")
+    assert result.edges["score"].max() < 3  # Its dense model fits the training rows exactly.

@@ -7,7 +7,7 @@ from scipy.signal import lfilter
 
 from kernwerk import read_table
 from kernwerk_plugins.granger import granger
-from kernwerk_plugins.granger._data.terms import Term, periods_of
+from kernwerk_plugins.granger._data.terms import TimeTerm, periods_of
 from reference.series import CHAIN, chain, design_of, pair, selected, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
@@ -55,7 +55,7 @@ def test_drifts_and_irregular_cycles_are_seldom_taken_for_terms_of_time(poles):
 def test_a_shift_in_one_series_puts_no_jump_into_a_random_walk():
     x = np.c_[slow(0, 500, 1) + 6 * (STEPS >= 200), slow(1, 500, 2, 1)]
     cleaned = design_of(x).series.cleaned
-    assert cleaned.terms[0] == Term("shift", 200)
+    assert cleaned.terms[0] == TimeTerm("shift", 200)
     steps = np.diff(cleaned.panel.values * cleaned.scales, axis=0)
     np.testing.assert_allclose(steps[:, 1:], np.diff(x[:, 1:], axis=0), atol=0.3)
     assert abs(steps[199, 0]) < 3

@@ -67,9 +67,10 @@ def test_screening_does_not_change_the_solution(grouped, monkeypatch):
 def test_the_dense_model_is_ridge_regression_with_a_free_own_past():
     design = _on_normal_scores(design_of(chain(0, 3), 2, {"A": [0], "B": [1, 2], "C": [3]}))
     cause, relevance = design.cause[design.block], torch.rand(1, design.x.shape[1]).double() + 0.1
+    lag = torch.tensor([1, 2]).repeat_interleave(4)
     found = _Ridge(design, torch.ones_like(design.trains[:1])).solve(0.7, relevance)[0]
     for output, effect in enumerate(design.effect):
-        penalty = len(design.x) * (0.7 / relevance[0] * (cause != effect)).diag()
+        penalty = len(design.x) * (0.7 / relevance[0] * (cause != effect) * lag**2).diag()
         expected = torch.linalg.solve(design.x.T @ design.x + penalty, design.x.T @ design.y[:, output])
         np.testing.assert_allclose(found[:, output], expected, atol=1e-6)
 
@@ -82,10 +83,11 @@ def least_squares(y, *columns):
 
 @pytest.mark.parametrize("causes", [None, ["x0", "x3"]])
 def test_with_constant_noise_the_linear_test_is_the_f_test_and_the_slope_that_of_least_squares(causes):
-    x, covariate = (
-        chain(1, trials=1, steps=200)[0] * [1, 10, 1, 0.1],
-        np.random.default_rng(5).normal(size=200),
-    )
+    # Light tails, so that the variance stays the constant one.
+    x, (covariate,) = np.split(np.random.default_rng(0).uniform(-1, 1, size=(5, 200)), [4])
+    x = lfilter([1], [1, -0.3], x).T
+    x[1:, 1] += 0.5 * x[:-1, 0]
+    x *= [1, 10, 1, 0.1]
     frame = pd.DataFrame(x).add_prefix("x").assign(z=covariate)
     result = granger(frame, lags=2, kernels="linear", causes=causes, covariates="z", remove_outliers=False)
     edges, past = result.edges.set_index(["cause", "effect"]), np.c_[x[1:-1], x[:-2]]

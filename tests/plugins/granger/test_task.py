@@ -54,6 +54,12 @@ def test_each_setting_for_real_series_has_an_override(kernwerk):
     assert "a season of 12 steps" in " ".join(finished.out.split())
 
 
+def test_a_time_column_whose_name_is_in_brackets_is_no_list(kernwerk):
+    pair().assign(**{"[s]": range(300)})[::-1].to_csv("f.csv", index=False)
+    folder = kernwerk("granger data.path=f.csv data.time=[s] lags=1 kernels=[linear]").folder
+    assert selected(pd.read_csv(folder / "edges.csv")) == {("a", "b")}
+
+
 def test_names_stay_text(kernwerk, frame):
     names = {"x0": "=1+1", "x1": "<b>&$x^$", "x2": "CO(GT), é"}
     frame.rename(columns=names).to_csv("f.csv", index=False)

@@ -46,7 +46,7 @@ CLOCKS = {
     "year and the month's name": {"jahr": MONTHS.year, "monat": MONTHS.strftime("%b")},
     "year and quarter": {"year": QUARTERS.year, "quarter": "Q" + QUARTERS.quarter.astype(str)},
     "year and week": {"year": WEEKS.isocalendar().year.tolist(), "week": WEEKS.isocalendar().week.tolist()},
-    "year and its day": {"year": DAYS.year, "doy": DAYS.dayofyear},
+    "year and its day": {"year": DAYS.year, "doy": DAYS.day_of_year},
     "year, month, day and hour": {"y": HOURS.year, "m": HOURS.month, "d": HOURS.day, "h": HOURS.hour},
     "date and time": {"Date": HOURS.normalize(), "Time": HOURS.strftime("%H.%M.%S")},
     "date and hour": {"dteday": HOURS.strftime("%Y-%m-%d"), "hr": HOURS.hour},

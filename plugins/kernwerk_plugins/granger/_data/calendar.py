@@ -144,7 +144,7 @@ def _steps(clock: np.ndarray, trial: np.ndarray) -> np.ndarray:
 def _working_days(times: pd.Series, trial: np.ndarray, messages: Messages) -> tuple[np.ndarray, int] | None:
     """None unless some day of the week never occurs."""
     days = times.dt.tz_localize(None).to_numpy().astype("datetime64[D]")
-    week = np.isin(np.arange(7), times.dt.weekday)
+    week = np.isin(np.arange(7), times.dt.day_of_week)
     if week.all() or np.ptp(days).astype(int) < 14:
         return None
     clock = np.busday_count(days.min(), days, week.tolist())

@@ -10,7 +10,7 @@ from kernwerk_plugins.granger._data.dependence import redundant_channels
 from kernwerk_plugins.granger._data.outliers import without_outliers
 from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.granger._data.term_search import find_terms
-from kernwerk_plugins.granger._data.terms import Term, harmonics, note_terms, subtracted
+from kernwerk_plugins.granger._data.terms import TimeTerm, harmonics, note_terms, subtracted
 from kernwerk_plugins.granger._data.trials import without_trial_effects
 from kernwerk_plugins.granger._messages import Messages
 from kernwerk_plugins.granger._settings import Settings
@@ -28,7 +28,7 @@ class CleanedPanel:
     scales: np.ndarray
     offsets_removed: bool
     evoked_removed: bool
-    terms: list[Term]
+    terms: list[TimeTerm]
     #: The channels that are no causes, because they are combinations of others.
     redundant: list[int]
 

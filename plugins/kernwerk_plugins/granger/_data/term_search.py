@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernwerk_plugins.granger._data.panel import Panel
-from kernwerk_plugins.granger._data.terms import Term, harmonics, subtracted, term_columns
+from kernwerk_plugins.granger._data.terms import TimeTerm, harmonics, subtracted, term_columns
 
 # For each kind of term, after a Bonferroni correction over the series and the candidates.
 _LEVEL = 0.01
@@ -40,7 +40,7 @@ class _Candidate(NamedTuple):
     ratio: float
     degrees: int
     tests: float
-    terms: list[Term]
+    terms: list[TimeTerm]
     series: int
 
     def is_significant(self, series: int) -> bool:
@@ -60,8 +60,8 @@ class _Candidate(NamedTuple):
 
 
 def find_terms(
-    panel: Panel, given: Sequence[Term], seasons: bool, trends: bool, by_trial: bool
-) -> list[Term]:
+    panel: Panel, given: Sequence[TimeTerm], seasons: bool, trends: bool, by_trial: bool
+) -> list[TimeTerm]:
     """`given` and what the search adds to it, for a standardised panel."""
     terms, values = list(given), panel.values[:, panel.series]
     lags = 3 if len(panel.rows(3)) >= 100 else 1
@@ -71,7 +71,7 @@ def find_terms(
         return terms
     for _ in range(_MAX_ROUNDS if seasons or trends else 0):
         rest = subtracted(values, terms, panel, by_trial, selective=False)[0] if terms else values
-        search = _Search(_with_components(rest, rows), panel, rows, lags)
+        search = _TermSearch(_with_components(rest, rows), panel, rows, lags)
         room = len(rows) / _ROWS_PER_COLUMN - term_columns(terms, panel).shape[1]
         candidates = [*(search.seasons() if seasons else ()), *(search.trends() if trends else ())]
         candidates = [
@@ -100,7 +100,7 @@ def find_terms(
     return terms
 
 
-def _same(a: Term, b: Term) -> bool:
+def _same(a: TimeTerm, b: TimeTerm) -> bool:
     return a.kind == b.kind and abs(a.value - b.value) < 1e-12
 
 
@@ -114,7 +114,7 @@ def _with_components(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.c_[values, values @ axes.T]
 
 
-class _Search:
+class _TermSearch:
     """Each series' regression on its own past, and what a further term would add to it."""
 
     def __init__(self, values: np.ndarray, panel: Panel, rows: np.ndarray, lags: int) -> None:
@@ -136,7 +136,7 @@ class _Search:
         """From the shares of the residuals' variance that terms explain, (series, candidates)."""
         return -self._spare * self._discounts[series, None] * np.log1p(-shares.clip(0, 1 - 1e-12))
 
-    def _shares(self, terms: Sequence[Term], series: slice) -> np.ndarray:
+    def _shares(self, terms: Sequence[TimeTerm], series: slice) -> np.ndarray:
         columns = np.concatenate([term.columns(self._step, self._span) for term in terms], 1)
         products = self._vectors[series] @ columns
         gram = columns.T @ columns - products[:, 1:].swapaxes(1, 2) @ products[:, 1:]
@@ -156,7 +156,7 @@ class _Search:
 
     def trends(self) -> Iterator[_Candidate]:
         for degree in range(1, _MAX_DEGREE + 1):
-            terms = [Term("trend", each) for each in range(1, degree + 1)]
+            terms = [TimeTerm("trend", each) for each in range(1, degree + 1)]
             ratios = self._ratios(self._shares(terms, slice(None)))[:, 0]
             yield _Candidate(ratios.max(), degree, _MAX_DEGREE, terms, int(ratios.argmax()))
         counts = self._by_step(np.ones(self._rows)).cumsum()
@@ -166,7 +166,9 @@ class _Search:
             sums = np.square(self._by_step(self._vectors[part]).cumsum(2))
             ratios = self._ratios(is_long * sums[:, 0] / np.maximum(counts - sums[:, 1:].sum(1), 1e-6), part)
             series, step = divmod(int(ratios.argmax()), len(counts))
-            yield _Candidate(ratios.max(), 1, _SHIFT_TESTS, [Term("shift", step + 1)], part.start + series)
+            yield _Candidate(
+                ratios.max(), 1, _SHIFT_TESTS, [TimeTerm("shift", step + 1)], part.start + series
+            )
 
     def seasons(self) -> Iterator[_Candidate]:
         from scipy.fft import fft, next_fast_len, rfft
@@ -186,7 +188,9 @@ class _Search:
             shares *= (bins >= _MIN_CYCLES * size / self._span) / self._background(shares)
             ratios = self._ratios(shares, part)
             series, best = divmod(int(ratios.argmax()), len(bins))
-            yield _Candidate(ratios.max(), 2, self._span, [Term("season", best / size)], part.start + series)
+            yield _Candidate(
+                ratios.max(), 2, self._span, [TimeTerm("season", best / size)], part.start + series
+            )
             for period in periods:
                 own_bins = (np.arange(1, period // 2 + 1) * size / period).round().astype(int)
                 ratio = self._ratios(shares[:, own_bins].sum(1, keepdims=True), part).max()
@@ -200,7 +204,7 @@ class _Search:
         excess = (medians * self._rows / (2 * np.log(2))).repeat(_PADDING, 1)[:, : shares.shape[1]]
         return np.maximum(excess, 1)
 
-    def refined(self, found: _Candidate, known: Sequence[Term]) -> list[Term]:
+    def refined(self, found: _Candidate, known: Sequence[TimeTerm]) -> list[TimeTerm]:
         """The grid is too coarse for a strong wave, and the own past blurs the place of a large shift."""
         from scipy.optimize import minimize_scalar
 
@@ -210,12 +214,12 @@ class _Search:
             sums, counts = self._by_step(np.stack([values - values.mean(), np.ones(self._rows)])).cumsum(1)
             is_near = np.abs(np.arange(len(sums)) + 1 - term.value) <= 5
             gains = is_near * sums**2 / np.maximum(counts * (self._rows - counts), 1)
-            return [Term("shift", int(gains.argmax()) + 1)]
+            return [TimeTerm("shift", int(gains.argmax()) + 1)]
         if term.kind == "trend" or len(found.terms) > 1:
             return found.terms
 
         def loss(frequency: float) -> float:
-            return -self._ratios(self._shares([Term("season", frequency)], series), series).item()
+            return -self._ratios(self._shares([TimeTerm("season", frequency)], series), series).item()
 
         reach = 1 / (_PADDING * self._span)
         bounds = term.value - reach, min(term.value + reach, 0.5)
@@ -227,5 +231,5 @@ class _Search:
                 and frequency <= 0.5
                 and loss(frequency) < best.fun + _ROUND_PERIOD_LOSS
             ):
-                return [Term("season", frequency)]
-        return [Term("season", float(best.x))]
+                return [TimeTerm("season", frequency)]
+        return [TimeTerm("season", float(best.x))]

@@ -18,7 +18,7 @@ _MAX_AUTOCORRELATION = 0.995
 
 
 @dataclass(frozen=True)
-class Term:
+class TimeTerm:
     kind: Literal["season", "trend", "shift"]
     #: A season's frequency in cycles a step, a trend's degree, or the first step after a shift.
     value: float
@@ -33,19 +33,19 @@ class Term:
         return np.c_[np.cos(angle), np.sin(angle)][:, : 1 if self.value == 0.5 else 2]
 
 
-def harmonics(period: float, most: int) -> list[Term]:
+def harmonics(period: float, most: int) -> list[TimeTerm]:
     """All harmonics of a whole period are as good as a mean for each step of it."""
-    return [Term("season", order / period) for order in range(1, min(int(period / 2), most) + 1)]
+    return [TimeTerm("season", order / period) for order in range(1, min(int(period / 2), most) + 1)]
 
 
-def term_columns(terms: Sequence[Term], panel: Panel) -> np.ndarray:
+def term_columns(terms: Sequence[TimeTerm], panel: Panel) -> np.ndarray:
     return np.concatenate(
         [np.empty((len(panel.step), 0)), *(t.columns(panel.step, panel.step.max()) for t in terms)], 1
     )
 
 
 def subtracted(
-    values: np.ndarray, terms: Sequence[Term], panel: Panel, by_trial: bool, selective: bool
+    values: np.ndarray, terms: Sequence[TimeTerm], panel: Panel, by_trial: bool, selective: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The values less the terms, and (terms, channels): which each has.
 
@@ -84,7 +84,7 @@ def subtracted(
     return values - x @ weights.T, has
 
 
-def note_terms(terms: Sequence[Term], has: np.ndarray, panel: Panel, messages: Messages) -> None:
+def note_terms(terms: Sequence[TimeTerm], has: np.ndarray, panel: Panel, messages: Messages) -> None:
     for kind in ("season", "trend", "shift"):
         if not (own := [index for index, term in enumerate(terms) if term.kind == kind]):
             continue
@@ -103,7 +103,7 @@ def note_terms(terms: Sequence[Term], has: np.ndarray, panel: Panel, messages: M
         messages.note(f"Controlled for {what}{where}. {switch}=false turns that off.")
 
 
-def periods_of(terms: Sequence[Term]) -> list[float]:
+def periods_of(terms: Sequence[TimeTerm]) -> list[float]:
     """Of the seasons, longest first, less those that are harmonics of a longer one."""
     frequencies: list[float] = []
     for frequency in sorted(term.value for term in terms if term.kind == "season"):

@@ -21,7 +21,7 @@ _SHORT_LIST = 12
 
 
 @dataclass(frozen=True)
-class Products:
+class ProductTerms:
     """Those that a forward search found for each of this rank's effects, padded with zeros."""
 
     #: (effects, rows, terms), with norm 1.
@@ -74,7 +74,7 @@ def find_products(
     residualise: Callable[[Tensor], Tensor],
     leverage: Tensor,
     enabled: bool,
-) -> Products:
+) -> ProductTerms:
     """Add to each effect, in turn, the product that explains most, while one is significant among all.
 
     `residualise` projects out the additive model, and `unexplained` is this rank's y after that. `known` has
@@ -83,7 +83,7 @@ def find_products(
     local, candidates = design.local, _Candidates(design, enabled)
     terms = local.effect.new_full((local.nodes, 0), -1)
     if len(candidates):
-        search = _Search(candidates, local, unexplained, residualise, leverage)
+        search = _ProductSearch(candidates, local, unexplained, residualise, leverage)
         active = torch.arange(local.nodes, device=terms.device)
         for _ in range(min(_MAX_TERMS, len(unexplained) // 20)):
             best = search.best(active, torch.cat([known[active], search.columns(terms[active])], 2))
@@ -96,7 +96,7 @@ def find_products(
     owners = torch.where(is_real[..., None], candidates.owners[terms], -1)
     first, second = candidates.owners.T
     counts = torch.cat([first, second[first != second]]).bincount(minlength=len(design.allowed))
-    return Products(columns, owners, candidates.lags[terms], counts)
+    return ProductTerms(columns, owners, candidates.lags[terms], counts)
 
 
 class _Candidates:
@@ -122,7 +122,7 @@ class _Candidates:
         return products / products.square().sum(0).sqrt().clamp_min(1e-6)
 
 
-class _Search:
+class _ProductSearch:
     def __init__(
         self,
         candidates: _Candidates,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.granger._data.design import Design, orthonormal_basis, padded, residualised
-from kernwerk_plugins.granger._inference.products import Products, find_products
+from kernwerk_plugins.granger._inference.products import ProductTerms, find_products
 
 # A rule of thumb: the residual degrees of freedom that a test needs.
 _MIN_SPARE_ROWS = 30
@@ -75,7 +75,7 @@ class Regression:
         self.degrees = len(x) - self.leverage.sum()
         own_past = self._own_past(free)
         unexplained = self.residualised(local.y)
-        self.products: Products = find_products(
+        self.products: ProductTerms = find_products(
             design,
             unexplained,
             self._each_residualised(own_past),

@@ -17,6 +17,8 @@ from kernwerk_plugins.granger._scores.selection import mean_log_error
 _PENALTIES = tuple(10 ** (1.5 - step / 2) for step in range(12))
 # Exponents on a cause's relevance, which is its mean squared score: half and full sharing.
 _SHARINGS = (0.5, 1.0)
+# Of the held-out error. With more features than rows, the fit leaves no residuals to measure the noise by.
+_MIN_NOISE_SHARE = 0.25
 _TINY = 1e-12
 
 
@@ -40,9 +42,14 @@ def fit_dense(design: Design) -> DenseModel:
         if found[0] >= loss:
             break
         (loss, penalty), sharing = found, exponent
+    errors = folds.errors(penalty, folds.relevance(pilot, sharing) if sharing else None)
+    held_out = errors.mean(0)[design.share]
     coefficients = whole.solve(penalty, whole.relevance(pilot, sharing) if sharing else None)
     return DenseModel(
-        whole.scores(coefficients)[0], design.gather(whole.residuals(coefficients)[0]), penalty, sharing
+        whole.scores(coefficients, _MIN_NOISE_SHARE * held_out)[0],
+        design.gather(whole.residuals(coefficients)[0]),
+        penalty,
+        sharing,
     )
 
 
@@ -96,24 +103,30 @@ class _Ridge:
         rest = self._design.local.y - self._design.x @ coefficients
         return rest - self._shares.mT @ rest
 
-    def scores(self, coefficients: Tensor) -> Tensor:
+    def scores(self, coefficients: Tensor, least_noise: Tensor | float = 0.0) -> Tensor:
         design, local = self._design, self._design.local
         noise = local.by_effect(self._shares.mT @ self.residuals(coefficients).square())
         squares = local.by_effect(coefficients.square() * self._gram.diagonal(0, 1, 2)[..., None])
         squares = squares.new_zeros(len(squares), *local.allowed.shape).index_add_(1, self._cause, squares)
-        return design.gather((squares / noise.clamp_min(1e-6)).sqrt() * (local.allowed & ~design.is_own))
+        return design.gather(
+            (squares / noise.clamp_min(least_noise + 1e-6)).sqrt() * (local.allowed & ~design.is_own)
+        )
 
     def relevance(self, penalty: float, exponent: float) -> Tensor:
         """(folds, features): the prior variance of a cause's coefficients, with mean 1, as hubs need."""
         sizes = self.scores(self.solve(penalty, None)).square().mean(2) ** exponent
         return (sizes / sizes.mean(1, keepdim=True).clamp_min(_TINY))[:, self._cause]
 
+    def errors(self, penalty: float, relevance: Tensor | None) -> Tensor:
+        """(rows, all effects), held out."""
+        residuals = self.residuals(self.solve(penalty, relevance))
+        return squared_errors(self._design, (residuals * self._design.tests[:, :, None]).sum(0))
+
     def best_penalty(self, relevance: Tensor | None) -> tuple[float, float]:
         """The held-out loss, and its penalty."""
         design, tried = self._design, list[tuple[float, float]]()
         for penalty in _PENALTIES:
-            held_out = (self.residuals(self.solve(penalty, relevance)) * design.tests[:, :, None]).sum(0)
-            tried.append((mean_log_error(squared_errors(design, held_out), design.ranks), penalty))
+            tried.append((mean_log_error(self.errors(penalty, relevance), design.ranks), penalty))
             if tried.index(min(tried)) < len(tried) - 2:
                 break
         return min(tried)
