@@ -140,7 +140,7 @@ def _describe(regression: Regression, causes: Causes, columns: Tensor, units: _U
     net = curves[:, -1] - curves[:, 0]
     whole = units.root_mean((weights * (features.mT @ features @ weights)).sum(1) / raw.shape[1])
     is_monotone = net.abs() > _MONOTONE_SHARE * curves.diff(dim=1).abs().sum(1)
-    is_monotone &= curves.var(1) > _MEAN_SHARE * whole.square()
+    is_monotone &= (curves - curves.mean(1, keepdim=True)).square().mean(1) > _MEAN_SHARE * whole.square()
     gain = (reduction.amax(1) / total[:, 0].clamp_min(0.1 * raw.shape[1])).clamp_min(-1)
     for target, value in zip(
         (found.lag, found.sign, found.size, found.slope, found.gain),

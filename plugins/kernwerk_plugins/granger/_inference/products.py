@@ -82,7 +82,7 @@ def find_products(
     """
     local, candidates = design.local, _Candidates(design, enabled)
     terms = local.effect.new_full((local.nodes, 0), -1)
-    if len(candidates):
+    if len(candidates) and local.nodes:  # A rank may have no effects.
         search = _ProductSearch(candidates, local, unexplained, residualise, leverage)
         active = torch.arange(local.nodes, device=terms.device)
         for _ in range(min(_MAX_TERMS, len(unexplained) // 20)):
