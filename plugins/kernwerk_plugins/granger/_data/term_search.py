@@ -30,6 +30,8 @@ _PADDING = 4
 _MAX_PERIOD = 168
 # A round period is preferred unless it loses this much likelihood ratio: the 1% point of χ²(1).
 _ROUND_PERIOD_LOSS = 6.6
+# Of a series' variance, in one wave.
+_STRONG_SHARE = 0.8
 # The Fourier frequencies round a wave that show its background.
 _NEIGHBOURS = 21
 _CHUNK_ENTRIES = 1_000_000
@@ -191,10 +193,34 @@ class _TermSearch:
             yield _Candidate(
                 ratios.max(), 2, self._span, [TimeTerm("season", best / size)], part.start + series
             )
+            yield from self._strongest_wave(part, size)
             for period in periods:
                 own_bins = (np.arange(1, period // 2 + 1) * size / period).round().astype(int)
                 ratio = self._ratios(shares[:, own_bins].sum(1, keepdims=True), part).max()
                 yield _Candidate(ratio, period - 1, len(periods), harmonics(period, period), part.start)
+
+    def _strongest_wave(self, part: slice, size: int) -> Iterator[_Candidate]:
+        """The own past nearly explains a very strong wave, so its peak is too narrow for the grid."""
+        from scipy.fft import rfft
+        from scipy.optimize import minimize_scalar
+
+        values = self._values[part]
+        power = np.square(np.abs(rfft(self._by_step(values), size)))
+        power[:, : int(_MIN_CYCLES * size / self._span) + 1] = 0
+        series, best = divmod(int(power.argmax()), power.shape[1])
+        if 2 * power.max() <= _STRONG_SHARE * self._rows * np.square(values[series]).sum():
+            return
+
+        def unexplained(frequency: float) -> float:
+            x = np.c_[TimeTerm("season", frequency).columns(self._step, self._span), np.ones(self._rows)]
+            return np.square(values[series] - x @ np.linalg.lstsq(x, values[series], rcond=None)[0]).sum()
+
+        bounds = (best - 1) / size, min((best + 1) / size, 0.5)
+        terms = [
+            TimeTerm("season", float(minimize_scalar(unexplained, bounds=bounds, options={"xatol": 1e-10}).x))
+        ]
+        own = slice(part.start + series, part.start + series + 1)
+        yield _Candidate(self._ratios(self._shares(terms, own), own).item(), 2, self._span, terms, own.start)
 
     def _background(self, shares: np.ndarray) -> np.ndarray:
         """How far the neighbouring frequencies exceed chance. A season is a line, and not a broad peak."""
@@ -224,6 +250,8 @@ class _TermSearch:
         reach = 1 / (_PADDING * self._span)
         bounds = term.value - reach, min(term.value + reach, 0.5)
         best = minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-5 * reach})
+        if loss(term.value) < best.fun:
+            best.x, best.fun = term.value, loss(term.value)
         multiples = [round(best.x / each.value) * each.value for each in known if each.kind == "season"]
         for frequency in (*multiples, 1 / round(1 / best.x), float(Fraction(best.x).limit_denominator(24))):
             if (
