@@ -178,6 +178,16 @@ class Design:
         return self.tests.sum(1).tolist()
 
     @property
+    def is_candidate(self) -> Tensor:
+        """Which nodes may cause another."""
+        return self.allowed.sum(1) > 1
+
+    @property
+    def has_features(self) -> Tensor:
+        """Which columns of y belong to a node that has columns in x."""
+        return torch.isin(self.effect, self.cause[self.block])
+
+    @property
     def is_own(self) -> Tensor:
         """(causes, this rank's effects)"""
         nodes = torch.arange(len(self.allowed), device=self.x.device)

@@ -102,8 +102,7 @@ def find_products(
 class _Candidates:
     def __init__(self, design: Design, enabled: bool) -> None:
         self._controls, device = design.controls, design.x.device
-        has_features = torch.isin(design.effect, design.cause[design.block])
-        outputs = ((design.allowed.sum(1) > 1)[design.effect] & has_features & enabled).nonzero()[:, 0]
+        outputs = (design.is_candidate[design.effect] & design.has_features & enabled).nonzero()[:, 0]
         lags = _product_lags(len(design.rows), max(len(outputs), 1), design.lags)
         steps = torch.arange(1, (lags or design.lags) + 1, device=device)
         self._past = design.series.values[:, outputs][design.rows[:, None] - steps].flatten(1)

@@ -60,7 +60,7 @@ class Regression:
         self.design, local = design, design.local
         free = design.ranks.on_first(lambda: len(design.rows) - design.controls.leverage.sum().item())
         #: The node of each column of x, and which nodes may cause another.
-        self.cause, self.candidates = design.cause[design.block], design.allowed.sum(1) > 1
+        self.cause, self.candidates = design.cause[design.block], design.is_candidate
         self.is_first = design.kernel[design.block] == 0
         self.columns = design.x / design.x.norm(dim=0).clamp_min(1e-6)
         kept = self._columns_to_keep(free)

@@ -57,11 +57,7 @@ def _standardised(design: Design, residuals: Tensor) -> Tensor:
     """To norm 1. A constant becomes 0, and so does a combination of others, which would hide their links."""
     residuals = residuals - residuals.mean(0)
     norms = residuals.square().sum(0).sqrt()
-    return (
-        residuals
-        / norms.clamp_min(1e-4)
-        * (torch.isin(design.effect, design.cause[design.block]) & (norms > 1e-4))
-    )
+    return residuals / norms.clamp_min(1e-4) * (design.has_features & (norms > 1e-4))
 
 
 def _partial_correlations(design: Design, residuals: Tensor, shrinkage: float) -> tuple[Tensor, Tensor]:

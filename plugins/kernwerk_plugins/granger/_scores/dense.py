@@ -82,7 +82,7 @@ class _Ridge:
         self._own, self._is_own = padded(design.is_own.T[local.effect][:, self._cause])
         # The prior variance falls with the square of the lag, as in Litterman's Minnesota prior.
         lag = 1 + design.block // len(design.allowed)
-        self._prior = (design.allowed.sum(1) > 1)[self._cause] / lag.double().square()
+        self._prior = design.is_candidate[self._cause] / lag.double().square()
 
     def solve(self, penalty: float, relevance: Tensor | None) -> Tensor:
         """(folds, features, outputs)"""

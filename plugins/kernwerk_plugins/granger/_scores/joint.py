@@ -97,9 +97,7 @@ class _Rows:
     @classmethod
     def of(cls, design: Design, effect: int, lags: int) -> "_Rows":
         values, is_own = design.series.values, design.effect == effect
-        is_cause = (torch.isin(design.effect, design.cause[design.block]) | is_own) & design.allowed[
-            design.effect, effect
-        ]
+        is_cause = (design.has_features | is_own) & design.allowed[design.effect, effect]
         past = torch.cat([values[design.rows - lag][:, is_cause] for lag in range(1, lags + 1)], 1)
         controls, cause = design.controls.basis * len(past) ** 0.5, design.effect[is_cause].repeat(lags)
         return cls(past / past.std(0).clamp_min(1e-6), cause, controls, values[design.rows][:, is_own])
