@@ -58,7 +58,7 @@ def test_another_task_leaves_nothing_of_the_old_run_but_keeps_the_users_files(ke
     kernwerk(RIDGE, out="model")
     kernwerk(RIDGE, "callbacks=[checkpoint]", out="a")
     assert kernwerk("granger data.path=a/series.csv lags=1 overwrite=true", out="a").code == 0
-    graph = {"edges.csv", "nodes.csv", "graph.svg", "graph.graphml"}
+    graph = {"edges.csv", "nodes.csv", "same_step.csv", "shapes.csv", "graph.svg", "graph.graphml"}
     assert names("a") == own | graph | RUN - {"model.ckpt"}
 
     predict = "predict run=model data.path=train.csv overwrite=true"
