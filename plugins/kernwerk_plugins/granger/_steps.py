@@ -30,6 +30,7 @@ from kernwerk_plugins.granger._result import GrangerResult, shown_edges
 from kernwerk_plugins.granger._scores import selection
 from kernwerk_plugins.granger._scores.dense import DenseModel, fit_dense
 from kernwerk_plugins.granger._scores.forms import SparseModel, fall_back, fit_additive, try_joint
+from kernwerk_plugins.granger._scores.ranking import ranking
 from kernwerk_plugins.granger._settings import Settings
 from kernwerk_plugins.kernels import Linear
 
@@ -95,12 +96,14 @@ class Analysis:
         linear_edges, linear_errors = self._linear(design, model, dense, inference.test)
         dependent = self._choose_forms(model, inference.test)
         fall_back(model, own_past)
-        same_step = same_step_scores(design, dense.residuals)
+        same_step = same_step_scores(design, dense.on_normal_scores.residuals)
 
         def result() -> GrangerResult:
-            edges = self._edges(design, model.scores.hypot(dense.scores.cpu()), same_step, inference)
+            edges = self._edges(design, ranking(model, dense), same_step, inference)
             diagnostics.warn_of_weak_results([*panel.nodes], design, inference.test, dependent, messages)
-            diagnostics.warn_of_edges(edges, possible_edges(design).sum(), dense.residuals, messages)
+            diagnostics.warn_of_edges(
+                edges, possible_edges(design).sum(), dense.on_normal_scores.residuals, messages
+            )
             is_weak = not selection.clearly_better(model.errors, (1 - _MIN_GAIN) * own_past)
             if inference.test.p_values is None and is_weak:
                 messages.warn(
@@ -168,14 +171,16 @@ class Analysis:
                 fit_additive(design, self._learns_outputs, "linear"),
                 significance(Regression(design, False)),
             )
-        scores = model.scores.hypot(dense.scores.cpu())
+        scores = ranking(model, dense)
         return tables.edge_table(design, scores, test.p_values, self.settings.fdr, {}), model.errors.clone()
 
     def _choose_forms(self, model: SparseModel, test: EdgeTests) -> list[int]:
         """Try the joint form where the additive one falls short. Return the effects that still do."""
         design, form = model.tuned.design, self.settings.form
         self.on_progress("checking the residuals")
-        dependent = still_dependent(design, model.residuals, model.scores, range(design.nodes))
+        dependent = still_dependent(
+            design, model.residuals, model.sizes + model.nearness, range(design.nodes)
+        )
         candidates = sorted({*test.interacting, *dependent}) if form == "auto" and self._is_nonlinear else []
         if form == "joint" or 2 * len(candidates) > design.nodes:
             candidates = list(range(design.nodes))
@@ -183,7 +188,7 @@ class Analysis:
             return dependent
         winners = try_joint(model, self.kernels, candidates, form == "joint", self.on_progress, self.messages)
         return sorted({*dependent} - {*winners}) + still_dependent(
-            design, model.residuals, model.scores, winners
+            design, model.residuals, model.sizes + model.nearness, winners
         )
 
     def _edges(
@@ -216,8 +221,8 @@ class Analysis:
             "log_error_by_lags": lag_errors,
             "penalty": model.tuned.strength,
             "sharing": model.tuned.sharing,
-            "dense_penalty": dense.penalty,
-            "dense_sharing": dense.sharing,
+            "dense_penalty": [dense.on_values.penalty, dense.on_normal_scores.penalty],
+            "dense_sharing": [dense.on_values.sharing, dense.on_normal_scores.sharing],
             "joint_kernel": vars(model.joint_settings) if model.joint_settings else None,
             "offsets_removed": cleaned.offsets_removed,
             "evoked_removed": cleaned.evoked_removed,

@@ -69,12 +69,13 @@ class Series:
         sizes = torch.tensor([[block.shape[1] for block in node.features] for node in self.nodes])
         cause, kernel = torch.cartesian_prod(*map(torch.arange, (lags, *sizes.shape)))[:, 1:].T.to(device)
         trains, tests = _folds(rows, panel.trial[rows], lags)
+        earlier = [torch.from_numpy(panel.before(rows, lag)).to(device) for lag in range(1, lags + 1)]
         return Design(
             self,
             at,
             lags,
             controls,
-            controls.removed(torch.cat([self.features[at - lag] for lag in range(1, lags + 1)], 1)),
+            controls.removed(torch.cat([self.features[each] for each in earlier], 1)),
             controls.removed(self.values[at]),
             torch.repeat_interleave(sizes.flatten().repeat(lags)).to(device),
             torch.repeat_interleave(torch.tensor([node.values.shape[1] for node in self.nodes])).to(device),
@@ -102,7 +103,8 @@ class Controls:
         shifts = [term for term in cleaned.terms if term.kind == "shift"]
         lagged = torch.cat([torch.from_numpy(term_columns(shifts, cleaned.panel)), series.covariates], 1)
         columns = torch.from_numpy(term_columns(cleaned.terms, cleaned.panel))[rows]
-        columns = torch.cat([columns, *(lagged[rows - lag] for lag in range(lags + 1))], 1).to(device)
+        earlier = [lagged[cleaned.panel.before(rows, lag)] for lag in range(lags + 1)]
+        columns = torch.cat([columns, *earlier], 1).to(device)
         #: (rows, k), of all but the means.
         self.basis = orthonormal_basis(self._centred(columns / columns.norm(dim=0).clamp_min(1e-12)))
         fitted = self.basis.square().sum(1, keepdim=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -63,12 +64,18 @@ class Panel:
 
     def rows(self, lags: int, ignore_missing: bool = False) -> np.ndarray:
         """The rows that are complete, with as many complete rows right before them."""
-        usable = self.run_length >= lags
-        if not ignore_missing:
-            incomplete = np.isnan(self.values).any(1)
-            for lag in range(min(lags, len(usable)) + 1):
-                usable &= ~np.roll(incomplete, lag)
-        return np.flatnonzero(usable)
+        return np.flatnonzero((self.run_length if ignore_missing else self._history) >= lags)
+
+    def before(self, rows: np.ndarray, lag: int) -> np.ndarray:
+        """The rows so many steps earlier, or the earliest that lead up to them without a gap."""
+        return rows - np.minimum(lag, self._history[rows])
+
+    @cached_property
+    def _history(self) -> np.ndarray:
+        """How many complete rows come right before each row, or −1 if it is incomplete itself."""
+        rows = np.arange(len(self.values))
+        last_incomplete = np.maximum.accumulate(np.where(np.isnan(self.values).any(1), rows, -1))
+        return np.minimum(self.run_length, rows - last_incomplete - 1)
 
     def without_starts(self, count: int) -> Panel:
         """Less the first rows of each trial, and those after each gap."""

@@ -8,8 +8,10 @@ from kernwerk_plugins.granger._settings import AutoBool
 
 # The significance level of both tests, a conventional one.
 _LEVEL = 0.01
-# The thirds of a trial are correlated in any slow series: by this F ratio for AR(0.9) over 50 steps.
+# The least F ratio that counts as drift: that of AR(0.9) over 50 steps.
 _SLOW_SERIES_RATIO = 2.0
+# A level that does not fade by e to this power within a trial is as good as an offset.
+_FORGETTING = 2.0
 
 
 def without_trial_effects(
@@ -47,7 +49,7 @@ def _has_evoked_response(values: np.ndarray, panel: Panel, shared: np.ndarray) -
         pairs = np.flatnonzero(panel.run_length >= lag)
         inflation += 2 * np.square((rest[pairs] * rest[pairs - lag]).sum(0) / np.maximum(within, 1e-12))
     between = np.nansum(np.square(values), 0) - within
-    return _f_test(between, within, times - 1, rows - times - panel.trials + 1, 1.0, inflation)
+    return _f_test(between, within, times - 1, rows - times - panel.trials + 1, inflation)
 
 
 def _has_offsets(values: np.ndarray, panel: Panel) -> bool:
@@ -60,9 +62,29 @@ def _has_offsets(values: np.ndarray, panel: Panel) -> bool:
         np.square(means - means.mean(0)).sum(0),
         np.square(means_by(values, third) - means).sum(0),
     )
-    return _f_test(
-        between, within, panel.trials - 1, len(np.unique(third)) - panel.trials, _SLOW_SERIES_RATIO
-    )
+    ratios = np.maximum(_drift_ratios(values, panel, int(np.median(lengths))), _SLOW_SERIES_RATIO)
+    return _f_test(between / ratios, within, panel.trials - 1, len(np.unique(third)) - panel.trials)
+
+
+def _drift_ratios(values: np.ndarray, panel: Panel, length: int) -> np.ndarray:
+    """For each channel, the F ratio of an AR(1) series that forgets as slowly, and has no offsets.
+
+    Its slope is the ratio of the second autocovariance to the first, which measurement noise leaves alone.
+    """
+    rows = panel.rows(2)
+    now, last, second = (values[rows - lag] - np.nanmean(values, 0) for lag in range(3))
+    # Covariances from squared differences do not depend on the ends of the trials.
+    first_loss, second_loss = np.square(now - last).sum(0) / 2, np.square(now - second).sum(0) / 2
+    covariances = np.maximum(np.square(last).sum(0) - first_loss, 1e-12)
+    slopes = (1 - (second_loss - first_loss) / covariances).clip(0, np.exp(-_FORGETTING / length))
+
+    def variance(steps: int) -> np.ndarray:
+        """Of the mean of so many steps, times their number. The noise is white."""
+        lags = np.arange(1, steps)[:, None]
+        return np.square(last).sum(0) + 2 * covariances * ((1 - lags / steps) * slopes ** (lags - 1)).sum(0)
+
+    whole, third = variance(length), variance(max(length // 3, 1))
+    return 2 * whole / np.maximum(length / max(length // 3, 1) * third - whole, 1e-12)
 
 
 def _f_test(
@@ -70,18 +92,17 @@ def _f_test(
     within: np.ndarray,
     between_df: int,
     within_df: int,
-    null_ratio: float,
     inflation: np.ndarray | float = 1.0,
 ) -> bool:
-    """Whether the F ratio is significantly above `null_ratio`, in any one channel or pooled over all."""
+    """Whether the F ratio is significantly above 1, in any one channel or pooled over all."""
     from scipy.special import fdtrc
 
     varies = between + within > 1e-9
     if within_df < 1 or not varies.any():
         return False
-    ratios = (between / between_df / (np.maximum(within, 1e-12) / within_df) / null_ratio)[varies]
+    ratios = (between / between_df / (np.maximum(within, 1e-12) / within_df))[varies]
     shares = (np.ones(len(between)) / inflation)[varies]
     each = fdtrc(between_df * shares, within_df * shares, np.maximum(ratios, 0))
-    pooled = between[varies].sum() / between_df / (max(within[varies].sum(), 1e-12) / within_df) / null_ratio
+    pooled = between[varies].sum() / between_df / (max(within[varies].sum(), 1e-12) / within_df)
     together = fdtrc(between_df * shares.sum(), within_df * shares.sum(), max(pooled, 0))
     return bool(min(each.min() * len(each), together) < _LEVEL)

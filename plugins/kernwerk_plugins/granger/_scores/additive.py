@@ -61,22 +61,27 @@ def plain_gains(design: Design) -> Tensor:
     return torch.where(design.is_own, _OWN_PAST_GAIN, design.local.allowed.double())[design.cause]
 
 
-def edge_scores(solution: BatchedSolution, design: Design) -> Tensor:
+def edge_sizes(solution: BatchedSolution, design: Design) -> Tensor:
     """(folds, causes, all effects): the summed weights, in units of the effect's noise."""
-    weights, violations = solution.weights, solution.violations
-    empty = weights.new_zeros(len(weights), design.nodes, weights.shape[2])
-    scores = empty.index_add(1, design.cause, weights * (violations > 1)) / solution.noise
-    # Causes without weight are ranked by how near they come to having one.
-    index = design.cause[None, :, None].expand_as(violations)
-    nearness = empty.scatter_reduce(1, index, violations.clamp_max(1), "amax")
-    return design.gather(scores + _INACTIVE_SCORE * nearness) * (
-        1 - torch.eye(design.nodes, device=weights.device)
+    weights = solution.weights * (solution.violations > 1) / solution.noise
+    sizes = weights.new_zeros(len(weights), design.nodes, weights.shape[2]).index_add_(
+        1, design.cause, weights
     )
+    return design.gather(sizes * ~design.is_own)
+
+
+def edge_nearness(solution: BatchedSolution, design: Design) -> Tensor:
+    """(folds, causes, all effects): how near each cause comes to having a weight, from 0 to 1."""
+    violations = solution.violations.clamp_max(1)
+    nearness = violations.new_zeros(len(violations), design.nodes, violations.shape[2])
+    nearness.scatter_reduce_(1, design.cause[None, :, None].expand_as(violations), violations, "amax")
+    return design.gather(nearness * ~design.is_own)
 
 
 def shared_gains(solution: BatchedSolution, design: Design, sharing: float) -> Tensor:
     """Gains that favour the causes which matter to many effects, as hubs do."""
-    relevance = edge_scores(solution, design).norm(dim=2, keepdim=True)
+    scores = edge_sizes(solution, design) + _INACTIVE_SCORE * edge_nearness(solution, design)
+    relevance = scores.norm(dim=2, keepdim=True)
     relevance = (1 + relevance / relevance.mean(1, keepdim=True).clamp_min(_TINY)) / 2
     plain = plain_gains(design)
     return torch.where(plain == 1, relevance[:, design.cause] ** sharing, plain)

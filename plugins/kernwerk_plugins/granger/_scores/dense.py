@@ -1,73 +1,118 @@
-"""The dense model: ridge regression on the series' normal scores, in which each node's own past is free.
+"""The dense model: ridge regression on all causes, in which each node's own past is free.
 
-Where many weak causes act, or the data are poor, it ranks them better than a sparse model can.
+Where many weak causes act, or the data are poor, it ranks them better than a sparse model can. It is fitted
+to the values, in which large excursions count most, and to their normal scores, in which all rows count alike.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Design, padded
+from kernwerk_plugins.granger._data.design import Design, Series, padded
 from kernwerk_plugins.granger._data.transforms import normal_scores
 from kernwerk_plugins.granger._scores.additive import squared_errors
 from kernwerk_plugins.granger._scores.selection import mean_log_error
 
 # The penalty for each row, in steps of √10, from where the other nodes hardly count.
 _PENALTIES = tuple(10 ** (1.5 - step / 2) for step in range(12))
-# Exponents on a cause's relevance, which is its mean squared score: half and full sharing.
-_SHARINGS = (0.5, 1.0)
+# Exponents on a cause's relevance, which is its mean squared score.
+_SHARINGS = (0.5, 1.0, 2.0)
 # Of the held-out error. With more features than rows, the fit leaves no residuals to measure the noise by.
 _MIN_NOISE_SHARE = 0.25
 _TINY = 1e-12
 
 
 @dataclass(frozen=True)
-class DenseModel:
-    #: (causes, effects): the size of each cause's coefficients, in units of the effect's noise.
+class DenseFit:
+    #: (causes, effects): the root of what each cause adds to the others, over the effect's noise (Cohen's f).
     scores: Tensor
     #: (rows, outputs), of all effects.
     residuals: Tensor
+    #: (rows, effects), held out.
+    errors: Tensor
     penalty: float
     sharing: float
 
 
+@dataclass(frozen=True)
+class DenseModel:
+    on_values: DenseFit
+    on_normal_scores: DenseFit
+    #: (rows, effects) on the CPU: the first's held-out errors, on the sparse model's rows.
+    errors: Tensor
+
+    @property
+    def scores(self) -> Tensor:
+        """(causes, effects), on the CPU."""
+        return self.on_values.scores.hypot(self.on_normal_scores.scores).cpu() / 2**0.5
+
+
 def fit_dense(design: Design) -> DenseModel:
-    design = _on_normal_scores(design)
+    """On every row that has one before it: in a short trial, the first steps often tell most."""
+    series, rows = design.series, design.series.cleaned.panel.rows(1)
+    views = (_linear(series, values) for values in (series.values.cpu(), _normal_scores(series)))
+    on_values, on_normal_scores = (_fit(view.design(design.lags, rows)) for view in views)
+    has_all_lags = torch.isin(torch.from_numpy(rows), design.rows.cpu())
+    return DenseModel(on_values, on_normal_scores, on_values.errors.cpu()[has_all_lags])
+
+
+def _fit(design: Design) -> DenseFit:
     folds, whole = _Ridge(design, design.trains), _Ridge(design, torch.ones_like(design.trains[:1]))
-    loss, pilot = folds.best_penalty(None)
-    penalty, sharing = pilot, 0.0
+    pilot = best = folds.tuned(None, _PENALTIES)
+    sharing, sizes = 0.0, folds.sizes(pilot.penalty)
     for exponent in _SHARINGS if design.nodes > 2 else ():
-        found = folds.best_penalty(folds.relevance(pilot, exponent))
-        if found[0] >= loss:
+        start = max(_PENALTIES.index(best.penalty) - 2, 0)
+        found = folds.tuned(_relevance(sizes, exponent), _PENALTIES[start:])
+        if found.loss >= best.loss:
             break
-        (loss, penalty), sharing = found, exponent
-    errors = folds.errors(penalty, folds.relevance(pilot, sharing) if sharing else None)
-    held_out = errors.mean(0)[design.share]
-    coefficients = whole.solve(penalty, whole.relevance(pilot, sharing) if sharing else None)
-    return DenseModel(
-        whole.scores(coefficients, _MIN_NOISE_SHARE * held_out)[0],
-        design.gather(whole.residuals(coefficients)[0]),
-        penalty,
+        best, sharing = found, exponent
+    fit = whole.solve(best.penalty, _relevance(whole.sizes(pilot.penalty), sharing))
+    return DenseFit(
+        whole.scores(fit, _MIN_NOISE_SHARE * best.errors.mean(0)[design.share])[0],
+        design.gather(whole.residuals(fit)[0]),
+        best.errors,
+        best.penalty,
         sharing,
     )
 
 
-def _on_normal_scores(design: Design) -> Design:
-    """With one block for each lag and node."""
-    series, nodes = design.series, []
+def _relevance(sizes: Tensor, exponent: float) -> Tensor:
+    """The prior variance of a cause's coefficients, with mean 1, as hubs need."""
+    sizes = (sizes / sizes.amax(1, keepdim=True).clamp_min(_TINY)) ** exponent
+    return sizes / sizes.mean(1, keepdim=True).clamp_min(_TINY)
+
+
+def _normal_scores(series: Series) -> Tensor:
     values = series.values.cpu().clone()
     values[torch.from_numpy(series.cleaned.panel.values).isnan().any(1)] = torch.nan
     scores = torch.from_numpy(normal_scores(values.numpy())).nan_to_num()
-    scores = scores / scores.std(0).clamp_min(1e-6)
-    for node, own in zip(
-        series.nodes, scores.split([node.values.shape[1] for node in series.nodes], 1), strict=True
-    ):
+    return scores / scores.std(0).clamp_min(1e-6)
+
+
+def _linear(series: Series, values: Tensor) -> Series:
+    """With these values, and one block for each node."""
+    nodes, widths = [], [node.values.shape[1] for node in series.nodes]
+    for node, own in zip(series.nodes, values.split(widths, 1), strict=True):
         is_cause = any(block.shape[1] for block in node.features)
-        nodes.append(
-            replace(node, values=own, features=[own[:, : own.shape[1] * is_cause] / own.shape[1] ** 0.5])
-        )
-    return replace(series, nodes=nodes).design(design.lags, design.rows.cpu().numpy())
+        size = own.square().sum(1).mean().sqrt().clamp_min(1e-6)
+        nodes.append(replace(node, values=own, features=[own[:, : own.shape[1] * is_cause] / size]))
+    return replace(series, nodes=nodes)
+
+
+class _Solution(NamedTuple):
+    #: (folds, features, outputs), and the inverse of the features' penalised covariance.
+    coefficients: Tensor
+    inverse: Tensor
+
+
+class _Tuned(NamedTuple):
+    loss: float
+    penalty: float
+    #: (rows, all effects), held out.
+    errors: Tensor
 
 
 class _Ridge:
@@ -79,15 +124,16 @@ class _Ridge:
         x = (design.x - self._shares.mT @ design.x) * self._shares
         self._gram, self._cross = x.mT @ design.x, x.mT @ local.y
         self._cause = design.cause[design.block]
+        self._columns = padded(self._cause == torch.arange(len(design.allowed), device=x.device)[:, None])
         self._own, self._is_own = padded(design.is_own.T[local.effect][:, self._cause])
         # The prior variance falls with the square of the lag, as in Litterman's Minnesota prior.
         lag = 1 + design.block // len(design.allowed)
         self._prior = design.is_candidate[self._cause] / lag.double().square()
 
-    def solve(self, penalty: float, relevance: Tensor | None) -> Tensor:
-        """(folds, features, outputs)"""
-        ridges = penalty / (self._prior * (1 if relevance is None else relevance)).clamp_min(1e-4)
-        ridges = ridges.expand(self._gram.shape[:2])
+    def solve(self, penalty: float, relevance: Tensor | None) -> _Solution:
+        """`relevance` is (folds, causes)."""
+        prior = self._prior if relevance is None else self._prior * relevance[:, self._cause]
+        ridges = (penalty / prior.clamp_min(1e-4)).expand(self._gram.shape[:2])
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(self._gram + ridges.diag_embed()))
         plain, own, is_own = inverse @ self._cross, self._own, self._is_own
         # 1/ridge − inverse, in a form that does not cancel.
@@ -97,36 +143,37 @@ class _Ridge:
         scale = ridges[:, own] * is_own
         block = block * scale[..., None] * scale[:, :, None] + 1e-9 * torch.eye(own.shape[1]).to(block)
         shifts = torch.linalg.solve(block, plain.mT.gather(2, own.expand(len(plain), -1, -1)) * scale) * scale
-        return plain + torch.einsum("foip,foi->fpo", inverse[:, own], shifts)
+        return _Solution(plain + torch.einsum("foip,foi->fpo", inverse[:, own], shifts), inverse)
 
-    def residuals(self, coefficients: Tensor) -> Tensor:
-        rest = self._design.local.y - self._design.x @ coefficients
+    def residuals(self, fit: _Solution) -> Tensor:
+        rest = self._design.local.y - self._design.x @ fit.coefficients
         return rest - self._shares.mT @ rest
 
-    def scores(self, coefficients: Tensor, least_noise: Tensor | float = 0.0) -> Tensor:
-        design, local = self._design, self._design.local
-        noise = local.by_effect(self._shares.mT @ self.residuals(coefficients).square())
-        squares = local.by_effect(coefficients.square() * self._gram.diagonal(0, 1, 2)[..., None])
-        squares = squares.new_zeros(len(squares), *local.allowed.shape).index_add_(1, self._cause, squares)
-        return design.gather(
-            (squares / noise.clamp_min(least_noise + 1e-6)).sqrt() * (local.allowed & ~design.is_own)
-        )
+    def _precisions(self, fit: _Solution) -> Tensor:
+        """(folds, causes, k, k): each cause's covariance given the other causes, plus its ridges."""
+        columns, is_real = self._columns
+        blocks = fit.inverse[:, columns[:, :, None], columns[:, None]] * is_real[:, None] * is_real[..., None]
+        return torch.linalg.inv(blocks + (~is_real).diag_embed())
 
-    def relevance(self, penalty: float, exponent: float) -> Tensor:
-        """(folds, features): the prior variance of a cause's coefficients, with mean 1, as hubs need."""
-        sizes = self.scores(self.solve(penalty, None)).square().mean(2) ** exponent
-        return (sizes / sizes.mean(1, keepdim=True).clamp_min(_TINY))[:, self._cause]
+    def scores(self, fit: _Solution, least_noise: Tensor | float = 0.0) -> Tensor:
+        """(folds, causes, all effects), from how far the penalised error would rise without the cause."""
+        design, local, (columns, is_real) = self._design, self._design.local, self._columns
+        noise = local.by_effect(self._shares.mT @ self.residuals(fit).square()).clamp_min(least_noise + 1e-6)
+        own = fit.coefficients[:, columns] * is_real[..., None]
+        rises = local.by_effect((own * (self._precisions(fit) @ own)).sum(2)).clamp_min(0)
+        return design.gather((rises / noise).sqrt() * (local.allowed & ~design.is_own))
 
-    def errors(self, penalty: float, relevance: Tensor | None) -> Tensor:
-        """(rows, all effects), held out."""
-        residuals = self.residuals(self.solve(penalty, relevance))
-        return squared_errors(self._design, (residuals * self._design.tests[:, :, None]).sum(0))
+    def sizes(self, penalty: float) -> Tensor:
+        """(folds, causes): the mean squared score, without sharing."""
+        return self.scores(self.solve(penalty, None)).square().mean(2)
 
-    def best_penalty(self, relevance: Tensor | None) -> tuple[float, float]:
-        """The held-out loss, and its penalty."""
-        design, tried = self._design, list[tuple[float, float]]()
-        for penalty in _PENALTIES:
-            tried.append((mean_log_error(self.errors(penalty, relevance), design.ranks), penalty))
-            if tried.index(min(tried)) < len(tried) - 2:
+    def tuned(self, relevance: Tensor | None, penalties: Sequence[float]) -> _Tuned:
+        design, tried = self._design, list[_Tuned]()
+        for penalty in penalties:
+            residuals = self.residuals(self.solve(penalty, relevance))
+            errors = squared_errors(design, (residuals * design.tests[:, :, None]).sum(0))
+            tried.append(_Tuned(mean_log_error(errors, design.ranks), penalty, errors))
+            best = min(tried, key=lambda each: each.loss)
+            if all(each is not best for each in tried[-2:]):
                 break
-        return min(tried)
+        return best

@@ -10,7 +10,7 @@ from kernwerk import Kernel, KernwerkError
 from kernwerk_plugins.granger._data.design import Design
 from kernwerk_plugins.granger._messages import Messages
 from kernwerk_plugins.granger._scores import selection
-from kernwerk_plugins.granger._scores.additive import edge_scores
+from kernwerk_plugins.granger._scores.additive import edge_nearness, edge_sizes
 from kernwerk_plugins.granger._scores.joint import JointSettings, fit_joint
 
 
@@ -20,8 +20,9 @@ class SparseModel:
 
     tuned: selection.TunedModel
     forms: list[str]
-    #: (causes, effects), (rows, effects) held out, and (rows, outputs).
-    scores: Tensor
+    #: Twice (causes, effects), then (rows, effects) held out, and (rows, outputs).
+    sizes: Tensor
+    nearness: Tensor
     errors: Tensor
     residuals: Tensor
     output_kernels: Tensor
@@ -34,7 +35,8 @@ def fit_additive(design: Design, learn_outputs: bool, name: str) -> SparseModel:
     return SparseModel(
         tuned,
         [name] * design.nodes,
-        edge_scores(solution, design)[0].cpu(),
+        edge_sizes(solution, design)[0].cpu(),
+        edge_nearness(solution, design)[0].cpu(),
         tuned.errors.cpu().clone(),
         design.gather(residuals).cpu(),
         torch.block_diag(*design.ranks.collect(solution.output_kernels[0].cpu())),
@@ -60,7 +62,7 @@ def try_joint(
         lambda: [i for i in effects if is_forced or fits[i].errors.mean() < model.errors[:, i].mean()]
     )
     for i in winners:
-        model.forms[i], model.errors[:, i], model.scores[:, i] = "joint", fits[i].errors, fits[i].scores
+        model.forms[i], model.errors[:, i], model.sizes[:, i] = "joint", fits[i].errors, fits[i].scores
         model.residuals[:, design.effect.cpu() == i], model.joint_settings = fits[i].residuals, settings
     return winners
 

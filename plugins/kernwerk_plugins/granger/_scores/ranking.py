@@ -1,0 +1,25 @@
+"""The score that ranks the edges, from the sparse and the dense model."""
+
+from torch import Tensor
+
+from kernwerk_plugins.granger._scores.dense import DenseModel
+from kernwerk_plugins.granger._scores.forms import SparseModel
+
+# Times the rows, about what fitting one non-linear edge costs in held-out error. A gain is that much too low.
+_FITTING_COST = 10
+# In standard errors, the typical penalty: what it has taken from the size of a cause that has a weight.
+_PENALTY = 2.0
+_TINY = 1e-12
+
+
+def ranking(sparse: SparseModel, dense: DenseModel) -> Tensor:
+    """(causes, effects) on the CPU, in units of the effect's noise.
+
+    Sizes overstate what correlated causes add. So the sparse model's are scaled down until, for each effect,
+    their squares sum to no more than it gains over the dense one on held-out rows.
+    """
+    rows = len(sparse.errors)
+    gain = (dense.errors.mean(0) / sparse.errors.mean(0).clamp_min(_TINY) - 1).clamp_min(0)
+    share = (gain + _FITTING_COST / rows) / sparse.sizes.square().sum(0).clamp_min(_TINY)
+    sizes = sparse.sizes * share.clamp_max(1).sqrt() + _PENALTY / rows**0.5 * sparse.nearness.square()
+    return sizes.hypot(dense.scores)
