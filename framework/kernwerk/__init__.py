@@ -6,6 +6,7 @@ from kernwerk._data.image_files import find_images
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.scaling import Scaler
+from kernwerk._distributed.devices import check_device
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice, check_count, check_number
 from kernwerk._interfaces.data import Shape, Split
@@ -55,6 +56,7 @@ __all__ = [
     "build",
     "check_choice",
     "check_count",
+    "check_device",
     "check_number",
     "find_columns",
     "find_images",

@@ -107,3 +107,25 @@ def _indices(given: Any, gpus: int) -> tuple[int, ...]:
         limit = f"has {gpus} GPUs" if gpus else f"runs at most {maximum} CPU processes"
         raise KernwerkError(f"trainer.devices is {given}, but this machine {limit}. Ask for fewer.")
     return tuple(range(given))
+
+
+def check_device(device: str | torch.device | None, dtype: torch.dtype = torch.float32) -> torch.device:
+    """Check that a device can be used.
+
+    Args:
+        device: As torch names it, or "auto" for a GPU that works and otherwise the CPU.
+        dtype: The type that it must have.
+
+    Returns:
+        The device, with its index if it has one.
+
+    Raises:
+        KernwerkError: With torch's reason, if it cannot be used.
+    """
+    try:
+        probe = torch.zeros(1, dtype=dtype, device=Devices.of({}).local if device == "auto" else device)
+        probe.cpu()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # Each back end has its own.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise KernwerkError(f"The device {device!r} cannot be used: {reason}. Use device='cpu'.") from error
+    return probe.device

@@ -19,7 +19,7 @@ from kernwerk._data.image_files import find_images
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._data.scaling import Scaler
-from kernwerk._distributed.devices import Devices
+from kernwerk._distributed.devices import check_device
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._interfaces.model import Model
@@ -82,7 +82,7 @@ class Predictor:
         trust: bool = False,
         model: nn.Module | Callable[..., nn.Module] | None = None,
     ) -> None:
-        place = None if device is None else _checked_device(device)
+        place = None if device is None else check_device(device)
         self._checkpoint, self._trust = checkpoint, trust
         self.config: dict[str, Any] = checkpoint["config"]
         self.shape = Shape(**checkpoint["shape"])
@@ -398,17 +398,6 @@ def describe_preprocessing(
         "dtype": names[dtype],
         "images": images and to_primitives(asdict(images)),
     }
-
-
-def _checked_device(device: str | torch.device) -> torch.device:
-    if device == "auto":
-        return Devices.of({}).local
-    try:
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # Each back end has its own.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise KernwerkError(f"The device {device!r} cannot be used: {reason}. Use device='cpu'.") from error
-    return torch.device(device)
 
 
 def _image_paths(rows: Any) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from kernwerk import KernwerkError, Ranks
+from kernwerk import KernwerkError, Ranks, check_device
 from kernwerk_plugins.granger._data.panel import ColumnRoles
 from kernwerk_plugins.granger._messages import Messages
 from kernwerk_plugins.granger._result import GrangerResult
@@ -107,16 +107,13 @@ def granger(
     dictionary = [Linear(), RBF(median_factor=2.0)] if kernels is None else as_kernels(kernels)
     if not dictionary:
         raise KernwerkError("kernels is empty. Name at least one.")
-    analysis = Analysis(settings, dictionary, _device(device), progress or (lambda _: None), ranks or Ranks())
+    analysis = Analysis(
+        settings,
+        dictionary,
+        check_device(device, torch.float64),
+        progress or (lambda _: None),
+        ranks or Ranks(),
+    )
     result = analysis.run(frame, ColumnRoles(time, trial, groups, features, covariates))
     Messages(result.notes, result.warnings).issue_warnings()
     return result
-
-
-def _device(name: Any) -> torch.device:
-    try:
-        return torch.zeros(1, dtype=torch.float64, device=name).device
-    except (RuntimeError, TypeError, AssertionError) as error:
-        raise KernwerkError(
-            f"device={name!r} is not available, or has no float64. Use device=cpu."
-        ) from error

@@ -31,6 +31,10 @@ class Messages:
             warnings.warn(text, KernwerkWarning, stacklevel=3)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def format_names(names: Sequence[str], quoted: bool = True) -> str:
     more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
     return ", ".join(repr(str(name)) if quoted else name for name in names[:_MAX_NAMES]) + more

@@ -163,10 +163,7 @@ class Analysis:
     ) -> tuple[pd.DataFrame, Tensor]:
         """The edges and the held-out errors of the same analysis with the linear kernel alone."""
         if self._is_nonlinear:
-            series = Series.of(
-                design.series.cleaned, [Linear()], design.allowed.cpu().numpy(), self.device, self.ranks
-            )
-            design = series.design(design.lags)
+            design = design.series.linear(self.kernels[0]).design(design.lags)
             model, test = (
                 fit_additive(design, self._learns_outputs, "linear"),
                 significance(Regression(design, False)),

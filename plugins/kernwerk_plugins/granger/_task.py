@@ -7,9 +7,17 @@ from dataclasses import dataclass, fields
 from itertools import count
 from typing import Annotated, Any, Literal
 
-import torch
-
-from kernwerk import Kernel, KernwerkError, Reading, Result, Run, Task, check_choice, find_columns
+from kernwerk import (
+    Kernel,
+    KernwerkError,
+    Reading,
+    Result,
+    Run,
+    Task,
+    check_choice,
+    check_device,
+    find_columns,
+)
 from kernwerk_plugins.granger._analysis import granger
 from kernwerk_plugins.granger._data.files import read_groups, read_series
 from kernwerk_plugins.granger._report import as_result
@@ -35,9 +43,7 @@ def _device_of(trainer: Mapping[str, Any]) -> str:
     for key in trainer:
         check_choice("trainer setting for granger:", key, ["accelerator", "devices", "num_nodes"])
     accelerator = trainer.get("accelerator", "cpu")
-    return (
-        "cpu" if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()) else "cuda"
-    )
+    return check_device("auto").type if accelerator == "auto" else "cpu" if accelerator == "cpu" else "cuda"
 
 
 class Granger(Task):

@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
-from kernwerk import KernwerkError, KernwerkWarning, Scaler, check_count
+from kernwerk import KernwerkError, KernwerkWarning, Scaler, check_count, check_device
 from kernwerk_plugins.matrix_kernel._dictionary.terms import make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion
 from kernwerk_plugins.matrix_kernel._learner import Learner, TrainingData
@@ -54,7 +54,7 @@ class _MatrixKernel(FitSettings, BaseEstimator):
             self._input_scaler = Scaler.of(x) if self.standardize else Scaler.identity()
             x = self._input_scaler.apply(x, torch.float64)
         self._target_scaler = Scaler.of(targets) if self.standardize and labels is None else Scaler.identity()
-        device, expansion = _device(self.device), Expansion(terms or [])
+        device, expansion = check_device(self.device, torch.float64), Expansion(terms or [])
         expansion.to(device)
         seed = self.random_state
         seed = int(
@@ -98,7 +98,7 @@ class _MatrixKernel(FitSettings, BaseEstimator):
             outputs = torch.tensordot(expansion.weights, x.double(), 1) @ expansion.coefficients
             outputs += expansion.intercept
         else:
-            device = _device(self.device)
+            device = check_device(self.device, torch.float64)
             outputs = expansion.to(device)(self._input_scaler.apply(x, torch.float64).to(device)).cpu()
             expansion.cpu()  # So that a pickle opens on a machine without that device.
         if not outputs.isfinite().all():
@@ -379,12 +379,3 @@ def _require_targets(estimator: BaseEstimator, y: Any) -> None:
 
 def _to_numpy(values: Any) -> Any:
     return values.detach().cpu().numpy() if isinstance(values, Tensor) else values
-
-
-def _device(name: Any) -> torch.device:
-    try:
-        return torch.zeros(1, dtype=torch.float64, device=name).device
-    except (AssertionError, RuntimeError, TypeError) as error:
-        raise KernwerkError(
-            f"device={name!r} is not available, or has no float64. Use device='cpu'."
-        ) from error

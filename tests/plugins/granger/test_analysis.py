@@ -86,7 +86,7 @@ def test_gaps_and_missing_values_cost_only_the_rows_they_touch():
     frame.loc[[50, 200], "x3"] = np.nan
     result = granger(frame, lags=2, time="t")
     assert (result.choices["rows"], result.choices["rows_lost_to_missing"]) == (290 - 2 * 2 - 2 * 3, 6)
-    assert result.warnings == ["2 missing values cost 6 of 286 rows. They are in 'x3'."]
+    assert result.warnings == ["2 missing values in 'x3' cost 6 of 286 rows."]
     assert selected(result.edges) == CHAIN
 
 
@@ -154,6 +154,30 @@ def test_the_drift_of_slow_series_is_not_taken_for_offsets():
     assert result.notes == []
 
 
+def test_a_noisy_relaxation_is_no_offset_and_its_first_step_counts_at_any_lag():
+    random = np.random.default_rng(0)
+    x = np.zeros((40, 20, 6))
+    x[:, 0] = random.normal(size=(40, 6))
+    for t in range(1, 20):
+        x[:, t] = 0.8 * x[:, t - 1] + 0.05 * random.normal(size=(40, 6))
+    x += 0.3 * random.normal(size=x.shape)
+    x[:, 0, 2] += (kick := 2 * random.normal(size=40))
+    x[:, 1, 3] += 0.5 * kick
+    result = granger(x, lags=3, remove_outliers=False)
+    assert (result.choices["offsets_removed"], best(result.edges, 1)) == (False, {("x2", "x3")})
+
+
+def test_weak_non_linear_edges_rank_above_the_linear_noise():
+    ranks = []
+    for seed in range(4):
+        x = noise(300, 12, seed=seed)
+        x[1:, 1::4] += 0.15 * x[:-1, ::4] ** 2
+        edges = granger(x, lags=1).edges.reset_index(drop=True)
+        cause, effect = (edges[name].str[1:].astype(int) for name in ("cause", "effect"))
+        ranks += [*edges.index[(cause % 4 == 0) & (effect == cause + 1)]]
+    assert np.median(ranks) < 5  # Of 132 pairs.
+
+
 def test_an_index_of_weekdays_is_the_clock_in_either_order_and_leaves_room_for_lags():
     x = noise(1000, 3)
     x[1:, 1] += x[:-1, 0]
@@ -213,7 +237,7 @@ FRAME = as_frame(chain(0, trials=2))
         ),
         (noise(), {"min_gain": 5}, "a share from 0"),
         (noise(), {"stability": True}, "whole number"),
-        (noise(), {"device": "gpu"}, "Use device=cpu"),
+        (noise(), {"device": "gpu"}, "Use device='cpu'"),
         (noise(), {"form": "jont"}, "Did you mean 'joint'"),
     ],
 )

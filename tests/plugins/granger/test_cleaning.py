@@ -28,7 +28,7 @@ def terms_of(x):
     [
         ("seasons", 2 * np.sin(2 * np.pi * (STEPS / 12 + np.arange(4) / 5)), "a season of 12 steps"),
         ("seasons", 5 * ((STEPS + np.arange(4)) % 7 == 0), "a season of 7 steps"),
-        ("trends", STEPS / 50 + np.zeros(4), " trend, which"),
+        ("trends", STEPS / 50 + np.zeros(4), "a linear trend"),
         ("trends", 4 * (STEPS >= 200) + np.zeros(4), "a level shift at row 201"),
     ],
 )
@@ -52,12 +52,17 @@ def test_drifts_and_irregular_cycles_are_seldom_taken_for_terms_of_time(poles):
     assert sum(bool(terms_of(x)) for x in series) <= 2
 
 
+def test_random_walks_beside_stationary_series_are_seldom_taken_for_trends():
+    panels = (np.c_[slow(seed, 500, 2), slow(seed + 50, 500, 2, 1)] for seed in range(20))
+    assert sum(bool(terms_of(x)) for x in panels) <= 2
+
+
 def test_a_shift_in_one_series_puts_no_jump_into_a_random_walk():
     x = np.c_[slow(0, 500, 1) + 6 * (STEPS >= 200), slow(1, 500, 2, 1)]
     cleaned = design_of(x).series.cleaned
-    assert cleaned.terms[0] == TimeTerm("shift", 200)
+    assert cleaned.terms == [TimeTerm("shift", 200)]
     steps = np.diff(cleaned.panel.values * cleaned.scales, axis=0)
-    np.testing.assert_allclose(steps[:, 1:], np.diff(x[:, 1:], axis=0), atol=0.3)
+    np.testing.assert_allclose(steps[:, 1:], np.diff(x[:, 1:], axis=0), atol=1e-6)
     assert abs(steps[199, 0]) < 3
 
 
@@ -144,7 +149,10 @@ def test_fred_md(real_data):
         "OILPRICEx",
     ]
     assert granger(frame, features=names).nodes.set_index("node").loc["M2SL", "own_past_error"] < 2e-4
-    result = granger(frame, features=names, transform={"*": ["log", "diff"], "[UFG]*": "diff"})
+    settings = {"features": names, "transform": {"*": ["log", "diff"], "[UFG]*": "diff"}}
+    result, before_2020 = granger(frame, **settings), granger(frame[frame["sasdate"] < "2020"], **settings)
+    assert selected(result.edges) >= selected(before_2020.edges)
+    assert selected(before_2020.edges) - selected(granger(frame, remove_outliers=False, **settings).edges)
     # Jobs lower unemployment, and oil raises prices.
     signs = result.edges.query("selected").set_index(["cause", "effect"])["sign"]
     assert (signs["PAYEMS", "UNRATE"], signs["OILPRICEx", "CPIAUCSL"]) == (-1, 1)

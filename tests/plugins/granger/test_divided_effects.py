@@ -58,7 +58,7 @@ def work_done(ranks):
         counted(batched, "conjugate_gradients", lambda _, right, *rest: right.shape[2]),
         counted(significance, "_statistic", lambda basis, fit, *_: len(basis) * len(fit.outputs)),
         counted(joint, "_fit_kernel_ridge", lambda *_: 1),
-        counted(_residuals, "hsic_test", lambda *_: 1),
+        counted(_residuals, "cka", lambda *_: 1),
     ):
         analysed(ranks, np.random.default_rng(0).normal(size=(60, 6)), {"lags": 1, "form": "joint"})
     return work

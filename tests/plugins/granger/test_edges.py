@@ -47,13 +47,15 @@ def test_a_factor_of_a_product_has_its_own_lag_and_no_sign():
 
 
 def test_a_link_within_a_step_is_no_edge_and_raises_the_combined_score_both_ways():
-    x = slow(0, 500)
-    x[:, 1] += 0.6 * x[:, 0]
-    x[:, 2] += 0.6 * x[:, 1]
-    result = granger(x, fdr=0.01)
+    mixing = np.eye(5)
+    mixing[0, 1:3], mixing[1, 2] = (0.6, 0.36), 0.6
+    results = [granger(slow(seed, 500) @ mixing, lags=1) for seed in range(10)]
+    links = [{*map(tuple, each.same_step.query("selected")[["a", "b"]].values)} for each in results]
+    assert all(each >= CHAIN for each in links)
+    assert np.mean([1 - 2 / len(each) for each in links]) <= 0.1  # The false share, which is 0.04 on average.
+    result = results[0]
     assert " ".join(result.same_step) == "a b score p_value q_value selected"
     assert (len(result.same_step), selected(result.edges)) == (10, set())
-    assert {*map(tuple, result.same_step.query("selected")[["a", "b"]].values)} == CHAIN
     ranked = result.edges.sort_values("combined_score", ascending=False)
     assert best(ranked, 4) == CHAIN | {(b, a) for a, b in CHAIN}
 

@@ -10,7 +10,7 @@ from scipy.signal import lfilter
 from kernwerk_plugins.granger import granger
 from kernwerk_plugins.granger._inference.stability import q_values
 from kernwerk_plugins.granger._scores.additive import plain_gains
-from kernwerk_plugins.granger._scores.dense import _on_normal_scores, _Ridge
+from kernwerk_plugins.granger._scores.dense import _linear, _Ridge
 from kernwerk_plugins.matrix_kernel import BatchedProblem, MatrixKernelRegressor, batched_block_descent
 from kernwerk_plugins.matrix_kernel._solvers import batched
 from reference.series import chain, design_of, p_values, slow
@@ -64,20 +64,48 @@ def test_screening_does_not_change_the_solution(grouped, monkeypatch):
     np.testing.assert_allclose(screened.coefficients, whole.coefficients, atol=2e-3)
 
 
+def linear_design(*arguments):
+    design = design_of(*arguments)
+    return _linear(design.series, design.series.values).design(design.lags)
+
+
 def test_the_dense_model_is_ridge_regression_with_a_free_own_past():
-    design = _on_normal_scores(design_of(chain(0, 3), 2, {"A": [0], "B": [1, 2], "C": [3]}))
-    cause, relevance = design.cause[design.block], torch.rand(1, design.x.shape[1]).double() + 0.1
+    design = linear_design(chain(0, 3), 2, {"A": [0], "B": [1, 2], "C": [3]})
+    cause, relevance = design.cause[design.block], torch.tensor([[0.3, 1.0, 1.7]]).double()
     lag = torch.tensor([1, 2]).repeat_interleave(4)
-    found = _Ridge(design, torch.ones_like(design.trains[:1])).solve(0.7, relevance)[0]
+    found = _Ridge(design, torch.ones_like(design.trains[:1])).solve(0.7, relevance).coefficients[0]
     for output, effect in enumerate(design.effect):
-        penalty = len(design.x) * (0.7 / relevance[0] * (cause != effect) * lag**2).diag()
+        penalty = len(design.x) * (0.7 / relevance[0, cause] * (cause != effect) * lag**2).diag()
         expected = torch.linalg.solve(design.x.T @ design.x + penalty, design.x.T @ design.y[:, output])
         np.testing.assert_allclose(found[:, output], expected, atol=1e-6)
 
 
+def test_without_a_penalty_the_dense_score_is_cohens_f():
+    design = linear_design(chain(0, 3) @ np.triu(np.ones((4, 4))), 2)
+    ridge, cause = _Ridge(design, torch.ones_like(design.trains[:1])), design.cause[design.block].numpy()
+    scores, x = ridge.scores(ridge.solve(1e-7, None))[0], design.x.numpy()
+    for j, i in [(0, 1), (1, 2), (3, 0)]:
+        less, full = (
+            np.square(least_squares(design.y[:, i].numpy(), v)[1]).sum() for v in (x[:, cause != j], x)
+        )
+        assert scores[j, i].item() == pytest.approx((less / full - 1) ** 0.5, rel=1e-3)
+
+
+def test_under_normal_noise_the_linear_test_is_mostly_the_f_test_and_never_bolder():
+    x = np.random.default_rng(0).normal(size=(300, 8))
+    edges = granger(x, lags=1, kernels="linear").edges
+    ratios = []
+    for edge in edges.itertuples():
+        j, y = int(edge.cause[1:]), x[1:, int(edge.effect[1:])]
+        less, full = (np.square(least_squares(y, v)[1]).sum() for v in (np.delete(x[:-1], j, 1), x[:-1]))
+        ratios.append(edge.p_value / stats.f.sf((less / full - 1) * 290, 1, 290))
+    assert min(ratios) > 1 - 1e-3
+    assert np.median(ratios) == pytest.approx(1, rel=1e-3)
+
+
 def least_squares(y, *columns):
     x = np.column_stack([np.ones(len(y)), *columns])
-    weights = np.linalg.lstsq(x, y)[0]
+    weights = np.linalg.lstsq(x, y, rcond=None)[0]
     return weights[1:], y - x @ weights
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from kernwerk import KernwerkError
 from kernwerk_plugins.granger._data.calendar import UNITS, as_numbers, as_time, joined
-from kernwerk_plugins.granger._messages import Messages, format_names
+from kernwerk_plugins.granger._messages import Messages, counted, format_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -102,7 +102,7 @@ def _clock(
     step = np.quantile(steps[continues], 0.5, method="lower")
     gaps = continues & (steps > (_GAP + holiday) * step)
     if gaps.any():
-        messages.note(f"{name} has {gaps.sum()} gaps. No lag crosses them.")
+        messages.note(f"{name} has {counted(gaps.sum(), 'gap')}, which no lag crosses.")
     multiples = steps[continues] / step
     uneven = np.abs(multiples - np.maximum(multiples.round(), 1)) > _UNEVEN * np.maximum(multiples, 1)
     is_even = not uneven.any() and gaps.sum() <= 0.25 * continues.sum()

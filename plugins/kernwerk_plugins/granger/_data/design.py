@@ -12,6 +12,7 @@ from kernwerk import Kernel, Ranks
 from kernwerk_plugins.granger._data.cleaning import CleanedPanel
 from kernwerk_plugins.granger._data.features import NodeFeatures, kernel_features, make_node
 from kernwerk_plugins.granger._data.terms import term_columns
+from kernwerk_plugins.kernels import Linear
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class Series:
         return cls(
             cleaned, nodes, torch.cat(covariates, 1), torch.from_numpy(allowed).to(device), device, ranks
         )
+
+    def linear(self, first: Kernel) -> "Series":
+        """With the linear kernel alone. If that was the `first`, its features are at hand."""
+        if type(first) is not Linear or self.covariates.numel():
+            return Series.of(self.cleaned, [Linear()], self.allowed.cpu().numpy(), self.device, self.ranks)
+        return replace(self, nodes=[replace(node, features=node.features[:1]) for node in self.nodes])
 
     @cached_property
     def values(self) -> Tensor:

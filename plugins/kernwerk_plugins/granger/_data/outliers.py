@@ -34,7 +34,10 @@ def without_outliers(panel: Panel, remove: bool, messages: Messages) -> Panel:
             if remove
             else "They were kept, and may hide edges."
         )
-        messages.warn(f"{len(rows)} rows have outliers, the wildest first: {times}, in {columns}. {fate}")
+        found = (
+            f"{len(rows)} rows have outliers, the wildest first" if rows[1:].size else "One row has outliers"
+        )
+        messages.warn(f"{found}: {times}, in {columns}. {fate}")
     _warn_of_spikes(panel, (excess > 0) & ~wild[:, panel.series], messages)
     return replace(panel, values=np.where(wild, np.nan, panel.values)) if remove else panel
 

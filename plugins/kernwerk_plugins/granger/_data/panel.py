@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kernwerk import KernwerkError, find_columns, group_columns, numeric_columns
 from kernwerk_plugins.granger._data.clock import complete, find_clock, read_clock
-from kernwerk_plugins.granger._messages import Messages, format_names
+from kernwerk_plugins.granger._messages import Messages, counted, format_names
 from kernwerk_plugins.granger._settings import as_names, matching
 
 if TYPE_CHECKING:
@@ -192,7 +191,7 @@ def _nodes(
         raise KernwerkError(f"A graph needs at least two nodes, but there is {len(members)}. Add series.")
     used = {name for group in members.values() for name in group}
     if unused := [name for name in names if name not in used]:
-        messages.warn(f"{len(unused)} columns are in no group and were left out: {format_names(unused)}.")
+        messages.warn(f"Left out {counted(len(unused), 'column')} in no group: {format_names(unused)}.")
     position = {name: index for index, name in enumerate(name for name in names if name in used)}
     return list(position), {label: [position[name] for name in group] for label, group in members.items()}
 

@@ -112,8 +112,18 @@ def _with_components(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     values = np.nan_to_num(values - values[rows].mean(0))
     scales = values[rows].std(0)
     values = values / np.where(scales > 1e-6, scales, np.inf)
-    axes = randomized_svd(values[rows], min(_COMPONENTS, values.shape[1] - 1) or 1, random_state=0)[2]
-    return np.c_[values, values @ axes.T]
+    parts, is_persistent = [values], _is_persistent(values[rows].T, values[rows - 1].T)
+    # A random walk mixed with a stationary series would pass for stationary, and its drift for a trend.
+    for alike in (values[:, is_persistent], values[:, ~is_persistent]):
+        if count := min(_COMPONENTS, max(alike.shape[1] - 1, 0)):
+            parts.append(alike @ randomized_svd(alike[rows], count, random_state=0)[2].T)
+    return np.concatenate(parts, 1)
+
+
+def _is_persistent(now: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """For centred (series, rows)."""
+    slopes = (now * before).sum(1) / np.maximum(np.square(before).sum(1), 1e-300)
+    return slopes > min(_PERSISTENT, 1 - 15 / now.shape[1])
 
 
 class _TermSearch:
@@ -131,8 +141,7 @@ class _TermSearch:
         norms = np.linalg.norm(rest, axis=1, keepdims=True)
         #: (series, 1 + basis, rows): the residuals with norm 1, and an orthonormal basis of the past.
         self._vectors = np.concatenate([(rest / np.maximum(norms, 1e-7))[:, None], basis], 1)
-        slopes = (self._values * past[:, 1]).sum(1) / np.maximum(np.square(past[:, 1]).sum(1), 1e-300)
-        self._discounts = np.where(slopes > min(_PERSISTENT, 1 - 15 / len(rows)), _DISCOUNT, 1.0)
+        self._discounts = np.where(_is_persistent(self._values, past[:, 1]), _DISCOUNT, 1.0)
 
     def _ratios(self, shares: np.ndarray, series: slice | int = slice(None)) -> np.ndarray:
         """From the shares of the residuals' variance that terms explain, (series, candidates)."""
@@ -241,7 +250,13 @@ class _TermSearch:
             is_near = np.abs(np.arange(len(sums)) + 1 - term.value) <= 5
             gains = is_near * sums**2 / np.maximum(counts * (self._rows - counts), 1)
             return [TimeTerm("shift", int(gains.argmax()) + 1)]
-        if term.kind == "trend" or len(found.terms) > 1:
+        if term.kind == "trend":
+            for degree in range(1, found.degrees):
+                gain = found.ratio - self._ratios(self._shares(found.terms[:degree], series), series).item()
+                if not found._replace(ratio=gain, degrees=found.degrees - degree).is_significant(self.count):
+                    return found.terms[:degree]
+            return found.terms
+        if len(found.terms) > 1:
             return found.terms
 
         def loss(frequency: float) -> float:

@@ -14,7 +14,7 @@ from torch import Tensor
 from kernwerk_plugins.granger._data.design import Design
 from kernwerk_plugins.granger._data.panel import Panel, means_by
 from kernwerk_plugins.granger._inference.significance import EdgeTests
-from kernwerk_plugins.granger._messages import Messages, format_names
+from kernwerk_plugins.granger._messages import Messages, counted, format_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -81,9 +81,8 @@ def warn_of_missing_values(panel: Panel, lags: int, messages: Messages) -> None:
     if counts.any():
         possible, used = len(panel.rows(lags, ignore_missing=True)), len(panel.rows(lags))
         columns = format_names([panel.channels[i] for i in np.argsort(-counts, kind="stable") if counts[i]])
-        messages.warn(
-            f"{counts.sum()} missing values cost {possible - used} of {possible} rows. They are in {columns}."
-        )
+        missing = counted(counts.sum(), "missing value")
+        messages.warn(f"{missing} in {columns} cost {possible - used} of {possible} rows.")
 
 
 def warn_of_weak_results(
@@ -128,8 +127,8 @@ def warn_of_edges(edges: pd.DataFrame, possible: int, residuals: Tensor, message
     if len(idle := selected[selected["gain"] <= 0]):
         pairs = [f"{cause!r} → {effect!r}" for cause, effect in idle[["cause", "effect"]].values]
         messages.warn(
-            f"{len(idle)} selected edges add nothing on held-out rows, so they may hold for only part of the "
-            f"time: {format_names(pairs, quoted=False)}. min_gain=0 leaves them out."
+            "Edges that add nothing on held-out rows may hold for only part of the time. These were "
+            f"selected: {format_names(pairs, quoted=False)}. min_gain=0 leaves them out."
         )
 
 

@@ -22,7 +22,7 @@ _FIRST_SHARE, _ALL_SHARE, _OWN_SHARE = 0.6, 1 / 3, 0.1
 # It gives columns that two nodes share a residual of 0, where they would be singular.
 _RIDGE = 1e-9
 # The variance of a perfect fit's residuals, as a share of the effect's. Below it they are rounding.
-NOISE_FLOOR = 1e-12
+_NOISE_FLOOR = 1e-12
 # Of one array in a batch of pairs: what a CPU's cache holds, and what keeps a GPU busy.
 _BATCH_ENTRIES = {"cpu": 500_000}
 _GPU_BATCH_ENTRIES = 30_000_000
@@ -170,9 +170,12 @@ class Regression:
         effect, basis = self.design.local.effect, causes.basis
         degrees = (self.degrees + basis.square().sum((1, 2)))[:, None, None]
         has_further = self._further.any(2).any(1)[effect]
+
+        def without_causes(outputs: Tensor) -> Tensor:
+            return torch.baddbmm(self._unexplained[:, outputs], basis, basis.mT @ self._y[:, outputs])
+
         if len(outputs := (~has_further).nonzero()[:, 0]):
-            residuals = torch.baddbmm(self._unexplained[:, outputs], basis, basis.mT @ self._y[:, outputs])
-            yield NullFit(outputs, residuals[:, None], None, degrees)
+            yield NullFit(outputs, without_causes(outputs)[:, None], None, degrees)
         entries = basis.shape[0] * basis.shape[1] * max(self._further.shape[2], causes.columns.shape[1])
         for outputs in has_further.nonzero()[:, 0].split(max(1, self._batch_entries() // entries)):
             if len(outputs):
@@ -183,10 +186,7 @@ class Regression:
                 # A cause's own products are evidence for it, and so no controls.
                 is_control = (self._owners[own] != causes.nodes[:, None, None, None]).all(3)
                 further = orthonormal_basis(further * is_control[:, :, None])
-                residuals = torch.baddbmm(
-                    self._unexplained[:, outputs], basis, basis.mT @ self._y[:, outputs]
-                )
-                residuals = residualised(residuals.mT[..., None], further)
+                residuals = residualised(without_causes(outputs).mT[..., None], further)
                 yield NullFit(outputs, residuals, further, degrees - further.square().sum((2, 3))[..., None])
 
     def product_pairs(self) -> Iterator["ProductPairs"]:
@@ -242,7 +242,7 @@ def _whitening(residuals: Tensor, local: Design) -> tuple[Tensor, Tensor]:
         own = (sizes[local.effect] == size).nonzero().view(-1, size)
         parts = residuals[:, own].transpose(0, 1)
         values, vectors = torch.linalg.eigh(parts.mT @ parts / len(residuals))
-        roots = values.clamp_min(NOISE_FLOOR).sqrt()[:, None]
+        roots = values.clamp_min(_NOISE_FLOOR).sqrt()[:, None]
         for matrix, scaled in ((whitening, vectors / roots), (colouring, vectors * roots)):
             matrix[own[:, :, None], own[:, None]] = scaled @ vectors.mT
     return whitening, colouring

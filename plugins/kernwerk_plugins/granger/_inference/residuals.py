@@ -10,11 +10,13 @@ from torch import Tensor
 
 from kernwerk import KernwerkWarning
 from kernwerk_plugins.granger._data.design import Design
-from kernwerk_plugins.hsic import hsic_test
+from kernwerk_plugins.hsic import cka, hsic_test
 from kernwerk_plugins.kernels import RBF
 
 # Divided among the nodes. It is strict, because a rejection costs a joint fit and may give a warning.
 _LEVEL = 0.001
+# So strict a level needs over three standard errors.
+_SCREENING_ERRORS = 2
 # Round limits: fewer rows give the test little power, and its cost grows with their square.
 _MIN_ROWS, _MAX_ROWS = 30, 500
 # Only the strongest causes and a few more lags are tested, because HSIC loses power in high dimensions.
@@ -44,8 +46,11 @@ def still_dependent(design: Design, residuals: Tensor, scores: Tensor, effects: 
             warnings.simplefilter("ignore", KernwerkWarning)  # Constant columns have had their own warning.
             # One bandwidth: fewer rows carry a narrow one, which so strict a level cannot afford.
             x_kernel, y_kernel = (RBF().fit(side[::_MEDIAN_STRIDE]) for side in sides)
-            return hsic_test(sides[0], sides[1], x_kernel, y_kernel, null="gamma").p_value < _LEVEL / len(
-                nodes
-            )
+            # The unbiased CKA is a correlation over the pairs of rows, and takes a fifth of the test's time.
+            pairs = len(past) * (len(past) - 3) / 2
+            if cka(sides[0], sides[1], x_kernel, y_kernel, "unbiased") * pairs**0.5 < _SCREENING_ERRORS:
+                return False
+            test = hsic_test(sides[0], sides[1], x_kernel, y_kernel, null="gamma")
+        return test.p_value < _LEVEL / len(nodes)
 
     return list(compress(effects, design.ranks.map(depends, effects)))

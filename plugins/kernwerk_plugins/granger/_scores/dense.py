@@ -1,7 +1,7 @@
 """The dense model: ridge regression on all causes, in which each node's own past is free.
 
 Where many weak causes act, or the data are poor, it ranks them better than a sparse model can. It is fitted
-to the values, in which large excursions count most, and to their normal scores, in which all rows count alike.
+to the values, where large excursions count most, and to their normal scores, where all rows count alike.
 """
 
 from collections.abc import Sequence
