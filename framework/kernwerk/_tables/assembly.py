@@ -12,7 +12,7 @@ from kernwerk._tables.cells import RawTable
 from kernwerk._tables.codes import check_columns, warn_of_suspects
 from kernwerk._tables.conversion import Converter
 from kernwerk._tables.delimited import read_delimited
-from kernwerk._tables.files import as_utf8, existing, unpacked
+from kernwerk._tables.files import ZIP, as_text, existing, starts_with, unpacked
 from kernwerk._tables.messages import ReadMessages
 from kernwerk._tables.options import FORMAT_2, CheckedOptions
 from kernwerk._tables.patterns import folded
@@ -33,7 +33,7 @@ def read(
     """For a prediction, `inputs` are the model's columns with their categories."""
     messages, record, file = ReadMessages(), record_in(like), existing(path)
     try:
-        raw = _raw_table(unpacked(file), options, record, messages)
+        raw = _raw_table(file, options, record, messages)
         names = [name or _unnamed(index, raw.names) for index, name in enumerate(raw.names)]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise KernwerkError(f"has more than one column named {repeated[0]!r}. Rename all but one.")
@@ -58,13 +58,14 @@ def read(
     return frame
 
 
-def _raw_table(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> RawTable:
-    if data.startswith(b"PAR1\x15"):
-        return read_parquet(data)
-    if data.startswith((b"\xd0\xcf\x11\xe0", b"PK\x03\x04")):
-        return read_workbook(data, options, record, messages)
-    data = as_utf8(data, options.encoding, record.encoding, messages)
-    return read_delimited(data, options, record, messages)
+def _raw_table(path: Path, options: CheckedOptions, record: Record, messages: ReadMessages) -> RawTable:
+    with path.open("rb") as packed, unpacked(packed) as file:
+        if starts_with(file, b"PAR1\x15"):
+            return read_parquet(file.read())
+        if starts_with(file, b"\xd0\xcf\x11\xe0", ZIP):
+            return read_workbook(file.read(), options, record, messages)
+        with as_text(file, options.encoding, record.encoding, messages) as text:
+            return read_delimited(text, options, record, messages)
 
 
 def _unnamed(index: int, names: list[str]) -> str:

@@ -67,10 +67,10 @@ def read_workbook(data: bytes, options: CheckedOptions, record: Record, messages
         rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
     except CalamineError as error:
         raise KernwerkError(f"could not be read as a workbook: {error}. Save it again, or as CSV.") from error
-    decimal, text = options.decimal or ".", io.StringIO()
+    decimal, text = options.decimal or ".", io.TextIOWrapper(io.BytesIO(), "utf-8")
     _apply_formats(data, name, rows, decimal, messages)
     csv.writer(text).writerows([as_written(cell, decimal) for cell in row] for row in rows)
-    return read_delimited(text.getvalue().encode(), replace(options, sep=","), record, messages)
+    return read_delimited(text, replace(options, sep=","), record, messages)
 
 
 def _apply_formats(

@@ -32,8 +32,14 @@ class RawTable:
     has_header: bool = True
 
 
-def trimmed(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
-    return pc.utf8_trim(cells, f"{SPACES}\t\n\0\x1a\u3000\u200b\ufeff")
+def is_bare(cells: pa.Array) -> bool:
+    """Whether all is visible ASCII. A look at the bytes costs far less than a search of each cell."""
+    data = (np.frombuffer(chunk.buffers()[2] or b"", np.int8) for chunk in getattr(cells, "chunks", [cells]))
+    return all(each.min(initial=127) > ord(" ") for each in data)
+
+
+def trimmed(cells: pa.Array) -> pa.Array:
+    return cells if is_bare(cells) else pc.utf8_trim(cells, f"{SPACES}\t\n\0\x1a\u3000\u200b\ufeff")
 
 
 def as_written(cell: object, decimal: str = ".") -> str:
@@ -66,7 +72,10 @@ class TextColumn:
         return TextColumn(self.cells.filter(keep), self.codes, self._kind, self._has_record)
 
     def split(self) -> None:
-        encoded, self.plain = pa.chunked_array(self.cells).combine_chunks().dictionary_encode(), None
+        encoded, self.plain = (
+            pa.chunked_array(self.cells.cast(TEXT)).combine_chunks().dictionary_encode(),
+            None,
+        )
         self.rows, self.distinct = encoded.indices.to_numpy(), encoded.dictionary
         self.absent, is_na = among(self.distinct, MISSING | self.codes), among(self.distinct, ["NA"])
         if is_na.any() and not (self._has_record and self._kind == "text"):

@@ -1,11 +1,13 @@
-"""From a path to bytes, and from bytes to UTF-8."""
+"""From a path to a stream of bytes, and from that to a stream of text."""
 
 import io
+import os
 import re
 import unicodedata
 import zipfile
-from codecs import BOM_UTF8
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import BinaryIO, TextIO
 
 import torch
 from charset_normalizer import from_bytes
@@ -15,9 +17,11 @@ from kernwerk._distributed.memory import free_memory
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._tables.messages import ReadMessages, listing
 
+ZIP = b"PK\x03\x04"
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
 _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_BLOCK_BYTES = 1 << 20
 
 
 def existing(path: Path) -> Path:
@@ -31,31 +35,39 @@ def existing(path: Path) -> Path:
     raise KernwerkError(f"There is no file {path}. {near if near.startswith('Did') else 'Check the path.'}")
 
 
-def check_size(size: int) -> int:
-    """Return the most bytes that a table may have. Reading holds it about four times."""
-    if size > (limit := int(free_memory(torch.device("cpu")) / 4)):
-        raise _too_large(limit)
+def check_size(size: int, limit: int | None = None) -> int:
+    """Return the most bytes that a table may have. Reading holds it up to four times."""
+    if size > (limit := limit or int(free_memory(torch.device("cpu")) / 4)):
+        raise KernwerkError(
+            f"holds more than {limit / 1e9:.1f} GB, a quarter of the memory that is free for this process. "
+            "Save fewer rows or columns, or allow more memory."
+        )
     return limit
 
 
-def _too_large(limit: int) -> KernwerkError:
-    return KernwerkError(
-        f"holds more than {limit / 1e9:.1f} GB, a quarter of the memory that is free for this process. "
-        "Save fewer rows or columns, or allow more memory."
-    )
+def starts_with(file: BinaryIO, *signatures: bytes) -> bool:
+    start = file.read(8)
+    file.seek(0)
+    return start.startswith(signatures)
 
 
-def unpacked(path: Path) -> bytes:
-    """xopen gets the bytes without their name, so that the content decides the format."""
-    limit, packed = check_size(path.stat().st_size), io.BytesIO(path.read_bytes())
+def unpacked(file: BinaryIO) -> BinaryIO:
+    """The file itself, or what is packed in it."""
+    limit = check_size(os.fstat(file.fileno()).st_size)
     try:
-        if len(data := xopen(packed, "rb", threads=0).read(limit + 1)) > limit:
-            raise _too_large(limit)
-        if not data.startswith(b"PK\x03\x04"):
-            return data
-        archive = zipfile.ZipFile(io.BytesIO(data))
-        check_size(sum(member.file_size for member in archive.infolist()))
-        return archive.read(_only_table(archive)) if _WORKBOOK_PARTS.isdisjoint(archive.namelist()) else data
+        # xopen gets the file without its name, so that the content decides the format.
+        with open(file.fileno(), "rb", closefd=False) as nameless:
+            if (stream := xopen(nameless, "rb", threads=0)) is not nameless:
+                check_size(len(data := stream.read(limit + 1)), limit)
+                file = io.BytesIO(data)
+        file.seek(0)
+        if starts_with(file, ZIP):
+            archive = zipfile.ZipFile(file)
+            check_size(sum(member.file_size for member in archive.infolist()))
+            if _WORKBOOK_PARTS.isdisjoint(archive.namelist()):
+                return io.BytesIO(archive.read(_only_table(archive)))
+            file.seek(0)
+        return file
     except (KernwerkError, MemoryError):
         raise
     except Exception as error:  # Each codec has an error of its own.
@@ -70,8 +82,11 @@ def _only_table(archive: zipfile.ZipFile) -> str:
     return names[0]
 
 
-def as_utf8(data: bytes, encoding: str | None, usual: str | None, messages: ReadMessages) -> bytes:
+def as_text(file: BinaryIO, encoding: str | None, usual: str | None, messages: ReadMessages) -> TextIO:
     """`usual` is the training file's encoding, which then takes the place of cp1252."""
+    # The library decodes all that it gets, so it is spared long runs of ASCII, but for the file's start.
+    blocks = pairwise(chain([b"\xff"], iter(lambda: file.read(_BLOCK_BYTES), b"")))
+    data = b"".join(block for before, block in blocks if not (before.isascii() and block.isascii()))
     candidates = [encoding] if encoding else [*_UNICODE, usual or "cp1252"]
     matches = from_bytes(data, cp_isolation=candidates, threshold=100)
     # The library ranks by how much a text looks like prose, which signs such as − and ° spoil.
@@ -90,4 +105,5 @@ def as_utf8(data: bytes, encoding: str | None, usual: str | None, messages: Read
             f"The encoding is {match.encoding.upper().replace('_', '-')}. If letters look wrong, set "
             "data.encoding, for example to cp1250, cp1251, gbk or shift_jis."
         )
-    return data.removeprefix(BOM_UTF8) if match.encoding == "utf_8" else str(match).encode()
+    file.seek(0)
+    return io.TextIOWrapper(file, match.encoding)

@@ -22,9 +22,8 @@ def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFor
             context.options.decimal in (None, plain.decimal)
             and not (known and known.thousands == plain.decimal)
         ):
-            return pd.Series(plain.values), ColumnFormat(
-                "number", (), plain.decimal, percent=context.options.percent
-            )
+            found = ColumnFormat("number", decimal=plain.decimal, percent=context.options.percent)
+            return pd.Series(plain.values, copy=False), found
         column.split()
     numbers = column.numbers
     is_number = numbers.valid["."] | numbers.valid[","]

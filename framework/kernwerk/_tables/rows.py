@@ -1,13 +1,14 @@
 """Which rows are data: not the blank ones, comments, repeated headers or footnotes."""
 
 import re
+from itertools import filterfalse
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import RawTable
+from kernwerk._tables.cells import RawTable, is_bare
 from kernwerk._tables.layout import Layout
 from kernwerk._tables.messages import ReadMessages, excerpt
 from kernwerk._tables.numbers import among, matches
@@ -66,7 +67,7 @@ def data_rows(
             f"has more cells than {'its header' if layout.names else 'usual'} in line {lines[surplus][0]}. "
             "Name every column, and quote cells that hold the separator, or set data.sep or data.skip."
         )
-    usual = _usual_width(layout)
+    usual = max(row.width for row in layout.body[:1] + layout.body[1:-1])
     sampled = [row.before + 1 for row in layout.body if len(row.cells) < usual]
     if len(short := lines[keep & np.isin(lines, sampled)]):
         messages.info.append(
@@ -77,7 +78,10 @@ def data_rows(
     span = slice(used[0], used[-1] + 1)
     is_prefix = keep[: keep.sum()].all()
     cells = [each[: keep.sum()] if is_prefix else each.filter(keep) for each in columns[span]]
-    return RawTable(names[span], cells, lines[keep], sep, layout.names is not None)
+    table = RawTable(names[span], cells, lines[keep], sep, layout.names is not None)
+    if sep != " ":
+        _warn_of_swallowed_rows(table, max(2, usual - 1), messages)
+    return table
 
 
 def _row(columns: list[pa.Array], position: int) -> list[str]:
@@ -112,13 +116,9 @@ def _footer(columns: list[pa.Array], kept: np.ndarray, blank: np.ndarray, layout
     return count
 
 
-def _usual_width(layout: Layout) -> int:
-    return max(row.width for row in layout.body[:1] + layout.body[1:-1])
-
-
-def warn_of_swallowed_rows(table: RawTable, layout: Layout, messages: ReadMessages) -> None:
-    least = max(2, _usual_width(layout) - 1)
-    for cells in table.columns:
+def _warn_of_swallowed_rows(table: RawTable, least: int, messages: ReadMessages) -> None:
+    """Of a cell that has several lines, and at least this many separators."""
+    for cells in filterfalse(is_bare, table.columns):
         broken = np.flatnonzero(pc.match_substring(cells, "\n").to_numpy(zero_copy_only=False))
         if len(swallowed := broken[pc.count_substring(cells.take(broken), table.sep).to_numpy() >= least]):
             messages.warnings.append(

@@ -58,8 +58,8 @@ def without_summaries(
     numeric = (values for column in columns.values() if (values := _values(column)) is not None)
     chances, last = dict[int, float](), len(lines) - 1
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Of empty columns.
-        values = np.stack([np.full(len(lines), np.nan), *islice(numeric, _MAX_COLUMNS)], 1)
-        search = _Search(values, lambda row: label(row)[0])
+        searched = [*islice(numeric, _MAX_COLUMNS)] or [np.full(len(lines), np.nan)]
+        search = _Search(searched, lambda row: label(row)[0])
         for step in (1, -1):  # Summaries below their rows, and then above them.
             for find in (search.subtotals, search.statistics):
                 found = find(np.delete(np.arange(len(lines)), [*chances])[::step])
@@ -88,7 +88,7 @@ def _values(column: TextColumn | pd.Series) -> np.ndarray | None:
     if isinstance(column, pd.Series):
         return column.to_numpy(float) if column.dtype.kind in "iuf" else None
     if column.plain or column.kind != "number":
-        return column.plain and column.plain.values.astype(float)
+        return column.plain and column.plain.values
     decimal = column.numbers.decimal or "."
     plain = pc.if_else(column.numbers.valid[decimal], column.numbers.plain(decimal), None)
     return column.spread(plain.cast("float64").to_numpy(zero_copy_only=False)).to_numpy()
@@ -101,15 +101,20 @@ def _doubles(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.nda
 class _Search:
     """Each search takes positions of rows, and maps those that it finds to their chance."""
 
-    def __init__(self, values: np.ndarray, label: Callable[[int], str]) -> None:
-        self.values, self.label = np.where(np.isinf(values), np.nan, values), label
-        self.sample = self.values[:: 1 + len(values) // _WINDOW]
+    def __init__(self, columns: list[np.ndarray], label: Callable[[int], str]) -> None:
+        self.columns, self.length, self.label = columns, len(columns[0]), label
+        self.sample = self.values(slice(None, None, 1 + self.length // _WINDOW))
         low, self.centre, high = np.nanpercentile(self.sample, [25, 50, 75], axis=0)
         self.width, self.totals = 2 * (high - low), list[int]()
 
+    def values(self, rows: int | slice | np.ndarray) -> np.ndarray:
+        """The finite numbers of these rows. A matrix of all rows would be a copy of the table."""
+        values = np.array([column[rows] for column in self.columns], float).T
+        return np.where(np.isinf(values), np.nan, values)
+
     def chance(self, row: int, *expected: np.ndarray, tries: int, names: str = _TOTAL) -> float:
         """That a row of data would be as close to one of these in each column. It is 1 if this row is not."""
-        cells = self.values[row]
+        cells = self.values(row)
         unit = 10.0 ** -np.argmax(
             [*(cells.round(digits) == cells for digits in range(12)), cells == cells], 0
         )
@@ -120,8 +125,8 @@ class _Search:
             max=1
         )
         for a, b in ((row - 1, row - 2), (row + 1, row + 2)):  # 10, 20, 30 and 128, 256, 512 merely go on.
-            if 0 <= b < len(self.values):
-                near, far = self.values[a], self.values[b]
+            if 0 <= b < self.length:
+                near, far = self.values(a), self.values(b)
                 chances[np.isclose(cells, 2 * near - far) | _doubles(far, near, cells)] = 1
         is_total = names == _TOTAL
         rounding = unit * np.where(is_total & (unit < 1), 1.5, 0.5)
@@ -139,12 +144,14 @@ class _Search:
         """Rows that are the sum of two or more rows, back to the last such row."""
         found, start, at, carried = {}, 0, 0, 0.0
         while at < len(rows):
-            window = self.values[rows[at : at + _WINDOW]]
-            sums = carried + np.nancumsum(window, 0)
-            before = sums - np.nan_to_num(window)
+            window = self.values(rows[at : at + _WINDOW])
+            filled = ~np.isnan(window)
+            terms = np.where(filled, window, 0)
+            sums = carried + terms.cumsum(0)
+            before = sums - terms
             near = (np.abs(window - before) < 5 * _TOLERANCE * np.abs(before)).sum(1)
             first, at, carried = at, at + len(window), sums[-1]
-            for index in np.flatnonzero((near > 0) & (2 * near >= (~np.isnan(window)).sum(1))).tolist():
+            for index in np.flatnonzero((near > 0) & (2 * near >= filled.sum(1))).tolist():
                 row, count = rows[first + index], first + index - start
                 mean = before[index] / max(count, 1)
                 if count > 1 and (p := self.chance(row, before[index], mean, tries=len(rows))) < _CERTAIN:
@@ -155,13 +162,17 @@ class _Search:
 
     def statistics(self, rows: np.ndarray) -> dict[int, float]:
         """The likeliest run of last rows that are statistics of the others, a sum or a mean among them."""
-        best, found, values = 1.0, {}, self.values[rows]
-        total, filled = np.nansum(values, 0), (~np.isnan(values)).sum(0)
+        best, found, total, filled = 1.0, {}, np.zeros(len(self.columns)), np.zeros(len(self.columns))
+        for window in map(self.values, np.array_split(rows, 1 + len(rows) // _WINDOW)):
+            total, filled = total + np.nansum(window, 0), filled + (~np.isnan(window)).sum(0)
         for count in range(1, min(_MAX_SUMMARIES, len(rows) - 2) + 1):
-            total, filled = total - np.nan_to_num(values[-count]), filled - ~np.isnan(values[-count])
+            cells = self.values(rows[-count])
+            total, filled = total - np.nan_to_num(cells), filled - ~np.isnan(cells)
             chances = [self.chance(row, total, total / filled, tries=2) for row in rows[-count:]]
             if min(chances) < _DOUBTFUL or any(abs(row - rows[-1]) <= count for row in self.totals):
-                others = [each(values[:-count], axis=0) for each in _SPREAD if max(chances) >= _DOUBTFUL]
+                others = [
+                    each(self.values(rows[:-count]), axis=0) for each in _SPREAD if max(chances) >= _DOUBTFUL
+                ]
                 for index, row in enumerate(rows[-count:]):
                     chances[index] = min(
                         [chances[index], *(self.chance(row, x, tries=7, names=_OTHER) for x in others)]

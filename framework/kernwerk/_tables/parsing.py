@@ -1,0 +1,73 @@
+"""Splits the rows of a text file into columns of text, in one pass."""
+
+from dataclasses import dataclass
+from typing import TextIO
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+from kernwerk._errors import KernwerkError
+from kernwerk._tables.cells import TEXT, trimmed
+from kernwerk._tables.files import check_size
+from kernwerk._tables.separators import split
+
+MAX_ROW_LENGTH = 1 << 25
+UNCLOSED = "has a quotation mark that is never closed, or a vastly long row. Remove or double the mark."
+# Arrow reserves a whole block's bytes for each column. So blocks are small, and each column is copied.
+_RESERVED_BYTES, _MIN_BLOCK_ROWS = 1 << 27, 256
+
+
+@dataclass
+class _Utf8:
+    """Hands text to Arrow block by block, so that the file is never in memory beside its cells."""
+
+    text: TextIO
+    closed = False
+
+    def read(self, size: int) -> pa.Buffer:
+        # A character has up to four bytes. In Arrow's memory, the cells can later take the block's place.
+        return pa.array([self.text.read(size // 4)]).buffers()[2]
+
+
+def parse(body: TextIO, sep: str, width: int, row_length: int, is_padded: bool) -> list[pa.Array]:
+    """Columns with a row for every line. Python splits the rows of another width, and padded text."""
+    others: dict[int, list[str]] = {}
+    if is_padded:
+        return _merged([], dict(enumerate(cells for _, cells in split(body, sep, whole=True))), width)
+
+    def set_aside(row: csv.InvalidRow) -> str:
+        others[row.number - 1] = next(split([row.text], sep, whole=True))[1]
+        return "skip"
+
+    names = [str(index) for index in range(width)]
+    block = min(max(_RESERVED_BYTES // width, _MIN_BLOCK_ROWS * row_length), MAX_ROW_LENGTH)
+    try:
+        batches = csv.open_csv(
+            pa.PythonFile(_Utf8(body), "r"),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=4 * block),
+            csv.ParseOptions(
+                delimiter=sep,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+        copies = [[trimmed(pa.concat_arrays([cells])) for cells in batch.columns] for batch in batches]
+    except pa.ArrowInvalid as error:
+        raise KernwerkError(UNCLOSED) from error
+    columns = [pa.chunked_array(chunks) for chunks in zip(*copies, strict=True)]
+    return _merged(columns, others, width) if others else columns
+
+
+def _merged(columns: list[pa.Array], others: dict[int, list[str]], width: int) -> list[pa.Array]:
+    """The columns with the other rows, each at its position."""
+    parsed, width = len(columns[0]) if columns else 0, max(width, *map(len, others.values()))
+    check_size(8 * (parsed + len(others)) * width)
+    order = np.argsort(np.r_[np.delete(np.arange(parsed + len(others)), [*others]), [*others]])
+    columns += [pa.chunked_array([[""] * parsed], TEXT)] * (width - len(columns))
+    for index, cells in enumerate(columns):
+        more = pa.array([row[index] if index < len(row) else "" for row in others.values()], TEXT)
+        columns[index] = pa.concat_arrays([*cells.cast(TEXT).chunks, trimmed(more)]).take(order)
+    return columns
