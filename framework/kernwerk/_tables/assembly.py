@@ -10,10 +10,10 @@ from kernwerk._errors import KernwerkError
 from kernwerk._tables.binary import read_parquet, read_workbook
 from kernwerk._tables.cells import RawTable
 from kernwerk._tables.codes import check_columns, warn_of_suspects
-from kernwerk._tables.conversion import Converter
+from kernwerk._tables.context import Context
+from kernwerk._tables.conversion import as_column, convert
 from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.files import ZIP, as_text, existing, starts_with, unpacked
-from kernwerk._tables.messages import ReadMessages
 from kernwerk._tables.options import FORMAT_2, CheckedOptions
 from kernwerk._tables.patterns import folded
 from kernwerk._tables.record import Record, record_in
@@ -31,47 +31,46 @@ def read(
     inputs: Mapping[str, Collection[str]] | None = None,
 ) -> pd.DataFrame:
     """For a prediction, `inputs` are the model's columns with their categories."""
-    messages, record, file = ReadMessages(), record_in(like), existing(path)
+    file, record, kept = existing(path), record_in(like), set(map(folded, text))
+    context = Context(options, record, {key: value for key, value in like.items() if key != "record"})
     try:
-        raw = _raw_table(file, options, record, messages)
+        raw = _raw_table(file, context)
         names = [name or _unnamed(index, raw.names) for index, name in enumerate(raw.names)]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise KernwerkError(f"has more than one column named {repeated[0]!r}. Rename all but one.")
         if not record.columns:
             check_columns(options, names)
-        converter = Converter(options, like, raw.sep, set(map(folded, text)), messages)
         columns = {
-            name: converter.column(name, cells) for name, cells in zip(names, raw.columns, strict=True)
+            name: as_column(context, name, cells, folded(name) in kept)
+            for name, cells in zip(names, raw.columns, strict=True)
         }
         if options.footer is None:
-            columns = without_summaries(columns, raw.lines, inputs, messages)
-        typed = converter.convert(columns, inputs)
+            columns = without_summaries(columns, raw.lines, inputs, context.messages)
+        typed, formats = convert(context, columns, inputs)
     except KernwerkError as error:  # The steps say what is wrong, and this adds where.
         raise KernwerkError(f"{path} {error}") from error
-    warn_of_suspects(typed, options, messages)
+    warn_of_suspects(typed, options, context.messages)
     frame = pd.DataFrame({name: cells.array for name, cells in typed.items()}, copy=len(typed) > _MAX_BLOCKS)
-    frame.attrs = {"notes": messages.publish(path.name), "habits": converter.habits}
+    frame.attrs = {"notes": context.messages.publish(path.name), "habits": context.habits}
     if options.timezone != FORMAT_2:
-        formats = {name: record.get(name) or found for name, found in converter.formats.items()}
-        own = Record(formats, raw.sep, raw.has_header, options.encoding)
-        frame.attrs["habits"]["record"] = own.to_json()
+        formats = {name: record.get(name) or found for name, found in formats.items()}
+        frame.attrs["habits"]["record"] = Record(
+            formats, context.sep, raw.has_header, options.encoding
+        ).to_json()
     return frame
 
 
-def _raw_table(path: Path, options: CheckedOptions, record: Record, messages: ReadMessages) -> RawTable:
+def _raw_table(path: Path, context: Context) -> RawTable:
     with path.open("rb") as packed, unpacked(packed) as file:
         if starts_with(file, b"PAR1\x15"):
             return read_parquet(file.read())
         if starts_with(file, b"\xd0\xcf\x11\xe0", ZIP):
-            return read_workbook(file.read(), options, record, messages)
-        with as_text(file, options.encoding, record.encoding, messages) as text:
-            return read_delimited(text, options, record, messages)
+            return read_workbook(file.read(), context)
+        with as_text(file, context) as text:
+            return read_delimited(text, context)
 
 
 def _unnamed(index: int, names: list[str]) -> str:
     """As pandas names it, also in a file that was saved with its row index twice."""
-    name, number = f"Unnamed: {index}", 0
-    while name in names:
-        number += 1
-        name = f"Unnamed: {index}.{number}"
-    return name
+    spellings = (f"Unnamed: {index}" + f".{number}" * (number > 0) for number in range(len(names)))
+    return next(name for name in spellings if name not in names)

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 import zipfile
-from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -14,12 +13,11 @@ import pyarrow as pa
 
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._tables.cells import RawTable, as_written
+from kernwerk._tables.context import Context
 from kernwerk._tables.delimited import read_delimited
-from kernwerk._tables.files import check_size
+from kernwerk._tables.files import ZIP, check_size
 from kernwerk._tables.messages import ReadMessages, listing
-from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.patterns import STORED_PERCENT, folded
-from kernwerk._tables.record import Record
 
 _PERCENT_STYLE = re.compile(rb'numFmtId="(9|10)"|formatCode="[^"]*%')
 _UNCOMPUTED = re.compile(rb'<c (?:(?!t="str")[^>])*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
@@ -43,10 +41,11 @@ def read_parquet(data: bytes) -> RawTable:
     return RawTable([name for name, _ in named], [cells for _, cells in named], np.arange(len(frame)) + 1)
 
 
-def read_workbook(data: bytes, options: CheckedOptions, record: Record, messages: ReadMessages) -> RawTable:
+def read_workbook(data: bytes, context: Context) -> RawTable:
     """A sheet has the titles, footers and numbers typed as text that a CSV file has, so it is read as one."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
+    options, messages = context.options, context.messages
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         names = book.sheet_names
@@ -68,19 +67,18 @@ def read_workbook(data: bytes, options: CheckedOptions, record: Record, messages
     except CalamineError as error:
         raise KernwerkError(f"could not be read as a workbook: {error}. Save it again, or as CSV.") from error
     decimal, text = options.decimal or ".", io.TextIOWrapper(io.BytesIO(), "utf-8")
-    _apply_formats(data, name, rows, decimal, messages)
+    if data.startswith(ZIP):
+        _apply_formats(data, name, rows, decimal, messages)
     csv.writer(text).writerows([as_written(cell, decimal) for cell in row] for row in rows)
-    return read_delimited(text, replace(options, sep=","), record, messages)
+    return read_delimited(text, context, ",")
 
 
 def _apply_formats(
     data: bytes, sheet: str, rows: list[list[Any]], decimal: str, messages: ReadMessages
 ) -> None:
     """Calamine sees neither formats nor formulas. openpyxl does, slowly, so it runs only if there are any."""
-    if (
-        not data.startswith(b"PK")
-        or "xl/styles.xml" not in (archive := zipfile.ZipFile(io.BytesIO(data))).namelist()
-    ):
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    if "xl/styles.xml" not in archive.namelist():
         return
     sheets = (archive.read(name) for name in archive.namelist() if name.startswith("xl/worksheets/"))
     has_uncomputed, uncomputed = any(map(_UNCOMPUTED.search, sheets)), []

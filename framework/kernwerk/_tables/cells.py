@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._tables.dates import Dates
-from kernwerk._tables.numbers import NumberCells, PlainNumbers, among, matches, plain_numbers
+from kernwerk._tables.numbers import PROBED_CELLS, NumberCells, among, matches, plain_numbers
 from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, BOOLEANS, MISSING, PLACEHOLDER, SPACES, kind_of
+from kernwerk._tables.record import ColumnFormat
 
 TEXT = pa.large_string()
-_PROBED_CELLS = 50
 
 
 @dataclass
@@ -28,7 +28,6 @@ class RawTable:
     columns: list[Any]
     #: Each row's line in the file.
     lines: np.ndarray
-    sep: str = ","
     has_header: bool = True
 
 
@@ -62,23 +61,20 @@ class TextColumn:
     and `present` those that are not missing among numbers or dates either; these are the `values`.
     """
 
-    def __init__(self, cells: pa.Array, codes: Collection[str], kind: str | None, has_record: bool) -> None:
-        self.cells, self.codes, self._kind, self._has_record = cells, set(codes), kind, has_record
-        self.plain: PlainNumbers | None = plain_numbers(cells, codes) if kind in (None, "number") else None
+    def __init__(self, cells: pa.Array, codes: Collection[str], kind: str | None, was_text: bool) -> None:
+        self.cells, self.codes, self._kind, self._was_text = cells, set(codes), kind, was_text
+        self.plain = plain_numbers(cells, codes) if kind in (None, "number") else None
         if self.plain is None:
             self.split()
 
     def filter(self, keep: np.ndarray) -> "TextColumn":
-        return TextColumn(self.cells.filter(keep), self.codes, self._kind, self._has_record)
+        return TextColumn(self.cells.filter(keep), self.codes, self._kind, self._was_text)
 
     def split(self) -> None:
-        encoded, self.plain = (
-            pa.chunked_array(self.cells.cast(TEXT)).combine_chunks().dictionary_encode(),
-            None,
-        )
-        self.rows, self.distinct = encoded.indices.to_numpy(), encoded.dictionary
+        encoded = pa.chunked_array(self.cells.cast(TEXT)).combine_chunks().dictionary_encode()
+        self.rows, self.distinct, self.plain = encoded.indices.to_numpy(), encoded.dictionary, None
         self.absent, is_na = among(self.distinct, MISSING | self.codes), among(self.distinct, ["NA"])
-        if is_na.any() and not (self._has_record and self._kind == "text"):
+        if is_na.any() and not self._was_text:
             others = self.distinct.filter(~self.absent & ~is_na)
             if not (matches(others, "[A-Z]{2}|[A-Z]{4}").all() and matches(others, "..").any()):
                 self.absent |= is_na
@@ -103,10 +99,10 @@ class TextColumn:
     def kind(self) -> str:
         if self._kind or self.plain or self.absent.all():
             return self._kind or "number"
-        kinds = {kind_of(cell) for cell in self.values[:_PROBED_CELLS].to_pylist()}
+        kinds = {kind_of(cell) for cell in self.values[:PROBED_CELLS].to_pylist()}
         if kinds == {"date"} and among(pc.utf8_lower(self.values), BOOLEANS).all():
             return "boolean"
-        if len(self.values) > 1 and all(map(_is_season, self.values[:_PROBED_CELLS].to_pylist())):
+        if len(self.values) > 1 and all(map(_is_season, self.values[:PROBED_CELLS].to_pylist())):
             return "text"
         if "date" in kinds and "number" not in kinds and self.dates.orders():
             return "date"
@@ -134,3 +130,8 @@ class TextColumn:
         for index in np.flatnonzero(~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)):
             words[index] = unicodedata.normalize("NFC", words[index])
         return self.spread(words, ~self.absent if values is None else None)
+
+
+Column: TypeAlias = TextColumn | pd.Series
+#: A converted column, and how it was read.
+Typed: TypeAlias = tuple[pd.Series, ColumnFormat]

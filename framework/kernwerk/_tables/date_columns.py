@@ -3,8 +3,8 @@
 import pandas as pd
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TextColumn
-from kernwerk._tables.context import Context, Typed
+from kernwerk._tables.cells import TextColumn, Typed
+from kernwerk._tables.context import Context
 from kernwerk._tables.dates import ORDERS, Dates
 from kernwerk._tables.numbers import matches
 from kernwerk._tables.options import FORMAT_2
@@ -24,17 +24,14 @@ def to_dates(context: Context, name: str, column: TextColumn, known: ColumnForma
         return column.as_text(), ColumnFormat("text")
     if order in ("dmy", "mdy"):
         context.habits["dates"] = str(order)
-    times = in_zone(clock, offsets, known, context.options.zone, lambda what: context.warn(name, what))
+    times = in_zone(context, name, clock, offsets)
     zone = context.options.zone or (None if known else zone_of(clock, offsets))
     return column.spread(times.array), ColumnFormat("date", order=order and order + dates.mark, zone=zone)
 
 
 def to_zoned(context: Context, name: str, cells: pd.Series, known: ColumnFormat | None) -> Typed:
     if known or context.options.zone:
-        times = in_zone(
-            *taken_apart(cells), known, context.options.zone, lambda what: context.warn(name, what)
-        )
-        cells = pd.Series(times, cells.index)
+        cells = pd.Series(in_zone(context, name, *taken_apart(cells)), cells.index)
     return cells, ColumnFormat("date", zone=zone_of_column(cells))
 
 
@@ -68,7 +65,7 @@ def _recorded_order(name: str, dates: Dates, known: ColumnFormat, elsewhere: set
     if dates.mark == "." and not (known.order or "").endswith("."):  # Only days come before a dot.
         recorded = "dmy"
     possible = [
-        order for order in ORDERS if not dates.unreadable(order) and (order != "ymd" or recorded == "ymd")
+        order for order in ORDERS if not dates.unreadable(order) and order in ("dmy", "mdy", recorded)
     ]
     if recorded in possible:
         return str(recorded)

@@ -5,6 +5,8 @@ import os
 import re
 import unicodedata
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import BinaryIO, TextIO
@@ -15,6 +17,7 @@ from xopen import xopen
 
 from kernwerk._distributed.memory import free_memory
 from kernwerk._errors import KernwerkError, suggestion
+from kernwerk._tables.context import Context
 from kernwerk._tables.messages import ReadMessages, listing
 
 ZIP = b"PK\x03\x04"
@@ -82,28 +85,33 @@ def _only_table(archive: zipfile.ZipFile) -> str:
     return names[0]
 
 
-def as_text(file: BinaryIO, encoding: str | None, usual: str | None, messages: ReadMessages) -> TextIO:
-    """`usual` is the training file's encoding, which then takes the place of cp1252."""
+@contextmanager
+def as_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
+    """The training file's encoding takes the place of cp1252."""
+    given, usual = context.options.encoding, context.record.encoding or "cp1252"
+    try:
+        with io.TextIOWrapper(file, given or _encoding(file, usual, context.messages)) as text:
+            yield text
+    except UnicodeError as error:
+        raise KernwerkError(
+            f"is not a table in {given or 'Unicode or ' + usual} text. Set data.encoding, or save it as CSV "
+            "in UTF-8."
+        ) from error
+
+
+def _encoding(file: BinaryIO, usual: str, messages: ReadMessages) -> str:
     # The library decodes all that it gets, so it is spared long runs of ASCII, but for the file's start.
     blocks = pairwise(chain([b"\xff"], iter(lambda: file.read(_BLOCK_BYTES), b"")))
     data = b"".join(block for before, block in blocks if not (before.isascii() and block.isascii()))
-    candidates = [encoding] if encoding else [*_UNICODE, usual or "cp1252"]
-    matches = from_bytes(data, cp_isolation=candidates, threshold=100)
+    if not (matches := from_bytes(data, cp_isolation=[*_UNICODE, usual], threshold=100)):
+        raise UnicodeError
     # The library ranks by how much a text looks like prose, which signs such as − and ° spoil.
-    match = max(
-        matches, key=lambda each: each.encoding == "utf_8" and each.multi_byte_usage > 0, default=None
-    )
-    if match is None:
-        raise KernwerkError(
-            f"is not a table in {encoding or 'Unicode or ' + candidates[-1]} text. Set data.encoding, or "
-            "save it as CSV in UTF-8."
-        )
-    if not encoding and match.encoding != "utf_8":
+    found = max(matches, key=lambda each: each.encoding == "utf_8" and each.multi_byte_usage > 0).encoding
+    if found != "utf_8":
         # Western words have few accents in a row, unlike other scripts that are read as cp1252.
-        is_foreign = match.encoding == "cp1252" and re.search(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]", data)
+        is_foreign = found == "cp1252" and re.search(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]", data)
         (messages.warnings if is_foreign else messages.info).append(
-            f"The encoding is {match.encoding.upper().replace('_', '-')}. If letters look wrong, set "
-            "data.encoding, for example to cp1250, cp1251, gbk or shift_jis."
+            f"The encoding is {found.upper().replace('_', '-')}. If letters look wrong, set data.encoding, "
+            "for example to cp1250, cp1251, gbk or shift_jis."
         )
-    file.seek(0)
-    return io.TextIOWrapper(file, match.encoding)
+    return found

@@ -8,7 +8,8 @@ import pandas as pd
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.codes import is_coded
 from kernwerk._tables.columns import find_columns
-from kernwerk._tables.conversion import Converter
+from kernwerk._tables.context import Context
+from kernwerk._tables.conversion import as_column, convert
 from kernwerk._tables.messages import ReadMessages
 from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.record import ColumnFormat, Record, record_in
@@ -37,15 +38,13 @@ def in_recorded_form(
 ) -> dict[str, pd.Series]:
     """The named columns, with text turned into numbers and dates, and times on training's clock."""
     record, own = record_in(habits), record_in(frame.attrs.get("habits", {}))
-    converter = Converter(CheckedOptions(), habits, record.sep, set(), ReadMessages([], warnings))
+    context = Context(CheckedOptions(), record, dict(habits), record.sep, ReadMessages([], warnings))
     columns = {name: frame[label] for name, label in zip(names, find_columns(frame, names), strict=True)}
     pending = {}
     for name, cells in columns.items():
         known, read = record.get(name), own.get(name)
         if known and read and known.percent and read.percent and cells.dtype.kind in "iuf":
-            scale = {("whole", "fraction"): 100, ("fraction", "whole"): 0.01}.get(
-                (known.percent, read.percent), 1
-            )
+            scale = 1 if known.percent == read.percent else 100 if known.percent == "whole" else 0.01
             columns[name] = cells.mask(is_coded(cells, known.missing)) * scale
             continue
         if known and read and (_differ(known.order, read.order) or (known.thousands or "?") == read.decimal):
@@ -57,9 +56,9 @@ def in_recorded_form(
             codes = [code for code in known.missing if code != "NA"]  # In a frame, NA is what it says.
             columns[name] = cells.mask(cells.astype(str).isin(codes)) if codes else cells
         elif known:
-            pending[name] = converter.column(name, cells)
+            pending[name] = as_column(context, name, cells)
     try:
-        converted = converter.convert(pending)
+        converted, _ = convert(context, pending)
     except KernwerkError as error:
         raise KernwerkError(f"The table {error}") from error
     return {name: converted.get(name, cells).rename(name) for name, cells in columns.items()}

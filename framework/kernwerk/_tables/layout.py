@@ -8,6 +8,7 @@ from itertools import pairwise, zip_longest
 from statistics import median_high
 
 from kernwerk._errors import KernwerkError
+from kernwerk._tables.context import Context
 from kernwerk._tables.messages import ReadMessages, excerpt
 from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.patterns import Kind, kind_of
@@ -30,6 +31,9 @@ class Row:
         self.width = max((i + 1 for i, kind in enumerate(self.kinds) if kind != "empty"), default=0)
         self.is_comment = bool(self.cells) and bool(re.match(r"#(?![A-Z/0]+[!?]?$)|//|```", self.cells[0]))
 
+    def numerals(self) -> list[str]:
+        return [cell for cell, kind in zip(self.cells, self.kinds, strict=True) if kind == "number"]
+
     def count(self, columns: Collection[int]) -> tuple[int, int]:
         """The values and the words in these columns."""
         kinds = Counter(kind for i, kind in enumerate(self.kinds) if i in columns)
@@ -49,9 +53,8 @@ class Layout:
     value_columns: set[int]
 
 
-def find_layout(
-    sample: list[tuple[int, list[str]]], options: CheckedOptions, record: Record, messages: ReadMessages
-) -> Layout:
+def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout:
+    options, record, messages = context.options, context.record, context.messages
     codes = set().union(*options.codes.values(), *(column.missing for column in record.columns.values()))
     every = [Row(before, cells, [kind_of(cell, codes) for cell in cells]) for before, cells in sample]
     rows = [row for row in every if row.filled]
@@ -174,20 +177,13 @@ def _best_header(rows: list[Row], wide: list[int], usual: int, value_columns: se
     for index in wide:
         row = rows[index]
         values, words = row.count(value_columns)
-        is_numeric_header = (
-            bool(values) and not data_rows and _is_numeric_header(row, rows[index + 1 : index + 21])
-        )
+        is_numeric_header = values and not data_rows and _is_numeric_header(row, rows[index + 1 : index + 21])
         if value_columns and not words and not is_numeric_header:
             data_rows += row.filled >= usual
             if data_rows > 2:
                 break
             continue
-        names = {
-            c
-            for c, kind in zip(row.cells, row.kinds, strict=True)
-            if c and (is_numeric_header or kind != "number")
-        }
-        score = min(len(names), usual)
+        score = min(len({*row.cells} - {"", *(() if is_numeric_header else row.numerals())}), usual)
         after_gap = index > 0 and row.before > rows[index - 1].before + 1
         # Pairs such as "Station,123" look like data. A header after them is set off, and has no values.
         if data_rows and not (after_gap and not values and row.filled >= usual and score > most):
@@ -198,11 +194,8 @@ def _best_header(rows: list[Row], wide: list[int], usual: int, value_columns: se
             )
             if is_beneath and rows[best].filled >= row.filled - 1:
                 continue
-        if (
-            best is None
-            or score > most
-            or (score == most and after_gap and words > 1 and row.cells != rows[best].cells)
-        ):
+        wins_tie = best is not None and after_gap and words > 1 and row.cells != rows[best].cells
+        if best is None or score > most or (score == most and wins_tie):
             best, most = index, score
         if not value_columns:
             break
@@ -229,7 +222,7 @@ def _is_numeric_header(row: Row, below: list[Row]) -> bool:
         return False
     if _are_years(numbers):
         return 2 * sum(map(_are_years, others)) < len(others)
-    if all(cell.isdigit() for cell, kind in zip(row.cells, row.kinds, strict=True) if kind == "number"):
+    if all(map(str.isdigit, row.numerals())):
         counts_up = numbers[0] in (0, 1) and all(b == a + 1 for a, b in pairwise(numbers))
         fractions = any(number % 1 for other in others for number in other)
         if counts_up and len(numbers) - numbers[0] + 2 * fractions > 3:

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -17,8 +18,11 @@ class ReadMessages:
 
     info: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    #: Notes that hold for several columns or cells, with those to list in place of {}.
+    shared: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def publish(self, file: str) -> list[str]:
+        self.info += [what.format(listing(sorted(items))) for what, items in self.shared.items()]
         for sentence in self.info:
             logging.getLogger("kernwerk").info("%s: %s", file, sentence)
         for sentence in self.warnings:

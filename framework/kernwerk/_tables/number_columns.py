@@ -5,8 +5,8 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TextColumn
-from kernwerk._tables.context import Context, Typed
+from kernwerk._tables.cells import TextColumn, Typed
+from kernwerk._tables.context import Context
 from kernwerk._tables.messages import listing
 from kernwerk._tables.numbers import OTHER_MARK, NumberCells, as_numbers, matches
 from kernwerk._tables.patterns import FLAGGED, STORED_PERCENT, number_pattern
@@ -48,14 +48,14 @@ def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFor
     values = as_numbers(cells, has_gaps=not column.present.all())
     thousands = numbers.mark_among(f"{OTHER_MARK[decimal]} '", decimal)
     if thousands:
-        context.told["Thousands marks are removed in {}."].append(name)
+        context.messages.shared["Thousands marks are removed in {}."].add(name)
     sign, percent = _sign(context, name, numbers, known)
     if percent == "fraction" and sign == "%":
         has_sign = matches(numbers.written, ".*%.*")
         cells = pc.if_else(has_sign, pc.replace_substring_regex(cells, "^([^eE]*)$", r"\1e-2"), cells)
         values = as_numbers(cells, False) / np.where(has_sign & matches(numbers.bare, ".*[eE].*"), 100, 1)
     elif sign:
-        context.told[f"The sign {sign} is removed, without rescaling, in {{}}."].append(name)
+        context.messages.shared[f"The sign {sign} is removed, without rescaling, in {{}}."].add(name)
     found = ColumnFormat("number", (), numbers.mark_among(decimal, decimal), thousands, sign, percent)
     return column.spread(values), found
 
@@ -86,13 +86,9 @@ def _recorded_decimal(context: Context, mark: str, known: ColumnFormat) -> str |
     """The decimal mark of 1.234 or 1,234, if the record tells. A new separator may mean a new locale."""
     if context.sep in (context.record.sep, NONE) and mark in (known.decimal, known.thousands):
         return mark if mark == known.decimal else OTHER_MARK[mark]
-    if context.sep in ",;":
-        return (
-            mark
-            if (mark, context.sep) == (".", ",") or (mark, known.decimal, context.sep) == (",", ",", ";")
-            else None
-        )
-    return mark if mark == known.decimal else None
+    if context.sep == ",":
+        return "." if mark == "." else None
+    return mark if mark == known.decimal and (mark, context.sep) != (".", ";") else None
 
 
 def _sign(

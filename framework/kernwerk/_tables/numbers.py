@@ -20,7 +20,7 @@ from kernwerk._tables.patterns import (
 )
 
 _PLAIN, _AMBIGUOUS = re.compile(r"-?\d+([.,]\d*)?([eE][-+]?\d+)?"), re.compile(AMBIGUOUS_NUMBER)
-_PROBED_CELLS = 50
+PROBED_CELLS = 50
 OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -40,7 +40,7 @@ class PlainNumbers(NamedTuple):
 
 def plain_numbers(cells: pa.Array, codes: Collection[str]) -> PlainNumbers | None:
     """The quick way, where the first cells show the decimal mark and the gaps, and Arrow casts the rest."""
-    head = set(cells[:_PROBED_CELLS].to_pylist())
+    head = set(cells[:PROBED_CELLS].to_pylist())
     gaps = {cell for cell in head if not _PLAIN.fullmatch(cell)} | {""}
     marks = {mark for cell in head - gaps if not _AMBIGUOUS.fullmatch(cell) for mark in ".," if mark in cell}
     if (
@@ -60,15 +60,10 @@ def plain_numbers(cells: pa.Array, codes: Collection[str]) -> PlainNumbers | Non
         numbers = cells.cast(pa.float64() if marks else pa.int64())
     except pa.ArrowInvalid:
         return None
-    return PlainNumbers(_exactly(numbers), min(marks, default=None), gaps)
-
-
-def _exactly(numbers: pa.Array) -> np.ndarray:
-    """Whole numbers with gaps become floats, unless those would round them."""
     values = np.array(numbers)
-    if pa.types.is_integer(numbers.type) and numbers.null_count and (np.abs(values) >= 2**53).any():
-        return np.array([np.nan if each is None else each for each in numbers.to_pylist()], object)
-    return values
+    if not marks and numbers.null_count and (np.abs(values) >= 2**53).any():
+        return None  # Beside a gap, these whole numbers have become floats, and were rounded.
+    return PlainNumbers(values, min(marks, default=None), gaps)
 
 
 class NumberCells:

@@ -81,27 +81,23 @@ def checked(given: ReadOptions) -> CheckedOptions:
         None if sign is None else _SIGNS.get(str(sign).lower(), str(sign))
         for sign in (options.sep, options.decimal, options.thousands)
     )
-    if sep is not None and (len(sep) != 1 or sep in '"\r\n' or not sep.isascii()):
-        raise KernwerkError(f"data.sep is {options.sep!r}, but must be one ASCII character, tab or space.")
-    if decimal not in (None, ".", ","):
-        raise KernwerkError(f"data.decimal is {options.decimal!r}, but must be point or comma.")
-    if thousands not in (None, ".", ",", " ", "'", "") or (decimal and thousands == decimal):
-        raise KernwerkError(
-            f"data.thousands is {options.thousands!r}, but must be point, comma, space, apostrophe or none, "
-            "and differ from data.decimal."
-        )
+
+    def require(name: str, is_valid: object, what: str) -> None:
+        if getattr(options, name) is not None and not is_valid:
+            raise KernwerkError(f"data.{name} is {getattr(options, name)!r}, but must be {what}.")
+
+    require("sep", re.fullmatch(r'(?!["\r\n])[\0-\x7f]', sep or ""), "one ASCII character, tab or space")
+    require("decimal", decimal in (".", ","), "point or comma")
+    marks = "point, comma, space, apostrophe or none, and differ from data.decimal"
+    require("thousands", thousands in {".", ",", " ", "'", ""} - {decimal}, marks)
     for name in ("skip", "units", "footer"):
-        if (count := getattr(options, name)) is not None and (type(count) is not int or count < 0):
-            raise KernwerkError(f"data.{name} is {count!r}, but must be a whole number from 0 up.")
+        require(name, type(count := getattr(options, name)) is int and count >= 0, "a whole number from 0 up")
     for name in ("header", "dayfirst"):
-        if getattr(options, name) not in (None, True, False):
-            raise KernwerkError(f"data.{name} is {getattr(options, name)!r}, but must be true or false.")
+        require(name, getattr(options, name) in (True, False), "true or false")
     if options.percent is not None:
         check_choice("data.percent", options.percent, ["whole", "fraction"])
-    if options.zone and options.zone not in available_timezones():
-        raise KernwerkError(
-            f"data.timezone is {options.zone!r}, but must be a name such as Europe/Berlin or UTC."
-        )
+    is_zone = not options.zone or options.zone in available_timezones()
+    require("timezone", is_zone, "a name such as Europe/Berlin or UTC")
     try:
         encoding = options.encoding and codecs.lookup(str(options.encoding)).name
         "".encode(encoding or "utf-8")

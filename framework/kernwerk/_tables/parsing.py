@@ -1,5 +1,6 @@
 """Splits the rows of a text file into columns of text, in one pass."""
 
+import re
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -30,10 +31,11 @@ class _Utf8:
         return pa.array([self.text.read(size // 4)]).buffers()[2]
 
 
-def parse(body: TextIO, sep: str, width: int, row_length: int, is_padded: bool) -> list[pa.Array]:
+def parse(body: TextIO, sep: str, width: int, sample: list[str]) -> list[pa.Array]:
     """Columns with a row for every line. Python splits the rows of another width, and padded text."""
     others: dict[int, list[str]] = {}
-    if is_padded:
+    # Arrow knows neither runs of blanks nor blanks before a quotation mark.
+    if sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(sample)):
         return _merged([], dict(enumerate(cells for _, cells in split(body, sep, whole=True))), width)
 
     def set_aside(row: csv.InvalidRow) -> str:
@@ -41,7 +43,7 @@ def parse(body: TextIO, sep: str, width: int, row_length: int, is_padded: bool) 
         return "skip"
 
     names = [str(index) for index in range(width)]
-    block = min(max(_RESERVED_BYTES // width, _MIN_BLOCK_ROWS * row_length), MAX_ROW_LENGTH)
+    block = min(max(_RESERVED_BYTES // width, _MIN_BLOCK_ROWS * max(map(len, sample))), MAX_ROW_LENGTH)
     try:
         batches = csv.open_csv(
             pa.PythonFile(_Utf8(body), "r"),

@@ -97,12 +97,6 @@ _PLACEHOLDER, _DATE = re.compile(PLACEHOLDER), re.compile(DATE)
 _TIME = re.compile(r"\d{1,2}[:.]\d\d([:.]\d\d(\.\d+)?)?")
 
 
-def cleaned_number(cell: str) -> str:
-    for pattern, replacement in NUMBER_CLEANUP:
-        cell = re.sub(pattern, replacement, cell)
-    return cell
-
-
 def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
     """Classify a stripped cell. Booleans and times count as "date", meaning a value and not a word."""
     if _NUMBER.fullmatch(cell):
@@ -113,7 +107,9 @@ def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
         return "missing"
     if cell.lower() in BOOLEANS or _DATE.fullmatch(cell) or _TIME.fullmatch(cell):
         return "date"
-    return "number" if _NUMBER.fullmatch(cleaned_number(cell)) else "word"
+    for pattern, replacement in NUMBER_CLEANUP:
+        cell = re.sub(pattern, replacement, cell)
+    return "number" if _NUMBER.fullmatch(cell) else "word"
 
 
 def folded(name: object) -> str:

@@ -54,11 +54,7 @@ class Reading(ReadOptions):
 
 
 def read_table(
-    path: str | Path,
-    missing: Codes | Mapping[str, Codes] = (),
-    *,
-    text: Iterable[str] = (),
-    **how: Any,
+    path: str | Path, missing: Codes | Mapping[str, Codes] = (), *, text: Iterable[str] = (), **how: Any
 ) -> pd.DataFrame:
     """Read a table, and infer its layout, its locale and the type of each column.
 

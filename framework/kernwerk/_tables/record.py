@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from kernwerk._tables.patterns import folded
@@ -31,11 +31,12 @@ class Record:
     header: bool = True
     encoding: str | None = None
 
-    def __post_init__(self) -> None:
-        vars(self)["_loose"] = {folded(name): column for name, column in self.columns.items()}
+    @cached_property
+    def _loose(self) -> dict[str, ColumnFormat]:
+        return {folded(name): column for name, column in self.columns.items()}
 
     def get(self, name: str) -> ColumnFormat | None:
-        return self.columns.get(name) or vars(self)["_loose"].get(folded(name))
+        return self.columns.get(name) or self._loose.get(folded(name))
 
     def to_json(self) -> str:
         """As one string, because pandas makes a deep copy of a frame's `attrs` in every operation."""

@@ -2,6 +2,7 @@
 
 import re
 from itertools import filterfalse
+from statistics import median
 
 import numpy as np
 import pyarrow as pa
@@ -9,21 +10,21 @@ import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.cells import RawTable, is_bare
+from kernwerk._tables.context import Context
 from kernwerk._tables.layout import Layout
-from kernwerk._tables.messages import ReadMessages, excerpt
+from kernwerk._tables.messages import excerpt
 from kernwerk._tables.numbers import among, matches
-from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.patterns import kind_of
 
 _MAX_FOOTER_ROWS = 60
 _REMARK = re.compile(r"(?i)(sources?|notes?|quelle|copyright|generated|exported|end of)\b|[#*©(`]|.*:( |$)")
 
 
-def data_rows(
-    columns: list[pa.Array], layout: Layout, options: CheckedOptions, sep: str, messages: ReadMessages
-) -> RawTable:
+def data_rows(columns: list[pa.Array], layout: Layout, context: Context) -> RawTable:
     """The columns without the rows that are no data, and without empty unnamed columns at either side."""
+    columns += [pa.repeat("", len(columns[0]))] * (len(layout.names or ()) - len(columns))
     lines = np.arange(len(columns[0])) + layout.start + 1
+    messages, footer = context.messages, context.options.footer
     empty = np.stack([pc.binary_length(cells).to_numpy() == 0 for cells in columns])
     for index in (0, -1):  # A spreadsheet pads rows with its own separator.
         empty[index] |= among(pc.ascii_trim(columns[index], ",;"), [""])
@@ -41,27 +42,21 @@ def data_rows(
     messages.skipped(lines[repeated], "the header again")
     keep &= ~repeated
     if layout.value_columns:
-        comments = keep & matches(
-            columns[0], "(?s)#(?:[ a-z#].*)?" if 0 in layout.value_columns else "#(?: .*)?"
-        )
-        comments[comments] = [
-            not _has_values(_row(columns, i), layout) for i in np.flatnonzero(comments).tolist()
-        ]
+        pattern = "(?s)#(?:[ a-z#].*)?" if 0 in layout.value_columns else "#(?: .*)?"
+        comments = keep & matches(columns[0], pattern)
+        for position in np.flatnonzero(comments).tolist():
+            comments[position] = not _has_values(_row(columns, position), layout)
         messages.skipped(lines[comments], "comments")
         keep &= ~comments
     kept = np.flatnonzero(keep)
-    count = _footer(columns, kept, blank, layout) if options.footer is None else options.footer
+    count = _footer(columns, kept, blank, layout) if footer is None else footer
     if count >= len(kept):
         raise KernwerkError("has a header but no rows.")
     if count:
         what = f"remarks below the table, starting {excerpt(_row(columns, kept[-count]))}"
-        messages.skipped(
-            lines[kept[-count:]], what, "To keep them, set data.footer=0.", options.footer is None
-        )
+        messages.skipped(lines[kept[-count:]], what, "To keep them, set data.footer=0.", footer is None)
         keep[kept[-count:]] = False
-    width = (
-        len(layout.names) if layout.names else int(np.median([len(row.cells) for row in layout.body]).round())
-    )
+    width = len(layout.names or ()) or round(median(len(row.cells) for row in layout.body))
     if (surplus := (~empty[width:]).any(axis=0) & keep).any():
         raise KernwerkError(
             f"has more cells than {'its header' if layout.names else 'usual'} in line {lines[surplus][0]}. "
@@ -78,10 +73,9 @@ def data_rows(
     span = slice(used[0], used[-1] + 1)
     is_prefix = keep[: keep.sum()].all()
     cells = [each[: keep.sum()] if is_prefix else each.filter(keep) for each in columns[span]]
-    table = RawTable(names[span], cells, lines[keep], sep, layout.names is not None)
-    if sep != " ":
-        _warn_of_swallowed_rows(table, max(2, usual - 1), messages)
-    return table
+    if context.sep != " ":
+        _warn_of_swallowed_rows(cells, lines[keep], max(2, usual - 1), context)
+    return RawTable(names[span], cells, lines[keep], layout.names is not None)
 
 
 def _row(columns: list[pa.Array], position: int) -> list[str]:
@@ -116,12 +110,12 @@ def _footer(columns: list[pa.Array], kept: np.ndarray, blank: np.ndarray, layout
     return count
 
 
-def _warn_of_swallowed_rows(table: RawTable, least: int, messages: ReadMessages) -> None:
+def _warn_of_swallowed_rows(columns: list[pa.Array], lines: np.ndarray, least: int, context: Context) -> None:
     """Of a cell that has several lines, and at least this many separators."""
-    for cells in filterfalse(is_bare, table.columns):
+    for cells in filterfalse(is_bare, columns):
         broken = np.flatnonzero(pc.match_substring(cells, "\n").to_numpy(zero_copy_only=False))
-        if len(swallowed := broken[pc.count_substring(cells.take(broken), table.sep).to_numpy() >= least]):
-            messages.warnings.append(
-                f"A quoted cell in line {table.lines[swallowed[0]]} runs over several lines that look like "
+        if len(swallowed := broken[pc.count_substring(cells.take(broken), context.sep).to_numpy() >= least]):
+            context.messages.warnings.append(
+                f"A quoted cell in line {lines[swallowed[0]]} runs over several lines that look like "
                 "rows. If its quotation mark is a slip, remove it."
             )

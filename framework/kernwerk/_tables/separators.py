@@ -12,6 +12,8 @@ from kernwerk._tables.record import Record
 NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
 #: The separator of a file with one column.
 NONE = "\x1f"
+#: Excel's first line, which names the separator.
+DECLARED = re.compile(r'(?i)"?sep=(.?)"?[,;\t]*\s*')
 
 _ROWS, _CELLS = 200, 12
 
@@ -33,7 +35,7 @@ def split(lines: Iterable[str], sep: str, whole: bool = False) -> Iterator[tuple
 
 
 def find_separator(lines: list[str], record: Record) -> str:
-    if declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', lines[0], re.IGNORECASE):
+    if (declared := DECLARED.fullmatch(lines[0])) and declared[1]:
         return declared[1]
     lines = [line for line in lines if line.strip()]
     lines = ([line for line in lines if not line.startswith("#")] or lines)[:_ROWS]

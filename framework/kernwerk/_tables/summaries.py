@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from kernwerk._tables.cells import TextColumn
+from kernwerk._tables.cells import Column, TextColumn
 from kernwerk._tables.messages import ReadMessages, excerpt
 from kernwerk._tables.numbers import among
 from kernwerk._tables.patterns import kind_of
@@ -24,21 +24,15 @@ _MAX_COLUMNS, _MAX_SUMMARIES, _WINDOW = 8, 8, 2048
 _TOLERANCE = 2e-3
 _TOTAL = r"(grand |sub|zwischen)?(total[se]?|sum|summe|(ins)?gesamt|mean|average|mittelwert):?"
 _OTHER = r"(median|sd|std|min|max):?"
-_SPREAD: tuple[Callable[..., Any], ...] = (
-    partial(np.nanstd, ddof=1),
-    np.nanstd,
-    np.nanmedian,
-    np.nanmin,
-    np.nanmax,
-)
+_SPREAD: list[Any] = [partial(np.nanstd, ddof=1), np.nanstd, np.nanmedian, np.nanmin, np.nanmax]
 
 
 def without_summaries(
-    columns: dict[str, TextColumn | pd.Series],
+    columns: dict[str, Column],
     lines: np.ndarray,
     inputs: Mapping[str, Collection[str]] | None,
     messages: ReadMessages,
-) -> dict[str, TextColumn | pd.Series]:
+) -> dict[str, Column]:
     """In a prediction, which has `inputs`, a row that could be data is kept whatever the other rows are."""
     labels = set[str]().union(*(inputs or {}).values())
     texts = {name: column for name, column in columns.items() if isinstance(column, TextColumn)}
@@ -69,11 +63,8 @@ def without_summaries(
         chances[last] = 0 if kind_of(texts[name].cells[last - 1].as_py()) in ("number", "date") else 1
     skipped = sorted(row for row, chance in chances.items() if chance < _CERTAIN and is_no_data(row))
     if kept := sorted(chances.keys() - skipped):
-        advice = (
-            f"To skip it, set data.footer={len(lines) - kept[0]}"
-            if kept[-1] == last
-            else "If it is, remove it"
-        )
+        footer = len(lines) - kept[0]
+        advice = f"To skip it, set data.footer={footer}" if kept[-1] == last else "If it is, remove it"
         messages.warnings.append(f"Line {lines[kept[0]]} may be a total or a mean, but is kept. {advice}.")
     if not skipped:
         return columns
@@ -84,7 +75,7 @@ def without_summaries(
     return {name: c.filter(keep) if isinstance(c, TextColumn) else c[keep] for name, c in columns.items()}
 
 
-def _values(column: TextColumn | pd.Series) -> np.ndarray | None:
+def _values(column: Column) -> np.ndarray | None:
     if isinstance(column, pd.Series):
         return column.to_numpy(float) if column.dtype.kind in "iuf" else None
     if column.plain or column.kind != "number":
@@ -115,15 +106,13 @@ class _Search:
     def chance(self, row: int, *expected: np.ndarray, tries: int, names: str = _TOTAL) -> float:
         """That a row of data would be as close to one of these in each column. It is 1 if this row is not."""
         cells = self.values(row)
-        unit = 10.0 ** -np.argmax(
-            [*(cells.round(digits) == cells for digits in range(12)), cells == cells], 0
-        )
+        is_round = [cells.round(digits) == cells for digits in range(12)]
+        unit = 10.0 ** -np.argmax([*is_round, ~np.isnan(cells)], 0)
         miss = np.abs(cells - np.array(expected)).min(0)
         reach = np.maximum(np.where(cells % 10, unit, np.where(cells % 100, 10, 100)) / 2, miss)
         usual = np.maximum((np.abs(self.sample - cells) <= reach).sum(0) - 1, 0) / len(self.sample)
-        chances = np.maximum(usual, 2 * reach / np.maximum(self.width, np.abs(cells - self.centre))).clip(
-            max=1
-        )
+        spread = np.maximum(self.width, np.abs(cells - self.centre))
+        chances = np.maximum(usual, 2 * reach / spread).clip(max=1)
         for a, b in ((row - 1, row - 2), (row + 1, row + 2)):  # 10, 20, 30 and 128, 256, 512 merely go on.
             if 0 <= b < self.length:
                 near, far = self.values(a), self.values(b)
@@ -170,13 +159,10 @@ class _Search:
             total, filled = total - np.nan_to_num(cells), filled - ~np.isnan(cells)
             chances = [self.chance(row, total, total / filled, tries=2) for row in rows[-count:]]
             if min(chances) < _DOUBTFUL or any(abs(row - rows[-1]) <= count for row in self.totals):
-                others = [
-                    each(self.values(rows[:-count]), axis=0) for each in _SPREAD if max(chances) >= _DOUBTFUL
-                ]
-                for index, row in enumerate(rows[-count:]):
-                    chances[index] = min(
-                        [chances[index], *(self.chance(row, x, tries=7, names=_OTHER) for x in others)]
-                    )
+                above = self.values(rows[:-count])
+                for expected in [each(above, axis=0) for each in _SPREAD if max(chances) >= _DOUBTFUL]:
+                    others = [self.chance(row, expected, tries=7, names=_OTHER) for row in rows[-count:]]
+                    chances = [*map(min, chances, others)]
                 if max(chances) < _DOUBTFUL / min(count, 2) and (chance := float(np.prod(chances))) < best:
                     best, found = chance, dict.fromkeys(rows[-count:], chance)
         return found

@@ -1,13 +1,13 @@
 """Time zones. A model learns from the clock of its training file, so later times are put on that clock."""
 
-from collections.abc import Callable
 from datetime import timezone
+from functools import partial
 from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
 
-from kernwerk._tables.record import ColumnFormat
+from kernwerk._tables.context import Context
 
 _HOUR = pd.Timedelta(hours=1)
 
@@ -41,13 +41,10 @@ def zone_of_column(times: pd.Series) -> str | None:
 
 
 def in_zone(
-    clock: pd.DatetimeIndex,
-    offsets: pd.TimedeltaIndex,
-    known: ColumnFormat | None,
-    given: str | None,
-    warn: Callable[[str], None],
+    context: Context, name: str, clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex
 ) -> pd.DatetimeIndex:
-    """The times as a column holds them. `given` is the user's zone, for the side that names none."""
+    """The times as a column holds them. The user's zone is for the side that names none."""
+    known, given, warn = context.record.get(name), context.options.zone, partial(context.warn, name)
     has_zone, lacks_zone = offsets.notna() & clock.notna(), offsets.isna() & clock.notna()
     if known is None:
         own = zone_of(clock, offsets) if offsets.nunique() == 1 else "UTC" if has_zone.any() else None
