@@ -38,29 +38,26 @@ class PlainNumbers(NamedTuple):
     gaps: set[str]
 
 
-def plain_numbers(cells: pa.Array, codes: Collection[str]) -> PlainNumbers | None:
-    """The quick way, where the first cells show the decimal mark and the gaps, and Arrow casts the rest."""
+def plain_numbers(cells: pa.Array, codes: Collection[str], late: Collection[str] = ()) -> PlainNumbers | None:
+    """The quick way, where the first cells show the decimal mark, and Arrow casts all but the gaps."""
     head = set(cells[:PROBED_CELLS].to_pylist())
-    gaps = {cell for cell in head if not _PLAIN.fullmatch(cell)} | {""}
+    gaps = {cell for cell in head if not _PLAIN.fullmatch(cell)} | {"", *late}
     marks = {mark for cell in head - gaps if not _AMBIGUOUS.fullmatch(cell) for mark in ".," if mark in cell}
-    if (
-        head <= gaps
-        or len(marks) > 1
-        or any(kind_of(cell, codes) not in ("empty", "missing") for cell in gaps)
-    ):
+    if head <= gaps or len(marks) > 1 or {kind_of(cell, codes) for cell in gaps} - {"empty", "missing"}:
         return None
     is_gap = among(cells, gaps) if len(gaps) > 1 else pc.binary_length(cells).to_numpy() == 0
-    if is_gap.any():
-        cells = pc.if_else(is_gap, None, cells)
+    digits = pc.if_else(is_gap, None, cells) if is_gap.any() else cells
     if marks == {","}:
-        cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
-    if not marks and pc.any(pc.match_substring(cells, "0x", ignore_case=True)).as_py():
+        digits = pc.replace_substring(pc.replace_substring(digits, ".", "?"), ",", ".")
+    if not marks and pc.any(pc.match_substring(digits, "0x", ignore_case=True)).as_py():
         return None  # Arrow would read 0x1F as 31.
     try:
-        numbers = cells.cast(pa.float64() if marks else pa.int64())
-    except pa.ArrowInvalid:
-        return None
-    values = np.array(numbers)
+        numbers = digits.cast(pa.float64() if marks else pa.int64())
+    except pa.ArrowInvalid:  # There may be gaps that the first cells did not show.
+        odd = set(pc.unique(cells.filter(~matches(cells, _PLAIN.pattern)))[:PROBED_CELLS].to_pylist()) - gaps
+        are_gaps = {kind_of(cell, codes) for cell in odd} == {"missing"}
+        return plain_numbers(cells, codes, odd) if are_gaps and not late else None
+    values = np.asarray(numbers).copy()  # Arrow's memory is read-only.
     if not marks and numbers.null_count and (np.abs(values) >= 2**53).any():
         return None  # Beside a gap, these whole numbers have become floats, and were rounded.
     return PlainNumbers(values, min(marks, default=None), gaps)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from statistics import median_low
 from typing import TextIO
 
 import numpy as np
@@ -42,12 +43,12 @@ def parse(body: TextIO, sep: str, width: int, sample: list[str]) -> list[pa.Arra
         others[row.number - 1] = next(split([row.text], sep, whole=True))[1]
         return "skip"
 
-    names = [str(index) for index in range(width)]
-    block = min(max(_RESERVED_BYTES // width, _MIN_BLOCK_ROWS * max(map(len, sample))), MAX_ROW_LENGTH)
+    names, lengths = [str(index) for index in range(width)], [*map(len, sample)]
+    block = max(_RESERVED_BYTES // width, _MIN_BLOCK_ROWS * median_low(lengths), 4 * max(lengths))
     try:
         batches = csv.open_csv(
             pa.PythonFile(_Utf8(body), "r"),
-            csv.ReadOptions(column_names=names, use_threads=False, block_size=4 * block),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=4 * min(block, MAX_ROW_LENGTH)),
             csv.ParseOptions(
                 delimiter=sep,
                 newlines_in_values=True,

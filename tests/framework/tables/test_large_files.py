@@ -1,0 +1,63 @@
+"""A large file is read block by block, and what comes late counts as much as its first rows."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from kernwerk import KernwerkError, read_table
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+ROWS = "n;note\n" + "7;plain\n" * 4000
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr("kernwerk._tables.files._BLOCK_BYTES", 1024)
+    monkeypatch.setattr("kernwerk._tables.parsing._RESERVED_BYTES", 0)
+
+
+def read(content, **how):
+    Path("t.csv").write_bytes(content)
+    return read_table("t.csv", **how)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_letters_and_cells_may_straddle_blocks(encoding, end):
+    text = ROWS + '8;"€\n€"\n9\n1; é \n' * 1000 + "7;plain\n" * 1000
+    frame = read(text.replace("\n", end).encode(encoding))
+    assert frame["n"].tolist() == [7] * 4000 + [8, 9, 1] * 1000 + [7] * 1000
+    assert frame["note"][4000:7000].fillna("").tolist() == ["€\n€", "", "é"] * 1000
+
+
+@pytest.mark.parametrize(
+    ("content", "how", "message"),
+    [
+        (ROWS.encode() + b"1;\xe9\n", {"encoding": "utf-8"}, "not a table in utf-8"),
+        (ROWS.encode("utf-16")[:-1], {}, "not a table in Unicode"),
+        (f'{ROWS}1;"open\n{ROWS}'.encode(), {}, "never closed"),
+        (f'{ROWS}1;"open\n2;x\n\n'.encode(), {}, "never closed"),
+    ],
+    ids=["encoding", "cut off", "long quote", "short quote"],
+)
+def test_a_late_fault_is_named(content, how, message):
+    with pytest.raises(KernwerkError, match=message):
+        read(content, **how)
+
+
+@pytest.mark.parametrize(("cell", "meant"), [("7", 7), ("7,5", 7.5), (2**60 + 1, 2**60 + 1)])
+def test_a_late_gap_leaves_the_numbers_as_they_are(cell, meant):
+    frame = read(("k;v\n" + f"a;{cell}\n" * 80 + "b;NA\nc;-\n").encode())
+    assert frame["v"].dropna().tolist() == [meant] * 80
+    assert "Read as missing: '-', 'NA'." in frame.attrs["notes"]
+
+
+def test_a_wide_file_comes_back_exactly_and_can_be_changed():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(5, 600))).add_prefix("x")
+    for part in (frame, frame.iloc[:, :3]):
+        found = read(part.to_csv(index=False).encode())
+        assert found.equals(part)
+        found.iloc[0, 0] = 0
