@@ -54,9 +54,8 @@ def read(
     frame.attrs = {"notes": context.messages.publish(path.name), "habits": context.habits}
     if options.timezone != FORMAT_2:
         formats = {name: record.get(name) or found for name, found in formats.items()}
-        frame.attrs["habits"]["record"] = Record(
-            formats, context.sep, raw.has_header, options.encoding
-        ).to_json()
+        own = Record(formats, context.sep, raw.has_header, options.encoding)
+        frame.attrs["habits"]["record"] = own.to_json()
     return frame
 
 

@@ -18,7 +18,7 @@ from kernwerk._errors import KernwerkError
 from kernwerk._tables.cells import TEXT, Column, TextColumn, Typed, as_written, trimmed
 from kernwerk._tables.codes import is_coded
 from kernwerk._tables.context import Context
-from kernwerk._tables.date_columns import to_dates, to_zoned, was_text
+from kernwerk._tables.date_columns import to_dates, to_zoned, warn_of_serial_days, was_text
 from kernwerk._tables.number_columns import check_scale, to_numbers
 from kernwerk._tables.patterns import BOOLEANS, folded
 from kernwerk._tables.record import ColumnFormat, Record
@@ -97,6 +97,8 @@ def _converted(context: Context, name: str, column: Column) -> Typed:
     if (coded := is_coded(cells, codes)).any():
         cells = cells.mask(coded)
         notes["Numbers that equal a code in data.missing are read as missing in {}."].add(name)
-    if known and known.percent and not found.sign and cells.dtype.kind in "iuf":
+    if not known and cells.dtype.kind in "iuf":
+        warn_of_serial_days(context, name, cells)
+    elif known and known.percent and not found.sign and cells.dtype.kind in "iuf":
         check_scale(context, name, cells, known)
     return cells, replace(found, missing=tuple(sorted(codes)))

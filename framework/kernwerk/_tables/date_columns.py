@@ -1,5 +1,7 @@
 """Converts a column to dates: whether the day or the month comes first, and on which clock."""
 
+import re
+
 import pandas as pd
 
 from kernwerk._errors import KernwerkError
@@ -11,6 +13,9 @@ from kernwerk._tables.options import FORMAT_2
 from kernwerk._tables.patterns import PERIOD
 from kernwerk._tables.record import ColumnFormat
 from kernwerk._tables.zones import in_zone, taken_apart, zone_of, zone_of_column
+
+_DATE_NAME = re.compile(r"(?i)(^|[\W_])(date(time)?|datum|fecha|timestamp)($|[\W_])")
+_SERIAL_DAYS = (20_000, 70_000)  # From 1954 to 2091, as a spreadsheet counts.
 
 
 def to_dates(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> Typed:
@@ -78,6 +83,13 @@ def _recorded_order(name: str, dates: Dates, known: ColumnFormat, elsewhere: set
     raise KernwerkError(
         f"has {example} in column {name!r}, and {why}. Set data.dayfirst=true or data.dayfirst=false."
     )
+
+
+def warn_of_serial_days(context: Context, name: str, cells: pd.Series) -> None:
+    """Only its name tells such a column from amounts, which is too little to convert it."""
+    if _DATE_NAME.search(name) and cells.count() and cells.dropna().between(*_SERIAL_DAYS).all():
+        advice = "They stay numbers. Format them as dates, or rename the column."
+        context.warn(name, f"seems to hold a spreadsheet's day numbers, such as {cells.min():g}. {advice}")
 
 
 def was_text(context: Context, column: TextColumn) -> bool:

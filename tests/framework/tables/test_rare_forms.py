@@ -136,3 +136,9 @@ def test_parquet_keeps_its_time_zone():
     times = pd.date_range("2020-01-01", periods=3, freq="100D", tz="Europe/Berlin")
     pd.DataFrame({"t": times, "none": times.where([False] * 3)}).to_parquet("t.parquet")
     assert read_table("t.parquet")["t"].dt.hour.tolist() == [0, 0, 0]
+
+
+def test_a_spreadsheets_day_numbers_stay_and_are_named():
+    with pytest.warns(KernwerkWarning, match="'Order_Date' seems to hold .* 45296.*Format them as dates"):
+        assert read("Order_Date,n\n45296,1\n,2\n45301.5,7\n")["Order_Date"][0] == 45296
+    read("salary,candidates,date\n45296,45296,20240105\n51000,45297,20240106\n")
