@@ -7,7 +7,6 @@ import unicodedata
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, pairwise
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
@@ -24,7 +23,6 @@ ZIP = b"PK\x03\x04"
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
 _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_BLOCK_BYTES = 1 << 20
 
 
 def existing(path: Path) -> Path:
@@ -100,9 +98,7 @@ def as_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
 
 
 def _encoding(file: BinaryIO, usual: str, messages: ReadMessages) -> str:
-    # The library decodes all that it gets, so it is spared long runs of ASCII, but for the file's start.
-    blocks = pairwise(chain([b"\xff"], iter(lambda: file.read(_BLOCK_BYTES), b"")))
-    data = b"".join(block for before, block in blocks if not (before.isascii() and block.isascii()))
+    data = file.read()
     if not (matches := from_bytes(data, cp_isolation=[*_UNICODE, usual], threshold=100)):
         raise UnicodeError
     # The library ranks by how much a text looks like prose, which signs such as − and ° spoil.

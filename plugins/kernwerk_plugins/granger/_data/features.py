@@ -55,19 +55,17 @@ def kernel_features(name: str, inputs: Tensor, kernels: Sequence[Kernel]) -> lis
     if inputs.shape[1] == 0:
         return [inputs] * len(kernels)
     complete = ~inputs.isnan().any(1)
-    inputs, features = inputs.nan_to_num(), list[Tensor]()
+    inputs, weights, features = inputs.nan_to_num(), complete.double() / complete.sum(), list[Tensor]()
     for kernel in kernels:
         block = inputs if type(kernel) is Linear else _nystrom(name, kernel, inputs[complete])(inputs)
-        size = block[complete].square().sum()
-        block = block - block[complete].mean(0)
+        size = (weights @ block.square()).sum()
+        block = block - weights @ block
         for earlier in features:
-            known = earlier[complete]
-            block = block - earlier @ (known.T @ block[complete] / known.square().sum(0)[:, None])
-        known = block[complete]
-        squares, axes = (part.flip(-1) for part in torch.linalg.eigh(known.T @ known))
+            block = block - earlier @ ((earlier.T * weights) @ block / (weights @ earlier.square())[:, None])
+        squares, axes = (part.flip(-1) for part in torch.linalg.eigh((block.T * weights) @ block))
         nonzero = (squares > 1e-8 * size) & (squares > 1e-4 * squares[:1])
         kept = nonzero.nonzero()[: max_features(inputs.shape[1]), 0]
-        features.append(block @ axes[:, kept] / (squares[kept].sum() / len(known)).sqrt())
+        features.append(block @ axes[:, kept] / squares[kept].sum().sqrt())
     return features
 
 

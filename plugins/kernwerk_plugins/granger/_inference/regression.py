@@ -6,6 +6,7 @@ it is no candidate cause.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -166,28 +167,34 @@ class Regression:
         block = self._inverse[own[:, :, None], own[:, None]]
         return orthonormal_basis(self._hat[:, own].transpose(0, 1) @ torch.linalg.inv(block))
 
+    @cached_property
+    def _by_further(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """The outputs without regressors of their own, and those with: their places, residuals and values."""
+        has_further = self._further.any(2).any(1)[self.design.local.effect]
+        groups = (mask.nonzero()[:, 0] for mask in (~has_further, has_further))
+        return [(own, self._unexplained[:, own], self._y[:, own]) for own in groups]
+
     def null_fits(self, causes: "Causes") -> Iterator[NullFit]:
         effect, basis = self.design.local.effect, causes.basis
         degrees = (self.degrees + basis.square().sum((1, 2)))[:, None, None]
-        has_further = self._further.any(2).any(1)[effect]
-
-        def without_causes(outputs: Tensor) -> Tensor:
-            return torch.baddbmm(self._unexplained[:, outputs], basis, basis.mT @ self._y[:, outputs])
-
-        if len(outputs := (~has_further).nonzero()[:, 0]):
-            yield NullFit(outputs, without_causes(outputs)[:, None], None, degrees)
+        (plain, unexplained, y), (others, other_unexplained, other_y) = self._by_further
+        if len(plain):
+            yield NullFit(plain, torch.baddbmm(unexplained, basis, basis.mT @ y)[:, None], None, degrees)
         entries = basis.shape[0] * basis.shape[1] * max(self._further.shape[2], causes.columns.shape[1])
-        for outputs in has_further.nonzero()[:, 0].split(max(1, self._batch_entries() // entries)):
-            if len(outputs):
-                own = effect[outputs]
-                further = self._further_rest[own] + torch.einsum(
-                    "ctk,cskm->cstm", basis, torch.einsum("ctk,stm->cskm", basis, self._further[own])
-                )
-                # A cause's own products are evidence for it, and so no controls.
-                is_control = (self._owners[own] != causes.nodes[:, None, None, None]).all(3)
-                further = orthonormal_basis(further * is_control[:, :, None])
-                residuals = residualised(without_causes(outputs).mT[..., None], further)
-                yield NullFit(outputs, residuals, further, degrees - further.square().sum((2, 3))[..., None])
+        count = max(1, self._batch_entries() // entries)
+        for start in range(0, len(others), count):
+            outputs, unexplained, y = (
+                v[..., start : start + count] for v in (others, other_unexplained, other_y)
+            )
+            own = effect[outputs]
+            further = self._further_rest[own] + torch.einsum(
+                "ctk,cskm->cstm", basis, torch.einsum("ctk,stm->cskm", basis, self._further[own])
+            )
+            # A cause's own products are evidence for it, and so no controls.
+            is_control = (self._owners[own] != causes.nodes[:, None, None, None]).all(3)
+            further = orthonormal_basis(further * is_control[:, :, None])
+            residuals = residualised(torch.baddbmm(unexplained, basis, basis.mT @ y).mT[..., None], further)
+            yield NullFit(outputs, residuals, further, degrees - further.square().sum((2, 3))[..., None])
 
     def product_pairs(self) -> Iterator["ProductPairs"]:
         """Each cause that is a factor in one of an effect's products."""

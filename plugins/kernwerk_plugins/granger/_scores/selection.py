@@ -1,6 +1,6 @@
 """Chooses lags, penalty and sharing for the additive model, by held-out prediction error."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -60,11 +60,12 @@ def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
 
 
 def tune(
-    design: Design, problem: AdditiveProblem, gains: Tensor, strengths: Sequence[float] = _STRENGTHS
+    design: Design, problem: AdditiveProblem, gains: Tensor, near: TunedModel | None = None
 ) -> TunedModel:
-    solution, best = None, None
-    for strength in strengths:
-        iterations = _PATH_ITERATIONS if best else 2 * _PATH_ITERATIONS
+    """The path starts at the top, or from a model that is `near`, one step above its strength."""
+    solution, best = near and near.solution, None
+    for strength in _STRENGTHS[max(_STRENGTHS.index(near.strength) - 1, 0) if near else 0 :]:
+        iterations = _PATH_ITERATIONS if solution else 2 * _PATH_ITERATIONS
         solution = batched_block_descent(problem, strength, gains, iterations, solution)
         errors = problem.held_out_errors(solution)
         tuned = TunedModel(design, problem, strength, errors, mean_log_error(errors, design.ranks), solution)
@@ -110,7 +111,7 @@ def tune_with_sharing(design: Design, learn_outputs: bool) -> TunedModel:
     best = plain = tune_plainly(design, learn_outputs)
     for sharing in _SHARINGS if design.nodes > 2 else ():
         gains = shared_gains(plain.solution, design, sharing)
-        found = tune(design, plain.problem, gains, _strengths_from(plain.strength))
+        found = tune(design, plain.problem, gains, plain)
         if found.loss >= best.loss:
             break
         best = replace(found, sharing=sharing, pilot_strength=plain.strength)
@@ -120,7 +121,7 @@ def tune_with_sharing(design: Design, learn_outputs: bool) -> TunedModel:
 def own_past_errors(tuned: TunedModel) -> Tensor:
     """Of each node's additive model on its own past, or of "same as last time" where that does better."""
     design, gains = tuned.design, plain_gains(tuned.design)
-    errors = tune(design, tuned.problem, gains * (gains > 1), _strengths_from(tuned.strength)).errors
+    errors = tune(design, tuned.problem, gains * (gains > 1), tuned).errors
     unchanged = persistence_errors(design)
     return torch.where(unchanged.mean(0) < errors.mean(0), unchanged, errors)
 
@@ -130,17 +131,13 @@ def persistence_errors(design: Design) -> Tensor:
     return squared_errors(design, design.local.y - design.past(1)[:, design.own_outputs])
 
 
-def _strengths_from(strength: float) -> Sequence[float]:
-    return _STRENGTHS[max(_STRENGTHS.index(strength) - 1, 0) :]
-
-
 def fit_all_rows(tuned: TunedModel, learn_outputs: bool) -> tuple[BatchedSolution, Tensor]:
     """The solution for this rank's effects, and its (rows, outputs) residuals."""
     design, pilot = tuned.design, None
     problem = AdditiveProblem(design, torch.ones_like(design.trains[:1]), learn_outputs)
     gains = plain_gains(design)
     if tuned.sharing:
-        pilot = batched_block_descent(problem, tuned.pilot_strength, gains, _FINAL_ITERATIONS)
+        pilot = batched_block_descent(problem, tuned.pilot_strength, gains, 2 * _PATH_ITERATIONS)
         gains = shared_gains(pilot, design, tuned.sharing)
     solution = batched_block_descent(problem, tuned.strength, gains, _FINAL_ITERATIONS, pilot)
     return solution, problem.unexplained(solution)[0]

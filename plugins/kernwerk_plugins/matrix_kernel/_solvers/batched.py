@@ -104,12 +104,19 @@ class BatchedProblem:
 
 
 class _LiveProblem(BatchedProblem):
-    """A problem in which each output has only its live features, padded with dead ones to one number."""
+    """A problem in which each output has only its live features and blocks, padded with dead ones."""
 
-    def __init__(self, whole: BatchedProblem, is_live: Tensor, count: int) -> None:
+    def __init__(self, whole: BatchedProblem, live_blocks: Tensor, is_live: Tensor, count: int) -> None:
         vars(self).update(vars(whole))
         self.index = is_live.float().topk(count, 1, sorted=False).indices
-        self._is_live, self._block = is_live.gather(1, self.index), whole._block[self.index]
+        self._is_live = is_live.gather(1, self.index)
+        #: (folds, blocks, tasks): each task's live blocks, and at least one dead one for the padding.
+        blocks = min(int(live_blocks.sum(1).max()) + 1, live_blocks.shape[1])
+        self.blocks = live_blocks.float().topk(blocks, 1).indices
+        places = torch.arange(blocks, device=self.blocks.device)[:, None].expand_as(self.blocks)
+        places = torch.full_like(live_blocks, blocks - 1, dtype=torch.long).scatter_(1, self.blocks, places)
+        self._block = places[:, :, self._task].gather(1, whole._block[self.index])
+        self._shape = len(places), blocks, places.shape[2]
         self._cross = self.packed(whole._cross)
         self._diagonal = whole._diagonal.expand_as(is_live).gather(1, self.index)
         rows, features = self.index.mT.contiguous(), is_live.shape[1]
@@ -215,15 +222,15 @@ def _screened(
     vectors: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     solution = _make_solution(problem, strength, gains, coefficients, values, vectors)[0]
-    is_live = (solution.violations > 1) | (solution.weights > _LIVE_WEIGHT * solution.lam)
-    gains, is_live = gains * is_live, problem._for_coefficients(is_live)
+    live_blocks = (solution.violations > 1) | (solution.weights > _LIVE_WEIGHT * solution.lam)
+    gains, is_live = gains * live_blocks, problem._for_coefficients(live_blocks)
     count, features = max(1, int(is_live.sum(1).max()) if is_live.numel() else 1), is_live.shape[1]
-    is_small = _MIN_SHRINKAGE * count**2 < problem._factors[-1][0].numel()
+    is_small = is_live.numel() > 0 and _MIN_SHRINKAGE * count**2 < problem._factors[-1][0].numel()
     if not is_small or max(count**2 * is_live.shape[2], features**2) * len(is_live) > _MAX_GATHERED:
         return _iterated(problem, strength, gains, iterations, coefficients * is_live, values, vectors)
-    live = _LiveProblem(problem, is_live, count)
+    live = _LiveProblem(problem, live_blocks, is_live, count)
     packed, values, vectors = _iterated(
-        live, strength, gains, iterations, live.packed(coefficients), values, vectors
+        live, strength, gains.gather(1, live.blocks), iterations, live.packed(coefficients), values, vectors
     )
     return torch.zeros_like(coefficients).scatter_(1, live.index, packed), values, vectors
 
