@@ -17,6 +17,8 @@ from reproductions.public_data import data_file
 
 SERIES = ("danube", "web_server", "ingestion", "netsim", "finance", "traffic")
 PEER_LAGS = 3
+# Without this limit on its conditioning sets, PCMCI+ tries their many subsets on the denser graphs.
+PEER_CONDITIONS = 3
 
 #: Scores and the selected edges, each (causes, effects). A method that selects none has None.
 Found = tuple[np.ndarray, np.ndarray | None]
@@ -94,7 +96,7 @@ def pcmci_plus(trials: np.ndarray) -> tuple[Found, Found]:
     from tigramite.pcmci import PCMCI
 
     method = PCMCI(DataFrame(trials, analysis_mode="multiple"), ParCorr())
-    found = method.run_pcmciplus(tau_min=0, tau_max=PEER_LAGS, pc_alpha=0.01)
+    found = method.run_pcmciplus(tau_min=0, tau_max=PEER_LAGS, pc_alpha=0.01, max_conds_dim=PEER_CONDITIONS)
     sizes, arrows = np.abs(found["val_matrix"]), found["graph"] == "-->"
     return (sizes[:, :, 1:].max(2), arrows[:, :, 1:].any(2)), (sizes.max(2), arrows.any(2))
 
