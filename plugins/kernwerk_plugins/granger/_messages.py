@@ -32,7 +32,7 @@ class Messages:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def format_names(names: Sequence[str], quoted: bool = True) -> str:

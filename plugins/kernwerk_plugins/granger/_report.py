@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from kernwerk import Result
 from kernwerk.report import Bars, Block, HeatMap, Lines, Note, Table
+from kernwerk_plugins.granger._messages import counted
 from kernwerk_plugins.granger._result import GrangerResult, graph_block, shown_edges
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ def _shapes(found: GrangerResult) -> list[Block]:
     named = {name: f"mean of {name}, standardised" if grouped else name for name, grouped in is_group.items()}
     blocks: list[Block] = []
     for cause, effect, lag in edges[["cause", "effect", "lag"]].head(_MAX_SHAPES).values:
-        own, before = shapes.get_group((cause, effect)), f"{lag} step{'s' * (lag != 1)} before"
+        own, before = shapes.get_group((cause, effect)), f"{counted(lag, 'step')} before"
         curve = {"": (own["value"].tolist(), own["contribution"].tolist())}
         blocks.append(
             Lines(

@@ -1,7 +1,7 @@
 """The settings of an analysis, and their checks."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -33,6 +33,7 @@ class Settings:
     stability: int = 0
 
     def __post_init__(self) -> None:
+        exhaust_iterators(self)
         if isinstance(self.lags, str):
             check_choice("lags", self.lags, ["auto"])
         else:
@@ -82,6 +83,13 @@ class Settings:
         if allowed.sum() == len(nodes):
             raise KernwerkError("causes and forbidden leave no edge to look for. Allow at least one.")
         return allowed
+
+
+def exhaust_iterators(frozen: Any) -> None:
+    """Make lists of fields such as zip(causes, effects), which could be read only once."""
+    vars(frozen).update(
+        {name: [*value] for name, value in vars(frozen).items() if isinstance(value, Iterator)}
+    )
 
 
 def matching(setting: str, given: Any, names: Sequence[str]) -> list[int]:

@@ -133,7 +133,7 @@ class Analysis:
     def _lags(self, series: Series, memory: MemoryPlan) -> tuple[int, dict[int, float]]:
         if self.settings.lags != "auto":
             return self.settings.lags, {}
-        wanted = selection.lag_candidates(series)
+        wanted = selection.lag_candidates(series, self.messages)
         if (fitting := [*filter(memory.fits, wanted)]) != wanted:
             self.messages.warn(
                 f"Lags above {fitting[-1]} were not tried, because they would not fit in memory."

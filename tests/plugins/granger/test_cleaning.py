@@ -127,6 +127,29 @@ def test_a_column_that_is_a_combination_of_others_is_named_and_erases_nothing(fi
     assert not result.same_step["selected"].any()
 
 
+def test_a_redundant_column_keeps_its_own_past():
+    frame = pd.DataFrame(slow(0, 500, 3, 0.7), columns=list("abc")).assign(total=lambda f: f["a"] + f["b"])
+    assert selected(granger(frame, lags=1).edges) == set()
+
+
+def test_only_candidate_causes_can_make_a_column_redundant():
+    result = granger(pair().assign(twin=lambda f: f["a"]), lags=1, causes=["twin", "c"])
+    assert selected(result.edges) == {("twin", "b")}
+
+
+def test_a_text_covariate_is_not_transformed_and_its_empty_cell_counts_once():
+    frame = np.exp(pair()).assign(shift=[None, *["day", "night", "late"] * 99, "day", "day"])
+    result = granger(frame, lags=1, covariates="shift", transform={"*": "log"})
+    assert selected(result.edges) == {("a", "b")}
+    assert said(result, "1 missing value in 'shift'")
+
+
+def test_an_outlier_is_placed_by_the_name_of_its_trial():
+    frame = pair().assign(t=np.arange(300) % 100, who=np.repeat(["zoe", "al", "mo"], 100))
+    frame.loc[107, "c"] = 500
+    assert said(granger(frame, lags=1, time="t", trial="who"), "7 in trial al")
+
+
 def test_a_lagged_copy_is_named():
     result = granger(pair().assign(copy=lambda f: f["a"].shift())[1:], lags=2)
     assert said(result, "The past of 'a', 'copy' follows in part")

@@ -46,6 +46,29 @@ def test_a_factor_of_a_product_has_its_own_lag_and_no_sign():
     np.testing.assert_allclose(edges[["size", "gain"]], [[1, 0.5]] * 2, atol=0.15)
 
 
+def test_a_product_of_one_cause_at_two_lags_has_a_size_and_no_sign():
+    x = np.random.default_rng(0).normal(size=(500, 3))
+    x[2:, 1] += x[1:-1, 0] * x[:-2, 0]
+    edge = granger(x, lags=2).edges.iloc[0]
+    assert (edge["cause"], edge["effect"], edge["sign"]) == ("x0", "x1", 0)
+    assert (edge["size"], edge["gain"]) == pytest.approx((1, 0.5), abs=0.15)
+
+
+def test_settings_may_be_iterators():
+    result = granger(pair(), lags=1, forbidden=zip("a", "b", strict=True), seasons=iter([7]))
+    assert (selected(result.edges), result.choices["seasons"]) == (set(), [7])
+
+
+def test_a_strong_own_past_takes_nothing_from_a_joint_score():
+    def score(memory):
+        x = np.random.default_rng(0).normal(size=(400, 3))
+        for t in range(1, 400):
+            x[t, 2] += memory * x[t - 1, 2] + x[t - 1, 0] * x[t - 1, 1]
+        return granger(x, lags=1, form="joint").edges["score"][0]
+
+    assert score(0.8) == pytest.approx(score(0), rel=0.25)
+
+
 def test_a_link_within_a_step_is_no_edge_and_raises_the_combined_score_both_ways():
     mixing = np.eye(5)
     mixing[0, 1:3], mixing[1, 2] = (0.6, 0.36), 0.6

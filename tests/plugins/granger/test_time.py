@@ -49,6 +49,14 @@ CLOCKS = {
     "year and its day": {"year": DAYS.year, "doy": DAYS.day_of_year},
     "year, month, day and hour": {"y": HOURS.year, "m": HOURS.month, "d": HOURS.day, "h": HOURS.hour},
     "date and time": {"Date": HOURS.normalize(), "Time": HOURS.strftime("%H.%M.%S")},
+    "date and a spreadsheet's time": {
+        "date": HOURS.normalize(),
+        "time": pd.Timestamp("1899-12-30") + (HOURS - HOURS.normalize()),
+    },
+    "date and half hour": {"date": DAYS[np.arange(ROWS) // 48], "slot": np.arange(ROWS) % 48 + 1},
+    "working days and one Saturday": {
+        "when": pd.bdate_range("2021", periods=ROWS - 1).union(pd.to_datetime(["2021-02-06"]))
+    },
     "date and hour": {"dteday": HOURS.strftime("%Y-%m-%d"), "hr": HOURS.hour},
 }
 
@@ -112,3 +120,45 @@ def test_a_file_with_the_newest_row_first_keeps_the_arrow():
 def test_a_time_that_repeats_is_named():
     with pytest.raises(KernwerkError, match=r"repeats a value, 2021-10-25\..*several columns"):
         ordered(pair(ROWS).assign(day=HOURS.normalize()), "day")
+
+
+def starts(frame, time=None):
+    return np.flatnonzero(ordered(frame, time)[0].run_length == 0).tolist()
+
+
+@pytest.mark.parametrize(("name", "values"), [("monat", [6, 7, 8, 9]), ("month", [1, 2, 3, 4])])
+def test_months_that_never_occur_are_gaps(name, values):
+    frame = pair(40).assign(year=2000 + np.arange(40) // 4, **{name: values * 10})
+    assert starts(frame, ["year", name]) == [*range(0, 40, 4)]
+
+
+def test_the_week_alone_is_not_the_time_if_there_is_a_year():
+    frame = pair(50).assign(**{name: values[:50] for name, values in CLOCKS["year and week"].items()})
+    np.testing.assert_array_equal(ordered(frame)[0].values, pair(50))
+
+
+@pytest.mark.parametrize("fault", [DAYS[4], pd.NaT])
+def test_dates_that_cannot_order_the_rows_get_a_warning(fault):
+    frame, messages = pair(ROWS).assign(date=DAYS.where(np.arange(ROWS) != 5, fault)), Messages()
+    read_panel(frame, ColumnRoles(features=["a", "b"]), messages)
+    assert "'date' cannot order them" in messages.warnings[0]
+
+
+def test_a_text_covariate_does_not_hide_a_time_in_two_columns():
+    frame = pair(ROWS).assign(**CLOCKS["year and month"], rule=["old", "new"] * (ROWS // 2))
+    panel = read_panel(frame[::-1], ColumnRoles(covariates="rule"), Messages())
+    np.testing.assert_array_equal(panel.values[:, panel.series], pair(ROWS))
+
+
+def test_positions_in_groups_count_a_time_column_that_was_not_named():
+    frame = pair(ROWS).assign(t=range(ROWS))[["t", "a", "b", "c"]]
+    panel = read_panel(frame, ColumnRoles(groups={"one": [1], "two": [2, 3]}), Messages())
+    assert (panel.channels, panel.nodes) == (["a", "b", "c"], {"one": [0], "two": [1, 2]})
+
+
+def test_a_weekly_season_is_found_in_trials_that_start_on_different_days():
+    days = np.arange(ROWS) + 2 * (np.arange(ROWS) // 25)
+    frame = pair(ROWS) + 4 * ((days[:, None] + np.arange(3)) % 7 == 0)
+    frame = frame.assign(date=DAYS[0] + pd.to_timedelta(days, "D"), stay=np.arange(ROWS) // 25)
+    result = granger(frame, lags=1, trial="stay")
+    assert (result.choices["seasons"], selected(result.edges)) == ([7], {("a", "b")})

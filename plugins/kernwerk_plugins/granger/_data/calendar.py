@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from contextlib import suppress
 from functools import reduce
+from operator import add
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 UNITS = ("date", "year", "quarter", "month", "week", "day", "time", "hour", "minute", "second")
 
 _DAY = 86400
+# How many of each unit make the next, for data that never have the last ones.
+_CYCLES = {"quarter": 4, "month": 12, "week": 52, "hour": 24, "minute": 60, "second": 60}
+_SECONDS = {"hour": 3600, "minute": 60, "second": 1}
+# A day of the week that occurs in fewer of the weeks is no working day.
+_MIN_WEEK_SHARE = 0.1
 # In working days. A longer break is a gap, and so are breaks that come more often than the share.
 _MAX_HOLIDAY, _MAX_HOLIDAY_SHARE = 4, 0.1
 # One for each rule of summer time that is in wide use.
@@ -61,12 +67,23 @@ def joined(parts: pd.DataFrame) -> pd.Series:
         days = pd.DataFrame(dict(zip(("year", "month", "day"), columns, strict=False)))
         columns[:3] = [pd.to_datetime(days, errors="coerce")]
     if columns[0].dtype.kind == "M":
-        for part, seconds in zip(columns[1:], (3600, 60, 1), strict=False):
-            columns[0] = columns[0] + (
-                part if part.dtype.kind == "m" else pd.to_timedelta(part * seconds, "s")
-            )
-        return columns[0].rename(", ".join(names))
+        spans = [_as_span(part, unit) for part, unit in zip(columns[1:], _SECONDS, strict=False)]
+        if all(span is not None for span in spans):
+            return reduce(add, spans, columns[0]).rename(", ".join(names))
+        columns[0] = (columns[0] - columns[0].min()).dt.days
     return reduce(_carried, columns).rename(", ".join(names))
+
+
+def _as_span(part: pd.Series, unit: str) -> pd.Series | None:
+    """A part that follows a date, in `unit` unless its name gives another. None if it is too large."""
+    import pandas as pd
+
+    if part.dtype.kind in "mM":  # Spreadsheets give a time of day a date of their own.
+        return part if part.dtype.kind == "m" else part - part.dt.normalize()
+    unit = name if (name := str(part.name).casefold()) in _SECONDS else unit
+    return (
+        pd.to_timedelta(part * _SECONDS[unit], "s") if part.max() <= _CYCLES[unit] or unit == name else None
+    )
 
 
 def _as_part(column: pd.Series) -> pd.Series:
@@ -103,7 +120,9 @@ def _carried(coarse: pd.Series, fine: pd.Series) -> pd.Series:
     usual = {53: 52, 366: 365}.get(fine.max(), fine.max())
     extra = (lengths - usual).clip(lower=0)
     step = np.diff(np.unique(fine)).min() if fine.nunique() > 1 else 1
-    return coarse * (usual - fine.min() + step) + coarse.map(extra.cumsum() - extra) + fine
+    # A count starts at 0 or at its first step, so data that start later have a gap.
+    cycle = max(usual - min(fine.min(), step) + step, _CYCLES.get(str(fine.name).casefold(), 0))
+    return coarse * cycle + coarse.map(extra.cumsum() - extra) + fine
 
 
 def not_a_time(column: pd.Series) -> KernwerkError:
@@ -142,12 +161,14 @@ def _steps(clock: np.ndarray, trial: np.ndarray) -> np.ndarray:
 
 
 def _working_days(times: pd.Series, trial: np.ndarray, messages: Messages) -> tuple[np.ndarray, int] | None:
-    """None unless some day of the week never occurs."""
+    """None unless some day of the week hardly occurs."""
     days = times.dt.tz_localize(None).to_numpy().astype("datetime64[D]")
-    week = np.isin(np.arange(7), times.dt.day_of_week)
+    counts = np.bincount(times.dt.day_of_week, minlength=7)
+    week = counts > _MIN_WEEK_SHARE * counts.max()
     if week.all() or np.ptp(days).astype(int) < 14:
         return None
-    clock = np.busday_count(days.min(), days, week.tolist())
+    extra = np.unique(days[~week[times.dt.day_of_week]])
+    clock = np.busday_count(days.min(), days, week.tolist()) + extra.searchsorted(days)
     if not (steps := _steps(clock, trial)).all():
         return None
     breaks = ((steps > 1) & (steps <= _MAX_HOLIDAY + 1)).sum()

@@ -33,6 +33,11 @@ class CleanedPanel:
     redundant: list[int]
 
     @property
+    def inputs(self) -> dict[str, list[int]]:
+        """Each node's channels that are not redundant."""
+        return {name: [c for c in own if c not in self.redundant] for name, own in self.panel.nodes.items()}
+
+    @property
     def leverage(self) -> np.ndarray:
         """For each row, the fraction of its noise that was removed with the evoked response."""
         shared = np.bincount(self.panel.time_index)[self.panel.time_index]
@@ -43,7 +48,7 @@ def clean(panel: Panel, settings: Settings, messages: Messages) -> CleanedPanel:
     panel = without_outliers(panel, bool(settings.remove_outliers), messages)
     values, means, scales = standardised(panel.values)
     panel = replace(panel, values=values)
-    redundant = redundant_channels(panel, messages)
+    redundant = redundant_channels(panel, settings.allowed([*panel.nodes]).sum(1) > 1, messages)
     values, offsets, evoked = without_trial_effects(
         panel, settings.remove_offsets, settings.remove_evoked, messages
     )
@@ -53,7 +58,8 @@ def clean(panel: Panel, settings: Settings, messages: Messages) -> CleanedPanel:
     # An evoked response holds every function of time that the trials share, whether it is removed or kept.
     is_wanted = settings.remove_evoked is not False or panel.trials == 1
     searches = settings.searches_seasons and is_wanted, bool(settings.trends) and is_wanted
-    if terms := [] if evoked else find_terms(panel, given, *searches, offsets):
+    is_in_response = evoked and np.array_equal(panel.step, panel.trial_step)
+    if terms := [] if is_in_response else find_terms(panel, given, *searches, offsets):
         values = values.copy()
         values[:, panel.series], has = subtracted(
             values[:, panel.series], terms, panel, offsets, selective=True

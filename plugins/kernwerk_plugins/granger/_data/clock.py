@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,8 +26,10 @@ class Clock:
     #: The table's rows by trial and time. The other arrays are in that order.
     order: np.ndarray
     trial: np.ndarray
-    #: Counts time steps, the missing ones too, and is shared by the trials.
+    #: Both count time steps, the missing ones too. Seasons follow the first, and a response the second. They
+    #: differ for trials at different dates, which the second lines up by their starts.
     step: np.ndarray
+    trial_step: np.ndarray
     #: The number of consecutive rows before each.
     run_length: np.ndarray
     #: What to call each row in a message.
@@ -39,19 +40,25 @@ class Clock:
 
 def find_clock(frame: pd.DataFrame, trial: np.ndarray, taken: Collection[str], messages: Messages) -> Clock:
     """By the columns that show themselves to be the time, or else by the order of the rows."""
-    candidates = [
-        name
-        for name, dtype in frame.dtypes.items()
-        if name not in taken and (name.casefold() in _TIME_NAMES or dtype.kind in "OmM")
-    ]
-    for names in [[name] for name in candidates] + [candidates] * (len(candidates) > 1):
-        with suppress(KernwerkError):
+    free = {name: dtype for name, dtype in frame.dtypes.items() if name not in taken}
+    candidates = [name for name in free if name.casefold() in _TIME_NAMES or free[name].kind in "OmM"]
+    dated = [name for name in candidates if as_time(frame[name].dropna()).dtype.kind in "mM"]
+    parts = [name for name in candidates if name in dated or name.casefold() in UNITS]
+    # A date is the whole time if it can be. A number such as the week may be only a part of it.
+    choices = [*zip(dated), (*parts,), *zip(candidates), (*candidates,)]
+    failure = None
+    for names in filter(None, dict.fromkeys(choices)):
+        try:
             clock = read_clock(frame, names, trial, own := Messages())
-            is_dated = as_time(frame[names[0]]).dtype.kind in "mM"
-            if is_dated or (clock.is_even and names[0].casefold() in _TIME_NAMES):
-                messages.note(f"The time is taken from {format_names(names)}.")
-                messages.extend(own)
-                return clock
+        except KernwerkError as error:
+            failure = failure or error
+            continue
+        if names[0] in dated or (clock.is_even and names[0].casefold() in _TIME_NAMES):
+            messages.note(f"The time is taken from {format_names(names)}.")
+            messages.extend(own)
+            return clock
+    if dated:
+        messages.warn(f"The rows are taken as oldest first, as {dated[0]!r} cannot order them. {failure}")
     if frame.index.dtype.kind in "iuf" and (frame.index.to_series().groupby(trial).diff() < 0).mean() > 0.25:
         messages.warn(
             "The index does not rise, but the rows are taken as oldest first. If the index is the time, call "
@@ -59,7 +66,8 @@ def find_clock(frame: pd.DataFrame, trial: np.ndarray, taken: Collection[str], m
         )
     order = trial.argsort(kind="stable")
     labels = np.char.add("row ", (order + 1).astype(str))
-    return _clock(order, trial[order], np.arange(len(order), dtype=float), 0, labels, [], messages)
+    clock = _clock(order, trial[order], np.arange(len(order), dtype=float), 0, labels, [], messages)
+    return replace(clock, step=clock.trial_step)
 
 
 def read_clock(frame: pd.DataFrame, names: Sequence[str], trial: np.ndarray, messages: Messages) -> Clock:
@@ -69,7 +77,14 @@ def read_clock(frame: pd.DataFrame, names: Sequence[str], trial: np.ndarray, mes
     order = np.lexsort((numbers, trial))
     shown = times if times.dtype.kind == "M" or len(names) == 1 else parts.astype(str).agg(" ".join, axis=1)
     labels = shown.astype(str).to_numpy(str)[order]
-    return _clock(order, trial[order], numbers[order], holiday, labels, names, messages)
+    clock = _clock(order, trial[order], numbers[order], holiday, labels, names, messages)
+    is_calendar = times.dtype.kind == "M" or len(names) > 1
+    return clock if is_calendar and is_dense(clock.step) else replace(clock, step=clock.trial_step)
+
+
+def is_dense(step: np.ndarray) -> bool:
+    """Where the rows are thinly scattered over time, a grid of frequencies would be vast."""
+    return bool(step.max() <= 20 * len(step))
 
 
 def complete(column: pd.Series) -> pd.Series:
@@ -115,4 +130,5 @@ def _clock(
     firsts, lasts = times[np.r_[True, ~continues]], times[np.r_[~continues, True]]
     # Trials whose times overlap share a clock. Others are lined up by their starts.
     origin = times.min() if firsts.max() < lasts.min() else firsts[trial]
-    return Clock(order, trial, ((times - origin) / step).round(), run_length, labels, names, is_even)
+    overall, in_trial = (((times - start) / step).round() for start in (times.min(), origin))
+    return Clock(order, trial, overall, in_trial, run_length, labels, names, is_even)

@@ -1,5 +1,7 @@
 """Finds columns that are linear combinations of others. The test could credit none of them with an effect."""
 
+from itertools import compress
+
 import numpy as np
 
 from kernwerk_plugins.granger._data.panel import Panel
@@ -11,13 +13,17 @@ _TOLERANCE = 1e-4
 _MIN_WEIGHT = 0.02
 
 
-def redundant_channels(panel: Panel, messages: Messages) -> list[int]:
+def redundant_channels(panel: Panel, is_cause: np.ndarray, messages: Messages) -> list[int]:
     """One channel of each combination that spans several nodes: that of most weight, as a total has.
 
-    Differences are compared, because series that merely share a trend would pass for dependent.
+    Only the nodes that may be causes count. Differences are compared, because series that merely share a
+    trend would pass for dependent.
     """
     steps = panel.differences(panel.values[:, panel.series])[panel.rows(1)]
-    channels = np.flatnonzero(steps.std(0) > 1e-9 * np.abs(steps).max(0))
+    channels = np.unique(np.concatenate([*compress(panel.nodes.values(), is_cause)]))
+    channels = channels[(steps.std(0) > 1e-9 * np.abs(steps).max(0))[channels]]
+    if not len(channels):
+        return []
     steps = (steps - steps.mean(0))[:, channels]
     steps /= np.linalg.norm(steps, axis=0)
     correlations = steps.T @ steps

@@ -39,10 +39,15 @@ class Series:
     ) -> "Series":
         """Features are many small calls, so they are made on the CPU."""
         panel, values = cleaned.panel, torch.from_numpy(cleaned.panel.values)
+        inputs = cleaned.inputs
+        # A node that is all redundant causes no other, but keeps its features, which are its own past.
+        allowed = allowed & np.array([*map(bool, inputs.values())])[:, None] | np.eye(
+            len(allowed), dtype=bool
+        )
 
         def node(name: str) -> NodeFeatures:
-            inputs = [channel for channel in panel.nodes[name] if channel not in cleaned.redundant]
-            return make_node(name, values[:, panel.nodes[name]], values[:, inputs], kernels)
+            own = panel.nodes[name]
+            return make_node(name, values[:, own], values[:, inputs[name] or own], kernels)
 
         covariates = [values[:, :0]]
         for name, own in panel.covariates.items():

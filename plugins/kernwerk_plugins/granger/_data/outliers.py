@@ -58,7 +58,7 @@ def _excess(values: np.ndarray) -> np.ndarray:
 
 def _label(panel: Panel, row: int) -> str:
     is_unique = panel.trials == 1 or panel.labels[row].startswith("row ")
-    return f"{panel.labels[row]}" + ("" if is_unique else f" in trial {panel.trial[row] + 1}")
+    return f"{panel.labels[row]}" + ("" if is_unique else f" in trial {panel.trial_labels[row]}")
 
 
 def _warn_of_spikes(panel: Panel, spikes: np.ndarray, messages: Messages) -> None:

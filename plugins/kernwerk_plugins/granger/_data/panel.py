@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from kernwerk import KernwerkError, find_columns, group_columns, numeric_columns
 from kernwerk_plugins.granger._data.clock import complete, find_clock, read_clock
 from kernwerk_plugins.granger._messages import Messages, counted, format_names
-from kernwerk_plugins.granger._settings import as_names, matching
+from kernwerk_plugins.granger._settings import as_names, exhaust_iterators, matching
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,6 +33,9 @@ class ColumnRoles:
     features: Any = None
     covariates: Any = None
 
+    def __post_init__(self) -> None:
+        exhaust_iterators(self)
+
 
 @dataclass(frozen=True)
 class Panel:
@@ -44,8 +48,11 @@ class Panel:
     #: For each row, as in `Clock`.
     trial: np.ndarray
     step: np.ndarray
+    trial_step: np.ndarray
     run_length: np.ndarray
     labels: np.ndarray
+    #: For each row, what the user calls its trial.
+    trial_labels: np.ndarray
 
     @property
     def trials(self) -> int:
@@ -58,8 +65,8 @@ class Panel:
 
     @cached_property
     def time_index(self) -> np.ndarray:
-        """Numbers the steps that occur."""
-        return np.unique(self.step, return_inverse=True)[1]
+        """Numbers the steps that occur in the trials."""
+        return np.unique(self.trial_step, return_inverse=True)[1]
 
     def rows(self, lags: int, ignore_missing: bool = False) -> np.ndarray:
         """The rows that are complete, with as many complete rows right before them."""
@@ -84,8 +91,10 @@ class Panel:
             values=self.values[kept],
             trial=np.unique(self.trial[kept], return_inverse=True)[1],
             step=self.step[kept],
+            trial_step=self.trial_step[kept],
             run_length=self.run_length[kept] - count,
             labels=self.labels[kept],
+            trial_labels=self.trial_labels[kept],
         )
 
     def differences(self, values: np.ndarray) -> np.ndarray:
@@ -98,18 +107,20 @@ def read_panel(data: Any, roles: ColumnRoles, messages: Messages) -> Panel:
 
     frame, time, trial = _table(data, as_names(roles.time), roles.trial)
     time, trials = find_columns(frame, time), find_columns(frame, [] if trial is None else [str(trial)])
-    labels = pd.factorize(complete(frame[trials[0]]))[0] if trials else np.zeros(len(frame), int)
+    labels, trial_labels = pd.factorize(complete(frame[trials[0]]) if trials else np.zeros(len(frame), int))
     covariates = _chosen("covariates", roles.covariates, list(frame)) if as_names(roles.covariates) else []
+    series = [name for name in frame if name not in (*time, *trials, *covariates)]
+    groups = _members(roles.groups, series) if roles.features is None else None
     if time:
         clock = read_clock(frame, time, labels, messages)
     else:
         # Any other column may be the time, unless it is named as a series.
-        named = [roles.features, *(roles.groups.values() if isinstance(roles.groups, Mapping) else ())]
-        taken = {*trials, *(name for each in named for name in as_names(each))}
+        taken = {*trials, *as_names(roles.features), *chain(*(groups or {}).values())}
         clock = find_clock(_with_index(frame), labels, taken, messages)
-    series = [name for name in frame if name not in (*clock.columns, *trials, *covariates)]
-    series = series if roles.features is None else _chosen("features", roles.features, series)
-    channels, nodes = _nodes(series, roles.groups, messages)
+    series = [name for name in series if name not in clock.columns]
+    if roles.features is not None:
+        groups = _members(roles.groups, series := _chosen("features", roles.features, series))
+    channels, nodes = _nodes(series, groups, messages)
     try:
         values = numeric_columns(frame, channels, allow_missing=True).numpy()
     except KernwerkError as error:
@@ -121,8 +132,10 @@ def read_panel(data: Any, roles: ColumnRoles, messages: Messages) -> Panel:
         values, channels = np.c_[values, own], channels + [name] * own.shape[1]
     if empty := [name for name, column in zip(channels, values.T, strict=True) if np.isnan(column).all()]:
         raise KernwerkError(f"No value at all is in {format_names(empty)}. Leave such columns out.")
-    rows = clock.trial, clock.step, clock.run_length, clock.labels
-    return Panel(values[clock.order], channels, nodes, positions, *rows)
+    rows = clock.trial, clock.step, clock.trial_step, clock.run_length, clock.labels
+    return Panel(
+        values[clock.order], channels, nodes, positions, *rows, np.asarray(trial_labels)[clock.trial]
+    )
 
 
 def _chosen(setting: str, given: Any, names: list[str]) -> list[str]:
@@ -179,14 +192,21 @@ def _frame_of(data: Any) -> pd.DataFrame:
     return frame.assign(trial=np.repeat(np.arange(len(trials)), [len(part) for part in trials]))
 
 
-def _nodes(
-    names: list[str], groups: Mapping[str, Any] | None, messages: Messages
-) -> tuple[list[str], dict[str, list[int]]]:
-    if groups is not None and not isinstance(groups, Mapping):
+def _members(groups: Mapping[str, Any] | None, names: list[str]) -> dict[str, list[str]] | None:
+    if groups is None:
+        return None
+    if not isinstance(groups, Mapping):
         raise KernwerkError("groups must map each node's name to a list of its columns.")
-    members = {name: [name] for name in names} if groups is None else {}
-    for label, given in (groups or {}).items():
-        members[str(label)] = [names[i] for i in group_columns(label, given, names, numbers_name=True)]
+    return {
+        str(label): [names[i] for i in group_columns(label, given, names, numbers_name=True)]
+        for label, given in groups.items()
+    }
+
+
+def _nodes(
+    names: list[str], groups: dict[str, list[str]] | None, messages: Messages
+) -> tuple[list[str], dict[str, list[int]]]:
+    members = {name: [name] for name in names} if groups is None else groups
     if len(members) < 2:
         raise KernwerkError(f"A graph needs at least two nodes, but there is {len(members)}. Add series.")
     used = {name for group in members.values() for name in group}

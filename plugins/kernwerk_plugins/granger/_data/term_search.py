@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernwerk_plugins.granger._data.clock import is_dense
 from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.granger._data.terms import TimeTerm, harmonics, subtracted, term_columns
 
@@ -68,8 +69,7 @@ def find_terms(
     terms, values = list(given), panel.values[:, panel.series]
     lags = 3 if len(panel.rows(3)) >= 100 else 1
     rows = panel.rows(lags)
-    # Where the rows are thinly scattered over time, the grid of frequencies would be vast.
-    if len(rows) < _MIN_ROWS or panel.step.max() > 20 * len(values):
+    if len(rows) < _MIN_ROWS or not is_dense(panel.step):
         return terms
     for _ in range(_MAX_ROUNDS if seasons or trends else 0):
         rest = subtracted(values, terms, panel, by_trial, selective=False)[0] if terms else values

@@ -13,12 +13,13 @@ from kernwerk_plugins.granger._settings import as_names, matching
 
 
 def transformed(panel: Panel, transform: Any, messages: Messages) -> Panel:
-    """A mapping may name covariates too, and a later key overrides an earlier one."""
+    """A mapping may name numeric covariates too, and a later key overrides an earlier one."""
     if isinstance(transform, Mapping):
+        numeric = [*range(panel.series.stop), *(own[0] for own in panel.covariates.values() if not own[1:])]
         steps = {
-            channel: tuple(as_names(given))
+            numeric[place]: tuple(as_names(given))
             for key, given in transform.items()
-            for channel in matching("transform", key, panel.channels)
+            for place in matching("transform", key, [panel.channels[channel] for channel in numeric])
         }
     else:
         steps = dict.fromkeys(range(panel.series.stop), tuple(as_names(transform)))

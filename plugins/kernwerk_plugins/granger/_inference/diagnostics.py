@@ -78,6 +78,7 @@ def _warn_of_persistence_and_cycles(panel: Panel, messages: Messages) -> None:
 
 def warn_of_missing_values(panel: Panel, lags: int, messages: Messages) -> None:
     counts = np.isnan(panel.values).sum(0)
+    counts[[channel for own in panel.covariates.values() for channel in own[1:]]] = 0  # Further categories.
     if counts.any():
         possible, used = len(panel.rows(lags, ignore_missing=True)), len(panel.rows(lags))
         columns = format_names([panel.channels[i] for i in np.argsort(-counts, kind="stable") if counts[i]])

@@ -34,7 +34,9 @@ class ProductTerms:
 
     @property
     def is_mixed(self) -> Tensor:
-        return self.owners[..., 0] != self.owners[..., 1]
+        """Which terms no kernel on one node at one lag can hold."""
+        differ = (self.owners.diff() != 0) | (self.lags.diff() != 0)
+        return differ[..., 0] & (self.owners[..., 0] >= 0)
 
 
 def _product_lags(rows: int, outputs: int, lags: int) -> int:

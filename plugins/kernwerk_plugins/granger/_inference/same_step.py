@@ -57,7 +57,8 @@ def _standardised(design: Design, residuals: Tensor) -> Tensor:
     """To norm 1. A constant becomes 0, and so does a combination of others, which would hide their links."""
     residuals = residuals - residuals.mean(0)
     norms = residuals.square().sum(0).sqrt()
-    return residuals / norms.clamp_min(1e-4) * (design.has_features & (norms > 1e-4))
+    has_inputs = torch.tensor([*map(bool, design.series.cleaned.inputs.values())], device=norms.device)
+    return residuals / norms.clamp_min(1e-4) * (has_inputs[design.effect] & (norms > 1e-4))
 
 
 def _partial_correlations(design: Design, residuals: Tensor, shrinkage: float) -> tuple[Tensor, Tensor]:

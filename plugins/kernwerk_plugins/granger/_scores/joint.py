@@ -78,6 +78,7 @@ def fit_joint(
         slopes = _fit_kernel_ridge(kernel, rows[_subsample(torch.ones_like(design.trains[0]))], settings)[1]
         errors = residuals.square().sum(1)
         squares = slopes.new_zeros(design.nodes).index_add_(0, rows.cause, slopes.square())
+        squares[effect] = 0
         scores = squares / errors.mean().clamp_min(1e-6)
         return JointFit(errors.cpu(), residuals.cpu(), scores.sqrt().cpu())
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernwerk import Ranks
 from kernwerk_plugins.granger._data.design import Design, Series
+from kernwerk_plugins.granger._messages import Messages
 from kernwerk_plugins.granger._scores.additive import (
     AdditiveProblem,
     plain_gains,
@@ -63,7 +64,7 @@ def tune(
     design: Design, problem: AdditiveProblem, gains: Tensor, near: TunedModel | None = None
 ) -> TunedModel:
     """The path starts at the top, or from a model that is `near`, one step above its strength."""
-    solution, best = near and near.solution, None
+    solution, best = near.solution if near else None, None
     for strength in _STRENGTHS[max(_STRENGTHS.index(near.strength) - 1, 0) if near else 0 :]:
         iterations = _PATH_ITERATIONS if solution else 2 * _PATH_ITERATIONS
         solution = batched_block_descent(problem, strength, gains, iterations, solution)
@@ -80,16 +81,18 @@ def tune_plainly(design: Design, learn_outputs: bool) -> TunedModel:
     return tune(design, AdditiveProblem(design, design.trains, learn_outputs), plain_gains(design))
 
 
-def lag_candidates(series: Series) -> list[int]:
+def lag_candidates(series: Series, messages: Messages) -> list[int]:
     panel, features = series.cleaned.panel, series.features.shape[1]
     most = len(panel.rows(1))
 
-    def affordable(lags: int) -> bool:
+    def has_rows(lags: int) -> bool:
         rows = len(panel.rows(lags))
-        enough = rows >= max(_ROWS_KEPT * most, 20 * lags) or rows >= max(_ROWS_KEPT * most / 2, 100 * lags)
-        return enough and features * lags <= _MAX_FEATURES
+        return rows >= max(_ROWS_KEPT * most, 20 * lags) or rows >= max(_ROWS_KEPT * most / 2, 100 * lags)
 
-    return [1, *filter(affordable, _LAGS[1:])]
+    wanted = [1, *filter(has_rows, _LAGS[1:])]
+    if (quick := [lags for lags in wanted if lags == 1 or features * lags <= _MAX_FEATURES]) != wanted:
+        messages.note(f"With so many series, lags above {quick[-1]} were not tried. Set lags to use more.")
+    return quick
 
 
 def choose_lags(
