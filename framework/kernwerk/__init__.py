@@ -15,6 +15,7 @@ from kernwerk._interfaces.loss import Loss, align
 from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Result, Run, Task
+from kernwerk._prediction.intervals import IntervalCalibration
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.predictor import Predictor, load
 from kernwerk._registry.components import build
@@ -32,6 +33,7 @@ __all__ = [
     "Dataset",
     "Encoding",
     "ImagePreprocessing",
+    "IntervalCalibration",
     "Kernel",
     "KernwerkError",
     "KernwerkWarning",

@@ -210,6 +210,18 @@ class Solver(ABC):
         """
         return {}
 
+    def held_out_residuals(self) -> tuple[Tensor, Tensor] | None:
+        """Override to calibrate prediction intervals without validation rows, such as by cross-validation.
+
+        A regression with fewer than 100 validation rows calls it on every rank, after `finish`. Only rank 0's
+        result counts. The model must stay as it is.
+
+        Returns:
+            (n,) indices into `problem.train`, and those rows' (n, outputs) residuals: the standardised
+                targets less the outputs of a fit without the row, with NaN where missing. Or None.
+        """
+        return None
+
     def report(self) -> list[Block]:
         """Override to show the fit's progress in the run's report.
 
