@@ -72,6 +72,20 @@ class Model(nn.Module):
         """
         return []
 
+    def set_scaling(
+        self, input_mean: Tensor, input_scale: Tensor, target_mean: Tensor, target_scale: Tensor
+    ) -> None:
+        """Override if the model must know the data's own units. Called before training; keep them in buffers.
+
+        The model still takes and returns standardised values, (value − mean) / scale.
+
+        Args:
+            input_mean: In float64, in a shape that broadcasts to one input.
+            input_scale: In the same shape.
+            target_mean: In float64, in a shape that broadcasts to (outputs,).
+            target_scale: In the same shape.
+        """
+
     def prepare(self, train: Split) -> None:
         """Override to initialise from the training data, before the first gradient step.
 

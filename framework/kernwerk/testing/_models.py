@@ -19,14 +19,16 @@ from kernwerk.testing._assertions import (
     require_tensor,
 )
 from kernwerk.testing._fitting import TrialFit, accepted_loss, predict
-from kernwerk.testing._samples import SHAPES, cast, random_rows, split_of
+from kernwerk.testing._samples import FIELD, SHAPES, cast, random_rows, split_of
 from kernwerk.testing._subject import Subject
 
 
 def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[tuple[Model, Tensor]]:
     """The model, ready to predict, and new inputs, for each shape of data that it accepts."""
-    errors = []
-    for data in SHAPES.values():
+    errors: list[KernwerkError] = []
+    for data in (*SHAPES.values(), FIELD):
+        if data is FIELD and len(errors) < len(SHAPES):
+            return
         try:
             model = cast(subject.make(data), dtype)
         except KernwerkError as error:
@@ -42,7 +44,7 @@ def _cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[tup
         needs_solver = not any(p.numel() for p in model.parameters()) or not _predicts(model, dtype)
         solved = _solved(subject, data, dtype) if needs_solver else None
         yield model if solved is None else solved, random_rows(9, *data.inputs, seed=4).to(dtype)
-    if len(errors) == len(SHAPES):
+    if len(errors) > len(SHAPES):
         raise errors[0]
 
 

@@ -15,6 +15,8 @@ SHAPES = {
     "classes": Shape((_COLUMNS,), (0, 1, 2), classification=True, columns=_NAMES),
     "images": Shape((1, 8, 8), (0, 1, 2), classification=True),
 }
+#: For a model that refuses all of those, since it needs a target for each column.
+FIELD = Shape((_COLUMNS,), tuple("wxyz"), columns=_NAMES)
 
 
 def random_rows(count: int, *sample: int, seed: int = 0) -> Tensor:
