@@ -10,6 +10,8 @@ run: ???
 device: auto
 # Import the classes and functions that the run names by _target_. They can run any code.
 trust: false
+# The level of a regression's prediction intervals, such as 0.9.
+interval: null
 data:
   # A table, or for a model of images a folder or one image.
   path: ???

@@ -2,11 +2,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from kernwerk._distributed.ranks import Ranks
+from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.features import take_features, tap_features
 from kernwerk._interfaces.loss import Loss, fit_loss, loss_on
@@ -101,6 +103,7 @@ class Solver(ABC):
         default_loss: The name of the loss to use if the user names none.
         masks_missing_targets: The solver can fit samples in which some targets are NaN.
         needs_groups: The solver needs each sample's group.
+        holds_out_groups: If the samples have groups, `held_out_residuals` come from holding out whole ones.
         batch_size: The samples in a step. With None, each step sees all of them and is an epoch.
         validation_fraction: The fraction of the training samples that the framework holds out for validation.
         patience: Stop after this many epochs without a better validation metric, and keep the best model.
@@ -119,6 +122,7 @@ class Solver(ABC):
     default_loss: ClassVar[str | None] = None
     masks_missing_targets: bool = False
     needs_groups: bool = False
+    holds_out_groups: bool = False
     batch_size: int | None = None
     validation_fraction: float = 0.0
     patience: int | None = None
@@ -245,3 +249,20 @@ class Solver(ABC):
             state: What `state_dict` returned.
         """
         return None
+
+
+def check_held_out_residuals(solver: Solver, found: Any, train: Split) -> None:
+    if isinstance(found, tuple | list) and [isinstance(part, Tensor) for part in found] == [True, True]:
+        rows, residuals = found
+        if (
+            rows.dtype in (torch.int32, torch.int64)
+            and rows.ndim == 1
+            and ((rows >= 0) & (rows < len(train))).all()
+            and residuals.shape == (len(rows), train.targets.shape[1])
+            and not residuals.isinf().any()
+        ):
+            return
+    raise KernwerkError(
+        f"{type(solver).__name__}.held_out_residuals must return None, or (n,) indices into problem.train "
+        f"and (n, {train.targets.shape[1]}) residuals that are finite or NaN."
+    )

@@ -69,7 +69,11 @@ class IntervalCalibration:
 
     @classmethod
     def of(
-        cls, residuals: Tensor, inputs: Tensor | None = None, training_inputs: Tensor | None = None
+        cls,
+        residuals: Tensor,
+        inputs: Tensor | None = None,
+        training_inputs: Tensor | None = None,
+        groups: Tensor | None = None,
     ) -> Self:
         """Calibrate on held-out rows. Each output uses at most 4,096 of its residuals, chosen at random.
 
@@ -78,6 +82,8 @@ class IntervalCalibration:
             inputs: Those rows' standardised inputs, (n, d). With None, the width is constant.
             training_inputs: The standardised training rows, (l, d); by default `inputs`. If they include all
                 of `inputs`, as under cross-validation, no row counts as its own neighbour.
+            groups: The training rows' groups, as (l,) integers, if cross-validation held out whole groups.
+                Then no row of a group counts as its neighbour, since a new group will have none so near.
 
         Returns:
             The calibration.
@@ -94,8 +100,10 @@ class IntervalCalibration:
             inputs = _matrix("inputs", inputs, len(residuals), None)
             training = inputs if training_inputs is None else training_inputs
             training = _matrix("training_inputs", training, None, inputs.shape[1])
+            if groups is not None:
+                groups = _matrix("groups", torch.as_tensor(groups)[:, None], len(training), 1)[:, 0].cpu()
             if training.numel():
-                neighbours, distances = Neighbours.of(training, inputs[rows])
+                neighbours, distances = Neighbours.of(training, inputs[rows], groups)
                 scale = _DistanceScale.of(distances, sizes)
                 by_distance, sizes = (neighbours, scale), sizes / scale(distances)
         counts = (~sizes.isnan()).sum(0)
@@ -142,7 +150,8 @@ class IntervalCalibration:
         """
         state: dict[str, Any] = {"scores": self._scores, "counts": self._counts}
         if self._by_distance is not None:
-            state["neighbours"], state["scale"] = map(asdict, self._by_distance)
+            neighbours, scale = self._by_distance
+            state |= {"neighbours": asdict(neighbours), "scale": asdict(scale)}
         return state
 
     @classmethod
@@ -197,7 +206,7 @@ def subsample(values: Tensor) -> tuple[Tensor, Tensor]:
 def _matrix(name: str, values: Any, rows: int | None, columns: int | None, gaps: bool = False) -> Tensor:
     matrix = torch.as_tensor(values).detach()
     if matrix.ndim != 2 or rows not in (None, len(matrix)) or columns not in (None, matrix.shape[1]):
-        expected = f"({'rows' if rows is None else rows}, {'columns' if columns is None else columns})"
+        expected = f"({'n' if rows is None else rows}, {'k' if columns is None else columns})"
         raise KernwerkError(f"{name} has shape {tuple(matrix.shape)}, but must have {expected}.")
     if matrix.isinf().any() or (not gaps and matrix.isnan().any()):
         raise KernwerkError(f"{name} holds {'NaN or ' * (not gaps)}infinity. Check for extreme values.")

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,6 +27,7 @@ from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.outputs import device_of, outputs_of
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.export import ScaledModel
+from kernwerk._prediction.intervals import IntervalCalibration, check_level
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.restoring import require_trust, restored_model
 from kernwerk._registry.objects import to_primitives
@@ -155,6 +157,23 @@ class Predictor:
         if self.shape.classification:
             return np.asarray(self.shape.outputs)[self._logits(torch.from_numpy(scores)).argmax(1).numpy()]
         return scores[:, 0] if self.shape.n_outputs == 1 else scores
+
+    def predict_interval(self, rows: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """Compute a conformal prediction interval for each row and target, as `IntervalCalibration` does.
+
+        Args:
+            rows: The n samples, as in `predict`.
+            level: The fraction of the targets that the intervals should cover, on rows like the training
+                rows. Between 0 and 1.
+
+        Returns:
+            The lower and the upper bounds, each shaped as the result of `predict`.
+
+        Raises:
+            KernwerkError: If the model is a classifier, or its checkpoint has no calibration.
+        """
+        _, lower, upper = self._scores_and_bounds(rows, level)
+        return (lower[:, 0], upper[:, 0]) if self.shape.n_outputs == 1 else (lower, upper)
 
     def scores(self, rows: Any) -> np.ndarray:
         """Compute the model's outputs in the targets' units, with the offset.
@@ -295,6 +314,35 @@ class Predictor:
             )
             warnings.warn(message, KernwerkWarning, stacklevel=3)
 
+    def _interval_calibration(self) -> IntervalCalibration:
+        if self.shape.classification:
+            raise KernwerkError("This model predicts classes, so it has no intervals. Use its probabilities.")
+        if "intervals" not in self._checkpoint:
+            raise KernwerkError(
+                "This checkpoint holds no calibration for intervals. Repeat its train command with "
+                "resume=true to add one, or fit the model again."
+            )
+        if self._checkpoint["intervals"]["rows"] == "train":
+            message = (
+                "The intervals were calibrated on the training rows, and may be too narrow. "
+                "Train with solver.validation_fraction=0.2."
+            )
+            warnings.warn(message, KernwerkWarning, stacklevel=4)
+        return IntervalCalibration.from_state_dict(self._checkpoint["intervals"])
+
+    def _scores_and_bounds(self, rows: Any, level: float) -> tuple[np.ndarray, ...]:
+        """The scores, the lower and the upper bounds, each (n, outputs). The model runs only once."""
+        check_level("level", level)
+        bounded = partial(self._with_bounds, self._interval_calibration(), level)
+        return tuple(part.numpy() for part in self._map_rows(bounded, rows).unbind(1))
+
+    def _with_bounds(self, calibration: IntervalCalibration, level: float, inputs: Tensor) -> Tensor:
+        """(n, 3, outputs): each row's scores, lower bounds and upper bounds, in the targets' units."""
+        outputs = self._offset(self._outputs(inputs))
+        standardised = self._inputs.apply(inputs, self._dtype) if inputs.ndim == 2 else None
+        parts = outputs, *calibration.bounds(outputs, standardised, level)
+        return torch.stack([self._targets.undo(part) for part in parts], 1)
+
     def _scores(self, inputs: Tensor) -> np.ndarray:
         return self._to_original_units(self._outputs(inputs))
 
@@ -305,13 +353,17 @@ class Predictor:
         return scores if self._calibration is None else self._calibration.logits(scores)
 
     def _outputs_for(self, rows: Any) -> Tensor:
-        """The standardised outputs, without the offset, for anything that `predict` takes."""
+        """The standardised outputs, without the offset."""
+        return self._map_rows(self._outputs, rows)
+
+    def _map_rows(self, function: Callable[[Tensor], Tensor], rows: Any) -> Tensor:
+        """Apply a function of encoded inputs to anything that `predict` takes."""
         if self.images is not None and (files := _image_paths(rows)):
             require_trust(self.images.transform, self._trust, "image transform")
             rows = self.images.split(files, torch.zeros(len(files), dtype=torch.long))
         if isinstance(rows, Split | LazySplit | Dataset | DataLoader):
-            return map_inputs(lambda inputs: self._outputs(self._as_tensor(inputs)), wrap_as_split(rows))
-        return self._outputs(self._as_tensor(rows))
+            return map_inputs(lambda inputs: function(self._as_tensor(inputs)), wrap_as_split(rows))
+        return function(self._as_tensor(rows))
 
     def _outputs(self, inputs: Tensor) -> Tensor:
         outputs = outputs_of(self.model, self._inputs.apply(inputs, self._dtype), self.device).double()

@@ -13,10 +13,11 @@ import numpy as np
 from kernwerk._data.image_files import find_images
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._interfaces.task import Result, Run, Task
+from kernwerk._prediction.intervals import check_level
 from kernwerk._prediction.predictor import EncodedRows, Predictor, load
 from kernwerk._storage.folder import CHECKPOINT, final_folder
 from kernwerk._storage.spreadsheet import write_csv
-from kernwerk._tables import Reading
+from kernwerk._tables import Reading, find_columns, numeric_columns
 from kernwerk.report import Table
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 PREDICTIONS = "predictions.csv"
 _OUTSIDE = "outside_training_range"
+_COVERAGE = "predict/coverage"
 # Enough examples for a one-line message.
 _MAX_LISTED = 3
 
@@ -39,14 +41,24 @@ class Predict(Task):
         data: `path`, the table or the images, and any fields of `Reading`.
         device: Where the model runs: "auto", "cpu", "cuda" or "cuda:N".
         trust: Whether to import and call the stored config's `_target_`s, which can run any code.
+        interval: The level of a regression's prediction intervals, such as 0.9, or None for no intervals.
     """
 
     written_files = (PREDICTIONS,)
 
-    def __init__(self, run: str, data: dict[str, Any], device: str = "auto", trust: bool = False) -> None:
+    def __init__(
+        self,
+        run: str,
+        data: dict[str, Any],
+        device: str = "auto",
+        trust: bool = False,
+        interval: float | None = None,
+    ) -> None:
+        if interval is not None:
+            check_level("interval", interval)
         settings = dict(data)
         self._run, self._path = Path(run).expanduser(), settings.pop("path")
-        self._device, self._trust = device, trust
+        self._device, self._trust, self._level = device, trust, interval
         if self._path in ("???", None):
             raise KernwerkError(
                 "predict needs data.path=FILE, a table with the model's columns, or a folder of images."
@@ -59,17 +71,23 @@ class Predict(Task):
         if ((folder := final_folder(run.folder)) / CHECKPOINT).exists():
             raise KernwerkError(f"{folder} holds a model, which would be lost. Choose another out=.")
         predictor = load(self._run, device=self._device, trust=self._trust)
+        if self._level is not None:  # Before the file is read, which may take long.
+            predictor._interval_calibration()
         frame, added, metrics = (self._predict_table if predictor.images is None else self._predict_images)(
             predictor
         )
         write_csv(
             frame.assign(**{_unique_name(k, frame): v for k, v in added.items()}), run.folder / PREDICTIONS
         )
+        notes = [f"Predictions: {run.folder / PREDICTIONS}"]
+        if self._level is not None and (coverage := _coverage(predictor, frame, added)):
+            metrics |= coverage
+            notes.insert(0, _describe_coverage(coverage, self._level))
         return Result(
             f"Predictions of {self._run} for {self._path}",
             {"predict/rows": len(frame), **metrics},
             _summary({name: values for name, values in added.items() if name != _OUTSIDE}),
-            notes=[f"Predictions: {run.folder / PREDICTIONS}"],
+            notes=notes,
         )
 
     def _predict_images(self, predictor: Predictor) -> _Predicted:
@@ -80,7 +98,7 @@ class Predict(Task):
         names = [Path(file).relative_to(root.parent if root.is_file() else root).as_posix() for file in files]
         # A name need not be valid UTF-8, which the table must be.
         names = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
-        return pd.DataFrame({"file": names}), _prediction_columns(predictor, files), {}
+        return pd.DataFrame({"file": names}), _prediction_columns(predictor, files, self._level), {}
 
     def _predict_table(self, predictor: Predictor) -> _Predicted:
         if predictor.shape.columns is None:
@@ -91,7 +109,7 @@ class Predict(Task):
         frame = predictor.read(str(self._path), **self._reading)
         try:
             rows = EncodedRows(predictor._as_tensor(frame))
-            outside, added = predictor.outside_range(rows), _prediction_columns(predictor, rows)
+            outside, added = predictor.outside_range(rows), _prediction_columns(predictor, rows, self._level)
         except KernwerkError as error:
             raise KernwerkError(f"{self._path}: {error}") from error
         is_outside = outside.any(axis=1).to_numpy()
@@ -99,9 +117,18 @@ class Predict(Task):
         return frame, {_OUTSIDE: is_outside, **added}, {"predict/outside_range": int(is_outside.sum())}
 
 
-def _prediction_columns(predictor: Predictor, rows: EncodedRows | list[str]) -> dict[str, np.ndarray]:
+def _prediction_columns(
+    predictor: Predictor, rows: EncodedRows | list[str], level: float | None
+) -> dict[str, np.ndarray]:
     """The columns to add, with the predictions last. The model runs only once."""
     outputs = predictor.shape.outputs
+    if level is not None:
+        scores, *bounds = predictor._scores_and_bounds(rows, level)
+        return {
+            f"{side}_{name}": values[:, index]
+            for index, name in enumerate(outputs)
+            for side, values in zip(("lower", "upper"), bounds, strict=True)
+        } | {f"predicted_{name}": values for name, values in zip(outputs, scores.T, strict=True)}
     if not predictor.shape.classification:
         columns = predictor.scores(rows).T
         return {f"predicted_{name}": values for name, values in zip(outputs, columns, strict=True)}
@@ -114,6 +141,35 @@ def _prediction_columns(predictor: Predictor, rows: EncodedRows | list[str]) -> 
         return {"predicted_class": predictor.predict(rows)}
     per_class = {f"probability_{name}": values for name, values in zip(outputs, probabilities.T, strict=True)}
     return {**per_class, "predicted_class": np.asarray(outputs)[probabilities.argmax(1)]}
+
+
+def _coverage(predictor: Predictor, frame: pd.DataFrame, added: dict[str, np.ndarray]) -> dict[str, float]:
+    """For each target that the file has, the share of its values inside their intervals; and their mean."""
+    shares = {}
+    for name in map(str, predictor.shape.outputs):
+        try:
+            find_columns(frame, [name])
+        except KernwerkError:
+            continue
+        try:
+            values = numeric_columns(frame, [name], allow_missing=True).numpy()[:, 0]
+        except KernwerkError as error:
+            warnings.warn(f"The coverage of {name!r} is not known. {error}", KernwerkWarning, stacklevel=2)
+            continue
+        if known := np.isfinite(values).sum():
+            inside = (added[f"lower_{name}"] <= values) & (values <= added[f"upper_{name}"])
+            shares[f"{_COVERAGE}/{name}"] = float(inside.sum() / known)
+    if not shares:
+        return {}
+    return {_COVERAGE: float(np.mean([*shares.values()]))} | (shares if predictor.shape.n_outputs > 1 else {})
+
+
+def _describe_coverage(coverage: dict[str, float], level: float) -> str:
+    text = f"The {100 * level:.10g}% intervals cover {coverage[_COVERAGE]:.1%} of the file's targets"
+    if len(coverage) <= 2:
+        return f"{text}."
+    worst = min(list(coverage)[1:], key=coverage.__getitem__)
+    return f"{text}, and least of {worst.removeprefix(f'{_COVERAGE}/')!r}: {coverage[worst]:.1%}."
 
 
 def _warn_of_range(outside: pd.DataFrame) -> None:

@@ -1,15 +1,33 @@
 """A trained model's metrics, in the target's own units."""
 
 import math
+import warnings
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._distributed.ranks import Ranks
+from kernwerk._errors import KernwerkWarning
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._prediction.predictor import Predictor
 from kernwerk._registry.metrics import Metrics, compute_metrics
+
+TEST_SPLITS = ("source", "target")
+#: The level of the intervals whose coverage the report gives.
+LEVEL = 0.9
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """A split's targets and scores, in the targets' units."""
+
+    targets: Tensor
+    scores: Tensor
+    #: For a regression's test rows: whether each target lies in its interval, (n, outputs).
+    covered: Tensor | None = None
 
 
 def scores_of(predictor: Predictor, split: Split | LazySplit, ranks: Ranks) -> Tensor:
@@ -17,13 +35,22 @@ def scores_of(predictor: Predictor, split: Split | LazySplit, ranks: Ranks) -> T
     return map_inputs(lambda inputs: torch.from_numpy(predictor._scores(inputs)), split, ranks)
 
 
-def evaluate(
-    predictor: Predictor, splits: dict[str, Split | LazySplit], ranks: Ranks, user_metrics: Metrics
-) -> dict[str, float]:
+def evaluate(predictor: Predictor, name: str, split: Split | LazySplit, ranks: Ranks) -> Evaluated:
+    if predictor.shape.classification or name not in TEST_SPLITS:
+        return Evaluated(split.targets, scores_of(predictor, split, ranks))
+    # The user has not asked for intervals, so their caveats go into the report alone.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* intervals ", KernwerkWarning)
+        bounded = partial(predictor._with_bounds, predictor._interval_calibration(), LEVEL)
+        scores, lower, upper = map_inputs(bounded, split, ranks).unbind(1)
+    return Evaluated(split.targets, scores, (lower <= split.targets) & (split.targets <= upper))
+
+
+def metrics_of(predictor: Predictor, splits: dict[str, Evaluated], user_metrics: Metrics) -> dict[str, float]:
     shape = predictor.shape
     metrics: dict[str, float] = {}
     for name, split in splits.items():
-        scores = scores_of(predictor, split, ranks)
+        scores = split.scores
         if shape.classification:
             values = {
                 "accuracy": (predictor._logits(scores).argmax(1) == split.targets).double().mean().item()
@@ -35,7 +62,7 @@ def evaluate(
         values |= {
             key: v for key, v in compute_metrics(user_metrics, outputs, targets).items() if math.isfinite(v)
         }
-        metrics.update({f"{name}/{key}": value for key, value in {**values, "rows": len(split)}.items()})
+        metrics.update({f"{name}/{key}": value for key, value in {**values, "rows": len(scores)}.items()})
     if "source" not in splits:
         metrics |= {
             k.replace("train/", "source/", 1): v for k, v in metrics.items() if k.startswith("train/")

@@ -28,6 +28,7 @@ from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.memory import bounded_parameters
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import PreparedData, prepare
+from kernwerk._training.residuals import intervals_for
 from kernwerk_conf import DEFAULT_SOLVER
 
 
@@ -40,6 +41,7 @@ def fit(
     seed: int = 0,
     trainer: Mapping[str, Any] | None = None,
     metrics: Mapping[str, Any] | None = None,
+    intervals: bool = True,
 ) -> Predictor:
     """Train a model as `kernwerk train` does, but in this process and without a run folder.
 
@@ -51,6 +53,7 @@ def fit(
         seed: The seed of the initial weights, the validation split and the order of the batches.
         trainer: Arguments of Lightning's `Trainer`, including `callbacks` and `logger`, and also `compile`.
         metrics: torchmetrics objects or functions of (predictions, targets) by name, to log and to stop on.
+        intervals: Whether to calibrate a regression's `predict_interval`. Some solvers refit to do so.
 
     Returns:
         The best model with its preprocessing, on the CPU.
@@ -81,7 +84,8 @@ def fit(
         keeping_modes(model),
     ):
         prepared = prepare(loaded, loss, solver, options.dtype, seed)
-        predictor, _ = fit_prepared(prepared, factory, loss, solver, build_metrics(metrics), options, run)
+        parts = factory, loss, solver, build_metrics(metrics), options
+        predictor, _ = fit_prepared(prepared, *parts, run, intervals=intervals)
     predictor.model.cpu()
     return predictor
 
@@ -96,12 +100,14 @@ def fit_prepared(
     run: Run,
     file: Path | None = None,
     resume_from: dict[str, Any] | None = None,
+    intervals: bool = True,
 ) -> tuple[Predictor, dict[str, Any]]:
     """Train, and return the predictor and the final checkpoint's content. `file` gets interim ones."""
     torch.manual_seed(run.seed)
     with bounded_parameters():
         model = (factory if resume_from is None else factory.for_restoring)(data.shape)
     model = cast_model(model, data.dtype)
+    model.set_scaling(data.inputs.mean, data.inputs.scale, data.targets.mean, data.targets.scale)
     loss = loss.double() if data.dtype == torch.float64 else loss
     device, metadata = options.devices.local, _checkpoint_metadata(data, run)
     samples = data.standardised("train", device)
@@ -140,6 +146,8 @@ def fit_prepared(
     if data.shape.classification:
         content["output_sample"] = representative(outputs.cpu())
         content["calibration"] = run.ranks.first(calibration_for(predictor(), data, run.ranks))
+    elif intervals:
+        content["intervals"] = intervals_for(predictor(), data, solver, trained.in_memory, run.ranks)
     return predictor(), content
 
 

@@ -51,6 +51,8 @@ class TrainingResult:
     #: A run stores these as solver/NAME.
     solver_metrics: dict[str, float]
     history: list[dict[str, float]]
+    #: The samples of `Problem.train`.
+    in_memory: Split
 
 
 class _UnshardedDataModule(KernwerkDataModule):
@@ -122,7 +124,7 @@ def train(
     solver_metrics = _solver_metrics(trainer.global_step, solver, best)
     if weights := best.best["model"] if best.best else module.gathered_weights:
         restore(unsharded, weights)
-    return TrainingResult(unsharded, solver_metrics, module.history)
+    return TrainingResult(unsharded, solver_metrics, module.history, in_memory)
 
 
 def _solver_metrics(steps: int, solver: Solver, best: BestModel) -> dict[str, float]:

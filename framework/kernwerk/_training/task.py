@@ -15,10 +15,11 @@ from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._training import summary
 from kernwerk._training.compatibility import check_compatible
-from kernwerk._training.evaluation import evaluate
+from kernwerk._training.evaluation import evaluate, metrics_of
 from kernwerk._training.fitting import fit_prepared
 from kernwerk._training.migration import migrated
 from kernwerk._training.options import TrainerOptions
+from kernwerk._training.output_report import output_blocks
 from kernwerk._training.preparation import PreparedData, prepare, sync_across_ranks
 from kernwerk._training.resuming import checkpoint_to_resume, replace_checkpoint, restore_earlier_defaults
 from kernwerk.report import Note
@@ -81,20 +82,24 @@ class Train(Task):
         predictor, content = fit_prepared(prepared, *parts, run, file, resume_from)
         if run.ranks.index == 0:
             _finish_checkpoint(file, content)
-        metrics = evaluate(predictor, prepared.splits, run.ranks, self._metrics)
+        splits = {name: evaluate(predictor, name, rows, run.ranks) for name, rows in prepared.splits.items()}
+        metrics = metrics_of(predictor, splits, self._metrics)
         metrics |= {f"solver/{name}": value for name, value in predictor.solver_figures.items()}
         _warn_if_poor(metrics, prepared)
         names = {key: name_of(run.config[key]) for key in ("model", "data", "loss")}
+        first, last = ([], []) if data.shape.classification else output_blocks(predictor, splits)
         return Result(
             "{model} on {data}, trained with {loss}".format(**names),
             metrics,
             summary.results_table(metrics, data.shape, self._metrics),
             [
                 *map(Note, data.notes),
+                *first,
                 *summary.source_against_target(metrics, data.shape),
                 *summary.learning_curves(content["training"]["history"], data.shape),
                 *self._solver.report(),
                 *predictor.model.report(),
+                *last,
             ],
             [_KEPT_WARM_START] if predictor.solver_figures.get("kept_warm_start") else [],
         )

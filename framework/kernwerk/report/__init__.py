@@ -1,11 +1,11 @@
 """The blocks that a report is made of, and their plots."""
 
-from kernwerk.report._blocks import Bars, Block, Graph, HeatMap, Intervals, Lines, Note, Table
+from kernwerk.report._blocks import Bars, Block, Graph, HeatMap, Intervals, Lines, Note, Parity, Table
 
-__all__ = ["Bars", "Block", "Graph", "HeatMap", "Intervals", "Lines", "Note", "Table", "to_svg"]
+__all__ = ["Bars", "Block", "Graph", "HeatMap", "Intervals", "Lines", "Note", "Parity", "Table", "to_svg"]
 
 
-def to_svg(block: Lines | Bars | Intervals | HeatMap | Graph) -> str:
+def to_svg(block: Lines | Bars | Intervals | Parity | HeatMap | Graph) -> str:
     """Draw a plot as it appears in a report.
 
     Args:

@@ -82,6 +82,20 @@ class Intervals:
 
 
 @dataclass(frozen=True)
+class Parity:
+    """Scatter plots of predicted against observed values, each with the diagonal on which they are equal.
+
+    Attributes:
+        title: The heading.
+        panels: For each panel's name, its series; for each series' name, the observed and the predicted
+            values.
+    """
+
+    title: str
+    panels: Mapping[str, Mapping[str, tuple[Sequence[float], Sequence[float]]]]
+
+
+@dataclass(frozen=True)
 class HeatMap:
     """A matrix as a heat map.
 
@@ -125,5 +139,5 @@ class Graph:
     links: Sequence[tuple[str, str, float]] = ()
 
 
-Block = Note | Table | Lines | Bars | Intervals | HeatMap | Graph
+Block = Note | Table | Lines | Bars | Intervals | Parity | HeatMap | Graph
 """Any block of a report."""

@@ -15,7 +15,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from kernwerk.report._blocks import Bars, Graph, HeatMap, Intervals, Lines
+from kernwerk.report._blocks import Bars, Graph, HeatMap, Intervals, Lines, Parity
 from kernwerk.report._graphs import draw_graph
 
 _STYLE: dict[Any, Any] = {
@@ -28,23 +28,23 @@ _STYLE: dict[Any, Any] = {
 _MAX_LABELS = 40  # Along one axis.
 _MAX_PRINTED_CELLS, _MAX_PRINTED_COLUMNS = 64, 8  # A larger heat map has no room for its numbers.
 _MAX_MARKED_POINTS = 29  # More markers would hide the curve.
-_MAX_LABEL_LENGTH = 40
+_MAX_LABEL_LENGTH, _MAX_TITLE_LENGTH = 40, 22
 _MAX_PIXELS = 8000  # Along the longer side.
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def svg(block: Lines | Bars | Intervals | HeatMap | Graph) -> str:
+def svg(block: Lines | Bars | Intervals | Parity | HeatMap | Graph) -> str:
     text = _render(
         block, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
     ).decode()
     return text[text.index("<svg") :]
 
 
-def png(block: Lines | Bars | Intervals | HeatMap | Graph) -> bytes:
+def png(block: Lines | Bars | Intervals | Parity | HeatMap | Graph) -> bytes:
     return _render(block, format="png")
 
 
-def _render(block: Lines | Bars | Intervals | HeatMap | Graph, **file_options: Any) -> bytes:
+def _render(block: Lines | Bars | Intervals | Parity | HeatMap | Graph, **file_options: Any) -> bytes:
     block = replace(block, **{name: _drawable(value) for name, value in vars(block).items()})
     # Ids must differ between the figures of a page, and be the same from run to run.
     with matplotlib.rc_context({**_STYLE, "svg.hashsalt": block.title}), warnings.catch_warnings():
@@ -60,6 +60,9 @@ def _render(block: Lines | Bars | Intervals | HeatMap | Graph, **file_options: A
             case Intervals():
                 figure.set_figheight(1.06 + 0.26 * len(block.values))
                 _intervals(axes, block)
+            case Parity():
+                axes.remove()
+                _parity(figure, block)
             case HeatMap():
                 longest = max(len(_shortened(label)) for label in block.row_labels)
                 side = max(4.4, 0.115 * min(len(block.row_labels), _MAX_LABELS) + 0.06 * longest + 0.5)
@@ -81,7 +84,7 @@ def _drawable(value: Any) -> Any:
     if isinstance(value, str):
         return _NOT_IN_XML.sub(lambda found: ascii(found[0])[1:-1], value)
     if isinstance(value, Mapping):
-        return {_drawable(key): item for key, item in value.items()}
+        return {_drawable(key): _drawable(v) if isinstance(v, Mapping) else v for key, v in value.items()}
     return [_drawable(item) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -131,6 +134,36 @@ def _intervals(axes: Axes, block: Intervals) -> None:
     axes.locator_params("x", nbins=5)
 
 
+def _parity(figure: Figure, block: Parity) -> None:
+    count = len(block.panels)
+    columns = max(count, 1) if count <= 6 else 6 if count > 10 else -(-count // 2)
+    rows = -(-count // columns)
+    # From three panels on, the page gives the figure its whole width.
+    width = 5.6 if count <= 2 else 11.2
+    figure.set_size_inches(width, 0.6 + rows * min(width / columns, 2.8))
+    colours: dict[str, str] = {}
+    marks = {}
+    for index, (name, series) in enumerate(block.panels.items()):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        for label, (observed, predicted) in series.items():
+            colour = colours.setdefault(label, f"C{len(colours)}")
+            (marks[label],) = axes.plot(observed, predicted, "o", color=colour, ms=3, mew=0, alpha=0.6)
+        ends = [*axes.get_xlim(), *axes.get_ylim()]
+        limits = min(ends), max(ends)
+        axes.plot(limits, limits, color="0.5", lw=1, zorder=1)
+        axes.set(xlim=limits, ylim=limits, box_aspect=1)
+        axes.set_title(_shortened(name, _MAX_TITLE_LENGTH if columns > 3 else _MAX_LABEL_LENGTH), fontsize=9)
+        axes.locator_params(nbins=3)
+        axes.tick_params(labelsize=8)
+        if index % columns == 0:
+            axes.set_ylabel("predicted")
+        if index + columns >= count:
+            axes.set_xlabel("observed")
+    figure.legend(
+        marks.values(), list(marks), loc="outside lower center", ncols=4, frameon=False, markerscale=2
+    )
+
+
 def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
     values = np.asarray(block.values, dtype=float)
     limit = np.nanmax(np.abs(values), initial=0) or 1.0
@@ -159,5 +192,5 @@ def _label(axis: Axis, labels: Sequence[str], rotation: int) -> None:
     axis.set_ticks(positions, [_shortened(labels[i]) for i in positions], rotation=rotation, fontsize=7)
 
 
-def _shortened(label: str) -> str:
-    return label if len(label) <= _MAX_LABEL_LENGTH else label[: _MAX_LABEL_LENGTH - 1] + "…"
+def _shortened(label: str, length: int = _MAX_LABEL_LENGTH) -> str:
+    return label if len(label) <= length else label[: length - 1] + "…"

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.solver import check_held_out_residuals
 from kernwerk._registry.discovery import error_text, lookup
 from kernwerk.testing._assertions import ContractViolation, reloaded, require, require_close, require_tensor
 from kernwerk.testing._fitting import TrialFit, accepted_loss, predict
-from kernwerk.testing._samples import SHAPES
+from kernwerk.testing._samples import FIELD, SHAPES
 from kernwerk.testing._subject import Subject
 
 # The error must fall below this fraction of the baseline's: a lenient, round test of any progress.
@@ -26,7 +27,7 @@ _MAX_ERROR_RATIO = 0.95
 def _solvable_problem(subject: Subject) -> tuple[TrialFit, Callable[..., TrialFit], Subject]:
     """The first problem that the solver can fit: the fit, a function that starts it anew, and the model."""
     problems = []
-    for shape, (name, model) in product(SHAPES.values(), subject.partners("model").items()):
+    for shape, (name, model) in product([*SHAPES.values(), FIELD], subject.partners("model").items()):
         try:
             model.make(shape)
         except (KernwerkError, ContractViolation):
@@ -107,4 +108,13 @@ def metrics(subject: Subject) -> None:
     require(isinstance(fit.solver.report(), list), "report gave no list.")
 
 
-CONTRACTS = [fitting, dtypes, reload, resuming, metrics]
+def residuals(subject: Subject) -> None:
+    """held_out_residuals must return None, or indices and residuals, and leave the model as it is."""
+    fit, _, _ = _solvable_problem(subject)
+    before = fit.outputs()
+    if not fit.model.shape.classification and (found := fit.solver.held_out_residuals()) is not None:
+        check_held_out_residuals(fit.solver, found, fit.train)
+    require_close(fit.outputs(), before, "After held_out_residuals, the model differs")
+
+
+CONTRACTS = [fitting, dtypes, reload, resuming, metrics, residuals]

@@ -184,6 +184,7 @@ FAULTS = [
     (Momentum, "reload", {"step": solved_aside}),
     (Momentum, "resuming", {"load_state_dict": lambda *_: None}),
     (Momentum, "resuming", {"state_dict": lambda s: {"velocity": s.velocity, "file": Path("a")}}),
+    (Momentum, "residuals", {"held_out_residuals": lambda _: (torch.arange(3), torch.zeros(3))}),
     (Momentum, "metrics", {"finish": lambda _: {"gap": torch.zeros(())}}),
     (Zeros, "layout", {"load": lambda *_: Data(Shape((2,), ("y",)), Split(torch.ones(5, 2), torch.ones(5)))}),
     (Zeros, "repeatability", {"load": lambda *_: Data(Shape((1,), ("y",)), Split(*torch.rand(2, 5, 1)))}),

@@ -149,6 +149,9 @@ def test_training_on_two_ranks_gives_the_model_of_one(table):
         one, two = (load(f"{name}{count}").scores(table[1]) for count in (1, 2))
         tolerance = {"sum": 1e-9, "bfloat16": 0.05}.get(name, 1e-3)
         assert np.abs(one - two).max() < tolerance * one.std(), name
+        if name in ("sum", "closed_form"):  # Calibrated on validation rows, and by the solver.
+            one, two = (np.array(load(f"{name}{count}").predict_interval(table[1])) for count in (1, 2))
+            assert np.abs(one - two).max() < tolerance * one.std(), name
         one, two = (json.loads(Path(f"{name}{count}/metrics.json").read_text()) for count in (1, 2))
         if name != "bfloat16":
             assert two == pytest.approx(one, rel=1e-3, abs=1e-4), name

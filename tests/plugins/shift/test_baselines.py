@@ -4,8 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import cross_val_predict
 
-from kernwerk import Data, KernwerkError, Shape, Split, fit, load
+from kernwerk import Data, KernwerkError, Problem, Shape, Split, build, fit, load
 from kernwerk_plugins.losses import GroupDRO, SquaredError
 
 DOUBLE = {"precision": 64}
@@ -32,6 +34,16 @@ def test_anchor_regression_matches_ivmodels(gamma):
     ours = fit(data_of(x, y, torch.tensor(groups)), "linear", "mse", solver, trainer=DOUBLE)
     theirs = peer.AnchorRegression(gamma=gamma).fit(x, y, Z=np.eye(4)[groups][:, 1:])
     np.testing.assert_allclose(ours.predict(x + 1), theirs.predict(x + 1), rtol=1e-6)
+
+
+def test_a_baselines_held_out_residuals_are_those_of_five_folds():
+    x, y, groups = confounded(40)
+    data, solver = data_of(x, y, torch.tensor(groups)), build("solver", {"_name_": "anchor", "gamma": 1})
+    solver.start(Problem(build("model", "linear")(data.shape).double(), SquaredError(), data.train, seed=0))
+    rows, residuals = solver.held_out_residuals()
+    assert sorted(rows.tolist()) == [*range(40)]
+    expected = y[rows] - cross_val_predict(LinearRegression(), x[rows], y[rows], cv=5)
+    np.testing.assert_allclose(residuals[:, 0], expected, atol=1e-8)
 
 
 def test_stored_trees_predict_as_scikit_learn_does():

@@ -60,7 +60,8 @@ def test_a_whole_comparison(kernwerk, sites):
     assert "HSIC did not help" in finished.out
     assert "Recommended: boosting" in finished.out
     assert load(finished.folder).config["model"]["_name_"] == "trees"
-    predicted = kernwerk(f"predict run={finished.folder} data.path=sites.csv")
+    predicted = kernwerk(f"predict run={finished.folder} data.path=sites.csv interval=0.9")
+    assert predicted.metrics["predict/coverage"] > 0.9  # On rows that it was fitted to.
     answers = pd.read_csv(predicted.folder / "predictions.csv").iloc[:, -1]
     assert np.mean((answers - sites["y"]) ** 2) < metrics["boosting/random_cv_error"]
 

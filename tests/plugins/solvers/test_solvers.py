@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 from kernwerk import Problem, Shape, Split
 from kernwerk_plugins.losses import SquaredError
@@ -22,6 +23,26 @@ def test_least_squares_matches_scikit_learn_with_dependent_columns(rows, alpha, 
     solver.start(task := problem(x, y))
     assert solver.step(task.train).done
     np.testing.assert_allclose(task.model(new).detach(), peer.fit(x, y).predict(new), atol=1e-8)
+
+
+@pytest.mark.parametrize(("alpha", "peer"), [(0.0, LinearRegression()), (7.0, Ridge(7.0))])
+@pytest.mark.parametrize("rows", [2, 5, 20])
+def test_leave_one_out_residuals_match_refits_also_where_a_row_is_interpolated(rows, alpha, peer):
+    x, y = torch.randn(rows, 8, dtype=torch.float64) + 3, torch.randn(rows, 2, dtype=torch.float64)
+    x[:, 1], x[:, 2], x[:, 3] = x[:, 0], 1.0, torch.arange(rows) == 0
+    solver = LeastSquares(alpha)
+    solver.start(problem(x, y))
+    indices, residuals = solver.held_out_residuals()
+    expected = y.numpy() - cross_val_predict(peer, x.numpy(), y.numpy(), cv=LeaveOneOut())
+    np.testing.assert_allclose(residuals, expected[indices], atol=1e-8)
+
+
+def test_a_subclass_with_its_own_step_does_not_inherit_ridges_residuals():
+    class Other(LeastSquares):
+        def step(self, batch):
+            return super().step(batch[::2])
+
+    assert Other().held_out_residuals() is None
 
 
 @pytest.mark.parametrize(

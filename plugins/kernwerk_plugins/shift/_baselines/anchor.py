@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Split, Step
+from kernwerk_plugins.shift._baselines.cross_validation import cross_validated_residuals
 from kernwerk_plugins.solvers import LeastSquares
 
 
@@ -35,6 +36,9 @@ class AnchorRegression(LeastSquares):
             _anchor_transform(v, batch.groups, self.gamma) for v in (batch.inputs.flatten(1), batch.targets)
         )
         return replace(super().step(Split(x, y, batch.groups)), objective=self.problem.objective(batch))
+
+    def held_out_residuals(self) -> tuple[Tensor, Tensor]:
+        return cross_validated_residuals(self)
 
 
 def _anchor_transform(values: Tensor, groups: Tensor, gamma: float) -> Tensor:

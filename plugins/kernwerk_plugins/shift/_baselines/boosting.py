@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk import KernwerkError, Loss, Model, Shape, Solver, Split, Step
+from kernwerk_plugins.shift._baselines.cross_validation import cross_validated_residuals
 
 # Early stopping holds out a tenth of the samples. These leave it 50, and one of each class.
 _ROWS_TO_STOP_EARLY, _MIN_ROWS_PER_CLASS = 500, 10
@@ -130,6 +131,9 @@ class Boosting(Solver):
             if not np.allclose(ours[:, outputs].ravel(), theirs.ravel()):
                 raise KernwerkError("This scikit-learn keeps its trees in a new way. Install version 1.9.")
         return Step(self.problem.objective(batch[:: math.ceil(len(batch) / _CHECKED_ROWS)]), done=True)
+
+    def held_out_residuals(self) -> tuple[Tensor, Tensor]:
+        return cross_validated_residuals(self)
 
     def _fitted(self, x: np.ndarray, y: np.ndarray, rarest_class: int | None) -> Any:
         from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor

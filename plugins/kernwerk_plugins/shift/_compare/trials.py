@@ -177,9 +177,8 @@ class ComparisonRunner:
             # Warnings such as an unseen category are expected when a group is held out.
             with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
                 data, solver = self._data(job.fold), method.solvers[job.setting]
-                predictor = fit(
-                    data, method.model, method.loss, solver, seed=job.seed, trainer=self._trainer | limits
-                )
+                parts, trainer = (data, method.model, method.loss, solver), self._trainer | limits
+                predictor = fit(*parts, seed=job.seed, trainer=trainer, intervals=False)
                 answer = predictor.probabilities if data.shape.classification else predictor.scores
                 kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
                 return _FitResult(answer(self._rows.frame.iloc[job.fold.test]), kept_warm_start)

@@ -1,0 +1,72 @@
+"""Chooses the residuals on which a regression's intervals are calibrated. Test rows never give any."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernwerk._data.lazy import LazySplit, map_inputs
+from kernwerk._distributed.ranks import Ranks
+from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.solver import Solver, check_held_out_residuals
+from kernwerk._prediction.intervals import IntervalCalibration, subsample
+from kernwerk._prediction.predictor import Predictor
+from kernwerk._training.preparation import PreparedData
+
+# With fewer, the coverage of a 90% interval has a standard error above 0.03, so the solver is asked for more.
+_ENOUGH_VALIDATION_ROWS = 100
+# Keeps the held-out inputs of a lazy split, which are read into memory, at about 128 MB.
+_MAX_LAZY_COLUMNS = 4096
+
+
+def intervals_for(
+    predictor: Predictor, data: PreparedData, solver: Solver, train: Split, ranks: Ranks
+) -> dict[str, Any]:
+    """The checkpoint's entry. `train` holds the standardised samples that the solver had in memory."""
+    validation = data.splits.get("validation")
+    validated = 0 if validation is None else _fewest_known(validation.targets)
+    lazy = any(isinstance(split, LazySplit) for split in (data.splits["train"], validation))
+    # Distances between pixels say little of how alike two images are.
+    by_distance = len(data.shape.inputs) == 1 and not (lazy and data.shape.n_features > _MAX_LAZY_COLUMNS)
+    if validated < _ENOUGH_VALIDATION_ROWS:
+        found, entry = solver.held_out_residuals(), None
+        with ranks.failing_together():
+            if ranks.index == 0 and found is not None:
+                check_held_out_residuals(solver, found, train)
+                rows, residuals = found[0].cpu(), found[1].cpu() - predictor._offset.value
+                if _fewest_known(residuals) > validated:
+                    inputs = train.inputs[rows] if by_distance else None
+                    groups = train.groups if solver.holds_out_groups else None
+                    entry = _entry("solver", residuals, inputs, train.inputs, groups)
+        if entry := ranks.first(entry):
+            return entry
+    name = "validation" if validated else "train"
+    residuals, inputs = _residuals(predictor, data, data.splits[name], by_distance, ranks)
+    # Of lazy training rows, `train` is another sample, in which only some rows would find themselves.
+    training = None if lazy and name == "train" else train.inputs
+    with ranks.failing_together():
+        entry = _entry(name, residuals, inputs, training) if ranks.index == 0 else None
+    return ranks.first(entry)
+
+
+def _entry(rows: str, residuals: Tensor, *neighbourhood: Tensor | None) -> dict[str, Any]:
+    return {**IntervalCalibration.of(residuals, *neighbourhood).state_dict(), "rows": rows}
+
+
+def _residuals(
+    predictor: Predictor, data: PreparedData, split: Split | LazySplit, with_inputs: bool, ranks: Ranks
+) -> tuple[Tensor, Tensor | None]:
+    """The standardised residuals and inputs of as many rows as are of use, from one pass."""
+
+    def columns(inputs: Tensor) -> Tensor:
+        outputs = predictor._offset(predictor._outputs(inputs))
+        return torch.cat([outputs, data.inputs.apply(inputs, data.dtype)], 1) if with_inputs else outputs
+
+    rows, targets = subsample(split.targets)
+    found, outputs = map_inputs(columns, split[rows], ranks), data.shape.n_outputs
+    residuals = data.targets.apply(targets, torch.float64) - found[:, :outputs]
+    return residuals.cpu(), found[:, outputs:] if with_inputs else None
+
+
+def _fewest_known(values: Tensor) -> int:
+    return int((~values.isnan()).sum(0).min())
