@@ -26,8 +26,8 @@ class Neighbours:
     limits: Tensor
 
     @classmethod
-    def of(cls, training: Tensor, held_out: Tensor) -> tuple[Self, Tensor]:
-        """Sample the training rows, and give each held-out row's distance to the others."""
+    def of(cls, training: Tensor, held_out: Tensor, groups: Tensor | None = None) -> tuple[Self, Tensor]:
+        """Sample the training rows, and give each held-out row's distance to the other rows or groups."""
         keys, inverse, copies = _row_keys(training).unique(return_inverse=True, return_counts=True)
         rows = torch.arange(len(training))
         first = rows.new_zeros(len(keys)).scatter_reduce(0, inverse, rows, "amin", include_self=False)
@@ -43,13 +43,15 @@ class Neighbours:
         # If only some are found, they are validation rows with duplicates, as new rows will have too.
         if not torch.equal(keys[found], wanted) or len(chosen) == 1:
             return neighbours, neighbours.distances(held_out)
+        if groups is not None:
+            return neighbours, neighbours.distances(held_out, groups[first[found]], groups[chosen])
         place = torch.full_like(rows, -1).index_copy_(0, chosen, torch.arange(len(chosen)))
         own = torch.where(copies[found] == 1, place[first[found]], -1)
         return neighbours, neighbours.distances(held_out, own)
 
-    def distances(self, inputs: Tensor, own: Tensor | None = None) -> Tensor:
-        """(n,) distances of (n, columns) inputs. `own` is each row's place in the sample, or -1."""
-        sample, places = self.sample.double(), torch.arange(len(self.sample))
+    def distances(self, inputs: Tensor, own: Tensor | None = None, groups: Tensor | None = None) -> Tensor:
+        """(n,) distances of (n, columns) inputs, to the sample without each row's `own` place or group."""
+        sample, places = self.sample.double(), torch.arange(len(self.sample)) if groups is None else groups
         count, squares = max(min(_NEIGHBOURS, len(sample) - 1), 1), sample.square().sum(1)
         size = max(_CHUNK_VALUES // max(self.columns, _MAX_ROWS), 1)
         result = torch.empty(len(inputs), dtype=torch.float64)
