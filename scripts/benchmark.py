@@ -26,6 +26,7 @@ SECTIONS = [
     "accuracy.hsic",
     "accuracy.feature_losses",
     "accuracy.matrix_kernel",
+    "accuracy.vector_fields",
     "accuracy.granger",
     "accuracy.hard_series",
     "accuracy.known_graphs",

@@ -22,6 +22,8 @@ RUNS = {
     "boosting": "data.target=y model=trees solver=boosting",
     "exact kernel": f"data.target=[y,z] {KERNEL}",
     "low-rank kernel": f"data.target=[y,z] {KERNEL} model.rank=8",
+    "vector field": "data.features=[a,b] data.target=[y,z] model=vector_field model.bandwidths=2 "
+    "model.kind=curl_free solver=vector_field",
 }
 TABLE = "data=table data.path=rows.csv data.features=[a,b,c,d] data.group=site trainer.precision=64"
 

@@ -2,7 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kernwerk import Model, Solver, hookimpl
+from kernwerk import Kernel, Model, Solver, hookimpl
+from kernwerk_plugins.matrix_kernel._fields.interface import MatrixValuedKernel
+from kernwerk_plugins.matrix_kernel._fields.kernels import CurlFree, DivergenceFree
+from kernwerk_plugins.matrix_kernel._fields.model import VectorFieldModel
+from kernwerk_plugins.matrix_kernel._fields.solver import VectorFieldSolver
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
 from kernwerk_plugins.matrix_kernel._solver import BlockDescent
 from kernwerk_plugins.matrix_kernel._solvers.batched import (
@@ -14,14 +18,21 @@ from kernwerk_plugins.matrix_kernel._solvers.sylvester import solve_sylvester_cg
 
 if TYPE_CHECKING:
     from kernwerk_plugins.matrix_kernel._estimators import MatrixKernelClassifier, MatrixKernelRegressor
+    from kernwerk_plugins.matrix_kernel._fields.estimator import VectorFieldRegressor
 
 __all__ = [
     "BatchedProblem",
     "BatchedSolution",
     "BlockDescent",
+    "CurlFree",
+    "DivergenceFree",
     "MatrixKernelClassifier",
     "MatrixKernelModel",
     "MatrixKernelRegressor",
+    "MatrixValuedKernel",
+    "VectorFieldModel",
+    "VectorFieldRegressor",
+    "VectorFieldSolver",
     "batched_block_descent",
     "solve_sylvester_cg",
     "solve_sylvester_eigen",
@@ -34,14 +45,23 @@ def __getattr__(name: str) -> Any:
         from kernwerk_plugins.matrix_kernel import _estimators
 
         return getattr(_estimators, name)
+    if name == "VectorFieldRegressor":
+        from kernwerk_plugins.matrix_kernel._fields.estimator import VectorFieldRegressor
+
+        return VectorFieldRegressor
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 @hookimpl
+def register_kernels() -> dict[str, type[Kernel]]:
+    return {"curl_free": CurlFree, "divergence_free": DivergenceFree}
+
+
+@hookimpl
 def register_models() -> dict[str, type[Model]]:
-    return {"matrix_kernel": MatrixKernelModel}
+    return {"matrix_kernel": MatrixKernelModel, "vector_field": VectorFieldModel}
 
 
 @hookimpl
 def register_solvers() -> dict[str, type[Solver]]:
-    return {"block_descent": BlockDescent}
+    return {"block_descent": BlockDescent, "vector_field": VectorFieldSolver}

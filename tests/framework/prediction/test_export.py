@@ -51,7 +51,17 @@ def classifier(model, *sample):
 
 def test_every_built_in_model_has_a_case():
     built_in = {name for name, entry in components("model").items() if entry.package == "kernwerk"}
-    assert built_in <= {*CASES, *OF_IMAGES}
+    assert built_in <= {*CASES, *OF_IMAGES, "vector_field"}
+
+
+def test_a_vector_field_is_exported():
+    train, new = table(40), table(600).inputs[:, :2]
+    model = {"_name_": "vector_field", "weights": [1, 2], "bandwidths": [20, 30]}
+    data = Data(Shape((2,), ("y", "z")), Split(train.inputs[:, :2], train.targets))
+    predictor = fit(data, model, "mse", {"_name_": "vector_field", "lam": 0.01})
+    program = exported(predictor.to_module(), new[:4])
+    for rows in (1, 600):
+        np.testing.assert_allclose(program(new[:rows]), predictor.predict(new[:rows]), rtol=1e-6, atol=1e-5)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,0 +1,1 @@
+"""Ridge regression with matrix-valued kernels that are not separable, such as those of vector fields."""

@@ -1,0 +1,191 @@
+"""The scikit-learn estimator of vector fields."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from torch import Tensor
+
+from kernwerk import IntervalCalibration, KernwerkError, Scaler, check_device
+from kernwerk_plugins.matrix_kernel._estimators import _NotConverged, _require_targets, _to_numpy
+from kernwerk_plugins.matrix_kernel._fields.field import KernelField, Kind
+from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldSummary, fit_field
+from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
+from kernwerk_plugins.matrix_kernel._fields.search import spread_of
+
+
+@dataclass(eq=False, repr=False)
+class VectorFieldRegressor(MultiOutputMixin, RegressorMixin, FieldSettings, BaseEstimator):
+    """Kernel ridge regression of a vector field that is curl-free, divergence-free, or the sum of both.
+
+    For sample weights w and K = Σ ηⱼKⱼ(x/σⱼ, z/σⱼ), it minimises Σ wᵢ|f(xᵢ) + b − yᵢ|² / Σ wᵢ + λ|f|² over f
+    and the constant b. Each Kⱼ is scaled to a mean diagonal of 1. The weights η, the bandwidths σ and λ are
+    those with the least held-out error. Column i of y is the component along column i of X. No column is
+    standardised, so give all of X in one unit, and all of y in one unit.
+
+    Args:
+        kind: "curl_free", "divergence_free", their sum "helmholtz", or "auto" for the best of the three.
+        kernels: `MatrixValuedKernel`s or their names, in place of `kind`. Their sum is fitted, or one alone
+            if that is as good.
+        weights: η, a weight for each kernel, curl-free first. By default they are learned.
+        bandwidths: σ, one number or one for each kernel, in the units of X. By default they are learned.
+        device: The torch device to fit and predict on.
+        random_state: Seeds the shuffled folds and the subsamples.
+        lam: The penalty λ: a number, a list to choose from, or "auto".
+        cv: The folds: a number, a scikit-learn splitter, or (train, test) pairs of row indices. By default
+            each row is left out in turn, or with `cv_groups` there are five folds of whole groups.
+        route: "exact" for conjugate gradients on all rows, or "low_rank" for landmarks. "auto" is exact up to
+            10,000 target values, unless `rank` is set.
+        rank: The maximum number of landmark features. By default 1,024.
+        memory_gb: The memory that a fit may allocate. By default 80% of what is free.
+        tol: The relative residual at which conjugate gradients stop.
+        max_iter: The maximum number of their steps.
+
+    Attributes:
+        kind_: "curl_free", "divergence_free" or "helmholtz"; or the names of the given kernels in use.
+        kernel_names_: (kernels,), by default "curl_free" and "divergence_free".
+        kernel_weights_: (kernels,), η, which sums to 1.
+        bandwidths_: (kernels,), σ. That of a kernel without weight means nothing.
+        intercept_: (outputs,), the constant flow b.
+        lam_: The penalty λ that was used.
+        path_: The arrays "lam" and "mse": each λ, and its held-out error under the chosen kernel.
+        route_: "exact" or "low_rank".
+        converged_: Whether conjugate gradients reached `tol`. True on the low-rank route.
+        n_features_in_: The number of columns of X.
+        feature_names_in_: The names of those columns, if X had names.
+
+    Examples:
+        >>> X, noise = np.random.default_rng(0).normal(size=(2, 40, 2))
+        >>> vortex = np.c_[-X[:, 1], X[:, 0]] * np.exp(-(X**2).sum(1, keepdims=True))
+        >>> VectorFieldRegressor().fit(X, vortex + 0.02 * noise).kind_
+        'divergence_free'
+    """
+
+    kind: Kind = "auto"
+    _: KW_ONLY
+    kernels: Any = None
+    weights: Any = None
+    bandwidths: Any = None
+    device: Any = "cpu"
+    random_state: Any = 0
+
+    def fit(self, X: Any, y: Any, cv_groups: Any = None, sample_weight: Any = None) -> Self:
+        """Choose the kernels' weights, their bandwidths and λ, and fit the field.
+
+        Args:
+            X: Positions, (n, d).
+            y: Vectors, (n, d); or (n, outputs) for other `kernels`.
+            cv_groups: (n,), such as each row's track. Groups are held out whole, or passed to the splitter.
+            sample_weight: (n,), each row's weight in the fit and in the held-out error. Only ratios matter.
+
+        Returns:
+            The fitted estimator.
+        """
+        _require_targets(self, y)
+        self._lams()
+        x = self._inputs(X, fitting=True)
+        y = check_array(
+            _to_numpy(y), dtype=np.float64, ensure_2d=False, ensure_all_finite=False, input_name="y"
+        )
+        targets = _finite("y", y.reshape(len(y), -1))
+        if len(x) != len(y):
+            raise KernwerkError(f"X has {len(x)} samples but y has {len(y)}. Give a target for each row.")
+        field = KernelField(
+            x.shape[1], targets.shape[1], self.kind, self.kernels, self.weights, self.bandwidths
+        )
+        device, seed = check_device(self.device, torch.float64), self.random_state
+        seed = seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31 - 1)
+        tensors = x.to(device), targets.to(device), _sample_weights(sample_weight, len(x)).to(device)
+        data = FieldSamples.of(*tensors, self.cv, _to_numpy(cv_groups), int(seed))
+        summary = fit_field(field.to(device), data, self, _NotConverged)
+        self._field, used = field.cpu().requires_grad_(False), data.x.cpu()
+        self._scaler = Scaler(used.mean(0), used.new_tensor(spread_of(used)))
+        held_out, training = (self._scaler.apply(rows, torch.float64) for rows in (x[summary.rows], used))
+        groups = None
+        if cv_groups is not None:
+            groups = torch.tensor(np.unique(_to_numpy(cv_groups), return_inverse=True)[1])[data.index.cpu()]
+        self._calibration = IntervalCalibration.of(summary.residuals, held_out, training, groups)
+        self._set_fitted_attributes(summary)
+        return self
+
+    def _set_fitted_attributes(self, summary: FieldSummary) -> None:
+        field = self._field
+        self.kind_, self.kernel_names_ = field.kind, np.array(field.names, dtype=object)
+        self.kernel_weights_, self.bandwidths_ = field.weights.numpy(), field.bandwidths.numpy()
+        self.intercept_ = field.intercept.numpy()
+        self.lam_, self.route_, self.converged_ = summary.lam, summary.route, summary.converged
+        self.path_ = {"lam": np.array(summary.lams), "mse": np.array(summary.errors)}
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict the field.
+
+        Args:
+            X: Positions, (n, d).
+
+        Returns:
+            (n, outputs).
+        """
+        return np.sum(list(self.predict_parts(X).values()), axis=0)
+
+    def predict_parts(self, X: Any) -> dict[str, np.ndarray]:
+        """Split the field into its kernels' parts and a constant.
+
+        A constant flow has neither curl nor divergence, so it is given to neither kernel.
+
+        Args:
+            X: Positions, (n, d).
+
+        Returns:
+            (n, outputs) arrays that sum to the prediction: one for each of `kernel_names_`, which is zero if
+                the kernel has no weight, and "constant", whose rows are `intercept_`.
+        """
+        check_is_fitted(self, "kind_")
+        x, device = self._inputs(X, fitting=False), check_device(self.device, torch.float64)
+        try:
+            parts = {name: part.cpu() for name, part in self._field.to(device).parts(x.to(device)).items()}
+        finally:
+            self._field.cpu()  # So that a pickle opens on a machine without that device.
+        if not all(part.isfinite().all() for part in parts.values()):
+            raise KernwerkError("The predictions are not finite. Check X for extreme values.")
+        return {name: part.numpy() for name, part in parts.items()}
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """Predict an interval for each component of a new observation. It widens away from the data.
+
+        The intervals are calibrated on the held-out residuals, so they hold for new rows or for new groups,
+        whichever were held out.
+
+        Args:
+            X: Positions, (n, d).
+            level: The fraction of the observations that the intervals should cover.
+
+        Returns:
+            The lower and the upper bounds, both (n, outputs).
+        """
+        predictions = torch.from_numpy(self.predict(X))
+        positions = self._scaler.apply(self._inputs(X, fitting=False), torch.float64)
+        lower, upper = self._calibration.bounds(predictions, positions, level)
+        return lower.numpy(), upper.numpy()
+
+    def _inputs(self, X: Any, fitting: bool) -> Tensor:
+        x = validate_data(self, _to_numpy(X), reset=fitting, dtype=np.float64, ensure_all_finite=False)
+        return _finite("X", x)
+
+
+def _finite(name: str, values: np.ndarray) -> Tensor:
+    if len(bad := np.argwhere(~np.isfinite(values))):
+        raise KernwerkError(f"{name} holds NaN or infinity in row {bad[0, 0]}. Leave such rows out.")
+    return torch.tensor(np.ascontiguousarray(values))
+
+
+def _sample_weights(given: Any, rows: int) -> Tensor:
+    weights = np.ones(rows) if given is None else np.asarray(_to_numpy(given), dtype=np.float64)
+    if weights.shape != (rows,):
+        raise KernwerkError(f"sample_weight has shape {weights.shape}, but there are {rows} rows.")
+    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
+        raise KernwerkError("sample_weight must be finite, not negative, and not all zero.")
+    return torch.tensor(weights / weights.max())

@@ -1,0 +1,103 @@
+"""The vector field as a `Model`."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kernwerk import Kernel, KernwerkError, Model, Scaler, Shape, Split
+from kernwerk.report import Block, Note, Table
+from kernwerk_plugins.matrix_kernel._fields.field import KernelField, Kind
+from kernwerk_plugins.matrix_kernel._fields.mixture import ScaledKernel
+
+
+class VectorFieldModel(Model):
+    """A curl-free or divergence-free vector field, their sum, or a sum of other matrix-valued kernels.
+
+    It maps (n, d) inputs to (n, outputs), and `VectorFieldSolver` fits it. The kernels work in the data's own
+    units, so a run's standardisation of each column does not change the divergence or the curl.
+
+    Args:
+        shape: The data's shape. Target i is the component along input column i.
+        kind: "curl_free", "divergence_free", their sum "helmholtz", or "auto" for the best of the three.
+        kernels: `MatrixValuedKernel`s, in place of `kind`. Their sum is fitted, or one alone if that is as
+            good.
+        weights: A weight for each kernel, curl-free first. By default they are learned.
+        bandwidths: One bandwidth, or one for each kernel, in the inputs' units. By default they are learned.
+    """
+
+    example_settings: ClassVar = [{"kind": "helmholtz", "weights": [1, 1], "bandwidths": 3}]
+
+    input_mean: Tensor
+    input_scale: Tensor
+    target_mean: Tensor
+    target_scale: Tensor
+
+    def __init__(
+        self,
+        shape: Shape,
+        kind: Kind = "auto",
+        kernels: Sequence[Kernel] | None = None,
+        weights: Sequence[float] | None = None,
+        bandwidths: float | Sequence[float] | None = None,
+    ) -> None:
+        super().__init__(shape)
+        if shape.classification or len(shape.inputs) != 1:
+            raise KernwerkError("model=vector_field needs a table with numeric targets.")
+        self.field = KernelField(shape.n_features, shape.n_outputs, kind, kernels, weights, bandwidths)
+        for name, size in (("input", shape.n_features), ("target", shape.n_outputs)):
+            self.register_buffer(f"{name}_mean", torch.zeros(size, dtype=torch.float64))
+            self.register_buffer(f"{name}_scale", torch.ones(size, dtype=torch.float64))
+        self._traced_terms: list[ScaledKernel] | None = None
+
+    def set_scaling(
+        self, input_mean: Tensor, input_scale: Tensor, target_mean: Tensor, target_scale: Tensor
+    ) -> None:
+        self.input_mean.copy_(input_mean)
+        self.input_scale.copy_(input_scale)
+        self.target_mean.copy_(target_mean)
+        self.target_scale.copy_(target_scale)
+
+    def prepare(self, train: Split) -> None:
+        raise KernwerkError("model=vector_field is not trained by gradient steps. Add solver=vector_field.")
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        x, field = Scaler(self.input_mean, self.input_scale).undo(inputs), self.field
+        if self._traced_terms is None:
+            values = field(x)
+        else:  # All rows at once, and no branch on a tensor.
+            parts = (term.product(x, field.centres, field.coefficients) for term in self._traced_terms)
+            values = sum(parts, field.intercept)
+        return ((values - self.target_mean) / self.target_scale).to(inputs.dtype)
+
+    def for_export(self) -> nn.Module:
+        self._traced_terms = list(self.field.terms().values())
+        return self
+
+    @torch.no_grad()
+    def predict_parts(self, points: Any) -> dict[str, np.ndarray]:
+        """Split the field into its kernels' parts and a constant, in the data's own units.
+
+        Args:
+            points: (n, d) positions, not standardised, with the columns of `shape.columns` in that order.
+
+        Returns:
+            (n, outputs) arrays that sum to the prediction, as `VectorFieldRegressor.predict_parts` gives.
+        """
+        x = torch.tensor(np.ascontiguousarray(points, dtype=np.float64), device=self.input_mean.device)
+        if x.shape[1:] != (self.shape.n_features,):
+            raise KernwerkError(f"points has shape {tuple(x.shape)}, not (rows, {self.shape.n_features}).")
+        return {name: part.cpu().numpy() for name, part in self.field.parts(x).items()}
+
+    def report(self) -> list[Block]:
+        field = self.field
+        found = zip(field.names, field.weights.tolist(), field.bandwidths.tolist(), strict=True)
+        rows = [[name, weight, bandwidth] for name, weight, bandwidth in found if weight]
+        constant = zip(self.shape.outputs, field.intercept.tolist(), strict=True)
+        note = f"The constant part is {', '.join(f'{name} = {value:.3g}' for name, value in constant)}."
+        if self.shape.columns and self.shape.n_features == self.shape.n_outputs:
+            pairs = zip(self.shape.outputs, self.shape.columns, strict=True)
+            note += f" The components are {', '.join(f'{output} along {axis}' for output, axis in pairs)}."
+        return [Table(f"The field: {field.kind}", ["kernel", "weight", "bandwidth"], rows), Note(note)]

@@ -1,0 +1,111 @@
+"""The fit of a vector field as a `Solver`."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from kernwerk import Loss, Model, Problem, Scaler, Solver, Split, Step
+from kernwerk.report import Block, Lines
+from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldSummary, fit_field
+from kernwerk_plugins.matrix_kernel._fields.model import VectorFieldModel
+from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class VectorFieldSolver(FieldSettings, Solver):
+    """Ridge regression with matrix-valued kernels, which learns their mix, bandwidths and penalty.
+
+    It fits a `VectorFieldModel` in one step, as `VectorFieldRegressor` does. If the rows have groups, as from
+    `data.group=track`, the folds hold out whole groups.
+
+    Args:
+        lam: The penalty λ: a number, a list to choose from, or "auto".
+        cv: The folds: a number, a scikit-learn splitter, or (train, test) pairs of row indices. By default
+            each row is left out in turn, or with groups there are five folds.
+        route: "exact" for conjugate gradients on all rows, or "low_rank" for landmarks. "auto" is exact up to
+            10,000 target values, unless `rank` is set.
+        rank: The maximum number of landmark features. By default 1,024.
+        memory_gb: The memory that a fit may allocate. By default 80% of what is free.
+        tol: The relative residual at which conjugate gradients stop.
+        max_iter: The maximum number of their steps.
+        validation_fraction: The fraction of the training samples that is held out for validation.
+    """
+
+    default_loss = "mse"
+    holds_out_groups = True
+
+    validation_fraction: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._lams()
+
+    def objection(self, model: type[Model], loss: Loss) -> str | None:
+        if not issubclass(model, VectorFieldModel):
+            return "it fits vector fields only"
+        return None if loss.is_squared_error else "it minimises the squared error only"
+
+    def epochs(self, steps_per_epoch: int) -> int:
+        return 1
+
+    def start(self, problem: Problem) -> None:
+        super().start(problem)
+        self._model = cast(VectorFieldModel, problem.model)
+
+    @torch.no_grad()
+    def step(self, batch: Split) -> Step:
+        field, device = self._model.field, batch.inputs.device
+        # Ranks that round differently could choose different kernels.
+        self._summary, state = self.problem.ranks.on_first(self._fit)
+        for name, value in state.items():
+            owner, _, key = name.rpartition(".")
+            setattr(field.get_submodule(owner), key, value.to(device))
+        return Step(self.problem.objective(batch), {"lam": self._summary.lam}, done=True)
+
+    def _fit(self) -> tuple[FieldSummary, dict[str, Tensor]]:
+        model, train = self._model, self.problem.train
+        x = Scaler(model.input_mean, model.input_scale).undo(train.inputs)
+        y = Scaler(model.target_mean, model.target_scale).undo(train.targets)
+        groups = None if train.groups is None else train.groups.cpu().numpy()
+        data = FieldSamples.of(x, y, torch.ones_like(x[:, 0]), self.cv, groups, self.problem.seed)
+        summary = fit_field(model.field, data, self)
+        return summary, {name: value.cpu() for name, value in model.field.named_buffers()}
+
+    def held_out_residuals(self) -> tuple[Tensor, Tensor] | None:
+        """Give the residuals by which the kernels and λ were chosen, to calibrate intervals.
+
+        Returns:
+            (n,) indices into the training samples, and their (n, outputs) residuals in standardised units.
+        """
+        return self._summary.rows, self._summary.residuals / self._model.target_scale.cpu()
+
+    def finish(self) -> dict[str, float]:
+        summary, field = self._summary, self._model.field
+        metrics = {
+            "lam": summary.lam,
+            "held_out_mse": summary.errors[summary.lams.index(summary.lam)],
+            "converged": int(summary.converged),
+            "low_rank": int(summary.route == "low_rank"),
+        }
+        for name, weight, width in zip(field.names, field.weights, field.bandwidths, strict=True):
+            metrics |= {f"weight/{name}": weight.item(), f"bandwidth/{name}": width.item()}
+        return metrics
+
+    def report(self) -> list[Block]:
+        summary = self._summary
+        # Far from the best, the error grows by orders of magnitude and would flatten the rest.
+        ceiling = 10 * min(summary.errors)
+        path = [pair for pair in zip(summary.lams, summary.errors, strict=True) if pair[1] < ceiling]
+        if len(path) < 2:
+            return []
+        errors = {"error": ([lam for lam, _ in path], [error for _, error in path])}
+        title = f"Choice of the penalty: λ = {summary.lam:.3g}"
+        return [Lines(title, "λ", "held-out squared error", errors, log_x=True)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._summary._asdict() if hasattr(self, "_summary") else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:
+            self._summary = FieldSummary(**state)

@@ -1,0 +1,91 @@
+"""The held-out error of one kernel, along the path of the penalty."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.matrix_kernel._fields.low_rank import (
+    LandmarkFeatures,
+    LandmarkMoments,
+    RidgePath,
+    tolerance_for,
+)
+from kernwerk_plugins.matrix_kernel._fields.mixture import Mixture
+from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
+
+# The held-out error hardly changes beyond this many values.
+_MAX_SCORED = 20_000
+# The features are found again if the best ridge asks for a tolerance this many times as small.
+_SLACK = 10
+# Features that are too coarse can ask for any small ridge, so the tolerance falls by this factor at most.
+_MAX_TIGHTENING = 1e-3
+
+
+@dataclass(frozen=True)
+class HeldOutFit:
+    """A low-rank fit to all the samples, under the ridge with the least held-out error."""
+
+    kernel: Mixture
+    #: The mean squared error under each ridge, and the position of the chosen one.
+    errors: list[float]
+    best: int
+    #: Positions among the samples, and their (rows, outputs) held-out residuals.
+    rows: Tensor
+    residuals: Tensor
+    landmarks: Tensor
+    coefficients: Tensor
+    intercept: Tensor
+
+    @property
+    def error(self) -> float:
+        return self.errors[self.best]
+
+
+def validate(kernel: Mixture, data: FieldSamples, ridges: Tensor, rank: int, guess: float) -> HeldOutFit:
+    """Choose among `ridges`, with features only as fine as the best needs. `guess` is a likely ridge."""
+    tolerance = tolerance_for(guess, len(data))
+    while True:
+        features = LandmarkFeatures(kernel, data.x, tolerance, rank)
+        found = _validate(features, data, ridges)
+        needed = tolerance_for(ridges[found.best].item(), len(data))
+        if needed * _SLACK >= tolerance or features.rank >= min(rank, data.y.numel()):
+            return found
+        tolerance = max(needed, tolerance * _MAX_TIGHTENING)
+
+
+def _validate(features: LandmarkFeatures, data: FieldSamples, ridges: Tensor) -> HeldOutFit:
+    mean = data.weights @ data.y / data.weights.sum()
+    y, everything = data.y - mean, torch.arange(len(data), device=data.x.device)
+    total, excluded = _moments(features, y, data, everything)
+    whole, scored = RidgePath(total, ridges), _MAX_SCORED // (y.shape[1] * max(1, len(excluded))) + 1
+    parts = []
+    if not excluded:
+        for rows, values in features.in_chunks(everything[:scored]):
+            parts.append((rows, whole.left_out_residuals(values, y[rows], data.weights[rows])))
+    for moments, test in zip(excluded, data.test, strict=True):
+        path = RidgePath(total.plus(moments, -1), ridges)
+        for rows, values in features.in_chunks(everything[test][:scored]):
+            parts.append((rows, path.residuals(values, y[rows])))
+    rows, residuals = (torch.cat(each) for each in zip(*parts, strict=True))
+    errors = data.weights[rows] @ residuals.square().mean(1) / data.weights[rows].sum()
+    errors = errors.nan_to_num(math.inf, math.inf)
+    # A ridge far below what the features miss does nothing here, and would overfit on the exact route.
+    unresolved = (ridges < features.missed / _SLACK) & (ridges < ridges.max())
+    best = int(errors.masked_fill(unresolved, math.inf).argmin())
+    solution = features.coefficients(whole.loadings[:, best]), whole.intercepts[:, best] + mean
+    held_out = rows, residuals[:, :, best].clone()
+    return HeldOutFit(features.kernel, errors.tolist(), best, *held_out, features.landmarks, *solution)
+
+
+def _moments(
+    features: LandmarkFeatures, y: Tensor, data: FieldSamples, everything: Tensor
+) -> tuple[LandmarkMoments, list[LandmarkMoments]]:
+    """In one pass, the moments of all samples, and of those that each fold does not train on."""
+    sums: list[LandmarkMoments] = []
+    for rows, values in features.in_chunks(everything):
+        subsets = [slice(None), *~data.train[:, rows]]
+        new = [LandmarkMoments.of(values[each], y[rows][each], data.weights[rows][each]) for each in subsets]
+        sums = [old.plus(more) for old, more in zip(sums, new, strict=True)] if sums else new
+    return sums[0], sums[1:]
