@@ -22,7 +22,9 @@ nav:
       - hsic.md
       - compare.md
       - matrix-kernels.md
+      - vector-fields.md
       - granger.md
+      - intervals.md
       - run-folder.md
       - loggers.md
       - sweeps.md
