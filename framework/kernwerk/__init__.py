@@ -15,6 +15,7 @@ from kernwerk._interfaces.loss import Loss, align
 from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Result, Run, Task
+from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.intervals import IntervalCalibration
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.predictor import Predictor, load
@@ -29,6 +30,7 @@ from kernwerk._tables.groups import group_columns
 from kernwerk._training.fitting import fit
 
 __all__ = [
+    "Calibration",
     "Data",
     "Dataset",
     "Encoding",

@@ -27,12 +27,28 @@ _SHARES_ATOL = 0.02
 
 @dataclass(frozen=True)
 class Calibration:
+    """Turns a classifier's scores into probabilities: the softmax of a·s + b·log s + shift.
+
+    Attributes:
+        slopes: (2,), a and b. Neither is negative, so without a shift the best class stays first.
+        shift: (classes,).
+    """
+
     slopes: Tensor
     shift: Tensor
 
     @classmethod
     def of(cls, scores: Tensor, labels: Tensor, allow_shift: bool) -> "Calibration":
-        """Fit by maximum likelihood. Per-class shifts are kept only if they improve the BIC."""
+        """Fit by maximum likelihood.
+
+        Args:
+            scores: (n, classes), of held-out rows, on the CPU.
+            labels: (n,), their classes, from 0 up.
+            allow_shift: Whether each class may get a shift. Those are kept only if they improve the BIC.
+
+        Returns:
+            The calibration.
+        """
         step = math.ceil(len(labels) / _MAX_SAMPLES)
         scores, labels = scores[::step].double(), labels[::step]
         plain, loss = _fit(scores, labels, shifted=False)
@@ -42,10 +58,26 @@ class Calibration:
         return shifted if 2 * (loss - shifted_loss) > (scores.shape[1] - 1) * math.log(len(labels)) else plain
 
     def logits(self, scores: Tensor) -> Tensor:
+        """Compute the logarithms of the probabilities, up to a constant for each row.
+
+        Args:
+            scores: (n, classes).
+
+        Returns:
+            (n, classes).
+        """
         return self.slopes[0] * scores + self.slopes[1] * scores.clamp_min(_MIN_SCORE).log() + self.shift
 
     def with_shares(self, scores: Tensor, shares: Tensor) -> "Calibration":
-        """Shift the logits so that the mean probabilities of these rows are `shares`."""
+        """Shift the logits, so that the classes get given shares.
+
+        Args:
+            scores: (n, classes).
+            shares: (classes,), the mean probabilities that these rows are to have.
+
+        Returns:
+            A new calibration.
+        """
         from scipy.optimize import minimize
 
         if not ((shares >= 0).all() and abs(shares.sum() - 1) <= _SHARES_ATOL):

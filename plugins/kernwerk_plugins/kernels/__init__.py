@@ -4,9 +4,9 @@ from kernwerk import Kernel, hookimpl
 from kernwerk_plugins.kernels._combined import Columns, Product, Sum
 from kernwerk_plugins.kernels._dot_product import Linear, Polynomial
 from kernwerk_plugins.kernels._named import as_kernels
-from kernwerk_plugins.kernels._stationary import RBF, Laplacian
+from kernwerk_plugins.kernels._stationary import RBF, Laplacian, Matern
 
-__all__ = ["RBF", "Columns", "Laplacian", "Linear", "Polynomial", "Product", "Sum", "as_kernels"]
+__all__ = ["RBF", "Columns", "Laplacian", "Linear", "Matern", "Polynomial", "Product", "Sum", "as_kernels"]
 
 
 @hookimpl
@@ -14,6 +14,7 @@ def register_kernels() -> dict[str, type[Kernel]]:
     return {
         "rbf": RBF,
         "laplacian": Laplacian,
+        "matern": Matern,
         "linear": Linear,
         "polynomial": Polynomial,
         "columns": Columns,

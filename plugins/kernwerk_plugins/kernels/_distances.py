@@ -31,6 +31,16 @@ def l1_distances(x: Tensor, z: Tensor) -> Tensor:
     return torch.cat([torch.cdist(part, z, p=1) for part in x.split(rows)])
 
 
+def l2_distances(x: Tensor, z: Tensor, exact: bool) -> Tensor:
+    """In float64. Unless `exact`, by a matrix product, which halves the digits of a distance near 0."""
+    centre = z.detach().double().mean(0)
+    x, z = x.double() - centre, z.double() - centre
+    if exact:
+        return torch.cdist(x, z, compute_mode="donot_use_mm_for_euclid_dist")
+    squares = torch.addmm(x.square().sum(1, keepdim=True) + z.square().sum(1), x, z.T, alpha=-2)
+    return squares.clamp_min(1e-30).sqrt()  # The root of 0 has no gradient.
+
+
 def median_distance(x: Tensor, p: float, max_rows: int) -> float | None:
     """The median non-zero l_p distance within a seeded subsample, or None if all rows are equal."""
     x = x.reshape(len(x), -1)

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk import Kernel, KernwerkError, check_choice
-from kernwerk_plugins.kernels._distances import MEDIAN_ROWS, check_block, l1_distances, median_distance
+from kernwerk_plugins.kernels._distances import (
+    MEDIAN_ROWS,
+    check_block,
+    l1_distances,
+    l2_distances,
+    median_distance,
+)
 from kernwerk_plugins.linalg import gaussian_gram
 
 # An update runs at every step, and the running mean averages its sampling error away.
@@ -144,3 +150,55 @@ class Laplacian(_Stationary):
 
     def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
         return median_distance(x, 1, max_rows)
+
+
+class Matern(_Stationary):
+    """Matérn's kernel, whose functions have ⌊ν⌋ derivatives. It lies between exp(−r) and the Gaussian.
+
+    With r = √(2ν)·|x − z|/σ, it is exp(−r) times 1, 1 + r or 1 + r + r²/3, for ν = 0.5, 1.5 and 2.5. It maps
+    samples of shapes (a, d) and (b, d) to an (a, b) Gram block.
+
+    Args:
+        sigma: The bandwidth σ. "median" is the median non-zero distance, in the first data that the kernel
+            sees in training mode.
+        learnable: Whether gradient steps learn a factor on σ.
+        median_factor: Multiplies the median. It has no effect on a given σ.
+        momentum: The weight of a new batch in a running geometric mean of the median, which `update` keeps.
+            As in batch normalisation, 0 holds σ and 1 follows each batch. It has no effect on a given σ.
+        nu: The smoothness ν: 0.5, 1.5 or 2.5.
+
+    Attributes:
+        bandwidth: The given or fitted σ, before any learned factor. `sigma` includes that factor.
+        log_factor: The logarithm of the learned factor, or None unless `learnable`.
+
+    Examples:
+        >>> Matern(sigma=5.0, nu=0.5)(torch.zeros(1, 2), torch.tensor([[3.0, 4.0]]))
+        tensor([[0.3679]])
+    """
+
+    shift_free = True
+
+    def __init__(
+        self,
+        sigma: float | Literal["median"] = "median",
+        learnable: bool = False,
+        median_factor: float = 1.0,
+        momentum: float = 0.0,
+        nu: float = 2.5,
+    ) -> None:
+        super().__init__(sigma, learnable, median_factor, momentum)
+        if nu not in (0.5, 1.5, 2.5):
+            raise KernwerkError(f"nu must be 0.5, 1.5 or 2.5, not {nu!r}. For a smoother kernel, use rbf.")
+        self.nu = nu
+
+    def forward(self, x: Tensor, z: Tensor) -> Tensor:
+        self._fit_block(x, z)
+        r = l2_distances(x, z, exact=self.nu == 0.5) * (math.sqrt(2 * self.nu) / self.sigma)
+        factor = 1 if self.nu == 0.5 else 1 + r if self.nu == 1.5 else torch.addcmul(1 + r, r, r, value=1 / 3)
+        return (factor * (-r).exp()).to(x.dtype)
+
+    def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
+        return median_distance(x, 2, max_rows)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, nu={self.nu}"

@@ -1,145 +1,25 @@
 """The scikit-learn estimators."""
 
-from copy import copy
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import torch
-from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
-from kernwerk import KernwerkError, KernwerkWarning, Scaler, check_count, check_device
-from kernwerk_plugins.matrix_kernel._dictionary.terms import make_terms
-from kernwerk_plugins.matrix_kernel._expansion import Expansion
-from kernwerk_plugins.matrix_kernel._learner import Learner, TrainingData
-from kernwerk_plugins.matrix_kernel._settings import FitSettings
+from kernwerk import Calibration, IntervalCalibration, KernwerkError
+from kernwerk_plugins.matrix_kernel._estimator_base import HeldOut, MatrixKernelEstimator
+from kernwerk_plugins.matrix_kernel._inputs import require_targets, to_numpy
 
 
-class _NotConverged(KernwerkWarning, ConvergenceWarning):
-    """A warning that the filters for Kernwerk's and for scikit-learn's both catch."""
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class _MatrixKernel(FitSettings, BaseEstimator):
-    kernels: Any = None
-    by: Any = "auto"
-    groups: Any = None
-    bandwidths: Any = None
-    rank: int | None = None
-    standardize: bool = True
-    device: Any = "cpu"
-    random_state: Any = 0
-
-    @property
-    def _precomputed(self) -> bool:
-        return isinstance(self.kernels, str) and self.kernels == "precomputed"
-
-    def _fit(self, X: Any, y: np.ndarray, outputs: Any, labels: np.ndarray | None, cv_groups: Any) -> Self:
-        x, targets = self._inputs(X, fitting=True), torch.tensor(y, dtype=torch.float64)
-        rows = x.shape[1] if self._precomputed else len(x)
-        if rows != len(y):
-            raise KernwerkError(f"X has {rows} samples but y has {len(y)}. Give a target for each row.")
-        if self.rank is not None:
-            check_count("rank", self.rank)
-        terms = None
-        if not self._precomputed:
-            names = getattr(self, "feature_names_in_", [f"x{i}" for i in range(x.shape[1])])
-            terms = make_terms(list(names), self.kernels, self.by, self.groups, self.bandwidths)
-            self._input_scaler = Scaler.of(x) if self.standardize else Scaler.identity()
-            x = self._input_scaler.apply(x, torch.float64)
-        self._target_scaler = Scaler.of(targets) if self.standardize and labels is None else Scaler.identity()
-        device, expansion = check_device(self.device, torch.float64), Expansion(terms or [])
-        expansion.to(device)
-        seed = self.random_state
-        seed = int(
-            seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31 - 1)
-        )
-        targets = self._target_scaler.apply(targets, torch.float64).to(device)
-        data = TrainingData(
-            terms, x.to(device), targets, self.standardize, self.rank, seed, labels, cv_groups
-        )
-        settings = copy(self)
-        settings.output_kernel = _align_to_outputs(self.output_kernel, outputs)
-        settings.output_graph = _align_to_outputs(self.output_graph, outputs)
-        learner = Learner(settings, data)
-        while not learner.converged and len(learner.history) < self.max_iter:
-            learner.step()
-        learner.warn_unless_converged(_NotConverged)
-        expansion.assign(learner.solution(), x.new_empty(0) if self._precomputed else x)
-        self._expansion = expansion.cpu().requires_grad_(False)
-        self._set_fitted_attributes(
-            learner, [term.name for term in terms] if terms else [f"kernel {j}" for j in range(len(x))]
-        )
-        return self
-
-    def _set_fitted_attributes(self, learner: Learner, names: list[str]) -> None:
-        self.kernel_names_ = np.array(names, dtype=object)
-        self.kernel_weights_ = learner.iterate.weights.cpu().numpy()
-        self.output_kernel_ = learner.output_kernel().cpu().numpy()
-        self.lam_, self.route_, self.dictionary_ = learner.lam, learner.route.name, learner.part
-        self.objective_, self.gaps_ = learner.iterate.objective, learner.iterate.gaps
-        self.converged_, self.n_iter_ = learner.converged, len(learner.history)
-        self.history_ = {key: np.array([each[key] for each in learner.history]) for key in learner.history[0]}
-        self.path_ = {
-            "lam": np.array([p[0] for p in learner.path]),
-            "mse": np.array([p[1] for p in learner.path]),
-        }
-
-    def _scores(self, X: Any) -> np.ndarray:
-        check_is_fitted(self, "kernel_weights_")
-        x, expansion = self._inputs(X, fitting=False), self._expansion
-        if self._precomputed:
-            outputs = torch.tensordot(expansion.weights, x.double(), 1) @ expansion.coefficients
-            outputs += expansion.intercept
-        else:
-            device = check_device(self.device, torch.float64)
-            outputs = expansion.to(device)(self._input_scaler.apply(x, torch.float64).to(device)).cpu()
-            expansion.cpu()  # So that a pickle opens on a machine without that device.
-        if not outputs.isfinite().all():
-            raise KernwerkError("The predictions are not finite. Check X for NaN and extreme values.")
-        return self._target_scaler.undo(outputs).numpy()
-
-    def _inputs(self, X: Any, fitting: bool) -> Tensor:
-        if not self._precomputed:
-            x = validate_data(self, _to_numpy(X), reset=fitting, dtype=np.float64, ensure_all_finite=False)
-            if len(bad := np.argwhere(~np.isfinite(x))):
-                column = getattr(self, "feature_names_in_", range(x.shape[1]))[bad[0, 1]]
-                raise KernwerkError(
-                    f"X holds NaN or infinity in row {bad[0, 0]}, column {column!r}. Fill such values, for "
-                    "instance with sklearn.impute.SimpleImputer. Only targets may be missing."
-                )
-            return torch.tensor(np.ascontiguousarray(x))
-        try:
-            grams = np.asarray(
-                [_to_numpy(gram) for gram in X] if isinstance(X, list | tuple) else _to_numpy(X)
-            )
-            grams = np.require(grams, np.float32 if grams.dtype == np.float32 else np.float64, ["C", "W"])
-        except (TypeError, ValueError) as error:
-            raise KernwerkError("Precomputed kernels must be numbers, and all of one shape.") from error
-        if fitting and (grams.ndim != 3 or grams.shape[1] != grams.shape[2] or grams.size == 0):
-            raise KernwerkError(
-                f"Precomputed kernels must have shape (kernels, rows, rows), not {grams.shape}."
-            )
-        if not fitting:
-            count, rows = len(self.kernel_weights_), len(self._expansion.coefficients)
-            if grams.ndim != 3 or grams.shape[::2] != (count, rows):
-                raise KernwerkError(
-                    f"To predict, give kernels of shape ({count}, rows, {rows}), not {grams.shape}."
-                )
-        return torch.from_numpy(grams)
-
-
-class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
+class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, MatrixKernelEstimator):
     """Multi-output kernel ridge regression that learns its input kernel and its output kernel.
 
     With l samples and K = Σ ηⱼKⱼ, it minimises |KCL − Y|²/l + λ·tr(CᵀKCL) + λ·ω(η) over the coefficients C,
-    the kernel weights η and the output kernel L. ω is the penalty that `p` or `elastic_net` sets.
+    the kernel weights η and the output kernel L. ω is the penalty that `p` or `elastic_net` sets. By
+    default, that fit is then averaged with three others by their held-out errors; see `average`.
 
     Args:
         kernels: Kernels or their names, "precomputed", or None for a default dictionary of linear and RBF
@@ -179,11 +59,19 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
         tol: The relative duality gap below which every block must fall.
         max_iter: The maximum number of outer iterations.
         dtype: The precision of the fit, "float32" or "float64".
+        average: Whether to average the fit with kernel ridge regressions that learn a metric, and to give
+            each output its own noise level. "auto" does unless you set `lam`, or the form of the model.
+        robust: Whether to limit the pull of numeric targets that lie far from what the other rows predict.
+        output_coordinates: (outputs,) or (outputs, k), where on a curve each numeric target lies. The output
+            kernel is then smooth in these.
 
     Attributes:
         kernel_names_: (kernels,), the names of the base kernels.
         kernel_weights_: (kernels,), their weights η.
         output_kernel_: (outputs, outputs), the matrix L.
+        output_correlation_: L as a DataFrame of correlations. Near ±1, two outputs are the same function of
+            the inputs. It says nothing of their noise.
+        shares_: A DataFrame with each candidate's share in each output of the average.
         lam_: The penalty λ that was used.
         path_: The arrays "lam" and "mse": each λ that was cross-validated, and its held-out error.
         route_: "exact" or "low_rank".
@@ -203,39 +91,68 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
         'x1'
     """
 
-    def fit(self, X: Any, y: Any, cv_groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, cv_groups: Any = None, sample_weight: Any = None) -> Self:
         """Choose λ, and fit the coefficients, the kernel weights and the output kernel.
 
         Args:
-            X: (n, d), without NaN; or (kernels, n, n) Gram matrices if they are precomputed.
+            X: (n, d), or (kernels, n, n) precomputed Gram matrices. A DataFrame may hold text, dates and
+                empty cells.
             y: (n,) or (n, outputs). NaN marks a missing target.
             cv_groups: (n,), passed to the splitter in `cv` as its `groups`.
+            sample_weight: (n,), weights on the squared errors. Only their ratios count.
 
         Returns:
             The fitted estimator.
         """
-        _require_targets(self, y)
-        outputs = getattr(y, "columns", None)
+        require_targets(self, y)
+        outputs = getattr(y, "columns", None if getattr(y, "name", None) is None else [y.name])
         y = check_array(
-            _to_numpy(y), dtype=np.float64, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y"
+            to_numpy(y), dtype=np.float64, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y"
         )
         self._one_dimensional = y.ndim == 1
         y = np.ascontiguousarray(y.reshape(len(y), -1))
         if len(empty := np.flatnonzero(np.isnan(y).all(0))):
             raise KernwerkError(f"Column {empty[0]} of y is NaN in every row. Leave it out.")
-        return self._fit(X, y, outputs, None, cv_groups)
+        return self._fit(X, y, outputs, None, cv_groups, sample_weight)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Any, at: Any = None) -> np.ndarray:
         """Predict the targets.
 
         Args:
             X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
+            at: (points,) or (points, k), coordinates at which to predict in place of `output_coordinates`.
 
         Returns:
-            (n, outputs), or (n,) if y was a vector in `fit`.
+            (n, outputs), or (n,) if y was a vector in `fit`. With `at`, (n, points).
         """
-        scores = self._scores(X)
-        return scores[:, 0] if self._one_dimensional else scores
+        outputs = self._outputs(self._inputs(X))
+        if at is None:
+            return self._in_units(outputs)
+        if self._curves is None:
+            raise KernwerkError("at needs a fit to curves. Give the estimator output_coordinates.")
+        return self._in_units(outputs @ self._curves.interpolation(at))
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """Predict intervals, which are calibrated on held-out rows and widen away from the training rows.
+
+        Args:
+            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
+            level: The share of each output's new targets that they should cover.
+
+        Returns:
+            The lower and the upper bounds, each shaped as the result of `predict`.
+        """
+        x = self._inputs(X)
+        lower, upper = self._calibrated().bounds(self._outputs(x), None if self._precomputed else x, level)
+        return self._in_units(lower), self._in_units(upper)
+
+    def _calibrate(self, held_out: HeldOut) -> None:
+        if not held_out.residuals.isnan().all(0).any():
+            self._calibration = IntervalCalibration.of(*held_out[1:])
+
+    def _in_units(self, outputs: Tensor) -> np.ndarray:
+        values = self._target_scaler.undo(outputs).numpy()
+        return values[:, 0] if self._one_dimensional else values
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute R², ignoring missing targets.
@@ -249,7 +166,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
             The mean of the outputs' R².
         """
         predictions = self._scores(X)
-        y = np.asarray(_to_numpy(y), dtype=float).reshape(len(predictions), -1)
+        y = np.asarray(to_numpy(y), dtype=float).reshape(len(predictions), -1)
         weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight)
         scores = [
             r2_score(true[seen], predicted[seen], sample_weight=weights[seen])
@@ -259,7 +176,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, _MatrixKernel):
         return float(np.mean(scores))
 
 
-class MatrixKernelClassifier(ClassifierMixin, _MatrixKernel):
+class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
     """`MatrixKernelRegressor` on one-hot targets. The output kernel shows how the classes relate.
 
     Args:
@@ -300,11 +217,19 @@ class MatrixKernelClassifier(ClassifierMixin, _MatrixKernel):
         tol: The relative duality gap below which every block must fall.
         max_iter: The maximum number of outer iterations.
         dtype: The precision of the fit, "float32" or "float64".
+        average: Whether to average the fit with kernel ridge regressions that learn a metric, and to give
+            each output its own noise level. "auto" does unless you set `lam`, or the form of the model.
+        robust: Whether to limit the pull of numeric targets that lie far from what the other rows predict.
+        output_coordinates: (outputs,) or (outputs, k), where on a curve each numeric target lies. The output
+            kernel is then smooth in these.
 
     Attributes:
         kernel_names_: (kernels,), the names of the base kernels.
         kernel_weights_: (kernels,), their weights η.
         output_kernel_: (outputs, outputs), the matrix L.
+        output_correlation_: L as a DataFrame of correlations. Near ±1, two outputs are the same function of
+            the inputs. It says nothing of their noise.
+        shares_: A DataFrame with each candidate's share in each output of the average.
         lam_: The penalty λ that was used.
         path_: The arrays "lam" and "mse": each λ that was cross-validated, and its held-out error.
         route_: "exact" or "low_rank".
@@ -319,24 +244,28 @@ class MatrixKernelClassifier(ClassifierMixin, _MatrixKernel):
         classes_: (classes,), the sorted labels, in the order of the outputs.
     """
 
-    def fit(self, X: Any, y: Any, cv_groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, cv_groups: Any = None, sample_weight: Any = None) -> Self:
         """Choose λ, and fit the coefficients, the kernel weights and the output kernel.
 
         Args:
-            X: (n, d), without NaN; or (kernels, n, n) Gram matrices if they are precomputed.
+            X: (n, d), or (kernels, n, n) precomputed Gram matrices. A DataFrame may hold text, dates and
+                empty cells.
             y: (n,), labels of at least two classes.
             cv_groups: (n,), passed to the splitter in `cv` as its `groups`.
+            sample_weight: (n,), weights on the squared errors. Only their ratios count.
 
         Returns:
             The fitted estimator.
         """
-        _require_targets(self, y)
-        y = column_or_1d(check_array(_to_numpy(y), dtype=None, ensure_2d=False, input_name="y"), warn=True)
+        require_targets(self, y)
+        y = column_or_1d(check_array(to_numpy(y), dtype=None, ensure_2d=False, input_name="y"), warn=True)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise KernwerkError("y has only one class, so there is nothing to tell apart. Give at least two.")
-        return self._fit(X, np.eye(len(self.classes_))[labels], self.classes_, labels, cv_groups)
+        return self._fit(
+            X, np.eye(len(self.classes_))[labels], self.classes_, labels, cv_groups, sample_weight
+        )
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Compute the class scores, which are not probabilities.
@@ -362,20 +291,20 @@ class MatrixKernelClassifier(ClassifierMixin, _MatrixKernel):
         best = self._scores(X).argmax(1)
         return self.classes_[best]
 
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Predict the classes' probabilities, which are calibrated on held-out rows.
 
-def _align_to_outputs(matrix: Any, outputs: Any) -> Any:
-    """Reorder a labelled DataFrame to match the outputs, if those have labels too."""
-    if not hasattr(matrix, "loc") or outputs is None or list(matrix.columns) == list(range(len(matrix))):
-        return matrix
-    if not set(matrix.index) == set(matrix.columns) == set(outputs):
-        raise KernwerkError(f"Label the output matrix's rows and columns {list(outputs)}, or give an array.")
-    return matrix.loc[list(outputs), list(outputs)]
+        Args:
+            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
 
+        Returns:
+            (n, classes), in the order of `classes_`. The likeliest class is that of `predict`.
+        """
+        scores = self._outputs(self._inputs(X))
+        return self._calibrated().logits(scores).softmax(1).numpy()
 
-def _require_targets(estimator: BaseEstimator, y: Any) -> None:
-    if y is None:
-        raise KernwerkError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
-
-
-def _to_numpy(values: Any) -> Any:
-    return values.detach().cpu().numpy() if isinstance(values, Tensor) else values
+    def _calibrate(self, held_out: HeldOut) -> None:
+        is_known = ~held_out.residuals.isnan().any(1)
+        targets, residuals = held_out.targets[is_known], held_out.residuals[is_known]
+        if len(targets):
+            self._calibration = Calibration.of(targets - residuals, targets.argmax(1), False)

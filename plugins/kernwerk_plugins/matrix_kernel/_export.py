@@ -23,9 +23,10 @@ class TraceableExpansion(nn.Module):
         weights = expansion.weights.tolist() if exact else [float(t.projection.numel() > 0) for t in terms]
         self._weights = [weight for weight in weights if weight]
         self.terms = nn.ModuleList(term for term, weight in zip(terms, weights, strict=True) if weight)
+        self.candidates = nn.ModuleList(each for each in expansion.candidates if each.is_used)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.basis(x) @ self.coefficients + self.intercept
+        return sum((each(x) for each in self.candidates), self.basis(x) @ self.coefficients + self.intercept)
 
     def basis(self, x: Tensor) -> Tensor:
         terms = cast("Sequence[Term]", self.terms)

@@ -2,39 +2,31 @@
 
 import time
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError, KernwerkWarning, Ranks
-from kernwerk_plugins.matrix_kernel._dictionary.landmarks import choose_landmarks
-from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE, WHOLE_INPUT, Term
+from kernwerk import KernwerkWarning, Ranks
+from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE, WHOLE_INPUT
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
+from kernwerk_plugins.matrix_kernel._routes.choice import AUTO_EXACT_BYTES, choose_route
 from kernwerk_plugins.matrix_kernel._routes.exact import (
     ExactRoute,
-    MemoryBudget,
-    stack_of_grams,
-    stack_of_terms,
 )
-from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute, low_rank_bytes
-from kernwerk_plugins.matrix_kernel._routes.memory import GB, MemoryLimitError, memory_budgets
+from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute
+from kernwerk_plugins.matrix_kernel._routes.memory import memory_budgets
 from kernwerk_plugins.matrix_kernel._selection.fold_path import StartingPoint
-from kernwerk_plugins.matrix_kernel._selection.folds import splits
 from kernwerk_plugins.matrix_kernel._selection.path import PenaltyChoice, choose_penalty
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 from kernwerk_plugins.matrix_kernel._solvers.descent import Descent
 from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate, SolverOptions
 from kernwerk_plugins.matrix_kernel._solvers.output_step import given_output_kernel, graph_output_kernel
-from kernwerk_plugins.matrix_kernel._solvers.ridge_step import max_eigenvectors
 from kernwerk_plugins.matrix_kernel._solvers.weights import penalty_for, uniform_weights
+from kernwerk_plugins.matrix_kernel._targets.targets import Targets
+from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
-# Beyond this much memory the exact route is also slow, so "auto" switches to the low-rank route.
-_AUTO_EXACT_BYTES = 1.5 * GB
 # The closed form needs eigenvalues of outputs × outputs matrices.
 _MAX_CLOSED_FORM_OUTPUTS = 2000
 # On wide tables the kernel weights can overfit, so subsets of the default dictionary are cross-validated too.
@@ -45,21 +37,6 @@ _SUBSET_MARGIN = 1.02
 _TALL_ROWS_PER_COLUMN, _SCREENING_MARGIN = 50, 1.1
 
 State = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class TrainingData:
-    """Training data. With no `terms`, x holds precomputed kernels; y may hold NaN."""
-
-    terms: Sequence[Term] | None
-    x: Tensor
-    y: Tensor
-    #: Fit an intercept, and scale each kernel to variance 1.
-    standardize: bool
-    rank: int | None
-    seed: int
-    labels: Any = None
-    cv_groups: Any = None
 
 
 class Learner:
@@ -77,7 +54,10 @@ class Learner:
         """
         settings._check()
         self._settings, self._data = settings, data
-        y = data.y.to(getattr(torch, settings.dtype))
+        self._shard = shard = shard or Shard(Ranks(), data.terms or (), data.x)
+        allowed, allowed_each = shard.dispatch(_budgets, settings.memory_gb)
+        self.targets = targets = Targets(settings, data, allowed, state and state.get("targets", {}))
+        y = targets.values.to(getattr(torch, settings.dtype))
         outputs = y.shape[1]
         fixed = _fixed_output_kernel(settings, outputs)
         # A learned L lies in the span of the rows of Y, so more outputs than rows can be cut down to that.
@@ -85,10 +65,8 @@ class Learner:
         if fixed is None and outputs > len(y) and not y.isnan().any():
             self._basis = torch.linalg.qr(y.T).Q
             y = y @ self._basis
-        shard = shard or Shard(Ranks(), data.terms or (), data.x)
-        allowed, allowed_each = shard.dispatch(_budgets, settings.memory_gb)
-        self.route = _route(settings, data, y, shard, allowed, allowed_each, state)
-        self._fold_bytes = min(allowed_each / 4, _AUTO_EXACT_BYTES / 2)
+        self.route = choose_route(settings, data, y, shard, allowed, allowed_each, state)
+        self._fold_bytes = min(allowed_each / 4, AUTO_EXACT_BYTES / 2)
         self._options = _options(settings, fixed is not None, outputs, y.shape[1])
         even = torch.eye(y.shape[1], dtype=torch.float64) * self._options.tau / y.shape[1]
         self._cold_output_kernel = (even if fixed is None else fixed).to(y)
@@ -127,13 +105,14 @@ class Learner:
 
     def solution(self) -> Solution:
         found = self.route.solution(self.iterate)
-        if self._basis is None:
-            return found
-        return Solution(found.coefficients @ self._basis.T, found.intercept @ self._basis.T, found.weights)
+        parts = (self.targets.in_outputs(self._unpacked(part)) for part in found[:2])
+        return Solution(next(parts), next(parts), found.weights)
 
     def output_kernel(self) -> Tensor:
-        learned = self.iterate.output_kernel
-        return learned if self._basis is None else self._basis @ learned @ self._basis.T
+        return self.targets.output_kernel(self._unpacked(self._unpacked(self.iterate.output_kernel).T))
+
+    def _unpacked(self, v: Tensor) -> Tensor:
+        return v if self._basis is None else v @ self._basis.T.to(v)
 
     def warn_unless_converged(self, category: type[Warning] = KernwerkWarning) -> None:
         if not self.converged:
@@ -149,6 +128,7 @@ class Learner:
         assert self._descent is not None, "no step has been taken"
         chosen = {"lam": self.lam, "part": self.part, "path": self.path}
         state = {**chosen, "history": self.history, "descent": self._descent.state()}
+        state["targets"] = self.targets.state()
         if isinstance(self.route, LowRankRoute):
             state["loadings"] = self.route.stack.factors @ self.iterate.coefficients
         return state
@@ -175,26 +155,37 @@ class Learner:
         return uniform_weights(self._options.penalty, kept), self._cold_output_kernel
 
     def _cross_validate(self) -> tuple[float, StartingPoint]:
-        given, data, route = self._settings._candidates(), self._data, self.route
-        if given is not None and len(given) == 1:
+        given, data, route = self._settings._given_penalties(), self._data, self.route
+        if (validation := self.targets.validation) is None:
+            assert given is not None
             return given[0], self._cold_start(WHOLE)
-        if len(data.y) < 2:
-            raise KernwerkError("lam cannot be chosen from 1 sample. Give more rows, or a number for lam.")
-        pairs = splits(self._settings.cv, data.x, data.y, data.labels, data.cv_groups, data.seed)
-        folds = [route.fold(*pair) for pair in pairs]
+        if validation.leaves_one_out and isinstance(route, ExactRoute):
+            folds = [route.leave_one_out(validation.copies, self._options.learn_weights)]
+            order: Tensor | slice = validation.rows
+        else:
+            folds, order = [route.fold(*pair) for pair in validation.pairs], slice(None)
         variances = route.stack.variances(route.targets.rows, route.targets.intercept)
 
         def validate(part: str, count: int) -> PenaltyChoice:
             weights, output_kernel = cold = self._cold_start(part)
             lam_scale = (weights @ variances * output_kernel.diagonal().mean()).item() or 1.0
-            return choose_penalty(folds[:count], self._options, cold, given, lam_scale, self._fold_bytes)
+            return choose_penalty(
+                folds[:count],
+                self._options,
+                cold,
+                given,
+                lam_scale,
+                self._fold_bytes,
+                self.targets.unexplained,
+            )
 
         choices, wide = (
             {WHOLE: validate(WHOLE, len(folds))},
             len(data.y) < _TALL_ROWS_PER_COLUMN * data.x.shape[1],
         )
         for part in dict.fromkeys(part for term in data.terms or () for part in term.parts):
-            if torch.equal(self._kept(part), self._kept(WHOLE)):
+            # The candidates of an average stand in for these parts.
+            if self.targets.is_averaged or torch.equal(self._kept(part), self._kept(WHOLE)):
                 continue
             if wide or (
                 part != WHOLE_INPUT
@@ -206,6 +197,8 @@ class Learner:
         )
         choice = choices[self.part]
         self.path = choice.path
+        self.targets.finish(self._unpacked(choice.residuals[order]))
+        self._shard.broadcast_terms()
         return choice.lam, choice.start
 
 
@@ -243,46 +236,5 @@ def _options(settings: FitSettings, fixed: bool, outputs: int, size: int) -> Sol
     )
 
 
-def _route(
-    settings: FitSettings,
-    data: TrainingData,
-    y: Tensor,
-    shard: Shard,
-    allowed: float,
-    allowed_each: float,
-    state: State | None,
-) -> ExactRoute | LowRankRoute:
-    if data.terms is None:
-        if settings.route == "low_rank":
-            raise KernwerkError("Precomputed kernels take the exact route. Leave route out.")
-        return ExactRoute(stack_of_grams(data.x, y.dtype, allowed), y, data.standardize)
-    shard.dispatch(_fit_terms)
-    shard.broadcast_terms()
-    route = settings.route
-    # The stored coefficients belong to the stored route and landmarks, whatever this machine would choose.
-    if state is not None:
-        if any(term.projection.numel() for term in data.terms):
-            return LowRankRoute(shard, y, data.standardize, allowed)
-        route = "low_rank" if "loadings" in state else "exact"
-    if route == "exact":
-        budget = MemoryBudget(
-            allowed_each, shard.ranks.count, max_eigenvectors(settings.ridge_step, *y.shape)
-        )
-        return ExactRoute(stack_of_terms(shard, y.dtype, budget), y, data.standardize)
-    if route == "auto" and data.rank is None:
-        # Counted as for one process, so that the number of ranks does not change the model.
-        with suppress(MemoryLimitError):
-            stack = stack_of_terms(shard, y.dtype, MemoryBudget(min(allowed, _AUTO_EXACT_BYTES)))
-            return ExactRoute(stack, y, data.standardize)
-    choose_landmarks(shard.terms, shard.x, data.rank, lambda count: low_rank_bytes(count, y) <= allowed)
-    return LowRankRoute(shard, y, data.standardize, allowed)
-
-
 def _budgets(shard: Shard, memory_gb: float | None) -> tuple[float, float]:
     return memory_budgets(memory_gb, shard.x.device, shard.ranks)
-
-
-def _fit_terms(shard: Shard) -> None:
-    with shard.ranks.failing_together():
-        for term in shard.terms:
-            term.fit(shard.x)

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from kernwerk import Kernel, Model, Shape, Split, check_count
 from kernwerk.report import Bars, Block, HeatMap, Note
 from kernwerk_plugins.matrix_kernel._dictionary.landmarks import choose_landmarks, feature_owners
-from kernwerk_plugins.matrix_kernel._dictionary.terms import Term, make_terms
+from kernwerk_plugins.matrix_kernel._dictionary.terms import Term, is_default, make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion, Solution
 from kernwerk_plugins.matrix_kernel._export import TraceableExpansion
 from kernwerk_plugins.matrix_kernel._grams.stack import unit_scales
+from kernwerk_plugins.matrix_kernel._importance import correlation
 from kernwerk_plugins.matrix_kernel._solvers.output_step import closed_form
 
 Scope = Literal["input", "column", "group"]
@@ -66,6 +67,7 @@ class MatrixKernelModel(Model):
             check_count("rank", rank)
         self.rank = rank
         names = shape.columns or [f"x{i}" for i in range(shape.n_features)]
+        self._is_default = is_default(kernels, by, bandwidths)
         if by == "auto" and groups is None and len(shape.inputs) > 1:
             by = "input"  # A kernel for each pixel would be slow and say little.
         self.expansion = Expansion(make_terms(list(names), kernels, by, groups, bandwidths))
@@ -111,7 +113,7 @@ class MatrixKernelModel(Model):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Resize to the stored landmarks, since `prepare` may have found another number on this machine."""
         sized = {"feature_owner", "feature_means", "feature_variances", "feature_scales"}
-        sized |= {"landmarks", "projection", "coefficients"}
+        sized |= {"landmarks", "projection", "coefficients", "intercept"}
         for name, tensor in self.state_dict(prefix=prefix, keep_vars=True).items():
             if name.rpartition(".")[2] in sized and state_dict.get(name, tensor).shape != tensor.shape:
                 tensor.data = torch.empty_like(state_dict[name], device=tensor.device)
@@ -148,12 +150,13 @@ class MatrixKernelModel(Model):
         labels = [str(output) for output in self.shape.outputs]
         note = (
             f"{len(in_use)} of {len(weights)} kernels have a weight. {shown}Similar kernels can stand in for "
-            "each other. The output kernel is that of the standardised targets."
+            "each other. The output kernel is shown as a correlation: near ±1, two outputs are the same "
+            "function of the inputs. It says nothing of their noise."
         )
         return [
             Note(note),
             *([Bars("Kernel weights", "weight", dict(in_use[:_MAX_BARS]))] if in_use else []),
-            HeatMap("Output kernel", labels, labels, output_kernel.tolist()),
+            HeatMap("Output kernel", labels, labels, correlation(output_kernel.double()).tolist()),
         ]
 
 

@@ -30,6 +30,9 @@ class FitSettings:
     tol: float = 5e-3
     max_iter: int = 500
     dtype: Literal["float32", "float64"] = "float64"
+    average: bool | Literal["auto"] = "auto"
+    robust: bool = False
+    output_coordinates: Any = None
 
     def _check(self) -> None:
         check_choice("route", self.route, ["auto", "exact", "low_rank"])
@@ -42,7 +45,11 @@ class FitSettings:
             isinstance(self.output_kernel, str) and self.output_kernel == "learn"
         ):
             raise KernwerkError("output_graph and output_kernel both set the output kernel. Give one.")
-        for value in self._candidates() or ():
+        check_choice("value for average:", self.average, ["auto", True, False])
+        check_choice("value for robust:", self.robust, [True, False])
+        if self.output_coordinates is not None and not self._learns_outputs():
+            raise KernwerkError("output_coordinates need a learned output kernel. Leave the given one out.")
+        for value in self._given_penalties() or ():
             check_number("lam", value, _positive, "a positive number, a list of those, or 'auto'")
         check_number("p", self.p, lambda p: 1 <= p <= 2, "from 1 to 2")
         if self.elastic_net is not None:
@@ -54,7 +61,14 @@ class FitSettings:
         if isinstance(self.cv, Real | str):
             check_count("cv", self.cv, least=2)
 
-    def _candidates(self) -> list[float] | None:
+    def _learns_outputs(self) -> bool:
+        return (
+            self.output_graph is None
+            and isinstance(self.output_kernel, str)
+            and self.output_kernel != "identity"
+        )
+
+    def _given_penalties(self) -> list[float] | None:
         """The values of λ that were given, or None for a path that finds its own."""
         if isinstance(self.lam, str):
             check_choice("lam", self.lam, ["auto"])

@@ -1,18 +1,24 @@
 """The matrix-kernel learner as a `Solver`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from kernwerk import Loss, Model, Problem, Solver, Split, Step
-from kernwerk.report import Block, Lines, Note
+from kernwerk.report import Block, HeatMap, Lines, Note
+from kernwerk_plugins.matrix_kernel._averaging.average import CANDIDATE_NAMES
 from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
-from kernwerk_plugins.matrix_kernel._learner import Learner, TrainingData
+from kernwerk_plugins.matrix_kernel._importance import column_importances, sample_of
+from kernwerk_plugins.matrix_kernel._learner import Learner
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
+from kernwerk_plugins.matrix_kernel._training_data import TrainingData
+
+_MAX_COLUMNS = 20
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -49,6 +55,11 @@ class BlockDescent(FitSettings, Solver):
         tol: The relative duality gap below which every block must fall.
         max_iter: The maximum number of outer iterations.
         dtype: The precision of the fit, "float32" or "float64".
+        average: Whether to average the fit with kernel ridge regressions that learn a metric, and to give
+            each output its own noise level. "auto" does unless you set `lam`, or the form of the model.
+        robust: Whether to limit the pull of numeric targets that lie far from what the other rows predict.
+        output_coordinates: (outputs,) or (outputs, k), where on a curve each numeric target lies. The output
+            kernel is then smooth in these.
         validation_fraction: The fraction of the training samples that is held out for validation.
     """
 
@@ -73,8 +84,14 @@ class BlockDescent(FitSettings, Solver):
         model = self._model = cast(MatrixKernelModel, problem.model)
         self._x, y = problem.train.inputs.flatten(1), problem.train.targets
         labels = y.argmax(1).cpu().numpy() if model.shape.classification else None
-        self._data = TrainingData(model.expansion.terms, self._x, y, True, model.rank, problem.seed, labels)
-        self._shard = Shard(problem.ranks, model.expansion.terms, self._x)
+        terms, candidates = model.expansion.terms, model.expansion.candidates
+        self._data = replace(
+            TrainingData(terms, self._x, y, True, model.rank, problem.seed, labels),
+            candidates=candidates,
+            is_default=model._is_default,
+            output_names=[*map(str, model.shape.outputs)],
+        )
+        self._shard = Shard(problem.ranks, terms, self._x, candidates)
         # The learner waits for the first step or a stored state: by then a resumed model has its landmarks.
         self._has_learner = False
 
@@ -110,6 +127,12 @@ class BlockDescent(FitSettings, Solver):
             "low_rank": int(learner.route.name == "low_rank"),
         }
 
+    def held_out_residuals(self) -> tuple[Tensor, Tensor] | None:
+        targets = None if self._shard.ranks.index else self._learner.targets
+        if targets is None or targets.rows is None or targets.residuals is None:
+            return None
+        return targets.rows, targets.residuals
+
     def _metrics(self) -> dict[str, float]:
         iterate = self._learner.iterate
         gaps = {f"gap/{name}": value for name, value in iterate.gaps.items()}
@@ -137,7 +160,33 @@ class BlockDescent(FitSettings, Solver):
             errors = {"error": ([lam for lam, _ in path], [error for _, error in path])}
             title = f"Choice of the penalty: λ = {self._learner.lam:.3g}"
             blocks.append(Lines(title, "λ", "held-out squared error (standardised)", errors, log_x=True))
-        return blocks
+        return [*self._importances(), *self._shares(), *blocks]
+
+    def _importances(self) -> list[Block]:
+        if len((shape := self._model.shape).inputs) > 1:
+            return []
+        names, outputs = shape.columns or [f"x{i}" for i in range(shape.n_features)], self._data.output_names
+        found = column_importances(
+            self._model.expansion, sample_of(self._x), [[i] for i in range(len(names))]
+        )
+        shown = found.mean(1).argsort(descending=True)[:_MAX_COLUMNS].tolist()
+        note = (
+            "A column's importance is the share of an output's variance in which it takes part, by the "
+            "model. Columns that repeat each other share it."
+        ) + f" The first {_MAX_COLUMNS} of {len(names):,} are shown." * (len(names) > _MAX_COLUMNS)
+        return [
+            Note(note),
+            HeatMap("Column importance", [names[i] for i in shown], outputs, found[shown].tolist()),
+        ]
+
+    def _shares(self) -> list[Block]:
+        if (shares := self._learner.targets.output_shares()) is None:
+            return []
+        note = (
+            "The prediction is an average of four fits, by their held-out errors. The kernel weights, the "
+            "output kernel and the plots below are those of block descent."
+        )
+        return [Note(note), HeatMap("Shares", CANDIDATE_NAMES, self._data.output_names, shares.tolist())]
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._shard.ranks.index else self._learner.state()

@@ -10,6 +10,7 @@ from scipy.stats import f, false_discovery_control
 from sklearn.linear_model import lasso_path
 from sklearn.metrics import average_precision_score, roc_auc_score
 
+from benchmarks.accuracy.pcmci import pcmci_plus
 from kernwerk import read_table
 from kernwerk_plugins.granger import granger
 from pages import Page, table
@@ -17,8 +18,6 @@ from reproductions.public_data import data_file
 
 SERIES = ("danube", "web_server", "ingestion", "netsim", "finance", "traffic")
 PEER_LAGS = 3
-# Without this limit on its conditioning sets, PCMCI+ tries their many subsets on the denser graphs.
-PEER_CONDITIONS = 3
 
 #: Scores and the selected edges, each (causes, effects). A method that selects none has None.
 Found = tuple[np.ndarray, np.ndarray | None]
@@ -89,18 +88,6 @@ def var(trials: np.ndarray, lags: int) -> Found:
     return np.abs(weights).max(1), selected
 
 
-def pcmci_plus(trials: np.ndarray) -> tuple[Found, Found]:
-    """With its lagged links alone, and with those within a step too, of which the oriented ones are edges."""
-    from tigramite.data_processing import DataFrame
-    from tigramite.independence_tests.parcorr import ParCorr
-    from tigramite.pcmci import PCMCI
-
-    method = PCMCI(DataFrame(trials, analysis_mode="multiple"), ParCorr())
-    found = method.run_pcmciplus(tau_min=0, tau_max=PEER_LAGS, pc_alpha=0.01, max_conds_dim=PEER_CONDITIONS)
-    sizes, arrows = np.abs(found["val_matrix"]), found["graph"] == "-->"
-    return (sizes[:, :, 1:].max(2), arrows[:, :, 1:].any(2)), (sizes.max(2), arrows.any(2))
-
-
 def on_series(name: str) -> tuple[np.ndarray, dict[str, Found]]:
     frame = read_table(data_file(f"graphs/{name}.csv.gz"))
     result = granger(frame, trial="trial" if "trial" in frame else None)
@@ -113,7 +100,7 @@ def on_series(name: str) -> tuple[np.ndarray, dict[str, Found]]:
     values = frame[names].to_numpy(float)
     count = frame["trial"].nunique() if "trial" in frame else 1
     trials = ((values - values.mean(0)) / values.std(0)).reshape(count, -1, len(names))
-    lagged, both = pcmci_plus(trials)
+    lagged, both = pcmci_plus(trials, PEER_LAGS)
     return matrix(read_table(data_file(f"graphs/{name}_truth.csv")).assign(edge=1), "edge") > 0, {
         "Kernwerk, `score`": (matrix(result.edges, "score"), matrix(result.edges, "selected") > 0),
         "the same with `min_gain=0.02`": (

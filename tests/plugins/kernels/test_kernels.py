@@ -143,3 +143,13 @@ def test_needs_fit_follows_the_flag_through_loading_and_copies():
     kernel.load_state_dict(state)
     assert kernel.needs_fit()
     assert not any(each.needs_fit() for each in (Linear(), RBF(1.0), Sum([RBF(1.0), Linear()])))
+
+
+@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5])
+def test_matern_is_scikit_learns_also_far_from_the_origin(nu):
+    from sklearn.gaussian_process.kernels import Matern as Peer
+
+    from kernwerk_plugins.kernels import Matern
+
+    x = 1e4 + torch.randn(30, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(Matern(1.7, nu=nu)(x, x[:9]), torch.tensor(Peer(1.7, nu=nu)(x, x[:9])))

@@ -23,7 +23,12 @@ FRAME = pd.DataFrame(X, columns=["a1", "a2", "b", "c[0]"])
 QUICK = {"lam": [0.1, 0.01], "cv": 2}
 
 
-@parametrize_with_checks([MatrixKernelRegressor(**QUICK), MatrixKernelClassifier(**QUICK)])
+@parametrize_with_checks(
+    [MatrixKernelRegressor(**QUICK), MatrixKernelClassifier(**QUICK)],
+    expected_failed_checks=lambda _: {
+        "check_sample_weight_equivalence_on_dense_data": "Median bandwidths and calibration count rows."
+    },
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -223,7 +228,7 @@ def test_bad_precomputed_kernels(rows):
         ({"output_kernel": -np.eye(3)}, "positive semi-definite"),
         ({"output_kernel": np.eye(2)}, "3×3"),
         ({"output_graph": -np.ones((3, 3))}, "negative weight"),
-        ({"device": "tpu"}, "not available"),
+        ({"device": "tpu"}, "cannot be used"),
     ],
     ids=str,
 )
@@ -248,7 +253,9 @@ def test_a_labelled_output_graph_is_read_by_label_and_gaps_are_left_out_of_the_s
 
 
 def test_nan_inputs_are_named():
-    with pytest.raises(KernwerkError, match="row 0, column 'b'"):
+    with pytest.raises(KernwerkError, match="row 0, column 2"):
+        MatrixKernelRegressor().fit(FRAME.assign(b=np.nan).to_numpy(), Y)
+    with pytest.raises(KernwerkError, match="'b' is empty in every row"):
         MatrixKernelRegressor().fit(FRAME.assign(b=np.nan), Y)
 
 

@@ -38,7 +38,7 @@ _NEIGHBOURS = 21
 _CHUNK_ENTRIES = 1_000_000
 
 
-class _Candidate(NamedTuple):
+class _Proposal(NamedTuple):
     #: The likelihood ratio statistic, on as many degrees of freedom as the terms have columns.
     ratio: float
     degrees: int
@@ -165,11 +165,11 @@ class _TermSearch:
         size = max(1, _CHUNK_ENTRIES // (_PADDING * int(self._span + 1)))
         return [slice(start, start + size) for start in range(0, self.count, size)]
 
-    def trends(self) -> Iterator[_Candidate]:
+    def trends(self) -> Iterator[_Proposal]:
         for degree in range(1, _MAX_DEGREE + 1):
             terms = [TimeTerm("trend", each) for each in range(1, degree + 1)]
             ratios = self._ratios(self._shares(terms, slice(None)))[:, 0]
-            yield _Candidate(ratios.max(), degree, _MAX_DEGREE, terms, int(ratios.argmax()))
+            yield _Proposal(ratios.max(), degree, _MAX_DEGREE, terms, int(ratios.argmax()))
         counts = self._by_step(np.ones(self._rows)).cumsum()
         # A shorter stretch is a few outliers, and no level.
         is_long = np.minimum(counts, self._rows - counts) >= max(10, 0.02 * self._rows)
@@ -177,11 +177,11 @@ class _TermSearch:
             sums = np.square(self._by_step(self._vectors[part]).cumsum(2))
             ratios = self._ratios(is_long * sums[:, 0] / np.maximum(counts - sums[:, 1:].sum(1), 1e-6), part)
             series, step = divmod(int(ratios.argmax()), len(counts))
-            yield _Candidate(
+            yield _Proposal(
                 ratios.max(), 1, _SHIFT_TESTS, [TimeTerm("shift", step + 1)], part.start + series
             )
 
-    def seasons(self) -> Iterator[_Candidate]:
+    def seasons(self) -> Iterator[_Proposal]:
         from scipy.fft import fft, next_fast_len, rfft
 
         size = 2 * next_fast_len(_PADDING * int(self._span + 1) // 2)
@@ -199,16 +199,16 @@ class _TermSearch:
             shares *= (bins >= _MIN_CYCLES * size / self._span) / self._background(shares)
             ratios = self._ratios(shares, part)
             series, best = divmod(int(ratios.argmax()), len(bins))
-            yield _Candidate(
+            yield _Proposal(
                 ratios.max(), 2, self._span, [TimeTerm("season", best / size)], part.start + series
             )
             yield from self._strongest_wave(part, size)
             for period in periods:
                 own_bins = (np.arange(1, period // 2 + 1) * size / period).round().astype(int)
                 ratio = self._ratios(shares[:, own_bins].sum(1, keepdims=True), part).max()
-                yield _Candidate(ratio, period - 1, len(periods), harmonics(period, period), part.start)
+                yield _Proposal(ratio, period - 1, len(periods), harmonics(period, period), part.start)
 
-    def _strongest_wave(self, part: slice, size: int) -> Iterator[_Candidate]:
+    def _strongest_wave(self, part: slice, size: int) -> Iterator[_Proposal]:
         """The own past nearly explains a very strong wave, so its peak is too narrow for the grid."""
         from scipy.fft import rfft
         from scipy.optimize import minimize_scalar
@@ -229,7 +229,7 @@ class _TermSearch:
             TimeTerm("season", float(minimize_scalar(unexplained, bounds=bounds, options={"xatol": 1e-10}).x))
         ]
         own = slice(part.start + series, part.start + series + 1)
-        yield _Candidate(self._ratios(self._shares(terms, own), own).item(), 2, self._span, terms, own.start)
+        yield _Proposal(self._ratios(self._shares(terms, own), own).item(), 2, self._span, terms, own.start)
 
     def _background(self, shares: np.ndarray) -> np.ndarray:
         """How far the neighbouring frequencies exceed chance. A season is a line, and not a broad peak."""
@@ -239,7 +239,7 @@ class _TermSearch:
         excess = (medians * self._rows / (2 * np.log(2))).repeat(_PADDING, 1)[:, : shares.shape[1]]
         return np.maximum(excess, 1)
 
-    def refined(self, found: _Candidate, known: Sequence[TimeTerm]) -> list[TimeTerm]:
+    def refined(self, found: _Proposal, known: Sequence[TimeTerm]) -> list[TimeTerm]:
         """The grid is too coarse for a strong wave, and the own past blurs the place of a large shift."""
         from scipy.optimize import minimize_scalar
 

@@ -102,7 +102,7 @@ def _linear(series: Series, values: Tensor) -> Series:
     return replace(series, nodes=nodes)
 
 
-class _Solution(NamedTuple):
+class _RidgeFit(NamedTuple):
     #: (folds, features, outputs), and the inverse of the features' penalised covariance.
     coefficients: Tensor
     inverse: Tensor
@@ -130,7 +130,7 @@ class _Ridge:
         lag = 1 + design.block // len(design.allowed)
         self._prior = design.is_candidate[self._cause] / lag.double().square()
 
-    def solve(self, penalty: float, relevance: Tensor | None) -> _Solution:
+    def solve(self, penalty: float, relevance: Tensor | None) -> _RidgeFit:
         """`relevance` is (folds, causes)."""
         prior = self._prior if relevance is None else self._prior * relevance[:, self._cause]
         ridges = (penalty / prior.clamp_min(1e-4)).expand(self._gram.shape[:2])
@@ -143,19 +143,19 @@ class _Ridge:
         scale = ridges[:, own] * is_own
         block = block * scale[..., None] * scale[:, :, None] + 1e-9 * torch.eye(own.shape[1]).to(block)
         shifts = torch.linalg.solve(block, plain.mT.gather(2, own.expand(len(plain), -1, -1)) * scale) * scale
-        return _Solution(plain + torch.einsum("foip,foi->fpo", inverse[:, own], shifts), inverse)
+        return _RidgeFit(plain + torch.einsum("foip,foi->fpo", inverse[:, own], shifts), inverse)
 
-    def residuals(self, fit: _Solution) -> Tensor:
+    def residuals(self, fit: _RidgeFit) -> Tensor:
         rest = self._design.local.y - self._design.x @ fit.coefficients
         return rest - self._shares.mT @ rest
 
-    def _precisions(self, fit: _Solution) -> Tensor:
+    def _precisions(self, fit: _RidgeFit) -> Tensor:
         """(folds, causes, k, k): each cause's covariance given the other causes, plus its ridges."""
         columns, is_real = self._columns
         blocks = fit.inverse[:, columns[:, :, None], columns[:, None]] * is_real[:, None] * is_real[..., None]
         return torch.linalg.inv(blocks + (~is_real).diag_embed())
 
-    def scores(self, fit: _Solution, least_noise: Tensor | float = 0.0) -> Tensor:
+    def scores(self, fit: _RidgeFit, least_noise: Tensor | float = 0.0) -> Tensor:
         """(folds, causes, all effects), from how far the penalised error would rise without the cause."""
         design, local, (columns, is_real) = self._design, self._design.local, self._columns
         noise = local.by_effect(self._shares.mT @ self.residuals(fit).square()).clamp_min(least_noise + 1e-6)

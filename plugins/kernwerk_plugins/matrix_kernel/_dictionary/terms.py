@@ -74,14 +74,15 @@ def make_terms(
         check_number("a bandwidth", factor, lambda value: 0 < value < math.inf, "a positive number")
     terms = []
     for scope in _as_list(by):
-        choices = (
-            _default_kernels(scope, len(names)) if default else [(k, [1.0]) for k in as_kernels(kernels)]
-        )
+        given = [] if default else as_kernels(kernels)
         for label, columns in _scopes(scope, names, groups):
+            choices = (
+                _default_kernels(scope, len(names)) if default else [(deepcopy(k), [1.0]) for k in given]
+            )
             for kernel, factors in choices:
                 if bandwidths is not None and not (default and isinstance(kernel, Linear)):
                     factors = _as_list(bandwidths)
-                own = deepcopy(kernel).double()
+                own = kernel if default else kernel.double()
                 for factor in factors:
                     suffix = f" ×{factor:.3g}" if len(factors) > 1 else ""
                     terms.append(Term(f"{label}: {_name(kernel)}{suffix}", own, columns, float(factor)))
@@ -93,6 +94,10 @@ def make_terms(
     if groups and "group" not in _as_list(by):
         raise KernwerkError("groups has no effect unless by includes 'group'. Add it, or leave by out.")
     return _with_distinct_names(terms)
+
+
+def is_default(kernels: Any, by: Any, bandwidths: Any) -> bool:
+    return kernels is None and bandwidths is None and isinstance(by, str) and by == "auto"
 
 
 def _default_kernels(scope: str, width: int) -> list[tuple[Kernel, list[float]]]:

@@ -11,11 +11,12 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
 from kernwerk import IntervalCalibration, KernwerkError, Scaler, check_device
-from kernwerk_plugins.matrix_kernel._estimators import _NotConverged, _require_targets, _to_numpy
+from kernwerk_plugins.matrix_kernel._estimator_base import NotConverged
 from kernwerk_plugins.matrix_kernel._fields.field import KernelField, Kind
 from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldSummary, fit_field
 from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
 from kernwerk_plugins.matrix_kernel._fields.search import spread_of
+from kernwerk_plugins.matrix_kernel._inputs import checked_weights, require_targets, to_numpy
 
 
 @dataclass(eq=False, repr=False)
@@ -85,11 +86,11 @@ class VectorFieldRegressor(MultiOutputMixin, RegressorMixin, FieldSettings, Base
         Returns:
             The fitted estimator.
         """
-        _require_targets(self, y)
+        require_targets(self, y)
         self._lams()
         x = self._inputs(X, fitting=True)
         y = check_array(
-            _to_numpy(y), dtype=np.float64, ensure_2d=False, ensure_all_finite=False, input_name="y"
+            to_numpy(y), dtype=np.float64, ensure_2d=False, ensure_all_finite=False, input_name="y"
         )
         targets = _finite("y", y.reshape(len(y), -1))
         if len(x) != len(y):
@@ -99,15 +100,17 @@ class VectorFieldRegressor(MultiOutputMixin, RegressorMixin, FieldSettings, Base
         )
         device, seed = check_device(self.device, torch.float64), self.random_state
         seed = seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31 - 1)
-        tensors = x.to(device), targets.to(device), _sample_weights(sample_weight, len(x)).to(device)
-        data = FieldSamples.of(*tensors, self.cv, _to_numpy(cv_groups), int(seed))
-        summary = fit_field(field.to(device), data, self, _NotConverged)
+        weights = checked_weights(sample_weight, len(x))
+        weights = x.new_ones(len(x)) if weights is None else weights
+        tensors = x.to(device), targets.to(device), weights.to(device)
+        data = FieldSamples.of(*tensors, self.cv, to_numpy(cv_groups), int(seed))
+        summary = fit_field(field.to(device), data, self, NotConverged)
         self._field, used = field.cpu().requires_grad_(False), data.x.cpu()
         self._scaler = Scaler(used.mean(0), used.new_tensor(spread_of(used)))
         held_out, training = (self._scaler.apply(rows, torch.float64) for rows in (x[summary.rows], used))
         groups = None
         if cv_groups is not None:
-            groups = torch.tensor(np.unique(_to_numpy(cv_groups), return_inverse=True)[1])[data.index.cpu()]
+            groups = torch.tensor(np.unique(to_numpy(cv_groups), return_inverse=True)[1])[data.index.cpu()]
         self._calibration = IntervalCalibration.of(summary.residuals, held_out, training, groups)
         self._set_fitted_attributes(summary)
         return self
@@ -172,7 +175,7 @@ class VectorFieldRegressor(MultiOutputMixin, RegressorMixin, FieldSettings, Base
         return lower.numpy(), upper.numpy()
 
     def _inputs(self, X: Any, fitting: bool) -> Tensor:
-        x = validate_data(self, _to_numpy(X), reset=fitting, dtype=np.float64, ensure_all_finite=False)
+        x = validate_data(self, to_numpy(X), reset=fitting, dtype=np.float64, ensure_all_finite=False)
         return _finite("X", x)
 
 
@@ -180,12 +183,3 @@ def _finite(name: str, values: np.ndarray) -> Tensor:
     if len(bad := np.argwhere(~np.isfinite(values))):
         raise KernwerkError(f"{name} holds NaN or infinity in row {bad[0, 0]}. Leave such rows out.")
     return torch.tensor(np.ascontiguousarray(values))
-
-
-def _sample_weights(given: Any, rows: int) -> Tensor:
-    weights = np.ones(rows) if given is None else np.asarray(_to_numpy(given), dtype=np.float64)
-    if weights.shape != (rows,):
-        raise KernwerkError(f"sample_weight has shape {weights.shape}, but there are {rows} rows.")
-    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
-        raise KernwerkError("sample_weight must be finite, not negative, and not all zero.")
-    return torch.tensor(weights / weights.max())

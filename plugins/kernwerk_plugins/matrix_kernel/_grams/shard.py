@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Ranks
+from kernwerk_plugins.matrix_kernel._dictionary.candidates import Candidate
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
 from kernwerk_plugins.matrix_kernel._grams.stack import CombinedGram, GramStack
 
@@ -25,6 +26,7 @@ class Shard:
     ranks: Ranks
     terms: Sequence[Term]
     x: Tensor
+    candidates: Sequence[Candidate] = ()
     #: On the exact route: this rank's part of the kernels, and its last weighted sum with those weights.
     stack: GramStack | None = None
     combined: tuple[Tensor, CombinedGram] | None = None
@@ -37,17 +39,17 @@ class Shard:
         return self.ranks.dispatch(job, self, *arguments)
 
     def broadcast_terms(self) -> None:
-        """Within `coordinate`, give all ranks the first one's bandwidths and landmarks."""
+        """Within `coordinate`, give all ranks the first one's bandwidths, landmarks and candidates."""
         if self.ranks.count > 1:
-            self.dispatch(_take_terms, [tensor.detach().cpu() for tensor in _tensors(self.terms)])
+            self.dispatch(_take_terms, [tensor.detach().cpu() for tensor in _tensors(self)])
 
 
 def _take_terms(shard: Shard, values: list[Tensor]) -> None:
     if shard.ranks.index:
-        for tensor, value in zip(_tensors(shard.terms), values, strict=True):
+        for tensor, value in zip(_tensors(shard), values, strict=True):
             tensor.data = value.to(shard.x.device)
 
 
-def _tensors(terms: Sequence[Term]) -> list[Tensor]:
-    whole = torch.nn.ModuleList(terms)
+def _tensors(shard: Shard) -> list[Tensor]:
+    whole = torch.nn.ModuleList([*shard.terms, *shard.candidates])
     return [*whole.parameters(), *whole.buffers()]

@@ -35,7 +35,11 @@ class ShardedGramStack:
             self.shard.dispatch(_traces, self.padded(coefficients), output_kernel) * self.scales
         ).clamp_min_(0)
 
-    def variances(self, rows: int, centred: bool) -> Tensor:
+    def images(self, v: Tensor, kernels: Tensor) -> Tensor:
+        found = self.shard.dispatch(_images, self.padded(v), kernels)
+        return found[:, self.rows] * self.scales[kernels, None, None]
+
+    def variances(self, rows: float, centred: bool) -> Tensor:
         assert rows == len(self.shard.x), "only for all rows"
         return self.shard.dispatch(_variances, rows, centred) * self.scales
 
@@ -108,5 +112,9 @@ def _traces(shard: Shard, coefficients: Tensor, output_kernel: Tensor) -> Tensor
     return shard.ranks.sum(_local_stack(shard).raw_traces(coefficients, output_kernel))
 
 
-def _variances(shard: Shard, rows: int, centred: bool) -> Tensor:
+def _images(shard: Shard, v: Tensor, kernels: Tensor) -> Tensor:
+    return shard.ranks.sum(_local_stack(shard).images(v, kernels))
+
+
+def _variances(shard: Shard, rows: float, centred: bool) -> Tensor:
     return shard.ranks.sum(_local_stack(shard).variances(rows, centred))

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
+
 # A feature below this fraction of its kernel's variance is close to float32's rounding error.
 _NEGLIGIBLE = 1e-6
 # CLCᵀ is made in strips that stay in the CPU's cache.
@@ -23,9 +25,9 @@ class ProjectedTargets:
     #: 1 or 0 for each entry, or None where all are observed.
     observed: Tensor | None
     intercept: bool
-    #: The number of samples l. If they were compressed it exceeds len(values), and `unexplained` is the part
-    #: of |Y|² that was lost.
-    rows: int
+    #: The number of samples l, or their weight. If they were compressed it exceeds len(values), and
+    #: `unexplained` is the part of |Y|² that was lost.
+    rows: float
     unexplained: float = 0.0
 
     @classmethod
@@ -115,7 +117,36 @@ class GramStack:
                 traces.index_add_(0, self.dense_owner, block.flatten(1) @ (part @ right.T).flatten())
         return traces
 
-    def variances(self, rows: int, centred: bool) -> Tensor:
+    def images(self, v: Tensor, kernels: Tensor) -> Tensor:
+        """(kernels, rows, k): Kⱼ·v for each of these kernels."""
+        found = v.new_zeros(len(kernels), *v.shape)
+        places = {kernel: place for place, kernel in enumerate(self.dense_owner.tolist())}
+        ends = (torch.searchsorted(self.factor_owner, kernels + shift).tolist() for shift in (0, 1))
+        for image, kernel, first, last in zip(found, kernels.tolist(), *ends, strict=True):
+            if kernel in places:
+                image.narrow(0, self.start, self.dense.shape[2]).copy_((v.T @ self.dense[places[kernel]]).T)
+            else:
+                image.copy_(self.factors[first:last].T @ (self.factors[first:last] @ v))
+        return found * self.scales[kernels, None, None]
+
+    def weigh(self, weights: RowWeights, centred: bool) -> Tensor:
+        """In place, centre each kernel if asked for, and scale its rows and columns by √weight.
+
+        Return the (kernels, rows) weighted means that were taken out, before `scales`.
+        """
+        shares, roots = centred * weights.values[:, 0] / weights.values.sum(), weights.roots
+        means, centres = (
+            self.factors.new_zeros(len(self.scales), len(roots)),
+            (self.factors @ shares)[:, None],
+        )
+        means.index_add_(0, self.factor_owner, centres * self.factors)
+        self.factors.sub_(centres).mul_(roots.T)
+        for matrix, owner in zip(self.dense, self.dense_owner.tolist(), strict=True):
+            means[owner] = mean = matrix @ shares
+            matrix.sub_(mean).sub_((mean - mean @ shares)[:, None]).mul_(roots).mul_(roots.T)
+        return means
+
+    def variances(self, rows: float, centred: bool) -> Tensor:
         """The mean diagonal of each kernel, after centring if asked for."""
         factors = self.factors - self.factors.mean(1, keepdim=True) if centred else self.factors
         totals = torch.zeros_like(self.scales).index_add_(0, self.factor_owner, factors.square().sum(1))

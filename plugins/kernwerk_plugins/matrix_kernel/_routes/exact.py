@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Ranks
+from kernwerk_plugins.kernels import Linear
 from kernwerk_plugins.linalg import CholeskyFactor, kernel_cholesky, pivoted_cholesky
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._grams.sharded import AnyGramStack, ShardedGramStack
 from kernwerk_plugins.matrix_kernel._grams.stack import GramStack, ProjectedTargets, unit_scales
 from kernwerk_plugins.matrix_kernel._routes.memory import require_memory
+from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 from kernwerk_plugins.matrix_kernel._selection.fold_path import FoldProblem
+from kernwerk_plugins.matrix_kernel._selection.leave_one_out import leave_one_out_residuals
 from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate
 from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
 
@@ -35,18 +38,23 @@ _CHUNK_ROWS = 512
 class ExactRoute:
     name = "exact"
 
-    def __init__(self, stack: AnyGramStack, y: Tensor, standardize: bool) -> None:
+    def __init__(self, stack: AnyGramStack, y: Tensor, standardize: bool, weights: Tensor | None) -> None:
+        self._weights, self._kernel_means = RowWeights.of(weights, y), None
+        magnitudes, has_intercept = stack.variances(len(y), False), standardize and weights is None
+        if weights is not None:
+            assert isinstance(stack, GramStack), "only the estimators take weights"
+            self._kernel_means, self._mean = stack.weigh(self._weights, standardize), self._weights.mean(y)
+            self._mean *= standardize
+            y = (y - self._mean) * self._weights.roots
         if standardize:
-            stack = replace(
-                stack, scales=unit_scales(stack.variances(len(y), True), stack.variances(len(y), False))
-            )
-        self.stack, self.targets, self._y = stack, ProjectedTargets.of(y, standardize), y
+            stack = replace(stack, scales=unit_scales(stack.variances(len(y), has_intercept), magnitudes))
+        self.stack, self.targets, self._y = stack, ProjectedTargets.of(y, has_intercept), y
 
     def fold(self, train: Tensor, test: Tensor) -> Callable[[], FoldProblem]:
-        def held_out_residuals(weights: Tensor, fitted: Tensor) -> Tensor:
+        def held_out_residuals(iterate: Iterate, *_: object) -> Tensor:
             coefficients = torch.zeros_like(self._y)
-            coefficients[train] = fitted
-            residuals = self._y - self.stack.combine(weights) @ coefficients
+            coefficients[train] = iterate.coefficients.to(self._y) @ iterate.output_kernel.to(self._y)
+            residuals = self._y - self.stack.combine(iterate.weights.to(self._y)) @ coefficients
             return residuals[test] - self._intercept(residuals[train])
 
         # Made on demand, so that where memory is short only one fold's copy of the stack exists at a time.
@@ -55,10 +63,24 @@ class ExactRoute:
             self.stack.subset(train), ProjectedTargets.of(self._y[train], intercept), held_out_residuals
         )
 
+    def leave_one_out(self, copies: Tensor, learns_weights: bool) -> Callable[[], FoldProblem]:
+        def residuals(iterate: Iterate, lam: float, stack: AnyGramStack, y: Tensor) -> Tensor:
+            roots = self._weights.roots
+            return leave_one_out_residuals(stack, y, iterate, lam * len(y), roots, copies, learns_weights)
+
+        return lambda: FoldProblem(self.stack, self.targets, residuals)
+
     def solution(self, iterate: Iterate) -> Solution:
-        coefficients = iterate.coefficients @ iterate.output_kernel
-        intercept = self._intercept(self._y - self.stack.combine(iterate.weights) @ coefficients)
-        return Solution(coefficients, intercept, iterate.weights * self.stack.scales)
+        coefficients, gains = (
+            iterate.coefficients @ iterate.output_kernel,
+            iterate.weights * self.stack.scales,
+        )
+        if self._kernel_means is None:
+            intercept = self._intercept(self._y - self.stack.combine(iterate.weights) @ coefficients)
+            return Solution(coefficients, intercept, gains)
+        coefficients, weights = coefficients * self._weights.roots, self._weights.values
+        coefficients -= self._kernel_means.any() * weights / weights.sum() * coefficients.sum(0)
+        return Solution(coefficients, self._mean - gains @ self._kernel_means @ coefficients, gains)
 
     def _intercept(self, residuals: Tensor) -> Tensor:
         return residuals.nanmean(0).nan_to_num() * self.targets.intercept
@@ -103,7 +125,10 @@ def _make_local_stack(shard: Shard, dtype: torch.dtype, budget: MemoryBudget) ->
             _check_definite(matrix, repr(terms[j].name), ranks)
 
     def factor(j: int, max_rank: int) -> CholeskyFactor:
-        return kernel_cholesky(terms[j].kernel, terms[j].view(x), _TOLERANCE[dtype], max_rank, terms[j].name)
+        view = terms[j].view(x)
+        if type(terms[j].kernel) is Linear and view.shape[1] <= max_rank:
+            return CholeskyFactor(view.T, view.new_empty(0), True)
+        return kernel_cholesky(terms[j].kernel, view, _TOLERANCE[dtype], max_rank, terms[j].name)
 
     advice = "Use route='low_rank' (on the command line, solver.route=low_rank)."
     shard.stack = _stack(len(terms), x, dtype, factor, gram, budget, advice, ranks)

@@ -12,14 +12,14 @@ from kernwerk_plugins.matrix_kernel._expansion import Solution, features_of
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._grams.stack import GramStack, ProjectedTargets, unit_scales
 from kernwerk_plugins.matrix_kernel._routes.memory import require_memory
+from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 from kernwerk_plugins.matrix_kernel._selection.fold_path import FoldProblem
+from kernwerk_plugins.matrix_kernel._selection.folds import MAX_JUDGED_ROWS
 from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import significant_eigenpairs
 
 # Round block sizes: the samples whose features are held at a time, and the rows of one strip of moments.
 _CHUNK_ROWS, _STRIP = 1024, 256
-# A fold keeps its held-out features in memory, and more samples hardly change the choice of λ.
-_MAX_HELD_OUT_ROWS = 10_000
 # A rough count of the (features, features) arrays that the fit and its folds hold at once.
 _WORKING_MATRICES = 12
 # Relative to the diagonal. Slightly above float64's rounding, so that Cholesky passes on singular moments.
@@ -28,7 +28,7 @@ _JITTER = 1e-11
 
 @dataclass(frozen=True)
 class _FeatureMoments:
-    """Sums over rows of the products within [features, targets, 1]."""
+    """Weighted sums over rows of the products within [features, targets, 1]."""
 
     products: Tensor
     features: int
@@ -37,7 +37,7 @@ class _FeatureMoments:
         self, intercept: bool, dtype: torch.dtype, cholesky: bool
     ) -> tuple[Tensor, ProjectedTargets, Tensor]:
         """Features and targets on as few rows as there are features, with the same fit; and their means."""
-        rows = round(self.products[-1, -1].item())
+        rows = self.products[-1, -1].item()
         means = self.products[-1, :-1] / rows * intercept
         products, r = self.products[:-1, :-1] - rows * torch.outer(means, means), self.features
         root, y = _square_root(products[:r, :r], products[:r, r:], cholesky)
@@ -61,17 +61,20 @@ def _compresses(features: int, y: Tensor) -> bool:
 
 
 def low_rank_bytes(features: int, y: Tensor) -> int:
-    held = min(len(y), _MAX_HELD_OUT_ROWS) if _compresses(features, y) else len(y)
+    held = min(len(y), MAX_JUDGED_ROWS) if _compresses(features, y) else len(y)
     return 8 * (_WORKING_MATRICES * min(features, len(y)) ** 2 + 3 * features * held)
 
 
 class LowRankRoute:
     name = "low_rank"
 
-    def __init__(self, shard: Shard, y: Tensor, standardize: bool, allowed: float) -> None:
+    def __init__(
+        self, shard: Shard, y: Tensor, standardize: bool, allowed: float, weights: Tensor | None
+    ) -> None:
         """The terms on rank 0 must already have their landmarks."""
         terms, x = shard.terms, shard.x
         self._shard, self._y, self._standardize = shard, y, standardize
+        self._weights, self._is_weighted = RowWeights.of(weights, y), weights is not None
         owner = self._owner = feature_owners(terms)
         shard.broadcast_terms()
         self._compress = _compresses(len(owner), y)
@@ -90,12 +93,13 @@ class LowRankRoute:
         def make() -> FoldProblem:
             factors, targets, means = self._problem(train)
             stack = replace(self.stack, factors=factors)
-            held_out = test[:: -(-len(test) // _MAX_HELD_OUT_ROWS)]
-            features = self._features(held_out).to(factors.dtype)
+            features = self._features(test).to(factors.dtype)
 
-            def residuals(weights: Tensor, fitted: Tensor) -> Tensor:
-                solution = self._solution(weights, fitted, stack, train, means)
-                return self._y[held_out] - features @ solution.coefficients - solution.intercept
+            def residuals(iterate: Iterate, *_: object) -> Tensor:
+                fitted = iterate.coefficients.to(factors) @ iterate.output_kernel.to(factors)
+                found = self._solution(iterate.weights.to(factors), fitted, stack, train, means)
+                errors = self._y[test] - features @ found.coefficients - found.intercept
+                return errors * self._weights.roots[test]
 
             return FoldProblem(stack, targets, residuals)
 
@@ -122,13 +126,18 @@ class LowRankRoute:
     ) -> Solution:
         gains = (weights * stack.scales)[self._owner, None]
         coefficients = gains * (stack.factors @ fitted)
-        if self._compress:
-            intercept = means[len(gains) :] - means[: len(gains)] @ coefficients.double()
+        if self._compress or self._is_weighted:
+            intercept = means[len(gains) :] - means[: len(gains)] @ coefficients.to(means)
         else:
             intercept = (self._y[rows] - stack.factors.T @ coefficients).nanmean(0).nan_to_num()
         return Solution(coefficients, intercept.to(coefficients.dtype) * self._standardize, None)
 
     def _problem(self, rows: Tensor) -> tuple[Tensor, ProjectedTargets, Tensor]:
+        if not self._compress and self._is_weighted:
+            both, weights = torch.cat([self._total[rows], self._y[rows]], 1), self._weights[rows]
+            means = weights.mean(both) * self._standardize
+            features, y = ((both - means) * weights.roots).tensor_split([len(self._owner)], 1)
+            return features.T.contiguous(), ProjectedTargets.of(y, False), means
         if not self._compress:
             factors = (self._total if rows is self._all else self._total[rows]).T.contiguous()
             return factors, ProjectedTargets.of(self._y[rows], self._standardize), factors.mean(1)
@@ -143,7 +152,7 @@ class LowRankRoute:
         return self._shard.dispatch(_features, rows)
 
     def _moments(self, rows: Tensor) -> Tensor:
-        return self._shard.dispatch(_moments, rows, self._y)
+        return self._shard.dispatch(_moments, rows, self._y, self._weights.roots)
 
 
 def _features(shard: Shard, rows: Tensor) -> Tensor:
@@ -152,12 +161,12 @@ def _features(shard: Shard, rows: Tensor) -> Tensor:
     return shard.ranks.gather(torch.cat(blocks))
 
 
-def _moments(shard: Shard, rows: Tensor, y: Tensor) -> Tensor:
+def _moments(shard: Shard, rows: Tensor, y: Tensor, roots: Tensor) -> Tensor:
     size = _width(shard) + y.shape[1] + 1
     products = y.new_zeros(size, size, dtype=torch.float64)
 
     def add(part: Tensor, features: Tensor) -> None:
-        block = torch.cat([features, y[part].double(), features.new_ones(len(part), 1)], 1)
+        block = torch.cat([features, y[part].double(), features.new_ones(len(part), 1)], 1).mul_(roots[part])
         for start in range(0, size, _STRIP):  # Only the upper triangle, which is half the work.
             products[start : start + _STRIP, start:].addmm_(
                 block[:, start : start + _STRIP].T, block[:, start:]

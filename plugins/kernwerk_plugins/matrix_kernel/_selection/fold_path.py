@@ -29,8 +29,8 @@ _MIN_ENTRIES_FOR_FLOAT32 = 100_000
 class FoldProblem(NamedTuple):
     stack: AnyGramStack
     targets: ProjectedTargets
-    #: From the weights and CL.
-    held_out_residuals: Callable[[Tensor, Tensor], Tensor]
+    #: Weighted, from the fit at some λ and this problem's stack and targets, which may be in float32.
+    held_out_residuals: Callable[[Iterate, float, AnyGramStack, Tensor], Tensor]
 
 
 class FoldPath:
@@ -43,8 +43,8 @@ class FoldPath:
         self._coefficients: Tensor | None = None
         self._cached: tuple[bool, FoldProblem, RidgeStep] | None = None
 
-    def errors(self, lam: float, use_float32: bool) -> tuple[float, float]:
-        """Fit at this λ, and return the sum and the number of the held-out squared errors."""
+    def residuals(self, lam: float, use_float32: bool) -> Tensor:
+        """Fit at this λ, and return the held-out residuals."""
         fold, ridge = self._prepared(use_float32)
         like, dtype = fold.targets.values, self._cold_start[0].dtype
         weights, output_kernel = (part.to(like) for part in self.start)
@@ -57,8 +57,7 @@ class FoldPath:
             self._options.penalty.feasible(torch.lerp(weights, self._cold_start[0], _COLD_START_MIX)),
             torch.lerp(output_kernel, self._cold_start[1], _COLD_START_MIX),
         )
-        residuals = fold.held_out_residuals(weights, iterate.coefficients.to(dtype) @ output_kernel).double()
-        return residuals.square().nansum().item(), (~residuals.isnan()).sum().item()
+        return fold.held_out_residuals(iterate, lam, fold.stack, fold.targets.values).double()
 
     def _prepared(self, use_float32: bool) -> tuple[FoldProblem, RidgeStep]:
         if self._cached is not None and self._cached[0] == use_float32:

@@ -1,6 +1,8 @@
 """Which rows to hold out when λ is chosen."""
 
 import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -9,20 +11,62 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError
+from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
+from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
 # scikit-learn's convention.
 _FOLDS = 5
 # The choice of λ hardly changes beyond this many held-out rows, so further folds are left out.
 _MAX_HELD_OUT_ROWS = 1000
+# Large folds are thinned to so many rows in all, whose features and residuals are kept in memory.
+MAX_JUDGED_ROWS = 10_000
+# With fewer, a learned output kernel would flatter the leave-one-out error.
+_ROWS_PER_OUTPUT = 4
 
 
-def splits(cv: Any, x: Tensor, y: Tensor, labels: Any, groups: Any, seed: int) -> list[tuple[Tensor, Tensor]]:
+@dataclass(frozen=True)
+class Validation:
+    """The held-out rows on which all parts of a fit are judged."""
+
+    #: (train, test) rows.
+    pairs: list[tuple[Tensor, Tensor]]
+    #: Whether block descent may leave out each row in turn, in place of the folds.
+    leaves_one_out: bool
+    #: Whether the user chose them, so that leaving out single rows may leak.
+    is_given: bool
+    #: For each row, its first duplicate, and the weight of all its duplicates over its own.
+    originals: Tensor
+    copies: Tensor
+
+    @classmethod
+    def of(cls, cv: Any, data: TrainingData, y: Tensor, may_leave_one_out: bool) -> "Validation":
+        """y has the targets that are fitted."""
+        if len(y) < 2:
+            raise KernwerkError("lam cannot be chosen from 1 sample. Give more rows, or a number for lam.")
+        originals = torch.from_numpy(_first_duplicates(data.x, data.y)).to(y.device)
+        weights = RowWeights.of(data.weights, y.double()).values[:, 0]
+        copies = torch.zeros_like(weights).index_add_(0, originals, weights)[originals] / weights
+        is_cheap = _ROWS_PER_OUTPUT * y.shape[1] <= len(y) <= _MAX_HELD_OUT_ROWS and not y.isnan().any()
+        pairs = splits(cv, data.x, data.y, data.labels, data.cv_groups, data.seed, originals.cpu().numpy())
+        step = math.ceil(sum(len(test) for _, test in pairs) / MAX_JUDGED_ROWS)
+        pairs = [(train, test[::step]) for train, test in pairs]
+        return cls(pairs, may_leave_one_out and is_cheap and cv is None, cv is not None, originals, copies)
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """In the order of the folds. A row that several hold out comes as often."""
+        return torch.cat([test for _, test in self.pairs])
+
+
+def splits(
+    cv: Any, x: Tensor, y: Tensor, labels: Any, groups: Any, seed: int, duplicates: np.ndarray | None = None
+) -> list[tuple[Tensor, Tensor]]:
     """Return (train, test) row indices. The default folds are stratified by `labels`, if those are given."""
     rows = len(y)
     if cv is None or isinstance(cv, Integral):
         if groups is not None:
             raise KernwerkError("cv_groups needs a splitter that uses them, such as cv=GroupKFold(5).")
-        original = _first_duplicates(x, y)
+        original = _first_duplicates(x, y) if duplicates is None else duplicates
         order = np.random.default_rng(seed).permutation(np.unique(original))
         if labels is not None:
             order = order[np.argsort(labels[order], kind="stable")]
@@ -45,10 +89,23 @@ def splits(cv: Any, x: Tensor, y: Tensor, labels: Any, groups: Any, seed: int) -
     return [(torch.tensor(a, device=y.device), torch.tensor(b, device=y.device)) for a, b in chosen]
 
 
+def without_rows(cv: Any, data: TrainingData, is_dropped: Tensor) -> tuple[Any, TrainingData]:
+    """The folds and the data, less some rows. x must hold columns."""
+    kept = (~is_dropped).numpy()
+    if not (cv is None or isinstance(cv, Integral | str) or hasattr(cv, "split")):
+        places = torch.from_numpy(kept.cumsum() - 1)
+        pairs = splits(cv, data.x, data.y, None, None, 0)
+        cv = [[places[rows[~is_dropped[rows]]].numpy() for rows in pair] for pair in pairs]
+    labels, groups = (None if v is None else np.asarray(v)[kept] for v in (data.labels, data.cv_groups))
+    weights = None if data.weights is None else data.weights[kept]
+    return cv, replace(data, x=data.x[kept], y=data.y[kept], labels=labels, cv_groups=groups, weights=weights)
+
+
 def _first_duplicates(x: Tensor, y: Tensor) -> np.ndarray:
     """For each row, the index of its first duplicate. Duplicates across folds would reward overfitting."""
     inputs = x if x.ndim == 2 else x[:, :, :: max(1, len(y) // 16)].transpose(0, 1).flatten(1)
     rows = torch.cat([inputs.double(), y.double().nan_to_num()], 1).cpu().numpy()
-    _, first, kind = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    records = np.ascontiguousarray(rows + 0.0).view(f"V{rows[0].nbytes}")  # Adding 0 turns −0 into 0.
+    _, first, kind = np.unique(records, return_index=True, return_inverse=True)
     # With so few different rows the data is discrete, and equal rows are separate observations.
     return first[kind.ravel()] if len(first) >= max(2 * _FOLDS, len(y) / 10) else np.arange(len(y))

@@ -24,6 +24,9 @@ _MIN_FLOAT32_LAM = 3e-5
 # Heuristic error ratios that end the path: a small rise after a deep fall, any clear rise, or no gain once
 # λ is small relative to `lam_scale`.
 _SMALL_RISE, _DEEP_FALL, _CLEAR_RISE, _NO_GAIN, _SMALL_LAM = 1.02, 0.7, 1.05, 0.998, 0.01
+_STALLED = 0.995
+# In an average, other fits make up for so much more error, and a larger λ leaves fewer idle kernels a weight.
+_SPARSITY_ALLOWANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class PenaltyChoice:
     path: list[tuple[float, float]]
     #: The least error on the first fold alone.
     first_error: float
+    #: Of all folds, at the best λ on the path.
+    residuals: Tensor
 
     @property
     def error(self) -> float:
@@ -47,33 +52,43 @@ def choose_penalty(
     given: list[float] | None,
     lam_scale: float,
     max_bytes: float,
+    unexplained: float | None = None,
 ) -> PenaltyChoice:
     """Choose the best of the `given` values, or follow a path until the error stops falling.
 
     `lam_scale` is the λ at which the ridge term equals the trace of K⊗L over the number of outputs. The folds
-    are cached from one λ to the next if they fit in `max_bytes`.
+    are cached from one λ to the next if they fit in `max_bytes`. If other fits have shown what share of the
+    targets is `unexplained`, the path starts near its best λ, and ends at the first step without a gain.
     """
     fold_paths = [FoldPath(make, options, cold, max_bytes / len(folds)) for make in folds]
     path: list[tuple[float, float]] = []
     best_start, first_error = cold, math.inf
-    for lam in sorted(set(given), reverse=True) if given else _grid(lam_scale, cold[1]):
+    for lam in sorted(set(given), reverse=True) if given else _grid(lam_scale, cold[1], unexplained):
         use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and may_search_in_float32(lam_scale)
-        squares, counts = zip(*(fold_path.errors(lam, use_float32) for fold_path in fold_paths), strict=True)
-        path.append((lam, sum(squares) / max(sum(counts), 1)))
-        first_error = min(first_error, squares[0] / max(counts[0], 1))
+        residuals = [fold_path.residuals(lam, use_float32) for fold_path in fold_paths]
+        path.append((lam, _mean_square(torch.cat(residuals))))
+        first_error = min(first_error, _mean_square(residuals[0]))
         if path[-1][1] <= min(error for _, error in path):
+            best_residuals = torch.cat(residuals)
             starts = zip(*(fold_path.start for fold_path in fold_paths), strict=True)
             weights, output_kernel = (torch.stack(parts).mean(0) for parts in starts)
             best_start = options.penalty.feasible(weights), output_kernel
-        if not given and _has_plateaued([error for _, error in path], lam / lam_scale):
+        errors = [error for _, error in path]
+        is_stalled = unexplained is not None and len(path) > 2 and errors[-1] > _STALLED * errors[-2]
+        if not given and (is_stalled or _has_plateaued(errors, lam / lam_scale)):
             break
-    lam = min(path, key=lambda pair: pair[1])[0] if given else _parabolic_minimum(path)
-    return PenaltyChoice(lam, best_start, path, first_error)
+    allowance = 0.0 if unexplained is None else _SPARSITY_ALLOWANCE
+    lam = min(path, key=lambda pair: pair[1])[0] if given else _parabolic_minimum(path, allowance)
+    return PenaltyChoice(lam, best_start, path, first_error, best_residuals)
 
 
-def _grid(lam_scale: float, output_kernel: Tensor) -> Iterable[float]:
+def _mean_square(residuals: Tensor) -> float:
+    return residuals.square().nansum().item() / max(int((~residuals.isnan()).sum()), 1)
+
+
+def _grid(lam_scale: float, output_kernel: Tensor, unexplained: float | None) -> Iterable[float]:
     """A decreasing sequence of λ, from one that shrinks even a dominant direction of L nearly to zero."""
-    highest = 10 * math.sqrt(len(output_kernel))
+    highest = math.sqrt(len(output_kernel)) * (10 if unexplained is None else 3 * max(unexplained, 1e-3))
     steps = math.floor(math.log(highest / _MIN_RELATIVE_LAM[output_kernel.dtype], _RATIO))
     return (lam_scale * highest / _RATIO**step for step in range(steps + 1))
 
@@ -89,10 +104,15 @@ def _has_plateaued(errors: list[float], relative_lam: float) -> bool:
     return lately > _CLEAR_RISE * before or (relative_lam < _SMALL_LAM and lately > _NO_GAIN * before)
 
 
-def _parabolic_minimum(path: list[tuple[float, float]]) -> float:
-    """The lowest point of the parabola, in log λ, through the best grid point and its neighbours."""
+def _parabolic_minimum(path: list[tuple[float, float]], allowance: float) -> float:
+    """The lowest point of the parabola, in log λ, through the best grid point and its neighbours.
+
+    With an `allowance`, λ rises by up to half a step, until the error is that share higher.
+    """
     index = min(range(len(path)), key=lambda i: path[i][1])
     if index in (0, len(path) - 1):
         return path[index][0]
     above, middle, below = (error for _, error in path[index - 1 : index + 2])
-    return path[index][0] * _RATIO ** ((below - above) / (2 * (above - 2 * middle + below) or 1))
+    curvature = (above - 2 * middle + below) / 2 or 1
+    rise = min(math.sqrt(allowance * middle / abs(curvature)), 0.5)
+    return path[index][0] * _RATIO ** ((below - above) / (4 * curvature) + rise)

@@ -1,0 +1,176 @@
+"""Fits a candidate, and gives residuals on rows that neither its coefficients nor its metric have seen."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.linalg import NystromFeatures
+from kernwerk_plugins.matrix_kernel._averaging.choices import choose_ridges
+from kernwerk_plugins.matrix_kernel._averaging.metric import learn_scales
+from kernwerk_plugins.matrix_kernel._dictionary.candidates import Candidate
+from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
+from kernwerk_plugins.matrix_kernel._selection.folds import Validation
+from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum, left_out
+
+# Ratios of noise to signal, three to a decade, up to where a fit is the mean.
+_LEAST_RIDGE, _MOST_RIDGE_PER_ROW, _RIDGES_PER_DECADE = 1e-5, 30, 3
+# With fewer rows for each column, a metric fits the noise of its rows enough to flatter their residuals. With
+# more rows in all, each is in few of its blocks.
+_ROWS_PER_COLUMN, _MAX_CROSS_FITTED_ROWS, _CROSS_FOLDS = 20, 2000, 3
+# The best ridge hardly changes with the rows, so a fold is fitted to no more than these.
+_MAX_FOLD_ROWS = 50_000
+# For medians.
+_SAMPLE_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class CandidateProblem:
+    x: Tensor
+    #: It may hold NaN.
+    y: Tensor
+    weights: RowWeights
+    validation: Validation
+    #: The number of Nyström features, or None for whole Gram matrices.
+    rank: int | None
+    seed: int
+
+    @cached_property
+    def patterns(self) -> list[tuple[Tensor, Tensor]]:
+        return observed_patterns(self.y)
+
+    @property
+    def ridges(self) -> Tensor:
+        least, most = math.log10(_LEAST_RIDGE), math.log10(_MOST_RIDGE_PER_ROW * len(self.x))
+        return 10 ** torch.arange(least, most, 1 / _RIDGES_PER_DECADE, dtype=torch.float64).to(self.x.device)
+
+
+def observed_patterns(y: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The outputs that are known in the same rows, and a mask of those rows."""
+    groups: dict[bytes, list[int]] = {}
+    for output, mask in enumerate(masks := ~y.isnan().T):
+        groups.setdefault(mask.cpu().numpy().tobytes(), []).append(output)
+    return [(torch.tensor(outputs, device=y.device), masks[outputs[0]]) for outputs in groups.values()]
+
+
+def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
+    """Fit it in place. Return its (rows, outputs) residuals on the rows of `problem.validation`."""
+    x, y, ridges = problem.x, problem.y, problem.ridges
+    candidate.fit_warp(x[:: -(-len(x) // _SAMPLE_ROWS)].double())
+    trials = _trials(candidate, problem)
+    metrics = torch.stack([scales for scales, _, _ in trials])
+    is_one_metric = bool((metrics == metrics[0]).all())
+    candidate.scales = metrics[0] if is_one_metric else metrics.log().mean(0).exp()
+    final = _Basis(candidate, candidate.scales, problem)
+    bases = [final if is_one_metric else _Basis(candidate, scales, problem) for scales in metrics]
+    held = problem.validation.rows
+    found = y.new_full((len(held), y.shape[1]), torch.nan)
+    coefficients, candidate.intercept = y.new_zeros(len(final.landmarks), y.shape[1]), y.new_zeros(y.shape[1])
+    for outputs, is_known in problem.patterns:
+        known = is_known.nonzero()[:, 0]
+        fit = final.spectrum(known, outputs)
+        residuals = y.new_full((len(held), len(ridges), len(outputs)), torch.nan)
+        for basis, (_, train, places) in zip(bases, trials, strict=True):
+            test = held[places := places[is_known[held[places]]]]
+            if train is None and len(known) > 2:
+                own = fit if basis is final else basis.spectrum(known, outputs)
+                residuals[places] = basis.leave_one_out(own, known, test, outputs)
+            elif train is not None and len(train := train[is_known[train]]) > 1:
+                own = basis.spectrum(train := train[:: -(-len(train) // _MAX_FOLD_ROWS)], outputs)
+                residuals[places] = own.residuals(basis.at(test, train), y[test][:, outputs], ridges)
+        if not len(places := (~residuals[:, 0, 0].isnan()).nonzero()[:, 0]):
+            candidate.intercept[outputs] = fit.mean
+            continue
+        roots, centred = problem.weights.roots, y[known][:, outputs] - fit.mean
+        choice = choose_ridges(residuals[places] * roots[held[places], None], centred * roots[known])
+        found[places[:, None], outputs] = choice.residuals / roots[held[places]]
+        solved, candidate.intercept[outputs] = fit.solution(ridges[choice.places], *choice[1:3])
+        coefficients[:, outputs] = final.on_landmarks(solved, known)
+    candidate.landmarks, candidate.coefficients = final.landmarks, coefficients
+    return found
+
+
+def _trials(candidate: Candidate, problem: CandidateProblem) -> list[tuple[Tensor, Tensor | None, Tensor]]:
+    """Each has a metric, the rows to fit (None to leave one out), and places among the held-out rows."""
+    x, validation = problem.x, problem.validation
+    places = torch.arange(len(validation.rows), device=x.device)
+
+    def metric(rows: Tensor) -> Tensor:
+        if candidate.kind == "linear":
+            return x.new_ones(x.shape[1], dtype=torch.float64)
+        rows = rows[validation.originals[rows] == rows]  # Duplicates would pass for targets without noise.
+        rows = rows[:: -(-len(rows) // _MAX_FOLD_ROWS)] if len(rows) > 2 else every
+        return learn_scales(
+            candidate.kind, candidate.warped(x[rows]), problem.y[rows], problem.weights[rows], problem.seed
+        )
+
+    every = torch.arange(len(x), device=x.device)
+    is_crossed = candidate.kind != "linear" and len(x) < min(
+        _ROWS_PER_COLUMN * x.shape[1], _MAX_CROSS_FITTED_ROWS
+    )
+    shared = None if is_crossed else metric(every)
+    if validation.is_given:
+        parts = places.split([len(test) for _, test in validation.pairs])
+        return [
+            (metric(train) if shared is None else shared, train, own)
+            for (train, _), own in zip(validation.pairs, parts, strict=True)
+        ]
+    if shared is not None:
+        return [(shared, None, places)]
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(problem.seed)).to(x.device)
+    fold = order[validation.originals] % _CROSS_FOLDS
+    return [(metric(every[fold != k]), None, places[fold[validation.rows] == k]) for k in range(_CROSS_FOLDS)]
+
+
+class _Basis:
+    """A candidate's kernel under one metric: at all training rows, or as features."""
+
+    def __init__(self, candidate: Candidate, scales: Tensor, problem: CandidateProblem) -> None:
+        self._candidate, self._scales, self._problem = candidate, scales, problem
+        x, kernel = problem.x, candidate.kernel
+        self._gram = self._projection = None
+        if candidate.kind == "linear" and x.shape[1] < len(x):
+            self.landmarks = self._projection = torch.eye(x.shape[1]).to(scales)
+        elif problem.rank is None:
+            self.landmarks = self._view(x)
+            self._gram = kernel(self.landmarks, self.landmarks)
+        else:
+            sample = self._view(NystromFeatures.candidates(x))
+            features = NystromFeatures.by_pivoting(kernel, sample, problem.rank, candidate.kind, 1e-8)
+            self.landmarks, self._projection = features.landmarks, features.projection
+
+    def _view(self, x: Tensor) -> Tensor:
+        return self._candidate.warped(x) * self._scales
+
+    def _features(self, rows: Tensor) -> Tensor:
+        assert self._projection is not None
+        return self._candidate.kernel(self._view(self._problem.x[rows]), self.landmarks) @ self._projection
+
+    def at(self, rows: Tensor, train: Tensor) -> Tensor:
+        return self._features(rows) if self._gram is None else self._gram[rows][:, train]
+
+    def spectrum(self, train: Tensor, outputs: Tensor) -> RidgeSpectrum:
+        y, weights = self._problem.y[train][:, outputs], self._problem.weights[train]
+        if self._gram is None:
+            return RidgeSpectrum.of_features(self._features, train, y, weights)
+        return RidgeSpectrum.of_gram(self.at(train, train), y, weights)
+
+    def leave_one_out(self, fit: RidgeSpectrum, train: Tensor, test: Tensor, outputs: Tensor) -> Tensor:
+        problem, ridges = self._problem, self._problem.ridges
+        weights = problem.weights.values[test]
+        if self._gram is None:
+            features = self._features(test)
+            residuals = fit.residuals(features, problem.y[test][:, outputs], ridges)
+            slack = fit.slack(features, weights, ridges)
+        else:
+            residuals, slack = fit.own_residuals(torch.searchsorted(train, test), weights, ridges)
+        return left_out(residuals, slack[..., None], problem.validation.copies[test, None, None])
+
+    def on_landmarks(self, coefficients: Tensor, train: Tensor) -> Tensor:
+        if self._projection is not None:
+            return self._projection @ coefficients
+        return coefficients.new_zeros(len(self.landmarks), coefficients.shape[1]).index_copy_(
+            0, train, coefficients
+        )

@@ -1,0 +1,52 @@
+"""A candidate's fitted function, as a module."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from kernwerk_plugins.kernels import Laplacian, Linear, Matern
+
+Kind = Literal["linear", "laplacian", "matern"]
+
+#: Checkpoints hold the candidates in this order.
+KINDS: tuple[Kind, ...] = ("linear", "laplacian", "matern")
+
+
+class Candidate(nn.Module):
+    """f(x) = k(u(x), landmarks)·coefficients + intercept, where u scales each column.
+
+    For the Matérn kernel, u first takes the inverse hyperbolic sine, which draws in long tails.
+    """
+
+    #: The first three are (columns,).
+    centres: Tensor
+    spreads: Tensor
+    scales: Tensor
+    landmarks: Tensor
+    coefficients: Tensor
+    intercept: Tensor
+
+    def __init__(self, kind: Kind) -> None:
+        super().__init__()
+        self.kind = kind
+        self.kernel = {"linear": Linear(), "laplacian": Laplacian(1.0), "matern": Matern(1.0)}[kind]
+        for name in ("centres", "spreads", "scales", "landmarks", "coefficients", "intercept"):
+            self.register_buffer(name, torch.empty(0, dtype=torch.float64))
+
+    @property
+    def is_used(self) -> bool:
+        return self.coefficients.numel() > 0
+
+    def fit_warp(self, x: Tensor) -> None:
+        """Centre each column on its median. Its spread is the mean distance from that, which ties allow."""
+        self.centres = x.median(0).values
+        spreads = (x - self.centres).abs().mean(0)
+        self.spreads = torch.where(spreads > 0, spreads, 1)
+
+    def warped(self, x: Tensor) -> Tensor:
+        x = x.double()
+        return ((x - self.centres) / self.spreads).asinh() if self.kind == "matern" else x
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernel(self.warped(x) * self.scales, self.landmarks) @ self.coefficients + self.intercept

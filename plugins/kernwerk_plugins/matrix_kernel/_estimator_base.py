@@ -1,0 +1,285 @@
+"""What the regressor and the classifier share: the fit, the scores, and the labelled results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from kernwerk import Encoding, KernwerkError, KernwerkWarning, Scaler, check_count, check_device
+from kernwerk_plugins.matrix_kernel import _inputs as inputs
+from kernwerk_plugins.matrix_kernel._averaging.average import CANDIDATE_NAMES
+from kernwerk_plugins.matrix_kernel._dictionary.terms import is_default, make_terms
+from kernwerk_plugins.matrix_kernel._expansion import Expansion
+from kernwerk_plugins.matrix_kernel._importance import column_importances, correlation, sample_of
+from kernwerk_plugins.matrix_kernel._learner import Learner
+from kernwerk_plugins.matrix_kernel._selection.folds import without_rows
+from kernwerk_plugins.matrix_kernel._settings import FitSettings
+from kernwerk_plugins.matrix_kernel._training_data import TrainingData
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Of the mean weight. Where a row cannot be left out, this stands for a weight of 0.
+_LEAST_WEIGHT = 1e-12
+# What a fit with one λ keeps, in case it is asked for intervals or probabilities.
+_KEPT_ROWS = 4000
+_MEDIAN_ROWS = 100_000
+_LATER_ATTRIBUTES = [
+    "_encoding",
+    "_medians",
+    "_sample",
+    "_curves",
+    "_pending",
+    "_shares",
+    "_output_names",
+    "_calibration",
+]
+
+
+class NotConverged(KernwerkWarning, ConvergenceWarning):
+    """A warning that the filters for Kernwerk's and for scikit-learn's both catch."""
+
+
+class HeldOut(NamedTuple):
+    """Standardised, on the CPU. The inputs are None for precomputed kernels."""
+
+    targets: Tensor
+    residuals: Tensor
+    inputs: Tensor | None
+    training_inputs: Tensor | None
+    #: Each training row's fold, if the user chose the folds. Rows of one fold were no help to each other.
+    folds: Tensor | None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class MatrixKernelEstimator(FitSettings, BaseEstimator):
+    kernels: Any = None
+    by: Any = "auto"
+    groups: Any = None
+    bandwidths: Any = None
+    rank: int | None = None
+    standardize: bool = True
+    device: Any = "cpu"
+    random_state: Any = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of earlier releases lack some of what a fit now leaves."""
+        super().__setstate__(dict.fromkeys(_LATER_ATTRIBUTES) | state)
+
+    @property
+    def _precomputed(self) -> bool:
+        return isinstance(self.kernels, str) and self.kernels == "precomputed"
+
+    def _fit(
+        self,
+        X: Any,
+        y: np.ndarray,
+        outputs: Any,
+        labels: np.ndarray | None,
+        cv_groups: Any,
+        sample_weight: Any,
+    ) -> Self:
+        self._encoding = inputs.encoding_of(X) if inputs.needs_encoding(X) else None
+        x = (
+            inputs.checked_grams(X, None)
+            if self._precomputed
+            else inputs.encoded(self, X, self._encoding, True)
+        )
+        rows = x.shape[1] if self._precomputed else len(x)
+        if rows != len(y):
+            raise KernwerkError(f"X has {rows} samples but y has {len(y)}. Give a target for each row.")
+        if self.rank is not None:
+            check_count("rank", self.rank)
+        settings = FitSettings(**{name: getattr(self, name) for name in FitSettings.__dataclass_fields__})
+        settings.output_kernel = _align_to_outputs(self.output_kernel, outputs)
+        settings.output_graph = _align_to_outputs(self.output_graph, outputs)
+        self._output_names = [*(range(y.shape[1]) if outputs is None else outputs)]
+        seed = self.random_state
+        seed = seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31 - 1)
+        weights, names = inputs.checked_weights(sample_weight, rows), [*map(str, self._output_names)]
+        data = TrainingData(
+            None, x, torch.tensor(y, dtype=torch.float64), self.standardize, self.rank, int(seed)
+        )
+        data = replace(data, labels=labels, cv_groups=cv_groups, weights=weights, output_names=names)
+        if weights is not None and not self._precomputed and not weights.all():
+            settings.cv, data = without_rows(settings.cv, data, weights == 0)
+        data = self._standardised(data)
+        learner, self._expansion = self._learned(settings, data)
+        self._set_fitted_attributes(learner)
+        self._calibration: Any = None
+        self._pending: tuple[FitSettings, TrainingData] | None = None
+        if learner.targets.rows is not None:
+            self._calibrate(_held_out(learner, data))
+        elif not self._precomputed:
+            unused = torch.randperm(len(data.y), generator=torch.Generator().manual_seed(0)) >= _KEPT_ROWS
+            settings.cv, data = (
+                without_rows(settings.cv, data, unused) if unused.any() else (settings.cv, data)
+            )
+            settings.lam = [self.lam_] * 2  # A list is cross-validated.
+            self._pending = settings, data
+        return self
+
+    def _standardised(self, data: TrainingData) -> TrainingData:
+        x, y, weights = data.x, data.y, data.weights
+        if weights is not None:
+            weights = (weights / weights.mean()).clamp_min(_LEAST_WEIGHT)
+        if not self._precomputed:
+            self._input_scaler = inputs.scaler_of(x, weights) if self.standardize else Scaler.identity()
+            self._medians = torch.from_numpy(np.median(x[:: -(-len(x) // _MEDIAN_ROWS)].numpy(), 0))
+            x = self._input_scaler.apply(x, torch.float64)
+            self._sample = sample_of(x)
+        self._target_scaler = Scaler.identity()
+        if self.standardize and data.labels is None:
+            # A scale for each point would put its own sampling error into a smooth curve.
+            is_curve = self.output_coordinates is not None
+            self._target_scaler = Scaler.of(y.reshape(-1, 1)) if is_curve else inputs.scaler_of(y, weights)
+        return replace(data, x=x, y=self._target_scaler.apply(y, torch.float64), weights=weights)
+
+    def _learned(self, settings: FitSettings, data: TrainingData) -> tuple[Learner, Expansion]:
+        terms, device = None, check_device(self.device, torch.float64)
+        if not self._precomputed:
+            names = self._encoding.names if self._encoding else inputs.column_names(self)
+            groups = inputs.encoded_groups(self.groups, inputs.input_spans(self, self._encoding))
+            terms = make_terms(names, self.kernels, self.by, groups, self.bandwidths)
+        expansion = Expansion(terms or []).to(device)
+        placed = replace(
+            data,
+            terms=terms,
+            x=data.x.to(device),
+            y=data.y.to(device),
+            candidates=expansion.candidates,
+            is_default=is_default(self.kernels, self.by, self.bandwidths),
+        )
+        learner = Learner(settings, placed)
+        while not learner.converged and len(learner.history) < self.max_iter:
+            learner.step()
+        learner.warn_unless_converged(NotConverged)
+        expansion.assign(learner.solution(), data.x.new_empty(0) if self._precomputed else data.x)
+        self.kernel_names_ = np.array(
+            [term.name for term in terms] if terms else [f"kernel {j}" for j in range(len(data.x))],
+            dtype=object,
+        )
+        return learner, expansion.cpu().requires_grad_(False)
+
+    def _set_fitted_attributes(self, learner: Learner) -> None:
+        self.kernel_weights_ = learner.iterate.weights.cpu().numpy()
+        self.output_kernel_ = learner.output_kernel().cpu().numpy()
+        self.lam_, self.route_, self.dictionary_ = learner.lam, learner.route.name, learner.part
+        self.objective_, self.gaps_ = learner.iterate.objective, learner.iterate.gaps
+        self.converged_, self.n_iter_ = learner.converged, len(learner.history)
+        self.history_ = {key: np.array([each[key] for each in learner.history]) for key in learner.history[0]}
+        self.path_ = {
+            "lam": np.array([p[0] for p in learner.path]),
+            "mse": np.array([p[1] for p in learner.path]),
+        }
+        shares = learner.targets.output_shares()
+        self._shares, self._curves = None if shares is None else shares.cpu().numpy(), learner.targets.curves
+
+    def _calibrate(self, held_out: HeldOut) -> None:
+        raise NotImplementedError
+
+    def _calibrated(self) -> Any:
+        """A fit with one λ has held out no rows, and is cross-validated when it is first asked."""
+        check_is_fitted(self, "kernel_weights_")
+        if self._pending is not None:
+            self._calibrate(_held_out(self._learned(*self._pending)[0], self._pending[1]))
+            self._pending = None
+        if self._calibration is None:
+            raise KernwerkError("This fit has no held-out rows to calibrate on. Fit again with lam='auto'.")
+        return self._calibration
+
+    def _inputs(self, X: Any) -> Tensor:
+        """Standardised rows, or precomputed kernels."""
+        check_is_fitted(self, "kernel_weights_")
+        if self._precomputed:
+            return inputs.checked_grams(X, (len(self.kernel_weights_), len(self._expansion.coefficients)))
+        encoding = self._encoding
+        if encoding is None and self._medians is not None and inputs.needs_encoding(X):
+            import pandas as pd
+
+            encoding = Encoding.of(
+                pd.DataFrame([self._medians.tolist()], columns=inputs.column_names(self, "{}"))
+            )
+        return self._input_scaler.apply(inputs.encoded(self, X, encoding, False), torch.float64)
+
+    def _outputs(self, x: Tensor) -> Tensor:
+        """In standardised units."""
+        expansion = self._expansion
+        if self._precomputed:
+            outputs = torch.tensordot(expansion.weights, x.double(), 1) @ expansion.coefficients
+            outputs += expansion.intercept
+        else:
+            device = check_device(self.device, torch.float64)
+            outputs = expansion.to(device)(x.to(device)).cpu()
+            expansion.cpu()  # So that a pickle opens on a machine without that device.
+        if not outputs.isfinite().all():
+            raise KernwerkError("The predictions are not finite. Check X for NaN and extreme values.")
+        return outputs
+
+    def _scores(self, X: Any) -> np.ndarray:
+        outputs = self._outputs(self._inputs(X))
+        return self._target_scaler.undo(outputs).numpy()
+
+    def column_importances(self) -> pd.DataFrame:
+        """Compute how much each output's prediction depends on each column.
+
+        It is the variance of the prediction in which the column takes part (Sobol's total effect), on up to
+        512 training rows. Columns that repeat each other share it.
+
+        Returns:
+            (columns, outputs). For numeric targets it is a share of the target's variance.
+
+        Raises:
+            KernwerkError: If the kernels were precomputed.
+        """
+        import pandas as pd
+
+        check_is_fitted(self, "kernel_weights_")
+        if self._precomputed or self._sample is None:
+            raise KernwerkError("This fit keeps no rows. Fit again, on columns and not precomputed kernels.")
+        spans = inputs.input_spans(self, self._encoding)
+        found = column_importances(self._expansion, self._sample, [*spans.values()])
+        return pd.DataFrame(found.numpy(), [*spans], self._output_names)
+
+    @property
+    def output_correlation_(self) -> pd.DataFrame:
+        import pandas as pd
+
+        values = correlation(torch.tensor(self.output_kernel_, dtype=torch.float64)).numpy()
+        return pd.DataFrame(values, self._output_names, self._output_names)
+
+    @property
+    def shares_(self) -> pd.DataFrame:
+        import pandas as pd
+
+        shares = np.ones((1, len(self.output_kernel_))) if self._shares is None else self._shares
+        return pd.DataFrame(shares, CANDIDATE_NAMES[: len(shares)], self._output_names)
+
+
+def _held_out(learner: Learner, data: TrainingData) -> HeldOut:
+    assert learner.targets.rows is not None
+    assert learner.targets.residuals is not None
+    rows, x = learner.targets.rows.cpu(), data.x if data.x.ndim == 2 else None
+    validation, folds = learner.targets.validation, None
+    if validation and validation.is_given:
+        folds = torch.full((len(data.y),), -1)
+        for index, (train, _) in enumerate(validation.pairs):
+            folds[torch.ones_like(folds, dtype=torch.bool).index_fill_(0, train.cpu(), False)] = index
+    return HeldOut(data.y[rows], learner.targets.residuals.cpu(), None if x is None else x[rows], x, folds)
+
+
+def _align_to_outputs(matrix: Any, outputs: Any) -> Any:
+    """Reorder a labelled DataFrame to match the outputs, if those have labels too."""
+    if not hasattr(matrix, "loc") or outputs is None or list(matrix.columns) == list(range(len(matrix))):
+        return matrix
+    if not set(matrix.index) == set(matrix.columns) == set(outputs):
+        raise KernwerkError(f"Label the output matrix's rows and columns {list(outputs)}, or give an array.")
+    return matrix.loc[list(outputs), list(outputs)]

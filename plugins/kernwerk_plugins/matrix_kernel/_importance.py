@@ -1,0 +1,44 @@
+"""How much each output's prediction depends on each column."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kernwerk_plugins.matrix_kernel._expansion import Expansion
+
+MAX_SAMPLE_ROWS = 512
+# Wide tables get fewer rows, so that the work stays near this many differences, or a second or two.
+_MAX_WORK, _MIN_ROWS = 2e9, 16
+
+
+def sample_of(x: Tensor) -> Tensor:
+    return x[
+        torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:MAX_SAMPLE_ROWS].to(x.device)
+    ]
+
+
+@torch.no_grad()
+def column_importances(expansion: Expansion, sample: Tensor, groups: Sequence[Sequence[int]]) -> Tensor:
+    """(groups, outputs): the variance of the prediction that a group of columns takes part in.
+
+    This is Jansen's estimate of Sobol's total effect: half the mean squared change when the group's values
+    are taken from another row of the shuffled `sample`.
+    """
+    work = len(groups) * sample.shape[1] * max(len(expansion.coefficients), 1)
+    sample = sample[: max(int(_MAX_WORK / work), _MIN_ROWS)]
+    averaged, found = expansion.averaged(sample), []
+    scopes = [set(term.columns.tolist()) for term in expansion.terms]
+    for index, columns in enumerate(groups):
+        changed = sample.clone()
+        changed[:, columns] = sample.roll(1 + index % max(len(sample) - 1, 1), 0)[:, columns]
+        terms = [j for j, own in enumerate(scopes) if not own.isdisjoint(columns)]
+        own = expansion.part(changed, terms) - expansion.part(sample, terms)
+        found.append((own + expansion.averaged(changed) - averaged).square().mean(0) / 2)
+    return torch.stack(found)
+
+
+def correlation(output_kernel: Tensor) -> Tensor:
+    """An output without a share in the kernel is correlated with no other."""
+    scales = output_kernel.diagonal().clamp_min(1e-12 * output_kernel.trace() + 1e-300).rsqrt()
+    return (scales * output_kernel * scales[:, None]).clamp(-1, 1).fill_diagonal_(1)

@@ -1,0 +1,116 @@
+"""Checks and converts what the estimators are given."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_array, validate_data
+from torch import Tensor
+
+from kernwerk import Encoding, KernwerkError, Scaler, group_columns
+from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
+
+
+def to_numpy(values: Any) -> Any:
+    return values.detach().cpu().numpy() if isinstance(values, Tensor) else values
+
+
+def require_targets(estimator: BaseEstimator, y: Any) -> None:
+    if y is None:
+        raise KernwerkError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+
+
+def needs_encoding(X: Any) -> bool:
+    """Whether X is a DataFrame with text, dates or empty cells."""
+    if not hasattr(X, "iloc") or X.ndim != 2:
+        return False
+    with suppress(TypeError, ValueError):
+        return any(dtype.kind == "M" for dtype in X.dtypes) or bool(np.isnan(X.to_numpy(complex)).any())
+    return True
+
+
+def encoding_of(frame: Any) -> Encoding:
+    encoding = Encoding.of(frame.rename(columns=str))
+    if empty := [name for name in frame if frame[name].isna().all()]:
+        raise KernwerkError(f"The column {empty[0]!r} is empty in every row. Leave it out.")
+    return encoding
+
+
+def encoded(estimator: BaseEstimator, X: Any, encoding: Encoding | None, fitting: bool) -> Tensor:
+    """(rows, inputs), in float64."""
+    if encoding is not None:
+        import pandas as pd
+
+        X = validate_data(estimator, to_numpy(X), reset=fitting, skip_check_array=True)
+        names = column_names(estimator, "{}")
+        return encoding.apply(pd.DataFrame(X).infer_objects().set_axis(names, axis=1))
+    x = validate_data(estimator, to_numpy(X), reset=fitting, dtype=np.float64, ensure_all_finite=False)
+    if len(bad := np.argwhere(~np.isfinite(x))):
+        column = getattr(estimator, "feature_names_in_", range(x.shape[1]))[bad[0, 1]]
+        raise KernwerkError(
+            f"X holds NaN or infinity in row {bad[0, 0]}, column {column!r}. Fill such values, or give a "
+            "DataFrame, whose empty cells get the training median."
+        )
+    return torch.tensor(np.ascontiguousarray(x))
+
+
+def column_names(estimator: BaseEstimator, unnamed: str = "x{}") -> list[str]:
+    return [*getattr(estimator, "feature_names_in_", map(unnamed.format, range(estimator.n_features_in_)))]
+
+
+def input_spans(estimator: BaseEstimator, encoding: Encoding | None) -> dict[str, list[int]]:
+    """For each column, the inputs that encode it."""
+    if encoding is None:
+        return {name: [index] for index, name in enumerate(column_names(estimator))}
+    spans, inputs = encoding.spans, [*range(len(encoding.names))]
+    return {name: inputs[spans.get(name, slice(0))] for name in column_names(estimator, "{}")}
+
+
+def encoded_groups(groups: Any, spans: dict[str, list[int]]) -> Any:
+    if not isinstance(groups, Mapping):
+        return groups
+    names, own = [*spans], [*spans.values()]
+    return {
+        label: [index for column in group_columns(label, members, names) for index in own[column]]
+        for label, members in groups.items()
+    }
+
+
+def checked_grams(X: Any, fitted: tuple[int, int] | None) -> Tensor:
+    """Precomputed kernels. To predict, `fitted` has the numbers of kernels and of training rows."""
+    try:
+        grams = np.asarray([to_numpy(gram) for gram in X] if isinstance(X, list | tuple) else to_numpy(X))
+        grams = np.require(grams, np.float32 if grams.dtype == np.float32 else np.float64, ["C", "W"])
+    except (TypeError, ValueError) as error:
+        raise KernwerkError("Precomputed kernels must be numbers, and all of one shape.") from error
+    if fitted is None and (grams.ndim != 3 or grams.shape[1] != grams.shape[2] or grams.size == 0):
+        raise KernwerkError(f"Precomputed kernels must have shape (kernels, rows, rows), not {grams.shape}.")
+    if fitted is not None and (grams.ndim != 3 or grams.shape[::2] != fitted):
+        raise KernwerkError(
+            f"To predict, give kernels of shape ({fitted[0]}, rows, {fitted[1]}), not {grams.shape}."
+        )
+    return torch.from_numpy(grams)
+
+
+def checked_weights(given: Any, rows: int) -> Tensor | None:
+    if given is None:
+        return None
+    weights = np.full(rows, given) if np.isscalar(given) else to_numpy(given)
+    weights = check_array(weights, dtype=np.float64, ensure_2d=False, input_name="sample_weight")
+    if weights.shape != (rows,):
+        raise KernwerkError(f"sample_weight has shape {weights.shape}. Give one for each of the {rows} rows.")
+    if weights.min() < 0 or not weights.any():
+        raise KernwerkError("sample_weight must not be negative, and not all weights may be zero.")
+    return torch.tensor(np.ascontiguousarray(weights))
+
+
+def scaler_of(values: Tensor, weights: Tensor | None) -> Scaler:
+    plain = Scaler.of(values)
+    if weights is None:
+        return plain
+    weighted, unit = RowWeights.of(weights, values), plain.apply(values, torch.float64)
+    spreads = weighted.mean((unit - weighted.mean(unit)).square()).sqrt()
+    return Scaler(plain.undo(weighted.mean(unit)), plain.scale * torch.where(spreads > 1e-8, spreads, 1))

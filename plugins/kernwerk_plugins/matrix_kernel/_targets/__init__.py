@@ -1,0 +1,1 @@
+"""What is done to the targets before a fit."""

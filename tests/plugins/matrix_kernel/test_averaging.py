@@ -1,0 +1,153 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import minimize
+from sklearn.datasets import make_friedman1
+from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.metrics import r2_score
+from sklearn.model_selection import GroupKFold
+
+from kernwerk import KernwerkError
+from kernwerk_plugins.kernels import Laplacian, Matern
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
+from kernwerk_plugins.matrix_kernel._averaging.choices import choose_shares
+from kernwerk_plugins.matrix_kernel._averaging.metric import _RIDGES, _Block
+from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum, left_out
+from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
+from reference.matrix_kernel import additive_problem
+
+ROUTES = ["exact", "low_rank"]
+
+
+def ridge_prediction(gram, y, weights, ridge, train, row):
+    """With a free intercept, by the bordered system."""
+    system = np.ones((len(train) + 1,) * 2)
+    system[:-1, :-1], system[-1, -1] = gram[np.ix_(train, train)] + np.diag(ridge / weights[train]), 0
+    return np.r_[gram[row, train], 1] @ np.linalg.solve(system, np.r_[y[train], 0 * y[:1]])
+
+
+@given(seed=st.integers(0, 999), as_features=st.booleans())
+def test_leave_one_out_residuals_are_those_of_a_fit_without_the_row_and_its_copy(seed, as_features):
+    random = np.random.default_rng(seed)
+    x, y, w = 3 + random.normal(size=(12, 4)), random.normal(size=(12, 2)), random.uniform(0.2, 2, 12)
+    x[1], y[1] = x[0], y[0]
+    gram, ridges, rows = x @ x.T, torch.tensor([0.01, 3.0]).double(), torch.arange(12)
+    features, targets, weights = torch.tensor(x), torch.tensor(y), RowWeights(torch.tensor(w[:, None]))
+    if as_features:
+        fit = RidgeSpectrum.of_features(features.__getitem__, rows, targets, weights)
+        residuals, slack = (
+            fit.residuals(features, targets, ridges),
+            fit.slack(features, weights.values, ridges),
+        )
+    else:
+        fit = RidgeSpectrum.of_gram(torch.tensor(gram), targets, weights)
+        residuals, slack = fit.own_residuals(rows, weights.values, ridges)
+    variance = np.cov(x.T, aweights=w, ddof=0).trace()
+    for row, dropped in ((0, [0, 1]), (5, [5])):
+        found = left_out(residuals[row], slack[row, :, None], torch.tensor(w[dropped].sum() / w[row]))
+        train = np.delete(np.arange(12), dropped)
+        wanted = [y[row] - ridge_prediction(gram / variance, y, w, r, train, row) for r in ridges.tolist()]
+        np.testing.assert_allclose(found, wanted, atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", ["laplacian", "matern"])
+def test_the_gradient_of_the_metric_is_that_of_the_marginal_likelihood(kind):
+    x, y = map(torch.tensor, additive_problem(30, 2, columns=3))
+    logs = torch.tensor([-1.0, -2.0, -0.5], dtype=torch.float64, requires_grad=True)
+    scaled = x * (logs if kind == "laplacian" else logs / 2).exp()
+    contrasts = torch.linalg.qr(torch.ones(30, 1).double(), mode="complete").Q[:, 1:]
+    gram = contrasts.T @ (Laplacian(1.0) if kind == "laplacian" else Matern(1.0))(scaled, scaled) @ contrasts
+    covariances = gram * 30 / gram.trace().item() + _RIDGES[:, None, None] * torch.eye(29)
+    squares = (contrasts.T @ y * torch.linalg.solve(covariances, (contrasts.T @ y)[None])).sum(1)
+    (-(29 * squares.log() + covariances.logdet()[:, None]).amin(0).sum() / 2).backward()
+    found = _Block(kind, x, y, RowWeights.of(None, y)).gradient(logs.detach().exp(), torch.ones(2).double())
+    np.testing.assert_allclose(found, logs.grad, atol=1e-5)
+
+
+@given(seed=st.integers(0, 999))
+def test_the_shares_minimise_the_penalised_error_on_the_simplex(seed):
+    random = np.random.default_rng(seed)
+    residuals = random.normal(size=(4, 4)) @ random.normal(size=(4, 100))
+    moments = residuals @ residuals.T
+    moments = moments / moments.diagonal().min() + 0.2 * np.eye(4)
+    whole = {"type": "eq", "fun": lambda w: w.sum() - 1}
+    peer = minimize(
+        lambda w: w @ moments @ w, np.full(4, 0.25), bounds=[(0, 1)] * 4, constraints=whole, tol=1e-12
+    )
+    np.testing.assert_allclose(
+        choose_shares(torch.tensor(residuals)[..., None], False)[:, 0], peer.x, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_average_finds_an_interaction_among_idle_columns(route):
+    x, y = make_friedman1(700, 12, noise=0.5, random_state=0)
+    models = (
+        MatrixKernelRegressor(route=route),
+        MatrixKernelRegressor(route=route, average=False, cv=2),
+        ExtraTreesRegressor(30, random_state=0),
+    )
+    ours, *controls = (1 - model.fit(x[:150], y[:150]).score(x[150:], y[150:]) for model in models)
+    assert ours < min(controls) / 2
+    importances = models[0].column_importances()[0].to_numpy()
+    # Friedman's function has these variances for its terms in x2, x3 and x4.
+    np.testing.assert_allclose(importances[2:5] * y[:150].var(), [2.22, 8.33, 2.08], rtol=0.3)
+    assert importances[5:].max() < 0.005
+    np.testing.assert_allclose(models[0].shares_.sum(), 1)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_outputs_of_pure_noise_cost_a_clean_one_almost_nothing(route):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(600, 4))
+    y = np.c_[np.sin(2 * x[:, 0]) + x[:, 1] + 0.1 * random.normal(size=600), random.normal(size=(600, 5))]
+    alone, beside = (
+        MatrixKernelRegressor(route=route).fit(x[:120], y[:120, :count]).predict(x[120:]) for count in (1, 6)
+    )
+    assert r2_score(y[120:, 0], beside[:, 0]) > r2_score(y[120:, 0], alone) - 0.005 > 0.95
+    assert r2_score(y[120:, 1:], beside[:, 1:]) > -0.05
+
+
+def test_the_error_of_leaving_one_out_allows_for_the_learned_weights():
+    """Without that allowance, 80 kernels on noise seem to predict it."""
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(60, 80)), random.normal(size=60)
+    model = MatrixKernelRegressor(kernels="rbf", by="column", lam=[0.3, 0.03], average=True).fit(x, y)
+    assert model.path_["mse"].min() > 0.8
+
+
+def test_given_folds_judge_the_candidates_too():
+    """Rows of one site are near copies, so leaving out single rows would promise far too much."""
+    random, site = np.random.default_rng(0), np.arange(400) // 5
+    x = random.normal(size=(80, 3))[site] + 0.01 * random.normal(size=(400, 3))
+    y = x[:, 0] + random.normal(size=80)[site] + 0.05 * random.normal(size=400)
+    model = MatrixKernelRegressor(cv=GroupKFold(3)).fit(x[:150], y[:150], cv_groups=site[:150])
+    lower, upper = model.predict_interval(x[150:])
+    assert 0.8 < np.mean((lower < y[150:]) & (y[150:] < upper)) < 0.98
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_outputs_with_different_gaps_are_averaged(route):
+    x, y = make_friedman1(500, 6, noise=0.5, random_state=0)
+    seen = pd.DataFrame({"a": y, "b": -y})[:140].mask(np.random.default_rng(0).uniform(size=(140, 2)) < 0.2)
+    model = MatrixKernelRegressor(route=route).fit(x[:140], seen)
+    assert r2_score(np.c_[y, -y][140:], model.predict(x[140:])) > 0.96
+    assert model.output_correlation_.loc["a", "b"] < -0.9
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"lam": 0.1}, {"kernels": "rbf"}, {"by": "column"}, {"output_kernel": "identity"}, {"average": False}],
+    ids=str,
+)
+def test_a_model_whose_form_is_given_is_not_averaged(settings):
+    model = MatrixKernelRegressor(cv=2, **settings).fit(*additive_problem(30, 2, columns=3))
+    assert model.shares_.index.tolist() == ["block descent"]
+
+
+def test_an_average_needs_the_columns():
+    with pytest.raises(KernwerkError, match="need the columns"):
+        MatrixKernelRegressor(kernels="precomputed", average=True).fit(np.eye(20)[None], np.arange(20.0))

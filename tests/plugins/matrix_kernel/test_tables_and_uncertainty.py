@@ -1,0 +1,71 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import softmax
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.svm import SVC
+
+from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
+from reference.matrix_kernel import additive_problem, column_grams
+
+X, Y = additive_problem(2000, 2, columns=3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"route": "low_rank"}, {"lam": 0.01}], ids=str)
+def test_intervals_cover_each_output_and_widen_far_from_the_data(settings):
+    y = Y * [1, 100]
+    model = pickle.loads(pickle.dumps(MatrixKernelRegressor(**settings).fit(X[:250], y[:250])))
+    before = model.predict(X[250:])
+    lower, upper = model.predict_interval(X[250:], level=0.8)
+    np.testing.assert_allclose(((lower < y[250:]) & (y[250:] < upper)).mean(0), 0.8, atol=0.06)
+    np.testing.assert_allclose((lower + upper) / 2, before)
+    assert (
+        np.diff(model.predict_interval(X[:5] + 20, level=0.8), axis=0) > 3 * np.median(upper - lower, 0)
+    ).all()
+
+
+def test_precomputed_kernels_give_intervals_if_rows_were_held_out():
+    x, y = additive_problem(40, 1)
+    model = MatrixKernelRegressor(kernels="precomputed", cv=2).fit(grams := column_grams(x, x), y[:, 0])
+    assert [each.shape for each in model.predict_interval(grams)] == [(40,), (40,)]
+    with pytest.raises(KernwerkError, match="lam='auto'"):
+        model.set_params(lam=0.1).fit(grams, y).predict_interval(grams)
+
+
+def test_probabilities_are_nearer_the_true_ones_than_a_calibrated_svms():
+    truth = softmax(np.c_[2 * X[:, 0], -2 * X[:, 0], X[:, 1] ** 2], axis=1)
+    labels = np.array([*"abc"])[(np.random.default_rng(0).uniform(size=(2000, 1)) > truth.cumsum(1)).sum(1)]
+    model = MatrixKernelClassifier().fit(X[:300], labels[:300])
+    found = model.predict_proba(X[300:])
+    peer = CalibratedClassifierCV(SVC()).fit(X[:300], labels[:300]).predict_proba(X[300:])
+    assert np.abs(found - truth[300:]).mean() < np.abs(peer - truth[300:]).mean()
+    np.testing.assert_array_equal(model.classes_[found.argmax(1)], model.predict(X[300:]))
+
+
+def table(rows):
+    site = np.array(["north", "south", "east"])[np.arange(rows) % 3]
+    frame = pd.DataFrame({"site": site, "size": X[:rows, 0], "idle": X[:rows, 1]})
+    y = pd.DataFrame({"cost": 2.0 * (site == "south"), "mass": X[:rows, 0] ** 2})
+    return frame.assign(idle=frame["idle"].mask(X[:rows, 2] > 1)), y
+
+
+def test_a_table_with_text_and_gaps_is_encoded_and_its_results_are_labelled():
+    frame, y = table(200)
+    model = MatrixKernelRegressor(groups={"place": ["site"], "rest": [1, 2]}).fit(frame[:90], y[:90])
+    assert model.score(frame[90:], y[90:]) > 0.95
+    assert model.column_importances().idxmax().to_dict() == {"cost": "site", "mass": "size"}
+    assert model.column_importances().loc["idle"].max() < 0.01
+    assert model.feature_names_in_.tolist() == [*frame]
+    with pytest.warns(KernwerkWarning, match="west"):
+        model.predict(frame[:2].assign(site="west"))
+
+
+def test_an_empty_cell_that_training_never_had_gets_the_median_and_a_warning():
+    frame = pd.DataFrame(X[:50], columns=[*"abc"])
+    model = MatrixKernelRegressor(lam=0.1).fit(frame, Y[:50])
+    with pytest.warns(KernwerkWarning, match="'b'"):
+        found = model.predict(frame.assign(b=np.nan))
+    np.testing.assert_allclose(found, model.predict(frame.assign(b=frame["b"].median())))

@@ -1,0 +1,109 @@
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import Ridge
+
+from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk_plugins.kernels import RBF
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
+from reference.matrix_kernel import additive_problem
+
+ROUTES = ["exact", "low_rank"]
+X, Y = additive_problem(600, 2, columns=3)
+
+
+def error(model, rows=slice(100, None)):
+    return np.mean((model.predict(X[rows]) - Y[rows]) ** 2, 0)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_wild_target_is_named_and_a_robust_fit_ignores_it(route):
+    wild = Y[:100].copy()
+    wild[7, 1] = 300
+    with warnings.catch_warnings(action="error"):
+        clean = error(MatrixKernelRegressor(route=route).fit(X[:100], Y[:100]))
+        robust = error(MatrixKernelRegressor(route=route, robust=True).fit(X[:100], wild))
+    with pytest.warns(KernwerkWarning, match="'1' in row 7 .*robust=true"):
+        plain = error(MatrixKernelRegressor(route=route).fit(X[:100], wild))
+    assert (robust < 1.1 * clean).all()
+    assert plain[1] > 4 * clean[1]
+
+
+def test_a_robust_fit_keeps_rare_events():
+    y = (X[:, 0] > 1.3) * 5.0
+    assert MatrixKernelRegressor(robust=True).fit(X[:150], y[:150]).score(X[150:], y[150:]) > 0.6
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("rows", [15, 80])
+def test_weighted_fits_are_scikit_learns(route, rows):
+    x, y, weights = X[:rows], Y[:rows] + 3, np.random.default_rng(0).exponential(size=rows)
+    fixed, alpha = {"lam": 0.05, "output_kernel": "identity", "route": route}, 0.05 * weights.sum()
+    ours = MatrixKernelRegressor(kernels=RBF(2.0), standardize=False, **fixed).fit(
+        x, y, sample_weight=weights
+    )
+    peer = KernelRidge(kernel="rbf", gamma=1 / 8, alpha=alpha).fit(x, y, sample_weight=weights)
+    np.testing.assert_allclose(ours.predict(x), peer.predict(x), atol=1e-3 if route == "low_rank" else 1e-8)
+    ours = MatrixKernelRegressor(kernels="linear", **fixed).fit(x, y, sample_weight=weights)
+    scales = np.cov(x.T, aweights=weights, ddof=0).diagonal() ** 0.5
+    peer = Ridge(3 * alpha).fit(x / scales, y, sample_weight=weights)
+    np.testing.assert_allclose(ours.predict(X), peer.predict(X / scales), atol=1e-8)
+
+
+@settings(max_examples=8)
+@given(seed=st.integers(0, 999), route=st.sampled_from(ROUTES))
+def test_whole_weights_are_repeated_rows(seed, route):
+    counts = np.random.default_rng(seed).integers(0, 4, 40)
+    model = MatrixKernelRegressor(kernels=RBF(1.0), by="column", lam=0.05, tol=1e-8, route=route)
+    weighted = model.fit(X[:40], Y[:40], sample_weight=counts).predict(X[:40][counts > 0])
+    repeated = model.fit(X[:40].repeat(counts, 0), Y[:40].repeat(counts, 0)).predict(X[:40][counts > 0])
+    np.testing.assert_allclose(weighted, repeated, atol=5e-3)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_average_follows_the_weights(route):
+    spoilt, weights = np.r_[Y[:100], -Y[100:200]], np.repeat([1, 1e-4], 100)
+    alone = error(MatrixKernelRegressor(route=route).fit(X[:100], Y[:100]), slice(200, None))
+    model = MatrixKernelRegressor(route=route).fit(X[:200], spoilt, sample_weight=weights)
+    assert (error(model, slice(200, None)) < 1.15 * alone).all()
+
+
+@pytest.mark.parametrize("weights", [[1.0] * 19, [-1.0] + [1.0] * 19, [0.0] * 20])
+def test_bad_weights(weights):
+    with pytest.raises(KernwerkError, match="sample_weight"):
+        MatrixKernelRegressor().fit(X[:20], Y[:20], sample_weight=weights)
+
+
+def curves(x, t):
+    return 10 + x[:, :1] * np.sin(6 * t) + np.tanh(x[:, 1:2]) * t**2
+
+
+@pytest.mark.parametrize("gaps", [0, 0.3])
+@pytest.mark.parametrize("route", ROUTES)
+def test_curves_are_predicted_between_their_points(route, gaps):
+    random, t, between = np.random.default_rng(0), np.linspace(0, 1, 40), np.linspace(0.01, 0.99, 17)
+    y = curves(X[:40], t) + 0.3 * random.normal(size=(40, 40))
+    y[random.uniform(size=y.shape) < gaps] = np.nan
+    model = MatrixKernelRegressor(output_coordinates=t, route=route).fit(X[:40], y)
+    np.testing.assert_allclose(model.predict(X, at=t), model.predict(X), atol=1e-6)
+    ours = np.mean((model.predict(X[40:], at=between) - curves(X[40:], between)) ** 2)
+    peer = np.array([Ridge().fit(X[:40][~np.isnan(c)], c[~np.isnan(c)]).predict(X[40:]) for c in y.T]).T
+    assert ours < np.mean((peer - curves(X[40:], t)) ** 2) / 2
+    assert model.output_correlation_.to_numpy().diagonal(1).mean() > 0.95
+
+
+def test_bad_coordinates():
+    y = curves(X[:20], np.arange(4))
+    for coordinates, message in [
+        ([1, 2, 3], "4 outputs and 3"),
+        ([1, 1, 2, 3], "its own"),
+        ("abcd", "finite"),
+    ]:
+        with pytest.raises(KernwerkError, match=message):
+            MatrixKernelRegressor(output_coordinates=coordinates).fit(X[:20], y)
+    with pytest.raises(KernwerkError, match="Give the estimator output_coordinates"):
+        MatrixKernelRegressor(lam=1).fit(X[:20], y).predict(X, at=[1])
