@@ -33,8 +33,8 @@ def pcmci_plus(trials: np.ndarray, lags: int) -> list[tuple[np.ndarray, np.ndarr
         p_value = 2 * stdtr(degrees, -abs(value) * np.sqrt(degrees / (1 - value**2)))
         return value, p_value, alpha_or_thres is not None and p_value <= alpha_or_thres
 
-    method = PCMCI(DataFrame(trials, analysis_mode="multiple"), test := ParCorr())
-    test.set_dataframe(method.dataframe)
+    method = PCMCI(DataFrame(trials, analysis_mode="multiple"), ParCorr())
+    test = method.cond_ind_test  # Its own copy.
     probe = {"X": [(0, -1)], "Y": [(1, 0)], "Z": [(2, 0), (1, -1), (0, -lags - 1)], "alpha_or_thres": 0.01}
     np.testing.assert_allclose(from_moments(**probe), test.run_test(**probe, tau_max=lags), atol=1e-9)
     test.run_test = from_moments

@@ -37,7 +37,7 @@ def test_leave_one_out_residuals_are_those_of_a_fit_without_the_row_and_its_copy
     gram, ridges, rows = x @ x.T, torch.tensor([0.01, 3.0]).double(), torch.arange(12)
     features, targets, weights = torch.tensor(x), torch.tensor(y), RowWeights(torch.tensor(w[:, None]))
     if as_features:
-        fit = RidgeSpectrum.of_features(features.__getitem__, rows, targets, weights)
+        fit = RidgeSpectrum.of_features(features.__getitem__, torch.eye(4).double(), rows, targets, weights)
         residuals, slack = (
             fit.residuals(features, targets, ridges),
             fit.slack(features, weights.values, ridges),
@@ -121,12 +121,17 @@ def test_the_error_of_leaving_one_out_allows_for_the_learned_weights():
 
 def test_given_folds_judge_the_candidates_too():
     """Rows of one site are near copies, so leaving out single rows would promise far too much."""
-    random, site = np.random.default_rng(0), np.arange(400) // 5
-    x = random.normal(size=(80, 3))[site] + 0.01 * random.normal(size=(400, 3))
-    y = x[:, 0] + random.normal(size=80)[site] + 0.05 * random.normal(size=400)
-    model = MatrixKernelRegressor(cv=GroupKFold(3)).fit(x[:150], y[:150], cv_groups=site[:150])
-    lower, upper = model.predict_interval(x[150:])
-    assert 0.8 < np.mean((lower < y[150:]) & (y[150:] < upper)) < 0.98
+    random, site = np.random.default_rng(0), np.arange(1500) // 5
+    x = random.normal(size=(300, 3))[site] + 0.01 * random.normal(size=(1500, 3))
+    y = x[:, 0] + random.normal(size=300)[site] + 0.05 * random.normal(size=1500)
+
+    def coverage(model):
+        lower, upper = model.predict_interval(x[150:])
+        return np.mean((lower < y[150:]) & (y[150:] < upper))
+
+    by_site = MatrixKernelRegressor(cv=GroupKFold(3)).fit(x[:150], y[:150], cv_groups=site[:150])
+    assert 0.8 < coverage(by_site) < 0.98
+    assert coverage(MatrixKernelRegressor().fit(x[:150], y[:150])) < 0.5
 
 
 @pytest.mark.parametrize("route", ROUTES)

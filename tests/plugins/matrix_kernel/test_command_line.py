@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from kernwerk import load
 from kernwerk_plugins.datasets import Leaves, Stocks
@@ -35,9 +36,39 @@ def test_the_command_line_and_the_estimator_are_one_implementation(route, kernwe
     )
 
 
+@pytest.mark.parametrize(
+    ("override", "settings"),
+    [
+        ("solver.robust=true", {"robust": True}),
+        ("solver.route=low_rank", {"route": "low_rank"}),
+        ("solver.output_coordinates=[0,1,3]", {"output_coordinates": [0, 1, 3]}),
+    ],
+)
+def test_an_average_is_stored_resumed_and_exported_with_its_intervals(override, settings, kernwerk, frame):
+    frame = frame[:80].copy()
+    frame[[*"ABC"]] = (frame[[*"ABC"]] - frame[[*"ABC"]].mean()) / frame[[*"ABC"]].std(ddof=0)
+    frame.to_csv("t.csv", index=False)
+    command, x = (DESCENT, "data.holdout=0 trainer.precision=64", override), frame[[*"pqrs"]]
+    kernwerk(*command, "trainer.max_epochs=2", out="run")
+    stored = load(kernwerk(*command, "resume=true", out="run").folder)
+    peer = MatrixKernelRegressor(**settings).fit(x, frame[[*"ABC"]])
+    np.testing.assert_allclose(stored.predict_interval(x), peer.predict_interval(x), atol=1e-3)
+    rows = torch.tensor(x.to_numpy())
+    exported = torch.export.export(stored.to_module(), (rows,)).module()
+    np.testing.assert_allclose(exported(rows), stored.predict(x), atol=1e-8)
+
+
 def test_the_report_names_kernels_and_outputs(kernwerk, frame):
     page = (kernwerk(DESCENT).folder / "report.html").read_text()
-    for text in ("Objective over time", "Choice of the penalty", "Output kernel", ">q: rbf ×", ">B</text>"):
+    for text in (
+        "Objective over time",
+        "Choice of the penalty",
+        "Output kernel",
+        "Column importance",
+        "Shares",
+        ">q: rbf ×",
+        ">B</text>",
+    ):
         assert text in page
 
 

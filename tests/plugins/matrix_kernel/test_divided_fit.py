@@ -18,6 +18,7 @@ FOLDS = [([*range(60, 19, -1), 30], list(range(20)))]
 # The model's settings, the solver's, and the data's.
 CASES = {
     "chosen penalty": ({"by": "input"}, {"lam": [0.3, 0.03], "cv": 2}, {}),
+    "average": ({}, {}, {"factored": True}),
     "one kernel, own folds": (
         {"kernels": [RBF()]},
         {"lam": [0.1, 0.01], "cv": FOLDS, "ridge_step": "cg"},

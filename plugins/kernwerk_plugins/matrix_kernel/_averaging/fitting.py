@@ -22,6 +22,8 @@ _LEAST_RIDGE, _MOST_RIDGE_PER_ROW, _RIDGES_PER_DECADE = 1e-5, 30, 3
 _ROWS_PER_COLUMN, _MAX_CROSS_FITTED_ROWS, _CROSS_FOLDS = 20, 2000, 3
 # The best ridge hardly changes with the rows, so a fold is fitted to no more than these.
 _MAX_FOLD_ROWS = 50_000
+# Where pivoting stops. Moments are projected after they are summed, which costs its inverse in precision.
+_TOLERANCE = 1e-7
 # For medians.
 _SAMPLE_ROWS = 10_000
 
@@ -138,39 +140,38 @@ class _Basis:
             self._gram = kernel(self.landmarks, self.landmarks)
         else:
             sample = self._view(NystromFeatures.candidates(x))
-            features = NystromFeatures.by_pivoting(kernel, sample, problem.rank, candidate.kind, 1e-8)
+            features = NystromFeatures.by_pivoting(kernel, sample, problem.rank, candidate.kind, _TOLERANCE)
             self.landmarks, self._projection = features.landmarks, features.projection
 
     def _view(self, x: Tensor) -> Tensor:
         return self._candidate.warped(x) * self._scales
 
-    def _features(self, rows: Tensor) -> Tensor:
-        assert self._projection is not None
-        return self._candidate.kernel(self._view(self._problem.x[rows]), self.landmarks) @ self._projection
+    def _at_landmarks(self, rows: Tensor) -> Tensor:
+        return self._candidate.kernel(self._view(self._problem.x[rows]), self.landmarks)
 
     def at(self, rows: Tensor, train: Tensor) -> Tensor:
-        return self._features(rows) if self._gram is None else self._gram[rows][:, train]
+        return self._at_landmarks(rows) if self._gram is None else self._gram[rows][:, train]
 
     def spectrum(self, train: Tensor, outputs: Tensor) -> RidgeSpectrum:
         y, weights = self._problem.y[train][:, outputs], self._problem.weights[train]
-        if self._gram is None:
-            return RidgeSpectrum.of_features(self._features, train, y, weights)
+        if self._projection is not None:
+            return RidgeSpectrum.of_features(self._at_landmarks, self._projection, train, y, weights)
         return RidgeSpectrum.of_gram(self.at(train, train), y, weights)
 
     def leave_one_out(self, fit: RidgeSpectrum, train: Tensor, test: Tensor, outputs: Tensor) -> Tensor:
         problem, ridges = self._problem, self._problem.ridges
         weights = problem.weights.values[test]
         if self._gram is None:
-            features = self._features(test)
-            residuals = fit.residuals(features, problem.y[test][:, outputs], ridges)
-            slack = fit.slack(features, weights, ridges)
+            basis = self._at_landmarks(test)
+            residuals = fit.residuals(basis, problem.y[test][:, outputs], ridges)
+            slack = fit.slack(basis, weights, ridges)
         else:
             residuals, slack = fit.own_residuals(torch.searchsorted(train, test), weights, ridges)
         return left_out(residuals, slack[..., None], problem.validation.copies[test, None, None])
 
     def on_landmarks(self, coefficients: Tensor, train: Tensor) -> Tensor:
         if self._projection is not None:
-            return self._projection @ coefficients
+            return coefficients
         return coefficients.new_zeros(len(self.landmarks), coefficients.shape[1]).index_copy_(
             0, train, coefficients
         )

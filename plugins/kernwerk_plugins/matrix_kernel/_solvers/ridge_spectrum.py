@@ -31,8 +31,8 @@ def left_out(residuals: Tensor, slack: Tensor, copies: Tensor) -> Tensor:
 class RidgeSpectrum:
     """The fit (basis(x) − centre)·axes·(loadings / (values + ridge)) + mean.
 
-    The basis is the kernel at the training rows, or features. It is scaled to a variance of 1, so that the
-    ridge is the ratio of noise to signal.
+    The basis is the kernel at the training rows, or at landmarks. It is scaled to a variance of 1, so that
+    the ridge is the ratio of noise to signal.
     """
 
     values: Tensor
@@ -55,20 +55,25 @@ class RidgeSpectrum:
 
     @classmethod
     def of_features(
-        cls, features: Callable[[Tensor], Tensor], rows: Tensor, y: Tensor, weights: RowWeights
+        cls,
+        basis: Callable[[Tensor], Tensor],
+        projection: Tensor,
+        rows: Tensor,
+        y: Tensor,
+        weights: RowWeights,
     ) -> "RidgeSpectrum":
-        """In one pass over `rows`, the arguments of `features`. `y` and `weights` have one for each."""
+        """On the features basis(rows)·projection, in one pass. Only their moments are projected."""
         mean, total = weights.mean(y), weights.values.sum()
-        first = features(rows[:_CHUNK_ROWS]).mean(0)  # Moments about a near mean do not cancel.
+        first = basis(rows[:_CHUNK_ROWS]).mean(0)  # Moments about a near mean do not cancel.
         products = y.new_zeros(len(first), len(first) + y.shape[1] + 1)
         parts = (each.split(_CHUNK_ROWS) for each in (rows, y - mean, weights.values))
         for part, targets, weight in zip(*parts, strict=True):
-            block = features(part) - first
+            block = basis(part) - first
             products.addmm_((block * weight).T, torch.cat([block, targets, torch.ones_like(weight)], 1))
         squares, cross, sums = products.split([len(first), y.shape[1], 1], 1)
-        values, axes = torch.linalg.eigh(squares - sums @ sums.T / total)
-        variance = _usable(values.sum() / total, first.square().sum())
-        axes = axes / variance.sqrt()
+        values, axes = torch.linalg.eigh(projection.T @ (squares - sums @ sums.T / total) @ projection)
+        variance = _usable(values.sum() / total, (first @ projection).square().sum())
+        axes = projection @ axes / variance.sqrt()
         centre = first + sums[:, 0] / total
         return cls(values.clamp_min(0) / variance, axes, axes.T @ cross, centre, mean, total, 1.0)
 
@@ -92,9 +97,9 @@ class RidgeSpectrum:
         axes, scale = self.axes[places], ridges / weights
         return self._at_each(axes, ridges) * scale[..., None], axes.square() @ self.inverses(ridges) * scale
 
-    def slack(self, features: Tensor, weights: Tensor, ridges: Tensor) -> Tensor:
-        """(rows, ridges): one minus the leverage of training rows, from their features."""
-        spread = self._coordinates(features).square() @ self.inverses(ridges)
+    def slack(self, basis: Tensor, weights: Tensor, ridges: Tensor) -> Tensor:
+        """(rows, ridges): one minus the leverage of training rows, from their basis at landmarks."""
+        spread = self._coordinates(basis).square() @ self.inverses(ridges)
         return 1 - weights * (1 / self.total_weight + spread)
 
     def solution(self, ridges: Tensor, to_axes: Tensor, from_axes: Tensor) -> tuple[Tensor, Tensor]:
