@@ -74,3 +74,18 @@ def test_the_classifier():
     )
     assert_near([found.decision_function(x)], [expected.decision_function(x)], 0.05)
     assert found.predict(torch.tensor(x, device=DEVICE)).tolist() == found.predict(x).tolist()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"route": "low_rank", "robust": True}, {"output_coordinates": [0, 1, 2], "cv": 2}],
+    ids=str,
+)
+def test_a_weighted_average_and_its_intervals(settings):
+    x, y = additive_problem(60, 3, columns=4)
+    weights = 1.0 + (x[:, 3] > 0)
+    found, expected = (
+        MatrixKernelRegressor(device=each, **settings).fit(x, y, sample_weight=weights).predict_interval(x)
+        for each in (DEVICE, "cpu")
+    )
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)

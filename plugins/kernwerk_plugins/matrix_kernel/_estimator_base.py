@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -102,35 +101,53 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         settings.output_kernel = _align_to_outputs(self.output_kernel, outputs)
         settings.output_graph = _align_to_outputs(self.output_graph, outputs)
         self._output_names = [*(range(y.shape[1]) if outputs is None else outputs)]
-        seed = self.random_state
-        seed = seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31 - 1)
-        weights, names = inputs.checked_weights(sample_weight, rows), [*map(str, self._output_names)]
         data = TrainingData(
-            None, x, torch.tensor(y, dtype=torch.float64), self.standardize, self.rank, int(seed)
+            None,
+            x,
+            torch.tensor(y, dtype=torch.float64),
+            self.standardize,
+            self.rank,
+            inputs.seed_of(self.random_state),
+            labels,
+            cv_groups,
+            inputs.checked_weights(sample_weight, rows),
+            output_names=[*map(str, self._output_names)],
+            row_numbers=torch.arange(rows),
         )
-        data = replace(data, labels=labels, cv_groups=cv_groups, weights=weights, output_names=names)
-        if weights is not None and not self._precomputed and not weights.all():
-            settings.cv, data = without_rows(settings.cv, data, weights == 0)
+        if data.weights is not None and not self._precomputed and not data.weights.all():
+            settings.cv, data = without_rows(settings.cv, data, data.weights == 0)
+        if len(empty := data.y.isnan().all(0).nonzero()):
+            raise KernwerkError(f"Column {int(empty[0])} of y is NaN in every row that counts. Leave it out.")
         data = self._standardised(data)
         learner, self._expansion = self._learned(settings, data)
         self._set_fitted_attributes(learner)
+        #: Or the reason why there is none.
         self._calibration: Any = None
         self._pending: tuple[FitSettings, TrainingData] | None = None
         if learner.targets.rows is not None:
             self._calibrate(_held_out(learner, data))
         elif not self._precomputed:
-            unused = torch.randperm(len(data.y), generator=torch.Generator().manual_seed(0)) >= _KEPT_ROWS
-            settings.cv, data = (
-                without_rows(settings.cv, data, unused) if unused.any() else (settings.cv, data)
-            )
-            settings.lam = [self.lam_] * 2  # A list is cross-validated.
-            self._pending = settings, data
+            self._pending = self._postponed(settings, data)
         return self
+
+    def _postponed(
+        self, settings: FitSettings, data: TrainingData
+    ) -> tuple[FitSettings, TrainingData] | None:
+        """What a later cross-validation needs. Folds that do not work are no fault of this fit."""
+        settings.lam = [self.lam_] * 2  # A list is cross-validated.
+        unused = torch.randperm(len(data.y), generator=torch.Generator().manual_seed(0)) >= _KEPT_ROWS
+        if unused.any():
+            try:
+                settings.cv, data = without_rows(settings.cv, data, unused)
+            except (KernwerkError, ValueError):
+                return None
+        return settings, data
 
     def _standardised(self, data: TrainingData) -> TrainingData:
         x, y, weights = data.x, data.y, data.weights
         if weights is not None:
-            weights = (weights / weights.mean()).clamp_min(_LEAST_WEIGHT)
+            is_even = bool((weights == weights[0]).all())
+            weights = None if is_even else (weights / weights.mean()).clamp_min(_LEAST_WEIGHT)
         if not self._precomputed:
             self._input_scaler = inputs.scaler_of(x, weights) if self.standardize else Scaler.identity()
             self._medians = torch.from_numpy(np.median(x[:: -(-len(x) // _MEDIAN_ROWS)].numpy(), 0))
@@ -141,7 +158,8 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             # A scale for each point would put its own sampling error into a smooth curve.
             is_curve = self.output_coordinates is not None
             self._target_scaler = Scaler.of(y.reshape(-1, 1)) if is_curve else inputs.scaler_of(y, weights)
-        return replace(data, x=x, y=self._target_scaler.apply(y, torch.float64), weights=weights)
+        y = self._target_scaler.apply(y, torch.float64)
+        return replace(data, x=x, y=y, weights=weights, target_scaler=self._target_scaler)
 
     def _learned(self, settings: FitSettings, data: TrainingData) -> tuple[Learner, Expansion]:
         terms, device = None, check_device(self.device, torch.float64)
@@ -180,11 +198,17 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             "lam": np.array([p[0] for p in learner.path]),
             "mse": np.array([p[1] for p in learner.path]),
         }
+        self._variances = learner.targets.variances.cpu()
         shares = learner.targets.output_shares()
         self._shares, self._curves = None if shares is None else shares.cpu().numpy(), learner.targets.curves
 
     def _calibrate(self, held_out: HeldOut) -> None:
         raise NotImplementedError
+
+    def _may_calibrate(self) -> bool:
+        if hasattr(self, "kernel_weights_"):
+            return self._calibration is not None or self._pending is not None
+        return not self._precomputed or isinstance(self.lam, str) or np.size(self.lam) > 1
 
     def _calibrated(self) -> Any:
         """A fit with one λ has held out no rows, and is cross-validated when it is first asked."""
@@ -194,6 +218,8 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             self._pending = None
         if self._calibration is None:
             raise KernwerkError("This fit has no held-out rows to calibrate on. Fit again with lam='auto'.")
+        if isinstance(self._calibration, str):
+            raise KernwerkError(self._calibration)
         return self._calibration
 
     def _inputs(self, X: Any) -> Tensor:
@@ -235,7 +261,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         512 training rows. Columns that repeat each other share it.
 
         Returns:
-            (columns, outputs). For numeric targets it is a share of the target's variance.
+            (columns, outputs), as shares of each target's variance.
 
         Raises:
             KernwerkError: If the kernels were precomputed.
@@ -246,7 +272,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         if self._precomputed or self._sample is None:
             raise KernwerkError("This fit keeps no rows. Fit again, on columns and not precomputed kernels.")
         spans = inputs.input_spans(self, self._encoding)
-        found = column_importances(self._expansion, self._sample, [*spans.values()])
+        found = column_importances(self._expansion, self._sample, [*spans.values()], self._variances)
         return pd.DataFrame(found.numpy(), [*spans], self._output_names)
 
     @property
@@ -273,7 +299,10 @@ def _held_out(learner: Learner, data: TrainingData) -> HeldOut:
         folds = torch.full((len(data.y),), -1)
         for index, (train, _) in enumerate(validation.pairs):
             folds[torch.ones_like(folds, dtype=torch.bool).index_fill_(0, train.cpu(), False)] = index
-    return HeldOut(data.y[rows], learner.targets.residuals.cpu(), None if x is None else x[rows], x, folds)
+    residuals = learner.targets.residuals.cpu()
+    if data.weights is not None:
+        rows, residuals = (each[data.weights[rows] > _LEAST_WEIGHT] for each in (rows, residuals))
+    return HeldOut(data.y[rows], residuals, None if x is None else x[rows], x, folds)
 
 
 def _align_to_outputs(matrix: Any, outputs: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
@@ -98,7 +99,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, MatrixKernelEstima
             X: (n, d), or (kernels, n, n) precomputed Gram matrices. A DataFrame may hold text, dates and
                 empty cells.
             y: (n,) or (n, outputs). NaN marks a missing target.
-            cv_groups: (n,), passed to the splitter in `cv` as its `groups`.
+            cv_groups: (n,). Groups are held out whole, or passed to the splitter in `cv`.
             sample_weight: (n,), weights on the squared errors. Only their ratios count.
 
         Returns:
@@ -106,13 +107,9 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, MatrixKernelEstima
         """
         require_targets(self, y)
         outputs = getattr(y, "columns", None if getattr(y, "name", None) is None else [y.name])
-        y = check_array(
-            to_numpy(y), dtype=np.float64, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y"
-        )
+        y = _numbers(y)
         self._one_dimensional = y.ndim == 1
         y = np.ascontiguousarray(y.reshape(len(y), -1))
-        if len(empty := np.flatnonzero(np.isnan(y).all(0))):
-            raise KernwerkError(f"Column {empty[0]} of y is NaN in every row. Leave it out.")
         return self._fit(X, y, outputs, None, cv_groups, sample_weight)
 
     def predict(self, X: Any, at: Any = None) -> np.ndarray:
@@ -147,7 +144,10 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, MatrixKernelEstima
         return self._in_units(lower), self._in_units(upper)
 
     def _calibrate(self, held_out: HeldOut) -> None:
-        if not held_out.residuals.isnan().all(0).any():
+        if len(unseen := held_out.residuals.isnan().all(0).nonzero()):
+            name = self._output_names[int(unseen[0])]
+            self._calibration = f"No fold holds out a target of the output {name!r}. Give other folds in cv."
+        else:
             self._calibration = IntervalCalibration.of(*held_out[1:])
 
     def _in_units(self, outputs: Tensor) -> np.ndarray:
@@ -166,7 +166,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, MatrixKernelEstima
             The mean of the outputs' R².
         """
         predictions = self._scores(X)
-        y = np.asarray(to_numpy(y), dtype=float).reshape(len(predictions), -1)
+        y = _numbers(y).reshape(len(predictions), -1)
         weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight)
         scores = [
             r2_score(true[seen], predicted[seen], sample_weight=weights[seen])
@@ -251,7 +251,7 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
             X: (n, d), or (kernels, n, n) precomputed Gram matrices. A DataFrame may hold text, dates and
                 empty cells.
             y: (n,), labels of at least two classes.
-            cv_groups: (n,), passed to the splitter in `cv` as its `groups`.
+            cv_groups: (n,). Groups are held out whole, or passed to the splitter in `cv`.
             sample_weight: (n,), weights on the squared errors. Only their ratios count.
 
         Returns:
@@ -291,6 +291,7 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
         best = self._scores(X).argmax(1)
         return self.classes_[best]
 
+    @available_if(lambda self: self._may_calibrate())
     def predict_proba(self, X: Any) -> np.ndarray:
         """Predict the classes' probabilities, which are calibrated on held-out rows.
 
@@ -308,3 +309,8 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
         targets, residuals = held_out.targets[is_known], held_out.residuals[is_known]
         if len(targets):
             self._calibration = Calibration.of(targets - residuals, targets.argmax(1), False)
+
+
+def _numbers(y: Any) -> np.ndarray:
+    options = {"dtype": np.float64, "ensure_2d": False, "ensure_all_finite": "allow-nan", "input_name": "y"}
+    return check_array(to_numpy(y), **options)

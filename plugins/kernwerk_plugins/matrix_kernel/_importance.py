@@ -19,8 +19,10 @@ def sample_of(x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def column_importances(expansion: Expansion, sample: Tensor, groups: Sequence[Sequence[int]]) -> Tensor:
-    """(groups, outputs): the variance of the prediction that a group of columns takes part in.
+def column_importances(
+    expansion: Expansion, sample: Tensor, groups: Sequence[Sequence[int]], variances: Tensor
+) -> Tensor:
+    """(groups, outputs): the prediction's variance that a group of columns takes part in, over `variances`.
 
     This is Jansen's estimate of Sobol's total effect: half the mean squared change when the group's values
     are taken from another row of the shuffled `sample`.
@@ -35,7 +37,7 @@ def column_importances(expansion: Expansion, sample: Tensor, groups: Sequence[Se
         terms = [j for j, own in enumerate(scopes) if not own.isdisjoint(columns)]
         own = expansion.part(changed, terms) - expansion.part(sample, terms)
         found.append((own + expansion.averaged(changed) - averaged).square().mean(0) / 2)
-    return torch.stack(found)
+    return (torch.stack(found) / variances).where(variances > 0, 0)
 
 
 def correlation(output_kernel: Tensor) -> Tensor:

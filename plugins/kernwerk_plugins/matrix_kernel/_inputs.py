@@ -1,12 +1,13 @@
 """Checks and converts what the estimators are given."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, validate_data
 from torch import Tensor
 
@@ -23,20 +24,37 @@ def require_targets(estimator: BaseEstimator, y: Any) -> None:
         raise KernwerkError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
 
 
+def seed_of(random_state: Any) -> int:
+    is_seed = isinstance(random_state, int | np.integer)
+    return int(random_state if is_seed else check_random_state(random_state).randint(2**31 - 1))
+
+
 def needs_encoding(X: Any) -> bool:
     """Whether X is a DataFrame with text, dates or empty cells."""
     if not hasattr(X, "iloc") or X.ndim != 2:
         return False
     with suppress(TypeError, ValueError):
-        return any(dtype.kind == "M" for dtype in X.dtypes) or bool(np.isnan(X.to_numpy(complex)).any())
+        return any(dtype.kind in "mM" for dtype in X.dtypes) or bool(np.isnan(X.to_numpy(complex)).any())
     return True
 
 
 def encoding_of(frame: Any) -> Encoding:
-    encoding = Encoding.of(frame.rename(columns=str))
-    if empty := [name for name in frame if frame[name].isna().all()]:
+    if empty := [name for name, cells in frame.items() if cells.isna().all()]:
         raise KernwerkError(f"The column {empty[0]!r} is empty in every row. Leave it out.")
-    return encoding
+    is_named = all(isinstance(name, str) for name in frame)
+    return Encoding.of(_with_numbers(frame, [*frame] if is_named else [*map(str, range(frame.shape[1]))], ()))
+
+
+def _with_numbers(frame: Any, names: list[str], categorical: Sequence[str]) -> Any:
+    """A column of numbers is numeric whatever its dtype, as it is in a table that needs no encoding."""
+    frame = frame.set_axis(names, axis=1).infer_objects()
+    for name, cells in frame.items():
+        if cells.dtype.kind == "m":
+            frame[name] = cells.dt.total_seconds()
+        elif cells.dtype.kind == "O" and name not in categorical:
+            with suppress(TypeError, ValueError):
+                frame[name] = cells.astype(float)
+    return frame
 
 
 def encoded(estimator: BaseEstimator, X: Any, encoding: Encoding | None, fitting: bool) -> Tensor:
@@ -45,8 +63,9 @@ def encoded(estimator: BaseEstimator, X: Any, encoding: Encoding | None, fitting
         import pandas as pd
 
         X = validate_data(estimator, to_numpy(X), reset=fitting, skip_check_array=True)
-        names = column_names(estimator, "{}")
-        return encoding.apply(pd.DataFrame(X).infer_objects().set_axis(names, axis=1))
+        return encoding.apply(
+            _with_numbers(pd.DataFrame(X), column_names(estimator, "{}"), encoding.categorical)
+        )
     x = validate_data(estimator, to_numpy(X), reset=fitting, dtype=np.float64, ensure_all_finite=False)
     if len(bad := np.argwhere(~np.isfinite(x))):
         column = getattr(estimator, "feature_names_in_", range(x.shape[1]))[bad[0, 1]]

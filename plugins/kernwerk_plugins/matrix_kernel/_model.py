@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from kernwerk import Kernel, Model, Shape, Split, check_count
+from kernwerk import Kernel, Model, Scaler, Shape, Split, check_count
 from kernwerk.report import Bars, Block, HeatMap, Note
 from kernwerk_plugins.matrix_kernel._dictionary.landmarks import choose_landmarks, feature_owners
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term, is_default, make_terms
@@ -67,7 +67,7 @@ class MatrixKernelModel(Model):
             check_count("rank", rank)
         self.rank = rank
         names = shape.columns or [f"x{i}" for i in range(shape.n_features)]
-        self._is_default = is_default(kernels, by, bandwidths)
+        self._is_default, self._target_scaler = is_default(kernels, by, bandwidths), Scaler.identity()
         if by == "auto" and groups is None and len(shape.inputs) > 1:
             by = "input"  # A kernel for each pixel would be slow and say little.
         self.expansion = Expansion(make_terms(list(names), kernels, by, groups, bandwidths))
@@ -82,6 +82,11 @@ class MatrixKernelModel(Model):
         ):
             self.register_buffer(name, torch.empty(0))
         self.amplitudes, self.mixing = nn.Parameter(torch.empty(0)), nn.Parameter(torch.empty(0))
+
+    def set_scaling(
+        self, input_mean: Tensor, input_scale: Tensor, target_mean: Tensor, target_scale: Tensor
+    ) -> None:
+        self._target_scaler = Scaler(target_mean, target_scale)  # For messages during the fit.
 
     @torch.no_grad()
     def prepare(self, train: Split) -> None:

@@ -89,6 +89,7 @@ class BlockDescent(FitSettings, Solver):
             TrainingData(terms, self._x, y, True, model.rank, problem.seed, labels),
             candidates=candidates,
             is_default=model._is_default,
+            target_scaler=model._target_scaler,
             output_names=[*map(str, model.shape.outputs)],
         )
         self._shard = Shard(problem.ranks, terms, self._x, candidates)
@@ -167,7 +168,10 @@ class BlockDescent(FitSettings, Solver):
             return []
         names, outputs = shape.columns or [f"x{i}" for i in range(shape.n_features)], self._data.output_names
         found = column_importances(
-            self._model.expansion, sample_of(self._x), [[i] for i in range(len(names))]
+            self._model.expansion,
+            sample_of(self._x),
+            [[i] for i in range(len(names))],
+            self._learner.targets.variances,
         )
         shown = found.mean(1).argsort(descending=True)[:_MAX_COLUMNS].tolist()
         note = (

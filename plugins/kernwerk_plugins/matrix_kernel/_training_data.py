@@ -1,11 +1,12 @@
 """What a fit is given, beside its settings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from kernwerk import Scaler
 from kernwerk_plugins.matrix_kernel._dictionary.candidates import Candidate
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
 
@@ -28,4 +29,7 @@ class TrainingData:
     candidates: Sequence[Candidate] = ()
     #: Whether the user left the dictionary's kernels and scopes to Kernwerk.
     is_default: bool = False
+    #: For messages: the outputs' names and units, and the user's numbers of the rows if those are known.
     output_names: Sequence[str] = ()
+    target_scaler: Scaler = field(default_factory=Scaler.identity)
+    row_numbers: Tensor | None = None

@@ -8,15 +8,15 @@ from scipy.optimize import minimize
 from sklearn.datasets import make_friedman1
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.metrics import r2_score
-from sklearn.model_selection import GroupKFold
+from sklearn.model_selection import TimeSeriesSplit
 
 from kernwerk import KernwerkError
 from kernwerk_plugins.kernels import Laplacian, Matern
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
 from kernwerk_plugins.matrix_kernel._averaging.choices import choose_shares
 from kernwerk_plugins.matrix_kernel._averaging.metric import _RIDGES, _Block
-from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum, left_out
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
+from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum, left_out
 from reference.matrix_kernel import additive_problem
 
 ROUTES = ["exact", "low_rank"]
@@ -129,7 +129,7 @@ def test_given_folds_judge_the_candidates_too():
         lower, upper = model.predict_interval(x[150:])
         return np.mean((lower < y[150:]) & (y[150:] < upper))
 
-    by_site = MatrixKernelRegressor(cv=GroupKFold(3)).fit(x[:150], y[:150], cv_groups=site[:150])
+    by_site = MatrixKernelRegressor(cv=3).fit(x[:150], y[:150], cv_groups=site[:150])
     assert 0.8 < coverage(by_site) < 0.98
     assert coverage(MatrixKernelRegressor().fit(x[:150], y[:150])) < 0.5
 
@@ -151,6 +151,13 @@ def test_outputs_with_different_gaps_are_averaged(route):
 def test_a_model_whose_form_is_given_is_not_averaged(settings):
     model = MatrixKernelRegressor(cv=2, **settings).fit(*additive_problem(30, 2, columns=3))
     assert model.shares_.index.tolist() == ["block descent"]
+
+
+def test_an_output_that_no_fold_holds_out_is_left_to_block_descent():
+    x, y = additive_problem(60, 2, columns=3)
+    y[:45, 0] = np.nan
+    model = MatrixKernelRegressor(cv=TimeSeriesSplit(3), average=np.True_).fit(x, y)
+    assert model.shares_[0].tolist() == [1, 0, 0, 0]
 
 
 def test_an_average_needs_the_columns():

@@ -69,3 +69,20 @@ def test_an_empty_cell_that_training_never_had_gets_the_median_and_a_warning():
     with pytest.warns(KernwerkWarning, match="'b'"):
         found = model.predict(frame.assign(b=np.nan))
     np.testing.assert_allclose(found, model.predict(frame.assign(b=frame["b"].median())))
+
+
+def test_dtypes_and_unnamed_columns_change_nothing():
+    plain = pd.DataFrame({"a": X[:40, 0], "b": np.arange(40) % 4, "c": 60.0 * np.arange(40)})
+    plain.loc[3, "a"] = np.nan
+    odd = plain.assign(b=pd.Categorical(plain["b"]), c=pd.to_timedelta(plain["c"], "s")).set_axis(
+        [2, 0, 5], axis=1
+    )
+    y = pd.DataFrame(Y[:40], dtype="Float64").mask(X[:40, 1:] > 1)
+    first, second = (MatrixKernelRegressor(lam=0.1).fit(x, y).score(x, y) for x in (plain, odd))
+    assert first == pytest.approx(second)
+
+
+def test_a_classifier_that_cannot_calibrate_offers_no_probabilities():
+    model = MatrixKernelClassifier(kernels="precomputed", lam=0.1)
+    assert not hasattr(model, "predict_proba")
+    assert not hasattr(model.fit((X[:30] @ X[:30].T)[None], X[:30, 0] > 0), "predict_proba")

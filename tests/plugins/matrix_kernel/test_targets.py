@@ -2,14 +2,18 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
+from sklearn.model_selection import PredefinedSplit
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.kernels import RBF
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
+from kernwerk_plugins.matrix_kernel._targets.outliers import screened
+from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 from reference.matrix_kernel import additive_problem
 
 ROUTES = ["exact", "low_rank"]
@@ -27,10 +31,47 @@ def test_a_wild_target_is_named_and_a_robust_fit_ignores_it(route):
     with warnings.catch_warnings(action="error"):
         clean = error(MatrixKernelRegressor(route=route).fit(X[:100], Y[:100]))
         robust = error(MatrixKernelRegressor(route=route, robust=True).fit(X[:100], wild))
-    with pytest.warns(KernwerkWarning, match="'1' in row 7 .*robust=true"):
+    with pytest.warns(KernwerkWarning, match="300 in the output '1' at position 7.*robust=True"):
         plain = error(MatrixKernelRegressor(route=route).fit(X[:100], wild))
     assert (robust < 1.1 * clean).all()
     assert plain[1] > 4 * clean[1]
+
+
+@pytest.mark.filterwarnings("error")
+@given(seed=st.integers(0, 99), rows=st.sampled_from([150, 500]))
+def test_targets_with_little_noise_are_not_taken_for_wild(seed, rows):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(rows, 3))
+    y = np.c_[x @ [1, 2, 3], x[:, 1] ** 2, x[:, 0] * x[:, 1], np.sin(2 * x[:, 1])]
+    y += 0.05 * random.normal(size=y.shape)
+    data = TrainingData(None, torch.tensor(x), torch.tensor(y), True, None, 0, output_names="abcd")
+    screened(data, False)
+    assert (screened(data, True).numpy() != y).mean() < 0.005
+
+
+def test_a_robust_fit_works_on_few_rows():
+    y = np.where(np.arange(15) == 3, 1e3, X[:15, 0])
+    assert MatrixKernelRegressor(robust=True).fit(X[:15], y).score(X, X[:, 0]) > 0.9
+
+
+def test_a_robust_fit_has_the_results_of_a_clean_one():
+    rows = 100
+    y = X[:rows, :1] + [0, 1] + 0.1 * X[100 : 100 + rows, :2]
+    wild = np.where(np.arange(2 * rows).reshape(-1, 2) == 6, 1e6, y)
+    clean, robust = (MatrixKernelRegressor(robust=True).fit(X[:rows], each) for each in (y, wild))
+    np.testing.assert_allclose(robust.column_importances(), clean.column_importances(), atol=0.1)
+    np.testing.assert_allclose(robust.output_kernel_, clean.output_kernel_, atol=0.1)
+
+
+def test_rows_without_weight_leave_given_folds_and_intervals_alone():
+    y, weights, folds = Y[:60].copy(), 1.0 * (np.arange(60) >= 20), np.arange(60) // 20
+    y[:20] = 50
+    with_rows = MatrixKernelRegressor(cv=PredefinedSplit(folds)).fit(X[:60], y, sample_weight=weights)
+    without = MatrixKernelRegressor(cv=PredefinedSplit(folds[20:])).fit(X[20:60], y[20:])
+    np.testing.assert_allclose(with_rows.predict_interval(X), without.predict_interval(X), atol=0.05)
+    grams = (X[:60] @ X[:60].T)[None]
+    model = MatrixKernelRegressor(kernels="precomputed").fit(grams, y, sample_weight=weights)
+    assert np.diff(model.predict_interval(grams), axis=0).max() < 10
 
 
 def test_a_robust_fit_keeps_rare_events():
@@ -93,7 +134,18 @@ def test_curves_are_predicted_between_their_points(route, gaps):
     ours = np.mean((model.predict(X[40:], at=between) - curves(X[40:], between)) ** 2)
     peer = np.array([Ridge().fit(X[:40][~np.isnan(c)], c[~np.isnan(c)]).predict(X[40:]) for c in y.T]).T
     assert ours < np.mean((peer - curves(X[40:], t)) ** 2) / 2
-    assert model.output_correlation_.to_numpy().diagonal(1).mean() > 0.95
+    # At the first point all curves meet, so it has no correlation.
+    assert model.output_correlation_.to_numpy().diagonal(1)[1:].mean() > 0.95
+
+
+@pytest.mark.parametrize("gap", [(slice(0, None, 3), slice(14, None)), (slice(3), slice(1, None))])
+def test_long_gaps_are_filled_from_the_other_curves(gap):
+    t = np.linspace(0, 1, 24)
+    truth = X[:, :1] * np.sin(6 * t) + 5 * np.sin(2 * np.pi * t)
+    y = truth[:60] + 0.2 * np.random.default_rng(0).normal(size=(60, 24))
+    y[gap] = np.nan
+    ours, masked = (MatrixKernelRegressor(output_coordinates=each).fit(X[:60], y) for each in (t, None))
+    assert np.mean((ours.predict(X) - truth) ** 2) < np.mean((masked.predict(X) - truth) ** 2)
 
 
 def test_bad_coordinates():

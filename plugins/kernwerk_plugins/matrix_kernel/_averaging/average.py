@@ -77,4 +77,4 @@ class Average:
             elif to_outputs is not None:
                 parts = parts[0] @ to_outputs, parts[1] @ to_outputs
             candidate.coefficients, candidate.intercept = parts
-        return shares, (residuals * shares[:, None]).sum(0)
+        return shares, (residuals * shares[:, None]).where(shares[:, None] > 0, 0).sum(0)

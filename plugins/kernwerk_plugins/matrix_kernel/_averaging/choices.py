@@ -69,7 +69,8 @@ def noise_levels(errors: Tensor, variances: Tensor) -> Tensor:
 def choose_shares(residuals: Tensor, is_pooled: bool) -> Tensor:
     """(candidates, outputs): weights that sum to 1 and minimise the held-out error. This is stacking.
 
-    `residuals` are (candidates, rows, outputs), with NaN where there is none.
+    `residuals` are (candidates, rows, outputs), with NaN where there is none. An output that has none goes
+    to the first candidate.
     """
     from scipy.optimize import nnls
 
@@ -83,4 +84,5 @@ def choose_shares(residuals: Tensor, is_pooled: bool) -> Tensor:
     roots = torch.linalg.cholesky(moments / least[:, None, None] + evenness, upper=True).cpu().numpy()
     # The least |Rw|² + (Σw − 1)² is at a multiple of the best w on the simplex.
     found = np.array([nnls(np.r_[root, np.ones((1, count))], np.eye(count + 1)[-1])[0] for root in roots])
-    return torch.from_numpy(found.T / found.sum(1)).to(residuals).expand(-1, residuals.shape[2]).contiguous()
+    shares = torch.from_numpy(found.T / found.sum(1)).to(residuals)
+    return shares.where(is_known.any(0), torch.eye(count).to(shares)[:, :1])

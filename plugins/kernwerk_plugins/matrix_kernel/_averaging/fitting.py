@@ -1,4 +1,4 @@
-"""Fits a candidate, and gives residuals on rows that neither its coefficients nor its metric have seen."""
+"""Fits a candidate, and gives its residuals on held-out rows."""
 
 import math
 from dataclasses import dataclass

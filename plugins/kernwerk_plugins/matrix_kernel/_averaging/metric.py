@@ -87,9 +87,12 @@ class _Block:
         else:
             gram = slope = (-distances.clamp_max(30)).exp()
         fit = RidgeSpectrum.of_gram(gram, self._y, self._weights)
-        inverses = fit.inverses(_RIDGES.to(gram))
-        signals = (inverses.T @ fit.loadings.square() / len(inverses)).clamp_min(1e-12)
-        best = (inverses.log().mean(0)[:, None] - signals.log()).argmax(0, keepdim=True)
+        inverses, weights = fit.inverses(ridges := _RIDGES.to(gram)), self._weights.values
+        # Kish's effective number, or rows of little weight would pass for rows that are fitted well.
+        rows = (weights.sum().square() / weights.square().sum() - 1).clamp_min(1)
+        signals = (inverses.T @ fit.loadings.square() / rows).clamp_min(1e-12)
+        evidence = (inverses * ridges).log().sum(0)[:, None] - rows * (signals * ridges[:, None]).log()
+        best = evidence.argmax(0, keepdim=True)
         inverses, counts = inverses[:, best[0]], counts * fit.loadings.any(0)
         fitted = fit.axes @ (fit.loadings * inverses * (counts / signals.gather(0, best)).sqrt())
         pulls = ((fit.axes * (inverses @ counts)) @ fit.axes.T - fitted @ fitted.T) * slope / fit.variance

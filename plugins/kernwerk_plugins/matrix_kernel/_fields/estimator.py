@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from kernwerk_plugins.matrix_kernel._fields.field import KernelField, Kind
 from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldSummary, fit_field
 from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
 from kernwerk_plugins.matrix_kernel._fields.search import spread_of
-from kernwerk_plugins.matrix_kernel._inputs import checked_weights, require_targets, to_numpy
+from kernwerk_plugins.matrix_kernel._inputs import checked_weights, require_targets, seed_of, to_numpy
 
 
 @dataclass(eq=False, repr=False)
@@ -98,12 +97,11 @@ class VectorFieldRegressor(MultiOutputMixin, RegressorMixin, FieldSettings, Base
         field = KernelField(
             x.shape[1], targets.shape[1], self.kind, self.kernels, self.weights, self.bandwidths
         )
-        device, seed = check_device(self.device, torch.float64), self.random_state
-        seed = seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31 - 1)
+        device = check_device(self.device, torch.float64)
         weights = checked_weights(sample_weight, len(x))
         weights = x.new_ones(len(x)) if weights is None else weights
         tensors = x.to(device), targets.to(device), weights.to(device)
-        data = FieldSamples.of(*tensors, self.cv, to_numpy(cv_groups), int(seed))
+        data = FieldSamples.of(*tensors, self.cv, to_numpy(cv_groups), seed_of(self.random_state))
         summary = fit_field(field.to(device), data, self, NotConverged)
         self._field, used = field.cpu().requires_grad_(False), data.x.cpu()
         self._scaler = Scaler(used.mean(0), used.new_tensor(spread_of(used)))

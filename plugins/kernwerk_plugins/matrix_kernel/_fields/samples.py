@@ -1,7 +1,6 @@
 """The training samples of a field, with their folds."""
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +9,6 @@ from torch import Tensor
 
 from kernwerk import KernwerkError
 from kernwerk_plugins.matrix_kernel._selection.folds import splits
-
-# scikit-learn's convention.
-_GROUP_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -59,17 +55,7 @@ class FieldSamples:
 
 
 def _folds(cv: Any, x: Tensor, y: Tensor, groups: Any, seed: int) -> list[tuple[Tensor, Tensor]]:
-    if groups is not None:
-        groups = np.asarray(groups)
-        if groups.shape != (len(x),):
-            raise KernwerkError(f"cv_groups has shape {groups.shape}, but there are {len(x)} rows.")
-        if cv is None or isinstance(cv, Integral):
-            from sklearn.model_selection import GroupKFold
-
-            if (count := len(np.unique(groups))) < 2:
-                raise KernwerkError("All rows are in one group, so none can be held out. Give no groups.")
-            cv = GroupKFold(min(count, cv or _GROUP_FOLDS))
     # A row that is left out must not leave its duplicate behind. The default folds keep those together.
-    elif cv is None and len(np.unique(torch.cat([x, y], 1).cpu().numpy(), axis=0)) == len(x):
+    if groups is None and cv is None and len(np.unique(torch.cat([x, y], 1).cpu().numpy(), axis=0)) == len(x):
         return []
     return splits(cv, x, y, None, groups, seed)

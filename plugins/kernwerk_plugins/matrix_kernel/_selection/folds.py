@@ -50,7 +50,8 @@ class Validation:
         pairs = splits(cv, data.x, data.y, data.labels, data.cv_groups, data.seed, originals.cpu().numpy())
         step = math.ceil(sum(len(test) for _, test in pairs) / MAX_JUDGED_ROWS)
         pairs = [(train, test[::step]) for train, test in pairs]
-        return cls(pairs, may_leave_one_out and is_cheap and cv is None, cv is not None, originals, copies)
+        is_given = cv is not None or data.cv_groups is not None
+        return cls(pairs, may_leave_one_out and is_cheap and not is_given, is_given, originals, copies)
 
     @cached_property
     def rows(self) -> Tensor:
@@ -63,9 +64,9 @@ def splits(
 ) -> list[tuple[Tensor, Tensor]]:
     """Return (train, test) row indices. The default folds are stratified by `labels`, if those are given."""
     rows = len(y)
+    if groups is not None and (cv is None or isinstance(cv, Integral)):
+        cv = _group_folds(None if cv is None else int(cv), groups, rows)
     if cv is None or isinstance(cv, Integral):
-        if groups is not None:
-            raise KernwerkError("cv_groups needs a splitter that uses them, such as cv=GroupKFold(5).")
         original = _first_duplicates(x, y) if duplicates is None else duplicates
         order = np.random.default_rng(seed).permutation(np.unique(original))
         if labels is not None:
@@ -92,13 +93,25 @@ def splits(
 def without_rows(cv: Any, data: TrainingData, is_dropped: Tensor) -> tuple[Any, TrainingData]:
     """The folds and the data, less some rows. x must hold columns."""
     kept = (~is_dropped).numpy()
-    if not (cv is None or isinstance(cv, Integral | str) or hasattr(cv, "split")):
+    if not (cv is None or isinstance(cv, Integral | str)):
         places = torch.from_numpy(kept.cumsum() - 1)
-        pairs = splits(cv, data.x, data.y, None, None, 0)
+        pairs = splits(cv, data.x, data.y, data.labels, data.cv_groups, data.seed)
         cv = [[places[rows[~is_dropped[rows]]].numpy() for rows in pair] for pair in pairs]
+        cv = [(train, test) for train, test in cv if len(train) and len(test)]
     labels, groups = (None if v is None else np.asarray(v)[kept] for v in (data.labels, data.cv_groups))
-    weights = None if data.weights is None else data.weights[kept]
-    return cv, replace(data, x=data.x[kept], y=data.y[kept], labels=labels, cv_groups=groups, weights=weights)
+    weights, numbers = (None if v is None else v[kept] for v in (data.weights, data.row_numbers))
+    data = replace(data, x=data.x[kept], y=data.y[kept], labels=labels, cv_groups=groups)
+    return cv, replace(data, weights=weights, row_numbers=numbers)
+
+
+def _group_folds(count: int | None, groups: Any, rows: int) -> Any:
+    from sklearn.model_selection import GroupKFold
+
+    if np.shape(groups) != (rows,):
+        raise KernwerkError(f"cv_groups has shape {np.shape(groups)}, but there are {rows} rows.")
+    if (distinct := len(np.unique(groups))) < 2:
+        raise KernwerkError("All rows are in one group, so none can be held out. Give no groups.")
+    return GroupKFold(min(distinct, count or _FOLDS))
 
 
 def _first_duplicates(x: Tensor, y: Tensor) -> np.ndarray:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernwerk import KernwerkError
 from kernwerk_plugins.kernels import Matern
+from kernwerk_plugins.matrix_kernel._targets.completion import completed
 
 # The work grows with the cube of the points.
 _MAX_POINTS = 4096
@@ -19,6 +20,8 @@ _BANDWIDTHS = 10
 _RIDGES = torch.logspace(-7, 1, 17, dtype=torch.float64)
 # Of the largest eigenvalue. Dividing by a smaller one would amplify rounding between the points.
 _MIN_EIGENVALUE = 1e-11
+# Of the variance among the curves. A curve with more in its gaps is left out, unless most are like that.
+_MAX_UNCERTAINTY = 0.2
 
 
 def as_coordinates(given: Any, name: str) -> Tensor:
@@ -72,10 +75,14 @@ class CurveBasis:
         return cls(**fields | {name: fields[name].cpu() for name in ("coordinates", "values", "vectors")})
 
     def coefficients(self, y: Tensor) -> Tensor:
-        """(rows, size). A curve's gaps are filled from its own other points."""
-        gram = Matern(self.bandwidth)(self.coordinates, self.coordinates)
-        found = _filled(y.double().cpu(), gram, self.ridge) @ self.vectors
-        return found.to(y).masked_fill(y.isnan().all(1, keepdim=True), torch.nan)
+        """(rows, size). Gaps are filled, and a curve that they leave too open is NaN."""
+        values = y.double().cpu()
+        is_open = values.isnan().all(1)
+        if values.isnan().any():
+            values, uncertainty = completed(values, self.vectors, self.values, self.ridge)
+            is_vague = uncertainty > _MAX_UNCERTAINTY
+            is_open |= is_vague & (2 * is_vague.sum() < len(values))
+        return (values @ self.vectors).masked_fill(is_open[:, None], torch.nan).to(y)
 
     def interpolation(self, given: Any) -> Tensor:
         """(points, new points): what turns a predicted curve into its values at other coordinates."""
@@ -99,7 +106,7 @@ def _likeliest(t: Tensor, curves: Tensor) -> tuple[float, float]:
 
 
 def _filled(y: Tensor, gram: Tensor, ridge: float) -> Tensor:
-    """By the conditional mean of a Gaussian process, about each curve's own mean."""
+    """Roughly: by the conditional mean of a Gaussian process, about each curve's own mean."""
     if not y.isnan().any():
         return y
     y, (masks, kinds) = y.clone(), y.isnan().unique(dim=0, return_inverse=True)

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,48 +10,62 @@ from kernwerk import KernwerkWarning, Scaler
 from kernwerk_plugins.linalg import gaussian_gram
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum
+from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
 # The pilot fit needs only to be rough.
 _PILOT_ROWS, _MIN_ROWS, _ROUNDS, _CHUNK_ROWS = 300, 20, 3, 8192
-_RIDGES = torch.logspace(-3, 2, 11, dtype=torch.float64)
+_LINEAR_SHARE = 0.2
+_RIDGES = torch.logspace(-5, 2, 15, dtype=torch.float64)
 # In typical errors. As in Hampel's function, a residual counts in full up to the first, then no more, and
 # from the second on it fades.
 _FULL, _FADING = 3.0, 6.0
 # A typical error is that of a normal distribution with the same 80% quantile. A median would be 0 where most
 # targets are.
 _QUANTILE, _NORMAL_QUANTILE = 0.8, 1.28
+# Of an output's spread. Smaller errors are mostly the pilot's own.
+_MIN_ERROR = 0.2
 # A warning needs targets that are so many typical errors off, and have this share of the squared error each.
 _WILD, _MIN_SHARE = 10.0, 0.05
-_MAX_LISTED = 4
+_MAX_LISTED, _MIN_ROBUST_ROWS = 4, 8
 
 
-def screened(x: Tensor, y: Tensor, is_robust: bool, names: Sequence[str]) -> Tensor:
-    """The targets to fit. They are y itself unless the fit `is_robust`, and then wild ones get a warning."""
-    if len(y) < _MIN_ROWS:
+def screened(data: TrainingData, is_robust: bool) -> Tensor:
+    """The targets to fit. Unless the fit `is_robust`, they stay as given, and wild ones get a warning."""
+    y = data.y.double()
+    if len(y) < (_MIN_ROBUST_ROWS if is_robust else _MIN_ROWS):
+        if is_robust:
+            message = f"robust has no effect, as it needs {_MIN_ROBUST_ROWS} rows."
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
         return y
-    residuals = _pilot_residuals(x, y.double())
-    typical = _typical(residuals, y)
+    residuals, factors = _pilot_residuals(data.x, y)
+    typical = _typical(residuals / factors, y) * factors
     if is_robust:
-        return y - (residuals - _drawn_in(residuals, typical)).to(y)
+        return y - (residuals - _drawn_in(residuals, typical))
     squares, sizes = residuals.square(), residuals.abs() / typical
     if len(wild := ((sizes > _WILD) & (squares > _MIN_SHARE * squares.nansum(0))).nonzero()):
         worst = wild[sizes[wild[:, 0], wild[:, 1]].argsort(descending=True)[:_MAX_LISTED]].tolist()
-        cells = ", ".join(f"{names[j]!r} in row {i} ({sizes[i, j]:,.0f})" for i, j in worst)
         more = f" and {len(wild) - _MAX_LISTED} more" * (len(wild) > _MAX_LISTED)
+        cells = ", ".join(_cell(data, *cell) for cell in worst)
         message = (
-            f"Some targets lie many typical errors from what the other rows predict: {cells}{more}, counting "
-            "the training rows from 0. If they are mistakes, set robust=true, which limits their pull."
+            f"Some targets lie far from what the other rows predict: {cells}{more}. If they are mistakes, "
+            "robust=True limits their pull (on the command line, solver.robust=true)."
         )
         warnings.warn(message, KernwerkWarning, stacklevel=2)
     return y
 
 
+def _cell(data: TrainingData, row: int, output: int) -> str:
+    place = "" if data.row_numbers is None else f" at position {int(data.row_numbers[row])}"
+    value = data.target_scaler.undo(data.y[row, None].double())[0, output]
+    return f"{value:.5g} in the output {data.output_names[output]!r}{place}"
+
+
 def _typical(residuals: Tensor, y: Tensor) -> Tensor:
     """(outputs,). It is infinite where most targets are equal, since the others are then no errors."""
     step = math.ceil(len(y) / 10_000)
-    typical = residuals[::step].abs().nanquantile(_QUANTILE, 0) / _NORMAL_QUANTILE
-    varies = (y[::step] - y[::step].nanmedian(0).values).abs().double().nanquantile(_QUANTILE, 0) > 0
-    return torch.where(varies & (typical > 0), typical, torch.inf)
+    deviations = residuals[::step], y[::step] - y[::step].nanmedian(0).values
+    typical, spread = (each.abs().nanquantile(_QUANTILE, 0) / _NORMAL_QUANTILE for each in deviations)
+    return torch.where(spread > 0, typical.maximum(_MIN_ERROR * spread), torch.inf)
 
 
 def _drawn_in(residuals: Tensor, typical: Tensor) -> Tensor:
@@ -60,15 +73,20 @@ def _drawn_in(residuals: Tensor, typical: Tensor) -> Tensor:
     return residuals * (_FULL / sizes).clamp_max(1) * (_FADING / sizes).clamp_max(1)
 
 
-def _pilot_residuals(x: Tensor, y: Tensor) -> Tensor:
-    """Of a linear and a Gaussian kernel on some of the rows, each of which is left out for its own."""
+def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Of a linear and a Gaussian kernel on some of the rows, each of which is left out for its own.
+
+    With them come factors from 1 up: how much larger than usual a Gaussian process expects each to be.
+    """
     rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_PILOT_ROWS].to(x.device)
     scaler = Scaler.of(x[rows].cpu())
     landmarks, width = scaler.apply(x[rows], torch.float64), x.shape[1]
 
     def gram(part: Tensor) -> Tensor:
         part = scaler.apply(part, torch.float64)
-        return gaussian_gram(part, landmarks, width**0.5).addmm_(part, landmarks.T, alpha=0.2 / width)
+        return gaussian_gram(part, landmarks, width**0.5).addmm_(
+            part, landmarks.T, alpha=_LINEAR_SHARE / width
+        )
 
     given, ridges = y[rows], _RIDGES.to(y)
     centre = given.nanmedian(0).values.nan_to_num()
@@ -82,8 +100,16 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> Tensor:
         errors = torch.stack([(fit.axes * each) @ loadings for each in inverses.T]) / precisions.T[:, :, None]
         best = errors.abs().mean(1).argmin(0)
         predictions = targets - errors.gather(0, best.expand(1, len(rows), -1))[0]
-        own = given - predictions
-        targets = predictions + _drawn_in(own, _typical(own, given)).nan_to_num()
-    coefficients = fit.axes @ (loadings * inverses[:, best]) / fit.variance
-    residuals = torch.cat([gram(part) @ coefficients for part in x.split(_CHUNK_ROWS)])
-    return (y - residuals - mean + fit.centre @ coefficients).index_copy_(0, rows, own)
+        own, variances = given - predictions, 1 / precisions[:, best]
+        factors = (variances / (usual := variances.median(0).values)).sqrt().clamp_min(1)
+        targets = predictions + _drawn_in(own, _typical(own / factors, given) * factors).nan_to_num()
+    residuals, every = y - mean, torch.empty_like(y)
+    for part, rest, factor in zip(*(each.split(_CHUNK_ROWS) for each in (x, residuals, every)), strict=True):
+        block = gram(part)
+        coordinates = (block - fit.centre) @ fit.axes / fit.variance
+        rest -= coordinates @ (loadings * inverses[:, best])
+        diagonal = 1 + _LINEAR_SHARE * scaler.apply(part, torch.float64).square().mean(1)
+        prior = (diagonal - 2 * block.mean(1) + fit.centre.mean())[:, None] / fit.variance
+        variances = prior - coordinates.square() @ inverses[:, best] + ridges[best]
+        factor.copy_((variances / usual).clamp_min(1).sqrt())
+    return residuals.index_copy_(0, rows, own), every.index_copy_(0, rows, factors)

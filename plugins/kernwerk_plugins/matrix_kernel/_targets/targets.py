@@ -31,7 +31,10 @@ class Targets:
         self._data, self._weights = data, RowWeights.of(data.weights, data.y.double())
         y, given, stored = data.y.double(), settings._given_penalties(), state or {}
         if data.labels is None and data.terms and (settings.robust or (given is None and state is None)):
-            y = screened(data.x, y, settings.robust, data.output_names)
+            y = screened(data, bool(settings.robust))
+        #: (outputs,), once wild targets are drawn in.
+        self.variances = self._weights.mean((y - self._weights.mean(y)).square())
+        self._is_robust = bool(settings.robust) and data.standardize
         self.curves = None
         if "curves" in stored:
             self.curves = CurveBasis.restored(stored["curves"])
@@ -61,7 +64,7 @@ class Targets:
 
     def _begin(self, settings: FitSettings, allowed: float) -> None:
         data, y, given = self._data, self._y, settings._given_penalties()
-        averages = settings.average is True or (settings.average == "auto" and _is_left_to_us(settings, data))
+        averages = _is_left_to_us(settings, data) if settings.average == "auto" else bool(settings.average)
         averages = averages and is_affordable(y)
         if averages or given is None or len(given) > 1:
             self.validation = Validation.of(settings.cv, data, y, averages)
@@ -112,7 +115,9 @@ class Targets:
         """Of the given targets, with the same trace."""
         found = learned
         if self._noise is not None:
-            found = self._noise * found * self._noise[:, None]
+            # The given targets were standardised with the wild ones among them.
+            scales = self._noise / self.variances.sqrt().where(self.variances > 1e-20, 1) ** self._is_robust
+            found = scales * found * scales[:, None]
             found = found * learned.trace() / found.trace().clamp_min(1e-300)
         return found if self._to_outputs is None else self._to_outputs.T @ found.double() @ self._to_outputs
 
@@ -135,11 +140,12 @@ def _is_left_to_us(settings: FitSettings, data: TrainingData) -> bool:
 
 
 def _check(settings: FitSettings, data: TrainingData) -> None:
-    if data.terms is None and (settings.robust or settings.average is True):
+    insists = settings.average not in ("auto", False)
+    if data.terms is None and (settings.robust or insists):
         raise KernwerkError(
             "robust and average need the columns. Give those in place of precomputed kernels."
         )
-    if settings.average is True and not data.standardize:
+    if insists and not data.standardize:
         raise KernwerkError("average needs standardize=True. Leave one of them out.")
     if data.labels is not None and (settings.robust or settings.output_coordinates is not None):
         raise KernwerkError("robust and output_coordinates are for numeric targets. Leave them out.")
