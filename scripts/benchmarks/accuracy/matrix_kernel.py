@@ -1,6 +1,7 @@
 """The default matrix-kernel learner beside its controls, on public data."""
 
 import time
+import warnings
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ def leaves(settings: dict[str, Any], seeds: int) -> tuple[float, float]:
 
 
 def run(page: Page, quick: bool) -> None:
+    warnings.filterwarnings("ignore", "Some targets lie far")
     folds, seeds = (1, 1) if quick else (10, 5)
     ridge = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-3, 5, 33), alpha_per_target=True))
     average = {"kernels": "rbf", "learn_weights": False, "output_kernel": "identity"}

@@ -62,14 +62,17 @@ class Average:
         errors = torch.stack([weights.mean(each.square()) for each in self._residuals]).amin(0)
         return noise_levels(errors.where(~self._residuals.isnan().all(1).all(0), torch.nan), variances)
 
-    def finish(self, descent: Tensor, is_pooled: bool, to_outputs: Tensor | None) -> tuple[Tensor, Tensor]:
+    def finish(self, descent: Tensor, classifies: bool, to_outputs: Tensor | None) -> tuple[Tensor, Tensor]:
         """Scale each candidate by its share, given block descent's held-out residuals.
 
         Return the shares, (1 + candidates, outputs) with block descent's first, and the average's residuals.
         """
         residuals = torch.cat([descent[None], self._residuals])
         roots = self._problem.weights.roots[self._problem.validation.rows]
-        shares = choose_shares(residuals * roots, is_pooled)
+        shares = choose_shares(residuals * roots, classifies)
+        # A lower squared error on one-hot targets need not mean fewer wrong classes.
+        if classifies and self._mistakes((residuals * shares[:, None]).sum(0)) >= self._mistakes(descent):
+            shares = torch.zeros_like(shares).index_fill_(0, shares.new_zeros(1, dtype=torch.long), 1)
         for candidate, own in zip(self._candidates, shares[1:], strict=True):
             parts = candidate.coefficients * own, candidate.intercept * own
             if not own.any():
@@ -78,3 +81,10 @@ class Average:
                 parts = parts[0] @ to_outputs, parts[1] @ to_outputs
             candidate.coefficients, candidate.intercept = parts
         return shares, (residuals * shares[:, None]).where(shares[:, None] > 0, 0).sum(0)
+
+    def _mistakes(self, residuals: Tensor) -> Tensor:
+        y, weights = (
+            self._problem.y[rows := self._problem.validation.rows],
+            self._problem.weights.values[rows, 0],
+        )
+        return weights[(y - residuals).argmax(1) != y.argmax(1)].sum()

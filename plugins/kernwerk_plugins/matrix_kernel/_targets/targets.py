@@ -98,8 +98,8 @@ class Targets:
         rows = self.rows = self.validation.rows
         residuals = residuals * (1 if self._noise is None else self._noise) / self._weights.roots[rows]
         if self._average is not None:
-            is_pooled = self._data.labels is not None
-            self.shares, residuals = self._average.finish(residuals, is_pooled, self._to_outputs)
+            classifies = self._data.labels is not None
+            self.shares, residuals = self._average.finish(residuals, classifies, self._to_outputs)
         predictions = self._y[rows] - residuals
         predictions = predictions if self._to_outputs is None else predictions @ self._to_outputs
         self.residuals = self._data.y[rows] - predictions
