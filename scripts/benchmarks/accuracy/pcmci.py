@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtr
 
-# Without this limit on its conditioning sets, it tries their many subsets on the denser graphs.
-CONDITIONS = 3
+# Without these, it tries all subsets of a node's neighbours, which does not end on the denser graphs.
+LIMITS = {"max_conds_dim": 3, "contemp_collider_rule": "none"}
 
 Lagged = list[tuple[int, int]]
 
@@ -38,6 +38,6 @@ def pcmci_plus(trials: np.ndarray, lags: int) -> list[tuple[np.ndarray, np.ndarr
     probe = {"X": [(0, -1)], "Y": [(1, 0)], "Z": [(2, 0), (1, -1), (0, -lags - 1)], "alpha_or_thres": 0.01}
     np.testing.assert_allclose(from_moments(**probe), test.run_test(**probe, tau_max=lags), atol=1e-9)
     test.run_test = from_moments
-    found = method.run_pcmciplus(tau_min=0, tau_max=lags, pc_alpha=0.01, max_conds_dim=CONDITIONS)
+    found = method.run_pcmciplus(tau_min=0, tau_max=lags, pc_alpha=0.01, **LIMITS)
     sizes, arrows = np.abs(found["val_matrix"]), found["graph"] == "-->"
     return [(sizes[:, :, 1:].max(2), arrows[:, :, 1:].any(2)), (sizes.max(2), arrows.any(2))]
