@@ -177,9 +177,7 @@ class _TermSearch:
             sums = np.square(self._by_step(self._vectors[part]).cumsum(2))
             ratios = self._ratios(is_long * sums[:, 0] / np.maximum(counts - sums[:, 1:].sum(1), 1e-6), part)
             series, step = divmod(int(ratios.argmax()), len(counts))
-            yield _Proposal(
-                ratios.max(), 1, _SHIFT_TESTS, [TimeTerm("shift", step + 1)], part.start + series
-            )
+            yield _Proposal(ratios.max(), 1, _SHIFT_TESTS, [TimeTerm("shift", step + 1)], part.start + series)
 
     def seasons(self) -> Iterator[_Proposal]:
         from scipy.fft import fft, next_fast_len, rfft
