@@ -53,6 +53,7 @@ def run(command, python, **variables):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_rehearsal_passes_with_only_the_listed_packages(tmp_path):
     triton, numpy = (Version(metadata.version(name)) for name in ("triton", "numpy"))
     if triton < Version("3.8") and numpy >= Version("2.4"):

@@ -14,6 +14,7 @@ from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._registry import hooks, yaml_files
 from kernwerk._registry.hooks import KINDS
 from kernwerk._registry.signatures import settings
+from kernwerk_conf import LATER_NAMES
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Entry:
     @property
     def description(self) -> str:
         return inspect.cleandoc(self.cls.__doc__ or "").partition("\n")[0]
+
+    @property
+    def gives_way(self) -> bool:
+        """Whether a plugin may have had this built-in name first."""
+        return self.package == hooks.PROJECT and self.name in LATER_NAMES.get(self.kind, ())
 
 
 @dataclass
@@ -70,7 +76,8 @@ def register(plugin: object) -> None:
         )
     for entry in entries:
         first = components(entry.kind).get(entry.name, entry)
-        if first.cls is not entry.cls and first is not _registered.get((entry.kind, entry.name)):
+        is_free = first.gives_way or first is _registered.get((entry.kind, entry.name))
+        if first.cls is not entry.cls and not is_free:
             raise KernwerkError(f"{first.package} has a {entry.kind} {entry.name!r}. Choose another name.")
     _registered.update({(entry.kind, entry.name): entry for entry in entries})
     installed.cache_clear()
@@ -90,7 +97,7 @@ def lookup(kind: str, name: object) -> Entry:
 def installed() -> Installed:
     found = Installed({kind: {} for kind in KINDS}, yaml_files.built_in())
     folders = {}
-    # Our own entry points go first, so that installing a package never changes what a built-in name means.
+    # Our own entry points go first, so that a package cannot change what a built-in name means.
     points = sorted(entry_points(group=hooks.PROJECT), key=lambda p: (_package(p) != hooks.PROJECT, p.name))
     for point in points:
         package = _package(point)
@@ -102,17 +109,25 @@ def installed() -> Installed:
         if folder:
             folders[folder] = package
         for entry in entries:
-            first = found.components[entry.kind].setdefault(entry.name, entry)
+            first = _add(found, entry)
             if first.cls is not entry.cls:
                 found.warn_of(
                     _conflict_message(first.package, package, f"the {entry.kind} {entry.name!r}"), package
                 )
     for entry in _registered.values():
-        found.components[entry.kind].setdefault(entry.name, entry)
+        _add(found, entry)
     found.components = {kind: dict(sorted(named.items())) for kind, named in found.components.items()}
     for folder, package in folders.items():
         _add_folder(found, folder, package)
     return found
+
+
+def _add(found: Installed, entry: Entry) -> Entry:
+    """Return the entry that has the name."""
+    named = found.components[entry.kind]
+    if named.setdefault(entry.name, entry).gives_way:
+        named[entry.name] = entry
+    return named[entry.name]
 
 
 def error_text(error: BaseException) -> str:

@@ -15,7 +15,6 @@ ROWS = "n;note\n" + "7;plain\n" * 4000
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("kernwerk._tables.files._BLOCK_BYTES", 1024)
     monkeypatch.setattr("kernwerk._tables.parsing._RESERVED_BYTES", 0)
 
 

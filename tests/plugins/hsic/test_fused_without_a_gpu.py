@@ -46,6 +46,7 @@ def test_the_cpu_and_old_gpus_are_refused(monkeypatch):
         fused._check_device(torch.device("cuda"))
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_every_variant_compiles_for_the_h100(monkeypatch, tmp_path):
     from kernwerk_plugins.hsic._backends.triton_launch import run_kernels

@@ -39,8 +39,8 @@ def test_the_command_line_and_the_estimator_are_one_implementation(route, kernwe
 @pytest.mark.parametrize(
     ("override", "settings"),
     [
-        ("solver.robust=true", {"robust": True}),
-        ("solver.route=low_rank", {"route": "low_rank"}),
+        pytest.param("solver.robust=true", {"robust": True}, marks=pytest.mark.slow),
+        pytest.param("solver.route=low_rank", {"route": "low_rank"}, marks=pytest.mark.slow),
         ("solver.output_coordinates=[0,1,3]", {"output_coordinates": [0, 1, 3]}),
     ],
 )
