@@ -110,6 +110,8 @@ class Kernel(nn.Module):
         """Reading the buffer would break a compiled graph, and wait for a GPU at each step."""
         if torch.compiler.is_compiling():
             return self._was_fitted
+        if not isinstance(self.fitted, Tensor):  # A copy for export has a plain flag.
+            return bool(self.fitted)
         fitted, last = self.fitted, self._read_from
         if last is None or last[0] is not fitted or last[1] != fitted._version:
             is_stale = not fitted.is_meta

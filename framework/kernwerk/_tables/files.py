@@ -1,5 +1,6 @@
 """From a path to a stream of bytes, and from that to a stream of text."""
 
+import codecs
 import io
 import os
 import re
@@ -103,6 +104,8 @@ def _encoding(file: BinaryIO, usual: str, messages: ReadMessages) -> str:
         raise UnicodeError
     # The library ranks by how much a text looks like prose, which signs such as − and ° spoil.
     found = max(matches, key=lambda each: each.encoding == "utf_8" and each.multi_byte_usage > 0).encoding
+    if not found.startswith("utf") and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UnicodeError  # It was cut off within a letter.
     if found != "utf_8":
         # Western words have few accents in a row, unlike other scripts that are read as cp1252.
         is_foreign = found == "cp1252" and re.search(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]", data)

@@ -247,3 +247,21 @@ def test_configs_of_objects_are_primitives():
     assert packages("model", linear) == packages("model", NETWORK) == {"torch"}
     nested = expand("model", {"_name_": "matrix_kernel", "kernels": [RBF()], "rank": np.int64(3)}, "model")
     assert json.loads(json.dumps(nested)) == nested == expand("model", nested, "model")
+
+
+def test_a_plugin_keeps_a_name_that_became_built_in_later(monkeypatch):
+    from kernwerk import hookimpl, register
+    from kernwerk._registry import discovery
+    from kernwerk_plugins.kernels import Linear
+
+    class Plugin:
+        @hookimpl
+        def register_kernels(self):
+            return {"matern": Linear}
+
+    monkeypatch.setattr(discovery, "_registered", {})
+    try:
+        register(Plugin)
+        assert isinstance(build("kernel", "matern"), Linear)
+    finally:
+        discovery.installed.cache_clear()

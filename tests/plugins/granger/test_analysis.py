@@ -260,7 +260,8 @@ def test_links_within_a_step_rank_a_brain_network_that_lags_cannot(real_data):
     edges = granger(read_table(real_data("graphs/netsim.csv.gz"))).edges
     truth = {*map(tuple, read_table(real_data("graphs/netsim_truth.csv")).values)}
     true = [(cause, effect) in truth for cause, effect in edges[["cause", "effect"]].values]
-    assert roc_auc_score(true, edges["combined_score"]) > 0.9
+    lagged, combined = (roc_auc_score(true, edges[name]) for name in ("score", "combined_score"))
+    assert 1 - combined < (1 - lagged) / 3
 
 
 @pytest.mark.slow

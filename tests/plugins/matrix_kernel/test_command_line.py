@@ -55,7 +55,8 @@ def test_an_average_is_stored_resumed_and_exported_with_its_intervals(override, 
     np.testing.assert_allclose(stored.predict_interval(x), peer.predict_interval(x), atol=1e-3)
     rows = torch.tensor(x.to_numpy())
     exported = torch.export.export(stored.to_module(), (rows,)).module()
-    np.testing.assert_allclose(exported(rows), stored.predict(x), atol=1e-8)
+    for module in (exported, stored.to_module()):
+        np.testing.assert_allclose(module(rows), stored.predict(x), atol=1e-8)
 
 
 def test_the_report_names_kernels_and_outputs(kernwerk, frame):

@@ -10,7 +10,8 @@ import torch
 
 from kernwerk import load, read_table
 from kernwerk_plugins.linalg import _cholesky
-from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _learner
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
+from kernwerk_plugins.matrix_kernel._routes import choice
 from kernwerk_plugins.matrix_kernel._solvers import spectral
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import Spectrum
 from reference.matrix_kernel import additive_problem
@@ -72,9 +73,9 @@ def test_the_stored_landmarks_are_kept(name, kernwerk, frame, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(0, 1e12), (1e12, 0)])
 def test_the_stored_route_is_kept_where_the_memory_differs(before, after, kernwerk, frame, monkeypatch):
-    monkeypatch.setattr(_learner, "_AUTO_EXACT_BYTES", before)
+    monkeypatch.setattr(choice, "AUTO_EXACT_BYTES", before)
     whole = begin(kernwerk, f"{DESCENT} trainer.accelerator=cpu")
-    monkeypatch.setattr(_learner, "_AUTO_EXACT_BYTES", after)
+    monkeypatch.setattr(choice, "AUTO_EXACT_BYTES", after)
     resumed = kernwerk(DESCENT, "trainer.accelerator=cpu resume=true", out="cut")
     assert resumed.metrics["solver/low_rank"] == (before == 0)
     assert_same_model(resumed, whole, frame)
