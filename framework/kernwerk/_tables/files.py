@@ -103,7 +103,7 @@ def _encoding(file: BinaryIO, usual: str, messages: ReadMessages) -> str:
     if not (matches := from_bytes(data, cp_isolation=[*_UNICODE, usual], threshold=100)):
         raise UnicodeError
     # The library ranks by how much a text looks like prose, which signs such as − and ° spoil.
-    found = max(matches, key=lambda each: each.encoding == "utf_8" and each.multi_byte_usage > 0).encoding
+    found = max(matches, key=lambda each: each.encoding == "utf_8" and not data.isascii()).encoding
     if not found.startswith("utf") and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise UnicodeError  # It was cut off within a letter.
     if found != "utf_8":

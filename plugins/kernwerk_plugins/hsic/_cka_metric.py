@@ -50,10 +50,11 @@ class CKA(Metric):
         self.x_kernel, self.y_kernel = resolve_kernels(
             *(Linear() if k is None else k for k in (x_kernel, y_kernel))
         )
+        # A MetricCollection would take two metrics for one if their states were close after the first batch.
+        # torchmetrics 1.6 compares only the first state.
+        self.add_state("_serial_number", torch.tensor(next(_SERIAL_NUMBERS)), dist_reduce_fx="max")
         self.add_state("_sums", torch.zeros(3, dtype=torch.float64), dist_reduce_fx="sum")
         self.add_state("_left_out", torch.tensor(0), dist_reduce_fx="sum")
-        # A MetricCollection would take two metrics for one if their states were close after the first batch.
-        self.add_state("_serial_number", torch.tensor(next(_SERIAL_NUMBERS)), dist_reduce_fx="max")
 
     def update(self, x: Tensor, y: Tensor) -> None:
         """Add a batch.
