@@ -81,7 +81,8 @@ def beside_himalaya(rows: int, outputs: int, candidates: int) -> list[list[Any]]
     ours = {
         "30 kernels, precomputed": scored(MatrixKernelRegressor(kernels="precomputed"), grams, y, test_grams),
         "30 kernels, as a dictionary": scored(MatrixKernelRegressor(**THIRTY_KERNELS), x, y, x_test),
-        "default dictionary": scored(MatrixKernelRegressor(), x, y, x_test),
+        "default dictionary, `average=False`": scored(MatrixKernelRegressor(average=False), x, y, x_test),
+        "the default": scored(MatrixKernelRegressor(), x, y, x_test),
     }
     fastest, found = min(seconds for seconds, _ in peers.values()), []
     for name, (seconds, predictions) in (peers | ours).items():
