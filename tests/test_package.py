@@ -9,6 +9,7 @@ import zipfile
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -30,6 +31,7 @@ assert main(["plugins", "new", "kernwerk-mine"]) == 0
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_all_three_jobs():
     build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={os.getcwd()}"]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)

@@ -73,7 +73,7 @@ def test_the_report_names_kernels_and_outputs(kernwerk, frame):
         assert text in page
 
 
-@pytest.mark.parametrize("step", ["auto", "preconditioned_cg"])
+@pytest.mark.parametrize("step", ["auto", pytest.param("preconditioned_cg", marks=pytest.mark.slow)])
 def test_a_fit_that_was_cut_short_warns_and_resumes_to_the_same_result(step, kernwerk, frame):
     settings = DESCENT, f"solver.lam=[0.001,0.0001] solver.tol=1e-4 solver.ridge_step={step}"
     whole = kernwerk(*settings).metrics
