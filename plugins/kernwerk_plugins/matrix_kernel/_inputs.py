@@ -131,5 +131,5 @@ def scaler_of(values: Tensor, weights: Tensor | None) -> Scaler:
     if weights is None:
         return plain
     weighted, unit = RowWeights.of(weights, values), plain.apply(values, torch.float64)
-    spreads = weighted.mean((unit - weighted.mean(unit)).square()).sqrt()
+    spreads = weighted.variance(unit).sqrt()
     return Scaler(plain.undo(weighted.mean(unit)), plain.scale * torch.where(spreads > 1e-8, spreads, 1))

@@ -26,3 +26,6 @@ class RowWeights:
         """Of each column of (rows, k), without its NaN."""
         tiny = torch.finfo(v.dtype).tiny
         return (self.values * v).nansum(0) / (self.values * ~v.isnan()).sum(0).clamp_min(tiny)
+
+    def variance(self, v: Tensor) -> Tensor:
+        return self.mean((v - self.mean(v)).square())

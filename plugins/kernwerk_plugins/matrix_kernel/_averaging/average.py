@@ -12,7 +12,7 @@ from kernwerk_plugins.matrix_kernel._averaging.fitting import (
     observed_patterns,
 )
 from kernwerk_plugins.matrix_kernel._dictionary.candidates import Candidate
-from kernwerk_plugins.matrix_kernel._routes.memory import require_memory
+from kernwerk_plugins.matrix_kernel._routes.memory import USE_LOW_RANK, require_memory
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 
 #: Of the rows of the shares.
@@ -40,8 +40,7 @@ def candidate_rank(settings: FitSettings, rows: int, rank: int | None, allowed: 
     """The number of Nyström features, or None for whole Gram matrices."""
     needed = 8 * _WORKING_MATRICES * rows**2
     if settings.route == "exact":
-        advice = "Use route='low_rank' (on the command line, solver.route=low_rank)."
-        require_memory(needed, allowed, f"An exact fit of {rows:,} rows", advice)
+        require_memory(needed, allowed, f"An exact fit of {rows:,} rows", USE_LOW_RANK)
         return None
     if settings.route == "auto" and rank is None and rows <= _MAX_EXACT_ROWS and needed <= allowed:
         return None

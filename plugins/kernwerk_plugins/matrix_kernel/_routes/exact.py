@@ -14,7 +14,7 @@ from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._grams.sharded import AnyGramStack, ShardedGramStack
 from kernwerk_plugins.matrix_kernel._grams.stack import GramStack, ProjectedTargets, unit_scales
-from kernwerk_plugins.matrix_kernel._routes.memory import require_memory
+from kernwerk_plugins.matrix_kernel._routes.memory import USE_LOW_RANK, require_memory
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 from kernwerk_plugins.matrix_kernel._selection.fold_path import FoldProblem
 from kernwerk_plugins.matrix_kernel._selection.leave_one_out import leave_one_out_residuals
@@ -130,8 +130,7 @@ def _make_local_stack(shard: Shard, dtype: torch.dtype, budget: MemoryBudget) ->
             return CholeskyFactor(view.T, view.new_empty(0), True)
         return kernel_cholesky(terms[j].kernel, view, _TOLERANCE[dtype], max_rank, terms[j].name)
 
-    advice = "Use route='low_rank' (on the command line, solver.route=low_rank)."
-    shard.stack = _stack(len(terms), x, dtype, factor, gram, budget, advice, ranks)
+    shard.stack = _stack(len(terms), x, dtype, factor, gram, budget, USE_LOW_RANK, ranks)
     return shard.stack
 
 

@@ -5,6 +5,7 @@ import torch
 from kernwerk import KernwerkError, Ranks
 
 GB = 1e9
+USE_LOW_RANK = "Use route='low_rank' (on the command line, solver.route=low_rank)."
 # Of the free memory. The rest is a round allowance for temporaries that the estimates leave out.
 _MEMORY_FRACTION = 0.8
 

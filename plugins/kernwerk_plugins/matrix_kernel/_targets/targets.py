@@ -33,7 +33,7 @@ class Targets:
         if data.labels is None and data.terms and (settings.robust or (given is None and state is None)):
             y = screened(data, bool(settings.robust))
         #: (outputs,), once wild targets are drawn in.
-        self.variances = self._weights.mean((y - self._weights.mean(y)).square())
+        self.variances = self._weights.variance(y)
         self._is_robust = bool(settings.robust) and data.standardize
         self.curves = None
         if "curves" in stored:
@@ -72,7 +72,7 @@ class Targets:
             rank = candidate_rank(settings, len(y), data.rank, allowed)
             problem = CandidateProblem(data.x, y, self._weights, self.validation, rank, data.seed)
             self._average = Average(data.candidates, problem)
-        variances = self._weights.mean((y - self._weights.mean(y)).square())
+        variances = self._weights.variance(y)
         # Classes, and the coefficients of curves, are in one unit. A given L relates standardised targets.
         has_units = data.labels is None and not self.curves and data.standardize
         if has_units and settings.robust:
