@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pandas as pd
 
 from kernwerk._errors import KernwerkError
@@ -14,8 +15,13 @@ from kernwerk._tables.patterns import PERIOD
 from kernwerk._tables.record import ColumnFormat
 from kernwerk._tables.zones import in_zone, taken_apart, zone_of, zone_of_column
 
-_DATE_NAME = re.compile(r"(?i)(^|[\W_])(date(time)?|datum|fecha|timestamp)($|[\W_])")
+_DATE_NAME = re.compile(
+    r"(?i)(^|[\W_]|(?-i:(?<=[a-z])(?=[A-Z])))(date(time)?|datum|fecha|timestamp|day|tag|jour|d[ií]a)($|[\W_])"
+)
 _SERIAL_DAYS = (20_000, 70_000)  # From 1954 to 2091, as a spreadsheet counts.
+# Under any other name, the numbers must lie from 1990 to 2049, and most must be a day, a week, a month or a
+# quarter after the one before.
+_RECENT_DAYS, _CALENDAR_STEPS, _MIN_STEPS = (32_874, 54_788), (1, 7, 28, 29, 30, 31, 90, 91, 92), 8
 
 
 def to_dates(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> Typed:
@@ -86,10 +92,15 @@ def _recorded_order(name: str, dates: Dates, known: ColumnFormat, elsewhere: set
 
 
 def warn_of_serial_days(context: Context, name: str, cells: pd.Series) -> None:
-    """Only its name tells such a column from amounts, which is too little to convert it."""
-    if _DATE_NAME.search(name) and cells.count() and cells.dropna().between(*_SERIAL_DAYS).all():
-        advice = "They stay numbers. Format them as dates, or rename the column."
-        context.warn(name, f"seems to hold a spreadsheet's day numbers, such as {cells.min():g}. {advice}")
+    """Amounts and ids can look the same, so such a column is not converted."""
+    first, last = cells.min(), cells.max()
+    if not (cells.count() and _SERIAL_DAYS[0] <= first and last <= _SERIAL_DAYS[1]):
+        return
+    steps = np.diff(np.unique(cells.dropna().to_numpy(float) // 1))
+    is_calendar = len(steps) >= _MIN_STEPS and np.isin(steps, _CALENDAR_STEPS).mean() > 0.75
+    if _DATE_NAME.search(name) or (is_calendar and _RECENT_DAYS[0] <= first and last <= _RECENT_DAYS[1]):
+        advice = "They stay numbers. If they are dates, format them as such."
+        context.warn(name, f"seems to hold a spreadsheet's day numbers, such as {first:g}. {advice}")
 
 
 def was_text(context: Context, column: TextColumn) -> bool:

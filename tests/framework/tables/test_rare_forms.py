@@ -3,6 +3,7 @@
 import bz2
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
@@ -138,7 +139,21 @@ def test_parquet_keeps_its_time_zone():
     assert read_table("t.parquet")["t"].dt.hour.tolist() == [0, 0, 0]
 
 
-def test_a_spreadsheets_day_numbers_stay_and_are_named():
-    with pytest.warns(KernwerkWarning, match="'Order_Date' seems to hold .* 45296.*Format them as dates"):
-        assert read("Order_Date,n\n45296,1\n,2\n45301.5,7\n")["Order_Date"][0] == 45296
-    read("salary,candidates,date\n45296,45296,20240105\n51000,45297,20240106\n")
+@pytest.mark.parametrize("name", ["Order_Date", "orderDate", "day", "Tag"])
+def test_a_spreadsheets_day_numbers_stay_and_are_named(name):
+    with pytest.warns(KernwerkWarning, match=f"'{name}' seems to hold .* 45296.*format them as such"):
+        assert read(f"{name},n\n45296,1\n,2\n45301.5,7\n")[name][0] == 45296
+
+
+@pytest.mark.parametrize("frequency", ["5h", "D", "B", "W", "MS", "QS"])
+def test_day_numbers_under_any_name_are_known_by_their_steps(frequency):
+    days = pd.date_range("2021-03-01", periods=60, freq=frequency) - pd.Timestamp("1899-12-30")
+    table = pd.DataFrame({"when": days / pd.Timedelta(days=1), "n": 1})
+    with pytest.warns(KernwerkWarning, match="'when' seems to hold a spreadsheet's day numbers"):
+        read(table.sample(frac=1, random_state=0).to_csv(index=False))
+
+
+def test_amounts_of_that_size_are_not_taken_for_days():
+    salaries = np.random.default_rng(0).integers(35_000, 54_000, 500)
+    table = pd.DataFrame({"salary": salaries, "candidates": salaries // 100 * 100, "date": 20240105})
+    assert read(table.to_csv(index=False))["salary"].tolist() == salaries.tolist()
