@@ -99,7 +99,7 @@ class Analysis:
         same_step = same_step_scores(design, dense.on_normal_scores.residuals)
 
         def result() -> GrangerResult:
-            edges = self._edges(design, ranking(model, dense), same_step, inference)
+            edges = self._edges(design, ranking(model, dense, inference.test.p_values), same_step, inference)
             diagnostics.warn_of_weak_results([*panel.nodes], design, inference.test, dependent, messages)
             diagnostics.warn_of_edges(
                 edges, possible_edges(design).sum(), dense.on_normal_scores.residuals, messages
@@ -168,7 +168,7 @@ class Analysis:
                 fit_additive(design, self._learns_outputs, "linear"),
                 significance(Regression(design, False)),
             )
-        scores = ranking(model, dense)
+        scores = ranking(model, dense, test.p_values)
         return tables.edge_table(design, scores, test.p_values, self.settings.fdr, {}), model.errors.clone()
 
     def _choose_forms(self, model: SparseModel, test: EdgeTests) -> list[int]:

@@ -256,13 +256,12 @@ def test_lorenz96(real_data):
 
 
 @pytest.mark.slow
-def test_links_within_a_step_rank_a_brain_network_that_lags_cannot(real_data, request):
+def test_links_within_a_step_rank_a_brain_network_that_lags_cannot(real_data):
     edges = granger(read_table(real_data("graphs/netsim.csv.gz"))).edges
     truth = {*map(tuple, read_table(real_data("graphs/netsim_truth.csv")).values)}
     true = [(cause, effect) in truth for cause, effect in edges[["cause", "effect"]].values]
     lagged, combined = (roc_auc_score(true, edges[name]) for name in ("score", "combined_score"))
     assert 1 - combined < (1 - lagged) / 3
-    request.applymarker(pytest.mark.xfail(strict=True, reason="The combined score reaches only 0.895."))
     assert combined > 0.9
 
 

@@ -129,7 +129,7 @@ class Controls:
 
     def removed(self, v: Tensor) -> Tensor:
         v = self._centred(v)
-        return residualised(v, self.basis) if self.basis.shape[1] else v
+        return residualised(v, self.basis.to(v.dtype)) if self.basis.shape[1] else v
 
     def _centred(self, v: Tensor) -> Tensor:
         if self._levels == 1:
@@ -226,7 +226,7 @@ class Design:
 
 def orthonormal_basis(columns: Tensor) -> Tensor:
     """Of (..., rows, k), whose columns had norms of about 1. A direction that is rounding becomes zeros."""
-    return columns @ inverse_root(columns.mT @ columns)
+    return product(columns, inverse_root(columns.mT @ columns))
 
 
 def inverse_root(gram: Tensor) -> Tensor:
@@ -236,7 +236,12 @@ def inverse_root(gram: Tensor) -> Tensor:
 
 
 def residualised(v: Tensor, basis: Tensor) -> Tensor:
-    return v - basis @ (basis.mT @ v)
+    return v - product(basis, basis.mT @ v)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b. Batches of outer products are several times as fast by broadcasting."""
+    return a * b if a.shape[-1] == 1 else a @ b
 
 
 def padded(mask: Tensor) -> tuple[Tensor, Tensor]:

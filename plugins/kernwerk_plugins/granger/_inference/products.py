@@ -107,8 +107,8 @@ class _Candidates:
         outputs = (design.is_candidate[design.effect] & design.has_features & enabled).nonzero()[:, 0]
         lags = _product_lags(len(design.rows), max(len(outputs), 1), design.lags)
         steps = torch.arange(1, (lags or design.lags) + 1, device=device)
-        self._past = design.series.values[:, outputs][design.rows[:, None] - steps].flatten(1)
-        count = self._past.shape[1]
+        self._past = design.series.values[:, outputs][design.rows[:, None] - steps].flatten(1).T.contiguous()
+        count = len(self._past)
         pairs = torch.triu_indices(count, count) if lags else torch.arange(count).expand(2, -1)
         self._factors = pairs.T.to(device)
         self.owners = design.effect[outputs].repeat(len(steps))[self._factors]
@@ -117,9 +117,9 @@ class _Candidates:
     def __len__(self) -> int:
         return len(self._factors)
 
-    def columns(self, terms: Tensor) -> Tensor:
-        first, second = self._factors[terms].T
-        products = self._controls.removed(self._past[:, first] * self._past[:, second])
+    def columns(self, terms: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        first, second = (self._past.index_select(0, factors).to(dtype) for factors in self._factors[terms].T)
+        products = self._controls.removed((first * second).T)
         return products / products.square().sum(0).sqrt().clamp_min(1e-6)
 
 
@@ -140,8 +140,9 @@ class _ProductSearch:
         self._screened = unexplained.new_empty(len(unexplained), len(candidates), dtype=torch.float32)
         for start in range(0, len(candidates), _CHUNK_PRODUCTS):
             part = torch.arange(start, min(start + _CHUNK_PRODUCTS, len(candidates)), device=device)
-            self._screened[:, start : start + _CHUNK_PRODUCTS] = residualise(candidates.columns(part))
-        self._screened = torch.nn.functional.hardshrink(self._screened, 1e-7)  # Squares stay normal numbers.
+            rest = residualise(candidates.columns(part, torch.float32))
+            # What is below this is rounding, and its squares would be slow subnormal numbers.
+            self._screened[:, start : start + _CHUNK_PRODUCTS] = torch.nn.functional.hardshrink(rest, 1e-6)
         self._squares = self._screened.square()
 
     def columns(self, terms: Tensor) -> Tensor:

@@ -24,8 +24,8 @@ _FIRST_SHARE, _ALL_SHARE, _OWN_SHARE = 0.6, 1 / 3, 0.1
 _RIDGE = 1e-9
 # The variance of a perfect fit's residuals, as a share of the effect's. Below it they are rounding.
 _NOISE_FLOOR = 1e-12
-# Of one array in a batch of pairs: what a CPU's cache holds, and what keeps a GPU busy.
-_BATCH_ENTRIES = {"cpu": 500_000}
+# Of one array in a batch of pairs: enough to keep the device busy.
+_BATCH_ENTRIES = {"cpu": 2_000_000}
 _GPU_BATCH_ENTRIES = 30_000_000
 
 
@@ -104,7 +104,7 @@ class Regression:
 
     def residualised(self, v: Tensor) -> Tensor:
         """(rows, k), less the shared columns."""
-        return v - self._hat @ (self._x.T @ v)
+        return torch.addmm(v, self._hat.to(v.dtype), self._x.T.to(v.dtype) @ v, alpha=-1)
 
     def _each_residualised(self, v: Tensor) -> Tensor:
         """The same for (sets, rows, k)."""

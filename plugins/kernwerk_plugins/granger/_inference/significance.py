@@ -11,12 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Controls, orthonormal_basis
+from kernwerk_plugins.granger._data.design import Controls, orthonormal_basis, product
 from kernwerk_plugins.granger._inference.products import inflation_of, squared_z, two_sided
 from kernwerk_plugins.granger._inference.regression import Causes, NullFit, Regression
 
 # The share of the level for products. The rest is halved between the first kernel's features and all.
 _PRODUCT_SHARE = 0.1
+# The conventional level, for any chance product in the whole graph. Each product counts for both factors.
+_INTERACTION_LEVEL = 0.05
 # The variance stays constant until the rows' own is this many standard errors above it.
 _TOLERATED_ERRORS = 1.5
 # Heuristic: prewhitening starts at the first persistence, and is complete after a further rise by the second.
@@ -58,11 +60,14 @@ def significance(regression: Regression) -> EdgeTests:
         p_values[causes.nodes.cpu()] = len(sets) * _p_values(regression, causes, sets, tails, allowance).amin(
             0
         )
+    of_products = _of_products(regression)
     if products.candidates.any():
-        p_values = (p_values / (1 - _PRODUCT_SHARE)).minimum(_of_products(regression) / _PRODUCT_SHARE)
+        p_values = (p_values / (1 - _PRODUCT_SHARE)).minimum(of_products / _PRODUCT_SHARE)
     p_values = torch.where(local.allowed.cpu(), p_values.clamp_max(1), 1)
+    # Among many effects the search finds some product by chance, and each would cost a joint fit.
+    is_clear = (of_products * design.nodes**2 / 2 <= _INTERACTION_LEVEL).any(0)
     interacting = design.ranks.collect(
-        (design.share.start + products.is_mixed.any(1).nonzero()[:, 0]).tolist()
+        (design.share.start + (products.is_mixed.any(1).cpu() & is_clear).nonzero()[:, 0]).tolist()
     )
     cut = regression.cause[~regression.kept & regression.is_first & regression.candidates[regression.cause]]
     return EdgeTests(
@@ -105,7 +110,7 @@ def _statistic(
     scores, tested = basis.mT @ residuals, leverage.sum(2)
     explained, spare = scores.square().sum(2), (fit.degrees - tested).clamp_min(1)
     noise = ((residuals.square().sum(2) - explained) / spare).clamp_min(_MIN_NOISE)
-    fitted = basis @ scores
+    fitted = product(basis, scores)
     # A row's residual from a fit on the other rows: a true effect is not in it, but one coincidence is.
     left_out = torch.addcmul(residuals, residuals, leverage).sub_(fitted).square_()
     weights = fitted.square_().mul_(inflation).div_(explained.clamp_min(1e-30)[:, :, None])

@@ -149,6 +149,13 @@ class _Ridge:
         rest = self._design.local.y - self._design.x @ fit.coefficients
         return rest - self._shares.mT @ rest
 
+    def _held_out_residuals(self, fit: _RidgeFit) -> Tensor:
+        """(rows, outputs): each row's residual in the fold that holds it out."""
+        x, y, sizes = self._design.x, self._design.local.y, self._design.fold_sizes
+        offsets = self._shares.mT @ y - self._shares.mT @ x @ fit.coefficients
+        folds = zip(x.split(sizes), fit.coefficients, offsets, strict=True)
+        return y - torch.cat([torch.addmm(offset, rows, weights) for rows, weights, offset in folds])
+
     def _precisions(self, fit: _RidgeFit) -> Tensor:
         """(folds, causes, k, k): each cause's covariance given the other causes, plus its ridges."""
         columns, is_real = self._columns
@@ -170,8 +177,7 @@ class _Ridge:
     def tuned(self, relevance: Tensor | None, penalties: Sequence[float]) -> _Tuned:
         design, tried = self._design, list[_Tuned]()
         for penalty in penalties:
-            residuals = self.residuals(self.solve(penalty, relevance))
-            errors = squared_errors(design, (residuals * design.tests[:, :, None]).sum(0))
+            errors = squared_errors(design, self._held_out_residuals(self.solve(penalty, relevance)))
             tried.append(_Tuned(mean_log_error(errors, design.ranks), penalty, errors))
             best = min(tried, key=lambda each: each.loss)
             if all(each is not best for each in tried[-2:]):

@@ -12,7 +12,7 @@ _PENALTY = 2.0
 _TINY = 1e-12
 
 
-def ranking(sparse: SparseModel, dense: DenseModel) -> Tensor:
+def ranking(sparse: SparseModel, dense: DenseModel, p_values: Tensor | None) -> Tensor:
     """(causes, effects) on the CPU, in units of the effect's noise.
 
     Sizes overstate what correlated causes add. So the sparse model's are scaled down until, for each effect,
@@ -21,5 +21,17 @@ def ranking(sparse: SparseModel, dense: DenseModel) -> Tensor:
     rows = len(sparse.errors)
     gain = (dense.errors.mean(0) / sparse.errors.mean(0).clamp_min(_TINY) - 1).clamp_min(0)
     share = (gain + _FITTING_COST / rows) / sparse.sizes.square().sum(0).clamp_min(_TINY)
-    sizes = sparse.sizes * share.clamp_max(1).sqrt() + _PENALTY / rows**0.5 * sparse.nearness.square()
-    return sizes.hypot(dense.scores)
+    taken = _PENALTY / rows**0.5 * sparse.nearness.square()
+    if p_values is not None:
+        taken *= _beyond_chance(p_values, dense.scores)
+    return (sparse.sizes * share.clamp_max(1).sqrt() + taken).hypot(dense.scores)
+
+
+def _beyond_chance(p_values: Tensor, scores: Tensor) -> Tensor:
+    """The probability that no idle cause of the effect would look as good (Šidák), with more credit for hubs.
+
+    Chance alone brings many causes near to a weight, and they would drown a dense model that is much shrunk.
+    """
+    relevance = scores.square().mean(1, keepdim=True)
+    weight = (relevance / relevance.mean().clamp_min(_TINY)).clamp_min(1)
+    return (1 - p_values) ** (max(len(p_values) - 1, 1) / weight)

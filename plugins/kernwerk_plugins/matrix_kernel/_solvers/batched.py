@@ -1,7 +1,8 @@
 """Block descent for many small problems at once, on explicit features that they share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -95,8 +96,11 @@ class BatchedProblem:
     def _block_norms(self, v: Tensor) -> Tensor:
         return v.new_zeros(self._shape).index_add_(1, self._block, self._by_task(v.square())).sqrt_()
 
+    def _for_outputs(self, values: Tensor) -> Tensor:
+        return values if self._is_each_a_task else values[:, :, self._task]
+
     def _for_coefficients(self, values: Tensor) -> Tensor:
-        return values[:, self._block][:, :, self._task]
+        return self._for_outputs(values).index_select(1, self._block)
 
     @cached_property
     def _covariance(self) -> Tensor:
@@ -140,7 +144,7 @@ class _LiveProblem(BatchedProblem):
         return self._by_task(squares).sqrt_()
 
     def _for_coefficients(self, values: Tensor) -> Tensor:
-        return values[:, :, self._task].gather(1, self._block)
+        return self._for_outputs(values).gather(1, self._block)
 
 
 @dataclass(frozen=True)
@@ -165,6 +169,8 @@ class BatchedSolution:
     lam: Tensor
     eigenvalues: Tensor
     eigenvectors: Tensor | None
+    # The numerators of the violations. With them, a warm start needs no product to screen its kernels.
+    _gradients: Tensor | None = field(default=None, repr=False)
 
     @property
     def output_kernels(self) -> Tensor:
@@ -198,30 +204,31 @@ def batched_block_descent(
         The coefficients, kernel weights and output kernels of every fold and task.
     """
     if start is None:
-        coefficients, values = torch.zeros_like(problem._cross), torch.ones_like(problem._total)
-        identity = torch.eye(values.shape[2]).to(values)
-        vectors = identity.repeat(len(values), 1, 1) if problem._groups else None
+        values = torch.ones_like(problem._total)
+        vectors = torch.eye(values.shape[2]).to(values).repeat(len(values), 1, 1) if problem._groups else None
+        start = _make_solution(problem, strength, gains, torch.zeros_like(problem._cross), values, vectors)
+    elif start._gradients is None:
+        start = _make_solution(problem, strength, gains, *_state(start))
     else:
-        coefficients, values, vectors = start.coefficients, start.eigenvalues, start.eigenvectors
-    state = coefficients, values, vectors
-    if coefficients.shape[1] <= _MAX_FLOAT64_FEATURES:
-        state = _iterated(problem, strength, gains, iterations, *state)
-    else:
-        for done in range(0, iterations, _SCREENED_ITERATIONS):
-            state = _screened(problem, strength, gains, min(_SCREENED_ITERATIONS, iterations - done), *state)
-    return _make_solution(problem, strength, gains, *state)[0]
+        lam = strength * start.noise / problem._root_rows
+        start = replace(start, lam=lam, violations=start._gradients * gains / lam)
+    if problem._cross.shape[1] <= _MAX_FLOAT64_FEATURES:
+        state = _iterated(problem, strength, gains, iterations, *_state(start))
+        return _make_solution(problem, strength, gains, *state)
+    for done in range(0, iterations, _SCREENED_ITERATIONS):
+        state = _screened(problem, strength, gains, min(_SCREENED_ITERATIONS, iterations - done), start)
+        start = _make_solution(problem, strength, gains, *state)
+    return start
+
+
+def _state(solution: BatchedSolution) -> tuple[Tensor, Tensor, Tensor | None]:
+    return solution.coefficients, solution.eigenvalues, solution.eigenvectors
 
 
 def _screened(
-    problem: BatchedProblem,
-    strength: float,
-    gains: Tensor,
-    iterations: int,
-    coefficients: Tensor,
-    values: Tensor,
-    vectors: Tensor | None,
+    problem: BatchedProblem, strength: float, gains: Tensor, iterations: int, solution: BatchedSolution
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    solution = _make_solution(problem, strength, gains, coefficients, values, vectors)[0]
+    coefficients, values, vectors = _state(solution)
     live_blocks = (solution.violations > 1) | (solution.weights > _LIVE_WEIGHT * solution.lam)
     gains, is_live = gains * live_blocks, problem._for_coefficients(live_blocks)
     count, features = max(1, int(is_live.sum(1).max()) if is_live.numel() else 1), is_live.shape[1]
@@ -245,8 +252,8 @@ def _iterated(
     vectors: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     for _ in range(iterations):
-        solution, weights = _make_solution(problem, strength, gains, coefficients, values, vectors)
-        weights = weights * gains + _TINY
+        solution = _make_solution(problem, strength, gains, coefficients, values, vectors)
+        weights = _next_weights(solution) * gains + _TINY
         coefficients = _ridge_step(problem, solution, weights)
         if vectors is not None:
             values, vectors = _output_step(problem, coefficients, weights, values.clone(), vectors.clone())
@@ -264,8 +271,7 @@ def _make_solution(
     coefficients: Tensor,
     values: Tensor,
     vectors: Tensor | None,
-) -> tuple[BatchedSolution, Tensor]:
-    """These coefficients as a solution, and the kernel weights for the next ridge step."""
+) -> BatchedSolution:
     gradient = problem._cross - problem._times_covariance(coefficients)
     unexplained = problem._total - ((problem._cross + gradient) * coefficients).sum(1, keepdim=True)
     noise = problem._by_task(unexplained).clamp_min(_MIN_NOISE**2).sqrt()
@@ -273,27 +279,30 @@ def _make_solution(
     weights = problem._block_norms(_rotated(coefficients, vectors) / root)
     partial = torch.addcmul(gradient, problem._diagonal, coefficients)
     alone = problem._block_norms(_rotated(partial, vectors) * root)
-    violations = alone * gains / lam
-    excess = alone * (1 - 1 / violations.clamp_min(1))
-    following = torch.where(violations > 1, weights.maximum(_REACTIVATION * excess), _DECAY * weights)
-    return BatchedSolution(coefficients, weights, violations, noise, lam, values, vectors), following
+    return BatchedSolution(coefficients, weights, alone * gains / lam, noise, lam, values, vectors, alone)
+
+
+def _next_weights(solution: BatchedSolution) -> Tensor:
+    weights, violations = solution.weights, solution.violations
+    excess = (1 - 1 / violations.clamp_min(1)) * cast(Tensor, solution._gradients)
+    return torch.where(violations > 1, weights.maximum(_REACTIVATION * excess), _DECAY * weights)
 
 
 def _ridge_step(problem: BatchedProblem, solution: BatchedSolution, weights: Tensor) -> Tensor:
     """In the eigenbasis of the output kernels, where each output is a ridge regression of its own."""
-    vectors = solution.eigenvectors
-    ridge = problem._for_coefficients(solution.lam / weights) / solution.eigenvalues
-    scale = 1 / (problem._diagonal + ridge)
+    vectors, dtype = solution.eigenvectors, problem._factors[0].dtype
+    ridge = problem._for_coefficients((solution.lam / weights).to(dtype)) / solution.eigenvalues.to(dtype)
+    scale = 1 / (problem._diagonal.to(dtype) + ridge)
     solved, _ = conjugate_gradients(
         lambda w: torch.addcmul(problem._times_covariance(w), ridge, w),
-        _rotated(problem._cross, vectors),
-        _rotated(solution.coefficients, vectors),
+        _rotated(problem._cross, vectors).to(dtype),
+        _rotated(solution.coefficients, vectors).to(dtype),
         lambda *_: False,
         _CG_STEPS,
         lambda residual: residual * scale,
         lambda a, b: (a * b).sum(1, keepdim=True),
     )
-    return solved if vectors is None else solved @ vectors.mT
+    return solved.double() if vectors is None else solved.double() @ vectors.mT
 
 
 def _output_step(
