@@ -12,6 +12,8 @@ device: auto
 trust: false
 # The level of a regression's prediction intervals, such as 0.9.
 interval: null
+# For a model of curves, the coordinates at which to predict, such as [0.5,1.5].
+at: null
 data:
   # A table, or for a model of images a folder or one image.
   path: ???

@@ -17,8 +17,9 @@ from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.intervals import IntervalCalibration
+from kernwerk._prediction.loading import load
 from kernwerk._prediction.offset import Offset
-from kernwerk._prediction.predictor import Predictor, load
+from kernwerk._prediction.predictor import Predictor
 from kernwerk._registry.components import build
 from kernwerk._registry.discovery import register
 from kernwerk._registry.hooks import hookimpl

@@ -47,18 +47,25 @@ class Split:
         targets: Numbers, (n, outputs), or class indices, (n,). A solver gets classes one-hot.
         groups: Each sample's group, such as its season or site, as (n,) integers from 0. None without groups.
         features: The model's learned features, (n, features), if the loss needs them. See `Problem.forward`.
+        weights: What each training sample counts for, (n,) and positive. Only a solver with `takes_weights`
+            accepts them.
     """
 
     inputs: Tensor
     targets: Tensor
     groups: Tensor | None = None
     features: Tensor | None = None
+    weights: Tensor | None = None
 
     def __post_init__(self) -> None:
         if len(self.inputs) != len(self.targets):
             raise KernwerkError(f"A split has {len(self.inputs)} inputs but {len(self.targets)} targets.")
         if self.groups is not None and self.groups.shape != (len(self),):
             raise KernwerkError(f"A split has {len(self)} rows but groups of {tuple(self.groups.shape)}.")
+        if self.weights is not None and (
+            self.weights.shape != (len(self),) or not (self.weights.isfinite() & (self.weights > 0)).all()
+        ):
+            raise KernwerkError(f"A split has {len(self)} rows. Give each a positive weight, or give none.")
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -69,7 +76,7 @@ class Split:
         return tuple(self.inputs.shape[1:])
 
     def __getitem__(self, rows: Tensor | slice) -> Split:
-        optional = (None if values is None else values[rows] for values in (self.groups, self.features))
+        optional = (None if v is None else v[rows] for v in (self.groups, self.features, self.weights))
         return Split(self.inputs[rows], self.targets[rows], *optional)
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split | None]:

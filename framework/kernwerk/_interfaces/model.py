@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk.report import Block
 
@@ -63,6 +64,19 @@ class Model(nn.Module):
             An equivalent module that can be traced. By default, the model itself.
         """
         return self
+
+    def interpolation(self, at: Any) -> Tensor:
+        """Override if the outputs are points on a curve, so that `predict` can give others.
+
+        The solver must set `scales_targets_together`.
+
+        Args:
+            at: The coordinates of the wanted points, as the user gave them.
+
+        Returns:
+            The (outputs, points) matrix that turns standardised outputs into the values at those points.
+        """
+        raise KernwerkError("This model's outputs are no points on a curve. Leave `at` out.")
 
     def report(self) -> list[Block]:
         """Override to show the trained model in the run's report.

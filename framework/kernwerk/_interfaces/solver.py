@@ -103,6 +103,9 @@ class Solver(ABC):
         default_loss: The name of the loss to use if the user names none.
         masks_missing_targets: The solver can fit samples in which some targets are NaN.
         needs_groups: The solver needs each sample's group.
+        takes_weights: The solver weighs each sample by `Split.weights`, which have mean 1. It must take all
+            samples at once.
+        scales_targets_together: All targets are standardised by one mean and scale, as suits a curve.
         holds_out_groups: If the samples have groups, `held_out_residuals` come from holding out whole ones.
         batch_size: The samples in a step. With None, each step sees all of them and is an epoch.
         validation_fraction: The fraction of the training samples that the framework holds out for validation.
@@ -122,6 +125,8 @@ class Solver(ABC):
     default_loss: ClassVar[str | None] = None
     masks_missing_targets: bool = False
     needs_groups: bool = False
+    takes_weights: bool = False
+    scales_targets_together: bool = False
     holds_out_groups: bool = False
     batch_size: int | None = None
     validation_fraction: float = 0.0

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -13,29 +12,24 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 
-from kernwerk._data.adapters import wrap_as_split
-from kernwerk._data.image_files import find_images
 from kernwerk._data.images import ImagePreprocessing
-from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._data.scaling import Scaler
 from kernwerk._distributed.devices import check_device
 from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk._interfaces.data import Shape, Split
+from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.outputs import device_of, outputs_of
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.export import ScaledModel
 from kernwerk._prediction.intervals import IntervalCalibration, check_level
 from kernwerk._prediction.offset import Offset
-from kernwerk._prediction.restoring import require_trust, restored_model
+from kernwerk._prediction.restoring import restored_model
+from kernwerk._prediction.rows import RowReader
 from kernwerk._registry.objects import to_primitives
-from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
+from kernwerk._storage.checkpoint import write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
-from kernwerk._tables import Reading, numeric_columns
-from kernwerk._tables.encoding import Encoding, encoding_from_dict, has_codes, levels_of
-from kernwerk._tables.options import checked
+from kernwerk._tables.encoding import Encoding, encoding_from_dict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,13 +39,6 @@ _RANGE_MARGIN = 0.05
 # Format 1 stores no range. This many standard deviations hold all but 1 in 16,000 normal values.
 _FALLBACK_RANGE_STDS = 4
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
-
-
-@dataclass(frozen=True)
-class EncodedRows:
-    """Rows that went through `Predictor._as_tensor`, so that several calls need not repeat it."""
-
-    inputs: Tensor
 
 
 class Predictor:
@@ -74,7 +61,8 @@ class Predictor:
         solver_figures: The solver's metrics, which the run stores as `solver/NAME`.
     """
 
-    images: ImagePreprocessing | None = None  # Pickles of earlier releases lack it.
+    images: ImagePreprocessing | None = None  # Pickles of earlier releases lack these.
+    _trust = False
 
     def __init__(
         self,
@@ -116,7 +104,11 @@ class Predictor:
     @property
     def columns(self) -> tuple[str, ...] | None:
         """The columns of a table that the model needs, or None for images."""
-        return self.shape.columns if self.encoding is None else self.encoding.columns
+        return self._rows.columns
+
+    @property
+    def _rows(self) -> RowReader:
+        return RowReader(self.shape, self.encoding, self.images, self._trust)
 
     def read(self, path: str | Path, **how: Any) -> pd.DataFrame:
         """Read a table as the training file was read. `predict` does this with a path.
@@ -131,17 +123,9 @@ class Predictor:
         Raises:
             KernwerkError: If the file contradicts the training file, and its meaning is not certain.
         """
-        from kernwerk._tables.assembly import read
+        return self._rows.read(path, how)
 
-        if self.columns is None:
-            raise KernwerkError("This model takes images or arrays, and no table. Give predict an array.")
-        encoding = self.encoding or Encoding(())
-        how["missing"] = [how.get("missing"), *encoding.missing]
-        options = checked(Reading(**how))
-        inputs = dict.fromkeys(self.columns, ()) | levels_of(encoding)
-        return read(Path(path).expanduser(), options, encoding.categorical, encoding.habits, inputs)
-
-    def predict(self, rows: Any) -> np.ndarray:
+    def predict(self, rows: Any, at: Any = None) -> np.ndarray:
         """Predict class labels or numbers.
 
         Args:
@@ -149,10 +133,16 @@ class Predictor:
                 are matched by name; an array's must be in the order of `columns`. A model of image files
                 takes a list of paths, or a folder, which is read in the order of `find_images`. A torch
                 `Dataset` of (input, target) is read in batches.
+            at: If the targets are points on a curve, the coordinates at which to predict in place of theirs.
 
         Returns:
-            An array of shape (n,) for class labels or one target, and (n, targets) for several targets.
+            An array of shape (n,) for class labels or one target, and (n, targets) for several targets. With
+                `at`, (n, points).
         """
+        if at is not None:
+            matrix = self.model.interpolation(at)
+            curves = self._offset(self._outputs_for(rows)) @ matrix.to("cpu", torch.float64)
+            return (curves * self._targets.scale[0] + self._targets.mean[0]).numpy()
         scores = self.scores(rows)
         if self.shape.classification:
             return np.asarray(self.shape.outputs)[self._logits(torch.from_numpy(scores)).argmax(1).numpy()]
@@ -220,7 +210,7 @@ class Predictor:
         mean, spread = self._inputs.mean, _FALLBACK_RANGE_STDS * self._inputs.scale
         known = self._checkpoint.get("range")
         low, high = (mean - spread, mean + spread) if known is None else known
-        inputs, margin = self._as_tensor(rows), _RANGE_MARGIN * (high - low)
+        inputs, margin = self._rows.encoded(rows), _RANGE_MARGIN * (high - low)
         outside = pd.DataFrame(((inputs < low - margin) | (inputs > high + margin)).numpy())
         outside.columns = self.shape.columns
         return outside.loc[:, outside.columns.isin(self.columns)]
@@ -334,7 +324,7 @@ class Predictor:
         """The scores, the lower and the upper bounds, each (n, outputs). The model runs only once."""
         check_level("level", level)
         bounded = partial(self._with_bounds, self._interval_calibration(), level)
-        return tuple(part.numpy() for part in self._map_rows(bounded, rows).unbind(1))
+        return tuple(part.numpy() for part in self._rows.map(bounded, rows).unbind(1))
 
     def _with_bounds(self, calibration: IntervalCalibration, level: float, inputs: Tensor) -> Tensor:
         """(n, 3, outputs): each row's scores, lower bounds and upper bounds, in the targets' units."""
@@ -354,84 +344,13 @@ class Predictor:
 
     def _outputs_for(self, rows: Any) -> Tensor:
         """The standardised outputs, without the offset."""
-        return self._map_rows(self._outputs, rows)
-
-    def _map_rows(self, function: Callable[[Tensor], Tensor], rows: Any) -> Tensor:
-        """Apply a function of encoded inputs to anything that `predict` takes."""
-        if self.images is not None and (files := _image_paths(rows)):
-            require_trust(self.images.transform, self._trust, "image transform")
-            rows = self.images.split(files, torch.zeros(len(files), dtype=torch.long))
-        if isinstance(rows, Split | LazySplit | Dataset | DataLoader):
-            return map_inputs(lambda inputs: function(self._as_tensor(inputs)), wrap_as_split(rows))
-        return function(self._as_tensor(rows))
+        return self._rows.map(self._outputs, rows)
 
     def _outputs(self, inputs: Tensor) -> Tensor:
         outputs = outputs_of(self.model, self._inputs.apply(inputs, self._dtype), self.device).double()
         if not outputs.isfinite().all():
             raise KernwerkError("The model gave NaN or infinity. Check the rows for extreme values.")
         return outputs
-
-    def _as_tensor(self, rows: Any) -> Tensor:
-        if isinstance(rows, str | os.PathLike):
-            rows = self.read(os.fspath(rows))
-        if hasattr(rows, "iloc") and rows.ndim == 2 and self.shape.columns is not None:
-            return self.encoding.apply(rows) if self.encoding else numeric_columns(rows, self.shape.columns)
-        if isinstance(rows, EncodedRows):
-            return rows.inputs
-        if (
-            self.encoding
-            and (has_codes(self.encoding) or self.columns != self.shape.columns)
-            and np.shape(np.asarray(rows, object))[1:] == (len(self.encoding.columns),)
-        ):
-            import pandas as pd
-
-            return self.encoding.apply(pd.DataFrame(np.asarray(rows, object), columns=self.columns))
-        try:
-            values = (
-                rows.detach().cpu() if isinstance(rows, Tensor) else torch.from_numpy(np.array(rows, float))
-            )
-        except (TypeError, ValueError) as error:
-            raise KernwerkError("The rows must be a DataFrame, or an array of numbers.") from error
-        sample = self.shape.inputs
-        if values.ndim == 0 or values.shape[1:] not in (sample, (self.shape.n_features,), _squeezed(sample)):
-            expected = ", ".join(map(str, ("rows", *sample)))
-            raise KernwerkError(f"The rows have shape {tuple(values.shape)}, but must have ({expected}).")
-        if not values.isfinite().all():
-            raise KernwerkError("The rows hold NaN or infinity. Fill those values or remove the rows.")
-        return values.reshape(len(values), *sample)
-
-
-def load(
-    run: str | Path,
-    *,
-    device: str | torch.device | None = None,
-    trust: bool = False,
-    model: nn.Module | Callable[..., nn.Module] | None = None,
-) -> Predictor:
-    """Load a run's model. Nothing that the file names is imported, unless you trust it.
-
-    Args:
-        run: A run folder, or a checkpoint file.
-        device: Where to predict, such as "cuda"; "auto" is a GPU if one works. By default the CPU, or the
-            device of `model`.
-        trust: Whether to import and call the stored config's `_target_`s, which can run any code.
-        model: A module to load the weights into, in place, or a function that makes one. The stored config's
-            model is then not built.
-
-    Returns:
-        The model with its preprocessing.
-
-    Raises:
-        KernwerkError: If there is no readable checkpoint, or its model needs `trust` or `model`.
-    """
-    checkpoint = read_checkpoint(Path(run).expanduser())
-    if not checkpoint.get("finished", True):
-        message = (
-            f"The run in {run} had not finished at step {checkpoint['training']['steps']}, when this model "
-            "was stored. Repeat its command with resume=true to finish it."
-        )
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
-    return Predictor(checkpoint, device=device, trust=trust, model=model)
 
 
 def describe_preprocessing(
@@ -450,17 +369,3 @@ def describe_preprocessing(
         "dtype": names[dtype],
         "images": images and to_primitives(asdict(images)),
     }
-
-
-def _image_paths(rows: Any) -> list[str]:
-    """The image paths that `rows` stands for, or an empty list if it is not a path or paths."""
-    if isinstance(rows, str | os.PathLike):
-        return find_images(os.fspath(rows))
-    listed = isinstance(rows, list | tuple) or getattr(rows, "ndim", None) == 1
-    if listed and all(isinstance(row, str | os.PathLike) for row in rows):
-        return [os.path.expanduser(row) for row in rows]
-    return []
-
-
-def _squeezed(sample: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in sample if size != 1)

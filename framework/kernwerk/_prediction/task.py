@@ -14,7 +14,9 @@ from kernwerk._data.image_files import find_images
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._prediction.intervals import check_level
-from kernwerk._prediction.predictor import EncodedRows, Predictor, load
+from kernwerk._prediction.loading import load
+from kernwerk._prediction.predictor import Predictor
+from kernwerk._prediction.rows import EncodedRows
 from kernwerk._storage.folder import CHECKPOINT, final_folder
 from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._tables import Reading, find_columns, numeric_columns
@@ -42,6 +44,7 @@ class Predict(Task):
         device: Where the model runs: "auto", "cpu", "cuda" or "cuda:N".
         trust: Whether to import and call the stored config's `_target_`s, which can run any code.
         interval: The level of a regression's prediction intervals, such as 0.9, or None for no intervals.
+        at: If the targets are points on a curve, the coordinates at which to predict in place of theirs.
     """
 
     written_files = (PREDICTIONS,)
@@ -53,7 +56,11 @@ class Predict(Task):
         device: str = "auto",
         trust: bool = False,
         interval: float | None = None,
+        at: Any = None,
     ) -> None:
+        if interval is not None and at is not None:
+            raise KernwerkError("There are no intervals between a curve's points. Leave interval or at out.")
+        self._at = None if at is None else at if isinstance(at, list) else [at]
         if interval is not None:
             check_level("interval", interval)
         settings = dict(data)
@@ -90,6 +97,13 @@ class Predict(Task):
             notes=notes,
         )
 
+    def _columns(self, predictor: Predictor, rows: EncodedRows | list[str]) -> dict[str, np.ndarray]:
+        if self._at is None:
+            return _prediction_columns(predictor, rows, self._level)
+        names = ("_".join(map(str, np.ravel(point))) for point in self._at)
+        curves = predictor.predict(rows, self._at)
+        return {f"predicted_at_{name}": values for name, values in zip(names, curves.T, strict=True)}
+
     def _predict_images(self, predictor: Predictor) -> _Predicted:
         import pandas as pd
 
@@ -98,7 +112,7 @@ class Predict(Task):
         names = [Path(file).relative_to(root.parent if root.is_file() else root).as_posix() for file in files]
         # A name need not be valid UTF-8, which the table must be.
         names = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
-        return pd.DataFrame({"file": names}), _prediction_columns(predictor, files, self._level), {}
+        return pd.DataFrame({"file": names}), self._columns(predictor, files), {}
 
     def _predict_table(self, predictor: Predictor) -> _Predicted:
         if predictor.shape.columns is None:
@@ -108,8 +122,8 @@ class Predict(Task):
             )
         frame = predictor.read(str(self._path), **self._reading)
         try:
-            rows = EncodedRows(predictor._as_tensor(frame))
-            outside, added = predictor.outside_range(rows), _prediction_columns(predictor, rows, self._level)
+            rows = EncodedRows(predictor._rows.encoded(frame))
+            outside, added = predictor.outside_range(rows), self._columns(predictor, rows)
         except KernwerkError as error:
             raise KernwerkError(f"{self._path}: {error}") from error
         is_outside = outside.any(axis=1).to_numpy()

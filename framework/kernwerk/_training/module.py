@@ -128,7 +128,8 @@ class SolverModule(KernwerkModule):
         self._step, self._steps_before = None, self.global_step
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
-        samples = Split(*batch)
+        # A batch has no place for weights, and a solver that takes them sees all samples at once.
+        samples = Split(*batch) if self.problem.train.weights is None else self.problem.train
         step = (
             self._differentiable_step(samples) if self.automatic_optimization else self.solver.step(samples)
         )

@@ -83,11 +83,12 @@ class PreparedData:
 
     def _standardise(self, split: Split) -> Split:
         inputs = self.inputs.apply(split.inputs, self.dtype)
-        return Split(inputs, self.standardised_targets(split.targets), split.groups)
+        weights = None if split.weights is None else split.weights.double() / split.weights.double().mean()
+        return Split(inputs, self.standardised_targets(split.targets), split.groups, weights=weights)
 
 
 def on_device(split: Split, device: torch.device) -> Split:
-    return Split(*(part.to(device) for part in vars(split).values() if part is not None))
+    return Split(**{name: part.to(device) for name, part in vars(split).items() if part is not None})
 
 
 def prepare(
@@ -104,6 +105,9 @@ def prepare(
             f"This {which} needs each row's group. Give a table, and data.group=COLUMN; or a torch data set "
             "of (input, target, group)."
         )
+    if isinstance(data.train, Split) and data.train.weights is not None and not solver.takes_weights:
+        able = " or ".join(f"solver={key}" for key in _solvers_with("takes_weights"))
+        raise KernwerkError(f"This solver cannot weigh the rows. Leave the weights out, or use {able}.")
     given = {"train": data.train, "validation": data.validation, "source": data.source, "target": data.target}
     for name, split in given.items():
         if split is not None:
@@ -119,11 +123,22 @@ def prepare(
         data.shape,
         {name: split for name, split in splits.items() if split is not None},
         Scaler.identity() if data.normalised else InputStatistics.of(train, ranks).scaler(),
-        Scaler.identity() if data.shape.classification else Scaler.of(train.targets),
+        Scaler.identity() if data.shape.classification else _target_scaler(train.targets, solver),
         dtype,
         data.encoding,
         data.images,
     )
+
+
+def _target_scaler(targets: torch.Tensor, solver: Solver) -> Scaler:
+    if not solver.scales_targets_together:
+        return Scaler.of(targets)
+    common = Scaler.of(targets.reshape(-1, 1))
+    return Scaler(common.mean.repeat(targets.shape[1]), common.scale.repeat(targets.shape[1]))
+
+
+def _solvers_with(ability: str) -> list[str]:
+    return [key for key, entry in components("solver").items() if getattr(entry.cls, ability, False)]
 
 
 def _train_and_validation(
@@ -182,7 +197,7 @@ def _drop_missing_targets(split: Split | LazySplit, name: str, solver: Solver) -
     missing = split.targets.isnan().any(1)
     if solver.masks_missing_targets or not missing.any():
         return split
-    able = [key for key, e in components("solver").items() if getattr(e.cls, "masks_missing_targets", 0)]
+    able = _solvers_with("masks_missing_targets")
     message = (
         f"Dropped {missing.sum():,} of {len(split):,} {name} rows in which some target is empty, because "
         f"this solver cannot mask them.{''.join(f' solver={key} can.' for key in able)}"

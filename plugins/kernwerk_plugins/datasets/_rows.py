@@ -35,6 +35,7 @@ class TableRows:
         missing: The codes that stand for an empty cell.
         notes: What was inferred or left out, for the report.
         dates: (own,), the first column of dates, if there is one and no test file; or None.
+        weights: (own,), what each row counts for in training; or None.
     """
 
     frame: pd.DataFrame
@@ -49,6 +50,7 @@ class TableRows:
     missing: Sequence[str | float]
     notes: list[str]
     dates: np.ndarray | None
+    weights: Tensor | None = None
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
         """Split and encode the rows. The encoding is fitted to the training rows alone.
@@ -68,7 +70,8 @@ class TableRows:
                 "No column is left as a feature: those chosen are empty in the training rows."
             )
         groups = None if self.groups is None else self.groups[train].unique(return_inverse=True)[1]
-        own = Split(encoding.apply(rows, warn=False), self.values[train], groups)
+        weights = None if self.weights is None else self.weights[train]
+        own = Split(encoding.apply(rows, warn=False), self.values[train], groups, weights=weights)
         del rows
 
         def split(numbers: Tensor | None, warn: bool) -> Split | None:
@@ -93,12 +96,16 @@ class TableRows:
             yield f"Left out, being empty or dates that cover no cycle: {', '.join(unused)}."
 
 
-def usable_rows(path: str, values: Tensor, targets: TargetColumns, group: pd.Series | None) -> np.ndarray:
+def usable_rows(
+    path: str, values: Tensor, targets: TargetColumns, group: pd.Series | None, weights: Tensor | None = None
+) -> np.ndarray:
     """Return a mask of the rows to keep, and warn of the others."""
     unlabelled = (values < 0 if targets.classes else values.isnan().all(1)).numpy()
     reasons = {f"the target {', '.join(map(repr, targets.columns))} is empty": unlabelled}
     if group is not None:
         reasons[f"the group {group.name!r} is empty"] = group.isna().to_numpy() & ~unlabelled
+    if weights is not None:
+        reasons["the weight is 0"] = (weights == 0).numpy() & ~np.any(list(reasons.values()), axis=0)
     kept = ~np.any(list(reasons.values()), axis=0)
     if not kept.any():
         raise KernwerkError(f"No row can be used, because {' or '.join(reasons)} in each.")

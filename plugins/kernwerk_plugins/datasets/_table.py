@@ -41,6 +41,7 @@ class Table(Reading, Dataset):
         categorical: Numeric columns to treat as categories. Text columns always are.
         group: The column that gives each row's group, such as a site or a date.
         period: The period into which a `group` column of dates is cut.
+        weight: The column that says how much each training row counts. Metrics count all rows alike.
         missing: One or more further codes for missing values.
         sep: The column separator.
         decimal: The decimal mark.
@@ -66,6 +67,7 @@ class Table(Reading, Dataset):
     categorical: str | Sequence[str] = ()
     group: str | None = None
     period: Period = "season"
+    weight: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("task", self.task, ["auto", "regression", "classification"])
@@ -108,9 +110,15 @@ class Table(Reading, Dataset):
             # Dates stay a feature: their hour and weekday mean the same in every season.
             only_group = group and not chosen and frame[group].dtype.kind != "M"
             others = [*find_columns(frame, _as_list(self.drop)), *([str(group)] if only_group else [])]
+            weight = None if self.weight is None else find_columns(frame, [self.weight])[0]
+            if weight in targets.columns:
+                raise KernwerkError(f"{weight!r} is the target and the weight. Choose another data.weight.")
+            others += [weight] if weight and not chosen else []
             columns, categorical = choose_features(frame, targets.columns, chosen, others, categorical)
             values = targets.encode(frame)
-            kept = usable_rows(self.path, values, targets, None if group is None else frame[group])
+            weights = None if weight is None else _weights(frame, weight)
+            kept = usable_rows(self.path, values, targets, None if group is None else frame[group], weights)
+            weights = None if weights is None else weights[kept]
             groups, labels = groups_of(frame[group][kept], self.period) if group else (None, [])
         notes = [*frame.attrs.get("notes", ()), *_logged([targets.describe(self.task)])]
         unused = frame.columns.difference([*columns, *targets.columns])
@@ -134,7 +142,16 @@ class Table(Reading, Dataset):
         given = self.missing if isinstance(self.missing, list | tuple) else [self.missing]
         codes = [code for code in given if isinstance(code, str | int | float) and str(code)[:1] != "{"]
         about_targets = targets.columns, targets.outputs, targets.classes
-        return TableRows(frame, own, values, *about_targets, groups, labels, categorical, codes, notes, dates)
+        about_columns = categorical, codes, notes, dates
+        return TableRows(frame, own, values, *about_targets, groups, labels, *about_columns, weights)
+
+
+def _weights(frame: pd.DataFrame, column: str) -> torch.Tensor:
+    weights = numeric_columns(frame, [column])[:, 0]
+    if (weights < 0).any():
+        row = int((weights < 0).long().argmax()) + 1
+        raise KernwerkError(f"The weight {column!r} is negative in data row {row}. Correct it.")
+    return weights
 
 
 def _match_dtypes(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[str]) -> pd.DataFrame:

@@ -13,6 +13,7 @@ from torch import Tensor
 from kernwerk import Calibration, IntervalCalibration, KernwerkError
 from kernwerk_plugins.matrix_kernel._estimator_base import HeldOut, MatrixKernelEstimator
 from kernwerk_plugins.matrix_kernel._inputs import require_targets, to_numpy
+from kernwerk_plugins.matrix_kernel._targets.curves import interpolation
 
 
 class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, MatrixKernelEstimator):
@@ -127,7 +128,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, MatrixKernelEstima
             return self._in_units(outputs)
         if self._curves is None:
             raise KernwerkError("at needs a fit to curves. Give the estimator output_coordinates.")
-        return self._in_units(outputs @ self._curves.interpolation(at))
+        return self._in_units(outputs @ interpolation(*self._curves.extension(), at))
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Predict intervals, which are calibrated on held-out rows and widen away from the training rows.

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from kernwerk import Kernel, Model, Scaler, Shape, Split, check_count
+from kernwerk import Kernel, KernwerkError, Model, Scaler, Shape, Split, check_count
 from kernwerk.report import Bars, Block, HeatMap, Note
 from kernwerk_plugins.matrix_kernel._dictionary.landmarks import choose_landmarks, feature_owners
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term, is_default, make_terms
@@ -16,12 +16,14 @@ from kernwerk_plugins.matrix_kernel._export import TraceableExpansion
 from kernwerk_plugins.matrix_kernel._grams.stack import unit_scales
 from kernwerk_plugins.matrix_kernel._importance import correlation
 from kernwerk_plugins.matrix_kernel._solvers.output_step import closed_form
+from kernwerk_plugins.matrix_kernel._targets.curves import interpolation
 
 Scope = Literal["input", "column", "group"]
 
 # The features' means and covariances are estimated on a subsample, of a round size.
 _SAMPLE_ROWS = 4096
 _MAX_BARS = 20
+_CURVE = ("curve_coordinates", "curve_bandwidth", "curve_factor")
 
 
 class MatrixKernelModel(Model):
@@ -48,6 +50,9 @@ class MatrixKernelModel(Model):
 
     kernel_weights: Tensor
     output_kernel: Tensor
+    curve_coordinates: Tensor
+    curve_bandwidth: Tensor
+    curve_factor: Tensor
     feature_owner: Tensor
     feature_means: Tensor
     feature_variances: Tensor
@@ -71,10 +76,11 @@ class MatrixKernelModel(Model):
         if by == "auto" and groups is None and len(shape.inputs) > 1:
             by = "input"  # A kernel for each pixel would be slow and say little.
         self.expansion = Expansion(make_terms(list(names), kernels, by, groups, bandwidths))
-        # Block descent fills the first two; gradient steps use the rest.
+        # Block descent fills those up to the curve's; gradient steps use the rest.
         for name in (
             "kernel_weights",
             "output_kernel",
+            *_CURVE,
             "feature_owner",
             "feature_means",
             "feature_variances",
@@ -111,12 +117,24 @@ class MatrixKernelModel(Model):
         features = (self.expansion.basis(x) - self.feature_means) * self.feature_scales
         return (features @ self._loadings() + self.expansion.intercept).to(inputs.dtype)
 
+    def interpolation(self, at: Any) -> Tensor:
+        if not self.curve_factor.numel():
+            raise KernwerkError("at needs a fit to curves. Train with solver.output_coordinates=[...].")
+        return interpolation(self.curve_coordinates.cpu(), self.curve_bandwidth, self.curve_factor.cpu(), at)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in _CURVE:  # Pickles of earlier releases lack these.
+            self._buffers.setdefault(name, torch.empty(0))
+
     def for_export(self) -> nn.Module:
         self.add_module("expansion", TraceableExpansion(self.expansion))
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Resize to the stored landmarks, since `prepare` may have found another number on this machine."""
+        for name in _CURVE:  # Formats 1 and 2 lack these.
+            state_dict.setdefault(prefix + name, torch.empty(0))
         sized = {"feature_owner", "feature_means", "feature_variances", "feature_scales"}
         sized |= {"landmarks", "projection", "coefficients", "intercept"}
         for name, tensor in self.state_dict(prefix=prefix, keep_vars=True).items():

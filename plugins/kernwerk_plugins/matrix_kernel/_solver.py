@@ -19,6 +19,7 @@ from kernwerk_plugins.matrix_kernel._settings import FitSettings
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
 _MAX_COLUMNS = 20
+_BLOCKS_OF_ONE_GROUP = 4
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -32,8 +33,8 @@ class BlockDescent(FitSettings, Solver):
         lam: The penalty λ: a number, a list to cross-validate, or "auto" to lower λ until the held-out error
             stops falling.
         cv: The folds that choose λ: a number of shuffled folds, a scikit-learn splitter, or (train, test)
-            pairs of row indices. By default up to five shuffled folds. For rows in time order, pass a
-            splitter.
+            pairs of row indices. By default up to five shuffled folds. "groups" holds out the data's groups,
+            or if there is only one, blocks of consecutive rows.
         p: The l_p norm on the components, from 1 (sparse kernel weights) to 2 (equal weights).
         elastic_net: μ of an elastic-net penalty, from 0 to 1, which replaces the l_p norm.
         learn_weights: False keeps all kernel weights equal.
@@ -64,12 +65,18 @@ class BlockDescent(FitSettings, Solver):
     """
 
     default_loss = "mse"
-    masks_missing_targets = True
+    masks_missing_targets = takes_weights = True
 
     validation_fraction: float = 0.0
 
     def __post_init__(self) -> None:
-        self._check()
+        self.needs_groups = self.holds_out_groups = isinstance(self.cv, str) and self.cv == "groups"
+        self.scales_targets_together = self.output_coordinates is not None
+        self._settings()._check()
+
+    def _settings(self) -> FitSettings:
+        given = {name: getattr(self, name) for name in FitSettings.__dataclass_fields__}
+        return FitSettings(**given | ({"cv": None} if self.holds_out_groups else {}))
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
         if not issubclass(model, MatrixKernelModel):
@@ -87,6 +94,8 @@ class BlockDescent(FitSettings, Solver):
         terms, candidates = model.expansion.terms, model.expansion.candidates
         self._data = replace(
             TrainingData(terms, self._x, y, True, model.rank, problem.seed, labels),
+            cv_groups=_groups_to_hold_out(problem.train) if self.holds_out_groups else None,
+            weights=problem.train.weights,
             candidates=candidates,
             is_default=model._is_default,
             target_scaler=model._target_scaler,
@@ -97,13 +106,16 @@ class BlockDescent(FitSettings, Solver):
         self._has_learner = False
 
     def _make_learner(self, state: dict[str, Any] | None = None) -> None:
-        self._learner, self._has_learner = Learner(self, self._data, self._shard, state), True
+        self._learner, self._has_learner = Learner(self._settings(), self._data, self._shard, state), True
 
     def step(self, batch: Split) -> Step:
         model = self._model
         with torch.autocast(self._x.device.type, enabled=False):  # `dtype` alone sets the precision.
             found = self._shard.coordinate(self._step)
-        objective, metrics, done, model.kernel_weights, model.output_kernel, *solution = found
+        objective, metrics, done, model.kernel_weights, model.output_kernel, *parts = found
+        solution, curves = parts[: len(Solution._fields)], parts[len(Solution._fields) :]
+        if curves:
+            model.curve_coordinates, model.curve_bandwidth, model.curve_factor = curves
         model.expansion.assign(Solution(*solution), self._x)
         return Step(torch.tensor(objective, dtype=torch.float64), metrics, done)
 
@@ -113,7 +125,12 @@ class BlockDescent(FitSettings, Solver):
         learner = self._learner
         iterate = learner.step()
         structure = iterate.weights, learner.output_kernel()
-        return iterate.objective, self._metrics(), learner.converged, *structure, *learner.solution()
+        curves = learner.targets.curves
+        parts = (
+            *learner.solution(),
+            *(each.to(self._x.device) for each in (curves.extension() if curves else ())),
+        )
+        return iterate.objective, self._metrics(), learner.converged, *structure, *parts
 
     def finish(self) -> dict[str, float]:
         return dict(self._shard.coordinate(lambda: [self._final_metrics()])[0])
@@ -197,3 +214,10 @@ class BlockDescent(FitSettings, Solver):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._shard.coordinate(lambda: self._make_learner(state))
+
+
+def _groups_to_hold_out(train: Split) -> Any:
+    assert train.groups is not None, "the framework refuses data without groups"
+    if len(train.groups.unique()) > 1:
+        return train.groups.cpu().numpy()
+    return (torch.arange(len(train)) * _BLOCKS_OF_ONE_GROUP // len(train)).numpy()

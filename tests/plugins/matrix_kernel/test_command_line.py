@@ -129,3 +129,41 @@ def test_leaves_are_split_evenly_and_told_apart(kernwerk, real_data):
 
 def test_a_missing_file_says_where_to_get_it(kernwerk, tmp_path):
     assert "R package MRCE" in kernwerk("experiment=stocks", [f"data.root={tmp_path}"]).error
+
+
+SAME_ROWS = "data.holdout=0 trainer.precision=64"
+
+
+def test_weights_and_groups_are_those_of_the_estimator(kernwerk, frame):
+    # Standardising with and without the weights must agree, so each row's mirror image has its weight.
+    frame = pd.concat([frame[:60], 2 * frame[:60].mean() - frame[:60]], ignore_index=True)
+    frame["site"], frame["w"] = np.arange(120) % 3, np.tile(np.arange(60) % 2 * 9 + 1, 2)
+    frame.to_csv("t.csv", index=False)
+    given = "data.weight=w data.group=site solver.cv=groups solver.lam=[1,0.01]"
+    found = load(kernwerk(DESCENT, SAME_ROWS, given).folder).predict(frame)
+    X, Y = frame[[*"pqrs"]], frame[[*"ABC"]]
+    weighted, plain = (
+        MatrixKernelRegressor(lam=[1, 0.01]).fit(X, Y, cv_groups=frame["site"], sample_weight=w).predict(X)
+        for w in (frame["w"], None)
+    )
+    assert np.std(found - weighted) < np.std(found - plain) / 5
+
+
+def test_curves_are_predicted_between_their_points(kernwerk):
+    random, t = np.random.default_rng(0), np.linspace(0, 1, 8)
+    x = random.normal(size=(40, 2))
+    curves = pd.DataFrame(5 + x[:, :1] * np.sin(4 * t) + 0.05 * random.normal(size=(40, 8))).add_prefix("y")
+    pd.DataFrame(x, columns=["a", "b"]).join(curves).to_csv("t.csv", index=False)
+    given = f"data.target=[{','.join(curves)}] solver.output_coordinates={str(t.tolist()).replace(' ', '')}"
+    folder = kernwerk(DESCENT, SAME_ROWS, given).folder
+    predicted = kernwerk(f"predict run={folder} data.path=t.csv at=[0.2,0.5]").folder / "predictions.csv"
+    found = pd.read_csv(predicted)[["predicted_at_0.2", "predicted_at_0.5"]]
+    peer = MatrixKernelRegressor(output_coordinates=t).fit(x, curves)
+    np.testing.assert_allclose(found, peer.predict(x, at=[0.2, 0.5]), atol=1e-3)
+    assert np.std(found.to_numpy() - x[:, :1] * np.sin([0.8, 2])) < 0.05
+    assert "no intervals between" in kernwerk(f"predict run={folder} data.path=t.csv at=1 interval=0.9").error
+
+
+def test_at_needs_curves(kernwerk, frame):
+    folder = kernwerk(DESCENT, "solver.lam=0.1").folder
+    assert "solver.output_coordinates" in kernwerk(f"predict run={folder} data.path=t.csv at=[1]").error

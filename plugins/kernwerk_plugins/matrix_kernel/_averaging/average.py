@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.matrix_kernel._averaging.choices import choose_shares, noise_levels
+from kernwerk_plugins.matrix_kernel._averaging.choices import choose_shares, is_clear, noise_levels
 from kernwerk_plugins.matrix_kernel._averaging.fitting import (
     CandidateProblem,
     fit_candidate,
@@ -70,7 +70,9 @@ class Average:
         roots = self._problem.weights.roots[self._problem.validation.rows]
         shares = choose_shares(residuals * roots, classifies)
         # A lower squared error on one-hot targets need not mean fewer wrong classes.
-        if classifies and self._mistakes((residuals * shares[:, None]).sum(0)) >= self._mistakes(descent):
+        if classifies and not is_clear(
+            self._mistakes(descent) - self._mistakes((residuals * shares[:, None]).sum(0))
+        ):
             shares = torch.zeros_like(shares).index_fill_(0, shares.new_zeros(1, dtype=torch.long), 1)
         for candidate, own in zip(self._candidates, shares[1:], strict=True):
             parts = candidate.coefficients * own, candidate.intercept * own
@@ -86,4 +88,4 @@ class Average:
             self._problem.y[rows := self._problem.validation.rows],
             self._problem.weights.values[rows, 0],
         )
-        return weights[(y - residuals).argmax(1) != y.argmax(1)].sum()
+        return weights * ((y - residuals).argmax(1) != y.argmax(1))

@@ -40,7 +40,7 @@ def choose_ridges(residuals: Tensor, y: Tensor) -> RidgeChoice:
     turned = _along(residuals @ (axes / noise[:, None]), axes / noise[:, None], axes.T * noise)
     errors = plain.residuals.square()
     gains = ((errors - turned.residuals.square()) / errors.mean(0).clamp_min(1e-30)).sum(1)
-    return turned if _is_clear(gains) else plain
+    return turned if is_clear(gains) else plain
 
 
 def _along(residuals: Tensor, to_axes: Tensor, from_axes: Tensor) -> RidgeChoice:
@@ -51,11 +51,11 @@ def _along(residuals: Tensor, to_axes: Tensor, from_axes: Tensor) -> RidgeChoice
     def at(places: Tensor) -> Tensor:
         return residuals.gather(1, places.expand(len(residuals), 1, -1))[:, 0]
 
-    places = torch.where(_is_clear(at(common).square() - at(own).square()), own, common)
+    places = torch.where(is_clear(at(common).square() - at(own).square()), own, common)
     return RidgeChoice(places, to_axes, from_axes, at(places) @ from_axes)
 
 
-def _is_clear(gains: Tensor) -> Tensor:
+def is_clear(gains: Tensor) -> Tensor:
     """Whether the mean over the rows exceeds its standard error."""
     return gains.mean(0) > gains.std(0, correction=0) / len(gains) ** 0.5
 

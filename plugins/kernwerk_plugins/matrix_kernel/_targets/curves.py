@@ -84,12 +84,17 @@ class CurveBasis:
             is_open |= is_vague & (2 * is_vague.sum() < len(values))
         return (values @ self.vectors).masked_fill(is_open[:, None], torch.nan).to(y)
 
-    def interpolation(self, given: Any) -> Tensor:
-        """(points, new points): what turns a predicted curve into its values at other coordinates."""
-        at = as_coordinates(given, "at")
-        if at.shape[1] != self.coordinates.shape[1]:
-            raise KernwerkError(f"at must have {self.coordinates.shape[1]} numbers for each point.")
-        return self.vectors / self.values @ (self.vectors.T @ Matern(self.bandwidth)(self.coordinates, at))
+    def extension(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The first arguments of `interpolation`."""
+        return self.coordinates, self.values.new_tensor([self.bandwidth]), self.vectors / self.values.sqrt()
+
+
+def interpolation(coordinates: Tensor, bandwidth: Tensor, factor: Tensor, given: Any) -> Tensor:
+    """(points, new points): what turns a predicted curve into its values at other coordinates."""
+    at = as_coordinates(given, "at")
+    if at.shape[1] != coordinates.shape[1]:
+        raise KernwerkError(f"at must have {coordinates.shape[1]} numbers for each point.")
+    return factor @ (factor.T @ Matern(bandwidth.item())(coordinates, at))
 
 
 def _likeliest(t: Tensor, curves: Tensor) -> tuple[float, float]:

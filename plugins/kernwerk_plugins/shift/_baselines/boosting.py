@@ -89,6 +89,7 @@ class Boosting(Solver):
     """
 
     default_loss = "mse"
+    takes_weights = True
 
     def __init__(
         self, leaves: int = 31, lr: float = 0.1, trees: int = 300, validation_fraction: float = 0.0
@@ -110,14 +111,18 @@ class Boosting(Solver):
         model = cast(Trees, self.problem.model)
         x, y = batch.inputs.flatten(1).double().cpu().numpy(), batch.targets.double().cpu().numpy()
         baseline, trees = np.zeros(y.shape[1]), list[tuple[np.ndarray, int]]()
+        weights = None if batch.weights is None else batch.weights.cpu().numpy()
         if model.shape.classification:
             present, counts = np.unique(y.argmax(1), return_counts=True)
             baseline[np.setdiff1d(range(y.shape[1]), present)] = _LOGIT_OF_AN_ABSENT_CLASS
             # Two classes share one logit, which belongs to the second.
             outputs = present[1:] if len(present) <= 2 else present
-            parts = [(self._fitted(x, y.argmax(1), counts.min()), outputs)] if len(outputs) else []
+            parts = [(self._fitted(x, y.argmax(1), weights, counts.min()), outputs)] if len(outputs) else []
         else:
-            parts = [(self._fitted(x, values, None), np.array([index])) for index, values in enumerate(y.T)]
+            parts = [
+                (self._fitted(x, values, weights, None), np.array([index]))
+                for index, values in enumerate(y.T)
+            ]
         for booster, outputs in parts:
             baseline[outputs] = booster._baseline_prediction.ravel()
             trees += [(t.nodes, o) for row in booster._predictors for t, o in zip(row, outputs, strict=True)]
@@ -135,7 +140,9 @@ class Boosting(Solver):
     def held_out_residuals(self) -> tuple[Tensor, Tensor]:
         return cross_validated_residuals(self)
 
-    def _fitted(self, x: np.ndarray, y: np.ndarray, rarest_class: int | None) -> Any:
+    def _fitted(
+        self, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None, rarest_class: int | None
+    ) -> Any:
         from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
         stops = len(x) >= _ROWS_TO_STOP_EARLY and (
@@ -149,7 +156,7 @@ class Boosting(Solver):
             min_samples_leaf=min(20, max(1, len(x) // 10)),
             early_stopping=bool(stops),
             random_state=self.problem.seed,
-        ).fit(x, y)
+        ).fit(x, y, sample_weight=weights)
 
 
 def _assign(

@@ -1,0 +1,109 @@
+"""From whatever `predict` takes to a model's encoded inputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from kernwerk._data.adapters import wrap_as_split
+from kernwerk._data.image_files import find_images
+from kernwerk._data.images import ImagePreprocessing
+from kernwerk._data.lazy import LazySplit, map_inputs
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Shape, Split
+from kernwerk._prediction.restoring import require_trust
+from kernwerk._tables import Reading, numeric_columns
+from kernwerk._tables.encoding import Encoding, has_codes, levels_of
+from kernwerk._tables.options import checked
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class EncodedRows:
+    """Rows that went through `RowReader.encoded`, so that several calls need not repeat it."""
+
+    inputs: Tensor
+
+
+@dataclass(frozen=True)
+class RowReader:
+    shape: Shape
+    encoding: Encoding | None
+    images: ImagePreprocessing | None
+    trust: bool
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        return self.shape.columns if self.encoding is None else self.encoding.columns
+
+    def read(self, path: str | Path, how: Mapping[str, Any]) -> pd.DataFrame:
+        from kernwerk._tables.assembly import read
+
+        if self.columns is None:
+            raise KernwerkError("This model takes images or arrays, and no table. Give predict an array.")
+        encoding = self.encoding or Encoding(())
+        options = checked(Reading(**{**how, "missing": [how.get("missing"), *encoding.missing]}))
+        inputs = dict.fromkeys(self.columns, ()) | levels_of(encoding)
+        return read(Path(path).expanduser(), options, encoding.categorical, encoding.habits, inputs)
+
+    def map(self, function: Callable[[Tensor], Tensor], rows: Any) -> Tensor:
+        """Apply a function of encoded inputs to anything that `predict` takes."""
+        if self.images is not None and (files := _image_paths(rows)):
+            require_trust(self.images.transform, self.trust, "image transform")
+            rows = self.images.split(files, torch.zeros(len(files), dtype=torch.long))
+        if isinstance(rows, Split | LazySplit | Dataset | DataLoader):
+            return map_inputs(lambda inputs: function(self.encoded(inputs)), wrap_as_split(rows))
+        return function(self.encoded(rows))
+
+    def encoded(self, rows: Any) -> Tensor:
+        if isinstance(rows, str | os.PathLike):
+            rows = self.read(os.fspath(rows), {})
+        if hasattr(rows, "iloc") and rows.ndim == 2 and self.shape.columns is not None:
+            return self.encoding.apply(rows) if self.encoding else numeric_columns(rows, self.shape.columns)
+        if isinstance(rows, EncodedRows):
+            return rows.inputs
+        if (
+            self.encoding
+            and (has_codes(self.encoding) or self.columns != self.shape.columns)
+            and np.shape(np.asarray(rows, object))[1:] == (len(self.encoding.columns),)
+        ):
+            import pandas as pd
+
+            return self.encoding.apply(pd.DataFrame(np.asarray(rows, object), columns=self.columns))
+        try:
+            values = (
+                rows.detach().cpu() if isinstance(rows, Tensor) else torch.from_numpy(np.array(rows, float))
+            )
+        except (TypeError, ValueError) as error:
+            raise KernwerkError("The rows must be a DataFrame, or an array of numbers.") from error
+        sample = self.shape.inputs
+        if values.ndim == 0 or values.shape[1:] not in (sample, (self.shape.n_features,), _squeezed(sample)):
+            expected = ", ".join(map(str, ("rows", *sample)))
+            raise KernwerkError(f"The rows have shape {tuple(values.shape)}, but must have ({expected}).")
+        if not values.isfinite().all():
+            raise KernwerkError("The rows hold NaN or infinity. Fill those values or remove the rows.")
+        return values.reshape(len(values), *sample)
+
+
+def _image_paths(rows: Any) -> list[str]:
+    """The image paths that `rows` stands for, or an empty list if it is not a path or paths."""
+    if isinstance(rows, str | os.PathLike):
+        return find_images(os.fspath(rows))
+    listed = isinstance(rows, list | tuple) or getattr(rows, "ndim", None) == 1
+    if listed and all(isinstance(row, str | os.PathLike) for row in rows):
+        return [os.path.expanduser(row) for row in rows]
+    return []
+
+
+def _squeezed(sample: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in sample if size != 1)

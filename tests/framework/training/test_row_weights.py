@@ -1,0 +1,55 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+
+from kernwerk import load
+from kernwerk_plugins.solvers._least_squares import leave_one_out_residuals
+
+TABLE = "data=table data.path=t.csv data.target=y data.weight=w data.holdout=0"
+
+
+@pytest.fixture
+def frame():
+    x = np.random.default_rng(0).normal(size=200)
+    frame = pd.DataFrame({"x": x, "y": np.where(np.arange(200) % 2, x, -x), "w": np.arange(200) % 2 * 99 + 1})
+    frame.to_csv("t.csv", index=False)
+    return frame
+
+
+def test_least_squares_is_scikit_learns_weighted_fit(kernwerk, frame):
+    model = load(kernwerk(TABLE, "model=linear solver=least_squares").folder)
+    peer = Ridge(0).fit(frame[["x"]], frame["y"], frame["w"])
+    assert model.columns == ("x",)
+    np.testing.assert_allclose(model.predict(frame), peer.predict(frame[["x"]]), atol=1e-5)
+
+
+def test_boosting_follows_the_heavy_rows(kernwerk, frame):
+    model = load(kernwerk(TABLE, "model=trees solver=boosting").folder)
+    assert np.corrcoef(model.predict(frame), frame["x"])[0, 1] > 0.9
+
+
+def test_weighted_leave_one_out_is_a_refit():
+    random = np.random.default_rng(0)
+    x, y, weights = random.normal(size=(12, 3)), random.normal(size=(12, 2)), random.uniform(0.1, 3, 12)
+    refits = [
+        y[out][0] - Ridge(0.7).fit(x[~out], y[~out], weights[~out]).predict(x[out])[0]
+        for out in np.eye(12, dtype=bool)
+    ]
+    found = leave_one_out_residuals(torch.tensor(x), torch.tensor(y), 0.7, torch.tensor(weights))
+    np.testing.assert_allclose(found, refits)
+
+
+@pytest.mark.parametrize("solver", ["gradient", "anchor data.group=w data.features=x"])
+def test_a_solver_does_not_ignore_them(solver, kernwerk, frame):
+    assert "solver=least_squares" in kernwerk(TABLE, f"model=linear solver={solver}").error
+
+
+@pytest.mark.parametrize(
+    ("weight", "message"),
+    [(0, "1 of 200 rows in which the weight is 0"), (-1, "negative in data row 4"), (None, "data row 4")],
+)
+def test_odd_weights_are_named(weight, message, kernwerk, frame):
+    frame.assign(w=frame["w"].mask(frame.index == 3, weight)).to_csv("t.csv", index=False)
+    assert message in kernwerk(TABLE, "model=linear solver=least_squares").err
