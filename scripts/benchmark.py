@@ -26,6 +26,7 @@ SECTIONS = [
     "fine_tuning",
     "growth",
     "accuracy.hsic",
+    "accuracy.shifts",
     "accuracy.feature_losses",
     "accuracy.multi_output",
     "accuracy.matrix_kernel",

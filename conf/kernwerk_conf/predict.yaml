@@ -10,10 +10,12 @@ run: ???
 device: auto
 # Import the classes and functions that the run names by _target_. They can run any code.
 trust: false
-# The level of a regression's prediction intervals, such as 0.9.
+# The level, such as 0.9, of a regression's prediction intervals or a classifier's sets.
 interval: null
 # For a model of curves, the coordinates at which to predict, such as [0.5,1.5].
 at: null
 data:
   # A table, or for a model of images a folder or one image.
   path: ???
+  # A table of labelled rows from the same site, to which the model is first adapted.
+  labelled: null

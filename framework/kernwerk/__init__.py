@@ -16,6 +16,7 @@ from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._prediction.calibration import Calibration
+from kernwerk._prediction.correction import Correction
 from kernwerk._prediction.intervals import IntervalCalibration
 from kernwerk._prediction.loading import load
 from kernwerk._prediction.offset import Offset
@@ -32,6 +33,7 @@ from kernwerk._training.fitting import fit
 
 __all__ = [
     "Calibration",
+    "Correction",
     "Data",
     "Dataset",
     "Encoding",

@@ -24,6 +24,7 @@ class Data:
             is held out.
         normalised: Whether the inputs are already on the model's scale, and are not to be standardised.
         images: How image files became the inputs. It is stored, and `predict` applies it to new files.
+        target_columns: The columns of a table that hold the targets, where `adapt` looks for them.
     """
 
     shape: Shape
@@ -35,6 +36,7 @@ class Data:
     validation: Split | LazySplit | None = None
     normalised: bool = False
     images: ImagePreprocessing | None = None
+    target_columns: tuple[str, ...] = ()
 
 
 class Dataset(ABC):

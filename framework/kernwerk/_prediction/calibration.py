@@ -23,6 +23,8 @@ _MAX_SAMPLES = 20_000
 _MAX_STORED_ROWS = 4096
 # Shares that were rounded to two digits need not add up to 1.
 _SHARES_ATOL = 0.02
+# The prior standard deviations of a new site's shifts. Together they are as likely as no shift.
+_SHIFT_WIDTHS = (0.5, 1.5, 4.0)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,27 @@ class Calibration:
         """
         return self.slopes[0] * scores + self.slopes[1] * scores.clamp_min(_MIN_SCORE).log() + self.shift
 
+    def adapted(self, scores: Tensor, labels: Tensor) -> "Calibration":
+        """Shift the logits towards a few labelled rows, as far as those rows give evidence for it.
+
+        The shifts have a normal prior, whose width is averaged over by Laplace's approximation.
+
+        Args:
+            scores: (n, classes).
+            labels: (n,), their classes, from 0 up.
+
+        Returns:
+            A new calibration.
+        """
+        logits = self.logits(scores.double())
+        evidence = [logits.log_softmax(1).gather(1, labels[:, None]).sum() + math.log(len(_SHIFT_WIDTHS))]
+        shifts = [torch.zeros_like(self.shift)]
+        for width in _SHIFT_WIDTHS:
+            shift, log_posterior, precision = _posterior_mode(logits, labels, width)
+            evidence.append(log_posterior - (precision * width**2).logdet() / 2)
+            shifts.append(shift)
+        return Calibration(self.slopes, self.shift + torch.stack(evidence).softmax(0) @ torch.stack(shifts))
+
     def with_shares(self, scores: Tensor, shares: Tensor) -> "Calibration":
         """Shift the logits, so that the classes get given shares.
 
@@ -107,6 +130,23 @@ def representative(outputs: Tensor) -> Tensor:
     order = order[classes[order].argsort(stable=True)]
     count = min(len(order), _MAX_STORED_ROWS)
     return outputs[order[(2 * torch.arange(count) + 1) * len(order) // (2 * count)]]
+
+
+def _posterior_mode(logits: Tensor, labels: Tensor, width: float) -> tuple[Tensor, float, Tensor]:
+    """The likeliest shifts, their log posterior up to a constant, and its negative Hessian."""
+    from scipy.optimize import minimize
+
+    counts = labels.bincount(minlength=logits.shape[1]).double()
+    fitted = logits.gather(1, labels[:, None]).sum()
+
+    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        shift = torch.tensor(point)
+        loss = (logits + shift).logsumexp(1).sum() - fitted - counts @ shift + shift @ shift / (2 * width**2)
+        return loss.item(), ((logits + shift).softmax(1).sum(0) - counts + shift / width**2).numpy()
+
+    found = minimize(loss_and_gradient, np.zeros(len(counts)), jac=True, method="L-BFGS-B")
+    shares = (logits + torch.tensor(found.x)).softmax(1)
+    return torch.tensor(found.x), -found.fun, (shares.sum(0) + width**-2).diag() - shares.T @ shares
 
 
 def _fit(scores: Tensor, labels: Tensor, shifted: bool) -> tuple[Calibration, float]:

@@ -106,9 +106,37 @@ class IntervalCalibration:
                 neighbours, distances = Neighbours.of(training, inputs[rows], groups)
                 scale = _DistanceScale.of(distances, sizes)
                 by_distance, sizes = (neighbours, scale), sizes / scale(distances)
+        return cls._of_scores(sizes, by_distance)
+
+    @classmethod
+    def _of_scores(cls, sizes: Tensor, by_distance: tuple[Neighbours, _DistanceScale] | None) -> Self:
         counts = (~sizes.isnan()).sum(0)
         descending = sizes.nan_to_num().sort(0, descending=True).values
         return cls(descending[_RANKS[counts.max() >= _RANKS] - 1], counts, by_distance)
+
+    def _renewed(self, residuals: Tensor, inputs: Tensor | None) -> Self:
+        """With the same dependence on the distance, which a few new rows could not estimate."""
+        rows, sizes = subsample(residuals.abs())
+        if self._by_distance is not None and inputs is not None:
+            neighbours, scale = self._by_distance
+            sizes = sizes / scale(neighbours.distances(inputs[rows]))
+        return self._of_scores(sizes, self._by_distance)
+
+    def _has_rows_for(self, level: float) -> bool:
+        return bool((int(self._counts.min()) + 1) * (1 - level) + _RANK_ATOL >= 1)
+
+    def sets(self, probabilities: Tensor, level: float = 0.9) -> Tensor:
+        """Compute a classifier's prediction sets, if this was calibrated on 1 − the true class's probability.
+
+        Args:
+            probabilities: (n, classes).
+            level: The fraction of the rows whose set should hold their class.
+
+        Returns:
+            (n, classes), true for the classes that are probable enough, and always for the most probable.
+        """
+        limit = self.bounds(probabilities.new_zeros(1, 1, dtype=torch.float64), None, level)[1]
+        return (1 - probabilities.double() <= limit) | (probabilities == probabilities.amax(1, keepdim=True))
 
     def bounds(self, predictions: Tensor, inputs: Tensor | None, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Compute an interval around each prediction. It does not depend on the other rows.
@@ -186,6 +214,10 @@ class IntervalCalibration:
         )
         warnings.warn(message, KernwerkWarning, stacklevel=3)
         return torch.where(ranks > 0, quantiles, quantiles * -math.log1p(-level) / counts.log1p())
+
+
+def set_calibration(probabilities: Tensor, labels: Tensor) -> IntervalCalibration:
+    return IntervalCalibration.of(1 - probabilities.double().gather(1, labels[:, None]))
 
 
 def check_level(name: str, level: Any) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -20,9 +21,17 @@ from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.outputs import device_of, outputs_of
-from kernwerk._prediction.calibration import Calibration
+from kernwerk._prediction.adaptation import (
+    LabelledRows,
+    adapted_classifier,
+    adapted_regression,
+    held_out_intervals,
+)
+from kernwerk._prediction.calibration import Calibration, representative
+from kernwerk._prediction.composite import CorrectedModel, StackedModel, relative_to, stacked_checkpoint
 from kernwerk._prediction.export import ScaledModel
 from kernwerk._prediction.intervals import IntervalCalibration, check_level
+from kernwerk._prediction.labels import encoded_targets, labelled_rows, target_columns, targets_in
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.restoring import restored_model
 from kernwerk._prediction.rows import RowReader
@@ -87,9 +96,47 @@ class Predictor:
         self._inputs, self._targets = Scaler(**checkpoint["inputs"]), Scaler(**checkpoint["targets"])
         self._offset = Offset(self.shape.n_outputs)
         self._offset.value.copy_(checkpoint["offset"])
-        self.model: Model = restored_model(checkpoint, self._dtype, model, trust).to(place)
+        if "members" in checkpoint:
+            self.model: Model = self._stacked_model(model).to(place)
+        else:
+            self.model = restored_model(checkpoint, self._dtype, model, trust).to(place)
         if not isinstance(model, nn.Module):  # The caller's own module keeps its modes, for further training.
             self.model.eval()
+
+    @classmethod
+    def stack(cls, members: Sequence[Predictor], weights: Sequence[float]) -> Self:
+        """Average trained models into one, which can be stored, adapted and exported like any other.
+
+        Args:
+            members: Predictors that were fitted to the same data, from names or configs.
+            weights: One for each member. None is negative, and they sum to 1.
+
+        Returns:
+            The weighted mean of the members' predictions, or of their probabilities. It has no intervals
+                until you call `calibrate`.
+        """
+        stored = [member._checkpoint | {"offset": member._offset.value} for member in members]
+        return cls(stacked_checkpoint(stored, weights), trust=all(member._trust for member in members))
+
+    def _stacked_model(self, given: Any) -> Model:
+        if given is not None:
+            raise KernwerkError("This run holds a stack of several models. Load it without model=.")
+        members = []
+        for stored in self._checkpoint["members"]:
+            own = Predictor(stored, trust=self._trust)
+            scalers = relative_to(own._inputs, self._inputs), relative_to(own._targets, self._targets)
+            members.append(
+                ScaledModel(own._corrected, own._dtype, *scalers, own._offset.value, own._calibration)
+            )
+        return StackedModel(self.shape, members, self._checkpoint["weights"])
+
+    @property
+    def _corrected(self) -> Model:
+        if not (corrections := self._checkpoint.get("corrections")):
+            return self.model
+        corrected = CorrectedModel(self.model, corrections)
+        corrected.corrections.to(self.device)
+        return corrected
 
     @property
     def device(self) -> torch.device:
@@ -162,8 +209,26 @@ class Predictor:
         Raises:
             KernwerkError: If the model is a classifier, or its checkpoint has no calibration.
         """
+        if self.shape.classification:
+            raise KernwerkError("This model predicts classes, so it has no intervals. Use predict_set.")
         _, lower, upper = self._scores_and_bounds(rows, level)
         return (lower[:, 0], upper[:, 0]) if self.shape.n_outputs == 1 else (lower, upper)
+
+    def predict_set(self, rows: Any, level: float = 0.9) -> np.ndarray:
+        """Compute a classifier's conformal prediction sets.
+
+        Args:
+            rows: The n samples, as in `predict`.
+            level: The fraction of the rows whose set should hold their class. Between 0 and 1.
+
+        Returns:
+            A boolean array of shape (n, classes), in the order of `shape.outputs`. No set is empty.
+
+        Raises:
+            KernwerkError: If the model is not a classifier, or its checkpoint has no calibration.
+        """
+        probabilities = torch.from_numpy(self.probabilities(rows))
+        return self._interval_calibration(level).sets(probabilities, level).numpy()
 
     def scores(self, rows: Any) -> np.ndarray:
         """Compute the model's outputs in the targets' units, with the offset.
@@ -214,6 +279,83 @@ class Predictor:
         outside = pd.DataFrame(((inputs < low - margin) | (inputs > high + margin)).numpy())
         outside.columns = self.shape.columns
         return outside.loc[:, outside.columns.isin(self.columns)]
+
+    def adapt(self, rows: Any, targets: Any = None) -> Self:
+        """Correct the predictions for a new site from a few of its labelled rows, and recalibrate on those.
+
+        A regression gets a `Correction`. A classifier's probabilities are shifted. A later call builds on
+        this one, so give it other rows.
+
+        Args:
+            rows: The labelled samples, as in `predict`. They should be spread over the new site at random.
+            targets: Their targets, shaped as the result of `predict`. By default the table's target columns.
+
+        Returns:
+            The predictor itself.
+
+        Raises:
+            KernwerkError: If the targets are not found, or a numeric one has fewer than 3 values.
+        """
+        return self._adapt(self._labelled(rows, targets, {}))
+
+    def _adapt(self, rows: LabelledRows) -> Self:
+        known = labelled_rows(rows.targets)
+        rows = LabelledRows(*(None if part is None else part[known] for part in vars(rows).values()))  # type: ignore[arg-type]
+        if not self.shape.classification:
+            self._checkpoint = self._checkpoint | adapted_regression(
+                self._checkpoint, self._offset.value, rows
+            )
+            return self
+        self._check_calibration()
+        scores = torch.from_numpy(self._to_original_units(rows.outputs))
+        changes = adapted_classifier(self._checkpoint, self._calibration, scores, rows.targets)
+        self._checkpoint = self._checkpoint | changes
+        self._calibration = Calibration(changes["calibration"]["slopes"], changes["calibration"]["shift"])
+        return self
+
+    def calibrate(self, rows: Any, targets: Any, held_out: Any, groups: Any = None) -> Self:
+        """Calibrate the intervals, or a classifier's sets, on the predictions of your own cross-validation.
+
+        Args:
+            rows: The n training samples, as in `predict`.
+            targets: Their targets, shaped as the result of `predict`.
+            held_out: (n, outputs): each row's scores, or for classes its probabilities, from a fit without
+                it. NaN where it was never held out.
+            groups: (n,) integers, if whole groups were held out.
+
+        Returns:
+            The predictor itself.
+        """
+        found, held_out = self._labelled(rows, targets, {}), torch.tensor(np.asarray(held_out, float))
+        if held_out.shape != found.outputs.shape:
+            raise KernwerkError(
+                f"held_out has shape {tuple(held_out.shape)}, not {tuple(found.outputs.shape)}."
+            )
+        standardised = replace(found, outputs=self._targets.apply(held_out, torch.float64))
+        self._checkpoint = {key: v for key, v in self._checkpoint.items() if key != "adapted_intervals"}
+        self._checkpoint["intervals"] = held_out_intervals(standardised, groups)
+        if self.shape.classification:
+            self._checkpoint.setdefault("output_sample", representative(found.outputs))
+        return self
+
+    def _labelled(self, rows: Any, targets: Any, how: Mapping[str, Any]) -> LabelledRows:
+        if targets is None:
+            names = target_columns(self._checkpoint, self.shape)
+            if isinstance(rows, str | os.PathLike) and self.images is None:
+                rows = self._rows.read(os.fspath(rows), how, names)
+            if not (names and hasattr(rows, "columns")):
+                raise KernwerkError("These rows have no column of targets. Call adapt(rows, targets).")
+            targets = targets_in(rows, names, self.encoding)
+        is_flat, width = len(self.shape.inputs) == 1, self.shape.n_outputs
+
+        def columns(inputs: Tensor) -> Tensor:
+            standardised = [self._inputs.apply(inputs, self._dtype)] * is_flat
+            return torch.cat([self._outputs(inputs).cpu(), *standardised], 1)
+
+        found = self._rows.map(columns, rows)
+        values = encoded_targets(targets, self.shape, len(found))
+        values = values if self.shape.classification else self._targets.apply(values, torch.float64)
+        return LabelledRows(found[:, width:] if is_flat else None, found[:, :width], values)
 
     def set_target_mean(self, mean: float | Sequence[float], rows: Any = None) -> Self:
         """Move the predictions to a known mean, as after a shift.
@@ -270,7 +412,7 @@ class Predictor:
             warnings.warn(message, KernwerkWarning, stacklevel=2)
         calibration = self._calibration if probabilities else None
         parts = self._dtype, self._inputs, self._targets, self._offset.value, calibration
-        return ScaledModel(self.model, *parts).to(self.device).eval().requires_grad_(False)
+        return ScaledModel(self._corrected, *parts).to(self.device).eval().requires_grad_(False)
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write the checkpoint, with the current offset.
@@ -304,15 +446,19 @@ class Predictor:
             )
             warnings.warn(message, KernwerkWarning, stacklevel=3)
 
-    def _interval_calibration(self) -> IntervalCalibration:
-        if self.shape.classification:
-            raise KernwerkError("This model predicts classes, so it has no intervals. Use its probabilities.")
+    def _interval_calibration(self, level: float) -> IntervalCalibration:
+        """That of the labelled rows, if they are enough for the level."""
+        check_level("level", level)
+        if "adapted_intervals" in self._checkpoint:
+            adapted = IntervalCalibration.from_state_dict(self._checkpoint["adapted_intervals"])
+            if adapted._has_rows_for(level) or "intervals" not in self._checkpoint:
+                return adapted
         if "intervals" not in self._checkpoint:
             raise KernwerkError(
                 "This checkpoint holds no calibration for intervals. Repeat its train command with "
                 "resume=true to add one, or fit the model again."
             )
-        if self._checkpoint["intervals"]["rows"] == "train":
+        if self._checkpoint["intervals"]["rows"] == "train" and not self.shape.classification:
             message = (
                 "The intervals were calibrated on the training rows, and may be too narrow. "
                 "Train with solver.validation_fraction=0.2."
@@ -322,8 +468,7 @@ class Predictor:
 
     def _scores_and_bounds(self, rows: Any, level: float) -> tuple[np.ndarray, ...]:
         """The scores, the lower and the upper bounds, each (n, outputs). The model runs only once."""
-        check_level("level", level)
-        bounded = partial(self._with_bounds, self._interval_calibration(), level)
+        bounded = partial(self._with_bounds, self._interval_calibration(level), level)
         return tuple(part.numpy() for part in self._rows.map(bounded, rows).unbind(1))
 
     def _with_bounds(self, calibration: IntervalCalibration, level: float, inputs: Tensor) -> Tensor:
@@ -347,7 +492,7 @@ class Predictor:
         return self._rows.map(self._outputs, rows)
 
     def _outputs(self, inputs: Tensor) -> Tensor:
-        outputs = outputs_of(self.model, self._inputs.apply(inputs, self._dtype), self.device).double()
+        outputs = outputs_of(self._corrected, self._inputs.apply(inputs, self._dtype), self.device).double()
         if not outputs.isfinite().all():
             raise KernwerkError("The model gave NaN or infinity. Check the rows for extreme values.")
         return outputs

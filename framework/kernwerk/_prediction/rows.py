@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,14 +46,15 @@ class RowReader:
     def columns(self) -> tuple[str, ...] | None:
         return self.shape.columns if self.encoding is None else self.encoding.columns
 
-    def read(self, path: str | Path, how: Mapping[str, Any]) -> pd.DataFrame:
+    def read(self, path: str | Path, how: Mapping[str, Any], targets: Sequence[str] = ()) -> pd.DataFrame:
+        """The `targets` are read by the record too, where other columns stay as they were written."""
         from kernwerk._tables.assembly import read
 
         if self.columns is None:
             raise KernwerkError("This model takes images or arrays, and no table. Give predict an array.")
         encoding = self.encoding or Encoding(())
         options = checked(Reading(**{**how, "missing": [how.get("missing"), *encoding.missing]}))
-        inputs = dict.fromkeys(self.columns, ()) | levels_of(encoding)
+        inputs = dict.fromkeys([*self.columns, *targets], ()) | levels_of(encoding)
         return read(Path(path).expanduser(), options, encoding.categorical, encoding.habits, inputs)
 
     def map(self, function: Callable[[Tensor], Tensor], rows: Any) -> Tensor:

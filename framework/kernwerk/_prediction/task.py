@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import json
 import os
 import warnings
 from dataclasses import fields
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from kernwerk._data.image_files import find_images
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
+from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._prediction.intervals import check_level
+from kernwerk._prediction.labels import encoded_targets, target_columns, targets_in
 from kernwerk._prediction.loading import load
 from kernwerk._prediction.predictor import Predictor
 from kernwerk._prediction.rows import EncodedRows
 from kernwerk._storage.folder import CHECKPOINT, final_folder
 from kernwerk._storage.spreadsheet import write_csv
-from kernwerk._tables import Reading, find_columns, numeric_columns
+from kernwerk._tables import Reading, find_columns
 from kernwerk.report import Table
 
 if TYPE_CHECKING:
@@ -30,6 +35,7 @@ if TYPE_CHECKING:
 
 PREDICTIONS = "predictions.csv"
 _OUTSIDE = "outside_training_range"
+_SET = "prediction_set"
 _COVERAGE = "predict/coverage"
 # Enough examples for a one-line message.
 _MAX_LISTED = 3
@@ -40,10 +46,11 @@ class Predict(Task):
 
     Args:
         run: A run folder, or a checkpoint file.
-        data: `path`, the table or the images, and any fields of `Reading`.
+        data: `path`, the table or the images; `labelled`, a table of labelled rows from the same site, to
+            which the model is first adapted; and any fields of `Reading`.
         device: Where the model runs: "auto", "cpu", "cuda" or "cuda:N".
         trust: Whether to import and call the stored config's `_target_`s, which can run any code.
-        interval: The level of a regression's prediction intervals, such as 0.9, or None for no intervals.
+        interval: The level, such as 0.9, of a regression's prediction intervals or a classifier's sets.
         at: If the targets are points on a curve, the coordinates at which to predict in place of theirs.
     """
 
@@ -65,37 +72,61 @@ class Predict(Task):
             check_level("interval", interval)
         settings = dict(data)
         self._run, self._path = Path(run).expanduser(), settings.pop("path")
+        self._labelled = settings.pop("labelled", None)
         self._device, self._trust, self._level = device, trust, interval
         if self._path in ("???", None):
             raise KernwerkError(
                 "predict needs data.path=FILE, a table with the model's columns, or a folder of images."
             )
         for key in settings:
-            check_choice("data setting", key, [field.name for field in fields(Reading)])
+            check_choice("data setting", key, ["labelled", *(field.name for field in fields(Reading))])
         self._reading = settings
 
     def run(self, run: Run) -> Result:
         if ((folder := final_folder(run.folder)) / CHECKPOINT).exists():
             raise KernwerkError(f"{folder} holds a model, which would be lost. Choose another out=.")
         predictor = load(self._run, device=self._device, trust=self._trust)
+        adapted, notes = self._adapt(predictor) if self._labelled is not None else ({}, [])
         if self._level is not None:  # Before the file is read, which may take long.
-            predictor._interval_calibration()
+            predictor._interval_calibration(self._level)
         frame, added, metrics = (self._predict_table if predictor.images is None else self._predict_images)(
             predictor
         )
         write_csv(
             frame.assign(**{_unique_name(k, frame): v for k, v in added.items()}), run.folder / PREDICTIONS
         )
-        notes = [f"Predictions: {run.folder / PREDICTIONS}"]
         if self._level is not None and (coverage := _coverage(predictor, frame, added)):
             metrics |= coverage
-            notes.insert(0, _describe_coverage(coverage, self._level))
+            notes.append(_describe_coverage(coverage, self._level, predictor.shape.classification))
+        notes.append(f"Predictions: {run.folder / PREDICTIONS}")
         return Result(
             f"Predictions of {self._run} for {self._path}",
-            {"predict/rows": len(frame), **metrics},
-            _summary({name: values for name, values in added.items() if name != _OUTSIDE}),
+            {"predict/rows": len(frame), **metrics, **adapted},
+            _summary({name: values for name, values in added.items() if name not in (_OUTSIDE, _SET)}),
             notes=notes,
         )
+
+    def _adapt(self, predictor: Predictor) -> tuple[dict[str, float], list[str]]:
+        """The metrics and the notes."""
+        if predictor.images is not None:
+            raise KernwerkError(
+                "data.labelled takes a table. For images, call adapt(files, labels) in Python."
+            )
+        try:
+            predictor._adapt(predictor._labelled(str(self._labelled), None, self._reading))
+        except KernwerkError as error:
+            named = str(error).startswith(str(Path(str(self._labelled)).expanduser()))
+            raise KernwerkError(f"{self._labelled}: " * (not named) + str(error)) from error
+        found = predictor._checkpoint["adaptation"]
+        metrics, note = {"adapt/rows": found["rows"]}, f"Adapted to {found['rows']:,} labelled rows."
+        if "error_after" in found:
+            before, after = (
+                (found[key] * predictor._targets.scale.square()).mean().item()
+                for key in ("error_before", "error_after")
+            )
+            metrics |= {"adapt/mse_before": before, "adapt/mse_after": after}
+            note += f" Their mean squared error goes from {before:.4g} to {after:.4g}, each left out in turn."
+        return metrics, [note]
 
     def _columns(self, predictor: Predictor, rows: EncodedRows | list[str]) -> dict[str, np.ndarray]:
         if self._at is None:
@@ -136,7 +167,7 @@ def _prediction_columns(
 ) -> dict[str, np.ndarray]:
     """The columns to add, with the predictions last. The model runs only once."""
     outputs = predictor.shape.outputs
-    if level is not None:
+    if level is not None and not predictor.shape.classification:
         scores, *bounds = predictor._scores_and_bounds(rows, level)
         return {
             f"{side}_{name}": values[:, index]
@@ -154,32 +185,48 @@ def _prediction_columns(
         warnings.warn(str(error), KernwerkWarning, stacklevel=2)
         return {"predicted_class": predictor.predict(rows)}
     per_class = {f"probability_{name}": values for name, values in zip(outputs, probabilities.T, strict=True)}
+    if level is not None:
+        sets = predictor._interval_calibration(level).sets(torch.from_numpy(probabilities), level).numpy()
+        per_class[_SET] = np.array(
+            [json.dumps([*compress(outputs, own)], ensure_ascii=False) for own in sets]
+        )
     return {**per_class, "predicted_class": np.asarray(outputs)[probabilities.argmax(1)]}
 
 
 def _coverage(predictor: Predictor, frame: pd.DataFrame, added: dict[str, np.ndarray]) -> dict[str, float]:
     """For each target that the file has, the share of its values inside their intervals; and their mean."""
-    shares = {}
-    for name in map(str, predictor.shape.outputs):
+    shares, shape = {}, predictor.shape
+    for name in target_columns(predictor._checkpoint, shape):
         try:
             find_columns(frame, [name])
         except KernwerkError:
             continue
         try:
-            values = numeric_columns(frame, [name], allow_missing=True).numpy()[:, 0]
+            cells = targets_in(frame, [name], predictor.encoding)
+            values = encoded_targets(
+                cells, shape if shape.classification else Shape((), (name,)), len(frame)
+            ).numpy()
         except KernwerkError as error:
             warnings.warn(f"The coverage of {name!r} is not known. {error}", KernwerkWarning, stacklevel=2)
             continue
-        if known := np.isfinite(values).sum():
+        if shape.classification:
+            known = values >= 0
+            inside = [shape.outputs[v] in json.loads(own) for v, own in zip(values, added[_SET], strict=True)]
+        else:
+            known = np.isfinite(values := values[:, 0])
             inside = (added[f"lower_{name}"] <= values) & (values <= added[f"upper_{name}"])
-            shares[f"{_COVERAGE}/{name}"] = float(inside.sum() / known)
+        if known.any():
+            shares[f"{_COVERAGE}/{name}"] = float(np.asarray(inside)[known].mean())
     if not shares:
         return {}
-    return {_COVERAGE: float(np.mean([*shares.values()]))} | (shares if predictor.shape.n_outputs > 1 else {})
+    return {_COVERAGE: float(np.mean([*shares.values()]))} | (
+        shares if shape.n_outputs > 1 and not shape.classification else {}
+    )
 
 
-def _describe_coverage(coverage: dict[str, float], level: float) -> str:
-    text = f"The {100 * level:.10g}% intervals cover {coverage[_COVERAGE]:.1%} of the file's targets"
+def _describe_coverage(coverage: dict[str, float], level: float, classes: bool) -> str:
+    kind = "sets" if classes else "intervals"
+    text = f"The {100 * level:.10g}% {kind} cover {coverage[_COVERAGE]:.1%} of the file's targets"
     if len(coverage) <= 2:
         return f"{text}."
     worst = min(list(coverage)[1:], key=coverage.__getitem__)

@@ -1,4 +1,4 @@
-"""Chooses the samples on which a classifier's probabilities are calibrated."""
+"""Chooses the samples on which a classifier's probabilities and prediction sets are calibrated."""
 
 from dataclasses import asdict
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from kernwerk._data.reading import SINGLE_PROCESS
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._prediction.calibration import Calibration
+from kernwerk._prediction.intervals import set_calibration
 from kernwerk._prediction.predictor import Predictor
 from kernwerk._training.evaluation import scores_of
 from kernwerk._training.preparation import PreparedData
@@ -24,4 +25,9 @@ def calibration_for(
     trusted, split = name != "train" or small, data.splits[name]
     # A shift can change a label, and test samples must not affect the metrics measured on them.
     scores, allow_shift = scores_of(predictor, split, ranks), trusted and name != "source"
-    return {**asdict(Calibration.of(scores, split.targets, allow_shift)), "rows": name, "trusted": trusted}
+    calibration = Calibration.of(scores, split.targets, allow_shift)
+    sets = set_calibration(calibration.logits(scores).softmax(1), split.targets.cpu())
+    return {
+        "calibration": {**asdict(calibration), "rows": name, "trusted": trusted},
+        "intervals": {**sets.state_dict(), "rows": name},
+    }

@@ -145,7 +145,7 @@ def fit_prepared(
     predictor = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
     if data.shape.classification:
         content["output_sample"] = representative(outputs.cpu())
-        content["calibration"] = run.ranks.first(calibration_for(predictor(), data, run.ranks))
+        content |= run.ranks.first(calibration_for(predictor(), data, run.ranks))
     elif intervals:
         content["intervals"] = intervals_for(predictor(), data, solver, trained.in_memory, run.ranks)
     return predictor(), content
@@ -156,6 +156,7 @@ def _checkpoint_metadata(data: PreparedData, run: Run) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "encoding": None if data.encoding is None else encoding_to_dict(data.encoding),
+        "target_columns": data.target_columns,
         "range": data.input_range(run.ranks) if data.shape.columns else None,
         **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype, data.images),
         "config": run.config,

@@ -1,6 +1,7 @@
 """Keeps a `Trainer` from changing the process's output, signal handlers and torch flags."""
 
 import logging
+import os
 import re
 import signal
 import threading
@@ -21,6 +22,8 @@ _BANNER = re.compile(
     r"|LOCAL_RANK|Using .*Mixed Precision|Detected KeyboardInterrupt|You are using a CUDA device"
     r"|Trainer was signaled to stop)"
 )
+# Lightning sets it. Until CUDA is in use, torch's optimisers then load the driver's library in every step.
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 # Mistakes in the settings, for which Lightning has no exception of its own.
 _CONFIG_ERROR = re.compile(r"\s*(Early stopping conditioned|`val_check_interval`)")
 _LOGGER_NAMES = (
@@ -67,6 +70,8 @@ def isolated_trainer(ranks: Ranks) -> Iterator[None]:
             logger.addFilter(_is_not_banner)
             stack.callback(logger.removeFilter, _is_not_banner)
         _restore_global_flags(stack)
+        if not torch.cuda.is_initialized() and (asks_nvml := os.environ.pop(_NVML_CHECK, None)):
+            stack.callback(os.environ.__setitem__, _NVML_CHECK, asks_nvml)
         try:
             yield
         except SystemExit as stop:  # Lightning turns Ctrl-C into an exit, and hides it from the caller.

@@ -53,6 +53,15 @@ class SolverModule(KernwerkModule):
     """Every rank gets whole batches, and the module shards the forward pass itself."""
 
     model: Model
+    #: Whether a logger, a callback or a scheduler may read what is logged, which costs as much as a step.
+    is_observed = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning renames the current hook some 50 times a step, and `nn.Module` would search for each.
+        if (value is None or type(value) is str) and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def __init__(
         self, problem: Problem, solver: Solver, plan: TrainingPlan, metrics: Metrics, target_scaler: Scaler
@@ -122,6 +131,9 @@ class SolverModule(KernwerkModule):
     def configure_optimizers(self) -> Any:
         if self._solver_optimization is None:
             return None
+        self.is_observed |= isinstance(
+            self._solver_optimization[1], torch.optim.lr_scheduler.ReduceLROnPlateau
+        )
         return self._optimizer_config(*self._solver_optimization, self.solver.scheduler_interval)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -179,7 +191,8 @@ class SolverModule(KernwerkModule):
         elif self.solver.batch_size is not None:
             values["train_error"] = self.evaluate_subsample().error
         self._add_to_history(values)
-        self.log_dict({name: float(value) for name, value in values.items()}, sync_dist=True)
+        if self.is_observed:
+            self.log_dict({name: float(value) for name, value in values.items()}, sync_dist=True)
 
     def on_train_end(self) -> None:
         # No offset here: it is fitted once the best model is known.
@@ -191,7 +204,8 @@ class SolverModule(KernwerkModule):
             self._validation = None
         else:
             self._add_to_history(metrics)
-        self.log_dict(metrics, prog_bar=True, sync_dist=True)
+        if self.is_observed:
+            self.log_dict(metrics, prog_bar=True, sync_dist=True)
 
     def _add_to_history(self, values: dict[str, float]) -> None:
         if not self.history or self.history[-1]["epoch"] != self.epochs_done:

@@ -34,6 +34,7 @@ class PreparedData:
     dtype: torch.dtype
     encoding: Encoding | None = None
     images: ImagePreprocessing | None = None
+    target_columns: tuple[str, ...] = ()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -127,6 +128,7 @@ def prepare(
         dtype,
         data.encoding,
         data.images,
+        data.target_columns,
     )
 
 

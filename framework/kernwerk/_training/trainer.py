@@ -63,6 +63,7 @@ def make_trainer(options: TrainerOptions, module: SolverModule, builtin: list[Ca
         "default_root_dir": run.folder,
     }
     plan = module.plan
+    module.is_observed = bool(loggers or callbacks or keys.get("enable_progress_bar"))
     # Lightning refuses to resume beyond its last epoch, and a run that is past its limit is simply done.
     epochs = max(math.ceil(plan.steps / plan.steps_per_epoch), module.position[0])
     fixed: dict[str, Any] = {

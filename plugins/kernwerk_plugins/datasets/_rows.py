@@ -36,6 +36,8 @@ class TableRows:
         notes: What was inferred or left out, for the report.
         dates: (own,), the first column of dates, if there is one and no test file; or None.
         weights: (own,), what each row counts for in training; or None.
+        unlabelled: The feature columns of a test file that has no targets, whose rows are then not in
+            `frame`; or None.
     """
 
     frame: pd.DataFrame
@@ -51,6 +53,7 @@ class TableRows:
     notes: list[str]
     dates: np.ndarray | None
     weights: Tensor | None = None
+    unlabelled: pd.DataFrame | None = None
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
         """Split and encode the rows. The encoding is fitted to the training rows alone.
@@ -80,7 +83,8 @@ class TableRows:
             return Split(encoding.apply(self.frame.iloc[numbers.numpy()], warn), self.values[numbers])
 
         shape = Shape((len(encoding.names),), self.outputs, self.classification, encoding.names)
-        return Data(shape, own, split(source, warn=False), split(target, warn=True), encoding=encoding)
+        tests = split(source, warn=False), split(target, warn=True)
+        return Data(shape, own, *tests, encoding=encoding, target_columns=tuple(self.target_columns))
 
     def describe(self, encoding: Encoding) -> Iterator[str]:
         """Describe how the columns were encoded.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import torch
 
 from kernwerk import Data, Dataset, KernwerkError, Reading, Split, check_choice, find_columns, numeric_columns
@@ -84,6 +85,11 @@ class Table(Reading, Dataset):
 
     def load(self, seed: int) -> Data:
         rows = self.rows()
+        if rows.unlabelled is not None:
+            raise KernwerkError(
+                f"{self.test_path} has no values of {', '.join(map(repr, rows.target_columns))}, so it is no "
+                "test set. Add them, or give it to predict. compare shows how far its rows moved."
+            )
         numbers = torch.arange(rows.own)
         train, source = Split(numbers, numbers).hold_out(self.holdout, seed)
         shifted = torch.arange(rows.own, len(rows.frame)) if self.test_path is not None else None
@@ -95,7 +101,8 @@ class Table(Reading, Dataset):
         """Read the table without splitting or encoding it.
 
         Returns:
-            The usable rows of the file, followed by those of the test file.
+            The usable rows of the file, followed by those of the test file. A test file without targets is
+                kept apart, as `unlabelled`.
         """
         import pandas as pd
 
@@ -122,28 +129,45 @@ class Table(Reading, Dataset):
             groups, labels = groups_of(frame[group][kept], self.period) if group else (None, [])
         notes = [*frame.attrs.get("notes", ()), *_logged([targets.describe(self.task)])]
         unused = frame.columns.difference([*columns, *targets.columns])
-        dated = frame.select_dtypes(["datetime", "datetimetz"]) if self.test_path is None else frame[[]]
+        dated = frame.select_dtypes(["datetime", "datetimetz"])
         dates = dated.iloc[kept, 0].to_numpy("datetime64[s]") if len(dated.columns) else None
         frame, values = frame.loc[kept, columns] if not kept.all() else frame[columns], values[kept]
-        own = len(frame)
+        own, unlabelled = len(frame), None
         if self.test_path is not None:
             as_text = [*categorical, *targets.text_columns, *unused]
             other = self.read(self.test_path, as_text, frame.attrs["habits"])
+            notes += other.attrs.get("notes", ())
             with _errors_prefixed_with(self.test_path):
-                more = targets.encode(other)
-                kept = usable_rows(self.test_path, more, targets, None)
-                notes += other.attrs.get("notes", ())
+                more = targets.encode(other) if _has_values(other, targets.columns) else None
+                kept = (
+                    np.ones(len(other), bool)
+                    if more is None
+                    else usable_rows(self.test_path, more, targets, None)
+                )
                 other = other[find_columns(other, columns)].set_axis(columns, axis=1)
                 other = _match_dtypes(frame, other, categorical)
-            both = pd.concat([_match_dtypes(frame, frame, categorical), other[kept]])
-            both.attrs = frame.attrs
-            frame, values = both, torch.cat([values, more[kept]])
+            if more is None:
+                unlabelled = other
+            else:
+                both = pd.concat([_match_dtypes(frame, frame, categorical), other[kept]])
+                both.attrs = frame.attrs
+                frame, values, dates = both, torch.cat([values, more[kept]]), None
         # Codes for single columns travel in the frame's record.
         given = self.missing if isinstance(self.missing, list | tuple) else [self.missing]
         codes = [code for code in given if isinstance(code, str | int | float) and str(code)[:1] != "{"]
         about_targets = targets.columns, targets.outputs, targets.classes
         about_columns = categorical, codes, notes, dates
-        return TableRows(frame, own, values, *about_targets, groups, labels, *about_columns, weights)
+        return TableRows(
+            frame, own, values, *about_targets, groups, labels, *about_columns, weights, unlabelled
+        )
+
+
+def _has_values(frame: pd.DataFrame, names: list[str]) -> bool:
+    for name in names:
+        with suppress(KernwerkError):
+            if frame[find_columns(frame, [name])[0]].notna().any():
+                return True
+    return False
 
 
 def _weights(frame: pd.DataFrame, column: str) -> torch.Tensor:

@@ -1,5 +1,6 @@
-"""Means over groups, paired intervals, and dependence between residuals and features."""
+"""Means over groups, paired intervals, a two-sample test, and dependence between residuals and features."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,19 +31,24 @@ class Interval(NamedTuple):
 
 def mean_over_groups(values: np.ndarray, groups: np.ndarray) -> float:
     """The mean of the groups' means, so that each group counts equally."""
-    return float(values @ _weights(groups))
+    return float(values @ group_weights(groups))
 
 
-def paired_interval(first: np.ndarray, second: np.ndarray, groups: np.ndarray) -> Interval:
+def paired_interval(
+    first: np.ndarray, second: np.ndarray, groups: np.ndarray, is_random: bool = False
+) -> Interval:
     """A confidence interval for the mean over groups of first − second, which are (seeds, rows) errors.
 
     Errors of neighbouring rows are correlated, so the independent units are blocks of consecutive rows. The
     k-th blocks of all groups form one unit, because sites may share their weather. With many groups,
     neighbouring groups may be correlated too, so sets of groups are also tried as units, and the wider
-    interval is used. The variance over seeds is added, with Welch's degrees of freedom.
+    interval is used. The variance over seeds is added, with Welch's degrees of freedom. If the first
+    `is_random` and has one seed, it is taken to vary as the second does.
     """
-    weights, differences = _weights(groups), first.mean(0) - second.mean(0)
+    weights, differences = group_weights(groups), first.mean(0) - second.mean(0)
     value, by_seed = float(differences @ weights), (first @ weights) - (second @ weights)
+    if is_random and len(first) == 1:
+        by_seed = by_seed * np.sqrt(1 + len(second))
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     order, place = np.argsort(group, kind="stable"), np.empty(len(group), dtype=int)
     place[order] = np.concatenate([np.arange(size) for size in sizes])
@@ -57,7 +63,7 @@ def paired_interval(first: np.ndarray, second: np.ndarray, groups: np.ndarray) -
 
 def _block_count(values: np.ndarray, rows: float) -> int:
     """Choose blocks that are several times as long as the AR(1) correlation time."""
-    autocorrelation = np.clip(values[1:] @ values[:-1] / (values @ values or 1), 0, 0.999)
+    autocorrelation = np.clip(np.vdot(values[1:], values[:-1]) / (np.vdot(values, values) or 1), 0, 0.999)
     return int(
         np.clip(
             rows * (1 - autocorrelation) / (1 + autocorrelation) / _CORRELATION_TIMES_PER_BLOCK,
@@ -80,6 +86,30 @@ def _half_width(sums: np.ndarray, by_seed: np.ndarray) -> float:
     return float(t.ppf((1 + LEVEL) / 2, welch_df) * np.sqrt(variance))
 
 
+def two_sample_test(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> tuple[float, float]:
+    """The maximum mean discrepancy of two samples' kernel features, and a p-value for autocorrelated rows.
+
+    Each sample is a list of (rows, features) stretches in time order. The variance of its mean comes from
+    the means of blocks within each stretch. The squared discrepancy over that is taken as F with one degree
+    of freedom, which has the heaviest tail that it can have (Székely and Bakirov 2003).
+    """
+    from scipy.stats import f
+
+    means, parts = [], []
+    for sample in (first, second):
+        total = sum(map(len, sample))
+        means.append(sum(each.sum(0) for each in sample) / total)
+        for each in (each - each.mean(0) for each in sample if len(each) > 1):
+            count = min(_block_count(each, len(each)), len(each))
+            sums = np.stack([block.sum(0) for block in np.array_split(each, count)]) / total
+            parts.append((np.square(sums).sum() * count / (count - 1), count - 1))
+    squared, variance = float(np.square(means[0] - means[1]).sum()), sum(part for part, _ in parts)
+    if variance <= 1e-12 * squared or squared < 1e-20:  # The column is constant within each stretch.
+        return squared**0.5, float(squared < 1e-20 or not parts)
+    welch_df = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
+    return max(squared - variance, 0) ** 0.5, float(f.sf(squared / variance, 1, welch_df))
+
+
 def dependence(feature: np.ndarray, residuals: np.ndarray) -> tuple[float, float]:
     """HSIC normalised to [0, 1], and a p-value that allows for autocorrelation."""
     x, y = (
@@ -92,6 +122,6 @@ def dependence(feature: np.ndarray, residuals: np.ndarray) -> tuple[float, float
     return (max(test.statistic, 0) / own if own > 0 else 0.0), test.p_value
 
 
-def _weights(groups: np.ndarray) -> np.ndarray:
+def group_weights(groups: np.ndarray) -> np.ndarray:
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     return 1 / (len(sizes) * sizes[group])

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from kernwerk import (
     KernwerkWarning,
     Loss,
     ModelFactory,
+    Predictor,
     Result,
     Run,
     Solver,
@@ -22,30 +24,39 @@ from kernwerk import (
 )
 from kernwerk.report import Note
 from kernwerk_plugins.datasets import Table, TableRows
+from kernwerk_plugins.shift._compare.fits import STORED_FITS, FitPool
 from kernwerk_plugins.shift._compare.folds import FoldPlan, make_plan
-from kernwerk_plugins.shift._compare.methods import TUNING_BUDGET, baselines, loss_methods, name_of, uses_hsic
-from kernwerk_plugins.shift._compare.trials import ComparisonRunner, row_errors
-from kernwerk_plugins.shift._diagnosis import report, verdict
-from kernwerk_plugins.shift._diagnosis.findings import (
-    Finding,
-    comparison_table,
-    dependence_table,
-    findings_of,
-    held_out_rows,
+from kernwerk_plugins.shift._compare.methods import (
+    TUNING_BUDGET,
+    Method,
+    baselines,
+    loss_methods,
+    name_of,
+    uses_hsic,
+    with_weights,
 )
-from kernwerk_plugins.shift._statistics import mean_over_groups
+from kernwerk_plugins.shift._compare.outcome import MethodOutcome
+from kernwerk_plugins.shift._compare.stacking import stacked
+from kernwerk_plugins.shift._compare.trials import Trials
+from kernwerk_plugins.shift._diagnosis import report, verdict
+from kernwerk_plugins.shift._diagnosis.choice import helped, recommended
+from kernwerk_plugins.shift._diagnosis.coverage import calibrate
+from kernwerk_plugins.shift._diagnosis.diagnosis import TABLES, Diagnosis
+from kernwerk_plugins.shift._diagnosis.evidence import Evidence
+from kernwerk_plugins.shift._diagnosis.findings import findings_of, held_out_rows
+from kernwerk_plugins.shift._diagnosis.unlabelled import NewRows, grouped_by_likeness, importance_weights
 
-Baseline = Literal["ridge", "anchor", "boosting"]
+Baseline = Literal["ridge", "anchor", "boosting", "kernel"]
 
 # Round guesses: more values suggest a column of identifiers, and fewer rows a mistyped group.
 _MAX_GROUPS, _FEW_ROWS = 1000, 10
 
 
 class Compare(Task):
-    """Hold out each group of a table in turn, say whether HSIC helped, and keep the best model."""
+    """Hold out a table's groups in turn, say what helped and why the error rose, and keep the best model."""
 
     divisible = True
-    written_files = ("comparison.csv", "dependence.csv")
+    written_files = (*(f"{name}.csv" for name in (*TABLES, "weights")), STORED_FITS)
 
     def __init__(
         self,
@@ -55,10 +66,11 @@ class Compare(Task):
         trainer: dict[str, Any],
         loss: Loss | None = None,
         losses: Sequence[Loss] | None = None,
-        baselines: Sequence[Baseline] = ("ridge", "anchor", "boosting"),
+        baselines: Sequence[Baseline] = ("ridge", "anchor", "boosting", "kernel"),
         seeds: int = 3,
         max_folds: int = 12,
         max_rows: int = 20_000,
+        stack: bool = True,
     ) -> None:
         if not isinstance(data, Table):
             raise KernwerkError("compare takes a table. Leave data= out, and give data.path=FILE.")
@@ -67,6 +79,8 @@ class Compare(Task):
                 "compare needs a shift to test: data.group=COLUMN, such as a season, site or date, or "
                 "data.test_path=FILE."
             )
+        if data.weight is not None:
+            raise KernwerkError("compare takes no data.weight, as not all its methods can. Leave it out.")
         if loss is not None and uses_hsic(loss):
             raise KernwerkError(
                 "In compare, loss is the control. List the losses to try as losses=[hsic,mae]."
@@ -78,59 +92,66 @@ class Compare(Task):
         ):
             if value < least:
                 raise KernwerkError(f"{name} is {value}, but must be at least {least}.")
-        self._table, self._trainer, self._baselines = data, trainer, baselines
+        self._table, self._trainer, self._baselines, self._stack = data, trainer, baselines, stack
         self._seeds, self._max_folds, self._max_rows = seeds, max_folds, max_rows
 
     def run(self, run: Run) -> Result:
+        rows = self._rows()
+        groups = None if rows.groups is None else rows.groups.numpy()
+        plan = make_plan(groups, rows.group_labels, rows.own, len(rows.frame), self._max_folds, run.seed)
+        _warn_of_small_groups(plan)
+        pool = FitPool(rows, plan, run, self._one_device(run), self._max_rows)
+        trials = Trials(rows, plan, pool, run.seed)
+        outcomes = trials.outcomes(self._methods(rows, plan, run), self._seeds)
+        if self._stack and (stack := stacked(outcomes, rows, plan)):
+            outcomes.append(stack)
+        findings = findings_of(outcomes, rows, plan)
+        choice = findings[
+            run.ranks.first(findings.index(recommended(findings, plan.groups[held_out_rows(rows, plan)])))
+        ]
+        weights = None if rows.unlabelled is None else importance_weights(rows)
+        predictor = _refitted(pool, choice.outcome, weights)
+        assert predictor.encoding is not None
+        evidence, new_rows = Evidence(rows, plan, choice.outcome, predictor.encoding, run.seed), None
+        if weights is not None:
+            outside = predictor.outside_range(rows.unlabelled).any(axis=1)
+            new_rows = NewRows(len(outside), int(outside.sum()), weights)
+        found = Diagnosis.of(
+            findings, choice, evidence, partial(trials.predictions, choice.outcome), new_rows
+        )
+        run.progress(pool.fits, pool.fits, "done")
+        if run.ranks.index == 0:
+            calibrate(predictor, evidence)
+            _store(predictor, found, rows, run)
+            pool.forget()
+        metrics = found.metrics() | {"compare/fits": pool.fits}
+        if tried := [each for each in findings if each.outcome.method.uses_hsic]:
+            metrics["compare/hsic_helped"] = int(any(helped(each, findings[0]) for each in tried))
+        method = [self._protocol(plan, run), *rows.notes, *rows.describe(predictor.encoding)]
+        return Result(
+            f"Will a model of {', '.join(rows.target_columns)} hold up?",
+            metrics,
+            report.summary(findings, found.unit),
+            [*report.blocks(found), *map(Note, method)],
+            verdict.paragraphs(found, len(rows.frame)),
+        )
+
+    def _rows(self) -> TableRows:
         rows = self._table.rows()
         if len(rows.group_labels) > min(_MAX_GROUPS, rows.own / 2):
             raise KernwerkError(
                 f"{self._table.group!r} has {len(rows.group_labels):,} values in {rows.own:,} rows, so it is "
                 f"no column of groups (at most {_MAX_GROUPS:,}). Choose a season or site, or bin its values."
             )
-        groups = None if rows.groups is None else rows.groups.numpy()
-        plan = make_plan(groups, rows.group_labels, rows.own, len(rows.frame), self._max_folds, run.seed)
-        _warn_of_small_groups(plan)
+        return grouped_by_likeness(rows) if rows.groups is None and rows.unlabelled is not None else rows
+
+    def _methods(self, rows: TableRows, plan: FoldPlan, run: Run) -> list[Method]:
         # Groups are of use in training only where at least two are left.
         grouped = min(len(np.unique(plan.groups[fold.train])) for fold in plan.outer) > 1
         size, classes = min(len(plan.outer[0].train), self._max_rows), rows.classification
-        methods = [
-            *loss_methods(run.config, classes, grouped),
-            *baselines(self._baselines, classes, grouped, size),
-        ]
-        runner = ComparisonRunner(rows, plan, run, self._one_device(run), self._max_rows)
-        findings = findings_of(runner.outcomes(methods, self._seeds), rows, plan)
-        choice = verdict.recommended(findings)
-        unit = "error rate" if classes else "mean squared error"
-        unit += " over each target's variance" * (not classes and len(rows.outputs) > 1)
-        if run.ranks.index > 0:
-            return Result("", {}, report.summary(findings, unit))
-        examined = [f for f in findings if f is choice or f is findings[0] or f.outcome.method.uses_hsic]
-        table, dependence = comparison_table(findings), dependence_table(examined, rows, plan)
-        predictor = runner.refitted(choice.outcome)
-        predictor.save(run.folder, overwrite=True)
-        write_csv(table, run.folder / "comparison.csv")
-        write_csv(dependence, run.folder / "dependence.csv")
-        test_rows = held_out_rows(rows, plan)
-        constant_errors, held_out = _constant_predictor_errors(rows, plan, test_rows), plan.groups[test_rows]
-        constant_error = mean_over_groups(constant_errors, held_out)
-        notes = [
-            *verdict.describe_hsic(findings, held_out),
-            *verdict.describe_choice(findings, choice, unit, constant_errors, held_out),
-            *verdict.describe_residuals(dependence, choice),
-            f"It has been refitted on all {len(rows.frame):,} rows with {choice.outcome.final_setting}, "
-            "and is ready for `kernwerk predict run=FOLDER data.path=FILE`.",
-        ]
-        assert predictor.encoding is not None
-        method = [self._protocol(plan, run), *rows.notes, *rows.describe(predictor.encoding)]
-        return Result(
-            f"Will a model of {', '.join(rows.target_columns)} hold up?",
-            _metrics(findings, choice)
-            | {"compare/guess_error": constant_error, "compare/fits": runner.fits + 1},
-            report.summary(findings, unit),
-            [*report.blocks(findings, choice, table, dependence, unit), *map(Note, method)],
-            notes,
-        )
+        others = baselines(self._baselines, classes, grouped, size)
+        weighted = [] if rows.unlabelled is None else with_weights(others)
+        return [*loss_methods(run.config, classes, grouped), *others, *weighted]
 
     def _one_device(self, run: Run) -> dict[str, Any]:
         """The ranks divide the fits, and each fit has one device."""
@@ -145,18 +166,18 @@ class Compare(Task):
 
     def _protocol(self, plan: FoldPlan, run: Run) -> str:
         shift = f"{self._table.test_path} was held out."
-        if self._table.test_path is None:
+        if len(plan.outer) > 1:
             how = (
                 "in turn"
                 if len(plan.outer) == len(plan.labels)
                 else f"in {len(plan.outer)} sets of neighbours"
             )
-            shift = (
-                f"The {len(plan.labels)} groups of {self._table.group} were held out {how}, and count alike."
-            )
+            by = self._table.group or "rows, by their likeness to the test file's,"
+            shift = f"The {len(plan.labels)} groups of {by} were held out {how}, and count alike."
         cut = any(len(fold.train) > self._max_rows for fold in plan.outer)
         return (
-            f"{shift} Every loss trained model={name_of(run.config['model'])} with {self._seeds} seeds. "
+            f"{shift} Every loss trained model={name_of(run.config['model'])} with one seed. The control had "
+            f"{self._seeds}, and so had each random method that beat it. "
             f"Each method chose among at most {TUNING_BUDGET} settings, from its training rows alone."
             + f" These fits used {self._max_rows:,} random training rows each." * cut
             + " An interval covers chance in the rows and the seeds, and not how another group might differ."
@@ -173,29 +194,18 @@ def _warn_of_small_groups(plan: FoldPlan) -> None:
         warnings.warn(message, KernwerkWarning, stacklevel=2)
 
 
-def _constant_predictor_errors(rows: TableRows, plan: FoldPlan, test_rows: np.ndarray) -> np.ndarray:
-    """Each row's error when the training mean, or the most common class, is always predicted."""
-    outputs, values = len(rows.outputs), rows.values.numpy()
-    predictions = np.full((len(values), outputs), np.nan)
-    for fold in plan.outer:
-        seen = values[fold.train]
-        predictions[fold.test] = (
-            np.bincount(seen, minlength=outputs) if rows.classification else np.nanmean(seen, 0)
-        )
-    return row_errors(rows, predictions[test_rows], test_rows)
+def _refitted(pool: FitPool, outcome: MethodOutcome, weights: np.ndarray | None) -> Predictor:
+    parts = outcome.parts()
+    members = pool.refitted([part[:2] for part in parts], weights if outcome.method.is_weighted else None)
+    return members[0] if len(members) == 1 else Predictor.stack(members, [part[2] for part in parts])
 
 
-def _metrics(findings: Sequence[Finding], choice: Finding) -> dict[str, float]:
-    metrics: dict[str, float] = {}
-    for name, found in [*((found.name, found) for found in findings), ("recommended", choice)]:
-        values = {
-            "error": found.error,
-            "worst_group_error": found.worst["error"],
-            "difference": found.difference.value,
-            "random_cv_error": found.random_error,
-        }
-        metrics |= {f"{name}/{key}": float(value) for key, value in values.items()}
-    tried = [found for found in findings if found.outcome.method.uses_hsic]
-    if tried:
-        metrics["compare/hsic_helped"] = int(any(verdict.helped(found, findings[0]) for found in tried))
-    return metrics
+def _store(predictor: Predictor, found: Diagnosis, rows: TableRows, run: Run) -> None:
+    import pandas as pd
+
+    for name in TABLES:
+        write_csv(getattr(found, name), run.folder / f"{name}.csv")
+    if found.new_rows is not None:
+        weights = pd.DataFrame({"data_row": rows.frame.index + 1, "weight": found.new_rows.weights})
+        write_csv(weights, run.folder / "weights.csv")
+    predictor.save(run.folder, overwrite=True)

@@ -12,8 +12,9 @@ from sklearn.preprocessing import StandardScaler
 
 from kernwerk import load
 from kernwerk_plugins.shift._compare.methods import Method
-from kernwerk_plugins.shift._compare.trials import MethodOutcome
+from kernwerk_plugins.shift._compare.outcome import MethodOutcome
 from kernwerk_plugins.shift._diagnosis import verdict
+from kernwerk_plugins.shift._diagnosis.choice import recommended
 from kernwerk_plugins.shift._diagnosis.findings import Finding
 from kernwerk_plugins.shift._statistics import Interval
 from reference.processes import output_of, started
@@ -36,10 +37,10 @@ def sites():
 def test_a_whole_comparison(kernwerk, sites):
     finished = kernwerk(QUICK, "data.group=site")
     metrics, table = finished.metrics, pd.read_csv(finished.folder / "comparison.csv")
-    methods = ["mse", "hsic", "hsic+mse", "group_dro", "ridge", "anchor", "boosting"]
+    methods = ["mse", "hsic", "hsic+mse", "group_dro", "ridge", "anchor", "boosting", "kernel", "stack"]
     assert table["method"].unique().tolist() == methods
     groups = table[table["scope"] == "group"]
-    assert groups["group"].tolist() == ["'+a", "<b>", "c"] * 7
+    assert groups["group"].tolist() == ["'+a", "<b>", "c"] * 9
     np.testing.assert_allclose(groups["bias"] ** 2 + groups["spread"] ** 2, groups["error"])
     for name, rows in groups.groupby("method"):
         assert metrics[f"{name}/error"] == pytest.approx(rows["error"].mean())
@@ -58,12 +59,12 @@ def test_a_whole_comparison(kernwerk, sites):
     assert dependence["q_value"][f"'{HOSTILE}"] < 0.05 < dependence["q_value"]["idle"]
 
     assert "HSIC did not help" in finished.out
-    assert "Recommended: boosting" in finished.out
-    assert load(finished.folder).config["model"]["_name_"] == "trees"
+    assert "Recommended: stack" in finished.out
+    assert metrics["stack/weight/kernel"] + metrics["stack/weight/boosting"] > 0.9  # The rest are linear.
     predicted = kernwerk(f"predict run={finished.folder} data.path=sites.csv interval=0.9")
     assert predicted.metrics["predict/coverage"] > 0.9  # On rows that it was fitted to.
     answers = pd.read_csv(predicted.folder / "predictions.csv").iloc[:, -1]
-    assert np.mean((answers - sites["y"]) ** 2) < metrics["boosting/random_cv_error"]
+    assert np.mean((answers - sites["y"]) ** 2) < metrics["stack/random_cv_error"]
 
     tags = []
     parser = HTMLParser()
@@ -103,11 +104,12 @@ def test_classes_against_a_test_file(kernwerk, sites):
     finished = kernwerk(QUICK, "data.test_path=new.csv losses=[mae] baselines=[ridge,anchor] seeds=1")
     table = pd.read_csv(finished.folder / "comparison.csv").query("scope == 'group'")
     assert table[["method", "rows"]].to_numpy().tolist() == [
-        [m, 120] for m in ("cross_entropy", "mae", "ridge")
+        [m, 120] for m in ("cross_entropy", "mae", "ridge", "stack")
     ]
     assert finished.metrics["recommended/error"] < 0.2 < finished.metrics["compare/guess_error"]
     assert "HSIC" not in finished.out
     assert load(finished.folder).probabilities(sites).shape == (360, 2)
+    assert load(finished.folder).predict_set(sites)[range(360), 1 * (sites["y"] == "up")].mean() > 0.85
 
 
 LINEAR = f"{QUICK} solver=least_squares losses=[] baselines=[]"
@@ -182,6 +184,6 @@ def test_the_verdict(interval, by_group, opening, choice):
         replace(control, outcome=other, error=1 + interval[0], difference=Interval(*interval)),
     ]
     assert verdict.describe_hsic(findings, None)[0].startswith(opening)
-    assert verdict.recommended(findings).name == choice
+    assert recommended(findings, None).name == choice
     findings[1] = replace(findings[1], outcome=replace(other, fallbacks=1.0))
     assert verdict.describe_hsic(findings, None)[0].startswith("HSIC did not help: its fits mostly ended")

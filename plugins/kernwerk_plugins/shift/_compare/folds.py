@@ -10,6 +10,8 @@ from kernwerk import KernwerkError
 _MIN_TRAINING_ROWS = 10
 # Each fold costs a fit for every method, so those that only inform or tune are few.
 _MAX_RANDOM_FOLDS, _MAX_INNER_FOLDS = 4, 4
+# Random folds stop at so many held-out rows, which give the error to within a few percent.
+_ENOUGH_RANDOM_ROWS = 4000
 # As much as one of four inner folds holds out.
 _LAST_ROWS_FRACTION = 0.25
 
@@ -31,6 +33,17 @@ class FoldPlan:
     inner: list[Fold]
     inner_of: list[list[int]]
     random: list[Fold]
+    #: For each row, a number that the rows which are held out together share.
+    sets: np.ndarray
+
+    def tuning_rows(self, outer: int) -> np.ndarray:
+        """The training rows of an outer fold that its inner folds hold out."""
+        held_out = np.concatenate([self.inner[index].test for index in self.inner_of[outer]])
+        return np.intersect1d(held_out, self.outer[outer].train)
+
+    def name(self, outer: int) -> str:
+        first, last = (self.labels[f(self.groups[self.outer[outer].test])] for f in (np.min, np.max))
+        return first if first == last else f"{first} to {last}"
 
 
 def make_plan(
@@ -71,8 +84,10 @@ def make_plan(
         )
     folds = min(count, _MAX_RANDOM_FOLDS) if own == total else _MAX_RANDOM_FOLDS
     random_fold = np.random.default_rng(seed).permutation(own) % folds
-    random = [Fold(np.flatnonzero(random_fold != k), np.flatnonzero(random_fold == k)) for k in range(folds)]
-    return FoldPlan(groups, labels, outer, inner, inner_of, random)
+    used = min(folds, -(-_ENOUGH_RANDOM_ROWS * folds // own))
+    random = [Fold(np.flatnonzero(random_fold != k), np.flatnonzero(random_fold == k)) for k in range(used)]
+    sets = np.r_[fold_of_row, np.full(total - own, count)]
+    return FoldPlan(groups, labels, outer, inner, inner_of, random, sets)
 
 
 def _hold_out_last_rows(rows: np.ndarray) -> Fold:

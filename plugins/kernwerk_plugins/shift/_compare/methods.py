@@ -1,7 +1,7 @@
 """The methods that are compared, each with the settings that tuning may choose from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernwerk import Loss, build
@@ -16,6 +16,8 @@ _WEIGHT_DECAYS = (0.1, 1.0)
 _RIDGES_PER_ROW = (1e-4, 0.03, 0.5)
 _GAMMAS = (0.0, 0.5, 4.0)
 _LEAVES = (31, 10, 4)
+# With more training rows, the kernel learner takes so many Nyström features, to cost about a network's fit.
+_MAX_EXACT_ROWS, _KERNEL_RANK = 1500, 256
 
 Config = str | dict[str, Any]
 
@@ -27,11 +29,20 @@ class Method:
     loss: Config
     #: The solvers to choose from, by a short description. The first is the default.
     solvers: dict[str, dict[str, Any]]
-    #: "control", "loss" or "baseline".
+    #: "control", "loss", "baseline" or "stack".
     role: str
     uses_hsic: bool = False
     #: Its result depends on the seed.
     random: bool = True
+    #: If it trains on importance weights, the name of the same method without them.
+    twin: str | None = None
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.twin is not None
+
+
+STACK = Method("stack", "", "", {}, "stack", random=False)
 
 
 def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[Method]:
@@ -71,12 +82,24 @@ def baselines(names: Sequence[str], classes: bool, grouped: bool, rows: int) -> 
         f"gamma={g:g}": {NAME: "anchor", "gamma": g, "alpha": _RIDGES_PER_ROW[0] * rows} for g in _GAMMAS
     }
     boosters = {f"leaves={n}": {NAME: "boosting", "leaves": n, **kept_back} for n in _LEAVES}
+    kernel = {NAME: "matrix_kernel", "rank": None if rows <= _MAX_EXACT_ROWS else _KERNEL_RANK}
+    # It chooses its penalties and its mix of kernels itself, on held-out groups of its training rows.
+    descent = {"cv=groups": {NAME: "block_descent", "cv": "groups", **kept_back}}
     methods = [
         Method("ridge", "linear", "mse", ridges, "baseline", random=False),
         *[Method("anchor", "linear", "mse", anchors, "baseline", random=False)] * (grouped and not classes),
         Method("boosting", "trees", "cross_entropy" if classes else "mse", boosters, "baseline"),
+        Method("kernel", kernel, "mse", descent, "baseline", random=False),
     ]
     return [method for method in methods if method.name in names]
+
+
+def with_weights(methods: Sequence[Method]) -> list[Method]:
+    """Those of the baselines that can train on importance weights, in that form."""
+    able = (
+        method for method in methods if build("solver", next(iter(method.solvers.values()))).takes_weights
+    )
+    return [replace(method, name=f"{method.name}+weights", twin=method.name) for method in able]
 
 
 def _name(loss: Config) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from kernwerk import Encoding, KernwerkWarning
 from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._compare.folds import FoldPlan
-from kernwerk_plugins.shift._compare.trials import MethodOutcome, row_errors, target_units
+from kernwerk_plugins.shift._compare.outcome import MethodOutcome, row_errors, row_residuals
 from kernwerk_plugins.shift._statistics import Interval, dependence, mean_over_groups, paired_interval
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _ROWS_FOR_DEPENDENCE, _MAX_FEATURES = 800, 100
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Finding:
     """One method's held-out errors. A difference is its error minus the control's."""
 
@@ -55,7 +55,7 @@ def findings_of(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPl
     """Summarise each method's errors. The first outcome is the control's."""
     import pandas as pd
 
-    test_rows, own = held_out_rows(rows, plan), np.arange(rows.own)
+    test_rows, own = held_out_rows(rows, plan), np.concatenate([fold.test for fold in plan.random])
     groups = plan.groups[test_rows]
     members = pd.Series(groups).groupby(groups).indices
     fold_of = np.zeros(len(plan.groups), dtype=int)
@@ -72,14 +72,14 @@ def findings_of(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPl
                 "error": errors[:, at].mean(),
                 **_bias_and_spread(residuals[:, at]),
                 "seed_spread": _deviation(errors[:, at].mean(1)),
-                **_columns(paired_interval(errors[:, at], control[:, at], groups[at])),
+                **_columns(paired_interval(errors[:, at], control[:, at], groups[at], outcome.method.random)),
                 "setting": outcome.settings[fold_of[test_rows[at[0]]]],
             }
             for group, at in members.items()
         ]
         by_seed = np.array([mean_over_groups(each, groups) for each in errors])
         random_error = mean_over_groups(row_errors(rows, outcome.random[own], own), plan.groups[own])
-        difference = paired_interval(errors, control, groups)
+        difference = paired_interval(errors, control, groups, outcome.method.random)
         spread = _deviation(by_seed)
         findings.append(
             Finding(
@@ -129,13 +129,9 @@ def dependence_table(findings: Sequence[Finding], rows: TableRows, plan: FoldPla
     encoding = Encoding.of(frame, [name for name in rows.categorical if name in frame])
     inputs, table = encoding.apply(frame, warn=False).numpy(), list[dict[str, Any]]()
     for found in findings if len(sample) >= 10 else ():
-        predictions, truth = found.outcome.shifted[0, sample], rows.values.numpy()[sample]
-        truth = np.eye(predictions.shape[1])[truth] if rows.classification else truth
+        residuals = np.nan_to_num(row_residuals(rows, found.outcome.shifted[0, sample], sample))
         with warnings.catch_warnings(action="ignore", category=KernwerkWarning):  # A rare level is no fault.
-            tests = [
-                dependence(inputs[:, at], np.nan_to_num(truth - predictions))
-                for at in encoding.spans.values()
-            ]
+            tests = [dependence(inputs[:, at], residuals) for at in encoding.spans.values()]
         q_values = false_discovery_control([p_value for _, p_value in tests]) if tests else []
         table += [
             {"method": found.name, "feature": name, "dependence": strength, "p_value": p, "q_value": q}
@@ -150,7 +146,7 @@ def _residuals(rows: TableRows, predictions: np.ndarray, numbers: np.ndarray) ->
     truth = rows.values.numpy()[numbers]
     if rows.classification:
         return ((predictions.argmax(-1) == truth) - predictions.max(-1))[..., None]
-    return (truth - predictions) / target_units(rows)
+    return row_residuals(rows, predictions, numbers)
 
 
 def _bias_and_spread(residuals: np.ndarray) -> dict[str, float]:

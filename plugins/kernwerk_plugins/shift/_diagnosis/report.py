@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kernwerk.report import Bars, Block, HeatMap, Intervals, Note, Table
+from kernwerk_plugins.shift._diagnosis.coverage import COVERAGE_LEVEL
+from kernwerk_plugins.shift._diagnosis.diagnosis import Diagnosis
 from kernwerk_plugins.shift._diagnosis.findings import Finding
 from kernwerk_plugins.shift._statistics import LEVEL
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MAX_ROWS, _MAX_BARS = 200, 15
+_MAX_ROWS, _MAX_BARS, _MOVED_PER_GROUP = 200, 15, 5
 
 
 def summary(findings: Sequence[Finding], unit: str) -> Table:
@@ -38,9 +40,9 @@ def _in_percent(found: Finding, control: Finding) -> str:
     return "{:+.1%} ({:+.1%} to {:+.1%})".format(*(value / control.error for value in found.difference))
 
 
-def blocks(
-    findings: Sequence[Finding], choice: Finding, table: pd.DataFrame, dependence: pd.DataFrame, unit: str
-) -> list[Block]:
+def blocks(diagnosis: Diagnosis) -> list[Block]:
+    findings, choice, unit = diagnosis.findings, diagnosis.choice, diagnosis.unit
+    table, dependence = diagnosis.comparison, diagnosis.dependence
     control, others = findings[0], findings[1:]
     shown: list[Block] = [Bars("Held-out error", unit, {found.name: found.error for found in findings})]
     if others:
@@ -62,13 +64,35 @@ def blocks(
     strongest = dependence.sort_values(["method", "dependence"], ascending=[True, False])
     return [
         *shown,
+        *_after_the_verdict(diagnosis),
         *_table("Each group", groups, "comparison.csv"),
         *_table("Dependence of the residuals", strongest.groupby("method").head(_MAX_BARS), "dependence.csv"),
     ]
 
 
+def _after_the_verdict(found: Diagnosis) -> list[Block]:
+    moved = found.movement[found.movement["q_value"] <= 1 - LEVEL].groupby("group").head(_MOVED_PER_GROUP)
+    kind = "sets" if found.classification else "intervals"
+    tables = {
+        "coverage": (
+            f"{COVERAGE_LEVEL:.0%} {kind} from held-out groups, and from random rows",
+            found.coverage,
+        ),
+        "rise": (f"Why the {'Brier score' if found.classification else 'error'} rose", found.rise),
+        "movement": ("The columns that moved most", moved.sort_values("group", kind="stable")),
+        "labelling": ("What labelled rows would gain", found.labelling),
+    }
+    return [
+        block
+        for name, (title, frame) in tables.items()
+        if len(frame)
+        for block in _table(title, frame, f"{name}.csv")
+    ]
+
+
 def _table(title: str, frame: pd.DataFrame, file: str) -> list[Block]:
-    cells = frame[:_MAX_ROWS].astype(object)
+    words = {name: frame[name].map({True: "yes", False: "no"}) for name in frame.select_dtypes(bool)}
+    cells = frame.assign(**words)[:_MAX_ROWS].astype(object)
     rows = cells.where(cells.notna(), None).to_numpy().tolist()
     rest = [Note(f"These are the first {_MAX_ROWS} rows; {file} has all.")] * (len(frame) > _MAX_ROWS)
     return [Table(title, [name.replace("_", " ") for name in frame.columns], rows), *rest]

@@ -1,4 +1,4 @@
-"""The conclusions of a comparison, as sentences for the report."""
+"""The conclusions of a comparison, as paragraphs: the recommendation first, and what to do last."""
 
 from __future__ import annotations
 
@@ -7,33 +7,54 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kernwerk_plugins.shift._diagnosis import explanation
+from kernwerk_plugins.shift._diagnosis.choice import MIN_GAIN, helped, wins
+from kernwerk_plugins.shift._diagnosis.coverage import COVERAGE_LEVEL
+from kernwerk_plugins.shift._diagnosis.diagnosis import Diagnosis
 from kernwerk_plugins.shift._diagnosis.findings import Finding
-from kernwerk_plugins.shift._statistics import LEVEL, mean_over_groups, paired_interval
+from kernwerk_plugins.shift._statistics import LEVEL, paired_interval
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# These thresholds are round conventions. A smaller relative gain does not count, even if it is significant.
-_MIN_GAIN = 0.01
-# The ratio of held-out to random cross-validation error from which the shift is said to matter.
-_NOTABLE_GAP = 1.1
-# The relative gain over a constant predictor that a model needs, and the scaled HSIC from which a dependence
-# is mentioned without being significant.
+# Round conventions: the relative gain over a constant predictor that a model needs, and the scaled HSIC from
+# which a dependence is mentioned without being significant.
 _MIN_SKILL, _STRONG_DEPENDENCE = 0.03, 0.2
 _LISTED = 5
 
 
-def helped(found: Finding, control: Finding) -> bool:
-    """Whether the gain is significant, large enough, found in most groups, and not the warm start's."""
-    clear = found.difference.sign < 0 and found.error < (1 - _MIN_GAIN) * control.error
-    return clear and 2 * _wins(found) > len(found.groups) and found.outcome.fallbacks <= 0.5
+def paragraphs(found: Diagnosis, rows: int) -> list[str]:
+    parts = [
+        _recommendation(found, rows),
+        describe_hsic(found.findings, found.groups),
+        [*explanation.why_it_rose(found), *_residuals(found.dependence, found.choice)],
+        _coverage(found),
+        explanation.new_rows(found),
+        explanation.what_to_do(found),
+    ]
+    return [" ".join(sentences) for sentences in parts if sentences]
 
 
-def recommended(findings: Sequence[Finding]) -> Finding:
-    """The method with the lowest error. Another loss replaces the control only if it has `helped`."""
-    control = findings[0]
-    eligible = [f for f in findings if f.outcome.method.role != "loss" or helped(f, control)]
-    return min(eligible, key=lambda found: found.error)
+def _recommendation(found: Diagnosis, rows: int) -> list[str]:
+    choice, control, worst = found.choice, found.findings[0], found.choice.worst
+    where = f", and {worst['error']:.4g} in its worst group, {worst['group']}" * (len(choice.groups) > 1)
+    sentences = [
+        f"Recommended: {choice.name} ({choice.outcome.final_setting}), refitted on all {rows:,} rows.",
+        f"Its {found.unit} on held-out data is {choice.error:.4g}{where}.",
+    ]
+    if choice is not control and not choice.outcome.method.uses_hsic:  # That comes with the verdict on HSIC.
+        sentences.append(_describe_difference(choice, control))
+    if len(found.findings) > 1 and not choice.outcome.members:
+        sentences.append(f"As the best of {len(found.findings)}, its error is a little flattering.")
+    elif (least := min(found.findings, key=lambda each: each.error)).error < (1 - _MIN_SKILL) * choice.error:
+        sentences.append(f"{least.name} shows {least.error:.4g}, but the best of several is flattered.")
+    if (
+        paired_interval(choice.errors, found.constant_errors[None], found.groups).sign < 0
+        and choice.error < (1 - _MIN_SKILL) * found.constant_error
+    ):
+        return [*sentences, f"Ignoring the features altogether gives {found.constant_error:.4g}."]
+    warning = "Do not rely on it: it is not clearly better than ignoring the features"
+    return [*sentences, f"{warning}, at {found.constant_error:.4g}."]
 
 
 def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
@@ -45,9 +66,9 @@ def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
         opening = "HSIC helped."
     elif best.outcome.fallbacks > 0.5:
         opening = "HSIC did not help: its fits mostly ended as their squared-error warm start."
-    elif best.difference.sign < 0 and best.error < (1 - _MIN_GAIN) * control.error:
+    elif best.difference.sign < 0 and best.error < (1 - MIN_GAIN) * control.error:
         opening = "HSIC did not help reliably: its gain comes from a minority of the groups."
-    elif best.difference.sign > 0 and best.error > (1 + _MIN_GAIN) * control.error:
+    elif best.difference.sign > 0 and best.error > (1 + MIN_GAIN) * control.error:
         opening = "HSIC did not help: it made the model worse."
     else:
         opening = "HSIC did not help: it made no clear difference."
@@ -67,43 +88,23 @@ def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
     return [" ".join(sentences)]
 
 
-def describe_choice(
-    findings: Sequence[Finding], choice: Finding, unit: str, constant_errors: np.ndarray, groups: np.ndarray
-) -> list[str]:
-    """`constant_errors` are the rows' errors under a constant prediction."""
-    worst = choice.worst
-    where = f", and {worst['error']:.4g} in its worst group, {worst['group']}" * (len(choice.groups) > 1)
-    lead = f"Recommended: {choice.name}. Its {unit} on held-out data is {choice.error:.4g}{where}."
-    if choice is not findings[0]:
-        lead += f" {_describe_difference(choice, findings[0])}"
-    sentences = [
-        lead + f" As the best of {len(findings)}, its error is a little flattering." * (len(findings) > 1)
+def _coverage(found: Diagnosis) -> list[str]:
+    if not len(table := found.coverage.dropna()):
+        return []
+    kind, worst = (
+        "prediction sets" if found.classification else "intervals",
+        table.loc[table["coverage"].idxmin()],
+    )
+    least = f", and {worst['coverage']:.0%} in {worst['group']}" * (len(table) > 1)
+    return [
+        f"Its {COVERAGE_LEVEL:.0%} {kind} are calibrated on held-out groups. In a further group they covered "
+        f"{table['coverage'].mean():.0%}{least}. Calibrated on random rows, they covered "
+        f"{table['random_coverage'].mean():.0%}.",
+        "That is no guarantee for any one site, or for a larger shift than these.",
     ]
-    constant_error = mean_over_groups(constant_errors, groups)
-    if (
-        paired_interval(choice.errors, constant_errors[None], groups).sign < 0
-        and choice.error < (1 - _MIN_SKILL) * constant_error
-    ):
-        sentences.append(f"Ignoring the features altogether gives {constant_error:.4g}.")
-    else:
-        sentences.append(
-            "Do not rely on it: it is not clearly better than ignoring the features, "
-            f"at {constant_error:.4g}."
-        )
-    if choice.error > _NOTABLE_GAP * choice.random_error:
-        sentences.append(
-            f"The shift matters: random cross-validation would have promised {choice.random_error:.4g}. "
-            f"Expect about {choice.error:.4g} under a shift like these, and more under a larger one."
-        )
-    else:
-        sentences.append(
-            f"These shifts cost it little: random cross-validation gives {choice.random_error:.4g}. "
-            "That says nothing about shifts of another kind."
-        )
-    return sentences
 
 
-def describe_residuals(dependence: pd.DataFrame, choice: Finding) -> list[str]:
+def _residuals(dependence: pd.DataFrame, choice: Finding) -> list[str]:
     own = dependence[dependence["method"] == choice.name].sort_values("dependence", ascending=False)
     is_sure = own["q_value"] <= 1 - LEVEL
     sure, strong = (
@@ -111,12 +112,12 @@ def describe_residuals(dependence: pd.DataFrame, choice: Finding) -> list[str]:
         own["feature"][~is_sure & (own["dependence"] > _STRONG_DEPENDENCE)],
     )
     sentences = [
-        *[f"Its residuals still depend on {_listed(sure)}, so a shift there can move its error."]
+        *[f"The residuals still depend on {_listed(sure)}, so a shift there can move its error."]
         * (len(sure) > 0),
-        *[f"Its residuals seem to depend on {_listed(strong)}, but the data is too little to be sure."]
+        *[f"The residuals seem to depend on {_listed(strong)}, but the data is too little to be sure."]
         * (len(strong) > 0),
     ]
-    return sentences or ["Its residuals show no clear dependence on any feature."] * (len(own) > 0)
+    return sentences or ["The residuals show no clear dependence on any feature."] * (len(own) > 0)
 
 
 def _listed(names: pd.Series) -> str:
@@ -128,12 +129,8 @@ def _describe_difference(found: Finding, control: Finding) -> str:
     if control.error == 0:
         return f"{found.name} has an error of {value:.4g}, and {control.name} none."
     value, low, high = (100 * each / control.error for each in (value, low, high))
-    wins = f", and is lower in {_wins(found)} of {len(found.groups)} groups" * (len(found.groups) > 1)
+    lower = f", and is lower in {wins(found)} of {len(found.groups)} groups" * (len(found.groups) > 1)
     return (
         f"The error of {found.name} is {abs(value):.1f}% {'below' if value < 0 else 'above'} that of "
-        f"{control.name} ({LEVEL:.0%} interval {low:+.1f}% to {high:+.1f}%){wins}."
+        f"{control.name} ({LEVEL:.0%} interval {low:+.1f}% to {high:+.1f}%){lower}."
     )
-
-
-def _wins(found: Finding) -> int:
-    return int((found.groups["difference"] < 0).sum())

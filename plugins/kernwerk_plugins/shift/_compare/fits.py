@@ -1,0 +1,171 @@
+"""Runs a comparison's fits on all ranks, and keeps their predictions so that a cut-off run can go on."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Run, Split, fit, read_tensors
+from kernwerk_plugins.datasets import TableRows
+from kernwerk_plugins.shift._compare.folds import Fold, FoldPlan
+from kernwerk_plugins.shift._compare.methods import Method
+from kernwerk_plugins.shift._weighting import kernel_mean_matching
+
+#: The files of finished fits, in the run folder. They go when the comparison is whole.
+STORED_FITS = ".fits/*.pt"
+# Each rank makes so many fits before all are stored. Fewer would leave ranks waiting for each other.
+_FITS_PER_ROUND = 6
+_ENCODED_FOLDS = 4
+
+
+class FitJob(NamedTuple):
+    method: Method
+    setting: str
+    fold: Fold
+    seed: int
+
+
+class FitResult(NamedTuple):
+    predictions: np.ndarray
+    kept_warm_start: bool
+
+
+class FitPool:
+    """A fit is known by its rows and its config, so it is made once. A failed one gives its message."""
+
+    def __init__(
+        self, rows: TableRows, plan: FoldPlan, run: Run, trainer: dict[str, Any], max_rows: int
+    ) -> None:
+        self._rows = replace(rows, groups=torch.from_numpy(plan.groups))
+        self._run, self._trainer, self._max_rows = run, trainer, max_rows
+        self._data: Callable[[Fold, bool], Data] = lru_cache(_ENCODED_FOLDS)(self._encoded)
+        self._table = _fingerprint(rows, plan)
+        self._results: dict[str, FitResult | str] = run.ranks.on_first(self._stored)
+        self._used: set[str] = set()
+
+    @property
+    def fits(self) -> int:
+        """Those of an earlier attempt count too."""
+        return len(self._used)
+
+    def check(self, job: FitJob) -> None:
+        """Take one step of this fit, so that a mistake shows now and not after all the other fits."""
+        if isinstance(failure := self._predicted(job, max_steps=1), str):
+            raise KernwerkError(failure)
+
+    def results(self, jobs: Sequence[FitJob], stage: str) -> list[FitResult | str]:
+        ranks, keys = self._run.ranks, [*map(self._key, jobs)]
+        wanted = [pair for pair in dict(zip(keys, jobs, strict=True)).items() if pair[0] not in self._results]
+        self._used.update(keys)
+        for start in range(0, len(wanted), size := _FITS_PER_ROUND * ranks.count):
+            own = {}
+            for place in range(start + ranks.index, min(start + size, len(wanted)), ranks.count):
+                key, job = wanted[place]
+                self._run.progress(
+                    self.fits - len(wanted) + place, self.fits + 1, f"{stage} {job.method.name}"
+                )
+                own[key] = self._predicted(job)
+            found = {key: result for share in ranks.collect(own) for key, result in share.items()}
+            self._results |= found
+            if ranks.index == 0:
+                self._store(found)
+        return [self._results[key] for key in keys]
+
+    def refitted(self, parts: Sequence[tuple[Method, str]], weights: np.ndarray | None) -> list[Predictor]:
+        """Each method with its setting on all rows, including the test file's."""
+        rows, ranks = (
+            replace(self._rows, weights=None if weights is None else torch.from_numpy(weights)),
+            self._run.ranks,
+        )
+        data, own = rows.data(torch.arange(len(rows.frame))), {}
+        with ranks.failing_together():
+            for place in range(ranks.index, len(parts), ranks.count):
+                method, setting = parts[place]
+                self._run.progress(self.fits + place, self.fits + len(parts), f"refitting {method.name}")
+                own[place] = self._fitted(data, method, setting, self._run.seed)
+        self._used.update(f"refit of {method.name}" for method, _ in parts)
+        found = {place: predictor for share in ranks.collect(own) for place, predictor in share.items()}
+        return [found[place] for place in range(len(parts))]
+
+    def forget(self) -> None:
+        for file in self._run.folder.glob(STORED_FITS):
+            file.unlink()
+        with suppress(OSError):  # There is none, or it holds a user's files.
+            (self._run.folder / STORED_FITS).parent.rmdir()
+
+    def _key(self, job: FitJob) -> str:
+        method, trainer = job.method, {k: v for k, v in self._trainer.items() if k != "devices"}
+        parts = method.model, method.loss, method.solvers[job.setting], method.is_weighted, trainer
+        text = json.dumps([self._table, *parts, job.seed, self._run.seed, self._max_rows], default=str)
+        return hashlib.sha256(
+            text.encode() + job.fold.train.tobytes() + b"|" + job.fold.test.tobytes()
+        ).hexdigest()
+
+    def _stored(self) -> dict[str, FitResult | str]:
+        if not self._run.resume:
+            self.forget()
+        found: dict[str, FitResult | str] = {}
+        for file in self._run.folder.glob(STORED_FITS):
+            with suppress(KernwerkError):  # It was cut off while it was written, so its fits are made again.
+                found |= {
+                    key: FitResult(values.numpy(), kept) for key, (values, kept) in read_tensors(file).items()
+                }
+        return found
+
+    def _store(self, found: dict[str, FitResult | str]) -> None:
+        file = self._run.folder / STORED_FITS.replace("*", next(iter(found))[:16])
+        file.parent.mkdir(exist_ok=True)
+        done = {key: each for key, each in found.items() if not isinstance(each, str)}
+        with file.open("wb") as stream:
+            torch.save({key: (torch.tensor(values), kept) for key, (values, kept) in done.items()}, stream)
+
+    def _fitted(self, data: Data, method: Method, setting: str, seed: int, **limits: int) -> Predictor:
+        parts = data, method.model, method.loss, method.solvers[setting]
+        return fit(*parts, seed=seed, trainer=self._trainer | limits, intervals=False)
+
+    def _predicted(self, job: FitJob, **limits: int) -> FitResult | str:
+        try:
+            # Warnings such as an unseen category are expected when a group is held out.
+            with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
+                data = self._data(job.fold, job.method.is_weighted)
+                predictor = self._fitted(data, job.method, job.setting, job.seed, **limits)
+                answer = predictor.probabilities if data.shape.classification else predictor.scores
+                kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
+                return FitResult(answer(self._rows.frame.iloc[job.fold.test]), kept_warm_start)
+        except KernwerkError as error:
+            return str(error)
+
+    def _encoded(self, fold: Fold, is_weighted: bool) -> Data:
+        train = fold.train
+        if len(train) > self._max_rows:
+            train = np.sort(
+                np.random.default_rng(self._run.seed).choice(train, self._max_rows, replace=False)
+            )
+        data = self._rows.data(torch.from_numpy(train))
+        if not is_weighted:
+            return data
+        assert data.encoding is not None
+        assert isinstance(data.train, Split)
+        new = data.encoding.apply(self._rows.frame.iloc[fold.test], warn=False)
+        weights = torch.from_numpy(kernel_mean_matching(data.train.inputs, new))
+        return replace(data, train=replace(data.train, weights=weights))
+
+
+def _fingerprint(rows: TableRows, plan: FoldPlan) -> str:
+    import pandas as pd
+
+    digest = hashlib.sha256(repr((list(rows.frame), rows.outputs, rows.categorical, rows.missing)).encode())
+    for part in (
+        pd.util.hash_pandas_object(rows.frame, index=False).to_numpy(),
+        rows.values.numpy(),
+        plan.groups,
+    ):
+        digest.update(part.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,84 @@
+"""The stack: a weighted mean of the methods, by their errors on held-out groups."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kernwerk_plugins.datasets import TableRows
+from kernwerk_plugins.shift._compare.folds import FoldPlan
+from kernwerk_plugins.shift._compare.methods import STACK
+from kernwerk_plugins.shift._compare.outcome import MethodOutcome, row_residuals
+from kernwerk_plugins.shift._statistics import group_weights
+
+# As a share of the best method's error, over the number of groups: a penalty that evens out the weights. A
+# few groups say little about which of two good methods suits the next one.
+_EVENNESS = 0.5
+# What a group's squared mean residual counts for. It is a single observation, however many rows it has.
+_OFFSET_SHARE = 0.3
+# A smaller weight is not worth a fit.
+_LEAST_WEIGHT = 0.05
+
+
+def stacked(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan) -> MethodOutcome | None:
+    """Nested: an outer fold's weights come from its inner folds, in which its own rows have no part."""
+    members = [
+        each
+        for each in outcomes
+        if not each.method.is_weighted and all(np.isfinite(p).all() for p in each.inner)
+    ]
+    if len(members) < 2:
+        return None
+
+    # Methods with one model, such as a network under several losses, share one prior weight.
+    models = [each.method.model for each in members]
+    prior = 1 / np.array([models.count(model) for model in models])
+
+    def weights_from(predictions: np.ndarray, numbers: np.ndarray, among: np.ndarray) -> np.ndarray:
+        return stack_weights(row_residuals(rows, predictions, numbers, among), plan.groups[numbers], prior)
+
+    shifted = np.full((max(len(each.shifted) for each in members), *members[0].random.shape), np.nan)
+    by_fold, inner = [], []
+    for k, fold in enumerate(plan.outer):
+        predictions = np.stack([each.inner[k] for each in members])
+        by_fold.append(weights_from(predictions, plan.tuning_rows(k), fold.train))
+        inner.append(np.tensordot(by_fold[k], predictions, 1))
+        parts = zip(by_fold[k], members, strict=True)
+        shifted[:, fold.test] = sum(weight * each.shifted[:, fold.test] for weight, each in parts)
+    held_out = np.stack([each.held_out(plan) for each in members])
+    known = np.flatnonzero(np.isfinite(held_out[0, :, 0]))
+    weights = np.stack([*by_fold, weights_from(held_out[:, known], known, known)])
+    random = np.tensordot(weights[-1], np.stack([each.random for each in members]), 1)
+    settings = [_described(members, each) for each in weights]
+    parts = [*zip(members, weights.T, strict=True)]
+    return MethodOutcome(STACK, shifted, random, settings[:-1], settings[-1], 0.0, inner, parts)
+
+
+def stack_weights(residuals: np.ndarray, groups: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """(methods,) on the simplex, from (methods, rows, outputs) residuals, which are NaN without a target."""
+    is_known, residuals = np.isfinite(residuals[:1]), np.nan_to_num(residuals)
+    for own in (groups == group for group in np.unique(groups)):
+        means = residuals[:, own].sum(1, keepdims=True) / np.maximum(
+            is_known[:, own].sum(1, keepdims=True), 1
+        )
+        residuals[:, own] -= (1 - _OFFSET_SHARE**0.5) * means * is_known[:, own]
+    flat = (residuals * np.sqrt(group_weights(groups))[:, None]).reshape(len(residuals), -1)
+    moments = flat @ flat.T
+    moments /= max(moments.diagonal().min(), 1e-12 * moments.max(), 1e-300)
+    # On the simplex, Σ w²/prior is the χ² distance to the prior, plus 1.
+    weights = _on_simplex(moments + _EVENNESS / len(np.unique(groups)) * np.diag(prior.mean() / prior))
+    weights[weights < min(_LEAST_WEIGHT, weights.max())] = 0
+    return weights / weights.sum()
+
+
+def _on_simplex(moments: np.ndarray) -> np.ndarray:
+    from scipy.optimize import nnls
+
+    # The least |Rw|² + (Σw − 1)² is at a multiple of the best w that sums to 1.
+    system = np.r_[np.linalg.cholesky(moments).T, np.ones((1, len(moments)))]
+    weights = nnls(system, np.eye(len(system))[-1])[0]
+    return weights / weights.sum()
+
+
+def _described(members: Sequence[MethodOutcome], weights: np.ndarray) -> str:
+    order = np.argsort(-weights, kind="stable")
+    return ", ".join(f"{weights[k]:.0%} {members[k].method.name}" for k in order if weights[k])

@@ -1,0 +1,88 @@
+"""Splits a rise of the error into a constant offset, a change in the inputs, and one in their relation.
+
+As in Cai, Namkoong and Yadlowsky (2023), both samples are weighted towards the inputs that they share. What
+the error differs by there is no change of the inputs. Of that, the squared mean residual is the offset.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from kernwerk_plugins.shift._compare.folds import Fold
+from kernwerk_plugins.shift._compare.outcome import row_errors, row_residuals
+from kernwerk_plugins.shift._diagnosis.evidence import Evidence
+from kernwerk_plugins.shift._features import likeness
+from kernwerk_plugins.shift._weighting import effective_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+#: The ratio of held-out to random cross-validation error from which a shift is said to matter.
+NOTABLE_RISE = 1.1
+KINDS = ("offset", "inputs", "relation")
+# The share of the training rows that shows the error without a shift, and limits on both samples.
+_HOME_FRACTION, _MIN_ROWS, _MAX_ROWS = 0.25, 10, 2000
+# With less in common, or with fewer effective rows, the samples cannot be compared on shared inputs.
+_MIN_OVERLAP, _MIN_SHARED_ROWS = 0.1, 10
+
+
+class Rise(NamedTuple):
+    """The three parts sum to the mean squared residual of the new rows, less that of the old."""
+
+    offset: float
+    inputs: float
+    relation: float
+    #: From 0, if the inputs tell the samples apart, to 1. Where it is too low, `is_separable` is false.
+    overlap: float
+    is_separable: bool
+
+
+def split_rise(old_inputs: Tensor, old: np.ndarray, new_inputs: Tensor, new: np.ndarray) -> Rise:
+    """`old` and `new` are one model's held-out (rows, outputs) residuals, with NaN without a target."""
+    of_old, of_new = likeness(old_inputs, new_inputs)
+    weights, overlap = (of_old, 1 - of_new), min(float(of_old.mean() + 1 - of_new.mean()), 1.0)
+    plain = _moments(new, np.ones(len(new))) - _moments(old, np.ones(len(old)))
+    if overlap < _MIN_OVERLAP or min(map(effective_rows, weights)) < _MIN_SHARED_ROWS:
+        return Rise(plain[0], plain[1], 0.0, overlap, False)
+    shared = _moments(new, weights[1]) - _moments(old, weights[0])
+    return Rise(shared[0], plain.sum() - shared.sum(), shared[1], overlap, True)
+
+
+def _moments(residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The squared mean and the variance, each averaged over the outputs."""
+    shares = weights[:, None] * np.isfinite(residuals)
+    shares, values = shares / np.maximum(shares.sum(0), 1e-300), np.nan_to_num(residuals)
+    means = (shares * values).sum(0)
+    return np.array([np.mean(means**2), (shares * (values - means) ** 2).sum(0).mean()])
+
+
+def rise_table(evidence: Evidence, refit: Callable[[dict[int, Fold]], dict[int, np.ndarray]]) -> pd.DataFrame:
+    """A row for each outer fold whose error rose, with the largest rise first.
+
+    One model must predict both samples, so each fold's is fitted again, without some of its own rows.
+    """
+    import pandas as pd
+
+    rows, plan, outcome, folds, homes = evidence.rows, evidence.plan, evidence.outcome, {}, {}
+    for k, fold in enumerate(plan.outer):
+        home = evidence.sample(fold.train, min(int(_HOME_FRACTION * len(fold.train)), _MAX_ROWS))
+        known = fold.train[np.isfinite(outcome.random[fold.train, 0])]
+        if min(len(home), len(fold.test), len(known)) < _MIN_ROWS:
+            continue
+        error = row_errors(rows, outcome.shifted[:, fold.test], fold.test).mean()
+        if error > NOTABLE_RISE * row_errors(rows, outcome.random[known], known).mean():
+            new = evidence.sample(fold.test, _MAX_ROWS)
+            folds[k], homes[k] = Fold(np.setdiff1d(fold.train, home), np.r_[home, new]), len(home)
+    table = []
+    for k, predictions in refit(folds).items():
+        numbers, cut = folds[k].test, homes[k]
+        residuals, x = row_residuals(rows, predictions, numbers), evidence.inputs[numbers]
+        rise = split_rise(x[:cut], residuals[:cut], x[cut:], residuals[cut:])
+        if (total := sum(rise[:3])) > 0:
+            table.append([plan.name(k), np.nanmean(residuals[:cut] ** 2), total, *rise])
+    columns = ["group", "error_without_shift", "rise", *KINDS, "overlap", "separable"]
+    return pd.DataFrame(table, columns=columns).sort_values("rise", ascending=False, ignore_index=True)

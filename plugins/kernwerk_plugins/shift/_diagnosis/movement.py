@@ -1,0 +1,75 @@
+"""Which columns moved between two samples, by a kernel two-sample test that allows for autocorrelation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from kernwerk_plugins.shift._diagnosis.evidence import Evidence
+from kernwerk_plugins.shift._features import kernel_features
+from kernwerk_plugins.shift._statistics import two_sample_test
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+#: What the rows of a test file without targets are called.
+UNLABELLED = "the new rows"
+# A Gaussian kernel on one column has a low rank.
+_RANK = 12
+_COLUMNS = {
+    "group": str,
+    "feature": str,
+    "level": object,
+    "before": float,
+    "after": float,
+    "deviations": float,
+}
+_COLUMNS |= dict.fromkeys(["mmd", "p_value", "q_value"], float)
+
+
+def movement_table(evidence: Evidence) -> pd.DataFrame:
+    """For each outer fold, and for unlabelled rows, a row for each feature but dates, which always move."""
+    import pandas as pd
+    from scipy.stats import false_discovery_control
+
+    rows, plan, encoding = evidence.rows, evidence.plan, evidence.encoding
+    frames = [rows.frame, *([] if rows.unlabelled is None else [rows.unlabelled])]
+    inputs = torch.cat([encoding.apply(frame, warn=False) for frame in frames])
+
+    def strata(numbers: np.ndarray) -> list[np.ndarray]:
+        return [
+            evidence.in_time_order(numbers[plan.sets[numbers] == k]) for k in np.unique(plan.sets[numbers])
+        ]
+
+    pairs = {plan.name(k): (strata(fold.train), strata(fold.test)) for k, fold in enumerate(plan.outer)}
+    if rows.unlabelled is not None:
+        pairs[UNLABELLED] = strata(np.arange(rows.own)), [np.arange(rows.own, len(inputs))]
+    table: list[dict[str, Any]] = []
+    for name, span in encoding.spans.items():
+        if rows.frame[name].dtype.kind == "M":
+            continue
+        values, is_category = inputs[:, span].numpy(), name in encoding.categorical
+        features = values / 2**0.5 if is_category else kernel_features(inputs[:, span], _RANK).numpy()
+        levels = [each.removeprefix(f"{name}=") for each in encoding.names[span]] if is_category else None
+        for group, (old, new) in pairs.items():
+            mmd, p_value = two_sample_test([features[each] for each in old], [features[each] for each in new])
+            change = _change(values[np.concatenate(old)], values[np.concatenate(new)], levels)
+            table.append({"group": group, "feature": name, **change, "mmd": mmd, "p_value": p_value})
+    found = pd.DataFrame(table, columns=list(_COLUMNS)).astype(_COLUMNS)
+    if table:
+        found["q_value"] = found.groupby("group")["p_value"].transform(false_discovery_control)
+    return found.sort_values("mmd", ascending=False, kind="stable", ignore_index=True)
+
+
+def _change(old: np.ndarray, new: np.ndarray, levels: Sequence[str] | None) -> dict[str, Any]:
+    """Of the mean; or for a category, of the share of the level that changed most."""
+    if levels is None and old.shape[1] > 1:  # The second input marks the empty cells.
+        old, new = (each[each[:, 1] == 0] if (each[:, 1] == 0).any() else each for each in (old, new))
+    place = 0 if levels is None else int(np.abs(new.mean(0) - old.mean(0)).argmax())
+    before, after = old[:, place].mean(), new[:, place].mean()
+    spread = old[:, place].std() or np.r_[old[:, place], new[:, place]].std() or 1.0
+    level = None if levels is None else levels[place]
+    return {"level": level, "before": before, "after": after, "deviations": (after - before) / spread}

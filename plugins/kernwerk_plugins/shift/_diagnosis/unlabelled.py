@@ -1,0 +1,45 @@
+"""What a comparison does with a test file that has no targets."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk import Encoding
+from kernwerk_plugins.datasets import TableRows
+from kernwerk_plugins.shift._features import likeness
+from kernwerk_plugins.shift._weighting import effective_rows, kernel_mean_matching
+
+_LIKENESS = ["least like the new rows", "in between", "most like the new rows"]
+
+
+@dataclass(frozen=True)
+class NewRows:
+    count: int
+    #: How many have a value outside the training range.
+    outside: int
+    #: For each training row.
+    weights: np.ndarray
+
+    @property
+    def effective_rows(self) -> float:
+        return effective_rows(self.weights)
+
+
+def grouped_by_likeness(rows: TableRows) -> TableRows:
+    """Without groups of its own, a table's nearest thing to the shift is to hold out rows by likeness."""
+    ranks = likeness(*_encoded(rows))[0].argsort(kind="stable").argsort()
+    return replace(
+        rows, groups=torch.from_numpy(ranks * len(_LIKENESS) // len(ranks)), group_labels=_LIKENESS
+    )
+
+
+def importance_weights(rows: TableRows) -> np.ndarray:
+    return kernel_mean_matching(*_encoded(rows))
+
+
+def _encoded(rows: TableRows) -> tuple[Tensor, Tensor]:
+    assert rows.unlabelled is not None
+    encoding = Encoding.of(rows.frame, rows.categorical, rows.missing)
+    return encoding.apply(rows.frame, warn=False), encoding.apply(rows.unlabelled, warn=False)

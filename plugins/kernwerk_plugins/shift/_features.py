@@ -1,0 +1,42 @@
+"""Kernel features for comparing two samples, and how much each row looks like the second."""
+
+import warnings
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk import KernwerkWarning, Scaler
+from kernwerk_plugins.kernels import RBF
+from kernwerk_plugins.linalg import NystromFeatures
+
+# Enough for a median bandwidth to within a tenth.
+_FITTED_ROWS = 256
+# A round number of features for the classifier of the two samples.
+_CLASSIFIER_RANK = 100
+
+
+def standardised(x: Tensor) -> Tensor:
+    """With long tails drawn in, so that a rare category or a wild value does not set the distances."""
+    return Scaler.of(x).apply(x, torch.float64).asinh()
+
+
+def kernel_features(x: Tensor, rank: int) -> Tensor:
+    """(n, up to rank), for a Gaussian kernel of median bandwidth on the standardised (n, d) rows."""
+    x = standardised(x)
+    candidates = NystromFeatures.candidates(x)
+    with warnings.catch_warnings(action="ignore", category=KernwerkWarning):  # A constant column is no fault.
+        kernel = RBF().to(x).fit(candidates[:_FITTED_ROWS])
+    return NystromFeatures.by_pivoting(kernel, candidates, rank, "rbf", 1e-3)(x)
+
+
+def likeness(old: Tensor, new: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """For the rows of each sample, the probability of being from the new one, if both were of one size."""
+    from sklearn.linear_model import LogisticRegression
+
+    both, is_new = torch.cat([old, new]), np.arange(len(old) + len(new)) >= len(old)
+    x = torch.cat([standardised(both), kernel_features(both, _CLASSIFIER_RANK)], 1).numpy()
+    with warnings.catch_warnings(action="ignore"):  # A rough fit serves.
+        model = LogisticRegression(class_weight="balanced", max_iter=200).fit(x, is_new)
+    probabilities = model.predict_proba(x)[:, 1]
+    return probabilities[~is_new], probabilities[is_new]

@@ -1,0 +1,62 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from kernwerk import KernwerkError, Predictor, fit, load
+from kernwerk_plugins.datasets import Table
+
+
+@pytest.fixture
+def frame():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.normal(50, 5, 200), "site": random.choice([*"ab"], 200)})
+    frame["y"] = (frame["x"] - 50) ** 2 + random.normal(size=200)
+    frame["kind"] = np.where(frame["y"] > 10, "far", "near")
+    frame.to_csv("t.csv", index=False)
+    return frame
+
+
+def members_for(target):
+    data = Table("t.csv", target, features=["x", "site"], holdout=0)
+    # Each holds out other rows, and so has other scalers. HSIC leaves an offset too.
+    return [
+        fit(data, "linear", "mse", {"_name_": "least_squares", "validation_fraction": 0.3}),
+        fit(data, "trees", "mse", {"_name_": "boosting", "trees": 5, "validation_fraction": 0.2}),
+        fit(data, {"_name_": "mlp", "width": 4}, "hsic", trainer={"max_steps": 5}),
+    ]
+
+
+@pytest.mark.parametrize(("target", "answer"), [("y", "scores"), ("kind", "probabilities")])
+def test_a_stack_is_the_weighted_mean_also_when_stored_or_exported(target, answer, frame):
+    members, weights = members_for(target), [0.2, 0.5, 0.3]
+    expected = np.average([getattr(member, answer)(frame) for member in members], 0, weights)
+    Predictor.stack(members, weights).save("stack")
+    stack = load("stack")
+    np.testing.assert_allclose(getattr(stack, answer)(frame), expected, atol=1e-4)
+    module, rows = stack.to_module(answer == "probabilities"), stack.encoding.apply(frame)
+    np.testing.assert_allclose(torch.export.export(module, (rows,)).module()(rows), expected, atol=1e-4)
+    assert stack.outside_range(frame.assign(x=0))["x"].all()
+
+
+def test_calibration_takes_the_given_residuals(frame):
+    model = members_for("y")[0]
+    held_out = frame[["y"]].to_numpy() + 7.0
+    held_out[::2] = np.nan
+    lower, upper = model.calibrate(frame.assign(x=50, site="a"), frame["y"], held_out).predict_interval(
+        frame[:1].assign(x=50, site="a")
+    )
+    assert upper - lower == pytest.approx(14)
+    with pytest.raises(KernwerkError, match="held_out has shape"):
+        model.calibrate(frame, frame["y"], held_out[:5])
+
+
+def test_mistakes(frame):
+    members = members_for("y")[:2]
+    with pytest.raises(KernwerkError, match="sum to 1"):
+        Predictor.stack(members, [1, 1])
+    with pytest.raises(KernwerkError, match="same columns and targets"):
+        Predictor.stack([members[0], members_for("kind")[0]], [0.5, 0.5])
+    Predictor.stack(members, [0.5, 0.5]).save("stack")
+    with pytest.raises(KernwerkError, match="without model="):
+        load("stack", model=torch.nn.Linear(3, 1))

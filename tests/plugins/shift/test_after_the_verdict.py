@@ -1,0 +1,148 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from kernwerk import load
+from kernwerk_plugins.shift._compare.fits import FitPool
+
+LINEAR = "compare data.path=t.csv data.target=y model=linear solver=least_squares losses=[] trainer.devices=1"
+ALONE = f"{LINEAR} baselines=[]"
+
+
+def rows(count, seed, mean=0.0):
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame({"heat": random.normal(20 + mean, 4, count), "wind": random.normal(size=count)})
+    return frame.assign(y=((frame["heat"] - 20) / 4) ** 2 / 2 + frame["wind"] + random.normal(0, 0.3, count))
+
+
+def sites(offsets, count=100):
+    parts = [rows(count, k).assign(site=k, y=lambda part, c=c: part["y"] + c) for k, c in enumerate(offsets)]
+    pd.concat(parts).to_csv("t.csv", index=False)
+    return pd.concat(parts, ignore_index=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "new", "words"),
+    [
+        ("offset", rows(400, 1).eval("y = y + 2"), "too low on average"),
+        ("inputs", rows(400, 1, -6), "heat fell by 6."),
+        ("relation", rows(400, 1).eval("y = y - 2 * wind"), "a column that the table lacks"),
+    ],
+)
+def test_the_verdict_says_why_the_error_rose(kind, new, words, kernwerk):
+    rows(1200, 0).to_csv("t.csv", index=False)
+    new.to_csv("new.csv", index=False)
+    finished = kernwerk(ALONE, "data.test_path=new.csv")
+    rise = pd.read_csv(finished.folder / "rise.csv").iloc[0]
+    assert rise[kind] > 0.8 * rise["rise"]
+    assert words in finished.out
+    assert ("What moved" in finished.out) == (kind == "inputs")
+    verdict = finished.out[
+        finished.out.index("Recommended: ") : finished.out.index("Run folder")
+    ].splitlines()
+    assert verdict[-1].startswith("What to do")
+    assert len(verdict) == 4
+
+
+def test_intervals_from_groups_cover_new_groups_and_labels_mend_their_offsets(kernwerk):
+    random = np.random.default_rng(0)
+    # A tag lets a model learn each site's offset, which says nothing of the next site's.
+    frame = sites(random.normal(0, 2, 10), 60).assign(tag=lambda part: "t" + part["site"].astype(str))
+    idle = pd.DataFrame(random.normal(size=(600, 40))).add_prefix("idle")  # They hide how far a new site is.
+    frame.join(idle).to_csv("t.csv", index=False)
+    finished = kernwerk(ALONE, "data.group=site")
+    metrics = finished.metrics
+    assert metrics["recommended/random_coverage"] < 0.75 < 0.85 < metrics["recommended/coverage"]
+    assert metrics["recommended/change_with_20_labelled"] < -0.5
+    assert pd.read_csv(finished.folder / "coverage.csv")["group"].tolist() == [*range(10)]
+    new = rows(600, 99).assign(tag="t0").join(idle[::-1].reset_index(drop=True) + 0.5)
+    lower, upper = load(finished.folder).predict_interval(new)
+    assert np.mean(upper - lower) > 1.5 * metrics["recommended/random_width"]
+
+
+def test_the_stack_is_nested_stored_and_falls_back_on_the_linear_model(kernwerk):
+    random = np.random.default_rng(0)
+    site = np.repeat(range(4), 100)
+    frame = pd.DataFrame({"site": site, "x": random.normal(4 * site, 1)})
+    frame["y"] = frame["x"] + random.normal(0, 0.3, 400)
+    frame.to_csv("t.csv", index=False)
+    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge,boosting] seeds=1")
+    assert finished.metrics["stack/weight/boosting"] == 0
+    model = load(finished.folder)
+    assert len(model.config["model"]["members"]) == 2
+    assert model.predict(pd.DataFrame({"x": [30]})) == pytest.approx(30, abs=0.2)
+
+    frame.assign(y=frame["y"] - 50 * (site == 2)).to_csv("t.csv", index=False)
+    moved = kernwerk(LINEAR, "data.group=site baselines=[ridge,boosting] seeds=1")
+    before, after = (
+        pd.read_csv(each.folder / "comparison.csv").query("method == 'stack' and scope == 'group'").iloc[2]
+        for each in (finished, moved)
+    )
+    assert (after["setting"], after["bias"]) == (before["setting"], pytest.approx(before["bias"] - 50))
+
+
+def test_unlabelled_rows_are_described_and_weights_are_advised_only_if_they_help(kernwerk):
+    frame = rows(900, 0)
+    frame.to_csv("t.csv", index=False)
+    new = rows(200, 1, 9)
+    new.drop(columns="y").to_csv("new.csv", index=False)
+    command = f"{LINEAR} data.test_path=new.csv baselines=[ridge] stack=false"
+    finished = kernwerk(command)
+    low, high = frame["heat"].min(), frame["heat"].max()
+    assert finished.metrics["unlabelled/outside_range"] == (new["heat"] > high + (high - low) / 20).sum() > 0
+    weights = pd.read_csv(finished.folder / "weights.csv")
+    assert weights["data_row"].tolist() == [*range(1, 901)]
+    assert np.average(frame["heat"], weights=weights["weight"]) > 27
+    assert "heat rose by 8." in finished.out
+    assert "Recommended: ridge+weights" in finished.out
+    plain = np.polyval(np.polyfit(frame["heat"], frame["y"] - frame["wind"], 1), new["heat"]) + new["wind"]
+    errors = [np.mean((each - new["y"]) ** 2) for each in (load(finished.folder).predict(new), plain)]
+    assert errors[0] < errors[1] / 3
+
+    frame.assign(y=frame["heat"] + np.random.default_rng(5).normal(size=900)).to_csv("t.csv", index=False)
+    assert "Do not use them" in kernwerk(command).out
+    assert (
+        "compare shows how far"
+        in kernwerk("data=table data.path=t.csv data.target=y data.test_path=new.csv").error
+    )
+
+
+def test_a_comparison_that_is_cut_short_goes_on(kernwerk, monkeypatch):
+    sites([0, 1, 2])
+    command, made, predicted = f"{LINEAR} data.group=site baselines=[ridge]", [], FitPool._predicted
+
+    def counted(pool, job, **limits):
+        if len(made) == stop:
+            raise KeyboardInterrupt
+        made.append(job)
+        return predicted(pool, job, **limits)
+
+    monkeypatch.setattr(FitPool, "_predicted", counted)
+    stop = None
+    whole, total = kernwerk(command).metrics, len(made)
+    stop, made[:] = 15, []
+    assert kernwerk(command, out="cut").code != 0
+    stop, made[:] = None, []
+    assert kernwerk(command, "resume=true", out="cut").metrics == whole
+    assert len(made) == total - 12
+    assert not Path("cut/.fits").exists()
+
+    stop, made[:] = 15, []
+    kernwerk(command, out="other")
+    stop, made[:] = None, []
+    sites([0, 1, 3])
+    assert kernwerk(command, "resume=true", out="other").metrics == kernwerk(command).metrics
+
+
+def test_the_air_in_winter(kernwerk, real_data):
+    from kernwerk import read_table
+
+    air = read_table(real_data("wild/AirQualityUCI.csv"), missing=-200).dropna(subset=["NOx(GT)", "T"])
+    columns = ["NOx(GT)", "T", "RH", "PT08.S1(CO)", "PT08.S3(NOx)", "PT08.S5(O3)"]
+    air[air["Date"].dt.month.isin([6, 7, 8])][columns].to_csv("t.csv", index=False)
+    air[air["Date"].dt.month.isin([12, 1, 2])][columns].to_csv("new.csv", index=False)
+    verdict = kernwerk(ALONE, "data.test_path=new.csv data.target='NOx(GT)'").out
+    assert "too low on average" in verdict
+    assert "T fell by 1" in verdict
