@@ -21,6 +21,7 @@ nav:
       - models.md
       - hsic.md
       - compare.md
+      - adapting.md
       - matrix-kernels.md
       - vector-fields.md
       - granger.md

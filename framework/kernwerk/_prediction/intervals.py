@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -30,6 +30,8 @@ class _DistanceScale:
     farthest: float
     #: (outputs,).
     exponents: Tensor
+    #: Nearer rows count as this far. Held-out groups say nothing of rows that are nearer than all of theirs.
+    nearest: float = 0.0
 
     @classmethod
     def of(cls, distances: Tensor, sizes: Tensor) -> Self:
@@ -42,7 +44,7 @@ class _DistanceScale:
         return cls(typical, max(distances.max().item(), typical), _EXPONENTS[losses.argmin(0)])
 
     def __call__(self, distances: Tensor) -> Tensor:
-        within = (1 + distances.clamp_max(self.farthest) / self.typical)[:, None] ** self.exponents
+        within = (1 + distances.clamp(self.nearest, self.farthest) / self.typical)[:, None] ** self.exponents
         return within * (distances / self.farthest).clamp_min(1)[:, None]
 
 
@@ -105,6 +107,8 @@ class IntervalCalibration:
             if training.numel():
                 neighbours, distances = Neighbours.of(training, inputs[rows], groups)
                 scale = _DistanceScale.of(distances, sizes)
+                if groups is not None:
+                    scale = replace(scale, nearest=distances.min().item())
                 by_distance, sizes = (neighbours, scale), sizes / scale(distances)
         return cls._of_scores(sizes, by_distance)
 

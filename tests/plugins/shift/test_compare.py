@@ -62,7 +62,7 @@ def test_a_whole_comparison(kernwerk, sites):
     assert "Recommended: stack" in finished.out
     assert metrics["stack/weight/kernel"] + metrics["stack/weight/boosting"] > 0.9  # The rest are linear.
     predicted = kernwerk(f"predict run={finished.folder} data.path=sites.csv interval=0.9")
-    assert predicted.metrics["predict/coverage"] > 0.9  # On rows that it was fitted to.
+    assert predicted.metrics["predict/coverage"] == pytest.approx(0.9, abs=0.032)  # Two standard errors.
     answers = pd.read_csv(predicted.folder / "predictions.csv").iloc[:, -1]
     assert np.mean((answers - sites["y"]) ** 2) < metrics["stack/random_cv_error"]
 

@@ -12,6 +12,8 @@ _MIN_TRAINING_ROWS = 10
 _MAX_RANDOM_FOLDS, _MAX_INNER_FOLDS = 4, 4
 # Random folds stop at so many held-out rows, which give the error to within a few percent.
 _ENOUGH_RANDOM_ROWS = 4000
+# Where each group has so many rows, one neighbour is enough to tune on.
+_ENOUGH_TUNING_ROWS = 2000
 # As much as one of four inner folds holds out.
 _LAST_ROWS_FRACTION = 0.25
 
@@ -75,8 +77,12 @@ def make_plan(
     else:
         # A fit without two neighbours serves both: each is scored on the other, and never sees its own rows.
         outer = [without(index) for index in range(count)]
-        inner = [without(index, (index + 1) % count) for index in range(count)]
-        inner_of = [[index, (index - 1) % count] for index in range(count)]
+        if min(len(fold.test) for fold in outer) >= _ENOUGH_TUNING_ROWS:
+            inner = [without(index, (index + 1) % count) for index in range(0, count, 2)]
+            inner_of = [[index // 2] for index in range(count)]
+        else:
+            inner = [without(index, (index + 1) % count) for index in range(count)]
+            inner_of = [[index, (index - 1) % count] for index in range(count)]
     if min(len(fold.train) for fold in (*outer, *inner)) < _MIN_TRAINING_ROWS:
         raise KernwerkError(
             f"With groups held out, fewer than {_MIN_TRAINING_ROWS} rows are left to train on. Add rows, "

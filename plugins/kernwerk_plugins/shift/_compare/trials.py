@@ -17,6 +17,8 @@ from kernwerk_plugins.shift._statistics import mean_over_groups
 
 # The other losses skip a setting that costs the control more than this share of its error.
 _HOPELESS = 0.02
+# The methods that have this share of a stack's weight stand in for it when a rise is explained.
+_LEADING_SHARE = 0.6
 
 #: For each outer fold, and last for the final model, the error of each setting that it tried.
 _Scores = list[dict[str, float]]
@@ -146,10 +148,17 @@ class Trials:
     def predictions(self, outcome: MethodOutcome, folds: dict[int, Fold]) -> dict[int, np.ndarray]:
         """Fit the models of these outer folds again, each on the other fold that is given for it."""
         jobs = {
-            k: [(FitJob(m, s, fold, self._seed), w) for m, s, w in outcome.parts(k)]
+            k: [(FitJob(m, s, fold, self._seed), w) for m, s, w in _leading(outcome.parts(k))]
             for k, fold in folds.items()
         }
         every = sorted((job for own in jobs.values() for job, _ in own), key=lambda job: job.method.name)
         self._pool.results(every, "explaining")
         tables = {k: sum(w * self._table([job])[job.fold.test] for job, w in own) for k, own in jobs.items()}
         return {k: np.asarray(table) for k, table in tables.items() if np.isfinite(table).all()}
+
+
+def _leading(parts: list[tuple[Method, str, float]]) -> list[tuple[Method, str, float]]:
+    parts = sorted(parts, key=lambda part: -part[2])
+    totals = np.cumsum([part[2] for part in parts])
+    last = int(np.searchsorted(totals, _LEADING_SHARE))
+    return [(method, setting, weight / totals[last]) for method, setting, weight in parts[: last + 1]]

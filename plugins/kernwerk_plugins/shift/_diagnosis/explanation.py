@@ -48,7 +48,7 @@ def why_it_rose(found: Diagnosis) -> list[str]:
             f"{shares['offset']:.0%} is {_KINDS['offset']}. The inputs there are so unlike the training rows "
             "that their change cannot be told from one in how the target depends on them."
         )
-    name = "the test file" if worst["group"] == "test file" else worst["group"]
+    name = group_name(worst["group"])
     sentences.append(f"Of the {'largest ' * (len(choice.groups) > 1)}rise, in {name}, {split}")
     for _, group in choice.groups[choice.groups["group"] == worst["group"]].iterrows():
         if found.has_one_target and (share := group["bias"] ** 2 / (group["error"] or 1)) > _NOTABLE_BIAS:
@@ -99,6 +99,11 @@ def what_to_do(found: Diagnosis) -> list[str]:
         shares = _shares(found.rise.iloc[0])
         sentences += [remedy for kind, remedy in _REMEDIES.items() if shares[kind] == max(shares.values())]
     return sentences
+
+
+def group_name(label: str) -> str:
+    """For a sentence, in which a bare number would pass for a count."""
+    return "the test file" if label == "test file" else f"group {label}"
 
 
 def _matters(found: Diagnosis) -> bool:

@@ -37,7 +37,9 @@ def paragraphs(found: Diagnosis, rows: int) -> list[str]:
 
 def _recommendation(found: Diagnosis, rows: int) -> list[str]:
     choice, control, worst = found.choice, found.findings[0], found.choice.worst
-    where = f", and {worst['error']:.4g} in its worst group, {worst['group']}" * (len(choice.groups) > 1)
+    where = f", and {worst['error']:.4g} at worst, in {explanation.group_name(worst['group'])}" * (
+        len(choice.groups) > 1
+    )
     sentences = [
         f"Recommended: {choice.name} ({choice.outcome.final_setting}), refitted on all {rows:,} rows.",
         f"Its {found.unit} on held-out data is {choice.error:.4g}{where}.",
@@ -95,7 +97,9 @@ def _coverage(found: Diagnosis) -> list[str]:
         "prediction sets" if found.classification else "intervals",
         table.loc[table["coverage"].idxmin()],
     )
-    least = f", and {worst['coverage']:.0%} in {worst['group']}" * (len(table) > 1)
+    least = f", and {worst['coverage']:.0%} at least, in {explanation.group_name(worst['group'])}" * (
+        len(table) > 1
+    )
     return [
         f"Its {COVERAGE_LEVEL:.0%} {kind} are calibrated on held-out groups. In a further group they covered "
         f"{table['coverage'].mean():.0%}{least}. Calibrated on random rows, they covered "
