@@ -31,3 +31,7 @@ series["river"] += 0.8 * series["rain"].shift(fill_value=0)
 series["level"] += 1.2 * np.tanh(series["river"].shift(fill_value=0))
 series["traffic"] += 0.6 * series["rain"].shift(fill_value=0) ** 2
 series.round(3).to_csv(HERE / "series.csv", index=False)
+
+# The week before next_week.csv, after new machines have added 40 to the load.
+later = power[-42:-21].assign(date=power["date"] + pd.Timedelta(days=7), load=(power["load"] + 40).round(1))
+later.to_csv(HERE / "labelled.csv", index=False)

@@ -1,6 +1,7 @@
 """Models that are made of others: a stack of trained predictors, and a model with its corrections."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any, cast
 
 import torch
@@ -15,7 +16,7 @@ from kernwerk._prediction.correction import Correction
 #: The name in a stack's config. No component is built from it.
 STACK = "stack"
 # What all members of a stack have in common, or what the first one decides.
-_SHARED = ("format_version", "shape", "encoding", "images", "target_columns", "inputs", "targets", "dtype")
+_SHARED = ("format_version", "shape", "encoding", "images", "target_columns", "targets", "dtype")
 
 
 class StackedModel(Model):
@@ -52,8 +53,9 @@ class CorrectedModel(Model):
 
 
 def relative_to(own: Scaler, stack: Scaler) -> Scaler:
-    """A member's scaler, for values that the stack has standardised."""
-    return Scaler((own.mean - stack.mean) / stack.scale, own.scale / stack.scale)
+    """A member's scaler, for values that the stack has standardised. An ignored input has the scale ∞."""
+    scale = (own.scale / stack.scale).where(own.scale.isfinite(), own.scale)
+    return Scaler((own.mean - stack.mean) / stack.scale, scale)
 
 
 def stacked_checkpoint(members: Sequence[dict[str, Any]], given: Any) -> dict[str, Any]:
@@ -72,6 +74,9 @@ def stacked_checkpoint(members: Sequence[dict[str, Any]], given: Any) -> dict[st
     content = {key: first.get(key) for key in _SHARED} | {
         "members": [{key: value for key, value in each.items() if key != "intervals"} for each in members],
         "weights": weights,
+        # The least scale, so that the stack ignores an input only if all members do.
+        "inputs": first["inputs"]
+        | {"scale": reduce(torch.minimum, (each["inputs"]["scale"] for each in members))},
         "model": {},
         "config": {"model": {"_name_": STACK, "members": [each["config"]["model"] for each in members]}},
         "packages": sorted({name for each in members for name in each["packages"]}),

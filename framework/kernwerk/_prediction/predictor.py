@@ -307,6 +307,7 @@ class Predictor:
             )
             return self
         self._check_calibration()
+        assert self._calibration is not None
         scores = torch.from_numpy(self._to_original_units(rows.outputs))
         changes = adapted_classifier(self._checkpoint, self._calibration, scores, rows.targets)
         self._checkpoint = self._checkpoint | changes

@@ -211,12 +211,13 @@ def _coverage(predictor: Predictor, frame: pd.DataFrame, added: dict[str, np.nda
             continue
         if shape.classification:
             known = values >= 0
-            inside = [shape.outputs[v] in json.loads(own) for v, own in zip(values, added[_SET], strict=True)]
+            pairs = zip(values, map(json.loads, added[_SET]), strict=True)
+            inside = np.array([shape.outputs[place] in labels for place, labels in pairs])
         else:
             known = np.isfinite(values := values[:, 0])
             inside = (added[f"lower_{name}"] <= values) & (values <= added[f"upper_{name}"])
         if known.any():
-            shares[f"{_COVERAGE}/{name}"] = float(np.asarray(inside)[known].mean())
+            shares[f"{_COVERAGE}/{name}"] = float(inside[known].mean())
     if not shares:
         return {}
     return {_COVERAGE: float(np.mean([*shares.values()]))} | (

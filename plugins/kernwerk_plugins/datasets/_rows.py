@@ -34,7 +34,7 @@ class TableRows:
         categorical: The columns that are categories, even if they hold numbers.
         missing: The codes that stand for an empty cell.
         notes: What was inferred or left out, for the report.
-        dates: (own,), the first column of dates, if there is one and no test file; or None.
+        dates: (own,), the first column of dates, if there is one and no test file with targets; or None.
         weights: (own,), what each row counts for in training; or None.
         unlabelled: The feature columns of a test file that has no targets, whose rows are then not in
             `frame`; or None.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,17 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from kernwerk import Data, Dataset, KernwerkError, Reading, Split, check_choice, find_columns, numeric_columns
+from kernwerk import (
+    Data,
+    Dataset,
+    KernwerkError,
+    KernwerkWarning,
+    Reading,
+    Split,
+    check_choice,
+    find_columns,
+    numeric_columns,
+)
 from kernwerk_plugins.datasets._features import choose_features
 from kernwerk_plugins.datasets._groups import Period, groups_of
 from kernwerk_plugins.datasets._rows import TableRows, usable_rows
@@ -125,6 +136,10 @@ class Table(Reading, Dataset):
             values = targets.encode(frame)
             weights = None if weight is None else _weights(frame, weight)
             kept = usable_rows(self.path, values, targets, None if group is None else frame[group], weights)
+            if weights is not None and (is_empty := weights.isnan().numpy() & kept).any():
+                raise KernwerkError(
+                    f"The weight {weight!r} is empty in data row {is_empty.argmax() + 1}. Fill it."
+                )
             weights = None if weights is None else weights[kept]
             groups, labels = groups_of(frame[group][kept], self.period) if group else (None, [])
         notes = [*frame.attrs.get("notes", ()), *_logged([targets.describe(self.task)])]
@@ -139,6 +154,15 @@ class Table(Reading, Dataset):
             notes += other.attrs.get("notes", ())
             with _errors_prefixed_with(self.test_path):
                 more = targets.encode(other) if _has_values(other, targets.columns) else None
+                if (
+                    more is None
+                    and (unknown := other.columns.difference([*frame, *unused, *targets.columns])).size
+                ):
+                    message = (
+                        f"{self.test_path} has no values of {targets.columns[0]!r}, so its rows count as "
+                        f"unlabelled. If its column {unknown[0]!r} is the target, rename it."
+                    )
+                    warnings.warn(message, KernwerkWarning, stacklevel=2)
                 kept = (
                     np.ones(len(other), bool)
                     if more is None
@@ -155,10 +179,21 @@ class Table(Reading, Dataset):
         # Codes for single columns travel in the frame's record.
         given = self.missing if isinstance(self.missing, list | tuple) else [self.missing]
         codes = [code for code in given if isinstance(code, str | int | float) and str(code)[:1] != "{"]
-        about_targets = targets.columns, targets.outputs, targets.classes
-        about_columns = categorical, codes, notes, dates
         return TableRows(
-            frame, own, values, *about_targets, groups, labels, *about_columns, weights, unlabelled
+            frame,
+            own,
+            values,
+            targets.columns,
+            targets.outputs,
+            targets.classes,
+            groups,
+            labels,
+            categorical,
+            codes,
+            notes,
+            dates,
+            weights,
+            unlabelled,
         )
 
 
@@ -171,7 +206,7 @@ def _has_values(frame: pd.DataFrame, names: list[str]) -> bool:
 
 
 def _weights(frame: pd.DataFrame, column: str) -> torch.Tensor:
-    weights = numeric_columns(frame, [column])[:, 0]
+    weights = numeric_columns(frame, [column], allow_missing=True)[:, 0]
     if (weights < 0).any():
         row = int((weights < 0).long().argmax()) + 1
         raise KernwerkError(f"The weight {column!r} is negative in data row {row}. Correct it.")

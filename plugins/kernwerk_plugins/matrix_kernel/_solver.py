@@ -76,7 +76,7 @@ class BlockDescent(FitSettings, Solver):
 
     def _settings(self) -> FitSettings:
         given = {name: getattr(self, name) for name in FitSettings.__dataclass_fields__}
-        return FitSettings(**given | ({"cv": None} if self.holds_out_groups else {}))
+        return replace(FitSettings(**given), cv=None if self.holds_out_groups else self.cv)
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
         if not issubclass(model, MatrixKernelModel):

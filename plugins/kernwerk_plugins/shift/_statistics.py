@@ -95,17 +95,20 @@ def two_sample_test(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -
     """
     from scipy.stats import f
 
-    means, parts = [], []
+    means, parts, pooled = [], [], np.concatenate([*first, *second])
+    if (per_row := pooled.var(0).sum()) < 1e-20:
+        return 0.0, 1.0
     for sample in (first, second):
         total = sum(map(len, sample))
         means.append(sum(each.sum(0) for each in sample) / total)
-        for each in (each - each.mean(0) for each in sample if len(each) > 1):
+        for each in (each - each.mean(0) for each in sample):
             count = min(_block_count(each, len(each)), len(each))
             sums = np.stack([block.sum(0) for block in np.array_split(each, count)]) / total
-            parts.append((np.square(sums).sum() * count / (count - 1), count - 1))
+            by_blocks = np.square(sums).sum() * count / max(count - 1, 1)
+            # A few rows can agree by chance, so the variance is at least that of independent ones.
+            independent = per_row * len(each) / total**2
+            parts.append((by_blocks, count - 1) if by_blocks > independent else (independent, len(pooled)))
     squared, variance = float(np.square(means[0] - means[1]).sum()), sum(part for part, _ in parts)
-    if variance <= 1e-12 * squared or squared < 1e-20:  # The column is constant within each stretch.
-        return squared**0.5, float(squared < 1e-20 or not parts)
     welch_df = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
     return max(squared - variance, 0) ** 0.5, float(f.sf(squared / variance, 1, welch_df))
 

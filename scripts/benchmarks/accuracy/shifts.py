@@ -29,6 +29,8 @@ TABLES = {
     "seoul_temperature": "Seoul",
 }
 TRAINING_ROWS, LABELLED_ROWS, DRAWS = 1200, (5, 20, 100), 20
+#: Places in the sorted groups.
+HIDDEN = (1, 3)
 NETWORK = {"_name_": "mlp", "width": 64, "dropout": 0.0}
 #: For each method of `compare`: its model, its solver, and the type of the setting that is tuned.
 MEMBERS = {
@@ -96,10 +98,7 @@ def adapted(run: str, hidden: pd.DataFrame) -> dict[str, float]:
 
 def run(page: Page, quick: bool) -> None:
     names = [*TABLES][: 1 if quick else None]
-    counts = [
-        1 if quick else read_table(data_file(f"shifts/{name}.csv.gz"))["group"].nunique() for name in names
-    ]
-    cases = [(name, place) for name, count in zip(names, counts, strict=True) for place in range(count)]
+    cases = [(name, place) for name in names for place in HIDDEN[: 1 if quick else None]]
     overrides = "trainer.max_steps=5 baselines=[boosting]" * quick
     with multiprocessing.get_context("spawn").Pool() as pool:
         found = pd.DataFrame(pool.starmap(one_group, [(*case, overrides) for case in cases], 1))

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import torch
 
-from kernwerk import KernwerkError, Predictor, fit, load
+from kernwerk import Data, KernwerkError, Predictor, Shape, Split, fit, load
 from kernwerk_plugins.datasets import Table
 
 
@@ -37,6 +37,18 @@ def test_a_stack_is_the_weighted_mean_also_when_stored_or_exported(target, answe
     module, rows = stack.to_module(answer == "probabilities"), stack.encoding.apply(frame)
     np.testing.assert_allclose(torch.export.export(module, (rows,)).module()(rows), expected, atol=1e-4)
     assert stack.outside_range(frame.assign(x=0))["x"].all()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_column_that_is_constant_for_some_members_or_for_all(order):
+    x = torch.cat([torch.randn(40, 2, generator=torch.Generator().manual_seed(0)), torch.ones(40, 1)], 1)
+    x[:20, 1] = 0
+    shape, rows = Shape((3,), ("y",)), Split(x, x.sum(1, keepdim=True))
+    members = [fit(Data(shape, each), "linear", "mse", "least_squares") for each in (rows[:20], rows)][
+        ::order
+    ]
+    expected = np.mean([member.predict(x + 1) for member in members], 0)
+    np.testing.assert_allclose(Predictor.stack(members, [0.5, 0.5]).predict(x + 1), expected, atol=1e-5)
 
 
 def test_calibration_takes_the_given_residuals(frame):

@@ -102,7 +102,7 @@ def test_unlabelled_rows_are_described_and_weights_are_advised_only_if_they_help
     assert errors[0] < errors[1] / 3
 
     frame.assign(y=frame["heat"] + np.random.default_rng(5).normal(size=900)).to_csv("t.csv", index=False)
-    assert "Do not use them" in kernwerk(command).out
+    assert "They are not recommended" in kernwerk(command).out
     assert (
         "compare shows how far"
         in kernwerk("data=table data.path=t.csv data.target=y data.test_path=new.csv").error
@@ -146,3 +146,33 @@ def test_the_air_in_winter(kernwerk, real_data):
     verdict = kernwerk(ALONE, "data.test_path=new.csv data.target='NOx(GT)'").out
     assert "too low on average" in verdict
     assert "T fell by 1" in verdict
+
+
+def test_a_stack_that_fails_in_the_test_file_gives_way_to_the_method_that_did_not(kernwerk):
+    random = np.random.default_rng(0)
+    for name, x in {"t": random.normal(size=300), "new": random.normal(6, 1, 150)}.items():
+        y = 2 * x + random.normal(0, 0.4, len(x))
+        pd.DataFrame({"x": x, "constant": 1.0, "y": y}).to_csv(f"{name}.csv", index=False)
+    finished = kernwerk(LINEAR, "data.test_path=new.csv baselines=[boosting] seeds=1")
+    assert finished.metrics["stack/error"] > 3 * finished.metrics["recommended/error"]
+    assert "Recommended: mse" in finished.out
+    assert finished.metrics["recommended/coverage"] > 0.85
+
+
+def test_extrapolation_is_not_called_an_offset_and_rounding_is_no_rise(kernwerk):
+    for name, x in {"t": np.random.default_rng(0).random(200), "new": np.linspace(2, 2.3, 50)}.items():
+        pd.DataFrame({"x": x, "y": x**2, "exact": 3 * x}).to_csv(f"{name}.csv", index=False)
+    verdict = kernwerk(ALONE, "data.test_path=new.csv data.features=x").out
+    assert "extrapolation cannot be told" in verdict
+    assert "Add training rows" in verdict
+    assert "cost it little" in kernwerk(ALONE, "data.test_path=new.csv data.features=x data.target=exact").out
+
+
+def test_new_levels_new_gaps_and_a_misnamed_target_are_named(kernwerk):
+    rows(200, 0).assign(kind=["a", "b"] * 100).to_csv("t.csv", index=False)
+    new = rows(60, 1).assign(kind=["a", "b", "c", "c"] * 15, wind=np.nan)
+    new.rename(columns={"y": "y_kw"}).to_csv("new.csv", index=False)
+    finished = kernwerk(ALONE, "data.test_path=new.csv")
+    assert "If its column 'y_kw' is the target, rename it" in finished.err
+    assert "kind is c in 50% of the rows, from 0%" in finished.out
+    assert "wind is empty in 100% of the rows, from 0%" in finished.out

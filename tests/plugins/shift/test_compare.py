@@ -59,12 +59,12 @@ def test_a_whole_comparison(kernwerk, sites):
     assert dependence["q_value"][f"'{HOSTILE}"] < 0.05 < dependence["q_value"]["idle"]
 
     assert "HSIC did not help" in finished.out
-    assert "Recommended: stack" in finished.out
+    assert "Recommended: kernel" in finished.out
     assert metrics["stack/weight/kernel"] + metrics["stack/weight/boosting"] > 0.9  # The rest are linear.
     predicted = kernwerk(f"predict run={finished.folder} data.path=sites.csv interval=0.9")
     assert predicted.metrics["predict/coverage"] == pytest.approx(0.9, abs=0.032)  # Two standard errors.
     answers = pd.read_csv(predicted.folder / "predictions.csv").iloc[:, -1]
-    assert np.mean((answers - sites["y"]) ** 2) < metrics["stack/random_cv_error"]
+    assert np.mean((answers - sites["y"]) ** 2) < metrics["kernel/random_cv_error"]
 
     tags = []
     parser = HTMLParser()

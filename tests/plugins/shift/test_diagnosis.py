@@ -57,6 +57,12 @@ def test_the_two_sample_test_keeps_its_level_in_time(persistence):
         assert np.mean([p_value(*pair) <= 0.05 for pair in shuffled]) > 0.5
 
 
+@pytest.mark.parametrize("rows", [1, 5, 10])
+def test_a_few_rows_that_agree_by_chance_have_not_moved(rows):
+    samples = np.eye(3)[np.random.default_rng(0).choice(3, (200, 300 + rows), p=[0.6, 0.3, 0.1])]
+    assert np.mean([two_sample_test([each[:300]], [each[300:]])[1] <= 0.05 for each in samples]) <= 0.05
+
+
 def test_the_two_sample_test_sees_a_change_of_mean_or_of_spread():
     first, second = lfilter([1], [1, -0.5], np.random.default_rng(0).normal(size=(2, 400)))
     assert max(p_value(first, second + 1), p_value(first, 2.5 * second)) < 0.01

@@ -77,7 +77,8 @@ class Targets:
         has_units = data.labels is None and not self.curves and data.standardize
         if has_units and settings.robust:
             self._noise = torch.where(variances > 1e-20, variances, 1).sqrt()
-        if self._average:
+        # A classifier may end with block descent alone, so that must take no short cut to its λ.
+        if self._average and data.labels is None:
             noise = self._average.noise(variances)
             if has_units and settings._learns_outputs():
                 self._noise = noise * (variances / noise.square()).mean().clamp_min(1e-12).sqrt()

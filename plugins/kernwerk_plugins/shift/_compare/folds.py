@@ -93,6 +93,8 @@ def make_plan(
     used = min(folds, -(-_ENOUGH_RANDOM_ROWS * folds // own))
     random = [Fold(np.flatnonzero(random_fold != k), np.flatnonzero(random_fold == k)) for k in range(used)]
     sets = np.r_[fold_of_row, np.full(total - own, count)]
+    if count == 1:
+        sets[inner[0].test] = -1
     return FoldPlan(groups, labels, outer, inner, inner_of, random, sets)
 
 

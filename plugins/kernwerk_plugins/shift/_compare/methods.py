@@ -77,7 +77,10 @@ def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[M
 def baselines(names: Sequence[str], classes: bool, grouped: bool, rows: int) -> list[Method]:
     """The named baselines that apply to this data. `rows` is the size of a fold's training set."""
     kept_back = {"validation_fraction": 0.15 * classes}  # To calibrate the probabilities on.
-    ridges = {f"alpha={r * rows:.3g}": {NAME: "least_squares", "alpha": r * rows} for r in _RIDGES_PER_ROW}
+    ridges = {
+        f"alpha={r * rows:.3g}": {NAME: "least_squares", "alpha": r * rows, **kept_back}
+        for r in _RIDGES_PER_ROW
+    }
     anchors = {
         f"gamma={g:g}": {NAME: "anchor", "gamma": g, "alpha": _RIDGES_PER_ROW[0] * rows} for g in _GAMMAS
     }

@@ -49,8 +49,8 @@ def stacked(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan) 
     weights = np.stack([*by_fold, weights_from(held_out[:, known], known, known)])
     random = np.tensordot(weights[-1], np.stack([each.random for each in members]), 1)
     settings = [_described(members, each) for each in weights]
-    parts = [*zip(members, weights.T, strict=True)]
-    return MethodOutcome(STACK, shifted, random, settings[:-1], settings[-1], 0.0, inner, parts)
+    weighted = [*zip(members, weights.T, strict=True)]
+    return MethodOutcome(STACK, shifted, random, settings[:-1], settings[-1], 0.0, inner, weighted)
 
 
 def stack_weights(residuals: np.ndarray, groups: np.ndarray, prior: np.ndarray) -> np.ndarray:

@@ -12,6 +12,8 @@ MIN_GAIN = 0.01
 # The share of the stack's error that one of its methods must save to replace it, and in how many groups. The
 # best of several is flattered, while the stack's figure is that of weights from one group fewer than it has.
 _GAIN_OVER_STACK, _MIN_GROUPS_OVER_STACK = 0.1, 4
+# A gain that needs no more groups. The stack's held-out predictions would then say little of the final model.
+_HUGE_GAIN = 2 / 3
 
 
 def helped(found: Finding, control: Finding) -> bool:
@@ -49,5 +51,7 @@ def recommended(findings: Sequence[Finding], groups: np.ndarray) -> Finding:
         return best
     if best.outcome.method.is_weighted:  # It is in no stack.
         return best if beats(best, stack, groups) else stack
+    if len(parts := stack.outcome.parts()) == 1:
+        return next(found for found in findings if found.outcome.method is parts[0][0])
     wins_widely = (best.groups["error"] < stack.groups["error"]).sum() >= _MIN_GROUPS_OVER_STACK
-    return best if wins_widely and beats(best, stack, groups, _GAIN_OVER_STACK) else stack
+    return best if beats(best, stack, groups, _GAIN_OVER_STACK if wins_widely else _HUGE_GAIN) else stack

@@ -25,11 +25,15 @@ _REMEDIES = {
 }
 # Round conventions for what is worth a word: a share of the error, standard deviations, and a relative gain.
 _NOTABLE_BIAS, _NOTABLE_MOVE, _NOTABLE_GAIN = 0.1, 0.2, 0.05
-_LISTED = 3
+# Of a constant's error, what float32 leaves of a perfect fit.
+_ROUNDING = 1e-9
+_LISTED, _MIN_ROWS = 3, 10
 
 
 def why_it_rose(found: Diagnosis) -> list[str]:
     choice = found.choice
+    if len(found.groups) < _MIN_ROWS:
+        return ["The held-out rows are too few to say whether the shift matters."]
     if not _matters(found):
         return [
             f"These shifts cost it little: random cross-validation gives {choice.random_error:.4g}.",
@@ -39,23 +43,21 @@ def why_it_rose(found: Diagnosis) -> list[str]:
     if not len(found.rise):
         return sentences
     worst = found.rise.iloc[0]
-    shares = _shares(worst)
+    rise = f"{'largest ' * (len(choice.groups) > 1)}rise, in {group_name(worst['group'])},"
     if worst["separable"]:
-        parts = [f"{share:.0%} is {_KINDS[kind]}" for kind, share in shares.items()]
-        split = f"{', '.join(parts[:-1])}, and {parts[-1]}."
+        parts = [f"{share:.0%} is {_KINDS[kind]}" for kind, share in _shares(worst).items()]
+        sentences.append(f"Of the {rise} {', '.join(parts[:-1])}, and {parts[-1]}.")
     else:
-        split = (
-            f"{shares['offset']:.0%} is {_KINDS['offset']}. The inputs there are so unlike the training rows "
-            "that their change cannot be told from one in how the target depends on them."
+        sentences.append(
+            f"The {rise} comes with inputs so unlike the training rows that extrapolation cannot be told "
+            "from a change in the target."
         )
-    name = group_name(worst["group"])
-    sentences.append(f"Of the {'largest ' * (len(choice.groups) > 1)}rise, in {name}, {split}")
     for _, group in choice.groups[choice.groups["group"] == worst["group"]].iterrows():
         if found.has_one_target and (share := group["bias"] ** 2 / (group["error"] or 1)) > _NOTABLE_BIAS:
             side = "low" if group["bias"] > 0 else "high"
+            size = f", a constant offset that is {share:.0%} of the error" * (not worst["separable"])
             sentences.append(
-                f"Predictions there are {abs(group['bias']):.3g} too {side} on average, which is "
-                f"{share:.0%} of the error."
+                f"Predictions there are {_number(abs(group['bias']))} too {side} on average{size}."
             )
     return [*sentences, _moved(found.movement, worst["group"])]
 
@@ -71,12 +73,10 @@ def new_rows(found: Diagnosis) -> list[str]:
             "." if found.choice.outcome.method.is_weighted else f", but {found.choice.name} does without."
         )
     else:
-        advice = "Do not use them: " + (
-            "on held-out groups they did not help." if weighted else "none was tested."
-        )
+        reason = "they did not help on held-out groups, though those may have moved less" * bool(weighted)
+        advice = f"They are not recommended: {reason or 'no method here can take them'}."
     return [
-        f"The test file has no targets. Of its {new.count:,} rows, {new.outside:,} lie outside the training "
-        "range.",
+        f"Of the test file's {new.count:,} rows, {new.outside:,} lie outside the training range.",
         _moved(found.movement, UNLABELLED),
         f"The importance weights in weights.csv leave an effective {new.effective_rows:,.0f} of the "
         f"{len(new.weights):,} training rows.",
@@ -96,18 +96,22 @@ def what_to_do(found: Diagnosis) -> list[str]:
     elif changes:
         sentences.append(f"A few labelled rows would gain little: the error changed by {gains} such rows.")
     if _matters(found) and len(found.rise):
-        shares = _shares(found.rise.iloc[0])
-        sentences += [remedy for kind, remedy in _REMEDIES.items() if shares[kind] == max(shares.values())]
+        shares = _shares(worst := found.rise.iloc[0])
+        kind = max(shares, key=shares.__getitem__) if worst["separable"] else "inputs"
+        sentences += [_REMEDIES[kind]] if kind in _REMEDIES else []
     return sentences
 
 
 def group_name(label: str) -> str:
     """For a sentence, in which a bare number would pass for a count."""
-    return "the test file" if label == "test file" else f"group {label}"
+    return (
+        "the test file" if label == "test file" else label if label.startswith("the ") else f"group {label}"
+    )
 
 
 def _matters(found: Diagnosis) -> bool:
-    return found.choice.error > NOTABLE_RISE * found.choice.random_error
+    least = max(NOTABLE_RISE * found.choice.random_error, _ROUNDING * found.constant_error, _ROUNDING**2)
+    return found.choice.error > least and len(found.groups) >= _MIN_ROWS
 
 
 def _shares(rise: pd.Series) -> dict[str, float]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
+from kernwerk import Encoding
 from kernwerk_plugins.shift._diagnosis.evidence import Evidence
 from kernwerk_plugins.shift._features import kernel_features
 from kernwerk_plugins.shift._statistics import two_sample_test
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 UNLABELLED = "the new rows"
 # A Gaussian kernel on one column has a low rank.
 _RANK = 12
+# From this change in the share of empty cells, that is reported in place of the mean.
+_NOTABLE_GAPS = 0.2
 _COLUMNS = {
     "group": str,
     "feature": str,
@@ -35,9 +37,14 @@ def movement_table(evidence: Evidence) -> pd.DataFrame:
     import pandas as pd
     from scipy.stats import false_discovery_control
 
-    rows, plan, encoding = evidence.rows, evidence.plan, evidence.encoding
-    frames = [rows.frame, *([] if rows.unlabelled is None else [rows.unlabelled])]
-    inputs = torch.cat([encoding.apply(frame, warn=False) for frame in frames])
+    rows, plan = evidence.rows, evidence.plan
+    frame = rows.frame[list(evidence.encoding.columns)]
+    if rows.unlabelled is not None:
+        frame = pd.concat([frame, rows.unlabelled[frame.columns]])
+        frame.attrs = rows.frame.attrs
+    # Of all rows, since the model's own encoding hides new levels and new gaps.
+    encoding = Encoding.of(frame, evidence.encoding.categorical, rows.missing)
+    inputs = encoding.apply(frame, warn=False)
 
     def strata(numbers: np.ndarray) -> list[np.ndarray]:
         return [
@@ -67,7 +74,10 @@ def movement_table(evidence: Evidence) -> pd.DataFrame:
 def _change(old: np.ndarray, new: np.ndarray, levels: Sequence[str] | None) -> dict[str, Any]:
     """Of the mean; or for a category, of the share of the level that changed most."""
     if levels is None and old.shape[1] > 1:  # The second input marks the empty cells.
-        old, new = (each[each[:, 1] == 0] if (each[:, 1] == 0).any() else each for each in (old, new))
+        gaps = old[:, 1].mean(), new[:, 1].mean()
+        if abs(gaps[1] - gaps[0]) > _NOTABLE_GAPS or max(gaps) == 1:
+            return _change(old[:, 1:], new[:, 1:], ["empty"])
+        old, new = (each[each[:, 1] == 0] for each in (old, new))
     place = 0 if levels is None else int(np.abs(new.mean(0) - old.mean(0)).argmax())
     before, after = old[:, place].mean(), new[:, place].mean()
     spread = old[:, place].std() or np.r_[old[:, place], new[:, place]].std() or 1.0

@@ -11,7 +11,7 @@ from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._features import likeness
 from kernwerk_plugins.shift._weighting import effective_rows, kernel_mean_matching
 
-_LIKENESS = ["least like the new rows", "in between", "most like the new rows"]
+_LIKENESS = ["the third least like the new rows", "the middle third", "the third most like the new rows"]
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Round conventions: the relative gain over a constant predictor that a model needs, and the scaled HSIC from
 # which a dependence is mentioned without being significant.
 _MIN_SKILL, _STRONG_DEPENDENCE = 0.03, 0.2
+_POOR_COVERAGE = 0.75
 _LISTED = 5
 
 
@@ -49,14 +50,18 @@ def _recommendation(found: Diagnosis, rows: int) -> list[str]:
     if len(found.findings) > 1 and not choice.outcome.members:
         sentences.append(f"As the best of {len(found.findings)}, its error is a little flattering.")
     elif (least := min(found.findings, key=lambda each: each.error)).error < (1 - _MIN_SKILL) * choice.error:
-        sentences.append(f"{least.name} shows {least.error:.4g}, but the best of several is flattered.")
-    if (
-        paired_interval(choice.errors, found.constant_errors[None], found.groups).sign < 0
-        and choice.error < (1 - _MIN_SKILL) * found.constant_error
-    ):
-        return [*sentences, f"Ignoring the features altogether gives {found.constant_error:.4g}."]
-    warning = "Do not rely on it: it is not clearly better than ignoring the features"
-    return [*sentences, f"{warning}, at {found.constant_error:.4g}."]
+        sentences.append(
+            f"{least.name} shows {least.error:.4g}. The stored weights take that into account, which the "
+            "stack's own figure cannot."
+        )
+    if found.new_rows is not None:
+        sentences.append("These errors are those of held-out training rows, as the test file has no targets.")
+    constant = f"ignoring the features, at {found.constant_error:.4g}"
+    if choice.error >= (1 - _MIN_SKILL) * found.constant_error:
+        return [*sentences, f"Do not rely on it: it is not clearly better than {constant}."]
+    if paired_interval(choice.errors, found.constant_errors[None], found.groups).sign >= 0:
+        return [*sentences, f"The held-out rows are too few to be sure that it beats {constant}."]
+    return [*sentences, f"Ignoring the features altogether gives {found.constant_error:.4g}."]
 
 
 def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
@@ -100,12 +105,15 @@ def _coverage(found: Diagnosis) -> list[str]:
     least = f", and {worst['coverage']:.0%} at least, in {explanation.group_name(worst['group'])}" * (
         len(table) > 1
     )
-    return [
-        f"Its {COVERAGE_LEVEL:.0%} {kind} are calibrated on held-out groups. In a further group they covered "
-        f"{table['coverage'].mean():.0%}{least}. Calibrated on random rows, they covered "
-        f"{table['random_coverage'].mean():.0%}.",
-        "That is no guarantee for any one site, or for a larger shift than these.",
-    ]
+    coverage, level = table["coverage"].mean(), f"{COVERAGE_LEVEL:.0%}"
+    how = f"Its {level} {kind} are calibrated on held-out groups. In a further group they covered"
+    if len(found.choice.groups) == 1:
+        how = f"Its {level} {kind} are calibrated on the test file too. Without it, they covered there"
+    caveat = "That is no guarantee for any one site, or for a larger shift than these."
+    if coverage < _POOR_COVERAGE:
+        caveat = "That is far too little, so do not trust them at a new site without labelled rows."
+    random = f"Calibrated on random rows, they covered {table['random_coverage'].mean():.0%}."
+    return [f"{how} {coverage:.0%}{least}.", caveat, random]
 
 
 def _residuals(dependence: pd.DataFrame, choice: Finding) -> list[str]:
