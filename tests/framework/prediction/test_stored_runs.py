@@ -41,6 +41,15 @@ def test_format_3_still_predicts_the_same_from_image_files():
     np.testing.assert_allclose(found, np.loadtxt(FORMAT_3 / "images/scores.txt"), rtol=1e-4, atol=1e-5)
 
 
+def test_format_3_still_predicts_the_same_with_an_adapted_stack():
+    model, rows = load(FORMAT_3 / "adapted_stack"), read_table(FORMAT_3 / "table.csv")[-20:]
+    # Its labelled rows are enough for the first level alone.
+    found = np.c_[
+        model.predict(rows), *model.predict_interval(rows, 0.9), *model.predict_interval(rows, 0.98)
+    ]
+    np.testing.assert_allclose(found, np.loadtxt(FORMAT_3 / "adapted_stack/scores.txt"), atol=1e-4)
+
+
 def resumed(kernwerk, name, *more, stored=UNFINISHED):
     shutil.copytree(stored, ".", dirs_exist_ok=True)
     return kernwerk(Path(name, "command.txt").read_text(), *more, out=name)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kernwerk import load
+from kernwerk import load, read_table
 from kernwerk_plugins.shift._compare.fits import FitPool
 
 LINEAR = "compare data.path=t.csv data.target=y model=linear solver=least_squares losses=[] trainer.devices=1"
@@ -62,6 +62,7 @@ def test_intervals_from_groups_cover_new_groups_and_labels_mend_their_offsets(ke
     assert np.mean(upper - lower) > 1.5 * metrics["recommended/random_width"]
 
 
+@pytest.mark.slow
 def test_the_stack_is_nested_stored_and_falls_back_on_the_linear_model(kernwerk):
     random = np.random.default_rng(0)
     site = np.repeat(range(4), 100)
@@ -83,6 +84,7 @@ def test_the_stack_is_nested_stored_and_falls_back_on_the_linear_model(kernwerk)
     assert (after["setting"], after["bias"]) == (before["setting"], pytest.approx(before["bias"] - 50))
 
 
+@pytest.mark.slow
 def test_unlabelled_rows_are_described_and_weights_are_advised_only_if_they_help(kernwerk):
     frame = rows(900, 0)
     frame.to_csv("t.csv", index=False)
@@ -109,6 +111,7 @@ def test_unlabelled_rows_are_described_and_weights_are_advised_only_if_they_help
     )
 
 
+@pytest.mark.slow
 def test_a_comparison_that_is_cut_short_goes_on(kernwerk, monkeypatch):
     sites([0, 1, 2])
     command, made, predicted = f"{LINEAR} data.group=site baselines=[ridge]", [], FitPool._predicted
@@ -136,9 +139,8 @@ def test_a_comparison_that_is_cut_short_goes_on(kernwerk, monkeypatch):
     assert kernwerk(command, "resume=true", out="other").metrics == kernwerk(command).metrics
 
 
+@pytest.mark.slow
 def test_the_air_in_winter(kernwerk, real_data):
-    from kernwerk import read_table
-
     air = read_table(real_data("wild/AirQualityUCI.csv"), missing=-200).dropna(subset=["NOx(GT)", "T"])
     columns = ["NOx(GT)", "T", "RH", "PT08.S1(CO)", "PT08.S3(NOx)", "PT08.S5(O3)"]
     air[air["Date"].dt.month.isin([6, 7, 8])][columns].to_csv("t.csv", index=False)
