@@ -344,7 +344,7 @@ class Predictor:
             names = target_columns(self._checkpoint, self.shape)
             if isinstance(rows, str | os.PathLike) and self.images is None:
                 rows = self._rows.read(os.fspath(rows), how, names)
-            if not (names and hasattr(rows, "columns")):
+            if not (names and hasattr(rows, "iloc") and rows.ndim == 2):
                 raise KernwerkError("These rows have no column of targets. Call adapt(rows, targets).")
             targets = targets_in(rows, names, self.encoding)
         is_flat, width = len(self.shape.inputs) == 1, self.shape.n_outputs

@@ -27,7 +27,7 @@ def as_result(found: GrangerResult, path: str) -> Result:
     either = edges[edges["selected"] | edges["by the linear test"]]
     nodes, names = found.nodes, list(found.nodes["node"])
     gains = nodes.nlargest(_MAX_BARS, "gain")
-    which = f"the best {_MAX_BARS} nodes" if len(nodes) > _MAX_BARS else "the nodes"
+    which = f", for the best {_MAX_BARS}" * (len(nodes) > _MAX_BARS)
     blocks: list[Block] = [
         Note(_CAVEAT),
         graph_block(found),
@@ -35,7 +35,7 @@ def as_result(found: GrangerResult, path: str) -> Result:
         *_shapes(found),
         *([_same_step_table(links)] if len(links := found.same_step.query("selected")) else []),
         Bars(
-            f"Held-out gain of {which} over their own past",
+            f"Held-out gain of each node over its own past{which}",
             "share of error removed",
             dict(gains[["node", "gain"]].values),
         ),
