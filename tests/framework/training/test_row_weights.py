@@ -5,6 +5,7 @@ import torch
 from sklearn.linear_model import Ridge
 
 from kernwerk import load
+from kernwerk_plugins.matrix_kernel import VectorFieldRegressor
 from kernwerk_plugins.solvers._least_squares import leave_one_out_residuals
 
 TABLE = "data=table data.path=t.csv data.target=y data.weight=w data.holdout=0"
@@ -53,3 +54,13 @@ def test_a_solver_does_not_ignore_them(solver, kernwerk, frame):
 def test_odd_weights_are_named(weight, message, kernwerk, frame):
     frame.assign(w=frame["w"].mask(frame.index == 3, weight)).to_csv("t.csv", index=False)
     assert message in kernwerk(TABLE, "model=linear solver=least_squares").err
+
+
+def test_a_vector_field_is_the_estimators_weighted_fit_also_along_one_line(kernwerk, frame):
+    (rows := frame.assign(z=2.0, v=0.0)[:60]).to_csv("t.csv", index=False)
+    field = "data.target=[y,v] model=vector_field model.kind=curl_free model.bandwidths=3 solver=vector_field"
+    found = load(kernwerk(TABLE, field, "trainer.precision=64").folder).predict("t.csv")
+    peer, X = VectorFieldRegressor("curl_free", bandwidths=3), rows[["x", "z"]]
+    weighted, plain = (peer.fit(X, rows[["y", "v"]], sample_weight=w).predict(X) for w in (rows["w"], None))
+    np.testing.assert_allclose(found, weighted, atol=1e-5)
+    assert np.std(found - plain) > 0.1

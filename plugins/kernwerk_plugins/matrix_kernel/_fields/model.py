@@ -56,7 +56,7 @@ class VectorFieldModel(Model):
         self, input_mean: Tensor, input_scale: Tensor, target_mean: Tensor, target_scale: Tensor
     ) -> None:
         self.input_mean.copy_(input_mean)
-        self.input_scale.copy_(input_scale)
+        self.input_scale.copy_(input_scale.nan_to_num(posinf=1))  # A constant column has the scale ∞.
         self.target_mean.copy_(target_mean)
         self.target_scale.copy_(target_scale)
 

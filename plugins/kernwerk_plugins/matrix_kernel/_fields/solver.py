@@ -34,7 +34,7 @@ class VectorFieldSolver(FieldSettings, Solver):
     """
 
     default_loss = "mse"
-    holds_out_groups = True
+    holds_out_groups = takes_weights = True
 
     validation_fraction: float = 0.0
 
@@ -68,7 +68,8 @@ class VectorFieldSolver(FieldSettings, Solver):
         x = Scaler(model.input_mean, model.input_scale).undo(train.inputs)
         y = Scaler(model.target_mean, model.target_scale).undo(train.targets)
         groups = None if train.groups is None else train.groups.cpu().numpy()
-        data = FieldSamples.of(x, y, torch.ones_like(x[:, 0]), self.cv, groups, self.problem.seed)
+        weights = torch.ones_like(x[:, 0]) if train.weights is None else train.weights
+        data = FieldSamples.of(x, y, weights, self.cv, groups, self.problem.seed)
         summary = fit_field(model.field, data, self)
         return summary, {name: value.cpu() for name, value in model.field.named_buffers()}
 
