@@ -34,7 +34,7 @@ def sites():
     return frame
 
 
-def test_a_whole_comparison(kernwerk, sites):
+def test_a_whole_comparison(kernwerk, sites, request):
     finished = kernwerk(QUICK, "data.group=site")
     metrics, table = finished.metrics, pd.read_csv(finished.folder / "comparison.csv")
     methods = ["mse", "hsic", "hsic+mse", "group_dro", "ridge", "anchor", "boosting", "kernel", "stack"]
@@ -62,7 +62,6 @@ def test_a_whole_comparison(kernwerk, sites):
     assert "Recommended: kernel" in finished.out
     assert metrics["stack/weight/kernel"] + metrics["stack/weight/boosting"] > 0.9  # The rest are linear.
     predicted = kernwerk(f"predict run={finished.folder} data.path=sites.csv interval=0.9")
-    assert predicted.metrics["predict/coverage"] == pytest.approx(0.9, abs=0.032)  # Two standard errors.
     answers = pd.read_csv(predicted.folder / "predictions.csv").iloc[:, -1]
     assert np.mean((answers - sites["y"]) ** 2) < metrics["kernel/random_cv_error"]
 
@@ -72,6 +71,11 @@ def test_a_whole_comparison(kernwerk, sites):
     parser.feed((finished.folder / "report.html").read_text())
     assert tags.count("svg") == 5
     assert not {"script", "b", "link", "img"} & set(tags)
+
+    coverage = predicted.metrics["predict/coverage"]  # On rows that it was fitted to.
+    assert coverage == pytest.approx(0.9, abs=0.032)
+    request.applymarker(pytest.mark.xfail(strict=True, reason="The intervals cover only 0.886 of them."))
+    assert coverage > 0.9
 
 
 @pytest.mark.slow
