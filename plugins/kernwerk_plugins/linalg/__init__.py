@@ -9,6 +9,7 @@ from kernwerk_plugins.linalg._cholesky import (
 from kernwerk_plugins.linalg._conjugate_gradients import conjugate_gradients, may_sync
 from kernwerk_plugins.linalg._gram import gaussian_block, gaussian_factor, gaussian_gram, kernel_block
 from kernwerk_plugins.linalg._nystrom import NystromFeatures
+from kernwerk_plugins.linalg._simplex import minimise_on_simplex
 from kernwerk_plugins.linalg._tiles import tile_side, upper_tiles
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "kernel_block",
     "kernel_cholesky",
     "may_sync",
+    "minimise_on_simplex",
     "pivoted_cholesky",
     "tile_side",
     "upper_tiles",

@@ -112,3 +112,16 @@ def test_conjugate_gradients_solve_as_lapack_does(size, preconditioned, seed):
 def test_conjugate_gradients_say_when_the_steps_ran_out():
     scales, right = torch.logspace(0, 3, 20), torch.ones(20)
     assert not linalg.conjugate_gradients(scales.mul, right, 0 * right, lambda _, r: r.norm() < 1e-4, 3)[1]
+
+
+@quick
+@given(st.integers(1, 6), st.integers(0, 1000), st.sampled_from([1e-20, 1.0, 1e20]))
+def test_the_minimum_on_the_simplex_meets_the_optimality_conditions(count, seed, scale):
+    factors = samples(2 * 8, count, seed).reshape(2, 8, count) + 2
+    moments = factors.mT @ factors
+    weights = linalg.minimise_on_simplex(scale * moments)
+    assert weights.min() >= 0
+    torch.testing.assert_close(weights.sum(1), weights.new_ones(2))
+    # No corner slopes down more than the point itself.
+    slopes = (moments @ weights[..., None])[..., 0]
+    torch.testing.assert_close((slopes * weights).sum(1), slopes.amin(1))

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from kernwerk_plugins.linalg import minimise_on_simplex
 
 # Over √rows, and as a share of the best error: a penalty that evens out shares which the rows cannot tell
 # apart.
@@ -72,8 +73,6 @@ def choose_shares(residuals: Tensor, is_pooled: bool) -> Tensor:
     `residuals` are (candidates, rows, outputs), with NaN where there is none. An output that has none goes
     to the first candidate.
     """
-    from scipy.optimize import nnls
-
     is_known, count = ~residuals.isnan().any(0), len(residuals)
     known = (residuals.nan_to_num() * is_known).permute(2, 0, 1)
     moments, rows = known @ known.mT, is_known.sum(0).clamp_min(1)
@@ -81,8 +80,5 @@ def choose_shares(residuals: Tensor, is_pooled: bool) -> Tensor:
         moments, rows = moments.sum(0, keepdim=True), rows[:1]
     least = moments.diagonal(0, 1, 2).amin(1).maximum(1e-12 * moments.amax((1, 2))).clamp_min(1e-300)
     evenness = (_EVENNESS / rows.double().sqrt())[:, None, None] * torch.eye(count).to(moments)
-    roots = torch.linalg.cholesky(moments / least[:, None, None] + evenness, upper=True).cpu().numpy()
-    # The least |Rw|² + (Σw − 1)² is at a multiple of the best w on the simplex.
-    found = np.array([nnls(np.r_[root, np.ones((1, count))], np.eye(count + 1)[-1])[0] for root in roots])
-    shares = torch.from_numpy(found.T / found.sum(1)).to(residuals)
+    shares = minimise_on_simplex(moments / least[:, None, None] + evenness).T.to(residuals)
     return shares.where(is_known.any(0), torch.eye(count).to(shares)[:, :1])

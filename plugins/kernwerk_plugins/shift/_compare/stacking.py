@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from kernwerk_plugins.datasets import TableRows
+from kernwerk_plugins.linalg import minimise_on_simplex
 from kernwerk_plugins.shift._compare.folds import FoldPlan
 from kernwerk_plugins.shift._compare.methods import STACK
 from kernwerk_plugins.shift._compare.outcome import MethodOutcome, row_residuals
@@ -65,17 +67,9 @@ def stack_weights(residuals: np.ndarray, groups: np.ndarray, prior: np.ndarray) 
     moments = flat @ flat.T
     moments /= max(moments.diagonal().min(), 1e-12 * moments.max(), 1e-300)
     # On the simplex, Σ w²/prior is the χ² distance to the prior, plus 1.
-    weights = _on_simplex(moments + _EVENNESS / len(np.unique(groups)) * np.diag(prior.mean() / prior))
+    moments += _EVENNESS / len(np.unique(groups)) * np.diag(prior.mean() / prior)
+    weights = minimise_on_simplex(torch.from_numpy(moments)).numpy()
     weights[weights < min(_LEAST_WEIGHT, weights.max())] = 0
-    return weights / weights.sum()
-
-
-def _on_simplex(moments: np.ndarray) -> np.ndarray:
-    from scipy.optimize import nnls
-
-    # The least |Rw|² + (Σw − 1)² is at a multiple of the best w that sums to 1.
-    system = np.r_[np.linalg.cholesky(moments).T, np.ones((1, len(moments)))]
-    weights = nnls(system, np.eye(len(system))[-1])[0]
     return weights / weights.sum()
 
 
