@@ -30,7 +30,7 @@ class _DistanceScale:
     farthest: float
     #: (outputs,).
     exponents: Tensor
-    #: Nearer rows count as this far. Held-out groups say nothing of rows that are nearer than all of theirs.
+    #: Nearer rows count as this far. Neither the noise nor a new group's offset shrinks with the distance.
     nearest: float = 0.0
 
     @classmethod
@@ -108,7 +108,7 @@ class IntervalCalibration:
                 neighbours, distances = Neighbours.of(training, inputs[rows], groups)
                 scale = _DistanceScale.of(distances, sizes)
                 if groups is not None:
-                    scale = replace(scale, nearest=distances.min().item())
+                    scale = replace(scale, nearest=scale.typical)
                 by_distance, sizes = (neighbours, scale), sizes / scale(distances)
         return cls._of_scores(sizes, by_distance)
 
