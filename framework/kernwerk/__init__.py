@@ -26,7 +26,7 @@ from kernwerk._registry.discovery import register
 from kernwerk._registry.hooks import hookimpl
 from kernwerk._storage.checkpoint import read_tensors
 from kernwerk._storage.spreadsheet import write_csv
-from kernwerk._tables import Reading, find_columns, numeric_columns, read_table
+from kernwerk._tables import Reading, class_indices, find_columns, numeric_columns, read_table
 from kernwerk._tables.encoding import Encoding
 from kernwerk._tables.groups import group_columns
 from kernwerk._training.fitting import fit
@@ -65,6 +65,7 @@ __all__ = [
     "check_count",
     "check_device",
     "check_number",
+    "class_indices",
     "find_columns",
     "find_images",
     "fit",

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -25,29 +24,24 @@ from kernwerk._prediction.adaptation import (
     LabelledRows,
     adapted_classifier,
     adapted_regression,
-    held_out_intervals,
+    calibrated,
+    stored_intervals,
 )
-from kernwerk._prediction.calibration import Calibration, representative
+from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.composite import CorrectedModel, StackedModel, relative_to, stacked_checkpoint
 from kernwerk._prediction.export import ScaledModel
-from kernwerk._prediction.intervals import IntervalCalibration, check_level
-from kernwerk._prediction.labels import encoded_targets, labelled_rows, target_columns, targets_in
+from kernwerk._prediction.intervals import IntervalCalibration
+from kernwerk._prediction.labels import encoded_targets, with_own_targets
 from kernwerk._prediction.offset import Offset
+from kernwerk._prediction.preprocessing import DTYPES, is_outside_range
 from kernwerk._prediction.restoring import restored_model
 from kernwerk._prediction.rows import RowReader
-from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._tables.encoding import Encoding, encoding_from_dict
 
 if TYPE_CHECKING:
     import pandas as pd
-
-# New samples from the training distribution often exceed its range slightly. A round fraction of the range.
-_RANGE_MARGIN = 0.05
-# Format 1 stores no range. This many standard deviations hold all but 1 in 16,000 normal values.
-_FALLBACK_RANGE_STDS = 4
-_DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 
 class Predictor:
@@ -92,7 +86,7 @@ class Predictor:
         self.solver_figures: dict[str, float] = checkpoint.get("solver_figures", {})
         calibration = checkpoint.get("calibration")
         self._calibration = calibration and Calibration(calibration["slopes"], calibration["shift"])
-        self._dtype = _DTYPES[checkpoint["dtype"]]
+        self._dtype = DTYPES[checkpoint["dtype"]]
         self._inputs, self._targets = Scaler(**checkpoint["inputs"]), Scaler(**checkpoint["targets"])
         self._offset = Offset(self.shape.n_outputs)
         self._offset.value.copy_(checkpoint["offset"])
@@ -272,11 +266,7 @@ class Predictor:
 
         if self.shape.columns is None:
             raise KernwerkError("This model takes images, and keeps no range of their values.")
-        mean, spread = self._inputs.mean, _FALLBACK_RANGE_STDS * self._inputs.scale
-        known = self._checkpoint.get("range")
-        low, high = (mean - spread, mean + spread) if known is None else known
-        inputs, margin = self._rows.encoded(rows), _RANGE_MARGIN * (high - low)
-        outside = pd.DataFrame(((inputs < low - margin) | (inputs > high + margin)).numpy())
+        outside = pd.DataFrame(is_outside_range(self._checkpoint, self._rows.encoded(rows)).numpy())
         outside.columns = self.shape.columns
         return outside.loc[:, outside.columns.isin(self.columns)]
 
@@ -299,8 +289,7 @@ class Predictor:
         return self._adapt(self._labelled(rows, targets, {}))
 
     def _adapt(self, rows: LabelledRows) -> Self:
-        known = labelled_rows(rows.targets)
-        rows = LabelledRows(*(None if part is None else part[known] for part in vars(rows).values()))  # type: ignore[arg-type]
+        rows = rows.with_targets()
         if not self.shape.classification:
             self._checkpoint = self._checkpoint | adapted_regression(
                 self._checkpoint, self._offset.value, rows
@@ -332,21 +321,13 @@ class Predictor:
             raise KernwerkError(
                 f"held_out has shape {tuple(held_out.shape)}, not {tuple(found.outputs.shape)}."
             )
-        standardised = replace(found, outputs=self._targets.apply(held_out, torch.float64))
-        self._checkpoint = {key: v for key, v in self._checkpoint.items() if key != "adapted_intervals"}
-        self._checkpoint["intervals"] = held_out_intervals(standardised, groups)
-        if self.shape.classification:
-            self._checkpoint.setdefault("output_sample", representative(found.outputs))
+        standardised = self._targets.apply(held_out, torch.float64)
+        self._checkpoint = calibrated(self._checkpoint, found, standardised, groups)
         return self
 
     def _labelled(self, rows: Any, targets: Any, how: Mapping[str, Any]) -> LabelledRows:
         if targets is None:
-            names = target_columns(self._checkpoint, self.shape)
-            if isinstance(rows, str | os.PathLike) and self.images is None:
-                rows = self._rows.read(os.fspath(rows), how, names)
-            if not (names and hasattr(rows, "iloc") and rows.ndim == 2):
-                raise KernwerkError("These rows have no column of targets. Call adapt(rows, targets).")
-            targets = targets_in(rows, names, self.encoding)
+            rows, targets = with_own_targets(rows, self._rows, self._checkpoint, how)
         is_flat, width = len(self.shape.inputs) == 1, self.shape.n_outputs
 
         def columns(inputs: Tensor) -> Tensor:
@@ -448,24 +429,7 @@ class Predictor:
             warnings.warn(message, KernwerkWarning, stacklevel=3)
 
     def _interval_calibration(self, level: float) -> IntervalCalibration:
-        """That of the labelled rows, if they are enough for the level."""
-        check_level("level", level)
-        if "adapted_intervals" in self._checkpoint:
-            adapted = IntervalCalibration.from_state_dict(self._checkpoint["adapted_intervals"])
-            if adapted._has_rows_for(level) or "intervals" not in self._checkpoint:
-                return adapted
-        if "intervals" not in self._checkpoint:
-            raise KernwerkError(
-                "This checkpoint holds no calibration for intervals. Repeat its train command with "
-                "resume=true to add one, or fit the model again."
-            )
-        if self._checkpoint["intervals"]["rows"] == "train" and not self.shape.classification:
-            message = (
-                "The intervals were calibrated on the training rows, and may be too narrow. "
-                "Train with solver.validation_fraction=0.2."
-            )
-            warnings.warn(message, KernwerkWarning, stacklevel=4)
-        return IntervalCalibration.from_state_dict(self._checkpoint["intervals"])
+        return stored_intervals(self._checkpoint, level)
 
     def _scores_and_bounds(self, rows: Any, level: float) -> tuple[np.ndarray, ...]:
         """The scores, the lower and the upper bounds, each (n, outputs). The model runs only once."""
@@ -497,21 +461,3 @@ class Predictor:
         if not outputs.isfinite().all():
             raise KernwerkError("The model gave NaN or infinity. Check the rows for extreme values.")
         return outputs
-
-
-def describe_preprocessing(
-    shape: Shape,
-    inputs: Scaler,
-    targets: Scaler,
-    dtype: torch.dtype,
-    images: ImagePreprocessing | None = None,
-) -> dict[str, Any]:
-    """The checkpoint's entries that `Predictor` rebuilds the preprocessing from."""
-    names = {value: name for name, value in _DTYPES.items()}
-    return {
-        "shape": asdict(shape),
-        "inputs": asdict(inputs),
-        "targets": asdict(targets),
-        "dtype": names[dtype],
-        "images": images and to_primitives(asdict(images)),
-    }

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from decimal import Decimal, InvalidOperation
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -87,3 +89,36 @@ def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bo
                 f"{empty.argmax() + 1}. Fill them, remove those rows, or leave the column out."
             )
     return torch.from_numpy(values)
+
+
+def class_indices(cells: pd.Series, classes: Sequence[str | int | float]) -> Tensor:
+    """Look up each cell among the classes. Without an exact match, 1 is 1.0, and letter case is ignored.
+
+    Args:
+        cells: A column of n labels.
+        classes: The labels of training, such as `Shape.outputs`.
+
+    Returns:
+        (n,), positions in `classes`, with −1 for an empty cell.
+
+    Raises:
+        KernwerkError: If a label is none of the classes.
+    """
+    codes, distinct = cells.factorize()
+    exact = {str(label): place for place, label in enumerate(classes)}
+    loose = {_spelling(label): place for place, label in enumerate(classes)}
+    places = [exact.get(label, loose.get(_spelling(label))) for label in distinct.astype(str)]
+    if None in places:
+        unseen = distinct.tolist()[places.index(None)]
+        raise KernwerkError(f"The class {unseen!r} is not in the training file. Remove or relabel its rows.")
+    return torch.tensor([*places, -1])[torch.from_numpy(codes)]
+
+
+def _spelling(label: Any) -> str | Decimal:
+    text = str(label).casefold()
+    try:
+        number = Decimal({"true": "1", "false": "0"}.get(text, text))
+    except InvalidOperation:
+        return text
+    # A leading zero makes a code, such as 007, and no number.
+    return number if number.is_finite() and not re.match(r"[-+]?0\d", text) else text

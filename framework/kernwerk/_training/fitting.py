@@ -17,7 +17,8 @@ from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._prediction.calibration import representative
 from kernwerk._prediction.offset import Offset
-from kernwerk._prediction.predictor import Predictor, describe_preprocessing
+from kernwerk._prediction.predictor import Predictor
+from kernwerk._prediction.preprocessing import describe_preprocessing
 from kernwerk._registry.components import build, expand, packages
 from kernwerk._registry.metrics import Metrics, build_metrics
 from kernwerk._registry.objects import to_primitives

@@ -6,11 +6,9 @@ import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError, KernwerkWarning, find_columns, numeric_columns
+from kernwerk import KernwerkError, KernwerkWarning, class_indices, find_columns, numeric_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,16 +70,7 @@ class TargetColumns:
                 find_columns(frame, self.columns)
                 advice = "If the target holds classes, add data.task=classification."
                 raise KernwerkError(f"{error} {advice}") from error
-        codes, distinct = frame[find_columns(frame, self.columns)[0]].factorize()
-        found = distinct.astype(str).tolist() if self.text_columns else _labels(distinct.to_series())
-        index = {label: position for position, label in enumerate(self.outputs)}
-        folded = {str(label).casefold(): label for label in self.outputs}
-        found = [label if label in index else folded.get(str(label).casefold(), label) for label in found]
-        if unseen := [label for label in found if label not in index]:
-            raise KernwerkError(
-                f"The class {unseen[0]!r} is not in the training file. Remove or relabel its rows."
-            )
-        return torch.from_numpy(np.array([*(index[label] for label in found), -1])[codes])
+        return class_indices(frame[find_columns(frame, self.columns)[0]], self.outputs)
 
     def describe(self, task: str) -> str:
         names = ", ".join(map(repr, self.columns))

@@ -195,5 +195,5 @@ def test_a_classifiers_sets_cover_and_adapt_to_new_shares(kernwerk):
     assert before < 0.8 < 0.85 < after
     assert (plain["kind"] == plain["predicted_class"]).mean() < 0.5
     assert (adapted["kind"] == adapted["predicted_class"]).mean() > 0.7
-    with pytest.raises(KernwerkError, match="The class 'left' was not in training"):
+    with pytest.raises(KernwerkError, match="The class 'left' is not in the training file"):
         model.adapt(same.assign(kind="left"))

@@ -26,7 +26,7 @@ from kernwerk import (
 )
 from kernwerk._interfaces.model import evaluating
 from kernwerk._interfaces.outputs import outputs_of
-from kernwerk._prediction.predictor import describe_preprocessing
+from kernwerk._prediction.preprocessing import describe_preprocessing
 
 PRETEND_GPU = (
     Path(os.environ.get("KERNWERK_DATA", Path(__file__).parents[4] / "shared/data")).parent

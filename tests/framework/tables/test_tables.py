@@ -9,7 +9,15 @@ import pandas as pd
 import pytest
 import yaml
 
-from kernwerk import KernwerkError, KernwerkWarning, Reading, find_columns, numeric_columns, read_table
+from kernwerk import (
+    KernwerkError,
+    KernwerkWarning,
+    Reading,
+    class_indices,
+    find_columns,
+    numeric_columns,
+    read_table,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -255,3 +263,23 @@ def test_the_wild_files(real_data):
 def test_the_config_file_has_the_fields_of_reading():
     listed = yaml.safe_load(files("kernwerk_conf").joinpath("reading.yaml").read_text())["data"]
     assert listed == {**asdict(Reading()), "missing": []}
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes", "expected"),
+    [
+        ([2.0, None, 1.0], (1, 2), [1, -1, 0]),
+        (["TRUE", "false", "1"], (False, True), [1, 0, 1]),
+        (["a", "A", "b"], ("A", "B", "a"), [2, 0, 1]),
+        (["01", "1", "NaN"], ("01", "1", "nan"), [0, 1, 2]),
+        (pd.to_datetime(["2020-01-02"]), ("2020-01-01", "2020-01-02"), [1]),
+    ],
+)
+def test_a_class_is_found_however_it_is_spelled(cells, classes, expected):
+    assert class_indices(pd.Series(cells), classes).tolist() == expected
+
+
+@pytest.mark.parametrize(("cell", "known"), [("7", "007"), (2**60 + 1, 2**60)])
+def test_codes_that_only_look_alike_are_other_classes(cell, known):
+    with pytest.raises(KernwerkError, match=f"The class {cell!r} is not in the training file"):
+        class_indices(pd.Series([cell]), (known,))
