@@ -34,6 +34,23 @@ def mean_over_groups(values: np.ndarray, groups: np.ndarray) -> float:
     return float(values @ group_weights(groups))
 
 
+def random_effects_mean(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """(columns,): what to expect of (rows, columns) values in a new group. They may hold NaN.
+
+    Each group's mean counts by the inverse of its variance, between groups and within. So groups that differ
+    by more than chance count alike, and others by their rows. The variances are Cochran's (1954).
+    """
+    import pandas as pd
+
+    by_group = pd.DataFrame(values).groupby(groups)
+    means, counts = by_group.mean(), by_group.count()
+    within = (values - by_group.transform("mean")).pow(2).sum() / (counts - 1).clip(lower=0).sum()
+    chance = within.fillna(0) / counts.where(counts > 0)
+    variances = chance + (means.var() - chance.mean()).clip(lower=0).fillna(0)
+    weights = 1 / variances.mask(variances == 0, 1)
+    return ((weights * means).sum() / weights.sum()).fillna(0).to_numpy()
+
+
 def paired_interval(
     first: np.ndarray, second: np.ndarray, groups: np.ndarray, is_random: bool = False
 ) -> Interval:

@@ -103,7 +103,7 @@ class Compare(Task):
         pool = FitPool(rows, plan, run, self._one_device(run), self._max_rows)
         trials = Trials(rows, plan, pool, run.seed)
         outcomes = trials.outcomes(self._methods(rows, plan, run), self._seeds)
-        if self._stack and (stack := stacked(outcomes, rows, plan)):
+        if self._stack and (stack := stacked([*map(trials.centred, outcomes)], rows, plan)):
             outcomes.append(stack)
         findings = findings_of(outcomes, rows, plan)
         choice = findings[

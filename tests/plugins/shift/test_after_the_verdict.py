@@ -84,6 +84,18 @@ def test_the_stack_is_nested_stored_and_falls_back_on_the_linear_model(kernwerk)
     assert (after["setting"], after["bias"]) == (before["setting"], pytest.approx(before["bias"] - 50))
 
 
+def test_a_large_group_does_not_set_the_stacks_level(kernwerk):
+    random = np.random.default_rng(0)
+    site = np.repeat(range(4), [600, 40, 40, 40])
+    frame = pd.DataFrame({"site": site, "x": random.normal(size=len(site))})
+    frame["y"] = frame["x"] + np.array([12, 0, 1, -1])[site] + random.normal(0, 0.1, len(site))
+    frame.to_csv("t.csv", index=False)
+    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge]")
+    assert load(finished.folder).predict(pd.DataFrame({"x": [0]})) == pytest.approx(3, abs=0.1)
+    table = pd.read_csv(finished.folder / "comparison.csv").query("scope == 'group' and group == 1")
+    assert table["bias"].tolist() == pytest.approx([-10.6, -10.6, -4], abs=0.1)
+
+
 @pytest.mark.slow
 def test_unlabelled_rows_are_described_and_weights_are_advised_only_if_they_help(kernwerk):
     frame = rows(900, 0)

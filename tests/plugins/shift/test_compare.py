@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -34,7 +35,7 @@ def sites():
     return frame
 
 
-def test_a_whole_comparison(kernwerk, sites, request):
+def test_a_whole_comparison(kernwerk, sites):
     finished = kernwerk(QUICK, "data.group=site")
     metrics, table = finished.metrics, pd.read_csv(finished.folder / "comparison.csv")
     methods = ["mse", "hsic", "hsic+mse", "group_dro", "ridge", "anchor", "boosting", "kernel", "stack"]
@@ -74,7 +75,6 @@ def test_a_whole_comparison(kernwerk, sites, request):
 
     coverage = predicted.metrics["predict/coverage"]  # On rows that it was fitted to.
     assert coverage == pytest.approx(0.9, abs=0.032)
-    request.applymarker(pytest.mark.xfail(strict=True, reason="The intervals cover only 0.886 of them."))
     assert coverage > 0.9
 
 
@@ -99,6 +99,21 @@ def test_two_processes_share_the_fits_and_find_the_same(kernwerk, sites):
         assert "Warning" not in output_of(job)
     shared = json.loads(Path("shared/metrics.json").read_text())
     assert shared == pytest.approx(kernwerk(few).metrics, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_two_processes_refit_a_module_that_cannot_be_pickled(sites):
+    Path("own.py").write_text(
+        "import torch\n"
+        "class Line(torch.nn.Linear):\n"
+        "    def __init__(self):\n"
+        "        super().__init__(2, 1)\n"
+        "        self.helper = lambda: None\n"
+    )
+    few = f"{QUICK.replace('model=linear', 'model._target_=own.Line')} data.group=site losses=[] baselines=[]"
+    with started(f"kernwerk {few} seeds=1 trainer.devices=2 out=shared", PYTHONPATH=".") as job:
+        assert "Recommended: mse" in output_of(job)
+    assert load("shared", model=torch.nn.Linear(2, 1)).predict(sites).shape == (360,)
 
 
 def test_classes_against_a_test_file(kernwerk, sites):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import signal, stats
 
 from kernwerk_plugins.shift._compare.folds import make_plan
-from kernwerk_plugins.shift._statistics import dependence, paired_interval
+from kernwerk_plugins.shift._statistics import dependence, paired_interval, random_effects_mean
 
 LAYOUTS = {
     "seasons": np.arange(2000) // 500,
@@ -54,3 +54,16 @@ def test_no_fit_that_tunes_or_trains_a_fold_has_seen_its_rows(sizes, most_folds,
         for tuning in (plan.inner[index] for index in inner):
             assert set(tuning.train) <= set(fold.train)
             assert set(tuning.test) & set(fold.train) - set(tuning.train)
+
+
+def test_groups_count_alike_if_they_differ_and_by_their_rows_if_not():
+    groups = np.repeat([0, 1, 2], [300, 30, 10])
+    noise = np.resize([1.0, -1.0], len(groups))
+    values = np.c_[noise + np.array([0, 30, 60])[groups], noise + np.array([0, 0.1, -0.1])[groups]]
+    np.testing.assert_allclose(random_effects_mean(values, groups), [30, values[:, 1].mean()], rtol=1e-4)
+
+
+def test_the_mean_of_groups_allows_for_gaps_single_rows_and_constants():
+    nan = np.nan
+    values = np.array([[1, nan, 2, nan], [3, nan, 2, 4], [nan, nan, 2, 8]])
+    assert random_effects_mean(values, np.array([0, 0, 1])).tolist() == [2, 0, 2, 6]

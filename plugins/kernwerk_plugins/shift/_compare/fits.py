@@ -7,15 +7,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Run, Split, fit, read_tensors
+from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Run, Split, fit, load, read_tensors
 from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._compare.folds import Fold, FoldPlan
 from kernwerk_plugins.shift._compare.methods import Method
+from kernwerk_plugins.shift._statistics import random_effects_mean
 from kernwerk_plugins.shift._weighting import kernel_mean_matching
 
 #: The files of finished fits, in the run folder. They go when the comparison is whole.
@@ -23,6 +26,8 @@ STORED_FITS = ".fits/*.pt"
 # Each rank makes so many fits before all are stored. Fewer would leave ranks waiting for each other.
 _FITS_PER_ROUND = 6
 _ENCODED_FOLDS = 4
+# So many training rows give a fit's mean residual to within 3% of the residuals' deviation.
+_CENTRING_ROWS = 2000
 
 
 class FitJob(NamedTuple):
@@ -35,6 +40,8 @@ class FitJob(NamedTuple):
 class FitResult(NamedTuple):
     predictions: np.ndarray
     kept_warm_start: bool
+    #: (outputs,): what centres the predictions among the training groups. For classes it is 0.
+    centring: np.ndarray
 
 
 class FitPool:
@@ -43,7 +50,7 @@ class FitPool:
     def __init__(
         self, rows: TableRows, plan: FoldPlan, run: Run, trainer: dict[str, Any], max_rows: int
     ) -> None:
-        self._rows = replace(rows, groups=torch.from_numpy(plan.groups))
+        self._rows, self._groups = replace(rows, groups=torch.from_numpy(plan.groups)), plan.groups
         self._run, self._trainer, self._max_rows = run, trainer, max_rows
         self._data: Callable[[Fold, bool], Data] = lru_cache(_ENCODED_FOLDS)(self._encoded)
         self._table = _fingerprint(rows, plan)
@@ -76,7 +83,7 @@ class FitPool:
             self._results |= found
             if ranks.index == 0:
                 self._store(found)
-        return [self._results[key] for key in keys]
+        return [_as_asked(job, self._results[key]) for job, key in zip(jobs, keys, strict=True)]
 
     def refitted(self, parts: Sequence[tuple[Method, str]], weights: np.ndarray | None) -> list[Predictor]:
         """Each method with its setting on all rows, including the test file's."""
@@ -89,10 +96,13 @@ class FitPool:
             for place in range(ranks.index, len(parts), ranks.count):
                 method, setting = parts[place]
                 self._run.progress(self.fits + place, self.fits + len(parts), f"refitting {method.name}")
-                own[place] = self._fitted(data, method, setting, self._run.seed)
+                predictor = self._fitted(data, method, setting, self._run.seed)
+                if method.is_centred and not rows.classification:
+                    self._centre(predictor)
+                own[place] = _packed(predictor)
         self._used.update(f"refit of {method.name}" for method, _ in parts)
-        found = {place: predictor for share in ranks.collect(own) for place, predictor in share.items()}
-        return [found[place] for place in range(len(parts))]
+        found = {place: packed for share in ranks.collect(own) for place, packed in share.items()}
+        return [_unpacked(found[place]) for place in range(len(parts))]
 
     def forget(self) -> None:
         for file in self._run.folder.glob(STORED_FITS):
@@ -115,16 +125,21 @@ class FitPool:
         for file in self._run.folder.glob(STORED_FITS):
             with suppress(KernwerkError):  # It was cut off while it was written, so its fits are made again.
                 found |= {
-                    key: FitResult(values.numpy(), kept) for key, (values, kept) in read_tensors(file).items()
+                    key: FitResult(values.numpy(), kept, centring.numpy())
+                    for key, (values, kept, centring) in read_tensors(file).items()
                 }
         return found
 
     def _store(self, found: dict[str, FitResult | str]) -> None:
         file = self._run.folder / STORED_FITS.replace("*", next(iter(found))[:16])
         file.parent.mkdir(exist_ok=True)
-        done = {key: each for key, each in found.items() if not isinstance(each, str)}
+        done = {
+            key: (torch.tensor(each.predictions), each.kept_warm_start, torch.tensor(each.centring))
+            for key, each in found.items()
+            if not isinstance(each, str)
+        }
         with file.open("wb") as stream:
-            torch.save({key: (torch.tensor(values), kept) for key, (values, kept) in done.items()}, stream)
+            torch.save(done, stream)
 
     def _fitted(self, data: Data, method: Method, setting: str, seed: int, **limits: int) -> Predictor:
         parts = data, method.model, method.loss, method.solvers[setting]
@@ -136,19 +151,32 @@ class FitPool:
             with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
                 data = self._data(job.fold, job.method.is_weighted)
                 predictor = self._fitted(data, job.method, job.setting, job.seed, **limits)
-                answer = predictor.probabilities if data.shape.classification else predictor.scores
+                frame, test = self._rows.frame, job.fold.test
                 kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
-                return FitResult(answer(self._rows.frame.iloc[job.fold.test]), kept_warm_start)
+                if data.shape.classification:
+                    nothing = np.zeros(data.shape.n_outputs)
+                    return FitResult(predictor.probabilities(frame.iloc[test]), kept_warm_start, nothing)
+                known = self._sample(job.fold.train, _CENTRING_ROWS)
+                scores, fitted = np.split(predictor.scores(frame.iloc[np.r_[test, known]]), [len(test)])
+                return FitResult(scores, kept_warm_start, self._centring(known, fitted))
         except KernwerkError as error:
             return str(error)
 
+    def _centring(self, numbers: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        return random_effects_mean(self._rows.values.numpy()[numbers] - scores, self._groups[numbers])
+
+    def _centre(self, predictor: Predictor) -> None:
+        numbers = self._sample(np.arange(len(self._groups)), _CENTRING_ROWS)
+        scores = predictor.scores(frame := self._rows.frame.iloc[numbers])
+        predictor.set_target_mean((scores.mean(0) + self._centring(numbers, scores)).tolist(), frame)
+
+    def _sample(self, numbers: np.ndarray, most: int) -> np.ndarray:
+        if len(numbers) <= most:
+            return numbers
+        return np.sort(np.random.default_rng(self._run.seed).choice(numbers, most, replace=False))
+
     def _encoded(self, fold: Fold, is_weighted: bool) -> Data:
-        train = fold.train
-        if len(train) > self._max_rows:
-            train = np.sort(
-                np.random.default_rng(self._run.seed).choice(train, self._max_rows, replace=False)
-            )
-        data = self._rows.data(torch.from_numpy(train))
+        data = self._rows.data(torch.from_numpy(self._sample(fold.train, self._max_rows)))
         if not is_weighted:
             return data
         assert data.encoding is not None
@@ -156,6 +184,25 @@ class FitPool:
         new = data.encoding.apply(self._rows.frame.iloc[fold.test], warn=False)
         weights = torch.from_numpy(kernel_mean_matching(data.train.inputs, new))
         return replace(data, train=replace(data.train, weights=weights))
+
+
+def _as_asked(job: FitJob, found: FitResult | str) -> FitResult | str:
+    if isinstance(found, str) or not job.method.is_centred:
+        return found
+    return found._replace(predictions=found.predictions + found.centring)
+
+
+def _packed(predictor: Predictor) -> bytes:
+    """As a checkpoint, for the other ranks. A user's module need not allow pickling."""
+    with TemporaryDirectory() as folder:
+        predictor.save(file := Path(folder, "model.ckpt"))
+        return file.read_bytes()
+
+
+def _unpacked(packed: bytes) -> Predictor:
+    with TemporaryDirectory() as folder:
+        (file := Path(folder, "model.ckpt")).write_bytes(packed)
+        return load(file, trust=True)  # Its config is this run's own.
 
 
 def _fingerprint(rows: TableRows, plan: FoldPlan) -> str:

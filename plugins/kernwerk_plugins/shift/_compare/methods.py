@@ -36,6 +36,8 @@ class Method:
     random: bool = True
     #: If it trains on importance weights, the name of the same method without them.
     twin: str | None = None
+    #: A regression's offset is moved to the middle of the training groups, as in a stack.
+    is_centred: bool = False
 
     @property
     def is_weighted(self) -> bool:

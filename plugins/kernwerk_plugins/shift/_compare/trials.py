@@ -52,6 +52,11 @@ class Trials:
             if self._succeeds(method := each.method, again.get(each.method.name, []))
         ]
 
+    def centred(self, outcome: MethodOutcome) -> MethodOutcome:
+        """From the same fits."""
+        method, settings = replace(outcome.method, is_centred=True), outcome.settings
+        return self._outcome(method, [*settings, outcome.final_setting], len(outcome.shifted))
+
     def _settings(self, methods: Sequence[Method]) -> dict[str, list[str]]:
         """Each method's setting for each outer fold, and for the final model."""
         every = len(self._tuned_on)

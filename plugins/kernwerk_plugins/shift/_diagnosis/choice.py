@@ -51,7 +51,8 @@ def recommended(findings: Sequence[Finding], groups: np.ndarray) -> Finding:
         return best
     if best.outcome.method.is_weighted:  # It is in no stack.
         return best if beats(best, stack, groups) else stack
-    if len(parts := stack.outcome.parts()) == 1:
-        return next(found for found in findings if found.outcome.method is parts[0][0])
+    if len(parts := stack.outcome.parts()) == 1:  # Only the offset sets the two apart.
+        alone = next(found for found in findings if found.name == parts[0][0].name)
+        return stack if stack.error < (1 - MIN_GAIN) * alone.error else alone
     wins_widely = (best.groups["error"] < stack.groups["error"]).sum() >= _MIN_GROUPS_OVER_STACK
     return best if beats(best, stack, groups, _GAIN_OVER_STACK if wins_widely else _HUGE_GAIN) else stack
