@@ -84,6 +84,24 @@ def test_the_stack_is_nested_stored_and_falls_back_on_the_linear_model(kernwerk)
     assert (after["setting"], after["bias"]) == (before["setting"], pytest.approx(before["bias"] - 50))
 
 
+@pytest.mark.slow
+def test_a_large_table_needs_no_further_fits_to_explain_a_rise(kernwerk):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"site": np.arange(16_000) // 4000, "x": random.normal(size=16_000)})
+    frame["y"] = frame["x"] + 2 * (frame["site"] == 3) + random.normal(size=16_000)
+    frame.to_csv("t.csv", index=False)
+    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge] seeds=1")
+    # The control's and three ridges' on two inner folds, both methods' on four outer ones, and their refits.
+    assert finished.metrics["compare/fits"] == 4 * 2 + 2 * 4 + 2
+    rise = pd.read_csv(finished.folder / "rise.csv")
+    assert rise["group"].tolist() == [3]
+    assert rise.loc[0, ["error_without_shift", "offset", "rise"]].tolist() == pytest.approx(
+        [1, 4, 4], abs=0.3
+    )
+    # The third site's offset is in three fits of four, where it adds 4 · ⅓ · ⅔ to the error.
+    assert finished.metrics["stack/random_cv_error"] == pytest.approx(1 + 3 / 4 * 8 / 9, abs=0.1)
+
+
 def test_a_large_group_does_not_set_the_stacks_level(kernwerk):
     random = np.random.default_rng(0)
     site = np.repeat(range(4), [600, 40, 40, 40])

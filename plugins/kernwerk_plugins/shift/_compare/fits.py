@@ -38,6 +38,7 @@ class FitJob(NamedTuple):
 
 
 class FitResult(NamedTuple):
+    #: For the fold's test rows, and then its spare ones.
     predictions: np.ndarray
     kept_warm_start: bool
     #: (outputs,): what centres the predictions among the training groups. For classes it is 0.
@@ -114,9 +115,8 @@ class FitPool:
         method, trainer = job.method, {k: v for k, v in self._trainer.items() if k != "devices"}
         parts = method.model, method.loss, method.solvers[job.setting], method.is_weighted, trainer
         text = json.dumps([self._table, *parts, job.seed, self._run.seed, self._max_rows], default=str)
-        return hashlib.sha256(
-            text.encode() + job.fold.train.tobytes() + b"|" + job.fold.test.tobytes()
-        ).hexdigest()
+        rows = (each.tobytes() for each in (job.fold.train, job.fold.test, job.fold.spare))
+        return hashlib.sha256(b"|".join([text.encode(), *rows])).hexdigest()
 
     def _stored(self) -> dict[str, FitResult | str]:
         if not self._run.resume:
@@ -151,7 +151,7 @@ class FitPool:
             with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
                 data = self._data(job.fold, job.method.is_weighted)
                 predictor = self._fitted(data, job.method, job.setting, job.seed, **limits)
-                frame, test = self._rows.frame, job.fold.test
+                frame, test = self._rows.frame, np.r_[job.fold.test, job.fold.spare]
                 kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
                 if data.shape.classification:
                     nothing = np.zeros(data.shape.n_outputs)

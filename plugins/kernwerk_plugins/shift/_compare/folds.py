@@ -1,6 +1,6 @@
 """Which rows each fit of a comparison trains on, and which it predicts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,6 +12,8 @@ _MIN_TRAINING_ROWS = 10
 _MAX_RANDOM_FOLDS, _MAX_INNER_FOLDS = 4, 4
 # Random folds stop at so many held-out rows, which give the error to within a few percent.
 _ENOUGH_RANDOM_ROWS = 4000
+# A fold's spare rows are at least so many, to split its rise, and at most this share of its training rows.
+_MIN_SPARE_ROWS, _MAX_SPARE_FRACTION = 1000, 0.1
 # Where each group has so many rows, one neighbour is enough to tune on.
 _ENOUGH_TUNING_ROWS = 2000
 # As much as one of four inner folds holds out.
@@ -22,6 +24,8 @@ _LAST_ROWS_FRACTION = 0.25
 class Fold:
     train: np.ndarray
     test: np.ndarray
+    #: Random rows of the training groups, which are held out too. They show the error without a shift.
+    spare: np.ndarray = field(default_factory=lambda: np.empty(0, int))
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class FoldPlan:
     #: The folds for tuning, and for each outer fold the indices of those that it may use.
     inner: list[Fold]
     inner_of: list[list[int]]
+    #: There are none if the outer folds have spare rows.
     random: list[Fold]
     #: For each row, a number that the rows which are held out together share.
     sets: np.ndarray
@@ -42,6 +47,9 @@ class FoldPlan:
         """The training rows of an outer fold that its inner folds hold out."""
         held_out = np.concatenate([self.inner[index].test for index in self.inner_of[outer]])
         return np.intersect1d(held_out, self.outer[outer].train)
+
+    def random_rows(self) -> np.ndarray:
+        return np.concatenate([fold.test for fold in self.random] + [fold.spare for fold in self.outer])
 
     def name(self, outer: int) -> str:
         first, last = (self.labels[f(self.groups[self.outer[outer].test])] for f in (np.min, np.max))
@@ -92,10 +100,25 @@ def make_plan(
     random_fold = np.random.default_rng(seed).permutation(own) % folds
     used = min(folds, -(-_ENOUGH_RANDOM_ROWS * folds // own))
     random = [Fold(np.flatnonzero(random_fold != k), np.flatnonzero(random_fold == k)) for k in range(used)]
+    if spared := _with_spare_rows(outer, own, seed):
+        outer, random = spared, []
     sets = np.r_[fold_of_row, np.full(total - own, count)]
     if count == 1:
         sets[inner[0].test] = -1
     return FoldPlan(groups, labels, outer, inner, inner_of, random, sets)
+
+
+def _with_spare_rows(outer: list[Fold], rows: int, seed: int) -> list[Fold] | None:
+    """A fit that hardly misses some rows can stand in for random cross-validation. None is spare twice."""
+    count = max(_MIN_SPARE_ROWS, _ENOUGH_RANDOM_ROWS // len(outer))
+    left, found = np.random.default_rng(seed).permutation(rows), []
+    for fold in outer:
+        places = np.flatnonzero(np.isin(left, fold.train))[:count]
+        if len(places) < count or count > _MAX_SPARE_FRACTION * len(fold.train):
+            return None
+        found.append(Fold(np.setdiff1d(fold.train, left[places]), fold.test, np.sort(left[places])))
+        left = left[places[-1] + 1 :]  # What was passed over would tilt the next fold towards this group.
+    return found
 
 
 def _hold_out_last_rows(rows: np.ndarray) -> Fold:

@@ -49,7 +49,10 @@ def stacked(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan) 
     held_out = np.stack([each.held_out(plan) for each in members])
     known = np.flatnonzero(np.isfinite(held_out[0, :, 0]))
     weights = np.stack([*by_fold, weights_from(held_out[:, known], known, known)])
-    random = np.tensordot(weights[-1], np.stack([each.random for each in members]), 1)
+    at_random = np.stack([each.random for each in members])
+    random = np.tensordot(weights[-1], at_random, 1)
+    for own, fold in zip(by_fold, plan.outer, strict=True):
+        random[fold.spare] = np.tensordot(own, at_random[:, fold.spare], 1)
     settings = [_described(members, each) for each in weights]
     weighted = [*zip(members, weights.T, strict=True)]
     return MethodOutcome(STACK, shifted, random, settings[:-1], settings[-1], 0.0, inner, weighted)

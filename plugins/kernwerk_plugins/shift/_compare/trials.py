@@ -121,11 +121,13 @@ class Trials:
             return False
         return True
 
-    def _table(self, jobs: Sequence[FitJob]) -> np.ndarray:
-        """(rows, outputs), with NaN where no fit predicts."""
+    def _table(self, jobs: Sequence[FitJob], spare: bool = False) -> np.ndarray:
+        """(rows, outputs) for the test rows or the spare ones, with NaN where no fit predicts."""
         table = np.full((len(self._plan.groups), len(self._rows.outputs)), np.nan)
         for job, found in zip(jobs, self._pool.results(jobs, "judging"), strict=True):
-            table[job.fold.test] = np.nan if isinstance(found, str) else found.predictions
+            if not isinstance(found, str):
+                parts = np.split(found.predictions, [len(job.fold.test)])
+                table[job.fold.spare if spare else job.fold.test] = parts[spare]
         return table
 
     def _outcome(self, method: Method, settings: list[str], seeds: int) -> MethodOutcome:
@@ -140,7 +142,10 @@ class Trials:
             ]
             for k, own in enumerate(plan.inner_of)
         ]
-        random = self._table(self._random_jobs(method, settings[-1]))
+        if plan.random:
+            random = self._table(self._random_jobs(method, settings[-1]))
+        else:
+            random = self._table(self._outer_jobs(plain, settings, 1), spare=True)
         return MethodOutcome(
             method, shifted, random, settings[:-1], settings[-1], float(np.mean(kept)), inner
         )

@@ -63,22 +63,25 @@ def _moments(residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def rise_table(evidence: Evidence, refit: Callable[[dict[int, Fold]], dict[int, np.ndarray]]) -> pd.DataFrame:
     """A row for each outer fold whose error rose, with the largest rise first.
 
-    One model must predict both samples, so each fold's is fitted again, without some of its own rows.
+    One model must predict both samples. So a fold without spare rows is fitted again, without some others.
     """
     import pandas as pd
 
-    rows, plan, outcome, folds, homes = evidence.rows, evidence.plan, evidence.outcome, {}, {}
+    rows, plan, outcome, table = evidence.rows, evidence.plan, evidence.outcome, []
+    folds, homes, at_hand = {}, {}, {}
     for k, fold in enumerate(plan.outer):
-        home = evidence.sample(fold.train, min(int(_HOME_FRACTION * len(fold.train)), _MAX_ROWS))
-        known = fold.train[np.isfinite(outcome.random[fold.train, 0])]
+        home = known = fold.spare
+        if plan.random:
+            home = evidence.sample(fold.train, min(int(_HOME_FRACTION * len(fold.train)), _MAX_ROWS))
+            known = fold.train[np.isfinite(outcome.random[fold.train, 0])]
         if min(len(home), len(fold.test), len(known)) < _MIN_ROWS:
             continue
         error = row_errors(rows, outcome.shifted[:, fold.test], fold.test).mean()
         if error > NOTABLE_RISE * row_errors(rows, outcome.random[known], known).mean():
             new = evidence.sample(fold.test, _MAX_ROWS)
             folds[k], homes[k] = Fold(np.setdiff1d(fold.train, home), np.r_[home, new]), len(home)
-    table = []
-    for k, predictions in refit(folds).items():
+            at_hand[k] = np.r_[outcome.random[home], outcome.shifted[0, new]]
+    for k, predictions in (refit(folds) if plan.random else at_hand).items():
         numbers, cut = folds[k].test, homes[k]
         residuals, x = row_residuals(rows, predictions, numbers), evidence.inputs[numbers]
         rise = split_rise(x[:cut], residuals[:cut], x[cut:], residuals[cut:])

@@ -55,7 +55,7 @@ def findings_of(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPl
     """Summarise each method's errors. The first outcome is the control's."""
     import pandas as pd
 
-    test_rows, own = held_out_rows(rows, plan), np.concatenate([fold.test for fold in plan.random])
+    test_rows, own = held_out_rows(rows, plan), plan.random_rows()
     groups = plan.groups[test_rows]
     members = pd.Series(groups).groupby(groups).indices
     fold_of = np.zeros(len(plan.groups), dtype=int)
