@@ -29,8 +29,6 @@ TABLES = {
     "seoul_temperature": "Seoul",
 }
 TRAINING_ROWS, LABELLED_ROWS, DRAWS = 1200, (5, 20, 100), 20
-#: Places in the sorted groups.
-HIDDEN = (1, 3)
 NETWORK = {"_name_": "mlp", "width": 64, "dropout": 0.0}
 #: For each method of `compare`: its model, its solver, and the type of the setting that is tuned.
 MEMBERS = {
@@ -41,11 +39,15 @@ MEMBERS = {
 COMMAND = "compare data.path=t.csv data.target=target data.group=group seeds=1 trainer.devices=1 out=run"
 
 
+def rows_of(name: str) -> pd.DataFrame:
+    return read_table(data_file(f"shifts/{name}.csv.gz"))
+
+
 def one_group(name: str, place: int, overrides: str = "") -> dict[str, float]:
     """Hide the group at this place in sorted order, compare on the others, and predict it."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    frame = read_table(data_file(f"shifts/{name}.csv.gz"))
+    frame = rows_of(name)
     is_hidden = frame["group"] == sorted(frame["group"].unique())[place]
     known, hidden = frame[~is_hidden].sample(TRAINING_ROWS, random_state=0).sort_index(), frame[is_hidden]
     with (
@@ -98,7 +100,9 @@ def adapted(run: str, hidden: pd.DataFrame) -> dict[str, float]:
 
 def run(page: Page, quick: bool) -> None:
     names = [*TABLES][: 1 if quick else None]
-    cases = [(name, place) for name in names for place in HIDDEN[: 1 if quick else None]]
+    cases = [
+        (name, place) for name in names for place in range(1 if quick else rows_of(name)["group"].nunique())
+    ]
     overrides = "trainer.max_steps=5 baselines=[boosting]" * quick
     with multiprocessing.get_context("spawn").Pool() as pool:
         found = pd.DataFrame(pool.starmap(one_group, [(*case, overrides) for case in cases], 1))
