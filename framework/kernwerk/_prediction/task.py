@@ -25,7 +25,7 @@ from kernwerk._prediction.rows import EncodedRows
 from kernwerk._storage.folder import CHECKPOINT, final_folder
 from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._tables import Reading, find_columns
-from kernwerk.report import Table
+from kernwerk.report import Table, format_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -125,7 +125,8 @@ class Predict(Task):
                 for key in ("error_before", "error_after")
             )
             metrics |= {"adapt/mse_before": before, "adapt/mse_after": after}
-            note += f" Their mean squared error goes from {before:.4g} to {after:.4g}, each left out in turn."
+            change = f"from {format_number(before)} to {format_number(after)}"
+            note += f" Their mean squared error goes {change}, each left out in turn."
         return metrics, [note]
 
     def _columns(self, predictor: Predictor, rows: EncodedRows | list[str]) -> dict[str, np.ndarray]:

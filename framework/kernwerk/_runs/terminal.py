@@ -15,16 +15,15 @@ from rich.console import Console
 from rich.text import Text
 
 from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk.report import Table
+from kernwerk.report import Table, format_number
 
 # Piped output has no width, and rich's 80 columns would fold the tables.
 _PIPED_WIDTH = 200
 
 
 def cell(value: str | float | None) -> str:
-    """Format a table cell: four significant digits, and no exponent from 10,000 to a billion."""
     if isinstance(value, float):
-        return f"{value:.4g}" if not 1e4 <= abs(value) < 1e9 else f"{value:.0f}"
+        return format_number(value)
     return "" if value is None else str(value)
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -92,7 +90,7 @@ def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bo
 
 
 def class_indices(cells: pd.Series, classes: Sequence[str | int | float]) -> Tensor:
-    """Look up each cell among the classes. Without an exact match, 1 is 1.0, and letter case is ignored.
+    """Look up each cell among the classes. Numbers match by value, and text in any letter case.
 
     Args:
         cells: A column of n labels.
@@ -104,21 +102,21 @@ def class_indices(cells: pd.Series, classes: Sequence[str | int | float]) -> Ten
     Raises:
         KernwerkError: If a label is none of the classes.
     """
+    import pandas as pd
+
     codes, distinct = cells.factorize()
+    written = distinct.astype(str)
     exact = {str(label): place for place, label in enumerate(classes)}
-    loose = {_spelling(label): place for place, label in enumerate(classes)}
-    places = [exact.get(label, loose.get(_spelling(label))) for label in distinct.astype(str)]
+    if any(isinstance(label, str) for label in classes):
+        known: list[Any] = [str(label).casefold() for label in classes]
+        loose = written.str.casefold()
+    else:
+        digits = written.str.casefold().map(lambda text: {"true": "1", "false": "0"}.get(text, text))
+        known = [*classes]
+        loose = distinct if distinct.dtype.kind in "iuf" else pd.to_numeric(digits, "coerce")
+    alike = {label: place for place, label in enumerate(known)}
+    places = [exact.get(a, alike.get(b)) for a, b in zip(written, loose.tolist(), strict=True)]
     if None in places:
         unseen = distinct.tolist()[places.index(None)]
         raise KernwerkError(f"The class {unseen!r} is not in the training file. Remove or relabel its rows.")
     return torch.tensor([*places, -1])[torch.from_numpy(codes)]
-
-
-def _spelling(label: Any) -> str | Decimal:
-    text = str(label).casefold()
-    try:
-        number = Decimal({"true": "1", "false": "0"}.get(text, text))
-    except InvalidOperation:
-        return text
-    # A leading zero makes a code, such as 007, and no number.
-    return number if number.is_finite() and not re.match(r"[-+]?0\d", text) else text

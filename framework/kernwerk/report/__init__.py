@@ -1,8 +1,31 @@
 """The blocks that a report is made of, and their plots."""
 
-from kernwerk.report._blocks import Bars, Block, Graph, HeatMap, Intervals, Lines, Note, Parity, Table
+from kernwerk.report._blocks import (
+    Bars,
+    Block,
+    Graph,
+    HeatMap,
+    Intervals,
+    Lines,
+    Note,
+    Parity,
+    Table,
+    format_number,
+)
 
-__all__ = ["Bars", "Block", "Graph", "HeatMap", "Intervals", "Lines", "Note", "Parity", "Table", "to_svg"]
+__all__ = [
+    "Bars",
+    "Block",
+    "Graph",
+    "HeatMap",
+    "Intervals",
+    "Lines",
+    "Note",
+    "Parity",
+    "Table",
+    "format_number",
+    "to_svg",
+]
 
 
 def to_svg(block: Lines | Bars | Intervals | Parity | HeatMap | Graph) -> str:

@@ -141,3 +141,19 @@ class Graph:
 
 Block = Note | Table | Lines | Bars | Intervals | Parity | HeatMap | Graph
 """Any block of a report."""
+
+
+def format_number(value: float) -> str:
+    """Write a number as reports do: four significant digits, and no exponent from 10,000 to a billion.
+
+    Args:
+        value: The number.
+
+    Returns:
+        Its text.
+
+    Examples:
+        >>> format_number(2 / 3), format_number(34410.2)
+        ('0.6667', '34410')
+    """
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"

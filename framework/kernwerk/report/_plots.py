@@ -15,7 +15,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from kernwerk.report._blocks import Bars, Graph, HeatMap, Intervals, Lines, Parity
+from kernwerk.report._blocks import Bars, Graph, HeatMap, Intervals, Lines, Parity, format_number
 from kernwerk.report._graphs import draw_graph
 
 _STYLE: dict[Any, Any] = {
@@ -114,9 +114,7 @@ class _PlainLogFormatter(LogFormatter):
 
 def _bars(axes: Axes, block: Bars) -> None:
     bars = axes.barh(range(len(block.values)), list(block.values.values()))
-    axes.bar_label(
-        bars, fmt=lambda value: f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}", padding=3
-    )
+    axes.bar_label(bars, fmt=format_number, padding=3)
     axes.set_yticks(range(len(block.values)), [_shortened(label) for label in block.values])
     axes.set(xlabel=block.axis_label, ylim=(len(block.values) - 0.4, -0.6))
     axes.use_sticky_edges = min(block.values.values(), default=0) >= 0  # Else labels need room on the left.

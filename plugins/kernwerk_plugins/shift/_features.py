@@ -30,13 +30,16 @@ def kernel_features(x: Tensor, rank: int) -> Tensor:
     return NystromFeatures.by_pivoting(kernel, candidates, rank, "rbf", 1e-3)(x)
 
 
-def likeness(old: Tensor, new: Tensor) -> tuple[np.ndarray, np.ndarray]:
+def likeness(
+    old: Tensor, new: Tensor, old_weights: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """For the rows of each sample, the probability of being from the new one, if both were of one size."""
     from sklearn.linear_model import LogisticRegression
 
     both, is_new = torch.cat([old, new]), np.arange(len(old) + len(new)) >= len(old)
     x = torch.cat([standardised(both), kernel_features(both, _CLASSIFIER_RANK)], 1).numpy()
+    weights = None if old_weights is None else np.r_[old_weights, np.ones(len(new))]
     with warnings.catch_warnings(action="ignore"):  # A rough fit serves.
-        model = LogisticRegression(class_weight="balanced", max_iter=200).fit(x, is_new)
+        model = LogisticRegression(class_weight="balanced", max_iter=200).fit(x, is_new, weights)
     probabilities = model.predict_proba(x)[:, 1]
     return probabilities[~is_new], probabilities[is_new]

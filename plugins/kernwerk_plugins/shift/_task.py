@@ -103,7 +103,9 @@ class Compare(Task):
         pool = FitPool(rows, plan, run, self._one_device(run), self._max_rows)
         trials = Trials(rows, plan, pool, run.seed)
         outcomes = trials.outcomes(self._methods(rows, plan, run), self._seeds)
-        if self._stack and (stack := stacked([*map(trials.centred, outcomes)], rows, plan)):
+        # A test file would join the groups only in the final model, where nothing could test the centring.
+        members = [*map(trials.centred, outcomes)] if len(plan.outer) > 1 else outcomes
+        if self._stack and (stack := stacked(members, rows, plan)):
             outcomes.append(stack)
         findings = findings_of(outcomes, rows, plan)
         choice = findings[

@@ -269,6 +269,8 @@ def test_the_config_file_has_the_fields_of_reading():
     ("cells", "classes", "expected"),
     [
         ([2.0, None, 1.0], (1, 2), [1, -1, 0]),
+        (["1.000000000000000056e-01", "Infinity"], (0.1, float("inf")), [0, 1]),
+        ([], ("a", "b"), []),
         (["TRUE", "false", "1"], (False, True), [1, 0, 1]),
         (["a", "A", "b"], ("A", "B", "a"), [2, 0, 1]),
         (["01", "1", "NaN"], ("01", "1", "nan"), [0, 1, 2]),
@@ -279,7 +281,9 @@ def test_a_class_is_found_however_it_is_spelled(cells, classes, expected):
     assert class_indices(pd.Series(cells), classes).tolist() == expected
 
 
-@pytest.mark.parametrize(("cell", "known"), [("7", "007"), (2**60 + 1, 2**60)])
+@pytest.mark.parametrize(
+    ("cell", "known"), [("7", "007"), ("1.10", "1.1"), ("true", "1"), (2**60 + 1, 2**60)]
+)
 def test_codes_that_only_look_alike_are_other_classes(cell, known):
     with pytest.raises(KernwerkError, match=f"The class {cell!r} is not in the training file"):
         class_indices(pd.Series([cell]), (known,))

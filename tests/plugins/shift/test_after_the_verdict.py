@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from kernwerk import load, read_table
+from kernwerk_plugins.shift._compare import folds
 from kernwerk_plugins.shift._compare.fits import FitPool
 
 LINEAR = "compare data.path=t.csv data.target=y model=linear solver=least_squares losses=[] trainer.devices=1"
@@ -100,6 +101,16 @@ def test_a_large_table_needs_no_further_fits_to_explain_a_rise(kernwerk):
     )
     # The third site's offset is in three fits of four, where it adds 4 · ⅓ · ⅔ to the error.
     assert finished.metrics["stack/random_cv_error"] == pytest.approx(1 + 3 / 4 * 8 / 9, abs=0.1)
+
+
+@pytest.mark.slow
+def test_spare_rows_leave_the_coverage_as_it_is(kernwerk, monkeypatch):
+    parts = [rows(4000, k, 8 * k).assign(site=k) for k in range(4)]
+    pd.concat(parts).eval("y = heat + wind * (1 + site)").to_csv("t.csv", index=False)
+    spared = pd.read_csv(kernwerk(ALONE, "data.group=site seeds=1").folder / "coverage.csv")
+    monkeypatch.setattr(folds, "_MAX_SPARE_FRACTION", 0.01)
+    plain = pd.read_csv(kernwerk(ALONE, "data.group=site seeds=1").folder / "coverage.csv")
+    np.testing.assert_allclose(spared[["coverage", "width"]], plain[["coverage", "width"]], rtol=0.05)
 
 
 def test_a_large_group_does_not_set_the_stacks_level(kernwerk):

@@ -97,3 +97,10 @@ def test_the_stacks_weights_are_the_minimum_on_the_simplex(monkeypatch):
         tol=1e-12,
     )
     np.testing.assert_allclose(stacking.stack_weights(errors, groups, prior), peer.x, atol=1e-5)
+
+
+def test_a_large_old_group_hides_none_of_a_new_offset():
+    random = np.random.default_rng(0)
+    groups, x = np.repeat([0, 1], [900, 100]), torch.from_numpy(random.normal(size=(2000, 1)))
+    old, new = np.array([[2.0], [-2.0]])[groups], np.resize([[5.0], [1.0]], (1000, 1))
+    assert split_rise(x[:1000], old, x[1000:], new, groups)[:3] == pytest.approx([9, 0, 0], abs=0.1)

@@ -69,10 +69,9 @@ def test_the_mean_of_groups_allows_for_gaps_single_rows_and_constants():
     assert random_effects_mean(values, np.array([0, 0, 1])).tolist() == [2, 0, 2, 6]
 
 
-@pytest.mark.parametrize(("rows", "spare"), [(12_000, 0), (16_000, 1000)])
-def test_only_a_large_table_spares_rows_and_no_fit_has_seen_them(rows, spare):
-    groups = np.arange(rows) % 4
-    plan = make_plan(groups, [*"abcd"], rows, rows, 12, 0)
+@pytest.mark.parametrize(("rows", "groups", "spare"), [(12_000, 4, 0), (16_000, 4, 1000), (60_000, 2, 0)])
+def test_only_a_large_table_spares_rows_and_no_fit_has_seen_them(rows, groups, spare):
+    plan = make_plan(np.arange(rows) % groups, [*"abcd"][:groups], rows, rows, 12, 0)
     assert (len(plan.random) == 0) == (spare > 0)
     assert len(set(plan.random_rows())) == len(plan.random_rows()) >= 4000
     for fold in plan.outer:

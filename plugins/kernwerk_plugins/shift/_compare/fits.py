@@ -16,7 +16,7 @@ import torch
 
 from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Run, Split, fit, load, read_tensors
 from kernwerk_plugins.datasets import TableRows
-from kernwerk_plugins.shift._compare.folds import Fold, FoldPlan
+from kernwerk_plugins.shift._compare.folds import Fold, FoldPlan, sample
 from kernwerk_plugins.shift._compare.methods import Method
 from kernwerk_plugins.shift._statistics import random_effects_mean
 from kernwerk_plugins.shift._weighting import kernel_mean_matching
@@ -156,7 +156,7 @@ class FitPool:
                 if data.shape.classification:
                     nothing = np.zeros(data.shape.n_outputs)
                     return FitResult(predictor.probabilities(frame.iloc[test]), kept_warm_start, nothing)
-                known = self._sample(job.fold.train, _CENTRING_ROWS)
+                known = sample(job.fold.train, _CENTRING_ROWS, self._run.seed)
                 scores, fitted = np.split(predictor.scores(frame.iloc[np.r_[test, known]]), [len(test)])
                 return FitResult(scores, kept_warm_start, self._centring(known, fitted))
         except KernwerkError as error:
@@ -166,17 +166,12 @@ class FitPool:
         return random_effects_mean(self._rows.values.numpy()[numbers] - scores, self._groups[numbers])
 
     def _centre(self, predictor: Predictor) -> None:
-        numbers = self._sample(np.arange(len(self._groups)), _CENTRING_ROWS)
+        numbers = sample(np.arange(len(self._groups)), _CENTRING_ROWS, self._run.seed)
         scores = predictor.scores(frame := self._rows.frame.iloc[numbers])
         predictor.set_target_mean((scores.mean(0) + self._centring(numbers, scores)).tolist(), frame)
 
-    def _sample(self, numbers: np.ndarray, most: int) -> np.ndarray:
-        if len(numbers) <= most:
-            return numbers
-        return np.sort(np.random.default_rng(self._run.seed).choice(numbers, most, replace=False))
-
     def _encoded(self, fold: Fold, is_weighted: bool) -> Data:
-        data = self._rows.data(torch.from_numpy(self._sample(fold.train, self._max_rows)))
+        data = self._rows.data(torch.from_numpy(sample(fold.train, self._max_rows, self._run.seed)))
         if not is_weighted:
             return data
         assert data.encoding is not None

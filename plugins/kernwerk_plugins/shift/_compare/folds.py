@@ -14,6 +14,8 @@ _MAX_RANDOM_FOLDS, _MAX_INNER_FOLDS = 4, 4
 _ENOUGH_RANDOM_ROWS = 4000
 # A fold's spare rows are at least so many, to split its rise, and at most this share of its training rows.
 _MIN_SPARE_ROWS, _MAX_SPARE_FRACTION = 1000, 0.1
+# A fit that lacks more of the table than this says little of random cross-validation, which sees all groups.
+_MAX_LACKING_FRACTION = 0.3
 # Where each group has so many rows, one neighbour is enough to tune on.
 _ENOUGH_TUNING_ROWS = 2000
 # As much as one of four inner folds holds out.
@@ -108,13 +110,19 @@ def make_plan(
     return FoldPlan(groups, labels, outer, inner, inner_of, random, sets)
 
 
+def sample(numbers: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """So many of these rows at random, in their order."""
+    return numbers[np.sort(np.random.default_rng(seed).permutation(len(numbers))[:most])]
+
+
 def _with_spare_rows(outer: list[Fold], rows: int, seed: int) -> list[Fold] | None:
     """A fit that hardly misses some rows can stand in for random cross-validation. None is spare twice."""
     count = max(_MIN_SPARE_ROWS, _ENOUGH_RANDOM_ROWS // len(outer))
     left, found = np.random.default_rng(seed).permutation(rows), []
     for fold in outer:
         places = np.flatnonzero(np.isin(left, fold.train))[:count]
-        if len(places) < count or count > _MAX_SPARE_FRACTION * len(fold.train):
+        least = max(count / _MAX_SPARE_FRACTION, (1 - _MAX_LACKING_FRACTION) * rows)
+        if len(places) < count or len(fold.train) < least:
             return None
         found.append(Fold(np.setdiff1d(fold.train, left[places]), fold.test, np.sort(left[places])))
         left = left[places[-1] + 1 :]  # What was passed over would tilt the next fold towards this group.

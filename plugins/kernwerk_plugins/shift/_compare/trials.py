@@ -145,7 +145,7 @@ class Trials:
         if plan.random:
             random = self._table(self._random_jobs(method, settings[-1]))
         else:
-            random = self._table(self._outer_jobs(plain, settings, 1), spare=True)
+            random = self._table(jobs[:count], spare=True)
         return MethodOutcome(
             method, shifted, random, settings[:-1], settings[-1], float(np.mean(kept)), inner
         )

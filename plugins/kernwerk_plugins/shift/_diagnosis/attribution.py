@@ -16,6 +16,7 @@ from kernwerk_plugins.shift._compare.folds import Fold
 from kernwerk_plugins.shift._compare.outcome import row_errors, row_residuals
 from kernwerk_plugins.shift._diagnosis.evidence import Evidence
 from kernwerk_plugins.shift._features import likeness
+from kernwerk_plugins.shift._statistics import group_weights, mean_over_groups
 from kernwerk_plugins.shift._weighting import effective_rows
 
 if TYPE_CHECKING:
@@ -41,11 +42,18 @@ class Rise(NamedTuple):
     is_separable: bool
 
 
-def split_rise(old_inputs: Tensor, old: np.ndarray, new_inputs: Tensor, new: np.ndarray) -> Rise:
-    """`old` and `new` are one model's held-out (rows, outputs) residuals, with NaN without a target."""
-    of_old, of_new = likeness(old_inputs, new_inputs)
-    weights, overlap = (of_old, 1 - of_new), min(float(of_old.mean() + 1 - of_new.mean()), 1.0)
-    plain = _moments(new, np.ones(len(new))) - _moments(old, np.ones(len(old)))
+def split_rise(
+    old_inputs: Tensor, old: np.ndarray, new_inputs: Tensor, new: np.ndarray, groups: np.ndarray | None = None
+) -> Rise:
+    """`old` and `new` are one model's held-out (rows, outputs) residuals, with NaN without a target.
+
+    The old rows' `groups` count alike.
+    """
+    even = np.ones(len(old)) if groups is None else len(old) * group_weights(groups)
+    of_old, of_new = likeness(old_inputs, new_inputs, even)
+    weights = even * of_old, 1 - of_new
+    overlap = min(float(weights[0].mean() + weights[1].mean()), 1.0)
+    plain = _moments(new, np.ones(len(new))) - _moments(old, even)
     if overlap < _MIN_OVERLAP or min(map(effective_rows, weights)) < _MIN_SHARED_ROWS:
         return Rise(plain[0], plain[1], 0.0, overlap, False)
     shared = _moments(new, weights[1]) - _moments(old, weights[0])
@@ -77,15 +85,17 @@ def rise_table(evidence: Evidence, refit: Callable[[dict[int, Fold]], dict[int, 
         if min(len(home), len(fold.test), len(known)) < _MIN_ROWS:
             continue
         error = row_errors(rows, outcome.shifted[:, fold.test], fold.test).mean()
-        if error > NOTABLE_RISE * row_errors(rows, outcome.random[known], known).mean():
+        usual = mean_over_groups(row_errors(rows, outcome.random[known], known), plan.groups[known])
+        if error > NOTABLE_RISE * usual:
             new = evidence.sample(fold.test, _MAX_ROWS)
             folds[k], homes[k] = Fold(np.setdiff1d(fold.train, home), np.r_[home, new]), len(home)
             at_hand[k] = np.r_[outcome.random[home], outcome.shifted[0, new]]
     for k, predictions in (refit(folds) if plan.random else at_hand).items():
         numbers, cut = folds[k].test, homes[k]
         residuals, x = row_residuals(rows, predictions, numbers), evidence.inputs[numbers]
-        rise = split_rise(x[:cut], residuals[:cut], x[cut:], residuals[cut:])
+        groups = plan.groups[numbers[:cut]]
+        rise = split_rise(x[:cut], residuals[:cut], x[cut:], residuals[cut:], groups)
         if (total := sum(rise[:3])) > 0:
-            table.append([plan.name(k), np.nanmean(residuals[:cut] ** 2), total, *rise])
+            table.append([plan.name(k), _moments(residuals[:cut], group_weights(groups)).sum(), total, *rise])
     columns = ["group", "error_without_shift", "rise", *KINDS, "overlap", "separable"]
     return pd.DataFrame(table, columns=columns).sort_values("rise", ascending=False, ignore_index=True)

@@ -80,10 +80,11 @@ def _covered(evidence: Evidence, outer: int, held_out: np.ndarray, by_group: boo
             calibration = IntervalCalibration.of(1 - held.gather(1, truth[known, None]))
             sets = calibration.sets(predictions, COVERAGE_LEVEL).double()
             return sets.gather(1, truth[fold.test, None]).numpy(), sets.sum(1).numpy()
-        groups = torch.from_numpy(evidence.plan.sets[fold.train]) if by_group else None
+        others = np.union1d(fold.train, fold.spare)
+        groups = torch.from_numpy(evidence.plan.sets[others]) if by_group else None
         # Within a single group, no distance is like that to another group.
         inputs = x[known] if groups is None or len(groups.unique()) > 1 else None
-        calibration = IntervalCalibration.of(truth[known] - held, inputs, x[fold.train], groups)
+        calibration = IntervalCalibration.of(truth[known] - held, inputs, x[others], groups)
         lower, upper = calibration.bounds(predictions, x[fold.test], COVERAGE_LEVEL)
     values = truth[fold.test]
     covered = ((lower <= values) & (values <= upper)).double().where(~values.isnan(), torch.nan)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernwerk import Encoding, Scaler
 from kernwerk_plugins.datasets import TableRows
-from kernwerk_plugins.shift._compare.folds import FoldPlan
+from kernwerk_plugins.shift._compare.folds import FoldPlan, sample
 from kernwerk_plugins.shift._compare.outcome import MethodOutcome
 
 
@@ -29,9 +29,7 @@ class Evidence:
         return Scaler.of(encoded).apply(encoded, torch.float64)
 
     def sample(self, numbers: np.ndarray, most: int) -> np.ndarray:
-        """So many of these rows at random, in their order."""
-        chosen = np.random.default_rng(self.seed).permutation(len(numbers))[:most]
-        return numbers[np.sort(chosen)]
+        return sample(numbers, most, self.seed)
 
     def in_time_order(self, numbers: np.ndarray) -> np.ndarray:
         dates = self.rows.dates

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from kernwerk.report import format_number
 from kernwerk_plugins.shift._diagnosis.attribution import KINDS, NOTABLE_RISE
 from kernwerk_plugins.shift._diagnosis.choice import weights_helped
 from kernwerk_plugins.shift._diagnosis.diagnosis import Diagnosis
@@ -31,15 +32,15 @@ _LISTED, _MIN_ROWS = 3, 10
 
 
 def why_it_rose(found: Diagnosis) -> list[str]:
-    choice = found.choice
+    choice, promised = found.choice, format_number(found.choice.random_error)
     if len(found.groups) < _MIN_ROWS:
         return ["The held-out rows are too few to say whether the shift matters."]
     if not _matters(found):
         return [
-            f"These shifts cost it little: random cross-validation gives {choice.random_error:.4g}.",
+            f"These shifts cost it little: random cross-validation gives {promised}.",
             "That says nothing about shifts of another kind.",
         ]
-    sentences = [f"The shift matters: random cross-validation would have promised {choice.random_error:.4g}."]
+    sentences = [f"The shift matters: random cross-validation would have promised {promised}."]
     if not len(found.rise):
         return sentences
     worst = found.rise.iloc[0]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kernwerk.report import format_number
 from kernwerk_plugins.shift._diagnosis import explanation
 from kernwerk_plugins.shift._diagnosis.choice import MIN_GAIN, helped, wins
 from kernwerk_plugins.shift._diagnosis.coverage import COVERAGE_LEVEL
@@ -38,12 +39,12 @@ def paragraphs(found: Diagnosis, rows: int) -> list[str]:
 
 def _recommendation(found: Diagnosis, rows: int) -> list[str]:
     choice, control, worst = found.choice, found.findings[0], found.choice.worst
-    where = f", and {worst['error']:.4g} at worst, in {explanation.group_name(worst['group'])}" * (
+    where = f", and {format_number(worst['error'])} at worst, in {explanation.group_name(worst['group'])}" * (
         len(choice.groups) > 1
     )
     sentences = [
         f"Recommended: {choice.name} ({choice.outcome.final_setting}), refitted on all {rows:,} rows.",
-        f"Its {found.unit} on held-out data is {choice.error:.4g}{where}.",
+        f"Its {found.unit} on held-out data is {format_number(choice.error)}{where}.",
     ]
     if choice is not control and not choice.outcome.method.uses_hsic:  # That comes with the verdict on HSIC.
         sentences.append(_describe_difference(choice, control))
@@ -51,17 +52,17 @@ def _recommendation(found: Diagnosis, rows: int) -> list[str]:
         sentences.append(f"As the best of {len(found.findings)}, its error is a little flattering.")
     elif (least := min(found.findings, key=lambda each: each.error)).error < (1 - _MIN_SKILL) * choice.error:
         sentences.append(
-            f"{least.name} shows {least.error:.4g}. The stored weights take that into account, which the "
-            "stack's own figure cannot."
+            f"{least.name} shows {format_number(least.error)}. The stored weights take that into account, "
+            "which the stack's own figure cannot."
         )
     if found.new_rows is not None:
         sentences.append("These errors are those of held-out training rows, as the test file has no targets.")
-    constant = f"ignoring the features, at {found.constant_error:.4g}"
+    constant = f"ignoring the features, at {format_number(found.constant_error)}"
     if choice.error >= (1 - _MIN_SKILL) * found.constant_error:
         return [*sentences, f"Do not rely on it: it is not clearly better than {constant}."]
     if paired_interval(choice.errors, found.constant_errors[None], found.groups).sign >= 0:
         return [*sentences, f"The held-out rows are too few to be sure that it beats {constant}."]
-    return [*sentences, f"Ignoring the features altogether gives {found.constant_error:.4g}."]
+    return [*sentences, f"Ignoring the features altogether gives {format_number(found.constant_error)}."]
 
 
 def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
@@ -139,7 +140,7 @@ def _listed(names: pd.Series) -> str:
 def _describe_difference(found: Finding, control: Finding) -> str:
     value, low, high = found.difference
     if control.error == 0:
-        return f"{found.name} has an error of {value:.4g}, and {control.name} none."
+        return f"{found.name} has an error of {format_number(value)}, and {control.name} none."
     value, low, high = (100 * each / control.error for each in (value, low, high))
     lower = f", and is lower in {wins(found)} of {len(found.groups)} groups" * (len(found.groups) > 1)
     return (
