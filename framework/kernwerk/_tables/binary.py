@@ -3,9 +3,10 @@
 import csv
 import io
 import re
+import warnings
 import zipfile
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,9 @@ from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.files import ZIP, check_size
 from kernwerk._tables.messages import ReadMessages, listing
 from kernwerk._tables.patterns import STORED_PERCENT, folded
+
+if TYPE_CHECKING:
+    from python_calamine import CalamineSheet, CalamineWorkbook
 
 _PERCENT_STYLE = re.compile(rb'numFmtId="(9|10)"|formatCode="[^"]*%')
 _UNCOMPUTED = re.compile(rb'<c (?:(?!t="str")[^>])*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
@@ -51,7 +55,7 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
         names = book.sheet_names
         if options.sheet is None:
             names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible] or names
-            sheets = map(book.get_sheet_by_name, names)
+            sheets = (_sheet(book, name) for name in names)
             name = next((sheet.name for sheet in sheets if min(sheet.width, sheet.height) > 1), names[0])
             if len(names) > 1:
                 messages.info.append(
@@ -63,7 +67,7 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
                 raise KernwerkError(
                     f"has no sheet {options.sheet!r} (data.sheet). {suggestion(options.sheet, names)}"
                 )
-        rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        rows = _sheet(book, name).to_python(skip_empty_area=False)
     except CalamineError as error:
         raise KernwerkError(f"could not be read as a workbook: {error}. Save it again, or as CSV.") from error
     decimal, text = options.decimal or ".", io.TextIOWrapper(io.BytesIO(), "utf-8")
@@ -71,6 +75,13 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
         _apply_formats(data, name, rows, decimal, messages)
     csv.writer(text).writerows([as_written(cell, decimal) for cell in row] for row in rows)
     return read_delimited(text, context, ",")
+
+
+def _sheet(book: "CalamineWorkbook", name: str) -> "CalamineSheet":
+    # The cells' values do not depend on load_merged_cells, which Calamine before 0.12 does not take.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The default load_merged_cells", DeprecationWarning)
+        return book.get_sheet_by_name(name)
 
 
 def _apply_formats(

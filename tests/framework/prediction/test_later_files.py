@@ -124,7 +124,7 @@ def test_percentages_keep_their_scale():
     for path in (workbook([[0.35], [0.7]], "0.0%"), later("share\n35 %\n70\n")):
         assert_near(model.predict(path), [35, 70])
     with pytest.warns(KernwerkWarning, match="'share' had percentages.*look like fractions"):
-        model.predict(pd.read_excel("new.xlsx"))
+        model.predict(pd.read_excel("new.xlsx", engine="openpyxl"))
     assert_near(model.predict(read_table("new.xlsx")), [35, 70])
     assert_near(model.predict(workbook([[0.35], ["70%"]], "0%", "mixed.xlsx")), [35, 70])
     path = workbook([[n / 10000, n / 100] for n in AMOUNTS], "0%", "train.xlsx", ("share", "y"))

@@ -103,6 +103,15 @@ def test_hidden_sheets_and_formulas_without_values():
     assert list(read_table("t.xlsx", sheet=1)) == ["k", "l"]
 
 
+def test_merged_cells_are_read_as_the_sheet_saved_as_csv():
+    book = openpyxl.Workbook()
+    for row in (["site", "x"], ["north", 4], [None, 9], ["south", 2]):
+        book.active.append(row)
+    book.active.merge_cells("A2:A3")
+    book.save("t.xlsx")
+    pd.testing.assert_frame_equal(read_table("t.xlsx"), read("site,x\nnorth,4\n,9\nsouth,2\n"))
+
+
 def test_parquet_keeps_an_index_of_dates_and_periods():
     months = pd.period_range("2022-11", periods=3, freq="M")
     pd.DataFrame({"month": months, "x": [4, 1, 7]}, months.to_timestamp()).to_parquet("t.parquet")
