@@ -90,7 +90,7 @@ def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bo
 
 
 def class_indices(cells: pd.Series, classes: Sequence[str | int | float]) -> Tensor:
-    """Look up each cell among the classes. Numbers match by value, and text in any letter case.
+    """Look up each cell among the classes. Numeric classes match by value, and text in any letter case.
 
     Args:
         cells: A column of n labels.
@@ -109,7 +109,8 @@ def class_indices(cells: pd.Series, classes: Sequence[str | int | float]) -> Ten
     exact = {str(label): place for place, label in enumerate(classes)}
     if any(isinstance(label, str) for label in classes):
         known: list[Any] = [str(label).casefold() for label in classes]
-        loose = written.str.casefold()
+        # One empty cell turns a column of whole numbers into floats.
+        loose = written.str.removesuffix(".0") if distinct.dtype.kind == "f" else written.str.casefold()
     else:
         digits = written.str.casefold().map(lambda text: {"true": "1", "false": "0"}.get(text, text))
         known = [*classes]

@@ -271,6 +271,7 @@ def test_the_config_file_has_the_fields_of_reading():
         ([2.0, None, 1.0], (1, 2), [1, -1, 0]),
         (["1.000000000000000056e-01", "Infinity"], (0.1, float("inf")), [0, 1]),
         ([], ("a", "b"), []),
+        ([10, None, 2, 0.5], ("0.5", "2", "10", "11+"), [2, -1, 1, 0]),
         (["TRUE", "false", "1"], (False, True), [1, 0, 1]),
         (["a", "A", "b"], ("A", "B", "a"), [2, 0, 1]),
         (["01", "1", "NaN"], ("01", "1", "nan"), [0, 1, 2]),
@@ -282,7 +283,7 @@ def test_a_class_is_found_however_it_is_spelled(cells, classes, expected):
 
 
 @pytest.mark.parametrize(
-    ("cell", "known"), [("7", "007"), ("1.10", "1.1"), ("true", "1"), (2**60 + 1, 2**60)]
+    ("cell", "known"), [("7", "007"), ("1.10", "1.1"), ("1.0", "1"), ("true", "1"), (2**60 + 1, 2**60)]
 )
 def test_codes_that_only_look_alike_are_other_classes(cell, known):
     with pytest.raises(KernwerkError, match=f"The class {cell!r} is not in the training file"):
