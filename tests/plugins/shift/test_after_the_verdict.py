@@ -113,6 +113,14 @@ def test_spare_rows_leave_the_coverage_as_it_is(kernwerk, monkeypatch):
     np.testing.assert_allclose(spared[["coverage", "width"]], plain[["coverage", "width"]], rtol=0.05)
 
 
+@pytest.mark.slow
+def test_weights_have_no_part_in_the_error_on_spare_rows(kernwerk):
+    pd.concat([rows(4000, k, 3 * k).assign(site=k) for k in range(4)]).to_csv("t.csv", index=False)
+    rows(200, 9, 12).drop(columns="y").to_csv("new.csv", index=False)
+    found = kernwerk(LINEAR, "data.group=site data.test_path=new.csv baselines=[ridge] stack=false seeds=1")
+    assert found.metrics["ridge+weights/random_cv_error"] == found.metrics["ridge/random_cv_error"]
+
+
 def test_a_large_group_does_not_set_the_stacks_level(kernwerk):
     random = np.random.default_rng(0)
     site = np.repeat(range(4), [600, 40, 40, 40])

@@ -107,11 +107,14 @@ class Trials:
         ]
 
     def _first_jobs(self, method: Method, settings: list[str]) -> list[FitJob]:
-        return [*self._outer_jobs(method, settings, 1), *self._random_jobs(method, settings[-1])]
+        return [*self._outer_jobs(method, settings, 1), *self._random_jobs(method, settings)]
 
-    def _random_jobs(self, method: Method, setting: str) -> list[FitJob]:
+    def _random_jobs(self, method: Method, settings: list[str]) -> list[FitJob]:
         # Rows that are held out at random have not moved, so weights would change nothing.
-        return [FitJob(replace(method, twin=None), setting, fold, self._seed) for fold in self._plan.random]
+        plain = replace(method, twin=None)
+        if not self._plan.random:
+            return self._outer_jobs(plain, settings, 1)
+        return [FitJob(plain, settings[-1], fold, self._seed) for fold in self._plan.random]
 
     def _succeeds(self, method: Method, jobs: list[FitJob]) -> bool:
         for failure in (found for found in self._pool.results(jobs, "judging") if isinstance(found, str)):
@@ -142,10 +145,7 @@ class Trials:
             ]
             for k, own in enumerate(plan.inner_of)
         ]
-        if plan.random:
-            random = self._table(self._random_jobs(method, settings[-1]))
-        else:
-            random = self._table(jobs[:count], spare=True)
+        random = self._table(self._random_jobs(method, settings), spare=not plan.random)
         return MethodOutcome(
             method, shifted, random, settings[:-1], settings[-1], float(np.mean(kept)), inner
         )
