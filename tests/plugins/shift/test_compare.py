@@ -206,3 +206,27 @@ def test_the_verdict(interval, by_group, opening, choice):
     assert recommended(findings, None).name == choice
     findings[1] = replace(findings[1], outcome=replace(other, fallbacks=1.0))
     assert verdict.describe_hsic(findings, None)[0].startswith("HSIC did not help: its fits mostly ended")
+
+
+@pytest.mark.parametrize(
+    ("ridge", "stack", "boosting", "choice"),
+    [
+        (1, 0.9, 2, "stack"),
+        (1, 0.995, 2, "ridge"),
+        (1, 1.1, 2, "ridge"),
+        (1, 1, 0.95, "ridge"),
+        (1, 0.9, 0.85, "stack"),
+        (1, 1, 0.5, "boosting"),
+    ],
+)
+def test_the_choice_when_one_method_is_all_that_is_left_of_the_stack(ridge, stack, boosting, choice):
+    random, groups = np.random.default_rng(0), np.arange(600) // 100
+
+    def finding(name, error, members=()):
+        outcome = MethodOutcome(Method(name, "", "", {}, "baseline"), None, None, [], "", members=members)
+        errors, by_group = random.normal(error, 0.01, (1, 600)), pd.DataFrame({"error": [error] * 6})
+        return Finding(outcome, errors, error, None, Interval(0, 0, 0), error, by_group)
+
+    findings = [finding("ridge", ridge), finding("boosting", boosting)]
+    findings.append(finding("stack", stack, [(findings[0].outcome, np.ones(1))]))
+    assert recommended(findings, groups).name == choice

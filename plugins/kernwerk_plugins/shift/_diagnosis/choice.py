@@ -47,12 +47,14 @@ def recommended(findings: Sequence[Finding], groups: np.ndarray) -> Finding:
         return method.role != "loss" or helped(found, findings[0])
 
     best = min(filter(is_eligible, findings), key=lambda found: found.error)
-    if (stack := next((found for found in findings if found.outcome.members), best)) is best:
+    default = next((found for found in findings if found.outcome.members), best)
+    if len(parts := default.outcome.parts()) == 1:  # Only the offset sets such a stack apart from its method.
+        alone = next(found for found in findings if found.name == parts[0][0].name)
+        if is_eligible(alone) and default.error >= (1 - MIN_GAIN) * alone.error:
+            default = alone
+    if default is best:
         return best
     if best.outcome.method.is_weighted:  # It is in no stack.
-        return best if beats(best, stack, groups) else stack
-    if len(parts := stack.outcome.parts()) == 1:  # Only the offset sets the two apart.
-        alone = next(found for found in findings if found.name == parts[0][0].name)
-        return stack if stack.error < (1 - MIN_GAIN) * alone.error else alone
-    wins_widely = (best.groups["error"] < stack.groups["error"]).sum() >= _MIN_GROUPS_OVER_STACK
-    return best if beats(best, stack, groups, _GAIN_OVER_STACK if wins_widely else _HUGE_GAIN) else stack
+        return best if beats(best, default, groups) else default
+    wins_widely = (best.groups["error"] < default.groups["error"]).sum() >= _MIN_GROUPS_OVER_STACK
+    return best if beats(best, default, groups, _GAIN_OVER_STACK if wins_widely else _HUGE_GAIN) else default
