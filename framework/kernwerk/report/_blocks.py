@@ -153,7 +153,7 @@ def format_number(value: float) -> str:
         Its text.
 
     Examples:
-        >>> format_number(2 / 3), format_number(34410.2)
-        ('0.6667', '34410')
+        >>> format_number(2 / 3), format_number(9999.7), format_number(34410.2)
+        ('0.6667', '10000', '34410')
     """
-    return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    return f"{value:.0f}" if 9999.5 <= abs(value) < 1e9 else f"{value:.4g}"
