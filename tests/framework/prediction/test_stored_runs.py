@@ -50,6 +50,14 @@ def test_format_3_still_predicts_the_same_with_an_adapted_stack():
     np.testing.assert_allclose(found, np.loadtxt(FORMAT_3 / "adapted_stack/scores.txt"), atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["linear", "kernel"])
+def test_format_3_still_gives_the_same_intervals_for_grouped_and_dated_rows(name):
+    folder = FORMAT_1.with_name("format_3_patients")
+    model, rows = load(folder / name), read_table(folder / "table.csv")[:20]
+    found = np.c_[model.predict(rows), *model.predict_interval(rows, 0.9)]
+    np.testing.assert_allclose(found, np.loadtxt(folder / name / "scores.txt"), rtol=1e-6)
+
+
 def resumed(kernwerk, name, *more, stored=UNFINISHED):
     shutil.copytree(stored, ".", dirs_exist_ok=True)
     return kernwerk(Path(name, "command.txt").read_text(), *more, out=name)

@@ -1,0 +1,79 @@
+_name_: train
+data:
+  _name_: table
+  path: table.csv
+  target:
+  - 'y'
+  - z
+  test_path: null
+  features: null
+  drop: []
+  task: auto
+  holdout: 0.1
+  categorical: []
+  group: patient
+  period: season
+  weight: null
+  missing: []
+  sep: null
+  decimal: null
+  thousands: null
+  encoding: null
+  header: null
+  skip: null
+  units: null
+  footer: null
+  sheet: null
+  dayfirst: null
+  timezone: null
+  percent: null
+model:
+  _name_: matrix_kernel
+  kernels: null
+  by: auto
+  groups: null
+  bandwidths: null
+  rank: 8
+loss:
+  _name_: mse
+solver:
+  _name_: block_descent
+  lam: auto
+  cv: null
+  p: 1.0
+  elastic_net: null
+  learn_weights: true
+  output_kernel: learn
+  output_graph: null
+  tau: null
+  rho: 1.0
+  route: auto
+  memory_gb: null
+  ridge_step: auto
+  output_step: auto
+  hazan_steps: 30
+  accelerate: true
+  prune: true
+  tol: 0.005
+  max_iter: 500
+  dtype: float64
+  average: auto
+  robust: false
+  output_coordinates: null
+  validation_fraction: 0.0
+trainer:
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  precision: 64
+  max_epochs: null
+  max_steps: null
+  gradient_clip_val: null
+callbacks: {}
+metrics: {}
+seed: 0
+out: kernel
+resume: false
+overwrite: false
+logger:
+  _name_: none
