@@ -16,6 +16,7 @@ from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._prediction.calibration import Calibration
+from kernwerk._prediction.centroids import centroids
 from kernwerk._prediction.correction import Correction
 from kernwerk._prediction.intervals import IntervalCalibration
 from kernwerk._prediction.loading import load
@@ -61,6 +62,7 @@ __all__ = [
     "Task",
     "align",
     "build",
+    "centroids",
     "check_choice",
     "check_count",
     "check_device",

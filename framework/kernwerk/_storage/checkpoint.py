@@ -13,7 +13,7 @@ from kernwerk._errors import KernwerkError
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._storage.writing import atomic_write
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _PLAIN = (bool, int, float, str, bytes, Tensor, nn.Parameter, torch.Size, torch.dtype, torch.device)
 _ZIP_FOLDER_FLAG = 0x10
 _BLOCK_BYTES = 2**20

@@ -1,14 +1,13 @@
-"""Brings the training state of formats 1 and 2 into format 3, which is a Lightning checkpoint."""
+"""Brings the training state of formats 1 and 2 into the Lightning checkpoint of the later ones."""
 
 from importlib.metadata import version
 from typing import Any
 
 from kernwerk._errors import KernwerkError
-from kernwerk._storage.checkpoint import FORMAT_VERSION
 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    if stored["format_version"] == FORMAT_VERSION:
+    if stored["format_version"] > 2:
         if "state_dict" not in stored:
             raise KernwerkError("This checkpoint comes from kernwerk.fit, and holds no state to resume from.")
         return stored
@@ -16,7 +15,7 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     optimizer, scheduler, scaler = [*old["descent"], None, None, None][:3]
     weights = {f"{part}.{name}": value for part in ("model", "loss") for name, value in old[part].items()}
     return stored | {
-        "format_version": FORMAT_VERSION,
+        "format_version": 3,
         "pytorch-lightning_version": version("pytorch-lightning"),
         "epoch": old["epoch"],
         "global_step": old["steps"],

@@ -68,8 +68,8 @@ class Train(Task):
 
     def run(self, run: Run) -> Result:
         if restore_earlier_defaults(run):
-            kinds = "model", "loss", "solver"
-            self._factory, self._loss, self._solver = (build(kind, run.config[kind]) for kind in kinds)
+            parts = (build(kind, run.config[kind]) for kind in ("data", "model", "loss", "solver"))
+            self._dataset, self._factory, self._loss, self._solver = parts
         with open_data(self._dataset, run.seed, run.ranks) as data:
             return self._run_on(data, run)
 

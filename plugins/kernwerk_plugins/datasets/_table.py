@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _log = logging.getLogger("kernwerk")
+#: The `cv` of a resumed run that began in checkpoint format 3 or earlier. It keeps its split and encoding.
+FORMAT_3 = "format_3"
 
 
 @dataclass(eq=False)
@@ -54,6 +56,8 @@ class Table(Reading, Dataset):
         group: The column that gives each row's group, such as a site or a date.
         period: The period into which a `group` column of dates is cut.
         weight: The column that says how much each training row counts. Metrics count all rows alike.
+        cv: How rows are held out for testing, validation and a solver's folds: "rows" at random, whole
+            "groups", or blocks of "time". "auto" looks for rows that depend on each other.
         missing: One or more further codes for missing values.
         sep: The column separator.
         decimal: The decimal mark.
@@ -80,19 +84,23 @@ class Table(Reading, Dataset):
     group: str | None = None
     period: Period = "season"
     weight: str | None = None
+    cv: str = "auto"
 
     def __post_init__(self) -> None:
         check_choice("task", self.task, ["auto", "regression", "classification"])
+        if self.cv != FORMAT_3:
+            check_choice("cv", self.cv, ["auto", "rows", "groups", "time"])
 
     @classmethod
     def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """Read the dates of a run that an earlier release began as they were read then.
+        """Read, split and encode the table of a run that an earlier release began, as that release did.
 
         Args:
             stored: The settings in the run's checkpoint.
             given: The settings of the resuming command.
         """
-        return given | {"timezone": "format_2"} if stored.get("timezone", "format_2") == "format_2" else given
+        earlier = {"timezone": "format_2", "cv": FORMAT_3}
+        return given | {key: value for key, value in earlier.items() if stored.get(key, value) == value}
 
     def load(self, seed: int) -> Data:
         rows = self.rows()

@@ -1,0 +1,69 @@
+"""Means of neighbouring rows, which stand in for the rows wherever a checkpoint must not hold them."""
+
+import torch
+from torch import Tensor
+
+#: No stored mean stands for fewer rows.
+MIN_ROWS = 5
+# Enough to find a part's longest axis roughly.
+_POWER_STEPS = 3
+
+
+def centroids(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Tensor | None = None) -> Tensor:
+    """Summarise rows by the means of small sets of neighbours, so that no single row can be read back.
+
+    The rows are cut in two across their longest axis, and so are the parts, until there are enough.
+
+    Args:
+        points: The rows, (n, d), on a scale on which distances mean something.
+        most: The largest number of centroids to make, unless there are more groups.
+        least_rows: The fewest rows that a centroid may stand for.
+        groups: (n,) integers. No centroid then mixes two groups, and a smaller group gets none.
+
+    Returns:
+        The (centroids, d) means, in float64. There are none with fewer than `least_rows` rows.
+
+    Examples:
+        >>> centroids(torch.arange(10.0)[:, None], most=100)
+        tensor([[2.],
+                [7.]], dtype=torch.float64)
+    """
+    return part_means(points, partition(points, most, least_rows, groups))
+
+
+def partition(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Tensor | None = None) -> Tensor:
+    """(n,): the number of each row's centroid, or −1 if its group is too small for one."""
+    parts = points.new_zeros(len(points), dtype=torch.long)
+    if groups is not None:
+        parts = groups.to(parts).unique(return_inverse=True)[1]
+    size = max(least_rows, -(-len(points) // most))
+    kept = parts.bincount()[parts] >= least_rows
+    x, own = points[kept].double(), parts[kept].unique(return_inverse=True)[1]
+    while len(own) and (counts := own.bincount()).max() >= 2 * size:
+        order = _along_longest_axis(x, own).argsort(stable=True)
+        order = order[own[order].argsort(stable=True)]
+        ranks = order.argsort() - (counts.cumsum(0) - counts)[own]
+        # Each side gets a whole number of centroids, so that none ends up short of rows.
+        wanted = counts // size
+        cuts = torch.where(wanted > 1, counts * (wanted // 2) // wanted.clamp_min(1), counts)
+        own = (2 * own + (ranks >= cuts[own])).unique(return_inverse=True)[1]
+    return torch.full_like(parts, -1).masked_scatter(kept, own)
+
+
+def part_means(values: Tensor, parts: Tensor) -> Tensor:
+    """(parts, d), of the (n, d) values. Rows of the part −1 are left out."""
+    own = parts[parts >= 0]
+    counts = own.bincount()[:, None]
+    sums = values.new_zeros(len(counts), values.shape[1], dtype=torch.float64)
+    return sums.index_add_(0, own, values[parts >= 0].double()) / counts
+
+
+def _along_longest_axis(x: Tensor, parts: Tensor) -> Tensor:
+    """Each row's coordinate on the first principal axis of its part, by power iteration."""
+    centred = x - part_means(x, parts)[parts]
+    axes = part_means(centred.square(), parts)
+    axes = (axes == axes.amax(1, keepdim=True)).double()
+    for _ in range(_POWER_STEPS):
+        pulled = part_means(centred * (centred * axes[parts]).sum(1, keepdim=True), parts)
+        axes = torch.nn.functional.normalize(pulled, dim=1)
+    return (centred * axes[parts]).sum(1)
