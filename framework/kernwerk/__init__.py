@@ -30,6 +30,7 @@ from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._tables import Reading, class_indices, find_columns, numeric_columns, read_table
 from kernwerk._tables.encoding import Encoding
 from kernwerk._tables.groups import group_columns
+from kernwerk._tables.row_numbers import row_number_columns
 from kernwerk._training.fitting import fit
 
 __all__ = [
@@ -78,5 +79,6 @@ __all__ = [
     "read_table",
     "read_tensors",
     "register",
+    "row_number_columns",
     "write_csv",
 ]

@@ -253,11 +253,13 @@ class Predictor:
     def outside_range(self, rows: Any) -> pd.DataFrame:
         """Find the values that lie outside the training range by more than 5% of that range.
 
+        A date may lie up to twice the training period away, since every forecast is for later dates.
+
         Args:
             rows: A path, a DataFrame or an array, as in `predict`.
 
         Returns:
-            A boolean DataFrame with a row for each sample and a column for each numeric input column.
+            A boolean DataFrame with a row for each sample and a column for each column of numbers or dates.
 
         Raises:
             KernwerkError: If the model's inputs are not named columns.
@@ -266,8 +268,12 @@ class Predictor:
 
         if self.shape.columns is None:
             raise KernwerkError("This model takes images, and keeps no range of their values.")
-        outside = pd.DataFrame(is_outside_range(self._checkpoint, self._rows.encoded(rows)).numpy())
-        outside.columns = self.shape.columns
+        encoding = self.encoding or Encoding(())
+        dates = {
+            span.stop - 1: name for name, span in encoding.spans.items() if span.stop - 1 in encoding.times
+        }
+        outside = pd.DataFrame(is_outside_range(self._checkpoint, self._rows.encoded(rows), [*dates]).numpy())
+        outside.columns = [dates.get(index, name) for index, name in enumerate(self.shape.columns)]
         return outside.loc[:, outside.columns.isin(self.columns)]
 
     def adapt(self, rows: Any, targets: Any = None) -> Self:

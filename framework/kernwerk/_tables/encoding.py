@@ -30,7 +30,8 @@ class Encoding:
     """How a table's columns become a model's inputs. A run stores it, so that `predict` takes raw rows.
 
     Missing numbers get the training median, with an indicator input if training had any. Categories become
-    one-hot, and dates become sines and cosines of the hour, weekday and season. Make one with `Encoding.of`.
+    one-hot. Dates become sines and cosines of the hour, weekday and season, and the elapsed time. Make one
+    with `Encoding.of`.
 
     Attributes:
         missing: The codes, such as −200, that stand for a missing value.
@@ -49,7 +50,13 @@ class Encoding:
 
     @classmethod
     def of(
-        cls, train: pd.DataFrame, categorical: Sequence[str] = (), missing: Sequence[str | float] = ()
+        cls,
+        train: pd.DataFrame,
+        categorical: Sequence[str] = (),
+        missing: Sequence[str | float] = (),
+        *,
+        min_rows: int = 1,
+        trend: bool = True,
     ) -> Encoding:
         """Fit an encoding to all columns of a training table.
 
@@ -57,6 +64,9 @@ class Encoding:
             train: The training rows, without the target columns.
             categorical: Columns to treat as categories. Text columns always are.
             missing: The codes that stand for a missing value.
+            min_rows: Categories with fewer rows are pooled, and their labels are not kept. Give 5, as
+                `data=table` does, for an encoding that a run will store.
+            trend: Whether dates give the elapsed time, and not only their place in a cycle.
 
         Returns:
             The fitted encoding.
@@ -67,14 +77,17 @@ class Encoding:
         habits = {**train.attrs.get("habits", {}), "record": record_of(train, named).to_json()}
         for name, cells in in_recorded_form(train, [*map(str, train.columns)], habits, []).items():
             cells = _without_codes(cells, missing)
-            if cells.notna().any():
-                kind = Number if cells.dtype.kind in "biuf" else Date if cells.dtype.kind == "M" else Category
-                features.append((Category if name in map(str, named) else kind).of(cells))
+            if cells.isna().all():
+                continue
+            if name in map(str, named) or cells.dtype.kind not in "biufM":
+                features.append(Category.of(cells, min_rows))
+            else:
+                features.append(Date.of(cells, trend) if cells.dtype.kind == "M" else Number.of(cells))
         return cls(tuple(feature for feature in features if feature.names), tuple(missing), habits)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The table's columns that are used. One that was empty throughout training is not."""
+        """The table's columns that are used. One without a value, or with only rare ones, is not."""
         return tuple(feature.column for feature in self._features)
 
     @property
@@ -92,6 +105,14 @@ class Encoding:
         """For each column, the slice of the inputs that encodes it."""
         ends = [0, *accumulate(len(feature.names) for feature in self._features)]
         return dict(zip(self.columns, map(slice, ends, ends[1:]), strict=True))
+
+    @property
+    def times(self) -> tuple[int, ...]:
+        """The positions of the inputs that hold a date's elapsed time, in days from its training mean."""
+        spans = self.spans
+        return tuple(
+            spans[f.column].stop - 1 for f in self._features if isinstance(f, Date) and f.origin is not None
+        )
 
     def apply(self, frame: pd.DataFrame, warn: bool = True) -> Tensor:
         """Encode a table.
@@ -132,12 +153,14 @@ class Encoding:
         """
         done = {
             "Categories, with an input for each level": [
-                f"{f.column} ({'the commonest ' * f.abridged}{len(f.levels)})"
+                f"{f.column} ({'the commonest ' * f.abridged}{len(f.levels)}{' and the rest' * f.pooled})"
                 for f in self._features
                 if isinstance(f, Category)
             ],
-            "Dates, as their place in a cycle": [
-                f"{f.column} ({', '.join(f.cycles)})" for f in self._features if isinstance(f, Date)
+            "Dates, with what they give": [
+                f"{f.column} ({', '.join([*f.cycles, *['trend'] * (f.origin is not None)])})"
+                for f in self._features
+                if isinstance(f, Date)
             ],
             "Empty cells get the training median, and an input that marks them": [
                 f.column for f in self._features if isinstance(f, Number) and f.marks_gaps

@@ -6,7 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 Warn = Callable[[str], None]
 
 _MAX_LEVELS = 100
+# In a tiny table, rare levels with this share of the rows are too many to do without an input.
+_LARGE_SHARE = 0.1
 _DAYS_OF_A_YEAR, _WORKING_DAYS = 365.25, 5
 
 
@@ -59,13 +61,15 @@ class Category:
     column: str
     #: "" stands for an empty cell.
     levels: tuple[str, ...]
-    #: Each level's share of the training rows. Any other category is encoded as this mixture.
+    #: Each level's share of the training rows. Without a pool, any other category is encoded as this mixture.
     shares: tuple[float, ...]
     #: Training had more levels, too rare to get an input each.
     abridged: bool
+    #: Those share a last input, which unseen categories get too: nothing stored tells them apart.
+    pooled: bool = False
 
     @classmethod
-    def of(cls, cells: pd.Series) -> Category:
+    def of(cls, cells: pd.Series, min_rows: int) -> Category:
         import pandas as pd
 
         codes, levels = _levels_of(cells)
@@ -73,26 +77,33 @@ class Category:
         counts = counts[counts > 0].sort_values(ascending=False, kind="stable")
         usual: dict[str, str] = {}  # Levels that differ only in their spaces are one, spelt as is commonest.
         counts = counts.groupby(lambda level: usual.setdefault(" ".join(level.split()), level)).sum()
-        kept = counts.sort_values(ascending=False, kind="stable").iloc[:_MAX_LEVELS].sort_index()
+        common = counts[(counts >= min_rows) | (counts.index == "")]
+        kept = common.sort_values(ascending=False, kind="stable").iloc[:_MAX_LEVELS].sort_index()
         shares = tuple((kept / kept.sum()).tolist())
-        return cls(str(cells.name), tuple(kept.index.tolist()), shares, len(kept) < len(counts))
+        found = cls(str(cells.name), tuple(kept.index.tolist()), shares, len(kept) < len(counts))
+        if min_rows == 1 or not found.abridged:
+            return found
+        others = (found._positions_of(levels, False, lambda _: None)[codes] < 0).sum()
+        # The noise of a row or two must not decide what every unseen category gets.
+        return replace(found, pooled=bool(min(min_rows, _LARGE_SHARE * len(cells)) <= others < len(cells)))
 
     @property
     def names(self) -> list[str]:
-        return [f"{self.column}={level}" if level else f"{self.column} is empty" for level in self.levels]
+        own = [f"{self.column}={level}" if level else f"{self.column} is empty" for level in self.levels]
+        return own + [f"{self.column} is rare"] * self.pooled
 
     def encode(self, cells: pd.Series, out: np.ndarray, warn: Warn) -> None:
         codes, found = _levels_of(cells)
         known = self._positions_of(found, cells.dtype.kind in "iuf", warn)
         rows = known[codes]
-        out[:] = rows[:, None] == np.arange(len(self.levels))
-        out[rows < 0] = self.shares
+        out[:] = rows[:, None] == np.arange(out.shape[1])
+        out[rows < 0] = np.eye(out.shape[1])[-1] if self.pooled else self.shares
         if (rows < 0).any():
             example = found[codes[(rows < 0).argmax()]]
             warn(
                 f"{self.column!r} has {'rare or ' * self.abridged}unseen categories, such as "
                 f"{repr(example) if example else 'an empty cell'}, in {(rows < 0).sum():,} rows. They count "
-                "as an average of those in training."
+                f"as {'one of the rare ones' if self.pooled else 'an average of those'} in training."
             )
 
     def _positions_of(self, found: list[str], are_numbers: bool, warn: Warn) -> np.ndarray:
@@ -118,13 +129,16 @@ class Category:
 
 @dataclass(frozen=True)
 class Date:
-    """Encodes the phase in each cycle that training covered. The date itself would only give a trend."""
+    """Encodes the phase in each cycle that training covered, and then the elapsed time."""
 
     column: str
     cycles: tuple[str, ...]
+    #: The mean training date, in days since 1970, or None for no elapsed time. Counting from it keeps the
+    #: input small enough for float32, and makes 0 the average.
+    origin: float | None = None
 
     @classmethod
-    def of(cls, cells: pd.Series) -> Date:
+    def of(cls, cells: pd.Series, trend: bool) -> Date:
         dates = cells.dropna()
         months = dates.dt.month.nunique()
         covered = {
@@ -133,11 +147,14 @@ class Date:
             "weekday": dates.dt.day_of_week.nunique() >= _WORKING_DAYS and _spacing(dates) < 7,
             "season": months == 12 or (months == dates.dt.quarter.nunique() == 4 and _spacing(dates) > 80),
         }
-        return cls(str(cells.name), tuple(cycle for cycle, seen in covered.items() if seen))
+        days = _days(dates)
+        origin = float(days.mean()) if trend and np.ptp(days) > 0 else None
+        return cls(str(cells.name), tuple(cycle for cycle, seen in covered.items() if seen), origin)
 
     @property
     def names(self) -> list[str]:
-        return [f"{self.column} {cycle} ({part})" for cycle in self.cycles for part in ("sin", "cos")]
+        phases = [f"{self.column} {cycle} ({part})" for cycle in self.cycles for part in ("sin", "cos")]
+        return phases + [f"{self.column} trend (days)"] * (self.origin is not None)
 
     def encode(self, cells: pd.Series, out: np.ndarray, warn: Warn) -> None:
         import pandas as pd
@@ -148,6 +165,8 @@ class Date:
         for index, cycle in enumerate(self.cycles):
             angle = 2 * math.pi * _phase(dates, cycle)
             out[:, 2 * index], out[:, 2 * index + 1] = np.nan_to_num([np.sin(angle), np.cos(angle)])
+        if self.origin is not None:
+            out[:, -1] = np.nan_to_num(_days(dates) - self.origin)
 
 
 Feature = Number | Category | Date
@@ -178,6 +197,11 @@ def _numbers(cells: pd.Series) -> np.ndarray:
 def _spacing(dates: pd.Series) -> float:
     """The usual number of days from one date to the next."""
     return dates.dt.normalize().drop_duplicates().sort_values().diff().median().days
+
+
+def _days(dates: pd.Series) -> np.ndarray:
+    """Since 1970, on the dates' own clock, as the phases are. NaN for an empty cell."""
+    return (dates.dt.tz_localize(None).to_numpy() - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
 
 
 def _phase(dates: pd.Series, cycle: str) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
-from kernwerk import KernwerkError, KernwerkWarning, find_columns, numeric_columns
+from kernwerk import KernwerkError, KernwerkWarning, find_columns, numeric_columns, row_number_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +22,7 @@ def choose_features(
     named: list[str] | None,
     dropped: list[str],
     categorical: list[str],
+    keep_row_numbers: bool,
 ) -> tuple[list[str], list[str]]:
     """Return the feature columns, and the categorical ones among them."""
     chosen, categorical = (
@@ -40,14 +41,22 @@ def choose_features(
         elif cells.dtype.kind == "f":
             _check_numbers(frame, name)
         if not chosen and name not in categorical and (why := _reason_to_skip(name, cells, is_text)):
-            message = f"The column {name!r} {why}, and is left out. To use it, name it in data.features."
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
+            _warn_of_skipping(name, why)
             continue
         columns.append(name)
         categories += [name] * (is_text or name in categorical)
+    for name in [] if chosen or keep_row_numbers else row_number_columns(frame[columns]):
+        if name not in categories:
+            _warn_of_skipping(name, "only numbers the rows")
+            columns.remove(name)
     if not columns:
         raise KernwerkError("No column is left as a feature. Check data.features and data.drop.")
     return columns, categories
+
+
+def _warn_of_skipping(name: str, why: str) -> None:
+    message = f"The column {name!r} {why}, and is left out. To use it, name it in data.features."
+    warnings.warn(message, KernwerkWarning, stacklevel=3)
 
 
 def _is_mostly_numeric(cells: pd.Series) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,10 @@ from kernwerk_plugins.datasets._targets import TargetColumns
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# A checkpoint holds its categories' labels, and a rarer one may be a person's name or diagnosis.
+_MIN_LEVEL_ROWS = 5
+_UNUSABLE = f"empty, a single date, or categories of fewer than {_MIN_LEVEL_ROWS} rows each"
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class TableRows:
     dates: np.ndarray | None
     weights: Tensor | None = None
     unlabelled: pd.DataFrame | None = None
+    #: The rows are those of a resumed run that began in checkpoint format 3 or earlier.
+    _format_3: bool = field(default=False, kw_only=True)
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
         """Split and encode the rows. The encoding is fitted to the training rows alone.
@@ -67,10 +73,14 @@ class TableRows:
             The encoded splits, with their encoding.
         """
         rows = self.frame.iloc[train.numpy()]
-        encoding = Encoding.of(rows, self.categorical, self.missing)
+        min_rows = 1 if self._format_3 else _MIN_LEVEL_ROWS
+        encoding = Encoding.of(
+            rows, self.categorical, self.missing, min_rows=min_rows, trend=not self._format_3
+        )
         if not encoding.names:
             raise KernwerkError(
-                "No column is left as a feature: those chosen are empty in the training rows."
+                f"No column is left as a feature: in the training rows, those chosen are {_UNUSABLE}. "
+                "Add rows or columns."
             )
         groups = None if self.groups is None else self.groups[train].unique(return_inverse=True)[1]
         weights = None if self.weights is None else self.weights[train]
@@ -97,7 +107,7 @@ class TableRows:
         """
         yield from encoding.describe()
         if unused := [str(name) for name in self.frame.columns if name not in encoding.columns]:
-            yield f"Left out, being empty or dates that cover no cycle: {', '.join(unused)}."
+            yield f"Left out, being {_UNUSABLE}: {', '.join(unused)}."
 
 
 def usable_rows(

@@ -47,8 +47,8 @@ class Table(Reading, Dataset):
         path: The table's file.
         target: The column or columns to predict.
         test_path: A second table with the same columns, for the shifted test set.
-        features: The input columns. By default, all but the targets, those in `drop`, and a group that is not
-            a date.
+        features: The input columns. By default, all but the targets, those in `drop`, row numbers, and a
+            group that is not a date.
         drop: Columns to leave out.
         task: "auto" is regression for a numeric target, and classification for any other.
         holdout: The fraction of the rows that becomes the in-distribution test set.
@@ -140,7 +140,9 @@ class Table(Reading, Dataset):
             if weight in targets.columns:
                 raise KernwerkError(f"{weight!r} is the target and the weight. Choose another data.weight.")
             others += [weight] if weight and not chosen else []
-            columns, categorical = choose_features(frame, targets.columns, chosen, others, categorical)
+            columns, categorical = choose_features(
+                frame, targets.columns, chosen, others, categorical, self.cv == FORMAT_3
+            )
             values = targets.encode(frame)
             weights = None if weight is None else _weights(frame, weight)
             kept = usable_rows(self.path, values, targets, None if group is None else frame[group], weights)
@@ -202,6 +204,7 @@ class Table(Reading, Dataset):
             dates,
             weights,
             unlabelled,
+            _format_3=self.cv == FORMAT_3,
         )
 
 

@@ -86,7 +86,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         cv_groups: Any,
         sample_weight: Any,
     ) -> Self:
-        self._encoding = inputs.encoding_of(X) if inputs.needs_encoding(X) else None
+        self._encoding = inputs.encoding_of(X, self.kernels, self.groups)
         x = (
             inputs.checked_grams(X, None)
             if self._precomputed

@@ -1,5 +1,6 @@
 """Checks and converts what the estimators are given."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, validate_data
 from torch import Tensor
 
-from kernwerk import Encoding, KernwerkError, Scaler, group_columns
+from kernwerk import Encoding, KernwerkError, KernwerkWarning, Scaler, group_columns, row_number_columns
+from kernwerk_plugins.kernels import Columns, as_kernels
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 
 
@@ -38,11 +40,36 @@ def needs_encoding(X: Any) -> bool:
     return True
 
 
-def encoding_of(frame: Any) -> Encoding:
-    if empty := [name for name, cells in frame.items() if cells.isna().all()]:
+def encoding_of(X: Any, kernels: Any, groups: Any) -> Encoding | None:
+    """None if X can be used as it is. Every category keeps its label, as the estimator keeps the rows."""
+    unused = _row_numbers(X, kernels, groups)
+    if not unused and not needs_encoding(X):
+        return None
+    if empty := [name for name, cells in X.items() if cells.isna().all()]:
         raise KernwerkError(f"The column {empty[0]!r} is empty in every row. Leave it out.")
-    is_named = all(isinstance(name, str) for name in frame)
-    return Encoding.of(_with_numbers(frame, [*frame] if is_named else [*map(str, range(frame.shape[1]))], ()))
+    for name in unused:
+        message = f"The column {name!r} only numbers the rows, and is left out."
+        warnings.warn(
+            f"{message} To use it, name it in groups, or give an array.", KernwerkWarning, stacklevel=4
+        )
+    names = [*X] if _has_names(X) else [*map(str, range(X.shape[1]))]
+    return Encoding.of(_with_numbers(X, names, ()).drop(columns=unused))
+
+
+def _has_names(X: Any) -> bool:
+    return hasattr(X, "iloc") and X.ndim == 2 and all(isinstance(name, str) for name in X)
+
+
+def _row_numbers(X: Any, kernels: Any, groups: Any) -> list[str]:
+    """The columns that number the rows, but for those that `groups` asks for."""
+    found = row_number_columns(X) if _has_names(X) else []
+    own = as_kernels(kernels) if found and kernels is not None else []
+    if any(isinstance(part, Columns) for kernel in own for part in kernel.modules()):
+        return []  # Such a kernel picks its columns by position.
+    if not found or not isinstance(groups, Mapping):
+        return found
+    asked = {X.columns[at] for label, members in groups.items() for at in group_columns(label, members, [*X])}
+    return [name for name in found if name not in asked]
 
 
 def _with_numbers(frame: Any, names: list[str], categorical: Sequence[str]) -> Any:

@@ -41,5 +41,7 @@ def importance_weights(rows: TableRows) -> np.ndarray:
 
 def _encoded(rows: TableRows) -> tuple[Tensor, Tensor]:
     assert rows.unlabelled is not None
-    encoding = Encoding.of(rows.frame, rows.categorical, rows.missing)
+    encoding = Encoding.of(
+        rows.frame, rows.categorical, rows.missing, trend=False
+    )  # New rows are always later.
     return encoding.apply(rows.frame, warn=False), encoding.apply(rows.unlabelled, warn=False)
