@@ -49,6 +49,7 @@ class Split:
         features: The model's learned features, (n, features), if the loss needs them. See `Problem.forward`.
         weights: What each training sample counts for, (n,) and positive. Only a solver with `takes_weights`
             accepts them.
+        blocks: (n,) integers, if rows depend on each other. Those with one number are held out together.
     """
 
     inputs: Tensor
@@ -56,12 +57,14 @@ class Split:
     groups: Tensor | None = None
     features: Tensor | None = None
     weights: Tensor | None = None
+    blocks: Tensor | None = None
 
     def __post_init__(self) -> None:
         if len(self.inputs) != len(self.targets):
             raise KernwerkError(f"A split has {len(self.inputs)} inputs but {len(self.targets)} targets.")
-        if self.groups is not None and self.groups.shape != (len(self),):
-            raise KernwerkError(f"A split has {len(self)} rows but groups of {tuple(self.groups.shape)}.")
+        for name, labels in (("groups", self.groups), ("blocks", self.blocks)):
+            if labels is not None and labels.shape != (len(self),):
+                raise KernwerkError(f"A split has {len(self)} rows but {name} of {tuple(labels.shape)}.")
         if self.weights is not None and (
             self.weights.shape != (len(self),) or not (self.weights.isfinite() & (self.weights > 0)).all()
         ):
@@ -76,8 +79,25 @@ class Split:
         return tuple(self.inputs.shape[1:])
 
     def __getitem__(self, rows: Tensor | slice) -> Split:
-        optional = (None if v is None else v[rows] for v in (self.groups, self.features, self.weights))
-        return Split(self.inputs[rows], self.targets[rows], *optional)
+        optional = self.groups, self.features, self.weights, self.blocks
+        return Split(self.inputs[rows], self.targets[rows], *(v if v is None else v[rows] for v in optional))
+
+    def folds(self, count: int, seed: int = 0) -> Tensor:
+        """Divide the samples for cross-validation: at random, or into runs of whole `blocks`.
+
+        Args:
+            count: The number of folds. There are fewer if the blocks are too few or too uneven.
+            seed: The seed of the random choice.
+
+        Returns:
+            (n,), each sample's fold, from 0 up.
+        """
+        if self.blocks is None:
+            order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+            return order.to(self.inputs.device) % count
+        _, places, sizes = self.blocks.unique(return_inverse=True, return_counts=True)
+        middles = 2 * sizes.cumsum(0) - sizes
+        return (middles * count // (2 * len(self))).unique(return_inverse=True)[1][places]
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split | None]:
         """Split off a random fraction of the samples. Both parts keep their order.

@@ -1,0 +1,162 @@
+"""A rough ridge regression that looks at the data before a model does, and the mistyped targets it finds."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from kernwerk._data.scaling import Scaler
+from kernwerk._errors import KernwerkWarning
+
+# A pilot is fitted to no more rows and columns, and applied to chunks of so many values.
+_MAX_ROWS, _MAX_COLUMNS, _CHUNK_VALUES = 1000, 256, 2**22
+_RIDGES_PER_ROW = torch.logspace(-8, 2, 21, dtype=torch.float64)
+_LANDMARKS = 32
+
+# Fewer rows cannot show what a usual error is.
+_MIN_ROWS = 20
+# A typical error is that of a normal distribution with the same 80% quantile.
+_QUANTILE, _NORMAL_QUANTILE = 0.8, 1.28
+# A mistake lies so many typical errors off. Up to so many together hold over half the squared error.
+_MISTAKE, _MAX_MISTAKES = 15.0, 3
+# The next errors show how long the tail is. It must make the gap up to the mistakes less likely than this.
+_TAIL_ROWS, _MAX_CHANCE = 15, 0.003
+# In standard deviations: a row with an input so far out may well have such a target.
+_FAR_INPUT = 6.0
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """Ridge regression on a sample of the rows. It sees a missing target as the mean."""
+
+    rows: Tensor
+    #: The sample's standardised features are left·diag(values)·right.
+    left: Tensor
+    values: Tensor
+    right: Tensor
+    inputs: Tensor
+    features: Callable[[Tensor], Tensor]
+
+    @classmethod
+    def of(cls, inputs: Tensor, extra: Callable[[Tensor], Tensor] | None = None) -> Self:
+        """`extra` makes further features from standardised rows."""
+        generator = torch.Generator().manual_seed(0)
+        rows = torch.randperm(len(inputs), generator=generator)[:_MAX_ROWS]
+        scaler, width = Scaler.of(inputs[rows]), inputs.shape[1]
+        sketch = torch.randn(width * (width > _MAX_COLUMNS), _MAX_COLUMNS, generator=generator).double()
+
+        def raw(x: Tensor) -> Tensor:
+            linear = scaler.apply(x, torch.float64)
+            linear = linear @ sketch / width**0.5 if len(sketch) else linear
+            return linear if extra is None else torch.cat([linear, extra(x)], 1)
+
+        mean = (sample := raw(inputs[rows])).mean(0)
+        squares, axes = torch.linalg.eigh((sample - mean).T @ (sample - mean))
+        kept = squares > 1e-10 * squares[-1]
+        values, axes = squares[kept].sqrt(), axes[:, kept]
+        return cls(rows, (sample - mean) @ axes / values, values, axes.T, inputs, lambda x: raw(x) - mean)
+
+    def residuals(self, targets: Tensor, fitted_to: Tensor | None = None, share: float = 1.0) -> Tensor:
+        """(n, outputs), with each sampled row left out for its own.
+
+        The fit may use `share` of the sample's degrees of freedom. `fitted_to` replaces the targets in it.
+        """
+        y = (targets if fitted_to is None else fitted_to)[self.rows].double()
+        mean = y.nanmean(0).nan_to_num()
+        y, count = (y - mean).nan_to_num(), len(y)
+        gains = 1 / (1 + count * _RIDGES_PER_ROW[:, None] / self.values.square())
+        gains = gains[(gains.sum(1) <= share * count) | (_RIDGES_PER_ROW == _RIDGES_PER_ROW[-1])]
+        loadings, slack = self.left.T @ y, (1 - 1 / count - gains @ self.left.square().T).clamp_min(1e-9)
+
+        def left_out(place: int) -> Tensor:
+            return (y - self.left @ (gains[place, :, None] * loadings)) / slack[place, :, None]
+
+        best = min(range(len(gains)), key=lambda k: left_out(k).abs().mean(0).clamp_min(1e-30).log().sum())
+        predictions = torch.empty_like(targets, dtype=torch.float64)
+        if count < len(targets):
+            weights = self.right.T @ (loadings * (gains[best] / self.values)[:, None])
+            parts = self.inputs.split(max(_CHUNK_VALUES // (self.inputs.shape[1] + _LANDMARKS), 1))
+            predictions = torch.cat([self.features(part) @ weights for part in parts])
+        return targets - mean - predictions.index_copy_(0, self.rows, y - left_out(best))
+
+
+def hinges(values: Tensor, knots: int) -> Callable[[Tensor], Tensor]:
+    """A basis for piecewise linear functions of each of the (n, k) columns, with knots at quantiles."""
+    sample = values[:: math.ceil(len(values) / _MAX_ROWS)].double()
+    places = sample.quantile(torch.linspace(0, 1, knots + 2, dtype=torch.float64)[1:-1], 0)
+    scales = Scaler.of(sample).scale
+    return lambda x: ((x.double()[:, None] - places) / scales).clamp_min(0).flatten(1)
+
+
+def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tensor:
+    """Replace the few targets that would ruin a fit, such as one with a misplaced decimal point, and warn.
+
+    Such a value lies far from what the other rows predict, holds most of the squared error, and is far beyond
+    where the tail of the other errors ends. A true long tail fails the last test, and is left alone.
+
+    Args:
+        inputs: (n, d), on the CPU.
+        targets: (n, outputs), in their own units, with NaN where one is missing.
+        names: The outputs' names, for the warning.
+
+    Returns:
+        The targets, with each mistake replaced by what the other rows predict. Without any, the same tensor.
+    """
+    if len(targets) < _MIN_ROWS or not inputs.shape[1]:
+        return targets
+    y, pilot = targets.double(), Pilot.of(inputs, _bumps(inputs))
+    # The fit must not see a mistake at its full size, or its neighbours would look wrong too.
+    residuals = y - y.nanmedian(0).values
+    for _ in range(2):
+        limit = _largest(residuals, _MAX_MISTAKES + 1)[0][-1]
+        residuals = pilot.residuals(y, fitted_to=y - residuals + residuals.clamp(-limit, limit))
+    sizes, rows = _largest(residuals, _MAX_MISTAKES + _TAIL_ROWS + 1)
+    typical = residuals[pilot.rows].abs().nanquantile(_QUANTILE, 0) / _NORMAL_QUANTILE
+    # Where most targets are equal, the others are events and no errors.
+    varies = (y - y.nanmedian(0).values)[pilot.rows].abs().nanquantile(_QUANTILE, 0) > 0
+    total, is_wrong = residuals.square().nansum(0), torch.zeros_like(y, dtype=torch.bool)
+    for count in range(1, _MAX_MISTAKES + 1):
+        tail = sizes[count : count + _TAIL_ROWS + 1].log()
+        # Hill's estimate of the tail's index, under which the logarithm of the gap is exponential.
+        gap = count * (sizes[count - 1] / sizes[count]).log() / (tail[:-1].mean(0) - tail[-1])
+        found = varies & ((1 + gap / _TAIL_ROWS) ** -_TAIL_ROWS < _MAX_CHANCE)
+        found &= sizes[count - 1] > (_MISTAKE * typical).maximum(1e-6 * y.abs().nanmedian(0).values)
+        found &= 2 * sizes[:count].square().sum(0) > total
+        is_wrong[rows[:count, found], found.nonzero().T] = True
+    if is_wrong.any():
+        suspects = is_wrong.any(1).nonzero()[:, 0]
+        is_wrong[suspects[_lie_far_out(inputs, suspects)]] = False
+    if not is_wrong.any():
+        return targets
+    cells = [f"{y[row, output]:.6g} in {names[output]!r}" for row, output in is_wrong.nonzero().tolist()]
+    more = f" and {len(cells) - _MAX_MISTAKES} more" * (len(cells) > _MAX_MISTAKES)
+    message = (
+        f"Taken for a typing mistake: {', '.join(cells[:_MAX_MISTAKES])}{more}. No other target lies nearly "
+        "so far from what the other rows predict, so the fit uses that prediction in its place."
+    )
+    warnings.warn(message, KernwerkWarning, stacklevel=2)
+    return torch.where(is_wrong, y - residuals, y).to(targets.dtype if targets.is_floating_point() else y)
+
+
+def _largest(residuals: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return tuple(residuals.abs().nan_to_num().topk(count, 0))  # type: ignore[return-value]
+
+
+def _bumps(inputs: Tensor) -> Callable[[Tensor], Tensor]:
+    """Gaussian kernel features, so that a curve in the data is not taken for noise."""
+    sample = inputs[:: math.ceil(len(inputs) / _MAX_ROWS)]
+    scaler, width = Scaler.of(sample), inputs.shape[1]
+    landmarks = scaler.apply(sample[:: math.ceil(len(sample) / _LANDMARKS)], torch.float64)
+    return lambda x: (torch.cdist(scaler.apply(x, torch.float64), landmarks).square() / -width).exp()
+
+
+def _lie_far_out(inputs: Tensor, rows: Tensor) -> Tensor:
+    """Whether a row has an input that no other comes near. A rare category has company."""
+    others = inputs[torch.ones(len(inputs), dtype=torch.bool).index_fill_(0, rows, False)].double()
+    (low, high), own = others.aminmax(dim=0), inputs[rows].double()
+    far = (own - others.mean(0)).abs() > _FAR_INPUT * others.std(0)
+    return (far & ((own < low) | (own > high))).any(1)
