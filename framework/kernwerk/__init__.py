@@ -2,9 +2,11 @@
 
 from kernwerk import _former_modules  # noqa: F401
 from kernwerk._data.dataset import Data, Dataset
+from kernwerk._data.dependence import Dependence
 from kernwerk._data.image_files import find_images
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit
+from kernwerk._data.pilot import clip_mistyped
 from kernwerk._data.scaling import Scaler
 from kernwerk._distributed.devices import check_device
 from kernwerk._distributed.ranks import Ranks
@@ -38,6 +40,7 @@ __all__ = [
     "Correction",
     "Data",
     "Dataset",
+    "Dependence",
     "Encoding",
     "ImagePreprocessing",
     "IntervalCalibration",
@@ -69,6 +72,7 @@ __all__ = [
     "check_device",
     "check_number",
     "class_indices",
+    "clip_mistyped",
     "find_columns",
     "find_images",
     "fit",

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
+from kernwerk._data.dependence import Dependence
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit
 from kernwerk._interfaces.data import Shape, Split
@@ -25,6 +26,10 @@ class Data:
         normalised: Whether the inputs are already on the model's scale, and are not to be standardised.
         images: How image files became the inputs. It is stored, and `predict` applies it to new files.
         target_columns: The columns of a table that hold the targets, where `adapt` looks for them.
+        cv: How training rows are held out, as in `Dependence.of`; or the `Dependence` among them, if the data
+            set has found it already.
+        group_names: The column that names each row's group, and the groups' names. With them, `predict` can
+            tell the rows of known groups from those of new ones.
     """
 
     shape: Shape
@@ -37,6 +42,8 @@ class Data:
     normalised: bool = False
     images: ImagePreprocessing | None = None
     target_columns: tuple[str, ...] = ()
+    cv: str | Dependence = "auto"
+    group_names: tuple[str, tuple[str, ...]] | None = None
 
 
 class Dataset(ABC):

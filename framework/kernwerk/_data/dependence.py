@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._interfaces.data import Split, hold_out_indices
 
 Kind = Literal["groups", "clusters", "time"]
-#: From this many on, groups are a sample of subjects. Fewer are sites or attributes, which new rows share.
-MANY_GROUPS = 10
 _TIME_BLOCKS = 10
 # Fewer rows show no dependence.
 _MIN_ROWS = 30
@@ -56,6 +54,9 @@ class Dependence:
         'time'
     """
 
+    #: From this many on, groups are a sample of subjects. Fewer are sites or attributes, which recur.
+    MANY_GROUPS: ClassVar[int] = 10
+
     kind: Kind
     blocks: Tensor
     columns: tuple[int, ...] = ()
@@ -85,7 +86,7 @@ class Dependence:
         if cv == "time":
             order = rows.inputs[:, times[0]] if times else _positions(len(rows), groups)
             return cls("time", _stretches(order), tuple(times[:1]))
-        if groups is not None and (cv == "groups" or (cv == "auto" and count >= MANY_GROUPS)):
+        if groups is not None and (cv == "groups" or (cv == "auto" and count >= cls.MANY_GROUPS)):
             return cls._of_groups(rows, groups, times)
         if cv == "rows" or rows.inputs.ndim != 2 or len(rows) < _MIN_ROWS or not rows.inputs.shape[1]:
             return None
@@ -128,7 +129,9 @@ class Dependence:
                 f"Rows with the same {columns} form {count:,} clusters whose errors are alike, so whole "
                 "clusters are held out."
             )
-        return f"Rows in the order of {columns or 'the data'} have like errors, so they are held out in blocks."
+        return (
+            f"Rows in the order of {columns or 'the data'} have like errors, so they are held out in blocks."
+        )
 
     def hold_out(self, rows: Split, fraction: float, seed: int, last: bool = False) -> tuple[Tensor, Tensor]:
         """Choose whole blocks to hold out.
@@ -149,7 +152,9 @@ class Dependence:
         blocks = self.blocks.unique(return_inverse=True)[1]
         sizes = blocks.bincount().double()
         if len(sizes) < 2:
-            raise KernwerkError("All rows are in one group or time, so none can be held out. Set data.cv=rows.")
+            raise KernwerkError(
+                "All rows are in one group or time, so none can be held out. Set data.cv=rows."
+            )
         least = 1 if self.kind == "time" else min(_MIN_TEST_GROUPS, int(_MAX_TEST_SHARE * len(sizes)))
         count = min(max(round(fraction * len(sizes)), least, 1), len(sizes) - 1)
         if last and self.kind == "time":
@@ -161,7 +166,9 @@ class Dependence:
             draws = draws.topk(count).indices
             errors = blocks.bincount(_errors(rows))
             ratios = (errors[draws].sum(1) / errors.sum(), sizes[draws].sum(1) / sizes.sum())
-            misfit = (ratios[0] / ratios[1]).log().abs().nan_to_num() + (ratios[1] * len(sizes) / count).log().abs()
+            misfit = (ratios[0] / ratios[1]).log().abs().nan_to_num() + (
+                ratios[1] * len(sizes) / count
+            ).log().abs()
             chosen = draws[(misfit + 1e6 * _outputs_lost(rows.targets, blocks, draws)).argmin()]
         is_held = torch.isin(blocks, chosen)
         return (~is_held).nonzero()[:, 0], is_held.nonzero()[:, 0]
@@ -220,7 +227,7 @@ def _means(values: Tensor, labels: Tensor) -> Tensor:
 
 
 def _is_serial(scores: Tensor, labels: Tensor | None = None) -> bool:
-    """Whether any output correlates with its last value. With labels, only steps between two of them count."""
+    """Whether any output correlates with its last value. With labels, only steps between two count."""
     products = (scores[1:] * scores[:-1])[slice(None) if labels is None else labels.diff() != 0]
     correlations = products.mean(0) / scores.square().mean(0).clamp_min(0.5)
     return bool(correlations.max() > max(_MIN_CORRELATION, _MIN_Z / len(products) ** 0.5))
@@ -310,7 +317,7 @@ def _clusters(
     distinct = 1 + (ordered.diff() != 0).sum(1)
     repeats = (distinct > 1) & (distinct <= 0.9 * len(rows))
     repeats[list(times)] = False
-    if not (repeats & (distinct >= MANY_GROUPS)).any():
+    if not (repeats & (distinct >= Dependence.MANY_GROUPS)).any():
         return None
     # A column of the subjects' names would take their offsets out of the residuals.
     is_rare = (distinct == 2) & (ordered[:, len(rows) // 10] == ordered[:, -1 - len(rows) // 10])
@@ -327,7 +334,7 @@ def _clusters(
     is_sparse = len(sizes) <= _MAX_FILL * math.prod(_possible_values(ordered[k]) for k in shared)
     # Most rows have company, and no few values stand for most, as a 0 or a filled-in median does.
     is_spread = sizes.sum() ** 2 >= _MIN_EVEN_CLUSTERS * sizes.square().sum() and sizes[labels].median() > 1
-    if not (len(sizes) >= MANY_GROUPS and is_sparse and is_spread):
+    if not (len(sizes) >= Dependence.MANY_GROUPS and is_sparse and is_spread):
         return None
     used = ~(is_rare & is_constant_within(sample, labels))
     residuals = _plain_residuals(x[:, used], y)

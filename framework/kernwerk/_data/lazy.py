@@ -79,6 +79,8 @@ class LazySplit:
         #: Each sample's index in the data set.
         self._indices = np.arange(len(items)) if self._sampling is None else self._sampling.indices
         self._key = key
+        #: As in `Split`.
+        self.blocks: Tensor | None = None
 
         # A hook or collate_fn may not work on a single sample.
         probed = self._indices[: 1 if self._sampling is None else self._sampling.batch_size]
@@ -109,6 +111,7 @@ class LazySplit:
     def __getitem__(self, rows: Tensor | slice) -> Self:
         part = copy(self)
         part._indices = torch.from_numpy(self._indices)[rows].numpy()
+        part.blocks = None if self.blocks is None else self.blocks[rows]
         part._labels = self._labels and [values[rows] for values in self._labels]
         return part
 
@@ -176,7 +179,7 @@ class LazySplit:
             for whole, part in zip(parts, found, strict=True):
                 whole[done : done + len(batch)] = part
             done += len(batch)
-        return Split(*parts)
+        return replace(Split(*parts), blocks=self.blocks)
 
     def fingerprint(self) -> str:
         """Hash the data, to check that a run resumes on the same.

@@ -69,7 +69,7 @@ class Pilot:
         mean = y.nanmean(0).nan_to_num()
         y, count = (y - mean).nan_to_num(), len(y)
         gains = 1 / (1 + count * _RIDGES_PER_ROW[:, None] / self.values.square())
-        gains = gains[(gains.sum(1) <= share * count) | (_RIDGES_PER_ROW == _RIDGES_PER_ROW[-1])]
+        gains = gains[(gains.sum(1) <= share * count) | (_RIDGES_PER_ROW[-1] == _RIDGES_PER_ROW)]
         loadings, slack = self.left.T @ y, (1 - 1 / count - gains @ self.left.square().T).clamp_min(1e-9)
 
         def left_out(place: int) -> Tensor:

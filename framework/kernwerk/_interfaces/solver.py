@@ -107,6 +107,9 @@ class Solver(ABC):
             samples at once.
         scales_targets_together: All targets are standardised by one mean and scale, as suits a curve.
         holds_out_groups: If the samples have groups, `held_out_residuals` come from holding out whole ones.
+        holds_out_blocks: If the samples have `Split.blocks`, `held_out_residuals` come from holding out whole
+            ones. Otherwise the framework finds such residuals by fitting again without some blocks.
+        has_own_folds: The user gave the solver its folds. The framework then takes its residuals as they are.
         batch_size: The samples in a step. With None, each step sees all of them and is an epoch.
         validation_fraction: The fraction of the training samples that the framework holds out for validation.
         patience: Stop after this many epochs without a better validation metric, and keep the best model.
@@ -128,6 +131,8 @@ class Solver(ABC):
     takes_weights: bool = False
     scales_targets_together: bool = False
     holds_out_groups: bool = False
+    holds_out_blocks: bool = False
+    has_own_folds: bool = False
     batch_size: int | None = None
     validation_fraction: float = 0.0
     patience: int | None = None

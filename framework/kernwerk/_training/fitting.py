@@ -163,4 +163,5 @@ def _checkpoint_metadata(data: PreparedData, run: Run) -> dict[str, Any]:
         "config": run.config,
         "packages": sorted(packages("model", run.config["model"])),
         "fingerprint": data.fingerprint,
+        "began_before_format_4": data.is_format_3,
     }

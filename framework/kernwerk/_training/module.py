@@ -140,8 +140,10 @@ class SolverModule(KernwerkModule):
         self._step, self._steps_before = None, self.global_step
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
-        # A batch has no place for weights, and a solver that takes them sees all samples at once.
-        samples = Split(*batch) if self.problem.train.weights is None else self.problem.train
+        # A batch has no place for weights or blocks, and a solver that uses them sees all samples at once.
+        train = self.problem.train
+        is_whole = train.weights is not None or (train.blocks is not None and self.solver.batch_size is None)
+        samples = train if is_whole else Split(*batch)
         step = (
             self._differentiable_step(samples) if self.automatic_optimization else self.solver.step(samples)
         )

@@ -1,6 +1,7 @@
 """From a data set in its own units to the tensors that a solver sees."""
 
 import hashlib
+import logging
 import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -10,8 +11,10 @@ import torch
 from torch.nn import functional
 
 from kernwerk._data.dataset import Data
+from kernwerk._data.dependence import Dependence
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit, find_targets
+from kernwerk._data.pilot import clip_mistyped
 from kernwerk._data.reading import SINGLE_PROCESS
 from kernwerk._data.scaling import Scaler
 from kernwerk._data.statistics import InputStatistics
@@ -22,6 +25,9 @@ from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.solver import Solver
 from kernwerk._registry.discovery import components
 from kernwerk._tables.encoding import Encoding
+
+#: The `cv` of a resumed run that began in checkpoint format 3 or earlier, and is prepared as it was then.
+FORMAT_3 = "format_3"
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,9 @@ class PreparedData:
     encoding: Encoding | None = None
     images: ImagePreprocessing | None = None
     target_columns: tuple[str, ...] = ()
+    #: What the splits' `blocks` stand for, or None if rows are held out at random.
+    dependence: Dependence | None = None
+    is_format_3: bool = False
 
     @cached_property
     def fingerprint(self) -> str:
@@ -85,7 +94,9 @@ class PreparedData:
     def _standardise(self, split: Split) -> Split:
         inputs = self.inputs.apply(split.inputs, self.dtype)
         weights = None if split.weights is None else split.weights.double() / split.weights.double().mean()
-        return Split(inputs, self.standardised_targets(split.targets), split.groups, weights=weights)
+        return replace(
+            split, inputs=inputs, targets=self.standardised_targets(split.targets), weights=weights
+        )
 
 
 def on_device(split: Split, device: torch.device) -> Split:
@@ -114,7 +125,10 @@ def prepare(
         if split is not None:
             find_targets(split, ranks)
             _check(name, split, data.shape)
-    train, validation = _train_and_validation(data, solver, seed)
+    if data.cv != FORMAT_3:
+        data = _without_mistakes(data)
+    dependence = _dependence_in(data)
+    train, validation = _train_and_validation(data, dependence, solver, seed)
     if len(train) < max(2, loss.min_batch_size):
         raise KernwerkError(f"Only {len(train)} rows are left to train on. Add rows, or hold out fewer.")
     if not data.shape.classification:
@@ -129,7 +143,47 @@ def prepare(
         data.encoding,
         data.images,
         data.target_columns,
+        dependence,
+        data.cv == FORMAT_3,
     )
+
+
+def _without_mistakes(data: Data) -> Data:
+    """Test rows stay as they are."""
+    train = data.train
+    if data.shape.classification or not isinstance(train, Split) or train.inputs.ndim != 2:
+        return data
+    names = [*map(str, data.shape.outputs)]
+    return replace(data, train=replace(train, targets=clip_mistyped(train.inputs, train.targets, names)))
+
+
+def _dependence_in(data: Data) -> Dependence | None:
+    if isinstance(data.cv, Dependence):
+        return data.cv
+    if data.train.blocks is not None:
+        return Dependence("groups", data.train.blocks)
+    # Validation rows of the user's own show what the model is meant for.
+    if data.cv == FORMAT_3 or (data.cv == "auto" and data.validation is not None):
+        return None
+    found = Dependence.of(_in_memory(data.train), data.encoding.times if data.encoding else (), data.cv)
+    if found is not None and data.cv == "auto":
+        logging.getLogger("kernwerk").info("%s", found.describe(data.shape.columns))
+    return found
+
+
+def _in_memory(split: Split | LazySplit) -> Split:
+    """Of samples that are read on demand, only the labels."""
+    if isinstance(split, Split):
+        return on_device(split, torch.device("cpu"))
+    return Split(torch.empty(len(split), 0), split.targets, split.groups)
+
+
+def _with_blocks(split: Split | LazySplit, blocks: torch.Tensor) -> Split | LazySplit:
+    if isinstance(split, Split):
+        return replace(split, blocks=blocks.to(split.inputs.device))
+    split = split[:]
+    split.blocks = blocks
+    return split
 
 
 def _target_scaler(targets: torch.Tensor, solver: Solver) -> Scaler:
@@ -144,19 +198,27 @@ def _solvers_with(ability: str) -> list[str]:
 
 
 def _train_and_validation(
-    data: Data, solver: Solver, seed: int
+    data: Data, dependence: Dependence | None, solver: Solver, seed: int
 ) -> tuple[Split | LazySplit, Split | LazySplit | None]:
     def usable(split: Split | LazySplit, name: str) -> Split | LazySplit:
         return split if data.shape.classification else _drop_missing_targets(split, name, solver)
 
     if not data.shape.classification:
         _check_some_targets(data.train, data.shape)
+    train = usable(
+        data.train if dependence is None else _with_blocks(data.train, dependence.blocks), "training"
+    )
     if data.validation is not None:
         if (data.validation.groups is None) != (data.train.groups is None):
             raise KernwerkError("Give groups to both the training and the validation rows, or to neither.")
-        return usable(data.train, "training"), usable(data.validation, "validation")
+        return train, usable(data.validation, "validation")
     # Not the run's own seed, which the data set may have used to split the same samples.
-    train, validation = usable(data.train, "training").hold_out(solver.validation_fraction, seed + 1)
+    if dependence is None or train.blocks is None or not solver.validation_fraction:
+        train, validation = train.hold_out(solver.validation_fraction, seed + 1)
+    else:
+        usable_blocks = replace(dependence, blocks=train.blocks.cpu())
+        kept, held = usable_blocks.hold_out(_in_memory(train), solver.validation_fraction, seed + 1)
+        train, validation = train[kept], train[held]
     if isinstance(validation, LazySplit) and validation._is_random():
         message = (
             "The data set's items are random, so the rows that are held out for validation are augmented "

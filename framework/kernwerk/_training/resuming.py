@@ -19,15 +19,19 @@ _IDENTITY_KEYS = ("data", "model", "loss", "solver", "seed", "trainer.precision"
 _COMPONENTS = ("data", "model", "loss", "solver")
 
 
-def restore_earlier_defaults(run: Run) -> bool:
-    """Put the defaults that a stored run began with into `run.config`, and say whether that changed it."""
+def restore_earlier_defaults(run: Run) -> tuple[bool, bool]:
+    """Put the defaults that a stored run began with into `run.config`.
+
+    Say whether that changed it, and whether the run began before format 4.
+    """
     readable = run.resume and run.ranks.index == 0 and (run.folder / CHECKPOINT).exists()
-    stored = run.ranks.first(read_checkpoint(run.folder)["config"] if readable else None)
+    found = read_checkpoint(run.folder) if readable else {}
+    stored, is_early = run.ranks.first((found.get("config"), found.get("began_before_format_4", True)))
     if stored is None:
-        return False
+        return False, False
     before = deepcopy(run.config)
     run.config.update({kind: for_resuming(kind, stored[kind], run.config[kind]) for kind in _COMPONENTS})
-    return run.config != before
+    return run.config != before, is_early
 
 
 def replace_checkpoint(file: Path, content: dict[str, Any]) -> None:

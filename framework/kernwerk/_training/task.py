@@ -1,4 +1,5 @@
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from kernwerk._training.fitting import fit_prepared
 from kernwerk._training.migration import migrated
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.output_report import output_blocks
-from kernwerk._training.preparation import PreparedData, prepare, sync_across_ranks
+from kernwerk._training.preparation import FORMAT_3, PreparedData, prepare, sync_across_ranks
 from kernwerk._training.resuming import checkpoint_to_resume, replace_checkpoint, restore_earlier_defaults
 from kernwerk.report import Note
 
@@ -67,11 +68,12 @@ class Train(Task):
         self._metrics = build_metrics(metrics)
 
     def run(self, run: Run) -> Result:
-        if restore_earlier_defaults(run):
+        has_changed, is_format_3 = restore_earlier_defaults(run)
+        if has_changed:
             parts = (build(kind, run.config[kind]) for kind in ("data", "model", "loss", "solver"))
             self._dataset, self._factory, self._loss, self._solver = parts
         with open_data(self._dataset, run.seed, run.ranks) as data:
-            return self._run_on(data, run)
+            return self._run_on(replace(data, cv=FORMAT_3) if is_format_3 else data, run)
 
     def _run_on(self, data: Data, run: Run) -> Result:
         file = run.folder / CHECKPOINT

@@ -54,4 +54,4 @@ class Bike(Dataset):
             "Data: Bike Sharing (Fanaee-T and Gama 2013, UCI). "
             f"The shifted test set is season {self.season} of year {self.year}."
         )
-        return Data(shape, train, source, rows[in_year & in_season], [note])
+        return Data(shape, train, source, rows[in_year & in_season], [note], cv="rows")  # As in the paper.

@@ -33,7 +33,7 @@ class Stocks(Dataset):
         pairs = Split(returns[:-1], returns[1:])
         note = "Data: Yuan et al. 2007; Rothman et al. 2010. The shifted test set is the second half-year."
         shape = Shape((9,), names, columns=names)
-        return Data(shape, pairs[:_TRAINING_WEEKS], target=pairs[_TRAINING_WEEKS:], notes=[note])
+        return Data(shape, pairs[:_TRAINING_WEEKS], target=pairs[_TRAINING_WEEKS:], notes=[note], cv="rows")
 
 
 class Leaves(Dataset):

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
-from kernwerk import Data, Encoding, KernwerkError, KernwerkWarning, Shape, Split
+from kernwerk import Data, Dependence, Encoding, KernwerkError, KernwerkWarning, Shape, Split
 from kernwerk_plugins.datasets._targets import TargetColumns
 
 if TYPE_CHECKING:
     import pandas as pd
 
+#: The `cv` of a resumed run that began in checkpoint format 3 or earlier. It keeps its split and encoding.
+FORMAT_3 = "format_3"
 # A checkpoint holds its categories' labels, and a rarer one may be a person's name or diagnosis.
 _MIN_LEVEL_ROWS = 5
 _UNUSABLE = f"empty, a single date, or categories of fewer than {_MIN_LEVEL_ROWS} rows each"
@@ -42,6 +44,8 @@ class TableRows:
         weights: (own,), what each row counts for in training; or None.
         unlabelled: The feature columns of a test file that has no targets, whose rows are then not in
             `frame`; or None.
+        cv: The table's setting of how rows are held out.
+        group_column: The column whose cells are `group_labels`, or None if they are periods or absent.
     """
 
     frame: pd.DataFrame
@@ -58,8 +62,8 @@ class TableRows:
     dates: np.ndarray | None
     weights: Tensor | None = None
     unlabelled: pd.DataFrame | None = None
-    #: The rows are those of a resumed run that began in checkpoint format 3 or earlier.
-    _format_3: bool = field(default=False, kw_only=True)
+    cv: str = "auto"
+    group_column: str | None = None
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
         """Split and encode the rows. The encoding is fitted to the training rows alone.
@@ -73,10 +77,8 @@ class TableRows:
             The encoded splits, with their encoding.
         """
         rows = self.frame.iloc[train.numpy()]
-        min_rows = 1 if self._format_3 else _MIN_LEVEL_ROWS
-        encoding = Encoding.of(
-            rows, self.categorical, self.missing, min_rows=min_rows, trend=not self._format_3
-        )
+        rules: dict[str, Any] = {"trend": False} if self.cv == FORMAT_3 else {"min_rows": _MIN_LEVEL_ROWS}
+        encoding = Encoding.of(rows, self.categorical, self.missing, **rules)
         if not encoding.names:
             raise KernwerkError(
                 f"No column is left as a feature: in the training rows, those chosen are {_UNUSABLE}. "
@@ -94,7 +96,10 @@ class TableRows:
 
         shape = Shape((len(encoding.names),), self.outputs, self.classification, encoding.names)
         tests = split(source, warn=False), split(target, warn=True)
-        return Data(shape, own, *tests, encoding=encoding, target_columns=tuple(self.target_columns))
+        # A task that holds out groups itself needs no search for other dependence.
+        has_many = groups is not None and groups.max() >= Dependence.MANY_GROUPS - 1
+        cv = self.cv if self.cv != "auto" else "groups" if has_many else "rows"
+        return Data(shape, own, *tests, encoding=encoding, target_columns=tuple(self.target_columns), cv=cv)
 
     def describe(self, encoding: Encoding) -> Iterator[str]:
         """Describe how the columns were encoded.

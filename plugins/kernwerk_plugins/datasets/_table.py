@@ -15,6 +15,7 @@ import torch
 from kernwerk import (
     Data,
     Dataset,
+    Dependence,
     KernwerkError,
     KernwerkWarning,
     Reading,
@@ -25,15 +26,13 @@ from kernwerk import (
 )
 from kernwerk_plugins.datasets._features import choose_features
 from kernwerk_plugins.datasets._groups import Period, groups_of
-from kernwerk_plugins.datasets._rows import TableRows, usable_rows
+from kernwerk_plugins.datasets._rows import FORMAT_3, TableRows, usable_rows
 from kernwerk_plugins.datasets._targets import TargetColumns
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _log = logging.getLogger("kernwerk")
-#: The `cv` of a resumed run that began in checkpoint format 3 or earlier. It keeps its split and encoding.
-FORMAT_3 = "format_3"
 
 
 @dataclass(eq=False)
@@ -113,8 +112,49 @@ class Table(Reading, Dataset):
         train, source = Split(numbers, numbers).hold_out(self.holdout, seed)
         shifted = torch.arange(rows.own, len(rows.frame)) if self.test_path is not None else None
         data = rows.data(train.inputs, None if source is None else source.inputs, shifted)
+        notes = []
+        # Most tables show no dependence in these training rows, and need not be encoded again.
+        if self.cv != FORMAT_3 and _dependence_in(data, self.cv):
+            whole = data if source is None else rows.data(numbers)
+            if dependence := _dependence_in(whole, self.cv):
+                notes = [f"{dependence.describe(whole.shape.columns)} data.cv=rows splits at random."]
+                data = self._in_blocks(rows, whole, dependence, shifted, seed)
+        data = data if isinstance(data.cv, Dependence) else replace(data, cv="rows")
+        has_few = len(rows.group_labels) < Dependence.MANY_GROUPS and self.cv != "groups"
+        if rows.groups is not None and (has_few or data.cv == "rows"):
+            notes.append(
+                f"Test rows come from the same {len(rows.group_labels):,} groups as training, so the figures "
+                "describe these groups only. compare holds each out in turn."
+            )
         assert data.encoding is not None
-        return replace(data, notes=[*rows.notes, *_logged(rows.describe(data.encoding))])
+        return replace(data, notes=[*rows.notes, *_logged([*rows.describe(data.encoding), *notes])])
+
+    def _in_blocks(
+        self, rows: TableRows, whole: Data, dependence: Dependence, shifted: torch.Tensor | None, seed: int
+    ) -> Data:
+        assert isinstance(whole.train, Split)
+        train, source = torch.arange(rows.own), None
+        if self.holdout:
+            train, source = dependence.hold_out(whole.train, self.holdout, seed, last=True)
+        data = rows.data(train, source, shifted)
+        assert isinstance(data.train, Split)
+        if isinstance(data.source, Split):
+            # The model for known rows trains on these too, and so needs their groups and weights.
+            groups, weights = (v if v is None else v[source] for v in (rows.groups, rows.weights))
+            data = replace(
+                data,
+                train=replace(data.train, groups=None if rows.groups is None else rows.groups[train]),
+                source=replace(data.source, groups=groups, weights=weights, blocks=dependence.blocks[source]),
+            )
+        # Fewer rows may have fewer categories, and so number the inputs in another way.
+        names, own = whole.shape.columns or (), data.shape.columns or ()
+        columns = tuple(own.index(names[k]) for k in dependence.columns if names[k] in own)
+        is_named = dependence.kind == "groups" and rows.group_column is not None
+        return replace(
+            data,
+            cv=Dependence(dependence.kind, dependence.blocks[train], columns),
+            group_names=(str(rows.group_column), tuple(rows.group_labels)) if is_named else None,
+        )
 
     def rows(self) -> TableRows:
         """Read the table without splitting or encoding it.
@@ -152,6 +192,7 @@ class Table(Reading, Dataset):
                 )
             weights = None if weights is None else weights[kept]
             groups, labels = groups_of(frame[group][kept], self.period) if group else (None, [])
+            group_column = str(group) if group and frame[group].dtype.kind != "M" else None
         notes = [*frame.attrs.get("notes", ()), *_logged([targets.describe(self.task)])]
         unused = frame.columns.difference([*columns, *targets.columns])
         dated = frame.select_dtypes(["datetime", "datetimetz"])
@@ -204,8 +245,15 @@ class Table(Reading, Dataset):
             dates,
             weights,
             unlabelled,
-            _format_3=self.cv == FORMAT_3,
+            self.cv,
+            group_column,
         )
+
+
+def _dependence_in(data: Data, cv: str) -> Dependence | None:
+    assert isinstance(data.train, Split)
+    assert data.encoding is not None
+    return Dependence.of(data.train, data.encoding.times, cv)
 
 
 def _has_values(frame: pd.DataFrame, names: list[str]) -> bool:

@@ -15,6 +15,7 @@ from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._importance import column_importances, sample_of
 from kernwerk_plugins.matrix_kernel._learner import Learner
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
+from kernwerk_plugins.matrix_kernel._selection.folds import block_folds
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
@@ -33,8 +34,8 @@ class BlockDescent(FitSettings, Solver):
         lam: The penalty λ: a number, a list to cross-validate, or "auto" to lower λ until the held-out error
             stops falling.
         cv: The folds that choose λ: a number of shuffled folds, a scikit-learn splitter, or (train, test)
-            pairs of row indices. By default up to five shuffled folds. "groups" holds out the data's groups,
-            or if there is only one, blocks of consecutive rows.
+            pairs of row indices. By default up to five folds, of whole blocks if rows depend on each other.
+            "groups" holds out the data's groups, or if there is only one, blocks of consecutive rows.
         p: The l_p norm on the components, from 1 (sparse kernel weights) to 2 (equal weights).
         elastic_net: μ of an elastic-net penalty, from 0 to 1, which replaces the l_p norm.
         learn_weights: False keeps all kernel weights equal.
@@ -65,12 +66,13 @@ class BlockDescent(FitSettings, Solver):
     """
 
     default_loss = "mse"
-    masks_missing_targets = takes_weights = True
+    masks_missing_targets = takes_weights = holds_out_blocks = True
 
     validation_fraction: float = 0.0
 
     def __post_init__(self) -> None:
         self.needs_groups = self.holds_out_groups = isinstance(self.cv, str) and self.cv == "groups"
+        self.has_own_folds = self.cv is not None
         self.scales_targets_together = self.output_coordinates is not None
         self._settings()._check()
 
@@ -94,7 +96,7 @@ class BlockDescent(FitSettings, Solver):
         terms, candidates = model.expansion.terms, model.expansion.candidates
         self._data = replace(
             TrainingData(terms, self._x, y, True, model.rank, problem.seed, labels),
-            cv_groups=_groups_to_hold_out(problem.train) if self.holds_out_groups else None,
+            cv_groups=self._groups_to_hold_out(problem.train),
             weights=problem.train.weights,
             candidates=candidates,
             is_default=model._is_default,
@@ -104,6 +106,14 @@ class BlockDescent(FitSettings, Solver):
         self._shard = Shard(problem.ranks, terms, self._x, candidates)
         # The learner waits for the first step or a stored state: by then a resumed model has its landmarks.
         self._has_learner = False
+
+    def _groups_to_hold_out(self, train: Split) -> Any:
+        if not self.holds_out_groups:
+            return block_folds(train) if self.cv is None else None
+        assert train.groups is not None, "the framework refuses data without groups"
+        if len(train.groups.unique()) > 1:
+            return train.groups.cpu().numpy()
+        return (torch.arange(len(train)) * _BLOCKS_OF_ONE_GROUP // len(train)).numpy()
 
     def _make_learner(self, state: dict[str, Any] | None = None) -> None:
         self._learner, self._has_learner = Learner(self._settings(), self._data, self._shard, state), True
@@ -214,10 +224,3 @@ class BlockDescent(FitSettings, Solver):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._shard.coordinate(lambda: self._make_learner(state))
-
-
-def _groups_to_hold_out(train: Split) -> Any:
-    assert train.groups is not None, "the framework refuses data without groups"
-    if len(train.groups.unique()) > 1:
-        return train.groups.cpu().numpy()
-    return (torch.arange(len(train)) * _BLOCKS_OF_ONE_GROUP // len(train)).numpy()

@@ -11,6 +11,7 @@ from kernwerk.report import Block, Lines
 from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldSummary, fit_field
 from kernwerk_plugins.matrix_kernel._fields.model import VectorFieldModel
 from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
+from kernwerk_plugins.matrix_kernel._selection.folds import block_folds
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -34,12 +35,13 @@ class VectorFieldSolver(FieldSettings, Solver):
     """
 
     default_loss = "mse"
-    holds_out_groups = takes_weights = True
+    holds_out_groups = holds_out_blocks = takes_weights = True
 
     validation_fraction: float = 0.0
 
     def __post_init__(self) -> None:
         self._lams()
+        self.has_own_folds = self.cv is not None
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
         if not issubclass(model, VectorFieldModel):
@@ -68,6 +70,8 @@ class VectorFieldSolver(FieldSettings, Solver):
         x = Scaler(model.input_mean, model.input_scale).undo(train.inputs)
         y = Scaler(model.target_mean, model.target_scale).undo(train.targets)
         groups = None if train.groups is None else train.groups.cpu().numpy()
+        if self.cv is None and train.blocks is not None:
+            groups = block_folds(train)
         weights = torch.ones_like(x[:, 0]) if train.weights is None else train.weights
         data = FieldSamples.of(x, y, weights, self.cv, groups, self.problem.seed)
         summary = fit_field(model.field, data, self)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError
+from kernwerk import KernwerkError, Split
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
@@ -88,6 +88,12 @@ def splits(
             "cv must be a number of folds, a scikit-learn splitter, or (train, test) pairs of row numbers."
         )
     return [(torch.tensor(a, device=y.device), torch.tensor(b, device=y.device)) for a, b in chosen]
+
+
+def block_folds(rows: Split) -> np.ndarray | None:
+    """Each row's fold, to pass as its group; or None if the rows are independent."""
+    folds = None if rows.blocks is None else rows.folds(_FOLDS).cpu().numpy()
+    return folds if folds is not None and folds.any() else None
 
 
 def without_rows(cv: Any, data: TrainingData, is_dropped: Tensor) -> tuple[Any, TrainingData]:

@@ -13,6 +13,8 @@ from kernwerk_plugins.shift._baselines.cross_validation import cross_validated_r
 
 # Early stopping holds out a tenth of the samples. These leave it 50, and one of each class.
 _ROWS_TO_STOP_EARLY, _MIN_ROWS_PER_CLASS = 500, 10
+# A tenth of a few blocks would be a single one.
+_STOPPING_FOLDS = 6
 # scikit-learn's default.
 _TREES_WITHOUT_STOPPING = 100
 # A probability of about 1e-13, which keeps the cross-entropy finite.
@@ -83,7 +85,8 @@ class Boosting(Solver):
         leaves: The maximum number of leaves in a tree.
         lr: The learning rate, which shrinks each tree.
         trees: The maximum number of boosting rounds. From 500 samples on, and 10 in each class, boosting
-            stops early on a held-out tenth. With fewer, it makes at most 100 rounds.
+            stops early on a held-out tenth, or a sixth of the blocks. With fewer, it makes at most 100
+            rounds.
         validation_fraction: The fraction of the training samples that is held out for validation, apart from
             that tenth.
     """
@@ -112,15 +115,21 @@ class Boosting(Solver):
         x, y = batch.inputs.flatten(1).double().cpu().numpy(), batch.targets.double().cpu().numpy()
         baseline, trees = np.zeros(y.shape[1]), list[tuple[np.ndarray, int]]()
         weights = None if batch.weights is None else batch.weights.cpu().numpy()
+        # The rows that stop it early, where random ones would depend on the training rows.
+        stop_on = None if batch.blocks is None else (batch.folds(_STOPPING_FOLDS) == 1).cpu().numpy()
         if model.shape.classification:
             present, counts = np.unique(y.argmax(1), return_counts=True)
             baseline[np.setdiff1d(range(y.shape[1]), present)] = _LOGIT_OF_AN_ABSENT_CLASS
             # Two classes share one logit, which belongs to the second.
             outputs = present[1:] if len(present) <= 2 else present
-            parts = [(self._fitted(x, y.argmax(1), weights, counts.min()), outputs)] if len(outputs) else []
+            parts = (
+                [(self._fitted(x, y.argmax(1), weights, stop_on, counts.min()), outputs)]
+                if len(outputs)
+                else []
+            )
         else:
             parts = [
-                (self._fitted(x, values, weights, None), np.array([index]))
+                (self._fitted(x, values, weights, stop_on, None), np.array([index]))
                 for index, values in enumerate(y.T)
             ]
         for booster, outputs in parts:
@@ -141,7 +150,12 @@ class Boosting(Solver):
         return cross_validated_residuals(self)
 
     def _fitted(
-        self, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None, rarest_class: int | None
+        self,
+        x: np.ndarray,
+        y: np.ndarray,
+        weights: np.ndarray | None,
+        stop_on: np.ndarray | None,
+        rarest_class: int | None,
     ) -> Any:
         from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
@@ -149,14 +163,21 @@ class Boosting(Solver):
             rarest_class is None or rarest_class >= _MIN_ROWS_PER_CLASS
         )
         kind = HistGradientBoostingRegressor if rarest_class is None else HistGradientBoostingClassifier
-        return kind(
+        booster = kind(
             learning_rate=self.lr,
             max_iter=self.trees if stops else min(self.trees, _TREES_WITHOUT_STOPPING),
             max_leaf_nodes=self.leaves,
             min_samples_leaf=min(20, max(1, len(x) // 10)),
             early_stopping=bool(stops),
             random_state=self.problem.seed,
-        ).fit(x, y, sample_weight=weights)
+        )
+        if not stops or stop_on is None or not stop_on.any():
+            return booster.fit(x, y, sample_weight=weights)
+        if rarest_class is not None:  # A class that only these rows have must stay in training.
+            stop_on = stop_on & np.isin(y, y[~stop_on])
+        kept, held = (None if weights is None else weights[rows] for rows in (~stop_on, stop_on))
+        validation = {"X_val": x[stop_on], "y_val": y[stop_on], "sample_weight_val": held}
+        return booster.fit(x[~stop_on], y[~stop_on], sample_weight=kept, **validation)
 
 
 def _assign(
