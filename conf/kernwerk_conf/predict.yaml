@@ -12,6 +12,8 @@ device: auto
 trust: false
 # The level, such as 0.9, of a regression's prediction intervals or a classifier's sets.
 interval: null
+# The levels, such as [0.1,0.5,0.9], of a regression's quantiles.
+quantiles: null
 # For a model of curves, the coordinates at which to predict, such as [0.5,1.5].
 at: null
 data:

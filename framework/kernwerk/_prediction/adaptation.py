@@ -7,22 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._prediction.calibration import Calibration, representative
 from kernwerk._prediction.correction import Correction
-from kernwerk._prediction.intervals import IntervalCalibration, check_level, set_calibration
+from kernwerk._prediction.intervals import IntervalCalibration, set_calibration
 from kernwerk._prediction.labels import labelled_rows
+
+#: Labelled rows give the distribution if they are enough for intervals of this level.
+USUAL_LEVEL = 0.9
 
 
 @dataclass(frozen=True)
 class LabelledRows:
-    """Standardised, on the CPU."""
+    """On the CPU. The inputs and outputs are standardised."""
 
     #: (n, d), or None for images.
     inputs: Tensor | None
     #: (n, outputs), without the offset.
     outputs: Tensor
-    #: (n, outputs) with NaN, or (n,) class indices.
+    #: (n, outputs) with NaN, in their own units, or (n,) class indices.
     targets: Tensor
 
     def with_targets(self) -> "LabelledRows":
@@ -32,17 +36,19 @@ class LabelledRows:
 
 
 def adapted_regression(checkpoint: dict[str, Any], offset: Tensor, rows: LabelledRows) -> dict[str, Any]:
-    residuals = rows.targets - rows.outputs - offset
+    scaler = Scaler(**checkpoint["targets"])
+    residuals = scaler.apply(rows.targets, torch.float64) - rows.outputs - offset
     correction, held_out = Correction.of(rows.outputs, residuals, rows.inputs)
+    errors = held_out * scaler.scale
     intervals = (
-        IntervalCalibration.from_state_dict(checkpoint["intervals"])._renewed(held_out, rows.inputs)
+        _restored(checkpoint, "intervals")._renewed(errors, rows.targets, rows.inputs)
         if "intervals" in checkpoint
-        else IntervalCalibration.of(held_out)
+        else IntervalCalibration.of(errors, predictions=rows.targets - errors, training_targets=rows.targets)
     )
     return {
         "corrections": [*checkpoint.get("corrections", ()), dict(correction.state_dict())],
         "mean_output": (rows.outputs + correction(rows.outputs, rows.inputs)).mean(0),
-        "adapted_intervals": {**intervals.state_dict(), "rows": "labelled"},
+        "adapted_intervals": intervals_entry(intervals, "labelled"),
         "adaptation": {
             "rows": len(residuals),
             "error_before": residuals.square().nanmean(0),
@@ -58,7 +64,7 @@ def adapted_classifier(
     sets = set_calibration(calibration.logits(scores).softmax(1), labels)
     return {
         "calibration": checkpoint["calibration"] | asdict(calibration),
-        "adapted_intervals": {**sets.state_dict(), "rows": "labelled"},
+        "adapted_intervals": intervals_entry(sets, "labelled"),
         "adaptation": {"rows": len(labels)},
     }
 
@@ -66,7 +72,7 @@ def adapted_classifier(
 def calibrated(
     checkpoint: dict[str, Any], rows: LabelledRows, held_out: Tensor, groups: Any
 ) -> dict[str, Any]:
-    """The whole checkpoint. `held_out` has predictions with their offset, or probabilities, or NaN."""
+    """The whole checkpoint. `held_out` has predictions in the targets' units, or probabilities, or NaN."""
     known = (~held_out.isnan().all(1)).nonzero()[:, 0]
     if groups is not None:
         groups = torch.as_tensor(groups)
@@ -79,16 +85,51 @@ def calibrated(
         kept.setdefault("output_sample", representative(rows.outputs))
     else:
         inputs = None if rows.inputs is None else rows.inputs[known]
-        found = IntervalCalibration.of((rows.targets - held_out)[known], inputs, rows.inputs, groups)
-    return kept | {"intervals": {**found.state_dict(), "rows": "held out" if groups is None else "groups"}}
+        found = IntervalCalibration.of(
+            (rows.targets - held_out)[known],
+            inputs,
+            rows.inputs,
+            groups,
+            predictions=held_out[known],
+            training_targets=rows.targets,
+            held_out_groups=None if groups is None else groups[known],
+        )
+    return kept | {"intervals": intervals_entry(found, "held out" if groups is None else "groups")}
+
+
+def moved_intervals(checkpoint: dict[str, Any], shift: Tensor) -> dict[str, Any]:
+    """The entries that change when a constant is added to all predictions."""
+    return {
+        key: checkpoint[key] | IntervalCalibration.from_state_dict(checkpoint[key])._moved(shift).state_dict()
+        for key in ("intervals", "adapted_intervals")
+        if key in checkpoint
+    }
+
+
+def intervals_entry(calibration: IntervalCalibration, rows: str) -> dict[str, Any]:
+    """For a checkpoint. `rows` says what it was calibrated on."""
+    return {**calibration.state_dict(), "rows": rows, "standardised": False}
+
+
+def _is_format_3(entry: dict[str, Any]) -> bool:
+    """Its scores are in standardised units. A stack or an adapted run may hold entries of both formats."""
+    return bool(entry.get("standardised", True))
+
+
+def _restored(checkpoint: dict[str, Any], key: str) -> IntervalCalibration:
+    entry = checkpoint[key]
+    if _is_format_3(entry) and not checkpoint["shape"]["classification"]:
+        entry = entry | {"scores": entry["scores"] * checkpoint["targets"]["scale"]}
+    return IntervalCalibration.from_state_dict(entry)
 
 
 def stored_intervals(checkpoint: dict[str, Any], level: float) -> IntervalCalibration:
-    """Those of the labelled rows, if they are enough for the level."""
-    check_level("level", level)
+    """Those of the labelled rows, if they are enough. `level` is that of the widest interval in question."""
     if "adapted_intervals" in checkpoint:
-        adapted = IntervalCalibration.from_state_dict(checkpoint["adapted_intervals"])
-        if adapted._has_rows_for(level) or "intervals" not in checkpoint:
+        adapted = _restored(checkpoint, "adapted_intervals")
+        # A regression's levels all come from one distribution, or its quantiles could cross.
+        by_level = checkpoint["shape"]["classification"] or _is_format_3(checkpoint["adapted_intervals"])
+        if adapted._has_rows_for(level if by_level else USUAL_LEVEL) or "intervals" not in checkpoint:
             return adapted
     if "intervals" not in checkpoint:
         raise KernwerkError(
@@ -101,4 +142,4 @@ def stored_intervals(checkpoint: dict[str, Any], level: float) -> IntervalCalibr
             "Train with solver.validation_fraction=0.2."
         )
         warnings.warn(message, KernwerkWarning, stacklevel=5)
-    return IntervalCalibration.from_state_dict(checkpoint["intervals"])
+    return _restored(checkpoint, "intervals")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError
+from kernwerk._prediction.centroids import MIN_ROWS, centroids
 
 # Scores near or below 0 are clamped to this before the logarithm. A round guess.
 _MIN_SCORE = 0.02
@@ -20,7 +21,7 @@ _MIN_SLOPE = 1e-3
 # A round limit on the cost. It is ample for two slopes and a shift for each class.
 _MAX_SAMPLES = 20_000
 # A mean probability over this many random rows has a standard error below 0.01.
-_MAX_STORED_ROWS = 4096
+_MAX_SUMMARISED_ROWS = 10_240
 # Shares that were rounded to two digits need not add up to 1.
 _SHARES_ATOL = 0.02
 # The prior standard deviations of a new site's shifts. Together they are as likely as no shift.
@@ -124,12 +125,13 @@ class Calibration:
 
 
 def representative(outputs: Tensor) -> Tensor:
-    """A sample of a classifier's (n, classes) outputs, spread evenly over classes and confidence."""
+    """Centroids of a classifier's (n, classes) outputs, since a row's own could be turned into its inputs."""
     highest, classes = outputs.max(1)
     order = highest.argsort(stable=True)
     order = order[classes[order].argsort(stable=True)]
-    count = min(len(order), _MAX_STORED_ROWS)
-    return outputs[order[(2 * torch.arange(count) + 1) * len(order) // (2 * count)]]
+    count = min(len(order), _MAX_SUMMARISED_ROWS)
+    evenly = outputs[order[(2 * torch.arange(count) + 1) * len(order) // (2 * count)]]
+    return centroids(evenly, count, min(MIN_ROWS, count)).to(outputs.dtype)
 
 
 def _posterior_mode(logits: Tensor, labels: Tensor, width: float) -> tuple[Tensor, float, Tensor]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk._errors import KernwerkError
+from kernwerk._prediction.centroids import centroids
 
 # The prior variances of the three parts, over the noise's. For each, 0 has half the prior probability,
 # and each further value half that of the one before.
@@ -13,7 +14,9 @@ _OFFSETS = (0.0, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0, 1e4)
 _SLOPES = (0.0, 0.1, 1.0, 10.0)
 _SURFACES = (0.0, 0.3, 3.0, 30.0)
 # Bounds the work and what a checkpoint stores.
-_MAX_LANDMARKS = 256
+_MAX_CENTROIDS, _RANDOM_LANDMARKS = 128, 384
+# In the rows' standard deviations: wide enough for the random landmarks to surround the outermost rows.
+_RANDOM_REACH = 1.3
 # In robust standard deviations from their median: residuals beyond it are drawn in, as by Huber's estimator.
 _MAX_DEVIATION = 3.0
 _TINY = 1e-300
@@ -84,9 +87,9 @@ class Correction(nn.Module):
         radius = (x - centre).square().sum(1).mean().sqrt()
         radius = radius.where(radius > 1e-9, 1)
         x = (x - centre) / radius
-        landmarks = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_MAX_LANDMARKS]]
+        landmarks = _landmarks(x)
         values, vectors = torch.linalg.eigh(_kernel(landmarks, landmarks))
-        projection = vectors * torch.where(values > 1e-9 * values[-1], values.rsqrt(), 0)
+        projection = vectors * torch.where(values > 1e-13 * values[-1], values.rsqrt(), 0)
         features, pivot = _kernel(x, landmarks) @ projection, predictions.mean(0)
         mean = features.mean(0)
         free, weights = pivot.new_zeros(len(pivot), 2), pivot.new_zeros(len(landmarks), len(pivot))
@@ -120,6 +123,15 @@ class Correction(nn.Module):
             raise KernwerkError("This correction depends on the inputs. Pass the rows' inputs too.")
         x = (inputs.to(self.centre).asinh() - self.centre) / self.radius
         return added + _kernel(x.clamp(*self.input_range), self.landmarks) @ self.coefficients
+
+
+def _landmarks(x: Tensor) -> Tensor:
+    """Centroids, and never a row. They span few directions, so random points among the rows join them."""
+    if not x.shape[1]:
+        return x[:1]
+    generator = torch.Generator().manual_seed(0)
+    normal = torch.randn(_RANDOM_LANDMARKS, x.shape[1], generator=generator, dtype=x.dtype)
+    return torch.cat([centroids(x, _MAX_CENTROIDS), _RANDOM_REACH * normal * x.square().mean(0).sqrt()])
 
 
 def _range(values: Tensor) -> Tensor:

@@ -1,70 +1,110 @@
-"""How far a row lies from the training rows: its mean distance to the nearest of a bounded sample of them."""
+"""How far a row lies from the training rows: its mean distance to the nearest of their centroids."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kernwerk._prediction.centroids import MIN_ROWS, part_means, partition
+
 # These two and the map to coordinates are part of the checkpoint format.
 _NEIGHBOURS, _MAX_COORDINATES = 5, 128
-# With the limit on coordinates, the stored sample takes at most half a megabyte.
-_MAX_ROWS = 1024
+# With the limit on coordinates, the centroids take at most half a megabyte.
+_MAX_CENTROIDS = 1024
+# More groups than this are bundled, so that small ones get centroids too.
+_MAX_BUNDLES = 64
 # Keeps each float64 intermediate at 16 MB.
 _CHUNK_VALUES = 2**21
 
 
 @dataclass(frozen=True)
 class Neighbours:
-    """Distinct training rows, in coordinates that rare categories and heavy tails do not dominate."""
+    """Centroids of the training rows, in coordinates that rare categories and heavy tails do not dominate."""
 
     columns: int
-    #: (rows, coordinates).
+    #: (centroids, coordinates).
     sample: Tensor
     #: (2, coordinates): the least and the greatest value among all training rows.
     limits: Tensor
 
     @classmethod
-    def of(cls, training: Tensor, held_out: Tensor, groups: Tensor | None = None) -> tuple[Self, Tensor]:
-        """Sample the training rows, and give each held-out row's distance to the other rows or groups."""
+    def of(
+        cls, training: Tensor, held_out: Tensor, groups: Tensor | None = None
+    ) -> tuple[Self, Tensor, Tensor | None]:
+        """Also each held-out row's distance to the other rows or groups, and its group if that is known."""
         keys, inverse, copies = _row_keys(training).unique(return_inverse=True, return_counts=True)
         rows = torch.arange(len(training))
         first = rows.new_zeros(len(keys)).scatter_reduce(0, inverse, rows, "amin", include_self=False)
         order = torch.randperm(len(keys), generator=torch.Generator().manual_seed(0))
-        chosen = first.sort().values[order[:_MAX_ROWS]]
+        # Copies count once, or a centroid of them would be the row itself.
+        chosen = first.sort().values[order[: _MAX_CENTROIDS * MIN_ROWS]]
         ranges = torch.cat([torch.stack(_folded(part).aminmax(dim=0)) for part in _chunks(training)])
         limits = torch.stack(ranges.aminmax(dim=0))
-        sample = torch.cat([_coordinates(part, limits) for part in _chunks(training[chosen])])
-        neighbours = cls(training.shape[1], sample.float(), limits)
+        points = torch.cat([_coordinates(part, limits) for part in _chunks(training[chosen])])
+        bundles = None if groups is None else _bundles(groups, chosen)
+        apart = None if bundles is None else bundles[chosen]
+        parts = partition(points, _MAX_CENTROIDS, min(MIN_ROWS, len(points)), apart)
+        neighbours = cls(training.shape[1], part_means(points, parts).float(), limits)
 
         wanted = _row_keys(held_out)
         found = torch.searchsorted(keys, wanted).clamp_max(len(keys) - 1)
         # If only some are found, they are validation rows with duplicates, as new rows will have too.
-        if not torch.equal(keys[found], wanted) or len(chosen) == 1:
-            return neighbours, neighbours.distances(held_out)
-        if groups is not None:
-            return neighbours, neighbours.distances(held_out, groups[first[found]], groups[chosen])
-        place = torch.full_like(rows, -1).index_copy_(0, chosen, torch.arange(len(chosen)))
-        own = torch.where(copies[found] == 1, place[first[found]], -1)
-        return neighbours, neighbours.distances(held_out, own)
+        if not torch.equal(keys[found], wanted):
+            return neighbours, neighbours.distances(held_out), None
+        own, sizes = first[found], parts[parts >= 0].bincount()
+        if bundles is not None:
+            labels = torch.zeros_like(sizes).scatter_(0, parts[parts >= 0], bundles[chosen][parts >= 0])
+            without = _Without(bundles[own], labels, torch.full((len(sizes),), torch.inf))
+        else:
+            places = (
+                torch.full_like(rows, -1).index_copy_(0, chosen, parts)[own].where(copies[found] == 1, -1)
+            )
+            without = _Without(places, torch.arange(len(sizes)), sizes / (sizes - 1).clamp_min(1))
+        return neighbours, neighbours.distances(held_out, without), None if groups is None else groups[own]
 
-    def distances(self, inputs: Tensor, own: Tensor | None = None, groups: Tensor | None = None) -> Tensor:
-        """(n,) distances of (n, columns) inputs, to the sample without each row's `own` place or group."""
-        sample, places = self.sample.double(), torch.arange(len(self.sample)) if groups is None else groups
+    def coordinates(self, inputs: Tensor) -> Tensor:
+        return _coordinates(inputs, self.limits)
+
+    def distances(self, inputs: Tensor, without: "_Without | None" = None) -> Tensor:
+        """(n,) distances of (n, columns) inputs."""
+        sample = self.sample.double()
         count, squares = max(min(_NEIGHBOURS, len(sample) - 1), 1), sample.square().sum(1)
-        size = max(_CHUNK_VALUES // max(self.columns, _MAX_ROWS), 1)
+        if without is not None and without.factors.isinf().any():
+            count = min(count, len(sample) - int(without.labels.bincount().max()))
+        size = max(_CHUNK_VALUES // max(self.columns, _MAX_CENTROIDS), 1)
         result = torch.empty(len(inputs), dtype=torch.float64)
         for start in range(0, len(inputs), size):
             rows = slice(start, start + size)
-            points = _coordinates(inputs[rows], self.limits)
+            points = self.coordinates(inputs[rows])
             ranking = torch.addmm(squares, points, sample.T, alpha=-2)
-            if own is not None:
-                ranking.masked_fill_(own[rows, None] == places, torch.inf)
+            if without is not None:
+                lengths = (ranking + points.square().sum(1, keepdim=True)).clamp_min(0).sqrt()
+                is_own = without.own[rows, None] == without.labels
+                moved = (lengths * without.factors).nan_to_num(torch.inf)
+                lengths = lengths.where(~is_own, moved)
+                result[rows] = lengths.topk(count, largest=False).values.mean(1)
+                continue
             nearest = ranking.topk(count, largest=False).indices
             # From differences, since the product's rounding depends on the other rows of the chunk.
             result[rows] = (points[:, None] - sample[nearest]).norm(dim=2).mean(1)
         return result
+
+
+class _Without(NamedTuple):
+    """A centroid whose label is a row's own would lie `factors` times as far without that row or group."""
+
+    own: Tensor
+    labels: Tensor
+    factors: Tensor
+
+
+def _bundles(groups: Tensor, chosen: Tensor) -> Tensor | None:
+    """Each row's bundle of whole groups. None unless two bundles have enough chosen rows for a centroid."""
+    own = groups.unique(return_inverse=True)[1]
+    bundles = own % max(min(_MAX_BUNDLES, len(chosen) // (2 * MIN_ROWS)), 2)
+    return bundles if (bundles[chosen].bincount() >= MIN_ROWS).sum() > 1 else None
 
 
 def _coordinates(inputs: Tensor, limits: Tensor) -> Tensor:

@@ -21,16 +21,24 @@ from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.outputs import device_of, outputs_of
 from kernwerk._prediction.adaptation import (
+    USUAL_LEVEL,
     LabelledRows,
     adapted_classifier,
     adapted_regression,
     calibrated,
+    moved_intervals,
     stored_intervals,
 )
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.composite import CorrectedModel, StackedModel, relative_to, stacked_checkpoint
 from kernwerk._prediction.export import ScaledModel
-from kernwerk._prediction.intervals import IntervalCalibration
+from kernwerk._prediction.intervals import (
+    IntervalCalibration,
+    check_level,
+    checked_levels,
+    generator_of,
+    widest,
+)
 from kernwerk._prediction.labels import encoded_targets, with_own_targets
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.preprocessing import DTYPES, is_outside_range
@@ -190,7 +198,7 @@ class Predictor:
         return scores[:, 0] if self.shape.n_outputs == 1 else scores
 
     def predict_interval(self, rows: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """Compute a conformal prediction interval for each row and target, as `IntervalCalibration` does.
+        """Compute a prediction interval for each row and target: its quantiles at (1 ∓ level) / 2.
 
         Args:
             rows: The n samples, as in `predict`.
@@ -203,10 +211,42 @@ class Predictor:
         Raises:
             KernwerkError: If the model is a classifier, or its checkpoint has no calibration.
         """
-        if self.shape.classification:
-            raise KernwerkError("This model predicts classes, so it has no intervals. Use predict_set.")
-        _, lower, upper = self._scores_and_bounds(rows, level)
-        return (lower[:, 0], upper[:, 0]) if self.shape.n_outputs == 1 else (lower, upper)
+        check_level("level", level)
+        found = self.predict_quantiles(rows, [(1 - float(level)) / 2, (1 + float(level)) / 2])
+        return found[:, 0], found[:, 1]
+
+    def predict_quantiles(self, rows: Any, levels: Any) -> np.ndarray:
+        """Compute quantiles of each row's targets, as `IntervalCalibration` does. They never cross.
+
+        Args:
+            rows: The n samples, as in `predict`.
+            levels: Numbers between 0 and 1, such as [0.1, 0.5, 0.9].
+
+        Returns:
+            An array of shape (n, levels) for one target, and (n, levels, targets) for several.
+
+        Raises:
+            KernwerkError: If the model is a classifier, or its checkpoint has no calibration.
+        """
+        return self._without_scores(self._rows.map(self._with_quantiles(levels), rows))
+
+    def sample(self, rows: Any, draws: int = 1, random_state: Any = None) -> np.ndarray:
+        """Draw from the distribution of each row's targets, jointly over the targets.
+
+        Args:
+            rows: The n samples, as in `predict`.
+            draws: How many to draw for each row.
+            random_state: A seed, or a NumPy `Generator` or `RandomState`. With None, each call differs.
+
+        Returns:
+            An array of shape (n, draws) for one target, and (n, draws, targets) for several.
+
+        Raises:
+            KernwerkError: If the model is a classifier, or its checkpoint has no calibration.
+        """
+        calibration = self._regression_calibration(USUAL_LEVEL)
+        drawn = partial(calibration.sample, draws=draws, random_state=generator_of(random_state))
+        return self._without_scores(self._rows.map(partial(self._distribution, drawn), rows))
 
     def predict_set(self, rows: Any, level: float = 0.9) -> np.ndarray:
         """Compute a classifier's conformal prediction sets.
@@ -221,6 +261,7 @@ class Predictor:
         Raises:
             KernwerkError: If the model is not a classifier, or its checkpoint has no calibration.
         """
+        check_level("level", level)
         probabilities = torch.from_numpy(self.probabilities(rows))
         return self._interval_calibration(level).sets(probabilities, level).numpy()
 
@@ -327,8 +368,7 @@ class Predictor:
             raise KernwerkError(
                 f"held_out has shape {tuple(held_out.shape)}, not {tuple(found.outputs.shape)}."
             )
-        standardised = self._targets.apply(held_out, torch.float64)
-        self._checkpoint = calibrated(self._checkpoint, found, standardised, groups)
+        self._checkpoint = calibrated(self._checkpoint, found, held_out, groups)
         return self
 
     def _labelled(self, rows: Any, targets: Any, how: Mapping[str, Any]) -> LabelledRows:
@@ -342,7 +382,6 @@ class Predictor:
 
         found = self._rows.map(columns, rows)
         values = encoded_targets(targets, self.shape, len(found))
-        values = values if self.shape.classification else self._targets.apply(values, torch.float64)
         return LabelledRows(found[:, width:] if is_flat else None, found[:, :width], values)
 
     def set_target_mean(self, mean: float | Sequence[float], rows: Any = None) -> Self:
@@ -377,7 +416,11 @@ class Predictor:
             )
             warnings.warn(message, KernwerkWarning, stacklevel=2)
         outputs = self._checkpoint["mean_output"][None] if outputs is None else outputs
+        before = torch.from_numpy(self.offset)
         self._offset.match_mean(outputs, self._targets.apply(wanted, torch.float64))
+        self._checkpoint = self._checkpoint | moved_intervals(
+            self._checkpoint, torch.from_numpy(self.offset) - before
+        )
         return self
 
     def to_module(self, probabilities: bool = False) -> nn.Module:
@@ -437,17 +480,28 @@ class Predictor:
     def _interval_calibration(self, level: float) -> IntervalCalibration:
         return stored_intervals(self._checkpoint, level)
 
-    def _scores_and_bounds(self, rows: Any, level: float) -> tuple[np.ndarray, ...]:
-        """The scores, the lower and the upper bounds, each (n, outputs). The model runs only once."""
-        bounded = partial(self._with_bounds, self._interval_calibration(level), level)
-        return tuple(part.numpy() for part in self._rows.map(bounded, rows).unbind(1))
+    def _regression_calibration(self, level: float) -> IntervalCalibration:
+        if self.shape.classification:
+            raise KernwerkError(
+                "This model predicts classes, so it has no intervals, quantiles or draws. "
+                "Use predict_set or probabilities."
+            )
+        return self._interval_calibration(level)
 
-    def _with_bounds(self, calibration: IntervalCalibration, level: float, inputs: Tensor) -> Tensor:
-        """(n, 3, outputs): each row's scores, lower bounds and upper bounds, in the targets' units."""
-        outputs = self._offset(self._outputs(inputs))
+    def _with_quantiles(self, levels: Any) -> Callable[[Tensor], Tensor]:
+        """`_distribution` at these levels, as a function of encoded inputs."""
+        levels = checked_levels("levels", levels)
+        calibration = self._regression_calibration(widest(levels))
+        return partial(self._distribution, partial(calibration.quantiles, levels=levels))
+
+    def _distribution(self, ask: Callable[..., Tensor], inputs: Tensor) -> Tensor:
+        """(n, 1 + m, outputs): each row's scores, and then what a calibration's method `ask` gives for it."""
+        scores = torch.from_numpy(self._scores(inputs))
         standardised = self._inputs.apply(inputs, self._dtype) if inputs.ndim == 2 else None
-        parts = outputs, *calibration.bounds(outputs, standardised, level)
-        return torch.stack([self._targets.undo(part) for part in parts], 1)
+        return torch.cat([scores[:, None], ask(scores, standardised)], 1)
+
+    def _without_scores(self, found: Tensor) -> np.ndarray:
+        return (found[:, 1:, 0] if self.shape.n_outputs == 1 else found[:, 1:]).numpy()
 
     def _scores(self, inputs: Tensor) -> np.ndarray:
         return self._to_original_units(self._outputs(inputs))

@@ -17,7 +17,7 @@ from kernwerk._data.image_files import find_images
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.task import Result, Run, Task
-from kernwerk._prediction.intervals import check_level
+from kernwerk._prediction.intervals import check_level, checked_levels
 from kernwerk._prediction.labels import encoded_targets, target_columns, targets_in
 from kernwerk._prediction.loading import load
 from kernwerk._prediction.predictor import Predictor
@@ -52,6 +52,7 @@ class Predict(Task):
         trust: Whether to import and call the stored config's `_target_`s, which can run any code.
         interval: The level, such as 0.9, of a regression's prediction intervals or a classifier's sets.
         at: If the targets are points on a curve, the coordinates at which to predict in place of theirs.
+        quantiles: The levels, such as [0.1, 0.5, 0.9], of a regression's quantiles.
     """
 
     written_files = (PREDICTIONS,)
@@ -64,9 +65,13 @@ class Predict(Task):
         trust: bool = False,
         interval: float | None = None,
         at: Any = None,
+        quantiles: Any = None,
     ) -> None:
         if interval is not None and at is not None:
             raise KernwerkError("There are no intervals between a curve's points. Leave interval or at out.")
+        if quantiles is not None and at is not None:
+            raise KernwerkError("There are no quantiles between a curve's points. Leave quantiles or at out.")
+        self._quantiles = [] if quantiles is None else sorted({*checked_levels("quantiles", quantiles)})
         self._at = None if at is None else at if isinstance(at, list) else [at]
         if interval is not None:
             check_level("interval", interval)
@@ -89,6 +94,8 @@ class Predict(Task):
         adapted, notes = self._adapt(predictor) if self._labelled is not None else ({}, [])
         if self._level is not None:  # Before the file is read, which may take long.
             predictor._interval_calibration(self._level)
+        if self._quantiles:
+            predictor._with_quantiles(self._quantiles)
         frame, added, metrics = (self._predict_table if predictor.images is None else self._predict_images)(
             predictor
         )
@@ -131,7 +138,7 @@ class Predict(Task):
 
     def _columns(self, predictor: Predictor, rows: EncodedRows | list[str]) -> dict[str, np.ndarray]:
         if self._at is None:
-            return _prediction_columns(predictor, rows, self._level)
+            return _prediction_columns(predictor, rows, self._level, self._quantiles)
         names = ("_".join(map(str, np.ravel(point))) for point in self._at)
         curves = predictor.predict(rows, self._at)
         return {f"predicted_at_{name}": values for name, values in zip(names, curves.T, strict=True)}
@@ -164,17 +171,19 @@ class Predict(Task):
 
 
 def _prediction_columns(
-    predictor: Predictor, rows: EncodedRows | list[str], level: float | None
+    predictor: Predictor, rows: EncodedRows | list[str], level: float | None, quantiles: list[float]
 ) -> dict[str, np.ndarray]:
     """The columns to add, with the predictions last. The model runs only once."""
     outputs = predictor.shape.outputs
-    if level is not None and not predictor.shape.classification:
-        scores, *bounds = predictor._scores_and_bounds(rows, level)
+    levels = {} if level is None else {"lower": (1 - level) / 2, "upper": (1 + level) / 2}
+    levels |= {f"quantile_{each}": each for each in quantiles}
+    if levels and not predictor.shape.classification:
+        found = predictor._rows.map(predictor._with_quantiles(levels.values()), rows).numpy()
         return {
-            f"{side}_{name}": values[:, index]
+            f"{kind}_{name}": found[:, place, index]
             for index, name in enumerate(outputs)
-            for side, values in zip(("lower", "upper"), bounds, strict=True)
-        } | {f"predicted_{name}": values for name, values in zip(outputs, scores.T, strict=True)}
+            for place, kind in enumerate(levels, 1)
+        } | {f"predicted_{name}": values for name, values in zip(outputs, found[:, 0].T, strict=True)}
     if not predictor.shape.classification:
         columns = predictor.scores(rows).T
         return {f"predicted_{name}": values for name, values in zip(outputs, columns, strict=True)}

@@ -5,6 +5,7 @@ from typing import Any
 
 from kernwerk._data.reading import SINGLE_PROCESS
 from kernwerk._distributed.ranks import Ranks
+from kernwerk._prediction.adaptation import intervals_entry
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.intervals import set_calibration
 from kernwerk._prediction.predictor import Predictor
@@ -29,5 +30,5 @@ def calibration_for(
     sets = set_calibration(calibration.logits(scores).softmax(1), split.targets.cpu())
     return {
         "calibration": {**asdict(calibration), "rows": name, "trusted": trusted},
-        "intervals": {**sets.state_dict(), "rows": name},
+        "intervals": intervals_entry(sets, name),
     }

@@ -3,7 +3,6 @@
 import math
 import warnings
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -41,7 +40,7 @@ def evaluate(predictor: Predictor, name: str, split: Split | LazySplit, ranks: R
     # The user has not asked for intervals, so their caveats go into the report alone.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* intervals ", KernwerkWarning)
-        bounded = partial(predictor._with_bounds, predictor._interval_calibration(LEVEL), LEVEL)
+        bounded = predictor._with_quantiles([(1 - LEVEL) / 2, (1 + LEVEL) / 2])
         scores, lower, upper = map_inputs(bounded, split, ranks).unbind(1)
     return Evaluated(split.targets, scores, (lower <= split.targets) & (split.targets <= upper))
 

@@ -59,7 +59,7 @@ def _explanation(predictor: Predictor, splits: Mapping[str, Evaluated]) -> Note:
     if not splits.keys() & TEST_SPLITS:
         return Note(f"{text} There are no test rows to measure the coverage of prediction intervals on.")
     with warnings.catch_warnings(record=True, action="always") as caught:
-        predictor._interval_calibration(LEVEL)._quantiles(LEVEL)
+        predictor._interval_calibration(LEVEL)._warn_unless_rows_for(LEVEL)
     source = _CALIBRATED_ON[predictor._checkpoint["intervals"]["rows"]]
     text += f" Coverage is the share of test rows inside their {LEVEL:.0%} prediction interval"
     return Note(" ".join([f"{text}, calibrated on {source}.", *(str(each.message) for each in caught)]))

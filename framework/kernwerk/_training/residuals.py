@@ -1,5 +1,6 @@
 """Chooses the residuals on which a regression's intervals are calibrated. Test rows never give any."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.solver import Solver, check_held_out_residuals
+from kernwerk._prediction.adaptation import intervals_entry
 from kernwerk._prediction.intervals import IntervalCalibration, subsample
 from kernwerk._prediction.predictor import Predictor
 from kernwerk._training.preparation import PreparedData
@@ -28,6 +30,7 @@ def intervals_for(
     lazy = any(isinstance(split, LazySplit) for split in (data.splits["train"], validation))
     # Distances between pixels say little of how alike two images are.
     by_distance = len(data.shape.inputs) == 1 and not (lazy and data.shape.n_features > _MAX_LAZY_COLUMNS)
+    entry_of = partial(_entry, training_targets=data.splits["train"].targets)
     if validated < _ENOUGH_VALIDATION_ROWS:
         found, entry = solver.held_out_residuals(), None
         with ranks.failing_together():
@@ -37,26 +40,30 @@ def intervals_for(
                 if _fewest_known(residuals) > validated:
                     inputs = train.inputs[rows] if by_distance else None
                     groups = train.groups if solver.holds_out_groups else None
-                    entry = _entry("solver", residuals, inputs, train.inputs, groups)
+                    targets = data.targets.undo(train.targets[rows].cpu())
+                    own = None if groups is None else groups[rows]
+                    parts = residuals * data.targets.scale, inputs, train.inputs, groups
+                    entry = entry_of("solver", targets, *parts, held_out_groups=own)
         if entry := ranks.first(entry):
             return entry
     name = "validation" if validated else "train"
-    residuals, inputs = _residuals(predictor, data, data.splits[name], by_distance, ranks)
+    targets, residuals, inputs = _residuals(predictor, data, data.splits[name], by_distance, ranks)
     # Of lazy training rows, `train` is another sample, in which only some rows would find themselves.
     training = None if lazy and name == "train" else train.inputs
     with ranks.failing_together():
-        entry = _entry(name, residuals, inputs, training) if ranks.index == 0 else None
+        entry = entry_of(name, targets, residuals, inputs, training) if ranks.index == 0 else None
     return ranks.first(entry)
 
 
-def _entry(rows: str, residuals: Tensor, *neighbourhood: Tensor | None) -> dict[str, Any]:
-    return {**IntervalCalibration.of(residuals, *neighbourhood).state_dict(), "rows": rows}
+def _entry(rows: str, targets: Tensor, residuals: Tensor, *neighbourhood: Any, **more: Any) -> dict[str, Any]:
+    found = IntervalCalibration.of(residuals, *neighbourhood, predictions=targets - residuals, **more)
+    return intervals_entry(found, rows)
 
 
 def _residuals(
     predictor: Predictor, data: PreparedData, split: Split | LazySplit, with_inputs: bool, ranks: Ranks
-) -> tuple[Tensor, Tensor | None]:
-    """The standardised residuals and inputs of as many rows as are of use, from one pass."""
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The targets, residuals and standardised inputs of as many rows as are of use, from one pass."""
 
     def columns(inputs: Tensor) -> Tensor:
         outputs = predictor._offset(predictor._outputs(inputs))
@@ -64,8 +71,9 @@ def _residuals(
 
     rows, targets = subsample(split.targets)
     found, outputs = map_inputs(columns, split[rows], ranks), data.shape.n_outputs
-    residuals = data.targets.apply(targets, torch.float64) - found[:, :outputs]
-    return residuals.cpu(), found[:, outputs:] if with_inputs else None
+    targets = targets.to("cpu", torch.float64)
+    residuals = targets - data.targets.undo(found[:, :outputs].cpu())
+    return targets, residuals, found[:, outputs:] if with_inputs else None
 
 
 def _fewest_known(values: Tensor) -> int:

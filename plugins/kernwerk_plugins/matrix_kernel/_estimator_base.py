@@ -56,6 +56,10 @@ class HeldOut(NamedTuple):
     training_inputs: Tensor | None
     #: Each training row's fold, if the user chose the folds. Rows of one fold were no help to each other.
     folds: Tensor | None
+    #: Likewise each held-out row's.
+    own_folds: Tensor | None
+    #: In their own units, since rounding would move a natural limit.
+    training_targets: Tensor
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -118,21 +122,21 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             settings.cv, data = without_rows(settings.cv, data, data.weights == 0)
         if len(empty := data.y.isnan().all(0).nonzero()):
             raise KernwerkError(f"Column {int(empty[0])} of y is NaN in every row that counts. Leave it out.")
-        data = self._standardised(data)
+        targets, data = data.y, self._standardised(data)
         learner, self._expansion = self._learned(settings, data)
         self._set_fitted_attributes(learner)
         #: Or the reason why there is none.
         self._calibration: Any = None
-        self._pending: tuple[FitSettings, TrainingData] | None = None
+        self._pending: tuple[FitSettings, TrainingData, Tensor] | None = None
         if learner.targets.rows is not None:
-            self._calibrate(_held_out(learner, data))
+            self._calibrate(_held_out(learner, data, targets))
         elif not self._precomputed:
-            self._pending = self._postponed(settings, data)
+            self._pending = self._postponed(settings, data, targets)
         return self
 
     def _postponed(
-        self, settings: FitSettings, data: TrainingData
-    ) -> tuple[FitSettings, TrainingData] | None:
+        self, settings: FitSettings, data: TrainingData, targets: Tensor
+    ) -> tuple[FitSettings, TrainingData, Tensor] | None:
         """What a later cross-validation needs. Folds that do not work are no fault of this fit."""
         settings.lam = [self.lam_] * 2  # A list is cross-validated.
         unused = torch.randperm(len(data.y), generator=torch.Generator().manual_seed(0)) >= _KEPT_ROWS
@@ -141,7 +145,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
                 settings.cv, data = without_rows(settings.cv, data, unused)
             except (KernwerkError, ValueError):
                 return None
-        return settings, data
+        return settings, data, targets[~unused]
 
     def _standardised(self, data: TrainingData) -> TrainingData:
         x, y, weights = data.x, data.y, data.weights
@@ -214,7 +218,8 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         """A fit with one λ has held out no rows, and is cross-validated when it is first asked."""
         check_is_fitted(self, "kernel_weights_")
         if self._pending is not None:
-            self._calibrate(_held_out(self._learned(*self._pending)[0], self._pending[1]))
+            settings, data, targets = self._pending
+            self._calibrate(_held_out(self._learned(settings, data)[0], data, targets))
             self._pending = None
         if self._calibration is None:
             raise KernwerkError("This fit has no held-out rows to calibrate on. Fit again with lam='auto'.")
@@ -290,7 +295,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         return pd.DataFrame(shares, CANDIDATE_NAMES[: len(shares)], self._output_names)
 
 
-def _held_out(learner: Learner, data: TrainingData) -> HeldOut:
+def _held_out(learner: Learner, data: TrainingData, targets: Tensor) -> HeldOut:
     assert learner.targets.rows is not None
     assert learner.targets.residuals is not None
     rows, x = learner.targets.rows.cpu(), data.x if data.x.ndim == 2 else None
@@ -302,7 +307,8 @@ def _held_out(learner: Learner, data: TrainingData) -> HeldOut:
     residuals = learner.targets.residuals.cpu()
     if data.weights is not None:
         rows, residuals = (each[data.weights[rows] > _LEAST_WEIGHT] for each in (rows, residuals))
-    return HeldOut(data.y[rows], residuals, None if x is None else x[rows], x, folds)
+    own_folds = None if folds is None else folds[rows]
+    return HeldOut(data.y[rows], residuals, None if x is None else x[rows], x, folds, own_folds, targets)
 
 
 def _align_to_outputs(matrix: Any, outputs: Any) -> Any:

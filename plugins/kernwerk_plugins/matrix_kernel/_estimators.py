@@ -1,5 +1,6 @@
 """The scikit-learn estimators."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -11,12 +12,13 @@ from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
 from kernwerk import Calibration, IntervalCalibration, KernwerkError
+from kernwerk_plugins.matrix_kernel._distribution import PredictiveDistribution
 from kernwerk_plugins.matrix_kernel._estimator_base import HeldOut, MatrixKernelEstimator
 from kernwerk_plugins.matrix_kernel._inputs import require_targets, to_numpy
 from kernwerk_plugins.matrix_kernel._targets.curves import interpolation
 
 
-class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, MatrixKernelEstimator):
+class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribution, MatrixKernelEstimator):
     """Multi-output kernel ridge regression that learns its input kernel and its output kernel.
 
     With l samples and K = Σ ηⱼKⱼ, it minimises |KCL − Y|²/l + λ·tr(CᵀKCL) + λ·ω(η) over the coefficients C,
@@ -130,26 +132,26 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, MatrixKernelEstima
             raise KernwerkError("at needs a fit to curves. Give the estimator output_coordinates.")
         return self._in_units(outputs @ interpolation(*self._curves.extension(), at))
 
-    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """Predict intervals, which are calibrated on held-out rows and widen away from the training rows.
-
-        Args:
-            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
-            level: The share of each output's new targets that they should cover.
-
-        Returns:
-            The lower and the upper bounds, each shaped as the result of `predict`.
-        """
+    def _distribution(self, X: Any, ask: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
         x = self._inputs(X)
-        lower, upper = self._calibrated().bounds(self._outputs(x), None if self._precomputed else x, level)
-        return self._in_units(lower), self._in_units(upper)
+        predictions = self._target_scaler.undo(self._outputs(x))
+        found = ask(self._calibrated(), predictions, None if self._precomputed else x, *arguments).numpy()
+        return found[..., 0] if self._one_dimensional else found
 
     def _calibrate(self, held_out: HeldOut) -> None:
         if len(unseen := held_out.residuals.isnan().all(0).nonzero()):
             name = self._output_names[int(unseen[0])]
             self._calibration = f"No fold holds out a target of the output {name!r}. Give other folds in cv."
         else:
-            self._calibration = IntervalCalibration.of(*held_out[1:])
+            self._calibration = IntervalCalibration.of(
+                held_out.residuals * self._target_scaler.scale,
+                held_out.inputs,
+                held_out.training_inputs,
+                held_out.folds,
+                predictions=self._target_scaler.undo(held_out.targets - held_out.residuals),
+                training_targets=held_out.training_targets,
+                held_out_groups=held_out.own_folds,
+            )
 
     def _in_units(self, outputs: Tensor) -> np.ndarray:
         values = self._target_scaler.undo(outputs).numpy()

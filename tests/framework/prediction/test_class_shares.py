@@ -26,7 +26,8 @@ def test_the_mean_probabilities_are_the_shares(loss):
         model.save("moved", overwrite=True)
         exported = model.to_module(probabilities=True)(checked.double()).numpy()
         for probabilities in (model.probabilities(checked), load("moved").probabilities(checked), exported):
-            np.testing.assert_allclose(probabilities.mean(0), SHARES, atol=1e-6)
+            # Without rows, the checkpoint's centroids stand in for the training rows.
+            np.testing.assert_allclose(probabilities.mean(0), SHARES, atol=5e-3 if given is None else 1e-6)
         assert model.predict(checked).tolist() == [["a", "b", "c"][best] for best in exported.argmax(1)]
 
 

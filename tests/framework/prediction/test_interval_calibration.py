@@ -13,6 +13,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
 from kernwerk import IntervalCalibration, KernwerkError, KernwerkWarning, read_tensors
+from kernwerk._prediction.centroids import partition
 from kernwerk._prediction.neighbours import Neighbours
 
 
@@ -59,16 +60,16 @@ def test_too_few_residuals_warn_and_still_widen_with_the_level():
         assert radius(few, None, 0.75) == 3 < usual < radius(few, None, 0.99) < 20
 
 
-@given(st.integers(8, 40), st.integers(0, 5), st.booleans())
-def test_distances_leave_out_the_row_itself_and_count_duplicates_once(rows, repeated, among):
-    distinct = normal(rows, 3).float().double()
-    training = torch.cat([distinct, distinct[:repeated]])
-    held_out = training.flip(0) if among else torch.cat([distinct[:4], distinct.mean(0, keepdim=True)])
-    between = cdist(np.arcsinh(held_out.numpy()), np.arcsinh(distinct.numpy()))
-    if among:
-        between[:, repeated:][between[:, repeated:] == 0] = np.inf
-    expected = np.sort(between)[:, :5].mean(1)
-    np.testing.assert_allclose(Neighbours.of(training, held_out)[1], expected, atol=1e-6)
+@pytest.mark.parametrize("rows", [30, 31, 200])
+def test_a_training_rows_distance_is_to_the_centroids_without_it(rows):
+    x = normal(rows, 3).float().double()
+    neighbours, found, _ = Neighbours.of(x, x)
+    points, sample = np.arcsinh(x.numpy()), neighbours.sample.numpy()
+    parts = partition(torch.from_numpy(points), rows).numpy()
+    for row in range(0, rows, 7):
+        others = np.arange(rows) != row
+        without = [points[others & (parts == part)].mean(0) for part in range(len(sample))]
+        assert found[row] == pytest.approx(np.sort(cdist(points[[row]], without)[0])[:5].mean(), abs=1e-6)
 
 
 def awkward_inputs(rows, columns):

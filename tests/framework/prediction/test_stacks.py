@@ -53,7 +53,7 @@ def test_a_column_that_is_constant_for_some_members_or_for_all(order):
 
 def test_calibration_takes_the_given_residuals(frame):
     model = members_for("y")[0]
-    held_out = frame[["y"]].to_numpy() + 7.0
+    held_out = frame[["y"]].to_numpy() + 7.0 * (-1) ** (np.arange(len(frame))[:, None] // 2)
     held_out[::2] = np.nan
     lower, upper = model.calibrate(frame.assign(x=50, site="a"), frame["y"], held_out).predict_interval(
         frame[:1].assign(x=50, site="a")

@@ -1,5 +1,6 @@
 """The scikit-learn estimator of vector fields."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
 from kernwerk import IntervalCalibration, KernwerkError, Scaler, check_device
+from kernwerk_plugins.matrix_kernel._distribution import PredictiveDistribution
 from kernwerk_plugins.matrix_kernel._estimator_base import NotConverged
 from kernwerk_plugins.matrix_kernel._fields.field import KernelField, Kind
 from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldSummary, fit_field
@@ -19,7 +21,9 @@ from kernwerk_plugins.matrix_kernel._inputs import checked_weights, require_targ
 
 
 @dataclass(eq=False, repr=False)
-class VectorFieldRegressor(MultiOutputMixin, RegressorMixin, FieldSettings, BaseEstimator):
+class VectorFieldRegressor(
+    MultiOutputMixin, RegressorMixin, PredictiveDistribution, FieldSettings, BaseEstimator
+):
     """Kernel ridge regression of a vector field that is curl-free, divergence-free, or the sum of both.
 
     For sample weights w and K = Σ ηⱼKⱼ(x/σⱼ, z/σⱼ), it minimises Σ wᵢ|f(xᵢ) + b − yᵢ|² / Σ wᵢ + λ|f|² over f
@@ -109,7 +113,10 @@ class VectorFieldRegressor(MultiOutputMixin, RegressorMixin, FieldSettings, Base
         groups = None
         if cv_groups is not None:
             groups = torch.tensor(np.unique(to_numpy(cv_groups), return_inverse=True)[1])[data.index.cpu()]
-        self._calibration = IntervalCalibration.of(summary.residuals, held_out, training, groups)
+        predictions = targets[summary.rows] - summary.residuals.cpu()
+        self._calibration = IntervalCalibration.of(
+            summary.residuals, held_out, training, groups, predictions=predictions, training_targets=targets
+        )
         self._set_fitted_attributes(summary)
         return self
 
@@ -154,23 +161,10 @@ class VectorFieldRegressor(MultiOutputMixin, RegressorMixin, FieldSettings, Base
             raise KernwerkError("The predictions are not finite. Check X for extreme values.")
         return {name: part.numpy() for name, part in parts.items()}
 
-    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """Predict an interval for each component of a new observation. It widens away from the data.
-
-        The intervals are calibrated on the held-out residuals, so they hold for new rows or for new groups,
-        whichever were held out.
-
-        Args:
-            X: Positions, (n, d).
-            level: The fraction of the observations that the intervals should cover.
-
-        Returns:
-            The lower and the upper bounds, both (n, outputs).
-        """
+    def _distribution(self, X: Any, ask: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
         predictions = torch.from_numpy(self.predict(X))
         positions = self._scaler.apply(self._inputs(X, fitting=False), torch.float64)
-        lower, upper = self._calibration.bounds(predictions, positions, level)
-        return lower.numpy(), upper.numpy()
+        return ask(self._calibration, predictions, positions, *arguments).numpy()
 
     def _inputs(self, X: Any, fitting: bool) -> Tensor:
         x = validate_data(self, to_numpy(X), reset=fitting, dtype=np.float64, ensure_all_finite=False)

@@ -1,0 +1,51 @@
+"""Natural limits of targets, such as 0 for counts and prices, where the training targets show them."""
+
+import torch
+from torch import Tensor
+
+# So many rows at an extreme can be a pile-up; and an unlimited target would have crossed a limit so often.
+_LEAST_PILE, _LEAST_CROSSINGS = 5, 3
+# In standard errors of a normal sample's skewness.
+_CLEAR_SKEW = 3.0
+
+
+def natural_limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> Tensor:
+    """(2, outputs): the lower and the upper limits, or ∓∞. All three are (rows, outputs) with NaN."""
+    columns = zip(targets.T, predictions.T, residuals.T, strict=True)
+    found = [_limits(y[~y.isnan()].double(), p[~r.isnan()], r[~r.isnan()]) for y, p, r in columns]
+    return torch.tensor(found, dtype=torch.float64).T
+
+
+def _limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> tuple[float, float]:
+    values, counts = targets.unique(return_counts=True)
+    lower, upper = -torch.inf, torch.inf
+    if len(values) < 2:
+        return lower, upper
+    least, greatest, whole = values[0].item(), values[-1].item(), bool((values == values.round()).all())
+    centred = targets - targets.mean()
+    skew = centred.pow(3).mean() / centred.square().mean() ** 1.5 * (len(targets) / 6) ** 0.5
+    if least >= 0:
+        if whole or skew > _CLEAR_SKEW or _would_cross(predictions, residuals):
+            lower = 0.0
+        for top in (100.0, 1.0):
+            stops = skew < -_CLEAR_SKEW or _would_cross(top - predictions, residuals)
+            if top / 2 < greatest <= top and (stops or (top == 1 and (lower == 0 or greatest - least > 0.8))):
+                lower, upper = 0.0, top
+    if _piles_up(values, counts):
+        lower = least
+    if _piles_up(-values.flip(0), counts.flip(0)):
+        upper = greatest
+    return lower, upper
+
+
+def _would_cross(room: Tensor, residuals: Tensor) -> bool:
+    """Whether errors of the usual sizes, with either sign, would have exceeded the rows' room to a limit."""
+    sizes = residuals.abs().sort().values
+    larger = len(sizes) - torch.searchsorted(sizes, room.contiguous(), right=True)
+    return bool(larger.sum() / (2 * len(sizes)) >= _LEAST_CROSSINGS)
+
+
+def _piles_up(values: Tensor, counts: Tensor) -> bool:
+    """Whether the least value is far more frequent than the next ones, or ends a scale of whole steps."""
+    steps = values[1] - values[0] == 1 and values[0] == values[0].round()
+    return bool(counts[0] >= max(_LEAST_PILE, counts[1] / 2 if steps else 3 * counts[1:4].max()))

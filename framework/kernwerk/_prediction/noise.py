@@ -1,0 +1,208 @@
+"""How the distribution of the residuals changes from row to row: scale, location, shape and correlation."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from kernwerk._prediction.smoothing import RowFeatures, Folds, evaluated, interpolated, ridge, surface
+
+#: The normal scores of the levels at which quantiles are stored. Part of the checkpoint format.
+GRID = torch.linspace(-4, 4, 65, dtype=torch.float64)
+# Likewise, the normal scores of the predictions for which they are stored.
+_ANCHORS = torch.linspace(-2, 2, 9, dtype=torch.float64)
+# On the predictions' normal scores. The first weights all rows alike.
+_BANDWIDTHS = (torch.inf, 1.0, 0.5, 0.25)
+# The weight of the most distant rows, which steadies the tails.
+_LEAST_WEIGHT = 0.01
+# The levels whose pinball loss chooses the bandwidth.
+_JUDGED = torch.tensor([0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95], dtype=torch.float64)
+# Of the median size: keeps the logarithm of a tiny residual from counting much.
+_SIZE_FLOOR = 0.2
+# In median sizes: the location is fitted to residuals that are clipped this far from their median.
+_CLIP = 2.0
+# The correlation has this many factors at most, and that of the first few may change from row to row.
+_MAX_FACTORS, _MAX_CHANGING = 64, 6
+_LEAST_VARIANCE = 0.02
+# Keeps each float64 intermediate at about 32 MB.
+_CHUNK_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class Noise:
+    """A residual is scale · (location + error), and the error's quantiles depend on the prediction."""
+
+    #: Coefficients of the features, (features, outputs).
+    log_scale: Tensor
+    location: Tensor
+    #: (outputs, anchors, levels): the errors' quantiles.
+    tables: Tensor
+    #: (outputs,): the tables' weight. The rest goes to the errors' sizes, with either sign.
+    trust: Tensor
+
+    @classmethod
+    def of(
+        cls, features: RowFeatures, residuals: Tensor, stretch: Tensor, folds: Folds
+    ) -> tuple[Self, Tensor]:
+        """Also each row's error, by fits without its fold. `stretch` is the known part of the scale."""
+        log_scale, logs = surface(features, _log_sizes(residuals / stretch), folds)
+        scaled = residuals / stretch / logs.exp()
+        middle = scaled.nanquantile(0.5, 0)
+        reach = _CLIP * _typical((scaled - middle).abs())
+        location, shifts = surface(features, scaled.clamp(middle - reach, middle + reach), folds)
+        errors = scaled - shifts
+        size = max(_CHUNK_VALUES // (len(errors) * len(_ANCHORS)), 1)
+        chunks = zip(errors.split(size, 1), features.scores.split(size, 1), strict=True)
+        tables, trust = zip(*(_shape(*chunk, folds) for chunk in chunks), strict=True)
+        return cls(log_scale, location, torch.cat(tables), torch.cat(trust)), errors
+
+    def only_scale(self) -> Self:
+        return replace(self, location=0 * self.location, trust=0 * self.trust)
+
+    def scales(self, features: RowFeatures) -> Tensor:
+        return evaluated(features, self.log_scale).exp()
+
+    def quantiles(self, features: RowFeatures, scores: Tensor, symmetric: Tensor) -> Tensor:
+        """(n, m, outputs) residuals at the levels with these normal scores, given the symmetric errors'."""
+        errors = symmetric.lerp(_looked_up(self.tables, features.scores, scores), self.trust)
+        return self.scales(features)[:, None] * (evaluated(features, self.location)[:, None] + errors)
+
+
+def _typical(sizes: Tensor) -> Tensor:
+    """(outputs,): the median, or where most sizes are 0, a part of the mean."""
+    return sizes.nanmedian(0).values.maximum(0.1 * sizes.nanmean(0)).clamp_min(1e-300)
+
+
+def _log_sizes(residuals: Tensor) -> Tensor:
+    return (residuals.abs() / _typical(residuals.abs()) + _SIZE_FLOOR).log()
+
+
+def _shape(errors: Tensor, scores: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
+    """The conditional mean embedding of the errors given the prediction, as tables, and their trust."""
+    known = ~errors.isnan()
+    ordered, order = errors.T.sort(1)
+    present = ~ordered.isnan()
+    ordered = ordered.nan_to_num(-torch.inf, neginf=-torch.inf).cummax(1).values
+    gaps = (scores.T.gather(1, order)[:, None] - _ANCHORS[:, None]).square()
+    sizes, by_size = errors.T.abs().nan_to_num().sort(1)
+
+    def losses(quantiles: Tensor, held: Tensor) -> Tensor:
+        misses = errors[held].nan_to_num()[:, None] - quantiles
+        return (misses * (_JUDGED[:, None] - (misses < 0).double())).sum(1)
+
+    symmetric, local = torch.zeros_like(errors), errors.new_zeros(len(_BANDWIDTHS), *errors.shape)
+    for held in folds.held:
+        weights = (known.T & ~held).gather(1, by_size)[:, None].double()
+        radii = _weighted_quantiles(sizes, weights, (2 * _JUDGED - 1).abs())[:, 0].T
+        symmetric[held] = losses(radii * (_JUDGED[:, None] - 0.5).sign(), held)
+    for index, bandwidth in enumerate(_BANDWIDTHS):
+        kernel = _weights(gaps, bandwidth) * present[:, None]
+        for held in folds.held:
+            tables = _weighted_quantiles(ordered, kernel * ~held[order][:, None], _JUDGED)
+            local[index, held] = losses(_at_predictions(tables, scores[held]), held)
+    best = (local * known).sum(1).argmin(0)
+    trust = folds.trust(symmetric - local.take_along_dim(best[None, None], 0)[0], known)
+    kernel = _weights(gaps, errors.new_tensor(_BANDWIDTHS)[best, None, None]) * present[:, None]
+    tables = _weighted_quantiles(ordered, kernel, torch.special.ndtr(GRID))
+    # Beyond the most extreme row, the tails are exponential.
+    tails = (2 * torch.special.ndtr(-GRID.abs())).log() / (2 / (known.sum(0).clamp_min(2) + 1)).log()[:, None]
+    return widened(tables, tails.clamp_min(1)[:, None]), trust
+
+
+def widened(tables: Tensor, factors: Tensor) -> Tensor:
+    middle = tables[..., len(GRID) // 2, None]
+    return middle + (tables - middle) * factors
+
+
+def _weights(squared_gaps: Tensor, bandwidth: Tensor | float) -> Tensor:
+    return (-squared_gaps / (2 * bandwidth**2)).exp() + _LEAST_WEIGHT
+
+
+def _weighted_quantiles(ordered: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
+    """(k, anchors, levels) of (k, n) values. Under equal weights, the i-th of n has the level i / (n + 1)."""
+    total = weights.sum(2, keepdim=True).clamp_min(1e-300)
+    new_row = weights.square().sum(2, keepdim=True) / total
+    wanted = levels * (total + new_row) - new_row / 2
+    return interpolated(wanted, weights.cumsum(2) - weights / 2, ordered[:, None])
+
+
+def _between(values: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
+    """The place on an even grid: the point to the left, and the share of the way to the next."""
+    places = (values - grid[0]) / (grid[1] - grid[0])
+    left = places.floor().clamp(0, len(grid) - 2)
+    return left.long(), places - left
+
+
+def _at_predictions(tables: Tensor, predicted: Tensor) -> Tensor:
+    """(n, levels, outputs), for the (n, outputs) normal scores of predictions."""
+    left, share = _between(predicted.clamp(_ANCHORS[0], _ANCHORS[-1]), _ANCHORS)
+    outputs = torch.arange(len(tables))
+    return tables[outputs, left].lerp(tables[outputs, left + 1], share[..., None]).mT
+
+
+def _looked_up(tables: Tensor, predicted: Tensor, scores: Tensor) -> Tensor:
+    own = _at_predictions(tables, predicted)
+    left, share = _between(scores.expand(len(own), -1, len(tables)), GRID)
+    return own.gather(1, left).lerp(own.gather(1, left + 1), share)
+
+
+@dataclass(frozen=True)
+class Copula:
+    """A Gaussian copula of the outputs' errors, whose correlation is a regression on the inputs."""
+
+    #: (outputs, factors).
+    loadings: Tensor
+    #: (1 + features, changing²): what a row's features add to the covariance of the first factors.
+    changes: Tensor
+
+    @classmethod
+    def of(cls, errors: Tensor, features: Tensor, folds: Folds) -> Self:
+        known = ~errors.isnan()
+        ordered, values = errors.nan_to_num(torch.inf).T.sort(1).values.contiguous(), errors.T.contiguous()
+        ranks = sum(torch.searchsorted(ordered, values, right=side) for side in (False, True))
+        scores = torch.special.ndtri((ranks + 1).T.double() / (2 * known.sum(0) + 2)).where(known, 0)
+        scores = torch.nn.functional.normalize(scores, dim=0)
+        if known.all():
+            _, roots, transposed = torch.linalg.svd(scores, full_matrices=False)
+            vectors = transposed.T
+        else:  # Each pair's correlation comes from the rows that have both.
+            squares = scores.square().T @ known.double()
+            variances, vectors = torch.linalg.eigh(
+                (scores.T @ scores / (squares * squares.T).sqrt()).nan_to_num()
+            )
+            roots, vectors = variances.flip(0).clamp_min(0).sqrt(), vectors.flip(1)
+        loadings = (vectors * roots)[:, :_MAX_FACTORS]
+        factors = scores @ vectors[:, : min(_MAX_CHANGING, int((roots > 1e-6).sum()))]
+        factors = torch.nn.functional.normalize(factors, dim=0) * len(factors) ** 0.5
+        products = (factors[:, :, None] * factors[:, None]).flatten(1)
+        changes = features.new_zeros(1 + features.shape[1], 0)
+        if factors.shape[1] > 1:
+            changes = ridge(features[None], products[None], folds)[0][0]
+        return cls(loadings, changes)
+
+    def draw(self, features: Tensor, normal: Tensor) -> Tensor:
+        """(n, m, outputs) standard normal scores, from (n, m, factors + outputs) independent ones."""
+        factors, own = normal.split([self.loadings.shape[1], len(self.loadings)], 2)
+        loadings, changing = self.loadings.expand(len(normal), -1, -1), round(self.changes.shape[1] ** 0.5)
+        if changing:
+            change = (self.changes[0] + features @ self.changes[1:]).unflatten(1, (changing, changing))
+            values, vectors = torch.linalg.eigh(torch.eye(changing) + change)
+            root = vectors * values.clamp_min(_LEAST_VARIANCE).sqrt()[:, None] @ vectors.mT
+            loadings = torch.cat([loadings[..., :changing] @ root, loadings[..., changing:]], 2)
+        rest = (1 - self.loadings.square().sum(1)).clamp_min(0)
+        return (factors @ loadings.mT + own * rest.sqrt()) / (loadings.square().sum(2) + rest).sqrt()[:, None]
+
+
+def degrees_of_freedom(errors: Tensor, folds: Folds) -> Tensor:
+    """(outputs,): Satterthwaite's, for the part of the errors' variance that whole groups share."""
+    counts = folds.sums((~errors.isnan()).double())
+    pairs = (counts * (counts - 1)).sum(0)
+
+    def within_groups(values: Tensor) -> Tensor:
+        products = folds.sums(values.nan_to_num()).square().sum(0) - values.square().nansum(0)
+        return (products / pairs / values.square().nanmean(0)).nan_to_num(0, 0, 0).clamp(0, 1)
+
+    # Groups may share an offset, or a noise level.
+    shared = within_groups(errors).square().maximum(within_groups(errors.abs() - errors.abs().nanmean(0)))
+    return (counts.sum(0).square() / (shared * pairs)).clamp(2, 1e9)
