@@ -14,8 +14,8 @@ from kernwerk._errors import KernwerkError, KernwerkWarning, check_count, check_
 from kernwerk._prediction.centroids import MIN_ROWS
 from kernwerk._prediction.limits import natural_limits
 from kernwerk._prediction.neighbours import Neighbours
-from kernwerk._prediction.noise import GRID, Copula, Noise, degrees_of_freedom, widened
-from kernwerk._prediction.smoothing import FeatureBasis, RowFeatures, Folds
+from kernwerk._prediction.noise import GRID, Copula, Noise, blurred, degrees_of_freedom, widened
+from kernwerk._prediction.smoothing import FeatureBasis, Folds, RowFeatures
 
 # For each output. With this many, the coverage of a 90% interval has a standard error below 0.005.
 MAX_RESIDUALS = 4096
@@ -404,6 +404,7 @@ def _fitted(
     folds, stretch = Folds.of(len(residuals), groups), _stretch(parts, distances)
     errors, shared, noise = residuals / stretch, residuals[:, :0], None
     if predictions is not None and len(residuals) >= _ROWS_TO_SMOOTH:
+        predictions = blurred(predictions, residuals)
         parts = replace(
             parts, basis=FeatureBasis.of(predictions, _coordinates(parts, inputs, len(residuals)))
         )

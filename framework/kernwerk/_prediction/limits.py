@@ -48,4 +48,4 @@ def _would_cross(room: Tensor, residuals: Tensor) -> bool:
 def _piles_up(values: Tensor, counts: Tensor) -> bool:
     """Whether the least value is far more frequent than the next ones, or ends a scale of whole steps."""
     steps = values[1] - values[0] == 1 and values[0] == values[0].round()
-    return bool(counts[0] >= max(_LEAST_PILE, counts[1] / 2 if steps else 3 * counts[1:4].max()))
+    return bool(counts[0] >= (counts[1] / 2 if steps else 3 * counts[1:4].max()).clamp_min(_LEAST_PILE))

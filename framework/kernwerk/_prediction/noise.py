@@ -6,7 +6,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from kernwerk._prediction.smoothing import RowFeatures, Folds, evaluated, interpolated, ridge, surface
+from kernwerk._prediction.smoothing import (
+    Folds,
+    RowFeatures,
+    by_prediction,
+    by_prediction_and_inputs,
+    evaluated,
+    interpolated,
+    ridge,
+)
 
 #: The normal scores of the levels at which quantiles are stored. Part of the checkpoint format.
 GRID = torch.linspace(-4, 4, 65, dtype=torch.float64)
@@ -22,6 +30,8 @@ _JUDGED = torch.tensor([0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95], dtype=torch.floa
 _SIZE_FLOOR = 0.2
 # In median sizes: the location is fitted to residuals that are clipped this far from their median.
 _CLIP = 2.0
+# In median sizes: the noise that is added to the held-out predictions.
+_BLUR = 0.3
 # The correlation has this many factors at most, and that of the first few may change from row to row.
 _MAX_FACTORS, _MAX_CHANGING = 64, 6
 _LEAST_VARIANCE = 0.02
@@ -46,11 +56,12 @@ class Noise:
         cls, features: RowFeatures, residuals: Tensor, stretch: Tensor, folds: Folds
     ) -> tuple[Self, Tensor]:
         """Also each row's error, by fits without its fold. `stretch` is the known part of the scale."""
-        log_scale, logs = surface(features, _log_sizes(residuals / stretch), folds)
+        log_scale, logs = by_prediction_and_inputs(features, _log_sizes(residuals / stretch), folds)
         scaled = residuals / stretch / logs.exp()
         middle = scaled.nanquantile(0.5, 0)
         reach = _CLIP * _typical((scaled - middle).abs())
-        location, shifts = surface(features, scaled.clamp(middle - reach, middle + reach), folds)
+        # Not by the inputs too: beside them, a held-out prediction gives away its row's residual.
+        location, shifts = by_prediction(features, scaled.clamp(middle - reach, middle + reach), folds)
         errors = scaled - shifts
         size = max(_CHUNK_VALUES // (len(errors) * len(_ANCHORS)), 1)
         chunks = zip(errors.split(size, 1), features.scores.split(size, 1), strict=True)
@@ -72,6 +83,15 @@ class Noise:
 def _typical(sizes: Tensor) -> Tensor:
     """(outputs,): the median, or where most sizes are 0, a part of the mean."""
     return sizes.nanmedian(0).values.maximum(0.1 * sizes.nanmean(0)).clamp_min(1e-300)
+
+
+def blurred(predictions: Tensor, residuals: Tensor) -> Tensor:
+    """With a little noise, which hides that leaving a row out moves its prediction away from its target.
+
+    Among rows with nearly the same prediction, that would let the predictions' ranks foretell the residuals.
+    """
+    normal = torch.randn(predictions.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return predictions + _BLUR * _typical(residuals.abs()) * normal
 
 
 def _log_sizes(residuals: Tensor) -> Tensor:
@@ -160,7 +180,7 @@ class Copula:
     def of(cls, errors: Tensor, features: Tensor, folds: Folds) -> Self:
         known = ~errors.isnan()
         ordered, values = errors.nan_to_num(torch.inf).T.sort(1).values.contiguous(), errors.T.contiguous()
-        ranks = sum(torch.searchsorted(ordered, values, right=side) for side in (False, True))
+        ranks = torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)
         scores = torch.special.ndtri((ranks + 1).T.double() / (2 * known.sum(0) + 2)).where(known, 0)
         scores = torch.nn.functional.normalize(scores, dim=0)
         if known.all():

@@ -13,7 +13,7 @@ FOLDS = 5
 # Ridge penalties, for features whose variances sum to about 1.
 _PENALTIES = torch.logspace(-1, 3, 9, dtype=torch.float64)
 # A fit counts from the first of these t-statistics of its held-out gain, and in full from the second.
-_EVIDENCE = (0.5, 1.5)
+_EVIDENCE = (1.0, 2.0)
 # These three and the formulas of the features are part of the checkpoint format.
 _WAVES, _MAX_WAVES_IN_ALL, _MAX_SHOWN = 6, 192, 4
 _MAX_KNOTS, _MAX_CENTRES = 32, 48
@@ -102,20 +102,27 @@ class FeatureBasis:
         return RowFeatures(scores, own, torch.cat([waves.flatten(1) / width**0.5, kernel], 1))
 
 
-def surface(features: RowFeatures, values: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
-    """Fit (n, outputs) values with NaN: first by each output's prediction, and then the rest by the inputs.
+def by_prediction(features: RowFeatures, values: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
+    """Fit (n, outputs) values with NaN, each output's by its own prediction.
 
     Returns the coefficients for `evaluated`, and each row's fit by the other folds, less the values' mean.
     """
-    own, first = ridge(features.own, values.T[..., None], folds)
-    shared, second = ridge(features.shared[None], (values - first[..., 0].T)[None], folds)
-    return torch.cat([own[..., 0].T, shared[0]]), first[..., 0].T + second[0]
+    coefficients, fits = ridge(features.own, values.T[..., None], folds)
+    return coefficients[..., 0].T, fits[..., 0].T
+
+
+def by_prediction_and_inputs(features: RowFeatures, values: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
+    """As `by_prediction`, and then what that leaves is fitted by the inputs."""
+    own, first = by_prediction(features, values, folds)
+    shared, second = ridge(features.shared[None], (values - first)[None], folds)
+    return torch.cat([own, shared[0]]), first + second[0]
 
 
 def evaluated(features: RowFeatures, coefficients: Tensor) -> Tensor:
     """(n, outputs)."""
     own, shared = coefficients[: _WAVES + 1], coefficients[_WAVES + 1 :]
-    return (features.own * own[1:].T[:, None]).sum(2).T + own[0] + features.shared @ shared[1:] + shared[0]
+    found = (features.own * own[1:].T[:, None]).sum(2).T + own[0]
+    return found + features.shared @ shared[1:] + shared[0] if len(shared) else found
 
 
 def ridge(features: Tensor, values: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
@@ -164,9 +171,6 @@ def interpolated(x: Tensor, known_x: Tensor, known_y: Tensor) -> Tensor:
 def _normal_scores(predictions: Tensor, knots: Tensor) -> Tensor:
     count = knots.shape[1]
     scores = torch.special.ndtri((torch.arange(count, dtype=torch.float64) + 0.5) / count)
-    # Between the ends of a flat stretch, rounding would decide on which side a prediction falls.
-    ties = (knots[:, :, None] - knots[:, None]).abs() <= 1e-9 * knots.abs().amax(1)[:, None, None]
-    scores = ties.double() @ scores / ties.sum(2)
     return interpolated(predictions.T, knots, scores).T.where(~predictions.isnan(), 0)
 
 

@@ -53,12 +53,12 @@ def test_a_column_that_is_constant_for_some_members_or_for_all(order):
 
 def test_calibration_takes_the_given_residuals(frame):
     model = members_for("y")[0]
-    held_out = frame[["y"]].to_numpy() + 7.0 * (-1) ** (np.arange(len(frame))[:, None] // 2)
+    rows = frame.assign(x=50, site="a")
+    held_out = model.scores(rows)
+    targets = held_out[:, 0] + 7.0 * (-1) ** (np.arange(len(frame)) // 2)
     held_out[::2] = np.nan
-    lower, upper = model.calibrate(frame.assign(x=50, site="a"), frame["y"], held_out).predict_interval(
-        frame[:1].assign(x=50, site="a")
-    )
-    assert upper - lower == pytest.approx(14)
+    lower, upper = model.calibrate(rows, targets, held_out).predict_interval(rows[:1])
+    assert upper - lower == pytest.approx(14, rel=0.1)
     with pytest.raises(KernwerkError, match="held_out has shape"):
         model.calibrate(frame, frame["y"], held_out[:5])
 

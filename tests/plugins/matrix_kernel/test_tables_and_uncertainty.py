@@ -21,7 +21,8 @@ def test_intervals_cover_each_output_and_widen_far_from_the_data(settings):
     before = model.predict(X[250:])
     lower, upper = model.predict_interval(X[250:], level=0.8)
     np.testing.assert_allclose(((lower < y[250:]) & (y[250:] < upper)).mean(0), 0.8, atol=0.06)
-    np.testing.assert_allclose((lower + upper) / 2, before)
+    np.testing.assert_array_equal(model.predict(X[250:]), before)
+    assert ((lower < before) & (before < upper)).all()
     assert (
         np.diff(model.predict_interval(X[:5] + 20, level=0.8), axis=0) > 3 * np.median(upper - lower, 0)
     ).all()
