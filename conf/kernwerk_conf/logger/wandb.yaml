@@ -9,5 +9,7 @@ tags: []
 mode: auto
 # Upload the task's own files, such as model.ckpt, as an artifact.
 checkpoint: false
+# Also upload what has single rows of the data in it: scatter plots, predictions, a kernel model's checkpoint.
+rows: false
 # Seconds to wait for wandb's server, at the start of a run and again at its end.
 timeout: 20

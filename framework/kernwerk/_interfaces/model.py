@@ -25,7 +25,11 @@ class Model(nn.Module):
 
     Attributes:
         shape: The shape that the model was built for.
+        holds_rows: Its state has training rows in it, as a kernel model's centres are. A logger then gets
+            its checkpoint only on request.
     """
+
+    holds_rows: bool = False
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()

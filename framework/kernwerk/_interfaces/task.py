@@ -44,6 +44,8 @@ class Result:
         summary: The table that is printed at the end, and comes first in the report.
         blocks: The report's further tables, plots and notes.
         notes: Sentences to print and report with the summary.
+        row_files: The files of `Run.folder` that hold single rows of the data. A logger gets them only on
+            request.
     """
 
     title: str
@@ -51,6 +53,7 @@ class Result:
     summary: Table
     blocks: list[Block] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    row_files: Sequence[str] = ()
 
 
 class Task(ABC):

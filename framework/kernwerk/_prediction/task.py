@@ -111,6 +111,7 @@ class Predict(Task):
             {"predict/rows": len(frame), **metrics, **adapted},
             _summary({name: values for name, values in added.items() if name not in (_OUTSIDE, _SET)}),
             notes=notes,
+            row_files=[PREDICTIONS],
         )
 
     def _adapt(self, predictor: Predictor) -> tuple[dict[str, float], list[str]]:
@@ -264,6 +265,7 @@ def _unique_name(name: str, frame: pd.DataFrame) -> str:
 def _summary(added: dict[str, np.ndarray]) -> Table:
     if "predicted_class" in added and added["predicted_class"].dtype.kind != "f":
         labels, counts = np.unique(added["predicted_class"], return_counts=True)
-        return Table("Predictions", ["class", "rows"], [*zip(map(str, labels), counts.tolist(), strict=True)])
+        shares = [*zip(map(str, labels), counts.tolist(), strict=True)]
+        return Table("Predictions", ["class", "rows"], shares, has_rows=True)
     rows = [[name, len(v), *map(float, (v.min(), v.mean(), v.max()))] for name, v in added.items()]
-    return Table("Predictions", ["column", "rows", "least", "mean", "greatest"], rows)  # type: ignore[arg-type]
+    return Table("Predictions", ["column", "rows", "least", "mean", "greatest"], rows, has_rows=True)  # type: ignore[arg-type]

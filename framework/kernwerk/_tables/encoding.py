@@ -13,7 +13,7 @@ from torch import Tensor
 from kernwerk._distributed.memory import free_memory
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._tables import find_columns
-from kernwerk._tables.features import Category, Date, Feature, Number
+from kernwerk._tables.features import Category, Date, Feature, Number, are_enough
 from kernwerk._tables.record import record_in
 
 if TYPE_CHECKING:
@@ -64,8 +64,8 @@ class Encoding:
             train: The training rows, without the target columns.
             categorical: Columns to treat as categories. Text columns always are.
             missing: The codes that stand for a missing value.
-            min_rows: Categories with fewer rows are pooled, and their labels are not kept. Give 5, as
-                `data=table` does, for an encoding that a run will store.
+            min_rows: Categories with fewer rows are pooled and lose their labels, and a column with fewer
+                values is left out. Give 5, as `data=table` does, for an encoding that a run will store.
             trend: Whether dates give the elapsed time, and not only their place in a cycle.
 
         Returns:
@@ -77,7 +77,7 @@ class Encoding:
         habits = {**train.attrs.get("habits", {}), "record": record_of(train, named).to_json()}
         for name, cells in in_recorded_form(train, [*map(str, train.columns)], habits, []).items():
             cells = _without_codes(cells, missing)
-            if cells.isna().all():
+            if not are_enough(cells.count(), len(cells), min_rows):  # Its median would be a row's value.
                 continue
             if name in map(str, named) or cells.dtype.kind not in "biufM":
                 features.append(Category.of(cells, min_rows))

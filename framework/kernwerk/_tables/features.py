@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Warn = Callable[[str], None]
 
 _MAX_LEVELS = 100
-# In a tiny table, rare levels with this share of the rows are too many to do without an input.
+# In a tiny table, this share of the rows is too large to do without an input, however few they are.
 _LARGE_SHARE = 0.1
 _DAYS_OF_A_YEAR, _WORKING_DAYS = 365.25, 5
 
@@ -85,7 +85,7 @@ class Category:
             return found
         others = (found._positions_of(levels, False, lambda _: None)[codes] < 0).sum()
         # The noise of a row or two must not decide what every unseen category gets.
-        return replace(found, pooled=bool(min(min_rows, _LARGE_SHARE * len(cells)) <= others < len(cells)))
+        return replace(found, pooled=are_enough(others, len(cells), min_rows) and bool(others < len(cells)))
 
     @property
     def names(self) -> list[str]:
@@ -170,6 +170,11 @@ class Date:
 
 
 Feature = Number | Category | Date
+
+
+def are_enough(count: int, rows: int, min_rows: int) -> bool:
+    """Whether `count` of the training rows may have an input to themselves."""
+    return bool(count > 0 and count >= min(min_rows, _LARGE_SHARE * rows))
 
 
 def _levels_of(cells: pd.Series) -> tuple[np.ndarray, list[str]]:

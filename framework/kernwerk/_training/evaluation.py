@@ -1,32 +1,53 @@
-"""A trained model's metrics, in the target's own units."""
+"""A trained model's metrics, in the target's own units, and their standard errors."""
 
 import math
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._distributed.ranks import Ranks
-from kernwerk._errors import KernwerkWarning
+from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._prediction.predictor import Predictor
 from kernwerk._registry.metrics import Metrics, compute_metrics
 
+#: The splits that play no part in training, in the order in which they are shown.
 TEST_SPLITS = ("source", "target")
 #: The level of the intervals whose coverage the report gives.
 LEVEL = 0.9
+# Those of the calibration plot. A split with more targets than the limit gets only two, to bound the memory.
+_LEVELS, _FEW_LEVELS, _MAX_TARGETS = (0.2, 0.4, 0.6, 0.8, LEVEL, 0.95), (0.5, LEVEL), 1_000_000
+# The jackknife leaves out one block at a time, and merges blocks beyond this many. A user's metric has to be
+# computed anew each time.
+_MAX_PARTS, _MAX_PARTS_FOR_USER_METRICS = 5000, 20
 
 
 @dataclass(frozen=True)
 class Evaluated:
-    """A split's targets and scores, in the targets' units."""
+    """A split's targets and scores, in the targets' units. A classifier's scores are calibrated logits."""
 
     targets: Tensor
     scores: Tensor
-    #: For a regression's test rows: whether each target lies in its interval, (n, outputs).
-    covered: Tensor | None = None
+    #: For test rows, (n,) integers. Rows that share one depend on each other.
+    blocks: Tensor | None = None
+    #: For a regression's test rows, by level: whether each target lies in its interval, (n, outputs).
+    covered: dict[float, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A split's metrics by name. With several outputs, NAME/OUTPUT is that of one of them."""
+
+    rows: int
+    values: dict[str, float]
+    #: The standard errors, for test rows.
+    errors: dict[str, float]
+    baseline: "Measured | None" = None
 
 
 def scores_of(predictor: Predictor, split: Split | LazySplit, ranks: Ranks) -> Tensor:
@@ -35,33 +56,69 @@ def scores_of(predictor: Predictor, split: Split | LazySplit, ranks: Ranks) -> T
 
 
 def evaluate(predictor: Predictor, name: str, split: Split | LazySplit, ranks: Ranks) -> Evaluated:
-    if predictor.shape.classification or name not in TEST_SPLITS:
-        return Evaluated(split.targets, scores_of(predictor, split, ranks))
+    targets, blocks = split.targets.cpu(), None
+    if name in TEST_SPLITS:
+        blocks = torch.arange(len(split)) if split.blocks is None else split.blocks.cpu()
+    if predictor.shape.classification:
+        return Evaluated(targets, predictor._logits(scores_of(predictor, split, ranks)), blocks)
+    if name not in TEST_SPLITS:
+        return Evaluated(targets.double(), scores_of(predictor, split, ranks))
+    levels = _LEVELS if targets.numel() <= _MAX_TARGETS else _FEW_LEVELS
     # The user has not asked for intervals, so their caveats go into the report alone.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* intervals ", KernwerkWarning)
-        bounded = predictor._with_quantiles([(1 - LEVEL) / 2, (1 + LEVEL) / 2])
-        scores, lower, upper = map_inputs(bounded, split, ranks).unbind(1)
-    return Evaluated(split.targets, scores, (lower <= split.targets) & (split.targets <= upper))
+        ends = [(1 + side * level) / 2 for level in levels for side in (-1, 1)]
+        scores, *bounds = map_inputs(predictor._with_quantiles(ends), split, ranks).unbind(1)
+    inside = (
+        (low <= targets) & (targets <= high) for low, high in zip(bounds[::2], bounds[1::2], strict=True)
+    )
+    return Evaluated(targets.double(), scores, blocks, dict(zip(levels, inside, strict=True)))
 
 
-def metrics_of(predictor: Predictor, splits: dict[str, Evaluated], user_metrics: Metrics) -> dict[str, float]:
-    shape = predictor.shape
+def measure(
+    split: Evaluated, train: Evaluated, shape: Shape, user_metrics: Metrics, baseline: Tensor | None = None
+) -> Measured:
+    """`baseline` has another predictor's scores for the same rows."""
+    parts = _parts(split, _MAX_PARTS)
+    count = int(parts.max()) + 1
+    terms = _terms(split, train, shape)
+    sums = torch.stack([term.new_zeros(count, term.shape[1]).index_add_(0, parts, term) for term in terms])
+    total = sums.sum(1, keepdim=True)
+    # Each metric on all rows, and then without each part in turn.
+    found = _built_in_metrics(torch.cat([total, total - sums], 1), shape)
+    values = {name: each[0].item() for name, each in found.items()}
+    errors = {name: _jackknife(each[1:]) for name, each in found.items()}
+    values |= compute_metrics(user_metrics, split.scores, split.targets)
+    errors |= _user_errors(split, user_metrics)
+    other = None
+    if baseline is not None:
+        other = measure(Evaluated(split.targets, baseline, split.blocks), train, shape, {})
+    # NaN means that there was nothing to measure: the target is missing or constant in this split.
+    values = {name: value for name, value in values.items() if not math.isnan(value)}
+    values = {name: v for name, v in values.items() if name not in user_metrics or math.isfinite(v)}
+    errors = {name: errors[name] for name in values if math.isfinite(errors[name])}
+    return Measured(len(split.targets), values, errors, other)
+
+
+def metrics_of(splits: Mapping[str, Measured], shape: Shape) -> dict[str, float]:
+    """The content of metrics.json. Of each output, and of the baseline, it has only the main metric."""
+    main = "accuracy" if shape.classification else "mse"
+    omitted = {f"{name}/{output}" for name in ("mae", "relative_rmse") for output in shape.outputs}
+
+    def entries(split: Measured, keys: list[str], prefix: str) -> Iterator[tuple[str, float]]:
+        for key in keys:
+            yield prefix + key, split.values[key]
+            if key in split.errors:
+                name, slash, output = key.partition("/")
+                yield f"{prefix}{name}_se{slash}{output}", split.errors[key]
+
     metrics: dict[str, float] = {}
     for name, split in splits.items():
-        scores = split.scores
-        if shape.classification:
-            values = {
-                "accuracy": (predictor._logits(scores).argmax(1) == split.targets).double().mean().item()
-            }
-        else:
-            values = _regression(scores, split.targets.double(), splits["train"].targets.nanmean(0), shape)
-        outputs = predictor._logits(scores) if shape.classification else scores
-        targets = split.targets if shape.classification else split.targets.double()
-        values |= {
-            key: v for key, v in compute_metrics(user_metrics, outputs, targets).items() if math.isfinite(v)
-        }
-        metrics.update({f"{name}/{key}": value for key, value in {**values, "rows": len(scores)}.items()})
+        metrics.update(entries(split, [key for key in split.values if key not in omitted], f"{name}/"))
+        if split.baseline is not None:
+            keys = [key for key in split.baseline.values if key.partition("/")[0] == main]
+            metrics.update(entries(split.baseline, keys, f"{name}/baseline_"))
+        metrics[f"{name}/rows"] = split.rows
     if "source" not in splits:
         metrics |= {
             k.replace("train/", "source/", 1): v for k, v in metrics.items() if k.startswith("train/")
@@ -70,20 +127,58 @@ def metrics_of(predictor: Predictor, splits: dict[str, Evaluated], user_metrics:
     return metrics
 
 
-def _regression(predictions: Tensor, targets: Tensor, train_mean: Tensor, shape: Shape) -> dict[str, float]:
-    """Each metric is a mean over the outputs that have any target in this split."""
-    residuals = targets - predictions
-    mse, bias = residuals.square().nanmean(0), residuals.nanmean(0)
-    baseline = (targets - train_mean).square().nanmean(0)
-    metrics = {
-        "mse": mse.nanmean(),
-        "mae": residuals.abs().nanmean(0).nanmean(),
-        # Signed biases of several outputs would cancel. Their root mean square keeps mse = bias² + variance.
-        "bias": bias[0] if len(bias) == 1 else bias.square().nanmean().sqrt(),
-        "residual_variance": (residuals - bias).square().nanmean(0).nanmean(),
-        "relative_rmse": (mse / baseline)[baseline > 0].sqrt().mean(),
-    }
-    if shape.n_outputs > 1:
-        metrics.update({f"mse/{name}": value for name, value in zip(shape.outputs, mse, strict=True)})
-    # NaN means that there was nothing to measure: the target is missing or constant in this split.
-    return {key: value.item() for key, value in metrics.items() if not value.isnan()}
+def _terms(split: Evaluated, train: Evaluated, shape: Shape) -> Iterator[Tensor]:
+    """What the built-in metrics are means of, each (n, outputs). The first counts the known targets."""
+    if shape.classification:
+        is_right = (split.scores.argmax(1) == split.targets).double()[:, None]
+        yield from (torch.ones_like(is_right), is_right)
+        return
+    residuals, is_known = split.targets - split.scores, ~split.targets.isnan()
+    yield is_known.double()
+    yield residuals.where(is_known, 0)
+    yield residuals.square().where(is_known, 0)
+    yield residuals.abs().where(is_known, 0)
+    yield (residuals - residuals.nanmean(0)).square().where(is_known, 0)
+    yield (split.targets - train.targets.nanmean(0)).square().where(is_known, 0)
+
+
+def _built_in_metrics(sums: Tensor, shape: Shape) -> dict[str, Tensor]:
+    """From (terms, samples, outputs) sums of `_terms`, (samples,) values of each metric."""
+    means = (sums[1:] / sums[0]).where(sums[0] > 0, math.nan)
+    if shape.classification:
+        return {"accuracy": means[0, :, 0]}
+    bias, mse, mae, spread, constant = means
+    own = {"mse": mse, "mae": mae, "relative_rmse": (mse / constant).sqrt().where(constant > 0, math.nan)}
+    # Each is a mean over the outputs that have any target in this split.
+    metrics = {name: values.nanmean(1) for name, values in own.items()}
+    # Signed biases of several outputs would cancel. Their root mean square keeps mse = bias² + variance.
+    metrics["bias"] = bias[:, 0] if shape.n_outputs == 1 else bias.square().nanmean(1).sqrt()
+    metrics["residual_variance"] = (spread - (bias - bias[0]).square()).nanmean(1)
+    for name, values in own.items() if shape.n_outputs > 1 else ():
+        metrics |= {f"{name}/{output}": each for output, each in zip(shape.outputs, values.T, strict=True)}
+    return metrics
+
+
+def _parts(split: Evaluated, most: int) -> Tensor:
+    """(n,), numbered from 0. Rows that get no standard error are all one part."""
+    if split.blocks is None:
+        return torch.zeros(len(split.targets), dtype=torch.long)
+    blocks = split.blocks.unique(return_inverse=True)[1]
+    # At random, as rows in a regular order could otherwise fill a part with one class.
+    return torch.randperm(int(blocks.max()) + 1, generator=torch.Generator().manual_seed(0))[blocks] % most
+
+
+def _jackknife(estimates: Tensor) -> float:
+    """The standard error, from the estimates without each part in turn. NaN with one part."""
+    return math.sqrt((len(estimates) - 1) * estimates.var(correction=0)) if len(estimates) > 1 else math.nan
+
+
+def _user_errors(split: Evaluated, metrics: Metrics) -> dict[str, float]:
+    errors, parts = dict.fromkeys(metrics, math.nan), _parts(split, _MAX_PARTS_FOR_USER_METRICS)
+    for name, metric in metrics.items() if parts.any() else ():
+        # A metric may have no value on fewer rows.
+        with warnings.catch_warnings(action="ignore"), suppress(KernwerkError):
+            rests = (parts != part for part in parts.unique())
+            found = [compute_metrics({name: metric}, split.scores[r], split.targets[r])[name] for r in rests]
+            errors[name] = _jackknife(torch.tensor(found, dtype=torch.float64))
+    return errors

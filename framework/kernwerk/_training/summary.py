@@ -3,42 +3,95 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from kernwerk._interfaces.data import Shape
+from kernwerk._training.baseline import Baseline
+from kernwerk._training.evaluation import TEST_SPLITS, Measured
 from kernwerk.report import Bars, Block, Lines, Note, Table
 
 _REGRESSION = ("mse", "bias", "residual_variance", "mae", "relative_rmse")
+# More would scroll out of a terminal.
+_MAX_PRINTED_OUTPUTS = 30
+_Cells = list[str | float | None]
 
 
-def _split_labels(metrics: Mapping[str, float]) -> dict[str, str]:
-    labels = {"train": "train", "validation": "validation", "source": "source", "target": "target"}
-    if not metrics["source/held_out"]:
-        del labels["train"]
-        labels["source"] = "source (training rows)"
-    return {name: label for name, label in labels.items() if f"{name}/rows" in metrics}
+def _labels(splits: Mapping[str, Measured]) -> dict[str, str]:
+    labels = {name: name for name in ("train", "validation", *TEST_SPLITS) if name in splits}
+    return labels if "source" in splits else labels | {"train": "source (training rows)"}
 
 
-def results_table(metrics: Mapping[str, float], shape: Shape, user_metrics: Iterable[str] = ()) -> Table:
-    keys = list(
-        dict.fromkeys(["rows", *(["accuracy"] if shape.classification else _REGRESSION), *user_metrics])
+def results_table(
+    splits: Mapping[str, Measured], shape: Shape, baseline: Baseline, user_metrics: Iterable[str]
+) -> Table:
+    """A row for each split. Below a test split come its standard errors, and the baseline."""
+    if not shape.classification and shape.n_outputs > 1:
+        return _results_by_output(splits, shape, baseline, [*user_metrics])
+    keys = list(dict.fromkeys([*(["accuracy"] if shape.classification else _REGRESSION), *user_metrics]))
+    rows: list[_Cells] = []
+    for name, label in _labels(splits).items():
+        split = splits[name]
+        rows.append([label, split.rows, *map(split.values.get, keys)])
+        if split.errors:
+            rows.append(["  ± standard error", None, *(_rounded(split.errors.get(key)) for key in keys)])
+        if split.baseline:
+            rows.append([f"  {baseline.name} baseline", None, *map(split.baseline.values.get, keys)])
+    return Table("Results", ["split", "rows", *(key.replace("_", " ") for key in keys)], rows)
+
+
+def _results_by_output(
+    splits: Mapping[str, Measured], shape: Shape, baseline: Baseline, user_metrics: list[str]
+) -> Table:
+    """A row for each output on each test split. Only what has no unit is averaged over the outputs."""
+    labels = _labels(splits)
+    names = [name for name in TEST_SPLITS if name in splits] or [*labels]
+
+    def cells(split: Measured, keys: Iterable[str]) -> _Cells:
+        return [cell for key in keys for cell in (split.values.get(key), _rounded(split.errors.get(key)))]
+
+    columns = ["split", "output", "mse", "±", f"{baseline.name} mse", "mae", "±", "relative rmse", "±"]
+    columns += [cell for key in user_metrics for cell in (key.replace("_", " "), "±")]
+    rows: list[_Cells] = []
+    for name in names:
+        split, label = splits[name], labels[name]
+        for output in shape.outputs[:_MAX_PRINTED_OUTPUTS]:
+            simple = split.baseline.values.get(f"mse/{output}") if split.baseline else None
+            others = cells(split, [f"mae/{output}", f"relative_rmse/{output}"])
+            rows.append([label, str(output), *cells(split, [f"mse/{output}"]), simple, *others])
+        if (more := shape.n_outputs - _MAX_PRINTED_OUTPUTS) > 0:
+            rows.append([label, f"{more:,} more in the report"])
+        rows.append([label, "all", *[None] * 5, *cells(split, ["relative_rmse", *user_metrics])])
+    padded = [row + [None] * (len(columns) - len(row)) for row in rows]
+    used = [index for index in range(len(columns)) if any(row[index] is not None for row in padded)]
+    return Table("Results", [columns[i] for i in used], [[row[i] for i in used] for row in padded])
+
+
+def _rounded(error: float | None) -> float | None:
+    """A standard error is itself known to two digits at best."""
+    return None if error is None else float(f"{error:.2g}")
+
+
+def source_against_target(splits: Mapping[str, Measured], shape: Shape, baseline: Baseline) -> list[Block]:
+    key = "accuracy" if shape.classification else "mse" if shape.n_outputs == 1 else "relative_rmse"
+    values = {}
+    for name, label in _labels(splits).items():
+        for words, found in (label, splits[name]), (f"{label}, {baseline.name}", splits[name].baseline):
+            if found and key in found.values:
+                values[words] = found.values[key]
+    title, note = "By split", "There is no shifted test set, so this run says nothing about a shift."
+    if "target" in splits:
+        title = "Source against target"
+        note = (
+            "The source test set is distributed like the training data. The target test set is shifted, and "
+            "had no part in training. To learn whether a choice helped, repeat the run without it, on "
+            "several seeds."
+        )
+    return [Note(note), *([Bars(title, key.replace("_", " "), values)] if values else [])]
+
+
+def explanation(baseline: Baseline) -> list[Block]:
+    text = (
+        "A standard error (±) is the chance in the choice of the test rows, and not that in training. "
+        f"The baseline is {baseline.description}."
     )
-    rows: list[list[str | float | None]] = [
-        [label, *(metrics.get(f"{name}/{key}") for key in keys)]
-        for name, label in _split_labels(metrics).items()
-    ]
-    return Table("Results", ["split", *(key.replace("_", " ") for key in keys)], rows)
-
-
-def source_against_target(metrics: Mapping[str, float], shape: Shape) -> list[Block]:
-    key = "accuracy" if shape.classification else "mse"
-    labels = _split_labels(metrics)
-    values = {label: metrics[f"{name}/{key}"] for name, label in labels.items() if f"{name}/{key}" in metrics}
-    if "target" not in labels:
-        note = "There is no shifted test set, so this run says nothing about a shift."
-        return [Note(note), Bars("By split", key, values)]
-    note = (
-        "The source test set is distributed like the training data. The target test set is shifted, and had "
-        "no part in training. To learn whether a choice helped, repeat the run without it, on several seeds."
-    )
-    return [Note(note), Bars("Source against target", key, values)]
+    return [Note(text)] if baseline.scores else []
 
 
 def learning_curves(history: Sequence[Mapping[str, float]], shape: Shape) -> list[Block]:

@@ -15,8 +15,9 @@ from kernwerk._registry.metrics import build_metrics
 from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._training import summary
+from kernwerk._training.baseline import baseline_for
 from kernwerk._training.compatibility import check_compatible
-from kernwerk._training.evaluation import evaluate, metrics_of
+from kernwerk._training.evaluation import TEST_SPLITS, evaluate, measure, metrics_of
 from kernwerk._training.fitting import fit_prepared
 from kernwerk._training.migration import migrated
 from kernwerk._training.options import TrainerOptions
@@ -85,19 +86,26 @@ class Train(Task):
         if run.ranks.index == 0:
             _finish_checkpoint(file, content)
         splits = {name: evaluate(predictor, name, rows, run.ranks) for name, rows in prepared.splits.items()}
-        metrics = metrics_of(predictor, splits, self._metrics)
+        tests = {name: rows for name, rows in prepared.splits.items() if name in TEST_SPLITS}
+        baseline = baseline_for(prepared, tests, run.seed)
+        measured = {
+            name: measure(split, splits["train"], data.shape, self._metrics, baseline.scores.get(name))
+            for name, split in splits.items()
+        }
+        metrics = metrics_of(measured, data.shape)
         metrics |= {f"solver/{name}": value for name, value in predictor.solver_figures.items()}
         _warn_if_poor(metrics, prepared)
         names = {key: name_of(run.config[key]) for key in ("model", "data", "loss")}
-        first, last = ([], []) if data.shape.classification else output_blocks(predictor, splits)
+        first, last = output_blocks(predictor, splits, measured, baseline)
         return Result(
             "{model} on {data}, trained with {loss}".format(**names),
             metrics,
-            summary.results_table(metrics, data.shape, self._metrics),
+            summary.results_table(measured, data.shape, baseline, self._metrics),
             [
-                *map(Note, data.notes),
+                *summary.explanation(baseline),
+                *(Note(note, has_rows=True) for note in data.notes),  # The reader quotes odd cells.
                 *first,
-                *summary.source_against_target(metrics, data.shape),
+                *summary.source_against_target(measured, data.shape, baseline),
                 *summary.learning_curves(content["training"]["history"], data.shape),
                 *self._solver.report(),
                 *predictor.model.report(),

@@ -10,9 +10,11 @@ class Note:
 
     Attributes:
         text: Plain text.
+        has_rows: It may quote single rows of the data, so a logger gets it only on request.
     """
 
     text: str
+    has_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,13 @@ class Table:
         title: The heading.
         columns: The column names.
         rows: For each row, a cell for each column. None is an empty cell.
+        has_rows: It may show single rows of the data, so a logger gets it only on request.
     """
 
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str | float | None]]
+    has_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Lines:
         curves: For each curve's name, its x values and its y values.
         log_y: Use a logarithmic y axis, provided that all y values are positive.
         log_x: Use a logarithmic x axis.
+        diagonal: Also draw the line on which x and y are equal, up to 1, as a calibration plot has.
     """
 
     title: str
@@ -49,6 +54,7 @@ class Lines:
     curves: Mapping[str, tuple[Sequence[float], Sequence[float]]]
     log_y: bool = False
     log_x: bool = False
+    diagonal: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,14 +91,18 @@ class Intervals:
 class Parity:
     """Scatter plots of predicted against observed values, each with the diagonal on which they are equal.
 
+    Its points are single rows of the data, so a logger gets it only on request.
+
     Attributes:
         title: The heading.
         panels: For each panel's name, its series; for each series' name, the observed and the predicted
             values.
+        residuals: Draw the observed less the predicted values against the predicted ones, with a line at 0.
     """
 
     title: str
     panels: Mapping[str, Mapping[str, tuple[Sequence[float], Sequence[float]]]]
+    residuals: bool = False
 
 
 @dataclass(frozen=True)

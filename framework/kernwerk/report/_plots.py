@@ -101,9 +101,12 @@ def _lines(axes: Axes, block: Lines) -> None:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(1, 0.4)))
+    if block.diagonal:
+        ends = min(min([*x, *y], default=0) for x, y in block.curves.values()), 1
+        axes.plot(ends, ends, color="0.5", lw=1, zorder=1)
     axes.set(xlabel=block.x_label, ylabel=block.y_label)
     axes.grid(alpha=0.3)
-    if len(lines) > 1:
+    if len(lines) > 1 or block.diagonal:
         axes.legend(lines, list(block.curves), frameon=False)
 
 
@@ -145,18 +148,22 @@ def _parity(figure: Figure, block: Parity) -> None:
         axes = figure.add_subplot(rows, columns, index + 1)
         for label, (observed, predicted) in series.items():
             colour = colours.setdefault(label, f"C{len(colours)}")
-            (marks[label],) = axes.plot(observed, predicted, "o", color=colour, ms=3, mew=0, alpha=0.6)
-        ends = [*axes.get_xlim(), *axes.get_ylim()]
-        limits = min(ends), max(ends)
-        axes.plot(limits, limits, color="0.5", lw=1, zorder=1)
-        axes.set(xlim=limits, ylim=limits, box_aspect=1)
+            x, y = (predicted, np.subtract(observed, predicted)) if block.residuals else (observed, predicted)
+            (marks[label],) = axes.plot(x, y, "o", color=colour, ms=3, mew=0, alpha=0.6)
+        if block.residuals:
+            axes.axhline(0, color="0.5", lw=1, zorder=1)
+        else:
+            ends = [*axes.get_xlim(), *axes.get_ylim()]
+            limits = min(ends), max(ends)
+            axes.plot(limits, limits, color="0.5", lw=1, zorder=1)
+            axes.set(xlim=limits, ylim=limits, box_aspect=1)
         axes.set_title(_shortened(name, _MAX_TITLE_LENGTH if columns > 3 else _MAX_LABEL_LENGTH), fontsize=9)
         axes.locator_params(nbins=3)
         axes.tick_params(labelsize=8)
         if index % columns == 0:
-            axes.set_ylabel("predicted")
+            axes.set_ylabel("observed − predicted" if block.residuals else "predicted")
         if index + columns >= count:
-            axes.set_xlabel("observed")
+            axes.set_xlabel("predicted" if block.residuals else "observed")
     figure.legend(
         marks.values(), list(marks), loc="outside lower center", ncols=4, frameon=False, markerscale=2
     )

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 FORMAT_3 = "format_3"
 # A checkpoint holds its categories' labels, and a rarer one may be a person's name or diagnosis.
 _MIN_LEVEL_ROWS = 5
-_UNUSABLE = f"empty, a single date, or categories of fewer than {_MIN_LEVEL_ROWS} rows each"
+_UNUSABLE = f"almost empty, a single date, or categories of fewer than {_MIN_LEVEL_ROWS} rows each"
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 import math
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Loss, Model, Solver, Split, Step
+from kernwerk_plugins.solvers._evidence import likeliest_ridge
 
 # A leverage this close to 1 is 1 but for rounding.
 _LEVERAGE_ATOL = 1e-9
@@ -17,7 +18,7 @@ class LeastSquares(Solver):
     samples may have weights.
 
     Args:
-        alpha: The ridge penalty α. It is not scaled by the number of samples.
+        alpha: The ridge penalty α. It is not scaled by the number of samples. "auto" maximises the evidence.
         validation_fraction: The fraction of the training samples that is held out for validation.
     """
 
@@ -30,8 +31,8 @@ class LeastSquares(Solver):
         if "step" in vars(cls) and "takes_weights" not in vars(cls):
             cls.takes_weights = False
 
-    def __init__(self, alpha: float = 0.0, validation_fraction: float = 0.0) -> None:
-        if not 0 <= alpha < math.inf:
+    def __init__(self, alpha: float | Literal["auto"] = 0.0, validation_fraction: float = 0.0) -> None:
+        if alpha != "auto" and not 0 <= alpha < math.inf:
             raise KernwerkError(f"alpha must not be negative, but is {alpha}.")
         self.alpha, self.validation_fraction = alpha, validation_fraction
 
@@ -47,7 +48,10 @@ class LeastSquares(Solver):
     def step(self, batch: Split) -> Step:
         model = cast(Any, self.problem.model)
         x, y = batch.inputs.flatten(1).double(), batch.targets.double()
-        model.set_coefficients(*ridge(x, y, self.alpha, batch.weights))
+        if self.alpha == "auto" and batch.weights is None:
+            model.set_coefficients(*likeliest_ridge(x, y)[:2])
+        else:
+            model.set_coefficients(*ridge(x, y, self._penalty(x, y, batch.weights), batch.weights))
         return Step(self.problem.objective(batch), done=True)
 
     def held_out_residuals(self) -> tuple[Tensor, Tensor] | None:
@@ -55,7 +59,14 @@ class LeastSquares(Solver):
             return None
         train = self.problem.train
         x, y = train.inputs.flatten(1).double(), train.targets.double()
-        return torch.arange(len(train)), leave_one_out_residuals(x, y, self.alpha, train.weights)
+        return torch.arange(len(train)), leave_one_out_residuals(
+            x, y, self._penalty(x, y, train.weights), train.weights
+        )
+
+    def _penalty(self, x: Tensor, y: Tensor, weights: Tensor | None) -> float:
+        if self.alpha != "auto":
+            return self.alpha
+        return likeliest_ridge(_centred(x, weights)[0], _centred(y, weights)[0])[2]
 
 
 def ridge(x: Tensor, y: Tensor, alpha: float, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:

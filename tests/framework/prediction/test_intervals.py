@@ -177,7 +177,7 @@ def test_the_report_has_each_outputs_error_and_coverage(kernwerk):
         assert row["target RMSE"] == pytest.approx(root_mean_squared_error(truth, predicted), rel=1e-3)
         assert row["target R²"] == pytest.approx(r2_score(truth, predicted), abs=1e-3)
         assert row["target coverage"] == pytest.approx(truth.between(lower, upper).mean(), abs=1e-3)
-    panels = re.findall(r">(y\d+)</text>", page)
+    panels = re.findall(r">(y\d+)</text>", page.partition("<h2>Residuals")[0])
     assert (len(panels), panels[0], panels[-1]) == (12, "y0", "y3")
 
 

@@ -13,21 +13,23 @@ import wandb
 from PIL import Image
 
 from kernwerk._interfaces.task import Result
+from kernwerk._prediction.loading import load
 from kernwerk._runs.loggers.old_logs import LOG_FILES
 from kernwerk._runs.loggers.wandb_options import ID_FILE
 from kernwerk._runs.terminal import cell
 from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
-from kernwerk.report import Note, Table
+from kernwerk.report import Block, Note, Parity, Table
 from kernwerk.report._plots import png
 
 _MAX_KEY_LENGTH = 60  # It becomes part of an artifact's name, which may have 128 characters.
 _EXCLUDED = (".*", "wandb/*", REPORT, *LOG_FILES)
 
 
-def panels(result: Result) -> dict[str, wandb.Table | wandb.Image]:
+def panels(result: Result, with_rows: bool) -> dict[str, wandb.Table | wandb.Image]:
     """The report's tables and plots, under keys that are safe in file names."""
-    notes = [*result.notes, *(block.text for block in result.blocks if isinstance(block, Note))]
-    blocks = [result.summary, *(block for block in result.blocks if not isinstance(block, Note))]
+    shown = [block for block in (result.summary, *result.blocks) if with_rows or not _has_rows(block)]
+    notes = [*result.notes, *(block.text for block in shown if isinstance(block, Note))]
+    blocks = [block for block in shown if not isinstance(block, Note)]
     if notes:
         blocks.append(Table("Notes", ["note"], [[note] for note in notes]))
     media: dict[str, wandb.Table | wandb.Image] = {}
@@ -41,7 +43,20 @@ def panels(result: Result) -> dict[str, wandb.Table | wandb.Image]:
     return media
 
 
-def artifact(folder: Path, run_id: str) -> wandb.Artifact:
+def _has_rows(block: Block) -> bool:
+    return isinstance(block, Parity) or (isinstance(block, Note | Table) and block.has_rows)
+
+
+def row_files(result: Result, folder: Path) -> list[str]:
+    """The files that an artifact would hold, and that have single rows of the data in them."""
+    if not (folder / CHECKPOINT).exists():
+        return [*result.row_files]
+    # The job has just made this checkpoint, from code that it has already run.
+    parts = load(folder, trust=True).model.modules()
+    return [CHECKPOINT] * any(getattr(part, "holds_rows", False) for part in parts)
+
+
+def artifact(folder: Path, run_id: str, withheld: Sequence[str]) -> wandb.Artifact:
     """The checkpoint, or else all that the task wrote, with the config and metrics that describe it."""
     if (folder / CHECKPOINT).exists():
         kind, names = "model", [CHECKPOINT, CONFIG, METRICS]
@@ -51,7 +66,7 @@ def artifact(folder: Path, run_id: str) -> wandb.Artifact:
         kind, names = "result", [path.relative_to(folder).as_posix() for path in files]
         names = [name for name in names if not any(fnmatch(name, pattern) for pattern in _EXCLUDED)]
     made = wandb.Artifact(f"{kind}-{run_id}", kind)
-    for name in sorted(names):
+    for name in sorted({*names} - {*withheld}):
         made.add_file(str(folder / name), name=name)
     return made
 

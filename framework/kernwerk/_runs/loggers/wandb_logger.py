@@ -59,11 +59,16 @@ class RunWandbLogger(WandbLogger):
             return
         with self._guarded(f"the report and files are only in {final_folder(self._folder)}"):
             run.summary.update(result.metrics)
-            panels = wandb_content.panels(result)
+            panels = wandb_content.panels(result, self._options.rows)
             # Each table is an artifact, which waits for the server.
             _with_timeout(self._timeout, lambda: run.log(panels))
             if self._options.checkpoint:
-                artifact = wandb_content.artifact(self._folder, run.id)
+                withheld = [] if self._options.rows else wandb_content.row_files(result, self._folder)
+                for name in withheld:
+                    _warn(
+                        f"{name} holds rows of the data, so it is not uploaded. logger.rows=true allows it."
+                    )
+                artifact = wandb_content.artifact(self._folder, run.id, withheld)
                 _with_timeout(self._timeout, lambda: run.log_artifact(artifact))
         if run.sweep_id and not (run.offline or self._has_failed):
             self._check_sweep_objective()

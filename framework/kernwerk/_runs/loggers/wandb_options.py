@@ -23,6 +23,8 @@ _DEFAULT_TIMEOUT, _MAX_TIMEOUT = 20, 86400
 class WandbOptions:
     mode: str
     checkpoint: bool
+    #: Whether plots, tables and files with single rows of the data are uploaded.
+    rows: bool
     timeout: float
     run_id: str
     #: The folder has logged to this run before.
@@ -36,11 +38,16 @@ class WandbOptions:
     def checked(cls, logger: Mapping[str, Any], config: dict[str, Any], folder: Path) -> Self:
         given = {key: value for key, value in logger.items() if value is not None and key != NAME}
         for key in given:
-            check_choice("logger setting", key, [*_LABELS, "tags", "mode", "checkpoint", "timeout"])
-        mode, checkpoint = given.get("mode", "auto"), given.get("checkpoint", False)
+            check_choice("logger setting", key, [*_LABELS, "tags", "mode", "checkpoint", "rows", "timeout"])
+        mode, checkpoint, rows = (
+            given.get("mode", "auto"),
+            given.get("checkpoint", False),
+            given.get("rows", False),
+        )
         check_choice("logger.mode", mode, ["auto", "online", "offline", "disabled"])
-        if not isinstance(checkpoint, bool):
-            raise KernwerkError(f"logger.checkpoint is {checkpoint!r}, but must be true or false.")
+        for key, value in ("checkpoint", checkpoint), ("rows", rows):
+            if not isinstance(value, bool):
+                raise KernwerkError(f"logger.{key} is {value!r}, but must be true or false.")
         timeout = given.get("timeout", _DEFAULT_TIMEOUT)
         if type(timeout) not in (int, float) or not 0 < timeout <= _MAX_TIMEOUT:
             raise KernwerkError(
@@ -59,7 +66,7 @@ class WandbOptions:
             "group": os.environ.get("WANDB_RUN_GROUP") or sweep,
             **({"resume": "allow"} if resumed else {"config": flat}),
         }
-        return cls(mode, checkpoint, timeout, run_id, resumed, sweep, defaults | _labels(given))
+        return cls(mode, checkpoint, rows, timeout, run_id, resumed, sweep, defaults | _labels(given))
 
 
 def _labels(given: dict[str, Any]) -> dict[str, Any]:

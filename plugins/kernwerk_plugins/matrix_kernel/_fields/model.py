@@ -29,6 +29,7 @@ class VectorFieldModel(Model):
     """
 
     example_settings: ClassVar = [{"kind": "helmholtz", "weights": [1, 1], "bandwidths": 3}]
+    holds_rows = True
 
     input_mean: Tensor
     input_scale: Tensor
