@@ -17,7 +17,7 @@ from kernwerk_plugins.matrix_kernel import _inputs as inputs
 from kernwerk_plugins.matrix_kernel._averaging.average import CANDIDATE_NAMES
 from kernwerk_plugins.matrix_kernel._dictionary.terms import is_default, make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion
-from kernwerk_plugins.matrix_kernel._importance import column_importances, correlation, sample_of
+from kernwerk_plugins.matrix_kernel._importance import column_importances, correlation, outputs_with_signal, sample_of
 from kernwerk_plugins.matrix_kernel._learner import Learner
 from kernwerk_plugins.matrix_kernel._selection.folds import without_rows
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
@@ -38,6 +38,7 @@ _LATER_ATTRIBUTES = [
     "_curves",
     "_pending",
     "_shares",
+    "_has_signal",
     "_output_names",
     "_calibration",
 ]
@@ -125,6 +126,8 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         targets, data = data.y, self._standardised(data)
         learner, self._expansion = self._learned(settings, data)
         self._set_fitted_attributes(learner)
+        sample = data.x if self._precomputed else self._sample
+        self._has_signal = outputs_with_signal(learner.targets, data.y, lambda: self._outputs(sample))
         #: Or the reason why there is none.
         self._calibration: Any = None
         self._pending: tuple[FitSettings, TrainingData, Tensor] | None = None
@@ -284,7 +287,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
     def output_correlation_(self) -> pd.DataFrame:
         import pandas as pd
 
-        values = correlation(torch.tensor(self.output_kernel_, dtype=torch.float64)).numpy()
+        values = correlation(torch.tensor(self.output_kernel_, dtype=torch.float64), self._has_signal).numpy()
         return pd.DataFrame(values, self._output_names, self._output_names)
 
     @property

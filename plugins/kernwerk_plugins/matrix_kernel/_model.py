@@ -57,6 +57,9 @@ class MatrixKernelModel(Model):
     feature_means: Tensor
     feature_variances: Tensor
     feature_scales: Tensor
+    holds_rows = True
+    #: (outputs,), which block descent sets for the report.
+    _has_signal: Tensor | None = None
 
     def __init__(
         self,
@@ -174,12 +177,13 @@ class MatrixKernelModel(Model):
         note = (
             f"{len(in_use)} of {len(weights)} kernels have a weight. {shown}Similar kernels can stand in for "
             "each other. The output kernel is shown as a correlation: near ±1, two outputs are the same "
-            "function of the inputs. It says nothing of their noise."
+            "function of the inputs. It says nothing of their noise. An output that the inputs do not "
+            "explain has 0."
         )
         return [
             Note(note),
             *([Bars("Kernel weights", "weight", dict(in_use[:_MAX_BARS]))] if in_use else []),
-            HeatMap("Output kernel", labels, labels, correlation(output_kernel.double()).tolist()),
+            HeatMap("Output kernel", labels, labels, correlation(output_kernel.double(), self._has_signal).tolist()),
         ]
 
 

@@ -13,6 +13,7 @@ from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._importance import column_importances, sample_of
+from kernwerk_plugins.matrix_kernel._importance import outputs_with_signal, sample_of
 from kernwerk_plugins.matrix_kernel._learner import Learner
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
 from kernwerk_plugins.matrix_kernel._selection.folds import block_folds
@@ -148,6 +149,8 @@ class BlockDescent(FitSettings, Solver):
     def _final_metrics(self) -> dict[str, float]:
         learner = self._learner
         learner.warn_unless_converged()
+        model, sample = self._model, sample_of(self._x)
+        model._has_signal = outputs_with_signal(learner.targets, self._data.y, lambda: model(sample))
         return {
             **self._metrics(),
             "objective": learner.iterate.objective,

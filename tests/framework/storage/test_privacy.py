@@ -47,7 +47,7 @@ def revealed(file, people):
     stored = torch.load(file, weights_only=True)
     parts = leaves(stored)
     found = [part for part in parts if isinstance(part, str) and "Secret" in part]
-    found += [part for part in parts if part == 7654.321 if isinstance(part, float)]
+    found += [part for part in parts if isinstance(part, float) and part == 7654.321]
     columns = [stored["shape"]["columns"].index(name) for name in NUMBERS]
     rows = people[NUMBERS].to_numpy()
     unit = (rows - stored["inputs"]["mean"][columns].numpy()) / stored["inputs"]["scale"][columns].numpy()

@@ -3,11 +3,12 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.special import softmax
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.svm import SVC
 
-from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk import Data, KernwerkError, KernwerkWarning, Shape, Split, fit
 from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
 from reference.matrix_kernel import additive_problem, column_grams
 
@@ -87,3 +88,16 @@ def test_a_classifier_that_cannot_calibrate_offers_no_probabilities():
     model = MatrixKernelClassifier(kernels="precomputed", lam=0.1)
     assert not hasattr(model, "predict_proba")
     assert not hasattr(model.fit((X[:30] @ X[:30].T)[None], X[:30, 0] > 0), "predict_proba")
+
+
+@pytest.mark.parametrize("lam", ["auto", 0.1])
+def test_outputs_of_pure_noise_are_not_the_same_function(lam):
+    draw = np.random.default_rng(11)
+    x = draw.normal(size=(150, 3))
+    y = np.tanh(x[:, :1]) * [2, -1, 0, 0, 0] + draw.normal(size=(150, 5)) * [0.5, 0.7, 1, 1, 1]
+    data = Data(Shape((3,), tuple("abcde")), Split(torch.tensor(x), torch.tensor(y)))
+    run = fit(data, "matrix_kernel", "mse", {"_name_": "block_descent", "lam": lam}, intervals=False)
+    estimator = MatrixKernelRegressor(lam=lam).fit(x, y)
+    for found in estimator.output_correlation_.to_numpy(), np.array(run.model.report()[-1].values):
+        assert found[0, 1] < -0.9
+        np.testing.assert_array_equal(found[2:], np.eye(5)[2:])
