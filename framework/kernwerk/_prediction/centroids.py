@@ -7,6 +7,8 @@ from torch import Tensor
 MIN_ROWS = 5
 # Enough to find a part's longest axis roughly.
 _POWER_STEPS = 3
+# A stored range is wider than the true one by less than one such part at either end.
+_RANGE_STEPS = 128
 
 
 def centroids(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Tensor | None = None) -> Tensor:
@@ -56,6 +58,13 @@ def part_means(values: Tensor, parts: Tensor) -> Tensor:
     counts = own.bincount()[:, None]
     sums = values.new_zeros(len(counts), values.shape[1], dtype=torch.float64)
     return sums.index_add_(0, own, values[parts >= 0].double()) / counts
+
+
+def rounded_range(values: Tensor) -> Tensor:
+    """(2, d): each column's least and greatest value, rounded outwards so as not to be any one row's."""
+    low, high = values.aminmax(dim=0)
+    step = ((high - low) / _RANGE_STEPS).log2().floor().exp2()
+    return torch.stack([(low / step).floor() * step, (high / step).ceil() * step]).where(step > 0, low)
 
 
 def _along_longest_axis(x: Tensor, parts: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk._errors import KernwerkError
-from kernwerk._prediction.centroids import centroids
+from kernwerk._prediction.centroids import centroids, rounded_range
 
 # The prior variances of the three parts, over the noise's. For each, 0 has half the prior probability,
 # and each further value half that of the one before.
@@ -101,7 +101,7 @@ class Correction(nn.Module):
             )
         state = {"offset": free[:, 0] - mean @ weights, "slope": free[:, 1].clone(), "pivot": pivot}
         state |= {"centre": centre, "radius": radius, "landmarks": landmarks}
-        state |= {"prediction_range": _range(predictions), "input_range": _range(x)}
+        state |= {"prediction_range": _range(predictions), "input_range": rounded_range(x)}
         return cls(state | {"coefficients": projection @ weights}), held_out + residuals - tamed
 
     def forward(self, predictions: Tensor, inputs: Tensor | None = None) -> Tensor:

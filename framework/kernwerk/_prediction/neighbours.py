@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernwerk._prediction.centroids import MIN_ROWS, part_means, partition
+from kernwerk._prediction.centroids import MIN_ROWS, part_means, partition, rounded_range
 
 # These two and the map to coordinates are part of the checkpoint format.
 _NEIGHBOURS, _MAX_COORDINATES = 5, 128
@@ -41,7 +41,7 @@ class Neighbours:
         # Copies count once, or a centroid of them would be the row itself.
         chosen = first.sort().values[order[: _MAX_CENTROIDS * MIN_ROWS]]
         ranges = torch.cat([torch.stack(_folded(part).aminmax(dim=0)) for part in _chunks(training)])
-        limits = torch.stack(ranges.aminmax(dim=0))
+        limits = rounded_range(ranges)
         points = torch.cat([_coordinates(part, limits) for part in _chunks(training[chosen])])
         bundles = None if groups is None else _bundles(groups, chosen)
         apart = None if bundles is None else bundles[chosen]

@@ -23,13 +23,12 @@ from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.solver import Solver
+from kernwerk._prediction.centroids import rounded_range
 from kernwerk._registry.discovery import components
 from kernwerk._tables.encoding import Encoding
 
 #: The `cv` of a resumed run that began in checkpoint format 3 or earlier, and is prepared as it was then.
 FORMAT_3 = "format_3"
-# A stored range is wider than the true one by less than one such part at either end.
-_RANGE_STEPS = 128
 
 
 @dataclass(frozen=True)
@@ -65,14 +64,9 @@ class PreparedData:
         return [self.splits[name] for name in ("train", "validation") if name in self.splits]
 
     def input_range(self, ranks: Ranks) -> torch.Tensor:
-        """The minimum and maximum of each input over the training and validation samples, (2, d).
-
-        They are rounded outwards, as they would otherwise be the exact values of the most unusual rows.
-        """
+        """The minimum and maximum of each input over the training and validation samples, (2, d)."""
         found = reduce(add, (InputStatistics.of(split, ranks) for split in self._fit_splits))
-        low, high = found.min_max.flatten(1).double()
-        step = ((high - low) / _RANGE_STEPS).log2().floor().exp2()
-        return torch.stack([(low / step).floor() * step, (high / step).ceil() * step]).where(step > 0, low)
+        return rounded_range(found.min_max.flatten(1).double())
 
     def standardised(self, name: str, device: torch.device) -> Split | LazySplit:
         """A split in memory is standardised and moved to the device; a lazy one, batch by batch."""

@@ -158,7 +158,7 @@ def _parity(figure: Figure, block: Parity) -> None:
             axes.plot(limits, limits, color="0.5", lw=1, zorder=1)
             axes.set(xlim=limits, ylim=limits, box_aspect=1)
         axes.set_title(_shortened(name, _MAX_TITLE_LENGTH if columns > 3 else _MAX_LABEL_LENGTH), fontsize=9)
-        axes.locator_params(nbins=3)
+        axes.locator_params(nbins=5 if block.residuals and columns <= 3 else 3)
         axes.tick_params(labelsize=8)
         if index % columns == 0:
             axes.set_ylabel("observed − predicted" if block.residuals else "predicted")

@@ -17,7 +17,12 @@ from kernwerk_plugins.matrix_kernel import _inputs as inputs
 from kernwerk_plugins.matrix_kernel._averaging.average import CANDIDATE_NAMES
 from kernwerk_plugins.matrix_kernel._dictionary.terms import is_default, make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion
-from kernwerk_plugins.matrix_kernel._importance import column_importances, correlation, outputs_with_signal, sample_of
+from kernwerk_plugins.matrix_kernel._importance import (
+    column_importances,
+    correlation,
+    outputs_with_signal,
+    sample_of,
+)
 from kernwerk_plugins.matrix_kernel._learner import Learner
 from kernwerk_plugins.matrix_kernel._selection.folds import without_rows
 from kernwerk_plugins.matrix_kernel._settings import FitSettings

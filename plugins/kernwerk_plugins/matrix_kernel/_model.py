@@ -183,7 +183,12 @@ class MatrixKernelModel(Model):
         return [
             Note(note),
             *([Bars("Kernel weights", "weight", dict(in_use[:_MAX_BARS]))] if in_use else []),
-            HeatMap("Output kernel", labels, labels, correlation(output_kernel.double(), self._has_signal).tolist()),
+            HeatMap(
+                "Output kernel",
+                labels,
+                labels,
+                correlation(output_kernel.double(), self._has_signal).tolist(),
+            ),
         ]
 
 

@@ -12,8 +12,7 @@ from kernwerk_plugins.matrix_kernel._averaging.average import CANDIDATE_NAMES
 from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
-from kernwerk_plugins.matrix_kernel._importance import column_importances, sample_of
-from kernwerk_plugins.matrix_kernel._importance import outputs_with_signal, sample_of
+from kernwerk_plugins.matrix_kernel._importance import column_importances, outputs_with_signal, sample_of
 from kernwerk_plugins.matrix_kernel._learner import Learner
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
 from kernwerk_plugins.matrix_kernel._selection.folds import block_folds
