@@ -80,12 +80,12 @@ def measure(
 ) -> Measured:
     """`baseline` has another predictor's scores for the same rows."""
     parts = _parts(split, _MAX_PARTS)
-    count = int(parts.max()) + 1
-    terms = _terms(split, train, shape)
-    sums = torch.stack([term.new_zeros(count, term.shape[1]).index_add_(0, parts, term) for term in terms])
-    total = sums.sum(1, keepdim=True)
     # Each metric on all rows, and then without each part in turn.
-    found = _built_in_metrics(torch.cat([total, total - sums], 1), shape)
+    sums = [
+        term.sum(0) - term.new_zeros(int(parts.max()) + 2, term.shape[1]).index_add_(0, parts + 1, term)
+        for term in _terms(split, train, shape)
+    ]
+    found = _built_in_metrics(torch.stack(sums), shape)
     values = {name: each[0].item() for name, each in found.items()}
     errors = {name: _jackknife(each[1:]) for name, each in found.items()}
     values |= compute_metrics(user_metrics, split.scores, split.targets)

@@ -74,7 +74,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         kernel_weights_: (kernels,), their weights η.
         output_kernel_: (outputs, outputs), the matrix L.
         output_correlation_: L as a DataFrame of correlations. Near ±1, two outputs are the same function of
-            the inputs. It says nothing of their noise.
+            the inputs. It says nothing of their noise. An output that the inputs do not explain has 0.
         shares_: A DataFrame with each candidate's share in each output of the average.
         lam_: The penalty λ that was used.
         path_: The arrays "lam" and "mse": each λ that was cross-validated, and its held-out error.

@@ -16,6 +16,8 @@ _MAX_WORK, _MIN_ROWS = 2e9, 16
 _HELD_OUT_EVIDENCE, _FITTED_EVIDENCE = 6, 10
 # No row's squared error counts for more variances than this.
 _WILD = 25
+# Well above the share of points that pass by chance.
+_SHARE_OF_A_CURVE = 0.1
 
 
 def sample_of(x: Tensor) -> Tensor:
@@ -54,11 +56,16 @@ def outputs_with_signal(targets: Targets, y: Tensor, fitted: Callable[[], Tensor
     """
     variances = targets.variances.cpu()
     if targets.rows is None or targets.residuals is None:
-        return len(y) * fitted().cpu().var(0, correction=0) > _FITTED_EVIDENCE * variances
-    residuals, y = targets.residuals.cpu(), y.cpu()
-    deviations = (y[targets.rows.cpu()] - y.nanmean(0)).where(~residuals.isnan(), torch.nan)
-    before, after = (each.square().minimum(_WILD * variances).nansum(0) for each in (deviations, residuals))
-    return (~residuals.isnan()).sum(0) * (before / after).log() > _HELD_OUT_EVIDENCE
+        found = len(y) * fitted().cpu().var(0, correction=0) > _FITTED_EVIDENCE * variances
+    else:
+        residuals, y = targets.residuals.cpu(), y.cpu()
+        deviations = (y[targets.rows.cpu()] - y.nanmean(0)).where(~residuals.isnan(), torch.nan)
+        before, after = (
+            each.square().minimum(_WILD * variances).nansum(0) for each in (deviations, residuals)
+        )
+        found = (~residuals.isnan()).sum(0) * (before / after).log() > _HELD_OUT_EVIDENCE
+    # A curve's points borrow their functions from their neighbours, so they stand or fall together.
+    return found if targets.curves is None else (found.double().mean() > _SHARE_OF_A_CURVE).expand_as(found)
 
 
 def correlation(output_kernel: Tensor, has_signal: Tensor | None = None) -> Tensor:

@@ -164,7 +164,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(kernwerk, table):
 
     page = (finished.folder / "report.html").read_text()
     Parser().feed(page)
-    assert tags.count("svg") == 4
+    assert tags.count("svg") == 6
     assert "script" not in tags
     assert "&lt;script&gt;$x^$" in page
     assert all(link.startswith(("#", "data:")) for link in links)
