@@ -14,8 +14,8 @@ from kernwerk._errors import KernwerkError, KernwerkWarning, check_count, check_
 from kernwerk._prediction.centroids import MIN_ROWS
 from kernwerk._prediction.limits import natural_limits
 from kernwerk._prediction.neighbours import Neighbours
-from kernwerk._prediction.noise import GRID, Copula, Noise, blurred, degrees_of_freedom, widened
-from kernwerk._prediction.smoothing import FeatureBasis, Folds, RowFeatures
+from kernwerk._prediction.noise import GRID, Copula, Noise, blurred, widened
+from kernwerk._prediction.smoothing import FeatureBasis, Folds, RowFeatures, degrees_of_freedom
 
 # For each output. With this many, the coverage of a 90% interval has a standard error below 0.005.
 MAX_RESIDUALS = 4096
@@ -401,7 +401,7 @@ def _fitted(
     groups: Tensor | None,
 ) -> _Parts:
     """With all that depends on the residuals, but for the distance's exponents and the limits."""
-    folds, stretch = Folds.of(len(residuals), groups), _stretch(parts, distances)
+    folds, stretch = Folds.of(residuals, groups), _stretch(parts, distances)
     errors, shared, noise = residuals / stretch, residuals[:, :0], None
     if predictions is not None and len(residuals) >= _ROWS_TO_SMOOTH:
         predictions = blurred(predictions, residuals)
@@ -412,7 +412,7 @@ def _fitted(
         (noise, errors), shared = Noise.of(features, residuals, stretch, folds), features.shared
     scores, counts = _ranked(errors)
     if groups is not None:
-        freedom = degrees_of_freedom(errors, folds)
+        freedom = degrees_of_freedom(errors, folds.groups)
         tails = (_RANKS[: len(scores), None].double() / (counts + 1)).clamp_max(0.99) / 2
         scores = scores * _student_over_normal(tails, freedom)
         if noise is not None:

@@ -9,11 +9,10 @@ from torch import Tensor
 from kernwerk._prediction.smoothing import (
     Folds,
     RowFeatures,
-    by_prediction,
-    by_prediction_and_inputs,
     evaluated,
     interpolated,
     ridge,
+    surface,
 )
 
 #: The normal scores of the levels at which quantiles are stored. Part of the checkpoint format.
@@ -30,6 +29,9 @@ _JUDGED = torch.tensor([0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95], dtype=torch.floa
 _SIZE_FLOOR = 0.2
 # In median sizes: the location is fitted to residuals that are clipped this far from their median.
 _CLIP = 2.0
+# Clipping changes 7% of the variance of normal noise. From the first share to the second, the location
+# comes to depend on the inputs.
+_UNSHARED = (0.12, 0.25)
 # In median sizes: the noise that is added to the held-out predictions.
 _BLUR = 0.3
 # The correlation has this many factors at most, and that of the first few may change from row to row.
@@ -56,12 +58,14 @@ class Noise:
         cls, features: RowFeatures, residuals: Tensor, stretch: Tensor, folds: Folds
     ) -> tuple[Self, Tensor]:
         """Also each row's error, by fits without its fold. `stretch` is the known part of the scale."""
-        log_scale, logs = by_prediction_and_inputs(features, _log_sizes(residuals / stretch), folds)
+        log_scale, logs = surface(features, _log_sizes(residuals / stretch), folds)
         scaled = residuals / stretch / logs.exp()
         middle = scaled.nanquantile(0.5, 0)
         reach = _CLIP * _typical((scaled - middle).abs())
-        # Not by the inputs too: beside them, a held-out prediction gives away its row's residual.
-        location, shifts = by_prediction(features, scaled.clamp(middle - reach, middle + reach), folds)
+        clipped = scaled.clamp(middle - reach, middle + reach)
+        location, shifts = surface(
+            features, clipped, folds, _overlooked(clipped, residuals) * folds.are_of_rows
+        )
         errors = scaled - shifts
         size = max(_CHUNK_VALUES // (len(errors) * len(_ANCHORS)), 1)
         chunks = zip(errors.split(size, 1), features.scores.split(size, 1), strict=True)
@@ -92,6 +96,17 @@ def blurred(predictions: Tensor, residuals: Tensor) -> Tensor:
     """
     normal = torch.randn(predictions.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     return predictions + _BLUR * _typical(residuals.abs()) * normal
+
+
+def _overlooked(clipped: Tensor, residuals: Tensor) -> Tensor:
+    """(outputs,) weights from 0 to 1, by how far the robust errors differ from those that least squares saw.
+
+    Only that difference leaves a location to find in the inputs. Cross-validation cannot judge such a fit,
+    since the other rows' residuals come from models that were trained on the held-out row.
+    """
+    a, b = (values - values.nanmean(0) for values in (clipped, residuals))
+    unshared = 1 - (a * b).nansum(0).square() / (a.square().nansum(0) * b.square().nansum(0))
+    return ((unshared.nan_to_num(0) - _UNSHARED[0]) / (_UNSHARED[1] - _UNSHARED[0])).clamp(0, 1)
 
 
 def _log_sizes(residuals: Tensor) -> Tensor:
@@ -212,17 +227,3 @@ class Copula:
             loadings = torch.cat([loadings[..., :changing] @ root, loadings[..., changing:]], 2)
         rest = (1 - self.loadings.square().sum(1)).clamp_min(0)
         return (factors @ loadings.mT + own * rest.sqrt()) / (loadings.square().sum(2) + rest).sqrt()[:, None]
-
-
-def degrees_of_freedom(errors: Tensor, folds: Folds) -> Tensor:
-    """(outputs,): Satterthwaite's, for the part of the errors' variance that whole groups share."""
-    counts = folds.sums((~errors.isnan()).double())
-    pairs = (counts * (counts - 1)).sum(0)
-
-    def within_groups(values: Tensor) -> Tensor:
-        products = folds.sums(values.nan_to_num()).square().sum(0) - values.square().nansum(0)
-        return (products / pairs / values.square().nanmean(0)).nan_to_num(0, 0, 0).clamp(0, 1)
-
-    # Groups may share an offset, or a noise level.
-    shared = within_groups(errors).square().maximum(within_groups(errors.abs() - errors.abs().nanmean(0)))
-    return (counts.sum(0).square() / (shared * pairs)).clamp(2, 1e9)

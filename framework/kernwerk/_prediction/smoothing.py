@@ -12,8 +12,11 @@ from kernwerk._prediction.centroids import MIN_ROWS, centroids
 FOLDS = 5
 # Ridge penalties, for features whose variances sum to about 1.
 _PENALTIES = torch.logspace(-1, 3, 9, dtype=torch.float64)
+_FIXED_PENALTY = torch.tensor([2.0], dtype=torch.float64)
 # A fit counts from the first of these t-statistics of its held-out gain, and in full from the second.
-_EVIDENCE = (1.0, 2.0)
+_EVIDENCE = (0.5, 1.5)
+# Among a few groups' offsets, some fit always seems to gain. Residuals must be worth more rows than this.
+_LEAST_FREEDOM = 10
 # These three and the formulas of the features are part of the checkpoint format.
 _WAVES, _MAX_WAVES_IN_ALL, _MAX_SHOWN = 6, 192, 4
 _MAX_KNOTS, _MAX_CENTRES = 32, 48
@@ -27,27 +30,47 @@ class Folds:
     groups: Tensor
     #: (folds, n), true where the fold holds the row out.
     held: Tensor
+    #: (outputs,): how many independent rows the residuals are worth, for estimating their variance.
+    freedom: Tensor
 
     @classmethod
-    def of(cls, rows: int, groups: Tensor | None) -> Self:
-        own = torch.arange(rows) if groups is None else groups.unique(return_inverse=True)[1]
+    def of(cls, residuals: Tensor, groups: Tensor | None) -> Self:
+        own = torch.arange(len(residuals)) if groups is None else groups.unique(return_inverse=True)[1]
         dealt = torch.randperm(int(own.max()) + 1, generator=torch.Generator().manual_seed(0)) % FOLDS
-        return cls(own, dealt[own] == torch.arange(FOLDS)[:, None])
+        return cls(own, dealt[own] == torch.arange(FOLDS)[:, None], degrees_of_freedom(residuals, own))
 
-    def sums(self, values: Tensor) -> Tensor:
-        """(groups, k), of (n, k) values."""
-        sums = values.new_zeros(int(self.groups.max()) + 1, values.shape[1])
-        return sums.index_add_(0, self.groups, values)
+    @property
+    def are_of_rows(self) -> bool:
+        return int(self.groups.max()) + 1 == len(self.groups)
 
     def trust(self, gains: Tensor, known: Tensor) -> Tensor:
         """(k,) weights from 0 to 1, by how surely the (n, k) held-out gains have a positive mean."""
         gains, present = gains * known, known.double()
         centred = (gains - gains.sum(0) / present.sum(0).clamp_min(1)) * present
-        units = (self.sums(present) > 0).sum(0)
-        variance = self.sums(centred).square().sum(0).maximum(centred.square().sum(0))
+        units = (_sums(present, self.groups) > 0).sum(0)
+        variance = _sums(centred, self.groups).square().sum(0).maximum(centred.square().sum(0))
         # Few groups estimate that variance badly. This is the variance of Student's t.
         statistic = gains.sum(0) * ((units - 3).clamp_min(0) / units / variance).sqrt()
+        statistic = statistic * (1 - _LEAST_FREEDOM / self.freedom.median()).clamp_min(0)
         return ((statistic.nan_to_num(0) - _EVIDENCE[0]) / (_EVIDENCE[1] - _EVIDENCE[0])).clamp(0, 1)
+
+
+def degrees_of_freedom(errors: Tensor, groups: Tensor) -> Tensor:
+    """(outputs,): Satterthwaite's, for the part of the errors' variance that whole groups share."""
+    counts = _sums((~errors.isnan()).double(), groups)
+    pairs = (counts * (counts - 1)).sum(0)
+
+    def within_groups(values: Tensor) -> Tensor:
+        products = _sums(values.nan_to_num(), groups).square().sum(0) - values.square().nansum(0)
+        return (products / pairs / values.square().nanmean(0)).nan_to_num(0, 0, 0).clamp(0, 1)
+
+    # Groups may share an offset, or a noise level.
+    shared = within_groups(errors).square().maximum(within_groups(errors.abs() - errors.abs().nanmean(0)))
+    return (counts.sum(0).square() / (shared * pairs)).clamp(2, 1e9)
+
+
+def _sums(values: Tensor, groups: Tensor) -> Tensor:
+    return values.new_zeros(int(groups.max()) + 1, values.shape[1]).index_add_(0, groups, values)
 
 
 @dataclass(frozen=True)
@@ -102,60 +125,61 @@ class FeatureBasis:
         return RowFeatures(scores, own, torch.cat([waves.flatten(1) / width**0.5, kernel], 1))
 
 
-def by_prediction(features: RowFeatures, values: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
-    """Fit (n, outputs) values with NaN, each output's by its own prediction.
+def surface(
+    features: RowFeatures, values: Tensor, folds: Folds, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Fit (n, outputs) values with NaN: first by each output's prediction, and then the rest by the inputs.
 
     Returns the coefficients for `evaluated`, and each row's fit by the other folds, less the values' mean.
+    `weights` are those of `ridge`, for the second step.
     """
-    coefficients, fits = ridge(features.own, values.T[..., None], folds)
-    return coefficients[..., 0].T, fits[..., 0].T
-
-
-def by_prediction_and_inputs(features: RowFeatures, values: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
-    """As `by_prediction`, and then what that leaves is fitted by the inputs."""
-    own, first = by_prediction(features, values, folds)
-    shared, second = ridge(features.shared[None], (values - first)[None], folds)
-    return torch.cat([own, shared[0]]), first + second[0]
+    own, first = ridge(features.own, values.T[..., None], folds)
+    shared, second = ridge(features.shared[None], (values - first[..., 0].T)[None], folds, weights)
+    return torch.cat([own[..., 0].T, shared[0]]), first[..., 0].T + second[0]
 
 
 def evaluated(features: RowFeatures, coefficients: Tensor) -> Tensor:
     """(n, outputs)."""
     own, shared = coefficients[: _WAVES + 1], coefficients[_WAVES + 1 :]
-    found = (features.own * own[1:].T[:, None]).sum(2).T + own[0]
-    return found + features.shared @ shared[1:] + shared[0] if len(shared) else found
+    return (features.own * own[1:].T[:, None]).sum(2).T + own[0] + features.shared @ shared[1:] + shared[0]
 
 
-def ridge(features: Tensor, values: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
+def ridge(
+    features: Tensor, values: Tensor, folds: Folds, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Regress (batch, n, k) values, less their means, on (batch, n, f) features. NaN counts as the mean.
 
+    The folds choose the penalty and how much the fit counts. With (k,) `weights`, the penalty is fixed and
+    the fit counts that much.
     Returns the (batch, 1 + f, k) intercepts and slopes, and the (batch, n, k) fits by the other folds.
     """
+    penalties = _PENALTIES if weights is None else _FIXED_PENALTY
     known, mean = ~values.isnan(), features.mean(1, keepdim=True)
     used = known.any(2, keepdim=True).double()
     x, y = (features - mean) * used, (values - values.nanmean(1, keepdim=True)).nan_to_num()
     both = torch.cat([used, x], 2)
     moments = [(both[:, held].mT @ both[:, held], both[:, held].mT @ y[:, held]) for held in folds.held]
     gram, cross = (torch.stack(each).sum(0) for each in zip(*moments, strict=True))
-    fits, misses = y.new_zeros(len(_PENALTIES), *y.shape), y.clone()
+    fits, misses = y.new_zeros(len(penalties), *y.shape), y.clone()
     for held, (own_gram, own_cross) in zip(folds.held, moments, strict=True):
         # By the other folds' means: with those of all rows, a fold would be minus the sum of the others.
-        x_mean, y_mean, slopes = _solutions(gram - own_gram, cross - own_cross)
+        x_mean, y_mean, slopes = _solutions(gram - own_gram, cross - own_cross, penalties)
         fits[:, :, held], misses[:, held] = (x[:, held] - x_mean) @ slopes, y[:, held] - y_mean
     best = (fits * (2 * misses - fits) * known).sum(2, keepdim=True).argmax(0, keepdim=True)
-    x_mean, _, slopes = _solutions(gram, cross)
+    x_mean, _, slopes = _solutions(gram, cross, penalties)
     fit, slopes = (each.take_along_dim(best, 0)[0] for each in (fits, slopes))
     gains, known = (each.transpose(0, 1).flatten(1) for each in (fit * (2 * misses - fit), known))
-    trust = folds.trust(gains, known).reshape(len(y), 1, -1)
+    trust = folds.trust(gains, known).reshape(len(y), 1, -1) if weights is None else weights
     return trust * torch.cat([-(mean + x_mean) @ slopes, slopes], 1), trust * fit
 
 
-def _solutions(gram: Tensor, cross: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _solutions(gram: Tensor, cross: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The two means and the (penalties, batch, f, k) slopes, from moments whose first feature is 1."""
     count, sums = gram[:, :1, :1].clamp_min(1), gram[:, 1:, :1]
     x_mean, y_mean = sums.mT / count, cross[:, :1] / count
     values, vectors = torch.linalg.eigh(gram[:, 1:, 1:] - sums @ x_mean)
     turned = vectors.mT @ (cross[:, 1:] - sums @ y_mean)
-    return x_mean, y_mean, vectors @ (turned / (values[..., None] + _PENALTIES[:, None, None, None]))
+    return x_mean, y_mean, vectors @ (turned / (values[..., None] + penalties[:, None, None, None]))
 
 
 def interpolated(x: Tensor, known_x: Tensor, known_y: Tensor) -> Tensor:
