@@ -13,7 +13,7 @@ from kernwerk._registry.components import build
 from kernwerk._training.preparation import PreparedData
 from kernwerk_conf import RIDGE
 
-# Rows × inputs × the lesser of the two, over all fits: about a second. Longer tables are sampled.
+# Rows × inputs × the lesser of the two, over all fits: a few seconds at most. Longer tables are sampled.
 _MAX_WORK = 1e10
 # More rows hardly change a linear fit, and a smaller sample of them would be an unfair baseline.
 _MAX_ROWS, _MIN_SAMPLE = 200_000, 1000
