@@ -21,9 +21,11 @@ from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.centroids import centroids
 from kernwerk._prediction.correction import Correction
 from kernwerk._prediction.intervals import IntervalCalibration
+from kernwerk._prediction.known import KnownRows
 from kernwerk._prediction.loading import load
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.predictor import Predictor
+from kernwerk._prediction.trend import Trend
 from kernwerk._registry.components import build
 from kernwerk._registry.discovery import register
 from kernwerk._registry.hooks import hookimpl
@@ -47,6 +49,7 @@ __all__ = [
     "Kernel",
     "KernwerkError",
     "KernwerkWarning",
+    "KnownRows",
     "LazySplit",
     "Loss",
     "Model",
@@ -64,6 +67,7 @@ __all__ = [
     "Split",
     "Step",
     "Task",
+    "Trend",
     "align",
     "build",
     "centroids",

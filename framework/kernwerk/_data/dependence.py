@@ -174,10 +174,10 @@ class Dependence:
         return (~is_held).nonzero()[:, 0], is_held.nonzero()[:, 0]
 
 
-def time_columns(inputs: Tensor, times: Sequence[int]) -> list[int]:
-    """The dates, or else the columns that count whole steps up or down the rows, as years do."""
-    if times or len(inputs) < _MIN_ROWS:
-        return list(times)
+def step_columns(inputs: Tensor) -> list[int]:
+    """The columns that count whole steps up or down the rows, as years do. A grid's axis is none."""
+    if len(inputs) < _MIN_ROWS:
+        return []
     found = []
     for column in _sorted_columns(inputs):
         values, counts = inputs[:, column].unique(return_counts=True)
@@ -185,7 +185,7 @@ def time_columns(inputs: Tensor, times: Sequence[int]) -> list[int]:
         # A few rows may have been held out, or be missing.
         is_even = (steps == steps.median()).double().mean() > 0.5 and counts.max() <= 2 * counts.median()
         found += [column] * bool(len(values) >= _TIME_BLOCKS and is_even and (values % 1 == 0).all())
-    return found
+    return found if found and not _is_grid(inputs) else []
 
 
 def _sorted_columns(values: Tensor) -> list[int]:
@@ -253,7 +253,7 @@ def _time_order(
     positions = _positions(len(x), groups)
     if not is_serial(residuals, positions) or _is_sorted_by_target(y) or _is_grid(x):
         return None
-    clocks = time_columns(x, ())
+    clocks = step_columns(x)
     # In a table that is sorted by an input, a curve in that input leaves runs of residuals too.
     if curved := [k for k in _sorted_columns(x) if k not in clocks][:_KEY_COLUMNS]:
         rest = _plain_residuals(x, y, curved, min(_SORTED_KNOTS, len(x) // 10))
@@ -273,7 +273,7 @@ def _is_grid(x: Tensor) -> bool:
     """Whether the rows are all combinations of several columns' values, as in a designed experiment."""
     cells = 1
     for column in x.T:
-        if (cells := cells * len(column.unique())) > 2 * len(x):
+        if (cells := cells * len(column.unique())) > 1.5 * len(x):
             return False
     return x.shape[1] > 1
 
@@ -331,7 +331,7 @@ def _clusters(
     labels = _codes(sample[:, key])
     shared = [k for k in plain.tolist() if distinct[k] > 1 and is_constant_within(sample[:, [k]], labels)]
     sizes = labels.bincount()
-    is_sparse = len(sizes) <= _MAX_FILL * math.prod(_possible_values(ordered[k]) for k in shared)
+    is_sparse = chance_of_repeat(sample[_one_of_each(labels)][:, shared]) <= _MAX_FILL
     # Most rows have company, and no few values stand for most, as a 0 or a filled-in median does.
     is_spread = sizes.sum() ** 2 >= _MIN_EVEN_CLUSTERS * sizes.square().sum() and sizes[labels].median() > 1
     if not (len(sizes) >= Dependence.MANY_GROUPS and is_sparse and is_spread):
@@ -410,10 +410,12 @@ def _one_of_each(labels: Tensor) -> Tensor:
     return first.scatter_reduce_(0, labels, torch.arange(len(labels)), "amin")
 
 
-def _possible_values(ordered: Tensor) -> float:
-    """How many values the column's range holds, in its smallest step."""
-    steps = ordered.double().diff()
-    return (steps.sum() / steps[steps > 0].min()).item() + 1
+def chance_of_repeat(subjects: Tensor) -> float:
+    """The share that these (n, columns) rows take of all values in their columns' ranges and smallest steps."""
+    steps = subjects.double().sort(0).values.diff(dim=0)
+    if not len(steps):
+        return 1.0
+    return len(subjects) / (1 + steps.sum(0) / steps.where(steps > 0, torch.inf).amin(0)).prod().item()
 
 
 def _errors(rows: Split) -> Tensor:

@@ -188,6 +188,11 @@ def _text(cell: Any) -> str:
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell).strip()
 
 
+def label_of(cell: Any) -> str:
+    """The same text for all ways in which files spell one label."""
+    return _folded(_text(cell))
+
+
 def _folded(text: str) -> str:
     try:
         return repr(float(text.replace(",", ".")))

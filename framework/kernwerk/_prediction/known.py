@@ -1,0 +1,173 @@
+"""Tells further rows of the training subjects, or of the training period, from rows of new ones."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from kernwerk._data.dependence import Dependence, chance_of_repeat, is_constant_within
+from kernwerk._data.scaling import Scaler
+from kernwerk._interfaces.data import Split
+from kernwerk._prediction.centroids import MIN_ROWS, part_means, partition
+from kernwerk._tables.features import label_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+#: A row is new, is likely to be known, or is so surely known that it gets the narrow interval.
+NEW, LIKELY, SURE = 0, 1, 2
+# So many new rows may be taken as surely known. 90% intervals then still cover 85% of new rows.
+_MAX_FALSE_SURE = 0.05
+# Shared columns that more groups have in common tell them apart no better than distances do.
+_MAX_FALSE_LIKELY = 0.5
+# A known row loses more under the other model than a new one does.
+_COST_OF_FALSE_LIKELY = 0.5
+# Distances must recognise this much more of the known rows than of the new ones.
+_MIN_SEPARATION = 0.3
+_MAX_CENTROIDS, _MAX_ROWS, _MAX_COLUMNS, _FOLDS = 2048, 20_000, 64, 5
+# Hashes are so short that one stranger in a thousand matches, so they cannot be turned back into a subject.
+_HASHES_PER_SUBJECT = 1009
+
+
+class KnownRows(nn.Module):
+    """Recognises rows that depend on the training rows, for which a model may use what it learned of those.
+
+    Subjects are recognised by the columns that all their rows share. Without such columns, a row is known if
+    it lies much nearer to the training rows than a held-out block does. No row is stored.
+
+    Make one with `of`. Call it with (n, d) inputs in their own units. It gives 0 for a new row, 1 for one
+    that is likely to be known, and 2 for one that surely is.
+
+    Args:
+        state: The `state_dict` of a fitted one.
+    """
+
+    columns: Tensor
+    #: With shared columns: the subjects' hashes, and what a match counts as.
+    hashes: Tensor
+    match: Tensor
+    #: Without: the columns' scaling, centroids, and the distances up to which a row is likely and sure.
+    mean: Tensor
+    scale: Tensor
+    centroids: Tensor
+    limits: Tensor
+
+    def __init__(self, state: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        for name, value in state.items():
+            self.register_buffer(name, value)
+
+    @classmethod
+    def of(cls, inputs: Tensor, dependence: Dependence, least_rows: int = MIN_ROWS) -> Self | None:
+        """Learn what known rows look like.
+
+        Args:
+            inputs: The training rows, (n, d), in their own units and their given order.
+            dependence: Their blocks.
+            least_rows: The fewest rows that a stored centroid may stand for.
+
+        Returns:
+            The recogniser, or None if the inputs do not tell known rows from new ones.
+        """
+        x, blocks = inputs.double().cpu(), dependence.blocks.cpu().unique(return_inverse=True)[1]
+        varies = x.amin(0) < x.amax(0)
+        if dependence.kind != "time" and (shared := varies & is_constant_within(x, blocks)).any():
+            own = x[:, shared][blocks.argsort()[blocks.bincount().cumsum(0) - 1]]
+            _, places, counts = own.unique(dim=0, return_inverse=True, return_counts=True)
+            # Clusters differ in these columns by their making, yet a new subject may repeat one.
+            is_named = dependence.kind == "groups"
+            false = (counts[places] > 1).double().mean().item() if is_named else chance_of_repeat(own)
+            if false <= _MAX_FALSE_LIKELY:
+                state = {"columns": shared.nonzero()[:, 0], "hashes": _hashes(own, len(own))}
+                match = torch.tensor(SURE if false <= _MAX_FALSE_SURE else LIKELY)
+                return cls(state | {"hashes": state["hashes"].sort().values, "match": match})
+        return cls._by_distance(
+            x, varies, Dependence(dependence.kind, blocks, dependence.columns), least_rows
+        )
+
+    @classmethod
+    def _by_distance(cls, x: Tensor, varies: Tensor, dependence: Dependence, least_rows: int) -> Self | None:
+        if dependence.kind == "time" and dependence.columns:
+            varies = torch.zeros_like(varies).index_fill_(0, torch.tensor(dependence.columns), True)
+        if not varies.any():
+            return None
+        blocks, scaler = dependence.blocks, Scaler.of(x[:, varies])
+        unit = scaler.apply(x[:, varies], torch.float64)
+        # A column tells the more, the less it changes from one row of a block to the next.
+        steps = unit[blocks.argsort(stable=True)].diff(dim=0)[blocks.sort().values.diff() == 0]
+        if not len(steps):
+            return None
+        spreads, best = (
+            steps.square().mean(0).clamp_min(1e-4).topk(min(_MAX_COLUMNS, len(unit.T)), largest=False)
+        )
+        rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_MAX_ROWS]
+        points, blocks = unit[rows][:, best] / spreads, blocks[rows]
+        parts = partition(points, _MAX_CENTROIDS, least_rows, blocks)
+        if not 1 < int(parts.max()) < 2 * _MAX_CENTROIDS:
+            return None
+        centroids, folds = part_means(points, parts), Split(blocks, blocks, blocks=blocks).folds(_FOLDS)
+        judged = (parts >= 0).nonzero()[:_MAX_CENTROIDS, 0]
+        distances, own = torch.cdist(points[judged], centroids), parts[judged, None]
+        is_held_out = folds[judged, None] == part_means(folds[:, None], parts).T
+        new = distances.masked_fill(is_held_out, torch.inf).amin(1)
+        # As if the row had no part in its own centroid.
+        sizes = parts[parts >= 0].bincount()[own]
+        alone = (distances.gather(1, own) * sizes / (sizes - 1)).where(sizes > 1, torch.inf)
+        known = distances.scatter(1, own, alone).amin(1).sort().values
+        recall = torch.arange(1, len(known) + 1) / len(known)
+        false = torch.searchsorted(new.sort().values, known, right=True) / len(new)
+        place = (recall - _COST_OF_FALSE_LIKELY * false).argmax()
+        if (recall - false).max() < _MIN_SEPARATION:
+            return None
+        sure = new.quantile(_MAX_FALSE_SURE, interpolation="lower")
+        state = {"columns": varies.nonzero()[best, 0], "mean": scaler.mean[best], "centroids": centroids}
+        limits = torch.stack([known[place], known[place].minimum(sure)]) * (1 + 1e-6)
+        return cls(state | {"scale": scaler.scale[best] * spreads, "limits": limits})
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        x = inputs[:, self.columns].double()
+        if "hashes" in self._buffers:
+            found = _hashes(x, len(self.hashes))
+            places = torch.searchsorted(self.hashes, found).clamp_max(len(self.hashes) - 1)
+            return (self.hashes[places] == found) * self.match
+        x = (x - self.mean) / self.scale
+        squares = torch.addmm(self.centroids.square().sum(1), x, self.centroids.T, alpha=-2).amin(1)
+        return ((squares + x.square().sum(1))[:, None] <= self.limits.square()).sum(1)
+
+
+def _hashes(values: Tensor, subjects: int) -> Tensor:
+    """(n,), the same for rows that are equal in float32. This is part of the checkpoint format."""
+    bits = (values.float() + 0.0).view(torch.int32).long()  # Adding 0 turns −0 into 0.
+    factors = (torch.arange(1, values.shape[1] + 1, device=values.device) ** 2 * 0x9E3779B1) % 2**30 + 1
+    return (bits * factors % (2**31 - 1)).sum(1) % (2**31 - 1) % (_HASHES_PER_SUBJECT * subjects)
+
+
+def name_hashes(names: Iterable[Any], subjects: int) -> Tensor:
+    """Of groups' names, however a file spells them. This is part of the checkpoint format."""
+    digests = (hashlib.sha256(label_of(name).encode(errors="replace")).hexdigest() for name in names)
+    return torch.tensor(
+        [int(each, 16) % (_HASHES_PER_SUBJECT * subjects) for each in digests], dtype=torch.long
+    )
+
+
+def by_name(cells: pd.Series, hashes: Tensor) -> Tensor:
+    """(n,): SURE for the name of a training group, NEW for any other, and −1 for an empty cell."""
+    codes, names = cells.factorize()
+    found = torch.isin(name_hashes(names, len(hashes)), hashes) * SURE
+    return torch.cat([found, found.new_tensor([-1])])[torch.from_numpy(codes)]
+
+
+class RoutedModel(nn.Module):
+    """Two modules of the same inputs as one, for export."""
+
+    def __init__(self, new: nn.Module, known: nn.Module, recogniser: KnownRows) -> None:
+        super().__init__()
+        self.new, self.known, self.recogniser = new, known, recogniser
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.new(inputs)
+        return outputs.where(self.recogniser(inputs)[:, None] == NEW, self.known(inputs))

@@ -1,0 +1,121 @@
+"""What a model does beyond the training period: it goes on with a trend that held up, or it levels off."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from kernwerk._data.dependence import step_columns
+from kernwerk._data.pilot import Pilot
+
+# The trend up to each of these shares of the rows is tried on the rows up to the next.
+_CUTS = (3 / 6, 4 / 6, 5 / 6, 1.0)
+# The share of the rows before a cut that gives the level there.
+_LAST_SHARE = 0.1
+# Of the change that the trend foretells, so much must come true for it to go on at all, and in full.
+_MIN_TRUE, _FULLY_TRUE = 0.5, 0.8
+_MIN_Z, _MIN_ROWS, _MAX_ROWS = 3.0, 24, 20_000
+
+
+class Trend(nn.Module):
+    """Holds the time at the edge of the training period, and adds a straight line for the time beyond it.
+
+    Kernels and trees fall back to a constant outside their data, and a network goes on in any direction.
+    Inside the period, this changes nothing.
+
+    Make one with `of`. Call it with a function of (n, d) inputs, and the inputs.
+
+    Args:
+        state: The `state_dict` of a fitted one.
+
+    Attributes:
+        slopes: (d, outputs), each output's change with each input, beyond the period.
+    """
+
+    #: (2, d): the least and the greatest value of each time, and ∓∞ for the other inputs.
+    limits: Tensor
+    slopes: Tensor
+
+    def __init__(self, state: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        for name, value in state.items():
+            self.register_buffer(name, value)
+
+    @classmethod
+    def of(
+        cls, inputs: Tensor, targets: Tensor, dates: Sequence[int], raw: Tensor | None = None
+    ) -> Self | None:
+        """Keep the part of a linear trend that held-out later rows bear out.
+
+        Args:
+            inputs: The training rows, (n, d), as the model sees them.
+            targets: (n, outputs), likewise, with NaN where one is missing.
+            dates: The inputs that hold dates. Without a trend, the model levels off along them.
+            raw: The inputs in their own units. Without dates, a column that counts whole steps down the rows
+                is then tried as the time. If it has no trend, it is left to the model.
+
+        Returns:
+            The trend, or None if it would change nothing.
+        """
+        times = [*dates] or ([] if raw is None else step_columns(raw.cpu()))
+        if not times:
+            return None
+        limits = torch.stack(inputs[:, times].aminmax(dim=0)).double().cpu()
+        x, y = (each[:: -(-len(inputs) // _MAX_ROWS)].double().cpu() for each in (inputs, targets))
+        slopes, held = y.new_zeros(x.shape[1], y.shape[1]), [*dates]
+        if len(x) >= _MIN_ROWS:
+            others = x[:, [k for k in range(x.shape[1]) if k not in times]]
+            pilot = Pilot.of(others) if others.shape[1] else None
+            found = {k: _slopes(pilot, x[:, k], y) for k in times}
+            best = max(times, key=lambda k: (found[k] * x[:, k].std()).square().sum())
+            slopes[best] = found[best]
+            held += [best] * bool(found[best].any())
+        if not held:
+            return None
+        bounds = y.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, x.shape[1])
+        bounds[:, held] = limits[:, [times.index(k) for k in held]]
+        return cls({"limits": bounds, "slopes": slopes})
+
+    def forward(self, model: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        inside = inputs.clamp(*self.limits.to(inputs))
+        outputs = model(inside)
+        return outputs + ((inputs - inside).double() @ self.slopes).to(outputs)
+
+
+def _slopes(others: Pilot | None, t: Tensor, y: Tensor) -> Tensor:
+    """(outputs,), with 0 where a trend is not clear or did not hold up."""
+    both = torch.cat([t[:, None], y], 1)
+    # By Frisch and Waugh, the slope among these residuals is that of a fit with all inputs.
+    rest = [
+        each - each.nanmean(0) if others is None else others.residuals(each)
+        for each in both.split([1, len(y.T)], 1)
+    ]
+    slope, error = _line(rest[0], rest[1])
+    t, order = t.sort()
+    u, t = (rest[1] + slope * (both[:, :1] - rest[0]))[order], t[:, None]
+
+    ends, tried = [round(share * len(t)) for share in _CUTS], []
+    for cut, end in zip(ends, ends[1:], strict=False):
+        last = slice(cut - max(round(_LAST_SHARE * cut), 3), cut)
+        foretold = _line(t[:cut], u[:cut])[0] * (t[cut:end] - t[last].mean())
+        happened = u[cut:end] - u[last].nanmean(0)
+        tried.append(
+            torch.stack([(foretold * happened).nansum(0), (foretold.square() + 0 * happened).nansum(0)])
+        )
+    agreement, size = torch.stack(tried).unbind(1)
+    share = agreement.sum(0) / size.sum(0)
+    # A curve that has just turned flat must not go on for its past.
+    noise = (u - slope * t - (u - slope * t).nanmean(0)).diff(dim=0).square().nanmean(0).sqrt()
+    is_recent = agreement[-1] + 2 * noise * size[-1].sqrt() > _MIN_TRUE * size[-1]
+    goes_on = (slope.abs() > _MIN_Z * error) & (share > _MIN_TRUE) & is_recent
+    return (slope * share.where(share < _FULLY_TRUE, 1)).where(goes_on, 0)
+
+
+def _line(t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The (outputs,) slopes of y on the (n, 1) times, and their standard errors."""
+    t = t + 0 * y  # NaN where the target is.
+    t, y = t - t.nanmean(0), y - y.nanmean(0)
+    squares = t.square().nansum(0).clamp_min(1e-300)
+    slope = (t * y).nansum(0) / squares
+    return slope, ((y - slope * t).square().nanmean(0) / squares).sqrt()
