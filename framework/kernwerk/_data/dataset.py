@@ -30,6 +30,7 @@ class Data:
             set has found it already.
         group_names: The column that names each row's group, and the groups' names. With them, `predict` can
             tell the rows of known groups from those of new ones.
+        fix_typos: Whether to replace a training target that is plainly mistyped, as `clip_mistyped` does.
     """
 
     shape: Shape
@@ -44,6 +45,7 @@ class Data:
     target_columns: tuple[str, ...] = ()
     cv: str | Dependence = "auto"
     group_names: tuple[str, tuple[str, ...]] | None = None
+    fix_typos: bool = True
 
 
 class Dataset(ABC):

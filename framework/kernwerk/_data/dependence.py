@@ -411,7 +411,7 @@ def _one_of_each(labels: Tensor) -> Tensor:
 
 
 def chance_of_repeat(subjects: Tensor) -> float:
-    """The share that these (n, columns) rows take of all values in their columns' ranges and smallest steps."""
+    """The share that these (n, columns) rows take of all combinations that their columns' steps allow."""
     steps = subjects.double().sort(0).values.diff(dim=0)
     if not len(steps):
         return 1.0

@@ -136,7 +136,8 @@ def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tens
     more = f" and {len(cells) - _MAX_MISTAKES} more" * (len(cells) > _MAX_MISTAKES)
     message = (
         f"Taken for a typing mistake: {', '.join(cells[:_MAX_MISTAKES])}{more}. No other target lies nearly "
-        "so far from what the other rows predict, so the fit uses that prediction in its place."
+        "so far from what the other rows predict, so the fit uses that prediction in its place. If it is "
+        "right, switch off fix_typos (on the command line, data.fix_typos=false)."
     )
     warnings.warn(message, KernwerkWarning, stacklevel=2)
     return torch.where(is_wrong, y - residuals, y).to(targets.dtype if targets.is_floating_point() else y)

@@ -12,6 +12,7 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
 from kernwerk._prediction.correction import Correction
+from kernwerk._prediction.trend import Trend
 
 #: The name in a stack's config. No component is built from it.
 STACK = "stack"
@@ -35,14 +36,16 @@ class StackedModel(Model):
 
 
 class CorrectedModel(Model):
-    """Each correction builds on those before it. It sees the outputs without the predictor's offset."""
+    """A model with its trend, and then each correction in turn. These see the outputs without the offset."""
 
-    def __init__(self, model: Model, stored: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, model: Model, checkpoint: Mapping[str, Any], device: torch.device) -> None:
         super().__init__(model.shape)
-        self.model, self.corrections = model, nn.ModuleList(Correction(dict(each)) for each in stored)
+        self.model, self.trend = model, checkpoint.get("trend") and Trend(checkpoint["trend"]).to(device)
+        stored = checkpoint.get("corrections", ())
+        self.corrections = nn.ModuleList(Correction(dict(each)) for each in stored).to(device)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self.model(inputs).double()
+        outputs = (self.trend(self.model, inputs) if self.trend else self.model(inputs)).double()
         for correction in self.corrections:
             outputs = outputs + correction(outputs, inputs)
         return outputs
@@ -72,7 +75,10 @@ def stacked_checkpoint(members: Sequence[dict[str, Any]], given: Any) -> dict[st
         means.append(Scaler(**each["targets"]).undo(each["mean_output"] + each["offset"]))
     ranges = [each["range"] for each in members if each.get("range") is not None]
     content = {key: first.get(key) for key in _SHARED} | {
-        "members": [{key: value for key, value in each.items() if key != "intervals"} for each in members],
+        "members": [
+            {key: value for key, value in each.items() if key not in ("intervals", "known")}
+            for each in members
+        ],
         "weights": weights,
         # The least scale, so that the stack ignores an input only if all members do.
         "inputs": first["inputs"]

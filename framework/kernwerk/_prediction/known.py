@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -11,13 +12,16 @@ from torch import Tensor, nn
 
 from kernwerk._data.dependence import Dependence, chance_of_repeat, is_constant_within
 from kernwerk._data.scaling import Scaler
+from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._prediction.centroids import MIN_ROWS, part_means, partition
+from kernwerk._tables import find_columns
 from kernwerk._tables.features import label_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
+Function = Callable[[Tensor], Tensor]
 #: A row is new, is likely to be known, or is so surely known that it gets the narrow interval.
 NEW, LIKELY, SURE = 0, 1, 2
 # So many new rows may be taken as surely known. 90% intervals then still cover 85% of new rows.
@@ -128,6 +132,21 @@ class KnownRows(nn.Module):
         limits = torch.stack([known[place], known[place].minimum(sure)]) * (1 + 1e-6)
         return cls(state | {"scale": scaler.scale[best] * spreads, "limits": limits})
 
+    @staticmethod
+    def apply_to(levels: Tensor, function_for: Callable[[int], Function], inputs: Tensor) -> Tensor:
+        """Give the rows of each level to that level's function.
+
+        Args:
+            levels: (n,), each row's 0, 1 or 2.
+            function_for: Makes a level's function of rows.
+            inputs: The n rows.
+
+        Returns:
+            The functions' results, in the order of the rows.
+        """
+        found = [function_for(level)(inputs[levels == level]) for level in levels.unique().tolist() or [NEW]]
+        return torch.cat(found)[levels.argsort(stable=True).argsort()]
+
     def forward(self, inputs: Tensor) -> Tensor:
         x = inputs[:, self.columns].double()
         if "hashes" in self._buffers:
@@ -135,7 +154,10 @@ class KnownRows(nn.Module):
             places = torch.searchsorted(self.hashes, found).clamp_max(len(self.hashes) - 1)
             return (self.hashes[places] == found) * self.match
         x = (x - self.mean) / self.scale
-        squares = torch.addmm(self.centroids.square().sum(1), x, self.centroids.T, alpha=-2).amin(1)
+        # In chunks, which a trace with a dynamic number of rows cannot have.
+        parts = [x] if torch.compiler.is_compiling() else x.split(_MAX_CENTROIDS)
+        sizes = self.centroids.square().sum(1)
+        squares = torch.cat([torch.addmm(sizes, part, self.centroids.T, alpha=-2).amin(1) for part in parts])
         return ((squares + x.square().sum(1))[:, None] <= self.limits.square()).sum(1)
 
 
@@ -154,11 +176,35 @@ def name_hashes(names: Iterable[Any], subjects: int) -> Tensor:
     )
 
 
-def by_name(cells: pd.Series, hashes: Tensor) -> Tensor:
-    """(n,): SURE for the name of a training group, NEW for any other, and −1 for an empty cell."""
-    codes, names = cells.factorize()
-    found = torch.isin(name_hashes(names, len(hashes)), hashes) * SURE
-    return torch.cat([found, found.new_tensor([-1])])[torch.from_numpy(codes)]
+@dataclass(frozen=True)
+class Router:
+    """Sends each row to the model for new rows or to that for known ones. A group's name decides first."""
+
+    recogniser: KnownRows | None
+    #: The column of the groups' names, and their hashes.
+    column: str | None
+    names: Tensor | None
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any]) -> Self:
+        return cls(entry["recogniser"] and KnownRows(entry["recogniser"]), entry["column"], entry["names"])
+
+    def by_name(self, frame: pd.DataFrame) -> Tensor | None:
+        """(n,): SURE for the name of a training group, NEW for any other, and −1 for an empty cell."""
+        if self.names is None or self.column is None:
+            return None
+        try:
+            codes, names = frame[find_columns(frame, [self.column])[0]].factorize()
+        except KernwerkError:  # The model does not need that column.
+            return None
+        found = torch.isin(name_hashes(names, len(self.names)), self.names) * SURE
+        return torch.cat([found, found.new_tensor([-1])])[torch.from_numpy(codes)]
+
+    def apply(self, function_for: Callable[[int], Function], named: Tensor | None, inputs: Tensor) -> Tensor:
+        levels = torch.full((len(inputs),), -1) if named is None else named.clone()
+        if self.recogniser is not None:
+            levels[levels < 0] = self.recogniser(inputs[levels < 0].cpu())
+        return KnownRows.apply_to(levels.clamp_min(NEW), function_for, inputs)
 
 
 class RoutedModel(nn.Module):

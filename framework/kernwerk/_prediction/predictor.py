@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -39,11 +40,12 @@ from kernwerk._prediction.intervals import (
     generator_of,
     widest,
 )
+from kernwerk._prediction.known import NEW, SURE, Function, RoutedModel, Router
 from kernwerk._prediction.labels import encoded_targets, with_own_targets
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.preprocessing import DTYPES, is_outside_range
 from kernwerk._prediction.restoring import restored_model
-from kernwerk._prediction.rows import RowReader
+from kernwerk._prediction.rows import EncodedRows, RowReader
 from kernwerk._storage.checkpoint import write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._tables.encoding import Encoding, encoding_from_dict
@@ -70,10 +72,13 @@ class Predictor:
         encoding: How a table's columns become the inputs, or None if they are used as they are.
         images: How image files become the inputs, or None if the run read none.
         solver_figures: The solver's metrics, which the run stores as `solver/NAME`.
+        known: If the training rows depend on each other, the predictor to which further rows of the same
+            subjects or period are passed; else None. `adapt`, `calibrate` and `set_target_mean` drop it.
     """
 
     images: ImagePreprocessing | None = None  # Pickles of earlier releases lack these.
     _trust = False
+    known: Predictor | None = None
 
     def __init__(
         self,
@@ -98,6 +103,9 @@ class Predictor:
         self._inputs, self._targets = Scaler(**checkpoint["inputs"]), Scaler(**checkpoint["targets"])
         self._offset = Offset(self.shape.n_outputs)
         self._offset.value.copy_(checkpoint["offset"])
+        if "known" in checkpoint:
+            twin = deepcopy(model) if isinstance(model, nn.Module) else model
+            self.known = Predictor(checkpoint["known"]["member"], device=device, trust=trust, model=twin)
         if "members" in checkpoint:
             self.model: Model = self._stacked_model(model).to(place)
         else:
@@ -134,11 +142,8 @@ class Predictor:
 
     @property
     def _corrected(self) -> Model:
-        if not (corrections := self._checkpoint.get("corrections")):
-            return self.model
-        corrected = CorrectedModel(self.model, corrections)
-        corrected.corrections.to(self.device)
-        return corrected
+        is_plain = not (self._checkpoint.get("trend") or self._checkpoint.get("corrections"))
+        return self.model if is_plain else CorrectedModel(self.model, self._checkpoint, self.device)
 
     @property
     def device(self) -> torch.device:
@@ -189,12 +194,13 @@ class Predictor:
                 `at`, (n, points).
         """
         if at is not None:
-            matrix = self.model.interpolation(at)
-            curves = self._offset(self._outputs_for(rows)) @ matrix.to("cpu", torch.float64)
-            return (curves * self._targets.scale[0] + self._targets.mean[0]).numpy()
-        scores = self.scores(rows)
+            return self._map(
+                rows, lambda model, _: partial(model._curves, model.model.interpolation(at))
+            ).numpy()
         if self.shape.classification:
-            return np.asarray(self.shape.outputs)[self._logits(torch.from_numpy(scores)).argmax(1).numpy()]
+            logits = self._map(rows, lambda model, _: model._class_logits)
+            return np.asarray(self.shape.outputs)[logits.argmax(1).numpy()]
+        scores = self.scores(rows)
         return scores[:, 0] if self.shape.n_outputs == 1 else scores
 
     def predict_interval(self, rows: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -228,7 +234,7 @@ class Predictor:
         Raises:
             KernwerkError: If the model is a classifier, or its checkpoint has no calibration.
         """
-        return self._without_scores(self._rows.map(self._with_quantiles(levels), rows))
+        return self._without_scores(self._with_quantiles(rows, levels))
 
     def sample(self, rows: Any, draws: int = 1, random_state: Any = None) -> np.ndarray:
         """Draw from the distribution of each row's targets, jointly over the targets.
@@ -244,9 +250,10 @@ class Predictor:
         Raises:
             KernwerkError: If the model is a classifier, or its checkpoint has no calibration.
         """
-        calibration = self._regression_calibration(USUAL_LEVEL)
-        drawn = partial(calibration.sample, draws=draws, random_state=generator_of(random_state))
-        return self._without_scores(self._rows.map(partial(self._distribution, drawn), rows))
+        how: dict[str, Any] = {"draws": draws, "random_state": generator_of(random_state)}
+        return self._without_scores(
+            self._distribution(rows, USUAL_LEVEL, partial(IntervalCalibration.sample, **how))
+        )
 
     def predict_set(self, rows: Any, level: float = 0.9) -> np.ndarray:
         """Compute a classifier's conformal prediction sets.
@@ -262,8 +269,7 @@ class Predictor:
             KernwerkError: If the model is not a classifier, or its checkpoint has no calibration.
         """
         check_level("level", level)
-        probabilities = torch.from_numpy(self.probabilities(rows))
-        return self._interval_calibration(level).sets(probabilities, level).numpy()
+        return self._with_sets(rows, level)[:, 1].bool().numpy()
 
     def scores(self, rows: Any) -> np.ndarray:
         """Compute the model's outputs in the targets' units, with the offset.
@@ -274,7 +280,7 @@ class Predictor:
         Returns:
             An array of shape (n, outputs). A classifier's scores are not probabilities.
         """
-        return self._to_original_units(self._outputs_for(rows))
+        return self._map(rows, lambda model, _: lambda x: torch.from_numpy(model._scores(x))).numpy()
 
     def probabilities(self, rows: Any) -> np.ndarray:
         """Compute a classifier's calibrated probabilities.
@@ -289,7 +295,7 @@ class Predictor:
             KernwerkError: If the model is not a classifier, or its checkpoint has no calibration.
         """
         self._check_calibration()
-        return self._logits(torch.from_numpy(self.scores(rows))).softmax(1).numpy()
+        return self._map(rows, lambda model, _: model._class_logits).softmax(1).numpy()
 
     def outside_range(self, rows: Any) -> pd.DataFrame:
         """Find the values that lie outside the training range by more than 5% of that range.
@@ -341,13 +347,18 @@ class Predictor:
             self._checkpoint = self._checkpoint | adapted_regression(
                 self._checkpoint, self._offset.value, rows
             )
-            return self
+            return self._without_known()
         self._check_calibration()
         assert self._calibration is not None
         scores = torch.from_numpy(self._to_original_units(rows.outputs))
         changes = adapted_classifier(self._checkpoint, self._calibration, scores, rows.targets)
         self._checkpoint = self._checkpoint | changes
         self._calibration = Calibration(changes["calibration"]["slopes"], changes["calibration"]["shift"])
+        return self._without_known()
+
+    def _without_known(self) -> Self:
+        """For rows from elsewhere, which the other model would take for its own without these changes."""
+        self._checkpoint, self.known = {k: v for k, v in self._checkpoint.items() if k != "known"}, None
         return self
 
     def calibrate(self, rows: Any, targets: Any, held_out: Any, groups: Any = None) -> Self:
@@ -369,7 +380,7 @@ class Predictor:
                 f"held_out has shape {tuple(held_out.shape)}, not {tuple(found.outputs.shape)}."
             )
         self._checkpoint = calibrated(self._checkpoint, found, held_out, groups)
-        return self
+        return self._without_known()
 
     def _labelled(self, rows: Any, targets: Any, how: Mapping[str, Any]) -> LabelledRows:
         if targets is None:
@@ -407,7 +418,7 @@ class Predictor:
             self._calibration = self._calibration.with_shares(scores, wanted)
             calibration = self._checkpoint["calibration"] | asdict(self._calibration)
             self._checkpoint = self._checkpoint | {"calibration": calibration}
-            return self
+            return self._without_known()
         if self.shape.classification:
             message = (
                 "This checkpoint holds too little to set the mean probabilities, so the mean scores are set, "
@@ -421,7 +432,7 @@ class Predictor:
         self._checkpoint = self._checkpoint | moved_intervals(
             self._checkpoint, torch.from_numpy(self.offset) - before
         )
-        return self
+        return self._without_known()
 
     def to_module(self, probabilities: bool = False) -> nn.Module:
         """Copy the model with its scaling and offset into one module, which `torch.export` can trace.
@@ -443,7 +454,10 @@ class Predictor:
             warnings.warn(message, KernwerkWarning, stacklevel=2)
         calibration = self._calibration if probabilities else None
         parts = self._dtype, self._inputs, self._targets, self._offset.value, calibration
-        return ScaledModel(self._corrected, *parts).to(self.device).eval().requires_grad_(False)
+        module: nn.Module = ScaledModel(self._corrected, *parts)
+        if self.known is not None and (recogniser := self._router.recogniser) is not None:
+            module = RoutedModel(module, self.known.to_module(probabilities), recogniser)
+        return module.to(self.device).eval().requires_grad_(False)
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write the checkpoint, with the current offset.
@@ -488,17 +502,67 @@ class Predictor:
             )
         return self._interval_calibration(level)
 
-    def _with_quantiles(self, levels: Any) -> Callable[[Tensor], Tensor]:
-        """`_distribution` at these levels, as a function of encoded inputs."""
-        levels = checked_levels("levels", levels)
-        calibration = self._regression_calibration(widest(levels))
-        return partial(self._distribution, partial(calibration.quantiles, levels=levels))
+    @property
+    def _router(self) -> Router:
+        return Router.of(self._checkpoint["known"])
 
-    def _distribution(self, ask: Callable[..., Tensor], inputs: Tensor) -> Tensor:
+    def _encoded(self, rows: Any) -> Any:
+        """A table as `EncodedRows`, and anything else as it is."""
+        if isinstance(rows, str | Path) and self.images is None:
+            rows = self.read(rows)
+        if not (hasattr(rows, "iloc") and rows.ndim == 2 and self.shape.columns):
+            return rows
+        return EncodedRows(self._rows.encoded(rows), self._router.by_name(rows) if self.known else None)
+
+    def _map(self, rows: Any, function_of: Callable[[Predictor, Predictor], Function]) -> Tensor:
+        """Apply a function of encoded inputs, made from the model that predicts and that which calibrates."""
+        if (known := self.known) is None:
+            return self._rows.map(function_of(self, self), rows)
+
+        def function_for(level: int) -> Function:
+            return function_of(self if level == NEW else known, known if level == SURE else self)
+
+        rows = self._encoded(rows)
+        named = rows.named if isinstance(rows, EncodedRows) else None
+        return self._rows.map(partial(self._router.apply, function_for, named), rows)
+
+    def _with_quantiles(self, rows: Any, levels: Any) -> Tensor:
+        levels = checked_levels("levels", levels)
+        return self._distribution(rows, widest(levels), partial(IntervalCalibration.quantiles, levels=levels))
+
+    def _distribution(self, rows: Any, level: float, ask: Callable[..., Tensor]) -> Tensor:
         """(n, 1 + m, outputs): each row's scores, and then what a calibration's method `ask` gives for it."""
-        scores = torch.from_numpy(self._scores(inputs))
-        standardised = self._inputs.apply(inputs, self._dtype) if inputs.ndim == 2 else None
-        return torch.cat([scores[:, None], ask(scores, standardised)], 1)
+
+        def function_of(model: Predictor, calibrated: Predictor) -> Function:
+            calibration = calibrated._regression_calibration(level)
+
+            def function(inputs: Tensor) -> Tensor:
+                scores = torch.from_numpy(model._scores(inputs))
+                x = calibrated._inputs.apply(inputs, self._dtype) if inputs.ndim == 2 else None
+                return torch.cat([scores[:, None], ask(calibration, scores, x)], 1)
+
+            return function
+
+        return self._map(rows, function_of)
+
+    def _with_sets(self, rows: Any, level: float) -> Tensor:
+        """(n, 2, classes): the probabilities, and 1 for the classes in each row's set."""
+        self._check_calibration()
+
+        def function(model: Predictor, calibrated: Predictor, inputs: Tensor) -> Tensor:
+            found = model._class_logits(inputs).softmax(1)
+            own = found if calibrated is model else calibrated._class_logits(inputs).softmax(1)
+            sets = calibrated._interval_calibration(level).sets(own, level)
+            return torch.stack([found, (sets | (found == found.amax(1, keepdim=True))).to(found)], 1)
+
+        return self._map(rows, lambda *models: partial(function, *models))
+
+    def _curves(self, matrix: Tensor, inputs: Tensor) -> Tensor:
+        curves = self._offset(self._outputs(inputs)) @ matrix.to("cpu", torch.float64)
+        return curves * self._targets.scale[0] + self._targets.mean[0]
+
+    def _class_logits(self, inputs: Tensor) -> Tensor:
+        return self._logits(torch.from_numpy(self._scores(inputs)))
 
     def _without_scores(self, found: Tensor) -> np.ndarray:
         return (found[:, 1:, 0] if self.shape.n_outputs == 1 else found[:, 1:]).numpy()

@@ -33,6 +33,8 @@ class EncodedRows:
     """Rows that went through `RowReader.encoded`, so that several calls need not repeat it."""
 
     inputs: Tensor
+    #: What their groups' names say of them, as in `Router.by_name`.
+    named: Tensor | None = None
 
 
 @dataclass(frozen=True)

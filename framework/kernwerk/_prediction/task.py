@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from kernwerk._data.image_files import find_images
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.task import Result, Run, Task
-from kernwerk._prediction.intervals import check_level, checked_levels
+from kernwerk._prediction.intervals import check_level, checked_levels, widest
 from kernwerk._prediction.labels import encoded_targets, target_columns, targets_in
 from kernwerk._prediction.loading import load
 from kernwerk._prediction.predictor import Predictor
@@ -95,7 +94,7 @@ class Predict(Task):
         if self._level is not None:  # Before the file is read, which may take long.
             predictor._interval_calibration(self._level)
         if self._quantiles:
-            predictor._with_quantiles(self._quantiles)
+            predictor._regression_calibration(widest(self._quantiles))
         frame, added, metrics = (self._predict_table if predictor.images is None else self._predict_images)(
             predictor
         )
@@ -162,7 +161,7 @@ class Predict(Task):
             )
         frame = predictor.read(str(self._path), **self._reading)
         try:
-            rows = EncodedRows(predictor._rows.encoded(frame))
+            rows = predictor._encoded(frame)
             outside, added = predictor.outside_range(rows), self._columns(predictor, rows)
         except KernwerkError as error:
             raise KernwerkError(f"{self._path}: {error}") from error
@@ -179,7 +178,7 @@ def _prediction_columns(
     levels = {} if level is None else {"lower": (1 - level) / 2, "upper": (1 + level) / 2}
     levels |= {f"quantile_{each}": each for each in quantiles}
     if levels and not predictor.shape.classification:
-        found = predictor._rows.map(predictor._with_quantiles(levels.values()), rows).numpy()
+        found = predictor._with_quantiles(rows, levels.values()).numpy()
         return {
             f"{kind}_{name}": found[:, place, index]
             for index, name in enumerate(outputs)
@@ -189,17 +188,17 @@ def _prediction_columns(
         columns = predictor.scores(rows).T
         return {f"predicted_{name}": values for name, values in zip(outputs, columns, strict=True)}
     try:
-        probabilities = predictor.probabilities(rows)
+        both = None if level is None else predictor._with_sets(rows, level).numpy()
+        probabilities = predictor.probabilities(rows) if both is None else both[:, 0]
     except KernwerkError as error:
         if predictor._calibration is not None:
             raise
         warnings.warn(str(error), KernwerkWarning, stacklevel=2)
         return {"predicted_class": predictor.predict(rows)}
     per_class = {f"probability_{name}": values for name, values in zip(outputs, probabilities.T, strict=True)}
-    if level is not None:
-        sets = predictor._interval_calibration(level).sets(torch.from_numpy(probabilities), level).numpy()
+    if both is not None:
         per_class[_SET] = np.array(
-            [json.dumps([*compress(outputs, own)], ensure_ascii=False) for own in sets]
+            [json.dumps([*compress(outputs, own)], ensure_ascii=False) for own in both[:, 1]]
         )
     return {**per_class, "predicted_class": np.asarray(outputs)[probabilities.argmax(1)]}
 

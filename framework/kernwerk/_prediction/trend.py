@@ -1,6 +1,7 @@
 """What a model does beyond the training period: it goes on with a trend that held up, or it levels off."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Self
 
 import torch
@@ -96,7 +97,7 @@ def _slopes(others: Pilot | None, t: Tensor, y: Tensor) -> Tensor:
     u, t = (rest[1] + slope * (both[:, :1] - rest[0]))[order], t[:, None]
 
     ends, tried = [round(share * len(t)) for share in _CUTS], []
-    for cut, end in zip(ends, ends[1:], strict=False):
+    for cut, end in pairwise(ends):
         last = slice(cut - max(round(_LAST_SHARE * cut), 3), cut)
         foretold = _line(t[:cut], u[:cut])[0] * (t[cut:end] - t[last].mean())
         happened = u[cut:end] - u[last].nanmean(0)

@@ -1,15 +1,20 @@
 """From data and components to a predictor, and to the checkpoint that stores it."""
 
+import warnings
 from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from kernwerk._data.adapters import open_data
+from kernwerk._data.dataset import Data
 from kernwerk._data.lazy import LazySplit, map_inputs
-from kernwerk._errors import KernwerkError
+from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory, keeping_modes
 from kernwerk._interfaces.outputs import cast_model, gathered_outputs, outputs_of
@@ -19,6 +24,7 @@ from kernwerk._prediction.calibration import representative
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.predictor import Predictor
 from kernwerk._prediction.preprocessing import describe_preprocessing
+from kernwerk._prediction.trend import Trend
 from kernwerk._registry.components import build, expand, packages
 from kernwerk._registry.metrics import Metrics, build_metrics
 from kernwerk._registry.objects import to_primitives
@@ -28,9 +34,29 @@ from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.memory import bounded_parameters
 from kernwerk._training.options import TrainerOptions
-from kernwerk._training.preparation import PreparedData, prepare
+from kernwerk._training.preparation import PreparedData, prepare, sync_across_ranks
+from kernwerk._training.refitting import HeldOutScores, KnownFit, Refitter
 from kernwerk._training.residuals import intervals_for
 from kernwerk_conf import DEFAULT_SOLVER
+
+# Trainer keys by which a run is watched. The further fits of dependent rows leave them out.
+_OBSERVERS = (
+    "callbacks",
+    "logger",
+    "profiler",
+    "enable_checkpointing",
+    "enable_progress_bar",
+    "enable_model_summary",
+)
+
+
+class Fitted(NamedTuple):
+    predictor: Predictor
+    #: The final checkpoint.
+    content: dict[str, Any]
+    #: With dependent rows, what the further fits gave.
+    held_out: HeldOutScores | None
+    known: KnownFit | None
 
 
 def fit(
@@ -55,6 +81,7 @@ def fit(
         trainer: Arguments of Lightning's `Trainer`, including `callbacks` and `logger`, and also `compile`.
         metrics: torchmetrics objects or functions of (predictions, targets) by name, to log and to stop on.
         intervals: Whether to calibrate a regression's `predict_interval`. Some solvers refit to do so.
+            False also skips the further fits for rows that depend on each other.
 
     Returns:
         The best model with its preprocessing, on the CPU.
@@ -86,8 +113,9 @@ def fit(
     ):
         prepared = prepare(loaded, loss, solver, options.dtype, seed)
         parts = factory, loss, solver, build_metrics(metrics), options
-        predictor, _ = fit_prepared(prepared, *parts, run, intervals=intervals)
-    predictor.model.cpu()
+        predictor = fit_prepared(prepared, *parts, run, intervals=intervals).predictor
+    for each in (predictor, predictor.known or predictor):
+        each.model.cpu()
     return predictor
 
 
@@ -102,8 +130,11 @@ def fit_prepared(
     file: Path | None = None,
     resume_from: dict[str, Any] | None = None,
     intervals: bool = True,
-) -> tuple[Predictor, dict[str, Any]]:
-    """Train, and return the predictor and the final checkpoint's content. `file` gets interim ones."""
+) -> Fitted:
+    """Train and calibrate. `file` gets interim checkpoints."""
+    refit = None
+    if intervals and data.dependence and all(isinstance(split, Split) for split in data.splits.values()):
+        refit = partial(_refit, deepcopy((factory, loss, solver, metrics)), options, run)
     torch.manual_seed(run.seed)
     with bounded_parameters():
         model = (factory if resume_from is None else factory.for_restoring)(data.shape)
@@ -143,13 +174,50 @@ def fit_prepared(
         "solver_figures": trained.solver_metrics,  # The key is part of the checkpoint format.
         "training": {"steps": trained.solver_metrics["steps"], "history": trained.history},
     }
-    predictor = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
+    is_linear = hasattr(trained.model, "set_coefficients")
+    if isinstance(samples, Split) and samples.inputs.ndim == 2 and not data.is_format_3:
+        content["trend"] = run.ranks.on_first(partial(_trend, data, samples, is_linear))
+    make = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
+
+    refitter = Refitter(data, refit, run.seed) if refit and not solver.has_own_folds else None
+    steps = int(trained.solver_metrics["steps"])
+    held_out = refitter.across_blocks(make(), solver, steps, run.ranks) if refitter else None
     if data.shape.classification:
         content["output_sample"] = representative(outputs.cpu())
-        content |= run.ranks.first(calibration_for(predictor(), data, run.ranks))
+        content |= run.ranks.first(calibration_for(make(), data, held_out, run.ranks))
     elif intervals:
-        content["intervals"] = intervals_for(predictor(), data, solver, trained.in_memory, run.ranks)
-    return predictor(), content
+        content["intervals"] = intervals_for(make(), data, solver, trained.in_memory, held_out, run.ranks)
+    predictor, known = make(), refitter.for_known_rows(is_linear, steps) if refitter else None
+    if known and known.entry:
+        content["known"], predictor.known = run.ranks.first(known.entry), known.predictor
+    return Fitted(predictor, content, held_out, known)
+
+
+def _trend(data: PreparedData, train: Split, is_linear: bool) -> dict[str, Any] | None:
+    """A linear model follows any other column by itself, and a classifier's scores only level off."""
+    raw = None if is_linear or data.shape.classification else cast(Split, data.splits["train"]).inputs
+    targets = train.targets * (not data.shape.classification)
+    found = Trend.of(train.inputs, targets, data.encoding.times if data.encoding else (), raw)
+    return dict(found.state_dict()) if found else None
+
+
+def _refit(
+    parts: tuple[ModelFactory, Loss, Solver, Metrics],
+    options: TrainerOptions,
+    run: Run,
+    data: Data,
+    intervals: bool,
+) -> Predictor:
+    """Fit copies of untrained components, without the run's callbacks, loggers and files."""
+    factory, loss, solver, metrics = deepcopy(parts)
+    keys = {key: value for key, value in options.keys.items() if key not in _OBSERVERS}
+    quiet = replace(run, loggers=(), log=lambda *_: None, progress=lambda *_: None, resume=False)
+    with warnings.catch_warnings(action="ignore", category=KernwerkWarning):  # The run has given its own.
+        prepared = sync_across_ranks(
+            prepare(data, loss, solver, options.dtype, run.seed, run.ranks), run.ranks
+        )
+        rest = metrics, replace(options, keys=keys), quiet
+        return fit_prepared(prepared, factory, loss, solver, *rest, intervals=intervals).predictor
 
 
 def _checkpoint_metadata(data: PreparedData, run: Run) -> dict[str, Any]:

@@ -45,6 +45,8 @@ class PreparedData:
     #: What the splits' `blocks` stand for, or None if rows are held out at random.
     dependence: Dependence | None = None
     is_format_3: bool = False
+    is_normalised: bool = False
+    group_names: tuple[str, tuple[str, ...]] | None = None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -123,7 +125,7 @@ def prepare(
         if split is not None:
             find_targets(split, ranks)
             _check(name, split, data.shape)
-    if data.cv != FORMAT_3:
+    if data.fix_typos and data.cv != FORMAT_3:
         data = _without_mistakes(data)
     dependence = _dependence_in(data)
     train, validation = _train_and_validation(data, dependence, solver, seed)
@@ -143,6 +145,8 @@ def prepare(
         data.target_columns,
         dependence,
         data.cv == FORMAT_3,
+        data.normalised,
+        data.group_names,
     )
 
 

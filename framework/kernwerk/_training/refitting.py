@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from kernwerk._data.dataset import Data
 from kernwerk._data.dependence import Dependence
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.solver import Solver
 from kernwerk._prediction.known import KnownRows, name_hashes
 from kernwerk._prediction.predictor import Predictor
 from kernwerk._training.preparation import PreparedData
@@ -44,24 +46,31 @@ class KnownFit(NamedTuple):
 
 @dataclass(frozen=True)
 class Refitter:
+    """For data in memory that has blocks."""
+
     data: PreparedData
-    dependence: Dependence
     #: Fits fresh copies of the run's components to the data, with or without calibrating intervals.
     fit: Callable[[Data, bool], Predictor]
     seed: int
 
-    @classmethod
-    def of(cls, data: PreparedData, fit: Callable[[], Callable[[Data, bool], Predictor]], seed: int) -> Self | None:
-        """None if the rows are independent, or are read on demand."""
-        in_memory = all(isinstance(split, Split) for split in data.splits.values())
-        return cls(data, data.dependence, fit(), seed) if data.dependence and in_memory else None
+    @property
+    def dependence(self) -> Dependence:
+        assert self.data.dependence is not None
+        return self.data.dependence
 
-    def across_blocks(self, steps: int) -> HeldOutScores | None:
-        """Cross-validate, unless the validation rows serve as well or the run is too long to repeat."""
+    def across_blocks(
+        self, predictor: Predictor, solver: Solver, steps: int, ranks: Ranks
+    ) -> HeldOutScores | None:
+        """From the solver's own folds, or else from further fits. None leaves it to the validation rows."""
+        train = cast(Split, self.data.splits["train"])
+        if solver.holds_out_blocks and (found := ranks.first(solver.held_out_residuals())) is not None:
+            rows, residuals = train[found[0].cpu()], found[1].cpu() - predictor._offset.value
+            targets = self.data.standardised_targets(rows.targets).double()
+            return HeldOutScores(rows, self.data.targets.undo(targets - residuals))
         validation = self.data.splits.get("validation")
-        if validation is not None and validation.blocks is None:  # They are the user's own.
-            return None
-        if validation is not None and validation.blocks is not None:
+        if validation is not None:
+            if validation.blocks is None:  # They are the user's own.
+                return None
             is_enough = len(validation.blocks.unique()) >= _ENOUGH_BLOCKS and len(validation) >= _ENOUGH_ROWS
             if is_enough or steps > _MAX_STEPS:
                 return None
@@ -70,7 +79,9 @@ class Refitter:
         folds = rows.folds(_QUICK_FOLDS if steps == 1 else _FOLDS)
         scores = torch.empty(len(rows), self.data.shape.n_outputs, dtype=torch.float64)
         if steps > 1:
-            _log.info("Fitting %d more times, each without some blocks, to measure the error.", folds.max() + 1)
+            _log.info(
+                "Fitting %d more times, each without some blocks, to measure the error.", folds.max() + 1
+            )
         for is_held in (folds == fold for fold in folds.unique()):
             blocks = replace(self.dependence, blocks=rows.blocks[~is_held])
             try:
@@ -106,7 +117,11 @@ class Refitter:
 
     def _data(self, train: Split, source: Split | None, cv: str | Dependence) -> Data:
         data = self.data
-        described = {"encoding": data.encoding, "target_columns": data.target_columns, "images": data.images}
+        described: dict[str, Any] = {
+            "encoding": data.encoding,
+            "target_columns": data.target_columns,
+            "images": data.images,
+        }
         return Data(
             data.shape, train, source, normalised=data.is_normalised, cv=cv, fix_typos=False, **described
         )
@@ -115,7 +130,9 @@ class Refitter:
         """Those of these splits that are made of blocks, as one, in the order of the blocks."""
         parts = [vars(split) for name, split in self.data.splits.items() if name in names]
         parts = [part for part in parts if part["blocks"] is not None]
-        rows = Split(**{k: torch.cat([part[k] for part in parts]) for k, v in parts[0].items() if v is not None})
+        rows = Split(
+            **{k: torch.cat([part[k] for part in parts]) for k, v in parts[0].items() if v is not None}
+        )
         assert rows.blocks is not None
         return rows[rows.blocks.argsort(stable=True)]
 

@@ -82,7 +82,7 @@ class Train(Task):
         prepared = sync_across_ranks(prepared, run.ranks)
         resume_from = run.ranks.first(checkpoint_to_resume(run, prepared) if run.ranks.index == 0 else None)
         parts = self._factory, self._loss, self._solver, self._metrics, self._options
-        predictor, content = fit_prepared(prepared, *parts, run, file, resume_from)
+        predictor, content, held_out, known = fit_prepared(prepared, *parts, run, file, resume_from)
         if run.ranks.index == 0:
             _finish_checkpoint(file, content)
         splits = {name: evaluate(predictor, name, rows, run.ranks) for name, rows in prepared.splits.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +46,7 @@ class TableRows:
             `frame`; or None.
         cv: The table's setting of how rows are held out.
         group_column: The column whose cells are `group_labels`, or None if they are periods or absent.
+        fix_typos: The table's setting of that name.
     """
 
     frame: pd.DataFrame
@@ -64,6 +65,7 @@ class TableRows:
     unlabelled: pd.DataFrame | None = None
     cv: str = "auto"
     group_column: str | None = None
+    fix_typos: bool = True
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
         """Split and encode the rows. The encoding is fitted to the training rows alone.
@@ -99,7 +101,8 @@ class TableRows:
         # A task that holds out groups itself needs no search for other dependence.
         has_many = groups is not None and groups.max() >= Dependence.MANY_GROUPS - 1
         cv = self.cv if self.cv != "auto" else "groups" if has_many else "rows"
-        return Data(shape, own, *tests, encoding=encoding, target_columns=tuple(self.target_columns), cv=cv)
+        data = Data(shape, own, *tests, encoding=encoding, target_columns=tuple(self.target_columns))
+        return replace(data, cv=cv, fix_typos=self.fix_typos)
 
     def describe(self, encoding: Encoding) -> Iterator[str]:
         """Describe how the columns were encoded.

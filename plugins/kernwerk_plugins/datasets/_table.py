@@ -57,6 +57,7 @@ class Table(Reading, Dataset):
         weight: The column that says how much each training row counts. Metrics count all rows alike.
         cv: How rows are held out for testing, validation and a solver's folds: "rows" at random, whole
             "groups", or blocks of "time". "auto" looks for rows that depend on each other.
+        fix_typos: Whether to replace a training target that is plainly mistyped.
         missing: One or more further codes for missing values.
         sep: The column separator.
         decimal: The decimal mark.
@@ -84,6 +85,7 @@ class Table(Reading, Dataset):
     period: Period = "season"
     weight: str | None = None
     cv: str = "auto"
+    fix_typos: bool = True
 
     def __post_init__(self) -> None:
         check_choice("task", self.task, ["auto", "regression", "classification"])
@@ -247,6 +249,7 @@ class Table(Reading, Dataset):
             unlabelled,
             self.cv,
             group_column,
+            self.fix_typos,
         )
 
 

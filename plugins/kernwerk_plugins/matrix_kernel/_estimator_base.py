@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +15,19 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from kernwerk import Encoding, KernwerkError, KernwerkWarning, Scaler, check_count, check_device
+from kernwerk import (
+    Dependence,
+    Encoding,
+    KernwerkError,
+    KernwerkWarning,
+    KnownRows,
+    Scaler,
+    Split,
+    Trend,
+    check_count,
+    check_device,
+    clip_mistyped,
+)
 from kernwerk_plugins.matrix_kernel import _inputs as inputs
 from kernwerk_plugins.matrix_kernel._averaging.average import CANDIDATE_NAMES
 from kernwerk_plugins.matrix_kernel._dictionary.terms import is_default, make_terms
@@ -24,7 +39,7 @@ from kernwerk_plugins.matrix_kernel._importance import (
     sample_of,
 )
 from kernwerk_plugins.matrix_kernel._learner import Learner
-from kernwerk_plugins.matrix_kernel._selection.folds import without_rows
+from kernwerk_plugins.matrix_kernel._selection.folds import block_folds, without_rows
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
@@ -46,6 +61,8 @@ _LATER_ATTRIBUTES = [
     "_has_signal",
     "_output_names",
     "_calibration",
+    "_trend",
+    "_known",
 ]
 
 
@@ -78,6 +95,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
     standardize: bool = True
     device: Any = "cpu"
     random_state: Any = 0
+    fix_typos: bool = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of earlier releases lack some of what a fit now leaves."""
@@ -128,7 +146,44 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             settings.cv, data = without_rows(settings.cv, data, data.weights == 0)
         if len(empty := data.y.isnan().all(0).nonzero()):
             raise KernwerkError(f"Column {int(empty[0])} of y is NaN in every row that counts. Leave it out.")
-        targets, data = data.y, self._standardised(data)
+        if self.fix_typos and labels is None and not (self._precomputed or self.robust):
+            data = replace(data, y=clip_mistyped(data.x, data.y, data.output_names))
+        dependence = None if self._precomputed or settings.cv is not None else self._dependence_in(data)
+        raw, data = data, self._standardised(data)
+        self._trend = None
+        if not self._precomputed:
+            dates, has_numbers = self._encoding.times if self._encoding else (), labels is None
+            self._trend = Trend.of(data.x, data.y * has_numbers, dates, raw.x if has_numbers else None)
+
+        #: What recognises further rows of the training blocks, and the estimator that predicts them.
+        self._known: tuple[KnownRows, Self] | None = None
+        if dependence is None:
+            return self._fit_standardised(settings, data, raw.y)
+        folds = block_folds(Split(data.x, data.y, blocks=dependence.blocks))
+        groups = folds if cv_groups is None else data.cv_groups
+        self._fit_standardised(
+            replace(settings), replace(data, cv_groups=groups, blocks=dependence.blocks), raw.y
+        )
+        if recogniser := KnownRows.of(data.x, dependence, least_rows=1):
+            twin, data = copy(self), replace(data, cv_groups=None)
+            if self._pending is None:
+                twin._fit_standardised(settings, data, raw.y)
+            else:  # The folds chose nothing, so only the calibration differs.
+                twin._pending = self._postponed(settings, data, raw.y)
+            self._known = recogniser, twin
+        return self
+
+    def _dependence_in(self, data: TrainingData) -> Dependence | None:
+        """A few named groups are held out as the user asked, and need no more."""
+        rows = Split(data.x, data.y if data.labels is None else torch.as_tensor(data.labels))
+        if data.cv_groups is not None:
+            codes = np.unique(inputs.to_numpy(data.cv_groups), return_inverse=True)[1]
+            is_usable = codes.shape == (len(rows),) and codes.max() >= Dependence.MANY_GROUPS - 1
+            return Dependence.of(replace(rows, groups=torch.from_numpy(codes))) if is_usable else None
+        return inputs.found_dependence(self, rows, self._encoding)
+
+    def _fit_standardised(self, settings: FitSettings, data: TrainingData, targets: Tensor) -> Self:
+        """`targets` are in their own units."""
         learner, self._expansion = self._learned(settings, data)
         self._set_fitted_attributes(learner)
         sample = data.x if self._precomputed else self._sample
@@ -249,8 +304,22 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             )
         return self._input_scaler.apply(inputs.encoded(self, X, encoding, False), torch.float64)
 
+    def _routed(self, x: Tensor, function: Callable[[Self, Self, Tensor], Tensor]) -> Tensor:
+        """Apply a function of the estimator that predicts a row, that which calibrates it, and the rows."""
+        if self._known is None:
+            return function(self, self, x)
+        recogniser, twin = self._known
+        pairs = (self, self), (twin, self), (twin, twin)
+        return KnownRows.apply_to(recogniser(x), lambda level: partial(function, *pairs[level]), x)
+
     def _outputs(self, x: Tensor) -> Tensor:
         """In standardised units."""
+        return self._routed(x, lambda model, _, rows: model._own_outputs(rows))
+
+    def _own_outputs(self, x: Tensor) -> Tensor:
+        return self._trend(self._expanded, x) if self._trend else self._expanded(x)
+
+    def _expanded(self, x: Tensor) -> Tensor:
         expansion = self._expansion
         if self._precomputed:
             outputs = torch.tensordot(expansion.weights, x.double(), 1) @ expansion.coefficients
@@ -308,7 +377,9 @@ def _held_out(learner: Learner, data: TrainingData, targets: Tensor) -> HeldOut:
     assert learner.targets.residuals is not None
     rows, x = learner.targets.rows.cpu(), data.x if data.x.ndim == 2 else None
     validation, folds = learner.targets.validation, None
-    if validation and validation.is_given:
+    if data.blocks is not None:
+        folds = data.blocks
+    elif validation and validation.is_given:
         folds = torch.full((len(data.y),), -1)
         for index, (train, _) in enumerate(validation.pairs):
             folds[torch.ones_like(folds, dtype=torch.bool).index_fill_(0, train.cpu(), False)] = index

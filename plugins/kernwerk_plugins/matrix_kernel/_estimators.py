@@ -37,11 +37,12 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         standardize: Whether to standardise the columns, numeric targets and kernels, and fit an intercept.
         device: The torch device to fit and predict on.
         random_state: Seeds the shuffled folds.
+        fix_typos: Whether to replace a numeric target that is plainly mistyped.
         lam: The penalty λ: a number, a list to cross-validate, or "auto" to lower λ until the held-out error
             stops falling.
         cv: The folds that choose λ: a number of shuffled folds, a scikit-learn splitter, or (train, test)
-            pairs of row indices. By default up to five shuffled folds. For rows in time order, pass a
-            splitter.
+            pairs of row indices. By default up to five folds, of whole blocks if the rows are found to be
+            in clusters or in time order.
         p: The l_p norm on the components, from 1 (sparse kernel weights) to 2 (equal weights).
         elastic_net: μ of an elastic-net penalty, from 0 to 1, which replaces the l_p norm.
         learn_weights: False keeps all kernel weights equal.
@@ -125,17 +126,24 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         Returns:
             (n, outputs), or (n,) if y was a vector in `fit`. With `at`, (n, points).
         """
-        outputs = self._outputs(self._inputs(X))
+        x = self._inputs(X)
         if at is None:
-            return self._in_units(outputs)
+            return self._in_units(self._outputs(x))
         if self._curves is None:
             raise KernwerkError("at needs a fit to curves. Give the estimator output_coordinates.")
-        return self._in_units(outputs @ interpolation(*self._curves.extension(), at))
+
+        def curves(model: Self, _: Self, rows: Tensor) -> Tensor:
+            assert model._curves is not None
+            return model._own_outputs(rows) @ interpolation(*model._curves.extension(), at)
+
+        return self._in_units(self._routed(x, curves))
 
     def _distribution(self, X: Any, ask: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
-        x = self._inputs(X)
-        predictions = self._target_scaler.undo(self._outputs(x))
-        found = ask(self._calibrated(), predictions, None if self._precomputed else x, *arguments).numpy()
+        def asked(model: Self, calibrated: Self, x: Tensor) -> Tensor:
+            predictions = self._target_scaler.undo(model._own_outputs(x))
+            return ask(calibrated._calibrated(), predictions, None if self._precomputed else x, *arguments)
+
+        found = self._routed(self._inputs(X), asked).numpy()
         return found[..., 0] if self._one_dimensional else found
 
     def _calibrate(self, held_out: HeldOut) -> None:
@@ -194,11 +202,12 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
         standardize: Whether to standardise the columns, numeric targets and kernels, and fit an intercept.
         device: The torch device to fit and predict on.
         random_state: Seeds the shuffled folds.
+        fix_typos: Whether to replace a numeric target that is plainly mistyped.
         lam: The penalty λ: a number, a list to cross-validate, or "auto" to lower λ until the held-out error
             stops falling.
         cv: The folds that choose λ: a number of shuffled folds, a scikit-learn splitter, or (train, test)
-            pairs of row indices. By default up to five shuffled folds. For rows in time order, pass a
-            splitter.
+            pairs of row indices. By default up to five folds, of whole blocks if the rows are found to be
+            in clusters or in time order.
         p: The l_p norm on the components, from 1 (sparse kernel weights) to 2 (equal weights).
         elastic_net: μ of an elastic-net penalty, from 0 to 1, which replaces the l_p norm.
         learn_weights: False keeps all kernel weights equal.
@@ -304,8 +313,10 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
         Returns:
             (n, classes), in the order of `classes_`. The likeliest class is that of `predict`.
         """
-        scores = self._outputs(self._inputs(X))
-        return self._calibrated().logits(scores).softmax(1).numpy()
+        logits = self._routed(
+            self._inputs(X), lambda own, _, x: own._calibrated().logits(own._own_outputs(x))
+        )
+        return logits.softmax(1).numpy()
 
     def _calibrate(self, held_out: HeldOut) -> None:
         is_known = ~held_out.residuals.isnan().any(1)

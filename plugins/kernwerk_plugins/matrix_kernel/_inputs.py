@@ -12,7 +12,16 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, validate_data
 from torch import Tensor
 
-from kernwerk import Encoding, KernwerkError, KernwerkWarning, Scaler, group_columns, row_number_columns
+from kernwerk import (
+    Dependence,
+    Encoding,
+    KernwerkError,
+    KernwerkWarning,
+    Scaler,
+    Split,
+    group_columns,
+    row_number_columns,
+)
 from kernwerk_plugins.kernels import Columns, as_kernels
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 
@@ -101,6 +110,14 @@ def encoded(estimator: BaseEstimator, X: Any, encoding: Encoding | None, fitting
             "DataFrame, whose empty cells get the training median."
         )
     return torch.tensor(np.ascontiguousarray(x))
+
+
+def found_dependence(estimator: BaseEstimator, rows: Split, encoding: Encoding | None) -> Dependence | None:
+    """Clusters or time order that nobody named, with a line that says so."""
+    if (found := Dependence.of(rows, encoding.times if encoding else ())) is not None:
+        message = found.describe(encoding.names if encoding else column_names(estimator))
+        warnings.warn(f"{message} cv=5 shuffles the rows.", KernwerkWarning, stacklevel=5)
+    return found
 
 
 def column_names(estimator: BaseEstimator, unnamed: str = "x{}") -> list[str]:

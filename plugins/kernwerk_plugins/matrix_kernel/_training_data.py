@@ -33,3 +33,5 @@ class TrainingData:
     output_names: Sequence[str] = ()
     target_scaler: Scaler = field(default_factory=Scaler.identity)
     row_numbers: Tensor | None = None
+    #: (rows,), if rows depend on each other. `cv_groups` then keeps each block whole.
+    blocks: Tensor | None = None

@@ -10,14 +10,21 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
-from kernwerk import IntervalCalibration, KernwerkError, Scaler, check_device
+from kernwerk import IntervalCalibration, KernwerkError, Scaler, Split, check_device
 from kernwerk_plugins.matrix_kernel._distribution import PredictiveDistribution
 from kernwerk_plugins.matrix_kernel._estimator_base import NotConverged
 from kernwerk_plugins.matrix_kernel._fields.field import KernelField, Kind
 from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldSummary, fit_field
 from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
 from kernwerk_plugins.matrix_kernel._fields.search import spread_of
-from kernwerk_plugins.matrix_kernel._inputs import checked_weights, require_targets, seed_of, to_numpy
+from kernwerk_plugins.matrix_kernel._inputs import (
+    checked_weights,
+    found_dependence,
+    require_targets,
+    seed_of,
+    to_numpy,
+)
+from kernwerk_plugins.matrix_kernel._selection.folds import block_folds
 
 
 @dataclass(eq=False, repr=False)
@@ -104,6 +111,10 @@ class VectorFieldRegressor(
         device = check_device(self.device, torch.float64)
         weights = checked_weights(sample_weight, len(x))
         weights = x.new_ones(len(x)) if weights is None else weights
+        found = (
+            found_dependence(self, Split(x, targets), None) if self.cv is None and cv_groups is None else None
+        )
+        cv_groups = block_folds(Split(x, targets, blocks=found.blocks)) if found else cv_groups
         tensors = x.to(device), targets.to(device), weights.to(device)
         data = FieldSamples.of(*tensors, self.cv, to_numpy(cv_groups), seed_of(self.random_state))
         summary = fit_field(field.to(device), data, self, NotConverged)
