@@ -33,6 +33,8 @@ _SEARCH_ROWS, _SEARCH_COLUMNS, _KEY_COLUMNS = 20_000, 24, 4
 _MAX_FILL = 0.5
 # Clusters of uneven size must count for so many even ones.
 _MIN_EVEN_CLUSTERS = 8
+# How many numbers a fit in effect chooses on its folds, and how many blocks of time move together.
+_CHOSEN_SETTINGS, _NEIGHBOURING_BLOCKS = 4.0, 3.0
 # Test groups are at least so many, or this share. The most typical of so many random draws is taken.
 _MIN_TEST_GROUPS, _MAX_TEST_SHARE, _DRAWS = 4, 0.2, 64
 
@@ -172,6 +174,28 @@ class Dependence:
             chosen = draws[(misfit + 1e6 * _outputs_lost(rows.targets, blocks, draws)).argmin()]
         is_held = torch.isin(blocks, chosen)
         return (~is_held).nonzero()[:, 0], is_held.nonzero()[:, 0]
+
+    def optimism(self, residuals: Tensor) -> Tensor:
+        """Estimate how much smaller residuals on held-out blocks are than those of new blocks will be.
+
+        The blocks have also chosen the fit's settings, and blocks of time lie next to their training rows.
+        Both count for the more, the fewer independent values the residuals amount to.
+
+        Args:
+            residuals: (n, outputs), for the rows of `blocks`, with NaN where a target is missing.
+
+        Returns:
+            (outputs,) factors from 1 up, by which to widen intervals.
+        """
+        blocks = self.blocks.cpu().unique(return_inverse=True)[1]
+        scores = residuals.double().cpu()
+        scores = (scores / scores.square().nanmean(0).sqrt().clamp_min(1e-300)).nan_to_num()
+        means, shares = _means(scores, blocks), blocks.bincount() / len(blocks)
+        variance = shares.double().square() @ means.square()  # Of the mean of all.
+        if self.kind == "time":
+            # A block also shares something with those beside it, and with the next that is to come.
+            variance = variance * _NEIGHBOURING_BLOCKS
+        return (1 + _CHOSEN_SETTINGS * variance).sqrt()
 
 
 def step_columns(inputs: Tensor) -> list[int]:

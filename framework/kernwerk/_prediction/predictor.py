@@ -539,7 +539,10 @@ class Predictor:
             def function(inputs: Tensor) -> Tensor:
                 scores = torch.from_numpy(model._scores(inputs))
                 x = calibrated._inputs.apply(inputs, self._dtype) if inputs.ndim == 2 else None
-                return torch.cat([scores[:, None], ask(calibration, scores, x)], 1)
+                centres = scores
+                if calibrated is not model:  # The row may be of either kind.
+                    centres = (scores + torch.from_numpy(calibrated._scores(inputs))) / 2
+                return torch.cat([scores[:, None], ask(calibration, centres, x)], 1)
 
             return function
 

@@ -1,5 +1,6 @@
 """Chooses the residuals on which a regression's intervals are calibrated. Test rows never give any."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,8 +43,11 @@ def intervals_for(
         inputs = data.inputs.apply(held_out.rows.inputs, data.dtype) if by_distance else None
         # A solver's folds may hold out only some of the training rows. Further fits add the validation rows.
         around = (train.inputs, train.blocks) if len(targets) < len(train) else (inputs, blocks)
+        assert data.dependence is not None
+        assert blocks is not None
+        wider = replace(data.dependence, blocks=blocks).optimism(targets - held_out.scores)
         parts = targets, targets - held_out.scores, inputs, *around
-        return ranks.on_first(partial(entry_of, "blocks", *parts, held_out_groups=blocks))
+        return ranks.on_first(partial(entry_of, "blocks", *parts, held_out_groups=blocks, wider=wider))
     # With blocks, the solver's folds may be random ones.
     if validated < (1 if data.dependence and not solver.has_own_folds else _ENOUGH_VALIDATION_ROWS):
         found, entry = solver.held_out_residuals(), None
@@ -74,8 +78,10 @@ def intervals_for(
     return ranks.first(entry)
 
 
-def _entry(rows: str, targets: Tensor, residuals: Tensor, *neighbourhood: Any, **more: Any) -> dict[str, Any]:
-    found = IntervalCalibration.of(residuals, *neighbourhood, predictions=targets - residuals, **more)
+def _entry(
+    rows: str, targets: Tensor, residuals: Tensor, *neighbourhood: Any, wider: Any = 1, **more: Any
+) -> dict[str, Any]:
+    found = IntervalCalibration.of(residuals * wider, *neighbourhood, predictions=targets - residuals, **more)
     return intervals_entry(found, rows)
 
 

@@ -83,6 +83,8 @@ class HeldOut(NamedTuple):
     own_folds: Tensor | None
     #: In their own units, since rounding would move a natural limit.
     training_targets: Tensor
+    #: What intervals allow for the optimism of few blocks.
+    wider: Tensor | float
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -162,7 +164,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         folds = block_folds(Split(data.x, data.y, blocks=dependence.blocks))
         groups = folds if cv_groups is None else data.cv_groups
         self._fit_standardised(
-            replace(settings), replace(data, cv_groups=groups, blocks=dependence.blocks), raw.y
+            replace(settings), replace(data, cv_groups=groups, dependence=dependence), raw.y
         )
         if recogniser := KnownRows.of(data.x, dependence, least_rows=1):
             twin, data = copy(self), replace(data, cv_groups=None)
@@ -377,8 +379,8 @@ def _held_out(learner: Learner, data: TrainingData, targets: Tensor) -> HeldOut:
     assert learner.targets.residuals is not None
     rows, x = learner.targets.rows.cpu(), data.x if data.x.ndim == 2 else None
     validation, folds = learner.targets.validation, None
-    if data.blocks is not None:
-        folds = data.blocks
+    if data.dependence is not None:
+        folds = data.dependence.blocks
     elif validation and validation.is_given:
         folds = torch.full((len(data.y),), -1)
         for index, (train, _) in enumerate(validation.pairs):
@@ -387,7 +389,14 @@ def _held_out(learner: Learner, data: TrainingData, targets: Tensor) -> HeldOut:
     if data.weights is not None:
         rows, residuals = (each[data.weights[rows] > _LEAST_WEIGHT] for each in (rows, residuals))
     own_folds = None if folds is None else folds[rows]
-    return HeldOut(data.y[rows], residuals, None if x is None else x[rows], x, folds, own_folds, targets)
+    wider = (
+        1.0
+        if data.dependence is None
+        else replace(data.dependence, blocks=data.dependence.blocks[rows]).optimism(residuals)
+    )
+    return HeldOut(
+        data.y[rows], residuals, None if x is None else x[rows], x, folds, own_folds, targets, wider
+    )
 
 
 def _align_to_outputs(matrix: Any, outputs: Any) -> Any:

@@ -140,7 +140,10 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
 
     def _distribution(self, X: Any, ask: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
         def asked(model: Self, calibrated: Self, x: Tensor) -> Tensor:
-            predictions = self._target_scaler.undo(model._own_outputs(x))
+            outputs = model._own_outputs(x)
+            if calibrated is not model:  # The row may be of either kind.
+                outputs = (outputs + calibrated._own_outputs(x)) / 2
+            predictions = self._target_scaler.undo(outputs)
             return ask(calibrated._calibrated(), predictions, None if self._precomputed else x, *arguments)
 
         found = self._routed(self._inputs(X), asked).numpy()
@@ -152,7 +155,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
             self._calibration = f"No fold holds out a target of the output {name!r}. Give other folds in cv."
         else:
             self._calibration = IntervalCalibration.of(
-                held_out.residuals * self._target_scaler.scale,
+                held_out.residuals * held_out.wider * self._target_scaler.scale,
                 held_out.inputs,
                 held_out.training_inputs,
                 held_out.folds,

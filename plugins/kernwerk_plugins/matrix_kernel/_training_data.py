@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kernwerk import Scaler
+from kernwerk import Dependence, Scaler
 from kernwerk_plugins.matrix_kernel._dictionary.candidates import Candidate
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
 
@@ -33,5 +33,5 @@ class TrainingData:
     output_names: Sequence[str] = ()
     target_scaler: Scaler = field(default_factory=Scaler.identity)
     row_numbers: Tensor | None = None
-    #: (rows,), if rows depend on each other. `cv_groups` then keeps each block whole.
-    blocks: Tensor | None = None
+    #: If rows depend on each other. `cv_groups` then keeps each block whole.
+    dependence: Dependence | None = None

@@ -105,11 +105,11 @@ def without_rows(cv: Any, data: TrainingData, is_dropped: Tensor) -> tuple[Any, 
         cv = [[places[rows[~is_dropped[rows]]].numpy() for rows in pair] for pair in pairs]
         cv = [(train, test) for train, test in cv if len(train) and len(test)]
     labels, groups = (None if v is None else np.asarray(v)[kept] for v in (data.labels, data.cv_groups))
-    weights, numbers, blocks = (
-        v if v is None else v[kept] for v in (data.weights, data.row_numbers, data.blocks)
-    )
+    weights, numbers = (None if v is None else v[kept] for v in (data.weights, data.row_numbers))
+    if data.dependence is not None:
+        data = replace(data, dependence=replace(data.dependence, blocks=data.dependence.blocks[kept]))
     data = replace(data, x=data.x[kept], y=data.y[kept], labels=labels, cv_groups=groups)
-    return cv, replace(data, weights=weights, row_numbers=numbers, blocks=blocks)
+    return cv, replace(data, weights=weights, row_numbers=numbers)
 
 
 def _group_folds(count: int | None, groups: Any, rows: int) -> Any:
