@@ -29,7 +29,7 @@ _MAX_FALSE_SURE = 0.05
 # Shared columns that more groups have in common tell them apart no better than distances do.
 _MAX_FALSE_LIKELY = 0.5
 # A known row loses more under the other model than a new one does.
-_COST_OF_FALSE_LIKELY = 0.5
+_COST_OF_FALSE_LIKELY = 0.15
 # Distances must recognise this much more of the known rows than of the new ones.
 _MIN_SEPARATION = 0.3
 _MAX_CENTROIDS, _MAX_ROWS, _MAX_COLUMNS, _FOLDS = 2048, 20_000, 64, 5

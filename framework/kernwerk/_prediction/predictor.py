@@ -198,8 +198,7 @@ class Predictor:
                 rows, lambda model, _: partial(model._curves, model.model.interpolation(at))
             ).numpy()
         if self.shape.classification:
-            logits = self._map(rows, lambda model, _: model._class_logits)
-            return np.asarray(self.shape.outputs)[logits.argmax(1).numpy()]
+            return np.asarray(self.shape.outputs)[self._logits_for(rows).argmax(1).numpy()]
         scores = self.scores(rows)
         return scores[:, 0] if self.shape.n_outputs == 1 else scores
 
@@ -295,7 +294,7 @@ class Predictor:
             KernwerkError: If the model is not a classifier, or its checkpoint has no calibration.
         """
         self._check_calibration()
-        return self._map(rows, lambda model, _: model._class_logits).softmax(1).numpy()
+        return self._logits_for(rows).softmax(1).numpy()
 
     def outside_range(self, rows: Any) -> pd.DataFrame:
         """Find the values that lie outside the training range by more than 5% of that range.
@@ -563,6 +562,9 @@ class Predictor:
     def _curves(self, matrix: Tensor, inputs: Tensor) -> Tensor:
         curves = self._offset(self._outputs(inputs)) @ matrix.to("cpu", torch.float64)
         return curves * self._targets.scale[0] + self._targets.mean[0]
+
+    def _logits_for(self, rows: Any) -> Tensor:
+        return self._map(rows, lambda model, _: model._class_logits)
 
     def _class_logits(self, inputs: Tensor) -> Tensor:
         return self._logits(torch.from_numpy(self._scores(inputs)))

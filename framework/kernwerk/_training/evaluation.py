@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -13,11 +13,13 @@ from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape, Split
+from kernwerk._prediction.known import NEW
 from kernwerk._prediction.predictor import Predictor
+from kernwerk._prediction.rows import EncodedRows
 from kernwerk._registry.metrics import Metrics, compute_metrics
 
 #: The splits that play no part in training, in the order in which they are shown.
-TEST_SPLITS = ("source", "target")
+TEST_SPLITS = ("source", "known", "target")
 #: The level of the intervals whose coverage the report gives.
 LEVEL = 0.9
 # Those of the calibration plot. A split with more targets than the limit gets only two, to bound the memory.
@@ -55,20 +57,31 @@ def scores_of(predictor: Predictor, split: Split | LazySplit, ranks: Ranks) -> T
     return map_inputs(lambda inputs: torch.from_numpy(predictor._scores(inputs)), split, ranks)
 
 
-def evaluate(predictor: Predictor, name: str, split: Split | LazySplit, ranks: Ranks) -> Evaluated:
+def evaluate(
+    predictor: Predictor, name: str, split: Split | LazySplit, ranks: Ranks, named: Tensor | None = None
+) -> Evaluated:
+    """`named` is what their groups' names say of the rows, as in `Router.by_name`."""
     targets, blocks = split.targets.cpu(), None
     if name in TEST_SPLITS:
         blocks = torch.arange(len(split)) if split.blocks is None else split.blocks.cpu()
+    if split.blocks is not None and name not in ("known", "target"):  # The other model has trained on them.
+        named = torch.full((len(split),), NEW)
+
+    def of_rows(function: Callable[[EncodedRows], Tensor]) -> Tensor:
+        if predictor.known and named is not None and isinstance(split, Split):
+            return function(EncodedRows(split.inputs, named))
+        return map_inputs(lambda inputs: function(EncodedRows(inputs)), split, ranks)
+
     if predictor.shape.classification:
-        return Evaluated(targets, predictor._logits(scores_of(predictor, split, ranks)), blocks)
+        return Evaluated(targets, of_rows(predictor._logits_for), blocks)
     if name not in TEST_SPLITS:
-        return Evaluated(targets.double(), scores_of(predictor, split, ranks))
+        return Evaluated(targets.double(), of_rows(lambda rows: torch.from_numpy(predictor.scores(rows))))
     levels = _LEVELS if targets.numel() <= _MAX_TARGETS else _FEW_LEVELS
     # The user has not asked for intervals, so their caveats go into the report alone.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* intervals ", KernwerkWarning)
         ends = [(1 + side * level) / 2 for level in levels for side in (-1, 1)]
-        scores, *bounds = map_inputs(predictor._with_quantiles(ends), split, ranks).unbind(1)
+        scores, *bounds = of_rows(lambda rows: predictor._with_quantiles(rows, ends)).unbind(1)
     inside = (
         (low <= targets) & (targets <= high) for low, high in zip(bounds[::2], bounds[1::2], strict=True)
     )

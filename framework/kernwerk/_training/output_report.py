@@ -19,6 +19,7 @@ _MAX_BINS, _MIN_BIN_ROWS = 10, 10
 _CALIBRATED_ON = {
     "validation": "the validation rows",
     "solver": "the solver's held-out residuals",
+    "blocks": "held-out blocks of the training rows",
     "train": "the training rows",
 }
 

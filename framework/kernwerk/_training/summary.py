@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from kernwerk._data.dependence import Dependence
 from kernwerk._interfaces.data import Shape
 from kernwerk._training.baseline import Baseline
 from kernwerk._training.evaluation import TEST_SPLITS, Measured
@@ -14,7 +15,7 @@ _Cells = list[str | float | None]
 
 
 def _labels(splits: Mapping[str, Measured]) -> dict[str, str]:
-    labels = {name: name for name in ("train", "validation", *TEST_SPLITS) if name in splits}
+    labels = {name: name for name in ("train", "validation", "folds", *TEST_SPLITS) if name in splits}
     return labels if "source" in splits else labels | {"train": "source (training rows)"}
 
 
@@ -41,7 +42,7 @@ def _results_by_output(
 ) -> Table:
     """A row for each output on each test split. Only what has no unit is averaged over the outputs."""
     labels = _labels(splits)
-    names = [name for name in TEST_SPLITS if name in splits] or [*labels]
+    names = [name for name in ("folds", *TEST_SPLITS) if name in splits] or [*labels]
 
     def cells(split: Measured, keys: Iterable[str]) -> _Cells:
         return [cell for key in keys for cell in (split.values.get(key), _rounded(split.errors.get(key)))]
@@ -92,6 +93,23 @@ def explanation(baseline: Baseline) -> list[Block]:
         f"The baseline is {baseline.description}."
     )
     return [Note(text)] if baseline.scores else []
+
+
+def kinds_of_error(splits: Mapping[str, Measured], dependence: Dependence | None) -> list[str]:
+    """Which line of the table holds for which rows, where the rows depend on each other."""
+    if dependence is None:
+        return []
+    unit = "blocks of time" if dependence.kind == "time" else dependence.kind
+    is_time = dependence.kind == "time"
+    meanings = {
+        "folds": f"holds out the training {unit} in turn",
+        "source": "has the latest rows" if is_time else f"has new {unit}",
+        "known": "has rows between the training rows" if is_time else f"has further rows of known {unit}",
+    }
+    # Test rows that came with the data were not chosen by blocks.
+    shown = ["folds", "source", "known"] if "known" in splits else ["folds"]
+    parts = [f"'{name}' {meanings[name]}" for name in shown if name in splits]
+    return [f"In the table, {'; '.join(parts)}."] if parts else []
 
 
 def learning_curves(history: Sequence[Mapping[str, float]], shape: Shape) -> list[Block]:

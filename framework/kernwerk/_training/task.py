@@ -3,13 +3,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from kernwerk._data.adapters import open_data
 from kernwerk._data.dataset import Data, Dataset
+from kernwerk._data.lazy import LazySplit
 from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Result, Run, Task
+from kernwerk._prediction.known import NEW, SURE
 from kernwerk._registry.components import build, name_of
 from kernwerk._registry.metrics import build_metrics
 from kernwerk._storage.checkpoint import read_checkpoint
@@ -17,7 +23,7 @@ from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._training import summary
 from kernwerk._training.baseline import baseline_for
 from kernwerk._training.compatibility import check_compatible
-from kernwerk._training.evaluation import TEST_SPLITS, evaluate, measure, metrics_of
+from kernwerk._training.evaluation import TEST_SPLITS, Evaluated, evaluate, measure, metrics_of
 from kernwerk._training.fitting import fit_prepared
 from kernwerk._training.migration import migrated
 from kernwerk._training.options import TrainerOptions
@@ -85,13 +91,22 @@ class Train(Task):
         predictor, content, held_out, known = fit_prepared(prepared, *parts, run, file, resume_from)
         if run.ranks.index == 0:
             _finish_checkpoint(file, content)
-        splits = {name: evaluate(predictor, name, rows, run.ranks) for name, rows in prepared.splits.items()}
+        splits = {
+            name: evaluate(predictor, name, rows, run.ranks, _named(rows, data))
+            for name, rows in prepared.splits.items()
+        }
+        if known and known.test:
+            splits["known"] = evaluate(known.predictor, "known", known.test, run.ranks)
         tests = {name: rows for name, rows in prepared.splits.items() if name in TEST_SPLITS}
         baseline = baseline_for(prepared, tests, run.seed)
         measured = {
             name: measure(split, splits["train"], data.shape, self._metrics, baseline.scores.get(name))
             for name, split in splits.items()
         }
+        if held_out:
+            scores = predictor._logits(held_out.scores)
+            folds = Evaluated(held_out.rows.targets, scores, held_out.rows.blocks)
+            measured["folds"] = measure(folds, splits["train"], data.shape, self._metrics)
         metrics = metrics_of(measured, data.shape)
         metrics |= {f"solver/{name}": value for name, value in predictor.solver_figures.items()}
         _warn_if_poor(metrics, prepared)
@@ -111,8 +126,18 @@ class Train(Task):
                 *predictor.model.report(),
                 *last,
             ],
-            [_KEPT_WARM_START] if predictor.solver_figures.get("kept_warm_start") else [],
+            [
+                *summary.kinds_of_error(measured, prepared.dependence),
+                *([_KEPT_WARM_START] if predictor.solver_figures.get("kept_warm_start") else []),
+            ],
         )
+
+
+def _named(split: Split | LazySplit, data: Data) -> Tensor | None:
+    """The groups of a second file, where it names them. Those beyond the training groups are new."""
+    if data.group_names is None or split is not data.target or split.groups is None:
+        return None
+    return torch.where(split.groups < len(data.group_names[1]), SURE, NEW)
 
 
 def _finish_checkpoint(file: Path, content: dict[str, Any]) -> None:

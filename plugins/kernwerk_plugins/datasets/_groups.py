@@ -38,6 +38,21 @@ def groups_of(cells: pd.Series, period: Period) -> tuple[Tensor, list[str]]:
     return torch.from_numpy(codes), labels
 
 
+def places_among(cells: pd.Series, labels: list[str]) -> Tensor:
+    """Each cell's index into the labels, which go on with the cells that are none of them."""
+    places = {_as_spelt_anywhere(label): place for place, label in enumerate(labels)}
+    return torch.tensor(
+        [places.setdefault(_as_spelt_anywhere(cell), len(labels) + len(places)) for cell in cells]
+    )
+
+
+def _as_spelt_anywhere(label: object) -> str | float:
+    try:
+        return float(str(label))
+    except ValueError:
+        return str(label).strip().casefold()
+
+
 def _merge_case_variants(cells: pd.Series) -> pd.Series:
     """Merge labels such as north and North, or one would leak into training while the other is held out."""
     cells, commonest = cells.astype(str), dict[str, str]()

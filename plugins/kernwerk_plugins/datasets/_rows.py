@@ -47,6 +47,8 @@ class TableRows:
         cv: The table's setting of how rows are held out.
         group_column: The column whose cells are `group_labels`, or None if they are periods or absent.
         fix_typos: The table's setting of that name.
+        test_groups: For the test file's rows, if it has `group_column`: each one's index into `group_labels`,
+            or a higher number for a new group.
     """
 
     frame: pd.DataFrame
@@ -66,6 +68,7 @@ class TableRows:
     cv: str = "auto"
     group_column: str | None = None
     fix_typos: bool = True
+    test_groups: Tensor | None = None
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
         """Split and encode the rows. The encoding is fitted to the training rows alone.

@@ -25,7 +25,7 @@ from kernwerk import (
     numeric_columns,
 )
 from kernwerk_plugins.datasets._features import choose_features
-from kernwerk_plugins.datasets._groups import Period, groups_of
+from kernwerk_plugins.datasets._groups import Period, groups_of, places_among
 from kernwerk_plugins.datasets._rows import FORMAT_3, TableRows, usable_rows
 from kernwerk_plugins.datasets._targets import TargetColumns
 
@@ -148,6 +148,10 @@ class Table(Reading, Dataset):
                 train=replace(data.train, groups=None if rows.groups is None else rows.groups[train]),
                 source=replace(data.source, groups=groups, weights=weights, blocks=dependence.blocks[source]),
             )
+        if isinstance(data.target, Split):
+            data = replace(
+                data, target=replace(data.target, groups=rows.test_groups, blocks=rows.test_groups)
+            )
         # Fewer rows may have fewer categories, and so number the inputs in another way.
         names, own = whole.shape.columns or (), data.shape.columns or ()
         columns = tuple(own.index(names[k]) for k in dependence.columns if names[k] in own)
@@ -200,7 +204,7 @@ class Table(Reading, Dataset):
         dated = frame.select_dtypes(["datetime", "datetimetz"])
         dates = dated.iloc[kept, 0].to_numpy("datetime64[s]") if len(dated.columns) else None
         frame, values = frame.loc[kept, columns] if not kept.all() else frame[columns], values[kept]
-        own, unlabelled = len(frame), None
+        own, unlabelled, test_groups = len(frame), None, None
         if self.test_path is not None:
             as_text = [*categorical, *targets.text_columns, *unused]
             other = self.read(self.test_path, as_text, frame.attrs["habits"])
@@ -221,6 +225,8 @@ class Table(Reading, Dataset):
                     if more is None
                     else usable_rows(self.test_path, more, targets, None)
                 )
+                if group_column and _has_values(other, [group_column]):
+                    test_groups = places_among(other[find_columns(other, [group_column])[0]][kept], labels)
                 other = other[find_columns(other, columns)].set_axis(columns, axis=1)
                 other = _match_dtypes(frame, other, categorical)
             if more is None:
@@ -250,6 +256,7 @@ class Table(Reading, Dataset):
             self.cv,
             group_column,
             self.fix_typos,
+            test_groups,
         )
 
 

@@ -1,0 +1,234 @@
+"""Rows that depend on each other: how they are found and held out, and what known and new rows then get."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.signal import lfilter
+
+from kernwerk import Data, Dependence, KernwerkWarning, Shape, Split, centroids, fit, load
+from kernwerk_plugins.datasets import Table
+from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
+
+KERNEL = "model=matrix_kernel solver=block_descent"
+# In `patients`: the variance of the patients' own levels, and of the noise.
+BETWEEN, WITHIN = 4.0, 0.16
+
+
+def patients(count=40, visits=8, seed=0, first=0):
+    random, own = np.random.default_rng(seed), np.repeat(np.arange(count), visits)
+    frame = pd.DataFrame(random.normal(size=(count, 2))[own].round(3), columns=["height", "weight"])
+    frame["dose"] = random.normal(size=len(own)).round(3)
+    noise = BETWEEN**0.5 * random.normal(size=count)[own] + WITHIN**0.5 * random.normal(size=len(own))
+    return frame.assign(y=frame.height + 2 * frame.dose + noise, patient=[f"P{k + first}" for k in own])
+
+
+def known_and_new(seed=0):
+    """Training rows, further visits of the same patients, and other patients."""
+    frame = patients(visits=12, seed=seed)
+    is_later = np.arange(len(frame)) % 12 >= 8
+    return frame[~is_later], frame[is_later], patients(300, 2, seed + 100, first=1000)
+
+
+def series(random, rows, columns):
+    return lfilter([0.3], [1, -0.95], random.normal(size=(rows + 100, columns)), axis=0)[100:]
+
+
+def split_of(x, y, groups=None):
+    x, y = (torch.tensor(np.asarray(each, float)).reshape(len(x), -1) for each in (x, y))
+    return Split(x, y, None if groups is None else torch.tensor(groups))
+
+
+def judged(model, rows, y):
+    """The mean squared error, and the coverage and width of the 90% intervals."""
+    lower, upper = model.predict_interval(rows)
+    return (
+        np.mean((model.predict(rows) - y) ** 2),
+        np.mean((lower <= y) & (y <= upper)),
+        np.mean(upper - lower),
+    )
+
+
+def test_shuffled_clusters_are_found_as_they_were_made():
+    frame = patients().sample(frac=1, random_state=0)
+    found = Dependence.of(split_of(frame[["height", "weight", "dose"]], frame.y))
+    assert (found.kind, found.columns) == ("clusters", (0, 1))
+    assert (pd.crosstab(found.blocks.numpy(), frame.patient.to_numpy()) > 0).sum().eq(1).all()
+
+
+def test_time_is_found_in_the_order_of_the_rows_or_of_a_date():
+    random = np.random.default_rng(0)
+    x = series(random, 300, 3)
+    y, order = x[:, 0] + series(random, 300, 1)[:, 0], random.permutation(300)
+    assert Dependence.of(split_of(x, y)).blocks.tolist() == [*np.arange(300) // 30]
+    assert Dependence.of(split_of(x[order], y[order])) is None
+    dated = Dependence.of(split_of(np.c_[x[order], order], y[order]), times=[3])
+    assert dated.blocks.tolist() == [*order // 30]
+
+
+@pytest.mark.parametrize("form", ["plain", "by input", "by target", "rounded", "grid", "doubled", "by site"])
+def test_independent_rows_are_left_alone_however_they_are_laid_out(form):
+    for random in map(np.random.default_rng, range(5)):
+        x, sites = random.normal(size=(400, 2)), None
+        if form in ("rounded", "grid"):
+            x = x.round(1) if form == "rounded" else np.mgrid[-2:2:20j, -2:2:20j].reshape(2, -1).T
+        y = np.sin(2 * x[:, 0]) + x[:, 0] * x[:, 1] + 0.3 * random.normal(size=400)
+        if form == "by site":
+            y = y + 3 * (sites := np.arange(400) // 100) % 2
+        rows = {"by input": x[:, 0].argsort(), "by target": y.argsort(), "doubled": np.tile(range(400), 2)}
+        rows = rows.get(form, slice(None))
+        assert Dependence.of(split_of(x[rows], y[rows], sites)) is None
+
+
+@given(st.lists(st.integers(0, 30), min_size=20, max_size=80), st.integers(2, 6))
+def test_no_block_is_ever_divided(labels, count):
+    blocks = torch.tensor([*labels, 40, 41])
+    rows = Split(torch.randn(len(blocks), 2), torch.randn(len(blocks), 1), blocks=blocks)
+    folds = rows.folds(count)
+    assert all(len(folds[blocks == block].unique()) == 1 for block in blocks)
+    assert folds.unique().tolist() == [*range(folds.max() + 1)]
+    kept, held = Dependence("groups", blocks).hold_out(rows, 1 / count, seed=count)
+    assert sorted([*kept.tolist(), *held.tolist()]) == [*range(len(blocks))]
+    assert len(kept) and len(held) and not {*blocks[kept].tolist()} & {*blocks[held].tolist()}  # noqa: PT018
+
+
+@given(st.integers(0, 200), st.integers(1, 50), st.integers(2, 7))
+def test_a_centroid_is_the_mean_of_enough_rows(rows, most, least):
+    found = centroids(torch.eye(rows, 200), most, least)  # Each then shows its rows.
+    assert len(found) <= most
+    assert ((found > 0).sum(1) >= least).all()
+    assert (found > 0).sum(0)[:rows].eq(int(rows >= least)).all()
+
+
+@pytest.mark.parametrize("model", [KERNEL, "model=trees solver=boosting", "loss=mse trainer.max_epochs=30"])
+def test_a_run_reports_and_covers_new_patients_and_keeps_its_accuracy_for_known_ones(kernwerk, model):
+    train, known, new = known_and_new()
+    train.to_csv("t.csv", index=False)
+    command = f"train data=table data.path=t.csv data.target=y data.group=patient {model}"
+    run, control = kernwerk(command), kernwerk(command, "data.cv=rows")
+    assert "40 groups are held out whole" in run.out + run.err
+    assert run.metrics["source/rows"] % 8 == run.metrics.get("validation/rows", 0) % 8 == 0
+
+    error, coverage, width = judged(load(run.folder), new, new.y)
+    assert 0.5 < run.metrics["source/mse"] / error < 2
+    assert 0.5 < run.metrics["folds/mse"] / error < 2
+    assert coverage > 0.8
+
+    found, before = (judged(load(each.folder), known, known.y) for each in (run, control))
+    assert found[0] < 1.3 * before[0]
+    assert 0.5 < run.metrics["known/mse"] / found[0] < 2
+    assert found[1] > 0.8
+    assert found[2] < min(width, 1.3 * before[2])
+
+
+def test_a_known_patient_is_told_by_name_or_else_by_the_columns_that_never_change(kernwerk):
+    train, known, new = known_and_new()
+    train.to_csv("t.csv", index=False)
+    strangers = known.assign(patient="x" + known.patient)
+    strangers.to_csv("strangers.csv", index=False)
+    command = f"train data=table data.path=t.csv data.target=y data.group=patient {KERNEL}"
+    run = kernwerk(command, "data.test_path=strangers.csv")
+    model = load(run.folder)
+    near = model.known.predict(known)
+    for rows in (known, known.assign(patient=known.patient.str.lower()), known.drop(columns="patient")):
+        np.testing.assert_allclose(model.predict(rows), near)
+    error = judged(model, strangers, known.y)[0]
+    assert error > 5 * np.mean((near - known.y) ** 2)
+    assert run.metrics["target/mse"] == pytest.approx(error)
+
+    mixed = pd.concat([known[:5], new[:5]]).sample(frac=1, random_state=0)
+    alone = np.concatenate([model.predict_quantiles(mixed[k : k + 1], [0.1, 0.9]) for k in range(10)])
+    np.testing.assert_allclose(model.predict_quantiles(mixed, [0.1, 0.9]), alone, rtol=1e-5)
+    inputs = model.encoding.apply(mixed)
+    program = torch.export.export(model.to_module(), (inputs,), dynamic_shapes=({0: torch.export.Dim("n")},))
+    np.testing.assert_allclose(program.module()(inputs[:7]), model.scores(mixed[:7]), rtol=1e-5)
+    assert b"P17" not in (run.folder / "model.ckpt").read_bytes()
+    assert model.set_target_mean(3.0, known).predict(known).mean() == pytest.approx(3)
+
+
+def test_a_linear_model_stays_linear_and_a_few_groups_are_said_to_be_all_there_is(kernwerk):
+    frame = patients().assign(site=lambda frame: np.arange(len(frame)) % 3)
+    frame.to_csv("t.csv", index=False)
+    command = "train data=table data.path=t.csv data.target=y model=linear solver=least_squares"
+    run = kernwerk(command, "data.group=site data.drop=patient")
+    assert "describe these groups only" in run.out + run.err
+    assert "height, weight form 40 clusters" in run.out + run.err
+    assert {"known/mse", "folds/mse"} <= run.metrics.keys()
+    assert load(run.folder).known is None
+
+
+def test_the_latest_rows_are_the_test_rows_of_a_series():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": series(random, 300, 1)[:, 0], "day": pd.date_range("2020", periods=300)})
+    frame.assign(y=frame.x + series(random, 300, 1)[:, 0]).sample(frac=1).to_csv("t.csv", index=False)
+    data = Table("t.csv", "y").load(0)
+    (time,) = data.encoding.times
+    assert len(data.source) == 30
+    assert data.source.inputs[:, time].min() > data.train.inputs[:, time].max()
+
+
+def test_fit_and_the_estimator_cover_later_rows_where_a_random_split_does_not():
+    found = []
+    for random in map(np.random.default_rng, range(6)):
+        x = series(random, 600, 3)
+        y = x[:, 0] + series(random, 600, 1)[:, 0]
+        with pytest.warns(KernwerkWarning, match="held out in blocks"):
+            models = [MatrixKernelRegressor().fit(x[:300], y[:300])]
+        data = Data(Shape((3,), ("y",)), split_of(x[:300], y[:300]))
+        models += [fit(data, "trees", "mse", "boosting"), MatrixKernelRegressor(cv=5).fit(x[:300], y[:300])]
+        found.append([judged(model, x[300:], y[300:])[1] for model in models])
+    estimator, trees, shuffled = np.mean(found, 0)
+    assert min(estimator, trees) > 0.8 > shuffled
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_the_estimator_serves_known_and_new_patients(named):
+    train, known, new = known_and_new(1)
+    columns = ["height", "weight", "dose"]
+    with warnings.catch_warnings(action="error" if named else "ignore", category=KernwerkWarning):
+        model = MatrixKernelRegressor().fit(train[columns], train.y, train.patient if named else None)
+    error, coverage, width = judged(model, known[columns], known.y)
+    assert error < 2 * WITHIN
+    assert coverage > 0.8
+    error, coverage, new_width = judged(model, new[columns], new.y)
+    assert error < 1.4 * (BETWEEN + WITHIN)
+    assert coverage > 0.8
+    assert width < new_width / 3
+
+
+def test_classifiers_are_not_sure_of_new_patients_for_having_learned_the_known(kernwerk):
+    train, known, new = (
+        frame.assign(y=np.where(frame.y > 2 * frame.dose, "a", "b")) for frame in known_and_new()
+    )
+    train.to_csv("t.csv", index=False)
+    model = load(
+        kernwerk(f"train data=table data.path=t.csv data.target=y data.group=patient {KERNEL}").folder
+    )
+    columns = ["height", "weight", "dose"]
+    estimator = MatrixKernelClassifier().fit(train[columns], train.y, train.patient)
+    for probabilities in (model.probabilities, lambda rows: estimator.predict_proba(rows[columns])):
+        for rows, least in ((known, 0.8), (new, 0)):
+            found = probabilities(rows)
+            accuracy = np.mean(found.argmax(1) == (rows.y == "b"))
+            assert accuracy > least
+            assert found.max(1).mean() < accuracy + 0.1
+    assert model.predict_set(new)[range(len(new)), (new.y == "b").astype(int)].mean() > 0.8
+
+
+def test_a_module_of_ones_own_is_trained_once_and_loads_for_both_kinds_of_row():
+    train, known, _ = known_and_new()
+    train.to_csv("t.csv", index=False)
+
+    def network():
+        return torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+
+    own = network()
+    model = fit(Table("t.csv", "y", group="patient"), own, "mse", trainer={"max_epochs": 2})
+    assert {id(p) for p in own.parameters()} == {id(p) for p in model.model.parameters()}
+    assert not {id(p) for p in own.parameters()} & {id(p) for p in model.known.model.parameters()}
+    model.save("run")
+    np.testing.assert_allclose(load("run", model=network()).predict(known), model.predict(known))
