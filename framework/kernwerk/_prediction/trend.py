@@ -23,7 +23,8 @@ class Trend(nn.Module):
     """Holds the time at the edge of the training period, and adds a straight line for the time beyond it.
 
     Kernels and trees fall back to a constant outside their data, and a network goes on in any direction.
-    Inside the period, this changes nothing.
+    A model that has no linear terms of its own may also mistake the trend for a season. It is then fitted to
+    the targets less `inside`, which is added back.
 
     Make one with `of`. Call it with a function of (n, d) inputs, and the inputs.
 
@@ -37,6 +38,9 @@ class Trend(nn.Module):
     #: (2, d): the least and the greatest value of each time, and ∓∞ for the other inputs.
     limits: Tensor
     slopes: Tensor
+    #: (d, outputs) and (d,): the slopes that are taken out of the targets, and the inputs at which they give 0.
+    removed: Tensor
+    centre: Tensor
 
     def __init__(self, state: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -45,7 +49,12 @@ class Trend(nn.Module):
 
     @classmethod
     def of(
-        cls, inputs: Tensor, targets: Tensor, dates: Sequence[int], raw: Tensor | None = None
+        cls,
+        inputs: Tensor,
+        targets: Tensor,
+        dates: Sequence[int],
+        raw: Tensor | None = None,
+        remove: bool = False,
     ) -> Self | None:
         """Keep the part of a linear trend that held-out later rows bear out.
 
@@ -55,6 +64,7 @@ class Trend(nn.Module):
             dates: The inputs that hold dates. Without a trend, the model levels off along them.
             raw: The inputs in their own units. Without dates, a column that counts whole steps down the rows
                 is then tried as the time. If it has no trend, it is left to the model.
+            remove: Whether the model will be fitted to the targets less the trend.
 
         Returns:
             The trend, or None if it would change nothing.
@@ -76,12 +86,23 @@ class Trend(nn.Module):
             return None
         bounds = y.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, x.shape[1])
         bounds[:, held] = limits[:, [times.index(k) for k in held]]
-        return cls({"limits": bounds, "slopes": slopes})
+        return cls({"limits": bounds, "slopes": slopes, "removed": slopes * remove, "centre": x.mean(0)})
+
+    def inside(self, inputs: Tensor) -> Tensor:
+        """Compute the part of the targets that the model is spared.
+
+        Args:
+            inputs: (n, d).
+
+        Returns:
+            (n, outputs), in the dtype of the inputs.
+        """
+        return ((inputs.double() - self.centre) @ self.removed).to(inputs.dtype)
 
     def forward(self, model: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         inside = inputs.clamp(*self.limits.to(inputs))
         outputs = model(inside)
-        return outputs + ((inputs - inside).double() @ self.slopes).to(outputs)
+        return outputs + self.inside(inside) + ((inputs - inside).double() @ self.slopes).to(outputs)
 
 
 def _slopes(others: Pilot | None, t: Tensor, y: Tensor) -> Tensor:

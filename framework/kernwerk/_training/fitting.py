@@ -16,7 +16,7 @@ from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
-from kernwerk._interfaces.model import ModelFactory, keeping_modes
+from kernwerk._interfaces.model import Model, ModelFactory, keeping_modes
 from kernwerk._interfaces.outputs import cast_model, gathered_outputs, outputs_of
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
@@ -144,6 +144,12 @@ def fit_prepared(
     device, metadata = options.devices.local, _checkpoint_metadata(data, run)
     samples = data.standardised("train", device)
     validation = data.standardised("validation", device) if "validation" in data.splits else None
+    is_linear, trend = hasattr(model, "set_coefficients"), None
+    if isinstance(samples, Split) and not isinstance(validation, LazySplit):
+        metadata["trend"] = run.ranks.on_first(partial(_trend, data, samples, model, is_linear))
+        if metadata["trend"]:
+            trend = Trend(metadata["trend"]).to(device)
+            samples, validation = _detrended(samples, trend), validation and _detrended(validation, trend)
 
     from kernwerk._training.loop import train  # Lightning takes seconds, so all checks come first.
 
@@ -165,6 +171,7 @@ def fit_prepared(
         outputs = map_inputs(partial(outputs_of, trained.model, device=device), samples, run.ranks)
     else:
         outputs = gathered_outputs(trained.model, samples.inputs, run.ranks)
+        outputs = outputs if trend is None else outputs + trend.inside(samples.inputs)
     targets, offset = data.standardised_targets(data.splits["train"].targets), Offset(data.shape.n_outputs)
     content = metadata | {
         "model": trained.model.state_dict(),
@@ -174,9 +181,6 @@ def fit_prepared(
         "solver_figures": trained.solver_metrics,  # The key is part of the checkpoint format.
         "training": {"steps": trained.solver_metrics["steps"], "history": trained.history},
     }
-    is_linear = hasattr(trained.model, "set_coefficients")
-    if isinstance(samples, Split) and samples.inputs.ndim == 2 and not data.is_format_3:
-        content["trend"] = run.ranks.on_first(partial(_trend, data, samples, is_linear))
     make = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
 
     refitter = Refitter(data, refit, run.seed) if refit and not solver.has_own_folds else None
@@ -193,12 +197,19 @@ def fit_prepared(
     return Fitted(predictor, content, held_out, known)
 
 
-def _trend(data: PreparedData, train: Split, is_linear: bool) -> dict[str, Any] | None:
+def _trend(data: PreparedData, train: Split, model: Model, is_linear: bool) -> dict[str, Any] | None:
     """A linear model follows any other column by itself, and a classifier's scores only level off."""
+    if train.inputs.ndim != 2 or data.is_format_3:
+        return None
     raw = None if is_linear or data.shape.classification else cast(Split, data.splits["train"]).inputs
     targets = train.targets * (not data.shape.classification)
-    found = Trend.of(train.inputs, targets, data.encoding.times if data.encoding else (), raw)
+    remove = not (is_linear or getattr(model, "has_linear_terms", False))
+    found = Trend.of(train.inputs, targets, data.encoding.times if data.encoding else (), raw, remove)
     return dict(found.state_dict()) if found else None
+
+
+def _detrended(split: Split, trend: Trend) -> Split:
+    return replace(split, targets=split.targets - trend.inside(split.inputs))
 
 
 def _refit(

@@ -58,7 +58,7 @@ def intervals_for(
                 if _fewest_known(residuals) > validated:
                     inputs = train.inputs[rows] if by_distance else None
                     groups = train.groups if solver.holds_out_groups else None
-                    targets = data.targets.undo(train.targets[rows].cpu())
+                    targets = data.splits["train"].targets[rows].to("cpu", torch.float64)
                     own = None if groups is None else groups[rows]
                     given = residuals * data.targets.scale, inputs, train.inputs, groups
                     entry = entry_of("solver", targets, *given, held_out_groups=own)

@@ -48,6 +48,8 @@ class MatrixKernelModel(Model):
         output_kernel: (outputs, outputs), after block descent.
     """
 
+    has_linear_terms = True
+
     kernel_weights: Tensor
     output_kernel: Tensor
     curve_coordinates: Tensor

@@ -104,7 +104,10 @@ def test_a_centroid_is_the_mean_of_enough_rows(rows, most, least):
     assert (found > 0).sum(0)[:rows].eq(int(rows >= least)).all()
 
 
-@pytest.mark.parametrize("model", [KERNEL, "model=trees solver=boosting", "loss=mse trainer.max_epochs=30"])
+@pytest.mark.parametrize(
+    "model",
+    [KERNEL, "model=trees solver=boosting", "loss=mse trainer.max_epochs=30 solver.validation_fraction=0.25"],
+)
 def test_a_run_reports_and_covers_new_patients_and_keeps_its_accuracy_for_known_ones(kernwerk, model):
     train, known, new = known_and_new()
     train.to_csv("t.csv", index=False)

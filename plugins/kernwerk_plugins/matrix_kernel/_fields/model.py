@@ -28,6 +28,8 @@ class VectorFieldModel(Model):
         bandwidths: One bandwidth, or one for each kernel, in the inputs' units. By default they are learned.
     """
 
+    has_linear_terms = True  # A trend that was taken out would not be free of curl or divergence.
+
     example_settings: ClassVar = [{"kind": "helmholtz", "weights": [1, 1], "bandwidths": 3}]
     holds_rows = True
 
