@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from kernwerk import Loss, Model, Problem, Solver, Split, Step
+from kernwerk import Dependence, Loss, Model, Problem, Solver, Split, Step
 from kernwerk.report import Block, HeatMap, Lines, Note
 from kernwerk_plugins.matrix_kernel._averaging.average import CANDIDATE_NAMES
 from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE
@@ -94,9 +94,11 @@ class BlockDescent(FitSettings, Solver):
         self._x, y = problem.train.inputs.flatten(1), problem.train.targets
         labels = y.argmax(1).cpu().numpy() if model.shape.classification else None
         terms, candidates = model.expansion.terms, model.expansion.candidates
+        blocks = problem.train.blocks
         self._data = replace(
             TrainingData(terms, self._x, y, True, model.rank, problem.seed, labels),
             cv_groups=self._groups_to_hold_out(problem.train),
+            dependence=None if blocks is None or self.has_own_folds else Dependence("groups", blocks),
             weights=problem.train.weights,
             candidates=candidates,
             is_default=model._is_default,

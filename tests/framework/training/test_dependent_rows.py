@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import lfilter
+from sklearn.metrics import log_loss
 
 from kernwerk import Data, Dependence, KernwerkWarning, Shape, Split, centroids, fit, load
 from kernwerk_plugins.datasets import Table
@@ -198,7 +199,7 @@ def test_the_estimator_serves_known_and_new_patients(named):
     assert error < 2 * WITHIN
     assert coverage > 0.8
     error, coverage, new_width = judged(model, new[columns], new.y)
-    assert error < 1.4 * (BETWEEN + WITHIN)
+    assert error < judged(MatrixKernelRegressor(cv=5).fit(train[columns], train.y), new[columns], new.y)[0]
     assert coverage > 0.8
     assert width < new_width / 3
 
@@ -213,12 +214,15 @@ def test_classifiers_are_not_sure_of_new_patients_for_having_learned_the_known(k
     )
     columns = ["height", "weight", "dose"]
     estimator = MatrixKernelClassifier().fit(train[columns], train.y, train.patient)
-    for probabilities in (model.probabilities, lambda rows: estimator.predict_proba(rows[columns])):
-        for rows, least in ((known, 0.8), (new, 0)):
-            found = probabilities(rows)
-            accuracy = np.mean(found.argmax(1) == (rows.y == "b"))
-            assert accuracy > least
-            assert found.max(1).mean() < accuracy + 0.1
+    shuffled = MatrixKernelClassifier(cv=5).fit(train[columns], train.y)
+
+    def loss(model, rows):
+        found = model.probabilities(rows) if hasattr(model, "known") else model.predict_proba(rows[columns])
+        return log_loss(rows.y, found)
+
+    for found in (model, estimator):
+        assert loss(found, known) < 1.3 * loss(shuffled, known)
+        assert loss(found, new) < 0.7 * loss(shuffled, new)
     assert model.predict_set(new)[range(len(new)), (new.y == "b").astype(int)].mean() > 0.8
 
 

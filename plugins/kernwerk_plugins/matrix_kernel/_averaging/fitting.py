@@ -109,9 +109,8 @@ def _trials(candidate: Candidate, problem: CandidateProblem) -> list[tuple[Tenso
         )
 
     every = torch.arange(len(x), device=x.device)
-    is_crossed = candidate.kind != "linear" and len(x) < min(
-        _ROWS_PER_COLUMN * x.shape[1], _MAX_CROSS_FITTED_ROWS
-    )
+    flatters = validation.has_blocks or len(x) < _ROWS_PER_COLUMN * x.shape[1]
+    is_crossed = candidate.kind != "linear" and flatters and len(x) < _MAX_CROSS_FITTED_ROWS
     shared = None if is_crossed else metric(every)
     if validation.is_given:
         parts = places.split([len(test) for _, test in validation.pairs])

@@ -37,6 +37,8 @@ class Validation:
     #: For each row, its first duplicate, and the weight of all its duplicates over its own.
     originals: Tensor
     copies: Tensor
+    #: Whether rows depend on each other, so that a metric could learn the held-out blocks by heart.
+    has_blocks: bool
 
     @classmethod
     def of(cls, cv: Any, data: TrainingData, y: Tensor, may_leave_one_out: bool) -> "Validation":
@@ -51,7 +53,8 @@ class Validation:
         step = math.ceil(sum(len(test) for _, test in pairs) / MAX_JUDGED_ROWS)
         pairs = [(train, test[::step]) for train, test in pairs]
         is_given = cv is not None or data.cv_groups is not None
-        return cls(pairs, may_leave_one_out and is_cheap and not is_given, is_given, originals, copies)
+        leaves_one_out = may_leave_one_out and is_cheap and not is_given
+        return cls(pairs, leaves_one_out, is_given, originals, copies, data.dependence is not None)
 
     @cached_property
     def rows(self) -> Tensor:
