@@ -13,7 +13,7 @@ from torch import Tensor
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_count, check_number
 from kernwerk._prediction.centroids import MIN_ROWS
 from kernwerk._prediction.limits import natural_limits
-from kernwerk._prediction.neighbours import Neighbours
+from kernwerk._prediction.neighbours import DistanceScale, Neighbours
 from kernwerk._prediction.noise import GRID, Copula, Noise, blurred, widened
 from kernwerk._prediction.smoothing import FeatureBasis, Folds, RowFeatures, degrees_of_freedom
 
@@ -21,46 +21,14 @@ from kernwerk._prediction.smoothing import FeatureBasis, Folds, RowFeatures, deg
 MAX_RESIDUALS = 4096
 # The ranks of the scores that are kept, with 1 for the largest: all up to 100, and then 1% apart.
 _RANKS = torch.tensor(sorted({int(1.01**k) for k in range(int(math.log(MAX_RESIDUALS, 1.01)) + 1)}))
-# Above 0, so that intervals widen even where the held-out rows show no need; at most linear growth.
-_EXPONENTS = torch.linspace(0.25, 1, 7, dtype=torch.float64)
 # In float64, (1 − 0.9) · 10 falls just short of 1.
 _RANK_ATOL = 1e-9
-# Centroids are stored in float32, so a row on one lies up to this far from it.
-_SAME_PLACE = 1e-6
 # With fewer residuals, their scale, location and shape are taken to be the same everywhere.
 _ROWS_TO_SMOOTH = 40
 # With fewer labelled rows, a new site keeps the scale and the correlation of the training rows.
 _ROWS_TO_RENEW = 100
 # Keeps each float64 intermediate at about 8 MB.
 _CHUNK_VALUES = 2**20
-
-
-@dataclass(frozen=True)
-class _DistanceScale:
-    """(1 + distance / typical) ** exponent up to the farthest held-out row, and linear growth beyond it."""
-
-    typical: float
-    farthest: float
-    #: (outputs,).
-    exponents: Tensor
-    #: Nearer rows count as this far. Neither the noise nor a new group's offset shrinks with the distance.
-    nearest: float = 0.0
-
-    @classmethod
-    def of(cls, distances: Tensor, sizes: Tensor) -> Self:
-        """Choose each output's exponent by the Laplace likelihood of its absolute residuals."""
-        positive = distances[distances > _SAME_PLACE]
-        typical = positive.median().item() if len(positive) else 1.0
-        logs, known = (distances / typical).log1p(), (~sizes.isnan()).double()
-        totals = (-_EXPONENTS[:, None] * logs).exp() @ sizes.nan_to_num()
-        losses = known.sum(0) * totals.log() + _EXPONENTS[:, None] * (logs @ known)
-        return cls(typical, max(distances.max().item(), typical), _EXPONENTS[losses.argmin(0)])
-
-    def within(self, distances: Tensor) -> Tensor:
-        return (1 + distances.clamp(self.nearest, self.farthest) / self.typical)[:, None] ** self.exponents
-
-    def beyond(self, distances: Tensor) -> Tensor:
-        return (distances / self.farthest).clamp_min(1)[:, None]
 
 
 @dataclass(frozen=True)
@@ -71,7 +39,7 @@ class _Parts:
     scores: Tensor
     counts: Tensor
     neighbours: Neighbours | None = None
-    scale: _DistanceScale | None = None
+    scale: DistanceScale | None = None
     basis: FeatureBasis | None = None
     noise: Noise | None = None
     copula: Copula | None = None
@@ -81,7 +49,7 @@ class _Parts:
 
 _KINDS = {
     "neighbours": Neighbours,
-    "scale": _DistanceScale,
+    "scale": DistanceScale,
     "basis": FeatureBasis,
     "noise": Noise,
     "copula": Copula,
@@ -156,7 +124,7 @@ class IntervalCalibration:
             groups = None if groups is None else _groups("groups", groups, len(training))
             if training.numel() and len(training) >= MIN_ROWS:
                 neighbours, distances, found = Neighbours.of(training, inputs, groups)
-                scale = _DistanceScale.of(distances, residuals.abs())
+                scale = DistanceScale.of(distances, residuals.abs())
                 scale = scale if groups is None else replace(scale, nearest=scale.typical)
                 parts, own = replace(parts, neighbours=neighbours, scale=scale), found if own is None else own
         if predictions is not None:
@@ -374,7 +342,7 @@ class IntervalCalibration:
         """Convert to tensors and primitives, for a checkpoint.
 
         Returns:
-            At most 0.7 MB and 13 kB for each output. It holds means of five or more rows, but no single row.
+            Under 1 MB, and 13 kB for each output. It holds means of five or more rows, but no single row.
         """
         return {name: part for name, part in asdict(self._parts).items() if part is not None}
 

@@ -1,4 +1,4 @@
-"""How far a row lies from the training rows: its mean distance to the nearest of their centroids."""
+"""How far a row lies from the nearest centroids of the training rows, and how its errors grow with that."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -17,6 +17,10 @@ _MAX_CENTROIDS = 1024
 _MAX_BUNDLES = 64
 # Keeps each float64 intermediate at 16 MB.
 _CHUNK_VALUES = 2**21
+# Above 0, so that intervals widen even where the held-out rows show no need; at most linear growth.
+_EXPONENTS = torch.linspace(0.25, 1, 7, dtype=torch.float64)
+# Centroids are stored in float32, so a row on one lies up to this far from it.
+_SAME_PLACE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,34 @@ class Neighbours:
             # From differences, since the product's rounding depends on the other rows of the chunk.
             result[rows] = (points[:, None] - sample[nearest]).norm(dim=2).mean(1)
         return result
+
+
+@dataclass(frozen=True)
+class DistanceScale:
+    """(1 + distance / typical) ** exponent up to the farthest held-out row, and linear growth beyond it."""
+
+    typical: float
+    farthest: float
+    #: (outputs,).
+    exponents: Tensor
+    #: Nearer rows count as this far. Neither the noise nor a new group's offset shrinks with the distance.
+    nearest: float = 0.0
+
+    @classmethod
+    def of(cls, distances: Tensor, sizes: Tensor) -> Self:
+        """Choose each output's exponent by the Laplace likelihood of its absolute residuals."""
+        positive = distances[distances > _SAME_PLACE]
+        typical = positive.median().item() if len(positive) else 1.0
+        logs, known = (distances / typical).log1p(), (~sizes.isnan()).double()
+        totals = (-_EXPONENTS[:, None] * logs).exp() @ sizes.nan_to_num()
+        losses = known.sum(0) * totals.log() + _EXPONENTS[:, None] * (logs @ known)
+        return cls(typical, max(distances.max().item(), typical), _EXPONENTS[losses.argmin(0)])
+
+    def within(self, distances: Tensor) -> Tensor:
+        return (1 + distances.clamp(self.nearest, self.farthest) / self.typical)[:, None] ** self.exponents
+
+    def beyond(self, distances: Tensor) -> Tensor:
+        return (distances / self.farthest).clamp_min(1)[:, None]
 
 
 class _Without(NamedTuple):

@@ -1,5 +1,6 @@
 """How the distribution of the residuals changes from row to row: scale, location, shape and correlation."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -35,7 +36,7 @@ _UNSHARED = (0.12, 0.25)
 # In median sizes: the noise that is added to the held-out predictions.
 _BLUR = 0.3
 # The correlation has this many factors at most, and that of the first few may change from row to row.
-_MAX_FACTORS, _MAX_CHANGING = 64, 6
+_MAX_FACTORS, _MAX_CHANGING = 64, 12
 _LEAST_VARIANCE = 0.02
 # Keeps each float64 intermediate at about 32 MB.
 _CHUNK_VALUES = 2**22
@@ -208,22 +209,22 @@ class Copula:
             )
             roots, vectors = variances.flip(0).clamp_min(0).sqrt(), vectors.flip(1)
         loadings = (vectors * roots)[:, :_MAX_FACTORS]
-        factors = scores @ vectors[:, : min(_MAX_CHANGING, int((roots > 1e-6).sum()))]
+        factors = (scores @ vectors * (roots > 1e-6))[:, :_MAX_CHANGING]
         factors = torch.nn.functional.normalize(factors, dim=0) * len(factors) ** 0.5
+        if len(vectors) <= _MAX_CHANGING:
+            # Turned to lie nearest to the outputs, so that a change of one pair is not spread over all.
+            loadings, factors = loadings @ vectors.T, factors @ vectors.T
         products = (factors[:, :, None] * factors[:, None]).flatten(1)
-        changes = features.new_zeros(1 + features.shape[1], 0)
-        if factors.shape[1] > 1:
-            changes = ridge(features[None], products[None], folds)[0][0]
-        return cls(loadings, changes)
+        return cls(loadings, ridge(features[None], products[None], folds)[0][0])
 
     def draw(self, features: Tensor, normal: Tensor) -> Tensor:
         """(n, m, outputs) standard normal scores, from (n, m, factors + outputs) independent ones."""
         factors, own = normal.split([self.loadings.shape[1], len(self.loadings)], 2)
-        loadings, changing = self.loadings.expand(len(normal), -1, -1), round(self.changes.shape[1] ** 0.5)
-        if changing:
-            change = (self.changes[0] + features @ self.changes[1:]).unflatten(1, (changing, changing))
-            values, vectors = torch.linalg.eigh(torch.eye(changing) + change)
-            root = vectors * values.clamp_min(_LEAST_VARIANCE).sqrt()[:, None] @ vectors.mT
-            loadings = torch.cat([loadings[..., :changing] @ root, loadings[..., changing:]], 2)
+        changing = math.isqrt(self.changes.shape[1])
+        change = (self.changes[0] + features @ self.changes[1:]).unflatten(1, (changing, changing))
+        values, vectors = torch.linalg.eigh(torch.eye(changing) + change)
+        root = vectors * values.clamp_min(_LEAST_VARIANCE).sqrt()[:, None] @ vectors.mT
+        steady = self.loadings[:, changing:].expand(len(normal), -1, -1)
+        loadings = torch.cat([self.loadings[:, :changing] @ root, steady], 2)
         rest = (1 - self.loadings.square().sum(1)).clamp_min(0)
         return (factors @ loadings.mT + own * rest.sqrt()) / (loadings.square().sum(2) + rest).sqrt()[:, None]
