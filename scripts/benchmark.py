@@ -30,6 +30,7 @@ SECTIONS = [
     "accuracy.feature_losses",
     "accuracy.multi_output",
     "accuracy.matrix_kernel",
+    "accuracy.distributions",
     "accuracy.vector_fields",
     "accuracy.granger",
     "accuracy.hard_series",

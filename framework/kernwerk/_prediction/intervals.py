@@ -222,8 +222,10 @@ class IntervalCalibration:
         """
         levels = checked_levels("levels", levels)
         self._warn_unless_rows_for(widest(levels))
-        wanted = torch.tensor(levels, dtype=torch.float64)[None, :, None]
-        return self._at(predictions, inputs, spread, len(levels), lambda *_: wanted)
+        wanted, order = torch.tensor(levels, dtype=torch.float64).sort()
+        found = self._at(predictions, inputs, spread, len(levels), lambda *_: wanted[None, :, None])
+        # Rounding alone could make two of them cross.
+        return found.cummax(1).values[:, order.argsort()]
 
     def sample(
         self,

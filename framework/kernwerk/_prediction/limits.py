@@ -47,5 +47,8 @@ def _would_cross(room: Tensor, residuals: Tensor) -> bool:
 
 def _piles_up(values: Tensor, counts: Tensor) -> bool:
     """Whether the least value is far more frequent than the next ones, or ends a scale of whole steps."""
-    steps = values[1] - values[0] == 1 and values[0] == values[0].round()
-    return bool(counts[0] >= (counts[1] / 2 if steps else 3 * counts[1:4].max()).clamp_min(_LEAST_PILE))
+    if len(values) > 2 and values[0] == values[0].round() and (values[:3].diff() == 1).all():
+        # How many rows a normal tail through the last three steps would put on the next one.
+        beyond = (counts[0] / counts[1]) ** 3 * counts[2]
+        return bool(counts[0] >= 2 * _LEAST_PILE and beyond >= _LEAST_CROSSINGS)
+    return bool(counts[0] >= (3 * counts[1:4].max()).clamp_min(_LEAST_PILE))

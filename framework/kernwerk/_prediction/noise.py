@@ -35,9 +35,12 @@ _CLIP = 2.0
 _UNSHARED = (0.12, 0.25)
 # In median sizes: the noise that is added to the held-out predictions.
 _BLUR = 0.3
+# Not a seed that anyone simulates data with, or that noise would be the residuals themselves.
+_BLUR_SEED = 0x5EED_B1D5
 # The correlation has this many factors at most, and that of the first few may change from row to row.
 _MAX_FACTORS, _MAX_CHANGING = 64, 12
-_LEAST_VARIANCE = 0.02
+# Of any mix of those factors, as a share of its usual variance: a fit may overshoot a correlation of 1.
+_LEAST_VARIANCE = 0.06
 # Keeps each float64 intermediate at about 32 MB.
 _CHUNK_VALUES = 2**22
 
@@ -95,7 +98,9 @@ def blurred(predictions: Tensor, residuals: Tensor) -> Tensor:
 
     Among rows with nearly the same prediction, that would let the predictions' ranks foretell the residuals.
     """
-    normal = torch.randn(predictions.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    normal = torch.randn(
+        predictions.shape, generator=torch.Generator().manual_seed(_BLUR_SEED), dtype=torch.float64
+    )
     return predictions + _BLUR * _typical(residuals.abs()) * normal
 
 

@@ -48,11 +48,12 @@ class Folds:
         gains, present = gains * known, known.double()
         centred = (gains - gains.sum(0) / present.sum(0).clamp_min(1)) * present
         units = (_sums(present, self.groups) > 0).sum(0)
-        variance = _sums(centred, self.groups).square().sum(0).maximum(centred.square().sum(0))
-        # Few groups estimate that variance badly. This is the variance of Student's t.
-        statistic = gains.sum(0) * ((units - 3).clamp_min(0) / units / variance).sqrt()
-        statistic = statistic * (1 - _LEAST_FREEDOM / self.freedom.median()).clamp_min(0)
-        return ((statistic.nan_to_num(0) - _EVIDENCE[0]) / (_EVIDENCE[1] - _EVIDENCE[0])).clamp(0, 1)
+        variance = _sums(centred, self.groups).square().sum(0) * units / (units - 1)
+        statistic = gains.sum(0) / variance.maximum(centred.square().sum(0)).sqrt()
+        statistic = statistic * (
+            1 - _LEAST_FREEDOM / present.sum(0).minimum(self.freedom.median())
+        ).clamp_min(0)
+        return ((statistic.nan_to_num(0, 0) - _EVIDENCE[0]) / (_EVIDENCE[1] - _EVIDENCE[0])).clamp(0, 1)
 
 
 def degrees_of_freedom(errors: Tensor, groups: Tensor) -> Tensor:
