@@ -10,6 +10,7 @@ from torch import Tensor
 from kernwerk._prediction.smoothing import (
     Folds,
     RowFeatures,
+    by_prediction,
     evaluated,
     interpolated,
     ridge,
@@ -63,13 +64,16 @@ class Noise:
     ) -> tuple[Self, Tensor]:
         """Also each row's error, by fits without its fold. `stretch` is the known part of the scale."""
         log_scale, logs = surface(features, _log_sizes(residuals / stretch), folds)
-        scaled = residuals / stretch / logs.exp()
+        # The floor under the sizes flattens that fit where the noise is small, which a second one mends.
+        rest, more = by_prediction(features, _log_sizes(residuals / stretch / logs.exp()), folds)
+        log_scale[: len(rest)] += rest
+        scaled = residuals / stretch / (logs + more).exp()
         middle = scaled.nanquantile(0.5, 0)
         reach = _CLIP * _typical((scaled - middle).abs())
         clipped = scaled.clamp(middle - reach, middle + reach)
-        location, shifts = surface(
-            features, clipped, folds, _overlooked(clipped, residuals) * folds.are_of_rows
-        )
+        # Among groups, a fit by the inputs that nothing has judged would learn each group's own offset.
+        weights = _overlooked(clipped, residuals) * folds.are_of_rows
+        location, shifts = surface(features, clipped, folds, weights)
         errors = scaled - shifts
         size = max(_CHUNK_VALUES // (len(errors) * len(_ANCHORS)), 1)
         chunks = zip(errors.split(size, 1), features.scores.split(size, 1), strict=True)

@@ -126,6 +126,12 @@ class FeatureBasis:
         return RowFeatures(scores, own, torch.cat([waves.flatten(1) / width**0.5, kernel], 1))
 
 
+def by_prediction(features: RowFeatures, values: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
+    """The first step of `surface`, and the first of its coefficients."""
+    coefficients, fits = ridge(features.own, values.T[..., None], folds)
+    return coefficients[..., 0].T, fits[..., 0].T
+
+
 def surface(
     features: RowFeatures, values: Tensor, folds: Folds, weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -134,9 +140,9 @@ def surface(
     Returns the coefficients for `evaluated`, and each row's fit by the other folds, less the values' mean.
     `weights` are those of `ridge`, for the second step.
     """
-    own, first = ridge(features.own, values.T[..., None], folds)
-    shared, second = ridge(features.shared[None], (values - first[..., 0].T)[None], folds, weights)
-    return torch.cat([own[..., 0].T, shared[0]]), first[..., 0].T + second[0]
+    own, first = by_prediction(features, values, folds)
+    shared, second = ridge(features.shared[None], (values - first)[None], folds, weights)
+    return torch.cat([own, shared[0]]), first + second[0]
 
 
 def evaluated(features: RowFeatures, coefficients: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ def test_counts_get_skewed_quantiles_from_zero_up_that_widen_with_the_mean(setti
     np.testing.assert_allclose(model.predict_interval(rows), [lower, upper])
     assert lower.min() == 0 == model.sample(rows, 5, random_state=np.random.RandomState(0)).min()
     assert np.mean(upper - middle) > 1.3 * np.mean(middle - lower)
-    assert np.mean(((lower <= y) & (y <= upper))[x[:, 0] > 0.6]) > 0.8
+    assert np.mean(((lower <= y) & (y <= upper))[x[:, 0] > 0.2]) > 0.8
 
 
 @pytest.mark.parametrize(
