@@ -42,6 +42,8 @@ class MatrixKernelModel(Model):
         groups: Named groups of columns, each a list of names, positions or patterns such as `"v0_*"`.
         bandwidths: Multiples of each kernel's own bandwidth. Each gives a base kernel.
         rank: The maximum number of Nyström features for each kernel. By default 512, and 4,096 in all.
+        centroids: Centre the kernels on means of five or more neighbouring rows, so that the model holds no
+            training row. It then takes the low-rank route.
 
     Attributes:
         kernel_weights: (kernels,), after block descent. `structure` gives them after any solver.
@@ -71,16 +73,19 @@ class MatrixKernelModel(Model):
         groups: Mapping[str, int | str | Sequence[int | str]] | None = None,
         bandwidths: Sequence[float] | None = None,
         rank: int | None = None,
+        centroids: bool = False,
     ) -> None:
         super().__init__(shape)
         if rank is not None:
             check_count("rank", rank)
-        self.rank = rank
+        self.rank, self._on_centroids = rank, centroids
         names = shape.columns or [f"x{i}" for i in range(shape.n_features)]
         self._is_default, self._target_scaler = is_default(kernels, by, bandwidths), Scaler.identity()
         if by == "auto" and groups is None and len(shape.inputs) > 1:
             by = "input"  # A kernel for each pixel would be slow and say little.
         self.expansion = Expansion(make_terms(list(names), kernels, by, groups, bandwidths))
+        for candidate in self.expansion.candidates:
+            candidate.on_centroids = centroids
         # Block descent fills those up to the curve's; gradient steps use the rest.
         for name in (
             "kernel_weights",
@@ -104,7 +109,7 @@ class MatrixKernelModel(Model):
         x, terms, outputs = train.inputs.flatten(1), self.expansion.terms, self.shape.n_outputs
         for term in terms:
             term.fit(x)
-        choose_landmarks(terms, x, self.rank)
+        choose_landmarks(terms, x, self.rank, self._on_centroids)
         owner = self.feature_owner = feature_owners(terms)
         sample = x[:: math.ceil(len(x) / _SAMPLE_ROWS)]
         means, variances, scales = zip(*(_decorrelate(term, sample) for term in terms), strict=True)

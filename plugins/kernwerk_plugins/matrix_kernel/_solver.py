@@ -102,6 +102,7 @@ class BlockDescent(FitSettings, Solver):
             weights=problem.train.weights,
             candidates=candidates,
             is_default=model._is_default,
+            on_centroids=model._on_centroids,
             target_scaler=model._target_scaler,
             output_names=[*map(str, model.shape.outputs)],
         )

@@ -29,6 +29,8 @@ class TrainingData:
     candidates: Sequence[Candidate] = ()
     #: Whether the user left the dictionary's kernels and scopes to Kernwerk.
     is_default: bool = False
+    #: Whether the terms must hold centroids in place of rows.
+    on_centroids: bool = False
     #: For messages: the outputs' names and units, and the user's numbers of the rows if those are known.
     output_names: Sequence[str] = ()
     target_scaler: Scaler = field(default_factory=Scaler.identity)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from kernwerk_plugins.linalg import NystromFeatures
 from kernwerk_plugins.matrix_kernel._averaging.choices import choose_ridges
 from kernwerk_plugins.matrix_kernel._averaging.metric import learn_scales
 from kernwerk_plugins.matrix_kernel._dictionary.candidates import Candidate
+from kernwerk_plugins.matrix_kernel._dictionary.landmarks import landmark_centroids
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 from kernwerk_plugins.matrix_kernel._selection.folds import Validation
 from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum, left_out
@@ -57,19 +59,47 @@ def observed_patterns(y: Tensor) -> list[tuple[Tensor, Tensor]]:
     return [(torch.tensor(outputs, device=y.device), masks[outputs[0]]) for outputs in groups.values()]
 
 
+class _Fit(NamedTuple):
+    landmarks: Tensor
+    coefficients: Tensor
+    intercept: Tensor
+    residuals: Tensor
+
+
+#: A metric, the rows to fit (None to leave one out), and places among the held-out rows.
+_Trial = tuple[Tensor, Tensor | None, Tensor]
+
+
 def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
     """Fit it in place. Return its (rows, outputs) residuals on the rows of `problem.validation`."""
-    x, y, ridges = problem.x, problem.y, problem.ridges
+    x = problem.x
     candidate.fit_warp(x[:: -(-len(x) // _SAMPLE_ROWS)].double())
     trials = _trials(candidate, problem)
     metrics = torch.stack([scales for scales, _, _ in trials])
-    is_one_metric = bool((metrics == metrics[0]).all())
-    candidate.scales = metrics[0] if is_one_metric else metrics.log().mean(0).exp()
-    final = _Basis(candidate, candidate.scales, problem)
-    bases = [final if is_one_metric else _Basis(candidate, scales, problem) for scales in metrics]
+    candidate.scales = metrics[0] if (metrics == metrics[0]).all() else metrics.log().mean(0).exp()
+    fits = [_fit(candidate, problem, trials, has_trend=False)]
+    # No centroid lies in a long tail, so the kernel levels off there. Held-out rows say if a trend goes on.
+    if candidate.on_centroids and candidate.kind != "linear" and x.shape[1] < len(x):
+        fits.append(_fit(candidate, problem, trials, has_trend=True))
+    roots = problem.weights.roots[problem.validation.rows]
+    best = min(fits, key=lambda fit: (fit.residuals * roots).square().nansum().item())
+    candidate.landmarks, candidate.coefficients, candidate.intercept, residuals = best
+    if candidate.on_centroids and candidate.kind == "linear":  # An output's slopes stand for its landmarks.
+        candidate.landmarks = best.coefficients.T @ best.landmarks
+        candidate.coefficients = torch.eye(len(best.intercept)).to(best.intercept)
+    return residuals
+
+
+def _fit(candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], has_trend: bool) -> _Fit:
+    y, ridges = problem.y, problem.ridges
+    final = _Basis(candidate, candidate.scales, problem, has_trend)
+    bases = [
+        final if torch.equal(scales, candidate.scales) else _Basis(candidate, scales, problem, has_trend)
+        for scales, _, _ in trials
+    ]
     held = problem.validation.rows
     found = y.new_full((len(held), y.shape[1]), torch.nan)
-    coefficients, candidate.intercept = y.new_zeros(len(final.landmarks), y.shape[1]), y.new_zeros(y.shape[1])
+    coefficients, intercept = y.new_zeros(final.width, y.shape[1]), y.new_zeros(y.shape[1])
     for outputs, is_known in problem.patterns:
         known = is_known.nonzero()[:, 0]
         fit = final.spectrum(known, outputs)
@@ -83,19 +113,17 @@ def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
                 own = basis.spectrum(train := train[:: -(-len(train) // _MAX_FOLD_ROWS)], outputs)
                 residuals[places] = own.residuals(basis.at(test, train), y[test][:, outputs], ridges)
         if not len(places := (~residuals[:, 0, 0].isnan()).nonzero()[:, 0]):
-            candidate.intercept[outputs] = fit.mean
+            intercept[outputs] = fit.mean
             continue
         roots, centred = problem.weights.roots, y[known][:, outputs] - fit.mean
         choice = choose_ridges(residuals[places] * roots[held[places], None], centred * roots[known])
         found[places[:, None], outputs] = choice.residuals / roots[held[places]]
-        solved, candidate.intercept[outputs] = fit.solution(ridges[choice.places], *choice[1:3])
+        solved, intercept[outputs] = fit.solution(ridges[choice.places], *choice[1:3])
         coefficients[:, outputs] = final.on_landmarks(solved, known)
-    candidate.landmarks, candidate.coefficients = final.landmarks, coefficients
-    return found
+    return _Fit(final.landmarks, coefficients, intercept, found)
 
 
-def _trials(candidate: Candidate, problem: CandidateProblem) -> list[tuple[Tensor, Tensor | None, Tensor]]:
-    """Each has a metric, the rows to fit (None to leave one out), and places among the held-out rows."""
+def _trials(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
     x, validation = problem.x, problem.validation
     places = torch.arange(len(validation.rows), device=x.device)
 
@@ -128,25 +156,36 @@ def _trials(candidate: Candidate, problem: CandidateProblem) -> list[tuple[Tenso
 class _Basis:
     """A candidate's kernel under one metric: at all training rows, or as features."""
 
-    def __init__(self, candidate: Candidate, scales: Tensor, problem: CandidateProblem) -> None:
+    def __init__(
+        self, candidate: Candidate, scales: Tensor, problem: CandidateProblem, has_trend: bool
+    ) -> None:
         self._candidate, self._scales, self._problem = candidate, scales, problem
         x, kernel = problem.x, candidate.kernel
         self._gram = self._projection = None
+        on_centroids = candidate.on_centroids and candidate.kind != "linear"
         if candidate.kind == "linear" and x.shape[1] < len(x):
             self.landmarks = self._projection = torch.eye(x.shape[1]).to(scales)
-        elif problem.rank is None:
+        elif problem.rank is None and not on_centroids:
             self.landmarks = self._view(x)
             self._gram = kernel(self.landmarks, self.landmarks)
         else:
             sample = self._view(NystromFeatures.candidates(x))
-            features = NystromFeatures.by_pivoting(kernel, sample, problem.rank, candidate.kind, _TOLERANCE)
+            sample = landmark_centroids(sample) if on_centroids else sample
+            rank = problem.rank or len(sample)
+            features = NystromFeatures.by_pivoting(kernel, sample, rank, candidate.kind, _TOLERANCE)
             self.landmarks, self._projection = features.landmarks, features.projection
+            if has_trend:  # A linear kernel under the same metric, with a variance of about 1.
+                self._projection = torch.block_diag(features.projection, (scales / scales.norm()).diag())
+
+    @property
+    def width(self) -> int:
+        return len(self.landmarks if self._projection is None else self._projection)
 
     def _view(self, x: Tensor) -> Tensor:
         return self._candidate.warped(x) * self._scales
 
     def _at_landmarks(self, rows: Tensor) -> Tensor:
-        return self._candidate.kernel(self._view(self._problem.x[rows]), self.landmarks)
+        return self._candidate.basis(self._problem.x[rows], self._scales, self.landmarks, self.width)
 
     def at(self, rows: Tensor, train: Tensor) -> Tensor:
         return self._at_landmarks(rows) if self._gram is None else self._gram[rows][:, train]

@@ -16,7 +16,8 @@ KINDS: tuple[Kind, ...] = ("linear", "laplacian", "matern")
 class Candidate(nn.Module):
     """f(x) = k(u(x), landmarks)·coefficients + intercept, where u scales each column.
 
-    For the Matérn kernel, u first takes the inverse hyperbolic sine, which draws in long tails.
+    For the Matérn kernel, u first takes the inverse hyperbolic sine, which draws in long tails. Where there
+    are more coefficients than landmarks, the rest multiply x itself.
     """
 
     #: The first three are (columns,).
@@ -26,6 +27,8 @@ class Candidate(nn.Module):
     landmarks: Tensor
     coefficients: Tensor
     intercept: Tensor
+    #: Whether a fit must leave no training row among the landmarks.
+    on_centroids = False
 
     def __init__(self, kind: Kind) -> None:
         super().__init__()
@@ -49,4 +52,12 @@ class Candidate(nn.Module):
         return ((x - self.centres) / self.spreads).asinh() if self.kind == "matern" else x
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.kernel(self.warped(x) * self.scales, self.landmarks) @ self.coefficients + self.intercept
+        return (
+            self.basis(x, self.scales, self.landmarks, len(self.coefficients)) @ self.coefficients
+            + self.intercept
+        )
+
+    def basis(self, x: Tensor, scales: Tensor, landmarks: Tensor, width: int) -> Tensor:
+        """(rows, width): the kernel at the landmarks, and then x if there is room for it."""
+        found = self.kernel(self.warped(x) * scales, landmarks)
+        return found if width == len(landmarks) else torch.cat([found, x.double()], 1)

@@ -1,12 +1,13 @@
 """Gives each term of a dictionary its Nyström features."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkWarning
+from kernwerk import KernwerkError, KernwerkWarning, centroids
 from kernwerk_plugins.linalg import NystromFeatures
 from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
 
@@ -17,12 +18,19 @@ _LEAST_TOTAL = 512
 
 
 def choose_landmarks(
-    terms: Sequence[Term], x: Tensor, rank: int | None, fits: Callable[[int], bool] = lambda _: True
+    terms: Sequence[Term],
+    x: Tensor,
+    rank: int | None,
+    on_centroids: bool,
+    fits: Callable[[int], bool] = lambda _: True,
 ) -> None:
     """Without a `rank`, choose one whose number of features `fits` in memory."""
     max_rank = rank or _DEFAULT_RANK
     x = NystromFeatures.candidates(x)
-    found = [NystromFeatures.by_pivoting(term.kernel, term.view(x), max_rank, term.name) for term in terms]
+    found = [
+        NystromFeatures.by_pivoting(term.kernel, points, max_rank, term.name)
+        for term, points in zip(terms, _eligible(terms, x, on_centroids), strict=True)
+    ]
 
     def total(each: int) -> int:
         return sum(min(len(features.landmarks), each) for features in found)
@@ -45,6 +53,21 @@ def choose_landmarks(
     for term, features in zip(terms, found, strict=True):
         kept = features.truncated(max_rank)
         term.landmarks, term.projection = kept.landmarks, kept.projection
+
+
+def _eligible(terms: Sequence[Term], x: Tensor, on_centroids: bool) -> Iterator[Tensor]:
+    """For each term, the points that may be its landmarks. Rows are neighbours in the term's own columns."""
+    for _, alike in groupby(terms, lambda term: term.columns.tolist()):
+        own = [*alike]
+        points = x[:, own[0].columns].double()
+        points = landmark_centroids(points) if on_centroids else points
+        yield from (points / term.stretch for term in own)
+
+
+def landmark_centroids(points: Tensor) -> Tensor:
+    if not len(found := centroids(points, len(points))):
+        raise KernwerkError(f"{len(points)} rows are too few for a centroid. Leave centroids out.")
+    return found
 
 
 def feature_owners(terms: Sequence[Term]) -> Tensor:

@@ -46,16 +46,20 @@ def choose_route(
             return LowRankRoute(shard, y, data.standardize, allowed, data.weights)
         route = "low_rank" if "loadings" in state else "exact"
     if route == "exact":
+        if data.on_centroids:
+            raise KernwerkError("The exact route keeps the training rows. Leave route or centroids out.")
         budget = MemoryBudget(
             allowed_each, shard.ranks.count, max_eigenvectors(settings.ridge_step, *y.shape)
         )
         return ExactRoute(stack_of_terms(shard, y.dtype, budget), y, data.standardize, data.weights)
-    if route == "auto" and data.rank is None:
+    if route == "auto" and data.rank is None and not data.on_centroids:
         # Counted as for one process, so that the number of ranks does not change the model.
         with suppress(MemoryLimitError):
             stack = stack_of_terms(shard, y.dtype, MemoryBudget(min(allowed, AUTO_EXACT_BYTES)))
             return ExactRoute(stack, y, data.standardize, data.weights)
-    choose_landmarks(shard.terms, shard.x, data.rank, lambda count: low_rank_bytes(count, y) <= allowed)
+    choose_landmarks(
+        shard.terms, shard.x, data.rank, data.on_centroids, lambda count: low_rank_bytes(count, y) <= allowed
+    )
     return LowRankRoute(shard, y, data.standardize, allowed, data.weights)
 
 

@@ -17,7 +17,7 @@ _RIDGES_PER_ROW = (1e-4, 0.03, 0.5)
 _GAMMAS = (0.0, 0.5, 4.0)
 _LEAVES = (31, 10, 4)
 # With more training rows, the kernel learner takes so many Nyström features, to cost about a network's fit.
-_MAX_EXACT_ROWS, _KERNEL_RANK = 1500, 256
+_FEW_ROWS, _KERNEL_RANK = 1500, 256
 
 Config = str | dict[str, Any]
 
@@ -87,7 +87,7 @@ def baselines(names: Sequence[str], classes: bool, grouped: bool, rows: int) -> 
         f"gamma={g:g}": {NAME: "anchor", "gamma": g, "alpha": _RIDGES_PER_ROW[0] * rows} for g in _GAMMAS
     }
     boosters = {f"leaves={n}": {NAME: "boosting", "leaves": n, **kept_back} for n in _LEAVES}
-    kernel = {NAME: "matrix_kernel", "rank": None if rows <= _MAX_EXACT_ROWS else _KERNEL_RANK}
+    kernel = {NAME: "matrix_kernel", "rank": None if rows <= _FEW_ROWS else _KERNEL_RANK, "centroids": True}
     # It chooses its penalties and its mix of kernels itself, on held-out groups of its training rows.
     descent = {"cv=groups": {NAME: "block_descent", "cv": "groups", **kept_back}}
     methods = [
