@@ -1,6 +1,6 @@
 """Means over groups, paired intervals, a two-sample test, and dependence between residuals and features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,15 +67,45 @@ def paired_interval(
     if is_random and len(first) == 1:
         by_seed = by_seed * np.sqrt(1 + len(second))
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    order, place = np.argsort(group, kind="stable"), np.empty(len(group), dtype=int)
-    place[order] = np.concatenate([np.arange(size) for size in sizes])
-    centred = differences - (np.bincount(group, differences) / sizes)[group]
-    blocks = min(_block_count(centred[order], np.median(sizes)), sizes.max())
-    layouts = [np.bincount(place * blocks // sizes[group], weights * centred)]
+    centred = _centred(differences, group)
+    layouts = [np.bincount(_blocks(centred, group), weights * centred)]
     if len(sizes) >= _MANY_GROUPS:
         layouts.append(np.bincount(group * _SETS_OF_GROUPS // len(sizes), weights * (differences - value)))
-    half_width = max((_half_width(sums, by_seed) for sums in layouts if len(sums) > 1), default=np.inf)
+    seeds = [(by_seed.var(ddof=1) / len(by_seed), len(by_seed) - 1)] if len(by_seed) > 1 else []
+    by_rows = [(sums.var(ddof=1) * len(sums), len(sums) - 1) for sums in layouts if len(sums) > 1]
+    half_width = max((_half_width([part, *seeds], LEVEL) for part in by_rows), default=np.inf)
     return Interval(value, value - half_width, value + half_width)
+
+
+def jackknife_margins(
+    statistics: Callable[..., np.ndarray], samples: Sequence[tuple[np.ndarray, np.ndarray]], level: float
+) -> list[float]:
+    """Half the width of each statistic's confidence interval, from leaving out blocks of consecutive rows.
+
+    Each sample has (rows, outputs) residuals in time order, and their groups. `statistics` takes a mask of
+    the rows to use for each sample.
+    """
+    every, parts = [np.ones(len(groups), bool) for _, groups in samples], []
+    for place, (residuals, groups) in enumerate(samples):
+        group, values = np.unique(groups, return_inverse=True)[1], np.nan_to_num(residuals)
+        # Either the residuals or their sizes may be what drifts.
+        blocks = min((_blocks(_centred(v.mean(1), group), group) for v in (values, values**2)), key=np.max)
+        found = [
+            statistics(*every[:place], blocks != k, *every[place + 1 :]) for k in range(blocks.max() + 1)
+        ]
+        parts.append([(each * blocks.max(), blocks.max()) for each in np.var(found, axis=0)])
+    return [_half_width(own, level) for own in zip(*parts, strict=True)]
+
+
+def _centred(values: np.ndarray, group: np.ndarray) -> np.ndarray:
+    return values - (np.bincount(group, values) / np.bincount(group))[group]
+
+
+def _blocks(centred: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """For each row, the number of its block within its group. The groups are numbered from 0."""
+    sizes, order, place = np.bincount(group), np.argsort(group, kind="stable"), np.empty_like(group)
+    place[order] = np.concatenate([np.arange(size) for size in sizes])
+    return place * min(_block_count(centred[order], np.median(sizes)), sizes.max()) // sizes[group]
 
 
 def _block_count(values: np.ndarray, rows: float) -> int:
@@ -90,17 +120,15 @@ def _block_count(values: np.ndarray, rows: float) -> int:
     )
 
 
-def _half_width(sums: np.ndarray, by_seed: np.ndarray) -> float:
+def _half_width(parts: Sequence[tuple[float, int]], level: float) -> float:
+    """From independent variances, each with its degrees of freedom."""
     from scipy.stats import t
 
-    parts = [(sums.var(ddof=1) * len(sums), len(sums) - 1)]
-    if len(by_seed) > 1:
-        parts.append((by_seed.var(ddof=1) / len(by_seed), len(by_seed) - 1))
     variance = sum(part for part, _ in parts)
     if variance == 0:
         return 0.0
-    welch_df = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
-    return float(t.ppf((1 + LEVEL) / 2, welch_df) * np.sqrt(variance))
+    welch_df = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts if part)
+    return float(t.ppf((1 + level) / 2, welch_df) * np.sqrt(variance))
 
 
 def two_sample_test(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> tuple[float, float]:

@@ -130,12 +130,14 @@ class Compare(Task):
         if tried := [each for each in findings if each.outcome.method.uses_hsic]:
             metrics["compare/hsic_helped"] = int(any(helped(each, findings[0]) for each in tried))
         method = [self._protocol(plan, run), *rows.notes, *rows.describe(predictor.encoding)]
+        topics = verdict.topics(found, len(rows.frame))
+        details = [Note(" ".join([topic.line, *topic.details])) for topic in topics if topic.details]
         return Result(
             f"Will a model of {', '.join(rows.target_columns)} hold up?",
             metrics,
             report.summary(findings, found.unit),
-            [*report.blocks(found), *map(Note, method)],
-            verdict.paragraphs(found, len(rows.frame)),
+            [*details, *report.blocks(found), *map(Note, method)],
+            [topic.line for topic in topics],
         )
 
     def _rows(self) -> TableRows:

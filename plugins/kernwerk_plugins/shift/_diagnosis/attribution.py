@@ -16,7 +16,7 @@ from kernwerk_plugins.shift._compare.folds import Fold
 from kernwerk_plugins.shift._compare.outcome import row_errors, row_residuals
 from kernwerk_plugins.shift._diagnosis.evidence import Evidence
 from kernwerk_plugins.shift._features import likeness
-from kernwerk_plugins.shift._statistics import group_weights, mean_over_groups
+from kernwerk_plugins.shift._statistics import LEVEL, group_weights, jackknife_margins, mean_over_groups
 from kernwerk_plugins.shift._weighting import effective_rows
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 #: The ratio of held-out to random cross-validation error from which a shift is said to matter.
 NOTABLE_RISE = 1.1
 KINDS = ("offset", "inputs", "relation")
+#: The cause of a rise whose inputs are too unlike the training rows to be split.
+EXTRAPOLATION = "extrapolation or target"
 # The share of the training rows that shows the error without a shift, and limits on both samples.
 _HOME_FRACTION, _MIN_ROWS, _MAX_ROWS = 0.25, 10, 2000
 # With less in common, or with fewer effective rows, the samples cannot be compared on shared inputs.
@@ -40,24 +42,53 @@ class Rise(NamedTuple):
     #: From 0, if the inputs tell the samples apart, to 1. Where it is too low, `is_separable` is false.
     overlap: float
     is_separable: bool
+    #: What chance could give: for the whole rise, and then for each part.
+    margins: list[float]
+
+    @property
+    def causes(self) -> list[str]:
+        """The parts that exceed their margins, with the largest first."""
+        parts = dict(zip(KINDS, self[:3], strict=True))
+        if not self.is_separable:
+            return [EXTRAPOLATION] if sum(parts.values()) > self.margins[0] else []
+        clear = (kind for kind, margin in zip(KINDS, self.margins[1:], strict=True) if parts[kind] > margin)
+        return sorted(clear, key=lambda kind: -parts[kind])
 
 
 def split_rise(
-    old_inputs: Tensor, old: np.ndarray, new_inputs: Tensor, new: np.ndarray, groups: np.ndarray | None = None
+    old_inputs: Tensor,
+    old: np.ndarray,
+    new_inputs: Tensor,
+    new: np.ndarray,
+    groups: np.ndarray | None = None,
+    level: float = LEVEL,
 ) -> Rise:
-    """`old` and `new` are one model's held-out (rows, outputs) residuals, with NaN without a target.
+    """`old` and `new` are one model's held-out (rows, outputs) residuals, in time order, or NaN.
 
     The old rows' `groups` count alike.
     """
-    even = np.ones(len(old)) if groups is None else len(old) * group_weights(groups)
+    groups = np.zeros(len(old), int) if groups is None else groups
+    even = len(old) * group_weights(groups)
     of_old, of_new = likeness(old_inputs, new_inputs, even)
     weights = even * of_old, 1 - of_new
     overlap = min(float(weights[0].mean() + weights[1].mean()), 1.0)
-    plain = _moments(new, np.ones(len(new))) - _moments(old, even)
-    if overlap < _MIN_OVERLAP or min(map(effective_rows, weights)) < _MIN_SHARED_ROWS:
-        return Rise(plain[0], plain[1], 0.0, overlap, False)
-    shared = _moments(new, weights[1]) - _moments(old, weights[0])
-    return Rise(shared[0], plain.sum() - shared.sum(), shared[1], overlap, True)
+    is_separable = overlap >= _MIN_OVERLAP and min(map(effective_rows, weights)) >= _MIN_SHARED_ROWS
+    shared = weights if is_separable else (even, np.ones(len(new)))
+
+    def measured(in_old: np.ndarray | float, in_new: np.ndarray) -> np.ndarray:
+        """The rise, the change in the size of the bias, and the parts of the inputs and of the relation."""
+        rise = (_moments(new, in_new) - _moments(old, even * in_old)).sum()
+        before, after = _moments(old, shared[0] * in_old), _moments(new, shared[1] * in_new)
+        relation = (after[1] - before[1]) * is_separable
+        inputs = rise - (after[0] - before[0]) - relation
+        return np.array([rise, after[0] ** 0.5 - before[0] ** 0.5, inputs, relation])
+
+    _, bias, inputs, relation = measured(1, np.ones(len(new)))
+    margins = jackknife_margins(measured, [(old, groups), (new, np.zeros(len(new), int))], level)
+    # a² − b² = (a − b)(a + b), and only the first factor says whether the offset has grown.
+    factor = _moments(old, shared[0])[0] ** 0.5 + _moments(new, shared[1])[0] ** 0.5
+    offset, margins[1] = bias * factor, margins[1] * factor
+    return Rise(offset, inputs, relation, overlap, is_separable, margins)
 
 
 def _moments(residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -87,15 +118,18 @@ def rise_table(evidence: Evidence, refit: Callable[[dict[int, Fold]], dict[int, 
         error = row_errors(rows, outcome.shifted[:, fold.test], fold.test).mean()
         usual = mean_over_groups(row_errors(rows, outcome.random[known], known), plan.groups[known])
         if error > NOTABLE_RISE * usual:
-            new = evidence.sample(fold.test, _MAX_ROWS)
+            home, new = map(evidence.in_time_order, (home, evidence.sample(fold.test, _MAX_ROWS)))
             folds[k], homes[k] = Fold(np.setdiff1d(fold.train, home), np.r_[home, new]), len(home)
             at_hand[k] = np.r_[outcome.random[home], outcome.shifted[0, new]]
+    level = 1 - (1 - LEVEL) / len(plan.outer)  # One of several groups is always the worst.
     for k, predictions in (refit(folds) if plan.random else at_hand).items():
         numbers, cut = folds[k].test, homes[k]
         residuals, x = row_residuals(rows, predictions, numbers), evidence.inputs[numbers]
         groups = plan.groups[numbers[:cut]]
-        rise = split_rise(x[:cut], residuals[:cut], x[cut:], residuals[cut:], groups)
+        rise = split_rise(x[:cut], residuals[:cut], x[cut:], residuals[cut:], groups, level)
         if (total := sum(rise[:3])) > 0:
-            table.append([plan.name(k), _moments(residuals[:cut], group_weights(groups)).sum(), total, *rise])
-    columns = ["group", "error_without_shift", "rise", *KINDS, "overlap", "separable"]
+            without = _moments(residuals[:cut], group_weights(groups)).sum()
+            table.append([plan.name(k), without, total, *rise[:5], *rise.margins, ", ".join(rise.causes)])
+    margins = [f"{name}_margin" for name in ("rise", *KINDS)]
+    columns = ["group", "error_without_shift", "rise", *KINDS, "overlap", "separable", *margins, "cause"]
     return pd.DataFrame(table, columns=columns).sort_values("rise", ascending=False, ignore_index=True)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernwerk.report import format_number
-from kernwerk_plugins.shift._diagnosis.attribution import KINDS, NOTABLE_RISE
+from kernwerk_plugins.shift._diagnosis.attribution import EXTRAPOLATION, KINDS, NOTABLE_RISE
 from kernwerk_plugins.shift._diagnosis.choice import weights_helped
 from kernwerk_plugins.shift._diagnosis.diagnosis import Diagnosis
 from kernwerk_plugins.shift._diagnosis.labelling import changes_by_count
@@ -15,57 +16,63 @@ from kernwerk_plugins.shift._statistics import LEVEL
 if TYPE_CHECKING:
     import pandas as pd
 
-_KINDS = {
+_CAUSES = {
     "offset": "a constant offset",
     "inputs": "a change in the inputs",
-    "relation": "a change in how the target depends on them",
+    "relation": "a changed relation to the target",
+    EXTRAPOLATION: "inputs far from the training rows",
 }
+_MORE_ROWS = "add training rows like the new ones, and distrust rows marked outside_training_range."
 _REMEDIES = {
-    "inputs": "Add training rows like the new ones, and distrust rows marked outside_training_range.",
-    "relation": "Look for a column that the table lacks, or train again with rows from the new site.",
+    "inputs": _MORE_ROWS,
+    EXTRAPOLATION: _MORE_ROWS,
+    "relation": "look for a column that the table lacks, or train again with rows from the new site.",
 }
 # Round conventions for what is worth a word: a share of the error, standard deviations, and a relative gain.
 _NOTABLE_BIAS, _NOTABLE_MOVE, _NOTABLE_GAIN = 0.1, 0.2, 0.05
 # Of a constant's error, what float32 leaves of a perfect fit.
 _ROUNDING = 1e-9
-_LISTED, _MIN_ROWS = 3, 10
+_LISTED, _MIN_ROWS, _USUAL_LABELS = 3, 10, 20
 
 
-def why_it_rose(found: Diagnosis) -> list[str]:
+class Topic(NamedTuple):
+    #: One short line for the verdict, and further sentences for the report.
+    line: str
+    details: Sequence[str] = ()
+
+
+def why_it_rose(found: Diagnosis) -> Topic:
     choice, promised = found.choice, format_number(found.choice.random_error)
     if len(found.groups) < _MIN_ROWS:
-        return ["The held-out rows are too few to say whether the shift matters."]
+        return Topic("The held-out rows are too few to say whether the shift matters.")
     if not _matters(found):
-        return [
-            f"These shifts cost it little: random cross-validation gives {promised}.",
-            "That says nothing about shifts of another kind.",
-        ]
-    sentences = [f"The shift matters: random cross-validation would have promised {promised}."]
-    if not len(found.rise):
-        return sentences
-    worst = found.rise.iloc[0]
-    rise = f"{'largest ' * (len(choice.groups) > 1)}rise, in {group_name(worst['group'])},"
-    if worst["separable"]:
-        parts = [f"{share:.0%} is {_KINDS[kind]}" for kind, share in _shares(worst).items()]
-        sentences.append(f"Of the {rise} {', '.join(parts[:-1])}, and {parts[-1]}.")
-    else:
-        sentences.append(
-            f"The {rise} comes with inputs so unlike the training rows that extrapolation cannot be told "
-            "from a change in the target."
+        line = f"These shifts cost it little: random cross-validation gives {promised}."
+        return Topic(line, ["That says nothing about shifts of another kind."])
+    if (worst := _explained(found)) is None:
+        return Topic(
+            f"Random cross-validation gives {promised}, but no cause of the rise stands out from chance."
         )
-    for _, group in choice.groups[choice.groups["group"] == worst["group"]].iterrows():
-        if found.has_one_target and (share := group["bias"] ** 2 / (group["error"] or 1)) > _NOTABLE_BIAS:
-            side = "low" if group["bias"] > 0 else "high"
-            size = f", a constant offset that is {share:.0%} of the error" * (not worst["separable"])
-            sentences.append(
-                f"Predictions there are {_number(abs(group['bias']))} too {side} on average{size}."
-            )
-    return [*sentences, _moved(found.movement, worst["group"])]
+    causes, group = worst["cause"].split(", "), group_name(worst["group"])
+    parts = (f"{_share(worst, kind):.0%} is {_CAUSES[kind]}" for kind in causes)
+    details = [
+        f"Of the rise in {group}, {', and '.join(parts)}."
+        if worst["separable"]
+        else f"In {group}, extrapolation cannot be told from a change in the target."
+    ]
+    for _, own in choice.groups[choice.groups["group"] == worst["group"]].iterrows():
+        is_biased = (
+            "offset" in causes if worst["separable"] else own["bias"] ** 2 > _NOTABLE_BIAS * own["error"]
+        )
+        if found.has_one_target and is_biased:
+            side = "low" if own["bias"] > 0 else "high"
+            details.append(f"Predictions there are {_number(abs(own['bias']))} too {side} on average.")
+    line = f"The shift matters (random CV gives {promised}). The cause in {group}: {_CAUSES[causes[0]]}."
+    return Topic(line, [*details, _moved(found.movement, worst["group"])])
 
 
-def new_rows(found: Diagnosis) -> list[str]:
+def new_rows(found: Diagnosis) -> Topic | None:
     if (new := found.new_rows) is None:
-        return []
+        return None
     weighted = [each for each in found.findings if each.outcome.method.is_weighted]
     useful = [str(f.outcome.method.twin) for f in weighted if weights_helped(f, found.findings, found.groups)]
     if useful:
@@ -76,31 +83,31 @@ def new_rows(found: Diagnosis) -> list[str]:
     else:
         reason = "they did not help on held-out groups, though those may have moved less" * bool(weighted)
         advice = f"They are not recommended: {reason or 'no method here can take them'}."
-    return [
-        f"Of the test file's {new.count:,} rows, {new.outside:,} lie outside the training range.",
+    details = [
+        "So all errors are those of held-out training rows.",
         _moved(found.movement, UNLABELLED),
         f"The importance weights in weights.csv leave an effective {new.effective_rows:,.0f} of the "
         f"{len(new.weights):,} training rows.",
         advice,
     ]
+    outside = f"Of the test file's {new.count:,} rows, {new.outside:,} lie outside the training range."
+    return Topic(f"{outside} It has no targets to test on.", details)
 
 
-def what_to_do(found: Diagnosis) -> list[str]:
-    sentences = ["What to do: predict with `kernwerk predict run=FOLDER data.path=FILE interval=0.9`."]
-    changes = changes_by_count(found.labelling)
+def what_to_do(found: Diagnosis) -> Topic:
+    """The remedy for the main cause of a rise, or else whatever gains most."""
+    changes, worst = changes_by_count(found.labelling), _explained(found)
     gains = ", ".join(f"{change:+.0%} with {count}" for count, change in changes.items())
-    if changes and min(changes.values()) < -_NOTABLE_GAIN:
-        sentences.append(
-            "Label some rows of the new site at random, and add data.labelled=FILE: in the held-out groups, "
-            f"the error changed by {gains} such rows."
-        )
-    elif changes:
-        sentences.append(f"A few labelled rows would gain little: the error changed by {gains} such rows.")
-    if _matters(found) and len(found.rise):
-        shares = _shares(worst := found.rise.iloc[0])
-        kind = max(shares, key=shares.__getitem__) if worst["separable"] else "inputs"
-        sentences += [_REMEDIES[kind]] if kind in _REMEDIES else []
-    return sentences
+    details = [f"In the held-out groups, labelled rows changed the error by {gains}."] * bool(changes)
+    useful = [count for count, change in changes.items() if change < -_NOTABLE_GAIN]
+    if worst is not None and (cause := worst["cause"].split(", ")[0]) in _REMEDIES:
+        advice = _REMEDIES[cause]
+    elif useful:
+        count = min(useful, key=lambda each: abs(each - _USUAL_LABELS))
+        advice = f"label {count} random rows of a new site for data.labelled=FILE, which saved {-changes[count]:.0%} here."
+    else:
+        advice = "predict with `kernwerk predict run=FOLDER data.path=FILE interval=0.9`."
+    return Topic(f"What to do: {advice}", details)
 
 
 def group_name(label: str) -> str:
@@ -115,10 +122,15 @@ def _matters(found: Diagnosis) -> bool:
     return found.choice.error > least and len(found.groups) >= _MIN_ROWS
 
 
-def _shares(rise: pd.Series) -> dict[str, float]:
+def _explained(found: Diagnosis) -> pd.Series | None:
+    """The largest rise that has a clear cause."""
+    clear = found.rise[found.rise["cause"] != ""]
+    return clear.iloc[0] if len(clear) and _matters(found) else None
+
+
+def _share(rise: pd.Series, kind: str) -> float:
     """A part that lowered the error has no share in the rise."""
-    parts = {kind: max(float(rise[kind]), 0.0) for kind in KINDS}
-    return {kind: part / sum(parts.values()) for kind, part in parts.items()}
+    return rise[kind] / sum(max(rise[each], 0.0) for each in KINDS)
 
 
 def _moved(movement: pd.DataFrame, group: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kernwerk.report import Bars, Block, HeatMap, Intervals, Note, Table
+from kernwerk_plugins.shift._diagnosis.attribution import KINDS
 from kernwerk_plugins.shift._diagnosis.coverage import COVERAGE_LEVEL
 from kernwerk_plugins.shift._diagnosis.diagnosis import Diagnosis
 from kernwerk_plugins.shift._diagnosis.findings import Finding
@@ -78,7 +79,10 @@ def _after_the_verdict(found: Diagnosis) -> list[Block]:
             f"{COVERAGE_LEVEL:.0%} {kind} from held-out groups, and from random rows",
             found.coverage,
         ),
-        "rise": (f"Why the {'Brier score' if found.classification else 'error'} rose", found.rise),
+        "rise": (
+            f"Why the {'Brier score' if found.classification else 'error'} rose",
+            _clear_parts(found.rise),
+        ),
         "movement": ("The columns that moved most", moved.sort_values("group", kind="stable")),
         "labelling": ("What labelled rows would gain", found.labelling),
     }
@@ -88,6 +92,15 @@ def _after_the_verdict(found: Diagnosis) -> list[Block]:
         if len(frame)
         for block in _table(title, frame, f"{name}.csv")
     ]
+
+
+def _clear_parts(rise: pd.DataFrame) -> pd.DataFrame:
+    """The rises that have a clear cause, and of their parts only those that exceed their margins."""
+    rise = rise[rise["cause"] != ""]
+    parts = {
+        kind: rise[kind].where(rise["separable"] & (rise[kind] > rise[f"{kind}_margin"])) for kind in KINDS
+    }
+    return rise[["group", "cause", "error_without_shift", "rise", "rise_margin"]].assign(**parts)
 
 
 def _table(title: str, frame: pd.DataFrame, file: str) -> list[Block]:

@@ -1,4 +1,4 @@
-"""The conclusions of a comparison, as paragraphs: the recommendation first, and what to do last."""
+"""The conclusions of a comparison, topic by topic: the recommendation first, and what to do last."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from kernwerk_plugins.shift._diagnosis import explanation
 from kernwerk_plugins.shift._diagnosis.choice import MIN_GAIN, helped, wins
 from kernwerk_plugins.shift._diagnosis.coverage import COVERAGE_LEVEL
 from kernwerk_plugins.shift._diagnosis.diagnosis import Diagnosis
+from kernwerk_plugins.shift._diagnosis.explanation import Topic, group_name
 from kernwerk_plugins.shift._diagnosis.findings import Finding
 from kernwerk_plugins.shift._statistics import LEVEL, paired_interval
 
@@ -25,96 +26,89 @@ _POOR_COVERAGE = 0.75
 _LISTED = 5
 
 
-def paragraphs(found: Diagnosis, rows: int) -> list[str]:
-    parts = [
+def topics(found: Diagnosis, rows: int) -> list[Topic]:
+    """At most six."""
+    every = [
         _recommendation(found, rows),
         describe_hsic(found.findings, found.groups),
-        [*explanation.why_it_rose(found), *_residuals(found.dependence, found.choice)],
+        explanation.why_it_rose(found),
         _coverage(found),
         explanation.new_rows(found),
         explanation.what_to_do(found),
     ]
-    return [" ".join(sentences) for sentences in parts if sentences]
+    return [topic for topic in every if topic]
 
 
-def _recommendation(found: Diagnosis, rows: int) -> list[str]:
+def _recommendation(found: Diagnosis, rows: int) -> Topic:
     choice, control, worst = found.choice, found.findings[0], found.choice.worst
-    where = f", and {format_number(worst['error'])} at worst, in {explanation.group_name(worst['group'])}" * (
-        len(choice.groups) > 1
-    )
-    sentences = [
-        f"Recommended: {choice.name} ({choice.outcome.final_setting}), refitted on all {rows:,} rows.",
-        f"Its {found.unit} on held-out data is {format_number(choice.error)}{where}.",
+    error, constant = format_number(choice.error), format_number(found.constant_error)
+    if choice.error >= (1 - _MIN_SKILL) * found.constant_error:
+        merit = f"Do not rely on it: its error is {error}, and a constant's {constant}."
+    elif paired_interval(choice.errors, found.constant_errors[None], found.groups).sign >= 0:
+        merit = f"Its error is {error}, but too few rows show that it beats a constant ({constant})."
+    elif choice is control:
+        merit = f"Its held-out error is {error}, and a constant's {constant}."
+    else:
+        merit = f"Its held-out error is {error}, and the control's {format_number(control.error)}."
+    where = f" Its worst {found.unit} is {format_number(worst['error'])}, in {group_name(worst['group'])}."
+    details = [
+        f"The stored model is {choice.name} ({choice.outcome.final_setting}), refitted on all {rows:,} rows."
+        + where * (len(choice.groups) > 1),
+        f"Ignoring the features altogether gives {constant}.",
     ]
     if choice is not control and not choice.outcome.method.uses_hsic:  # That comes with the verdict on HSIC.
-        sentences.append(_describe_difference(choice, control))
+        details.append(_describe_difference(choice, control))
     if len(found.findings) > 1 and not choice.outcome.members:
-        sentences.append(f"As the best of {len(found.findings)}, its error is a little flattering.")
-    elif (least := min(found.findings, key=lambda each: each.error)).error < (1 - _MIN_SKILL) * choice.error:
-        sentences.append(
-            f"{least.name} shows {format_number(least.error)}. The stored weights take that into account, "
-            "which the stack's own figure cannot."
-        )
-    if found.new_rows is not None:
-        sentences.append("These errors are those of held-out training rows, as the test file has no targets.")
-    constant = f"ignoring the features, at {format_number(found.constant_error)}"
-    if choice.error >= (1 - _MIN_SKILL) * found.constant_error:
-        return [*sentences, f"Do not rely on it: it is not clearly better than {constant}."]
-    if paired_interval(choice.errors, found.constant_errors[None], found.groups).sign >= 0:
-        return [*sentences, f"The held-out rows are too few to be sure that it beats {constant}."]
-    return [*sentences, f"Ignoring the features altogether gives {format_number(found.constant_error)}."]
+        details.append(f"As the best of {len(found.findings)}, its error is a little flattering.")
+    details += _residuals(found.dependence, choice)
+    return Topic(f"Recommended: {choice.name}. {merit}", details)
 
 
-def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> list[str]:
+def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> Topic | None:
     control, tried = findings[0], [found for found in findings if found.outcome.method.uses_hsic]
     if not tried:
-        return []
+        return None
     best = min(tried, key=lambda found: (not helped(found, control), found.error))
     if helped(best, control):
-        opening = "HSIC helped."
+        squared = next((found for found in findings[1:] if found.name == "mse"), None)
+        line = f"HSIC helped: {best.name} has {1 - best.error / control.error:.1%} less error than {control.name}"
+        is_shared = squared and paired_interval(best.errors, squared.errors, groups).sign >= 0
+        line += ", but not clearly less than plain mse." if is_shared else "."
     elif best.outcome.fallbacks > 0.5:
-        opening = "HSIC did not help: its fits mostly ended as their squared-error warm start."
+        line = "HSIC did not help: its fits mostly ended as their squared-error warm start."
     elif best.difference.sign < 0 and best.error < (1 - MIN_GAIN) * control.error:
-        opening = "HSIC did not help reliably: its gain comes from a minority of the groups."
+        line = "HSIC did not help reliably: its gain comes from a minority of the groups."
     elif best.difference.sign > 0 and best.error > (1 + MIN_GAIN) * control.error:
-        opening = "HSIC did not help: it made the model worse."
+        line = "HSIC did not help: it made the model worse."
     else:
-        opening = "HSIC did not help: it made no clear difference."
-    sentences = [
-        opening,
-        *(_describe_difference(found, control) for found in sorted(tried, key=lambda f: f is not best)),
-    ]
-    sentences += [
+        line = "HSIC did not help: it made no clear difference."
+    details = [_describe_difference(found, control) for found in sorted(tried, key=lambda f: f is not best)]
+    details += [
         f"In {found.outcome.fallbacks:.0%} of its fits, {found.name} fell behind its warm start on the "
         "squared error, and kept that model."
         for found in tried
         if found.outcome.fallbacks
     ]
-    squared = next((found for found in findings[1:] if found.name == "mse"), None)
-    if helped(best, control) and squared and paired_interval(best.errors, squared.errors, groups).sign >= 0:
-        sentences.append("But it is not clearly better than plain mse, so the gain may not be HSIC's own.")
-    return [" ".join(sentences)]
+    return Topic(line, details)
 
 
-def _coverage(found: Diagnosis) -> list[str]:
+def _coverage(found: Diagnosis) -> Topic | None:
     if not len(table := found.coverage.dropna()):
-        return []
-    kind, worst = (
-        "prediction sets" if found.classification else "intervals",
-        table.loc[table["coverage"].idxmin()],
-    )
-    least = f", and {worst['coverage']:.0%} at least, in {explanation.group_name(worst['group'])}" * (
-        len(table) > 1
-    )
-    coverage, level = table["coverage"].mean(), f"{COVERAGE_LEVEL:.0%}"
-    how = f"Its {level} {kind} are calibrated on held-out groups. In a further group they covered"
+        return None
+    kind = f"{COVERAGE_LEVEL:.0%} {'prediction sets' if found.classification else 'intervals'}"
+    coverage, worst = table["coverage"].mean(), table.loc[table["coverage"].idxmin()]
     if len(found.choice.groups) == 1:
-        how = f"Its {level} {kind} are calibrated on the test file too. Without it, they covered there"
-    caveat = "That is no guarantee for any one site, or for a larger shift than these."
-    if coverage < _POOR_COVERAGE:
-        caveat = "That is far too little, so do not trust them at a new site without labelled rows."
-    random = f"Calibrated on random rows, they covered {table['random_coverage'].mean():.0%}."
-    return [f"{how} {coverage:.0%}{least}.", caveat, random]
+        line = f"Its {kind} covered {coverage:.0%} of the test file"
+        details = ["That was without the test file, on which the stored ones are calibrated too."]
+    else:
+        line = f"Its {kind} covered {coverage:.0%} in held-out groups"
+        details = [f"The least was {worst['coverage']:.0%}, in {group_name(worst['group'])}."]
+    line += ": do not trust them without labelled rows." if coverage < _POOR_COVERAGE else "."
+    details += [
+        "That is no guarantee for any one site, or for a larger shift than these.",
+        f"Calibrated on random rows, they covered {table['random_coverage'].mean():.0%}.",
+    ]
+    return Topic(line, details)
 
 
 def _residuals(dependence: pd.DataFrame, choice: Finding) -> list[str]:
