@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkWarning, Scaler
+from kernwerk import Encoding, KernwerkWarning, Scaler
 from kernwerk_plugins.kernels import RBF
 from kernwerk_plugins.linalg import NystromFeatures
 
@@ -19,6 +19,13 @@ _CLASSIFIER_RANK = 100
 def standardised(x: Tensor) -> Tensor:
     """With long tails drawn in, so that a rare category or a wild value does not set the distances."""
     return Scaler.of(x).apply(x, torch.float64).asinh()
+
+
+def timeless(inputs: Tensor, encoding: Encoding) -> Tensor:
+    """Without the dates' elapsed times, which tell later rows from earlier ones whatever else has moved."""
+    return inputs[
+        :, [place for place in range(inputs.shape[1]) if place not in encoding.times] or slice(None)
+    ]
 
 
 def kernel_features(x: Tensor, rank: int) -> Tensor:

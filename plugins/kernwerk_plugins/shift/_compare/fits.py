@@ -18,6 +18,7 @@ from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Run, Split
 from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._compare.folds import Fold, FoldPlan, sample
 from kernwerk_plugins.shift._compare.methods import Method
+from kernwerk_plugins.shift._features import timeless
 from kernwerk_plugins.shift._statistics import random_effects_mean
 from kernwerk_plugins.shift._weighting import kernel_mean_matching
 
@@ -177,7 +178,8 @@ class FitPool:
         assert data.encoding is not None
         assert isinstance(data.train, Split)
         new = data.encoding.apply(self._rows.frame.iloc[fold.test], warn=False)
-        weights = torch.from_numpy(kernel_mean_matching(data.train.inputs, new))
+        samples = (timeless(each, data.encoding) for each in (data.train.inputs, new))
+        weights = torch.from_numpy(kernel_mean_matching(*samples))
         return replace(data, train=replace(data.train, weights=weights))
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from kernwerk_plugins.shift._compare.folds import Fold
 from kernwerk_plugins.shift._compare.outcome import row_errors, row_residuals
 from kernwerk_plugins.shift._diagnosis.evidence import Evidence
-from kernwerk_plugins.shift._features import likeness
+from kernwerk_plugins.shift._features import likeness, timeless
 from kernwerk_plugins.shift._statistics import LEVEL, group_weights, jackknife_margins, mean_over_groups
 from kernwerk_plugins.shift._weighting import effective_rows
 
@@ -124,7 +124,10 @@ def rise_table(evidence: Evidence, refit: Callable[[dict[int, Fold]], dict[int, 
     level = 1 - (1 - LEVEL) / len(plan.outer)  # One of several groups is always the worst.
     for k, predictions in (refit(folds) if plan.random else at_hand).items():
         numbers, cut = folds[k].test, homes[k]
-        residuals, x = row_residuals(rows, predictions, numbers), evidence.inputs[numbers]
+        residuals, x = (
+            row_residuals(rows, predictions, numbers),
+            timeless(evidence.inputs[numbers], evidence.encoding),
+        )
         groups = plan.groups[numbers[:cut]]
         rise = split_rise(x[:cut], residuals[:cut], x[cut:], residuals[cut:], groups, level)
         if (total := sum(rise[:3])) > 0:

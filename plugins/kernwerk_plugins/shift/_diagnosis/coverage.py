@@ -81,10 +81,18 @@ def _covered(evidence: Evidence, outer: int, held_out: np.ndarray, by_group: boo
             sets = calibration.sets(predictions, COVERAGE_LEVEL).double()
             return sets.gather(1, truth[fold.test, None]).numpy(), sets.sum(1).numpy()
         others = np.union1d(fold.train, fold.spare)
-        groups = torch.from_numpy(evidence.plan.sets[others]) if by_group else None
+        groups, own = (torch.from_numpy(evidence.plan.sets[v]) if by_group else None for v in (others, known))
         # Within a single group, no distance is like that to another group.
         inputs = x[known] if groups is None or len(groups.unique()) > 1 else None
-        calibration = IntervalCalibration.of(truth[known] - held, inputs, x[others], groups)
+        calibration = IntervalCalibration.of(
+            truth[known] - held,
+            inputs,
+            x[others],
+            groups,
+            predictions=held,
+            training_targets=truth[others],
+            held_out_groups=own,
+        )
         lower, upper = calibration.bounds(predictions, x[fold.test], COVERAGE_LEVEL)
     values = truth[fold.test]
     covered = ((lower <= values) & (values <= upper)).double().where(~values.isnan(), torch.nan)

@@ -104,7 +104,8 @@ def what_to_do(found: Diagnosis) -> Topic:
         advice = _REMEDIES[cause]
     elif useful:
         count = min(useful, key=lambda each: abs(each - _USUAL_LABELS))
-        advice = f"label {count} random rows of a new site for data.labelled=FILE, which saved {-changes[count]:.0%} here."
+        advice = f"label {count} random new rows for predict's data.labelled=FILE, which cut the error by "
+        advice += f"{-changes[count]:.0%}."
     else:
         advice = "predict with `kernwerk predict run=FOLDER data.path=FILE interval=0.9`."
     return Topic(f"What to do: {advice}", details)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernwerk import Encoding
 from kernwerk_plugins.datasets import TableRows
-from kernwerk_plugins.shift._features import likeness
+from kernwerk_plugins.shift._features import likeness, timeless
 from kernwerk_plugins.shift._weighting import effective_rows, kernel_mean_matching
 
 _LIKENESS = ["the third least like the new rows", "the middle third", "the third most like the new rows"]
@@ -41,7 +41,6 @@ def importance_weights(rows: TableRows) -> np.ndarray:
 
 def _encoded(rows: TableRows) -> tuple[Tensor, Tensor]:
     assert rows.unlabelled is not None
-    encoding = Encoding.of(
-        rows.frame, rows.categorical, rows.missing, trend=False
-    )  # New rows are always later.
-    return encoding.apply(rows.frame, warn=False), encoding.apply(rows.unlabelled, warn=False)
+    encoding = Encoding.of(rows.frame, rows.categorical, rows.missing)
+    old, new = (encoding.apply(each, warn=False) for each in (rows.frame, rows.unlabelled))
+    return timeless(old, encoding), timeless(new, encoding)

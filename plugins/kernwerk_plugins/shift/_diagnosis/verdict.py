@@ -71,7 +71,8 @@ def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> Topic | No
     best = min(tried, key=lambda found: (not helped(found, control), found.error))
     if helped(best, control):
         squared = next((found for found in findings[1:] if found.name == "mse"), None)
-        line = f"HSIC helped: {best.name} has {1 - best.error / control.error:.1%} less error than {control.name}"
+        gain = 1 - best.error / control.error
+        line = f"HSIC helped: {best.name} has {gain:.1%} less error than {control.name}"
         is_shared = squared and paired_interval(best.errors, squared.errors, groups).sign >= 0
         line += ", but not clearly less than plain mse." if is_shared else "."
     elif best.outcome.fallbacks > 0.5:
