@@ -104,7 +104,8 @@ class Compare(Task):
         trials = Trials(rows, plan, pool, run.seed)
         outcomes = trials.outcomes(self._methods(rows, plan, run), self._seeds)
         # A test file would join the groups only in the final model, where nothing could test the centring.
-        members = [*map(trials.centred, outcomes)] if len(plan.outer) > 1 else outcomes
+        centres = len(plan.outer) > 1 and not rows.classification
+        members = [*map(trials.centred, outcomes)] if centres else outcomes
         if self._stack and (stack := stacked(members, rows, plan)):
             outcomes.append(stack)
         findings = findings_of(outcomes, rows, plan)

@@ -1,3 +1,4 @@
+import html
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,17 @@ def rows(count, seed, mean=0.0):
     random = np.random.default_rng(seed)
     frame = pd.DataFrame({"heat": random.normal(20 + mean, 4, count), "wind": random.normal(size=count)})
     return frame.assign(y=((frame["heat"] - 20) / 4) ** 2 / 2 + frame["wind"] + random.normal(0, 0.3, count))
+
+
+def verdict(finished):
+    lines = finished.out[finished.out.index("Recommended: ") : finished.out.index("Run folder")].splitlines()
+    assert len(lines) <= 6
+    assert max(map(len, lines)) <= 120
+    return lines
+
+
+def report(finished):
+    return html.unescape((finished.folder / "report.html").read_text())
 
 
 def sites(offsets, count=100):
@@ -38,13 +50,36 @@ def test_the_verdict_says_why_the_error_rose(kind, new, words, kernwerk):
     finished = kernwerk(ALONE, "data.test_path=new.csv")
     rise = pd.read_csv(finished.folder / "rise.csv").iloc[0]
     assert rise[kind] > 0.8 * rise["rise"]
-    assert words in finished.out
-    assert ("What moved" in finished.out) == (kind == "inputs")
-    verdict = finished.out[
-        finished.out.index("Recommended: ") : finished.out.index("Run folder")
-    ].splitlines()
-    assert verdict[-1].startswith("What to do")
-    assert len(verdict) == 4
+    assert rise["cause"].startswith(kind)
+    assert words in report(finished)
+    assert ("What moved" in report(finished)) == (kind == "inputs")
+    lines = verdict(finished)
+    assert kind in lines[1]
+    assert lines[-1].startswith("What to do")
+
+
+def test_one_relation_all_year_is_given_no_cause(kernwerk):
+    power = Path(__file__).parents[3] / "examples/tables/power.csv"
+    finished = kernwerk(ALONE, f"data.path={power} data.target=load data.group=date")
+    rise = pd.read_csv(finished.folder / "rise.csv")
+    assert rise["relation"].max() > finished.metrics["recommended/error"] / 2
+    assert rise["cause"].isna().all()
+    assert "Why the error rose" not in report(finished)
+
+
+def test_a_later_date_does_not_hide_an_offset(kernwerk):
+    frame = rows(900, 0).assign(hour=pd.date_range("2025-01-01", periods=900, freq="h"))
+    frame[:600].to_csv("t.csv", index=False)
+    frame[600:].eval("y = y + 2").to_csv("new.csv", index=False)
+    assert "a constant offset" in verdict(kernwerk(ALONE, "data.test_path=new.csv"))[1]
+
+
+def test_a_saved_row_number_does_not_make_a_model_impossibly_good(kernwerk):
+    frame = rows(300, 0).assign(y=np.random.default_rng(1).normal(size=300), site=np.arange(300) % 3)
+    frame.sort_values("y", ignore_index=True).to_csv("t.csv")
+    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge]")
+    assert finished.metrics["recommended/error"] > 0.8 * frame["y"].var()
+    assert "Do not rely on it" in verdict(finished)[0]
 
 
 def test_intervals_from_groups_cover_new_groups_and_labels_mend_their_offsets(kernwerk):
@@ -64,7 +99,7 @@ def test_intervals_from_groups_cover_new_groups_and_labels_mend_their_offsets(ke
 
 
 @pytest.mark.slow
-def test_the_stack_is_nested_stored_and_falls_back_on_the_linear_model(kernwerk):
+def test_the_stack_is_nested_and_falls_back_on_the_linear_model(kernwerk):
     random = np.random.default_rng(0)
     site = np.repeat(range(4), 100)
     frame = pd.DataFrame({"site": site, "x": random.normal(4 * site, 1)})
@@ -73,7 +108,6 @@ def test_the_stack_is_nested_stored_and_falls_back_on_the_linear_model(kernwerk)
     finished = kernwerk(LINEAR, "data.group=site baselines=[ridge,boosting] seeds=1")
     assert finished.metrics["stack/weight/boosting"] == 0
     model = load(finished.folder)
-    assert len(model.config["model"]["members"]) == 2
     assert model.predict(pd.DataFrame({"x": [30]})) == pytest.approx(30, abs=0.2)
 
     frame.assign(y=frame["y"] - 50 * (site == 2)).to_csv("t.csv", index=False)
@@ -92,8 +126,8 @@ def test_a_large_table_needs_no_further_fits_to_explain_a_rise(kernwerk):
     frame["y"] = frame["x"] + 2 * (frame["site"] == 3) + random.normal(size=16_000)
     frame.to_csv("t.csv", index=False)
     finished = kernwerk(LINEAR, "data.group=site baselines=[ridge] seeds=1")
-    # The control's and three ridges' on two inner folds, both methods' on four outer ones, and their refits.
-    assert finished.metrics["compare/fits"] == 4 * 2 + 2 * 4 + 2
+    # The control's and three ridges' on two inner folds, both methods' on four outer ones, and one refit.
+    assert finished.metrics["compare/fits"] == 4 * 2 + 2 * 4 + 1
     rise = pd.read_csv(finished.folder / "rise.csv")
     assert rise["group"].tolist() == [3]
     assert rise.loc[0, ["error_without_shift", "offset", "rise"]].tolist() == pytest.approx(
@@ -146,14 +180,14 @@ def test_unlabelled_rows_are_described_and_weights_are_advised_only_if_they_help
     weights = pd.read_csv(finished.folder / "weights.csv")
     assert weights["data_row"].tolist() == [*range(1, 901)]
     assert np.average(frame["heat"], weights=weights["weight"]) > 27
-    assert "heat rose by 8." in finished.out
+    assert "heat rose by 8." in report(finished)
     assert "Recommended: ridge+weights" in finished.out
     plain = np.polyval(np.polyfit(frame["heat"], frame["y"] - frame["wind"], 1), new["heat"]) + new["wind"]
     errors = [np.mean((each - new["y"]) ** 2) for each in (load(finished.folder).predict(new), plain)]
     assert errors[0] < errors[1] / 3
 
     frame.assign(y=frame["heat"] + np.random.default_rng(5).normal(size=900)).to_csv("t.csv", index=False)
-    assert "They are not recommended" in kernwerk(command).out
+    assert "They are not recommended" in report(kernwerk(command))
     assert (
         "compare shows how far"
         in kernwerk("data=table data.path=t.csv data.target=y data.test_path=new.csv").error
@@ -194,18 +228,18 @@ def test_the_air_in_winter(kernwerk, real_data):
     columns = ["NOx(GT)", "T", "RH", "PT08.S1(CO)", "PT08.S3(NOx)", "PT08.S5(O3)"]
     air[air["Date"].dt.month.isin([6, 7, 8])][columns].to_csv("t.csv", index=False)
     air[air["Date"].dt.month.isin([12, 1, 2])][columns].to_csv("new.csv", index=False)
-    verdict = kernwerk(ALONE, "data.test_path=new.csv data.target='NOx(GT)'").out
-    assert "too low on average" in verdict
-    assert "T fell by 1" in verdict
+    text = report(kernwerk(ALONE, "data.test_path=new.csv data.target='NOx(GT)'"))
+    assert "too low on average" in text
+    assert "T fell by 1" in text
 
 
-def test_a_stack_that_fails_in_the_test_file_gives_way_to_the_method_that_did_not(kernwerk):
+def test_what_fails_in_the_test_file_is_not_recommended(kernwerk):
     random = np.random.default_rng(0)
     for name, x in {"t": random.normal(size=300), "new": random.normal(6, 1, 150)}.items():
         y = 2 * x + random.normal(0, 0.4, len(x))
         pd.DataFrame({"x": x, "constant": 1.0, "y": y}).to_csv(f"{name}.csv", index=False)
     finished = kernwerk(LINEAR, "data.test_path=new.csv baselines=[boosting] seeds=1")
-    assert finished.metrics["stack/error"] > 3 * finished.metrics["recommended/error"]
+    assert finished.metrics["boosting/error"] > 3 * finished.metrics["recommended/error"]
     assert "Recommended: mse" in finished.out
     assert finished.metrics["recommended/coverage"] > 0.85
 
@@ -213,9 +247,9 @@ def test_a_stack_that_fails_in_the_test_file_gives_way_to_the_method_that_did_no
 def test_extrapolation_is_not_called_an_offset_and_rounding_is_no_rise(kernwerk):
     for name, x in {"t": np.random.default_rng(0).random(200), "new": np.linspace(2, 2.3, 50)}.items():
         pd.DataFrame({"x": x, "y": x**2, "exact": 3 * x}).to_csv(f"{name}.csv", index=False)
-    verdict = kernwerk(ALONE, "data.test_path=new.csv data.features=x").out
-    assert "extrapolation cannot be told" in verdict
-    assert "Add training rows" in verdict
+    finished = kernwerk(ALONE, "data.test_path=new.csv data.features=x")
+    assert "extrapolation cannot be told" in report(finished)
+    assert "add training rows" in verdict(finished)[-1]
     assert "cost it little" in kernwerk(ALONE, "data.test_path=new.csv data.features=x data.target=exact").out
 
 
@@ -225,5 +259,6 @@ def test_new_levels_new_gaps_and_a_misnamed_target_are_named(kernwerk):
     new.rename(columns={"y": "y_kw"}).to_csv("new.csv", index=False)
     finished = kernwerk(ALONE, "data.test_path=new.csv")
     assert "If its column 'y_kw' is the target, rename it" in finished.err
-    assert "kind is c in 50% of the rows, from 0%" in finished.out
-    assert "wind is empty in 100% of the rows, from 0%" in finished.out
+    assert "kind is c in 50% of the rows, from 0%" in report(finished)
+    assert "wind is empty in 100% of the rows, from 0%" in report(finished)
+    assert "no targets" in verdict(finished)[-2]

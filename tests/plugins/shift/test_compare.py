@@ -61,6 +61,7 @@ def test_a_whole_comparison(kernwerk, sites):
 
     assert "HSIC did not help" in finished.out
     assert "Recommended: kernel" in finished.out
+    assert metrics["recommended/error"] == pytest.approx(min(metrics[f"{m}/error"] for m in methods))
     assert metrics["stack/weight/kernel"] + metrics["stack/weight/boosting"] > 0.9  # The rest are linear.
     predicted = kernwerk(f"predict run={finished.folder} data.path=sites.csv interval=0.9")
     answers = pd.read_csv(predicted.folder / "predictions.csv").iloc[:, -1]
@@ -187,7 +188,7 @@ def test_mistakes(overrides, message, kernwerk, sites):
 @pytest.mark.parametrize(
     ("interval", "by_group", "opening", "choice"),
     [
-        ((-0.2, -0.3, -0.1), [-1, -1, 1], "HSIC helped.", "hsic"),
+        ((-0.2, -0.3, -0.1), [-1, -1, 1], "HSIC helped: hsic has 20.0% less", "hsic"),
         ((-0.2, -0.3, -0.1), [-1, 1, 1], "HSIC did not help reliably", "mse"),
         ((-0.2, -0.5, 0.1), [-1, -1, -1], "HSIC did not help: it made no clear", "mse"),
         ((-0.002, -0.003, -0.001), [-1, -1, -1], "HSIC did not help: it made no clear", "mse"),
@@ -202,31 +203,29 @@ def test_the_verdict(interval, by_group, opening, choice):
         control,
         replace(control, outcome=other, error=1 + interval[0], difference=Interval(*interval)),
     ]
-    assert verdict.describe_hsic(findings, None)[0].startswith(opening)
+    assert verdict.describe_hsic(findings, None).line.startswith(opening)
     assert recommended(findings, None).name == choice
     findings[1] = replace(findings[1], outcome=replace(other, fallbacks=1.0))
-    assert verdict.describe_hsic(findings, None)[0].startswith("HSIC did not help: its fits mostly ended")
+    assert verdict.describe_hsic(findings, None).line.startswith("HSIC did not help: its fits mostly ended")
 
 
 @pytest.mark.parametrize(
-    ("ridge", "stack", "boosting", "choice"),
+    ("control", "ridge", "stack", "members", "choice"),
     [
-        (1, 0.9, 2, "stack"),
-        (1, 0.995, 2, "ridge"),
-        (1, 1.1, 2, "ridge"),
-        (1, 1, 0.95, "ridge"),
-        (1, 0.9, 0.85, "stack"),
-        (1, 1, 0.5, "boosting"),
+        (1, 1.1, 0.999, 2, "stack"),
+        (1, 1.1, 1.001, 2, "mse"),
+        (1, 0.95, 0.96, 2, "ridge"),
+        (2, 1, 0.9, 1, "stack"),
+        (2, 1, 0.995, 1, "ridge"),  # It is all that is left of the stack.
+        (1, 1.005, 0.999, 1, "mse"),
     ],
 )
-def test_the_choice_when_one_method_is_all_that_is_left_of_the_stack(ridge, stack, boosting, choice):
-    random, groups = np.random.default_rng(0), np.arange(600) // 100
-
+def test_the_choice_follows_the_table(control, ridge, stack, members, choice):
     def finding(name, error, members=()):
-        outcome = MethodOutcome(Method(name, "", "", {}, "baseline"), None, None, [], "", members=members)
-        errors, by_group = random.normal(error, 0.01, (1, 600)), pd.DataFrame({"error": [error] * 6})
-        return Finding(outcome, errors, error, None, Interval(0, 0, 0), error, by_group)
+        method = Method(name, "", "", {}, "baseline", is_centred=True)
+        outcome = MethodOutcome(method, None, None, [], "", members=members)
+        return Finding(outcome, None, error, None, Interval(0, 0, 0), error, None)
 
-    findings = [finding("ridge", ridge), finding("boosting", boosting)]
-    findings.append(finding("stack", stack, [(findings[0].outcome, np.ones(1))]))
-    assert recommended(findings, groups).name == choice
+    findings = [finding("mse", control), finding("ridge", ridge)]
+    findings.append(finding("stack", stack, [(each.outcome, np.ones(1)) for each in findings[-members:]]))
+    assert recommended(findings, None).name == choice

@@ -36,6 +36,21 @@ def test_a_shift_of_one_kind_is_attributed_to_it(kind, seed):
     total = np.mean(new[1] ** 2) - np.mean(old[1] ** 2)
     assert sum(getattr(rise, each) for each in KINDS) == pytest.approx(total)
     assert getattr(rise, kind.split(",")[0]) > 0.8 * total
+    assert rise.causes[0] == kind.split(",")[0]
+
+
+@pytest.mark.parametrize("kind", ["spikes", "drift"])
+def test_chance_is_given_no_cause(kind):
+    random, rises, named = np.random.default_rng(0), 0, 0
+    for _ in range(40):
+        x, noise = torch.tensor(random.normal(size=(500, 2))), random.normal(size=(500, 1))
+        if kind == "spikes":
+            noise += random.exponential(30, (500, 1)) * (random.random((500, 1)) < 0.05) - 1.5
+        else:
+            noise = lfilter([1], [1, -0.8], noise, axis=0)
+        rises += np.mean(noise[250:] ** 2) > 1.1 * np.mean(noise[:250] ** 2)
+        named += bool(split_rise(x[:250], noise[:250], x[250:], noise[250:]).causes)
+    assert named <= 3 < 10 <= rises
 
 
 def test_inputs_without_overlap_are_not_split():
@@ -79,6 +94,7 @@ def test_the_weights_approach_the_ratio_of_the_densities():
 
 def test_the_stacks_weights_are_the_minimum_on_the_simplex(monkeypatch):
     monkeypatch.setattr(stacking, "_LEAST_WEIGHT", 0)
+    monkeypatch.setattr(stacking, "_LEAST_GAIN", -1)
     random, groups = np.random.default_rng(0), np.repeat([0, 1], [80, 20])
     errors = random.normal(size=(100, 1)) + random.normal(size=(4, 100, 1)) * np.c_[[0.5, 1, 1, 9]][..., None]
 
@@ -97,6 +113,15 @@ def test_the_stacks_weights_are_the_minimum_on_the_simplex(monkeypatch):
         tol=1e-12,
     )
     np.testing.assert_allclose(stacking.stack_weights(errors, groups, prior), peer.x, atol=1e-5)
+
+
+def test_the_stack_drops_copies_and_members_that_add_only_noise():
+    random = np.random.default_rng(0)
+    noise, first, second, extra = random.normal(size=(4, 2000, 1)) * np.c_[[1, 0.4, 0.4, 0.5]][..., None]
+    errors = noise + np.stack([first, first + 0.01 * extra, second, first + extra])
+    weights = stacking.stack_weights(errors, np.arange(2000) % 4, np.ones(4))
+    assert [*sorted(weights[:2]), *weights[2:]] == pytest.approx([0, 0.5, 0.5, 0], abs=0.05)
+    assert np.count_nonzero(weights) == 2
 
 
 def test_a_large_old_group_hides_none_of_a_new_offset():

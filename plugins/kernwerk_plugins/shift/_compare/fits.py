@@ -99,7 +99,7 @@ class FitPool:
                 method, setting = parts[place]
                 self._run.progress(self.fits + place, self.fits + len(parts), f"refitting {method.name}")
                 predictor = self._fitted(data, method, setting, self._run.seed)
-                if method.is_centred and not rows.classification:
+                if method.is_centred:
                     self._centre(predictor)
                 own[place] = _packed(predictor)
         self._used.update(f"refit of {method.name}" for method, _ in parts)

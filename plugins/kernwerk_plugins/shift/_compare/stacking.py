@@ -17,8 +17,8 @@ from kernwerk_plugins.shift._statistics import group_weights
 _EVENNESS = 0.5
 # What a group's squared mean residual counts for. It is a single observation, however many rows it has.
 _OFFSET_SHARE = 0.3
-# A smaller weight is not worth a fit.
-_LEAST_WEIGHT = 0.05
+# A member is not worth a fit with a smaller weight, or if it saves a smaller share of the error.
+_LEAST_WEIGHT, _LEAST_GAIN = 0.05, 0.002
 
 
 def stacked(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan) -> MethodOutcome | None:
@@ -70,10 +70,25 @@ def stack_weights(residuals: np.ndarray, groups: np.ndarray, prior: np.ndarray) 
     moments = flat @ flat.T
     moments /= max(moments.diagonal().min(), 1e-12 * moments.max(), 1e-300)
     # On the simplex, Σ w²/prior is the χ² distance to the prior, plus 1.
-    moments += _EVENNESS / len(np.unique(groups)) * np.diag(prior.mean() / prior)
-    weights = minimise_on_simplex(torch.from_numpy(moments)).numpy()
-    weights[weights < min(_LEAST_WEIGHT, weights.max())] = 0
-    return weights / weights.sum()
+    penalised = moments + _EVENNESS / len(np.unique(groups)) * np.diag(prior.mean() / prior)
+
+    def among(kept: np.ndarray) -> np.ndarray:
+        weights = np.zeros(len(moments))
+        weights[kept] = minimise_on_simplex(torch.from_numpy(penalised[np.ix_(kept, kept)])).numpy()
+        weights[weights < min(_LEAST_WEIGHT, weights.max())] = 0
+        return weights / weights.sum()
+
+    def error(weights: np.ndarray) -> float:
+        return float(weights @ moments @ weights)
+
+    # Backward elimination, since the penalty gives some weight to every method that is not far behind.
+    weights = among(np.arange(len(moments)))
+    while len(kept := np.flatnonzero(weights)) > 1:
+        fewer = min((among(kept[kept != member]) for member in kept), key=error)
+        if error(fewer) > (1 + _LEAST_GAIN) * error(weights):
+            break
+        weights = fewer
+    return weights
 
 
 def _described(members: Sequence[MethodOutcome], weights: np.ndarray) -> str:

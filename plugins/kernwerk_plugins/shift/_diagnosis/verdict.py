@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # which a dependence is mentioned without being significant.
 _MIN_SKILL, _STRONG_DEPENDENCE = 0.03, 0.2
 _POOR_COVERAGE = 0.75
-_LISTED = 5
+_LISTED, _NAMED_MEMBERS = 5, 3
 
 
 def topics(found: Diagnosis, rows: int) -> list[Topic]:
@@ -58,10 +58,13 @@ def _recommendation(found: Diagnosis, rows: int) -> Topic:
     ]
     if choice is not control and not choice.outcome.method.uses_hsic:  # That comes with the verdict on HSIC.
         details.append(_describe_difference(choice, control))
-    if len(found.findings) > 1 and not choice.outcome.members:
+    if len(found.findings) > 1:
         details.append(f"As the best of {len(found.findings)}, its error is a little flattering.")
     details += _residuals(found.dependence, choice)
-    return Topic(f"Recommended: {choice.name}. {merit}", details)
+    names = [method.name for method, _, _ in sorted(choice.outcome.parts(), key=lambda part: -part[2])]
+    members = ", ".join(names) if len(names) <= _NAMED_MEMBERS else f"{len(names)} methods"
+    name = f"stack of {members}" if choice.outcome.members else choice.name
+    return Topic(f"Recommended: {name}. {merit}", details)
 
 
 def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> Topic | None:
