@@ -189,8 +189,8 @@ def test_mistakes(overrides, message, kernwerk, sites):
     ("interval", "by_group", "opening", "choice"),
     [
         ((-0.2, -0.3, -0.1), [-1, -1, 1], "HSIC helped: hsic has 20.0% less", "hsic"),
-        ((-0.2, -0.3, -0.1), [-1, 1, 1], "HSIC did not help reliably", "mse"),
-        ((-0.2, -0.5, 0.1), [-1, -1, -1], "HSIC did not help: it made no clear", "mse"),
+        ((-0.2, -0.3, -0.1), [-1, 1, 1], "HSIC may have helped", "hsic"),
+        ((-0.2, -0.5, 0.1), [-1, -1, -1], "HSIC may have helped", "hsic"),
         ((-0.002, -0.003, -0.001), [-1, -1, -1], "HSIC did not help: it made no clear", "mse"),
         ((0.2, 0.1, 0.3), [1, 1, 1], "HSIC did not help: it made the model worse", "mse"),
     ],
@@ -207,6 +207,7 @@ def test_the_verdict(interval, by_group, opening, choice):
     assert recommended(findings, None).name == choice
     findings[1] = replace(findings[1], outcome=replace(other, fallbacks=1.0))
     assert verdict.describe_hsic(findings, None).line.startswith("HSIC did not help: its fits mostly ended")
+    assert recommended(findings, None).name == "mse"
 
 
 @pytest.mark.parametrize(

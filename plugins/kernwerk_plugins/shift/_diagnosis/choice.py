@@ -11,10 +11,14 @@ from kernwerk_plugins.shift._statistics import paired_interval
 MIN_GAIN = 0.01
 
 
+def gains(found: Finding, control: Finding) -> bool:
+    """Whether it has a gain that is large enough, and not the warm start's."""
+    return found.error < (1 - MIN_GAIN) * control.error and found.outcome.fallbacks <= 0.5
+
+
 def helped(found: Finding, control: Finding) -> bool:
-    """Whether the gain is significant, large enough, found in most groups, and not the warm start's."""
-    clear = found.difference.sign < 0 and found.error < (1 - MIN_GAIN) * control.error
-    return clear and 2 * wins(found) > len(found.groups) and found.outcome.fallbacks <= 0.5
+    """Whether that gain is also significant, and found in most groups."""
+    return gains(found, control) and found.difference.sign < 0 and 2 * wins(found) > len(found.groups)
 
 
 def wins(found: Finding) -> int:
@@ -33,7 +37,7 @@ def _beats(found: Finding, other: Finding, groups: np.ndarray) -> bool:
 
 
 def recommended(findings: Sequence[Finding], groups: np.ndarray) -> Finding:
-    """The lowest error, so never one above the control's. HSIC and weights count only if they helped."""
+    """The lowest error, so never one above the control's. HSIC and weights must have earned their place."""
 
     def is_eligible(found: Finding) -> bool:
         method = found.outcome.method
@@ -43,6 +47,6 @@ def recommended(findings: Sequence[Finding], groups: np.ndarray) -> Finding:
             # Only the offset can set such a stack apart from its method.
             alone = next(each for each in findings if each.name == parts[0][0].name)
             return parts[0][0].is_centred and found.error < (1 - MIN_GAIN) * alone.error
-        return not method.uses_hsic or helped(found, findings[0])
+        return not method.uses_hsic or gains(found, findings[0])
 
     return min(filter(is_eligible, findings), key=lambda found: found.error)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernwerk.report import format_number
 from kernwerk_plugins.shift._diagnosis import explanation
-from kernwerk_plugins.shift._diagnosis.choice import MIN_GAIN, helped, wins
+from kernwerk_plugins.shift._diagnosis.choice import MIN_GAIN, gains, helped, wins
 from kernwerk_plugins.shift._diagnosis.coverage import COVERAGE_LEVEL
 from kernwerk_plugins.shift._diagnosis.diagnosis import Diagnosis
 from kernwerk_plugins.shift._diagnosis.explanation import Topic, group_name
@@ -71,17 +71,24 @@ def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> Topic | No
     control, tried = findings[0], [found for found in findings if found.outcome.method.uses_hsic]
     if not tried:
         return None
-    best = min(tried, key=lambda found: (not helped(found, control), found.error))
+    best = min(tried, key=lambda found: (not helped(found, control), not gains(found, control), found.error))
+
+    def gain(found: Finding) -> str:
+        return f"{found.name} has {1 - found.error / control.error:.1%} less error"
+
     if helped(best, control):
         squared = next((found for found in findings[1:] if found.name == "mse"), None)
-        gain = 1 - best.error / control.error
-        line = f"HSIC helped: {best.name} has {gain:.1%} less error than {control.name}"
-        is_shared = squared and paired_interval(best.errors, squared.errors, groups).sign >= 0
-        line += ", but not clearly less than plain mse." if is_shared else "."
+        lowest = min((found for found in tried if gains(found, control)), key=lambda found: found.error)
+        line = f"HSIC helped: {gain(best)} than {control.name}"
+        if squared and paired_interval(best.errors, squared.errors, groups).sign >= 0:
+            line += ", but not clearly less than plain mse."
+        else:
+            line += "." if lowest is best else f", and less surely, {gain(lowest)}."
+    elif gains(best, control):
+        doubt = "in a minority of the groups" if best.difference.sign < 0 else "that may be chance"
+        line = f"HSIC may have helped: {gain(best)} than {control.name}, but {doubt}."
     elif best.outcome.fallbacks > 0.5:
         line = "HSIC did not help: its fits mostly ended as their squared-error warm start."
-    elif best.difference.sign < 0 and best.error < (1 - MIN_GAIN) * control.error:
-        line = "HSIC did not help reliably: its gain comes from a minority of the groups."
     elif best.difference.sign > 0 and best.error > (1 + MIN_GAIN) * control.error:
         line = "HSIC did not help: it made the model worse."
     else:
