@@ -78,7 +78,7 @@ class MatrixKernelModel(Model):
         super().__init__(shape)
         if rank is not None:
             check_count("rank", rank)
-        self.rank, self._on_centroids = rank, centroids
+        self.rank, self._on_centroids, self.holds_rows = rank, centroids, not centroids
         names = shape.columns or [f"x{i}" for i in range(shape.n_features)]
         self._is_default, self._target_scaler = is_default(kernels, by, bandwidths), Scaler.identity()
         if by == "auto" and groups is None and len(shape.inputs) > 1:

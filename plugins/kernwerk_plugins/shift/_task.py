@@ -137,7 +137,7 @@ class Compare(Task):
             f"Will a model of {', '.join(rows.target_columns)} hold up?",
             metrics,
             report.summary(findings, found.unit),
-            [*details, *report.blocks(found), *map(Note, method)],
+            [*details, *report.blocks(found), *(Note(note, has_rows=True) for note in method)],
             [topic.line for topic in topics],
         )
 

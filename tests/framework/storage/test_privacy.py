@@ -68,6 +68,7 @@ def revealed(file, people):
         ("linear", "mse", "anchor", "cost"),
         ("trees", "mse", "boosting", "cost"),
         ("trees", "cross_entropy", "boosting", "stays"),
+        ({"_name_": "matrix_kernel", "centroids": True}, "mse", "block_descent", "cost"),
         ("linear", "hsic", "gradient", "cost"),
         ("mlp", {"_name_": "hsic", "rank": 8}, "gradient", "cost"),
         ("mlp", {"_name_": "sum", "losses": ["feature_hsic", "mae"]}, "gradient", "cost"),
@@ -81,7 +82,9 @@ def test_no_checkpoint_of_a_run_holds_a_row_or_a_rare_label(people, model, loss,
     data = Table("people.csv", target, holdout=0, group="ward", categorical="name").load(0)
     every_epoch = ModelCheckpoint("epochs", save_top_k=-1)
     trainer = {"max_epochs": 2, "callbacks": [every_epoch]}
-    fit(data, model, loss, solver, trainer=trainer).save("run")
+    predictor = fit(data, model, loss, solver, trainer=trainer)
+    predictor.save("run")
+    assert not predictor.model.holds_rows
     files = [*Path().rglob("*.ckpt")]
     assert len(files) > 1
     assert [revealed(file, people) for file in files] == [[]] * len(files)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 UNLABELLED = "the new rows"
 # A Gaussian kernel on one column has a low rank.
 _RANK = 12
+# The report may reach a logger, and a rarer level may be a person's name.
+_NAMED_LEVEL_ROWS = 5
 # From this change in the share of empty cells, that is reported in place of the mean.
 _NOTABLE_GAPS = 0.2
 _COLUMNS = {
@@ -43,7 +45,7 @@ def movement_table(evidence: Evidence) -> pd.DataFrame:
         frame = pd.concat([frame, rows.unlabelled[frame.columns]])
         frame.attrs = rows.frame.attrs
     # Of all rows, since the model's own encoding hides new levels and new gaps.
-    encoding = Encoding.of(frame, evidence.encoding.categorical, rows.missing)
+    encoding = Encoding.of(frame, evidence.encoding.categorical, rows.missing, min_rows=_NAMED_LEVEL_ROWS)
     inputs = encoding.apply(frame, warn=False)
 
     def strata(numbers: np.ndarray) -> list[np.ndarray]:
