@@ -18,6 +18,7 @@ nav:
       - command-line.md
       - data.md
       - tables.md
+      - held-out-rows.md
       - models.md
       - hsic.md
       - compare.md

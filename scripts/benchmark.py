@@ -27,6 +27,7 @@ SECTIONS = [
     "growth",
     "accuracy.hsic",
     "accuracy.shifts",
+    "accuracy.dependent_rows",
     "accuracy.feature_losses",
     "accuracy.multi_output",
     "accuracy.matrix_kernel",

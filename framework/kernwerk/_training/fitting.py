@@ -183,9 +183,9 @@ def fit_prepared(
     }
     make = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
 
-    refitter = Refitter(data, refit, run.seed) if refit and not solver.has_own_folds else None
+    refitter = Refitter(data, refit, run.seed, run.ranks) if refit and not solver.has_own_folds else None
     steps = int(trained.solver_metrics["steps"])
-    held_out = refitter.across_blocks(make(), solver, steps, run.ranks) if refitter else None
+    held_out = refitter.across_blocks(make(), solver, steps) if refitter else None
     if data.shape.classification:
         content["output_sample"] = representative(outputs.cpu())
         content |= run.ranks.first(calibration_for(make(), data, held_out, run.ranks))
@@ -193,7 +193,7 @@ def fit_prepared(
         content["intervals"] = intervals_for(make(), data, solver, trained.in_memory, held_out, run.ranks)
     predictor, known = make(), refitter.for_known_rows(is_linear, steps) if refitter else None
     if known and known.entry:
-        content["known"], predictor.known = run.ranks.first(known.entry), known.predictor
+        content["known"], predictor.known = known.entry, known.predictor
     return Fitted(predictor, content, held_out, known)
 
 

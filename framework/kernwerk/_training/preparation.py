@@ -44,9 +44,12 @@ class PreparedData:
     target_columns: tuple[str, ...] = ()
     #: What the splits' `blocks` stand for, or None if rows are held out at random.
     dependence: Dependence | None = None
-    is_format_3: bool = False
-    is_normalised: bool = False
-    group_names: tuple[str, tuple[str, ...]] | None = None
+    #: What was prepared, for its settings.
+    given: Data | None = None
+
+    @property
+    def is_format_3(self) -> bool:
+        return self.given is not None and self.given.cv == FORMAT_3
 
     @cached_property
     def fingerprint(self) -> str:
@@ -144,9 +147,7 @@ def prepare(
         data.images,
         data.target_columns,
         dependence,
-        data.cv == FORMAT_3,
-        data.normalised,
-        data.group_names,
+        data,
     )
 
 
@@ -176,13 +177,13 @@ def _dependence_in(data: Data) -> Dependence | None:
 def _in_memory(split: Split | LazySplit) -> Split:
     """Of samples that are read on demand, only the labels."""
     if isinstance(split, Split):
-        return on_device(split, torch.device("cpu"))
+        return split
     return Split(torch.empty(len(split), 0), split.targets, split.groups)
 
 
 def _with_blocks(split: Split | LazySplit, blocks: torch.Tensor) -> Split | LazySplit:
     if isinstance(split, Split):
-        return replace(split, blocks=blocks.to(split.inputs.device))
+        return replace(split, blocks=blocks)
     split = split[:]
     split.blocks = blocks
     return split
@@ -218,7 +219,7 @@ def _train_and_validation(
     if dependence is None or train.blocks is None or not solver.validation_fraction:
         train, validation = train.hold_out(solver.validation_fraction, seed + 1)
     else:
-        usable_blocks = replace(dependence, blocks=train.blocks.cpu())
+        usable_blocks = replace(dependence, blocks=train.blocks)
         kept, held = usable_blocks.hold_out(_in_memory(train), solver.validation_fraction, seed + 1)
         train, validation = train[kept], train[held]
     if isinstance(validation, LazySplit) and validation._is_random():

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,7 +14,7 @@ from kernwerk._data.dependence import Dependence
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
-from kernwerk._interfaces.solver import Solver
+from kernwerk._interfaces.solver import Solver, check_held_out_residuals
 from kernwerk._prediction.known import KnownRows, name_hashes
 from kernwerk._prediction.predictor import Predictor
 from kernwerk._training.preparation import PreparedData
@@ -52,21 +53,21 @@ class Refitter:
     #: Fits fresh copies of the run's components to the data, with or without calibrating intervals.
     fit: Callable[[Data, bool], Predictor]
     seed: int
+    ranks: Ranks
 
     @property
     def dependence(self) -> Dependence:
         assert self.data.dependence is not None
         return self.data.dependence
 
-    def across_blocks(
-        self, predictor: Predictor, solver: Solver, steps: int, ranks: Ranks
-    ) -> HeldOutScores | None:
+    def across_blocks(self, predictor: Predictor, solver: Solver, steps: int) -> HeldOutScores | None:
         """From the solver's own folds, or else from further fits. None leaves it to the validation rows."""
-        train = cast(Split, self.data.splits["train"])
-        if solver.holds_out_blocks and (found := ranks.first(solver.held_out_residuals())) is not None:
-            rows, residuals = train[found[0].cpu()], found[1].cpu() - predictor._offset.value
-            targets = self.data.standardised_targets(rows.targets).double()
-            return HeldOutScores(rows, self.data.targets.undo(targets - residuals))
+        if solver.holds_out_blocks:
+            found = solver.held_out_residuals()
+            if own := self.ranks.on_first(
+                lambda: self._of_solver(predictor, solver, found) if found else None
+            ):
+                return own
         validation = self.data.splits.get("validation")
         if validation is not None:
             if validation.blocks is None:  # They are the user's own.
@@ -91,6 +92,12 @@ class Refitter:
             scores[is_held] = torch.from_numpy(predictor._scores(rows.inputs[is_held]))
         return HeldOutScores(rows, scores)
 
+    def _of_solver(self, predictor: Predictor, solver: Solver, found: tuple[Tensor, Tensor]) -> HeldOutScores:
+        check_held_out_residuals(solver, found, solver.problem.train)
+        rows = cast(Split, self.data.splits["train"])[found[0].cpu()]
+        targets = self.data.standardised_targets(rows.targets).double()
+        return HeldOutScores(rows, self.data.targets.undo(targets - found[1].cpu() + predictor._offset.value))
+
     def for_known_rows(self, is_linear: bool, steps: int) -> KnownFit | None:
         """Fit as for independent rows, on all blocks. A linear model stays one, so its fit is only tested."""
         rows, source = self._joined("train", "validation", "source"), self.data.splits.get("source")
@@ -98,9 +105,10 @@ class Refitter:
         share = 0 if source is None or source.blocks is None else len(source) / len(rows)
         train, test = _with_random_test(rows, share, self.seed)
         assert train.blocks is not None
-        recogniser, names = None, None if is_linear else self.data.group_names
+        recogniser, names = None, None if is_linear else cast(Data, self.data.given).group_names
         if rows.inputs.ndim == 2 and not is_linear:
-            recogniser = KnownRows.of(train.inputs, replace(self.dependence, blocks=train.blocks))
+            blocks = replace(self.dependence, blocks=train.blocks)
+            recogniser = self.ranks.on_first(partial(KnownRows.of, train.inputs, blocks))
         is_used = recogniser is not None or names is not None
         if not (is_used or (is_linear and test is not None)):
             return None
@@ -116,15 +124,8 @@ class Refitter:
         return KnownFit(predictor, test, entry if is_used else None)
 
     def _data(self, train: Split, source: Split | None, cv: str | Dependence) -> Data:
-        data = self.data
-        described: dict[str, Any] = {
-            "encoding": data.encoding,
-            "target_columns": data.target_columns,
-            "images": data.images,
-        }
-        return Data(
-            data.shape, train, source, normalised=data.is_normalised, cv=cv, fix_typos=False, **described
-        )
+        given = cast(Data, self.data.given)
+        return replace(given, train=train, source=source, target=None, validation=None, cv=cv)
 
     def _joined(self, *names: str) -> Split:
         """Those of these splits that are made of blocks, as one, in the order of the blocks."""
