@@ -16,7 +16,7 @@ class Model(nn.Module):
     A parameter or buffer whose size depends on the training data should start empty. It takes the stored size
     when a checkpoint is loaded.
 
-    A subclass may set three optional attributes. `feature_layer` is a layer, or its name, whose output goes to
+    A subclass may set optional attributes. `feature_layer` is a layer, or its name, whose output goes to
     a loss that needs learned features; by default, the loss gets the input of the last `nn.Linear`.
     `default_lr` is the learning rate for `solver.lr=auto`. `has_linear_terms` says that the model learns a
     trend in time by itself; otherwise a `Trend` is taken out of its targets, and added to its predictions.

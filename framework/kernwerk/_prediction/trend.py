@@ -38,7 +38,7 @@ class Trend(nn.Module):
     #: (2, d): the least and the greatest value of each time, and ∓∞ for the other inputs.
     limits: Tensor
     slopes: Tensor
-    #: (d, outputs) and (d,): the slopes that are taken out of the targets, and the inputs at which they give 0.
+    #: (d, outputs) and (d,): the slopes that are taken out of the targets, and where they give 0.
     removed: Tensor
     centre: Tensor
 
