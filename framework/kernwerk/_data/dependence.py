@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernwerk._data.pilot import Pilot, hinges
-from kernwerk._data.scaling import Scaler
+from kernwerk._data.clusters import MIN_CLUSTERS, find_clusters
+from kernwerk._data.pilot import MIN_CORRELATION, MIN_Z, as_numbers, label_means, plain_residuals, unit_scores
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._interfaces.data import Split, hold_out_indices
 
@@ -18,21 +18,9 @@ Kind = Literal["groups", "clusters", "time"]
 _TIME_BLOCKS = 10
 # Fewer rows show no dependence.
 _MIN_ROWS = 30
-# Residuals must correlate this much, and by so many standard errors. Less hardly flatters a random split.
-_MIN_CORRELATION, _MIN_Z = 0.25, 4.0
-# The same for the best of many ways to form clusters.
-_MIN_SEARCHED_Z = 6.0
-# A pilot with a larger share of the degrees of freedom would learn the dependence itself.
-_PILOT_SHARE = 0.1
-_MAX_OUTPUTS = 16
 # For a function of a column by which the table is sorted. What that leaves must be this share of the rest.
-_SORTED_KNOTS, _MIN_LEFT = 12, 0.02
-# Clusters are looked for in so many rows, among so many columns, and are told apart by so many.
-_SEARCH_ROWS, _SEARCH_COLUMNS, _KEY_COLUMNS = 20_000, 24, 4
-# Subjects take few of their columns' possible combinations. Hours by weekdays take all, and none is ever new.
-_MAX_FILL = 0.5
-# Clusters of uneven size must count for so many even ones.
-_MIN_EVEN_CLUSTERS = 8
+_MAX_SORTED, _SORTED_KNOTS, _MIN_LEFT = 4, 12, 0.02
+_MAX_LISTED = 4
 # How many numbers a fit in effect chooses on its folds, and how many blocks of time move together.
 _CHOSEN_SETTINGS, _NEIGHBOURING_BLOCKS = 4.0, 3.0
 # Test groups are at least so many, or this share. The most typical of so many random draws is taken.
@@ -57,7 +45,7 @@ class Dependence:
     """
 
     #: From this many on, groups are a sample of subjects. Fewer are sites or attributes, which recur.
-    MANY_GROUPS: ClassVar[int] = 10
+    MANY_GROUPS: ClassVar[int] = MIN_CLUSTERS
 
     kind: Kind
     blocks: Tensor
@@ -92,9 +80,9 @@ class Dependence:
             return cls._of_groups(rows, groups, times)
         if cv == "rows" or rows.inputs.ndim != 2 or len(rows) < _MIN_ROWS or not rows.inputs.shape[1]:
             return None
-        y = _numbers(rows.targets)
+        y = as_numbers(rows.targets)
         in_time = _time_order(rows.inputs, y, groups, times)
-        if clusters := _clusters(rows.inputs, y, groups, times):
+        if clusters := find_clusters(rows.inputs, y, groups, times):
             labels, columns, residuals = clusters
             if not (in_time and _follow_each_other(labels, residuals, in_time[0])):
                 return cls("clusters", _shuffled(labels), columns)
@@ -105,9 +93,9 @@ class Dependence:
         """Groups that are periods, such as days, are held out in longer stretches if they drift."""
         for column in times:
             order = rows.inputs[:, column].double()
-            starts = _means(order[:, None], groups)[:, 0]
+            starts = label_means(order[:, None], groups)[:, 0]
             if (groups[order.argsort()].diff() != 0).sum() == len(starts) - 1:
-                residuals = _plain_residuals(rows.inputs, _numbers(rows.targets))
+                residuals = plain_residuals(rows.inputs, as_numbers(rows.targets))
                 if _follow_each_other(groups, residuals, order):
                     return cls("time", _stretches(starts[groups]), (column,))
         return cls("groups", _shuffled(groups))
@@ -123,14 +111,12 @@ class Dependence:
         """
         count = len(self.blocks.unique())
         listed = [names[k] if names else f"column {k}" for k in self.columns]
-        columns = ", ".join(listed[:_KEY_COLUMNS]) + " and more" * (len(listed) > _KEY_COLUMNS)
+        columns = ", ".join(listed[:_MAX_LISTED]) + " and more" * (len(listed) > _MAX_LISTED)
         if self.kind == "groups":
             return f"The {count:,} groups are held out whole, so errors are those of new groups."
         if self.kind == "clusters":
-            return (
-                f"Rows with the same {columns} form {count:,} clusters whose errors are alike, so whole "
-                "clusters are held out."
-            )
+            which = f"with the same {columns}" if columns else "that are nearly the same"
+            return f"Rows {which} form {count:,} clusters with like errors, so whole clusters are held out."
         return (
             f"Rows in the order of {columns or 'the data'} have like errors, so they are held out in blocks."
         )
@@ -190,7 +176,7 @@ class Dependence:
         blocks = self.blocks.cpu().unique(return_inverse=True)[1]
         scores = residuals.double().cpu()
         scores = (scores / scores.square().nanmean(0).sqrt().clamp_min(1e-300)).nan_to_num()
-        means, shares = _means(scores, blocks), blocks.bincount() / len(blocks)
+        means, shares = label_means(scores, blocks), blocks.bincount() / len(blocks)
         variance = shares.double().square() @ means.square()  # Of the mean of all.
         if self.kind == "time":
             # A block also shares something with those beside it, and with the next that is to come.
@@ -223,50 +209,23 @@ def _sorted_columns(values: Tensor) -> list[int]:
     return likely[is_sorted(values[:, likely])].tolist()
 
 
-def _numbers(targets: Tensor) -> Tensor:
-    """Up to a few standardised outputs, with long tails drawn in. Classes are one-hot."""
-    y = functional.one_hot(targets) if targets.ndim == 1 else targets
-    y = y[:, :: math.ceil(y.shape[1] / _MAX_OUTPUTS)].double()
-    y = y - y.nanmean(0)
-    return (y / y.square().nanmean(0).sqrt().clamp_min(1e-300)).clamp(-10, 10)
-
-
-def _plain_residuals(x: Tensor, y: Tensor, curved: Sequence[int] = (), knots: int = 0) -> Tensor:
-    basis = hinges(x[:, curved], knots) if curved and knots else None
-    pilot = Pilot.of(x, basis and (lambda rows: basis(rows[:, curved])))
-    return pilot.residuals(y, share=_PILOT_SHARE + len(curved) * knots / len(pilot.rows)).nan_to_num()
-
-
-def _scores(residuals: Tensor, groups: Tensor | None) -> Tensor:
-    """Centred within a few named groups, which new rows will share, and of unit size without outliers."""
-    for _ in range(2):
-        residuals = residuals - (residuals.mean(0) if groups is None else _means(residuals, groups)[groups])
-        residuals = (residuals / residuals.square().mean(0).sqrt().clamp_min(1e-6)).clamp(-3, 3)
-    return residuals
-
-
-def _means(values: Tensor, labels: Tensor) -> Tensor:
-    counts = labels.bincount()[:, None]
-    return values.new_zeros(len(counts), values.shape[1]).index_add_(0, labels, values) / counts
-
-
 def _is_serial(scores: Tensor, labels: Tensor | None = None) -> bool:
     """Whether any output correlates with its last value. With labels, only steps between two count."""
     products = (scores[1:] * scores[:-1])[slice(None) if labels is None else labels.diff() != 0]
     correlations = products.mean(0) / scores.square().mean(0).clamp_min(0.5)
-    return bool(correlations.max() > max(_MIN_CORRELATION, _MIN_Z / len(products) ** 0.5))
+    return bool(correlations.max() > max(MIN_CORRELATION, MIN_Z / len(products) ** 0.5))
 
 
 def _time_order(
     x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[int]
 ) -> tuple[Tensor, tuple[int, ...]] | None:
     """Each row's time and the column that gives it, if the residuals correlate along it."""
-    residuals = _plain_residuals(x, y)
+    residuals = plain_residuals(x, y)
 
     def is_serial(found: Tensor, order: Tensor) -> bool:
         rows = order.argsort(stable=True)
         rows = rows if groups is None else rows[groups[rows].argsort(stable=True)]
-        return _is_serial(_scores(found, groups)[rows])
+        return _is_serial(unit_scores(found, groups)[rows])
 
     # Within one date, the rows of a table that is sorted by its target would follow each other too.
     ties = torch.rand(len(x), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -279,8 +238,8 @@ def _time_order(
         return None
     clocks = step_columns(x)
     # In a table that is sorted by an input, a curve in that input leaves runs of residuals too.
-    if curved := [k for k in _sorted_columns(x) if k not in clocks][:_KEY_COLUMNS]:
-        rest = _plain_residuals(x, y, curved, min(_SORTED_KNOTS, len(x) // 10))
+    if curved := [k for k in _sorted_columns(x) if k not in clocks][:_MAX_SORTED]:
+        rest = plain_residuals(x, y, curved, min(_SORTED_KNOTS, len(x) // 10))
         matters = rest.square().mean(0) > _MIN_LEFT * residuals.square().mean(0)
         if not is_serial(rest * matters, positions):
             return None
@@ -325,132 +284,18 @@ def _shuffled(labels: Tensor) -> Tensor:
 def _follow_each_other(labels: Tensor, residuals: Tensor, times: Tensor) -> bool:
     """Whether residuals correlate from one cluster to the next, as those of days do."""
     order = times.argsort(stable=True)
-    return _is_serial(_scores(residuals, None)[order], labels[order])
-
-
-def _clusters(
-    x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[int]
-) -> tuple[Tensor, tuple[int, ...], Tensor] | None:
-    """Each row's cluster, the columns that are constant in them, and the residuals that show them."""
-    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_SEARCH_ROWS]
-    # A row that stands twice is no cluster. Sums with irregular factors tell rows apart.
-    both = torch.cat([x[rows].double(), y[rows].nan_to_num()], 1)
-    rows = rows[_one_of_each(_codes((both * torch.arange(2, both.shape[1] + 2).sqrt()).sum(1, keepdim=True)))]
-    sample, own_groups = x[rows], None if groups is None else groups[rows].unique(return_inverse=True)[1]
-    ordered = sample.T.contiguous().sort().values
-    distinct = 1 + (ordered.diff() != 0).sum(1)
-    repeats = (distinct > 1) & (distinct <= 0.9 * len(rows))
-    repeats[list(times)] = False
-    if not (repeats & (distinct >= Dependence.MANY_GROUPS)).any():
-        return None
-    # A column of the subjects' names would take their offsets out of the residuals.
-    is_rare = (distinct == 2) & (ordered[:, len(rows) // 10] == ordered[:, -1 - len(rows) // 10])
-    plain = (~is_rare).nonzero()[:, 0]
-    scores = _scores(_plain_residuals(sample[:, plain], y[rows]), own_groups)
-    candidates = (repeats & ~is_rare).nonzero()[:, 0]
-    candidates = candidates[distinct[candidates].argsort(descending=True, stable=True)[: 4 * _SEARCH_COLUMNS]]
-    if not (key := _best_key({k: _codes(sample[:, [k]]) for k in candidates.tolist()}, scores)):
-        return None
-
-    labels = _codes(sample[:, key])
-    shared = [k for k in plain.tolist() if distinct[k] > 1 and is_constant_within(sample[:, [k]], labels)]
-    sizes = labels.bincount()
-    is_sparse = chance_of_repeat(sample[_one_of_each(labels)][:, shared]) <= _MAX_FILL
-    # Most rows have company, and no few values stand for most, as a 0 or a filled-in median does.
-    is_spread = sizes.sum() ** 2 >= _MIN_EVEN_CLUSTERS * sizes.square().sum() and sizes[labels].median() > 1
-    if not (len(sizes) >= Dependence.MANY_GROUPS and is_sparse and is_spread):
-        return None
-    used = ~(is_rare & is_constant_within(sample, labels))
-    residuals = _plain_residuals(x[:, used], y)
-    scores = _scores(residuals[rows], own_groups)
-    # What a cluster shares with its nearest neighbour is a function of the inputs, and holds for new ones.
-    means, places = _means(scores, labels), _means(sample[:, shared].double(), labels)
-    smooth = (means * means[_nearest(places)])[labels].mean(0).clamp_min(0)
-    correlation, z = _within(scores, labels, smooth)
-    if correlation < _MIN_CORRELATION or z < _MIN_SEARCHED_Z:
-        return None
-    return _codes(x[:, key]), tuple(shared), residuals
-
-
-def _nearest(points: Tensor) -> Tensor:
-    from scipy.spatial import KDTree
-
-    values = Scaler.of(points).apply(points, torch.float64)[:, :_SEARCH_COLUMNS].numpy()
-    return torch.from_numpy(KDTree(values).query(values, [2])[1][:, 0])
-
-
-def _best_key(codes: dict[int, Tensor], scores: Tensor) -> list[int]:
-    """Add columns one by one, for as long as rows that agree in them get more alike."""
-    evidence = {k: _within(scores, own)[1] for k, own in codes.items()}
-    ranked = sorted(codes, key=lambda k: -evidence[k])[:_SEARCH_COLUMNS]
-    if not ranked or evidence[ranked[0]] < _MIN_Z:
-        return []
-    key, labels = ranked[:1], codes[ranked[0]]
-    while len(key) < _KEY_COLUMNS:
-        correlation, z = _within(scores, labels)
-        finer = {k: _codes(torch.stack([labels, codes[k]], 1)) for k in ranked if k not in key}
-        found = {k: _within(scores, own) for k, own in finer.items()}
-        # A subject's visits are more alike still, but give far less evidence.
-        better = [k for k in found if found[k][0] > 1.05 * correlation and found[k][1] > 0.85 * z]
-        if not better:
-            break
-        key.append(max(better, key=lambda k: found[k][1]))
-        labels = finer[key[-1]]
-    return key
-
-
-def _within(scores: Tensor, labels: Tensor, less: Tensor | float = 0.0) -> tuple[float, float]:
-    """The correlation between two rows with one label, and its z score, for the output with the highest.
-
-    No label counts for much more than the median one, so that a single common value cannot decide.
-    """
-    counts = labels.bincount().double()
-    if not (is_shared := counts > 1).any():
-        return 0.0, 0.0
-    sums, squares = (_means(each, labels)[is_shared] for each in (scores, scores.square()))
-    sizes = counts[is_shared, None]
-    weights = sizes.clamp_max(2 * sizes.median())
-    products = (weights * (sizes * sums.square() - squares) / (sizes - 1)).sum(0)
-    correlation = (products / (weights * squares).sum(0).maximum(weights.sum() / 2) - less).max()
-    error = (2 * weights.square() / (sizes * (sizes - 1))).sum().sqrt() / weights.sum()
-    return correlation.item(), (correlation / error).item()
-
-
-def _codes(values: Tensor) -> Tensor:
-    """A number from 0 up for each distinct row. `unique` along a dimension is far slower."""
-    codes = values.new_zeros(len(values), dtype=torch.long)
-    for column in values.T:
-        codes = (codes * len(values) + column.unique(return_inverse=True)[1]).unique(return_inverse=True)[1]
-    return codes
-
-
-def is_constant_within(values: Tensor, labels: Tensor) -> Tensor:
-    """(columns,), for (n, columns) values and (n,) labels from 0 up."""
-    return (values == values[_one_of_each(labels)[labels]]).all(0)
-
-
-def _one_of_each(labels: Tensor) -> Tensor:
-    first = labels.new_full((int(labels.max()) + 1,), len(labels))
-    return first.scatter_reduce_(0, labels, torch.arange(len(labels)), "amin")
-
-
-def chance_of_repeat(subjects: Tensor) -> float:
-    """The share that these (n, columns) rows take of all combinations that their columns' steps allow."""
-    steps = subjects.double().sort(0).values.diff(dim=0)
-    if not len(steps):
-        return 1.0
-    return len(subjects) / (1 + steps.sum(0) / steps.where(steps > 0, torch.inf).amin(0)).prod().item()
+    return _is_serial(unit_scores(residuals, None)[order], labels[order])
 
 
 def _errors(rows: Split) -> Tensor:
     """(n,), each row's squared error under a pilot, or for images about the mean."""
-    y = _numbers(rows.targets)
+    y = as_numbers(rows.targets)
     is_table = rows.inputs.ndim == 2 and rows.inputs.shape[1] > 0
-    return (_plain_residuals(rows.inputs, y) if is_table else y.nan_to_num()).square().mean(1)
+    return (plain_residuals(rows.inputs, y) if is_table else y.nan_to_num()).square().mean(1)
 
 
 def _outputs_lost(targets: Tensor, blocks: Tensor, draws: Tensor) -> Tensor:
     """For each draw, the classes or outputs of which training would keep no row."""
     seen = functional.one_hot(targets) if targets.ndim == 1 else ~targets.isnan()
-    shares = _means(seen.double(), blocks) > 0
+    shares = label_means(seen.double(), blocks) > 0
     return torch.stack([(shares[draw].sum(0) == shares.sum(0)).sum() for draw in draws])

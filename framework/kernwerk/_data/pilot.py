@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkWarning
@@ -15,7 +16,12 @@ from kernwerk._errors import KernwerkWarning
 # A pilot is fitted to no more rows and columns, and applied to chunks of so many values.
 _MAX_ROWS, _MAX_COLUMNS, _CHUNK_VALUES = 1000, 256, 2**22
 _RIDGES_PER_ROW = torch.logspace(-8, 2, 21, dtype=torch.float64)
-_LANDMARKS = 32
+_LANDMARKS, _MAX_OUTPUTS = 32, 16
+# A pilot with a larger share of the degrees of freedom would learn a dependence among the rows by heart.
+_PILOT_SHARE = 0.1
+#: Residuals that depend on each other correlate this much, and by so many standard errors. Less hardly
+#: flatters a random split.
+MIN_CORRELATION, MIN_Z = 0.25, 4.0
 
 # Fewer rows cannot show what a usual error is.
 _MIN_ROWS = 20
@@ -84,12 +90,41 @@ class Pilot:
         return targets - mean - predictions.index_copy_(0, self.rows, y - left_out(best))
 
 
-def hinges(values: Tensor, knots: int) -> Callable[[Tensor], Tensor]:
+def _hinges(values: Tensor, knots: int) -> Callable[[Tensor], Tensor]:
     """A basis for piecewise linear functions of each of the (n, k) columns, with knots at quantiles."""
     sample = values[:: math.ceil(len(values) / _MAX_ROWS)].double()
     places = sample.quantile(torch.linspace(0, 1, knots + 2, dtype=torch.float64)[1:-1], 0)
     scales = Scaler.of(sample).scale
     return lambda x: ((x.double()[:, None] - places) / scales).clamp_min(0).flatten(1)
+
+
+def as_numbers(targets: Tensor) -> Tensor:
+    """Up to a few standardised outputs, with long tails drawn in. Classes are one-hot."""
+    y = functional.one_hot(targets) if targets.ndim == 1 else targets
+    y = y[:, :: math.ceil(y.shape[1] / _MAX_OUTPUTS)].double()
+    y = y - y.nanmean(0)
+    return (y / y.square().nanmean(0).sqrt().clamp_min(1e-300)).clamp(-10, 10)
+
+
+def plain_residuals(x: Tensor, y: Tensor, curved: Sequence[int] = (), knots: int = 0) -> Tensor:
+    basis = _hinges(x[:, curved], knots) if curved and knots else None
+    pilot = Pilot.of(x, basis and (lambda rows: basis(rows[:, curved])))
+    return pilot.residuals(y, share=_PILOT_SHARE + len(curved) * knots / len(pilot.rows)).nan_to_num()
+
+
+def unit_scores(residuals: Tensor, groups: Tensor | None) -> Tensor:
+    """Centred within a few named groups, which new rows will share, and of unit size without outliers."""
+    for _ in range(2):
+        residuals = residuals - (
+            residuals.mean(0) if groups is None else label_means(residuals, groups)[groups]
+        )
+        residuals = (residuals / residuals.square().mean(0).sqrt().clamp_min(1e-6)).clamp(-3, 3)
+    return residuals
+
+
+def label_means(values: Tensor, labels: Tensor) -> Tensor:
+    counts = labels.bincount()[:, None]
+    return values.new_zeros(len(counts), values.shape[1]).index_add_(0, labels, values) / counts
 
 
 def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tensor:
@@ -127,6 +162,10 @@ def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tens
         found &= sizes[count - 1] > (_MISTAKE * typical).maximum(1e-6 * y.abs().nanmedian(0).values)
         found &= 2 * sizes[:count].square().sum(0) > total
         is_wrong[rows[:count, found], found.nonzero().T] = True
+    if is_wrong.any() and (copies := _row_codes(inputs, y)).max() < len(y) - 1:
+        # A row's copy foretells it exactly, which would make any ordinary error look huge.
+        first = one_of_each(copies)
+        return clip_mistyped(inputs[first], targets[first], names)[copies]
     if is_wrong.any():
         suspects = is_wrong.any(1).nonzero()[:, 0]
         is_wrong[suspects[_lie_far_out(inputs, suspects)]] = False
@@ -141,6 +180,18 @@ def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tens
     )
     warnings.warn(message, KernwerkWarning, stacklevel=2)
     return torch.where(is_wrong, y - residuals, y).to(targets.dtype if targets.is_floating_point() else y)
+
+
+def _row_codes(inputs: Tensor, targets: Tensor) -> Tensor:
+    """A number from 0 up that only copies of a row share. Sums with irregular factors tell rows apart."""
+    both = torch.cat([inputs.double(), targets.double().nan_to_num()], 1)
+    return (both * torch.arange(2, both.shape[1] + 2).sqrt()).sum(1).unique(return_inverse=True)[1]
+
+
+def one_of_each(labels: Tensor) -> Tensor:
+    """The first row with each of the labels from 0 up."""
+    first = labels.new_full((int(labels.max()) + 1,), len(labels))
+    return first.scatter_reduce_(0, labels, torch.arange(len(labels)), "amin")
 
 
 def _largest(residuals: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -178,16 +178,13 @@ class IntervalCalibration:
         limit = self.bounds(probabilities.new_zeros(1, 1, dtype=torch.float64), None, level)[1]
         return (1 - probabilities.double() <= limit) | (probabilities == probabilities.amax(1, keepdim=True))
 
-    def bounds(
-        self, predictions: Tensor, inputs: Tensor | None, level: float = 0.9, spread: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def bounds(self, predictions: Tensor, inputs: Tensor | None, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Compute an interval for each prediction: its `quantiles` at (1 ∓ level) / 2.
 
         Args:
             predictions: (n, outputs), in the units of the residuals.
             inputs: The rows' standardised inputs, (n, d). Ignored if the calibration was made without inputs.
             level: The fraction of the targets that the intervals should cover, between 0 and 1.
-            spread: As in `quantiles`.
 
         Returns:
             The lower and the upper bounds, both (n, outputs), on the device of `predictions`.
@@ -196,12 +193,10 @@ class IntervalCalibration:
             KernwerkError: If the level or a shape is wrong, or a value is not finite.
         """
         check_level("level", level)
-        found = self.quantiles(predictions, inputs, [(1 - float(level)) / 2, (1 + float(level)) / 2], spread)
+        found = self.quantiles(predictions, inputs, [(1 - float(level)) / 2, (1 + float(level)) / 2])
         return found[:, 0], found[:, 1]
 
-    def quantiles(
-        self, predictions: Tensor, inputs: Tensor | None, levels: Any, spread: Tensor | None = None
-    ) -> Tensor:
+    def quantiles(self, predictions: Tensor, inputs: Tensor | None, levels: Any) -> Tensor:
         """Compute quantiles of each row's targets. They never cross, and do not depend on the other rows.
 
         The levels 0.05 and 0.95 need 9 residuals, and 0.005 and 0.995 need 99. With fewer, this warns, and
@@ -211,8 +206,6 @@ class IntervalCalibration:
             predictions: (n, outputs), in the units of the residuals.
             inputs: The rows' standardised inputs, (n, d). Ignored if the calibration was made without inputs.
             levels: Numbers between 0 and 1, in any order.
-            spread: (n, outputs) factors that shrink or stretch each distribution around its prediction,
-                before the natural limits apply.
 
         Returns:
             (n, levels, outputs), on the device of `predictions`.
@@ -223,7 +216,7 @@ class IntervalCalibration:
         levels = checked_levels("levels", levels)
         self._warn_unless_rows_for(widest(levels))
         wanted, order = torch.tensor(levels, dtype=torch.float64).sort()
-        found = self._at(predictions, inputs, spread, len(levels), lambda *_: wanted[None, :, None])
+        found = self._at(predictions, inputs, len(levels), lambda *_: wanted[None, :, None])
         # Rounding alone could make two of them cross.
         return found.cummax(1).values[:, order.argsort()]
 
@@ -233,7 +226,6 @@ class IntervalCalibration:
         inputs: Tensor | None,
         draws: int,
         random_state: Any = None,
-        spread: Tensor | None = None,
     ) -> Tensor:
         """Draw targets for each row, jointly over the outputs. Different rows' draws are independent.
 
@@ -242,7 +234,6 @@ class IntervalCalibration:
             inputs: The rows' standardised inputs, (n, d). Ignored if the calibration was made without inputs.
             draws: How many to draw for each row.
             random_state: A seed, or a NumPy `Generator` or `RandomState`. With None, each call differs.
-            spread: As in `quantiles`.
 
         Returns:
             (n, draws, outputs), on the device of `predictions`.
@@ -265,13 +256,12 @@ class IntervalCalibration:
                 normal = copula.draw(normal[:, 0, :0] if features is None else features.shared, normal)
             return torch.special.ndtr(normal.clamp(-6, 6))
 
-        return self._at(predictions, inputs, spread, draws, levels)
+        return self._at(predictions, inputs, draws, levels)
 
     def _at(
         self,
         predictions: Tensor,
         inputs: Tensor | None,
-        spread: Tensor | None,
         width: int,
         levels: Callable[[int, RowFeatures | None], Tensor],
     ) -> Tensor:
@@ -282,11 +272,6 @@ class IntervalCalibration:
             inputs = _matrix("inputs", inputs, len(given), parts.neighbours.columns)
         elif parts.neighbours is not None:
             raise KernwerkError("These intervals depend on the inputs. Pass the rows' inputs too.")
-        if (
-            spread is not None
-            and (spread := _matrix("spread", spread, len(given), outputs).cpu()).lt(0).any()
-        ):
-            raise KernwerkError("spread holds a negative factor. Give factors of 0 or more.")
         result = torch.empty(
             len(given), width, outputs, dtype=torch.promote_types(given.dtype, torch.float32)
         )
@@ -297,7 +282,7 @@ class IntervalCalibration:
             own = None if parts.neighbours is None or inputs is None else inputs[rows]
             features = None if parts.basis is None else _features(parts, centres, own)
             found = self._residuals(levels(len(centres), features), features, _distances(parts, own))
-            found = centres[:, None] + (found if spread is None else found * spread[rows, None])
+            found = centres[:, None] + found
             if not found.isfinite().all():
                 raise KernwerkError("An interval is infinitely wide. Check the rows for extreme values.")
             result[rows] = found if parts.limits is None else found.clamp(*parts.limits)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from kernwerk._data.dependence import Dependence, chance_of_repeat, is_constant_within
+from kernwerk._data.clusters import chance_of_repeat, is_constant_within
+from kernwerk._data.dependence import Dependence
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
@@ -50,7 +51,8 @@ class KnownRows(nn.Module):
         state: The `state_dict` of a fitted one.
     """
 
-    columns: Tensor
+    #: The inputs that tell.
+    used: Tensor
     #: With shared columns: the subjects' hashes, and what a match counts as.
     hashes: Tensor
     match: Tensor
@@ -86,7 +88,7 @@ class KnownRows(nn.Module):
             is_named = dependence.kind == "groups"
             false = (counts[places] > 1).double().mean().item() if is_named else chance_of_repeat(own)
             if false <= _MAX_FALSE_LIKELY:
-                state = {"columns": shared.nonzero()[:, 0], "hashes": _hashes(own, len(own))}
+                state = {"used": shared.nonzero()[:, 0], "hashes": _hashes(own, len(own))}
                 match = torch.tensor(SURE if false <= _MAX_FALSE_SURE else LIKELY)
                 return cls(state | {"hashes": state["hashes"].sort().values, "match": match})
         return cls._by_distance(
@@ -128,7 +130,7 @@ class KnownRows(nn.Module):
         if (recall - false).max() < _MIN_SEPARATION:
             return None
         sure = new.quantile(_MAX_FALSE_SURE, interpolation="lower")
-        state = {"columns": varies.nonzero()[best, 0], "mean": scaler.mean[best], "centroids": centroids}
+        state = {"used": varies.nonzero()[best, 0], "mean": scaler.mean[best], "centroids": centroids}
         limits = torch.stack([known[place], known[place].minimum(sure)]) * (1 + 1e-6)
         return cls(state | {"scale": scaler.scale[best] * spreads, "limits": limits})
 
@@ -148,7 +150,7 @@ class KnownRows(nn.Module):
         return torch.cat(found)[levels.argsort(stable=True).argsort()]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        x = inputs[:, self.columns].double()
+        x = inputs[:, self.used].double()
         if "hashes" in self._buffers:
             found = _hashes(x, len(self.hashes))
             places = torch.searchsorted(self.hashes, found).clamp_max(len(self.hashes) - 1)

@@ -137,13 +137,12 @@ def test_limits_hold_exactly_and_only_where_the_targets_show_them(make, lower, u
     assert found.max() > targets.max() + 10 if upper is None else found.max() == upper
 
 
-def test_spread_shrinks_around_the_prediction_before_the_limits_and_units_do_not_matter():
+def test_limits_only_clip_and_units_do_not_matter():
     x, means, targets, _ = prices(300)
-    calibration, spread = calibrated(x, means, targets), torch.rand(300, 1, dtype=torch.float64)
     unlimited = IntervalCalibration.of(targets - means, x, predictions=means).quantiles(means, 9 * x, LEVELS)
-    expected = (means[:, None] + spread[:, None] * (unlimited - means[:, None])).clamp_min(0)
-    torch.testing.assert_close(calibration.quantiles(means, 9 * x, LEVELS, spread), expected)
-    tiny = calibrated(x, means * 2**-40, targets * 2**-40).quantiles(means * 2**-40, 9 * x, LEVELS, spread)
+    expected = unlimited.clamp_min(0)
+    torch.testing.assert_close(calibrated(x, means, targets).quantiles(means, 9 * x, LEVELS), expected)
+    tiny = calibrated(x, means * 2**-40, targets * 2**-40).quantiles(means * 2**-40, 9 * x, LEVELS)
     torch.testing.assert_close(tiny * 2**40, expected)
 
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import lfilter
-from sklearn.metrics import log_loss
+from sklearn.metrics import adjusted_rand_score, log_loss
 
 from kernwerk import Data, Dependence, KernwerkWarning, Shape, Split, centroids, fit, load
 from kernwerk_plugins.datasets import Table
@@ -61,6 +61,14 @@ def test_shuffled_clusters_are_found_as_they_were_made():
     assert (pd.crosstab(found.blocks.numpy(), frame.patient.to_numpy()) > 0).sum().eq(1).all()
 
 
+@pytest.mark.parametrize("jitter", [0, 0.02])
+def test_copies_and_near_copies_of_a_row_are_a_cluster(jitter):
+    random = np.random.default_rng(0)
+    x, y, own = random.normal(size=(100, 5)), random.normal(size=100), random.permutation(400) % 100
+    rows = split_of(x[own] + jitter * random.normal(size=(400, 5)), (x[:, 0] + y)[own])
+    assert adjusted_rand_score(own, Dependence.of(rows).blocks) > 0.98
+
+
 def test_time_is_found_in_the_order_of_the_rows_or_of_a_date():
     random = np.random.default_rng(0)
     x = series(random, 300, 3)
@@ -71,7 +79,7 @@ def test_time_is_found_in_the_order_of_the_rows_or_of_a_date():
     assert dated.blocks.tolist() == [*order // 30]
 
 
-@pytest.mark.parametrize("form", ["plain", "by input", "by target", "rounded", "grid", "doubled", "by site"])
+@pytest.mark.parametrize("form", ["plain", "by input", "by target", "rounded", "grid", "by site"])
 def test_independent_rows_are_left_alone_however_they_are_laid_out(form):
     for random in map(np.random.default_rng, range(5)):
         x, sites = random.normal(size=(400, 2)), None
@@ -80,7 +88,7 @@ def test_independent_rows_are_left_alone_however_they_are_laid_out(form):
         y = np.sin(2 * x[:, 0]) + x[:, 0] * x[:, 1] + 0.3 * random.normal(size=400)
         if form == "by site":
             y = y + 3 * (sites := np.arange(400) // 100) % 2
-        rows = {"by input": x[:, 0].argsort(), "by target": y.argsort(), "doubled": np.tile(range(400), 2)}
+        rows = {"by input": x[:, 0].argsort(), "by target": y.argsort()}
         rows = rows.get(form, slice(None))
         assert Dependence.of(split_of(x[rows], y[rows], sites)) is None
 

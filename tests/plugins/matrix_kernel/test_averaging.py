@@ -131,7 +131,7 @@ def test_given_folds_judge_the_candidates_too():
 
     by_site = MatrixKernelRegressor(cv=3).fit(x[:150], y[:150], cv_groups=site[:150])
     assert 0.8 < coverage(by_site) < 0.98
-    assert coverage(MatrixKernelRegressor().fit(x[:150], y[:150])) < 0.5
+    assert coverage(MatrixKernelRegressor(cv=5).fit(x[:150], y[:150])) < 0.5
 
 
 @pytest.mark.parametrize("route", ROUTES)

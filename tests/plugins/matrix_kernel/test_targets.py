@@ -32,7 +32,7 @@ def test_a_wild_target_is_named_and_a_robust_fit_ignores_it(route):
         clean = error(MatrixKernelRegressor(route=route).fit(X[:100], Y[:100]))
         robust = error(MatrixKernelRegressor(route=route, robust=True).fit(X[:100], wild))
     with pytest.warns(KernwerkWarning, match="300 in the output '1' at position 7.*robust=True"):
-        plain = error(MatrixKernelRegressor(route=route).fit(X[:100], wild))
+        plain = error(MatrixKernelRegressor(route=route, fix_typos=False).fit(X[:100], wild))
     assert (robust < 1.1 * clean).all()
     assert plain[1] > 4 * clean[1]
 

@@ -70,7 +70,7 @@ class VectorFieldSolver(FieldSettings, Solver):
         x = Scaler(model.input_mean, model.input_scale).undo(train.inputs)
         y = Scaler(model.target_mean, model.target_scale).undo(train.targets)
         groups = None if train.groups is None else train.groups.cpu().numpy()
-        if self.cv is None and train.blocks is not None:
+        if self.cv is None and groups is None:
             groups = block_folds(train)
         weights = torch.ones_like(x[:, 0]) if train.weights is None else train.weights
         data = FieldSamples.of(x, y, weights, self.cv, groups, self.problem.seed)
