@@ -64,7 +64,7 @@ def find_clusters(x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[i
             return None
         residuals = plain_residuals(x[:, ~(is_rare & is_constant_within(sample, labels))], y)
         scores = unit_scores(residuals[rows], own_groups)
-        # What a cluster shares with its nearest neighbour is a function of the inputs, and holds for new ones.
+        # What a cluster shares with its nearest neighbour is a function of the inputs, and no dependence.
         means = label_means(scores, labels)
         smooth = (means * means[_nearest(label_means(places, labels))])[labels].mean(0).clamp_min(0)
         correlation, z = _within(scores, labels, smooth)
@@ -106,7 +106,13 @@ def _near_copies(points: Tensor) -> Tensor | None:
     distances, others = (torch.cat(each) for each in zip(*nearest, strict=True))
     first, place = (distances < _REACH * usual).nonzero().T
     graph = coo_array((torch.ones(len(first)).numpy(), (first, others[first, place])), shape=(len(x), len(x)))
-    return torch.from_numpy(csgraph.connected_components(graph, directed=False)[1]).long()
+    labels = torch.from_numpy(csgraph.connected_components(graph, directed=False)[1]).long()
+    if labels.max() < MIN_CLUSTERS - 1:
+        return None
+    # Rows along a curve or a ridge fall into pieces too, but those lie side by side.
+    centres = label_means(x, labels)
+    gaps = (centres - centres[_nearest(centres)]).norm(dim=1)
+    return labels if gaps[labels].median() > _REACH**2 * usual else None
 
 
 def _nearest(points: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ MIN_ROWS = 5
 _POWER_STEPS = 3
 # A stored range is wider than the true one by less than one such part at either end.
 _RANGE_STEPS = 128
+# A column with so many values can tell who a subject is. It is then given to a quarter of its deviation.
+_MANY_VALUES, _STEPS_PER_DEVIATION = 10, 4
 
 
 def centroids(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Tensor | None = None) -> Tensor:
@@ -30,7 +32,20 @@ def centroids(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Ten
         tensor([[2.],
                 [7.]], dtype=torch.float64)
     """
-    return part_means(points, partition(points, most, least_rows, groups))
+    return safe_means(points, partition(points, most, least_rows, groups))
+
+
+def safe_means(points: Tensor, parts: Tensor) -> Tensor:
+    """`part_means`, but a measurement that all rows of a part share, as one patient's do, is rounded."""
+    means = part_means(points, parts)
+    if not len(means):
+        return means
+    own, x = parts[parts >= 0], points[parts >= 0].double()
+    step = x.std(0) / _STEPS_PER_DEVIATION
+    is_shared = part_means((x - means[own]).abs(), own) < 1e-9 * step
+    is_measurement = (x.sort(0).values.diff(dim=0) != 0).sum(0) >= _MANY_VALUES
+    is_usual = (means - x.median(0).values).abs() < 1e-9 * step  # Such as the 0 of a sparse column.
+    return ((means / step).round() * step).where(is_shared & is_measurement & ~is_usual, means)
 
 
 def partition(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Tensor | None = None) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernwerk._prediction.centroids import MIN_ROWS, part_means, partition, rounded_range
+from kernwerk._prediction.centroids import MIN_ROWS, partition, rounded_range, safe_means
 
 # These two and the map to coordinates are part of the checkpoint format.
 _NEIGHBOURS, _MAX_COORDINATES = 5, 128
@@ -50,7 +50,7 @@ class Neighbours:
         bundles = None if groups is None else _bundles(groups, chosen)
         apart = None if bundles is None else bundles[chosen]
         parts = partition(points, _MAX_CENTROIDS, min(MIN_ROWS, len(points)), apart)
-        neighbours = cls(training.shape[1], part_means(points, parts).float(), limits)
+        neighbours = cls(training.shape[1], safe_means(points, parts).float(), limits)
 
         wanted = _row_keys(held_out)
         found = torch.searchsorted(keys, wanted).clamp_max(len(keys) - 1)

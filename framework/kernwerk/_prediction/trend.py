@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from kernwerk._data.dependence import step_columns
 from kernwerk._data.pilot import Pilot
+from kernwerk._prediction.centroids import rounded_range
 
 # The trend up to each of these shares of the rows is tried on the rows up to the next.
 _CUTS = (3 / 6, 4 / 6, 5 / 6, 1.0)
@@ -72,7 +73,7 @@ class Trend(nn.Module):
         times = [*dates] or ([] if raw is None else step_columns(raw.cpu()))
         if not times:
             return None
-        limits = torch.stack(inputs[:, times].aminmax(dim=0)).double().cpu()
+        limits = rounded_range(inputs[:, times].double().cpu())
         x, y = (each[:: -(-len(inputs) // _MAX_ROWS)].double().cpu() for each in (inputs, targets))
         slopes, held = y.new_zeros(x.shape[1], y.shape[1]), [*dates]
         if len(x) >= _MIN_ROWS:

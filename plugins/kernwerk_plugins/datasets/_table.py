@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 import torch
@@ -143,10 +143,15 @@ class Table(Reading, Dataset):
         if isinstance(data.source, Split):
             # The model for known rows trains on these too, and so needs their groups and weights.
             groups, weights = (v if v is None else v[source] for v in (rows.groups, rows.weights))
+            blocks = dependence.blocks[source]
+            if dependence.kind == "time":  # A standard error needs several.
+                assert data.encoding is not None
+                stretches = cast(Dependence, Dependence.of(data.source, data.encoding.times, "time"))
+                blocks = blocks.min() + stretches.blocks // 2
             data = replace(
                 data,
                 train=replace(data.train, groups=None if rows.groups is None else rows.groups[train]),
-                source=replace(data.source, groups=groups, weights=weights, blocks=dependence.blocks[source]),
+                source=replace(data.source, groups=groups, weights=weights, blocks=blocks),
             )
         if isinstance(data.target, Split):
             data = replace(

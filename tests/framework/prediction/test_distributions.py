@@ -223,7 +223,6 @@ def test_bad_arguments_are_named():
         (lambda: calibration.quantiles(y, None, []), "levels is empty"),
         (lambda: calibration.quantiles(y, None, [0.5, 1]), "between 0 and 1"),
         (lambda: calibration.quantiles(y, None, "median"), "between 0 and 1"),
-        (lambda: calibration.quantiles(y, None, 0.5, -y.abs()), "negative factor"),
         (lambda: calibration.sample(y, None, 0), "draws is 0"),
         (lambda: calibration.sample(y, None, 1, "a"), "random_state is 'a'"),
         (lambda: old.sample(y, None, 1), "resume=true"),

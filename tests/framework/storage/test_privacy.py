@@ -90,6 +90,25 @@ def test_no_checkpoint_of_a_run_holds_a_row_or_a_rare_label(people, model, loss,
     assert [revealed(file, people) for file in files] == [[]] * len(files)
 
 
+@pytest.mark.parametrize(("model", "solver"), [("linear", "least_squares"), ("trees", "boosting")])
+@pytest.mark.parametrize("group", ["name", None])
+def test_nor_do_the_models_of_patients_with_many_dated_visits(people, model, solver, group):
+    draw, own = np.random.default_rng(0), np.repeat(np.arange(0, 120, 4), 10)
+    visits = people.loc[own, [*NUMBERS, "cost", "name"]].assign(
+        day=pd.date_range("2024", periods=300)[draw.permutation(300)]
+    )
+    visits["cost"] += 20 * draw.normal(size=120)[own] + draw.normal(size=300)
+    visits.assign(dose=draw.normal(size=300)).to_csv("visits.csv", index=False)
+    predictor = fit(
+        Table("visits.csv", "cost", group=group, drop=[] if group else "name"), model, "mse", solver
+    )
+    predictor.save("run")
+    assert (predictor.known is None) == (model == "linear")
+    stored = torch.load("run/model.ckpt")
+    torch.save(stored.get("known", {"member": stored})["member"], "known.ckpt")  # It has its own scales.
+    assert revealed("run/model.ckpt", people) == revealed("known.ckpt", people) == []
+
+
 class Inspect(Callback):
     def on_fit_end(self, trainer, module):
         Path("unfinished.ckpt").write_bytes(Path("run/model.ckpt").read_bytes())

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import torch
 
-from kernwerk import hookimpl, load, register
+from kernwerk import KernwerkWarning, hookimpl, load, register
 from kernwerk._registry import discovery
 from kernwerk.testing import check
 from kernwerk_plugins.matrix_kernel import MatrixValuedKernel, VectorFieldRegressor
@@ -71,11 +71,12 @@ def test_tracks_are_held_out_whole_and_intervals_suit_new_ones(kernwerk):
     (x, y, tracks), (new, truth, _) = short_tracks(50, seed=0), short_tracks(200, seed=1)
     pd.DataFrame(np.c_[x, y], columns=[*"xyuv"]).assign(track=tracks).to_csv("t.csv", index=False)
     finished = kernwerk(FIELD, "data.group=track model.kind=divergence_free model.bandwidths=2")
-    by_track, by_row = (
-        VectorFieldRegressor("divergence_free", bandwidths=2).fit(x, y, groups) for groups in (tracks, None)
-    )
+    by_track = VectorFieldRegressor("divergence_free", bandwidths=2).fit(x, y, tracks)
+    by_row = VectorFieldRegressor("divergence_free", bandwidths=2, cv=20).fit(x, y)
+    with pytest.warns(KernwerkWarning, match="held out"):
+        unnamed = VectorFieldRegressor("divergence_free", bandwidths=2).fit(x, y)
     assert finished.metrics["solver/held_out_mse"] == pytest.approx(by_track.path_["mse"].min(), rel=1e-3)
-    assert by_row.path_["mse"].min() < 0.2**2 < by_track.path_["mse"].min()
+    assert by_row.path_["mse"].min() < 0.2**2 < min(each.path_["mse"].min() for each in (by_track, unnamed))
     best_width = 2 * np.quantile(np.abs(by_track.predict(new) - truth), 0.9)
     for model, rows in ((by_track, new), (load(finished.folder), pd.DataFrame(new, columns=[*"xy"]))):
         lower, upper = map(np.asarray, model.predict_interval(rows))
