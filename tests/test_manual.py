@@ -11,7 +11,7 @@ import torch
 from kernwerk._cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 # The tutorial needs its own package installed, and has its own test.
 RUNNABLE = [page for page in PAGES if page.name != "plugin-tutorial.md"]
 SHORTER = {
