@@ -94,6 +94,7 @@ def _near_copies(points: Tensor) -> Tensor | None:
     """Labels from single linkage, if most rows have a far nearer neighbour than chance would give them."""
     from scipy.sparse import coo_array, csgraph
 
+    points = points[:, :: -(-points.shape[1] // _PROBED_ROWS)]  # Copies agree in any of their columns.
     x = Scaler.of(points).apply(points, torch.float32)
     order = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).argsort(0)
     usual, by_chance = (

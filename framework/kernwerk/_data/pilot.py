@@ -14,7 +14,7 @@ from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkWarning
 
 # A pilot is fitted to no more rows and columns, and applied to chunks of so many values.
-_MAX_ROWS, _MAX_COLUMNS, _CHUNK_VALUES = 1000, 256, 2**22
+_MAX_ROWS, _MAX_COLUMNS, _CHUNK_VALUES = 1000, 256, 2**18
 _RIDGES_PER_ROW = torch.logspace(-8, 2, 21, dtype=torch.float64)
 _LANDMARKS, _MAX_OUTPUTS = 32, 16
 # A pilot with a larger share of the degrees of freedom would learn a dependence among the rows by heart.
@@ -66,14 +66,13 @@ class Pilot:
         values, axes = squares[kept].sqrt(), axes[:, kept]
         return cls(rows, (sample - mean) @ axes / values, values, axes.T, inputs, lambda x: raw(x) - mean)
 
-    def residuals(self, targets: Tensor, fitted_to: Tensor | None = None, share: float = 1.0) -> Tensor:
-        """(n, outputs), with each sampled row left out for its own.
+    def held_out(self, targets: Tensor, share: float = 1.0) -> tuple[Tensor, Tensor]:
+        """The sampled rows' leave-one-out predictions of their (rows, outputs) targets, and the coefficients.
 
-        The fit may use `share` of the sample's degrees of freedom. `fitted_to` replaces the targets in it.
+        The fit may use `share` of the sample's degrees of freedom.
         """
-        y = (targets if fitted_to is None else fitted_to)[self.rows].double()
-        mean = y.nanmean(0).nan_to_num()
-        y, count = (y - mean).nan_to_num(), len(y)
+        mean, count = targets.nanmean(0).nan_to_num(), len(targets)
+        y = (targets - mean).nan_to_num()
         gains = 1 / (1 + count * _RIDGES_PER_ROW[:, None] / self.values.square())
         gains = gains[(gains.sum(1) <= share * count) | (_RIDGES_PER_ROW[-1] == _RIDGES_PER_ROW)]
         loadings, slack = self.left.T @ y, (1 - 1 / count - gains @ self.left.square().T).clamp_min(1e-9)
@@ -82,12 +81,19 @@ class Pilot:
             return (y - self.left @ (gains[place, :, None] * loadings)) / slack[place, :, None]
 
         best = min(range(len(gains)), key=lambda k: left_out(k).abs().mean(0).clamp_min(1e-30).log().sum())
+        return mean + y - left_out(best), self.right.T @ (loadings * (gains[best] / self.values)[:, None])
+
+    def residuals(self, targets: Tensor, fitted_to: Tensor | None = None, share: float = 1.0) -> Tensor:
+        """(n, outputs), of all rows. `fitted_to` replaces the sampled rows' targets in the fit."""
+        y = targets[self.rows].double() if fitted_to is None else fitted_to
+        own, weights = self.held_out(y, share)
         predictions = torch.empty_like(targets, dtype=torch.float64)
-        if count < len(targets):
-            weights = self.right.T @ (loadings * (gains[best] / self.values)[:, None])
+        if len(y) < len(targets):
             parts = self.inputs.split(max(_CHUNK_VALUES // (self.inputs.shape[1] + _LANDMARKS), 1))
-            predictions = torch.cat([self.features(part) @ weights for part in parts])
-        return targets - mean - predictions.index_copy_(0, self.rows, y - left_out(best))
+            predictions = (
+                torch.cat([self.features(part) @ weights for part in parts]) + y.nanmean(0).nan_to_num()
+            )
+        return targets - predictions.index_copy_(0, self.rows, own)
 
 
 def _hinges(values: Tensor, knots: int) -> Callable[[Tensor], Tensor]:
@@ -145,21 +151,23 @@ def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tens
         return targets
     y, pilot = targets.double(), Pilot.of(inputs, _bumps(inputs))
     # The fit must not see a mistake at its full size, or its neighbours would look wrong too.
-    residuals = y - y.nanmedian(0).values
-    for _ in range(2):
+    sample = y[pilot.rows]
+    residuals = deviations = sample - sample.nanmedian(0).values
+    for is_last in (False, True):
         limit = _largest(residuals, _MAX_MISTAKES + 1)[0][-1]
-        residuals = pilot.residuals(y, fitted_to=y - residuals + residuals.clamp(-limit, limit))
+        tamed = sample - residuals + residuals.clamp(-limit, limit)
+        residuals = pilot.residuals(y, fitted_to=tamed) if is_last else sample - pilot.held_out(tamed)[0]
     sizes, rows = _largest(residuals, _MAX_MISTAKES + _TAIL_ROWS + 1)
     typical = residuals[pilot.rows].abs().nanquantile(_QUANTILE, 0) / _NORMAL_QUANTILE
     # Where most targets are equal, the others are events and no errors.
-    varies = (y - y.nanmedian(0).values)[pilot.rows].abs().nanquantile(_QUANTILE, 0) > 0
+    varies = deviations.abs().nanquantile(_QUANTILE, 0) > 0
     total, is_wrong = residuals.square().nansum(0), torch.zeros_like(y, dtype=torch.bool)
     for count in range(1, _MAX_MISTAKES + 1):
         tail = sizes[count : count + _TAIL_ROWS + 1].log()
         # Hill's estimate of the tail's index, under which the logarithm of the gap is exponential.
         gap = count * (sizes[count - 1] / sizes[count]).log() / (tail[:-1].mean(0) - tail[-1])
         found = varies & ((1 + gap / _TAIL_ROWS) ** -_TAIL_ROWS < _MAX_CHANCE)
-        found &= sizes[count - 1] > (_MISTAKE * typical).maximum(1e-6 * y.abs().nanmedian(0).values)
+        found &= sizes[count - 1] > (_MISTAKE * typical).maximum(1e-6 * sample.abs().nanmedian(0).values)
         found &= 2 * sizes[:count].square().sum(0) > total
         is_wrong[rows[:count, found], found.nonzero().T] = True
     if is_wrong.any() and (copies := _row_codes(inputs, y)).max() < len(y) - 1:
