@@ -21,6 +21,10 @@ _MIN_ROWS = 30
 # For a function of a column by which the table is sorted. What that leaves must be this share of the rest.
 _MAX_SORTED, _SORTED_KNOTS, _MIN_LEFT = 4, 12, 0.02
 _MAX_LISTED = 4
+# So many of its steps go one way in a table that is sorted, perhaps within each of so many sections.
+_SORTED_SHARE, _MAX_SECTIONS = 0.9, 30
+# The latest rows should amount to so many independent ones, and be at most this share.
+_ENOUGH_LATEST, _MAX_LATEST_SHARE = 20, 0.4
 # How many numbers a fit in effect chooses on its folds, and how many blocks of time move together.
 _CHOSEN_SETTINGS, _NEIGHBOURING_BLOCKS = 4.0, 3.0
 # Test groups are at least so many, or this share. The most typical of so many random draws is taken.
@@ -73,6 +77,7 @@ class Dependence:
         count = 0 if groups is None else int(groups.max()) + 1
         if cv == "groups" and count < 2:
             raise KernwerkError("cv=groups needs at least two groups. Name their column in data.group.")
+        times = sorted(times, key=lambda k: -_one_way(rows.inputs[:, [k]]).item())  # A visit before a birth.
         if cv == "time":
             order = rows.inputs[:, times[0]] if times else _positions(len(rows), groups)
             return cls("time", _stretches(order), tuple(times[:1]))
@@ -117,9 +122,27 @@ class Dependence:
         if self.kind == "clusters":
             which = f"with the same {columns}" if columns else "that are nearly the same"
             return f"Rows {which} form {count:,} clusters with like errors, so whole clusters are held out."
-        return (
-            f"Rows in the order of {columns or 'the data'} have like errors, so they are held out in blocks."
-        )
+        return f"The rows are a series in the order of {columns or 'the data'}, and are held out in blocks."
+
+    def within(self, rows: Split, times: Sequence[int] = ()) -> "Dependence | None":
+        """Look for a drift in time within groups or clusters, which makes their later rows harder to predict.
+
+        Args:
+            rows: The samples that `blocks` describes, in their given order.
+            times: The input columns that hold dates. Without any, a column that counts up each group's rows.
+
+        Returns:
+            Blocks of time across all groups, or None.
+        """
+        if self.kind == "time" or rows.inputs.ndim != 2 or len(rows) < _MIN_ROWS:
+            return None
+        x, groups = rows.inputs, self.blocks.unique(return_inverse=True)[1]
+        if not times:
+            steps = x[groups.argsort(stable=True)].double().diff(dim=0)[groups.sort().values.diff() == 0]
+            is_counting = ((steps > 0).double().mean(0) > _SORTED_SHARE) & (x % 1 == 0).all(0)
+            times = is_counting.nonzero()[:, 0].tolist()
+        found = _along_dates(x, as_numbers(rows.targets), groups, times)
+        return None if found is None else Dependence("time", _stretches(x[:, found]), (found,))
 
     def hold_out(self, rows: Split, fraction: float, seed: int, last: bool = False) -> tuple[Tensor, Tensor]:
         """Choose whole blocks to hold out.
@@ -131,7 +154,8 @@ class Dependence:
             rows: The samples that `blocks` describes.
             fraction: The fraction of the rows to hold out, above 0 and below 1.
             seed: The seed of the draws.
-            last: Whether blocks of time are taken from the end, as suits test rows.
+            last: Whether blocks of time are taken from the end, as suits test rows. There are then more of
+                them if the errors have a long memory.
 
         Returns:
             The indices of the remaining and of the held-out rows.
@@ -146,13 +170,14 @@ class Dependence:
         least = 1 if self.kind == "time" else min(_MIN_TEST_GROUPS, int(_MAX_TEST_SHARE * len(sizes)))
         count = min(max(round(fraction * len(sizes)), least, 1), len(sizes) - 1)
         if last and self.kind == "time":
+            count = max(count, math.ceil(self._latest_share(rows) * len(sizes) - 1e-9))
             chosen = torch.arange(len(sizes) - count, len(sizes))
         else:
             draws = torch.rand(_DRAWS, len(sizes), generator=torch.Generator().manual_seed(seed))
             if self.kind == "time":  # The model needs the latest rows most.
                 draws[:, -1] = -1
             draws = draws.topk(count).indices
-            errors = blocks.bincount(_errors(rows))
+            errors = blocks.bincount(_residuals(rows).square().mean(1))
             ratios = (errors[draws].sum(1) / errors.sum(), sizes[draws].sum(1) / sizes.sum())
             misfit = (ratios[0] / ratios[1]).log().abs().nan_to_num() + (
                 ratios[1] * len(sizes) / count
@@ -160,6 +185,13 @@ class Dependence:
             chosen = draws[(misfit + 1e6 * _outputs_lost(rows.targets, blocks, draws)).argmin()]
         is_held = torch.isin(blocks, chosen)
         return (~is_held).nonzero()[:, 0], is_held.nonzero()[:, 0]
+
+    def _latest_share(self, rows: Split) -> float:
+        """Errors with a long memory need many rows to be measured."""
+        order = rows.inputs[:, self.columns[0]] if self.columns else self.blocks
+        scores = unit_scores(_residuals(rows), None)[order.argsort(stable=True)]
+        memory = (scores[1:] * scores[:-1]).mean().clamp(0, 0.999).item()
+        return min(_ENOUGH_LATEST * (1 + memory) / (1 - memory) / len(rows), _MAX_LATEST_SHARE)
 
     def optimism(self, residuals: Tensor) -> Tensor:
         """Estimate how much smaller residuals on held-out blocks are than those of new blocks will be.
@@ -216,40 +248,77 @@ def _is_serial(scores: Tensor, labels: Tensor | None = None) -> bool:
     return bool(correlations.max() > max(MIN_CORRELATION, MIN_Z / len(products) ** 0.5))
 
 
+def _one_way(values: Tensor) -> Tensor:
+    """(columns,): the share of the changes down the rows that go in the commoner direction."""
+    signs = values.double().diff(dim=0).nan_to_num().sign()
+    return 0.5 + signs.sum(0).abs() / signs.abs().sum(0).clamp_min(1) / 2
+
+
+def _is_serial_along(residuals: Tensor, order: Tensor, groups: Tensor | None) -> bool:
+    rows = order.argsort(stable=True)
+    rows = rows if groups is None else rows[groups[rows].argsort(stable=True)]
+    return _is_serial(unit_scores(residuals, groups)[rows])
+
+
+def _less_curves(
+    x: Tensor, residuals: Tensor, curved: Sequence[int], sections: Tensor | None = None
+) -> Tensor:
+    """What a smooth function of these columns leaves, in each section. A tiny rest counts as none."""
+    rest = torch.zeros_like(residuals)
+    for rows in [sections == each for each in sections.unique()] if sections is not None else [slice(None)]:
+        if knots := min(_SORTED_KNOTS, len(x[rows]) // 10):
+            rest[rows] = plain_residuals(x[rows], residuals[rows], curved, knots)
+    return rest * (rest.square().mean(0) > _MIN_LEFT * residuals.square().mean(0))
+
+
+def _along_dates(x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[int]) -> int | None:
+    """The first of these columns along which the residuals correlate."""
+    for column in times:
+        dates, ranks, counts = x[:, column].unique(return_inverse=True, return_counts=True)
+        if len(dates) < _TIME_BLOCKS:
+            continue
+        # Empty dates all get the average one.
+        rows = counts[ranks] <= _MAX_SORTED * counts.median() + 1
+        own = None if groups is None else groups[rows].unique(return_inverse=True)[1]
+        residuals = plain_residuals(x[rows], y[rows])
+        if _one_way(x[rows][:, [column]]) < _SORTED_SHARE:  # It may be a measurement, such as a birth date.
+            residuals = _less_curves(x[rows], residuals, [column])
+        # Within one date, the rows of a table that is sorted by its target would follow each other too.
+        ties = torch.rand(len(residuals), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+        if _is_serial_along(residuals, ranks[rows] + ties, own):
+            return column
+    return None
+
+
 def _time_order(
     x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[int]
 ) -> tuple[Tensor, tuple[int, ...]] | None:
     """Each row's time and the column that gives it, if the residuals correlate along it."""
-    residuals = plain_residuals(x, y)
-
-    def is_serial(found: Tensor, order: Tensor) -> bool:
-        rows = order.argsort(stable=True)
-        rows = rows if groups is None else rows[groups[rows].argsort(stable=True)]
-        return _is_serial(unit_scores(found, groups)[rows])
-
-    # Within one date, the rows of a table that is sorted by its target would follow each other too.
-    ties = torch.rand(len(x), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    for column in times:
-        dates, ranks = x[:, column].unique(return_inverse=True)
-        if len(dates) >= _TIME_BLOCKS and is_serial(residuals, ranks + ties):
-            return x[:, column], (column,)
-    positions = _positions(len(x), groups)
-    if not is_serial(residuals, positions) or _is_sorted_by_target(y) or _is_grid(x):
+    if (column := _along_dates(x, y, groups, times)) is not None:
+        return x[:, column], (column,)
+    residuals, positions = plain_residuals(x, y), _positions(len(x), groups)
+    if not _is_serial_along(residuals, positions, groups) or _is_grid(x):
         return None
-    clocks = step_columns(x)
+    if not (clocks := step_columns(x)) and _is_sorted_by_target(y):
+        return None
     # In a table that is sorted by an input, a curve in that input leaves runs of residuals too.
-    if curved := [k for k in _sorted_columns(x) if k not in clocks][:_MAX_SORTED]:
-        rest = plain_residuals(x, y, curved, min(_SORTED_KNOTS, len(x) // 10))
-        matters = rest.square().mean(0) > _MIN_LEFT * residuals.square().mean(0)
-        if not is_serial(rest * matters, positions):
+    changes = x.diff(dim=0) != 0
+    is_section = changes.sum(0) < _MAX_SECTIONS
+    is_sorted = (_one_way(x) > _SORTED_SHARE) & ~is_section
+    if curved := [k for k in is_sorted.nonzero()[:, 0].tolist() if k not in (*clocks, *times)][:_MAX_SORTED]:
+        sections = functional.pad(changes[:, is_section].any(1).cumsum(0), (1, 0))
+        rest = _less_curves(x, residuals, curved, sections if sections[-1] < _MAX_SECTIONS else None)
+        if not _is_serial_along(rest, positions, groups):
             return None
     return positions, tuple(clocks[:1])
 
 
 def _is_sorted_by_target(y: Tensor) -> bool:
-    """Also if each class comes in one run, whatever their order."""
+    """Also within sections, or if each class comes in a few runs."""
     is_binary = (y == y.amax(0)).logical_or(y == y.amin(0)).all()
-    return bool(_sorted_columns(y)) or bool(is_binary and (y.diff(dim=0) != 0).sum(0).max() <= 2)
+    if is_binary:
+        return bool((y.diff(dim=0) != 0).sum(0).max() <= 2 * _MAX_SORTED)
+    return bool(_one_way(y).max() > _SORTED_SHARE)
 
 
 def _is_grid(x: Tensor) -> bool:
@@ -287,11 +356,11 @@ def _follow_each_other(labels: Tensor, residuals: Tensor, times: Tensor) -> bool
     return _is_serial(unit_scores(residuals, None)[order], labels[order])
 
 
-def _errors(rows: Split) -> Tensor:
-    """(n,), each row's squared error under a pilot, or for images about the mean."""
+def _residuals(rows: Split) -> Tensor:
+    """(n, outputs), of a pilot, or for images about the mean."""
     y = as_numbers(rows.targets)
     is_table = rows.inputs.ndim == 2 and rows.inputs.shape[1] > 0
-    return (plain_residuals(rows.inputs, y) if is_table else y.nan_to_num()).square().mean(1)
+    return plain_residuals(rows.inputs, y) if is_table else y.nan_to_num()
 
 
 def _outputs_lost(targets: Tensor, blocks: Tensor, draws: Tensor) -> Tensor:

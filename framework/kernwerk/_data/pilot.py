@@ -33,6 +33,8 @@ _MISTAKE, _MAX_MISTAKES = 15.0, 3
 _TAIL_ROWS, _MAX_CHANCE = 15, 0.003
 # In standard deviations: a row with an input so far out may well have such a target.
 _FAR_INPUT = 6.0
+# A true value lies within so many typical errors of its prediction.
+_NEAR = 4.0
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,11 @@ def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tens
         found = varies & ((1 + gap / _TAIL_ROWS) ** -_TAIL_ROWS < _MAX_CHANCE)
         found &= sizes[count - 1] > (_MISTAKE * typical).maximum(1e-6 * sample.abs().nanmedian(0).values)
         found &= 2 * sizes[:count].square().sum(0) > total
+        if count > 1:  # Several such values bear each other out, unless each is a clear slip.
+            given, off = y.gather(0, rows[:count]), residuals.gather(0, rows[:count])
+            found &= (
+                _is_slip(given, given - off, typical) & (_MAX_MISTAKES * typical < (given - off).abs())
+            ).all(0)
         is_wrong[rows[:count, found], found.nonzero().T] = True
     if is_wrong.any() and (copies := _row_codes(inputs, y)).max() < len(y) - 1:
         # A row's copy foretells it exactly, which would make any ordinary error look huge.
@@ -176,7 +183,10 @@ def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tens
         return clip_mistyped(inputs[first], targets[first], names)[copies]
     if is_wrong.any():
         suspects = is_wrong.any(1).nonzero()[:, 0]
-        is_wrong[suspects[_lie_far_out(inputs, suspects)]] = False
+        is_far, is_edge = _lie_outside(inputs, suspects)
+        is_slip = _is_slip(y[suspects], (y - residuals)[suspects], typical)
+        # At the edge of the inputs, a value may be where a step or a steep rise begins.
+        is_wrong[suspects] &= ~is_far[:, None] & (is_slip | ~is_edge[:, None])
     if not is_wrong.any():
         return targets
     cells = [f"{y[row, output]:.6g} in {names[output]!r}" for row, output in is_wrong.nonzero().tolist()]
@@ -214,9 +224,16 @@ def _bumps(inputs: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda x: (torch.cdist(scaler.apply(x, torch.float64), landmarks).square() / -width).exp()
 
 
-def _lie_far_out(inputs: Tensor, rows: Tensor) -> Tensor:
-    """Whether a row has an input that no other comes near. A rare category has company."""
+def _is_slip(given: Tensor, predicted: Tensor, typical: Tensor) -> Tensor:
+    """Whether moving the decimal point would give a usual value, or the digits are all nines."""
+    factors = 10.0 ** torch.arange(-6, 7, dtype=torch.float64)
+    is_moved = ((given[..., None] * factors - predicted[..., None]).abs() < _NEAR * typical[:, None]).any(-1)
+    return is_moved | torch.isin(given.abs() + 1, factors[-5:])
+
+
+def _lie_outside(inputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether a row has an input far beyond those of the others, and whether it has one beyond them at all."""
     others = inputs[torch.ones(len(inputs), dtype=torch.bool).index_fill_(0, rows, False)].double()
     (low, high), own = others.aminmax(dim=0), inputs[rows].double()
-    far = (own - others.mean(0)).abs() > _FAR_INPUT * others.std(0)
-    return (far & ((own < low) | (own > high))).any(1)
+    beyond = (own < low) | (own > high)
+    return (beyond & ((own - others.mean(0)).abs() > _FAR_INPUT * others.std(0))).any(1), beyond.any(1)

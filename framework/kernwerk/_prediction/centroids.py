@@ -38,10 +38,10 @@ def centroids(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Ten
 def safe_means(points: Tensor, parts: Tensor) -> Tensor:
     """`part_means`, but a measurement that all rows of a part share, as one patient's do, is rounded."""
     means = part_means(points, parts)
-    if not len(means):
+    if not means.numel():
         return means
     own, x = parts[parts >= 0], points[parts >= 0].double()
-    step = x.std(0) / _STEPS_PER_DEVIATION
+    step = x.std(0, correction=0) / _STEPS_PER_DEVIATION
     is_shared = part_means((x - means[own]).abs(), own) < 1e-9 * step
     is_measurement = (x.sort(0).values.diff(dim=0) != 0).sum(0) >= _MANY_VALUES
     is_usual = (means - x.median(0).values).abs() < 1e-9 * step  # Such as the 0 of a sparse column.

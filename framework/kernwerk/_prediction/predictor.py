@@ -515,15 +515,26 @@ class Predictor:
 
     def _map(self, rows: Any, function_of: Callable[[Predictor, Predictor], Function]) -> Tensor:
         """Apply a function of encoded inputs, made from the model that predicts and that which calibrates."""
+        rows = self._encoded(rows) if self.known else rows
+        return self._rows.map(
+            self._routed(function_of, rows.named if isinstance(rows, EncodedRows) else None), rows
+        )
+
+    def _routed(
+        self, function_of: Callable[[Predictor, Predictor], Function], named: Tensor | None
+    ) -> Function:
+        """The model for known subjects may in turn have one for the known period."""
         if (known := self.known) is None:
-            return self._rows.map(function_of(self, self), rows)
+            return function_of(self, self)
 
         def function_for(level: int) -> Function:
-            return function_of(self if level == NEW else known, known if level == SURE else self)
+            if level == NEW:
+                return function_of(self, self)
+            return known._routed(
+                function_of if level == SURE else lambda model, _: function_of(model, self), None
+            )
 
-        rows = self._encoded(rows)
-        named = rows.named if isinstance(rows, EncodedRows) else None
-        return self._rows.map(partial(self._router.apply, function_for, named), rows)
+        return partial(self._router.apply, function_for, named)
 
     def _with_quantiles(self, rows: Any, levels: Any) -> Tensor:
         levels = checked_levels("levels", levels)

@@ -162,6 +162,9 @@ class Encoding:
                 for f in self._features
                 if isinstance(f, Date)
             ],
+            "A few dates lie far from all others, and count as average ones for the trend": [
+                f.column for f in self._features if isinstance(f, Date) and f.window
+            ],
             "Empty cells get the training median, and an input that marks them": [
                 f.column for f in self._features if isinstance(f, Number) and f.marks_gaps
             ],

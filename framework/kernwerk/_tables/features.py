@@ -24,6 +24,8 @@ Warn = Callable[[str], None]
 _MAX_LEVELS = 100
 # In a tiny table, this share of the rows is too large to do without an input, however few they are.
 _LARGE_SHARE = 0.1
+# Among enough dates, up to this share at each end are strays if they lie so many spans of the rest away.
+_MIN_DATES, _STRAY_SHARE, _STRAY_SPANS = 20, 0.01, 4
 _DAYS_OF_A_YEAR, _WORKING_DAYS = 365.25, 5
 
 
@@ -136,6 +138,8 @@ class Date:
     #: The mean training date, in days since 1970, or None for no elapsed time. Counting from it keeps the
     #: input small enough for float32, and makes 0 the average.
     origin: float | None = None
+    #: The days between which a date is believed, if training had a stray one such as 2202 for 2022.
+    window: tuple[float, float] | None = None
 
     @classmethod
     def of(cls, cells: pd.Series, trend: bool) -> Date:
@@ -148,8 +152,10 @@ class Date:
             "season": months == 12 or (months == dates.dt.quarter.nunique() == 4 and _spacing(dates) > 80),
         }
         days = _days(dates)
+        window = _without_strays(days) if trend else None
+        days = days if window is None else days[(window[0] < days) & (days < window[1])]
         origin = float(days.mean()) if trend and np.ptp(days) > 0 else None
-        return cls(str(cells.name), tuple(cycle for cycle, seen in covered.items() if seen), origin)
+        return cls(str(cells.name), tuple(cycle for cycle, seen in covered.items() if seen), origin, window)
 
     @property
     def names(self) -> list[str]:
@@ -166,7 +172,13 @@ class Date:
             angle = 2 * math.pi * _phase(dates, cycle)
             out[:, 2 * index], out[:, 2 * index + 1] = np.nan_to_num([np.sin(angle), np.cos(angle)])
         if self.origin is not None:
-            out[:, -1] = np.nan_to_num(_days(dates) - self.origin)
+            days, (first, last) = _days(dates), self.window or (-math.inf, math.inf)
+            if (is_stray := (days < first) | (days > last)).any():
+                warn(
+                    f"{self.column!r} has {is_stray.sum():,} dates far from all others, such as "
+                    f"{dates[is_stray].iloc[0]:%Y-%m-%d}. They count as average ones for the trend."
+                )
+            out[:, -1] = np.nan_to_num(days - self.origin) * ~is_stray
 
 
 Feature = Number | Category | Date
@@ -207,6 +219,17 @@ def _numbers(cells: pd.Series) -> np.ndarray:
 def _spacing(dates: pd.Series) -> float:
     """The usual number of days from one date to the next."""
     return dates.dt.normalize().drop_duplicates().sort_values().diff().median().days
+
+
+def _without_strays(days: np.ndarray) -> tuple[float, float] | None:
+    """None unless a few dates lie several times the others' span away from them."""
+    first, last = (
+        np.quantile(days, _STRAY_SHARE, method="higher"),
+        np.quantile(days, 1 - _STRAY_SHARE, method="lower"),
+    )
+    window = float(first - _STRAY_SPANS * (last - first)), float(last + _STRAY_SPANS * (last - first))
+    is_usable = len(np.unique(days)) >= _MIN_DATES and last > first
+    return window if is_usable and not window[0] < days.min() <= days.max() < window[1] else None
 
 
 def _days(dates: pd.Series) -> np.ndarray:

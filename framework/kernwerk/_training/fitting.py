@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 
@@ -34,11 +34,12 @@ from kernwerk._training.calibrating import calibration_for
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.memory import bounded_parameters
 from kernwerk._training.options import TrainerOptions
-from kernwerk._training.preparation import PreparedData, prepare, sync_across_ranks
-from kernwerk._training.refitting import HeldOutScores, KnownFit, Refitter
+from kernwerk._training.preparation import PreparedData, latest_rows, prepare, sync_across_ranks
+from kernwerk._training.refitting import Extras, Fitted, Refitter
 from kernwerk._training.residuals import intervals_for
 from kernwerk_conf import DEFAULT_SOLVER
 
+_Parts = tuple[ModelFactory, Loss, Solver, Metrics]
 # Trainer keys by which a run is watched. The further fits of dependent rows leave them out.
 _OBSERVERS = (
     "callbacks",
@@ -48,15 +49,6 @@ _OBSERVERS = (
     "enable_progress_bar",
     "enable_model_summary",
 )
-
-
-class Fitted(NamedTuple):
-    predictor: Predictor
-    #: The final checkpoint.
-    content: dict[str, Any]
-    #: With dependent rows, what the further fits gave.
-    held_out: HeldOutScores | None
-    known: KnownFit | None
 
 
 def fit(
@@ -113,9 +105,13 @@ def fit(
     ):
         prepared = prepare(loaded, loss, solver, options.dtype, seed)
         parts = factory, loss, solver, build_metrics(metrics), options
-        predictor = fit_prepared(prepared, *parts, run, intervals=intervals).predictor
-    for each in (predictor, predictor.known or predictor):
+        predictor = fit_prepared(
+            prepared, *parts, run, extras=Extras.ALL if intervals else Extras.NONE
+        ).predictor
+    each: Predictor | None = predictor
+    while each is not None:
         each.model.cpu()
+        each = each.known
     return predictor
 
 
@@ -129,12 +125,10 @@ def fit_prepared(
     run: Run,
     file: Path | None = None,
     resume_from: dict[str, Any] | None = None,
-    intervals: bool = True,
+    extras: Extras = Extras.ALL,
 ) -> Fitted:
     """Train and calibrate. `file` gets interim checkpoints."""
-    refit = None
-    if intervals and data.dependence and all(isinstance(split, Split) for split in data.splits.values()):
-        refit = partial(_refit, deepcopy((factory, loss, solver, metrics)), options, run)
+    refitter = _refitter(data, (factory, loss, solver, metrics), options, run) if extras else None
     torch.manual_seed(run.seed)
     with bounded_parameters():
         model = (factory if resume_from is None else factory.for_restoring)(data.shape)
@@ -183,18 +177,36 @@ def fit_prepared(
     }
     make = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
 
-    refitter = Refitter(data, refit, run.seed, run.ranks) if refit and not solver.has_own_folds else None
-    steps = int(trained.solver_metrics["steps"])
-    held_out = refitter.across_blocks(make(), solver, steps) if refitter else None
+    steps, held_out = int(trained.solver_metrics["steps"]), None
+    if refitter and not solver.has_own_folds:
+        held_out = refitter.across_blocks(make(), solver, steps, extras)
     if data.shape.classification:
         content["output_sample"] = representative(outputs.cpu())
         content |= run.ranks.first(calibration_for(make(), data, held_out, run.ranks))
-    elif intervals:
+    elif extras:
         content["intervals"] = intervals_for(make(), data, solver, trained.in_memory, held_out, run.ranks)
-    predictor, known = make(), refitter.for_known_rows(is_linear, steps) if refitter else None
-    if known and known.entry:
-        content["known"], predictor.known = known.entry, known.predictor
-    return Fitted(predictor, content, held_out, known)
+
+    fitted = Fitted(make(), content, held_out, {})
+    if refitter and latest_rows(refitter.given):
+        fitted.tests["source"] = refitter.before_latest_rows
+    if refitter and extras == Extras.ALL and not solver.has_own_folds:
+        refitter.add_model_for_known_rows(fitted, is_linear, steps)
+    return fitted
+
+
+def _refitter(data: PreparedData, parts: _Parts, options: TrainerOptions, run: Run) -> Refitter | None:
+    """It copies the components before they are trained."""
+    if data.dependence is None or not all(isinstance(split, Split) for split in data.splits.values()):
+        return None
+    try:
+        return Refitter(data, partial(_refit, deepcopy(parts), options, run), run.seed, run.ranks)
+    except (RuntimeError, TypeError):
+        message = (
+            "The model or the loss cannot be copied, so there is no second fit for known rows, and the "
+            "intervals rest on the validation rows alone. Give the model by its name or by a _target_."
+        )
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+        return None
 
 
 def _trend(data: PreparedData, train: Split, model: Model, is_linear: bool) -> dict[str, Any] | None:
@@ -213,12 +225,12 @@ def _detrended(split: Split, trend: Trend) -> Split:
 
 
 def _refit(
-    parts: tuple[ModelFactory, Loss, Solver, Metrics],
+    parts: _Parts,
     options: TrainerOptions,
     run: Run,
     data: Data,
-    intervals: bool,
-) -> Predictor:
+    extras: Extras,
+) -> Fitted:
     """Fit copies of untrained components, without the run's callbacks, loggers and files."""
     factory, loss, solver, metrics = deepcopy(parts)
     keys = {key: value for key, value in options.keys.items() if key not in _OBSERVERS}
@@ -228,7 +240,7 @@ def _refit(
             prepare(data, loss, solver, options.dtype, run.seed, run.ranks), run.ranks
         )
         rest = metrics, replace(options, keys=keys), quiet
-        return fit_prepared(prepared, factory, loss, solver, *rest, intervals=intervals).predictor
+        return fit_prepared(prepared, factory, loss, solver, *rest, extras=extras)
 
 
 def _checkpoint_metadata(data: PreparedData, run: Run) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 import hashlib
 import logging
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import add
+from typing import cast
 
 import torch
 from torch.nn import functional
@@ -128,6 +130,7 @@ def prepare(
         if split is not None:
             find_targets(split, ranks)
             _check(name, split, data.shape)
+    as_given, data = data, _with_latest_rows(data)
     if data.fix_typos and data.cv != FORMAT_3:
         data = _without_mistakes(data)
     dependence = _dependence_in(data)
@@ -147,8 +150,35 @@ def prepare(
         data.images,
         data.target_columns,
         dependence,
-        data,
+        as_given,
     )
+
+
+def latest_rows(data: Data) -> Split | None:
+    """The test rows of a series. A forecast needs them most, so they test a fit of their own."""
+    is_series = isinstance(data.cv, Dependence) and data.cv.kind == "time"
+    return (
+        data.source
+        if is_series and isinstance(data.source, Split) and data.source.blocks is not None
+        else None
+    )
+
+
+def _with_latest_rows(data: Data) -> Data:
+    if (latest := latest_rows(data)) is None:
+        return data
+    assert isinstance(data.cv, Dependence)
+    rows = joined([replace(cast(Split, data.train), blocks=data.cv.blocks), latest])
+    # The test rows were cut finer, for a standard error.
+    finer = cast(torch.Tensor, latest.blocks).unique(return_inverse=True)[1]
+    count = max(round(len(data.cv.blocks.unique()) * len(latest) / len(data.train)), 1)
+    blocks = torch.cat([data.cv.blocks, data.cv.blocks.max() + 1 + finer * count // (finer.max() + 1)])
+    return replace(data, train=replace(rows, blocks=None), source=None, cv=replace(data.cv, blocks=blocks))
+
+
+def joined(splits: Sequence[Split]) -> Split:
+    names = [name for name, part in vars(splits[0]).items() if part is not None]
+    return Split(**{name: torch.cat([getattr(split, name) for split in splits]) for name in names})
 
 
 def _without_mistakes(data: Data) -> Data:

@@ -1,8 +1,10 @@
 """The further fits that dependent rows need: without some blocks, and for further rows of known ones."""
 
 import logging
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -12,12 +14,12 @@ from torch import Tensor
 from kernwerk._data.dataset import Data
 from kernwerk._data.dependence import Dependence
 from kernwerk._distributed.ranks import Ranks
-from kernwerk._errors import KernwerkError
+from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.solver import Solver, check_held_out_residuals
 from kernwerk._prediction.known import KnownRows, name_hashes
 from kernwerk._prediction.predictor import Predictor
-from kernwerk._training.preparation import PreparedData
+from kernwerk._training.preparation import PreparedData, joined, latest_rows
 
 # So many validation blocks, with so many rows, give the error and the intervals well enough.
 _ENOUGH_BLOCKS, _ENOUGH_ROWS = 30, 100
@@ -25,6 +27,8 @@ _ENOUGH_BLOCKS, _ENOUGH_ROWS = 30, 100
 _QUICK_FOLDS, _FOLDS = 5, 3
 # A longer run is not repeated for each fold.
 _MAX_STEPS = 5000
+# The share of the rows that tests the model for known ones.
+_KNOWN_TEST_SHARE = 0.1
 
 _log = logging.getLogger("kernwerk")
 
@@ -36,13 +40,24 @@ class HeldOutScores(NamedTuple):
     scores: Tensor
 
 
-class KnownFit(NamedTuple):
-    """The model for further rows of the training blocks, and the random rows that were kept to test it."""
-
+class Fitted(NamedTuple):
     predictor: Predictor
-    test: Split | None
-    #: The checkpoint's entry, or None if nothing would send a row to this model.
-    entry: dict[str, Any] | None
+    #: The final checkpoint.
+    content: dict[str, Any]
+    #: With dependent rows, the scores from cross-validation.
+    held_out: HeldOutScores | None
+    #: By the split's name: test rows that the model has trained on, and a fit without them. It may be made only
+    #: when it is called for, and may fail.
+    tests: dict[str, Callable[[], tuple[Predictor, Split] | None]]
+
+
+class Extras(IntEnum):
+    """How much a fit does after training. Each includes those before it."""
+
+    NONE = 0
+    #: Calibration, with further fits only if they take one step each.
+    CALIBRATION = 1
+    ALL = 2
 
 
 @dataclass(frozen=True)
@@ -50,17 +65,23 @@ class Refitter:
     """For data in memory that has blocks."""
 
     data: PreparedData
-    #: Fits fresh copies of the run's components to the data, with or without calibrating intervals.
-    fit: Callable[[Data, bool], Predictor]
+    #: Fits fresh copies of the run's components to the data.
+    fit: Callable[[Data, Extras], Fitted]
     seed: int
     ranks: Ranks
+
+    @property
+    def given(self) -> Data:
+        return cast(Data, self.data.given)
 
     @property
     def dependence(self) -> Dependence:
         assert self.data.dependence is not None
         return self.data.dependence
 
-    def across_blocks(self, predictor: Predictor, solver: Solver, steps: int) -> HeldOutScores | None:
+    def across_blocks(
+        self, predictor: Predictor, solver: Solver, steps: int, extras: Extras
+    ) -> HeldOutScores | None:
         """From the solver's own folds, or else from further fits. None leaves it to the validation rows."""
         if solver.holds_out_blocks:
             found = solver.held_out_residuals()
@@ -73,7 +94,7 @@ class Refitter:
             if validation.blocks is None:  # They are the user's own.
                 return None
             is_enough = len(validation.blocks.unique()) >= _ENOUGH_BLOCKS and len(validation) >= _ENOUGH_ROWS
-            if is_enough or steps > _MAX_STEPS:
+            if is_enough or steps > (_MAX_STEPS if extras == Extras.ALL else 1):
                 return None
         rows = self._joined("train", "validation")
         assert rows.blocks is not None
@@ -86,7 +107,7 @@ class Refitter:
         for is_held in (folds == fold for fold in folds.unique()):
             blocks = replace(self.dependence, blocks=rows.blocks[~is_held])
             try:
-                predictor = self.fit(self._data(rows[~is_held], None, blocks), False)
+                predictor = self.fit(self._data(rows[~is_held], None, blocks), Extras.NONE).predictor
             except KernwerkError:  # The other blocks are too few, or lack an output.
                 return None
             scores[is_held] = torch.from_numpy(predictor._scores(rows.inputs[is_held]))
@@ -98,44 +119,69 @@ class Refitter:
         targets = self.data.standardised_targets(rows.targets).double()
         return HeldOutScores(rows, self.data.targets.undo(targets - found[1].cpu() + predictor._offset.value))
 
-    def for_known_rows(self, is_linear: bool, steps: int) -> KnownFit | None:
-        """Fit as for independent rows, on all blocks. A linear model stays one, so its fit is only tested."""
-        rows, source = self._joined("train", "validation", "source"), self.data.splits.get("source")
-        assert rows.blocks is not None
-        share = 0 if source is None or source.blocks is None else len(source) / len(rows)
-        train, test = _with_random_test(rows, share, self.seed)
-        assert train.blocks is not None
-        recogniser, names = None, None if is_linear else cast(Data, self.data.given).group_names
-        if rows.inputs.ndim == 2 and not is_linear:
-            blocks = replace(self.dependence, blocks=train.blocks)
-            recogniser = self.ranks.on_first(partial(KnownRows.of, train.inputs, blocks))
-        is_used = recogniser is not None or names is not None
-        if not (is_used or (is_linear and test is not None)):
+    def before_latest_rows(self) -> tuple[Predictor, Split] | None:
+        """A fit without the test rows of a series, and those rows."""
+        try:
+            found = self.fit(replace(self.given, source=None, target=None), Extras.CALIBRATION)
+        except KernwerkError as error:
+            warnings.warn(f"There is no test on the latest rows. {error}", KernwerkWarning, stacklevel=2)
             return None
+        return found.predictor, cast(Split, latest_rows(self.given))
+
+    def add_model_for_known_rows(self, fitted: Fitted, is_linear: bool, steps: int) -> None:
+        """Fit on all blocks at once. A linear model stays one, so its fit is only tested."""
+        rows = self._joined("train", "validation", "source")
+        blocks = replace(self.dependence, blocks=cast(Tensor, rows.blocks))
+        is_tested = self.given.source is not None and self.given.source.blocks is not None
+        drift = self.ranks.on_first(
+            partial(blocks.within, rows, self.data.encoding.times if self.data.encoding else ())
+        )
+        recogniser, names = None, None if is_linear else self.given.group_names
+        if rows.inputs.ndim == 2 and not is_linear:
+            recogniser = self.ranks.on_first(partial(KnownRows.of, rows.inputs, blocks))
+        is_used = recogniser is not None or names is not None
+        if not (is_used or (is_linear and is_tested)):
+            return
         if steps > 1:
-            _log.info("Fitting once more on a random split, for further rows of the same blocks.")
-        predictor = self.fit(self._data(replace(train, blocks=None), test, "rows"), True)
-        entry = {
-            "member": predictor._checkpoint,
-            "recogniser": recogniser and dict(recogniser.state_dict()),
-            "column": names and names[0],
-            "names": names and name_hashes(names[1], len(names[1])),
-        }
-        return KnownFit(predictor, test, entry if is_used else None)
+            _log.info("Fitting once more, for further rows of the same blocks.")
+
+        if drift is None:
+            train, test = _with_random_test(rows, _KNOWN_TEST_SHARE * is_tested, self.seed)
+            known = self.fit(self._data(replace(train, blocks=None), test, "rows"), Extras.ALL)
+            fitted.tests["known"] = lambda: (known.predictor, test) if test else None
+        else:
+            rows = replace(rows, blocks=None)
+            data = self._data(rows, None, drift)
+            if is_tested:
+                earlier, latest = drift.hold_out(rows, _KNOWN_TEST_SHARE, self.seed, last=True)
+                test = replace(rows[latest], blocks=blocks.blocks[latest])
+                data = self._data(
+                    rows[earlier],
+                    replace(test, blocks=drift.blocks[latest]),
+                    replace(drift, blocks=drift.blocks[earlier]),
+                )
+            known = self.fit(replace(data, group_names=None), Extras.ALL)
+            if is_tested:
+                fitted.tests["known"] = lambda: (
+                    (found[0], test) if (found := known.tests["source"]()) and test else None
+                )
+        if is_used:
+            fitted.predictor.known = known.predictor
+            fitted.content["known"] = {
+                "member": known.content,
+                "recogniser": recogniser and dict(recogniser.state_dict()),
+                "column": names and names[0],
+                "names": names and name_hashes(names[1], len(names[1])),
+            }
 
     def _data(self, train: Split, source: Split | None, cv: str | Dependence) -> Data:
-        given = cast(Data, self.data.given)
-        return replace(given, train=train, source=source, target=None, validation=None, cv=cv)
+        return replace(self.given, train=train, source=source, target=None, validation=None, cv=cv)
 
     def _joined(self, *names: str) -> Split:
         """Those of these splits that are made of blocks, as one, in the order of the blocks."""
-        parts = [vars(split) for name, split in self.data.splits.items() if name in names]
-        parts = [part for part in parts if part["blocks"] is not None]
-        rows = Split(
-            **{k: torch.cat([part[k] for part in parts]) for k, v in parts[0].items() if v is not None}
-        )
-        assert rows.blocks is not None
-        return rows[rows.blocks.argsort(stable=True)]
+        splits = (cast(Split, split) for name, split in self.data.splits.items() if name in names)
+        rows = joined([split for split in splits if split.blocks is not None])
+        return rows[cast(Tensor, rows.blocks).argsort(stable=True)]
 
 
 def _with_random_test(rows: Split, share: float, seed: int) -> tuple[Split, Split | None]:

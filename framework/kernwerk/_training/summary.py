@@ -103,7 +103,7 @@ def kinds_of_error(splits: Mapping[str, Measured], dependence: Dependence | None
     is_time = dependence.kind == "time"
     meanings = {
         "folds": f"holds out the training {unit} in turn",
-        "source": "has the latest rows" if is_time else f"has new {unit}",
+        "source": "has the latest rows, from a fit without them" if is_time else f"has new {unit}",
         "known": "has rows between the training rows" if is_time else f"has further rows of known {unit}",
     }
     # Test rows that came with the data were not chosen by blocks.

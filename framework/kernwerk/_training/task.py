@@ -28,7 +28,7 @@ from kernwerk._training.fitting import fit_prepared
 from kernwerk._training.migration import migrated
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.output_report import output_blocks
-from kernwerk._training.preparation import FORMAT_3, PreparedData, prepare, sync_across_ranks
+from kernwerk._training.preparation import FORMAT_3, PreparedData, latest_rows, prepare, sync_across_ranks
 from kernwerk._training.resuming import checkpoint_to_resume, replace_checkpoint, restore_earlier_defaults
 from kernwerk.report import Note
 
@@ -88,17 +88,21 @@ class Train(Task):
         prepared = sync_across_ranks(prepared, run.ranks)
         resume_from = run.ranks.first(checkpoint_to_resume(run, prepared) if run.ranks.index == 0 else None)
         parts = self._factory, self._loss, self._solver, self._metrics, self._options
-        predictor, content, held_out, known = fit_prepared(prepared, *parts, run, file, resume_from)
+        predictor, content, held_out, own_fits = fit_prepared(prepared, *parts, run, file, resume_from)
         if run.ranks.index == 0:
             _finish_checkpoint(file, content)
         splits = {
             name: evaluate(predictor, name, rows, run.ranks, _named(rows, data))
             for name, rows in prepared.splits.items()
         }
-        if known and known.test:
-            splits["known"] = evaluate(known.predictor, "known", known.test, run.ranks)
         tests = {name: rows for name, rows in prepared.splits.items() if name in TEST_SPLITS}
-        baseline = baseline_for(prepared, tests, run.seed)
+        for name, fit_without in own_fits.items():
+            if found := fit_without():
+                splits[name] = evaluate(found[0], name, found[1], run.ranks)
+        earlier = prepared
+        if (latest := latest_rows(data)) and "source" in splits:  # The baseline must not see them either.
+            tests["source"], earlier = latest, replace(prepared, splits={"train": data.train})
+        baseline = baseline_for(earlier, tests, run.seed)
         measured = {
             name: measure(split, splits["train"], data.shape, self._metrics, baseline.scores.get(name))
             for name, split in splits.items()

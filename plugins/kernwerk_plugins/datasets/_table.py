@@ -138,7 +138,15 @@ class Table(Reading, Dataset):
         train, source = torch.arange(rows.own), None
         if self.holdout:
             train, source = dependence.hold_out(whole.train, self.holdout, seed, last=True)
-        data = rows.data(train, source, shifted)
+        if len(dependence.blocks[train].unique()) < 2:
+            raise KernwerkError("Fewer than two groups or times are left to train on. Set data.cv=rows.")
+        if dependence.kind == "time":  # The stored model trains on the latest rows too.
+            data = rows.data(torch.arange(rows.own), None, shifted)
+            data = replace(
+                data, train=data.train[train], source=None if source is None else data.train[source]
+            )
+        else:
+            data = rows.data(train, source, shifted)
         assert isinstance(data.train, Split)
         if isinstance(data.source, Split):
             # The model for known rows trains on these too, and so needs their groups and weights.

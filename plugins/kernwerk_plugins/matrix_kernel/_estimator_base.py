@@ -157,19 +157,25 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             dates, has_numbers = self._encoding.times if self._encoding else (), labels is None
             self._trend = Trend.of(data.x, data.y * has_numbers, dates, raw.x if has_numbers else None)
 
+        return self._fit_in_blocks(settings, data, raw, dependence)
+
+    def _fit_in_blocks(
+        self, settings: FitSettings, data: TrainingData, raw: TrainingData, dependence: Dependence | None
+    ) -> Self:
         #: What recognises further rows of the training blocks, and the estimator that predicts them.
         self._known: tuple[KnownRows, Self] | None = None
         if dependence is None:
             return self._fit_standardised(settings, data, raw.y)
         folds = block_folds(Split(data.x, data.y, blocks=dependence.blocks))
-        groups = folds if cv_groups is None else data.cv_groups
+        groups = folds if data.cv_groups is None else data.cv_groups
         self._fit_standardised(
             replace(settings), replace(data, cv_groups=groups, dependence=dependence), raw.y
         )
         if recogniser := KnownRows.of(data.x, dependence, least_rows=1):
             twin, data = copy(self), replace(data, cv_groups=None)
-            if self._pending is None:
-                twin._fit_standardised(settings, data, raw.y)
+            drift = dependence.within(_rows_of(raw), self._encoding.times if self._encoding else ())
+            if self._pending is None or drift:
+                twin._fit_in_blocks(settings, data, raw, drift)
             else:  # The folds chose nothing, so only the calibration differs.
                 twin._pending = self._postponed(settings, data, raw.y)
             self._known = recogniser, twin
@@ -177,7 +183,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
 
     def _dependence_in(self, data: TrainingData) -> Dependence | None:
         """A few named groups are held out as the user asked, and need no more."""
-        rows = Split(data.x, data.y if data.labels is None else torch.as_tensor(data.labels))
+        rows = _rows_of(data)
         if data.cv_groups is not None:
             codes = np.unique(inputs.to_numpy(data.cv_groups), return_inverse=True)[1]
             is_usable = codes.shape == (len(rows),) and codes.max() >= Dependence.MANY_GROUPS - 1
@@ -311,8 +317,12 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         if self._known is None:
             return function(self, self, x)
         recogniser, twin = self._known
-        pairs = (self, self), (twin, self), (twin, twin)
-        return KnownRows.apply_to(recogniser(x), lambda level: partial(function, *pairs[level]), x)
+        functions = (
+            partial(function, self, self),
+            partial(twin._routed, function=lambda model, _, rows: function(model, self, rows)),
+            partial(twin._routed, function=function),
+        )
+        return KnownRows.apply_to(recogniser(x), functions.__getitem__, x)
 
     def _outputs(self, x: Tensor) -> Tensor:
         """In standardised units."""
@@ -372,6 +382,10 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
 
         shares = np.ones((1, len(self.output_kernel_))) if self._shares is None else self._shares
         return pd.DataFrame(shares, CANDIDATE_NAMES[: len(shares)], self._output_names)
+
+
+def _rows_of(data: TrainingData) -> Split:
+    return Split(data.x, data.y if data.labels is None else torch.as_tensor(data.labels))
 
 
 def _held_out(learner: Learner, data: TrainingData, targets: Tensor) -> HeldOut:
