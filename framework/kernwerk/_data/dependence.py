@@ -115,7 +115,7 @@ class Dependence:
             The sentence.
         """
         count = len(self.blocks.unique())
-        listed = [names[k] if names else f"column {k}" for k in self.columns]
+        listed = [names[k].removesuffix(" trend (days)") if names else f"column {k}" for k in self.columns]
         columns = ", ".join(listed[:_MAX_LISTED]) + " and more" * (len(listed) > _MAX_LISTED)
         if self.kind == "groups":
             return f"The {count:,} groups are held out whole, so errors are those of new groups."

@@ -232,7 +232,7 @@ def _is_slip(given: Tensor, predicted: Tensor, typical: Tensor) -> Tensor:
 
 
 def _lie_outside(inputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether a row has an input far beyond those of the others, and whether it has one beyond them at all."""
+    """Whether a row has an input far beyond those of the others, and whether one is beyond them at all."""
     others = inputs[torch.ones(len(inputs), dtype=torch.bool).index_fill_(0, rows, False)].double()
     (low, high), own = others.aminmax(dim=0), inputs[rows].double()
     beyond = (own < low) | (own > high)

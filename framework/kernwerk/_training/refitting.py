@@ -46,8 +46,8 @@ class Fitted(NamedTuple):
     content: dict[str, Any]
     #: With dependent rows, the scores from cross-validation.
     held_out: HeldOutScores | None
-    #: By the split's name: test rows that the model has trained on, and a fit without them. It may be made only
-    #: when it is called for, and may fail.
+    #: By the split's name: test rows that the model has trained on, and a fit without them. Such a fit may
+    #: be made only when it is called for, and may fail.
     tests: dict[str, Callable[[], tuple[Predictor, Split] | None]]
 
 

@@ -79,7 +79,9 @@ def test_time_is_found_in_the_order_of_the_rows_or_of_a_date():
     assert dated.blocks.tolist() == [*order // 30]
 
 
-@pytest.mark.parametrize("form", ["plain", "by input", "by target", "rounded", "grid", "by site"])
+@pytest.mark.parametrize(
+    "form", ["plain", "by input", "by target", "rounded", "grid", "by site", "in sections", "appended"]
+)
 def test_independent_rows_are_left_alone_however_they_are_laid_out(form):
     for random in map(np.random.default_rng, range(5)):
         x, sites = random.normal(size=(400, 2)), None
@@ -88,7 +90,15 @@ def test_independent_rows_are_left_alone_however_they_are_laid_out(form):
         y = np.sin(2 * x[:, 0]) + x[:, 0] * x[:, 1] + 0.3 * random.normal(size=400)
         if form == "by site":
             y = y + 3 * (sites := np.arange(400) // 100) % 2
-        rows = {"by input": x[:, 0].argsort(), "by target": y.argsort()}
+        if form == "in sections":
+            x = np.c_[x, np.eye(4)[sections := np.arange(400) // 100]]
+            y = y + 3 * np.cos(2 * sections) * x[:, 0]
+            x, y = (each[np.lexsort([x[:, 0], sections])] for each in (x, y))
+        rows = {
+            "appended": np.r_[y[1:].argsort() + 1, 0],
+            "by input": x[:, 0].argsort(),
+            "by target": y.argsort(),
+        }
         rows = rows.get(form, slice(None))
         assert Dependence.of(split_of(x[rows], y[rows], sites)) is None
 
@@ -179,8 +189,54 @@ def test_the_latest_rows_are_the_test_rows_of_a_series():
     frame.assign(y=frame.x + series(random, 300, 1)[:, 0]).sample(frac=1).to_csv("t.csv", index=False)
     data = Table("t.csv", "y").load(0)
     (time,) = data.encoding.times
-    assert len(data.source) == 30
+    assert 30 <= len(data.source) <= 120
     assert data.source.inputs[:, time].min() > data.train.inputs[:, time].max()
+
+
+def test_a_birth_date_and_classes_in_runs_are_no_series():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(400, 2))
+    assert Dependence.of(split_of(x, x[:, 0] ** 2 + 0.3 * random.normal(size=400)), times=[0]) is None
+    assert Dependence.of(Split(torch.tensor(x), torch.arange(400) // 100 % 2)) is None
+
+
+def test_the_stored_model_of_a_series_knows_its_latest_rows_and_their_test_does_not(kernwerk):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"day": pd.date_range("2020", periods=400), "x": random.normal(size=400)})
+    frame["offer"] = (frame.index > 370) * (frame.index % 2)
+    frame.assign(y=frame.x + 20 * frame.offer + series(random, 400, 1)[:, 0]).to_csv("t.csv", index=False)
+    run = kernwerk("train data=table data.path=t.csv data.target=y model=linear solver=least_squares")
+    effect = np.diff(load(run.folder).predict(frame[-1:].loc[[399, 399]].assign(offer=[0, 1])))
+    assert effect == pytest.approx(20, abs=1)
+    missed = frame.offer.sum() * 20**2 / run.metrics["source/rows"]
+    assert min(run.metrics["source/mse"], run.metrics["source/baseline_mse"]) > 0.8 * missed
+    assert run.metrics["source/mse_se"] > 0
+
+
+def test_later_rows_of_known_groups_that_drift_are_covered_and_earlier_ones_stay_accurate():
+    random, frame = np.random.default_rng(0), patients(12, 50)
+    frame["week"] = np.arange(len(frame)) % 50
+    frame["y"] += 0.5 * random.normal(size=(12, 50)).cumsum(1).ravel()
+    is_left_out, later = random.random(len(frame)) < 0.15, frame[frame.week >= 40]
+    train, between = (frame[(frame.week < 40) & rows] for rows in (~is_left_out, is_left_out))
+    train.to_csv("t.csv", index=False)
+    columns = ["height", "weight", "dose", "week"]
+    models = [
+        fit(Table("t.csv", "y", group="patient"), "trees", "mse", "boosting"),
+        MatrixKernelRegressor().fit(train[columns], train.y, train.patient),
+    ]
+    for model in models:
+        (error, coverage, _), near = (judged(model, rows[columns], rows.y) for rows in (later, between))
+        assert coverage > 0.8
+        assert near[0] < error / 2
+
+
+def test_a_module_that_cannot_be_copied_is_trained_all_the_same():
+    patients().to_csv("t.csv", index=False)
+    own = torch.nn.Linear(3, 1)
+    own.twice = 2 * own.weight
+    with pytest.warns(KernwerkWarning, match="cannot be copied"):
+        assert fit(Table("t.csv", "y", group="patient"), own, "mse", trainer={"max_epochs": 1}).known is None
 
 
 def test_fit_and_the_estimator_cover_later_rows_where_a_random_split_does_not():

@@ -48,6 +48,16 @@ def test_the_estimator_continues_a_line_and_no_plateau(curve, as_number):
     assert rmse(model, later[["day", "price"]], later.y) < 4
 
 
+def test_a_mistyped_year_does_not_bend_the_trend():
+    known, later = daily(lambda t: 0.2 * t)
+    known.assign(day=known.day.where(known.index != 50, pd.Timestamp("2202-04-20"))).to_csv(
+        "t.csv", index=False
+    )
+    data = Table("t.csv", "y").load(0)
+    assert any("far from all others" in note for note in data.notes)
+    assert rmse(fit(data, "linear", "mse", "least_squares"), later, later.y) < 2
+
+
 def curved(seed, noise):
     random = np.random.default_rng(seed)
     x = random.normal(size=(300, 4))
@@ -87,6 +97,15 @@ def test_a_rare_event_and_the_target_of_an_extreme_row_are_left_alone():
     x[7, 1], y[7] = 40, 3000
     events = torch.zeros(300, 1).index_fill_(0, torch.tensor([3]), 1)
     assert torch.equal(clip_mistyped(x, torch.cat([y, events], 1), ["y", "z"]), torch.cat([y, events], 1))
+
+
+def test_a_step_at_the_edge_and_rare_claims_that_bear_each_other_out_are_left_alone():
+    random = np.random.default_rng(0)
+    x = torch.tensor(random.normal(size=(300, 2)))
+    step = x[:, 0] + 0.1 * torch.randn(300) + 37 * (x[:, 1] >= x[:, 1].topk(2).values[1])
+    claims = torch.tensor(np.r_[5200, 7900, random.gamma(2, 50, 298)])
+    targets = torch.stack([step, claims], 1)
+    assert torch.equal(clip_mistyped(x, targets, ["step", "claims"]), targets)
 
 
 def test_one_mistyped_target_costs_a_run_and_an_estimator_nothing_unless_it_is_to_stay(kernwerk):
