@@ -214,19 +214,20 @@ def test_the_stored_model_of_a_series_knows_its_latest_rows_and_their_test_does_
 
 
 def test_later_rows_of_known_groups_that_drift_are_covered_and_earlier_ones_stay_accurate():
-    random, frame = np.random.default_rng(0), patients(12, 50)
-    frame["week"] = np.arange(len(frame)) % 50
-    frame["y"] += 0.5 * random.normal(size=(12, 50)).cumsum(1).ravel()
-    is_left_out, later = random.random(len(frame)) < 0.15, frame[frame.week >= 40]
-    train, between = (frame[(frame.week < 40) & rows] for rows in (~is_left_out, is_left_out))
-    train.to_csv("t.csv", index=False)
-    columns = ["height", "weight", "dose", "week"]
-    models = [
-        fit(Table("t.csv", "y", group="patient"), "trees", "mse", "boosting"),
-        MatrixKernelRegressor().fit(train[columns], train.y, train.patient),
-    ]
-    for model in models:
-        (error, coverage, _), near = (judged(model, rows[columns], rows.y) for rows in (later, between))
+    columns, found = ["height", "weight", "dose", "week"], []
+    for seed in range(3):  # Twelve walks are too few for one coverage.
+        random, frame = np.random.default_rng(seed), patients(12, 50, seed)
+        frame["week"] = np.arange(len(frame)) % 50
+        frame["y"] += 0.5 * random.normal(size=(12, 50)).cumsum(1).ravel()
+        is_left_out, later = random.random(len(frame)) < 0.15, frame[frame.week >= 40]
+        train, between = (frame[(frame.week < 40) & rows] for rows in (~is_left_out, is_left_out))
+        train.to_csv("t.csv", index=False)
+        models = [
+            fit(Table("t.csv", "y", group="patient"), "trees", "mse", "boosting"),
+            MatrixKernelRegressor().fit(train[columns], train.y, train.patient),
+        ]
+        found.append([[judged(m, rows[columns], rows.y) for rows in (later, between)] for m in models])
+    for (error, coverage, _), near in np.mean(found, 0):
         assert coverage > 0.8
         assert near[0] < error / 2
 
