@@ -65,7 +65,7 @@ def one_group(name: str, place: int, overrides: str = "") -> dict[str, float]:
         for method, (network, loss, solver, kind) in MEMBERS.items():
             key, value = settings[method].split("=")
             given = {"_name_": solver, key: value if value == "auto" else kind(value)}
-            data = Table("t.csv", "target", group="group", holdout=0)
+            data = Table("t.csv", "target", group="group", holdout=0, cv="rows")  # As in compare.
             found[method] = error(fit(data, network, loss, given, intervals=False), hidden)
         found |= adapted("run", hidden)
     assert model.encoding is not None

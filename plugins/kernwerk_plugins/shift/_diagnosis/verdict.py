@@ -45,7 +45,7 @@ def _recommendation(found: Diagnosis, rows: int) -> Topic:
     if choice.error >= (1 - _MIN_SKILL) * found.constant_error:
         merit = f"Do not rely on it: its error is {error}, and a constant's {constant}."
     elif paired_interval(choice.errors, found.constant_errors[None], found.groups).sign >= 0:
-        merit = f"Its error is {error}, but too few rows show that it beats a constant ({constant})."
+        merit = f"Its held-out error is {error}, but its lead over a constant ({constant}) may be chance."
     elif choice is control:
         merit = f"Its held-out error is {error}, and a constant's {constant}."
     else:
