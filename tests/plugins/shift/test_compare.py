@@ -59,7 +59,9 @@ def test_a_whole_comparison(kernwerk, sites):
     dependence = pd.read_csv(finished.folder / "dependence.csv").query("method == 'mse'").set_index("feature")
     assert dependence["q_value"][f"'{HOSTILE}"] < 0.05 < dependence["q_value"]["idle"]
 
-    assert "HSIC did not help" in finished.out
+    assert "\nHSIC " in finished.out
+    assert "HSIC helped" not in finished.out
+    assert metrics["compare/hsic_helped"] == 0
     assert "Recommended: kernel" in finished.out
     assert metrics["recommended/error"] == pytest.approx(min(metrics[f"{m}/error"] for m in methods))
     assert metrics["stack/weight/kernel"] + metrics["stack/weight/boosting"] > 0.9  # The rest are linear.

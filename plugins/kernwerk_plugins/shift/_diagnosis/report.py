@@ -22,7 +22,7 @@ def summary(findings: Sequence[Finding], unit: str) -> Table:
     columns = ["method", unit, "seed spread", "worst group", "its error", "against control", "random CV"]
     rows: list[list[str | float | None]] = [
         [
-            f"{found.name} (control)" if found is findings[0] else found.name,
+            f"{found.name} (control)" if found is findings[0] else _name(found),
             found.error,
             found.seed_spread,
             found.worst["group"],
@@ -33,6 +33,12 @@ def summary(findings: Sequence[Finding], unit: str) -> Table:
         for found in findings
     ]
     return Table("Error on held-out data", columns, rows)
+
+
+def _name(found: Finding) -> str:
+    if found.outcome.members and len(parts := found.outcome.parts()) == 1:
+        return f"{found.name} (only {parts[0][0].name})"
+    return found.name
 
 
 def _in_percent(found: Finding, control: Finding) -> str:
