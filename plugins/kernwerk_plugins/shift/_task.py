@@ -3,8 +3,9 @@
 import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -19,7 +20,9 @@ from kernwerk import (
     Result,
     Run,
     Solver,
+    Split,
     Task,
+    clip_mistyped,
     write_csv,
 )
 from kernwerk.report import Note
@@ -148,6 +151,10 @@ class Compare(Task):
                 f"{self._table.group!r} has {len(rows.group_labels):,} values in {rows.own:,} rows, so it is "
                 f"no column of groups (at most {_MAX_GROUPS:,}). Choose a season or site, or bin its values."
             )
+        if rows.fix_typos and not rows.classification:  # One would be most of every method's error.
+            own = cast(Split, rows.data(torch.arange(rows.own)).train)
+            targets = clip_mistyped(own.inputs, own.targets, rows.target_columns)
+            rows = replace(rows, values=torch.cat([targets, rows.values[rows.own :]]), fix_typos=False)
         return grouped_by_likeness(rows) if rows.groups is None and rows.unlabelled is not None else rows
 
     def _methods(self, rows: TableRows, plan: FoldPlan, run: Run) -> list[Method]:

@@ -82,6 +82,16 @@ def test_a_saved_row_number_does_not_make_a_model_impossibly_good(kernwerk):
     assert "Do not rely on it" in verdict(finished)[0]
 
 
+def test_a_mistyped_target_does_not_decide_the_comparison(kernwerk):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.normal(size=300), "site": np.arange(300) % 3})
+    frame["y"] = (30 + 2 * frame["x"] + random.normal(size=300)) * np.where(frame.index == 5, 100, 1)
+    frame.to_csv("t.csv", index=False)
+    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge]")
+    assert "typing mistake" in finished.err
+    assert finished.metrics["recommended/error"] == pytest.approx(1, abs=0.25)
+
+
 def test_intervals_from_groups_cover_new_groups_and_labels_mend_their_offsets(kernwerk):
     random = np.random.default_rng(0)
     # A tag lets a model learn each site's offset, which says nothing of the next site's.
