@@ -17,7 +17,7 @@ _CUTS = (3 / 6, 4 / 6, 5 / 6, 1.0)
 _LAST_SHARE = 0.1
 # Of the change that the trend foretells, so much must come true for it to go on at all, and in full.
 _MIN_TRUE, _FULLY_TRUE = 0.5, 0.8
-_MIN_Z, _MIN_ROWS, _MAX_ROWS = 3.0, 24, 20_000
+_MIN_Z, _MIN_ROWS, _MAX_ROWS = 3.0, 12, 20_000
 
 
 class Trend(nn.Module):
@@ -68,21 +68,20 @@ class Trend(nn.Module):
             remove: Whether the model will be fitted to the targets less the trend.
 
         Returns:
-            The trend, or None if it would change nothing.
+            The trend, or None if it would change nothing or the rows are too few to test it.
         """
         times = [*dates] or ([] if raw is None else step_columns(raw.cpu()))
-        if not times:
+        if not times or len(inputs) < _MIN_ROWS:
             return None
         limits = rounded_range(inputs[:, times].double().cpu())
         x, y = (each[:: -(-len(inputs) // _MAX_ROWS)].double().cpu() for each in (inputs, targets))
-        slopes, held = y.new_zeros(x.shape[1], y.shape[1]), [*dates]
-        if len(x) >= _MIN_ROWS:
-            others = x[:, [k for k in range(x.shape[1]) if k not in times]]
-            pilot = Pilot.of(others) if others.shape[1] else None
-            found = {k: _slopes(pilot, x[:, k], y) for k in times}
-            best = max(times, key=lambda k: (found[k] * x[:, k].std()).square().sum())
-            slopes[best] = found[best]
-            held += [best] * bool(found[best].any())
+        others = x[:, [k for k in range(x.shape[1]) if k not in times]]
+        pilot = Pilot.of(others) if others.shape[1] else None
+        found = {k: _slopes(pilot, x[:, k], y) for k in times}
+        best = max(times, key=lambda k: (found[k] * x[:, k].std()).square().sum())
+        slopes = y.new_zeros(x.shape[1], y.shape[1])
+        slopes[best] = found[best]
+        held = [*dates] + [best] * bool(found[best].any())
         if not held:
             return None
         bounds = y.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, x.shape[1])

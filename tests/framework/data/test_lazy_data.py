@@ -245,7 +245,10 @@ def test_lazy_inputs_are_standardised_by_all_their_rows():
         data.standardised("train", torch.device("cpu")).load().inputs, wanted, atol=1e-9
     )
     assert data.inputs.scale[1] == torch.inf
-    assert torch.equal(data.input_range(lazy.SINGLE_PROCESS), torch.stack(inputs.aminmax(dim=0)))
+    in_memory = prepared(Data(Shape((3,), ("y",)), Split(inputs, torch.randn(700, 1))))
+    low, high = found = data.input_range(lazy.SINGLE_PROCESS)
+    assert torch.equal(found, in_memory.input_range(lazy.SINGLE_PROCESS))
+    assert ((low <= inputs) & (inputs <= high)).all()
 
 
 def test_normalised_inputs_and_given_validation_rows_stay_as_they_are():

@@ -99,7 +99,8 @@ def test_probabilities_from_the_training_rows_come_with_a_warning():
 def test_the_air_quality_file_goes_from_raw_to_predictions(kernwerk, real_data):
     path = f"data.path={real_data('wild/AirQualityUCI.csv')}"
     trained = kernwerk("train data=table data.target=CO(GT) data.missing=-200 model=linear", [path])
-    assert sum(trained.metrics[f"{split}/rows"] for split in ("train", "validation", "source")) == 7674
+    # A series: the stored model has also learned from the latest rows, which gave the `source/` figures.
+    assert trained.metrics["train/rows"] + trained.metrics["validation/rows"] == 7674
     assert trained.metrics["source/relative_rmse"] < 0.4
     found = predictions(kernwerk(f"predict run={trained.folder}", [path]))
     assert len(found) == 9357

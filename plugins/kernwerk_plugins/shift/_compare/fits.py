@@ -205,7 +205,8 @@ def _unpacked(packed: bytes) -> Predictor:
 def _fingerprint(rows: TableRows, plan: FoldPlan) -> str:
     import pandas as pd
 
-    digest = hashlib.sha256(repr((list(rows.frame), rows.outputs, rows.categorical, rows.missing)).encode())
+    settings = (list(rows.frame), rows.outputs, rows.categorical, rows.missing, rows.cv, rows.fix_typos)
+    digest = hashlib.sha256(repr(settings).encode())
     for part in (
         pd.util.hash_pandas_object(rows.frame, index=False).to_numpy(),
         rows.values.numpy(),
