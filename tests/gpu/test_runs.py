@@ -80,6 +80,24 @@ def test_a_run_resumes_on_two_gpus(name):
     assert_as_on_the_cpu(name, one, f"{one} trainer.devices=2", one)
 
 
+@pytest.mark.parametrize("name", ["network", "least squares", "boosting", "exact kernel"])
+@pytest.mark.parametrize("dependence", ["data.group=patient", "data.cv=time data.features=[a,b,day]"])
+def test_dependent_rows_and_a_trend_give_the_quantiles_of_the_cpu(name, dependence):
+    frame = pd.read_csv("rows.csv")
+    frame = frame.assign(patient=frame.index % 12, day=pd.date_range("2020", periods=len(frame)))
+    frame = frame.assign(y=frame.y + frame.patient + frame.index / 5)
+    frame.to_csv("all.csv", index=False)
+    frame[(frame.patient > 0) & (frame.index < 110)].to_csv("rows.csv", index=False)
+    found = []
+    for k, device in enumerate(["cpu", DEVICE]):
+        kernwerk(
+            f"{TABLE} {RUNS[name]} {dependence} trainer.max_steps=9 trainer.accelerator={device} out=r{k}"
+        )
+        kernwerk(f"predict run=r{k} data.path=all.csv quantiles=[0.2,0.8] device={device} out=p{k}")
+        found.append(pd.read_csv(f"p{k}/predictions.csv"))
+    pd.testing.assert_frame_equal(*found, rtol=1e-5, atol=1e-6)
+
+
 def test_a_default_step_waits_for_the_gpu_once(monkeypatch):
     from pytorch_lightning.loops import _TrainingEpochLoop
 
