@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from kernwerk._data.pilot import label_means
+
 #: No stored mean stands for fewer rows.
 MIN_ROWS = 5
 # Enough to find a part's longest axis roughly.
@@ -69,10 +71,7 @@ def partition(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Ten
 
 def part_means(values: Tensor, parts: Tensor) -> Tensor:
     """(parts, d), of the (n, d) values. Rows of the part −1 are left out."""
-    own = parts[parts >= 0]
-    counts = own.bincount()[:, None]
-    sums = values.new_zeros(len(counts), values.shape[1], dtype=torch.float64)
-    return sums.index_add_(0, own, values[parts >= 0].double()) / counts
+    return label_means(values[parts >= 0].double(), parts[parts >= 0])
 
 
 def rounded_range(values: Tensor) -> Tensor:

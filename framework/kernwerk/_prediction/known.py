@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from kernwerk._data.clusters import chance_of_repeat, is_constant_within
 from kernwerk._data.dependence import Dependence
+from kernwerk._data.pilot import one_of_each
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
@@ -82,7 +83,7 @@ class KnownRows(nn.Module):
         x, blocks = inputs.double().cpu(), dependence.blocks.cpu().unique(return_inverse=True)[1]
         varies = x.amin(0) < x.amax(0)
         if dependence.kind != "time" and (shared := varies & is_constant_within(x, blocks)).any():
-            own = x[:, shared][blocks.argsort()[blocks.bincount().cumsum(0) - 1]]
+            own = x[one_of_each(blocks)][:, shared]
             _, places, counts = own.unique(dim=0, return_inverse=True, return_counts=True)
             # Clusters differ in these columns by their making, yet a new subject may repeat one.
             is_named = dependence.kind == "groups"

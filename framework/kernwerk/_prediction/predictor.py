@@ -315,9 +315,8 @@ class Predictor:
         if self.shape.columns is None:
             raise KernwerkError("This model takes images, and keeps no range of their values.")
         encoding = self.encoding or Encoding(())
-        dates = {
-            span.stop - 1: name for name, span in encoding.spans.items() if span.stop - 1 in encoding.times
-        }
+        ends = {span.stop - 1: name for name, span in encoding.spans.items()}
+        dates = {place: ends[place] for place in encoding.times}
         outside = pd.DataFrame(is_outside_range(self._checkpoint, self._rows.encoded(rows), [*dates]).numpy())
         outside.columns = [dates.get(index, name) for index, name in enumerate(self.shape.columns)]
         return outside.loc[:, outside.columns.isin(self.columns)]

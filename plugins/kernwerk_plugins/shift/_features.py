@@ -23,9 +23,8 @@ def standardised(x: Tensor) -> Tensor:
 
 def timeless(inputs: Tensor, encoding: Encoding) -> Tensor:
     """Without the dates' elapsed times, which tell later rows from earlier ones whatever else has moved."""
-    return inputs[
-        :, [place for place in range(inputs.shape[1]) if place not in encoding.times] or slice(None)
-    ]
+    times = encoding.times
+    return inputs[:, [place for place in range(inputs.shape[1]) if place not in times] or slice(None)]
 
 
 def kernel_features(x: Tensor, rank: int) -> Tensor:
