@@ -35,6 +35,14 @@ _TAIL_ROWS, _MAX_CHANCE = 15, 0.003
 _FAR_INPUT = 6.0
 # A true value lies within so many typical errors of its prediction.
 _NEAR = 4.0
+# Where no slip explains a value, it is taken for a true event up to so many typical errors.
+_EVENT = 30.0
+# Amounts are erratic if their errors are skewed, and typically this share of their mean.
+_ERRATIC = 0.4
+# Float32 keeps the last digit of a value of fewer steps.
+_EXACT_STEPS = 1e6
+# In standard errors of a normal sample's skewness.
+CLEAR_SKEW = 3.0
 
 
 @dataclass(frozen=True)
@@ -130,16 +138,20 @@ def unit_scores(residuals: Tensor, groups: Tensor | None) -> Tensor:
     return residuals
 
 
+def label_sums(values: Tensor, labels: Tensor) -> Tensor:
+    return values.new_zeros(len(labels.bincount()), values.shape[1]).index_add_(0, labels, values)
+
+
 def label_means(values: Tensor, labels: Tensor) -> Tensor:
-    counts = labels.bincount()[:, None]
-    return values.new_zeros(len(counts), values.shape[1]).index_add_(0, labels, values) / counts
+    return label_sums(values, labels) / labels.bincount()[:, None]
 
 
 def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tensor:
     """Replace the few targets that would ruin a fit, such as one with a misplaced decimal point, and warn.
 
     Such a value lies far from what the other rows predict, holds most of the squared error, and is far beyond
-    where the tail of the other errors ends. A true long tail fails the last test, and is left alone.
+    where the tail of the other errors ends. A true long tail fails the last test, and is left alone. So is a
+    value that no slip explains, and that may be a rare event.
 
     Args:
         inputs: (n, d), on the CPU.
@@ -173,37 +185,70 @@ def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tens
         found &= 2 * sizes[:count].square().sum(0) > total
         if count > 1:  # Several such values bear each other out, unless each is a clear slip.
             given, off = y.gather(0, rows[:count]), residuals.gather(0, rows[:count])
-            found &= (
-                _is_slip(given, given - off, typical) & (_MAX_MISTAKES * typical < (given - off).abs())
-            ).all(0)
+            found &= _is_slip(given, given - off, typical, sample).all(0)
         is_wrong[rows[:count, found], found.nonzero().T] = True
-    if is_wrong.any() and (copies := _row_codes(inputs, y)).max() < len(y) - 1:
+    if not is_wrong.any():
+        return targets
+    copies = row_keys(torch.cat([inputs, y.nan_to_num()], 1)).unique(return_inverse=True)[1]
+    if copies.max() < len(y) - 1:
         # A row's copy foretells it exactly, which would make any ordinary error look huge.
         first = one_of_each(copies)
         return clip_mistyped(inputs[first], targets[first], names)[copies]
-    if is_wrong.any():
-        suspects = is_wrong.any(1).nonzero()[:, 0]
-        is_far, is_edge = _lie_outside(inputs, suspects)
-        is_slip = _is_slip(y[suspects], (y - residuals)[suspects], typical)
-        # At the edge of the inputs, a value may be where a step or a steep rise begins.
-        is_wrong[suspects] &= ~is_far[:, None] & (is_slip | ~is_edge[:, None])
+    suspects = is_wrong.any(1).nonzero()[:, 0]
+    is_far, is_edge = _lie_outside(inputs, suspects)
+    is_wrong[suspects] &= ~is_far[:, None]
+    is_slip = _is_slip(y[suspects], (y - residuals)[suspects], typical, sample)
+    # At the edge of the inputs, a value may be where a step or a steep rise begins.
+    is_event = _may_be_event(y, residuals, is_wrong, typical)[suspects] | is_edge[:, None]
+    is_kept = torch.zeros_like(is_wrong).index_copy_(0, suspects, is_wrong[suspects] & is_event & ~is_slip)
+    is_wrong &= ~is_kept
+    _warn_of(
+        y,
+        is_kept,
+        names,
+        "Kept as a rare event: {}. No other target lies nearly so far from what the other rows predict, so "
+        "it weighs heavily in the fit. If it is a mistake, correct it.",
+    )
+    _warn_of(
+        y,
+        is_wrong,
+        names,
+        "Taken for a typing mistake: {}. No other target lies nearly so far from what the other rows "
+        "predict, so the fit uses that prediction in its place. If it is right, switch off fix_typos (on the "
+        "command line, data.fix_typos=false).",
+    )
     if not is_wrong.any():
         return targets
-    cells = [f"{y[row, output]:.6g} in {names[output]!r}" for row, output in is_wrong.nonzero().tolist()]
-    more = f" and {len(cells) - _MAX_MISTAKES} more" * (len(cells) > _MAX_MISTAKES)
-    message = (
-        f"Taken for a typing mistake: {', '.join(cells[:_MAX_MISTAKES])}{more}. No other target lies nearly "
-        "so far from what the other rows predict, so the fit uses that prediction in its place. If it is "
-        "right, switch off fix_typos (on the command line, data.fix_typos=false)."
-    )
-    warnings.warn(message, KernwerkWarning, stacklevel=2)
     return torch.where(is_wrong, y - residuals, y).to(targets.dtype if targets.is_floating_point() else y)
 
 
-def _row_codes(inputs: Tensor, targets: Tensor) -> Tensor:
-    """A number from 0 up that only copies of a row share. Sums with irregular factors tell rows apart."""
-    both = torch.cat([inputs.double(), targets.double().nan_to_num()], 1)
-    return (both * torch.arange(2, both.shape[1] + 2).sqrt()).sum(1).unique(return_inverse=True)[1]
+def _warn_of(targets: Tensor, chosen: Tensor, names: Sequence[str], message: str) -> None:
+    if cells := [f"{targets[row, k]:.6g} in {names[k]!r}" for row, k in chosen.nonzero().tolist()]:
+        more = f" and {len(cells) - _MAX_MISTAKES} more" * (len(cells) > _MAX_MISTAKES)
+        warnings.warn(message.format(", ".join(cells[:_MAX_MISTAKES]) + more), KernwerkWarning, stacklevel=3)
+
+
+def skew_score(values: Tensor) -> Tensor:
+    """The skewness down the rows, in standard errors of a normal sample's. NaN is left out."""
+    centred, count = values - values.nanmean(0), (~values.isnan()).sum(0)
+    return centred.pow(3).nanmean(0) / centred.square().nanmean(0) ** 1.5 * (count / 6) ** 0.5
+
+
+def _may_be_event(targets: Tensor, residuals: Tensor, is_suspect: Tensor, typical: Tensor) -> Tensor:
+    """Erratic amounts, such as claims, have events up to the size of all the others together."""
+    others = targets.masked_fill(is_suspect, torch.nan)
+    is_skewed = skew_score(residuals.masked_fill(is_suspect, torch.nan)) > CLEAR_SKEW
+    is_amount = is_skewed & ~(others < 0).any(0) & (typical > _ERRATIC * others.nanmean(0))
+    return (residuals.abs() < _EVENT * typical) | (is_amount & (residuals > 0) & (targets < others.nansum(0)))
+
+
+def row_keys(rows: Tensor) -> Tensor:
+    """A 64-bit hash of each row, which is the same for rows that are equal in float32."""
+    factors = torch.randint(2**62, rows.shape[1:], generator=torch.Generator().manual_seed(0)) * 2 + 1
+    parts = rows.split(max(_CHUNK_VALUES // rows.shape[1], 1))
+    # Adding 0 turns −0 into 0.
+    bits = ((part.to("cpu", torch.float32) + 0.0).view(torch.int32) for part in parts)
+    return torch.cat([(part * factors).sum(1) for part in bits])
 
 
 def one_of_each(labels: Tensor) -> Tensor:
@@ -224,11 +269,28 @@ def _bumps(inputs: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda x: (torch.cdist(scaler.apply(x, torch.float64), landmarks).square() / -width).exp()
 
 
-def _is_slip(given: Tensor, predicted: Tensor, typical: Tensor) -> Tensor:
-    """Whether moving the decimal point would give a usual value, or the digits are all nines."""
+def _is_slip(given: Tensor, predicted: Tensor, typical: Tensor, sample: Tensor) -> Tensor:
+    """Whether the digits are all nines, or moving the decimal point gives a usual value beyond chance.
+
+    Near 0, some place of the point suits any digits. There the value must end in more zeros than the others.
+    """
     factors = 10.0 ** torch.arange(-6, 7, dtype=torch.float64)
-    is_moved = ((given[..., None] * factors - predicted[..., None]).abs() < _NEAR * typical[:, None]).any(-1)
-    return is_moved | torch.isin(given.abs() + 1, factors[-5:])
+    moved = given[..., None] * factors
+    is_usual = (moved - predicted[..., None]).abs() < _NEAR * typical[:, None]
+    is_sharp = predicted.abs() > _MAX_MISTAKES * typical
+    # Each output's last digit: the largest power of ten of which nearly all its values are multiples.
+    is_on_grid = _is_multiple(sample.nan_to_num()[..., None], factors).double().mean(0) > 0.95
+    last = (factors * is_on_grid).amax(1)[:, None]
+    least = sample.abs().where(sample != 0, torch.nan).nanquantile(0.05, 0)[:, None]
+    has_zeros = _is_multiple(moved, last) & (factors < 1) & (least <= moved.abs())
+    # A round sum is as likely to be true.
+    has_zeros &= ~_is_multiple(moved, 100 * last) & (moved.abs() < _EXACT_STEPS * last)
+    return (is_usual & (is_sharp[..., None] | has_zeros)).any(-1) | torch.isin(given.abs() + 1, factors[-5:])
+
+
+def _is_multiple(values: Tensor, unit: Tensor) -> Tensor:
+    """As far as float32 tells."""
+    return (values - (values / unit).round() * unit).abs() <= 1e-7 * values.abs()
 
 
 def _lie_outside(inputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from kernwerk._data.pilot import CLEAR_SKEW, skew_score
+
 # So many rows at an extreme can be a pile-up; and an unlimited target would have crossed a limit so often.
 _LEAST_PILE, _LEAST_CROSSINGS = 5, 3
-# In standard errors of a normal sample's skewness.
-_CLEAR_SKEW = 3.0
+# The greatest target lies no further below an upper limit than so many of them span, or this share of it.
+_TOP_ROWS, _NEAR_TOP = 10, 0.05
 
 
 def natural_limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> Tensor:
@@ -22,14 +24,16 @@ def _limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> tuple[fl
     if len(values) < 2:
         return lower, upper
     least, greatest, whole = values[0].item(), values[-1].item(), bool((values == values.round()).all())
-    centred = targets - targets.mean()
-    skew = centred.pow(3).mean() / centred.square().mean() ** 1.5 * (len(targets) / 6) ** 0.5
+    skew = skew_score(targets)
     if least >= 0:
-        if whole or skew > _CLEAR_SKEW or _would_cross(predictions, residuals):
+        if whole or skew > CLEAR_SKEW or _would_cross(predictions, residuals):
             lower = 0.0
+        # Targets that stop at a limit crowd up to it. A skew alone does not say where they stop.
+        reach = greatest - targets.topk(min(_TOP_ROWS, len(targets))).values[-1].item()
         for top in (100.0, 1.0):
-            stops = skew < -_CLEAR_SKEW or _would_cross(top - predictions, residuals)
-            if top / 2 < greatest <= top and (stops or (top == 1 and (lower == 0 or greatest - least > 0.8))):
+            is_near = 0 <= top - greatest <= min(reach, _NEAR_TOP * top)
+            is_share = top == 1 and greatest - least > 0.8 and skew < CLEAR_SKEW
+            if is_near and (is_share or skew < -CLEAR_SKEW or _would_cross(top - predictions, residuals)):
                 lower, upper = 0.0, top
     if _piles_up(values, counts):
         lower = least

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kernwerk._data.pilot import one_of_each, row_keys
 from kernwerk._prediction.centroids import MIN_ROWS, partition, rounded_range, safe_means
 
 # These two and the map to coordinates are part of the checkpoint format.
@@ -38,9 +39,9 @@ class Neighbours:
         cls, training: Tensor, held_out: Tensor, groups: Tensor | None = None
     ) -> tuple[Self, Tensor, Tensor | None]:
         """Also each held-out row's distance to the other rows or groups, and its group if that is known."""
-        keys, inverse, copies = _row_keys(training).unique(return_inverse=True, return_counts=True)
+        keys, inverse, copies = row_keys(training).unique(return_inverse=True, return_counts=True)
         rows = torch.arange(len(training))
-        first = rows.new_zeros(len(keys)).scatter_reduce(0, inverse, rows, "amin", include_self=False)
+        first = one_of_each(inverse)
         order = torch.randperm(len(keys), generator=torch.Generator().manual_seed(0))
         # Copies count once, or a centroid of them would be the row itself.
         chosen = first.sort().values[order[: _MAX_CENTROIDS * MIN_ROWS]]
@@ -52,7 +53,7 @@ class Neighbours:
         parts = partition(points, _MAX_CENTROIDS, min(MIN_ROWS, len(points)), apart)
         neighbours = cls(training.shape[1], safe_means(points, parts).float(), limits)
 
-        wanted = _row_keys(held_out)
+        wanted = row_keys(held_out)
         found = torch.searchsorted(keys, wanted).clamp_max(len(keys) - 1)
         # If only some are found, they are validation rows with duplicates, as new rows will have too.
         if not torch.equal(keys[found], wanted):
@@ -156,14 +157,6 @@ def _folded(inputs: Tensor) -> Tensor:
     blocks = functional.pad(values * signs, (0, -columns % _MAX_COORDINATES))
     blocks = blocks.unflatten(1, (-1, _MAX_COORDINATES))
     return blocks.sum(1) / blocks.shape[1] ** 0.5
-
-
-def _row_keys(inputs: Tensor) -> Tensor:
-    """A 64-bit hash of each row, which is the same for rows that are equal in float32."""
-    factors = torch.randint(2**62, inputs.shape[1:], generator=torch.Generator().manual_seed(0)) * 2 + 1
-    # Adding 0 turns −0 into 0.
-    bits = ((part.to("cpu", torch.float32) + 0.0).view(torch.int32) for part in _chunks(inputs))
-    return torch.cat([(part * factors).sum(1) for part in bits])
 
 
 def _chunks(inputs: Tensor) -> tuple[Tensor, ...]:

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from kernwerk._data.pilot import label_sums
 from kernwerk._prediction.centroids import MIN_ROWS, centroids
 
 FOLDS = 5
@@ -47,8 +48,8 @@ class Folds:
         """(k,) weights from 0 to 1, by how surely the (n, k) held-out gains have a positive mean."""
         gains, present = gains * known, known.double()
         centred = (gains - gains.sum(0) / present.sum(0).clamp_min(1)) * present
-        units = (_sums(present, self.groups) > 0).sum(0)
-        variance = _sums(centred, self.groups).square().sum(0) * units / (units - 1)
+        units = (label_sums(present, self.groups) > 0).sum(0)
+        variance = label_sums(centred, self.groups).square().sum(0) * units / (units - 1)
         statistic = gains.sum(0) / variance.maximum(centred.square().sum(0)).sqrt()
         statistic = statistic * (
             1 - _LEAST_FREEDOM / present.sum(0).minimum(self.freedom.median())
@@ -58,20 +59,16 @@ class Folds:
 
 def degrees_of_freedom(errors: Tensor, groups: Tensor) -> Tensor:
     """(outputs,): Satterthwaite's, for the part of the errors' variance that whole groups share."""
-    counts = _sums((~errors.isnan()).double(), groups)
+    counts = label_sums((~errors.isnan()).double(), groups)
     pairs = (counts * (counts - 1)).sum(0)
 
     def within_groups(values: Tensor) -> Tensor:
-        products = _sums(values.nan_to_num(), groups).square().sum(0) - values.square().nansum(0)
+        products = label_sums(values.nan_to_num(), groups).square().sum(0) - values.square().nansum(0)
         return (products / pairs / values.square().nanmean(0)).nan_to_num(0, 0, 0).clamp(0, 1)
 
     # Groups may share an offset, or a noise level.
     shared = within_groups(errors).square().maximum(within_groups(errors.abs() - errors.abs().nanmean(0)))
     return (counts.sum(0).square() / (shared * pairs)).clamp(2, 1e9)
-
-
-def _sums(values: Tensor, groups: Tensor) -> Tensor:
-    return values.new_zeros(int(groups.max()) + 1, values.shape[1]).index_add_(0, groups, values)
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,26 @@ def test_a_step_at_the_edge_and_rare_claims_that_bear_each_other_out_are_left_al
     assert torch.equal(clip_mistyped(x, targets, ["step", "claims"]), targets)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_one_large_claim_stays_and_one_with_a_moved_point_does_not(seed):
+    random = np.random.default_rng(seed)
+    x = torch.tensor(random.normal(size=(300, 2))).index_fill_(0, torch.tensor([7]), 0)
+    claims = torch.tensor(random.gamma(2, 50, (300, 1)).round(2)).float()
+    claims[7] = 14327.41
+    with pytest.warns(KernwerkWarning, match="Kept as a rare event: 14327.4 in 'y'"):
+        assert torch.equal(clip_mistyped(x, claims, ["y"]), claims)
+    claims[7] = 14327
+    with pytest.warns(KernwerkWarning, match="typing mistake"):
+        assert clip_mistyped(x, claims, ["y"])[7] < 200
+
+
+def test_one_busy_day_stays():
+    x, sales = torch.randn(200, 2), 100 + 10 * torch.randn(200, 1)
+    x[7], sales[7] = 0, 385
+    with pytest.warns(KernwerkWarning, match="rare event"):
+        assert torch.equal(clip_mistyped(x, sales, ["y"]), sales)
+
+
 def test_one_mistyped_target_costs_a_run_and_an_estimator_nothing_unless_it_is_to_stay(kernwerk):
     x, y = curved(1, lambda random: random.normal(size=300))
     frame = pd.DataFrame(x, columns=[*"abcd"]).assign(y=y)
