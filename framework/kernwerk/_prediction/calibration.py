@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError
-from kernwerk._prediction.centroids import MIN_ROWS, centroids
+from kernwerk._prediction.centroids import look_alikes
 
 # Scores near or below 0 are clamped to this before the logarithm. A round guess.
 _MIN_SCORE = 0.02
@@ -125,13 +125,16 @@ class Calibration:
 
 
 def representative(outputs: Tensor) -> Tensor:
-    """Centroids of a classifier's (n, classes) outputs, since a row's own could be turned into its inputs."""
+    """Made-up points that are distributed like a classifier's (n, classes) outputs, within each class.
+
+    A row's own outputs could be turned into its inputs, and centroids are less confident than their rows.
+    """
     highest, classes = outputs.max(1)
     order = highest.argsort(stable=True)
     order = order[classes[order].argsort(stable=True)]
     count = min(len(order), _MAX_SUMMARISED_ROWS)
-    evenly = outputs[order[(2 * torch.arange(count) + 1) * len(order) // (2 * count)]]
-    return centroids(evenly, count, min(MIN_ROWS, count)).to(outputs.dtype)
+    evenly = order[(2 * torch.arange(count) + 1) * len(order) // (2 * count)]
+    return look_alikes(outputs[evenly], classes[evenly]).to(outputs.dtype)
 
 
 def _posterior_mode(logits: Tensor, labels: Tensor, width: float) -> tuple[Tensor, float, Tensor]:

@@ -13,6 +13,8 @@ _POWER_STEPS = 3
 _RANGE_STEPS = 128
 # A column with so many values can tell who a subject is. It is then given to a quarter of its deviation.
 _MANY_VALUES, _STEPS_PER_DEVIATION = 10, 4
+# The scatter about a centroid is a random mix of so many rows' deviations, and so about normal.
+_MIXED_ROWS = 16
 
 
 def centroids(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Tensor | None = None) -> Tensor:
@@ -72,6 +74,39 @@ def partition(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Ten
 def part_means(values: Tensor, parts: Tensor) -> Tensor:
     """(parts, d), of the (n, d) values. Rows of the part −1 are left out."""
     return label_means(values[parts >= 0].double(), parts[parts >= 0])
+
+
+def look_alikes(points: Tensor, groups: Tensor) -> Tensor:
+    """(n, d) made-up points that are spread like those of each group, made from means of rows alone.
+
+    Centroids with a random scatter give the ranks in each column, and the column's quantiles the values.
+    """
+    x, least = points.double(), min(MIN_ROWS, len(points))
+    # Small groups are pooled, with the largest one if they are too few even together.
+    sizes = groups.bincount()
+    is_small = sizes[groups] < least
+    pool = len(sizes) if is_small.sum() >= least else int(sizes.argmax())
+    groups, order = groups.masked_fill(is_small, pool).unique(return_inverse=True)[1].sort(stable=True)
+    x, generator = x[order], torch.Generator().manual_seed(0)
+    parts = partition(x, len(x), least, groups)
+    centres, scatter = part_means(x, parts)[parts], torch.zeros_like(x)
+    sizes = groups.bincount()[groups]
+    starts = torch.searchsorted(groups, groups)
+    for _ in range(_MIXED_ROWS):
+        others = starts + torch.randint(2**31, sizes.shape, generator=generator) % sizes
+        scatter += (x - centres)[others] * torch.randn(len(x), 1, generator=generator)
+
+    def sorting(values: Tensor) -> Tensor:
+        rows = values.argsort(dim=0, stable=True)
+        return rows.gather(0, groups[rows].argsort(dim=0, stable=True))
+
+    bins = starts + (torch.arange(len(x)) - starts) * (sizes // least) // sizes
+    means = label_means(x, groups)[groups]
+    quantiles = safe_means(x.gather(0, sorting(x)), bins)[bins] - means
+    # Means of rows spread less than the rows do.
+    variances = [label_means(each.square(), groups)[groups] for each in (x - means, quantiles)]
+    quantiles *= (variances[0] / variances[1]).sqrt().nan_to_num(1).clamp_max(2)
+    return means + torch.empty_like(x).scatter_(0, sorting(centres + scatter / _MIXED_ROWS**0.5), quantiles)
 
 
 def rounded_range(values: Tensor) -> Tensor:

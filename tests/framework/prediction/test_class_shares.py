@@ -21,14 +21,29 @@ def test_the_mean_probabilities_are_the_shares(loss):
         data, "linear", loss, {"_name_": "gradient", "validation_fraction": 0}, trainer={"max_epochs": 3}
     )
     model.save("trained")
-    for given, checked in ((None, rows), (rows[:50] + 1, rows[:50] + 1)):
-        model = load("trained").set_target_mean([0.1, 0.1, 0.8]).set_target_mean(SHARES, given)
-        model.save("moved", overwrite=True)
-        exported = model.to_module(probabilities=True)(checked.double()).numpy()
-        for probabilities in (model.probabilities(checked), load("moved").probabilities(checked), exported):
-            # Without rows, the checkpoint's centroids stand in for the training rows.
-            np.testing.assert_allclose(probabilities.mean(0), SHARES, atol=5e-3 if given is None else 1e-6)
-        assert model.predict(checked).tolist() == [["a", "b", "c"][best] for best in exported.argmax(1)]
+    shifted = rows[:50] + 1
+    model = load("trained").set_target_mean([0.1, 0.1, 0.8]).set_target_mean(SHARES, shifted)
+    model.save("moved")
+    exported = model.to_module(probabilities=True)(shifted.double()).numpy()
+    for probabilities in (model.probabilities(shifted), load("moved").probabilities(shifted), exported):
+        np.testing.assert_allclose(probabilities.mean(0), SHARES, atol=1e-6)
+    assert model.predict(shifted).tolist() == [["a", "b", "c"][best] for best in exported.argmax(1)]
+
+
+@pytest.mark.parametrize("classes", [3, 10, 30])
+@pytest.mark.parametrize(("loss", "solver"), [("cross_entropy", "gradient"), ("mse", "least_squares")])
+def test_without_rows_the_shares_are_met_as_closely_as_the_training_rows_can_tell(classes, loss, solver):
+    labels = torch.arange(600) % classes
+    rows = torch.randn(600, classes) + 2 * torch.eye(classes)[labels]
+    data = Data(Shape((classes,), (*map(str, range(classes)),), classification=True), Split(rows, labels))
+    fit(data, "linear", loss, {"_name_": solver, "validation_fraction": 0}, trainer={"max_epochs": 3}).save(
+        "a"
+    )
+    shares = np.r_[0.7, np.full(classes - 1, 0.3 / (classes - 1))]
+    load("a").set_target_mean(shares).save("moved")
+    found = load("moved").probabilities(rows)
+    # Another sample of such rows would have a mean that differs by this standard error.
+    assert abs(found.mean(0) - shares).max() < found.std(0).max() * (2 / len(rows)) ** 0.5
 
 
 @pytest.mark.parametrize("scale", [0.01, 1, 1000])

@@ -1,6 +1,7 @@
 """Intervals of trained models: their calibration rows, the task `predict`, and the report."""
 
 import io
+import math
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -79,13 +80,12 @@ def test_the_solvers_residuals_stand_in_for_a_small_validation_set(residuals, va
     data = Data(Shape((1, 3), ("y",)), images[0], validation=images[1] if validation else None)
     predictor = fit(data, "linear", "mse", Given((torch.arange(residuals), torch.full((residuals, 1), -5.0))))
     lower, upper = predictor.predict_interval(torch.tensor([[50.0, 50, 50], [0, 0, 0]]))
-    # The noise's 90% interval has a radius of 16.4, and the given residuals are about 110.
-    expected = (
-        pytest.approx(5 * train.targets.std(correction=0).item())
-        if from_solver
-        else pytest.approx(16.4, abs=3)
-    )
-    assert ((upper - lower) / 2).tolist() == [expected] * 2
+    if from_solver:
+        expected = 5 * train.targets.std(correction=0).item()
+    else:
+        sizes = abs(images[1].targets.numpy() - predictor.scores(images[1].inputs))[:, 0]
+        expected = np.sort(sizes)[math.ceil(0.9 * (validation + 1)) - 1]
+    np.testing.assert_allclose((upper - lower) / 2, [expected] * 2)
 
 
 def test_training_residuals_warn_and_wrong_ones_are_refused():

@@ -58,7 +58,7 @@ def test_calibration_takes_the_given_residuals(frame):
     targets = held_out[:, 0] + 7.0 * (-1) ** (np.arange(len(frame)) // 2)
     held_out[::2] = np.nan
     lower, upper = model.calibrate(rows, targets, held_out).predict_interval(rows[:1])
-    assert upper - lower == pytest.approx(14, rel=0.1)
+    assert upper - lower == pytest.approx(14)
     with pytest.raises(KernwerkError, match="held_out has shape"):
         model.calibrate(frame, frame["y"], held_out[:5])
 
