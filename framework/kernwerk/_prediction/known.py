@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Function = Callable[[Tensor], Tensor]
+M = TypeVar("M")
 #: A row is new, is likely to be known, or is so surely known that it gets the narrow interval.
 NEW, LIKELY, SURE = 0, 1, 2
 # So many new rows may be taken as surely known. 90% intervals then still cover 85% of new rows.
@@ -136,19 +137,38 @@ class KnownRows(nn.Module):
         return cls(state | {"scale": scaler.scale[best] * spreads, "limits": limits})
 
     @staticmethod
-    def apply_to(levels: Tensor, function_for: Callable[[int], Function], inputs: Tensor) -> Tensor:
-        """Give the rows of each level to that level's function.
+    def route(
+        function: Callable[[M, M, Tensor], Tensor],
+        models: Sequence[M],
+        recognisers: Sequence[Function],
+        inputs: Tensor,
+    ) -> Tensor:
+        """Give each row to the model that suits it.
+
+        A row that is only likely to be known is predicted as a known one, and calibrated as a new one.
 
         Args:
-            levels: (n,), each row's 0, 1 or 2.
-            function_for: Makes a level's function of rows.
+            function: Takes the model that predicts, the model that calibrates, and some of the rows.
+            models: The model for new rows, that for known ones, and any for the known among those.
+            recognisers: For each model after the first, what gives the rows their 0, 1 or 2.
             inputs: The n rows.
 
         Returns:
-            The functions' results, in the order of the rows.
+            The function's results, in the order of the rows.
         """
-        found = [function_for(level)(inputs[levels == level]) for level in levels.unique().tolist() or [NEW]]
-        return torch.cat(found)[levels.argsort(stable=True).argsort()]
+        if not recognisers or not len(inputs):
+            return function(models[0], models[0], inputs)
+        predicts, calibrates = torch.zeros(2, len(inputs), dtype=torch.long)
+        for depth, recogniser in enumerate(recognisers):
+            levels = recogniser(inputs)
+            predicts += (predicts == depth) & (levels != NEW)
+            calibrates += (calibrates == depth) & (levels == SURE)
+        pairs = predicts * len(models) + calibrates
+        found = [
+            function(models[pair // len(models)], models[pair % len(models)], inputs[pairs == pair])
+            for pair in pairs.unique().tolist()
+        ]
+        return torch.cat(found)[pairs.argsort(stable=True).argsort()]
 
     def forward(self, inputs: Tensor) -> Tensor:
         x = inputs[:, self.used].double()
@@ -203,11 +223,11 @@ class Router:
         found = torch.isin(name_hashes(names, len(self.names)), self.names) * SURE
         return torch.cat([found, found.new_tensor([-1])])[torch.from_numpy(codes)]
 
-    def apply(self, function_for: Callable[[int], Function], named: Tensor | None, inputs: Tensor) -> Tensor:
+    def levels(self, inputs: Tensor, named: Tensor | None = None) -> Tensor:
         levels = torch.full((len(inputs),), -1) if named is None else named.clone()
         if self.recogniser is not None:
             levels[levels < 0] = self.recogniser(inputs[levels < 0].cpu())
-        return KnownRows.apply_to(levels.clamp_min(NEW), function_for, inputs)
+        return levels.clamp_min(NEW)
 
 
 class RoutedModel(nn.Module):

@@ -40,7 +40,7 @@ from kernwerk._prediction.intervals import (
     generator_of,
     widest,
 )
-from kernwerk._prediction.known import NEW, SURE, Function, RoutedModel, Router
+from kernwerk._prediction.known import KnownRows, RoutedModel, Router
 from kernwerk._prediction.labels import encoded_targets, with_own_targets
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.preprocessing import DTYPES, is_outside_range
@@ -194,9 +194,7 @@ class Predictor:
                 `at`, (n, points).
         """
         if at is not None:
-            return self._map(
-                rows, lambda model, _: partial(model._curves, model.model.interpolation(at))
-            ).numpy()
+            return self._map(rows, lambda model, _, inputs: model._curves(inputs, at)).numpy()
         if self.shape.classification:
             return np.asarray(self.shape.outputs)[self._logits_for(rows).argmax(1).numpy()]
         scores = self.scores(rows)
@@ -279,7 +277,7 @@ class Predictor:
         Returns:
             An array of shape (n, outputs). A classifier's scores are not probabilities.
         """
-        return self._map(rows, lambda model, _: lambda x: torch.from_numpy(model._scores(x))).numpy()
+        return self._map(rows, lambda model, _, x: torch.from_numpy(model._scores(x))).numpy()
 
     def probabilities(self, rows: Any) -> np.ndarray:
         """Compute a classifier's calibrated probabilities.
@@ -512,28 +510,15 @@ class Predictor:
             return rows
         return EncodedRows(self._rows.encoded(rows), self._router.by_name(rows) if self.known else None)
 
-    def _map(self, rows: Any, function_of: Callable[[Predictor, Predictor], Function]) -> Tensor:
-        """Apply a function of encoded inputs, made from the model that predicts and that which calibrates."""
+    def _map(self, rows: Any, function: Callable[[Predictor, Predictor, Tensor], Tensor]) -> Tensor:
+        """Apply a function of the model that predicts, that which calibrates, and the encoded inputs."""
         rows = self._encoded(rows) if self.known else rows
-        return self._rows.map(
-            self._routed(function_of, rows.named if isinstance(rows, EncodedRows) else None), rows
-        )
-
-    def _routed(
-        self, function_of: Callable[[Predictor, Predictor], Function], named: Tensor | None
-    ) -> Function:
-        """The model for known subjects may in turn have one for the known period."""
-        if (known := self.known) is None:
-            return function_of(self, self)
-
-        def function_for(level: int) -> Function:
-            if level == NEW:
-                return function_of(self, self)
-            return known._routed(
-                function_of if level == SURE else lambda model, _: function_of(model, self), None
-            )
-
-        return partial(self._router.apply, function_for, named)
+        models, recognisers, named = [self], [], rows.named if isinstance(rows, EncodedRows) else None
+        # The model for known subjects may in turn have one for the known period.
+        while known := models[-1].known:
+            recognisers.append(partial(models[-1]._router.levels, named=named))
+            models, named = [*models, known], None
+        return self._rows.map(partial(KnownRows.route, function, models, recognisers), rows)
 
     def _with_quantiles(self, rows: Any, levels: Any) -> Tensor:
         levels = checked_levels("levels", levels)
@@ -542,20 +527,15 @@ class Predictor:
     def _distribution(self, rows: Any, level: float, ask: Callable[..., Tensor]) -> Tensor:
         """(n, 1 + m, outputs): each row's scores, and then what a calibration's method `ask` gives for it."""
 
-        def function_of(model: Predictor, calibrated: Predictor) -> Function:
+        def function(model: Predictor, calibrated: Predictor, inputs: Tensor) -> Tensor:
             calibration = calibrated._regression_calibration(level)
+            scores = centres = torch.from_numpy(model._scores(inputs))
+            x = calibrated._inputs.apply(inputs, self._dtype) if inputs.ndim == 2 else None
+            if calibrated is not model:  # The row may be of either kind.
+                centres = (scores + torch.from_numpy(calibrated._scores(inputs))) / 2
+            return torch.cat([scores[:, None], ask(calibration, centres, x)], 1)
 
-            def function(inputs: Tensor) -> Tensor:
-                scores = torch.from_numpy(model._scores(inputs))
-                x = calibrated._inputs.apply(inputs, self._dtype) if inputs.ndim == 2 else None
-                centres = scores
-                if calibrated is not model:  # The row may be of either kind.
-                    centres = (scores + torch.from_numpy(calibrated._scores(inputs))) / 2
-                return torch.cat([scores[:, None], ask(calibration, centres, x)], 1)
-
-            return function
-
-        return self._map(rows, function_of)
+        return self._map(rows, function)
 
     def _with_sets(self, rows: Any, level: float) -> Tensor:
         """(n, 2, classes): the probabilities, and 1 for the classes in each row's set."""
@@ -567,14 +547,15 @@ class Predictor:
             sets = calibrated._interval_calibration(level).sets(own, level)
             return torch.stack([found, (sets | (found == found.amax(1, keepdim=True))).to(found)], 1)
 
-        return self._map(rows, lambda *models: partial(function, *models))
+        return self._map(rows, function)
 
-    def _curves(self, matrix: Tensor, inputs: Tensor) -> Tensor:
-        curves = self._offset(self._outputs(inputs)) @ matrix.to("cpu", torch.float64)
+    def _curves(self, inputs: Tensor, at: Any) -> Tensor:
+        matrix = self.model.interpolation(at).to("cpu", torch.float64)
+        curves = self._offset(self._outputs(inputs)) @ matrix
         return curves * self._targets.scale[0] + self._targets.mean[0]
 
     def _logits_for(self, rows: Any) -> Tensor:
-        return self._map(rows, lambda model, _: model._class_logits)
+        return self._map(rows, lambda model, _, inputs: model._class_logits(inputs))
 
     def _class_logits(self, inputs: Tensor) -> Tensor:
         return self._logits(torch.from_numpy(self._scores(inputs)))

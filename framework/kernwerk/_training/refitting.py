@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
@@ -17,7 +18,7 @@ from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.solver import Solver, check_held_out_residuals
-from kernwerk._prediction.known import KnownRows, name_hashes
+from kernwerk._prediction.known import LIKELY, SURE, KnownRows, name_hashes
 from kernwerk._prediction.predictor import Predictor
 from kernwerk._training.preparation import PreparedData, joined, latest_rows
 
@@ -40,6 +41,15 @@ class HeldOutScores(NamedTuple):
     scores: Tensor
 
 
+class Test(NamedTuple):
+    """Rows, and a predictor whose scores for them come from a fit without them."""
+
+    predictor: Predictor
+    rows: Split
+    #: What the rows count as, as in `Router.by_name`.
+    named: Tensor | None = None
+
+
 class Fitted(NamedTuple):
     predictor: Predictor
     #: The final checkpoint.
@@ -48,7 +58,7 @@ class Fitted(NamedTuple):
     held_out: HeldOutScores | None
     #: By the split's name: test rows that the model has trained on, and a fit without them. Such a fit may
     #: be made only when it is called for, and may fail.
-    tests: dict[str, Callable[[], tuple[Predictor, Split] | None]]
+    tests: dict[str, Callable[[], Test | None]]
 
 
 class Extras(IntEnum):
@@ -119,14 +129,14 @@ class Refitter:
         targets = self.data.standardised_targets(rows.targets).double()
         return HeldOutScores(rows, self.data.targets.undo(targets - found[1].cpu() + predictor._offset.value))
 
-    def before_latest_rows(self) -> tuple[Predictor, Split] | None:
+    def before_latest_rows(self) -> Test | None:
         """A fit without the test rows of a series, and those rows."""
         try:
             found = self.fit(replace(self.given, source=None, target=None), Extras.CALIBRATION)
         except KernwerkError as error:
             warnings.warn(f"There is no test on the latest rows. {error}", KernwerkWarning, stacklevel=2)
             return None
-        return found.predictor, cast(Split, latest_rows(self.given))
+        return Test(found.predictor, cast(Split, latest_rows(self.given)))
 
     def add_model_for_known_rows(self, fitted: Fitted, is_linear: bool, steps: int) -> None:
         """Fit on all blocks at once. A linear model stays one, so its fit is only tested."""
@@ -148,9 +158,8 @@ class Refitter:
         if drift is None:
             train, test = _with_random_test(rows, _KNOWN_TEST_SHARE * is_tested, self.seed)
             known = self.fit(self._data(replace(train, blocks=None), test, "rows"), Extras.ALL)
-            fitted.tests["known"] = lambda: (known.predictor, test) if test else None
         else:
-            rows = replace(rows, blocks=None)
+            rows, test = replace(rows, blocks=None), None
             data = self._data(rows, None, drift)
             if is_tested:
                 earlier, latest = drift.hold_out(rows, _KNOWN_TEST_SHARE, self.seed, last=True)
@@ -161,10 +170,8 @@ class Refitter:
                     replace(drift, blocks=drift.blocks[earlier]),
                 )
             known = self.fit(replace(data, group_names=None), Extras.ALL)
-            if is_tested:
-                fitted.tests["known"] = lambda: (
-                    (found[0], test) if (found := known.tests["source"]()) and test else None
-                )
+        if test:
+            fitted.tests["known"] = partial(_test_of_known_rows, fitted.predictor, known, test)
         if is_used:
             fitted.predictor.known = known.predictor
             fitted.content["known"] = {
@@ -182,6 +189,17 @@ class Refitter:
         splits = (cast(Split, split) for name, split in self.data.splits.items() if name in names)
         rows = joined([split for split in splits if split.blocks is not None])
         return rows[cast(Tensor, rows.blocks).argsort(stable=True)]
+
+
+def _test_of_known_rows(whole: Predictor, known: Fitted, rows: Split) -> Test | None:
+    """Each row gets the narrow or the wide interval, as it would from `predict_interval`."""
+    found = known.tests["source"]() if "source" in known.tests else Test(known.predictor, rows)
+    if found is None or whole.known is None:
+        return found and Test(found.predictor, rows)
+    routed, router = copy(whole), whole._router
+    routed.known = found.predictor
+    levels = router.levels(rows.inputs) if router.names is None else torch.full((len(rows),), SURE)
+    return Test(routed, rows, levels.clamp_min(LIKELY))  # The model for new rows has trained on them.
 
 
 def _with_random_test(rows: Split, share: float, seed: int) -> tuple[Split, Split | None]:

@@ -6,7 +6,7 @@ from kernwerk._data.dependence import Dependence
 from kernwerk._interfaces.data import Shape
 from kernwerk._training.baseline import Baseline
 from kernwerk._training.evaluation import TEST_SPLITS, Measured
-from kernwerk.report import Bars, Block, Lines, Note, Table
+from kernwerk.report import Bars, Block, Lines, Note, Table, format_number
 
 _REGRESSION = ("mse", "bias", "residual_variance", "mae", "relative_rmse")
 # More would scroll out of a terminal.
@@ -110,6 +110,23 @@ def kinds_of_error(splits: Mapping[str, Measured], dependence: Dependence | None
     shown = ["folds", "source", "known"] if "known" in splits else ["folds"]
     parts = [f"'{name}' {meanings[name]}" for name in shown if name in splits]
     return [f"In the table, {'; '.join(parts)}."] if parts else []
+
+
+def expected_error(splits: Mapping[str, Measured], shape: Shape) -> tuple[dict[str, float], list[str]]:
+    """For a series, as metrics and in words.
+
+    The fit without the latest rows has fewer rows than the stored model, and those of the folds have rows on
+    both sides. Each figure rests on few stretches of time, so their mean is nearer the truth than either.
+    """
+    main = "accuracy" if shape.classification else "mse" if shape.n_outputs == 1 else "relative_rmse"
+    values = [splits[name].values.get(main) for name in ("source", "folds") if name in splits]
+    if len(values) < 2 or values[0] is None or values[1] is None:
+        return {}, []
+    mean = (values[0] + values[1]) / 2
+    words = f"{main.replace('_', ' ')} {format_number(mean)}"
+    return {f"expected/{main}": mean}, [
+        f"The best guess for later rows is the mean of 'folds' and 'source': {words}."
+    ]
 
 
 def learning_curves(history: Sequence[Mapping[str, float]], shape: Shape) -> list[Block]:

@@ -98,7 +98,7 @@ class Train(Task):
         tests = {name: rows for name, rows in prepared.splits.items() if name in TEST_SPLITS}
         for name, fit_without in own_fits.items():
             if found := fit_without():
-                splits[name] = evaluate(found[0], name, found[1], run.ranks)
+                splits[name] = evaluate(found.predictor, name, found.rows, run.ranks, found.named)
         earlier = prepared
         if (latest := latest_rows(data)) and "source" in splits:  # The baseline must not see them either.
             tests["source"], earlier = latest, replace(prepared, splits={"train": data.train})
@@ -111,7 +111,8 @@ class Train(Task):
             scores = predictor._logits(held_out.scores)
             folds = Evaluated(held_out.rows.targets, scores, held_out.rows.blocks)
             measured["folds"] = measure(folds, splits["train"], data.shape, self._metrics)
-        metrics = metrics_of(measured, data.shape)
+        expected, guess = summary.expected_error(measured if latest else {}, data.shape)
+        metrics = metrics_of(measured, data.shape) | expected
         metrics |= {f"solver/{name}": value for name, value in predictor.solver_figures.items()}
         _warn_if_poor(metrics, prepared)
         names = {key: name_of(run.config[key]) for key in ("model", "data", "loss")}
@@ -132,6 +133,7 @@ class Train(Task):
             ],
             [
                 *summary.kinds_of_error(measured, prepared.dependence),
+                *guess,
                 *([_KEPT_WARM_START] if predictor.solver_figures.get("kept_warm_start") else []),
             ],
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -314,15 +313,11 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
 
     def _routed(self, x: Tensor, function: Callable[[Self, Self, Tensor], Tensor]) -> Tensor:
         """Apply a function of the estimator that predicts a row, that which calibrates it, and the rows."""
-        if self._known is None:
-            return function(self, self, x)
-        recogniser, twin = self._known
-        functions = (
-            partial(function, self, self),
-            partial(twin._routed, function=lambda model, _, rows: function(model, self, rows)),
-            partial(twin._routed, function=function),
-        )
-        return KnownRows.apply_to(recogniser(x), functions.__getitem__, x)
+        models, recognisers = [self], []
+        while known := models[-1]._known:
+            recognisers.append(known[0])
+            models.append(known[1])
+        return KnownRows.route(function, models, recognisers, x)
 
     def _outputs(self, x: Tensor) -> Tensor:
         """In standardised units."""

@@ -65,10 +65,8 @@ def measured(rows: Rows, words: str) -> dict[str, float]:
         with redirect_stderr(StringIO()) as errors:
             if main(f"train data=table data.path=t.csv data.target=target {words} out=run".split()):
                 raise RuntimeError(errors.getvalue())
-        model, found = (
-            load("run"),
-            {"reported": json.loads(Path("run/metrics.json").read_text())["source/mse"]},
-        )
+        model, metrics = load("run"), json.loads(Path("run/metrics.json").read_text())
+    found = {"reported": metrics.get("expected/mse", metrics["source/mse"])}
     for kind, frame in (("known", rows[1]), ("new", rows[2])):
         lower, upper = model.predict_interval(frame)
         found[kind] = np.mean((model.predict(frame) - frame.target) ** 2)
@@ -91,6 +89,7 @@ def run(page: Page, quick: bool) -> None:
     lines = []
     for case, (make, words) in CASES.items():
         for name, (model, samples) in [*MODELS.items()][: 1 if quick else None]:
+            samples *= 4 if make is series else 1  # One series says far less than one sample of subjects.
             every = [make(100 + seed) for seed in range(1 if quick else samples)]
             ours, control = (
                 pd.DataFrame([measured(rows, f"{words} {model} {cv}") for rows in every]).mean()

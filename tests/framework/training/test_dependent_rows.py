@@ -1,5 +1,6 @@
 """Rows that depend on each other: how they are found and held out, and what known and new rows then get."""
 
+import re
 import warnings
 
 import numpy as np
@@ -172,6 +173,19 @@ def test_a_known_patient_is_told_by_name_or_else_by_the_columns_that_never_chang
     assert model.set_target_mean(3.0, known).predict(known).mean() == pytest.approx(3)
 
 
+def test_the_reported_coverage_of_known_rows_is_that_of_the_intervals_they_get(kernwerk):
+    frame = patients(visits=24)
+    frame[["height", "weight"]] = (4 * frame[["height", "weight"]]).round()  # New patients may share these.
+    frame.drop(columns="patient")[::2].to_csv("t.csv", index=False)
+    run = kernwerk(f"train data=table data.path=t.csv data.target=y {KERNEL}")
+    assert judged(load(run.folder), frame[1::2], frame.y[1::2])[1] > 0.98
+    table = (
+        (run.folder / "report.html").read_text("utf-8").partition("Each output")[2].partition("</table>")[0]
+    )
+    cells = dict(zip(*(re.findall(f"<{tag}(?: [^>]*)?>([^<]*)", table) for tag in ("th", "td")), strict=True))
+    assert float(cells["known coverage"]) > 0.97
+
+
 def test_a_linear_model_stays_linear_and_a_few_groups_are_said_to_be_all_there_is(kernwerk):
     frame = patients().assign(site=lambda frame: np.arange(len(frame)) % 3)
     frame.to_csv("t.csv", index=False)
@@ -211,11 +225,13 @@ def test_the_stored_model_of_a_series_knows_its_latest_rows_and_their_test_does_
     missed = frame.offer.sum() * 20**2 / run.metrics["source/rows"]
     assert min(run.metrics["source/mse"], run.metrics["source/baseline_mse"]) > 0.8 * missed
     assert run.metrics["source/mse_se"] > 0
+    assert run.metrics["expected/mse"] == (run.metrics["source/mse"] + run.metrics["folds/mse"]) / 2
+    assert "best guess for later rows" in run.out
 
 
 def test_later_rows_of_known_groups_that_drift_are_covered_and_earlier_ones_stay_accurate():
     columns, found = ["height", "weight", "dose", "week"], []
-    for seed in range(3):  # Twelve walks are too few for one coverage.
+    for seed in range(3):  # The coverage of twelve walks has a standard deviation of 0.06.
         random, frame = np.random.default_rng(seed), patients(12, 50, seed)
         frame["week"] = np.arange(len(frame)) % 50
         frame["y"] += 0.5 * random.normal(size=(12, 50)).cumsum(1).ravel()
