@@ -183,7 +183,7 @@ def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tens
         found = varies & ((1 + gap / _TAIL_ROWS) ** -_TAIL_ROWS < _MAX_CHANCE)
         found &= sizes[count - 1] > (_MISTAKE * typical).maximum(1e-6 * sample.abs().nanmedian(0).values)
         found &= 2 * sizes[:count].square().sum(0) > total
-        if count > 1:  # Several such values bear each other out, unless each is a clear slip.
+        if count > 1 and found.any():  # Several such values bear each other out, unless each is a slip.
             given, off = y.gather(0, rows[:count]), residuals.gather(0, rows[:count])
             found &= _is_slip(given, given - off, typical, sample).all(0)
         is_wrong[rows[:count, found], found.nonzero().T] = True
@@ -279,7 +279,9 @@ def _is_slip(given: Tensor, predicted: Tensor, typical: Tensor, sample: Tensor) 
     is_usual = (moved - predicted[..., None]).abs() < _NEAR * typical[:, None]
     is_sharp = predicted.abs() > _MAX_MISTAKES * typical
     # Each output's last digit: the largest power of ten of which nearly all its values are multiples.
-    is_on_grid = _is_multiple(sample.nan_to_num()[..., None], factors).double().mean(0) > 0.95
+    is_on_grid = torch.stack(
+        [_is_multiple(sample.nan_to_num(), f).double().mean(0) > 0.95 for f in factors], 1
+    )
     last = (factors * is_on_grid).amax(1)[:, None]
     least = sample.abs().where(sample != 0, torch.nan).nanquantile(0.05, 0)[:, None]
     has_zeros = _is_multiple(moved, last) & (factors < 1) & (least <= moved.abs())
