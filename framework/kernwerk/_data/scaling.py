@@ -1,5 +1,6 @@
 """Standardisation, in float64 so that a large mean costs no precision."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
@@ -10,6 +11,8 @@ from torch import Tensor
 _MAX_CHUNK_VALUES = 2**22
 # Rounding gives a constant column a standard deviation of a few float64 epsilons, relative to its mean.
 _CONSTANT_RTOL = 1e-14
+# A column that varies only in rows of almost no weight keeps its plain scale.
+_WEIGHTED_RTOL = 1e-8
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,22 @@ class Scaler:
     scale: Tensor
 
     @classmethod
-    def of(cls, values: Tensor) -> "Scaler":
+    def of(cls, values: Tensor, weights: Tensor | None = None) -> "Scaler":
         """Fit a mean and a standard deviation to each column or image channel, ignoring NaN.
 
         Args:
             values: A table, (n, d), or images, (n, channels, height, width).
+            weights: (n,), how much each sample counts. By default all count alike.
 
         Returns:
             The fitted scaler.
         """
-        return Moments.of(values).scaler()
+        plain = Moments.of(values).scaler()
+        if weights is None:
+            return plain
+        weighted = Moments.weighted(values, weights)
+        scale = (weighted.squares / weighted.count).sqrt()
+        return cls(weighted.mean, scale.where(scale > _WEIGHTED_RTOL * plain.scale, plain.scale))
 
     @classmethod
     def identity(cls) -> "Scaler":
@@ -87,6 +96,20 @@ class Moments:
         mean = sum(part.double().nansum(axes, keepdim=True) for part in _chunks(values)) / count
         squares = sum((part - mean).square_().nansum(axes, keepdim=True) for part in _chunks(values))
         return cls(*(cast(Tensor, each)[0] for each in (count, mean, squares)))
+
+    @classmethod
+    def weighted(cls, values: Tensor, weights: Tensor) -> "Moments":
+        axes, parts = [0, *range(2, values.ndim)], _chunks(values)
+        shares = weights.to(values.device, torch.float64).view(-1, *[1] * (values.ndim - 1))
+
+        def total(term: Callable[[Tensor], Tensor]) -> Tensor:
+            pairs = zip(parts, shares.split(len(parts[0])), strict=True)
+            sums = [(term(part) * share).nansum(axes, keepdim=True)[0] for part, share in pairs]
+            return torch.stack(sums).sum(0)
+
+        count = total(lambda part: ~part.isnan())
+        mean = total(lambda part: part) / count
+        return cls(count, mean, total(lambda part: (part - mean).square()))
 
     def __add__(self, other: "Moments") -> "Moments":
         count, delta = self.count + other.count, other.mean - self.mean

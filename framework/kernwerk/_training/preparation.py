@@ -140,11 +140,12 @@ def prepare(
     if not data.shape.classification:
         _check_some_targets(train, data.shape)
     splits = {"train": train, "validation": validation, "source": data.source, "target": data.target}
+    weights = train.weights if isinstance(train, Split) and data.cv != FORMAT_3 else None
     return PreparedData(
         data.shape,
         {name: split for name, split in splits.items() if split is not None},
-        Scaler.identity() if data.normalised else InputStatistics.of(train, ranks).scaler(),
-        Scaler.identity() if data.shape.classification else _target_scaler(train.targets, solver),
+        Scaler.identity() if data.normalised else _input_scaler(train, weights, ranks),
+        Scaler.identity() if data.shape.classification else _target_scaler(train.targets, weights, solver),
         dtype,
         data.encoding,
         data.images,
@@ -219,9 +220,17 @@ def _with_blocks(split: Split | LazySplit, blocks: torch.Tensor) -> Split | Lazy
     return split
 
 
-def _target_scaler(targets: torch.Tensor, solver: Solver) -> Scaler:
+def _input_scaler(train: Split | LazySplit, weights: torch.Tensor | None, ranks: Ranks) -> Scaler:
+    plain = InputStatistics.of(train, ranks).scaler()
+    if weights is None:
+        return plain
+    weighted = Scaler.of(cast(Split, train).inputs, weights)
+    return Scaler(weighted.mean, weighted.scale.where(plain.scale.isfinite(), torch.inf))
+
+
+def _target_scaler(targets: torch.Tensor, weights: torch.Tensor | None, solver: Solver) -> Scaler:
     if not solver.scales_targets_together:
-        return Scaler.of(targets)
+        return Scaler.of(targets, weights)
     common = Scaler.of(targets.reshape(-1, 1))
     return Scaler(common.mean.repeat(targets.shape[1]), common.scale.repeat(targets.shape[1]))
 

@@ -223,7 +223,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             is_even = bool((weights == weights[0]).all())
             weights = None if is_even else (weights / weights.mean()).clamp_min(_LEAST_WEIGHT)
         if not self._precomputed:
-            self._input_scaler = inputs.scaler_of(x, weights) if self.standardize else Scaler.identity()
+            self._input_scaler = Scaler.of(x, weights) if self.standardize else Scaler.identity()
             self._medians = torch.from_numpy(np.median(x[:: -(-len(x) // _MEDIAN_ROWS)].numpy(), 0))
             x = self._input_scaler.apply(x, torch.float64)
             self._sample = sample_of(x)
@@ -231,7 +231,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         if self.standardize and data.labels is None:
             # A scale for each point would put its own sampling error into a smooth curve.
             is_curve = self.output_coordinates is not None
-            self._target_scaler = Scaler.of(y.reshape(-1, 1)) if is_curve else inputs.scaler_of(y, weights)
+            self._target_scaler = Scaler.of(y.reshape(-1, 1)) if is_curve else Scaler.of(y, weights)
         y = self._target_scaler.apply(y, torch.float64)
         return replace(data, x=x, y=y, weights=weights, target_scaler=self._target_scaler)
 

@@ -17,13 +17,11 @@ from kernwerk import (
     Encoding,
     KernwerkError,
     KernwerkWarning,
-    Scaler,
     Split,
     group_columns,
     row_number_columns,
 )
 from kernwerk_plugins.kernels import Columns, as_kernels
-from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 
 
 def to_numpy(values: Any) -> Any:
@@ -168,12 +166,3 @@ def checked_weights(given: Any, rows: int) -> Tensor | None:
     if weights.min() < 0 or not weights.any():
         raise KernwerkError("sample_weight must not be negative, and not all weights may be zero.")
     return torch.tensor(np.ascontiguousarray(weights))
-
-
-def scaler_of(values: Tensor, weights: Tensor | None) -> Scaler:
-    plain = Scaler.of(values)
-    if weights is None:
-        return plain
-    weighted, unit = RowWeights.of(weights, values), plain.apply(values, torch.float64)
-    spreads = weighted.variance(unit).sqrt()
-    return Scaler(plain.undo(weighted.mean(unit)), plain.scale * torch.where(spreads > 1e-8, spreads, 1))

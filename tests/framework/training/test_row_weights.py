@@ -4,7 +4,7 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
-from kernwerk import load
+from kernwerk import Scaler, load
 from kernwerk_plugins.matrix_kernel import VectorFieldRegressor
 from kernwerk_plugins.solvers._least_squares import leave_one_out_residuals
 
@@ -64,3 +64,11 @@ def test_a_vector_field_is_the_estimators_weighted_fit_also_along_one_line(kernw
     weighted, plain = (peer.fit(X, rows[["y", "v"]], sample_weight=w).predict(X) for w in (rows["w"], None))
     np.testing.assert_allclose(found, weighted, atol=1e-5)
     assert np.std(found - plain) > 0.1
+
+
+@pytest.mark.parametrize("shape", [(9, 3), (9, 2, 4, 4)])
+def test_a_whole_weight_standardises_as_that_many_copies_do(shape):
+    values, weights = torch.randn(shape), torch.arange(1, 10)
+    values[2, 0], values[:, 1] = torch.nan, 7
+    weighted, repeated = Scaler.of(values, weights), Scaler.of(values.repeat_interleave(weights, 0))
+    torch.testing.assert_close(vars(weighted), vars(repeated))

@@ -135,18 +135,13 @@ SAME_ROWS = "data.holdout=0 trainer.precision=64"
 
 
 def test_weights_and_groups_are_those_of_the_estimator(kernwerk, frame):
-    # Standardising with and without the weights must agree, so each row's mirror image has its weight.
-    frame = pd.concat([frame[:60], 2 * frame[:60].mean() - frame[:60]], ignore_index=True)
-    frame["site"], frame["w"] = np.arange(120) % 3, np.tile(np.arange(60) % 2 * 9 + 1, 2)
+    frame = frame[:120].assign(site=np.arange(120) % 3, w=lambda rows: np.exp(rows.p / rows.p.std()))
     frame.to_csv("t.csv", index=False)
     given = "data.weight=w data.group=site solver.cv=groups solver.lam=[1,0.01]"
     found = load(kernwerk(DESCENT, SAME_ROWS, given).folder).predict(frame)
     X, Y = frame[[*"pqrs"]], frame[[*"ABC"]]
-    weighted, plain = (
-        MatrixKernelRegressor(lam=[1, 0.01]).fit(X, Y, cv_groups=frame["site"], sample_weight=w).predict(X)
-        for w in (frame["w"], None)
-    )
-    assert np.std(found - weighted) < np.std(found - plain) / 5
+    estimator = MatrixKernelRegressor(lam=[1, 0.01]).fit(X, Y, frame["site"], sample_weight=frame["w"])
+    np.testing.assert_allclose(found, estimator.predict(X), rtol=1e-6, atol=1e-6)
 
 
 def test_curves_are_predicted_between_their_points(kernwerk):

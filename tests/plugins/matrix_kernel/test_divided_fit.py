@@ -28,6 +28,9 @@ CASES = {
     "factors and matrices": ({}, {"lam": 0.03, "route": "exact"}, {"factored": True}),
     "one factor": ({"kernels": [Linear()]}, {"lam": [0.1, 0.01], "cv": 2}, {"factored": True}),
     "missing targets": ({"by": "input"}, {"lam": 0.1}, {"missing": True}),
+    "weights": ({}, {"lam": [0.3, 0.03], "cv": 2}, {"weighted": True}),
+    "weights, average": ({}, {}, {"weighted": True, "factored": True}),
+    "weights, low rank": ({"rank": 3}, {"lam": 0.1}, {"weighted": True}),
     "two rows": ({"kernels": [RBF()]}, {"lam": 0.1}, {"rows": 2}),
     "low rank": ({"rank": 3}, {"lam": [0.3, 0.03], "cv": 2}, {}),
     "low rank, missing targets": ({"rank": 3}, {"lam": 0.1}, {"missing": True}),
@@ -58,10 +61,10 @@ class BrokenOnOneRank(Linear):
         return x @ z.T * (torch.nan if torch.distributed.get_rank() == 1 else 1)
 
 
-def data(rows=ROWS, missing=False):
+def data(rows=ROWS, missing=False, weighted=False):
     x, y = map(torch.tensor, additive_problem(rows, 2, columns=3))
     y[:7, 0] = torch.nan if missing else y[:7, 0]
-    return Split(x, y)
+    return Split(x, y, weights=x[:, 0].exp() if weighted else None)
 
 
 def started(ranks, model, solver, factored=False, **options):

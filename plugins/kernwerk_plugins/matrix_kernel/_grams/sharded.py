@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._grams.stack import CombinedGram, GramStack
+from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class ShardedGramStack:
     def images(self, v: Tensor, kernels: Tensor) -> Tensor:
         found = self.shard.dispatch(_images, self.padded(v), kernels)
         return found[:, self.rows] * self.scales[kernels, None, None]
+
+    def weigh(self, weights: RowWeights, centred: bool) -> Tensor:
+        return self.shard.dispatch(_weigh, weights.values, centred)
 
     def variances(self, rows: float, centred: bool) -> Tensor:
         assert rows == len(self.shard.x), "only for all rows"
@@ -114,6 +118,11 @@ def _traces(shard: Shard, coefficients: Tensor, output_kernel: Tensor) -> Tensor
 
 def _images(shard: Shard, v: Tensor, kernels: Tensor) -> Tensor:
     return shard.ranks.sum(_local_stack(shard).images(v, kernels))
+
+
+def _weigh(shard: Shard, weights: Tensor, centred: bool) -> Tensor:
+    shard.combined = None
+    return _local_stack(shard).weigh(RowWeights(weights), centred, shard.ranks)
 
 
 def _variances(shard: Shard, rows: float, centred: bool) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kernwerk import Ranks
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 
 # A feature below this fraction of its kernel's variance is close to float32's rounding error.
@@ -129,21 +130,21 @@ class GramStack:
                 image.copy_(self.factors[first:last].T @ (self.factors[first:last] @ v))
         return found * self.scales[kernels, None, None]
 
-    def weigh(self, weights: RowWeights, centred: bool) -> Tensor:
+    def weigh(self, weights: RowWeights, centred: bool, ranks: Ranks | None = None) -> Tensor:
         """In place, centre each kernel if asked for, and scale its rows and columns by √weight.
 
-        Return the (kernels, rows) weighted means that were taken out, before `scales`.
+        Return the (kernels, rows) weighted means that were taken out, before `scales`. The `ranks` that hold
+        the other shards make the same call.
         """
         shares, roots = centred * weights.values[:, 0] / weights.values.sum(), weights.roots
-        means, centres = (
-            self.factors.new_zeros(len(self.scales), len(roots)),
-            (self.factors @ shares)[:, None],
-        )
+        own, centres = slice(self.start, self.start + self.dense.shape[2]), (self.factors @ shares)[:, None]
+        means = self.factors.new_zeros(len(self.scales), len(roots))
         means.index_add_(0, self.factor_owner, centres * self.factors)
+        means[self.dense_owner] = self.dense @ shares[own]
+        means = means if ranks is None else ranks.sum(means)
         self.factors.sub_(centres).mul_(roots.T)
-        for matrix, owner in zip(self.dense, self.dense_owner.tolist(), strict=True):
-            means[owner] = mean = matrix @ shares
-            matrix.sub_(mean).sub_((mean - mean @ shares)[:, None]).mul_(roots).mul_(roots.T)
+        for matrix, mean in zip(self.dense, means[self.dense_owner], strict=True):
+            matrix.sub_(mean[own]).sub_((mean - mean @ shares)[:, None]).mul_(roots).mul_(roots[own].T)
         return means
 
     def variances(self, rows: float, centred: bool) -> Tensor:

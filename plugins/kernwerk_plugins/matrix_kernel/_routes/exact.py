@@ -42,7 +42,6 @@ class ExactRoute:
         self._weights, self._kernel_means = RowWeights.of(weights, y), None
         magnitudes, has_intercept = stack.variances(len(y), False), standardize and weights is None
         if weights is not None:
-            assert isinstance(stack, GramStack), "only the estimators take weights"
             self._kernel_means, self._mean = stack.weigh(self._weights, standardize), self._weights.mean(y)
             self._mean *= standardize
             y = (y - self._mean) * self._weights.roots
