@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
@@ -11,11 +12,15 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
-from kernwerk import Calibration, IntervalCalibration, KernwerkError
+from kernwerk import Calibration, IntervalCalibration, KernwerkError, Ranks
 from kernwerk_plugins.matrix_kernel._distribution import PredictiveDistribution
 from kernwerk_plugins.matrix_kernel._estimator_base import HeldOut, MatrixKernelEstimator
 from kernwerk_plugins.matrix_kernel._inputs import require_targets, to_numpy
+from kernwerk_plugins.matrix_kernel._routes.memory import memory_budgets, require_memory_for_outputs
 from kernwerk_plugins.matrix_kernel._targets.curves import interpolation
+
+# More classes are taken for an ID, if most have a single row.
+_MANY_CLASSES = 1000
 
 
 class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribution, MatrixKernelEstimator):
@@ -278,9 +283,15 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise KernwerkError("y has only one class, so there is nothing to tell apart. Give at least two.")
-        return self._fit(
-            X, np.eye(len(self.classes_))[labels], self.classes_, labels, cv_groups, sample_weight
-        )
+        if (count := len(self.classes_)) > max(_MANY_CLASSES, len(y) / 2):
+            raise KernwerkError(
+                f"y has {count:,} classes in {len(y):,} rows, as an ID would. Give the classes, or for "
+                "numbers use MatrixKernelRegressor."
+            )
+        allowed, _ = memory_budgets(self.memory_gb, torch.device("cpu"), Ranks())
+        require_memory_for_outputs(len(y), count, allowed)  # Before the one-hot targets are made.
+        one_hot = (labels[:, None] == np.arange(count)).astype(float)
+        return self._fit(X, one_hot, self.classes_, labels, cv_groups, sample_weight)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Compute the class scores, which are not probabilities.

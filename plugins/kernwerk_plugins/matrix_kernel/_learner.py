@@ -16,7 +16,7 @@ from kernwerk_plugins.matrix_kernel._routes.exact import (
     ExactRoute,
 )
 from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute
-from kernwerk_plugins.matrix_kernel._routes.memory import memory_budgets
+from kernwerk_plugins.matrix_kernel._routes.memory import memory_budgets, require_memory_for_outputs
 from kernwerk_plugins.matrix_kernel._selection.fold_path import StartingPoint
 from kernwerk_plugins.matrix_kernel._selection.path import PenaltyChoice, choose_penalty
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
@@ -56,6 +56,7 @@ class Learner:
         self._settings, self._data = settings, data
         self._shard = shard = shard or Shard(Ranks(), data.terms or (), data.x)
         allowed, allowed_each = shard.dispatch(_budgets, settings.memory_gb)
+        require_memory_for_outputs(len(data.y), data.y.shape[1], allowed)
         self.targets = targets = Targets(settings, data, allowed, state and state.get("targets", {}))
         y = targets.values.to(getattr(torch, settings.dtype))
         outputs = y.shape[1]

@@ -11,7 +11,7 @@ from sklearn.model_selection import PredefinedSplit
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.kernels import RBF
-from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
+from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
 from kernwerk_plugins.matrix_kernel._targets.outliers import screened
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 from reference.matrix_kernel import additive_problem
@@ -159,3 +159,13 @@ def test_bad_coordinates():
             MatrixKernelRegressor(output_coordinates=coordinates).fit(X[:20], y)
     with pytest.raises(KernwerkError, match="Give the estimator output_coordinates"):
         MatrixKernelRegressor(lam=1).fit(X[:20], y).predict(X, at=[1])
+
+
+def test_too_many_outputs_or_classes_are_refused_before_anything_is_fitted():
+    x = np.random.default_rng(0).normal(size=(3000, 2))
+    with pytest.raises(KernwerkError, match="A fit of 6,000 outputs needs at least"):
+        MatrixKernelRegressor(memory_gb=0.5).fit(x[:30], np.tile(x[:30], 3000))
+    with pytest.raises(KernwerkError, match="3,000 classes in 3,000 rows"):
+        MatrixKernelClassifier().fit(x, np.arange(3000))
+    with pytest.raises(KernwerkError, match="A fit of 1,000 outputs needs at least"):
+        MatrixKernelClassifier(memory_gb=0.1).fit(x, np.arange(3000) % 1000)

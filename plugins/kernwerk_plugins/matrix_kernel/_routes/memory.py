@@ -8,6 +8,8 @@ GB = 1e9
 USE_LOW_RANK = "Use route='low_rank' (on the command line, solver.route=low_rank)."
 # Of the free memory. The rest is a round allowance for temporaries that the estimates leave out.
 _MEMORY_FRACTION = 0.8
+# Up to so many outputs, the kernels decide how much memory a fit needs.
+_FEW_OUTPUTS, _COPIES = 100, 4
 
 
 class MemoryLimitError(KernwerkError):
@@ -20,6 +22,15 @@ def memory_budgets(memory_gb: float | None, device: torch.device, ranks: Ranks) 
         return memory_gb * GB, memory_gb * GB
     alone, each = ranks.free_memory(device)
     return _MEMORY_FRACTION * alone, _MEMORY_FRACTION * each
+
+
+def require_memory_for_outputs(rows: int, outputs: int, allowed: float) -> None:
+    """Whatever the route, a fit holds a few copies of the targets and of the output kernel."""
+    if outputs > _FEW_OUTPUTS:
+        advice = "Fit fewer at a time, or predict their principal components."
+        require_memory(
+            8 * _COPIES * outputs * (rows + outputs), allowed, f"A fit of {outputs:,} outputs", advice
+        )
 
 
 def require_memory(needed: float, allowed: float, what: str, advice: str) -> None:
