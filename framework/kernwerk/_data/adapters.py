@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch.utils import data as torch_data
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from kernwerk._data.classes import class_names, relabelled_splits, with_matched_classes
 from kernwerk._data.data_module import DataModuleAdapter, is_data_module, is_first_on_node
 from kernwerk._data.dataset import Data, Dataset
 from kernwerk._data.errors import wrap_user_error
@@ -55,7 +56,7 @@ class DataAdapter(Dataset):
                 if turn:
                     source = _checked(self._make())
         if isinstance(source, Data | Dataset):
-            yield source if isinstance(source, Data) else source.load(seed)
+            yield with_matched_classes(source if isinstance(source, Data) else source.load(seed), ranks)
             return
         module = DataModuleAdapter(source) if is_data_module(source) else None
         try:
@@ -66,7 +67,7 @@ class DataAdapter(Dataset):
                 warnings.warn(_HOOKS_ARE_NOT_STORED, KernwerkWarning, stacklevel=2)
             for split in splits.values():
                 find_targets(split, ranks)
-            yield _assemble(type(source).__name__, splits)
+            yield _assemble(type(source).__name__, splits | relabelled_splits(splits, ranks))
         finally:
             if module:
                 module.teardown()
@@ -86,7 +87,7 @@ def open_data(source: Any, seed: int, ranks: Ranks) -> Iterator[Data]:
         with dataset.opened(seed, ranks) as data:
             yield data
     else:
-        yield dataset.load(seed)
+        yield with_matched_classes(dataset.load(seed), ranks)
 
 
 def wrap_as_split(
@@ -171,20 +172,4 @@ def _infer_shape(splits: dict[str, Split | LazySplit]) -> Shape:
     if absent:
         message = f"{absent} of the {high + 1} classes have no training row. {reminder}"
         warnings.warn(message, KernwerkWarning, stacklevel=2)
-    return Shape(train.input_shape, _class_names(train, high + 1), classification=True)
-
-
-def _class_names(split: Split | LazySplit, count: int) -> tuple[str | int, ...]:
-    """The data set's `classes`, as torchvision lists them, or else the indices."""
-    dataset = split._source.items.dataset if isinstance(split, LazySplit) else None
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    names = getattr(dataset, "classes", None)
-    relabelled = getattr(dataset, "target_transform", None) is not None
-    if (
-        isinstance(names, list | tuple)
-        and len(set(map(str, names))) == len(names) == count
-        and not relabelled
-    ):
-        return tuple(map(str, names))
-    return tuple(range(count))
+    return Shape(train.input_shape, class_names(train, high + 1), classification=True)

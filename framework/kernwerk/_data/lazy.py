@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -79,6 +80,8 @@ class LazySplit:
         #: Each sample's index in the data set.
         self._indices = np.arange(len(items)) if self._sampling is None else self._sampling.indices
         self._key = key
+        #: What the targets index, where that is not the data set's own `classes`.
+        self._classes: tuple[str, ...] | None = None
         #: As in `Split`.
         self.blocks: Tensor | None = None
 
@@ -201,7 +204,17 @@ class LazySplit:
         """A copy that applies `convert` to each batch. Its `targets` are not converted."""
         self._find_labels()
         split = copy(self)
-        split._source = replace(self._source, convert=convert)
+        earlier = self._source.convert
+        split._source = replace(
+            self._source, convert=partial(_after, convert, earlier) if earlier else convert
+        )
+        return split
+
+    def _relabelled(self, indices: Tensor, classes: tuple[str, ...]) -> Self:
+        """A copy in which the class k has become `indices[k]` among these classes."""
+        split = self._converted(partial(_with_classes, indices))
+        split._classes = classes
+        split._labels = [indices[self.targets], *self._find_labels()[1:]]
         return split
 
     def _summarise_shards(self, summarise: Callable[[Iterator[Split]], T], ranks: Ranks) -> list[T]:
@@ -266,6 +279,14 @@ def find_targets(split: Split | LazySplit, ranks: Ranks) -> None:
     """Collect a lazy split's targets in one shared pass, instead of a full pass on each rank."""
     if isinstance(split, LazySplit):
         split._find_labels(ranks)
+
+
+def _after(second: Callable[[Split], Split], first: Callable[[Split], Split], batch: Split) -> Split:
+    return second(first(batch))
+
+
+def _with_classes(indices: Tensor, batch: Split) -> Split:
+    return replace(batch, targets=indices.to(batch.targets.device)[batch.targets])
 
 
 def _concatenate(pieces: list[list[Tensor]]) -> list[Tensor]:

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -55,16 +57,15 @@ class Loss(nn.Module):
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(prediction, target, inputs)")
 
-    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
+    # With both kinds of further argument, type checkers accept an override with or without `features`.
+    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, *_: Any, **others: Any) -> None:
         """Override to adapt to a subsample of the training set, before the first step on this loss.
 
         Args:
             prediction: The model's current outputs, (n, outputs).
             target: The targets, (n, outputs).
             inputs: The model's inputs, (n, ...).
-
-        Other Parameters:
-            features (Tensor): The model's features, (n, ...). Only a loss that `needs_features` gets them.
+            **others: `features`, the model's (n, ...) representation, for a loss that `needs_features`.
         """
 
     @torch.no_grad()

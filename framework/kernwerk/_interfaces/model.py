@@ -150,6 +150,22 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def leave_eval_mode(model: nn.Module) -> None:
+    """If all of it is in evaluation mode, as a loaded network is. A part alone is taken to be frozen."""
+    # A mere container, such as an adapter, is in training mode whatever it holds.
+    layers = (m for m in model.modules() if [*m.parameters(recurse=False)] or not [*m.children()])
+    if not any(layer.training for layer in layers):
+        model.train()
+
+
+def is_in_training_mode(model: nn.Module) -> bool:
+    """Whether any layer in evaluation mode is one that the model's own `train` keeps there."""
+    modes = [layer.training for layer in model.modules()]
+    with keeping_modes(model):
+        model.train()
+        return modes == [layer.training for layer in model.modules()]
+
+
 @contextmanager
 def keeping_modes(model: object) -> Iterator[None]:
     """Restore each layer's `training` flag on exit. Does nothing if `model` is not a module."""

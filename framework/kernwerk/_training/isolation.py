@@ -38,7 +38,6 @@ _IGNORED_WARNINGS = (
     "`broadcast_buffers` is deprecated",  # Older versions of torch lack its successor.
     "`srun` command is available",
     "smaller than the logging interval",
-    "in eval mode at the start of training",
     "GPU available but not used",
     "exists and is not empty",
     "but have no `val_dataloader`",

@@ -17,7 +17,7 @@ from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
-from kernwerk._interfaces.model import Model
+from kernwerk._interfaces.model import Model, is_in_training_mode, leave_eval_mode
 from kernwerk._interfaces.solver import Problem, Solver
 from kernwerk._interfaces.state import restore
 from kernwerk._interfaces.task import Run
@@ -78,6 +78,7 @@ def train(
     """Train on standardised samples. Checkpoints go to `file`, and each includes `metadata`."""
     if isinstance(getattr(model, "module", None), LightningModule):
         warnings.warn(_ONLY_FORWARD, KernwerkWarning, stacklevel=2)
+    leave_eval_mode(model)
     solver.adapt_to_size(len(samples), model, loss)
     device = options.devices.local
     samples, in_memory = splits_for_solver(solver, samples, run, device)
@@ -105,6 +106,8 @@ def train(
     if file is not None:
         callbacks.append(RunCheckpoint(file, best, run.ranks))
     with isolated_trainer(run.ranks), resume.ckpt_path(module) as ckpt_path:
+        if is_in_training_mode(model):  # Lightning would also warn of the layers that model.freeze holds.
+            warnings.filterwarnings("ignore", ".*in eval mode at the start of training")
         trainer = make_trainer(options, module, callbacks, run)
         # A resumed run already holds some of the copies, and FSDP divides them.
         if module.solver_optimizer and resume_from is None and not shards_parameters(trainer.strategy):
