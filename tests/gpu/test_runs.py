@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 import numpy as np
 import pandas as pd
 import pytest
+from torch.overrides import TorchFunctionMode
 
 from reference.devices import DEVICE, needs_two_gpus, sample
 
@@ -13,6 +14,7 @@ if not entry_points(group="kernwerk"):
 
 NETWORK = "model.width=8 model.dropout=0 solver=gradient solver.schedule=constant"
 KERNEL = "model=matrix_kernel solver=block_descent solver.lam=0.01"
+DEFAULT_KERNEL = "data.target=[y,z] model=matrix_kernel solver=block_descent"
 RUNS = {
     "network": f"data.target=y {NETWORK} metrics.r2._target_=torchmetrics.R2Score",
     "classes": f"data.target=sign {NETWORK} loss=group_hsic callbacks=[weight_averaging,checkpoint]",
@@ -78,6 +80,35 @@ def test_a_run_resumes_on_a_gpu(name, first):
 def test_a_run_resumes_on_two_gpus(name):
     one = "trainer.accelerator=cuda"
     assert_as_on_the_cpu(name, one, f"{one} trainer.devices=2", one)
+
+
+@needs_two_gpus
+def test_the_default_matrix_kernel_with_weights_is_the_same_on_two_gpus():
+    frame = pd.read_csv("rows.csv")[:60]
+    frame.assign(w=np.exp(frame.a)).to_csv("rows.csv", index=False)
+    found = []
+    for k, keys in enumerate(["trainer.accelerator=cpu", "trainer.accelerator=cuda trainer.devices=2"]):
+        kernwerk(f"{TABLE} {DEFAULT_KERNEL} data.weight=w {keys} out=r{k}")
+        kernwerk(f"predict run=r{k} data.path=rows.csv out=p{k}")
+        found.append(pd.read_csv(f"p{k}/predictions.csv"))
+    pd.testing.assert_frame_equal(*found, rtol=1e-3, atol=1e-4)
+
+
+class DeterministicCuda(TorchFunctionMode):
+    """What CUDA refuses under deterministic algorithms, and a stand-in for it would let pass."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in ("median", "nanmedian", "bincount") and len(args) + len(kwargs or {}) > 1:
+            is_plain_count = func.__name__ == "bincount" and len(args) == 1 and "weights" not in kwargs
+            assert is_plain_count or not args[0].is_cuda, func
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("keys", ["", "model.centroids=true solver.robust=true"])
+def test_the_matrix_kernel_takes_deterministic_algorithms(keys):
+    with DeterministicCuda():
+        device = f"trainer.accelerator={DEVICE} trainer.devices=1 trainer.deterministic=true"
+        kernwerk(f"{TABLE} {DEFAULT_KERNEL} {keys} {device} trainer.max_steps=2 out=run")
 
 
 @pytest.mark.parametrize("name", ["network", "least squares", "boosting", "exact kernel"])

@@ -20,6 +20,13 @@ def reseed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def seed_torch(seed: int, device: torch.device | None) -> None:
+    """Seed the CPU and a CUDA `device`. `torch.manual_seed` would also reset the caller's other GPUs."""
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators, and that of a CUDA `device`. Their states are restored on exit."""
@@ -28,9 +35,8 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     try:
         with torch.random.fork_rng(devices=gpus):
             reseed(seed)
-            for gpu in gpus:
-                with torch.cuda.device(gpu):
-                    torch.cuda.manual_seed(seed)
+            if gpus:
+                seed_torch(seed, device)
             yield
     finally:
         random.setstate(python_state)

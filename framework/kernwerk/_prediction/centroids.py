@@ -47,8 +47,9 @@ def safe_means(points: Tensor, parts: Tensor) -> Tensor:
     own, x = parts[parts >= 0], points[parts >= 0].double()
     step = x.std(0, correction=0) / _STEPS_PER_DEVIATION
     is_shared = part_means((x - means[own]).abs(), own) < 1e-9 * step
-    is_measurement = (x.sort(0).values.diff(dim=0) != 0).sum(0) >= _MANY_VALUES
-    is_usual = (means - x.median(0).values).abs() < 1e-9 * step  # Such as the 0 of a sparse column.
+    ordered = x.sort(0).values
+    is_measurement = (ordered.diff(dim=0) != 0).sum(0) >= _MANY_VALUES
+    is_usual = (means - ordered[(len(x) - 1) // 2]).abs() < 1e-9 * step  # Such as the 0 of a sparse column.
     return ((means / step).round() * step).where(is_shared & is_measurement & ~is_usual, means)
 
 

@@ -13,6 +13,7 @@ import torch
 from kernwerk._data.adapters import open_data
 from kernwerk._data.dataset import Data
 from kernwerk._data.lazy import LazySplit, map_inputs
+from kernwerk._data.seeding import seed_torch, seeded
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
@@ -100,7 +101,7 @@ def fit(
     source = build("data", data) if isinstance(data, str | Mapping) else data
     with (
         open_data(source, seed, run.ranks) as loaded,
-        torch.random.fork_rng(devices=[]),
+        seeded(seed, options.devices.local),
         keeping_modes(model),
     ):
         prepared = prepare(loaded, loss, solver, options.dtype, seed)
@@ -129,7 +130,7 @@ def fit_prepared(
 ) -> Fitted:
     """Train and calibrate. `file` gets interim checkpoints."""
     refitter = _refitter(data, (factory, loss, solver, metrics), options, run) if extras else None
-    torch.manual_seed(run.seed)
+    seed_torch(run.seed, options.devices.local)
     with bounded_parameters():
         model = (factory if resume_from is None else factory.for_restoring)(data.shape)
     model = cast_model(model, data.dtype)

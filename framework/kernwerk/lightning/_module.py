@@ -21,7 +21,7 @@ from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.features import take_features, tap_features, untap_features
 from kernwerk._interfaces.loss import Loss, align, fit_loss, loss_on
-from kernwerk._interfaces.model import Model, evaluating
+from kernwerk._interfaces.model import Model, evaluating, leave_eval_mode
 from kernwerk._interfaces.state import resize_empty
 from kernwerk._registry.adapting import adapt_object
 from kernwerk._registry.metrics import Metrics, build_metrics, compute_metrics
@@ -86,7 +86,7 @@ class KernwerkModule(LightningModule):
         )
         self.monitor, self._interval = monitor, interval
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
-        self.register_buffer("offset", torch.empty(0, dtype=torch.float64))
+        self.register_buffer("offset", torch.empty(0))
         self._ranks, self._has_trained = Ranks(), False
         self._objectives: list[Tensor] = []
         self._recent: deque[Split] = deque()
@@ -110,8 +110,11 @@ class KernwerkModule(LightningModule):
         self.loss.divide_among(self._ranks)
         if self.loss.needs_features:
             tap_features(self.model)
-        if stage == "fit" and not self._has_trained:
-            self._prepare_model()
+        if stage == "fit":
+            leave_eval_mode(self)
+            leave_eval_mode(self.model)
+            if not self._has_trained:
+                self._prepare_model()
 
     def teardown(self, stage: str) -> None:
         untap_features(self.model)
@@ -278,7 +281,8 @@ class KernwerkModule(LightningModule):
     def _mean_objective(self) -> float:
         """The mean of the objectives recorded since the last call."""
         objectives, self._objectives = self._objectives, []
-        return torch.stack([objective.to(self.device).double() for objective in objectives]).mean().item()
+        stacked = torch.stack([objective.to(self.device) for objective in objectives])
+        return stacked.cpu().double().mean().item()
 
     def _held_out_loss(self, outputs: Tensor, samples: Split) -> Tensor | None:
         if len(samples) < self.loss.min_batch_size:
@@ -328,7 +332,7 @@ class KernwerkModule(LightningModule):
                 outputs, targets = align(
                     with_full_params(self, partial(self.model, samples.inputs)), samples.targets
                 )
-                residuals = (targets - outputs).double()
+                residuals = targets - outputs  # Not in float64, which Apple's GPUs lack.
                 sums.append(torch.cat([residuals.sum(0), residuals.new_full((1,), len(samples))]))
         total = self._ranks.sum(torch.stack(sums).sum(0))
         self.offset = total[:-1] / total[-1]

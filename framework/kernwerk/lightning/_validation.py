@@ -30,7 +30,7 @@ class PredictionCollector:
     def loss(self) -> float | None:
         """The mean over the batches, weighted by their sizes."""
         total = sum(count for _, count in self._losses)
-        return float(sum(value.double() * count for value, count in self._losses) / total) if total else None
+        return sum(float(value) * count for value, count in self._losses) / total if total else None
 
 
 def prediction_errors(
@@ -41,7 +41,9 @@ def prediction_errors(
     The latter keeps improving while an error rate on few samples stays flat. If the loss uses groups, both
     are those of the worst group, so that early stopping does not work against the loss.
     """
-    outputs, targets = align(outputs, targets)
+    # On the CPU, since Apple's GPUs have no float64.
+    outputs, targets = align(outputs.cpu(), targets.cpu())
+    groups = None if groups is None else groups.cpu()
 
     def mean(errors: Tensor) -> float:
         if groups is None or not loss.needs_groups:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk_plugins.kernels import Laplacian, Linear, Matern
+from kernwerk_plugins.matrix_kernel._row_weights import column_medians
 
 Kind = Literal["linear", "laplacian", "matern"]
 
@@ -43,7 +44,7 @@ class Candidate(nn.Module):
 
     def fit_warp(self, x: Tensor) -> None:
         """Centre each column on its median. Its spread is the mean distance from that, which ties allow."""
-        self.centres = x.median(0).values
+        self.centres = column_medians(x)
         spreads = (x - self.centres).abs().mean(0)
         self.spreads = torch.where(spreads > 0, spreads, 1)
 

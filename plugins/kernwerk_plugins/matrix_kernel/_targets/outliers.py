@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernwerk import KernwerkWarning, Scaler
 from kernwerk_plugins.linalg import gaussian_gram
-from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
+from kernwerk_plugins.matrix_kernel._row_weights import RowWeights, column_medians
 from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
@@ -63,7 +63,7 @@ def _cell(data: TrainingData, row: int, output: int) -> str:
 def _typical(residuals: Tensor, y: Tensor) -> Tensor:
     """(outputs,). It is infinite where most targets are equal, since the others are then no errors."""
     step = math.ceil(len(y) / 10_000)
-    deviations = residuals[::step], y[::step] - y[::step].nanmedian(0).values
+    deviations = residuals[::step], y[::step] - column_medians(y[::step])
     typical, spread = (each.abs().nanquantile(_QUANTILE, 0) / _NORMAL_QUANTILE for each in deviations)
     return torch.where(spread > 0, typical.maximum(_MIN_ERROR * spread), torch.inf)
 
@@ -89,7 +89,7 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         )
 
     given, ridges = y[rows], _RIDGES.to(y)
-    centre = given.nanmedian(0).values.nan_to_num()
+    centre = column_medians(given).nan_to_num()
     # The first round must not see a wild value at its full size.
     targets = (centre + _drawn_in(given - centre, _FULL * _typical(given - centre, given))).nan_to_num()
     fit = RidgeSpectrum.of_gram(gram(x[rows]), targets, RowWeights.of(None, targets))
@@ -101,7 +101,7 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         best = errors.abs().mean(1).argmin(0)
         predictions = targets - errors.gather(0, best.expand(1, len(rows), -1))[0]
         own, variances = given - predictions, 1 / precisions[:, best]
-        factors = (variances / (usual := variances.median(0).values)).sqrt().clamp_min(1)
+        factors = (variances / (usual := column_medians(variances))).sqrt().clamp_min(1)
         targets = predictions + _drawn_in(own, _typical(own / factors, given) * factors).nan_to_num()
     residuals, every = y - mean, torch.empty_like(y)
     for part, rest, factor in zip(*(each.split(_CHUNK_ROWS) for each in (x, residuals, every)), strict=True):
