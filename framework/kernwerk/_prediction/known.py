@@ -16,7 +16,7 @@ from kernwerk._data.pilot import one_of_each
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
-from kernwerk._prediction.centroids import MIN_ROWS, part_means, partition
+from kernwerk._prediction.centroids import MIN_ROWS, part_means, partition, safe_means
 from kernwerk._tables import find_columns
 from kernwerk._tables.features import label_of
 
@@ -36,6 +36,8 @@ _COST_OF_FALSE_LIKELY = 0.15
 # Distances must recognise this much more of the known rows than of the new ones.
 _MIN_SEPARATION = 0.3
 _MAX_CENTROIDS, _MAX_ROWS, _MAX_COLUMNS, _FOLDS = 2048, 20_000, 64, 5
+# A covariance within subjects needs so many rows for each column, and gets this much added.
+_ROWS_PER_COLUMN, _LEAST_VARIANCE = 5, 1e-3
 # Hashes are so short that one stranger in a thousand matches, so they cannot be turned back into a subject.
 _HASHES_PER_SUBJECT = 1009
 
@@ -43,8 +45,9 @@ _HASHES_PER_SUBJECT = 1009
 class KnownRows(nn.Module):
     """Recognises rows that depend on the training rows, for which a model may use what it learned of those.
 
-    Subjects are recognised by the columns that all their rows share. Without such columns, a row is known if
-    it lies much nearer to the training rows than a held-out block does. No row is stored.
+    Subjects are recognised by the columns that all their rows share and, where a stranger may share those,
+    by their means of the others. Without such columns, a row is known if it lies much nearer to the training
+    rows than a held-out block does. No row is stored.
 
     Make one with `of`. Call it with (n, d) inputs in their own units. It gives 0 for a new row, 1 for one
     that is likely to be known, and 2 for one that surely is.
@@ -58,6 +61,10 @@ class KnownRows(nn.Module):
     #: With shared columns: the subjects' hashes, and what a match counts as.
     hashes: Tensor
     match: Tensor
+    #: If a stranger may match: the other inputs, and each subject's mean of them after a whitening.
+    measured: Tensor
+    whitening: Tensor
+    profiles: Tensor
     #: Without: the columns' scaling, centroids, and the distances up to which a row is likely and sure.
     mean: Tensor
     scale: Tensor
@@ -90,9 +97,13 @@ class KnownRows(nn.Module):
             is_named = dependence.kind == "groups"
             false = (counts[places] > 1).double().mean().item() if is_named else chance_of_repeat(own)
             if false <= _MAX_FALSE_LIKELY:
-                state = {"used": shared.nonzero()[:, 0], "hashes": _hashes(own, len(own))}
-                match = torch.tensor(SURE if false <= _MAX_FALSE_SURE else LIKELY)
-                return cls(state | {"hashes": state["hashes"].sort().values, "match": match})
+                hashes, order = _hashes(own, len(own)).sort()
+                state = {"used": shared.nonzero()[:, 0], "hashes": hashes, "match": torch.tensor(SURE)}
+                if false > _MAX_FALSE_SURE:
+                    subjects, passing = order.argsort()[blocks], _MAX_FALSE_SURE / false
+                    state |= {"match": torch.tensor(LIKELY)}
+                    state |= _profiles(x, varies & ~shared, subjects, passing, least_rows)
+                return cls(state)
         return cls._by_distance(
             x, varies, Dependence(dependence.kind, blocks, dependence.columns), least_rows
         )
@@ -175,13 +186,52 @@ class KnownRows(nn.Module):
         if "hashes" in self._buffers:
             found = _hashes(x, len(self.hashes))
             places = torch.searchsorted(self.hashes, found).clamp_max(len(self.hashes) - 1)
-            return (self.hashes[places] == found) * self.match
+            levels = self.match
+            if "profiles" in self._buffers:
+                points = (
+                    (inputs[:, self.measured].double() - self.mean) / self.scale
+                ).asinh() @ self.whitening
+                is_like = (points - self.profiles[places]).square().sum(1) < self.limits[places]
+                levels = levels.where(~is_like, SURE)
+            return (self.hashes[places] == found) * levels
         x = (x - self.mean) / self.scale
         # In chunks, which a trace with a dynamic number of rows cannot have.
         parts = [x] if torch.compiler.is_compiling() else x.split(_MAX_CENTROIDS)
         sizes = self.centroids.square().sum(1)
         squares = torch.cat([torch.addmm(sizes, part, self.centroids.T, alpha=-2).amin(1) for part in parts])
         return ((squares + x.square().sum(1))[:, None] <= self.limits.square()).sum(1)
+
+
+def _profiles(
+    x: Tensor, others: Tensor, subjects: Tensor, passing: float, least_rows: int
+) -> dict[str, Tensor]:
+    """What tells a subject from a stranger with the same shared columns, if the `others` can.
+
+    A row is like a subject if it is nearer to that one's mean than all but `passing` of the others' rows.
+    """
+    measured, sizes = others.nonzero()[:_MAX_COLUMNS, 0], subjects.bincount()
+    if not len(measured) or len(x) < _ROWS_PER_COLUMN * len(measured) + len(sizes):
+        return {}
+    scaler = Scaler.of(x[:, measured])
+    points = scaler.apply(x[:, measured], torch.float64).asinh()
+    deviations = points - part_means(points, subjects)[subjects]
+    variances, axes = torch.linalg.eigh(deviations.T @ deviations / len(x))
+    whitening = axes / (variances + _LEAST_VARIANCE).sqrt()
+    has_profile = sizes >= max(least_rows, 2)
+    profiles = safe_means(points, subjects) @ whitening * has_profile[:, None]
+    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_MAX_CENTROIDS]
+    rows = rows[has_profile[subjects[rows]]]
+    own = subjects[rows]
+    squares, is_other = torch.cdist(points[rows] @ whitening, profiles[own]).square(), own[:, None] != own
+    if not is_other.any():
+        return {}
+    limit = squares[is_other].quantile(passing)
+    # As if the row had no part in its own subject's mean.
+    known = squares.diagonal() * (sizes[own] / (sizes[own] - 1)) ** 2
+    if (known < limit).double().mean() - passing < _MIN_SEPARATION:
+        return {}
+    state = {"measured": measured, "mean": scaler.mean, "scale": scaler.scale, "whitening": whitening}
+    return state | {"profiles": profiles, "limits": limit * has_profile}
 
 
 def _hashes(values: Tensor, subjects: int) -> Tensor:

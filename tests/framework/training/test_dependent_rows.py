@@ -186,6 +186,30 @@ def test_the_reported_coverage_of_known_rows_is_that_of_the_intervals_they_get(k
     assert float(cells["known coverage"]) > 0.97
 
 
+def test_a_patients_measurements_tell_them_from_a_stranger_of_the_same_height_and_weight():
+    def visits(count, seed):
+        random, frame = np.random.default_rng(seed), patients(count, 16, seed)
+        frame[["height", "weight"]] = (4 * frame[["height", "weight"]]).round()
+        voices = random.normal(size=(count, 4)).repeat(16, 0) + 0.5 * random.normal(size=(len(frame), 4))
+        return frame.drop(columns="patient").join(pd.DataFrame(voices, columns=[*"abcd"]))
+
+    frame, new = visits(40, 0), visits(300, 1)[::8]
+    frame[::2].to_csv("t.csv", index=False)
+    model, known = fit(Table("t.csv", "y"), "trees", "mse", "boosting"), frame[1::2]
+    is_narrow = [
+        np.isclose(model.predict_interval(rows), model.known.predict_interval(rows)).all(0)
+        for rows in (known, new)
+    ]
+    has_twin = new.set_index(["height", "weight"]).index.isin(frame.set_index(["height", "weight"]).index)
+    assert is_narrow[0].mean() > 0.8
+    assert is_narrow[1].mean() < 0.08 < 0.15 < has_twin.mean()
+    assert judged(model, new, new.y)[1] > 0.8
+    inputs = model.encoding.apply(new[:9])
+    np.testing.assert_allclose(
+        torch.export.export(model.to_module(), (inputs,)).module()(inputs), model.scores(new[:9]), rtol=1e-5
+    )
+
+
 def test_a_linear_model_stays_linear_and_a_few_groups_are_said_to_be_all_there_is(kernwerk):
     frame = patients().assign(site=lambda frame: np.arange(len(frame)) % 3)
     frame.to_csv("t.csv", index=False)
