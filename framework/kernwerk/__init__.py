@@ -6,8 +6,8 @@ from kernwerk._data.dependence import Dependence
 from kernwerk._data.image_files import find_images
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit
-from kernwerk._data.pilot import clip_mistyped
 from kernwerk._data.scaling import Scaler
+from kernwerk._data.typos import clip_mistyped
 from kernwerk._distributed.devices import check_device
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice, check_count, check_number

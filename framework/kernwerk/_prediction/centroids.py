@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernwerk._data.pilot import label_means
+from kernwerk._data.pilot import label_means, one_of_each, row_keys
 
 #: No stored mean stands for fewer rows.
 MIN_ROWS = 5
@@ -81,32 +81,39 @@ def look_alikes(points: Tensor, groups: Tensor) -> Tensor:
 
     Centroids with a random scatter give the ranks in each column, and the column's quantiles the values.
     """
-    x, least = points.double(), min(MIN_ROWS, len(points))
-    # Small groups are pooled, with the largest one if they are too few even together.
-    sizes = groups.bincount()
-    is_small = sizes[groups] < least
-    pool = len(sizes) if is_small.sum() >= least else int(sizes.argmax())
-    groups, order = groups.masked_fill(is_small, pool).unique(return_inverse=True)[1].sort(stable=True)
-    x, generator = x[order], torch.Generator().manual_seed(0)
-    parts = partition(x, len(x), least, groups)
-    centres, scatter = part_means(x, parts)[parts], torch.zeros_like(x)
-    sizes = groups.bincount()[groups]
-    starts = torch.searchsorted(groups, groups)
-    for _ in range(_MIXED_ROWS):
-        others = starts + torch.randint(2**31, sizes.shape, generator=generator) % sizes
-        scatter += (x - centres)[others] * torch.randn(len(x), 1, generator=generator)
+    own, order = _pooled(groups, points).sort(stable=True)
+    x, least = points[order].double(), min(MIN_ROWS, len(points))
+    starts, sizes = torch.searchsorted(own, own), own.bincount()[own]
 
     def sorting(values: Tensor) -> Tensor:
+        """Each column's order within the groups."""
         rows = values.argsort(dim=0, stable=True)
-        return rows.gather(0, groups[rows].argsort(dim=0, stable=True))
+        return rows.gather(0, own[rows].argsort(dim=0, stable=True))
 
-    bins = starts + (torch.arange(len(x)) - starts) * (sizes // least) // sizes
-    means = label_means(x, groups)[groups]
+    parts, generator = partition(x, len(x), least, own), torch.Generator().manual_seed(0)
+    scattered = part_means(x, parts)[parts]
+    deviations = (x - scattered) / _MIXED_ROWS**0.5
+    for _ in range(_MIXED_ROWS):
+        others = starts + torch.randint(2**31, sizes.shape, generator=generator) % sizes
+        scattered += deviations[others] * torch.randn(len(x), 1, generator=generator)
+
+    bins, means = (
+        starts + (torch.arange(len(x)) - starts) * (sizes // least) // sizes,
+        safe_means(x, own)[own],
+    )
     quantiles = safe_means(x.gather(0, sorting(x)), bins)[bins] - means
     # Means of rows spread less than the rows do.
-    variances = [label_means(each.square(), groups)[groups] for each in (x - means, quantiles)]
-    quantiles *= (variances[0] / variances[1]).sqrt().nan_to_num(1).clamp_max(2)
-    return means + torch.empty_like(x).scatter_(0, sorting(centres + scatter / _MIXED_ROWS**0.5), quantiles)
+    variances = [label_means(each.square(), own)[own] for each in (x - means, quantiles)]
+    quantiles *= (variances[0] / variances[1]).sqrt().nan_to_num(1).clamp(1, 2)
+    return means + torch.empty_like(x).scatter_(0, sorting(scattered), quantiles)
+
+
+def _pooled(groups: Tensor, points: Tensor) -> Tensor:
+    """Groups with few distinct rows become one, or join the largest if they are too few even together."""
+    distinct = groups[one_of_each(row_keys(points).unique(return_inverse=True)[1])]
+    sizes = distinct.bincount(minlength=int(groups.max()) + 1)
+    pool = len(sizes) if sizes[sizes < MIN_ROWS].sum() >= MIN_ROWS else int(sizes.argmax())
+    return groups.masked_fill(sizes[groups] < MIN_ROWS, pool).unique(return_inverse=True)[1]
 
 
 def rounded_range(values: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from kernwerk._data.pilot import CLEAR_SKEW, skew_score
 
 # So many rows at an extreme can be a pile-up; and an unlimited target would have crossed a limit so often.
 _LEAST_PILE, _LEAST_CROSSINGS = 5, 3
-# The greatest target lies no further below an upper limit than so many of them span, or this share of it.
-_TOP_ROWS, _NEAR_TOP = 10, 0.05
+# Targets crowd up to 100 if the gap to it is within the span of so many of the greatest, and within this.
+_TOP_ROWS, _NEAR_100 = 10, 5.0
 
 
 def natural_limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> Tensor:
@@ -28,13 +28,16 @@ def _limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> tuple[fl
     if least >= 0:
         if whole or skew > CLEAR_SKEW or _would_cross(predictions, residuals):
             lower = 0.0
-        # Targets that stop at a limit crowd up to it. A skew alone does not say where they stop.
-        reach = greatest - targets.topk(min(_TOP_ROWS, len(targets))).values[-1].item()
-        for top in (100.0, 1.0):
-            is_near = 0 <= top - greatest <= min(reach, _NEAR_TOP * top)
-            is_share = top == 1 and greatest - least > 0.8 and skew < CLEAR_SKEW
-            if is_near and (is_share or skew < -CLEAR_SKEW or _would_cross(top - predictions, residuals)):
-                lower, upper = 0.0, top
+        if 0.5 < greatest <= 1:
+            stops = lower == 0 or greatest - least > 0.8 or skew < -CLEAR_SKEW
+            if stops or _would_cross(1 - predictions, residuals):
+                lower, upper = 0.0, 1.0
+        elif 50 < greatest <= 100:
+            # A skew to the left says that the targets stop somewhere, so they must also crowd up to 100.
+            reach = greatest - targets.topk(min(_TOP_ROWS, len(targets))).values[-1].item()
+            is_near = 100 - greatest <= min(reach, _NEAR_100)
+            if is_near if skew < -CLEAR_SKEW else _would_cross(100 - predictions, residuals):
+                lower, upper = 0.0, 100.0
     if _piles_up(values, counts):
         lower = least
     if _piles_up(-values.flip(0), counts.flip(0)):

@@ -16,10 +16,10 @@ from kernwerk._data.dataset import Data
 from kernwerk._data.dependence import Dependence
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit, find_targets
-from kernwerk._data.pilot import clip_mistyped
 from kernwerk._data.reading import SINGLE_PROCESS
 from kernwerk._data.scaling import Scaler
 from kernwerk._data.statistics import InputStatistics
+from kernwerk._data.typos import clip_mistyped
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape, Split

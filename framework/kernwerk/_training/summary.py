@@ -11,6 +11,8 @@ from kernwerk.report import Bars, Block, Lines, Note, Table, format_number
 _REGRESSION = ("mse", "bias", "residual_variance", "mae", "relative_rmse")
 # More would scroll out of a terminal.
 _MAX_PRINTED_OUTPUTS = 30
+# Chance alone seldom makes the error on the latest rows so many times that of the folds.
+_DRIFTING = 5
 _Cells = list[str | float | None]
 
 
@@ -122,6 +124,10 @@ def expected_error(splits: Mapping[str, Measured], shape: Shape) -> tuple[dict[s
     values = [splits[name].values.get(main) for name in ("source", "folds") if name in splits]
     if len(values) < 2 or values[0] is None or values[1] is None:
         return {}, []
+    if not shape.classification and values[0] > _DRIFTING * values[1]:
+        return {}, [
+            "The latest rows are far harder than earlier ones, so expect at least the error of 'source'."
+        ]
     mean = (values[0] + values[1]) / 2
     words = f"{main.replace('_', ' ')} {format_number(mean)}"
     return {f"expected/{main}": mean}, [

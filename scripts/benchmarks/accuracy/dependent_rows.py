@@ -67,12 +67,16 @@ def measured(rows: Rows, words: str) -> dict[str, float]:
                 raise RuntimeError(errors.getvalue())
         model, metrics = load("run"), json.loads(Path("run/metrics.json").read_text())
     found = {"reported": metrics.get("expected/mse", metrics["source/mse"])}
+    source = metrics["source/mse"]
     for kind, frame in (("known", rows[1]), ("new", rows[2])):
         lower, upper = model.predict_interval(frame)
         found[kind] = np.mean((model.predict(frame) - frame.target) ** 2)
         found[f"{kind} coverage"] = np.mean((lower <= frame.target) & (frame.target <= upper))
         found[f"{kind} width"] = np.mean(upper - lower)
-    return found | {"close": 0.5 < found["reported"] / found["new"] < 2}
+    return found | {
+        key: 0.5 < value / found["new"] < 2
+        for key, value in (("close", found["reported"]), ("source", source))
+    }
 
 
 def run(page: Page, quick: bool) -> None:
@@ -81,6 +85,7 @@ def run(page: Page, quick: bool) -> None:
         "new": ("new: MSE", ".3g"),
         "reported": ("reported", ".3g"),
         "close": ("within 2×", ".0%"),
+        "source": ("`source` alone", ".0%"),
         "new coverage": ("new: coverage", ".0%"),
         "known": ("known: MSE", ".3g"),
         "known coverage": ("known: coverage", ".0%"),

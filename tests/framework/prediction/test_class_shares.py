@@ -61,6 +61,12 @@ def test_the_stored_sample_stands_for_a_large_training_set():
     np.testing.assert_allclose(moved.logits(scores).softmax(1).mean(0), SHARES, atol=0.01)
 
 
+def test_the_stored_sample_is_no_rows_outputs_even_of_a_patient_who_is_alone_in_a_class():
+    scores = torch.randn(40, 3).double() - torch.tensor([0, 0, 9])
+    scores[0, 2] = 5
+    assert torch.cdist(scores, representative(scores.repeat(6, 1))).min() > 1e-3
+
+
 def test_an_older_classifier_needs_rows_and_any_needs_fractions():
     model = load(Path(__file__).parents[2] / "stored/format_2/classes")
     even = np.ones(model.shape.n_outputs) / model.shape.n_outputs

@@ -128,11 +128,11 @@ def test_more_outputs_than_rows_are_drawn_together():
         (lambda z: (3 * z).round(), None, None),
         (lambda z: 100 * (2 + z).sigmoid(), 0, 100),
         (lambda z: 70 - 5 * (0.4 * z).exp(), None, None),
-        (lambda z: 0.7 * (0.4 * (z - z.max())).exp(), 0, None),
+        (lambda z: (0.8 * z - 1).sigmoid(), 0, 1),
     ],
     ids=[
         *("counts", "prices", "shares", "ratings", "capped", "normal", "positive", "rounded"),
-        *("percentages", "left-skewed", "small amounts"),
+        *("percentages", "left-skewed", "small shares"),
     ],
 )
 def test_limits_hold_exactly_and_only_where_the_targets_show_them(make, lower, upper):

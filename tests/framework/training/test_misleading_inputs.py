@@ -121,6 +121,42 @@ def test_one_large_claim_stays_and_one_with_a_moved_point_does_not(seed):
         assert clip_mistyped(x, claims, ["y"])[7] < 200
 
 
+@pytest.mark.parametrize(
+    ("scale", "decimals", "given", "replaced"),
+    [
+        (50, 2, [9999.99], [True]),
+        (10_000, 2, [2143571.0], [True]),
+        (10_000, 2, [2143571.38], [False]),
+        (50, 20, [14327.414213562372], [True]),
+        (50, 2, [99999.0, 41234.56], [True, False]),
+    ],
+)
+def test_the_digits_decide_among_erratic_amounts_and_each_suspect_is_named(scale, decimals, given, replaced):
+    random = np.random.default_rng(0)
+    x, y = (
+        torch.tensor(random.normal(size=(300, 2))),
+        torch.tensor(random.gamma(2, scale, (300, 1)).round(decimals)),
+    )
+    x[: len(given)], y[: len(given), 0] = 0, torch.tensor(given, dtype=torch.float64)
+    with pytest.warns(KernwerkWarning) as caught:
+        changed = (clip_mistyped(x, y, ["y"]) != y)[:, 0]
+    assert changed.tolist() == replaced + [False] * (300 - len(given))
+    assert all(f"{value:.6g}" in " ".join(str(each.message) for each in caught) for value in given)
+
+
+def test_among_copies_of_rows_only_the_mistake_changes():
+    random = np.random.default_rng(0)
+    x, y = (
+        torch.tensor(random.integers(0, 2, (300, 2))).double(),
+        torch.tensor(random.poisson(1.0, (300, 3))).double(),
+    )
+    y[:, 0], y[::5, 1] = torch.tensor(1.7e9 + random.integers(0, 40, 300)), torch.nan
+    y[7, 0] *= 10
+    with pytest.warns(KernwerkWarning, match="typing mistake"):
+        found = clip_mistyped(x, y, [*"abc"])
+    assert (found.nan_to_num(-1) != y.nan_to_num(-1)).nonzero().tolist() == [[7, 0]]
+
+
 def test_one_busy_day_stays():
     x, sales = torch.randn(200, 2), 100 + 10 * torch.randn(200, 1)
     x[7], sales[7] = 0, 385
