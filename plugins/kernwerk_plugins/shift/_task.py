@@ -27,7 +27,7 @@ from kernwerk import (
 )
 from kernwerk.report import Note
 from kernwerk_plugins.datasets import Table, TableRows
-from kernwerk_plugins.shift._compare.fits import STORED_FITS, FitPool
+from kernwerk_plugins.shift._compare.fits import STORED_FITS, FitPool, began_before_format_4
 from kernwerk_plugins.shift._compare.folds import FoldPlan, make_plan
 from kernwerk_plugins.shift._compare.methods import (
     TUNING_BUDGET,
@@ -50,6 +50,7 @@ from kernwerk_plugins.shift._diagnosis.findings import findings_of, held_out_row
 from kernwerk_plugins.shift._diagnosis.unlabelled import NewRows, grouped_by_likeness, importance_weights
 
 Baseline = Literal["ridge", "anchor", "boosting", "kernel"]
+_Prepared = tuple[TableRows, FoldPlan, FitPool]
 
 # Round guesses: more values suggest a column of identifiers, and fewer rows a mistyped group.
 _MAX_GROUPS, _FEW_ROWS = 1000, 10
@@ -99,11 +100,8 @@ class Compare(Task):
         self._seeds, self._max_folds, self._max_rows = seeds, max_folds, max_rows
 
     def run(self, run: Run) -> Result:
-        rows = self._rows()
-        groups = None if rows.groups is None else rows.groups.numpy()
-        plan = make_plan(groups, rows.group_labels, rows.own, len(rows.frame), self._max_folds, run.seed)
+        rows, plan, pool = self._resumed_from_format_3(run) or self._prepared(self._table, run)
         _warn_of_small_groups(plan)
-        pool = FitPool(rows, plan, run, self._one_device(run), self._max_rows)
         trials = Trials(rows, plan, pool, run.seed)
         outcomes = trials.outcomes(self._methods(rows, plan, run), self._seeds)
         # A test file would join the groups only in the final model, where nothing could test the centring.
@@ -144,8 +142,28 @@ class Compare(Task):
             [topic.line for topic in topics],
         )
 
-    def _rows(self) -> TableRows:
-        rows = self._table.rows()
+    def _prepared(self, table: Table, run: Run, is_format_3: bool = False) -> _Prepared:
+        rows = self._rows(table)
+        groups = None if rows.groups is None else rows.groups.numpy()
+        plan = make_plan(groups, rows.group_labels, rows.own, len(rows.frame), self._max_folds, run.seed)
+        return rows, plan, FitPool(rows, plan, run, self._one_device(run), self._max_rows, is_format_3)
+
+    def _resumed_from_format_3(self, run: Run) -> _Prepared | None:
+        """With the split and the encoding that its stored fits had, so that all methods are judged alike."""
+        if not began_before_format_4(run):
+            return None
+        # It stored no config. If its fits match, it had this command's settings, but for the later ones.
+        earlier = Table.resumed_settings({"timezone": self._table.timezone}, {"fix_typos": False})
+        rows, plan, pool = self._prepared(replace(self._table, **earlier), run, is_format_3=True)
+        if pool.has_begun(self._methods(rows, plan, run)[0], plan.inner):
+            run.config["data"] = run.config["data"] | earlier
+            return rows, plan, pool
+        message = f"An earlier release's fits in {run.folder} are of other rows or settings, and go unused."
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+        return None
+
+    def _rows(self, table: Table) -> TableRows:
+        rows = table.rows()
         if len(rows.group_labels) > min(_MAX_GROUPS, rows.own / 2):
             raise KernwerkError(
                 f"{self._table.group!r} has {len(rows.group_labels):,} values in {rows.own:,} rows, so it is "

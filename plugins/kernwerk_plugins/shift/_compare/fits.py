@@ -24,6 +24,8 @@ from kernwerk_plugins.shift._weighting import kernel_mean_matching
 
 #: The files of finished fits, in the run folder. They go when the comparison is whole.
 STORED_FITS = ".fits/*.pt"
+# Their names begin so. An unfinished comparison has no config, and nothing else tells its release.
+_SINCE_FORMAT_4 = "format4-"
 # Each rank makes so many fits before all are stored. Fewer would leave ranks waiting for each other.
 _FITS_PER_ROUND = 6
 _ENCODED_FOLDS = 4
@@ -46,16 +48,27 @@ class FitResult(NamedTuple):
     centring: np.ndarray
 
 
+def began_before_format_4(run: Run) -> bool:
+    files = run.folder.glob(STORED_FITS) if run.resume else ()
+    return run.ranks.first(any(not file.name.startswith(_SINCE_FORMAT_4) for file in files))
+
+
 class FitPool:
     """A fit is known by its rows and its config, so it is made once. A failed one gives its message."""
 
     def __init__(
-        self, rows: TableRows, plan: FoldPlan, run: Run, trainer: dict[str, Any], max_rows: int
+        self,
+        rows: TableRows,
+        plan: FoldPlan,
+        run: Run,
+        trainer: dict[str, Any],
+        max_rows: int,
+        is_format_3: bool,
     ) -> None:
         self._rows, self._groups = replace(rows, groups=torch.from_numpy(plan.groups)), plan.groups
         self._run, self._trainer, self._max_rows = run, trainer, max_rows
         self._data: Callable[[Fold, bool], Data] = lru_cache(_ENCODED_FOLDS)(self._encoded)
-        self._table = _fingerprint(rows, plan)
+        self._table, self._is_format_3 = _fingerprint(rows, plan, is_format_3), is_format_3
         self._results: dict[str, FitResult | str] = run.ranks.on_first(self._stored)
         self._used: set[str] = set()
 
@@ -63,6 +76,11 @@ class FitPool:
     def fits(self) -> int:
         """Those of an earlier attempt count too."""
         return len(self._used)
+
+    def has_begun(self, method: Method, folds: Sequence[Fold]) -> bool:
+        """Whether an earlier attempt has fitted this method on one of these folds."""
+        jobs = (FitJob(method, setting, fold, self._run.seed) for setting in method.solvers for fold in folds)
+        return any(self._key(job) in self._results for job in jobs)
 
     def check(self, job: FitJob) -> None:
         """Take one step of this fit, so that a mistake shows now and not after all the other fits."""
@@ -114,7 +132,10 @@ class FitPool:
 
     def _key(self, job: FitJob) -> str:
         method, trainer = job.method, {k: v for k, v in self._trainer.items() if k != "devices"}
-        parts = method.model, method.loss, method.solvers[job.setting], method.is_weighted, trainer
+        model = method.model
+        if self._is_format_3 and isinstance(model, dict):  # It had no such setting, and kept the rows.
+            model = {k: v for k, v in model.items() if (k, v) != ("centroids", False)}
+        parts = model, method.loss, method.solvers[job.setting], method.is_weighted, trainer
         text = json.dumps([self._table, *parts, job.seed, self._run.seed, self._max_rows], default=str)
         rows = (each.tobytes() for each in (job.fold.train, job.fold.test, job.fold.spare))
         return hashlib.sha256(b"|".join([text.encode(), *rows])).hexdigest()
@@ -132,7 +153,7 @@ class FitPool:
         return found
 
     def _store(self, found: dict[str, FitResult | str]) -> None:
-        file = self._run.folder / STORED_FITS.replace("*", next(iter(found))[:16])
+        file = self._run.folder / STORED_FITS.replace("*", _SINCE_FORMAT_4 + next(iter(found))[:16])
         file.parent.mkdir(exist_ok=True)
         done = {
             key: (torch.tensor(each.predictions), each.kept_warm_start, torch.tensor(each.centring))
@@ -202,10 +223,11 @@ def _unpacked(packed: bytes) -> Predictor:
         return load(file, trust=True)  # Its config is this run's own.
 
 
-def _fingerprint(rows: TableRows, plan: FoldPlan) -> str:
+def _fingerprint(rows: TableRows, plan: FoldPlan, is_format_3: bool) -> str:
     import pandas as pd
 
-    settings = (list(rows.frame), rows.outputs, rows.categorical, rows.missing, rows.cv, rows.fix_typos)
+    later = () if is_format_3 else (rows.cv, rows.fix_typos)
+    settings = (list(rows.frame), rows.outputs, rows.categorical, rows.missing, *later)
     digest = hashlib.sha256(repr(settings).encode())
     for part in (
         pd.util.hash_pandas_object(rows.frame, index=False).to_numpy(),
