@@ -202,13 +202,15 @@ class Compare(Task):
                 if len(plan.outer) == len(plan.labels)
                 else f"in {len(plan.outer)} sets of neighbours"
             )
-            by = self._table.group or "rows, by their likeness to the test file's,"
+            group = self._table.group
+            by = repr(group) if group else "rows, by their likeness to the test file's,"
             shift = f"The {len(plan.labels)} groups of {by} were held out {how}, and count alike."
         cut = any(len(fold.train) > self._max_rows for fold in plan.outer)
         return (
-            f"{shift} Every loss trained model={name_of(run.config['model'])} with one seed. The control had "
-            f"{self._seeds}, and so had each random method that beat it. "
-            f"Each method chose among at most {TUNING_BUDGET} settings, from its training rows alone."
+            f"{shift} Every loss trained model={name_of(run.config['model'])}."
+            + f" The control had {self._seeds} seeds, as had each random method that beat it with its first."
+            * (self._seeds > 1)
+            + f" Each method chose among at most {TUNING_BUDGET} settings, from its training rows alone."
             + f" These fits used {self._max_rows:,} random training rows each." * cut
             + " An interval covers chance in the rows and the seeds, and not how another group might differ."
         )

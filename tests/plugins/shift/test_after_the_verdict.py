@@ -272,3 +272,25 @@ def test_new_levels_new_gaps_and_a_misnamed_target_are_named(kernwerk):
     assert "kind is c in 50% of the rows, from 0%" in report(finished)
     assert "wind is empty in 100% of the rows, from 0%" in report(finished)
     assert "no targets" in verdict(finished)[-2]
+
+
+def test_a_baselines_warning_names_no_setting_that_compare_would_refuse(kernwerk):
+    frame = sites([0, 0, 0])
+    frame.loc[7, "y"] = 14
+    frame.to_csv("t.csv", index=False)
+    finished = kernwerk(LINEAR, "data.group=site baselines=[kernel] stack=false data.fix_typos=false")
+    for text in (finished.err, report(finished)):
+        assert "lie far from what the other rows predict: 14 in" in text
+        assert "robust=" not in text
+
+
+def test_the_plots_show_a_constant_and_only_clear_dependence(kernwerk):
+    sites([0, 0, 0])
+    text = report(kernwerk(ALONE, "data.group=site"))
+
+    def plot(title):
+        return text.partition(title)[2].partition("</svg>")[0]
+
+    assert "a constant" in plot("Held-out error")
+    assert "heat" in plot("What the residuals of mse depend on")
+    assert "wind" not in plot("What the residuals of mse depend on")

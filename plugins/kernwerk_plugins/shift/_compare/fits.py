@@ -3,8 +3,8 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -116,7 +116,8 @@ class FitPool:
             for place in range(ranks.index, len(parts), ranks.count):
                 method, setting = parts[place]
                 self._run.progress(self.fits + place, self.fits + len(parts), f"refitting {method.name}")
-                predictor = self._fitted(data, method, setting, self._run.seed)
+                with _without_advice() if method.role == "baseline" else nullcontext():
+                    predictor = self._fitted(data, method, setting, self._run.seed)
                 if method.is_centred:
                     self._centre(predictor)
                 own[place] = _packed(predictor)
@@ -202,6 +203,18 @@ class FitPool:
         samples = (timeless(each, data.encoding) for each in (data.train.inputs, new))
         weights = torch.from_numpy(kernel_mean_matching(*samples))
         return replace(data, train=replace(data.train, weights=weights))
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """Cut Kernwerk's warnings to their first sentence. The rest names settings, and a baseline has none."""
+    with warnings.catch_warnings(record=True) as caught:
+        yield
+    for each in caught:
+        text = str(each.message)
+        if issubclass(each.category, KernwerkWarning) and ". " in text:
+            text = f"{text.partition('. ')[0]}."
+        warnings.warn_explicit(text, each.category, each.filename, each.lineno)
 
 
 def _as_asked(job: FitJob, found: FitResult | str) -> FitResult | str:

@@ -37,7 +37,8 @@ def summary(findings: Sequence[Finding], unit: str) -> Table:
 
 def _name(found: Finding) -> str:
     if found.outcome.members and len(parts := found.outcome.parts()) == 1:
-        return f"{found.name} (only {parts[0][0].name})"
+        # Its error is that of each fold's own weights, and so need not be this method's.
+        return f"{found.name} (ends as {parts[0][0].name})"
     return found.name
 
 
@@ -51,7 +52,8 @@ def blocks(diagnosis: Diagnosis) -> list[Block]:
     findings, choice, unit = diagnosis.findings, diagnosis.choice, diagnosis.unit
     table, dependence = diagnosis.comparison, diagnosis.dependence
     control, others = findings[0], findings[1:]
-    shown: list[Block] = [Bars("Held-out error", unit, {found.name: found.error for found in findings})]
+    errors = {found.name: found.error for found in findings} | {"a constant": diagnosis.constant_error}
+    shown: list[Block] = [Bars("Held-out error", unit, errors)]
     if others:
         title = f"Against {control.name}, with {LEVEL:.0%} intervals"
         shown.append(
@@ -63,17 +65,19 @@ def blocks(diagnosis: Diagnosis) -> list[Block]:
         shown.append(HeatMap(f"Error against {control.name} in each group, in %", names, labels, shares))
     gaps = {found.name: found.error - found.random_error for found in findings}
     shown.append(Bars("What random cross-validation hides", f"held-out less random {unit}", gaps))
-    own = dependence[dependence["method"] == choice.name].nlargest(_MAX_BARS, "dependence")
+    # With autocorrelated rows, chance alone can give a column the longest bar.
+    is_clear = (dependence["method"] == choice.name) & (dependence["q_value"] <= 1 - LEVEL)
+    own = dependence[is_clear].nlargest(_MAX_BARS, "dependence")
     if len(own):
         strengths = dict(zip(own["feature"], own["dependence"], strict=True))
         shown.append(Bars(f"What the residuals of {choice.name} depend on", "scaled HSIC, 0 to 1", strengths))
     groups = table[table["scope"] == "group"].drop(columns=["scope", "random_cv_error", "gap_to_random_cv"])
-    strongest = dependence.sort_values(["method", "dependence"], ascending=[True, False])
+    clearest = dependence.sort_values(["method", "q_value", "dependence"], ascending=[True, True, False])
     return [
         *shown,
         *_after_the_verdict(diagnosis),
         *_table("Each group", groups, "comparison.csv"),
-        *_table("Dependence of the residuals", strongest.groupby("method").head(_MAX_BARS), "dependence.csv"),
+        *_table("Dependence of the residuals", clearest.groupby("method").head(_MAX_BARS), "dependence.csv"),
     ]
 
 
