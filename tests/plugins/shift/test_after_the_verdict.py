@@ -285,12 +285,12 @@ def test_a_baselines_warning_names_no_setting_that_compare_would_refuse(kernwerk
 
 
 def test_the_plots_show_a_constant_and_only_clear_dependence(kernwerk):
-    sites([0, 0, 0])
+    sites([0, 0, 0]).rename(columns={"heat": "heat$a^$"}).to_csv("t.csv", index=False)  # Not a formula.
     text = report(kernwerk(ALONE, "data.group=site"))
 
     def plot(title):
         return text.partition(title)[2].partition("</svg>")[0]
 
     assert "a constant" in plot("Held-out error")
-    assert "heat" in plot("What the residuals of mse depend on")
+    assert "heat$a^$" in plot("What the residuals of mse depend on")
     assert "wind" not in plot("What the residuals of mse depend on")

@@ -73,7 +73,7 @@ def test_a_whole_comparison(kernwerk, sites):
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, _: tags.append(tag)
     parser.feed((finished.folder / "report.html").read_text())
-    assert tags.count("svg") == 5
+    assert tags.count("svg") == 4  # The kernel's residuals depend on no column, so that plot is left out.
     assert not {"script", "b", "link", "img"} & set(tags)
 
     coverage = predicted.metrics["predict/coverage"]  # On rows that it was fitted to.
