@@ -221,13 +221,17 @@ def test_the_verdict(interval, by_group, opening, choice):
         (2, 1, 0.9, 1, "stack"),
         (2, 1, 0.995, 1, "ridge"),  # It is all that is left of the stack.
         (1, 1.005, 0.999, 1, "mse"),
+        (1, [0.8, 1.0, 0.9], [0.9, 0.9, 0.93], 2, "stack"),  # Ridge's lead is within its standard error.
+        (1, [0.8, 0.9, 0.9], [0.9, 0.9, 0.95], 2, "ridge"),
+        (0.905, [0.8, 1.0, 0.9], [0.9, 0.9, 0.93], 2, "ridge"),  # The stack lost to the control.
     ],
 )
 def test_the_choice_follows_the_table(control, ridge, stack, members, choice):
     def finding(name, error, members=()):
         method = Method(name, "", "", {}, "baseline", is_centred=True)
         outcome = MethodOutcome(method, None, None, [], "", members=members)
-        return Finding(outcome, None, error, None, Interval(0, 0, 0), error, None)
+        groups = pd.DataFrame({"error": np.broadcast_to(error, 3)})
+        return Finding(outcome, None, np.mean(error), None, Interval(0, 0, 0), 0, groups)
 
     findings = [finding("mse", control), finding("ridge", ridge)]
     findings.append(finding("stack", stack, [(each.outcome, np.ones(1)) for each in findings[-members:]]))

@@ -37,7 +37,7 @@ def _beats(found: Finding, other: Finding, groups: np.ndarray) -> bool:
 
 
 def recommended(findings: Sequence[Finding], groups: np.ndarray) -> Finding:
-    """The lowest error, so never one above the control's. HSIC and weights must have earned their place."""
+    """The lowest error or a stack as good, never above the control. HSIC and weights must earn a place."""
 
     def is_eligible(found: Finding) -> bool:
         method = found.outcome.method
@@ -49,4 +49,12 @@ def recommended(findings: Sequence[Finding], groups: np.ndarray) -> Finding:
             return parts[0][0].is_centred and found.error < (1 - MIN_GAIN) * alone.error
         return not method.uses_hsic or gains(found, findings[0])
 
-    return min(filter(is_eligible, findings), key=lambda found: found.error)
+    best = min(filter(is_eligible, findings), key=lambda found: found.error)
+    stacks = (found for found in findings if len(found.outcome.parts()) > 1)
+    return next((each for each in stacks if each.error < findings[0].error and _ties(each, best)), best)
+
+
+def _ties(stack: Finding, best: Finding) -> bool:
+    """The best of many in a few groups is often only the luckiest, and a mean of methods then does better."""
+    leads = stack.groups["error"] - best.groups["error"]
+    return len(leads) > 1 and bool(leads.mean() < leads.sem())

@@ -42,12 +42,15 @@ def topics(found: Diagnosis, rows: int) -> list[Topic]:
 def _recommendation(found: Diagnosis, rows: int) -> Topic:
     choice, control, worst = found.choice, found.findings[0], found.choice.worst
     error, constant = format_number(choice.error), format_number(found.constant_error)
+    lowest = min(found.findings, key=lambda each: each.error)
     if choice.error >= (1 - _MIN_SKILL) * found.constant_error:
         merit = f"Do not rely on it: its error is {error}, and a constant's {constant}."
     elif paired_interval(choice.errors, found.constant_errors[None], found.groups).sign >= 0:
         merit = f"Its held-out error is {error}, but its lead over a constant ({constant}) may be chance."
     elif choice is control:
         merit = f"Its held-out error is {error}, and a constant's {constant}."
+    elif len(choice.outcome.parts()) > 1 and lowest.error < choice.error:
+        merit = f"Its held-out error is {error}; {lowest.name}'s {format_number(lowest.error)} may be chance."
     else:
         merit = f"Its held-out error is {error}, and the control's {format_number(control.error)}."
     where = f" Its worst {found.unit} is {format_number(worst['error'])}, in {group_name(worst['group'])}."
