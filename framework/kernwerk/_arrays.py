@@ -45,8 +45,12 @@ def as_plain(values: Any, columns: Iterable[Any] | None = None) -> Any:
     if values is None or isinstance(values, np.ndarray):
         return values
     values = values if _is_pandas(values) else _to_pandas(values)
-    is_frame = _is_pandas(values) and values.ndim == 2
-    return _in_order(values, [*map(str, columns)]) if is_frame and columns is not None else values
+    if not is_frame(values):
+        return values
+    # pandas can also hold dates in Arrow's types, which lack some of its methods for times.
+    if days := [name for name, dtype in values.dtypes.items() if dtype.name.startswith(("date32", "date64"))]:
+        values = values.astype(dict.fromkeys(days, "datetime64[us]"))
+    return values if columns is None else _in_order(values, [*map(str, columns)])
 
 
 def as_tensor(values: Any, name: str = "values") -> Tensor:
@@ -108,6 +112,25 @@ def pair_rows(**given: Any) -> list[Any]:
     return [*given.values()]
 
 
+def paired_tensors(**given: Any) -> list[Any]:
+    """Tensors or None, for a class that keeps no names, and so could not match a later frame's columns."""
+    found = []
+    for name, values in zip(given, pair_rows(**given), strict=True):
+        plain: Any = values if isinstance(values, Tensor) else as_plain(values)
+        if is_frame(plain) and plain.shape[1] > 1 and not _only_counts(plain.columns):
+            raise KernwerkError(
+                f"{name} is a frame, but its columns cannot be matched by name here. Fix their order with "
+                "frame[columns].to_numpy(), or with kernwerk.Encoding."
+            )
+        found.append(None if plain is None else as_tensor(plain, name))
+    return found
+
+
+def is_frame(values: Any) -> bool:
+    """Whether the result of `as_plain` is a DataFrame."""
+    return _is_pandas(values) and values.ndim == 2
+
+
 def _is_pandas(values: Any) -> bool:
     pandas = sys.modules.get("pandas")  # It is slow to import, and whoever has a frame has done so.
     return pandas is not None and isinstance(values, pandas.DataFrame | pandas.Series)
@@ -117,7 +140,7 @@ def _unmasked(values: np.ma.MaskedArray) -> np.ndarray:
     if not np.ma.is_masked(values):
         return values.data
     if values.dtype.kind in "biufc":
-        return (values.astype(float) if values.dtype.kind in "biu" else values).filled(np.nan)
+        return np.ma.filled(values.astype(float) if values.dtype.kind in "biu" else values, np.nan)
     return np.where(
         values.mask, np.array(None, values.dtype if values.dtype.kind in "mM" else object), values.data
     )
@@ -140,17 +163,20 @@ def _to_pandas(values: Any) -> Any:
     changed = [
         nw.col(name).cast(casts[type(dtype)]) for name, dtype in found.schema.items() if type(dtype) in casts
     ]
-    return (found.with_columns(changed) if changed else found).to_pandas()
+    frame = (found.with_columns(changed) if changed else found).to_pandas()
+    # An Arrow table remembers which of its columns were once an index.
+    levels = [name for name in frame.index.names if name in found.columns]
+    return frame.reset_index(levels)[[*frame, *levels]] if levels else frame
 
 
 def _in_order(frame: Any, names: list[str]) -> Any:
     own = [*map(str, frame.columns)]
-    if own == names or len(own) != len(names) or _only_counts(frame.columns):
+    if own == names or len(own) != len(names):
         return frame
     places = {name: place for place, name in enumerate(own)}
     if len(places) == len(own) and places.keys() == set(names):
         return frame.iloc[:, [places[name] for name in names]]
-    for place, name in enumerate(names):
+    for place, name in enumerate([] if _only_counts(frame.columns) else names):
         if name in places and own[place] != name:
             raise KernwerkError(
                 f"Found the column {own[place]!r} where {name!r} belongs, and the names do not all match. "

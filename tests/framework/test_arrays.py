@@ -31,6 +31,11 @@ def test_other_frames_keep_their_names_dates_and_text(make):
     assert frame.isna().to_numpy().tolist() == [[False, False, False, True], [True, True, False, False]]
 
 
+def test_an_arrow_table_keeps_a_column_that_was_an_index():
+    table = pa.table(pd.DataFrame({"a": [1, 2]}, pd.Index([*"uv"], name="key")))
+    assert as_plain(table).to_dict("list") == table.to_pydict()
+
+
 def test_other_series_keep_their_name_and_categories():
     series = as_plain(pl.Series("size", ["S", "L"], pl.Enum(["S", "L"])))
     assert (series.name, series.dtype.name, series.tolist()) == ("size", "category", ["S", "L"])

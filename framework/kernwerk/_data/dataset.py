@@ -14,6 +14,8 @@ from kernwerk._tables.encoding import Encoding
 class Data:
     """A loaded data set in its original units. The framework standardises it by the training samples.
 
+    Samples in memory are kept on the CPU and without gradients, wherever they come from.
+
     Attributes:
         shape: The shapes and names of the inputs and outputs.
         train: The training samples.
@@ -46,6 +48,13 @@ class Data:
     cv: str | Dependence = "auto"
     group_names: tuple[str, tuple[str, ...]] | None = None
     fix_typos: bool = True
+
+    def __post_init__(self) -> None:
+        for name, split in vars(self).items():
+            if isinstance(split, Split):
+                parts = {key: part for key, part in vars(split).items() if part is not None}
+                if any(part.requires_grad or part.device.type != "cpu" for part in parts.values()):
+                    vars(self)[name] = Split(**{key: part.detach().cpu() for key, part in parts.items()})
 
 
 class Dataset(ABC):

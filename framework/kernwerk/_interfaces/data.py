@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kernwerk._arrays import paired_tensors
 from kernwerk._errors import KernwerkError
 
 
@@ -42,6 +43,8 @@ class Shape:
 class Split:
     """n samples in memory. Indexing with a slice, a mask or indices gives another `Split`.
 
+    Arrays and series are converted to tensors, and a vector of floats among them is one target column.
+
     Attributes:
         inputs: The inputs, (n, *input_shape).
         targets: Numbers, (n, outputs), or class indices, (n,). A solver gets classes one-hot.
@@ -60,6 +63,9 @@ class Split:
     blocks: Tensor | None = None
 
     def __post_init__(self) -> None:
+        parts = self.inputs, self.targets, self.groups, self.features, self.weights, self.blocks
+        if not all(part is None or isinstance(part, Tensor) for part in parts):
+            self._convert()
         if len(self.inputs) != len(self.targets):
             raise KernwerkError(f"A split has {len(self.inputs)} inputs but {len(self.targets)} targets.")
         for name, labels in (("groups", self.groups), ("blocks", self.blocks)):
@@ -69,6 +75,16 @@ class Split:
             self.weights.shape != (len(self),) or not (self.weights.isfinite() & (self.weights > 0)).all()
         ):
             raise KernwerkError(f"A split has {len(self)} rows. Give each a positive weight, or give none.")
+
+    def _convert(self) -> None:
+        parts = dict(zip(vars(self), paired_tensors(**vars(self)), strict=True))
+        if (targets := parts["targets"]).ndim == 1:
+            parts["targets"] = targets[:, None] if targets.is_floating_point() else targets.long()
+        for name in ("groups", "blocks"):
+            if parts[name] is not None and parts[name].is_floating_point():
+                raise KernwerkError(f"A split's {name} must be whole numbers, with none missing.")
+            parts[name] = None if parts[name] is None else parts[name].long()
+        vars(self).update(parts)
 
     def __len__(self) -> int:
         return len(self.inputs)

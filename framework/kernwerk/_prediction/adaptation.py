@@ -4,9 +4,11 @@ import warnings
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kernwerk._arrays import as_plain, as_tensor
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._prediction.calibration import Calibration, representative
@@ -75,7 +77,7 @@ def calibrated(
     """The whole checkpoint. `held_out` has predictions in the targets' units, or probabilities, or NaN."""
     known = (~held_out.isnan().all(1)).nonzero()[:, 0]
     if groups is not None:
-        groups = torch.as_tensor(groups)
+        groups = as_tensor(np.asarray(as_plain(groups)), "groups")
         if groups.shape != (len(held_out),) or groups.is_floating_point():
             raise KernwerkError(f"There are {len(held_out):,} rows. Give each a whole number as its group.")
     kept = {key: value for key, value in checkpoint.items() if key != "adapted_intervals"}

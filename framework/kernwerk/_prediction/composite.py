@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from kernwerk._arrays import as_tensor
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
@@ -62,7 +63,7 @@ def relative_to(own: Scaler, stack: Scaler) -> Scaler:
 
 
 def stacked_checkpoint(members: Sequence[dict[str, Any]], given: Any) -> dict[str, Any]:
-    weights = torch.as_tensor(given, dtype=torch.float64).reshape(-1)
+    weights = as_tensor(given, "weights").detach().to("cpu", torch.float64).reshape(-1)
     if not (len(weights) == len(members) > 0 and (weights >= 0).all() and abs(weights.sum() - 1) < 1e-6):
         raise KernwerkError(
             "A stack needs a weight for each member. None may be negative, and they sum to 1."

@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from kernwerk._arrays import paired_tensors
 from kernwerk._errors import KernwerkError
 from kernwerk._prediction.centroids import centroids, rounded_range
 
@@ -77,6 +78,9 @@ class Correction(nn.Module):
         Raises:
             KernwerkError: If the shapes differ, or an output has fewer than 3 residuals.
         """
+        predictions, residuals, inputs = paired_tensors(
+            predictions=predictions, residuals=residuals, inputs=inputs
+        )
         predictions, residuals = (each.detach().to("cpu", torch.float64) for each in (predictions, residuals))
         x = (predictions[:, :0] if inputs is None else inputs.detach().to(predictions)).asinh()
         if residuals.ndim != 2 or residuals.shape != predictions.shape or len(x) != len(residuals):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernwerk._arrays import paired_tensors
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_count, check_number
 from kernwerk._prediction.centroids import MIN_ROWS
 from kernwerk._prediction.limits import natural_limits
@@ -110,6 +111,18 @@ class IntervalCalibration:
         Raises:
             KernwerkError: If the shapes do not match, a value is infinite, or an output has no residual.
         """
+        residuals, inputs, predictions, held_out_groups, own_groups = paired_tensors(
+            residuals=residuals,
+            inputs=inputs,
+            predictions=predictions,
+            held_out_groups=held_out_groups,
+            groups=groups if training_inputs is None else None,
+        )
+        training_inputs, groups, training_targets = paired_tensors(
+            training_inputs=training_inputs,
+            groups=groups if own_groups is None else own_groups,
+            training_targets=training_targets,
+        )
         residuals = _matrix("residuals", residuals, None, None, gaps=True).to("cpu", torch.float64)
         count, outputs = residuals.shape
         if not outputs or residuals.isnan().all(0).any():
@@ -175,6 +188,7 @@ class IntervalCalibration:
         Returns:
             (n, classes), true for the classes that are probable enough, and always for the most probable.
         """
+        (probabilities,) = paired_tensors(probabilities=probabilities)
         limit = self.bounds(probabilities.new_zeros(1, 1, dtype=torch.float64), None, level)[1]
         return (1 - probabilities.double() <= limit) | (probabilities == probabilities.amax(1, keepdim=True))
 
@@ -267,6 +281,9 @@ class IntervalCalibration:
     ) -> Tensor:
         """(n, width, outputs): the quantile function, at the levels that are given for each chunk of rows."""
         parts, outputs = self._parts, len(self._parts.counts)
+        predictions, inputs = paired_tensors(
+            predictions=predictions, inputs=None if parts.neighbours is None else inputs
+        )
         given = _matrix("predictions", predictions, None, outputs)
         if parts.neighbours is not None and inputs is not None:
             inputs = _matrix("inputs", inputs, len(given), parts.neighbours.columns)
@@ -454,12 +471,12 @@ def subsample(values: Tensor) -> tuple[Tensor, Tensor]:
     return order[used], values[order[used]].masked_fill(~known[used], torch.nan)
 
 
-def _groups(name: str, groups: Any, rows: int) -> Tensor:
-    return _matrix(name, torch.as_tensor(groups)[:, None], rows, 1)[:, 0].cpu()
+def _groups(name: str, groups: Tensor, rows: int) -> Tensor:
+    return _matrix(name, groups[:, None], rows, 1)[:, 0].cpu()
 
 
-def _matrix(name: str, values: Any, rows: int | None, columns: int | None, gaps: bool = False) -> Tensor:
-    matrix = torch.as_tensor(values).detach()
+def _matrix(name: str, values: Tensor, rows: int | None, columns: int | None, gaps: bool = False) -> Tensor:
+    matrix = values.detach()
     if matrix.ndim != 2 or rows not in (None, len(matrix)) or columns not in (None, matrix.shape[1]):
         expected = f"({'n' if rows is None else rows}, {'k' if columns is None else columns})"
         raise KernwerkError(f"{name} has shape {tuple(matrix.shape)}, but must have {expected}.")

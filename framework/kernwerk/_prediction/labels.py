@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
+from kernwerk._arrays import as_plain, as_tensor, is_frame
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape
 from kernwerk._prediction.rows import RowReader
@@ -27,7 +28,7 @@ def with_own_targets(
     names = target_columns(checkpoint, reader.shape)
     if isinstance(rows, str | os.PathLike) and reader.images is None:
         rows = reader.read(os.fspath(rows), how, names)
-    if not (names and hasattr(rows, "iloc") and rows.ndim == 2):
+    if not (names and is_frame(rows := as_plain(rows))):
         raise KernwerkError("These rows have no column of targets. Call adapt(rows, targets).")
     return rows, targets_in(rows, names, reader.encoding)
 
@@ -55,12 +56,27 @@ def encoded_targets(given: Any, shape: Shape, rows: int) -> Tensor:
     """(rows, outputs) numbers with NaN, or (rows,) class indices with −1, where a target is empty."""
     import pandas as pd
 
+    given = as_plain(given, None if shape.classification else shape.outputs)
     frame = pd.DataFrame(given if hasattr(given, "iloc") else np.asarray(given))
     if frame.shape != (expected := (rows, 1 if shape.classification else shape.n_outputs)):
         raise KernwerkError(f"The targets have shape {frame.shape}, but must have {expected}.")
     if not shape.classification:
         return numeric_columns(frame, [*map(str, frame.columns)], allow_missing=True)
     return class_indices(frame.iloc[:, 0], shape.outputs)
+
+
+def by_output(given: Any, shape: Shape) -> Tensor:
+    """(outputs,). A Series is read by its labels, which `value_counts` puts in any order."""
+    given = as_plain(given)
+    values = as_tensor(given, "mean").double().reshape(-1)
+    if len(values) != shape.n_outputs:
+        raise KernwerkError(f"Give a mean for each of the {shape.n_outputs} outputs.")
+    if not hasattr(given, "iloc") or (given.ndim == 1 and [*given.index] == [*range(len(values))]):
+        return values
+    row = given if given.ndim == 2 else given.to_frame().T
+    if shape.classification and row.shape[1] == len(values):
+        return values[class_indices(row.columns.to_series(), shape.outputs).argsort()]
+    return as_tensor(as_plain(row, shape.outputs)).double().reshape(-1)
 
 
 def labelled_rows(targets: Tensor) -> Tensor:

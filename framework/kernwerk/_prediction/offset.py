@@ -4,6 +4,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from kernwerk._arrays import as_tensor, paired_tensors
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.loss import align
 
@@ -51,6 +52,7 @@ class Offset(nn.Module):
         Returns:
             The offset itself.
         """
+        prediction, target = paired_tensors(prediction=prediction, target=target)
         prediction, target = align(prediction.detach(), target.detach())
         return self.match_mean(prediction, target.double().mean(0))
 
@@ -64,8 +66,9 @@ class Offset(nn.Module):
         Returns:
             The offset itself.
         """
+        (prediction,) = paired_tensors(prediction=prediction)
         self._check_width(prediction)
-        wanted = torch.as_tensor(mean, dtype=torch.float64, device=prediction.device).detach().reshape(-1)
+        wanted = as_tensor(mean, "mean").to(prediction.device, torch.float64).detach().reshape(-1)
         if len(wanted) != len(self.value):
             raise KernwerkError(f"Give a mean for each of the {len(self.value)} outputs, not {len(wanted)}.")
         value = wanted - prediction.detach().double().mean(0).reshape(-1)

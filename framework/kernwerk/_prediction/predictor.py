@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kernwerk._arrays import as_plain, as_tensor, is_frame, pair_rows
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.scaling import Scaler
 from kernwerk._distributed.devices import check_device
@@ -41,7 +42,7 @@ from kernwerk._prediction.intervals import (
     widest,
 )
 from kernwerk._prediction.known import KnownRows, RoutedModel, Router
-from kernwerk._prediction.labels import encoded_targets, with_own_targets
+from kernwerk._prediction.labels import by_output, encoded_targets, with_own_targets
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.preprocessing import DTYPES, is_outside_range
 from kernwerk._prediction.restoring import restored_model
@@ -335,6 +336,7 @@ class Predictor:
         Raises:
             KernwerkError: If the targets are not found, or a numeric one has fewer than 3 values.
         """
+        rows, targets = pair_rows(rows=rows, targets=targets)
         return self._adapt(self._labelled(rows, targets, {}))
 
     def _adapt(self, rows: LabelledRows) -> Self:
@@ -370,7 +372,11 @@ class Predictor:
         Returns:
             The predictor itself.
         """
-        found, held_out = self._labelled(rows, targets, {}), torch.tensor(np.asarray(held_out, float))
+        rows, targets, held_out, groups = pair_rows(
+            rows=rows, targets=targets, held_out=held_out, groups=groups
+        )
+        found = self._labelled(rows, targets, {})
+        held_out = as_tensor(as_plain(held_out, self.shape.outputs), "held_out").double()
         if held_out.shape != found.outputs.shape:
             raise KernwerkError(
                 f"held_out has shape {tuple(held_out.shape)}, not {tuple(found.outputs.shape)}."
@@ -398,16 +404,15 @@ class Predictor:
         `probabilities` is the given proportions; `predict` follows, and `scores` stay as they are.
 
         Args:
-            mean: The mean of each target. For a classifier, the proportion of each of `shape.outputs`.
+            mean: The mean of each target. For a classifier, the proportion of each of `shape.outputs`. A
+                pandas Series is matched to the outputs by its labels.
             rows: The samples whose predictions should have that mean, as in `predict`. With None, the new
                 inputs are assumed to be distributed like the training inputs.
 
         Returns:
             The predictor itself.
         """
-        wanted = torch.as_tensor(np.asarray(mean, dtype=float)).reshape(-1)
-        if len(wanted) != self.shape.n_outputs:
-            raise KernwerkError(f"Give a mean for each of the {self.shape.n_outputs} outputs.")
+        wanted = by_output(mean, self.shape)
         outputs = self._checkpoint.get("output_sample") if rows is None else self._outputs_for(rows)
         if self._calibration is not None and outputs is not None:
             scores = torch.from_numpy(self._to_original_units(outputs.double()))
@@ -506,7 +511,8 @@ class Predictor:
         """A table as `EncodedRows`, and anything else as it is."""
         if isinstance(rows, str | Path) and self.images is None:
             rows = self.read(rows)
-        if not (hasattr(rows, "iloc") and rows.ndim == 2 and self.shape.columns):
+        rows = rows if isinstance(rows, Tensor) else as_plain(rows)
+        if not (is_frame(rows) and self.shape.columns):
             return rows
         return EncodedRows(self._rows.encoded(rows), self._router.by_name(rows) if self.known else None)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from kernwerk._arrays import as_plain, as_tensor, is_frame
 from kernwerk._data.adapters import wrap_as_split
 from kernwerk._data.image_files import find_images
 from kernwerk._data.images import ImagePreprocessing
@@ -71,30 +72,29 @@ class RowReader:
     def encoded(self, rows: Any) -> Tensor:
         if isinstance(rows, str | os.PathLike):
             rows = self.read(os.fspath(rows), {})
-        if hasattr(rows, "iloc") and rows.ndim == 2 and self.shape.columns is not None:
-            return self.encoding.apply(rows) if self.encoding else numeric_columns(rows, self.shape.columns)
         if isinstance(rows, EncodedRows):
             return rows.inputs
+        rows = rows.detach().cpu() if isinstance(rows, Tensor) else as_plain(rows)
+        if is_frame(rows) and self.shape.columns is not None:
+            return self.encoding.apply(rows) if self.encoding else numeric_columns(rows, self.shape.columns)
         if (
             self.encoding
             and (has_codes(self.encoding) or self.columns != self.shape.columns)
-            and np.shape(np.asarray(rows, object))[1:] == (len(self.encoding.columns),)
+            and (cells := np.asarray(as_plain(rows), object)).shape[1:] == (len(self.encoding.columns),)
         ):
             import pandas as pd
 
-            return self.encoding.apply(pd.DataFrame(np.asarray(rows, object), columns=self.columns))
+            return self.encoding.apply(pd.DataFrame(cells, columns=self.columns))
         try:
-            values = (
-                rows.detach().cpu() if isinstance(rows, Tensor) else torch.from_numpy(np.array(rows, float))
-            )
-        except (TypeError, ValueError) as error:
+            values = rows if isinstance(rows, Tensor) else as_tensor(rows).double()
+        except KernwerkError as error:
             raise KernwerkError("The rows must be a DataFrame, or an array of numbers.") from error
         sample = self.shape.inputs
         if values.ndim == 0 or values.shape[1:] not in (sample, (self.shape.n_features,), _squeezed(sample)):
             expected = ", ".join(map(str, ("rows", *sample)))
             raise KernwerkError(f"The rows have shape {tuple(values.shape)}, but must have ({expected}).")
         if not values.isfinite().all():
-            raise KernwerkError("The rows hold NaN or infinity. Fill those values or remove the rows.")
+            raise KernwerkError("The rows hold NaN or infinity, or masked cells. Fill or remove those rows.")
         return values.reshape(len(values), *sample)
 
 
@@ -102,6 +102,7 @@ def _image_paths(rows: Any) -> list[str]:
     """The image paths that `rows` stands for, or an empty list if it is not a path or paths."""
     if isinstance(rows, str | os.PathLike):
         return find_images(os.fspath(rows))
+    rows = rows if isinstance(rows, Tensor) else as_plain(rows)
     listed = isinstance(rows, list | tuple) or getattr(rows, "ndim", None) == 1
     if listed and all(isinstance(row, str | os.PathLike) for row in rows):
         return [os.path.expanduser(row) for row in rows]

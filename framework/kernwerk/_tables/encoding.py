@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernwerk._arrays import as_plain, is_frame
 from kernwerk._distributed.memory import free_memory
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._tables import find_columns
 from kernwerk._tables.features import Category, Date, Feature, Number, are_enough
 from kernwerk._tables.record import record_in
+from kernwerk._tables.row_numbers import row_number_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,6 +25,8 @@ _KINDS: dict[str, type[Feature]] = {"number": Number, "category": Category, "dat
 # At its peak, a default run was measured to grow by 4.2 to 4.6 times its inputs.
 _COPIES = 4.5
 _MAX_LISTED = 6
+# A round guess: text with no more distinct values than this is categories, however few the rows.
+_FEW_LEVELS = 20
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Encoding:
     @classmethod
     def of(
         cls,
-        train: pd.DataFrame,
+        train: Any,
         categorical: Sequence[str] = (),
         missing: Sequence[str | float] = (),
         *,
@@ -61,8 +65,8 @@ class Encoding:
         """Fit an encoding to all columns of a training table.
 
         Args:
-            train: The training rows, without the target columns.
-            categorical: Columns to treat as categories. Text columns always are.
+            train: A frame of the training rows, without the target columns.
+            categorical: Columns to treat as categories. Those of text or of a categorical type always are.
             missing: The codes that stand for a missing value.
             min_rows: Categories with fewer rows are pooled and lose their labels, and a column with fewer
                 values is left out. Give 5, as `data=table` does, for an encoding that a run will store.
@@ -73,6 +77,7 @@ class Encoding:
         """
         from kernwerk._tables.frames import in_recorded_form, record_of
 
+        train = _table(train)
         named, features = find_columns(train, categorical), list[Feature]()
         habits = {**train.attrs.get("habits", {}), "record": record_of(train, named).to_json()}
         for name, cells in in_recorded_form(train, [*map(str, train.columns)], habits, []).items():
@@ -114,7 +119,7 @@ class Encoding:
             spans[f.column].stop - 1 for f in self._features if isinstance(f, Date) and f.origin is not None
         )
 
-    def apply(self, frame: pd.DataFrame, warn: bool = True) -> Tensor:
+    def apply(self, frame: Any, warn: bool = True) -> Tensor:
         """Encode a table.
 
         Args:
@@ -127,6 +132,7 @@ class Encoding:
         """
         from kernwerk._tables.frames import in_recorded_form
 
+        frame = _table(frame)
         needed, free = _COPIES * 8 * len(frame) * len(self.names), free_memory(torch.device("cpu"))
         if needed > free:
             raise KernwerkError(
@@ -175,6 +181,34 @@ class Encoding:
                 yield f"{what}: {', '.join(columns[: 2 * _MAX_LISTED])}{more}."
 
 
+def id_columns(frame: Any, keep: Collection[str] = (), row_numbers: bool = True) -> dict[str, str]:
+    """Find the columns that name the rows and do not describe them, which a model should not see.
+
+    Args:
+        frame: The input columns.
+        keep: Columns that the user has asked for, which never count.
+        row_numbers: Whether those of `row_number_columns` count.
+
+    Returns:
+        For each such column, the reason, in words that follow its name.
+
+    Examples:
+        >>> import pandas as pd
+        >>> id_columns(pd.DataFrame({"name": [f"n{i}" for i in range(30)], "size": 1.5}))
+        {'name': 'has another text in most rows, as names and comments do'}
+    """
+    frame, found = _table(frame), {}
+    for name, cells in frame.items():
+        if name in keep:
+            continue
+        if str(name).startswith("Unnamed: "):
+            found[name] = "has no header, as a saved row index does"
+        elif cells.dtype.kind not in "biufmM" and cells.nunique() > max(_FEW_LEVELS, cells.count() / 2):
+            found[name] = "has another text in most rows, as names and comments do"
+    numbers = row_number_columns(frame.drop(columns=[*found])) if row_numbers else []
+    return found | {name: "only numbers the rows" for name in numbers if name not in keep}
+
+
 def has_codes(encoding: Encoding) -> bool:
     columns = record_in(encoding.habits).columns.values()
     return bool(encoding.missing) or any(column.missing for column in columns if column.kind == "number")
@@ -197,6 +231,12 @@ def encoding_from_dict(content: dict[str, Any]) -> Encoding:
         tuple(content["missing"]),
         content["habits"],
     )
+
+
+def _table(given: Any) -> pd.DataFrame:
+    if not is_frame(frame := as_plain(given)):
+        raise KernwerkError(f"An encoding needs named columns. Give a DataFrame, not {type(given).__name__}.")
+    return frame
 
 
 def _without_codes(cells: pd.Series, codes: Sequence[str | float]) -> pd.Series:

@@ -18,7 +18,7 @@ def test_answers_and_refusals_come_without_the_heavy_imports():
     script = """
 import sys
 import kernwerk_plugins.hsic, kernwerk_plugins.kernels, kernwerk_plugins.losses
-assert not {"hydra", "pytorch_lightning", "wandb", "pandas"} & sys.modules.keys()
+assert not {"hydra", "pytorch_lightning", "wandb", "pandas", "narwhals"} & sys.modules.keys()
 from kernwerk._cli import main
 assert main(["--help"]) == main(["plugins"]) == 0
 assert main(["loss=hsci"]) == main(["solver=least_squares"]) == main(["data=synthetic", "model=cnn"]) == 1
