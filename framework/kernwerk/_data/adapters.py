@@ -11,6 +11,7 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
+from kernwerk._arrays import as_plain
 from kernwerk._data.data_module import DataModuleAdapter, is_data_module, is_first_on_node
 from kernwerk._data.dataset import Data, Dataset
 from kernwerk._data.errors import wrap_user_error
@@ -108,7 +109,7 @@ def wrap_as_split(
 
 def _checked(source: Any) -> Any:
     indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
-    foreign = isinstance(source, str | dict | tuple | type) or hasattr(source, "ndim")
+    foreign = isinstance(source, str | dict | tuple | type) or hasattr(as_plain(source), "ndim")
     known = isinstance(source, Data | Dataset | torch_data.Dataset | DataLoader) or is_data_module(source)
     if foreign or not (known or indexable):
         raise KernwerkError(

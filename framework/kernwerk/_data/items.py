@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from kernwerk._arrays import as_tensor
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 
@@ -50,7 +50,7 @@ def _by_key(batch: Mapping[Any, Any]) -> list[Any]:
 
 def _tensor(name: str, part: Any) -> Tensor:
     if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
-        part = torch.from_numpy(part)
+        part = as_tensor(part)
     if not isinstance(part, Tensor) or part.ndim == 0:
         text = isinstance(part, tuple | list) and all(isinstance(value, str) for value in part)
         raise KernwerkError(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from kernwerk._arrays import as_tensor
 from kernwerk._data.memory import check_fits
 from kernwerk._data.reading import SINGLE_PROCESS, BatchDataset, BatchReader, BatchRequest, ReadSpec, Transfer
 from kernwerk._data.sampling import SeededSampler
@@ -93,7 +94,7 @@ class LazySplit:
         #: The targets, and the groups if there are any. None until they are needed.
         self._labels: list[Tensor] | None = None
         if targets is not None and first.groups is None:
-            self._labels = [_given_targets(torch.as_tensor(targets)[self._indices], first)]
+            self._labels = [_given_targets(as_tensor(targets, "targets").cpu()[self._indices], first)]
 
     @property
     def targets(self) -> Tensor:

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kernwerk._arrays import as_plain
 from kernwerk._storage.writing import atomic_write
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
         frame: The table.
         path: The file to write or replace.
     """
+    frame = as_plain(frame)
     safe = frame.rename(columns=_as_text)
     for position, dtype in enumerate(frame.dtypes):
         if dtype.kind == "O":

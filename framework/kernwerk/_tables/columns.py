@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from kernwerk._arrays import as_plain
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._tables.patterns import folded
 
@@ -29,6 +30,7 @@ def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
     Raises:
         KernwerkError: If a name matches no column, or several.
     """
+    frame = as_plain(frame)
     exact = {str(label): label for label in frame.columns}
     if len(exact) < len(frame.columns):
         raise KernwerkError("Two columns of the table have the same name. Rename one.")
@@ -67,6 +69,7 @@ def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bo
     import numpy as np
     import pandas as pd
 
+    frame = as_plain(frame)
     labels = find_columns(frame, names)
     values = np.empty((len(frame), len(labels)))
     for index, label in enumerate(labels):
@@ -104,7 +107,7 @@ def class_indices(cells: pd.Series, classes: Sequence[str | int | float]) -> Ten
     """
     import pandas as pd
 
-    codes, distinct = cells.factorize()
+    codes, distinct = pd.Series(as_plain(cells)).factorize()
     written = distinct.astype(str)
     exact = {str(label): place for place, label in enumerate(classes)}
     if any(isinstance(label, str) for label in classes):

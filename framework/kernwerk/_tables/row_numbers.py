@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kernwerk._arrays import as_plain
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -52,6 +54,7 @@ def row_number_columns(frame: pd.DataFrame) -> list[str]:
         >>> row_number_columns(pd.DataFrame({"customer": range(101, 151), "week": range(50)}))
         ['customer']
     """
+    frame = as_plain(frame)
     found = [name for name, cells in frame.items() if isinstance(name, str) and _numbers_rows(name, cells)]
     return found if len(found) < frame.shape[1] else []
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
-from kernwerk import KernwerkError, KernwerkWarning, find_columns, numeric_columns, row_number_columns
+from kernwerk import KernwerkError, KernwerkWarning, find_columns, id_columns, numeric_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,23 +40,16 @@ def choose_features(
             frame[name], is_text = numeric_columns(frame, [name], allow_missing=True)[:, 0].numpy(), False
         elif cells.dtype.kind == "f":
             _check_numbers(frame, name)
-        if not chosen and name not in categorical and (why := _reason_to_skip(name, cells, is_text)):
-            _warn_of_skipping(name, why)
-            continue
         columns.append(name)
         categories += [name] * (is_text or name in categorical)
-    for name in [] if chosen or keep_row_numbers else row_number_columns(frame[columns]):
-        if name not in categories:
-            _warn_of_skipping(name, "only numbers the rows")
-            columns.remove(name)
+    unused = {} if chosen else id_columns(frame[columns], categorical, not keep_row_numbers)
+    for name, why in unused.items():
+        message = f"The column {name!r} {why}, and is left out. To use it, name it in data.features."
+        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    columns, categories = ([name for name in names if name not in unused] for names in (columns, categories))
     if not columns:
         raise KernwerkError("No column is left as a feature. Check data.features and data.drop.")
     return columns, categories
-
-
-def _warn_of_skipping(name: str, why: str) -> None:
-    message = f"The column {name!r} {why}, and is left out. To use it, name it in data.features."
-    warnings.warn(message, KernwerkWarning, stacklevel=3)
 
 
 def _is_mostly_numeric(cells: pd.Series) -> bool:
@@ -79,11 +72,3 @@ def _check_numbers(frame: pd.DataFrame, name: str) -> None:
             f"{error} Here, data.missing marks it as empty, data.categorical makes the column categories, "
             "and data.drop leaves it out."
         ) from error
-
-
-def _reason_to_skip(name: str, cells: pd.Series, is_text: bool) -> str | None:
-    if name.startswith("Unnamed: "):
-        return "has no header, as a saved row index does"
-    if is_text and cells.nunique() > max(_MAX_CATEGORY_LEVELS, len(cells) / 2):
-        return "has another text in most rows, as names and comments do"
-    return None

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError
+from kernwerk import KernwerkError, as_tensor
 from kernwerk_plugins.linalg import may_sync
 from kernwerk_plugins.matrix_kernel._grams.stack import ProjectedTargets
 from kernwerk_plugins.matrix_kernel._solvers.spectral import (
@@ -142,8 +141,8 @@ def graph_output_kernel(edges: Any, outputs: int) -> Tensor:
 def _square(name: str, given: Any, outputs: int) -> Tensor:
     wanted = f"{name} must be a symmetric {outputs}×{outputs} matrix of numbers, a row for each output."
     try:
-        matrix = torch.tensor(np.asarray(given.cpu() if isinstance(given, Tensor) else given, dtype=float))
-    except (TypeError, ValueError) as error:
+        matrix = as_tensor(given).detach().to("cpu", torch.float64)
+    except KernwerkError as error:
         raise KernwerkError(wanted) from error
     if matrix.shape != (outputs, outputs) or not (matrix - matrix.T).norm() <= 1e-6 * matrix.norm():
         raise KernwerkError(wanted)

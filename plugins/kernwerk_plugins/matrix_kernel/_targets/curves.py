@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError
+from kernwerk import KernwerkError, as_tensor
 from kernwerk_plugins.kernels import Matern
 from kernwerk_plugins.matrix_kernel._targets.completion import completed
 
@@ -27,8 +27,8 @@ _MAX_UNCERTAINTY = 0.2
 def as_coordinates(given: Any, name: str) -> Tensor:
     """(points, dimensions)"""
     try:
-        values = torch.tensor(np.asarray(given, float))
-    except (TypeError, ValueError):
+        values = as_tensor(given).detach().to("cpu", torch.float64, copy=True)
+    except KernwerkError:
         values = torch.empty(0)
     if values.ndim > 2 or not values.numel() or not values.isfinite().all():
         raise KernwerkError(f"{name} must be finite numbers: one for each point, or a row of them.")
