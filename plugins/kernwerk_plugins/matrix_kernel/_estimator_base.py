@@ -23,6 +23,7 @@ from kernwerk import (
     Scaler,
     Split,
     Trend,
+    as_plain,
     check_count,
     check_device,
     clip_mistyped,
@@ -184,7 +185,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         """A few named groups are held out as the user asked, and need no more."""
         rows = _rows_of(data)
         if data.cv_groups is not None:
-            codes = np.unique(inputs.to_numpy(data.cv_groups), return_inverse=True)[1]
+            codes = np.unique(data.cv_groups, return_inverse=True)[1]
             is_usable = codes.shape == (len(rows),) and codes.max() >= Dependence.MANY_GROUPS - 1
             return Dependence.of(replace(rows, groups=torch.from_numpy(codes))) if is_usable else None
         return inputs.found_dependence(self, rows, self._encoding)
@@ -300,6 +301,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
     def _inputs(self, X: Any) -> Tensor:
         """Standardised rows, or precomputed kernels."""
         check_is_fitted(self, "kernel_weights_")
+        X = inputs.as_in_fit(self, "X", X)
         if self._precomputed:
             return inputs.checked_grams(X, (len(self.kernel_weights_), len(self._expansion.coefficients)))
         encoding = self._encoding
@@ -410,8 +412,11 @@ def _held_out(learner: Learner, data: TrainingData, targets: Tensor) -> HeldOut:
 
 def _align_to_outputs(matrix: Any, outputs: Any) -> Any:
     """Reorder a labelled DataFrame to match the outputs, if those have labels too."""
+    matrix = as_plain(matrix)
     if not hasattr(matrix, "loc") or outputs is None or list(matrix.columns) == list(range(len(matrix))):
         return matrix
+    if list(matrix.index) == list(range(matrix.shape[1])) and set(matrix.index) != set(outputs):
+        matrix = matrix.set_axis(matrix.columns)  # Only pandas has labels for rows.
     if not set(matrix.index) == set(matrix.columns) == set(outputs):
         raise KernwerkError(f"Label the output matrix's rows and columns {list(outputs)}, or give an array.")
     return matrix.loc[list(outputs), list(outputs)]

@@ -11,10 +11,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
-from kernwerk import Calibration, IntervalCalibration, KernwerkError
+from kernwerk import Calibration, IntervalCalibration, KernwerkError, as_plain
 from kernwerk_plugins.matrix_kernel._distribution import PredictiveDistribution
 from kernwerk_plugins.matrix_kernel._estimator_base import HeldOut, MatrixKernelEstimator
-from kernwerk_plugins.matrix_kernel._inputs import require_targets, to_numpy
+from kernwerk_plugins.matrix_kernel._inputs import checked_labels, checked_weights, scored_rows, training_rows
 from kernwerk_plugins.matrix_kernel._targets.curves import interpolation
 
 
@@ -109,7 +109,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         Returns:
             The fitted estimator.
         """
-        require_targets(self, y)
+        X, y, cv_groups, sample_weight = training_rows(self, X, y, cv_groups, sample_weight)
         outputs = getattr(y, "columns", None if getattr(y, "name", None) is None else [y.name])
         y = _numbers(y)
         self._one_dimensional = y.ndim == 1
@@ -179,9 +179,13 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         Returns:
             The mean of the outputs' R².
         """
-        predictions = self._scores(X)
-        y = _numbers(y).reshape(len(predictions), -1)
-        weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight)
+        X, y, sample_weight = scored_rows(self, X, y, sample_weight)
+        predictions, y = self._scores(X), _numbers(y)
+        if (y := y.reshape(len(y), -1)).shape != predictions.shape:
+            raise KernwerkError(f"y has shape {y.shape}, but the predictions have {predictions.shape}.")
+        weights = (
+            np.ones(len(y)) if sample_weight is None else as_plain(checked_weights(sample_weight, len(y)))
+        )
         scores = [
             r2_score(true[seen], predicted[seen], sample_weight=weights[seen])
             for true, predicted, seen in zip(y.T, predictions.T, ~np.isnan(y.T), strict=True)
@@ -272,8 +276,9 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
         Returns:
             The fitted estimator.
         """
-        require_targets(self, y)
-        y = column_or_1d(check_array(to_numpy(y), dtype=None, ensure_2d=False, input_name="y"), warn=True)
+        X, y, cv_groups, sample_weight = training_rows(self, X, y, cv_groups, sample_weight)
+        checked_labels("y", y)
+        y = column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
@@ -321,6 +326,21 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
         )
         return logits.softmax(1).numpy()
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Compute the accuracy.
+
+        Args:
+            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
+            y: (n,), the true labels.
+            sample_weight: (n,), a weight for each sample.
+
+        Returns:
+            The weighted share of the rows whose class is predicted.
+        """
+        X, y, sample_weight = scored_rows(self, X, y, sample_weight)
+        checked_labels("y", y)
+        return super().score(X, y, sample_weight)
+
     def _calibrate(self, held_out: HeldOut) -> None:
         is_known = ~held_out.residuals.isnan().any(1)
         targets, residuals = held_out.targets[is_known], held_out.residuals[is_known]
@@ -330,4 +350,4 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
 
 def _numbers(y: Any) -> np.ndarray:
     options = {"dtype": np.float64, "ensure_2d": False, "ensure_all_finite": "allow-nan", "input_name": "y"}
-    return check_array(to_numpy(y), **options)
+    return check_array(y, **options)

@@ -19,20 +19,43 @@ from kernwerk import (
     KernwerkWarning,
     Scaler,
     Split,
+    as_plain,
     group_columns,
-    row_number_columns,
+    id_columns,
+    pair_rows,
 )
 from kernwerk_plugins.kernels import Columns, as_kernels
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 
 
-def to_numpy(values: Any) -> Any:
-    return values.detach().cpu().numpy() if isinstance(values, Tensor) else values
-
-
-def require_targets(estimator: BaseEstimator, y: Any) -> None:
+def training_rows(estimator: Any, X: Any, y: Any, cv_groups: Any, sample_weight: Any) -> list[Any]:
+    """The arguments of `fit`, paired and in NumPy or pandas. The estimator remembers the frames' columns."""
     if y is None:
         raise KernwerkError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+    X, y, cv_groups, sample_weight = pair_rows(X=X, y=y, cv_groups=cv_groups, sample_weight=sample_weight)
+    X, y = as_plain(X), as_plain(y)
+    estimator._columns = {name: [*each] for name, each in (("X", X), ("y", y)) if _is_frame(each)}
+    return [X, y, None if cv_groups is None else checked_labels("cv_groups", cv_groups), sample_weight]
+
+
+def scored_rows(estimator: BaseEstimator, X: Any, y: Any, sample_weight: Any) -> list[Any]:
+    """The arguments of `score`, likewise."""
+    X, y, sample_weight = pair_rows(X=X, y=y, sample_weight=sample_weight)
+    return [X, as_in_fit(estimator, "y", y), as_plain(sample_weight)]
+
+
+def as_in_fit(estimator: BaseEstimator, name: str, values: Any) -> Any:
+    """X or y in NumPy or pandas, with its columns in the order that they had in `fit`."""
+    return as_plain(values, getattr(estimator, "_columns", {}).get(name))
+
+
+def checked_labels(name: str, values: Any) -> np.ndarray:
+    import pandas as pd
+
+    labels = np.asarray(as_plain(values))
+    if len(empty := np.argwhere(pd.isna(np.atleast_1d(labels)))):
+        raise KernwerkError(f"{name} is NaN, empty or masked in row {empty[0, 0]}. Leave such rows out.")
+    return labels
 
 
 def seed_of(random_state: Any) -> int:
@@ -41,55 +64,67 @@ def seed_of(random_state: Any) -> int:
 
 
 def needs_encoding(X: Any) -> bool:
-    """Whether X is a DataFrame with text, dates or empty cells."""
-    if not hasattr(X, "iloc") or X.ndim != 2:
+    """Whether X is a DataFrame with text, categories, dates or empty cells."""
+    if not _is_frame(X):
         return False
+    if any(dtype.kind in "mM" or dtype.name == "category" for dtype in X.dtypes):
+        return True
     with suppress(TypeError, ValueError):
-        return any(dtype.kind in "mM" for dtype in X.dtypes) or bool(np.isnan(X.to_numpy(complex)).any())
+        return bool(np.isnan(X.to_numpy(complex)).any())
     return True
 
 
 def encoding_of(X: Any, kernels: Any, groups: Any) -> Encoding | None:
     """None if X can be used as it is. Every category keeps its label, as the estimator keeps the rows."""
-    unused = _row_numbers(X, kernels, groups)
+    if not _is_frame(X):
+        return None
+    has_names = all(isinstance(name, str) for name in X)
+    names = [*X] if has_names else [*map(str, range(X.shape[1]))]
+    categorical = [name for name, dtype in zip(names, X.dtypes, strict=True) if dtype.name == "category"]
+    frame = _with_numbers(X, names, categorical)
+    unused = id_columns(frame, row_numbers=has_names)
+    if unused and isinstance(groups, Mapping):
+        asked = {names[at] for label, given in groups.items() for at in group_columns(label, given, names)}
+        unused = {name: why for name, why in unused.items() if name not in asked}
+    empty = frame.columns[frame.isna().all()].tolist() if len(frame) else []
+    if (unused or empty) and _picks_by_position(kernels):
+        if empty:
+            raise KernwerkError(f"The column {empty[0]!r} is empty in every row. Leave it out.")
+        unused = {}
     if not unused and not needs_encoding(X):
         return None
-    if empty := [name for name, cells in X.items() if cells.isna().all()]:
-        raise KernwerkError(f"The column {empty[0]!r} is empty in every row. Leave it out.")
-    for name in unused:
-        message = f"The column {name!r} only numbers the rows, and is left out."
-        warnings.warn(
-            f"{message} To use it, name it in groups, or give an array.", KernwerkWarning, stacklevel=4
-        )
-    names = [*X] if _has_names(X) else [*map(str, range(X.shape[1]))]
-    return Encoding.of(_with_numbers(X, names, ()).drop(columns=unused))
+    messages = {
+        name: f"{why}, and is left out. To use it, name it in groups." for name, why in unused.items()
+    } | dict.fromkeys(empty, "is empty in every row, and is left out.")
+    for name, message in messages.items():
+        warnings.warn(f"The column {name!r} {message}", KernwerkWarning, stacklevel=4)
+    if not (encoding := Encoding.of(frame.drop(columns=[*messages]))).names:
+        raise KernwerkError("No column of X is left as a feature. Add columns that describe the rows.")
+    return encoding
 
 
-def _has_names(X: Any) -> bool:
-    return hasattr(X, "iloc") and X.ndim == 2 and all(isinstance(name, str) for name in X)
+def _is_frame(values: Any) -> bool:
+    return hasattr(values, "iloc") and values.ndim == 2
 
 
-def _row_numbers(X: Any, kernels: Any, groups: Any) -> list[str]:
-    """The columns that number the rows, but for those that `groups` asks for."""
-    found = row_number_columns(X) if _has_names(X) else []
-    own = as_kernels(kernels) if found and kernels is not None else []
-    if any(isinstance(part, Columns) for kernel in own for part in kernel.modules()):
-        return []  # Such a kernel picks its columns by position.
-    if not found or not isinstance(groups, Mapping):
-        return found
-    asked = {X.columns[at] for label, members in groups.items() for at in group_columns(label, members, [*X])}
-    return [name for name in found if name not in asked]
+def _picks_by_position(kernels: Any) -> bool:
+    """Leaving out a column would then give a kernel the wrong ones."""
+    own = [] if kernels is None else as_kernels(kernels)
+    return any(isinstance(part, Columns) for kernel in own for part in kernel.modules())
 
 
 def _with_numbers(frame: Any, names: list[str], categorical: Sequence[str]) -> Any:
-    """A column of numbers is numeric whatever its dtype, as it is in a table that needs no encoding."""
+    """A column of numbers is numeric, and one of dates holds dates, even if pandas keeps them as objects."""
+    import pandas as pd
+
     frame = frame.set_axis(names, axis=1).infer_objects()
     for name, cells in frame.items():
         if cells.dtype.kind == "m":
             frame[name] = cells.dt.total_seconds()
         elif cells.dtype.kind == "O" and name not in categorical:
             with suppress(TypeError, ValueError):
-                frame[name] = cells.astype(float)
+                are_dates = pd.api.types.infer_dtype(cells) == "date"
+                frame[name] = pd.to_datetime(cells) if are_dates else cells.astype(float)
     return frame
 
 
@@ -98,16 +133,16 @@ def encoded(estimator: BaseEstimator, X: Any, encoding: Encoding | None, fitting
     if encoding is not None:
         import pandas as pd
 
-        X = validate_data(estimator, to_numpy(X), reset=fitting, skip_check_array=True)
+        X = validate_data(estimator, X, reset=fitting, skip_check_array=True)
         return encoding.apply(
             _with_numbers(pd.DataFrame(X), column_names(estimator, "{}"), encoding.categorical)
         )
-    x = validate_data(estimator, to_numpy(X), reset=fitting, dtype=np.float64, ensure_all_finite=False)
+    x = validate_data(estimator, X, reset=fitting, dtype=np.float64, ensure_all_finite=False)
     if len(bad := np.argwhere(~np.isfinite(x))):
         column = getattr(estimator, "feature_names_in_", range(x.shape[1]))[bad[0, 1]]
         raise KernwerkError(
-            f"X holds NaN or infinity in row {bad[0, 0]}, column {column!r}. Fill such values, or give a "
-            "DataFrame, whose empty cells get the training median."
+            f"X holds NaN or infinity, or a masked cell, in row {bad[0, 0]}, column {column!r}. Fill such "
+            "values, or give a DataFrame, whose empty cells get the training median."
         )
     return torch.tensor(np.ascontiguousarray(x))
 
@@ -136,16 +171,16 @@ def encoded_groups(groups: Any, spans: dict[str, list[int]]) -> Any:
     if not isinstance(groups, Mapping):
         return groups
     names, own = [*spans], [*spans.values()]
-    return {
-        label: [index for column in group_columns(label, members, names) for index in own[column]]
-        for label, members in groups.items()
-    }
+    columns = {label: group_columns(label, members, names) for label, members in groups.items()}
+    found = {label: [index for at in places for index in own[at]] for label, places in columns.items()}
+    # A group whose columns were all left out goes with them.
+    return {label: inputs for label, inputs in found.items() if inputs}
 
 
 def checked_grams(X: Any, fitted: tuple[int, int] | None) -> Tensor:
     """Precomputed kernels. To predict, `fitted` has the numbers of kernels and of training rows."""
     try:
-        grams = np.asarray([to_numpy(gram) for gram in X] if isinstance(X, list | tuple) else to_numpy(X))
+        grams = np.asarray(X)
         grams = np.require(grams, np.float32 if grams.dtype == np.float32 else np.float64, ["C", "W"])
     except (TypeError, ValueError) as error:
         raise KernwerkError("Precomputed kernels must be numbers, and all of one shape.") from error
@@ -161,7 +196,7 @@ def checked_grams(X: Any, fitted: tuple[int, int] | None) -> Tensor:
 def checked_weights(given: Any, rows: int) -> Tensor | None:
     if given is None:
         return None
-    weights = np.full(rows, given) if np.isscalar(given) else to_numpy(given)
+    weights = np.full(rows, given) if np.isscalar(given) else as_plain(given)
     weights = check_array(weights, dtype=np.float64, ensure_2d=False, input_name="sample_weight")
     if weights.shape != (rows,):
         raise KernwerkError(f"sample_weight has shape {weights.shape}. Give one for each of the {rows} rows.")

@@ -255,8 +255,8 @@ def test_a_labelled_output_graph_is_read_by_label_and_gaps_are_left_out_of_the_s
 def test_nan_inputs_are_named():
     with pytest.raises(KernwerkError, match="row 0, column 2"):
         MatrixKernelRegressor().fit(FRAME.assign(b=np.nan).to_numpy(), Y)
-    with pytest.raises(KernwerkError, match="'b' is empty in every row"):
-        MatrixKernelRegressor().fit(FRAME.assign(b=np.nan), Y)
+    with pytest.raises(KernwerkError, match="masked cell, in row 0, column 1"):
+        MatrixKernelRegressor().fit(np.ma.masked_equal(X, X[0, 1]), Y)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -76,7 +76,7 @@ def test_an_empty_cell_that_training_never_had_gets_the_median_and_a_warning():
 def test_dtypes_and_unnamed_columns_change_nothing():
     plain = pd.DataFrame({"a": X[:40, 0], "b": np.arange(40) % 4, "c": 60.0 * np.arange(40)})
     plain.loc[3, "a"] = np.nan
-    odd = plain.assign(b=pd.Categorical(plain["b"]), c=pd.to_timedelta(plain["c"], "s")).set_axis(
+    odd = plain.assign(b=plain["b"].astype(object), c=pd.to_timedelta(plain["c"], "s")).set_axis(
         [2, 0, 5], axis=1
     )
     y = pd.DataFrame(Y[:40], dtype="Float64").mask(X[:40, 1:] > 1)

@@ -18,11 +18,12 @@ from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldS
 from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
 from kernwerk_plugins.matrix_kernel._fields.search import spread_of
 from kernwerk_plugins.matrix_kernel._inputs import (
+    as_in_fit,
     checked_weights,
     found_dependence,
-    require_targets,
+    scored_rows,
     seed_of,
-    to_numpy,
+    training_rows,
 )
 from kernwerk_plugins.matrix_kernel._selection.folds import block_folds
 
@@ -96,12 +97,10 @@ class VectorFieldRegressor(
         Returns:
             The fitted estimator.
         """
-        require_targets(self, y)
+        X, y, cv_groups, sample_weight = training_rows(self, X, y, cv_groups, sample_weight)
         self._lams()
         x = self._inputs(X, fitting=True)
-        y = check_array(
-            to_numpy(y), dtype=np.float64, ensure_2d=False, ensure_all_finite=False, input_name="y"
-        )
+        y = check_array(y, dtype=np.float64, ensure_2d=False, ensure_all_finite=False, input_name="y")
         targets = _finite("y", y.reshape(len(y), -1))
         if len(x) != len(y):
             raise KernwerkError(f"X has {len(x)} samples but y has {len(y)}. Give a target for each row.")
@@ -116,14 +115,14 @@ class VectorFieldRegressor(
         )
         cv_groups = block_folds(Split(x, targets, blocks=found.blocks)) if found else cv_groups
         tensors = x.to(device), targets.to(device), weights.to(device)
-        data = FieldSamples.of(*tensors, self.cv, to_numpy(cv_groups), seed_of(self.random_state))
+        data = FieldSamples.of(*tensors, self.cv, cv_groups, seed_of(self.random_state))
         summary = fit_field(field.to(device), data, self, NotConverged)
         self._field, used = field.cpu().requires_grad_(False), data.x.cpu()
         self._scaler = Scaler(used.mean(0), used.new_tensor(spread_of(used)))
         held_out, training = (self._scaler.apply(rows, torch.float64) for rows in (x[summary.rows], used))
         groups = None
         if cv_groups is not None:
-            groups = torch.tensor(np.unique(to_numpy(cv_groups), return_inverse=True)[1])[data.index.cpu()]
+            groups = torch.tensor(np.unique(cv_groups, return_inverse=True)[1])[data.index.cpu()]
         predictions = targets[summary.rows] - summary.residuals.cpu()
         self._calibration = IntervalCalibration.of(
             summary.residuals, held_out, training, groups, predictions=predictions, training_targets=targets
@@ -172,17 +171,33 @@ class VectorFieldRegressor(
             raise KernwerkError("The predictions are not finite. Check X for extreme values.")
         return {name: part.numpy() for name, part in parts.items()}
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Compute R².
+
+        Args:
+            X: Positions, (n, d).
+            y: The true vectors, (n, outputs).
+            sample_weight: (n,), a weight for each sample.
+
+        Returns:
+            The mean of the components' R².
+        """
+        return super().score(*scored_rows(self, X, y, sample_weight))
+
     def _distribution(self, X: Any, ask: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
         predictions = torch.from_numpy(self.predict(X))
         positions = self._scaler.apply(self._inputs(X, fitting=False), torch.float64)
         return ask(self._calibration, predictions, positions, *arguments).numpy()
 
     def _inputs(self, X: Any, fitting: bool) -> Tensor:
-        x = validate_data(self, to_numpy(X), reset=fitting, dtype=np.float64, ensure_all_finite=False)
+        X = as_in_fit(self, "X", X)
+        x = validate_data(self, X, reset=fitting, dtype=np.float64, ensure_all_finite=False)
         return _finite("X", x)
 
 
 def _finite(name: str, values: np.ndarray) -> Tensor:
     if len(bad := np.argwhere(~np.isfinite(values))):
-        raise KernwerkError(f"{name} holds NaN or infinity in row {bad[0, 0]}. Leave such rows out.")
+        raise KernwerkError(
+            f"{name} holds NaN or infinity in row {bad[0, 0]}, or is masked there. Leave such rows out."
+        )
     return torch.tensor(np.ascontiguousarray(values))

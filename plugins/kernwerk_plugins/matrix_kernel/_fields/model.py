@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kernwerk import Kernel, KernwerkError, Model, Scaler, Shape, Split
+from kernwerk import Kernel, KernwerkError, Model, Scaler, Shape, Split, as_plain, as_tensor
 from kernwerk.report import Block, Note, Table
 from kernwerk_plugins.matrix_kernel._fields.field import KernelField, Kind
 from kernwerk_plugins.matrix_kernel._fields.mixture import ScaledKernel
@@ -84,14 +84,18 @@ class VectorFieldModel(Model):
         """Split the field into its kernels' parts and a constant, in the data's own units.
 
         Args:
-            points: (n, d) positions, not standardised, with the columns of `shape.columns` in that order.
+            points: (n, d) positions, not standardised. An array has the order of `shape.columns`.
 
         Returns:
             (n, outputs) arrays that sum to the prediction, as `VectorFieldRegressor.predict_parts` gives.
         """
-        x = torch.tensor(np.ascontiguousarray(points, dtype=np.float64), device=self.input_mean.device)
+        x = as_tensor(as_plain(points, self.shape.columns), "points").to(
+            self.input_mean.device, torch.float64
+        )
         if x.shape[1:] != (self.shape.n_features,):
             raise KernwerkError(f"points has shape {tuple(x.shape)}, not (rows, {self.shape.n_features}).")
+        if not x.isfinite().all():
+            raise KernwerkError("points holds NaN or infinity, or masked cells. Leave such rows out.")
         return {name: part.cpu().numpy() for name, part in self.field.parts(x).items()}
 
     def report(self) -> list[Block]:
