@@ -47,12 +47,13 @@ def granger(
     """Find which nodes' past helps to predict which others, given the past of all the rest.
 
     Args:
-        frame: A DataFrame with a row for each time, an array of (time, channels) or (trials, time, channels),
-            or a list of trials.
+        frame: A frame with a row for each time, an array of (time, channels) or (trials, time, channels), or
+            a list of trials. Masked cells are missing.
         lags: The number of past steps to use. "auto" chooses among 1, 2, 3, 5 and 8 by held-out error.
         time: The column of numbers or dates that orders the rows, or several, such as ["year", "month"]. By
             default the index or a column that shows itself to be the time, or else the order of the rows.
-        trial: The column that names each row's trial or subject. No lag crosses trials.
+        trial: The column that names each row's trial or subject. No lag crosses trials. By default, if
+            the times repeat, the levels of a MultiIndex that are not the time.
         groups: Maps each node's name to its columns. By default each column is a node.
         fdr: The false discovery rate at which edges are selected.
         features: The columns that are series, by name or pattern. By default all that have no other role.

@@ -102,6 +102,16 @@ def _as_part(column: pd.Series) -> pd.Series:
     return column
 
 
+def may_be_cycle(column: pd.Series) -> bool:
+    """Whether the column counts as the months of a year do, or the hours of a day."""
+    try:
+        part = _as_part(column)
+    except KernwerkError:
+        return False
+    count = part.nunique()
+    return part.dtype.kind in "mM" or (count in {*_CYCLES.values(), 7, 53, 365, 366} and part.max() <= count)
+
+
 def _are_days(*columns: pd.Series) -> bool:
     limits = ((1000, 2999), (1, 12), (1, 31))
     return all(

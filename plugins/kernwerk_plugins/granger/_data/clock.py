@@ -70,6 +70,13 @@ def find_clock(frame: pd.DataFrame, trial: np.ndarray, taken: Collection[str], m
     return replace(clock, step=clock.trial_step)
 
 
+def looks_like_time(name: str, column: pd.Series) -> bool:
+    """Whether a column holds dates, or whole numbers under a name such as year."""
+    if name.casefold() in _TIME_NAMES and not (column.dtype.kind == "f" and (column % 1).any()):
+        return True
+    return column.dtype.kind in "OmM" and as_time(column.dropna().drop_duplicates()).dtype.kind in "mM"
+
+
 def read_clock(frame: pd.DataFrame, names: Sequence[str], trial: np.ndarray, messages: Messages) -> Clock:
     parts = frame[list(names)].reset_index(drop=True).apply(complete)
     times = complete(joined(parts) if len(names) > 1 else as_time(parts[names[0]]))

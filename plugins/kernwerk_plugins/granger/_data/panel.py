@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernwerk import KernwerkError, find_columns, group_columns, numeric_columns
-from kernwerk_plugins.granger._data.clock import complete, find_clock, read_clock
+from kernwerk import KernwerkError, as_plain, as_tensor, find_columns, group_columns, numeric_columns
+from kernwerk_plugins.granger._data.calendar import may_be_cycle
+from kernwerk_plugins.granger._data.clock import complete, find_clock, looks_like_time, read_clock
 from kernwerk_plugins.granger._messages import Messages, counted, format_names
 from kernwerk_plugins.granger._settings import as_names, exhaust_iterators, matching
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_INDEX = "the index"
+_INDEX, _TRIAL = "the index", "the trial"
 # Each category of a covariate costs a degree of freedom at each lag. More are probably identifiers.
 _MAX_CATEGORIES = 60
 
@@ -106,6 +107,8 @@ def read_panel(data: Any, roles: ColumnRoles, messages: Messages) -> Panel:
     import pandas as pd
 
     frame, time, trial = _table(data, as_names(roles.time), roles.trial)
+    if trial is None and frame.index.nlevels > 1:
+        frame, time, trial = _as_panel(frame, find_columns(frame, time), messages)
     time, trials = find_columns(frame, time), find_columns(frame, [] if trial is None else [str(trial)])
     labels, trial_labels = pd.factorize(complete(frame[trials[0]]) if trials else np.zeros(len(frame), int))
     covariates = _chosen("covariates", roles.covariates, list(frame)) if as_names(roles.covariates) else []
@@ -121,6 +124,10 @@ def read_panel(data: Any, roles: ColumnRoles, messages: Messages) -> Panel:
     if roles.features is not None:
         groups = _members(roles.groups, series := _chosen("features", roles.features, series))
     channels, nodes = _nodes(series, groups, messages)
+    if coded := [name for name in channels if frame[name].dtype.name == "category"]:
+        raise KernwerkError(
+            f"Column {coded[0]!r} holds categories. Name it as the trial or as a covariate, or leave it out."
+        )
     try:
         values = numeric_columns(frame, channels, allow_missing=True).numpy()
     except KernwerkError as error:
@@ -146,28 +153,69 @@ def _table(data: Any, time: list[str], trial: str | None) -> tuple[pd.DataFrame,
     """A frame, with any level of the index that is the time or the trial as a column; and their names."""
     import pandas as pd
 
-    if not isinstance(data, pd.DataFrame):
-        if time or trial is not None:
+    if not isinstance(data := as_plain(data), pd.DataFrame):
+        data = [*map(as_plain, data)] if isinstance(data, Sequence) else data
+        are_frames = isinstance(data, list) and {isinstance(part, pd.DataFrame) for part in data} == {True}
+        if (time and not are_frames) or trial is not None:
             raise KernwerkError(
                 "time and trial name columns of a DataFrame. Give trials as (trials, time, channels)."
             )
-        data, trial = _frame_of(data), "trial"
+        data, trial = _stacked(data) if are_frames else _frame_of(data), _TRIAL
     if len(data) == 0:
         raise KernwerkError("The data has no rows.")
     frame = data.set_axis([str(label) for label in data.columns], axis=1)
     if not time and isinstance(data.index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex):
         return frame.assign(**{_INDEX: data.index}), [_INDEX], trial
-    named = [name for name in (*time, trial) if name and name in data.index.names and name not in frame]
-    return frame.assign(**{name: data.index.get_level_values(name) for name in named}), time, trial
+    named = [name for name in (*time, trial) if name in _levels(frame) and name not in frame]
+    return frame.assign(**{name: _levels(frame)[name] for name in named}), time, trial
+
+
+def _as_panel(
+    frame: pd.DataFrame, time: list[str], messages: Messages
+) -> tuple[pd.DataFrame, list[str], str | None]:
+    """As `_table`, for an index such as (year, firm). Where times repeat, its other levels are the trial."""
+    whole, levels = _with_index(frame).reset_index(drop=True), [*_levels(frame)]
+    timed = time or [name for name in whole if looks_like_time(name, whole[name])]
+    if not timed and sorted(whole[name].dtype.kind in "iuf" for name in levels) == [False, True]:
+        timed = [name for name in levels if whole[name].dtype.kind in "iuf"]
+    rest = [name for name in levels if name not in timed]
+    if not rest or (timed and not whole.duplicated(timed).any()):
+        return frame, time, None
+    finer = [name for name in rest if set(timed) & set(levels[: levels.index(name)])]
+    if not time and (not timed or any(may_be_cycle(whole[name]) for name in finer)):
+        raise KernwerkError(
+            f"It is not clear which levels of the index ({format_names(levels)}) are the time. Name them in "
+            "time, and any level of subjects in trial. If the index means nothing, reset_index(drop=True)."
+        )
+    if set(timed) <= set(levels):
+        time = timed
+    messages.note(f"The trials are taken from {format_names(rest)} in the index.")
+    labels = whole[rest].apply(complete).astype(str)
+    trials = labels[rest[0]].str.cat(labels[rest[1:]], sep=" ") if rest[1:] else labels[rest[0]]
+    columns = {name: whole[name].array for name in time} | {_TRIAL: trials.array}
+    return frame.drop(columns=rest, errors="ignore").assign(**columns), time, _TRIAL
+
+
+def _levels(frame: pd.DataFrame) -> dict[str, pd.Index]:
+    unnamed = _INDEX if frame.index.nlevels == 1 else "level_{}"
+    return {
+        unnamed.format(level) if name is None else str(name): frame.index.get_level_values(level)
+        for level, name in enumerate(frame.index.names)
+    }
 
 
 def _with_index(frame: pd.DataFrame) -> pd.DataFrame:
     """The levels of the index as the first columns."""
-    levels = {
-        _INDEX if name is None else str(name): frame.index.get_level_values(level)
-        for level, name in enumerate(frame.index.names)
-    }
-    return frame.assign(**(new := {k: v for k, v in levels.items() if k not in frame}))[[*new, *frame]]
+    new = {name: values for name, values in _levels(frame).items() if name not in frame}
+    return frame.assign(**new)[[*new, *frame]]
+
+
+def _stacked(trials: list[pd.DataFrame]) -> pd.DataFrame:
+    import pandas as pd
+
+    if len({frozenset(part.columns) for part in trials}) > 1:
+        raise KernwerkError("The trials must have the same columns.")
+    return pd.concat([part.assign(**{_TRIAL: number}) for number, part in enumerate(trials)])
 
 
 def _frame_of(data: Any) -> pd.DataFrame:
@@ -176,20 +224,22 @@ def _frame_of(data: Any) -> pd.DataFrame:
     wanted = (
         "Give a DataFrame, an array of (time, channels) or (trials, time, channels), or a list of trials."
     )
-    several = isinstance(data, Sequence) and len(data) > 0 and np.ndim(data[0]) == 2
-    headers = {tuple(map(str, getattr(part, "columns", ()))) for part in data} if several else {()}
-    if len(headers) > 1:
-        raise KernwerkError("The trials must have the same columns, in the same order.")
-    names = list(headers.pop())
+    several = isinstance(data, list) and len(data) > 0 and np.ndim(data[0]) == 2
+    if several and any(isinstance(part, pd.DataFrame) for part in data):
+        raise KernwerkError(
+            "Only some of the trials have named columns. Give all as frames, or all as arrays."
+        )
     try:
-        trials = [np.asarray(part, float) for part in (data if several or np.ndim(data) == 3 else [data])]
+        trials = [
+            as_tensor(part).double().numpy() for part in (data if several or np.ndim(data) == 3 else [data])
+        ]
         values = np.concatenate(trials)
     except (TypeError, ValueError) as error:
         raise KernwerkError(wanted) from error
     if values.ndim != 2:
         raise KernwerkError(wanted)
-    frame = pd.DataFrame(values, columns=names or [f"x{i}" for i in range(values.shape[1])])
-    return frame.assign(trial=np.repeat(np.arange(len(trials)), [len(part) for part in trials]))
+    frame = pd.DataFrame(values, columns=[f"x{i}" for i in range(values.shape[1])])
+    return frame.assign(**{_TRIAL: np.repeat(np.arange(len(trials)), [len(part) for part in trials])})
 
 
 def _members(groups: Mapping[str, Any] | None, names: list[str]) -> dict[str, list[str]] | None:
