@@ -1,11 +1,12 @@
 """Importance weights by kernel mean matching."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
-from kernwerk import KernwerkError
+from kernwerk import Encoding, KernwerkError, KernwerkWarning, as_plain, as_tensor, id_columns
 from kernwerk_plugins.shift._features import kernel_features
 
 _RANK = 200
@@ -21,7 +22,8 @@ def kernel_mean_matching(rows: Any, new_rows: Any) -> np.ndarray:
 
     Args:
         rows: The training inputs, (n, d) numbers in any units.
-        new_rows: The new inputs, (m, d).
+        new_rows: The new inputs, (m, d). If both are frames, their columns are matched by name and encoded as
+            for a model, and those of `id_columns` are left out.
 
     Returns:
         (n,) positive weights with mean 1. Their effective sample size is (Σw)² / Σw².
@@ -37,13 +39,13 @@ def kernel_mean_matching(rows: Any, new_rows: Any) -> np.ndarray:
     """
     from scipy.optimize import minimize
 
-    x, z = (torch.tensor(np.asarray(each, float)) for each in (rows, new_rows))
+    x, z = _inputs(as_plain(rows), as_plain(new_rows))
     if not (x.ndim == z.ndim == 2 and x.shape[1] == z.shape[1] and x.numel() and z.numel()):
         raise KernwerkError(
             f"The rows have shapes {tuple(x.shape)} and {tuple(z.shape)}. Give (n, d) and (m, d)."
         )
     if not (x.isfinite().all() and z.isfinite().all()):
-        raise KernwerkError("The rows hold NaN or infinity. Fill those values or remove the rows.")
+        raise KernwerkError("The rows hold NaN or infinity, or masked cells. Fill or remove those rows.")
     features = kernel_features(torch.cat([x, z]), _RANK).numpy()
     features = np.c_[features, np.ones(len(features))]  # The constant holds the mean weight near 1.
     own, total = features[: len(x)], len(x) * features[len(x) :].mean(0)
@@ -60,6 +62,17 @@ def kernel_mean_matching(rows: Any, new_rows: Any) -> np.ndarray:
     point = minimize(dual, np.eye(len(total))[-1], jac=True, hess=hessian, method="trust-exact").x
     weights = np.maximum(own @ point, _LEAST_WEIGHT)
     return weights / weights.mean()
+
+
+def _inputs(rows: Any, new_rows: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    if not (hasattr(rows, "columns") and hasattr(new_rows, "columns")):
+        return as_tensor(rows, "rows").double(), as_tensor(new_rows, "new_rows").double()
+    for name, why in (unused := id_columns(rows)).items():
+        message = f"The column {name!r} {why}, and is left out. To use it, give arrays."
+        warnings.warn(message, KernwerkWarning, stacklevel=3)
+    # The elapsed time would tell all later rows from all earlier ones.
+    encoding = Encoding.of(rows.drop(columns=[*unused]), trend=False)
+    return encoding.apply(rows), encoding.apply(new_rows)
 
 
 def effective_rows(weights: np.ndarray) -> float:

@@ -1,9 +1,13 @@
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import signal, stats
 
+from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk_plugins.shift import kernel_mean_matching
 from kernwerk_plugins.shift._compare.folds import make_plan
 from kernwerk_plugins.shift._statistics import dependence, paired_interval, random_effects_mean
 
@@ -77,3 +81,15 @@ def test_only_a_large_table_spares_rows_and_no_fit_has_seen_them(rows, groups, s
     for fold in plan.outer:
         assert len(fold.spare) == spare
         assert sorted([*fold.train, *fold.test, *fold.spare]) == [*range(rows)]
+
+
+def test_weights_match_frames_by_name_and_encode_their_categories():
+    draw = np.random.default_rng(8)
+    old = pd.DataFrame({"age": draw.normal(size=300), "ward": pd.Categorical(draw.integers(3, size=300))})
+    new = pl.DataFrame({"ward": draw.choice(3, 300, p=[0.1, 0.8, 0.1]), "age": draw.normal(0.5, 1, 300)})
+    with pytest.warns(KernwerkWarning, match="'name'"):
+        weights = kernel_mean_matching(old.assign(name=[f"n{i}" for i in range(300)]), new)
+    found = np.average(np.c_[old["age"], old["ward"] == 1], axis=0, weights=weights)
+    np.testing.assert_allclose(found, [new["age"].mean(), (new["ward"] == 1).mean()], atol=0.1)
+    with pytest.raises(KernwerkError, match="masked"):
+        kernel_mean_matching(np.ma.masked_greater(old[["age"]].to_numpy(), 2), new[["age"]])
