@@ -297,8 +297,7 @@ def test_scikit_learns_conventions():
     assert (model.get_params(), bool(kernel.fitted)) == (before, False)
     for copy in (clone(model).fit(frame, y), pickle.loads(pickle.dumps(model))):
         np.testing.assert_array_equal(copy.predict_interval(frame), expected)
-    with pytest.raises(ValueError, match="same order"):
-        model.predict(frame[["north", "east"]])
+    np.testing.assert_array_equal(model.predict_interval(frame[["north", "east"]]), expected)
     grid = GridSearchCV(VectorFieldRegressor(bandwidths=2), {"kind": ["curl_free", "divergence_free"]}, cv=2)
     assert grid.fit(x, y).best_params_ == {"kind": "divergence_free"}
 
