@@ -1,6 +1,7 @@
 """Kernwerk's core: the interfaces that plugins implement, and `fit` and `load` for use from Python."""
 
 from kernwerk import _former_modules  # noqa: F401
+from kernwerk._arrays import as_plain, as_tensor, pair_rows
 from kernwerk._data.dataset import Data, Dataset
 from kernwerk._data.dependence import Dependence
 from kernwerk._data.image_files import find_images
@@ -32,7 +33,7 @@ from kernwerk._registry.hooks import hookimpl
 from kernwerk._storage.checkpoint import read_tensors
 from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._tables import Reading, class_indices, find_columns, numeric_columns, read_table
-from kernwerk._tables.encoding import Encoding
+from kernwerk._tables.encoding import Encoding, id_columns
 from kernwerk._tables.groups import group_columns
 from kernwerk._tables.row_numbers import row_number_columns
 from kernwerk._training.fitting import fit
@@ -69,6 +70,8 @@ __all__ = [
     "Task",
     "Trend",
     "align",
+    "as_plain",
+    "as_tensor",
     "build",
     "centroids",
     "check_choice",
@@ -82,8 +85,10 @@ __all__ = [
     "fit",
     "group_columns",
     "hookimpl",
+    "id_columns",
     "load",
     "numeric_columns",
+    "pair_rows",
     "read_table",
     "read_tensors",
     "register",
