@@ -168,3 +168,16 @@ def test_a_granger_graph_is_that_of_the_cpu(columns, settings):
             pd.read_csv(f"{folder}/{name}.csv", index_col=[0, 1]).sort_index() for folder in ("cpu", "gpu")
         )
         pd.testing.assert_frame_equal(*tables, rtol=1e-3, atol=1e-4)
+
+
+def test_tensors_on_the_gpu_are_taken_wherever_rows_are():
+    from kernwerk import Data, Shape, Split, fit
+    from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
+
+    found = []
+    for x, y in (sample(40), [each.to(DEVICE) for each in sample(40)]):
+        data = Data(Shape((4,), ("y",)), Split(x[:30], y[:30]))
+        model = fit(data, "linear", "mse", "least_squares", trainer={"accelerator": "cpu"})
+        estimator = MatrixKernelRegressor(lam=0.1).fit(x, y[:, 0])
+        found.append([model.adapt(x[30:], y[30:]).predict(x), estimator.predict(x)])
+    np.testing.assert_array_equal(*found)
