@@ -62,8 +62,8 @@ class Task(ABC):
     Attributes:
         divisible: The task can run on several ranks. It must then have a `trainer` setting, from which the
             framework starts `Run.ranks`.
-        written_files: Glob patterns of the files that the task writes to `Run.folder`. They are deleted when
-            overwrite=true replaces its run.
+        written_files: Glob patterns of the files that the task writes to `Run.folder`. A run is refused if a
+            file of the user's matches one. They are deleted when overwrite=true replaces the run.
     """
 
     divisible: ClassVar[bool] = False
