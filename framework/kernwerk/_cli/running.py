@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import hydra
@@ -26,8 +27,9 @@ from kernwerk._storage.writing import explaining_full_disk
 def run(task: str, primary: str, overrides: list[str], multirun: bool) -> None:
     first, hydra_config = load_as_job(primary, first_job_overrides(overrides))
     if multirun or hydra_config.mode == RunMode.MULTIRUN:
-        sweep = _make_sweep(task, first, hydra_config, overrides)
-        with explaining_full_disk(sweep.folder):
+        config = resolve_config(task, first, overrides)
+        sweep = _make_sweep(task, config, hydra_config, overrides)
+        with explaining_full_disk(sweep.folder), sweep.locked(config):
             _run_sweep(sweep, primary, overrides)
     else:
         _run_one(task, primary, overrides)
@@ -62,18 +64,15 @@ def _run_one(task: str, primary: str, overrides: list[str]) -> None:
         raise errors[0]
 
 
-def _make_sweep(task: str, first: DictConfig, hydra_config: DictConfig, overrides: list[str]) -> Sweep:
+def _make_sweep(task: str, config: dict[str, Any], hydra_config: DictConfig, overrides: list[str]) -> Sweep:
     """Build the sweep, and validate it as far as its first job's config allows."""
     if started_as_rank():
         raise KernwerkError("Under torchrun every rank would run the whole sweep. Use -m trainer.devices=N.")
     if any(key_of(text) == "out" and is_sweep(text) for text in overrides):
         raise KernwerkError("With -m, out is the sweep's one folder. Give a single name.")
-    config = resolve_config(task, first, overrides)
     folder = hydra_config.sweep.dir if "hydra.sweep.dir" in map(key_of, overrides) else config["out"]
     objective = Objective.of(config, _direction(hydra_config.sweeper))
-    sweep = Sweep(task, Path(os.path.abspath(os.path.expanduser(str(folder)))), objective)
-    sweep.check_folder(config["resume"] or config["overwrite"])
-    return sweep
+    return Sweep(task, Path(os.path.abspath(os.path.expanduser(str(folder)))), objective)
 
 
 def _direction(sweeper: DictConfig) -> str | None:

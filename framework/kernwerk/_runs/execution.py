@@ -63,7 +63,7 @@ def _run_on_rank_zero(run: Run) -> None:
         with (
             explaining_full_disk(folder),
             locked_run_folder(folder, config["resume"] or config["overwrite"]),
-            working_folder(folder, config) as place,
+            working_folder(folder, config, task.written_files) as place,
             tracking(config, place) as tracker,
             sigterm.deferred_after_error(),
         ):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from kernwerk._errors import KernwerkError
 from kernwerk._storage.folder import CHECKPOINT
-from kernwerk._storage.writing import atomic_write
+from kernwerk._storage.writing import atomic_write, when_closed
 
 FORMAT_VERSION = 4
 _PLAIN = (bool, int, float, str, bytes, Tensor, nn.Parameter, torch.Size, torch.dtype, torch.device)
@@ -24,8 +24,8 @@ def write_checkpoint(path: Path, content: Mapping[str, Any], outdated: Iterable[
     with atomic_write(path) as partial:
         with partial.open("wb") as file:
             torch.save(dict(content), file)
-        for name in outdated:
-            path.with_name(name).unlink(missing_ok=True)
+        for old in filter(Path.exists, map(path.with_name, outdated)):
+            when_closed(old, old.unlink)
 
 
 def is_plain(value: Any) -> bool:

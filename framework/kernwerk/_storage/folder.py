@@ -14,6 +14,9 @@ CHECKPOINT = "model.ckpt"
 #: The folder of a `ModelCheckpoint`'s files.
 CHECKPOINTS = "checkpoints"
 REPORT = "report.html"
+RUN_FILES = (CONFIG, METRICS, CHECKPOINT, REPORT)
+#: The list of the files that the folder's run wrote.
+MANIFEST = ".kernwerk-run.json"
 #: The subfolder in which a run with overwrite=true works, until it is whole.
 REPLACEMENT = ".replacement"
 
@@ -21,7 +24,7 @@ _locks: set[int] = set()
 
 
 def holds_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (CONFIG, METRICS, CHECKPOINT, REPORT))
+    return any((folder / name).exists() for name in RUN_FILES)
 
 
 def final_folder(folder: Path) -> Path:
@@ -37,6 +40,11 @@ def refuse_if_taken(folder: Path, reuse: bool) -> None:
             f"{folder} already holds a run. Choose another out=, continue it with resume=true, "
             "or replace it with overwrite=true."
         )
+
+
+def refuse_if_locked(folder: Path) -> None:
+    with _locked(folder):
+        pass
 
 
 @contextmanager

@@ -3,17 +3,39 @@
 import errno
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kernwerk._errors import KernwerkError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# In seconds, and about three in all: enough for a virus scanner, or for `predict` to read a checkpoint.
+_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 
 
 class FullDiskError(KernwerkError, OSError):
     """Also an `OSError`, which is what a program expects of a failed write."""
+
+
+class FileInUseError(KernwerkError, PermissionError):
+    """Another program keeps a file from being replaced or deleted."""
+
+
+def when_closed(path: Path, change: Callable[[], object]) -> None:
+    """Replace, move or delete a file. Windows refuses while any program has it open, so this waits."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(pause)
+    try:
+        change()
+    except PermissionError as error:
+        raise FileInUseError(
+            f"Cannot replace {path}: {error.strerror}. Close any program that has it open, and try again."
+        ) from error
 
 
 @contextmanager
@@ -61,9 +83,10 @@ def atomic_write(path: Path) -> Iterator[Path]:
             yield partial
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
-            partial.replace(path)
+            when_closed(path, lambda: partial.replace(path))
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(PermissionError):  # A scanner has it open. The next write replaces it.
+            partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -117,7 +117,7 @@ def test_a_resumed_log_keeps_its_rows_and_an_overwritten_one_does_not(tmp_path, 
     with job(tmp_path, logger, overwrite=True) as tracker:
         tracker.log({"error": 9}, 1)
     assert points(tmp_path, "error") == [(1, 9)]
-    assert [path.name for path in tmp_path.iterdir()] == [logger["_name_"]]
+    assert {path.name for path in tmp_path.iterdir()} == {logger["_name_"], ".kernwerk-run.json"}
 
 
 def test_a_csv_row_is_on_disk_at_once(tmp_path):

@@ -14,7 +14,7 @@ from PIL import Image
 
 from kernwerk._interfaces.task import Result
 from kernwerk._prediction.loading import load
-from kernwerk._runs.loggers.old_logs import LOG_FILES
+from kernwerk._runs.loggers.log_files import LOG_FILES
 from kernwerk._runs.loggers.wandb_options import ID_FILE
 from kernwerk._runs.terminal import cell
 from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT

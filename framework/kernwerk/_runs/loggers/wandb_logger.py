@@ -1,5 +1,6 @@
 """Lightning's `WandbLogger` on the job's own run, with warnings in place of wandb's errors and waits."""
 
+import glob
 import os
 import re
 import shlex
@@ -151,7 +152,8 @@ def _init(options: WandbOptions, folder: Path, stop: Callable[[], None]) -> Any:
     os.environ.pop("WANDB_SERVICE", None)  # Another process's service could not be ended after a failure.
     if set_up(options.mode).mode in ("offline", "dryrun", "disabled"):
         return wandb.init(dir=folder, **options.init)
-    seconds, earlier = options.timeout, set(folder.glob("wandb/run-[0-9]*"))
+    attempts = f"wandb/run-[0-9]*-{glob.escape(options.run_id)}"
+    seconds, earlier = options.timeout, set(folder.glob(attempts))
     limits = {"init_timeout": seconds, "finish_timeout": seconds, "finish_timeout_raises": True}
     try:
         reason = "There is no wandb login"
@@ -162,7 +164,7 @@ def _init(options: WandbOptions, folder: Path, stop: Callable[[], None]) -> Any:
     except Exception as error:
         reason = f"wandb failed ({_reason(error)})"
         _teardown()
-        for empty in set(folder.glob("wandb/run-[0-9]*")) - earlier:
+        for empty in set(folder.glob(attempts)) - earlier:
             shutil.rmtree(empty, ignore_errors=True)
     set_up("offline")
     run = wandb.init(dir=folder, **options.init)

@@ -78,7 +78,8 @@ def claim(sweep: Path, wanted: Job, resume: bool = False, overwrite: bool = Fals
     is_replaceable = holder in earlier and (
         overwrite or (holder and holder.error and not holds_run(holder.folder))
     )
-    if is_replaceable or (holder is None and (resume or overwrite) and holds_run(wanted.folder)):
+    is_single_run = holds_run(wanted.folder) and not (wanted.folder / RECORD).exists()
+    if is_replaceable or (is_single_run and (resume or overwrite)):
         return wanted, False
     free = next(filter(_reserve, chain([wanted.folder], (sweep / str(number) for number in count()))))
     return replace(wanted, folder=free), False

@@ -14,7 +14,7 @@ from kernwerk._instantiate import TARGET
 from kernwerk._runs import terminal
 from kernwerk._runs.sweeps.job_records import Job
 from kernwerk._storage.spreadsheet import write_csv
-from kernwerk._storage.writing import write_text
+from kernwerk._storage.writing import when_closed, write_text
 from kernwerk.report import Table
 
 TABLE, BEST = "sweep.csv", "best.json"
@@ -118,7 +118,7 @@ def publish(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str
     varied = [key for key in keys if any(row[key] != rows[0][key] for row in rows)]
     columns = ["job", *varied, "status", *_shown_metrics(names, metric)]
     terminal.show(Table("Sweep", columns, [[row[column] for column in columns] for row in rows]))
-    (folder / BEST).unlink(missing_ok=True)
+    when_closed(folder / BEST, lambda: (folder / BEST).unlink(missing_ok=True))
     if names and (reason := _why_unranked(varied, names, metric, objective)):
         print(f"No job is named the best, because {reason}".strip())
     elif metric:

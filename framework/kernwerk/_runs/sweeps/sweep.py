@@ -6,7 +6,8 @@ import multiprocessing
 import os
 import sys
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,13 @@ from kernwerk._runs.launch.job import run_job
 from kernwerk._runs.signals import TERMINATED, unwinding_on_sigterm
 from kernwerk._runs.sweeps import overview
 from kernwerk._runs.sweeps.job_records import RECORD, Job, claim, jobs_in
-from kernwerk._storage.folder import refuse_if_taken
+from kernwerk._storage.folder import locked_run_folder, refuse_if_locked, refuse_if_taken
+from kernwerk._storage.manifest import Manifest, matching, recording, refuse_to_replace
+
+# Not a run's manifest, since with overwrite=true a run and a sweep may share a folder.
+_MANIFEST = ".kernwerk-sweep.json"
+# The summary, and what Hydra's basic sweeper and Optuna's write.
+_FILES = (overview.TABLE, overview.BEST, "multirun.yaml", "optimization_results.yaml")
 
 
 def _new_launch_id() -> str:
@@ -39,11 +46,35 @@ class Sweep:
     objective: overview.Objective
     launch: str = field(default_factory=_new_launch_id)
 
-    def check_folder(self, reuse: bool) -> None:
-        """Reject a folder that holds a single run, or jobs without a record, unless `reuse` is set."""
+    @contextmanager
+    def locked(self, config: dict[str, Any]) -> Iterator[None]:
+        """Hold the folder, unless a job is at work in it or the sweep would replace a user's file.
+
+        A single run, or a job without a record, is rejected unless the config resumes or overwrites.
+        """
+        reuse = config["resume"] or config["overwrite"]
         refuse_if_taken(self.folder, reuse)
-        for folder in self.folder.glob("[0-9]*"):
-            refuse_if_taken(folder, reuse or (folder / RECORD).exists())
+        with locked_run_folder(self.folder, reuse=True):
+            numbered, jobs = self._numbered_folders(), {job.folder for job in jobs_in(self.folder)}
+            for folder in sorted((numbered | jobs) - {self.folder}):
+                refuse_if_locked(folder)
+                refuse_if_taken(folder, reuse or (folder / RECORD).exists())
+            present = matching(self.folder, _FILES)
+            if manifest := Manifest.read(self.folder / _MANIFEST):
+                own = manifest.unchanged(self.folder)
+            else:  # Earlier releases wrote none.
+                own = present if any(folder.parent == self.folder for folder in jobs) else set()
+            refuse_to_replace(self.folder, present, own, config)
+            with recording(self.folder / _MANIFEST, _FILES, own):
+                try:
+                    yield
+                finally:
+                    for folder in self._numbered_folders() - numbered:
+                        with suppress(OSError):  # Hydra made one for each job, even if it lives elsewhere.
+                            folder.rmdir()
+
+    def _numbered_folders(self) -> set[Path]:
+        return {path for path in self.folder.iterdir() if path.name.isdecimal()}
 
     def job(self, composed: DictConfig) -> float:
         """Run Hydra's current job, and return its objective for the sweeper, or NaN if it has none."""
@@ -115,9 +146,6 @@ class Sweep:
 
     def conclude(self) -> None:
         """Show and store the table. It is an error if any job of this launch has not finished."""
-        for folder in self.folder.glob("[0-9]*"):
-            with suppress(OSError):  # Hydra made one for each job, also for those that live elsewhere.
-                folder.rmdir()
         jobs = list(jobs_in(self.folder))
         ours = [job for job in jobs if job.launch == self.launch]
         if ours:
