@@ -21,6 +21,7 @@ def test_the_default_run(kernwerk):
     finished = kernwerk()
     assert finished.metrics["source/accuracy"] > 0.9 > finished.metrics["target/accuracy"] > 0.5
     assert sorted(file.name for file in finished.folder.iterdir()) == [
+        ".kernwerk-run.json",
         "config.yaml",
         "metrics.json",
         "model.ckpt",
