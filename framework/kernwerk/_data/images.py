@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -13,6 +15,7 @@ from torch.utils.data import Dataset
 from kernwerk._data.errors import wrap_user_error
 from kernwerk._data.image_files import check_images, open_image
 from kernwerk._data.lazy import LazySplit
+from kernwerk._data.reading import workers_fork
 from kernwerk._data.seeding import seeded
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, instantiate, is_target
@@ -25,6 +28,8 @@ _MIN_CROP_AREA = 0.5
 _COMPARED_IMAGES = 8
 # Round guesses: a worker has a cost of starting, which only enough images repay.
 _MAX_WORKERS, _IMAGES_PER_WORKER = 8, 200
+# One that is not forked first imports torch.
+_IMAGES_PER_SPAWNED_WORKER = 2000
 
 Transform = Callable[[Any], Any]
 
@@ -68,7 +73,7 @@ class ImagePreprocessing:
             augment: The augmentation of training batches. True is a random crop of at least half the area and
                 a random horizontal flip. A config is used like `transform`, and before it.
             workers: The number of decoding processes. "auto" leaves a core for training, and starts none for
-                few files.
+                few files, or where each would run the calling script again, as on Windows and macOS.
 
         Returns:
             The images as a lazy split.
@@ -94,8 +99,11 @@ class ImagePreprocessing:
                 files, targets, [_build_transform(augment, "data.train_transform"), *plain.transforms]
             )
             _check_same_scale(plain, augmented)
-        count = _automatic_workers(len(files)) if workers == "auto" else workers
-        return LazySplit(plain, augmented=augmented, targets=targets, workers=count, key=_files_hash(files))
+        count, least = _automatic_workers(len(files)) if workers == "auto" else (workers, 0)
+        key = _files_hash(files)
+        return LazySplit(
+            plain, augmented=augmented, targets=targets, workers=count, key=key, _items_per_worker=least
+        )
 
 
 @dataclass(frozen=True)
@@ -151,7 +159,17 @@ def _files_hash(files: Sequence[str]) -> str:
     return digest.hexdigest()
 
 
-def _automatic_workers(files: int) -> int:
+def _automatic_workers(files: int) -> tuple[int, int]:
+    """The number of workers, and the fewest images for which a pass starts one."""
+    if not (workers_fork() or _is_command_line()):  # The script may lack a `__main__` guard.
+        return 0, 0
+    least = _IMAGES_PER_WORKER if workers_fork() else _IMAGES_PER_SPAWNED_WORKER
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     spare = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
-    return max(min(spare, _MAX_WORKERS, files // _IMAGES_PER_WORKER), 0)
+    return max(min(spare, _MAX_WORKERS, files // least), 0), least
+
+
+def _is_command_line() -> bool:
+    """Whether the program is the `kernwerk` command, `python -m kernwerk` or one of their ranks."""
+    module = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
+    return "kernwerk" in (Path(sys.argv[0]).stem, module.partition(".")[0])

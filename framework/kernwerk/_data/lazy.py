@@ -70,6 +70,7 @@ class LazySplit:
         workers: int | None = None,
         key: str | None = None,
         _transfer: Transfer | None = None,
+        _items_per_worker: int = 0,
     ) -> None:
         loader = dataset if isinstance(dataset, DataLoader) else None
         items: Any = dataset if loader is None else loader.dataset
@@ -86,7 +87,7 @@ class LazySplit:
         probed = self._indices[: 1 if self._sampling is None else self._sampling.batch_size]
         first = self._read_one(BatchRequest(probed, probed))
         self.input_shape = tuple(first.inputs.shape[1:])
-        self._source = replace(self._source, input_shape=self.input_shape)
+        self._source = replace(self._source, input_shape=self.input_shape, items_per_worker=_items_per_worker)
         # At least 4 bytes a value, since integers will become float32.
         self._row_bytes = max(first.inputs[0].numel(), 1) * max(first.inputs.element_size(), 4)
         self._layout = _label_layout(first)
@@ -134,7 +135,7 @@ class LazySplit:
         Returns:
             An iterator over batches of a few megabytes, or of the `DataLoader`'s batch size.
         """
-        return BatchReader(self._source).read(self._ordered_requests())
+        return self._read(self._ordered_requests())
 
     def sample(self, seed: int, ranks: Ranks = SINGLE_PROCESS) -> Split:
         """Load a random subsample of about 32 MB, with 16 to 16,384 samples.
@@ -173,7 +174,7 @@ class LazySplit:
             check_fits(len(self), self._row_bytes, advice)
         parts: list[Tensor] = []
         done = 0
-        for batch in BatchReader(self._source).read(self._ordered_requests(), ranks):
+        for batch in self._read(self._ordered_requests(), ranks):
             found = [part for part in vars(batch).values() if part is not None]
             parts = parts or [part.new_empty(len(self), *part.shape[1:]) for part in found]
             for whole, part in zip(parts, found, strict=True):
@@ -209,7 +210,7 @@ class LazySplit:
         requests = self._ordered_requests()
         own = requests[ranks.share(len(requests))]
         with ranks.failing_together():
-            summaries = [summarise(BatchReader(self._source).read(own))] if own else []
+            summaries = [summarise(self._read(own))] if own else []
         return [summary for each in ranks.collect(summaries) for summary in each]
 
     @property
@@ -227,6 +228,14 @@ class LazySplit:
         few = self._indices[:_PROBED_SAMPLES]
         first, second = (self._read_one(BatchRequest(few, derived_seeds(len(few), n))) for n in (0, 1))
         return not torch.equal(first.inputs, second.inputs)
+
+    def _read(self, requests: list[BatchRequest], ranks: Ranks = SINGLE_PROCESS) -> Iterator[Split]:
+        """One pass, with workers of its own."""
+        source = self._source
+        if source.items_per_worker:
+            repaid = sum(map(len, requests)) // ranks.count // source.items_per_worker
+            source = replace(source, workers=min(source.workers, repaid))
+        return BatchReader(source).read(requests, ranks)
 
     def _read_one(self, request: BatchRequest) -> Split:
         # A data set that a worker_init_fn opens cannot be read in this process.

@@ -1,6 +1,7 @@
 """Reads given batches of a torch data set through a DataLoader, with a seed for each item."""
 
 import multiprocessing
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +22,12 @@ CPU, SINGLE_PROCESS = torch.device("cpu"), Ranks()
 
 #: A data module's batch hooks: (batch, device, the epoch or None outside training) -> batch.
 Transfer = Callable[[Any, torch.device, int | None], Any]
+
+
+def workers_fork(context: Any = None) -> bool:
+    """Whether workers are copies of this process. On Windows and macOS they start anew, by default."""
+    method = (context or multiprocessing).get_start_method(allow_none=True)  # Or asking would fix it.
+    return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,8 @@ class ReadSpec:
     input_shape: tuple[int, ...] | None = None
     #: Applied to each batch last.
     convert: Callable[[Split], Split] | None = None
+    #: A single pass starts only as many workers as get this many items each.
+    items_per_worker: int = 0
 
     @property
     def is_itemwise(self) -> bool:
@@ -154,17 +163,39 @@ class BatchReader:
     def _batches(self, requests: Sequence[BatchRequest]) -> Iterator[Split]:
         self._requests[:] = requests
         try:
-            for request, batch in zip(requests, self._loader, strict=True):
+            for request, batch in zip(requests, self._started(), strict=True):
                 if isinstance(batch, KernwerkError):
                     raise batch
                 yield self._to_split(batch, request)
         except RuntimeError as error:
             if not str(error).startswith("DataLoader worker"):
                 raise
+            raise self._worker_died() from error
+
+    def _started(self) -> Iterator[Any]:
+        loader = self._loader
+        try:
+            return iter(loader)
+        except BrokenPipeError as error:  # It died before it had read its data set.
+            raise self._worker_died() from error
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            if "pickle" not in str(error) and "local object" not in str(error):
+                raise
             raise KernwerkError(
+                f"{type(self._source.items.dataset).__name__} cannot be sent to a worker ({error}). "
+                "Define its parts at the top level of a module, or use no workers."
+            ) from error
+
+    def _worker_died(self) -> KernwerkError:
+        if workers_fork(self._loader.multiprocessing_context):
+            return KernwerkError(
                 "A process that reads the data has died, most often for lack of memory or of shared memory. "
                 "Use fewer workers, or none."
-            ) from error
+            )
+        return KernwerkError(
+            "A process that reads the data has died. Each one imports your script, so put its work under "
+            '`if __name__ == "__main__":`. If it is there, memory may be short: use fewer workers, or none.'
+        )
 
     def _to_split(self, batch: Any, request: BatchRequest) -> Split:
         source, device = self._source, self._device
