@@ -1,6 +1,6 @@
 # Lightning's WandbLogger, with its local files in wandb/ of the run folder.
 _name_: wandb
-project: kernwerk
+project: ${oc.env:WANDB_PROJECT,kernwerk}
 entity: null
 group: null
 name: null

@@ -135,6 +135,28 @@ def test_granger_uploads_its_own_files(kernwerk, tmp_path):
     assert files.keys() & {"edges.csv", "graph.svg", "private.txt"} == {"edges.csv", "graph.svg"}
 
 
+def test_the_project_follows_the_environment_and_logging_survives_a_dropped_setting(kernwerk, monkeypatch):
+    def refusing(settings, name, value):
+        if name == dropped:
+            raise ValueError(f"Settings has no field {name}")
+        assign(settings, name, value)
+
+    dropped, assign, set_up = "x_transaction_log_flush_interval", wandb.Settings.__setattr__, wandb.setup
+
+    def newer(*arguments):
+        """The field goes once the settings are made, since wandb's own code still uses it."""
+        made = set_up(*arguments)
+        fields = {name: field for name, field in wandb.Settings.model_fields.items() if name != dropped}
+        monkeypatch.setattr(wandb.Settings, "model_fields", fields)
+        monkeypatch.setattr(wandb.Settings, "__setattr__", refusing)
+        return made
+
+    monkeypatch.setattr(wandb, "setup", newer)
+    monkeypatch.setenv("WANDB_PROJECT", "thesis")
+    (run,) = read_runs(kernwerk(TINY, "logger=[wandb,csv] logger.mode=offline").folder)
+    assert run["project"] == "thesis"
+
+
 def test_every_kind_of_block_arrives(tmp_path):
     rows = [["007", 1.5, np.int64(3), 1.0], ["<b>=1+1", "n/a", None, float("inf")]]
     blocks = [

@@ -141,7 +141,8 @@ def _init(options: WandbOptions, folder: Path, stop: Callable[[], None]) -> Any:
     def set_up(mode: str) -> wandb.Settings:
         chosen: dict[str, Any] = {} if mode == "auto" else {"mode": mode}
         settings = wandb.setup(wandb.Settings(silent=True, console="off", stop_fn=stop, **chosen)).settings
-        settings.x_transaction_log_flush_interval = _FLUSH_SECONDS
+        if "x_transaction_log_flush_interval" in wandb.Settings.model_fields:  # Any x_ setting may go.
+            settings.x_transaction_log_flush_interval = _FLUSH_SECONDS
         # Not as arguments of init, which ignores them in a sweep, and would keep what a -m job inherits.
         settings.run_id, settings.sweep_id = options.run_id, options.sweep
         settings.sweep_param_path = settings.sweep_param_path if options.sweep else None
