@@ -19,6 +19,7 @@ from kernwerk._runs.signals import INTERRUPTED, unwinding_on_sigterm
 def main(argv: Sequence[str] | None = None) -> int:
     # Arrow's own allocator reserves a gigabyte at its first use, which `ulimit -v` counts as taken.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    terminal.escape_unprintable()
     with terminal.short_warnings(), unwinding_on_sigterm():
         try:
             _dispatch(parse_arguments(argv))

@@ -1,5 +1,6 @@
 """What a run shows in the terminal."""
 
+import io
 import logging
 import os
 import sys
@@ -19,6 +20,12 @@ from kernwerk.report import Table, format_number
 
 # Piped output has no width, and rich's 80 columns would fold the tables.
 _PIPED_WIDTH = 200
+
+
+def escape_unprintable() -> None:
+    """Print what stdout's encoding lacks as an escape, as stderr does. Windows redirects it in cp1252."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def cell(value: str | float | None) -> str:

@@ -1,14 +1,16 @@
 """Lightning's CSV and TensorBoard loggers, each with one place in the run folder for all attempts."""
 
 import csv
-from contextlib import suppress
+import os
+import warnings
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from pytorch_lightning.loggers.csv_logs import ExperimentWriter
 
-from kernwerk._errors import KernwerkError
+from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.task import Result
 from kernwerk._storage.writing import atomic_write
 
@@ -27,20 +29,37 @@ class RunCSVLogger(CSVLogger):
 class _AppendingWriter(ExperimentWriter):
     def _check_log_dir_exists(self) -> None:
         """Keep the existing rows, which Lightning's writer would delete here."""
-        with suppress(FileNotFoundError), self._fs.open(self.metrics_file_path, "r", newline="") as file:
-            self.metrics_keys = next(csv.reader(file), [])
 
-    def _rewrite_with_new_header(self, fieldnames: list[str]) -> None:
-        """Atomically. Lightning's writer empties the file first, so a full disk would cost its rows."""
-        path = Path(self.metrics_file_path)
-        with (
-            path.open(newline="") as old,
-            atomic_write(path) as partial,
-            partial.open("w", newline="") as new,
-        ):
-            writer = csv.DictWriter(new, fieldnames)
+    def save(self) -> None:
+        """Write the new rows. Lightning would use the system's encoding, which may lack a name's letters."""
+        if not self.metrics:
+            return
+        try:
+            self._append(Path(self.metrics_file_path))
+        except PermissionError:  # On Windows, a spreadsheet locks the file that it shows.
+            message = f"{self.metrics_file_path} lacks new rows for as long as another program has it open."
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
+        else:
+            self.metrics = []
+
+    def _append(self, path: Path) -> None:
+        with _opened(path, "a+") as file:
+            file.seek(0)
+            header = next(csv.reader(file), [])
+            columns = sorted({*header}.union(*self.metrics))
+            if len(columns) == len(header):
+                file.seek(0, os.SEEK_END)
+                csv.DictWriter(file, header).writerows(self.metrics)
+                return
+        # A full disk must not cost the old rows. Both files are closed before the replace, as Windows needs.
+        with atomic_write(path) as partial, _opened(path, "r") as old, _opened(partial, "w") as new:
+            writer = csv.DictWriter(new, columns)
             writer.writeheader()
-            writer.writerows(csv.DictReader(old))
+            writer.writerows(chain(csv.DictReader(old), self.metrics))
+
+
+def _opened(path: Path, mode: str) -> IO[str]:
+    return path.open(mode, encoding="utf-8", newline="")
 
 
 class RunTensorBoardLogger(TensorBoardLogger):

@@ -85,6 +85,7 @@ class Sweep:
         if multiprocessing.get_start_method(allow_none=True) == "loky":
             # joblib sets this in its processes, and a DataLoader's workers cannot start by it.
             multiprocessing.set_start_method(None, force=True)
+        terminal.escape_unprintable()
         with terminal.short_warnings():
             is_rank_zero, claimed = rank_variables().get("RANK", "0") == "0", False
             try:
@@ -141,7 +142,7 @@ class Sweep:
         for logger in config["logger"] if isinstance(config["logger"], list) else [config["logger"]]:
             if isinstance(logger, dict) and logger.get("group", "") is None:
                 digest = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:6]
-                logger["group"] = f"{self.folder.name}-{digest}"
+                logger["group"] = os.environ.get("WANDB_RUN_GROUP") or f"{self.folder.name}-{digest}"
         run_job(config, ranks, requeued)
 
     def conclude(self) -> None:

@@ -11,6 +11,7 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkWarning
 from kernwerk._storage.checkpoint import is_plain
+from kernwerk._storage.writing import FileInUseError
 from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.resuming import replace_checkpoint
 
@@ -56,13 +57,13 @@ class RunCheckpoint(Callback):
     def _save_if_due(self, trainer: Trainer) -> None:
         if trainer.global_step and self._ranks.first(time.monotonic() >= self._due):
             started = time.monotonic()
-            self._save(trainer)
+            self._save(trainer, is_interim=True)
             pause = max(_SECONDS_BETWEEN_CHECKPOINTS, (time.monotonic() - started) / _SHARE_FOR_CHECKPOINTS)
             self._due = time.monotonic() + pause
 
-    def _save(self, trainer: Trainer) -> None:
+    def _save(self, trainer: Trainer, is_interim: bool = False) -> None:
         self._is_saving = True
-        given, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, _DirectIO()
+        given, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, _DirectIO(is_interim)
         trainer.save_checkpoint(self._file, weights_only=False)
         trainer.strategy.checkpoint_io, self._is_saving = given, False
 
@@ -70,8 +71,17 @@ class RunCheckpoint(Callback):
 class _DirectIO(TorchCheckpointIO):
     """Lightning's own writer goes through the system's temporary folder, which may be on a smaller disk."""
 
+    def __init__(self, is_interim: bool) -> None:
+        self._is_interim = is_interim
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        replace_checkpoint(Path(path), checkpoint)
+        try:
+            replace_checkpoint(Path(path), checkpoint)
+        except FileInUseError:  # Caught here, since the other ranks wait for this one in the caller.
+            if not self._is_interim:
+                raise
+            message = f"A checkpoint was skipped, because another program had {path} open."
+            warnings.warn(message, KernwerkWarning, stacklevel=2)
 
 
 def _drop_unloadable_states(states: dict[str, Any]) -> None:
