@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kernwerk import KernwerkError, Result, Task, hookimpl
+from kernwerk._runs.launch import group
 from kernwerk.report import Table
 
 VARIABLES = (
@@ -41,6 +42,10 @@ class Attend(Task):
         if run.ranks.index == self.who and self.then in ("interrupt", "refuse"):
             raise KeyboardInterrupt if self.then == "interrupt" else KernwerkError(f"{self.who} refuses.")
         Path("ready").touch()
+        if self.then == "block":  # As in NCCL, which does not notice that a rank has gone.
+            group._GRACE_SECONDS = 0
+            Path(f"blocked{run.ranks.index}").touch()
+            time.sleep(1000)
         while self.then != "end":
             run.ranks.sum(torch.zeros(1))
             time.sleep(0.01)

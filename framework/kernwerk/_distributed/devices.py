@@ -100,6 +100,11 @@ def _indices(given: Any, gpus: int) -> tuple[int, ...]:
         if not given or len(set(given) & set(range(gpus))) < len(given):
             raise KernwerkError(f"trainer.devices={given} must list different GPUs, from 0 to {gpus - 1}.")
         return tuple(given)
+    if isinstance(given, list):
+        raise KernwerkError(
+            f"trainer.devices={given} lists GPUs, but this job runs on the CPU. Give a whole number of "
+            "processes, or add trainer.accelerator=gpu."
+        )
     if type(given) is not int or given < 1:
         raise KernwerkError(f"trainer.devices is {given!r}, but must be a whole number from 1 up, or all.")
     maximum = gpus or max(os.cpu_count() or 1, _ALWAYS_ALLOWED_PROCESSES)

@@ -6,7 +6,7 @@ import shutil
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -148,8 +148,8 @@ def test_submitit_requeues_a_training_which_goes_on_in_spite_of_overwrite(table)
         assert "stopped by SIGTERM" in output_of(job, code=1)
 
 
-@pytest.mark.slow
-def test_the_tasks_of_srun_share_one_job():
+@contextmanager
+def srun(command):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     step = {
@@ -163,7 +163,30 @@ def test_the_tasks_of_srun_share_one_job():
         jobs = []
         for rank in (0, 1):
             own = {f"SLURM_{k}": str(v) for k, v in (step | {"PROCID": rank, "NODEID": rank}).items()}
-            jobs.append(stack.enter_context(started("kernwerk attend", MASTER_PORT=port, **own)))
+            jobs.append(stack.enter_context(started(command, MASTER_PORT=port, **own)))
+        yield jobs
+
+
+@pytest.mark.slow
+def test_a_task_of_srun_ends_when_another_dies_even_if_its_collective_does_not_notice():
+    with srun("kernwerk attend then=block") as (first, second):
+        wait_until(lambda: Path("blocked0").exists() and Path("blocked1").exists())
+        second.kill()
+        assert output_of(first, code=1).startswith("error: Rank 0 lost touch")
+
+
+@pytest.mark.slow
+def test_all_devices_become_one_process_where_gloo_cannot_start(kernwerk, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    finished = kernwerk("attend trainer={devices:all,accelerator:cpu}")
+    assert finished.metrics == {"validation/error": 1}
+    assert "falls back to one process. The ranks could not connect" in finished.err
+
+
+@pytest.mark.slow
+def test_the_tasks_of_srun_share_one_job():
+    with srun("kernwerk attend") as jobs:
         assert [output_of(job).count("Run folder") for job in jobs] == [1, 0]
     assert [layout_of(0), layout_of(1)] == [[0, 2, 0, 1, 0], [1, 2, 0, 1, 1]]
     (metrics,) = Path("runs").glob("*/metrics.json")

@@ -18,6 +18,7 @@ import torch
 from kernwerk._distributed.devices import Devices
 from kernwerk._errors import KernwerkError
 from kernwerk._runs.launch.environment import LOOPBACK
+from kernwerk._runs.launch.group import GroupStartError
 from kernwerk._runs.signals import INTERRUPTED, TERMINATED
 from kernwerk._storage.writing import atomic_write
 
@@ -25,13 +26,17 @@ from kernwerk._storage.writing import atomic_write
 CONFIG_FILE, ERRORS_FILE = "config.pickle", "errors"
 #: The exit code of a worker that lost its connection to another: EX_TEMPFAIL of sysexits.h.
 PEER_LOST = 75
+#: That of one whose process group did not start: EX_UNAVAILABLE.
+NO_GROUP = 69
 
 
 def run_on_ranks(config: dict[str, Any], devices: Devices) -> None:
+    if not torch.distributed.is_available():
+        raise GroupStartError(
+            "This build of torch cannot connect ranks. Use one process, with trainer.devices=1."
+        )
     trainer, count = config["trainer"], devices.processes
     variables = {
-        **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
-        **os.environ,
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
         "PYTHONPATH": os.pathsep.join(sys.path),
         # torch's TCP store listens on every interface. On one machine, files do its job.
@@ -115,7 +120,8 @@ def _signal_handlers_restored() -> Iterator[None]:
 def _root_cause(codes: Mapping[int, int], errors: Path) -> BaseException:
     """The error of the rank that failed first. The others lose their connection, or are terminated."""
     if errors.exists():
-        return KernwerkError(errors.read_text("utf-8").partition("\n")[0])
+        kind = GroupStartError if NO_GROUP in codes.values() else KernwerkError
+        return kind(errors.read_text("utf-8").partition("\n")[0])
     if INTERRUPTED in codes.values():
         return KeyboardInterrupt()
     rank = min(codes, key=lambda r: (codes[r] == PEER_LOST, codes[r] in (TERMINATED, -signal.SIGTERM)))

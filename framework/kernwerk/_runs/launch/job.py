@@ -1,15 +1,16 @@
 """Runs one job: in this process, or in one for each device."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 from kernwerk._distributed.ranks import Ranks
-from kernwerk._errors import KernwerkError
+from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._runs.continuing import is_checkpoint_of
 from kernwerk._runs.execution import execute
 from kernwerk._runs.launch.elastic import run_on_ranks
 from kernwerk._runs.launch.environment import restarted
-from kernwerk._runs.launch.group import devices_of
+from kernwerk._runs.launch.group import GroupStartError, devices_of
 from kernwerk._storage.folder import METRICS, REPLACEMENT
 
 
@@ -32,7 +33,13 @@ def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> Non
             f"`torchrun --nnodes={devices.nodes} ... -m kernwerk ...`."
         )
     else:
-        run_on_ranks(config, devices)
+        try:
+            run_on_ranks(config, devices)
+        except GroupStartError as error:
+            if config["trainer"]["devices"] != "all":
+                raise
+            warnings.warn(f"This job falls back to one process. {error}", KernwerkWarning, stacklevel=2)
+            execute(config | {"trainer": config["trainer"] | {"devices": 1}}, ranks)
 
 
 def _was_interrupted(config: dict[str, Any]) -> bool:

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from kernwerk._runs import terminal
 from kernwerk._runs.execution import execute
-from kernwerk._runs.launch.elastic import CONFIG_FILE, ERRORS_FILE, PEER_LOST
+from kernwerk._runs.launch.elastic import CONFIG_FILE, ERRORS_FILE, NO_GROUP, PEER_LOST
 from kernwerk._runs.launch.environment import LOOPBACK
-from kernwerk._runs.launch.group import PeerLostError, devices_of, process_group
+from kernwerk._runs.launch.group import GroupStartError, PeerLostError, devices_of, process_group
 from kernwerk._runs.signals import INTERRUPTED, TERMINATED
 
 # The launcher stops all ranks when one exits. This round delay lets rank 0 hit and log the same error.
@@ -24,6 +24,7 @@ _SECONDS_FOR_FIRST_RANK = 5
 
 
 def main(folder: Path) -> int:
+    terminal.escape_unprintable()
     config = pickle.loads((folder / CONFIG_FILE).read_bytes())
     try:
         with warnings.catch_warnings(action="ignore"):  # The parent has warned of broken plugins.
@@ -45,6 +46,8 @@ def _report(error: BaseException, folder: Path) -> int:
     line = terminal.one_line(error)
     with (folder / ERRORS_FILE).open("a", encoding="utf-8") as errors:
         errors.write(f"{line}\n")
+    if isinstance(error, GroupStartError):
+        return NO_GROUP
     if os.environ["RANK"] != "0":
         time.sleep(_SECONDS_FOR_FIRST_RANK)
     return 1

@@ -1,0 +1,109 @@
+"""The rules of Windows and macOS, imitated."""
+
+import errno
+import io
+import locale
+import os
+import sys
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+from torch import distributed
+
+from kernwerk import KernwerkError, load, write_csv
+from kernwerk._distributed.devices import Devices
+from kernwerk._runs.launch import job
+from kernwerk._storage import writing
+from kernwerk._training.callbacks import checkpoint
+
+TINY = "data=table data.path=train.csv data.drop=kind model=linear loss=mse trainer.max_epochs=2"
+
+
+@pytest.fixture
+def in_use(monkeypatch):
+    """An open file cannot be replaced. The list has a file's name for each further attempt that fails."""
+
+    def replace(source, target):
+        is_open = {os.path.realpath(source), os.path.realpath(target)} & {
+            file.path for file in psutil.Process().open_files()
+        }
+        if is_open or (Path(target).name in refusals and not refusals.remove(Path(target).name)):
+            raise PermissionError(errno.EACCES, "Access is denied")
+        usual(source, target)
+
+    usual, refusals = os.replace, []
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(writing, "_PAUSES", [0])
+    return refusals
+
+
+@pytest.fixture
+def narrow_encoding():
+    usual = locale.setlocale(locale.LC_CTYPE)
+    locale.setlocale(locale.LC_CTYPE, "C")
+    yield
+    locale.setlocale(locale.LC_CTYPE, usual)
+
+
+def test_a_logged_run_under_the_rules_of_windows(kernwerk, table, in_use, narrow_encoding, monkeypatch):
+    table[0].rename(columns={"y": "Δload"}).to_csv("train.csv", index=False)
+    monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    in_use += ["model.ckpt"] * 3 + ["metrics.csv"] * 2
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+        finished = kernwerk(TINY, "data.target=[Δload,a] logger=csv")
+    assert finished.code == 0, finished.err
+    assert rb"\u0394load" in output.buffer.getvalue()
+    assert ("checkpoint was skipped" in finished.err, "lacks new rows" in finished.err) == (True, True)
+    log = pd.read_csv(finished.folder / "csv/metrics.csv")
+    assert (log["objective"].count(), log["source/mse/Δload"].count()) == (2, 1)
+    assert load(finished.folder).shape.outputs == ("Δload", "a")
+
+
+def test_a_write_waits_for_a_reader_and_then_names_the_file(in_use):
+    in_use.append("t.csv")
+    write_csv(pd.DataFrame({"a": [1]}), "t.csv")
+    with open("t.csv"), pytest.raises(KernwerkError, match=r"t\.csv: Access is denied\. Close any program"):
+        write_csv(pd.DataFrame({"a": [2]}), "t.csv")
+    assert (os.listdir(), pd.read_csv("t.csv")["a"].tolist()) == (["t.csv"], [1])
+
+
+@pytest.mark.parametrize(
+    ("platform", "per_node", "nccl", "wanted", "advice"),
+    [
+        ("darwin", 2, False, ("gloo", "lo0"), "trainer.devices=1"),
+        ("win32", 2, False, ("gloo", None), "trainer.devices=1"),
+        ("linux", 1, True, ("cpu:gloo,cuda:nccl", None), "GLOO_SOCKET_IFNAME"),
+    ],
+)
+def test_how_two_gpus_connect(platform, per_node, nccl, wanted, advice, kernwerk, monkeypatch):
+    def failing(backend, *_, **__):
+        seen.append((backend, os.environ.get("GLOO_SOCKET_IFNAME")))
+        raise RuntimeError("Gloo connectFullMesh failed")
+
+    seen, devices = [], Devices("cuda", tuple(range(per_node)), 2 // per_node)
+    launcher = {"RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": per_node, "MASTER_ADDR": "127.0.0.1"}
+    for name, value in launcher.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr(Devices, "of", lambda _: devices)
+    monkeypatch.setattr(Devices, "set_current", lambda _: None)
+    monkeypatch.setattr(distributed, "is_nccl_available", lambda: nccl)
+    monkeypatch.setattr(distributed, "init_process_group", failing)
+    monkeypatch.setattr("kernwerk._runs.launch.group.sys", type("sys", (), {"platform": platform}))
+    assert advice in kernwerk("train").error
+    assert seen == [wanted]
+
+
+def test_compare_takes_the_cores_beside_a_gpu_and_one_process_if_ranks_cannot_start(kernwerk, monkeypatch):
+    seen, command = [], "compare data.path=t.csv data.target=y data.group=site"
+    monkeypatch.setattr(job, "execute", lambda config, _: seen.append(config["trainer"]))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(distributed, "is_available", lambda: False)
+    assert "falls back to one process" in kernwerk(command).err
+    assert "trainer.devices=1" in kernwerk(command, "trainer.devices=2").error
+    assert [(trainer["accelerator"], trainer["devices"]) for trainer in seen] == [("cpu", 1)]
