@@ -133,7 +133,7 @@ def _peer_lost(index: int) -> PeerLostError:
 @contextmanager
 def _heartbeat(ranks: Ranks) -> Iterator[None]:
     """End this process if another rank fails. NCCL would wait for it, and `srun` stops no other task."""
-    group = distributed.new_group(backend="gloo", timeout=_MAX_SILENCE)
+    group: Any = distributed.new_group(backend="gloo", timeout=_MAX_SILENCE)
     ended, failed = threading.Event(), threading.Event()
 
     def beat() -> None:
