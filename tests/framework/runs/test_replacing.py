@@ -145,6 +145,7 @@ def test_a_run_keeps_the_weights_that_it_starts_from(kernwerk):
     )
 
 
+@pytest.mark.slow
 def test_overwriting_deletes_no_file_that_only_has_the_name_of_a_runs(kernwerk, writes):
     put("a/tensorboard/events.out.tfevents.1")
     kernwerk("logger=tensorboard", out="a")
@@ -157,6 +158,7 @@ def test_overwriting_deletes_no_file_that_only_has_the_name_of_a_runs(kernwerk, 
     assert {path.relative_to("a").as_posix() for path in contents("a")} - RUN == mine | {"result.csv"}
 
 
+@pytest.mark.slow
 def test_an_undeclared_file_is_replaced_only_if_a_run_made_it(kernwerk, writes):
     writes.append("plots/fit.txt")
     kernwerk(out="a")
@@ -168,6 +170,7 @@ def test_an_undeclared_file_is_replaced_only_if_a_run_made_it(kernwerk, writes):
     assert found == ["seed 1", "seed 1", "mine", "seed 2"]
 
 
+@pytest.mark.slow
 def test_what_a_failed_or_killed_job_left_is_no_obstacle(kernwerk, writes, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(execution, "_store", lambda *_: interrupt(shutil.copytree("failed", "killed")))
