@@ -1,5 +1,6 @@
 """Lightning's `WandbLogger` on the job's own run, with warnings in place of wandb's errors and waits."""
 
+import glob
 import os
 import re
 import shlex
@@ -140,7 +141,8 @@ def _init(options: WandbOptions, folder: Path, stop: Callable[[], None]) -> Any:
     def set_up(mode: str) -> wandb.Settings:
         chosen: dict[str, Any] = {} if mode == "auto" else {"mode": mode}
         settings = wandb.setup(wandb.Settings(silent=True, console="off", stop_fn=stop, **chosen)).settings
-        settings.x_transaction_log_flush_interval = _FLUSH_SECONDS
+        if "x_transaction_log_flush_interval" in wandb.Settings.model_fields:  # Any x_ setting may go.
+            settings.x_transaction_log_flush_interval = _FLUSH_SECONDS
         # Not as arguments of init, which ignores them in a sweep, and would keep what a -m job inherits.
         settings.run_id, settings.sweep_id = options.run_id, options.sweep
         settings.sweep_param_path = settings.sweep_param_path if options.sweep else None
@@ -151,7 +153,8 @@ def _init(options: WandbOptions, folder: Path, stop: Callable[[], None]) -> Any:
     os.environ.pop("WANDB_SERVICE", None)  # Another process's service could not be ended after a failure.
     if set_up(options.mode).mode in ("offline", "dryrun", "disabled"):
         return wandb.init(dir=folder, **options.init)
-    seconds, earlier = options.timeout, set(folder.glob("wandb/run-[0-9]*"))
+    attempts = f"wandb/run-[0-9]*-{glob.escape(options.run_id)}"
+    seconds, earlier = options.timeout, set(folder.glob(attempts))
     limits = {"init_timeout": seconds, "finish_timeout": seconds, "finish_timeout_raises": True}
     try:
         reason = "There is no wandb login"
@@ -162,7 +165,7 @@ def _init(options: WandbOptions, folder: Path, stop: Callable[[], None]) -> Any:
     except Exception as error:
         reason = f"wandb failed ({_reason(error)})"
         _teardown()
-        for empty in set(folder.glob("wandb/run-[0-9]*")) - earlier:
+        for empty in set(folder.glob(attempts)) - earlier:
             shutil.rmtree(empty, ignore_errors=True)
     set_up("offline")
     run = wandb.init(dir=folder, **options.init)
