@@ -9,9 +9,8 @@ defaults:
   - _self_
   - experiment: null
 
-# Small fits gain nothing from threads or from a GPU, so they run in one process for each core.
+# Small fits gain nothing from threads, so they run in one process for each core.
 trainer:
-  accelerator: cpu
   devices: all
 
 # A comparison makes over a hundred fits, and a table needs a smaller network than images do.

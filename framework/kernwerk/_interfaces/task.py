@@ -69,6 +69,18 @@ class Task(ABC):
     divisible: ClassVar[bool] = False
     written_files: ClassVar[tuple[str, ...]] = ()
 
+    @classmethod
+    def place(cls, trainer: dict[str, Any]) -> dict[str, Any]:
+        """Override to say what `accelerator=auto` means for a divisible task. By default it takes GPUs.
+
+        Args:
+            trainer: The `trainer` setting, as the user gave it.
+
+        Returns:
+            The keys from which the ranks are started.
+        """
+        return trainer
+
     @abstractmethod
     def run(self, run: Run) -> Result:
         """Run the task. It is called on every rank.

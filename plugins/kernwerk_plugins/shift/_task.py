@@ -96,8 +96,16 @@ class Compare(Task):
         ):
             if value < least:
                 raise KernwerkError(f"{name} is {value}, but must be at least {least}.")
-        self._table, self._trainer, self._baselines, self._stack = data, trainer, baselines, stack
+        self._table, self._trainer, self._baselines, self._stack = data, self.place(trainer), baselines, stack
         self._seeds, self._max_folds, self._max_rows = seeds, max_folds, max_rows
+
+    @classmethod
+    def place(cls, trainer: dict[str, Any]) -> dict[str, Any]:
+        """Small fits gain nothing from a GPU, and with one, `devices=all` would be a single process."""
+        is_open = trainer.get("accelerator", "auto") == "auto" and not isinstance(
+            trainer.get("devices"), list
+        )
+        return trainer | {"accelerator": "cpu"} if is_open else trainer
 
     def run(self, run: Run) -> Result:
         rows, plan, pool = self._resumed_from_format_3(run) or self._prepared(self._table, run)

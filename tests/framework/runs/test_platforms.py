@@ -104,6 +104,7 @@ def test_compare_takes_the_cores_beside_a_gpu_and_one_process_if_ranks_cannot_st
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     monkeypatch.setattr(distributed, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("It looked for a GPU."))
     assert "falls back to one process" in kernwerk(command).err
     assert "trainer.devices=1" in kernwerk(command, "trainer.devices=2").error
-    assert [(trainer["accelerator"], trainer["devices"]) for trainer in seen] == [("cpu", 1)]
+    assert [trainer["devices"] for trainer in seen] == [1]

@@ -41,9 +41,10 @@ class GroupStartError(KernwerkError):
 
 
 def devices_of(config: dict[str, Any]) -> Devices:
-    divisible = getattr(lookup("task", config[NAME]).cls, "divisible", False)
+    task: Any = lookup("task", config[NAME]).cls
     trainer = config.get("trainer")
-    return Devices.of(trainer) if divisible and isinstance(trainer, dict) else Devices()
+    is_divided = getattr(task, "divisible", False) and isinstance(trainer, dict)
+    return Devices.of(task.place(trainer)) if is_divided else Devices()
 
 
 def started_as_rank() -> bool:

@@ -133,6 +133,7 @@ class FitPool:
 
     def _key(self, job: FitJob) -> str:
         method, trainer = job.method, {k: v for k, v in self._trainer.items() if k != "devices"}
+        trainer |= {k: v for k, v in self._run.config["trainer"].items() if k == "accelerator"}  # As given.
         model = method.model
         if self._is_format_3 and isinstance(model, dict):  # It had no such setting, and kept the rows.
             model = {k: v for k, v in model.items() if (k, v) != ("centroids", False)}
