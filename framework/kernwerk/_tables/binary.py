@@ -70,10 +70,11 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
         rows = _sheet(book, name).to_python(skip_empty_area=False)
     except CalamineError as error:
         raise KernwerkError(f"could not be read as a workbook: {error}. Save it again, or as CSV.") from error
-    decimal, text = options.decimal or ".", io.TextIOWrapper(io.BytesIO(), "utf-8")
+    decimal, text = options.decimal or ".", io.TextIOWrapper(io.BytesIO(), "utf-8", newline="")
     if data.startswith(ZIP):
         _apply_formats(data, name, rows, decimal, messages)
     csv.writer(text).writerows([as_written(cell, decimal) for cell in row] for row in rows)
+    text.reconfigure(newline=None)  # Windows would have doubled the line ends in writing.
     return read_delimited(text, context, ",")
 
 

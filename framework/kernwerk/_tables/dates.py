@@ -53,7 +53,7 @@ class Dates:
     def example(self, first: str = "dmy", second: str = "mdy", both: bool = False) -> str | None:
         """A cell on which the orders disagree. With `both`, one of which each makes a date."""
         a, b, c = self.days[first], self.days[second], self.days["ymd"]
-        differ = (a.view(int) != b.view(int)) | (not both and ~np.isnat(c) & (a != c))
+        differ = (a.view(np.int64) != b.view(np.int64)) | (not both and ~np.isnat(c) & (a != c))
         differ &= ~(np.isnat(a) | np.isnat(b)) | (not both)
         return self.parts[0].dictionary[differ.argmax()].as_py() if self.parts and differ.any() else None
 

@@ -14,7 +14,9 @@ from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.patterns import Kind, kind_of
 from kernwerk._tables.record import Record
 
-_UNIT = re.compile(r"[(\[].*[)\]]|.*[%°/²³µ€$].*|[kcm]?[mgslWV]|[hKC]|kWh|[hk]?Pa|pp[mb]|EUR|USD|years|days")
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|(?=.*[%°/²³µ€$])(?s:.*)|[kcm]?[mgslWV]|[hKC]|kWh|[hk]?Pa|pp[mb]|EUR|USD|years|days"
+)
 _ROW_LABEL = re.compile(r"(?i).*:|units?|transform|factors")
 _INDEX_NAME = re.compile(r"(?i)date|time|datetime|timestamp|year|month|index")
 _MAX_TITLE_ROWS = 100
@@ -231,7 +233,7 @@ def _is_numeric_header(row: Row, below: list[Row]) -> bool:
 
 
 def _numbers(row: Row) -> list[float]:
-    return [float(cell.replace(",", ".")) for cell in row.cells if re.fullmatch(r"-?\d*[.,]?\d+", cell)]
+    return [float(cell.replace(",", ".")) for cell in row.cells if re.fullmatch(r"-?(\d*[.,])?\d+", cell)]
 
 
 def _are_years(numbers: list[float]) -> bool:

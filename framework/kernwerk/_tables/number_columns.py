@@ -33,7 +33,7 @@ def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFor
         decimal = context.options.decimal or _decimal(context, name, numbers, known)
     cells, valid = numbers.plain(decimal), numbers.valid[decimal]
     if context.options.thousands is not None:
-        valid = matches(numbers.bare, number_pattern(decimal, context.options.thousands))
+        valid = valid & matches(numbers.bare, number_pattern(decimal, context.options.thousands))
     elif known and not context.options.decimal:  # A cell that only the other mark can read is certain too.
         cells, valid = pc.if_else(valid, cells, numbers.plain(OTHER_MARK[decimal])), is_number
     if not valid.all():

@@ -1,6 +1,7 @@
 """Numbers from text, whichever marks and signs they are written with."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Collection
 from typing import NamedTuple
@@ -77,9 +78,9 @@ class NumberCells:
                 )
             for pattern, replacement in NUMBER_CLEANUP:
                 cells = pc.replace_substring_regex(cells, pattern, replacement)
-        self.bare = cells
+        self.bare, fits = cells, pc.binary_length(cells).to_numpy() <= sys.float_info.max_10_exp
         #: For each decimal mark, which cells are numbers if it is the one.
-        self.valid = {mark: matches(cells, number_pattern(mark)) for mark in ".,"}
+        self.valid = {mark: matches(cells, number_pattern(mark)) & fits for mark in ".,"}
         point, comma = (counts[self.valid[mark]].sum() for mark in ".,")
         #: The decimal mark under which more cells are numbers.
         self.decimal = None if point == comma else "." if point > comma else ","

@@ -13,7 +13,7 @@ NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spa
 #: The separator of a file with one column.
 NONE = "\x1f"
 #: Excel's first line, which names the separator.
-DECLARED = re.compile(r'(?i)"?sep=(.?)"?[,;\t]*\s*')
+DECLARED = re.compile(r'(?i)"?sep=(.?)"?[,;\s]*')
 
 _ROWS, _CELLS = 200, 12
 
