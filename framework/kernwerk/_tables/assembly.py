@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -9,7 +10,7 @@ import pandas as pd
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.binary import read_parquet, read_workbook
 from kernwerk._tables.cells import RawTable
-from kernwerk._tables.codes import check_columns, warn_of_suspects
+from kernwerk._tables.codes import check_columns, describe_codes, find_codes, is_coded
 from kernwerk._tables.context import Context
 from kernwerk._tables.conversion import as_column, convert
 from kernwerk._tables.delimited import read_delimited
@@ -33,6 +34,8 @@ def read(
     """For a prediction, `inputs` are the model's columns with their categories."""
     file, record, kept = existing(path), record_in(like), set(map(folded, text))
     context = Context(options, record, {key: value for key, value in like.items() if key != "record"})
+    # In a later file, the other rows must not change what a cell means.
+    is_first = inputs is None and not record.columns and not context.is_format_3
     try:
         raw = _raw_table(file, context)
         names = [name or _unnamed(index, raw.names) for index, name in enumerate(raw.names)]
@@ -49,7 +52,11 @@ def read(
         typed, formats = convert(context, columns, inputs)
     except KernwerkError as error:  # The steps say what is wrong, and this adds where.
         raise KernwerkError(f"{path} {error}") from error
-    warn_of_suspects(typed, options, context.messages)
+    codes = find_codes(typed, context)
+    context.messages.warnings += describe_codes(typed, codes, is_first)
+    for name, own_codes in codes.items() if is_first else ():
+        typed[name] = typed[name].mask(is_coded(typed[name], own_codes))
+        formats[name] = replace(formats[name], missing=tuple(sorted({*formats[name].missing, *own_codes})))
     frame = pd.DataFrame({name: cells.array for name, cells in typed.items()}, copy=len(typed) > _MAX_BLOCKS)
     frame.attrs = {"notes": context.messages.publish(path.name), "habits": context.habits}
     if options.timezone != FORMAT_2:

@@ -1,6 +1,7 @@
 """Numbers that stand for a missing value: those the user names, and those that look the part."""
 
-from collections import defaultdict
+import math
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -8,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._tables.messages import ReadMessages, listing
-from kernwerk._tables.options import CheckedOptions
+from kernwerk._tables.context import Context
+from kernwerk._tables.messages import listing
+from kernwerk._tables.options import NO_CODES, CheckedOptions
 from kernwerk._tables.patterns import folded
 
 _NINES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999, 9999999, 99999999)
@@ -33,38 +35,52 @@ def is_coded(cells: pd.Series, codes: Iterable[str]) -> np.ndarray:
     return np.isin(values, np.array(numbers, values.dtype if values.dtype.kind == "f" else float))
 
 
-def warn_of_suspects(columns: dict[str, pd.Series], options: CheckedOptions, messages: ReadMessages) -> None:
-    numeric = {name: cells.to_numpy() for name, cells in columns.items() if cells.dtype.kind in "iuf"}
-    suspects = defaultdict(list)
-    for name, values in numeric.items():
-        for code in _suspects(values):
-            suspects[code].append(name)
-    if not suspects:
-        return
-    codes = {name: set(given) for name, given in options.codes.items()}
-    # One list for all columns would delete the true values that equal a code.
-    is_safe = not any(
-        code in numeric[name] for code, names in suspects.items() for name in numeric.keys() - names
-    )
-    for code, names in suspects.items():
-        for name in ["*"] if is_safe else names:
-            codes.setdefault(name, set()).add(f"{code:.10g}")
-    lists = {name: ",".join(sorted(each)) for name, each in codes.items() if each}
-    lists = {name: f"[{each}]" if "," in each else each for name, each in lists.items()}
-    value = lists["*"] if [*lists] == ["*"] else f"{{{','.join(f'{k}:{v}' for k, v in lists.items())}}}"
-    found = "; ".join(f"{code:.10g} in {listing(names)}" for code, names in suspects.items())
-    messages.warnings.append(
-        f"These look like a code for missing values: {found}. If so, set data.missing={value}."
-    )
+def find_codes(columns: dict[str, pd.Series], context: Context) -> dict[str, set[str]]:
+    """Each column's codes, beyond those that are given or recorded."""
+    numeric = {
+        name: cells.to_numpy()
+        for name, cells in columns.items()
+        if cells.dtype.kind in "iuf" and NO_CODES not in context.codes_of(name)
+    }
+    found = {name: _own_codes(values) for name, values in numeric.items()}
+    # A positive code suits its column's width. A negative one serves the table, also where it has yet to come.
+    shared = {code for codes in found.values() for code in codes if code < 0}
+    for name, values in numeric.items() if shared else ():
+        rest = _measured(values)
+        found[name] |= {code for code in shared if len(rest) and _is_far(code, rest, math.inf)}
+    return {name: {f"{code:.10g}" for code in codes} for name, codes in found.items() if codes}
 
 
-def _suspects(values: np.ndarray) -> Iterable[float]:
-    """A well-known code at either end of the column, far from all other values."""
-    for code in {float(np.fmin.reduce(values)), float(np.fmax.reduce(values))} & _SUSPECTS:
-        rest, count = np.unique(values[np.isfinite(values) & (values != code)]), (values == code).sum()
-        if len(rest) < 2 or (0 < code < 100 and count < 2):
-            continue
-        gap, span = min(abs(code - rest[0]), abs(code - rest[-1])), rest[-1] - rest[0]
-        is_frequent = count > 2 and (code < 0 or len(rest) > 10)
-        if (code < 0 <= rest[0] and (count > 1 or code != -200)) or gap > span * (1 if is_frequent else 3):
-            yield code
+def _own_codes(values: np.ndarray) -> set[float]:
+    if _SUSPECTS.isdisjoint([float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]):
+        return set()
+    rest = _measured(values)
+    if len(rest) < 2 or (np.floor(rest) % 10 == 9).mean() > 0.5:  # Beside 19 and 49, 999 is a price.
+        return set()
+    counts = Counter(values[np.isin(values, [*_SUSPECTS])].tolist())
+    return {code for code, count in counts.items() if _is_far(code, rest, count)}
+
+
+def _measured(values: np.ndarray) -> np.ndarray:
+    return np.unique(values[np.isfinite(values) & ~np.isin(values, [*_SUSPECTS])]).astype(float)
+
+
+def _is_far(code: float, rest: np.ndarray, count: float) -> bool:
+    """Whether a code lies too far beyond the sorted other values to be one of them."""
+    if code < 0 <= rest[0]:
+        return count > 1 or code != -200 or -code > 3 * rest[-1]
+    gap, span = max(rest[0] - code, code - rest[-1]), rest[-1] - rest[0]
+    is_frequent = count > 2 and (code < 0 or len(rest) > 10)
+    return gap > span * (1 if is_frequent else 3) and (count > 1 or not 0 < code < 100)
+
+
+def describe_codes(columns: dict[str, pd.Series], codes: dict[str, set[str]], are_applied: bool) -> list[str]:
+    met = {name: sorted(c for c in each if is_coded(columns[name], [c]).any()) for name, each in codes.items()}
+    if not (names := [name for name in met if met[name]]):
+        return []
+    found = f"{', '.join(sorted(set().union(*met.values())))} in {listing(names)}"
+    if are_applied:
+        advice = f"To keep a column's numbers, set data.missing={{{names[0]}:[]}}."
+        return [f"These look like a code for missing values, and are read as missing: {found}. {advice}"]
+    lists = ",".join(f"{name}:[{','.join(met[name])}]" for name in names)
+    return [f"These look like a code for missing values: {found}. If so, set data.missing={{{lists}}}."]

@@ -20,6 +20,11 @@ class Context:
     decimals: set[str] = field(default_factory=set)
     orders: set[str] = field(default_factory=set)
 
+    @property
+    def is_format_3(self) -> bool:
+        """Whether this is the table of a resumed run, which must get the rows that it began with."""
+        return self.habits.get("rules") == "format_3" and not self.record.columns
+
     def codes_of(self, name: str) -> set[str]:
         """The column's codes for missing values: the user's, and training's."""
         known = self.record.get(name)

@@ -15,6 +15,8 @@ from kernwerk._tables.patterns import folded
 Codes = str | float | Sequence[str | float]
 #: The `timezone` of a resumed run of format 2, whose table is read as it was then.
 FORMAT_2 = "format_2"
+#: Stands among the codes of a column that was given an empty list, for which none are inferred.
+NO_CODES = ""
 
 _SIGNS = {
     "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " ", "\\s+": " ",
@@ -64,11 +66,14 @@ def _codes(column: str, given: Any) -> Iterator[tuple[str, str]]:
     if isinstance(given, str) and given.startswith("{"):  # As the command line hands a mapping over.
         pairs = re.findall(r"[{,] *(.+?) *: *(\[.*?\]|[^,}]*)", given)
         given = {name.strip("'\""): codes.strip("[]").split(",") for name, codes in pairs}
-    if isinstance(given, str | int | float):
-        yield column, str(given)
-    elif given is not None:
-        for name, each in given.items() if isinstance(given, Mapping) else ((column, each) for each in given):
-            yield from _codes(str(name), each)
+    if isinstance(given, Mapping):
+        for name, each in given.items():
+            yield from [*_codes(str(name), each)] or [(str(name), NO_CODES)]
+    elif isinstance(given, str | int | float):
+        yield from [(column, str(given))] if given != "" else []
+    else:
+        for each in () if given is None else given:
+            yield from _codes(column, each)
 
 
 def checked(given: ReadOptions) -> CheckedOptions:

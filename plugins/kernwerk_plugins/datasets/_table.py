@@ -185,7 +185,8 @@ class Table(Reading, Dataset):
         import pandas as pd
 
         names, categorical = _as_list(self.target), _as_list(self.categorical)
-        frame = self.read(self.path, text=categorical + names * (self.task == "classification"))
+        rules = {"rules": FORMAT_3} if self.cv == FORMAT_3 else None
+        frame = self.read(self.path, categorical + names * (self.task == "classification"), rules)
         with _errors_prefixed_with(self.path):
             targets = TargetColumns.of(frame, names, self.task)
             group = None if self.group is None else find_columns(frame, [self.group])[0]
