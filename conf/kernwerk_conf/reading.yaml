@@ -11,5 +11,6 @@ data:
   footer: null
   sheet: null
   dayfirst: null
+  yearfirst: null
   timezone: null
   percent: null

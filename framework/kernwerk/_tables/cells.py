@@ -95,6 +95,11 @@ class TextColumn:
     def dates(self) -> Dates:
         return Dates(self.values)
 
+    def sorting(self) -> list[str]:
+        """The possible orders of day and month under which the column is sorted."""
+        places = (self.present.cumsum() - 1)[self.rows[self.present[self.rows]]]
+        return self.dates.sorting(self.dates.orders(), places)
+
     @cached_property
     def kind(self) -> str:
         if self._kind or self.plain or self.absent.all():

@@ -49,11 +49,17 @@ def convert(
 ) -> tuple[dict[str, pd.Series], dict[str, ColumnFormat]]:
     """With `inputs`, the other columns get no messages and no format, and stay text where that is safer."""
     wanted = None if inputs is None else set(map(folded, inputs))
+    by_sorting = set[str]()
     for column in (column for column in columns.values() if isinstance(column, TextColumn)):
         if column.kind == "number" and (mark := (column.plain or column.numbers).decimal):
             context.decimals |= {mark} if column.plain or column.numbers.valid[mark].all() else set()
-        elif column.kind == "date" and column.dates.example() and len(orders := column.dates.orders()) == 1:
-            context.orders |= {*orders} - {"ymd"}
+        elif column.kind == "date" and column.dates.example():
+            if len(orders := column.dates.orders()) == 1:
+                context.orders |= {*orders} - {"ymd"}
+            elif len(orders := column.sorting()) == 1:
+                by_sorting |= {*orders} - {"ymd"}
+    if not (context.orders or "dates" in context.habits or context.is_format_3):
+        context.orders = by_sorting
     typed, formats = {}, {}
     for name, column in columns.items():
         if wanted is None or folded(name) in wanted or isinstance(column, pd.Series):

@@ -29,7 +29,7 @@ def to_dates(context: Context, name: str, column: TextColumn, known: ColumnForma
     if known and (is_number := matches(column.values, r"[0-9]+(\.[0-9]+)?")).any():
         number = column.values[is_number.argmax()]
         raise KernwerkError(f"has the number {number} among the dates in {name!r}. Format them as dates.")
-    order = _order(context, name, dates, known) if dates.example() else None
+    order = _order(context, name, column, known) if dates.example() else None
     clock, offsets = dates.parse(order or "dmy")
     if not known and clock.hasnans:
         return column.as_text(), ColumnFormat("text")
@@ -46,29 +46,33 @@ def to_zoned(context: Context, name: str, cells: pd.Series, known: ColumnFormat 
     return cells, ColumnFormat("date", zone=zone_of_column(cells))
 
 
-def _order(context: Context, name: str, dates: Dates, known: ColumnFormat | None) -> str:
-    orders, example = dates.orders(), dates.example()
-    if context.options.dayfirst is not None:
-        order = "dmy" if context.options.dayfirst else "mdy"
-        if dates.unreadable(order):
-            raise KernwerkError(
-                f"has dates in {name!r} that cannot be read {ORDERS[order]}. Leave data.dayfirst out."
-            )
-        return order
+def _order(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> str:
+    dates, options = column.dates, context.options
+    if options.yearfirst or options.dayfirst is not None:
+        order = "ymd" if options.yearfirst else "dmy" if options.dayfirst else "mdy"
+        if not dates.unreadable(order):
+            return order
+        option = "data.yearfirst" if options.yearfirst else "data.dayfirst"
+        raise KernwerkError(f"has dates in {name!r} that cannot be read {ORDERS[order]}. Leave {option} out.")
     if known:
         return _recorded_order(name, dates, known, context.orders)
-    related = context.orders or {context.habits.get("dates")} & {"dmy", "mdy"}
-    if len(orders) == 1 or (len(related) == 1 and related <= {*orders} and "ymd" not in orders):
-        order = orders[0] if len(orders) == 1 else min(map(str, related))
-        years = ", with years from 1969 to 2068" * dates.has_short_years
-        context.messages.info.append(f"Dates in {name!r} are read {ORDERS[order]}{years}.")
-        return order
-    order = "ymd" if "ymd" in orders else "dmy" if context.sep == ";" or "," in context.decimals else "mdy"
-    context.messages.warnings.append(
-        f"Dates such as {example} in column {name!r} do not show the order of their parts, and are read "
-        f"{ORDERS[order]}. Set data.dayfirst=true or data.dayfirst=false."
-    )
-    return order
+    orders = [order for order in dates.orders() if order != "ymd" or options.yearfirst is None]
+    related = context.orders or {context.habits.get("dates", "")}
+    if len(related) == 1 and related <= {*orders} and "ymd" not in orders:
+        orders = [*related]
+    elif len(orders) > 1 and context.is_format_3:
+        is_european = context.sep == ";" or "," in context.decimals
+        orders = ["ymd" if "ymd" in orders else "dmy" if is_european else "mdy"]
+    elif len(orders) > 1:
+        orders = [order for order in column.sorting() if order in orders] or orders
+    if len(orders) != 1:
+        raise KernwerkError(
+            f"has dates such as {dates.example()} in column {name!r}, and nothing shows their order. Set "
+            f"data.dayfirst=true or data.dayfirst=false{', or data.yearfirst=true' * dates.has_short_years}."
+        )
+    years = ", with years from 1969 to 2068" * dates.has_short_years
+    context.messages.info.append(f"Dates in {name!r} are read {ORDERS[orders[0]]}{years}.")
+    return orders[0]
 
 
 def _recorded_order(name: str, dates: Dates, known: ColumnFormat, elsewhere: set[str]) -> str:
@@ -104,6 +108,10 @@ def warn_of_serial_days(context: Context, name: str, cells: pd.Series) -> None:
 
 
 def was_text(context: Context, column: TextColumn) -> bool:
-    """Whether an unfinished run of format 2 began with these dates as text."""
-    new_forms = f"(?i:{PERIOD})|.* 24:00.*|.* [A-Z]+[DES]T"
-    return context.options.timezone == FORMAT_2 and bool(matches(column.values, new_forms).any())
+    """Whether a resumed run began with these dates or durations as text."""
+    new_forms = "(?i:.*[0-9] ?[ap][.].*|.*[\u00a0\u202f\u2009][ap].*)"
+    if context.options.timezone == FORMAT_2:
+        new_forms += f"|(?i:{PERIOD})|.* 24:00.*|.* [A-Z]+[DES]T"
+    elif not context.is_format_3:
+        return False
+    return column.kind == "duration" or bool(matches(column.values, new_forms).any())

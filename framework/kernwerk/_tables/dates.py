@@ -16,6 +16,7 @@ ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
 _ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ](?:[01][0-9]|2[0-3])(?::[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?)?)?"
 _PIVOT = 69  # As in POSIX: 68 is 2068, and 69 is 1969.
+_TELLING_DAYS = 7  # So many are in order by chance once in 2,520 times.
 
 
 class Dates:
@@ -45,6 +46,16 @@ class Dates:
             return even
         is_closest = "ymd" in days and all(4 * np.ptp(days["ymd"]) < np.ptp(days[order]) for order in others)
         return ["ymd"] * is_closest + others
+
+    def sorting(self, orders: list[str], rows: np.ndarray) -> list[str]:
+        """Those of the orders under which the rows, as positions among the cells, rise or fall throughout."""
+        if self.parts is None:
+            return orders
+        days = self.parts[0].indices.to_numpy()[rows]
+        # The dates of a panel start again with each subject. Among enough, their first appearances tell.
+        days = pd.unique(days) if len(self.days["dmy"]) >= _TELLING_DAYS else days
+        steps = {order: np.diff(self.days[order][days]).astype(np.int64) for order in orders}
+        return [order for order in orders if (steps[order] >= 0).all() or (steps[order] <= 0).all()]
 
     def unreadable(self, order: str) -> bool:
         """Whether some cell is a date only in another order."""
@@ -98,7 +109,7 @@ def _day(text: str, order: str) -> date | None:
 def _time(text: str) -> int | None:
     """Microseconds since midnight. 24:00 is the end of the day."""
     hour, minute, second, fraction = [*re.findall(r"\d+", text), "0", "0", "0", "0"][:4]
-    hours = int(hour) % 12 + 12 * (text[-2] in "pP") if text[-1:] in ("m", "M") else int(hour)
+    hours = int(hour) % 12 + 12 * ("p" in text.lower()) if "m" in text.lower() else int(hour)
     total = ((hours * 60 + int(minute)) * 60 + int(second)) * 10**6 + int(f"{fraction:0<6.6}")
     return total if total <= 86400 * 10**6 and int(minute) < 60 else None
 

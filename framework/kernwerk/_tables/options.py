@@ -39,6 +39,7 @@ class ReadOptions:
     footer: int | None = None
     sheet: str | None = None
     dayfirst: bool | None = None
+    yearfirst: bool | None = None
     timezone: str | None = None
     percent: str | None = None
 
@@ -97,7 +98,7 @@ def checked(given: ReadOptions) -> CheckedOptions:
     require("thousands", thousands in {".", ",", " ", "'", ""} - {decimal}, marks)
     for name in ("skip", "units", "footer"):
         require(name, type(count := getattr(options, name)) is int and count >= 0, "a whole number from 0 up")
-    for name in ("header", "dayfirst"):
+    for name in ("header", "dayfirst", "yearfirst"):
         require(name, getattr(options, name) in (True, False), "true or false")
     if options.percent is not None:
         check_choice("data.percent", options.percent, ["whole", "fraction"])

@@ -57,14 +57,15 @@ ZONES = {
     "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13,
     "EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7,
 }  # fmt: skip
+_HALF_DAY = rf"[{SPACES}]?[ap](?:m|\. ?m\.)"
 DATE = (
     r"(?i)(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     rf"(?P<day>[0-9]{{4}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}|[0-9]{{1,2}}[-/][0-9]{{1,2}}[-/]{_YEAR}"
     r"|[0-9]{1,2}\. ?[0-9]{1,2}\. ?[0-9]{4}|[0-9]{2}\.[0-9]{2}\.[0-9]{2}"
     rf"|{_DAY}[-/ ]?{_MONTH}[-/, ]*{_YEAR}|{_MONTH}[-/ ]{_DAY}[-/, ]+{_YEAR}"
     rf"|[0-9]{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}|{_MONTH}[- ][0-9]{{4}}|{PERIOD})"
-    r"(?:(?:T|,? +)(?P<time>[0-9]{1,2}(?:[:.][0-9]{2}){1,2}(?:[.,][0-9]+)?(?: ?[ap]m)?"
-    r"|[0-9]{1,2} ?[ap]m|[0-9]{2})"
+    rf"(?:(?:T|,? +)(?P<time>[0-9]{{1,2}}(?:[:.][0-9]{{2}}){{1,2}}(?:[.,][0-9]+)?(?:{_HALF_DAY})?"
+    rf"|[0-9]{{1,2}}{_HALF_DAY}|[0-9]{{2}})"
     rf" ?(?P<zone>(?:UTC|GMT)?[-+][01]?[0-9](?::?[0-9]{{2}})?|{'|'.join(ZONES)})?)?"
 )
 
@@ -94,7 +95,7 @@ NUMBER_CLEANUP = (
 
 _NUMBER = re.compile(f"{number_pattern('.')}|{number_pattern(',')}")
 _PLACEHOLDER, _DATE = re.compile(PLACEHOLDER), re.compile(DATE)
-_TIME = re.compile(r"\d{1,2}[:.]\d\d([:.]\d\d(\.\d+)?)?")
+_TIME = re.compile(rf"(?i)\d\d?[:.]\d\d([:.]\d\d(\.\d+)?)?({_HALF_DAY})?")
 
 
 def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:

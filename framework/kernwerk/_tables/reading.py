@@ -29,6 +29,7 @@ class Reading(ReadOptions):
         footer: The number of rows below the data.
         sheet: A workbook's sheet, by name or by position from 1.
         dayfirst: Whether the day comes before the month in dates.
+        yearfirst: Whether a two-digit year comes first, as in 24-01-15.
         timezone: The zone of times that name none, such as "Europe/Berlin". Hours follow its clock.
         percent: "whole" reads 80% as 80, and "fraction" as 0.8.
     """
@@ -69,6 +70,6 @@ def read_table(
             was inferred and which rows were skipped.
 
     Raises:
-        KernwerkError: If the file is missing, is not a table, is too large, or has ambiguous numbers.
+        KernwerkError: If the file is missing, is not a table, is too large, or has ambiguous cells.
     """
     return Reading(missing=missing, **how).read(path, text)

@@ -71,6 +71,7 @@ class Table(Reading, Dataset):
         timezone: The zone of times that name none. The model learns hours on its clock.
         percent: "whole" reads 80% as 80, and "fraction" as 0.8.
         dayfirst: Whether dates have the day before the month.
+        yearfirst: Whether dates have a two-digit year first.
     """
 
     path: str
