@@ -30,6 +30,10 @@ _MIN_WEEK_SHARE = 0.1
 _MAX_HOLIDAY, _MAX_HOLIDAY_SHARE = 4, 0.1
 # One for each rule of summer time that is in wide use.
 _ZONES = ("Europe/Berlin", "America/New_York", "Europe/London", "Europe/Athens", "Australia/Sydney")
+_CLOCK = (
+    r"(?P<hour>\d\d?)(?:[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:\.\d+)?))?)?"
+    "(?:[ \u00a0\u202f]?(?P<half>[ap])[.]? ?m[.]?)?"
+)
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 
 
@@ -47,9 +51,17 @@ def as_time(column: pd.Series) -> pd.Series:
     if column.dtype.kind != "O":
         return column
     # The table reader takes files, and by it Python and the command line agree on what is a date.
-    with tempfile.TemporaryDirectory() as folder, suppress(KernwerkError):
+    with tempfile.TemporaryDirectory() as folder:
         column.astype(str).to_csv(path := Path(folder, "time.csv"), index=False, header=["time"], sep="\t")
-        read = read_table(path, sep="tab", header=True, skip=0, units=0, footer=0)
+        try:
+            read = read_table(path, sep="tab", header=True, skip=0, units=0, footer=0)
+        except KernwerkError as error:
+            if "dayfirst" in str(error):  # Passed over as text, they would leave the rows unordered.
+                raise KernwerkError(
+                    f"The dates in {column.name!r} do not show whether the day or the month comes first. "
+                    "Convert them with pandas.to_datetime, and give it dayfirst or format."
+                ) from error
+            return column
         if len(read) == len(column):
             return read.iloc[:, 0].set_axis(column.index).rename(column.name)
     return column
@@ -95,8 +107,11 @@ def _as_part(column: pd.Series) -> pd.Series:
             return text.str[:3].map(_MONTHS.index) + 1
         if text.str.fullmatch("q[1-4]").all():
             return text.str[1].astype(int)
-        if text.str.fullmatch(r"\d\d?([:.]\d\d){1,2}").all():
-            return pd.to_timedelta((text.str.replace(".", ":") + ":00").str.extract(r"(\d+:\d+:\d+)")[0])
+        if text.str.fullmatch(_CLOCK).all() and not text.str.isdigit().any():
+            clock = text.str.extract(_CLOCK)
+            hour, minute, second = (clock[part].astype(float).fillna(0) for part in _SECONDS)
+            hour = hour.where(clock["half"].isna(), hour % 12 + 12 * clock["half"].isin(["p"]))
+            return pd.to_timedelta(3600 * hour + 60 * minute + second, "s").rename(column.name)
     if (column := as_time(column)).dtype.kind not in "iufmM":
         raise not_a_time(column)
     return column
