@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import timedelta
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -13,9 +14,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernwerk._tables.dates import Dates
+from kernwerk._tables.dates import Dates, are_durations
 from kernwerk._tables.numbers import PROBED_CELLS, NumberCells, among, matches, plain_numbers
-from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, BOOLEANS, MISSING, PLACEHOLDER, SPACES, kind_of
+from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, BOOLEANS, MISSING, PLACEHOLDER, SPACES, STORED_DURATION, kind_of
 from kernwerk._tables.record import ColumnFormat
 
 TEXT = pa.large_string()
@@ -43,7 +44,7 @@ def trimmed(cells: pa.Array) -> pa.Array:
 
 def as_written(cell: object, decimal: str = ".") -> str:
     if not isinstance(cell, float | Decimal):
-        return str(cell)
+        return str(cell) + STORED_DURATION * isinstance(cell, timedelta)
     # With a fourth decimal, 1.234 cannot be taken for a thousand and more.
     digits = f"{cell}0" if re.fullmatch(AMBIGUOUS_NUMBER, str(cell)) else str(cell).removesuffix(".0")
     return digits.replace(".", decimal)
@@ -109,6 +110,8 @@ class TextColumn:
             return "boolean"
         if len(self.values) > 1 and all(map(_is_season, self.values[:PROBED_CELLS].to_pylist())):
             return "text"
+        if kinds == {"date"} and are_durations(self.values):
+            return "duration"
         if "date" in kinds and "number" not in kinds and self.dates.orders():
             return "date"
         may_be_numbers = "number" in kinds or matches(self.values[:1], "[-０-９．]+").any()
@@ -133,7 +136,7 @@ class TextColumn:
         cells = self.distinct.filter(~self.absent) if values is None else values
         words = cells.to_numpy(zero_copy_only=False)
         for index in np.flatnonzero(~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)):
-            words[index] = unicodedata.normalize("NFC", words[index])
+            words[index] = unicodedata.normalize("NFC", words[index]).removesuffix(STORED_DURATION)
         return self.spread(words, ~self.absent if values is None else None)
 
 

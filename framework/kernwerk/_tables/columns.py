@@ -51,7 +51,7 @@ def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
 
 
 def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bool = False) -> Tensor:
-    """Extract columns as a tensor.
+    """Extract columns as a tensor. Durations become seconds.
 
     Args:
         frame: The table, with n rows.
@@ -70,8 +70,8 @@ def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bo
     labels = find_columns(frame, names)
     values = np.empty((len(frame), len(labels)))
     for index, label in enumerate(labels):
-        cells = frame[label]
-        if cells.dtype.kind in "mM":
+        cells = frame[label].dt.total_seconds() if frame[label].dtype.kind == "m" else frame[label]
+        if cells.dtype.kind == "M":
             raise KernwerkError(f"Column {label!r} holds dates, not numbers. Convert it or leave it out.")
         values[:, index] = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
         empty = cells.isna().to_numpy()

@@ -7,7 +7,7 @@ open, or show that the file contradicts it, which is an error.
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -20,9 +20,14 @@ from kernwerk._tables.codes import is_coded
 from kernwerk._tables.context import Context
 from kernwerk._tables.date_columns import to_dates, to_zoned, warn_of_serial_days, was_text
 from kernwerk._tables.number_columns import check_scale, to_numbers
-from kernwerk._tables.patterns import BOOLEANS, folded
+from kernwerk._tables.patterns import BOOLEANS, DURATION, folded
+from kernwerk._tables.numbers import matches
+from kernwerk._tables.dates import durations
 from kernwerk._tables.record import ColumnFormat, Record
 
+# The dtypes that suit each kind of column. Numbers for a duration are its seconds.
+_FITS = {"text": "", "date": "M", "duration": "miuf", "boolean": "b", "number": "biuf", None: "biufMm"}
+_KINDS: dict[str, Literal["boolean", "duration"]] = {"b": "boolean", "m": "duration"}
 _TRUTHS = BOOLEANS | {"1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
 
 
@@ -33,8 +38,7 @@ def as_column(context: Context, name: str, cells: Any, is_text: bool = False) ->
     kind = "text" if is_text and kind != "boolean" else kind
     if isinstance(cells, pd.Series):
         cells = cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
-        fits = {"text": "", "date": "M", "boolean": "b", "number": "biuf", None: "biufMm"}[kind]
-        if cells.dtype.kind in fits and (cells.dtype.kind == "M" or isinstance(cells.dtype, np.dtype)):
+        if cells.dtype.kind in _FITS[kind] and (cells.dtype.kind == "M" or isinstance(cells.dtype, np.dtype)):
             return cells
         written = str if kind == "text" and cells.dtype.kind != "f" else as_written
         words = cells.astype(object).map(written, na_action="ignore").astype(object)
@@ -78,7 +82,7 @@ def _passed_through(context: Context, name: str, column: TextColumn) -> pd.Serie
     silent = Context(context.options, Record(), dict(context.habits), context.sep, decimals=context.decimals)
     with suppress(KernwerkError):
         cells, found = _converted(silent, name, column)
-        if found.kind != "date" and (found.kind != "number" or found.decimal or found.thousands):
+        if found.kind not in ("date", "duration") and (found.kind != "number" or found.decimal or found.thousands):
             return cells
     return column.as_text()
 
@@ -86,12 +90,16 @@ def _passed_through(context: Context, name: str, column: TextColumn) -> pd.Serie
 def _converted(context: Context, name: str, column: Column) -> Typed:
     known, codes, notes = context.record.get(name), context.codes_of(name), context.messages.shared
     if isinstance(column, pd.Series):
-        cells, found = column, ColumnFormat("boolean" if column.dtype.kind == "b" else "number")
+        cells, found = column, ColumnFormat(_KINDS.get(column.dtype.kind, "number"))
         if column.dtype.kind == "M":
             cells, found = to_zoned(context, name, column, known)
-    elif column.kind == "text" or (column.kind == "date" and was_text(context, column)):
+    elif column.kind == "text" or (column.kind in ("date", "duration") and was_text(context, column)):
         cells, found = column.as_text(), ColumnFormat("text")
         codes |= set() if column.na_is_label else {"NA"}
+    elif column.kind == "duration":
+        if len(odd := column.values.filter(~matches(column.values, DURATION))):
+            raise KernwerkError(f"has {odd[0]} among the durations in {name!r}. Write them as in 1:30:00.")
+        cells, found = column.spread(durations(column.values)), ColumnFormat("duration")
     elif column.kind == "boolean":
         truths = [_TRUTHS.get(cell.lower(), cell) for cell in column.values.to_pylist()]
         cells, found = column.spread(np.array(truths, object)).infer_objects(), ColumnFormat("boolean")

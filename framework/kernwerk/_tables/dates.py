@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._tables.numbers import matches
-from kernwerk._tables.patterns import DATE, MONTHS, PERIOD, ZONES
+from kernwerk._tables.patterns import DATE, DURATION, MONTHS, PERIOD, ZONES
 
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
@@ -83,6 +83,19 @@ class Dates:
             for read, part in zip((_time, _offset), self.parts[1:], strict=True)
         )
         return pd.DatetimeIndex(days[self.parts[0].indices.to_numpy()] + times), pd.TimedeltaIndex(offsets)
+
+
+def are_durations(cells: pa.Array) -> bool:
+    """Cells that could all be times of day are not."""
+    return bool(matches(cells, DURATION).all() and not matches(cells, "([01]?[0-9]|2[0-4]):[0-9:.]*").all())
+
+
+def durations(cells: pa.Array) -> np.ndarray:
+    parts = pc.extract_regex(cells, f"^{DURATION}$").flatten()
+    is_negative = matches(parts.pop(1), "-")
+    days, hours, minutes, seconds = (pc.utf8_lpad(part, 1, "0").cast("float64").to_numpy() for part in parts)
+    total = 86400 * days + np.where(is_negative, -1, 1) * (3600 * hours + 60 * minutes + seconds)
+    return (total * 1e6).round().astype("timedelta64[us]")
 
 
 def _day(text: str, order: str) -> date | None:

@@ -25,8 +25,9 @@ def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:
         if cells.dtype.kind == "M" and label not in categorical:
             zone = known.zone if known.zone and str(cells.dt.tz) == "UTC" else zone_of_column(cells)
             columns[name] = replace(known, kind="date", zone=zone)
-        elif cells.dtype.kind in "iuf" and label not in categorical:
-            columns[name] = replace(known, kind="number")
+        elif cells.dtype.kind in "iufm" and label not in categorical:
+            is_duration = cells.dtype.kind == "m" or known.kind == "duration"
+            columns[name] = replace(known, kind="duration" if is_duration else "number")
         else:
             is_boolean = pd.api.types.infer_dtype(cells) == "boolean"
             columns[name] = ColumnFormat("boolean" if is_boolean else "text", known.missing)
@@ -36,7 +37,7 @@ def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:
 def in_recorded_form(
     frame: pd.DataFrame, names: Sequence[str], habits: Mapping[str, str], warnings: list[str]
 ) -> dict[str, pd.Series]:
-    """The named columns, with text turned into numbers and dates, and times on training's clock."""
+    """The named columns, with text as numbers and dates, durations as seconds, and training's clock."""
     record, own = record_in(habits), record_in(frame.attrs.get("habits", {}))
     context = Context(CheckedOptions(), record, dict(habits), record.sep, ReadMessages([], warnings))
     columns = {name: frame[label] for name, label in zip(names, find_columns(frame, names), strict=True)}
@@ -61,6 +62,7 @@ def in_recorded_form(
         converted, _ = convert(context, pending)
     except KernwerkError as error:
         raise KernwerkError(f"The table {error}") from error
+    converted |= {name: each.dt.total_seconds() for name, each in converted.items() if each.dtype.kind == "m"}
     return {name: converted.get(name, cells).rename(name) for name, cells in columns.items()}
 
 

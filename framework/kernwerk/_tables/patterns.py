@@ -68,6 +68,13 @@ DATE = (
     rf"|[0-9]{{1,2}}{_HALF_DAY}|[0-9]{{2}})"
     rf" ?(?P<zone>(?:UTC|GMT)?[-+][01]?[0-9](?::?[0-9]{{2}})?|{'|'.join(ZONES)})?)?"
 )
+#: Ends a workbook's duration, to tell it from a time of day. It is invisible.
+STORED_DURATION = "\u2060"
+#: As spreadsheets, Python and pandas write it.
+DURATION = (
+    r"(?:(?P<days>-?[0-9]{1,5}) days?,? ?)?(?:(?P<sign>[-+]?)(?P<hours>[0-9]{1,6}):(?P<minutes>[0-5][0-9])"
+    rf":(?P<seconds>[0-5][0-9](?:\.[0-9]+)?))?{STORED_DURATION}?"
+)
 
 Kind = Literal["empty", "missing", "number", "date", "word"]
 
@@ -95,7 +102,7 @@ NUMBER_CLEANUP = (
 
 _NUMBER = re.compile(f"{number_pattern('.')}|{number_pattern(',')}")
 _PLACEHOLDER, _DATE = re.compile(PLACEHOLDER), re.compile(DATE)
-_TIME = re.compile(rf"(?i)\d\d?[:.]\d\d([:.]\d\d(\.\d+)?)?({_HALF_DAY})?")
+_TIME = re.compile(rf"(?i)\d\d?[:.]\d\d([:.]\d\d(\.\d+)?)?({_HALF_DAY})?|(?=.*:){DURATION}")
 
 
 def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:

@@ -11,7 +11,7 @@ from kernwerk._tables.patterns import folded
 
 @dataclass(frozen=True)
 class ColumnFormat:
-    kind: Literal["number", "boolean", "date", "text"]
+    kind: Literal["number", "boolean", "date", "duration", "text"]
     missing: tuple[str, ...] = ()
     #: The marks and the unit sign that the numbers had, and whether 80% was "whole" or a "fraction".
     decimal: str | None = None

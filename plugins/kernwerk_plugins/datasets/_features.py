@@ -22,7 +22,7 @@ def choose_features(
     named: list[str] | None,
     dropped: list[str],
     categorical: list[str],
-    keep_row_numbers: bool,
+    is_format_3: bool,
 ) -> tuple[list[str], list[str]]:
     """Return the feature columns, and the categorical ones among them."""
     chosen, categorical = (
@@ -33,6 +33,8 @@ def choose_features(
         raise KernwerkError(f"{both[0]!r} is a target and a feature. Take it out of data.features.")
     columns, categories, excluded = [], [], {*targets, *dropped}
     for name in (name for name in chosen or frame.columns if name not in excluded):
+        if frame[name].dtype.kind == "m" and not is_format_3:
+            frame[name] = frame[name].dt.total_seconds()
         cells = frame[name].dropna()
         is_text = cells.dtype.kind not in "biufM"
         if is_text and name not in categorical and _is_mostly_numeric(cells):
@@ -45,7 +47,7 @@ def choose_features(
             continue
         columns.append(name)
         categories += [name] * (is_text or name in categorical)
-    for name in [] if chosen or keep_row_numbers else row_number_columns(frame[columns]):
+    for name in [] if chosen or is_format_3 else row_number_columns(frame[columns]):
         if name not in categories:
             _warn_of_skipping(name, "only numbers the rows")
             columns.remove(name)
