@@ -3,10 +3,10 @@
 import csv
 import io
 import re
-import warnings
 import zipfile
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,9 +19,6 @@ from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.files import ZIP, check_size
 from kernwerk._tables.messages import ReadMessages, listing
 from kernwerk._tables.patterns import STORED_PERCENT, folded
-
-if TYPE_CHECKING:
-    from python_calamine import CalamineSheet, CalamineWorkbook
 
 _PERCENT_STYLE = re.compile(rb'numFmtId="(9|10)"|formatCode="[^"]*%')
 _UNCOMPUTED = re.compile(rb'<c (?:(?!t="str")[^>])*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
@@ -49,13 +46,17 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
     """A sheet has the titles, footers and numbers typed as text that a CSV file has, so it is read as one."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-    options, messages = context.options, context.messages
+    options, messages, has_merges = context.options, context.messages, not context.is_format_3
+    if has_merges and data.startswith(ZIP) and (ods := zipfile.Path(io.BytesIO(data), "content.xml")).exists():
+        has_merges = False  # Calamine does not report them for this format.
+        if re.search(rb'number-rows-spanned="(?!1")', ods.read_bytes()):
+            raise KernwerkError("has cells that are merged over several rows. Split them, or save it as xlsx.")
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         names = book.sheet_names
         if options.sheet is None:
             names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible] or names
-            sheets = (_sheet(book, name) for name in names)
+            sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in names)
             name = next((sheet.name for sheet in sheets if min(sheet.width, sheet.height) > 1), names[0])
             if len(names) > 1:
                 messages.info.append(
@@ -67,22 +68,27 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
                 raise KernwerkError(
                     f"has no sheet {options.sheet!r} (data.sheet). {suggestion(options.sheet, names)}"
                 )
-        rows = _sheet(book, name).to_python(skip_empty_area=False)
+        chosen = book.get_sheet_by_name(name, load_merged_cells=has_merges)
+        rows = chosen.to_python(skip_empty_area=False)
     except CalamineError as error:
         raise KernwerkError(f"could not be read as a workbook: {error}. Save it again, or as CSV.") from error
     decimal, text = options.decimal or ".", io.TextIOWrapper(io.BytesIO(), "utf-8", newline="")
     if data.startswith(ZIP):
         _apply_formats(data, name, rows, decimal, messages)
+    _fill_merged(rows, chosen.merged_cell_ranges if has_merges else [])
     csv.writer(text).writerows([as_written(cell, decimal) for cell in row] for row in rows)
     text.reconfigure(newline=None)  # Windows would have doubled the line ends in writing.
     return read_delimited(text, context, ",")
 
 
-def _sheet(book: "CalamineWorkbook", name: str) -> "CalamineSheet":
-    # The cells' values do not depend on load_merged_cells, which Calamine before 0.12 does not take.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The default load_merged_cells", DeprecationWarning)
-        return book.get_sheet_by_name(name)
+def _fill_merged(rows: list[list[Any]], ranges: list[tuple[tuple[int, int], tuple[int, int]]]) -> None:
+    """A merged cell holds its value throughout, unless it is a title or only makes a column wider."""
+    used = {index for row in rows for index, cell in enumerate(row) if cell != ""} if ranges else set()
+    filled = [len(row) - row.count("") for row in rows] if ranges else []
+    for (top, left), (bottom, right) in ranges:
+        if top < len(rows) and left in used and (filled[top] > 1 or left == right):
+            for row, index in product(rows[top : bottom + 1], used.intersection(range(left, right + 1))):
+                row[index] = rows[top][left]
 
 
 def _apply_formats(

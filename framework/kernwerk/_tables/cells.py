@@ -32,10 +32,10 @@ class RawTable:
     has_header: bool = True
 
 
-def is_bare(cells: pa.Array) -> bool:
-    """Whether all is visible ASCII. A look at the bytes costs far less than a search of each cell."""
+def is_bare(cells: pa.Array, above: str = " ") -> bool:
+    """Whether all is ASCII above a character. A look at the bytes costs far less than a search of each cell."""
     data = (np.frombuffer(chunk.buffers()[2] or b"", np.int8) for chunk in getattr(cells, "chunks", [cells]))
-    return all(each.min(initial=127) > ord(" ") for each in data)
+    return all(each.min(initial=127) > ord(above) for each in data)
 
 
 def trimmed(cells: pa.Array) -> pa.Array:

@@ -12,6 +12,8 @@ from kernwerk._tables import separators
 from kernwerk._tables.cells import RawTable
 from kernwerk._tables.context import Context
 from kernwerk._tables.files import check_size
+from kernwerk._tables.implied import align, fill_dittos, with_quoted_dittos
+from kernwerk._tables.numbers import among
 from kernwerk._tables.layout import find_layout
 from kernwerk._tables.parsing import MAX_ROW_LENGTH, UNCLOSED, parse
 from kernwerk._tables.rows import data_rows
@@ -21,16 +23,19 @@ _MAX_LINES, _MIN_LINES, _SAMPLE_LENGTH = 1000, 40, 1 << 17
 
 
 def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> RawTable:
-    size, skip = text.seek(0, io.SEEK_END), context.options.skip or 0
+    size, skip, encoding = text.seek(0, io.SEEK_END), context.options.skip or 0, text.encoding
     lines = _sample(_from_line(text, skip), skip)
     context.sep = sep = sep or context.options.sep or separators.find_separator(lines, context.record)
     if not context.options.sep and sep not in (",", separators.NONE):
         context.messages.info.append(f"Cells are separated by {separators.NAMES.get(sep, repr(sep))}.")
+    has_dittos = not context.is_format_3 and with_quoted_dittos(lines, sep)
+    if has_dittos and (whole := with_quoted_dittos([*_from_line(text, skip)], sep)):
+        lines, text = whole[: len(lines)], io.StringIO("\n" * skip + "".join(whole))
     if separators.DECLARED.fullmatch(lines[0]):
         lines, skip = lines[1:], skip + 1
     sample = [(before + skip, cells) for before, cells in separators.split(lines, sep)]
     layout = find_layout(sample, context)
-    cells_per_byte = sum(len(cells) for _, cells in sample) / len("".join(lines).encode(text.encoding))
+    cells_per_byte = sum(len(cells) for _, cells in sample) / len("".join(lines).encode(encoding))
     check_size(int(size * (1 + 8 * cells_per_byte)))
     width = mode(len(row.cells) for row in layout.body)
     columns = parse(_from_line(text, layout.start), sep, width, lines)
@@ -39,7 +44,13 @@ def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> Ra
         (line,) = deque(filter(str.strip, _from_line(text, 0)), 1)
         if line.strip() == last.rpartition("\n")[2].strip():
             raise KernwerkError(UNCLOSED)
-    return data_rows(columns, layout, context)
+    table = data_rows(columns, layout, context)
+    if not context.is_format_3:
+        if sep == " " and among(table.columns[-1], [""]).any():
+            lines = [*_from_line(text, 0)]
+            align(table, lines, lines[layout.start - len(layout.heads)] if layout.heads else "")
+        fill_dittos(table, context)
+    return table
 
 
 def _from_line(text: TextIO, number: int) -> TextIO:

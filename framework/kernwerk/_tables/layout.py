@@ -11,7 +11,7 @@ from kernwerk._errors import KernwerkError
 from kernwerk._tables.context import Context
 from kernwerk._tables.messages import ReadMessages, excerpt
 from kernwerk._tables.options import CheckedOptions
-from kernwerk._tables.patterns import Kind, kind_of
+from kernwerk._tables.patterns import COMMENT, DITTOS, Kind, kind_of
 from kernwerk._tables.record import Record
 
 _UNIT = re.compile(
@@ -31,7 +31,7 @@ class Row:
     def __post_init__(self) -> None:
         self.filled = len(self.kinds) - self.kinds.count("empty")
         self.width = max((i + 1 for i, kind in enumerate(self.kinds) if kind != "empty"), default=0)
-        self.is_comment = bool(self.cells) and bool(re.match(r"#(?![A-Z/0]+[!?]?$)|//|```", self.cells[0]))
+        self.is_comment = bool(self.cells) and bool(re.match(COMMENT, self.cells[0]))
 
     def numerals(self) -> list[str]:
         return [cell for cell, kind in zip(self.cells, self.kinds, strict=True) if kind == "number"]
@@ -57,7 +57,7 @@ class Layout:
 
 def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout:
     options, record, messages = context.options, context.record, context.messages
-    codes = set().union(*options.codes.values(), *(column.missing for column in record.columns.values()))
+    codes = DITTOS.union(*options.codes.values(), *(column.missing for column in record.columns.values()))
     every = [Row(before, cells, [kind_of(cell, codes) for cell in cells]) for before, cells in sample]
     rows = [row for row in every if row.filled]
     if not rows:
@@ -100,7 +100,9 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
     if end >= len(rows):
         raise KernwerkError("has a header but no rows.")
     names, units = _names(first, rows[end:], messages), rows[at + 1 : end]
-    if units and any(name and count > 1 for name, count in Counter(names).items()):
+    if context.is_format_3 and names[0].startswith("# of "):
+        names[0] = names[0].removeprefix("# ")
+    if units and _repeats(names):
         names = _joined(names, units)
         messages.info.append(f"The header has {len(units) + 1} rows, whose names are joined.")
     elif units:
@@ -121,10 +123,14 @@ def _recorded_header(rows: list[Row], options: CheckedOptions, record: Record) -
     return None
 
 
+def _repeats(names: list[str]) -> bool:
+    return any(name and count > 1 for name, count in Counter(names).items())
+
+
 def _joined(names: list[str], rows: list[Row]) -> list[str]:
     """A header of several rows. pandas gives the index's name a row of its own."""
     parts = zip_longest(names, *(row.cells[: len(names)] for row in rows), fillvalue="")
-    joined = [" ".join(filter(None, each)) for each in parts]
+    joined = [" ".join(filter(None, dict.fromkeys(each))) for each in parts]
     return [rows[-1].cells[0], *joined[1:]] if rows[-1].width == 1 else joined
 
 
@@ -191,9 +197,8 @@ def _best_header(rows: list[Row], wide: list[int], usual: int, value_columns: se
         if data_rows and not (after_gap and not values and row.filled >= usual and score > most):
             continue
         if best is not None and not is_numeric_header:
-            is_beneath = (
-                values or _has_units(row, value_columns) or (not after_gap and _is_whole(rows[best], usual))
-            )
+            continues = not after_gap and (_is_whole(rows[best], usual) or _repeats(row.cells))
+            is_beneath = values or _has_units(row, value_columns) or continues
             if is_beneath and rows[best].filled >= row.filled - 1:
                 continue
         wins_tie = best is not None and after_gap and words > 1 and row.cells != rows[best].cells

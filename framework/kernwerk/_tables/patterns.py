@@ -18,6 +18,10 @@ BOOLEANS = {
     "true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False,
     "verdadero": True, "falso": False,
 }  # fmt: skip
+#: These mean "as in the row above".
+DITTOS = frozenset(['"', "“", "”", "„", "〃", '-"-', "-„-"])
+#: The start of a comment, but not of #N/A or of a name such as "# of rooms".
+COMMENT = r"#(?![A-Z/0]+[!?]?$| (?i:of) )|//|```"
 
 SPACES = " \u00a0\u202f\u2009"
 #: How a workbook's cell in percent format is written, to tell it from text with a % sign.
@@ -121,5 +125,5 @@ def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
 
 
 def folded(name: object) -> str:
-    """Normalise a column name's case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+    """Normalise a column name's case, spacing and Unicode form. A header may have lost its # as a comment's."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split()).removeprefix("# ")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.patterns import kind_of
+from kernwerk._tables.patterns import COMMENT, kind_of
 from kernwerk._tables.record import Record
 
 NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
@@ -38,7 +38,7 @@ def find_separator(lines: list[str], record: Record) -> str:
     if (declared := DECLARED.fullmatch(lines[0])) and declared[1]:
         return declared[1]
     lines = [line for line in lines if line.strip()]
-    lines = ([line for line in lines if not line.startswith("#")] or lines)[:_ROWS]
+    lines = ([line for line in lines if line[0] != "#" or not re.match(COMMENT, line)] or lines)[:_ROWS]
     for sep in (NONE, *NAMES) if record.columns else ():  # The one that lays bare a header of known names.
         cells = [cell for _, row in split(lines[:1], sep) for cell in row if cell]
         if cells and all(map(record.get, cells)) and (sep == NONE) == (len(cells) == 1):

@@ -1,0 +1,65 @@
+"""Cells that a table only implies: by a ditto mark, or by a blank in aligned columns."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+
+from kernwerk._errors import KernwerkError
+from kernwerk._tables.cells import TEXT, RawTable, is_bare
+from kernwerk._tables.context import Context
+from kernwerk._tables.numbers import among, matches
+from kernwerk._tables.patterns import DITTOS
+from kernwerk._tables.separators import split
+
+_TOKEN = re.compile(r'(?:"[^"]*")+|\S+')
+
+
+def with_quoted_dittos(lines: list[str], sep: str) -> list[str] | None:
+    """The lines with each lone quotation mark as a quoted cell, if they are a better table that way."""
+    edge = re.escape(sep) + r"\t" * (sep == " ")
+    lone = re.compile(rf'(?<![^{edge}])( ?)"(?= ?(?:[{edge}]|$))')
+    mended = [lone.sub(r'\1""""', line) if '"' in line else line for line in lines]
+    if mended == lines or any(line.count('"') % 2 for line in mended):
+        return None
+    before, after = (Counter(len(row) for _, row in split(each, sep)) for each in (lines, mended))
+    return mended if max(after.values(), default=0) > max(before.values(), default=0) else None
+
+
+def fill_dittos(table: RawTable, context: Context) -> None:
+    """In the first row, or among other signs, the mark stands for itself."""
+    for index, cells in enumerate(table.columns):
+        if is_bare(cells, above='"') or not (is_ditto := among(cells, DITTOS)).any():
+            continue
+        if not is_ditto[0] and not matches(cells, "[,;'!()]").any():
+            table.columns[index] = cells.take(np.flatnonzero(~is_ditto)[(~is_ditto).cumsum() - 1])
+            context.warn(table.names[index], "has ditto marks, which are read as the cell above them.")
+
+
+def align(table: RawTable, lines: list[str], header: str) -> None:
+    """Where blanks separate the cells, those of a short row go to the columns under which they stand."""
+    width, rows = len(table.columns), [lines[number - 1].expandtabs() for number in table.lines]
+    if not (short := [i for i, row in enumerate(rows) if len(_TOKEN.findall(row)) < width]):
+        return
+    spans = next((each for each in map(_spans, (rows, [header, *rows])) if len(each) == width), None)
+    columns = [cells.to_pylist() for cells in table.columns]
+    for position in short:
+        row = rows[position].rstrip("\n")
+        found = [row[start:end] for start, end in spans] if spans else row.split(" ")
+        if len(found) != width:
+            raise KernwerkError(
+                f"has fewer cells in line {table.lines[position]}, and its columns are not aligned, so "
+                "nothing shows which are missing. Write NA for each."
+            )
+        for cells, cell in zip(columns, found, strict=True):
+            cells[position] = " ".join(next(split([cell], " "))[1])
+    table.columns = [pa.array(cells, TEXT) for cells in columns]
+
+
+def _spans(rows: list[str]) -> list[list[int]]:
+    """The start and end of each stretch of positions that some row fills."""
+    filled = np.zeros(max(map(len, rows)) + 1, bool)
+    for start, end in {token.span() for row in rows for token in _TOKEN.finditer(row)}:
+        filled[start:end] = True
+    return np.flatnonzero(np.diff(filled, prepend=False)).reshape(-1, 2).tolist()
