@@ -9,7 +9,7 @@ import pandas as pd
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.binary import read_parquet, read_workbook
-from kernwerk._tables.cells import RawTable
+from kernwerk._tables.cells import RawTable, TextColumn
 from kernwerk._tables.codes import check_columns, describe_codes, find_codes, is_coded
 from kernwerk._tables.context import Context
 from kernwerk._tables.conversion import as_column, convert
@@ -49,6 +49,9 @@ def read(
         }
         if options.footer is None:
             columns = without_summaries(columns, raw.lines, inputs, context.messages)
+        for name, column in columns.items() if is_first else ():
+            if isinstance(column, TextColumn) and folded(name) not in kept and column.unify_case():
+                context.messages.shared["Labels that differ only in letter case are one in {}."].add(name)
         typed, formats = convert(context, columns, inputs)
     except KernwerkError as error:  # The steps say what is wrong, and this adds where.
         raise KernwerkError(f"{path} {error}") from error

@@ -20,6 +20,7 @@ from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, BOOLEANS, MISSING, PLACE
 from kernwerk._tables.record import ColumnFormat
 
 TEXT = pa.large_string()
+_MAX_LABELS = 10_000  # More are identifiers or free text.
 
 
 @dataclass
@@ -53,6 +54,12 @@ def as_written(cell: object, decimal: str = ".") -> str:
 def _is_season(cell: str) -> bool:
     """2009-10 among its like is two years, and no month."""
     return bool(re.fullmatch(r"\d{4}[-/]\d\d", cell)) and (int(cell[:4]) + 1) % 100 == int(cell[-2:])
+
+
+def _case_matters(label: str) -> bool:
+    """As in the grades a and A, the genotypes Aa and AaBb, and the units mW and MW."""
+    is_usual = label in (label.lower(), label.upper(), label.title())
+    return len(set(label.lower())) == 1 or (len(label) <= 4 and not is_usual)
 
 
 class TextColumn:
@@ -116,6 +123,19 @@ class TextColumn:
             return "date"
         may_be_numbers = "number" in kinds or matches(self.values[:1], "[-０-９．]+").any()
         return "number" if may_be_numbers and self.numbers.are_most() else "text"
+
+    def unify_case(self) -> bool:
+        """Give labels that differ only in letter case their commonest spelling, and say if there were any."""
+        if self.kind != "text" or len(self.distinct) > _MAX_LABELS:
+            return False
+        labels = pc.utf8_lower(self.distinct).dictionary_encode().indices.to_numpy()
+        labels = np.where(self.absent, len(labels) + np.arange(len(labels)), labels)
+        varies = np.bincount(labels)[labels] > 1
+        if not varies.any() or any(map(_case_matters, self.distinct.filter(varies).to_pylist())):
+            return False
+        usual = pd.Series(np.bincount(self.rows)).groupby(labels).transform("idxmax").to_numpy()
+        self.rows = usual[self.rows]
+        return True
 
     def gaps(self, kind: str) -> set[str]:
         """The cells that are missing, in a column of this kind."""

@@ -14,6 +14,7 @@ from kernwerk._tables.record import ColumnFormat
 from kernwerk._tables.separators import NONE
 
 _EIGHTY = {"whole": 80, "fraction": 0.8}
+_SCALE_SLACK = 3
 
 
 def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> Typed:
@@ -49,7 +50,7 @@ def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFor
     thousands = numbers.mark_among(f"{OTHER_MARK[decimal]} '", decimal)
     if thousands:
         context.messages.shared["Thousands marks are removed in {}."].add(name)
-    sign, percent = _sign(context, name, numbers, known)
+    sign, percent = _sign(context, name, numbers, values, known)
     if percent == "fraction" and sign == "%":
         has_sign = matches(numbers.written, ".*%.*")
         cells = pc.if_else(has_sign, pc.replace_substring_regex(cells, "^([^eE]*)$", r"\1e-2"), cells)
@@ -92,7 +93,7 @@ def _recorded_decimal(context: Context, mark: str, known: ColumnFormat) -> str |
 
 
 def _sign(
-    context: Context, name: str, numbers: NumberCells, known: ColumnFormat | None
+    context: Context, name: str, numbers: NumberCells, values: np.ndarray, known: ColumnFormat | None
 ) -> tuple[str | None, str | None]:
     """The unit sign, and the scale of percentages. A workbook stores those as fractions."""
     signs = numbers.signs
@@ -107,7 +108,30 @@ def _sign(
                 f"has percentages, unlike in training, and 80% is read as {_EIGHTY[percent]}. "
                 "Set data.percent=whole for 80, or data.percent=fraction for 0.8.",
             )
+    if "%" in signs and not context.options.percent and not context.is_format_3:
+        scales = _scales(values, matches(numbers.written, ".*%.*"))
+        if scales is not None and (len(scales) == 1 and scales != [percent] if known else len(scales) != 1):
+            advice = "Set data.percent=whole if 1 is 1%, or data.percent=fraction if it is 100%."
+            raise KernwerkError(
+                f"has numbers with and without % in column {name!r}, which may be on two scales. "
+                f"{'Write them all with %.' if known else advice}"
+            )
+        percent = scales[0] if scales and not known else percent
     return "%" if "%" in signs else min(signs, default=None), percent
+
+
+def _scales(values: np.ndarray, has_sign: np.ndarray) -> list[str] | None:
+    """The scales on which the bare numbers are about the size of the percentages. None if there are none."""
+    sizes = np.abs(values.astype(float))
+    tells = (sizes > 0) & ((values > -99) | has_sign)  # Below that lie the codes for missing values.
+    bare, signed = sizes[tells & ~has_sign], sizes[tells & has_sign]
+    if not (len(bare) and len(signed)):
+        return None
+    fits = {
+        "whole": bare.min() > 1 or _SCALE_SLACK * bare.min() >= signed.min(),
+        "fraction": 100 * bare.max() <= _SCALE_SLACK * signed.max(),
+    }
+    return [scale for scale in fits if fits[scale]]
 
 
 def check_scale(context: Context, name: str, cells: pd.Series, known: ColumnFormat) -> None:

@@ -188,6 +188,9 @@ class Table(Reading, Dataset):
         names, categorical = _as_list(self.target), _as_list(self.categorical)
         rules = {"rules": FORMAT_3} if self.cv == FORMAT_3 else None
         frame = self.read(self.path, categorical + names * (self.task == "classification"), rules)
+        if self.task == "classification" and not rules and _varies_in_case(frame, names):
+            with warnings.catch_warnings(action="ignore"):  # Words need not be kept as written.
+                frame = self.read(self.path, categorical)
         with _errors_prefixed_with(self.path):
             targets = TargetColumns.of(frame, names, self.task)
             group = None if self.group is None else find_columns(frame, [self.group])[0]
@@ -286,6 +289,13 @@ def _has_values(frame: pd.DataFrame, names: list[str]) -> bool:
         with suppress(KernwerkError):
             if frame[find_columns(frame, [name])[0]].notna().any():
                 return True
+    return False
+
+
+def _varies_in_case(frame: pd.DataFrame, names: list[str]) -> bool:
+    with suppress(KernwerkError):
+        labels = (frame[name].dropna().drop_duplicates() for name in find_columns(frame, names))
+        return any(each.astype(str).str.lower().duplicated().any() for each in labels)
     return False
 
 
