@@ -55,8 +55,8 @@ def read(
         typed, formats = convert(context, columns, inputs)
     except KernwerkError as error:  # The steps say what is wrong, and this adds where.
         raise KernwerkError(f"{path} {error}") from error
-    codes = find_codes(typed, context)
-    context.messages.warnings += describe_codes(typed, codes, is_first)
+    if codes := find_codes(typed, context):
+        context.messages.warnings.append(describe_codes(typed, codes, is_first))
     for name, own_codes in codes.items() if is_first else ():
         typed[name] = typed[name].mask(is_coded(typed[name], own_codes))
         formats[name] = replace(formats[name], missing=tuple(sorted({*formats[name].missing, *own_codes})))

@@ -47,10 +47,10 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     options, messages, has_merges = context.options, context.messages, not context.is_format_3
-    if has_merges and data.startswith(ZIP) and (ods := zipfile.Path(io.BytesIO(data), "content.xml")).exists():
+    if data.startswith(ZIP) and (ods := zipfile.Path(io.BytesIO(data), "content.xml")).exists():
+        if has_merges and re.search(rb'number-rows-spanned="(?!1")', ods.read_bytes()):
+            raise KernwerkError("has cells merged over several rows. Split them, or save it as xlsx.")
         has_merges = False  # Calamine does not report them for this format.
-        if re.search(rb'number-rows-spanned="(?!1")', ods.read_bytes()):
-            raise KernwerkError("has cells that are merged over several rows. Split them, or save it as xlsx.")
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         names = book.sheet_names

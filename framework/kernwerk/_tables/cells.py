@@ -16,7 +16,15 @@ import pyarrow.compute as pc
 
 from kernwerk._tables.dates import Dates, are_durations
 from kernwerk._tables.numbers import PROBED_CELLS, NumberCells, among, matches, plain_numbers
-from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, BOOLEANS, MISSING, PLACEHOLDER, SPACES, STORED_DURATION, kind_of
+from kernwerk._tables.patterns import (
+    AMBIGUOUS_NUMBER,
+    BOOLEANS,
+    MISSING,
+    PLACEHOLDER,
+    SPACES,
+    STORED_DURATION,
+    kind_of,
+)
 from kernwerk._tables.record import ColumnFormat
 
 TEXT = pa.large_string()
@@ -34,7 +42,7 @@ class RawTable:
 
 
 def is_bare(cells: pa.Array, above: str = " ") -> bool:
-    """Whether all is ASCII above a character. A look at the bytes costs far less than a search of each cell."""
+    """Whether all is ASCII above a character. The bytes tell far sooner than a search of each cell."""
     data = (np.frombuffer(chunk.buffers()[2] or b"", np.int8) for chunk in getattr(cells, "chunks", [cells]))
     return all(each.min(initial=127) > ord(above) for each in data)
 

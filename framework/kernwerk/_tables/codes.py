@@ -43,7 +43,7 @@ def find_codes(columns: dict[str, pd.Series], context: Context) -> dict[str, set
         if cells.dtype.kind in "iuf" and NO_CODES not in context.codes_of(name)
     }
     found = {name: _own_codes(values) for name, values in numeric.items()}
-    # A positive code suits its column's width. A negative one serves the table, also where it has yet to come.
+    # A positive code suits its column's width. A negative one serves the whole table.
     shared = {code for codes in found.values() for code in codes if code < 0}
     for name, values in numeric.items() if shared else ():
         rest = _measured(values)
@@ -74,13 +74,15 @@ def _is_far(code: float, rest: np.ndarray, count: float) -> bool:
     return gap > span * (1 if is_frequent else 3) and (count > 1 or not 0 < code < 100)
 
 
-def describe_codes(columns: dict[str, pd.Series], codes: dict[str, set[str]], are_applied: bool) -> list[str]:
-    met = {name: sorted(c for c in each if is_coded(columns[name], [c]).any()) for name, each in codes.items()}
-    if not (names := [name for name in met if met[name]]):
-        return []
-    found = f"{', '.join(sorted(set().union(*met.values())))} in {listing(names)}"
+def describe_codes(columns: dict[str, pd.Series], codes: dict[str, set[str]], are_applied: bool) -> str:
+    holders = {
+        code: [name for name in codes if code in codes[name] and is_coded(columns[name], [code]).any()]
+        for code in sorted(set().union(*codes.values()))
+    }
+    found = "; ".join(f"{code} in {listing(names)}" for code, names in holders.items())
+    name = next(iter(holders.values()))[0]
     if are_applied:
-        advice = f"To keep a column's numbers, set data.missing={{{names[0]}:[]}}."
-        return [f"These look like a code for missing values, and are read as missing: {found}. {advice}"]
-    lists = ",".join(f"{name}:[{','.join(met[name])}]" for name in names)
-    return [f"These look like a code for missing values: {found}. If so, set data.missing={{{lists}}}."]
+        advice = f"They are read as missing. To keep a column's numbers, set data.missing={{{name}:[]}}."
+    else:
+        advice = f"If so, name them for each column, as in data.missing={{{name}:{min(holders)}}}."
+    return f"These look like a code for missing values: {found}. {advice}"

@@ -19,10 +19,10 @@ from kernwerk._tables.cells import TEXT, Column, TextColumn, Typed, as_written, 
 from kernwerk._tables.codes import is_coded
 from kernwerk._tables.context import Context
 from kernwerk._tables.date_columns import to_dates, to_zoned, warn_of_serial_days, was_text
-from kernwerk._tables.number_columns import check_scale, to_numbers
-from kernwerk._tables.patterns import BOOLEANS, DURATION, folded
-from kernwerk._tables.numbers import matches
 from kernwerk._tables.dates import durations
+from kernwerk._tables.number_columns import check_scale, to_numbers
+from kernwerk._tables.numbers import matches
+from kernwerk._tables.patterns import BOOLEANS, DURATION, folded
 from kernwerk._tables.record import ColumnFormat, Record
 
 # The dtypes that suit each kind of column. Numbers for a duration are its seconds.
@@ -82,7 +82,9 @@ def _passed_through(context: Context, name: str, column: TextColumn) -> pd.Serie
     silent = Context(context.options, Record(), dict(context.habits), context.sep, decimals=context.decimals)
     with suppress(KernwerkError):
         cells, found = _converted(silent, name, column)
-        if found.kind not in ("date", "duration") and (found.kind != "number" or found.decimal or found.thousands):
+        if found.kind not in ("date", "duration") and (
+            found.kind != "number" or found.decimal or found.thousands
+        ):
             return cells
     return column.as_text()
 

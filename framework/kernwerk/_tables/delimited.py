@@ -13,8 +13,8 @@ from kernwerk._tables.cells import RawTable
 from kernwerk._tables.context import Context
 from kernwerk._tables.files import check_size
 from kernwerk._tables.implied import align, fill_dittos, with_quoted_dittos
-from kernwerk._tables.numbers import among
 from kernwerk._tables.layout import find_layout
+from kernwerk._tables.numbers import among
 from kernwerk._tables.parsing import MAX_ROW_LENGTH, UNCLOSED, parse
 from kernwerk._tables.rows import data_rows
 

@@ -110,7 +110,7 @@ def _sign(
             )
     if "%" in signs and not context.options.percent and not context.is_format_3:
         scales = _scales(values, matches(numbers.written, ".*%.*"))
-        if scales is not None and (len(scales) == 1 and scales != [percent] if known else len(scales) != 1):
+        if scales is not None and (percent not in scales if known else len(scales) != 1):
             advice = "Set data.percent=whole if 1 is 1%, or data.percent=fraction if it is 100%."
             raise KernwerkError(
                 f"has numbers with and without % in column {name!r}, which may be on two scales. "

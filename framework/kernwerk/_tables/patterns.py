@@ -125,5 +125,5 @@ def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
 
 
 def folded(name: object) -> str:
-    """Normalise a column name's case, spacing and Unicode form. A header may have lost its # as a comment's."""
+    """Normalise a column name's case, spacing and Unicode form. A leading # may or may not be part of it."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split()).removeprefix("# ")

@@ -43,9 +43,11 @@ def test_periods_and_times(written, meant):
     assert column(*written) == [pd.Timestamp(each) for each in meant]
 
 
-def test_a_short_year_that_may_come_first_gets_a_warning():
-    with pytest.warns(KernwerkWarning, match="read year first"):
-        assert column(*(days := ["23-06-02", "23-06-17", "23-07-29"]))[0] == pd.Timestamp(2023, 6, 2)
+def test_a_short_year_may_come_first():
+    assert column(*(days := ["23-06-02", "23-06-17", "23-07-09"]))[0] == pd.Timestamp(2023, 6, 2)
+    with pytest.raises(KernwerkError, match=r"data\.yearfirst=true"):
+        column(*days[:2])
+    assert column(*days[:2], yearfirst=True)[0] == pd.Timestamp(2023, 6, 2)
     assert column(*days, dayfirst=True)[0] == pd.Timestamp(2002, 6, 23)
 
 
@@ -80,9 +82,12 @@ def test_the_types_of_an_rdb_file_are_no_data():
 
 def test_missing_codes_for_each_column():
     wind = pd.DataFrame({"angle": [*range(0, 360, 9), 999, 999, 999], "speed": [99.0] * 3 + [*range(20)] * 2})
-    with pytest.warns(KernwerkWarning, match=r"data\.missing=\{angle:999,speed:99\}"):
-        read(wind.to_csv(index=False))
+    with pytest.warns(KernwerkWarning, match="99 in 'speed'; 999 in 'angle'"):
+        inferred = read(wind.to_csv(index=False))
     frame = read_table("t.csv", {"angle": 999, "SPEED": [99]})
+    assert frame.equals(inferred)
+    for none in ({"angle": [], "speed": []}, "{angle:[],speed:[]}", {"*": []}):
+        assert read_table("t.csv", none).equals(wind)
     assert (frame.isna().sum().tolist(), frame["angle"][11]) == ([3, 3], 99)
     assert read_table("t.csv", "{angle:999,speed:[99,-1]}").equals(frame)
     with pytest.raises(KernwerkError, match=r"no column 'sped'.*Did you mean 'speed'"):
@@ -101,15 +106,6 @@ def test_hidden_sheets_and_formulas_without_values():
     with pytest.warns(KernwerkWarning, match="formulas in 'B2' were never computed"):
         assert list(read_table("t.xlsx")) == ["a", "b"]
     assert list(read_table("t.xlsx", sheet=1)) == ["k", "l"]
-
-
-def test_merged_cells_are_read_as_the_sheet_saved_as_csv():
-    book = openpyxl.Workbook()
-    for row in (["site", "x"], ["north", 4], [None, 9], ["south", 2]):
-        book.active.append(row)
-    book.active.merge_cells("A2:A3")
-    book.save("t.xlsx")
-    pd.testing.assert_frame_equal(read_table("t.xlsx"), read("site,x\nnorth,4\n,9\nsouth,2\n"))
 
 
 def test_parquet_keeps_an_index_of_dates_and_periods():

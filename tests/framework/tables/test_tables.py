@@ -144,8 +144,8 @@ def test_what_is_ambiguous_names_its_override():
         read(numbers := "a;b\nx;1,234\ny;2,345\n")
     assert read(numbers, decimal="comma")["b"][0] == 1.234
     assert read(numbers, thousands=",")["b"][0] == 1234
-    with pytest.warns(KernwerkWarning, match=r"month first\. Set data\.dayfirst"):
-        assert read(days := "d,x\n01/02/2024,1\n03/04/2024,2\n")["d"][0].month == 1
+    with pytest.raises(KernwerkError, match=r"01/02/2024 in column 'd'.*Set data\.dayfirst"):
+        read(days := "d,x\n01/02/2024,1\n03/04/2024,2\n")
     assert read(days, dayfirst=True)["d"][0].month == 2
     assert read("d,e\n01/02/2024,13/02/2024\n03/04/2024,13/02/2024\n")["d"][0].month == 2
     with pytest.warns(KernwerkWarning, match=r"data\.footer=1"):
@@ -200,10 +200,8 @@ def test_suspected_codes_get_one_warning_and_ordinary_numbers_none():
     read(frame.to_csv(index=False))
     frame.loc[:5, ["count", "x"]] = -200, 9999
     del frame["balance"]
-    with pytest.warns(
-        KernwerkWarning, match=r"-200 in 'count'; 9999 in 'x'.*missing=\[-200,9999\]"
-    ) as caught:
-        read(frame.to_csv(index=False))
+    with pytest.warns(KernwerkWarning, match=r"-200 in 'count'; 9999 in 'x'.*read as missing") as caught:
+        assert read(frame.to_csv(index=False)).isna().sum().tolist() == [6, 6, 0]
     assert len(caught) == 1
 
 
@@ -249,9 +247,9 @@ def test_paths_and_names_get_the_near_match():
 
 
 def test_the_wild_files(real_data):
-    with pytest.warns(KernwerkWarning, match=r"data\.missing=-200"):
-        read_table(real_data("wild/AirQualityUCI.csv"))
-    air = read_table(real_data("wild/AirQualityUCI.csv"), -200)
+    with pytest.warns(KernwerkWarning, match=r"-200 in 'CO.*read as missing"):
+        air = read_table(real_data("wild/AirQualityUCI.csv"))
+    assert air.equals(read_table(real_data("wild/AirQualityUCI.csv"), -200))
     with pytest.warns(KernwerkWarning, match="Skipped 1 row"):
         fred, giss = (read_table(real_data(f"wild/{name}.csv")) for name in ("fred_md_current", "giss_GLB"))
     assert (air.shape, fred.shape, giss.shape) == ((9357, 15), (782, 127), (139, 19))

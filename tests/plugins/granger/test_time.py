@@ -48,6 +48,7 @@ CLOCKS = {
     "year and week": {"year": WEEKS.isocalendar().year.tolist(), "week": WEEKS.isocalendar().week.tolist()},
     "year and its day": {"year": DAYS.year, "doy": DAYS.day_of_year},
     "year, month, day and hour": {"y": HOURS.year, "m": HOURS.month, "d": HOURS.day, "h": HOURS.hour},
+    "twelve hours": {"Date": HOURS.normalize(), "Time": HOURS.strftime("%I:%M %p")},
     "date and time": {"Date": HOURS.normalize(), "Time": HOURS.strftime("%H.%M.%S")},
     "date and a spreadsheet's time": {
         "date": HOURS.normalize(),
