@@ -50,8 +50,8 @@ def read(
         if options.footer is None:
             columns = without_summaries(columns, raw.lines, inputs, context.messages)
         for name, column in columns.items() if is_first else ():
-            if isinstance(column, TextColumn) and folded(name) not in kept and column.unify_case():
-                context.messages.shared["Labels that differ only in letter case are one in {}."].add(name)
+            if isinstance(column, TextColumn) and folded(name) not in kept and column.unify_labels():
+                context.messages.shared["Labels that are spelt in several ways are one in {}."].add(name)
         typed, formats = convert(context, columns, inputs)
     except KernwerkError as error:  # The steps say what is wrong, and this adds where.
         raise KernwerkError(f"{path} {error}") from error

@@ -132,11 +132,12 @@ class TextColumn:
         may_be_numbers = "number" in kinds or matches(self.values[:1], "[-０-９．]+").any()
         return "number" if may_be_numbers and self.numbers.are_most() else "text"
 
-    def unify_case(self) -> bool:
-        """Give labels that differ only in letter case their commonest spelling, and say if there were any."""
+    def unify_labels(self) -> bool:
+        """Give Ulm, ULM and Ulm. their commonest spelling, and say whether there were such labels."""
         if self.kind != "text" or len(self.distinct) > _MAX_LABELS:
             return False
-        labels = pc.utf8_lower(self.distinct).dictionary_encode().indices.to_numpy()
+        keys = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(self.distinct, "NFKC")), ".")
+        labels = keys.dictionary_encode().indices.to_numpy()
         labels = np.where(self.absent, len(labels) + np.arange(len(labels)), labels)
         varies = np.bincount(labels)[labels] > 1
         if not varies.any() or any(map(_case_matters, self.distinct.filter(varies).to_pylist())):

@@ -23,22 +23,28 @@ _MAX_LINES, _MIN_LINES, _SAMPLE_LENGTH = 1000, 40, 1 << 17
 
 
 def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> RawTable:
-    size, skip, encoding = text.seek(0, io.SEEK_END), context.options.skip or 0, text.encoding
+    size, skip = text.seek(0, io.SEEK_END), context.options.skip or 0
     lines = _sample(_from_line(text, skip), skip)
     context.sep = sep = sep or context.options.sep or separators.find_separator(lines, context.record)
     if not context.options.sep and sep not in (",", separators.NONE):
         context.messages.info.append(f"Cells are separated by {separators.NAMES.get(sep, repr(sep))}.")
-    has_dittos = not context.is_format_3 and with_quoted_dittos(lines, sep)
-    if has_dittos and (whole := with_quoted_dittos([*_from_line(text, skip)], sep)):
-        lines, text = whole[: len(lines)], io.StringIO("\n" * skip + "".join(whole))
+    if not context.is_format_3:
+        lines = with_quoted_dittos(lines, sep) or lines
     if separators.DECLARED.fullmatch(lines[0]):
         lines, skip = lines[1:], skip + 1
     sample = [(before + skip, cells) for before, cells in separators.split(lines, sep)]
     layout = find_layout(sample, context)
-    cells_per_byte = sum(len(cells) for _, cells in sample) / len("".join(lines).encode(encoding))
+    cells_per_byte = sum(len(cells) for _, cells in sample) / len("".join(lines).encode(text.encoding))
     check_size(int(size * (1 + 8 * cells_per_byte)))
     width = mode(len(row.cells) for row in layout.body)
-    columns = parse(_from_line(text, layout.start), sep, width, lines)
+    columns, has_breaks = parse(_from_line(text, layout.start), sep, width, lines)
+    if (
+        has_breaks
+        and not context.is_format_3
+        and (mended := with_quoted_dittos([*_from_line(text, skip)], sep))
+    ):
+        body = io.StringIO("".join(mended[layout.start - skip :]))
+        columns, _ = parse(body, sep, width, lines)
     last = next((cell for cells in columns[::-1] if (cell := cells[-1].as_py())), "")
     if "\n" in last:  # If the file ends as this cell does, it has no closing quotation mark.
         (line,) = deque(filter(str.strip, _from_line(text, 0)), 1)

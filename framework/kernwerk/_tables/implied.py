@@ -1,7 +1,7 @@
 """Cells that a table only implies: by a ditto mark, or by a blank in aligned columns."""
 
 import re
-from collections import Counter
+from statistics import mode
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +17,18 @@ _TOKEN = re.compile(r'(?:"[^"]*")+|\S+')
 
 
 def with_quoted_dittos(lines: list[str], sep: str) -> list[str] | None:
-    """The lines with each lone quotation mark as a quoted cell, if they are a better table that way."""
+    """The lines with each lone quotation mark as a quoted cell, if that gives more rows, and whole ones."""
     edge = re.escape(sep) + r"\t" * (sep == " ")
     lone = re.compile(rf'(?<![^{edge}])( ?)"(?= ?(?:[{edge}]|$))')
     mended = [lone.sub(r'\1""""', line) if '"' in line else line for line in lines]
-    if mended == lines or any(line.count('"') % 2 for line in mended):
+    if mended == lines:
         return None
-    before, after = (Counter(len(row) for _, row in split(each, sep)) for each in (lines, mended))
-    return mended if max(after.values(), default=0) > max(before.values(), default=0) else None
+    before, after = ([len(row) for _, row in split(each, sep)] for each in (lines, mended))
+    width = mode(after or [0])
+    gained = after.count(width) - before.count(width)
+    is_unclosed = sum(line.count('"') for line in lines) % 2
+    is_better = gained > 0 and gained >= len(after) - len(before)
+    return mended if is_better or (is_unclosed and after == before) else None
 
 
 def fill_dittos(table: RawTable, context: Context) -> None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TEXT, trimmed
+from kernwerk._tables.cells import TEXT, is_bare, trimmed
 from kernwerk._tables.files import check_size
 from kernwerk._tables.separators import split
 
@@ -32,15 +32,26 @@ class _Utf8:
         return pa.array([self.text.read(size // 4)]).buffers()[2]
 
 
-def parse(body: TextIO, sep: str, width: int, sample: list[str]) -> list[pa.Array]:
-    """Columns with a row for every line. Python splits the rows of another width, and padded text."""
+def parse(body: TextIO, sep: str, width: int, sample: list[str]) -> tuple[list[pa.Array], bool]:
+    """Columns with a row for every line, and whether a quotation mark may have swallowed lines."""
     others: dict[int, list[str]] = {}
-    # Arrow knows neither runs of blanks nor blanks before a quotation mark.
+    # Arrow knows neither runs of blanks nor blanks before a quotation mark, nor rows of another width.
     if sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(sample)):
-        return _merged([], dict(enumerate(cells for _, cells in split(body, sep, whole=True))), width)
+        rows = split(lines := [*body], sep, whole=True)
+        return _merged([], dict(enumerate(cells for _, cells in rows)), width), any(
+            '"' in line for line in lines
+        )
+    breaks = []
+
+    def copied(cells: pa.Array) -> pa.Array:
+        if is_bare(cells := pa.concat_arrays([cells])):
+            return cells
+        breaks.append(b"\n" in cells.buffers()[2].to_pybytes())
+        return trimmed(cells)
 
     def set_aside(row: csv.InvalidRow) -> str:
         others[row.number - 1] = next(split([row.text], sep, whole=True))[1]
+        breaks.append('"' in row.text)
         return "skip"
 
     names, lengths = [str(index) for index in range(width)], [*map(len, sample)]
@@ -57,11 +68,11 @@ def parse(body: TextIO, sep: str, width: int, sample: list[str]) -> list[pa.Arra
             ),
             csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
-        copies = [[trimmed(pa.concat_arrays([cells])) for cells in batch.columns] for batch in batches]
+        copies = [[*map(copied, batch.columns)] for batch in batches]
     except pa.ArrowInvalid as error:
         raise KernwerkError(UNCLOSED) from error
     columns = [pa.chunked_array(chunks) for chunks in zip(*copies, strict=True)]
-    return _merged(columns, others, width) if others else columns
+    return _merged(columns, others, width) if others else columns, any(breaks)
 
 
 def _merged(columns: list[pa.Array], others: dict[int, list[str]], width: int) -> list[pa.Array]:

@@ -115,14 +115,6 @@ def _warn_of_swallowed_rows(columns: list[pa.Array], lines: np.ndarray, least: i
     for cells in filterfalse(is_bare, columns):
         broken = np.flatnonzero(pc.match_substring(cells, "\n").to_numpy(zero_copy_only=False))
         if len(swallowed := broken[pc.count_substring(cells.take(broken), context.sep).to_numpy() >= least]):
-            # A lone mark has opened the cell or closed it.
-            sep = re.escape(context.sep)
-            is_lone = matches(cells.take(swallowed), f"(?s){sep}.*|.*{sep}")
-            if is_lone.any() and not context.is_format_3:
-                raise KernwerkError(
-                    f"has a lone quotation mark in line {lines[swallowed[is_lone][0]]}, which swallows the "
-                    "rows after it. If it is a ditto mark, write the value."
-                )
             context.messages.warnings.append(
                 f"A quoted cell in line {lines[swallowed[0]]} runs over several lines that look like "
                 "rows. If its quotation mark is a slip, remove it."

@@ -107,11 +107,23 @@ def test_a_ditto_mark_is_the_cell_above(sep, mark):
     assert frame.to_dict("list") == {"site": ["Ulm"] * 3 + ["Bonn"], "x": [4, 9, 1, 3], "dose": [5, 5, 7, 7]}
 
 
+def test_a_ditto_mark_may_end_the_file():
+    with pytest.warns(KernwerkWarning, match="ditto marks"):
+        assert read_table(saved('x,z\n1,2\n7,5\n3,"\n'))["z"].tolist() == [2, 5, 5]
+
+
 def test_other_quotation_marks_are_no_dittos():
     frame = read_table(saved('sign,x\n",",1\n"""",7\n"a,",2\n'))
     assert frame["sign"].tolist() == [",", '"', "a,"]
-    with pytest.raises(KernwerkError, match="lone quotation mark in line 1202"):
-        read_table(saved("s,x,z\n" + "a,1,2\n" * 1200 + '",3,4\n",5,6\n'))
+    assert read_table(saved('x,note\n1,"\nfirst"\n7,"last\n"\n'))["note"].tolist() == ["first", "last"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("above", [3, 1200])
+def test_a_ditto_mark_never_swallows_rows(above, count):
+    with pytest.warns(KernwerkWarning, match="ditto marks"):
+        frame = read_table(saved("s,x,z\n" + 'pipe 5",1,2\n' * above + '",3,4\n' * count), footer=0)
+    assert frame["s"].tolist() == ['pipe 5"'] * (above + count)
 
 
 @pytest.mark.parametrize(
@@ -153,6 +165,7 @@ def test_bare_numbers_among_percentages_take_the_scale_that_fits():
 
 def test_letter_case_makes_no_new_label_unless_it_has_a_meaning():
     assert column("ULM", "Ulm", "Bonn", "ulm", "Ulm") == ["Ulm", "Ulm", "Bonn", "Ulm", "Ulm"]
+    assert column("Ulm", "Ulm.", "Ｕｌｍ", "Ulm") == ["Ulm"] * 4
     assert column("ULM", "Ulm", text=["v"]) == ["ULM", "Ulm"]
     for labels in (["AA", "Aa", "aa"], ["mW", "MW"]):
         assert column(*labels) == labels
@@ -190,7 +203,7 @@ def test_thousands_of_digits_are_text():
 
 
 def test_an_error_in_a_foreign_encoding_names_it():
-    Path("t.csv").write_bytes(("品名,価格\n" + "林檎,120\n蜜柑,80\n" * 40).encode("cp932"))
+    Path("t.csv").write_bytes(("品名,気圧\n" + "東京、港,120\n蜜柑,80\n" * 40).encode("cp932"))
     with pytest.raises(KernwerkError, match=r"data\.encoding"):
         read_table("t.csv")
     assert len(read_table("t.csv", encoding="cp932")) == 80

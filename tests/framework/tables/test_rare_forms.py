@@ -44,7 +44,8 @@ def test_periods_and_times(written, meant):
 
 
 def test_a_short_year_may_come_first():
-    assert column(*(days := ["23-06-02", "23-06-17", "23-07-09"]))[0] == pd.Timestamp(2023, 6, 2)
+    days = ["23-06-02", "23-06-17", "23-07-09"]
+    assert column(*days)[0] == pd.Timestamp(2023, 6, 2)
     with pytest.raises(KernwerkError, match=r"data\.yearfirst=true"):
         column(*days[:2])
     assert column(*days[:2], yearfirst=True)[0] == pd.Timestamp(2023, 6, 2)
