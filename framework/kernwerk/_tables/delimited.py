@@ -37,12 +37,9 @@ def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> Ra
     cells_per_byte = sum(len(cells) for _, cells in sample) / len("".join(lines).encode(text.encoding))
     check_size(int(size * (1 + 8 * cells_per_byte)))
     width = mode(len(row.cells) for row in layout.body)
-    columns, has_breaks = parse(_from_line(text, layout.start), sep, width, lines)
-    if (
-        has_breaks
-        and not context.is_format_3
-        and (mended := with_quoted_dittos([*_from_line(text, skip)], sep))
-    ):
+    columns, is_suspect = parse(_from_line(text, layout.start), sep, width, lines)
+    is_suspect &= not context.is_format_3
+    if is_suspect and (mended := with_quoted_dittos([*_from_line(text, skip)], sep)):
         body = io.StringIO("".join(mended[layout.start - skip :]))
         columns, _ = parse(body, sep, width, lines)
     last = next((cell for cells in columns[::-1] if (cell := cells[-1].as_py())), "")

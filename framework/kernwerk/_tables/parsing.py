@@ -12,6 +12,7 @@ from pyarrow import csv
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.cells import TEXT, is_bare, trimmed
 from kernwerk._tables.files import check_size
+from kernwerk._tables.numbers import matches
 from kernwerk._tables.separators import split
 
 MAX_ROW_LENGTH = 1 << 25
@@ -33,25 +34,26 @@ class _Utf8:
 
 
 def parse(body: TextIO, sep: str, width: int, sample: list[str]) -> tuple[list[pa.Array], bool]:
-    """Columns with a row for every line, and whether a quotation mark may have swallowed lines."""
+    """Columns with a row for every line, and whether a lone quotation mark may have swallowed cells."""
     others: dict[int, list[str]] = {}
-    # Arrow knows neither runs of blanks nor blanks before a quotation mark, nor rows of another width.
+    # Arrow knows neither runs of blanks nor blanks before a quotation mark.
     if sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(sample)):
-        rows = split(lines := [*body], sep, whole=True)
-        return _merged([], dict(enumerate(cells for _, cells in rows)), width), any(
-            '"' in line for line in lines
-        )
-    breaks = []
+        lines = [*body]
+        others = dict(enumerate(cells for _, cells in split(lines, sep, whole=True)))
+        is_ragged = len(others) < len(lines) or any(len(cells) != width for cells in others.values())
+        return _merged([], others, width), is_ragged or lines[-1].count('"') % 2 == 1
+    suspicions = []
 
     def copied(cells: pa.Array) -> pa.Array:
         if is_bare(cells := pa.concat_arrays([cells])):
             return cells
-        breaks.append(b"\n" in cells.buffers()[2].to_pybytes())
+        if b"\n" in cells.buffers()[2].to_pybytes():  # What a lone mark opens starts as a cell ends.
+            suspicions.append(matches(cells, f"(?s) ?[\n\\x{ord(sep):02x}].*").any())
         return trimmed(cells)
 
     def set_aside(row: csv.InvalidRow) -> str:
         others[row.number - 1] = next(split([row.text], sep, whole=True))[1]
-        breaks.append('"' in row.text)
+        suspicions.append('"' in row.text)
         return "skip"
 
     names, lengths = [str(index) for index in range(width)], [*map(len, sample)]
@@ -72,7 +74,7 @@ def parse(body: TextIO, sep: str, width: int, sample: list[str]) -> tuple[list[p
     except pa.ArrowInvalid as error:
         raise KernwerkError(UNCLOSED) from error
     columns = [pa.chunked_array(chunks) for chunks in zip(*copies, strict=True)]
-    return _merged(columns, others, width) if others else columns, any(breaks)
+    return _merged(columns, others, width) if others else columns, any(suspicions)
 
 
 def _merged(columns: list[pa.Array], others: dict[int, list[str]], width: int) -> list[pa.Array]:

@@ -52,6 +52,13 @@ def test_an_inferred_code_holds_in_later_files_and_other_columns():
     np.testing.assert_array_equal(coded, empty)
 
 
+def test_the_command_line_can_keep_a_number_that_looks_like_a_code(kernwerk):
+    y = np.r_[[-999] * 4, np.arange(20) % 7]
+    pd.DataFrame({"x": np.arange(24) / 7, "y (m)": y}).to_csv("t.csv", index=False)
+    line = "data=table data.path=t.csv data.holdout=0 data.cv=rows model=linear solver=least_squares"
+    assert kernwerk(line, ["data.target=y (m)", "data.missing={y (m):[]}"]).metrics["train/rows"] == 24
+
+
 def test_two_codes_in_a_column_are_found_and_prices_are_none():
     with pytest.warns(KernwerkWarning, match="-888 in 'v'; -999 in 'v'"):
         assert np.isnan(column(3, -888, 7, -999, 5)).tolist() == [False, True, False, True, False]
