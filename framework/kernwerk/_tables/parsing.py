@@ -42,7 +42,7 @@ def parse(body: TextIO, sep: str, width: int, sample: list[str]) -> tuple[list[p
         others = dict(enumerate(cells for _, cells in split(lines, sep, whole=True)))
         is_ragged = len(others) < len(lines) or any(len(cells) != width for cells in others.values())
         return _merged([], others, width), is_ragged or lines[-1].count('"') % 2 == 1
-    suspicions = []
+    suspicions: list[bool | np.bool_] = []
 
     def copied(cells: pa.Array) -> pa.Array:
         if is_bare(cells := pa.concat_arrays([cells])):
