@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import timedelta
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -13,12 +14,21 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernwerk._tables.dates import Dates
+from kernwerk._tables.dates import Dates, are_durations
 from kernwerk._tables.numbers import PROBED_CELLS, NumberCells, among, matches, plain_numbers
-from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, BOOLEANS, MISSING, PLACEHOLDER, SPACES, kind_of
+from kernwerk._tables.patterns import (
+    AMBIGUOUS_NUMBER,
+    BOOLEANS,
+    MISSING,
+    PLACEHOLDER,
+    SPACES,
+    STORED_DURATION,
+    kind_of,
+)
 from kernwerk._tables.record import ColumnFormat
 
 TEXT = pa.large_string()
+_MAX_LABELS = 10_000  # More are identifiers or free text.
 
 
 @dataclass
@@ -31,10 +41,10 @@ class RawTable:
     has_header: bool = True
 
 
-def is_bare(cells: pa.Array) -> bool:
-    """Whether all is visible ASCII. A look at the bytes costs far less than a search of each cell."""
+def is_bare(cells: pa.Array, above: str = " ") -> bool:
+    """Whether all is ASCII above a character. The bytes tell far sooner than a search of each cell."""
     data = (np.frombuffer(chunk.buffers()[2] or b"", np.int8) for chunk in getattr(cells, "chunks", [cells]))
-    return all(each.min(initial=127) > ord(" ") for each in data)
+    return all(each.min(initial=127) > ord(above) for each in data)
 
 
 def trimmed(cells: pa.Array) -> pa.Array:
@@ -43,7 +53,7 @@ def trimmed(cells: pa.Array) -> pa.Array:
 
 def as_written(cell: object, decimal: str = ".") -> str:
     if not isinstance(cell, float | Decimal):
-        return str(cell)
+        return str(cell) + STORED_DURATION * isinstance(cell, timedelta)
     # With a fourth decimal, 1.234 cannot be taken for a thousand and more.
     digits = f"{cell}0" if re.fullmatch(AMBIGUOUS_NUMBER, str(cell)) else str(cell).removesuffix(".0")
     return digits.replace(".", decimal)
@@ -52,6 +62,12 @@ def as_written(cell: object, decimal: str = ".") -> str:
 def _is_season(cell: str) -> bool:
     """2009-10 among its like is two years, and no month."""
     return bool(re.fullmatch(r"\d{4}[-/]\d\d", cell)) and (int(cell[:4]) + 1) % 100 == int(cell[-2:])
+
+
+def _case_matters(label: str) -> bool:
+    """As in the grades a and A, the genotypes Aa and AaBb, and the units mW and MW."""
+    is_usual = label in (label.lower(), label.upper(), label.title())
+    return len(set(label.lower())) == 1 or (len(label) <= 4 and not is_usual)
 
 
 class TextColumn:
@@ -95,6 +111,11 @@ class TextColumn:
     def dates(self) -> Dates:
         return Dates(self.values)
 
+    def sorting(self) -> list[str]:
+        """The possible orders of day and month under which the column is sorted."""
+        places = (self.present.cumsum() - 1)[self.rows[self.present[self.rows]]]
+        return self.dates.sorting(self.dates.orders(), places)
+
     @cached_property
     def kind(self) -> str:
         if self._kind or self.plain or self.absent.all():
@@ -104,10 +125,26 @@ class TextColumn:
             return "boolean"
         if len(self.values) > 1 and all(map(_is_season, self.values[:PROBED_CELLS].to_pylist())):
             return "text"
+        if kinds == {"date"} and are_durations(self.values):
+            return "duration"
         if "date" in kinds and "number" not in kinds and self.dates.orders():
             return "date"
         may_be_numbers = "number" in kinds or matches(self.values[:1], "[-０-９．]+").any()
         return "number" if may_be_numbers and self.numbers.are_most() else "text"
+
+    def unify_labels(self) -> bool:
+        """Give Ulm, ULM and Ulm. their commonest spelling, and say whether there were such labels."""
+        if self.kind != "text" or len(self.distinct) > _MAX_LABELS:
+            return False
+        keys = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(self.distinct, "NFKC")), ".")
+        labels = keys.dictionary_encode().indices.to_numpy()
+        labels = np.where(self.absent, len(labels) + np.arange(len(labels)), labels)
+        varies = np.bincount(labels)[labels] > 1
+        if not varies.any() or any(map(_case_matters, self.distinct.filter(varies).to_pylist())):
+            return False
+        usual = pd.Series(np.bincount(self.rows)).groupby(labels).transform("idxmax").to_numpy()
+        self.rows = usual[self.rows]
+        return True
 
     def gaps(self, kind: str) -> set[str]:
         """The cells that are missing, in a column of this kind."""
@@ -128,7 +165,7 @@ class TextColumn:
         cells = self.distinct.filter(~self.absent) if values is None else values
         words = cells.to_numpy(zero_copy_only=False)
         for index in np.flatnonzero(~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)):
-            words[index] = unicodedata.normalize("NFC", words[index])
+            words[index] = unicodedata.normalize("NFC", words[index]).removesuffix(STORED_DURATION)
         return self.spread(words, ~self.absent if values is None else None)
 
 

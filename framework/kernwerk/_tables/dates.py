@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._tables.numbers import matches
-from kernwerk._tables.patterns import DATE, MONTHS, PERIOD, ZONES
+from kernwerk._tables.patterns import DATE, DURATION, MONTHS, PERIOD, ZONES
 
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
 _ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ](?:[01][0-9]|2[0-3])(?::[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?)?)?"
 _PIVOT = 69  # As in POSIX: 68 is 2068, and 69 is 1969.
+_TELLING_DAYS = 7  # So many are in order by chance once in 2,520 times.
 
 
 class Dates:
@@ -46,6 +47,16 @@ class Dates:
         is_closest = "ymd" in days and all(4 * np.ptp(days["ymd"]) < np.ptp(days[order]) for order in others)
         return ["ymd"] * is_closest + others
 
+    def sorting(self, orders: list[str], rows: np.ndarray) -> list[str]:
+        """Those of the orders under which the rows, as positions among the cells, rise or fall throughout."""
+        if self.parts is None:
+            return orders
+        days = self.parts[0].indices.to_numpy()[rows]
+        # The dates of a panel start again with each subject. Among enough, their first appearances tell.
+        days = pd.unique(days) if len(self.days["dmy"]) >= _TELLING_DAYS else days
+        steps = {order: np.diff(self.days[order][days]).astype(np.int64) for order in orders}
+        return [order for order in orders if (steps[order] >= 0).all() or (steps[order] <= 0).all()]
+
     def unreadable(self, order: str) -> bool:
         """Whether some cell is a date only in another order."""
         return any((np.isnat(self.days[order]) & ~np.isnat(other)).any() for other in self.days.values())
@@ -53,7 +64,7 @@ class Dates:
     def example(self, first: str = "dmy", second: str = "mdy", both: bool = False) -> str | None:
         """A cell on which the orders disagree. With `both`, one of which each makes a date."""
         a, b, c = self.days[first], self.days[second], self.days["ymd"]
-        differ = (a.view(int) != b.view(int)) | (not both and ~np.isnat(c) & (a != c))
+        differ = (a.view(np.int64) != b.view(np.int64)) | (not both and ~np.isnat(c) & (a != c))
         differ &= ~(np.isnat(a) | np.isnat(b)) | (not both)
         return self.parts[0].dictionary[differ.argmax()].as_py() if self.parts and differ.any() else None
 
@@ -72,6 +83,19 @@ class Dates:
             for read, part in zip((_time, _offset), self.parts[1:], strict=True)
         )
         return pd.DatetimeIndex(days[self.parts[0].indices.to_numpy()] + times), pd.TimedeltaIndex(offsets)
+
+
+def are_durations(cells: pa.Array) -> bool:
+    """Cells that could all be times of day are not."""
+    return bool(matches(cells, DURATION).all() and not matches(cells, "([01]?[0-9]|2[0-4]):[0-9:.]*").all())
+
+
+def durations(cells: pa.Array) -> np.ndarray:
+    parts = pc.extract_regex(cells, f"^{DURATION}$").flatten()
+    is_negative = matches(parts.pop(1), "-")
+    days, hours, minutes, seconds = (pc.utf8_lpad(part, 1, "0").cast("float64").to_numpy() for part in parts)
+    total = 86400 * days + np.where(is_negative, -1, 1) * (3600 * hours + 60 * minutes + seconds)
+    return (total * 1e6).round().astype("timedelta64[us]")
 
 
 def _day(text: str, order: str) -> date | None:
@@ -98,7 +122,7 @@ def _day(text: str, order: str) -> date | None:
 def _time(text: str) -> int | None:
     """Microseconds since midnight. 24:00 is the end of the day."""
     hour, minute, second, fraction = [*re.findall(r"\d+", text), "0", "0", "0", "0"][:4]
-    hours = int(hour) % 12 + 12 * (text[-2] in "pP") if text[-1:] in ("m", "M") else int(hour)
+    hours = int(hour) % 12 + 12 * ("p" in text.lower()) if "m" in text.lower() else int(hour)
     total = ((hours * 60 + int(minute)) * 60 + int(second)) * 10**6 + int(f"{fraction:0<6.6}")
     return total if total <= 86400 * 10**6 and int(minute) < 60 else None
 

@@ -12,7 +12,9 @@ from kernwerk._tables import separators
 from kernwerk._tables.cells import RawTable
 from kernwerk._tables.context import Context
 from kernwerk._tables.files import check_size
+from kernwerk._tables.implied import align, fill_dittos, with_quoted_dittos
 from kernwerk._tables.layout import find_layout
+from kernwerk._tables.numbers import among
 from kernwerk._tables.parsing import MAX_ROW_LENGTH, UNCLOSED, parse
 from kernwerk._tables.rows import data_rows
 
@@ -26,6 +28,8 @@ def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> Ra
     context.sep = sep = sep or context.options.sep or separators.find_separator(lines, context.record)
     if not context.options.sep and sep not in (",", separators.NONE):
         context.messages.info.append(f"Cells are separated by {separators.NAMES.get(sep, repr(sep))}.")
+    if not context.is_format_3:
+        lines = with_quoted_dittos(lines, sep) or lines
     if separators.DECLARED.fullmatch(lines[0]):
         lines, skip = lines[1:], skip + 1
     sample = [(before + skip, cells) for before, cells in separators.split(lines, sep)]
@@ -33,13 +37,23 @@ def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> Ra
     cells_per_byte = sum(len(cells) for _, cells in sample) / len("".join(lines).encode(text.encoding))
     check_size(int(size * (1 + 8 * cells_per_byte)))
     width = mode(len(row.cells) for row in layout.body)
-    columns = parse(_from_line(text, layout.start), sep, width, lines)
+    columns, is_suspect = parse(_from_line(text, layout.start), sep, width, lines)
+    is_suspect &= not context.is_format_3
+    if is_suspect and (mended := with_quoted_dittos([*_from_line(text, skip)], sep)):
+        body = io.StringIO("".join(mended[layout.start - skip :]))
+        columns, _ = parse(body, sep, width, lines)
     last = next((cell for cells in columns[::-1] if (cell := cells[-1].as_py())), "")
     if "\n" in last:  # If the file ends as this cell does, it has no closing quotation mark.
         (line,) = deque(filter(str.strip, _from_line(text, 0)), 1)
         if line.strip() == last.rpartition("\n")[2].strip():
             raise KernwerkError(UNCLOSED)
-    return data_rows(columns, layout, context)
+    table = data_rows(columns, layout, context)
+    if not context.is_format_3:
+        if sep == " " and among(table.columns[-1], [""]).any():
+            lines = [*_from_line(text, 0)]
+            align(table, lines, lines[layout.start - len(layout.heads)] if layout.heads else "")
+        fill_dittos(table, context)
+    return table
 
 
 def _from_line(text: TextIO, number: int) -> TextIO:

@@ -15,6 +15,8 @@ from kernwerk._tables.patterns import folded
 Codes = str | float | Sequence[str | float]
 #: The `timezone` of a resumed run of format 2, whose table is read as it was then.
 FORMAT_2 = "format_2"
+#: Stands among the codes of a column that was given an empty list, for which none are inferred.
+NO_CODES = ""
 
 _SIGNS = {
     "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " ", "\\s+": " ",
@@ -37,6 +39,7 @@ class ReadOptions:
     footer: int | None = None
     sheet: str | None = None
     dayfirst: bool | None = None
+    yearfirst: bool | None = None
     timezone: str | None = None
     percent: str | None = None
 
@@ -64,11 +67,14 @@ def _codes(column: str, given: Any) -> Iterator[tuple[str, str]]:
     if isinstance(given, str) and given.startswith("{"):  # As the command line hands a mapping over.
         pairs = re.findall(r"[{,] *(.+?) *: *(\[.*?\]|[^,}]*)", given)
         given = {name.strip("'\""): codes.strip("[]").split(",") for name, codes in pairs}
-    if isinstance(given, str | int | float):
-        yield column, str(given)
-    elif given is not None:
-        for name, each in given.items() if isinstance(given, Mapping) else ((column, each) for each in given):
-            yield from _codes(str(name), each)
+    if isinstance(given, Mapping):
+        for name, each in given.items():
+            yield from [*_codes(str(name), each)] or [(str(name), NO_CODES)]
+    elif isinstance(given, str | int | float):
+        yield from [(column, str(given))] if given != "" else []
+    else:
+        for each in () if given is None else given:
+            yield from _codes(column, each)
 
 
 def checked(given: ReadOptions) -> CheckedOptions:
@@ -92,7 +98,7 @@ def checked(given: ReadOptions) -> CheckedOptions:
     require("thousands", thousands in {".", ",", " ", "'", ""} - {decimal}, marks)
     for name in ("skip", "units", "footer"):
         require(name, type(count := getattr(options, name)) is int and count >= 0, "a whole number from 0 up")
-    for name in ("header", "dayfirst"):
+    for name in ("header", "dayfirst", "yearfirst"):
         require(name, getattr(options, name) in (True, False), "true or false")
     if options.percent is not None:
         check_choice("data.percent", options.percent, ["whole", "fraction"])

@@ -10,8 +10,9 @@ import pyarrow as pa
 from pyarrow import csv
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TEXT, trimmed
+from kernwerk._tables.cells import TEXT, is_bare, trimmed
 from kernwerk._tables.files import check_size
+from kernwerk._tables.numbers import matches
 from kernwerk._tables.separators import split
 
 MAX_ROW_LENGTH = 1 << 25
@@ -32,15 +33,27 @@ class _Utf8:
         return pa.array([self.text.read(size // 4)]).buffers()[2]
 
 
-def parse(body: TextIO, sep: str, width: int, sample: list[str]) -> list[pa.Array]:
-    """Columns with a row for every line. Python splits the rows of another width, and padded text."""
+def parse(body: TextIO, sep: str, width: int, sample: list[str]) -> tuple[list[pa.Array], bool]:
+    """Columns with a row for every line, and whether a lone quotation mark may have swallowed cells."""
     others: dict[int, list[str]] = {}
     # Arrow knows neither runs of blanks nor blanks before a quotation mark.
     if sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(sample)):
-        return _merged([], dict(enumerate(cells for _, cells in split(body, sep, whole=True))), width)
+        lines = [*body]
+        others = dict(enumerate(cells for _, cells in split(lines, sep, whole=True)))
+        is_ragged = len(others) < len(lines) or any(len(cells) != width for cells in others.values())
+        return _merged([], others, width), is_ragged or lines[-1].count('"') % 2 == 1
+    suspicions: list[bool | np.bool_] = []
+
+    def copied(cells: pa.Array) -> pa.Array:
+        if is_bare(cells := pa.concat_arrays([cells])):
+            return cells
+        if b"\n" in cells.buffers()[2].to_pybytes():  # What a lone mark opens starts as a cell ends.
+            suspicions.append(matches(cells, f"(?s) ?[\n\\x{ord(sep):02x}].*").any())
+        return trimmed(cells)
 
     def set_aside(row: csv.InvalidRow) -> str:
         others[row.number - 1] = next(split([row.text], sep, whole=True))[1]
+        suspicions.append('"' in row.text)
         return "skip"
 
     names, lengths = [str(index) for index in range(width)], [*map(len, sample)]
@@ -57,11 +70,11 @@ def parse(body: TextIO, sep: str, width: int, sample: list[str]) -> list[pa.Arra
             ),
             csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
-        copies = [[trimmed(pa.concat_arrays([cells])) for cells in batch.columns] for batch in batches]
+        copies = [[*map(copied, batch.columns)] for batch in batches]
     except pa.ArrowInvalid as error:
         raise KernwerkError(UNCLOSED) from error
     columns = [pa.chunked_array(chunks) for chunks in zip(*copies, strict=True)]
-    return _merged(columns, others, width) if others else columns
+    return _merged(columns, others, width) if others else columns, any(suspicions)
 
 
 def _merged(columns: list[pa.Array], others: dict[int, list[str]], width: int) -> list[pa.Array]:

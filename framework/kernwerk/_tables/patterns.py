@@ -18,6 +18,10 @@ BOOLEANS = {
     "true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False,
     "verdadero": True, "falso": False,
 }  # fmt: skip
+#: These mean "as in the row above".
+DITTOS = frozenset(['"', "“", "”", "„", "〃", '-"-', "-„-"])
+#: The start of a comment, but not of #N/A or of a name such as "# of rooms".
+COMMENT = r"#(?![A-Z/0]+[!?]?$| (?i:of) )|//|```"
 
 SPACES = " \u00a0\u202f\u2009"
 #: How a workbook's cell in percent format is written, to tell it from text with a % sign.
@@ -57,15 +61,23 @@ ZONES = {
     "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13,
     "EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7,
 }  # fmt: skip
+_HALF_DAY = rf"[{SPACES}]?[ap](?:m|\. ?m\.)"
 DATE = (
     r"(?i)(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     rf"(?P<day>[0-9]{{4}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}|[0-9]{{1,2}}[-/][0-9]{{1,2}}[-/]{_YEAR}"
     r"|[0-9]{1,2}\. ?[0-9]{1,2}\. ?[0-9]{4}|[0-9]{2}\.[0-9]{2}\.[0-9]{2}"
     rf"|{_DAY}[-/ ]?{_MONTH}[-/, ]*{_YEAR}|{_MONTH}[-/ ]{_DAY}[-/, ]+{_YEAR}"
     rf"|[0-9]{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}|{_MONTH}[- ][0-9]{{4}}|{PERIOD})"
-    r"(?:(?:T|,? +)(?P<time>[0-9]{1,2}(?:[:.][0-9]{2}){1,2}(?:[.,][0-9]+)?(?: ?[ap]m)?"
-    r"|[0-9]{1,2} ?[ap]m|[0-9]{2})"
+    rf"(?:(?:T|,? +)(?P<time>[0-9]{{1,2}}(?:[:.][0-9]{{2}}){{1,2}}(?:[.,][0-9]+)?(?:{_HALF_DAY})?"
+    rf"|[0-9]{{1,2}}{_HALF_DAY}|[0-9]{{2}})"
     rf" ?(?P<zone>(?:UTC|GMT)?[-+][01]?[0-9](?::?[0-9]{{2}})?|{'|'.join(ZONES)})?)?"
+)
+#: Ends a workbook's duration, to tell it from a time of day. It is invisible.
+STORED_DURATION = "\u2060"
+#: As spreadsheets, Python and pandas write it.
+DURATION = (
+    r"(?:(?P<days>-?[0-9]{1,5}) days?,? ?)?(?:(?P<sign>[-+]?)(?P<hours>[0-9]{1,6}):(?P<minutes>[0-5][0-9])"
+    rf":(?P<seconds>[0-5][0-9](?:\.[0-9]+)?))?{STORED_DURATION}?"
 )
 
 Kind = Literal["empty", "missing", "number", "date", "word"]
@@ -94,7 +106,7 @@ NUMBER_CLEANUP = (
 
 _NUMBER = re.compile(f"{number_pattern('.')}|{number_pattern(',')}")
 _PLACEHOLDER, _DATE = re.compile(PLACEHOLDER), re.compile(DATE)
-_TIME = re.compile(r"\d{1,2}[:.]\d\d([:.]\d\d(\.\d+)?)?")
+_TIME = re.compile(rf"(?i)\d\d?[:.]\d\d([:.]\d\d(\.\d+)?)?({_HALF_DAY})?|(?=.*:){DURATION}")
 
 
 def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
@@ -113,5 +125,5 @@ def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
 
 
 def folded(name: object) -> str:
-    """Normalise a column name's case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+    """Normalise a column name's case, spacing and Unicode form. A leading # may or may not be part of it."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split()).removeprefix("# ")

@@ -64,7 +64,7 @@ def data_rows(columns: list[pa.Array], layout: Layout, context: Context) -> RawT
         )
     usual = max(row.width for row in layout.body[:1] + layout.body[1:-1])
     sampled = [row.before + 1 for row in layout.body if len(row.cells) < usual]
-    if len(short := lines[keep & np.isin(lines, sampled)]):
+    if context.sep != " " and len(short := lines[keep & np.isin(lines, sampled)]):
         messages.info.append(
             f"Some rows, as in line {short[0]}, have fewer cells. Their last ones are missing."
         )

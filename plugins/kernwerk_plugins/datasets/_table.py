@@ -71,6 +71,7 @@ class Table(Reading, Dataset):
         timezone: The zone of times that name none. The model learns hours on its clock.
         percent: "whole" reads 80% as 80, and "fraction" as 0.8.
         dayfirst: Whether dates have the day before the month.
+        yearfirst: Whether dates have a two-digit year first.
     """
 
     path: str
@@ -185,7 +186,11 @@ class Table(Reading, Dataset):
         import pandas as pd
 
         names, categorical = _as_list(self.target), _as_list(self.categorical)
-        frame = self.read(self.path, text=categorical + names * (self.task == "classification"))
+        rules = {"rules": FORMAT_3} if self.cv == FORMAT_3 else None
+        frame = self.read(self.path, categorical + names * (self.task == "classification"), rules)
+        if self.task == "classification" and not rules and _varies_in_case(frame, names):
+            with warnings.catch_warnings(action="ignore"):  # Words need not be kept as written.
+                frame = self.read(self.path, categorical)
         with _errors_prefixed_with(self.path):
             targets = TargetColumns.of(frame, names, self.task)
             group = None if self.group is None else find_columns(frame, [self.group])[0]
@@ -284,6 +289,13 @@ def _has_values(frame: pd.DataFrame, names: list[str]) -> bool:
         with suppress(KernwerkError):
             if frame[find_columns(frame, [name])[0]].notna().any():
                 return True
+    return False
+
+
+def _varies_in_case(frame: pd.DataFrame, names: list[str]) -> bool:
+    with suppress(KernwerkError):
+        labels = (frame[name].dropna().drop_duplicates() for name in find_columns(frame, names))
+        return any(each.astype(str).str.lower().duplicated().any() for each in labels)
     return False
 
 
