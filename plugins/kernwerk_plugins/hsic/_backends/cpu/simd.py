@@ -17,6 +17,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
+from kernwerk_plugins.hsic._backends.cpu.cache import cached
+
 _FEATURES = binding.get_host_cpu_features()
 VECTOR_BYTES = 128 if _FEATURES.get("avx512f") else 64 if _FEATURES.get("avx") else 32
 
@@ -32,10 +34,7 @@ def compiled(function: Callable[..., Any]) -> Any:
     """Compile an entry point at its first call, to run without the GIL, and cache it on disk."""
     # Numba checks only the function's own file for changes. The name puts its neighbours in the cache's key.
     function.__qualname__ += f"_{_SOURCES:x}_{VECTOR_BYTES}"
-    try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
-    except RuntimeError:  # No folder is writable.
-        return numba.njit(function, nogil=True, error_model="numpy")
+    return cached(numba.njit(function, nogil=True, error_model="numpy"))
 
 
 def helper(function: Callable[..., Any]) -> Any:
