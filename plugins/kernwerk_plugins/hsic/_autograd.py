@@ -9,7 +9,9 @@
 Two linear kernels are ordinary PyTorch operations for every caller.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -148,7 +150,12 @@ def _differentiable_gradients(ctx: Any) -> list[Tensor | None]:
     return [next(found) if alias.requires_grad else None for alias in aliases]
 
 
-@torch.library.custom_op("kernwerk::gaussian_hsic", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+# The compiler's cache on disk holds the operator's shapes and backward formula, but knows it only by name. So
+# those stay in this file, and the name changes with it.
+_OPERATOR = f"kernwerk::gaussian_hsic_{zlib.crc32(Path(__file__).read_bytes()):x}"
+
+
+@torch.library.custom_op(_OPERATOR, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _gaussian_operator(
     u: Tensor,
     v: Tensor,
