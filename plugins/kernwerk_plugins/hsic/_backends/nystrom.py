@@ -45,7 +45,8 @@ class BoundKernel:
             sample = self.rows[:: math.ceil(len(rows) / _SUMMARY_ROWS)].double()
             features = kernel.gaussian_features(sample)
             self.gaussian = features is not None
-            centre = (sample if features is None else features).median(0).values
+            # The median. On CUDA, `median` itself is refused under deterministic algorithms.
+            centre = (sample if features is None else features).sort(0).values[(len(sample) - 1) // 2]
             self._centre = centre * (self.gaussian or kernel.shift_free)
             points = self.points(sample)
             gram = self.gram(points, points)
