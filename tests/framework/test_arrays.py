@@ -1,0 +1,111 @@
+"""The door for users' arrays and frames."""
+
+import datetime
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import torch
+
+from kernwerk import KernwerkError, KernwerkWarning, as_plain, as_tensor, pair_rows
+
+CELLS = {
+    "day": [datetime.date(2024, 2, 29), None],
+    "town": ["Ulm", None],
+    "price": [Decimal("1.25"), Decimal("2.50")],
+    "count": [None, 7],
+}
+GRID = np.arange(6.0).reshape(3, 2)
+GAP = np.where(GRID == 3, np.nan, GRID)
+
+
+@pytest.mark.parametrize("make", [pl.DataFrame, pl.LazyFrame, pa.table, pa.record_batch])
+def test_other_frames_keep_their_names_dates_and_text(make):
+    frame = as_plain(make(CELLS))
+    assert [*frame] == [*CELLS]
+    assert [dtype.kind for dtype in frame.dtypes] == [*"MOff"]
+    assert frame.iloc[0, :3].tolist() == [pd.Timestamp("2024-02-29"), "Ulm", 1.25]
+    assert frame.isna().to_numpy().tolist() == [[False, False, False, True], [True, True, False, False]]
+
+
+def test_other_series_keep_their_name_and_categories():
+    series = as_plain(pl.Series("size", ["S", "L"], pl.Enum(["S", "L"])))
+    assert (series.name, series.dtype.name, series.tolist()) == ("size", "category", ["S", "L"])
+    assert as_plain(pa.chunked_array([[1], [2]])).name is None
+
+
+@pytest.mark.parametrize("cells", [["a", "b"], [True, False], np.array(["2020", "2021"], "datetime64[D]")])
+def test_masked_cells_of_any_type_are_missing(cells):
+    found = as_plain(np.ma.array(cells, mask=[False, True]))
+    assert found[0] == cells[0]
+    assert pd.isna(found).tolist() == [False, True]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (GRID[::-1], [[4, 5], [2, 3], [0, 1]]),
+        (GRID[:1][::-1], [[0, 1]]),
+        (np.broadcast_to(GRID, GRID.shape), GRID),
+        (GRID.astype(">f4"), GRID),
+        (GRID.astype(np.uint16), GRID),
+        (np.ma.masked_equal(GRID.astype(int), 3), GAP),
+        ([*np.ma.masked_equal(GRID, 3)], GAP),
+        ([*torch.tensor(GRID, dtype=torch.bfloat16, requires_grad=True)], GRID),
+        (pd.DataFrame(GAP).astype("Int64"), GAP),
+        (pl.DataFrame({"a": [0, 2, 4], "b": [1, None, 5]}), GAP),
+    ],
+)
+def test_numbers_of_any_kind_become_a_tensor(given, expected):
+    np.testing.assert_array_equal(as_tensor(given) + 0, expected)
+
+
+def test_a_tensor_passes_untouched_and_an_array_keeps_its_type():
+    tensor = torch.ones(2, device="meta", requires_grad=True)
+    assert as_tensor(pair_rows(x=tensor, y=None)[0]) is tensor
+    found = [as_tensor(np.ones(2, dtype)).dtype for dtype in (bool, np.int64, np.float32, np.float64)]
+    assert found == [torch.bool, torch.int64, torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [["a"], [[1], [1, 2]], None, [1j], np.array(["2020"], "M8[D]"), pd.Series([3, 5], dtype="category")],
+)
+def test_what_is_no_number_is_refused_by_name(given):
+    with pytest.raises(KernwerkError, match="weights must be real numbers"):
+        as_tensor(given, "weights")
+
+
+def test_columns_are_matched_by_name():
+    assert as_plain(pl.DataFrame({"b": [2], "a": [1]}), "ab").to_numpy().tolist() == [[1, 2]]
+    assert as_plain(pd.DataFrame({"v": [2], "u": [1]}), "ab").to_numpy().tolist() == [[2, 1]]
+    with pytest.raises(KernwerkError, match="'b' belongs"):
+        as_plain(pd.DataFrame({"b": [2], "c": [1]}), "ab")
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_same_labels_in_another_order_are_paired_by_label():
+    index = pd.MultiIndex.from_product([[1, 2], [*"ab"]], names=["year", "firm"])
+    x = pd.Series([1, 2, 3, 4], index)
+    _, _, y, z = pair_rows(array=GRID, x=x, y=x[::-1], z=x.swaplevel().sort_index().to_frame())
+    assert y.tolist() == z[0].tolist() == [1, 2, 3, 4]
+
+
+def test_other_labels_are_paired_by_position():
+    x = pd.Series([5, 6, 7, 8])
+    assert pair_rows(x=x[:-1], y=x[1:])[1].tolist() == [6, 7, 8]
+    assert pair_rows(x=x[::-1], y=pl.Series(x.to_numpy()))[1].to_list() == [5, 6, 7, 8]
+
+
+def test_labels_that_may_mean_nothing_are_never_followed_in_silence():
+    x = pd.Series([5, 6, 7])
+    with pytest.warns(KernwerkWarning, match="paired by label"):
+        assert pair_rows(x=x[::-1], y=x)[1].tolist() == [7, 6, 5]
+    with pytest.raises(KernwerkError, match="may have been reset"):
+        pair_rows(x=x, y=x[::-1])
+    with pytest.raises(KernwerkError, match="some repeat"):
+        pair_rows(x=x.set_axis([*"aab"]), y=x.set_axis([*"aba"]))
