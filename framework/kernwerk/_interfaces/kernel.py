@@ -13,7 +13,8 @@ _HALF_DTYPES = (torch.float16, torch.bfloat16)
 class Kernel(nn.Module):
     """Base class of positive semi-definite kernels k(x, z).
 
-    A subclass needs only `forward`; callers split large Gram matrices into blocks themselves.
+    A subclass needs only `forward`; callers split large Gram matrices into blocks themselves. A kernel
+    that is moved to Apple's MPS stays on the CPU, and computes the blocks of MPS samples there.
 
     Attributes:
         fitted: A boolean buffer that says whether `adapt` has run.
@@ -46,6 +47,9 @@ class Kernel(nn.Module):
 
     def __call__(self, *blocks: Any, **named: Any) -> Tensor:
         """Call `forward` with autocast off, since bfloat16 keeps only two digits of a distance."""
+        if blocks and isinstance(blocks[0], Tensor) and blocks[0].is_mps:
+            on_cpu = (block.cpu() if isinstance(block, Tensor) else block for block in blocks)
+            return self(*on_cpu, **named).to(blocks[0].device)
         device = blocks[0].device.type if blocks and isinstance(blocks[0], Tensor) else "cpu"
         has_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)  # Not traceable.
         if not (has_autocast and torch.is_autocast_enabled(device)):
@@ -84,7 +88,7 @@ class Kernel(nn.Module):
             self._unfitted_buffers = None
         if not self.fitted:
             with torch.no_grad():
-                self.adapt(x.detach())
+                self.adapt(x.detach().cpu() if x.is_mps else x.detach())
             # Not in place: the first call may come under inference mode.
             with torch.inference_mode(False):
                 self.fitted = torch.tensor(True, device=self.fitted.device)
@@ -203,6 +207,10 @@ class Kernel(nn.Module):
             That σ, or None if the kernel does not have this form.
         """
         return None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Bandwidths and distances are in float64, which MPS lacks.
+        return self if fn(torch.empty(0, dtype=torch.float32)).is_mps else super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy's versions start again, and could meet the noted one by chance.
