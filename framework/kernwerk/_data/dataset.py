@@ -31,6 +31,7 @@ class Data:
         group_names: The column that names each row's group, and the groups' names. With them, `predict` can
             tell the rows of known groups from those of new ones.
         fix_typos: Whether to replace a training target that is plainly mistyped, as `clip_mistyped` does.
+        continuous_groups: Whether the groups number the values of a continuous attribute in rising order.
     """
 
     shape: Shape
@@ -46,6 +47,7 @@ class Data:
     cv: str | Dependence = "auto"
     group_names: tuple[str, tuple[str, ...]] | None = None
     fix_typos: bool = True
+    continuous_groups: bool = False
 
 
 class Dataset(ABC):

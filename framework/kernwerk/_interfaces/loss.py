@@ -23,6 +23,8 @@ class Loss(nn.Module):
         min_batch_size: The fewest samples on which it is defined. A smaller last batch joins the one before.
         needs_classes: The loss is for classification only.
         needs_groups: `forward` takes a further argument `groups`, the (n,) group index of each sample.
+        continuous_groups: Set by a run: whether those indices number the values of a continuous attribute in
+            rising order, so that close ones are alike.
         needs_features: `forward` and `fit` take a further argument `features`, the model's (n, features)
             representation.
         monitored: The default metric for early stopping, "validation_loss" or "validation_error". None means
@@ -37,6 +39,7 @@ class Loss(nn.Module):
     min_batch_size: int = 1
     needs_classes: bool = False
     needs_groups: bool = False
+    continuous_groups: bool = False
     needs_features: bool = False
     monitored: str | None = None
     is_squared_error: bool = False

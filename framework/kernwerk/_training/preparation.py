@@ -122,6 +122,9 @@ def prepare(
             f"This {which} needs each row's group. Give a table, and data.group=COLUMN; or a torch data set "
             "of (input, target, group)."
         )
+    for part in loss.modules():
+        if isinstance(part, Loss) and part.needs_groups:
+            part.continuous_groups = data.continuous_groups
     if isinstance(data.train, Split) and data.train.weights is not None and not solver.takes_weights:
         able = " or ".join(f"solver={key}" for key in _solvers_with("takes_weights"))
         raise KernwerkError(f"This solver cannot weigh the rows. Leave the weights out, or use {able}.")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError, KernwerkWarning, check_choice
+from kernwerk import Dependence, KernwerkError, KernwerkWarning, check_choice
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,6 +36,13 @@ def groups_of(cells: pd.Series, period: Period) -> tuple[Tensor, list[str]]:
     codes, values = (cells if cells.dtype.kind in "iuf" else _merge_case_variants(cells)).factorize(sort=True)
     labels = [str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in values]
     return torch.from_numpy(codes), labels
+
+
+def is_continuous(cells: pd.Series) -> bool:
+    """Whether a column holds measurements: many values that have fractions, or that seldom repeat."""
+    if cells.dtype.kind not in "iuf" or (count := cells.nunique()) < Dependence.MANY_GROUPS:
+        return False
+    return bool((cells % 1 != 0).any() or count > len(cells) / 2)
 
 
 def places_among(cells: pd.Series, labels: list[str]) -> Tensor:

@@ -49,6 +49,7 @@ class TableRows:
         fix_typos: The table's setting of that name.
         test_groups: For the test file's rows, if it has `group_column`: each one's index into `group_labels`,
             or a higher number for a new group.
+        continuous_groups: Whether `group_column` holds measurements, such as an age, and not labels.
     """
 
     frame: pd.DataFrame
@@ -69,6 +70,7 @@ class TableRows:
     group_column: str | None = None
     fix_typos: bool = True
     test_groups: Tensor | None = None
+    continuous_groups: bool = False
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
         """Split and encode the rows. The encoding is fitted to the training rows alone.
@@ -105,7 +107,7 @@ class TableRows:
         has_many = groups is not None and groups.max() >= Dependence.MANY_GROUPS - 1
         cv = self.cv if self.cv != "auto" else "groups" if has_many else "rows"
         data = Data(shape, own, *tests, encoding=encoding, target_columns=tuple(self.target_columns))
-        return replace(data, cv=cv, fix_typos=self.fix_typos)
+        return replace(data, cv=cv, fix_typos=self.fix_typos, continuous_groups=self.continuous_groups)
 
     def describe(self, encoding: Encoding) -> Iterator[str]:
         """Describe how the columns were encoded.

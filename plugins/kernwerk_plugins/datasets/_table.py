@@ -25,7 +25,7 @@ from kernwerk import (
     numeric_columns,
 )
 from kernwerk_plugins.datasets._features import choose_features
-from kernwerk_plugins.datasets._groups import Period, groups_of, places_among
+from kernwerk_plugins.datasets._groups import Period, groups_of, is_continuous, places_among
 from kernwerk_plugins.datasets._rows import FORMAT_3, TableRows, usable_rows
 from kernwerk_plugins.datasets._targets import TargetColumns
 
@@ -211,6 +211,7 @@ class Table(Reading, Dataset):
                 )
             weights = None if weights is None else weights[kept]
             groups, labels = groups_of(frame[group][kept], self.period) if group else (None, [])
+            continuous_groups = group is not None and is_continuous(frame[group][kept])
             group_column = str(group) if group and frame[group].dtype.kind != "M" else None
         notes = [*frame.attrs.get("notes", ()), *_logged([targets.describe(self.task)])]
         unused = frame.columns.difference([*columns, *targets.columns])
@@ -270,6 +271,7 @@ class Table(Reading, Dataset):
             group_column,
             self.fix_typos,
             test_groups,
+            continuous_groups,
         )
 
 
