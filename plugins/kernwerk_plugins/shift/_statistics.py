@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from kernwerk_plugins.hsic import hsic, hsic_test
+from kernwerk_plugins.kernels import RBF
 
 #: The conventional confidence level.
 LEVEL = 0.95
@@ -165,7 +166,8 @@ def dependence(feature: np.ndarray, residuals: np.ndarray) -> tuple[float, float
     )
     if not (x.any() and y.any()):
         return 0.0, 1.0
-    test = hsic_test(x, y, time_series=True)
+    # Given kernels see the values as they are, so the statistic matches the two that normalise it.
+    test = hsic_test(x, y, RBF(), RBF(), time_series=True)
     own = (hsic(x, x) * hsic(y, y)).sqrt().item()
     return (max(test.statistic, 0) / own if own > 0 else 0.0), test.p_value
 
