@@ -2,11 +2,23 @@
 
 from kernwerk import Kernel, hookimpl
 from kernwerk_plugins.kernels._combined import Columns, Product, Sum
+from kernwerk_plugins.kernels._delta import Delta
 from kernwerk_plugins.kernels._dot_product import Linear, Polynomial
 from kernwerk_plugins.kernels._named import as_kernels
 from kernwerk_plugins.kernels._stationary import RBF, Laplacian, Matern
 
-__all__ = ["RBF", "Columns", "Laplacian", "Linear", "Matern", "Polynomial", "Product", "Sum", "as_kernels"]
+__all__ = [
+    "RBF",
+    "Columns",
+    "Delta",
+    "Laplacian",
+    "Linear",
+    "Matern",
+    "Polynomial",
+    "Product",
+    "Sum",
+    "as_kernels",
+]
 
 
 @hookimpl
@@ -17,6 +29,7 @@ def register_kernels() -> dict[str, type[Kernel]]:
         "matern": Matern,
         "linear": Linear,
         "polynomial": Polynomial,
+        "delta": Delta,
         "columns": Columns,
         "sum": Sum,
         "product": Product,

@@ -14,12 +14,12 @@ _MAX_SCIPY_COLUMNS = 64
 _MAX_BACKWARD_ENTRIES = 2**24
 
 
-def check_block(x: Tensor, z: Tensor) -> None:
+def check_block(x: Tensor, z: Tensor, takes_codes: bool = False) -> None:
     if x.ndim != 2 or z.ndim != 2 or x.shape[1] != z.shape[1]:
         raise KernwerkError(
             f"A kernel takes (a, d) and (b, d) tensors, not {tuple(x.shape)} and {tuple(z.shape)}."
         )
-    if not (x.is_floating_point() and z.is_floating_point()):
+    if not (takes_codes or (x.is_floating_point() and z.is_floating_point())):
         raise KernwerkError("A kernel takes floating-point tensors. Convert them with .float().")
 
 
@@ -48,8 +48,10 @@ def median_distance(x: Tensor, p: float, max_rows: int) -> float | None:
     if (sample == sample[:1]).all():  # The subsample may have missed the few rows that differ.
         sample = _subsample(x.unique(dim=0), max_rows)
     if not sample.isfinite().all():
-        raise KernwerkError("A bandwidth cannot be fitted to NaN or infinity. Remove or fill those values.")
-    distances = _pairwise(sample.detach().double(), p)
+        raise KernwerkError(
+            "A bandwidth cannot be fitted to NaN or infinity. Remove or fill the missing or masked cells."
+        )
+    distances = _pairwise((sample.cpu() if sample.is_mps else sample).detach().double(), p)
     zeros = np.count_nonzero(distances == 0)
     if zeros == len(distances):
         return None
