@@ -1,6 +1,7 @@
 """Centred kernel alignment: HSIC, normalised to compare two representations of the same samples."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from kernwerk import Kernel
 from kernwerk_plugins.hsic._autograd import differentiable, finite, precision_of
 from kernwerk_plugins.hsic._backends.linear import are_linear, linear
 from kernwerk_plugins.hsic._options import SINGLE_RANK, Estimator, HSICOptions
-from kernwerk_plugins.hsic._statistic import as_rows, prepared, resolve_kernels, without_autocast
+from kernwerk_plugins.hsic._statistic import for_codes, paired, prepared, resolve_kernels, without_autocast
 from kernwerk_plugins.kernels import Linear
 
 _PAIRS = (0, 1), (0, 0), (1, 1)
@@ -20,11 +21,11 @@ _LINEAR = Linear()
 
 
 def cka(
-    x: Tensor,
-    y: Tensor,
+    x: Any,
+    y: Any,
     x_kernel: Kernel | None = None,
     y_kernel: Kernel | None = None,
-    estimator: Estimator = "biased",
+    estimator: Estimator = "unbiased",
 ) -> Tensor:
     """Compute the centred kernel alignment HSIC(x, y) / √(HSIC(x, x)·HSIC(y, y)).
 
@@ -32,31 +33,33 @@ def cka(
     over batches, use `CKA`.
 
     Args:
-        x: (n, ...). A vector is one column, and further dimensions are flattened.
+        x: (n, ...), a tensor, array or frame. A vector is one column, and further dimensions are flattened.
         y: (n, ...), paired with `x`. Its width may differ.
-        x_kernel: The kernel on x. By default linear.
-        y_kernel: The kernel on y. By default linear.
-        estimator: "biased" gives 0 to 1, but nears 1 for any data once the columns outnumber the rows.
-            "unbiased" does not, and gives −1 to 1.
+        x_kernel: The kernel on x. By default linear, or `Delta` for integers.
+        y_kernel: The kernel on y, with the same default.
+        estimator: "unbiased" gives −1 to 1, and about 0 for unrelated samples. "biased" gives 0 to 1, but
+            nears 1 for any data once the columns outnumber the rows.
 
     Returns:
         A scalar, in float64 if x or y is, and otherwise in float32. It is 0, with a gradient of 0, if
             HSIC(x, x) or HSIC(y, y) is not positive beyond rounding, as for a constant.
 
     Raises:
-        KernwerkError: If the samples are unpaired or not finite, or there are fewer than 2 (unbiased: 4).
+        KernwerkError: If the samples are unpaired or not finite, or there are fewer than 4 (biased: 2).
 
     Examples:
         >>> x = torch.randn(100, 3)
         >>> round(cka(x, 5 * x.flip(1) + 1).item(), 4)
         1.0
     """
-    kernels = (_LINEAR if kernel is None else kernel for kernel in (x_kernel, y_kernel))
-    terms = hsic_terms(x, y, resolve_kernels(*kernels), estimator)
-    return alignment(terms).to(precision_of(as_rows(x), as_rows(y)))
+    x, y = paired(x, y)
+    if x.is_mps or y.is_mps:  # MPS has no float64.
+        return cka(x.cpu(), y.cpu(), x_kernel, y_kernel, estimator).float().to("mps")
+    kernels = (_LINEAR if k is None else k for k in (for_codes(x_kernel, x), for_codes(y_kernel, y)))
+    return _alignment(_terms(x, y, resolve_kernels(*kernels), estimator)).to(precision_of(x, y))
 
 
-def hsic_terms(x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], estimator: Estimator) -> Tensor:
+def _terms(x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], estimator: Estimator) -> Tensor:
     """HSIC(x, y), HSIC(x, x) and HSIC(y, y), in float64, as they grow with the fourth power of the data."""
     options = HSICOptions(estimator, ranks=SINGLE_RANK)
     with without_autocast(x):
@@ -90,7 +93,7 @@ def _kernel_terms(
     return torch.stack(terms)
 
 
-def alignment(terms: Tensor) -> Tensor:
+def _alignment(terms: Tensor) -> Tensor:
     is_defined = (terms[1:] > 0).all()
     # The inner `where` keeps NaN out of the gradient. Only rounding can take the ratio beyond ±1.
     ratio = terms[0] / torch.where(is_defined, terms[1:], 1).sqrt().prod()

@@ -1,34 +1,38 @@
 """Centred kernel alignment that accumulates over batches."""
 
 import warnings
+from copy import deepcopy
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
-from kernwerk import Kernel, KernwerkWarning
-from kernwerk_plugins.hsic._cka import alignment, hsic_terms
+from kernwerk import Kernel, KernwerkError, KernwerkWarning
+from kernwerk_plugins.hsic._backends.gaussian import not_finite_error
+from kernwerk_plugins.hsic._backends.memory import check_memory
+from kernwerk_plugins.hsic._cka import cka
 from kernwerk_plugins.hsic._options import MIN_ROWS
-from kernwerk_plugins.hsic._statistic import resolve_kernels
-from kernwerk_plugins.kernels import Linear
+from kernwerk_plugins.hsic._statistic import check_paired, paired, resolve_kernels
 
 _SERIAL_NUMBERS = count()
+# `compute` joins the batches, and makes three copies in float64.
+_BYTES_FOR_A_VALUE = 28
 
 
 class CKA(Metric):
-    """Minibatch CKA (Nguyen, Raghu and Kornblith), as a torchmetrics metric.
+    """The unbiased `cka` of all samples so far, as a torchmetrics metric.
 
-    `update(x, y)` adds a batch's three unbiased HSICs, weighted by its rows, and `compute()` takes their
-    ratio as `cka` does, over all ranks. For shuffled batches of any size, that estimates the CKA of the whole
-    data. A batch of fewer than 4 rows is left out, with a warning.
+    It keeps the samples, so the result does not depend on how they fall into batches or among ranks. They
+    take as much memory as the batches did, and `compute` up to seven times as much again.
 
     Args:
-        x_kernel: The kernel on x. By default linear. A median bandwidth is fitted to this process's first
-            batch and outlasts `reset`, so give a bandwidth where there are several ranks.
-        y_kernel: The kernel on y. By default linear.
-        **kwargs: Arguments of `torchmetrics.Metric`.
+        x_kernel: The kernel on x. By default linear, or `Delta` for integers. A median bandwidth is fitted
+            to all the samples, at each `compute`.
+        y_kernel: The kernel on y, with the same default.
+        **kwargs: Arguments of `torchmetrics.Metric`, such as `compute_on_cpu`.
 
     Examples:
         >>> metric = CKA()
@@ -41,40 +45,86 @@ class CKA(Metric):
     is_differentiable = True
     higher_is_better = True
     full_state_update = False
-    #: The weighted sums of HSIC(x, y), HSIC(x, x) and HSIC(y, y).
-    _sums: Tensor
-    _left_out: Tensor
+    _x: list[Tensor]
+    _y: list[Tensor]
 
     def __init__(self, x_kernel: Kernel | None = None, y_kernel: Kernel | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.x_kernel, self.y_kernel = resolve_kernels(
-            *(Linear() if k is None else k for k in (x_kernel, y_kernel))
-        )
+        resolve_kernels(x_kernel, y_kernel)  # Validates them before the first batch.
+        self.x_kernel, self.y_kernel = x_kernel, y_kernel
         # A MetricCollection would take two metrics for one if their states were close after the first batch.
         # torchmetrics 1.6 compares only the first state.
         self.add_state("_serial_number", torch.tensor(next(_SERIAL_NUMBERS)), dist_reduce_fx="max")
-        self.add_state("_sums", torch.zeros(3, dtype=torch.float64), dist_reduce_fx="sum")
-        self.add_state("_left_out", torch.tensor(0), dist_reduce_fx="sum")
+        self.add_state("_x", [], dist_reduce_fx="cat")
+        self.add_state("_y", [], dist_reduce_fx="cat")
 
-    def update(self, x: Tensor, y: Tensor) -> None:
+    def update(self, x: Any, y: Any) -> None:
         """Add a batch.
 
         Args:
-            x: (n, ...).
+            x: (n, ...), a tensor, array or frame.
             y: (n, ...), paired with `x`.
-        """
-        if len(x) == len(y) < MIN_ROWS["unbiased"]:
-            self._left_out = self._left_out + len(x)
-            return
-        self._sums = self._sums + len(x) * hsic_terms(x, y, (self.x_kernel, self.y_kernel), "unbiased")
 
-    def compute(self) -> Tensor:
-        """Combine the batches so far.
+        Raises:
+            KernwerkError: If the samples are unpaired or not finite, or too many for the free memory.
+        """
+        x, y = paired(x, y)
+        check_paired(len(x), len(y))
+        for rows, kept, name in ((x, self._x, "x"), (y, self._y, "y")):
+            if not rows.isfinite().all():
+                raise not_finite_error(name)
+            if kept and rows.shape[1] != (width := kept[0].shape[1]):
+                raise KernwerkError(f"{name} has {rows.shape[1]} columns, but had {width}. Call reset first.")
+        # Copies, since the caller may write the next batch into the same memory.
+        self._x.append(x.clone())
+        self._y.append(y.clone())
+        self._check_memory()
+
+    def forward(self, x: Any, y: Any) -> Tensor:
+        """Add a batch, as `update` does.
+
+        Args:
+            x: (n, ...), a tensor, array or frame.
+            y: (n, ...), paired with `x`.
 
         Returns:
-            A float32 scalar from −1 to 1. It is 0 if either argument's own HSIC is not positive.
+            The CKA of this batch alone, which has a gradient.
         """
-        if left_out := int(self._left_out):
-            message = f"CKA left out {left_out} rows, because a batch needs at least {MIN_ROWS['unbiased']}."
+        value = super().forward(x, y)
+        for kept in (self._x, self._y):
+            kept[-1] = kept[-1].detach()  # Or every batch's graph would stay in memory.
+        self._check_memory()
+        return value
+
+    def _check_memory(self) -> None:
+        """Only when the number of batches has doubled, so that the cost stays linear."""
+        if len(self._x).bit_count() == 1:
+            _check_memory(self._x, self._y)
+
+    def compute(self) -> Tensor:
+        """Compare all samples so far.
+
+        Returns:
+            A float32 scalar from −1 to 1. It is 0 if either argument's own HSIC is not positive, and with a
+                warning if there are fewer than 4 samples.
+        """
+        # After a sync among ranks, a state is one tensor.
+        batches = [[kept] if isinstance(kept, Tensor) else kept for kept in (self._x, self._y)]
+        if (rows := sum(map(len, batches[0]))) < MIN_ROWS["unbiased"]:
+            message = f"CKA needs at least {MIN_ROWS['unbiased']} rows, and is 0 for these {rows}."
             warnings.warn(message, KernwerkWarning, stacklevel=3)
-        return alignment(self._sums).float()
+            return torch.zeros((), device=self.device)
+        _check_memory(*batches)
+        x, y = map(dim_zero_cat, batches)
+        # Copies are fitted, so that no batch or epoch sets the bandwidth of the next.
+        x_kernel, y_kernel = (
+            deepcopy(kernel).to(x.device) if kernel is not None and kernel.needs_fit() else kernel
+            for kernel in (self.x_kernel, self.y_kernel)
+        )
+        return cka(x, y, x_kernel, y_kernel).float()
+
+
+def _check_memory(x: list[Tensor], y: list[Tensor]) -> None:
+    needed = _BYTES_FOR_A_VALUE * sum(batch.numel() for batch in (*x, *y))
+    what = f"The CKA of {sum(map(len, x)):,} rows"
+    check_memory(needed, x[0].device, what, "Give it a random sample of the rows, or pool their columns.")

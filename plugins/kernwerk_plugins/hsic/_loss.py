@@ -7,7 +7,7 @@ from torch import Tensor
 from kernwerk import Kernel, Ranks, align
 from kernwerk_plugins.hsic._base_loss import FEATURE_MOMENTUM, BaseHSICLoss, FeatureKernel
 from kernwerk_plugins.hsic._options import SINGLE_RANK, Estimator
-from kernwerk_plugins.hsic._statistic import as_rows, resolve_kernels
+from kernwerk_plugins.hsic._statistic import DELTA, as_rows, holds_codes, resolve_kernels
 from kernwerk_plugins.kernels import RBF
 
 # HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained model sits
@@ -36,7 +36,8 @@ class HSICLoss(_ResidualLoss):
     Median bandwidths are fitted on the first batch in training mode, or in `fit`, and kept in `state_dict`.
 
     Args:
-        input_kernel: The kernel on the inputs. By default an RBF with the median bandwidth.
+        input_kernel: The kernel on the inputs. By default an RBF with the median bandwidth, which gives way
+            to `Delta` on integer inputs such as tokens.
         residual_kernel: The kernel on the residuals. By default an RBF with twice the median bandwidth.
         estimator: "biased" for tr(KHLH)/(n−1)², or "unbiased" for the U-statistic, which can be negative.
         rank: The maximum number of Nyström features for each kernel, for time linear in n. None is exact.
@@ -59,13 +60,19 @@ class HSICLoss(_ResidualLoss):
         self.input_kernel, self.residual_kernel = resolve_kernels(input_kernel, _or_default(residual_kernel))
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
-        rows = self._with_residuals(inputs, prediction, target)
-        return self._hsic(*rows, (self.input_kernel, self.residual_kernel), ("the inputs", "the residuals"))
+        inputs, residuals = self._with_residuals(inputs, prediction, target)
+        kernels = self._kernel_on(inputs), self.residual_kernel
+        return self._hsic(inputs, residuals, kernels, ("the inputs", "the residuals"))
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
         inputs, residuals = self._with_residuals(inputs, prediction, target)
-        self.input_kernel.fit(inputs)
+        self._kernel_on(inputs).fit(inputs)
         self.residual_kernel.fit(residuals)
+
+    def _kernel_on(self, inputs: Tensor) -> Kernel:
+        """Codes have no distances, so the default RBF is never fitted to them."""
+        kernel = self.input_kernel
+        return DELTA if holds_codes(inputs) and type(kernel) is RBF and kernel.needs_fit() else kernel
 
 
 class FeatureHSICLoss(_ResidualLoss):

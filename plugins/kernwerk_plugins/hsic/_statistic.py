@@ -1,19 +1,23 @@
 """The function `hsic`, and the checks of its arguments."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError
+from kernwerk import Kernel, KernwerkError, as_tensor, pair_rows
 from kernwerk_plugins.hsic._autograd import differentiable, is_transformed, precision_of, untraced
 from kernwerk_plugins.hsic._options import MIN_ROWS, SINGLE_RANK, Estimator, HSICOptions
-from kernwerk_plugins.kernels import RBF
+from kernwerk_plugins.kernels import RBF, Delta
+
+#: Made once, since a module cannot be made inside a compiled graph.
+DELTA = Delta()
 
 
 def hsic(
-    x: Tensor,
-    y: Tensor,
+    x: Any,
+    y: Any,
     x_kernel: Kernel | None = None,
     y_kernel: Kernel | None = None,
     estimator: Estimator = "biased",
@@ -32,9 +36,9 @@ def hsic(
     training mode and gradients are enabled.
 
     Args:
-        x: (n, ...). A vector is one column, and further dimensions are flattened.
+        x: (n, ...), a tensor, array or frame. A vector is one column, and further dimensions are flattened.
         y: (n, ...), paired with `x`.
-        x_kernel: The kernel on x. By default an RBF with the median bandwidth.
+        x_kernel: The kernel on x. By default an RBF with the median bandwidth, or `Delta` for integers.
         y_kernel: The kernel on y, with the same default.
         estimator: "biased" for tr(KHLH)/(n−1)², or "unbiased" for the U-statistic, which can be negative.
         rank: The maximum number of Nyström features for each kernel, for time linear in n. None is exact.
@@ -51,9 +55,31 @@ def hsic(
         >>> round(hsic(x, x**2, RBF(1.0), RBF(1.0)).item(), 4)
         0.0031
     """
-    return estimate(
-        x, y, *resolve_kernels(x_kernel, y_kernel), HSICOptions(estimator, rank, fused, SINGLE_RANK)
-    )
+    x, y = paired(x, y)
+    kernels = resolve_kernels(for_codes(x_kernel, x), for_codes(y_kernel, y))
+    return estimate(x, y, *kernels, HSICOptions(estimator, rank, fused, SINGLE_RANK))
+
+
+def paired(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    """A user's two arguments as rows."""
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+        x, y = pair_rows(x=x, y=y)
+        # An array has no device of its own, and joins a tensor on that one's.
+        device = next((each.device for each in (x, y) if isinstance(each, Tensor)), torch.device("cpu"))
+        x, y = (as_tensor(*each) for each in ((x, "x"), (y, "y")))
+        x, y = (x, y) if device.type == "mps" else (x.to(device), y.to(device))
+    return as_rows(x), as_rows(y)
+
+
+def holds_codes(rows: Tensor) -> bool:
+    """Integers stand for groups or tokens. Several columns of bytes are pixels."""
+    if rows.is_floating_point() or rows.dtype == torch.bool:
+        return False
+    return rows.dtype != torch.uint8 or rows.shape[1] == 1
+
+
+def for_codes(kernel: Kernel | None, rows: Tensor) -> Kernel | None:
+    return DELTA if kernel is None and holds_codes(rows) else kernel
 
 
 def resolve_kernels(first: Kernel | None, second: Kernel | None) -> tuple[Kernel, Kernel]:
@@ -89,16 +115,19 @@ def _adapt(kernel: Kernel, rows: Tensor, name: str) -> None:
             untraced(kernel.update, "a kernel with a momentum adapts to each training batch")(rows.detach())
 
 
+def check_paired(x_rows: int, y_rows: int, names: tuple[str, str] = ("x", "y")) -> None:
+    if x_rows != y_rows:
+        raise KernwerkError(
+            f"HSIC needs paired rows, but found {x_rows} in {names[0]} and {y_rows} in {names[1]}."
+        )
+
+
 def prepared(
     x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], options: HSICOptions
 ) -> tuple[Tensor, Tensor]:
     """Check the samples, adapt the kernels to them, and return them as rows."""
     x, y, estimator, names = as_rows(x), as_rows(y), options.estimator, options.names
-    m = x.shape[0]
-    if y.shape[0] != m:
-        raise KernwerkError(
-            f"HSIC needs paired rows, but found {m} in {names[0]} and {len(y)} in {names[1]}."
-        )
+    check_paired(m := x.shape[0], y.shape[0], names)
     if m < MIN_ROWS[estimator]:
         raise KernwerkError(
             f"The {estimator} HSIC needs at least {MIN_ROWS[estimator]} rows, not {m}. Use a larger "
@@ -110,19 +139,21 @@ def prepared(
 
 
 def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, options: HSICOptions) -> Tensor:
+    if x.is_mps or y.is_mps:  # MPS has no float64.
+        return estimate(x.cpu(), y.cpu(), x_kernel, y_kernel, options).float().to("mps")
     kernels = x_kernel, y_kernel
     with without_autocast(x):
         rows = prepared(x, y, kernels, options)
         return differentiable(rows, kernels, options, precision_of(*rows))
 
 
-def as_rows(x: Tensor) -> Tensor:
-    x = x if isinstance(x, Tensor) else torch.as_tensor(x)
+def as_rows(x: Any, name: str = "The samples") -> Tensor:
+    x = x if isinstance(x, Tensor) else as_tensor(x, name)
     if x.ndim == 0 or 0 in x.shape[1:] or x.is_complex():
         raise KernwerkError(f"HSIC takes rows of real numbers, not {x.dtype} of shape {tuple(x.shape)}.")
     return x if x.ndim == 2 else x.unsqueeze(1) if x.ndim == 1 else x.flatten(1)
 
 
-def without_autocast(x: object) -> AbstractContextManager:
-    device = x.device.type if isinstance(x, Tensor) else "cpu"
+def without_autocast(x: Tensor) -> AbstractContextManager:
+    device = x.device.type
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()

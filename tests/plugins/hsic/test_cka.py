@@ -44,20 +44,20 @@ def test_value_and_gradients_match_the_textbook(kernels, grams, columns, estimat
 
 def test_on_single_columns_it_is_the_squared_correlation():
     x, y = torch.randn(2, 100)
-    assert_close(cka(x, x + y), torch.stack([x, x + y]).corrcoef()[0, 1] ** 2)
+    assert_close(cka(x, x + y, estimator="biased"), torch.stack([x, x + y]).corrcoef()[0, 1] ** 2)
 
 
 @given(seed=st.integers(0, 1000), power=st.integers(-25, 25), m=st.integers(4, 40))
 def test_it_ignores_rotation_shift_and_any_scale(seed, power, m):
     torch.manual_seed(seed)
     x, y, rotation = torch.randn(m, 6), torch.randn(m, 2, 2), torch.linalg.qr(torch.randn(6, 6)).Q
-    assert_close(cka((x @ rotation + 3) * 10.0**power, y), cka(x, y))
-    assert 0 <= cka(x, y) <= 1
+    assert_close(*(cka(each, y, estimator="biased") for each in ((x @ rotation + 3) * 10.0**power, x)))
+    assert 0 <= cka(x, y, estimator="biased") <= 1
 
 
-def test_only_the_unbiased_form_sees_independence_in_wide_features():
+def test_only_the_unbiased_default_sees_independence_in_wide_features():
     x, y = torch.randn(2, 60, 3000)
-    assert abs(cka(x, y, estimator="unbiased")) < 0.1 < 0.9 < cka(x, y)
+    assert abs(cka(x, y)) < 0.1 < 0.9 < cka(x, y, estimator="biased")
 
 
 @pytest.mark.parametrize("estimator", ["biased", "unbiased"])
@@ -89,20 +89,29 @@ def test_bad_input():
                 call(x, y)
 
 
-def test_batches_add_their_unbiased_terms_by_size():
-    x = torch.randn(100, 3, dtype=torch.float64)
-    y, metric, sums = x.square() + x, CKA(RBF(2.0)), 0
+@pytest.mark.parametrize("size", [1, 7, 100])
+def test_the_metric_is_the_cka_of_all_rows_however_they_fall_into_batches(size):
+    x = torch.randn(100, 3, dtype=torch.float64).sort(0).values
+    y, metric, reused = x.square() + x, CKA(RBF()), torch.empty_like(x)
+    for a, b in zip(x.split(size), y.split(size), strict=True):
+        metric.update(reused[: len(a)].copy_(a), b)
+    k = reference.gaussian(torch.pdist(x).quantile(0.5).item() / 2**0.5)(x)
+    assert_close(metric.compute(), ratio(terms(k, reference.linear(y), "unbiased")).float())
+
+
+def test_a_call_gives_the_batchs_own_value_and_gradient_and_keeps_no_graph():
+    x, y = torch.randn(2, 80, 3, dtype=torch.float64, requires_grad=True)
+    metric = CKA()
     for a, b in zip(x.split(40), y.split(40), strict=True):
-        own = terms(reference.gaussian(2.0)(a), reference.linear(b), "unbiased")
-        assert_close(metric(a, b), ratio(own).float())
-        sums += len(a) * own
-    assert_close(metric.compute(), ratio(sums).float())
-    metric.update(x[:3], y[:3])
-    with pytest.warns(KernwerkWarning, match="left out 3 rows"):
-        assert_close(metric.compute(), ratio(sums).float())
+        values = metric(a, b), ratio(terms(reference.linear(a), reference.linear(b), "unbiased")).float()
+        assert_close(*((value, *torch.autograd.grad(value, a)) for value in values))
+    assert_close(metric.compute(), cka(x, y).float())
+    assert not metric.compute().requires_grad
+    with pytest.raises(KernwerkError, match="had 3"):
+        metric.update(x[:, :2], y)
     metric.reset()
-    metric.update(x, 0 * x)
-    assert metric.compute() == 0
+    with pytest.warns(KernwerkWarning, match="at least 4 rows"):
+        assert metric(x[:3], y[:3]) == 0
 
 
 @pytest.mark.parametrize("size", [16, 500])
@@ -118,5 +127,6 @@ def test_a_collection_keeps_its_metrics_apart():
     (x, y), metrics = torch.randn(2, 60, 2), MetricCollection({"linear": CKA(), "rbf": CKA(RBF(1.0))})
     metrics.update(0 * x, 0 * y)
     metrics.update(x, y)
-    expected = {"linear": cka(x, y, estimator="unbiased"), "rbf": cka(x, y, RBF(1.0), estimator="unbiased")}
+    x, y = torch.cat([0 * x, x]), torch.cat([0 * y, y])
+    expected = {"linear": cka(x, y), "rbf": cka(x, y, RBF(1.0))}
     assert_close(metrics.compute(), expected)

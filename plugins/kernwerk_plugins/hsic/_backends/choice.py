@@ -45,7 +45,10 @@ def warn_if_degenerate(summary: GramSummary, name: str, stacklevel: int) -> None
     if summary.rows < _MIN_ROWS_TO_WARN:
         return
     if summary.off_diagonal_magnitude * summary.rows < _IDENTITY_LIMIT * summary.min_diagonal:
-        problem = "nearly the identity, so HSIC hardly measures dependence. Widen its bandwidth"
+        problem = (
+            "nearly the identity, so HSIC hardly measures dependence. Widen its bandwidth, or convert "
+            "integers that are not codes to floats"
+        )
     elif summary.off_diagonal_mean >= _CONSTANT_LIMIT * summary.max_diagonal:
         problem = "nearly constant, so HSIC says little. If the values vary, standardise them or narrow it"
     else:

@@ -50,4 +50,4 @@ NOT_FINITE_GRAM = "A kernel gave NaN or infinity. Standardise the data, or check
 
 
 def not_finite_error(name: str) -> KernwerkError:
-    return KernwerkError(f"HSIC found NaN or infinity in {name}. Remove or fill those values.")
+    return KernwerkError(f"HSIC found NaN or infinity in {name}. Remove or fill the missing or masked cells.")

@@ -8,9 +8,12 @@ from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError
 from kernwerk_plugins.hsic._backends.gaussian import LOWEST_EXPONENT, gaps_closed
+from kernwerk_plugins.kernels import Delta
 from kernwerk_plugins.linalg import gaussian_factor
 
 _NOTHING = torch.empty(0)
+# With integers this many bandwidths apart, a Gaussian is the delta kernel to 10⁻¹⁴, and has the fast paths.
+_CODE_SPACING = 8
 
 
 @dataclass
@@ -69,6 +72,8 @@ Input = GaussianInput | KernelInput
 
 def as_input(kernel: Kernel, x: Tensor, as_features: bool = False) -> Input:
     """Reading a bandwidth as a number saves a copy of x, but would wait for a GPU, or break a trace."""
+    if type(kernel) is Delta and x.shape[1] == 1 and not x.is_floating_point():
+        return GaussianInput(x.double() * _CODE_SPACING, 1.0)
     if x.is_cpu and not as_features and (sigma := kernel.gaussian_bandwidth()) is not None:
         return GaussianInput(x if x.dtype in (torch.float32, torch.float64) else x.double(), sigma)
     features = kernel.gaussian_features(x.double())

@@ -11,33 +11,24 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kernwerk import KernwerkError, Ranks
 from kernwerk_plugins.hsic._backends.inputs import Input
+from kernwerk_plugins.hsic._backends.memory import check_memory
 from kernwerk_plugins.hsic._centring import centred
 
 # What autograd keeps for a second derivative comes to about so many float64 matrices.
 _MATRICES = 30
-# Asking for the free memory costs more than a batch of this size.
-_ROWS_THAT_FIT = 1024
 
 
 def whole(inputs: Sequence[Input], unbiased: bool, sources: Sequence[Tensor] | None = None) -> Tensor:
     """Σ K̃∘L̃, as a function of the inputs' sources, or of these stand-ins for them."""
     (x, y), is_compiling = inputs, torch.compiler.is_compiling()
     sources, count = sources or [*x.sources, *y.sources], len(x.sources)
-    if not is_compiling and (m := len(sources[0])) > _ROWS_THAT_FIT:
-        _check_memory(m, sources[0].device)
+    if not is_compiling:
+        what = f"Under torch.func, and for a second derivative, HSIC of {(m := len(sources[0])):,} rows"
+        check_memory(8 * _MATRICES * m * m, sources[0].device, what, "Use fewer rows, or plain backward().")
     with nullcontext() if is_compiling else _SmoothDistances():
         grams = x.gram(*sources[:count]), y.gram(*sources[count:])
     return (centred(grams[0], unbiased) * centred(grams[1], unbiased)).sum()
-
-
-def _check_memory(m: int, device: torch.device) -> None:
-    if (needed := 8 * _MATRICES * m * m) > (free := Ranks().free_memory(device)[0]):
-        raise KernwerkError(
-            f"Under torch.func, and for a second derivative, HSIC of {m:,} rows needs about "
-            f"{needed / 1e9:.0f} GB, but {free / 1e9:.1f} GB are free. Use fewer rows, or plain backward()."
-        )
 
 
 class _SmoothDistances(TorchFunctionMode):
