@@ -1,12 +1,15 @@
 """A penalty on the dependence between a model's learned features and the groups."""
 
 import math
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernwerk import KernwerkError, Loss, Ranks, align
+from kernwerk import KernwerkError, Loss, Ranks, align, check_choice
+from kernwerk_plugins.hsic._backends.gaussian import not_finite_error
 from kernwerk_plugins.hsic._base_loss import FEATURE_MOMENTUM, BaseHSICLoss, FeatureKernel
 from kernwerk_plugins.hsic._options import SINGLE_RANK, Estimator
 from kernwerk_plugins.hsic._statistic import resolve_kernels
@@ -15,17 +18,21 @@ from kernwerk_plugins.kernels import RBF
 # On one-hot rows this Gaussian kernel is a constant, which HSIC ignores, plus a multiple of the delta kernel.
 _ONE_HOT_SIGMA = 0.5
 _DELTA_MULTIPLE = 1 - math.exp(-1 / _ONE_HOT_SIGMA**2)
+# The median rule's bandwidth for ranks that are spread evenly from 0 to 1.
+_RANK_SIGMA = (1 - math.sqrt(0.5)) / math.sqrt(2)
 # A round fraction of the mean variance. It keeps standardisation from amplifying a nearly dead unit.
 _VARIANCE_FLOOR = 0.01
+
+Attribute = Literal["auto", "categorical", "continuous"]
 
 
 class GroupHSICLoss(BaseHSICLoss):
     """Another loss, plus weight × HSIC between the learned features and the groups.
 
-    It serves fairness and domain invariance. Call it like the base loss, with `groups=`, (n,) integers, and
-    `features=`, (n, features). Groups are compared by the delta kernel, so their numbers are only labels.
-    Each feature is standardised within the batch, so its scale cannot lower the penalty. A batch with one
-    group has no penalty.
+    It serves fairness and domain invariance. Call it like the base loss, with `groups=`, (n,), and
+    `features=`, (n, features). Categories are compared by the delta kernel, so their numbers are only labels.
+    A continuous attribute is compared by an RBF on its ranks within the batch. Each feature is standardised
+    within the batch, so its scale cannot lower the penalty. A batch with one group has no penalty.
 
     Args:
         base: The loss on the predictions. By default, cross-entropy if the first targets are class labels or
@@ -38,12 +45,15 @@ class GroupHSICLoss(BaseHSICLoss):
         fused: Whether to compute two Gaussian kernels with Triton, on an NVIDIA GPU. It excludes `rank`.
         ranks: In your own DDP loop, pass `Ranks.current()` and give each rank its own samples. The value is
             then that of all ranks' samples together, and DDP's averaged gradient is that of one process.
+        attribute: What the groups are. "auto" takes floats, and a table's column of measurements, as
+            "continuous", and all else as "categorical".
     """
 
     needs_groups = True
     needs_features = True
     # The prediction error is lowest before the penalty takes effect, so it would stop training too early.
     monitored = "validation_loss"
+    attribute: Attribute = "categorical"  # For losses that were pickled without one.
 
     def __init__(
         self,
@@ -55,6 +65,7 @@ class GroupHSICLoss(BaseHSICLoss):
         rank: int | None = None,
         fused: bool = False,
         ranks: Ranks = SINGLE_RANK,
+        attribute: Attribute = "auto",
     ) -> None:
         super().__init__(estimator, rank, fused, ranks)
         base = _DefaultLoss() if base is None else base
@@ -63,7 +74,8 @@ class GroupHSICLoss(BaseHSICLoss):
             raise KernwerkError("base must be a loss that needs no warm start, such as cross_entropy or mse.")
         if not 0 <= weight < math.inf:
             raise KernwerkError(f"weight must be a number from 0 up, not {weight}.")
-        self.base, self.weight = base, weight
+        check_choice("attribute", attribute, get_args(Attribute))
+        self.base, self.weight, self.attribute = base, weight, attribute
         self.feature_kernel, self._group_kernel = resolve_kernels(
             RBF(momentum=FEATURE_MOMENTUM) if feature_kernel is None else feature_kernel, RBF(_ONE_HOT_SIGMA)
         )
@@ -71,6 +83,17 @@ class GroupHSICLoss(BaseHSICLoss):
             raise KernwerkError("A learnable feature_kernel would learn to see nothing. Leave learnable out.")
         self.offset_free = base.offset_free
         self.min_batch_size = max(self.min_batch_size, base.min_batch_size)
+
+    @classmethod
+    def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """Keep the groups categorical in a run that began so.
+
+        Args:
+            stored: The settings in the run's checkpoint.
+            given: The settings of the resuming command.
+        """
+        stays = stored.get("attribute", "categorical") == "categorical" and given["attribute"] == "auto"
+        return given | {"attribute": "categorical"} if stays else given
 
     @property
     def needs_classes(self) -> bool:  # type: ignore[override]
@@ -90,15 +113,21 @@ class GroupHSICLoss(BaseHSICLoss):
                 f"HSIC needs paired rows, but found {len(features)} of features and {len(prediction)} of "
                 "predictions. Choose a feature_layer that gives one row for each."
             )
-        if groups is None or groups.shape != (len(features),) or groups.is_floating_point():
-            raise KernwerkError("The group penalty needs a whole number for each row, as groups=.")
+        if groups is None or groups.shape != (len(features),):
+            raise KernwerkError("The group penalty needs a number for each row, as groups=.")
+        if groups.is_floating_point() and not groups.isfinite().all():
+            raise not_finite_error("the groups")
         if self.weight and self.training and prediction.requires_grad and not features.requires_grad:
             raise KernwerkError(
                 "The group penalty cannot act, because no trained layer comes before the features. Use a "
                 "network such as model=mlp, and neither freeze nor detach its features."
             )
         prediction, target, inputs, groups, features = self._gathered(
-            prediction, target, inputs, groups.long(), features
+            prediction,
+            target,
+            inputs,
+            groups.detach() if groups.is_floating_point() else groups.long(),
+            features,
         )
         wanted = {"groups": groups} if self.base.needs_groups else {}
         value = self.base(prediction, target, inputs, **wanted, **self._for_base(features))
@@ -113,14 +142,16 @@ class GroupHSICLoss(BaseHSICLoss):
         return {"features": features} if self.base.needs_features else {}
 
     def _penalty(self, features: Tensor, groups: Tensor) -> Tensor:
-        features, members = _standardised(features), _one_hot(groups)
-        if members.shape[1] == 1:
+        features = _standardised(features)
+        if (groups == groups[0]).all():
             return 0 * features.sum()  # DDP expects a gradient for every layer.
+        is_measured = groups.is_floating_point() or self.continuous_groups
+        if self.attribute == "continuous" or (self.attribute == "auto" and is_measured):
+            points, multiple = _ranks(groups).to(features) * (_ONE_HOT_SIGMA / _RANK_SIGMA), 1.0
+        else:
+            points, multiple = _one_hot(groups).to(features), _DELTA_MULTIPLE
         kernels = self.feature_kernel, self._group_kernel
-        return (
-            self._hsic(features, members.to(features), kernels, ("the features", "the groups"))
-            / _DELTA_MULTIPLE
-        )
+        return self._hsic(features, points, kernels, ("the features", "the groups")) / multiple
 
 
 class _DefaultLoss(Loss):
@@ -161,6 +192,13 @@ def _standardised(features: Tensor) -> Tensor:
     variances = centred.square().mean(0)
     variances = variances + _VARIANCE_FLOOR * variances.mean()
     return centred / torch.where(variances > 0, variances, 1).sqrt()
+
+
+def _ranks(values: Tensor) -> Tensor:
+    """(n, 1), from 0 to 1. They need no units and ignore outliers, and a table's group indices give them."""
+    ordered, values = values.sort().values, values.contiguous()
+    places = torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)
+    return places[:, None] / (2 * len(values))
 
 
 def _one_hot(groups: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.stats import ks_2samp
+from scipy.stats import ks_2samp, rankdata
 from torch import nn
 from torch.nn import functional
 
@@ -57,6 +57,46 @@ def test_the_group_penalty_is_hsic_under_the_delta_kernel(estimator):
     torch.testing.assert_close(*(torch.autograd.grad(v, (prediction, features)) for v in (value, expected)))
 
 
+def test_a_continuous_attribute_gets_a_gaussian_kernel_on_its_ranks():
+    prediction, target, inputs, _, features = batch()
+    age = features.detach()[:, 0].exp().round(decimals=1)
+
+    def penalty(groups, **settings):
+        losses = (GroupHSICLoss(None, weight, RBF(2.0), **settings) for weight in (1, 0))
+        return torch.sub(*(loss(prediction, target, inputs, groups, features) for loss in losses))
+
+    variances = features.var(0, correction=0)
+    gram = textbook.gaussian(2.0)(features / (variances + 0.01 * variances.mean()).sqrt())
+    ranks = torch.from_numpy(rankdata(age))[:, None] / len(age)
+    expected = textbook.unbiased(gram, textbook.gaussian(0.5**0.5 - 0.5)(ranks))
+    torch.testing.assert_close(penalty(age), expected)
+    torch.testing.assert_close(penalty((10 * age).round().long(), attribute="continuous"), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("column", "is_continuous"),
+    [(np.arange(60) % 20 / 3, True), (np.arange(60) ** 2, True), (np.arange(60) % 20, False)],
+    ids=["fractions", "incomes", "codes"],
+)
+def test_a_run_knows_a_column_of_measurements(column, is_continuous, tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 3)), columns=[*"aby"])
+    frame.assign(g=column).to_csv(tmp_path / "t.csv", index=False)
+    data = build("data", {"_name_": "table", "path": str(tmp_path / "t.csv"), "target": "y", "group": "g"})
+    found, expected, other = (
+        fit(data.load(0), "mlp", GroupHSICLoss(attribute=attribute), trainer={"max_epochs": 2}).predict(frame)
+        for attribute in ("auto", *["categorical", "continuous"][:: -1 if is_continuous else 1])
+    )
+    assert np.array_equal(found, expected)
+    assert not np.array_equal(found, other)
+
+
+def test_a_run_that_began_with_categorical_groups_resumes_with_them():
+    given = {"attribute": "auto"}
+    assert GroupHSICLoss.resumed_settings({}, given) == {"attribute": "categorical"}
+    assert GroupHSICLoss.resumed_settings(given, given) == given
+
+
 def test_groups_are_names_and_the_features_scale_does_not_count():
     *rows, groups, features = batch()
     value = GroupHSICLoss()(*rows, groups, features)
@@ -97,7 +137,8 @@ def test_refusals():
     *rows, groups, features = batch()
     for message, call in {
         "as features=": lambda: FeatureHSICLoss()(*rows),
-        "as groups=": lambda: GroupHSICLoss()(*rows, groups.double(), features),
+        "as groups=": lambda: GroupHSICLoss()(*rows, groups[:, None], features),
+        "in the groups": lambda: GroupHSICLoss()(*rows, groups / 0, features),
         "no trained layer": lambda: GroupHSICLoss()(*rows, groups, features.detach()),
         "NaN": lambda: GroupHSICLoss()(*rows, groups, features / 0),
         "paired rows": lambda: GroupHSICLoss()(*rows, groups[:9], features[:9]),
