@@ -75,12 +75,12 @@ def test_a_constant_depends_on_nothing(settings, rank):
     ("x", "settings", "message"),
     [
         (np.arange(4), {}, "at least 6"),
-        (["a"] * 9, {}, "rows of numbers"),
+        (["a"] * 9, {}, "real numbers"),
         (np.r_[1:9, np.nan], {}, "NaN"),
         (np.arange(9), {"null": "gama"}, "Did you mean 'gamma'"),
         (np.arange(9), {"null": "gamma", "time_series": True}, "leave it out"),
         (np.arange(9), {"rank": 0}, "whole number"),
-        (np.arange(10_001), {"time_series": True}, "or a rank"),
+        (np.arange(10_001), {"null": "permutation"}, "or a rank"),
     ],
 )
 def test_bad_input(x, settings, message):
@@ -181,7 +181,7 @@ def test_gamma_keeps_its_level_over_the_permutations_of_heavy_tails(nulls):
 @pytest.mark.parametrize(("m", "events", "rank"), [(100, 3, None), (3000, 12, None), (3000, 12, 8)])
 def test_rare_events_get_the_p_value_of_fishers_test(m, events, rank):
     x = np.arange(m) < events
-    result = hsic_test(x, np.roll(x, events - 1), rank=rank)
+    result = hsic_test(x, np.roll(x, events - 1), rank=rank, time_series=False)
     assert (result.null, result.p_value) == (
         "permutation",
         pytest.approx(hypergeom.sf(0, m, events, events), rel=0.35),
@@ -192,7 +192,7 @@ def test_rare_events_get_the_p_value_of_fishers_test(m, events, rank):
 def test_one_coincidence_beyond_the_limit_on_rows_is_no_proof():
     x = np.zeros((10_240, 2))
     x[:50] = 3 + np.random.default_rng(0).normal(size=(50, 2))
-    result = hsic_test(x, np.roll(x, 49, 0), RBF(1.0), RBF(1.0), permutations=99)
+    result = hsic_test(x, np.roll(x, 49, 0), RBF(1.0), RBF(1.0), time_series=False, permutations=99)
     assert result.null == "permutation"
     assert result.p_value > 0.05
 

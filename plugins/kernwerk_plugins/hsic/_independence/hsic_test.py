@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, KernwerkWarning, Scaler, check_choice
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, check_choice, pair_rows
 from kernwerk_plugins.hsic._backends.choice import warn_if_degenerate
 from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel, seeded_permutation
@@ -26,8 +25,10 @@ from kernwerk_plugins.hsic._independence.resampling import (
     reached_by,
     share_at_least,
 )
+from kernwerk_plugins.hsic._independence.series import are_series, differenced
+from kernwerk_plugins.hsic._independence.sides import Side, scaled, side_of
 from kernwerk_plugins.hsic._options import HSICOptions
-from kernwerk_plugins.hsic._statistic import as_rows, estimate, resolve_kernels
+from kernwerk_plugins.hsic._statistic import check_paired, estimate, resolve_kernels
 from kernwerk_plugins.kernels import RBF
 
 # The usual lower limit for the gamma approximation of HSIC's null.
@@ -36,6 +37,12 @@ _MIN_ROWS = 6
 _MAX_DENSE_ROWS = 10_000
 # Permutations that nobody asked for must be quick. Beyond so many rows they move features of this rank.
 _QUICK_DENSE_ROWS, _QUICK_RANK = 1024, 128
+# The features of a series that is too long for whole matrices. Each pair of them costs a Fourier transform.
+_SERIES_RANK = 64
+# A walk needs one round of differences, and a walk's running total two.
+_MAX_DIFFERENCES = 2
+# Up to so many rows, a GPU's launches would take longer than the CPU's whole test.
+_CPU_ROWS = 2048
 # The median rule's sample, and the width up to which the compiled rule is the faster.
 _MEDIAN_ROWS, _MAX_MEDIAN_COLUMNS = 1000, 64
 
@@ -48,11 +55,16 @@ class HSICTestResult:
         statistic: The biased HSIC, at the kernels' own bandwidths.
         p_value: The probability of evidence at least as strong, if x and y are independent.
         null: The null distribution that was used: "gamma", "permutation" or "shift".
+        scaling: What was done to x and to y. "standard" is standardised columns, "ranks" columns replaced by
+            their ranks, and "codes" categories; a mixture is joined by "+". A given kernel has "none".
+        differences: How often the columns that wander, such as random walks, were replaced by their steps.
     """
 
     statistic: float
     p_value: float
     null: str
+    scaling: tuple[str, str] = ("standard", "standard")
+    differences: int = 0
 
 
 @torch.no_grad()
@@ -62,7 +74,7 @@ def hsic_test(
     x_kernel: Kernel | None = None,
     y_kernel: Kernel | None = None,
     *,
-    time_series: bool = False,
+    time_series: bool | None = None,
     null: Literal["gamma", "permutation"] | None = None,
     permutations: int = 999,
     seed: int = 0,
@@ -70,34 +82,39 @@ def hsic_test(
 ) -> HSICTestResult:
     """Test whether paired samples of x and y are independent.
 
-    With the default kernels, and without `rank` or `time_series`, the p-value combines a wide, the median and
-    a narrow bandwidth, unless the default null turns to permutations on over 1,024 rows.
+    It chooses its null and its scaling from the data, and reports both. Give the rows in their own order:
+    that is how it recognises time series, and random walks, whose steps it tests.
 
-    The gamma and permutation nulls need the samples of x, or those of y, to be independent of each other.
+    With the default kernels, independent rows and no `rank`, the p-value combines a wide, the median and a
+    narrow bandwidth, unless the default null turns to permutations on over 1,024 rows.
 
     Args:
-        x: (n, ...), a tensor or array with n ≥ 6. Further dimensions are flattened.
+        x: (n, ...), a tensor, array or frame with n ≥ 6. Further dimensions are flattened.
         y: (n, ...), paired with `x`.
         x_kernel: The kernel on x. By default an RBF on standardised columns, so that units do not matter.
+            A column with wild cells is then replaced by its ranks, and integers that repeat are categories.
         y_kernel: The kernel on y, with the same default.
-        time_series: Whether the samples are consecutive steps of two stationary series. The null is then all
-            circular shifts of y, which keep its autocorrelation, and `null` must be left out.
-        null: "gamma", a fast approximation, or "permutation". The default is gamma where enough rows carry
-            the statistic, and permutations elsewhere, as for small samples or rare events.
+        time_series: Whether the samples are consecutive steps of two series. The null is then all circular
+            shifts of y, which keep its autocorrelation. By default they are, if both sides are autocorrelated
+            and `null` is left out.
+        null: For independent rows: "gamma", a fast approximation, or "permutation". The default is gamma
+            where enough rows carry the statistic, and permutations elsewhere, as for rare events.
         permutations: The number of random permutations. The default null stops sooner if p exceeds 5%.
         seed: Seeds the permutations.
         rank: The maximum number of Nyström features for each kernel, for time and memory linear in n. The
-            statistic is then that of `hsic(..., rank=rank)`, and the p-value that of the features.
+            statistic is then that of `hsic(..., rank=rank)`, and the p-value that of the features. A series
+            of over 10,000 steps gets 64 by default.
 
     Returns:
-        The statistic, its p-value, and the name of the null.
+        The statistic, its p-value, and what was chosen.
 
     Raises:
-        KernwerkError: If the samples are unpaired, too few or not finite; or if a permutation or shift test
-            has more than 10,000 samples and no `rank`.
+        KernwerkError: If the samples are unpaired, too few or not finite; if integers may be codes or
+            amounts; if random walks come with a kernel; if `null="permutation"` has more than 10,000 samples
+            and no `rank`; or if the test does not fit into the free memory.
 
     Examples:
-        >>> x = np.random.default_rng(0).normal(size=200)
+        >>> x = torch.randn(200)
         >>> hsic_test(x, x**2).p_value < 0.001
         True
     """
@@ -108,18 +125,18 @@ def hsic_test(
     check_choice("null", null or "gamma", ["gamma", "permutation"])
     if not isinstance(permutations, Integral) or permutations < 1:
         raise KernwerkError(f"permutations is {permutations!r}, but must be a whole number from 1 up.")
-    has_defaults = x_kernel is None and y_kernel is None
-    x, y = _rows(x, standardize=x_kernel is None), _rows(y, standardize=y_kernel is None)
+    sides, has_kernel = _sides(x, y, x_kernel, y_kernel), x_kernel is not None or y_kernel is not None
+    sides, time_series, differences = _stationary(sides, False if null else time_series, has_kernel)
+    (x, x_kernel, x_scaling), (y, y_kernel, y_scaling) = map(scaled, sides, (x_kernel, y_kernel))
+    are_default = x_kernel is None and y_kernel is None
     x_kernel, y_kernel = resolve_kernels(_or_default(x_kernel, x), _or_default(y_kernel, y))
     m, name = len(x), "shift" if time_series else null or "gamma"
-    if m < _MIN_ROWS:
-        raise KernwerkError(f"A test needs at least {_MIN_ROWS} rows, not {m}.")
-    if len(y) != m:
-        raise KernwerkError(f"HSIC needs paired rows, but found {m} in x and {len(y)} in y.")
-    if name != "gamma" and rank is None and m > _MAX_DENSE_ROWS:
+    if name == "permutation" and rank is None and m > _MAX_DENSE_ROWS:
         raise KernwerkError(
-            f"The {name} null is too costly. Give at most {_MAX_DENSE_ROWS:,} rows, or a rank."
+            f"The permutation null is too costly. Give at most {_MAX_DENSE_ROWS:,} rows, or a rank."
         )
+    if time_series and rank is None and m > _MAX_DENSE_ROWS:
+        rank = _SERIES_RANK
     options = HSICOptions(rank=rank)
     bound_kernels = (
         BoundKernel(x_kernel.ensure_fitted(x), x, "x"),
@@ -127,7 +144,7 @@ def hsic_test(
     )
     approximate = rank is not None and rank < m
     features = [Features(bound, int(rank)) for bound in bound_kernels] if rank and approximate else None
-    several = has_defaults and rank is None and not time_series
+    several = are_default and rank is None and not time_series
     if name == "gamma":
         total, p_value, name = _gamma(bound_kernels, features, several, null is None, permutations, seed)
     elif several:
@@ -141,10 +158,43 @@ def hsic_test(
     if not math.isfinite(total):
         raise KernwerkError(NOT_FINITE_GRAM)
     if approximate:  # The features alone would understate it.
-        return HSICTestResult(estimate(x, y, x_kernel, y_kernel, options).item(), p_value, name)
-    for bound in bound_kernels:
-        warn_if_degenerate(bound.summary, bound.name, stacklevel=4)
-    return HSICTestResult(max(total, 0.0) / (m - 1) ** 2, p_value, name)
+        statistic = estimate(x, y, x_kernel, y_kernel, options).item()
+    else:
+        statistic = max(total, 0.0) / (m - 1) ** 2
+        for bound in bound_kernels:
+            warn_if_degenerate(bound.summary, bound.name, stacklevel=4)
+    return HSICTestResult(statistic, p_value, name, (x_scaling, y_scaling), differences)
+
+
+def _sides(x: Any, y: Any, x_kernel: Kernel | None, y_kernel: Kernel | None) -> tuple[Side, Side]:
+    """Both arguments, on the device that is to test them."""
+    x, y = pair_rows(x=x, y=y)
+    x, y = side_of(x, "x", x_kernel is not None), side_of(y, "y", y_kernel is not None)
+    if (m := len(x.codes)) < _MIN_ROWS:
+        raise KernwerkError(f"A test needs at least {_MIN_ROWS} rows, not {m}.")
+    check_paired(m, len(y.codes))
+    is_small = m <= _CPU_ROWS and x_kernel is None and y_kernel is None
+    device = "cpu" if is_small else (y if x.amounts.is_cpu else x).amounts.device
+    return Side(x.amounts.to(device), x.codes), Side(y.amounts.to(device), y.codes)
+
+
+def _stationary(
+    sides: tuple[Side, Side], time_series: bool | None, has_kernel: bool
+) -> tuple[tuple[Side, Side], bool, int]:
+    """The sides to test, whether they are series, and how often they were differenced."""
+    if time_series is not None and (has_kernel or not time_series):
+        return sides, time_series, 0
+    differences = 0
+    while is_series := time_series or are_series(*sides):
+        if differences == _MAX_DIFFERENCES or (steps := differenced(*sides)) is None:
+            break
+        if has_kernel:  # It was chosen for the levels.
+            raise KernwerkError(
+                "x and y wander like random walks, which look dependent by chance. Give their differences, "
+                "or no kernels. If they are stationary, set time_series=True."
+            )
+        sides, differences = steps, differences + 1
+    return sides, is_series, differences
 
 
 def _gamma(
@@ -196,13 +246,3 @@ def _or_default(kernel: Kernel | None, rows: Tensor) -> Kernel | None:
 
     median = median_distance(rows[seeded_permutation(rows)[:_MEDIAN_ROWS]].cpu().numpy())
     return RBF(median / math.sqrt(2)) if median else None
-
-
-def _rows(values: Any, standardize: bool) -> Tensor:
-    try:
-        rows = as_rows(values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, float)))
-    except (TypeError, ValueError) as error:
-        raise KernwerkError("hsic_test takes rows of numbers. Encode categories as 0/1 columns.") from error
-    rows = rows.float() if rows.dtype == torch.bool else rows
-    dtype = torch.float64 if rows.dtype == torch.float64 else torch.float32
-    return Scaler.of(rows).apply(rows, dtype) if standardize else rows

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.hsic._backends.memory import check_memory
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._centring import centre, centring_shifts
+from kernwerk_plugins.hsic._independence.features import Features
 
 # Round block sizes, in rows and in entries, that keep the working set in the CPU's cache.
 _STRIP = 128
@@ -17,6 +19,9 @@ class GramPair:
     """Both centred Gram matrices, whole."""
 
     def __init__(self, bound_kernels: Sequence[BoundKernel]) -> None:
+        m, device = len(bound_kernels[0].rows), bound_kernels[0].rows.device
+        # Two matrices in float64, and half of one for the strips or the spectra.
+        check_memory(20 * m * m, device, f"This test of {m:,} rows", "Give it a rank, such as rank=64.")
         self._k, self._l = map(_centred_gram, bound_kernels)
         #: No draw can exceed it.
         self.upper_bound = self._k.norm() * self._l.norm()
@@ -54,7 +59,11 @@ class GramPair:
 class FeaturePair:
     """Centred features F and G, for which a draw is |FᵀG|²."""
 
-    def __init__(self, sides: Sequence[Iterable[Tensor]]) -> None:
+    def __init__(self, sides: Sequence[Features]) -> None:
+        rows = sides[0].bound.rows
+        # The features in float64, and about twice as much for their chunks or their spectra.
+        needed = 24 * len(rows) * sum(side(side.bound.rows[:1]).shape[1] for side in sides)
+        check_memory(needed, rows.device, f"This test of {len(rows):,} rows", "Give it a lower rank.")
         self._f, self._g = (torch.cat([*chunks]) for chunks in sides)
         for features in (self._f, self._g):
             features -= features[0].clone()  # Makes constant features exactly zero.

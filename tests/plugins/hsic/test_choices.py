@@ -1,0 +1,181 @@
+"""What `hsic_test` and the other functions make of ordered rows, wild cells, codes, arrays and frames."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.signal import lfilter
+from scipy.stats import rankdata
+from torch.testing import assert_close
+
+from kernwerk import KernwerkError, Ranks, build
+from kernwerk_plugins.hsic import CKA, HSICLoss, cka, hsic, hsic_test
+from kernwerk_plugins.kernels import RBF, Delta
+from reference import hsic as reference
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape)
+
+
+def autoregressive(noise, weights):
+    return lfilter([1], weights, noise)[..., 100:]
+
+
+SERIES = {
+    "slow": lambda e: autoregressive(e, [1, -0.85]),
+    "alternating": lambda e: autoregressive(e, [1, 0.8]),
+    "weekly": lambda e: autoregressive(e, [1, 0, 0, 0, 0, 0, 0, -0.7]),
+    "volatile": lambda e: np.exp(autoregressive(e, [1, -0.9]) / 2) * np.sign(e[:, :-100]),
+    "regimes": lambda e: np.digitize(autoregressive(e, [1, -0.9]), [-1, 1]),
+}
+
+
+@pytest.mark.parametrize("kind", SERIES)
+def test_series_get_the_shift_null(kind):
+    x, y = SERIES[kind](normal(2, 400))
+    assert hsic_test(x, y) == hsic_test(x, y, time_series=True)
+    assert hsic_test(x, y).null == "shift" != hsic_test(x, y, time_series=False, permutations=9).null
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("phi", [0.4, 0.9, 1])
+def test_the_default_keeps_its_level_on_series(phi):
+    pairs = autoregressive(normal(500, 2, 250), [1, -phi])
+    assert 0.02 < np.mean([hsic_test(*pair, permutations=99).p_value <= 0.05 for pair in pairs]) <= 0.08
+
+
+def test_independent_rows_on_one_side_or_on_both_are_no_series():
+    found = [hsic_test(x, x + 0.1 * noise) for x, noise in normal(30, 2, 300)]
+    assert max(each.p_value for each in found) < 1e-20
+    slow, noise = autoregressive(normal(400), [1, -0.9]), normal(300, seed=1)
+    assert hsic_test(slow, noise) == hsic_test(slow, noise, time_series=False)
+
+
+@pytest.mark.parametrize("noise", [0, 0.003, 0.5])
+@pytest.mark.parametrize("x", [np.linspace(-2, 2, 300), np.sort(normal(300))[::-1]], ids=["grid", "sorted"])
+def test_sorting_the_rows_hides_no_curve(x, noise):
+    for curve in (np.square, np.exp, np.sin):
+        assert hsic_test(x, curve(x) + noise * normal(300, seed=1)).p_value < 0.004
+
+
+def test_a_clock_beside_a_series_is_no_sort_key():
+    x, y = autoregressive(normal(2, 500), [1, -0.8])
+    assert hsic_test(np.c_[np.arange(400.0), x], y).null == hsic_test(np.arange(400.0), y).null == "shift"
+
+
+@pytest.mark.parametrize(
+    ("grow", "rounds"),
+    [
+        (lambda e: e.cumsum(1), 1),
+        (lambda e: e.cumsum(1).cumsum(1), 2),
+        (lambda e: np.exp(e.cumsum(1) / 5), 1),
+    ],
+    ids=["walks", "their totals", "prices"],
+)
+def test_walks_are_tested_by_their_steps(grow, rounds):
+    steps = normal(2, 400, seed=3)
+    found, expected = hsic_test(*grow(steps)), hsic_test(*steps[:, rounds:])
+    assert (found.differences, found.null) == (rounds, "gamma")
+    assert (found.statistic, found.p_value) == pytest.approx((expected.statistic, expected.p_value), rel=1e-3)
+    with pytest.raises(KernwerkError, match="Give their differences"):
+        hsic_test(*grow(steps), RBF())
+
+
+def test_a_long_series_needs_no_rank():
+    x, noise = autoregressive(normal(2, 10_200), [1, -0.5])
+    found = hsic_test(x, x**2 + noise)
+    assert (found.null, found.p_value) == ("shift", pytest.approx(1 / len(x)))
+
+
+def test_what_does_not_fit_into_the_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(Ranks, "free_memory", lambda *_: (5e7, 5e7))
+    with pytest.raises(KernwerkError, match=r"0\.2 GB.*rank=64"):
+        hsic_test(*normal(2, 3000, 3), time_series=True)
+    with pytest.raises(KernwerkError, match="random sample"):
+        CKA().update(*torch.zeros(2, 100, 20_000))
+
+
+@pytest.mark.parametrize("wild", [-9999, 1e30])
+def test_a_column_with_a_wild_cell_counts_by_its_ranks(wild):
+    x = normal(250, 4)
+    y = x[:, 2] + normal(250, seed=1)
+    x[11, 2] = wild
+    found = hsic_test(x, y)
+    x[:, 2] = rankdata(x[:, 2])
+    expected = hsic_test(x, y)
+    assert (found.scaling, expected.scaling) == (("standard+ranks", "standard"), ("standard", "standard"))
+    assert found.statistic == pytest.approx(expected.statistic)
+    assert found.p_value < 1e-6
+
+
+def matches(codes):
+    codes = codes.reshape(len(codes), -1)
+    return (codes[:, None] == codes).double().mean(2)
+
+
+@pytest.mark.parametrize("shape", [(60,), (60, 3)])
+def test_integers_are_compared_by_the_delta_kernel(shape):
+    codes = torch.tensor([4, 5, -7, 10**12])[torch.randint(4, shape)]
+    x = torch.randn(60, 1, dtype=torch.float64) + (codes.reshape(60, -1)[:, :1] == 5)
+    k, delta = reference.gaussian(1.0)(x.requires_grad_()), matches(codes)
+    expected = reference.biased(k, delta)
+    for found in (hsic(x, codes, RBF(1.0)), HSICLoss(None, RBF(1.0))(x, 0 * x.detach(), codes)):
+        assert_close(*((v, *torch.autograd.grad(v, x, retain_graph=True)) for v in (found, expected)))
+    own = reference.unbiased(k, k) * reference.unbiased(delta, delta)
+    assert_close(cka(x, codes, RBF(1.0)), reference.unbiased(k, delta) / own.sqrt())
+    assert_close(build("kernel", "delta")(*[codes.reshape(60, -1).double()] * 2), delta)
+
+
+def test_pixels_are_amounts():
+    pixels, y = torch.randint(256, (40, 3, 3), dtype=torch.uint8), torch.randn(40)
+    assert_close(hsic(pixels, y), hsic(pixels.float(), y))
+
+
+def test_the_test_ignores_the_names_of_codes():
+    codes = np.random.default_rng(0).integers(12, size=360)
+    y = codes % 2 + normal(360, seed=1)
+    found = hsic_test(codes, y, null="permutation", permutations=19)
+    assert (found.scaling, found.p_value) == (("codes", "standard"), 0.05)
+    for renamed in (codes * 5 % 12, pd.Series(codes / 7).astype("category"), pd.Series(codes).astype(str)):
+        again = hsic_test(renamed, y, null="permutation", permutations=19)
+        assert (again.statistic, again.p_value) == (pytest.approx(found.statistic), 0.05)
+    mixed = pd.DataFrame({"site": codes, "size": normal(360, seed=1)})
+    assert hsic_test(mixed, y, permutations=9).scaling[0] == "standard+codes"
+
+
+def test_many_codes_get_the_delta_kernel_itself():
+    codes, y = torch.arange(300).repeat(10)[torch.randperm(3000)], torch.randn(3000, dtype=torch.float64)
+    expected = hsic_test(torch.eye(300)[codes], y, RBF(0.05), RBF(1.0), permutations=19)
+    found = hsic_test(codes, y, None, RBF(1.0), permutations=19)
+    assert (found.scaling, found.statistic) == (("codes", "none"), pytest.approx(expected.statistic))
+    assert found.p_value == pytest.approx(expected.p_value, abs=0.01)
+
+
+def test_integers_that_seldom_repeat_are_amounts_or_refused():
+    x = normal(300)
+    assert hsic_test((1e5 * x).astype(int), x).scaling[0] == "standard"
+    with pytest.raises(KernwerkError, match="amounts or codes"):
+        hsic_test((15 * x).astype(int), x)
+    assert hsic_test((15 * x).astype(int), x, Delta(), permutations=19).p_value <= 0.05
+
+
+def metric(x, y):
+    return CKA()(x, y)
+
+
+@pytest.mark.parametrize("function", [hsic, cka, metric, lambda x, y: hsic_test(x, y).statistic])
+def test_any_kind_of_array_or_frame(function):
+    x = normal(260, 2)
+    y = x[:, 0] ** 2 + x[:, 1]
+    expected = float(function(torch.tensor(x), torch.tensor(y)))
+    labels, polars = [f"row {i}" for i in range(260)], pytest.importorskip("polars")
+    for pair in (
+        (x[::-1], y[::-1]),
+        (np.broadcast_to(x, x.shape), np.ma.array(y)),
+        (pd.DataFrame(x, labels), pd.Series(y, labels).sort_values()),
+        (polars.DataFrame(x), polars.Series(y)),
+    ):
+        assert float(function(*pair)) == pytest.approx(expected)
+    with pytest.raises(KernwerkError, match="masked"):
+        function(x, np.ma.masked_greater(y, 3))
