@@ -1,4 +1,4 @@
-"""False edges of `granger` with its defaults, and the level of `hsic_test` on series."""
+"""False edges of `granger` with its defaults."""
 
 import multiprocessing
 import warnings
@@ -11,7 +11,6 @@ from scipy.stats import false_discovery_control
 
 from kernwerk import KernwerkWarning
 from kernwerk_plugins.granger import granger
-from kernwerk_plugins.hsic import hsic_test
 from pages import Page, table
 
 VARIANTS = {
@@ -114,21 +113,7 @@ def false_edges(runs: int) -> str:
     return f"{table(columns, rows)}\n\nAt worst, a method finds A → B in {min(linear):.0%} of the runs."
 
 
-def dependent_samples(runs: int) -> str:
-    rows = []
-    for steps in (100, 200, 500):
-        random, rejected = np.random.default_rng(steps), []
-        for _ in range(5 * runs):
-            x, y = lfilter([1], [1, -0.9], random.normal(size=(2, steps + 100)))[:, 100:]
-            results = hsic_test(x, y, time_series=True), hsic_test(x, y, null="gamma")
-            rejected.append([each.p_value <= 0.05 for each in results])
-        shift_null, gamma_null = np.mean(rejected, 0)
-        rows.append([str(steps), f"{shift_null:.1%}", f"{gamma_null:.0%}"])
-    return table(["Steps", "Shift null rejects", "Gamma null rejects"], rows)
-
-
 def run(page: Page, quick: bool) -> None:
     warnings.simplefilter("ignore", KernwerkWarning)
     runs = 2 if quick else 200
     page.put("granger-false-edges", false_edges(runs))
-    page.put("dependent-samples", dependent_samples(runs))
