@@ -70,11 +70,9 @@ class CKA(Metric):
         """
         x, y = paired(x, y)
         check_paired(len(x), len(y))
-        for rows, kept, name in ((x, self._x, "x"), (y, self._y, "y")):
+        for rows, name in ((x, "x"), (y, "y")):
             if not rows.isfinite().all():
                 raise not_finite_error(name)
-            if kept and rows.shape[1] != (width := kept[0].shape[1]):
-                raise KernwerkError(f"{name} has {rows.shape[1]} columns, but had {width}. Call reset first.")
         # Copies, since the caller may write the next batch into the same memory.
         self._x.append(x.clone())
         self._y.append(y.clone())
@@ -90,9 +88,14 @@ class CKA(Metric):
         Returns:
             The CKA of this batch alone, which has a gradient.
         """
-        value = super().forward(x, y)
-        for kept in (self._x, self._y):
-            kept[-1] = kept[-1].detach()  # Or every batch's graph would stay in memory.
+        # torchmetrics would copy all the kept samples at each call.
+        kept_x, kept_y, self._x, self._y = self._x, self._y, [], []
+        try:
+            value = super().forward(x, y)
+            kept_x.append(self._x[0].detach())
+            kept_y.append(self._y[0].detach())
+        finally:
+            self._x, self._y = kept_x, kept_y
         self._check_memory()
         return value
 
@@ -114,6 +117,10 @@ class CKA(Metric):
             message = f"CKA needs at least {MIN_ROWS['unbiased']} rows, and is 0 for these {rows}."
             warnings.warn(message, KernwerkWarning, stacklevel=3)
             return torch.zeros((), device=self.device)
+        if any(len({batch.shape[1] for batch in each}) > 1 for each in batches):
+            raise KernwerkError(
+                "The batches differ in their number of columns. Pad or pool them to one width."
+            )
         _check_memory(*batches)
         x, y = map(dim_zero_cat, batches)
         # Copies are fitted, so that no batch or epoch sets the bandwidth of the next.

@@ -9,6 +9,7 @@ from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import CKA, cka
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear
 from reference import hsic as reference
+from reference.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:The kernel on")
 
@@ -107,8 +108,9 @@ def test_a_call_gives_the_batchs_own_value_and_gradient_and_keeps_no_graph():
         assert_close(*((value, *torch.autograd.grad(value, a)) for value in values))
     assert_close(metric.compute(), cka(x, y).float())
     assert not metric.compute().requires_grad
-    with pytest.raises(KernwerkError, match="had 3"):
-        metric.update(x[:, :2], y)
+    metric.update(x[:, :2], y)
+    with pytest.raises(KernwerkError, match="one width"):
+        metric.compute()
     metric.reset()
     with pytest.warns(KernwerkWarning, match="at least 4 rows"):
         assert metric(x[:3], y[:3]) == 0
@@ -121,6 +123,22 @@ def test_any_batch_size_estimates_the_whole(size):
     for batch in zip(x.split(size), y.split(size), strict=True):
         metric.update(*batch)
     assert metric.compute() == pytest.approx(0.5, abs=0.03)
+
+
+def sorted_rows():
+    x = torch.linspace(-2, 2, 41)
+    return x, x.exp()
+
+
+def on_a_share(ranks):
+    metric = CKA(RBF())
+    metric.update(*(rows[ranks.share(41)] for rows in sorted_rows()))
+    return metric.compute().item()
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_cka_of_all_their_rows():
+    assert on_ranks(on_a_share) == pytest.approx([cka(*sorted_rows(), RBF()).item()] * 2)
 
 
 def test_a_collection_keeps_its_metrics_apart():

@@ -114,7 +114,7 @@ def hsic_test(
             and no `rank`; or if the test does not fit into the free memory.
 
     Examples:
-        >>> x = torch.randn(200)
+        >>> x = torch.linspace(-1, 1, 200)
         >>> hsic_test(x, x**2).p_value < 0.001
         True
     """
