@@ -10,7 +10,7 @@ from itertools import combinations
 
 import numpy as np
 import torch
-from scipy.stats import ks_2samp
+from scipy.stats import ks_2samp, spearmanr
 
 from kernwerk import Data, Shape, Split, build, fit
 from pages import Page, table
@@ -90,6 +90,34 @@ def fairness(tables: tuple[str, ...], seeds: range) -> str:
     return table(["Table", "Metric", *(f"Weight {weight}" for weight in WEIGHTS)], rows)
 
 
+def with_attribute(seed: int) -> Data:
+    """A target that rises with a continuous attribute, of which two of the 8 inputs are proxies."""
+    generator = torch.Generator().manual_seed(seed)
+    x, noise, attribute = torch.randn(6000, 10, generator=generator).split([8, 1, 1], 1)
+    x[:, 2:4] += 1.5 * attribute
+    y = x[:, :1] + x[:, 1:2].abs() + attribute + 0.5 * noise
+    rows = Split(x, y, attribute[:, 0].argsort().argsort())
+    return Data(Shape((8,), ("y",)), rows[:1000], source=rows[1000:], cv="rows", continuous_groups=True)
+
+
+def continuous(seeds: range) -> str:
+    losses: dict[str, dict[str, object]] = {
+        "`weight=0`": {"weight": 0},
+        "`attribute=categorical`": {"attribute": "categorical"},
+        "the defaults": {},
+    }
+    rows = []
+    for name, settings in losses.items():
+        found = []
+        for seed in seeds:
+            test = (data := with_attribute(seed)).source
+            scores = scores_of(data, {"_name_": "group_hsic", **settings}, seed).ravel()
+            error = np.mean((scores - (targets := test.targets.numpy().ravel())) ** 2)
+            found.append([1 - error / targets.var(), abs(spearmanr(scores, test.groups).statistic)])
+        rows.append([name, *map(spread, np.array(found).T)])
+    return table(["`group_hsic` with", "R²", "Rank correlation with the attribute"], rows)
+
+
 def shift(tables: tuple[str, ...], seeds: range) -> str:
     losses, rows = ("hsic", "feature_hsic", "group_hsic"), []
     for name in tables:
@@ -108,5 +136,6 @@ def shift(tables: tuple[str, ...], seeds: range) -> str:
 def run(page: Page, quick: bool) -> None:
     tables, seeds = (TABLES[:1], range(2)) if quick else (TABLES, range(3))
     page.put("feature-shift", shift(tables, seeds))
+    page.put("feature-continuous", continuous(seeds))
     if not quick:
         page.put("feature-fairness", fairness(tables, seeds))
