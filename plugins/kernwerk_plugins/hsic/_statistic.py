@@ -125,8 +125,8 @@ def check_paired(x_rows: int, y_rows: int, names: tuple[str, str] = ("x", "y")) 
 def prepared(
     x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], options: HSICOptions
 ) -> tuple[Tensor, Tensor]:
-    """Check the samples, adapt the kernels to them, and return them as rows."""
-    x, y, estimator, names = as_rows(x), as_rows(y), options.estimator, options.names
+    """Check the (m, d) rows, adapt the kernels to them, and return them."""
+    estimator, names = options.estimator, options.names
     check_paired(m := x.shape[0], y.shape[0], names)
     if m < MIN_ROWS[estimator]:
         raise KernwerkError(

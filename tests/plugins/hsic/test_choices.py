@@ -156,8 +156,15 @@ def test_integers_that_seldom_repeat_are_amounts_or_refused():
     x = normal(300)
     assert hsic_test((1e5 * x).astype(int), x).scaling[0] == "standard"
     with pytest.raises(KernwerkError, match="amounts or codes"):
-        hsic_test((15 * x).astype(int), x)
-    assert hsic_test((15 * x).astype(int), x, Delta(), permutations=19).p_value <= 0.05
+        hsic_test(fifties := x.argsort().argsort() // 6, x)
+    assert hsic_test(fifties, x, Delta(), permutations=19).p_value <= 0.05
+
+
+def test_counts_are_amounts_and_tokens_by_frequency_are_codes():
+    random, y = np.random.default_rng(0), normal(400)
+    counts, tokens = random.poisson(5, 400), np.minimum(random.geometric(0.25, 400), 15)
+    assert hsic_test(counts, y) == hsic_test(counts.astype(float), y)
+    assert hsic_test(tokens, y, permutations=9).scaling[0] == "codes"
 
 
 def metric(x, y):

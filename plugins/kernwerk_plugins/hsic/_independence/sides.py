@@ -12,9 +12,10 @@ from kernwerk_plugins.hsic._backends.memory import check_memory
 from kernwerk_plugins.hsic._statistic import as_rows, holds_codes
 from kernwerk_plugins.kernels import Delta
 
-# Integers are codes if they have few values, or many rows for each. Then taking amounts for codes costs
-# little power.
+# Integers are codes if they have few values, or many rows for each.
 _FEW_CODES, _ROWS_FOR_A_CODE = 20, 10
+# The sizes of fewer groups form a bell too often by chance.
+_BELL_VALUES = 7
 # Beyond so many 0/1 columns, the delta kernel is the quicker.
 _MAX_ONE_HOT = 256
 # A standard deviation of this many median deviations comes from a few cells; normal data has 1.5. It would
@@ -46,9 +47,8 @@ def side_of(values: Any, name: str, has_kernel: bool) -> Side:
 
 
 def _column(cells: Any, name: str) -> Side:
-    from pandas.api.types import is_string_dtype
-
-    if not (cells.dtype.name == "category" or is_string_dtype(cells.dropna())):
+    is_text = cells.dtype.kind in "OU" and all(isinstance(cell, str) for cell in cells.dropna())
+    if not (is_text or cells.dtype.name == "category"):
         return _numbers(cells, name, has_kernel=False)
     codes, categories = cells.factorize()
     if (codes < 0).any():
@@ -71,7 +71,7 @@ def _numbers(values: Any, name: str, has_kernel: bool) -> Side:
 
 def _are_codes(cells: np.ndarray, name: str) -> bool:
     """The columns of one array share their codes, as the tokens of a text do."""
-    if (count := len(np.unique(cells))) > cells.size / 2:
+    if (count := len(np.unique(cells))) > cells.size / 2 or (count >= _BELL_VALUES and _form_a_bell(cells)):
         return False
     if count > max(_FEW_CODES, cells.size / _ROWS_FOR_A_CODE):
         raise KernwerkError(
@@ -79,6 +79,19 @@ def _are_codes(cells: np.ndarray, name: str) -> bool:
             "For codes, give a pandas Categorical or the kernel Delta()."
         )
     return True
+
+
+def _form_a_bell(cells: np.ndarray) -> bool:
+    """Whether the frequencies rise and then tail off, as those of counts do. Tokens' only fall."""
+    if int(cells.max()) - int(cells.min()) > cells.size:
+        return False
+    counts = np.bincount(cells.ravel().astype(np.int64) - cells.min())
+    # The lowest single-peaked curve above the counts. Chance leaves no deep dip below it.
+    hull = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
+    fifths = [part.mean() for part in np.array_split(counts[::-1], 5)][::-1]
+    peak, noise = max(fifths), np.sqrt(max(fifths) / (len(counts) // 5))
+    is_smooth = (hull - counts <= 4 * np.sqrt(hull)).all()
+    return bool(is_smooth and fifths[0] + 3 * noise < peak and 4 * fifths[-1] < peak)
 
 
 def _by_first_appearance(cells: np.ndarray) -> np.ndarray:
