@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -16,7 +16,8 @@ class Offset(nn.Module):
         outputs: The number of outputs.
 
     Attributes:
-        value: The offset, an (outputs,) float64 buffer. It is zero until it is fitted.
+        value: The offset, an (outputs,) float64 buffer. It is zero until it is fitted. Apple's MPS has no
+            float64, so it stays on the CPU when the module is moved there.
 
     Examples:
         >>> offset = Offset().fit(torch.tensor([0.0, 1.0]), torch.tensor([5.0, 6.0]))
@@ -40,7 +41,9 @@ class Offset(nn.Module):
             The shifted predictions, in the same shape and dtype.
         """
         self._check_width(prediction)
-        return prediction + self.value.to(prediction).reshape(prediction.shape[1:])
+        return prediction + self.value.to(prediction.dtype).to(prediction.device).reshape(
+            prediction.shape[1:]
+        )
 
     def fit(self, prediction: Tensor, target: Tensor) -> Self:
         """Set the offset to the mean residual.
@@ -53,7 +56,7 @@ class Offset(nn.Module):
             The offset itself.
         """
         prediction, target = paired_tensors(prediction=prediction, target=target)
-        prediction, target = align(prediction.detach(), target.detach())
+        prediction, target = align(prediction.detach().cpu(), target.detach().cpu())
         return self.match_mean(prediction, target.double().mean(0))
 
     def match_mean(self, prediction: Tensor, mean: float | Sequence[float] | Tensor) -> Self:
@@ -68,14 +71,17 @@ class Offset(nn.Module):
         """
         (prediction,) = paired_tensors(prediction=prediction)
         self._check_width(prediction)
-        wanted = as_tensor(mean, "mean").to(prediction.device, torch.float64).detach().reshape(-1)
+        wanted = as_tensor(mean, "mean").detach().cpu().double().reshape(-1)
         if len(wanted) != len(self.value):
             raise KernwerkError(f"Give a mean for each of the {len(self.value)} outputs, not {len(wanted)}.")
-        value = wanted - prediction.detach().double().mean(0).reshape(-1)
+        value = wanted - prediction.detach().cpu().double().mean(0).reshape(-1)
         if not value.isfinite().all():
             raise KernwerkError("The offset is not finite. Check the predictions and targets for NaN.")
         self.value.copy_(value)
         return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return self if fn(torch.empty(0, dtype=torch.float32)).is_mps else super()._apply(fn, recurse)
 
     def _check_width(self, prediction: Tensor) -> None:
         width = prediction.shape[1:].numel()

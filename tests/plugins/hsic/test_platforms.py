@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import kernwerk_plugins.hsic
-from kernwerk_plugins.hsic import CKA, GroupHSICLoss, HSICLoss, cka, hsic, hsic_test
+from kernwerk_plugins.hsic import CKA, GroupHSICLoss, HSICLoss, Offset, cka, hsic, hsic_test
 from kernwerk_plugins.hsic._backends.cpu.cache import cached
 from kernwerk_plugins.kernels import RBF, Laplacian, Matern
 from reference import hsic as reference
@@ -62,6 +62,7 @@ def cka_metric(x, y, device):
         lambda x, y, at: GroupHSICLoss().to(at)(x, y, y, y[:, 0], x),
         lambda x, y, at: cka(x, y),
         cka_metric,
+        lambda x, y, at: Offset(2).to(at).fit(x, y)(x).square().sum(),
         lambda x, y, at: Matern().to(at)(x, y).sum(),
         lambda x, y, at: x.sum() * hsic_test(x, y, RBF().to(at), permutations=9).statistic,
     ],
