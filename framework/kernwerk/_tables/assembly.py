@@ -31,11 +31,8 @@ def read(
     like: Mapping[str, str],
     inputs: Mapping[str, Collection[str]] | None = None,
 ) -> pd.DataFrame:
-    """For a prediction, `inputs` are the model's columns with their categories."""
     file, record, kept = existing(path), record_in(like), set(map(folded, text))
-    context = Context(options, record, {key: value for key, value in like.items() if key != "record"})
-    # In a later file, the other rows must not change what a cell means.
-    is_first = inputs is None and not record.columns and not context.is_format_3
+    context = Context(options, record, {key: value for key, value in like.items() if key != "record"}, inputs)
     try:
         raw = _raw_table(file, context)
         names = [name or _unnamed(index, raw.names) for index, name in enumerate(raw.names)]
@@ -48,20 +45,20 @@ def read(
             for name, cells in zip(names, raw.columns, strict=True)
         }
         if options.footer is None:
-            columns = without_summaries(columns, raw.lines, inputs, context.messages)
-        for name, column in columns.items() if is_first else ():
+            columns = without_summaries(columns, raw.lines, context)
+        for name, column in columns.items() if context.is_first else ():
             if isinstance(column, TextColumn) and folded(name) not in kept and column.unify_labels():
-                context.messages.shared["Labels that are spelt in several ways are one in {}."].add(name)
-        typed, formats = convert(context, columns, inputs)
+                context.shared["Labels that are spelt in several ways are one in {}."].add(name)
+        typed, formats = convert(context, columns)
     except KernwerkError as error:  # The steps say what is wrong, and this adds where.
         raise KernwerkError(f"{path} {error}") from error
     if codes := find_codes(typed, context):
-        context.messages.warnings.append(describe_codes(typed, codes, is_first))
-    for name, own_codes in codes.items() if is_first else ():
+        context.warnings.append(describe_codes(typed, codes, context.is_first))
+    for name, own_codes in codes.items() if context.is_first else ():
         typed[name] = typed[name].mask(is_coded(typed[name], own_codes))
         formats[name] = replace(formats[name], missing=tuple(sorted({*formats[name].missing, *own_codes})))
     frame = pd.DataFrame({name: cells.array for name, cells in typed.items()}, copy=len(typed) > _MAX_BLOCKS)
-    frame.attrs = {"notes": context.messages.publish(path.name), "habits": context.habits}
+    frame.attrs = {"notes": context.publish(path.name), "habits": context.habits}
     if options.timezone != FORMAT_2:
         formats = {name: record.get(name) or found for name, found in formats.items()}
         own = Record(formats, context.sep, raw.has_header, options.encoding)

@@ -14,10 +14,9 @@ import pyarrow as pa
 
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._tables.cells import RawTable, as_written
-from kernwerk._tables.context import Context
+from kernwerk._tables.context import Context, listing
 from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.files import ZIP, check_size
-from kernwerk._tables.messages import ReadMessages, listing
 from kernwerk._tables.patterns import STORED_PERCENT, folded
 
 _PERCENT_STYLE = re.compile(rb'numFmtId="(9|10)"|formatCode="[^"]*%')
@@ -46,7 +45,7 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
     """A sheet has the titles, footers and numbers typed as text that a CSV file has, so it is read as one."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-    options, messages, has_merges = context.options, context.messages, not context.is_format_3
+    options, has_merges = context.options, not context.is_format_3
     if data.startswith(ZIP) and (ods := zipfile.Path(io.BytesIO(data), "content.xml")).exists():
         if has_merges and re.search(rb'number-rows-spanned="(?!1")', ods.read_bytes()):
             raise KernwerkError("has cells merged over several rows. Split them, or save it as xlsx.")
@@ -59,7 +58,7 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
             sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in names)
             name = next((sheet.name for sheet in sheets if min(sheet.width, sheet.height) > 1), names[0])
             if len(names) > 1:
-                messages.info.append(
+                context.notes.append(
                     f"Read the sheet {name!r} of {listing(names)}. data.sheet chooses another."
                 )
         else:
@@ -74,7 +73,7 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
         raise KernwerkError(f"could not be read as a workbook: {error}. Save it again, or as CSV.") from error
     decimal, text = options.decimal or ".", io.TextIOWrapper(io.BytesIO(), "utf-8", newline="")
     if data.startswith(ZIP):
-        _apply_formats(data, name, rows, decimal, messages)
+        _apply_formats(data, name, rows, decimal, context)
     _fill_merged(rows, chosen.merged_cell_ranges if has_merges else [])
     csv.writer(text).writerows([as_written(cell, decimal) for cell in row] for row in rows)
     text.reconfigure(newline=None)  # Windows would have doubled the line ends in writing.
@@ -91,9 +90,7 @@ def _fill_merged(rows: list[list[Any]], ranges: list[tuple[tuple[int, int], tupl
                 row[index] = rows[top][left]
 
 
-def _apply_formats(
-    data: bytes, sheet: str, rows: list[list[Any]], decimal: str, messages: ReadMessages
-) -> None:
+def _apply_formats(data: bytes, sheet: str, rows: list[list[Any]], decimal: str, context: Context) -> None:
     """Calamine sees neither formats nor formulas. openpyxl does, slowly, so it runs only if there are any."""
     archive = zipfile.ZipFile(io.BytesIO(data))
     if "xl/styles.xml" not in archive.namelist():
@@ -114,7 +111,7 @@ def _apply_formats(
             elif has_uncomputed and cell.data_type == "f" and value == "":
                 uncomputed.append(cell.coordinate)
     if uncomputed:
-        messages.warnings.append(
+        context.warnings.append(
             f"The formulas in {listing(uncomputed)} were never computed, and are read as missing. Open the "
             "workbook in a spreadsheet program, and save it again."
         )

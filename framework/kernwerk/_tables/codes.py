@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._tables.context import Context
-from kernwerk._tables.messages import listing
+from kernwerk._tables.context import Context, listing
 from kernwerk._tables.options import NO_CODES, CheckedOptions
 from kernwerk._tables.patterns import folded
 

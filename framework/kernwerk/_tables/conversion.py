@@ -4,7 +4,7 @@ Under a record, the other rows never change what a cell means. They can only set
 open, or show that the file contradicts it, which is an error.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
@@ -49,10 +49,10 @@ def as_column(context: Context, name: str, cells: Any, is_text: bool = False) ->
 
 
 def convert(
-    context: Context, columns: Mapping[str, Column], inputs: Collection[str] | None = None
+    context: Context, columns: Mapping[str, Column]
 ) -> tuple[dict[str, pd.Series], dict[str, ColumnFormat]]:
-    """With `inputs`, the other columns get no messages and no format, and stay text where that is safer."""
-    wanted = None if inputs is None else set(map(folded, inputs))
+    """In a prediction, unused columns get no messages and no format, and stay text where that is safer."""
+    wanted = None if context.inputs is None else set(map(folded, context.inputs))
     by_sorting = set[str]()
     for column in (column for column in columns.values() if isinstance(column, TextColumn)):
         if column.kind == "number" and (mark := (column.plain or column.numbers).decimal):
@@ -73,13 +73,13 @@ def convert(
     if context.options.decimal or len(context.decimals) == 1:
         context.habits["decimal"] = context.options.decimal or min(context.decimals)
     if "," in context.decimals and not context.options.decimal:
-        context.messages.info.append("Numbers have decimal commas.")
+        context.notes.append("Numbers have decimal commas.")
     return typed, formats
 
 
 def _passed_through(context: Context, name: str, column: TextColumn) -> pd.Series:
     """As a number, an id or a postcode would lose its zeros or its last digits."""
-    silent = Context(context.options, Record(), dict(context.habits), context.sep, decimals=context.decimals)
+    silent = Context(context.options, Record(), dict(context.habits), {}, context.sep, context.decimals)
     with suppress(KernwerkError):
         cells, found = _converted(silent, name, column)
         if found.kind not in ("date", "duration") and (
@@ -90,7 +90,7 @@ def _passed_through(context: Context, name: str, column: TextColumn) -> pd.Serie
 
 
 def _converted(context: Context, name: str, column: Column) -> Typed:
-    known, codes, notes = context.record.get(name), context.codes_of(name), context.messages.shared
+    known, codes = context.record.get(name), context.codes_of(name)
     if isinstance(column, pd.Series):
         cells, found = column, ColumnFormat(_KINDS.get(column.dtype.kind, "number"))
         if column.dtype.kind == "M":
@@ -109,10 +109,10 @@ def _converted(context: Context, name: str, column: Column) -> Typed:
         cells, found = (to_dates if column.kind == "date" else to_numbers)(context, name, column, known)
     if isinstance(column, TextColumn):
         for gap in column.gaps(found.kind) - context.options.codes_of(name) - {""}:
-            notes["Read as missing: {}."].add(gap)
+            context.shared["Read as missing: {}."].add(gap)
     if (coded := is_coded(cells, codes)).any():
         cells = cells.mask(coded)
-        notes["Numbers that equal a code in data.missing are read as missing in {}."].add(name)
+        context.shared["Numbers that equal a code in data.missing are read as missing in {}."].add(name)
     if not known and cells.dtype.kind in "iuf":
         warn_of_serial_days(context, name, cells)
     elif known and known.percent and not found.sign and cells.dtype.kind in "iuf":

@@ -71,7 +71,7 @@ def _order(context: Context, name: str, column: TextColumn, known: ColumnFormat 
             f"data.dayfirst=true or data.dayfirst=false{', or data.yearfirst=true' * dates.has_short_years}."
         )
     years = ", with years from 1969 to 2068" * dates.has_short_years
-    context.messages.info.append(f"Dates in {name!r} are read {ORDERS[orders[0]]}{years}.")
+    context.notes.append(f"Dates in {name!r} are read {ORDERS[orders[0]]}{years}.")
     return orders[0]
 
 

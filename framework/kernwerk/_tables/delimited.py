@@ -27,7 +27,7 @@ def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> Ra
     lines = _sample(_from_line(text, skip), skip)
     context.sep = sep = sep or context.options.sep or separators.find_separator(lines, context.record)
     if not context.options.sep and sep not in (",", separators.NONE):
-        context.messages.info.append(f"Cells are separated by {separators.NAMES.get(sep, repr(sep))}.")
+        context.notes.append(f"Cells are separated by {separators.NAMES.get(sep, repr(sep))}.")
     if not context.is_format_3:
         lines = with_quoted_dittos(lines, sep) or lines
     if separators.DECLARED.fullmatch(lines[0]):

@@ -17,8 +17,7 @@ from xopen import xopen
 
 from kernwerk._distributed.memory import free_memory
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._tables.context import Context
-from kernwerk._tables.messages import ReadMessages, listing
+from kernwerk._tables.context import Context, listing
 
 ZIP = b"PK\x03\x04"
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
@@ -89,7 +88,7 @@ def as_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
     """The training file's encoding takes the place of cp1252."""
     given, usual = context.options.encoding, context.record.encoding or "cp1252"
     try:
-        with io.TextIOWrapper(file, given or _encoding(file, usual, context.messages)) as text:
+        with io.TextIOWrapper(file, given or _encoding(file, usual, context)) as text:
             try:
                 yield text
             except KernwerkError as error:  # Under a wrong encoding, any step may be the one that fails.
@@ -102,7 +101,7 @@ def as_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
         ) from error
 
 
-def _encoding(file: BinaryIO, usual: str, messages: ReadMessages) -> str:
+def _encoding(file: BinaryIO, usual: str, context: Context) -> str:
     data = file.read()
     if not (matches := from_bytes(data, cp_isolation=[*_UNICODE, usual], threshold=100)):
         raise UnicodeError
@@ -113,7 +112,7 @@ def _encoding(file: BinaryIO, usual: str, messages: ReadMessages) -> str:
     if found != "utf_8":
         # Western words have few accents in a row, unlike other scripts that are read as cp1252.
         is_foreign = found == "cp1252" and re.search(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]", data)
-        (messages.warnings if is_foreign else messages.info).append(
+        (context.warnings if is_foreign else context.notes).append(
             f"The encoding is {found.upper().replace('_', '-')}. If letters look wrong, set data.encoding, "
             "for example to cp1250, cp1251, gbk or shift_jis."
         )

@@ -10,7 +10,6 @@ from kernwerk._tables.codes import is_coded
 from kernwerk._tables.columns import find_columns
 from kernwerk._tables.context import Context
 from kernwerk._tables.conversion import as_column, convert
-from kernwerk._tables.messages import ReadMessages
 from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.record import ColumnFormat, Record, record_in
 from kernwerk._tables.zones import zone_of_column
@@ -39,7 +38,7 @@ def in_recorded_form(
 ) -> dict[str, pd.Series]:
     """The named columns, with text as numbers and dates, durations as seconds, and training's clock."""
     record, own = record_in(habits), record_in(frame.attrs.get("habits", {}))
-    context = Context(CheckedOptions(), record, dict(habits), record.sep, ReadMessages([], warnings))
+    context = Context(CheckedOptions(), record, dict(habits), sep=record.sep, warnings=warnings)
     columns = {name: frame[label] for name, label in zip(names, find_columns(frame, names), strict=True)}
     pending = {}
     for name, cells in columns.items():

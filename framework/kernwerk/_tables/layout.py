@@ -8,8 +8,7 @@ from itertools import pairwise, zip_longest
 from statistics import median_high
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.context import Context
-from kernwerk._tables.messages import ReadMessages, excerpt
+from kernwerk._tables.context import Context, excerpt
 from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.patterns import COMMENT, DITTOS, Kind, kind_of
 from kernwerk._tables.record import Record
@@ -56,7 +55,7 @@ class Layout:
 
 
 def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout:
-    options, record, messages = context.options, context.record, context.messages
+    options, record = context.options, context.record
     codes = DITTOS.union(*options.codes.values(), *(column.missing for column in record.columns.values()))
     every = [Row(before, cells, [kind_of(cell, codes) for cell in cells]) for before, cells in sample]
     rows = [row for row in every if row.filled]
@@ -77,18 +76,18 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
     first = rows[at]
     above = [row for row in every if row.before < first.before]
     what = f"above the table, starting {excerpt(rows[0].cells)}" if at else "blank"
-    messages.skipped(
+    context.skipped(
         [row.before + 1 for row in above], what, "data.skip sets their number." if at else "", at > 0
     )
     if not named:
         if options.header is None:
-            messages.info.append(
+            context.notes.append(
                 f"Line {first.before + 1} looks like data, so the columns are named column_1, column_2 and "
                 "so on. If it is the header, set data.header=true."
             )
         return Layout(None, [], first.before, rows[at:], value_columns)
     if options.header is None and "number" in first.kinds:
-        messages.info.append(
+        context.notes.append(
             f"Line {first.before + 1} is taken as the header, though it holds numbers. "
             "If it is data, set data.header=false."
         )
@@ -99,16 +98,16 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
         end += 1
     if end >= len(rows):
         raise KernwerkError("has a header but no rows.")
-    names, units = _names(first, rows[end:], messages), rows[at + 1 : end]
+    names, units = _names(first, rows[end:], context), rows[at + 1 : end]
     if context.is_format_3 and names[0].startswith("# of "):
         names[0] = names[0].removeprefix("# ")
     if units and _repeats(names):
         names = _joined(names, units)
-        messages.info.append(f"The header has {len(units) + 1} rows, whose names are joined.")
+        context.notes.append(f"The header has {len(units) + 1} rows, whose names are joined.")
     elif units:
         what = f"units or remarks under the header, starting {excerpt(units[0].cells)}"
         lines = [row.before + 1 for row in units]
-        messages.skipped(lines, what, "To keep them, set data.units=0.", options.units is None)
+        context.skipped(lines, what, "To keep them, set data.units=0.", options.units is None)
     start = next(row.before for row in every if row.before > rows[end - 1].before)
     heads = [row.cells for row in rows[at:end]]
     return Layout(names, heads, start, rows[end:], value_columns)
@@ -269,13 +268,13 @@ def _is_units(row: Row, below: list[Row], value_columns: set[int], has_record: b
     return words > 1 and 2 * typos < words
 
 
-def _names(header: Row, body: list[Row], messages: ReadMessages) -> list[str]:
+def _names(header: Row, body: list[Row], context: Context) -> list[str]:
     names = [cell if cell.strip(",;") else "" for cell in header.cells]
     if median_high(row.width for row in body) != len(names) + 1:
         return names
     labels = [row.cells[0] for row in body]
     numbered = labels[0] in ("0", "1") and labels[1:2] == [str(int(labels[0]) + 1)]
     if len(set(labels)) == len(labels) and (numbered or all(row.kinds[0] != "number" for row in body)):
-        messages.info.append("The header is one cell short, as R writes it, so the first column has no name.")
+        context.notes.append("The header is one cell short, as R writes it, so the first column has no name.")
         return ["", *names]
     return names

@@ -6,8 +6,7 @@ import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.cells import TextColumn, Typed
-from kernwerk._tables.context import Context
-from kernwerk._tables.messages import listing
+from kernwerk._tables.context import Context, listing
 from kernwerk._tables.numbers import OTHER_MARK, NumberCells, as_numbers, matches
 from kernwerk._tables.patterns import FLAGGED, STORED_PERCENT, number_pattern
 from kernwerk._tables.record import ColumnFormat
@@ -43,20 +42,20 @@ def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFor
         if matches(odd, FLAGGED).any():
             context.warn(name, f"{said} Remove the flags, or list such cells in data.missing.")
         else:
-            context.messages.info.append(f"Column {name!r} {said}")
+            context.notes.append(f"Column {name!r} {said}")
         # The numbers get their plain spelling, so that a later error names the cell that is none.
         return column.as_text(pc.if_else(valid, cells, numbers.written)), ColumnFormat("text")
     values = as_numbers(cells, has_gaps=not column.present.all())
     thousands = numbers.mark_among(f"{OTHER_MARK[decimal]} '", decimal)
     if thousands:
-        context.messages.shared["Thousands marks are removed in {}."].add(name)
+        context.shared["Thousands marks are removed in {}."].add(name)
     sign, percent = _sign(context, name, numbers, values, known)
     if percent == "fraction" and sign == "%":
         has_sign = matches(numbers.written, ".*%.*")
         cells = pc.if_else(has_sign, pc.replace_substring_regex(cells, "^([^eE]*)$", r"\1e-2"), cells)
         values = as_numbers(cells, False) / np.where(has_sign & matches(numbers.bare, ".*[eE].*"), 100, 1)
     elif sign:
-        context.messages.shared[f"The sign {sign} is removed, without rescaling, in {{}}."].add(name)
+        context.shared[f"The sign {sign} is removed, without rescaling, in {{}}."].add(name)
     found = ColumnFormat("number", (), numbers.mark_among(decimal, decimal), thousands, sign, percent)
     return column.spread(values), found
 

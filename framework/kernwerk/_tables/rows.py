@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.cells import RawTable, is_bare
-from kernwerk._tables.context import Context
+from kernwerk._tables.context import Context, excerpt
 from kernwerk._tables.layout import Layout
-from kernwerk._tables.messages import excerpt
 from kernwerk._tables.numbers import among, matches
 from kernwerk._tables.patterns import kind_of
 
@@ -24,7 +23,7 @@ def data_rows(columns: list[pa.Array], layout: Layout, context: Context) -> RawT
     """The columns without the rows that are no data, and without empty unnamed columns at either side."""
     columns += [pa.repeat("", len(columns[0]))] * (len(layout.names or ()) - len(columns))
     lines = np.arange(len(columns[0])) + layout.start + 1
-    messages, footer = context.messages, context.options.footer
+    footer = context.options.footer
     empty = np.stack([pc.binary_length(cells).to_numpy() == 0 for cells in columns])
     for index in (0, -1):  # A spreadsheet pads rows with its own separator.
         empty[index] |= among(pc.ascii_trim(columns[index], ",;"), [""])
@@ -32,21 +31,21 @@ def data_rows(columns: list[pa.Array], layout: Layout, context: Context) -> RawT
     keep = ~blank
     end = len(keep) - keep[::-1].argmax()
     if blank[:end].any() or len(keep) - end > 3:  # A few blank lines at the very end are not worth a word.
-        messages.skipped(lines[blank], "blank", warn=False)
+        context.skipped(lines[blank], "blank", warn=False)
     repeated = np.zeros_like(keep)
     for head in layout.heads if len(columns) > 1 or layout.value_columns else ():
         again = keep.copy()
         for name, cells in zip(head, columns, strict=False):
             again &= among(cells, [name]) if name and again.any() else True
         repeated |= again
-    messages.skipped(lines[repeated], "the header again")
+    context.skipped(lines[repeated], "the header again")
     keep &= ~repeated
     if layout.value_columns:
         pattern = "(?s)#(?:[ a-z#].*)?" if 0 in layout.value_columns else "#(?: .*)?"
         comments = keep & matches(columns[0], pattern)
         for position in np.flatnonzero(comments).tolist():
             comments[position] = not _has_values(_row(columns, position), layout)
-        messages.skipped(lines[comments], "comments")
+        context.skipped(lines[comments], "comments")
         keep &= ~comments
     kept = np.flatnonzero(keep)
     count = _footer(columns, kept, blank, layout) if footer is None else footer
@@ -54,7 +53,7 @@ def data_rows(columns: list[pa.Array], layout: Layout, context: Context) -> RawT
         raise KernwerkError("has a header but no rows.")
     if count:
         what = f"remarks below the table, starting {excerpt(_row(columns, kept[-count]))}"
-        messages.skipped(lines[kept[-count:]], what, "To keep them, set data.footer=0.", footer is None)
+        context.skipped(lines[kept[-count:]], what, "To keep them, set data.footer=0.", footer is None)
         keep[kept[-count:]] = False
     width = len(layout.names or ()) or round(median(len(row.cells) for row in layout.body))
     if (surplus := (~empty[width:]).any(axis=0) & keep).any():
@@ -65,7 +64,7 @@ def data_rows(columns: list[pa.Array], layout: Layout, context: Context) -> RawT
     usual = max(row.width for row in layout.body[:1] + layout.body[1:-1])
     sampled = [row.before + 1 for row in layout.body if len(row.cells) < usual]
     if context.sep != " " and len(short := lines[keep & np.isin(lines, sampled)]):
-        messages.info.append(
+        context.notes.append(
             f"Some rows, as in line {short[0]}, have fewer cells. Their last ones are missing."
         )
     names = layout.names or [f"column_{index + 1}" for index in range(width)]
@@ -115,7 +114,7 @@ def _warn_of_swallowed_rows(columns: list[pa.Array], lines: np.ndarray, least: i
     for cells in filterfalse(is_bare, columns):
         broken = np.flatnonzero(pc.match_substring(cells, "\n").to_numpy(zero_copy_only=False))
         if len(swallowed := broken[pc.count_substring(cells.take(broken), context.sep).to_numpy() >= least]):
-            context.messages.warnings.append(
+            context.warnings.append(
                 f"A quoted cell in line {lines[swallowed[0]]} runs over several lines that look like "
                 "rows. If its quotation mark is a slip, remove it."
             )

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from kernwerk._tables.cells import Column, TextColumn
-from kernwerk._tables.messages import ReadMessages, excerpt
+from kernwerk._tables.context import Context, excerpt
 from kernwerk._tables.numbers import among
 from kernwerk._tables.patterns import kind_of
 
@@ -27,13 +27,9 @@ _OTHER = r"(median|sd|std|min|max):?"
 _SPREAD: list[Any] = [partial(np.nanstd, ddof=1), np.nanstd, np.nanmedian, np.nanmin, np.nanmax]
 
 
-def without_summaries(
-    columns: dict[str, Column],
-    lines: np.ndarray,
-    inputs: Mapping[str, Collection[str]] | None,
-    messages: ReadMessages,
-) -> dict[str, Column]:
-    """In a prediction, which has `inputs`, a row that could be data is kept whatever the other rows are."""
+def without_summaries(columns: dict[str, Column], lines: np.ndarray, context: Context) -> dict[str, Column]:
+    """In a prediction, a row that could be data is kept whatever the other rows are."""
+    inputs = context.inputs
     labels = set[str]().union(*(inputs or {}).values())
     texts = {name: column for name, column in columns.items() if isinstance(column, TextColumn)}
 
@@ -65,12 +61,12 @@ def without_summaries(
     if kept := sorted(chances.keys() - skipped):
         footer = len(lines) - kept[0]
         advice = f"To skip it, set data.footer={footer}" if kept[-1] == last else "If it is, remove it"
-        messages.warnings.append(f"Line {lines[kept[0]]} may be a total or a mean, but is kept. {advice}.")
+        context.warnings.append(f"Line {lines[kept[0]]} may be a total or a mean, but is kept. {advice}.")
     if not skipped:
         return columns
     first = excerpt([column.cells[skipped[0]].as_py() for column in texts.values()])
     what = f"summaries of other rows, starting {first}"
-    messages.skipped(lines[skipped], what, "To keep them, set data.footer=0.")
+    context.skipped(lines[skipped], what, "To keep them, set data.footer=0.")
     keep = ~np.isin(np.arange(len(lines)), skipped)
     return {name: c.filter(keep) if isinstance(c, TextColumn) else c[keep] for name, c in columns.items()}
 
