@@ -2,15 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.binary import read_parquet, read_workbook
-from kernwerk._tables.cells import RawTable, TextColumn
-from kernwerk._tables.codes import check_columns, describe_codes, find_codes, is_coded
+from kernwerk._tables.cells import RawTable
+from kernwerk._tables.codes import check_columns, infer_codes
 from kernwerk._tables.context import Context
 from kernwerk._tables.conversion import as_column, convert
 from kernwerk._tables.delimited import read_delimited
@@ -46,17 +45,10 @@ def read(
         }
         if options.footer is None:
             columns = without_summaries(columns, raw.lines, context)
-        for name, column in columns.items() if context.is_first else ():
-            if isinstance(column, TextColumn) and folded(name) not in kept and column.unify_labels():
-                context.shared["Labels that are spelt in several ways are one in {}."].add(name)
         typed, formats = convert(context, columns)
     except KernwerkError as error:  # The steps say what is wrong, and this adds where.
         raise KernwerkError(f"{path} {error}") from error
-    if codes := find_codes(typed, context):
-        context.warnings.append(describe_codes(typed, codes, context.is_first))
-    for name, own_codes in codes.items() if context.is_first else ():
-        typed[name] = typed[name].mask(is_coded(typed[name], own_codes))
-        formats[name] = replace(formats[name], missing=tuple(sorted({*formats[name].missing, *own_codes})))
+    infer_codes(typed, formats, context)
     frame = pd.DataFrame({name: cells.array for name, cells in typed.items()}, copy=len(typed) > _MAX_BLOCKS)
     frame.attrs = {"notes": context.publish(path.name), "habits": context.habits}
     if options.timezone != FORMAT_2:

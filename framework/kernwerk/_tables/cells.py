@@ -134,7 +134,7 @@ class TextColumn:
 
     def unify_labels(self) -> bool:
         """Give Ulm, ULM and Ulm. their commonest spelling, and say whether there were such labels."""
-        if self.kind != "text" or len(self.distinct) > _MAX_LABELS:
+        if self._kind or len(self.distinct) > _MAX_LABELS:  # A column that was named as text stays as it is.
             return False
         keys = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(self.distinct, "NFKC")), ".")
         labels = keys.dictionary_encode().indices.to_numpy()

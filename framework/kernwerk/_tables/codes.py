@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._tables.context import Context, listing
 from kernwerk._tables.options import NO_CODES, CheckedOptions
 from kernwerk._tables.patterns import folded
+from kernwerk._tables.record import ColumnFormat
 
 _NINES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999, 9999999, 99999999)
 _SUSPECTS = {*_NINES, *(-code for code in _NINES), -200, -888, -8888, -32767, -32768}
@@ -34,8 +36,26 @@ def is_coded(cells: pd.Series, codes: Iterable[str]) -> np.ndarray:
     return np.isin(values, np.array(numbers, values.dtype if values.dtype.kind == "f" else float))
 
 
-def find_codes(columns: dict[str, pd.Series], context: Context) -> dict[str, set[str]]:
-    """Each column's codes, beyond those that are given or recorded."""
+def infer_codes(columns: dict[str, pd.Series], formats: dict[str, ColumnFormat], context: Context) -> None:
+    """Warn of codes that are neither given nor recorded. In a first file, also apply and record them."""
+    if not (found := _find_codes(columns, context)):
+        return
+    holders = {
+        code: [name for name in found if code in found[name] and is_coded(columns[name], [code]).any()]
+        for code in sorted(set().union(*found.values()))
+    }
+    example = holders[min(holders)][0]
+    advice = f"If so, name them for each column, as in data.missing={{{example}:{min(holders)}}}."
+    if context.is_first:
+        advice = f"They are read as missing. To keep a column's numbers, set data.missing={{{example}:[]}}."
+        for name, codes in found.items():
+            columns[name] = columns[name].mask(is_coded(columns[name], codes))
+            formats[name] = replace(formats[name], missing=tuple(sorted({*formats[name].missing, *codes})))
+    where = "; ".join(f"{code} in {listing(names)}" for code, names in holders.items())
+    context.warnings.append(f"These look like a code for missing values: {where}. {advice}")
+
+
+def _find_codes(columns: dict[str, pd.Series], context: Context) -> dict[str, set[str]]:
     numeric = {
         name: cells.to_numpy()
         for name, cells in columns.items()
@@ -71,17 +91,3 @@ def _is_far(code: float, rest: np.ndarray, count: float) -> bool:
     gap, span = max(rest[0] - code, code - rest[-1]), rest[-1] - rest[0]
     is_frequent = count > 2 and (code < 0 or len(rest) > 10)
     return gap > span * (1 if is_frequent else 3) and (count > 1 or not 0 < code < 100)
-
-
-def describe_codes(columns: dict[str, pd.Series], codes: dict[str, set[str]], are_applied: bool) -> str:
-    holders = {
-        code: [name for name in codes if code in codes[name] and is_coded(columns[name], [code]).any()]
-        for code in sorted(set().union(*codes.values()))
-    }
-    found = "; ".join(f"{code} in {listing(names)}" for code, names in holders.items())
-    name = next(iter(holders.values()))[0]
-    if are_applied:
-        advice = f"They are read as missing. To keep a column's numbers, set data.missing={{{name}:[]}}."
-    else:
-        advice = f"If so, name them for each column, as in data.missing={{{name}:{min(holders)}}}."
-    return f"These look like a code for missing values: {found}. {advice}"

@@ -96,6 +96,8 @@ def _converted(context: Context, name: str, column: Column) -> Typed:
         if column.dtype.kind == "M":
             cells, found = to_zoned(context, name, column, known)
     elif column.kind == "text" or (column.kind in ("date", "duration") and was_text(context, column)):
+        if context.is_first and column.kind == "text" and column.unify_labels():
+            context.shared["Labels that are spelt in several ways are one in {}."].add(name)
         cells, found = column.as_text(), ColumnFormat("text")
         codes |= set() if column.na_is_label else {"NA"}
     elif column.kind == "duration":
