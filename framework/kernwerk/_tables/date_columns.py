@@ -1,6 +1,9 @@
 """Converts a column to dates: whether the day or the month comes first, and on which clock."""
 
 import re
+from datetime import timezone
+from functools import partial
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
@@ -13,7 +16,6 @@ from kernwerk._tables.numbers import matches
 from kernwerk._tables.options import FORMAT_2
 from kernwerk._tables.patterns import PERIOD
 from kernwerk._tables.record import ColumnFormat
-from kernwerk._tables.zones import in_zone, taken_apart, zone_of, zone_of_column
 
 _DATE_NAME = re.compile(
     r"(?i)(^|[\W_]|(?-i:(?<=[a-z])(?=[A-Z])))(date(time)?|datum|fecha|timestamp|day|tag|jour|d[ií]a)($|[\W_])"
@@ -22,6 +24,7 @@ _SERIAL_DAYS = (20_000, 70_000)  # From 1954 to 2091, as a spreadsheet counts.
 # Under any other name, the numbers must lie from 1990 to 2049, and most must be a day, a week, a month or a
 # quarter after the one before.
 _RECENT_DAYS, _CALENDAR_STEPS, _MIN_STEPS = (32_874, 54_788), (1, 7, 28, 29, 30, 31, 90, 91, 92), 8
+_HOUR = pd.Timedelta(hours=1)
 
 
 def to_dates(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> Typed:
@@ -35,14 +38,14 @@ def to_dates(context: Context, name: str, column: TextColumn, known: ColumnForma
         return column.as_text(), ColumnFormat("text")
     if order in ("dmy", "mdy"):
         context.habits["dates"] = str(order)
-    times = in_zone(context, name, clock, offsets)
-    zone = context.options.zone or (None if known else zone_of(clock, offsets))
+    times = _in_zone(context, name, clock, offsets)
+    zone = context.options.zone or (None if known else _zone_of(clock, offsets))
     return column.spread(times.array), ColumnFormat("date", order=order and order + dates.mark, zone=zone)
 
 
 def to_zoned(context: Context, name: str, cells: pd.Series, known: ColumnFormat | None) -> Typed:
     if known or context.options.zone:
-        cells = pd.Series(in_zone(context, name, *taken_apart(cells)), cells.index)
+        cells = pd.Series(_in_zone(context, name, *_taken_apart(cells)), cells.index)
     return cells, ColumnFormat("date", zone=zone_of_column(cells))
 
 
@@ -115,3 +118,66 @@ def was_text(context: Context, column: TextColumn) -> bool:
     elif not context.is_format_3:
         return False
     return column.kind == "duration" or bool(matches(column.values, new_forms).any())
+
+
+def _taken_apart(times: pd.Series) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
+    """The clock's time and its offset from UTC, which is NaT where there is no zone."""
+    index = pd.DatetimeIndex(times)
+    clock = index.tz_localize(None)
+    return clock, clock - (index.tz_convert(None) if index.tz else pd.NaT)
+
+
+def _zone_of(clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex) -> str | None:
+    """The one offset, or a zone whose summer time explains all offsets, or else UTC."""
+    clock, offsets = clock[offsets.notna()], offsets[offsets.notna()]
+    if offsets.nunique() < 2:
+        return str(timezone(offsets[0])) if len(offsets) else None
+    instants, probes = (clock - offsets).tz_localize("UTC"), np.unique(offsets, return_index=True)[1]
+    places = sorted(zone for zone in available_timezones() if "/" in zone)
+    # Among zones that agree on the data, those of the large cities are the likeliest.
+    for zone in ["America/New_York", "Europe/Berlin", "Europe/London", *places]:
+        if all(
+            (instants[s].tz_convert(ZoneInfo(zone)).tz_localize(None) == clock[s]).all()
+            for s in (probes, slice(None))
+        ):
+            return zone
+    return "UTC"
+
+
+def zone_of_column(times: pd.Series) -> str | None:
+    return getattr(times.dt.tz, "key", None) or _zone_of(*_taken_apart(times))
+
+
+def _in_zone(
+    context: Context, name: str, clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex
+) -> pd.DatetimeIndex:
+    """Later times go on training's clock, which the model learnt. A given zone is for the side without."""
+    known, given, warn = context.record.get(name), context.options.zone, partial(context.warn, name)
+    has_zone, lacks_zone = offsets.notna() & clock.notna(), offsets.isna() & clock.notna()
+    if known is None:
+        own = _zone_of(clock, offsets) if offsets.nunique() == 1 else "UTC" if has_zone.any() else None
+        zone = local = given or own
+    else:
+        zone = known.zone or (given if has_zone.any() else None)
+        local = given or zone
+    if zone is None:
+        if has_zone.any():
+            warn("has time zones, unlike in training, and is read by its clock. Set data.timezone.")
+        return clock
+    if lacks_zone.any() and not given:
+        warn(
+            f"has times without a zone, which are taken to be in {zone}. If they are not, set data.timezone."
+        )
+    assumed = clock.tz_localize(local, ambiguous=np.ones(len(clock), bool), nonexistent="shift_forward")
+    times = (clock - offsets).tz_localize("UTC").where(has_zone, assumed.tz_convert("UTC")).tz_convert(zone)
+    if known is not None and known.zone is None:
+        return times.tz_localize(None)
+    if known is not None and zone.startswith(("UTC+", "UTC-")):  # Training saw one season of some place.
+        if given and has_zone.any():
+            return times.tz_convert(given).tz_localize(None).tz_localize(zone)
+        if ((abs(times.tz_localize(None) - clock) == _HOUR) & (offsets != 0 * _HOUR) & has_zone).any():
+            warn(
+                f"is an hour off training's {zone}, and is converted to that. If this is a change of summer "
+                "time, set data.timezone to the place's zone, such as Europe/Berlin."
+            )
+    return times

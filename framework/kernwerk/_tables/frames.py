@@ -10,9 +10,9 @@ from kernwerk._tables.codes import is_coded
 from kernwerk._tables.columns import find_columns
 from kernwerk._tables.context import Context
 from kernwerk._tables.conversion import as_column, convert
+from kernwerk._tables.date_columns import zone_of_column
 from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.record import ColumnFormat, Record, record_in
-from kernwerk._tables.zones import zone_of_column
 
 
 def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:
