@@ -37,7 +37,7 @@ def targets_in(frame: pd.DataFrame, names: list[str], encoding: Encoding | None)
     """Under the training table's record, so that its missing codes and its marks hold."""
     import pandas as pd
 
-    from kernwerk._tables.frames import in_recorded_form
+    from kernwerk._tables.conversion import in_recorded_form
 
     found = pd.DataFrame(in_recorded_form(frame, names, encoding.habits if encoding else {}, []))
     return found.mask(found.isin(encoding.missing)) if encoding and encoding.missing else found

@@ -4,7 +4,7 @@ Under a record, the other rows never change what a cell means. They can only set
 open, or show that the file contradicts it, which is an error.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
@@ -17,13 +17,15 @@ import pyarrow.compute as pc
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.cells import TEXT, Column, TextColumn, Typed, as_written, trimmed
 from kernwerk._tables.codes import is_coded
+from kernwerk._tables.columns import find_columns
 from kernwerk._tables.context import Context
-from kernwerk._tables.date_columns import to_dates, to_zoned, warn_of_serial_days, was_text
+from kernwerk._tables.date_columns import to_dates, to_zoned, warn_of_serial_days, was_text, zone_of_column
 from kernwerk._tables.dates import durations
 from kernwerk._tables.number_columns import check_scale, to_numbers
 from kernwerk._tables.numbers import matches
+from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.patterns import BOOLEANS, DURATION, folded
-from kernwerk._tables.record import ColumnFormat, Record
+from kernwerk._tables.record import ColumnFormat, Record, record_in
 
 # The dtypes that suit each kind of column. Numbers for a duration are its seconds.
 _FITS = {"text": "", "date": "M", "duration": "miuf", "boolean": "b", "number": "biuf", None: "biufMm"}
@@ -120,3 +122,58 @@ def _converted(context: Context, name: str, column: Column) -> Typed:
     elif known and known.percent and not found.sign and cells.dtype.kind in "iuf":
         check_scale(context, name, cells, known)
     return cells, replace(found, missing=tuple(sorted(codes)))
+
+
+def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:
+    """The reader's record where the columns still fit it, and else what their types tell."""
+    record = record_in(frame.attrs.get("habits", {}))
+    columns = dict(record.columns)
+    for label, cells in frame.items():
+        known = columns.get(name := str(label), ColumnFormat("text"))
+        if cells.dtype.kind == "M" and label not in categorical:
+            zone = known.zone if known.zone and str(cells.dt.tz) == "UTC" else zone_of_column(cells)
+            columns[name] = replace(known, kind="date", zone=zone)
+        elif cells.dtype.kind in "iufm" and label not in categorical:
+            is_duration = cells.dtype.kind == "m" or known.kind == "duration"
+            columns[name] = replace(known, kind="duration" if is_duration else "number")
+        else:
+            is_boolean = pd.api.types.infer_dtype(cells) == "boolean"
+            columns[name] = ColumnFormat("boolean" if is_boolean else "text", known.missing)
+    return replace(record, columns=columns)
+
+
+def in_recorded_form(
+    frame: pd.DataFrame, names: Sequence[str], habits: Mapping[str, str], warnings: list[str]
+) -> dict[str, pd.Series]:
+    """The named columns, with text as numbers and dates, durations as seconds, and training's clock."""
+    record, own = record_in(habits), record_in(frame.attrs.get("habits", {}))
+    context = Context(CheckedOptions(), record, dict(habits), sep=record.sep, warnings=warnings)
+    columns = {name: frame[label] for name, label in zip(names, find_columns(frame, names), strict=True)}
+    pending = {}
+    for name, cells in columns.items():
+        known, read = record.get(name), own.get(name)
+        if known and read and known.percent and read.percent and cells.dtype.kind in "iuf":
+            scale = 1 if known.percent == read.percent else 100 if known.percent == "whole" else 0.01
+            columns[name] = cells.mask(is_coded(cells, known.missing)) * scale
+            continue
+        if known and read and (_differ(known.order, read.order) or (known.thousands or "?") == read.decimal):
+            warnings.append(
+                f"{name!r} was read with another date order or decimal mark than in training. If that is "
+                "wrong, give predict the file's path."
+            )
+        if known and known.kind == "text":
+            codes = [code for code in known.missing if code != "NA"]  # In a frame, NA is what it says.
+            columns[name] = cells.mask(cells.astype(str).isin(codes)) if codes else cells
+        elif known:
+            pending[name] = as_column(context, name, cells)
+    try:
+        converted, _ = convert(context, pending)
+    except KernwerkError as error:
+        raise KernwerkError(f"The table {error}") from error
+    converted |= {name: each.dt.total_seconds() for name, each in converted.items() if each.dtype.kind == "m"}
+    return {name: converted.get(name, cells).rename(name) for name, cells in columns.items()}
+
+
+def _differ(first: str | None, second: str | None) -> bool:
+    """Whether two date orders differ, under the same mark between the parts."""
+    return bool(first and second and first != second and first[-1] == second[-1])

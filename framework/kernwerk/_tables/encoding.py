@@ -75,7 +75,7 @@ class Encoding:
         Returns:
             The fitted encoding.
         """
-        from kernwerk._tables.frames import in_recorded_form, record_of
+        from kernwerk._tables.conversion import in_recorded_form, record_of
 
         train = _table(train)
         named, features = find_columns(train, categorical), list[Feature]()
@@ -130,7 +130,7 @@ class Encoding:
         Returns:
             A float64 tensor of shape (n, len(names)).
         """
-        from kernwerk._tables.frames import in_recorded_form
+        from kernwerk._tables.conversion import in_recorded_form
 
         frame = _table(frame)
         needed, free = _COPIES * 8 * len(frame) * len(self.names), free_memory(torch.device("cpu"))
