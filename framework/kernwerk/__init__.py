@@ -33,8 +33,8 @@ from kernwerk._registry.hooks import hookimpl
 from kernwerk._storage.checkpoint import read_tensors
 from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._tables import Reading, class_indices, find_columns, numeric_columns, read_table
+from kernwerk._tables.columns import group_columns
 from kernwerk._tables.encoding import Encoding, id_columns
-from kernwerk._tables.groups import group_columns
 from kernwerk._tables.row_numbers import row_number_columns
 from kernwerk._training.fitting import fit
 
