@@ -15,7 +15,7 @@ ROWS = "n;note\n" + "7;plain\n" * 4000
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("kernwerk._tables.parsing._RESERVED_BYTES", 0)
+    monkeypatch.setattr("kernwerk._tables.delimited._RESERVED_BYTES", 0)
 
 
 def read(content, **how):
