@@ -113,8 +113,7 @@ class TextColumn:
 
     def sorting(self) -> list[str]:
         """The possible orders of day and month under which the column is sorted."""
-        places = (self.present.cumsum() - 1)[self.rows[self.present[self.rows]]]
-        return self.dates.sorting(self.dates.orders(), places)
+        return self.dates.sorting((self.present.cumsum() - 1)[self.rows[self.present[self.rows]]])
 
     @cached_property
     def kind(self) -> str:

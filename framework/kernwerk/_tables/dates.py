@@ -23,7 +23,7 @@ class Dates:
     """A column's distinct cells, taken apart into day, time and zone."""
 
     def __init__(self, cells: pa.Array) -> None:
-        self.cells, self.parts, days = cells, None, []
+        self.cells, self.parts, days = cells, list[pa.Array](), []
         if not matches(cells, _ISO).all():
             parts = pc.extract_regex(cells, f"^(?:{DATE})$").flatten()
             self.parts = [part.fill_null("").dictionary_encode() for part in parts]
@@ -47,15 +47,13 @@ class Dates:
         is_closest = "ymd" in days and all(4 * np.ptp(days["ymd"]) < np.ptp(days[order]) for order in others)
         return ["ymd"] * is_closest + others
 
-    def sorting(self, orders: list[str], rows: np.ndarray) -> list[str]:
-        """Those of the orders under which the rows, as positions among the cells, rise or fall throughout."""
-        if self.parts is None:
-            return orders
+    def sorting(self, rows: np.ndarray) -> list[str]:
+        """The possible orders under which the rows, as positions among the cells, rise or fall throughout."""
         days = self.parts[0].indices.to_numpy()[rows]
         # The dates of a panel start again with each subject. Among enough, their first appearances tell.
         days = pd.unique(days) if len(self.days["dmy"]) >= _TELLING_DAYS else days
-        steps = {order: np.diff(self.days[order][days]).astype(np.int64) for order in orders}
-        return [order for order in orders if (steps[order] >= 0).all() or (steps[order] <= 0).all()]
+        steps = {order: np.diff(self.days[order][days]).astype(np.int64) for order in self.orders()}
+        return [order for order, step in steps.items() if (step >= 0).all() or (step <= 0).all()]
 
     def unreadable(self, order: str) -> bool:
         """Whether some cell is a date only in another order."""
@@ -70,7 +68,7 @@ class Dates:
 
     def parse(self, order: str) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
         """The clock's time and its offset from UTC. A day that needs another order gets it."""
-        if self.parts is None:
+        if not self.parts:
             clock = pd.to_datetime(
                 self.cells.to_numpy(zero_copy_only=False), format="ISO8601", errors="coerce"
             )

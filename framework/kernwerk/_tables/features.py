@@ -223,10 +223,8 @@ def _spacing(dates: pd.Series) -> float:
 
 def _without_strays(days: np.ndarray) -> tuple[float, float] | None:
     """None unless a few dates lie several times the others' span away from them."""
-    first, last = (
-        np.quantile(days, _STRAY_SHARE, method="higher"),
-        np.quantile(days, 1 - _STRAY_SHARE, method="lower"),
-    )
+    first = np.quantile(days, _STRAY_SHARE, method="higher")
+    last = np.quantile(days, 1 - _STRAY_SHARE, method="lower")
     window = float(first - _STRAY_SPANS * (last - first)), float(last + _STRAY_SPANS * (last - first))
     is_usable = len(np.unique(days)) >= _MIN_DATES and last > first
     return window if is_usable and not window[0] < days.min() <= days.max() < window[1] else None

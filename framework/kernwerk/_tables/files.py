@@ -89,11 +89,10 @@ def as_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
     given, usual = context.options.encoding, context.record.encoding or "cp1252"
     try:
         with io.TextIOWrapper(file, given or _encoding(file, usual, context)) as text:
-            try:
-                yield text
-            except KernwerkError as error:  # Under a wrong encoding, any step may be the one that fails.
-                advice = f" It was read as {text.encoding}. If that is wrong, set data.encoding."
-                raise KernwerkError(f"{error}{advice * (text.encoding not in (given, 'utf_8'))}") from error
+            yield text
+    except KernwerkError as error:  # Under a wrong encoding, any step may be the one that fails.
+        advice = f" It was read as {text.encoding}. If that is wrong, set data.encoding."
+        raise KernwerkError(f"{error}{advice * (text.encoding not in (given, 'utf_8'))}") from error
     except UnicodeError as error:
         raise KernwerkError(
             f"is not a table in {given or 'Unicode or ' + usual} text. Set data.encoding, or save it as CSV "

@@ -30,7 +30,7 @@ class Row:
     def __post_init__(self) -> None:
         self.filled = len(self.kinds) - self.kinds.count("empty")
         self.width = max((i + 1 for i, kind in enumerate(self.kinds) if kind != "empty"), default=0)
-        self.is_comment = bool(self.cells) and bool(re.match(COMMENT, self.cells[0]))
+        self.is_comment = bool(self.cells and re.match(COMMENT, self.cells[0]))
 
     def numerals(self) -> list[str]:
         return [cell for cell, kind in zip(self.cells, self.kinds, strict=True) if kind == "number"]
@@ -74,11 +74,9 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
         value_columns = value_columns - kinds.keys() | {i for i, kind in kinds.items() if kind != "text"}
         options, named = replace(options, header=True), True
     first = rows[at]
-    above = [row for row in every if row.before < first.before]
+    above = [row.before + 1 for row in every if row.before < first.before]
     what = f"above the table, starting {excerpt(rows[0].cells)}" if at else "blank"
-    context.skipped(
-        [row.before + 1 for row in above], what, "data.skip sets their number." if at else "", at > 0
-    )
+    context.skipped(above, what, "data.skip sets their number." if at else "", at > 0)
     if not named:
         if options.header is None:
             context.notes.append(
@@ -109,8 +107,7 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
         lines = [row.before + 1 for row in units]
         context.skipped(lines, what, "To keep them, set data.units=0.", options.units is None)
     start = next(row.before for row in every if row.before > rows[end - 1].before)
-    heads = [row.cells for row in rows[at:end]]
-    return Layout(names, heads, start, rows[end:], value_columns)
+    return Layout(names, [row.cells for row in rows[at:end]], start, rows[end:], value_columns)
 
 
 def _recorded_header(rows: list[Row], options: CheckedOptions, record: Record) -> int | None:
@@ -145,8 +142,8 @@ def _first_row(
     rows: list[Row], usual: int, value_columns: set[int], options: CheckedOptions
 ) -> tuple[int, bool]:
     """The index of the table's first row, and whether that row is a header."""
-    wide = [i for i, row in enumerate(rows) if not row.is_comment and _is_wide(row, usual)] or [0]
-    if options.skip is not None:
+    wide = [i for i, row in enumerate(rows) if not row.is_comment and _is_wide(row, usual)]
+    if options.skip is not None or not wide:
         wide = [0]
     if options.header is not False and (best := _best_header(rows, wide, usual, value_columns)) is not None:
         return best, True
