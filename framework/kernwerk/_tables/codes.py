@@ -66,7 +66,7 @@ def _find_codes(columns: dict[str, pd.Series], context: Context) -> dict[str, se
     shared = {code for codes in found.values() for code in codes if code < 0}
     for name, values in numeric.items() if shared else ():
         rest = _measured(values)
-        found[name] |= {code for code in shared if len(rest) and _is_far(code, rest, math.inf)}
+        found[name] |= {code for code in shared if not len(rest) or _is_far(code, rest, math.inf)}
     return {name: {f"{code:.10g}" for code in codes} for name, codes in found.items() if codes}
 
 
@@ -74,10 +74,12 @@ def _own_codes(values: np.ndarray) -> set[float]:
     if _SUSPECTS.isdisjoint([float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]):
         return set()
     rest = _measured(values)
-    if len(rest) < 2 or (np.floor(rest) % 10 == 9).mean() > 0.5:  # Beside 19 and 49, 999 is a price.
+    if len(rest) < 2:
         return set()
+    wholes = np.unique(np.floor(rest))
+    are_prices = len(wholes) > 1 and (wholes % 10 == 9).mean() > 0.5  # Beside 19 and 49, 999 is a price.
     counts = Counter(values[np.isin(values, [*_SUSPECTS])].tolist())
-    return {code for code, count in counts.items() if _is_far(code, rest, count)}
+    return {code for code, n in counts.items() if _is_far(code, rest, n) and not (are_prices and code > 0)}
 
 
 def _measured(values: np.ndarray) -> np.ndarray:

@@ -65,6 +65,17 @@ def test_two_codes_in_a_column_are_found_and_prices_are_none():
     assert column(9.99, 99.99, 19.99, 99.99) == [9.99, 99.99, 19.99, 99.99]
 
 
+@pytest.mark.parametrize("cells", [(9.99, -999, 19.99, 49.99), (29.92, 9999.9, 29.71, 29.85)])
+def test_a_code_is_found_among_numbers_that_end_in_nine(cells):
+    with pytest.warns(KernwerkWarning, match="read as missing"):
+        assert np.isnan(column(*cells)).tolist() == [False, True, False, False]
+
+
+def test_a_column_may_hold_nothing_but_the_tables_code():
+    with pytest.warns(KernwerkWarning, match="-999 in 'a', 'b'"):
+        assert read_table(saved("a,b\n1.5,-999\n-999,-999\n7.25,-999\n4,-999\n"))["b"].isna().all()
+
+
 @pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y"])
 @pytest.mark.parametrize("rows", [[*range(8)], [3, 2, 1, 0], [*range(8)] * 2])
 def test_dates_take_the_order_that_sorts_them(form, rows):
