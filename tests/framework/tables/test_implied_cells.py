@@ -193,6 +193,11 @@ def test_letter_case_makes_no_new_label_unless_it_has_a_meaning():
     assert Table("t.csv", "y", task="classification").rows().outputs == ("no", "yes")
 
 
+@pytest.mark.parametrize("keys", [["0015000000Gv7qJ", "0015000000Gv7qj"], ["C1CCCCC1", "c1ccccc1"]])
+def test_keys_that_differ_in_case_stay_apart(keys):
+    assert column(*keys) == keys
+
+
 def test_a_hash_that_means_number_stays_in_its_name():
     assert list(read_table(saved("# of beds;rent\n2;7,5\n3;9\n"))) == ["# of beds", "rent"]
     assert list(read_table(saved("# beds,rent\n2,7\n3,9\n"))) == ["beds", "rent"]
