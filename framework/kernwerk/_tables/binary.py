@@ -83,9 +83,8 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
 def _fill_merged(rows: list[list[Any]], ranges: list[tuple[tuple[int, int], tuple[int, int]]]) -> None:
     """A merged cell holds its value throughout, unless it is a title or only makes a column wider."""
     used = {index for row in rows for index, cell in enumerate(row) if cell != ""} if ranges else set()
-    filled = [len(row) - row.count("") for row in rows] if ranges else []
-    for (top, left), (bottom, right) in ranges:
-        if top < len(rows) and left in used and (filled[top] > 1 or left == right):
+    for (top, left), (bottom, right) in sorted(ranges):  # A row that is filled from above is no title.
+        if top < len(rows) and left in used and (left == right or len(rows[top]) - rows[top].count("") > 1):
             for row, index in product(rows[top : bottom + 1], used.intersection(range(left, right + 1))):
                 row[index] = rows[top][left]
 

@@ -103,6 +103,11 @@ def test_merged_cells_hold_their_value_but_a_title_stays_one():
     assert frame.iloc[1].tolist() == ["north", 9, 2, 6, 6]
 
 
+def test_a_merged_cell_beside_one_from_above_is_no_title():
+    rows = [["site", "low", "high"], ["north", 4, 8], [None, 6, None], ["south", 1, 3]]
+    assert read_table(workbook(rows, "B3:C3", "A2:A3"))["high"].tolist() == [8, 6, 3]
+
+
 def test_merged_rows_of_an_ods_file_are_refused():
     with zipfile.ZipFile("t.ods", "w") as archive:
         archive.writestr("content.xml", '<table:table-cell table:number-rows-spanned="12"/>')
