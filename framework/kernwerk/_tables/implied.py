@@ -1,6 +1,7 @@
 """Cells that a table only implies: by a ditto mark, or by a blank in aligned columns."""
 
 import re
+from itertools import compress
 from statistics import mode
 
 import numpy as np
@@ -43,15 +44,18 @@ def fill_dittos(table: RawTable, context: Context) -> None:
 
 def align(table: RawTable, lines: list[str], header: str) -> None:
     """Where blanks separate the cells, those of a short row go to the columns under which they stand."""
-    width, rows = len(table.columns), [lines[number - 1].expandtabs() for number in table.lines]
-    if not (short := [i for i, row in enumerate(rows) if len(_TOKEN.findall(row)) < width]):
+    width, rows = len(table.columns), [lines[n - 1].rstrip("\n").expandtabs() for n in table.lines]
+    is_full = [len(_TOKEN.findall(row)) >= width for row in rows]
+    if all(is_full):
         return
+    # Two blanks enclose an empty cell only if a single one separates the cells of every full row.
+    is_tight = all(row == " ".join(_TOKEN.findall(row)) for row in compress(rows, is_full))
     spans = next((each for each in map(_spans, (rows, [header, *rows])) if len(each) == width), None)
     columns = [cells.to_pylist() for cells in table.columns]
-    for position in short:
-        row = rows[position].rstrip("\n")
+    for position in np.flatnonzero(np.logical_not(is_full)):
+        row = rows[position]
         found = [row[start:end] for start, end in spans] if spans else row.split(" ")
-        if len(found) != width:
+        if len(found) != width or not (spans or is_tight):
             raise KernwerkError(
                 f"has fewer cells in line {table.lines[position]}, and its columns are not aligned, so "
                 "nothing shows which are missing. Write NA for each."

@@ -163,6 +163,11 @@ def test_a_short_row_that_is_not_aligned_is_refused():
         read_table(saved("a b c\n1.25 20 300\n7 310\n12 5.125 320\n"))
 
 
+def test_padding_between_cells_is_no_empty_cell():
+    with pytest.raises(KernwerkError, match="fewer cells in line 3"):
+        read_table(saved("a  b  c\n1.25  20  300\n7  21\n12  5.125  320\n"))
+
+
 def test_durations_are_read_and_trained_on_as_seconds():
     assert column("26:00:30", "-0:01:00", "-1 days +23:00:00", "2 days, 0:00:01.5") == [
         timedelta(seconds=seconds) for seconds in (93630, -60, -3600, 172801.5)
