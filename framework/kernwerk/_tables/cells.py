@@ -67,7 +67,7 @@ def _is_season(cell: str) -> bool:
 def _case_matters(label: str) -> bool:
     """As in the grades a and A, the genotype AaBb, the units mW and MW, and keys such as 5000Gv7qJ."""
     is_usual = label in (label.lower(), label.upper(), label.title())
-    is_key = len(label) > 5 and " " not in label and bool(re.search(r"(?i)[a-z]\d+[a-z]", label))
+    is_key = len(label) > 5 and " " not in label and bool(re.search(r"(?i)\d[a-z]+\d|\d\d[a-z]{3}", label))
     return is_key or len(set(label.lower())) == 1 or (len(label) <= 4 and not is_usual)
 
 

@@ -206,6 +206,7 @@ def test_letter_case_makes_no_new_label_unless_it_has_a_meaning():
 @pytest.mark.parametrize("keys", [["0015000000Gv7qJ", "0015000000Gv7qj"], ["C1CCCCC1", "c1ccccc1"]])
 def test_keys_that_differ_in_case_stay_apart(keys):
     assert column(*keys) == keys
+    assert column("Site1a", "SITE1A", "Site1a") == ["Site1a"] * 3
 
 
 def test_a_hash_that_means_number_stays_in_its_name():
