@@ -65,9 +65,10 @@ def _is_season(cell: str) -> bool:
 
 
 def _case_matters(label: str) -> bool:
-    """As in the grades a and A, the genotypes Aa and AaBb, and the units mW and MW."""
+    """As in the grades a and A, the genotype AaBb, the units mW and MW, and keys such as 5000Gv7qJ."""
     is_usual = label in (label.lower(), label.upper(), label.title())
-    return len(set(label.lower())) == 1 or (len(label) <= 4 and not is_usual)
+    is_key = len(label) > 5 and " " not in label and bool(re.search(r"(?i)\d[a-z]+\d|\d\d[a-z]{3}", label))
+    return is_key or len(set(label.lower())) == 1 or (len(label) <= 4 and not is_usual)
 
 
 class TextColumn:
@@ -113,8 +114,7 @@ class TextColumn:
 
     def sorting(self) -> list[str]:
         """The possible orders of day and month under which the column is sorted."""
-        places = (self.present.cumsum() - 1)[self.rows[self.present[self.rows]]]
-        return self.dates.sorting(self.dates.orders(), places)
+        return self.dates.sorting((self.present.cumsum() - 1)[self.rows[self.present[self.rows]]])
 
     @cached_property
     def kind(self) -> str:
@@ -134,7 +134,7 @@ class TextColumn:
 
     def unify_labels(self) -> bool:
         """Give Ulm, ULM and Ulm. their commonest spelling, and say whether there were such labels."""
-        if self.kind != "text" or len(self.distinct) > _MAX_LABELS:
+        if self._kind or len(self.distinct) > _MAX_LABELS:  # A column that was named as text stays as it is.
             return False
         keys = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(self.distinct, "NFKC")), ".")
         labels = keys.dictionary_encode().indices.to_numpy()

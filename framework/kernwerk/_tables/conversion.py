@@ -4,7 +4,7 @@ Under a record, the other rows never change what a cell means. They can only set
 open, or show that the file contradicts it, which is an error.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
@@ -17,13 +17,15 @@ import pyarrow.compute as pc
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.cells import TEXT, Column, TextColumn, Typed, as_written, trimmed
 from kernwerk._tables.codes import is_coded
+from kernwerk._tables.columns import find_columns
 from kernwerk._tables.context import Context
-from kernwerk._tables.date_columns import to_dates, to_zoned, warn_of_serial_days, was_text
+from kernwerk._tables.date_columns import to_dates, to_zoned, warn_of_serial_days, was_text, zone_of_column
 from kernwerk._tables.dates import durations
 from kernwerk._tables.number_columns import check_scale, to_numbers
 from kernwerk._tables.numbers import matches
+from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.patterns import BOOLEANS, DURATION, folded
-from kernwerk._tables.record import ColumnFormat, Record
+from kernwerk._tables.record import ColumnFormat, Record, record_in
 
 # The dtypes that suit each kind of column. Numbers for a duration are its seconds.
 _FITS = {"text": "", "date": "M", "duration": "miuf", "boolean": "b", "number": "biuf", None: "biufMm"}
@@ -49,10 +51,10 @@ def as_column(context: Context, name: str, cells: Any, is_text: bool = False) ->
 
 
 def convert(
-    context: Context, columns: Mapping[str, Column], inputs: Collection[str] | None = None
+    context: Context, columns: Mapping[str, Column]
 ) -> tuple[dict[str, pd.Series], dict[str, ColumnFormat]]:
-    """With `inputs`, the other columns get no messages and no format, and stay text where that is safer."""
-    wanted = None if inputs is None else set(map(folded, inputs))
+    """In a prediction, unused columns get no messages and no format, and stay text where that is safer."""
+    wanted = None if context.inputs is None else set(map(folded, context.inputs))
     by_sorting = set[str]()
     for column in (column for column in columns.values() if isinstance(column, TextColumn)):
         if column.kind == "number" and (mark := (column.plain or column.numbers).decimal):
@@ -73,13 +75,13 @@ def convert(
     if context.options.decimal or len(context.decimals) == 1:
         context.habits["decimal"] = context.options.decimal or min(context.decimals)
     if "," in context.decimals and not context.options.decimal:
-        context.messages.info.append("Numbers have decimal commas.")
+        context.notes.append("Numbers have decimal commas.")
     return typed, formats
 
 
 def _passed_through(context: Context, name: str, column: TextColumn) -> pd.Series:
     """As a number, an id or a postcode would lose its zeros or its last digits."""
-    silent = Context(context.options, Record(), dict(context.habits), context.sep, decimals=context.decimals)
+    silent = Context(context.options, Record(), dict(context.habits), {}, context.sep, context.decimals)
     with suppress(KernwerkError):
         cells, found = _converted(silent, name, column)
         if found.kind not in ("date", "duration") and (
@@ -90,12 +92,14 @@ def _passed_through(context: Context, name: str, column: TextColumn) -> pd.Serie
 
 
 def _converted(context: Context, name: str, column: Column) -> Typed:
-    known, codes, notes = context.record.get(name), context.codes_of(name), context.messages.shared
+    known, codes = context.record.get(name), context.codes_of(name)
     if isinstance(column, pd.Series):
         cells, found = column, ColumnFormat(_KINDS.get(column.dtype.kind, "number"))
         if column.dtype.kind == "M":
             cells, found = to_zoned(context, name, column, known)
     elif column.kind == "text" or (column.kind in ("date", "duration") and was_text(context, column)):
+        if context.is_first and column.kind == "text" and column.unify_labels():
+            context.shared["Labels that are spelt in several ways are one in {}."].add(name)
         cells, found = column.as_text(), ColumnFormat("text")
         codes |= set() if column.na_is_label else {"NA"}
     elif column.kind == "duration":
@@ -109,12 +113,67 @@ def _converted(context: Context, name: str, column: Column) -> Typed:
         cells, found = (to_dates if column.kind == "date" else to_numbers)(context, name, column, known)
     if isinstance(column, TextColumn):
         for gap in column.gaps(found.kind) - context.options.codes_of(name) - {""}:
-            notes["Read as missing: {}."].add(gap)
+            context.shared["Read as missing: {}."].add(gap)
     if (coded := is_coded(cells, codes)).any():
         cells = cells.mask(coded)
-        notes["Numbers that equal a code in data.missing are read as missing in {}."].add(name)
+        context.shared["Numbers that equal a code in data.missing are read as missing in {}."].add(name)
     if not known and cells.dtype.kind in "iuf":
         warn_of_serial_days(context, name, cells)
     elif known and known.percent and not found.sign and cells.dtype.kind in "iuf":
         check_scale(context, name, cells, known)
     return cells, replace(found, missing=tuple(sorted(codes)))
+
+
+def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:
+    """The reader's record where the columns still fit it, and else what their types tell."""
+    record = record_in(frame.attrs.get("habits", {}))
+    columns = dict(record.columns)
+    for label, cells in frame.items():
+        known = columns.get(name := str(label), ColumnFormat("text"))
+        if cells.dtype.kind == "M" and label not in categorical:
+            zone = known.zone if known.zone and str(cells.dt.tz) == "UTC" else zone_of_column(cells)
+            columns[name] = replace(known, kind="date", zone=zone)
+        elif cells.dtype.kind in "iufm" and label not in categorical:
+            is_duration = cells.dtype.kind == "m" or known.kind == "duration"
+            columns[name] = replace(known, kind="duration" if is_duration else "number")
+        else:
+            is_boolean = pd.api.types.infer_dtype(cells) == "boolean"
+            columns[name] = ColumnFormat("boolean" if is_boolean else "text", known.missing)
+    return replace(record, columns=columns)
+
+
+def in_recorded_form(
+    frame: pd.DataFrame, names: Sequence[str], habits: Mapping[str, str], warnings: list[str]
+) -> dict[str, pd.Series]:
+    """The named columns, with text as numbers and dates, durations as seconds, and training's clock."""
+    record, own = record_in(habits), record_in(frame.attrs.get("habits", {}))
+    context = Context(CheckedOptions(), record, dict(habits), sep=record.sep, warnings=warnings)
+    columns = {name: frame[label] for name, label in zip(names, find_columns(frame, names), strict=True)}
+    pending = {}
+    for name, cells in columns.items():
+        known, read = record.get(name), own.get(name)
+        if known and read and known.percent and read.percent and cells.dtype.kind in "iuf":
+            scale = 1 if known.percent == read.percent else 100 if known.percent == "whole" else 0.01
+            columns[name] = cells.mask(is_coded(cells, known.missing)) * scale
+            continue
+        if known and read and (_differ(known.order, read.order) or (known.thousands or "?") == read.decimal):
+            warnings.append(
+                f"{name!r} was read with another date order or decimal mark than in training. If that is "
+                "wrong, give predict the file's path."
+            )
+        if known and known.kind == "text":
+            codes = [code for code in known.missing if code != "NA"]  # In a frame, NA is what it says.
+            columns[name] = cells.mask(cells.astype(str).isin(codes)) if codes else cells
+        elif known:
+            pending[name] = as_column(context, name, cells)
+    try:
+        converted, _ = convert(context, pending)
+    except KernwerkError as error:
+        raise KernwerkError(f"The table {error}") from error
+    converted |= {name: each.dt.total_seconds() for name, each in converted.items() if each.dtype.kind == "m"}
+    return {name: converted.get(name, cells).rename(name) for name, cells in columns.items()}
+
+
+def _differ(first: str | None, second: str | None) -> bool:
+    """Whether two date orders differ, under the same mark between the parts."""
+    return bool(first and second and first != second and first[-1] == second[-1])

@@ -65,6 +65,17 @@ def test_two_codes_in_a_column_are_found_and_prices_are_none():
     assert column(9.99, 99.99, 19.99, 99.99) == [9.99, 99.99, 19.99, 99.99]
 
 
+@pytest.mark.parametrize("cells", [(9.99, -999, 19.99, 49.99), (29.92, 9999.9, 29.71, 29.85)])
+def test_a_code_is_found_among_numbers_that_end_in_nine(cells):
+    with pytest.warns(KernwerkWarning, match="read as missing"):
+        assert np.isnan(column(*cells)).tolist() == [False, True, False, False]
+
+
+def test_a_column_may_hold_nothing_but_the_tables_code():
+    with pytest.warns(KernwerkWarning, match="-999 in 'a', 'b'"):
+        assert read_table(saved("a,b\n1.5,-999\n-999,-999\n7.25,-999\n4,-999\n"))["b"].isna().all()
+
+
 @pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y"])
 @pytest.mark.parametrize("rows", [[*range(8)], [3, 2, 1, 0], [*range(8)] * 2])
 def test_dates_take_the_order_that_sorts_them(form, rows):
@@ -90,6 +101,11 @@ def test_merged_cells_hold_their_value_but_a_title_stays_one():
         frame = read_table(workbook(head + rows, "A1:E1", "A2:A3", "B2:C2", "D2:E2", "A4:A5", "D5:E5"))
     assert list(frame) == ["site", "dry low", "dry high", "wet low", "wet high"]
     assert frame.iloc[1].tolist() == ["north", 9, 2, 6, 6]
+
+
+def test_a_merged_cell_beside_one_from_above_is_no_title():
+    rows = [["site", "low", "high"], ["north", 4, 8], [None, 6, None], ["south", 1, 3]]
+    assert read_table(workbook(rows, "B3:C3", "A2:A3"))["high"].tolist() == [8, 6, 3]
 
 
 def test_merged_rows_of_an_ods_file_are_refused():
@@ -147,6 +163,11 @@ def test_a_short_row_that_is_not_aligned_is_refused():
         read_table(saved("a b c\n1.25 20 300\n7 310\n12 5.125 320\n"))
 
 
+def test_padding_between_cells_is_no_empty_cell():
+    with pytest.raises(KernwerkError, match="fewer cells in line 3"):
+        read_table(saved("a  b  c\n1.25  20  300\n7  21\n12  5.125  320\n"))
+
+
 def test_durations_are_read_and_trained_on_as_seconds():
     assert column("26:00:30", "-0:01:00", "-1 days +23:00:00", "2 days, 0:00:01.5") == [
         timedelta(seconds=seconds) for seconds in (93630, -60, -3600, 172801.5)
@@ -180,6 +201,12 @@ def test_letter_case_makes_no_new_label_unless_it_has_a_meaning():
         "t.csv", index=False
     )
     assert Table("t.csv", "y", task="classification").rows().outputs == ("no", "yes")
+
+
+@pytest.mark.parametrize("keys", [["0015000000Gv7qJ", "0015000000Gv7qj"], ["C1CCCCC1", "c1ccccc1"]])
+def test_keys_that_differ_in_case_stay_apart(keys):
+    assert column(*keys) == keys
+    assert column("Site1a", "SITE1A", "Site1a") == ["Site1a"] * 3
 
 
 def test_a_hash_that_means_number_stays_in_its_name():
