@@ -169,7 +169,9 @@ class Table(Reading, Dataset):
         # Fewer rows may have fewer categories, and so number the inputs in another way.
         names, own = whole.shape.columns or (), data.shape.columns or ()
         columns = tuple(own.index(names[k]) for k in dependence.columns if names[k] in own)
-        is_named = dependence.kind == "groups" and rows.group_column is not None
+        # A measurement names no subject, and its hash would give it away to anyone who tries all values.
+        is_measured = rows.continuous_groups and not all(label.isdecimal() for label in rows.group_labels)
+        is_named = dependence.kind == "groups" and rows.group_column is not None and not is_measured
         return replace(
             data,
             cv=Dependence(dependence.kind, dependence.blocks[train], columns),

@@ -210,6 +210,13 @@ def test_a_patients_measurements_tell_them_from_a_stranger_of_the_same_height_an
     )
 
 
+def test_a_measurement_as_the_group_is_not_stored_as_names_are():
+    patients().assign(bmi=lambda frame: 25 + frame.weight).drop(columns="patient").to_csv(
+        "t.csv", index=False
+    )
+    assert Table("t.csv", "y", group="bmi").load(0).group_names is None
+
+
 def test_a_linear_model_stays_linear_and_a_few_groups_are_said_to_be_all_there_is(kernwerk):
     frame = patients().assign(site=lambda frame: np.arange(len(frame)) % 3)
     frame.to_csv("t.csv", index=False)
