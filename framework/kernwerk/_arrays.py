@@ -1,7 +1,6 @@
 """The one door for users' arrays and frames."""
 
 import sys
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._errors import KernwerkError
 
 
 def as_plain(values: Any, columns: Iterable[Any] | None = None) -> Any:
@@ -44,6 +43,8 @@ def as_plain(values: Any, columns: Iterable[Any] | None = None) -> Any:
         return values if is_plain else [*map(as_plain, values)]
     if values is None or isinstance(values, np.ndarray):
         return values
+    if getattr(getattr(values, "dtype", None), "name", "") == "category" and not _is_pandas(values):
+        return sys.modules["pandas"].Series(values)  # A Categorical, or an index of categories.
     values = values if _is_pandas(values) else _to_pandas(values)
     if not is_frame(values):
         return values
@@ -98,7 +99,7 @@ def pair_rows(**given: Any) -> list[Any]:
         The arguments in the same order, each of its own type. Pass them on to `as_plain` or `as_tensor`.
 
     Raises:
-        KernwerkError: If the labels are in another order, but repeat, or the first index only counts from 0.
+        KernwerkError: If the labels are in another order, but repeat, or one index only counts from 0.
 
     Examples:
         >>> import pandas as pd
@@ -212,13 +213,12 @@ def _by_label(values: Any, name: str, wanted: Any, first: str) -> Any:
     if not (own.is_unique and wanted.is_unique):
         raise KernwerkError(f"{problem}, and some repeat. Put both in one order. {by_position}")
     # A frame that is made anew from shuffled rows, as after a scaler, has labels that mean nothing.
-    if _only_counts(wanted):
-        raise KernwerkError(
-            f"{problem}, but {first}'s may have been reset. {by_position} To pair them by label, give "
-            f"{name}.sort_index()."
-        )
-    if _only_counts(own):
-        warnings.warn(f"{problem}, and is paired by label. {by_position}", KernwerkWarning, stacklevel=4)
+    for labels, owner, other in ((wanted, first, name), (own, name, first)):
+        if _only_counts(labels):
+            raise KernwerkError(
+                f"{problem}, but {owner}'s may have been reset. {by_position} To pair them by label, give "
+                f"{other}.sort_index()."
+            )
     return values.iloc[own.get_indexer(wanted)]
 
 

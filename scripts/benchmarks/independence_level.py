@@ -116,6 +116,8 @@ INDEPENDENT: list[tuple[str, int, Pair]] = [
     ("growing prices", 200, apart(prices)),
     ("trends under noise", 200, apart(trend)),
     ("tighter clusters of uneven size", 200, uneven_clusters),
+    ("steady growth", 40, apart(lambda random, n: np.exp(random.normal(0.02, 0.008, (n, 1)).cumsum(0)))),
+    ("running totals", 40, apart(lambda random, n: random.exponential(size=(n, 1)).cumsum(0))),
 ]
 DEPENDENT: list[tuple[str, int, Pair]] = [
     ("y = 0.15x + e", 300, linked(normal(1), lambda x: 0.15 * x, normal(1))),

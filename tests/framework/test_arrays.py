@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from kernwerk import KernwerkError, KernwerkWarning, as_plain, as_tensor, pair_rows
+from kernwerk import KernwerkError, Split, as_plain, as_tensor, pair_rows
 
 CELLS = {
     "day": [datetime.date(2024, 2, 29), None],
@@ -108,9 +108,15 @@ def test_other_labels_are_paired_by_position():
 
 def test_labels_that_may_mean_nothing_are_never_followed_in_silence():
     x = pd.Series([5, 6, 7])
-    with pytest.warns(KernwerkWarning, match="paired by label"):
-        assert pair_rows(x=x[::-1], y=x)[1].tolist() == [7, 6, 5]
-    with pytest.raises(KernwerkError, match="may have been reset"):
+    with pytest.raises(KernwerkError, match=r"y's may have been reset.* x\.sort_index"):
+        pair_rows(x=x[::-1], y=x)
+    with pytest.raises(KernwerkError, match=r"x's may have been reset.* y\.sort_index"):
         pair_rows(x=x, y=x[::-1])
     with pytest.raises(KernwerkError, match="some repeat"):
         pair_rows(x=x.set_axis([*"aab"]), y=x.set_axis([*"aba"]))
+
+
+def test_a_split_takes_a_series_as_one_input_and_categories_as_groups():
+    frame = pd.DataFrame({"x": [1.0, 2.0, 3.0], "site": pd.Categorical([*"bab"])}, index=[7, 5, 6])
+    split = Split(frame.x, frame.x, frame.site[::-1])
+    assert (split.inputs.shape, split.groups.tolist()) == ((3, 1), [1, 0, 1])

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernwerk._arrays import paired_tensors
+from kernwerk._arrays import as_plain, paired_tensors
 from kernwerk._errors import KernwerkError
 
 
@@ -77,7 +78,10 @@ class Split:
             raise KernwerkError(f"A split has {len(self)} rows. Give each a positive weight, or give none.")
 
     def _convert(self) -> None:
-        parts = dict(zip(vars(self), paired_tensors(**vars(self)), strict=True))
+        given = vars(self) | {name: _codes(vars(self)[name]) for name in ("groups", "blocks")}
+        parts = dict(zip(given, paired_tensors(**given), strict=True))
+        if parts["inputs"].ndim == 1:
+            parts["inputs"] = parts["inputs"][:, None]
         if (targets := parts["targets"]).ndim == 1:
             parts["targets"] = targets[:, None] if targets.is_floating_point() else targets.long()
         for name in ("groups", "blocks"):
@@ -130,6 +134,14 @@ class Split:
         """
         parts = hold_out_indices(len(self), fraction, seed)
         return (self, None) if parts is None else (self[parts[0]], self[parts[1]])
+
+
+def _codes(labels: Any) -> Any:
+    """Those of a categorical column, with its index."""
+    plain = labels if isinstance(labels, Tensor) else as_plain(labels)
+    if not hasattr(plain, "cat") or plain.hasnans:
+        return labels
+    return plain.cat.codes if plain is labels else plain.cat.codes.to_numpy()
 
 
 def hold_out_indices(n_samples: int, fraction: float, seed: int) -> tuple[Tensor, Tensor] | None:

@@ -27,6 +27,7 @@ class Loss(nn.Module):
         needs_groups: `forward` takes a further argument `groups`, the (n,) group index of each sample.
         continuous_groups: Set by a run: whether those indices number the values of a continuous attribute in
             rising order, so that close ones are alike.
+        coded_inputs: Set by a run: whether the inputs, which it gives as floats, are codes such as tokens.
         needs_features: `forward` and `fit` take a further argument `features`, the model's (n, features)
             representation.
         monitored: The default metric for early stopping, "validation_loss" or "validation_error". None means
@@ -42,6 +43,7 @@ class Loss(nn.Module):
     needs_classes: bool = False
     needs_groups: bool = False
     continuous_groups: bool = False
+    coded_inputs: bool = False
     needs_features: bool = False
     monitored: str | None = None
     is_squared_error: bool = False

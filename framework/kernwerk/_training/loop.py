@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule
+from torch import nn
 
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.scaling import Scaler
@@ -82,6 +83,10 @@ def train(
     solver.adapt_to_size(len(samples), model, loss)
     device = options.devices.local
     samples, in_memory = splits_for_solver(solver, samples, run, device)
+    if any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules()):
+        for part in loss.modules():
+            if isinstance(part, Loss):
+                part.coded_inputs = bool((in_memory.inputs % 1 == 0).all())
     data = _UnshardedDataModule(samples, validation, batch_size=solver.batch_size, seed=run.seed)
     batching = solver.batch_size, loss, run.seed
     batches = len(

@@ -286,6 +286,8 @@ def sync_across_ranks(data: PreparedData, ranks: Ranks) -> PreparedData:
 def _check(name: str, split: Split | LazySplit, shape: Shape) -> None:
     expected = shape.inputs, () if shape.classification else (shape.n_outputs,)
     found = split.input_shape, tuple(split.targets.shape[1:])
+    if found[1] == () != expected[1] and not split.targets.is_floating_point():
+        raise KernwerkError(f"The {name} targets are whole numbers, as classes are. To regress, give floats.")
     if found != expected or len(split) == 0:
         raise KernwerkError(
             f"The {len(split)} {name} rows have inputs and targets of {found}, not {expected}."

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from kernwerk._data.adapters import wrap_as_split
+from kernwerk._data.classes import relabelled_splits
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.reading import CPU, BatchReader
 from kernwerk._distributed.ranks import Ranks
@@ -58,6 +59,8 @@ class KernwerkDataModule(LightningDataModule):
             raise KernwerkError(f"batch_size is {batch_size!r}, but must be a whole number from 1 up.")
         self.train = wrap_as_split(train, workers=workers)
         self.validation = None if validation is None else wrap_as_split(validation, workers=workers)
+        relabelled = relabelled_splits({"train": self.train, "validation": self.validation}, Ranks())
+        self.validation = relabelled.get("validation", self.validation)
         self.batch_size, self.seed = batch_size, seed
         self._readers: dict[str, BatchReader] = {}
         if validation is None:  # Lightning asks whether the method exists, not what it returns.

@@ -52,7 +52,7 @@ def cka(
         >>> round(cka(x, 5 * x.flip(1) + 1).item(), 4)
         1.0
     """
-    x, y = paired(x, y)
+    x, y = paired(x, y, x_kernel, y_kernel)
     if x.is_mps or y.is_mps:  # MPS has no float64.
         return cka(x.cpu(), y.cpu(), x_kernel, y_kernel, estimator).float().to("mps")
     kernels = (_LINEAR if k is None else k for k in (for_codes(x_kernel, x), for_codes(y_kernel, y)))

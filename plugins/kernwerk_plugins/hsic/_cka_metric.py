@@ -10,12 +10,12 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from kernwerk import Kernel, KernwerkError, KernwerkWarning
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, as_plain
 from kernwerk_plugins.hsic._backends.gaussian import not_finite_error
 from kernwerk_plugins.hsic._backends.memory import check_memory
 from kernwerk_plugins.hsic._cka import cka
 from kernwerk_plugins.hsic._options import MIN_ROWS
-from kernwerk_plugins.hsic._statistic import check_paired, paired, resolve_kernels
+from kernwerk_plugins.hsic._statistic import DELTA, check_paired, paired, resolve_kernels
 
 _SERIAL_NUMBERS = count()
 # `compute` joins the batches, and makes three copies in float64.
@@ -47,6 +47,7 @@ class CKA(Metric):
     full_state_update = False
     _x: list[Tensor]
     _y: list[Tensor]
+    _are_tensors = True, True
 
     def __init__(self, x_kernel: Kernel | None = None, y_kernel: Kernel | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -68,7 +69,9 @@ class CKA(Metric):
         Raises:
             KernwerkError: If the samples are unpaired or not finite, or too many for the free memory.
         """
-        x, y = paired(x, y)
+        # As if there were kernels, since only all the batches show whether integers are codes.
+        self._are_tensors = isinstance(x, Tensor), isinstance(y, Tensor)
+        x, y = paired(x, y, DELTA, DELTA)
         check_paired(len(x), len(y))
         for rows, name in ((x, "x"), (y, "y")):
             if not rows.isfinite().all():
@@ -128,7 +131,11 @@ class CKA(Metric):
             deepcopy(kernel).to(x.device) if kernel is not None and kernel.needs_fit() else kernel
             for kernel in (self.x_kernel, self.y_kernel)
         )
-        return cka(x, y, x_kernel, y_kernel).float()
+        given = (
+            rows if is_tensor or rows.is_floating_point() else as_plain(rows)
+            for rows, is_tensor in zip((x, y), self._are_tensors, strict=True)
+        )
+        return cka(next(given), next(given), x_kernel, y_kernel).float()
 
 
 def _check_memory(x: list[Tensor], y: list[Tensor]) -> None:

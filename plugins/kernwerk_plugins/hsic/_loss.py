@@ -6,8 +6,9 @@ from torch import Tensor
 
 from kernwerk import Kernel, Ranks, align
 from kernwerk_plugins.hsic._base_loss import FEATURE_MOMENTUM, BaseHSICLoss, FeatureKernel
+from kernwerk_plugins.hsic._codes import holds_codes
 from kernwerk_plugins.hsic._options import SINGLE_RANK, Estimator
-from kernwerk_plugins.hsic._statistic import DELTA, as_rows, holds_codes, resolve_kernels
+from kernwerk_plugins.hsic._statistic import DELTA, as_rows, resolve_kernels
 from kernwerk_plugins.kernels import RBF
 
 # HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained model sits
@@ -72,7 +73,8 @@ class HSICLoss(_ResidualLoss):
     def _kernel_on(self, inputs: Tensor) -> Kernel:
         """Codes have no distances, so the default RBF is never fitted to them."""
         kernel = self.input_kernel
-        return DELTA if holds_codes(inputs) and type(kernel) is RBF and kernel.needs_fit() else kernel
+        are_codes = self.coded_inputs or holds_codes(inputs)
+        return DELTA if are_codes and type(kernel) is RBF and kernel.needs_fit() else kernel
 
 
 class FeatureHSICLoss(_ResidualLoss):

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, as_tensor, pair_rows
+from kernwerk import Kernel, KernwerkError, as_plain, as_tensor, pair_rows
 from kernwerk_plugins.hsic._autograd import differentiable, is_transformed, precision_of, untraced
+from kernwerk_plugins.hsic._codes import are_codes, holds_codes
 from kernwerk_plugins.hsic._options import MIN_ROWS, SINGLE_RANK, Estimator, HSICOptions
 from kernwerk_plugins.kernels import RBF, Delta
 
@@ -55,27 +56,32 @@ def hsic(
         >>> round(hsic(x, x**2, RBF(1.0), RBF(1.0)).item(), 4)
         0.0031
     """
-    x, y = paired(x, y)
+    x, y = paired(x, y, x_kernel, y_kernel)
     kernels = resolve_kernels(for_codes(x_kernel, x), for_codes(y_kernel, y))
     return estimate(x, y, *kernels, HSICOptions(estimator, rank, fused, SINGLE_RANK))
 
 
-def paired(x: Any, y: Any) -> tuple[Tensor, Tensor]:
-    """A user's two arguments as rows."""
+def paired(x: Any, y: Any, x_kernel: Kernel | None, y_kernel: Kernel | None) -> tuple[Tensor, Tensor]:
+    """A user's two arguments as rows. Where there is no kernel, what remains of integers are codes."""
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
         x, y = pair_rows(x=x, y=y)
         # An array has no device of its own, and joins a tensor on that one's.
         device = next((each.device for each in (x, y) if isinstance(each, Tensor)), torch.device("cpu"))
-        x, y = (as_tensor(*each) for each in ((x, "x"), (y, "y")))
+        x, y = _converted(x, "x", x_kernel), _converted(y, "y", y_kernel)
         x, y = (x, y) if device.type == "mps" else (x.to(device), y.to(device))
     return as_rows(x), as_rows(y)
 
 
-def holds_codes(rows: Tensor) -> bool:
-    """Integers stand for groups or tokens. Several columns of bytes are pixels."""
-    if rows.is_floating_point() or rows.dtype == torch.bool:
-        return False
-    return rows.dtype != torch.uint8 or rows.shape[1] == 1
+def _converted(values: Any, name: str, kernel: Kernel | None) -> Tensor:
+    """In torch, amounts are floats by custom. In a table they are as often integers."""
+    if isinstance(values, Tensor):
+        return values
+    values = as_plain(values)
+    if getattr(getattr(values, "dtype", None), "name", "") == "category" and not values.hasnans:
+        return as_tensor(values.cat.codes)
+    rows = as_rows(values, name)
+    is_amount = kernel is None and holds_codes(rows) and not are_codes(rows.numpy(), name)
+    return rows.double() if is_amount else rows
 
 
 def for_codes(kernel: Kernel | None, rows: Tensor) -> Kernel | None:

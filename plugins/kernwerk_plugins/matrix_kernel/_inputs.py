@@ -92,7 +92,9 @@ def encoding_of(X: Any, kernels: Any, groups: Any) -> Encoding | None:
     if not unused and not needs_encoding(X):
         return None
     messages = {
-        name: f"{why}, and is left out. To use it, name it in groups." for name, why in unused.items()
+        name: f"{why}, and is left out. To use it, name it in groups."
+        + " If it holds dates, convert it with to_datetime." * (frame[name].dtype.kind == "O")
+        for name, why in unused.items()
     } | dict.fromkeys(empty, "is empty in every row, and is left out.")
     for name, message in messages.items():
         warnings.warn(f"The column {name!r} {message}", KernwerkWarning, stacklevel=4)

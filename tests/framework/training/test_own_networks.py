@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from kernwerk import Data, KernwerkError, LazySplit, Loss, Shape, build, fit
-from kernwerk.lightning import KernwerkModule
+from kernwerk.lightning import KernwerkDataModule, KernwerkModule
 
 TREES = ["ash", "elm", "fir", "oak"]
 BRIEF = {"max_epochs": 2}
@@ -108,3 +108,27 @@ def test_classes_that_cannot_be_matched_are_named():
         fit(Forest(["elm", "Oak"]), "linear", "cross_entropy")
     with pytest.raises(KernwerkError, match="ConcatDataset list different classes"):
         fit(ConcatDataset([Leaves(TREES), Leaves(TREES[1:])]), "linear", "cross_entropy")
+
+
+def test_the_data_module_matches_them_too():
+    rows = KernwerkDataModule(Leaves(TREES), Leaves(TREES[2:])).validation.load()
+    assert rows.targets.tolist() == rows.inputs.argmax(1).tolist()
+
+
+class Words(nn.Module):
+    def __init__(self, order):
+        super().__init__()
+        self.order, self.vectors = order, nn.Embedding(20, 1)
+
+    def forward(self, tokens):
+        return self.vectors(self.order[tokens.long()]).sum(1)
+
+
+def test_the_numbering_of_tokens_has_no_effect_on_a_run():
+    tokens, y, found = torch.randint(20, (64, 2)), torch.randn(64, 1), []
+    for numbers in (torch.arange(20), torch.randperm(20)):
+        torch.manual_seed(0)
+        model, solver = Words(numbers.argsort()), {"_name_": "gradient", "warm_start": False}
+        fit(TensorDataset(numbers[tokens], y), model, "hsic", solver, trainer=BRIEF)
+        found.append(model.vectors.weight)
+    torch.testing.assert_close(*found)

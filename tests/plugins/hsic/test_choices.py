@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 from scipy.stats import rankdata
 from torch.testing import assert_close
 
-from kernwerk import KernwerkError, Ranks, build
+from kernwerk import KernwerkError, KernwerkWarning, Ranks, build
 from kernwerk_plugins.hsic import CKA, HSICLoss, cka, hsic, hsic_test
 from kernwerk_plugins.kernels import RBF, Delta
 from reference import hsic as reference
@@ -52,7 +52,7 @@ def test_independent_rows_on_one_side_or_on_both_are_no_series():
     assert hsic_test(slow, noise) == hsic_test(slow, noise, time_series=False)
 
 
-@pytest.mark.parametrize("noise", [0, 0.003, 0.5])
+@pytest.mark.parametrize("noise", [0, 0.003, 0.03, 0.1, 0.5])
 @pytest.mark.parametrize("x", [np.linspace(-2, 2, 300), np.sort(normal(300))[::-1]], ids=["grid", "sorted"])
 def test_sorting_the_rows_hides_no_curve(x, noise):
     for curve in (np.square, np.exp, np.sin):
@@ -186,3 +186,33 @@ def test_any_kind_of_array_or_frame(function):
         assert float(function(*pair)) == pytest.approx(expected)
     with pytest.raises(KernwerkError, match="masked"):
         function(x, np.ma.masked_greater(y, 3))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda random: np.exp(random.normal(0.02, 0.008, (2, 60)).cumsum(1)),
+        lambda random: random.exponential(size=(2, 100)).cumsum(1),
+        lambda random: random.exponential(size=(2, 100)).cumsum(1).cumsum(1),
+    ],
+    ids=["growth", "totals", "totals of totals"],
+)
+def test_series_that_only_rise_are_not_taken_for_sorted_rows(draw):
+    with pytest.warns(KernwerkWarning, match="time_series=False"):
+        found = [hsic_test(*draw(np.random.default_rng(seed))).p_value for seed in range(40)]
+    assert np.mean(np.array(found) <= 0.05) <= 0.15  # A level of 5% exceeds that in one such set of 300.
+
+
+def test_a_tables_integers_are_amounts_or_codes_as_the_test_finds_and_categories_are_codes():
+    random = np.random.default_rng(0)
+    counts, codes = random.poisson(30, 300), random.integers(60, size=300)
+    assert cka(counts, counts + normal(300)) == cka(counts.astype(float), counts + normal(300)) > 0.9
+    metric = CKA()
+    for part in np.split(counts, 30):
+        metric.update(part, 1.0 * part)
+    assert metric.compute() == pytest.approx(1)
+    with pytest.raises(KernwerkError, match="Categorical"):
+        cka(codes, counts)
+    y = normal(60)[codes]
+    assert cka(pd.Categorical(codes), y) == pytest.approx(cka(torch.tensor(59 - codes), y).item())
+    assert hsic_test(pd.Categorical(codes), y).scaling[0] == "codes"

@@ -194,6 +194,12 @@ def _stationary(
                 "or no kernels. If they are stationary, set time_series=True."
             )
         sides, differences = steps, differences + 1
+    if differences and time_series is None:
+        message = (
+            "x and y wander down the rows, so their steps are tested. If the rows are independent samples "
+            "that are only sorted, as by their class, set time_series=False."
+        )
+        warnings.warn(message, KernwerkWarning, stacklevel=4)
     return sides, is_series, differences
 
 

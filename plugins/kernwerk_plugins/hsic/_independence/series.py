@@ -19,6 +19,12 @@ _UNIT_ROOT = 17
 # In a stationary series, the two slowest cosines hold an eighth of the power of so many. In five walks of
 # six they hold over a third.
 _COSINES = 16
+# The change from one gap to the next, over the gap: 1 in a sorted sample.
+_UNEVEN = 0.7
+# Over this span, a walk's bends are twice those over one step. Above the ratio, a column may be a walk.
+_SPAN, _WALK_RATIO = 4, 1.35
+# An exact curve lies this share of a step from the line through its neighbours, or less.
+_EXACT = 0.25
 
 
 def are_series(x: Side, y: Side) -> bool:
@@ -73,16 +79,62 @@ def _autocorrelations(scores: np.ndarray) -> np.ndarray:
 def _is_sorted_by(side: Side, other: Side) -> bool:
     """Independent rows that are sorted by a column look like series, but are noise around smooth curves."""
     own, others = (np.hstack([as_plain(each.amounts.double()), each.codes]) for each in (side, other))
-    steps = np.diff(own, axis=0)
-    is_key = (steps >= 0).all(0) != (steps <= 0).all(0)
-    if not is_key.any():
-        return False
-    values = np.hstack([own[:, ~is_key], others])
-    near, far = (np.abs(values[2 * h :] - 2 * values[h:-h] + values[: -2 * h]).mean(0) for h in (1, 2))
-    # The second differences' ratio is 1 for noise, √2 for a walk, 2 for steps and 4 for a smooth curve.
-    noise = 1 + (3 + math.log(values.shape[1]) / 2) / math.sqrt(len(values))
+    for place, key in enumerate(own.T):
+        steps = np.diff(key)
+        if (steps >= 0).all() == (steps <= 0).all():
+            continue
+        # A column that is sorted alongside, as a function of the key is, is judged like any other.
+        values = np.hstack([np.delete(own, place, 1), others])
+        if _is_grid(key):
+            return not _are_walks(values).any()
+        # The gaps in a sorted sample vary wildly. The steps of a growing series are alike.
+        if np.abs(np.diff(steps)).mean() > _UNEVEN * np.abs(steps).mean():
+            return bool(_are_curves(values, key).all())
+    return False
+
+
+def _is_grid(key: np.ndarray) -> bool:
+    """Even on a linear or a logarithmic scale."""
+    steps = (np.diff(each) for each in ([key, np.log(key)] if key.min() > 0 else [key]))
+    return any(each.std() < 0.01 * abs(each.mean()) for each in steps)
+
+
+def _bends(values: np.ndarray, span: int) -> np.ndarray:
+    """The mean size of the second differences. In a walk it grows with the root of the span."""
+    return np.abs(values[2 * span :] - 2 * values[span:-span] + values[: -2 * span]).mean(0)
+
+
+def _noise_limit(values: np.ndarray) -> float:
+    """What chance allows the ratio of two spans' bends, in any column of noise."""
+    return 1 + (3 + math.log(values.shape[1]) / 2) / math.sqrt(len(values))
+
+
+def _are_walks(values: np.ndarray) -> np.ndarray:
+    # The ratio is 1 for noise, √2 for a walk, 2 for steps and 4 for a smooth curve.
+    near, far = _bends(values, 1), _bends(values, 2)
     is_rounding = near < 1e-6 * np.abs(values).max(0)
-    return not ((noise * near < far) & (far < 1.75 * near) & ~is_rounding).any()
+    return (_noise_limit(values) * near < far) & (far < 1.75 * near) & ~is_rounding
+
+
+def _are_curves(values: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """Which columns show themselves to be functions of the key: under noise, in a few steps, or exactly."""
+    near, far = (_off_line(values, key, span) for span in (1, min(_SPAN, (len(key) - 1) // 2)))
+    is_noisy = far <= min(_noise_limit(values), _WALK_RATIO) * near
+    return is_noisy | (near <= _EXACT * _trimmed_mean(np.abs(np.diff(values, axis=0))))
+
+
+def _off_line(values: np.ndarray, key: np.ndarray, span: int) -> np.ndarray:
+    """How far a row usually lies from the line through the rows that are `span` before and after it."""
+    before, own, after = slice(None, -2 * span), slice(span, -span), slice(2 * span, None)
+    widths = key[after] - key[before]
+    shares = np.divide(key[own] - key[before], widths, out=np.full_like(widths, 0.5), where=widths != 0)
+    line = values[before] + shares[:, None] * (values[after] - values[before])
+    return _trimmed_mean(np.abs(values[own] - line))
+
+
+def _trimmed_mean(sizes: np.ndarray) -> np.ndarray:
+    """Without the largest fifth, which lie in a sample's sparse tails."""
+    return np.sort(sizes, 0)[: len(sizes) - len(sizes) // 5].mean(0)
 
 
 def differenced(x: Side, y: Side) -> tuple[Side, Side] | None:

@@ -9,13 +9,10 @@ from torch import Tensor
 from kernwerk import Kernel, KernwerkError, Scaler, as_plain
 from kernwerk_plugins.hsic._backends.gaussian import not_finite_error
 from kernwerk_plugins.hsic._backends.memory import check_memory
-from kernwerk_plugins.hsic._statistic import as_rows, holds_codes
+from kernwerk_plugins.hsic._codes import FEW_CODES, are_codes, holds_codes
+from kernwerk_plugins.hsic._statistic import as_rows
 from kernwerk_plugins.kernels import Delta
 
-# Integers are codes if they have few values, or many rows for each.
-_FEW_CODES, _ROWS_FOR_A_CODE = 20, 10
-# The sizes of fewer groups form a bell too often by chance.
-_BELL_VALUES = 7
 # Beyond so many 0/1 columns, the delta kernel is the quicker.
 _MAX_ONE_HOT = 256
 # A standard deviation of this many median deviations comes from a few cells; normal data has 1.5. It would
@@ -53,7 +50,7 @@ def _column(cells: Any, name: str) -> Side:
     codes, categories = cells.factorize()
     if (codes < 0).any():
         raise not_finite_error(name)
-    if len(categories) > max(len(codes) / 2, _FEW_CODES):
+    if len(categories) > max(len(codes) / 2, FEW_CODES):
         raise KernwerkError(f"Most rows of {name} are a category of their own. Give numbers, or drop it.")
     return Side(torch.empty(len(codes), 0), codes[:, None])
 
@@ -63,35 +60,10 @@ def _numbers(values: Any, name: str, has_kernel: bool) -> Side:
     rows = rows.cpu() if rows.is_mps else rows
     if rows.is_floating_point() and not rows.isfinite().all():
         raise not_finite_error(name)
-    if not has_kernel and holds_codes(rows) and _are_codes(cells := rows.cpu().numpy(), name):
+    if not has_kernel and holds_codes(rows) and are_codes(cells := rows.cpu().numpy(), name):
         return Side(rows[:, :0].float(), np.stack([*map(_by_first_appearance, cells.T)], 1))
     keeps_dtype = rows.is_floating_point() or (has_kernel and rows.dtype != torch.bool)
     return Side(rows if keeps_dtype else rows.double(), np.empty((len(rows), 0), int))
-
-
-def _are_codes(cells: np.ndarray, name: str) -> bool:
-    """The columns of one array share their codes, as the tokens of a text do."""
-    if (count := len(np.unique(cells))) > cells.size / 2 or (count >= _BELL_VALUES and _form_a_bell(cells)):
-        return False
-    if count > max(_FEW_CODES, cells.size / _ROWS_FOR_A_CODE):
-        raise KernwerkError(
-            f"The {count:,} different integers in {name} may be amounts or codes. Convert amounts to floats. "
-            "For codes, give a pandas Categorical or the kernel Delta()."
-        )
-    return True
-
-
-def _form_a_bell(cells: np.ndarray) -> bool:
-    """Whether the frequencies rise and then tail off, as those of counts do. Tokens' only fall."""
-    if int(cells.max()) - int(cells.min()) > cells.size:
-        return False
-    counts = np.bincount(cells.ravel().astype(np.int64) - cells.min())
-    # The lowest single-peaked curve above the counts. Chance leaves no deep dip below it.
-    hull = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
-    fifths = [part.mean() for part in np.array_split(counts[::-1], 5)][::-1]
-    peak, noise = max(fifths), np.sqrt(max(fifths) / (len(counts) // 5))
-    is_smooth = (hull - counts <= 4 * np.sqrt(hull)).all()
-    return bool(is_smooth and fifths[0] + 3 * noise < peak and 4 * fifths[-1] < peak)
 
 
 def _by_first_appearance(cells: np.ndarray) -> np.ndarray:
