@@ -70,7 +70,10 @@ class Loss(nn.Module):
             prediction: The model's current outputs, (n, outputs).
             target: The targets, (n, outputs).
             inputs: The model's inputs, (n, ...).
-            **others: `features`, the model's (n, ...) representation, for a loss that `needs_features`.
+            **others: Further arguments by name.
+
+        Other Parameters:
+            features (Tensor): The model's features, (n, ...). Only a loss that `needs_features` gets them.
         """
 
     @torch.no_grad()
