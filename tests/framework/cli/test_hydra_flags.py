@@ -35,6 +35,7 @@ def write(path, content):
     Path(path).write_text(content if isinstance(content, str) else yaml.safe_dump(content))
 
 
+@pytest.mark.slow
 def test_a_runs_config_reruns_it_in_a_new_folder(kernwerk, printed, table):
     first = kernwerk(
         TABLE, "model.width=8 loss.input_kernel=laplacian trainer.max_epochs=2 seed=3 overwrite=true"
@@ -92,6 +93,7 @@ def test_overrides_apply_to_a_runs_config(override, key, expected, printed):
     assert yaml.safe_load(printed(f"-cp run -cd conf {override} --cfg job -p {key}")) == expected
 
 
+@pytest.mark.slow
 def test_a_config_of_the_last_release_reruns_and_sweeps(kernwerk):
     shutil.copytree(STORED / "format_2_unfinished", ".", dirs_exist_ok=True)
     finished = kernwerk("-cp sweep/0 -m seed=0,1")
@@ -132,6 +134,7 @@ def test_cfg_prints_a_package_and_resolves_hydras_keys(printed):
     assert printed("out=${hydra:runtime.cwd}/o -c job -p out") == f"{Path.cwd()}/o\n"
 
 
+@pytest.mark.slow
 def test_hydra_answers_for_itself(printed, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])  # --info prints through the root logger.
     monkeypatch.setattr(logging.root, "level", logging.root.level)

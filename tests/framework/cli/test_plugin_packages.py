@@ -76,6 +76,7 @@ def test_the_experiment_chooses_all_four_components(example, kernwerk, table):
     assert "It would work with model=nystrom" in kernwerk("model=mlp solver=reweighted").error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choice",
     [
@@ -129,6 +130,7 @@ def test_the_tutorial_ends_at_the_example(kernwerk, add_site, tmp_path):
         assert finished.code == 0, finished.err
 
 
+@pytest.mark.slow
 def test_a_new_package_installs_and_passes_its_test(kernwerk, tmp_path):
     # The folder has the module's name and lies in the working directory, where it must not hide it.
     assert 'pip install -e "./heavy_tail[test]"' in kernwerk("plugins new heavy_tail").out

@@ -91,6 +91,7 @@ def test_a_site_without_a_shift_loses_little(model):
     assert np.mean(errors) < 1.06 * error(model, new)  # The plain mean of 20 residuals alone costs 5%.
 
 
+@pytest.mark.slow
 def test_the_intervals_follow_the_new_noise(model):
     def noisy(frame):
         return 5 + 3 * np.random.default_rng(len(frame) + int(1e3 * abs(frame["a"][0]))).normal(

@@ -96,6 +96,7 @@ def test_probabilities_from_the_training_rows_come_with_a_warning():
         model.probabilities(x)
 
 
+@pytest.mark.slow
 def test_the_air_quality_file_goes_from_raw_to_predictions(kernwerk, real_data):
     path = f"data.path={real_data('wild/AirQualityUCI.csv')}"
     trained = kernwerk("train data=table data.target=CO(GT) data.missing=-200 model=linear", [path])

@@ -134,6 +134,7 @@ def test_ctrl_c_in_a_task_s_own_trainer_stays_an_interrupt():
         Trainer(accelerator="cpu", max_epochs=1, barebones=True).fit(Stopped())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variable", "finished", "changed", "goes_on"),
     [
@@ -207,6 +208,7 @@ def test_configs_differ_by_changed_settings_and_not_by_gained_ones(now, differen
     )
 
 
+@pytest.mark.slow
 def test_a_folder_whose_config_lacks_today_s_keys_can_be_resumed(kernwerk, table):
     command = f"{TABLE} model=linear loss=sum loss.losses=[hsic,mse] trainer.max_steps=2 resume=true"
     folder = kernwerk(command, out="a").folder

@@ -43,6 +43,7 @@ def all_have_ended():
     return not any(is_running(pid) for rank in (0, 1) for pid in seen_by(rank)["pids"])
 
 
+@pytest.mark.slow
 def test_ranks_have_their_variables_and_the_caller_keeps_its_own_state(kernwerk):
     def state():
         return dict(os.environ), [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)]
@@ -55,6 +56,7 @@ def test_ranks_have_their_variables_and_the_caller_keeps_its_own_state(kernwerk)
     assert seen_by(0)["MASTER_PORT"] == seen_by(1)["MASTER_PORT"] is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "code", "output"),
     [

@@ -23,6 +23,7 @@ OPTUNA = "hydra/sweeper=optuna hydra.sweeper.sampler.seed=0 hydra.sweeper.n_tria
 UNFINISHED = Path(__file__).parents[2] / "stored/format_2_unfinished"
 
 
+@pytest.mark.slow
 def test_the_best_job_is_written_to_a_file(kernwerk, table):
     kernwerk(RIDGE, "data.target=y solver.alpha=1000,0.01 seed=0,1", out="s")
     best, rows = json.loads(Path("s/best.json").read_text()), pd.read_csv("s/sweep.csv")
@@ -33,6 +34,7 @@ def test_the_best_job_is_written_to_a_file(kernwerk, table):
     assert not Path("s/best.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "metric", "pick"),
     [

@@ -19,6 +19,7 @@ def stamps(folder):
     return {path.parent.name: path.stat().st_mtime_ns for path in Path(folder).glob("*/metrics.json")}
 
 
+@pytest.mark.slow
 def test_a_failed_job_stops_no_other_and_the_table_has_them_all(kernwerk, table):
     finished = kernwerk(RIDGE, "solver.alpha=100,-1,0.1", out="s")
     assert "1 of 3 jobs failed" in finished.error
@@ -35,6 +36,7 @@ def test_a_failed_job_stops_no_other_and_the_table_has_them_all(kernwerk, table)
     assert stamps("s") == {**before, "1": stamps("s")["1"]}
 
 
+@pytest.mark.slow
 def test_the_best_job_is_not_chosen_on_target_rows(kernwerk, table):
     table[1].assign(y=100.0).to_csv("shifted.csv", index=False)
     finished = kernwerk(RIDGE, "solver.alpha=0,100000 seed=0,1", out="s")
@@ -44,6 +46,7 @@ def test_the_best_job_is_not_chosen_on_target_rows(kernwerk, table):
     assert "No job is named" in kernwerk(RIDGE, "solver.validation_fraction=0 solver.alpha=0,1").out
 
 
+@pytest.mark.slow
 def test_a_grown_sweep_runs_only_its_new_jobs(kernwerk, table):
     kernwerk(RIDGE, "solver.alpha=1,2", out="s")
     before = stamps("s")
@@ -113,6 +116,7 @@ def test_a_job_never_gets_the_results_of_the_one_that_had_its_folder(kernwerk, t
     assert "holds a sweep" in kernwerk(RIDGE.removeprefix("-m"), out="s").error
 
 
+@pytest.mark.slow
 def test_a_sweep_can_be_trained_for_longer(kernwerk, table):
     sweep = TABLE, "model.width=8 seed=0,1 solver.patience=null"
     kernwerk(*sweep, "trainer.max_epochs=1", out="s")

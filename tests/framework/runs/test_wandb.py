@@ -97,6 +97,7 @@ def panels(run):
     return {key.removesuffix(".path"): run["folder"] / "files" / path for key, path in paths.items()}
 
 
+@pytest.mark.slow
 def test_a_refused_run_is_failed_and_its_correction_is_a_new_complete_run(kernwerk):
     options = "logger=wandb logger.mode=offline logger.checkpoint=true"
     assert "absent.csv" in kernwerk("data=table data.path=absent.csv data.target=y", options, out="a").error

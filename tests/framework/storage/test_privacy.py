@@ -140,6 +140,7 @@ def uploaded(finished):
     return panels, files, str(tables)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asked", [False, True])
 def test_single_rows_reach_wandb_only_on_request(kernwerk, people, asked):
     with Path("people.csv").open("a") as file:

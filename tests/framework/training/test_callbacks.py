@@ -123,6 +123,7 @@ def test_weight_averaging_gives_the_moving_average(patience):
     torch.testing.assert_close(flat(model.model), average)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "step"),
     [

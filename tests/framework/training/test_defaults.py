@@ -20,6 +20,7 @@ from kernwerk_plugins.solvers._evidence import likeliest_ridge
 TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"
 
 
+@pytest.mark.slow
 def test_hsic_has_at_most_60_percent_of_ridges_excess_error_under_skewed_noise():
     """Ridge gets the penalty that is best on the test rows."""
     ours = theirs = 0
@@ -78,6 +79,7 @@ def test_a_sum_without_weights_is_a_real_mixture_and_stores_them():
     assert again(tilt, y, x) == both(tilt, y, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice", "cuts"),
     [("model.width=8 loss=sum loss.losses=[hsic,mse]", (100, 400)), ("model=linear", (100,))],
@@ -101,6 +103,7 @@ def test_a_run_resumes_exactly_in_and_after_the_warm_start(choice, cuts, kernwer
     assert kernwerk(*settings, "resume=true", out="cut").metrics == whole
 
 
+@pytest.mark.slow
 def test_a_stored_run_resumes_under_the_defaults_that_it_began_with(kernwerk):
     shutil.copytree(Path(__file__).parents[2] / "stored/format_1", ".", dirs_exist_ok=True)
     command = (

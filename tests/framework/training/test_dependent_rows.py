@@ -148,6 +148,7 @@ def test_a_run_reports_and_covers_new_patients_and_keeps_its_accuracy_for_known_
     assert found[2] < min(width, 1.3 * before[2])
 
 
+@pytest.mark.slow
 def test_a_known_patient_is_told_by_name_or_else_by_the_columns_that_never_change(kernwerk):
     train, known, new = known_and_new()
     train.to_csv("t.csv", index=False)
@@ -173,6 +174,7 @@ def test_a_known_patient_is_told_by_name_or_else_by_the_columns_that_never_chang
     assert model.set_target_mean(3.0, known).predict(known).mean() == pytest.approx(3)
 
 
+@pytest.mark.slow
 def test_the_reported_coverage_of_known_rows_is_that_of_the_intervals_they_get(kernwerk):
     frame = patients(visits=24)
     frame[["height", "weight"]] = (4 * frame[["height", "weight"]]).round()  # New patients may share these.
@@ -260,6 +262,7 @@ def test_the_stored_model_of_a_series_knows_its_latest_rows_and_their_test_does_
     assert "best guess for later rows" in run.out
 
 
+@pytest.mark.slow
 def test_later_rows_of_known_groups_that_drift_are_covered_and_earlier_ones_stay_accurate():
     columns, found = ["height", "weight", "dose", "week"], []
     for seed in range(3):  # The coverage of twelve walks has a standard deviation of 0.06.
@@ -287,6 +290,7 @@ def test_a_module_that_cannot_be_copied_is_trained_all_the_same():
         assert fit(Table("t.csv", "y", group="patient"), own, "mse", trainer={"max_epochs": 1}).known is None
 
 
+@pytest.mark.slow
 def test_fit_and_the_estimator_cover_later_rows_where_a_random_split_does_not():
     found = []
     for random in map(np.random.default_rng, range(6)):
@@ -316,6 +320,7 @@ def test_the_estimator_serves_known_and_new_patients(named):
     assert width < new_width / 3
 
 
+@pytest.mark.slow
 def test_classifiers_are_not_sure_of_new_patients_for_having_learned_the_known(kernwerk):
     train, known, new = (
         frame.assign(y=np.where(frame.y > 2 * frame.dose, "a", "b")) for frame in known_and_new()

@@ -176,6 +176,7 @@ def test_the_public_data_module_reads_a_data_set_with_workers_and_ends_them():
     torch.testing.assert_close(found, wanted)
 
 
+@pytest.mark.slow
 def test_an_image_run_resumes_with_other_workers_to_the_same_result(kernwerk, images, monkeypatch):
     whole = kernwerk(IMAGES)
     steps, step = iter(range(7)), Gradient.step

@@ -94,6 +94,7 @@ def on_three(ranks):
     return own_loops(ranks), framework_steps(ranks)
 
 
+@pytest.mark.slow
 def test_gradients_on_three_ranks_are_those_of_one_process():
     loops, steps = zip(*on_ranks(on_three, 3), strict=True)
     for alone, *together in zip(own_loops(Ranks()), *loops, strict=True):
@@ -165,6 +166,7 @@ def test_a_kernel_keeps_float32_under_mixed_precision(kernel):
     assert torch.equal(gram, kernel(x.float(), x.float()))
 
 
+@pytest.mark.slow
 def test_mixed_precision_leaves_a_linear_solve_alone(kernwerk, table):
     fit = TABLE, "model=matrix_kernel solver=block_descent solver.lam=0.01 solver.dtype=float32"
     assert kernwerk(*fit, "trainer.precision=bf16-mixed").metrics == kernwerk(*fit).metrics

@@ -259,6 +259,7 @@ def test_ctrl_c_reaches_the_caller_and_leaves_the_signals_as_they_were():
     assert signal.getsignal(signal.SIGTERM) == before[1]
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_fit_as_it_ends_any_program():
     program = """
 import signal, torch, kernwerk as k

@@ -144,6 +144,7 @@ def test_an_interrupted_run_loads_and_resumes_to_the_same_result(kernwerk, table
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_run_that_ended_inside_an_epoch_can_be_extended(kernwerk, table):
     settings = SHORT, "solver.patience=null"
     assert kernwerk(*settings, "trainer.max_steps=11", out="short").metrics["solver/steps"] == 11

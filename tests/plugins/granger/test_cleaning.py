@@ -89,6 +89,7 @@ def test_transforms_give_what_transforming_first_gives():
     pd.testing.assert_frame_equal(*ranked)
 
 
+@pytest.mark.slow
 def test_no_node_is_modelled_worse_than_by_its_last_value():
     frame = pd.DataFrame(np.exp((0.01 + 0.003 * slow(0, 400, 4)).cumsum(0)))
     unchanged = (frame.diff() ** 2).mean() / frame.var(ddof=0)
@@ -110,6 +111,7 @@ def test_a_few_wild_rows_are_named_and_do_not_erase_the_graph(size, walks):
     assert 9 <= result.choices["rows_lost_to_outliers"] <= 12
 
 
+@pytest.mark.slow
 def test_spikes_that_are_the_signal_stay():
     random = np.random.default_rng(0)
     x = 0.01 * random.normal(size=(1500, 3)) + (random.uniform(size=(1500, 3)) < 0.025)

@@ -85,6 +85,7 @@ def skewed(function, size):
     return lambda *args, **kwargs: function(*args, **kwargs) * (1 + size * random.uniform())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_divide_the_effects_and_match_one_process(count):
     results = on_ranks(everything, count)

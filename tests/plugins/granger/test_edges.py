@@ -69,6 +69,7 @@ def test_a_strong_own_past_takes_nothing_from_a_joint_score():
     assert score(0.8) == pytest.approx(score(0), rel=0.25)
 
 
+@pytest.mark.slow
 def test_a_link_within_a_step_is_no_edge_and_raises_the_combined_score_both_ways():
     mixing = np.eye(5)
     mixing[0, 1:3], mixing[1, 2] = (0.6, 0.36), 0.6

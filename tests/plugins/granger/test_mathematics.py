@@ -200,6 +200,7 @@ def test_few_runs_on_unrelated_series_have_any_edge(null, runs, most):
     assert sum(selections(NULLS[null](seed)).any() for seed in range(runs)) <= most
 
 
+@pytest.mark.slow
 def test_fifty_steps_are_enough_to_find_most_of_a_chain():
     found = []
     for seed in range(60):

@@ -213,6 +213,7 @@ def train_in_own_loop(ranks):
     return found
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_and_keep_one_bandwidth():
     first, second = on_ranks(train_in_own_loop)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
@@ -246,6 +247,7 @@ def scores(finished, frame):
     return load(finished.folder).scores(frame)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", RUNS)
 def test_a_resumed_run_ends_as_an_uninterrupted_one(run, kernwerk, sites):
     whole = kernwerk(TABLE, STEADY, run, "trainer.max_epochs=3")

@@ -178,6 +178,7 @@ def test_ranks_divide_the_rows_even_if_one_gets_none(count):
         assert_near(each, step(Ranks()), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_run_trains_the_same_model(kernwerk):
     x, y = sample(900, 3)
     lines = [",".join(map(str, row)) for row in torch.cat([x, y], 1).tolist()]

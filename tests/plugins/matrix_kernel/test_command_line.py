@@ -36,6 +36,7 @@ def test_the_command_line_and_the_estimator_are_one_implementation(route, kernwe
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "settings"),
     [
@@ -73,6 +74,7 @@ def test_the_report_names_kernels_and_outputs(kernwerk, frame):
         assert text in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["auto", pytest.param("preconditioned_cg", marks=pytest.mark.slow)])
 def test_a_fit_that_was_cut_short_warns_and_resumes_to_the_same_result(step, kernwerk, frame):
     settings = DESCENT, f"solver.lam=[0.001,0.0001] solver.tol=1e-4 solver.ridge_step={step}"
@@ -83,6 +85,7 @@ def test_a_fit_that_was_cut_short_warns_and_resumes_to_the_same_result(step, ker
     assert kernwerk(*settings, "resume=true", out="short").metrics == whole
 
 
+@pytest.mark.slow
 def test_gradient_steps_under_hsic_train_the_low_rank_model(kernwerk, frame):
     finished = kernwerk(
         TABLE, "loss=hsic model.kernels=[rbf] model.by=column solver.lr=0.01 trainer.max_epochs=40"
@@ -144,6 +147,7 @@ def test_weights_and_groups_are_those_of_the_estimator(kernwerk, frame):
     np.testing.assert_allclose(found, estimator.predict(X), rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_curves_are_predicted_between_their_points(kernwerk):
     random, t = np.random.default_rng(0), np.linspace(0, 1, 8)
     x = random.normal(size=(40, 2))

@@ -100,6 +100,7 @@ def test_the_low_rank_route_agrees_with_the_exact_one(dtype, gaps, standardize):
     np.testing.assert_allclose(low.predict(x), exact.predict(x), atol=0.03)
 
 
+@pytest.mark.slow
 def test_the_route_follows_the_memory_estimate():
     x, y = additive_problem(1500, 2, columns=3)
     settings = {"kernels": "rbf", "lam": 0.01}

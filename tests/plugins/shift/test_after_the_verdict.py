@@ -58,6 +58,7 @@ def test_the_verdict_says_why_the_error_rose(kind, new, words, kernwerk):
     assert lines[-1].startswith("What to do")
 
 
+@pytest.mark.slow
 def test_one_relation_all_year_is_given_no_cause(kernwerk):
     power = Path(__file__).parents[3] / "examples/tables/power.csv"
     finished = kernwerk(ALONE, f"data.path={power} data.target=load data.group=date")
@@ -74,6 +75,7 @@ def test_a_later_date_does_not_hide_an_offset(kernwerk):
     assert "a constant offset" in verdict(kernwerk(ALONE, "data.test_path=new.csv"))[1]
 
 
+@pytest.mark.slow
 def test_a_saved_row_number_does_not_make_a_model_impossibly_good(kernwerk):
     frame = rows(300, 0).assign(y=np.random.default_rng(1).normal(size=300), site=np.arange(300) % 3)
     frame.sort_values("y", ignore_index=True).to_csv("t.csv")
@@ -82,6 +84,7 @@ def test_a_saved_row_number_does_not_make_a_model_impossibly_good(kernwerk):
     assert "Do not rely on it" in verdict(finished)[0]
 
 
+@pytest.mark.slow
 def test_a_mistyped_target_does_not_decide_the_comparison(kernwerk):
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"x": random.normal(size=300), "site": np.arange(300) % 3})
@@ -92,6 +95,7 @@ def test_a_mistyped_target_does_not_decide_the_comparison(kernwerk):
     assert finished.metrics["recommended/error"] == pytest.approx(1, abs=0.25)
 
 
+@pytest.mark.slow
 def test_intervals_from_groups_cover_new_groups_and_labels_mend_their_offsets(kernwerk):
     random = np.random.default_rng(0)
     # A tag lets a model learn each site's offset, which says nothing of the next site's.
@@ -165,6 +169,7 @@ def test_weights_have_no_part_in_the_error_on_spare_rows(kernwerk):
     assert found.metrics["ridge+weights/random_cv_error"] == found.metrics["ridge/random_cv_error"]
 
 
+@pytest.mark.slow
 def test_a_large_group_does_not_set_the_stacks_level(kernwerk):
     random = np.random.default_rng(0)
     site = np.repeat(range(4), [600, 40, 40, 40])
@@ -274,6 +279,7 @@ def test_new_levels_new_gaps_and_a_misnamed_target_are_named(kernwerk):
     assert "no targets" in verdict(finished)[-2]
 
 
+@pytest.mark.slow
 def test_a_baselines_warning_names_no_setting_that_compare_would_refuse(kernwerk):
     frame = sites([0, 0, 0])
     frame.loc[7, "y"] = 14

@@ -137,12 +137,14 @@ def test_classes_against_a_test_file(kernwerk, sites):
 LINEAR = f"{QUICK} solver=least_squares losses=[] baselines=[]"
 
 
+@pytest.mark.slow
 def test_noise_is_not_recommended_and_a_tiny_test_file_is_no_crash(kernwerk, sites):
     sites[:3].to_csv("new.csv", index=False)
     assert "has only 3 rows" in kernwerk(LINEAR, "data.test_path=new.csv data.group=site").err
     assert "Do not rely on it" in kernwerk(LINEAR, "data.group=site data.target=idle").out
 
 
+@pytest.mark.slow
 def test_a_site_in_two_spellings_is_one_group_and_units_do_not_weigh_targets(kernwerk, sites):
     both = "data.group=site data.target=[y,idle]"
     before = kernwerk(LINEAR, both).metrics

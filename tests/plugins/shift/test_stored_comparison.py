@@ -37,6 +37,7 @@ def counted_fits(monkeypatch, stop=None):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     torch.__version__ < "2.14" or pd.__version__ < "3",
     reason="older ones train a network to other numbers, and hash the dates in another unit",
@@ -58,6 +59,7 @@ def test_it_keeps_its_fits_its_split_and_its_encoding_even_if_cut_short_again(ke
     assert "cv: format_3" in Path("cut/config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_with_other_rows_it_starts_anew_under_the_present_defaults(kernwerk):
     pd.read_csv("table.csv")[:-1].to_csv("table.csv", index=False)
     command = f"{COMMAND.replace('[hsic]', '[]')} baselines=[]"
