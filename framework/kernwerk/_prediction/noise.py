@@ -29,6 +29,8 @@ _LEAST_WEIGHT = 0.01
 _JUDGED = torch.tensor([0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95], dtype=torch.float64)
 # Of the median size: keeps the logarithm of a tiny residual from counting much.
 _SIZE_FLOOR = 0.2
+# In mean squares: no residual of a long tail pulls the scale further.
+_MAX_SQUARE = 10
 # In median sizes: the location is fitted to residuals that are clipped this far from their median.
 _CLIP = 2.0
 # Clipping changes 7% of the variance of normal noise. From the first share to the second, the location
@@ -67,7 +69,14 @@ class Noise:
         # The floor under the sizes flattens that fit where the noise is small, which a second one mends.
         rest, more = by_prediction(features, _log_sizes(residuals / stretch / logs.exp()), folds)
         log_scale[: len(rest)] += rest
-        scaled = residuals / stretch / (logs + more).exp()
+        logs = logs + more
+        # Those fits blur a jump in the noise to both sides, and too narrow costs more than too wide. A Newton
+        # step on the normal likelihood, which weighs it so, moves the blur to the quiet side.
+        squares = (residuals / stretch / logs.exp()).square()
+        rest, more = surface(
+            features, (squares / squares.nanmean(0).clamp_min(1e-300)).clamp_max(_MAX_SQUARE) / 2, folds
+        )
+        log_scale, scaled = log_scale + rest, residuals / stretch / (logs + more).exp()
         middle = scaled.nanquantile(0.5, 0)
         reach = _CLIP * _typical((scaled - middle).abs())
         clipped = scaled.clamp(middle - reach, middle + reach)

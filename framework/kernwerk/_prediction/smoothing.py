@@ -18,8 +18,8 @@ _FIXED_PENALTY = torch.tensor([2.0], dtype=torch.float64)
 _EVIDENCE = (0.5, 1.5)
 # Among a few groups' offsets, some fit always seems to gain. Residuals must be worth more rows than this.
 _LEAST_FREEDOM = 10
-# These three and the formulas of the features are part of the checkpoint format.
-_WAVES, _MAX_WAVES_IN_ALL, _MAX_SHOWN = 6, 192, 4
+# These four and the formulas of the features are part of the checkpoint format.
+_WAVES, _COLUMN_WAVES, _MAX_WAVES_IN_ALL, _MAX_SHOWN = 6, 16, 192, 4
 _MAX_KNOTS, _MAX_CENTRES = 32, 48
 
 
@@ -117,7 +117,7 @@ class FeatureBasis:
         scores = _normal_scores(predictions, self.knots)
         columns = torch.cat([coordinates, scores[:, self.shown]], 1)
         width = max(columns.shape[1], 1)
-        waves = _waves(torch.special.ndtr(columns), min(max(_MAX_WAVES_IN_ALL // width, 1), _WAVES))
+        waves = _waves(torch.special.ndtr(columns), min(max(_MAX_WAVES_IN_ALL // width, 1), _COLUMN_WAVES))
         kernel = _gaussian(columns, self.centres, self.squared_bandwidth) @ self.projection
         own = _waves(scores.T / 5 + 0.5, _WAVES, 2)
         return RowFeatures(scores, own, torch.cat([waves.flatten(1) / width**0.5, kernel], 1))

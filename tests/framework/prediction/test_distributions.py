@@ -238,3 +238,14 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(KernwerkError, match=message):
             call()
+
+
+def test_the_noisy_side_of_a_jump_in_the_noise_is_covered():
+    found = []
+    for _ in range(10):
+        x = 3.4 * torch.rand(2500, 2, dtype=torch.float64) - 1.7
+        is_noisy = x[:, 1] < -0.9
+        y = x[:, :1] + torch.where(is_noisy, 2.0, 0.2)[:, None] * normal(2500, 1)
+        lower, upper = calibrated(x[:500], x[:500, :1], y[:500]).bounds(x[500:, :1], x[500:])
+        found.append(((lower <= y[500:]) & (y[500:] <= upper))[is_noisy[500:]].double().mean())
+    assert np.mean(found) > 0.8
