@@ -138,7 +138,7 @@ class Split:
 
 def _codes(labels: Any) -> Any:
     """Those of a categorical column, with its index."""
-    plain = labels if isinstance(labels, Tensor) else as_plain(labels)
+    plain: Any = labels if isinstance(labels, Tensor) else as_plain(labels)
     if not hasattr(plain, "cat") or plain.hasnans:
         return labels
     return plain.cat.codes if plain is labels else plain.cat.codes.to_numpy()
