@@ -30,6 +30,8 @@ class SigtermHandler:
             yield
         except BaseException:
             self._deferred = True
+            if self.received:  # Code that it cut short may have failed in cleaning up, which is no failure.
+                sys.exit(TERMINATED)
             raise
 
 
