@@ -114,16 +114,19 @@ def test_sigterm_gives_143_even_if_the_code_that_it_stops_makes_something_else_o
             signal.raise_signal(signal.SIGTERM)
             closed.append(True)
 
-    def fail_in_cleaning_up(sigterm):
-        with pytest.raises(SystemExit, match="143"), sigterm.deferred_after_error():  # What loggers see.
-            try:
-                signal.raise_signal(signal.SIGTERM)
-            finally:
-                raise RuntimeError
+    def fail_in_cleaning_up():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            raise RuntimeError
+
+    def tell_the_loggers(sigterm):
+        with pytest.raises(SystemExit, match="143"), sigterm.deferred_after_error():
+            fail_in_cleaning_up()
         closed.append(True)
 
     closed, usual = [], {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGCHLD)}
-    for block in (lambda _: swallow(), close_after_error, fail_in_cleaning_up):
+    for block in (lambda _: swallow(), close_after_error, tell_the_loggers):
         with pytest.raises(SystemExit, match="143"), unwinding_on_sigterm() as sigterm:
             block(sigterm)
     signal.signal(signal.SIGCHLD, usual[signal.SIGCHLD])
