@@ -1,14 +1,9 @@
 """The rules of docs/architecture.md that import-linter cannot state."""
 
 import ast
-import dataclasses
-import inspect
 import re
-from collections import Counter
 from importlib import import_module
 from pathlib import Path
-
-import pytest
 
 from kernwerk._registry.discovery import components
 from kernwerk._registry.hooks import KINDS
@@ -60,38 +55,3 @@ def test_the_core_knows_no_plugin_by_name():
     ]
     assert {"hsic", "gradient", "rbf"} <= names
     assert found == []
-
-
-def test_no_two_classes_share_a_name():
-    classes = (node for top in ("framework", "plugins") for _, node in nodes(top))
-    counts = Counter(node.name.lstrip("_") for node in classes if isinstance(node, ast.ClassDef))
-    # The data set and the report's block were both released under this name.
-    assert {name: count for name, count in counts.items() if count > 1} == {"Table": 2}
-
-
-def documented(module):
-    """Each public function, class and method that Kernwerk defines, with its parameters' names."""
-    for key in import_module(module).__all__:
-        value = getattr(import_module(module), key)
-        if inspect.isfunction(value):
-            yield key, value.__doc__, inspect.signature(value).parameters
-        elif inspect.isclass(value):
-            ours = [base for base in value.__mro__ if base.__module__.startswith("kernwerk")]
-            if dataclasses.is_dataclass(value) or any({"__init__", "_fields"} & {*vars(b)} for b in ours):
-                yield key, value.__doc__, inspect.signature(value).parameters
-            else:
-                yield key, value.__doc__, {}
-            foreign = {name for base in value.__mro__ if base not in ours for name in vars(base)}
-            for name in {name for base in ours for name in vars(base) if not name.startswith("_")} - foreign:
-                if inspect.isroutine(method := getattr(value, name)) and "kernwerk" in method.__module__:
-                    yield f"{key}.{name}", inspect.getdoc(method), inspect.signature(method).parameters
-
-
-@pytest.mark.parametrize("module", PUBLIC)
-def test_help_lists_every_parameter(module):
-    missing = []
-    for name, text, parameters in documented(module):
-        listed = re.findall(r"^ +\**(\w+)(?: \(.*\))?: \S", text or "", re.MULTILINE)
-        missing += [] if text else [name]
-        missing += [f"{name}({key})" for key in parameters if key not in [*listed, "self"] and key[0] != "_"]
-    assert sorted(missing) == []

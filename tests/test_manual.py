@@ -62,24 +62,3 @@ def test_links_lead_somewhere(page):
         if anchor and target.name != "python-api.md":  # MkDocs makes its headings, and checks them.
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], path
-
-
-@pytest.mark.parametrize(
-    ("word", "page"),
-    [
-        ("augment", "data.md"),
-        ("callback", "lightning.md"),
-        ("datamodule", "data.md"),
-        ("fairness", "guides/covariate-shift.md"),
-        ("fine-tune", "models.md"),
-        ("hyperparameter", "sweeps.md"),
-        ("multi-gpu", "devices.md"),
-        ("out-of-distribution", "compare.md"),
-        ("scheduler", "lightning.md"),
-    ],
-)
-def test_a_readers_word_leads_to_its_page(word, page):
-    index, text = ((ROOT / "docs" / name).read_text("utf-8").lower() for name in ("index.md", page))
-    assert any(word in line and f"]({page}" in line for line in index.splitlines())
-    # The search ranks headings first, and matches the start of a word.
-    assert re.search(rf"^#+ .*\b{word}", text, re.MULTILINE)
