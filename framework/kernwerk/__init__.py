@@ -10,6 +10,7 @@ from kernwerk._data.lazy import LazySplit
 from kernwerk._data.scaling import Scaler
 from kernwerk._data.typos import clip_mistyped
 from kernwerk._distributed.devices import check_device
+from kernwerk._distributed.memory import check_memory
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice, check_count, check_number
 from kernwerk._interfaces.data import Shape, Split
@@ -77,6 +78,7 @@ __all__ = [
     "check_choice",
     "check_count",
     "check_device",
+    "check_memory",
     "check_number",
     "class_indices",
     "clip_mistyped",

@@ -17,6 +17,18 @@ class KernwerkWarning(UserWarning):
     """A result was computed, but may be misleading."""
 
 
+def list_some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
+    """The first `limit` items, for a message, with the count of the others.
+
+    Examples:
+        >>> list_some("abcde", limit=2)
+        'a, b and 3 more'
+    """
+    items = list(items)
+    listed = separator.join(map(str, items[:limit]))
+    return f"{listed} and {len(items) - limit:,} more" if len(items) > limit else listed
+
+
 def suggestion(wrong: object, choices: Iterable[object]) -> str:
     """A sentence that names the nearest choice, or lists the choices when none is near."""
     by_folded = {str(choice).casefold(): choice for choice in choices}
@@ -24,9 +36,7 @@ def suggestion(wrong: object, choices: Iterable[object]) -> str:
     near = get_close_matches(folded, by_folded, n=1) or [c for c in by_folded if folded and folded in c]
     if near:
         return f"Did you mean {by_folded[near[0]]!r}?"
-    listed = [str(choice) for choice in by_folded.values()]
-    more = f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
-    return f"Choose from {', '.join(listed[:_MAX_LISTED])}{more}." if listed else "There are none."
+    return f"Choose from {list_some(by_folded.values(), _MAX_LISTED)}." if by_folded else "There are none."
 
 
 def check_choice(what: str, value: object, choices: Iterable[object]) -> None:

@@ -8,7 +8,10 @@ import psutil
 import torch
 
 from kernwerk._distributed.cgroups import cgroup_headrooms
+from kernwerk._errors import KernwerkError
 
+# Asking for the free memory costs more than work of this size.
+_BYTES_THAT_FIT = 2**26
 # SLURM sets one of these, in MiB, with the variable that counts its units on this node.
 _SLURM_UNITS = {
     "SLURM_MEM_PER_NODE": "",
@@ -26,6 +29,24 @@ def free_memory(device: torch.device, sharers: int = 1) -> float:
     slurm = _slurm_allocation() - sharers * process.memory_info().rss
     shared = min(psutil.virtual_memory().available, slurm, *cgroup_headrooms())
     return max(min(shared / sharers, _ulimit_headroom(process)), 0)
+
+
+def check_memory(needed: float, device: torch.device | str, what: str, way_out: str) -> None:
+    """Refuse work that would not fit into the memory that is free for this rank.
+
+    Args:
+        needed: The bytes that the work will allocate.
+        device: Where it will allocate them. The CPU's memory is shared with the machine's other ranks.
+        what: The work, as the subject of a sentence.
+        way_out: A sentence that says what to do instead.
+
+    Raises:
+        KernwerkError: If less than `needed` is free.
+    """
+    if needed > _BYTES_THAT_FIT and needed > (free := free_memory(torch.device(device), local_ranks())):
+        raise KernwerkError(
+            f"{what} needs about {needed / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB are free. {way_out}"
+        )
 
 
 def local_ranks() -> int:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
-from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._instantiate import check_keywords, instantiate, is_target, targets_in
+from kernwerk.utils import parse_setting
 
 
 def plain_value(annotation: Any, value: Any, path: str, recursive: bool) -> Any:
@@ -14,7 +14,7 @@ def plain_value(annotation: Any, value: Any, path: str, recursive: bool) -> Any:
     value = _instantiated(annotation, value, path, recursive)
     if isinstance(value, partial):
         check_keywords(value.func, value.keywords, path)
-    return _validated(annotation, value, path)
+    return parse_setting(annotation, value, path)
 
 
 def _instantiated(annotation: Any, value: Any, path: str, recursive: bool) -> Any:
@@ -45,23 +45,3 @@ def _is_config(annotation: Any) -> bool:
     """A setting annotated `dict[str, Any]` takes the config itself, and the component instantiates it."""
     untyped = get_args(annotation)[1:] in ((), (Any,))
     return untyped and (get_origin(annotation) or annotation) in (dict, Mapping)
-
-
-def _validated(annotation: Any, value: Any, path: str) -> Any:
-    from pydantic import ConfigDict, TypeAdapter, ValidationError
-
-    rules = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
-    try:
-        # Inside a list, because pydantic takes no rules for a bare dataclass or model.
-        return TypeAdapter(list[annotation], config=rules).validate_python([value])[0]
-    except ValidationError as error:
-        words = list(_literals(annotation))
-        reasons = dict.fromkeys(e["msg"].removeprefix("Input should be ") for e in error.errors())
-        near = suggestion(value, words) if words and isinstance(value, str) else ""
-        hint = f" {near}" if near.startswith("Did") else ""
-        raise KernwerkError(f"{path} is {value!r}, but must be {' or '.join(reasons)}.{hint}") from error
-
-
-def _literals(annotation: Any) -> Iterator[object]:
-    for part in get_args(annotation):
-        yield from [part] if get_origin(annotation) is Literal else _literals(part)
