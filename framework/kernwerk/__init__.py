@@ -1,7 +1,7 @@
 """Kernwerk's core: the interfaces that plugins implement, and `fit` and `load` for use from Python."""
 
 from kernwerk import _former_modules  # noqa: F401
-from kernwerk._arrays import as_plain, as_tensor, pair_rows
+from kernwerk._arrays import as_codes, as_plain, as_tensor, pair_rows
 from kernwerk._data.dataset import Data, Dataset
 from kernwerk._data.dependence import Dependence
 from kernwerk._data.image_files import find_images
@@ -71,6 +71,7 @@ __all__ = [
     "Task",
     "Trend",
     "align",
+    "as_codes",
     "as_plain",
     "as_tensor",
     "build",

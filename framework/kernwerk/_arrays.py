@@ -43,7 +43,7 @@ def as_plain(values: Any, columns: Iterable[Any] | None = None) -> Any:
         return values if is_plain else [*map(as_plain, values)]
     if values is None or isinstance(values, np.ndarray):
         return values
-    if getattr(getattr(values, "dtype", None), "name", "") == "category" and not _is_pandas(values):
+    if is_categorical(values) and not _is_pandas(values):
         return sys.modules["pandas"].Series(values)  # A Categorical, or an index of categories.
     values = values if _is_pandas(values) else _to_pandas(values)
     if not is_frame(values):
@@ -84,6 +84,23 @@ def as_tensor(values: Any, name: str = "values") -> Tensor:
         ) from error
     can_share = array.flags.writeable and array.flags.c_contiguous and min(array.strides, default=0) >= 0
     return torch.from_numpy(array if can_share else array.copy())
+
+
+def as_codes(values: Any) -> Tensor:
+    """Convert a column of labels, of any kind that `as_plain` takes, to (n,) codes from 0, and −1 if missing.
+
+    A categorical column keeps its own codes, so that two parts of it agree. Other labels are numbered as
+    they first appear.
+
+    Examples:
+        >>> as_codes(["b", "a", None, "b"])
+        tensor([ 0,  1, -1,  0])
+    """
+    import pandas as pd
+
+    labels = pd.Series(as_plain(values))
+    codes = labels.cat.codes.to_numpy() if is_categorical(labels) else labels.factorize()[0]
+    return torch.from_numpy(codes.astype(np.int64))
 
 
 def pair_rows(**given: Any) -> list[Any]:
@@ -130,6 +147,11 @@ def paired_tensors(**given: Any) -> list[Any]:
 def is_frame(values: Any) -> bool:
     """Whether the result of `as_plain` is a DataFrame."""
     return _is_pandas(values) and values.ndim == 2
+
+
+def is_categorical(values: Any) -> bool:
+    """Whether the result of `as_plain` is a series of categories."""
+    return getattr(getattr(values, "dtype", None), "name", "") == "category"
 
 
 def _is_pandas(values: Any) -> bool:
