@@ -36,6 +36,7 @@ from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._tables import Reading, class_indices, find_columns, numeric_columns, read_table
 from kernwerk._tables.columns import group_columns
 from kernwerk._tables.encoding import Encoding, id_columns
+from kernwerk._tables.reading import parse_dates
 from kernwerk._tables.row_numbers import row_number_columns
 from kernwerk._training.fitting import fit
 
@@ -92,6 +93,7 @@ __all__ = [
     "load",
     "numeric_columns",
     "pair_rows",
+    "parse_dates",
     "read_table",
     "read_tensors",
     "register",

@@ -26,6 +26,7 @@ from kernwerk._tables.numbers import matches
 from kernwerk._tables.options import CheckedOptions
 from kernwerk._tables.patterns import BOOLEANS, DURATION, folded
 from kernwerk._tables.record import ColumnFormat, Record, record_in
+from kernwerk.utils import warn
 
 # The dtypes that suit each kind of column. Numbers for a duration are its seconds.
 _FITS = {"text": "", "date": "M", "duration": "miuf", "boolean": "b", "number": "biuf", None: "biufMm"}
@@ -122,6 +123,29 @@ def _converted(context: Context, name: str, column: Column) -> Typed:
     elif known and known.percent and not found.sign and cells.dtype.kind in "iuf":
         check_scale(context, name, cells, known)
     return cells, replace(found, missing=tuple(sorted(codes)))
+
+
+def series_to_dates(values: pd.Series, options: CheckedOptions) -> pd.Series | None:
+    name, context = str(values.name), Context(options, Record(), {})
+    column = as_column(context, name, values)
+    try:
+        if isinstance(column, TextColumn) and column.kind == "date":
+            dates, found = to_dates(context, name, column, None)
+        else:
+            dates, found = column, ColumnFormat("date")
+    except KernwerkError as error:
+        raise KernwerkError(
+            f"The dates in {name!r} do not show whether the day or the month comes first, or contradict the "
+            "order that is expected. Convert them with pandas.to_datetime, and give it dayfirst or format."
+        ) from error
+    if isinstance(dates, TextColumn) or dates.dtype.kind != "M":
+        return None
+    for sentence in context.warnings:
+        warn(sentence)
+    dates = pd.Series(dates.array, values.index, name=values.name)
+    if found.order:
+        dates.attrs = {"dayfirst": found.order.startswith("dmy"), "yearfirst": found.order.startswith("ymd")}
+    return dates
 
 
 def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:

@@ -73,3 +73,31 @@ def read_table(
         KernwerkError: If the file is missing, is not a table, is too large, or has ambiguous cells.
     """
     return Reading(missing=missing, **how).read(path, text)
+
+
+def parse_dates(
+    values: pd.Series, *, dayfirst: bool | None = None, yearfirst: bool | None = None
+) -> pd.Series | None:
+    """Convert a column to dates by the rules that `read_table` applies to a file.
+
+    Args:
+        values: Text, date objects or periods. Dates are returned as they are, and numbers are never dates.
+        dayfirst: Whether the day comes before the month. By default, the cells and their order decide.
+        yearfirst: Whether a two-digit year comes first, as in 24-01-15.
+
+    Returns:
+        The dates, with the same index and name and with NaT for missing cells; or None if the cells are not
+            dates. Its `attrs` hold the order that was found, so `parse_dates(later, **dates.attrs)` reads
+            further rows in the same way.
+
+    Raises:
+        KernwerkError: If nothing shows whether the day or the month comes first, or the given order fails.
+
+    Examples:
+        >>> import pandas as pd
+        >>> parse_dates(pd.Series(["31/01/2024", "01/02/2024"])).dt.month.tolist()
+        [1, 2]
+    """
+    from kernwerk._tables.conversion import series_to_dates
+
+    return series_to_dates(values, checked(Reading(dayfirst=dayfirst, yearfirst=yearfirst)))
