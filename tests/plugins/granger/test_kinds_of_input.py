@@ -1,5 +1,7 @@
 """Every kind of array and frame gives the same series."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -11,7 +13,7 @@ from kernwerk import KernwerkError
 from kernwerk_plugins.granger import granger
 from kernwerk_plugins.granger._data.panel import ColumnRoles, read_panel
 from kernwerk_plugins.granger._messages import Messages
-from reference.series import pair, selected
+from reference.series import chain, pair, selected
 
 SERIES, DAYS = pair(120), pd.date_range("2022-03-01", periods=120)
 
@@ -71,12 +73,67 @@ def test_times_that_do_not_repeat_are_one_series():
     assert read(SERIES.set_index([DAYS, DAYS.day_name()])).trials == 1
 
 
-@pytest.mark.parametrize("names", [["year", "monat"], ["jahr", "monat"]])
-def test_an_index_with_two_readings_is_refused(names):
-    frame = indexed(names, range(2000, 2010), range(1, 13))
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize(
+    ("names", "coarse", "fine"),
+    [
+        (["date", "hour"], DAYS[:5], range(24)),
+        (["date", "hr"], DAYS[:15], range(9, 17)),
+        (["date", "period"], DAYS[:5], range(24)),
+        (["yr", "mon"], range(2000, 2020), range(4, 10)),
+        (["jahr", "monat"], range(2000, 2010), pd.date_range("2000", periods=12, freq="MS").month_name()),
+        ([None, None], DAYS[:5], [f"{hour}:00" for hour in range(24)]),
+    ],
+)
+def test_an_index_that_is_a_clock_in_two_parts_is_one_series(names, coarse, fine, swap):
+    frame = indexed(names, coarse, fine).sample(frac=1, random_state=0)
+    panel = read(frame.swaplevel() if swap else frame)
+    np.testing.assert_array_equal(panel.values, SERIES)
+    assert panel.trials == 1
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize(
+    ("names", "coarse", "fine"),
+    [
+        (["year", "monat"], range(2000, 2010), range(1, 13)),
+        (["year", "monat"], range(2000, 2020), range(4, 10)),
+        (["date", "h"], DAYS[:15], range(9, 17)),
+        (["date", "h"], DAYS[:15], [f"{hour:02}" for hour in range(9, 17)]),
+        (["year", "part"], range(2000, 2030), ["winter", "spring", "summer", "autumn"]),
+        (["year", "part"], range(2000, 2030), ["talvi", "kevät", "kesä", "syksy"]),
+    ],
+)
+def test_an_index_with_two_readings_is_refused_with_the_settings_for_both(names, coarse, fine, swap):
+    frame = indexed(names, coarse, fine)
+    frame = frame.swaplevel() if swap else frame
+    for roles in {}, {"time": names[0]}:
+        with pytest.raises(
+            KernwerkError, match=re.escape(f"time={names} for the first, or trial={names[1]!r}")
+        ):
+            read(frame, **roles)
+    assert read(frame, trial=names[1]).trials == len(fine)
+    if isinstance(fine, range):
+        np.testing.assert_array_equal(read(frame, time=names).values, SERIES)
+
+
+def test_an_index_with_no_sign_of_a_time_is_refused():
     with pytest.raises(KernwerkError, match="which levels of the index"):
-        read(frame)
-    assert (read(frame, time=names).trials, read(frame, time=names[0]).trials) == (1, 12)
+        read(indexed(["jahr", "monat"], range(2000, 2010), range(1, 13)))
+
+
+def test_numbers_name_subjects_where_the_rows_go_subject_by_subject():
+    assert read(indexed(["gvkey", "year"], range(5), range(1990, 2014))).trials == 5
+
+
+def test_labels_in_an_unknown_language_are_told_from_subjects_by_the_series():
+    index = pd.MultiIndex.from_product([range(1972, 2020), [f"kuu {c}" for c in "abcdefghij"]])
+    with pytest.raises(KernwerkError, match="may be a part of the time"):
+        read(pair(480).set_axis(index))
+    subjects = chain(0, trials=10, steps=48) + np.random.default_rng(0).normal(
+        size=(48, 1)
+    )  # A common shock.
+    assert read(pd.DataFrame(subjects.swapaxes(0, 1).reshape(480, 4), index)).trials == 10
 
 
 def test_a_categorical_of_numbers_is_no_series():

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 #: The parts of a time that is spread over several columns, from coarse to fine.
 UNITS = ("date", "year", "quarter", "month", "week", "day", "time", "hour", "minute", "second")
+_ABBREVIATIONS = {"yr": "year", "qtr": "quarter", "mon": "month", "mth": "month", "wk": "week", "hr": "hour"}
 
 _DAY = 86400
 # How many of each unit make the next, for data that never have the last ones.
@@ -34,7 +35,11 @@ _CLOCK = (
     r"(?P<hour>\d\d?)(?:[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:\.\d+)?))?)?"
     "(?:[ \u00a0\u202f]?(?P<half>[ap])[.]? ?m[.]?)?"
 )
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH_NAMES = (
+    *("january", "february", "march", "april", "may", "june"),
+    *("july", "august", "september", "october", "november", "december"),
+)
+_MONTHS = tuple(name[:3] for name in _MONTH_NAMES)
 
 
 def as_time(column: pd.Series) -> pd.Series:
@@ -72,8 +77,8 @@ def joined(parts: pd.DataFrame) -> pd.Series:
     import pandas as pd
 
     names = list(parts)
-    if all(name.casefold() in UNITS for name in names):
-        names.sort(key=lambda name: UNITS.index(name.casefold()))
+    if all(unit_of(name) in UNITS for name in names):
+        names.sort(key=lambda name: UNITS.index(unit_of(name)))
     columns = [_as_part(parts[name]) for name in names]
     if len(columns) > 2 and _are_days(*columns[:3]):
         days = pd.DataFrame(dict(zip(("year", "month", "day"), columns, strict=False)))
@@ -92,7 +97,7 @@ def _as_span(part: pd.Series, unit: str) -> pd.Series | None:
 
     if part.dtype.kind in "mM":  # Spreadsheets give a time of day a date of their own.
         return part if part.dtype.kind == "m" else part - part.dt.normalize()
-    unit = name if (name := str(part.name).casefold()) in _SECONDS else unit
+    unit = name if (name := unit_of(part.name)) in _SECONDS else unit
     return (
         pd.to_timedelta(part * _SECONDS[unit], "s") if part.max() <= _CYCLES[unit] or unit == name else None
     )
@@ -107,7 +112,7 @@ def _as_part(column: pd.Series) -> pd.Series:
             return text.str[:3].map(_MONTHS.index) + 1
         if text.str.fullmatch("q[1-4]").all():
             return text.str[1].astype(int)
-        if text.str.fullmatch(_CLOCK).all() and not text.str.isdigit().any():
+        if is_time_of_day(column):
             clock = text.str.extract(_CLOCK)
             hour, minute, second = (clock[part].astype(float).fillna(0) for part in _SECONDS)
             hour = hour.where(clock["half"].isna(), hour % 12 + 12 * clock["half"].isin(["p"]))
@@ -117,14 +122,26 @@ def _as_part(column: pd.Series) -> pd.Series:
     return column
 
 
-def may_be_cycle(column: pd.Series) -> bool:
-    """Whether the column counts as the months of a year do, or the hours of a day."""
-    try:
-        part = _as_part(column)
-    except KernwerkError:
-        return False
-    count = part.nunique()
-    return part.dtype.kind in "mM" or (count in {*_CYCLES.values(), 7, 53, 365, 366} and part.max() <= count)
+def unit_of(name: object) -> str:
+    """A column's name in lower case, with an abbreviation of one of the `UNITS` spelt out."""
+    folded = str(name).casefold()
+    return _ABBREVIATIONS.get(folded, folded)
+
+
+def is_time_of_day(column: pd.Series) -> bool:
+    text = column.drop_duplicates().astype(str).str.strip().str.lower()
+    return column.dtype.kind == "O" and bool(
+        text.str.fullmatch(_CLOCK).all() and not text.str.isdigit().any()
+    )
+
+
+def is_month_name(column: pd.Series) -> bool:
+    """Whether all labels are English names of months, or their first three letters or more."""
+    text = column.drop_duplicates().astype(str).str.strip().str.lower()
+    return all(
+        len(label) >= 3 and any(month.startswith(label) for month in _MONTH_NAMES)
+        for label in text.fillna("")
+    )
 
 
 def _are_days(*columns: pd.Series) -> bool:
@@ -146,7 +163,7 @@ def _carried(coarse: pd.Series, fine: pd.Series) -> pd.Series:
     extra = (lengths - usual).clip(lower=0)
     step = np.diff(np.unique(fine)).min() if fine.nunique() > 1 else 1
     # A count starts at 0 or at its first step, so data that start later have a gap.
-    cycle = max(usual - min(fine.min(), step) + step, _CYCLES.get(str(fine.name).casefold(), 0))
+    cycle = max(usual - min(fine.min(), step) + step, _CYCLES.get(unit_of(fine.name), 0))
     return coarse * cycle + coarse.map(extra.cumsum() - extra) + fine
 
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernwerk import KernwerkError, as_plain, as_tensor, find_columns, group_columns, numeric_columns
-from kernwerk_plugins.granger._data.calendar import may_be_cycle
-from kernwerk_plugins.granger._data.clock import complete, find_clock, looks_like_time, read_clock
+from kernwerk_plugins.granger._data.clock import complete, find_clock, read_clock
+from kernwerk_plugins.granger._data.index import split_levels
 from kernwerk_plugins.granger._messages import Messages, counted, format_names
 from kernwerk_plugins.granger._settings import as_names, exhaust_iterators, matching
 
@@ -173,22 +173,14 @@ def _table(data: Any, time: list[str], trial: str | None) -> tuple[pd.DataFrame,
 def _as_panel(
     frame: pd.DataFrame, time: list[str], messages: Messages
 ) -> tuple[pd.DataFrame, list[str], str | None]:
-    """As `_table`, for an index such as (year, firm). Where times repeat, its other levels are the trial."""
+    """As `_table`, for an index of several levels, such as (year, firm) or (date, hour)."""
     whole, levels = _with_index(frame).reset_index(drop=True), [*_levels(frame)]
-    timed = time or [name for name in whole if looks_like_time(name, whole[name])]
-    if not timed and sorted(whole[name].dtype.kind in "iuf" for name in levels) == [False, True]:
-        timed = [name for name in levels if whole[name].dtype.kind in "iuf"]
-    rest = [name for name in levels if name not in timed]
-    if not rest or (timed and not whole.duplicated(timed).any()):
-        return frame, time, None
-    finer = [name for name in rest if set(timed) & set(levels[: levels.index(name)])]
-    if not time and (not timed or any(may_be_cycle(whole[name]) for name in finer)):
-        raise KernwerkError(
-            f"It is not clear which levels of the index ({format_names(levels)}) are the time. Name them in "
-            "time, and any level of subjects in trial. If the index means nothing, reset_index(drop=True)."
-        )
-    if set(timed) <= set(levels):
+    timed, rest = split_levels(whole, levels, time)
+    if timed and not time and set(timed) <= set(levels):
         time = timed
+        messages.note(f"The time is taken from {format_names(time)}.")
+    if not rest:
+        return frame.assign(**{name: whole[name].array for name in time}), time, None
     messages.note(f"The trials are taken from {format_names(rest)} in the index.")
     labels = whole[rest].apply(complete).astype(str)
     trials = labels[rest[0]].str.cat(labels[rest[1:]], sep=" ") if rest[1:] else labels[rest[0]]
