@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError
+from kernwerk.utils import warn
 
 
 def as_plain(values: Any, columns: Iterable[Any] | None = None) -> Any:
@@ -107,7 +108,8 @@ def pair_rows(**given: Any) -> list[Any]:
     """Bring the pandas objects among a function's arguments into the row order of the first of them.
 
     Two that have the same index labels are paired by label. All else is paired by position: arrays, tensors,
-    frames without an index, and pandas objects with other labels, such as a series and its lag.
+    frames without an index, and pandas objects with other labels, such as a series and its lag. Two that
+    share only some labels, and those in another order, look like a fold of misaligned data and get a warning.
 
     Args:
         **given: The arguments that have a row for each sample, by their names. Any may be None.
@@ -228,10 +230,21 @@ def _by_label(values: Any, name: str, wanted: Any, first: str) -> Any:
     if own.nlevels > 1 and None not in own.names and set(own.names) == set(wanted.names):
         own = own.reorder_levels(wanted.names)
     is_comparable = len(own) == len(wanted) and own.nlevels == wanted.nlevels
-    if not is_comparable or own.equals(wanted) or not (own.isin(wanted).all() and wanted.isin(own).all()):
+    if not is_comparable or own.equals(wanted):
+        return values
+    by_position = f"To pair the rows by position, give {name}.to_numpy()."
+    own_shared, wanted_shared = own[own.isin(wanted)], wanted[wanted.isin(own)]
+    if min(len(own_shared), len(wanted_shared)) < len(own):
+        # A lag keeps the order of the shared labels, or if both are then shuffled alike, the labels' ranks.
+        # The rest cannot be refused, since a reset index beside a sample of the rows looks the same.
+        if not own_shared.unique().equals(wanted_shared.unique()) and not _have_same_ranks(own, wanted):
+            warn(
+                f"{name} has some index labels of {first} in another order, but the rows are paired by "
+                f"position. If only one was sorted or shuffled, put both in one order before you split them, "
+                f"as with {name}.loc[{first}.index]. {by_position}"
+            )
         return values
     problem = f"{name} has the index labels of {first} in another order"
-    by_position = f"To pair the rows by position, give {name}.to_numpy()."
     if not (own.is_unique and wanted.is_unique):
         raise KernwerkError(f"{problem}, and some repeat. Put both in one order. {by_position}")
     # A frame that is made anew from shuffled rows, as after a scaler, has labels that mean nothing.
@@ -242,6 +255,13 @@ def _by_label(values: Any, name: str, wanted: Any, first: str) -> Any:
                 f"{other}.sort_index()."
             )
     return values.iloc[own.get_indexer(wanted)]
+
+
+def _have_same_ranks(first: Any, second: Any) -> bool:
+    try:
+        return np.array_equal(first.factorize(sort=True)[0], second.factorize(sort=True)[0])
+    except TypeError:  # Labels of mixed types may have no order.
+        return False
 
 
 def _only_counts(labels: Any) -> bool:

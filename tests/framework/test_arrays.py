@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from kernwerk import KernwerkError, Split, as_plain, as_tensor, pair_rows
+from kernwerk import KernwerkError, KernwerkWarning, Split, as_plain, as_tensor, pair_rows
 
 CELLS = {
     "day": [datetime.date(2024, 2, 29), None],
@@ -104,6 +104,39 @@ def test_other_labels_are_paired_by_position():
     x = pd.Series([5, 6, 7, 8])
     assert pair_rows(x=x[:-1], y=x[1:])[1].tolist() == [6, 7, 8]
     assert pair_rows(x=x[::-1], y=pl.Series(x.to_numpy()))[1].to_list() == [5, 6, 7, 8]
+
+
+LABELS = {
+    "counts": pd.RangeIndex(40),
+    "days": pd.date_range("2024-01-01", periods=40),
+    "panel": pd.MultiIndex.from_product([range(10), [*"abcd"]]),
+    "repeated": pd.Index(np.arange(40) // 4),
+}
+SHUFFLED = np.random.default_rng(0).permutation(40)
+
+
+@pytest.mark.parametrize("labels", LABELS)
+@pytest.mark.parametrize("order", [SHUFFLED, np.arange(40)[::-1]], ids=["sorted", "reversed"])
+@pytest.mark.parametrize("fold", [slice(8, None), slice(32)], ids=["first", "last"])
+def test_a_fold_of_misaligned_rows_gets_a_warning(labels, order, fold):
+    y = pd.Series(range(40), LABELS[labels])
+    with pytest.warns(KernwerkWarning, match=r"some index labels of x .* y\.loc\[x\.index\]"):
+        pair_rows(x=y.iloc[order].iloc[fold], y=y.iloc[fold])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("labels", LABELS)
+def test_a_lag_gets_no_warning_however_it_is_split(labels):
+    series = pd.Series(range(40), LABELS[labels])
+    for rows in (np.arange(36), np.r_[:10, 20:36], SHUFFLED[SHUFFLED < 36][:30]):
+        x, y = pair_rows(x=series.iloc[:-4].iloc[rows], y=series.iloc[4:].iloc[rows])
+        assert (y.to_numpy() - x.to_numpy() == 4).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_lag_under_unsorted_labels_gets_no_warning():
+    series = pd.Series(range(40), SHUFFLED)
+    assert pair_rows(x=series.iloc[:-1], y=series.iloc[1:])[1].tolist() == [*range(1, 40)]
 
 
 def test_labels_that_may_mean_nothing_are_never_followed_in_silence():
