@@ -16,7 +16,6 @@ from torch import Tensor
 
 from kernwerk import (
     Dependence,
-    Encoding,
     KernwerkError,
     KernwerkWarning,
     KnownRows,
@@ -51,19 +50,6 @@ _LEAST_WEIGHT = 1e-12
 # What a fit with one λ keeps, in case it is asked for intervals or probabilities.
 _KEPT_ROWS = 4000
 _MEDIAN_ROWS = 100_000
-_LATER_ATTRIBUTES = [
-    "_encoding",
-    "_medians",
-    "_sample",
-    "_curves",
-    "_pending",
-    "_shares",
-    "_has_signal",
-    "_output_names",
-    "_calibration",
-    "_trend",
-    "_known",
-]
 
 
 class NotConverged(KernwerkWarning, ConvergenceWarning):
@@ -99,10 +85,6 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
     random_state: Any = 0
     fix_typos: bool = True
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of earlier releases lack some of what a fit now leaves."""
-        super().__setstate__(dict.fromkeys(_LATER_ATTRIBUTES) | state)
-
     @property
     def _precomputed(self) -> bool:
         return isinstance(self.kernels, str) and self.kernels == "precomputed"
@@ -116,12 +98,10 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         cv_groups: Any,
         sample_weight: Any,
     ) -> Self:
-        self._encoding = inputs.encoding_of(X, self.kernels, self.groups)
-        x = (
-            inputs.checked_grams(X, None)
-            if self._precomputed
-            else inputs.encoded(self, X, self._encoding, True)
-        )
+        if self._precomputed:
+            x = inputs.check_grams(X)
+        else:
+            self._columns, x = inputs.fit_columns(self, X)
         rows = x.shape[1] if self._precomputed else len(x)
         if rows != len(y):
             raise KernwerkError(f"X has {rows} samples but y has {len(y)}. Give a target for each row.")
@@ -137,10 +117,10 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             torch.tensor(y, dtype=torch.float64),
             self.standardize,
             self.rank,
-            inputs.seed_of(self.random_state),
+            inputs.make_seed(self.random_state),
             labels,
             cv_groups,
-            inputs.checked_weights(sample_weight, rows),
+            inputs.check_weights(sample_weight, rows),
             output_names=[*map(str, self._output_names)],
             row_numbers=torch.arange(rows),
         )
@@ -154,7 +134,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         raw, data = data, self._standardised(data)
         self._trend = None
         if not self._precomputed:
-            dates, has_numbers = self._encoding.times if self._encoding else (), labels is None
+            dates, has_numbers = self._columns.times, labels is None
             self._trend = Trend.of(data.x, data.y * has_numbers, dates, raw.x if has_numbers else None)
 
         return self._fit_in_blocks(settings, data, raw, dependence)
@@ -173,7 +153,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         )
         if recogniser := KnownRows.of(data.x, dependence, least_rows=1):
             twin, data = copy(self), replace(data, cv_groups=None)
-            drift = dependence.within(_rows_of(raw), self._encoding.times if self._encoding else ())
+            drift = dependence.within(_rows_of(raw), self._columns.times)
             if self._pending is None or drift:
                 twin._fit_in_blocks(settings, data, raw, drift)
             else:  # The folds chose nothing, so only the calibration differs.
@@ -188,7 +168,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             codes = np.unique(data.cv_groups, return_inverse=True)[1]
             is_usable = codes.shape == (len(rows),) and codes.max() >= Dependence.MANY_GROUPS - 1
             return Dependence.of(replace(rows, groups=torch.from_numpy(codes))) if is_usable else None
-        return inputs.found_dependence(self, rows, self._encoding)
+        return inputs.find_dependence(self, rows, self._columns)
 
     def _fit_standardised(self, settings: FitSettings, data: TrainingData, targets: Tensor) -> Self:
         """`targets` are in their own units."""
@@ -239,8 +219,8 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
     def _learned(self, settings: FitSettings, data: TrainingData) -> tuple[Learner, Expansion]:
         terms, device = None, check_device(self.device, torch.float64)
         if not self._precomputed:
-            names = self._encoding.names if self._encoding else inputs.column_names(self)
-            groups = inputs.encoded_groups(self.groups, inputs.input_spans(self, self._encoding))
+            names = self._columns.input_names
+            groups = self._columns.encode_groups(self.groups)
             terms = make_terms(names, self.kernels, self.by, groups, self.bandwidths)
         expansion = Expansion(terms or []).to(device)
         placed = replace(
@@ -301,17 +281,9 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
     def _inputs(self, X: Any) -> Tensor:
         """Standardised rows, or precomputed kernels."""
         check_is_fitted(self, "kernel_weights_")
-        X = inputs.as_in_fit(self, "X", X)
         if self._precomputed:
-            return inputs.checked_grams(X, (len(self.kernel_weights_), len(self._expansion.coefficients)))
-        encoding = self._encoding
-        if encoding is None and self._medians is not None and inputs.needs_encoding(X):
-            import pandas as pd
-
-            encoding = Encoding.of(
-                pd.DataFrame([self._medians.tolist()], columns=inputs.column_names(self, "{}"))
-            )
-        return self._input_scaler.apply(inputs.encoded(self, X, encoding, False), torch.float64)
+            return inputs.check_grams(X, (len(self.kernel_weights_), len(self._expansion.coefficients)))
+        return self._input_scaler.apply(self._columns.transform(self, X, self._medians), torch.float64)
 
     def _routed(self, x: Tensor, function: Callable[[Self, Self, Tensor], Tensor]) -> Tensor:
         """Apply a function of the estimator that predicts a row, that which calibrates it, and the rows."""
@@ -362,7 +334,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         check_is_fitted(self, "kernel_weights_")
         if self._precomputed or self._sample is None:
             raise KernwerkError("This fit keeps no rows. Fit again, on columns and not precomputed kernels.")
-        spans = inputs.input_spans(self, self._encoding)
+        spans = self._columns.spans
         found = column_importances(self._expansion, self._sample, [*spans.values()], self._variances)
         return pd.DataFrame(found.numpy(), [*spans], self._output_names)
 

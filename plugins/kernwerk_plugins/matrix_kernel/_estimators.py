@@ -15,7 +15,12 @@ from torch import Tensor
 from kernwerk import Calibration, IntervalCalibration, KernwerkError, Ranks, as_plain
 from kernwerk_plugins.matrix_kernel._distribution import PredictiveDistribution
 from kernwerk_plugins.matrix_kernel._estimator_base import HeldOut, MatrixKernelEstimator
-from kernwerk_plugins.matrix_kernel._inputs import checked_labels, checked_weights, scored_rows, training_rows
+from kernwerk_plugins.matrix_kernel._inputs import (
+    check_labels,
+    check_weights,
+    pair_scored_rows,
+    pair_training_rows,
+)
 from kernwerk_plugins.matrix_kernel._routes.memory import memory_budgets, require_memory_for_outputs
 from kernwerk_plugins.matrix_kernel._targets.curves import interpolation
 
@@ -114,7 +119,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         Returns:
             The fitted estimator.
         """
-        X, y, cv_groups, sample_weight = training_rows(self, X, y, cv_groups, sample_weight)
+        X, y, cv_groups, sample_weight = pair_training_rows(self, X, y, cv_groups, sample_weight)
         outputs = getattr(y, "columns", None if getattr(y, "name", None) is None else [y.name])
         y = _numbers(y)
         self._one_dimensional = y.ndim == 1
@@ -184,13 +189,11 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         Returns:
             The mean of the outputs' R².
         """
-        X, y, sample_weight = scored_rows(self, X, y, sample_weight)
+        X, y, sample_weight = pair_scored_rows(self, X, y, sample_weight)
         predictions, y = self._scores(X), _numbers(y)
         if (y := y.reshape(len(y), -1)).shape != predictions.shape:
             raise KernwerkError(f"y has shape {y.shape}, but the predictions have {predictions.shape}.")
-        weights = (
-            np.ones(len(y)) if sample_weight is None else as_plain(checked_weights(sample_weight, len(y)))
-        )
+        weights = np.ones(len(y)) if sample_weight is None else as_plain(check_weights(sample_weight, len(y)))
         scores = [
             r2_score(true[seen], predicted[seen], sample_weight=weights[seen])
             for true, predicted, seen in zip(y.T, predictions.T, ~np.isnan(y.T), strict=True)
@@ -281,8 +284,8 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
         Returns:
             The fitted estimator.
         """
-        X, y, cv_groups, sample_weight = training_rows(self, X, y, cv_groups, sample_weight)
-        checked_labels("y", y)
+        X, y, cv_groups, sample_weight = pair_training_rows(self, X, y, cv_groups, sample_weight)
+        check_labels("y", y)
         y = column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
@@ -348,8 +351,8 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
         Returns:
             The weighted share of the rows whose class is predicted.
         """
-        X, y, sample_weight = scored_rows(self, X, y, sample_weight)
-        checked_labels("y", y)
+        X, y, sample_weight = pair_scored_rows(self, X, y, sample_weight)
+        check_labels("y", y)
         return super().score(X, y, sample_weight)
 
     def _calibrate(self, held_out: HeldOut) -> None:

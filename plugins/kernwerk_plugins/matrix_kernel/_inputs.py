@@ -1,11 +1,12 @@
-"""Checks and converts what the estimators are given."""
+"""Checks what the scikit-learn estimators are given, and converts it to tensors."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
@@ -16,54 +17,165 @@ from kernwerk import (
     Dependence,
     Encoding,
     KernwerkError,
-    KernwerkWarning,
     Split,
     as_plain,
     group_columns,
     id_columns,
     pair_rows,
+    parse_dates,
 )
+from kernwerk.utils import warn
 from kernwerk_plugins.kernels import Columns, as_kernels
 
+#: For each column of dates that was given as text, the arguments of `parse_dates` that repeat its reading.
+DateOrders = dict[str, dict[str, bool]]
 
-def training_rows(estimator: Any, X: Any, y: Any, cv_groups: Any, sample_weight: Any) -> list[Any]:
-    """The arguments of `fit`, paired and in NumPy or pandas. The estimator remembers the frames' columns."""
+
+def pair_training_rows(estimator: Any, X: Any, y: Any, cv_groups: Any, sample_weight: Any) -> list[Any]:
+    """The arguments of `fit`, paired and in NumPy or pandas. The estimator remembers the frames' labels."""
     if y is None:
         raise KernwerkError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
     X, y, cv_groups, sample_weight = pair_rows(X=X, y=y, cv_groups=cv_groups, sample_weight=sample_weight)
     X, y = as_plain(X), as_plain(y)
-    estimator._columns = {name: [*each] for name, each in (("X", X), ("y", y)) if _is_frame(each)}
-    return [X, y, None if cv_groups is None else checked_labels("cv_groups", cv_groups), sample_weight]
+    estimator._labels = {
+        name: list(values) for name, values in (("X", X), ("y", y)) if isinstance(values, pd.DataFrame)
+    }
+    return [X, y, None if cv_groups is None else check_labels("cv_groups", cv_groups), sample_weight]
 
 
-def scored_rows(estimator: BaseEstimator, X: Any, y: Any, sample_weight: Any) -> list[Any]:
-    """The arguments of `score`, likewise."""
+def pair_scored_rows(estimator: BaseEstimator, X: Any, y: Any, sample_weight: Any) -> list[Any]:
+    """The arguments of `score`, paired."""
     X, y, sample_weight = pair_rows(X=X, y=y, sample_weight=sample_weight)
-    return [X, as_in_fit(estimator, "y", y), as_plain(sample_weight)]
+    return [X, order_columns(estimator, "y", y), as_plain(sample_weight)]
 
 
-def as_in_fit(estimator: BaseEstimator, name: str, values: Any) -> Any:
+def order_columns(estimator: BaseEstimator, name: str, values: Any) -> Any:
     """X or y in NumPy or pandas, with its columns in the order that they had in `fit`."""
-    return as_plain(values, getattr(estimator, "_columns", {}).get(name))
+    return as_plain(values, getattr(estimator, "_labels", {}).get(name))
 
 
-def checked_labels(name: str, values: Any) -> np.ndarray:
-    import pandas as pd
+@dataclass(frozen=True)
+class InputColumns:
+    """The columns that X had in `fit`, and how they become the inputs of the kernels."""
 
-    labels = np.asarray(as_plain(values))
-    if len(empty := np.argwhere(pd.isna(np.atleast_1d(labels)))):
-        raise KernwerkError(f"{name} is NaN, empty or masked in row {empty[0, 0]}. Leave such rows out.")
-    return labels
+    names: list[str]
+    #: None if the columns are the inputs as they are.
+    encoding: Encoding | None = None
+    date_orders: DateOrders = field(default_factory=dict)
+
+    @property
+    def input_names(self) -> list[str]:
+        return list(self.encoding.names) if self.encoding else self.names
+
+    @property
+    def times(self) -> tuple[int, ...]:
+        """The inputs that hold a date's elapsed time."""
+        return self.encoding.times if self.encoding else ()
+
+    @property
+    def spans(self) -> dict[str, list[int]]:
+        """For each column, the inputs that encode it. One that was left out has none."""
+        if self.encoding is None:
+            return {name: [index] for index, name in enumerate(self.names)}
+        spans, inputs = self.encoding.spans, list(range(len(self.encoding.names)))
+        return {name: inputs[spans.get(name, slice(0))] for name in self.names}
+
+    def encode_groups(self, groups: Any) -> Any:
+        """Turn groups of columns into groups of inputs. One whose columns were all left out goes too."""
+        if not isinstance(groups, Mapping):
+            return groups
+        spans, found = list(self.spans.values()), {}
+        for label, members in groups.items():
+            inputs = [index for at in group_columns(label, members, self.names) for index in spans[at]]
+            if inputs:
+                found[label] = inputs
+        return found
+
+    def transform(self, estimator: BaseEstimator, X: Any, medians: Tensor) -> Tensor:
+        """The (rows, inputs) of new rows. The training `medians` fill gaps if `fit` needed no encoding."""
+        encoding, X = self.encoding, self._restore_columns(estimator, as_plain(X))
+        if encoding is None and not _needs_encoding(X):
+            return _check_numbers(estimator, X, reset=False)
+        validate_data(estimator, X, reset=False, skip_check_array=True)
+        names = _feature_names(estimator, "{}")
+        if encoding is None:
+            encoding = Encoding.of(pd.DataFrame([medians.tolist()], columns=names))
+        frame = pd.DataFrame(X).set_axis(names, axis=1)[list(encoding.columns)]
+        frame = _convert_numbers(frame, skip=[*encoding.categorical, *self.date_orders])
+        for name in self.date_orders.keys() & set(encoding.columns):
+            dates = parse_dates(frame[name], **self.date_orders[name])
+            if dates is not None:
+                frame[name] = dates
+        return encoding.apply(frame)
+
+    def _restore_columns(self, estimator: Any, X: Any) -> Any:
+        """Give X the columns of `fit` in their order. Those that the fit left out may be missing."""
+        if self.encoding is None:
+            return order_columns(estimator, "X", X)
+        labels, used_names = estimator._labels["X"], set(self.encoding.columns)
+        used = [at for at, name in enumerate(self.names) if name in used_names]
+        if hasattr(estimator, "feature_names_in_") and _has_names(X):
+            X = X.assign(**{name: np.nan for name in self.names if name not in used_names and name not in X})
+        elif len(used) < len(labels) and np.shape(X)[1:] == (len(used),):
+            frame = pd.DataFrame(as_plain(X, [labels[at] for at in used]))
+            return frame.set_axis(used, axis=1).reindex(columns=range(len(labels)))
+        return order_columns(estimator, "X", X)
 
 
-def seed_of(random_state: Any) -> int:
-    is_seed = isinstance(random_state, int | np.integer)
-    return int(random_state if is_seed else check_random_state(random_state).randint(2**31 - 1))
+def fit_columns(estimator: Any, X: Any) -> tuple[InputColumns, Tensor]:
+    """Decide how to read the columns of X. Return that, and the (rows, inputs) in float64."""
+    if isinstance(X, pd.DataFrame):
+        names = list(X) if _has_names(X) else [str(at) for at in range(X.shape[1])]
+        categorical = [name for name, dtype in zip(names, X.dtypes, strict=True) if dtype.name == "category"]
+        frame = _convert_numbers(X.set_axis(names, axis=1), skip=categorical)
+        date_orders = _convert_dates(frame)
+        unused = _find_unused(frame, _has_names(X), estimator.kernels, estimator.groups)
+        if unused or _needs_encoding(X):
+            for name, reason in unused.items():
+                warn(f"The column {name!r} {reason}")
+            # Rare categories keep their labels, since the estimator keeps the rows anyway.
+            encoding = Encoding.of(frame.drop(columns=list(unused)))
+            if not encoding.names:
+                raise KernwerkError(
+                    "No column of X is left as a feature. Add columns that describe the rows."
+                )
+            validate_data(estimator, X, skip_check_array=True)
+            return InputColumns(names, encoding, date_orders), encoding.apply(frame)
+    x = _check_numbers(estimator, X, reset=True)
+    return InputColumns(_feature_names(estimator)), x
 
 
-def needs_encoding(X: Any) -> bool:
+def _find_unused(frame: pd.DataFrame, has_names: bool, kernels: Any, groups: Any) -> dict[str, str]:
+    """The ID columns and the empty ones, each with the rest of a sentence that says why it is left out."""
+    ids = id_columns(frame, row_numbers=has_names)
+    if ids and isinstance(groups, Mapping):
+        names = list(frame)
+        asked = {names[at] for label, given in groups.items() for at in group_columns(label, given, names)}
+        ids = {name: reason for name, reason in ids.items() if name not in asked}
+    empty = frame.columns[frame.isna().all()].tolist() if len(frame) else []
+    if (ids or empty) and _picks_by_position(kernels):
+        if empty:
+            raise KernwerkError(f"The column {empty[0]!r} is empty in every row. Leave it out.")
+        return {}
+    unused = {
+        name: f"{reason}, and is left out. To use it, name it in groups." for name, reason in ids.items()
+    }
+    return unused | dict.fromkeys(empty, "is empty in every row, and is left out.")
+
+
+def _picks_by_position(kernels: Any) -> bool:
+    """Whether leaving out a column would give a kernel the wrong ones."""
+    own = [] if kernels is None else as_kernels(kernels)
+    return any(isinstance(part, Columns) for kernel in own for part in kernel.modules())
+
+
+def _has_names(X: Any) -> bool:
+    return isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X)
+
+
+def _needs_encoding(X: Any) -> bool:
     """Whether X is a DataFrame with text, categories, dates or empty cells."""
-    if not _is_frame(X):
+    if not isinstance(X, pd.DataFrame):
         return False
     if any(dtype.kind in "mM" or dtype.name == "category" for dtype in X.dtypes):
         return True
@@ -72,73 +184,33 @@ def needs_encoding(X: Any) -> bool:
     return True
 
 
-def encoding_of(X: Any, kernels: Any, groups: Any) -> Encoding | None:
-    """None if X can be used as it is. Every category keeps its label, as the estimator keeps the rows."""
-    if not _is_frame(X):
-        return None
-    has_names = all(isinstance(name, str) for name in X)
-    names = [*X] if has_names else [*map(str, range(X.shape[1]))]
-    categorical = [name for name, dtype in zip(names, X.dtypes, strict=True) if dtype.name == "category"]
-    frame = _with_numbers(X, names, categorical)
-    unused = id_columns(frame, row_numbers=has_names)
-    if unused and isinstance(groups, Mapping):
-        asked = {names[at] for label, given in groups.items() for at in group_columns(label, given, names)}
-        unused = {name: why for name, why in unused.items() if name not in asked}
-    empty = frame.columns[frame.isna().all()].tolist() if len(frame) else []
-    if (unused or empty) and _picks_by_position(kernels):
-        if empty:
-            raise KernwerkError(f"The column {empty[0]!r} is empty in every row. Leave it out.")
-        unused = {}
-    if not unused and not needs_encoding(X):
-        return None
-    messages = {
-        name: f"{why}, and is left out. To use it, name it in groups."
-        + " If it holds dates, convert it with to_datetime." * (frame[name].dtype.kind == "O")
-        for name, why in unused.items()
-    } | dict.fromkeys(empty, "is empty in every row, and is left out.")
-    for name, message in messages.items():
-        warnings.warn(f"The column {name!r} {message}", KernwerkWarning, stacklevel=4)
-    if not (encoding := Encoding.of(frame.drop(columns=[*messages]))).names:
-        raise KernwerkError("No column of X is left as a feature. Add columns that describe the rows.")
-    return encoding
-
-
-def _is_frame(values: Any) -> bool:
-    return hasattr(values, "iloc") and values.ndim == 2
-
-
-def _picks_by_position(kernels: Any) -> bool:
-    """Leaving out a column would then give a kernel the wrong ones."""
-    own = [] if kernels is None else as_kernels(kernels)
-    return any(isinstance(part, Columns) for kernel in own for part in kernel.modules())
-
-
-def _with_numbers(frame: Any, names: list[str], categorical: Sequence[str]) -> Any:
-    """A column of numbers is numeric, and one of dates holds dates, even if pandas keeps them as objects."""
-    import pandas as pd
-
-    frame = frame.set_axis(names, axis=1).infer_objects()
+def _convert_numbers(frame: pd.DataFrame, skip: list[str]) -> pd.DataFrame:
+    """A copy in which durations, and numbers that pandas keeps as objects, are numeric."""
+    frame = frame.infer_objects()
     for name, cells in frame.items():
         if cells.dtype.kind == "m":
             frame[name] = cells.dt.total_seconds()
-        elif cells.dtype.kind == "O" and name not in categorical:
+        elif cells.dtype.kind == "O" and name not in skip:
             with suppress(TypeError, ValueError):
-                are_dates = pd.api.types.infer_dtype(cells) == "date"
-                frame[name] = pd.to_datetime(cells) if are_dates else cells.astype(float)
+                frame[name] = cells.astype(float)
     return frame
 
 
-def encoded(estimator: BaseEstimator, X: Any, encoding: Encoding | None, fitting: bool) -> Tensor:
-    """(rows, inputs), in float64."""
-    if encoding is not None:
-        import pandas as pd
+def _convert_dates(frame: pd.DataFrame) -> DateOrders:
+    """Convert in place the columns whose text or objects are dates."""
+    orders = {}
+    for name, cells in frame.items():
+        if cells.dtype.kind in "OU" and cells.dtype.name != "category":
+            dates = parse_dates(cells)
+            if dates is not None:
+                frame[name], orders[name] = dates, dates.attrs
+    return orders
 
-        X = validate_data(estimator, X, reset=fitting, skip_check_array=True)
-        return encoding.apply(
-            _with_numbers(pd.DataFrame(X), column_names(estimator, "{}"), encoding.categorical)
-        )
-    x = validate_data(estimator, X, reset=fitting, dtype=np.float64, ensure_all_finite=False)
-    if len(bad := np.argwhere(~np.isfinite(x))):
+
+def _check_numbers(estimator: BaseEstimator, X: Any, reset: bool) -> Tensor:
+    x = validate_data(estimator, X, reset=reset, dtype=np.float64, ensure_all_finite=False)
+    bad = np.argwhere(~np.isfinite(x))
+    if len(bad):
         column = getattr(estimator, "feature_names_in_", range(x.shape[1]))[bad[0, 1]]
         raise KernwerkError(
             f"X holds NaN or infinity, or a masked cell, in row {bad[0, 0]}, column {column!r}. Fill such "
@@ -147,40 +219,23 @@ def encoded(estimator: BaseEstimator, X: Any, encoding: Encoding | None, fitting
     return torch.tensor(np.ascontiguousarray(x))
 
 
-def found_dependence(estimator: BaseEstimator, rows: Split, encoding: Encoding | None) -> Dependence | None:
-    """Clusters or time order that nobody named, with a line that says so."""
-    if (found := Dependence.of(rows, encoding.times if encoding else ())) is not None:
-        message = found.describe(encoding.names if encoding else column_names(estimator))
-        warnings.warn(f"{message} cv=5 shuffles the rows.", KernwerkWarning, stacklevel=5)
+def _feature_names(estimator: BaseEstimator, unnamed: str = "x{}") -> list[str]:
+    return list(getattr(estimator, "feature_names_in_", map(unnamed.format, range(estimator.n_features_in_))))
+
+
+def find_dependence(estimator: BaseEstimator, rows: Split, columns: InputColumns | None) -> Dependence | None:
+    """Find clusters or a time order that the user did not name, and warn that they are held out whole."""
+    columns = columns or InputColumns(_feature_names(estimator))
+    found = Dependence.of(rows, columns.times)
+    if found is not None:
+        warn(f"{found.describe(columns.input_names)} cv=5 shuffles the rows.")
     return found
 
 
-def column_names(estimator: BaseEstimator, unnamed: str = "x{}") -> list[str]:
-    return [*getattr(estimator, "feature_names_in_", map(unnamed.format, range(estimator.n_features_in_)))]
-
-
-def input_spans(estimator: BaseEstimator, encoding: Encoding | None) -> dict[str, list[int]]:
-    """For each column, the inputs that encode it."""
-    if encoding is None:
-        return {name: [index] for index, name in enumerate(column_names(estimator))}
-    spans, inputs = encoding.spans, [*range(len(encoding.names))]
-    return {name: inputs[spans.get(name, slice(0))] for name in column_names(estimator, "{}")}
-
-
-def encoded_groups(groups: Any, spans: dict[str, list[int]]) -> Any:
-    if not isinstance(groups, Mapping):
-        return groups
-    names, own = [*spans], [*spans.values()]
-    columns = {label: group_columns(label, members, names) for label, members in groups.items()}
-    found = {label: [index for at in places for index in own[at]] for label, places in columns.items()}
-    # A group whose columns were all left out goes with them.
-    return {label: inputs for label, inputs in found.items() if inputs}
-
-
-def checked_grams(X: Any, fitted: tuple[int, int] | None) -> Tensor:
-    """Precomputed kernels. To predict, `fitted` has the numbers of kernels and of training rows."""
+def check_grams(X: Any, fitted: tuple[int, int] | None = None) -> Tensor:
+    """Check precomputed kernels. To predict, `fitted` has the numbers of kernels and of training rows."""
     try:
-        grams = np.asarray(X)
+        grams = np.asarray(as_plain(X))
         grams = np.require(grams, np.float32 if grams.dtype == np.float32 else np.float64, ["C", "W"])
     except (TypeError, ValueError) as error:
         raise KernwerkError("Precomputed kernels must be numbers, and all of one shape.") from error
@@ -193,7 +248,15 @@ def checked_grams(X: Any, fitted: tuple[int, int] | None) -> Tensor:
     return torch.from_numpy(grams)
 
 
-def checked_weights(given: Any, rows: int) -> Tensor | None:
+def check_labels(name: str, values: Any) -> np.ndarray:
+    labels = np.asarray(as_plain(values))
+    empty = np.argwhere(pd.isna(np.atleast_1d(labels)))
+    if len(empty):
+        raise KernwerkError(f"{name} is NaN, empty or masked in row {empty[0, 0]}. Leave such rows out.")
+    return labels
+
+
+def check_weights(given: Any, rows: int) -> Tensor | None:
     if given is None:
         return None
     weights = np.full(rows, given) if np.isscalar(given) else as_plain(given)
@@ -203,3 +266,9 @@ def checked_weights(given: Any, rows: int) -> Tensor | None:
     if weights.min() < 0 or not weights.any():
         raise KernwerkError("sample_weight must not be negative, and not all weights may be zero.")
     return torch.tensor(np.ascontiguousarray(weights))
+
+
+def make_seed(random_state: Any) -> int:
+    if isinstance(random_state, int | np.integer):
+        return int(random_state)
+    return int(check_random_state(random_state).randint(2**31 - 1))

@@ -29,8 +29,3 @@ class RowWeights:
 
     def variance(self, v: Tensor) -> Tensor:
         return self.mean((v - self.mean(v)).square())
-
-
-def column_medians(v: Tensor) -> Tensor:
-    """Unweighted, and without NaN. On the CPU, since CUDA refuses them under deterministic algorithms."""
-    return v.cpu().nanmedian(0).values.to(v.device)

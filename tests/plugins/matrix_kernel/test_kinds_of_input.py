@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from sklearn.model_selection import cross_val_score
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.kernels import Columns, Linear
@@ -80,7 +81,11 @@ def test_ids_and_empty_columns_are_left_out(name, cells, why):
     wider = pl.from_pandas(X.assign(**{name: cells}))
     with pytest.warns(KernwerkWarning, match=f"'{name}'.*{why}"):
         model = regressor().fit(wider, Y)
-    np.testing.assert_allclose(model.predict(wider), regressor().fit(X, Y).predict(X))
+    expected = regressor().fit(X, Y).predict(X)
+    for rows in (wider, X, X[["north", "east"]]):
+        np.testing.assert_allclose(model.predict(rows), expected)
+    with pytest.raises(ValueError, match=r"now missing:\s+- north\s*$"):
+        model.predict(X[["east"]])
     with pytest.raises(KernwerkError, match="No column"), pytest.warns(KernwerkWarning):
         regressor().fit(wider[[name]], Y)
 
@@ -92,6 +97,37 @@ def test_dates_of_any_type_are_dates_and_no_ids(dtype):
     np.testing.assert_allclose(
         regressor().fit(other, Y).predict(other), regressor().fit(plain, Y).predict(plain)
     )
+
+
+@pytest.mark.parametrize("written", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y %H:%M"])
+def test_dates_as_text_are_read_in_the_same_order_by_fit_and_predict(written):
+    days = pd.Series(pd.date_range("2023-05-01", periods=40), X.index)
+    plain, text, y = X.assign(day=days), X.assign(day=days.dt.strftime(written)), Y.add(np.arange(40), axis=0)
+    model, expected = regressor().fit(text, y), regressor().fit(plain, y).predict(plain)
+    for rows in (text, plain, X.assign(day=days.astype(str))):
+        np.testing.assert_allclose(model.predict(rows), expected)
+    # On its own, the second of May could be the fifth of February.
+    np.testing.assert_allclose(model.predict(text[1:2]), expected[1:2])
+    with pytest.warns(KernwerkWarning, match="'day'"):
+        assert np.isfinite(model.predict(text.assign(day=None))).all()
+
+
+def test_dates_whose_order_nothing_shows_are_refused():
+    with pytest.raises(KernwerkError, match="whether the day or the month"):
+        regressor().fit(X.assign(day=["01/02/2024", "04/03/2024", "02/01/2024", "03/04/2024"] * 10), Y)
+
+
+def test_an_unnamed_column_that_was_left_out_is_not_needed_either():
+    wider = pd.DataFrame(np.c_[np.full(40, np.nan), X], columns=[2, 0, 1])
+    with pytest.warns(KernwerkWarning, match="empty in every"):
+        model = regressor().fit(wider, Y.to_numpy())
+    for rows in (wider, wider[[1, 0]], X.to_numpy()):
+        np.testing.assert_allclose(model.predict(rows), regressor().fit(X, Y).predict(X))
+
+
+def test_cross_validation_warns_if_only_the_inputs_were_sorted():
+    with pytest.warns(KernwerkWarning, match="some index labels of X in another order"):
+        cross_val_score(regressor(), X.sort_values("east"), Y, cv=3)
 
 
 def test_an_empty_column_takes_its_group_along_and_shifts_no_positions():

@@ -12,7 +12,7 @@ from sklearn.model_selection import PredefinedSplit
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.kernels import RBF
 from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
-from kernwerk_plugins.matrix_kernel._targets.outliers import screened
+from kernwerk_plugins.matrix_kernel._outliers import screened
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 from reference.matrix_kernel import additive_problem
 

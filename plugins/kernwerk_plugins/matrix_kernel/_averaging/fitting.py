@@ -13,6 +13,7 @@ from kernwerk_plugins.matrix_kernel._averaging.choices import choose_ridges
 from kernwerk_plugins.matrix_kernel._averaging.metric import learn_scales
 from kernwerk_plugins.matrix_kernel._dictionary.candidates import Candidate
 from kernwerk_plugins.matrix_kernel._dictionary.landmarks import landmark_centroids
+from kernwerk_plugins.matrix_kernel._outliers import column_medians
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 from kernwerk_plugins.matrix_kernel._selection.folds import Validation
 from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum, left_out
@@ -73,7 +74,7 @@ _Trial = tuple[Tensor, Tensor | None, Tensor]
 def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
     """Fit it in place. Return its (rows, outputs) residuals on the rows of `problem.validation`."""
     x = problem.x
-    candidate.fit_warp(x[:: -(-len(x) // _SAMPLE_ROWS)].double())
+    _fit_warp(candidate, x[:: -(-len(x) // _SAMPLE_ROWS)].double())
     trials = _trials(candidate, problem)
     metrics = torch.stack([scales for scales, _, _ in trials])
     candidate.scales = metrics[0] if (metrics == metrics[0]).all() else metrics.log().mean(0).exp()
@@ -88,6 +89,13 @@ def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
         candidate.landmarks = best.coefficients.T @ best.landmarks
         candidate.coefficients = torch.eye(len(best.intercept)).to(best.intercept)
     return residuals
+
+
+def _fit_warp(candidate: Candidate, x: Tensor) -> None:
+    """Centre each column on its median. Its spread is the mean distance from that, which ties allow."""
+    candidate.centres = column_medians(x)
+    spreads = (x - candidate.centres).abs().mean(0)
+    candidate.spreads = torch.where(spreads > 0, spreads, 1)
 
 
 def _fit(candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], has_trend: bool) -> _Fit:

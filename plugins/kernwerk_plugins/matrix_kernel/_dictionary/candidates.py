@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk_plugins.kernels import Laplacian, Linear, Matern
-from kernwerk_plugins.matrix_kernel._row_weights import column_medians
 
 Kind = Literal["linear", "laplacian", "matern"]
 
@@ -41,12 +40,6 @@ class Candidate(nn.Module):
     @property
     def is_used(self) -> bool:
         return self.coefficients.numel() > 0
-
-    def fit_warp(self, x: Tensor) -> None:
-        """Centre each column on its median. Its spread is the mean distance from that, which ties allow."""
-        self.centres = column_medians(x)
-        spreads = (x - self.centres).abs().mean(0)
-        self.spreads = torch.where(spreads > 0, spreads, 1)
 
     def warped(self, x: Tensor) -> Tensor:
         x = x.double()

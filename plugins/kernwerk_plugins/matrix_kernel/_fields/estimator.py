@@ -18,12 +18,12 @@ from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldS
 from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
 from kernwerk_plugins.matrix_kernel._fields.search import spread_of
 from kernwerk_plugins.matrix_kernel._inputs import (
-    as_in_fit,
-    checked_weights,
-    found_dependence,
-    scored_rows,
-    seed_of,
-    training_rows,
+    check_weights,
+    find_dependence,
+    make_seed,
+    order_columns,
+    pair_scored_rows,
+    pair_training_rows,
 )
 from kernwerk_plugins.matrix_kernel._selection.folds import block_folds
 
@@ -97,7 +97,7 @@ class VectorFieldRegressor(
         Returns:
             The fitted estimator.
         """
-        X, y, cv_groups, sample_weight = training_rows(self, X, y, cv_groups, sample_weight)
+        X, y, cv_groups, sample_weight = pair_training_rows(self, X, y, cv_groups, sample_weight)
         self._lams()
         x = self._inputs(X, fitting=True)
         y = check_array(y, dtype=np.float64, ensure_2d=False, ensure_all_finite=False, input_name="y")
@@ -108,14 +108,14 @@ class VectorFieldRegressor(
             x.shape[1], targets.shape[1], self.kind, self.kernels, self.weights, self.bandwidths
         )
         device = check_device(self.device, torch.float64)
-        weights = checked_weights(sample_weight, len(x))
+        weights = check_weights(sample_weight, len(x))
         weights = x.new_ones(len(x)) if weights is None else weights
         found = (
-            found_dependence(self, Split(x, targets), None) if self.cv is None and cv_groups is None else None
+            find_dependence(self, Split(x, targets), None) if self.cv is None and cv_groups is None else None
         )
         cv_groups = block_folds(Split(x, targets, blocks=found.blocks)) if found else cv_groups
         tensors = x.to(device), targets.to(device), weights.to(device)
-        data = FieldSamples.of(*tensors, self.cv, cv_groups, seed_of(self.random_state))
+        data = FieldSamples.of(*tensors, self.cv, cv_groups, make_seed(self.random_state))
         summary = fit_field(field.to(device), data, self, NotConverged)
         self._field, used = field.cpu().requires_grad_(False), data.x.cpu()
         self._scaler = Scaler(used.mean(0), used.new_tensor(spread_of(used)))
@@ -182,7 +182,7 @@ class VectorFieldRegressor(
         Returns:
             The mean of the components' R².
         """
-        return super().score(*scored_rows(self, X, y, sample_weight))
+        return super().score(*pair_scored_rows(self, X, y, sample_weight))
 
     def _distribution(self, X: Any, ask: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
         predictions = torch.from_numpy(self.predict(X))
@@ -190,7 +190,7 @@ class VectorFieldRegressor(
         return ask(self._calibration, predictions, positions, *arguments).numpy()
 
     def _inputs(self, X: Any, fitting: bool) -> Tensor:
-        X = as_in_fit(self, "X", X)
+        X = order_columns(self, "X", X)
         x = validate_data(self, X, reset=fitting, dtype=np.float64, ensure_all_finite=False)
         return _finite("X", x)
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from kernwerk import KernwerkError
 from kernwerk_plugins.matrix_kernel._averaging.average import Average, candidate_rank, is_affordable
 from kernwerk_plugins.matrix_kernel._averaging.fitting import CandidateProblem
+from kernwerk_plugins.matrix_kernel._outliers import screened
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 from kernwerk_plugins.matrix_kernel._selection.folds import Validation
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 from kernwerk_plugins.matrix_kernel._targets.curves import CurveBasis
-from kernwerk_plugins.matrix_kernel._targets.outliers import screened
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernwerk import KernwerkWarning, Scaler
 from kernwerk_plugins.linalg import gaussian_gram
-from kernwerk_plugins.matrix_kernel._row_weights import RowWeights, column_medians
+from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
@@ -52,6 +52,11 @@ def screened(data: TrainingData, is_robust: bool) -> Tensor:
         )
         warnings.warn(message, KernwerkWarning, stacklevel=2)
     return y
+
+
+def column_medians(v: Tensor) -> Tensor:
+    """Unweighted, and without NaN. On the CPU, since CUDA refuses them under deterministic algorithms."""
+    return v.cpu().nanmedian(0).values.to(v.device)
 
 
 def _cell(data: TrainingData, row: int, output: int) -> str:
