@@ -20,7 +20,7 @@ from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._prediction.calibration import Calibration
-from kernwerk._prediction.centroids import centroids
+from kernwerk._prediction.centroids import MIN_STORED_ROWS, centroids
 from kernwerk._prediction.correction import Correction
 from kernwerk._prediction.intervals import IntervalCalibration
 from kernwerk._prediction.known import KnownRows
@@ -33,6 +33,7 @@ from kernwerk._registry.discovery import register
 from kernwerk._registry.hooks import hookimpl
 from kernwerk._storage.checkpoint import read_tensors
 from kernwerk._storage.spreadsheet import write_csv
+from kernwerk._storage.upgrade import FORMAT_3
 from kernwerk._tables import Reading, class_indices, find_columns, numeric_columns, read_table
 from kernwerk._tables.columns import group_columns
 from kernwerk._tables.encoding import Encoding, id_columns
@@ -41,6 +42,8 @@ from kernwerk._tables.row_numbers import row_number_columns
 from kernwerk._training.fitting import fit
 
 __all__ = [
+    "FORMAT_3",
+    "MIN_STORED_ROWS",
     "Calibration",
     "Correction",
     "Data",

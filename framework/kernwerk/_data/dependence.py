@@ -9,8 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kernwerk._arrays import as_tensor
 from kernwerk._data.clusters import MIN_CLUSTERS, find_clusters
-from kernwerk._data.pilot import MIN_CORRELATION, MIN_Z, as_numbers, label_means, plain_residuals, unit_scores
+from kernwerk._data.pilot import (
+    MIN_CORRELATION,
+    MIN_Z,
+    as_labels,
+    as_numbers,
+    check_matrix,
+    label_means,
+    plain_residuals,
+    unit_scores,
+)
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._interfaces.data import Split, hold_out_indices
 
@@ -54,6 +64,10 @@ class Dependence:
     kind: Kind
     blocks: Tensor
     columns: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.blocks, Tensor):
+            vars(self).update(blocks=as_labels(self.blocks, "blocks"))
 
     @classmethod
     def of(cls, rows: Split, times: Sequence[int] = (), cv: str = "auto") -> Self | None:
@@ -206,7 +220,8 @@ class Dependence:
             (outputs,) factors from 1 up, by which to widen intervals.
         """
         blocks = self.blocks.cpu().unique(return_inverse=True)[1]
-        scores = residuals.double().cpu()
+        scores = as_tensor(residuals, "residuals").double().cpu()
+        scores = check_matrix("residuals", scores, rows=len(blocks), allow_nan=True)
         scores = (scores / scores.square().nanmean(0).sqrt().clamp_min(1e-300)).nan_to_num()
         means, shares = label_means(scores, blocks), blocks.bincount() / len(blocks)
         variance = shares.double().square() @ means.square()  # Of the mean of all.

@@ -4,13 +4,16 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk._data.pilot import CLEAR_SKEW, Pilot, bumps, one_of_each, row_keys, skew_score
+from kernwerk._arrays import as_plain, as_tensor, is_frame, pair_rows
+from kernwerk._data.pilot import CLEAR_SKEW, Pilot, bumps, check_matrix, one_of_each, row_keys, skew_score
 from kernwerk._errors import KernwerkWarning
+from kernwerk.utils import as_list
 
 # Fewer rows cannot show what a usual error is.
 _MIN_ROWS = 20
@@ -43,7 +46,7 @@ _REPLACED = (
 )
 
 
-def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tensor:
+def clip_mistyped(inputs: Any, targets: Any, names: Sequence[str]) -> Tensor:
     """Replace the few targets that would ruin a fit, such as one with a misplaced decimal point, and warn.
 
     Such a value lies far from what the other rows predict, holds most of the squared error, and is far beyond
@@ -51,13 +54,31 @@ def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tens
     value that no slip explains, and that may be a rare event.
 
     Args:
-        inputs: (n, d), on the CPU.
-        targets: (n, outputs), in their own units, with NaN where one is missing.
-        names: The outputs' names, for the warning.
+        inputs: An (n, d) tensor, array or frame of numbers.
+        targets: (n, outputs) or (n,), in their own units, with NaN where one is missing.
+        names: The outputs' names, for the warning. A frame that has these columns may have them in any order.
 
     Returns:
-        The targets, with each mistake replaced by what the other rows predict. Without any, the same tensor.
+        The targets as a tensor in their given order, with each mistake replaced by what the other rows
+            predict. Without any, a given tensor itself.
     """
+    targets, inputs = pair_rows(targets=targets, inputs=inputs)
+    names = as_list(names)
+    targets = targets if isinstance(targets, Tensor) else as_plain(targets)
+    if is_frame(targets) and set(targets.columns) == set(names):
+        names = list(targets.columns)
+    targets, x = as_tensor(targets, "targets"), as_tensor(inputs, "inputs")
+    y = check_matrix("targets", _as_columns(targets), columns=len(names), allow_nan=True)
+    x = check_matrix("inputs", _as_columns(x), rows=len(y))
+    clipped = _replace_mistakes(x if x.is_floating_point() else x.double(), y, names)
+    return targets if clipped is y else clipped.reshape(targets.shape).to(targets.device)
+
+
+def _as_columns(values: Tensor) -> Tensor:
+    return (values[:, None] if values.ndim == 1 else values).cpu()
+
+
+def _replace_mistakes(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tensor:
     if len(targets) < _MIN_ROWS or not inputs.shape[1]:
         return targets
     y, pilot = targets.double(), Pilot.of(inputs, bumps(inputs))
@@ -69,7 +90,7 @@ def clip_mistyped(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tens
     if (copies := _copies(inputs, y)).max() < len(y) - 1:
         # A row's copy foretells it exactly, which would make any ordinary error look huge.
         first = one_of_each(copies)
-        return clip_mistyped(inputs[first], targets[first], names)[copies]
+        return _replace_mistakes(inputs[first], targets[first], names)[copies]
 
     rows = company.any(1).nonzero()[:, 0]
     is_far, is_edge = torch.zeros(2, len(y), dtype=torch.bool)

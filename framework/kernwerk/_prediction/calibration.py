@@ -6,11 +6,14 @@ logarithms. So the logits are a·s + b·log s + shift. With a, b ≥ 0 and no sh
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kernwerk._arrays import as_tensor, pair_rows, paired_tensors
+from kernwerk._data.pilot import as_labels, check_matrix
 from kernwerk._errors import KernwerkError
 from kernwerk._prediction.centroids import look_alikes
 
@@ -40,20 +43,24 @@ class Calibration:
     slopes: Tensor
     shift: Tensor
 
+    def __post_init__(self) -> None:
+        vars(self).update(slopes=as_tensor(self.slopes, "slopes"), shift=as_tensor(self.shift, "shift"))
+
     @classmethod
     def of(cls, scores: Tensor, labels: Tensor, allow_shift: bool) -> "Calibration":
         """Fit by maximum likelihood.
 
         Args:
-            scores: (n, classes), of held-out rows, on the CPU.
+            scores: (n, classes), of held-out rows.
             labels: (n,), their classes, from 0 up.
             allow_shift: Whether each class may get a shift. Those are kept only if they improve the BIC.
 
         Returns:
             The calibration.
         """
+        scores, labels = _labelled_scores(scores, labels)
         step = math.ceil(len(labels) / _MAX_SAMPLES)
-        scores, labels = scores[::step].double(), labels[::step]
+        scores, labels = scores[::step], labels[::step]
         plain, loss = _fit(scores, labels, shifted=False)
         if not allow_shift:
             return plain
@@ -69,7 +76,11 @@ class Calibration:
         Returns:
             (n, classes).
         """
-        return self.slopes[0] * scores + self.slopes[1] * scores.clamp_min(_MIN_SCORE).log() + self.shift
+        (scores,) = paired_tensors(scores=scores)
+        slopes, shift = self.slopes, self.shift
+        if scores.device != shift.device:  # Not always, since an exported program would keep the device.
+            slopes, shift = slopes.to(scores.device), shift.to(scores.device)
+        return slopes[0] * scores + slopes[1] * scores.clamp_min(_MIN_SCORE).log() + shift
 
     def adapted(self, scores: Tensor, labels: Tensor) -> "Calibration":
         """Shift the logits towards a few labelled rows, as far as those rows give evidence for it.
@@ -83,7 +94,8 @@ class Calibration:
         Returns:
             A new calibration.
         """
-        logits = self.logits(scores.double())
+        scores, labels = _labelled_scores(scores, labels)
+        logits = self.logits(scores)
         evidence = [logits.log_softmax(1).gather(1, labels[:, None]).sum() + math.log(len(_SHIFT_WIDTHS))]
         shifts = [torch.zeros_like(self.shift)]
         for width in _SHIFT_WIDTHS:
@@ -104,6 +116,11 @@ class Calibration:
         """
         from scipy.optimize import minimize
 
+        (scores,) = paired_tensors(scores=scores)
+        scores = check_matrix("scores", scores, columns=len(self.shift)).cpu()
+        shares = as_tensor(shares, "shares").detach().to("cpu", torch.float64)
+        if shares.shape != self.shift.shape:
+            raise KernwerkError(f"Give a share for each of the {len(self.shift)} classes.")
         if not ((shares >= 0).all() and abs(shares.sum() - 1) <= _SHARES_ATOL):
             raise KernwerkError(
                 f"The classes' shares are {shares.tolist()}. Give fractions that add up to 1."
@@ -135,6 +152,17 @@ def representative(outputs: Tensor) -> Tensor:
     count = min(len(order), _MAX_SUMMARISED_ROWS)
     evenly = order[(2 * torch.arange(count) + 1) * len(order) // (2 * count)]
     return look_alikes(outputs[evenly], classes[evenly]).to(outputs.dtype)
+
+
+def _labelled_scores(scores: Any, labels: Any) -> tuple[Tensor, Tensor]:
+    """A user's (n, classes) scores in float64 and (n,) classes, both on the CPU."""
+    scores, labels = pair_rows(scores=scores, labels=labels)
+    (scores,) = paired_tensors(scores=scores)
+    scores = check_matrix("scores", scores).to("cpu", torch.float64)
+    labels = as_labels(labels, "labels", len(scores)).cpu()
+    if not len(labels) or labels.min() < 0 or labels.max() >= scores.shape[1]:
+        raise KernwerkError(f"Give one or more rows, each with a class from 0 to {scores.shape[1] - 1}.")
+    return scores, labels
 
 
 def _posterior_mode(logits: Tensor, labels: Tensor, width: float) -> tuple[Tensor, float, Tensor]:

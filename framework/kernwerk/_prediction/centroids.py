@@ -1,12 +1,17 @@
 """Means of neighbouring rows, which stand in for the rows wherever a checkpoint must not hold them."""
 
+from typing import Any
+
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
-from kernwerk._data.pilot import label_means, one_of_each, row_keys
+from kernwerk._arrays import as_tensor, pair_rows
+from kernwerk._data.pilot import as_labels, check_matrix, label_means, one_of_each, row_keys
+from kernwerk.utils import validate_settings
 
-#: No stored mean stands for fewer rows.
-MIN_ROWS = 5
+#: Whatever a checkpoint holds of the rows, such as a mean, a leaf or a label, stands for at least this many.
+MIN_STORED_ROWS = 5
 # Enough to find a part's longest axis roughly.
 _POWER_STEPS = 3
 # A stored range is wider than the true one by less than one such part at either end.
@@ -17,13 +22,16 @@ _MANY_VALUES, _STEPS_PER_DEVIATION = 10, 4
 _MIXED_ROWS = 16
 
 
-def centroids(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Tensor | None = None) -> Tensor:
+@validate_settings
+def centroids(
+    points: Any, most: PositiveInt, least_rows: PositiveInt = MIN_STORED_ROWS, groups: Any = None
+) -> Tensor:
     """Summarise rows by the means of small sets of neighbours, so that no single row can be read back.
 
     The rows are cut in two across their longest axis, and so are the parts, until there are enough.
 
     Args:
-        points: The rows, (n, d), on a scale on which distances mean something.
+        points: The rows, as an (n, d) tensor, array or frame, on a scale on which distances mean something.
         most: The largest number of centroids to make, unless there are more groups.
         least_rows: The fewest rows that a centroid may stand for.
         groups: (n,) integers. No centroid then mixes two groups, and a smaller group gets none.
@@ -36,6 +44,9 @@ def centroids(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Ten
         tensor([[2.],
                 [7.]], dtype=torch.float64)
     """
+    points, groups = pair_rows(points=points, groups=groups)
+    points = check_matrix("points", as_tensor(points, "points"))
+    groups = None if groups is None else as_labels(groups, "groups", len(points))
     return safe_means(points, partition(points, most, least_rows, groups))
 
 
@@ -53,7 +64,9 @@ def safe_means(points: Tensor, parts: Tensor) -> Tensor:
     return ((means / step).round() * step).where(is_shared & is_measurement & ~is_usual, means)
 
 
-def partition(points: Tensor, most: int, least_rows: int = MIN_ROWS, groups: Tensor | None = None) -> Tensor:
+def partition(
+    points: Tensor, most: int, least_rows: int = MIN_STORED_ROWS, groups: Tensor | None = None
+) -> Tensor:
     """(n,): the number of each row's centroid, or −1 if its group is too small for one."""
     parts = points.new_zeros(len(points), dtype=torch.long)
     if groups is not None:
@@ -83,7 +96,7 @@ def look_alikes(points: Tensor, groups: Tensor) -> Tensor:
     Centroids with a random scatter give the ranks in each column, and the column's quantiles the values.
     """
     own, order = _pooled(groups, points).sort(stable=True)
-    x, least = points[order].double(), min(MIN_ROWS, len(points))
+    x, least = points[order].double(), min(MIN_STORED_ROWS, len(points))
     starts, sizes = torch.searchsorted(own, own), own.bincount()[own]
 
     def sorting(values: Tensor) -> Tensor:
@@ -113,8 +126,8 @@ def _pooled(groups: Tensor, points: Tensor) -> Tensor:
     """Groups with few distinct rows become one, or join the largest if they are too few even together."""
     distinct = groups[one_of_each(row_keys(points).unique(return_inverse=True)[1])]
     sizes = distinct.bincount(minlength=int(groups.max()) + 1)
-    pool = len(sizes) if sizes[sizes < MIN_ROWS].sum() >= MIN_ROWS else int(sizes.argmax())
-    return groups.masked_fill(sizes[groups] < MIN_ROWS, pool).unique(return_inverse=True)[1]
+    pool = len(sizes) if sizes[sizes < MIN_STORED_ROWS].sum() >= MIN_STORED_ROWS else int(sizes.argmax())
+    return groups.masked_fill(sizes[groups] < MIN_STORED_ROWS, pool).unique(return_inverse=True)[1]
 
 
 def rounded_range(values: Tensor) -> Tensor:

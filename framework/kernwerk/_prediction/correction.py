@@ -118,6 +118,7 @@ class Correction(nn.Module):
         Returns:
             (n, outputs), in float64.
         """
+        predictions, inputs = paired_tensors(predictions=predictions, inputs=inputs)
         added = self.offset + self.slope * (
             predictions.to(self.pivot).clamp(*self.prediction_range) - self.pivot
         )

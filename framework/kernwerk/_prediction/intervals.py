@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk._arrays import paired_tensors
+from kernwerk._arrays import pair_rows, paired_tensors
+from kernwerk._data.pilot import as_labels, check_matrix
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_count, check_number
-from kernwerk._prediction.centroids import MIN_ROWS
+from kernwerk._prediction.centroids import MIN_STORED_ROWS
 from kernwerk._prediction.limits import natural_limits
 from kernwerk._prediction.neighbours import DistanceScale, Neighbours
 from kernwerk._prediction.noise import GRID, Copula, Noise, blurred, widened
@@ -111,43 +112,54 @@ class IntervalCalibration:
         Raises:
             KernwerkError: If the shapes do not match, a value is infinite, or an output has no residual.
         """
-        residuals, inputs, predictions, held_out_groups, own_groups = paired_tensors(
+        # Without training rows of their own, `groups` describes the held-out rows.
+        residuals, inputs, predictions, held_out_groups, own_groups = pair_rows(
             residuals=residuals,
             inputs=inputs,
             predictions=predictions,
             held_out_groups=held_out_groups,
             groups=groups if training_inputs is None else None,
         )
-        training_inputs, groups, training_targets = paired_tensors(
+        training_inputs, groups, training_targets = pair_rows(
             training_inputs=training_inputs,
             groups=groups if own_groups is None else own_groups,
             training_targets=training_targets,
         )
-        residuals = _matrix("residuals", residuals, None, None, gaps=True).to("cpu", torch.float64)
+        residuals, inputs, predictions = paired_tensors(
+            residuals=residuals, inputs=inputs, predictions=predictions
+        )
+        training_inputs, training_targets = paired_tensors(
+            training_inputs=training_inputs, training_targets=training_targets
+        )
+        residuals = check_matrix("residuals", residuals, None, None, allow_nan=True).to("cpu", torch.float64)
         count, outputs = residuals.shape
         if not outputs or residuals.isnan().all(0).any():
             raise KernwerkError("An output has no held-out residual to calibrate on. Hold out more rows.")
         rows, residuals = subsample(residuals)
-        own = None if held_out_groups is None else _groups("held_out_groups", held_out_groups, count)[rows]
+        own = None
+        if held_out_groups is not None:
+            own = as_labels(held_out_groups, "held_out_groups", count).cpu()[rows]
         parts, distances = _Parts(*_ranked(residuals)), None
         if inputs is not None:
-            inputs = _matrix("inputs", inputs, count, None)
+            inputs = check_matrix("inputs", inputs, count, None)
             training = inputs if training_inputs is None else training_inputs
-            training, inputs = _matrix("training_inputs", training, None, inputs.shape[1]), inputs[rows]
-            groups = None if groups is None else _groups("groups", groups, len(training))
-            if training.numel() and len(training) >= MIN_ROWS:
+            training, inputs = check_matrix("training_inputs", training, None, inputs.shape[1]), inputs[rows]
+            groups = None if groups is None else as_labels(groups, "groups", len(training)).cpu()
+            if training.numel() and len(training) >= MIN_STORED_ROWS:
                 neighbours, distances, found = Neighbours.of(training, inputs, groups)
                 scale = DistanceScale.of(distances, residuals.abs())
                 scale = scale if groups is None else replace(scale, nearest=scale.typical)
                 parts, own = replace(parts, neighbours=neighbours, scale=scale), found if own is None else own
         if predictions is not None:
-            predictions = _matrix("predictions", predictions, count, outputs, gaps=True).to(residuals)[rows]
+            predictions = check_matrix("predictions", predictions, count, outputs, allow_nan=True).to(
+                residuals
+            )[rows]
             if (predictions.isnan() & ~residuals.isnan()).any():
                 raise KernwerkError("predictions holds NaN where there is a residual. Give each its own.")
         if training_targets is not None:
             if predictions is None:
                 raise KernwerkError("Natural limits need the held-out predictions. Pass predictions too.")
-            targets = _matrix("training_targets", training_targets, None, outputs, gaps=True).cpu()
+            targets = check_matrix("training_targets", training_targets, None, outputs, allow_nan=True).cpu()
             parts = replace(parts, limits=natural_limits(targets, predictions, residuals))
         return cls(_fitted(parts, residuals, predictions, inputs, distances, own))
 
@@ -284,9 +296,9 @@ class IntervalCalibration:
         predictions, inputs = paired_tensors(
             predictions=predictions, inputs=None if parts.neighbours is None else inputs
         )
-        given = _matrix("predictions", predictions, None, outputs)
+        given = check_matrix("predictions", predictions, None, outputs)
         if parts.neighbours is not None and inputs is not None:
-            inputs = _matrix("inputs", inputs, len(given), parts.neighbours.columns)
+            inputs = check_matrix("inputs", inputs, len(given), parts.neighbours.columns)
         elif parts.neighbours is not None:
             raise KernwerkError("These intervals depend on the inputs. Pass the rows' inputs too.")
         result = torch.empty(
@@ -469,17 +481,3 @@ def subsample(values: Tensor) -> tuple[Tensor, Tensor]:
     known &= known.cumsum(0, dtype=torch.int32) <= MAX_RESIDUALS
     used = known.any(1)
     return order[used], values[order[used]].masked_fill(~known[used], torch.nan)
-
-
-def _groups(name: str, groups: Tensor, rows: int) -> Tensor:
-    return _matrix(name, groups[:, None], rows, 1)[:, 0].cpu()
-
-
-def _matrix(name: str, values: Tensor, rows: int | None, columns: int | None, gaps: bool = False) -> Tensor:
-    matrix = values.detach()
-    if matrix.ndim != 2 or rows not in (None, len(matrix)) or columns not in (None, matrix.shape[1]):
-        expected = f"({'n' if rows is None else rows}, {'k' if columns is None else columns})"
-        raise KernwerkError(f"{name} has shape {tuple(matrix.shape)}, but must have {expected}.")
-    if matrix.isinf().any() or (not gaps and matrix.isnan().any()):
-        raise KernwerkError(f"{name} holds {'NaN or ' * (not gaps)}infinity. Check for extreme values.")
-    return matrix

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from kernwerk._arrays import paired_tensors
 from kernwerk._data.clusters import chance_of_repeat, is_constant_within
 from kernwerk._data.dependence import Dependence
-from kernwerk._data.pilot import one_of_each
+from kernwerk._data.pilot import check_matrix, one_of_each
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
-from kernwerk._prediction.centroids import MIN_ROWS, part_means, partition, safe_means
+from kernwerk._prediction.centroids import MIN_STORED_ROWS, part_means, partition, safe_means
 from kernwerk._tables import find_columns
 from kernwerk._tables.features import label_of
 
@@ -77,7 +78,7 @@ class KnownRows(nn.Module):
             self.register_buffer(name, value)
 
     @classmethod
-    def of(cls, inputs: Tensor, dependence: Dependence, least_rows: int = MIN_ROWS) -> Self | None:
+    def of(cls, inputs: Tensor, dependence: Dependence, least_rows: int = MIN_STORED_ROWS) -> Self | None:
         """Learn what known rows look like.
 
         Args:
@@ -88,7 +89,9 @@ class KnownRows(nn.Module):
         Returns:
             The recogniser, or None if the inputs do not tell known rows from new ones.
         """
-        x, blocks = inputs.double().cpu(), dependence.blocks.cpu().unique(return_inverse=True)[1]
+        (inputs,) = paired_tensors(inputs=inputs)
+        x = check_matrix("inputs", inputs, rows=len(dependence.blocks)).double().cpu()
+        blocks = dependence.blocks.cpu().unique(return_inverse=True)[1]
         varies = x.amin(0) < x.amax(0)
         if dependence.kind != "time" and (shared := varies & is_constant_within(x, blocks)).any():
             own = x[one_of_each(blocks)][:, shared]
@@ -167,6 +170,7 @@ class KnownRows(nn.Module):
         Returns:
             The function's results, in the order of the rows.
         """
+        (inputs,) = paired_tensors(inputs=inputs)
         if not recognisers or not len(inputs):
             return function(models[0], models[0], inputs)
         predicts, calibrates = torch.zeros(2, len(inputs), dtype=torch.long)
@@ -182,6 +186,7 @@ class KnownRows(nn.Module):
         return torch.cat(found)[pairs.argsort(stable=True).argsort()]
 
     def forward(self, inputs: Tensor) -> Tensor:
+        (inputs,) = paired_tensors(inputs=inputs)
         x = inputs[:, self.used].double()
         if "hashes" in self._buffers:
             found = _hashes(x, len(self.hashes))

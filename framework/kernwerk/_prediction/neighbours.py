@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernwerk._data.pilot import one_of_each, row_keys
-from kernwerk._prediction.centroids import MIN_ROWS, partition, rounded_range, safe_means
+from kernwerk._prediction.centroids import MIN_STORED_ROWS, partition, rounded_range, safe_means
 
 # These two and the map to coordinates are part of the checkpoint format.
 _NEIGHBOURS, _MAX_COORDINATES = 5, 128
@@ -44,13 +44,13 @@ class Neighbours:
         first = one_of_each(inverse)
         order = torch.randperm(len(keys), generator=torch.Generator().manual_seed(0))
         # Copies count once, or a centroid of them would be the row itself.
-        chosen = first.sort().values[order[: _MAX_CENTROIDS * MIN_ROWS]]
+        chosen = first.sort().values[order[: _MAX_CENTROIDS * MIN_STORED_ROWS]]
         ranges = torch.cat([torch.stack(_folded(part).aminmax(dim=0)) for part in _chunks(training)])
         limits = rounded_range(ranges)
         points = torch.cat([_coordinates(part, limits) for part in _chunks(training[chosen])])
         bundles = None if groups is None else _bundles(groups, chosen)
         apart = None if bundles is None else bundles[chosen]
-        parts = partition(points, _MAX_CENTROIDS, min(MIN_ROWS, len(points)), apart)
+        parts = partition(points, _MAX_CENTROIDS, min(MIN_STORED_ROWS, len(points)), apart)
         neighbours = cls(training.shape[1], safe_means(points, parts).float(), limits)
 
         wanted = row_keys(held_out)
@@ -136,8 +136,8 @@ class _Without(NamedTuple):
 def _bundles(groups: Tensor, chosen: Tensor) -> Tensor | None:
     """Each row's bundle of whole groups. None unless two bundles have enough chosen rows for a centroid."""
     own = groups.unique(return_inverse=True)[1]
-    bundles = own % max(min(_MAX_BUNDLES, len(chosen) // (2 * MIN_ROWS)), 2)
-    return bundles if (bundles[chosen].bincount() >= MIN_ROWS).sum() > 1 else None
+    bundles = own % max(min(_MAX_BUNDLES, len(chosen) // (2 * MIN_STORED_ROWS)), 2)
+    return bundles if (bundles[chosen].bincount() >= MIN_STORED_ROWS).sum() > 1 else None
 
 
 def _coordinates(inputs: Tensor, limits: Tensor) -> Tensor:

@@ -1,15 +1,16 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kernwerk._arrays import as_tensor, paired_tensors
 from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.float64 import Float64Module
 from kernwerk._interfaces.loss import align
 
 
-class Offset(nn.Module):
+class Offset(Float64Module):
     """A constant that is added to predictions, for losses such as HSIC that ignore a constant error.
 
     Args:
@@ -40,10 +41,11 @@ class Offset(nn.Module):
         Returns:
             The shifted predictions, in the same shape and dtype.
         """
+        if not isinstance(prediction, Tensor):  # A tensor skips this, so that the call can be compiled.
+            (prediction,) = paired_tensors(prediction=prediction)
         self._check_width(prediction)
-        return prediction + self.value.to(prediction.dtype).to(prediction.device).reshape(
-            prediction.shape[1:]
-        )
+        dtype = prediction.dtype if prediction.is_floating_point() else torch.float64
+        return prediction + self.value.to(dtype).to(prediction.device).reshape(prediction.shape[1:])
 
     def fit(self, prediction: Tensor, target: Tensor) -> Self:
         """Set the offset to the mean residual.
@@ -79,9 +81,6 @@ class Offset(nn.Module):
             raise KernwerkError("The offset is not finite. Check the predictions and targets for NaN.")
         self.value.copy_(value)
         return self
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return self if fn(torch.empty(0, dtype=torch.float32)).is_mps else super()._apply(fn, recurse)
 
     def _check_width(self, prediction: Tensor) -> None:
         width = prediction.shape[1:].numel()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernwerk._data.pilot import label_sums
-from kernwerk._prediction.centroids import MIN_ROWS, centroids
+from kernwerk._prediction.centroids import MIN_STORED_ROWS, centroids
 
 FOLDS = 5
 # Ridge penalties, for features whose variances sum to about 1.
@@ -100,16 +100,20 @@ class FeatureBasis:
     def of(cls, predictions: Tensor, coordinates: Tensor) -> Self:
         """Predictions may be NaN."""
         counts = (~predictions.isnan()).sum(0)
-        knots = max(min(_MAX_KNOTS, int(counts.median()) // MIN_ROWS), 2)
+        knots = max(min(_MAX_KNOTS, int(counts.median()) // MIN_STORED_ROWS), 2)
         ordered = predictions.sort(0).values.nan_to_num()
         totals = torch.cat([ordered[:1] * 0, ordered.cumsum(0)])
         edges = torch.arange(knots + 1)[:, None] * counts // knots
         means = totals.gather(0, edges).diff(dim=0) / edges.diff(dim=0)
-        means = means.where(counts >= knots * MIN_ROWS, totals[-1] / counts).cummax(0).values.T.contiguous()
+        means = (
+            means.where(counts >= knots * MIN_STORED_ROWS, totals[-1] / counts)
+            .cummax(0)
+            .values.T.contiguous()
+        )
         shown = (counts == len(predictions)).nonzero()[:_MAX_SHOWN, 0]
         columns = torch.cat([coordinates, _normal_scores(predictions, means)[:, shown]], 1)
         squared = 2 * columns.var(0, correction=0).sum().item() or 1.0 if columns.numel() else 1.0
-        centres = centroids(columns, _MAX_CENTRES, 2 * MIN_ROWS) if columns.numel() else columns[:0]
+        centres = centroids(columns, _MAX_CENTRES, 2 * MIN_STORED_ROWS) if columns.numel() else columns[:0]
         values, vectors = torch.linalg.eigh(_gaussian(centres, centres, squared))
         return cls(means, shown, centres, vectors * torch.where(values > 1e-6, values.rsqrt(), 0), squared)
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from kernwerk._arrays import paired_tensors
 from kernwerk._data.dependence import step_columns
-from kernwerk._data.pilot import Pilot
+from kernwerk._data.pilot import Pilot, check_matrix
 from kernwerk._prediction.centroids import rounded_range
 
 # The trend up to each of these shares of the rows is tried on the rows up to the next.
@@ -70,9 +71,12 @@ class Trend(nn.Module):
         Returns:
             The trend, or None if it would change nothing or the rows are too few to test it.
         """
+        inputs, targets, raw = paired_tensors(inputs=inputs, targets=targets, raw=raw)
         times = [*dates] or ([] if raw is None else step_columns(raw.cpu()))
         if not times or len(inputs) < _MIN_ROWS:
             return None
+        inputs = check_matrix("inputs", inputs)
+        targets = check_matrix("targets", targets, rows=len(inputs), allow_nan=True)
         limits = rounded_range(inputs[:, times].double().cpu())
         x, y = (each[:: -(-len(inputs) // _MAX_ROWS)].double().cpu() for each in (inputs, targets))
         others = x[:, [k for k in range(x.shape[1]) if k not in times]]
@@ -97,12 +101,19 @@ class Trend(nn.Module):
         Returns:
             (n, outputs), in the dtype of the inputs.
         """
+        inputs = _as_floats(inputs)
         return ((inputs.double() - self.centre) @ self.removed).to(inputs.dtype)
 
     def forward(self, model: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        inputs = _as_floats(inputs)
         inside = inputs.clamp(*self.limits.to(inputs))
         outputs = model(inside)
         return outputs + self.inside(inside) + ((inputs - inside).double() @ self.slopes).to(outputs)
+
+
+def _as_floats(inputs: Any) -> Tensor:
+    (inputs,) = paired_tensors(inputs=inputs)
+    return inputs if inputs.is_floating_point() else inputs.double()
 
 
 def _slopes(others: Pilot | None, t: Tensor, y: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,83 @@ FORMAT_VERSION = 4
 _PLAIN = (bool, int, float, str, bytes, Tensor, nn.Parameter, torch.Size, torch.dtype, torch.device)
 _ZIP_FOLDER_FLAG = 0x10
 _BLOCK_BYTES = 2**20
+
+
+class ScalerEntry(TypedDict):
+    """The fields of a `Scaler`."""
+
+    mean: Tensor
+    scale: Tensor
+
+
+class CalibrationEntry(TypedDict):
+    """The fields of a classifier's `Calibration`, and where they come from."""
+
+    slopes: Tensor
+    shift: Tensor
+    #: The kind of rows that they were fitted on.
+    rows: str
+    #: False if the model may have overfitted those rows.
+    trusted: bool
+
+
+class KnownEntry(TypedDict):
+    """The second model, for further rows of the training subjects or period, and what recognises those."""
+
+    member: "Checkpoint"
+    #: The state of a `KnownRows`.
+    recogniser: dict[str, Tensor] | None
+    #: The column of the groups' names, and the hashes of the training groups' names.
+    column: str | None
+    names: Tensor | None
+
+
+class AdaptationEntry(TypedDict):
+    """The number of labelled rows, and a regression's (outputs,) mean squared errors, standardised."""
+
+    rows: int
+    error_before: NotRequired[Tensor]
+    error_after: NotRequired[Tensor]
+
+
+class Checkpoint(TypedDict):
+    """The entries that predicting needs. A run's file also has those for resuming, such as Lightning's.
+
+    docs/run-folder.md describes each. `upgrade_model` makes this from a file of any format.
+    """
+
+    format_version: int
+    config: dict[str, Any]
+    packages: list[str]
+    #: The fields of a `Shape`, an `Encoding` and an `ImagePreprocessing`.
+    shape: dict[str, Any]
+    encoding: dict[str, Any] | None
+    images: dict[str, Any] | None
+    target_columns: tuple[str, ...]
+    dtype: str
+    inputs: ScalerEntry
+    targets: ScalerEntry
+    #: (2, columns): the least and the greatest value of each input. None without named columns.
+    range: Tensor | None
+    model: dict[str, Tensor]
+    #: Both (outputs,), in standardised units.
+    offset: Tensor
+    mean_output: Tensor
+    solver_figures: NotRequired[dict[str, float]]
+    #: The state of a `Trend`.
+    trend: NotRequired[dict[str, Tensor] | None]
+    calibration: NotRequired[CalibrationEntry]
+    output_sample: NotRequired[Tensor]
+    #: The state of an `IntervalCalibration`, and as `rows` the kind of rows that it was fitted on.
+    intervals: NotRequired[dict[str, Any]]
+    known: NotRequired[KnownEntry]
+    #: After `adapt`: the state of each `Correction`, and the intervals from the labelled rows.
+    corrections: NotRequired[list[dict[str, Tensor]]]
+    adapted_intervals: NotRequired[dict[str, Any]]
+    adaptation: NotRequired[AdaptationEntry]
+    #: For a stack, whose `model` is empty.
+    members: NotRequired[list["Checkpoint"]]
+    weights: NotRequired[Tensor]
 
 
 def write_checkpoint(path: Path, content: Mapping[str, Any], outdated: Iterable[str] = ()) -> None:

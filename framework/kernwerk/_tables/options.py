@@ -10,11 +10,10 @@ from typing import Any
 from zoneinfo import available_timezones
 
 from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._storage.upgrade import FORMAT_2
 from kernwerk._tables.patterns import folded
 
 Codes = str | float | Sequence[str | float]
-#: The `timezone` of a resumed run of format 2, whose table is read as it was then.
-FORMAT_2 = "format_2"
 #: Stands among the codes of a column that was given an empty list, for which none are inferred.
 NO_CODES = ""
 

@@ -27,10 +27,8 @@ from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.solver import Solver
 from kernwerk._prediction.centroids import rounded_range
 from kernwerk._registry.discovery import components
+from kernwerk._storage.upgrade import FORMAT_3
 from kernwerk._tables.encoding import Encoding
-
-#: The `cv` of a resumed run that began in checkpoint format 3 or earlier, and is prepared as it was then.
-FORMAT_3 = "format_3"
 
 
 @dataclass(frozen=True)

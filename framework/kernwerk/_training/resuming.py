@@ -12,7 +12,7 @@ from kernwerk._registry.components import expand, for_resuming
 from kernwerk._registry.differences import first_difference
 from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
-from kernwerk._training.migration import migrated
+from kernwerk._storage.upgrade import upgrade_training_state
 from kernwerk._training.preparation import PreparedData
 
 _IDENTITY_KEYS = ("data", "model", "loss", "solver", "seed", "trainer.precision")
@@ -59,7 +59,7 @@ def checkpoint_to_resume(run: Run, data: PreparedData) -> dict[str, Any] | None:
             f"The training rows or columns are not those of the run in {run.folder}. Restore the data, "
             "or start anew with overwrite=true in place of resume=true."
         )
-    return migrated(stored)
+    return upgrade_training_state(stored)
 
 
 def _completed(config: dict[str, Any]) -> dict[str, Any]:

@@ -20,15 +20,15 @@ from kernwerk._registry.components import build, name_of
 from kernwerk._registry.metrics import build_metrics
 from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
+from kernwerk._storage.upgrade import FORMAT_3, upgrade_training_state
 from kernwerk._training import summary
 from kernwerk._training.baseline import baseline_for
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.evaluation import TEST_SPLITS, Evaluated, evaluate, measure, metrics_of
 from kernwerk._training.fitting import fit_prepared
-from kernwerk._training.migration import migrated
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.output_report import output_blocks
-from kernwerk._training.preparation import FORMAT_3, PreparedData, latest_rows, prepare, sync_across_ranks
+from kernwerk._training.preparation import PreparedData, latest_rows, prepare, sync_across_ranks
 from kernwerk._training.resuming import checkpoint_to_resume, replace_checkpoint, restore_earlier_defaults
 from kernwerk.report import Note
 
@@ -148,7 +148,7 @@ def _named(split: Split | LazySplit, data: Data) -> Tensor | None:
 
 def _finish_checkpoint(file: Path, content: dict[str, Any]) -> None:
     """Add the final model to the last training state, from which a longer run can resume."""
-    last = migrated(read_checkpoint(file))
+    last = upgrade_training_state(read_checkpoint(file))
     replace_checkpoint(file, last | content | {"training": last["training"]})
 
 

@@ -11,17 +11,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from kernwerk import Data, Dependence, Encoding, KernwerkError, KernwerkWarning, Shape, Split
+from kernwerk import (
+    FORMAT_3,
+    MIN_STORED_ROWS,
+    Data,
+    Dependence,
+    Encoding,
+    KernwerkError,
+    KernwerkWarning,
+    Shape,
+    Split,
+)
 from kernwerk_plugins.datasets._targets import TargetColumns
 
 if TYPE_CHECKING:
     import pandas as pd
 
-#: The `cv` of a resumed run that began in checkpoint format 3 or earlier. It keeps its split and encoding.
-FORMAT_3 = "format_3"
-# A checkpoint holds its categories' labels, and a rarer one may be a person's name or diagnosis.
-_MIN_LEVEL_ROWS = 5
-_UNUSABLE = f"almost empty, a single date, or categories of fewer than {_MIN_LEVEL_ROWS} rows each"
+_UNUSABLE = f"almost empty, a single date, or categories of fewer than {MIN_STORED_ROWS} rows each"
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ class TableRows:
             The encoded splits, with their encoding.
         """
         rows = self.frame.iloc[train.numpy()]
-        rules: dict[str, Any] = {"trend": False} if self.cv == FORMAT_3 else {"min_rows": _MIN_LEVEL_ROWS}
+        rules: dict[str, Any] = {"trend": False} if self.cv == FORMAT_3 else {"min_rows": MIN_STORED_ROWS}
         encoding = Encoding.of(rows, self.categorical, self.missing, **rules)
         if not encoding.names:
             raise KernwerkError(

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from kernwerk import (
+    FORMAT_3,
     Data,
     Dataset,
     Dependence,
@@ -26,7 +27,7 @@ from kernwerk import (
 )
 from kernwerk_plugins.datasets._features import choose_features
 from kernwerk_plugins.datasets._groups import Period, groups_of, is_continuous, places_among
-from kernwerk_plugins.datasets._rows import FORMAT_3, TableRows, usable_rows
+from kernwerk_plugins.datasets._rows import TableRows, usable_rows
 from kernwerk_plugins.datasets._targets import TargetColumns
 
 if TYPE_CHECKING:

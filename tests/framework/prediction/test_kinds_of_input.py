@@ -9,7 +9,24 @@ import pyarrow as pa
 import pytest
 import torch
 
-from kernwerk import Data, Encoding, IntervalCalibration, KernwerkError, Offset, Shape, Split, fit
+from kernwerk import (
+    Calibration,
+    Correction,
+    Data,
+    Dependence,
+    Encoding,
+    IntervalCalibration,
+    KernwerkError,
+    KernwerkWarning,
+    KnownRows,
+    Offset,
+    Shape,
+    Split,
+    Trend,
+    centroids,
+    clip_mistyped,
+    fit,
+)
 
 DRAW = np.random.default_rng(2)
 X = pd.DataFrame(DRAW.normal(size=(60, 2)), [f"r{i}" for i in range(60)], ["heat", "wind"])
@@ -99,3 +116,74 @@ def test_an_encoding_reads_polars_as_it_reads_pandas():
     assert torch.equal(Encoding.of(other).apply(other[:, ::-1]), Encoding.of(frame).apply(frame))
     with pytest.raises(KernwerkError, match="Give a DataFrame"):
         Encoding.of(NOISE)
+
+
+KINDS_OF_FRAME = [lambda frame: frame, pl.from_pandas, lambda frame: frame.to_numpy()[::-1].copy()[::-1]]
+
+
+@pytest.mark.parametrize("make", KINDS_OF_FRAME, ids=["pandas", "polars", "view"])
+def test_centroids_and_mistyped_targets_are_found_in_any_frame(make):
+    x, typed = torch.tensor(X.to_numpy()), Y + 50 + NOISE
+    assert torch.equal(centroids(make(X), 6), centroids(x, 6))
+    typed.iloc[7, 1] *= 100
+    with pytest.warns(KernwerkWarning, match="typing mistake"):
+        expected = clip_mistyped(x, torch.tensor(typed.to_numpy()), [*Y])
+    with pytest.warns(KernwerkWarning, match="in 'waves'"):
+        assert torch.equal(clip_mistyped(make(X), make(typed), [*Y]), expected)
+    assert expected[7, 1] == pytest.approx(typed.iloc[7, 1] / 100, abs=3)
+
+
+def test_centroids_and_mistyped_targets_pair_by_label_and_keep_the_targets_order():
+    groups = pd.Series(np.arange(60) // 20, X.index, "category")
+    expected = X.groupby(groups, observed=True).mean()
+    np.testing.assert_allclose(centroids(X, 3, groups=groups.sample(frac=1, random_state=0)), expected)
+    clean = (Y + 50 + NOISE).iloc[::-1, ::-1]
+    typed = clean.copy()
+    typed.loc["r7", "ice"] *= 100
+    for columns, names in [(["waves", "ice"], ["ice", "waves"]), ("ice", ["ice"])]:
+        with pytest.warns(KernwerkWarning, match="typing mistake: .* in 'ice'"):
+            np.testing.assert_allclose(clip_mistyped(X, typed[columns], names), clean[columns], atol=0.5)
+
+
+def test_calibrations_and_corrections_take_arrays_and_series():
+    scores, labels = X.to_numpy(), (X["wind"] + NOISE[:, 1] > X["heat"]).astype("int32")
+    found = Calibration.of(scores, labels, False).adapted(scores, labels).with_shares(scores, [0.3, 0.7])
+    x, y = torch.tensor(scores), torch.tensor(labels.to_numpy()).long()
+    expected = Calibration.of(x, y, False).adapted(x, y).with_shares(x, x.new_tensor([0.3, 0.7]))
+    assert torch.equal(
+        Calibration(found.slopes.numpy(), found.shift.numpy()).logits(scores), expected.logits(x)
+    )
+    correction, _ = Correction.of(scores, NOISE + 2, scores)
+    assert torch.equal(correction(scores, scores), correction(x, x))
+    assert Offset().match_mean([0, 1], 1)(np.array([2])).item() == 2.5
+
+
+def test_trends_and_known_rows_take_arrays_and_series():
+    days = np.arange(60)[:, None]
+    trend = Trend.of(days, 0.5 * days + NOISE[:, :1], [0], remove=True)
+    assert trend(lambda rows: 0 * rows, [[59], [159]]).diff(dim=0).item() == pytest.approx(50, abs=0.5)
+    assert trend.inside([[0], [1]]).diff(dim=0).item() == pytest.approx(0.5, abs=0.005)
+    subjects = Dependence("groups", pd.Series(np.arange(60) // 5, dtype="category"))
+    assert subjects.optimism(NOISE).shape == (2,)
+    recogniser = KnownRows.of(NOISE[:12].repeat(5, 0), subjects)
+    assert recogniser(NOISE[10:14]).tolist() == [2, 2, 0, 0]
+
+
+def test_missing_cells_and_wrong_shapes_are_refused_by_name():
+    masked = np.ma.masked_greater(NOISE, 1)
+    for call, message in [
+        (lambda: centroids(masked, 3), "points holds NaN"),
+        (lambda: centroids(X["heat"], 3), r"points has shape \(60,\)"),
+        (lambda: centroids(X, 0), "most is 0"),
+        (lambda: centroids(X, 3, groups=NOISE[:, 0]), "groups must be whole numbers"),
+        (lambda: clip_mistyped(masked, Y, [*Y]), "inputs holds NaN"),
+        (lambda: clip_mistyped(X.assign(note="calm"), Y, [*Y]), "inputs must be real numbers"),
+        (lambda: clip_mistyped(NOISE[:50], Y, [*Y]), r"must have \(60, k\)"),
+        (lambda: clip_mistyped(X, Y, ["ice"]), r"must have \(n, 1\)"),
+        (lambda: Calibration.of(NOISE, np.arange(60), False), "a class from 0 to 1"),
+        (lambda: Calibration([1.0, 0], [0.0, 0]).logits(X), "scores is a frame"),
+        (lambda: Calibration([1.0, 0], [0.0, 0]).with_shares(NOISE, [1]), "each of the 2 classes"),
+        (lambda: Trend.of(masked, NOISE, [0]), "inputs holds NaN"),
+    ]:
+        with pytest.raises(KernwerkError, match=message):
+            call()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kernwerk import KernwerkError, Loss, Model, Shape, Solver, Split, Step
+from kernwerk import MIN_STORED_ROWS, KernwerkError, Loss, Model, Shape, Solver, Split, Step
 from kernwerk_plugins.shift._baselines.cross_validation import cross_validated_residuals
 
 # Early stopping holds out a tenth of the samples. These leave it 50, and one of each class.
@@ -21,8 +21,6 @@ _TREES_WITHOUT_STOPPING = 100
 _LOGIT_OF_AN_ABSENT_CLASS = -30.0
 # A small subsample, to verify the copied trees and to report the loss.
 _CHECKED_ROWS = 256
-# A smaller leaf would give away the inputs and the target of its rows.
-_MIN_LEAF_ROWS = 5
 
 
 class Trees(Model):
@@ -169,7 +167,7 @@ class Boosting(Solver):
             learning_rate=self.lr,
             max_iter=self.trees if stops else min(self.trees, _TREES_WITHOUT_STOPPING),
             max_leaf_nodes=self.leaves,
-            min_samples_leaf=min(20, max(_MIN_LEAF_ROWS, len(x) // 10)),
+            min_samples_leaf=min(20, max(MIN_STORED_ROWS, len(x) // 10)),
             early_stopping=bool(stops),
             random_state=self.problem.seed,
         )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernwerk import Encoding
+from kernwerk import MIN_STORED_ROWS, Encoding
 from kernwerk_plugins.shift._diagnosis.evidence import Evidence
 from kernwerk_plugins.shift._features import kernel_features
 from kernwerk_plugins.shift._statistics import two_sample_test
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 UNLABELLED = "the new rows"
 # A Gaussian kernel on one column has a low rank.
 _RANK = 12
-# The report may reach a logger, and a rarer level may be a person's name.
-_NAMED_LEVEL_ROWS = 5
 # From this change in the share of empty cells, that is reported in place of the mean.
 _NOTABLE_GAPS = 0.2
 _COLUMNS = {
@@ -44,8 +42,9 @@ def movement_table(evidence: Evidence) -> pd.DataFrame:
     if rows.unlabelled is not None:
         frame = pd.concat([frame, rows.unlabelled[frame.columns]])
         frame.attrs = rows.frame.attrs
-    # Of all rows, since the model's own encoding hides new levels and new gaps.
-    encoding = Encoding.of(frame, evidence.encoding.categorical, rows.missing, min_rows=_NAMED_LEVEL_ROWS)
+    # Of all rows, since the model's own encoding hides new levels and new gaps. Rare levels stay unnamed,
+    # since the report may reach a logger.
+    encoding = Encoding.of(frame, evidence.encoding.categorical, rows.missing, min_rows=MIN_STORED_ROWS)
     inputs = encoding.apply(frame, warn=False)
 
     def strata(numbers: np.ndarray) -> list[np.ndarray]:
