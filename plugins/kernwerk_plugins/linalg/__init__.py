@@ -9,14 +9,19 @@ from kernwerk_plugins.linalg._cholesky import (
 from kernwerk_plugins.linalg._conjugate_gradients import conjugate_gradients, may_sync
 from kernwerk_plugins.linalg._gram import gaussian_block, gaussian_factor, gaussian_gram, kernel_block
 from kernwerk_plugins.linalg._nystrom import NystromFeatures
+from kernwerk_plugins.linalg._ridge import RidgeMoments, RidgeSpectrum, centred_eigenpairs, fit_ridge
 from kernwerk_plugins.linalg._simplex import minimise_on_simplex
 from kernwerk_plugins.linalg._tiles import tile_side, upper_tiles
 
 __all__ = [
     "CholeskyFactor",
     "NystromFeatures",
+    "RidgeMoments",
+    "RidgeSpectrum",
+    "centred_eigenpairs",
     "cholesky_pivots",
     "conjugate_gradients",
+    "fit_ridge",
     "gaussian_block",
     "gaussian_factor",
     "gaussian_gram",

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkWarning, Scaler
-from kernwerk_plugins.linalg import gaussian_gram
-from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
-from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum
+from kernwerk_plugins.linalg import RidgeSpectrum, gaussian_gram
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
 # The pilot fit needs only to be rough.
@@ -97,7 +95,7 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     centre = column_medians(given).nan_to_num()
     # The first round must not see a wild value at its full size.
     targets = (centre + _drawn_in(given - centre, _FULL * _typical(given - centre, given))).nan_to_num()
-    fit = RidgeSpectrum.of_gram(gram(x[rows]), targets, RowWeights.of(None, targets))
+    fit = RidgeSpectrum.from_gram(gram(x[rows]), targets, torch.ones_like(targets[:, 0]), normalize=True)
     inverses = fit.inverses(ridges)
     precisions = fit.axes.square() @ inverses
     for _ in range(_ROUNDS):
@@ -111,7 +109,7 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     residuals, every = y - mean, torch.empty_like(y)
     for part, rest, factor in zip(*(each.split(_CHUNK_ROWS) for each in (x, residuals, every)), strict=True):
         block = gram(part)
-        coordinates = (block - fit.centre) @ fit.axes / fit.variance
+        coordinates = fit.coordinates(block)
         rest -= coordinates @ (loadings * inverses[:, best])
         diagonal = 1 + _LINEAR_SHARE * scaler.apply(part, torch.float64).square().mean(1)
         prior = (diagonal - 2 * block.mean(1) + fit.centre.mean())[:, None] / fit.variance

@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from kernwerk import KernwerkError, Loss, Model, Problem, Solver, Split, Step, align, check_choice
+from kernwerk_plugins.linalg import fit_ridge
 from kernwerk_plugins.solvers import _optimizers, _rules
-from kernwerk_plugins.solvers._evidence import likeliest_ridge
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
@@ -180,7 +180,9 @@ class Gradient(Solver):
         super().start(problem)
         problem.model.prepare(problem.train)
         if self._from_ridge:
-            weight, intercept, alpha = likeliest_ridge(problem.train.inputs.flatten(1), problem.train.targets)
+            weight, intercept, alpha = fit_ridge(
+                problem.train.inputs.flatten(1), problem.train.targets, "auto"
+            )
             cast(Any, problem.model).set_coefficients(weight, intercept)
             if "weight_decay" in self._auto:
                 rows = self._rows or len(problem.train)  # Of lazy data, `train` is a sample.

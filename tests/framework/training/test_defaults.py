@@ -13,9 +13,9 @@ from kernwerk import Data, Shape, Split, build, fit
 from kernwerk._interfaces.state import restore
 from kernwerk._training.callbacks import checkpoint
 from kernwerk_plugins.hsic import HSICLoss
+from kernwerk_plugins.linalg import fit_ridge
 from kernwerk_plugins.losses import SquaredError, WeightedSum
 from kernwerk_plugins.solvers import Gradient
-from kernwerk_plugins.solvers._evidence import likeliest_ridge
 
 TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"
 
@@ -54,7 +54,7 @@ def test_hsic_keeps_up_with_squared_error_on_a_mostly_zero_target(model):
 def test_the_likeliest_ridge_matches_scikit_learn(rows):
     x = torch.randn(rows, 40, dtype=torch.float64) + 2
     y = x[:, :20].sum(1, keepdim=True) + 2 * torch.randn(rows, 1, dtype=torch.float64)
-    weight, intercept, alpha = likeliest_ridge(x, y)
+    weight, intercept, alpha = fit_ridge(x, y, "auto")
     np.testing.assert_allclose(
         (x @ weight + intercept)[:, 0], Ridge(alpha).fit(x, y[:, 0]).predict(x), atol=1e-6
     )

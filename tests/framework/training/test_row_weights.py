@@ -5,8 +5,8 @@ import torch
 from sklearn.linear_model import Ridge
 
 from kernwerk import Scaler, load
+from kernwerk_plugins.linalg import RidgeSpectrum
 from kernwerk_plugins.matrix_kernel import VectorFieldRegressor
-from kernwerk_plugins.solvers._least_squares import leave_one_out_residuals
 
 TABLE = "data=table data.path=t.csv data.target=y data.weight=w data.holdout=0"
 
@@ -38,7 +38,8 @@ def test_weighted_leave_one_out_is_a_refit():
         y[out][0] - Ridge(0.7).fit(x[~out], y[~out], weights[~out]).predict(x[out])[0]
         for out in np.eye(12, dtype=bool)
     ]
-    found = leave_one_out_residuals(torch.tensor(x), torch.tensor(y), 0.7, torch.tensor(weights))
+    rows = torch.tensor(x), torch.tensor(y), torch.tensor(weights)
+    found = RidgeSpectrum.from_features(*rows).leave_one_out(*rows, rows[0].new_tensor([0.7]))[:, 0]
     np.testing.assert_allclose(found, refits)
 
 

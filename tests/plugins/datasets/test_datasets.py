@@ -7,7 +7,7 @@ from scipy import ndimage, stats
 from kernwerk import KernwerkError
 from kernwerk_plugins.datasets import Bike, Digits, RotatedMNIST, Synthetic, Table, _bike
 from kernwerk_plugins.datasets._rotated import rotate
-from kernwerk_plugins.solvers._least_squares import ridge
+from kernwerk_plugins.linalg import fit_ridge
 
 PAPER_OLS = {1: [15.49, 23.13, 28.06, 23.79], 2: [29.88, 39.09, 41.71, 38.71]}
 
@@ -17,7 +17,7 @@ PAPER_OLS = {1: [15.49, 23.13, 28.06, 23.79], 2: [29.88, 39.09, 41.71, 38.71]}
 def test_bike_folds_give_the_papers_least_squares_column(year, season, real_data):
     real_data("bike/hour.csv")
     data = Bike(year, season).load(0)
-    weight, _ = ridge(data.train.inputs, data.train.targets, 0.0)
+    weight, *_ = fit_ridge(data.train.inputs, data.train.targets, 0.0)
     variance = (data.target.targets - data.target.inputs @ weight).var().item()
     assert variance == pytest.approx(PAPER_OLS[year][season - 1], abs=0.08)
 
@@ -67,7 +67,7 @@ def test_digits_share_no_image_between_training_and_test():
 )
 def test_the_synthetic_task_has_the_stated_noise_on_both_sides_of_the_shift(noise, law):
     data = Synthetic(noise, n=200_000, features=3, test_rows=2000).load(0)
-    weight, _ = ridge(data.train.inputs, data.train.targets, 0.0)
+    weight, *_ = fit_ridge(data.train.inputs, data.train.targets, 0.0)
     for split in (data.source, data.target):
         assert stats.kstest((split.targets - split.inputs @ weight)[:, 0], law.cdf).pvalue > 0.001
     assert data.target.inputs.abs().max() <= 1 < data.source.inputs.abs().max()

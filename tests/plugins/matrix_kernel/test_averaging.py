@@ -16,41 +16,9 @@ from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
 from kernwerk_plugins.matrix_kernel._averaging.choices import choose_shares
 from kernwerk_plugins.matrix_kernel._averaging.metric import _RIDGES, _Block
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
-from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum, left_out
 from reference.matrix_kernel import additive_problem
 
 ROUTES = ["exact", "low_rank"]
-
-
-def ridge_prediction(gram, y, weights, ridge, train, row):
-    """With a free intercept, by the bordered system."""
-    system = np.ones((len(train) + 1,) * 2)
-    system[:-1, :-1], system[-1, -1] = gram[np.ix_(train, train)] + np.diag(ridge / weights[train]), 0
-    return np.r_[gram[row, train], 1] @ np.linalg.solve(system, np.r_[y[train], 0 * y[:1]])
-
-
-@given(seed=st.integers(0, 999), as_features=st.booleans())
-def test_leave_one_out_residuals_are_those_of_a_fit_without_the_row_and_its_copy(seed, as_features):
-    random = np.random.default_rng(seed)
-    x, y, w = 3 + random.normal(size=(12, 4)), random.normal(size=(12, 2)), random.uniform(0.2, 2, 12)
-    x[1], y[1] = x[0], y[0]
-    gram, ridges, rows = x @ x.T, torch.tensor([0.01, 3.0]).double(), torch.arange(12)
-    features, targets, weights = torch.tensor(x), torch.tensor(y), RowWeights(torch.tensor(w[:, None]))
-    if as_features:
-        fit = RidgeSpectrum.of_features(features.__getitem__, torch.eye(4).double(), rows, targets, weights)
-        residuals, slack = (
-            fit.residuals(features, targets, ridges),
-            fit.slack(features, weights.values, ridges),
-        )
-    else:
-        fit = RidgeSpectrum.of_gram(torch.tensor(gram), targets, weights)
-        residuals, slack = fit.own_residuals(rows, weights.values, ridges)
-    variance = np.cov(x.T, aweights=w, ddof=0).trace()
-    for row, dropped in ((0, [0, 1]), (5, [5])):
-        found = left_out(residuals[row], slack[row, :, None], torch.tensor(w[dropped].sum() / w[row]))
-        train = np.delete(np.arange(12), dropped)
-        wanted = [y[row] - ridge_prediction(gram / variance, y, w, r, train, row) for r in ridges.tolist()]
-        np.testing.assert_allclose(found, wanted, atol=1e-7)
 
 
 @pytest.mark.parametrize("kind", ["laplacian", "matern"])

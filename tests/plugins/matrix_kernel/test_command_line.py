@@ -5,8 +5,8 @@ import torch
 
 from kernwerk import load
 from kernwerk_plugins.datasets import Leaves, Stocks
+from kernwerk_plugins.linalg import fit_ridge
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
-from kernwerk_plugins.solvers._least_squares import ridge
 from reference.matrix_kernel import additive_problem
 
 TABLE = "data=table data.path=t.csv data.target=[A,B,C] model=matrix_kernel"
@@ -114,7 +114,7 @@ def test_refusals(command, message, kernwerk, frame):
 def test_stocks_give_the_slides_least_squares_column_and_a_better_fit(kernwerk, real_data):
     real_data("stock04/stock04.csv")
     data = Stocks().load(0)
-    weight, intercept = ridge(data.train.inputs, data.train.targets, 0.0)
+    weight, intercept, _ = fit_ridge(data.train.inputs, data.train.targets, 0.0)
     errors = 1000 * (data.target.inputs @ weight + intercept - data.target.targets).square().mean(0)
     np.testing.assert_allclose(errors, [0.98, 0.39, 1.68, 2.15, 0.58, 0.98, 0.65, 0.62, 1.93], atol=0.011)
     finished = kernwerk("experiment=stocks")

@@ -1,14 +1,14 @@
 """Fits a candidate, and gives its residuals on held-out rows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.linalg import NystromFeatures
+from kernwerk_plugins.linalg import NystromFeatures, RidgeSpectrum
 from kernwerk_plugins.matrix_kernel._averaging.choices import choose_ridges
 from kernwerk_plugins.matrix_kernel._averaging.metric import learn_scales
 from kernwerk_plugins.matrix_kernel._dictionary.candidates import Candidate
@@ -16,7 +16,6 @@ from kernwerk_plugins.matrix_kernel._dictionary.landmarks import landmark_centro
 from kernwerk_plugins.matrix_kernel._outliers import column_medians
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 from kernwerk_plugins.matrix_kernel._selection.folds import Validation
-from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum, left_out
 
 # Ratios of noise to signal, three to a decade, up to where a fit is the mean.
 _LEAST_RIDGE, _MOST_RIDGE_PER_ROW, _RIDGES_PER_DECADE = 1e-5, 30, 3
@@ -27,6 +26,8 @@ _ROWS_PER_COLUMN, _MAX_CROSS_FITTED_ROWS, _CROSS_FOLDS = 20, 2000, 3
 _MAX_FOLD_ROWS = 50_000
 # Where pivoting stops. Moments are projected after they are summed, which costs its inverse in precision.
 _TOLERANCE = 1e-7
+# Bounds the features that are held at a time.
+_CHUNK_ROWS = 4096
 # For medians.
 _SAMPLE_ROWS = 10_000
 
@@ -126,8 +127,10 @@ def _fit(candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], 
         roots, centred = problem.weights.roots, y[known][:, outputs] - fit.mean
         choice = choose_ridges(residuals[places] * roots[held[places], None], centred * roots[known])
         found[places[:, None], outputs] = choice.residuals / roots[held[places]]
-        solved, intercept[outputs] = fit.solution(ridges[choice.places], *choice[1:3])
+        turned = replace(fit, loadings=fit.loadings @ choice.to_axes)
+        solved = turned.solve(ridges[choice.places])[0] @ choice.from_axes
         coefficients[:, outputs] = final.on_landmarks(solved, known)
+        intercept[outputs] = fit.mean - fit.centre @ solved
     return _Fit(final.landmarks, coefficients, intercept, found)
 
 
@@ -199,21 +202,21 @@ class _Basis:
         return self._at_landmarks(rows) if self._gram is None else self._gram[rows][:, train]
 
     def spectrum(self, train: Tensor, outputs: Tensor) -> RidgeSpectrum:
-        y, weights = self._problem.y[train][:, outputs], self._problem.weights[train]
-        if self._projection is not None:
-            return RidgeSpectrum.of_features(self._at_landmarks, self._projection, train, y, weights)
-        return RidgeSpectrum.of_gram(self.at(train, train), y, weights)
+        y, weights = self._problem.y[train][:, outputs], self._problem.weights.values[train, 0]
+        if self._projection is None:
+            return RidgeSpectrum.from_gram(self.at(train, train), y, weights, normalize=True)
+        features = map(self._at_landmarks, train.split(_CHUNK_ROWS))
+        chunks = zip(features, y.split(_CHUNK_ROWS), weights.split(_CHUNK_ROWS), strict=True)
+        return RidgeSpectrum.from_chunks(chunks, self._projection, normalize=True)
 
     def leave_one_out(self, fit: RidgeSpectrum, train: Tensor, test: Tensor, outputs: Tensor) -> Tensor:
         problem, ridges = self._problem, self._problem.ridges
-        weights = problem.weights.values[test]
-        if self._gram is None:
-            basis = self._at_landmarks(test)
-            residuals = fit.residuals(basis, problem.y[test][:, outputs], ridges)
-            slack = fit.slack(basis, weights, ridges)
-        else:
-            residuals, slack = fit.own_residuals(torch.searchsorted(train, test), weights, ridges)
-        return left_out(residuals, slack[..., None], problem.validation.copies[test, None, None])
+        weights, copies = problem.weights.values[test, 0], problem.validation.copies[test]
+        if self._projection is None:
+            return fit.leave_one_out_of_gram(torch.searchsorted(train, test), weights, ridges, copies)
+        return fit.leave_one_out(
+            self._at_landmarks(test), problem.y[test][:, outputs], weights, ridges, copies
+        )
 
     def on_landmarks(self, coefficients: Tensor, train: Tensor) -> Tensor:
         if self._projection is not None:

@@ -9,9 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.linalg import RidgeSpectrum
 from kernwerk_plugins.matrix_kernel._dictionary.candidates import Kind
 from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
-from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import RidgeSpectrum
 
 # The rows of a block, and the steps. Many rows can pay for a finer metric.
 _FEW, _MANY, _MANY_ROWS = (256, 14), (512, 40), 2000
@@ -86,7 +86,7 @@ class _Block:
             gram, slope = (1 + root + root.square() / 3) * decay, 5 / 6 * (1 + root) * decay
         else:
             gram = slope = (-distances.clamp_max(30)).exp()
-        fit = RidgeSpectrum.of_gram(gram, self._y, self._weights)
+        fit = RidgeSpectrum.from_gram(gram, self._y, self._weights.values[:, 0], normalize=True)
         inverses, weights = fit.inverses(ridges := _RIDGES.to(gram)), self._weights.values
         # Kish's effective number, or rows of little weight would pass for rows that are fitted well.
         rows = (weights.sum().square() / weights.square().sum() - 1).clamp_min(1)

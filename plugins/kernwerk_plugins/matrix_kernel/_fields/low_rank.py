@@ -1,8 +1,6 @@
 """The low-rank route: Nyström features on landmarks, and ridge regression on their moments."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -53,53 +51,3 @@ class LandmarkFeatures:
 
     def _by_sample(self, features: Tensor, rows: int) -> Tensor:
         return features.T.contiguous().view(rows, self.kernel.outputs, self.rank)
-
-
-@dataclass(frozen=True)
-class LandmarkMoments:
-    """Weighted sums over samples, of the features with the targets as one more."""
-
-    weight: Tensor
-    #: (outputs, rank + 1).
-    sums: Tensor
-    #: (rank + 1, rank + 1).
-    products: Tensor
-
-    @classmethod
-    def of(cls, features: Tensor, y: Tensor, weights: Tensor) -> Self:
-        both = torch.cat([features, y[:, :, None]], 2)
-        weighted = both * weights[:, None, None]
-        return cls(weights.sum(), weighted.sum(0), weighted.flatten(0, 1).T @ both.flatten(0, 1))
-
-    def plus(self, other: Self, sign: int = 1) -> Self:
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return type(self)(*(own.add(theirs, alpha=sign) for own, theirs in pairs))
-
-
-class RidgePath:
-    """Ridge regression with a free intercept, for several ridges from one eigendecomposition."""
-
-    def __init__(self, moments: LandmarkMoments, ridges: Tensor) -> None:
-        means, self._weight = moments.sums / moments.weight, moments.weight
-        self._feature_means, self._target_means = means[:, :-1], means[:, -1]
-        centred = moments.products - moments.sums.T @ means
-        values, self._axes = torch.linalg.eigh(centred[:-1, :-1])
-        self._gains = 1 / (values.clamp_min(0)[:, None] + ridges)
-        #: (rank, ridges).
-        self.loadings = self._axes @ (self._gains * (centred[-1, :-1] @ self._axes)[:, None])
-        #: (outputs, ridges).
-        self.intercepts = self._target_means[:, None] - self._feature_means @ self.loadings
-
-    def residuals(self, features: Tensor, y: Tensor) -> Tensor:
-        """(rows, outputs, ridges)."""
-        return y[:, :, None] - features @ self.loadings - self.intercepts
-
-    def left_out_residuals(self, features: Tensor, y: Tensor, weights: Tensor) -> Tensor:
-        """The residuals of training samples, were each left out with all its outputs: (I − Hᵢᵢ)⁻¹·rᵢ."""
-        rotated = (features - self._feature_means) @ self._axes
-        outputs = y.shape[1]
-        identity = torch.eye(outputs, dtype=y.dtype, device=y.device)
-        hat = torch.stack([(rotated * rotated[:, [o]]) @ self._gains for o in range(outputs)], 1)
-        hat = weights[:, None, None, None] * (hat.permute(0, 3, 1, 2) + identity / self._weight)
-        fitted = self.residuals(features, y).transpose(1, 2)[..., None]
-        return torch.linalg.solve_ex(identity - hat, fitted).result[..., 0].transpose(1, 2)

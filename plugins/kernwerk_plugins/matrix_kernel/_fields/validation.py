@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.linalg import RidgeMoments, RidgeSpectrum
 from kernwerk_plugins.matrix_kernel._fields.low_rank import (
     LandmarkFeatures,
-    LandmarkMoments,
-    RidgePath,
     tolerance_for,
 )
 from kernwerk_plugins.matrix_kernel._fields.mixture import Mixture
@@ -56,36 +55,38 @@ def validate(kernel: Mixture, data: FieldSamples, ridges: Tensor, rank: int, gue
 
 
 def _validate(features: LandmarkFeatures, data: FieldSamples, ridges: Tensor) -> HeldOutFit:
+    # Each sample is a vector whose components share one set of loadings, so the regression has one output.
     mean = data.weights @ data.y / data.weights.sum()
-    y, everything = data.y - mean, torch.arange(len(data), device=data.x.device)
-    total, excluded = _moments(features, y, data, everything)
-    whole, scored = RidgePath(total, ridges), _MAX_SCORED // (y.shape[1] * max(1, len(excluded))) + 1
+    y, everything = (data.y - mean)[:, :, None], torch.arange(len(data), device=data.x.device)
+    total, excluded = _sum_moments(features, y, data, everything)
+    whole, scored = RidgeSpectrum.from_moments(total), _MAX_SCORED // (y.shape[1] * max(1, len(excluded))) + 1
     parts = []
     if not excluded:
         for rows, values in features.in_chunks(everything[:scored]):
-            parts.append((rows, whole.left_out_residuals(values, y[rows], data.weights[rows])))
+            parts.append((rows, whole.leave_one_out(values, y[rows], data.weights[rows], ridges)[..., 0]))
     for moments, test in zip(excluded, data.test, strict=True):
-        path = RidgePath(total.plus(moments, -1), ridges)
+        fold = RidgeSpectrum.from_moments(total - moments)
         for rows, values in features.in_chunks(everything[test][:scored]):
-            parts.append((rows, path.residuals(values, y[rows])))
+            parts.append((rows, fold.residuals(values, y[rows], ridges)[..., 0]))
     rows, residuals = (torch.cat(each) for each in zip(*parts, strict=True))
     errors = data.weights[rows] @ residuals.square().mean(1) / data.weights[rows].sum()
     errors = errors.nan_to_num(math.inf, math.inf)
     # A ridge far below what the features miss does nothing here, and would overfit on the exact route.
     unresolved = (ridges < features.missed / _SLACK) & (ridges < ridges.max())
     best = int(errors.masked_fill(unresolved, math.inf).argmin())
-    solution = features.coefficients(whole.loadings[:, best]), whole.intercepts[:, best] + mean
+    loadings, intercept = whole.solve(ridges[best, None])
+    solution = features.coefficients(loadings[:, 0]), intercept[:, 0] + mean
     held_out = rows, residuals[:, :, best].clone()
     return HeldOutFit(features.kernel, errors.tolist(), best, *held_out, features.landmarks, *solution)
 
 
-def _moments(
+def _sum_moments(
     features: LandmarkFeatures, y: Tensor, data: FieldSamples, everything: Tensor
-) -> tuple[LandmarkMoments, list[LandmarkMoments]]:
+) -> tuple[RidgeMoments, list[RidgeMoments]]:
     """In one pass, the moments of all samples, and of those that each fold does not train on."""
-    sums: list[LandmarkMoments] = []
+    sums: list[RidgeMoments] = []
     for rows, values in features.in_chunks(everything):
-        subsets = [slice(None), *~data.train[:, rows]]
-        new = [LandmarkMoments.of(values[each], y[rows][each], data.weights[rows][each]) for each in subsets]
-        sums = [old.plus(more) for old, more in zip(sums, new, strict=True)] if sums else new
+        subsets, targets, weights = [slice(None), *~data.train[:, rows]], y[rows], data.weights[rows]
+        new = [RidgeMoments.from_rows(values[each], targets[each], weights[each]) for each in subsets]
+        sums = [old + more for old, more in zip(sums, new, strict=True)] if sums else new
     return sums[0], sums[1:]

@@ -7,16 +7,16 @@ that of further regressors, one for each kernel in use, so these are added to th
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.linalg import centred_eigenpairs
 from kernwerk_plugins.matrix_kernel._grams.sharded import AnyGramStack
 from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate
-from kernwerk_plugins.matrix_kernel._solvers.ridge_spectrum import centred_eigenpairs, left_out
 
 # The precision of a kernel's log weight, so that a kernel that is dying away costs less than a regressor.
 _PRIOR_PRECISION = 1e-3
 # Bounds the work. The kernels of least weight are the ones left out.
 _MAX_KERNELS = 256
-# Of the slack at fixed η. Below it, the first order is no guide.
-_MIN_SLACK_SHARE = 0.1
+# The least factor on 1 − leverage at fixed η. Below it, the first order is no guide.
+_MIN_CORRECTION = 0.1
 
 
 def leave_one_out_residuals(
@@ -36,7 +36,8 @@ def leave_one_out_residuals(
     loadings = vectors.T @ y @ axes
     coefficients, precisions = vectors @ (loadings * inverses), vectors.square() @ inverses
     copies = copies[:, None].to(y)
-    residuals = left_out(ridge * coefficients, ridge * precisions, copies)
+    one_minus_leverage = (ridge * precisions - (copies - 1) * (1 - ridge * precisions)).clamp_min(1e-12)
+    residuals = ridge * coefficients / one_minus_leverage
     count = min(int(weights.count_nonzero()), _MAX_KERNELS)
     if learned and count > 1:
         shares, kept = weights.topk(count)
@@ -49,6 +50,5 @@ def leave_one_out_residuals(
         sizes, directions = torch.linalg.eigh(parts @ solved.T)
         whitened = (directions / (sizes.clamp_min(0) + prior).sqrt()).T @ solved
         leverages = (whitened.view(count, len(gains), -1) @ vectors.T).square().sum(0).T
-        slack = ridge * precisions - (copies - 1) * (1 - ridge * precisions)
-        residuals /= (1 - copies * ridge * leverages / slack.clamp_min(1e-12)).clamp_min(_MIN_SLACK_SHARE)
+        residuals /= (1 - copies * ridge * leverages / one_minus_leverage).clamp_min(_MIN_CORRECTION)
     return residuals @ axes.T
