@@ -28,12 +28,17 @@ def as_split(batch: Any) -> Split:
     targets = targets.reshape(len(targets), -1)
     if not targets.is_floating_point():
         targets = targets[:, 0].long() if targets.shape[1] == 1 else targets.double()
-    groups = rest[0] if rest else None
-    if groups is not None and (groups.is_floating_point() or groups.ndim > 1 or (groups < 0).any()):
-        raise KernwerkError("An item's third part is its group, and must be one whole number from 0 up.")
-    return Split(
-        inputs[:, None] if inputs.ndim == 1 else inputs, targets, groups if groups is None else groups.long()
-    )
+    groups = _as_groups(rest[0]) if rest else None
+    return Split(inputs[:, None] if inputs.ndim == 1 else inputs, targets, groups)
+
+
+def _as_groups(part: Tensor) -> Tensor:
+    is_valid = part.isfinite() if part.is_floating_point() else part >= 0
+    if part.numel() != len(part) or not is_valid.all():
+        raise KernwerkError(
+            "An item's third part is its group, and must be one whole number from 0 up, or one finite float."
+        )
+    return part.flatten() if part.is_floating_point() else part.flatten().long()
 
 
 def _by_key(batch: Mapping[Any, Any]) -> list[Any]:

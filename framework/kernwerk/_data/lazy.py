@@ -42,9 +42,9 @@ class LazySplit:
 
     Args:
         dataset: A torch `Dataset` with a length, whose items are (input, target) or (input, target, group). A
-            target is a class index, a float or an (outputs,) tensor of floats; a group is an integer from 0.
-            Or a `DataLoader` of such a data set, whose batch size, sampler, `collate_fn` and workers are
-            kept.
+            target is a class index, a float or an (outputs,) tensor of floats; a group is an integer from 0,
+            or a float as in `Split`. Or a `DataLoader` of such a data set, whose batch size, sampler,
+            `collate_fn` and workers are kept.
         augmented: The same items with augmentation, which are read for training batches only.
         targets: Every item's target, (n,) or (n, outputs). With None, one pass over the data collects them.
         workers: The number of reading processes. By default a `DataLoader`'s own number, or 0.
@@ -107,7 +107,7 @@ class LazySplit:
 
     @property
     def groups(self) -> Tensor | None:
-        """The group indices, (n,), or None if the items have no groups."""
+        """The groups, (n,), or None if the items have no groups."""
         return self._find_labels()[1] if self._layout[1] else None
 
     def __len__(self) -> int:
@@ -219,6 +219,12 @@ class LazySplit:
         split._labels = [indices[self.targets], *self._find_labels()[1:]]
         return split
 
+    def _regrouped(self, number: Callable[[Tensor], Tensor]) -> Self:
+        """A copy whose groups have been passed through `number`."""
+        split = self._converted(partial(_with_groups, number))
+        split._labels = [self.targets, number(self._find_labels()[1])]
+        return split
+
     def _summarise_shards(self, summarise: Callable[[Iterator[Split]], T], ranks: Ranks) -> list[T]:
         """Summarise a shard of `batches` on each rank, and gather the summaries of non-empty shards."""
         requests = self._ordered_requests()
@@ -297,6 +303,11 @@ def _after(second: Callable[[Split], Split], first: Callable[[Split], Split], ba
 
 def _with_classes(indices: Tensor, batch: Split) -> Split:
     return replace(batch, targets=indices.to(batch.targets.device)[batch.targets])
+
+
+def _with_groups(number: Callable[[Tensor], Tensor], batch: Split) -> Split:
+    assert batch.groups is not None
+    return replace(batch, groups=number(batch.groups))
 
 
 def _concatenate(pieces: list[list[Tensor]]) -> list[Tensor]:

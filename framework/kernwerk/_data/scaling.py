@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from functools import reduce
 
 import torch
 from torch import Tensor
+
+from kernwerk._arrays import as_tensor, paired_tensors
+from kernwerk._errors import KernwerkError
 
 # Keeps each float64 intermediate at 32 MB.
 _MAX_CHUNK_VALUES = 2**22
@@ -19,6 +22,8 @@ _WEIGHTED_RTOL = 1e-8
 class Scaler:
     """The standardisation (x − mean) / scale that runs apply, for estimators that must do the same.
 
+    It takes arrays, series and tensors, and returns tensors.
+
     Attributes:
         mean: The float64 means: (d,) for a table, or (channels, 1, 1) for images.
         scale: The standard deviations, in the same shape. `of` gives a constant column the scale 1.
@@ -26,6 +31,9 @@ class Scaler:
 
     mean: Tensor
     scale: Tensor
+
+    def __post_init__(self) -> None:
+        vars(self).update(mean=as_tensor(self.mean, "mean"), scale=as_tensor(self.scale, "scale"))
 
     @classmethod
     def of(cls, values: Tensor, weights: Tensor | None = None) -> "Scaler":
@@ -38,12 +46,10 @@ class Scaler:
         Returns:
             The fitted scaler.
         """
-        plain = Moments.of(values).scaler()
-        if weights is None:
-            return plain
-        weighted = Moments.weighted(values, weights)
-        scale = (weighted.squares / weighted.count).sqrt()
-        return cls(weighted.mean, scale.where(scale > _WEIGHTED_RTOL * plain.scale, plain.scale))
+        values, weights = paired_tensors(values=values, weights=weights)
+        if weights is not None and weights.shape != values.shape[:1]:
+            raise KernwerkError(f"There are {len(values)} samples, but weights of {tuple(weights.shape)}.")
+        return Moments.of(values).scaler(None if weights is None else Moments.of(values, weights))
 
     @classmethod
     def identity(cls) -> "Scaler":
@@ -64,6 +70,7 @@ class Scaler:
         Returns:
             The standardised values, in the same shape and on the same device.
         """
+        (values,) = paired_tensors(values=values)
         mean, scale = self.mean.to(values.device), self.scale.to(values.device)
         parts = [(part - mean).div_(scale).to(dtype) for part in _chunks(values)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -77,6 +84,7 @@ class Scaler:
         Returns:
             The values in float64, in the same shape and on the same device.
         """
+        (values,) = paired_tensors(values=values)
         return values.double() * self.scale.to(values.device) + self.mean.to(values.device)
 
 
@@ -90,36 +98,37 @@ class Moments:
     squares: Tensor
 
     @classmethod
-    def of(cls, values: Tensor) -> "Moments":
-        axes = [0, *range(2, values.ndim)]
-        count = sum((~part.isnan()).sum(axes, keepdim=True) for part in _chunks(values))
-        mean = sum(part.double().nansum(axes, keepdim=True) for part in _chunks(values)) / count
-        squares = sum((part - mean).square_().nansum(axes, keepdim=True) for part in _chunks(values))
-        return cls(*(cast(Tensor, each)[0] for each in (count, mean, squares)))
-
-    @classmethod
-    def weighted(cls, values: Tensor, weights: Tensor) -> "Moments":
-        axes, parts = [0, *range(2, values.ndim)], _chunks(values)
-        shares = weights.to(values.device, torch.float64).view(-1, *[1] * (values.ndim - 1))
+    def of(cls, values: Tensor, weights: Tensor | None = None) -> "Moments":
+        axes, chunks = [0, *range(2, values.ndim)], _chunks(values)
 
         def total(term: Callable[[Tensor], Tensor]) -> Tensor:
-            pairs = zip(parts, shares.split(len(parts[0])), strict=True)
-            sums = [(term(part) * share).nansum(axes, keepdim=True)[0] for part, share in pairs]
-            return torch.stack(sums).sum(0)
+            terms = map(term, chunks)
+            if weights is not None:
+                column = weights.to(values.device, torch.float64).view(-1, *[1] * (values.ndim - 1))
+                terms = map(torch.mul, terms, column.split(len(chunks[0])))
+            return reduce(torch.add, (each.nansum(axes, keepdim=True) for each in terms))
 
-        count = total(lambda part: ~part.isnan())
-        mean = total(lambda part: part) / count
-        return cls(count, mean, total(lambda part: (part - mean).square()))
+        count = total(lambda chunk: ~chunk.isnan())
+        mean = total(lambda chunk: chunk.double()) / count
+        squares = total(lambda chunk: (chunk - mean).square_())
+        return cls(count[0], mean[0], squares[0])
 
     def __add__(self, other: "Moments") -> "Moments":
         count, delta = self.count + other.count, other.mean - self.mean
         between = delta.square() * self.count * other.count / count
         return Moments(count, self.mean + delta * other.count / count, self.squares + other.squares + between)
 
-    def scaler(self) -> Scaler:
-        scale = (self.squares / self.count).sqrt()
-        varies = scale > _CONSTANT_RTOL * self.mean.abs()
-        return Scaler(self.mean, torch.where(varies, scale, 1))
+    @property
+    def deviation(self) -> Tensor:
+        return (self.squares / self.count).sqrt()
+
+    def scaler(self, weighted: "Moments | None" = None) -> Scaler:
+        """`weighted` has the same samples' moments under their weights, if they have any."""
+        scale = self.deviation.where(self.deviation > _CONSTANT_RTOL * self.mean.abs(), 1)
+        if weighted is None:
+            return Scaler(self.mean, scale)
+        varies = weighted.deviation > _WEIGHTED_RTOL * scale
+        return Scaler(weighted.mean, weighted.deviation.where(varies, scale))
 
 
 def _chunks(values: Tensor) -> tuple[Tensor, ...]:

@@ -36,9 +36,9 @@ class InputStatistics:
             self.moments + other.moments, _min_max(torch.cat([self.min_max, other.min_max]))
         )
 
-    def scaler(self) -> Scaler:
+    def scaler(self, weighted: Moments | None = None) -> Scaler:
         """Constant columns get an infinite scale: their weights are untrained, so they must stay 0."""
-        scaler, (low, high) = self.moments.scaler(), self.min_max
+        scaler, (low, high) = self.moments.scaler(weighted), self.min_max
         if low.ndim != 1:
             return scaler
         return Scaler(scaler.mean, scaler.scale.masked_fill(low == high, torch.inf))

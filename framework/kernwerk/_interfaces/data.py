@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernwerk._arrays import as_plain, paired_tensors
+from kernwerk._arrays import as_codes, as_plain, is_categorical, pair_rows, paired_tensors
 from kernwerk._errors import KernwerkError
 
 
@@ -49,7 +48,9 @@ class Split:
     Attributes:
         inputs: The inputs, (n, *input_shape).
         targets: Numbers, (n, outputs), or class indices, (n,). A solver gets classes one-hot.
-        groups: Each sample's group, such as its season or site, as (n,) integers from 0. None without groups.
+        groups: Each sample's group, such as its season or site, as (n,) integers from 0 or a categorical
+            column. Floats are the values of an attribute, such as an age, which a run numbers as it does a
+            table's column. None without groups.
         features: The model's learned features, (n, features), if the loss needs them. See `Problem.forward`.
         weights: What each training sample counts for, (n,) and positive. Only a solver with `takes_weights`
             accepts them.
@@ -78,16 +79,26 @@ class Split:
             raise KernwerkError(f"A split has {len(self)} rows. Give each a positive weight, or give none.")
 
     def _convert(self) -> None:
-        given = vars(self) | {name: _codes(vars(self)[name]) for name in ("groups", "blocks")}
+        given = dict(zip(vars(self), pair_rows(**vars(self)), strict=True))
+        for name in ("groups", "blocks"):
+            if is_categorical(as_plain(given[name])):
+                given[name] = as_codes(given[name])
+                if (given[name] < 0).any():
+                    raise KernwerkError(f"Some of a split's {name} are missing. Give each row one.")
         parts = dict(zip(given, paired_tensors(**given), strict=True))
         if parts["inputs"].ndim == 1:
             parts["inputs"] = parts["inputs"][:, None]
         if (targets := parts["targets"]).ndim == 1:
             parts["targets"] = targets[:, None] if targets.is_floating_point() else targets.long()
         for name in ("groups", "blocks"):
-            if parts[name] is not None and parts[name].is_floating_point():
-                raise KernwerkError(f"A split's {name} must be whole numbers, with none missing.")
-            parts[name] = None if parts[name] is None else parts[name].long()
+            if parts[name] is None:
+                continue
+            if not parts[name].is_floating_point():
+                parts[name] = parts[name].long()
+            elif name == "blocks":
+                raise KernwerkError("A split's blocks must be whole numbers, with none missing.")
+            elif not parts[name].isfinite().all():
+                raise KernwerkError("A split's groups must be whole numbers or floats, with none missing.")
         vars(self).update(parts)
 
     def __len__(self) -> int:
@@ -134,14 +145,6 @@ class Split:
         """
         parts = hold_out_indices(len(self), fraction, seed)
         return (self, None) if parts is None else (self[parts[0]], self[parts[1]])
-
-
-def _codes(labels: Any) -> Any:
-    """Those of a categorical column, with its index."""
-    plain: Any = labels if isinstance(labels, Tensor) else as_plain(labels)
-    if not hasattr(plain, "cat") or plain.hasnans:
-        return labels
-    return plain.cat.codes if plain is labels else plain.cat.codes.to_numpy()
 
 
 def hold_out_indices(n_samples: int, fraction: float, seed: int) -> tuple[Tensor, Tensor] | None:

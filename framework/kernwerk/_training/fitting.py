@@ -161,6 +161,7 @@ def fit_prepared(
         metadata=metadata,
         file=file,
         resume_from=resume_from,
+        continuous_groups=data.continuous_groups,
     )
     if isinstance(samples, LazySplit):
         outputs = map_inputs(partial(outputs_of, trained.model, device=device), samples, run.ranks)

@@ -75,6 +75,7 @@ def train(
     metadata: dict[str, Any],
     file: Path | None,
     resume_from: dict[str, Any] | None,
+    continuous_groups: bool = False,
 ) -> TrainingResult:
     """Train on standardised samples. Checkpoints go to `file`, and each includes `metadata`."""
     if isinstance(getattr(model, "module", None), LightningModule):
@@ -83,10 +84,7 @@ def train(
     solver.adapt_to_size(len(samples), model, loss)
     device = options.devices.local
     samples, in_memory = splits_for_solver(solver, samples, run, device)
-    if any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules()):
-        for part in loss.modules():
-            if isinstance(part, Loss):
-                part.coded_inputs = bool((in_memory.inputs % 1 == 0).all())
+    _describe_data(loss, model, in_memory, continuous_groups)
     data = _UnshardedDataModule(samples, validation, batch_size=solver.batch_size, seed=run.seed)
     batching = solver.batch_size, loss, run.seed
     batches = len(
@@ -133,6 +131,15 @@ def train(
     if weights := best.best["model"] if best.best else module.gathered_weights:
         restore(unsharded, weights)
     return TrainingResult(unsharded, solver_metrics, module.history, in_memory)
+
+
+def _describe_data(loss: Loss, model: Model, samples: Split, continuous_groups: bool) -> None:
+    """Tell the loss, and each loss inside it, what a batch's dtypes no longer show."""
+    has_embedding = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
+    coded_inputs = has_embedding and bool((samples.inputs % 1 == 0).all())
+    for part in loss.modules():
+        if isinstance(part, Loss):
+            part.continuous_groups, part.coded_inputs = continuous_groups, coded_inputs
 
 
 def _solver_metrics(steps: int, solver: Solver, best: BestModel) -> dict[str, float]:

@@ -5,9 +5,9 @@ import logging
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import add
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch.nn import functional
@@ -17,7 +17,7 @@ from kernwerk._data.dependence import Dependence
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit, find_targets
 from kernwerk._data.reading import SINGLE_PROCESS
-from kernwerk._data.scaling import Scaler
+from kernwerk._data.scaling import Moments, Scaler
 from kernwerk._data.statistics import InputStatistics
 from kernwerk._data.typos import clip_mistyped
 from kernwerk._distributed.ranks import Ranks
@@ -50,6 +50,10 @@ class PreparedData:
     @property
     def is_format_3(self) -> bool:
         return self.given is not None and self.given.cv == FORMAT_3
+
+    @property
+    def continuous_groups(self) -> bool:
+        return self.given is not None and self.given.continuous_groups
 
     @cached_property
     def fingerprint(self) -> str:
@@ -120,9 +124,6 @@ def prepare(
             f"This {which} needs each row's group. Give a table, and data.group=COLUMN; or a torch data set "
             "of (input, target, group)."
         )
-    for part in loss.modules():
-        if isinstance(part, Loss) and part.needs_groups:
-            part.continuous_groups = data.continuous_groups
     if isinstance(data.train, Split) and data.train.weights is not None and not solver.takes_weights:
         able = " or ".join(f"solver={key}" for key in _solvers_with("takes_weights"))
         raise KernwerkError(f"This solver cannot weigh the rows. Leave the weights out, or use {able}.")
@@ -131,6 +132,7 @@ def prepare(
         if split is not None:
             find_targets(split, ranks)
             _check(name, split, data.shape)
+    data = _number_float_groups(data)
     as_given, data = data, _with_latest_rows(data)
     if data.fix_typos and data.cv != FORMAT_3:
         data = _without_mistakes(data)
@@ -154,6 +156,34 @@ def prepare(
         dependence,
         as_given,
     )
+
+
+def _number_float_groups(data: Data) -> Data:
+    """Number groups that are floats in rising order, and judge them continuous by the rule for tables."""
+    if data.train.groups is None or not data.train.groups.is_floating_point():
+        return data
+    splits = {name: getattr(data, name) for name in ("train", "validation", "source", "target")}
+    splits = {name: split for name, split in splits.items() if split and split.groups is not None}
+    if not all(split.groups.isfinite().all() for split in splits.values()):
+        raise KernwerkError("Some groups are missing or infinite. Give each row one, or remove the row.")
+    values = data.train.groups.double().unique()
+    is_continuous = len(values) >= Dependence.MANY_GROUPS and (
+        bool((values % 1 != 0).any()) or len(values) > len(data.train) / 2
+    )
+    if "validation" in splits:  # Test rows must have no part in training.
+        values = torch.cat([values, splits["validation"].groups.double()]).unique()
+    number = partial(_places_among, values)
+    numbered: dict[str, Any] = {
+        name: replace(split, groups=number(split.groups))
+        if isinstance(split, Split)
+        else split._regrouped(number)
+        for name, split in splits.items()
+    }
+    return replace(data, **numbered, continuous_groups=is_continuous or data.continuous_groups)
+
+
+def _places_among(values: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+    return torch.searchsorted(values.to(groups.device), groups.double().contiguous())
 
 
 def latest_rows(data: Data) -> Split | None:
@@ -222,11 +252,8 @@ def _with_blocks(split: Split | LazySplit, blocks: torch.Tensor) -> Split | Lazy
 
 
 def _input_scaler(train: Split | LazySplit, weights: torch.Tensor | None, ranks: Ranks) -> Scaler:
-    plain = InputStatistics.of(train, ranks).scaler()
-    if weights is None:
-        return plain
-    weighted = Scaler.of(cast(Split, train).inputs, weights)
-    return Scaler(weighted.mean, weighted.scale.where(plain.scale.isfinite(), torch.inf))
+    weighted = None if weights is None else Moments.of(cast(Split, train).inputs, weights)
+    return InputStatistics.of(train, ranks).scaler(weighted)
 
 
 def _target_scaler(targets: torch.Tensor, weights: torch.Tensor | None, solver: Solver) -> Scaler:

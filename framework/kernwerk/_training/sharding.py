@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from kernwerk._data.seeding import seed_torch
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._interfaces.state import restore
 
@@ -87,10 +88,8 @@ class _SyncedBatchNorm(TorchFunctionMode):
 def _per_rank_rng(device: torch.device, ranks: Ranks) -> Iterator[None]:
     """Give each rank its own dropout noise, while their shared, checkpointed generator stays in sync."""
     seed = int(torch.randint(2**31, ())) + ranks.index
-    gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
-            generator.manual_seed(seed)
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        seed_torch(seed, device)
         yield
 
 

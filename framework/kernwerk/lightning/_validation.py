@@ -43,10 +43,14 @@ def prediction_errors(
     """
     # On the CPU, since Apple's GPUs have no float64.
     outputs, targets = align(outputs.cpu(), targets.cpu())
-    groups = None if groups is None else groups.cpu()
+    # With a continuous attribute, the worst group would be the worst sample.
+    if groups is None or not loss.needs_groups or loss.continuous_groups or groups.is_floating_point():
+        groups = None
+    else:
+        groups = groups.cpu()
 
     def mean(errors: Tensor) -> float:
-        if groups is None or not loss.needs_groups:
+        if groups is None:
             return errors.nanmean().item()
         return max(errors[groups == group].nanmean().item() for group in groups.unique())
 
