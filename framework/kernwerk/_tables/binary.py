@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._tables.cells import RawTable, as_written
-from kernwerk._tables.context import Context, listing
+from kernwerk._tables.context import Context, check_size, listing
 from kernwerk._tables.delimited import read_delimited
-from kernwerk._tables.files import ZIP, check_size
+from kernwerk._tables.files import ZIP
 from kernwerk._tables.patterns import STORED_PERCENT, folded
 
 _PERCENT_STYLE = re.compile(rb'numFmtId="(9|10)"|formatCode="[^"]*%')

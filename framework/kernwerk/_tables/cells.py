@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._tables.dates import Dates, are_durations
-from kernwerk._tables.numbers import PROBED_CELLS, NumberCells, among, matches, plain_numbers
+from kernwerk._tables.numbers import PROBED_CELLS, NumberCells, among, matches
 from kernwerk._tables.patterns import (
     AMBIGUOUS_NUMBER,
     BOOLEANS,
@@ -39,6 +39,17 @@ class RawTable:
     #: Each row's line in the file.
     lines: np.ndarray
     has_header: bool = True
+
+
+@dataclass
+class TypedColumn:
+    """A column that has its type, and how it was read."""
+
+    cells: pd.Series
+    format: ColumnFormat
+    #: For plain numbers, which get their type at once: their text, and the spellings of their missing cells.
+    written: pa.Array | None = None
+    gaps: Collection[str] = ()
 
 
 def is_bare(cells: pa.Array, above: str = " ") -> bool:
@@ -72,26 +83,18 @@ def _case_matters(label: str) -> bool:
 
 
 class TextColumn:
-    """A column of text. Unless it is plain numbers, each distinct cell is looked at once.
+    """A column of text, of which each distinct cell is looked at once.
 
     `distinct[rows]` are the cells. Of the distinct ones, `absent` marks those that are missing in any column,
     and `present` those that are not missing among numbers or dates either; these are the `values`.
     """
 
-    def __init__(self, cells: pa.Array, codes: Collection[str], kind: str | None, was_text: bool) -> None:
-        self.cells, self.codes, self._kind, self._was_text = cells, set(codes), kind, was_text
-        self.plain = plain_numbers(cells, codes) if kind in (None, "number") else None
-        if self.plain is None:
-            self.split()
-
-    def filter(self, keep: np.ndarray) -> "TextColumn":
-        return TextColumn(self.cells.filter(keep), self.codes, self._kind, self._was_text)
-
-    def split(self) -> None:
-        encoded = pa.chunked_array(self.cells.cast(TEXT)).combine_chunks().dictionary_encode()
-        self.rows, self.distinct, self.plain = encoded.indices.to_numpy(), encoded.dictionary, None
-        self.absent, is_na = among(self.distinct, MISSING | self.codes), among(self.distinct, ["NA"])
-        if is_na.any() and not self._was_text:
+    def __init__(self, written: pa.Array, codes: set[str], kind: str | None = None, was_text: bool = False):
+        encoded = pa.chunked_array(written.cast(TEXT)).combine_chunks().dictionary_encode()
+        self.written, self._kind = written, kind
+        self.rows, self.distinct = encoded.indices.to_numpy(), encoded.dictionary
+        self.absent, is_na = among(self.distinct, MISSING | codes), among(self.distinct, ["NA"])
+        if is_na.any() and not was_text:
             others = self.distinct.filter(~self.absent & ~is_na)
             if not (matches(others, "[A-Z]{2}|[A-Z]{4}").all() and matches(others, "..").any()):
                 self.absent |= is_na
@@ -118,7 +121,7 @@ class TextColumn:
 
     @cached_property
     def kind(self) -> str:
-        if self._kind or self.plain or self.absent.all():
+        if self._kind or self.absent.all():
             return self._kind or "number"
         kinds = {kind_of(cell) for cell in self.values[:PROBED_CELLS].to_pylist()}
         if kinds == {"date"} and among(pc.utf8_lower(self.values), BOOLEANS).all():
@@ -146,11 +149,9 @@ class TextColumn:
         self.rows = usual[self.rows]
         return True
 
-    def gaps(self, kind: str) -> set[str]:
+    def gaps(self, kind: str) -> list[str]:
         """The cells that are missing, in a column of this kind."""
-        if self.plain:
-            return self.plain.gaps
-        return set(self.distinct.filter(self.absent if kind == "text" else ~self.present).to_pylist())
+        return self.distinct.filter(self.absent if kind == "text" else ~self.present).to_pylist()
 
     def spread(self, values: Any, present: np.ndarray | None = None) -> pd.Series:
         """A row for each cell, from a value for each distinct cell that is present."""
@@ -158,17 +159,13 @@ class TextColumn:
         places = np.where(present, present.cumsum() - 1, -1)[self.rows]
         return pd.Series(pd.api.extensions.take(values, places, allow_fill=True))
 
-    def as_text(self, values: pa.Array | None = None) -> pd.Series:
+    def as_text(self, values: pa.Array | None = None) -> TypedColumn:
         """With `values`, these stand for the cells that are present, and all others are missing."""
-        if self.plain:
-            self.split()
         cells = self.distinct.filter(~self.absent) if values is None else values
         words = cells.to_numpy(zero_copy_only=False)
         for index in np.flatnonzero(~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)):
             words[index] = unicodedata.normalize("NFC", words[index]).removesuffix(STORED_DURATION)
-        return self.spread(words, ~self.absent if values is None else None)
+        return TypedColumn(self.spread(words, ~self.absent if values is None else None), ColumnFormat("text"))
 
 
-Column: TypeAlias = TextColumn | pd.Series
-#: A converted column, and how it was read.
-Typed: TypeAlias = tuple[pd.Series, ColumnFormat]
+Column = TextColumn | TypedColumn

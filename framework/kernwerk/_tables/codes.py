@@ -1,7 +1,7 @@
 """Numbers that stand for a missing value: those the user names, and those that look the part."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -9,20 +9,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from kernwerk._errors import KernwerkError, suggestion
+from kernwerk._tables.cells import TypedColumn
 from kernwerk._tables.context import Context, listing
-from kernwerk._tables.options import NO_CODES, CheckedOptions
-from kernwerk._tables.patterns import folded
-from kernwerk._tables.record import ColumnFormat
+from kernwerk._tables.options import NO_CODES
 
 _NINES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999, 9999999, 99999999)
 _SUSPECTS = {*_NINES, *(-code for code in _NINES), -200, -888, -8888, -32767, -32768}
-
-
-def check_columns(options: CheckedOptions, names: list[str]) -> None:
-    for name in options.codes:
-        if name != "*" and folded(name) not in map(folded, names):
-            raise KernwerkError(f"has no column {name!r} (data.missing). {suggestion(name, names)}")
 
 
 def is_coded(cells: pd.Series, codes: Iterable[str]) -> np.ndarray:
@@ -36,30 +28,31 @@ def is_coded(cells: pd.Series, codes: Iterable[str]) -> np.ndarray:
     return np.isin(values, np.array(numbers, values.dtype if values.dtype.kind == "f" else float))
 
 
-def infer_codes(columns: dict[str, pd.Series], formats: dict[str, ColumnFormat], context: Context) -> None:
+def infer_codes(columns: dict[str, TypedColumn], context: Context) -> None:
     """Warn of codes that are neither given nor recorded. In a first file, also apply and record them."""
-    if not (found := _find_codes(columns, context)):
-        return
-    holders = {
-        code: [name for name in found if code in found[name] and is_coded(columns[name], [code]).any()]
-        for code in sorted(set().union(*found.values()))
-    }
-    example = holders[min(holders)][0]
-    advice = f"If so, name them for each column, as in data.missing={{{example}:{min(holders)}}}."
-    if context.is_first:
-        advice = f"They are read as missing. To keep a column's numbers, set data.missing={{{example}:[]}}."
-        for name, codes in found.items():
-            columns[name] = columns[name].mask(is_coded(columns[name], codes))
-            formats[name] = replace(formats[name], missing=tuple(sorted({*formats[name].missing, *codes})))
-    where = "; ".join(f"{code} in {listing(names)}" for code, names in holders.items())
-    context.warnings.append(f"These look like a code for missing values: {where}. {advice}")
+    holders = defaultdict(list)
+    for name, codes in _find_codes(columns, context).items():
+        column = columns[name]
+        for code in codes:
+            if is_coded(column.cells, [code]).any():
+                holders[code].append(name)
+        if context.is_first:
+            column.cells = column.cells.mask(is_coded(column.cells, codes))
+            column.format = replace(column.format, missing=tuple(sorted({*column.format.missing, *codes})))
+    if holders:
+        example = holders[min(holders)][0]
+        advice = f"If so, name them for each column, as in data.missing={{{example}:{min(holders)}}}."
+        if context.is_first:
+            advice = f"They are read as missing. To keep those numbers, set data.missing={{{example}:[]}}."
+        where = "; ".join(f"{code} in {listing(holders[code])}" for code in sorted(holders))
+        context.warnings.append(f"These look like a code for missing values: {where}. {advice}")
 
 
-def _find_codes(columns: dict[str, pd.Series], context: Context) -> dict[str, set[str]]:
+def _find_codes(columns: dict[str, TypedColumn], context: Context) -> dict[str, set[str]]:
     numeric = {
-        name: cells.to_numpy()
-        for name, cells in columns.items()
-        if cells.dtype.kind in "iuf" and NO_CODES not in context.codes_of(name)
+        name: column.cells.to_numpy()
+        for name, column in columns.items()
+        if column.cells.dtype.kind in "iuf" and NO_CODES not in context.codes_of(name)
     }
     found = {name: _own_codes(values) for name, values in numeric.items()}
     # A positive code suits its column's width. A negative one serves the whole table.

@@ -3,34 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kernwerk._arrays import as_plain
-from kernwerk._errors import KernwerkError, check_choice, check_number, suggestion
+from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._tables.patterns import folded
+from kernwerk.utils import as_list
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
-    """Look up columns by name, ignoring case, spacing and Unicode form if there is no exact match.
+    """Return the frame's own label for each name, or raise a `KernwerkError` if it matches none or several.
 
-    Args:
-        frame: The table.
-        names: The names to look up.
-
-    Returns:
-        The frame's own label for each name.
-
-    Raises:
-        KernwerkError: If a name matches no column, or several.
+    Case, spacing and Unicode form are ignored if there is no exact match.
     """
     frame = as_plain(frame)
     exact = {str(label): label for label in frame.columns}
@@ -55,20 +49,11 @@ def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
 
 
 def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bool = False) -> Tensor:
-    """Extract columns as a tensor. Durations become seconds.
+    """Extract d columns, which are matched as in `find_columns`, as a float64 tensor of shape (n, d).
 
-    Args:
-        frame: The table, with n rows.
-        names: The names of d columns, which are matched as in `find_columns`.
-        allow_missing: Whether empty cells become NaN instead of an error.
-
-    Returns:
-        A float64 tensor of shape (n, d).
-
-    Raises:
-        KernwerkError: If a cell is not a finite number, or is empty without `allow_missing`.
+    Durations become seconds. A cell that is no finite number raises a `KernwerkError`. So does an empty one,
+    unless `allow_missing` makes it NaN.
     """
-    import numpy as np
     import pandas as pd
 
     frame = as_plain(frame)
@@ -95,17 +80,9 @@ def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bo
 
 
 def class_indices(cells: pd.Series, classes: Sequence[str | int | float]) -> Tensor:
-    """Look up each cell among the classes. Numeric classes match by value, and text in any letter case.
+    """Return each cell's position in `classes`, such as `Shape.outputs`, and −1 for an empty cell.
 
-    Args:
-        cells: A column of n labels.
-        classes: The labels of training, such as `Shape.outputs`.
-
-    Returns:
-        (n,), positions in `classes`, with −1 for an empty cell.
-
-    Raises:
-        KernwerkError: If a label is none of the classes.
+    Numeric classes match by value, and text in any letter case. Any other label raises a `KernwerkError`.
     """
     import pandas as pd
 
@@ -129,16 +106,13 @@ def class_indices(cells: pd.Series, classes: Sequence[str | int | float]) -> Ten
 
 
 def group_columns(label: Any, members: Any, names: Sequence[str], numbers_name: bool = False) -> list[int]:
-    """Resolve the members of a named group of columns to positions.
+    """Resolve the members of a named group of columns to positions, in their order and without repeats.
 
     Args:
         label: The group's name, for messages.
         members: One or several positions, names, or patterns such as "v0_*".
         names: The names of all columns.
         numbers_name: Whether the member 7 means the column named "7", if there is one, and not position 7.
-
-    Returns:
-        The positions, in the order of the members and without repeats.
 
     Raises:
         KernwerkError: If the group is empty, or a member is ambiguous or matches no column.
@@ -147,13 +121,11 @@ def group_columns(label: Any, members: Any, names: Sequence[str], numbers_name: 
         >>> group_columns("wind", ["v*", 0], ["gust", "vx", "vy", "rain"])
         [1, 2, 0]
     """
-    is_list = isinstance(members, Iterable) and not isinstance(members, str | Mapping)
     found = []
-    for member in (member for member in (members if is_list else [members]) if member is not None):
+    for member in (member for member in as_list(members) if member is not None):
         if isinstance(member, Integral) and not (numbers_name and str(member) in names):
-            check_number(
-                f"A position in the group {label!r}", member, lambda i: 0 <= i < len(names), "a column's"
-            )
+            if isinstance(member, bool) or not 0 <= int(member) < len(names):
+                raise KernwerkError(f"A position in the group {label!r} is {member}, but must be a column's.")
             found.append(int(member))
         else:
             found += _matching(label, str(member), names)

@@ -1,25 +1,27 @@
 """What each step of the reader may know of the table, and where it leaves what it finds and has to say."""
 
 import logging
-import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kernwerk._errors import KernwerkWarning
-from kernwerk._tables.options import CheckedOptions
-from kernwerk._tables.record import Record
+import torch
 
-_MAX_LISTED = 4
+from kernwerk._distributed.memory import free_memory
+from kernwerk._errors import KernwerkError
+from kernwerk._storage.upgrade import FORMAT_2
+from kernwerk._tables.options import ReadOptions, parse_codes
+from kernwerk._tables.patterns import folded
+from kernwerk._tables.record import record_in
+from kernwerk.utils import list_some, warn
+
 _MAX_EXCERPT_LENGTH = 50
 
 
 @dataclass
 class Context:
-    options: CheckedOptions
-    #: How the training table was read. It has no columns if there is none.
-    record: Record
-    #: The "decimal" mark and the order of "dates": a related table's at first, and in the end this one's.
+    options: ReadOptions
+    #: The "record", "decimal" mark and order of "dates": a related table's, and in the end this one's.
     habits: dict[str, str]
     #: For a prediction, the model's columns with their categories.
     inputs: Mapping[str, Collection[str]] | None = None
@@ -33,20 +35,25 @@ class Context:
     #: Notes that hold for several columns or cells, with those to list in place of {}.
     shared: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
-    @property
-    def is_format_3(self) -> bool:
-        """Whether this is the table of a resumed run, which must get the rows that it began with."""
-        return self.habits.get("rules") == "format_3" and not self.record.columns
+    def __post_init__(self) -> None:
+        #: How the training table was read. It has no columns if there is none.
+        self.record = record_in(self.habits)
+        self._input_names = set(map(folded, self.inputs or ()))
+        self.codes = parse_codes(self.options.missing)
+        self.zone = None if self.options.timezone == FORMAT_2 else self.options.timezone
+        #: Whether this is the table of a resumed run, which must get the rows that it began with.
+        self.is_format_3 = self.habits.get("rules") == "format_3" and not self.record.columns
+        #: Whether the other rows may change what a cell means. In a later file, they must not.
+        self.is_first = self.inputs is None and not self.record.columns and not self.is_format_3
 
-    @property
-    def is_first(self) -> bool:
-        """Whether the other rows may change what a cell means. In a later file, they must not."""
-        return self.inputs is None and not self.record.columns and not self.is_format_3
+    def is_used(self, name: str) -> bool:
+        return self.inputs is None or folded(name) in self._input_names
 
     def codes_of(self, name: str) -> set[str]:
         """The column's codes for missing values: the user's, and training's."""
         known = self.record.get(name)
-        return {*self.options.codes_of(name), *(known.missing if known else ())}
+        given = (codes for column, codes in self.codes.items() if folded(column) in ("*", folded(name)))
+        return set(known.missing if known else ()).union(*given)
 
     def warn(self, name: str, what: str) -> None:
         self.warnings.append(f"Column {name!r} {what}")
@@ -63,13 +70,23 @@ class Context:
         for sentence in self.notes:
             logging.getLogger("kernwerk").info("%s: %s", file, sentence)
         for sentence in self.warnings:
-            warnings.warn(f"{file}: {sentence}", KernwerkWarning, stacklevel=5)
+            warn(f"{file}: {sentence}")
         return self.notes + self.warnings
 
 
-def listing(items: Sequence[object]) -> str:
-    more = f" and {len(items) - _MAX_LISTED:,} more" if len(items) > _MAX_LISTED else ""
-    return ", ".join(map(repr, items[:_MAX_LISTED])) + more
+def check_size(size: int, limit: int | None = None) -> int:
+    """Return the most bytes that a table may have. Reading holds it up to four times."""
+    limit = limit or int(free_memory(torch.device("cpu")) / 4)
+    if size > limit:
+        raise KernwerkError(
+            f"holds more than {limit / 1e9:.1f} GB, a quarter of the memory that is free for this process. "
+            "Save fewer rows or columns, or allow more memory."
+        )
+    return limit
+
+
+def listing(items: Iterable[object]) -> str:
+    return list_some(map(repr, items), limit=4)
 
 
 def excerpt(cells: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ Under a record, the other rows never change what a cell means. They can only set
 open, or show that the file contradicts it, which is an error.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
@@ -15,51 +15,60 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TEXT, Column, TextColumn, Typed, as_written, trimmed
+from kernwerk._tables.cells import TEXT, Column, TextColumn, TypedColumn, as_written, trimmed
 from kernwerk._tables.codes import is_coded
 from kernwerk._tables.columns import find_columns
 from kernwerk._tables.context import Context
 from kernwerk._tables.date_columns import to_dates, to_zoned, warn_of_serial_days, was_text, zone_of_column
 from kernwerk._tables.dates import durations
-from kernwerk._tables.number_columns import check_scale, to_numbers
+from kernwerk._tables.number_columns import check_scale, to_numbers, to_plain_numbers
 from kernwerk._tables.numbers import matches
-from kernwerk._tables.options import CheckedOptions
-from kernwerk._tables.patterns import BOOLEANS, DURATION, folded
+from kernwerk._tables.options import ReadOptions
+from kernwerk._tables.patterns import BOOLEANS, DURATION
 from kernwerk._tables.record import ColumnFormat, Record, record_in
 from kernwerk.utils import warn
 
 # The dtypes that suit each kind of column. Numbers for a duration are its seconds.
 _FITS = {"text": "", "date": "M", "duration": "miuf", "boolean": "b", "number": "biuf", None: "biufMm"}
-_KINDS: dict[str, Literal["boolean", "duration"]] = {"b": "boolean", "m": "duration"}
+_KINDS: dict[str, Literal["boolean", "duration", "date"]] = {"b": "boolean", "m": "duration", "M": "date"}
 _TRUTHS = BOOLEANS | {"1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
 
 
-def as_column(context: Context, name: str, cells: Any, is_text: bool = False) -> Column:
-    """A typed column as it is if it has the wanted kind, and any other as text that is yet to be read."""
+def prepare_column(context: Context, name: str, cells: Any, is_text: bool = False) -> Column:
+    """Plain numbers and a typed column of the wanted kind are done. Any other is text, yet to be read."""
     known = context.record.get(name)
     kind = known.kind if known else None
     kind = "text" if is_text and kind != "boolean" else kind
     if isinstance(cells, pd.Series):
         cells = cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
         if cells.dtype.kind in _FITS[kind] and (cells.dtype.kind == "M" or isinstance(cells.dtype, np.dtype)):
-            return cells
+            return TypedColumn(cells, ColumnFormat(_KINDS.get(cells.dtype.kind, "number")))
         written = str if kind == "text" and cells.dtype.kind != "f" else as_written
         words = cells.astype(object).map(written, na_action="ignore").astype(object)
         cells = trimmed(pa.array(words, TEXT, from_pandas=True).fill_null(""))
     if kind == "date":
         cells = pc.replace_substring_regex(cells, r"^([12]\d{3})(\d\d)(\d\d)$", r"\1-\2-\3")
-    return TextColumn(cells, context.codes_of(name), kind, known is not None and known.kind == "text")
+    plain = to_plain_numbers(context, name, cells) if kind in (None, "number") else None
+    return plain or TextColumn(cells, context.codes_of(name), kind, bool(known and known.kind == "text"))
 
 
-def convert(
-    context: Context, columns: Mapping[str, Column]
-) -> tuple[dict[str, pd.Series], dict[str, ColumnFormat]]:
-    """In a prediction, unused columns get no messages and no format, and stay text where that is safer."""
-    wanted = None if context.inputs is None else set(map(folded, context.inputs))
+def convert(context: Context, columns: Mapping[str, Column]) -> dict[str, TypedColumn]:
+    """Give each column its type. In a prediction, those that the model does not use get no messages."""
+    _find_locale(context, columns.values())
+    return {
+        name: (_convert_column if context.is_used(name) else _convert_unused)(context, name, column)
+        for name, column in columns.items()
+    }
+
+
+def _find_locale(context: Context, columns: Iterable[Column]) -> None:
+    """Collect the decimal marks and date orders that some columns show, for the columns that show none."""
     by_sorting = set[str]()
-    for column in (column for column in columns.values() if isinstance(column, TextColumn)):
-        if column.kind == "number" and (mark := (column.plain or column.numbers).decimal):
-            context.decimals |= {mark} if column.plain or column.numbers.valid[mark].all() else set()
+    for column in columns:
+        if isinstance(column, TypedColumn):
+            context.decimals.update(column.format.decimal or ())
+        elif column.kind == "number" and column.numbers.valid[column.numbers.decimal or "."].all():
+            context.decimals.update(column.numbers.decimal or ())
         elif column.kind == "date" and column.dates.example():
             if len(orders := column.dates.orders()) == 1:
                 context.orders |= {*orders} - {"ymd"}
@@ -67,54 +76,34 @@ def convert(
                 by_sorting |= {*orders} - {"ymd"}
     if not (context.orders or "dates" in context.habits or context.is_format_3):
         context.orders = by_sorting
-    typed, formats = {}, {}
-    for name, column in columns.items():
-        if wanted is None or folded(name) in wanted or isinstance(column, pd.Series):
-            typed[name], formats[name] = _converted(context, name, column)
-        else:
-            typed[name] = _passed_through(context, name, column)
-    if context.options.decimal or len(context.decimals) == 1:
-        context.habits["decimal"] = context.options.decimal or min(context.decimals)
     if "," in context.decimals and not context.options.decimal:
         context.notes.append("Numbers have decimal commas.")
-    return typed, formats
 
 
-def _passed_through(context: Context, name: str, column: TextColumn) -> pd.Series:
-    """As a number, an id or a postcode would lose its zeros or its last digits."""
-    silent = Context(context.options, Record(), dict(context.habits), {}, context.sep, context.decimals)
+def _convert_unused(context: Context, name: str, column: Column) -> TypedColumn:
+    """Whole numbers and dates stay text, or an id or a postcode would lose its zeros or its last digits."""
+    if column.written is None:
+        return _convert_column(context, name, column)
+    silent = Context(context.options, context.habits | {"record": "[{}]"}, {}, context.sep, context.decimals)
     with suppress(KernwerkError):
-        cells, found = _converted(silent, name, column)
-        if found.kind not in ("date", "duration") and (
-            found.kind != "number" or found.decimal or found.thousands
-        ):
-            return cells
-    return column.as_text()
+        typed = _convert_column(silent, name, column)
+        if typed.format.kind in ("text", "boolean") or typed.format.decimal or typed.format.thousands:
+            return typed
+    text = column if isinstance(column, TextColumn) else TextColumn(column.written, context.codes_of(name))
+    return text.as_text()
 
 
-def _converted(context: Context, name: str, column: Column) -> Typed:
+def _convert_column(context: Context, name: str, column: Column) -> TypedColumn:
     known, codes = context.record.get(name), context.codes_of(name)
-    if isinstance(column, pd.Series):
-        cells, found = column, ColumnFormat(_KINDS.get(column.dtype.kind, "number"))
-        if column.dtype.kind == "M":
-            cells, found = to_zoned(context, name, column, known)
-    elif column.kind == "text" or (column.kind in ("date", "duration") and was_text(context, column)):
-        if context.is_first and column.kind == "text" and column.unify_labels():
-            context.shared["Labels that are spelt in several ways are one in {}."].add(name)
-        cells, found = column.as_text(), ColumnFormat("text")
-        codes |= set() if column.na_is_label else {"NA"}
-    elif column.kind == "duration":
-        if len(odd := column.values.filter(~matches(column.values, DURATION))):
-            raise KernwerkError(f"has {odd[0]} among the durations in {name!r}. Write them as in 1:30:00.")
-        cells, found = column.spread(durations(column.values)), ColumnFormat("duration")
-    elif column.kind == "boolean":
-        truths = [_TRUTHS.get(cell.lower(), cell) for cell in column.values.to_pylist()]
-        cells, found = column.spread(np.array(truths, object)).infer_objects(), ColumnFormat("boolean")
+    if isinstance(column, TypedColumn):
+        typed = to_zoned(context, name, column.cells, known) if column.format.kind == "date" else column
+        gaps = column.gaps
     else:
-        cells, found = (to_dates if column.kind == "date" else to_numbers)(context, name, column, known)
-    if isinstance(column, TextColumn):
-        for gap in column.gaps(found.kind) - context.options.codes_of(name) - {""}:
-            context.shared["Read as missing: {}."].add(gap)
+        typed = _convert_text(context, name, column, known)
+        gaps = column.gaps(typed.format.kind)
+    for gap in {*gaps} - codes - {""}:
+        context.shared["Read as missing: {}."].add(gap)
+    cells, found = typed.cells, typed.format
     if (coded := is_coded(cells, codes)).any():
         cells = cells.mask(coded)
         context.shared["Numbers that equal a code in data.missing are read as missing in {}."].add(name)
@@ -122,29 +111,43 @@ def _converted(context: Context, name: str, column: Column) -> Typed:
         warn_of_serial_days(context, name, cells)
     elif known and known.percent and not found.sign and cells.dtype.kind in "iuf":
         check_scale(context, name, cells, known)
-    return cells, replace(found, missing=tuple(sorted(codes)))
+    return TypedColumn(cells, replace(found, missing=tuple(sorted({*codes, *found.missing}))))
 
 
-def series_to_dates(values: pd.Series, options: CheckedOptions) -> pd.Series | None:
-    name, context = str(values.name), Context(options, Record(), {})
-    column = as_column(context, name, values)
-    try:
-        if isinstance(column, TextColumn) and column.kind == "date":
-            dates, found = to_dates(context, name, column, None)
-        else:
-            dates, found = column, ColumnFormat("date")
-    except KernwerkError as error:
-        raise KernwerkError(
-            f"The dates in {name!r} do not show whether the day or the month comes first, or contradict the "
-            "order that is expected. Convert them with pandas.to_datetime, and give it dayfirst or format."
-        ) from error
-    if isinstance(dates, TextColumn) or dates.dtype.kind != "M":
+def _convert_text(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
+    if column.kind == "text" or (column.kind in ("date", "duration") and was_text(context, column)):
+        if context.is_first and column.kind == "text" and column.unify_labels():
+            context.shared["Labels that are spelt in several ways are one in {}."].add(name)
+        return replace(column.as_text(), format=ColumnFormat("text", () if column.na_is_label else ("NA",)))
+    if column.kind == "duration":
+        if len(odd := column.values.filter(~matches(column.values, DURATION))):
+            raise KernwerkError(f"has {odd[0]} among the durations in {name!r}. Write them as in 1:30:00.")
+        return TypedColumn(column.spread(durations(column.values)), ColumnFormat("duration"))
+    if column.kind == "boolean":
+        truths = [_TRUTHS.get(cell.lower(), cell) for cell in column.values.to_pylist()]
+        return TypedColumn(column.spread(np.array(truths, object)).infer_objects(), ColumnFormat("boolean"))
+    return (to_dates if column.kind == "date" else to_numbers)(context, name, column, known)
+
+
+def series_to_dates(values: pd.Series, options: ReadOptions) -> pd.Series | None:
+    name, context = str(values.name), Context(options, {})
+    column = prepare_column(context, name, values)
+    if isinstance(column, TextColumn) and column.kind == "date":
+        try:
+            column = to_dates(context, name, column, None)
+        except KernwerkError as error:
+            raise KernwerkError(
+                f"The dates in {name!r} do not show whether the day or the month comes first, or contradict "
+                "the order that is expected. Convert them with pandas.to_datetime, and give it dayfirst or "
+                "format."
+            ) from error
+    if isinstance(column, TextColumn) or column.format.kind != "date":
         return None
     for sentence in context.warnings:
         warn(sentence)
-    dates = pd.Series(dates.array, values.index, name=values.name)
-    if found.order:
-        dates.attrs = {"dayfirst": found.order.startswith("dmy"), "yearfirst": found.order.startswith("ymd")}
+    dates, order = pd.Series(column.cells.array, values.index, name=values.name), column.format.order
+    if order:
+        dates.attrs = {"dayfirst": order.startswith("dmy"), "yearfirst": order.startswith("ymd")}
     return dates
 
 
@@ -171,7 +174,7 @@ def in_recorded_form(
 ) -> dict[str, pd.Series]:
     """The named columns, with text as numbers and dates, durations as seconds, and training's clock."""
     record, own = record_in(habits), record_in(frame.attrs.get("habits", {}))
-    context = Context(CheckedOptions(), record, dict(habits), sep=record.sep, warnings=warnings)
+    context = Context(ReadOptions(), dict(habits), sep=record.sep, warnings=warnings)
     columns = {name: frame[label] for name, label in zip(names, find_columns(frame, names), strict=True)}
     pending = {}
     for name, cells in columns.items():
@@ -189,9 +192,9 @@ def in_recorded_form(
             codes = [code for code in known.missing if code != "NA"]  # In a frame, NA is what it says.
             columns[name] = cells.mask(cells.astype(str).isin(codes)) if codes else cells
         elif known:
-            pending[name] = as_column(context, name, cells)
+            pending[name] = prepare_column(context, name, cells)
     try:
-        converted, _ = convert(context, pending)
+        converted = {name: typed.cells for name, typed in convert(context, pending).items()}
     except KernwerkError as error:
         raise KernwerkError(f"The table {error}") from error
     converted |= {name: each.dt.total_seconds() for name, each in converted.items() if each.dtype.kind == "m"}

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TextColumn, Typed
+from kernwerk._tables.cells import TextColumn, TypedColumn
 from kernwerk._tables.context import Context
 from kernwerk._tables.dates import ORDERS, Dates
 from kernwerk._tables.numbers import matches
@@ -27,7 +27,7 @@ _RECENT_DAYS, _CALENDAR_STEPS, _MIN_STEPS = (32_874, 54_788), (1, 7, 28, 29, 30,
 _HOUR = pd.Timedelta(hours=1)
 
 
-def to_dates(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> Typed:
+def to_dates(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
     dates = column.dates
     if known and (is_number := matches(column.values, r"[0-9]+(\.[0-9]+)?")).any():
         number = column.values[is_number.argmax()]
@@ -35,18 +35,19 @@ def to_dates(context: Context, name: str, column: TextColumn, known: ColumnForma
     order = _order(context, name, column, known) if dates.example() else None
     clock, offsets = dates.parse(order or "dmy")
     if not known and clock.hasnans:
-        return column.as_text(), ColumnFormat("text")
+        return column.as_text()
     if order in ("dmy", "mdy"):
         context.habits["dates"] = str(order)
     times = _in_zone(context, name, clock, offsets)
-    zone = context.options.zone or (None if known else _zone_of(clock, offsets))
-    return column.spread(times.array), ColumnFormat("date", order=order and order + dates.mark, zone=zone)
+    zone = context.zone or (None if known else _zone_of(clock, offsets))
+    found = ColumnFormat("date", order=order and order + dates.mark, zone=zone)
+    return TypedColumn(column.spread(times.array), found)
 
 
-def to_zoned(context: Context, name: str, cells: pd.Series, known: ColumnFormat | None) -> Typed:
-    if known or context.options.zone:
+def to_zoned(context: Context, name: str, cells: pd.Series, known: ColumnFormat | None) -> TypedColumn:
+    if known or context.zone:
         cells = pd.Series(_in_zone(context, name, *_taken_apart(cells)), cells.index)
-    return cells, ColumnFormat("date", zone=zone_of_column(cells))
+    return TypedColumn(cells, ColumnFormat("date", zone=zone_of_column(cells)))
 
 
 def _order(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> str:
@@ -152,7 +153,7 @@ def _in_zone(
     context: Context, name: str, clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex
 ) -> pd.DatetimeIndex:
     """Later times go on training's clock, which the model learnt. A given zone is for the side without."""
-    known, given, warn = context.record.get(name), context.options.zone, partial(context.warn, name)
+    known, given, warn = context.record.get(name), context.zone, partial(context.warn, name)
     has_zone, lacks_zone = offsets.notna() & clock.notna(), offsets.isna() & clock.notna()
     if known is None:
         own = _zone_of(clock, offsets) if offsets.nunique() == 1 else "UTC" if has_zone.any() else None

@@ -10,17 +10,22 @@ from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import csv
+from pyarrow import csv as arrow_csv
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables import separators
 from kernwerk._tables.cells import TEXT, RawTable, is_bare, trimmed
-from kernwerk._tables.context import Context
-from kernwerk._tables.files import check_size
+from kernwerk._tables.context import Context, check_size
 from kernwerk._tables.implied import align, fill_dittos, with_quoted_dittos
 from kernwerk._tables.layout import find_layout
 from kernwerk._tables.numbers import among, matches
 from kernwerk._tables.rows import data_rows
+from kernwerk._tables.separators import (
+    DECLARED_SEPARATOR,
+    NO_SEPARATOR,
+    SEPARATOR_NAMES,
+    find_separator,
+    split,
+)
 
 # The sample has up to 1,000 lines, or 40 once it has this many characters.
 _MAX_LINES, _MIN_LINES, _SAMPLE_LENGTH = 1000, 40, 1 << 17
@@ -33,14 +38,14 @@ _RESERVED_BYTES, _MIN_BLOCK_ROWS = 1 << 27, 256
 def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> RawTable:
     size, skip = text.seek(0, io.SEEK_END), context.options.skip or 0
     lines = _sample(_from_line(text, skip), skip)
-    context.sep = sep = sep or context.options.sep or separators.find_separator(lines, context.record)
-    if not context.options.sep and sep not in (",", separators.NONE):
-        context.notes.append(f"Cells are separated by {separators.NAMES.get(sep, repr(sep))}.")
+    context.sep = sep = sep or context.options.sep or find_separator(lines, context.record)
+    if not context.options.sep and sep not in (",", NO_SEPARATOR):
+        context.notes.append(f"Cells are separated by {SEPARATOR_NAMES.get(sep, repr(sep))}.")
     if not context.is_format_3:
         lines = with_quoted_dittos(lines, sep) or lines
-    if separators.DECLARED.fullmatch(lines[0]):
+    if DECLARED_SEPARATOR.fullmatch(lines[0]):
         lines, skip = lines[1:], skip + 1
-    sample = [(before + skip, cells) for before, cells in separators.split(lines, sep)]
+    sample = [(before + skip, cells) for before, cells in split(lines, sep)]
     layout = find_layout(sample, context)
     cells_per_byte = sum(len(cells) for _, cells in sample) / len("".join(lines).encode(text.encoding))
     check_size(int(size * (1 + 8 * cells_per_byte)))
@@ -85,7 +90,7 @@ def _sample(text: TextIO, skip: int) -> list[str]:
     head = "".join(lines)[:_SAMPLE_LENGTH].lstrip()
     if not head:
         raise KernwerkError("has no rows. Check data.skip." if skip else "is empty.")
-    is_binary = len(re.findall(r"[\x01-\x08\x0e-\x19\x1c-\x1e]|\0\0\0\0\0\0\0\0", head)) > len(head) / 100
+    is_binary = len(re.findall(r"[\x01-\x08\x0e-\x19\x1c-\x1e]|\0(?:.?\0){7}", head)) > len(head) / 100
     if is_binary or re.match(r'(?i)<(!doctype|html|\?xml|table)|%PDF|\[?\s*\{\s*"|\[\s*\[', head):
         raise KernwerkError("is not a table in CSV, TSV, Parquet or Excel format. Save it as one of these.")
     return lines
@@ -109,7 +114,7 @@ def _parse(body: TextIO, sep: str, width: int, sample: list[str]) -> tuple[list[
     # Arrow knows neither runs of blanks nor blanks before a quotation mark.
     if sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(sample)):
         lines = [*body]
-        others = dict(enumerate(cells for _, cells in separators.split(lines, sep, whole=True)))
+        others = dict(enumerate(cells for _, cells in split(lines, sep, whole=True)))
         is_ragged = len(others) < len(lines) or any(len(cells) != width for cells in others.values())
         return _merged([], others, width), is_ragged or lines[-1].count('"') % 2 == 1
     suspicions: list[bool | np.bool_] = []
@@ -121,26 +126,26 @@ def _parse(body: TextIO, sep: str, width: int, sample: list[str]) -> tuple[list[
             suspicions.append(matches(cells, f"(?s) ?[\n\\x{ord(sep):02x}].*").any())
         return trimmed(cells)
 
-    def set_aside(row: csv.InvalidRow) -> str:
-        others[row.number - 1] = next(separators.split([row.text], sep, whole=True))[1]
+    def set_aside(row: arrow_csv.InvalidRow) -> str:
+        others[row.number - 1] = next(split([row.text], sep, whole=True))[1]
         suspicions.append('"' in row.text)
         return "skip"
 
     names, lengths = [str(index) for index in range(width)], [*map(len, sample)]
     block = max(_RESERVED_BYTES // width, _MIN_BLOCK_ROWS * median_low(lengths), 4 * max(lengths))
     try:
-        batches = csv.open_csv(
+        batches = arrow_csv.open_csv(
             pa.PythonFile(_Utf8(body), "r"),
-            csv.ReadOptions(
+            arrow_csv.ReadOptions(
                 column_names=names, use_threads=False, block_size=4 * min(block, _MAX_ROW_LENGTH)
             ),
-            csv.ParseOptions(
+            arrow_csv.ParseOptions(
                 delimiter=sep,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside,
             ),
-            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
         copies = [[*map(copied, batch.columns)] for batch in batches]
     except pa.ArrowInvalid as error:

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import accumulate
@@ -10,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernwerk import utils
 from kernwerk._arrays import as_plain, is_frame
-from kernwerk._distributed.memory import free_memory
-from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._distributed.memory import check_memory
+from kernwerk._errors import KernwerkError
 from kernwerk._tables import find_columns
 from kernwerk._tables.features import Category, Date, Feature, Number, are_enough
 from kernwerk._tables.record import record_in
@@ -71,9 +71,6 @@ class Encoding:
             min_rows: Categories with fewer rows are pooled and lose their labels, and a column with fewer
                 values is left out. Give 5, as `data=table` does, for an encoding that a run will store.
             trend: Whether dates give the elapsed time, and not only their place in a cycle.
-
-        Returns:
-            The fitted encoding.
         """
         from kernwerk._tables.conversion import in_recorded_form, record_of
 
@@ -120,25 +117,19 @@ class Encoding:
         )
 
     def apply(self, frame: Any, warn: bool = True) -> Tensor:
-        """Encode a table.
+        """Encode a table as a float64 tensor of shape (n, len(names)).
 
         Args:
             frame: A table of n rows that has all of `columns`. Numbers and dates that are still text are read
                 as the training file's were.
             warn: Whether to warn of missing values and categories that training did not have.
-
-        Returns:
-            A float64 tensor of shape (n, len(names)).
         """
         from kernwerk._tables.conversion import in_recorded_form
 
         frame = _table(frame)
-        needed, free = _COPIES * 8 * len(frame) * len(self.names), free_memory(torch.device("cpu"))
-        if needed > free:
-            raise KernwerkError(
-                f"{len(frame):,} rows of {len(self.names):,} inputs need {needed / 1e9:.1f} GB, but "
-                f"{free / 1e9:.1f} GB are free. Use fewer rows, or leave out columns with many categories."
-            )
+        what = f"Encoding {len(frame):,} rows as {len(self.names):,} inputs"
+        way_out = "Use fewer rows, or leave out columns with many categories."
+        check_memory(_COPIES * 8 * len(frame) * len(self.names), "cpu", what, way_out)
         inputs, messages = np.empty((len(frame), len(self.names))), list[str]()
         columns = in_recorded_form(frame, self.columns, self.habits, messages).values()
         for feature, cells, span in zip(self._features, columns, self.spans.values(), strict=True):
@@ -148,15 +139,11 @@ class Encoding:
                 f"{len(messages) - _MAX_LISTED} more columns have cells unlike any in training."
             ]
         for message in messages if warn else ():
-            warnings.warn(message, KernwerkWarning, stacklevel=3)
+            utils.warn(message)
         return torch.from_numpy(inputs)
 
     def describe(self) -> Iterator[str]:
-        """Describe the encoding, for a report.
-
-        Yields:
-            A sentence each on the categories, the dates and the missing values, where there are any.
-        """
+        """Yield a sentence each on the categories, the dates and the missing values, for a report."""
         done = {
             "Categories, with an input for each level": [
                 f"{f.column} ({'the commonest ' * f.abridged}{len(f.levels)}{' and the rest' * f.pooled})"
@@ -177,8 +164,7 @@ class Encoding:
         }
         for what, columns in done.items():
             if columns:
-                more = f" and {len(columns) - 2 * _MAX_LISTED} more" * (len(columns) > 2 * _MAX_LISTED)
-                yield f"{what}: {', '.join(columns[: 2 * _MAX_LISTED])}{more}."
+                yield f"{what}: {utils.list_some(columns, 2 * _MAX_LISTED)}."
 
 
 def id_columns(frame: Any, keep: Collection[str] = (), row_numbers: bool = True) -> dict[str, str]:

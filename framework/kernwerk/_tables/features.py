@@ -201,7 +201,7 @@ def _text(cell: Any) -> str:
 
 
 def label_of(cell: Any) -> str:
-    """The same text for all ways in which files spell one label."""
+    """Return the same text for all ways in which files spell one label, such as 7, 7.0 and " 07"."""
     return _folded(_text(cell))
 
 

@@ -1,6 +1,5 @@
 """From a path to a stream of bytes, and from that to a stream of text."""
 
-import codecs
 import io
 import os
 import re
@@ -11,13 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-import torch
 from charset_normalizer import from_bytes
 from xopen import xopen
 
-from kernwerk._distributed.memory import free_memory
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._tables.context import Context, listing
+from kernwerk._tables.context import Context, check_size, listing
 
 ZIP = b"PK\x03\x04"
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
@@ -25,7 +22,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
 _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 
 
-def existing(path: Path) -> Path:
+def find_file(path: Path) -> Path:
     if path.is_dir():
         raise KernwerkError(f"{path} is a folder. Name a file in it.")
     # A keyboard and a file system may spell the same accent differently.
@@ -36,23 +33,13 @@ def existing(path: Path) -> Path:
     raise KernwerkError(f"There is no file {path}. {near if near.startswith('Did') else 'Check the path.'}")
 
 
-def check_size(size: int, limit: int | None = None) -> int:
-    """Return the most bytes that a table may have. Reading holds it up to four times."""
-    if size > (limit := limit or int(free_memory(torch.device("cpu")) / 4)):
-        raise KernwerkError(
-            f"holds more than {limit / 1e9:.1f} GB, a quarter of the memory that is free for this process. "
-            "Save fewer rows or columns, or allow more memory."
-        )
-    return limit
-
-
 def starts_with(file: BinaryIO, *signatures: bytes) -> bool:
     start = file.read(8)
     file.seek(0)
     return start.startswith(signatures)
 
 
-def unpacked(file: BinaryIO) -> BinaryIO:
+def unpack(file: BinaryIO) -> BinaryIO:
     """The file itself, or what is packed in it."""
     limit = check_size(os.fstat(file.fileno()).st_size)
     try:
@@ -84,15 +71,17 @@ def _only_table(archive: zipfile.ZipFile) -> str:
 
 
 @contextmanager
-def as_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
+def open_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
     """The training file's encoding takes the place of cp1252."""
     given, usual = context.options.encoding, context.record.encoding or "cp1252"
     try:
-        with io.TextIOWrapper(file, given or _encoding(file, usual, context)) as text:
+        with io.TextIOWrapper(file, given or _detect_encoding(file.read(), usual, context)) as text:
             yield text
     except KernwerkError as error:  # Under a wrong encoding, any step may be the one that fails.
-        advice = f" It was read as {text.encoding}. If that is wrong, set data.encoding."
-        raise KernwerkError(f"{error}{advice * (text.encoding not in (given, 'utf_8'))}") from error
+        if text.encoding in (given, "utf_8"):
+            raise
+        advice = f"It was read as {text.encoding}. If that is wrong, set data.encoding."
+        raise KernwerkError(f"{error} {advice}") from error
     except UnicodeError as error:
         raise KernwerkError(
             f"is not a table in {given or 'Unicode or ' + usual} text. Set data.encoding, or save it as CSV "
@@ -100,19 +89,15 @@ def as_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
         ) from error
 
 
-def _encoding(file: BinaryIO, usual: str, context: Context) -> str:
-    data = file.read()
-    if not (matches := from_bytes(data, cp_isolation=[*_UNICODE, usual], threshold=100)):
+def _detect_encoding(data: bytes, usual: str, context: Context) -> str:
+    found = from_bytes(data, cp_isolation=[*_UNICODE, usual], threshold=100)
+    # The library ranks by how much a text looks like prose, and so takes the − or ° of UTF-8 for cp1252.
+    best = max(found, key=lambda each: each.encoding == "utf_8" and not data.isascii(), default=None)
+    if best is None:
         raise UnicodeError
-    # The library ranks by how much a text looks like prose, which signs such as − and ° spoil.
-    found = max(matches, key=lambda each: each.encoding == "utf_8" and not data.isascii()).encoding
-    if not found.startswith("utf") and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise UnicodeError  # It was cut off within a letter.
-    if found != "utf_8":
-        # Western words have few accents in a row, unlike other scripts that are read as cp1252.
-        is_foreign = found == "cp1252" and re.search(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]", data)
-        (context.warnings if is_foreign else context.notes).append(
-            f"The encoding is {found.upper().replace('_', '-')}. If letters look wrong, set data.encoding, "
-            "for example to cp1250, cp1251, gbk or shift_jis."
+    if best.encoding == "cp1252":  # Nearly any bytes are valid in it.
+        context.warnings.append(
+            "The encoding is taken to be cp1252. Set data.encoding=cp1252 to confirm that, or if letters "
+            "look wrong, set it to another such as cp1250, cp1251, gbk or shift_jis."
         )
-    return found
+    return best.encoding

@@ -9,7 +9,7 @@ from statistics import median_high
 
 from kernwerk._errors import KernwerkError
 from kernwerk._tables.context import Context, excerpt
-from kernwerk._tables.options import CheckedOptions
+from kernwerk._tables.options import ReadOptions
 from kernwerk._tables.patterns import COMMENT, DITTOS, Kind, kind_of
 from kernwerk._tables.record import Record
 
@@ -56,7 +56,7 @@ class Layout:
 
 def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout:
     options, record = context.options, context.record
-    codes = DITTOS.union(*options.codes.values(), *(column.missing for column in record.columns.values()))
+    codes = DITTOS.union(*context.codes.values(), *(column.missing for column in record.columns.values()))
     every = [Row(before, cells, [kind_of(cell, codes) for cell in cells]) for before, cells in sample]
     rows = [row for row in every if row.filled]
     if not rows:
@@ -110,7 +110,7 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
     return Layout(names, [row.cells for row in rows[at:end]], start, rows[end:], value_columns)
 
 
-def _recorded_header(rows: list[Row], options: CheckedOptions, record: Record) -> int | None:
+def _recorded_header(rows: list[Row], options: ReadOptions, record: Record) -> int | None:
     """The first row that consists mostly of the training file's names."""
     for index, row in enumerate(rows[: 1 if options.skip is not None else _MAX_TITLE_ROWS]):
         known = sum(record.get(cell) is not None for cell in set(row.cells)) if record.columns else 0
@@ -139,7 +139,7 @@ def _value_columns(rows: list[Row]) -> set[int]:
 
 
 def _first_row(
-    rows: list[Row], usual: int, value_columns: set[int], options: CheckedOptions
+    rows: list[Row], usual: int, value_columns: set[int], options: ReadOptions
 ) -> tuple[int, bool]:
     """The index of the table's first row, and whether that row is a header."""
     wide = [i for i, row in enumerate(rows) if not row.is_comment and _is_wide(row, usual)]

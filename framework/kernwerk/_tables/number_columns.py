@@ -1,30 +1,59 @@
 """Converts a column to numbers: which mark is the decimal one, and what a unit sign means."""
 
+import re
+from collections.abc import Collection
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TextColumn, Typed
+from kernwerk._tables.cells import TextColumn, TypedColumn
 from kernwerk._tables.context import Context, listing
-from kernwerk._tables.numbers import OTHER_MARK, NumberCells, as_numbers, matches
-from kernwerk._tables.patterns import FLAGGED, STORED_PERCENT, number_pattern
+from kernwerk._tables.numbers import OTHER_MARK, PROBED_CELLS, NumberCells, among, as_numbers, matches
+from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, FLAGGED, STORED_PERCENT, kind_of, number_pattern
 from kernwerk._tables.record import ColumnFormat
-from kernwerk._tables.separators import NONE
+from kernwerk._tables.separators import NO_SEPARATOR
 
+_PLAIN, _AMBIGUOUS = re.compile(r"-?\d+([.,]\d*)?([eE][-+]?\d+)?"), re.compile(AMBIGUOUS_NUMBER)
 _EIGHTY = {"whole": 80, "fraction": 0.8}
 _SCALE_SLACK = 3
 
 
-def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> Typed:
-    if plain := column.plain:
-        if plain.decimal is None or (
-            context.options.decimal in (None, plain.decimal)
-            and not (known and known.thousands == plain.decimal)
-        ):
-            found = ColumnFormat("number", decimal=plain.decimal, percent=context.options.percent)
-            return pd.Series(plain.values, copy=False), found
-        column.split()
+def to_plain_numbers(
+    context: Context, name: str, cells: pa.Array, late_gaps: Collection[str] = ()
+) -> TypedColumn | None:
+    """The quick way, where the first cells show the decimal mark, and Arrow casts all but the gaps."""
+    codes, known = context.codes_of(name), context.record.get(name)
+    head = set(cells[:PROBED_CELLS].to_pylist())
+    gaps = {cell for cell in head if not _PLAIN.fullmatch(cell)} | {"", *late_gaps}
+    marks = {mark for cell in head - gaps if not _AMBIGUOUS.fullmatch(cell) for mark in ".," if mark in cell}
+    if head <= gaps or len(marks) > 1 or {kind_of(cell, codes) for cell in gaps} - {"empty", "missing"}:
+        return None
+    decimal = min(marks, default=None)
+    if decimal and (context.options.decimal == OTHER_MARK[decimal] or (known and known.thousands == decimal)):
+        return None
+    is_gap = among(cells, gaps) if len(gaps) > 1 else pc.binary_length(cells).to_numpy() == 0
+    digits = pc.if_else(is_gap, None, cells) if is_gap.any() else cells
+    if decimal == ",":
+        digits = pc.replace_substring(pc.replace_substring(digits, ".", "?"), ",", ".")
+    if not decimal and pc.any(pc.match_substring(digits, "0x", ignore_case=True)).as_py():
+        return None  # Arrow would read 0x1F as 31.
+    try:
+        numbers = digits.cast(pa.float64() if decimal else pa.int64())
+    except pa.ArrowInvalid:  # There may be gaps that the first cells did not show.
+        odd = set(pc.unique(cells.filter(~matches(cells, _PLAIN.pattern)))[:PROBED_CELLS].to_pylist()) - gaps
+        are_gaps = {kind_of(cell, codes) for cell in odd} == {"missing"}
+        return to_plain_numbers(context, name, cells, odd) if are_gaps and not late_gaps else None
+    values = np.asarray(numbers).copy()  # Arrow's memory is read-only.
+    if not decimal and numbers.null_count and (np.abs(values) >= 2**53).any():
+        return None  # Beside a gap, these whole numbers have become floats, and were rounded.
+    found = ColumnFormat("number", decimal=decimal, percent=context.options.percent)
+    return TypedColumn(pd.Series(values, copy=False), found, cells, gaps)
+
+
+def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
     numbers = column.numbers
     is_number = numbers.valid["."] | numbers.valid[","]
     if known and not is_number.all():  # No mark would mend it.
@@ -44,7 +73,7 @@ def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFor
         else:
             context.notes.append(f"Column {name!r} {said}")
         # The numbers get their plain spelling, so that a later error names the cell that is none.
-        return column.as_text(pc.if_else(valid, cells, numbers.written)), ColumnFormat("text")
+        return column.as_text(pc.if_else(valid, cells, numbers.written))
     values = as_numbers(cells, has_gaps=not column.present.all())
     thousands = numbers.mark_among(f"{OTHER_MARK[decimal]} '", decimal)
     if thousands:
@@ -57,7 +86,7 @@ def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFor
     elif sign:
         context.shared[f"The sign {sign} is removed, without rescaling, in {{}}."].add(name)
     found = ColumnFormat("number", (), numbers.mark_among(decimal, decimal), thousands, sign, percent)
-    return column.spread(values), found
+    return TypedColumn(column.spread(values), found)
 
 
 def _decimal(context: Context, name: str, numbers: NumberCells, known: ColumnFormat | None) -> str:
@@ -84,7 +113,7 @@ def _decimal(context: Context, name: str, numbers: NumberCells, known: ColumnFor
 
 def _recorded_decimal(context: Context, mark: str, known: ColumnFormat) -> str | None:
     """The decimal mark of 1.234 or 1,234, if the record tells. A new separator may mean a new locale."""
-    if context.sep in (context.record.sep, NONE) and mark in (known.decimal, known.thousands):
+    if context.sep in (context.record.sep, NO_SEPARATOR) and mark in (known.decimal, known.thousands):
         return mark if mark == known.decimal else OTHER_MARK[mark]
     if context.sep == ",":
         return "." if mark == "." else None

@@ -1,10 +1,8 @@
 """Numbers from text, whichever marks and signs they are written with."""
 
-import re
 import sys
 import unicodedata
 from collections.abc import Collection
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +14,9 @@ from kernwerk._tables.patterns import (
     NUMBER_CLEANUP,
     STORED_PERCENT,
     UNIT_SIGN,
-    kind_of,
     number_pattern,
 )
 
-_PLAIN, _AMBIGUOUS = re.compile(r"-?\d+([.,]\d*)?([eE][-+]?\d+)?"), re.compile(AMBIGUOUS_NUMBER)
 PROBED_CELLS = 50
 OTHER_MARK = {".": ",", ",": "."}
 
@@ -31,37 +27,6 @@ def matches(cells: pa.Array, pattern: str) -> np.ndarray:
 
 def among(cells: pa.Array, words: Collection[str]) -> np.ndarray:
     return pc.is_in(cells, pa.array([*words], cells.type)).to_numpy(zero_copy_only=False)
-
-
-class PlainNumbers(NamedTuple):
-    values: np.ndarray
-    decimal: str | None
-    gaps: set[str]
-
-
-def plain_numbers(cells: pa.Array, codes: Collection[str], late: Collection[str] = ()) -> PlainNumbers | None:
-    """The quick way, where the first cells show the decimal mark, and Arrow casts all but the gaps."""
-    head = set(cells[:PROBED_CELLS].to_pylist())
-    gaps = {cell for cell in head if not _PLAIN.fullmatch(cell)} | {"", *late}
-    marks = {mark for cell in head - gaps if not _AMBIGUOUS.fullmatch(cell) for mark in ".," if mark in cell}
-    if head <= gaps or len(marks) > 1 or {kind_of(cell, codes) for cell in gaps} - {"empty", "missing"}:
-        return None
-    is_gap = among(cells, gaps) if len(gaps) > 1 else pc.binary_length(cells).to_numpy() == 0
-    digits = pc.if_else(is_gap, None, cells) if is_gap.any() else cells
-    if marks == {","}:
-        digits = pc.replace_substring(pc.replace_substring(digits, ".", "?"), ",", ".")
-    if not marks and pc.any(pc.match_substring(digits, "0x", ignore_case=True)).as_py():
-        return None  # Arrow would read 0x1F as 31.
-    try:
-        numbers = digits.cast(pa.float64() if marks else pa.int64())
-    except pa.ArrowInvalid:  # There may be gaps that the first cells did not show.
-        odd = set(pc.unique(cells.filter(~matches(cells, _PLAIN.pattern)))[:PROBED_CELLS].to_pylist()) - gaps
-        are_gaps = {kind_of(cell, codes) for cell in odd} == {"missing"}
-        return plain_numbers(cells, codes, odd) if are_gaps and not late else None
-    values = np.asarray(numbers).copy()  # Arrow's memory is read-only.
-    if not marks and numbers.null_count and (np.abs(values) >= 2**53).any():
-        return None  # Beside a gap, these whole numbers have become floats, and were rounded.
-    return PlainNumbers(values, min(marks, default=None), gaps)
 
 
 class NumberCells:

@@ -5,13 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 from zoneinfo import available_timezones
 
-from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._errors import KernwerkError
 from kernwerk._storage.upgrade import FORMAT_2
-from kernwerk._tables.patterns import folded
 
 Codes = str | float | Sequence[str | float]
 #: Stands among the codes of a column that was given an empty list, for which none are inferred.
@@ -43,42 +41,31 @@ class ReadOptions:
     percent: str | None = None
 
 
-class CheckedOptions(ReadOptions):
-    @cached_property
-    def codes(self) -> dict[str, set[str]]:
-        """For each column, or "*" for all, as text. A config may hand over -200 as -200.0."""
-        found = defaultdict(set)
-        for column, code in _codes("*", self.missing):
-            found[column].add(code.strip().strip("'\"").removesuffix(".0"))
-        return dict(found)
-
-    def codes_of(self, column: str) -> set[str]:
-        return set().union(
-            *(codes for name, codes in self.codes.items() if name == "*" or folded(name) == folded(column))
-        )
-
-    @property
-    def zone(self) -> str | None:
-        return None if self.timezone == FORMAT_2 else self.timezone
+def parse_codes(missing: Any) -> dict[str, set[str]]:
+    """For each column, or "*" for all, its codes as text. A config may hand over -200 as -200.0."""
+    found = defaultdict(set)
+    for column, code in _list_codes("*", missing):
+        found[column].add(code.strip().strip("'\"").removesuffix(".0"))
+    return dict(found)
 
 
-def _codes(column: str, given: Any) -> Iterator[tuple[str, str]]:
+def _list_codes(column: str, given: Any) -> Iterator[tuple[str, str]]:
     if isinstance(given, str) and given.startswith("{"):  # As the command line hands a mapping over.
         pairs = re.findall(r"[{,] *(.+?) *: *(\[.*?\]|[^,}]*)", given)
         given = {name.strip("'\""): codes.strip("[]").split(",") for name, codes in pairs}
     if isinstance(given, Mapping):
         for name, each in given.items():
-            yield from [*_codes(str(name), each)] or [(str(name), NO_CODES)]
+            yield from [*_list_codes(str(name), each)] or [(str(name), NO_CODES)]
     elif isinstance(given, str | int | float):
         yield from [(column, str(given))] if given != "" else []
     else:
         for each in () if given is None else given:
-            yield from _codes(column, each)
+            yield from _list_codes(column, each)
 
 
-def checked(given: ReadOptions) -> CheckedOptions:
+def checked(given: ReadOptions) -> ReadOptions:
     """Validate the options, and return each in its canonical form."""
-    options = CheckedOptions(**{name: getattr(given, name) for name in ReadOptions.__dataclass_fields__})
+    options = ReadOptions(**{name: getattr(given, name) for name in ReadOptions.__dataclass_fields__})
     for name in ("sep", "decimal", "thousands", "encoding", "sheet", "timezone", "percent"):
         if getattr(options, name) == "None":  # `wandb agent` writes null as None.
             setattr(options, name, None)
@@ -99,9 +86,8 @@ def checked(given: ReadOptions) -> CheckedOptions:
         require(name, type(count := getattr(options, name)) is int and count >= 0, "a whole number from 0 up")
     for name in ("header", "dayfirst", "yearfirst"):
         require(name, getattr(options, name) in (True, False), "true or false")
-    if options.percent is not None:
-        check_choice("data.percent", options.percent, ["whole", "fraction"])
-    is_zone = not options.zone or options.zone in available_timezones()
+    require("percent", options.percent in ("whole", "fraction"), "whole or fraction")
+    is_zone = options.timezone in (None, "", FORMAT_2) or options.timezone in available_timezones()
     require("timezone", is_zone, "a name such as Europe/Berlin or UTC")
     try:
         encoding = options.encoding and codecs.lookup(str(options.encoding)).name

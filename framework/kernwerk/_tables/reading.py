@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernwerk._tables.options import Codes, ReadOptions, checked
+from kernwerk.utils import as_list
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,21 +38,14 @@ class Reading(ReadOptions):
     def read(
         self, path: str | Path, text: Iterable[str] = (), like: Mapping[str, str] | None = None
     ) -> pd.DataFrame:
-        """Read a table with these options.
+        """Read a table with these options, as `read_table` does.
 
-        Args:
-            path: A CSV, TSV, Parquet or Excel file.
-            text: The columns to keep as text.
-            like: Another table's `frame.attrs["habits"]`, the record of how it was read. Columns of the same
-                name are read the same way.
-
-        Returns:
-            The table, as from `read_table`.
+        `like` is another table's `frame.attrs["habits"]`, the record of how it was read. Columns of the same
+        name are then read the same way.
         """
         from kernwerk._tables.assembly import read
 
-        names = [text] if isinstance(text, str) else list(text)
-        return read(Path(path).expanduser(), checked(self), names, dict(like or {}))
+        return read(Path(path).expanduser(), checked(self), as_list(text), like or {})
 
 
 def read_table(

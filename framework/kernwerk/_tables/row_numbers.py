@@ -43,12 +43,6 @@ def row_number_columns(frame: pd.DataFrame) -> list[str]:
     so many of its numbers are consecutive that a measurement would have repeated one. Calendar years, and
     columns named like a time or a quantity, never count. Nor does a table's only column.
 
-    Args:
-        frame: The input columns.
-
-    Returns:
-        The labels of those columns.
-
     Examples:
         >>> import pandas as pd
         >>> row_number_columns(pd.DataFrame({"customer": range(101, 151), "week": range(50)}))

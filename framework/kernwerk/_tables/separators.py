@@ -9,11 +9,11 @@ from kernwerk._errors import KernwerkError
 from kernwerk._tables.patterns import COMMENT, kind_of
 from kernwerk._tables.record import Record
 
-NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
+SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
 #: The separator of a file with one column.
-NONE = "\x1f"
+NO_SEPARATOR = "\x1f"
 #: Excel's first line, which names the separator.
-DECLARED = re.compile(r'(?i)"?sep=(.?)"?[,;\s]*')
+DECLARED_SEPARATOR = re.compile(r'(?i)"?sep=(.?)"?[,;\s]*')
 
 _ROWS, _CELLS = 200, 12
 
@@ -35,13 +35,15 @@ def split(lines: Iterable[str], sep: str, whole: bool = False) -> Iterator[tuple
 
 
 def find_separator(lines: list[str], record: Record) -> str:
-    if (declared := DECLARED.fullmatch(lines[0])) and declared[1]:
+    if (declared := DECLARED_SEPARATOR.fullmatch(lines[0])) and declared[1]:
         return declared[1]
     lines = [line for line in lines if line.strip()]
     lines = ([line for line in lines if line[0] != "#" or not re.match(COMMENT, line)] or lines)[:_ROWS]
-    for sep in (NONE, *NAMES) if record.columns else ():  # The one that lays bare a header of known names.
+    for sep in (
+        (NO_SEPARATOR, *SEPARATOR_NAMES) if record.columns else ()
+    ):  # The one that lays bare a header of known names.
         cells = [cell for _, row in split(lines[:1], sep) for cell in row if cell]
-        if cells and all(map(record.get, cells)) and (sep == NONE) == (len(cells) == 1):
+        if cells and all(map(record.get, cells)) and (sep == NO_SEPARATOR) == (len(cells) == 1):
             return sep
     # One column of numbers or dates, whose commas and spaces separate nothing.
     if kind_of(lines[0].strip()) == "word" and not re.search("[,;\t|]", lines[0]):
@@ -49,11 +51,11 @@ def find_separator(lines: list[str], record: Record) -> str:
         if kinds["date"] + kinds["number"] > 4 * kinds["word"] and not (
             " " in lines[0].strip() and all(len(line.split()) == len(lines[0].split()) for line in lines)
         ):
-            return NONE
-    fits = {sep: fit for sep in NAMES if (fit := _fit(lines, sep))}
+            return NO_SEPARATOR
+    fits = {sep: fit for sep in SEPARATOR_NAMES if (fit := _fit(lines, sep))}
     if " " in fits and fits[" "][1] <= max((fit[1] for sep, fit in fits.items() if sep != " "), default=0):
         del fits[" "]  # Spaces occur in any text, so they must give more numbers than other separators.
-    return max(fits, key=lambda sep: fits[sep][0], default=NONE)
+    return max(fits, key=lambda sep: fits[sep][0], default=NO_SEPARATOR)
 
 
 def _fit(lines: list[str], sep: str) -> tuple[float, float] | None:

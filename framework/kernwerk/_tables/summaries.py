@@ -8,10 +8,9 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow.compute as pc
 
-from kernwerk._tables.cells import Column, TextColumn
+from kernwerk._tables.cells import Column, TextColumn, TypedColumn
 from kernwerk._tables.context import Context, excerpt
 from kernwerk._tables.numbers import among
 from kernwerk._tables.patterns import kind_of
@@ -27,8 +26,8 @@ _OTHER = r"(median|sd|std|min|max):?"
 _SPREAD: list[Any] = [partial(np.nanstd, ddof=1), np.nanstd, np.nanmedian, np.nanmin, np.nanmax]
 
 
-def without_summaries(columns: dict[str, Column], lines: np.ndarray, context: Context) -> dict[str, Column]:
-    """In a prediction, a row that could be data is kept whatever the other rows are."""
+def find_summaries(columns: dict[str, Column], lines: np.ndarray, context: Context) -> np.ndarray:
+    """Mark the rows to skip. In a prediction, one that could be data is kept whatever the other rows are."""
     inputs = context.inputs
     labels = set[str]().union(*(inputs or {}).values())
     texts = {name: column for name, column in columns.items() if isinstance(column, TextColumn)}
@@ -36,8 +35,8 @@ def without_summaries(columns: dict[str, Column], lines: np.ndarray, context: Co
     def label(row: int) -> tuple[str, str]:
         """The row's first word and its column, unless that word is an ordinary category."""
         for name, column in texts.items():
-            if not column.plain and kind_of(cell := column.cells[row].as_py()) == "word":
-                is_rare = "tot" in cell.lower() or among(column.cells, [cell]).sum() == 1
+            if kind_of(cell := column.written[row].as_py()) == "word":
+                is_rare = "tot" in cell.lower() or among(column.written, [cell]).sum() == 1
                 return (cell.lower(), name) if is_rare and cell not in labels else ("", "")
         return "", ""
 
@@ -56,26 +55,24 @@ def without_summaries(columns: dict[str, Column], lines: np.ndarray, context: Co
                 chances |= {row: p for row, p in found.items() if p < (_DOUBTFUL if step == 1 else _CERTAIN)}
     word, name = label(last)
     if last and last not in chances and re.fullmatch(_TOTAL, word):  # Among values, it can be no data.
-        chances[last] = 0 if kind_of(texts[name].cells[last - 1].as_py()) in ("number", "date") else 1
+        chances[last] = 0 if kind_of(texts[name].written[last - 1].as_py()) in ("number", "date") else 1
     skipped = sorted(row for row, chance in chances.items() if chance < _CERTAIN and is_no_data(row))
     if kept := sorted(chances.keys() - skipped):
         footer = len(lines) - kept[0]
         advice = f"To skip it, set data.footer={footer}" if kept[-1] == last else "If it is, remove it"
         context.warnings.append(f"Line {lines[kept[0]]} may be a total or a mean, but is kept. {advice}.")
-    if not skipped:
-        return columns
-    first = excerpt([column.cells[skipped[0]].as_py() for column in texts.values()])
-    what = f"summaries of other rows, starting {first}"
-    context.skipped(lines[skipped], what, "To keep them, set data.footer=0.")
-    keep = ~np.isin(np.arange(len(lines)), skipped)
-    return {name: c.filter(keep) if isinstance(c, TextColumn) else c[keep] for name, c in columns.items()}
+    if skipped:
+        first = excerpt([each.written[skipped[0]].as_py() for each in columns.values() if each.written])
+        what = f"summaries of other rows, starting {first}"
+        context.skipped(lines[skipped], what, "To keep them, set data.footer=0.")
+    return np.isin(np.arange(len(lines)), skipped)
 
 
 def _values(column: Column) -> np.ndarray | None:
-    if isinstance(column, pd.Series):
-        return column.to_numpy(float) if column.dtype.kind in "iuf" else None
-    if column.plain or column.kind != "number":
-        return column.plain and column.plain.values
+    if isinstance(column, TypedColumn):
+        return column.cells.to_numpy() if column.cells.dtype.kind in "iuf" else None
+    if column.kind != "number":
+        return None
     decimal = column.numbers.decimal or "."
     plain = pc.if_else(column.numbers.valid[decimal], column.numbers.plain(decimal), None)
     return column.spread(plain.cast("float64").to_numpy(zero_copy_only=False)).to_numpy()

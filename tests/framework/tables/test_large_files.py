@@ -8,7 +8,7 @@ import pytest
 
 from kernwerk import KernwerkError, read_table
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*taken to be cp1252")
 
 ROWS = "n;note\n" + "7;plain\n" * 4000
 
@@ -36,7 +36,7 @@ def test_letters_and_cells_may_straddle_blocks(encoding, end):
     ("content", "how", "message"),
     [
         (ROWS.encode() + b"1;\xe9\n", {"encoding": "utf-8"}, "not a table in utf-8"),
-        (ROWS.encode("utf-16")[:-1], {}, "not a table in Unicode"),
+        (ROWS.encode("utf-16")[:-1], {}, "not a table.*data.encoding"),
         (f'{ROWS}1;"open\n{ROWS}'.encode(), {}, "never closed"),
         (f'{ROWS}1;"open\n2;x\n\n'.encode(), {}, "never closed"),
     ],

@@ -1,6 +1,7 @@
 """Cells, headers and containers as particular programs write them."""
 
 import bz2
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -125,7 +126,12 @@ def test_bzip2_of_any_level():
 @pytest.mark.parametrize("name", ["°C", "µg/m³", "€", "Größe", "é"])
 def test_symbols_in_a_tiny_file(name, encoding):
     Path("t.csv").write_text(f"{name},b\n1,2\n", encoding)
-    assert list(read_table("t.csv")) == [name, "b"]
+    is_guess = encoding == "cp1252"
+    with (
+        pytest.warns(KernwerkWarning, match="data.encoding=cp1252 to confirm") if is_guess else nullcontext()
+    ):
+        assert list(read_table("t.csv")) == [name, "b"]
+    assert list(read_table("t.csv", encoding=encoding)) == [name, "b"]
 
 
 def test_rows_may_leave_out_an_empty_last_column():

@@ -7,6 +7,7 @@ import zipfile
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -112,7 +113,7 @@ def saved(rows, style):
     return text.getvalue().encode(style["encoding"])
 
 
-@pytest.mark.filterwarnings("ignore:.*(code for missing values|Skipped)")
+@pytest.mark.filterwarnings("ignore:.*(code for missing values|Skipped|cp1252)")
 @settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.lists(ROW, min_size=3, max_size=8), STYLE)
 def test_any_style_of_text_file(rows, style):
@@ -171,7 +172,7 @@ def test_an_archive_of_several_tables_is_refused():
 
 @pytest.mark.parametrize("name", ["t.csv", "t.gz", "t.parquet"])
 def test_what_would_not_fit_in_memory_is_refused(name, monkeypatch):
-    monkeypatch.setattr("kernwerk._tables.files.free_memory", lambda _: 40_000)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=40_000))
     Path("t.csv").write_text("x\n" + "1\n" * 6000)
     Path("t.gz").write_bytes(gzip.compress(Path("t.csv").read_bytes()))
     pd.DataFrame({"x": [1] * 6000}).to_parquet("t.parquet")

@@ -19,7 +19,7 @@ from kernwerk import (
     read_table,
 )
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*taken to be cp1252")
 
 NO_HEADER = {"column_1": [1, 3], "column_2": [2, 4]}
 AB = {"a": [1, 3], "b": [2, 4]}
