@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Dependence, KernwerkError, KernwerkWarning, check_choice
+from kernwerk import Dependence, KernwerkError, KernwerkWarning, check_choice, label_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,18 +46,11 @@ def is_continuous(cells: pd.Series) -> bool:
 
 
 def places_among(cells: pd.Series, labels: list[str]) -> Tensor:
-    """Each cell's index into the labels, which go on with the cells that are none of them."""
-    places = {_as_spelt_anywhere(label): place for place, label in enumerate(labels)}
-    return torch.tensor(
-        [places.setdefault(_as_spelt_anywhere(cell), len(labels) + len(places)) for cell in cells]
-    )
-
-
-def _as_spelt_anywhere(label: object) -> str | float:
-    try:
-        return float(str(label))
-    except ValueError:
-        return str(label).strip().casefold()
+    """Each cell's index into the labels. New labels get higher numbers, and so does each empty cell."""
+    places: dict[str | int, int] = {label_of(label): place for place, label in enumerate(labels)}
+    is_empty = cells.isna().tolist()
+    keys = [row if is_empty[row] else label_of(cell) for row, cell in enumerate(cells)]
+    return torch.tensor([places.setdefault(key, len(labels) + len(places)) for key in keys])
 
 
 def _merge_case_variants(cells: pd.Series) -> pd.Series:

@@ -101,3 +101,12 @@ def test_bad_tables(text, settings, message, tmp_path):
     (tmp_path / "bad.csv").write_text(text)
     with pytest.raises(KernwerkError, match=f"bad.csv: .*{message}"):
         Table("bad.csv", **{"target": "y", **settings}).load(0)
+
+
+def test_the_test_files_groups_are_matched_in_any_spelling(tmp_path):
+    (tmp_path / "a.csv").write_text("site,x,y\nNew York,1,5\nUlm,7,2\n7,4,9\n")
+    (tmp_path / "b.csv").write_text("site,x,y\nNEW  YORK,2,1\n7.0,9,4\nBonn,3,8\nbonn,5,2\n,1,7\n,8,3\n")
+    rows = Table("a.csv", "y", "b.csv", group="site").rows()
+    known, new = rows.test_groups[:2], rows.test_groups[2:]
+    assert [rows.group_labels[place] for place in known] == ["New York", "7"]
+    assert (new.min().item() >= 3, new.unique(return_inverse=True)[1].tolist()) == (True, [0, 0, 1, 2])
