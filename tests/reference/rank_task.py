@@ -1,15 +1,16 @@
-"""A plugin whose task says where it runs, and then ends, waits or fails as it is told to."""
+"""A plugin whose tasks train nothing: they say where they run, or call a function of the test."""
 
 import json
 import multiprocessing
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kernwerk import KernwerkError, Result, Task, hookimpl
+from kernwerk import KernwerkError, Loss, Result, Task, hookimpl
 from kernwerk._runs.launch import group
 from kernwerk.report import Table
 
@@ -24,10 +25,15 @@ VARIABLES = (
 )
 
 
+def result_with(metrics):
+    return Result("A title", metrics, Table("Results", list(metrics), [list(metrics.values())]))
+
+
 class Attend(Task):
     """Write rankN.json to the working folder."""
 
     divisible = True
+    objectives = ("validation/error",)
 
     def __init__(self, trainer: dict[str, Any] | None = None, then: str = "end", who: int = 0):
         self.then, self.who = then, who
@@ -49,9 +55,36 @@ class Attend(Task):
         while self.then != "end":
             run.ranks.sum(torch.zeros(1))
             time.sleep(0.01)
-        return Result("Attend", {"validation/error": total}, Table("Sum", ["sum"], [[total]]))
+        return result_with({"validation/error": total})
+
+
+class Script(Task):
+    """Call `body(run)`. Of its files, only CSV files are declared."""
+
+    divisible = True
+    written_files = ("*.csv",)
+    identity_keys = ("data", "losses")
+    body = staticmethod(lambda run: None)
+
+    def __init__(
+        self,
+        data: dict[str, Any] | None = None,
+        trainer: dict[str, Any] | None = None,
+        losses: Sequence[Loss] | None = None,
+        size: float = 3,
+    ):
+        pass
+
+    def run(self, run):
+        return self.body(run) or result_with({"validation/mse": 1.5})
+
+
+class Listed(Script):
+    """It promises to write nothing but CSV files."""
+
+    lists_all_files = True
 
 
 @hookimpl
 def register_tasks():
-    return {"attend": Attend}
+    return {"attend": Attend, "script": Script, "listed": Listed}

@@ -13,8 +13,8 @@ class Run:
     """What the framework passes to `Task.run`.
 
     Attributes:
-        folder: The run folder. It exists already, and the task may write its own files there. While the run
-            replaces another, this is a subfolder, whose files move up when the run is whole.
+        folder: The run folder. It exists already, and the task may write its own files there. If they might
+            replace an earlier run's or the user's, this is a subfolder, whose files move up at the end.
         seed: The run's seed.
         config: The whole config, with every default filled in.
         resume: Whether the task should continue an earlier attempt, if the folder holds one.
@@ -64,10 +64,24 @@ class Task(ABC):
             framework starts `Run.ranks`.
         written_files: Glob patterns of the files that the task writes to `Run.folder`. A run is refused if a
             file of the user's matches one. They are deleted when overwrite=true replaces the run.
+        lists_all_files: The task writes nothing but `written_files` and `model.ckpt`. Only then does it work
+            directly in a folder that holds the user's files. Otherwise it works in a subfolder there.
+        identity_keys: The dotted keys, beside `seed`, that must be unchanged for resume=true to go on.
+        objectives: The metrics by which a sweep ranks its jobs by default. The first that they have is used.
+        headline_metrics: The metrics that a sweep's printed table shows beside its objective.
     """
 
     divisible: ClassVar[bool] = False
     written_files: ClassVar[tuple[str, ...]] = ()
+    lists_all_files: ClassVar[bool] = False
+    identity_keys: ClassVar[tuple[str, ...]] = ("data", "model", "loss", "solver")
+    objectives: ClassVar[tuple[str, ...]] = ("validation/accuracy", "validation/mse")
+    headline_metrics: ClassVar[tuple[str, ...]] = (
+        "source/accuracy",
+        "source/mse",
+        "target/accuracy",
+        "target/mse",
+    )
 
     @classmethod
     def place(cls, trainer: dict[str, Any]) -> dict[str, Any]:

@@ -55,6 +55,8 @@ class Predict(Task):
     """
 
     written_files = (PREDICTIONS,)
+    lists_all_files = True
+    identity_keys = ("run", "data")
 
     def __init__(
         self,

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import OmegaConf
 
 from kernwerk._config.composition import FRAMEWORK_KEYS
 from kernwerk._distributed.ranks import Ranks
@@ -23,8 +22,8 @@ from kernwerk._runs.out_of_memory import short_memory_errors
 from kernwerk._runs.replacing import working_folder
 from kernwerk._runs.signals import unwinding_on_sigterm
 from kernwerk._runs.tracking import tracking
-from kernwerk._storage.folder import CONFIG, METRICS, REPORT, locked_run_folder
-from kernwerk._storage.stored_config import escaped
+from kernwerk._storage.folder import METRICS, REPORT
+from kernwerk._storage.stored_config import write_config
 from kernwerk._storage.writing import explaining_full_disk, write_text
 
 # At Python's default of 700, the garbage collector rescans torch's objects many times while Lightning loads.
@@ -62,8 +61,7 @@ def _run_on_rank_zero(run: Run) -> None:
         task = _build_task(config)
         with (
             explaining_full_disk(folder),
-            locked_run_folder(folder, config["resume"] or config["overwrite"]),
-            working_folder(folder, config, task.written_files) as place,
+            working_folder(folder, config) as place,
             tracking(config, place) as tracker,
             sigterm.deferred_after_error(),
         ):
@@ -102,8 +100,7 @@ def _store(result: Result, config: dict[str, Any], warning_texts: list[str], fol
         raise KernwerkError(
             f"The run gave no finite value for {broken[0]}. Check the data for extreme values."
         )
-    config_text = OmegaConf.to_yaml(escaped(config))
-    write_text(folder / CONFIG, config_text)
+    config_text = write_config(folder, config)
     write_text(folder / REPORT, render(result, warning_texts, config_text))
     # Last, so that its presence marks a finished run.
     write_text(folder / METRICS, json.dumps(result.metrics, indent=2, ensure_ascii=False) + "\n")

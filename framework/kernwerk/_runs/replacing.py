@@ -1,28 +1,45 @@
-"""Where a job writes. With overwrite=true that is a subfolder, until the new run is whole."""
+"""Where a job writes: in its run folder, or in a subfolder whose files move up when it finishes."""
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kernwerk._errors import KernwerkError
-from kernwerk._runs.continuing import is_checkpoint_of, reason_not_to_resume
-from kernwerk._runs.loggers.log_files import wandb_files
-from kernwerk._runs.own_files import COMMON_FILES, NUMBERED, own_files, patterns_of
-from kernwerk._storage.folder import CHECKPOINT, CONFIG, MANIFEST, METRICS, REPLACEMENT, refuse_if_taken
+from kernwerk._registry.components import NAME
+from kernwerk._runs.own_files import (
+    COMMON_FILES,
+    NUMBERED,
+    files_to_write,
+    find_foreign_file,
+    own_files,
+    wandb_files,
+)
+from kernwerk._runs.same_run import find_difference, read_run_config, same_run, task_class
+from kernwerk._storage.folder import (
+    CHECKPOINT,
+    CONFIG,
+    MANIFEST,
+    METRICS,
+    REPLACEMENT,
+    RUN_FILES,
+    SWEEP_CONFIG,
+    lock_folder,
+)
 from kernwerk._storage.manifest import (
     Manifest,
     digests,
     inputs_among,
     is_folder,
     matching,
-    recording,
+    record_writes,
     refuse_to_replace,
     undeclared,
 )
+from kernwerk._storage.stored_config import write_config
 from kernwerk._storage.writing import when_closed
 
 #: The subfolder's name once the old run is gone. After a kill, the next job finishes the move.
@@ -30,61 +47,130 @@ _ARRIVING = ".arriving"
 
 
 @contextmanager
-def working_folder(folder: Path, config: dict[str, Any], task_files: Sequence[str] = ()) -> Iterator[Path]:
-    """Yield where the job writes, unless it would replace a user's file. The caller holds the lock."""
-    replacement = folder / REPLACEMENT
-    if (folder / _ARRIVING).exists():
-        _move_up(folder / _ARRIVING)
-        refuse_if_taken(folder, config["resume"] or config["overwrite"])
-    patterns = patterns_of(config, task_files)
-    own = partial(own_files, folder, task_files if config["resume"] else ())
-    old = own()
-    refuse_to_replace(folder, matching(folder, {*patterns} - {*NUMBERED}), old, config)
-    if not (config["resume"] and is_checkpoint_of(replacement, config)):
-        if not _replaces(folder, config, old):
-            with recording(folder / MANIFEST, patterns, old):
-                yield folder
-            return
-        abandoned = matching(replacement, ["**"])
-        refuse_to_replace(replacement, abandoned, abandoned, config)
-        _remove(replacement)
-        replacement.mkdir()
-    try:
-        yield replacement
-    except BaseException:
-        if not (replacement / CHECKPOINT).exists():  # There is nothing to resume.
-            shutil.rmtree(replacement, ignore_errors=True)
-        raise
-    _take_over(folder, own(), [*COMMON_FILES, *task_files], config)  # Anew, as hours may have passed.
+def working_folder(folder: Path, config: dict[str, Any]) -> Iterator[Path]:
+    """Lock the run folder, and yield where the job writes, unless it would replace a user's file."""
+    task, patterns, subfolder = task_class(config), files_to_write(config), folder / REPLACEMENT
+    resumed_files = task.written_files if config["resume"] else ()
+    with lock_folder(folder):
+        if (folder / _ARRIVING).exists():
+            _move_up(folder / _ARRIVING)
+        own = own_files(folder, resumed_files)
+        # First, since neither resume=true nor overwrite=true would help.
+        refuse_to_replace(folder, matching(folder, {*patterns} - {*NUMBERED}), own, config)
+        if not (config["resume"] or config["overwrite"]):
+            _refuse_if_taken(folder, own)
+
+        if not (config["resume"] and _can_continue(subfolder, config)):
+            if not (_replaces_run(folder, config, own) or _endangers_files(folder, config, own)):
+                with record_writes(folder / MANIFEST, patterns, own, not task.lists_all_files):
+                    yield folder
+                return
+            _clear(subfolder, config)
+        try:
+            subfolder.mkdir(exist_ok=True)
+            if not (subfolder / CHECKPOINT).exists():
+                write_config(subfolder, config)  # It tells a later job whose work this is.
+            yield subfolder
+        except BaseException:
+            if not _has_progress(subfolder, config):
+                shutil.rmtree(subfolder, ignore_errors=True)
+            raise
+        # The old files are listed anew, as hours may have passed.
+        _take_over(folder, own_files(folder, resumed_files), config)
 
 
-def _replaces(folder: Path, config: dict[str, Any], old: set[str]) -> bool:
-    if config["resume"]:
-        reason = reason_not_to_resume(folder, config)
-        if reason and not config["overwrite"]:
-            raise KernwerkError(reason)
-        return reason is not None
-    return config["overwrite"] and bool(old or (folder / REPLACEMENT).exists())
+def was_interrupted(folder: Path, config: dict[str, Any]) -> bool:
+    """Whether the folder holds this job's unfinished run, and not an older run that it is to overwrite."""
+    is_unfinished = (folder / CHECKPOINT).exists() and not (folder / METRICS).exists()
+    return _can_continue(folder / REPLACEMENT, config) or (is_unfinished and same_run(folder, config))
 
 
-def _take_over(folder: Path, old: set[str], patterns: list[str], config: dict[str, Any]) -> None:
+def taken_error(folder: Path) -> KernwerkError:
+    return KernwerkError(
+        f"{folder} already holds a run. Choose another out=, continue it with resume=true, "
+        "or replace it with overwrite=true."
+    )
+
+
+def _refuse_if_taken(folder: Path, own: set[str]) -> None:
+    if own.intersection(RUN_FILES) or matching(folder / REPLACEMENT, [CHECKPOINT, METRICS]):
+        raise taken_error(folder)
+    if (folder / SWEEP_CONFIG).exists():
+        raise KernwerkError(f"{folder} holds a sweep. Add -m to grow it, or choose another out=.")
+
+
+def _can_continue(subfolder: Path, config: dict[str, Any]) -> bool:
+    return _has_progress(subfolder, config) and same_run(subfolder, config)
+
+
+def _has_progress(subfolder: Path, config: dict[str, Any]) -> bool:
+    """Whether the subfolder holds anything from which the task might resume."""
+    task = task_class(config)
+    if matching(subfolder, [CHECKPOINT, METRICS, *task.written_files]):
+        return True
+    return not task.lists_all_files and bool(matching(subfolder, ["**"]) - matching(subfolder, COMMON_FILES))
+
+
+def _replaces_run(folder: Path, config: dict[str, Any], own: set[str]) -> bool:
+    """Whether the job takes the place of an earlier run. With resume=true alone, it may not."""
+    if not config["resume"]:
+        return config["overwrite"] and bool(own or (folder / REPLACEMENT).exists())
+    if not matching(folder, [CONFIG, CHECKPOINT]):
+        return False
+    difference = find_difference(read_run_config(folder), config)
+    if difference and not config["overwrite"]:
+        raise KernwerkError(
+            f"The run in {folder} had {difference.key}={difference.before}, not {difference.now}. To resume "
+            "it, repeat its overrides. To start anew, choose another out=, or use overwrite=true in place of "
+            "resume=true."
+        )
+    return difference is not None
+
+
+def _endangers_files(folder: Path, config: dict[str, Any], own: set[str]) -> bool:
+    """Whether the task may write files that it does not list, to a folder that holds any of the user's."""
+    if task_class(config).lists_all_files:
+        return False
+    foreign = find_foreign_file(folder, own)
+    if foreign is None:
+        return False
+    manifest = Manifest.read(folder / MANIFEST)
+    if config["resume"] and (own or manifest):  # The task would not find its state in a subfolder.
+        if manifest is None:  # An earlier release did not record which of the files are the task's.
+            return False
+        raise KernwerkError(
+            f"{config[NAME]} does not list its files, so resuming it could replace {foreign}, which no "
+            "run wrote. Move that away, or start anew with overwrite=true in place of resume=true."
+        )
+    return True
+
+
+def _clear(subfolder: Path, config: dict[str, Any]) -> None:
+    """Delete what another job has left in the subfolder, unless this one reads it."""
+    abandoned = matching(subfolder, ["**"])
+    refuse_to_replace(subfolder, abandoned, abandoned, config)
+    _remove(subfolder)
+
+
+def _take_over(folder: Path, old: set[str], config: dict[str, Any]) -> None:
     """Delete only what the old run is known to have written, and nothing that the new run has read."""
-    replacement, earlier = folder / REPLACEMENT, (Manifest.read(folder / MANIFEST) or Manifest()).undeclared
-    new = digests(replacement, matching(replacement, patterns))
+    subfolder, patterns = folder / REPLACEMENT, [*COMMON_FILES, *task_class(config).written_files]
+    earlier = (Manifest.read(folder / MANIFEST) or Manifest()).undeclared
+    new = digests(subfolder, matching(subfolder, patterns))
     # An undeclared file that appeared during the old run, and that the new run writes too, is no user's.
-    old = old | {name for name in _clashes(replacement) - new.keys() if name.partition("/")[0] in earlier}
+    old = old | {name for name in _clashes(subfolder) - new.keys() if name.partition("/")[0] in earlier}
     old -= inputs_among(folder, old, config)
-    _check_room(replacement, old)
-    others = undeclared([*earlier, *os.listdir(replacement)], [*patterns, *new, MANIFEST])
-    Manifest(new, [], others).write(replacement / MANIFEST)
+    _check_room(subfolder, old)
+    others = undeclared([*earlier, *os.listdir(subfolder)], [*patterns, *new, MANIFEST])
+    Manifest(new, [], others).write(subfolder / MANIFEST)
     # First the mark of a finished run, and last the files that say what else there is.
     names = sorted(old, key=lambda name: (name != METRICS, name == CONFIG, name == CHECKPOINT, name))
-    for path in [*wandb_files(folder, replacement), *(folder / name for name in names)]:
+    for path in [*wandb_files(folder, subfolder), *(folder / name for name in names)]:
         _remove(path)
         if path.parent != folder:
             with suppress(OSError):  # It is not empty.
                 path.parent.rmdir()
-    when_closed(replacement, partial(replacement.rename, folder / _ARRIVING))
+    when_closed(subfolder, partial(subfolder.rename, folder / _ARRIVING))
     _move_up(folder / _ARRIVING)
 
 

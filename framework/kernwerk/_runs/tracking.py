@@ -12,8 +12,8 @@ from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
 from kernwerk._instantiate import TARGET, is_target
 from kernwerk._interfaces.task import Result
 from kernwerk._registry.components import NAME, flatten
-from kernwerk._runs.loggers.wandb_options import ID_FILE, WandbOptions
-from kernwerk._storage.folder import holds_run
+from kernwerk._runs.loggers.wandb_options import WandbOptions
+from kernwerk._storage.folder import WANDB_ID, has_run_files
 from kernwerk._storage.writing import quiet_writer_threads
 
 if TYPE_CHECKING:
@@ -52,14 +52,14 @@ def tracking(config: dict[str, Any], folder: Path) -> Iterator[Tracker]:
         message = "This job reports nothing to its wandb sweep. Add logger=wandb to the sweep's command."
         warnings.warn(message, KernwerkWarning, stacklevel=2)
     if not config["resume"]:  # A job that failed here may have left one.
-        (folder / ID_FILE).unlink(missing_ok=True)
+        (folder / WANDB_ID).unlink(missing_ok=True)
     with quiet_writer_threads(), ExitStack() as stack:
         for choice in chosen:
             from kernwerk._runs.loggers.lifecycle import open_logger  # Lightning takes seconds to import.
 
             if (logger := stack.enter_context(open_logger(choice, folder.absolute()))) is not None:
                 tracker.loggers.append(logger)
-                if not (config["resume"] and holds_run(folder)):  # The task may still reject a resume.
+                if not (config["resume"] and has_run_files(folder)):  # The task may still refuse to resume.
                     logger.log_hyperparams(tracker.hyperparameters)
         yield tracker
 

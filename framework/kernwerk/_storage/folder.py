@@ -1,9 +1,7 @@
 """The run folder: its file names and its lock."""
 
-import os
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kernwerk._errors import KernwerkError
@@ -17,13 +15,19 @@ REPORT = "report.html"
 RUN_FILES = (CONFIG, METRICS, CHECKPOINT, REPORT)
 #: The list of the files that the folder's run wrote.
 MANIFEST = ".kernwerk-run.json"
-#: The subfolder in which a run with overwrite=true works, until it is whole.
+#: It exists while a job or a sweep works in the folder, and after one was killed.
+LOCK = ".kernwerk.lock"
+#: The subfolder in which a run works until it finishes, if it might replace other files.
 REPLACEMENT = ".replacement"
+#: The record that a sweep keeps in each job's folder.
+JOB_RECORD = "job.json"
+#: Hydra writes it to a sweep's folder.
+SWEEP_CONFIG = "multirun.yaml"
+WANDB_ID = "wandb/run-id.txt"
 
-_locks: set[int] = set()
 
-
-def holds_run(folder: Path) -> bool:
+def has_run_files(folder: Path) -> bool:
+    """Whether any name of a run's files is taken, by a run or by the user."""
     return any((folder / name).exists() for name in RUN_FILES)
 
 
@@ -32,64 +36,51 @@ def final_folder(folder: Path) -> Path:
     return folder.parent if folder.name == REPLACEMENT else folder
 
 
-def refuse_if_taken(folder: Path, reuse: bool) -> None:
+def read_wandb_id(folder: Path) -> str | None:
+    return (folder / WANDB_ID).read_text("utf-8").strip() if (folder / WANDB_ID).is_file() else None
+
+
+@contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Create and lock the folder. If the block fails before writing anything, new folders are removed."""
     if folder.exists() and not folder.is_dir():
         raise KernwerkError(f"out={folder} is a file. Name a folder.")
-    if not reuse and holds_run(folder):
-        raise KernwerkError(
-            f"{folder} already holds a run. Choose another out=, continue it with resume=true, "
-            "or replace it with overwrite=true."
-        )
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with _hold_lock(folder):
+            yield
+    except BaseException:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+        raise
 
 
 def refuse_if_locked(folder: Path) -> None:
-    with _locked(folder):
-        pass
-
-
-@contextmanager
-def locked_run_folder(folder: Path, reuse: bool) -> Iterator[None]:
-    """Create and lock the folder. If the run fails before writing anything, new folders are removed."""
-    refuse_if_taken(folder, reuse)
-    if (folder / "multirun.yaml").exists() and not reuse:
-        raise KernwerkError(f"{folder} holds a sweep. Add -m to grow it, or choose another out=.")
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
-        try:
-            yield
-        except BaseException:
-            with suppress(OSError):
-                for path in made:
-                    path.rmdir()
-            raise
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Lock out a concurrent run. The operating system releases the lock however this process ends."""
-    with ExitStack() as stack:
-        try:
-            import fcntl
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            _locks.add(descriptor)
-            stack.callback(_unlock, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise KernwerkError(
-                f"Another run is writing to {folder}. Choose another out=, or wait."
-            ) from None
-        except (ImportError, OSError):  # Windows, and some network file systems, cannot lock a folder.
+    if (folder / LOCK).exists():
+        with _hold_lock(folder):
             pass
+
+
+@contextmanager
+def _hold_lock(folder: Path) -> Iterator[None]:
+    """Lock out a concurrent run. The operating system releases the lock however this process ends."""
+    from filelock import FileLock, Timeout
+
+    # A soft lock is the file's mere existence, and would lock out a killed job that is requeued elsewhere.
+    lock = FileLock(folder / LOCK, timeout=0, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise KernwerkError(f"Another run is writing to {folder}. Choose another out=, or wait.") from None
+    except OSError:  # Some network file systems have no locks.
+        pass
+    try:
         yield
-
-
-def _unlock(*descriptors: int) -> None:
-    for descriptor in _locks.intersection(descriptors):
-        _locks.remove(descriptor)
-        os.close(descriptor)
-
-
-if sys.platform != "win32":  # A DataLoader's workers would hold the lock for seconds after their run's death.
-    os.register_at_fork(after_in_child=lambda: _unlock(*_locks))
+    finally:
+        # Before the release, so that no other job has locked this file. Windows refuses, and filelock then
+        # deletes it.
+        with suppress(OSError):
+            (folder / LOCK).unlink()
+        lock.release()

@@ -6,13 +6,15 @@ import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from kernwerk._errors import KernwerkError
-from kernwerk._storage.folder import CHECKPOINT
+from kernwerk._storage.folder import CHECKPOINT, LOCK
 from kernwerk._storage.writing import write_text
+
+_ANY_ENTRY = ["*"]
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,19 @@ class Manifest:
     #: The glob patterns that a job is writing to. They remain if it is killed.
     writing: list[str] = field(default_factory=list)
     #: Other entries of the folder that appeared during a job, which may be its plugins' or the user's.
+    #: While a job may be writing to any name, this is `["*"]`.
     undeclared: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, file: Path) -> Self | None:
-        with suppress(FileNotFoundError, ValueError, TypeError):
-            return cls(**json.loads(file.read_text("utf-8")))
-        return None
+        try:
+            manifest = cls(**json.loads(file.read_text("utf-8")))
+        except (FileNotFoundError, ValueError, TypeError):
+            return None
+        if manifest.undeclared == _ANY_ENTRY:  # The job was killed before it could list them.
+            declared = [*manifest.writing, *manifest.files, file.name, LOCK]
+            return replace(manifest, undeclared=undeclared(os.listdir(file.parent), declared))
+        return manifest
 
     def write(self, file: Path) -> None:
         if self.files or self.writing or self.undeclared:
@@ -106,13 +114,18 @@ def undeclared(entries: Iterable[str], patterns: Iterable[str]) -> list[str]:
 
 
 @contextmanager
-def recording(file: Path, patterns: Sequence[str], own: Collection[str]) -> Iterator[None]:
-    """List in the manifest `file` what is `own` already, and what the block writes to the patterns."""
+def record_writes(
+    file: Path, patterns: Sequence[str], own: Collection[str], writes_others: bool = False
+) -> Iterator[None]:
+    """List in the manifest `file` what is `own` already, and what the block writes to the patterns.
+
+    With `writes_others`, the block may also write files that match no pattern.
+    """
     folder, earlier = file.parent, (Manifest.read(file) or Manifest()).undeclared
     foreign = matching(folder, patterns).difference(own)
     writing = [pattern for pattern in patterns if not matching(folder, [pattern]) & foreign]
     kept = digests(folder, {*own} - matching(folder, writing))
-    Manifest(kept, writing, earlier).write(file)
+    Manifest(kept, writing, _ANY_ENTRY if writes_others else earlier).write(file)
     before = {*os.listdir(folder)}
     try:
         yield

@@ -8,11 +8,21 @@ import yaml
 
 from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import CONFIG
+from kernwerk._storage.writing import write_text
 
 
 def escaped(config: Any) -> Any:
     """Backslashes before a `${` are doubled, and one is added."""
     return _substituted(config, r"(\\*)\$\{", r"\1\1\\${")
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> str:
+    """Write the folder's `config.yaml`, and return its text."""
+    from omegaconf import OmegaConf
+
+    text = OmegaConf.to_yaml(escaped(config))
+    write_text(folder / CONFIG, text)
+    return text
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -1,21 +1,18 @@
-"""Finds the checkpoint to resume from, and checks that it belongs to the same run."""
+"""Finds the checkpoint to resume from, once the job's settings are known to be those of its run."""
 
 import warnings
-from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.task import Run
-from kernwerk._registry.components import expand, for_resuming
-from kernwerk._registry.differences import first_difference
+from kernwerk._registry.components import for_resuming
 from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk._storage.upgrade import upgrade_training_state
 from kernwerk._training.preparation import PreparedData
 
-_IDENTITY_KEYS = ("data", "model", "loss", "solver", "seed", "trainer.precision")
 _COMPONENTS = ("data", "model", "loss", "solver")
 
 
@@ -48,24 +45,9 @@ def checkpoint_to_resume(run: Run, data: PreparedData) -> dict[str, Any] | None:
         )
         return None
     stored = read_checkpoint(run.folder)
-    if difference := first_difference(_completed(stored["config"]), run.config, _IDENTITY_KEYS):
-        key, before, now = difference
-        raise KernwerkError(
-            f"The run in {run.folder} had {key}={before}, not {now}. To resume it, repeat "
-            "its overrides; to start anew, use overwrite=true in place of resume=true."
-        )
     if stored["fingerprint"] != data.fingerprint:
         raise KernwerkError(
             f"The training rows or columns are not those of the run in {run.folder}. Restore the data, "
             "or start anew with overwrite=true in place of resume=true."
         )
     return upgrade_training_state(stored)
-
-
-def _completed(config: dict[str, Any]) -> dict[str, Any]:
-    """Add the settings that the components have gained since, at values that keep the old behaviour."""
-    completed = dict(config)
-    for kind in _COMPONENTS:
-        with suppress(KernwerkError):  # Its plugin is gone, so the comparison names the component itself.
-            completed[kind] = for_resuming(kind, config[kind], expand(kind, config[kind], kind))
-    return completed

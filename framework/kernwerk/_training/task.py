@@ -54,6 +54,8 @@ class Train(Task):
     """
 
     divisible = True
+    lists_all_files = True
+    identity_keys = (*Task.identity_keys, "trainer.precision")
 
     def __init__(
         self,

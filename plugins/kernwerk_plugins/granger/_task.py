@@ -51,6 +51,9 @@ class Granger(Task):
 
     divisible = True
     written_files = ("edges.csv", "same_step.csv", "shapes.csv", "nodes.csv", "graph.graphml", "graph.svg")
+    lists_all_files = True
+    objectives = ("validation/error",)
+    headline_metrics = ("graph/selected",)
 
     def __init__(
         self,

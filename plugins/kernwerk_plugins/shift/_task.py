@@ -61,6 +61,8 @@ class Compare(Task):
 
     divisible = True
     written_files = (*(f"{name}.csv" for name in (*TABLES, "weights")), STORED_FITS)
+    lists_all_files = True
+    identity_keys = (*Task.identity_keys, "losses")
 
     def __init__(
         self,

@@ -1,22 +1,19 @@
 """What decides where a job runs and whether it goes on, with no process started."""
 
+import os
 import signal
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from pytorch_lightning import Trainer
+from pytorch_lightning.demos.boring_classes import BoringModel
+from pytorch_lightning.loggers.logger import DummyLogger
+from torch import distributed
 
-from kernwerk import KernwerkError, KernwerkWarning
-from kernwerk._distributed.devices import Devices
-from kernwerk._registry.differences import first_difference
-from kernwerk._runs import continuing
-from kernwerk._runs.launch import job
-from kernwerk._runs.launch.environment import rank_variables
-from kernwerk._runs.signals import unwinding_on_sigterm
-from kernwerk._runs.sweeps import sweep
-from kernwerk._storage.checkpoint import read_checkpoint
+from kernwerk import KernwerkWarning, check_device
+from reference.rank_task import VARIABLES
 
 TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"
 RIDGE = f"{TABLE} model=linear solver=least_squares solver.validation_fraction=0.2"
@@ -24,21 +21,18 @@ RIDGE = f"{TABLE} model=linear solver=least_squares solver.validation_fraction=0
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine where CUDA fails")
 
 
-@pytest.fixture(params=["driver too old", "card too old"])
-def unusable_card(request, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: request.param == "card too old")
-
-
 @needs_no_gpu
-@pytest.mark.parametrize("given", [1, "auto", [0]])
-def test_auto_takes_the_cpu_where_the_card_does_not_work(given, unusable_card):
+@pytest.mark.parametrize("fault", ["driver too old", "card too old"])
+def test_auto_takes_the_cpu_where_the_card_does_not_work(fault, job, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: fault == "card too old")
     with pytest.warns(KernwerkWarning, match=r"GPU 0, but cannot use it \(.+\)\. The CPU is used"):
-        assert Devices.of({"devices": given}) == Devices("cpu")
-    with pytest.raises(KernwerkError, match=r"cannot use it .* trainer\.accelerator=cpu"):
-        Devices.of({"accelerator": "gpu", "devices": given})
-    with warnings.catch_warnings(action="error"):
-        assert Devices.of({"accelerator": "cpu"}) == Devices("cpu")
+        assert check_device("auto").type == "cpu"
+    for given in ("auto", "[0]"):
+        finished = job(f"trainer={{devices:{given}}}", out=None)
+        assert (finished.code, finished.err.count("The CPU is used")) == (0, 1)
+    assert "). Use trainer.accelerator=cpu" in job("trainer={accelerator:gpu}").error
+    assert job("trainer={accelerator:cpu}").err == ""
 
 
 @needs_no_gpu
@@ -48,8 +42,9 @@ def test_a_run_beside_an_unusable_card_warns_once_and_ends_as_on_the_cpu(kernwer
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     finished = kernwerk(RIDGE)
     assert (finished.metrics, finished.err.count("cannot use it")) == (expected, 1)
-    with pytest.warns(KernwerkWarning):
-        assert Devices.of({"devices": 2}) == Devices("cpu", (0, 1))
+    monkeypatch.setattr(distributed, "is_available", lambda: False)
+    two = kernwerk(RIDGE, "trainer.devices=2")  # It gets as far as starting two CPU ranks.
+    assert ("The CPU is used" in two.err, "cannot connect ranks" in two.error) == (True, True)
 
 
 BATCH = {"JOB_ID": 12, "NTASKS": 4, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
@@ -65,26 +60,37 @@ def slurm(monkeypatch):
     return export
 
 
-@pytest.mark.parametrize(
-    ("nodes", "first"),
-    [("gpu[07-08]", "gpu07"), ("a[1],b[2-3]", "a1"), ("r[1,4]n[02-03]", "r1n02"), ("one,two", "one")],
-)
-def test_srun_s_variables_become_torchrun_s(nodes, first, slurm):
-    slurm(STEP | {"STEP_NODELIST": nodes})
-    found = rank_variables()
-    port = found.pop("MASTER_PORT")
-    assert found == {
-        **{"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "1"},
-        "MASTER_ADDR": first,
+@pytest.fixture
+def joins(monkeypatch):
+    """The variables with which each job tried to join its ranks. None connects."""
+
+    def record(*_, **__):
+        seen.append({name: os.environ[name] for name in VARIABLES})
+        raise RuntimeError("No network")
+
+    seen = []
+    monkeypatch.setattr(distributed, "init_process_group", record)
+    return seen
+
+
+def test_srun_s_variables_become_torchrun_s(slurm, job, joins):
+    hosts = {"gpu[07-08]": "gpu07", "a[1],b[2-3]": "a1", "r[1,4]n[02-03]": "r1n02", "one,two": "one"}
+    before = dict(os.environ)
+    for step, nodes in enumerate(hosts):
+        slurm(STEP | {"STEP_NODELIST": nodes, "STEP_ID": step})
+        assert "could not connect" in job("trainer={accelerator:cpu}").error
+    assert len({found.pop("MASTER_PORT") for found in joins}) == 4
+    layout = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "1"}
+    assert joins == [layout | {"MASTER_ADDR": first} for first in hosts.values()]
+    assert {name: value for name, value in os.environ.items() if name in VARIABLES} == {
+        name: value for name, value in before.items() if name in VARIABLES
     }
-    slurm({"STEP_ID": 1})
-    assert rank_variables()["MASTER_PORT"] != port
 
 
 @pytest.mark.parametrize("variables", [BATCH, BATCH | {"STEP_NUM_TASKS": 1}, STEP | {"PTY_PORT": 1}])
-def test_a_batch_script_or_a_shell_under_slurm_waits_for_no_ranks(variables, slurm):
+def test_a_batch_script_or_a_shell_under_slurm_waits_for_no_ranks(variables, slurm, job, joins):
     slurm(variables)
-    assert rank_variables() == {}
+    assert (job().code, joins) == (0, [])
 
 
 @pytest.mark.parametrize(
@@ -96,56 +102,42 @@ def test_a_batch_script_or_a_shell_under_slurm_waits_for_no_ranks(variables, slu
         ("train -m seed=0,1", {}, "every rank would run the whole sweep"),
     ],
 )
-def test_what_does_not_fit_srun_s_tasks_is_refused(command, more, message, slurm, kernwerk):
+def test_what_does_not_fit_srun_s_tasks_is_refused(command, more, message, slurm, kernwerk, joins):
     slurm(STEP | {"STEP_NODELIST": "127.0.0.1"} | more)
     assert message in kernwerk(command).error
 
 
-def test_sigterm_gives_143_even_if_the_code_that_it_stops_makes_something_else_of_it():
-    def swallow():
+class TerminatedWhileClosing(DummyLogger):
+    def finalize(self, status):
+        signal.raise_signal(signal.SIGTERM)
+        Path("closed").touch()
+
+
+def test_sigterm_gives_143_even_if_the_code_that_it_stops_makes_something_else_of_it(job):
+    def swallow(run):
         with pytest.raises(SystemExit):
             signal.raise_signal(signal.SIGTERM)
 
-    def close_after_error(sigterm):
-        try:
-            with sigterm.deferred_after_error():
-                raise RuntimeError
-        finally:
-            signal.raise_signal(signal.SIGTERM)
-            closed.append(True)
+    def fail(run):
+        raise RuntimeError
 
-    def fail_in_cleaning_up():
-        try:
-            signal.raise_signal(signal.SIGTERM)
-        finally:
-            raise RuntimeError
-
-    def tell_the_loggers(sigterm):
-        with pytest.raises(SystemExit, match="143"), sigterm.deferred_after_error():
-            fail_in_cleaning_up()
-        closed.append(True)
-
-    closed, usual = [], {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGCHLD)}
-    for block in (lambda _: swallow(), close_after_error, tell_the_loggers):
-        with pytest.raises(SystemExit, match="143"), unwinding_on_sigterm() as sigterm:
-            block(sigterm)
+    usual = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGCHLD)}
+    for body, words in (swallow, ""), (fail, f"+logger._target_={__name__}.TerminatedWhileClosing"):
+        with pytest.raises(SystemExit, match="143"):
+            job(words, body=body, out=None)
     signal.signal(signal.SIGCHLD, usual[signal.SIGCHLD])
-    assert (closed, signal.getsignal(signal.SIGTERM)) == ([True, True], usual[signal.SIGTERM])
+    assert (Path("closed").exists(), signal.getsignal(signal.SIGTERM)) == (True, usual[signal.SIGTERM])
 
 
-def test_ctrl_c_in_a_task_s_own_trainer_stays_an_interrupt():
-    from pytorch_lightning import Trainer
-    from pytorch_lightning.demos.boring_classes import BoringModel
-
+def test_ctrl_c_in_a_task_s_own_trainer_stays_an_interrupt(job):
     class Stopped(BoringModel):
         def on_train_start(self):
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt), unwinding_on_sigterm():
-        Trainer(accelerator="cpu", max_epochs=1, barebones=True).fit(Stopped())
+    trainer = Trainer(accelerator="cpu", max_epochs=1, barebones=True)
+    assert job(body=lambda run: trainer.fit(Stopped())).code == 130
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variable", "finished", "changed", "goes_on"),
     [
@@ -157,75 +149,58 @@ def test_ctrl_c_in_a_task_s_own_trainer_stays_an_interrupt():
     ],
 )
 def test_a_requeued_job_goes_on_from_its_own_checkpoint_only(
-    variable, finished, changed, goes_on, kernwerk, table, monkeypatch
+    variable, finished, changed, goes_on, job, monkeypatch
 ):
-    kernwerk(RIDGE, out="a")
+    def save(run):
+        resumed.append(run.resume)
+        torch.save({"format_version": 4, "config": run.config}, run.folder / "model.ckpt")
+
+    resumed = []
+    job(body=save)
     if not finished:
         Path("a/metrics.json").unlink()
+        Path("a/config.yaml").unlink()
     monkeypatch.setenv(variable, "1")
-    assert kernwerk(RIDGE, changed, "overwrite=true", out="a").code == 0
-    assert read_checkpoint(Path("a"))["config"]["resume"] == goes_on
+    assert job(changed, "overwrite=true", body=save).code == 0
+    assert resumed == [False, goes_on]
 
 
-@pytest.mark.slow
-def test_a_requeued_sweep_skips_what_it_has_already_overwritten(kernwerk, table, slurm):
-    command = f"-m {RIDGE} overwrite=true"
+def test_a_requeued_sweep_skips_what_it_has_already_overwritten(job, slurm):
+    command = "-m overwrite=true"
     slurm({"JOB_ID": 1})
-    kernwerk(command, "seed=0,1", out="s")
+    job(command, "seed=0,1")
     slurm({"JOB_ID": 2})
-    assert [kernwerk(command, "seed=0", out="s").out.count("; skipped") for _ in range(2)] == [0, 0]
+    assert [job(command, "seed=0").out.count("; skipped") for _ in range(2)] == [0, 0]
     slurm({"RESTART_COUNT": 1})
-    lines = [line for line in kernwerk(command, "seed=0,1", out="s").out.splitlines() if line[:4] == "Job "]
+    lines = [line for line in job(command, "seed=0,1").out.splitlines() if line[:4] == "Job "]
     assert ["; skipped" in line for line in lines] == [True, False]
 
 
-@pytest.mark.parametrize("several", [False, True])
-def test_the_jobs_of_a_sweep_share_a_wandb_group_whatever_form_the_logger_has(several, kernwerk, monkeypatch):
-    own, named = {"_target_": "my.Logger"}, {"_name_": "wandb", "group": "mine"}
-    resolve_config, seen = sweep.resolve_config, []
+def test_the_jobs_of_a_sweep_share_a_wandb_group_whatever_form_the_logger_has(job):
+    def loggers_of(words):
+        seen = []
+        job("-m", words, body=lambda run: seen.append(run.config["logger"]), out=None)
+        return seen
 
-    def with_loggers(*arguments):
-        loggers = [dict(own), dict(named), {"_name_": "wandb", "group": None}]
-        return resolve_config(*arguments) | {"logger": loggers if several else loggers[0]}
-
-    monkeypatch.setattr(sweep, "resolve_config", with_loggers)
-    monkeypatch.setattr(job, "execute", lambda config, _: seen.append(config["logger"]))
-    kernwerk("-m seed=0,1", out="s")
-    assert seen[0] == seen[1]
-    if several:
-        assert (seen[0][:2], seen[0][2]["group"][:2]) == ([own, named], "s-")
-    else:
-        assert seen[0] == own
+    first, second = loggers_of("seed=0,1 logger=[csv,wandb] logger.mode=disabled")
+    assert (first, first[0], first[1]["group"][:5]) == (second, {"_name_": "csv"}, "run0-")
+    assert loggers_of("logger=wandb logger.mode=disabled logger.group=mine")[0]["group"] == "mine"
+    assert "group" not in loggers_of("+logger._target_=pytorch_lightning.loggers.CSVLogger")[0]
 
 
-HSIC = {"_name_": "hsic", "kernel": {"_name_": "rbf", "sigma": 1}}
-
-
-@pytest.mark.parametrize(
-    ("now", "difference"),
-    [
-        ([HSIC | {"new": 1, "kernel": HSIC["kernel"] | {"new": {}}}], None),
-        ([HSIC | {"kernel": {"_name_": "rbf", "sigma": 2}}], ("losses.0.kernel.sigma", 1, 2)),
-        ([{"_target_": "my.Loss"}], ("losses.0", "hsic", "my.Loss")),
-        ([HSIC, {"_name_": "mse"}], ("losses", ["hsic"], ["hsic", "mse"])),
-        (None, ("losses", ["hsic"], None)),
-    ],
-)
-def test_configs_differ_by_changed_settings_and_not_by_gained_ones(now, difference):
-    before = {"_name_": "compare", "losses": [HSIC], "out": "a"}
-    assert (
-        first_difference(before, before | {"losses": now, "out": "b"}, continuing._IDENTITY_KEYS)
-        == difference
-    )
-
-
-@pytest.mark.slow
-def test_a_folder_whose_config_lacks_today_s_keys_can_be_resumed(kernwerk, table):
-    command = f"{TABLE} model=linear loss=sum loss.losses=[hsic,mse] trainer.max_steps=2 resume=true"
-    folder = kernwerk(command, out="a").folder
-    config = yaml.safe_load((folder / "config.yaml").read_text())
-    del config["loss"]["losses"][0]["estimator"], config["solver"]["patience"]
-    (folder / "config.yaml").write_text(yaml.safe_dump(config))
-    (folder / "model.ckpt").unlink()
-    assert "had loss.losses.1=mse, not mae" in kernwerk(command.replace("mse", "mae"), out="a").error
-    assert kernwerk(command, out="a").code == 0
+def test_a_run_is_resumed_unless_a_setting_has_changed_even_if_it_lacks_today_s_keys(job):
+    hsic = "{_name_:hsic,input_kernel:{_name_:rbf,sigma:1}}"
+    job(f"losses=[{hsic}]")
+    config = yaml.safe_load(Path("a/config.yaml").read_text())
+    del config["losses"][0]["estimator"], config["losses"][0]["input_kernel"]["learnable"], config["size"]
+    Path("a/config.yaml").write_text(yaml.safe_dump(config))
+    differences = {
+        f"[{hsic.replace(':1', ':2')}]": "losses.0.input_kernel.sigma=1, not 2",
+        f"[{hsic.replace(':1', ':1,learnable:true')}]": "losses.0.input_kernel.learnable=False, not True",
+        "[{_target_:torch.nn.L1Loss}]": "losses.0=hsic, not torch.nn.L1Loss",
+        f"[{hsic},mse]": "losses=['hsic'], not ['hsic', 'mse']",
+        "null": "losses=['hsic'], not None",
+    }
+    for losses, difference in differences.items():
+        assert f"had {difference}." in job(f"losses={losses} resume=true").error
+    assert job(f"losses=[{hsic}] size=4 resume=true").code == 0

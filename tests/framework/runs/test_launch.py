@@ -105,7 +105,7 @@ def test_sigterm_in_training_gives_143_and_the_requeued_job_goes_on(devices, ker
 def test_a_refusal_by_the_first_rank_is_one_line(kernwerk, table):
     Path("taken").mkdir()
     Path("taken/metrics.json").write_text("{}")
-    assert "already holds a run" in kernwerk(SHORT, "trainer.devices=2", out="taken").error
+    assert "metrics.json, which no run wrote" in kernwerk(SHORT, "trainer.devices=2", out="taken").error
 
 
 @contextmanager

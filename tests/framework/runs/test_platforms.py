@@ -1,10 +1,11 @@
-"""The rules of Windows and macOS, imitated."""
+"""The rules of Windows, macOS and a GPU, imitated."""
 
 import errno
 import io
 import locale
 import os
 import sys
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -14,12 +15,10 @@ import torch
 from torch import distributed
 
 from kernwerk import KernwerkError, load, write_csv
-from kernwerk._distributed.devices import Devices
-from kernwerk._runs.launch import job
-from kernwerk._storage import writing
-from kernwerk._training.callbacks import checkpoint
+from kernwerk_plugins.hsic import hsic_test
 
 TINY = "data=table data.path=train.csv data.drop=kind model=linear loss=mse trainer.max_epochs=2"
+ATTEMPTS = 7  # At each write, with three seconds of pauses between them.
 
 
 @pytest.fixture
@@ -36,7 +35,7 @@ def in_use(monkeypatch):
 
     usual, refusals = os.replace, []
     monkeypatch.setattr(os, "replace", replace)
-    monkeypatch.setattr(writing, "_PAUSES", [0])
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
     return refusals
 
 
@@ -48,10 +47,11 @@ def narrow_encoding():
     locale.setlocale(locale.LC_CTYPE, usual)
 
 
-def test_a_logged_run_under_the_rules_of_windows(kernwerk, table, in_use, narrow_encoding, monkeypatch):
+def test_a_logged_run_under_the_rules_of_windows(
+    kernwerk, table, in_use, narrow_encoding, slow_steps, monkeypatch
+):
     table[0].rename(columns={"y": "Δload"}).to_csv("train.csv", index=False)
-    monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
-    in_use += ["model.ckpt"] * 3 + ["metrics.csv"] * 2
+    in_use += ["model.ckpt"] * (ATTEMPTS + 1) + ["metrics.csv"] * ATTEMPTS
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252"))
         finished = kernwerk(TINY, "data.target=[Δload,a] logger=csv")
@@ -79,32 +79,58 @@ def test_a_write_waits_for_a_reader_and_then_names_the_file(in_use):
         ("linux", 1, True, ("cpu:gloo,cuda:nccl", None), "GLOO_SOCKET_IFNAME"),
     ],
 )
-def test_how_two_gpus_connect(platform, per_node, nccl, wanted, advice, kernwerk, monkeypatch):
+def test_how_two_gpus_connect(platform, per_node, nccl, wanted, advice, job, monkeypatch):
     def failing(backend, *_, **__):
         seen.append((backend, os.environ.get("GLOO_SOCKET_IFNAME")))
         raise RuntimeError("Gloo connectFullMesh failed")
 
-    seen, devices = [], Devices("cuda", tuple(range(per_node)), 2 // per_node)
+    seen, ones = [], torch.ones
     launcher = {"RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": per_node, "MASTER_ADDR": "127.0.0.1"}
     for name, value in launcher.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    monkeypatch.setattr(Devices, "of", lambda _: devices)
-    monkeypatch.setattr(Devices, "set_current", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: per_node)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch, "ones", lambda *size, device: ones(*size))
     monkeypatch.setattr(distributed, "is_nccl_available", lambda: nccl)
     monkeypatch.setattr(distributed, "init_process_group", failing)
-    monkeypatch.setattr("kernwerk._runs.launch.group.sys", type("sys", (), {"platform": platform}))
-    assert advice in kernwerk("train").error
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        assert advice in job().error
     assert seen == [wanted]
 
 
 def test_compare_takes_the_cores_beside_a_gpu_and_one_process_if_ranks_cannot_start(kernwerk, monkeypatch):
-    seen, command = [], "compare data.path=t.csv data.target=y data.group=site"
-    monkeypatch.setattr(job, "execute", lambda config, _: seen.append(config["trainer"]))
+    command = "compare data.path=absent.csv data.target=y data.group=site"
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     monkeypatch.setattr(distributed, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("It looked for a GPU."))
-    assert "falls back to one process" in kernwerk(command).err
+    alone = kernwerk(command)  # It gets as far as reading its table.
+    assert ("falls back to one process" in alone.err, "absent.csv" in alone.error) == (True, True)
     assert "trainer.devices=1" in kernwerk(command, "trainer.devices=2").error
-    assert [trainer["devices"] for trainer in seen] == [1]
+
+
+class OnGPU(torch.Tensor):
+    """Its data lie on the CPU, and it counts the operations that would each be a launch on a GPU."""
+
+    launches = 0
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function == torch.Tensor.is_cpu.__get__:
+            return False
+        result = super().__torch_function__(function, types, args, kwargs)
+        targets = [*args[1:], *(kwargs or {}).values()] if function is torch.Tensor.to else []
+        if function is torch.Tensor.cpu or any(isinstance(each, str) and each == "cpu" for each in targets):
+            return result.as_subclass(torch.Tensor)
+        cls.launches += isinstance(result, torch.Tensor)
+        return result
+
+
+def test_a_small_permutation_test_launches_next_to_nothing_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(OnGPU, "launches", 0)
+    x, y = torch.randn(2, 80, 2)
+    assert hsic_test(x.as_subclass(OnGPU), y.as_subclass(OnGPU)) == hsic_test(x, y)
+    assert 0 < OnGPU.launches < 100

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -15,20 +14,12 @@ import torch
 from reference import rank_task
 from reference.processes import is_running, output_of, started, wait_until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc"),
+    pytest.mark.usefixtures("tasks"),
+]
 
 TWO = "attend trainer={devices:2,accelerator:cpu}"
-
-
-@pytest.fixture(autouse=True)
-def task(tmp_path, monkeypatch, add_site):
-    record = tmp_path / "site/rank_task-1.0.dist-info"
-    record.mkdir(parents=True)
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: rank_task\nVersion: 1.0\n")
-    (record / "entry_points.txt").write_text("[kernwerk]\nrank_task = rank_task\n")
-    shutil.copy(rank_task.__file__, record.parent)
-    add_site(record.parent)
-    monkeypatch.setenv("PYTHONPATH", str(record.parent), prepend=os.pathsep)
 
 
 def seen_by(rank):

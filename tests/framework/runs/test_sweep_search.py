@@ -98,7 +98,7 @@ def test_a_search_that_cannot_work_is_refused(keys, message, kernwerk, table):
 
 def test_the_goal_follows_the_metric_or_the_user():
     def value(name, direction):
-        return Objective.of({"sweep": {"objective": name}}, direction).value({name: 0.5})
+        return Objective.of({"_name_": "train", "sweep": {"objective": name}}, direction).value({name: 0.5})
 
     assert value("validation/r2", "maximize") == 0.5
     assert value("validation/mse/weight_gain", "minimize") == 0.5

@@ -6,12 +6,11 @@ from typing import Any
 
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk._runs.continuing import is_checkpoint_of
 from kernwerk._runs.execution import execute
 from kernwerk._runs.launch.elastic import run_on_ranks
 from kernwerk._runs.launch.environment import restarted
 from kernwerk._runs.launch.group import GroupStartError, devices_of
-from kernwerk._storage.folder import METRICS, REPLACEMENT
+from kernwerk._runs.replacing import was_interrupted
 
 
 def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> None:
@@ -22,7 +21,8 @@ def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> Non
         ranks: The ranks of an external launcher, or this process alone.
         requeued: The job is known to have been started before, even if no variable says so.
     """
-    if ranks.first(ranks.index == 0 and (requeued or restarted()) and _was_interrupted(config)):
+    folder = Path(str(config["out"])).expanduser()
+    if ranks.first(ranks.index == 0 and (requeued or restarted()) and was_interrupted(folder, config)):
         config = config | {"resume": True, "overwrite": False}
     devices = devices_of(config)
     if devices.processes == ranks.count:
@@ -40,11 +40,3 @@ def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> Non
                 raise
             warnings.warn(f"This job falls back to one process. {error}", KernwerkWarning, stacklevel=2)
             execute(config | {"trainer": config["trainer"] | {"devices": 1}}, ranks)
-
-
-def _was_interrupted(config: dict[str, Any]) -> bool:
-    """Whether the folder holds this job's unfinished run, and not an older run that it is to overwrite."""
-    folder = Path(str(config["out"])).expanduser()
-    return is_checkpoint_of(folder / REPLACEMENT, config) or (
-        not (folder / METRICS).exists() and is_checkpoint_of(folder, config)
-    )

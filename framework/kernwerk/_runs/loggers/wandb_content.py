@@ -14,10 +14,9 @@ from PIL import Image
 
 from kernwerk._interfaces.task import Result
 from kernwerk._prediction.loading import load
-from kernwerk._runs.loggers.log_files import LOG_FILES
-from kernwerk._runs.loggers.wandb_options import ID_FILE
+from kernwerk._runs.own_files import LOG_FILES
 from kernwerk._runs.terminal import cell
-from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
+from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT, WANDB_ID
 from kernwerk.report import Block, Note, Parity, Table
 from kernwerk.report._plots import png
 
@@ -61,7 +60,7 @@ def artifact(folder: Path, run_id: str, withheld: Sequence[str]) -> wandb.Artifa
     if (folder / CHECKPOINT).exists():
         kind, names = "model", [CHECKPOINT, CONFIG, METRICS]
     else:
-        started = (folder / ID_FILE).stat().st_mtime_ns  # With out=. the user's own files lie here too.
+        started = (folder / WANDB_ID).stat().st_mtime_ns  # With out=. the user's own files lie here too.
         files = [path for path in folder.rglob("*") if path.is_file() and path.stat().st_mtime_ns >= started]
         kind, names = "result", [path.relative_to(folder).as_posix() for path in files]
         names = [name for name in names if not any(fnmatch(name, pattern) for pattern in _EXCLUDED)]

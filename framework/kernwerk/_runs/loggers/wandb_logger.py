@@ -19,8 +19,8 @@ from pytorch_lightning.loggers import WandbLogger
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.task import Result
 from kernwerk._runs.loggers.stop_button import stop_button
-from kernwerk._runs.loggers.wandb_options import ID_FILE, WandbOptions
-from kernwerk._storage.folder import METRICS, final_folder
+from kernwerk._runs.loggers.wandb_options import WandbOptions
+from kernwerk._storage.folder import METRICS, WANDB_ID, final_folder
 from kernwerk._storage.writing import write_text
 
 T = TypeVar("T")
@@ -122,8 +122,8 @@ class RunWandbLogger(WandbLogger):
 def wandb_session(options: WandbOptions, folder: Path) -> Iterator[RunWandbLogger | None]:
     """Start a wandb run online, or else offline. Yields None if both fail."""
     if options.mode != "disabled":
-        (folder / ID_FILE).parent.mkdir(exist_ok=True)
-        write_text(folder / ID_FILE, options.run_id + "\n")
+        (folder / WANDB_ID).parent.mkdir(exist_ok=True)
+        write_text(folder / WANDB_ID, options.run_id + "\n")
     with stop_button() as stop, ExitStack() as stack:
         stack.callback(_teardown)
         logger = None

@@ -9,9 +9,8 @@ from typing import Any, Self
 
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._registry.components import NAME, flatten
-from kernwerk._storage.folder import final_folder
+from kernwerk._storage.folder import JOB_RECORD, SWEEP_CONFIG, final_folder, read_wandb_id
 
-ID_FILE = "wandb/run-id.txt"
 _LABELS = ("project", "entity", "group", "name", "notes", "job_type")
 # wandb's own limits on tags and project names.
 _MAX_TAG_LENGTH, _MAX_PROJECT_LENGTH = 64, 128
@@ -55,7 +54,7 @@ class WandbOptions:
             )
         # Flat keys, because under `wandb agent` a swept `loss` would displace a nested one.
         flat, place = flatten(config), final_folder(folder).resolve()
-        in_multirun = (place / "job.json").exists() or (place.parent / "multirun.yaml").exists()
+        in_multirun = (place / JOB_RECORD).exists() or (place.parent / SWEEP_CONFIG).exists()
         # The environment describes one wandb run. All jobs of a -m sweep see it, so none may use it.
         run_id, resumed, sweep = _run_identity(folder, config["resume"], {} if in_multirun else os.environ)
         parts = "-".join(flat[key] for key in ("data", "model", "loss") if isinstance(flat.get(key), str))
@@ -83,16 +82,12 @@ def _labels(given: dict[str, Any]) -> dict[str, Any]:
     return {**labels, "tags": tags or None}
 
 
-def stored_id(folder: Path) -> str | None:
-    return (folder / ID_FILE).read_text("utf-8").strip() if (folder / ID_FILE).is_file() else None
-
-
 def _run_identity(folder: Path, resume: bool, environment: Mapping[str, str]) -> tuple[str, bool, str | None]:
-    stored = stored_id(folder)
+    stored = read_wandb_id(folder)
     given, sweep = environment.get("WANDB_RUN_ID"), environment.get("WANDB_SWEEP_ID") or None
     if given and sweep:  # The agent has made the run already.
         return given, resume and given == stored, sweep
     if resume and stored:
         return stored, True, sweep
-    is_new = given not in (stored, stored_id(final_folder(folder)))
+    is_new = given not in (stored, read_wandb_id(final_folder(folder)))
     return given if given and is_new else secrets.token_hex(6), False, sweep

@@ -11,12 +11,12 @@ from typing import Any, Self
 import yaml
 
 from kernwerk._errors import KernwerkError
+from kernwerk._runs.own_files import holds_run
 from kernwerk._runs.sweeps.identity import identity_of, settings_of, without_new_keys
-from kernwerk._storage.folder import METRICS, holds_run
+from kernwerk._storage.folder import JOB_RECORD, METRICS, has_run_files
 from kernwerk._storage.stored_config import read_config
 from kernwerk._storage.writing import write_text
 
-RECORD = "job.json"
 _NO_TRAINER = {"trainer": None}
 
 
@@ -50,11 +50,11 @@ class Job:
     def save(self) -> None:
         record = {key: value for key, value in asdict(self).items() if key != "folder"}
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_text(self.folder / RECORD, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
+        write_text(self.folder / JOB_RECORD, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
 
 
 def jobs_in(sweep: Path) -> Iterator[Job]:
-    for file in sorted(sweep.rglob(RECORD), key=lambda path: (len(str(path)), path)):
+    for file in sorted(sweep.rglob(JOB_RECORD), key=lambda path: (len(str(path)), path)):
         with suppress(OSError, ValueError, TypeError):  # Another job is making it, or it is none of ours.
             yield Job(file.parent, **json.loads(file.read_text("utf-8")))
 
@@ -76,9 +76,9 @@ def claim(sweep: Path, wanted: Job, resume: bool = False, overwrite: bool = Fals
     holder = next((job for job in known if job.folder == wanted.folder), None)
     # A failed job without results is replaced, so that a corrected sweep keeps its numbers.
     is_replaceable = holder in earlier and (
-        overwrite or (holder and holder.error and not holds_run(holder.folder))
+        overwrite or (holder and holder.error and not has_run_files(holder.folder))
     )
-    is_single_run = holds_run(wanted.folder) and not (wanted.folder / RECORD).exists()
+    is_single_run = not (wanted.folder / JOB_RECORD).exists() and holds_run(wanted.folder)
     if is_replaceable or (is_single_run and (resume or overwrite)):
         return wanted, False
     free = next(filter(_reserve, chain([wanted.folder], (sweep / str(number) for number in count()))))
@@ -87,7 +87,7 @@ def claim(sweep: Path, wanted: Job, resume: bool = False, overwrite: bool = Fals
 
 def _is_same(wanted: Job, earlier: Job) -> bool:
     """Whether the two differ only in keys that the defaults have gained since."""
-    if earlier.settings or holds_run(earlier.folder):
+    if earlier.settings or has_run_files(earlier.folder):
         return _legacy_identity(wanted, earlier, {}) == earlier.identity
     # It stored nothing, so comparing the overrides is safe.
     before, now = ([text.lstrip("+") for text in job.overrides] for job in (earlier, wanted))
@@ -110,11 +110,11 @@ def _stored_settings(folder: Path) -> dict[str, Any]:
 
 def _reserve(folder: Path) -> bool:
     """Reserve the folder atomically, since parallel jobs may ask for the same one."""
-    if holds_run(folder):
+    if has_run_files(folder):
         return False
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        (folder / RECORD).touch(exist_ok=False)
+        (folder / JOB_RECORD).touch(exist_ok=False)
     except FileExistsError:
         return False
     return True

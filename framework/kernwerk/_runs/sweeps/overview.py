@@ -11,6 +11,9 @@ from typing import Any, Self
 from kernwerk._config.overrides import key_of, keys_set_by, path_of, value_of
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._instantiate import TARGET
+from kernwerk._interfaces.task import Task
+from kernwerk._registry.components import NAME
+from kernwerk._registry.discovery import lookup
 from kernwerk._runs import terminal
 from kernwerk._runs.sweeps.job_records import Job
 from kernwerk._storage.spreadsheet import write_csv
@@ -20,13 +23,13 @@ from kernwerk.report import Table
 TABLE, BEST = "sweep.csv", "best.json"
 _GOALS = ("minimize", "maximize")
 _SWEEP_KEYS = ("resume", "overwrite")
-_DEFAULT_METRICS = ("validation/accuracy", "validation/mse", "validation/error")
 
 
 @dataclass(frozen=True)
 class Objective:
     """The keys under `sweep`."""
 
+    task: type[Task]
     name: str
     goal: str
     #: Which way the sweeper searches, if it searches.
@@ -54,12 +57,11 @@ class Objective:
                 goal = direction
             elif name.split("/")[1] in (config.get("metrics") or ()) and not _higher_is_better(name):
                 raise KernwerkError(f"{name} is your own metric. Add sweep.goal=maximize or minimize.")
-        return cls(name, goal, direction)
+        return cls(lookup("task", config[NAME]).cls, name, goal, direction)
 
     def metric(self, metrics: Mapping[str, Any]) -> str | None:
-        return next(
-            (n for n in (_DEFAULT_METRICS if self.name == "auto" else [self.name]) if n in metrics), None
-        )
+        candidates = self.task.objectives if self.name == "auto" else [self.name]
+        return next((name for name in candidates if name in metrics), None)
 
     def value(self, metrics: Mapping[str, float]) -> float | None:
         """The value that a job returns to the sweeper. A failed job has no metrics.
@@ -116,7 +118,9 @@ def publish(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str
     names = [name for name in names if any(row[name] is not None for row in rows)]
     metric = objective.metric(dict.fromkeys(names))
     varied = [key for key in keys if any(row[key] != rows[0][key] for row in rows)]
-    columns = ["job", *varied, "status", *_shown_metrics(names, metric)]
+    shown = [name for name in names if name == metric]
+    shown += [name for name in objective.task.headline_metrics if name in names]
+    columns = ["job", *varied, "status", *(shown or names[:3])]
     terminal.show(Table("Sweep", columns, [[row[column] for column in columns] for row in rows]))
     when_closed(folder / BEST, lambda: (folder / BEST).unlink(missing_ok=True))
     if names and (reason := _why_unranked(varied, names, metric, objective)):
@@ -135,13 +139,6 @@ def _user_overrides(overrides: list[str]) -> list[str]:
 
 def _all_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(key for mapping in mappings for key in mapping))
-
-
-def _shown_metrics(names: list[str], metric: str | None) -> list[str]:
-    """The few metrics that fit in a terminal."""
-    tests = [f"{split}/{name}" for split in ("source", "target") for name in ("accuracy", "mse")]
-    chosen = [name for name in (metric, *tests, "graph/selected") if name in names]
-    return [name for name in chosen if name] or names[:3]
 
 
 def _why_unranked(

@@ -22,16 +22,18 @@ from kernwerk._runs import terminal
 from kernwerk._runs.launch.environment import rank_variables, restarted
 from kernwerk._runs.launch.group import launcher_group
 from kernwerk._runs.launch.job import run_job
+from kernwerk._runs.own_files import holds_run
+from kernwerk._runs.replacing import taken_error
 from kernwerk._runs.signals import TERMINATED, unwinding_on_sigterm
 from kernwerk._runs.sweeps import overview
-from kernwerk._runs.sweeps.job_records import RECORD, Job, claim, jobs_in
-from kernwerk._storage.folder import locked_run_folder, refuse_if_locked, refuse_if_taken
-from kernwerk._storage.manifest import Manifest, matching, recording, refuse_to_replace
+from kernwerk._runs.sweeps.job_records import Job, claim, jobs_in
+from kernwerk._storage.folder import JOB_RECORD, SWEEP_CONFIG, lock_folder, refuse_if_locked
+from kernwerk._storage.manifest import Manifest, matching, record_writes, refuse_to_replace
 
 # Not a run's manifest, since with overwrite=true a run and a sweep may share a folder.
 _MANIFEST = ".kernwerk-sweep.json"
 # The summary, and what Hydra's basic sweeper and Optuna's write.
-_FILES = (overview.TABLE, overview.BEST, "multirun.yaml", "optimization_results.yaml")
+_FILES = (overview.TABLE, overview.BEST, SWEEP_CONFIG, "optimization_results.yaml")
 
 
 def _new_launch_id() -> str:
@@ -53,19 +55,21 @@ class Sweep:
         A single run, or a job without a record, is rejected unless the config resumes or overwrites.
         """
         reuse = config["resume"] or config["overwrite"]
-        refuse_if_taken(self.folder, reuse)
-        with locked_run_folder(self.folder, reuse=True):
+        with lock_folder(self.folder):
+            if not reuse and holds_run(self.folder):
+                raise taken_error(self.folder)
             numbered, jobs = self._numbered_folders(), {job.folder for job in jobs_in(self.folder)}
             for folder in sorted((numbered | jobs) - {self.folder}):
                 refuse_if_locked(folder)
-                refuse_if_taken(folder, reuse or (folder / RECORD).exists())
+                if not (reuse or (folder / JOB_RECORD).exists()) and holds_run(folder):
+                    raise taken_error(folder)
             present = matching(self.folder, _FILES)
             if manifest := Manifest.read(self.folder / _MANIFEST):
                 own = manifest.unchanged(self.folder)
             else:  # Earlier releases wrote none.
                 own = present if any(folder.parent == self.folder for folder in jobs) else set()
             refuse_to_replace(self.folder, present, own, config)
-            with recording(self.folder / _MANIFEST, _FILES, own):
+            with record_writes(self.folder / _MANIFEST, _FILES, own):
                 try:
                     yield
                 finally:
