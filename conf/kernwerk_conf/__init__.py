@@ -14,12 +14,3 @@ EXAMPLE_COMPONENTS = {
     "solver": ["gradient"],
     "data": ["synthetic"],
 }
-
-#: Built-in names that were free in an earlier release. A plugin that has one keeps it. Add each new name.
-LATER_NAMES = {
-    "kernel": ["curl_free", "delta", "divergence_free", "matern"],
-    "loss": ["feature_hsic", "group_hsic"],
-    "model": ["torchvision", "vector_field"],
-    "solver": ["vector_field"],
-    "data": ["image_folder"],
-}

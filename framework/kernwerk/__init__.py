@@ -1,6 +1,5 @@
 """Kernwerk's core: the interfaces that plugins implement, and `fit` and `load` for use from Python."""
 
-from kernwerk import _former_modules  # noqa: F401
 from kernwerk._arrays import as_codes, as_plain, as_tensor, pair_rows
 from kernwerk._data.dataset import Data, Dataset
 from kernwerk._data.dependence import Dependence

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from kernwerk._errors import KernwerkError, suggestion
@@ -36,7 +36,7 @@ def instantiate(config: Mapping[str, Any], path: str, **defaults: Any) -> Any:
     try:
         return hydra_instantiate({"_convert_": "all", **defaults, **config})
     except InstantiationException as error:
-        raise KernwerkError(f"{path}.{TARGET}={config[TARGET]} {_cause(error)}") from error
+        raise KernwerkError(f"{path}.{TARGET}={config[TARGET]} {_explain(error)}") from error
 
 
 def locate(config: Mapping[str, Any], path: str) -> Callable[..., Any]:
@@ -56,17 +56,25 @@ def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
         return None
 
 
-def check_keywords(target: Callable[..., Any], given: Mapping[str, Any], path: str) -> None:
+def missing_arguments(target: Callable[..., Any], config: Mapping[str, Any]) -> list[str]:
+    """The target's required parameters that the config has no value for."""
+    known = (parameters_of(target) or {}).values()
+    named = [each for each in known if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    unfilled = named[len(config.get("_args_", ())) :]
+    return [each.name for each in unfilled if each.default is each.empty and each.name not in config]
+
+
+def check_keywords(target: Callable[..., Any], given: Iterable[str], path: str) -> None:
     """Reject unknown keyword arguments early, since the target may be called much later."""
     known = parameters_of(target)
     if known is None or any(each.kind is each.VAR_KEYWORD for each in known.values()):
         return
-    for key in given.keys() - known.keys():
+    for key in set(given) - known.keys():
         name = getattr(target, "__name__", type(target).__name__)
         raise KernwerkError(f"{path}: {name} has no argument {key!r}. {suggestion(key, known)}")
 
 
-def _cause(error: BaseException) -> str:
+def _explain(error: BaseException) -> str:
     locating = str(error).startswith("Error locating")
     cause = error.__cause__ or error
     while locating and cause.__cause__:

@@ -11,7 +11,7 @@ from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.outputs import cast_model
 from kernwerk._interfaces.state import restore
-from kernwerk._registry.components import build
+from kernwerk._registry.components import build, build_stored
 from kernwerk._registry.objects import objects_in
 
 # torch lists every mismatched key. About two lines of that are enough for a message.
@@ -52,7 +52,7 @@ def _stored_factory(checkpoint: Mapping[str, Any], trust: bool) -> ModelFactory:
         )
     require_trust(config, trust, "model", " Or build the model yourself, and use load(run, model=...).")
     try:
-        return build("model", config)
+        return build_stored("model", config, checkpoint["packages"])
     except KernwerkError as error:
         needed = ", ".join(checkpoint["packages"])
         raise KernwerkError(f"This run needs these packages installed: {needed}. {error}") from error

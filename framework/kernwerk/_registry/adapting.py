@@ -1,15 +1,15 @@
-"""Makes a component of an object, or of a `_target_`, that need not subclass Kernwerk's interfaces."""
+"""Adapts Python objects that need not subclass Kernwerk's interfaces."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from kernwerk._data.adapters import DataAdapter, as_dataset
+from kernwerk._data.adapters import as_dataset
 from kernwerk._errors import KernwerkError
-from kernwerk._instantiate import TARGET, check_keywords, instantiate, keywords, parameters_of
+from kernwerk._instantiate import missing_arguments
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.loss_adapter import LossAdapter
 from kernwerk._interfaces.model import Model, ModelFactory
@@ -57,7 +57,7 @@ def adapt_object(kind: str, given: Any, path: str) -> Any:
     if isinstance(given, ModelFactory if kind == "model" else interface):
         return given
     if kind == "model" and callable(given):
-        return ModuleFactory(ModuleAdapter, {}, partial(_call_factory, given, path))
+        return ModuleFactory(ModuleAdapter, {}, partial(call_module_maker, given, path))
     if isinstance(given, type):
         raise KernwerkError(f"{path or kind} is the class {given.__name__}. Give an instance of it.")
     if kind == "loss" and callable(given):
@@ -70,50 +70,14 @@ def adapt_object(kind: str, given: Any, path: str) -> Any:
     )
 
 
-def from_target(kind: str, target: Callable[..., Any], config: Mapping[str, Any], path: str) -> Any:
-    """The component that Hydra makes of `config`, whose `_target_` is `target`."""
-    config = dict(config)
-    own_layer = kind != "model" or "feature_layer" in (parameters_of(target) or ())
-    layer = None if own_layer else config.pop("feature_layer", None)
-    check_keywords(target, keywords(config), path)
-    if kind == "model":
-        if isinstance(target, type) and not issubclass(target, nn.Module):
-            raise KernwerkError(f"{path}.{TARGET}={config[TARGET]} must be a torch.nn.Module, or make one.")
-        return ModuleFactory(ModuleAdapter, {}, partial(_instantiated, config, path), layer)
-    if kind == "data":  # Instantiated later, under the run's seed.
-        return DataAdapter(partial(instantiate, config, path))
-    # A loss function still lacks the prediction and the target, while a function that makes a loss does not.
-    is_partial = (
-        kind == "loss" and not isinstance(target, type) and len(_missing_arguments(target, config)) >= 2
-    )
-    return adapt_object(
-        kind, instantiate(config, path, _partial_=is_partial), f"{path}.{TARGET}={config[TARGET]}"
-    )
-
-
-def _missing_arguments(target: Callable[..., Any], given: Mapping[str, Any]) -> list[str]:
-    """The required parameters that `given` has no value for."""
-    known = parameters_of(target)
-    if known is None:
-        return ["prediction", "target"]
-    named = [each for each in known.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    unfilled = named[len(given.get("_args_", ())) :]
-    return [each.name for each in unfilled if each.default is each.empty and each.name not in given]
-
-
 def _constant(module: nn.Module, shape: Shape) -> nn.Module:
     return module
 
 
-def _instantiated(config: Mapping[str, Any], path: str, shape: Shape) -> object:
-    return _call_factory(
-        instantiate({**config, "_partial_": True}, path), f"{path}.{TARGET}={config[TARGET]}", shape
-    )
-
-
-def _call_factory(make: Callable[..., object], path: str, shape: Shape) -> object:
+def call_module_maker(make: Callable[..., object], path: str, shape: Shape) -> object:
+    """Call a user's class or function, with the data's shape if it requires one."""
     try:
-        return make(shape=shape) if "shape" in _missing_arguments(make, {}) else make()
+        return make(shape=shape) if "shape" in missing_arguments(make, {}) else make()
     except KernwerkError:
         raise
     except Exception as error:  # The user's constructor may raise anything, as under Hydra.

@@ -1,18 +1,39 @@
-"""From a component's config to the component."""
+"""From a component's config to the component.
 
-from collections.abc import Mapping
+`_build` has the three steps: resolve the class and its settings, validate the settings, and construct. The
+last part of this file reads configs without building them, for checkpoints and resumed runs.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
+from torch import nn
+
+from kernwerk._data.adapters import DataAdapter
 from kernwerk._errors import KernwerkError, check_choice, suggestion
-from kernwerk._instantiate import TARGET, check_keywords, is_target, keywords, locate, targets_in
+from kernwerk._instantiate import (
+    TARGET,
+    check_keywords,
+    instantiate,
+    is_target,
+    keywords,
+    locate,
+    missing_arguments,
+    parameters_of,
+    targets_in,
+)
+from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import ModelFactory
-from kernwerk._registry.adapting import DeferredFactory, adapt_object, from_target
-from kernwerk._registry.discovery import lookup
-from kernwerk._registry.hooks import KINDS
+from kernwerk._interfaces.model_adapter import ModuleAdapter
+from kernwerk._registry.adapting import DeferredFactory, ModuleFactory, adapt_object, call_module_maker
+from kernwerk._registry.discovery import installed, lookup
+from kernwerk._registry.hooks import KINDS, PROJECT
 from kernwerk._registry.objects import OBJECT, objects_in, to_primitives
-from kernwerk._registry.setting_values import plain_value
-from kernwerk._registry.signatures import REQUIRED, Setting, settings
+from kernwerk._registry.signatures import REQUIRED, Setting, is_required, settings
+from kernwerk.utils import parse_setting
 
 NAME = "_name_"
 
@@ -39,72 +60,58 @@ def build(kind: str, config: Any) -> Any:
     """
     check_choice("kind of component", kind, KINDS)
     path = "" if kind == "task" else kind
-    return _construct(kind, _completed(kind, config, path), path)
+    return _build(kind, _complete(kind, config, path), path)
 
 
-def expand(kind: str, config: Any, path: str) -> dict[str, Any]:
-    """Write out a config with every default, so that it means the same in later releases.
+def _build(kind: str, config: Any, path: str) -> Any:
+    """Build from a config that `_complete` has returned. `path` is its dotted key, for messages."""
+    if _is_object(kind, config) and not _implements(kind, config):
+        return adapt_object(kind, config, path)
 
-    The result holds only primitives. No `_target_` is imported. A Python object is recorded by its name, and
-    cannot be rebuilt from the result.
-    """
-    if kind == "data" and _is_object(kind, config):  # Its class, even if it is a list of samples.
-        return to_primitives(type(config))
-    return to_primitives(_completed(kind, config, path))
+    # Resolve the class, and a value for each of its settings.
+    cls, name, values = _resolve(kind, config, path)
+    if is_target(config) and ("_args_" in config or not _implements(kind, cls)):
+        return _build_with_hydra(kind, cls, config, path)
+    values = fill_defaults(cls, values, path)
+    recursive = is_target(config) and config.get("_recursive_", True)
 
+    # Validate the values, and build those that are components themselves.
+    missing = [f"{join(path, key)}=..." for key, value in values.items() if is_required(value)]
+    if missing:
+        raise KernwerkError(f"The {kind} {name!r} needs {' and '.join(missing)}")
+    if kind == "model":  # It is constructed once the data's shape is known.
+        return _model_factory(cls, values, path, recursive)
+    arguments = validate_arguments(cls, values, path, recursive)
 
-def for_resuming(kind: str, stored: Any, given: Any) -> Any:
-    """Apply each component's `resumed_settings` to an expanded config, for a resumed run."""
-    is_registered = isinstance(given, Mapping) and not (is_target(given) or OBJECT in given)
-    if not (is_registered and isinstance(stored, Mapping) and stored.get(NAME) == given[NAME]):
-        return given
-    cls = lookup(kind, given[NAME]).cls
-    found = cls.resumed_settings(stored, dict(given)) if hasattr(cls, "resumed_settings") else dict(given)
-    for key, setting in settings(cls).items():
-        before, now = stored.get(key), found[key]
-        if setting.kind and setting.many and before and now and len(before) == len(now):
-            found[key] = [for_resuming(setting.kind, *pair) for pair in zip(before, now, strict=True)]
-        elif setting.kind:
-            found[key] = for_resuming(setting.kind, before, now)
-    return found
-
-
-def name_of(config: Mapping[str, Any]) -> str:
-    """The short name of an expanded config's component, for titles."""
-    return str(config[TARGET]).rpartition(".")[2] if is_target(config) else config[NAME]
+    # Construct.
+    try:
+        return cls(**arguments)
+    except ValueError as error:
+        raise KernwerkError(f"{path}={name}: {error}" if path else str(error)) from error
 
 
-def packages(kind: str, config: Mapping[str, Any]) -> set[str]:
-    """The distributions that an expanded config's components come from; for an import path, its package."""
-    found = {name.partition(".")[0] for name in (*targets_in(config), *objects_in(config))} - {"__main__"}
-    if is_target(config) or OBJECT in config:
-        return found
-    entry = lookup(kind, config[NAME])
-    found.add(entry.package)
-    for key, setting in settings(entry.cls).items():
-        if setting.kind and config[key]:
-            for part in config[key] if setting.many else [config[key]]:
-                found |= packages(setting.kind, part)
-    return found
+# Resolving
 
 
-def join(path: str, key: str) -> str:
-    return f"{path}.{key}" if path else key
+def _resolve(kind: str, config: Any, path: str) -> tuple[Any, str, dict[str, Any]]:
+    """The class or function that a config stands for, its name in messages, and the given settings."""
+    if isinstance(config, type):
+        return config, config.__name__, {}
+    for name in objects_in(config):
+        raise KernwerkError(
+            f"{path or kind} held the object {name}, which no config rebuilds. Pass it again."
+        )
+    if not is_target(config):
+        entry = lookup(kind, config[NAME])
+        return entry.cls, entry.name, {key: config[key] for key in settings(entry.cls)}
+    target, given = locate(config, path), keywords(config)
+    # Any model takes a feature_layer. If its constructor does not, the adapter does.
+    check_keywords(target, [key for key in given if (kind, key) != ("model", "feature_layer")], path)
+    return target, config[TARGET], given
 
 
-def flatten(config: Mapping[str, Any], path: str = "") -> dict[str, Any]:
-    """Dotted keys, as on the command line: a component's name stands under its own key."""
-    flat = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            flat.update(flatten(value, join(path, key)))
-        else:
-            flat[(path or "task") if key == NAME else join(path, key)] = value
-    return flat
-
-
-def _completed(kind: str, config: Any, path: str) -> Any:
-    """A registered component's config with its defaults. A `_target_` or an object stays as it is."""
+def _complete(kind: str, config: Any, path: str) -> Any:
+    """A registered component's config with all its defaults. A `_target_` or an object stays as it is."""
     if _is_object(kind, config):
         return config
     given = dict(config) if isinstance(config, Mapping) else {NAME: config}
@@ -121,21 +128,22 @@ def _completed(kind: str, config: Any, path: str) -> Any:
     known = settings(entry.cls)
     for key in given.keys() - known.keys():
         raise KernwerkError(f"The {kind} {entry.name!r} has no setting {key!r}. {suggestion(key, known)}")
-    return {NAME: entry.name, **_with_defaults(entry.cls, given, path)}
+    return {NAME: entry.name, **fill_defaults(entry.cls, given, path)}
 
 
-def _with_defaults(cls: type, given: Mapping[str, Any], path: str) -> dict[str, Any]:
-    completed = {}
+def fill_defaults(cls: type, given: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """The given values with the class's defaults, and with those of each component among them."""
+    values = {key: setting.default for key, setting in settings(cls).items()} | dict(given)
     for key, setting in settings(cls).items():
-        value, where = given.get(key, setting.default), join(path, key)
-        if setting.kind is None or value is None or _is_missing(value):
-            completed[key] = value
-        elif setting.many:
+        value, where = values[key], join(path, key)
+        if setting.kind is None or value is None or is_required(value):
+            continue
+        if setting.many:
             items = value if isinstance(value, list | tuple) else [value]
-            completed[key] = [_completed(setting.kind, item, f"{where}.{i}") for i, item in enumerate(items)]
+            values[key] = [_complete(setting.kind, item, f"{where}.{i}") for i, item in enumerate(items)]
         else:
-            completed[key] = _completed(setting.kind, value, where)
-    return completed
+            values[key] = _complete(setting.kind, value, where)
+    return values
 
 
 def _is_object(kind: str, config: Any) -> bool:
@@ -144,74 +152,212 @@ def _is_object(kind: str, config: Any) -> bool:
     return not isinstance(config, Mapping | str | int | float | None)
 
 
-def _is_missing(value: Any) -> bool:
-    return isinstance(value, str) and value == REQUIRED
+def _implements(kind: str, cls: Any) -> bool:
+    return isinstance(cls, type) and issubclass(cls, KINDS[kind][1])
 
 
-def _construct(kind: str, config: Any, path: str) -> Any:
-    if isinstance(config, type) and issubclass(config, KINDS[kind][1]):
-        return _from_class(kind, config, _with_defaults(config, {}, path), config.__name__, path)
-    if _is_object(kind, config):
-        return adapt_object(kind, config, path)
-    for name in objects_in(config):
-        raise KernwerkError(
-            f"{path or kind} held the object {name}, which no config rebuilds. Pass it again."
-        )
-    if not is_target(config):
-        entry = lookup(kind, config[NAME])
-        return _from_class(
-            kind, entry.cls, {key: config[key] for key in settings(entry.cls)}, entry.name, path
-        )
-    target, given = locate(config, path), keywords(config)
-    if not (isinstance(target, type) and issubclass(target, KINDS[kind][1])) or "_args_" in config:
-        return from_target(kind, target, config, path)
-    # A subclass of the interface: its settings are read as if it were registered, so they may be names.
-    layer = {"feature_layer"} if kind == "model" else set()
-    check_keywords(target, {key: given[key] for key in given.keys() - layer}, path)
-    values = given | _with_defaults(target, given, path)
-    return _from_class(kind, target, values, config[TARGET], path, config.get("_recursive_", True))
+# Validating
 
 
-def _from_class(
-    kind: str, cls: type, values: dict[str, Any], name: str, path: str, recursive: bool = False
-) -> Any:
-    missing = [f"{join(path, key)}=..." for key, value in values.items() if _is_missing(value)]
-    if missing:
-        raise KernwerkError(f"The {kind} {name!r} needs {' and '.join(missing)}")
-    if kind == "model":
-        return _factory(cls, values, path, recursive)
-    arguments = _arguments(cls, values, path, recursive)
-    try:
-        return cls(**arguments)
-    except ValueError as error:
-        raise KernwerkError(f"{path}={name}: {error}" if path else str(error)) from error
-
-
-def _factory(cls: type, values: dict[str, Any], path: str, recursive: bool) -> ModelFactory:
-    layer = None if "feature_layer" in settings(cls) else values.pop("feature_layer", None)
-    # A layer among the settings draws its weights when it is instantiated, which must follow the seeding.
-    deferred = {key: value for key, value in values.items() if any(targets_in(value))}
-    arguments = _arguments(cls, {key: value for key, value in values.items() if key not in deferred}, path)
-    if layer is None and not deferred:
-        return ModelFactory(cls, arguments)
-    return DeferredFactory(cls, arguments, partial(_arguments, cls, deferred, path, recursive), layer)
-
-
-def _arguments(cls: type, values: Mapping[str, Any], path: str, recursive: bool = False) -> dict[str, Any]:
-    known, other = settings(cls), Setting(Any, REQUIRED)
+def validate_arguments(
+    cls: type, values: Mapping[str, Any], path: str, recursive: bool = False
+) -> dict[str, Any]:
+    """The constructor's arguments: each value converted to its annotated type, or built as a component."""
+    known, untyped = settings(cls), Setting(Any, REQUIRED)
     return {
-        key: _argument(known.get(key, other), value, join(path, key), recursive)
+        key: _validate_argument(known.get(key, untyped), value, join(path, key), recursive)
         for key, value in values.items()
     }
 
 
-def _argument(setting: Setting, value: Any, path: str, recursive: bool = False) -> Any:
+def _validate_argument(setting: Setting, value: Any, path: str, recursive: bool) -> Any:
     if value is None and setting.default is None:
         return None
     if setting.kind is None:
-        return plain_value(setting.annotation, value, path, recursive)
+        value = _instantiate_targets(setting.annotation, value, path, recursive)
+        if isinstance(value, partial):
+            check_keywords(value.func, value.keywords, path)
+        return parse_setting(setting.annotation, value, path)
     if value is None:
         raise KernwerkError(f"{path} cannot be null. Name a {setting.kind}.")
     if setting.many:
-        return [_construct(setting.kind, item, f"{path}.{i}") for i, item in enumerate(value)]
-    return _construct(setting.kind, value, path)
+        return [_build(setting.kind, item, f"{path}.{i}") for i, item in enumerate(value)]
+    return _build(setting.kind, value, path)
+
+
+def _instantiate_targets(annotation: Any, value: Any, path: str, recursive: bool) -> Any:
+    """Instantiate each `_target_` in a value. For a `Callable`, it becomes a partial.
+
+    A setting annotated `dict[str, Any]` gets the config itself. So does an untyped one, unless `recursive`.
+    """
+    if not any(targets_in(value)):
+        return value
+    types = list(_union_members(annotation))
+    if any(map(_is_untyped_mapping, types)) or (Any in types and not recursive):
+        return value
+    if is_target(value):
+        is_partial = any((get_origin(each) or each) is Callable for each in types)
+        return instantiate(value, path, _partial_=is_partial)
+    item_types = next(filter(None, map(get_args, types)), (Any,))
+    if isinstance(value, Mapping):
+        return {
+            key: _instantiate_targets(item_types[-1], item, f"{path}.{key}", recursive)
+            for key, item in value.items()
+        }
+    return [
+        _instantiate_targets(item_types[0], item, f"{path}.{i}", recursive) for i, item in enumerate(value)
+    ]
+
+
+def _union_members(annotation: Any) -> Iterator[Any]:
+    if get_origin(annotation) is Annotated:
+        yield from _union_members(get_args(annotation)[0])
+    elif get_origin(annotation) in (Union, UnionType):
+        for member in get_args(annotation):
+            yield from _union_members(member)
+    else:
+        yield annotation
+
+
+def _is_untyped_mapping(annotation: Any) -> bool:
+    is_mapping = (get_origin(annotation) or annotation) in (dict, Mapping)
+    return is_mapping and get_args(annotation)[1:] in ((), (Any,))
+
+
+# Constructing models, and what does not subclass Kernwerk's interfaces
+
+
+def _model_factory(cls: type, values: dict[str, Any], path: str, recursive: bool) -> ModelFactory:
+    layer = None if "feature_layer" in settings(cls) else values.pop("feature_layer", None)
+    # A layer among the settings draws its weights when it is instantiated, which must follow the seeding.
+    deferred = {key: value for key, value in values.items() if any(targets_in(value))}
+    arguments = validate_arguments(cls, {key: values[key] for key in values if key not in deferred}, path)
+    if layer is None and not deferred:
+        return ModelFactory(cls, arguments)
+    return DeferredFactory(cls, arguments, partial(validate_arguments, cls, deferred, path, recursive), layer)
+
+
+def _build_with_hydra(kind: str, target: Callable[..., Any], config: Mapping[str, Any], path: str) -> Any:
+    """Let Hydra call any class or function, and adapt the result to the kind's interface."""
+    config, name = dict(config), f"{path}.{TARGET}={config[TARGET]}"
+    if kind == "model":
+        if isinstance(target, type) and not issubclass(target, nn.Module):
+            raise KernwerkError(f"{name} must be a torch.nn.Module, or make one.")
+        takes_layer = "feature_layer" in (parameters_of(target) or ())
+        layer = None if takes_layer else config.pop("feature_layer", None)
+        return ModuleFactory(ModuleAdapter, {}, partial(_instantiate_module, config, path, name), layer)
+    if kind == "data":  # Instantiated later, under the run's seed.
+        return DataAdapter(partial(instantiate, config, path))
+    is_partial = kind == "loss" and _is_loss_function(target, config)
+    return adapt_object(kind, instantiate(config, path, _partial_=is_partial), name)
+
+
+def _instantiate_module(config: Mapping[str, Any], path: str, name: str, shape: Shape) -> object:
+    return call_module_maker(instantiate({**config, "_partial_": True}, path), name, shape)
+
+
+def _is_loss_function(target: Callable[..., Any], config: Mapping[str, Any]) -> bool:
+    """A loss function still lacks the prediction and the target. A function that makes a loss does not."""
+    if isinstance(target, type):
+        return False
+    return parameters_of(target) is None or len(missing_arguments(target, config)) >= 2
+
+
+# Reading configs
+
+
+def expand(kind: str, config: Any, path: str) -> dict[str, Any]:
+    """Write out a config with every default, so that it means the same in later releases.
+
+    The result holds only primitives. No `_target_` is imported. A Python object is recorded by its name, and
+    cannot be rebuilt from the result.
+    """
+    return to_primitives(_complete(kind, config, path))
+
+
+def packages(kind: str, config: Mapping[str, Any]) -> set[str]:
+    """The distributions that an expanded config's components come from; for an import path, its package."""
+    found = {name.partition(".")[0] for name in (*targets_in(config), *objects_in(config))} - {"__main__"}
+    if not _is_registered(config):
+        return found
+    entry = lookup(kind, config[NAME])
+    found.add(entry.package)
+    for key, setting in settings(entry.cls).items():
+        if setting.kind and config[key]:
+            for part in config[key] if setting.many else [config[key]]:
+                found |= packages(setting.kind, part)
+    return found
+
+
+def build_stored(kind: str, config: Any, stored_packages: Collection[str]) -> Any:
+    """Build a checkpoint's component from the packages that it was trained with.
+
+    A name that was a plugin's may have become a built-in one since. Then the plugin's component is meant.
+    """
+    with suppress(KernwerkError):  # Today's owner of a name may lack the stored settings.
+        if packages(kind, _complete(kind, config, kind)) == set(stored_packages):
+            return build(kind, config)
+    config = _complete(kind, _prefer_plugins(kind, config, stored_packages), kind)
+    # A plugin may go by another name today, but a built-in component does not stand in for it.
+    if packages(kind, config) - {PROJECT} < set(stored_packages) - {PROJECT}:
+        raise KernwerkError(f"One of them no longer registers a name that the {kind} uses.")
+    return _build(kind, config, kind)
+
+
+def _prefer_plugins(kind: str, config: Any, preferred: Collection[str]) -> Any:
+    """The config with the qualified name of each shadowed component that one of these packages offers."""
+    if not _is_registered(config):
+        return config
+    entry = lookup(kind, config[NAME])
+    for package in preferred:
+        shadowed = installed().shadowed.get((kind, f"{package}:{config[NAME]}"))
+        if shadowed and config.keys() - {NAME} <= settings(shadowed.cls).keys():
+            entry = shadowed
+    config = {**config, NAME: entry.name}
+    for key, setting in settings(entry.cls).items():
+        if setting.kind and setting.many and config.get(key):
+            config[key] = [_prefer_plugins(setting.kind, part, preferred) for part in config[key]]
+        elif setting.kind and key in config:
+            config[key] = _prefer_plugins(setting.kind, config[key], preferred)
+    return config
+
+
+def for_resuming(kind: str, stored: Any, given: Any) -> Any:
+    """Apply each component's `resumed_settings` to an expanded config, for a resumed run."""
+    if not (_is_registered(given) and isinstance(stored, Mapping) and stored.get(NAME) == given[NAME]):
+        return given
+    cls = lookup(kind, given[NAME]).cls
+    found = cls.resumed_settings(stored, dict(given)) if hasattr(cls, "resumed_settings") else dict(given)
+    for key, setting in settings(cls).items():
+        before, now = stored.get(key), found[key]
+        if setting.kind and setting.many and before and now and len(before) == len(now):
+            found[key] = [for_resuming(setting.kind, *pair) for pair in zip(before, now, strict=True)]
+        elif setting.kind:
+            found[key] = for_resuming(setting.kind, before, now)
+    return found
+
+
+def _is_registered(config: Any) -> bool:
+    return isinstance(config, Mapping) and NAME in config and not (is_target(config) or OBJECT in config)
+
+
+def name_of(config: Mapping[str, Any]) -> str:
+    """The short name of an expanded config's component, for titles."""
+    return str(config[TARGET]).rpartition(".")[2] if is_target(config) else config[NAME]
+
+
+def join(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
+
+
+def flatten(config: Mapping[str, Any], path: str = "") -> dict[str, Any]:
+    """Dotted keys, as on the command line: a component's name stands under its own key."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, join(path, key)))
+        elif key == NAME:
+            flat[path or "task"] = value
+        else:
+            flat[join(path, key)] = value
+    return flat

@@ -1,24 +1,26 @@
 """Every installed component by kind and name, collected from entry points and from `register`."""
 
 import inspect
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 import pluggy
 
-from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
-from kernwerk._registry import hooks, yaml_files
+from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._registry import hooks
 from kernwerk._registry.hooks import KINDS
 from kernwerk._registry.signatures import settings
-from kernwerk_conf import LATER_NAMES
+from kernwerk._registry.yaml_files import YamlFile, built_in_files, conf_folder_of, find_yaml_files
+from kernwerk.utils import warn
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A component's class, under its registered name."""
+
     kind: str
     name: str
     cls: type
@@ -28,17 +30,16 @@ class Entry:
     def description(self) -> str:
         return inspect.cleandoc(self.cls.__doc__ or "").partition("\n")[0]
 
-    @property
-    def gives_way(self) -> bool:
-        """Whether a plugin may have had this built-in name first."""
-        return self.package == hooks.PROJECT and self.name in LATER_NAMES.get(self.kind, ())
-
 
 @dataclass
 class Installed:
+    """What the built-in and the installed plugins offer."""
+
     components: dict[str, dict[str, Entry]]
     #: YAML files by their name in Hydra, such as experiment/bike.
-    files: dict[str, yaml_files.YamlFile]
+    files: dict[str, YamlFile]
+    #: Components whose name another package has, by kind and `package:name`. Stored runs may need them.
+    shadowed: dict[tuple[str, str], Entry] = field(default_factory=dict)
     #: The plugins' conf folders in the order of search, each with its package.
     folders: dict[Path, str] = field(default_factory=dict)
     #: For each message about a plugin that did not load in full, the package at fault.
@@ -46,7 +47,7 @@ class Installed:
 
     def warn_of(self, message: str, package: str) -> None:
         self.load_errors[message] = package
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
+        warn(message)
 
 
 _registered: dict[tuple[str, str], Entry] = {}
@@ -66,7 +67,7 @@ def register(plugin: object) -> None:
     """
     package = (getattr(plugin, "__module__", None) or getattr(plugin, "__name__", "__main__")).split(".")[0]
     try:
-        entries = _entries(plugin() if isinstance(plugin, type) else plugin, package)
+        entries = _call_hooks(plugin() if isinstance(plugin, type) else plugin, package)
     except Exception as error:
         raise KernwerkError(f"Cannot register {plugin!r}: {error_text(error)}") from error
     if not entries:
@@ -76,8 +77,7 @@ def register(plugin: object) -> None:
         )
     for entry in entries:
         first = components(entry.kind).get(entry.name, entry)
-        is_free = first.gives_way or first is _registered.get((entry.kind, entry.name))
-        if first.cls is not entry.cls and not is_free:
+        if first.cls is not entry.cls and first is not _registered.get((entry.kind, entry.name)):
             raise KernwerkError(f"{first.package} has a {entry.kind} {entry.name!r}. Choose another name.")
     _registered.update({(entry.kind, entry.name): entry for entry in entries})
     installed.cache_clear()
@@ -89,61 +89,67 @@ def components(kind: str) -> dict[str, Entry]:
 
 def lookup(kind: str, name: object) -> Entry:
     check_choice("kind of component", kind, KINDS)
+    if (kind, str(name)) in installed().shadowed:
+        return installed().shadowed[kind, str(name)]
     check_choice("data set" if kind == "data" else kind, name, components(kind))
     return components(kind)[str(name)]
 
 
 @cache
 def installed() -> Installed:
-    found = Installed({kind: {} for kind in KINDS}, yaml_files.built_in())
+    """Load every plugin. One that fails is skipped with a warning."""
+    found = Installed({kind: {} for kind in KINDS}, built_in_files())
     folders = {}
     # Our own entry points go first, so that a package cannot change what a built-in name means.
     points = sorted(entry_points(group=hooks.PROJECT), key=lambda p: (_package(p) != hooks.PROJECT, p.name))
     for point in points:
         package = _package(point)
         try:
-            entries, folder = _contents(point)
+            entries, folder = _load_plugin(point)
         except (Exception, SystemExit) as error:  # One broken plugin must not break the others.
             found.warn_of(f"Skipped the plugin {point.name!r} of {package}: {error_text(error)}", package)
             continue
         if folder:
             folders[folder] = package
-        for entry in entries:
-            first = _add(found, entry)
-            if first.cls is not entry.cls:
-                found.warn_of(
-                    _conflict_message(first.package, package, f"the {entry.kind} {entry.name!r}"), package
-                )
+        _add_components(found, entries)
     for entry in _registered.values():
-        _add(found, entry)
+        found.components[entry.kind].setdefault(entry.name, entry)
     found.components = {kind: dict(sorted(named.items())) for kind, named in found.components.items()}
     for folder, package in folders.items():
         _add_folder(found, folder, package)
     return found
 
 
-def _add(found: Installed, entry: Entry) -> Entry:
-    """Return the entry that has the name."""
-    named = found.components[entry.kind]
-    if named.setdefault(entry.name, entry).gives_way:
-        named[entry.name] = entry
-    return named[entry.name]
+def _add_components(found: Installed, entries: list[Entry]) -> None:
+    """Add one plugin's components. A name stays with the package that had it first."""
+    for entry in entries:
+        found.components[entry.kind].setdefault(entry.name, entry)
+    for entry in entries:
+        named = found.components[entry.kind]
+        first = named[entry.name]
+        if first.cls is entry.cls:
+            continue
+        qualified = f"{entry.package}:{entry.name}"
+        found.shadowed[entry.kind, qualified] = replace(entry, name=qualified)
+        if not any(other.cls is entry.cls for other in named.values()):  # Else it has a second name.
+            what = f"the {entry.kind} {entry.name!r}"
+            found.warn_of(_conflict_message(first.package, entry.package, what), entry.package)
 
 
 def error_text(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 
-def _contents(point: EntryPoint) -> tuple[list[Entry], Path | None]:
+def _load_plugin(point: EntryPoint) -> tuple[list[Entry], Path | None]:
     plugin = point.load()
-    entries, folder = _entries(plugin, _package(point)), yaml_files.folder_beside(point.module)
+    entries, folder = _call_hooks(plugin, _package(point)), conf_folder_of(point.module)
     if entries is None and not folder:
         raise KernwerkError(f"{point.value} has no function marked with @hookimpl")
     return entries or [], folder
 
 
-def _entries(plugin: object, package: str) -> list[Entry] | None:
-    """What its hooks offer, or None if it has no hook."""
+def _call_hooks(plugin: object, package: str) -> list[Entry] | None:
+    """The components that the plugin's hooks offer, or None if it has no hook."""
     manager = pluggy.PluginManager(hooks.PROJECT)
     manager.add_hookspecs(hooks)
     manager.register(plugin)
@@ -165,7 +171,7 @@ def _entries(plugin: object, package: str) -> list[Entry] | None:
 
 
 def _add_folder(found: Installed, folder: Path, package: str) -> None:
-    files = yaml_files.files_in(folder, package)
+    files = find_yaml_files(folder, package)
     # Hydra prefers any file to a schema, so such a file would change what the component's name means.
     for named in found.components.values():
         for entry in named.values():

@@ -64,9 +64,10 @@ def _compute(name: str, metric: Callable[[Tensor, Tensor], Any], outputs: Tensor
         fresh.update(outputs, targets)
         return float(fresh.compute())
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        raise KernwerkError(
+        message = (
             f"The metric {name!r} must make one number of predictions {tuple(outputs.shape)} and targets "
             f"{tuple(targets.shape)}: {' '.join(str(error).split()).removesuffix('.')}."
-            + " Two classes have two scores as well, so use task=multiclass."
-            * (outputs.shape[1:] == (2,))
-        ) from error
+        )
+        if outputs.shape[1:] == (2,):
+            message += " Two classes have two scores as well, so use task=multiclass."
+        raise KernwerkError(message) from error

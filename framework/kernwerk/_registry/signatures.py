@@ -19,6 +19,8 @@ _KIND_OF[ModelFactory] = "model"
 
 @dataclass(frozen=True)
 class Setting:
+    """A parameter of a component's constructor."""
+
     annotation: Any
     default: Any
     #: Set where the value is itself a component, or with `many` a list of them.
@@ -26,18 +28,21 @@ class Setting:
     many: bool = False
 
 
+def is_required(value: Any) -> bool:
+    return isinstance(value, str) and value == REQUIRED
+
+
 @cache
 def settings(cls: type) -> dict[str, Setting]:
+    """A component's settings, read from its constructor."""
     constructor = inspect.getattr_static(cls, "__init__")
     try:
         hints = typing.get_type_hints(constructor, include_extras=True)
     except NameError:  # Names imported only for type checking; the constructor is left to check its values.
         hints = {}
-    parameters = list(inspect.signature(constructor).parameters.values())[
-        2 if issubclass(cls, Model) else 1 :
-    ]
+    first = 2 if issubclass(cls, Model) else 1  # After self, and after a model's shape.
     found = {}
-    for parameter in parameters:
+    for parameter in list(inspect.signature(constructor).parameters.values())[first:]:
         default = REQUIRED if parameter.default is parameter.empty else parameter.default
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
@@ -46,11 +51,11 @@ def settings(cls: type) -> dict[str, Setting]:
                 f"{cls.__name__} takes {parameter.name} by position only, but settings go by name"
             )
         if _is_plain(default):  # Other defaults cannot be written in YAML, so they are not settings.
-            found[parameter.name] = _setting(hints.get(parameter.name, Any), default)
+            found[parameter.name] = _read_setting(hints.get(parameter.name, Any), default)
     return found
 
 
-def _setting(annotation: Any, default: Any) -> Setting:
+def _read_setting(annotation: Any, default: Any) -> Setting:
     default = list(default) if isinstance(default, tuple) else default
     inner, *marks = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
     if get_origin(inner) in (Union, UnionType):
@@ -60,8 +65,10 @@ def _setting(annotation: Any, default: Any) -> Setting:
     kind = _KIND_OF.get(get_args(inner)[0] if many else inner)
     if kind is None:
         return Setting(annotation, default)
-    names = [mark for mark in marks if isinstance(mark, str | dict)]
-    return Setting(annotation, (names if many else names[0]) if names else default, kind, many)
+    names = [mark for mark in marks if isinstance(mark, str | dict)]  # As in Annotated[Kernel, "rbf"].
+    if names:
+        default = names if many else names[0]
+    return Setting(annotation, default, kind, many)
 
 
 def _is_plain(value: Any) -> bool:

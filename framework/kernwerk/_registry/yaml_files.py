@@ -25,11 +25,11 @@ class YamlFile:
         return sentence + stop.strip()
 
 
-def built_in() -> dict[str, YamlFile]:
-    return files_in(Path(str(files(CONFIG_PACKAGE))), PROJECT)
+def built_in_files() -> dict[str, YamlFile]:
+    return find_yaml_files(Path(str(files(CONFIG_PACKAGE))), PROJECT)
 
 
-def folder_beside(module_name: str) -> Path | None:
+def conf_folder_of(module_name: str) -> Path | None:
     module = sys.modules[module_name]
     # A module outside any package lies in site-packages, where a folder conf would be someone else's.
     if not (module.__package__ and module.__file__):
@@ -38,6 +38,6 @@ def folder_beside(module_name: str) -> Path | None:
     return folder if folder.is_dir() else None
 
 
-def files_in(folder: Path, package: str) -> dict[str, YamlFile]:
+def find_yaml_files(folder: Path, package: str) -> dict[str, YamlFile]:
     paths = sorted(folder.rglob("*.yaml"))
     return {path.relative_to(folder).with_suffix("").as_posix(): YamlFile(path, package) for path in paths}

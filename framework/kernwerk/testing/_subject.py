@@ -7,10 +7,10 @@ from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from kernwerk._registry.components import _argument, _completed
+from kernwerk._registry.components import fill_defaults, validate_arguments
 from kernwerk._registry.discovery import components
 from kernwerk._registry.hooks import PROJECT
-from kernwerk._registry.signatures import REQUIRED, Setting, settings
+from kernwerk._registry.signatures import Setting, is_required, settings
 from kernwerk.testing._assertions import ContractViolation
 from kernwerk_conf import EXAMPLE_COMPONENTS
 
@@ -31,19 +31,11 @@ class Subject:
     def arguments(self) -> dict[str, Any]:
         if not isinstance(self.given, Mapping):
             raise ContractViolation("example_settings must be a list of dictionaries.")
-        arguments = deepcopy(dict(self.given))
+        values = deepcopy(dict(self.given))
         for key, setting in settings(self.cls).items():
-            value = arguments.get(key, setting.default)
-            if isinstance(value, str) and value == REQUIRED:
-                value = _example_value(key, setting)
-            if setting.kind is None or value is None:
-                arguments[key] = _argument(setting, value, key)
-            elif setting.many:
-                items = value if isinstance(value, list | tuple) else [value]
-                arguments[key] = [_component(setting.kind, item, key) for item in items]
-            else:
-                arguments[key] = _component(setting.kind, value, key)
-        return arguments
+            if is_required(values.get(key, setting.default)):
+                values[key] = _example_value(key, setting)
+        return validate_arguments(self.cls, fill_defaults(self.cls, values, ""), "")
 
     def partners(self, kind: str) -> dict[str, "Subject"]:
         """Components to try this one with: those of its own package, and then the built-in ones."""
@@ -57,12 +49,6 @@ class Subject:
 def examples_of(cls: type) -> list[Any]:
     examples = getattr(cls, "example_settings", [])
     return list(examples) if isinstance(examples, list | tuple) else [examples]
-
-
-def _component(kind: str, value: Any, key: str) -> Any:
-    if not isinstance(value, str | Mapping):
-        return value
-    return _argument(Setting(Any, REQUIRED, kind), _completed(kind, value, key), key)
 
 
 def _example_value(key: str, setting: Setting) -> Any:

@@ -58,7 +58,7 @@ def test_the_example_passes_the_check(example, kernwerk):
     finished = kernwerk("plugins check kernwerk-robust")
     assert finished.code == 0, finished.out
     checked = [line.split()[2] for line in finished.out.splitlines()[:-1]]
-    assert {*checked} == {"nystrom", "huber", "matern", "reweighted", "spoiled", "breakdown", "robust"}
+    assert {*checked} == {"nystrom", "huber", "matern32", "reweighted", "spoiled", "breakdown", "robust"}
 
 
 def test_the_experiment_chooses_all_four_components(example, kernwerk, table):
@@ -71,7 +71,7 @@ def test_the_experiment_chooses_all_four_components(example, kernwerk, table):
         "huber",
         "reweighted",
     ]
-    assert config["model"]["kernel"] == {"_name_": "matern", "scale": 2}
+    assert config["model"]["kernel"] == {"_name_": "matern32", "scale": 2}
     assert np.std(predictor.predict(table[0]) - table[0]["y"]) < 0.2 * table[0]["y"].std()
     assert "It would work with model=nystrom" in kernwerk("model=mlp solver=reweighted").error
 
@@ -80,8 +80,8 @@ def test_the_experiment_chooses_all_four_components(example, kernwerk, table):
 @pytest.mark.parametrize(
     "choice",
     [
-        "model=linear loss=hsic loss.input_kernel=matern loss.residual_kernel=matern solver.lr=0.03",
-        "model=matrix_kernel model.kernels=[matern] solver=block_descent solver.lam=0.0001",
+        "model=linear loss=hsic loss.input_kernel=matern32 loss.residual_kernel=matern32 solver.lr=0.03",
+        "model=matrix_kernel model.kernels=[matern32] solver=block_descent solver.lam=0.0001",
         "model=nystrom model.landmarks=20 loss=huber solver.lr=0.05",
     ],
 )
@@ -102,7 +102,7 @@ def test_the_kernel_finds_a_granger_edge(example, kernwerk):
     series = np.random.default_rng(0).normal(size=(200, 3))
     series[1:, 2] += series[:-1, 0] ** 2
     pd.DataFrame(series, columns=list("abc")).to_csv("series.csv", index=False)
-    finished = kernwerk("granger data.path=series.csv lags=1 kernels=[matern]")
+    finished = kernwerk("granger data.path=series.csv lags=1 kernels=[matern32]")
     assert finished.code == 0, finished.err
     edges = pd.read_csv(finished.folder / "edges.csv").query("selected")
     assert edges[["cause", "effect"]].to_numpy().tolist() == [["a", "c"]]

@@ -12,9 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from kernwerk import KernwerkError, Problem, Shape, Split, build
-from kernwerk._registry.components import expand, packages
-from kernwerk._registry.discovery import Entry, components
+from kernwerk import Data, KernwerkError, Problem, Shape, Split, build, fit, hookimpl, read_tensors, register
 from kernwerk_plugins.kernels import RBF
 from kernwerk_plugins.losses import SquaredError
 from kernwerk_plugins.models import MLP
@@ -184,15 +182,18 @@ def test_a_callable_setting_becomes_a_partial_and_a_dictionary_stays_a_config():
     assert (solver.maker.func, solver.maker.keywords) == (torch.optim.SGD, {"momentum": 0.5})
     assert solver.keys == {"inner": sgd}
     given = {"_target_": "own_parts.Tuned", "maker": partial(torch.optim.SGD, momentum=0.5)}
-    described = {"_name_": "SGD", "_object_": "torch.optim.sgd.SGD", "momentum": 0.5}
-    assert expand("solver", given, "solver")["maker"] == described
     assert build("solver", given).maker is given["maker"]
 
 
-def test_a_registered_component_gets_an_untyped_setting_as_it_is(monkeypatch):
+def test_a_registered_component_gets_an_untyped_setting_as_it_is(add_site):
     from own_parts import Untyped
 
-    monkeypatch.setitem(components("solver"), "untyped", Entry("solver", "untyped", Untyped, "own"))
+    class Hooks:
+        @hookimpl
+        def register_solvers(self):
+            return {"untyped": Untyped}
+
+    register(Hooks)
     relu = {"_target_": "torch.nn.ReLU"}
     assert build("solver", {"_name_": "untyped", "part": relu}).part == relu
     assert isinstance(build("solver", {"_target_": "own_parts.Untyped", "part": relu}).part, nn.ReLU)
@@ -211,7 +212,6 @@ def test_a_loss_of_counts_or_probabilities_refuses_standardised_targets():
 def test_data_comes_as_an_object_or_is_made_under_the_seed():
     pairs = [(torch.full((3,), float(i)), i % 2) for i in range(6)]
     assert build("data", pairs).load(0).train.targets.tolist() == [0, 1] * 3
-    assert expand("data", pairs, "data") == {"_name_": "list", "_object_": "builtins.list"}
     dataset = build("data", {"_target_": "own_parts.noise", "rows": 5})
     first, again, other = (dataset.load(seed).train.inputs for seed in (1, 1, 2))
     assert first.shape == (5, 3)
@@ -241,27 +241,21 @@ def test_compare_takes_targets(kernwerk, table):
     assert "model=sized" in (run.folder / "report.html").read_text("utf-8")
 
 
-def test_configs_of_objects_are_primitives():
-    linear = expand("model", nn.Linear(3, 1), "model")
-    assert linear == {"_name_": "Linear", "_object_": "torch.nn.modules.linear.Linear"}
-    assert packages("model", linear) == packages("model", NETWORK) == {"torch"}
-    nested = expand("model", {"_name_": "matrix_kernel", "kernels": [RBF()], "rank": np.int64(3)}, "model")
-    assert json.loads(json.dumps(nested)) == nested == expand("model", nested, "model")
+def test_a_checkpoint_describes_objects_by_primitives_and_names_their_packages():
+    data = Data(ONE, Split(torch.randn(20, 3), torch.randn(20, 1)))
 
+    def checkpoint(model, solver):
+        fit(data, model, "mse", solver, trainer={"max_steps": 1}).save("model.ckpt", overwrite=True)
+        content = read_tensors("model.ckpt")
+        assert json.loads(json.dumps(content["config"])) == content["config"]
+        return content
 
-def test_a_plugin_keeps_a_name_that_became_built_in_later(monkeypatch):
-    from kernwerk import hookimpl, register
-    from kernwerk._registry import discovery
-    from kernwerk_plugins.kernels import Linear
-
-    class Plugin:
-        @hookimpl
-        def register_kernels(self):
-            return {"matern": Linear}
-
-    monkeypatch.setattr(discovery, "_registered", {})
-    try:
-        register(Plugin)
-        assert isinstance(build("kernel", "matern"), Linear)
-    finally:
-        discovery.installed.cache_clear()
+    sgd = {"_name_": "gradient", "optimizer": partial(torch.optim.SGD, momentum=0.5)}
+    linear = checkpoint(nn.Linear(3, 1), sgd)
+    assert linear["config"]["model"] == {"_name_": "Linear", "_object_": "torch.nn.modules.linear.Linear"}
+    described = {"_name_": "SGD", "_object_": "torch.optim.sgd.SGD", "momentum": 0.5}
+    assert linear["config"]["solver"]["optimizer"] == described
+    assert linear["packages"] == checkpoint(NETWORK, "gradient")["packages"] == ["torch"]
+    kernels = {"_name_": "matrix_kernel", "kernels": [RBF()], "rank": np.int64(3)}
+    nested = checkpoint(kernels, {"_name_": "block_descent", "lam": 0.1})["config"]["model"]
+    assert (nested["rank"], nested["kernels"][0]["_name_"]) == (3, "RBF")

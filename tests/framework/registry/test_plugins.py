@@ -1,13 +1,15 @@
 """A third party's package, installed as far as entry points can tell."""
 
 import shutil
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
-from kernwerk import KernwerkError, load
-from kernwerk._registry import discovery
+from kernwerk import Data, KernwerkError, KernwerkWarning, Shape, Split, build, fit, load, read_tensors
+from kernwerk_plugins.kernels import Linear
 
 PLUGIN = '''
 from typing import Annotated
@@ -65,8 +67,9 @@ TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"
 
 
 @pytest.fixture
-def install(tmp_path, add_site):
+def install(tmp_path, add_site, monkeypatch):
     """A function (name, source, {path under conf: text}). With the last, the module is a package."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python would miss an edit within one second.
 
     def add(name, source, conf=None):
         files = {f"{name}/conf/{path}": text for path, text in (conf or {}).items()}
@@ -76,6 +79,7 @@ def install(tmp_path, add_site):
         for path, text in files.items():
             (tmp_path / "site" / path).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "site" / path).write_text(text)
+        sys.modules.pop(name, None)  # An earlier version.
         add_site(tmp_path / "site")
 
     return add
@@ -145,9 +149,9 @@ def test_a_broken_plugin_gives_one_warning_and_fails_only_its_check(install, ker
     (warning,) = helped.err.splitlines()
     assert "broken" in warning
     assert cause in warning
-    assert kernwerk("plugins check laplacian").code == 0
-    checked = kernwerk("plugins check broken")
-    assert checked.code == 1
+    checked = kernwerk("plugins check broken mae")
+    assert "1 failed" in checked.error
+    assert "ok      loss mae" in checked.out
     assert "FAILED  package broken" in checked.out
 
 
@@ -156,6 +160,7 @@ def test_training_goes_on_beside_a_broken_plugin(install, kernwerk, table):
     finished = kernwerk(TABLE, "model=linear solver=least_squares")
     assert finished.metrics["source/relative_rmse"] < 0.2
     assert finished.err.count("warning:") == 1
+    assert kernwerk("plugins check mae").code == 0
 
 
 def test_a_task_whose_defaults_make_no_config_is_refused_alone(install, kernwerk):
@@ -229,21 +234,49 @@ def test_a_lone_module_does_not_claim_its_neighbour_conf(install, kernwerk):
     assert "stray" not in kernwerk("plugins").out
 
 
-@pytest.mark.parametrize(
-    "choice",
-    [
-        "model=nearest solver=memorise loss=mse",
-        "model=matrix_kernel model.kernels=[cauchy] solver=block_descent",
-    ],
-)
-def test_a_checkpoint_names_its_missing_plugin(install, kernwerk, table, choice):
+def save_fit(path, model, solver):
+    """Fit and save a model. Returns some inputs, and its predictions for them."""
+    x = torch.randn(30, 2)
+    predictor = fit(Data(Shape((2,), ("y",)), Split(x, x[:, :1].sin())), model, "mse", solver)
+    predictor.save(path)
+    return x, predictor.predict(x)
+
+
+def with_kernel(name):
+    return {"_name_": "matrix_kernel", "kernels": [name]}, {"_name_": "block_descent", "lam": 0.1}
+
+
+@pytest.mark.parametrize("choice", [("nearest", "memorise"), with_kernel("cauchy")])
+def test_a_checkpoint_names_its_missing_plugin(install, add_site, choice):
     install("extras", PLUGIN)
-    finished = kernwerk(TABLE, choice, "trainer.max_epochs=1")
-    assert finished.code == 0, finished.err
+    save_fit("model.ckpt", *choice)
     shutil.rmtree("site/extras-1.0.dist-info")
-    discovery.installed.cache_clear()
+    add_site("site")
     with pytest.raises(KernwerkError, match=r"install.*extras"):
-        load(finished.folder)
+        load("model.ckpt")
+
+
+def test_a_stored_run_keeps_its_plugins_kernel_when_the_name_becomes_built_in(install):
+    # Like the built-in `linear` it has no settings, so that only the packages tell the two apart.
+    plugin = PLUGIN.replace(f", {SCALE}", "").replace("self.scale = scale", "self.scale = 1")
+    install("extras", plugin)
+    x, expected = save_fit("theirs.ckpt", *with_kernel("cauchy"))
+    content = read_tensors("theirs.ckpt")
+    content["config"]["model"]["kernels"] = [{"_name_": "linear"}]
+    torch.save(content, "theirs.ckpt")
+    with pytest.raises(KernwerkError, match=r"extras.*no longer registers"):
+        load("theirs.ckpt")
+
+    install("extras", plugin.replace(HOOK, 'return {"linear": Cauchy}'))
+    with pytest.warns(KernwerkWarning, match="Both kernwerk and extras"):
+        assert (load("theirs.ckpt").predict(x) == expected).all()
+
+    install("extras", plugin.replace(HOOK, 'return {"cauchy": Cauchy, "linear": Cauchy}'))
+    with warnings.catch_warnings(action="error", category=KernwerkWarning):
+        assert (load("theirs.ckpt").predict(x) == expected).all()
+    assert type(build("kernel", "linear")) is Linear
+    x, expected = save_fit("ours.ckpt", *with_kernel("linear"))
+    assert (load("ours.ckpt").predict(x) == expected).all()
 
 
 def test_loading_a_checkpoint_runs_no_code_from_it(tmp_path):

@@ -1,12 +1,14 @@
 """Hooks that are defined in a notebook, and never installed."""
 
 from types import ModuleType
+from typing import Annotated, Literal
 
 import pytest
 import torch
+from pydantic import Field
 
-from kernwerk import KernwerkError, build, hookimpl, register
-from kernwerk._registry import discovery
+from kernwerk import Kernel, KernwerkError, build, hookimpl, register
+from kernwerk.utils import validate_settings
 from kernwerk_plugins.losses import SquaredError
 
 CELL = """
@@ -26,9 +28,7 @@ def register_kernels():
 """
 
 
-@pytest.fixture(autouse=True)
-def forgotten_afterwards(add_site, monkeypatch):
-    monkeypatch.setattr(discovery, "_registered", {})
+pytestmark = pytest.mark.usefixtures("add_site")  # It forgets what a test has registered.
 
 
 def test_an_edited_cell_replaces_its_component(kernwerk):
@@ -40,8 +40,7 @@ def test_an_edited_cell_replaces_its_component(kernwerk):
         assert f"height: {height}" in kernwerk("loss.input_kernel=flat --cfg job").out
 
 
-@pytest.mark.parametrize("instance", [True, False])
-def test_an_object_or_its_class_adds_a_loss_that_trains(instance, kernwerk):
+def test_an_object_or_its_class_adds_a_loss_that_trains(kernwerk):
     calls = []
 
     class Counted(SquaredError):
@@ -54,12 +53,50 @@ def test_an_object_or_its_class_adds_a_loss_that_trains(instance, kernwerk):
         def register_losses(self):
             return {"counted": Counted}
 
-    register(Hooks() if instance else Hooks)
+    class MoreHooks:
+        @hookimpl
+        def register_losses(self):
+            return {"counted_too": Counted}
+
+    register(Hooks())
+    register(MoreHooks)
+    assert type(build("loss", "counted_too")) is Counted
     finished = kernwerk(
         "data=synthetic data.n=64 data.features=3 model.width=4 loss=counted trainer.max_steps=2"
     )
     assert finished.metrics["solver/steps"] == 2
     assert len(calls) >= 2
+
+
+class Power(Kernel):
+    @validate_settings
+    def __init__(
+        self, p: Annotated[float, Field(ge=1, le=2)] = 1.0, route: Literal["exact", "low_rank"] = "exact"
+    ) -> None:
+        super().__init__()
+        self.p = p
+
+    def forward(self, x, z):
+        return (-(torch.cdist(x, z) ** self.p)).exp()
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "fault"),
+    [
+        ("p", 3, "is 3, but must be less than or equal to 2."),
+        ("route", "exakt", "is 'exakt', but must be 'exact' or 'low_rank'. Did you mean 'exact'?"),
+    ],
+)
+def test_annotations_refuse_a_setting_once_in_python_and_on_the_command_line(key, value, fault, kernwerk):
+    module = ModuleType("cell")
+    module.register_kernels = hookimpl(lambda: {"power": Power})
+    register(module)
+    assert build("kernel", {"_name_": "power", "p": "1.5"}).p == 1.5
+    with pytest.raises(KernwerkError) as caught:
+        Power(**{key: value})
+    assert str(caught.value) == f"{key} {fault}"
+    finished = kernwerk(f"loss.input_kernel=power loss.input_kernel.{key}={value}")
+    assert finished.err == f"error: loss.input_kernel.{key} {fault}\n"
 
 
 class Mine(SquaredError):
@@ -80,5 +117,6 @@ def test_a_refused_plugin_adds_nothing(hook, offered, message):
     setattr(module, hook, hookimpl(lambda: offered))
     with pytest.raises(KernwerkError, match=message):
         register(module)
-    assert "mine" not in discovery.components("loss")
+    with pytest.raises(KernwerkError, match="Unknown loss 'mine'"):
+        build("loss", "mine")
     assert type(build("loss", "mse")) is SquaredError

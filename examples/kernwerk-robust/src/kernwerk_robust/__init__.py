@@ -11,7 +11,7 @@ from kernwerk_robust.task import Breakdown
 
 @hookimpl
 def register_kernels() -> dict[str, type]:
-    return {"matern": Matern}
+    return {"matern32": Matern}
 
 
 @hookimpl

@@ -12,7 +12,7 @@ class Nystrom(Model):
     points: Tensor
     whitening: Tensor
 
-    def __init__(self, shape: Shape, kernel: Annotated[Kernel, "matern"], landmarks: int = 200) -> None:
+    def __init__(self, shape: Shape, kernel: Annotated[Kernel, "matern32"], landmarks: int = 200) -> None:
         super().__init__(shape)
         if landmarks < 1:
             raise KernwerkError(f"landmarks must be at least 1, not {landmarks}.")

@@ -10,6 +10,6 @@ recipe:
     synthetic: {noise: laplace, features: 20, test_rows: 2000}
   model:
     nystrom:
-      kernel: {matern: {scale: 2.0}}
+      kernel: {matern32: {scale: 2.0}}
   solver:
     reweighted: {penalty: 0.001}
