@@ -59,6 +59,6 @@ def checkpoint_round_trip(state: Any) -> Any:
         ) from error
 
 
-def reloaded(original: nn.Module, fresh: nn.Module) -> Any:
+def reload_into(original: nn.Module, fresh: nn.Module) -> Any:
     restore(fresh, checkpoint_round_trip(original.state_dict()))
     return fresh

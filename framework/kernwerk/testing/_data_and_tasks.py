@@ -7,7 +7,7 @@ import torch
 from kernwerk._data.dataset import Data
 from kernwerk._data.lazy import LazySplit
 from kernwerk._interfaces.data import Split
-from kernwerk._registry import signatures
+from kernwerk._registry.signatures import settings
 from kernwerk.testing._assertions import require
 from kernwerk.testing._subject import Subject
 
@@ -15,13 +15,13 @@ _SPLITS = ("train", "validation", "source", "target")
 _RESERVED_KEYS = {"seed", "out", "resume", "overwrite", "logger", "sweep", "experiment", "recipe", "hydra"}
 
 
-def settings(subject: Subject) -> None:
+def any_settings(subject: Subject) -> None:
     """The class must be buildable from its defaults. Where it needs values, give it some to be checked
     with: example_settings = [{"key": value}].
     """
     missing = sorted(getattr(subject.cls, "__abstractmethods__", ()))
     require(not missing, f"It does not define {' and '.join(missing)}.")
-    known = signatures.settings(subject.cls)
+    known = settings(subject.cls)
     require("defaults" not in known, "Hydra reserves the name defaults, so rename that parameter.")
     if subject.kind == "model":  # Its other contracts build it, for each shape of data.
         inspect.signature(subject.cls).bind(None, **subject.arguments())
@@ -29,7 +29,7 @@ def settings(subject: Subject) -> None:
         subject.make()
 
 
-def layout(subject: Subject) -> None:
+def data_layout(subject: Subject) -> None:
     """load must return a Data whose splits match its shape, with finite inputs and classes as indices."""
     data = subject.make().load(0)
     require(isinstance(data, Data), f"load gave {type(data).__name__}.")
@@ -37,7 +37,8 @@ def layout(subject: Subject) -> None:
     named = shape.columns is None or len(shape.columns) == shape.n_features
     require(named, "shape.columns does not name each input.")
     for name in _SPLITS:
-        if (split := _in_memory(data, name)) is None:
+        split = _in_memory(data, name)
+        if split is None:
             continue
         found = tuple(split.inputs.shape[1:]), tuple(split.targets.shape[1:])
         expected = tuple(shape.inputs), () if shape.classification else (shape.n_outputs,)
@@ -51,7 +52,7 @@ def layout(subject: Subject) -> None:
             require(valid, f"The {name} classes are not int64 from 0 to {shape.n_outputs - 1}.")
 
 
-def repeatability(subject: Subject) -> None:
+def data_repeatability(subject: Subject) -> None:
     """Draw all random numbers from a generator that starts from the seed."""
     first, second = subject.make().load(1), subject.make().load(1)
     for name in _SPLITS:
@@ -66,17 +67,17 @@ def _in_memory(data: Data, name: str) -> Split | None:
     return split.sample(0) if isinstance(split, LazySplit) else split
 
 
-def keys(subject: Subject) -> None:
+def task_keys(subject: Subject) -> None:
     """Rename the parameter. The seed and the folder come with the Run."""
-    taken = sorted(_RESERVED_KEYS & signatures.settings(subject.cls).keys())
+    taken = sorted(_RESERVED_KEYS & settings(subject.cls).keys())
     require(not taken, f"Kernwerk reserves {' and '.join(taken)}.")
 
 
-def divisible(subject: Subject) -> None:
+def task_divisible(subject: Subject) -> None:
     """Add the parameter trainer: dict[str, Any], or set divisible = False."""
     if getattr(subject.cls, "divisible", False):
-        require("trainer" in signatures.settings(subject.cls), "It has no setting that gives the devices.")
+        require("trainer" in settings(subject.cls), "It has no setting that gives the devices.")
 
 
-DATA_CONTRACTS = [layout, repeatability]
-TASK_CONTRACTS = [keys, divisible]
+DATA_CONTRACTS = [data_layout, data_repeatability]
+TASK_CONTRACTS = [task_keys, task_divisible]

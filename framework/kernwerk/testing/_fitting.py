@@ -15,11 +15,11 @@ from kernwerk._interfaces.task import Run
 from kernwerk._storage.checkpoint import FORMAT_VERSION, read_checkpoint
 from kernwerk._training.options import TrainerOptions
 from kernwerk.testing._assertions import checkpoint_round_trip
-from kernwerk.testing._samples import cast, split_of
+from kernwerk.testing._samples import cast, make_split
 from kernwerk.testing._subject import Subject
 from kernwerk_conf import EXAMPLE_COMPONENTS
 
-# A generous round limit on the steps in which a solver must make progress.
+# A solver must make progress within this many steps.
 _MAX_STEPS = 200
 
 
@@ -30,7 +30,7 @@ def predict(model: Model, inputs: Tensor) -> Tensor:
     return outputs
 
 
-def accepted_loss(solver: Subject, model: Subject, shape: Shape) -> Subject | None:
+def find_accepted_loss(solver: Subject, model: Subject, shape: Shape) -> Subject | None:
     """A loss under which the solver takes that model: its default, or else the squared error, or any."""
     instance, losses = solver.make(), solver.partners("loss")
     fallback = EXAMPLE_COMPONENTS["loss"][0]
@@ -49,7 +49,7 @@ class TrialFit:
         self, solver: Subject, model: Subject, loss: Subject, shape: Shape, dtype: torch.dtype = torch.float64
     ) -> None:
         torch.default_generator.manual_seed(0)
-        self.train, self._dtype = split_of(shape, dtype), dtype
+        self.train, self._dtype = make_split(shape, dtype), dtype
         self.model, self.loss = cast(model.make(shape), dtype), cast(loss.make(), dtype)
         self.solver: Solver = solver.make()
         self.metrics: dict[str, float] = {}

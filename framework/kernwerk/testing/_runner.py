@@ -1,6 +1,7 @@
 """Runs a component's contracts.
 
-A contract is a function of a `Subject`. When it fails, the user sees its name, and its docstring as the fix.
+A contract is a function of a `Subject`, named KIND_NAME. When it fails, the user sees NAME, and its docstring
+as the fix.
 """
 
 import inspect
@@ -14,19 +15,23 @@ import torch
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._registry.discovery import error_text
 from kernwerk._registry.hooks import KINDS
-from kernwerk.testing import _data_and_tasks, _kernels, _losses, _models, _solvers
 from kernwerk.testing._assertions import ContractViolation
+from kernwerk.testing._data_and_tasks import DATA_CONTRACTS, TASK_CONTRACTS, any_settings
+from kernwerk.testing._kernels import KERNEL_CONTRACTS
+from kernwerk.testing._losses import LOSS_CONTRACTS
+from kernwerk.testing._models import MODEL_CONTRACTS
+from kernwerk.testing._solvers import SOLVER_CONTRACTS
 from kernwerk.testing._subject import Subject, examples_of
 
 Contract = Callable[[Subject], None]
 
 _CONTRACTS: dict[str, Sequence[Contract]] = {
-    "kernel": _kernels.CONTRACTS,
-    "loss": _losses.CONTRACTS,
-    "model": _models.CONTRACTS,
-    "solver": _solvers.CONTRACTS,
-    "data": _data_and_tasks.DATA_CONTRACTS,
-    "task": _data_and_tasks.TASK_CONTRACTS,
+    "kernel": KERNEL_CONTRACTS,
+    "loss": LOSS_CONTRACTS,
+    "model": MODEL_CONTRACTS,
+    "solver": SOLVER_CONTRACTS,
+    "data": DATA_CONTRACTS,
+    "task": TASK_CONTRACTS,
 }
 # `settings` and the first contract of each kind. If one fails, the rest would fail for the same reason.
 _PREREQUISITES = 2
@@ -47,16 +52,18 @@ def run_contracts(cls: type, given: dict[str, Any]) -> CheckResult:
             f"Give a subclass of Kernel, Loss, Model, Solver, Dataset or Task, not {cls!r}. "
             "Its settings follow it, as in check(RBF, sigma=2)."
         )
-    result, examples = CheckResult(), [given] if given else examples_of(cls)
-    contracts = [_data_and_tasks.settings, *_CONTRACTS[kinds[0]]]
+    result = CheckResult()
+    examples = [given] if given else examples_of(cls)
+    contracts = [any_settings, *_CONTRACTS[kinds[0]]]
     if kinds[0] == "data" and not examples:
         contracts = contracts[:1]
         result.skipped.append("not loaded, as that may download: it has no example_settings")
     subjects = [Subject(kinds[0], cls, example) for example in examples or [{}]]
     for position, contract in enumerate(contracts):
-        messages = (_failure(contract, subject) for subject in subjects)
-        name = contract.__name__
-        if message := next(filter(None, messages), None):
+        name = contract.__name__.partition("_")[2]
+        messages = (_run_contract(contract, subject) for subject in subjects)
+        message = next(filter(None, messages), None)
+        if message:
             advice = " ".join((inspect.getdoc(contract) or "").split())
             result.failures.append(f"{name}: {message} {advice}")
             if position < _PREREQUISITES:
@@ -67,7 +74,8 @@ def run_contracts(cls: type, given: dict[str, Any]) -> CheckResult:
     return result
 
 
-def _failure(contract: Contract, subject: Subject) -> str | None:
+def _run_contract(contract: Contract, subject: Subject) -> str | None:
+    """Return what went wrong, or None if the contract holds."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings():
         torch.default_generator.manual_seed(0)
         warnings.simplefilter("ignore", KernwerkWarning)  # They are about the synthetic data.

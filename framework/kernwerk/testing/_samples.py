@@ -24,7 +24,7 @@ def random_rows(count: int, *sample: int, seed: int = 0) -> Tensor:
     return torch.randn(count, *(sample or [_COLUMNS]), dtype=torch.float64, generator=generator)
 
 
-def split_of(shape: Shape, dtype: torch.dtype = torch.float64, count: int = 64) -> Split:
+def make_split(shape: Shape, dtype: torch.dtype = torch.float64, count: int = 64) -> Split:
     """Samples as a solver sees them, with targets that are nearly linear in the inputs."""
     inputs = random_rows(count, *shape.inputs)
     scores = inputs.flatten(1) @ random_rows(shape.n_features, shape.n_outputs, seed=1)

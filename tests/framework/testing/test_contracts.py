@@ -3,34 +3,47 @@
 import re
 import subprocess
 import sys
+from dataclasses import make_dataclass
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from torch import nn
 
-from kernwerk import Data, Dataset, Kernel, KernwerkError, Loss, Model, Shape, Solver, Split, Step, Task
-from kernwerk._config.composition import FRAMEWORK_KEYS
-from kernwerk._registry.discovery import components
-from kernwerk._registry.hooks import KINDS
+from kernwerk import (
+    Data,
+    Dataset,
+    Kernel,
+    KernwerkError,
+    Loss,
+    Model,
+    Shape,
+    Solver,
+    Split,
+    Step,
+    Task,
+    hookimpl,
+    register,
+)
 from kernwerk.testing import check
-from kernwerk.testing._data_and_tasks import _RESERVED_KEYS
-from kernwerk.testing._runner import _CONTRACTS
 from kernwerk_plugins.datasets import Digits, Synthetic, Table
 from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.kernels import RBF, Linear, Product
 from kernwerk_plugins.losses import WeightedSum
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_built_in_components_pass(kernwerk, kind):
-    names = [name for name, entry in components(kind).items() if entry.package == "kernwerk"]
-    finished = kernwerk("plugins check", names)
+def test_the_built_in_components_pass(kernwerk):
+    listed = re.findall(r"^\W*(\w+) +(\w+) +kernwerk ", kernwerk("plugins").out, re.MULTILINE)
+    kinds = {"task", "data", "model", "loss", "kernel", "solver", "experiment"}
+    assert {kind for kind, _ in listed} == kinds
+    finished = kernwerk("plugins check kernwerk")
     assert finished.code == 0, finished.out
-    for name in names:
+    for kind, name in listed:
         assert f"ok      {kind} {name} (kernwerk)" in finished.out
-    assert ("not loaded" in finished.out) == (kind == "data")
+    assert {*re.findall(r"^ok +(\w+) .*\n +not loaded", finished.out, re.MULTILINE)} == {"data"}
 
 
 @pytest.mark.parametrize(
@@ -195,27 +208,29 @@ FAULTS = [
 
 
 @pytest.mark.parametrize("cls", [Dot, Square, Affine, Momentum, Zeros, Idle])
-def test_the_controls_pass_and_leave_the_random_numbers_alone(cls):
+def test_a_control_passes_each_contract_that_has_a_fault_and_leaves_the_random_numbers_alone(cls):
     before = torch.get_rng_state()
-    assert len(check(cls)) >= 3
+    assert {*check(cls)} == {"settings", *(name for base, name, _ in FAULTS if base is cls)}
     assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.parametrize(("base", "contract", "fault"), FAULTS)
-def test_a_contract_catches_its_fault(base, contract, fault):
+def test_a_contract_catches_its_fault_and_names_the_fix(base, contract, fault):
     with pytest.raises(AssertionError, match="Faulty breaks") as caught:
         check(type("Faulty", (base,), fault))
-    assert contract in re.findall(r"^  (\w+): ", str(caught.value), re.MULTILINE)
+    failures = dict(re.findall(r"^  (\w+): (.*)", str(caught.value), re.MULTILINE))
+    assert failures[contract].endswith("."), "What was observed must be followed by the fix."
 
 
-def test_every_contract_has_a_fault_and_a_cure():
-    for kind, contracts in _CONTRACTS.items():
-        caught = {name for base, name, _ in FAULTS if issubclass(base, KINDS[kind][1])}
-        assert {contract.__name__ for contract in contracts if contract.__doc__} == caught - {"settings"}
-
-
-def test_the_contract_knows_every_key_of_the_framework():
-    assert set(FRAMEWORK_KEYS) <= _RESERVED_KEYS
+def test_the_contract_knows_every_key_of_the_framework(kernwerk, add_site):
+    module = ModuleType("cell")
+    module.register_tasks = hookimpl(lambda: {"idle": Idle})
+    register(module)
+    keys = yaml.safe_load(kernwerk("idle --cfg job").out).keys() - {"_name_"}
+    assert "seed" in keys
+    for key in keys:
+        with pytest.raises(AssertionError, match=f"Kernwerk reserves {key}"):
+            check(make_dataclass("Greedy", [(key, int, 0)], bases=(Idle,)))
 
 
 def test_an_instance_is_refused():
