@@ -94,6 +94,12 @@ def uneven_clusters(random: np.random.Generator, n: int) -> tuple[np.ndarray, np
     return x, y
 
 
+def sorted_classes(random: np.random.Generator, n: int) -> tuple[np.ndarray, np.ndarray]:
+    classes = np.sort(random.integers(3, size=n))
+    x, y = (1.5 * random.permutation(3)[classes] + random.normal(size=n) for _ in range(2))
+    return x, y
+
+
 def group_effects(random: np.random.Generator, n: int) -> tuple[np.ndarray, np.ndarray]:
     codes = random.integers(20, size=n)
     return codes, 0.4 * random.normal(size=20)[codes] + random.normal(size=n)
@@ -118,6 +124,7 @@ INDEPENDENT: list[tuple[str, int, Pair]] = [
     ("tighter clusters of uneven size", 200, uneven_clusters),
     ("steady growth", 40, apart(lambda random, n: np.exp(random.normal(0.02, 0.008, (n, 1)).cumsum(0)))),
     ("running totals", 40, apart(lambda random, n: random.exponential(size=(n, 1)).cumsum(0))),
+    ("random walks", 15, apart(walk)),
 ]
 DEPENDENT: list[tuple[str, int, Pair]] = [
     ("y = 0.15x + e", 300, linked(normal(1), lambda x: 0.15 * x, normal(1))),
@@ -129,6 +136,8 @@ DEPENDENT: list[tuple[str, int, Pair]] = [
     ("20 integer codes with effects of 0.4e", 300, group_effects),
     ("y = 0.5x + AR(0.9), x is AR(0.9)", 300, linked(ar(0.9), lambda x: 0.5 * x, ar(0.9))),
     ("y = 0.2x + a walk, x is a walk", 300, linked(walk, lambda x: 0.2 * x, walk)),
+    ("y = 0.5x + e, both in clusters of 10", 300, linked(clusters, lambda x: 0.5 * x, clusters)),
+    ("three classes 1.5e apart, sorted by class", 150, sorted_classes),
 ]
 
 
@@ -147,9 +156,10 @@ def choices(cases: list[tuple[str, int, Pair]], runs: int) -> str:
             found = hsic_test(x, y, permutations=199)
             p_values = found.p_value, hsic_test(x, y, null="gamma").p_value, control(x, y)
             rejected = [p_value <= 0.05 for p_value in p_values]
-            outcomes.append([*rejected, found.null == "shift", found.differences > 0])
+            outcomes.append([*rejected, found.null == "shift", found.differences > 0, found.clusters > 0])
         rows.append([name, n, *(f"{share:.1%}" for share in np.mean(outcomes, 0))])
-    return table(["x and y", "Rows", "Default", '`null="gamma"`', "Textbook", "Shifted", "Differenced"], rows)
+    tests, chosen = ["Default", '`null="gamma"`', "Textbook"], ["Shifted", "Differenced", "Clustered"]
+    return table(["x and y", "Rows", *tests, *chosen], rows)
 
 
 def levels(runs: int) -> str:

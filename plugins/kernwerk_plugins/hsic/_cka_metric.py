@@ -10,9 +10,8 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from kernwerk import Kernel, KernwerkError, KernwerkWarning, as_plain
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, as_plain, check_memory
 from kernwerk_plugins.hsic._backends.gaussian import not_finite_error
-from kernwerk_plugins.hsic._backends.memory import check_memory
 from kernwerk_plugins.hsic._cka import cka
 from kernwerk_plugins.hsic._options import MIN_ROWS
 from kernwerk_plugins.hsic._statistic import DELTA, check_paired, paired, resolve_kernels

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, as_plain, as_tensor, pair_rows
+from kernwerk import Kernel, KernwerkError, as_codes, as_plain, as_tensor, pair_rows
 from kernwerk_plugins.hsic._autograd import differentiable, is_transformed, precision_of, untraced
 from kernwerk_plugins.hsic._codes import are_codes, holds_codes
 from kernwerk_plugins.hsic._options import MIN_ROWS, SINGLE_RANK, Estimator, HSICOptions
@@ -77,8 +77,8 @@ def _converted(values: Any, name: str, kernel: Kernel | None) -> Tensor:
     if isinstance(values, Tensor):
         return values
     values = as_plain(values)
-    if getattr(getattr(values, "dtype", None), "name", "") == "category" and not values.hasnans:
-        return as_tensor(values.cat.codes)
+    if getattr(values, "ndim", None) == 1 and values.dtype.name == "category" and not values.hasnans:
+        return as_codes(values)
     rows = as_rows(values, name)
     is_amount = kernel is None and holds_codes(rows) and not are_codes(rows.numpy(), name)
     return rows.double() if is_amount else rows

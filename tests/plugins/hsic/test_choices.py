@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 from scipy.stats import rankdata
 from torch.testing import assert_close
 
-from kernwerk import KernwerkError, KernwerkWarning, Ranks, build
+from kernwerk import KernwerkError, KernwerkWarning, build
 from kernwerk_plugins.hsic import CKA, HSICLoss, cka, hsic, hsic_test
 from kernwerk_plugins.kernels import RBF, Delta
 from reference import hsic as reference
@@ -59,6 +59,44 @@ def test_sorting_the_rows_hides_no_curve(x, noise):
         assert hsic_test(x, curve(x) + noise * normal(300, seed=1)).p_value < 0.004
 
 
+def clustered(random, owners, noise):
+    return random.normal(size=(2, owners.max() + 1))[:, owners] + noise * random.normal(size=(2, len(owners)))
+
+
+@pytest.mark.filterwarnings("ignore:x and y wander")
+@pytest.mark.parametrize("is_even", [True, False])
+def test_the_default_keeps_its_level_on_clusters(is_even):
+    random, rejected = np.random.default_rng(0), []
+    for _ in range(100):
+        owners = np.arange(200) // 10 if is_even else (random.random(200) < 0.1).cumsum()
+        pair = clustered(random, owners, 0.2)
+        found = hsic_test(*pair, permutations=59), hsic_test(*pair, time_series=True)
+        rejected.append([each.p_value <= 0.05 for each in found])
+    default, shifts = np.mean(rejected, 0)
+    assert default <= 0.1 < shifts  # A level of 5% exceeds 10% in one such set of 90.
+
+
+@pytest.mark.parametrize("kernel", [None, RBF(1.0)])
+def test_dependence_between_clusters_is_found(kernel):
+    x, noise = clustered(np.random.default_rng(0), np.arange(320) // 8, 0.3)
+    levels = x.reshape(-1, 8).mean(1).repeat(8)
+    found = hsic_test(x, 2 * levels + noise, kernel)
+    assert (found.clusters, found.p_value < 0.01) == (40, True)
+
+
+def test_dependence_within_clusters_is_found():
+    x, y = clustered(np.random.default_rng(0), np.arange(320) // 8, 0.2) + 0.2 * normal(320, seed=1)
+    found = hsic_test(x, y)
+    assert (found.clusters, found.p_value < 1e-4) == (40, True)
+    assert hsic_test(x, y, time_series=False).clusters == 0
+
+
+def test_a_table_that_is_sorted_by_its_class_keeps_its_dependence():
+    x, y = np.array([[0, 3, 6], [3, 0, 6]]).repeat([50, 60, 41], 1) + normal(2, 151)
+    with pytest.warns(KernwerkWarning, match="3 runs"):
+        assert hsic_test(x, y) == hsic_test(x, y, time_series=False)
+
+
 def test_a_clock_beside_a_series_is_no_sort_key():
     x, y = autoregressive(normal(2, 500), [1, -0.8])
     assert hsic_test(np.c_[np.arange(400.0), x], y).null == hsic_test(np.arange(400.0), y).null == "shift"
@@ -89,7 +127,7 @@ def test_a_long_series_needs_no_rank():
 
 
 def test_what_does_not_fit_into_the_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(Ranks, "free_memory", lambda *_: (5e7, 5e7))
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1")
     with pytest.raises(KernwerkError, match=r"0\.2 GB.*rank=64"):
         hsic_test(*normal(2, 3000, 3), time_series=True)
     with pytest.raises(KernwerkError, match="random sample"):
@@ -192,10 +230,11 @@ def test_any_kind_of_array_or_frame(function):
     "draw",
     [
         lambda random: np.exp(random.normal(0.02, 0.008, (2, 60)).cumsum(1)),
-        lambda random: random.exponential(size=(2, 100)).cumsum(1),
+        lambda random: random.random((2, 30)).cumsum(1),
+        lambda random: random.lognormal(0, 1.5, (2, 40)).cumsum(1),
         lambda random: random.exponential(size=(2, 100)).cumsum(1).cumsum(1),
     ],
-    ids=["growth", "totals", "totals of totals"],
+    ids=["growth", "short totals", "totals of rare jumps", "totals of totals"],
 )
 def test_series_that_only_rise_are_not_taken_for_sorted_rows(draw):
     with pytest.warns(KernwerkWarning, match="time_series=False"):

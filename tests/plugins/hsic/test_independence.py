@@ -23,7 +23,7 @@ def rejections(make, runs, **settings):
     return np.mean([hsic_test(*make(random), **settings).p_value <= 0.05 for _ in range(runs)])
 
 
-@pytest.mark.filterwarnings("ignore:Few rows carry")
+@pytest.mark.filterwarnings("ignore:A few samples dominate")
 @pytest.mark.parametrize(
     "settings", [{"null": "gamma"}, {"null": "permutation", "permutations": 59}], ids=str
 )
@@ -32,7 +32,7 @@ def test_level_on_independent_rows(columns, settings):
     assert 0.02 < rejections(lambda r: r.normal(size=(2, 60, columns)), 400, **settings) < 0.08
 
 
-@pytest.mark.filterwarnings("ignore:Few rows carry")
+@pytest.mark.filterwarnings("ignore:A few samples dominate")
 def test_only_the_shift_null_keeps_its_level_on_autocorrelated_series():
     def pair(random):
         return lfilter([1], [1, -0.9], random.normal(size=(2, 250)))[:, 50:]
@@ -91,7 +91,7 @@ def test_bad_input(x, settings, message):
 def test_units_do_not_matter_and_gamma_on_rare_values_is_warned_of():
     x = np.random.default_rng(0).normal(size=(300, 2))
     assert hsic_test(x * [1, 1000], x[:, 0]).p_value < 1e-10
-    with pytest.warns(KernwerkWarning, match="Few rows carry"):
+    with pytest.warns(KernwerkWarning, match="A few samples dominate"):
         assert hsic_test(x[:, 0] > 2, x[:, 1], null="gamma").null == "gamma"
 
 
@@ -140,7 +140,7 @@ def test_each_path_to_the_gamma_null_gives_the_textbook_value(m, columns, kernel
     assert result.p_value == pytest.approx(pearson3.sf(total, skewness, mean, variance.sqrt()), abs=tolerance)
 
 
-@pytest.mark.filterwarnings("ignore:Few rows carry")
+@pytest.mark.filterwarnings("ignore:A few samples dominate")
 def test_the_mean_and_variance_are_those_of_all_permutations(nulls):
     x, y = torch.randn(2, 7, 2, dtype=torch.float64) ** 3
     k, other = (centred(reference.gaussian(1.0)(rows)) for rows in (x, y))
@@ -163,7 +163,7 @@ def test_the_skewness_of_a_rare_coincidence_is_the_hypergeometric_one(rank, null
     assert nulls[0].skewness == pytest.approx(third / second**1.5, rel=0.05)
 
 
-@pytest.mark.filterwarnings("ignore:Few rows carry")
+@pytest.mark.filterwarnings("ignore:A few samples dominate")
 def test_gamma_keeps_its_level_over_the_permutations_of_heavy_tails(nulls):
     random = np.random.default_rng(0)
     x, y = torch.from_numpy(random.standard_cauchy((2, 300, 10)))
@@ -257,7 +257,7 @@ def test_draws_from_features_and_from_gram_matrices_are_the_textbook_ones(m, col
         assert result.p_value == pytest.approx((draws >= draws[0]).double().mean().item())
 
 
-@pytest.mark.filterwarnings("ignore:Few rows carry")
+@pytest.mark.filterwarnings("ignore:A few samples dominate")
 def test_few_features_keep_the_level():
     assert 0.02 < rejections(lambda r: r.normal(size=(2, 60, 10)), 250, rank=4, null="gamma") < 0.09
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kernwerk import check_memory
 from kernwerk_plugins.hsic._backends.inputs import Input
-from kernwerk_plugins.hsic._backends.memory import check_memory
 from kernwerk_plugins.hsic._centring import centred
 
 # What autograd keeps for a second derivative comes to about so many float64 matrices.

@@ -1,20 +1,21 @@
 """A test of independence."""
 
 import math
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Integral
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, KernwerkWarning, check_choice, pair_rows
+from kernwerk import Kernel, KernwerkError, pair_rows
+from kernwerk.utils import validate_settings, warn
 from kernwerk_plugins.hsic._backends.choice import warn_if_degenerate
 from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel, seeded_permutation
-from kernwerk_plugins.hsic._independence.bandwidths import CombinedTest
+from kernwerk_plugins.hsic._independence.bandwidths import CombinedTest, simes
 from kernwerk_plugins.hsic._independence.features import Features, exact_features
 from kernwerk_plugins.hsic._independence.gamma import gamma_of_features
 from kernwerk_plugins.hsic._independence.moments import NullMoments
@@ -25,22 +26,18 @@ from kernwerk_plugins.hsic._independence.resampling import (
     reached_by,
     share_at_least,
 )
-from kernwerk_plugins.hsic._independence.series import are_series, differenced
-from kernwerk_plugins.hsic._independence.sides import Side, scaled, side_of
+from kernwerk_plugins.hsic._independence.series import Sample, arrange_rows
+from kernwerk_plugins.hsic._independence.sides import MIN_TEST_ROWS, Side, scaled, side_of
 from kernwerk_plugins.hsic._options import HSICOptions
 from kernwerk_plugins.hsic._statistic import check_paired, estimate, resolve_kernels
 from kernwerk_plugins.kernels import RBF
 
-# The usual lower limit for the gamma approximation of HSIC's null.
-_MIN_ROWS = 6
 # Two float64 Gram matrices of this size take 1.6 GB.
 _MAX_DENSE_ROWS = 10_000
 # Permutations that nobody asked for must be quick. Beyond so many rows they move features of this rank.
 _QUICK_DENSE_ROWS, _QUICK_RANK = 1024, 128
 # The features of a series that is too long for whole matrices. Each pair of them costs a Fourier transform.
 _SERIES_RANK = 64
-# A walk needs one round of differences, and a walk's running total two.
-_MAX_DIFFERENCES = 2
 # Up to so many rows, a GPU's launches would take longer than the CPU's whole test.
 _CPU_ROWS = 2048
 # The median rule's sample, and the width up to which the compiled rule is the faster.
@@ -58,6 +55,8 @@ class HSICTestResult:
         scaling: What was done to x and to y. "standard" is standardised columns, "ranks" columns replaced by
             their ranks, and "codes" categories; a mixture is joined by "+". A given kernel has "none".
         differences: How often the columns that wander, such as random walks, were replaced by their steps.
+        clusters: The number of clusters that the rows fell into, or 0. The p-value then combines a test
+            between the clusters, which the other attributes describe, and one within them.
     """
 
     statistic: float
@@ -65,9 +64,11 @@ class HSICTestResult:
     null: str
     scaling: tuple[str, str] = ("standard", "standard")
     differences: int = 0
+    clusters: int = 0
 
 
 @torch.no_grad()
+@validate_settings
 def hsic_test(
     x: Any,
     y: Any,
@@ -76,14 +77,14 @@ def hsic_test(
     *,
     time_series: bool | None = None,
     null: Literal["gamma", "permutation"] | None = None,
-    permutations: int = 999,
+    permutations: PositiveInt = 999,
     seed: int = 0,
     rank: int | None = None,
 ) -> HSICTestResult:
     """Test whether paired samples of x and y are independent.
 
     It chooses its null and its scaling from the data, and reports both. Give the rows in their own order:
-    that is how it recognises time series, and random walks, whose steps it tests.
+    that is how it recognises time series, clusters, and random walks, whose steps it tests.
 
     With the default kernels, independent rows and no `rank`, the p-value combines a wide, the median and a
     narrow bandwidth, unless the default null turns to permutations on over 1,024 rows.
@@ -122,12 +123,29 @@ def hsic_test(
         raise KernwerkError(
             f"null={null!r} takes the rows to be independent. With time_series, leave it out."
         )
-    check_choice("null", null or "gamma", ["gamma", "permutation"])
-    if not isinstance(permutations, Integral) or permutations < 1:
-        raise KernwerkError(f"permutations is {permutations!r}, but must be a whole number from 1 up.")
-    sides, has_kernel = _sides(x, y, x_kernel, y_kernel), x_kernel is not None or y_kernel is not None
-    sides, time_series, differences = _stationary(sides, False if null else time_series, has_kernel)
-    (x, x_kernel, x_scaling), (y, y_kernel, y_scaling) = map(scaled, sides, (x_kernel, y_kernel))
+    x, y = _read_sides(x, y, x_kernel, y_kernel)
+    has_kernel = x_kernel is not None or y_kernel is not None
+    samples, clusters = arrange_rows(x, y, False if null else time_series, has_kernel)
+    results = [_test(sample, x_kernel, y_kernel, null, permutations, seed, rank) for sample in samples]
+    if not clusters:
+        return results[0]
+    p_value = simes(np.array([[result.p_value for result in results]]), np.ones(len(results))).item()
+    return replace(results[0], p_value=p_value, clusters=clusters)
+
+
+def _test(
+    sample: Sample,
+    x_kernel: Kernel | None,
+    y_kernel: Kernel | None,
+    null: str | None,
+    permutations: int,
+    seed: int,
+    rank: int | None,
+) -> HSICTestResult:
+    """Scale the sample, fit the kernels, and compare the statistic with its null distribution."""
+    x, x_kernel, x_scaling = scaled(sample.x, x_kernel)
+    y, y_kernel, y_scaling = scaled(sample.y, y_kernel)
+    time_series = sample.is_series
     are_default = x_kernel is None and y_kernel is None
     x_kernel, y_kernel = resolve_kernels(_or_default(x_kernel, x), _or_default(y_kernel, y))
     m, name = len(x), "shift" if time_series else null or "gamma"
@@ -163,44 +181,19 @@ def hsic_test(
         statistic = max(total, 0.0) / (m - 1) ** 2
         for bound in bound_kernels:
             warn_if_degenerate(bound.summary, bound.name, stacklevel=4)
-    return HSICTestResult(statistic, p_value, name, (x_scaling, y_scaling), differences)
+    return HSICTestResult(statistic, p_value, name, (x_scaling, y_scaling), sample.differences)
 
 
-def _sides(x: Any, y: Any, x_kernel: Kernel | None, y_kernel: Kernel | None) -> tuple[Side, Side]:
+def _read_sides(x: Any, y: Any, x_kernel: Kernel | None, y_kernel: Kernel | None) -> tuple[Side, Side]:
     """Both arguments, on the device that is to test them."""
     x, y = pair_rows(x=x, y=y)
     x, y = side_of(x, "x", x_kernel is not None), side_of(y, "y", y_kernel is not None)
-    if (m := len(x.codes)) < _MIN_ROWS:
-        raise KernwerkError(f"A test needs at least {_MIN_ROWS} rows, not {m}.")
+    if (m := len(x.codes)) < MIN_TEST_ROWS:
+        raise KernwerkError(f"A test needs at least {MIN_TEST_ROWS} rows, not {m}.")
     check_paired(m, len(y.codes))
     is_small = m <= _CPU_ROWS and x_kernel is None and y_kernel is None
     device = "cpu" if is_small else (y if x.amounts.is_cpu else x).amounts.device
     return Side(x.amounts.to(device), x.codes), Side(y.amounts.to(device), y.codes)
-
-
-def _stationary(
-    sides: tuple[Side, Side], time_series: bool | None, has_kernel: bool
-) -> tuple[tuple[Side, Side], bool, int]:
-    """The sides to test, whether they are series, and how often they were differenced."""
-    if time_series is not None and (has_kernel or not time_series):
-        return sides, time_series, 0
-    differences = 0
-    while is_series := time_series or are_series(*sides):
-        if differences == _MAX_DIFFERENCES or (steps := differenced(*sides)) is None:
-            break
-        if has_kernel:  # It was chosen for the levels.
-            raise KernwerkError(
-                "x and y wander like random walks, which look dependent by chance. Give their differences, "
-                "or no kernels. If they are stationary, set time_series=True."
-            )
-        sides, differences = steps, differences + 1
-    if differences and time_series is None:
-        message = (
-            "x and y wander down the rows, so their steps are tested. If the rows are independent samples "
-            "that are only sorted, as by their class, set time_series=False."
-        )
-        warnings.warn(message, KernwerkWarning, stacklevel=4)
-    return sides, is_series, differences
 
 
 def _gamma(
@@ -221,8 +214,10 @@ def _gamma(
     if moments.suffice or not math.isfinite(total):
         return total, p_value, "gamma"
     if not may_permute:
-        message = "Few rows carry the statistic, so the gamma null may be too liberal. Leave `null` out."
-        warnings.warn(message, KernwerkWarning, stacklevel=4)
+        message = (
+            "A few samples dominate the statistic, so the gamma null may be too liberal. Leave out null."
+        )
+        warn(message)
         return total, p_value, "gamma"
     if several and len(kernels[0].rows) <= _QUICK_DENSE_ROWS:
         outcomes = test.reached(permutations, seed)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.hsic._backends.memory import check_memory
+from kernwerk import check_memory
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._centring import centre, centring_shifts
 from kernwerk_plugins.hsic._independence.features import Features

@@ -1,19 +1,21 @@
-"""Tells from the order of the rows whether they are independent, a stationary series or a random walk."""
+"""Tells from the order of the rows whether they are independent, clustered, a series or a random walk."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from kernwerk import as_plain
-from kernwerk_plugins.hsic._independence.sides import Side, ranks_of
+from kernwerk import KernwerkError, as_plain
+from kernwerk.utils import warn
+from kernwerk_plugins.hsic._independence.sides import MIN_TEST_ROWS, Side, ranks_of
 
 # Bounds on the cost: later rows are not read, and wider sides are projected at random.
 _MAX_ROWS, _MAX_COLUMNS = 50_000, 32
 # Σ zₓ·zᵧ / n is about how far autocorrelation moves the statistic, in the null's standard deviations.
 _HARMLESS = 0.03
 # Fewer rows cannot tell a walk from noise.
-_MIN_WALK_ROWS = 20
+_MIN_WALK_ROWS = 10
 # Dickey and Fuller's n(1 − ρ) is below this for 94% of random walks.
 _UNIT_ROOT = 17
 # In a stationary series, the two slowest cosines hold an eighth of the power of so many. In five walks of
@@ -21,10 +23,87 @@ _UNIT_ROOT = 17
 _COSINES = 16
 # The change from one gap to the next, over the gap: 1 in a sorted sample.
 _UNEVEN = 0.7
-# Over this span, a walk's bends are twice those over one step. Above the ratio, a column may be a walk.
-_SPAN, _WALK_RATIO = 4, 1.35
-# An exact curve lies this share of a step from the line through its neighbours, or less.
-_EXACT = 0.25
+# The highest degree of a curve through sorted rows.
+_MAX_DEGREE = 24
+# A share of the variance that only rounding leaves unexplained.
+_EXACT_FIT = 1e-12
+# A walk needs one round of differences, and a walk's running total two.
+_MAX_DIFFERENCES = 2
+
+
+class Sample(NamedTuple):
+    """Rows that one null distribution suits."""
+
+    x: Side
+    y: Side
+    is_series: bool = False
+    #: How often the columns that wander were replaced by their steps.
+    differences: int = 0
+
+
+def arrange_rows(x: Side, y: Side, time_series: bool | None, has_kernel: bool) -> tuple[list[Sample], int]:
+    """The samples to test, and the number of clusters. Clusters give a sample between and one within them."""
+    if time_series and not has_kernel:
+        return [_make_stationary(Sample(x, y, True), has_kernel, always_shift=True)], 0
+    if time_series is not None:
+        return [Sample(x, y, time_series)], 0
+    if not are_series(x, y):
+        return [Sample(x, y)], 0
+
+    from kernwerk_plugins.hsic._independence.clusters import find_clusters  # Numba is slow to import.
+
+    starts = find_clusters(_rank_columns(x), _rank_columns(y))
+    if starts is None:
+        return [_make_stationary(Sample(x, y, True), has_kernel)], 0
+    if len(starts) < MIN_TEST_ROWS:
+        warn(
+            f"The rows fall into {len(starts)} runs, and are tested as independent samples that are sorted "
+            "by a class. If the runs are subjects or regimes, subtract each run's means first."
+        )
+        return [Sample(x, y)], 0
+    pairs = [(_between_clusters(x, starts, has_kernel), _between_clusters(y, starts, has_kernel))]
+    if not has_kernel:  # A given kernel was chosen for the values, and not for their differences.
+        within = _within_clusters(x, starts), _within_clusters(y, starts)
+        if all(len(side.amounts) >= MIN_TEST_ROWS and side.amounts.any() for side in within):
+            pairs.append(within)
+    return [_make_stationary(Sample(*pair, are_series(*pair)), has_kernel) for pair in pairs], len(starts)
+
+
+def _make_stationary(sample: Sample, has_kernel: bool, always_shift: bool = False) -> Sample:
+    """Take differences for as long as both sides of a series wander."""
+    while sample.is_series and sample.differences < _MAX_DIFFERENCES:
+        steps = _take_differences(sample.x, sample.y)
+        if steps is None:
+            break
+        if has_kernel:  # It was chosen for the levels.
+            raise KernwerkError(
+                "x and y wander like random walks, which look dependent by chance. Give their differences, "
+                "or no kernels. If they are stationary, set time_series=True."
+            )
+        sample = Sample(*steps, always_shift or are_series(*steps), sample.differences + 1)
+    if sample.differences and not always_shift:
+        warn(
+            "x and y wander down the rows, so their steps are tested. If the rows are independent samples "
+            "that are only sorted, as by their class, set time_series=False."
+        )
+    return sample
+
+
+def _between_clusters(side: Side, starts: np.ndarray, has_kernel: bool) -> Side:
+    """One row for each cluster: its mean amounts, and its middle row's codes. A kernel may take no means."""
+    sizes = np.diff(starts, append=len(side.codes))
+    middles = starts + sizes // 2
+    if has_kernel:
+        return Side(side.amounts[middles], side.codes[middles])
+    means = torch.stack([run.mean(0) for run in side.amounts.split(sizes.tolist())])
+    return Side(means, side.codes[middles])
+
+
+def _within_clusters(side: Side, starts: np.ndarray) -> Side:
+    """The differences of the amounts in disjoint pairs of neighbours, from which a cluster's level drops."""
+    rows = np.arange(len(side.codes))
+    seconds = rows[(rows - starts[starts.searchsorted(rows, "right") - 1]) % 2 == 1]
+    return Side(side.amounts[seconds] - side.amounts[seconds - 1], side.codes[seconds, :0])
 
 
 def are_series(x: Side, y: Side) -> bool:
@@ -51,18 +130,23 @@ def _share_autocorrelation(x: Side, y: Side) -> bool:
 
 def _scores(side: Side) -> np.ndarray:
     """(2, columns, n): ranks, and their sizes, which show volatility. Each kind has |SSᵀ| = 1."""
-    random, amounts = np.random.default_rng(0), as_plain(side.amounts[:_MAX_ROWS])
+    ranks = _rank_columns(Side(side.amounts[:_MAX_ROWS], side.codes[:_MAX_ROWS])).T
+    scores = np.stack([ranks, np.abs(ranks) - np.abs(ranks).mean(1, keepdims=True)])
+    sizes = np.square(scores @ scores.transpose(0, 2, 1)).sum((1, 2), keepdims=True) ** 0.25
+    return scores / np.where(sizes > 0, sizes, 1)
+
+
+def _rank_columns(side: Side) -> np.ndarray:
+    """A side as at most 32 columns of centred ranks."""
+    random, amounts = np.random.default_rng(0), as_plain(side.amounts)
     # Codes have no order, so each category stands for a random point.
-    points = [random.random((column.max() + 1, 3))[column] for column in side.codes[:_MAX_ROWS].T]
+    points = [random.random((column.max() + 1, 3))[column] for column in side.codes.T]
     values = np.hstack([amounts, *points]) if points else amounts
     if values.shape[1] > _MAX_COLUMNS:
         spreads = values.std(0, dtype=float)
         directions = random.normal(size=(len(spreads), _MAX_COLUMNS))
         values = values @ (directions / np.where(spreads > 0, spreads, np.inf)[:, None])
-    ranks = ranks_of(values).T
-    scores = np.stack([ranks, np.abs(ranks) - np.abs(ranks).mean(1, keepdims=True)])
-    sizes = np.square(scores @ scores.transpose(0, 2, 1)).sum((1, 2), keepdims=True) ** 0.25
-    return scores / np.where(sizes > 0, sizes, 1)
+    return ranks_of(values)
 
 
 def _autocorrelations(scores: np.ndarray) -> np.ndarray:
@@ -89,7 +173,7 @@ def _is_sorted_by(side: Side, other: Side) -> bool:
             return not _are_walks(values).any()
         # The gaps in a sorted sample vary wildly. The steps of a growing series are alike.
         if np.abs(np.diff(steps)).mean() > _UNEVEN * np.abs(steps).mean():
-            return bool(_are_curves(values, key).all())
+            return _are_curves(values, key)
     return False
 
 
@@ -116,28 +200,38 @@ def _are_walks(values: np.ndarray) -> np.ndarray:
     return (_noise_limit(values) * near < far) & (far < 1.75 * near) & ~is_rounding
 
 
-def _are_curves(values: np.ndarray, key: np.ndarray) -> np.ndarray:
-    """Which columns show themselves to be functions of the key: under noise, in a few steps, or exactly."""
-    near, far = (_off_line(values, key, span) for span in (1, min(_SPAN, (len(key) - 1) // 2)))
-    is_noisy = far <= min(_noise_limit(values), _WALK_RATIO) * near
-    return is_noisy | (near <= _EXACT * _trimmed_mean(np.abs(np.diff(values, axis=0))))
+def _are_curves(values: np.ndarray, key: np.ndarray) -> bool:
+    """Whether polynomials in the key, or in its ranks, explain the columns as well as their own past does."""
+    n = len(key)
+    # A column that seldom changes is a step function of the key, which no polynomial fits.
+    values = values[:, np.count_nonzero(np.diff(values, axis=0), axis=0) > n / 10]
+    as_series = 0.0
+    for column in values.T:
+        past = np.stack([np.ones(n - 2), column[1:-1], column[:-2]], 1)
+        steps = np.diff(column)
+        as_walk = -n * math.log(max(steps.var() / column.var(), _EXACT_FIT)) / 2
+        if (steps >= 0).all() or (steps <= 0).all():  # A running total also foretells each step's sign.
+            as_walk += n * math.log(2)
+        as_series += max(_best_fit(past, column[2:, None]).item(), as_walk)
+    as_curves = []
+    for points in (key, ranks_of(key[:, None])[:, 0]):
+        points = np.interp(points[2:], (points.min(), points.max()), (-1, 1))
+        degree = min(n // 4, len(np.unique(points)) - 1, _MAX_DEGREE)
+        as_curves.append(_best_fit(np.polynomial.chebyshev.chebvander(points, degree), values[2:]))
+    # Noise fits neither, and is independent rows. Where a series fits well, a curve must fit clearly better.
+    return bool(np.maximum(*as_curves).sum() > as_series - 1 + min(as_series / 4, 4))
 
 
-def _off_line(values: np.ndarray, key: np.ndarray, span: int) -> np.ndarray:
-    """How far a row usually lies from the line through the rows that are `span` before and after it."""
-    before, own, after = slice(None, -2 * span), slice(span, -span), slice(2 * span, None)
-    widths = key[after] - key[before]
-    shares = np.divide(key[own] - key[before], widths, out=np.full_like(widths, 0.5), where=widths != 0)
-    line = values[before] + shares[:, None] * (values[after] - values[before])
-    return _trimmed_mean(np.abs(values[own] - line))
+def _best_fit(design: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each column, the log evidence of its regression on the best number of leading terms."""
+    n, values = len(values), values - values.mean(0)
+    explained = np.square(np.linalg.qr(design)[0].T @ values).cumsum(0)
+    shares = np.maximum(1 - explained / np.maximum(np.square(values).sum(0), 1e-300), _EXACT_FIT)
+    terms = np.arange(design.shape[1])[:, None]
+    return (-(n - terms) * np.log(shares) - terms * math.log(n)).max(0) / 2
 
 
-def _trimmed_mean(sizes: np.ndarray) -> np.ndarray:
-    """Without the largest fifth, which lie in a sample's sparse tails."""
-    return np.sort(sizes, 0)[: len(sizes) - len(sizes) // 5].mean(0)
-
-
-def differenced(x: Side, y: Side) -> tuple[Side, Side] | None:
+def _take_differences(x: Side, y: Side) -> tuple[Side, Side] | None:
     """Both sides with steps in place of the columns that wander, or None if either has no such column."""
     if len(x.codes) < _MIN_WALK_ROWS:
         return None

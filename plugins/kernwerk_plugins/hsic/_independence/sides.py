@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, Scaler, as_plain
+from kernwerk import Kernel, KernwerkError, Scaler, as_plain, check_memory
 from kernwerk_plugins.hsic._backends.gaussian import not_finite_error
-from kernwerk_plugins.hsic._backends.memory import check_memory
 from kernwerk_plugins.hsic._codes import FEW_CODES, are_codes, holds_codes
 from kernwerk_plugins.hsic._statistic import as_rows
 from kernwerk_plugins.kernels import Delta
 
+#: The usual lower limit for the gamma approximation of HSIC's null.
+MIN_TEST_ROWS = 6
 # Beyond so many 0/1 columns, the delta kernel is the quicker.
 _MAX_ONE_HOT = 256
 # A standard deviation of this many median deviations comes from a few cells; normal data has 1.5. It would
