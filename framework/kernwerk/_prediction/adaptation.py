@@ -1,7 +1,6 @@
-"""The entries of a checkpoint that labelled rows change: calibration, corrections and intervals."""
+"""How labelled rows, or a known mean, change a checkpoint. Each function returns a new one."""
 
-import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,45 +8,51 @@ import torch
 from torch import Tensor
 
 from kernwerk._arrays import as_plain, as_tensor
-from kernwerk._data.scaling import Scaler
-from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk._prediction.calibration import Calibration, representative
+from kernwerk._errors import KernwerkError
+from kernwerk._prediction.calibration import Calibration, synthesise_outputs
 from kernwerk._prediction.correction import Correction
-from kernwerk._prediction.intervals import IntervalCalibration, set_calibration
-from kernwerk._prediction.labels import labelled_rows
-
-#: Labelled rows give the distribution if they are enough for intervals of this level.
-USUAL_LEVEL = 0.9
+from kernwerk._prediction.intervals import ErrorModel, IntervalCalibration, calibrate_sets, intervals_entry
+from kernwerk._prediction.labels import encode_targets, order_by_output, read_with_targets
+from kernwerk._prediction.offset import Offset
+from kernwerk._prediction.pipeline import Pipeline
+from kernwerk._storage.checkpoint import CalibrationEntry, Checkpoint
+from kernwerk.utils import warn
 
 
 @dataclass(frozen=True)
-class LabelledRows:
-    """On the CPU. The inputs and outputs are standardised."""
+class _LabelledRows:
+    """Rows that went through a pipeline, on the CPU."""
 
-    #: (n, d), or None for images.
+    #: (n, d) and standardised, or None for images.
     inputs: Tensor | None
-    #: (n, outputs), without the offset.
+    #: (n, outputs).
     outputs: Tensor
-    #: (n, outputs) with NaN, in their own units, or (n,) class indices.
+    #: (n, outputs) with NaN, in their own units, or (n,) class indices with −1.
     targets: Tensor
 
-    def with_targets(self) -> "LabelledRows":
-        known = labelled_rows(self.targets)
-        inputs = None if self.inputs is None else self.inputs[known]
-        return LabelledRows(inputs, self.outputs[known], self.targets[known])
+
+def adapt_to_rows(pipeline: Pipeline, rows: Any, targets: Any) -> Checkpoint:
+    """Correct the predictions, and recalibrate the intervals or sets, as `Predictor.adapt` describes."""
+    labelled = _drop_unlabelled(_run_on_labelled(pipeline, rows, targets))
+    if pipeline.shape.classification:
+        return _adapt_classifier(pipeline, labelled)
+    return _adapt_regression(pipeline, labelled)
 
 
-def adapted_regression(checkpoint: dict[str, Any], offset: Tensor, rows: LabelledRows) -> dict[str, Any]:
-    scaler = Scaler(**checkpoint["targets"])
-    residuals = scaler.apply(rows.targets, torch.float64) - rows.outputs - offset
+def _adapt_regression(pipeline: Pipeline, rows: _LabelledRows) -> Checkpoint:
+    checkpoint, scaler = pipeline.checkpoint, pipeline.target_scaler
+    residuals = scaler.apply(rows.targets, torch.float64) - rows.outputs - pipeline.offset
     correction, held_out = Correction.of(rows.outputs, residuals, rows.inputs)
     errors = held_out * scaler.scale
-    intervals = (
-        _restored(checkpoint, "intervals")._renewed(errors, rows.targets, rows.inputs)
-        if "intervals" in checkpoint
-        else IntervalCalibration.of(errors, predictions=rows.targets - errors, training_targets=rows.targets)
-    )
-    return {
+    intervals: ErrorModel | IntervalCalibration
+    if "intervals" in checkpoint:
+        intervals = ErrorModel.from_state_dict(checkpoint["intervals"]).refit(
+            errors, rows.targets, rows.inputs
+        )
+    else:
+        predictions = rows.targets - errors
+        intervals = IntervalCalibration.of(errors, predictions=predictions, training_targets=rows.targets)
+    return checkpoint | {
         "corrections": [*checkpoint.get("corrections", ()), dict(correction.state_dict())],
         "mean_output": (rows.outputs + correction(rows.outputs, rows.inputs)).mean(0),
         "adapted_intervals": intervals_entry(intervals, "labelled"),
@@ -59,89 +64,108 @@ def adapted_regression(checkpoint: dict[str, Any], offset: Tensor, rows: Labelle
     }
 
 
-def adapted_classifier(
-    checkpoint: dict[str, Any], calibration: Calibration, scores: Tensor, labels: Tensor
-) -> dict[str, Any]:
-    calibration = calibration.adapted(scores, labels)
-    sets = set_calibration(calibration.logits(scores).softmax(1), labels)
-    return {
-        "calibration": checkpoint["calibration"] | asdict(calibration),
+def _adapt_classifier(pipeline: Pipeline, rows: _LabelledRows) -> Checkpoint:
+    scores = pipeline.outputs_to_scores(rows.outputs)
+    calibration = pipeline.require_calibration().adapted(scores, rows.targets)
+    sets = calibrate_sets(calibration.logits(scores).softmax(1), rows.targets)
+    return pipeline.checkpoint | {
+        "calibration": _calibration_entry(pipeline, calibration),
         "adapted_intervals": intervals_entry(sets, "labelled"),
-        "adaptation": {"rows": len(labels)},
+        "adaptation": {"rows": len(scores)},
     }
 
 
-def calibrated(
-    checkpoint: dict[str, Any], rows: LabelledRows, held_out: Tensor, groups: Any
-) -> dict[str, Any]:
-    """The whole checkpoint. `held_out` has predictions in the targets' units, or probabilities, or NaN."""
-    known = (~held_out.isnan().all(1)).nonzero()[:, 0]
+def calibrate_on_held_out(
+    pipeline: Pipeline, rows: Any, targets: Any, held_out: Any, groups: Any
+) -> Checkpoint:
+    """Replace the intervals or sets, as `Predictor.calibrate` describes."""
+    labelled = _run_on_labelled(pipeline, rows, targets)
+    held_out = as_tensor(as_plain(held_out, pipeline.shape.outputs), "held_out").double()
+    if held_out.shape != labelled.outputs.shape:
+        raise KernwerkError(
+            f"held_out has shape {tuple(held_out.shape)}, not {tuple(labelled.outputs.shape)}."
+        )
     if groups is not None:
         groups = as_tensor(np.asarray(as_plain(groups)), "groups")
         if groups.shape != (len(held_out),) or groups.is_floating_point():
             raise KernwerkError(f"There are {len(held_out):,} rows. Give each a whole number as its group.")
-    kept = {key: value for key, value in checkpoint.items() if key != "adapted_intervals"}
-    if rows.targets.ndim == 1:
-        known = known[rows.targets[known] >= 0]
-        found = set_calibration(held_out[known], rows.targets[known])
-        kept.setdefault("output_sample", representative(rows.outputs))
+
+    checkpoint, used = pipeline.checkpoint.copy(), ~held_out.isnan().all(1)
+    if pipeline.shape.classification:
+        used &= labelled.targets >= 0
+        calibration = calibrate_sets(held_out[used], labelled.targets[used])
+        checkpoint.setdefault("output_sample", synthesise_outputs(labelled.outputs))
     else:
-        inputs = None if rows.inputs is None else rows.inputs[known]
-        found = IntervalCalibration.of(
-            (rows.targets - held_out)[known],
-            inputs,
-            rows.inputs,
+        calibration = IntervalCalibration.of(
+            (labelled.targets - held_out)[used],
+            None if labelled.inputs is None else labelled.inputs[used],
+            labelled.inputs,
             groups,
-            predictions=held_out[known],
-            training_targets=rows.targets,
-            held_out_groups=None if groups is None else groups[known],
+            predictions=held_out[used],
+            training_targets=labelled.targets,
+            held_out_groups=None if groups is None else groups[used],
         )
-    return kept | {"intervals": intervals_entry(found, "held out" if groups is None else "groups")}
+    checkpoint["intervals"] = intervals_entry(calibration, "held out" if groups is None else "groups")
+    checkpoint.pop("adapted_intervals", None)
+    return checkpoint
 
 
-def moved_intervals(checkpoint: dict[str, Any], shift: Tensor) -> dict[str, Any]:
-    """The entries that change when a constant is added to all predictions."""
-    return {
-        key: checkpoint[key] | IntervalCalibration.from_state_dict(checkpoint[key])._moved(shift).state_dict()
-        for key in ("intervals", "adapted_intervals")
-        if key in checkpoint
-    }
-
-
-def intervals_entry(calibration: IntervalCalibration, rows: str) -> dict[str, Any]:
-    """For a checkpoint. `rows` says what it was calibrated on."""
-    return {**calibration.state_dict(), "rows": rows, "standardised": False}
-
-
-def _is_format_3(entry: dict[str, Any]) -> bool:
-    """Its scores are in standardised units. A stack or an adapted run may hold entries of both formats."""
-    return bool(entry.get("standardised", True))
-
-
-def _restored(checkpoint: dict[str, Any], key: str) -> IntervalCalibration:
-    entry = checkpoint[key]
-    if _is_format_3(entry) and not checkpoint["shape"]["classification"]:
-        entry = entry | {"scores": entry["scores"] * checkpoint["targets"]["scale"]}
-    return IntervalCalibration.from_state_dict(entry)
-
-
-def stored_intervals(checkpoint: dict[str, Any], level: float) -> IntervalCalibration:
-    """Those of the labelled rows, if they are enough. `level` is that of the widest interval in question."""
-    if "adapted_intervals" in checkpoint:
-        adapted = _restored(checkpoint, "adapted_intervals")
-        # A regression's levels all come from one distribution, or its quantiles could cross.
-        by_level = checkpoint["shape"]["classification"] or _is_format_3(checkpoint["adapted_intervals"])
-        if adapted._has_rows_for(level if by_level else USUAL_LEVEL) or "intervals" not in checkpoint:
-            return adapted
-    if "intervals" not in checkpoint:
-        raise KernwerkError(
-            "This checkpoint holds no calibration for intervals. Repeat its train command with "
-            "resume=true to add one, or fit the model again."
+def match_target_mean(pipeline: Pipeline, mean: Any, rows: Any) -> Checkpoint:
+    """Shift a classifier's calibration, or else the offset, as `Predictor.set_target_mean` describes."""
+    checkpoint, calibration, mean = (
+        pipeline.checkpoint,
+        pipeline.calibration,
+        order_by_output(mean, pipeline.shape),
+    )
+    outputs = checkpoint.get("output_sample") if rows is None else pipeline.reader.map(pipeline.outputs, rows)
+    if calibration is not None and outputs is not None:
+        calibration = calibration.with_shares(pipeline.outputs_to_scores(outputs), mean)
+        return checkpoint | {"calibration": _calibration_entry(pipeline, calibration)}
+    if pipeline.shape.classification:
+        warn(
+            "This checkpoint holds too little to set the mean probabilities, so the mean scores are set, "
+            "and the classes' shares may be far off. "
+            f"{'Pass rows, or repeat' if calibration else 'Repeat'} its training with resume=true."
         )
-    if checkpoint["intervals"]["rows"] == "train" and not checkpoint["shape"]["classification"]:
-        message = (
-            "The intervals were calibrated on the training rows, and may be too narrow. "
-            "Train with solver.validation_fraction=0.2."
-        )
-        warnings.warn(message, KernwerkWarning, stacklevel=5)
-    return _restored(checkpoint, "intervals")
+    return _move_offset(pipeline, checkpoint["mean_output"][None] if outputs is None else outputs, mean)
+
+
+def _move_offset(pipeline: Pipeline, outputs: Tensor, mean: Tensor) -> Checkpoint:
+    scaler = pipeline.target_scaler
+    offset = Offset(len(mean)).match_mean(outputs, scaler.apply(mean, torch.float64)).value
+    change = offset * scaler.scale - pipeline.offset * scaler.scale
+    checkpoint = pipeline.checkpoint | {"offset": offset}
+    for key in ("intervals", "adapted_intervals"):
+        if key in checkpoint:
+            moved = ErrorModel.from_state_dict(checkpoint[key]).shift(change)
+            checkpoint[key] = checkpoint[key] | moved.state_dict()
+    return checkpoint
+
+
+def _calibration_entry(pipeline: Pipeline, calibration: Calibration) -> CalibrationEntry:
+    return pipeline.checkpoint["calibration"] | {"slopes": calibration.slopes, "shift": calibration.shift}
+
+
+def _run_on_labelled(pipeline: Pipeline, rows: Any, targets: Any) -> _LabelledRows:
+    """Without `targets`, they are taken from the rows' table."""
+    if targets is None:
+        rows, targets = read_with_targets(pipeline, rows)
+    is_flat, width = len(pipeline.shape.inputs) == 1, pipeline.shape.n_outputs
+
+    def outputs_and_inputs(inputs: Tensor) -> Tensor:
+        outputs = pipeline.outputs(inputs).cpu()
+        return torch.cat([outputs, pipeline.standardise(inputs)], 1) if is_flat else outputs
+
+    both = pipeline.reader.map(outputs_and_inputs, rows)
+    targets = encode_targets(targets, pipeline.shape, len(both))
+    return _LabelledRows(both[:, width:] if is_flat else None, both[:, :width], targets)
+
+
+def _drop_unlabelled(rows: _LabelledRows) -> _LabelledRows:
+    kept = rows.targets >= 0 if rows.targets.ndim == 1 else ~rows.targets.isnan().all(1)
+    if not kept.any():
+        raise KernwerkError("None of these rows has a target. Give labelled rows.")
+    if not kept.all():
+        warn(f"Left out {int((~kept).sum()):,} of {len(kept):,} rows, in which the target is empty.")
+    inputs = None if rows.inputs is None else rows.inputs[kept]
+    return _LabelledRows(inputs, rows.outputs[kept], rows.targets[kept])

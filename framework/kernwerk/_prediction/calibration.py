@@ -141,7 +141,7 @@ class Calibration:
         return Calibration(self.slopes, self.shift + torch.tensor(found.x))
 
 
-def representative(outputs: Tensor) -> Tensor:
+def synthesise_outputs(outputs: Tensor) -> Tensor:
     """Made-up points that are distributed like a classifier's (n, classes) outputs, within each class.
 
     A row's own outputs could be turned into its inputs, and centroids are less confident than their rows.

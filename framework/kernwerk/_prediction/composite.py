@@ -12,13 +12,14 @@ from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
+from kernwerk._interfaces.outputs import device_of
 from kernwerk._prediction.correction import Correction
 from kernwerk._prediction.trend import Trend
 
-#: The name in a stack's config. No component is built from it.
-STACK = "stack"
+# The name in a stack's config. No component is built from it.
+_STACK = "stack"
 # What all members of a stack have in common, or what the first one decides.
-_SHARED = ("format_version", "shape", "encoding", "images", "target_columns", "targets", "dtype")
+_SHARED_KEYS = ("format_version", "shape", "encoding", "images", "target_columns", "targets", "dtype")
 
 
 class StackedModel(Model):
@@ -39,11 +40,13 @@ class StackedModel(Model):
 class CorrectedModel(Model):
     """A model with its trend, and then each correction in turn. These see the outputs without the offset."""
 
-    def __init__(self, model: Model, checkpoint: Mapping[str, Any], device: torch.device) -> None:
+    def __init__(
+        self, model: Model, trend: Mapping[str, Tensor] | None, corrections: Sequence[dict[str, Tensor]]
+    ) -> None:
         super().__init__(model.shape)
-        self.model, self.trend = model, checkpoint.get("trend") and Trend(checkpoint["trend"]).to(device)
-        stored = checkpoint.get("corrections", ())
-        self.corrections = nn.ModuleList(Correction(dict(each)) for each in stored).to(device)
+        self.model = model
+        self.trend = Trend(trend).to(device_of(model)) if trend else None
+        self.corrections = nn.ModuleList(map(Correction, corrections)).to(device_of(model))
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = (self.trend(self.model, inputs) if self.trend else self.model(inputs)).double()
@@ -56,43 +59,45 @@ class CorrectedModel(Model):
         return self
 
 
-def relative_to(own: Scaler, stack: Scaler) -> Scaler:
+def relative_scaler(own: Scaler, stack: Scaler) -> Scaler:
     """A member's scaler, for values that the stack has standardised. An ignored input has the scale ∞."""
     scale = (own.scale / stack.scale).where(own.scale.isfinite(), own.scale)
     return Scaler((own.mean - stack.mean) / stack.scale, scale)
 
 
-def stacked_checkpoint(members: Sequence[dict[str, Any]], given: Any) -> dict[str, Any]:
-    weights = as_tensor(given, "weights").detach().to("cpu", torch.float64).reshape(-1)
+def stack_checkpoints(members: Sequence[Mapping[str, Any]], weights: Any) -> dict[str, Any]:
+    """The checkpoint of the members' weighted mean."""
+    weights = as_tensor(weights, "weights").detach().to("cpu", torch.float64).reshape(-1)
     if not (len(weights) == len(members) > 0 and (weights >= 0).all() and abs(weights.sum() - 1) < 1e-6):
         raise KernwerkError(
             "A stack needs a weight for each member. None may be negative, and they sum to 1."
         )
     first = members[0]
-    if any(each.get(key) != first.get(key) for each in members for key in ("shape", "encoding", "images")):
+    if any(each[key] != first[key] for each in members for key in ("shape", "encoding", "images")):
         raise KernwerkError("The members of a stack must have the same columns and targets. Fit them alike.")
-    targets, means = Scaler(**first["targets"]), []
-    for each in members:
-        means.append(Scaler(**each["targets"]).undo(each["mean_output"] + each["offset"]))
-    ranges = [each["range"] for each in members if each.get("range") is not None]
-    content = {key: first.get(key) for key in _SHARED} | {
+    means = [Scaler(**each["targets"]).undo(each["mean_output"] + each["offset"]) for each in members]
+    ranges = [each["range"] for each in members if each["range"] is not None]
+    # The least scale, so that the stack ignores an input only if all members do.
+    input_scale = reduce(torch.minimum, (each["inputs"]["scale"] for each in members))
+    content = {key: first[key] for key in _SHARED_KEYS} | {
         "members": [
             {key: value for key, value in each.items() if key not in ("intervals", "known")}
             for each in members
         ],
         "weights": weights,
-        # The least scale, so that the stack ignores an input only if all members do.
-        "inputs": first["inputs"]
-        | {"scale": reduce(torch.minimum, (each["inputs"]["scale"] for each in members))},
+        "inputs": first["inputs"] | {"scale": input_scale},
         "model": {},
-        "config": {"model": {"_name_": STACK, "members": [each["config"]["model"] for each in members]}},
+        "config": {"model": {"_name_": _STACK, "members": [each["config"]["model"] for each in members]}},
         "packages": sorted({name for each in members for name in each["packages"]}),
         "range": torch.stack(torch.cat(ranges).aminmax(dim=0)) if ranges else None,
         "offset": torch.zeros_like(first["offset"]),
-        "mean_output": targets.apply(weights @ torch.stack(means), torch.float64),
+        "mean_output": Scaler(**first["targets"]).apply(weights @ torch.stack(means), torch.float64),
     }
-    if first["shape"]["classification"]:
-        trusted = all(each.get("calibration", {}).get("trusted") for each in members)
-        identity = {"slopes": weights.new_tensor([1, 0]), "shift": torch.zeros_like(first["offset"])}
-        content["calibration"] = identity | {"rows": "members", "trusted": trusted}
+    if first["shape"]["classification"]:  # The stack gives log probabilities, which are logits already.
+        content["calibration"] = {
+            "slopes": weights.new_tensor([1, 0]),
+            "shift": torch.zeros_like(first["offset"]),
+            "rows": "members",
+            "trusted": all(each.get("calibration", {}).get("trusted") for each in members),
+        }
     return content

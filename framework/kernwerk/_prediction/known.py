@@ -18,6 +18,7 @@ from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._prediction.centroids import MIN_STORED_ROWS, part_means, partition, safe_means
+from kernwerk._storage.checkpoint import KnownEntry
 from kernwerk._tables import find_columns
 from kernwerk._tables.features import label_of
 
@@ -264,8 +265,9 @@ class Router:
     names: Tensor | None
 
     @classmethod
-    def of(cls, entry: Mapping[str, Any]) -> Self:
-        return cls(entry["recogniser"] and KnownRows(entry["recogniser"]), entry["column"], entry["names"])
+    def from_entry(cls, entry: KnownEntry) -> Self:
+        recogniser = KnownRows(entry["recogniser"]) if entry["recogniser"] else None
+        return cls(recogniser, entry["column"], entry["names"])
 
     def by_name(self, frame: pd.DataFrame) -> Tensor | None:
         """(n,): SURE for the name of a training group, NEW for any other, and −1 for an empty cell."""

@@ -1,15 +1,14 @@
 """The function `load`."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from kernwerk._errors import KernwerkWarning
 from kernwerk._prediction.predictor import Predictor
 from kernwerk._storage.checkpoint import read_checkpoint
+from kernwerk.utils import warn
 
 
 def load(
@@ -37,9 +36,8 @@ def load(
     """
     checkpoint = read_checkpoint(Path(run).expanduser())
     if not checkpoint.get("finished", True):
-        message = (
+        warn(
             f"The run in {run} had not finished at step {checkpoint['training']['steps']}, when this model "
             "was stored. Repeat its command with resume=true to finish it."
         )
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
     return Predictor(checkpoint, device=device, trust=trust, model=model)

@@ -35,7 +35,7 @@ class Neighbours:
     limits: Tensor
 
     @classmethod
-    def of(
+    def fit(
         cls, training: Tensor, held_out: Tensor, groups: Tensor | None = None
     ) -> tuple[Self, Tensor, Tensor | None]:
         """Also each held-out row's distance to the other rows or groups, and its group if that is known."""
@@ -109,7 +109,7 @@ class DistanceScale:
     nearest: float = 0.0
 
     @classmethod
-    def of(cls, distances: Tensor, sizes: Tensor) -> Self:
+    def fit(cls, distances: Tensor, sizes: Tensor) -> Self:
         """Choose each output's exponent by the Laplace likelihood of its absolute residuals."""
         positive = distances[distances > _SAME_PLACE]
         typical = positive.median().item() if len(positive) else 1.0

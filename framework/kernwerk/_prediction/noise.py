@@ -61,7 +61,7 @@ class Noise:
     trust: Tensor
 
     @classmethod
-    def of(
+    def fit(
         cls, features: RowFeatures, residuals: Tensor, stretch: Tensor, folds: Folds
     ) -> tuple[Self, Tensor]:
         """Also each row's error, by fits without its fold. `stretch` is the known part of the scale."""
@@ -106,7 +106,7 @@ def _typical(sizes: Tensor) -> Tensor:
     return sizes.nanmedian(0).values.maximum(0.1 * sizes.nanmean(0)).clamp_min(1e-300)
 
 
-def blurred(predictions: Tensor, residuals: Tensor) -> Tensor:
+def jitter(predictions: Tensor, residuals: Tensor) -> Tensor:
     """With a little noise, which hides that leaving a row out moves its prediction away from its target.
 
     Among rows with nearly the same prediction, that would let the predictions' ranks foretell the residuals.
@@ -161,10 +161,10 @@ def _shape(errors: Tensor, scores: Tensor, folds: Folds) -> tuple[Tensor, Tensor
     tables = _weighted_quantiles(ordered, kernel, torch.special.ndtr(GRID))
     # Beyond the most extreme row, the tails are exponential.
     tails = (2 * torch.special.ndtr(-GRID.abs())).log() / (2 / (known.sum(0).clamp_min(2) + 1)).log()[:, None]
-    return widened(tables, tails.clamp_min(1)[:, None]), trust
+    return widen(tables, tails.clamp_min(1)[:, None]), trust
 
 
-def widened(tables: Tensor, factors: Tensor) -> Tensor:
+def widen(tables: Tensor, factors: Tensor) -> Tensor:
     middle = tables[..., len(GRID) // 2, None]
     return middle + (tables - middle) * factors
 
@@ -211,7 +211,7 @@ class Copula:
     changes: Tensor
 
     @classmethod
-    def of(cls, errors: Tensor, features: Tensor, folds: Folds) -> Self:
+    def fit(cls, errors: Tensor, features: Tensor, folds: Folds) -> Self:
         known = ~errors.isnan()
         ordered, values = errors.nan_to_num(torch.inf).T.sort(1).values.contiguous(), errors.T.contiguous()
         ranks = torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)

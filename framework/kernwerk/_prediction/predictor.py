@@ -2,54 +2,42 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from kernwerk._arrays import as_plain, as_tensor, is_frame, pair_rows
+from kernwerk._arrays import as_plain, is_frame, pair_rows
 from kernwerk._data.images import ImagePreprocessing
-from kernwerk._data.scaling import Scaler
 from kernwerk._distributed.devices import check_device
-from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
-from kernwerk._interfaces.outputs import device_of, outputs_of
-from kernwerk._prediction.adaptation import (
-    USUAL_LEVEL,
-    LabelledRows,
-    adapted_classifier,
-    adapted_regression,
-    calibrated,
-    moved_intervals,
-    stored_intervals,
-)
-from kernwerk._prediction.calibration import Calibration
-from kernwerk._prediction.composite import CorrectedModel, StackedModel, relative_to, stacked_checkpoint
-from kernwerk._prediction.export import ScaledModel
+from kernwerk._prediction.adaptation import adapt_to_rows, calibrate_on_held_out, match_target_mean
+from kernwerk._prediction.composite import stack_checkpoints
 from kernwerk._prediction.intervals import (
     IntervalCalibration,
-    check_level,
-    checked_levels,
-    generator_of,
-    widest,
+    Level,
+    as_generator,
+    as_levels,
+    interval_ends,
+    widest_interval,
 )
-from kernwerk._prediction.known import KnownRows, RoutedModel, Router
-from kernwerk._prediction.labels import by_output, encoded_targets, with_own_targets
-from kernwerk._prediction.offset import Offset
-from kernwerk._prediction.preprocessing import DTYPES, is_outside_range
-from kernwerk._prediction.restoring import restored_model
-from kernwerk._prediction.rows import EncodedRows, RowReader
-from kernwerk._storage.checkpoint import write_checkpoint
+from kernwerk._prediction.known import KnownRows, RoutedModel
+from kernwerk._prediction.pipeline import USUAL_LEVEL, Pipeline
+from kernwerk._prediction.preprocessing import is_outside_range
+from kernwerk._prediction.rows import EncodedRows
+from kernwerk._storage.checkpoint import Checkpoint, KnownEntry, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
-from kernwerk._tables.encoding import Encoding, encoding_from_dict
+from kernwerk._storage.upgrade import input_range, upgrade_model
+from kernwerk._tables.encoding import Encoding
+from kernwerk.utils import validate_settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,7 +55,6 @@ class Predictor:
         model: A module to load the weights into, or a function that makes one, as in `load`.
 
     Attributes:
-        model: The bare module, which works in standardised units.
         config: The run's config.
         shape: The shape of an input, and the names of the columns and outputs.
         encoding: How a table's columns become the inputs, or None if they are used as they are.
@@ -77,42 +64,28 @@ class Predictor:
             subjects or period are passed; else None. `adapt`, `calibrate` and `set_target_mean` drop it.
     """
 
-    images: ImagePreprocessing | None = None  # Pickles of earlier releases lack these.
-    _trust = False
-    known: Predictor | None = None
-
     def __init__(
         self,
-        checkpoint: dict[str, Any],
+        checkpoint: Mapping[str, Any],
         *,
         device: str | torch.device | None = None,
         trust: bool = False,
         model: nn.Module | Callable[..., nn.Module] | None = None,
     ) -> None:
         place = None if device is None else check_device(device)
-        self._checkpoint, self._trust = checkpoint, trust
-        self.config: dict[str, Any] = checkpoint["config"]
-        self.shape = Shape(**checkpoint["shape"])
-        self.encoding: Encoding | None = checkpoint.get("encoding") and encoding_from_dict(
-            checkpoint["encoding"]
-        )
-        self.images = ImagePreprocessing(**checkpoint["images"]) if checkpoint.get("images") else None
-        self.solver_figures: dict[str, float] = checkpoint.get("solver_figures", {})
-        calibration = checkpoint.get("calibration")
-        self._calibration = calibration and Calibration(calibration["slopes"], calibration["shift"])
-        self._dtype = DTYPES[checkpoint["dtype"]]
-        self._inputs, self._targets = Scaler(**checkpoint["inputs"]), Scaler(**checkpoint["targets"])
-        self._offset = Offset(self.shape.n_outputs)
-        self._offset.value.copy_(checkpoint["offset"])
+        self.known: Predictor | None = None
         if "known" in checkpoint:
             twin = deepcopy(model) if isinstance(model, nn.Module) else model
             self.known = Predictor(checkpoint["known"]["member"], device=device, trust=trust, model=twin)
-        if "members" in checkpoint:
-            self.model: Model = self._stacked_model(model).to(place)
-        else:
-            self.model = restored_model(checkpoint, self._dtype, model, trust).to(place)
+        self._pipeline = Pipeline(upgrade_model(checkpoint), model, trust)
+        self.model.to(place)
         if not isinstance(model, nn.Module):  # The caller's own module keeps its modes, for further training.
             self.model.eval()
+        self.config: dict[str, Any] = checkpoint["config"]
+        self.shape: Shape = self._pipeline.shape
+        self.encoding: Encoding | None = self._pipeline.reader.encoding
+        self.images: ImagePreprocessing | None = self._pipeline.reader.images
+        self.solver_figures: dict[str, float] = checkpoint.get("solver_figures", {})
 
     @classmethod
     def stack(cls, members: Sequence[Predictor], weights: Sequence[float]) -> Self:
@@ -126,44 +99,33 @@ class Predictor:
             The weighted mean of the members' predictions, or of their probabilities. It has no intervals
                 until you call `calibrate`.
         """
-        stored = [member._checkpoint | {"offset": member._offset.value} for member in members]
-        return cls(stacked_checkpoint(stored, weights), trust=all(member._trust for member in members))
-
-    def _stacked_model(self, given: Any) -> Model:
-        if given is not None:
-            raise KernwerkError("This run holds a stack of several models. Load it without model=.")
-        members = []
-        for stored in self._checkpoint["members"]:
-            own = Predictor(stored, trust=self._trust)
-            scalers = relative_to(own._inputs, self._inputs), relative_to(own._targets, self._targets)
-            members.append(
-                ScaledModel(own._corrected, own._dtype, *scalers, own._offset.value, own._calibration)
-            )
-        return StackedModel(self.shape, members, self._checkpoint["weights"])
+        pipelines = [pipeline_of(member) for member in members]
+        checkpoint = stack_checkpoints([each.checkpoint for each in pipelines], weights)
+        return cls(checkpoint, trust=all(each.trust for each in pipelines))
 
     @property
-    def _corrected(self) -> Model:
-        is_plain = not (self._checkpoint.get("trend") or self._checkpoint.get("corrections"))
-        return self.model if is_plain else CorrectedModel(self.model, self._checkpoint, self.device)
+    def model(self) -> Model:
+        """The bare module, which works in standardised units."""
+        return self._pipeline.model
+
+    @model.setter
+    def model(self, model: Model) -> None:
+        self._pipeline.model = model
 
     @property
     def device(self) -> torch.device:
         """Where the model runs. Results always come as NumPy arrays."""
-        return device_of(self.model)
+        return self._pipeline.device
 
     @property
     def offset(self) -> np.ndarray:
         """The (outputs,) constant that is added to the predictions, in the targets' units."""
-        return (self._offset.value * self._targets.scale).numpy()
+        return (self._pipeline.offset * self._pipeline.target_scaler.scale).numpy()
 
     @property
     def columns(self) -> tuple[str, ...] | None:
         """The columns of a table that the model needs, or None for images."""
-        return self._rows.columns
-
-    @property
-    def _rows(self) -> RowReader:
-        return RowReader(self.shape, self.encoding, self.images, self._trust)
+        return self._pipeline.reader.columns
 
     def read(self, path: str | Path, **how: Any) -> pd.DataFrame:
         """Read a table as the training file was read. `predict` does this with a path.
@@ -178,16 +140,16 @@ class Predictor:
         Raises:
             KernwerkError: If the file contradicts the training file, and its meaning is not certain.
         """
-        return self._rows.read(path, how)
+        return self._pipeline.reader.read(path, how)
 
     def predict(self, rows: Any, at: Any = None) -> np.ndarray:
         """Predict class labels or numbers.
 
         Args:
-            rows: The n samples. A path is a table, which is read as the training file was. A table's columns
-                are matched by name; an array's must be in the order of `columns`. A model of image files
-                takes a list of paths, or a folder, which is read in the order of `find_images`. A torch
-                `Dataset` of (input, target) is read in batches.
+            rows: The n samples, here and in the other methods. A path is a table, which is read as the
+                training file was. A table's columns are matched by name; an array's must be in the order of
+                `columns`. A model of image files takes a list of paths, or a folder, which is read in the
+                order of `find_images`. A torch `Dataset` of (input, target) is read in batches.
             at: If the targets are points on a curve, the coordinates at which to predict in place of theirs.
 
         Returns:
@@ -195,13 +157,22 @@ class Predictor:
                 `at`, (n, points).
         """
         if at is not None:
-            return self._map(rows, lambda model, _, inputs: model._curves(inputs, at)).numpy()
+            return _route_rows(self, rows, lambda pipeline, _, inputs: pipeline.curves(inputs, at)).numpy()
         if self.shape.classification:
-            return np.asarray(self.shape.outputs)[self._logits_for(rows).argmax(1).numpy()]
-        scores = self.scores(rows)
-        return scores[:, 0] if self.shape.n_outputs == 1 else scores
+            return np.asarray(self.shape.outputs)[predict_logits(self, rows).argmax(1).numpy()]
+        return self._drop_single_output(self.scores(rows))
 
-    def predict_interval(self, rows: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+    def scores(self, rows: Any) -> np.ndarray:
+        """Compute the (n, outputs) outputs in the targets' units. A classifier's are not probabilities."""
+        return _route_rows(self, rows, lambda pipeline, _, inputs: pipeline.scores(inputs)).numpy()
+
+    def probabilities(self, rows: Any) -> np.ndarray:
+        """Compute a classifier's (n, classes) calibrated probabilities, in the order of `shape.outputs`."""
+        self._pipeline.require_calibration()
+        return predict_logits(self, rows).softmax(1).numpy()
+
+    @validate_settings
+    def predict_interval(self, rows: Any, level: Level = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Compute a prediction interval for each row and target: its quantiles at (1 ∓ level) / 2.
 
         Args:
@@ -215,9 +186,8 @@ class Predictor:
         Raises:
             KernwerkError: If the model is a classifier, or its checkpoint has no calibration.
         """
-        check_level("level", level)
-        found = self.predict_quantiles(rows, [(1 - float(level)) / 2, (1 + float(level)) / 2])
-        return found[:, 0], found[:, 1]
+        quantiles = self.predict_quantiles(rows, interval_ends(level))
+        return quantiles[:, 0], quantiles[:, 1]
 
     def predict_quantiles(self, rows: Any, levels: Any) -> np.ndarray:
         """Compute quantiles of each row's targets, as `IntervalCalibration` does. They never cross.
@@ -232,9 +202,10 @@ class Predictor:
         Raises:
             KernwerkError: If the model is a classifier, or its checkpoint has no calibration.
         """
-        return self._without_scores(self._with_quantiles(rows, levels))
+        return self._drop_single_output(scores_and_quantiles(self, rows, levels)[:, 1:].numpy())
 
-    def sample(self, rows: Any, draws: int = 1, random_state: Any = None) -> np.ndarray:
+    @validate_settings
+    def sample(self, rows: Any, draws: PositiveInt = 1, random_state: Any = None) -> np.ndarray:
         """Draw from the distribution of each row's targets, jointly over the targets.
 
         Args:
@@ -248,12 +219,11 @@ class Predictor:
         Raises:
             KernwerkError: If the model is a classifier, or its checkpoint has no calibration.
         """
-        how: dict[str, Any] = {"draws": draws, "random_state": generator_of(random_state)}
-        return self._without_scores(
-            self._distribution(rows, USUAL_LEVEL, partial(IntervalCalibration.sample, **how))
-        )
+        sample = partial(IntervalCalibration.sample, draws=draws, random_state=as_generator(random_state))
+        return self._drop_single_output(_scores_and(sample, self, rows, USUAL_LEVEL)[:, 1:].numpy())
 
-    def predict_set(self, rows: Any, level: float = 0.9) -> np.ndarray:
+    @validate_settings
+    def predict_set(self, rows: Any, level: Level = 0.9) -> np.ndarray:
         """Compute a classifier's conformal prediction sets.
 
         Args:
@@ -266,34 +236,7 @@ class Predictor:
         Raises:
             KernwerkError: If the model is not a classifier, or its checkpoint has no calibration.
         """
-        check_level("level", level)
-        return self._with_sets(rows, level)[:, 1].bool().numpy()
-
-    def scores(self, rows: Any) -> np.ndarray:
-        """Compute the model's outputs in the targets' units, with the offset.
-
-        Args:
-            rows: The n samples, as in `predict`.
-
-        Returns:
-            An array of shape (n, outputs). A classifier's scores are not probabilities.
-        """
-        return self._map(rows, lambda model, _, x: torch.from_numpy(model._scores(x))).numpy()
-
-    def probabilities(self, rows: Any) -> np.ndarray:
-        """Compute a classifier's calibrated probabilities.
-
-        Args:
-            rows: The n samples, as in `predict`.
-
-        Returns:
-            An array of shape (n, classes), with the classes in the order of `shape.outputs`.
-
-        Raises:
-            KernwerkError: If the model is not a classifier, or its checkpoint has no calibration.
-        """
-        self._check_calibration()
-        return self._logits_for(rows).softmax(1).numpy()
+        return probabilities_and_sets(self, rows, level)[1].numpy()
 
     def outside_range(self, rows: Any) -> pd.DataFrame:
         """Find the values that lie outside the training range by more than 5% of that range.
@@ -314,10 +257,11 @@ class Predictor:
         if self.shape.columns is None:
             raise KernwerkError("This model takes images, and keeps no range of their values.")
         encoding = self.encoding or Encoding(())
-        ends = {span.stop - 1: name for name, span in encoding.spans.items()}
-        dates = {place: ends[place] for place in encoding.times}
-        outside = pd.DataFrame(is_outside_range(self._checkpoint, self._rows.encoded(rows), [*dates]).numpy())
-        outside.columns = [dates.get(index, name) for index, name in enumerate(self.shape.columns)]
+        column_ending_at = {span.stop - 1: name for name, span in encoding.spans.items()}
+        dates = {place: column_ending_at[place] for place in encoding.times}
+        inputs, limits = self._pipeline.reader.encode(rows), input_range(self._pipeline.checkpoint)
+        outside = pd.DataFrame(is_outside_range(inputs, limits, list(dates)).numpy())
+        outside.columns = [dates.get(place, name) for place, name in enumerate(self.shape.columns)]
         return outside.loc[:, outside.columns.isin(self.columns)]
 
     def adapt(self, rows: Any, targets: Any = None) -> Self:
@@ -337,27 +281,7 @@ class Predictor:
             KernwerkError: If the targets are not found, or a numeric one has fewer than 3 values.
         """
         rows, targets = pair_rows(rows=rows, targets=targets)
-        return self._adapt(self._labelled(rows, targets, {}))
-
-    def _adapt(self, rows: LabelledRows) -> Self:
-        rows = rows.with_targets()
-        if not self.shape.classification:
-            self._checkpoint = self._checkpoint | adapted_regression(
-                self._checkpoint, self._offset.value, rows
-            )
-            return self._without_known()
-        self._check_calibration()
-        assert self._calibration is not None
-        scores = torch.from_numpy(self._to_original_units(rows.outputs))
-        changes = adapted_classifier(self._checkpoint, self._calibration, scores, rows.targets)
-        self._checkpoint = self._checkpoint | changes
-        self._calibration = Calibration(changes["calibration"]["slopes"], changes["calibration"]["shift"])
-        return self._without_known()
-
-    def _without_known(self) -> Self:
-        """For rows from elsewhere, which the other model would take for its own without these changes."""
-        self._checkpoint, self.known = {k: v for k, v in self._checkpoint.items() if k != "known"}, None
-        return self
+        return self._replace_checkpoint(adapt_to_rows(self._pipeline, rows, targets))
 
     def calibrate(self, rows: Any, targets: Any, held_out: Any, groups: Any = None) -> Self:
         """Calibrate the intervals, or a classifier's sets, on the predictions of your own cross-validation.
@@ -372,30 +296,8 @@ class Predictor:
         Returns:
             The predictor itself.
         """
-        rows, targets, held_out, groups = pair_rows(
-            rows=rows, targets=targets, held_out=held_out, groups=groups
-        )
-        found = self._labelled(rows, targets, {})
-        held_out = as_tensor(as_plain(held_out, self.shape.outputs), "held_out").double()
-        if held_out.shape != found.outputs.shape:
-            raise KernwerkError(
-                f"held_out has shape {tuple(held_out.shape)}, not {tuple(found.outputs.shape)}."
-            )
-        self._checkpoint = calibrated(self._checkpoint, found, held_out, groups)
-        return self._without_known()
-
-    def _labelled(self, rows: Any, targets: Any, how: Mapping[str, Any]) -> LabelledRows:
-        if targets is None:
-            rows, targets = with_own_targets(rows, self._rows, self._checkpoint, how)
-        is_flat, width = len(self.shape.inputs) == 1, self.shape.n_outputs
-
-        def columns(inputs: Tensor) -> Tensor:
-            standardised = [self._inputs.apply(inputs, self._dtype)] * is_flat
-            return torch.cat([self._outputs(inputs).cpu(), *standardised], 1)
-
-        found = self._rows.map(columns, rows)
-        values = encoded_targets(targets, self.shape, len(found))
-        return LabelledRows(found[:, width:] if is_flat else None, found[:, :width], values)
+        arguments = pair_rows(rows=rows, targets=targets, held_out=held_out, groups=groups)
+        return self._replace_checkpoint(calibrate_on_held_out(self._pipeline, *arguments))
 
     def set_target_mean(self, mean: float | Sequence[float], rows: Any = None) -> Self:
         """Move the predictions to a known mean, as after a shift.
@@ -412,28 +314,7 @@ class Predictor:
         Returns:
             The predictor itself.
         """
-        wanted = by_output(mean, self.shape)
-        outputs = self._checkpoint.get("output_sample") if rows is None else self._outputs_for(rows)
-        if self._calibration is not None and outputs is not None:
-            scores = torch.from_numpy(self._to_original_units(outputs.double()))
-            self._calibration = self._calibration.with_shares(scores, wanted)
-            calibration = self._checkpoint["calibration"] | asdict(self._calibration)
-            self._checkpoint = self._checkpoint | {"calibration": calibration}
-            return self._without_known()
-        if self.shape.classification:
-            message = (
-                "This checkpoint holds too little to set the mean probabilities, so the mean scores are set, "
-                "and the classes' shares may be far off. "
-                f"{'Pass rows, or repeat' if self._calibration else 'Repeat'} its training with resume=true."
-            )
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
-        outputs = self._checkpoint["mean_output"][None] if outputs is None else outputs
-        before = torch.from_numpy(self.offset)
-        self._offset.match_mean(outputs, self._targets.apply(wanted, torch.float64))
-        self._checkpoint = self._checkpoint | moved_intervals(
-            self._checkpoint, torch.from_numpy(self.offset) - before
-        )
-        return self._without_known()
+        return self._replace_checkpoint(match_target_mean(self._pipeline, mean, rows))
 
     def to_module(self, probabilities: bool = False) -> nn.Module:
         """Copy the model with its scaling and offset into one module, which `torch.export` can trace.
@@ -445,18 +326,9 @@ class Predictor:
             A module in evaluation mode that maps (n, *shape.inputs) in original units to the (n, outputs) of
                 `scores`. For a table with text, dates or missing values, pass it `encoding.apply(frame)`.
         """
-        if probabilities:
-            self._check_calibration()
-        elif self._calibration is not None and self._calibration.shift.any():
-            message = (
-                "This classifier's calibration shifts its classes, so the highest score is not always the "
-                "class that predict gives. Use to_module(probabilities=True)."
-            )
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
-        calibration = self._calibration if probabilities else None
-        parts = self._dtype, self._inputs, self._targets, self._offset.value, calibration
-        module: nn.Module = ScaledModel(self._corrected, *parts)
-        if self.known is not None and (recogniser := self._router.recogniser) is not None:
+        module = self._pipeline.to_module(probabilities)
+        recogniser = None if self.known is None else self._pipeline.router.recogniser
+        if self.known is not None and recogniser is not None:
             module = RoutedModel(module, self.known.to_module(probabilities), recogniser)
         return module.to(self.device).eval().requires_grad_(False)
 
@@ -475,115 +347,96 @@ class Predictor:
         if file.exists() and not overwrite:
             raise KernwerkError(f"{file} exists. Choose another path, or pass overwrite=True.")
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_checkpoint(file, {**self._checkpoint, "offset": self._offset.value})
+        write_checkpoint(file, self._pipeline.checkpoint)
 
-    def _check_calibration(self) -> None:
-        if not self.shape.classification:
-            raise KernwerkError("This model predicts numbers, so it has no probabilities. Use predict.")
-        if self._calibration is None:
-            raise KernwerkError(
-                "This checkpoint holds no calibration, so there are no probabilities. Repeat its training "
-                "command with resume=true to add one."
-            )
-        if not self._checkpoint["calibration"]["trusted"]:
-            message = (
-                "The probabilities were calibrated on the training rows, and may be too confident. "
-                "Train with solver.validation_fraction=0.2."
-            )
-            warnings.warn(message, KernwerkWarning, stacklevel=3)
+    def _replace_checkpoint(self, checkpoint: Checkpoint) -> Self:
+        """Take over changes for rows from elsewhere. The model for known rows lacks them, so it goes."""
+        checkpoint.pop("known", None)
+        self._pipeline.checkpoint, self.known = checkpoint, None
+        return self
 
-    def _interval_calibration(self, level: float) -> IntervalCalibration:
-        return stored_intervals(self._checkpoint, level)
+    def _drop_single_output(self, values: np.ndarray) -> np.ndarray:
+        return values[..., 0] if self.shape.n_outputs == 1 else values
 
-    def _regression_calibration(self, level: float) -> IntervalCalibration:
-        if self.shape.classification:
-            raise KernwerkError(
-                "This model predicts classes, so it has no intervals, quantiles or draws. "
-                "Use predict_set or probabilities."
-            )
-        return self._interval_calibration(level)
 
-    @property
-    def _router(self) -> Router:
-        return Router.of(self._checkpoint["known"])
+# The functions below serve `Predictor`, and the tasks, which need several results from one pass of the model.
 
-    def _encoded(self, rows: Any) -> Any:
-        """A table as `EncodedRows`, and anything else as it is."""
-        if isinstance(rows, str | Path) and self.images is None:
-            rows = self.read(rows)
-        rows = rows if isinstance(rows, Tensor) else as_plain(rows)
-        if not (is_frame(rows) and self.shape.columns):
-            return rows
-        return EncodedRows(self._rows.encoded(rows), self._router.by_name(rows) if self.known else None)
 
-    def _map(self, rows: Any, function: Callable[[Predictor, Predictor, Tensor], Tensor]) -> Tensor:
-        """Apply a function of the model that predicts, that which calibrates, and the encoded inputs."""
-        rows = self._encoded(rows) if self.known else rows
-        models, recognisers, named = [self], [], rows.named if isinstance(rows, EncodedRows) else None
-        # The model for known subjects may in turn have one for the known period.
-        while known := models[-1].known:
-            recognisers.append(partial(models[-1]._router.levels, named=named))
-            models, named = [*models, known], None
-        return self._rows.map(partial(KnownRows.route, function, models, recognisers), rows)
+def pipeline_of(predictor: Predictor) -> Pipeline:
+    """The predictor's model for new rows, on tensors. It is no part of the public interface."""
+    return predictor._pipeline
 
-    def _with_quantiles(self, rows: Any, levels: Any) -> Tensor:
-        levels = checked_levels("levels", levels)
-        return self._distribution(rows, widest(levels), partial(IntervalCalibration.quantiles, levels=levels))
 
-    def _distribution(self, rows: Any, level: float, ask: Callable[..., Tensor]) -> Tensor:
-        """(n, 1 + m, outputs): each row's scores, and then what a calibration's method `ask` gives for it."""
+def attach_known(predictor: Predictor, known: Predictor, entry: KnownEntry) -> None:
+    """Give a predictor its model for known rows, with the checkpoint's entry that stores it."""
+    predictor.known = known
+    pipeline_of(predictor).checkpoint["known"] = entry
 
-        def function(model: Predictor, calibrated: Predictor, inputs: Tensor) -> Tensor:
-            calibration = calibrated._regression_calibration(level)
-            scores = centres = torch.from_numpy(model._scores(inputs))
-            x = calibrated._inputs.apply(inputs, self._dtype) if inputs.ndim == 2 else None
-            if calibrated is not model:  # The row may be of either kind.
-                centres = (scores + torch.from_numpy(calibrated._scores(inputs))) / 2
-            return torch.cat([scores[:, None], ask(calibration, centres, x)], 1)
 
-        return self._map(rows, function)
+def encode_table(predictor: Predictor, rows: Any) -> Any:
+    """A table as `EncodedRows`, with what its groups' names say of them. Anything else stays as it is."""
+    if isinstance(rows, str | Path) and predictor.images is None:
+        rows = predictor.read(rows)
+    rows = rows if isinstance(rows, Tensor) else as_plain(rows)
+    if not (is_frame(rows) and predictor.shape.columns):
+        return rows
+    pipeline = pipeline_of(predictor)
+    return EncodedRows(
+        pipeline.reader.encode(rows), pipeline.router.by_name(rows) if predictor.known else None
+    )
 
-    def _with_sets(self, rows: Any, level: float) -> Tensor:
-        """(n, 2, classes): the probabilities, and 1 for the classes in each row's set."""
-        self._check_calibration()
 
-        def function(model: Predictor, calibrated: Predictor, inputs: Tensor) -> Tensor:
-            found = model._class_logits(inputs).softmax(1)
-            own = found if calibrated is model else calibrated._class_logits(inputs).softmax(1)
-            sets = calibrated._interval_calibration(level).sets(own, level)
-            return torch.stack([found, (sets | (found == found.amax(1, keepdim=True))).to(found)], 1)
+def predict_logits(predictor: Predictor, rows: Any) -> Tensor:
+    return _route_rows(predictor, rows, lambda pipeline, _, inputs: pipeline.logits(inputs))
 
-        return self._map(rows, function)
 
-    def _curves(self, inputs: Tensor, at: Any) -> Tensor:
-        matrix = self.model.interpolation(at).to("cpu", torch.float64)
-        curves = self._offset(self._outputs(inputs)) @ matrix
-        return curves * self._targets.scale[0] + self._targets.mean[0]
+def scores_and_quantiles(predictor: Predictor, rows: Any, levels: Any) -> Tensor:
+    """(n, 1 + levels, outputs): each row's scores, and then its quantiles."""
+    levels = as_levels(levels)
+    quantiles = partial(IntervalCalibration.quantiles, levels=levels)
+    return _scores_and(quantiles, predictor, rows, widest_interval(levels))
 
-    def _logits_for(self, rows: Any) -> Tensor:
-        return self._map(rows, lambda model, _, inputs: model._class_logits(inputs))
 
-    def _class_logits(self, inputs: Tensor) -> Tensor:
-        return self._logits(torch.from_numpy(self._scores(inputs)))
+def probabilities_and_sets(predictor: Predictor, rows: Any, level: float) -> tuple[Tensor, Tensor]:
+    """Both (n, classes). The second is true for the classes in each row's set."""
+    pipeline_of(predictor).require_calibration()
 
-    def _without_scores(self, found: Tensor) -> np.ndarray:
-        return (found[:, 1:, 0] if self.shape.n_outputs == 1 else found[:, 1:]).numpy()
+    def compute(predicting: Pipeline, calibrating: Pipeline, inputs: Tensor) -> Tensor:
+        probabilities = predicting.logits(inputs).softmax(1)
+        judged = probabilities if calibrating is predicting else calibrating.logits(inputs).softmax(1)
+        sets = IntervalCalibration(calibrating.error_model(level)).sets(judged, level)
+        is_best = probabilities == probabilities.amax(1, keepdim=True)
+        return torch.stack([probabilities, (sets | is_best).to(probabilities)], 1)
 
-    def _scores(self, inputs: Tensor) -> np.ndarray:
-        return self._to_original_units(self._outputs(inputs))
+    probabilities, sets = _route_rows(predictor, rows, compute).unbind(1)
+    return probabilities, sets.bool()
 
-    def _to_original_units(self, outputs: Tensor) -> np.ndarray:
-        return self._targets.undo(self._offset(outputs)).numpy()
 
-    def _logits(self, scores: Tensor) -> Tensor:
-        return scores if self._calibration is None else self._calibration.logits(scores)
+def _scores_and(method: Callable[..., Tensor], predictor: Predictor, rows: Any, level: float) -> Tensor:
+    """(n, 1 + m, outputs): each row's scores, and then what a method of `IntervalCalibration` gives."""
+    pipeline_of(predictor).require_regression()
 
-    def _outputs_for(self, rows: Any) -> Tensor:
-        """The standardised outputs, without the offset."""
-        return self._rows.map(self._outputs, rows)
+    def compute(predicting: Pipeline, calibrating: Pipeline, inputs: Tensor) -> Tensor:
+        calibration = IntervalCalibration(calibrating.error_model(level))
+        scores = centres = predicting.scores(inputs)
+        if calibrating is not predicting:  # The row may be of either kind.
+            centres = (scores + calibrating.scores(inputs)) / 2
+        standardised = calibrating.standardise(inputs) if inputs.ndim == 2 else None
+        return torch.cat([scores[:, None], method(calibration, centres, standardised)], 1)
 
-    def _outputs(self, inputs: Tensor) -> Tensor:
-        outputs = outputs_of(self._corrected, self._inputs.apply(inputs, self._dtype), self.device).double()
-        if not outputs.isfinite().all():
-            raise KernwerkError("The model gave NaN or infinity. Check the rows for extreme values.")
-        return outputs
+    return _route_rows(predictor, rows, compute)
+
+
+def _route_rows(
+    predictor: Predictor, rows: Any, compute: Callable[[Pipeline, Pipeline, Tensor], Tensor]
+) -> Tensor:
+    """Encode rows, and pass each to `compute` with the pipelines that predict it and that calibrate it."""
+    if predictor.known is not None:
+        rows = encode_table(predictor, rows)
+    named = rows.named if isinstance(rows, EncodedRows) else None
+    pipelines, recognisers = [pipeline_of(predictor)], []
+    while predictor.known is not None:  # The model for known subjects may have one for the known period.
+        recognisers.append(partial(pipelines[-1].router.levels, named=named))
+        predictor, named = predictor.known, None
+        pipelines.append(pipeline_of(predictor))
+    return pipelines[0].reader.map(partial(KnownRows.route, compute, pipelines, recognisers), rows)

@@ -1,6 +1,5 @@
 """Rebuilds a checkpoint's model, without importing anything that the caller has not trusted."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,12 +12,13 @@ from kernwerk._interfaces.outputs import cast_model
 from kernwerk._interfaces.state import restore
 from kernwerk._registry.components import build, build_stored
 from kernwerk._registry.objects import objects_in
+from kernwerk._storage.checkpoint import Checkpoint
 
 # torch lists every mismatched key. About two lines of that are enough for a message.
 _MAX_REASON_LENGTH = 200
 
 
-def restored_model(checkpoint: Mapping[str, Any], dtype: torch.dtype, given: Any, trust: bool) -> Model:
+def restore_model(checkpoint: Checkpoint, dtype: torch.dtype, given: Any, trust: bool) -> Model:
     """The stored weights in the `given` model, or without one in the model that the config describes."""
     factory = _stored_factory(checkpoint, trust) if given is None else build("model", given)
     with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random numbers.
@@ -35,15 +35,15 @@ def restored_model(checkpoint: Mapping[str, Any], dtype: torch.dtype, given: Any
 
 def require_trust(config: Any, trust: bool, what: str, alternative: str = "") -> None:
     """Refuse a stored config with a `_target_`, which could call anything that is installed."""
-    # `is`, because the text "false" would count as true.
-    if trust is not True and (named := list(dict.fromkeys(targets_in(config)))):
+    named = dict.fromkeys(targets_in(config))
+    if named and trust is not True:  # `is`, because the text "false" would count as true.
         raise KernwerkError(
             f"This run's {what} would import and call {', '.join(map(repr, named))}. If you trust the file, "
             f"use load(run, trust=True), or trust=true on the command line.{alternative}"
         )
 
 
-def _stored_factory(checkpoint: Mapping[str, Any], trust: bool) -> ModelFactory:
+def _stored_factory(checkpoint: Checkpoint, trust: bool) -> ModelFactory:
     config = checkpoint["config"]["model"]
     for name in objects_in(config):
         raise KernwerkError(

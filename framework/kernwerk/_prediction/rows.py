@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EncodedRows:
-    """Rows that went through `RowReader.encoded`, so that several calls need not repeat it."""
+    """Rows that went through `RowReader.encode`, so that several calls need not repeat it."""
 
     inputs: Tensor
     #: What their groups' names say of them, as in `Router.by_name`.
@@ -40,6 +40,8 @@ class EncodedRows:
 
 @dataclass(frozen=True)
 class RowReader:
+    """Reads paths, frames, arrays and data sets as the training data was read."""
+
     shape: Shape
     encoding: Encoding | None
     images: ImagePreprocessing | None
@@ -50,7 +52,7 @@ class RowReader:
         return self.shape.columns if self.encoding is None else self.encoding.columns
 
     def read(self, path: str | Path, how: Mapping[str, Any], targets: Sequence[str] = ()) -> pd.DataFrame:
-        """The `targets` are read by the record too, where other columns stay as they were written."""
+        """Read the model's columns and the `targets` as in training. Other columns stay as written."""
         from kernwerk._tables.assembly import read
 
         if self.columns is None:
@@ -62,14 +64,16 @@ class RowReader:
 
     def map(self, function: Callable[[Tensor], Tensor], rows: Any) -> Tensor:
         """Apply a function of encoded inputs to anything that `predict` takes."""
-        if self.images is not None and (files := _image_paths(rows)):
+        files = [] if self.images is None else _image_paths(rows)
+        if self.images is not None and files:
             require_trust(self.images.transform, self.trust, "image transform")
             rows = self.images.split(files, torch.zeros(len(files), dtype=torch.long))
         if isinstance(rows, Split | LazySplit | Dataset | DataLoader):
-            return map_inputs(lambda inputs: function(self.encoded(inputs)), wrap_as_split(rows))
-        return function(self.encoded(rows))
+            return map_inputs(lambda inputs: function(self.encode(inputs)), wrap_as_split(rows))
+        return function(self.encode(rows))
 
-    def encoded(self, rows: Any) -> Tensor:
+    def encode(self, rows: Any) -> Tensor:
+        """(n, *shape.inputs) numbers in the data's own units, from a path, a frame or an array."""
         if isinstance(rows, str | os.PathLike):
             rows = self.read(os.fspath(rows), {})
         if isinstance(rows, EncodedRows):
@@ -77,20 +81,19 @@ class RowReader:
         rows = rows.detach().cpu() if isinstance(rows, Tensor) else as_plain(rows)
         if is_frame(rows) and self.shape.columns is not None:
             return self.encoding.apply(rows) if self.encoding else numeric_columns(rows, self.shape.columns)
-        if (
-            self.encoding
-            and (has_codes(self.encoding) or self.columns != self.shape.columns)
-            and (cells := np.asarray(as_plain(rows), object)).shape[1:] == (len(self.encoding.columns),)
-        ):
-            import pandas as pd
+        if self.encoding and (has_codes(self.encoding) or self.columns != self.shape.columns):
+            cells = np.asarray(as_plain(rows), object)
+            if cells.shape[1:] == (len(self.encoding.columns),):  # The table's columns, yet to be encoded.
+                import pandas as pd
 
-            return self.encoding.apply(pd.DataFrame(cells, columns=self.columns))
+                return self.encoding.apply(pd.DataFrame(cells, columns=self.columns))
         try:
             values = rows if isinstance(rows, Tensor) else as_tensor(rows).double()
         except KernwerkError as error:
             raise KernwerkError("The rows must be a DataFrame, or an array of numbers.") from error
         sample = self.shape.inputs
-        if values.ndim == 0 or values.shape[1:] not in (sample, (self.shape.n_features,), _squeezed(sample)):
+        squeezed = tuple(size for size in sample if size != 1)
+        if values.ndim == 0 or values.shape[1:] not in (sample, (self.shape.n_features,), squeezed):
             expected = ", ".join(map(str, ("rows", *sample)))
             raise KernwerkError(f"The rows have shape {tuple(values.shape)}, but must have ({expected}).")
         if not values.isfinite().all():
@@ -107,7 +110,3 @@ def _image_paths(rows: Any) -> list[str]:
     if listed and all(isinstance(row, str | os.PathLike) for row in rows):
         return [os.path.expanduser(row) for row in rows]
     return []
-
-
-def _squeezed(sample: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in sample if size != 1)

@@ -35,7 +35,7 @@ class Folds:
     freedom: Tensor
 
     @classmethod
-    def of(cls, residuals: Tensor, groups: Tensor | None) -> Self:
+    def deal(cls, residuals: Tensor, groups: Tensor | None) -> Self:
         own = torch.arange(len(residuals)) if groups is None else groups.unique(return_inverse=True)[1]
         dealt = torch.randperm(int(own.max()) + 1, generator=torch.Generator().manual_seed(0)) % FOLDS
         return cls(own, dealt[own] == torch.arange(FOLDS)[:, None], degrees_of_freedom(residuals, own))
@@ -97,7 +97,7 @@ class FeatureBasis:
     squared_bandwidth: float
 
     @classmethod
-    def of(cls, predictions: Tensor, coordinates: Tensor) -> Self:
+    def fit(cls, predictions: Tensor, coordinates: Tensor) -> Self:
         """Predictions may be NaN."""
         counts = (~predictions.isnan()).sum(0)
         knots = max(min(_MAX_KNOTS, int(counts.median()) // MIN_STORED_ROWS), 2)

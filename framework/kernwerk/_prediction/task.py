@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from dataclasses import fields
 from itertools import compress
 from pathlib import Path
@@ -13,31 +12,35 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernwerk._data.image_files import find_images
-from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
+from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.task import Result, Run, Task
-from kernwerk._prediction.intervals import check_level, checked_levels, widest
-from kernwerk._prediction.labels import encoded_targets, target_columns, targets_in
+from kernwerk._prediction.intervals import Level, interval_ends, widest_interval
+from kernwerk._prediction.labels import encode_targets, select_targets, target_columns
 from kernwerk._prediction.loading import load
-from kernwerk._prediction.predictor import Predictor
+from kernwerk._prediction.predictor import (
+    Predictor,
+    encode_table,
+    pipeline_of,
+    probabilities_and_sets,
+    scores_and_quantiles,
+)
 from kernwerk._prediction.rows import EncodedRows
 from kernwerk._storage.folder import CHECKPOINT, final_folder
 from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._tables import Reading, find_columns
 from kernwerk.report import Table, format_number
+from kernwerk.utils import as_list, list_some, parse_setting, validate_settings, warn
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    #: The rows, the columns to add to them, and metrics.
-    _Predicted = tuple[pd.DataFrame, dict[str, np.ndarray], dict[str, float]]
 
 PREDICTIONS = "predictions.csv"
 _OUTSIDE = "outside_training_range"
 _SET = "prediction_set"
 _COVERAGE = "predict/coverage"
-# Enough examples for a one-line message.
-_MAX_LISTED = 3
+# The columns that are added to the file, by name.
+_Columns = dict[str, np.ndarray]
 
 
 class Predict(Task):
@@ -58,13 +61,14 @@ class Predict(Task):
     lists_all_files = True
     identity_keys = ("run", "data")
 
+    @validate_settings
     def __init__(
         self,
         run: str,
         data: dict[str, Any],
         device: str = "auto",
         trust: bool = False,
-        interval: float | None = None,
+        interval: Level | None = None,
         at: Any = None,
         quantiles: Any = None,
     ) -> None:
@@ -72,90 +76,85 @@ class Predict(Task):
             raise KernwerkError("There are no intervals between a curve's points. Leave interval or at out.")
         if quantiles is not None and at is not None:
             raise KernwerkError("There are no quantiles between a curve's points. Leave quantiles or at out.")
-        self._quantiles = [] if quantiles is None else sorted({*checked_levels("quantiles", quantiles)})
-        self._at = None if at is None else at if isinstance(at, list) else [at]
-        if interval is not None:
-            check_level("interval", interval)
-        settings = dict(data)
-        self._run, self._path = Path(run).expanduser(), settings.pop("path")
-        self._labelled = settings.pop("labelled", None)
-        self._device, self._trust, self._level = device, trust, interval
+        self._run, self._device, self._trust = Path(run).expanduser(), device, trust
+        self._level, self._at = interval, None if at is None else as_list(at)
+        self._quantiles = sorted(set(parse_setting(list[Level], as_list(quantiles), "quantiles")))
+        if quantiles is not None and not self._quantiles:
+            raise KernwerkError("quantiles is empty. Give numbers between 0 and 1, such as [0.1,0.5,0.9].")
+        self._reading = dict(data)
+        self._path, self._labelled = self._reading.pop("path"), self._reading.pop("labelled", None)
         if self._path in ("???", None):
             raise KernwerkError(
                 "predict needs data.path=FILE, a table with the model's columns, or a folder of images."
             )
-        for key in settings:
+        for key in self._reading:
             check_choice("data setting", key, ["labelled", *(field.name for field in fields(Reading))])
-        self._reading = settings
 
     def run(self, run: Run) -> Result:
-        if ((folder := final_folder(run.folder)) / CHECKPOINT).exists():
+        folder = final_folder(run.folder)
+        if (folder / CHECKPOINT).exists():
             raise KernwerkError(f"{folder} holds a model, which would be lost. Choose another out=.")
         predictor = load(self._run, device=self._device, trust=self._trust)
-        adapted, notes = self._adapt(predictor) if self._labelled is not None else ({}, [])
-        if self._level is not None:  # Before the file is read, which may take long.
-            predictor._interval_calibration(self._level)
-        if self._quantiles:
-            predictor._regression_calibration(widest(self._quantiles))
-        frame, added, metrics = (self._predict_table if predictor.images is None else self._predict_images)(
-            predictor
-        )
-        write_csv(
-            frame.assign(**{_unique_name(k, frame): v for k, v in added.items()}), run.folder / PREDICTIONS
-        )
-        if self._level is not None and (coverage := _coverage(predictor, frame, added)):
-            metrics |= coverage
-            notes.append(_describe_coverage(coverage, self._level, predictor.shape.classification))
-        notes.append(f"Predictions: {run.folder / PREDICTIONS}")
+        adaptation, notes = ({}, []) if self._labelled is None else self._adapt(predictor)
+        self._check_levels(predictor)  # Before the file is read, which may take long.
+
+        if predictor.images is None:
+            frame, added = self._predict_table(predictor)
+        else:
+            frame, added = self._predict_images(predictor)
+        renamed = {_unique_name(name, frame): values for name, values in added.items()}
+        write_csv(frame.assign(**renamed), run.folder / PREDICTIONS)
+
+        metrics: dict[str, float] = {"predict/rows": len(frame)}
+        if _OUTSIDE in added:
+            metrics["predict/outside_range"] = int(added[_OUTSIDE].sum())
+        if self._level is not None:
+            coverage = _measure_coverage(predictor, frame, added)
+            if coverage:
+                metrics |= coverage
+                notes.append(_describe_coverage(coverage, self._level, predictor.shape.classification))
         return Result(
             f"Predictions of {self._run} for {self._path}",
-            {"predict/rows": len(frame), **metrics, **adapted},
-            _summary({name: values for name, values in added.items() if name not in (_OUTSIDE, _SET)}),
-            notes=notes,
+            metrics | adaptation,
+            _summarise({name: values for name, values in added.items() if name not in (_OUTSIDE, _SET)}),
+            notes=[*notes, f"Predictions: {run.folder / PREDICTIONS}"],
             row_files=[PREDICTIONS],
         )
 
     def _adapt(self, predictor: Predictor) -> tuple[dict[str, float], list[str]]:
-        """The metrics and the notes."""
+        """Adapt the predictor to the labelled rows, and return the metrics and the notes."""
         if predictor.images is not None:
             raise KernwerkError(
                 "data.labelled takes a table. For images, call adapt(files, labels) in Python."
             )
+        pipeline, path = pipeline_of(predictor), str(self._labelled)
         try:
-            predictor._adapt(predictor._labelled(str(self._labelled), None, self._reading))
+            predictor.adapt(pipeline.reader.read(path, self._reading, target_columns(pipeline)))
         except KernwerkError as error:
-            named = str(error).startswith(str(Path(str(self._labelled)).expanduser()))
-            raise KernwerkError(f"{self._labelled}: " * (not named) + str(error)) from error
-        found = predictor._checkpoint["adaptation"]
-        metrics, note = {"adapt/rows": found["rows"]}, f"Adapted to {found['rows']:,} labelled rows."
-        if "error_after" in found:
-            before, after = (
-                (found[key] * predictor._targets.scale.square()).mean().item()
-                for key in ("error_before", "error_after")
-            )
-            metrics |= {"adapt/mse_before": before, "adapt/mse_after": after}
+            if str(error).startswith(str(Path(path).expanduser())):
+                raise
+            raise KernwerkError(f"{path}: {error}") from error
+        adaptation = pipeline.checkpoint["adaptation"]
+        metrics: dict[str, float] = {"adapt/rows": adaptation["rows"]}
+        note = f"Adapted to {adaptation['rows']:,} labelled rows."
+        if "error_after" in adaptation:
+            variances = pipeline.target_scaler.scale.square()
+            before = metrics["adapt/mse_before"] = (adaptation["error_before"] * variances).mean().item()
+            after = metrics["adapt/mse_after"] = (adaptation["error_after"] * variances).mean().item()
             change = f"from {format_number(before)} to {format_number(after)}"
             note += f" Their mean squared error goes {change}, each left out in turn."
         return metrics, [note]
 
-    def _columns(self, predictor: Predictor, rows: EncodedRows | list[str]) -> dict[str, np.ndarray]:
-        if self._at is None:
-            return _prediction_columns(predictor, rows, self._level, self._quantiles)
-        names = ("_".join(map(str, np.ravel(point))) for point in self._at)
-        curves = predictor.predict(rows, self._at)
-        return {f"predicted_at_{name}": values for name, values in zip(names, curves.T, strict=True)}
+    def _check_levels(self, predictor: Predictor) -> None:
+        """Refuse intervals or quantiles that the model has no calibration for."""
+        pipeline = pipeline_of(predictor)
+        if self._level is not None:
+            pipeline.error_model(self._level)
+        if self._quantiles:
+            pipeline.require_regression()
+            pipeline.error_model(widest_interval(self._quantiles))
 
-    def _predict_images(self, predictor: Predictor) -> _Predicted:
-        import pandas as pd
-
-        files = find_images(str(self._path))
-        root = Path(str(self._path)).expanduser()
-        names = [Path(file).relative_to(root.parent if root.is_file() else root).as_posix() for file in files]
-        # A name need not be valid UTF-8, which the table must be.
-        names = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
-        return pd.DataFrame({"file": names}), self._columns(predictor, files), {}
-
-    def _predict_table(self, predictor: Predictor) -> _Predicted:
+    def _predict_table(self, predictor: Predictor) -> tuple[pd.DataFrame, _Columns]:
         if predictor.shape.columns is None:
             raise KernwerkError(
                 f"The model in {self._run} takes images or arrays, which were not read from image files. "
@@ -163,78 +162,101 @@ class Predict(Task):
             )
         frame = predictor.read(str(self._path), **self._reading)
         try:
-            rows = predictor._encoded(frame)
-            outside, added = predictor.outside_range(rows), self._columns(predictor, rows)
+            rows = encode_table(predictor, frame)
+            outside, added = predictor.outside_range(rows), self._predict(predictor, rows)
         except KernwerkError as error:
             raise KernwerkError(f"{self._path}: {error}") from error
-        is_outside = outside.any(axis=1).to_numpy()
         _warn_of_range(outside)
-        return frame, {_OUTSIDE: is_outside, **added}, {"predict/outside_range": int(is_outside.sum())}
+        return frame, {_OUTSIDE: outside.any(axis=1).to_numpy(), **added}
+
+    def _predict_images(self, predictor: Predictor) -> tuple[pd.DataFrame, _Columns]:
+        import pandas as pd
+
+        files = find_images(str(self._path))
+        root = Path(str(self._path)).expanduser()
+        names = [Path(file).relative_to(root.parent if root.is_file() else root).as_posix() for file in files]
+        # A name need not be valid UTF-8, which the table must be.
+        names = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
+        return pd.DataFrame({"file": names}), self._predict(predictor, files)
+
+    def _predict(self, predictor: Predictor, rows: EncodedRows | list[str]) -> _Columns:
+        """The columns to add, with the predictions last. The model runs only once."""
+        if self._at is not None:
+            names = ("_".join(map(str, np.ravel(point))) for point in self._at)
+            curves = predictor.predict(rows, self._at)
+            return {f"predicted_at_{name}": values for name, values in zip(names, curves.T, strict=True)}
+        if predictor.shape.classification:
+            return _predict_classes(predictor, rows, self._level)
+        levels = {}
+        if self._level is not None:
+            levels["lower"], levels["upper"] = interval_ends(self._level)
+        return _predict_numbers(predictor, rows, levels | {f"quantile_{q}": q for q in self._quantiles})
 
 
-def _prediction_columns(
-    predictor: Predictor, rows: EncodedRows | list[str], level: float | None, quantiles: list[float]
-) -> dict[str, np.ndarray]:
-    """The columns to add, with the predictions last. The model runs only once."""
+def _predict_numbers(
+    predictor: Predictor, rows: EncodedRows | list[str], levels: dict[str, float]
+) -> _Columns:
+    """`levels` has the quantiles to compute, by the prefix of their columns."""
     outputs = predictor.shape.outputs
-    levels = {} if level is None else {"lower": (1 - level) / 2, "upper": (1 + level) / 2}
-    levels |= {f"quantile_{each}": each for each in quantiles}
-    if levels and not predictor.shape.classification:
-        found = predictor._with_quantiles(rows, levels.values()).numpy()
-        return {
-            f"{kind}_{name}": found[:, place, index]
-            for index, name in enumerate(outputs)
-            for place, kind in enumerate(levels, 1)
-        } | {f"predicted_{name}": values for name, values in zip(outputs, found[:, 0].T, strict=True)}
-    if not predictor.shape.classification:
-        columns = predictor.scores(rows).T
-        return {f"predicted_{name}": values for name, values in zip(outputs, columns, strict=True)}
+    columns: _Columns = {}
+    if levels:
+        both = scores_and_quantiles(predictor, rows, levels.values()).numpy()
+        scores, quantiles = both[:, 0], both[:, 1:]
+        for output, name in enumerate(outputs):
+            columns |= {f"{prefix}_{name}": quantiles[:, k, output] for k, prefix in enumerate(levels)}
+    else:
+        scores = predictor.scores(rows)
+    return columns | {f"predicted_{name}": values for name, values in zip(outputs, scores.T, strict=True)}
+
+
+def _predict_classes(predictor: Predictor, rows: EncodedRows | list[str], level: float | None) -> _Columns:
+    classes, sets = predictor.shape.outputs, None
     try:
-        both = None if level is None else predictor._with_sets(rows, level).numpy()
-        probabilities = predictor.probabilities(rows) if both is None else both[:, 0]
+        if level is None:
+            probabilities = predictor.probabilities(rows)
+        else:
+            probabilities, sets = (each.numpy() for each in probabilities_and_sets(predictor, rows, level))
     except KernwerkError as error:
-        if predictor._calibration is not None:
+        if pipeline_of(predictor).calibration is not None:
             raise
-        warnings.warn(str(error), KernwerkWarning, stacklevel=2)
+        warn(str(error))  # Without a calibration, there are still the classes.
         return {"predicted_class": predictor.predict(rows)}
-    per_class = {f"probability_{name}": values for name, values in zip(outputs, probabilities.T, strict=True)}
-    if both is not None:
-        per_class[_SET] = np.array(
-            [json.dumps([*compress(outputs, own)], ensure_ascii=False) for own in both[:, 1]]
+    columns = {f"probability_{name}": values for name, values in zip(classes, probabilities.T, strict=True)}
+    if sets is not None:
+        columns[_SET] = np.array(
+            [json.dumps(list(compress(classes, row)), ensure_ascii=False) for row in sets]
         )
-    return {**per_class, "predicted_class": np.asarray(outputs)[probabilities.argmax(1)]}
+    return columns | {"predicted_class": np.asarray(classes)[probabilities.argmax(1)]}
 
 
-def _coverage(predictor: Predictor, frame: pd.DataFrame, added: dict[str, np.ndarray]) -> dict[str, float]:
+def _measure_coverage(predictor: Predictor, frame: pd.DataFrame, added: _Columns) -> dict[str, float]:
     """For each target that the file has, the share of its values inside their intervals; and their mean."""
     shares, shape = {}, predictor.shape
-    for name in target_columns(predictor._checkpoint, shape):
+    for name in target_columns(pipeline_of(predictor)):
         try:
             find_columns(frame, [name])
         except KernwerkError:
             continue
         try:
-            cells = targets_in(frame, [name], predictor.encoding)
-            values = encoded_targets(
-                cells, shape if shape.classification else Shape((), (name,)), len(frame)
-            ).numpy()
+            cells = select_targets(frame, [name], predictor.encoding)
+            column_shape = shape if shape.classification else Shape((), (name,))
+            targets = encode_targets(cells, column_shape, len(frame)).numpy().ravel()
         except KernwerkError as error:
-            warnings.warn(f"The coverage of {name!r} is not known. {error}", KernwerkWarning, stacklevel=2)
+            warn(f"The coverage of {name!r} is not known. {error}")
             continue
         if shape.classification:
-            known = values >= 0
-            pairs = zip(values, map(json.loads, added[_SET]), strict=True)
+            known = targets >= 0
+            pairs = zip(targets, map(json.loads, added[_SET]), strict=True)
             inside = np.array([shape.outputs[place] in labels for place, labels in pairs])
         else:
-            known = np.isfinite(values := values[:, 0])
-            inside = (added[f"lower_{name}"] <= values) & (values <= added[f"upper_{name}"])
+            known = np.isfinite(targets)
+            inside = (added[f"lower_{name}"] <= targets) & (targets <= added[f"upper_{name}"])
         if known.any():
             shares[f"{_COVERAGE}/{name}"] = float(inside[known].mean())
     if not shares:
         return {}
-    return {_COVERAGE: float(np.mean([*shares.values()]))} | (
-        shares if shape.n_outputs > 1 and not shape.classification else {}
-    )
+    mean = {_COVERAGE: float(np.mean(list(shares.values())))}
+    return mean if shape.classification or shape.n_outputs == 1 else mean | shares
 
 
 def _describe_coverage(coverage: dict[str, float], level: float, classes: bool) -> str:
@@ -249,21 +271,18 @@ def _describe_coverage(coverage: dict[str, float], level: float, classes: bool) 
 def _warn_of_range(outside: pd.DataFrame) -> None:
     counts = outside.sum().sort_values(ascending=False, kind="stable")
     if counts.any():
-        worst = ", ".join(
-            f"{name!r} in {count:,}" for name, count in counts[counts > 0][:_MAX_LISTED].items()
-        )
-        message = (
+        worst = list_some((f"{name!r} in {count:,}" for name, count in counts[counts > 0].items()), limit=3)
+        warn(
             f"{outside.any(axis=1).sum():,} of {len(outside):,} rows lie outside the training range "
             f"({worst}). Their predictions are extrapolations, and are marked in {PREDICTIONS}."
         )
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
 
 
 def _unique_name(name: str, frame: pd.DataFrame) -> str:
     return _unique_name(f"{name}_new", frame) if name in frame.columns else name
 
 
-def _summary(added: dict[str, np.ndarray]) -> Table:
+def _summarise(added: _Columns) -> Table:
     if "predicted_class" in added and added["predicted_class"].dtype.kind != "f":
         labels, counts = np.unique(added["predicted_class"], return_counts=True)
         shares = [*zip(map(str, labels), counts.tolist(), strict=True)]

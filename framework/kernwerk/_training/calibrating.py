@@ -1,37 +1,195 @@
-"""Chooses the samples on which a classifier's probabilities and prediction sets are calibrated."""
+"""Calibrates a trained model's probabilities, sets or intervals, on the best held-out rows that there are."""
 
-from dataclasses import asdict
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from kernwerk._data.lazy import LazySplit, map_inputs
 from kernwerk._distributed.ranks import Ranks
-from kernwerk._prediction.adaptation import intervals_entry
+from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.solver import Solver, check_held_out_residuals
 from kernwerk._prediction.calibration import Calibration
-from kernwerk._prediction.intervals import set_calibration
-from kernwerk._prediction.predictor import Predictor
-from kernwerk._training.evaluation import scores_of
+from kernwerk._prediction.intervals import (
+    IntervalCalibration,
+    calibrate_sets,
+    fewest_known,
+    intervals_entry,
+    subsample,
+)
+from kernwerk._prediction.pipeline import Pipeline
+from kernwerk._prediction.predictor import Predictor, pipeline_of
 from kernwerk._training.preparation import PreparedData
 from kernwerk._training.refitting import HeldOutScores
 
-# A rule of thumb: with this many samples a parameter, a model hardly overfits its training set.
+# With this many samples a parameter, a classifier hardly overfits its training set. Heuristic.
 _SAMPLES_PER_PARAMETER = 20
+# With fewer, the coverage of a 90% interval has a standard error above 0.03, so the solver is asked for more.
+_ENOUGH_VALIDATION_ROWS = 100
+# Keeps the held-out inputs of a lazy split, which are read into memory, at about 128 MB.
+_MAX_LAZY_COLUMNS = 4096
 
 
-def calibration_for(
-    predictor: Predictor, data: PreparedData, held_out: HeldOutScores | None, ranks: Ranks
+@dataclass(frozen=True)
+class _CalibrationRows:
+    """The rows to calibrate on."""
+
+    #: "blocks", "solver", or the name of a split. The checkpoint stores it.
+    source: str
+    #: In their own units, or class indices.
+    targets: Tensor
+    #: (n, outputs): a classifier's scores, or a regression's residuals in the targets' units.
+    values: Tensor
+    #: The rest is for a regression, as in `IntervalCalibration.of`. Inputs are standardised.
+    inputs: Tensor | None = None
+    groups: Tensor | None = None
+    training_inputs: Tensor | None = None
+    training_groups: Tensor | None = None
+
+
+def calibrate(
+    predictor: Predictor,
+    data: PreparedData,
+    solver: Solver,
+    train: Split,
+    held_out: HeldOutScores | None,
+    ranks: Ranks,
 ) -> dict[str, Any]:
-    size = sum(tensor.numel() for tensor in predictor.model.state_dict().values())
-    small = size * _SAMPLES_PER_PARAMETER <= len(data.splits["train"]) and data.dependence is None
-    names = ["train"] * small + ["validation", "source", "train"]
-    name = next(name for name in names if name in data.splits)
-    name, split = (name, data.splits[name]) if held_out is None else ("blocks", held_out.rows)
-    scores = scores_of(predictor, split, ranks) if held_out is None else held_out.scores
-    trusted = name != "train" or small
+    """The checkpoint's entries. `train` holds the standardised samples that the solver had in memory."""
+    pipeline = pipeline_of(predictor)
+    rows = _choose_calibration_rows(pipeline, data, solver, train, held_out, ranks)
+    if data.shape.classification:
+        is_trusted = rows.source != "train" or _cannot_overfit(pipeline, data)
+        return ranks.on_first(partial(_calibrate_classifier, rows, data, is_trusted))
+    return ranks.on_first(partial(_calibrate_regression, rows, data))
+
+
+def _choose_calibration_rows(
+    pipeline: Pipeline,
+    data: PreparedData,
+    solver: Solver,
+    train: Split,
+    held_out: HeldOutScores | None,
+    ranks: Ranks,
+) -> _CalibrationRows:
+    """In the order that docs/intervals.md gives. Test rows never calibrate a regression."""
+    if held_out is not None:
+        return _rows_of_blocks(held_out, data, train)
+    if data.shape.classification:
+        names = ["train"] if _cannot_overfit(pipeline, data) else ["validation", "source", "train"]
+        name = next(name for name in names if name in data.splits)
+        split = data.splits[name]
+        return _CalibrationRows(name, split.targets, map_inputs(pipeline.scores, split, ranks))
+
+    validation_rows = fewest_known(data.splits["validation"].targets) if "validation" in data.splits else 0
+    # With blocks, the solver's folds may be random ones, and then any validation rows are better.
+    enough = 1 if data.dependence and not solver.has_own_folds else _ENOUGH_VALIDATION_ROWS
+    if validation_rows < enough:
+        found = ranks.on_first(partial(_check_residuals, solver, solver.held_out_residuals(), train))
+        if found is not None and fewest_known(found[1]) > validation_rows:
+            return _rows_of_solver(found[0], found[1] - pipeline.offset, data, solver, train)
+    return _rows_of_split("validation" if validation_rows else "train", pipeline, data, train, ranks)
+
+
+def _calibrate_classifier(rows: _CalibrationRows, data: PreparedData, is_trusted: bool) -> dict[str, Any]:
     # A shift can change a label, and test samples must not affect the metrics measured on them.
     # Nor do a few blocks show the classes' shares.
-    allow_shift = trusted and name != "source" and data.dependence is None
-    calibration = Calibration.of(scores, split.targets, allow_shift)
-    sets = set_calibration(calibration.logits(scores).softmax(1), split.targets.cpu())
+    allow_shift = is_trusted and rows.source != "source" and data.dependence is None
+    calibration = Calibration.of(rows.values, rows.targets, allow_shift)
+    sets = calibrate_sets(calibration.logits(rows.values).softmax(1), rows.targets.cpu())
     return {
-        "calibration": {**asdict(calibration), "rows": name, "trusted": trusted},
-        "intervals": intervals_entry(sets, name),
+        "calibration": vars(calibration) | {"rows": rows.source, "trusted": is_trusted},
+        "intervals": intervals_entry(sets, rows.source),
     }
+
+
+def _calibrate_regression(rows: _CalibrationRows, data: PreparedData) -> dict[str, Any]:
+    residuals = rows.values
+    if rows.source == "blocks":
+        assert data.dependence is not None
+        assert rows.groups is not None
+        residuals = residuals * replace(data.dependence, blocks=rows.groups).optimism(residuals)
+    intervals = IntervalCalibration.of(
+        residuals,
+        rows.inputs,
+        rows.training_inputs,
+        rows.training_groups,
+        predictions=rows.targets - rows.values,
+        training_targets=data.splits["train"].targets,
+        held_out_groups=rows.groups,
+    )
+    return {"intervals": intervals_entry(intervals, rows.source)}
+
+
+def _rows_of_blocks(held_out: HeldOutScores, data: PreparedData, train: Split) -> _CalibrationRows:
+    rows, scores = held_out
+    if data.shape.classification:
+        return _CalibrationRows("blocks", rows.targets, scores)
+    targets = rows.targets.double()
+    inputs = data.inputs.apply(rows.inputs, data.dtype) if _uses_distances(data) else None
+    # A solver's folds may hold out only some of the training rows. Further fits add the validation rows.
+    training = (train.inputs, train.blocks) if len(rows) < len(train) else (inputs, rows.blocks)
+    return _CalibrationRows("blocks", targets, targets - scores, inputs, rows.blocks, *training)
+
+
+def _check_residuals(solver: Solver, found: Any, train: Split) -> tuple[Tensor, Tensor] | None:
+    if found is None:
+        return None
+    check_held_out_residuals(solver, found, train)
+    return found[0].cpu(), found[1].cpu()
+
+
+def _rows_of_solver(
+    indices: Tensor, residuals: Tensor, data: PreparedData, solver: Solver, train: Split
+) -> _CalibrationRows:
+    """`residuals` are standardised, and belong to the training rows at `indices`."""
+    training_groups = train.groups if solver.holds_out_groups else None
+    return _CalibrationRows(
+        "solver",
+        data.splits["train"].targets[indices].to("cpu", torch.float64),
+        residuals * data.targets.scale,
+        train.inputs[indices] if _uses_distances(data) else None,
+        None if training_groups is None else training_groups[indices],
+        train.inputs,
+        training_groups,
+    )
+
+
+def _rows_of_split(
+    name: str, pipeline: Pipeline, data: PreparedData, train: Split, ranks: Ranks
+) -> _CalibrationRows:
+    """As many of a regression's rows as are of use, from one pass over them."""
+    split, width, with_inputs = data.splits[name], data.shape.n_outputs, _uses_distances(data)
+
+    def scores_and_inputs(inputs: Tensor) -> Tensor:
+        scores = pipeline.scores(inputs)
+        return torch.cat([scores, pipeline.standardise(inputs)], 1) if with_inputs else scores
+
+    indices, targets = subsample(split.targets)
+    targets, both = targets.to("cpu", torch.float64), map_inputs(scores_and_inputs, split[indices], ranks)
+    return _CalibrationRows(
+        name,
+        targets,
+        targets - both[:, :width].cpu(),
+        both[:, width:] if with_inputs else None,
+        None if split.blocks is None else split.blocks[indices],
+        # Of lazy training rows, `train` is another sample, in which only some rows would find themselves.
+        None if name == "train" and _is_lazy(data) else train.inputs,
+    )
+
+
+def _cannot_overfit(pipeline: Pipeline, data: PreparedData) -> bool:
+    size = sum(tensor.numel() for tensor in pipeline.model.state_dict().values())
+    return size * _SAMPLES_PER_PARAMETER <= len(data.splits["train"]) and data.dependence is None
+
+
+def _uses_distances(data: PreparedData) -> bool:
+    """Distances between pixels say little of how alike two images are."""
+    is_too_wide = _is_lazy(data) and data.shape.n_features > _MAX_LAZY_COLUMNS
+    return len(data.shape.inputs) == 1 and not is_too_wide
+
+
+def _is_lazy(data: PreparedData) -> bool:
+    return any(isinstance(data.splits.get(name), LazySplit) for name in ("train", "validation"))

@@ -14,7 +14,7 @@ from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._prediction.known import NEW
-from kernwerk._prediction.predictor import Predictor
+from kernwerk._prediction.predictor import Predictor, predict_logits, scores_and_quantiles
 from kernwerk._prediction.rows import EncodedRows
 from kernwerk._registry.metrics import Metrics, compute_metrics
 
@@ -52,11 +52,6 @@ class Measured:
     baseline: "Measured | None" = None
 
 
-def scores_of(predictor: Predictor, split: Split | LazySplit, ranks: Ranks) -> Tensor:
-    """The (n, outputs) scores. Each rank computes its shard, and a lazy split is read in batches."""
-    return map_inputs(lambda inputs: torch.from_numpy(predictor._scores(inputs)), split, ranks)
-
-
 def evaluate(
     predictor: Predictor, name: str, split: Split | LazySplit, ranks: Ranks, named: Tensor | None = None
 ) -> Evaluated:
@@ -73,7 +68,7 @@ def evaluate(
         return map_inputs(lambda inputs: function(EncodedRows(inputs)), split, ranks)
 
     if predictor.shape.classification:
-        return Evaluated(targets, of_rows(predictor._logits_for), blocks)
+        return Evaluated(targets, of_rows(lambda rows: predict_logits(predictor, rows)), blocks)
     if name not in TEST_SPLITS:
         return Evaluated(targets.double(), of_rows(lambda rows: torch.from_numpy(predictor.scores(rows))))
     levels = _LEVELS if targets.numel() <= _MAX_TARGETS else _FEW_LEVELS
@@ -81,7 +76,7 @@ def evaluate(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* intervals ", KernwerkWarning)
         ends = [(1 + side * level) / 2 for level in levels for side in (-1, 1)]
-        scores, *bounds = of_rows(lambda rows: predictor._with_quantiles(rows, ends)).unbind(1)
+        scores, *bounds = of_rows(lambda rows: scores_and_quantiles(predictor, rows, ends)).unbind(1)
     inside = (
         (low <= targets) & (targets <= high) for low, high in zip(bounds[::2], bounds[1::2], strict=True)
     )

@@ -21,7 +21,7 @@ from kernwerk._interfaces.model import Model, ModelFactory, keeping_modes
 from kernwerk._interfaces.outputs import cast_model, gathered_outputs, outputs_of
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
-from kernwerk._prediction.calibration import representative
+from kernwerk._prediction.calibration import synthesise_outputs
 from kernwerk._prediction.offset import Offset
 from kernwerk._prediction.predictor import Predictor
 from kernwerk._prediction.preprocessing import describe_preprocessing
@@ -31,13 +31,12 @@ from kernwerk._registry.metrics import Metrics, build_metrics
 from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import FORMAT_VERSION
 from kernwerk._tables.encoding import encoding_to_dict
-from kernwerk._training.calibrating import calibration_for
+from kernwerk._training.calibrating import calibrate
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.memory import bounded_parameters
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import PreparedData, latest_rows, prepare, sync_across_ranks
 from kernwerk._training.refitting import Extras, Fitted, Refitter
-from kernwerk._training.residuals import intervals_for
 from kernwerk_conf import DEFAULT_SOLVER
 
 _Parts = tuple[ModelFactory, Loss, Solver, Metrics]
@@ -183,10 +182,9 @@ def fit_prepared(
     if refitter and not solver.has_own_folds:
         held_out = refitter.across_blocks(make(), solver, steps, extras)
     if data.shape.classification:
-        content["output_sample"] = representative(outputs.cpu())
-        content |= run.ranks.first(calibration_for(make(), data, held_out, run.ranks))
-    elif extras:
-        content["intervals"] = intervals_for(make(), data, solver, trained.in_memory, held_out, run.ranks)
+        content["output_sample"] = synthesise_outputs(outputs.cpu())
+    if data.shape.classification or extras:
+        content |= calibrate(make(), data, solver, trained.in_memory, held_out, run.ranks)
 
     fitted = Fitted(make(), content, held_out, {})
     if refitter and latest_rows(refitter.given):

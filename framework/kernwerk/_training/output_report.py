@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from kernwerk._prediction.predictor import Predictor
+from kernwerk._prediction.predictor import Predictor, pipeline_of
 from kernwerk._training.baseline import Baseline
 from kernwerk._training.evaluation import LEVEL, TEST_SPLITS, Evaluated, Measured
 from kernwerk.report import Block, Lines, Note, Parity, Table
@@ -83,8 +83,8 @@ def _explanation(predictor: Predictor, splits: Mapping[str, Evaluated]) -> Note:
     if not splits.keys() & TEST_SPLITS:
         return Note(f"{text} There are no test rows to measure the coverage of prediction intervals on.")
     with warnings.catch_warnings(record=True, action="always") as caught:
-        predictor._interval_calibration(LEVEL)._warn_unless_rows_for(LEVEL)
-    source = _CALIBRATED_ON[predictor._checkpoint["intervals"]["rows"]]
+        pipeline_of(predictor).error_model(LEVEL).warn_unless_rows_for(LEVEL)
+    source = _CALIBRATED_ON[pipeline_of(predictor).checkpoint["intervals"]["rows"]]
     text += f" Coverage is the share of test rows inside their {LEVEL:.0%} prediction interval"
     return Note(" ".join([f"{text}, calibrated on {source}.", *(str(each.message) for each in caught)]))
 

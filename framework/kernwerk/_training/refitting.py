@@ -19,7 +19,7 @@ from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.solver import Solver, check_held_out_residuals
 from kernwerk._prediction.known import LIKELY, SURE, KnownRows, name_hashes
-from kernwerk._prediction.predictor import Predictor
+from kernwerk._prediction.predictor import Predictor, attach_known, pipeline_of
 from kernwerk._training.preparation import PreparedData, joined, latest_rows
 
 # So many validation blocks, with so many rows, give the error and the intervals well enough.
@@ -120,14 +120,14 @@ class Refitter:
                 predictor = self.fit(self._data(rows[~is_held], None, blocks), Extras.NONE).predictor
             except KernwerkError:  # The other blocks are too few, or lack an output.
                 return None
-            scores[is_held] = torch.from_numpy(predictor._scores(rows.inputs[is_held]))
+            scores[is_held] = pipeline_of(predictor).scores(rows.inputs[is_held])
         return HeldOutScores(rows, scores)
 
     def _of_solver(self, predictor: Predictor, solver: Solver, found: tuple[Tensor, Tensor]) -> HeldOutScores:
         check_held_out_residuals(solver, found, solver.problem.train)
         rows = cast(Split, self.data.splits["train"])[found[0].cpu()]
         targets = self.data.standardised_targets(rows.targets).double()
-        return HeldOutScores(rows, self.data.targets.undo(targets - found[1].cpu() + predictor._offset.value))
+        return HeldOutScores(rows, pipeline_of(predictor).outputs_to_scores(targets - found[1].cpu()))
 
     def before_latest_rows(self) -> Test | None:
         """A fit without the test rows of a series, and those rows."""
@@ -173,13 +173,13 @@ class Refitter:
         if test:
             fitted.tests["known"] = partial(_test_of_known_rows, fitted.predictor, known, test)
         if is_used:
-            fitted.predictor.known = known.predictor
             fitted.content["known"] = {
                 "member": known.content,
                 "recogniser": recogniser and dict(recogniser.state_dict()),
                 "column": names and names[0],
                 "names": names and name_hashes(names[1], len(names[1])),
             }
+            attach_known(fitted.predictor, known.predictor, fitted.content["known"])
 
     def _data(self, train: Split, source: Split | None, cv: str | Dependence) -> Data:
         return replace(self.given, train=train, source=source, target=None, validation=None, cv=cv)
@@ -196,7 +196,7 @@ def _test_of_known_rows(whole: Predictor, known: Fitted, rows: Split) -> Test | 
     found = known.tests["source"]() if "source" in known.tests else Test(known.predictor, rows)
     if found is None or whole.known is None:
         return found and Test(found.predictor, rows)
-    routed, router = copy(whole), whole._router
+    routed, router = copy(whole), pipeline_of(whole).router
     routed.known = found.predictor
     levels = router.levels(rows.inputs) if router.names is None else torch.full((len(rows),), SURE)
     return Test(routed, rows, levels.clamp_min(LIKELY))  # The model for new rows has trained on them.

@@ -16,6 +16,7 @@ from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._prediction.known import NEW, SURE
+from kernwerk._prediction.predictor import pipeline_of
 from kernwerk._registry.components import build, name_of
 from kernwerk._registry.metrics import build_metrics
 from kernwerk._storage.checkpoint import read_checkpoint
@@ -110,7 +111,7 @@ class Train(Task):
             for name, split in splits.items()
         }
         if held_out:
-            scores = predictor._logits(held_out.scores)
+            scores = pipeline_of(predictor).scores_to_logits(held_out.scores)
             folds = Evaluated(held_out.rows.targets, scores, held_out.rows.blocks)
             measured["folds"] = measure(folds, splits["train"], data.shape, self._metrics)
         expected, guess = summary.expected_error(measured if latest else {}, data.shape)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from kernwerk import Data, KernwerkError, KernwerkWarning, Shape, Split, fit, load
-from kernwerk._prediction.calibration import Calibration, representative
+from kernwerk._prediction.calibration import Calibration
+from kernwerk._prediction.calibration import synthesise_outputs as representative
 
 SHARES = [0.9, 0.05, 0.05]
 

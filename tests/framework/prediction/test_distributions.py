@@ -216,7 +216,7 @@ def test_predict_writes_each_quantile_in_order(kernwerk, table):
     assert [*found.columns[-5:]] == ["lower_y", "upper_y", "quantile_0.1_y", "quantile_0.9_y", "predicted_y"]
     expected = load(run).predict_quantiles("shifted.csv", [0.1, 0.9])
     np.testing.assert_allclose(found.iloc[:, -5:-1], np.tile(expected, 2))
-    assert "between 0 and 1" in kernwerk(words, "quantiles=[10,90]").error
+    assert "quantiles is [10, 90], but must be less than 1" in kernwerk(words, "quantiles=[10,90]").error
     words = f"predict run={STORED}/format_2/classes data.path={STORED}/format_2/table.csv quantiles=0.5"
     assert "predicts classes" in kernwerk(words).error
 
@@ -227,8 +227,8 @@ def test_bad_arguments_are_named():
     old = IntervalCalibration.from_state_dict({k: calibration.state_dict()[k] for k in ("scores", "counts")})
     for call, message in [
         (lambda: calibration.quantiles(y, None, []), "levels is empty"),
-        (lambda: calibration.quantiles(y, None, [0.5, 1]), "between 0 and 1"),
-        (lambda: calibration.quantiles(y, None, "median"), "between 0 and 1"),
+        (lambda: calibration.quantiles(y, None, [0.5, 1]), "must be less than 1"),
+        (lambda: calibration.quantiles(y, None, "median"), "must be a valid number"),
         (lambda: calibration.sample(y, None, 0), "draws is 0"),
         (lambda: calibration.sample(y, None, 1, "a"), "random_state is 'a'"),
         (lambda: old.sample(y, None, 1), "resume=true"),

@@ -90,7 +90,7 @@ def test_an_exported_classifier_gives_scores_or_probabilities(case):
 def test_a_calibration_that_changes_classes_is_not_lost_silently():
     predictor, x = classifier("linear", 2)
     calibration = {"slopes": torch.tensor([1.0, 0]), "shift": torch.tensor([0, 0, 9.0]), "trusted": True}
-    shifted = Predictor({**predictor._checkpoint, "calibration": calibration})
+    shifted = Predictor({**predictor._pipeline.checkpoint, "calibration": calibration})
     with pytest.warns(KernwerkWarning, match="probabilities=True"):
         shifted.to_module()
     assert shifted.to_module(probabilities=True)(x).argmax(1).tolist() == [2] * 40

@@ -63,7 +63,7 @@ def test_too_few_residuals_warn_and_still_widen_with_the_level():
 @pytest.mark.parametrize("rows", [30, 31, 200])
 def test_a_training_rows_distance_is_to_the_centroids_without_it(rows):
     x = normal(rows, 3).float().double()
-    neighbours, found, _ = Neighbours.of(x, x)
+    neighbours, found, _ = Neighbours.fit(x, x)
     points, sample = np.arcsinh(x.numpy()), neighbours.sample.numpy()
     parts = partition(torch.from_numpy(points), rows).numpy()
     for row in range(0, rows, 7):

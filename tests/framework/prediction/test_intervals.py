@@ -136,7 +136,11 @@ def test_predict_writes_bounds_before_predictions_and_counts_the_known_targets(k
 
 @pytest.mark.parametrize(
     ("run", "level", "message"),
-    [("classes", 0.9, "resume=true"), ("hsic", 0.9, "resume=true"), ("hsic", 90, "between 0 and 1")],
+    [
+        ("classes", 0.9, "resume=true"),
+        ("hsic", 0.9, "resume=true"),
+        ("hsic", 90, "interval is 90, but must be less than 1"),
+    ],
 )
 def test_predict_says_why_there_are_no_intervals(kernwerk, run, level, message):
     words = [f"run={STORED}/format_2/{run}", f"data.path={STORED}/format_2/table.csv", f"interval={level}"]

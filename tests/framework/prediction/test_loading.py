@@ -98,7 +98,7 @@ def test_a_target_is_imported_only_on_trust(data, telltale):
     ],
 )
 def test_no_part_of_a_stored_config_is_imported(data, telltale, config):
-    content = fit(data, "linear", "mse", "least_squares")._checkpoint
+    content = fit(data, "linear", "mse", "least_squares")._pipeline.checkpoint
     with pytest.raises(KernwerkError, match=r"telltale\.Linear"):
         Predictor({**content, "config": {"model": config}})
     assert "telltale" not in sys.modules
