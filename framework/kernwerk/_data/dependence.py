@@ -15,14 +15,15 @@ from kernwerk._data.pilot import (
     MIN_CORRELATION,
     MIN_Z,
     as_labels,
-    as_numbers,
     check_matrix,
     label_means,
-    plain_residuals,
-    unit_scores,
+    pilot_residuals,
+    standardise_residuals,
+    standardise_targets,
 )
-from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split, hold_out_indices
+from kernwerk.utils import list_some, parse_setting, permutation
 
 Kind = Literal["groups", "clusters", "time"]
 _TIME_BLOCKS = 10
@@ -43,7 +44,7 @@ _MIN_TEST_GROUPS, _MAX_TEST_SHARE, _DRAWS = 4, 0.2, 64
 
 @dataclass(frozen=True)
 class Dependence:
-    """Blocks of rows that depend on each other, so that a random split of the rows would flatter a model.
+    """Blocks of rows that depend on each other, so that a random split of the rows would be too optimistic.
 
     Make one with `of`.
 
@@ -86,26 +87,28 @@ class Dependence:
         Raises:
             KernwerkError: If `cv` is "groups", and there are not two.
         """
-        check_choice("cv", cv, ["auto", "rows", "groups", "time"])
+        cv = parse_setting(Literal["auto", "rows", "groups", "time"], cv, "cv")
         groups = None if rows.groups is None else rows.groups.unique(return_inverse=True)[1]
         count = 0 if groups is None else int(groups.max()) + 1
         if cv == "groups" and count < 2:
             raise KernwerkError("cv=groups needs at least two groups. Name their column in data.group.")
-        times = sorted(times, key=lambda k: -_one_way(rows.inputs[:, [k]]).item())  # A visit before a birth.
+        # The most nearly sorted dates come first, such as that of a visit before that of birth.
+        times = sorted(times, key=lambda k: -_monotone_share(rows.inputs[:, [k]]).item())
         if cv == "time":
             order = rows.inputs[:, times[0]] if times else _positions(len(rows), groups)
-            return cls("time", _stretches(order), tuple(times[:1]))
+            return cls("time", _time_blocks(order), tuple(times[:1]))
         if groups is not None and (cv == "groups" or (cv == "auto" and count >= cls.MANY_GROUPS)):
             return cls._of_groups(rows, groups, times)
         if cv == "rows" or rows.inputs.ndim != 2 or len(rows) < _MIN_ROWS or not rows.inputs.shape[1]:
             return None
-        y = as_numbers(rows.targets)
-        in_time = _time_order(rows.inputs, y, groups, times)
-        if clusters := find_clusters(rows.inputs, y, groups, times):
+        y = standardise_targets(rows.targets)
+        in_time = _find_time_order(rows.inputs, y, groups, times)
+        clusters = find_clusters(rows.inputs, y, groups, times)
+        if clusters is not None:
             labels, columns, residuals = clusters
-            if not (in_time and _follow_each_other(labels, residuals, in_time[0])):
-                return cls("clusters", _shuffled(labels), columns)
-        return cls("time", _stretches(in_time[0]), in_time[1]) if in_time else None
+            if not (in_time and _is_serial_between(labels, residuals, in_time[0])):
+                return cls("clusters", _shuffle_labels(labels), columns)
+        return cls("time", _time_blocks(in_time[0]), in_time[1]) if in_time else None
 
     @classmethod
     def _of_groups(cls, rows: Split, groups: Tensor, times: Sequence[int]) -> Self:
@@ -114,23 +117,16 @@ class Dependence:
             order = rows.inputs[:, column].double()
             starts = label_means(order[:, None], groups)[:, 0]
             if (groups[order.argsort()].diff() != 0).sum() == len(starts) - 1:
-                residuals = plain_residuals(rows.inputs, as_numbers(rows.targets))
-                if _follow_each_other(groups, residuals, order):
-                    return cls("time", _stretches(starts[groups]), (column,))
-        return cls("groups", _shuffled(groups))
+                residuals = pilot_residuals(rows.inputs, standardise_targets(rows.targets))
+                if _is_serial_between(groups, residuals, order):
+                    return cls("time", _time_blocks(starts[groups]), (column,))
+        return cls("groups", _shuffle_labels(groups))
 
     def describe(self, names: Sequence[str] | None = None) -> str:
-        """Say in one line what was found, and what is done about it.
-
-        Args:
-            names: The names of the input columns.
-
-        Returns:
-            The sentence.
-        """
+        """Say in one sentence what was found, and what is done about it. `names` are the input columns'."""
         count = len(self.blocks.unique())
         listed = [names[k].removesuffix(" trend (days)") if names else f"column {k}" for k in self.columns]
-        columns = ", ".join(listed[:_MAX_LISTED]) + " and more" * (len(listed) > _MAX_LISTED)
+        columns = list_some(listed, _MAX_LISTED)
         if self.kind == "groups":
             return f"The {count:,} groups are held out whole, so errors are those of new groups."
         if self.kind == "clusters":
@@ -155,8 +151,8 @@ class Dependence:
             steps = x[groups.argsort(stable=True)].double().diff(dim=0)[groups.sort().values.diff() == 0]
             is_counting = ((steps > 0).double().mean(0) > _SORTED_SHARE) & (x % 1 == 0).all(0)
             times = is_counting.nonzero()[:, 0].tolist()
-        found = _along_dates(x, as_numbers(rows.targets), groups, times)
-        return None if found is None else Dependence("time", _stretches(x[:, found]), (found,))
+        found = _find_serial_date(x, standardise_targets(rows.targets), groups, times)
+        return None if found is None else Dependence("time", _time_blocks(x[:, found]), (found,))
 
     def hold_out(self, rows: Split, fraction: float, seed: int, last: bool = False) -> tuple[Tensor, Tensor]:
         """Choose whole blocks to hold out.
@@ -184,28 +180,33 @@ class Dependence:
         least = 1 if self.kind == "time" else min(_MIN_TEST_GROUPS, int(_MAX_TEST_SHARE * len(sizes)))
         count = min(max(round(fraction * len(sizes)), least, 1), len(sizes) - 1)
         if last and self.kind == "time":
-            count = max(count, math.ceil(self._latest_share(rows) * len(sizes) - 1e-9))
+            count = max(count, math.ceil(self._share_to_test(rows) * len(sizes) - 1e-9))
             chosen = torch.arange(len(sizes) - count, len(sizes))
         else:
-            draws = torch.rand(_DRAWS, len(sizes), generator=torch.Generator().manual_seed(seed))
-            if self.kind == "time":  # The model needs the latest rows most.
-                draws[:, -1] = -1
-            draws = draws.topk(count).indices
-            errors = blocks.bincount(_residuals(rows).square().mean(1))
-            ratios = (errors[draws].sum(1) / errors.sum(), sizes[draws].sum(1) / sizes.sum())
-            misfit = (ratios[0] / ratios[1]).log().abs().nan_to_num() + (
-                ratios[1] * len(sizes) / count
-            ).log().abs()
-            chosen = draws[(misfit + 1e6 * _outputs_lost(rows.targets, blocks, draws)).argmin()]
+            chosen = self._draw_typical_blocks(rows, blocks, count, seed)
         is_held = torch.isin(blocks, chosen)
         return (~is_held).nonzero()[:, 0], is_held.nonzero()[:, 0]
 
-    def _latest_share(self, rows: Split) -> float:
+    def _draw_typical_blocks(self, rows: Split, blocks: Tensor, count: int, seed: int) -> Tensor:
+        """Of random sets of `count` blocks, that whose mean error and size are nearest to those of all."""
+        sizes, errors = blocks.bincount().double(), blocks.bincount(_split_residuals(rows).square().mean(1))
+        priorities = torch.rand(_DRAWS, len(sizes), generator=torch.Generator().manual_seed(seed))
+        if self.kind == "time":  # The model needs the latest rows most.
+            priorities[:, -1] = -1
+        draws = priorities.topk(count).indices
+        error_shares, row_shares = errors[draws].sum(1) / errors.sum(), sizes[draws].sum(1) / sizes.sum()
+        error_misfit = (error_shares / row_shares).log().abs().nan_to_num()
+        size_misfit = (row_shares * len(sizes) / count).log().abs()
+        return draws[(error_misfit + size_misfit + 1e6 * _outputs_lost(rows.targets, blocks, draws)).argmin()]
+
+    def _share_to_test(self, rows: Split) -> float:
         """Errors with a long memory need many rows to be measured."""
         order = rows.inputs[:, self.columns[0]] if self.columns else self.blocks
-        scores = unit_scores(_residuals(rows), None)[order.argsort(stable=True)]
-        memory = (scores[1:] * scores[:-1]).mean().clamp(0, 0.999).item()
-        return min(_ENOUGH_LATEST * (1 + memory) / (1 - memory) / len(rows), _MAX_LATEST_SHARE)
+        scores = standardise_residuals(_split_residuals(rows), None)[order.argsort(stable=True)]
+        autocorrelation = (scores[1:] * scores[:-1]).mean().clamp(0, 0.999).item()
+        return min(
+            _ENOUGH_LATEST * (1 + autocorrelation) / (1 - autocorrelation) / len(rows), _MAX_LATEST_SHARE
+        )
 
     def optimism(self, residuals: Tensor) -> Tensor:
         """Estimate how much smaller residuals on held-out blocks are than those of new blocks will be.
@@ -241,7 +242,8 @@ def step_columns(inputs: Tensor) -> list[int]:
         steps = values.diff()
         # A few rows may have been held out, or be missing.
         is_even = (steps == steps.median()).double().mean() > 0.5 and counts.max() <= 2 * counts.median()
-        found += [column] * bool(len(values) >= _TIME_BLOCKS and is_even and (values % 1 == 0).all())
+        if len(values) >= _TIME_BLOCKS and is_even and (values % 1 == 0).all():
+            found.append(column)
     return found if found and not _is_grid(inputs) else []
 
 
@@ -263,7 +265,7 @@ def _is_serial(scores: Tensor, labels: Tensor | None = None) -> bool:
     return bool(correlations.max() > max(MIN_CORRELATION, MIN_Z / len(products) ** 0.5))
 
 
-def _one_way(values: Tensor) -> Tensor:
+def _monotone_share(values: Tensor) -> Tensor:
     """(columns,): the share of the changes down the rows that go in the commoner direction."""
     signs = values.double().diff(dim=0).nan_to_num().sign()
     return 0.5 + signs.sum(0).abs() / signs.abs().sum(0).clamp_min(1) / 2
@@ -272,21 +274,22 @@ def _one_way(values: Tensor) -> Tensor:
 def _is_serial_along(residuals: Tensor, order: Tensor, groups: Tensor | None) -> bool:
     rows = order.argsort(stable=True)
     rows = rows if groups is None else rows[groups[rows].argsort(stable=True)]
-    return _is_serial(unit_scores(residuals, groups)[rows])
+    return _is_serial(standardise_residuals(residuals, groups)[rows])
 
 
-def _less_curves(
+def _remove_curves(
     x: Tensor, residuals: Tensor, curved: Sequence[int], sections: Tensor | None = None
 ) -> Tensor:
     """What a smooth function of these columns leaves, in each section. A tiny rest counts as none."""
     rest = torch.zeros_like(residuals)
     for rows in [sections == each for each in sections.unique()] if sections is not None else [slice(None)]:
-        if knots := min(_SORTED_KNOTS, len(x[rows]) // 10):
-            rest[rows] = plain_residuals(x[rows], residuals[rows], curved, knots)
+        knots = min(_SORTED_KNOTS, len(x[rows]) // 10)
+        if knots:
+            rest[rows] = pilot_residuals(x[rows], residuals[rows], curved, knots)
     return rest * (rest.square().mean(0) > _MIN_LEFT * residuals.square().mean(0))
 
 
-def _along_dates(x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[int]) -> int | None:
+def _find_serial_date(x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[int]) -> int | None:
     """The first of these columns along which the residuals correlate."""
     for column in times:
         dates, ranks, counts = x[:, column].unique(return_inverse=True, return_counts=True)
@@ -295,9 +298,10 @@ def _along_dates(x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[in
         # Empty dates all get the average one.
         rows = counts[ranks] <= _MAX_SORTED * counts.median() + 1
         own = None if groups is None else groups[rows].unique(return_inverse=True)[1]
-        residuals = plain_residuals(x[rows], y[rows])
-        if _one_way(x[rows][:, [column]]) < _SORTED_SHARE:  # It may be a measurement, such as a birth date.
-            residuals = _less_curves(x[rows], residuals, [column])
+        residuals = pilot_residuals(x[rows], y[rows])
+        # An unsorted date may be a measurement, such as a birth date.
+        if _monotone_share(x[rows][:, [column]]) < _SORTED_SHARE:
+            residuals = _remove_curves(x[rows], residuals, [column])
         # Within one date, the rows of a table that is sorted by its target would follow each other too.
         ties = torch.rand(len(residuals), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
         if _is_serial_along(residuals, ranks[rows] + ties, own):
@@ -305,27 +309,30 @@ def _along_dates(x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[in
     return None
 
 
-def _time_order(
+def _find_time_order(
     x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[int]
 ) -> tuple[Tensor, tuple[int, ...]] | None:
     """Each row's time and the column that gives it, if the residuals correlate along it."""
-    if (column := _along_dates(x, y, groups, times)) is not None:
+    column = _find_serial_date(x, y, groups, times)
+    if column is not None:
         return x[:, column], (column,)
-    residuals, positions = plain_residuals(x, y), _positions(len(x), groups)
+    residuals, positions = pilot_residuals(x, y), _positions(len(x), groups)
     if not _is_serial_along(residuals, positions, groups) or _is_grid(x):
         return None
-    if not (clocks := step_columns(x)) and _is_sorted_by_target(y):
+    counters = step_columns(x)
+    if not counters and _is_sorted_by_target(y):
         return None
     # In a table that is sorted by an input, a curve in that input leaves runs of residuals too.
     changes = x.diff(dim=0) != 0
     is_section = changes.sum(0) < _MAX_SECTIONS
-    is_sorted = (_one_way(x) > _SORTED_SHARE) & ~is_section
-    if curved := [k for k in is_sorted.nonzero()[:, 0].tolist() if k not in (*clocks, *times)][:_MAX_SORTED]:
+    is_sorted = (_monotone_share(x) > _SORTED_SHARE) & ~is_section
+    curved = [k for k in is_sorted.nonzero()[:, 0].tolist() if k not in (*counters, *times)][:_MAX_SORTED]
+    if curved:
         sections = functional.pad(changes[:, is_section].any(1).cumsum(0), (1, 0))
-        rest = _less_curves(x, residuals, curved, sections if sections[-1] < _MAX_SECTIONS else None)
+        rest = _remove_curves(x, residuals, curved, sections if sections[-1] < _MAX_SECTIONS else None)
         if not _is_serial_along(rest, positions, groups):
             return None
-    return positions, tuple(clocks[:1])
+    return positions, tuple(counters[:1])
 
 
 def _is_sorted_by_target(y: Tensor) -> bool:
@@ -333,14 +340,15 @@ def _is_sorted_by_target(y: Tensor) -> bool:
     is_binary = (y == y.amax(0)).logical_or(y == y.amin(0)).all()
     if is_binary:
         return bool((y.diff(dim=0) != 0).sum(0).max() <= 2 * _MAX_SORTED)
-    return bool(_one_way(y).max() > _SORTED_SHARE)
+    return bool(_monotone_share(y).max() > _SORTED_SHARE)
 
 
 def _is_grid(x: Tensor) -> bool:
     """Whether the rows are all combinations of several columns' values, as in a designed experiment."""
     cells = 1
     for column in x.T:
-        if (cells := cells * len(column.unique())) > 1.5 * len(x):
+        cells *= len(column.unique())
+        if cells > 1.5 * len(x):
             return False
     return x.shape[1] > 1
 
@@ -354,28 +362,28 @@ def _positions(count: int, groups: Tensor | None) -> Tensor:
     return ranks.double() / sizes[groups]
 
 
-def _stretches(times: Tensor) -> Tensor:
+def _time_blocks(times: Tensor) -> Tensor:
     """Blocks of about equal size. Rows of one time stay together."""
     _, places, counts = times.unique(return_inverse=True, return_counts=True)
     return ((counts.cumsum(0) - counts) * _TIME_BLOCKS // len(times)).unique(return_inverse=True)[1][places]
 
 
-def _shuffled(labels: Tensor) -> Tensor:
+def _shuffle_labels(labels: Tensor) -> Tensor:
     """Folds take neighbouring numbers, and the groups' own order may follow their targets."""
-    return torch.randperm(int(labels.max()) + 1, generator=torch.Generator().manual_seed(0))[labels]
+    return permutation(int(labels.max()) + 1)[labels]
 
 
-def _follow_each_other(labels: Tensor, residuals: Tensor, times: Tensor) -> bool:
+def _is_serial_between(labels: Tensor, residuals: Tensor, times: Tensor) -> bool:
     """Whether residuals correlate from one cluster to the next, as those of days do."""
     order = times.argsort(stable=True)
-    return _is_serial(unit_scores(residuals, None)[order], labels[order])
+    return _is_serial(standardise_residuals(residuals, None)[order], labels[order])
 
 
-def _residuals(rows: Split) -> Tensor:
+def _split_residuals(rows: Split) -> Tensor:
     """(n, outputs), of a pilot, or for images about the mean."""
-    y = as_numbers(rows.targets)
+    y = standardise_targets(rows.targets)
     is_table = rows.inputs.ndim == 2 and rows.inputs.shape[1] > 0
-    return plain_residuals(rows.inputs, y) if is_table else y.nan_to_num()
+    return pilot_residuals(rows.inputs, y) if is_table else y.nan_to_num()
 
 
 def _outputs_lost(targets: Tensor, blocks: Tensor, draws: Tensor) -> Tensor:

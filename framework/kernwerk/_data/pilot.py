@@ -1,4 +1,4 @@
-"""A rough ridge regression that looks at the data before a model does."""
+"""A pilot ridge regression that looks at the data before a model does, and helpers for rows and labels."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ _LANDMARKS, _MAX_OUTPUTS = 32, 16
 # A pilot with a larger share of the degrees of freedom would learn a dependence among the rows by heart.
 _PILOT_SHARE = 0.1
 #: Residuals that depend on each other correlate this much, and by so many standard errors. Less hardly
-#: flatters a random split.
+#: biases the error on a random split.
 MIN_CORRELATION, MIN_Z = 0.25, 4.0
 #: In the units of `skew_score`.
 CLEAR_SKEW = 3.0
@@ -40,19 +40,22 @@ class Pilot:
     features: Callable[[Tensor], Tensor]
 
     @classmethod
-    def of(cls, inputs: Tensor, extra: Callable[[Tensor], Tensor] | None = None) -> Self:
+    def fit(cls, inputs: Tensor, extra: Callable[[Tensor], Tensor] | None = None) -> Self:
         """`extra` makes further features from standardised rows."""
         generator = torch.Generator().manual_seed(0)
         rows = torch.randperm(len(inputs), generator=generator)[:_MAX_ROWS]
         scaler, width = Scaler.of(inputs[rows]), inputs.shape[1]
-        sketch = torch.randn(width * (width > _MAX_COLUMNS), _MAX_COLUMNS, generator=generator).double()
+        sketch = (
+            torch.randn(width, _MAX_COLUMNS, generator=generator).double() if width > _MAX_COLUMNS else None
+        )
 
         def raw(x: Tensor) -> Tensor:
             linear = scaler.apply(x, torch.float64)
-            linear = linear @ sketch / width**0.5 if len(sketch) else linear
+            linear = linear if sketch is None else linear @ sketch / width**0.5
             return linear if extra is None else torch.cat([linear, extra(x)], 1)
 
-        mean = (sample := raw(inputs[rows])).mean(0)
+        sample = raw(inputs[rows])
+        mean = sample.mean(0)
         squares, axes = torch.linalg.eigh((sample - mean).T @ (sample - mean))
         kept = squares > 1e-10 * squares[-1]
         values, axes = squares[kept].sqrt(), axes[:, kept]
@@ -65,15 +68,22 @@ class Pilot:
         """
         mean, count = targets.nanmean(0).nan_to_num(), len(targets)
         y = (targets - mean).nan_to_num()
-        gains = 1 / (1 + count * _RIDGES_PER_ROW[:, None] / self.values.square())
-        gains = gains[(gains.sum(1) <= share * count) | (_RIDGES_PER_ROW[-1] == _RIDGES_PER_ROW)]
-        loadings, slack = self.left.T @ y, (1 - 1 / count - gains @ self.left.square().T).clamp_min(1e-9)
+        shrinkage = 1 / (1 + count * _RIDGES_PER_ROW[:, None] / self.values.square())
+        shrinkage = shrinkage[(shrinkage.sum(1) <= share * count) | (_RIDGES_PER_ROW[-1] == _RIDGES_PER_ROW)]
+        loadings = self.left.T @ y
+        one_minus_leverage = (1 - 1 / count - shrinkage @ self.left.square().T).clamp_min(1e-9)
 
-        def left_out(place: int) -> Tensor:
-            return (y - self.left @ (gains[place, :, None] * loadings)) / slack[place, :, None]
+        def left_out_residuals(place: int) -> Tensor:
+            return (y - self.left @ (shrinkage[place, :, None] * loadings)) / one_minus_leverage[
+                place, :, None
+            ]
 
-        best = min(range(len(gains)), key=lambda k: left_out(k).abs().mean(0).clamp_min(1e-30).log().sum())
-        return mean + y - left_out(best), self.right.T @ (loadings * (gains[best] / self.values)[:, None])
+        def loss(place: int) -> Tensor:
+            return left_out_residuals(place).abs().mean(0).clamp_min(1e-30).log().sum()
+
+        best = min(range(len(shrinkage)), key=loss)
+        coefficients = self.right.T @ (loadings * (shrinkage[best] / self.values)[:, None])
+        return mean + y - left_out_residuals(best), coefficients
 
     def residuals(self, targets: Tensor, fitted_to: Tensor | None = None, share: float = 1.0) -> Tensor:
         """(n, outputs), of all rows. `fitted_to` replaces the sampled rows' targets in the fit."""
@@ -96,26 +106,26 @@ def _hinges(values: Tensor, knots: int) -> Callable[[Tensor], Tensor]:
     return lambda x: ((x.double()[:, None] - places) / scales).clamp_min(0).flatten(1)
 
 
-def as_numbers(targets: Tensor) -> Tensor:
-    """Up to a few standardised outputs, with long tails drawn in. Classes are one-hot."""
+def standardise_targets(targets: Tensor) -> Tensor:
+    """Up to a few standardised outputs, with long tails clipped. Classes are one-hot."""
     y = functional.one_hot(targets) if targets.ndim == 1 else targets
     y = y[:, :: math.ceil(y.shape[1] / _MAX_OUTPUTS)].double()
     y = y - y.nanmean(0)
     return (y / y.square().nanmean(0).sqrt().clamp_min(1e-300)).clamp(-10, 10)
 
 
-def plain_residuals(x: Tensor, y: Tensor, curved: Sequence[int] = (), knots: int = 0) -> Tensor:
+def pilot_residuals(x: Tensor, y: Tensor, curved: Sequence[int] = (), knots: int = 0) -> Tensor:
+    """Of a `Pilot` that is linear, or piecewise linear in the `curved` columns. A missing target gives 0."""
     basis = _hinges(x[:, curved], knots) if curved and knots else None
-    pilot = Pilot.of(x, basis and (lambda rows: basis(rows[:, curved])))
+    pilot = Pilot.fit(x, basis and (lambda rows: basis(rows[:, curved])))
     return pilot.residuals(y, share=_PILOT_SHARE + len(curved) * knots / len(pilot.rows)).nan_to_num()
 
 
-def unit_scores(residuals: Tensor, groups: Tensor | None) -> Tensor:
+def standardise_residuals(residuals: Tensor, groups: Tensor | None) -> Tensor:
     """Centred within a few named groups, which new rows will share, and of unit size without outliers."""
     for _ in range(2):
-        residuals = residuals - (
-            residuals.mean(0) if groups is None else label_means(residuals, groups)[groups]
-        )
+        means = residuals.mean(0) if groups is None else label_means(residuals, groups)[groups]
+        residuals = residuals - means
         residuals = (residuals / residuals.square().mean(0).sqrt().clamp_min(1e-6)).clamp(-3, 3)
     return residuals
 
@@ -159,7 +169,7 @@ def skew_score(values: Tensor) -> Tensor:
     return centred.pow(3).nanmean(0) / centred.square().nanmean(0) ** 1.5 * (count / 6) ** 0.5
 
 
-def row_keys(rows: Tensor) -> Tensor:
+def row_hashes(rows: Tensor) -> Tensor:
     """A 64-bit hash of each row, which is the same for rows that are equal in float32."""
     factors = torch.randint(2**62, rows.shape[1:], generator=torch.Generator().manual_seed(0)) * 2 + 1
     parts = rows.split(max(_CHUNK_VALUES // rows.shape[1], 1))
@@ -168,13 +178,13 @@ def row_keys(rows: Tensor) -> Tensor:
     return torch.cat([(part * factors).sum(1) for part in bits])
 
 
-def one_of_each(labels: Tensor) -> Tensor:
+def first_rows(labels: Tensor) -> Tensor:
     """The first row with each of the labels from 0 up."""
     first = labels.new_full((int(labels.max()) + 1,), len(labels))
     return first.scatter_reduce_(0, labels, torch.arange(len(labels)), "amin")
 
 
-def bumps(inputs: Tensor) -> Callable[[Tensor], Tensor]:
+def gaussian_features(inputs: Tensor) -> Callable[[Tensor], Tensor]:
     """Gaussian kernel features, so that a curve in the data is not taken for noise."""
     sample = inputs[:: math.ceil(len(inputs) / _MAX_ROWS)]
     scaler, width = Scaler.of(sample), inputs.shape[1]

@@ -1,6 +1,5 @@
 """Finds mistyped targets, and tells them from long tails and rare events."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -11,9 +10,16 @@ import torch
 from torch import Tensor
 
 from kernwerk._arrays import as_plain, as_tensor, is_frame, pair_rows
-from kernwerk._data.pilot import CLEAR_SKEW, Pilot, bumps, check_matrix, one_of_each, row_keys, skew_score
-from kernwerk._errors import KernwerkWarning
-from kernwerk.utils import as_list
+from kernwerk._data.pilot import (
+    CLEAR_SKEW,
+    Pilot,
+    check_matrix,
+    first_rows,
+    gaussian_features,
+    row_hashes,
+    skew_score,
+)
+from kernwerk.utils import as_list, list_some, warn
 
 # Fewer rows cannot show what a usual error is.
 _MIN_ROWS = 20
@@ -28,18 +34,18 @@ _FAR_INPUT = 6.0
 # In typical errors: a true value lies so near its prediction. Around a prediction that is nearer to 0 than
 # the second, some place of the decimal point suits any digits.
 _NEAR, _SHARP = 4.0, 3.0
-# Where no slip explains a value, it is taken for a true event up to so many typical errors.
+# Where no typo explains a value, it is taken for a true event up to so many typical errors.
 _EVENT = 30.0
 # Amounts are erratic if their errors are skewed, and typically this share of their mean.
 _ERRATIC = 0.4
 # So many targets show where the digits of all end.
 _ROWS_FOR_DIGITS = 200
 
-_KEPT = (
+_KEPT_MESSAGE = (
     "Kept as a rare event: {}. No other target lies nearly so far from what the other rows predict, so it "
     "weighs heavily in the fit. If it is a mistake, correct it."
 )
-_REPLACED = (
+_REPLACED_MESSAGE = (
     "Taken for a typing mistake: {}. No other target lies nearly so far from what the other rows predict, so "
     "the fit uses that prediction in its place. If it is right, switch off fix_typos (on the command line, "
     "data.fix_typos=false)."
@@ -51,7 +57,7 @@ def clip_mistyped(inputs: Any, targets: Any, names: Sequence[str]) -> Tensor:
 
     Such a value lies far from what the other rows predict, holds most of the squared error, and is far beyond
     where the tail of the other errors ends. A true long tail fails the last test, and is left alone. So is a
-    value that no slip explains, and that may be a rare event.
+    value that no typo explains, and that may be a rare event.
 
     Args:
         inputs: An (n, d) tensor, array or frame of numbers.
@@ -81,68 +87,69 @@ def _as_columns(values: Tensor) -> Tensor:
 def _replace_mistakes(inputs: Tensor, targets: Tensor, names: Sequence[str]) -> Tensor:
     if len(targets) < _MIN_ROWS or not inputs.shape[1]:
         return targets
-    y, pilot = targets.double(), Pilot.of(inputs, bumps(inputs))
-    residuals = _residuals(pilot, y)
+    y, pilot = targets.double(), Pilot.fit(inputs, gaussian_features(inputs))
+    residuals = _robust_residuals(pilot, y)
     typical = residuals[pilot.rows].abs().nanquantile(_QUANTILE, 0) / _NORMAL_QUANTILE
-    company = _suspects(residuals, typical, y[pilot.rows])
-    if not company.any():
+    set_sizes = _find_suspects(residuals, typical, y[pilot.rows])
+    if not set_sizes.any():
         return targets
-    if (copies := _copies(inputs, y)).max() < len(y) - 1:
-        # A row's copy foretells it exactly, which would make any ordinary error look huge.
-        first = one_of_each(copies)
+    copies = _label_copies(inputs, y)
+    if copies.max() < len(y) - 1:
+        # A row's copy predicts it exactly, which would make any ordinary error look huge.
+        first = first_rows(copies)
         return _replace_mistakes(inputs[first], targets[first], names)[copies]
 
-    rows = company.any(1).nonzero()[:, 0]
+    rows = set_sizes.any(1).nonzero()[:, 0]
     is_far, is_edge = torch.zeros(2, len(y), dtype=torch.bool)
     is_far[rows], is_edge[rows] = _lie_outside(inputs, rows)
-    is_suspect = (company > 0) & ~is_far[:, None]
+    is_suspect = (set_sizes > 0) & ~is_far[:, None]
     is_wrong = torch.zeros_like(is_suspect)
     for k in is_suspect.any(0).nonzero()[:, 0].tolist():
-        output = _Output(targets[:, k], residuals[:, k], float(typical[k]), is_suspect[:, k])
-        slips = {row: output.is_slip(row) for row in is_suspect[:, k].nonzero()[:, 0].tolist()}
-        for row, is_slip in slips.items():
-            if company[row, k] > 1:  # Several such values bear each other out, unless each is a slip.
-                is_wrong[row, k] = output.is_code(row) or all(slips.values())
+        output = _OutputColumn(targets[:, k], residuals[:, k], float(typical[k]), is_suspect[:, k])
+        typos = {row: output.is_typo(row) for row in is_suspect[:, k].nonzero()[:, 0].tolist()}
+        for row, is_typo in typos.items():
+            if set_sizes[row, k] > 1:  # Several such values bear each other out, unless each is a typo.
+                is_wrong[row, k] = output.is_code(row) or all(typos.values())
             else:  # At the edge of the inputs, a value may be where a step or a steep rise begins.
-                is_wrong[row, k] = is_slip or not (is_edge[row] or output.may_be_event(row))
-    _warn(_KEPT, y, is_suspect & ~is_wrong, names)
-    _warn(_REPLACED, y, is_wrong, names)
+                is_wrong[row, k] = is_typo or not (is_edge[row] or output.may_be_event(row))
+    _warn(_KEPT_MESSAGE, y, is_suspect & ~is_wrong, names)
+    _warn(_REPLACED_MESSAGE, y, is_wrong, names)
     if not is_wrong.any():
         return targets
     return torch.where(is_wrong, y - residuals, y).to(targets.dtype if targets.is_floating_point() else y)
 
 
-def _residuals(pilot: Pilot, y: Tensor) -> Tensor:
+def _robust_residuals(pilot: Pilot, y: Tensor) -> Tensor:
     """The fit must not see a mistake at its full size, or its neighbours would look wrong too."""
     sample = y[pilot.rows]
 
-    def tamed(residuals: Tensor) -> Tensor:
+    def clip_outliers(residuals: Tensor) -> Tensor:
         limit = residuals.abs().nan_to_num().topk(_MAX_SUSPECTS + 1, 0).values[-1]
         return sample - residuals + residuals.clamp(-limit, limit)
 
-    first = pilot.held_out(tamed(sample - sample.nanmedian(0).values))[0]
-    return pilot.residuals(y, fitted_to=tamed(sample - first))
+    first = pilot.held_out(clip_outliers(sample - sample.nanmedian(0).values))[0]
+    return pilot.residuals(y, fitted_to=clip_outliers(sample - first))
 
 
-def _suspects(residuals: Tensor, typical: Tensor, sample: Tensor) -> Tensor:
+def _find_suspects(residuals: Tensor, typical: Tensor, sample: Tensor) -> Tensor:
     """(n, outputs): 0 for an ordinary target, or the size of the smallest set that stands out with it."""
     sizes, rows = residuals.abs().nan_to_num().topk(_MAX_SUSPECTS + _TAIL_ROWS + 1, 0)
     # Where most targets are equal, the others are events and no errors.
     varies = (sample - sample.nanmedian(0).values).abs().nanquantile(_QUANTILE, 0) > 0
     least = (_SUSPECT * typical).maximum(1e-6 * sample.abs().nanmedian(0).values)
-    total, company = residuals.square().nansum(0), torch.zeros_like(residuals, dtype=torch.uint8)
+    total, set_sizes = residuals.square().nansum(0), torch.zeros_like(residuals, dtype=torch.uint8)
     for count in range(_MAX_SUSPECTS, 0, -1):
         tail = sizes[count : count + _TAIL_ROWS + 1].log()
         # Hill's estimate of the tail's index, under which the logarithm of the gap is exponential.
         gap = count * (sizes[count - 1] / sizes[count]).log() / (tail[:-1].mean(0) - tail[-1])
         found = varies & ((1 + gap / _TAIL_ROWS) ** -_TAIL_ROWS < _MAX_CHANCE)
         found &= (sizes[count - 1] > least) & (2 * sizes[:count].square().sum(0) > total)
-        company[rows[:count, found], found.nonzero().T] = count
-    return company
+        set_sizes[rows[:count, found], found.nonzero().T] = count
+    return set_sizes
 
 
 @dataclass(frozen=True)
-class _Output:
+class _OutputColumn:
     """What one output's other rows say of a suspect. The tensors are (n,)."""
 
     #: In the given dtype, whose shortest decimals are the digits as they were typed.
@@ -156,14 +163,15 @@ class _Output:
         digits = _decimal(self.targets[row]).as_tuple().digits
         return len(digits) >= 2 and set(digits) == {9}
 
-    def is_slip(self, row: int) -> bool:
+    def is_typo(self, row: int) -> bool:
         """Whether it is a code, or moving its decimal point gives a usual value, and not by chance."""
         given = float(self.targets[row])
         predicted = given - float(self.residuals[row])
         moves = [k for k in range(-6, 7) if abs(given / 10**k - predicted) < _NEAR * self.typical]
         if self.is_code(row) or (moves and abs(predicted) > _SHARP * self.typical):
             return True
-        if (last := self._last_place()) is None:
+        last = self._last_place()
+        if last is None:
             return False
         # A point that moved leaves as many zeros. Two more than that make a round sum, which may be true.
         zeros, least = _last_place(self.targets[row]) - last, np.quantile(self._others().abs(), 0.05)
@@ -201,18 +209,17 @@ def _last_place(value: Tensor) -> int:
     return int(_decimal(value).as_tuple().exponent)
 
 
-def _copies(inputs: Tensor, targets: Tensor) -> Tensor:
+def _label_copies(inputs: Tensor, targets: Tensor) -> Tensor:
     """A number from 0 up that only copies of a row share."""
-    places = row_keys(inputs).unique(return_inverse=True)[1]
-    return torch.cat([places[:, None], targets.nan_to_num(torch.inf)], 1).unique(dim=0, return_inverse=True)[
-        1
-    ]
+    places = row_hashes(inputs).unique(return_inverse=True)[1]
+    rows = torch.cat([places[:, None], targets.nan_to_num(torch.inf)], 1)
+    return rows.unique(dim=0, return_inverse=True)[1]
 
 
 def _warn(message: str, targets: Tensor, chosen: Tensor, names: Sequence[str]) -> None:
-    if cells := [f"{targets[row, k]:.6g} in {names[k]!r}" for row, k in chosen.nonzero().tolist()]:
-        more = f" and {len(cells) - _MAX_SUSPECTS} more" * (len(cells) > _MAX_SUSPECTS)
-        warnings.warn(message.format(", ".join(cells[:_MAX_SUSPECTS]) + more), KernwerkWarning, stacklevel=3)
+    cells = [f"{targets[row, k]:.6g} in {names[k]!r}" for row, k in chosen.nonzero().tolist()]
+    if cells:
+        warn(message.format(list_some(cells, _MAX_SUSPECTS)))
 
 
 def _lie_outside(inputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,13 +15,13 @@ from torch import Tensor
 from kernwerk._arrays import as_tensor, pair_rows, paired_tensors
 from kernwerk._data.pilot import as_labels, check_matrix
 from kernwerk._errors import KernwerkError
-from kernwerk._prediction.centroids import look_alikes
+from kernwerk._prediction.centroids import synthesise_points
 
-# Scores near or below 0 are clamped to this before the logarithm. A round guess.
+# Scores near or below 0 are clamped to this before the logarithm. Heuristic.
 _MIN_SCORE = 0.02
 # Any small positive a keeps the logits strictly increasing in the score, also below the clamp.
 _MIN_SLOPE = 1e-3
-# A round limit on the cost. It is ample for two slopes and a shift for each class.
+# Bounds the cost, and is ample for two slopes and a shift for each class.
 _MAX_SAMPLES = 20_000
 # A mean probability over this many random rows has a standard error below 0.01.
 _MAX_SUMMARISED_ROWS = 10_240
@@ -61,21 +61,14 @@ class Calibration:
         scores, labels = _labelled_scores(scores, labels)
         step = math.ceil(len(labels) / _MAX_SAMPLES)
         scores, labels = scores[::step], labels[::step]
-        plain, loss = _fit(scores, labels, shifted=False)
+        plain, loss = _fit_likelihood(scores, labels, shifted=False)
         if not allow_shift:
             return plain
-        shifted, shifted_loss = _fit(scores, labels, shifted=True)
+        shifted, shifted_loss = _fit_likelihood(scores, labels, shifted=True)
         return shifted if 2 * (loss - shifted_loss) > (scores.shape[1] - 1) * math.log(len(labels)) else plain
 
     def logits(self, scores: Tensor) -> Tensor:
-        """Compute the logarithms of the probabilities, up to a constant for each row.
-
-        Args:
-            scores: (n, classes).
-
-        Returns:
-            (n, classes).
-        """
+        """Compute the logarithms of the (n, classes) probabilities, up to a constant for each row."""
         (scores,) = paired_tensors(scores=scores)
         slopes, shift = self.slopes, self.shift
         if scores.device != shift.device:  # Not always, since an exported program would keep the device.
@@ -151,7 +144,7 @@ def synthesise_outputs(outputs: Tensor) -> Tensor:
     order = order[classes[order].argsort(stable=True)]
     count = min(len(order), _MAX_SUMMARISED_ROWS)
     evenly = order[(2 * torch.arange(count) + 1) * len(order) // (2 * count)]
-    return look_alikes(outputs[evenly], classes[evenly]).to(outputs.dtype)
+    return synthesise_points(outputs[evenly], classes[evenly]).to(outputs.dtype)
 
 
 def _labelled_scores(scores: Any, labels: Any) -> tuple[Tensor, Tensor]:
@@ -182,7 +175,8 @@ def _posterior_mode(logits: Tensor, labels: Tensor, width: float) -> tuple[Tenso
     return torch.tensor(found.x), -found.fun, (shares.sum(0) + width**-2).diag() - shares.T @ shares
 
 
-def _fit(scores: Tensor, labels: Tensor, shifted: bool) -> tuple[Calibration, float]:
+def _fit_likelihood(scores: Tensor, labels: Tensor, shifted: bool) -> tuple[Calibration, float]:
+    """The calibration, with or without shifts, and its negative log likelihood."""
     from scipy.optimize import minimize
 
     n, classes = scores.shape
@@ -196,6 +190,7 @@ def _fit(scores: Tensor, labels: Tensor, shifted: bool) -> tuple[Calibration, fl
             loss = -(targets * logits.log_softmax(1)).sum()
             return loss.item(), torch.autograd.grad(loss, values)[0].numpy()
 
-    bounds = [(_MIN_SLOPE, None), (0, None), *[(None, None) if shifted else (0, 0)] * classes]
+    shift_bounds = (None, None) if shifted else (0, 0)
+    bounds = [(_MIN_SLOPE, None), (0, None), *[shift_bounds] * classes]
     found = minimize(loss_and_gradient, np.r_[1.0, np.zeros(classes + 1)], jac=True, bounds=bounds)
     return Calibration(torch.tensor(found.x[:2]), torch.tensor(found.x[2:])), float(found.fun)

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from kernwerk._arrays import as_tensor, pair_rows
-from kernwerk._data.pilot import as_labels, check_matrix, label_means, one_of_each, row_keys
+from kernwerk._data.pilot import as_labels, check_matrix, first_rows, label_means, row_hashes
 from kernwerk.utils import validate_settings
 
 #: Whatever a checkpoint holds of the rows, such as a mean, a leaf or a label, stands for at least this many.
@@ -47,10 +47,10 @@ def centroids(
     points, groups = pair_rows(points=points, groups=groups)
     points = check_matrix("points", as_tensor(points, "points"))
     groups = None if groups is None else as_labels(groups, "groups", len(points))
-    return safe_means(points, partition(points, most, least_rows, groups))
+    return anonymous_means(points, partition(points, most, least_rows, groups))
 
 
-def safe_means(points: Tensor, parts: Tensor) -> Tensor:
+def anonymous_means(points: Tensor, parts: Tensor) -> Tensor:
     """`part_means`, but a measurement that all rows of a part share, as one patient's do, is rounded."""
     means = part_means(points, parts)
     if not means.numel():
@@ -74,7 +74,8 @@ def partition(
     size = max(least_rows, -(-len(points) // most))
     kept = parts.bincount()[parts] >= least_rows
     x, own = points[kept].double(), parts[kept].unique(return_inverse=True)[1]
-    while len(own) and (counts := own.bincount()).max() >= 2 * size:
+    while len(own) and own.bincount().max() >= 2 * size:
+        counts = own.bincount()
         order = _along_longest_axis(x, own).argsort(stable=True)
         order = order[own[order].argsort(stable=True)]
         ranks = order.argsort() - (counts.cumsum(0) - counts)[own]
@@ -90,17 +91,16 @@ def part_means(values: Tensor, parts: Tensor) -> Tensor:
     return label_means(values[parts >= 0].double(), parts[parts >= 0])
 
 
-def look_alikes(points: Tensor, groups: Tensor) -> Tensor:
+def synthesise_points(points: Tensor, groups: Tensor) -> Tensor:
     """(n, d) made-up points that are spread like those of each group, made from means of rows alone.
 
     Centroids with a random scatter give the ranks in each column, and the column's quantiles the values.
     """
-    own, order = _pooled(groups, points).sort(stable=True)
+    own, order = _pool_small_groups(groups, points).sort(stable=True)
     x, least = points[order].double(), min(MIN_STORED_ROWS, len(points))
     starts, sizes = torch.searchsorted(own, own), own.bincount()[own]
 
-    def sorting(values: Tensor) -> Tensor:
-        """Each column's order within the groups."""
+    def order_within_groups(values: Tensor) -> Tensor:
         rows = values.argsort(dim=0, stable=True)
         return rows.gather(0, own[rows].argsort(dim=0, stable=True))
 
@@ -111,20 +111,18 @@ def look_alikes(points: Tensor, groups: Tensor) -> Tensor:
         others = starts + torch.randint(2**31, sizes.shape, generator=generator) % sizes
         scattered += deviations[others] * torch.randn(len(x), 1, generator=generator)
 
-    bins, means = (
-        starts + (torch.arange(len(x)) - starts) * (sizes // least) // sizes,
-        safe_means(x, own)[own],
-    )
-    quantiles = safe_means(x.gather(0, sorting(x)), bins)[bins] - means
+    bins = starts + (torch.arange(len(x)) - starts) * (sizes // least) // sizes
+    means = anonymous_means(x, own)[own]
+    quantiles = anonymous_means(x.gather(0, order_within_groups(x)), bins)[bins] - means
     # Means of rows spread less than the rows do.
     variances = [label_means(each.square(), own)[own] for each in (x - means, quantiles)]
     quantiles *= (variances[0] / variances[1]).sqrt().nan_to_num(1).clamp(1, 2)
-    return means + torch.empty_like(x).scatter_(0, sorting(scattered), quantiles)
+    return means + torch.empty_like(x).scatter_(0, order_within_groups(scattered), quantiles)
 
 
-def _pooled(groups: Tensor, points: Tensor) -> Tensor:
+def _pool_small_groups(groups: Tensor, points: Tensor) -> Tensor:
     """Groups with few distinct rows become one, or join the largest if they are too few even together."""
-    distinct = groups[one_of_each(row_keys(points).unique(return_inverse=True)[1])]
+    distinct = groups[first_rows(row_hashes(points).unique(return_inverse=True)[1])]
     sizes = distinct.bincount(minlength=int(groups.max()) + 1)
     pool = len(sizes) if sizes[sizes < MIN_STORED_ROWS].sum() >= MIN_STORED_ROWS else int(sizes.argmax())
     return groups.masked_fill(sizes[groups] < MIN_STORED_ROWS, pool).unique(return_inverse=True)[1]

@@ -18,7 +18,7 @@ _SURFACES = (0.0, 0.3, 3.0, 30.0)
 _MAX_CENTROIDS, _RANDOM_LANDMARKS = 128, 384
 # In the rows' standard deviations: wide enough for the random landmarks to surround the outermost rows.
 _RANDOM_REACH = 1.3
-# In robust standard deviations from their median: residuals beyond it are drawn in, as by Huber's estimator.
+# In robust standard deviations from their median: residuals beyond it are clipped, as by Huber's estimator.
 _MAX_DEVIATION = 3.0
 _TINY = 1e-300
 
@@ -85,7 +85,8 @@ class Correction(nn.Module):
         x = (predictions[:, :0] if inputs is None else inputs.detach().to(predictions)).asinh()
         if residuals.ndim != 2 or residuals.shape != predictions.shape or len(x) != len(residuals):
             raise KernwerkError("Give predictions and residuals of (n, outputs), and inputs of (n, d).")
-        if (fewest := int((~residuals.isnan()).sum(0).min())) < 3:
+        fewest = int((~residuals.isnan()).sum(0).min())
+        if fewest < 3:
             raise KernwerkError(f"A target has {fewest} labelled rows, but adapting needs 3. Label more.")
         centre = x.mean(0)
         radius = (x - centre).square().sum(1).mean().sqrt()
@@ -96,32 +97,31 @@ class Correction(nn.Module):
         projection = vectors * torch.where(values > 1e-13 * values[-1], values.rsqrt(), 0)
         features, pivot = _kernel(x, landmarks) @ projection, predictions.mean(0)
         mean = features.mean(0)
-        free, weights = pivot.new_zeros(len(pivot), 2), pivot.new_zeros(len(landmarks), len(pivot))
-        held_out, tamed = torch.full_like(residuals, torch.nan), _drawn_in(residuals)
+        lines, weights = pivot.new_zeros(len(pivot), 2), pivot.new_zeros(len(landmarks), len(pivot))
+        held_out, clipped = torch.full_like(residuals, torch.nan), _clip_outliers(residuals)
         for j, known in enumerate(~residuals.isnan().T):
             columns = torch.stack([x.new_ones(len(x)), predictions[:, j] - pivot[j]], 1)
-            free[j], weights[:, j], held_out[known, j] = _posterior_mean(
-                columns[known], (features - mean)[known], tamed[known, j]
+            lines[j], weights[:, j], held_out[known, j] = _posterior_mean(
+                columns[known], (features - mean)[known], clipped[known, j]
             )
-        state = {"offset": free[:, 0] - mean @ weights, "slope": free[:, 1].clone(), "pivot": pivot}
-        state |= {"centre": centre, "radius": radius, "landmarks": landmarks}
-        state |= {"prediction_range": _range(predictions), "input_range": rounded_range(x)}
-        return cls(state | {"coefficients": projection @ weights}), held_out + residuals - tamed
+        state = {
+            "offset": lines[:, 0] - mean @ weights,
+            "slope": lines[:, 1].clone(),
+            "pivot": pivot,
+            "centre": centre,
+            "radius": radius,
+            "landmarks": landmarks,
+            "prediction_range": torch.stack(predictions.aminmax(dim=0)),
+            "input_range": rounded_range(x),
+            "coefficients": projection @ weights,
+        }
+        return cls(state), held_out + residuals - clipped
 
     def forward(self, predictions: Tensor, inputs: Tensor | None = None) -> Tensor:
-        """Compute what to add to predictions.
-
-        Args:
-            predictions: (n, outputs), in the units of `of`.
-            inputs: (n, d), standardised. Ignored if the correction was fitted without inputs.
-
-        Returns:
-            (n, outputs), in float64.
-        """
+        """Compute what to add, in float64. `inputs` is ignored if the correction was fitted without any."""
         predictions, inputs = paired_tensors(predictions=predictions, inputs=inputs)
-        added = self.offset + self.slope * (
-            predictions.to(self.pivot).clamp(*self.prediction_range) - self.pivot
-        )
+        predictions = predictions.to(self.pivot).clamp(*self.prediction_range)
+        added = self.offset + self.slope * (predictions - self.pivot)
         if not self.centre.numel():
             return added
         if inputs is None:
@@ -139,11 +139,7 @@ def _landmarks(x: Tensor) -> Tensor:
     return torch.cat([centroids(x, _MAX_CENTROIDS), _RANDOM_REACH * normal * x.square().mean(0).sqrt()])
 
 
-def _range(values: Tensor) -> Tensor:
-    return torch.stack([values.amin(0), values.amax(0)])
-
-
-def _drawn_in(residuals: Tensor) -> Tensor:
+def _clip_outliers(residuals: Tensor) -> Tensor:
     median = residuals.nanquantile(0.5, 0)
     # The normal distribution's three-quarter quantile of the absolute value is 1.15.
     limit = _MAX_DEVIATION * (residuals - median).abs().nanquantile(0.75, 0) / 1.15
@@ -154,7 +150,7 @@ def _kernel(x: Tensor, z: Tensor) -> Tensor:
     """It is part of the checkpoint format. Without columns it is 0."""
     inner = x @ z.T
     distances = x.square().sum(1, keepdim=True) + z.square().sum(1) - 2 * inner
-    return (inner + (-distances / 2).exp()) / 2 * bool(x.shape[1])
+    return (inner + (-distances / 2).exp()) / 2 if x.shape[1] else inner
 
 
 def _log_prior(variances: tuple[float, ...]) -> Tensor:

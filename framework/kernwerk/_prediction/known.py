@@ -13,14 +13,15 @@ from torch import Tensor, nn
 from kernwerk._arrays import paired_tensors
 from kernwerk._data.clusters import chance_of_repeat, is_constant_within
 from kernwerk._data.dependence import Dependence
-from kernwerk._data.pilot import check_matrix, one_of_each
+from kernwerk._data.pilot import check_matrix, first_rows
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
-from kernwerk._prediction.centroids import MIN_STORED_ROWS, part_means, partition, safe_means
+from kernwerk._prediction.centroids import MIN_STORED_ROWS, anonymous_means, part_means, partition
 from kernwerk._storage.checkpoint import KnownEntry
 from kernwerk._tables import find_columns
 from kernwerk._tables.features import label_of
+from kernwerk.utils import permutation
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +30,7 @@ Function = Callable[[Tensor], Tensor]
 M = TypeVar("M")
 #: A row is new, is likely to be known, or is so surely known that it gets the narrow interval.
 NEW, LIKELY, SURE = 0, 1, 2
-# So many new rows may be taken as surely known. 90% intervals then still cover 85% of new rows.
+# This share of new rows may be taken as surely known. 90% intervals then still cover 85% of new rows.
 _MAX_FALSE_SURE = 0.05
 # Shared columns that more groups have in common tell them apart no better than distances do.
 _MAX_FALSE_LIKELY = 0.5
@@ -58,7 +59,7 @@ class KnownRows(nn.Module):
         state: The `state_dict` of a fitted one.
     """
 
-    #: The inputs that tell.
+    #: The inputs by which rows are recognised.
     used: Tensor
     #: With shared columns: the subjects' hashes, and what a match counts as.
     hashes: Tensor
@@ -94,62 +95,12 @@ class KnownRows(nn.Module):
         x = check_matrix("inputs", inputs, rows=len(dependence.blocks)).double().cpu()
         blocks = dependence.blocks.cpu().unique(return_inverse=True)[1]
         varies = x.amin(0) < x.amax(0)
-        if dependence.kind != "time" and (shared := varies & is_constant_within(x, blocks)).any():
-            own = x[one_of_each(blocks)][:, shared]
-            _, places, counts = own.unique(dim=0, return_inverse=True, return_counts=True)
-            # Clusters differ in these columns by their making, yet a new subject may repeat one.
-            is_named = dependence.kind == "groups"
-            false = (counts[places] > 1).double().mean().item() if is_named else chance_of_repeat(own)
-            if false <= _MAX_FALSE_LIKELY:
-                hashes, order = _hashes(own, len(own)).sort()
-                state = {"used": shared.nonzero()[:, 0], "hashes": hashes, "match": torch.tensor(SURE)}
-                if false > _MAX_FALSE_SURE:
-                    subjects, passing = order.argsort()[blocks], _MAX_FALSE_SURE / false
-                    state |= {"match": torch.tensor(LIKELY)}
-                    state |= _profiles(x, varies & ~shared, subjects, passing, least_rows)
-                return cls(state)
-        return cls._by_distance(
-            x, varies, Dependence(dependence.kind, blocks, dependence.columns), least_rows
-        )
-
-    @classmethod
-    def _by_distance(cls, x: Tensor, varies: Tensor, dependence: Dependence, least_rows: int) -> Self | None:
-        if dependence.kind == "time" and dependence.columns:
-            varies = torch.zeros_like(varies).index_fill_(0, torch.tensor(dependence.columns), True)
-        if not varies.any():
-            return None
-        blocks, scaler = dependence.blocks, Scaler.of(x[:, varies])
-        unit = scaler.apply(x[:, varies], torch.float64)
-        # A column tells the more, the less it changes from one row of a block to the next.
-        steps = unit[blocks.argsort(stable=True)].diff(dim=0)[blocks.sort().values.diff() == 0]
-        if not len(steps):
-            return None
-        spreads, best = (
-            steps.square().mean(0).clamp_min(1e-4).topk(min(_MAX_COLUMNS, len(unit.T)), largest=False)
-        )
-        rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_MAX_ROWS]
-        points, blocks = unit[rows][:, best] / spreads, blocks[rows]
-        parts = partition(points, _MAX_CENTROIDS, least_rows, blocks)
-        if not 1 < int(parts.max()) < 2 * _MAX_CENTROIDS:
-            return None
-        centroids, folds = part_means(points, parts), Split(blocks, blocks, blocks=blocks).folds(_FOLDS)
-        judged = (parts >= 0).nonzero()[:_MAX_CENTROIDS, 0]
-        distances, own = torch.cdist(points[judged], centroids), parts[judged, None]
-        is_held_out = folds[judged, None] == part_means(folds[:, None], parts).T
-        new = distances.masked_fill(is_held_out, torch.inf).amin(1)
-        # As if the row had no part in its own centroid.
-        sizes = parts[parts >= 0].bincount()[own]
-        alone = (distances.gather(1, own) * sizes / (sizes - 1)).where(sizes > 1, torch.inf)
-        known = distances.scatter(1, own, alone).amin(1).sort().values
-        recall = torch.arange(1, len(known) + 1) / len(known)
-        false = torch.searchsorted(new.sort().values, known, right=True) / len(new)
-        place = (recall - _COST_OF_FALSE_LIKELY * false).argmax()
-        if (recall - false).max() < _MIN_SEPARATION:
-            return None
-        sure = new.quantile(_MAX_FALSE_SURE, interpolation="lower")
-        state = {"used": varies.nonzero()[best, 0], "mean": scaler.mean[best], "centroids": centroids}
-        limits = torch.stack([known[place], known[place].minimum(sure)]) * (1 + 1e-6)
-        return cls(state | {"scale": scaler.scale[best] * spreads, "limits": limits})
+        state = None if dependence.kind == "time" else _fit_hashes(x, varies, blocks, dependence, least_rows)
+        if state is None:
+            if dependence.kind == "time" and dependence.columns:
+                varies = torch.zeros_like(varies).index_fill_(0, torch.tensor(dependence.columns), True)
+            state = _fit_distances(x, varies, blocks, least_rows)
+        return None if state is None else cls(state)
 
     @staticmethod
     def route(
@@ -188,19 +139,21 @@ class KnownRows(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         (inputs,) = paired_tensors(inputs=inputs)
-        x = inputs[:, self.used].double()
-        if "hashes" in self._buffers:
-            found = _hashes(x, len(self.hashes))
-            places = torch.searchsorted(self.hashes, found).clamp_max(len(self.hashes) - 1)
-            levels = self.match
-            if "profiles" in self._buffers:
-                points = (
-                    (inputs[:, self.measured].double() - self.mean) / self.scale
-                ).asinh() @ self.whitening
-                is_like = (points - self.profiles[places]).square().sum(1) < self.limits[places]
-                levels = levels.where(~is_like, SURE)
-            return (self.hashes[places] == found) * levels
-        x = (x - self.mean) / self.scale
+        return self._match_hashes(inputs) if "hashes" in self._buffers else self._match_distances(inputs)
+
+    def _match_hashes(self, inputs: Tensor) -> Tensor:
+        hashes = _hash_subjects(inputs[:, self.used].double(), len(self.hashes))
+        places = torch.searchsorted(self.hashes, hashes).clamp_max(len(self.hashes) - 1)
+        levels = self.match
+        if "profiles" in self._buffers:
+            measurements = (inputs[:, self.measured].double() - self.mean) / self.scale
+            points = measurements.asinh() @ self.whitening
+            is_similar = (points - self.profiles[places]).square().sum(1) < self.limits[places]
+            levels = levels.where(~is_similar, SURE)
+        return (self.hashes[places] == hashes) * levels
+
+    def _match_distances(self, inputs: Tensor) -> Tensor:
+        x = (inputs[:, self.used].double() - self.mean) / self.scale
         # In chunks, which a trace with a dynamic number of rows cannot have.
         parts = [x] if torch.compiler.is_compiling() else x.split(_MAX_CENTROIDS)
         sizes = self.centroids.square().sum(1)
@@ -208,7 +161,89 @@ class KnownRows(nn.Module):
         return ((squares + x.square().sum(1))[:, None] <= self.limits.square()).sum(1)
 
 
-def _profiles(
+def _fit_hashes(
+    x: Tensor, varies: Tensor, blocks: Tensor, dependence: Dependence, least_rows: int
+) -> dict[str, Tensor] | None:
+    """The state that recognises subjects by the columns that all their rows share, if those can."""
+    shared = varies & is_constant_within(x, blocks)
+    if not shared.any():
+        return None
+    subjects = x[first_rows(blocks)][:, shared]
+    if dependence.kind == "groups":
+        _, places, counts = subjects.unique(dim=0, return_inverse=True, return_counts=True)
+        false_positive_rate = (counts[places] > 1).double().mean().item()
+    else:  # Clusters differ in these columns by construction, yet a new subject may repeat one.
+        false_positive_rate = chance_of_repeat(subjects)
+    if false_positive_rate > _MAX_FALSE_LIKELY:
+        return None
+    hashes, order = _hash_subjects(subjects, len(subjects)).sort()
+    state = {"used": shared.nonzero()[:, 0], "hashes": hashes}
+    if false_positive_rate <= _MAX_FALSE_SURE:
+        return state | {"match": torch.tensor(SURE)}
+    passing = _MAX_FALSE_SURE / false_positive_rate
+    profiles = _fit_profiles(x, varies & ~shared, order.argsort()[blocks], passing, least_rows)
+    return state | {"match": torch.tensor(LIKELY)} | profiles
+
+
+def _fit_distances(x: Tensor, usable: Tensor, blocks: Tensor, least_rows: int) -> dict[str, Tensor] | None:
+    """The state that recognises rows near the training rows in the `usable` columns, if distances can."""
+    if not usable.any():
+        return None
+    scaler = Scaler.of(x[:, usable])
+    standardised = scaler.apply(x[:, usable], torch.float64)
+    # A column counts the more, the less it changes from one row of a block to the next.
+    steps = standardised[blocks.argsort(stable=True)].diff(dim=0)[blocks.sort().values.diff() == 0]
+    if not len(steps):
+        return None
+    count = min(_MAX_COLUMNS, standardised.shape[1])
+    spreads, columns = steps.square().mean(0).clamp_min(1e-4).topk(count, largest=False)
+    rows = permutation(len(x))[:_MAX_ROWS]
+    points, blocks = standardised[rows][:, columns] / spreads, blocks[rows]
+    parts = partition(points, _MAX_CENTROIDS, least_rows, blocks)
+    if not 1 < int(parts.max()) < 2 * _MAX_CENTROIDS:
+        return None
+    centroids = part_means(points, parts)
+    limits = _choose_limits(*_nearest_distances(points, centroids, parts, blocks))
+    if limits is None:
+        return None
+    return {
+        "used": usable.nonzero()[columns, 0],
+        "mean": scaler.mean[columns],
+        "scale": scaler.scale[columns] * spreads,
+        "centroids": centroids,
+        "limits": limits,
+    }
+
+
+def _nearest_distances(
+    points: Tensor, centroids: Tensor, parts: Tensor, blocks: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Sample rows' distances to the nearest centroid: as known rows, and with their blocks held out."""
+    folds, rows = (
+        Split(blocks, blocks, blocks=blocks).folds(_FOLDS),
+        (parts >= 0).nonzero()[:_MAX_CENTROIDS, 0],
+    )
+    distances, own = torch.cdist(points[rows], centroids), parts[rows, None]
+    # As if the row had no part in its own centroid.
+    sizes = parts[parts >= 0].bincount()[own]
+    left_out = (distances.gather(1, own) * sizes / (sizes - 1)).where(sizes > 1, torch.inf)
+    is_held_out = folds[rows, None] == part_means(folds[:, None], parts).T
+    return distances.scatter(1, own, left_out).amin(1), distances.masked_fill(is_held_out, torch.inf).amin(1)
+
+
+def _choose_limits(known: Tensor, new: Tensor) -> Tensor | None:
+    """The distances up to which a row is likely and sure to be known, or None if the two kinds overlap."""
+    known = known.sort().values
+    recall = torch.arange(1, len(known) + 1) / len(known)
+    false_positive_rate = torch.searchsorted(new.sort().values, known, right=True) / len(new)
+    if (recall - false_positive_rate).max() < _MIN_SEPARATION:
+        return None
+    likely = known[(recall - _COST_OF_FALSE_LIKELY * false_positive_rate).argmax()]
+    sure = likely.minimum(new.quantile(_MAX_FALSE_SURE, interpolation="lower"))
+    return torch.stack([likely, sure]) * (1 + 1e-6)
+
+
+def _fit_profiles(
     x: Tensor, others: Tensor, subjects: Tensor, passing: float, least_rows: int
 ) -> dict[str, Tensor]:
     """What tells a subject from a stranger with the same shared columns, if the `others` can.
@@ -224,8 +259,8 @@ def _profiles(
     variances, axes = torch.linalg.eigh(deviations.T @ deviations / len(x))
     whitening = axes / (variances + _LEAST_VARIANCE).sqrt()
     has_profile = sizes >= max(least_rows, 2)
-    profiles = safe_means(points, subjects) @ whitening * has_profile[:, None]
-    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_MAX_CENTROIDS]
+    profiles = anonymous_means(points, subjects) @ whitening * has_profile[:, None]
+    rows = permutation(len(x))[:_MAX_CENTROIDS]
     rows = rows[has_profile[subjects[rows]]]
     own = subjects[rows]
     squares, is_other = torch.cdist(points[rows] @ whitening, profiles[own]).square(), own[:, None] != own
@@ -236,11 +271,17 @@ def _profiles(
     known = squares.diagonal() * (sizes[own] / (sizes[own] - 1)) ** 2
     if (known < limit).double().mean() - passing < _MIN_SEPARATION:
         return {}
-    state = {"measured": measured, "mean": scaler.mean, "scale": scaler.scale, "whitening": whitening}
-    return state | {"profiles": profiles, "limits": limit * has_profile}
+    return {
+        "measured": measured,
+        "mean": scaler.mean,
+        "scale": scaler.scale,
+        "whitening": whitening,
+        "profiles": profiles,
+        "limits": limit * has_profile,
+    }
 
 
-def _hashes(values: Tensor, subjects: int) -> Tensor:
+def _hash_subjects(values: Tensor, subjects: int) -> Tensor:
     """(n,), the same for rows that are equal in float32. This is part of the checkpoint format."""
     bits = (values.float() + 0.0).view(torch.int32).long()  # Adding 0 turns −0 into 0.
     factors = (torch.arange(1, values.shape[1] + 1, device=values.device) ** 2 * 0x9E3779B1) % 2**30 + 1
@@ -281,6 +322,7 @@ class Router:
         return torch.cat([found, found.new_tensor([-1])])[torch.from_numpy(codes)]
 
     def levels(self, inputs: Tensor, named: Tensor | None = None) -> Tensor:
+        """(n,): NEW, LIKELY or SURE. The recogniser decides where `named`, from `by_name`, does not."""
         levels = torch.full((len(inputs),), -1) if named is None else named.clone()
         if self.recogniser is not None:
             levels[levels < 0] = self.recogniser(inputs[levels < 0].cpu())

@@ -14,11 +14,11 @@ _TOP_ROWS, _NEAR_100 = 10, 5.0
 def natural_limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> Tensor:
     """(2, outputs): the lower and the upper limits, or ∓∞. All three are (rows, outputs) with NaN."""
     columns = zip(targets.T, predictions.T, residuals.T, strict=True)
-    found = [_limits(y[~y.isnan()].double(), p[~r.isnan()], r[~r.isnan()]) for y, p, r in columns]
+    found = [_limits_of_output(y[~y.isnan()].double(), p[~r.isnan()], r[~r.isnan()]) for y, p, r in columns]
     return torch.tensor(found, dtype=torch.float64).T
 
 
-def _limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> tuple[float, float]:
+def _limits_of_output(targets: Tensor, predictions: Tensor, residuals: Tensor) -> tuple[float, float]:
     values, counts = targets.unique(return_counts=True)
     lower, upper = -torch.inf, torch.inf
     if len(values) < 2:
@@ -29,13 +29,13 @@ def _limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> tuple[fl
         if whole or skew > CLEAR_SKEW or _would_cross(predictions, residuals):
             lower = 0.0
         if 0.5 < greatest <= 1:
-            stops = lower == 0 or greatest - least > 0.8 or skew < -CLEAR_SKEW
-            if stops or _would_cross(1 - predictions, residuals):
+            is_bounded = lower == 0 or greatest - least > 0.8 or skew < -CLEAR_SKEW
+            if is_bounded or _would_cross(1 - predictions, residuals):
                 lower, upper = 0.0, 1.0
         elif 50 < greatest <= 100:
             # A skew to the left says that the targets stop somewhere, so they must also crowd up to 100.
-            reach = greatest - targets.topk(min(_TOP_ROWS, len(targets))).values[-1].item()
-            is_near = 100 - greatest <= min(reach, _NEAR_100)
+            top_span = greatest - targets.topk(min(_TOP_ROWS, len(targets))).values[-1].item()
+            is_near = 100 - greatest <= min(top_span, _NEAR_100)
             if is_near if skew < -CLEAR_SKEW else _would_cross(100 - predictions, residuals):
                 lower, upper = 0.0, 100.0
     if _piles_up(values, counts):
@@ -45,10 +45,10 @@ def _limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> tuple[fl
     return lower, upper
 
 
-def _would_cross(room: Tensor, residuals: Tensor) -> bool:
-    """Whether errors of the usual sizes, with either sign, would have exceeded the rows' room to a limit."""
+def _would_cross(margins: Tensor, residuals: Tensor) -> bool:
+    """Whether errors of the usual sizes, with either sign, would exceed the rows' margins to a limit."""
     sizes = residuals.abs().sort().values
-    larger = len(sizes) - torch.searchsorted(sizes, room.contiguous(), right=True)
+    larger = len(sizes) - torch.searchsorted(sizes, margins.contiguous(), right=True)
     return bool(larger.sum() / (2 * len(sizes)) >= _LEAST_CROSSINGS)
 
 

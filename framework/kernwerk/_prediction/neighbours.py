@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernwerk._data.pilot import one_of_each, row_keys
-from kernwerk._prediction.centroids import MIN_STORED_ROWS, partition, rounded_range, safe_means
+from kernwerk._data.pilot import first_rows, row_hashes
+from kernwerk._prediction.centroids import MIN_STORED_ROWS, anonymous_means, partition, rounded_range
+from kernwerk.utils import permutation
 
 # These two and the map to coordinates are part of the checkpoint format.
 _NEIGHBOURS, _MAX_COORDINATES = 5, 128
@@ -38,62 +39,59 @@ class Neighbours:
     def fit(
         cls, training: Tensor, held_out: Tensor, groups: Tensor | None = None
     ) -> tuple[Self, Tensor, Tensor | None]:
-        """Also each held-out row's distance to the other rows or groups, and its group if that is known."""
-        keys, inverse, copies = row_keys(training).unique(return_inverse=True, return_counts=True)
-        rows = torch.arange(len(training))
-        first = one_of_each(inverse)
-        order = torch.randperm(len(keys), generator=torch.Generator().manual_seed(0))
+        """Also return each held-out row's distance to the other rows or groups, and its group if known."""
+        hashes, inverse, copies = row_hashes(training).unique(return_inverse=True, return_counts=True)
+        first = first_rows(inverse)
         # Copies count once, or a centroid of them would be the row itself.
-        chosen = first.sort().values[order[: _MAX_CENTROIDS * MIN_STORED_ROWS]]
-        ranges = torch.cat([torch.stack(_folded(part).aminmax(dim=0)) for part in _chunks(training)])
+        chosen = first.sort().values[permutation(len(hashes))[: _MAX_CENTROIDS * MIN_STORED_ROWS]]
+        ranges = torch.cat([torch.stack(_sketch(part).aminmax(dim=0)) for part in _chunks(training)])
         limits = rounded_range(ranges)
         points = torch.cat([_coordinates(part, limits) for part in _chunks(training[chosen])])
-        bundles = None if groups is None else _bundles(groups, chosen)
-        apart = None if bundles is None else bundles[chosen]
-        parts = partition(points, _MAX_CENTROIDS, min(MIN_STORED_ROWS, len(points)), apart)
-        neighbours = cls(training.shape[1], safe_means(points, parts).float(), limits)
+        bundles = None if groups is None else _bundle_groups(groups, chosen)
+        chosen_bundles = None if bundles is None else bundles[chosen]
+        parts = partition(points, _MAX_CENTROIDS, min(MIN_STORED_ROWS, len(points)), chosen_bundles)
+        neighbours = cls(training.shape[1], anonymous_means(points, parts).float(), limits)
 
-        wanted = row_keys(held_out)
-        found = torch.searchsorted(keys, wanted).clamp_max(len(keys) - 1)
-        # If only some are found, they are validation rows with duplicates, as new rows will have too.
-        if not torch.equal(keys[found], wanted):
+        held_out_hashes = row_hashes(held_out)
+        places = torch.searchsorted(hashes, held_out_hashes).clamp_max(len(hashes) - 1)
+        # If only some are training rows, they are validation rows with duplicates, as new rows will have too.
+        if not torch.equal(hashes[places], held_out_hashes):
             return neighbours, neighbours.distances(held_out), None
-        own, sizes = first[found], parts[parts >= 0].bincount()
-        if bundles is not None:
+        rows, sizes = first[places], parts[parts >= 0].bincount()
+        if bundles is not None:  # A row's whole bundle is left out, with all its centroids.
             labels = torch.zeros_like(sizes).scatter_(0, parts[parts >= 0], bundles[chosen][parts >= 0])
-            without = _Without(bundles[own], labels, torch.full((len(sizes),), torch.inf))
-        else:
-            places = (
-                torch.full_like(rows, -1).index_copy_(0, chosen, parts)[own].where(copies[found] == 1, -1)
-            )
-            without = _Without(places, torch.arange(len(sizes)), sizes / (sizes - 1).clamp_min(1))
-        return neighbours, neighbours.distances(held_out, without), None if groups is None else groups[own]
+            left_out = _LeaveOut(bundles[rows], labels, torch.full((len(sizes),), torch.inf))
+        else:  # A row without copies is left out of its centroid, which then lies farther away.
+            own_part = torch.full((len(training),), -1).index_copy_(0, chosen, parts)[rows]
+            own_part = own_part.where(copies[places] == 1, -1)
+            left_out = _LeaveOut(own_part, torch.arange(len(sizes)), sizes / (sizes - 1).clamp_min(1))
+        return neighbours, neighbours.distances(held_out, left_out), None if groups is None else groups[rows]
 
     def coordinates(self, inputs: Tensor) -> Tensor:
         return _coordinates(inputs, self.limits)
 
-    def distances(self, inputs: Tensor, without: "_Without | None" = None) -> Tensor:
-        """(n,) distances of (n, columns) inputs."""
+    def distances(self, inputs: Tensor, left_out: "_LeaveOut | None" = None) -> Tensor:
+        """(n,): the mean distance of (n, columns) inputs to their nearest centroids."""
         sample = self.sample.double()
         count, squares = max(min(_NEIGHBOURS, len(sample) - 1), 1), sample.square().sum(1)
-        if without is not None and without.factors.isinf().any():
-            count = min(count, len(sample) - int(without.labels.bincount().max()))
+        if left_out is not None and left_out.factors.isinf().any():
+            count = min(count, len(sample) - int(left_out.labels.bincount().max()))
         size = max(_CHUNK_VALUES // max(self.columns, _MAX_CENTROIDS), 1)
         result = torch.empty(len(inputs), dtype=torch.float64)
         for start in range(0, len(inputs), size):
             rows = slice(start, start + size)
             points = self.coordinates(inputs[rows])
             ranking = torch.addmm(squares, points, sample.T, alpha=-2)
-            if without is not None:
+            if left_out is not None:
                 lengths = (ranking + points.square().sum(1, keepdim=True)).clamp_min(0).sqrt()
-                is_own = without.own[rows, None] == without.labels
-                moved = (lengths * without.factors).nan_to_num(torch.inf)
+                is_own = left_out.own[rows, None] == left_out.labels
+                moved = (lengths * left_out.factors).nan_to_num(torch.inf)
                 lengths = lengths.where(~is_own, moved)
                 result[rows] = lengths.topk(count, largest=False).values.mean(1)
-                continue
-            nearest = ranking.topk(count, largest=False).indices
-            # From differences, since the product's rounding depends on the other rows of the chunk.
-            result[rows] = (points[:, None] - sample[nearest]).norm(dim=2).mean(1)
+            else:
+                nearest = ranking.topk(count, largest=False).indices
+                # From differences, since the product's rounding depends on the other rows of the chunk.
+                result[rows] = (points[:, None] - sample[nearest]).norm(dim=2).mean(1)
         return result
 
 
@@ -125,7 +123,7 @@ class DistanceScale:
         return (distances / self.farthest).clamp_min(1)[:, None]
 
 
-class _Without(NamedTuple):
+class _LeaveOut(NamedTuple):
     """A centroid whose label is a row's own would lie `factors` times as far without that row or group."""
 
     own: Tensor
@@ -133,7 +131,7 @@ class _Without(NamedTuple):
     factors: Tensor
 
 
-def _bundles(groups: Tensor, chosen: Tensor) -> Tensor | None:
+def _bundle_groups(groups: Tensor, chosen: Tensor) -> Tensor | None:
     """Each row's bundle of whole groups. None unless two bundles have enough chosen rows for a centroid."""
     own = groups.unique(return_inverse=True)[1]
     bundles = own % max(min(_MAX_BUNDLES, len(chosen) // (2 * MIN_STORED_ROWS)), 2)
@@ -141,13 +139,13 @@ def _bundles(groups: Tensor, chosen: Tensor) -> Tensor | None:
 
 
 def _coordinates(inputs: Tensor, limits: Tensor) -> Tensor:
-    """asinh, which tames tails, plus the excess over the training range, which keeps distances growing."""
-    values, (low, high) = _folded(inputs), limits
+    """asinh, to compress tails, plus the excess over the training range, so that distances keep growing."""
+    values, (low, high) = _sketch(inputs), limits
     # A constant column has no unit, so its excess could be of any size.
     return values.asinh() + (values - values.clamp(low, high)) * (low < high)
 
 
-def _folded(inputs: Tensor) -> Tensor:
+def _sketch(inputs: Tensor) -> Tensor:
     """A count sketch of wide rows, which keeps distances on average and has no matrix to store."""
     values, columns = inputs.to("cpu", torch.float64), inputs.shape[1]
     if columns <= _MAX_COORDINATES:

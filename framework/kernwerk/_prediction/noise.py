@@ -10,11 +10,11 @@ from torch import Tensor
 from kernwerk._prediction.smoothing import (
     Folds,
     RowFeatures,
-    by_prediction,
-    evaluated,
-    interpolated,
-    ridge,
-    surface,
+    evaluate_surface,
+    fit_by_prediction,
+    fit_ridge,
+    fit_surface,
+    interpolate,
 )
 
 #: The normal scores of the levels at which quantiles are stored. Part of the checkpoint format.
@@ -23,10 +23,10 @@ GRID = torch.linspace(-4, 4, 65, dtype=torch.float64)
 _ANCHORS = torch.linspace(-2, 2, 9, dtype=torch.float64)
 # On the predictions' normal scores. The first weights all rows alike.
 _BANDWIDTHS = (torch.inf, 1.0, 0.5, 0.25)
-# The weight of the most distant rows, which steadies the tails.
+# The weight of the most distant rows, which stabilises the tails.
 _LEAST_WEIGHT = 0.01
 # The levels whose pinball loss chooses the bandwidth.
-_JUDGED = torch.tensor([0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95], dtype=torch.float64)
+_PINBALL_LEVELS = torch.tensor([0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95], dtype=torch.float64)
 # Of the median size: keeps the logarithm of a tiny residual from counting much.
 _SIZE_FLOOR = 0.2
 # In mean squares: no residual of a long tail pulls the scale further.
@@ -37,9 +37,9 @@ _CLIP = 2.0
 # comes to depend on the inputs.
 _UNSHARED = (0.12, 0.25)
 # In median sizes: the noise that is added to the held-out predictions.
-_BLUR = 0.3
+_JITTER = 0.3
 # Not a seed that anyone simulates data with, or that noise would be the residuals themselves.
-_BLUR_SEED = 0x5EED_B1D5
+_JITTER_SEED = 0x5EED_B1D5
 # The correlation has this many factors at most, and that of the first few may change from row to row.
 _MAX_FACTORS, _MAX_CHANGING = 64, 12
 # Of any mix of those factors, as a share of its usual variance: a fit may overshoot a correlation of 1.
@@ -62,62 +62,73 @@ class Noise:
 
     @classmethod
     def fit(
-        cls, features: RowFeatures, residuals: Tensor, stretch: Tensor, folds: Folds
+        cls, features: RowFeatures, residuals: Tensor, distance_scale: Tensor, folds: Folds
     ) -> tuple[Self, Tensor]:
-        """Also each row's error, by fits without its fold. `stretch` is the known part of the scale."""
-        log_scale, logs = surface(features, _log_sizes(residuals / stretch), folds)
-        # The floor under the sizes flattens that fit where the noise is small, which a second one mends.
-        rest, more = by_prediction(features, _log_sizes(residuals / stretch / logs.exp()), folds)
-        log_scale[: len(rest)] += rest
-        logs = logs + more
-        # Those fits blur a jump in the noise to both sides, and too narrow costs more than too wide. A Newton
-        # step on the normal likelihood, which weighs it so, moves the blur to the quiet side.
-        squares = (residuals / stretch / logs.exp()).square()
-        rest, more = surface(
-            features, (squares / squares.nanmean(0).clamp_min(1e-300)).clamp_max(_MAX_SQUARE) / 2, folds
-        )
-        log_scale, scaled = log_scale + rest, residuals / stretch / (logs + more).exp()
-        middle = scaled.nanquantile(0.5, 0)
-        reach = _CLIP * _typical((scaled - middle).abs())
-        clipped = scaled.clamp(middle - reach, middle + reach)
-        # Among groups, a fit by the inputs that nothing has judged would learn each group's own offset.
-        weights = _overlooked(clipped, residuals) * folds.are_of_rows
-        location, shifts = surface(features, clipped, folds, weights)
-        errors = scaled - shifts
+        """Also return each row's error, by fits without its fold. `distance_scale` is known already."""
+        log_scale, scaled = _fit_scale(features, residuals / distance_scale, folds)
+        location, errors = _fit_location(features, scaled, residuals, folds)
         size = max(_CHUNK_VALUES // (len(errors) * len(_ANCHORS)), 1)
         chunks = zip(errors.split(size, 1), features.scores.split(size, 1), strict=True)
-        tables, trust = zip(*(_shape(*chunk, folds) for chunk in chunks), strict=True)
+        tables, trust = zip(*(_fit_quantile_tables(*chunk, folds) for chunk in chunks), strict=True)
         return cls(log_scale, location, torch.cat(tables), torch.cat(trust)), errors
 
     def only_scale(self) -> Self:
         return replace(self, location=0 * self.location, trust=0 * self.trust)
 
     def scales(self, features: RowFeatures) -> Tensor:
-        return evaluated(features, self.log_scale).exp()
+        return evaluate_surface(features, self.log_scale).exp()
 
     def quantiles(self, features: RowFeatures, scores: Tensor, symmetric: Tensor) -> Tensor:
         """(n, m, outputs) residuals at the levels with these normal scores, given the symmetric errors'."""
-        errors = symmetric.lerp(_looked_up(self.tables, features.scores, scores), self.trust)
-        return self.scales(features)[:, None] * (evaluated(features, self.location)[:, None] + errors)
+        errors = symmetric.lerp(_look_up(self.tables, features.scores, scores), self.trust)
+        return self.scales(features)[:, None] * (evaluate_surface(features, self.location)[:, None] + errors)
 
 
-def _typical(sizes: Tensor) -> Tensor:
+def _fit_scale(features: RowFeatures, residuals: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
+    """The coefficients of the log scale, and each residual divided by its scale from the other folds."""
+    coefficients, log_scales = fit_surface(features, _log_sizes(residuals), folds)
+    # The floor under the sizes flattens that fit where the noise is small, which a second one corrects.
+    update, change = fit_by_prediction(features, _log_sizes(residuals / log_scales.exp()), folds)
+    coefficients[: len(update)] += update
+    log_scales = log_scales + change
+    # Those fits blur a jump in the noise to both sides, and too narrow costs more than too wide. A Newton
+    # step on the normal likelihood, which weighs it so, moves the blur to the quiet side.
+    squares = (residuals / log_scales.exp()).square()
+    squares = (squares / squares.nanmean(0).clamp_min(1e-300)).clamp_max(_MAX_SQUARE)
+    update, change = fit_surface(features, squares / 2, folds)
+    return coefficients + update, residuals / (log_scales + change).exp()
+
+
+def _fit_location(
+    features: RowFeatures, scaled: Tensor, residuals: Tensor, folds: Folds
+) -> tuple[Tensor, Tensor]:
+    """The coefficients of the location, and each scaled residual less its location from the other folds."""
+    median = scaled.nanquantile(0.5, 0)
+    limit = _CLIP * _typical_size((scaled - median).abs())
+    clipped = scaled.clamp(median - limit, median + limit)
+    # Among groups, a fit by the inputs that is not cross-validated would learn each group's own offset.
+    weights = torch.zeros_like(median) if folds.has_groups else _location_weights(clipped, residuals)
+    coefficients, locations = fit_surface(features, clipped, folds, weights)
+    return coefficients, scaled - locations
+
+
+def _typical_size(sizes: Tensor) -> Tensor:
     """(outputs,): the median, or where most sizes are 0, a part of the mean."""
     return sizes.nanmedian(0).values.maximum(0.1 * sizes.nanmean(0)).clamp_min(1e-300)
 
 
 def jitter(predictions: Tensor, residuals: Tensor) -> Tensor:
-    """With a little noise, which hides that leaving a row out moves its prediction away from its target.
+    """Add a little noise, which hides that leaving a row out moves its prediction away from its target.
 
-    Among rows with nearly the same prediction, that would let the predictions' ranks foretell the residuals.
+    Among rows with nearly the same prediction, that would let the predictions' ranks reveal the residuals.
     """
     normal = torch.randn(
-        predictions.shape, generator=torch.Generator().manual_seed(_BLUR_SEED), dtype=torch.float64
+        predictions.shape, generator=torch.Generator().manual_seed(_JITTER_SEED), dtype=torch.float64
     )
-    return predictions + _BLUR * _typical(residuals.abs()) * normal
+    return predictions + _JITTER * _typical_size(residuals.abs()) * normal
 
 
-def _overlooked(clipped: Tensor, residuals: Tensor) -> Tensor:
+def _location_weights(clipped: Tensor, residuals: Tensor) -> Tensor:
     """(outputs,) weights from 0 to 1, by how far the robust errors differ from those that least squares saw.
 
     Only that difference leaves a location to find in the inputs. Cross-validation cannot judge such a fit,
@@ -129,11 +140,11 @@ def _overlooked(clipped: Tensor, residuals: Tensor) -> Tensor:
 
 
 def _log_sizes(residuals: Tensor) -> Tensor:
-    return (residuals.abs() / _typical(residuals.abs()) + _SIZE_FLOOR).log()
+    return (residuals.abs() / _typical_size(residuals.abs()) + _SIZE_FLOOR).log()
 
 
-def _shape(errors: Tensor, scores: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
-    """The conditional mean embedding of the errors given the prediction, as tables, and their trust."""
+def _fit_quantile_tables(errors: Tensor, scores: Tensor, folds: Folds) -> tuple[Tensor, Tensor]:
+    """The conditional mean embedding of the errors given the prediction, as tables, and their weight."""
     known = ~errors.isnan()
     ordered, order = errors.T.sort(1)
     present = ~ordered.isnan()
@@ -141,23 +152,23 @@ def _shape(errors: Tensor, scores: Tensor, folds: Folds) -> tuple[Tensor, Tensor
     gaps = (scores.T.gather(1, order)[:, None] - _ANCHORS[:, None]).square()
     sizes, by_size = errors.T.abs().nan_to_num().sort(1)
 
-    def losses(quantiles: Tensor, held: Tensor) -> Tensor:
+    def pinball_losses(quantiles: Tensor, held: Tensor) -> Tensor:
         misses = errors[held].nan_to_num()[:, None] - quantiles
-        return (misses * (_JUDGED[:, None] - (misses < 0).double())).sum(1)
+        return (misses * (_PINBALL_LEVELS[:, None] - (misses < 0).double())).sum(1)
 
     symmetric, local = torch.zeros_like(errors), errors.new_zeros(len(_BANDWIDTHS), *errors.shape)
     for held in folds.held:
         weights = (known.T & ~held).gather(1, by_size)[:, None].double()
-        radii = _weighted_quantiles(sizes, weights, (2 * _JUDGED - 1).abs())[:, 0].T
-        symmetric[held] = losses(radii * (_JUDGED[:, None] - 0.5).sign(), held)
+        radii = _weighted_quantiles(sizes, weights, (2 * _PINBALL_LEVELS - 1).abs())[:, 0].T
+        symmetric[held] = pinball_losses(radii * (_PINBALL_LEVELS[:, None] - 0.5).sign(), held)
     for index, bandwidth in enumerate(_BANDWIDTHS):
-        kernel = _weights(gaps, bandwidth) * present[:, None]
+        kernel = _kernel_weights(gaps, bandwidth) * present[:, None]
         for held in folds.held:
-            tables = _weighted_quantiles(ordered, kernel * ~held[order][:, None], _JUDGED)
-            local[index, held] = losses(_at_predictions(tables, scores[held]), held)
+            tables = _weighted_quantiles(ordered, kernel * ~held[order][:, None], _PINBALL_LEVELS)
+            local[index, held] = pinball_losses(_at_predictions(tables, scores[held]), held)
     best = (local * known).sum(1).argmin(0)
-    trust = folds.trust(symmetric - local.take_along_dim(best[None, None], 0)[0], known)
-    kernel = _weights(gaps, errors.new_tensor(_BANDWIDTHS)[best, None, None]) * present[:, None]
+    trust = folds.evidence_weights(symmetric - local.take_along_dim(best[None, None], 0)[0], known)
+    kernel = _kernel_weights(gaps, errors.new_tensor(_BANDWIDTHS)[best, None, None]) * present[:, None]
     tables = _weighted_quantiles(ordered, kernel, torch.special.ndtr(GRID))
     # Beyond the most extreme row, the tails are exponential.
     tails = (2 * torch.special.ndtr(-GRID.abs())).log() / (2 / (known.sum(0).clamp_min(2) + 1)).log()[:, None]
@@ -165,11 +176,12 @@ def _shape(errors: Tensor, scores: Tensor, folds: Folds) -> tuple[Tensor, Tensor
 
 
 def widen(tables: Tensor, factors: Tensor) -> Tensor:
+    """Scale tables of quantiles about their medians."""
     middle = tables[..., len(GRID) // 2, None]
     return middle + (tables - middle) * factors
 
 
-def _weights(squared_gaps: Tensor, bandwidth: Tensor | float) -> Tensor:
+def _kernel_weights(squared_gaps: Tensor, bandwidth: Tensor | float) -> Tensor:
     return (-squared_gaps / (2 * bandwidth**2)).exp() + _LEAST_WEIGHT
 
 
@@ -178,10 +190,10 @@ def _weighted_quantiles(ordered: Tensor, weights: Tensor, levels: Tensor) -> Ten
     total = weights.sum(2, keepdim=True).clamp_min(1e-300)
     new_row = weights.square().sum(2, keepdim=True) / total
     wanted = levels * (total + new_row) - new_row / 2
-    return interpolated(wanted, weights.cumsum(2) - weights / 2, ordered[:, None])
+    return interpolate(wanted, weights.cumsum(2) - weights / 2, ordered[:, None])
 
 
-def _between(values: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
+def _locate_on_grid(values: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
     """The place on an even grid: the point to the left, and the share of the way to the next."""
     places = (values - grid[0]) / (grid[1] - grid[0])
     left = places.floor().clamp(0, len(grid) - 2)
@@ -190,14 +202,14 @@ def _between(values: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
 
 def _at_predictions(tables: Tensor, predicted: Tensor) -> Tensor:
     """(n, levels, outputs), for the (n, outputs) normal scores of predictions."""
-    left, share = _between(predicted.clamp(_ANCHORS[0], _ANCHORS[-1]), _ANCHORS)
+    left, share = _locate_on_grid(predicted.clamp(_ANCHORS[0], _ANCHORS[-1]), _ANCHORS)
     outputs = torch.arange(len(tables))
     return tables[outputs, left].lerp(tables[outputs, left + 1], share[..., None]).mT
 
 
-def _looked_up(tables: Tensor, predicted: Tensor, scores: Tensor) -> Tensor:
+def _look_up(tables: Tensor, predicted: Tensor, scores: Tensor) -> Tensor:
     own = _at_predictions(tables, predicted)
-    left, share = _between(scores.expand(len(own), -1, len(tables)), GRID)
+    left, share = _locate_on_grid(scores.expand(len(own), -1, len(tables)), GRID)
     return own.gather(1, left).lerp(own.gather(1, left + 1), share)
 
 
@@ -230,10 +242,10 @@ class Copula:
         factors = (scores @ vectors * (roots > 1e-6))[:, :_MAX_CHANGING]
         factors = torch.nn.functional.normalize(factors, dim=0) * len(factors) ** 0.5
         if len(vectors) <= _MAX_CHANGING:
-            # Turned to lie nearest to the outputs, so that a change of one pair is not spread over all.
+            # Rotated to lie nearest to the outputs, so that a change of one pair is not spread over all.
             loadings, factors = loadings @ vectors.T, factors @ vectors.T
         products = (factors[:, :, None] * factors[:, None]).flatten(1)
-        return cls(loadings, ridge(features[None], products[None], folds)[0][0])
+        return cls(loadings, fit_ridge(features[None], products[None], folds)[0][0])
 
     def draw(self, features: Tensor, normal: Tensor) -> Tensor:
         """(n, m, outputs) standard normal scores, from (n, m, factors + outputs) independent ones."""

@@ -33,14 +33,7 @@ class Offset(Float64Module):
         self.register_buffer("value", torch.zeros(outputs, dtype=torch.float64))
 
     def forward(self, prediction: Tensor) -> Tensor:
-        """Add the offset.
-
-        Args:
-            prediction: Predictions, (n, outputs), or (n,) for one output.
-
-        Returns:
-            The shifted predictions, in the same shape and dtype.
-        """
+        """Add the offset to (n, outputs) or (n,) predictions, in their shape and floating-point dtype."""
         if not isinstance(prediction, Tensor):  # A tensor skips this, so that the call can be compiled.
             (prediction,) = paired_tensors(prediction=prediction)
         self._check_width(prediction)

@@ -16,9 +16,9 @@ from kernwerk._prediction.centroids import rounded_range
 _CUTS = (3 / 6, 4 / 6, 5 / 6, 1.0)
 # The share of the rows before a cut that gives the level there.
 _LAST_SHARE = 0.1
-# Of the change that the trend foretells, so much must come true for it to go on at all, and in full.
-_MIN_TRUE, _FULLY_TRUE = 0.5, 0.8
-_MIN_Z, _MIN_ROWS, _MAX_ROWS = 3.0, 12, 20_000
+# Of the change that the trend forecasts, so much must come true for it to go on at all, and in full.
+_MIN_REALISED, _FULLY_REALISED = 0.5, 0.8
+_MIN_Z, _MIN_TREND_ROWS, _MAX_TREND_ROWS = 3.0, 12, 20_000
 
 
 class Trend(nn.Module):
@@ -73,19 +73,19 @@ class Trend(nn.Module):
         """
         inputs, targets, raw = paired_tensors(inputs=inputs, targets=targets, raw=raw)
         times = [*dates] or ([] if raw is None else step_columns(raw.cpu()))
-        if not times or len(inputs) < _MIN_ROWS:
+        if not times or len(inputs) < _MIN_TREND_ROWS:
             return None
         inputs = check_matrix("inputs", inputs)
         targets = check_matrix("targets", targets, rows=len(inputs), allow_nan=True)
         limits = rounded_range(inputs[:, times].double().cpu())
-        x, y = (each[:: -(-len(inputs) // _MAX_ROWS)].double().cpu() for each in (inputs, targets))
+        x, y = (each[:: -(-len(inputs) // _MAX_TREND_ROWS)].double().cpu() for each in (inputs, targets))
         others = x[:, [k for k in range(x.shape[1]) if k not in times]]
-        pilot = Pilot.of(others) if others.shape[1] else None
-        found = {k: _slopes(pilot, x[:, k], y) for k in times}
+        pilot = Pilot.fit(others) if others.shape[1] else None
+        found = {k: _validated_slopes(pilot, x[:, k], y) for k in times}
         best = max(times, key=lambda k: (found[k] * x[:, k].std()).square().sum())
         slopes = y.new_zeros(x.shape[1], y.shape[1])
         slopes[best] = found[best]
-        held = [*dates] + [best] * bool(found[best].any())
+        held = [*dates, best] if found[best].any() else list(dates)
         if not held:
             return None
         bounds = y.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, x.shape[1])
@@ -93,14 +93,7 @@ class Trend(nn.Module):
         return cls({"limits": bounds, "slopes": slopes, "removed": slopes * remove, "centre": x.mean(0)})
 
     def inside(self, inputs: Tensor) -> Tensor:
-        """Compute the part of the targets that the model is spared.
-
-        Args:
-            inputs: (n, d).
-
-        Returns:
-            (n, outputs), in the dtype of the inputs.
-        """
+        """Compute the (n, outputs) part of the targets that is taken out before the model is fitted."""
         inputs = _as_floats(inputs)
         return ((inputs.double() - self.centre) @ self.removed).to(inputs.dtype)
 
@@ -116,36 +109,40 @@ def _as_floats(inputs: Any) -> Tensor:
     return inputs if inputs.is_floating_point() else inputs.double()
 
 
-def _slopes(others: Pilot | None, t: Tensor, y: Tensor) -> Tensor:
+def _validated_slopes(others: Pilot | None, t: Tensor, y: Tensor) -> Tensor:
     """(outputs,), with 0 where a trend is not clear or did not hold up."""
-    both = torch.cat([t[:, None], y], 1)
     # By Frisch and Waugh, the slope among these residuals is that of a fit with all inputs.
-    rest = [
-        each - each.nanmean(0) if others is None else others.residuals(each)
-        for each in both.split([1, len(y.T)], 1)
-    ]
-    slope, error = _line(rest[0], rest[1])
+    t_rest, y_rest = (
+        each - each.nanmean(0) if others is None else others.residuals(each) for each in (t[:, None], y)
+    )
+    slope, standard_error = _fit_line(t_rest, y_rest)
+    # The targets less what the other inputs explain, in time order.
+    partial_residuals = y_rest + slope * (t[:, None] - t_rest)
     t, order = t.sort()
-    u, t = (rest[1] + slope * (both[:, :1] - rest[0]))[order], t[:, None]
+    u, t = partial_residuals[order], t[:, None]
 
-    ends, tried = [round(share * len(t)) for share in _CUTS], []
-    for cut, end in pairwise(ends):
-        last = slice(cut - max(round(_LAST_SHARE * cut), 3), cut)
-        foretold = _line(t[:cut], u[:cut])[0] * (t[cut:end] - t[last].mean())
-        happened = u[cut:end] - u[last].nanmean(0)
-        tried.append(
-            torch.stack([(foretold * happened).nansum(0), (foretold.square() + 0 * happened).nansum(0)])
-        )
-    agreement, size = torch.stack(tried).unbind(1)
-    share = agreement.sum(0) / size.sum(0)
+    agreement, size = _backtest(t, u)
+    realised = agreement.sum(0) / size.sum(0)
     # A curve that has just turned flat must not go on for its past.
     noise = (u - slope * t - (u - slope * t).nanmean(0)).diff(dim=0).square().nanmean(0).sqrt()
-    is_recent = agreement[-1] + 2 * noise * size[-1].sqrt() > _MIN_TRUE * size[-1]
-    goes_on = (slope.abs() > _MIN_Z * error) & (share > _MIN_TRUE) & is_recent
-    return (slope * share.where(share < _FULLY_TRUE, 1)).where(goes_on, 0)
+    is_recent = agreement[-1] + 2 * noise * size[-1].sqrt() > _MIN_REALISED * size[-1]
+    continues = (slope.abs() > _MIN_Z * standard_error) & (realised > _MIN_REALISED) & is_recent
+    return (slope * realised.where(realised < _FULLY_REALISED, 1)).where(continues, 0)
 
 
-def _line(t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def _backtest(t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """(cuts, outputs): the sums of forecast · observed and of forecast², for the changes after each cut."""
+    agreement, size = [], []
+    for cut, end in pairwise(round(share * len(t)) for share in _CUTS):
+        last = slice(cut - max(round(_LAST_SHARE * cut), 3), cut)
+        forecast = _fit_line(t[:cut], y[:cut])[0] * (t[cut:end] - t[last].mean())
+        observed = y[cut:end] - y[last].nanmean(0)
+        agreement.append((forecast * observed).nansum(0))
+        size.append(forecast.square().masked_fill(observed.isnan(), 0).nansum(0))
+    return torch.stack(agreement), torch.stack(size)
+
+
+def _fit_line(t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """The (outputs,) slopes of y on the (n, 1) times, and their standard errors."""
     t = t + 0 * y  # NaN where the target is.
     t, y = t - t.nanmean(0), y - y.nanmean(0)
