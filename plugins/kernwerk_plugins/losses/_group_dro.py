@@ -1,10 +1,11 @@
-import math
 from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from kernwerk import KernwerkError, Loss
+from kernwerk.utils import validate_settings
 from kernwerk_plugins.losses._arguments import extra_arguments
 
 
@@ -27,14 +28,17 @@ class GroupDRO(Loss):
     needs_groups = True
     log_weights: Tensor
 
-    def __init__(self, base: Annotated[Loss, "mse"], step_size: float = 0.01) -> None:
+    @validate_settings
+    def __init__(
+        self,
+        base: Annotated[Loss, "mse"],
+        step_size: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.01,
+    ) -> None:
         super().__init__()
         if base.spans_batch:
             raise KernwerkError("base must be a mean over rows, such as mse, mae or cross_entropy.")
-        if not 0 <= step_size < math.inf:
-            raise KernwerkError(f"step_size must not be negative, but is {step_size}.")
-        self.base, self.step_size, self.needs_classes = base, step_size, base.needs_classes
-        self.needs_features = base.needs_features
+        self.base, self.step_size = base, step_size
+        self.needs_classes, self.needs_features = base.needs_classes, base.needs_features
         self.register_buffer("log_weights", torch.empty(0))
 
     def forward(
@@ -58,7 +62,8 @@ class GroupDRO(Loss):
             return self.base(prediction[rows], target[rows], inputs[rows], **extra)
 
         losses = torch.stack([group_loss(rows) for rows in order.split(counts.tolist())])
-        if (new_groups := int(present[-1]) + 1 - len(self.log_weights)) > 0:
+        new_groups = int(present[-1]) + 1 - len(self.log_weights)
+        if new_groups > 0:
             self.log_weights = torch.cat([self.log_weights, self.log_weights.new_zeros(new_groups)])
         if self.training and torch.is_grad_enabled():
             # Centred, so that a group that is absent from this batch neither gains nor loses weight.

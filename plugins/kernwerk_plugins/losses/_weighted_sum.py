@@ -1,12 +1,15 @@
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-from kernwerk import KernwerkError, Loss, Split, check_choice
+from kernwerk import KernwerkError, Loss, Split
+from kernwerk.utils import check_settings
 from kernwerk_plugins.losses._arguments import extra_arguments
+
+_Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class WeightedSum(Loss):
@@ -22,17 +25,19 @@ class WeightedSum(Loss):
     """
 
     def __init__(
-        self, losses: Sequence[Loss], weights: Sequence[float] | Literal["auto"] | None = "auto"
+        self, losses: Sequence[Loss], weights: Sequence[_Weight] | Literal["auto"] | None = "auto"
     ) -> None:
         super().__init__()
-        if isinstance(weights, str):
-            check_choice("weights", weights, ["auto"])
-        self._unmatched = isinstance(weights, str)
-        weights = [1.0] * len(losses) if weights is None or isinstance(weights, str) else list(weights)
+        if not isinstance(weights, str | None):
+            weights = list(weights)  # They may come as a tensor.
+        check_settings(WeightedSum, {"weights": weights})
+        self._unmatched = weights == "auto"
+        if weights is None or isinstance(weights, str):
+            weights = [1.0] * len(losses)
         if len(weights) != len(losses):
             raise KernwerkError(f"There are {len(losses)} losses but {len(weights)} weights. Give one each.")
-        if not any(weights) or not all(0 <= weight < math.inf for weight in weights):
-            raise KernwerkError(f"weights={weights} needs a positive weight, and none that is negative.")
+        if not any(weights):
+            raise KernwerkError(f"weights={weights} needs a positive weight.")
         terms = [loss for loss, weight in zip(losses, weights, strict=True) if weight]
         self.losses = cast(Sequence[Loss], nn.ModuleList(terms))
         self.weights = [weight for weight in weights if weight]
@@ -49,15 +54,7 @@ class WeightedSum(Loss):
 
     @classmethod
     def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """Restore the defaults with which an earlier release started a run, so that it can be resumed.
-
-        Args:
-            stored: The settings in the run's checkpoint.
-            given: The settings of the resuming command, with the current defaults.
-
-        Returns:
-            The settings to resume with.
-        """
+        """Restore the defaults with which an earlier release started a run, so that it can be resumed."""
         had_unit_weights = stored["weights"] is None and given["weights"] == "auto"
         return given | {"weights": None} if had_unit_weights else given
 

@@ -2,7 +2,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from kernwerk import Model, Shape, check_choice
+from kernwerk import Model, Shape
+from kernwerk.utils import validate_settings
 
 
 class LinearModel(Model):
@@ -18,9 +19,9 @@ class LinearModel(Model):
         linear: The `nn.Linear` layer that holds the coefficients.
     """
 
+    @validate_settings
     def __init__(self, shape: Shape, init: Literal["zeros", "random"] = "zeros") -> None:
         super().__init__(shape)
-        check_choice("init", init, ["zeros", "random"])
         self.linear = nn.Linear(shape.n_features, shape.n_outputs)
         if init == "zeros":
             nn.init.zeros_(self.linear.weight)
@@ -30,10 +31,5 @@ class LinearModel(Model):
         return self.linear(inputs.flatten(1))
 
     def set_coefficients(self, weight: Tensor, intercept: Tensor) -> None:
-        """Load a closed-form solution.
-
-        Args:
-            weight: (features, outputs).
-            intercept: (outputs,).
-        """
+        """Load a closed-form solution: a (features, outputs) weight and an (outputs,) intercept."""
         self.linear.load_state_dict({"weight": weight.T, "bias": intercept})

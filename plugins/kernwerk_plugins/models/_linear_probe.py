@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from kernwerk import Split, align
 
-# Round numbers that bound the time of the probe, and the memory of one forward pass.
+# They bound the time of the probe, and the memory of one forward pass.
 _MAX_ROWS, _CHUNK_ROWS = 2048, 32
 # As multiples of the features' total variance. Leave-one-out error chooses among them.
 _PENALTIES = torch.logspace(-2, 2, 9, dtype=torch.float64)
@@ -25,7 +25,8 @@ def fit_head(model: nn.Module, head: nn.Linear, train: Split) -> None:
         model.train(was_training)
     features = torch.cat(seen).cpu().double()
     _, targets = align(torch.cat(outputs).cpu(), train.targets[chosen].cpu())
-    if variance := features.var(0, correction=0).sum():
+    variance = features.var(0, correction=0).sum()
+    if variance:
         ridge = RidgeCV((variance * _PENALTIES).numpy()).fit(features.numpy(), targets.double().numpy())
         head.weight.copy_(torch.tensor(ridge.coef_).view_as(head.weight))
         head.bias.copy_(torch.tensor(ridge.intercept_))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk import KernwerkError, Model, Shape, Split, check_choice
+from kernwerk.utils import as_list
 from kernwerk_plugins.models._linear_probe import fit_head
 from kernwerk_plugins.models._weights import load_weights
 
@@ -53,7 +54,7 @@ class TorchVision(Model):
                 f"model=torchvision needs images of 1 or 3 channels, but a sample has shape {shape.inputs}. "
                 "Use data=image_folder, or another model."
             )
-        self.network = _network(name, shape)
+        self.network = _build_network(name, shape)
         layers = dict(self.network.named_modules())
         head = [key for key, layer in layers.items() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
         if feature_layer is None and isinstance(layers[head], nn.Conv2d):  # SqueezeNet has no linear layer.
@@ -61,7 +62,7 @@ class TorchVision(Model):
         if feature_layer is not None:
             check_choice(f"layer of {name}:", feature_layer, filter(None, layers))
         self.feature_layer = feature_layer and f"network.{feature_layer}"
-        self._head, self._frozen = head, _frozen_layers(layers, freeze, head, name)
+        self._head, self._frozen = head, _find_frozen_layers(layers, freeze, head, name)
         for key in self._frozen:
             for parameter in layers[key].parameters(recurse=False):
                 parameter.requires_grad_(False)
@@ -103,7 +104,7 @@ class TorchVision(Model):
         return _FINE_TUNING_LR if pretrained else None
 
 
-def _network(name: str, shape: Shape) -> nn.Module:
+def _build_network(name: str, shape: Shape) -> nn.Module:
     """Build the network with random weights. Its layers never depend on `weights`, so runs open offline."""
     try:
         from torchvision import models
@@ -131,14 +132,14 @@ def _network(name: str, shape: Shape) -> nn.Module:
     return network
 
 
-def _frozen_layers(
+def _find_frozen_layers(
     layers: dict[str, nn.Module], freeze: bool | str | Sequence[str], head: str, name: str
 ) -> list[str]:
     """List the names of the layers to freeze, including their sublayers."""
     if isinstance(freeze, bool):
         return [key for key in layers if freeze and key != head]
     frozen = []
-    for pattern in [freeze] if isinstance(freeze, str) else freeze:
+    for pattern in as_list(freeze):
         matches = [key for key in layers if fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")]
         if not matches:
             outermost_first = sorted(list(layers)[1:], key=lambda key: key.count("."))

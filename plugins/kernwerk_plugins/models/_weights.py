@@ -20,7 +20,7 @@ def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: 
     """Load all layers, and the head if it matches the outputs. Return whether the head was loaded."""
     checkpoint = _load_checkpoint(name, weights)
     own = network.state_dict()
-    found = _without_prefix(_state_dict_in(checkpoint), next(iter(own)))
+    found = _strip_prefix(_find_state_dict(checkpoint), next(iter(own)))
     # A Kernwerk run stores its outputs' names. Other weights can only be matched by shape.
     same_outputs = (
         "format_version" not in checkpoint or tuple(checkpoint["shape"]["outputs"]) == shape.outputs
@@ -52,16 +52,16 @@ def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: 
 def _load_checkpoint(name: str, weights: str) -> Mapping[str, Any]:
     path = Path(weights).expanduser()
     if path.is_dir():
-        return _read(path / "model.ckpt")
+        return _read_weights(path / "model.ckpt")
     if path.is_file() or path.suffix in _SUFFIXES:
-        return _read(path)
+        return _read_weights(path)
     # A mistyped local path, such as runs/first, must not be looked up on the hub.
     if _HUB_NAME.fullmatch(weights) and not path.parent.is_dir():
-        return _read(_from_hub(weights))
-    return _from_torchvision(name, weights) if path.name == weights else _read(path)
+        return _read_weights(_download_from_hub(weights))
+    return _download_from_torchvision(name, weights) if path.name == weights else _read_weights(path)
 
 
-def _from_torchvision(name: str, weights: str) -> Mapping[str, Any]:
+def _download_from_torchvision(name: str, weights: str) -> Mapping[str, Any]:
     from torchvision import models
 
     known = models.get_model_weights(name).__members__
@@ -76,11 +76,11 @@ def _from_torchvision(name: str, weights: str) -> Mapping[str, Any]:
         ) from error
 
 
-def _from_hub(repository: str) -> Path:
+def _download_from_hub(repository: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError as error:
-        raise _missing_package(error) from error
+        raise _missing_package_error(error) from error
     try:
         return Path(hf_hub_download(repository, _HUB_FILE))
     except Exception as error:  # The client raises its HTTP library's errors beside its own.
@@ -90,7 +90,7 @@ def _from_hub(repository: str) -> Path:
         ) from error
 
 
-def _read(file: Path) -> Mapping[str, Any]:
+def _read_weights(file: Path) -> Mapping[str, Any]:
     if not file.is_file():
         raise KernwerkError(f"There are no weights at {file}. Give a file, or the folder of a training run.")
     try:
@@ -100,7 +100,7 @@ def _read(file: Path) -> Mapping[str, Any]:
             return load_file(file)
         return {**read_tensors(file)}
     except ImportError as error:
-        raise _missing_package(error) from error
+        raise _missing_package_error(error) from error
     except Exception as error:  # safetensors has its own, and the content may be no mapping.
         raise KernwerkError(
             f"{file} is damaged, or holds more than tensors. "
@@ -108,7 +108,7 @@ def _read(file: Path) -> Mapping[str, Any]:
         ) from error
 
 
-def _state_dict_in(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+def _find_state_dict(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
     """Lightning nests it under "state_dict"; Kernwerk and torchvision's scripts, under "model"."""
     inner = next(
         (checkpoint[k] for k in ("model", "state_dict") if isinstance(checkpoint.get(k), Mapping)), checkpoint
@@ -116,14 +116,14 @@ def _state_dict_in(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
     return {str(key): value for key, value in inner.items() if isinstance(value, Tensor)}
 
 
-def _without_prefix(tensors: dict[str, Tensor], first: str) -> dict[str, Tensor]:
+def _strip_prefix(tensors: dict[str, Tensor], first: str) -> dict[str, Tensor]:
     """A network that was saved inside another module has that attribute's name before each key."""
     prefixes = [key.removesuffix(first) for key in tensors if f".{key}".endswith(f".{first}")]
     prefix = min(prefixes, key=len, default="")
     return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
 
 
-def _missing_package(error: ImportError) -> KernwerkError:
+def _missing_package_error(error: ImportError) -> KernwerkError:
     return KernwerkError(f'These weights need {error.name}. Run pip install "kernwerk[hub]".')
 
 

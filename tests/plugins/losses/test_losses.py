@@ -4,7 +4,7 @@ from sklearn import metrics
 
 from kernwerk import KernwerkError
 from kernwerk_plugins.hsic import HSICLoss
-from kernwerk_plugins.losses import AbsoluteError, CrossEntropy, SquaredError, WeightedSum
+from kernwerk_plugins.losses import AbsoluteError, CrossEntropy, GroupDRO, SquaredError, WeightedSum
 
 
 @pytest.mark.parametrize("one_hot", [False, True])
@@ -27,7 +27,7 @@ def test_a_weighted_sum_adds_values_and_inherits_properties():
     both = WeightedSum([hsic, SquaredError()], [10, 0.5])
     torch.testing.assert_close(both(*batch), 10 * hsic(*batch) + 0.5 * SquaredError()(*batch))
     assert (both.spans_batch, both.offset_free, both.min_batch_size) == (True, False, 4)
-    assert WeightedSum([hsic, SquaredError()], [1, 0]).offset_free
+    assert WeightedSum([hsic, SquaredError()], torch.tensor([1.0, 0.0])).offset_free
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,10 @@ def test_a_weighted_sum_adds_values_and_inherits_properties():
         (lambda: SquaredError()(torch.ones(4), torch.ones(1)), "same number of rows"),
         (lambda: WeightedSum([SquaredError()], [1, 2]), "1 losses but 2 weights"),
         (lambda: WeightedSum([SquaredError()], [0]), "positive weight"),
+        (lambda: WeightedSum([SquaredError()], [-1]), "greater than or equal to 0"),
+        (lambda: WeightedSum([SquaredError()], [float("inf")]), "finite"),
+        (lambda: WeightedSum([SquaredError()], "atuo"), "Did you mean 'auto'"),
+        (lambda: GroupDRO(SquaredError(), float("nan")), "step_size is nan"),
     ],
 )
 def test_bad_input(call, message):

@@ -31,15 +31,24 @@ def no_downloads(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
 
 
-@pytest.fixture
-def pretrained(isolated):
-    """In weights.pt, with batch statistics of its own."""
-    network = models.get_model(NAME)
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A network with batch statistics of its own, and the file of its weights."""
+    torch.manual_seed(0)
+    network, file = models.get_model(NAME), tmp_path_factory.mktemp("weights") / "weights.pt"
     with torch.no_grad():
         for _ in range(20):
             network(torch.randn(4, 3, 32, 32))
-    torch.save(network.state_dict(), "weights.pt")
-    return network.eval()
+    torch.save(network.state_dict(), file)
+    return network.eval(), file
+
+
+@pytest.fixture
+def pretrained(isolated, trained):
+    """That network, with its weights in weights.pt. Tests must leave it as it is."""
+    network, file = trained
+    shutil.copy(file, "weights.pt")
+    return network
 
 
 @pytest.fixture
@@ -65,11 +74,13 @@ def test_every_source_of_weights_gives_the_pretrained_features(pretrained, monke
     )
     hub = {("maker/net.in1k", "model.safetensors"): "weights.safetensors"}
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *file: hub[file])
-    x, pretrained.fc = torch.randn(3, 3, 32, 32), nn.Identity()
+    x, headless = torch.randn(3, 3, 32, 32), copy.deepcopy(pretrained)
+    headless.fc = nn.Identity()
+    expected = headless(x)
     files = ["weights.pt", "weights.safetensors", "lightning.ckpt", "headless.pt"]
     for weights in [*files, "DEFAULT", "IMAGENET1K_V1", "maker/net.in1k"]:
         model = TorchVision(SHAPE, NAME, weights)
-        assert torch.equal(features(model, x), pretrained(x)), weights
+        assert torch.equal(features(model, x), expected), weights
         assert model(x).shape == (3, 2)
 
 
@@ -198,9 +209,8 @@ def test_weights_of_a_deeper_network_are_refused(pretrained):
         ({"feature_layer": "con5"}, "Did you mean 'conv5'"),
     ],
 )
-def test_refusals(settings, message):
+def test_refusals(pretrained, settings, message):
     Path("runs").mkdir()
-    torch.save(models.get_model(NAME).state_dict(), "weights.pt")
     torch.save(nn.ReLU(), "pickled.pt")
     with pytest.raises(KernwerkError, match=message):
         TorchVision(**{"shape": SHAPE, "name": NAME, "weights": "weights.pt", **settings})

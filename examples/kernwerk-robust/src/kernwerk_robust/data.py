@@ -1,8 +1,10 @@
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import torch
+from pydantic import Field
 
-from kernwerk import Data, Dataset, KernwerkError, Shape, Split
+from kernwerk import Data, Dataset, Shape, Split
+from kernwerk.utils import validate_settings
 
 
 class Spoiled(Dataset):
@@ -10,9 +12,10 @@ class Spoiled(Dataset):
 
     example_settings: ClassVar = [{}]
 
-    def __init__(self, rows: int = 200, share: float = 0.1) -> None:
-        if rows < 10 or not 0 <= share < 1:
-            raise KernwerkError("rows must be at least 10, and share must lie in [0, 1).")
+    @validate_settings
+    def __init__(
+        self, rows: Annotated[int, Field(ge=10)] = 200, share: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    ) -> None:
         self.rows, self.share = rows, share
 
     def load(self, seed: int) -> Data:

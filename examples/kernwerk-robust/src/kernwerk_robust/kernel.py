@@ -1,9 +1,12 @@
 import math
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError
+from kernwerk import Kernel
+from kernwerk.utils import validate_settings
 
 
 class Matern(Kernel):
@@ -16,10 +19,9 @@ class Matern(Kernel):
     length: Tensor
     shift_free = True
 
-    def __init__(self, scale: float = 1.0) -> None:
+    @validate_settings
+    def __init__(self, scale: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0) -> None:
         super().__init__()
-        if not 0 < scale < math.inf:
-            raise KernwerkError(f"scale must be a positive number, not {scale}.")
         self.register_buffer("length", torch.tensor(scale, dtype=torch.float64))
 
     def adapt(self, x: Tensor) -> None:

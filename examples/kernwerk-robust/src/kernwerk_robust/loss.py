@@ -1,18 +1,19 @@
-import math
+from typing import Annotated
 
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from kernwerk import KernwerkError, Loss, align
+from kernwerk import Loss, align
+from kernwerk.utils import validate_settings
 
 
 class Huber(Loss):
     """Huber's loss: squared for residuals up to delta, and linear beyond."""
 
-    def __init__(self, delta: float = 0.5) -> None:
+    @validate_settings
+    def __init__(self, delta: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 0.5) -> None:
         super().__init__()
-        if not 0 < delta < math.inf:
-            raise KernwerkError(f"delta must be a positive number, not {delta}.")
         self.delta = delta
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:

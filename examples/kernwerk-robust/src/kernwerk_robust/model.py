@@ -1,9 +1,11 @@
 from typing import Annotated
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from kernwerk import Kernel, KernwerkError, Model, Shape, Split
+from kernwerk import Kernel, Model, Shape, Split
+from kernwerk.utils import validate_settings
 
 
 class Nystrom(Model):
@@ -12,10 +14,11 @@ class Nystrom(Model):
     points: Tensor
     whitening: Tensor
 
-    def __init__(self, shape: Shape, kernel: Annotated[Kernel, "matern32"], landmarks: int = 200) -> None:
+    @validate_settings
+    def __init__(
+        self, shape: Shape, kernel: Annotated[Kernel, "matern32"], landmarks: PositiveInt = 200
+    ) -> None:
         super().__init__(shape)
-        if landmarks < 1:
-            raise KernwerkError(f"landmarks must be at least 1, not {landmarks}.")
         self.kernel, self.landmarks = kernel, landmarks
         self.register_buffer("points", torch.empty(0))
         self.register_buffer("whitening", torch.empty(0))

@@ -1,9 +1,11 @@
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field, NonNegativeFloat
 
-from kernwerk import KernwerkError, Loss, Model, Problem, Solver, Split, Step
+from kernwerk import Loss, Model, Problem, Solver, Split, Step
+from kernwerk.utils import validate_settings
 
 
 class Reweighted(Solver):
@@ -11,9 +13,10 @@ class Reweighted(Solver):
 
     default_loss = "huber"
 
-    def __init__(self, penalty: float = 1e-4, tol: float = 1e-6) -> None:
-        if not (0 < penalty < math.inf and tol >= 0):
-            raise KernwerkError("penalty must be positive, and tol must not be negative.")
+    @validate_settings
+    def __init__(
+        self, penalty: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1e-4, tol: NonNegativeFloat = 1e-6
+    ) -> None:
         self.penalty, self.tol, self.previous = penalty, tol, math.inf
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
