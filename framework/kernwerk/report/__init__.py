@@ -29,14 +29,7 @@ __all__ = [
 
 
 def to_svg(block: Lines | Bars | Intervals | Parity | HeatMap | Graph) -> str:
-    """Draw a plot as it appears in a report.
-
-    Args:
-        block: Any block other than a `Note` or a `Table`.
-
-    Returns:
-        The text of an `<svg>` element.
-    """
+    """Draw a plot as it appears in a report, and return the text of its `<svg>` element."""
     from kernwerk.report._plots import svg
 
     return svg(block)

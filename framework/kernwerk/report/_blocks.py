@@ -156,12 +156,6 @@ Block = Note | Table | Lines | Bars | Intervals | Parity | HeatMap | Graph
 def format_number(value: float) -> str:
     """Write a number as reports do: four significant digits, and no exponent from 10,000 to a billion.
 
-    Args:
-        value: The number.
-
-    Returns:
-        Its text.
-
     Examples:
         >>> format_number(2 / 3), format_number(9999.7), format_number(34410.2)
         ('0.6667', '10000', '34410')

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Circle, FancyArrowPatch, FancyBboxPatch, Patch
 
 from kernwerk.report._blocks import Graph
-from kernwerk.report._layout import Edges, layered, ring_order
+from kernwerk.report._layout import Edges, lay_out_in_layers, ring_order
 
 # For each sign its name, its colour (Okabe and Ito's), and its head, which tells it in grey print too.
 _SIGNS = {
@@ -29,12 +29,13 @@ _MAX_LABELLED_EDGES = 60
 _CHARACTER, _BOX_HEIGHT, _DOT, _RING_STEP = 0.075, 0.24, 0.045, 0.24
 
 
-def draw_graph(figure: Figure, axes: Axes, block: Graph, shortened: Callable[[str], str]) -> None:
-    drawing = _Drawing(axes, block, {name: " ".join(shortened(name).split()) for name in block.nodes})
+def draw_graph(figure: Figure, axes: Axes, block: Graph, shorten: Callable[[str], str]) -> None:
+    drawing = _Drawing(axes, block, {name: " ".join(shorten(name).split()) for name in block.nodes})
     for (a, b, _), share in zip(block.links, _shares(block.links), strict=True):
         drawing.connect(a, b, share / 6, True, arrowstyle="-", **_LINK)
     usual = Counter(block.lags).most_common(1)[0][0] if len(block.lags) > _MAX_LABELLED_EDGES else None
-    for index in (shares := _shares(block.edges)).argsort(kind="stable"):
+    shares = _shares(block.edges)
+    for index in shares.argsort(kind="stable"):
         _, colour, head = _SIGNS[block.signs[index] if block.signs else 1]
         a, b, _ = block.edges[index]
         x, y = drawing.connect(a, b, shares[index], False, arrowstyle=head, color=colour)
@@ -44,7 +45,9 @@ def draw_graph(figure: Figure, axes: Axes, block: Graph, shortened: Callable[[st
     figure.set_size_inches(*(high - low))
     axes.set(position=(0, 0, 1, 1), xlim=(low[0], high[0]), ylim=(low[1], high[1]))
     axes.set_axis_off()
-    _legend(axes, block, usual, drawing.is_ring * max(drawing.widths.values(), default=0) / (high - low)[1])
+    # On a circle the labels stand outside the axes, and the legend goes below them.
+    drop = max(drawing.widths.values(), default=0) / (high - low)[1] if drawing.is_ring else 0.0
+    _draw_legend(axes, block, usual, drop)
 
 
 def _shares(edges: Edges) -> np.ndarray:
@@ -53,25 +56,25 @@ def _shares(edges: Edges) -> np.ndarray:
 
 
 class _Drawing:
-    """It starts with the nodes."""
+    """Draws the nodes when it is made, and then an edge for each call of `connect`."""
 
     def __init__(self, axes: Axes, block: Graph, labels: dict[str, str]) -> None:
         self._axes, self._pairs = axes, {(a, b) for a, b, _ in block.edges}
         # Chinese, Japanese and Korean letters are twice as wide.
-        lengths = {name: sum(1 + (c > "\u2e80") for c in label) for name, label in labels.items()}
+        lengths = {name: sum(2 if c > "\u2e80" else 1 for c in label) for name, label in labels.items()}
         self.widths = {name: 0.2 + _CHARACTER * length for name, length in lengths.items()}
-        points = layered(self.widths, block.edges, block.links)
+        points = lay_out_in_layers(self.widths, block.edges, block.links)
         self.is_ring = points is None
         if points is None:
-            self._points, self._shapes = _ring(axes, ring_order(block.nodes, block.edges), labels)
+            self._points, self._shapes = _draw_ring(axes, ring_order(block.nodes, block.edges), labels)
         else:
             self._points = points
             self._shapes = {
-                name: _box(axes, points[name], self.widths[name], labels[name]) for name in labels
+                name: _draw_box(axes, points[name], self.widths[name], labels[name]) for name in labels
             }
         #: Points that the figure must hold.
         self.extent = [
-            point + side * np.array([self.widths[name] / 2 * (not self.is_ring), 0.15])
+            point + side * np.array([0 if self.is_ring else self.widths[name] / 2, 0.15])
             for name, point in self._points.items()
             for side in (-1, 1)
         ] or [np.zeros(2)]
@@ -92,7 +95,7 @@ class _Drawing:
         """As a share of the chord. A straight line would hide its twin, or run through another node."""
         start, end = self._points[a], self._points[b]
         if self.is_ring:
-            return (0.1 + 0.12 * is_link) * np.sign(start[1] * end[0] - start[0] * end[1]) + 0.04
+            return (0.22 if is_link else 0.1) * np.sign(start[1] * end[0] - start[0] * end[1]) + 0.04
         line = np.linspace(start, end, 40)
         is_blocked = any(
             (np.abs(line - point) < [self.widths[name] / 2, _BOX_HEIGHT * 0.7]).all(1).any()
@@ -100,12 +103,15 @@ class _Drawing:
             if name not in (a, b)
         )
         has_twin = (b, a) in self._pairs or (is_link and (a, b) in self._pairs)
-        clearance = 0.3 if start[0] != end[0] else 0.25 + max(self.widths[a], self.widths[b]) / 2
-        height = clearance * is_blocked + 0.12 * has_twin * (1 + is_link)
+        height = 0.0
+        if is_blocked:
+            height += 0.3 if start[0] != end[0] else 0.25 + max(self.widths[a], self.widths[b]) / 2
+        if has_twin:
+            height += 0.24 if is_link else 0.12
         return 2 * height * (-1 if is_link else 1) / (np.linalg.norm(end - start) or 1)
 
 
-def _box(axes: Axes, point: np.ndarray, width: float, label: str) -> Patch:
+def _draw_box(axes: Axes, point: np.ndarray, width: float, label: str) -> Patch:
     axes.text(point[0], point[1], label, ha="center", va="center", zorder=4)
     corner = point[0] - width / 2, point[1] - _BOX_HEIGHT / 2
     return axes.add_patch(
@@ -113,7 +119,7 @@ def _box(axes: Axes, point: np.ndarray, width: float, label: str) -> Patch:
     )
 
 
-def _ring(
+def _draw_ring(
     axes: Axes, nodes: list[str], labels: dict[str, str]
 ) -> tuple[dict[str, np.ndarray], dict[str, Patch]]:
     """The circle grows with the number of nodes, so that their labels never overlap."""
@@ -124,12 +130,12 @@ def _ring(
         points[name] = radius * outwards
         shapes[name] = axes.add_patch(Circle(tuple(points[name]), _DOT, **_NODE))
         (x, y), left = (radius + 0.12) * outwards, outwards[0] < -1e-9
-        turn, align = np.degrees(angle) + 180 * left, "right" if left else "left"
+        turn, align = (np.degrees(angle) + 180, "right") if left else (np.degrees(angle), "left")
         axes.text(x, y, labels[name], rotation=turn, rotation_mode="anchor", ha=align, va="center")
     return points, shapes
 
 
-def _legend(axes: Axes, block: Graph, usual_lag: int | None, drop: float) -> None:
+def _draw_legend(axes: Axes, block: Graph, usual_lag: int | None, drop: float) -> None:
     entries = {
         name: Line2D(
             [],

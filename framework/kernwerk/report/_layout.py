@@ -14,7 +14,9 @@ _ARROW, _ROW, _MARGIN = 0.75, 0.62, 0.3
 _MIN_WIDTH = 6.0
 
 
-def layered(widths: Mapping[str, float], edges: Edges, links: Edges) -> dict[str, np.ndarray] | None:
+def lay_out_in_layers(
+    widths: Mapping[str, float], edges: Edges, links: Edges
+) -> dict[str, np.ndarray] | None:
     """Causes to the left of their effects, and the connected parts in rows. None if a part is too dense."""
     whole = _undirected(list(widths), [*edges, *links])
     order = {name: index for index, name in enumerate(widths)}
@@ -29,9 +31,9 @@ def layered(widths: Mapping[str, float], edges: Edges, links: Edges) -> dict[str
             or whole.subgraph(part).size() > _MAX_EDGES_PER_NODE * len(part) + _FREE_EDGES
         ):
             return None
-    acyclic = _acyclic(list(widths), edges)
+    acyclic = _break_cycles(list(widths), edges)
     placed = [
-        _in_layers(acyclic.subgraph(part), whole, {name: widths[name] for name in part}) for part in parts
+        _lay_out_part(acyclic.subgraph(part), whole, {name: widths[name] for name in part}) for part in parts
     ]
     limit = max(_MIN_WIDTH, sum((size + _MARGIN).prod() for _, size in placed) ** 0.5)
     positions, x, top, height = dict[str, np.ndarray](), 0.0, 0.0, 0.0
@@ -44,7 +46,7 @@ def layered(widths: Mapping[str, float], edges: Edges, links: Edges) -> dict[str
 
 
 def ring_order(nodes: Sequence[str], edges: Edges) -> list[str]:
-    """Such that most edges are short."""
+    """An order on the circle in which most edges are short."""
     return list(nx.utils.reverse_cuthill_mckee_ordering(_undirected(nodes, edges)))
 
 
@@ -54,7 +56,7 @@ def _undirected(nodes: Sequence[str], edges: Edges) -> nx.Graph:
     return graph
 
 
-def _acyclic(nodes: Sequence[str], edges: Edges) -> nx.DiGraph:
+def _break_cycles(nodes: Sequence[str], edges: Edges) -> nx.DiGraph:
     """Each cycle loses its weakest edge."""
     graph = nx.empty_graph(nodes, nx.DiGraph)
     for source, destination, _ in sorted(edges, key=lambda edge: -edge[2]):
@@ -63,7 +65,7 @@ def _acyclic(nodes: Sequence[str], edges: Edges) -> nx.DiGraph:
     return graph
 
 
-def _in_layers(
+def _lay_out_part(
     part: nx.DiGraph, whole: nx.Graph, widths: Mapping[str, float]
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The positions in one connected part, and its size."""

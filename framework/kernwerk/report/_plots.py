@@ -1,6 +1,7 @@
 """Draws a report's blocks as SVG or PNG. Sizes and limits are matters of legibility, not of results."""
 
 import io
+import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -45,7 +46,7 @@ def png(block: Lines | Bars | Intervals | Parity | HeatMap | Graph) -> bytes:
 
 
 def _render(block: Lines | Bars | Intervals | Parity | HeatMap | Graph, **file_options: Any) -> bytes:
-    block = replace(block, **{name: _drawable(value) for name, value in vars(block).items()})
+    block = replace(block, **{name: _escape_for_xml(value) for name, value in vars(block).items()})
     # Ids must differ between the figures of a page, and be the same from run to run.
     with matplotlib.rc_context({**_STYLE, "svg.hashsalt": block.title}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser draws SVG text in its own fonts.
@@ -53,24 +54,24 @@ def _render(block: Lines | Bars | Intervals | Parity | HeatMap | Graph, **file_o
         axes = figure.subplots()
         match block:
             case Lines():
-                _lines(axes, block)
+                _draw_lines(axes, block)
             case Bars():
                 figure.set_figheight(0.8 + 0.26 * len(block.values))
-                _bars(axes, block)
+                _draw_bars(axes, block)
             case Intervals():
                 figure.set_figheight(1.06 + 0.26 * len(block.values))
-                _intervals(axes, block)
+                _draw_intervals(axes, block)
             case Parity():
                 axes.remove()
-                _parity(figure, block)
+                _draw_parity(figure, block)
             case HeatMap():
-                longest = max(len(_shortened(label)) for label in block.row_labels)
+                longest = max(len(_shorten(label)) for label in block.row_labels)
                 side = max(4.4, 0.115 * min(len(block.row_labels), _MAX_LABELS) + 0.06 * longest + 0.5)
                 figure.set_size_inches(side + 1.1, side)
-                _heat_map(figure, axes, block)
+                _draw_heat_map(figure, axes, block)
             case Graph():
                 figure.set_layout_engine("none")
-                draw_graph(figure, axes, block, _shortened)
+                draw_graph(figure, axes, block, _shorten)
         if file_options["format"] == "png":
             file_options["dpi"] = min(150, _MAX_PIXELS / max(figure.get_size_inches()))
         content = io.BytesIO()
@@ -79,16 +80,19 @@ def _render(block: Lines | Bars | Intervals | Parity | HeatMap | Graph, **file_o
     return content.getvalue()
 
 
-def _drawable(value: Any) -> Any:
+def _escape_for_xml(value: Any) -> Any:
     """The value with each character that XML forbids spelt out, as in `\\x0b`, at any depth."""
     if isinstance(value, str):
         return _NOT_IN_XML.sub(lambda found: ascii(found[0])[1:-1], value)
     if isinstance(value, Mapping):
-        return {_drawable(key): _drawable(v) if isinstance(v, Mapping) else v for key, v in value.items()}
-    return [_drawable(item) for item in value] if isinstance(value, list | tuple) else value
+        return {
+            _escape_for_xml(key): _escape_for_xml(v) if isinstance(v, Mapping) else v
+            for key, v in value.items()
+        }
+    return [_escape_for_xml(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _lines(axes: Axes, block: Lines) -> None:
+def _draw_lines(axes: Axes, block: Lines) -> None:
     lines = [
         axes.plot(x, y, marker="o" if len(x) <= _MAX_MARKED_POINTS else "", ms=3)[0]
         for x, y in block.curves.values()
@@ -115,30 +119,30 @@ class _PlainLogFormatter(LogFormatter):
         return f"{x:g}" if super().__call__(x, pos) else ""
 
 
-def _bars(axes: Axes, block: Bars) -> None:
+def _draw_bars(axes: Axes, block: Bars) -> None:
     bars = axes.barh(range(len(block.values)), list(block.values.values()))
     axes.bar_label(bars, fmt=format_number, padding=3)
-    axes.set_yticks(range(len(block.values)), [_shortened(label) for label in block.values])
+    axes.set_yticks(range(len(block.values)), [_shorten(label) for label in block.values])
     axes.set(xlabel=block.axis_label, ylim=(len(block.values) - 0.4, -0.6))
     axes.use_sticky_edges = min(block.values.values(), default=0) >= 0  # Else labels need room on the left.
     axes.margins(x=0.25)
     axes.locator_params("x", nbins=4)
 
 
-def _intervals(axes: Axes, block: Intervals) -> None:
+def _draw_intervals(axes: Axes, block: Intervals) -> None:
     values, lows, highs = np.array(list(block.values.values())).T
     axes.axvline(0, color="0.5", lw=1)
     axes.hlines(range(len(values)), lows, highs)
     axes.plot(values, range(len(values)), "o")
-    axes.set_yticks(range(len(values)), [_shortened(label) for label in block.values])
+    axes.set_yticks(range(len(values)), [_shorten(label) for label in block.values])
     axes.set(xlabel=block.axis_label, ylim=(len(values) - 0.4, -0.6))
     axes.locator_params("x", nbins=5)
 
 
-def _parity(figure: Figure, block: Parity) -> None:
+def _draw_parity(figure: Figure, block: Parity) -> None:
     count = len(block.panels)
-    columns = max(count, 1) if count <= 6 else 6 if count > 10 else -(-count // 2)
-    rows = -(-count // columns)
+    columns = max(count, 1) if count <= 6 else min(math.ceil(count / 2), 6)
+    rows = math.ceil(count / columns)
     # From three panels on, the page gives the figure its whole width.
     width = 5.6 if count <= 2 else 11.2
     figure.set_size_inches(width, 0.6 + rows * min(width / columns, 2.8))
@@ -157,7 +161,7 @@ def _parity(figure: Figure, block: Parity) -> None:
             limits = min(ends), max(ends)
             axes.plot(limits, limits, color="0.5", lw=1, zorder=1)
             axes.set(xlim=limits, ylim=limits, box_aspect=1)
-        axes.set_title(_shortened(name, _MAX_TITLE_LENGTH if columns > 3 else _MAX_LABEL_LENGTH), fontsize=9)
+        axes.set_title(_shorten(name, _MAX_TITLE_LENGTH if columns > 3 else _MAX_LABEL_LENGTH), fontsize=9)
         axes.locator_params(nbins=5 if block.residuals and columns <= 3 else 3)
         axes.tick_params(labelsize=8)
         if index % columns == 0:
@@ -169,7 +173,7 @@ def _parity(figure: Figure, block: Parity) -> None:
     )
 
 
-def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
+def _draw_heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
     values = np.asarray(block.values, dtype=float)
     limit = np.nanmax(np.abs(values), initial=0) or 1.0
     colours, lowest = ("RdBu_r", -limit) if (values < 0).any() else ("Reds", 0.0)
@@ -180,7 +184,8 @@ def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
     )
     if values.size <= _MAX_PRINTED_CELLS and len(values.T) <= _MAX_PRINTED_COLUMNS:
         for row, column in np.argwhere(~np.isnan(values)):
-            shade = "white" if abs(value := values[row, column]) > 0.6 * limit else "black"
+            value = values[row, column]
+            shade = "white" if abs(value) > 0.6 * limit else "black"
             axes.text(column, row, f"{value:.3g}", ha="center", va="center", color=shade, fontsize=8)
     if block.marked:
         square = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * (0.46 if len(values) < _MAX_LABELS else 0.7)
@@ -188,14 +193,15 @@ def _heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
         width = 1.5 if len(values) < _MAX_LABELS else 0.5
         axes.add_collection(PolyCollection(frames, facecolors="none", edgecolors="black", lw=width), False)
     axes.set(xlabel=block.column_title, ylabel=block.row_title)
-    _label(axes.xaxis, block.column_labels, rotation=90 * (sum(len(c) + 2 for c in block.column_labels) > 50))
-    _label(axes.yaxis, block.row_labels, rotation=0)
+    is_crowded = sum(len(label) + 2 for label in block.column_labels) > 50
+    _label_axis(axes.xaxis, block.column_labels, rotation=90 if is_crowded else 0)
+    _label_axis(axes.yaxis, block.row_labels, rotation=0)
 
 
-def _label(axis: Axis, labels: Sequence[str], rotation: int) -> None:
-    positions = range(0, len(labels), -(-len(labels) // _MAX_LABELS))
-    axis.set_ticks(positions, [_shortened(labels[i]) for i in positions], rotation=rotation, fontsize=7)
+def _label_axis(axis: Axis, labels: Sequence[str], rotation: int) -> None:
+    positions = range(0, len(labels), math.ceil(len(labels) / _MAX_LABELS))
+    axis.set_ticks(positions, [_shorten(labels[i]) for i in positions], rotation=rotation, fontsize=7)
 
 
-def _shortened(label: str, length: int = _MAX_LABEL_LENGTH) -> str:
+def _shorten(label: str, length: int = _MAX_LABEL_LENGTH) -> str:
     return label if len(label) <= length else label[: length - 1] + "…"

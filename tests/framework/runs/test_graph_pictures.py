@@ -1,12 +1,11 @@
+import re
 from itertools import combinations, pairwise
 from xml.etree import ElementTree
 
 import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
+import pytest
 
 from kernwerk.report import Graph, HeatMap, to_svg
-from kernwerk.report._layout import layered
 
 
 def texts(block):
@@ -17,22 +16,36 @@ def texts(block):
     ]
 
 
-@given(st.permutations("abcdef"))
-def test_a_chain_is_laid_out_as_a_chain(order):
-    points = layered(dict.fromkeys("abcdef", 0.5), [(a, b, 1.0) for a, b in pairwise(order)], [])
-    x, y = np.array([points[name] for name in order]).T
-    assert (np.diff(x) > 0.5).all()
-    assert np.ptp(y) == 0
+def boxes(block):
+    """The centre and the size of each node's box, in inches, in the order of the nodes."""
+    outlines = re.findall(r'<path d="([^"]*)"[^>]*fill: #f5f5f5', to_svg(block))
+    corners = [np.array(re.findall(r"-?[\d.]+", path), float).reshape(-1, 2) / 72 for path in outlines]
+    assert len(corners) == len(block.nodes)
+    low, high = np.array([[each.min(0), each.max(0)] for each in corners]).transpose(1, 0, 2)
+    return (low + high) / 2, high - low
 
 
-@given(
-    widths=st.lists(st.floats(0.3, 3), min_size=12, max_size=12),
-    edges=st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11), st.floats(0, 1)), max_size=12),
-)
-def test_no_two_nodes_overlap(widths, edges):
-    points = layered(dict(enumerate(widths)), edges[::2], edges[1::2])
-    for a, b in combinations(points, 2):
-        assert (np.abs(points[a] - points[b]) > [(widths[a] + widths[b]) / 2, 0.3]).any()
+def test_a_chain_is_laid_out_as_a_chain():
+    random = np.random.default_rng(0)
+    chains = [6 * index + random.permutation(6) for index in range(5)]
+    edges = [(f"n{a}", f"n{b}", 1.0) for chain in chains for a, b in pairwise(chain)]
+    centres, _ = boxes(Graph("", [f"n{i}" for i in range(30)], edges))
+    for chain in chains:
+        x, y = centres[chain].T
+        assert (np.diff(x) > 0.5).all()
+        assert np.ptp(y) == 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_two_nodes_overlap(seed):
+    random = np.random.default_rng(seed)
+    nodes = [letter * random.integers(2, 38) for letter in "abcdefghijkl"]  # 0.35 to 3 inches wide.
+    pairs = [
+        (*map(str, random.choice(nodes, 2, replace=False)), random.random()) for _ in range(2 * seed + 2)
+    ]
+    centres, sizes = boxes(Graph("", nodes, pairs[::2], links=pairs[1::2]))
+    for a, b in combinations(range(len(nodes)), 2):
+        assert (np.abs(centres[a] - centres[b]) > [(sizes[a, 0] + sizes[b, 0]) / 2, 0.3]).any()
 
 
 def test_the_picture_has_lags_and_a_legend_of_what_it_shows():
