@@ -5,18 +5,21 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from kernwerk._cli import completion, running, showing
-from kernwerk._cli.arguments import Arguments, parse_arguments, task_and_primary
-from kernwerk._cli.plugins import command as plugins
+from kernwerk._cli.arguments import Arguments, find_primary, parse_arguments
+from kernwerk._cli.completion import run_completion
+from kernwerk._cli.plugins.command import run_plugins_command
+from kernwerk._cli.running import run_task
+from kernwerk._cli.showing import show
 from kernwerk._config.errors import short_config_errors
 from kernwerk._config.overrides import first_job_overrides
-from kernwerk._config.rewriting import rewrite_overrides
+from kernwerk._config.rewriting import compose_command
 from kernwerk._errors import KernwerkError
 from kernwerk._runs import terminal
 from kernwerk._runs.signals import INTERRUPTED, unwinding_on_sigterm
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit code."""
     # Arrow's own allocator reserves a gigabyte at its first use, which `ulimit -v` counts as taken.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     terminal.escape_unprintable()
@@ -40,14 +43,14 @@ def _dispatch(arguments: Arguments) -> None:
     if arguments.version:
         print(f"kernwerk {version('kernwerk')}")
     elif arguments.shell_completion:
-        completion.run(arguments.words)
+        run_completion(arguments.words)
     elif arguments.task == "plugins":
-        plugins.run(["help"] if arguments.help else arguments.words)
+        run_plugins_command(["help"] if arguments.help else arguments.words)
     else:
-        task, primary = task_and_primary(arguments)
-        overrides = rewrite_overrides(primary, arguments.words, arguments.multirun)
+        task, primary = find_primary(arguments)
+        composed, overrides = compose_command(primary, arguments.words, arguments.multirun)
         with short_config_errors(primary, overrides):
             if arguments.is_info_only:
-                showing.show(task, primary, first_job_overrides(overrides), arguments)
+                show(task, primary, composed, first_job_overrides(overrides), arguments)
             else:
-                running.run(task, primary, overrides, arguments.multirun)
+                run_task(task, primary, composed, overrides, arguments.multirun)

@@ -91,7 +91,7 @@ def parse_arguments(argv: Sequence[str] | None) -> Arguments:
     return Arguments(task=task, **vars(given))
 
 
-def task_and_primary(arguments: Arguments) -> tuple[str, str]:
+def find_primary(arguments: Arguments) -> tuple[str, str]:
     """Set up Hydra's search path and store, and return the names of the task and its primary config."""
     store_schemas(arguments.config_path, arguments.config_dir)
     task, name, folder = arguments.task, arguments.config_name, arguments.config_path
@@ -101,5 +101,5 @@ def task_and_primary(arguments: Arguments) -> tuple[str, str]:
         return task or "train", primary_config(lookup("task", task or "train"))
     with short_config_errors(name, []):
         file = ConfigFile.find(name)
-        task = file.task(task)
-        return task, file.primary(task, arguments.words)
+        task = file.find_task(task)
+        return task, file.store_primary(task, arguments.words)

@@ -5,13 +5,14 @@ import os
 import re
 import shlex
 from contextlib import redirect_stdout, suppress
-from unittest.mock import patch
 
-from kernwerk._cli.arguments import LONG_FLAGS, parse_arguments, task_and_primary
+from hydra.core.utils import env_override
+
+from kernwerk._cli.arguments import LONG_FLAGS, find_primary, parse_arguments
 from kernwerk._cli.showing import run_hydra_flags
 from kernwerk._config.errors import short_config_errors
 from kernwerk._config.overrides import component_kind, first_job_overrides
-from kernwerk._config.rewriting import rewrite_overrides
+from kernwerk._config.rewriting import compose_command
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._registry.discovery import components
 
@@ -19,7 +20,7 @@ from kernwerk._registry.discovery import components
 _INTERNAL = re.compile(r"\._name_=|^[+~]?[\w/]+=_|^recipe\.")
 
 
-def run(words: list[str]) -> None:
+def run_completion(words: list[str]) -> None:
     """`words` follow --shell-completion: install=SHELL, uninstall=SHELL or query=SHELL."""
     action, _, shell = "".join(words).partition("=")
     if len(words) != 1 or action not in ("install", "uninstall", "query"):
@@ -40,15 +41,16 @@ def _completions(line: str) -> list[str]:
     if arguments.task == "plugins":
         return [name for name in ("check", "list", "new") if name.startswith(word) and not arguments.words]
     key, equals, value = word.partition("=")
-    if equals and (kind := component_kind(key.rpartition("@")[2])):
+    kind = component_kind(key.rpartition("@")[2])
+    if equals and kind:
         return [f"{key}={name}" for name in components(kind) if name.startswith(value)]
     tasks = [] if arguments.task or arguments.words else [*components("task"), "plugins"]
-    primary = task_and_primary(arguments)[1]
-    overrides = first_job_overrides(rewrite_overrides(primary, arguments.words, sweeping=True))
+    primary = find_primary(arguments)[1]
+    overrides = first_job_overrides(compose_command(primary, arguments.words, sweeping=True)[1])
     # Hydra cuts the line at every space, in quotes too.
     line = " ".join(["kernwerk", *(text for text in overrides if len(text.split()) == 1), word])
     with (
-        patch.dict(os.environ, COMP_LINE=line),
+        env_override({"COMP_LINE": line}),
         redirect_stdout(io.StringIO()) as answer,
         short_config_errors(primary, overrides),
     ):

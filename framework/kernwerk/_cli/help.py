@@ -43,7 +43,7 @@ def help_text(task: str) -> str:
     tasks["plugins"] = "List the components, start a plugin, or check one."
     choices = {kind: list(components(kind)) for kind in KINDS if kind != "task"}
     for group in ("experiment", "callbacks", "logger"):
-        choices[group] = list(options(group))
+        choices[group] = list(group_options(group))
     return _HELP.format(
         task=task,
         tasks="\n".join(f"  {name:<11} {description}" for name, description in tasks.items()),
@@ -53,11 +53,13 @@ def help_text(task: str) -> str:
 
 def plugin_table() -> Table:
     rows = [[kind, e.name, e.package, e.description] for kind in KINDS for e in components(kind).values()]
-    rows += [["experiment", name, f.package, f.description] for name, f in options("experiment").items()]
+    rows += [
+        ["experiment", name, f.package, f.description] for name, f in group_options("experiment").items()
+    ]
     return Table("Installed components", ["kind", "name", "package", "description"], rows)
 
 
-def options(group: str) -> dict[str, YamlFile]:
+def group_options(group: str) -> dict[str, YamlFile]:
     """The YAML files of a config group, by the name that chooses them."""
     files = sorted(installed().files.items())
     return {name.removeprefix(f"{group}/"): file for name, file in files if name.startswith(f"{group}/")}

@@ -1,22 +1,21 @@
 """Runs a job or a sweep as a Hydra application."""
 
 import os
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import Any, cast
 
-import hydra
-from hydra.types import RunMode
+from hydra._internal.callbacks import Callbacks
+from hydra.core import utils as hydra_utils
+from hydra.core.global_hydra import GlobalHydra
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from kernwerk._config.composition import resolve_config
-from kernwerk._config.loading import load_as_job
-from kernwerk._config.overrides import first_job_overrides, is_sweep, key_of, quote
+from kernwerk._config.composition import enter_first_job, resolve_config
+from kernwerk._config.loading import config_loader
+from kernwerk._config.overrides import is_sweep, key_of
+from kernwerk._config.values import quote
 from kernwerk._errors import KernwerkError
-from kernwerk._registry.yaml_files import CONFIG_PACKAGE
 from kernwerk._runs.launch.group import launcher_group, started_as_rank
 from kernwerk._runs.launch.job import run_job
 from kernwerk._runs.sweeps.overview import Objective
@@ -24,42 +23,36 @@ from kernwerk._runs.sweeps.sweep import Sweep
 from kernwerk._storage.writing import explaining_full_disk
 
 
-def run(task: str, primary: str, overrides: list[str], multirun: bool) -> None:
-    first, hydra_config = load_as_job(primary, first_job_overrides(overrides))
-    if multirun or hydra_config.mode == RunMode.MULTIRUN:
-        config = resolve_config(task, first, overrides)
-        sweep = _make_sweep(task, config, hydra_config, overrides)
+def run_task(task: str, primary: str, composed: DictConfig, overrides: list[str], multirun: bool) -> None:
+    if multirun or composed.hydra.mode == RunMode.MULTIRUN:
+        config = resolve_config(task, enter_first_job(composed), overrides)
+        sweep = _make_sweep(task, config, composed.hydra, overrides)
         with explaining_full_disk(sweep.folder), sweep.locked(config):
             _run_sweep(sweep, primary, overrides)
     else:
-        _run_one(task, primary, overrides)
+        _run_one(task, primary, composed, overrides)
 
 
-def run_hydra(primary: str | None, arguments: list[str], job: Callable[[DictConfig], object]) -> None:
-    user_environment = {"HYDRA_FULL_ERROR": os.environ.get("HYDRA_FULL_ERROR", "0")}
-
-    @hydra.main(f"pkg://{CONFIG_PACKAGE}", primary, version_base="1.3")
-    def app(composed: DictConfig) -> object:
-        with patch.dict(os.environ, user_environment):
-            return job(composed)
-
-    # Hydra reads sys.argv, and prints errors at length unless this variable tells it to raise them.
-    with patch.object(sys, "argv", [sys.argv[0], *arguments]), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
-        app()
-
-
-def _run_one(task: str, primary: str, overrides: list[str]) -> None:
+def _run_one(task: str, primary: str, composed: DictConfig, overrides: list[str]) -> None:
+    """Run the job as `hydra.main` would, but on the config that is composed already."""
     errors: list[Exception] = []
 
-    def job(composed: DictConfig) -> None:
+    def job(job_config: DictConfig) -> None:
         try:
-            config = resolve_config(task, composed, overrides)
+            config = resolve_config(task, job_config, overrides)
             with launcher_group(config) as ranks:
                 run_job(config, ranks)
         except (KernwerkError, OSError, OmegaConfBaseException) as error:
             errors.append(error)  # If raised here, Hydra would print a line of its own first.
 
-    run_hydra(primary, overrides, job)
+    composed.hydra.mode = RunMode.RUN
+    hydra_utils.configure_log(composed.hydra.hydra_logging, composed.hydra.verbose)
+    with config_loader() as loader:
+        callbacks = Callbacks(composed)
+        callbacks.on_run_start(config=composed, config_name=primary)
+        outcome = hydra_utils.run_job(job, composed, "hydra.run.dir", None, HydraContext(loader, callbacks))
+        callbacks.on_run_end(config=composed, config_name=primary, job_return=outcome)
+    _ = outcome.return_value  # This raises any other error of the job.
     if errors:
         raise errors[0]
 
@@ -84,8 +77,10 @@ def _direction(sweeper: DictConfig) -> str | None:
 def _run_sweep(sweep: Sweep, primary: str, overrides: list[str]) -> None:
     # Resolved once, because its default holds the time, which each job would read again.
     overrides = [text for text in overrides if key_of(text) != "hydra.sweep.dir"]
+    overrides += [f"hydra.sweep.dir={quote(str(sweep.folder))}", "hydra.mode=MULTIRUN"]
     try:
-        run_hydra(primary, ["-m", *overrides, f"hydra.sweep.dir={quote(str(sweep.folder))}"], sweep.job)
+        with config_loader():
+            cast(Any, GlobalHydra.instance().hydra).multirun(primary, sweep.job, overrides)
     except RuntimeError as error:  # How joblib and submitit report a process that died.
         sweep.conclude()
         raise KernwerkError(f"The launcher failed: {' '.join(str(error).split())}") from error

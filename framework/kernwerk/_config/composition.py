@@ -3,13 +3,13 @@
 from typing import Any, cast
 
 import yaml
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from kernwerk._config import logger_lists
-from kernwerk._config.loading import load
+from kernwerk._config.logger_lists import resolve_loggers
 from kernwerk._config.overrides import key_of, keys_set_by, path_of
 from kernwerk._config.recipes import apply_recipe, is_overridden
-from kernwerk._config.rewriting import rewrite_overrides
+from kernwerk._config.rewriting import compose_command, without_hydra
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, is_target
 from kernwerk._registry.components import NAME, expand, join
@@ -22,7 +22,17 @@ FRAMEWORK_KEYS = ("seed", "out", "resume", "overwrite", "logger", "sweep")
 
 
 def compose(primary: str, overrides: list[str], with_hydra: bool = False) -> DictConfig:
-    return load(primary, rewrite_overrides(primary, overrides), with_hydra)
+    """The config of one job, from overrides as a user types them."""
+    composed, _ = compose_command(primary, overrides)
+    return composed if with_hydra else without_hydra(composed)
+
+
+def enter_first_job(composed: DictConfig) -> DictConfig:
+    """Let ${hydra:...} resolve as it would in the first job, and return the config that this job gets."""
+    composed.hydra.job.num, composed.hydra.job.id = 0, "0"
+    composed.hydra.runtime.output_dir = composed.hydra.runtime.cwd
+    HydraConfig.instance().set_config(composed)
+    return without_hydra(composed)
 
 
 def resolve_config(task: str, composed: DictConfig, overrides: list[str]) -> dict[str, Any]:
@@ -41,9 +51,9 @@ def resolve_config(task: str, composed: DictConfig, overrides: list[str]) -> dic
         if key not in config:
             raise KernwerkError(f"Every run needs {key}. Set it instead of deleting it.")
     framework = {key: config.pop(key) for key in FRAMEWORK_KEYS}
-    framework["logger"] = logger_lists.as_list(framework["logger"])
+    framework["logger"] = resolve_loggers(framework["logger"])
     if task == "train":
-        config |= {key: _named_targets(key, config.get(key)) for key in ("callbacks", "metrics")}
+        config |= {key: _check_named_targets(key, config.get(key)) for key in ("callbacks", "metrics")}
     return {**expand("task", {**config, NAME: task}, ""), **framework}
 
 
@@ -59,21 +69,21 @@ def _prefer_command_line(draft: dict[str, Any], override: str, overridden: set[s
     node = _select(draft, path)
     if not is_target(node) or override.startswith("~") or join(path, TARGET) in overridden:
         return
+    logger_file = installed().files.get(f"logger/{node.get(NAME)}")
     if group in KINDS and NAME in node:
         own = {NAME, *settings(lookup(group, node[NAME]).cls)}
-    elif group == "logger" and (file := installed().files.get(f"logger/{node.get(NAME)}")):
-        own = set(yaml.safe_load(file.path.read_text("utf-8")))
+    elif group == "logger" and logger_file:
+        own = set(yaml.safe_load(logger_file.path.read_text("utf-8")))
     elif group == "logger":
         own = {key for key, value in node.items() if isinstance(value, dict) and NAME in value}
     else:
         return
-    for key in [
-        key for key in node if own and key not in own and not is_overridden(join(path, key), overridden)
-    ]:
-        del node[key]
+    for key in list(node):
+        if own and key not in own and not is_overridden(join(path, key), overridden):
+            del node[key]
 
 
-def _named_targets(key: str, node: Any) -> dict[str, Any]:
+def _check_named_targets(key: str, node: Any) -> dict[str, Any]:
     """Check `callbacks` or `metrics`, and drop the entries that were set to null."""
     if node is not None and (not isinstance(node, dict) or is_target(node)):
         raise KernwerkError(f"Each of the {key} needs a name. Write {key}.NAME.{TARGET}=MODULE.CLASS.")

@@ -7,8 +7,8 @@ from typing import Any, Self, cast
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from kernwerk._config import logger_lists
 from kernwerk._config.loading import config_loader, load
+from kernwerk._config.logger_lists import are_loggers_resolved, store_resolved_loggers
 from kernwerk._config.overrides import key_of, path_of
 from kernwerk._config.schemas import primary_config, store_option
 from kernwerk._errors import KernwerkError
@@ -18,7 +18,7 @@ from kernwerk._registry.discovery import components, lookup
 from kernwerk._registry.hooks import KINDS
 
 #: The name in Hydra's store of the file as a whole, and of each option that is made from it.
-_STORED = "_file"
+_STORED_FILE = "_file"
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ class ConfigFile:
             raise KernwerkError(f"{path} holds a list. A config is a mapping from keys to values.")
         return cls(name, path, cast(dict[str, Any], content))
 
-    def task(self, requested: str | None) -> str:
+    def find_task(self, requested: str | None) -> str:
         """The task: named in a run's config, requested, or implied by the file's name or defaults list."""
         if requested and self.content.get(NAME, requested) != requested:
             raise KernwerkError(f"{self.path} is a config for {self.content[NAME]}. Leave out {requested!r}.")
         named = [name for name in components("task") if name == self.name or name in self._defaults]
         return lookup("task", self.content.get(NAME) or requested or next(iter(named), "train")).name
 
-    def primary(self, task: str, words: list[str]) -> str:
+    def store_primary(self, task: str, words: list[str]) -> str:
         """Store a primary config that lays this file over the task's, and return its name.
 
         A file that chooses its own config groups is Hydra's primary config as it stands.
@@ -60,12 +60,12 @@ class ConfigFile:
         defaults = [base if entry == task else entry for entry in self._defaults]
         content = {key: value for key, value in self.content.items() if key not in (NAME, "defaults")}
         if NAME in self.content:
-            content = self._for_rerun(content, words)
+            content = self._prepare_rerun(content, words)
         if all(entry == "_self_" or _is_override(entry) for entry in defaults):
             overridden = [entry for entry in defaults if entry != "_self_"]
-            defaults = [base, "_self_", *_as_options(content, base), *overridden]
-        ConfigStore.instance().store(_STORED, {"defaults": defaults, **content}, provider=str(self.path))
-        return _STORED
+            defaults = [base, "_self_", *_move_to_options(content, base), *overridden]
+        ConfigStore.instance().store(_STORED_FILE, {"defaults": defaults, **content}, provider=str(self.path))
+        return _STORED_FILE
 
     @property
     def _defaults(self) -> list[Any]:
@@ -76,7 +76,7 @@ class ConfigFile:
             )
         return defaults
 
-    def _for_rerun(self, content: dict[str, Any], words: list[str]) -> dict[str, Any]:
+    def _prepare_rerun(self, content: dict[str, Any], words: list[str]) -> dict[str, Any]:
         """A rerun gets a new folder, unless the command line asks to reuse that of the file."""
         if "experiment" in map(key_of, words):
             raise KernwerkError(
@@ -92,19 +92,19 @@ def _is_override(entry: Any) -> bool:
     return isinstance(entry, dict) and all(str(key).startswith("override ") for key in entry)
 
 
-def _as_options(content: dict[str, Any], base: str) -> list[dict[str, str]]:
+def _move_to_options(content: dict[str, Any], base: str) -> list[dict[str, str]]:
     """Move each component from `content` to an option of its group. Returns the entries that choose them.
 
     Left in place, it would be merged with the default component, and `model=linear` could not replace it.
     """
     entries = []
-    for key in load(base, [], with_hydra=True).hydra.runtime.choices:
+    for key in load(base, []).hydra.runtime.choices:
         group, path = key.partition("@")[0], path_of(key)
-        node, option = content.get(path), f"{_STORED}_{path}"
+        node, option = content.get(path), f"{_STORED_FILE}_{path}"
         if group in KINDS and isinstance(node, dict) and (NAME in node or is_target(node)):
-            store_option(group, option, node, _STORED)
-        elif group == "logger" and node is not None and logger_lists.is_resolved(node):
-            option = logger_lists.stored_option(node)
+            store_option(group, option, node, _STORED_FILE)
+        elif group == "logger" and node is not None and are_loggers_resolved(node):
+            option = store_resolved_loggers(node)
         elif group == "callbacks" and isinstance(node, dict):
             ConfigStore.instance().store(option, node, group=group)
         else:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -39,10 +39,17 @@ def _explain(error: Exception, primary: str, overrides: list[str]) -> str:
         return line
     if "does not support sweep type" in str(error):
         return "interval(...) needs a sweeper that searches. Add hydra/sweeper=optuna, or list the values."
-    if match := re.search(r"merging override \+*(callbacks|metrics)=", str(error)):
-        return f"Each of the {match[1]} needs a name. Write {match[1]}.NAME.{TARGET}=MODULE.CLASS."
-    if key := _unknown_key(error):
-        return _explain_key(key, primary, first_job_overrides(overrides))
+    unnamed = re.search(r"merging override \+*(callbacks|metrics)=", str(error))
+    if unnamed:
+        return f"Each of the {unnamed[1]} needs a name. Write {unnamed[1]}.NAME.{TARGET}=MODULE.CLASS."
+    key = _unknown_key(error)
+    if key:
+        overrides = first_job_overrides(overrides)
+        config = _load_without(key, primary, overrides)
+        if config is None:
+            return f"Unknown key {key!r}. `kernwerk --help` shows the keys."
+        plain = cast(dict[str, Any], OmegaConf.to_container(config))
+        return explain_unknown_key(key, plain, list(config.hydra.runtime.choices), overrides)
     lines = [str(reason).strip().partition("\n")[0] for reason in (error, error.__cause__) if reason]
     return ": ".join(dict.fromkeys(lines))
 
@@ -53,7 +60,8 @@ def _explain_option(error: MissingConfigException) -> str | None:
     with config_loader() as loader:  # Hydra names no options for an item of a list.
         options = error.options or loader.get_group_options(group)
     options = [option for option in options if not option.startswith("_")]
-    if group.startswith("hydra/") and (extra := _EXTRAS.get(name.partition("_")[0])):
+    extra = _EXTRAS.get(name.partition("_")[0])
+    if group.startswith("hydra/") and extra:
         return f'{group}={name} is not installed. Run: pip install "kernwerk[{extra}]"'
     return f"Unknown {group} {name!r}. {suggestion(name, options)}" if name and options else None
 
@@ -63,41 +71,45 @@ def _unknown_key(error: Exception) -> str | None:
     return match[1] if match else None
 
 
-def _explain_key(key: str, primary: str, overrides: list[str]) -> str:
-    config, unknown = None, {key}
-    while config is None:
-        try:
-            config = load(primary, [text for text in overrides if key_of(text) not in unknown], True)
-        except HydraException as error:
-            further = _unknown_key(error)
-            if further is None or further in unknown:
-                return f"Unknown key {key!r}. `kernwerk --help` shows the keys."
-            unknown.add(further)
-    groups = list(config.hydra.runtime.choices)
-    flat = flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
-    keys = [k for k in [*groups, *flat] if k.startswith("hydra") == key.startswith("hydra")]
-    keys = [k for k in keys if not k.startswith("recipe")]
+def _load_without(key: str, primary: str, overrides: list[str]) -> DictConfig | None:
+    """The config without this key's override, and without any further ones that Hydra does not know."""
+    rest = [text for text in overrides if key_of(text) != key]
+    try:
+        return load(primary, rest)
+    except HydraException as error:
+        further = _unknown_key(error)
+        return _load_without(further, primary, rest) if further and further in map(key_of, rest) else None
+
+
+def explain_unknown_key(key: str, config: dict[str, Any], groups: list[str], overrides: list[str]) -> str:
+    """The message for an override that neither the config nor its config groups have a place for."""
+    flat = flatten(config)
+    keys = [each for each in [*groups, *flat] if not each.startswith("recipe")]
+    keys = [each for each in keys if each.startswith("hydra") == key.startswith("hydra")]
     if key in keys and any(text.startswith(f"{key}={{") for text in overrides):
         return f"{key}={{...}} has a key that does not belong. Write {key}=NAME, then {key}.KEY=VALUE."
     if key in keys:
         return f"Not every job of this sweep has the key {key!r}. Sweep those components separately."
-    parent, _, last = key.rpartition(".")
+    parent, owner = key.rpartition(".")[0], key.partition(".")[0]
     if "." in parent and parent in flat and parent not in map(path_of, groups):
         return f"{parent} is a single value. To give it arguments, add {parent}.{TARGET}=MODULE.CLASS."
-    siblings = [k for k in keys if k.rpartition(".")[0] == parent]
-    advice = suggestion(last, [k.rpartition(".")[2] for k in siblings])
-    if advice.startswith("Did"):
-        advice = advice.replace("'", f"'{parent}." if parent else "'", 1)
-    elif elsewhere := [k for k in keys if k.endswith(f".{last}") and "@" not in k and not parent]:
-        advice = f"Did you mean {' or '.join(map(repr, elsewhere))}?"
-    elif not siblings:
-        advice = suggestion(key, keys)
-    owner = key.partition(".")[0]
-    if (
-        parent in KINDS
-        and parent in flat
-        and (others := [n for n, e in components(parent).items() if last in settings(e.cls)])
-    ):
-        advice = f"It belongs to {' and '.join(f'{parent}={name}' for name in others)}."
     context = f" for {owner}={flat[owner]}" if parent and owner in flat else ""
-    return f"Unknown key {key!r}{context}. {advice}"
+    return f"Unknown key {key!r}{context}. {_suggest_key(key, keys)}"
+
+
+def _suggest_key(key: str, keys: list[str]) -> str:
+    """Name the components that have this setting, or else the key that was most likely meant."""
+    parent, _, name = key.rpartition(".")
+    if parent in KINDS and parent in keys:
+        owners = [entry.name for entry in components(parent).values() if name in settings(entry.cls)]
+        if owners:
+            return f"It belongs to {' and '.join(f'{parent}={owner}' for owner in owners)}."
+    siblings = [each.rpartition(".")[2] for each in keys if each.rpartition(".")[0] == parent]
+    if not siblings:
+        return suggestion(key, keys)
+    # Only the last parts are compared, since a common prefix would make any two keys look alike.
+    advice = suggestion(name, siblings)
+    if advice.startswith("Did you mean"):
+        return advice.replace("'", f"'{parent}.", 1) if parent else advice
+    nested = [each for each in keys if each.endswith(f".{key}") and "@" not in each]
+    return f"Did you mean {' or '.join(map(repr, nested))}?" if nested and not parent else advice

@@ -11,12 +11,12 @@ from kernwerk._instantiate import TARGET
 from kernwerk._registry.components import NAME
 from kernwerk._registry.discovery import installed
 
-_STORED = "_stored_"
+_STORED_LOGGER = "_stored_"
 
 
-def combined_option(names: list[str]) -> str:
+def store_logger_list(names: list[str]) -> str:
     """Store a `logger` option that nests each of these under its name, as Hydra would merge a list."""
-    keys = {name.removeprefix(_STORED).replace("/", "_"): name for name in names if name != "none"}
+    keys = {name.removeprefix(_STORED_LOGGER).replace("/", "_"): name for name in names if name != "none"}
     if len(keys) < 2:
         return next(iter(keys.values()), "none")
     option = "_" + "+".join(keys)
@@ -25,30 +25,34 @@ def combined_option(names: list[str]) -> str:
     return option
 
 
-def stored_option(resolved: Any) -> str:
+def store_resolved_loggers(resolved: Any) -> str:
     """Store an option for the logger or loggers of a run's config. Missing keys get their defaults."""
     options: list[str] = []
     for logger in resolved if isinstance(resolved, list) else [resolved]:
         name = logger.get(NAME) or str(logger[TARGET]).rpartition(".")[2]
         file = installed().files.get(f"logger/{name}")
         defaults = yaml.safe_load(file.path.read_text("utf-8")) if file else {}
-        option = f"{_STORED}{name}" + (str(len(options)) if f"{_STORED}{name}" in options else "")
+        option = f"{_STORED_LOGGER}{name}"
+        if option in options:
+            option += str(len(options))
         ConfigStore.instance().store(option, defaults | logger, group="logger")
-        options += [option] if name != "none" else []
-    return combined_option(options)
+        if name != "none":
+            options.append(option)
+    return store_logger_list(options)
 
 
 def is_logger(node: Any) -> bool:
     return isinstance(node, Mapping) and (NAME in node or TARGET in node)
 
 
-def is_resolved(node: Any) -> bool:
+def are_loggers_resolved(node: Any) -> bool:
+    """Whether this is one logger or a list of them, as in a run's config."""
     return is_logger(node) or (isinstance(node, list) and bool(node) and all(map(is_logger, node)))
 
 
-def as_list(node: Any) -> Any:
+def resolve_loggers(node: Any) -> Any:
     """Return one logger unchanged, and several as a list. A shared key goes to each logger that has it."""
-    if is_resolved(node):
+    if are_loggers_resolved(node):
         return node
     loggers = {key: each for key, each in node.items() if is_logger(each)} if isinstance(node, dict) else {}
     if not loggers:

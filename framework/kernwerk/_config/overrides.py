@@ -6,25 +6,12 @@ from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep
 
-from kernwerk._config.values import AcceptedTypes, parse, quote, quote_as_needed
+from kernwerk._config.values import AcceptedTypes, parse, quote_as_needed
 from kernwerk._errors import KernwerkError
 from kernwerk._registry.components import flatten
 from kernwerk._registry.discovery import components
 from kernwerk._registry.hooks import KINDS
 from kernwerk._registry.signatures import Setting, settings
-
-__all__ = [
-    "choices_of",
-    "component_kind",
-    "first_job_overrides",
-    "is_sweep",
-    "key_of",
-    "keys_set_by",
-    "path_of",
-    "quote",
-    "to_hydra_override",
-    "value_of",
-]
 
 _ANYTHING = [Any, type(None)]
 
@@ -36,15 +23,15 @@ def to_hydra_override(word: str, sweeping: bool, untyped: bool = False) -> str:
         raise KernwerkError(f"{word!r} is not an override. Write KEY=VALUE, with no spaces around the =.")
     if value == "null" and key in (*KINDS, "logger", "trainer"):
         raise KernwerkError(f"{key} cannot be null. `kernwerk --help` lists its choices.")
-    if not untyped and (kind := component_kind(key)):
-        key = f"{kind}@{key}" if not value.startswith("{") else key
+    kind = None if untyped else component_kind(key)
+    if kind and not value.startswith("{"):
+        key = f"{kind}@{key}"
     if equals and not key.startswith("~"):
         name = key.lstrip("+")
         # Elsewhere, as in solver.optimizer=adam,sgd, a comma is more likely a sweep that lacks its -m.
         keeps_commas = name != "out" and (name.startswith("data.") or "." not in name)
-        value = quote_as_needed(
-            value, AcceptedTypes.of(_ANYTHING if untyped else _annotations(name)), sweeping, keeps_commas
-        )
+        accepts = AcceptedTypes.from_annotations(_ANYTHING if untyped else _annotations(name))
+        value = quote_as_needed(value, accepts, sweeping, keeps_commas)
     parsed = parse(key + equals + value)
     if parsed is None:
         raise KernwerkError(f"{key!r} is not a key. Write KEY=VALUE, as in solver.lr=0.01.")
@@ -71,8 +58,9 @@ def choices_of(override: str) -> list[str]:
     parsed, key = parse(override), override.partition("=")[0]
     if parsed is None or not parsed.is_sweep_override():
         return [override]
-    if isinstance(interval := parsed.value(), IntervalSweep):
-        return [f"{key}={interval.start}"]
+    sweep = parsed.value()
+    if isinstance(sweep, IntervalSweep):
+        return [f"{key}={sweep.start}"]
     choices = [f"{key}={value}" for value in parsed.sweep_string_iterator()]
     if not choices:
         raise KernwerkError(f"{override} gives no value to sweep over. Widen it.")
@@ -88,17 +76,21 @@ def path_of(override: str) -> str:
     return key_of(override).rpartition("@")[2]
 
 
+def parse_value(override: str) -> Any:
+    parsed = parse(override)
+    return parsed.value() if parsed else None
+
+
 def value_of(override: str) -> str | float | None:
     """A number, or else the text without Hydra's quotes."""
-    parsed = parse(override)
-    value = parsed.value() if parsed else None
-    return value if type(value) in (str, int, float) else override.partition("=")[2]  # type: ignore[return-value]
+    value = parse_value(override)
+    return value if type(value) in (str, int, float) else override.partition("=")[2]
 
 
 def keys_set_by(override: str) -> list[str]:
-    parsed = parse(override)
-    value = parsed.value() if parsed else None
-    return [path_of(override), *(flatten(value, path_of(override)) if isinstance(value, dict) else ())]
+    """Its path, and for a mapping each path below."""
+    path, value = path_of(override), parse_value(override)
+    return [path, *flatten(value, path)] if isinstance(value, dict) else [path]
 
 
 def _settings_named(kind: str, name: str) -> list[Setting]:

@@ -1,49 +1,99 @@
-"""Rewrites overrides whose meaning depends on the config that they apply to.
+"""Composes a command's config, and rewrites the overrides whose meaning depends on it.
 
 Hydra merges where a `_target_` should replace, and wants a plus before each key that a config lacks. So
 `model._target_=my.Net model.width=3` becomes `~model ++model._target_=my.Net ++model.width=3`.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import QuotedString, ValueType
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from kernwerk._config.errors import short_config_errors
+from kernwerk._config.errors import explain_unknown_key, short_config_errors
 from kernwerk._config.loading import chosen_options, config_loader, load
-from kernwerk._config.logger_lists import combined_option, is_logger
+from kernwerk._config.logger_lists import is_logger, store_logger_list
 from kernwerk._config.overrides import (
     choices_of,
     first_job_overrides,
     key_of,
     keys_set_by,
+    parse_value,
     path_of,
     to_hydra_override,
 )
 from kernwerk._config.recipes import apply_recipe
-from kernwerk._config.values import parse
+from kernwerk._config.schemas import TASK_PREFIX
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, is_target
 from kernwerk._registry.components import NAME, flatten, join
 from kernwerk._registry.hooks import KINDS
+from kernwerk.utils import as_list
 
 _LIST_GROUPS = ("logger", "callbacks")
+
+
+def compose_command(primary: str, words: list[str], sweeping: bool = False) -> tuple[DictConfig, list[str]]:
+    """Compose the config that the command line's words describe.
+
+    Returns:
+        The config, with Hydra's own keys under `hydra`; of a sweep, that of its first job. And the words as
+        overrides that have the intended effect in Hydra.
+    """
+    typed = [to_hydra_override(word, sweeping) for word in words]
+    with short_config_errors(primary, []), config_loader() as loader:
+        typed = [_expand_glob(text, loader) for text in typed]
+        typed_choices = _find_choices(typed, loader, primary)
+    given_targets = _command_line_targets(typed, typed_choices)
+
+    # The choices of config groups decide which files are composed, and those decide what a value means.
+    choices, bases = _compose_choices(primary, typed_choices, given_targets)
+    targets = given_targets.union(*(base.targets for base in bases))
+    open_paths = targets.union(*(base.open for base in bases))
+    present = set.intersection(*({*flatten(base.config)} for base in bases))
+
+    overrides = _deletions(bases, given_targets, choices)
+    for word, text in zip(words, typed, strict=True):
+        path, keys = path_of(text), keys_set_by(text)
+        if text in typed_choices and path in _LIST_GROUPS:
+            overrides += [each for each in choices if key_of(each) == path and each not in overrides]
+        elif text in choices or text.startswith("~"):
+            overrides.append(text)
+        elif any(_is_below(key, targets) for key in keys):
+            value = word.partition("=")[2]
+            overrides.append("++" + to_hydra_override(f"{path}={value}", sweeping, untyped=True))
+        elif any(_is_below(key, open_paths) for key in keys) and (path not in present or text[0] == "+"):
+            overrides.append("++" + text.lstrip("+"))
+        else:
+            overrides.append(text)
+    overrides += [text for text in choices if text not in overrides]
+
+    with short_config_errors(primary, overrides):
+        return _set_values(primary, bases[0], overrides, choices), overrides
 
 
 @dataclass(frozen=True)
 class _BaseConfig:
     """The config as the YAML files and group choices give it, before any value is overridden."""
 
+    composed: DictConfig
+    #: The same as plain data, without Hydra's own keys.
     config: dict[str, Any]
-    #: For each chosen option, its place in the config and the key that chooses it.
-    groups: dict[str, str]
     chosen_by_user: set[str]
 
-    @property
+    @cached_property
+    def groups(self) -> dict[str, str]:
+        """For each chosen option, its place in the config and the key that chooses it."""
+        chosen = self.composed.hydra.runtime.choices
+        return {path_of(key): key for key in chosen if chosen[key] is not None}
+
+    @cached_property
     def targets(self) -> set[str]:
         """The paths of `_target_` mappings, except where the command line chooses a named component."""
         configs = (self.config, apply_recipe(self.config, self.chosen_by_user))
@@ -54,71 +104,55 @@ class _BaseConfig:
     def named(self) -> set[str]:
         """The paths of named components and of loggers."""
         named = {path for path, node in _nodes(self.config) if NAME in node}
-        return (named | ({"logger"} if self.lists_loggers else set())) & self.groups.keys()
-
-    @property
-    def lists_loggers(self) -> bool:
-        node = self.config.get("logger")
-        return isinstance(node, dict) and NAME not in node and any(map(_is_named, node.values()))
+        loggers = self.config.get("logger")
+        if isinstance(loggers, dict) and any(map(_is_named, loggers.values())):
+            named.add("logger")
+        return named & self.groups.keys()
 
     @property
     def open(self) -> set[str]:
         """The paths that accept any key. Their keys are checked when they are built."""
-        lists = {"logger"} if not is_logger(self.config.get("logger")) else set()
-        mappings = {key for key in ("callbacks", "metrics") if isinstance(self.config.get(key), dict)}
-        return self.targets | lists | mappings | ({"trainer"} & self.groups.keys())
+        paths = {key for key in ("callbacks", "metrics") if isinstance(self.config.get(key), dict)}
+        if not is_logger(self.config.get("logger")):
+            paths.add("logger")
+        if "trainer" in self.groups:
+            paths.add("trainer")
+        return paths | self.targets
 
 
-def rewrite_overrides(primary: str, words: list[str], sweeping: bool = False) -> list[str]:
-    """Rewrite the command line's words into overrides that have the intended effect in Hydra."""
-    overrides = [to_hydra_override(word, sweeping) for word in words]
-    with short_config_errors(primary, []), config_loader() as loader:
-        overrides = [_expand_glob(text, loader) for text in overrides]
-        choices = _choices(overrides, loader, primary)
-    given_targets = _command_line_targets(overrides, choices)
-    outer = [text for text in choices if "." not in path_of(text) or text.startswith(("+", "hydra"))]
-    nested = [text for text in choices if text not in outer]
-    outer = _merge_list_choices(primary, outer)
-    bases = _base_configs(primary, outer)
-    # A nested choice, such as loss.input_kernel=rbf, is a plain value if its owner turns out to be a target.
-    targets = given_targets.union(*(base.targets for base in bases))
-    if nested := [text for text in nested if not _is_below(path_of(text), targets)]:
-        bases = _base_configs(primary, outer + nested)
-        targets = given_targets.union(*(base.targets for base in bases))
-    if "logger" not in {*bases[0].groups, *map(key_of, outer)} and (
-        listed := chosen_options("logger", primary, first_job_overrides(outer))
-    ):  # A YAML file has listed several, which Hydra would merge.
-        return rewrite_overrides(primary, [*words, f"logger={combined_option(listed)}"], sweeping)
-
-    open_paths = targets.union(*(base.open for base in bases))
-    present = set.intersection(*({*flatten(base.config)} for base in bases))
-    result = _deletions(bases, given_targets, choices)
-    for word, text in zip(words, overrides, strict=True):
-        path, keys = path_of(text), keys_set_by(text)
-        if text in choices and path in _LIST_GROUPS:
-            result += [each for each in outer if key_of(each) == path and each not in result]
-        elif text in outer + nested or text.startswith("~"):
-            result.append(text)
-        elif any(_is_below(key, targets) for key in keys):
-            result.append(
-                "++" + to_hydra_override(f"{path}={word.partition('=')[2]}", sweeping, untyped=True)
-            )
-        elif any(_is_below(key, open_paths) for key in keys) and (path not in present or text[0] == "+"):
-            result.append("++" + text.lstrip("+"))
-        else:
-            result.append(text)
-    return result
+def without_hydra(composed: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
 
 
-def _choices(overrides: list[str], loader: ConfigLoader, primary: str) -> list[str]:
+def _set_values(primary: str, base: _BaseConfig, overrides: list[str], choices: list[str]) -> DictConfig:
+    """Apply the first job's values to the base, in place. Anything but KEY=VALUE needs a new composition."""
+    values = first_job_overrides([text for text in overrides if text not in choices])
+    overrides = first_job_overrides(overrides)
+    if not all(re.match(r"(\+\+)?(?!hydra)[\w.]+=", text) for text in values):
+        return load(primary, overrides)
+    config = base.composed
+    for text in values:
+        try:
+            OmegaConf.update(config, key_of(text), parse_value(text), force_add=text.startswith("++"))
+        except (ConfigAttributeError, ConfigKeyError) as error:
+            groups = list(config.hydra.runtime.choices)
+            raise KernwerkError(explain_unknown_key(key_of(text), base.config, groups, values)) from error
+        except OmegaConfBaseException:  # Hydra meets the same fault, and names the override.
+            return load(primary, overrides)
+    # Hydra's record of the overrides, for interpolations such as ${hydra:job.override_dirname}.
+    own = [text for text in overrides if not key_of(text).startswith(("hydra.", "hydra/"))]
+    style = config.hydra.job.config.override_dirname
+    listed = sorted(text for text in own if key_of(text).partition("@")[0] not in style.exclude_keys)
+    config.hydra.overrides.task = own
+    config.hydra.job.override_dirname = style.item_sep.join(listed).replace("=", style.kv_sep)
+    return config
+
+
+def _find_choices(overrides: list[str], loader: ConfigLoader, primary: str) -> list[str]:
     """The overrides that decide which files are composed: options of config groups, and the search path."""
     search_path = [text for text in overrides if key_of(text) == "hydra.searchpath"]
-    groups = {key_of(text).partition("@")[0] for text in overrides}
-    groups = {
-        group
-        for group in groups
-        if "." not in group and loader.get_group_options(group, None, primary, search_path)
-    }
+    names = {key_of(text).partition("@")[0] for text in overrides}
+    groups = {name for name in names if "." not in name and _is_group(name, loader, primary, search_path)}
     choices = [text for text in overrides if key_of(text).partition("@")[0] in groups and "={" not in text]
     for text in choices:
         if not text.startswith("~"):
@@ -126,11 +160,17 @@ def _choices(overrides: list[str], loader: ConfigLoader, primary: str) -> list[s
     return choices + search_path
 
 
+def _is_group(name: str, loader: ConfigLoader, primary: str, search_path: list[str]) -> bool:
+    # This call copies Hydra's whole store, so it is kept for commands that may extend the search path.
+    if search_path or not primary.startswith(TASK_PREFIX):
+        return bool(loader.get_group_options(name, None, primary, search_path))
+    return any(source.is_group(name) and source.list(name, None) for source in loader.get_sources())
+
+
 def _check_options(choice: str) -> None:
     group = key_of(choice).partition("@")[0]
     for text in choices_of(choice):
-        parsed = parse(text)
-        value = parsed.value() if parsed else None
+        value = parse_value(text)
         if isinstance(value, list) and len(value) > 1 and group in KINDS:
             raise KernwerkError(f"{key_of(text)} takes one name. To try several, use -m and no brackets.")
         if not isinstance(value, str | list) and not (value is None and group in _LIST_GROUPS):
@@ -149,7 +189,28 @@ def _command_line_targets(overrides: list[str], choices: list[str]) -> set[str]:
     return paths
 
 
-def _base_configs(primary: str, choices: list[str]) -> list[_BaseConfig]:
+def _compose_choices(
+    primary: str, typed: list[str], given_targets: set[str]
+) -> tuple[list[str], list[_BaseConfig]]:
+    """The choices as Hydra must get them, and the configs that they give."""
+    nested = [text for text in typed if "." in path_of(text) and not text.startswith(("+", "hydra"))]
+    choices = _merge_list_choices(primary, [text for text in typed if text not in nested])
+    bases = _compose_bases(primary, choices)
+    # A nested choice, such as loss.input_kernel=rbf, is a plain value if its owner turns out to be a target.
+    targets = given_targets.union(*(base.targets for base in bases))
+    further = [text for text in nested if not _is_below(path_of(text), targets)]
+    if "logger" not in {*bases[0].groups, *map(key_of, choices)}:
+        listed = chosen_options("logger", primary, first_job_overrides(choices))
+        if listed:  # A YAML file has listed several, which Hydra would merge.
+            further.append(
+                "logger=[]" if "logger" in given_targets else f"logger={store_logger_list(listed)}"
+            )
+    if further:
+        return choices + further, _compose_bases(primary, choices + further)
+    return choices, bases
+
+
+def _compose_bases(primary: str, choices: list[str]) -> list[_BaseConfig]:
     """The base config of the first job, and one for each further option that a sweep tries."""
     first = first_job_overrides(choices)
     others = [
@@ -157,18 +218,17 @@ def _base_configs(primary: str, choices: list[str]) -> list[_BaseConfig]:
         for index, text in enumerate(choices)
         for other in choices_of(text)[1:]
     ]
-    return [_base_config(primary, job) for job in [first, *others]]
-
-
-def _base_config(primary: str, choices: list[str]) -> _BaseConfig:
-    with short_config_errors(primary, choices):
-        composed = load(primary, choices, with_hydra=True)
-    if "out" not in composed:  # Without run.yaml, Hydra would also make folders and log files of its own.
-        raise KernwerkError("The config lacks the keys of every run. Start its defaults list with the task.")
-    chosen = composed.hydra.runtime.choices
-    config = cast(dict[str, Any], OmegaConf.to_container(composed))
-    groups = {path_of(key): key for key in chosen if chosen[key] is not None}
-    return _BaseConfig(config, groups, {path_of(text) for text in choices})
+    bases = []
+    for job in [first, *others]:
+        with short_config_errors(primary, job):
+            composed = load(primary, job)
+        if "out" not in composed:  # Without run.yaml, Hydra would make folders and log files of its own.
+            raise KernwerkError(
+                "The config lacks the keys of every run. Start its defaults list with the task."
+            )
+        plain = cast(dict[str, Any], OmegaConf.to_container(without_hydra(composed)))
+        bases.append(_BaseConfig(composed, plain, {path_of(text) for text in job}))
+    return bases
 
 
 def _deletions(bases: list[_BaseConfig], given_targets: set[str], choices: list[str]) -> list[str]:
@@ -193,7 +253,7 @@ def _merge_list_choices(primary: str, choices: list[str]) -> list[str]:
     for group, texts in given.items():
         lists: list[list[str]] = []
         for text in texts:
-            selections = [_names(each) for each in choices_of(text)]
+            selections = [_chosen_names(each) for each in choices_of(text)]
             if text.startswith("+"):
                 with short_config_errors(primary, others):
                     lists = lists or [chosen_options(group, primary, first_job_overrides(others))]
@@ -206,14 +266,12 @@ def _merge_list_choices(primary: str, choices: list[str]) -> list[str]:
 
 def _as_choice(group: str, names: list[str]) -> str:
     if group == "logger":
-        return combined_option(names)
+        return store_logger_list(names)
     return names[0] if len(names) == 1 else f"[{','.join(names)}]"
 
 
-def _names(choice: str) -> list[str]:
-    parsed = parse(choice)
-    value = parsed.value() if parsed else None
-    items = value if isinstance(value, list) else [] if value is None else [value]
+def _chosen_names(choice: str) -> list[str]:
+    items = as_list(parse_value(choice))
     return [item.text if isinstance(item, QuotedString) else str(item) for item in items]
 
 
@@ -238,6 +296,6 @@ def _is_below(path: str, paths: set[str]) -> bool:
 
 def _nodes(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
     for key, node in config.items():
-        if isinstance(node, Mapping) and join(path, key) not in ("hydra", "recipe"):
+        if isinstance(node, Mapping) and join(path, key) != "recipe":
             yield join(path, key), node
             yield from _nodes(node, join(path, key))

@@ -16,6 +16,9 @@ from kernwerk._registry.discovery import Entry, components, error_text, installe
 from kernwerk._registry.hooks import KINDS, PROJECT
 from kernwerk._registry.signatures import REQUIRED, settings
 
+#: A task's primary config is stored under this and its name.
+TASK_PREFIX = "task_"
+
 
 class _ConfigSearchPath(SearchPathPlugin):
     # On the class, because Hydra makes the instances.
@@ -33,9 +36,8 @@ class _ConfigSearchPath(SearchPathPlugin):
 
 def store_schemas(config_path: Path | None = None, config_dir: Path | None = None) -> None:
     """Hydra then searches `config_path`, Kernwerk's YAML files, the plugins', and `config_dir`."""
-    _ConfigSearchPath.config_path, _ConfigSearchPath.config_dir = (
-        path and path.resolve() for path in (config_path, config_dir)
-    )
+    _ConfigSearchPath.config_path = config_path.resolve() if config_path else None
+    _ConfigSearchPath.config_dir = config_dir.resolve() if config_dir else None
     Plugins.instance().register(_ConfigSearchPath)
     # Plain dicts, not dataclasses: OmegaConf's types are narrower than Python's, so values are checked later.
     for kind in KINDS.keys() - {"task"}:
@@ -78,11 +80,12 @@ def _store_primary(task: Entry) -> str:
         schema = {"defaults": ["_self_", task.name], **plain}
     else:
         schema["defaults"] = ["run", *schema["defaults"], {"experiment": None}]
-    ConfigStore.instance().store(f"task_{task.name}", schema, provider=task.package)
-    return f"task_{task.name}"
+    ConfigStore.instance().store(TASK_PREFIX + task.name, schema, provider=task.package)
+    return TASK_PREFIX + task.name
 
 
 def _schema(entry: Entry, given: Mapping[str, Any], option: str, provider: str) -> dict[str, Any]:
+    """A component's settings as a Hydra config. Those that are components go into its defaults list."""
     defaults: list[Any] = ["_self_"]
     known = settings(entry.cls)
     schema = {"defaults": defaults, NAME: entry.name, **{key: s.default for key, s in known.items()}, **given}
@@ -95,6 +98,7 @@ def _schema(entry: Entry, given: Mapping[str, Any], option: str, provider: str) 
             store_option(setting.kind, chosen, config, provider)
         group = setting.kind if entry.kind == "task" and key == setting.kind else f"/{setting.kind}@{key}"
         defaults.append({group: chosen})
-    if default_loss := getattr(entry.cls, "default_loss", None):
+    default_loss = getattr(entry.cls, "default_loss", None)
+    if default_loss:
         defaults.append({"override /loss@_global_.loss": default_loss})
     return schema

@@ -14,6 +14,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
+# A quoted text at the start of an item, an escaped comma, or any one character.
+_TOKEN = re.compile(r"""(?<![^\[{(,:\s])(?:'(?:\\.|[^'])*'|"(?:\\.|[^"])*")|\\,|.""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class AcceptedTypes:
     mixed: bool = False
 
     @classmethod
-    def of(cls, annotations: Sequence[Any]) -> "AcceptedTypes":
+    def from_annotations(cls, annotations: Sequence[Any]) -> "AcceptedTypes":
         each = [cls(frozenset(_types(annotation))) for annotation in annotations]
         texts = [one for one in each if one.text]
         return cls(frozenset().union(*(one.types for one in texts or each)), 0 < len(texts) < len(each))
@@ -41,28 +43,30 @@ class AcceptedTypes:
 
 
 def _types(annotation: Any) -> Iterator[Any]:
-    origin, parts = get_origin(annotation), get_args(annotation)
-    if origin in (Union, UnionType, Annotated, list, tuple, Sequence):
-        yield from [list] if origin in (list, tuple, Sequence) else []
-        for part in parts[:1] if origin is Annotated else parts:
-            yield from () if part is ... else _types(part)
+    """The plain types in an annotation, such as list and str for Sequence[Path]."""
+    origin, parts = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is Annotated:
+        yield from _types(parts[0])
+    elif origin in (Union, UnionType, list, tuple, Sequence) and parts:
+        if origin in (list, tuple, Sequence):
+            yield list
+        for part in parts:
+            if part is not ...:
+                yield from _types(part)
     elif origin is Literal:
         yield from (type(None) if part is None else Literal for part in parts)
     else:
-        yield dict if origin in (dict, Mapping) else str if annotation is Path else origin or annotation
+        yield {Mapping: dict, Path: str}.get(origin, origin)
 
 
 def quote_as_needed(value: str, accepts: AcceptedTypes, sweeping: bool, keeps_commas: bool) -> str:
     """Quote what Hydra would misread. With `keeps_commas`, commas in text split it only in a sweep."""
     choices = _split(value)
-    if (
-        len(choices) > 1
-        and all(choices)
-        and (sweeping or accepts.mixed or not (accepts.text and keeps_commas))
-    ):
-        quoted = [_quote_one(choice, accepts, sweeping) for choice in choices]
-        return value if quoted == choices else ",".join(quoted)
-    return _quote_one(value, accepts, sweeping)
+    commas_are_text = accepts.text and keeps_commas and not (sweeping or accepts.mixed)
+    if len(choices) == 1 or not all(choices) or commas_are_text:
+        return _quote_one(value, accepts, sweeping)
+    quoted = [_quote_one(choice, accepts, sweeping) for choice in choices]
+    return value if quoted == choices else ",".join(quoted)
 
 
 def _quote_one(value: str, accepts: AcceptedTypes, sweeping: bool) -> str:
@@ -70,46 +74,48 @@ def _quote_one(value: str, accepts: AcceptedTypes, sweeping: bool) -> str:
     if parsed and parsed.is_sweep_override():
         is_call = len(_split(value)) == 1  # As range(5) is.
         return value if is_call and (sweeping or not accepts.text) else quote(value)
-    if (
-        value.startswith("[")
-        and _split(value, ends=True) == [value]
-        and (list in accepts.types or not accepts.text)
-    ):
-        inner = AcceptedTypes(accepts.types - {type(None)})
-        items = _split(value[1:-1]) if value[1:-1].strip() else []
-        if parsed and not accepts.text:
-            return value
-        quoted = [_quote_one(item, inner, False) for item in items]
-        return value if parsed and quoted == items else f"[{','.join(quoted)}]"
+    is_list = value.startswith("[") and _split(value, ends=True) == [value]
+    if is_list and (list in accepts.types or not accepts.text):
+        return _quote_list(value, accepts, parses=parsed is not None)
     if parsed is None:
-        return quote(value) if _interpolates(value) else _literal(value)
-    if not accepts.text:
-        return "null" if value == "None" and accepts.null else value  # `wandb agent` writes null as None.
-    parsed_value = parsed.value()
-    if isinstance(parsed_value, str):
-        if not _interpolates(parsed_value):
-            return value if value[0] in "'\"" else _literal(value)
+        return quote(value) if _interpolates(value) else _quote_literally(value)
+    if accepts.text:
+        return _quote_text(value, parsed.value(), accepts)
+    return "null" if value == "None" and accepts.null else value  # `wandb agent` writes null as None.
+
+
+def _quote_list(value: str, accepts: AcceptedTypes, parses: bool) -> str:
+    if parses and not accepts.text:
+        return value
+    items = _split(value[1:-1]) if value[1:-1].strip() else []
+    quoted = [_quote_one(item, AcceptedTypes(accepts.types - {type(None)}), False) for item in items]
+    return value if parses and quoted == items else f"[{','.join(quoted)}]"
+
+
+def _quote_text(value: str, parsed: Any, accepts: AcceptedTypes) -> str:
+    """Quote free text, unless Hydra's reading of it, `parsed`, is what the setting wants."""
+    if isinstance(parsed, str):
+        if not _interpolates(parsed):
+            return value if value[0] in "'\"" else _quote_literally(value)
         is_lossy = value.startswith("\\\\") or value.isspace() or re.match(r"(sort|shuffle)\s*\(", value)
         return quote(value) if is_lossy else value
-    # Hydra cannot put a mapping in the place of a list, so a setting that takes both reads it from text.
-    takes_mapping = dict in accepts.types and list not in accepts.types
-    is_accepted = {type(None): accepts.null and value == "null", dict: takes_mapping}
-    is_number = (
-        type(parsed_value) in (int, float)
-        and (float in accepts.types or accepts.mixed)
-        and not value.isalpha()
-    )
-    # As a number, 2024_01 would become 202401, and 1.50 would become 1.5.
-    return value if is_number or is_accepted.get(type(parsed_value)) else quote(value)
+    if parsed is None:
+        is_wanted = accepts.null and value == "null"
+    elif isinstance(parsed, dict):
+        # Hydra cannot put a mapping in the place of a list, so a setting that takes both reads it from text.
+        is_wanted = dict in accepts.types and list not in accepts.types
+    else:
+        # As a number, 2024_01 would become 202401, and 1.50 would become 1.5.
+        is_number = type(parsed) in (int, float) and not value.isalpha()
+        is_wanted = is_number and (float in accepts.types or accepts.mixed)
+    return value if is_wanted else quote(value)
 
 
 def _split(value: str, ends: bool = False) -> list[str]:
     """Cut at the commas outside brackets and quotes, or with `ends` after each outermost bracket."""
     parts = [""]
     open_brackets: list[str] = []
-    for token in re.findall(
-        r"""(?<![^\[{(,:\s])(?:'(?:\\.|[^'])*'|"(?:\\.|[^"])*")|\\,|.""", value, re.DOTALL
-    ):
+    for token in _TOKEN.findall(value):
         if token == "," and not open_brackets and not ends:
             parts.append("")
             continue
@@ -117,8 +123,10 @@ def _split(value: str, ends: bool = False) -> list[str]:
         if token in _CLOSING:
             open_brackets.append(_CLOSING[token])
         elif token in open_brackets:
-            del open_brackets[len(open_brackets) - 1 - open_brackets[::-1].index(token) :]
-            parts += [""] if ends and not open_brackets else []
+            while open_brackets.pop() != token:  # It also closes the brackets that are open inside it.
+                pass
+            if ends and not open_brackets:
+                parts.append("")
     return [part for part in parts if part] if ends else [part.strip() for part in parts]
 
 
@@ -131,7 +139,7 @@ def _interpolates(text: str) -> bool:
     return True
 
 
-def _literal(text: str) -> str:
+def _quote_literally(text: str) -> str:
     return quote(text.replace("${", "\\${"))
 
 

@@ -19,7 +19,7 @@ def test_answers_and_refusals_come_without_the_heavy_imports():
 import sys
 import kernwerk_plugins.hsic, kernwerk_plugins.kernels, kernwerk_plugins.losses
 assert not {"hydra", "pytorch_lightning", "wandb", "pandas", "narwhals"} & sys.modules.keys()
-from kernwerk._cli import main
+from kernwerk.__main__ import main
 assert main(["--help"]) == main(["plugins"]) == 0
 assert main(["loss=hsci"]) == main(["solver=least_squares"]) == main(["data=synthetic", "model=cnn"]) == 1
 assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
@@ -59,6 +59,7 @@ assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
         ("+trainer.limit_train_batches=0", "allowed no step"),
         ("seed=-1", "whole number"),
         ("seed=0,1", "Add -m"),
+        ("loss=mse,hsic", "Add -m"),
         ("seed=${nowhere}", "nowhere"),
         ("data=table", "needs data.path=... and data.target=..."),
         ("data=bike data.season=5", "1, 2, 3 or 4"),

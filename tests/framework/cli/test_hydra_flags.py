@@ -1,16 +1,20 @@
 """Hydra's flags, a run's config as the primary one, and tab completion."""
 
+import io
 import logging
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import yaml
+from hydra.experimental.callback import Callback
 
-from kernwerk._cli import main
+from kernwerk.__main__ import main
 
 STORED = Path(__file__).parents[2] / "stored"
 TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"
@@ -45,7 +49,8 @@ def test_a_runs_config_reruns_it_in_a_new_folder(kernwerk, printed, table):
     (again,) = Path("runs").iterdir()
     assert (again / "metrics.json").read_text() == (first.folder / "metrics.json").read_text()
     assert (first.folder / "metrics.json").stat().st_mtime_ns == stamp
-    assert kernwerk(f"-cd {first.folder} -cn config.yaml seed=4").metrics != first.metrics
+    other = yaml.safe_load(printed(f"-cd {first.folder} -cn config.yaml seed=4 --cfg job"))
+    assert (other["seed"], other["model"]["width"]) == (4, 8)
     printed(f"-cp {first.folder} resume=true trainer.max_epochs=3")
     assert first.metrics["solver/steps"] == 24
 
@@ -69,6 +74,20 @@ def test_every_config_survives_the_round_trip(command, printed):
     assert yaml.safe_load(printed("-cp run out=o --cfg job")) == yaml.safe_load(text)
 
 
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """A folder with the config of a run, and the file of one of its loggers."""
+    folder = tmp_path_factory.mktemp("run")
+    write(folder / "logger/sheet.yaml", {"_name_": "sheet"})
+    command = (
+        "model.width=7 loss.input_kernel.sigma=2 logger=[wandb,sheet] logger.project=p callbacks=checkpoint"
+    )
+    with redirect_stdout(io.StringIO()) as config:
+        assert main([*command.split(), "-cd", str(folder), "--cfg", "job"]) == 0
+    write(folder / "config.yaml", config.getvalue())
+    return folder
+
+
 @pytest.mark.parametrize(
     ("override", "key", "expected"),
     [
@@ -84,13 +103,8 @@ def test_every_config_survives_the_round_trip(command, printed):
         ("+callbacks=lr_monitor", "callbacks.checkpoint.mode", "min"),
     ],
 )
-def test_overrides_apply_to_a_runs_config(override, key, expected, printed):
-    write("conf/logger/sheet.yaml", {"_name_": "sheet"})
-    command = (
-        "model.width=7 loss.input_kernel.sigma=2 logger=[wandb,sheet] logger.project=p callbacks=checkpoint"
-    )
-    write("run/config.yaml", printed(f"{command} -cd conf --cfg job"))
-    assert yaml.safe_load(printed(f"-cp run -cd conf {override} --cfg job -p {key}")) == expected
+def test_overrides_apply_to_a_runs_config(override, key, expected, printed, stored):
+    assert yaml.safe_load(printed(f"-cp {stored} {override} --cfg job -p {key}")) == expected
 
 
 @pytest.mark.slow
@@ -127,11 +141,52 @@ def test_the_config_path_comes_before_kernwerks_files_and_the_config_dir_after(p
     assert printed("-cd conf --cfg job -p trainer.max_epochs") == "None\n"
 
 
+def test_hydras_search_path_brings_config_groups(printed):
+    write("more/site/north.yaml", "# @package _global_\nseed: 7")
+    assert printed("hydra.searchpath=[file://more] +site=north --cfg job -p seed") == "7\n"
+
+
 def test_cfg_prints_a_package_and_resolves_hydras_keys(printed):
     assert printed("loss=mse --cfg job -p loss") == "# @package loss\n_name_: mse\n"
     assert printed("out=o --cfg hydra -p hydra.sweep.dir") == "${out}\n"
     assert printed("out=o --cfg all --resolve -p hydra.sweep.dir") == "o\n"
     assert printed("out=${hydra:runtime.cwd}/o -c job -p out") == f"{Path.cwd()}/o\n"
+
+
+def test_plain_values_give_the_config_that_hydra_composes(printed):
+    command = (
+        "model=linear seed=3 trainer.min_steps=2 loss.input_kernel={sigma:5} loss.residual_kernel=linear "
+        "hydra/launcher=basic out=o --cfg all"
+    )
+    # A key of Hydra's own leaves all values to Hydra.
+    ours, hydras = (yaml.safe_load(printed(each)) for each in (command, f"hydra.verbose=false {command}"))
+    hydras["hydra"]["overrides"]["hydra"].remove("hydra.verbose=false")
+    assert ours == hydras
+    assert "model=linear" in ours["hydra"]["job"]["override_dirname"]
+
+
+def test_a_single_run_is_a_job_of_hydras(kernwerk, table, monkeypatch):
+    seen = []
+
+    class Watch(Callback):
+        def on_run_start(self, config, **_):
+            seen.append("start")
+
+        def on_job_start(self, config, **_):
+            seen.append((Path.cwd().name, os.environ["GREETING"]))
+
+        def on_run_end(self, config, **_):
+            seen.append("end")
+
+    monkeypatch.setitem(sys.modules, "watching", module := ModuleType("watching"))
+    module.Watch = Watch
+    finished = kernwerk(
+        TABLE.replace("train.csv", "../train.csv"),
+        "model=linear solver=least_squares +hydra.callbacks.watch._target_=watching.Watch",
+        "hydra.job.chdir=true hydra.run.dir=inside +hydra.job.env_set.GREETING=hello",
+    )
+    assert finished.code == 0, finished.err
+    assert seen == ["start", ("inside", "hello"), "end"]
 
 
 @pytest.mark.slow

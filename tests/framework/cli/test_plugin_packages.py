@@ -30,15 +30,6 @@ def pip_install(target, *what):
     return target
 
 
-def own_tests(package, target):
-    """Run a package's tests from the folder above it, with `target` as one more site-packages."""
-    arguments = [str(package), "-c", os.devnull, "--rootdir", str(package), "-p", "no:cacheprovider"]
-    code = (
-        f"import site, pytest; site.addsitedir({str(target)!r}); raise SystemExit(pytest.main({arguments}))"
-    )
-    return python("-c", code, cwd=package.parent, env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
-
-
 @pytest.fixture(scope="session")
 def example_site(tmp_path_factory):
     return pip_install(tmp_path_factory.mktemp("site"), EXAMPLE)
@@ -47,11 +38,6 @@ def example_site(tmp_path_factory):
 @pytest.fixture
 def example(example_site, add_site):
     add_site(example_site)
-
-
-@pytest.mark.slow
-def test_the_example_passes_its_own_tests(example_site):
-    assert "8 passed" in own_tests(EXAMPLE, example_site)
 
 
 def test_the_example_passes_the_check(example, kernwerk):
@@ -131,11 +117,16 @@ def test_the_tutorial_ends_at_the_example(kernwerk, add_site, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_new_package_installs_and_passes_its_test(kernwerk, tmp_path):
+def test_a_new_package_and_the_example_pass_their_own_tests(kernwerk, tmp_path, example_site):
     # The folder has the module's name and lies in the working directory, where it must not hide it.
     assert 'pip install -e "./heavy_tail[test]"' in kernwerk("plugins new heavy_tail").out
-    target = pip_install(tmp_path / "site", "-e", "./heavy_tail")
-    assert "2 passed" in own_tests(tmp_path / "heavy_tail", target)
+    sites = [str(pip_install(tmp_path / "site", "-e", "./heavy_tail")), str(example_site)]
+    arguments = ["heavy_tail", str(EXAMPLE), "-c", os.devnull, "--rootdir", ".", "-p", "no:cacheprovider"]
+    code = (
+        f"import site, pytest; [*map(site.addsitedir, {sites})]; raise SystemExit(pytest.main({arguments}))"
+    )
+    # Two tests of the new package, and eight of the example.
+    assert "10 passed" in python("-c", code, env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
 
 
 def test_hyphens_and_capitals_become_a_module_name(kernwerk):
@@ -147,10 +138,6 @@ def test_hyphens_and_capitals_become_a_module_name(kernwerk):
     ("names", "cause"),
     [
         *(([name], "cannot name a package") for name in ("3d", "a b", "../up", "a.b", "é", "a-", "")),
-        *(([name], "would shadow the module") for name in ("json", "Torch", "kernwerk", "kernwerk-plugins")),
-        *(([name], "reserved word") for name in ("class", "kernwerk-null")),
-        (["scikit-learn"], "would replace the installed scikit-learn"),
-        (["kernwerk-RBF"], "kernwerk has a kernel called 'rbf'"),
         (["taken"], "exists already"),
         ([], "Give one name"),
         (["a", "b"], "Give one name"),

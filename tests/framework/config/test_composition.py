@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-
-from kernwerk._instantiate import instantiate
+from hydra.utils import instantiate
 
 NET = {"_target_": "my.Net", "width": 256, "heads": 2}
 FILES = {
@@ -29,7 +28,8 @@ def show(kernwerk):
     for name, content in FILES.items():
         path = Path(f"conf/{name}.yaml")
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("# @package _global_\n" * name.startswith("experiment") + yaml.safe_dump(content))
+        header = "# @package _global_\n" if name.startswith("experiment") else ""
+        path.write_text(header + yaml.safe_dump(content))
     return lambda command: kernwerk(command, "--config-dir conf --cfg job")
 
 
@@ -98,10 +98,9 @@ def test_a_target_replaces_the_default_component(key, config_of):
         ("loss.rank._target_=my.Rank", "loss.rank", {"_target_": "my.Rank"}),  # Its default is null.
         ("experiment=logged", "logger", {"_target_": "my.Logger", "url": None}),
         ("experiment=logged logger=none", "logger", {"_name_": "none"}),
+        ("experiment=listed logger._target_=my.L", "logger", {"_target_": "my.L", "project": "p"}),
         ("logger=[sheet]", "logger", FILES["logger/sheet"]),
         ("logger=[]", "logger", {"_name_": "none"}),
-        ("", "callbacks", {}),
-        ("", "metrics", {}),
         (
             "+callbacks.mine._target_=my.C callbacks.mine.a=1",
             "callbacks",
@@ -143,12 +142,17 @@ def test_callbacks_are_chosen_added_and_dropped(command, names, config_of):
     assert list(config_of(command)["callbacks"]) == names
 
 
+def test_there_are_no_callbacks_or_metrics_by_default(config_of):
+    config = config_of("")
+    assert config["callbacks"] == config["metrics"] == {}
+
+
 def test_the_shipped_callbacks_are_lightnings(config_of):
     callbacks = config_of(
         "callbacks=[lr_monitor,checkpoint,weight_averaging,early_stopping] callbacks.checkpoint.save_top_k=3 "
         "callbacks.checkpoint.filename={epoch}"
     )["callbacks"]
-    built = {type(each).__name__: each for each in (instantiate(node, "") for node in callbacks.values())}
+    built = {type(each).__name__: each for each in map(instantiate, callbacks.values())}
     assert list(built) == ["LearningRateMonitor", "ModelCheckpoint", "EMAWeightAveraging", "EarlyStopping"]
     checkpoint = built["ModelCheckpoint"]
     assert (checkpoint.save_top_k, checkpoint.filename, checkpoint.dirpath) == (3, "{epoch}", None)

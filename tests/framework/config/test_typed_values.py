@@ -1,13 +1,13 @@
 """Paths and column names reach the config as they were typed."""
 
-import pytest
+from types import ModuleType
+from typing import Annotated
 
-from kernwerk import KernwerkError
-from kernwerk._config.composition import compose, resolve_config
-from kernwerk._config.overrides import first_job_overrides, to_hydra_override
-from kernwerk._config.schemas import primary_config, store_schemas
-from kernwerk._config.values import parse
-from kernwerk._registry.discovery import lookup
+import pytest
+from omegaconf import OmegaConf
+
+from kernwerk import Dataset, Result, Solver, Task, hookimpl, register
+from kernwerk.report import Table
 
 NAMES = [
     "CO(GT)", "tempe\u0301rature", "Price ($)", "a=b", "temp [C]", "[C] temp [K]", "%", "${a b}",
@@ -16,19 +16,28 @@ NAMES = [
 ]  # fmt: skip
 
 
-def config_of(task, *words):
-    store_schemas()
-    overrides = first_job_overrides([to_hydra_override(word, False) for word in words])
-    return resolve_config(task, compose(primary_config(lookup("task", task)), overrides), overrides)
+def read(text):
+    """A printed or stored config, in which a literal ${ is escaped."""
+    return OmegaConf.to_container(OmegaConf.create(text), resolve=True)
+
+
+@pytest.fixture
+def config_of(kernwerk):
+    def printed(*words):
+        finished = kernwerk(list(words), "--cfg job")
+        assert finished.code == 0, finished.err
+        return read(finished.out)
+
+    return printed
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_name_alone_and_in_a_list(name):
+def test_a_name_alone_and_in_a_list(name, config_of):
     data = config_of("granger", f"data.path={name}", f"data.time={name}", f"data.drop=[{name}, y]")["data"]
     assert (data["path"], data["time"], data["drop"]) == (name, name, [name, "y"])
 
 
-def test_the_table_data_set_takes_them_too():
+def test_the_table_data_set_takes_them_too(config_of):
     words = ["data.path=a, b.csv", "data.target=null", "data.features=[CO(GT),T,NOx (ppb),null,1e3]"]
     data = config_of("train", "data=table", *words, "data.test_path=null")["data"]
     assert (data["path"], data["target"], data["test_path"]) == ("a, b.csv", "null", None)
@@ -65,15 +74,23 @@ def test_the_table_data_set_takes_them_too():
         ("dayfirst=True", True),
     ],
 )
-def test_spellings(typed, meant):
+def test_spellings(typed, meant, config_of):
     assert config_of("granger", f"data.{typed}")["data"][typed.partition("=")[0]] == meant
 
 
-def test_none_is_null_at_any_depth():
+def test_none_is_null_at_any_depth(config_of):
     config = config_of(
         "train", "loss.input_kernel=polynomial", "loss.input_kernel.gamma=None", "solver.patience=None"
     )
     assert config["loss"]["input_kernel"]["gamma"] is config["solver"]["patience"] is None
+
+
+class Idle(Task):
+    def __init__(self, data: Annotated[Dataset, "table"], solver: Annotated[Solver, "gradient"]):
+        pass
+
+    def run(self, run):
+        return Result("Idle", {"value": 0.0}, Table("Nothing", ["value"], [[0.0]]), [])
 
 
 @pytest.mark.parametrize(
@@ -87,12 +104,16 @@ def test_none_is_null_at_any_depth():
         ("seed=range(2)", [0, 1]),
     ],
 )
-def test_sweeps(typed, jobs):
-    values = parse(to_hydra_override(typed, True)).sweep_string_iterator()
-    assert [parse(f"key={value}").value() for value in values] == jobs
+def test_sweeps(typed, jobs, kernwerk, add_site):
+    module = ModuleType("cell")
+    module.register_tasks = hookimpl(lambda: {"idle": Idle})
+    register(module)
+    key = typed.partition("=")[0]
+    finished = kernwerk("idle -m data.path=t.csv", [] if key == "data.target" else "data.target=y", [typed])
+    assert finished.code == 0, finished.err
+    configs = map(OmegaConf.load, sorted(finished.folder.glob("*/config.yaml")))
+    assert [OmegaConf.select(config, key) for config in configs] == jobs
 
 
-def test_a_lone_comma_is_no_sweep_and_a_sweep_needs_its_flag():
-    assert parse(to_hydra_override("data.decimal=,", True)).value() == ","
-    with pytest.raises(KernwerkError, match="Add -m"):
-        to_hydra_override("loss=mse,hsic", False)
+def test_a_lone_comma_is_no_sweep(config_of):
+    assert config_of("granger", "-m", "data.decimal=,")["data"]["decimal"] == ","

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from kernwerk._cli.help import options
+from kernwerk._cli.help import group_options
 from kernwerk._config.composition import compose, resolve_config
 from kernwerk._config.schemas import primary_config, store_schemas
 from kernwerk._errors import KernwerkError, suggestion
@@ -15,46 +15,48 @@ from kernwerk.testing._runner import CheckResult, run_contracts
 
 def check_installed(names: list[str]) -> None:
     store_schemas()
-    subjects = list(_subjects())
+    checks = list(_list_checks())
     load_errors = installed().load_errors
-    known = {*load_errors.values(), *(word for _, name, package, _ in subjects for word in (name, package))}
+    known = {*load_errors.values(), *(word for _, name, package, _ in checks for word in (name, package))}
     for name in names:
-        if _normalised(name) not in map(_normalised, known):
+        if _normalise(name) not in map(_normalise, known):
             advice = suggestion(name, sorted(known))
             raise KernwerkError(f"No installed package or component is called {name!r}. {advice}")
-    wanted = {*map(_normalised, names or known)}
+    wanted = {*map(_normalise, names or known)}
     passed = failed = 0
     for message, package in load_errors.items():
-        if _normalised(package) in wanted:
+        if _normalise(package) in wanted:
             print(f"FAILED  package {package}\n          loading: {message}")
             failed += 1
-    for kind, name, package, run_check in subjects:
-        if wanted & {_normalised(name), _normalised(package)}:
+    for kind, name, package, run_check in checks:
+        if wanted & {_normalise(name), _normalise(package)}:
             result = run_check()
-            contracts = f": {', '.join(result.passed)}" if not result.failures else ""
-            print(
-                f"{'FAILED' if result.failures else 'ok':<8}{kind} {name} ({package}){contracts}", flush=True
-            )
+            if result.failures:
+                print(f"FAILED  {kind} {name} ({package})", flush=True)
+                failed += 1
+            else:
+                print(f"ok      {kind} {name} ({package}): {', '.join(result.passed)}", flush=True)
+                passed += 1
             for line in (*result.failures, *result.skipped):
                 print(f"          {line}")
-            passed, failed = passed + (not result.failures), failed + bool(result.failures)
     if failed:
         raise KernwerkError(f"{failed} failed and {passed} passed. The lines under FAILED say what to fix.")
     print(f"{passed} passed.")
 
 
-def _subjects() -> Iterator[tuple[str, str, str, partial[CheckResult]]]:
+def _list_checks() -> Iterator[tuple[str, str, str, partial[CheckResult]]]:
     for kind in KINDS:
         for entry in components(kind).values():
             yield kind, entry.name, entry.package, partial(_check_component, kind, entry.name)
-    for name, file in options("experiment").items():
+    for name, file in group_options("experiment").items():
         yield "experiment", name, file.package, partial(_check_experiment, name)
 
 
 def _check_component(kind: str, name: str) -> CheckResult:
     result = run_contracts(lookup(kind, name).cls, {})
     if kind == "task" and not result.failures:
-        if problem := _config_error(name, []):
+        problem = _config_error(name, [])
+        if problem:
             result.failures.append(f"config: {problem} Fix conf/{name}.yaml or the constructor's defaults.")
         else:
             result.passed.append("config")
@@ -82,6 +84,6 @@ def _config_error(task: str, overrides: list[str]) -> str | None:
     return None
 
 
-def _normalised(name: str) -> str:
+def _normalise(name: str) -> str:
     """Normalise a package name as pip does."""
     return re.sub(r"[-_.]+", "-", name).lower()

@@ -1,10 +1,12 @@
+"""The command `kernwerk plugins`."""
+
 from kernwerk._cli.help import plugin_table
 from kernwerk._cli.plugins.checking import check_installed
 from kernwerk._cli.plugins.scaffold import write_package
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._runs import terminal
 
-_HELP = """\
+_PLUGINS_HELP = """\
 usage: kernwerk plugins [list | new NAME | check [NAME ...]]
 
   list              every component and experiment, with its package (the default)
@@ -13,12 +15,12 @@ usage: kernwerk plugins [list | new NAME | check [NAME ...]]
 """
 
 
-def run(words: list[str]) -> None:
+def run_plugins_command(words: list[str]) -> None:
     """`words` follow `kernwerk plugins`."""
     command, *names = words or ["list"]
     check_choice("plugins command", command, ["list", "new", "check", "help"])
     if command == "help":
-        print(_HELP, end="")
+        print(_PLUGINS_HELP, end="")
     elif command == "check":
         check_installed(names)
     elif command == "new":

@@ -1,17 +1,11 @@
 """`kernwerk plugins new`: the files of a package that adds one kernel."""
 
-import keyword
 import re
-import sys
-from importlib.metadata import distributions
 from importlib.resources import files
-from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
 from kernwerk._errors import KernwerkError
-from kernwerk._registry.discovery import components
-from kernwerk._registry.hooks import KINDS
 
 # The module lies under src/, so the package's own folder can never be imported in its place.
 _FILES = {
@@ -28,8 +22,6 @@ Wrote $folder, a package that adds the kernel '$kernel'. Next:
   kernwerk plugins check $package
   kernwerk train loss.input_kernel=$kernel
 """
-# Hydra or YAML would read these as values, and not as names.
-_RESERVED_WORDS = ("null", "true", "false", "nan", "inf", "yes", "no", "on", "off")
 
 
 def write_package(name: str) -> str:
@@ -43,8 +35,6 @@ def write_package(name: str) -> str:
     if folder.exists() or folder.is_symlink():
         raise KernwerkError(f"{name} exists already. Choose another name, or move it away.")
     kernel = re.sub(r"^kernwerk_(?=[a-z])", "", module)
-    if clash := _clash(module, kernel):
-        raise KernwerkError(f"{clash} Choose another name, such as my-{kernel.replace('_', '-')}.")
     values = {
         "folder": name,
         "package": module.replace("_", "-"),
@@ -53,21 +43,8 @@ def write_package(name: str) -> str:
         "Class": kernel.removesuffix("_kernel").title().replace("_", "") + "Kernel",
     }
     for where, template in _FILES.items():
-        text = files(__package__).joinpath("template", template).read_text(encoding="utf-8")
+        text = files("kernwerk._cli").joinpath("template", template).read_text(encoding="utf-8")
         path = folder / Template(where).substitute(values)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(Template(text).substitute(values), encoding="utf-8")
     return Template(_NEXT_STEPS).substitute(values)
-
-
-def _clash(module: str, kernel: str) -> str | None:
-    if keyword.iskeyword(module) or kernel in _RESERVED_WORDS:
-        return f"{kernel!r} is a reserved word in Python or in configs."
-    for kind in KINDS:
-        if entry := components(kind).get(kernel):
-            return f"{entry.package} has a {kind} called {kernel!r} already."
-    if module in sys.stdlib_module_names or module in sys.modules or find_spec(module):
-        return f"The package would shadow the module {module!r}."
-    if any(distributions(name=module)):
-        return f"Installing the package would replace the installed {module.replace('_', '-')}."
-    return None
