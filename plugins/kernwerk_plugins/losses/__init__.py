@@ -1,9 +1,7 @@
 """Per-sample losses, and two ways to combine or reweight other losses."""
 
 from kernwerk import Loss, hookimpl
-from kernwerk_plugins.losses._group_dro import GroupDRO
-from kernwerk_plugins.losses._pointwise import AbsoluteError, CrossEntropy, SquaredError
-from kernwerk_plugins.losses._weighted_sum import WeightedSum
+from kernwerk_plugins.losses._losses import AbsoluteError, CrossEntropy, GroupDRO, SquaredError, WeightedSum
 
 __all__ = ["AbsoluteError", "CrossEntropy", "GroupDRO", "SquaredError", "WeightedSum"]
 

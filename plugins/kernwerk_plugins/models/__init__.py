@@ -1,8 +1,7 @@
 """A linear model, the networks of Greenfeld and Shalit's experiments, and torchvision's."""
 
 from kernwerk import Model, hookimpl
-from kernwerk_plugins.models._linear import LinearModel
-from kernwerk_plugins.models._networks import CNN, MLP
+from kernwerk_plugins.models._networks import CNN, MLP, LinearModel
 from kernwerk_plugins.models._torchvision import TorchVision
 
 __all__ = ["CNN", "MLP", "LinearModel", "TorchVision"]

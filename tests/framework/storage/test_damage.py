@@ -13,7 +13,7 @@ import torch
 
 from kernwerk import KernwerkError, load, read_tensors, write_csv
 from kernwerk._runs.tracking import tracking
-from kernwerk_plugins.models._weights import _read
+from kernwerk_plugins.models._torchvision import _read
 
 STORED = Path(__file__).parents[2] / "stored"
 RIDGE = "data=table data.path=train.csv data.target=y data.drop=kind model=linear solver=least_squares"
