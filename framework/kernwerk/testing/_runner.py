@@ -1,8 +1,4 @@
-"""Runs a component's contracts.
-
-A contract is a function of a `Subject`, named KIND_NAME. When it fails, the user sees NAME, and its docstring
-as the fix.
-"""
+"""Runs a component's contracts."""
 
 import inspect
 import warnings
@@ -23,6 +19,7 @@ from kernwerk.testing._models import MODEL_CONTRACTS
 from kernwerk.testing._solvers import SOLVER_CONTRACTS
 from kernwerk.testing._subject import Subject, examples_of
 
+# A contract is named KIND_NAME. When it fails, the user sees NAME, and its docstring as the fix.
 Contract = Callable[[Subject], None]
 
 _CONTRACTS: dict[str, Sequence[Contract]] = {

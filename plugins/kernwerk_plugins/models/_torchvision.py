@@ -195,13 +195,13 @@ def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: 
 def _load_checkpoint(name: str, weights: str) -> Mapping[str, Any]:
     path = Path(weights).expanduser()
     if path.is_dir():
-        return _read_weights(path / "model.ckpt")
+        return _read(path / "model.ckpt")
     if path.is_file() or path.suffix in _SUFFIXES:
-        return _read_weights(path)
+        return _read(path)
     # A mistyped local path, such as runs/first, must not be looked up on the hub.
     if _HUB_NAME.fullmatch(weights) and not path.parent.is_dir():
-        return _read_weights(_download_from_hub(weights))
-    return _download_from_torchvision(name, weights) if path.name == weights else _read_weights(path)
+        return _read(_download_from_hub(weights))
+    return _download_from_torchvision(name, weights) if path.name == weights else _read(path)
 
 
 def _download_from_torchvision(name: str, weights: str) -> Mapping[str, Any]:
@@ -233,7 +233,7 @@ def _download_from_hub(repository: str) -> Path:
         ) from error
 
 
-def _read_weights(file: Path) -> Mapping[str, Any]:
+def _read(file: Path) -> Mapping[str, Any]:
     if not file.is_file():
         raise KernwerkError(f"There are no weights at {file}. Give a file, or the folder of a training run.")
     try:
