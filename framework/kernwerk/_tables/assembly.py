@@ -18,7 +18,7 @@ from kernwerk._tables.conversion import convert, prepare_column
 from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.files import ZIP, find_file, open_text, starts_with, unpack
 from kernwerk._tables.options import ReadOptions
-from kernwerk._tables.patterns import folded
+from kernwerk._tables.patterns import fold_name
 from kernwerk._tables.record import Record
 from kernwerk._tables.summaries import find_summaries
 
@@ -34,11 +34,11 @@ def read(
     inputs: Mapping[str, Collection[str]] | None = None,
 ) -> pd.DataFrame:
     """Split the file into cells, leave out the rows that are no data, and give each column its type."""
-    file, context, text = find_file(path), Context(options, dict(like), inputs), set(map(folded, text))
+    file, context, text = find_file(path), Context(options, dict(like), inputs), set(map(fold_name, text))
 
     def prepare(cells: Iterable[Any]) -> dict[str, Column]:
         pairs = zip(names, cells, strict=True)
-        return {name: prepare_column(context, name, each, folded(name) in text) for name, each in pairs}
+        return {name: prepare_column(context, name, each, fold_name(name) in text) for name, each in pairs}
 
     try:
         raw = _read_cells(file, context)
@@ -55,14 +55,15 @@ def read(
     infer_codes(typed, context)
     arrays = {name: column.cells.array for name, column in typed.items()}
     frame = pd.DataFrame(arrays, copy=len(arrays) > _MAX_BLOCKS)
-    frame.attrs = {"notes": context.publish(path.name), "habits": _record(typed, raw.has_header, context)}
+    frame.attrs["notes"] = context.publish(path.name)
+    frame.attrs["habits"] = _make_habits(typed, raw.has_header, context)
     return frame
 
 
 def _read_cells(path: Path, context: Context) -> RawTable:
-    with path.open("rb") as packed, unpack(packed) as file:
+    with path.open("rb") as packed, unpack(packed, context) as file:
         if starts_with(file, b"PAR1\x15"):
-            return read_parquet(file.read())
+            return read_parquet(file.read(), context)
         if starts_with(file, b"\xd0\xcf\x11\xe0", ZIP):
             return read_workbook(file.read(), context)
         with open_text(file, context) as text:
@@ -78,12 +79,12 @@ def _name_columns(header: list[str], context: Context) -> list[str]:
     if repeated := [name for name, times in Counter(names).items() if times > 1]:
         raise KernwerkError(f"has more than one column named {repeated[0]!r}. Rename all but one.")
     for name in () if context.record.columns else context.codes:
-        if name != "*" and folded(name) not in map(folded, names):
+        if name != "*" and fold_name(name) not in map(fold_name, names):
             raise KernwerkError(f"has no column {name!r} (data.missing). {suggestion(name, names)}")
     return names
 
 
-def _record(columns: dict[str, TypedColumn], has_header: bool, context: Context) -> dict[str, str]:
+def _make_habits(columns: dict[str, TypedColumn], has_header: bool, context: Context) -> dict[str, str]:
     """How the table was read, for the files that come after it."""
     options, habits = context.options, context.habits
     if options.decimal or len(context.decimals) == 1:

@@ -58,13 +58,13 @@ def is_bare(cells: pa.Array, above: str = " ") -> bool:
     return all(each.min(initial=127) > ord(above) for each in data)
 
 
-def trimmed(cells: pa.Array) -> pa.Array:
+def trim(cells: pa.Array) -> pa.Array:
     return cells if is_bare(cells) else pc.utf8_trim(cells, f"{SPACES}\t\n\0\x1a\u3000\u200b\ufeff")
 
 
-def as_written(cell: object, decimal: str = ".") -> str:
+def format_cell(cell: object, decimal: str = ".") -> str:
     if not isinstance(cell, float | Decimal):
-        return str(cell) + STORED_DURATION * isinstance(cell, timedelta)
+        return f"{cell}{STORED_DURATION}" if isinstance(cell, timedelta) else str(cell)
     # With a fourth decimal, 1.234 cannot be taken for a thousand and more.
     digits = f"{cell}0" if re.fullmatch(AMBIGUOUS_NUMBER, str(cell)) else str(cell).removesuffix(".0")
     return digits.replace(".", decimal)

@@ -58,7 +58,7 @@ def _find_codes(columns: dict[str, TypedColumn], context: Context) -> dict[str, 
     # A positive code suits its column's width. A negative one serves the whole table.
     shared = {code for codes in found.values() for code in codes if code < 0}
     for name, values in numeric.items() if shared else ():
-        rest = _measured(values)
+        rest = _distinct_values(values)
         found[name] |= {code for code in shared if not len(rest) or _is_far(code, rest, math.inf)}
     return {name: {f"{code:.10g}" for code in codes} for name, codes in found.items() if codes}
 
@@ -66,7 +66,7 @@ def _find_codes(columns: dict[str, TypedColumn], context: Context) -> dict[str, 
 def _own_codes(values: np.ndarray) -> set[float]:
     if _SUSPECTS.isdisjoint([float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]):
         return set()
-    rest = _measured(values)
+    rest = _distinct_values(values)
     if len(rest) < 2:
         return set()
     wholes = np.unique(np.floor(rest))
@@ -75,7 +75,7 @@ def _own_codes(values: np.ndarray) -> set[float]:
     return {code for code, n in counts.items() if _is_far(code, rest, n) and not (are_prices and code > 0)}
 
 
-def _measured(values: np.ndarray) -> np.ndarray:
+def _distinct_values(values: np.ndarray) -> np.ndarray:
     return np.unique(values[np.isfinite(values) & ~np.isin(values, [*_SUSPECTS])]).astype(float)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kernwerk._arrays import as_plain
 from kernwerk._errors import KernwerkError, check_choice, suggestion
-from kernwerk._tables.patterns import folded
+from kernwerk._tables.patterns import fold_name
 from kernwerk.utils import as_list
 
 if TYPE_CHECKING:
@@ -32,13 +32,13 @@ def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
         raise KernwerkError("Two columns of the table have the same name. Rename one.")
     loose = defaultdict(list)
     for label in exact:
-        loose[folded(label)].append(label)
+        loose[fold_name(label)].append(label)
     found = []
     for name in names:
-        matches = [name] if name in exact else loose[folded(name)]
+        matches = [name] if name in exact else loose[fold_name(name)]
         if len(matches) > 1:
             raise KernwerkError(f"{name!r} could be {' or '.join(map(repr, matches))}. Write it exactly.")
-        if not matches and all(loose[folded(part)] for part in name.split(",")):
+        if not matches and all(loose[fold_name(part)] for part in name.split(",")):
             raise KernwerkError(
                 f"The table has no column {name!r}. For several columns write [{name}], and to sweep add -m."
             )
@@ -128,19 +128,19 @@ def group_columns(label: Any, members: Any, names: Sequence[str], numbers_name: 
                 raise KernwerkError(f"A position in the group {label!r} is {member}, but must be a column's.")
             found.append(int(member))
         else:
-            found += _matching(label, str(member), names)
+            found += _match_member(label, str(member), names)
     if not found:
         raise KernwerkError(f"The group {label!r} is empty. Give it a column.")
     return list(dict.fromkeys(found))
 
 
-def _matching(label: Any, member: str, names: Sequence[str]) -> list[int]:
+def _match_member(label: Any, member: str, names: Sequence[str]) -> list[int]:
     """The matching positions. Case, spacing and Unicode form are ignored if nothing matches exactly."""
     if member in names:
         return [names.index(member)]
     if exact := [position for position, name in enumerate(names) if fnmatchcase(name, member)]:
         return exact
-    wanted, loose = folded(member), [folded(name) for name in names]
+    wanted, loose = fold_name(member), [fold_name(name) for name in names]
     alike = [position for position, name in enumerate(loose) if name == wanted]
     if len(alike) > 1:
         choices = " or ".join(repr(names[position]) for position in alike)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TEXT, Column, TextColumn, TypedColumn, as_written, trimmed
+from kernwerk._tables.cells import TEXT, Column, TextColumn, TypedColumn, format_cell, trim
 from kernwerk._tables.codes import is_coded
 from kernwerk._tables.columns import find_columns
 from kernwerk._tables.context import Context
@@ -43,9 +43,9 @@ def prepare_column(context: Context, name: str, cells: Any, is_text: bool = Fals
         cells = cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
         if cells.dtype.kind in _FITS[kind] and (cells.dtype.kind == "M" or isinstance(cells.dtype, np.dtype)):
             return TypedColumn(cells, ColumnFormat(_KINDS.get(cells.dtype.kind, "number")))
-        written = str if kind == "text" and cells.dtype.kind != "f" else as_written
+        written = str if kind == "text" and cells.dtype.kind != "f" else format_cell
         words = cells.astype(object).map(written, na_action="ignore").astype(object)
-        cells = trimmed(pa.array(words, TEXT, from_pandas=True).fill_null(""))
+        cells = trim(pa.array(words, TEXT, from_pandas=True).fill_null(""))
     if kind == "date":
         cells = pc.replace_substring_regex(cells, r"^([12]\d{3})(\d\d)(\d\d)$", r"\1-\2-\3")
     plain = to_plain_numbers(context, name, cells) if kind in (None, "number") else None
@@ -183,7 +183,7 @@ def in_recorded_form(
             scale = 1 if known.percent == read.percent else 100 if known.percent == "whole" else 0.01
             columns[name] = cells.mask(is_coded(cells, known.missing)) * scale
             continue
-        if known and read and (_differ(known.order, read.order) or (known.thousands or "?") == read.decimal):
+        if known and read and known.contradicts(read):
             warnings.append(
                 f"{name!r} was read with another date order or decimal mark than in training. If that is "
                 "wrong, give predict the file's path."
@@ -199,8 +199,3 @@ def in_recorded_form(
         raise KernwerkError(f"The table {error}") from error
     converted |= {name: each.dt.total_seconds() for name, each in converted.items() if each.dtype.kind == "m"}
     return {name: converted.get(name, cells).rename(name) for name, cells in columns.items()}
-
-
-def _differ(first: str | None, second: str | None) -> bool:
-    """Whether two date orders differ, under the same mark between the parts."""
-    return bool(first and second and first != second and first[-1] == second[-1])

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from kernwerk._errors import KernwerkError
+from kernwerk._storage.upgrade import FORMAT_2
 from kernwerk._tables.cells import TextColumn, TypedColumn
 from kernwerk._tables.context import Context
 from kernwerk._tables.dates import ORDERS, Dates
 from kernwerk._tables.numbers import matches
-from kernwerk._tables.options import FORMAT_2
 from kernwerk._tables.patterns import PERIOD
 from kernwerk._tables.record import ColumnFormat
 
@@ -32,13 +32,13 @@ def to_dates(context: Context, name: str, column: TextColumn, known: ColumnForma
     if known and (is_number := matches(column.values, r"[0-9]+(\.[0-9]+)?")).any():
         number = column.values[is_number.argmax()]
         raise KernwerkError(f"has the number {number} among the dates in {name!r}. Format them as dates.")
-    order = _order(context, name, column, known) if dates.example() else None
+    order = _choose_order(context, name, column, known) if dates.example() else None
     clock, offsets = dates.parse(order or "dmy")
     if not known and clock.hasnans:
         return column.as_text()
     if order in ("dmy", "mdy"):
         context.habits["dates"] = str(order)
-    times = _in_zone(context, name, clock, offsets)
+    times = _put_in_zone(context, name, clock, offsets)
     zone = context.zone or (None if known else _zone_of(clock, offsets))
     found = ColumnFormat("date", order=order and order + dates.mark, zone=zone)
     return TypedColumn(column.spread(times.array), found)
@@ -46,11 +46,11 @@ def to_dates(context: Context, name: str, column: TextColumn, known: ColumnForma
 
 def to_zoned(context: Context, name: str, cells: pd.Series, known: ColumnFormat | None) -> TypedColumn:
     if known or context.zone:
-        cells = pd.Series(_in_zone(context, name, *_taken_apart(cells)), cells.index)
+        cells = pd.Series(_put_in_zone(context, name, *_split_offsets(cells)), cells.index)
     return TypedColumn(cells, ColumnFormat("date", zone=zone_of_column(cells)))
 
 
-def _order(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> str:
+def _choose_order(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> str:
     dates, options = column.dates, context.options
     if options.yearfirst or options.dayfirst is not None:
         order = "ymd" if options.yearfirst else "dmy" if options.dayfirst else "mdy"
@@ -59,7 +59,7 @@ def _order(context: Context, name: str, column: TextColumn, known: ColumnFormat 
         option = "data.yearfirst" if options.yearfirst else "data.dayfirst"
         raise KernwerkError(f"has dates in {name!r} that cannot be read {ORDERS[order]}. Leave {option} out.")
     if known:
-        return _recorded_order(name, dates, known, context.orders)
+        return _choose_later_order(name, dates, known, context.orders)
     orders = [order for order in dates.orders() if order != "ymd" or options.yearfirst is None]
     related = context.orders or {context.habits.get("dates", "")}
     if len(related) == 1 and related <= {*orders} and "ymd" not in orders:
@@ -70,16 +70,17 @@ def _order(context: Context, name: str, column: TextColumn, known: ColumnFormat 
     elif len(orders) > 1:
         orders = [order for order in column.sorting() if order in orders] or orders
     if len(orders) != 1:
+        years = ", or data.yearfirst=true" if dates.has_short_years else ""
         raise KernwerkError(
             f"has dates such as {dates.example()} in column {name!r}, and nothing shows their order. Set "
-            f"data.dayfirst=true or data.dayfirst=false{', or data.yearfirst=true' * dates.has_short_years}."
+            f"data.dayfirst=true or data.dayfirst=false{years}."
         )
-    years = ", with years from 1969 to 2068" * dates.has_short_years
+    years = ", with years from 1969 to 2068" if dates.has_short_years else ""
     context.notes.append(f"Dates in {name!r} are read {ORDERS[orders[0]]}{years}.")
     return orders[0]
 
 
-def _recorded_order(name: str, dates: Dates, known: ColumnFormat, elsewhere: set[str]) -> str:
+def _choose_later_order(name: str, dates: Dates, known: ColumnFormat, elsewhere: set[str]) -> str:
     recorded = known.order[:3] if known.order else None
     if dates.mark == "." and not (known.order or "").endswith("."):  # Only days come before a dot.
         recorded = "dmy"
@@ -121,7 +122,7 @@ def was_text(context: Context, column: TextColumn) -> bool:
     return column.kind == "duration" or bool(matches(column.values, new_forms).any())
 
 
-def _taken_apart(times: pd.Series) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
+def _split_offsets(times: pd.Series) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
     """The clock's time and its offset from UTC, which is NaT where there is no zone."""
     index = pd.DatetimeIndex(times)
     clock = index.tz_localize(None)
@@ -146,10 +147,10 @@ def _zone_of(clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex) -> str | None:
 
 
 def zone_of_column(times: pd.Series) -> str | None:
-    return getattr(times.dt.tz, "key", None) or _zone_of(*_taken_apart(times))
+    return getattr(times.dt.tz, "key", None) or _zone_of(*_split_offsets(times))
 
 
-def _in_zone(
+def _put_in_zone(
     context: Context, name: str, clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex
 ) -> pd.DatetimeIndex:
     """Later times go on training's clock, which the model learnt. A given zone is for the side without."""

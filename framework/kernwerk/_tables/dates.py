@@ -29,7 +29,9 @@ class Dates:
             self.parts = [part.fill_null("").dictionary_encode() for part in parts]
             days = self.parts[0].dictionary.to_pylist()
         #: The distinct days under each order, with NaT where it makes no date.
-        self.days = {order: np.array([_day(day, order) for day in days], "datetime64[D]") for order in ORDERS}
+        self.days = {
+            order: np.array([_parse_day(day, order) for day in days], "datetime64[D]") for order in ORDERS
+        }
         self.mark = "." if any(re.match(r"\d+\. ?\d+\.", day) for day in days) else "/"
         self.has_short_years = not all(re.search(r"\d{4}", day) for day in days)
 
@@ -45,7 +47,7 @@ class Dates:
         if len(even := [order for order in others if _is_even(days[order])]) == 1:
             return even
         is_closest = "ymd" in days and all(4 * np.ptp(days["ymd"]) < np.ptp(days[order]) for order in others)
-        return ["ymd"] * is_closest + others
+        return ["ymd", *others] if is_closest else others
 
     def sorting(self, rows: np.ndarray) -> list[str]:
         """The possible orders under which the rows, as positions among the cells, rise or fall throughout."""
@@ -78,7 +80,7 @@ class Dates:
             days = np.where(np.isnat(days), self.days[other], days)
         times, offsets = (
             np.array([*map(read, part.dictionary.to_pylist())], "timedelta64[us]")[part.indices.to_numpy()]
-            for read, part in zip((_time, _offset), self.parts[1:], strict=True)
+            for read, part in zip((_parse_time, _parse_offset), self.parts[1:], strict=True)
         )
         return pd.DatetimeIndex(days[self.parts[0].indices.to_numpy()] + times), pd.TimedeltaIndex(offsets)
 
@@ -96,7 +98,7 @@ def durations(cells: pa.Array) -> np.ndarray:
     return (total * 1e6).round().astype("timedelta64[us]")
 
 
-def _day(text: str, order: str) -> date | None:
+def _parse_day(text: str, order: str) -> date | None:
     numbers, letters = re.findall(r"\d+", text), re.findall(r"[^\W\d]+", text.lower())
     names = [MONTHS[word] for word in letters if word in MONTHS]
     with suppress(ValueError, IndexError):
@@ -117,7 +119,7 @@ def _day(text: str, order: str) -> date | None:
     return None
 
 
-def _time(text: str) -> int | None:
+def _parse_time(text: str) -> int | None:
     """Microseconds since midnight. 24:00 is the end of the day."""
     hour, minute, second, fraction = [*re.findall(r"\d+", text), "0", "0", "0", "0"][:4]
     hours = int(hour) % 12 + 12 * ("p" in text.lower()) if "m" in text.lower() else int(hour)
@@ -125,7 +127,7 @@ def _time(text: str) -> int | None:
     return total if total <= 86400 * 10**6 and int(minute) < 60 else None
 
 
-def _offset(text: str) -> int | None:
+def _parse_offset(text: str) -> int | None:
     if found := re.search(r"([-+])(\d\d?):?(\d\d)?$", text):
         return int(f"{found[1]}{60 * int(found[2]) + int(found[3] or 0)}") * 60 * 10**6
     return int(ZONES[text.upper()] * 3600) * 10**6 if text else None

@@ -13,12 +13,12 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TEXT, RawTable, is_bare, trimmed
-from kernwerk._tables.context import Context, check_size
-from kernwerk._tables.implied import align, fill_dittos, with_quoted_dittos
-from kernwerk._tables.layout import find_layout
+from kernwerk._tables.cells import TEXT, RawTable, is_bare, trim
+from kernwerk._tables.context import Context
+from kernwerk._tables.implied import align, fill_dittos, quote_dittos
+from kernwerk._tables.layout import Layout, find_layout
 from kernwerk._tables.numbers import among, matches
-from kernwerk._tables.rows import data_rows
+from kernwerk._tables.rows import select_data
 from kernwerk._tables.separators import (
     DECLARED_SEPARATOR,
     NO_SEPARATOR,
@@ -36,36 +36,42 @@ _RESERVED_BYTES, _MIN_BLOCK_ROWS = 1 << 27, 256
 
 
 def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> RawTable:
+    """Find the separator and the layout in a sample, parse all rows, and fill in the implied cells."""
     size, skip = text.seek(0, io.SEEK_END), context.options.skip or 0
-    lines = _sample(_from_line(text, skip), skip)
+    lines = _read_sample(_from_line(text, skip), skip)
     context.sep = sep = sep or context.options.sep or find_separator(lines, context.record)
     if not context.options.sep and sep not in (",", NO_SEPARATOR):
         context.notes.append(f"Cells are separated by {SEPARATOR_NAMES.get(sep, repr(sep))}.")
-    if not context.is_format_3:
-        lines = with_quoted_dittos(lines, sep) or lines
+    lines = quote_dittos(lines, context) or lines
     if DECLARED_SEPARATOR.fullmatch(lines[0]):
         lines, skip = lines[1:], skip + 1
     sample = [(before + skip, cells) for before, cells in split(lines, sep)]
     layout = find_layout(sample, context)
     cells_per_byte = sum(len(cells) for _, cells in sample) / len("".join(lines).encode(text.encoding))
-    check_size(int(size * (1 + 8 * cells_per_byte)))
-    width = mode(len(row.cells) for row in layout.body)
-    columns, is_suspect = _parse(_from_line(text, layout.start), sep, width, lines)
-    is_suspect &= not context.is_format_3
-    if is_suspect and (mended := with_quoted_dittos([*_from_line(text, skip)], sep)):
-        columns, _ = _parse(io.StringIO("".join(mended[layout.start - skip :])), sep, width, lines)
-    last = next((cell for cells in columns[::-1] if (cell := cells[-1].as_py())), "")
-    if "\n" in last:  # If the file ends as this cell does, it has no closing quotation mark.
-        (line,) = deque(filter(str.strip, _from_line(text, 0)), 1)
-        if line.strip() == last.rpartition("\n")[2].strip():
-            raise KernwerkError(_UNCLOSED)
-    table = data_rows(columns, layout, context)
+    context.check_size(int(size * (1 + 8 * cells_per_byte)))
+    table = select_data(_parse_body(text, skip, layout, lines, context), layout, context)
     if not context.is_format_3:
         if sep == " " and among(table.columns[-1], [""]).any():
             lines = [*_from_line(text, 0)]
             align(table, lines, lines[layout.start - len(layout.heads)] if layout.heads else "")
         fill_dittos(table, context)
     return table
+
+
+def _parse_body(
+    text: TextIO, skip: int, layout: Layout, sample: list[str], context: Context
+) -> list[pa.Array]:
+    """If a lone quotation mark has swallowed cells, parse again with it as a ditto mark, or refuse."""
+    width = mode(len(row.cells) for row in layout.body)
+    columns, is_suspect = _parse(_from_line(text, layout.start), width, sample, context)
+    if is_suspect and (mended := quote_dittos([*_from_line(text, skip)], context)):
+        columns, _ = _parse(io.StringIO("".join(mended[layout.start - skip :])), width, sample, context)
+    last = next(filter(None, (cells[-1].as_py() for cells in reversed(columns))), "")
+    if "\n" in last:  # If the file ends as this cell does, it has no closing quotation mark.
+        (line,) = deque(filter(str.strip, _from_line(text, 0)), 1)
+        if line.strip() == last.rpartition("\n")[2].strip():
+            raise KernwerkError(_UNCLOSED)
+    return columns
 
 
 def _from_line(text: TextIO, number: int) -> TextIO:
@@ -76,7 +82,7 @@ def _from_line(text: TextIO, number: int) -> TextIO:
     return text
 
 
-def _sample(text: TextIO, skip: int) -> list[str]:
+def _read_sample(text: TextIO, skip: int) -> list[str]:
     lines: list[str] = []
     size = counted = 0
     for line in text:
@@ -108,23 +114,23 @@ class _Utf8:
         return pa.array([self.text.read(size // 4)]).buffers()[2]
 
 
-def _parse(body: TextIO, sep: str, width: int, sample: list[str]) -> tuple[list[pa.Array], bool]:
+def _parse(body: TextIO, width: int, sample: list[str], context: Context) -> tuple[list[pa.Array], bool]:
     """Columns with a row for every line, and whether a lone quotation mark may have swallowed cells."""
-    others: dict[int, list[str]] = {}
+    sep, others = context.sep, dict[int, list[str]]()
     # Arrow knows neither runs of blanks nor blanks before a quotation mark.
     if sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(sample)):
         lines = [*body]
         others = dict(enumerate(cells for _, cells in split(lines, sep, whole=True)))
         is_ragged = len(others) < len(lines) or any(len(cells) != width for cells in others.values())
-        return _merged([], others, width), is_ragged or lines[-1].count('"') % 2 == 1
+        return _insert_rows([], others, width, context), is_ragged or lines[-1].count('"') % 2 == 1
     suspicions: list[bool | np.bool_] = []
 
-    def copied(cells: pa.Array) -> pa.Array:
+    def copy_cells(cells: pa.Array) -> pa.Array:
         if is_bare(cells := pa.concat_arrays([cells])):
             return cells
         if b"\n" in cells.buffers()[2].to_pybytes():  # What a lone mark opens starts as a cell ends.
             suspicions.append(matches(cells, f"(?s) ?[\n\\x{ord(sep):02x}].*").any())
-        return trimmed(cells)
+        return trim(cells)
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
         others[row.number - 1] = next(split([row.text], sep, whole=True))[1]
@@ -147,20 +153,22 @@ def _parse(body: TextIO, sep: str, width: int, sample: list[str]) -> tuple[list[
             ),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
-        copies = [[*map(copied, batch.columns)] for batch in batches]
+        copies = [[*map(copy_cells, batch.columns)] for batch in batches]
     except pa.ArrowInvalid as error:
         raise KernwerkError(_UNCLOSED) from error
     columns = [pa.chunked_array(chunks) for chunks in zip(*copies, strict=True)]
-    return _merged(columns, others, width) if others else columns, any(suspicions)
+    return _insert_rows(columns, others, width, context) if others else columns, any(suspicions)
 
 
-def _merged(columns: list[pa.Array], others: dict[int, list[str]], width: int) -> list[pa.Array]:
+def _insert_rows(
+    columns: list[pa.Array], others: dict[int, list[str]], width: int, context: Context
+) -> list[pa.Array]:
     """The columns with the other rows, each at its position."""
     parsed, width = len(columns[0]) if columns else 0, max(width, *map(len, others.values()))
-    check_size(8 * (parsed + len(others)) * width)
+    context.check_size(8 * (parsed + len(others)) * width)
     order = np.argsort(np.r_[np.delete(np.arange(parsed + len(others)), [*others]), [*others]])
     columns += [pa.chunked_array([[""] * parsed], TEXT)] * (width - len(columns))
     for index, cells in enumerate(columns):
         more = pa.array([row[index] if index < len(row) else "" for row in others.values()], TEXT)
-        columns[index] = pa.concat_arrays([*cells.cast(TEXT).chunks, trimmed(more)]).take(order)
+        columns[index] = pa.concat_arrays([*cells.cast(TEXT).chunks, trim(more)]).take(order)
     return columns

@@ -13,7 +13,7 @@ from kernwerk import utils
 from kernwerk._arrays import as_plain, is_frame
 from kernwerk._distributed.memory import check_memory
 from kernwerk._errors import KernwerkError
-from kernwerk._tables import find_columns
+from kernwerk._tables.columns import find_columns
 from kernwerk._tables.features import Category, Date, Feature, Number, are_enough
 from kernwerk._tables.record import record_in
 from kernwerk._tables.row_numbers import row_number_columns
@@ -25,7 +25,7 @@ _KINDS: dict[str, type[Feature]] = {"number": Number, "category": Category, "dat
 # At its peak, a default run was measured to grow by 4.2 to 4.6 times its inputs.
 _COPIES = 4.5
 _MAX_LISTED = 6
-# A round guess: text with no more distinct values than this is categories, however few the rows.
+# Text with no more distinct values than this is categories, however few the rows.
 _FEW_LEVELS = 20
 
 
@@ -74,11 +74,11 @@ class Encoding:
         """
         from kernwerk._tables.conversion import in_recorded_form, record_of
 
-        train = _table(train)
+        train = _as_frame(train)
         named, features = find_columns(train, categorical), list[Feature]()
         habits = {**train.attrs.get("habits", {}), "record": record_of(train, named).to_json()}
         for name, cells in in_recorded_form(train, [*map(str, train.columns)], habits, []).items():
-            cells = _without_codes(cells, missing)
+            cells = _mask_codes(cells, missing)
             if not are_enough(cells.count(), len(cells), min_rows):  # Its median would be a row's value.
                 continue
             if name in map(str, named) or cells.dtype.kind not in "biufM":
@@ -126,14 +126,14 @@ class Encoding:
         """
         from kernwerk._tables.conversion import in_recorded_form
 
-        frame = _table(frame)
+        frame = _as_frame(frame)
         what = f"Encoding {len(frame):,} rows as {len(self.names):,} inputs"
         way_out = "Use fewer rows, or leave out columns with many categories."
         check_memory(_COPIES * 8 * len(frame) * len(self.names), "cpu", what, way_out)
         inputs, messages = np.empty((len(frame), len(self.names))), list[str]()
         columns = in_recorded_form(frame, self.columns, self.habits, messages).values()
         for feature, cells, span in zip(self._features, columns, self.spans.values(), strict=True):
-            feature.encode(_without_codes(cells, self.missing), inputs[:, span], messages.append)
+            feature.encode(_mask_codes(cells, self.missing), inputs[:, span], messages.append)
         if len(messages) > _MAX_LISTED:
             messages[_MAX_LISTED:] = [
                 f"{len(messages) - _MAX_LISTED} more columns have cells unlike any in training."
@@ -146,15 +146,9 @@ class Encoding:
         """Yield a sentence each on the categories, the dates and the missing values, for a report."""
         done = {
             "Categories, with an input for each level": [
-                f"{f.column} ({'the commonest ' * f.abridged}{len(f.levels)}{' and the rest' * f.pooled})"
-                for f in self._features
-                if isinstance(f, Category)
+                f.describe() for f in self._features if isinstance(f, Category)
             ],
-            "Dates, with what they give": [
-                f"{f.column} ({', '.join([*f.cycles, *['trend'] * (f.origin is not None)])})"
-                for f in self._features
-                if isinstance(f, Date)
-            ],
+            "Dates, with what they give": [f.describe() for f in self._features if isinstance(f, Date)],
             "A few dates lie far from all others, and count as average ones for the trend": [
                 f.column for f in self._features if isinstance(f, Date) and f.window
             ],
@@ -183,7 +177,7 @@ def id_columns(frame: Any, keep: Collection[str] = (), row_numbers: bool = True)
         >>> id_columns(pd.DataFrame({"name": [f"n{i}" for i in range(30)], "size": 1.5}))
         {'name': 'has another text in most rows, as names and comments do'}
     """
-    frame, found = _table(frame), {}
+    frame, found = _as_frame(frame), {}
     for name, cells in frame.items():
         if name in keep:
             continue
@@ -219,13 +213,13 @@ def encoding_from_dict(content: dict[str, Any]) -> Encoding:
     )
 
 
-def _table(given: Any) -> pd.DataFrame:
+def _as_frame(given: Any) -> pd.DataFrame:
     if not is_frame(frame := as_plain(given)):
         raise KernwerkError(f"An encoding needs named columns. Give a DataFrame, not {type(given).__name__}.")
     return frame
 
 
-def _without_codes(cells: pd.Series, codes: Sequence[str | float]) -> pd.Series:
+def _mask_codes(cells: pd.Series, codes: Sequence[str | float]) -> pd.Series:
     if not codes or cells.dtype.kind in "bM":
         return cells
     variants = [*codes, *(f"{code:g}" for code in codes if not isinstance(code, str))]

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables import numeric_columns
-from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, folded
+from kernwerk._tables.columns import numeric_columns
+from kernwerk._tables.patterns import AMBIGUOUS_NUMBER, fold_name
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -92,7 +92,11 @@ class Category:
     @property
     def names(self) -> list[str]:
         own = [f"{self.column}={level}" if level else f"{self.column} is empty" for level in self.levels]
-        return own + [f"{self.column} is rare"] * self.pooled
+        return [*own, f"{self.column} is rare"] if self.pooled else own
+
+    def describe(self) -> str:
+        levels = f"the commonest {len(self.levels)}" if self.abridged else len(self.levels)
+        return f"{self.column} ({levels} and the rest)" if self.pooled else f"{self.column} ({levels})"
 
     def encode(self, cells: pd.Series, out: np.ndarray, warn: Warn) -> None:
         codes, found = _levels_of(cells)
@@ -103,7 +107,7 @@ class Category:
         if (rows < 0).any():
             example = found[codes[(rows < 0).argmax()]]
             warn(
-                f"{self.column!r} has {'rare or ' * self.abridged}unseen categories, such as "
+                f"{self.column!r} has {'rare or unseen' if self.abridged else 'unseen'} categories, such as "
                 f"{repr(example) if example else 'an empty cell'}, in {(rows < 0).sum():,} rows. They count "
                 f"as {'one of the rare ones' if self.pooled else 'an average of those'} in training."
             )
@@ -112,10 +116,10 @@ class Category:
         """Each text's level, or −1. Another file may write a level in other letter case, or 01 as 1."""
         alike = defaultdict(list)
         for level in self.levels:
-            alike[_folded(level)].append(level)
+            alike[_fold_label(level)].append(level)
         exact, positions = {level: position for position, level in enumerate(self.levels)}, []
         for text in found:
-            levels = [text] if text in exact and not are_numbers else alike[_folded(text)]
+            levels = [text] if text in exact and not are_numbers else alike[_fold_label(text)]
             if len(levels) > 1 and are_numbers:
                 raise KernwerkError(
                     f"The number {text} in {self.column!r} could be the category {levels[0]!r} or "
@@ -152,7 +156,7 @@ class Date:
             "season": months == 12 or (months == dates.dt.quarter.nunique() == 4 and _spacing(dates) > 80),
         }
         days = _days(dates)
-        window = _without_strays(days) if trend else None
+        window = _find_window(days) if trend else None
         days = days if window is None else days[(window[0] < days) & (days < window[1])]
         origin = float(days.mean()) if trend and np.ptp(days) > 0 else None
         return cls(str(cells.name), tuple(cycle for cycle, seen in covered.items() if seen), origin, window)
@@ -160,7 +164,10 @@ class Date:
     @property
     def names(self) -> list[str]:
         phases = [f"{self.column} {cycle} ({part})" for cycle in self.cycles for part in ("sin", "cos")]
-        return phases + [f"{self.column} trend (days)"] * (self.origin is not None)
+        return phases if self.origin is None else [*phases, f"{self.column} trend (days)"]
+
+    def describe(self) -> str:
+        return f"{self.column} ({', '.join(self.cycles if self.origin is None else [*self.cycles, 'trend'])})"
 
     def encode(self, cells: pd.Series, out: np.ndarray, warn: Warn) -> None:
         import pandas as pd
@@ -202,14 +209,14 @@ def _text(cell: Any) -> str:
 
 def label_of(cell: Any) -> str:
     """Return the same text for all ways in which files spell one label, such as 7, 7.0 and " 07"."""
-    return _folded(_text(cell))
+    return _fold_label(_text(cell))
 
 
-def _folded(text: str) -> str:
+def _fold_label(text: str) -> str:
     try:
         return repr(float(text.replace(",", ".")))
     except ValueError:
-        return folded(text)
+        return fold_name(text)
 
 
 def _numbers(cells: pd.Series) -> np.ndarray:
@@ -221,7 +228,7 @@ def _spacing(dates: pd.Series) -> float:
     return dates.dt.normalize().drop_duplicates().sort_values().diff().median().days
 
 
-def _without_strays(days: np.ndarray) -> tuple[float, float] | None:
+def _find_window(days: np.ndarray) -> tuple[float, float] | None:
     """None unless a few dates lie several times the others' span away from them."""
     first = np.quantile(days, _STRAY_SHARE, method="higher")
     last = np.quantile(days, 1 - _STRAY_SHARE, method="lower")

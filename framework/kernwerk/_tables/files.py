@@ -14,7 +14,7 @@ from charset_normalizer import from_bytes
 from xopen import xopen
 
 from kernwerk._errors import KernwerkError, suggestion
-from kernwerk._tables.context import Context, check_size, listing
+from kernwerk._tables.context import Context, listing
 
 ZIP = b"PK\x03\x04"
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
@@ -39,19 +39,20 @@ def starts_with(file: BinaryIO, *signatures: bytes) -> bool:
     return start.startswith(signatures)
 
 
-def unpack(file: BinaryIO) -> BinaryIO:
+def unpack(file: BinaryIO, context: Context) -> BinaryIO:
     """The file itself, or what is packed in it."""
-    limit = check_size(os.fstat(file.fileno()).st_size)
+    context.check_size(os.fstat(file.fileno()).st_size)
     try:
         # xopen gets the file without its name, so that the content decides the format.
         with open(file.fileno(), "rb", closefd=False) as nameless:
             if (stream := xopen(nameless, "rb", threads=0)) is not nameless:
-                check_size(len(data := stream.read(limit + 1)), limit)
+                data = stream.read(context.max_size + 1)
+                context.check_size(len(data))
                 file = io.BytesIO(data)
         file.seek(0)
         if starts_with(file, ZIP):
             archive = zipfile.ZipFile(file)
-            check_size(sum(member.file_size for member in archive.infolist()))
+            context.check_size(sum(member.file_size for member in archive.infolist()))
             if _WORKBOOK_PARTS.isdisjoint(archive.namelist()):
                 return io.BytesIO(archive.read(_only_table(archive)))
             file.seek(0)

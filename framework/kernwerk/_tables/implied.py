@@ -17,12 +17,12 @@ from kernwerk._tables.separators import split
 _TOKEN = re.compile(r'(?:"[^"]*")+|\S+')
 
 
-def with_quoted_dittos(lines: list[str], sep: str) -> list[str] | None:
+def quote_dittos(lines: list[str], context: Context) -> list[str] | None:
     """The lines with each lone quotation mark as a quoted cell, if that gives more rows, and whole ones."""
-    edge = re.escape(sep) + r"\t" * (sep == " ")
+    sep, edge = context.sep, r" \t" if context.sep == " " else re.escape(context.sep)
     lone = re.compile(rf'(?<![^{edge}])( ?)"(?= ?(?:[{edge}]|$))')
     mended = [lone.sub(r'\1""""', line) if '"' in line else line for line in lines]
-    if mended == lines:
+    if mended == lines or context.is_format_3:
         return None
     before, after = ([len(row) for _, row in split(each, sep)] for each in (lines, mended))
     width = mode(after or [0])
@@ -50,7 +50,7 @@ def align(table: RawTable, lines: list[str], header: str) -> None:
         return
     # Two blanks enclose an empty cell only if a single one separates the cells of every full row.
     is_tight = all(row == " ".join(_TOKEN.findall(row)) for row in compress(rows, is_full))
-    spans = next((each for each in map(_spans, (rows, [header, *rows])) if len(each) == width), None)
+    spans = next((each for each in map(_column_spans, (rows, [header, *rows])) if len(each) == width), None)
     columns = [cells.to_pylist() for cells in table.columns]
     for position in np.flatnonzero(np.logical_not(is_full)):
         row = rows[position]
@@ -65,7 +65,7 @@ def align(table: RawTable, lines: list[str], header: str) -> None:
     table.columns = [pa.array(cells, TEXT) for cells in columns]
 
 
-def _spans(rows: list[str]) -> list[list[int]]:
+def _column_spans(rows: list[str]) -> list[list[int]]:
     """The start and end of each stretch of positions that some row fills."""
     filled = np.zeros(max(map(len, rows)) + 1, bool)
     for start, end in {token.span() for row in rows for token in _TOKEN.finditer(row)}:

@@ -55,6 +55,7 @@ class Layout:
 
 
 def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout:
+    """Find the columns of values, then the first row and whether it is a header, and then any units."""
     options, record = context.options, context.record
     codes = DITTOS.union(*context.codes.values(), *(column.missing for column in record.columns.values()))
     every = [Row(before, cells, [kind_of(cell, codes) for cell in cells]) for before, cells in sample]
@@ -65,30 +66,40 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
     usual = median_high(row.filled for row in plain[len(plain) // 4 :])
     typical = [row for row in plain if 2 * row.filled >= usual]
     value_columns = _value_columns(typical[max(1, len(typical) // 4) :] or typical)
-    if options.header is None and not record.header:
-        options = replace(options, header=False)
-    if (at := _recorded_header(rows, options, record)) is None:
-        at, named = _first_row(rows, usual, value_columns, options)
+    header = False if options.header is None and not record.header else options.header
+    at = None if header is False else _find_recorded_header(rows, options, record)
+    if at is None:
+        at, named = _find_first_row(rows, usual, value_columns, replace(options, header=header))
     else:
         kinds = {i: known.kind for i, cell in enumerate(rows[at].cells) if (known := record.get(cell))}
         value_columns = value_columns - kinds.keys() | {i for i, kind in kinds.items() if kind != "text"}
-        options, named = replace(options, header=True), True
+        header = named = True
     first = rows[at]
     above = [row.before + 1 for row in every if row.before < first.before]
     what = f"above the table, starting {excerpt(rows[0].cells)}" if at else "blank"
-    context.skipped(above, what, "data.skip sets their number." if at else "", at > 0)
-    if not named:
-        if options.header is None:
-            context.notes.append(
-                f"Line {first.before + 1} looks like data, so the columns are named column_1, column_2 and "
-                "so on. If it is the header, set data.header=true."
-            )
-        return Layout(None, [], first.before, rows[at:], value_columns)
-    if options.header is None and "number" in first.kinds:
+    context.report_skip(above, what, "data.skip sets their number." if at else "", at > 0)
+    if header is None and not named:
+        context.notes.append(
+            f"Line {first.before + 1} looks like data, so the columns are named column_1, column_2 and "
+            "so on. If it is the header, set data.header=true."
+        )
+    elif header is None and "number" in first.kinds:
         context.notes.append(
             f"Line {first.before + 1} is taken as the header, though it holds numbers. "
             "If it is data, set data.header=false."
         )
+    if not named:
+        return Layout(None, [], first.before, rows[at:], value_columns)
+    names, end = _read_header(rows, at, value_columns, context)
+    start = next(row.before for row in every if row.before > rows[end - 1].before)
+    return Layout(names, [row.cells for row in rows[at:end]], start, rows[end:], value_columns)
+
+
+def _read_header(
+    rows: list[Row], at: int, value_columns: set[int], context: Context
+) -> tuple[list[str], int]:
+    """The columns' names, and the index of the first row after the header and its units."""
+    options, record = context.options, context.record
     end = at + 1 + (options.units or 0)
     while options.units is None and end < len(rows) - 1:
         if not _is_units(rows[end], rows[end + 1 :], value_columns, bool(record.columns)):
@@ -96,25 +107,24 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
         end += 1
     if end >= len(rows):
         raise KernwerkError("has a header but no rows.")
-    names, units = _names(first, rows[end:], context), rows[at + 1 : end]
+    names, units = _column_names(rows[at], rows[end:], context), rows[at + 1 : end]
     if context.is_format_3 and names[0].startswith("# of "):
         names[0] = names[0].removeprefix("# ")
     if units and _repeats(names):
-        names = _joined(names, units)
+        names = _join_header_rows(names, units)
         context.notes.append(f"The header has {len(units) + 1} rows, whose names are joined.")
     elif units:
         what = f"units or remarks under the header, starting {excerpt(units[0].cells)}"
         lines = [row.before + 1 for row in units]
-        context.skipped(lines, what, "To keep them, set data.units=0.", options.units is None)
-    start = next(row.before for row in every if row.before > rows[end - 1].before)
-    return Layout(names, [row.cells for row in rows[at:end]], start, rows[end:], value_columns)
+        context.report_skip(lines, what, "To keep them, set data.units=0.", options.units is None)
+    return names, end
 
 
-def _recorded_header(rows: list[Row], options: ReadOptions, record: Record) -> int | None:
+def _find_recorded_header(rows: list[Row], options: ReadOptions, record: Record) -> int | None:
     """The first row that consists mostly of the training file's names."""
     for index, row in enumerate(rows[: 1 if options.skip is not None else _MAX_TITLE_ROWS]):
         known = sum(record.get(cell) is not None for cell in set(row.cells)) if record.columns else 0
-        if options.header is not False and not row.is_comment and 2 * known > max(row.filled, 1):
+        if not row.is_comment and 2 * known > max(row.filled, 1):
             return index
     return None
 
@@ -123,7 +133,7 @@ def _repeats(names: list[str]) -> bool:
     return any(name and count > 1 for name, count in Counter(names).items())
 
 
-def _joined(names: list[str], rows: list[Row]) -> list[str]:
+def _join_header_rows(names: list[str], rows: list[Row]) -> list[str]:
     """A header of several rows. pandas gives the index's name a row of its own."""
     parts = zip_longest(names, *(row.cells[: len(names)] for row in rows), fillvalue="")
     joined = [" ".join(filter(None, dict.fromkeys(each))) for each in parts]
@@ -138,14 +148,15 @@ def _value_columns(rows: list[Row]) -> set[int]:
     return {index for index, lead in balance.items() if lead > 0}
 
 
-def _first_row(
+def _find_first_row(
     rows: list[Row], usual: int, value_columns: set[int], options: ReadOptions
 ) -> tuple[int, bool]:
     """The index of the table's first row, and whether that row is a header."""
     wide = [i for i, row in enumerate(rows) if not row.is_comment and _is_wide(row, usual)]
     if options.skip is not None or not wide:
         wide = [0]
-    if options.header is not False and (best := _best_header(rows, wide, usual, value_columns)) is not None:
+    best = None if options.header is False else _find_best_header(rows, wide, usual, value_columns)
+    if best is not None:
         return best, True
     at = wide[0]
     # What stands directly above is data with empty cells, or a header that is short or commented out.
@@ -153,7 +164,7 @@ def _first_row(
         if above.count(value_columns)[0] and not above.is_comment and not above.count(value_columns)[1]:
             at -= 1
         elif options.header is not False and (
-            _uncommented(above, rows[at]) if above.is_comment else above.filled > 1
+            _uncomment(above, rows[at]) if above.is_comment else above.filled > 1
         ):
             return at - 1, True
         else:
@@ -166,7 +177,7 @@ def _is_wide(row: Row, usual: int) -> bool:
     return 2 * row.filled > usual or row.width == usual == 2
 
 
-def _uncommented(comment: Row, data: Row) -> bool:
+def _uncomment(comment: Row, data: Row) -> bool:
     """Takes the # off a header, if this comment is one."""
     cells = comment.cells[1:] if comment.cells[0] == "#" and comment.width > data.width else comment.cells
     if len(cells) != len(data.cells) or "number" in comment.kinds:
@@ -175,7 +186,7 @@ def _uncommented(comment: Row, data: Row) -> bool:
     return True
 
 
-def _best_header(rows: list[Row], wide: list[int], usual: int, value_columns: set[int]) -> int | None:
+def _find_best_header(rows: list[Row], wide: list[int], usual: int, value_columns: set[int]) -> int | None:
     """Among the rows before the data, the one with the most names."""
     best, most, data_rows = None, 0, 0
     for index in wide:
@@ -265,7 +276,7 @@ def _is_units(row: Row, below: list[Row], value_columns: set[int], has_record: b
     return words > 1 and 2 * typos < words
 
 
-def _names(header: Row, body: list[Row], context: Context) -> list[str]:
+def _column_names(header: Row, body: list[Row], context: Context) -> list[str]:
     names = [cell if cell.strip(",;") else "" for cell in header.cells]
     if median_high(row.width for row in body) != len(names) + 1:
         return names

@@ -59,7 +59,7 @@ def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFor
     if known and not is_number.all():  # No mark would mend it.
         decimal = context.options.decimal or numbers.decimal or "."
     else:
-        decimal = context.options.decimal or _decimal(context, name, numbers, known)
+        decimal = context.options.decimal or _choose_decimal(context, name, numbers, known)
     cells, valid = numbers.plain(decimal), numbers.valid[decimal]
     if context.options.thousands is not None:
         valid = valid & matches(numbers.bare, number_pattern(decimal, context.options.thousands))
@@ -78,7 +78,7 @@ def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFor
     thousands = numbers.mark_among(f"{OTHER_MARK[decimal]} '", decimal)
     if thousands:
         context.shared["Thousands marks are removed in {}."].add(name)
-    sign, percent = _sign(context, name, numbers, values, known)
+    sign, percent = _choose_sign(context, name, numbers, values, known)
     if percent == "fraction" and sign == "%":
         has_sign = matches(numbers.written, ".*%.*")
         cells = pc.if_else(has_sign, pc.replace_substring_regex(cells, "^([^eE]*)$", r"\1e-2"), cells)
@@ -89,13 +89,13 @@ def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFor
     return TypedColumn(column.spread(values), found)
 
 
-def _decimal(context: Context, name: str, numbers: NumberCells, known: ColumnFormat | None) -> str:
+def _choose_decimal(context: Context, name: str, numbers: NumberCells, known: ColumnFormat | None) -> str:
     shown = numbers.decimal or (min(context.decimals) if len(context.decimals) == 1 else None)
     if not (examples := numbers.ambiguous()):
         return shown or "."
     example, marks = examples[0], {shown}
     if known:
-        marks |= {_recorded_decimal(context, each[-4], known) for each in examples}
+        marks |= {_choose_later_decimal(context, each[-4], known) for each in examples}
     elif not shown:
         is_english = "." in example or "$" in numbers.signs or matches(numbers.bare, "-?[0-9]{1,3}").any()
         is_fraction = "." in example and context.sep != ";" and not context.decimals
@@ -111,7 +111,7 @@ def _decimal(context: Context, name: str, numbers: NumberCells, known: ColumnFor
     )
 
 
-def _recorded_decimal(context: Context, mark: str, known: ColumnFormat) -> str | None:
+def _choose_later_decimal(context: Context, mark: str, known: ColumnFormat) -> str | None:
     """The decimal mark of 1.234 or 1,234, if the record tells. A new separator may mean a new locale."""
     if context.sep in (context.record.sep, NO_SEPARATOR) and mark in (known.decimal, known.thousands):
         return mark if mark == known.decimal else OTHER_MARK[mark]
@@ -120,7 +120,7 @@ def _recorded_decimal(context: Context, mark: str, known: ColumnFormat) -> str |
     return mark if mark == known.decimal and (mark, context.sep) != (".", ";") else None
 
 
-def _sign(
+def _choose_sign(
     context: Context, name: str, numbers: NumberCells, values: np.ndarray, known: ColumnFormat | None
 ) -> tuple[str | None, str | None]:
     """The unit sign, and the scale of percentages. A workbook stores those as fractions."""
@@ -137,7 +137,7 @@ def _sign(
                 "Set data.percent=whole for 80, or data.percent=fraction for 0.8.",
             )
     if "%" in signs and not context.options.percent and not context.is_format_3:
-        scales = _scales(values, matches(numbers.written, ".*%.*"))
+        scales = _fitting_scales(values, matches(numbers.written, ".*%.*"))
         if scales is not None and (percent not in scales if known else len(scales) != 1):
             advice = "Set data.percent=whole if 1 is 1%, or data.percent=fraction if it is 100%."
             raise KernwerkError(
@@ -148,7 +148,7 @@ def _sign(
     return "%" if "%" in signs else min(signs, default=None), percent
 
 
-def _scales(values: np.ndarray, has_sign: np.ndarray) -> list[str] | None:
+def _fitting_scales(values: np.ndarray, has_sign: np.ndarray) -> list[str] | None:
     """The scales on which the bare numbers are about the size of the percentages. None if there are none."""
     sizes = np.abs(values.astype(float))
     tells = (sizes > 0) & ((values > -99) | has_sign)  # Below that lie the codes for missing values.

@@ -124,6 +124,6 @@ def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
     return "number" if _NUMBER.fullmatch(cell) else "word"
 
 
-def folded(name: object) -> str:
+def fold_name(name: object) -> str:
     """Normalise a column name's case, spacing and Unicode form. A leading # may or may not be part of it."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split()).removeprefix("# ")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Literal
 
-from kernwerk._tables.patterns import folded
+from kernwerk._tables.patterns import fold_name
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,12 @@ class ColumnFormat:
     #: The time zone whose clock the times followed.
     zone: str | None = None
 
+    def contradicts(self, other: "ColumnFormat") -> bool:
+        """Whether the same text means another date or number under the other format."""
+        if self.order and other.order:
+            return self.order != other.order and self.order[-1] == other.order[-1]
+        return self.thousands is not None and self.thousands == other.decimal
+
 
 @dataclass(frozen=True)
 class Record:
@@ -33,10 +39,10 @@ class Record:
 
     @cached_property
     def _loose(self) -> dict[str, ColumnFormat]:
-        return {folded(name): column for name, column in self.columns.items()}
+        return {fold_name(name): column for name, column in self.columns.items()}
 
     def get(self, name: str) -> ColumnFormat | None:
-        return self.columns.get(name) or self._loose.get(folded(name))
+        return self.columns.get(name) or self._loose.get(fold_name(name))
 
     def to_json(self) -> str:
         """As one string, because pandas makes a deep copy of a frame's `attrs` in every operation."""

@@ -52,13 +52,13 @@ def find_separator(lines: list[str], record: Record) -> str:
             " " in lines[0].strip() and all(len(line.split()) == len(lines[0].split()) for line in lines)
         ):
             return NO_SEPARATOR
-    fits = {sep: fit for sep in SEPARATOR_NAMES if (fit := _fit(lines, sep))}
+    fits = {sep: fit for sep in SEPARATOR_NAMES if (fit := _score_separator(lines, sep))}
     if " " in fits and fits[" "][1] <= max((fit[1] for sep, fit in fits.items() if sep != " "), default=0):
         del fits[" "]  # Spaces occur in any text, so they must give more numbers than other separators.
     return max(fits, key=lambda sep: fits[sep][0], default=NO_SEPARATOR)
 
 
-def _fit(lines: list[str], sep: str) -> tuple[float, float] | None:
+def _score_separator(lines: list[str], sep: str) -> tuple[float, float] | None:
     """How much the lines look like a table with this separator, and the share of cells that are values."""
     rows = [row for _, row in split(lines, sep)]
     widths = Counter(len(row) for row in rows if len(row) > 1)

@@ -44,7 +44,7 @@ def find_summaries(columns: dict[str, Column], lines: np.ndarray, context: Conte
         word, name = label(row)
         return inputs is None or bool(re.fullmatch(f"(.+ )?{_TOTAL}", word)) or inputs.get(name) == ()
 
-    numeric = (values for column in columns.values() if (values := _values(column)) is not None)
+    numeric = (values for column in columns.values() if (values := _numeric_values(column)) is not None)
     chances, last = dict[int, float](), len(lines) - 1
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Of empty columns.
         searched = [*islice(numeric, _MAX_COLUMNS)] or [np.full(len(lines), np.nan)]
@@ -64,11 +64,11 @@ def find_summaries(columns: dict[str, Column], lines: np.ndarray, context: Conte
     if skipped:
         first = excerpt([each.written[skipped[0]].as_py() for each in columns.values() if each.written])
         what = f"summaries of other rows, starting {first}"
-        context.skipped(lines[skipped], what, "To keep them, set data.footer=0.")
+        context.report_skip(lines[skipped], what, "To keep them, set data.footer=0.")
     return np.isin(np.arange(len(lines)), skipped)
 
 
-def _values(column: Column) -> np.ndarray | None:
+def _numeric_values(column: Column) -> np.ndarray | None:
     if isinstance(column, TypedColumn):
         return column.cells.to_numpy() if column.cells.dtype.kind in "iuf" else None
     if column.kind != "number":
@@ -102,21 +102,21 @@ class _Search:
         is_round = [cells.round(digits) == cells for digits in range(12)]
         unit = 10.0 ** -np.argmax([*is_round, ~np.isnan(cells)], 0)
         miss = np.abs(cells - np.array(expected)).min(0)
+        is_total = names == _TOTAL
+        rounding = unit * np.where(is_total & (unit < 1), 1.5, 0.5)
+        agrees = miss <= rounding + _TOLERANCE * np.abs(cells - self.centre)
         reach = np.maximum(np.where(cells % 10, unit, np.where(cells % 100, 10, 100)) / 2, miss)
         usual = np.maximum((np.abs(self.sample - cells) <= reach).sum(0) - 1, 0) / len(self.sample)
+        telling = ~np.isnan(miss) & ~(agrees & (usual >= 0.5))  # A constant column agrees with any mean.
+        # A row of totals may also hold a year or a rate.
+        if not 0 < telling.sum() <= (1 + is_total) * (agrees & telling).sum():
+            return 1
         spread = np.maximum(self.width, np.abs(cells - self.centre))
         chances = np.maximum(usual, 2 * reach / spread).clip(max=1)
         for a, b in ((row - 1, row - 2), (row + 1, row + 2)):  # 10, 20, 30 and 128, 256, 512 merely go on.
             if 0 <= b < self.length:
                 near, far = self.values(a), self.values(b)
                 chances[np.isclose(cells, 2 * near - far) | _doubles(far, near, cells)] = 1
-        is_total = names == _TOTAL
-        rounding = unit * np.where(is_total & (unit < 1), 1.5, 0.5)
-        agrees = miss <= rounding + _TOLERANCE * np.abs(cells - self.centre)
-        telling = ~np.isnan(miss) & ~(agrees & (usual >= 0.5))  # A constant column agrees with any mean.
-        # A row of totals may also hold a year or a rate.
-        if not 0 < telling.sum() <= (1 + is_total) * (agrees & telling).sum():
-            return 1
         chance = min(0.99, tries * chances[agrees & telling].prod())
         if re.fullmatch(f"(.+ )?{names}", self.label(row)):
             return chance * _CERTAIN / 10
