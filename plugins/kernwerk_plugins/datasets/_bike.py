@@ -2,12 +2,13 @@ from dataclasses import replace
 from typing import Literal
 
 from kernwerk import Data, Dataset, KernwerkError, Shape, Split, numeric_columns, read_table
+from kernwerk.utils import validate_settings
 from kernwerk_plugins.datasets._files import download_from_zip, find
 
-_URL = "https://archive.ics.uci.edu/static/public/275/bike+sharing+dataset.zip"
-_FILE = "bike/hour.csv"
-_ROWS = 17_379
-_FEATURES = ("temp", "atemp", "hum", "windspeed")
+_BIKE_URL = "https://archive.ics.uci.edu/static/public/275/bike+sharing+dataset.zip"
+_BIKE_FILE = "bike/hour.csv"
+_BIKE_ROWS = 17_379
+_BIKE_FEATURES = ("temp", "atemp", "hum", "windspeed")
 
 
 class Bike(Dataset):
@@ -24,6 +25,7 @@ class Bike(Dataset):
         grouped: Whether a training row's season is its group, as anchor regression and group DRO need.
     """
 
+    @validate_settings
     def __init__(
         self,
         year: Literal[1, 2] = 2,
@@ -32,24 +34,22 @@ class Bike(Dataset):
         root: str | None = None,
         grouped: bool = False,
     ) -> None:
-        if year not in (1, 2) or season not in (1, 2, 3, 4):
-            raise KernwerkError("year must be 1 or 2, and season 1, 2, 3 or 4.")
         self.year, self.season, self.holdout, self.root = year, season, holdout, root
         self.grouped = grouped
 
     def load(self, seed: int) -> Data:
-        path = find(self.root, _FILE) or download_from_zip(_URL, "hour.csv", _FILE)
+        path = find(self.root, _BIKE_FILE) or download_from_zip(_BIKE_URL, "hour.csv", _BIKE_FILE)
         frame = read_table(path)
-        if len(frame) != _ROWS:
-            raise KernwerkError(f"{path} has {len(frame)} rows, not {_ROWS}. Replace it from {_URL}.")
-        rows = Split(numeric_columns(frame, _FEATURES), numeric_columns(frame, ["cnt"]).sqrt())
+        if len(frame) != _BIKE_ROWS:
+            raise KernwerkError(f"{path} has {len(frame)} rows, not {_BIKE_ROWS}. Get it from {_BIKE_URL}.")
+        rows = Split(numeric_columns(frame, _BIKE_FEATURES), numeric_columns(frame, ["cnt"]).sqrt())
         year, season = numeric_columns(frame, ["yr", "season"]).T
         in_year, in_season = year == self.year - 1, season == self.season
         known = rows[in_year & ~in_season]
         if self.grouped:
             known = replace(known, groups=season[in_year & ~in_season].unique(return_inverse=True)[1])
         train, source = known.hold_out(self.holdout, seed)
-        shape = Shape((len(_FEATURES),), ("sqrt(cnt)",), columns=_FEATURES)
+        shape = Shape((len(_BIKE_FEATURES),), ("sqrt(cnt)",), columns=_BIKE_FEATURES)
         note = (
             "Data: Bike Sharing (Fanaee-T and Gama 2013, UCI). "
             f"The shifted test set is season {self.season} of year {self.year}."

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import TYPE_CHECKING
 
-from kernwerk import KernwerkError, KernwerkWarning, find_columns, id_columns, numeric_columns
+from kernwerk import KernwerkError, find_columns, id_columns, numeric_columns
+from kernwerk.utils import warn
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# A round guess: a column with more distinct values than this may be numbers or free text.
+# A column with more distinct values than this may be numbers or free text.
 _MAX_CATEGORY_LEVELS = 20
-# A round guess: up to this fraction of words among numbers are typos, not categories.
+# Up to this fraction of words among numbers are typos, not categories.
 _MAX_TYPO_FRACTION = 0.02
 
 
 def choose_features(
     frame: pd.DataFrame,
     targets: list[str],
-    named: list[str] | None,
+    named: list[str],
     dropped: list[str],
     categorical: list[str],
     is_format_3: bool,
 ) -> tuple[list[str], list[str]]:
     """Return the feature columns, and the categorical ones among them."""
-    chosen, categorical = (
-        list(dict.fromkeys(find_columns(frame, named or []))),
-        find_columns(frame, categorical),
-    )
-    if both := [name for name in chosen if name in targets]:
+    chosen = list(dict.fromkeys(find_columns(frame, named)))
+    categorical = find_columns(frame, categorical)
+    both = [name for name in chosen if name in targets]
+    if both:
         raise KernwerkError(f"{both[0]!r} is a target and a feature. Take it out of data.features.")
     columns, categories, excluded = [], [], {*targets, *dropped}
     for name in (name for name in chosen or frame.columns if name not in excluded):
@@ -43,11 +42,11 @@ def choose_features(
         elif cells.dtype.kind == "f":
             _check_numbers(frame, name)
         columns.append(name)
-        categories += [name] * (is_text or name in categorical)
+        if is_text or name in categorical:
+            categories.append(name)
     unused = {} if chosen else id_columns(frame[columns], categorical, not is_format_3)
     for name, why in unused.items():
-        message = f"The column {name!r} {why}, and is left out. To use it, name it in data.features."
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
+        warn(f"The column {name!r} {why}, and is left out. To use it, name it in data.features.")
     columns, categories = ([name for name in names if name not in unused] for names in (columns, categories))
     if not columns:
         raise KernwerkError("No column is left as a feature. Check data.features and data.drop.")

@@ -1,18 +1,15 @@
 """Where public data sets are looked for, and how a missing one is fetched."""
 
-import io
 import os
 import sys
-import urllib.request
-import zipfile
 from http.client import HTTPException
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from zipfile import BadZipFile
 
 import platformdirs
 
 from kernwerk import KernwerkError
-
-_TIMEOUT_SECONDS = 30
 
 
 def cache_folder() -> Path:
@@ -43,17 +40,18 @@ def require(root: str | None, name: str, source: str) -> Path:
 
 def download_from_zip(url: str, member: str, name: str) -> Path:
     """Put one member of a zip archive into the cache, as `name`."""
+    from torchvision.datasets.utils import download_and_extract_archive
+
     print(f"Downloading {url}", file=sys.stderr)
-    try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-            content = zipfile.ZipFile(io.BytesIO(response.read())).read(member)
-    except (OSError, HTTPException, zipfile.BadZipFile, KeyError) as error:
-        raise KernwerkError(
-            f"Could not download {url} ({error}). Fetch it yourself, put its {member} at DIR/{name}, "
-            "and add data.root=DIR."
-        ) from error
     path = cache_folder() / name
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    partial.write_bytes(content)
-    return partial.replace(path)
+    # In a folder of its own, so that neither a later run nor another rank finds half a file.
+    with TemporaryDirectory(dir=path.parent) as folder:
+        try:
+            download_and_extract_archive(url, folder, filename="archive.zip")
+            return Path(folder, member).replace(path)
+        except (OSError, HTTPException, BadZipFile, RuntimeError) as error:
+            raise KernwerkError(
+                f"Could not download {url} ({error}). Fetch it yourself, put its {member} at DIR/{name}, "
+                "and add data.root=DIR."
+            ) from error

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Dependence, KernwerkError, KernwerkWarning, check_choice, label_of
+from kernwerk import Dependence, KernwerkError, label_of
+from kernwerk.utils import warn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +23,6 @@ _FORMATS = {"month": "%Y-%m", "year": "%Y", "day": "%Y-%m-%d"}
 
 def groups_of(cells: pd.Series, period: Period) -> tuple[Tensor, list[str]]:
     """Return each row's group index, and the groups' labels."""
-    check_choice("period", period, get_args(Period))
     if cells.dtype.kind == "M" and period == "season":
         seasons, codes = np.unique(cells.dt.month % 12 // 3, return_inverse=True)
         return torch.from_numpy(codes), [_SEASONS[season] for season in seasons]
@@ -57,7 +56,8 @@ def _merge_case_variants(cells: pd.Series) -> pd.Series:
     """Merge labels such as north and North, or one would leak into training while the other is held out."""
     cells, commonest = cells.astype(str), dict[str, str]()
     canonical = {text: commonest.setdefault(text.casefold(), text) for text in cells.value_counts().index}
-    if changed := [(text, usual) for text, usual in canonical.items() if text != usual]:
-        message = "The groups {!r} and {!r} differ only in letter case, and count as one.".format(*changed[0])
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
+    variants = [text for text, usual in canonical.items() if text != usual]
+    if variants:
+        text, usual = variants[0], canonical[variants[0]]
+        warn(f"The groups {text!r} and {usual!r} differ only in letter case, and count as one.")
     return cells.map(canonical)

@@ -2,7 +2,6 @@
 
 import logging
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -14,12 +13,12 @@ from kernwerk import (
     Dataset,
     ImagePreprocessing,
     KernwerkError,
-    KernwerkWarning,
     LazySplit,
     Shape,
     check_choice,
     find_images,
 )
+from kernwerk.utils import warn
 
 _SPLIT_NAMES = {"train", "test", "val", "valid", "validation"}
 
@@ -64,8 +63,8 @@ class ImageFolder(Dataset):
         self._augment = augment and (True if train_transform is None else train_transform)
 
     def load(self, seed: int) -> Data:
-        found = _by_class(self.path)
-        names = self._chosen(sorted(found))
+        found = _find_files_by_class(self.path)
+        names = self._choose_classes(sorted(found))
         train, source = self._split(found, names, self._augment).hold_out(self.holdout, seed)
         count = sum(len(found[name]) for name in names)
         note = f"Data: {count:,} images of {len(names)} classes in {self.path}."
@@ -76,13 +75,14 @@ class ImageFolder(Dataset):
         target = self._test_split(names)
         return Data(shape, train, source, target, [note], normalised=True, images=self._images)
 
-    def _chosen(self, names: list[str]) -> list[str]:
+    def _choose_classes(self, names: list[str]) -> list[str]:
         if isinstance(self.classes, list):
             wanted = sorted({_nfc(str(name)) for name in self.classes})
             for name in wanted:
                 check_choice(f"class in {self.path}:", name, names)
             return wanted
-        if len(names) < (needed := self.classes or 2):
+        needed = self.classes or 2
+        if len(names) < needed:
             raise KernwerkError(
                 f"{self.path} has {len(names)} class folders with images, but {needed} are needed. Check "
                 "data.path and data.classes."
@@ -92,7 +92,7 @@ class ImageFolder(Dataset):
     def _test_split(self, names: list[str]) -> LazySplit | None:
         if self.test_path is None:
             return None
-        found = _by_class(self.test_path)
+        found = _find_files_by_class(self.test_path)
         if self.classes is None or not found.keys() & names:
             try:
                 for name in found:
@@ -110,7 +110,7 @@ class ImageFolder(Dataset):
         return self._images.split(files, labels, augment, self.workers)
 
 
-def _by_class(folder: str) -> dict[str, list[str]]:
+def _find_files_by_class(folder: str) -> dict[str, list[str]]:
     root = Path(folder).expanduser()
     if root.is_file():
         raise KernwerkError(f"{folder} is a file. Give a folder of class folders; unpack an archive first.")
@@ -130,8 +130,7 @@ def _by_class(folder: str) -> dict[str, list[str]]:
             "data.path, and another as data.test_path."
         )
     if loose:
-        message = f"Left out {len(loose):,} of the images, which lie in no class folder, such as {loose[0]}."
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
+        warn(f"Left out {len(loose):,} of the images, which lie in no class folder, such as {loose[0]}.")
     return found
 
 

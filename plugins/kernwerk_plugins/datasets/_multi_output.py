@@ -1,8 +1,12 @@
 """Public data with several outputs, for matrix-valued kernels."""
 
+from typing import Annotated
+
 import torch
+from pydantic import Field
 
 from kernwerk import Data, Dataset, KernwerkError, Shape, Split, numeric_columns, read_table
+from kernwerk.utils import permutation, validate_settings
 from kernwerk_plugins.datasets._files import require
 
 # The split that Sindhwani et al. use.
@@ -44,9 +48,10 @@ class Leaves(Dataset):
         root: The folder that holds leaves100/leaves100.csv. By default `KERNWERK_DATA`, or the cache.
     """
 
-    def __init__(self, train_per_class: int = 8, root: str | None = None) -> None:
-        if not 1 <= train_per_class < _LEAVES_PER_CLASS:
-            raise KernwerkError(f"train_per_class must be from 1 to {_LEAVES_PER_CLASS - 1}.")
+    @validate_settings
+    def __init__(
+        self, train_per_class: Annotated[int, Field(ge=1, lt=_LEAVES_PER_CLASS)] = 8, root: str | None = None
+    ) -> None:
         self.train_per_class, self.root = train_per_class, root
 
     def load(self, seed: int) -> Data:
@@ -58,7 +63,7 @@ class Leaves(Dataset):
         columns = tuple(f"v{view}_{i}" for view in range(3) for i in range(64))
         species, labels = numeric_columns(frame, ["label"])[:, 0].long().unique(return_inverse=True)
         rows = Split(numeric_columns(frame, columns), labels)
-        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
+        order = permutation(len(rows), seed)
         trains = torch.zeros(len(rows), dtype=torch.bool)
         for label in range(len(species)):
             trains[order[labels[order] == label][: self.train_per_class]] = True

@@ -1,16 +1,19 @@
 """Digits that are upright in training and rotated in the shifted test set."""
 
-import math
 import shutil
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
 from kernwerk import Data, Dataset, KernwerkError, Shape, Split
+from kernwerk.utils import permutation, validate_settings
 from kernwerk_plugins.datasets._files import cache_folder, data_folders
 
 _MNIST_TRAINING_IMAGES = 60_000
+_Degrees = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Digits(Dataset):
@@ -21,8 +24,8 @@ class Digits(Dataset):
         holdout: The fraction of the images that is held out for testing, above 0.
     """
 
-    def __init__(self, max_angle: float = 45.0, holdout: float = 0.25) -> None:
-        _check_angle(max_angle)
+    @validate_settings
+    def __init__(self, max_angle: _Degrees = 45.0, holdout: float = 0.25) -> None:
         self.max_angle, self.holdout = max_angle, holdout
 
     def load(self, seed: int) -> Data:
@@ -47,21 +50,24 @@ class RotatedMNIST(Dataset):
             cache.
     """
 
-    def __init__(self, n: int = 10_000, max_angle: float = 45.0, root: str | None = None) -> None:
-        _check_angle(max_angle)
-        if not 1 <= n <= _MNIST_TRAINING_IMAGES:
-            raise KernwerkError(f"n must be from 1 to {_MNIST_TRAINING_IMAGES}, not {n}.")
+    @validate_settings
+    def __init__(
+        self,
+        n: Annotated[int, Field(ge=1, le=_MNIST_TRAINING_IMAGES)] = 10_000,
+        max_angle: _Degrees = 45.0,
+        root: str | None = None,
+    ) -> None:
         self.n, self.max_angle, self.root = n, max_angle, root
 
     def load(self, seed: int) -> Data:
-        train, test = _mnist(self.root)
-        chosen = torch.randperm(len(train), generator=torch.Generator().manual_seed(seed))[: self.n]
+        train, test = _load_mnist(self.root)
+        chosen = permutation(len(train), seed)[: self.n]
         return _with_rotated_target(
             train[chosen], test, self.max_angle, seed, "MNIST (LeCun, Cortes, Burges)"
         )
 
 
-def rotate(images: Tensor, degrees: Tensor) -> Tensor:
+def _rotate(images: Tensor, degrees: Tensor) -> Tensor:
     """Turn each (channels, side, side) image anticlockwise by its own angle, interpolating bilinearly."""
     cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
     rotations = torch.stack([cos, -sin, 0 * cos, sin, cos, 0 * cos], 1).reshape(-1, 2, 3)
@@ -73,15 +79,10 @@ def _with_rotated_target(train: Split, test: Split, max_angle: float, seed: int,
     degrees = (2 * torch.rand(len(test), generator=torch.Generator().manual_seed(seed)) - 1) * max_angle
     shape = Shape(tuple(train.inputs.shape[1:]), tuple(range(10)), classification=True)
     note = f"Data: {credit}. The shifted test set has the test images, each turned by up to {max_angle:g}°."
-    return Data(shape, train, test, Split(rotate(test.inputs, degrees), test.targets), [note])
+    return Data(shape, train, test, Split(_rotate(test.inputs, degrees), test.targets), [note])
 
 
-def _check_angle(max_angle: float) -> None:
-    if not 0 <= max_angle < math.inf:
-        raise KernwerkError(f"max_angle must be a number of degrees from 0 up, not {max_angle}.")
-
-
-def _mnist(root: str | None) -> list[Split]:
+def _load_mnist(root: str | None) -> list[Split]:
     folders = data_folders(root)
     try:
         from torchvision.datasets import MNIST

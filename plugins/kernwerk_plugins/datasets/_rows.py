@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,10 +17,10 @@ from kernwerk import (
     Dependence,
     Encoding,
     KernwerkError,
-    KernwerkWarning,
     Shape,
     Split,
 )
+from kernwerk.utils import warn
 from kernwerk_plugins.datasets._targets import TargetColumns
 
 if TYPE_CHECKING:
@@ -85,9 +84,6 @@ class TableRows:
             train: The row indices of the training set.
             source: The row indices of the in-distribution test set, if any.
             target: The row indices of the shifted test set, if any.
-
-        Returns:
-            The encoded splits, with their encoding.
         """
         rows = self.frame.iloc[train.numpy()]
         rules: dict[str, Any] = {"trend": False} if self.cv == FORMAT_3 else {"min_rows": MIN_STORED_ROWS}
@@ -116,16 +112,10 @@ class TableRows:
         return replace(data, cv=cv, fix_typos=self.fix_typos, continuous_groups=self.continuous_groups)
 
     def describe(self, encoding: Encoding) -> Iterator[str]:
-        """Describe how the columns were encoded.
-
-        Args:
-            encoding: The encoding of a result of `data`.
-
-        Yields:
-            A sentence for each thing that was done to the columns.
-        """
+        """Yield a sentence for each thing that the encoding of a result of `data` does to the columns."""
         yield from encoding.describe()
-        if unused := [str(name) for name in self.frame.columns if name not in encoding.columns]:
+        unused = [str(name) for name in self.frame.columns if name not in encoding.columns]
+        if unused:
             yield f"Left out, being {_UNUSABLE}: {', '.join(unused)}."
 
 
@@ -144,9 +134,8 @@ def usable_rows(
         raise KernwerkError(f"No row can be used, because {' or '.join(reasons)} in each.")
     for reason, rows in reasons.items():
         if rows.any():
-            message = (
+            warn(
                 f"{Path(path).name}: Dropped {rows.sum():,} of {len(rows):,} rows in which {reason}; "
                 f"the first is data row {rows.argmax() + 1}."
             )
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
     return kept

@@ -18,13 +18,13 @@ from kernwerk import (
     Dataset,
     Dependence,
     KernwerkError,
-    KernwerkWarning,
     Reading,
     Split,
     check_choice,
     find_columns,
     numeric_columns,
 )
+from kernwerk.utils import as_list, check_settings, warn
 from kernwerk_plugins.datasets._features import choose_features
 from kernwerk_plugins.datasets._groups import Period, groups_of, is_continuous, places_among
 from kernwerk_plugins.datasets._rows import TableRows, usable_rows
@@ -40,8 +40,7 @@ _log = logging.getLogger("kernwerk")
 class Table(Reading, Dataset):
     """Your own table, and optionally a second one from the shifted distribution.
 
-    The arguments from `missing` on describe the file's format, as in `kernwerk.Reading`. Those left at None
-    are inferred from the file.
+    It also takes the options of `kernwerk.Reading`, such as `missing` and `sep`, as keywords.
 
     Args:
         path: The table's file.
@@ -59,20 +58,6 @@ class Table(Reading, Dataset):
         cv: How rows are held out for testing, validation and a solver's folds: "rows" at random, whole
             "groups", or blocks of "time". "auto" looks for rows that depend on each other.
         fix_typos: Whether to replace a training target that is plainly mistyped.
-        missing: One or more further codes for missing values.
-        sep: The column separator.
-        decimal: The decimal mark.
-        thousands: The thousands separator.
-        encoding: The text encoding.
-        header: Whether there is a header row.
-        skip: The number of lines above the header.
-        units: The number of rows between the header and the data.
-        footer: The number of rows below the data.
-        sheet: A workbook's sheet, by name or by position from 1.
-        timezone: The zone of times that name none. The model learns hours on its clock.
-        percent: "whole" reads 80% as 80, and "fraction" as 0.8.
-        dayfirst: Whether dates have the day before the month.
-        yearfirst: Whether dates have a two-digit year first.
     """
 
     path: str
@@ -90,22 +75,18 @@ class Table(Reading, Dataset):
     fix_typos: bool = True
 
     def __post_init__(self) -> None:
-        check_choice("task", self.task, ["auto", "regression", "classification"])
-        if self.cv != FORMAT_3:
+        check_settings(Table, vars(self))
+        if self.cv != FORMAT_3:  # Only a resumed run has that one, so it is no choice to offer.
             check_choice("cv", self.cv, ["auto", "rows", "groups", "time"])
 
     @classmethod
     def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """Read, split and encode the table of a run that an earlier release began, as that release did.
-
-        Args:
-            stored: The settings in the run's checkpoint.
-            given: The settings of the resuming command.
-        """
+        """Read, split and encode the table of a run that an earlier release began, as that release did."""
         earlier = {"timezone": "format_2", "cv": FORMAT_3}
         return given | {key: value for key, value in earlier.items() if stored.get(key, value) == value}
 
     def load(self, seed: int) -> Data:
+        """Read the rows, hold some out at random or else in blocks, and encode them."""
         rows = self.rows()
         if rows.unlabelled is not None:
             raise KernwerkError(
@@ -120,9 +101,10 @@ class Table(Reading, Dataset):
         # Most tables show no dependence in these training rows, and need not be encoded again.
         if self.cv != FORMAT_3 and _dependence_in(data, self.cv):
             whole = data if source is None else rows.data(numbers)
-            if dependence := _dependence_in(whole, self.cv):
+            dependence = _dependence_in(whole, self.cv)
+            if dependence:
                 notes = [f"{dependence.describe(whole.shape.columns)} data.cv=rows splits at random."]
-                data = self._in_blocks(rows, whole, dependence, shifted, seed)
+                data = self._split_in_blocks(rows, whole, dependence, shifted, seed)
         data = data if isinstance(data.cv, Dependence) else replace(data, cv="rows")
         has_few = len(rows.group_labels) < Dependence.MANY_GROUPS and self.cv != "groups"
         if rows.groups is not None and (has_few or data.cv == "rows"):
@@ -131,11 +113,12 @@ class Table(Reading, Dataset):
                 "describe these groups only. compare holds each out in turn."
             )
         assert data.encoding is not None
-        return replace(data, notes=[*rows.notes, *_logged([*rows.describe(data.encoding), *notes])])
+        return replace(data, notes=[*rows.notes, *_log_each([*rows.describe(data.encoding), *notes])])
 
-    def _in_blocks(
+    def _split_in_blocks(
         self, rows: TableRows, whole: Data, dependence: Dependence, shifted: torch.Tensor | None, seed: int
     ) -> Data:
+        """Hold out whole groups or the latest times, where rows depend on each other."""
         assert isinstance(whole.train, Split)
         train, source = torch.arange(rows.own), None
         if self.holdout:
@@ -180,107 +163,112 @@ class Table(Reading, Dataset):
         )
 
     def rows(self) -> TableRows:
-        """Read the table without splitting or encoding it.
+        """Read the usable rows of the file and then those of the test file, without splitting or encoding.
 
-        Returns:
-            The usable rows of the file, followed by those of the test file. A test file without targets is
-                kept apart, as `unlabelled`.
+        A test file without targets is kept apart, as `unlabelled`.
         """
-        import pandas as pd
-
-        names, categorical = _as_list(self.target), _as_list(self.categorical)
-        rules = {"rules": FORMAT_3} if self.cv == FORMAT_3 else None
-        frame = self.read(self.path, categorical + names * (self.task == "classification"), rules)
-        if self.task == "classification" and not rules and _varies_in_case(frame, names):
-            with warnings.catch_warnings(action="ignore"):  # Words need not be kept as written.
-                frame = self.read(self.path, categorical)
+        frame = self._read_training_file()
         with _errors_prefixed_with(self.path):
-            targets = TargetColumns.of(frame, names, self.task)
-            group = None if self.group is None else find_columns(frame, [self.group])[0]
-            if group in targets.columns:
-                raise KernwerkError(f"{group!r} is the target and the group. Choose another data.group.")
-            chosen = None if self.features is None else _as_list(self.features)
-            # Dates stay a feature: their hour and weekday mean the same in every season.
-            only_group = group and not chosen and frame[group].dtype.kind != "M"
-            others = [*find_columns(frame, _as_list(self.drop)), *([str(group)] if only_group else [])]
-            weight = None if self.weight is None else find_columns(frame, [self.weight])[0]
-            if weight in targets.columns:
-                raise KernwerkError(f"{weight!r} is the target and the weight. Choose another data.weight.")
-            others += [weight] if weight and not chosen else []
-            columns, categorical = choose_features(
-                frame, targets.columns, chosen, others, categorical, self.cv == FORMAT_3
+            targets = TargetColumns.of(frame, as_list(self.target), self.task)
+            rows = self._select_rows(frame, targets)
+        if self.test_path is None:
+            return rows
+        unused = frame.columns.difference([*rows.frame, *targets.columns])
+        as_text = [*rows.categorical, *targets.text_columns, *unused]
+        test = self.read(self.test_path, as_text, frame.attrs["habits"])
+        has_targets = _has_values(test, targets.columns)
+        unknown = test.columns.difference(frame.columns)
+        if len(unknown) and not has_targets:
+            warn(
+                f"{self.test_path} has no values of {targets.columns[0]!r}, so its rows count as "
+                f"unlabelled. If its column {unknown[0]!r} is the target, rename it."
             )
-            values = targets.encode(frame)
-            weights = None if weight is None else _weights(frame, weight)
-            kept = usable_rows(self.path, values, targets, None if group is None else frame[group], weights)
-            if weights is not None and (is_empty := weights.isnan().numpy() & kept).any():
-                raise KernwerkError(
-                    f"The weight {weight!r} is empty in data row {is_empty.argmax() + 1}. Fill it."
-                )
-            weights = None if weights is None else weights[kept]
-            groups, labels = groups_of(frame[group][kept], self.period) if group else (None, [])
-            continuous_groups = group is not None and is_continuous(frame[group][kept])
-            group_column = str(group) if group and frame[group].dtype.kind != "M" else None
-        notes = [*frame.attrs.get("notes", ()), *_logged([targets.describe(self.task)])]
-        unused = frame.columns.difference([*columns, *targets.columns])
-        dated = frame.select_dtypes(["datetime", "datetimetz"])
-        dates = dated.iloc[kept, 0].to_numpy("datetime64[s]") if len(dated.columns) else None
-        frame, values = frame.loc[kept, columns] if not kept.all() else frame[columns], values[kept]
-        own, unlabelled, test_groups = len(frame), None, None
-        if self.test_path is not None:
-            as_text = [*categorical, *targets.text_columns, *unused]
-            other = self.read(self.test_path, as_text, frame.attrs["habits"])
-            notes += other.attrs.get("notes", ())
-            with _errors_prefixed_with(self.test_path):
-                more = targets.encode(other) if _has_values(other, targets.columns) else None
-                if (
-                    more is None
-                    and (unknown := other.columns.difference([*frame, *unused, *targets.columns])).size
-                ):
-                    message = (
-                        f"{self.test_path} has no values of {targets.columns[0]!r}, so its rows count as "
-                        f"unlabelled. If its column {unknown[0]!r} is the target, rename it."
-                    )
-                    warnings.warn(message, KernwerkWarning, stacklevel=2)
-                kept = (
-                    np.ones(len(other), bool)
-                    if more is None
-                    else usable_rows(self.test_path, more, targets, None)
-                )
-                if group_column and _has_values(other, [group_column]):
-                    test_groups = places_among(other[find_columns(other, [group_column])[0]][kept], labels)
-                other = other[find_columns(other, columns)].set_axis(columns, axis=1)
-                other = _match_dtypes(frame, other, categorical)
-            if more is None:
-                unlabelled = other
-            else:
-                both = pd.concat([_match_dtypes(frame, frame, categorical), other[kept]])
-                both.attrs = frame.attrs
-                frame, values, dates = both, torch.cat([values, more[kept]]), None
+        with _errors_prefixed_with(self.test_path):
+            return _add_test_rows(rows, test, targets if has_targets else None, self.test_path)
+
+    def _read_training_file(self) -> pd.DataFrame:
+        """Classes stay as written, so that 01 is not 1, unless that would keep YES apart from yes."""
+        categorical = as_list(self.categorical)
+        classes = as_list(self.target) if self.task == "classification" else []
+        rules = {"rules": FORMAT_3} if self.cv == FORMAT_3 else None
+        frame = self.read(self.path, categorical + classes, rules)
+        if not rules and _varies_in_case(frame, classes):
+            with warnings.catch_warnings(action="ignore"):  # The first reading gave them.
+                return self.read(self.path, categorical)
+        return frame
+
+    def _select_rows(self, frame: pd.DataFrame, targets: TargetColumns) -> TableRows:
+        """Give each column its role, and drop the rows that have no target, no group or no weight."""
+        group = _find_role(frame, self.group, "group", targets)
+        weight = _find_role(frame, self.weight, "weight", targets)
+        # Dates stay a feature: their hour and weekday mean the same in every season.
+        group_column = str(group) if group and frame[group].dtype.kind != "M" else None
+        chosen, dropped = as_list(self.features), find_columns(frame, as_list(self.drop))
+        if not chosen:
+            dropped += [name for name in (group_column, weight) if name]
+        columns, categorical = choose_features(
+            frame, targets.columns, chosen, dropped, as_list(self.categorical), self.cv == FORMAT_3
+        )
+        values = targets.encode(frame)
+        weights = None if weight is None else _read_weights(frame, weight)
+        kept = usable_rows(self.path, values, targets, None if group is None else frame[group], weights)
+        if weights is not None and (is_empty := weights.isnan().numpy() & kept).any():
+            raise KernwerkError(
+                f"The weight {weight!r} is empty in data row {is_empty.argmax() + 1}. Fill it."
+            )
+        groups, labels = groups_of(frame[group][kept], self.period) if group else (None, [])
+        dates = frame.select_dtypes(["datetime", "datetimetz"])
         # Codes for single columns travel in the frame's record.
         given = self.missing if isinstance(self.missing, list | tuple) else [self.missing]
-        codes = [code for code in given if isinstance(code, str | int | float) and str(code)[:1] != "{"]
         return TableRows(
-            frame,
-            own,
-            values,
-            targets.columns,
-            targets.outputs,
-            targets.classes,
-            groups,
-            labels,
-            categorical,
-            codes,
-            notes,
-            dates,
-            weights,
-            unlabelled,
-            self.cv,
-            group_column,
-            self.fix_typos,
-            test_groups,
-            continuous_groups,
+            frame=frame[columns] if kept.all() else frame.loc[kept, columns],
+            own=int(kept.sum()),
+            values=values[kept],
+            target_columns=targets.columns,
+            outputs=targets.outputs,
+            classification=targets.classes,
+            groups=groups,
+            group_labels=labels,
+            categorical=categorical,
+            missing=[code for code in given if isinstance(code, str | int | float) and str(code)[:1] != "{"],
+            notes=[*frame.attrs.get("notes", ()), *_log_each([targets.describe(self.task)])],
+            dates=dates.iloc[kept, 0].to_numpy("datetime64[s]") if len(dates.columns) else None,
+            weights=None if weights is None else weights[kept],
+            cv=self.cv,
+            group_column=group_column,
+            fix_typos=self.fix_typos,
+            continuous_groups=group is not None and is_continuous(frame[group][kept]),
         )
+
+
+def _find_role(frame: pd.DataFrame, name: str | None, role: str, targets: TargetColumns) -> str | None:
+    column = None if name is None else find_columns(frame, [name])[0]
+    if column in targets.columns:
+        raise KernwerkError(f"{column!r} is the target and the {role}. Choose another data.{role}.")
+    return column
+
+
+def _add_test_rows(
+    rows: TableRows, test: pd.DataFrame, targets: TargetColumns | None, path: str
+) -> TableRows:
+    """Append the test file's usable rows. Without `targets`, keep them apart as unlabelled."""
+    import pandas as pd
+
+    values, kept = None, np.ones(len(test), bool)
+    if targets is not None:
+        values = targets.encode(test)
+        kept = usable_rows(path, values, targets, None)
+    rows = replace(rows, notes=[*rows.notes, *test.attrs.get("notes", ())])
+    if rows.group_column and _has_values(test, [rows.group_column]):
+        cells = test[find_columns(test, [rows.group_column])[0]]
+        rows = replace(rows, test_groups=places_among(cells[kept], rows.group_labels))
+    features = test[find_columns(test, rows.frame.columns)].set_axis(rows.frame.columns, axis=1)
+    features = _match_dtypes(rows.frame, features, rows.categorical)
+    if values is None:
+        return replace(rows, unlabelled=features)
+    both = pd.concat([_match_dtypes(rows.frame, rows.frame, rows.categorical), features[kept]])
+    both.attrs = rows.frame.attrs
+    return replace(rows, frame=both, values=torch.cat([rows.values, values[kept]]), dates=None)
 
 
 def _dependence_in(data: Data, cv: str) -> Dependence | None:
@@ -304,7 +292,7 @@ def _varies_in_case(frame: pd.DataFrame, names: list[str]) -> bool:
     return False
 
 
-def _weights(frame: pd.DataFrame, column: str) -> torch.Tensor:
+def _read_weights(frame: pd.DataFrame, column: str) -> torch.Tensor:
     weights = numeric_columns(frame, [column], allow_missing=True)[:, 0]
     if (weights < 0).any():
         row = int((weights < 0).long().argmax()) + 1
@@ -326,15 +314,11 @@ def _match_dtypes(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[st
     return frame
 
 
-def _logged(sentences: Iterable[str]) -> list[str]:
+def _log_each(sentences: Iterable[str]) -> list[str]:
     sentences = list(sentences)
     for sentence in sentences:
         _log.info("%s", sentence)
     return sentences
-
-
-def _as_list(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
 
 
 @contextmanager

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from kernwerk import KernwerkError, KernwerkWarning, class_indices, find_columns, numeric_columns
+from kernwerk import KernwerkError, class_indices, find_columns, numeric_columns
+from kernwerk.utils import warn
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# A round limit, the size of ImageNet. A column with more values is more likely identifiers.
+# The size of ImageNet. A column with more values is more likely identifiers.
 _MAX_CLASSES = 1000
 # Up to this many distinct integers, as with digits, a numeric target may be class labels.
 _MAX_LABEL_VALUES = 10
@@ -41,19 +41,19 @@ class TargetColumns:
             return cls(columns, False, tuple(columns), bool(few) and len(columns) == 1)
         if len(columns) > 1:
             raise KernwerkError("Classification takes one target column. Several targets must be numeric.")
-        labels = tuple(sorted(set(_labels(cells.drop_duplicates()))))
+        labels = tuple(sorted(set(_to_labels(cells.drop_duplicates()))))
         if not 2 <= len(labels) < min(len(cells), _MAX_CLASSES + 1):
             raise KernwerkError(
                 f"{columns[0]!r} has {len(labels):,} different values in {len(cells):,} rows, so it is no "
                 f"column of classes (2 to {_MAX_CLASSES:,}). Choose another data.target."
             )
         folded = {str(label).casefold(): label for label in labels}
-        if variants := [label for label in labels if folded[str(label).casefold()] != label]:
-            message = (
+        variants = [label for label in labels if folded[str(label).casefold()] != label]
+        if variants:
+            warn(
                 f"The classes {variants[0]!r} and {folded[str(variants[0]).casefold()]!r} differ only in "
                 "letter case. If they are one class, spell them alike."
             )
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
         return cls(columns, True, labels)
 
     @property
@@ -76,8 +76,10 @@ class TargetColumns:
         names = ", ".join(map(repr, self.columns))
         if self.classes:
             return f"The task is classification: {names} has {len(self.outputs)} classes."
-        hint = " If its few values are labels, add data.task=classification."
-        return f"The task is regression on {names}.{hint * (self.may_be_labels and task == 'auto')}"
+        sentence = f"The task is regression on {names}."
+        if self.may_be_labels and task == "auto":
+            return f"{sentence} If its few values are labels, add data.task=classification."
+        return sentence
 
 
 def _looks_like_classes(cells: pd.Series) -> bool:
@@ -98,7 +100,7 @@ def _is_boolean(cells: pd.Series) -> bool:
     )
 
 
-def _labels(cells: pd.Series) -> list[str | int | float]:
+def _to_labels(cells: pd.Series) -> list[str | int | float]:
     """Convert to numbers or booleans where that keeps the spelling, which it would not for 01."""
     import pandas as pd
 

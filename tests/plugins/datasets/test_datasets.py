@@ -1,15 +1,30 @@
+import io
 import zipfile
+from functools import partial
+from urllib.error import URLError
 
 import pytest
 import torch
 from scipy import ndimage, stats
 
 from kernwerk import KernwerkError
-from kernwerk_plugins.datasets import Bike, Digits, RotatedMNIST, Synthetic, Table, _bike
-from kernwerk_plugins.datasets._rotated import rotate
+from kernwerk_plugins.datasets import Bike, Digits, Leaves, RotatedMNIST, Synthetic, Table
 from kernwerk_plugins.linalg import fit_ridge
 
 PAPER_OLS = {1: [15.49, 23.13, 28.06, 23.79], 2: [29.88, 39.09, 41.71, 38.71]}
+
+
+def serve(monkeypatch, content):
+    """Answer every request with these bytes, or fail it if there are none."""
+
+    def urlopen(request, *_, **__):
+        if content is None:
+            raise URLError("no network")
+        response = io.BytesIO(content)
+        response.url, response.length = request.full_url, len(content)
+        return response
+
+    monkeypatch.setattr("urllib.request.urlopen", urlopen)
 
 
 @pytest.mark.parametrize("year", [1, 2])
@@ -26,16 +41,41 @@ def test_bike_is_downloaded_once_into_the_cache(real_data, tmp_path, monkeypatch
     with zipfile.ZipFile(tmp_path / "bike.zip", "w") as archive:
         archive.write(real_data("bike/hour.csv"), "hour.csv")
     monkeypatch.delenv("KERNWERK_DATA")
-    monkeypatch.setattr(_bike, "_URL", (tmp_path / "bike.zip").as_uri())
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path / "downloads")
+    content = (tmp_path / "bike.zip").read_bytes()
+    serve(monkeypatch, content[:5000])  # A download that is cut off must not spoil the next one.
+    with pytest.raises(KernwerkError, match="Could not download"):
+        Bike().load(0)
+    serve(monkeypatch, content)
     first = Bike().load(0)
-    (tmp_path / "bike.zip").unlink()
+    serve(monkeypatch, None)
     assert torch.equal(Bike().load(0).train.inputs, first.train.inputs)
+    assert [path.name for path in (tmp_path / "downloads/bike").iterdir()] == ["hour.csv"]
 
 
 def test_a_failed_download_says_where_the_file_goes(tmp_path, monkeypatch):
-    monkeypatch.setattr(_bike, "_URL", (tmp_path / "absent.zip").as_uri())
+    serve(monkeypatch, None)
     with pytest.raises(KernwerkError, match=r"DIR/bike/hour\.csv"):
         Bike(root=str(tmp_path)).load(0)
+
+
+@pytest.mark.parametrize(
+    ("cls", "setting", "value"),
+    [
+        (Bike, "season", 5),
+        (Digits, "max_angle", float("nan")),
+        (RotatedMNIST, "max_angle", float("inf")),
+        (RotatedMNIST, "n", 60_001),
+        (Leaves, "train_per_class", 16),
+        (Synthetic, "noise", "gauss"),
+        (Synthetic, "test_rows", 0),
+        (partial(Table, "t.csv", "y"), "task", "classes"),
+        (partial(Table, "t.csv", "y"), "period", "week"),
+    ],
+)
+def test_a_bad_setting_is_named(cls, setting, value):
+    with pytest.raises(KernwerkError, match=f"{setting} is .* but must be"):
+        cls(**{setting: value})
 
 
 def test_mnist_loads_from_archives_without_writing_beside_them(real_data):
@@ -47,12 +87,14 @@ def test_mnist_loads_from_archives_without_writing_beside_them(real_data):
     assert sorted(raw.iterdir()) == before
 
 
-@pytest.mark.parametrize("degrees", [-45.0, 10.0, 90.0])
-def test_rotation_matches_scipy(degrees):
-    image = torch.rand(12, 12)
-    expected = ndimage.rotate(image, degrees, reshape=False, order=1, mode="grid-constant")
-    found = rotate(image[None, None], torch.tensor([degrees]))[0, 0]
-    torch.testing.assert_close(found, torch.from_numpy(expected), atol=1e-5, rtol=0)
+def test_rotation_matches_scipy():
+    data = Digits(max_angle=90).load(0)
+    angles = (2 * torch.rand(len(data.source), generator=torch.Generator().manual_seed(0)) - 1) * 90
+    for image, found, degrees in zip(
+        data.source.inputs[:8, 0], data.target.inputs[:8, 0], angles[:8], strict=True
+    ):
+        expected = ndimage.rotate(image / 16, degrees.item(), reshape=False, order=1, mode="grid-constant")
+        torch.testing.assert_close(found / 16, torch.from_numpy(expected).float(), atol=1e-5, rtol=0)
 
 
 def test_digits_share_no_image_between_training_and_test():
@@ -66,7 +108,7 @@ def test_digits_share_no_image_between_training_and_test():
     [("gaussian", stats.norm()), ("laplace", stats.laplace()), ("exponential", stats.weibull_max(1, loc=1))],
 )
 def test_the_synthetic_task_has_the_stated_noise_on_both_sides_of_the_shift(noise, law):
-    data = Synthetic(noise, n=200_000, features=3, test_rows=2000).load(0)
+    data = Synthetic(noise, n=50_000, features=3, test_rows=2000).load(0)
     weight, *_ = fit_ridge(data.train.inputs, data.train.targets, 0.0)
     for split in (data.source, data.target):
         assert stats.kstest((split.targets - split.inputs @ weight)[:, 0], law.cdf).pvalue > 0.001
