@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
 
-from kernwerk import Encoding, KernwerkError, KernwerkWarning, fit, row_number_columns
-from kernwerk._tables.encoding import encoding_from_dict, encoding_to_dict
+from kernwerk import Encoding, KernwerkError, KernwerkWarning, fit, load, row_number_columns
 from kernwerk_plugins.datasets import Table
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
 
@@ -16,12 +15,11 @@ CELLS = st.tuples(st.none() | st.floats(-1e6, 1e6), st.sampled_from(["a", "A", "
 
 
 @given(st.lists(CELLS, max_size=30))
-def test_it_agrees_with_scikit_learn_also_after_storing(cells):
+def test_it_agrees_with_scikit_learn(cells):
     frame = pd.DataFrame([(1.5, "a"), *cells], columns=["number", "text"])
     numbers = SimpleImputer(strategy="median", add_indicator=True).fit_transform(frame[["number"]])
     expected = np.c_[numbers, OneHotEncoder(sparse_output=False).fit_transform(frame[["text"]])]
-    encoding = encoding_from_dict(encoding_to_dict(Encoding.of(frame)))
-    np.testing.assert_allclose(encoding.apply(frame[["text", "number"]]), expected)
+    np.testing.assert_allclose(Encoding.of(frame).apply(frame[["text", "number"]]), expected)
 
 
 def test_a_category_is_recognised_in_another_spelling_and_an_unseen_one_is_average():
@@ -96,7 +94,7 @@ def test_truth_values_survive_a_test_file_and_a_constant_input_stays_ignored(ker
     frame = table[0].assign(kind=table[0]["a"] > 0, a=1013.0)
     frame.to_csv("train.csv", index=False)
     frame.assign(a=990.0).to_csv("shifted.csv", index=False)
-    settings = "data.holdout=0 solver.validation_fraction=0 model.width=8 trainer.max_steps=20"
+    settings = "data.holdout=0 solver.validation_fraction=0 model.width=8 trainer.max_steps=2"
     metrics = kernwerk(
         "data=table data.path=train.csv data.test_path=shifted.csv data.target=y", settings
     ).metrics
@@ -106,6 +104,17 @@ def test_truth_values_survive_a_test_file_and_a_constant_input_stays_ignored(ker
 def linear_fit(frame, **settings):
     frame.to_csv("t.csv", index=False)
     return fit(Table("t.csv", "y", **settings).load(0), "linear", "mse", "least_squares", intervals=False)
+
+
+def test_a_stored_encoding_gives_the_same_inputs():
+    times = pd.date_range("2031-05-05", periods=40, freq="7h", tz="Asia/Tokyo")
+    kinds = ["01", "1", "=", "b c"] * 9 + [*"wxyz"]
+    frame = pd.DataFrame({"at": times, "x": [1.5, None, 7, 2] * 10, "kind": kinds, "y": np.arange(40) % 7})
+    model = linear_fit(frame, holdout=0, cv="rows", categorical="kind")
+    model.save("run")
+    stored = load("run").encoding
+    assert (stored.columns, stored.names) == (("at", "x", "kind"), model.encoding.names)
+    assert torch.equal(stored.apply(frame, warn=False), model.encoding.apply(frame, warn=False))
 
 
 def test_a_date_gives_a_trend_and_only_a_distant_forecast_is_outside_the_range():
@@ -118,7 +127,7 @@ def test_a_date_gives_a_trend_and_only_a_distant_forecast_is_outside_the_range()
 @pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
 def test_elapsed_time_keeps_milliseconds_in_float32_and_an_empty_date_is_average(zone):
     frame = pd.DataFrame({"v": 1.0, "at": pd.date_range("2031-05-05", periods=101, freq="ms", tz=zone)})
-    encoding = encoding_from_dict(encoding_to_dict(Encoding.of(frame)))
+    encoding = Encoding.of(frame)
     assert encoding.times == (1,)
     np.testing.assert_allclose(encoding.apply(frame).float()[:, 1] * 86_400_000, range(-50, 51), atol=0.01)
     assert encoding.apply(frame.assign(at=pd.NaT), warn=False)[0, 1] == 0

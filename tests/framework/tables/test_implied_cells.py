@@ -1,11 +1,9 @@
 """What a file means without spelling it out, in training and in later files."""
 
 import _pyio
-import io
 import zipfile
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import openpyxl
@@ -246,8 +244,7 @@ def test_an_error_in_a_foreign_encoding_names_it():
 def test_a_workbook_has_no_blank_rows_where_lines_end_as_on_windows(monkeypatch):
     path = workbook([["a", "b"], [1, 5], [7, 2]])
     # Unlike the built-in wrapper, this one asks os.linesep.
-    streams = SimpleNamespace(BytesIO=io.BytesIO, TextIOWrapper=_pyio.TextIOWrapper)
-    monkeypatch.setattr("kernwerk._tables.binary.io", streams)
+    monkeypatch.setattr("io.TextIOWrapper", _pyio.TextIOWrapper)
     monkeypatch.setattr("os.linesep", "\r\n")
     assert read_table(path).attrs["notes"] == []
 

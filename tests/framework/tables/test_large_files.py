@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from pyarrow import csv
+from pyarrow.csv import ReadOptions
 
 from kernwerk import KernwerkError, read_table
 
@@ -13,9 +15,9 @@ pytestmark = pytest.mark.filterwarnings("error", "ignore:.*taken to be cp1252")
 ROWS = "n;note\n" + "7;plain\n" * 4000
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("kernwerk._tables.delimited._RESERVED_BYTES", 0)
+    monkeypatch.setattr(csv, "ReadOptions", lambda **given: ReadOptions(**given | {"block_size": 8192}))
 
 
 def read(content, **how):
@@ -25,6 +27,7 @@ def read(content, **how):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.usefixtures("small_blocks")
 def test_letters_and_cells_may_straddle_blocks(encoding, end):
     text = ROWS + '8;"€\n€"\n9\n1; é \n' * 1000 + "7;plain\n" * 1000
     frame = read(text.replace("\n", end).encode(encoding))
@@ -42,6 +45,7 @@ def test_letters_and_cells_may_straddle_blocks(encoding, end):
     ],
     ids=["encoding", "cut off", "long quote", "short quote"],
 )
+@pytest.mark.usefixtures("small_blocks")
 def test_a_late_fault_is_named(content, how, message):
     with pytest.raises(KernwerkError, match=message):
         read(content, **how)
