@@ -1,13 +1,9 @@
 """Benchmark data sets with a distribution shift, and the user's own table or images."""
 
 from kernwerk import Dataset, hookimpl
-from kernwerk_plugins.datasets._bike import Bike
+from kernwerk_plugins.datasets._benchmarks import Bike, Digits, Leaves, RotatedMNIST, Stocks, Synthetic
 from kernwerk_plugins.datasets._image_folder import ImageFolder
-from kernwerk_plugins.datasets._multi_output import Leaves, Stocks
-from kernwerk_plugins.datasets._rotated import Digits, RotatedMNIST
-from kernwerk_plugins.datasets._rows import TableRows
-from kernwerk_plugins.datasets._synthetic import Synthetic
-from kernwerk_plugins.datasets._table import Table
+from kernwerk_plugins.datasets._table import Table, TableRows
 
 __all__ = [
     "Bike",
