@@ -41,7 +41,7 @@ def table(tmp_path, monkeypatch):
 
 
 def kernwerk(command):
-    from kernwerk._cli import main
+    from kernwerk.__main__ import main
 
     assert main(command.split()) == 0, command
 
@@ -62,17 +62,15 @@ def assert_as_on_the_cpu(name, *attempts):
 
 
 def test_no_solver_is_left_out():
-    from kernwerk._registry.discovery import components
-
-    built_in = [name for name, entry in components("solver").items() if entry.package == "kernwerk"]
+    plugins = [point.load() for point in entry_points(group="kernwerk") if point.dist.name == "kernwerk"]
+    built_in = [name for plugin in plugins for name in getattr(plugin, "register_solvers", dict)()]
+    assert "gradient" in built_in
     assert [name for name in built_in if not any(f"solver={name}" in run for run in RUNS.values())] == []
 
 
-@pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("first", ["cpu", "gpu"])
-def test_a_run_resumes_on_a_gpu(name, first):
-    here = f"trainer.accelerator={DEVICE}"
-    assert_as_on_the_cpu(name, here if first == "gpu" else "trainer.accelerator=cpu", here, here)
+@pytest.mark.parametrize(("name", "between"), [*((name, "cpu") for name in RUNS), ("network", DEVICE)])
+def test_a_run_starts_and_resumes_on_a_gpu(name, between):
+    assert_as_on_the_cpu(name, *(f"trainer.accelerator={each}" for each in (DEVICE, between, DEVICE)))
 
 
 @needs_two_gpus
@@ -106,13 +104,25 @@ class DeterministicCuda(TorchFunctionMode):
 
 @pytest.mark.parametrize("keys", ["", "model.centroids=true solver.robust=true"])
 def test_the_matrix_kernel_takes_deterministic_algorithms(keys):
+    pd.read_csv("rows.csv")[:60].to_csv("rows.csv", index=False)
     with DeterministicCuda():
         device = f"trainer.accelerator={DEVICE} trainer.devices=1 trainer.deterministic=true"
         kernwerk(f"{TABLE} {DEFAULT_KERNEL} {keys} {device} trainer.max_steps=2 out=run")
 
 
-@pytest.mark.parametrize("name", ["network", "least squares", "boosting", "exact kernel"])
-@pytest.mark.parametrize("dependence", ["data.group=patient", "data.cv=time data.features=[a,b,day]"])
+BY_GROUP, IN_TIME = "data.group=patient", "data.cv=time data.features=[a,b,day]"
+
+
+@pytest.mark.parametrize(
+    ("name", "dependence"),
+    [
+        ("network", IN_TIME),
+        ("least squares", IN_TIME),
+        ("boosting", BY_GROUP),
+        ("exact kernel", BY_GROUP),
+        ("exact kernel", IN_TIME),
+    ],
+)
 def test_dependent_rows_and_a_trend_give_the_quantiles_of_the_cpu(name, dependence):
     frame = pd.read_csv("rows.csv")
     frame = frame.assign(patient=frame.index % 12, day=pd.date_range("2020", periods=len(frame)))

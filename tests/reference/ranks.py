@@ -1,14 +1,20 @@
 """Runs a function on real processes, joined by gloo."""
 
 import os
+import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stderr
 from datetime import timedelta
+from io import StringIO
+from itertools import count as counter
 from pathlib import Path
 from runpy import run_path
 
 import torch
+
+_RUNS = counter()
 
 
 def on_ranks(function, count=2):
@@ -26,15 +32,25 @@ def on_ranks(function, count=2):
 
 
 def run_on(ranks, overrides):
-    """`kernwerk train` on ranks that are running already."""
-    from kernwerk._config.composition import compose, resolve_config
-    from kernwerk._config.schemas import primary_config, store_schemas
-    from kernwerk._registry.discovery import lookup
-    from kernwerk._runs.execution import execute
+    """The exit code and stderr of `kernwerk train`, on the processes of `on_ranks` as if under torchrun.
 
-    store_schemas()
-    words = overrides.split()
-    execute(resolve_config("train", compose(primary_config(lookup("task", "train")), words), words), ranks)
+    Each run makes a process group of its own, so that of `on_ranks` is gone afterwards.
+    """
+    from kernwerk.__main__ import main
+
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    name, store = str(next(_RUNS)), torch.distributed.FileStore(f"{sys.argv[3]}/ports")
+    if ranks.index == 0:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        store.set(name, str(port))
+    places = {"RANK": ranks.index, "LOCAL_RANK": ranks.index, "GROUP_RANK": 0}
+    sizes = {"WORLD_SIZE": ranks.count, "LOCAL_WORLD_SIZE": ranks.count}
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.get(name).decode()}
+    os.environ.update({key: str(value) for key, value in (places | sizes | address).items()})
+    with redirect_stderr(StringIO()) as printed:
+        return main(overrides.split()), printed.getvalue()
 
 
 if __name__ == "__main__":
@@ -46,4 +62,5 @@ if __name__ == "__main__":
         "gloo", f"file://{folder}/store", timedelta(seconds=120), world_size=int(count), rank=int(index)
     )
     torch.save(run_path(file)[name](Ranks.current()), Path(folder, f"{index}.pt"))
-    torch.distributed.destroy_process_group()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -58,7 +58,8 @@ class DataModuleAdapter:
         for name, method in _LOADERS.items():
             if not self._defines(method):
                 continue
-            if (stage := "test" if name == "target" else "fit") not in self._stages:
+            stage = "test" if name == "target" else "fit"
+            if stage not in self._stages:
                 # So that a random_split is the same on every rank, in both stages and in a resumed run.
                 reseed(seed)
                 self._call("setup", stage=stage)

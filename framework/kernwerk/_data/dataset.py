@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kernwerk._data.dependence import Dependence
 from kernwerk._data.images import ImagePreprocessing
-from kernwerk._data.lazy import LazySplit
+from kernwerk._data.lazy import LazySplit, Samples
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._tables.encoding import Encoding
 
@@ -53,10 +53,18 @@ class Data:
 
     def __post_init__(self) -> None:
         for name, split in vars(self).items():
-            if isinstance(split, Split):
-                parts = {key: part for key, part in vars(split).items() if part is not None}
-                if any(part.requires_grad or part.device.type != "cpu" for part in parts.values()):
-                    vars(self)[name] = Split(**{key: part.detach().cpu() for key, part in parts.items()})
+            if not isinstance(split, Split):
+                continue
+            if any(
+                tensor.requires_grad or tensor.device.type != "cpu" for tensor in split._tensors().values()
+            ):
+                vars(self)[name] = split._map_tensors(lambda tensor: tensor.detach().cpu())
+
+    @property
+    def _splits(self) -> dict[str, Samples]:
+        """Those that exist, by name."""
+        names = "train", "validation", "source", "target"
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
 class Dataset(ABC):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._errors import KernwerkError
+from kernwerk.utils import list_some, warn
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -20,8 +20,6 @@ IMAGE_SUFFIXES = (
     *(".webp", ".avif", ".ppm", ".pgm", ".pbm"),
 )
 _SYSTEM_NAMES = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
-# Enough examples for a one-line message.
-_MAX_LISTED = 3
 
 
 def find_images(path: str | Path) -> list[str]:
@@ -51,15 +49,13 @@ def find_images(path: str | Path) -> list[str]:
         example = f" {others[0]} is no JPEG, PNG or the like; convert or unpack it." if others else ""
         raise KernwerkError(f"{path} holds no image.{example}")
     if others:
-        message = (
-            f"Left out {len(others):,} of the files in {path}, which are no images, such as {others[0]}."
-        )
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
+        warn(f"Left out {len(others):,} of the files in {path}, which are no images, such as {others[0]}.")
     return images
 
 
 def _walk(folder: str, ancestors: tuple[str, ...], images: list[str], others: list[str]) -> None:
-    if (real := os.path.realpath(folder)) in ancestors:  # A symlink cycle.
+    real = os.path.realpath(folder)
+    if real in ancestors:  # A symlink cycle.
         return
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
@@ -88,7 +84,7 @@ def check_images(files: Sequence[str]) -> None:
     if len(broken) == 1:
         open_image(broken[0])
     if broken:
-        listed = ", ".join(broken[:_MAX_LISTED]) + ", ..." * (len(broken) > _MAX_LISTED)
+        listed = list_some(broken, 3)
         raise KernwerkError(
             f"{len(broken):,} files cannot be read as images: {listed}. Replace or remove them."
         )

@@ -26,7 +26,7 @@ _RESIZE_OVER_CROP = 256 / 224
 _MIN_CROP_AREA = 0.5
 # Enough that some pixel is likely to be dark, which the check for normalisation relies on.
 _COMPARED_IMAGES = 8
-# Round guesses: a worker has a cost of starting, which only enough images repay.
+# A worker has a cost of starting, which only enough images repay.
 _MAX_WORKERS, _IMAGES_PER_WORKER = 8, 200
 # One that is not forked first imports torch.
 _IMAGES_PER_SPAWNED_WORKER = 2000
@@ -120,7 +120,8 @@ class ImageFiles(Dataset[tuple[Tensor, Tensor]]):
         image: Any = open_image(self.files[index])
         try:
             for transform in self.transforms:
-                if isinstance(image := transform(image), Tensor):
+                image = transform(image)
+                if isinstance(image, Tensor):
                     break
         except Exception as error:
             raise wrap_user_error(error, f"Transforming {self.files[index]}") from error

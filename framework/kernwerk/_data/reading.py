@@ -16,9 +16,9 @@ from kernwerk._data.items import as_split
 from kernwerk._data.seeding import derived_seeds, reseed, seeded
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.data import SINGLE_PROCESS, Epoch, Split
 
-CPU, SINGLE_PROCESS = torch.device("cpu"), Ranks()
+CPU = torch.device("cpu")
 
 #: A data module's batch hooks: (batch, device, the epoch or None outside training) -> batch.
 Transfer = Callable[[Any, torch.device, int | None], Any]
@@ -66,11 +66,11 @@ class BatchDataset(Dataset[Any]):
                     reseed(int(seed))
                     items.append(dataset[int(index)])
                 doing = f"Making a batch of the items of {name}"
-                return self._collated(items)
+                return self._collate(items)
         except Exception as error:  # Raised in a worker, it would arrive with a traceback in its message.
             return wrap_user_error(error, doing)
 
-    def _collated(self, items: list[Any]) -> Any:
+    def _collate(self, items: list[Any]) -> Any:
         if self.collate_fn is not default_collate:
             return self.collate_fn(items)
         try:
@@ -100,8 +100,8 @@ class ReadSpec:
     transfer: Transfer | None = None
     #: The shape of one input, once it is known.
     input_shape: tuple[int, ...] | None = None
-    #: Applied to each batch last.
-    convert: Callable[[Split], Split] | None = None
+    #: Applied to each batch last, in turn.
+    conversions: tuple[Callable[[Split], Split], ...] = ()
     #: A single pass starts only as many workers as get this many items each.
     items_per_worker: int = 0
 
@@ -114,8 +114,8 @@ class ReadSpec:
 class BatchReader:
     """A DataLoader whose workers live until it is closed or dropped. It serves one pass at a time."""
 
-    def __init__(self, source: ReadSpec, device: torch.device = CPU) -> None:
-        self._source, self._device = source, device
+    def __init__(self, spec: ReadSpec, device: torch.device = CPU) -> None:
+        self._spec, self._device = spec, device
         self._requests: list[BatchRequest] = []
 
     def close(self) -> None:
@@ -124,30 +124,28 @@ class BatchReader:
 
     @cached_property
     def _loader(self) -> DataLoader[Any]:
-        source, device = self._source, self._device
+        spec, device = self._spec, self._device
         # A daemon process cannot have children.
-        workers = 0 if multiprocessing.current_process().daemon else source.workers
+        workers = 0 if multiprocessing.current_process().daemon else spec.workers
         return DataLoader(
-            source.items,
+            spec.items,
             batch_size=None,
             sampler=self._requests,
             collate_fn=_identity,
             num_workers=workers,
             persistent_workers=workers > 0,
-            worker_init_fn=source.items.start_worker,
+            worker_init_fn=spec.items.start_worker,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # Or each pass would draw from the stream that dropout uses.
-            **(source.worker_options if workers else {}),
+            **(spec.worker_options if workers else {}),
         )
 
-    def read(
-        self, requests: Sequence[BatchRequest], ranks: Ranks = SINGLE_PROCESS, whole: bool = True
-    ) -> Iterator[Split]:
-        """Yield a batch on the device for each request: all of it if `whole`, else this rank's shard.
+    def read(self, epoch: Epoch, ranks: Ranks = SINGLE_PROCESS, whole: bool = True) -> Iterator[Split]:
+        """Yield each batch on the device: all of it if `whole`, else this rank's shard.
 
         Where possible, a rank reads only its shard. A batch with fewer samples than ranks is not sharded.
         """
-        is_itemwise, convert = self._source.is_itemwise, self._source.convert or _identity
+        is_itemwise, requests = self._spec.is_itemwise, _requests_of(epoch)
         shards = [ranks.share(len(each)) if 1 < ranks.count <= len(each) else None for each in requests]
         own = [r[s] if s and is_itemwise else r for r, s in zip(requests, shards, strict=True)]
         batches = self._batches(own)
@@ -155,15 +153,17 @@ class BatchReader:
             with ranks.failing_together():
                 batch = next(batches)
             if share and is_itemwise and whole:
-                batch = Split(*(ranks.gather(part) for part in vars(batch).values() if part is not None))
+                batch = batch._map_tensors(ranks.gather)
             elif share and not is_itemwise and not whole:
                 batch = batch[share]
-            yield convert(batch)
+            for convert in self._spec.conversions:
+                batch = convert(batch)
+            yield batch
 
     def _batches(self, requests: Sequence[BatchRequest]) -> Iterator[Split]:
         self._requests[:] = requests
         try:
-            for request, batch in zip(requests, self._started(), strict=True):
+            for request, batch in zip(requests, self._start(), strict=True):
                 if isinstance(batch, KernwerkError):
                     raise batch
                 yield self._to_split(batch, request)
@@ -172,7 +172,7 @@ class BatchReader:
                 raise
             raise self._worker_died() from error
 
-    def _started(self) -> Iterator[Any]:
+    def _start(self) -> Iterator[Any]:
         loader = self._loader
         try:
             return iter(loader)
@@ -182,7 +182,7 @@ class BatchReader:
             if "pickle" not in str(error) and "local object" not in str(error):
                 raise
             raise KernwerkError(
-                f"{type(self._source.items.dataset).__name__} cannot be sent to a worker ({error}). "
+                f"{type(self._spec.items.dataset).__name__} cannot be sent to a worker ({error}). "
                 "Define its parts at the top level of a module, or use no workers."
             ) from error
 
@@ -198,21 +198,21 @@ class BatchReader:
         )
 
     def _to_split(self, batch: Any, request: BatchRequest) -> Split:
-        source, device = self._source, self._device
-        name = type(source.items.dataset).__name__
-        if source.transfer is not None:
+        spec, device = self._spec, self._device
+        name = type(spec.items.dataset).__name__
+        if spec.transfer is not None:
             with seeded(int(derived_seeds(1, int(request.seeds[0]))[0]), device):
-                batch = source.transfer(batch, device, request.epoch)
+                batch = spec.transfer(batch, device, request.epoch)
         split = as_split(batch)
         if len(split) != len(request):
             raise KernwerkError(
                 f"{len(request)} items of {name} gave a batch of {len(split)} rows. A collate_fn or "
                 "hook must keep one row for each item; leave items out with a Subset."
             )
-        if source.input_shape not in (None, split.inputs.shape[1:]):
+        if spec.input_shape not in (None, split.inputs.shape[1:]):
             raise KernwerkError(
                 f"Item {request.indices[0]} of {name} has inputs of {tuple(split.inputs.shape[1:])}, and the "
-                f"first item {source.input_shape}. Give all inputs one shape, in training too."
+                f"first item {spec.input_shape}. Give all inputs one shape, in training too."
             )
         if not split.inputs.sum().isfinite():  # The sum is quick, but may also have overflowed.
             for row in (~split.inputs.isfinite()).flatten(1).any(1).nonzero()[:1]:
@@ -220,9 +220,14 @@ class BatchReader:
                     f"Item {request.indices[int(row)]} of {name} holds NaN or infinity. Fill those values or "
                     "remove the item."
                 )
-        parts = split.inputs, split.targets, split.groups
-        asynchronous = device.type == "cuda"
-        return Split(*(part.to(device, non_blocking=asynchronous) for part in parts if part is not None))
+        return split._map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+
+def _requests_of(epoch: Epoch) -> list[BatchRequest]:
+    seeds = epoch.indices
+    if epoch.seed is not None:  # By position, so that an item that is drawn twice is augmented differently.
+        seeds = derived_seeds(len(epoch.indices), epoch.seed, epoch.number or 0)
+    return [BatchRequest(epoch.indices[span], seeds[span], epoch.number) for span in epoch.spans]
 
 
 def _identity(batch: Any) -> Any:

@@ -18,7 +18,7 @@ from kernwerk._data.seeding import derived_seeds, seeded
 from kernwerk._errors import KernwerkError
 
 _ORDER_SEED_KEY = 1  # Keeps these seeds apart from those of the items.
-# Stops the redrawing for a sampler that yields almost only held-out items. A generous round number.
+# Stops the redrawing for a sampler that yields almost only held-out items. Heuristic.
 _MAX_DRAWS = 100
 
 
@@ -70,7 +70,7 @@ class SeededSampler:
         left_out, length = np.setdiff1d(self.indices, kept), self.length(kept)
         order = np.empty(0, np.int64)
         for attempt in range(_MAX_DRAWS):
-            drawn = np.asarray(self._checked_draw(seed, epoch, attempt))
+            drawn = np.asarray(self._draw_epoch(seed, epoch, attempt))
             order = np.concatenate([order, drawn[~np.isin(drawn, left_out)]])
             if len(order) >= length:
                 return order[:length]
@@ -80,9 +80,9 @@ class SeededSampler:
 
     def batches(self, seed: int, epoch: int) -> list[np.ndarray]:
         """An epoch's batches, where the sampler makes them."""
-        return [np.asarray(batch) for batch in self._checked_draw(seed, epoch)]
+        return [np.asarray(batch) for batch in self._draw_epoch(seed, epoch)]
 
-    def _checked_draw(self, seed: int, epoch: int, attempt: int = 0) -> list[Any]:
+    def _draw_epoch(self, seed: int, epoch: int, attempt: int = 0) -> list[Any]:
         drawn = self._draw(seed, epoch, attempt)
         if len(drawn) != self._length:
             raise KernwerkError(

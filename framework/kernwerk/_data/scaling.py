@@ -53,37 +53,18 @@ class Scaler:
 
     @classmethod
     def identity(cls) -> "Scaler":
-        """Make a scaler that changes nothing.
-
-        Returns:
-            A scaler with mean 0 and scale 1.
-        """
+        """Make a scaler that changes nothing."""
         return cls(torch.zeros((), dtype=torch.float64), torch.ones((), dtype=torch.float64))
 
     def apply(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        """Standardise values.
-
-        Args:
-            values: Samples in their original units, (n, ...).
-            dtype: The dtype of the result.
-
-        Returns:
-            The standardised values, in the same shape and on the same device.
-        """
+        """Standardise (n, ...) samples. The result has this dtype, and their shape and device."""
         (values,) = paired_tensors(values=values)
         mean, scale = self.mean.to(values.device), self.scale.to(values.device)
         parts = [(part - mean).div_(scale).to(dtype) for part in _chunks(values)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def undo(self, values: Tensor) -> Tensor:
-        """Convert standardised values back to their original units.
-
-        Args:
-            values: Standardised samples, (n, ...).
-
-        Returns:
-            The values in float64, in the same shape and on the same device.
-        """
+        """Convert standardised (n, ...) samples back to their original units, in float64."""
         (values,) = paired_tensors(values=values)
         return values.double() * self.scale.to(values.device) + self.mean.to(values.device)
 

@@ -8,7 +8,7 @@ from operator import add
 import torch
 from torch import Tensor
 
-from kernwerk._data.lazy import LazySplit
+from kernwerk._data.lazy import Samples
 from kernwerk._data.scaling import Moments, Scaler
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._interfaces.data import Split
@@ -21,15 +21,11 @@ class InputStatistics:
     min_max: Tensor
 
     @classmethod
-    def of(cls, split: Split | LazySplit, ranks: Ranks) -> "InputStatistics":
+    def of(cls, split: Samples, ranks: Ranks) -> "InputStatistics":
         def of_batches(batches: Iterable[Split]) -> InputStatistics:
             return reduce(add, (cls(Moments.of(batch.inputs), _min_max(batch.inputs)) for batch in batches))
 
-        return (
-            of_batches([split])
-            if isinstance(split, Split)
-            else reduce(add, split._summarise_shards(of_batches, ranks))
-        )
+        return reduce(add, split._summarise(of_batches, ranks))
 
     def __add__(self, other: "InputStatistics") -> "InputStatistics":
         return InputStatistics(

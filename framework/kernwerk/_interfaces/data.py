@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kernwerk._arrays import as_codes, as_plain, is_categorical, pair_rows, paired_tensors
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
+from kernwerk.utils import permutation
+
+SINGLE_PROCESS = Ranks()
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ class Split:
     """n samples in memory. Indexing with a slice, a mask or indices gives another `Split`.
 
     Arrays and series are converted to tensors, and a vector of floats among them is one target column.
+    A `LazySplit` has the same methods for samples that are read on demand.
 
     Attributes:
         inputs: The inputs, (n, *input_shape).
@@ -67,7 +77,7 @@ class Split:
     def __post_init__(self) -> None:
         parts = self.inputs, self.targets, self.groups, self.features, self.weights, self.blocks
         if not all(part is None or isinstance(part, Tensor) for part in parts):
-            self._convert()
+            self._to_tensors()
         if len(self.inputs) != len(self.targets):
             raise KernwerkError(f"A split has {len(self.inputs)} inputs but {len(self.targets)} targets.")
         for name, labels in (("groups", self.groups), ("blocks", self.blocks)):
@@ -78,7 +88,7 @@ class Split:
         ):
             raise KernwerkError(f"A split has {len(self)} rows. Give each a positive weight, or give none.")
 
-    def _convert(self) -> None:
+    def _to_tensors(self) -> None:
         given = dict(zip(vars(self), pair_rows(**vars(self)), strict=True))
         for name in ("groups", "blocks"):
             if is_categorical(as_plain(given[name])):
@@ -124,8 +134,7 @@ class Split:
             (n,), each sample's fold, from 0 up.
         """
         if self.blocks is None:
-            order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
-            return order.to(self.inputs.device) % count
+            return permutation(len(self), seed).to(self.inputs.device) % count
         _, places, sizes = self.blocks.unique(return_inverse=True, return_counts=True)
         middles = 2 * sizes.cumsum(0) - sizes
         return (middles * count // (2 * len(self))).unique(return_inverse=True)[1][places]
@@ -146,6 +155,124 @@ class Split:
         parts = hold_out_indices(len(self), fraction, seed)
         return (self, None) if parts is None else (self[parts[0]], self[parts[1]])
 
+    def to(self, device: torch.device | str) -> Split:
+        """The same samples on a device."""
+        return self._map_tensors(lambda tensor: tensor.to(device))
+
+    def batches(self) -> Iterator[Split]:
+        """All samples in order, as one batch."""
+        yield self
+
+    def load(self, ranks: Ranks = SINGLE_PROCESS) -> Split:
+        """The split itself, since it is in memory already."""
+        return self
+
+    def sample(self, seed: int, ranks: Ranks = SINGLE_PROCESS) -> Split:
+        """As many samples as memory is known to hold, which are all of them."""
+        return self
+
+    def map_inputs(self, function: Callable[[Tensor], Tensor], ranks: Ranks = SINGLE_PROCESS) -> Tensor:
+        """Apply a function to the inputs, each rank to its shard, and give all ranks the (n, ...) results."""
+        if len(self) < ranks.count:
+            found = function(self.inputs)
+            return ranks.first(found.cpu()).to(found.device)
+        return ranks.gather(function(self.inputs[ranks.share(len(self))]))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """The fields that are not None."""
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+
+    def _map_tensors(self, function: Callable[[Tensor], Tensor]) -> Split:
+        return Split(**{name: function(tensor) for name, tensor in self._tensors().items()})
+
+    # The framework asks the rest of `Split` and `LazySplit` alike, so that both take one path.
+
+    #: The sampler of the user's DataLoader, which sets the order of the training batches.
+    _sampler: ClassVar[None] = None
+    #: Whether training batches differ from the others.
+    _is_augmented: ClassVar[bool] = False
+    #: Validation keeps no graph, so its batches can be large.
+    _eval_batch_size: ClassVar[int] = 1024
+
+    @property
+    def _indices(self) -> np.ndarray:
+        """The numbers by which an `Epoch` names the samples."""
+        return np.arange(len(self))
+
+    def _reader(self, device: torch.device) -> TensorReader:
+        """What makes the batches of an `Epoch`. Lightning moves those of tensors to the device."""
+        return TensorReader(self)
+
+    def _resident(self, ranks: Ranks = SINGLE_PROCESS) -> Split:
+        """What is kept in memory of all samples. Here that includes their inputs."""
+        return self
+
+    def _convert(self, convert: Callable[[Split], Split]) -> Split:
+        """The samples with `convert` applied to each batch."""
+        return convert(self)
+
+    def _relabel(self, convert: Callable[[Split], Split]) -> Split:
+        """`_convert` for a function that changes only targets or groups."""
+        return convert(self)
+
+    def _with_blocks(self, blocks: Tensor) -> Split:
+        return replace(self, blocks=blocks)
+
+    def _summarise(self, summarise: Callable[[Iterator[Split]], T], ranks: Ranks) -> list[T]:
+        """Summaries of runs of `batches`, which together cover all samples."""
+        return [summarise(self.batches())]
+
+    def _is_random(self) -> bool:
+        """Whether reading gives other values under another seed, even without augmentation."""
+        return False
+
+    def _identity(self) -> list[bytes | memoryview]:
+        """The bytes that a run hashes, to check that it resumes on the same data."""
+        return [bytes_of(tensor) for tensor in self._tensors().values()]
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The batches of one pass over a `Split` or a `LazySplit`: for each span, the samples `indices[span]`."""
+
+    indices: np.ndarray
+    spans: list[slice]
+    #: Whether `indices` are the split's own, so that a batch of tensors can be a view.
+    in_order: bool = False
+    #: The seed of random transforms. With None, an item's index is its seed, so every pass reads the same.
+    seed: int | None = None
+    #: The number of a training epoch. Other passes are not augmented.
+    number: int | None = None
+
+
+class TensorReader:
+    """Slices the batches out of tensors, since a `DataLoader` would cost more than a small model's step."""
+
+    def __init__(self, split: Split) -> None:
+        self._split = split
+
+    def read(self, epoch: Epoch, ranks: Ranks, whole: bool) -> Iterator[Split]:
+        """Yield each batch: all of it if `whole` or if it is too small to share, else this rank's shard."""
+        split, order = self._split, None
+        if not epoch.in_order:  # Indices on the CPU would make each step wait for a GPU.
+            order = torch.from_numpy(epoch.indices).to(split.inputs.device, non_blocking=True)
+        for span in epoch.spans:
+            batch = split[span if order is None else order[span]]
+            yield batch[ranks.share(len(batch))] if not whole and 1 < ranks.count <= len(batch) else batch
+
+    def close(self) -> None:
+        """There are no workers to end."""
+
+
+def concatenate(splits: Sequence[Split]) -> Split:
+    """Join splits that have the same fields."""
+    names = splits[0]._tensors()
+    return Split(**{name: torch.cat([getattr(split, name) for split in splits]) for name in names})
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.flatten().contiguous().view(torch.uint8).numpy().data
+
 
 def hold_out_indices(n_samples: int, fraction: float, seed: int) -> tuple[Tensor, Tensor] | None:
     """The indices of the remaining and of the held-out samples, or None if `fraction` is 0."""
@@ -156,5 +283,5 @@ def hold_out_indices(n_samples: int, fraction: float, seed: int) -> tuple[Tensor
     count = max(1, round(fraction * n_samples))
     if count >= n_samples:
         raise KernwerkError(f"Holding out {fraction:.0%} of {n_samples} rows leaves none. Add rows.")
-    order = torch.randperm(n_samples, generator=torch.Generator().manual_seed(seed))
+    order = permutation(n_samples, seed)
     return order[count:].sort().values, order[:count].sort().values

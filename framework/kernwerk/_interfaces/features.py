@@ -58,7 +58,8 @@ def layer_of(model: nn.Module, chosen: nn.Module | str | None) -> nn.Module | No
 def _feature_layer(model: nn.Module) -> tuple[nn.Module, bool]:
     """The layer to hook, and whether the features are its output (True) or its input."""
     # Not an attribute of `Model`, where it would hide a subclass's layer of that name.
-    if (chosen := layer_of(model, getattr(model, "feature_layer", None))) is not None:
+    chosen = layer_of(model, getattr(model, "feature_layer", None))
+    if chosen is not None:
         return chosen, True
     linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     if not linear:

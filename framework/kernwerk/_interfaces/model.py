@@ -1,3 +1,5 @@
+"""What a model implements, and its training and evaluation modes."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,15 +40,7 @@ class Model(nn.Module):
 
     @classmethod
     def for_restoring(cls, shape: Shape, **settings: Any) -> Self:
-        """Build a model to load a checkpoint into. Override to skip downloading pretrained weights.
-
-        Args:
-            shape: The shapes of the inputs and outputs.
-            **settings: The constructor's other arguments.
-
-        Returns:
-            The model.
-        """
+        """Build a model to load a checkpoint into. Override to skip downloading pretrained weights."""
         return cls(shape, **settings)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -84,11 +78,7 @@ class Model(nn.Module):
         raise KernwerkError("This model's outputs are no points on a curve. Leave `at` out.")
 
     def report(self) -> list[Block]:
-        """Override to show the trained model in the run's report.
-
-        Returns:
-            The blocks to add.
-        """
+        """Override to show the trained model in the run's report."""
         return []
 
     def set_scaling(
@@ -131,14 +121,7 @@ class ModelFactory:
         return self.cls(shape, **self.arguments)
 
     def for_restoring(self, shape: Shape) -> Model:
-        """Build the model with `Model.for_restoring`, to load a checkpoint into.
-
-        Args:
-            shape: The shapes of the inputs and outputs.
-
-        Returns:
-            The model.
-        """
+        """Build the model with `Model.for_restoring`, to load a checkpoint into."""
         return self.cls.for_restoring(shape, **self.arguments)
 
 

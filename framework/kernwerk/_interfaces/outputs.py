@@ -5,12 +5,11 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.model import Model, evaluating
 from kernwerk._interfaces.model_adapter import ModuleAdapter
 
-# Round limits on a chunk. A convolutional network's activations are some 20 times as large as its images.
+# Limits on a chunk. A convolutional network's activations are some 20 times as large as its images.
 _MAX_CHUNK_SAMPLES, _MAX_CHUNK_VALUES = 1024, 2**22
 
 
@@ -38,10 +37,3 @@ def outputs_of(model: Model, inputs: Tensor, device: torch.device | None = None)
     if outputs.shape != expected:
         raise KernwerkError(f"{type(model).__name__} gave outputs of {tuple(outputs.shape)}, not {expected}.")
     return outputs
-
-
-def gathered_outputs(model: Model, inputs: Tensor, ranks: Ranks) -> Tensor:
-    """`outputs_of`, sharded over the ranks and gathered, so that all get identical results."""
-    if len(inputs) < ranks.count:
-        return ranks.first(outputs_of(model, inputs).cpu()).to(inputs.device)
-    return ranks.gather(outputs_of(model, inputs[ranks.share(len(inputs))]))

@@ -1,3 +1,5 @@
+"""What a solver implements, and the problem that it is given."""
+
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -40,14 +42,7 @@ class Problem:
     steps_per_epoch: int | None = None
 
     def objective(self, batch: Split) -> Tensor:
-        """Run the model on a batch, and evaluate the loss.
-
-        Args:
-            batch: The samples.
-
-        Returns:
-            The loss, a differentiable scalar.
-        """
+        """Run the model on a batch, and evaluate the loss as a differentiable scalar."""
         return loss_on(self.loss, *self.forward(batch))
 
     def forward(self, batch: Split) -> tuple[Tensor, Split]:
@@ -68,12 +63,7 @@ class Problem:
         return outputs, replace(batch, features=features)
 
     def fit_loss(self, prediction: Tensor, rows: Split) -> None:
-        """Call `Loss.fit` on the results of `forward`.
-
-        Args:
-            prediction: The model's outputs, (n, outputs).
-            rows: The samples, as `forward` returned them.
-        """
+        """Call `Loss.fit` on the results of `forward`."""
         fit_loss(self.loss, prediction, rows)
 
 
@@ -120,8 +110,6 @@ class Solver(ABC):
         warm_start_epochs: The epoch after which a warm start on another objective ends at the latest, or None
             if none is under way. The framework then restores the best model so far, and calls
             `end_warm_start` in place of `Loss.fit`.
-        warm_start_tolerance: A later model is kept only if its validation error exceeds the warm start's by
-            at most this fraction. None sets no such limit.
         problem: What is being fitted. `start` sets it.
     """
 
@@ -140,7 +128,6 @@ class Solver(ABC):
     monitor_mode: str | None = None
     scheduler_interval: str = "step"
     warm_start_epochs: int | None = None
-    warm_start_tolerance: float | None = None
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
         """Override to reject combinations of model and loss that this solver cannot fit.
@@ -155,39 +142,19 @@ class Solver(ABC):
         return None
 
     def adapt_to_size(self, rows: int, model: Model, loss: Loss) -> None:
-        """Override to choose `batch_size` and `patience` for the data's size. Called before `start`.
-
-        Args:
-            rows: The number of training samples.
-            model: The model to be fitted.
-            loss: The loss.
-        """
+        """Override to choose `batch_size` and `patience` for `rows` training samples, before `start`."""
         return None
 
     @abstractmethod
     def epochs(self, steps_per_epoch: int) -> int:
-        """Plan the length of a run for which the user has set no limit.
-
-        Args:
-            steps_per_epoch: The number of batches in an epoch.
-
-        Returns:
-            The maximum number of epochs.
-        """
+        """The most epochs of a run for which the user has set no limit."""
 
     def start(self, problem: Problem) -> None:
-        """Set up before the first step. In a resumed run, it is called before `load_state_dict`.
-
-        Args:
-            problem: What to fit. It is kept as `self.problem`.
-        """
+        """Keep `self.problem`, and set up before the first step. `load_state_dict` comes after this."""
         self.problem = problem
 
     def optimizer(self, total_steps: int) -> tuple[Optimizer, LRScheduler] | None:
         """Override to train by gradient descent.
-
-        A parameter group may have the key "rounding". A bias's gradients below that fraction of the largest
-        are then set to zero. Under a loss that ignores an offset they are noise, which Adam would amplify.
 
         Args:
             total_steps: The planned number of optimiser steps, for the schedule.
@@ -199,14 +166,26 @@ class Solver(ABC):
 
     @abstractmethod
     def step(self, batch: Split) -> Step:
-        """Take one step.
+        """Take one step on `batch_size` training samples, or on all of them if that is None."""
+
+    def adjust_gradients(self, optimizer: Optimizer) -> None:
+        """Override to change the gradients between the backward pass and the optimiser's step.
+
+        It is not called under FSDP, whose parameters are flat shards.
+        """
+        return None
+
+    def warm_start_ceiling(self, validation_error: float, train_error: float) -> tuple[float, float] | None:
+        """Override to fall back on the warm start's model if later ones are clearly worse.
 
         Args:
-            batch: `batch_size` training samples, or all of them if that is None.
+            validation_error: The squared error of the warm start's best model on the validation samples.
+            train_error: That of its last model on a subsample of the training samples.
 
         Returns:
-            The objective, with any further metrics.
+            The largest such errors at which a later model is still kept, or None for no limits.
         """
+        return None
 
     def end_warm_start(self, sample: Split) -> None:
         """Switch from the warm start to the loss: fit the loss, and set `warm_start_epochs` to None.
@@ -217,11 +196,7 @@ class Solver(ABC):
         raise NotImplementedError(f"{type(self).__name__} has a warm start, but no end_warm_start(sample)")
 
     def finish(self) -> dict[str, float]:
-        """Override to finish up after the last step.
-
-        Returns:
-            Metrics by name, which the run stores as `solver/NAME`.
-        """
+        """Override to finish up after the last step, and to return metrics for `solver/NAME`."""
         return {}
 
     def held_out_residuals(self) -> tuple[Tensor, Tensor] | None:
@@ -237,27 +212,15 @@ class Solver(ABC):
         return None
 
     def report(self) -> list[Block]:
-        """Override to show the fit's progress in the run's report.
-
-        Returns:
-            The blocks to add.
-        """
+        """Override to show the fit's progress in the run's report."""
         return []
 
     def state_dict(self) -> dict[str, Any]:
-        """Override to save what a resumed run needs besides the model and the optimiser.
-
-        Returns:
-            A dictionary of tensors and primitives.
-        """
+        """Override to save what a resumed run needs beside model and optimiser, as tensors and primitives."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Override to restore the solver's state in a resumed run.
-
-        Args:
-            state: What `state_dict` returned.
-        """
+        """Override to restore what `state_dict` returned, in a resumed run."""
         return None
 
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernwerk._data.lazy import LazySplit
+from kernwerk._data.lazy import Samples
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._interfaces.solver import Problem
 from kernwerk._registry.components import build
 from kernwerk._training.preparation import PreparedData
+from kernwerk.utils import permutation
 from kernwerk_conf import RIDGE
 
 # Rows × inputs × the lesser of the two, over all fits: a few seconds at most. Longer tables are sampled.
@@ -28,7 +29,7 @@ class Baseline:
     scores: dict[str, Tensor]
 
 
-def baseline_for(data: PreparedData, tests: Mapping[str, Split | LazySplit], seed: int) -> Baseline:
+def baseline_for(data: PreparedData, tests: Mapping[str, Samples], seed: int) -> Baseline:
     """It is fitted to the model's own training rows. Every rank computes the same."""
     train = data.splits["train"]
     if data.shape.classification:
@@ -39,13 +40,14 @@ def baseline_for(data: PreparedData, tests: Mapping[str, Split | LazySplit], see
         constant = train.targets.cpu().double().nanmean(0)
         in_memory = {key: split for key, split in tests.items() if isinstance(split, Split)}
         is_table = len(data.shape.inputs) == 1 and len(in_memory) == len(tests) > 0
-        if is_table and isinstance(train, Split) and (ridge := _ridge(data, train, in_memory, seed)):
+        ridge = _fit_ridge(data, train, in_memory, seed) if is_table and isinstance(train, Split) else None
+        if ridge is not None:
             return ridge
     return Baseline(name, what, {key: constant.expand(len(split), -1) for key, split in tests.items()})
 
 
 @torch.no_grad()
-def _ridge(data: PreparedData, train: Split, tests: Mapping[str, Split], seed: int) -> Baseline | None:
+def _fit_ridge(data: PreparedData, train: Split, tests: Mapping[str, Split], seed: int) -> Baseline | None:
     """None if it would take long."""
     width, outputs = data.shape.n_features, torch.arange(data.shape.n_outputs)
     fits = outputs.split(1) if train.targets.isnan().any() else (outputs,)  # Each on the rows that it has.
@@ -53,7 +55,7 @@ def _ridge(data: PreparedData, train: Split, tests: Mapping[str, Split], seed: i
     rows = min(len(train), _MAX_ROWS, int(max(per_input / width, per_input**0.5)))
     if rows < min(len(train), _MIN_SAMPLE):
         return None
-    order = torch.randperm(len(train), generator=torch.Generator().manual_seed(seed))
+    order = permutation(len(train), seed)
     models = []
     for own in fits:
         chosen = order[~train.targets[:, own].isnan().any(1).cpu()[order]][:rows]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from kernwerk._data.lazy import LazySplit, map_inputs
+from kernwerk._data.lazy import Samples
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape, Split
@@ -17,6 +17,7 @@ from kernwerk._prediction.known import NEW
 from kernwerk._prediction.predictor import Predictor, predict_logits, scores_and_quantiles
 from kernwerk._prediction.rows import EncodedRows
 from kernwerk._registry.metrics import Metrics, compute_metrics
+from kernwerk.utils import permutation
 
 #: The splits that play no part in training, in the order in which they are shown.
 TEST_SPLITS = ("source", "known", "target")
@@ -53,7 +54,7 @@ class Measured:
 
 
 def evaluate(
-    predictor: Predictor, name: str, split: Split | LazySplit, ranks: Ranks, named: Tensor | None = None
+    predictor: Predictor, name: str, split: Samples, ranks: Ranks, named: Tensor | None = None
 ) -> Evaluated:
     """`named` is what their groups' names say of the rows, as in `Router.by_name`."""
     targets, blocks = split.targets.cpu(), None
@@ -65,7 +66,7 @@ def evaluate(
     def of_rows(function: Callable[[EncodedRows], Tensor]) -> Tensor:
         if predictor.known and named is not None and isinstance(split, Split):
             return function(EncodedRows(split.inputs, named))
-        return map_inputs(lambda inputs: function(EncodedRows(inputs)), split, ranks)
+        return split.map_inputs(lambda inputs: function(EncodedRows(inputs)), ranks)
 
     if predictor.shape.classification:
         return Evaluated(targets, of_rows(lambda rows: predict_logits(predictor, rows)), blocks)
@@ -173,7 +174,7 @@ def _parts(split: Evaluated, most: int) -> Tensor:
         return torch.zeros(len(split.targets), dtype=torch.long)
     blocks = split.blocks.unique(return_inverse=True)[1]
     # At random, as rows in a regular order could otherwise fill a part with one class.
-    return torch.randperm(int(blocks.max()) + 1, generator=torch.Generator().manual_seed(0))[blocks] % most
+    return permutation(int(blocks.max()) + 1)[blocks] % most
 
 
 def _jackknife(estimates: Tensor) -> float:

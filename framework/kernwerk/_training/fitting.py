@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -12,13 +12,13 @@ import torch
 
 from kernwerk._data.adapters import open_data
 from kernwerk._data.dataset import Data
-from kernwerk._data.lazy import LazySplit, map_inputs
+from kernwerk._data.lazy import Samples
 from kernwerk._data.seeding import seed_torch, seeded
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import Model, ModelFactory, keeping_modes
-from kernwerk._interfaces.outputs import cast_model, gathered_outputs, outputs_of
+from kernwerk._interfaces.outputs import cast_model, outputs_of
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._prediction.calibration import synthesise_outputs
@@ -35,11 +35,11 @@ from kernwerk._training.calibrating import calibrate
 from kernwerk._training.compatibility import check_compatible
 from kernwerk._training.memory import bounded_parameters
 from kernwerk._training.options import TrainerOptions
-from kernwerk._training.preparation import PreparedData, latest_rows, prepare, sync_across_ranks
+from kernwerk._training.preparation import PreparedData, latest_rows, prepare
 from kernwerk._training.refitting import Extras, Fitted, Refitter
+from kernwerk.utils import warn
 from kernwerk_conf import DEFAULT_SOLVER
 
-_Parts = tuple[ModelFactory, Loss, Solver, Metrics]
 # Trainer keys by which a run is watched. The further fits of dependent rows leave them out.
 _OBSERVERS = (
     "callbacks",
@@ -49,6 +49,16 @@ _OBSERVERS = (
     "enable_progress_bar",
     "enable_model_summary",
 )
+
+
+@dataclass(frozen=True)
+class Components:
+    """What a training is made of, beside its data."""
+
+    factory: ModelFactory
+    loss: Loss
+    solver: Solver
+    metrics: Metrics
 
 
 def fit(
@@ -89,14 +99,15 @@ def fit(
         array([20.])
     """
     given = {"model": model, "loss": loss, "solver": solver}
-    config = {kind: expand(kind, component, kind) for kind, component in given.items()}
+    config: dict[str, Any] = {kind: expand(kind, component, kind) for kind, component in given.items()}
     factory, loss, solver = (build(kind, component) for kind, component in given.items())
     check_compatible(factory.cls, loss, solver)
     options = TrainerOptions.checked(trainer or {})
     if options.devices.processes > 1:
         raise KernwerkError("fit works on one device. For several, use `kernwerk train`.")
-    config |= {"trainer": to_primitives(trainer or {})}
-    run = Run(Path(), seed, {**config, "seed": seed}, False, lambda *_: None, lambda *_: None)
+    config |= {"trainer": to_primitives(trainer or {}), "seed": seed}
+    run = Run(Path(), seed, config, False, lambda *_: None, lambda *_: None)
+
     source = build("data", data) if isinstance(data, str | Mapping) else data
     with (
         open_data(source, seed, run.ranks) as loaded,
@@ -104,46 +115,39 @@ def fit(
         keeping_modes(model),
     ):
         prepared = prepare(loaded, loss, solver, options.dtype, seed)
-        parts = factory, loss, solver, build_metrics(metrics), options
-        predictor = fit_prepared(
-            prepared, *parts, run, extras=Extras.ALL if intervals else Extras.NONE
-        ).predictor
-    each: Predictor | None = predictor
-    while each is not None:
-        each.model.cpu()
-        each = each.known
+        components = Components(factory, loss, solver, build_metrics(metrics))
+        extras = Extras.ALL if intervals else Extras.NONE
+        predictor = fit_prepared(prepared, components, options, run, extras=extras).predictor
+    _move_to_cpu(predictor)
     return predictor
 
 
 def fit_prepared(
     data: PreparedData,
-    factory: ModelFactory,
-    loss: Loss,
-    solver: Solver,
-    metrics: Metrics,
+    components: Components,
     options: TrainerOptions,
     run: Run,
     file: Path | None = None,
     resume_from: dict[str, Any] | None = None,
     extras: Extras = Extras.ALL,
 ) -> Fitted:
-    """Train and calibrate. `file` gets interim checkpoints."""
-    refitter = _refitter(data, (factory, loss, solver, metrics), options, run) if extras else None
-    seed_torch(run.seed, options.devices.local)
-    with bounded_parameters():
-        model = (factory if resume_from is None else factory.for_restoring)(data.shape)
-    model = cast_model(model, data.dtype)
-    model.set_scaling(data.inputs.mean, data.inputs.scale, data.targets.mean, data.targets.scale)
-    loss = loss.double() if data.dtype == torch.float64 else loss
-    device, metadata = options.devices.local, _checkpoint_metadata(data, run)
-    samples = data.standardised("train", device)
-    validation = data.standardised("validation", device) if "validation" in data.splits else None
-    is_linear, trend = hasattr(model, "set_coefficients"), None
-    if isinstance(samples, Split) and not isinstance(validation, LazySplit):
-        metadata["trend"] = run.ranks.on_first(partial(_trend, data, samples, model, is_linear))
+    """Build the model, train it, and calibrate it. `file` gets interim checkpoints."""
+    solver, device = components.solver, options.devices.local
+    loss = components.loss.double() if data.dtype == torch.float64 else components.loss
+    refitter = _make_refitter(data, components, options, run) if extras else None
+    seed_torch(run.seed, device)
+    model = _build_model(components.factory, data, is_resumed=resume_from is not None)
+    is_linear = hasattr(model, "set_coefficients")
+
+    metadata, trend = _checkpoint_metadata(data, run), None
+    samples = data.standardise("train", device)
+    validation = data.standardise("validation", device) if "validation" in data.splits else None
+    if isinstance(samples, Split) and isinstance(validation, Split | None):  # A trend needs all inputs.
+        metadata["trend"] = run.ranks.on_first(partial(_fit_trend, data, samples, model, is_linear))
         if metadata["trend"]:
             trend = Trend(metadata["trend"]).to(device)
-            samples, validation = _detrended(samples, trend), validation and _detrended(validation, trend)
+            samples = _remove_trend(samples, trend)
+            validation = None if validation is None else _remove_trend(validation, trend)
 
     from kernwerk._training.loop import train  # Lightning takes seconds, so all checks come first.
 
@@ -155,22 +159,18 @@ def fit_prepared(
         validation,
         options,
         run,
-        metrics=metrics,
+        metrics=components.metrics,
         target_scaler=data.targets,
         metadata=metadata,
         file=file,
         resume_from=resume_from,
         continuous_groups=data.continuous_groups,
     )
-    if isinstance(samples, LazySplit):
-        outputs = map_inputs(partial(outputs_of, trained.model, device=device), samples, run.ranks)
-    else:
-        outputs = gathered_outputs(trained.model, samples.inputs, run.ranks)
-        outputs = outputs if trend is None else outputs + trend.inside(samples.inputs)
-    targets, offset = data.standardised_targets(data.splits["train"].targets), Offset(data.shape.n_outputs)
+
+    outputs = _training_outputs(trained.model, samples, trend, run)
     content = metadata | {
         "model": trained.model.state_dict(),
-        "offset": (offset.fit(outputs.cpu(), targets.cpu()) if loss.offset_free else offset).value,
+        "offset": _fit_final_offset(outputs, data, loss),
         "mean_output": outputs.double().mean(0).cpu(),
         "finished": True,
         "solver_figures": trained.solver_metrics,  # The key is part of the checkpoint format.
@@ -194,53 +194,72 @@ def fit_prepared(
     return fitted
 
 
-def _refitter(data: PreparedData, parts: _Parts, options: TrainerOptions, run: Run) -> Refitter | None:
-    """It copies the components before they are trained."""
-    if data.dependence is None or not all(isinstance(split, Split) for split in data.splits.values()):
-        return None
-    try:
-        return Refitter(data, partial(_refit, deepcopy(parts), options, run), run.seed, run.ranks)
-    except (RuntimeError, TypeError):
-        message = (
-            "The model or the loss cannot be copied, so there is no second fit for known rows, and the "
-            "intervals rest on the validation rows alone. Give the model by its name or by a _target_."
-        )
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
-        return None
+def _build_model(factory: ModelFactory, data: PreparedData, is_resumed: bool) -> Model:
+    with bounded_parameters():
+        model = factory.for_restoring(data.shape) if is_resumed else factory(data.shape)
+    model = cast_model(model, data.dtype)
+    model.set_scaling(data.inputs.mean, data.inputs.scale, data.targets.mean, data.targets.scale)
+    return model
 
 
-def _trend(data: PreparedData, train: Split, model: Model, is_linear: bool) -> dict[str, Any] | None:
+def _fit_trend(data: PreparedData, train: Split, model: Model, is_linear: bool) -> dict[str, Any] | None:
     """A linear model follows any other column by itself, and a classifier's scores only level off."""
     if train.inputs.ndim != 2 or data.is_format_3:
         return None
     raw = None if is_linear or data.shape.classification else cast(Split, data.splits["train"]).inputs
-    targets = train.targets * (not data.shape.classification)
+    targets = torch.zeros_like(train.targets) if data.shape.classification else train.targets
     remove = not (is_linear or getattr(model, "has_linear_terms", False))
     found = Trend.of(train.inputs, targets, data.encoding.times if data.encoding else (), raw, remove)
     return dict(found.state_dict()) if found else None
 
 
-def _detrended(split: Split, trend: Trend) -> Split:
+def _remove_trend(split: Split, trend: Trend) -> Split:
     return replace(split, targets=split.targets - trend.inside(split.inputs))
 
 
-def _refit(
-    parts: _Parts,
-    options: TrainerOptions,
-    run: Run,
-    data: Data,
-    extras: Extras,
-) -> Fitted:
-    """Fit copies of untrained components, without the run's callbacks, loggers and files."""
-    factory, loss, solver, metrics = deepcopy(parts)
+def _training_outputs(model: Model, samples: Samples, trend: Trend | None, run: Run) -> torch.Tensor:
+    """The (n, outputs) of all training samples, with the trend added back."""
+    outputs = samples.map_inputs(partial(outputs_of, model), run.ranks)
+    return outputs if trend is None else outputs + samples.map_inputs(trend.inside)
+
+
+def _fit_final_offset(outputs: torch.Tensor, data: PreparedData, loss: Loss) -> torch.Tensor:
+    offset = Offset(data.shape.n_outputs)
+    if loss.offset_free:
+        offset.fit(outputs.cpu(), data.standardise_targets(data.splits["train"].targets).cpu())
+    return offset.value
+
+
+def _move_to_cpu(predictor: Predictor) -> None:
+    predictor.model.cpu()
+    if predictor.known is not None:
+        _move_to_cpu(predictor.known)
+
+
+def _make_refitter(
+    data: PreparedData, components: Components, options: TrainerOptions, run: Run
+) -> Refitter | None:
+    """For dependent rows in memory. It copies the components before they are trained."""
+    if data.dependence is None or not all(isinstance(split, Split) for split in data.splits.values()):
+        return None
+    try:
+        return Refitter(data, partial(_refit, deepcopy(components), options, run), run.seed, run.ranks)
+    except (RuntimeError, TypeError):
+        warn(
+            "The model or the loss cannot be copied, so there is no second fit for known rows, and the "
+            "intervals rest on the validation rows alone. Give the model by its name or by a _target_."
+        )
+        return None
+
+
+def _refit(untrained: Components, options: TrainerOptions, run: Run, data: Data, extras: Extras) -> Fitted:
+    """Fit copies of the components, without the run's callbacks, loggers and files."""
+    components = deepcopy(untrained)
     keys = {key: value for key, value in options.keys.items() if key not in _OBSERVERS}
     quiet = replace(run, loggers=(), log=lambda *_: None, progress=lambda *_: None, resume=False)
     with warnings.catch_warnings(action="ignore", category=KernwerkWarning):  # The run has given its own.
-        prepared = sync_across_ranks(
-            prepare(data, loss, solver, options.dtype, run.seed, run.ranks), run.ranks
-        )
-        rest = metrics, replace(options, keys=keys), quiet
-        return fit_prepared(prepared, factory, loss, solver, *rest, extras=extras)
+        prepared = prepare(data, components.loss, components.solver, options.dtype, run.seed, run.ranks)
+        return fit_prepared(prepared, components, replace(options, keys=keys), quiet, extras=extras)
 
 
 def _checkpoint_metadata(data: PreparedData, run: Run) -> dict[str, Any]:

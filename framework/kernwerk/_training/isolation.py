@@ -69,8 +69,8 @@ def isolated_trainer(ranks: Ranks) -> Iterator[None]:
             logger.addFilter(_is_not_banner)
             stack.callback(logger.removeFilter, _is_not_banner)
         _restore_global_flags(stack)
-        if not torch.cuda.is_initialized() and (asks_nvml := os.environ.pop(_NVML_CHECK, None)):
-            stack.callback(os.environ.__setitem__, _NVML_CHECK, asks_nvml)
+        if not torch.cuda.is_initialized() and _NVML_CHECK in os.environ:
+            stack.callback(os.environ.__setitem__, _NVML_CHECK, os.environ.pop(_NVML_CHECK))
         try:
             yield
         except SystemExit as stop:  # Lightning turns Ctrl-C into an exit, and hides it from the caller.
@@ -80,7 +80,7 @@ def isolated_trainer(ranks: Ranks) -> Iterator[None]:
         except (MisconfigurationException, RuntimeError, ValueError) as error:
             if not (isinstance(error, MisconfigurationException) or _CONFIG_ERROR.match(str(error))):
                 raise
-            raise KernwerkError(f"Lightning refused: {' '.join(str(error).split())}") from error
+            raise KernwerkError(f"Invalid Trainer setting: {' '.join(str(error).split())}") from error
 
 
 def _is_not_banner(record: logging.LogRecord) -> bool:

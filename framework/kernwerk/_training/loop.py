@@ -1,5 +1,6 @@
 """Puts data module, Lightning module, callbacks and Trainer together, and trains."""
 
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +13,9 @@ import torch
 from pytorch_lightning import Callback, LightningModule
 from torch import nn
 
-from kernwerk._data.lazy import LazySplit
+from kernwerk._data.lazy import Samples
 from kernwerk._data.scaling import Scaler
-from kernwerk._distributed.ranks import Ranks
-from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import Model, is_in_training_mode, leave_eval_mode
@@ -28,7 +28,6 @@ from kernwerk._training.callbacks.checkpoint import RunCheckpoint
 from kernwerk._training.callbacks.resume import Resume
 from kernwerk._training.callbacks.warm_start import WarmStart
 from kernwerk._training.isolation import KeepSigterm, isolated_trainer
-from kernwerk._training.lazy_data import splits_for_solver
 from kernwerk._training.memory import check_trainable
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
@@ -36,8 +35,8 @@ from kernwerk._training.plan import TrainingPlan
 from kernwerk._training.strategy import shards_parameters
 from kernwerk._training.trainer import make_trainer
 from kernwerk.lightning import KernwerkDataModule
-from kernwerk.lightning._batches import BatchIndices
-from kernwerk.lightning._requests import LazyBatches
+from kernwerk.lightning._data import BatchPlan
+from kernwerk.utils import warn
 
 _ONLY_FORWARD = (
     "The model is a LightningModule, of which a run uses only forward, and neither its steps nor its "
@@ -57,16 +56,15 @@ class TrainingResult:
 
 
 class _UnshardedDataModule(KernwerkDataModule):
-    def _ranks(self) -> Ranks:
-        return Ranks()  # A run's module shards the forward pass itself.
+    _shards_batches = False
 
 
 def train(
     model: Model,
     loss: Loss,
     solver: Solver,
-    samples: Split | LazySplit,
-    validation: Split | LazySplit | None,
+    samples: Samples,
+    validation: Samples | None,
     options: TrainerOptions,
     run: Run,
     *,
@@ -79,23 +77,17 @@ def train(
 ) -> TrainingResult:
     """Train on standardised samples. Checkpoints go to `file`, and each includes `metadata`."""
     if isinstance(getattr(model, "module", None), LightningModule):
-        warnings.warn(_ONLY_FORWARD, KernwerkWarning, stacklevel=2)
+        warn(_ONLY_FORWARD)
     leave_eval_mode(model)
     solver.adapt_to_size(len(samples), model, loss)
-    device = options.devices.local
-    samples, in_memory = splits_for_solver(solver, samples, run, device)
+    samples, in_memory = _load_for_solver(solver, samples, run)
     _describe_data(loss, model, in_memory, continuous_groups)
+
     data = _UnshardedDataModule(samples, validation, batch_size=solver.batch_size, seed=run.seed)
-    batching = solver.batch_size, loss, run.seed
-    batches = len(
-        LazyBatches(samples, *batching)
-        if isinstance(samples, LazySplit)
-        else BatchIndices(len(samples), *batching)
-    )
-    plan = TrainingPlan.of(options.keys, solver, len(samples), batches, validation is not None)
-    steps_per_epoch = (
-        None if plan.steps_per_epoch == batches and samples is in_memory else plan.steps_per_epoch
-    )
+    batches = len(BatchPlan(samples, solver.batch_size, loss, run.seed))
+    plan = TrainingPlan.of(options.keys, solver, batches, validation is not None)
+    is_implied = plan.steps_per_epoch == batches and samples is in_memory
+    steps_per_epoch = None if is_implied else plan.steps_per_epoch
     problem = Problem(model, loss, in_memory, run.seed, run.ranks, steps_per_epoch)
     module = SolverModule(problem, solver, plan, metrics, target_scaler)
     module.metadata, module.sync_batchnorm = metadata, options.sync_batchnorm
@@ -103,23 +95,27 @@ def train(
 
     best, resume = BestModel(module), Resume(resume_from)
     # Each callback costs a dozen calls a step, so those that would be idle are left out.
-    callbacks: list[Callback] = [KeepSigterm(), *[resume] * (resume_from is not None), best]
+    callbacks: list[Callback] = [KeepSigterm()]
+    if resume_from is not None:
+        callbacks.append(resume)
+    callbacks.append(best)
     if module.in_warm_start:
         callbacks.append(WarmStart(best))
     if file is not None:
         callbacks.append(RunCheckpoint(file, best, run.ranks))
+
+    device = options.devices.local
     with isolated_trainer(run.ranks), resume.ckpt_path(module) as ckpt_path:
         if is_in_training_mode(model):  # Lightning would also warn of the layers that model.freeze holds.
             warnings.filterwarnings("ignore", ".*in eval mode at the start of training")
         trainer = make_trainer(options, module, callbacks, run)
+        is_sharded = shards_parameters(trainer.strategy)
         # A resumed run already holds some of the copies, and FSDP divides them.
-        if module.solver_optimizer and resume_from is None and not shards_parameters(trainer.strategy):
-            keeps_best = plan.validates and solver.patience is not None
-            check_trainable(
-                model, module.solver_optimizer, device, keeps_best=keeps_best, saves=file is not None
-            )
-        unsharded = deepcopy(model) if shards_parameters(trainer.strategy) else model
-        with _compiled(model, options.compile):
+        if module.solver_optimizer and resume_from is None and not is_sharded:
+            keeps_best, saves = plan.validates and solver.patience is not None, file is not None
+            check_trainable(model, module.solver_optimizer, device, keeps_best=keeps_best, saves=saves)
+        unsharded = deepcopy(model) if is_sharded else model
+        with _compile_forward(model, options.compile):
             trainer.fit(module, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
 
     if not module.history:
@@ -128,9 +124,32 @@ def train(
     loss.to(device)
     # Before the best weights are restored, since `finish` may still change the model.
     solver_metrics = _solver_metrics(trainer.global_step, solver, best)
-    if weights := best.best["model"] if best.best else module.gathered_weights:
+    weights = best.best["model"] if best.best else module.gathered_weights
+    if weights:
         restore(unsharded, weights)
     return TrainingResult(unsharded, solver_metrics, module.history, in_memory)
+
+
+def _load_for_solver(solver: Solver, samples: Samples, run: Run) -> tuple[Samples, Split]:
+    """The samples that batches come from, and those in memory for `Problem.train`."""
+    if solver.batch_size is None:
+        loaded = samples.load(run.ranks)
+        if samples._is_augmented:
+            warn("This solver takes all rows at once, so they are not augmented.")
+        return loaded, loaded
+    if samples._sampler is not None:
+        _take_batch_size(solver, samples._sampler.batch_size, run)
+    return samples, samples.sample(run.seed, run.ranks)
+
+
+def _take_batch_size(solver: Solver, size: int, run: Run) -> None:
+    asked = run.config["solver"].get("batch_size")
+    if isinstance(asked, int) and asked != size:
+        raise KernwerkError(
+            f"The DataLoader has batch_size={size}, and solver.batch_size is {asked}. Set the loader's alone."
+        )
+    logging.getLogger("kernwerk").info(f"Batches have {size} rows, as the DataLoader's do.")
+    solver.batch_size = size
 
 
 def _describe_data(loss: Loss, model: Model, samples: Split, continuous_groups: bool) -> None:
@@ -153,7 +172,7 @@ def _solver_metrics(steps: int, solver: Solver, best: BestModel) -> dict[str, fl
 
 
 @contextmanager
-def _compiled(model: Model, arguments: dict[str, Any] | None) -> Iterator[None]:
+def _compile_forward(model: Model, arguments: dict[str, Any] | None) -> Iterator[None]:
     """Only `forward`, so that the model keeps its `state_dict` keys, and its hooks run outside the graph."""
     if arguments is not None:
         try:

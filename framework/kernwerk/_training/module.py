@@ -11,24 +11,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.data import SINGLE_PROCESS, Split
 from kernwerk._interfaces.loss import align
 from kernwerk._interfaces.model import Model, evaluating
-from kernwerk._interfaces.outputs import gathered_outputs, outputs_of
+from kernwerk._interfaces.outputs import outputs_of
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.state import restore
-from kernwerk._registry.metrics import Metrics, compute_metrics
+from kernwerk._registry.metrics import Metrics
 from kernwerk._training.plan import TrainingPlan, apply_limit
 from kernwerk._training.sharding import broadcast_state, sharded_forward
 from kernwerk.lightning import KernwerkModule
 from kernwerk.lightning._data import whole_epoch
 from kernwerk.lightning._distributed import fsdp_root, with_full_params
 from kernwerk.lightning._validation import prediction_errors
+from kernwerk.utils import permutation
 
-# The subsample for fitting the loss, the offset and the training error. A round number: enough for a mean.
+# The subsample for fitting the loss, the offset and the training error. It is enough for a mean.
 _SUBSAMPLE_SIZE = 2048
 
 
@@ -70,8 +72,7 @@ class SolverModule(KernwerkModule):
         self.problem, self.solver, self.plan = problem, solver, plan
         self._target_scaler, self._ranks, self._has_trained = target_scaler, problem.ranks, True
         self.offset = torch.zeros(self.model.shape.n_outputs, dtype=torch.float64)
-        order = torch.randperm(len(problem.train), generator=torch.Generator().manual_seed(problem.seed))
-        self.subsample = problem.train[order[:_SUBSAMPLE_SIZE]]
+        self.subsample = problem.train[permutation(len(problem.train), problem.seed)[:_SUBSAMPLE_SIZE]]
         self.sync_batchnorm = True
         #: Where the last optimiser step left off: the epoch, and how many of its batches are done.
         self.position = (0, 0)
@@ -131,10 +132,9 @@ class SolverModule(KernwerkModule):
     def configure_optimizers(self) -> Any:
         if self._solver_optimization is None:
             return None
-        self.is_observed |= isinstance(
-            self._solver_optimization[1], torch.optim.lr_scheduler.ReduceLROnPlateau
-        )
-        return self._optimizer_config(*self._solver_optimization, self.solver.scheduler_interval)
+        optimizer, scheduler = self._solver_optimization
+        self.is_observed |= isinstance(scheduler, ReduceLROnPlateau)
+        return self._optimizer_config(optimizer, scheduler, self.solver.scheduler_interval)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._step, self._steps_before = None, self.global_step
@@ -144,9 +144,10 @@ class SolverModule(KernwerkModule):
         train = self.problem.train
         is_whole = train.weights is not None or (train.blocks is not None and self.solver.batch_size is None)
         samples = train if is_whole else Split(*batch)
-        step = (
-            self._differentiable_step(samples) if self.automatic_optimization else self.solver.step(samples)
-        )
+        if self.automatic_optimization:
+            step = self._differentiable_step(samples)
+        else:
+            step = self.solver.step(samples)
         if not (isinstance(step, Step) and isinstance(step.objective, Tensor) and step.objective.ndim == 0):
             raise KernwerkError(f"{type(self.solver).__name__}.step must return a Step with a scalar tensor.")
         if self._step is None:  # An optimiser such as L-BFGS comes here several times for one batch.
@@ -163,13 +164,12 @@ class SolverModule(KernwerkModule):
                 return self.solver.step(samples)
         except KernwerkError:
             if not outputs_of(self.model, samples.inputs).isfinite().all():
-                raise self._diverged() from None
+                raise self._divergence_error() from None
             raise
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups:
-            if group.get("rounding") and fsdp_root(self) is None:  # FSDP leaves no bias to be told apart.
-                _drop_rounding_noise(group["params"], group["rounding"])
+        if fsdp_root(self) is None:
+            self.solver.adjust_gradients(optimizer)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._step is None or self.global_step == self._steps_before:
@@ -186,7 +186,7 @@ class SolverModule(KernwerkModule):
         values = {"objective": self._mean_objective()} if self._objectives else {}
         values |= self._solver_metrics
         if not math.isfinite(values.get("objective", 0)):
-            raise self._diverged()
+            raise self._divergence_error()
         if self._validation is not None:
             values["train_error"] = self._validation.subsample.error
         # A full-batch solver's objective already shows the training error.
@@ -217,12 +217,7 @@ class SolverModule(KernwerkModule):
     def validation(self) -> ValidationResult:
         """The result of the last validation pass."""
         if self._validation is None:
-            outputs, targets, groups = self._predictions[0].joined()
-            error, squared = self._errors(outputs, targets, groups)
-            found = {"loss": self._predictions[0].loss(), "error": error}
-            if self.metrics:
-                found |= compute_metrics(self.metrics, *self._to_original_units(outputs, targets))
-            metrics = {f"validation_{name}": value for name, value in found.items() if value is not None}
+            metrics, squared = self._measure(self._predictions[0], "validation")
             # All ranks must stop at one epoch, also where their sums round differently.
             self._validation = self._ranks.first(ValidationResult(metrics, squared, self._subsample_metrics))
         return self._validation
@@ -244,13 +239,14 @@ class SolverModule(KernwerkModule):
 
     def evaluate_subsample(self) -> SubsampleMetrics:
         """Evaluate the model on the subsample, and refit the offset there."""
-        samples = self.subsample
-        outputs = with_full_params(self, partial(gathered_outputs, self.model, samples.inputs, self._ranks))
+        samples, predict = self.subsample, partial(outputs_of, self.model)
+        outputs = with_full_params(self, partial(samples.map_inputs, predict, self._ranks))
         if not outputs.isfinite().all():
-            raise self._diverged()
-        if self.loss.offset_free:
-            self.offset = samples.targets.double().mean(0) - outputs.double().mean(0)
-        errors = self._errors(self._with_offset(outputs), samples.targets, samples.groups)
+            raise self._divergence_error()
+        if self.loss.offset_free:  # Every rank has all outputs.
+            self._fit_offset([(outputs.double(), samples.targets)], SINGLE_PROCESS)
+        shifted, classification = self._with_offset(outputs), self.model.shape.classification
+        errors = prediction_errors(shifted, samples.targets, samples.groups, self.loss, classification)
         return SubsampleMetrics(*errors, outputs.double().mean(0).cpu())
 
     def _subsample_outputs(self) -> tuple[Tensor, Split]:
@@ -270,8 +266,8 @@ class SolverModule(KernwerkModule):
             return functional.mse_loss(*align(outputs, samples.targets))
         return super()._held_out_loss(outputs, samples)
 
-    def _errors(self, outputs: Tensor, targets: Tensor, groups: Tensor | None) -> tuple[float, float]:
-        return prediction_errors(outputs, targets, groups, self.loss, self.model.shape.classification)
+    def _is_classification(self, outputs: Tensor, targets: Tensor) -> bool:
+        return self.model.shape.classification
 
     def _to_original_units(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.model.shape.classification:
@@ -284,7 +280,8 @@ class SolverModule(KernwerkModule):
         return deepcopy(self.model.state_dict() if root is None else _model_state(root.state_dict()))
 
     def load_weights(self, weights: dict[str, Any]) -> None:
-        if (root := fsdp_root(self)) is None:
+        root = fsdp_root(self)
+        if root is None:
             restore(self.model, weights)
         else:
             root.load_state_dict({f"model.{name}": value for name, value in weights.items()}, strict=False)
@@ -317,21 +314,10 @@ class SolverModule(KernwerkModule):
         self.solved, self.history = state["solved"], deepcopy(state["history"])
         self._objectives = list(state["objectives"])
 
-    def _diverged(self) -> KernwerkError:
+    def _divergence_error(self) -> KernwerkError:
         advice = "Lower solver.lr." if self.automatic_optimization else "Check the data for extreme values."
         return KernwerkError(f"Training diverged to NaN or infinity by step {self.global_step}. {advice}")
 
 
 def _model_state(state: dict[str, Any]) -> dict[str, Any]:
     return {name.removeprefix("model."): value for name, value in state.items() if name.startswith("model.")}
-
-
-def _drop_rounding_noise(parameters: list[Tensor], fraction: float) -> None:
-    """Soft-threshold bias gradients at a fraction of their largest entry, to remove rounding noise.
-
-    Under an offset-free loss, the bias of an always active unit has no gradient. Adam would scale its
-    rounding error up to whole steps, and runs on different devices would drift apart.
-    """
-    for gradient in (p.grad for p in parameters if p.ndim == 1 and p.grad is not None and len(p) > 1):
-        limit = gradient.abs().max() * fraction
-        gradient -= gradient.clamp(-limit, limit)

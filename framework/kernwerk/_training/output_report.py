@@ -11,8 +11,9 @@ from kernwerk._prediction.predictor import Predictor, pipeline_of
 from kernwerk._training.baseline import Baseline
 from kernwerk._training.evaluation import LEVEL, TEST_SPLITS, Evaluated, Measured
 from kernwerk.report import Block, Lines, Note, Parity, Table
+from kernwerk.utils import permutation
 
-# Round limits that keep the plot legible, and the page small.
+# These limits keep the plot legible, and the page small.
 _MAX_PANELS, _MAX_POINTS, _MAX_POINTS_PER_SERIES = 12, 3000, 500
 # A point of the reliability plot has this many rows or more, so that it is neither noise nor a single row.
 _MAX_BINS, _MIN_BIN_ROWS = 10, 10
@@ -36,11 +37,11 @@ def output_blocks(
         return _reliability(tests), []
     names = [str(name) for name in predictor.shape.outputs]
     plots = [*_scatter_plots(names, splits), *_coverage(tests)]
-    table: list[Block] = [_table(names, splits, measured, baseline), _explanation(predictor, splits)]
+    table: list[Block] = [_output_table(names, splits, measured, baseline), _output_note(predictor, splits)]
     return ([*table, *plots], []) if len(names) <= _MAX_PANELS else (plots, table)
 
 
-def _table(
+def _output_table(
     names: list[str], splits: Mapping[str, Evaluated], measured: Mapping[str, Measured], baseline: Baseline
 ) -> Table:
     keys = ["mse"] if len(names) == 1 else [f"mse/{name}" for name in names]
@@ -78,7 +79,7 @@ def _r_squared(split: Evaluated) -> Tensor:
     )
 
 
-def _explanation(predictor: Predictor, splits: Mapping[str, Evaluated]) -> Note:
+def _output_note(predictor: Predictor, splits: Mapping[str, Evaluated]) -> Note:
     text = "RMSE is in the output's own units. R² is 1 for a perfect fit, and 0 for the split's own mean."
     if not splits.keys() & TEST_SPLITS:
         return Note(f"{text} There are no test rows to measure the coverage of prediction intervals on.")
@@ -91,11 +92,12 @@ def _explanation(predictor: Predictor, splits: Mapping[str, Evaluated]) -> Note:
 
 def _coverage(tests: Mapping[str, Evaluated]) -> list[Block]:
     """The share of all outputs' targets that lie inside the interval of each level."""
-    curves = {
-        name: ([*split.covered], [inside.sum().item() / known for inside in split.covered.values()])
-        for name, split in tests.items()
-        if (known := (~split.targets.isnan()).sum().item())
-    }
+    curves = {}
+    for name, split in tests.items():
+        known = (~split.targets.isnan()).sum().item()
+        if known:
+            shares = [inside.sum().item() / known for inside in split.covered.values()]
+            curves[name] = [*split.covered], shares
     return _against_ideal(
         "Calibration of the intervals", "level of the interval", "share of targets inside", curves
     )
@@ -106,9 +108,10 @@ def _reliability(tests: Mapping[str, Evaluated]) -> list[Block]:
     curves = {}
     for name, split in tests.items():
         confidence, predicted = split.scores.softmax(1).max(1)
-        if count := min(_MAX_BINS, len(predicted) // _MIN_BIN_ROWS):
+        count = min(_MAX_BINS, len(predicted) // _MIN_BIN_ROWS)
+        if count:
             # Ties are broken at random, since the rows may be in the order of their classes.
-            mixed = torch.randperm(len(predicted), generator=torch.Generator().manual_seed(0))
+            mixed = permutation(len(predicted))
             bins = mixed[confidence[mixed].argsort(stable=True)].tensor_split(count)
             is_right = (predicted == split.targets).double()
             curves[name] = (
@@ -146,5 +149,5 @@ def _scatter_plots(names: list[str], splits: Mapping[str, Evaluated]) -> list[Bl
 
 def _points(split: Evaluated, output: int, limit: int) -> tuple[list[float], list[float]]:
     known = (~split.targets[:, output].isnan()).nonzero()[:, 0]
-    rows = known[torch.randperm(len(known), generator=torch.Generator().manual_seed(0))[:limit]]
+    rows = known[permutation(len(known))[:limit]]
     return split.targets[rows, output].tolist(), split.scores[rows, output].tolist()

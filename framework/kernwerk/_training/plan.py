@@ -11,8 +11,6 @@ from kernwerk._interfaces.solver import Solver
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    #: The size of the training set.
-    n_samples: int
     #: The batches of an epoch, after Lightning's limits.
     batches: int
     #: Optimiser steps, in an epoch and at most in all.
@@ -22,9 +20,7 @@ class TrainingPlan:
     validates: bool
 
     @classmethod
-    def of(
-        cls, keys: Mapping[str, Any], solver: Solver, n_samples: int, batches: int, has_validation: bool
-    ) -> Self:
+    def of(cls, keys: Mapping[str, Any], solver: Solver, batches: int, has_validation: bool) -> Self:
         """`keys` are those of the Trainer, and `batches` those of an epoch without limits."""
         dev_batches = int(keys.get("fast_dev_run", 0))
         shared_limit = dev_batches or keys.get("overfit_batches")
@@ -38,7 +34,7 @@ class TrainingPlan:
             epochs = max(solver.epochs(batches), keys.get("min_epochs", 0))
             steps = max(epochs * per_epoch, keys.get("min_steps", 0))
         validates = has_validation and bool(shared_limit or keys.get("limit_val_batches", 1.0))
-        return cls(n_samples, used, per_epoch, per_epoch if dev_batches else int(steps), validates)
+        return cls(used, per_epoch, per_epoch if dev_batches else int(steps), validates)
 
 
 def apply_limit(batches: int, limit: int | float) -> int:

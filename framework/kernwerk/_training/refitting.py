@@ -1,7 +1,6 @@
 """The further fits that dependent rows need: without some blocks, and for further rows of known ones."""
 
 import logging
-import warnings
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
@@ -15,12 +14,13 @@ from torch import Tensor
 from kernwerk._data.dataset import Data
 from kernwerk._data.dependence import Dependence
 from kernwerk._distributed.ranks import Ranks
-from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk._interfaces.data import Split
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Split, concatenate
 from kernwerk._interfaces.solver import Solver, check_held_out_residuals
 from kernwerk._prediction.known import LIKELY, SURE, KnownRows, name_hashes
 from kernwerk._prediction.predictor import Predictor, attach_known, pipeline_of
-from kernwerk._training.preparation import PreparedData, joined, latest_rows
+from kernwerk._training.preparation import PreparedData, latest_rows
+from kernwerk.utils import permutation, warn
 
 # So many validation blocks, with so many rows, give the error and the intervals well enough.
 _ENOUGH_BLOCKS, _ENOUGH_ROWS = 30, 100
@@ -95,9 +95,10 @@ class Refitter:
         """From the solver's own folds, or else from further fits. None leaves it to the validation rows."""
         if solver.holds_out_blocks:
             found = solver.held_out_residuals()
-            if own := self.ranks.on_first(
-                lambda: self._of_solver(predictor, solver, found) if found else None
-            ):
+            own = self.ranks.on_first(
+                lambda: self._scores_from_solver(predictor, solver, found) if found else None
+            )
+            if own:
                 return own
         validation = self.data.splits.get("validation")
         if validation is not None:
@@ -106,7 +107,7 @@ class Refitter:
             is_enough = len(validation.blocks.unique()) >= _ENOUGH_BLOCKS and len(validation) >= _ENOUGH_ROWS
             if is_enough or steps > (_MAX_STEPS if extras == Extras.ALL else 1):
                 return None
-        rows = self._joined("train", "validation")
+        rows = self._join_splits("train", "validation")
         assert rows.blocks is not None
         folds = rows.folds(_QUICK_FOLDS if steps == 1 else _FOLDS)
         scores = torch.empty(len(rows), self.data.shape.n_outputs, dtype=torch.float64)
@@ -123,10 +124,12 @@ class Refitter:
             scores[is_held] = pipeline_of(predictor).scores(rows.inputs[is_held])
         return HeldOutScores(rows, scores)
 
-    def _of_solver(self, predictor: Predictor, solver: Solver, found: tuple[Tensor, Tensor]) -> HeldOutScores:
+    def _scores_from_solver(
+        self, predictor: Predictor, solver: Solver, found: tuple[Tensor, Tensor]
+    ) -> HeldOutScores:
         check_held_out_residuals(solver, found, solver.problem.train)
         rows = cast(Split, self.data.splits["train"])[found[0].cpu()]
-        targets = self.data.standardised_targets(rows.targets).double()
+        targets = self.data.standardise_targets(rows.targets).double()
         return HeldOutScores(rows, pipeline_of(predictor).outputs_to_scores(targets - found[1].cpu()))
 
     def before_latest_rows(self) -> Test | None:
@@ -134,13 +137,13 @@ class Refitter:
         try:
             found = self.fit(replace(self.given, source=None, target=None), Extras.CALIBRATION)
         except KernwerkError as error:
-            warnings.warn(f"There is no test on the latest rows. {error}", KernwerkWarning, stacklevel=2)
+            warn(f"There is no test on the latest rows. {error}")
             return None
         return Test(found.predictor, cast(Split, latest_rows(self.given)))
 
     def add_model_for_known_rows(self, fitted: Fitted, is_linear: bool, steps: int) -> None:
         """Fit on all blocks at once. A linear model stays one, so its fit is only tested."""
-        rows = self._joined("train", "validation", "source")
+        rows = self._join_splits("train", "validation", "source")
         blocks = replace(self.dependence, blocks=cast(Tensor, rows.blocks))
         is_tested = self.given.source is not None and self.given.source.blocks is not None
         drift = self.ranks.on_first(
@@ -156,7 +159,7 @@ class Refitter:
             _log.info("Fitting once more, for further rows of the same blocks.")
 
         if drift is None:
-            train, test = _with_random_test(rows, _KNOWN_TEST_SHARE * is_tested, self.seed)
+            train, test = _hold_out_within_blocks(rows, _KNOWN_TEST_SHARE if is_tested else 0, self.seed)
             known = self.fit(self._data(replace(train, blocks=None), test, "rows"), Extras.ALL)
         else:
             rows, test = replace(rows, blocks=None), None
@@ -184,10 +187,10 @@ class Refitter:
     def _data(self, train: Split, source: Split | None, cv: str | Dependence) -> Data:
         return replace(self.given, train=train, source=source, target=None, validation=None, cv=cv)
 
-    def _joined(self, *names: str) -> Split:
+    def _join_splits(self, *names: str) -> Split:
         """Those of these splits that are made of blocks, as one, in the order of the blocks."""
         splits = (cast(Split, split) for name, split in self.data.splits.items() if name in names)
-        rows = joined([split for split in splits if split.blocks is not None])
+        rows = concatenate([split for split in splits if split.blocks is not None])
         return rows[cast(Tensor, rows.blocks).argsort(stable=True)]
 
 
@@ -202,13 +205,13 @@ def _test_of_known_rows(whole: Predictor, known: Fitted, rows: Split) -> Test | 
     return Test(routed, rows, levels.clamp_min(LIKELY))  # The model for new rows has trained on them.
 
 
-def _with_random_test(rows: Split, share: float, seed: int) -> tuple[Split, Split | None]:
+def _hold_out_within_blocks(rows: Split, share: float, seed: int) -> tuple[Split, Split | None]:
     """Every block keeps a row in training, or its test rows would not be known."""
     assert rows.blocks is not None
-    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
+    order = permutation(len(rows), seed)
     order = order[rows.blocks[order].argsort(stable=True)]
     may_leave = order[1:][rows.blocks[order].diff() == 0]
-    chosen = torch.randperm(len(may_leave), generator=torch.Generator().manual_seed(seed))
+    chosen = permutation(len(may_leave), seed)
     is_test = torch.zeros(len(rows), dtype=torch.bool)
     is_test[may_leave[chosen[: round(share * len(rows))]]] = True
     return rows[~is_test], rows[is_test] if is_test.any() else None

@@ -62,10 +62,10 @@ class _SyncedBatchNorm(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.batch_norm and kwargs["training"]:
-            return self._normalised(*args, **kwargs)
+            return self._normalise(*args, **kwargs)
         return func(*args, **(kwargs or {}))
 
-    def _normalised(
+    def _normalise(
         self, x: Tensor, *running: Tensor | None, momentum: float, eps: float, **rest: Any
     ) -> Tensor:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,14 +1,12 @@
 """Lightning's strategy for ranks that are running already, and have joined their process group."""
 
-import os
 from typing import Any
 
 import torch
-from pytorch_lightning.plugins.environments import ClusterEnvironment, LightningEnvironment
+from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, Strategy
 from torch import nn
 
-from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
@@ -17,15 +15,16 @@ from kernwerk._training.options import TrainerOptions
 def placement(options: TrainerOptions, given: Any, module: SolverModule) -> dict[str, Any]:
     """The Trainer's arguments that say where it runs. `given` is the value of `trainer.strategy`."""
     ranks, devices = module.problem.ranks, options.devices
-    strategy = _strategy(given, module, options.sync_batchnorm)
+    strategy = _choose_strategy(given, module, options.sync_batchnorm)
     indices = list(devices.indices) if ranks.count > 1 else [devices.local.index]
     return {
         "accelerator": devices.kind,
         "devices": len(indices) if devices.kind == "cpu" else indices,
         "num_nodes": max(ranks.count // len(indices), 1),
         "strategy": strategy,
-        # Also for one rank, or Lightning would take a SLURM allocation for a request to use all of it.
-        "plugins": [_RunningCluster(ranks, len(indices)) if ranks.count > 1 else LightningEnvironment()],
+        # Every launcher has set torchrun's variables. One rank names an environment too, or Lightning
+        # would take a SLURM allocation for a request to use all of it.
+        "plugins": [TorchElasticEnvironment() if ranks.count > 1 else LightningEnvironment()],
     }
 
 
@@ -33,14 +32,14 @@ def shards_parameters(strategy: Any) -> bool:
     return isinstance(strategy, FSDPStrategy) or str(strategy).startswith("fsdp")
 
 
-def _strategy(given: Any, module: SolverModule, sync_batchnorm: bool) -> str | Strategy:
+def _choose_strategy(given: Any, module: SolverModule, sync_batchnorm: bool) -> str | Strategy:
     count = module.problem.ranks.count
     if isinstance(given, str) and given.startswith(("auto", "ddp")):
+        if count == 1:
+            return "auto"
         # The variants of DDP differ in how they start ranks. Parameters may be unused: a learnable
         # bandwidth is, during the warm start. Synced batch statistics leave no buffer to broadcast.
-        return (
-            "auto" if count == 1 else _DDP(find_unused_parameters=True, broadcast_buffers=not sync_batchnorm)
-        )
+        return _DDP(find_unused_parameters=True, broadcast_buffers=not sync_batchnorm)
     if not (shards_parameters(given) or isinstance(given, DDPStrategy)):
         raise KernwerkError(
             f"trainer.strategy is {given!r}, but must be auto, ddp or fsdp, or the _target_ of a DDPStrategy "
@@ -67,42 +66,3 @@ class _DDP(DDPStrategy):
             module.unused = nn.Parameter(torch.zeros(1, device=self.root_device))
             super().configure_ddp()
             del module.unused
-
-
-class _RunningCluster(ClusterEnvironment):
-    def __init__(self, ranks: Ranks, per_node: int) -> None:
-        self._ranks, self._per_node = ranks, per_node
-
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
-
-    @property
-    def main_address(self) -> str:
-        return os.environ.get("MASTER_ADDR", "127.0.0.1")
-
-    @property
-    def main_port(self) -> int:
-        return int(os.environ.get("MASTER_PORT", 0))
-
-    @staticmethod
-    def detect() -> bool:
-        return False
-
-    def world_size(self) -> int:
-        return self._ranks.count
-
-    def global_rank(self) -> int:
-        return self._ranks.index
-
-    def local_rank(self) -> int:
-        return int(os.environ.get("LOCAL_RANK", self._ranks.index)) % self._per_node
-
-    def node_rank(self) -> int:
-        return self._ranks.index // self._per_node
-
-    def set_world_size(self, size: int) -> None:
-        return None
-
-    def set_global_rank(self, rank: int) -> None:
-        return None

@@ -33,7 +33,7 @@ def results_table(
         split = splits[name]
         rows.append([label, split.rows, *map(split.values.get, keys)])
         if split.errors:
-            rows.append(["  ± standard error", None, *(_rounded(split.errors.get(key)) for key in keys)])
+            rows.append(["  ± standard error", None, *(_round_error(split.errors.get(key)) for key in keys)])
         if split.baseline:
             rows.append([f"  {baseline.name} baseline", None, *map(split.baseline.values.get, keys)])
     return Table("Results", ["split", "rows", *(key.replace("_", " ") for key in keys)], rows)
@@ -47,7 +47,7 @@ def _results_by_output(
     names = [name for name in ("folds", *TEST_SPLITS) if name in splits] or [*labels]
 
     def cells(split: Measured, keys: Iterable[str]) -> _Cells:
-        return [cell for key in keys for cell in (split.values.get(key), _rounded(split.errors.get(key)))]
+        return [cell for key in keys for cell in (split.values.get(key), _round_error(split.errors.get(key)))]
 
     columns = ["split", "output", "mse", "±", f"{baseline.name} mse", "mae", "±", "relative rmse", "±"]
     columns += [cell for key in user_metrics for cell in (key.replace("_", " "), "±")]
@@ -58,21 +58,27 @@ def _results_by_output(
             simple = split.baseline.values.get(f"mse/{output}") if split.baseline else None
             others = cells(split, [f"mae/{output}", f"relative_rmse/{output}"])
             rows.append([label, str(output), *cells(split, [f"mse/{output}"]), simple, *others])
-        if (more := shape.n_outputs - _MAX_PRINTED_OUTPUTS) > 0:
-            rows.append([label, f"{more:,} more in the report"])
+        if shape.n_outputs > _MAX_PRINTED_OUTPUTS:
+            rows.append([label, f"{shape.n_outputs - _MAX_PRINTED_OUTPUTS:,} more in the report"])
         rows.append([label, "all", *[None] * 5, *cells(split, ["relative_rmse", *user_metrics])])
     padded = [row + [None] * (len(columns) - len(row)) for row in rows]
     used = [index for index in range(len(columns)) if any(row[index] is not None for row in padded)]
     return Table("Results", [columns[i] for i in used], [[row[i] for i in used] for row in padded])
 
 
-def _rounded(error: float | None) -> float | None:
+def _round_error(error: float | None) -> float | None:
     """A standard error is itself known to two digits at best."""
     return None if error is None else float(f"{error:.2g}")
 
 
+def _main_metric(shape: Shape) -> str:
+    if shape.classification:
+        return "accuracy"
+    return "mse" if shape.n_outputs == 1 else "relative_rmse"
+
+
 def source_against_target(splits: Mapping[str, Measured], shape: Shape, baseline: Baseline) -> list[Block]:
-    key = "accuracy" if shape.classification else "mse" if shape.n_outputs == 1 else "relative_rmse"
+    key = _main_metric(shape)
     values = {}
     for name, label in _labels(splits).items():
         for words, found in (label, splits[name]), (f"{label}, {baseline.name}", splits[name].baseline):
@@ -120,7 +126,7 @@ def expected_error(splits: Mapping[str, Measured], shape: Shape) -> tuple[dict[s
     The fit without the latest rows has fewer rows than the stored model, and those of the folds have rows on
     both sides. Each figure rests on few stretches of time, so their mean is nearer the truth than either.
     """
-    main = "accuracy" if shape.classification else "mse" if shape.n_outputs == 1 else "relative_rmse"
+    main = _main_metric(shape)
     values = [splits[name].values.get(main) for name in ("source", "folds") if name in splits]
     if len(values) < 2 or values[0] is None or values[1] is None:
         return {}, []

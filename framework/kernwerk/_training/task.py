@@ -1,4 +1,5 @@
-import warnings
+"""The task `train`: prepare the data, fit, evaluate and report."""
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,8 @@ from torch import Tensor
 
 from kernwerk._data.adapters import open_data
 from kernwerk._data.dataset import Data, Dataset
-from kernwerk._data.lazy import LazySplit
-from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk._interfaces.data import Split
+from kernwerk._data.lazy import Samples
+from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
@@ -22,16 +22,25 @@ from kernwerk._registry.metrics import build_metrics
 from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._storage.upgrade import FORMAT_3, upgrade_training_state
-from kernwerk._training import summary
-from kernwerk._training.baseline import baseline_for
+from kernwerk._training.baseline import Baseline, baseline_for
 from kernwerk._training.compatibility import check_compatible
-from kernwerk._training.evaluation import TEST_SPLITS, Evaluated, evaluate, measure, metrics_of
-from kernwerk._training.fitting import fit_prepared
+from kernwerk._training.evaluation import TEST_SPLITS, Evaluated, Measured, evaluate, measure, metrics_of
+from kernwerk._training.fitting import Components, fit_prepared
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.output_report import output_blocks
-from kernwerk._training.preparation import PreparedData, latest_rows, prepare, sync_across_ranks
+from kernwerk._training.preparation import PreparedData, latest_rows, prepare
+from kernwerk._training.refitting import Fitted
 from kernwerk._training.resuming import checkpoint_to_resume, replace_checkpoint, restore_earlier_defaults
+from kernwerk._training.summary import (
+    expected_error,
+    explanation,
+    kinds_of_error,
+    learning_curves,
+    results_table,
+    source_against_target,
+)
 from kernwerk.report import Note
+from kernwerk.utils import warn
 
 _KEPT_WARM_START = (
     "This loss did not keep up with its warm start on the validation rows, so the model is the one that the "
@@ -74,75 +83,105 @@ class Train(Task):
                 "Both callbacks and trainer.callbacks are set. Name them all under callbacks."
             )
         self._options = TrainerOptions.checked(trainer | ({"callbacks": callbacks} if callbacks else {}))
-        self._dataset, self._factory, self._loss, self._solver = data, model, loss, solver
-        self._metrics = build_metrics(metrics)
+        self._dataset, self._components = data, Components(model, loss, solver, build_metrics(metrics))
 
     def run(self, run: Run) -> Result:
         has_changed, is_format_3 = restore_earlier_defaults(run)
         if has_changed:
-            parts = (build(kind, run.config[kind]) for kind in ("data", "model", "loss", "solver"))
-            self._dataset, self._factory, self._loss, self._solver = parts
-        with open_data(self._dataset, run.seed, run.ranks) as data:
-            return self._run_on(replace(data, cv=FORMAT_3) if is_format_3 else data, run)
+            self._dataset = build("data", run.config["data"])
+            factory, loss, solver = (build(kind, run.config[kind]) for kind in ("model", "loss", "solver"))
+            self._components = Components(factory, loss, solver, self._components.metrics)
+        with open_data(self._dataset, run.seed, run.ranks) as loaded:
+            data = replace(loaded, cv=FORMAT_3) if is_format_3 else loaded
+            loss, solver = self._components.loss, self._components.solver
+            prepared = prepare(data, loss, solver, self._options.dtype, run.seed, run.ranks)
+            fitted = self._fit(prepared, run)
+            splits = _evaluate_splits(fitted, prepared, data, run)
+            baseline = _fit_baseline(prepared, data, splits, run.seed)
+            measured = self._measure(splits, fitted, baseline)
+            return self._report(fitted, prepared, data, splits, measured, baseline, run)
 
-    def _run_on(self, data: Data, run: Run) -> Result:
+    def _fit(self, data: PreparedData, run: Run) -> Fitted:
+        """Train, from the run's checkpoint if it is resumed, and store the final one."""
         file = run.folder / CHECKPOINT
-        prepared = prepare(data, self._loss, self._solver, self._options.dtype, run.seed, run.ranks)
-        prepared = sync_across_ranks(prepared, run.ranks)
-        resume_from = run.ranks.first(checkpoint_to_resume(run, prepared) if run.ranks.index == 0 else None)
-        parts = self._factory, self._loss, self._solver, self._metrics, self._options
-        predictor, content, held_out, own_fits = fit_prepared(prepared, *parts, run, file, resume_from)
+        resume_from = run.ranks.first(checkpoint_to_resume(run, data) if run.ranks.index == 0 else None)
+        fitted = fit_prepared(data, self._components, self._options, run, file, resume_from)
         if run.ranks.index == 0:
-            _finish_checkpoint(file, content)
-        splits = {
-            name: evaluate(predictor, name, rows, run.ranks, _named(rows, data))
-            for name, rows in prepared.splits.items()
-        }
-        tests = {name: rows for name, rows in prepared.splits.items() if name in TEST_SPLITS}
-        for name, fit_without in own_fits.items():
-            if found := fit_without():
-                splits[name] = evaluate(found.predictor, name, found.rows, run.ranks, found.named)
-        earlier = prepared
-        if (latest := latest_rows(data)) and "source" in splits:  # The baseline must not see them either.
-            tests["source"], earlier = latest, replace(prepared, splits={"train": data.train})
-        baseline = baseline_for(earlier, tests, run.seed)
+            _finish_checkpoint(file, fitted.content)
+        return fitted
+
+    def _measure(
+        self, splits: dict[str, Evaluated], fitted: Fitted, baseline: Baseline
+    ) -> dict[str, Measured]:
+        shape, metrics, held_out = fitted.predictor.shape, self._components.metrics, fitted.held_out
         measured = {
-            name: measure(split, splits["train"], data.shape, self._metrics, baseline.scores.get(name))
+            name: measure(split, splits["train"], shape, metrics, baseline.scores.get(name))
             for name, split in splits.items()
         }
         if held_out:
-            scores = pipeline_of(predictor).scores_to_logits(held_out.scores)
+            scores = pipeline_of(fitted.predictor).scores_to_logits(held_out.scores)
             folds = Evaluated(held_out.rows.targets, scores, held_out.rows.blocks)
-            measured["folds"] = measure(folds, splits["train"], data.shape, self._metrics)
-        expected, guess = summary.expected_error(measured if latest else {}, data.shape)
+            measured["folds"] = measure(folds, splits["train"], shape, metrics)
+        return measured
+
+    def _report(
+        self,
+        fitted: Fitted,
+        prepared: PreparedData,
+        data: Data,
+        splits: dict[str, Evaluated],
+        measured: dict[str, Measured],
+        baseline: Baseline,
+        run: Run,
+    ) -> Result:
+        predictor = fitted.predictor
+        expected, guess = expected_error(measured if latest_rows(data) else {}, data.shape)
         metrics = metrics_of(measured, data.shape) | expected
         metrics |= {f"solver/{name}": value for name, value in predictor.solver_figures.items()}
         _warn_if_poor(metrics, prepared)
         names = {key: name_of(run.config[key]) for key in ("model", "data", "loss")}
         first, last = output_blocks(predictor, splits, measured, baseline)
+        blocks = [
+            *explanation(baseline),
+            *(Note(note, has_rows=True) for note in data.notes),  # The reader quotes odd cells.
+            *first,
+            *source_against_target(measured, data.shape, baseline),
+            *learning_curves(fitted.content["training"]["history"], data.shape),
+            *self._components.solver.report(),
+            *predictor.model.report(),
+            *last,
+        ]
+        remarks = [*kinds_of_error(measured, prepared.dependence), *guess]
+        if predictor.solver_figures.get("kept_warm_start"):
+            remarks.append(_KEPT_WARM_START)
+        table = results_table(measured, data.shape, baseline, self._components.metrics)
         return Result(
-            "{model} on {data}, trained with {loss}".format(**names),
-            metrics,
-            summary.results_table(measured, data.shape, baseline, self._metrics),
-            [
-                *summary.explanation(baseline),
-                *(Note(note, has_rows=True) for note in data.notes),  # The reader quotes odd cells.
-                *first,
-                *summary.source_against_target(measured, data.shape, baseline),
-                *summary.learning_curves(content["training"]["history"], data.shape),
-                *self._solver.report(),
-                *predictor.model.report(),
-                *last,
-            ],
-            [
-                *summary.kinds_of_error(measured, prepared.dependence),
-                *guess,
-                *([_KEPT_WARM_START] if predictor.solver_figures.get("kept_warm_start") else []),
-            ],
+            "{model} on {data}, trained with {loss}".format(**names), metrics, table, blocks, remarks
         )
 
 
-def _named(split: Split | LazySplit, data: Data) -> Tensor | None:
+def _evaluate_splits(fitted: Fitted, prepared: PreparedData, data: Data, run: Run) -> dict[str, Evaluated]:
+    """Test rows that the model has trained on are evaluated by a fit without them."""
+    splits = {
+        name: evaluate(fitted.predictor, name, rows, run.ranks, _known_by_name(rows, data))
+        for name, rows in prepared.splits.items()
+    }
+    for name, fit_without in fitted.tests.items():
+        test = fit_without()
+        if test:
+            splits[name] = evaluate(test.predictor, name, test.rows, run.ranks, test.named)
+    return splits
+
+
+def _fit_baseline(prepared: PreparedData, data: Data, splits: dict[str, Evaluated], seed: int) -> Baseline:
+    tests = {name: rows for name, rows in prepared.splits.items() if name in TEST_SPLITS}
+    latest = latest_rows(data)
+    if latest and "source" in splits:  # The baseline must not see them either.
+        tests["source"], prepared = latest, replace(prepared, splits={"train": data.train})
+    return baseline_for(prepared, tests, seed)
+
+
+def _known_by_name(split: Samples, data: Data) -> Tensor | None:
     """The groups of a second file, where it names them. Those beyond the training groups are new."""
     if data.group_names is None or split is not data.target or split.groups is None:
         return None
@@ -162,8 +201,7 @@ def _warn_if_poor(metrics: dict[str, float], data: PreparedData) -> None:
     else:
         poor = metrics.get("train/relative_rmse", 0) >= 1
     if poor:
-        message = (
+        warn(
             "The model fits its training rows no better than a constant does. Train for longer, try another "
             "loss or learning rate, or check that the inputs bear on the target."
         )
-        warnings.warn(message, KernwerkWarning, stacklevel=2)

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +19,7 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
+from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._instantiate import instantiate, is_target
 from kernwerk._interfaces.task import Run
 from kernwerk._storage.folder import CHECKPOINTS
@@ -28,6 +27,7 @@ from kernwerk._training.callbacks.progress import Progress
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
 from kernwerk._training.strategy import placement
+from kernwerk.utils import as_list, warn
 
 _DEFAULTS: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
 _OWN_KEYS = ("compile",)
@@ -43,17 +43,17 @@ def make_trainer(options: TrainerOptions, module: SolverModule, builtin: list[Ca
     for key in options.keys:
         check_choice("trainer key", key, [*inspect.signature(Trainer).parameters, *_OWN_KEYS])
     keys = {
-        key: _instantiated(value, f"trainer.{key}")
+        key: _instantiate_targets(value, f"trainer.{key}")
         for key, value in options.keys.items()
         if key != "callbacks"
     }
     keys["precision"] = options.precision
     if not module.automatic_optimization:
-        keys = _without_gradients(keys)
+        keys = _drop_gradient_keys(keys)
     place = placement(options, keys.pop("strategy", "auto"), module)
-    place["plugins"] += _as_list(keys.pop("plugins", []))
-    loggers = _loggers(keys.pop("logger", []), run)
-    callbacks = _callbacks(options.keys.get("callbacks", []), run, bool(loggers), module.plan.validates)
+    place["plugins"] += as_list(keys.pop("plugins", []))
+    loggers = _make_loggers(keys.pop("logger", []), run)
+    callbacks = _make_callbacks(options.keys.get("callbacks", []), run, bool(loggers), module.plan.validates)
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if not has_bar and "enable_progress_bar" not in keys:
         builtin = [*builtin, Progress(run.progress)]
@@ -75,37 +75,30 @@ def make_trainer(options: TrainerOptions, module: SolverModule, builtin: list[Ca
     try:
         return Trainer(**(_DEFAULTS | implied | keys | place | fixed))
     except (MisconfigurationException, TypeError, ValueError) as error:
-        raise KernwerkError(f"Lightning refused the trainer keys: {' '.join(str(error).split())}") from error
+        raise KernwerkError(f"Invalid Trainer setting: {' '.join(str(error).split())}") from error
 
 
-def _instantiated(value: Any, path: str) -> Any:
+def _instantiate_targets(value: Any, path: str) -> Any:
     if isinstance(value, list | tuple):
-        return [_instantiated(item, f"{path}.{index}") for index, item in enumerate(value)]
+        return [_instantiate_targets(item, f"{path}.{index}") for index, item in enumerate(value)]
     return instantiate(value, path) if is_target(value) else value
 
 
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _without_gradients(keys: dict[str, Any]) -> dict[str, Any]:
+def _drop_gradient_keys(keys: dict[str, Any]) -> dict[str, Any]:
     if keys.get("accumulate_grad_batches", 1) > 1:
         raise KernwerkError("This solver takes no gradient steps. Leave out trainer.accumulate_grad_batches.")
-    ineffective = {
-        "gradient_clip_val": keys.get("gradient_clip_val"),
-        "precision": "mixed" in keys["precision"],
-    }
-    for key in (key for key, is_set in ineffective.items() if is_set):
-        message = f"trainer.{key}={keys[key]} has no effect, since this solver takes no gradient steps."
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
-    precision = "32-true" if ineffective["precision"] else keys["precision"]
-    return {key: v for key, v in keys.items() if not key.startswith("gradient_clip")} | {
-        "precision": precision
-    }
+    reason = "has no effect, since this solver takes no gradient steps."
+    if keys.get("gradient_clip_val"):
+        warn(f"trainer.gradient_clip_val={keys['gradient_clip_val']} {reason}")
+    keys = {key: value for key, value in keys.items() if not key.startswith("gradient_clip")}
+    if "mixed" in keys["precision"]:
+        warn(f"trainer.precision={keys['precision']} {reason}")
+        keys["precision"] = "32-true"
+    return keys
 
 
-def _loggers(given: Any, run: Run) -> list[Logger]:
-    extra = [] if given is False else _as_list(given)
+def _make_loggers(given: Any, run: Run) -> list[Logger]:
+    extra = [] if given is False else as_list(given)
     if not all(isinstance(logger, Logger) for logger in extra):
         raise KernwerkError(f"trainer.logger={given} names no logger. Use logger=csv, tensorboard or wandb.")
     loggers = [*run.loggers, *extra]
@@ -114,14 +107,14 @@ def _loggers(given: Any, run: Run) -> list[Logger]:
     return [DummyLogger()] if first_has_any and not loggers else loggers
 
 
-def _callbacks(given: Any, run: Run, has_logger: bool, validates: bool) -> list[Callback]:
+def _make_callbacks(given: Any, run: Run, has_logger: bool, validates: bool) -> list[Callback]:
     """From a list, or from a mapping in which a null switches one off."""
     is_named = isinstance(given, Mapping) and not is_target(given)
     callbacks = []
-    for name, config in given.items() if is_named else enumerate(_as_list(given)):
+    for name, config in given.items() if is_named else enumerate(as_list(given)):
         if config is None:
             continue
-        callback = _instantiated(config, f"callbacks.{name}")
+        callback = _instantiate_targets(config, f"callbacks.{name}")
         if not isinstance(callback, Callback):
             raise KernwerkError(
                 f"callbacks.{name} must be a pytorch_lightning.Callback, or name one by _target_. "
@@ -129,11 +122,11 @@ def _callbacks(given: Any, run: Run, has_logger: bool, validates: bool) -> list[
             )
         if isinstance(callback, LearningRateMonitor) and not has_logger:
             raise KernwerkError("The learning-rate monitor needs a logger. Add logger=csv, for example.")
-        if reason := next(
-            (why for kind, why in _UNSUPPORTED_CALLBACKS.items() if isinstance(callback, kind)), None
-        ):
-            raise KernwerkError(f"{type(callback).__name__} does not work in a run, since {reason}.")
-        if not validates and str(monitor := getattr(callback, "monitor", "")).startswith("validation_"):
+        for kind, reason in _UNSUPPORTED_CALLBACKS.items():
+            if isinstance(callback, kind):
+                raise KernwerkError(f"{type(callback).__name__} does not work in a run, since {reason}.")
+        monitor = str(getattr(callback, "monitor", ""))
+        if not validates and monitor.startswith("validation_"):
             raise KernwerkError(
                 f"callbacks.{name} follows {monitor}, but this run does not validate. Set "
                 f"solver.validation_fraction=0.1, or callbacks.{name}.monitor=objective."

@@ -1,28 +1,25 @@
-"""The data module, and the form of its batches."""
+"""The data module: one plan of batches and one loader, for tensors and for data that is read on demand."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
-from pytorch_lightning import LightningDataModule
+import numpy as np
+from pydantic import PositiveInt
+from pytorch_lightning import LightningDataModule, Trainer
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from kernwerk._data.adapters import wrap_as_split
-from kernwerk._data.classes import relabelled_splits
-from kernwerk._data.lazy import LazySplit
+from kernwerk._data.classes import match_classes
+from kernwerk._data.lazy import LazySplit, Samples
 from kernwerk._data.reading import CPU, BatchReader
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.data import Epoch, Split, TensorReader
 from kernwerk._interfaces.loss import Loss
-from kernwerk.lightning._batches import BatchIndices
-from kernwerk.lightning._distributed import ranks_of
-from kernwerk.lightning._requests import LazyBatches
-
-# Validation keeps no graph, so its batches can be large. A round number.
-_VALIDATION_BATCH_SIZE = 1024
+from kernwerk.utils import validate_settings
 
 
 class KernwerkDataModule(LightningDataModule):
@@ -45,39 +42,43 @@ class KernwerkDataModule(LightningDataModule):
         validation: The validation samples likewise, or None.
     """
 
+    #: Whether each rank gets only its shard of a batch. A run's module shards the forward pass instead.
+    _shards_batches = True
+
+    @validate_settings
     def __init__(
         self,
         train: Split | LazySplit | Dataset[Any],
         validation: Split | LazySplit | Dataset[Any] | None = None,
         *,
-        batch_size: int | None = 32,
+        batch_size: PositiveInt | None = 32,
         seed: int = 0,
         workers: int | None = None,
     ) -> None:
         super().__init__()
-        if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
-            raise KernwerkError(f"batch_size is {batch_size!r}, but must be a whole number from 1 up.")
-        self.train = wrap_as_split(train, workers=workers)
-        self.validation = None if validation is None else wrap_as_split(validation, workers=workers)
-        relabelled = relabelled_splits({"train": self.train, "validation": self.validation}, Ranks())
-        self.validation = relabelled.get("validation", self.validation)
-        self.batch_size, self.seed = batch_size, seed
-        self._readers: dict[str, BatchReader] = {}
+        splits = {"train": wrap_as_split(train, workers=workers)}
         if validation is None:  # Lightning asks whether the method exists, not what it returns.
             vars(self)["val_dataloader"] = None
+        else:
+            splits["validation"] = wrap_as_split(validation, workers=workers)
+        splits = match_classes(splits, Ranks())
+        self.train, self.validation = splits["train"], splits.get("validation")
+        self.batch_size, self.seed = batch_size, seed
+        self._readers: dict[str, TensorReader | BatchReader] = {}
 
-    def train_dataloader(self) -> "_ResumableLoader":
-        return self._loader("train", self.train, self.batch_size, self.seed, self._position)
+    def train_dataloader(self) -> "_Loader":
+        plan = BatchPlan(self.train, self.batch_size, self._loss(), self.seed)
+        return _Loader(plan, self._open("train", self.train), self._position)
 
-    def val_dataloader(self) -> "_ResumableLoader":
+    def val_dataloader(self) -> "_Loader":
         assert self.validation is not None
+        size = max(self.validation._eval_batch_size, self._loss().min_batch_size)
         # Large batches are faster, but `limit_val_batches` is meant in batches of the training size.
         limit = self.trainer.limit_val_batches if self.trainer else 1.0
-        is_limited = isinstance(limit, int) or limit < 1
-        split = self.validation
-        large = split._eval_batch_size if isinstance(split, LazySplit) else _VALIDATION_BATCH_SIZE
-        size = self.batch_size if is_limited and self.batch_size else max(large, self._loss().min_batch_size)
-        return self._loader("validation", split, size, None, lambda: (0, 0))
+        if self.batch_size and (isinstance(limit, int) or limit < 1):
+            size = self.batch_size
+        plan = BatchPlan(self.validation, size, self._loss(), seed=None)
+        return _Loader(plan, self._open("validation", self.validation), lambda: (0, 0))
 
     def teardown(self, stage: str) -> None:
         for reader in self._readers.values():
@@ -87,36 +88,19 @@ class KernwerkDataModule(LightningDataModule):
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
 
-    def _loader(
-        self,
-        name: str,
-        split: Split | LazySplit,
-        size: int | None,
-        seed: int | None,
-        position: Callable[[], tuple[int, int]],
-    ) -> "_ResumableLoader":
-        if isinstance(split, Split):
-            return _InMemoryLoader(
-                split, BatchIndices(len(split), size, self._loss(), seed), self._ranks(), position
-            )
+    def _open(self, name: str, samples: Samples) -> Callable[[Epoch], Iterator[Split]]:
+        """The function that reads this rank's batches. Its workers, if any, live until `teardown`."""
+        ranks = ranks_of(self.trainer)
+        whole = ranks.count == 1 or not self._shards_batches
+        if not whole and (self.batch_size or len(self.train)) < 2 * ranks.count:
+            raise KernwerkError(f"On {ranks.count} ranks, batch_size must be at least {2 * ranks.count}.")
         if name not in self._readers:
-            self._readers[name] = BatchReader(
-                split._source, self.trainer.strategy.root_device if self.trainer else CPU
-            )
-        # The ranks share the reading also where each is to get whole batches.
-        read = partial(self._readers[name].read, ranks=ranks_of(self.trainer), whole=self._ranks().count == 1)
-        return _LazyLoader(read, LazyBatches(split, size, self._loss(), seed), position)
+            self._readers[name] = samples._reader(self.trainer.strategy.root_device if self.trainer else CPU)
+        return partial(self._readers[name].read, ranks=ranks, whole=whole)
 
     def _loss(self) -> Loss:
         loss = getattr(self.trainer and self.trainer.lightning_module, "loss", None)
         return loss if isinstance(loss, Loss) else Loss()
-
-    def _ranks(self) -> Ranks:
-        """The ranks over which a batch is sharded."""
-        ranks = ranks_of(self.trainer)
-        if ranks.count > 1 and (self.batch_size or len(self.train)) < 2 * ranks.count:
-            raise KernwerkError(f"On {ranks.count} ranks, batch_size must be at least {2 * ranks.count}.")
-        return ranks
 
     def _position(self) -> tuple[int, int]:
         """The epoch, and how many of its batches are done."""
@@ -126,20 +110,81 @@ class KernwerkDataModule(LightningDataModule):
         return epoch, self.trainer.fit_loop.batch_idx + 1
 
 
-class _ResumableLoader(ABC):
-    def __init__(self, batches: Sized, position: Callable[[], tuple[int, int]]) -> None:
-        self._length, self._position = len(batches), position
+class BatchPlan:
+    """Which samples make up each batch. Seed and epoch alone decide, so all ranks and resumed runs agree.
+
+    With no `seed`, the samples stay in order and are not augmented. With one, they are shuffled, unless the
+    sampler of the user's DataLoader sets the order. With no `batch_size`, they form one batch.
+    """
+
+    def __init__(self, samples: Samples, batch_size: int | None, loss: Loss, seed: int | None) -> None:
+        self._indices, self._seed = samples._indices, seed
+        self._shuffles = seed is not None and batch_size is not None
+        self._sampler = None if seed is None else samples._sampler
+        if self._sampler is None:
+            self._spans = _cut_into_batches(len(samples), batch_size or len(samples), loss)
+            return
+        size, length = self._sampler.batch_size, self._sampler.length(self._indices)
+        if size < loss.min_batch_size:
+            raise KernwerkError(
+                f"The DataLoader has batch_size={size}, but the loss needs at least {loss.min_batch_size} "
+                "rows. Raise it."
+            )
+        if self._sampler.makes_batches:  # Only their number is known before they are drawn.
+            self._spans = [slice(0)] * length
+        elif self._sampler.drop_last and length > size:
+            self._spans = _cut_into_batches(length - length % size, size, loss)
+        else:
+            self._spans = _cut_into_batches(length, size, loss)
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._spans)
+
+    def epoch(self, number: int, done: int = 0, augment: bool = True) -> Epoch:
+        """An epoch's batches, after those that are done."""
+        indices, spans = self._indices, self._spans
+        if self._seed is None:
+            return Epoch(indices, spans[done:], in_order=True)
+        if self._sampler is not None and self._sampler.makes_batches:
+            batches = self._sampler.batches(self._seed, number)
+            indices = np.concatenate(batches)
+            spans = [slice(*ends) for ends in pairwise(accumulate(map(len, batches), initial=0))]
+        elif self._sampler is not None:
+            indices = self._sampler.order(indices, self._seed, number)
+        elif self._shuffles:
+            indices = indices[np.random.default_rng([self._seed, number]).permutation(len(indices))]
+        in_order = indices is self._indices
+        if not augment:
+            return Epoch(indices, spans[done:], in_order)
+        return Epoch(indices, spans[done:], in_order, self._seed, number)
+
+
+def _cut_into_batches(n_samples: int, size: int, loss: Loss) -> list[slice]:
+    # A batch statistic is mostly noise on few samples, so a last batch under half the size is merged.
+    smallest = max(loss.min_batch_size, size // 2 if loss.spans_batch else 1)
+    starts = list(range(0, n_samples, size))
+    if len(starts) > 1 and n_samples - starts[-1] < smallest:
+        starts.pop()
+    return [slice(*ends) for ends in pairwise([*starts, n_samples])]
+
+
+class _Loader:
+    """What Lightning iterates over: the plan's batches, from the Trainer's position on."""
+
+    def __init__(
+        self,
+        plan: BatchPlan,
+        read: Callable[[Epoch], Iterator[Split]],
+        position: Callable[[], tuple[int, int]],
+    ) -> None:
+        self.plan, self.read, self._position = plan, read, position
+
+    def __len__(self) -> int:
+        return len(self.plan)
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         # A generator, since Lightning makes the iterator before it has restored its position.
-        yield from map(as_batch, self.from_position(*self._position()))
-
-    @abstractmethod
-    def from_position(self, epoch: int, done: int, augment: bool = True) -> Iterator[Split]:
-        """The epoch's batches, after those that are done."""
+        yield from map(split_to_batch, self.read(self.plan.epoch(*self._position())))
 
     # These two tell Lightning that the loader can resume. Its position is the Trainer's, so it stores none.
     def state_dict(self) -> dict[str, Any]:
@@ -149,46 +194,18 @@ class _ResumableLoader(ABC):
         return None
 
 
-class _InMemoryLoader(_ResumableLoader):
-    def __init__(
-        self, split: Split, batches: BatchIndices, ranks: Ranks, position: Callable[[], tuple[int, int]]
-    ) -> None:
-        super().__init__(batches, position)
-        self._split, self._batches, self._ranks = split, batches, ranks
-
-    def from_position(self, epoch: int, done: int, augment: bool = True) -> Iterator[Split]:
-        for chosen in self._batches.of_epoch(epoch, self._split.inputs.device)[done:]:
-            batch = self._split[chosen]
-            yield batch[self._ranks.share(len(batch))] if 1 < self._ranks.count <= len(batch) else batch
-
-
-class _LazyLoader(_ResumableLoader):
-    def __init__(
-        self,
-        read: Callable[..., Iterator[Split]],
-        requests: LazyBatches,
-        position: Callable[[], tuple[int, int]],
-    ) -> None:
-        super().__init__(requests, position)
-        self._read, self._requests = read, requests
-
-    def from_position(self, epoch: int, done: int, augment: bool = True) -> Iterator[Split]:
-        return self._read(self._requests.of_epoch(epoch, augment)[done:])
-
-
 def whole_epoch(loader: Any) -> Iterator[Any]:
     """The batches of any loader, from the first. Those of this data module come without augmentation."""
-    return (
-        map(as_batch, loader.from_position(0, 0, False))
-        if isinstance(loader, _ResumableLoader)
-        else iter(loader)
-    )
+    if isinstance(loader, _Loader):
+        return map(split_to_batch, loader.read(loader.plan.epoch(0, augment=False)))
+    return iter(loader)
 
 
-def as_batch(batch: Split) -> tuple[Tensor, ...]:
-    return (
-        (batch.inputs, batch.targets) if batch.groups is None else (batch.inputs, batch.targets, batch.groups)
-    )
+def split_to_batch(samples: Split) -> tuple[Tensor, ...]:
+    """The form in which Lightning's hooks and the user's callbacks see a batch."""
+    if samples.groups is None:
+        return samples.inputs, samples.targets
+    return samples.inputs, samples.targets, samples.groups
 
 
 def batch_to_split(batch: Any) -> Split:
@@ -200,3 +217,7 @@ def batch_to_split(batch: Any) -> Split:
             f"{type(batch).__name__} is not. Convert it in the loader's collate_fn."
         )
     return Split(*batch)
+
+
+def ranks_of(trainer: Trainer | None) -> Ranks:
+    return Ranks.current() if trainer is not None and trainer.world_size > 1 else Ranks()

@@ -1,19 +1,13 @@
-"""What a module needs of its Trainer's strategy."""
+"""Runs a module's model under FSDP."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import LightningModule
 from pytorch_lightning.strategies import FSDPStrategy
 from torch import nn
 
-from kernwerk._distributed.ranks import Ranks
-
 T = TypeVar("T")
-
-
-def ranks_of(trainer: Trainer | None) -> Ranks:
-    return Ranks.current() if trainer is not None and trainer.world_size > 1 else Ranks()
 
 
 def fsdp_root(module: LightningModule) -> nn.Module | None:

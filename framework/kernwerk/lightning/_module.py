@@ -1,13 +1,12 @@
 """The Lightning module for any network and any Kernwerk loss."""
 
 import math
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any, Literal
 
 import torch
@@ -17,17 +16,18 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from kernwerk._distributed.ranks import Ranks
-from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
-from kernwerk._interfaces.data import Split
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Split, concatenate
 from kernwerk._interfaces.features import take_features, tap_features, untap_features
 from kernwerk._interfaces.loss import Loss, align, fit_loss, loss_on
 from kernwerk._interfaces.model import Model, evaluating, leave_eval_mode
 from kernwerk._interfaces.state import resize_empty
 from kernwerk._registry.adapting import adapt_object
 from kernwerk._registry.metrics import Metrics, build_metrics, compute_metrics
-from kernwerk.lightning._data import KernwerkDataModule, batch_to_split, whole_epoch
-from kernwerk.lightning._distributed import fsdp_root, ranks_of, with_full_params
+from kernwerk.lightning._data import KernwerkDataModule, batch_to_split, ranks_of, whole_epoch
+from kernwerk.lightning._distributed import fsdp_root, with_full_params
 from kernwerk.lightning._validation import PredictionCollector, check_modes, prediction_errors
+from kernwerk.utils import validate_settings, warn
 
 _ADAMW = partial(AdamW, lr=1e-3)
 # The recent batches that give the offset between epochs: enough for a mean, and at most 32 MB of images.
@@ -64,6 +64,7 @@ class KernwerkModule(LightningModule):
     loss: Loss
     offset: Tensor
 
+    @validate_settings
     def __init__(
         self,
         model: nn.Module,
@@ -76,14 +77,11 @@ class KernwerkModule(LightningModule):
         metrics: Metrics | None = None,
     ) -> None:
         super().__init__()
-        check_choice("interval", interval, ["epoch", "step"])
         if isinstance(optimizer, Optimizer):
             raise KernwerkError("optimizer must make an optimiser, as partial(torch.optim.SGD, lr=0.1) does.")
-        self.model, self.loss, self.metrics = (
-            model,
-            adapt_object("loss", loss, "loss"),
-            build_metrics(metrics),
-        )
+        self.model = model
+        self.loss = adapt_object("loss", loss, "loss")
+        self.metrics = build_metrics(metrics)
         self.monitor, self._interval = monitor, interval
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         self.register_buffer("offset", torch.empty(0))
@@ -95,14 +93,7 @@ class KernwerkModule(LightningModule):
         self._offset_step = -1
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """Predict.
-
-        Args:
-            inputs: A batch of inputs, (n, ...).
-
-        Returns:
-            The model's outputs plus the offset.
-        """
+        """The model's outputs for a batch of (n, ...) inputs, plus the offset."""
         return self._with_offset(self.model(inputs))
 
     def setup(self, stage: str) -> None:
@@ -129,11 +120,10 @@ class KernwerkModule(LightningModule):
     def on_fit_start(self) -> None:
         check_modes(self.trainer, self.metrics)
         if self.trainer.accumulate_grad_batches > 1 and self.loss.spans_batch:
-            message = (
+            warn(
                 "This loss spans the batch, so accumulated gradients are those of a mean over small batches, "
                 "not those of one large batch. For that, raise the batch size or add devices."
             )
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         samples = self._to_split(batch)
@@ -142,7 +132,7 @@ class KernwerkModule(LightningModule):
         if self.loss.spans_batch or self._ranks.count == 1 or not self._loss_is_fitted():
             outputs, samples = self._predict(samples)
             if not self._loss_is_fitted():
-                fit_loss(self.loss, outputs.detach(), _detached(samples))
+                fit_loss(self.loss, outputs.detach(), _detach_features(samples))
             objective = loss_on(self.loss, outputs, samples)
         else:  # A mean over samples needs no gathering, only a weight for unequal shards.
             weight = len(samples) / self._ranks.sum(torch.tensor(float(len(samples)), device=self.device))
@@ -161,7 +151,7 @@ class KernwerkModule(LightningModule):
         batches = self.trainer.num_training_batches
         if self.loss.offset_free and math.isfinite(batches):
             loaded = islice(whole_epoch(self.trainer.train_dataloader), int(batches))
-            self._fit_offset(map(self._to_device, loaded))
+            self._fit_offset(self._predict_shards(map(self._to_device, loaded)), self._ranks)
         elif self.loss.offset_free:
             self._update_offset()
         self._recent.clear()
@@ -176,8 +166,7 @@ class KernwerkModule(LightningModule):
         self._predictions[dataloader_idx].add(outputs, samples, self._held_out_loss(outputs, samples))
 
     def on_validation_epoch_end(self) -> None:
-        metrics = self._held_out_metrics("validation")
-        self.log_dict(metrics, prog_bar=True, sync_dist=True, add_dataloader_idx=False)
+        self._log_held_out("validation")
 
     def on_test_epoch_start(self) -> None:
         self._predictions.clear()
@@ -186,7 +175,7 @@ class KernwerkModule(LightningModule):
         self.validation_step(batch, batch_idx, dataloader_idx)
 
     def on_test_epoch_end(self) -> None:
-        self.log_dict(self._held_out_metrics("test"), sync_dist=True, add_dataloader_idx=False)
+        self._log_held_out("test")
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else batch[0])
@@ -200,14 +189,7 @@ class KernwerkModule(LightningModule):
             checkpoint["state_dict"].update({name: current[name] for name in fitted & current.keys()})
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        """List only the model's buffers, so that `WeightAveraging` leaves bandwidths and offset alone.
-
-        Args:
-            recurse: Whether to include submodules. Without them, there are no buffers.
-
-        Returns:
-            An iterator over the buffers.
-        """
+        """List only the model's buffers, so that `WeightAveraging` leaves bandwidths and offset alone."""
         return self.model.buffers() if recurse else iter(())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -225,8 +207,8 @@ class KernwerkModule(LightningModule):
         else:
             self.trainer.fit_loop.setup_data()
             batches = map(batch_to_split, whole_epoch(self.trainer.train_dataloader))
-            parts = [first := next(batches), *islice(batches, _batches_in_subsample(first) - 1)]
-            samples = Split(torch.cat([p.inputs for p in parts]), torch.cat([p.targets for p in parts]))
+            first = next(batches)
+            samples = concatenate([first, *islice(batches, _batches_in_subsample(first) - 1)])
         self.model.prepare(samples)
 
     def _optimizer_config(self, optimizer: Optimizer, scheduler: Any, interval: str) -> Any:
@@ -263,10 +245,8 @@ class KernwerkModule(LightningModule):
     def _predict(self, samples: Split) -> tuple[Tensor, Split]:
         """The outputs and the batch with its features, both gathered from all ranks."""
         outputs, samples = self._predict_local(samples)
-        parts: list[Any] = [
-            None if part is None else self._ranks.gather(part) for part in vars(samples).values()
-        ]
-        return self._ranks.gather(outputs), Split(*parts)
+        samples = samples._map_tensors(self._ranks.gather)
+        return self._ranks.gather(outputs), samples
 
     def _loss_is_fitted(self) -> bool:
         return self._has_trained or self.global_step > 0
@@ -289,23 +269,34 @@ class KernwerkModule(LightningModule):
             return None
         loss = self.loss
         if not self._loss_is_fitted():  # In the sanity check, which must leave the loss as it was.
-            fit_loss(loss := deepcopy(loss), outputs, samples)
+            loss = deepcopy(loss)
+            fit_loss(loss, outputs, samples)
         return loss_on(loss, outputs, samples)
 
-    def _held_out_metrics(self, stage: str) -> dict[str, float]:
-        logged: dict[str, float] = {}
+    def _log_held_out(self, stage: str) -> None:
         for index, predictions in self._predictions.items():
-            outputs, targets, groups = predictions.joined()
-            labelled = not targets.is_floating_point() and outputs[0].numel() > targets[0].numel()
-            error, _ = prediction_errors(outputs, targets, groups, self.loss, labelled)
-            found = {
-                "loss": predictions.loss(),
-                "error": error,
-                **compute_metrics(self.metrics, outputs, targets),
-            }
-            suffix = f"/dataloader_idx_{index}" * (len(self._predictions) > 1)
-            logged |= {f"{stage}_{name}{suffix}": value for name, value in found.items() if value is not None}
-        return logged
+            metrics, _ = self._measure(predictions, stage)
+            suffix = f"/dataloader_idx_{index}" if len(self._predictions) > 1 else ""
+            named = {name + suffix: value for name, value in metrics.items()}
+            self.log_dict(named, prog_bar=stage == "validation", sync_dist=True, add_dataloader_idx=False)
+
+    def _measure(self, predictions: PredictionCollector, stage: str) -> tuple[dict[str, float], float]:
+        """The metrics of a validation or test pass by their logged names, and its squared error."""
+        outputs, targets, groups = predictions.concatenate()
+        classification = self._is_classification(outputs, targets)
+        error, squared_error = prediction_errors(outputs, targets, groups, self.loss, classification)
+        found = {"loss": predictions.loss(), "error": error}
+        if self.metrics:
+            found |= compute_metrics(self.metrics, *self._to_original_units(outputs, targets))
+        metrics = {f"{stage}_{name}": value for name, value in found.items() if value is not None}
+        return metrics, squared_error
+
+    def _is_classification(self, outputs: Tensor, targets: Tensor) -> bool:
+        return not targets.is_floating_point() and outputs[0].numel() > targets[0].numel()
+
+    def _to_original_units(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """What the user's metrics get. Only a run has standardised the targets."""
+        return outputs, targets
 
     def _with_offset(self, outputs: Tensor) -> Tensor:
         if self.offset.numel() == 0:
@@ -322,19 +313,22 @@ class KernwerkModule(LightningModule):
         """Refit the offset on the latest training batches, for validation and checkpoints."""
         self._offset_step = self.global_step
         if self._recent:
-            self._fit_offset(self._recent)
+            self._fit_offset(self._predict_shards(self._recent), self._ranks)
+
+    def _predict_shards(self, batches: Iterable[Split]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The outputs without the offset, and the targets, of this rank's part of each batch."""
+        for samples in batches:
+            yield with_full_params(self, partial(self.model, samples.inputs)), samples.targets
 
     @torch.no_grad()
-    def _fit_offset(self, batches: Iterable[Split]) -> None:
+    def _fit_offset(self, predictions: Iterable[tuple[Tensor, Tensor]], ranks: Ranks) -> None:
+        """Set the offset to the mean residual of (outputs, targets), which are divided among `ranks`."""
         sums = []
         with evaluating(self.model):
-            for samples in batches:
-                outputs, targets = align(
-                    with_full_params(self, partial(self.model, samples.inputs)), samples.targets
-                )
-                residuals = targets - outputs  # Not in float64, which Apple's GPUs lack.
-                sums.append(torch.cat([residuals.sum(0), residuals.new_full((1,), len(samples))]))
-        total = self._ranks.sum(torch.stack(sums).sum(0))
+            for outputs, targets in starmap(align, predictions):
+                residuals = targets - outputs  # In their own dtype, since Apple's GPUs lack float64.
+                sums.append(torch.cat([residuals.sum(0), residuals.new_full((1,), len(residuals))]))
+        total = ranks.sum(torch.stack(sums).sum(0))
         self.offset = total[:-1] / total[-1]
 
 
@@ -342,5 +336,5 @@ def _batches_in_subsample(batch: Split) -> int:
     return max(1, min(_SUBSAMPLE_SIZE // max(len(batch), 1), _SUBSAMPLE_BYTES // max(batch.inputs.nbytes, 1)))
 
 
-def _detached(samples: Split) -> Split:
+def _detach_features(samples: Split) -> Split:
     return samples if samples.features is None else replace(samples, features=samples.features.detach())

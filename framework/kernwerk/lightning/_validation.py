@@ -22,7 +22,7 @@ class PredictionCollector:
         if loss is not None:
             self._losses.append((loss, len(batch)))
 
-    def joined(self) -> tuple[Tensor, Tensor, Tensor | None]:
+    def concatenate(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Outputs, targets and groups."""
         outputs, targets, groups = zip(*self._parts, strict=True)
         return torch.cat(outputs), torch.cat(targets), None if groups[0] is None else torch.cat(groups)

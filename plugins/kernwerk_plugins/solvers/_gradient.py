@@ -1,14 +1,18 @@
+"""Mini-batch gradient descent, with a warm start for losses that saturate."""
+
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor, optim
 from torch.nn import functional
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from kernwerk import KernwerkError, Loss, Model, Problem, Solver, Split, Step, align, check_choice
+from kernwerk import KernwerkError, Loss, Model, Problem, Solver, Split, Step, align
+from kernwerk.utils import check_settings
 from kernwerk_plugins.linalg import fit_ridge
 from kernwerk_plugins.solvers import _optimizers, _rules
 
@@ -34,6 +38,8 @@ _LEGACY_DEFAULTS = {
 _LEGACY_BEHAVIOUR = {"warm_start": False, "length": "long"}
 
 Auto = Literal["auto"]
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 @dataclass
@@ -62,7 +68,8 @@ class Gradient(Solver):
             default.
         momentum: The momentum of "sgd".
         schedule: How the learning rate decays. "auto" is a cosine decay that restarts after a warm start.
-        batch_size: The samples per step. "auto" is the power of two nearest to √n, from 32 to 512.
+        batch_size: The samples per step. "auto" is the power of two nearest to √n, from 32 to 512. None
+            is all of them.
         patience: Stop after this many epochs without a better `monitor`; None never stops early. "auto" is
             25% of the planned epochs, and at least 3. A linear model that keeps its ridge penalty does not
             stop early.
@@ -81,12 +88,12 @@ class Gradient(Solver):
     def __init__(
         self,
         optimizer: Literal["adamw", "adam", "sgd"] | Callable[..., optim.Optimizer] = "adamw",
-        lr: float | Auto = "auto",
-        weight_decay: float | Auto = "auto",
-        momentum: float = 0.9,
+        lr: _Positive | Auto = "auto",
+        weight_decay: _NonNegative | Auto = "auto",
+        momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9,
         schedule: Literal["auto", "constant", "linear", "cosine"] = "auto",
-        batch_size: int | Auto = "auto",
-        patience: int | Auto | None = "auto",
+        batch_size: PositiveInt | Auto | None = "auto",
+        patience: PositiveInt | Auto | None = "auto",
         validation_fraction: float = 0.1,
         warm_start: bool = True,
         length: Literal["auto", "long"] = "auto",
@@ -97,10 +104,6 @@ class Gradient(Solver):
     ) -> None:
         if isinstance(optimizer, optim.Optimizer):
             raise KernwerkError("optimizer must make an optimiser, as partial(torch.optim.SGD, lr=0.1) does.")
-        if not callable(optimizer):
-            check_choice("optimizer", optimizer, ["adamw", "adam", "sgd"])
-        check_choice("interval", interval, ["auto", "step", "epoch"])
-        check_choice("mode", mode, ["auto", "min", "max"])
         if scheduler is not None and schedule != "auto":
             raise KernwerkError("schedule and scheduler both set the learning rate. Leave one of them out.")
         if scheduler is None and interval != "auto":
@@ -110,40 +113,24 @@ class Gradient(Solver):
                 raise KernwerkError(f"Both {name} and optimizer.{name} are set. Leave one of them out.")
         lr = _optimizers.keywords(optimizer).get("lr", lr)
         weight_decay = _optimizers.keywords(optimizer).get("weight_decay", weight_decay)
+        given = {"weight_decay": weight_decay, "batch_size": batch_size, "patience": patience}
+        choices = {"schedule": schedule, "length": length, "interval": interval, "mode": mode}
+        check_settings(Gradient, {"optimizer": optimizer, "lr": lr, "momentum": momentum} | given | choices)
         self._make_scheduler, self._interval = scheduler, interval
         self.monitored, self.monitor_mode = (None if each == "auto" else each for each in (monitor, mode))
-        check_choice("schedule", schedule, ["auto", *_SCHEDULES])
-        check_choice("length", length, ["auto", "long"])
-        for name, value in {"lr": lr, "batch_size": batch_size, "patience": patience}.items():
-            if value not in (None, "auto") and (
-                isinstance(value, str) or not 0 < cast(float, value) < math.inf
-            ):
-                raise KernwerkError(f"{name} must be positive, not {value}.")
         self._weight_decay = 0.0 if weight_decay == "auto" else weight_decay
-        if not (0 <= self._weight_decay < math.inf and 0 <= momentum < 1):
-            raise KernwerkError("weight_decay must not be negative, and momentum must lie in [0, 1).")
-        given = {"weight_decay": weight_decay, "batch_size": batch_size, "patience": patience}
         self._auto = {name for name, value in given.items() if value == "auto"}
         self._optimizer, self._lr, self._momentum, self._schedule = optimizer, lr, momentum, schedule
         self._warm_start, self._length, self.validation_fraction = warm_start, length, validation_fraction
         # Values for a small data set, until `adapt_to_size` is called.
         self.batch_size = 32 if batch_size == "auto" else batch_size
         self.patience = 15 if patience == "auto" else patience
-        self.warm_start_tolerance = _rules.WARM_START_TOLERANCE if patience == "auto" else None
         self._rows: int | None = None
         self._from_ridge, self._stage = False, _Stage()
 
     @classmethod
     def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """Restore the defaults with which an earlier release started a run, so that it can be resumed.
-
-        Args:
-            stored: The settings in the run's checkpoint.
-            given: The settings of the resuming command, with the current defaults.
-
-        Returns:
-            The settings to resume with.
-        """
+        """Restore the defaults with which an earlier release started a run, so that it can be resumed."""
         # A migrated run stores the keys that it lacked, and is known by their values when resumed again.
         if any(stored.get(key, value) != value for key, value in _LEGACY_BEHAVIOUR.items()):
             return given
@@ -185,13 +172,11 @@ class Gradient(Solver):
             )
             cast(Any, problem.model).set_coefficients(weight, intercept)
             if "weight_decay" in self._auto:
-                rows = self._rows or len(problem.train)  # Of lazy data, `train` is a sample.
-                self._stage.penalty = alpha / (rows * problem.train.targets.shape[1])
+                self._stage.penalty = alpha / (self._n_samples * problem.train.targets.shape[1])
 
     def optimizer(self, total_steps: int) -> tuple[optim.Optimizer, LRScheduler]:
         model, loss = self.problem.model, self.problem.loss
-        # The framework treats bias gradients below this fraction of their largest as rounding error. Without
-        # a warm start, as in the pinned reproductions, they are all kept.
+        # For `adjust_gradients`. Without a warm start, as in the pinned reproductions, gradients are kept.
         rounding = _BIAS_GRADIENT_NOISE if self._warm_start and loss.offset_free else 0.0
         groups: list[dict[str, Any]] = [
             {"params": list(model.parameters()), "weight_decay": self._weight_decay, "rounding": rounding},
@@ -226,8 +211,12 @@ class Gradient(Solver):
             self.warm_start_epochs = warm
 
     @property
+    def _n_samples(self) -> int:
+        return self._rows or len(self.problem.train)  # Of lazy data, `train` is a subsample.
+
+    @property
     def _steps_per_epoch(self) -> int:
-        return self.problem.steps_per_epoch or self._per_epoch(self._rows or len(self.problem.train))
+        return self.problem.steps_per_epoch or self._per_epoch(self._n_samples)
 
     def _per_epoch(self, rows: int) -> int:
         return math.ceil(rows / (self.batch_size or rows))
@@ -254,6 +243,31 @@ class Gradient(Solver):
             )
         # The gradient is that of the weighted and penalised loss, while the logs show the loss itself.
         return Step(value.detach() + (objective - objective.detach()))
+
+    def adjust_gradients(self, optimizer: optim.Optimizer) -> None:
+        """Soft-threshold bias gradients at a fraction of their largest entry, to remove rounding noise.
+
+        Under an offset-free loss, the bias of an always active unit has no gradient. Adam would scale its
+        rounding error up to whole steps, and runs on different devices would drift apart.
+        """
+        for group in optimizer.param_groups:
+            if not group.get("rounding"):
+                continue
+            for bias in group["params"]:
+                if bias.ndim == 1 and len(bias) > 1 and bias.grad is not None:
+                    limit = bias.grad.abs().max() * group["rounding"]
+                    bias.grad.sub_(bias.grad.clamp(-limit, limit))
+
+    def warm_start_ceiling(self, validation_error: float, train_error: float) -> tuple[float, float] | None:
+        if "patience" not in self._auto:
+            return None
+        factor = 1 + _rules.WARM_START_TOLERANCE
+        if self.patience is not None:
+            return factor * validation_error, math.inf
+        # A small validation set can miss a rare, large target. So without early stopping the training error
+        # is limited too, with an allowance of features / samples for the warm start's overfitting.
+        overfitting = self.problem.model.shape.n_features / self._n_samples
+        return factor * validation_error, (factor + overfitting) * train_error
 
     @torch.no_grad()
     def end_warm_start(self, sample: Split) -> None:

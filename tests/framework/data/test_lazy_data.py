@@ -2,11 +2,13 @@
 
 import os
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from pytorch_lightning import LightningDataModule
+from pytorch_lightning.callbacks import LambdaCallback
 from sklearn.preprocessing import StandardScaler
 from torch.utils.data import (
     DataLoader,
@@ -18,11 +20,9 @@ from torch.utils.data import (
     random_split,
 )
 
-from kernwerk import Data, KernwerkError, KernwerkWarning, LazySplit, Shape, Split, build
-from kernwerk._data import lazy, memory
-from kernwerk._data.adapters import DataAdapter, as_dataset
-from kernwerk._training.preparation import prepare
-from kernwerk_plugins.solvers import Gradient
+from kernwerk import Data, KernwerkError, KernwerkWarning, LazySplit, Shape, Split, build, fit
+from kernwerk_plugins.solvers import LeastSquares
+from reference.circumstances import limit_memory
 
 
 class Items(Dataset):
@@ -46,7 +46,7 @@ def noisy(index):
 
 
 def data_of(source, seed=0):
-    return as_dataset(source).load(seed)
+    return build("data", source).load(seed)
 
 
 def test_a_lazy_split_holds_out_the_rows_that_one_in_memory_does():
@@ -57,6 +57,16 @@ def test_a_lazy_split_holds_out_the_rows_that_one_in_memory_does():
         torch.testing.assert_close(vars(part.load()), vars(wanted), rtol=0, atol=0)
         assert torch.equal(part.targets, wanted.targets)
         assert torch.equal(part.groups, wanted.groups)
+
+
+@pytest.mark.parametrize("kind", [Split, lambda *parts: LazySplit(TensorDataset(*parts))])
+def test_both_kinds_of_split_give_all_their_samples_by_the_same_methods(kind):
+    inputs, targets = torch.randn(300, 2), torch.randn(300, 1)
+    rows = kind(inputs, targets)
+    assert torch.equal(torch.cat([batch.inputs for batch in rows.batches()]), inputs)
+    assert torch.equal(rows.load().inputs, inputs)
+    assert torch.equal(rows.sample(0).targets, targets)
+    assert torch.equal(rows[7:].map_inputs(torch.neg), -inputs[7:])
 
 
 def test_with_targets_given_only_one_item_is_read():
@@ -81,16 +91,26 @@ def test_workers_do_the_reading():
     assert os.getpid() not in rows.load().inputs
 
 
+def large(count, classes):
+    """Items that will take a megabyte each, as floats."""
+    items = Items(lambda i: (torch.tensor(i, dtype=torch.int16).expand(2**18), i % classes), count)
+    return LazySplit(items, targets=torch.arange(count) % classes)
+
+
 def test_a_sample_is_bounded_and_what_does_not_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(lazy, "_SUBSAMPLE_BYTES", 8 * 50)
-    monkeypatch.setattr(memory, "free_memory", lambda *_: 4 * 8 * 100)
-    rows = LazySplit(Items(plain, 500))
+    limit_memory(monkeypatch, 4 * 100 * 2**20)
+    rows = large(500, 3)
     sample = rows.sample(0)
-    assert len(sample.inputs[:, 0].unique()) == 50
+    assert len(sample.inputs[:, 0].unique()) == 32
     assert sample.inputs[:, 0].max() > 400
     assert torch.equal(sample.targets, sample.inputs[:, 0].long() % 3)
-    with pytest.raises(KernwerkError, match=r"All 500 rows at once .* solver=gradient"):
-        rows.load()
+    with pytest.raises(KernwerkError, match=r"all 101 rows at once .* solver=gradient"):
+        rows[:101].load()
+
+
+@pytest.mark.parametrize(("classes", "size"), [(5, 40), (40, 256)])
+def test_the_sample_grows_with_the_classes_up_to_a_limit(classes, size):
+    assert len(large(500, classes).sample(0)) == size
 
 
 def test_the_fingerprint_follows_inputs_targets_and_rows():
@@ -142,7 +162,7 @@ class Stream(IterableDataset):
 
 
 def test_a_stream_is_stored_if_it_fits(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda *_: 10**6)
+    limit_memory(monkeypatch, 10**6)
     with pytest.warns(KernwerkWarning, match="read into memory once"):
         assert data_of(DataLoader(Stream(7), 4)).train.load().inputs[:, 0].tolist() == [*range(7)]
     with pytest.raises(KernwerkError, match="make it a torch Dataset"):
@@ -188,8 +208,11 @@ def test_a_data_module_gives_three_splits_that_its_seed_decides():
     assert rows(0) == [train, validation, target] != rows(1)
 
 
-def test_a_constructor_draws_from_the_runs_seed():
-    adapter = DataAdapter(lambda: TensorDataset(torch.randn(5, 2), torch.randn(5)))
+def test_a_constructor_draws_from_the_runs_seed(monkeypatch):
+    made = "torch.utils.data.TensorDataset(torch.randn(5, 2), torch.randn(5))"
+    Path("drawing.py").write_text(f"import torch\ndef make(): return {made}")
+    monkeypatch.syspath_prepend(".")
+    adapter = build("data", {"_target_": "drawing.make"})
     first, again, other = (adapter.load(seed).train.inputs for seed in (0, 0, 1))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
@@ -232,41 +255,37 @@ def test_targets_that_contradict_the_items_are_refused():
         LazySplit(Items(plain), targets=torch.ones(20))
 
 
-def prepared(data, fraction=0.0):
-    return prepare(data, build("loss", "mse"), Gradient(validation_fraction=fraction), torch.float64, 0)
+def fitted(data, fraction=0.0):
+    """The inputs that the solver got, and the stored checkpoint."""
+    solver = LeastSquares(validation_fraction=fraction)
+    fit(data, "linear", "mse", solver, trainer={"precision": 64}, intervals=False).save("stored")
+    checkpoint = torch.load("stored/model.ckpt")
+    Path("stored").rename(f"stored{len([*Path().iterdir()])}")
+    return solver.problem.train.inputs, checkpoint
 
 
 def test_lazy_inputs_are_standardised_by_all_their_rows():
     inputs = 1e6 + torch.randn(700, 3, dtype=torch.float64).cumsum(0)
     inputs[:, 1], inputs[:, 2], inputs[699, 2] = 5, 0, 1  # A constant, and a column that varies once.
-    rows = LazySplit(TensorDataset(inputs, torch.randn(700)))
-    data = prepared(Data(Shape((3,), ("y",)), rows))
-    wanted = StandardScaler().fit_transform(inputs.numpy())
-    np.testing.assert_allclose(
-        data.standardised("train", torch.device("cpu")).load().inputs, wanted, atol=1e-9
-    )
-    assert data.inputs.scale[1] == torch.inf
-    in_memory = prepared(Data(Shape((3,), ("y",)), Split(inputs, torch.randn(700, 1))))
-    low, high = found = data.input_range(lazy.SINGLE_PROCESS)
-    assert torch.equal(found, in_memory.input_range(lazy.SINGLE_PROCESS))
+    shape, targets = Shape((3,), ("y",), columns=("a", "b", "c")), torch.randn(700, 1)
+    standardised, checkpoint = fitted(Data(shape, LazySplit(TensorDataset(inputs, targets))))
+    np.testing.assert_allclose(standardised, StandardScaler().fit_transform(inputs.numpy()), atol=1e-9)
+    assert checkpoint["inputs"]["scale"][1] == torch.inf
+    low, high = checkpoint["range"]
+    assert torch.equal(checkpoint["range"], fitted(Data(shape, Split(inputs, targets)))[1]["range"])
     assert ((low <= inputs) & (inputs <= high)).all()
 
 
 def test_normalised_inputs_and_given_validation_rows_stay_as_they_are():
     train, validation = (Split(5 + torch.randn(rows, 2), torch.randn(rows, 1)) for rows in (30, 7))
-    data = prepared(Data(Shape((2,), ("y",)), train, validation=validation, normalised=True), 0.5)
-    for name, rows in {"train": train, "validation": validation}.items():
-        assert torch.equal(data.standardised(name, torch.device("cpu")).inputs, rows.inputs.double())
+    data, seen = Data(Shape((2,), ("y",)), train, validation=validation, normalised=True), []
+    watch = LambdaCallback(on_validation_batch_start=lambda *call: seen.append(call[2][0]))
+    solver = LeastSquares(validation_fraction=0.5)
+    fit(data, "linear", "mse", solver, trainer={"callbacks": watch}, intervals=False)
+    assert torch.equal(solver.problem.train.inputs, train.inputs)
+    assert torch.equal(torch.cat(seen), validation.inputs)
 
 
 def test_holding_out_augmented_items_warns():
     with pytest.warns(KernwerkWarning, match="augmented too"):
-        prepared(data_of(Items(noisy)), 0.2)
-
-
-def test_the_sample_grows_with_the_classes_up_to_a_limit(monkeypatch):
-    monkeypatch.setattr(lazy, "_SUBSAMPLE_BYTES", 8)
-    rows = LazySplit([(torch.zeros(2), index % 10) for index in range(200)])
-    assert len(rows.sample(0)) == 80
-    monkeypatch.setattr(lazy, "_MAX_SUBSAMPLE_BYTES", 8 * 30)
-    assert len(rows.sample(0)) == 30
+        fitted(Items(noisy), 0.2)

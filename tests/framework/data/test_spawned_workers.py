@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from kernwerk import ImagePreprocessing, KernwerkError, LazySplit
-from kernwerk._data import images, reading
 from reference.images import write_images
 
 SCRIPT = """
@@ -26,24 +25,20 @@ except KernwerkError as error:
 """
 
 
-@pytest.mark.parametrize(("program", "wanted"), [("mine.py", [0, 0]), ("bin/kernwerk", [3, 1])])
+@pytest.mark.parametrize(("program", "wanted"), [("mine.py", [0, 0]), ("bin/kernwerk", [2, 1])])
 def test_automatic_workers_rerun_no_script_and_start_only_for_a_long_pass(program, wanted, monkeypatch):
-    def counting(*arguments, num_workers, **options):
-        started.append(num_workers)
-        return DataLoader(*arguments, **options | {"persistent_workers": False, "worker_init_fn": None})
+    def refuse(loader):
+        raise KernwerkError(f"{loader.num_workers} workers")
 
-    write_images("train", 4)
-    files, started = sorted(map(str, Path("train").rglob("*.*")))[:6], []
+    write_images("train", 1)
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setattr(sys, "argv", [program])
-    monkeypatch.setattr(images, "_IMAGES_PER_SPAWNED_WORKER", 2)
-    monkeypatch.setattr(images, "_IMAGES_PER_WORKER", 1)
-    rows = ImagePreprocessing(8).split(files, torch.zeros(6))
-    monkeypatch.setattr(reading, "DataLoader", counting)
-    rows.load()
-    rows[:2].load()
-    assert started == wanted
+    rows = ImagePreprocessing(8).split(["train/red/0.png"] * 4000, torch.zeros(4000))
+    monkeypatch.setattr(DataLoader, "__iter__", refuse)
+    for part, count in zip((rows, rows[:2000]), wanted, strict=True):
+        with pytest.raises(KernwerkError, match=f"^{count} workers"):
+            next(part.batches())
 
 
 @pytest.mark.filterwarnings("ignore:Got pickle error")

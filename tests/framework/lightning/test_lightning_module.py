@@ -1,25 +1,22 @@
-"""`KernwerkModule` and `KernwerkDataModule` under a Trainer of the user's own."""
+"""`KernwerkModule` and `KernwerkDataModule` under the user's own Trainer. test_ranks.py has two ranks."""
 
-from copy import deepcopy
 from functools import partial
 
 import pytest
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
-from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.callbacks import EMAWeightAveraging, ModelCheckpoint
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import R2Score
 
-from kernwerk import KernwerkError, KernwerkWarning, Ranks, Split, build
+from kernwerk import KernwerkError, KernwerkWarning, Split, build
 from kernwerk.lightning import KernwerkDataModule, KernwerkModule
 from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.kernels import RBF
 from kernwerk_plugins.losses import CrossEntropy, SquaredError
 from reference.hsic import biased, gaussian
-from reference.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(many workers|LeafSpec|no `?val_dataloader|logging interval|Be aware|nearly constant)"
@@ -137,42 +134,16 @@ def test_accumulation_under_a_loss_that_spans_the_batch_is_pointed_out():
 
 
 def test_mistakes_are_named():
+    with pytest.raises(KernwerkError, match="interval is 'steps'"):
+        KernwerkModule(network(), HSICLoss(), interval="steps")
+    with pytest.raises(KernwerkError, match="batch_size is 0"):
+        KernwerkDataModule(Split(*rows()), batch_size=0)
     with pytest.raises(KernwerkError, match="must make an optimiser"):
         KernwerkModule(network(), HSICLoss(), SGD(network().parameters()))
     with pytest.raises(KernwerkError, match="Convert it in the loader's collate_fn"):
         trainer().fit(KernwerkModule(network(), HSICLoss()), DataLoader([{"x": torch.ones(3)}] * 4))
     with pytest.raises(KernwerkError, match=r"\(inputs, targets, groups\)"):
         trainer().fit(KernwerkModule(network(), build("loss", "group_dro")), loader(*rows()))
-
-
-class Started(LightningEnvironment):
-    creates_processes_externally = True
-
-    def local_rank(self):
-        return Ranks.current().index
-
-
-def on_any_ranks(ranks):
-    found = {}
-    x, y = rows(45)
-    for name in ("hsic", "mse", "group_dro", "feature_hsic"):
-        several = {"strategy": "ddp", "devices": 2, "plugins": [Started()]} if ranks.count > 1 else {}
-        module, seen = KernwerkModule(network(), build("loss", name), partial(SGD, lr=0.01)), []
-        count = LambdaCallback(on_train_batch_start=lambda *call, seen=seen: seen.append(len(call[2][0])))
-        split = Split(x, y, torch.arange(45) % 3)
-        fitting = trainer(callbacks=[count], **several)
-        fitting.fit(module, KernwerkDataModule(split, split[:11], batch_size=15))
-        found[name] = deepcopy((module(x).detach(), dict(fitting.callback_metrics)))
-        assert max(seen) <= 8 or ranks.count == 1
-    return found
-
-
-def test_two_ranks_train_as_one():
-    expected = on_any_ranks(Ranks())
-    for found in on_ranks(on_any_ranks):
-        for name, (outputs, logged) in expected.items():
-            torch.testing.assert_close(found[name][0], outputs, rtol=1e-9, atol=1e-9)
-            torch.testing.assert_close(found[name][1], logged)  # Lightning logs in float32.
 
 
 def test_each_validation_loader_has_its_own_metrics():

@@ -16,14 +16,14 @@ from pytorch_lightning.callbacks import (
     StochasticWeightAveraging,
 )
 from sklearn.metrics import r2_score
-from torch.optim.lr_scheduler import OneCycleLR
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from kernwerk import Data, KernwerkError, KernwerkWarning, Loss, Shape, Split, fit, load
-from kernwerk._training.callbacks import checkpoint
 from kernwerk_plugins.solvers import Gradient
+from reference.circumstances import interrupted
 
 TABLE = "data=table data.path=train.csv data.test_path=shifted.csv data.target=y data.drop=kind"
-SHORT = f"{TABLE} model.width=8 trainer.max_epochs=4"
+SHORT = f"{TABLE} model.width=8 trainer.max_epochs=4 data.cv=rows"
 SCHEDULER = "solver.scheduler._target_=torch.optim.lr_scheduler"
 PLATEAU = f"{SCHEDULER}.ReduceLROnPlateau solver.scheduler.patience=0 solver.scheduler.threshold=1.0"
 R2 = "metrics.r2._target_=torchmetrics.R2Score"
@@ -74,10 +74,14 @@ def test_the_rate_monitor_shows_a_scheduler_and_an_optimiser_by_target(kernwerk,
     assert logged(finished, "validation_error")["validation_error"].tolist() == pytest.approx(errors)
 
 
-def test_a_plateau_lowers_the_rate(kernwerk, table):
-    finished = kernwerk(SHORT, "callbacks=lr_monitor logger=csv solver.lr=0.01", PLATEAU)
-    rates = logged(finished, "lr-AdamW/pg1")["lr-AdamW/pg1"]
-    assert rates.tolist() == pytest.approx([1e-2, 1e-3, 1e-4, 1e-5])
+def test_a_plateau_lowers_the_rate():
+    rates = []
+    watch = LambdaCallback(
+        on_train_epoch_start=lambda t, _: rates.append(t.optimizers[0].param_groups[0]["lr"])
+    )
+    solver = Gradient(lr=0.01, scheduler=partial(ReduceLROnPlateau, patience=0, threshold=1.0))
+    fit(regression(), "mlp", "hsic", solver, trainer={"max_epochs": 4, "callbacks": watch})
+    assert rates == pytest.approx([1e-2, 1e-3, 1e-4, 1e-5])
 
 
 def test_one_cycle_spans_the_run():
@@ -98,14 +102,21 @@ def test_an_optimiser_that_calls_the_loss_again_and_again():
     np.testing.assert_allclose(found.predict(np.eye(2)), expected.predict(np.eye(2)), atol=1e-3)
 
 
-def test_the_best_checkpoints_open_like_a_run(kernwerk, table):
-    finished = kernwerk(SHORT, "callbacks=checkpoint callbacks.checkpoint.save_top_k=2")
+def test_the_best_checkpoints_open_like_a_run_and_go_when_it_is_replaced(kernwerk, table, monkeypatch):
+    Path("odd.py").write_text(COUNTER.replace('{"steps": self.steps}', '{"steps": Path()}'))
+    monkeypatch.syspath_prepend(".")
+    odd = "+callbacks.mine._target_=odd.Counter +callbacks.mine.file=count"
+    keys = SHORT, "callbacks=checkpoint callbacks.checkpoint.save_top_k=2"
+    finished = kernwerk(*keys, odd, out="run")
+    assert "The state of the callback Counter is not stored" in finished.err  # It would keep them shut.
     errors = [epoch["validation_error"] for epoch in history(finished.folder)]
     best = [f"epoch={epoch}-step={8 * epoch + 8}.ckpt" for epoch in np.argsort(errors)[:2]]
     assert {file.name for file in finished.folder.glob("checkpoints/*")} == set(best)
     first, second = (load(finished.folder / "checkpoints" / name).predict(table[1]) for name in best)
     np.testing.assert_allclose(first, load(finished.folder).predict(table[1]), rtol=1e-6)
     assert abs(first - second).max() > 1e-3
+    kernwerk(*keys, "trainer.max_epochs=1 overwrite=true", out="run")
+    assert [file.name for file in Path("run/checkpoints").iterdir()] == ["epoch=0-step=8.ckpt"]
 
 
 @pytest.mark.parametrize("patience", [None, 10])
@@ -139,29 +150,11 @@ def test_a_run_with_callbacks_resumes_to_the_same_result(keys, step, kernwerk, t
     monkeypatch.syspath_prepend(".")
     settings = SHORT, keys, "+callbacks.mine._target_=counting.Counter +callbacks.mine.file=count"
     whole, count = kernwerk(*settings), Path("count").read_text()
-    left, usual = iter(range(step)), Gradient.step
-
-    def interrupted(self, batch):
-        if next(left, None) is None:
-            raise KeyboardInterrupt
-        return usual(self, batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
-        patch.setattr(checkpoint, "_SHARE_FOR_CHECKPOINTS", 1e9)
-        patch.setattr(Gradient, "step", interrupted)
+    with interrupted(step):
         assert kernwerk(*settings, out="cut").code == 130
     Path("count").unlink()
     assert kernwerk(*settings, "resume=true", out="cut").metrics == whole.metrics
     assert (history("cut"), Path("count").read_text()) == (history(whole.folder), count)
-
-
-def test_a_state_that_would_not_load_is_left_out(kernwerk, table, monkeypatch):
-    Path("odd.py").write_text(COUNTER.replace('{"steps": self.steps}', '{"steps": Path()}'))
-    monkeypatch.syspath_prepend(".")
-    finished = kernwerk(SHORT, "+callbacks.mine._target_=odd.Counter +callbacks.mine.file=count")
-    assert "The state of the callback Counter is not stored" in finished.err
-    assert np.isfinite(load(finished.folder).predict(table[1])).all()
 
 
 def test_a_stop_during_the_warm_start_is_pointed_out():
@@ -190,12 +183,6 @@ def test_weights_that_a_callback_sets_at_the_end_are_kept():
 )
 def test_a_checkpoint_that_would_mislead_is_refused(kernwerk, table, overrides, message):
     assert message in kernwerk(SHORT, "callbacks=[checkpoint]", overrides).error
-
-
-def test_a_replaced_run_leaves_none_of_its_checkpoints(kernwerk, table):
-    for more in ("trainer.max_epochs=4", "trainer.max_epochs=1 overwrite=true"):
-        kernwerk(TABLE, "callbacks=[checkpoint] callbacks.checkpoint.save_top_k=2", more, out="run")
-    assert [file.name for file in Path("run/checkpoints").iterdir()] == ["epoch=0-step=8.ckpt"]
 
 
 def test_what_a_run_cannot_use_is_named():

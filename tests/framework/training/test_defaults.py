@@ -1,7 +1,6 @@
 """What the gradient solver does when it is given no settings."""
 
 import shutil
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +8,12 @@ import pytest
 import torch
 from sklearn.linear_model import BayesianRidge, Ridge
 
-from kernwerk import Data, Shape, Split, build, fit
-from kernwerk._interfaces.state import restore
-from kernwerk._training.callbacks import checkpoint
+from kernwerk import Data, Problem, Shape, Split, build, fit
+from kernwerk.lightning import KernwerkModule
 from kernwerk_plugins.hsic import HSICLoss
-from kernwerk_plugins.linalg import fit_ridge
 from kernwerk_plugins.losses import SquaredError, WeightedSum
 from kernwerk_plugins.solvers import Gradient
+from reference.circumstances import interrupted
 
 TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"
 
@@ -54,10 +52,11 @@ def test_hsic_keeps_up_with_squared_error_on_a_mostly_zero_target(model):
 def test_the_likeliest_ridge_matches_scikit_learn(rows):
     x = torch.randn(rows, 40, dtype=torch.float64) + 2
     y = x[:, :20].sum(1, keepdim=True) + 2 * torch.randn(rows, 1, dtype=torch.float64)
-    weight, intercept, alpha = fit_ridge(x, y, "auto")
-    np.testing.assert_allclose(
-        (x @ weight + intercept)[:, 0], Ridge(alpha).fit(x, y[:, 0]).predict(x), atol=1e-6
-    )
+    model, solver = build("model", "linear")(Shape((40,), ("y",))).double(), Gradient()
+    solver.adapt_to_size(rows, model, SquaredError())
+    solver.start(Problem(model, SquaredError(), Split(x, y), seed=0))
+    alpha = solver.state_dict()["stage"]["penalty"] * rows
+    np.testing.assert_allclose(model(x).detach()[:, 0], Ridge(alpha).fit(x, y[:, 0]).predict(x), atol=1e-6)
     if rows > 40:
         peer = BayesianRidge().fit(x, y[:, 0])
         assert alpha == pytest.approx(peer.lambda_ / peer.alpha_, rel=0.2)
@@ -75,7 +74,8 @@ def test_a_sum_without_weights_is_a_real_mixture_and_stores_them():
     ]
     assert 0.5 < rises[0] / rises[1] < 2
     assert plain.weights == [1, 1]
-    restore(again, both.state_dict())
+    stored, empty = (KernwerkModule(torch.nn.Identity(), loss) for loss in (both, again))
+    empty.load_state_dict(stored.state_dict())
     assert again(tilt, y, x) == both(tilt, y, x)
 
 
@@ -84,22 +84,13 @@ def test_a_sum_without_weights_is_a_real_mixture_and_stores_them():
     ("choice", "cuts"),
     [("model.width=8 loss=sum loss.losses=[hsic,mse]", (100, 400)), ("model=linear", (100,))],
 )
-def test_a_run_resumes_exactly_in_and_after_the_warm_start(choice, cuts, kernwerk, table, monkeypatch):
+def test_a_run_resumes_exactly_in_and_after_the_warm_start(choice, cuts, kernwerk, table):
     settings = TABLE, choice, "trainer.max_steps=504"
-    whole, step = kernwerk(*settings).metrics, Gradient.step
+    whole = kernwerk(*settings).metrics
     assert "solver/kept_warm_start" in whole
-    monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(checkpoint, "_SHARE_FOR_CHECKPOINTS", 1e9)
-    calls = count()
-
-    def interrupted(self, batch):
-        if next(calls) in cuts:
-            raise KeyboardInterrupt
-        return step(self, batch)
-
-    monkeypatch.setattr(Gradient, "step", interrupted)
-    for _ in cuts:
-        assert kernwerk(*settings, "resume=true", out="cut").code == 130
+    with interrupted(*cuts):
+        for _ in cuts:
+            assert kernwerk(*settings, "resume=true", out="cut").code == 130
     assert kernwerk(*settings, "resume=true", out="cut").metrics == whole
 
 

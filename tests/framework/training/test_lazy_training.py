@@ -1,7 +1,6 @@
 """Training and predicting on data that is read on demand."""
 
 import multiprocessing
-import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -10,14 +9,14 @@ import pandas as pd
 import pytest
 import torch
 from pytorch_lightning import Callback, LightningDataModule, Trainer
+from pytorch_lightning.callbacks import LambdaCallback
 from torch.utils.data import DataLoader, StackDataset, WeightedRandomSampler
 
-from kernwerk import Data, KernwerkError, KernwerkWarning, LazySplit, Shape, Split, fit, load
-from kernwerk._data import lazy, memory
-from kernwerk._training.callbacks import checkpoint
+from kernwerk import Data, KernwerkError, KernwerkWarning, LazySplit, Loss, Shape, Split, fit, load
 from kernwerk.lightning import KernwerkDataModule, KernwerkModule
 from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.solvers import Gradient
+from reference.circumstances import interrupted, limit_memory
 from reference.images import write_images
 
 IMAGES = (
@@ -80,20 +79,34 @@ def test_lazy_rows_give_the_model_that_rows_in_memory_do(model, loss, solver):
     np.testing.assert_allclose(found, wanted, rtol=1e-9)
 
 
-def test_the_solver_gets_a_sample_while_batches_and_offset_take_all_rows(monkeypatch):
-    monkeypatch.setattr(lazy, "_MAX_SUBSAMPLE_SIZE", 20)
-    (inputs, targets), solver, seen = line(), Gradient(validation_fraction=0, batch_size=25), Seen()
-    trainer = {"max_epochs": 1, "callbacks": [seen]}
-    predictor = fit(StackDataset(inputs, targets), "mlp", "hsic", solver, trainer=trainer)
-    assert (len(solver.problem.train), solver.problem.steps_per_epoch) == (20, 4)
-    assert sorted(np.ravel(seen.batches)) == sorted(inputs[:, 0].float().tolist())
+class ResidualVariance(Loss):
+    offset_free = spans_batch = True
+
+    def forward(self, prediction, target, inputs):
+        return (prediction - target).var()
+
+
+def wide(rows):
+    """Items of two megabytes, so that 16 fill a sample."""
+    inputs, targets = line(rows)
+    return inputs[:, :1, None].float().expand(-1, 1, 2**19), targets
+
+
+def test_the_solver_gets_a_sample_while_batches_and_offset_take_all_rows():
+    (inputs, targets), solver, seen = wide(20), Gradient(validation_fraction=0, batch_size=5), []
+    model = torch.nn.Sequential(torch.nn.MaxPool1d(1, 2**19), torch.nn.Flatten(), torch.nn.Linear(1, 1))
+    watch = LambdaCallback(on_train_batch_start=lambda *call: seen.extend(call[2][0][:, 0, 0].tolist()))
+    rest = {"trainer": {"max_epochs": 1, "callbacks": watch}, "intervals": False}
+    predictor = fit(StackDataset(inputs, targets), model, ResidualVariance(), solver, **rest)
+    assert (len(solver.problem.train), solver.problem.steps_per_epoch) == (16, 4)
+    assert sorted(seen) == sorted(inputs[:, 0, 0].tolist())
     assert predictor.predict(inputs).mean() == pytest.approx(targets.mean().item(), abs=1e-5)
 
 
 def test_a_solver_of_all_rows_refuses_more_than_fit(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda *_: 1000)
-    with pytest.raises(KernwerkError, match="All 100 rows at once"):
-        fit(StackDataset(*line()), "linear", "mse", "least_squares")
+    limit_memory(monkeypatch, 10**8)
+    with pytest.raises(KernwerkError, match="all 20 rows at once"):
+        fit(StackDataset(*wide(20)), "linear", "mse", "least_squares")
 
 
 def test_only_training_batches_are_augmented_and_anew_in_each_epoch():
@@ -177,19 +190,9 @@ def test_the_public_data_module_reads_a_data_set_with_workers_and_ends_them():
 
 
 @pytest.mark.slow
-def test_an_image_run_resumes_with_other_workers_to_the_same_result(kernwerk, images, monkeypatch):
+def test_an_image_run_resumes_with_other_workers_to_the_same_result(kernwerk, images):
     whole = kernwerk(IMAGES)
-    steps, step = iter(range(7)), Gradient.step
-
-    def interrupted(self, batch):
-        if next(steps, None) is None:
-            raise KeyboardInterrupt
-        return step(self, batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
-        patch.setattr(checkpoint, "_SHARE_FOR_CHECKPOINTS", 1e9)
-        patch.setattr(Gradient, "step", interrupted)
+    with interrupted(7):
         assert kernwerk(IMAGES, out="cut").code == 130
     assert torch.load("cut/model.ckpt")["training"]["position"] == (1, 2)
     assert kernwerk(IMAGES, "data.workers=2 resume=true", out="cut").metrics == whole.metrics
@@ -230,60 +233,3 @@ def test_predict_imports_a_stored_transform_only_on_trust(kernwerk, images):
 def test_a_training_transform_that_skips_the_normalisation_is_refused(kernwerk, images):
     transform = "data.train_transform._target_=torchvision.transforms.ToTensor"
     assert "end it with Normalize" in kernwerk(IMAGES, transform).error
-
-
-OWN_DATA = """
-import os
-
-import torch
-from pytorch_lightning import LightningDataModule
-from torch.utils.data import DataLoader, random_split
-
-
-class Noisy:
-    def __init__(self, rows):
-        self.inputs = torch.randn(rows, 3)
-
-    def __len__(self):
-        return len(self.inputs)
-
-    def __getitem__(self, index):
-        with open(f"reads_{os.environ.get('WORLD_SIZE', 1)}_{os.environ.get('RANK', 0)}", "a") as file:
-            file.write(".")
-        return self.inputs[index] + 0.1 * torch.randn(3), self.inputs[index].sum()
-
-
-class Module(LightningDataModule):
-    def __init__(self, rows):
-        super().__init__()
-        self.parts = random_split(Noisy(rows), [0.6, 0.2, 0.2])
-
-    def train_dataloader(self):
-        return DataLoader(self.parts[0], 15, shuffle=True)
-
-    def val_dataloader(self):
-        return DataLoader(self.parts[1], 15)
-
-    def test_dataloader(self):
-        return DataLoader(self.parts[2], 15)
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["Noisy", "Module"])
-def test_two_ranks_equal_one_and_each_reads_half(name, kernwerk, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    Path(f"own_{name}.py").write_text(OWN_DATA)
-    command = f"data._target_=own_{name}.{name} data.rows=530 trainer.max_epochs=6 trainer.precision=64 "
-    command += "model.width=8 model.dropout=0 trainer.accelerator=cpu"
-    one, two = (kernwerk(command, f"trainer.devices={devices}").metrics for devices in (1, 2))
-    assert two == pytest.approx(one, rel=1e-8, abs=1e-10)
-    alone, *shares = (Path(f"reads_{rank}").stat().st_size for rank in ("1_0", "2_0", "2_1"))
-    assert max(shares) < 0.6 * alone
-
-
-@pytest.mark.slow
-def test_a_broken_image_on_one_rank_stops_both_with_its_name(kernwerk, images):
-    shutil.copy("train/red/1.png", "whole.png")
-    Path("train/red/1.png").write_bytes(Path("whole.png").read_bytes()[:500])
-    assert "train/red/1.png cannot be read" in kernwerk(IMAGES, "trainer.devices=2").error

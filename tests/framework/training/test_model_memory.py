@@ -3,14 +3,14 @@ import torch
 from torch import nn
 
 from kernwerk import Data, KernwerkError, Shape, Split, fit
-from kernwerk._training import memory
+from reference.circumstances import limit_memory
 
 X = torch.linspace(0, 1, 40)[:, None]
 DATA = Data(Shape((1,), ("y",)), Split(X, 2 * X))
 
 
 def test_a_constructor_is_stopped_at_the_layer_that_is_too_much(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda *_: 250_000)
+    limit_memory(monkeypatch, 250_000)
     built = []
 
     def make():
@@ -32,14 +32,15 @@ def test_the_need_is_what_a_step_allocates(kind, monkeypatch):
     made = [p.grad for p in model.parameters() if p.grad is not None]
     made += [value for state in optimizer.state.values() for value in state.values() if value.ndim]
     size = sum(each.nbytes for each in made)
-    monkeypatch.setattr(memory, "free_memory", lambda *_: size)
-    memory.check_trainable(model, optimizer, X.device, keeps_best=False, saves=False)
-    size -= 1
+    solver = {"_name_": "gradient", "optimizer": kind, "patience": None}
+    limit_memory(monkeypatch, size)
+    fit(DATA, model, "mse", solver, trainer={"max_steps": 1}, intervals=False)
+    limit_memory(monkeypatch, size - 1)
     with pytest.raises(KernwerkError, match="needs at least"):
-        memory.check_trainable(model, optimizer, X.device, keeps_best=False, saves=False)
+        fit(DATA, model, "mse", solver)
 
 
 def test_a_model_that_fits_only_without_its_optimiser_is_refused(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda *_: 3 * 4 * 256**2)
+    limit_memory(monkeypatch, 3 * 4 * 256**2)
     with pytest.raises(KernwerkError, match="Training this model needs at least"):
         fit(DATA, "mlp", "mse")

@@ -9,8 +9,7 @@ from sklearn.linear_model import BayesianRidge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from kernwerk import Shape, load
-from kernwerk._runs import execution
+from kernwerk import Result, Shape, load
 from kernwerk._training.evaluation import Evaluated, measure
 
 FILES = "data=table data.path=train.csv data.test_path=shifted.csv data.holdout=0"
@@ -20,13 +19,13 @@ LINEAR = "model=linear solver=least_squares"
 @pytest.fixture
 def blocks(monkeypatch):
     """The last report's blocks by title."""
-    found, store = {}, execution._store
+    found, make = {}, Result.__init__
 
-    def keep(result, *rest):
+    def keep(result, *arguments, **named):
+        make(result, *arguments, **named)
         found.update({getattr(block, "title", ""): block for block in (result.summary, *result.blocks)})
-        store(result, *rest)
 
-    monkeypatch.setattr(execution, "_store", keep)
+    monkeypatch.setattr(Result, "__init__", keep)
     return found
 
 

@@ -4,11 +4,12 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
-from kernwerk import Scaler, load
-from kernwerk_plugins.linalg import RidgeSpectrum
+from kernwerk import Problem, Scaler, Shape, Split, build, fit, load
 from kernwerk_plugins.matrix_kernel import VectorFieldRegressor
+from kernwerk_plugins.solvers import LeastSquares
 
 TABLE = "data=table data.path=t.csv data.target=y data.weight=w data.holdout=0"
+CONFIG = {"_name_": "table", "path": "t.csv", "target": "y", "weight": "w", "holdout": 0}
 
 
 @pytest.fixture
@@ -26,8 +27,8 @@ def test_least_squares_is_scikit_learns_weighted_fit(kernwerk, frame):
     np.testing.assert_allclose(model.predict(frame), peer.predict(frame[["x"]]), atol=1e-5)
 
 
-def test_boosting_follows_the_heavy_rows(kernwerk, frame):
-    model = load(kernwerk(TABLE, "model=trees solver=boosting").folder)
+def test_boosting_follows_the_heavy_rows(frame):
+    model = fit(CONFIG, "trees", "mse", "boosting", intervals=False)
     assert np.corrcoef(model.predict(frame), frame["x"])[0, 1] > 0.9
 
 
@@ -39,7 +40,10 @@ def test_weighted_leave_one_out_is_a_refit():
         for out in np.eye(12, dtype=bool)
     ]
     rows = torch.tensor(x), torch.tensor(y), torch.tensor(weights)
-    found = RidgeSpectrum.from_features(*rows).leave_one_out(*rows, rows[0].new_tensor([0.7]))[:, 0]
+    solver, model = LeastSquares(0.7), build("model", "linear")(Shape((3,), ("u", "v"))).double()
+    solver.start(Problem(model, build("loss", "mse"), Split(x, y, weights=weights), seed=0))
+    rows, residuals = solver.held_out_residuals()
+    found = residuals[rows.argsort()]
     np.testing.assert_allclose(found, refits)
 
 

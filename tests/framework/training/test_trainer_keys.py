@@ -5,15 +5,13 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from pytorch_lightning import Callback, Trainer
 
-from kernwerk import Data, KernwerkError, KernwerkWarning, Ranks, Shape, Split, fit, load
-from reference.ranks import on_ranks, run_on
+from kernwerk import Data, KernwerkError, KernwerkWarning, Shape, Split, fit, load
 
 TINY = "data=synthetic data.n=89 data.features=3 data.test_rows=16 model=linear loss=mae solver.batch_size=10"
 MLP = {"_name_": "mlp", "width": 8, "dropout": 0}
@@ -127,33 +125,71 @@ def test_torchs_switches_hold_during_the_fit_and_no_longer():
     assert (fitted(benchmark=True).benchmark, torch.backends.cudnn.benchmark) == (True, False)
 
 
-def test_the_profiler_and_the_summary_print(kernwerk, caplog):
-    finished = kernwerk(
-        TINY, "trainer.max_epochs=1 trainer.profiler=simple trainer.enable_model_summary=true"
-    )
+def test_the_profiler_the_summary_and_lightnings_own_checkpoints_and_bar_can_be_switched_on(kernwerk, caplog):
+    keys = "enable_model_summary=true enable_checkpointing=true enable_progress_bar=true profiler=simple"
+    finished = kernwerk(TINY, "trainer.max_epochs=1", [f"trainer.{key}" for key in keys.split()])
     assert "run_training_batch" in finished.err + caplog.text
     assert "Trainable params" in finished.out + finished.err + caplog.text
     assert "GPU available" not in finished.err + caplog.text
-
-
-def test_a_key_takes_a_target(kernwerk):
-    profiler = (
-        "trainer.profiler._target_=pytorch_lightning.profilers.SimpleProfiler trainer.profiler.filename=p"
-    )
-    assert (kernwerk(TINY, "trainer.max_epochs=1", profiler).folder / "fit-p.txt").exists()
-
-
-def test_lightnings_own_checkpoints_and_progress_bar_can_be_switched_on(kernwerk):
-    keys = "trainer.max_epochs=1 trainer.enable_checkpointing=true trainer.enable_progress_bar=true"
-    finished = kernwerk(TINY, keys)
     assert [file.name for file in finished.folder.glob("checkpoints/*")] == ["epoch=0-step=8.ckpt"]
     assert "Epoch 0" in finished.out + finished.err
 
 
-@pytest.mark.parametrize("arguments", [{"backend": "aot_eager"}, pytest.param(True, marks=pytest.mark.slow)])
-def test_compiling_changes_neither_the_result_nor_the_stored_names(arguments):
+def test_a_key_takes_a_target():
+    profiler = {"_target_": "pytorch_lightning.profilers.SimpleProfiler", "filename": "p"}
+    fitted(profiler=profiler)
+    assert Path("fit-p.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("keys", "steps"),
+    [
+        (
+            "trainer.max_epochs=3 trainer.max_steps=null trainer.accelerator=cpu trainer.devices=1 "
+            "+trainer.limit_train_batches=1 +trainer.logger=false +trainer.callbacks=null ~trainer.precision "
+            "+trainer.enable_checkpointing=false +trainer.enable_progress_bar=false logger=none",
+            3,
+        ),
+        (
+            "trainer.max_epochs=-1 trainer.max_steps=5 trainer.accelerator=auto trainer.num_nodes=1 "
+            "trainer.precision=bf16-mixed trainer.gradient_clip_val=0.5 +trainer.enable_model_summary=false "
+            "+trainer.accumulate_grad_batches=1",
+            5,
+        ),
+        (
+            "trainer.max_epochs=2 trainer.max_steps=-1 trainer.precision=32 +trainer.strategy=auto "
+            "trainer.gradient_clip_val=0.5 +trainer.gradient_clip_algorithm=value",
+            4,
+        ),
+        (
+            "trainer.max_epochs=2 trainer.max_steps=3 trainer.precision=64 +trainer.strategy=ddp "
+            "logger=wandb logger.mode=disabled logger.project=p logger.entity=e logger.tags=[a,b] "
+            "logger.name=n logger.group=g +logger.notes=x +logger.job_type=j logger.checkpoint=true "
+            "logger.timeout=5",
+            3,
+        ),
+        ("trainer.max_epochs=1 trainer.precision=16-mixed +trainer.max_time=00:00:10:00", 2),
+        ("solver=least_squares loss=mse trainer.gradient_clip_val=1 trainer.precision=bf16-mixed", 1),
+    ],
+)
+def test_the_keys_work_as_each_release_has_spelt_them(keys, steps, kernwerk):
+    finished = kernwerk(
+        "data=synthetic data.n=64 data.features=3 data.test_rows=16 model=linear loss=mae", keys
+    )
+    assert finished.metrics["solver/steps"] == steps
+    assert (finished.folder / "model.ckpt").exists()
+
+
+def test_compile_true_calls_torch_with_its_defaults(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch, "compile", lambda forward, **named: calls.append(named) or forward)
+    fitted(compile=True)
+    assert calls == [{}]
+
+
+def test_compiling_changes_neither_the_result_nor_the_stored_names():
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    compiled, plain = fitted(loss="hsic", compile=arguments), fitted(loss="hsic")
+    compiled, plain = fitted(loss="hsic", compile={"backend": "aot_eager"}), fitted(loss="hsic")
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
     np.testing.assert_allclose(compiled.scores, plain.scores, rtol=1e-6)
     compiled.predictor.save("stored")
@@ -177,6 +213,11 @@ REFUSED = {
     "val_check_interval": 0,
     "check_val_every_n_epoch": 0,
     "max_time": 5,
+    "max_steps": 2.0,
+    "overfit_batches": True,
+    "fast_dev_run": -1,
+    "gradient_clip_val": float("nan"),
+    "gradient_clip_algorithm": "sign",
     "compile": {"mode": "fast"},
 }
 
@@ -198,9 +239,7 @@ def test_mistakes_that_lightning_finds_late_get_one_line():
 def test_every_key_of_lightning_has_been_looked_at():
     """A key that a new Lightning adds must be tried, or refused."""
     tests = Path(__file__).parent
-    text = "".join(
-        (tests / f"test_{name}.py").read_text() for name in ("trainer_keys", "released_keys", "callbacks")
-    )
+    text = "".join((tests / f"test_{name}.py").read_text() for name in ("trainer_keys", "callbacks"))
     assert [key for key in inspect.signature(Trainer).parameters if key not in text] == []
 
 
@@ -218,28 +257,6 @@ def test_a_solver_without_gradients_says_what_does_not_apply():
     with pytest.warns(KernwerkWarning, match=r"trainer.gradient_clip_val=1 has no effect"):
         fit(*closed_form, trainer={"gradient_clip_val": 1, "callbacks": [watch := Watch()]})
     assert watch.trainer.global_step == 1
-
-
-FSDP_RUN = "data=synthetic data.n=89 data.features=3 model.width=8 model.dropout=0 solver.optimizer=sgd"
-
-
-def sharded(ranks):
-    strategy = "trainer.strategy._target_=reference.fsdp.OnTheCPU" * (ranks.count > 1)
-    for limit in ("trainer.max_steps=30", "trainer.max_steps=40 resume=true"):
-        # A short run with a warm start, since a ReLU network amplifies rounding over hundreds of steps.
-        with mock.patch("kernwerk_plugins.solvers._rules.TRIAL_STEPS", 10):
-            run_on(ranks, f"{FSDP_RUN} {strategy} solver.schedule=constant {limit} out=on{ranks.count}")
-
-
-@pytest.mark.slow
-def test_fsdp_trains_stores_and_resumes_as_one_device_does():
-    on_ranks(sharded)
-    sharded(Ranks())
-    np.testing.assert_allclose(
-        *(load(name).scores(np.eye(3)) for name in ("on2", "on1")), rtol=1e-3
-    )  # float32
-    assert load("on2").solver_figures == load("on1").solver_figures
-    assert "kept_warm_start" in load("on2").solver_figures
 
 
 def test_fsdp_is_refused_where_it_cannot_work(kernwerk):

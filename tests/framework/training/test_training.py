@@ -4,17 +4,18 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning.callbacks import LambdaCallback
 from sklearn.linear_model import LinearRegression
 
-from kernwerk import KernwerkWarning, Shape, load
-from kernwerk._training.callbacks import checkpoint
-from kernwerk.lightning._batches import BatchIndices
+from kernwerk import Data, KernwerkWarning, Shape, Split, build, fit, load
 from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.losses import SquaredError
-from kernwerk_plugins.solvers import Gradient
+from reference.circumstances import interrupted
 
 TABLE = "data=table data.path=train.csv data.test_path=shifted.csv data.target=y data.drop=kind"
 SHORT = f"{TABLE} model.width=16 trainer.max_epochs=4"
+CONFIG = {"_name_": "table", "path": "train.csv", "target": "y", "drop": "kind"}
+MLP = {"_name_": "mlp", "width": 16}
 
 
 def test_the_default_run(kernwerk):
@@ -48,44 +49,53 @@ def test_least_squares_metrics_match_scikit_learn(kernwerk, table):
 
 
 @pytest.mark.parametrize(
-    "overrides",
+    ("loss", "solver", "trainer"),
     [
-        "loss=hsic",
-        "loss=mae solver.schedule=cosine",
-        "loss=mse solver.optimizer=sgd trainer.precision=64",
-        "loss=sum loss.losses=[hsic,mse] loss.weights=[10,1] trainer.precision=bf16-mixed",
-        "loss.input_kernel=polynomial loss.estimator=unbiased trainer.gradient_clip_val=1",
+        ("hsic", {}, {}),
+        ("mae", {"schedule": "cosine"}, {}),
+        ("mse", {"optimizer": "sgd"}, {"precision": 64}),
+        ({"_name_": "sum", "losses": ["hsic", "mse"], "weights": [10, 1]}, {}, {"precision": "bf16-mixed"}),
+        (
+            {"_name_": "hsic", "input_kernel": "polynomial", "estimator": "unbiased"},
+            {},
+            {"gradient_clip_val": 1},
+        ),
     ],
 )
-def test_each_loss_learns_the_line(overrides, kernwerk, table):
-    metrics = kernwerk(TABLE, "model=linear solver.lr=0.02 trainer.max_epochs=25", overrides).metrics
-    assert metrics["target/mse"] < 0.25  # The noise is 0.09, and the target's variance 13.
+def test_each_loss_learns_the_line(loss, solver, trainer, table):
+    solver, trainer = {"_name_": "gradient", "lr": 0.02, **solver}, {"max_epochs": 25, **trainer}
+    errors = table[1]["y"] - fit(CONFIG, "linear", loss, solver, trainer=trainer).predict(table[1])
+    assert np.mean(errors**2) < 0.25  # The noise is 0.09, and the target's variance 13.
 
 
-def test_the_offset_removes_the_training_bias_only_where_the_loss_leaves_it_free(kernwerk, table):
-    assert abs(kernwerk(SHORT, "loss=hsic").metrics["train/bias"]) < 1e-5
-    assert not load(kernwerk(SHORT, "loss=mae").folder).offset.any()
+def test_the_offset_is_fitted_only_where_the_loss_leaves_it_free(table):
+    assert not fit(CONFIG, MLP, "mae", trainer={"max_epochs": 4}).offset.any()
 
 
-def test_one_seed_gives_one_result(kernwerk, table):
-    first, again, other = (kernwerk(SHORT, f"seed={seed}").metrics for seed in (1, 1, 2))
-    assert first == again
-    assert first["target/mse"] != other["target/mse"]
+def test_seed_and_training_rows_alone_decide_a_run_which_is_replaced_only_on_request(kernwerk, table):
+    first, before = kernwerk(SHORT, out="kept").metrics, load("kept").predict(table[0])
+    assert abs(first["train/bias"]) < 1e-5  # HSIC's offset.
+    assert "overwrite=true" in kernwerk(SHORT, "seed=1", out="kept").error
+    assert "had seed=0" in kernwerk(SHORT, "seed=1 resume=true", out="kept").error
+    assert "no file" in kernwerk(SHORT, "data.path=absent overwrite=true", out="kept").error
+    assert kernwerk(SHORT, "resume=true", out="kept").metrics == first
+    assert kernwerk(SHORT, "seed=1 overwrite=true", out="kept").metrics["target/mse"] != first["target/mse"]
 
-
-def test_target_rows_have_no_part_in_training(kernwerk, table):
-    before = load(kernwerk(SHORT).folder).predict(table[0])
     table[1].assign(y=0.0, a=9.0).to_csv("shifted.csv", index=False)
-    np.testing.assert_array_equal(load(kernwerk(SHORT).folder).predict(table[0]), before)
+    again = kernwerk(SHORT, out="again").metrics
+    assert all(again[key] == first[key] for key in first if not key.startswith("target/"))
+    table[0][["b", "a", "y", "kind"]].to_csv("train.csv", index=False)
+    assert "not those of the run" in kernwerk(SHORT, "resume=true", out="again").error
+    np.testing.assert_array_equal(load("again").predict(table[0]), before)
 
 
-def test_early_stopping_keeps_the_best_epoch(kernwerk, table):
-    settings = TABLE, "model.width=16 solver.lr=0.05 loss=mse"
-    stopped = kernwerk(*settings, "solver.patience=3").metrics
-    best = stopped["solver/best_epoch"]
-    assert stopped["solver/steps"] == (best + 3) * 8
-    up_to_best = kernwerk(*settings, f"solver.patience=null trainer.max_epochs={best}").metrics
-    assert stopped["validation/mse"] == up_to_best["validation/mse"]
+def test_early_stopping_keeps_the_best_epoch(table):
+    data, solver = build("data", CONFIG).load(0), {"_name_": "gradient", "lr": 0.05}
+    stopped = fit(data, MLP, "mse", solver | {"patience": 3})
+    best = stopped.solver_figures["best_epoch"]
+    assert stopped.solver_figures["steps"] == (best + 3) * 8
+    up_to_best = fit(data, MLP, "mse", solver | {"patience": None}, trainer={"max_epochs": best})
+    np.testing.assert_array_equal(stopped.predict(table[1]), up_to_best.predict(table[1]))
 
 
 @pytest.mark.parametrize(
@@ -98,14 +108,13 @@ def test_early_stopping_keeps_the_best_epoch(kernwerk, table):
     ],
 )
 def test_a_last_batch_that_is_too_small_joins_the_one_before(rows, loss, sizes):
-    batches = BatchIndices(rows, 32, loss, seed=0).of_epoch(0)
+    batches, numbers = [], torch.arange(float(rows))[:, None]
+    data = Data(Shape((1,), ("y",)), Split(numbers, torch.randn(rows, 1)), normalised=True, cv="rows")
+    watch = LambdaCallback(on_train_batch_start=lambda *call: batches.append(call[2][0][:, 0]))
+    solver = {"_name_": "gradient", "batch_size": 32, "validation_fraction": 0}
+    fit(data, MLP, loss, solver, trainer={"max_epochs": 1, "callbacks": watch}, intervals=False)
     assert [len(batch) for batch in batches] == sizes
     assert sorted(torch.cat(batches).tolist()) == list(range(rows))
-
-
-def test_training_survives_a_last_batch_of_one(kernwerk, table):
-    metrics = kernwerk(SHORT, "solver.batch_size=121").metrics
-    assert (metrics["train/rows"], metrics["solver/steps"]) == (2 * 121 + 1, 2 * 4)
 
 
 @pytest.mark.parametrize("loss", ["mse", "sum loss.losses=[mse,hsic]"])
@@ -113,29 +122,10 @@ def test_divergence_is_an_error(loss, kernwerk, table):
     assert "Lower solver.lr" in kernwerk(SHORT, f"solver.optimizer=sgd solver.lr=1e6 loss={loss}").error
 
 
-def test_a_run_is_replaced_only_on_request(kernwerk, table):
-    first = kernwerk(SHORT, out="kept").metrics
-    assert "overwrite=true" in kernwerk(SHORT, "seed=1", out="kept").error
-    assert "had seed=0" in kernwerk(SHORT, "seed=1 resume=true", out="kept").error
-    assert "no file" in kernwerk(SHORT, "data.path=absent overwrite=true", out="kept").error
-    assert kernwerk(SHORT, "resume=true", out="kept").metrics == first
-    assert kernwerk(SHORT, "seed=1 overwrite=true", out="kept").metrics != first
-
-
-def test_an_interrupted_run_loads_and_resumes_to_the_same_result(kernwerk, table, monkeypatch):
+def test_an_interrupted_run_loads_and_resumes_to_the_same_result(kernwerk, table):
     settings = SHORT, "solver.schedule=cosine loss.residual_kernel.learnable=true"
     whole = kernwerk(*settings).metrics
-    steps, step = iter(range(20)), Gradient.step
-
-    def interrupted(self, batch):
-        if next(steps, None) is None:
-            raise KeyboardInterrupt
-        return step(self, batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
-        patch.setattr(checkpoint, "_SHARE_FOR_CHECKPOINTS", 1e9)
-        patch.setattr(Gradient, "step", interrupted)
+    with interrupted(20):
         assert kernwerk(*settings, out="cut").code == 130
     with pytest.warns(KernwerkWarning, match="had not finished at step 20"):
         assert np.isfinite(load("cut").predict(table[1])).all()
@@ -195,13 +185,6 @@ def test_the_cnn_learns_digits(kernwerk):
 def test_training_on_cuda_agrees_with_the_cpu(kernwerk, table):
     cpu, gpu = (kernwerk(SHORT, f"model.dropout=0 trainer.accelerator={a}").metrics for a in ("cpu", "cuda"))
     assert gpu["target/mse"] == pytest.approx(cpu["target/mse"], rel=1e-2)
-
-
-def test_a_run_is_not_resumed_on_other_data(kernwerk, table):
-    before = load(kernwerk(SHORT, out="kept").folder).predict(table[1])
-    table[0][["b", "a", "y", "kind"]].to_csv("train.csv", index=False)
-    assert "not those of the run" in kernwerk(SHORT, "resume=true", out="kept").error
-    np.testing.assert_array_equal(load("kept").predict(table[1]), before)
 
 
 def test_a_flat_error_rate_does_not_stop_a_rare_class_from_being_learned(kernwerk, table):

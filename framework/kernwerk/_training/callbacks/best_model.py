@@ -23,7 +23,7 @@ class BestModel(Callback):
 
     def __init__(self, module: SolverModule) -> None:
         self._module = module
-        self.monitor, self._sign = _monitored(module)
+        self.monitor, self._sign = _choose_monitor(module)
         module.monitor = self.monitor if module.plan.validates else "objective"
         #: `model`, `offset` and `mean_output` as in a checkpoint, with their `errors` and `epoch`.
         self.best: dict[str, Any] | None = None
@@ -101,29 +101,23 @@ class BestModel(Callback):
             self.improved_at = self._module.epochs_done
         self.least_squared_error = min(self.least_squared_error, errors[1])
         if is_best:
-            self._keep(validation)
+            self.best, self.holds_warm_start = self._snapshot(validation), False
 
     def end_warm_start(self) -> None:
-        """Restore the best model, and reset early stopping. With a tolerance, it is the fallback."""
-        module, tolerance = self._module, self._module.solver.warm_start_tolerance
-        if module.plan.validates:
-            self.observe(latest := module.validate())
-            if self.best is None:
-                self._keep(latest)
-        start, self.best = self.best, None
-        self.improved_at, self.least_squared_error = module.epochs_done, math.inf
-        if start is None:
+        """Restore the best model, and reset early stopping. With a ceiling, that model is the fallback."""
+        module = self._module
+        self.improved_at = module.epochs_done
+        if not module.plan.validates:
+            self.best, self.least_squared_error = None, math.inf
             return
+        latest = module.validate()
+        self.observe(latest)
+        start = self.best or self._snapshot(latest)
         module.load_weights(start["model"])
-        if tolerance is not None:
-            # A small validation set can miss a rare, large target. So without early stopping the training
-            # error is limited too, with a slack of features / samples for the warm start's overfitting.
-            slack = 1 + tolerance + module.model.shape.n_features / module.plan.n_samples
-            train_limit = (
-                slack * latest.subsample.squared_error if module.solver.patience is None else math.inf
-            )
-            self.ceiling = (1 + tolerance) * start["errors"][1], train_limit
-            self.best, self.holds_warm_start = start, True
+        self.least_squared_error = math.inf
+        self.ceiling = module.solver.warm_start_ceiling(start["errors"][1], latest.subsample.squared_error)
+        self.holds_warm_start = self.ceiling is not None
+        self.best = start if self.holds_warm_start else None
 
     def _active_metric(self) -> str:
         return ERROR if self.monitor == LOSS and self._module.in_warm_start else self.monitor
@@ -138,15 +132,14 @@ class BestModel(Callback):
         value = validation.metrics[name] * (self._sign if name == self.monitor else 1)
         return math.inf if math.isnan(value) else value, validation.squared_error
 
-    def _keep(self, validation: ValidationResult) -> None:
-        self.best = {
+    def _snapshot(self, validation: ValidationResult) -> dict[str, Any]:
+        return {
             "errors": self._errors(validation),
             "epoch": math.ceil(self._module.epochs_done),
             "model": self._module.weights(),
             "offset": self._module.offset.cpu().clone(),
             "mean_output": validation.subsample.mean_output,
         }
-        self.holds_warm_start = False
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _STORED}
@@ -163,7 +156,7 @@ def _are_equal(first: dict[str, Any], second: dict[str, Any]) -> bool:
     )
 
 
-def _monitored(module: SolverModule) -> tuple[str, int]:
+def _choose_monitor(module: SolverModule) -> tuple[str, int]:
     """The metric to follow, and -1 if more of it is better."""
     loss, name, mode = module.loss, module.solver.monitored, module.solver.monitor_mode
     if name is None:

@@ -1,7 +1,6 @@
 """Keeps the run's `model.ckpt` up to date."""
 
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,13 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from kernwerk._distributed.ranks import Ranks
-from kernwerk._errors import KernwerkWarning
 from kernwerk._storage.checkpoint import is_plain
 from kernwerk._storage.writing import FileInUseError
 from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.resuming import replace_checkpoint
+from kernwerk.utils import warn
 
-# A round interval: an interrupted run loses little, and a short run writes only a few times.
+# An interrupted run loses little, and a short run writes only a few times.
 _SECONDS_BETWEEN_CHECKPOINTS = 2.0
 # A large model is saved less often, so that saving takes at most this fraction of the time.
 _SHARE_FOR_CHECKPOINTS = 0.03
@@ -80,15 +79,13 @@ class _DirectIO(TorchCheckpointIO):
         except FileInUseError:  # Caught here, since the other ranks wait for this one in the caller.
             if not self._is_interim:
                 raise
-            message = f"A checkpoint was skipped, because another program had {path} open."
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
+            warn(f"A checkpoint was skipped, because another program had {path} open.")
 
 
 def _drop_unloadable_states(states: dict[str, Any]) -> None:
     for name in [name for name, state in states.items() if not is_plain(state)]:
         del states[name]
-        message = (
+        warn(
             f"The state of the callback {name} is not stored, so a resumed run starts it anew. Let its "
             "state_dict return only tensors, numbers, text, lists and dictionaries."
         )
-        warnings.warn(message, KernwerkWarning, stacklevel=2)

@@ -1,16 +1,15 @@
 """Ends a solver's warm start."""
 
-import warnings
 from functools import partial
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
-from kernwerk._errors import KernwerkWarning
 from kernwerk._training.callbacks.best_model import BestModel
 from kernwerk._training.module import SolverModule
 from kernwerk._training.sharding import broadcast_state
 from kernwerk.lightning._distributed import fsdp_root, with_full_params
+from kernwerk.utils import warn
 
 
 class WarmStart(Callback):
@@ -30,11 +29,10 @@ class WarmStart(Callback):
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         if module.in_warm_start:
-            message = (
+            warn(
                 "Training was stopped during the warm start, so the loss has had no part in this model. "
                 "Train for longer, or set solver.warm_start=false."
             )
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
 
     def _end(self, module: SolverModule) -> None:
         if not module.plan.validates:
