@@ -52,6 +52,7 @@ def course(kernels: Kernels, changes: Mapping[str, Any]) -> dict[str, list[float
     settings, threads = FitSettings(lam=LAM, p=P, **changes), torch.get_num_threads()
     targets = torch.nn.functional.one_hot(torch.from_numpy(kernels.train_labels)).double()
     learner = Learner(settings, TrainingData(None, torch.from_numpy(kernels.train), targets, False, None, 0))
+    learner.start()
     found: dict[str, list[float]] = {"seconds": [], "objective": [], "accuracy": []}
     seconds = 0.0
     torch.set_num_threads(1)

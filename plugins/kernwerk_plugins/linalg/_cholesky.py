@@ -9,7 +9,7 @@ from torch import Tensor
 from kernwerk import Kernel
 from kernwerk_plugins.linalg._gram import kernel_block
 
-# Pivots are drawn in blocks, so that the work is matrix products. The size is a round guess.
+# Pivots are drawn in blocks, so that the work is matrix products.
 _CANDIDATES = 64
 # A pivot far below the largest residual would amplify rounding in the other rows.
 _PIVOT_RANGE = 1e-4
@@ -68,13 +68,17 @@ def pivoted_cholesky(
     generator = torch.Generator().manual_seed(0)
     rows, pivots = diagonal.new_empty(0, len(diagonal)), diagonal.new_empty(0, dtype=torch.long)
     residual, floor = diagonal.clone(), tolerance * diagonal.mean().item()
-    while (largest := residual.max().item()) > floor and len(rows) < rank:
+    while len(rows) < rank:
+        largest = residual.max().item()
+        if not largest > floor:
+            break
         draws = torch.empty(len(residual), dtype=residual.dtype).exponential_(generator=generator)
         keys = residual / draws.to(residual.device)
         drawn = keys.topk(min(_CANDIDATES, len(keys))).indices
         core = torch.addmm(block(drawn, drawn), rows[:, drawn].T, rows[:, drawn], alpha=-1)
         order, upper = cholesky_pivots(core, max(floor / 2, _PIVOT_RANGE * largest))
-        if (count := min(len(order), rank - len(rows))) == 0:
+        count = min(len(order), rank - len(rows))
+        if count == 0:
             break
         chosen = drawn[order[:count]]
         remainder = torch.addmm(block(chosen, slice(None)), rows[:, chosen].T, rows, alpha=-1)

@@ -12,16 +12,9 @@ _STEPS_BETWEEN_SYNCS = 8
 
 
 def may_sync(step: int, tensor: Tensor) -> bool:
-    """Tell whether a loop should test for convergence at this step.
+    """Whether a loop on this tensor's device should test for convergence after so many steps.
 
-    On a GPU each test is a host sync, so only every eighth step has one.
-
-    Args:
-        step: The number of steps taken so far.
-        tensor: Any tensor on the loop's device.
-
-    Returns:
-        True if the test should be made, which on the CPU is always.
+    On the CPU it always should. On a GPU each test is a host sync, so only every eighth step has one.
     """
     return tensor.is_cpu or (step > 0 and step % _STEPS_BETWEEN_SYNCS == 0)
 

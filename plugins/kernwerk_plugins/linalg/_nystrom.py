@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError
+from kernwerk.utils import permutation
 from kernwerk_plugins.linalg._cholesky import kernel_cholesky
 from kernwerk_plugins.linalg._gram import kernel_block
 
-# Landmarks are chosen among this many samples, a round number that bounds the cost on large data.
+# Landmarks are chosen among this many samples, which bounds the cost on large data.
 _CANDIDATES = 4096
 
 
@@ -50,15 +51,8 @@ class NystromFeatures:
 
     @staticmethod
     def candidates(x: Tensor) -> Tensor:
-        """Draw the samples among which landmarks are chosen, identically on every device.
-
-        Args:
-            x: (n, d).
-
-        Returns:
-            (min(n, 4096), d), in a seeded random order.
-        """
-        return x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_CANDIDATES]]
+        """Draw up to 4,096 rows among which landmarks are chosen, identically on every device."""
+        return x[permutation(len(x))[:_CANDIDATES]]
 
     @classmethod
     def by_pivoting(cls, kernel: Kernel, x: Tensor, rank: int, name: str, tolerance: float = 1e-5) -> Self:
@@ -89,14 +83,7 @@ class NystromFeatures:
         return self.gram(x, self.landmarks) @ self.projection
 
     def truncated(self, rank: int) -> Self:
-        """Keep only the first landmarks.
-
-        Args:
-            rank: The maximum number to keep.
-
-        Returns:
-            A new feature map.
-        """
+        """A new feature map with only the first `rank` landmarks."""
         return replace(
             self, landmarks=self.landmarks[:rank], projection=self.projection[:rank, :rank].clone()
         )

@@ -9,14 +9,7 @@ _CPU_TILE, _ACCELERATOR_TILE = 512, 4096
 
 
 def tile_side(device: torch.device) -> int:
-    """Choose the tile size for a device.
-
-    Args:
-        device: Where the tiles are computed.
-
-    Returns:
-        The number of rows in a tile.
-    """
+    """The number of rows in a tile that suits this device."""
     return _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
 
 

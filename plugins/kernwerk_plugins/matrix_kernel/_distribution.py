@@ -13,8 +13,8 @@ from kernwerk import IntervalCalibration
 class PredictiveDistribution:
     """Intervals, quantiles and draws, which all come from one `IntervalCalibration`."""
 
-    def _distribution(self, X: Any, ask: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
-        """What the calibration's method `ask` gives for the rows: (n, m, outputs), or (n, m) for a vector."""
+    def _query_calibration(self, X: Any, method: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
+        """What this method of the calibration gives for the rows: (n, m, outputs), or (n, m) for a vector."""
         raise NotImplementedError
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -30,7 +30,7 @@ class PredictiveDistribution:
         Returns:
             The lower and the upper bounds, each shaped as the result of `predict`.
         """
-        found = self._distribution(X, _stacked_bounds, level)
+        found = self._query_calibration(X, _stack_bounds, level)
         return found[:, 0], found[:, 1]
 
     def predict_quantiles(self, X: Any, levels: Any) -> np.ndarray:
@@ -43,7 +43,7 @@ class PredictiveDistribution:
         Returns:
             (n, levels, outputs), or (n, levels) where `predict` gives a vector.
         """
-        return self._distribution(X, IntervalCalibration.quantiles, levels)
+        return self._query_calibration(X, IntervalCalibration.quantiles, levels)
 
     def sample(self, X: Any, draws: int = 1, random_state: Any = None) -> np.ndarray:
         """Draw from the distribution of each row's targets, jointly over the outputs.
@@ -56,8 +56,8 @@ class PredictiveDistribution:
         Returns:
             (n, draws, outputs), or (n, draws) where `predict` gives a vector.
         """
-        return self._distribution(X, IntervalCalibration.sample, draws, random_state)
+        return self._query_calibration(X, IntervalCalibration.sample, draws, random_state)
 
 
-def _stacked_bounds(calibration: IntervalCalibration, *arguments: Any, **named: Any) -> Tensor:
+def _stack_bounds(calibration: IntervalCalibration, *arguments: Any, **named: Any) -> Tensor:
     return torch.stack(calibration.bounds(*arguments, **named), 1)

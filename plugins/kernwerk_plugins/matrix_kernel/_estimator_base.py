@@ -1,14 +1,14 @@
 """What the regressor and the classifier share: the fit, the scores, and the labelled results."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Callable
-from copy import copy
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
+from pydantic import PositiveInt
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
@@ -22,28 +22,28 @@ from kernwerk import (
     Scaler,
     Split,
     Trend,
-    as_plain,
-    check_count,
     check_device,
     clip_mistyped,
 )
-from kernwerk_plugins.matrix_kernel import _inputs as inputs
+from kernwerk.utils import check_settings, permutation
 from kernwerk_plugins.matrix_kernel._averaging.average import CANDIDATE_NAMES
 from kernwerk_plugins.matrix_kernel._dictionary.terms import is_default, make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion
-from kernwerk_plugins.matrix_kernel._importance import (
-    column_importances,
-    correlation,
-    outputs_with_signal,
-    sample_of,
+from kernwerk_plugins.matrix_kernel._importance import column_importances, correlation, subsample
+from kernwerk_plugins.matrix_kernel._inputs import (
+    align_to_outputs,
+    check_grams,
+    check_weights,
+    find_dependence,
+    fit_columns,
+    make_seed,
+    pair_training_rows,
 )
 from kernwerk_plugins.matrix_kernel._learner import Learner
-from kernwerk_plugins.matrix_kernel._selection.folds import block_folds, without_rows
+from kernwerk_plugins.matrix_kernel._selection.folds import block_folds, drop_rows
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
+from kernwerk_plugins.matrix_kernel._targets.curves import CurveBasis
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 # Of the mean weight. Where a row cannot be left out, this stands for a weight of 0.
 _LEAST_WEIGHT = 1e-12
@@ -56,8 +56,21 @@ class NotConverged(KernwerkWarning, ConvergenceWarning):
     """A warning that the filters for Kernwerk's and for scikit-learn's both catch."""
 
 
+@dataclass
+class FittedModel:
+    """A fitted function, with the calibration of its intervals or probabilities."""
+
+    expansion: Expansion
+    curves: CurveBasis | None
+    lam: float
+    #: Or a sentence that says why there is none.
+    calibration: Any = None
+    #: A fit with one λ holds out no rows. It keeps these, and is cross-validated when it is first asked.
+    postponed: tuple[FitSettings, TrainingData] | None = None
+
+
 class HeldOut(NamedTuple):
-    """Standardised, on the CPU. The inputs are None for precomputed kernels."""
+    """What a calibration is made from: standardised, on the CPU. Precomputed kernels have no inputs."""
 
     targets: Tensor
     residuals: Tensor
@@ -68,162 +81,144 @@ class HeldOut(NamedTuple):
     #: Likewise each held-out row's.
     own_folds: Tensor | None
     #: In their own units, since rounding would move a natural limit.
-    training_targets: Tensor
-    #: What intervals allow for the optimism of few blocks.
-    wider: Tensor | float
+    training_targets: Tensor | None
+    #: The factor by which intervals allow for the optimism of few blocks.
+    inflation: Tensor | float
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class MatrixKernelEstimator(FitSettings, BaseEstimator):
+    """The regressor and the classifier, which differ in `_encode_targets` and `_make_calibration`."""
+
     kernels: Any = None
     by: Any = "auto"
     groups: Any = None
     bandwidths: Any = None
-    rank: int | None = None
+    rank: PositiveInt | None = None
     standardize: bool = True
     device: Any = "cpu"
     random_state: Any = 0
     fix_typos: bool = True
 
+    def fit(self, X: Any, y: Any, cv_groups: Any = None, sample_weight: Any = None) -> Self:
+        """Choose λ, and fit the coefficients, the kernel weights and the output kernel.
+
+        Args:
+            X: (n, d), or (kernels, n, n) precomputed Gram matrices. A DataFrame may hold text, dates and
+                empty cells.
+            y: For the regressor, (n,) or (n, outputs), where NaN marks a missing target. For the classifier,
+                (n,) labels of at least two classes.
+            cv_groups: (n,). Groups are held out whole, or passed to the splitter in `cv`.
+            sample_weight: (n,), weights on the squared errors. Only their ratios count.
+
+        Returns:
+            The fitted estimator.
+        """
+        settings, raw = self._validate(X, y, cv_groups, sample_weight)
+        dependence = self._find_dependence(settings, raw)
+        data = _hold_out_blocks(self._standardize(raw), dependence)
+        model, learner = self._learn(settings, data)
+        self._calibrate(model, learner, data)
+        self._store(model, learner, data)
+        self._add_models_for_known_rows(settings, data, raw)
+        return self
+
+    def _encode_targets(self, y: Any) -> tuple[np.ndarray, Any, np.ndarray | None]:
+        """The (n, outputs) numbers to fit, the outputs' names if they have any, and each row's class."""
+        raise NotImplementedError
+
+    def _make_calibration(self, held_out: HeldOut) -> Any:
+        """The value of `FittedModel.calibration`."""
+        raise NotImplementedError
+
     @property
     def _precomputed(self) -> bool:
         return isinstance(self.kernels, str) and self.kernels == "precomputed"
 
-    def _fit(
-        self,
-        X: Any,
-        y: np.ndarray,
-        outputs: Any,
-        labels: np.ndarray | None,
-        cv_groups: Any,
-        sample_weight: Any,
-    ) -> Self:
+    def _validate(
+        self, X: Any, y: Any, cv_groups: Any, sample_weight: Any
+    ) -> tuple[FitSettings, TrainingData]:
+        """Check the settings and the data. Drop the rows without weight, and mend mistyped targets."""
+        settings = self._validate_settings()
+        check_settings(MatrixKernelEstimator, {"rank": self.rank})
+        X, y, cv_groups, sample_weight = pair_training_rows(self, X, y, cv_groups, sample_weight)
+        y, outputs, labels = self._encode_targets(y)
+        self._output_names = list(range(y.shape[1]) if outputs is None else outputs)
+        settings.output_kernel = align_to_outputs(self.output_kernel, outputs)
+        settings.output_graph = align_to_outputs(self.output_graph, outputs)
         if self._precomputed:
-            x = inputs.check_grams(X)
+            x = check_grams(X)
         else:
-            self._columns, x = inputs.fit_columns(self, X)
-        rows = x.shape[1] if self._precomputed else len(x)
+            self._columns, x = fit_columns(self, X)
+        rows = x.shape[-2]
         if rows != len(y):
             raise KernwerkError(f"X has {rows} samples but y has {len(y)}. Give a target for each row.")
-        if self.rank is not None:
-            check_count("rank", self.rank)
-        settings = FitSettings(**{name: getattr(self, name) for name in FitSettings.__dataclass_fields__})
-        settings.output_kernel = _align_to_outputs(self.output_kernel, outputs)
-        settings.output_graph = _align_to_outputs(self.output_graph, outputs)
-        self._output_names = [*(range(y.shape[1]) if outputs is None else outputs)]
+
         data = TrainingData(
-            None,
-            x,
-            torch.tensor(y, dtype=torch.float64),
-            self.standardize,
-            self.rank,
-            inputs.make_seed(self.random_state),
-            labels,
-            cv_groups,
-            inputs.check_weights(sample_weight, rows),
-            output_names=[*map(str, self._output_names)],
+            terms=None,
+            x=x,
+            y=torch.tensor(y, dtype=torch.float64),
+            standardize=self.standardize,
+            rank=self.rank,
+            seed=make_seed(self.random_state),
+            labels=labels,
+            cv_groups=cv_groups,
+            weights=check_weights(sample_weight, rows),
+            output_names=[str(name) for name in self._output_names],
             row_numbers=torch.arange(rows),
         )
         if data.weights is not None and not self._precomputed and not data.weights.all():
-            settings.cv, data = without_rows(settings.cv, data, data.weights == 0)
-        if len(empty := data.y.isnan().all(0).nonzero()):
+            settings.cv, data = drop_rows(settings.cv, data, data.weights == 0)
+        empty = data.y.isnan().all(0).nonzero()
+        if len(empty):
             raise KernwerkError(f"Column {int(empty[0])} of y is NaN in every row that counts. Leave it out.")
         if self.fix_typos and labels is None and not (self._precomputed or self.robust):
             data = replace(data, y=clip_mistyped(data.x, data.y, data.output_names))
-        dependence = None if self._precomputed or settings.cv is not None else self._dependence_in(data)
-        raw, data = data, self._standardised(data)
-        self._trend = None
-        if not self._precomputed:
-            dates, has_numbers = self._columns.times, labels is None
-            self._trend = Trend.of(data.x, data.y * has_numbers, dates, raw.x if has_numbers else None)
+        return settings, data
 
-        return self._fit_in_blocks(settings, data, raw, dependence)
+    def _find_dependence(self, settings: FitSettings, raw: TrainingData) -> Dependence | None:
+        """The clusters or the time order of the rows. Given folds, or a few named groups, need neither."""
+        if self._precomputed or settings.cv is not None:
+            return None
+        rows = _as_split(raw)
+        if raw.cv_groups is None:
+            return find_dependence(self, rows, self._columns)
+        codes = np.unique(raw.cv_groups, return_inverse=True)[1]
+        if codes.shape != (len(rows),) or codes.max() < Dependence.MANY_GROUPS - 1:
+            return None
+        return Dependence.of(replace(rows, groups=torch.from_numpy(codes)))
 
-    def _fit_in_blocks(
-        self, settings: FitSettings, data: TrainingData, raw: TrainingData, dependence: Dependence | None
-    ) -> Self:
-        #: What recognises further rows of the training blocks, and the estimator that predicts them.
-        self._known: tuple[KnownRows, Self] | None = None
-        if dependence is None:
-            return self._fit_standardised(settings, data, raw.y)
-        folds = block_folds(Split(data.x, data.y, blocks=dependence.blocks))
-        groups = folds if data.cv_groups is None else data.cv_groups
-        self._fit_standardised(
-            replace(settings), replace(data, cv_groups=groups, dependence=dependence), raw.y
-        )
-        if recogniser := KnownRows.of(data.x, dependence, least_rows=1):
-            twin, data = copy(self), replace(data, cv_groups=None)
-            drift = dependence.within(_rows_of(raw), self._columns.times)
-            if self._pending is None or drift:
-                twin._fit_in_blocks(settings, data, raw, drift)
-            else:  # The folds chose nothing, so only the calibration differs.
-                twin._pending = self._postponed(settings, data, raw.y)
-            self._known = recogniser, twin
-        return self
-
-    def _dependence_in(self, data: TrainingData) -> Dependence | None:
-        """A few named groups are held out as the user asked, and need no more."""
-        rows = _rows_of(data)
-        if data.cv_groups is not None:
-            codes = np.unique(data.cv_groups, return_inverse=True)[1]
-            is_usable = codes.shape == (len(rows),) and codes.max() >= Dependence.MANY_GROUPS - 1
-            return Dependence.of(replace(rows, groups=torch.from_numpy(codes))) if is_usable else None
-        return inputs.find_dependence(self, rows, self._columns)
-
-    def _fit_standardised(self, settings: FitSettings, data: TrainingData, targets: Tensor) -> Self:
-        """`targets` are in their own units."""
-        learner, self._expansion = self._learned(settings, data)
-        self._set_fitted_attributes(learner)
-        sample = data.x if self._precomputed else self._sample
-        self._has_signal = outputs_with_signal(learner.targets, data.y, lambda: self._outputs(sample))
-        #: Or the reason why there is none.
-        self._calibration: Any = None
-        self._pending: tuple[FitSettings, TrainingData, Tensor] | None = None
-        if learner.targets.rows is not None:
-            self._calibrate(_held_out(learner, data, targets))
-        elif not self._precomputed:
-            self._pending = self._postponed(settings, data, targets)
-        return self
-
-    def _postponed(
-        self, settings: FitSettings, data: TrainingData, targets: Tensor
-    ) -> tuple[FitSettings, TrainingData, Tensor] | None:
-        """What a later cross-validation needs. Folds that do not work are no fault of this fit."""
-        settings.lam = [self.lam_] * 2  # A list is cross-validated.
-        unused = torch.randperm(len(data.y), generator=torch.Generator().manual_seed(0)) >= _KEPT_ROWS
-        if unused.any():
-            try:
-                settings.cv, data = without_rows(settings.cv, data, unused)
-            except (KernwerkError, ValueError):
-                return None
-        return settings, data, targets[~unused]
-
-    def _standardised(self, data: TrainingData) -> TrainingData:
-        x, y, weights = data.x, data.y, data.weights
+    def _standardize(self, raw: TrainingData) -> TrainingData:
+        """Fit the scalers and any trend in the inputs, and scale the data."""
+        x, y, weights, is_numeric = raw.x, raw.y, raw.weights, raw.labels is None
         if weights is not None:
             is_even = bool((weights == weights[0]).all())
             weights = None if is_even else (weights / weights.mean()).clamp_min(_LEAST_WEIGHT)
+        if not (self.standardize and is_numeric):
+            self._target_scaler = Scaler.identity()
+        elif self.output_coordinates is None:
+            self._target_scaler = Scaler.of(y, weights)
+        else:  # A scale for each point would put its own sampling error into a smooth curve.
+            self._target_scaler = Scaler.of(y.reshape(-1, 1))
+        y, self._trend = self._target_scaler.apply(y, torch.float64), None
         if not self._precomputed:
             self._input_scaler = Scaler.of(x, weights) if self.standardize else Scaler.identity()
-            self._medians = torch.from_numpy(np.median(x[:: -(-len(x) // _MEDIAN_ROWS)].numpy(), 0))
+            self._medians = torch.from_numpy(np.median(x[:: math.ceil(len(x) / _MEDIAN_ROWS)].numpy(), 0))
             x = self._input_scaler.apply(x, torch.float64)
-            self._sample = sample_of(x)
-        self._target_scaler = Scaler.identity()
-        if self.standardize and data.labels is None:
-            # A scale for each point would put its own sampling error into a smooth curve.
-            is_curve = self.output_coordinates is not None
-            self._target_scaler = Scaler.of(y.reshape(-1, 1)) if is_curve else Scaler.of(y, weights)
-        y = self._target_scaler.apply(y, torch.float64)
-        return replace(data, x=x, y=y, weights=weights, target_scaler=self._target_scaler)
+            self._sample = subsample(x)
+            if is_numeric:
+                self._trend = Trend.of(x, y, self._columns.times, raw.x)
+            else:
+                self._trend = Trend.of(x, torch.zeros_like(y), self._columns.times, None)
+        return replace(raw, x=x, y=y, weights=weights, target_scaler=self._target_scaler, unscaled_y=raw.y)
 
-    def _learned(self, settings: FitSettings, data: TrainingData) -> tuple[Learner, Expansion]:
+    def _learn(self, settings: FitSettings, data: TrainingData) -> tuple[FittedModel, Learner]:
         terms, device = None, check_device(self.device, torch.float64)
         if not self._precomputed:
-            names = self._columns.input_names
             groups = self._columns.encode_groups(self.groups)
-            terms = make_terms(names, self.kernels, self.by, groups, self.bandwidths)
+            terms = make_terms(self._columns.input_names, self.kernels, self.by, groups, self.bandwidths)
         expansion = Expansion(terms or []).to(device)
-        placed = replace(
+        on_device = replace(
             data,
             terms=terms,
             x=data.x.to(device),
@@ -231,91 +226,114 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             candidates=expansion.candidates,
             is_default=is_default(self.kernels, self.by, self.bandwidths),
         )
-        learner = Learner(settings, placed)
-        while not learner.converged and len(learner.history) < self.max_iter:
-            learner.step()
+        learner = Learner(settings, on_device)
+        learner.fit()
         learner.warn_unless_converged(NotConverged)
         expansion.assign(learner.solution(), data.x.new_empty(0) if self._precomputed else data.x)
-        self.kernel_names_ = np.array(
-            [term.name for term in terms] if terms else [f"kernel {j}" for j in range(len(data.x))],
-            dtype=object,
-        )
-        return learner, expansion.cpu().requires_grad_(False)
+        return FittedModel(
+            expansion.cpu().requires_grad_(False), learner.targets.curves, learner.lam
+        ), learner
 
-    def _set_fitted_attributes(self, learner: Learner) -> None:
-        self.kernel_weights_ = learner.iterate.weights.cpu().numpy()
+    def _calibrate(self, model: FittedModel, learner: Learner, data: TrainingData) -> None:
+        if learner.held_out is not None:
+            model.calibration, model.postponed = (
+                self._make_calibration(_collect_held_out(learner, data)),
+                None,
+            )
+        elif not self._precomputed:
+            model.postponed = _postpone_calibration(learner.settings, data, model.lam)
+
+    def _store(self, model: FittedModel, learner: Learner, data: TrainingData) -> None:
+        self._models, self._recognisers = [model], list[KnownRows]()
+        iterate, history, terms = learner.iterate, learner.history, model.expansion.terms
+        names = [term.name for term in terms] or [f"kernel {j}" for j in range(len(iterate.weights))]
+        self.kernel_names_ = np.array(names, dtype=object)
+        self.kernel_weights_ = iterate.weights.cpu().numpy()
         self.output_kernel_ = learner.output_kernel().cpu().numpy()
         self.lam_, self.route_, self.dictionary_ = learner.lam, learner.route.name, learner.part
-        self.objective_, self.gaps_ = learner.iterate.objective, learner.iterate.gaps
-        self.converged_, self.n_iter_ = learner.converged, len(learner.history)
-        self.history_ = {key: np.array([each[key] for each in learner.history]) for key in learner.history[0]}
+        self.objective_, self.gaps_ = iterate.objective, iterate.gaps
+        self.converged_, self.n_iter_ = learner.converged, len(history)
+        self.history_ = {key: np.array([step[key] for step in history]) for key in history[0]}
         self.path_ = {
-            "lam": np.array([p[0] for p in learner.path]),
-            "mse": np.array([p[1] for p in learner.path]),
+            "lam": np.array([lam for lam, _ in learner.path]),
+            "mse": np.array([error for _, error in learner.path]),
         }
-        self._variances = learner.targets.variances.cpu()
         shares = learner.targets.output_shares()
-        self._shares, self._curves = None if shares is None else shares.cpu().numpy(), learner.targets.curves
+        self._shares = np.ones((1, len(self.output_kernel_))) if shares is None else shares.cpu().numpy()
+        self._variances = learner.targets.variances.cpu()
+        sample = data.x if self._precomputed else self._sample
+        self._has_signal = learner.find_outputs_with_signal(lambda: self._predict_with(model, sample))
 
-    def _calibrate(self, held_out: HeldOut) -> None:
-        raise NotImplementedError
+    def _add_models_for_known_rows(
+        self, settings: FitSettings, data: TrainingData, raw: TrainingData
+    ) -> None:
+        """Further rows of a training block are easier than new blocks, so they get a model of their own.
+
+        The rows within the blocks may in turn depend on each other, as in a series for each cluster.
+        """
+        while data.dependence is not None:
+            recogniser = KnownRows.of(data.x, data.dependence, least_rows=1)
+            if not recogniser:
+                return
+            within = data.dependence.within(_as_split(raw), self._columns.times)
+            data, model = _hold_out_blocks(replace(data, cv_groups=None), within), self._models[-1]
+            if model.postponed is None or within is not None:
+                model, learner = self._learn(settings, data)
+                self._calibrate(model, learner, data)
+            else:  # The folds chose nothing, so only the calibration differs.
+                model = replace(model, postponed=_postpone_calibration(settings, data, model.lam))
+            self._recognisers.append(recogniser)
+            self._models.append(model)
 
     def _may_calibrate(self) -> bool:
         if hasattr(self, "kernel_weights_"):
-            return self._calibration is not None or self._pending is not None
+            return self._models[0].calibration is not None or self._models[0].postponed is not None
         return not self._precomputed or isinstance(self.lam, str) or np.size(self.lam) > 1
 
-    def _calibrated(self) -> Any:
-        """A fit with one λ has held out no rows, and is cross-validated when it is first asked."""
-        check_is_fitted(self, "kernel_weights_")
-        if self._pending is not None:
-            settings, data, targets = self._pending
-            self._calibrate(_held_out(self._learned(settings, data)[0], data, targets))
-            self._pending = None
-        if self._calibration is None:
+    def _get_calibration(self, model: FittedModel) -> Any:
+        if model.postponed is not None:
+            settings, data = model.postponed
+            self._calibrate(model, self._learn(settings, data)[1], data)
+        if model.calibration is None:
             raise KernwerkError("This fit has no held-out rows to calibrate on. Fit again with lam='auto'.")
-        if isinstance(self._calibration, str):
-            raise KernwerkError(self._calibration)
-        return self._calibration
+        if isinstance(model.calibration, str):
+            raise KernwerkError(model.calibration)
+        return model.calibration
 
-    def _inputs(self, X: Any) -> Tensor:
-        """Standardised rows, or precomputed kernels."""
+    def _transform(self, X: Any) -> Tensor:
+        """New rows as standardised inputs, or as precomputed kernels."""
         check_is_fitted(self, "kernel_weights_")
         if self._precomputed:
-            return inputs.check_grams(X, (len(self.kernel_weights_), len(self._expansion.coefficients)))
+            return check_grams(X, (len(self.kernel_weights_), len(self._models[0].expansion.coefficients)))
         return self._input_scaler.apply(self._columns.transform(self, X, self._medians), torch.float64)
 
-    def _routed(self, x: Tensor, function: Callable[[Self, Self, Tensor], Tensor]) -> Tensor:
-        """Apply a function of the estimator that predicts a row, that which calibrates it, and the rows."""
-        models, recognisers = [self], []
-        while known := models[-1]._known:
-            recognisers.append(known[0])
-            models.append(known[1])
-        return KnownRows.route(function, models, recognisers, x)
+    def _dispatch(self, X: Any, function: Callable[[FittedModel, FittedModel, Tensor], Tensor]) -> Tensor:
+        """Apply a function of the model that predicts some rows, that which calibrates them, and the rows."""
+        x = self._transform(X)
+        return KnownRows.route(function, self._models, self._recognisers, x)
 
-    def _outputs(self, x: Tensor) -> Tensor:
-        """In standardised units."""
-        return self._routed(x, lambda model, _, rows: model._own_outputs(rows))
-
-    def _own_outputs(self, x: Tensor) -> Tensor:
-        return self._trend(self._expanded, x) if self._trend else self._expanded(x)
-
-    def _expanded(self, x: Tensor) -> Tensor:
-        expansion = self._expansion
-        if self._precomputed:
-            outputs = torch.tensordot(expansion.weights, x.double(), 1) @ expansion.coefficients
-            outputs += expansion.intercept
-        else:
-            device = check_device(self.device, torch.float64)
-            outputs = expansion.to(device)(x.to(device)).cpu()
-            expansion.cpu()  # So that a pickle opens on a machine without that device.
-        if not outputs.isfinite().all():
-            raise KernwerkError("The predictions are not finite. Check X for NaN and extreme values.")
-        return outputs
-
-    def _scores(self, X: Any) -> np.ndarray:
-        outputs = self._outputs(self._inputs(X))
+    def _predict_scores(self, X: Any) -> np.ndarray:
+        """(n, outputs), in the targets' units."""
+        outputs = self._dispatch(X, lambda model, _, x: self._predict_with(model, x))
         return self._target_scaler.undo(outputs).numpy()
+
+    def _predict_with(self, model: FittedModel, x: Tensor) -> Tensor:
+        """(n, outputs), standardised."""
+
+        def evaluate(x: Tensor) -> Tensor:
+            expansion = model.expansion
+            if self._precomputed:
+                outputs = torch.tensordot(expansion.weights, x.double(), 1) @ expansion.coefficients
+                outputs += expansion.intercept
+            else:
+                device = check_device(self.device, torch.float64)
+                outputs = expansion.to(device)(x.to(device)).cpu()
+                expansion.cpu()  # So that a pickle opens on a machine without that device.
+            if not outputs.isfinite().all():
+                raise KernwerkError("The predictions are not finite. Check X for NaN and extreme values.")
+            return outputs
+
+        return self._trend(evaluate, x) if self._trend else evaluate(x)
 
     def column_importances(self) -> pd.DataFrame:
         """Compute how much each output's prediction depends on each column.
@@ -329,66 +347,72 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         Raises:
             KernwerkError: If the kernels were precomputed.
         """
-        import pandas as pd
-
         check_is_fitted(self, "kernel_weights_")
-        if self._precomputed or self._sample is None:
+        if self._precomputed:
             raise KernwerkError("This fit keeps no rows. Fit again, on columns and not precomputed kernels.")
-        spans = self._columns.spans
-        found = column_importances(self._expansion, self._sample, [*spans.values()], self._variances)
-        return pd.DataFrame(found.numpy(), [*spans], self._output_names)
+        spans, expansion = self._columns.spans, self._models[0].expansion
+        found = column_importances(expansion, self._sample, list(spans.values()), self._variances)
+        return pd.DataFrame(found.numpy(), list(spans), self._output_names)
 
     @property
     def output_correlation_(self) -> pd.DataFrame:
-        import pandas as pd
-
-        values = correlation(torch.tensor(self.output_kernel_, dtype=torch.float64), self._has_signal).numpy()
-        return pd.DataFrame(values, self._output_names, self._output_names)
+        values = correlation(torch.tensor(self.output_kernel_, dtype=torch.float64), self._has_signal)
+        return pd.DataFrame(values.numpy(), self._output_names, self._output_names)
 
     @property
     def shares_(self) -> pd.DataFrame:
-        import pandas as pd
-
-        shares = np.ones((1, len(self.output_kernel_))) if self._shares is None else self._shares
-        return pd.DataFrame(shares, CANDIDATE_NAMES[: len(shares)], self._output_names)
+        return pd.DataFrame(self._shares, CANDIDATE_NAMES[: len(self._shares)], self._output_names)
 
 
-def _rows_of(data: TrainingData) -> Split:
+def _as_split(data: TrainingData) -> Split:
     return Split(data.x, data.y if data.labels is None else torch.as_tensor(data.labels))
 
 
-def _held_out(learner: Learner, data: TrainingData, targets: Tensor) -> HeldOut:
-    assert learner.targets.rows is not None
-    assert learner.targets.residuals is not None
-    rows, x = learner.targets.rows.cpu(), data.x if data.x.ndim == 2 else None
-    validation, folds = learner.targets.validation, None
+def _hold_out_blocks(data: TrainingData, dependence: Dependence | None) -> TrainingData:
+    """The data with folds that keep each block of dependent rows whole, unless the user named groups."""
+    if dependence is not None and data.cv_groups is None:
+        data = replace(data, cv_groups=block_folds(Split(data.x, data.y, blocks=dependence.blocks)))
+    return replace(data, dependence=dependence)
+
+
+def _postpone_calibration(
+    settings: FitSettings, data: TrainingData, lam: float
+) -> tuple[FitSettings, TrainingData] | None:
+    """What a later cross-validation needs. Folds that do not work are no fault of this fit."""
+    settings = replace(settings, lam=[lam, lam])  # A list is cross-validated.
+    if len(data.y) > _KEPT_ROWS:
+        try:
+            settings.cv, data = drop_rows(settings.cv, data, permutation(len(data.y)) >= _KEPT_ROWS)
+        except ValueError:
+            return None
+    return settings, data
+
+
+def _collect_held_out(learner: Learner, data: TrainingData) -> HeldOut:
+    assert learner.held_out is not None
+    rows, residuals = learner.held_out.rows.cpu(), learner.held_out.residuals.cpu()
+    if data.weights is not None:
+        counts = data.weights[rows] > _LEAST_WEIGHT
+        rows, residuals = rows[counts], residuals[counts]
+
+    folds = None
+    inflation: Tensor | float = 1.0
     if data.dependence is not None:
         folds = data.dependence.blocks
-    elif validation and validation.is_given:
+        inflation = replace(data.dependence, blocks=folds[rows]).optimism(residuals)
+    elif learner.validation and learner.validation.is_given:
         folds = torch.full((len(data.y),), -1)
-        for index, (train, _) in enumerate(validation.pairs):
+        for index, (train, _) in enumerate(learner.validation.pairs):
             folds[torch.ones_like(folds, dtype=torch.bool).index_fill_(0, train.cpu(), False)] = index
-    residuals = learner.targets.residuals.cpu()
-    if data.weights is not None:
-        rows, residuals = (each[data.weights[rows] > _LEAST_WEIGHT] for each in (rows, residuals))
-    own_folds = None if folds is None else folds[rows]
-    wider = (
-        1.0
-        if data.dependence is None
-        else replace(data.dependence, blocks=data.dependence.blocks[rows]).optimism(residuals)
-    )
+
+    x = data.x if data.x.ndim == 2 else None
     return HeldOut(
-        data.y[rows], residuals, None if x is None else x[rows], x, folds, own_folds, targets, wider
+        targets=data.y[rows],
+        residuals=residuals,
+        inputs=None if x is None else x[rows],
+        training_inputs=x,
+        folds=folds,
+        own_folds=None if folds is None else folds[rows],
+        training_targets=data.unscaled_y,
+        inflation=inflation,
     )
-
-
-def _align_to_outputs(matrix: Any, outputs: Any) -> Any:
-    """Reorder a labelled DataFrame to match the outputs, if those have labels too."""
-    matrix = as_plain(matrix)
-    if not hasattr(matrix, "loc") or outputs is None or list(matrix.columns) == list(range(len(matrix))):
-        return matrix
-    if list(matrix.index) == list(range(matrix.shape[1])) and set(matrix.index) != set(outputs):
-        matrix = matrix.set_axis(matrix.columns)  # Only pandas has labels for rows.
-    if not set(matrix.index) == set(matrix.columns) == set(outputs):
-        raise KernwerkError(f"Label the output matrix's rows and columns {list(outputs)}, or give an array.")
-    return matrix.loc[list(outputs), list(outputs)]

@@ -1,7 +1,7 @@
 """The scikit-learn estimators."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +12,13 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
-from kernwerk import Calibration, IntervalCalibration, KernwerkError, Ranks, as_plain
+from kernwerk import Calibration, IntervalCalibration, KernwerkError, Ranks
 from kernwerk_plugins.matrix_kernel._distribution import PredictiveDistribution
-from kernwerk_plugins.matrix_kernel._estimator_base import HeldOut, MatrixKernelEstimator
+from kernwerk_plugins.matrix_kernel._estimator_base import FittedModel, HeldOut, MatrixKernelEstimator
 from kernwerk_plugins.matrix_kernel._inputs import (
     check_labels,
     check_weights,
     pair_scored_rows,
-    pair_training_rows,
 )
 from kernwerk_plugins.matrix_kernel._routes.memory import memory_budgets, require_memory_for_outputs
 from kernwerk_plugins.matrix_kernel._targets.curves import interpolation
@@ -106,26 +105,6 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         'x1'
     """
 
-    def fit(self, X: Any, y: Any, cv_groups: Any = None, sample_weight: Any = None) -> Self:
-        """Choose λ, and fit the coefficients, the kernel weights and the output kernel.
-
-        Args:
-            X: (n, d), or (kernels, n, n) precomputed Gram matrices. A DataFrame may hold text, dates and
-                empty cells.
-            y: (n,) or (n, outputs). NaN marks a missing target.
-            cv_groups: (n,). Groups are held out whole, or passed to the splitter in `cv`.
-            sample_weight: (n,), weights on the squared errors. Only their ratios count.
-
-        Returns:
-            The fitted estimator.
-        """
-        X, y, cv_groups, sample_weight = pair_training_rows(self, X, y, cv_groups, sample_weight)
-        outputs = getattr(y, "columns", None if getattr(y, "name", None) is None else [y.name])
-        y = _numbers(y)
-        self._one_dimensional = y.ndim == 1
-        y = np.ascontiguousarray(y.reshape(len(y), -1))
-        return self._fit(X, y, outputs, None, cv_groups, sample_weight)
-
     def predict(self, X: Any, at: Any = None) -> np.ndarray:
         """Predict the targets.
 
@@ -136,64 +115,26 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         Returns:
             (n, outputs), or (n,) if y was a vector in `fit`. With `at`, (n, points).
         """
-        x = self._inputs(X)
         if at is None:
-            return self._in_units(self._outputs(x))
-        if self._curves is None:
-            raise KernwerkError("at needs a fit to curves. Give the estimator output_coordinates.")
+            return self._shape_like_y(self._predict_scores(X))
 
-        def curves(model: Self, _: Self, rows: Tensor) -> Tensor:
-            assert model._curves is not None
-            return model._own_outputs(rows) @ interpolation(*model._curves.extension(), at)
+        def interpolate(model: FittedModel, _: FittedModel, x: Tensor) -> Tensor:
+            if model.curves is None:
+                raise KernwerkError("at needs a fit to curves. Give the estimator output_coordinates.")
+            return self._predict_with(model, x) @ interpolation(*model.curves.extension(), at)
 
-        return self._in_units(self._routed(x, curves))
-
-    def _distribution(self, X: Any, ask: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
-        def asked(model: Self, calibrated: Self, x: Tensor) -> Tensor:
-            outputs = model._own_outputs(x)
-            if calibrated is not model:  # The row may be of either kind.
-                outputs = (outputs + calibrated._own_outputs(x)) / 2
-            predictions = self._target_scaler.undo(outputs)
-            return ask(calibrated._calibrated(), predictions, None if self._precomputed else x, *arguments)
-
-        found = self._routed(self._inputs(X), asked).numpy()
-        return found[..., 0] if self._one_dimensional else found
-
-    def _calibrate(self, held_out: HeldOut) -> None:
-        if len(unseen := held_out.residuals.isnan().all(0).nonzero()):
-            name = self._output_names[int(unseen[0])]
-            self._calibration = f"No fold holds out a target of the output {name!r}. Give other folds in cv."
-        else:
-            self._calibration = IntervalCalibration.of(
-                held_out.residuals * held_out.wider * self._target_scaler.scale,
-                held_out.inputs,
-                held_out.training_inputs,
-                held_out.folds,
-                predictions=self._target_scaler.undo(held_out.targets - held_out.residuals),
-                training_targets=held_out.training_targets,
-                held_out_groups=held_out.own_folds,
-            )
-
-    def _in_units(self, outputs: Tensor) -> np.ndarray:
-        values = self._target_scaler.undo(outputs).numpy()
-        return values[:, 0] if self._one_dimensional else values
+        curves = self._dispatch(X, interpolate)
+        return self._target_scaler.undo(curves).numpy()
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Compute R², ignoring missing targets.
-
-        Args:
-            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
-            y: (n,) or (n, outputs). NaN marks a missing target.
-            sample_weight: (n,), a weight for each sample.
-
-        Returns:
-            The mean of the outputs' R².
-        """
+        """Compute the mean of the outputs' R², ignoring missing targets."""
         X, y, sample_weight = pair_scored_rows(self, X, y, sample_weight)
-        predictions, y = self._scores(X), _numbers(y)
-        if (y := y.reshape(len(y), -1)).shape != predictions.shape:
+        predictions, y = self._predict_scores(X), _check_numeric_targets(y)
+        y = y.reshape(len(y), -1)
+        if y.shape != predictions.shape:
             raise KernwerkError(f"y has shape {y.shape}, but the predictions have {predictions.shape}.")
-        weights = np.ones(len(y)) if sample_weight is None else as_plain(check_weights(sample_weight, len(y)))
+        given = check_weights(sample_weight, len(y))
+        weights = np.ones(len(y)) if given is None else given.numpy()
         scores = [
             r2_score(true[seen], predicted[seen], sample_weight=weights[seen])
             for true, predicted, seen in zip(y.T, predictions.T, ~np.isnan(y.T), strict=True)
@@ -201,167 +142,104 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         ]
         return float(np.mean(scores))
 
+    def _encode_targets(self, y: Any) -> tuple[np.ndarray, Any, None]:
+        names = getattr(y, "columns", None if getattr(y, "name", None) is None else [y.name])
+        y = _check_numeric_targets(y)
+        self._one_dimensional = y.ndim == 1
+        return np.ascontiguousarray(y.reshape(len(y), -1)), names, None
+
+    def _make_calibration(self, held_out: HeldOut) -> IntervalCalibration | str:
+        unseen = held_out.residuals.isnan().all(0).nonzero()
+        if len(unseen):
+            name = self._output_names[int(unseen[0])]
+            return f"No fold holds out a target of the output {name!r}. Give other folds in cv."
+        return IntervalCalibration.of(
+            held_out.residuals * held_out.inflation * self._target_scaler.scale,
+            held_out.inputs,
+            held_out.training_inputs,
+            held_out.folds,
+            predictions=self._target_scaler.undo(held_out.targets - held_out.residuals),
+            training_targets=held_out.training_targets,
+            held_out_groups=held_out.own_folds,
+        )
+
+    def _query_calibration(self, X: Any, method: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
+        def query(model: FittedModel, calibrating: FittedModel, x: Tensor) -> Tensor:
+            outputs = self._predict_with(model, x)
+            if calibrating is not model:  # The row may be of either kind.
+                outputs = (outputs + self._predict_with(calibrating, x)) / 2
+            predictions, inputs = self._target_scaler.undo(outputs), None if self._precomputed else x
+            return method(self._get_calibration(calibrating), predictions, inputs, *arguments)
+
+        return self._shape_like_y(self._dispatch(X, query).numpy())
+
+    def _shape_like_y(self, values: np.ndarray) -> np.ndarray:
+        return values[..., 0] if self._one_dimensional else values
+
 
 class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
     """`MatrixKernelRegressor` on one-hot targets. The output kernel shows how the classes relate.
 
-    Args:
-        kernels: Kernels or their names, "precomputed", or None for a default dictionary of linear and RBF
-            kernels.
-        by: What each kernel is applied to: one or several of "input", "column" and "group". "auto" applies
-            given kernels to each group, or without groups to the whole input. The default dictionary gets the
-            whole input, and also each group or else each column.
-        groups: Named groups of columns, each a list of names, positions or patterns such as `"v0_*"`.
-        bandwidths: Multiples of each kernel's own bandwidth. Each gives a base kernel.
-        rank: The maximum number of Nyström features for each kernel. By default 512, and 4,096 in all.
-        standardize: Whether to standardise the columns, numeric targets and kernels, and fit an intercept.
-        device: The torch device to fit and predict on.
-        random_state: Seeds the shuffled folds.
-        fix_typos: Whether to replace a numeric target that is plainly mistyped.
-        lam: The penalty λ: a number, a list to cross-validate, or "auto" to lower λ until the held-out error
-            stops falling.
-        cv: The folds that choose λ: a number of shuffled folds, a scikit-learn splitter, or (train, test)
-            pairs of row indices. By default up to five folds, of whole blocks if the rows are found to be
-            in clusters or in time order.
-        p: The l_p norm on the components, from 1 (sparse kernel weights) to 2 (equal weights).
-        elastic_net: μ of an elastic-net penalty, from 0 to 1, which replaces the l_p norm.
-        learn_weights: False keeps all kernel weights equal.
-        output_kernel: "learn" under a bound on the trace, "frobenius" to learn it under a penalty on |L|²,
-            "identity", or a fixed (outputs, outputs) matrix.
-        output_graph: (outputs, outputs) edge weights. They fix L at the inverse of the graph's Laplacian with
-            self-loops.
-        tau: The bound on the trace of a learned L. By default the number of outputs.
-        rho: The weight of |L|² under output_kernel="frobenius", as a multiple of λ.
-        route: "exact" for whole Gram matrices, or "low_rank" for Nyström features. "auto" is exact unless
-            `rank` is set or the fit needs more than 1.5 GB or `memory_gb`.
-        memory_gb: The memory that a fit may allocate. By default 80% of what is free.
-        ridge_step: The solver for C: "eigen", "cg" or "preconditioned_cg". "auto" is "eigen" on small
-            problems.
-        output_step: The solver for L: "closed_form" or "hazan". "auto" is "hazan" beyond 2,000 outputs.
-        hazan_steps: The steps of Hazan's method in each outer iteration.
-        accelerate: Whether to use momentum on η and L.
-        prune: Whether to set negligible kernel weights to 0. A pruned kernel can return.
-        tol: The relative duality gap below which every block must fall.
-        max_iter: The maximum number of outer iterations.
-        dtype: The precision of the fit, "float32" or "float64".
-        average: Whether to average the fit with kernel ridge regressions that learn a metric, and to give
-            each output its own noise level. "auto" does unless you set `lam`, or the form of the model.
-        robust: Whether to limit the pull of numeric targets that lie far from what the other rows predict.
-        output_coordinates: (outputs,) or (outputs, k), where on a curve each numeric target lies. The output
-            kernel is then smooth in these.
+    It has the regressor's settings and fitted attributes, with an output for each class, and takes the same
+    X. `robust` and `output_coordinates` are for numeric targets, and are refused.
 
     Attributes:
-        kernel_names_: (kernels,), the names of the base kernels.
-        kernel_weights_: (kernels,), their weights η.
-        output_kernel_: (outputs, outputs), the matrix L.
-        output_correlation_: L as a DataFrame of correlations. Near ±1, two outputs are the same function of
-            the inputs. It says nothing of their noise.
-        shares_: A DataFrame with each candidate's share in each output of the average.
-        lam_: The penalty λ that was used.
-        path_: The arrays "lam" and "mse": each λ that was cross-validated, and its held-out error.
-        route_: "exact" or "low_rank".
-        dictionary_: The part of the dictionary that was fitted: "all", "whole input" or "linear".
-        objective_: The final value of the objective.
-        gaps_: The final relative duality gap of each block, by name.
-        converged_: Whether all gaps fell below `tol`.
-        n_iter_: The number of outer iterations.
-        history_: The arrays "seconds", "objective" and "gap/BLOCK", with an entry for each iteration.
-        n_features_in_: The number of columns of X, unless the kernels were precomputed.
-        feature_names_in_: The names of those columns, if X had names.
         classes_: (classes,), the sorted labels, in the order of the outputs.
+
+    Examples:
+        >>> X = np.random.default_rng(0).normal(size=(60, 2))
+        >>> model = MatrixKernelClassifier().fit(X, np.where(X[:, 0] > 0, "east", "west"))
+        >>> model.predict([[1.0, 0.0], [-1.0, 0.0]]).tolist()
+        ['east', 'west']
     """
 
-    def fit(self, X: Any, y: Any, cv_groups: Any = None, sample_weight: Any = None) -> Self:
-        """Choose λ, and fit the coefficients, the kernel weights and the output kernel.
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Compute (n, classes) scores, not probabilities; for two classes, the second's less the first's."""
+        scores = self._predict_scores(X)
+        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
 
-        Args:
-            X: (n, d), or (kernels, n, n) precomputed Gram matrices. A DataFrame may hold text, dates and
-                empty cells.
-            y: (n,), labels of at least two classes.
-            cv_groups: (n,). Groups are held out whole, or passed to the splitter in `cv`.
-            sample_weight: (n,), weights on the squared errors. Only their ratios count.
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict the class with the highest score."""
+        best = self._predict_scores(X).argmax(1)
+        return self.classes_[best]
 
-        Returns:
-            The fitted estimator.
-        """
-        X, y, cv_groups, sample_weight = pair_training_rows(self, X, y, cv_groups, sample_weight)
+    @available_if(lambda self: self._may_calibrate())
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Predict (n, classes) probabilities, calibrated on held-out rows. The likeliest is `predict`'s."""
+
+        def logits(model: FittedModel, _: FittedModel, x: Tensor) -> Tensor:
+            return self._get_calibration(model).logits(self._predict_with(model, x))
+
+        return self._dispatch(X, logits).softmax(1).numpy()
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Compute the accuracy."""
+        X, y, sample_weight = pair_scored_rows(self, X, y, sample_weight)
+        check_labels("y", y)
+        return super().score(X, y, sample_weight)
+
+    def _encode_targets(self, y: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         check_labels("y", y)
         y = column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
-        if len(self.classes_) < 2:
+        count = len(self.classes_)
+        if count < 2:
             raise KernwerkError("y has only one class, so there is nothing to tell apart. Give at least two.")
-        if (count := len(self.classes_)) > max(_MANY_CLASSES, len(y) / 2):
+        if count > max(_MANY_CLASSES, len(y) / 2):
             raise KernwerkError(
                 f"y has {count:,} classes in {len(y):,} rows, as an ID would. Give the classes, or for "
                 "numbers use MatrixKernelRegressor."
             )
         allowed, _ = memory_budgets(self.memory_gb, torch.device("cpu"), Ranks())
         require_memory_for_outputs(len(y), count, allowed)  # Before the one-hot targets are made.
-        one_hot = (labels[:, None] == np.arange(count)).astype(float)
-        return self._fit(X, one_hot, self.classes_, labels, cv_groups, sample_weight)
+        return (labels[:, None] == np.arange(count)).astype(float), self.classes_, labels
 
-    def decision_function(self, X: Any) -> np.ndarray:
-        """Compute the class scores, which are not probabilities.
-
-        Args:
-            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
-
-        Returns:
-            (n, classes). With two classes it is (n,), the second's score minus the first's.
-        """
-        scores = self._scores(X)
-        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict the class with the highest score.
-
-        Args:
-            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
-
-        Returns:
-            (n,), labels from `classes_`.
-        """
-        best = self._scores(X).argmax(1)
-        return self.classes_[best]
-
-    @available_if(lambda self: self._may_calibrate())
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Predict the classes' probabilities, which are calibrated on held-out rows.
-
-        Args:
-            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
-
-        Returns:
-            (n, classes), in the order of `classes_`. The likeliest class is that of `predict`.
-        """
-        logits = self._routed(
-            self._inputs(X), lambda own, _, x: own._calibrated().logits(own._own_outputs(x))
-        )
-        return logits.softmax(1).numpy()
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Compute the accuracy.
-
-        Args:
-            X: (n, d); or (kernels, n, training samples) Gram blocks if they are precomputed.
-            y: (n,), the true labels.
-            sample_weight: (n,), a weight for each sample.
-
-        Returns:
-            The weighted share of the rows whose class is predicted.
-        """
-        X, y, sample_weight = pair_scored_rows(self, X, y, sample_weight)
-        check_labels("y", y)
-        return super().score(X, y, sample_weight)
-
-    def _calibrate(self, held_out: HeldOut) -> None:
+    def _make_calibration(self, held_out: HeldOut) -> Calibration | None:
         is_known = ~held_out.residuals.isnan().any(1)
         targets, residuals = held_out.targets[is_known], held_out.residuals[is_known]
-        if len(targets):
-            self._calibration = Calibration.of(targets - residuals, targets.argmax(1), False)
+        return Calibration.of(targets - residuals, targets.argmax(1), False) if len(targets) else None
 
 
-def _numbers(y: Any) -> np.ndarray:
-    options = {"dtype": np.float64, "ensure_2d": False, "ensure_all_finite": "allow-nan", "input_name": "y"}
-    return check_array(y, **options)
+def _check_numeric_targets(y: Any) -> np.ndarray:
+    return check_array(y, dtype=np.float64, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y")

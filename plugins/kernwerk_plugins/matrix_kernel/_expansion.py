@@ -37,11 +37,6 @@ class Expansion(nn.Module):
         self.register_buffer("weights", torch.empty(0))
         self.candidates = _unfitted_candidates()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "candidates" not in self._modules:  # A pickle from before there were any.
-            self.candidates = _unfitted_candidates()
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Formats 1 and 2 hold no candidates, so theirs stay unused."""
         own = f"{prefix}candidates."
@@ -58,19 +53,22 @@ class Expansion(nn.Module):
             self.rows, self.weights = x, solution.weights.double()
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = [self.basis(part) @ self.coefficients + self.averaged(part) for part in x.split(_CHUNK_ROWS)]
+        parts = [
+            self.basis(part) @ self.coefficients + self.predict_candidates(part)
+            for part in x.split(_CHUNK_ROWS)
+        ]
         return torch.cat(parts) + self.intercept
 
-    def averaged(self, x: Tensor) -> Tensor | float:
+    def predict_candidates(self, x: Tensor) -> Tensor | float:
         """What the candidates add."""
         return sum((candidate(x) for candidate in self.candidates if candidate.is_used), 0.0)
 
     def basis(self, x: Tensor) -> Tensor:
         if self.rows.numel() == 0:
-            return features_of(self.terms, x)
+            return stack_features(self.terms, x)
         return self._gram(x, range(len(self.terms)))
 
-    def part(self, x: Tensor, terms: Sequence[int]) -> Tensor:
+    def predict_terms(self, x: Tensor, terms: Sequence[int]) -> Tensor:
         """What these terms add."""
         if self.rows.numel():
             return self._gram(x, terms) @ self.coefficients
@@ -89,5 +87,5 @@ def _unfitted_candidates() -> Sequence[Candidate]:
     return cast(Sequence[Candidate], nn.ModuleList(map(Candidate, KINDS)))
 
 
-def features_of(terms: Sequence[Term], x: Tensor) -> Tensor:
+def stack_features(terms: Sequence[Term], x: Tensor) -> Tensor:
     return torch.cat([term.features(x) for term in terms], 1)

@@ -1,29 +1,21 @@
 """How much each output's prediction depends on each column."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from kernwerk.utils import permutation
 from kernwerk_plugins.matrix_kernel._expansion import Expansion
-from kernwerk_plugins.matrix_kernel._targets.targets import Targets
 
-MAX_SAMPLE_ROWS = 512
+_IMPORTANCE_ROWS = 512
 # Wide tables get fewer rows, so that the work stays near this many differences, or a second or two.
 _MAX_WORK, _MIN_ROWS = 2e9, 16
-# Rows × the share of the variance that is explained. In simulations, about 1% of noise outputs exceeded the
-# first on held-out rows. Those that exceeded the second in a fit had been given functions of their own.
-_HELD_OUT_EVIDENCE, _FITTED_EVIDENCE = 6, 10
-# No row's squared error counts for more variances than this.
-_WILD = 25
-# Well above the share of points that pass by chance.
-_SHARE_OF_A_CURVE = 0.1
 
 
-def sample_of(x: Tensor) -> Tensor:
-    return x[
-        torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:MAX_SAMPLE_ROWS].to(x.device)
-    ]
+def subsample(x: Tensor) -> Tensor:
+    """The rows on which the importances are estimated."""
+    return x[permutation(len(x))[:_IMPORTANCE_ROWS].to(x.device)]
 
 
 @torch.no_grad()
@@ -37,35 +29,15 @@ def column_importances(
     """
     work = len(groups) * sample.shape[1] * max(len(expansion.coefficients), 1)
     sample = sample[: max(int(_MAX_WORK / work), _MIN_ROWS)]
-    averaged, found = expansion.averaged(sample), []
+    averaged, found = expansion.predict_candidates(sample), []
     scopes = [set(term.columns.tolist()) for term in expansion.terms]
     for index, columns in enumerate(groups):
         changed = sample.clone()
         changed[:, columns] = sample.roll(1 + index % max(len(sample) - 1, 1), 0)[:, columns]
         terms = [j for j, own in enumerate(scopes) if not own.isdisjoint(columns)]
-        own = expansion.part(changed, terms) - expansion.part(sample, terms)
-        found.append((own + expansion.averaged(changed) - averaged).square().mean(0) / 2)
+        own = expansion.predict_terms(changed, terms) - expansion.predict_terms(sample, terms)
+        found.append((own + expansion.predict_candidates(changed) - averaged).square().mean(0) / 2)
     return (torch.stack(found) / variances).where(variances > 0, 0)
-
-
-@torch.no_grad()
-def outputs_with_signal(targets: Targets, y: Tensor, fitted: Callable[[], Tensor]) -> Tensor:
-    """(outputs,), on the CPU: whether the fit explains more of an output than it would of noise.
-
-    `y` has the standardised targets. Without held-out rows, `fitted()` gives predictions for some of theirs.
-    """
-    variances = targets.variances.cpu()
-    if targets.rows is None or targets.residuals is None:
-        found = len(y) * fitted().cpu().var(0, correction=0) > _FITTED_EVIDENCE * variances
-    else:
-        residuals, y = targets.residuals.cpu(), y.cpu()
-        deviations = (y[targets.rows.cpu()] - y.nanmean(0)).where(~residuals.isnan(), torch.nan)
-        before, after = (
-            each.square().minimum(_WILD * variances).nansum(0) for each in (deviations, residuals)
-        )
-        found = (~residuals.isnan()).sum(0) * (before / after).log() > _HELD_OUT_EVIDENCE
-    # A curve's points borrow their functions from their neighbours, so they stand or fall together.
-    return found if targets.curves is None else (found.double().mean() > _SHARE_OF_A_CURVE).expand_as(found)
 
 
 def correlation(output_kernel: Tensor, has_signal: Tensor | None = None) -> Tensor:

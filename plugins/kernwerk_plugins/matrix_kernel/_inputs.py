@@ -268,6 +268,18 @@ def check_weights(given: Any, rows: int) -> Tensor | None:
     return torch.tensor(np.ascontiguousarray(weights))
 
 
+def align_to_outputs(matrix: Any, outputs: Any) -> Any:
+    """Reorder a labelled DataFrame to match the outputs, if those have labels too."""
+    matrix = as_plain(matrix)
+    if not isinstance(matrix, pd.DataFrame) or outputs is None or list(matrix) == list(range(len(matrix))):
+        return matrix
+    if list(matrix.index) == list(range(matrix.shape[1])) and set(matrix.index) != set(outputs):
+        matrix = matrix.set_axis(matrix.columns)  # Only pandas has labels for rows.
+    if not set(matrix.index) == set(matrix.columns) == set(outputs):
+        raise KernwerkError(f"Label the output matrix's rows and columns {list(outputs)}, or give an array.")
+    return matrix.loc[list(outputs), list(outputs)]
+
+
 def make_seed(random_state: Any) -> int:
     if isinstance(random_state, int | np.integer):
         return int(random_state)

@@ -1,220 +1,336 @@
-"""One fit from start to end. The estimators and the Lightning solver both drive this class."""
+"""One fit from start to end. The estimators and the solver both drive `Learner`."""
 
 import time
-import warnings
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkWarning, Ranks
+from kernwerk import KernwerkError, KernwerkWarning, Ranks
+from kernwerk.utils import warn
+from kernwerk_plugins.matrix_kernel._averaging.average import Average, fit_average, should_average
 from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE, WHOLE_INPUT
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._routes.choice import AUTO_EXACT_BYTES, choose_route
-from kernwerk_plugins.matrix_kernel._routes.exact import (
-    ExactRoute,
-)
+from kernwerk_plugins.matrix_kernel._routes.exact import ExactRoute
 from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute
 from kernwerk_plugins.matrix_kernel._routes.memory import memory_budgets, require_memory_for_outputs
+from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 from kernwerk_plugins.matrix_kernel._selection.fold_path import StartingPoint
+from kernwerk_plugins.matrix_kernel._selection.folds import Validation, make_validation
 from kernwerk_plugins.matrix_kernel._selection.path import PenaltyChoice, choose_penalty
 from kernwerk_plugins.matrix_kernel._settings import FitSettings
 from kernwerk_plugins.matrix_kernel._solvers.descent import Descent
 from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate, SolverOptions
-from kernwerk_plugins.matrix_kernel._solvers.output_step import given_output_kernel, graph_output_kernel
-from kernwerk_plugins.matrix_kernel._solvers.weights import penalty_for, uniform_weights
-from kernwerk_plugins.matrix_kernel._targets.targets import Targets
+from kernwerk_plugins.matrix_kernel._solvers.output_step import check_output_kernel, graph_output_kernel
+from kernwerk_plugins.matrix_kernel._solvers.weights import make_penalty, uniform_weights
+from kernwerk_plugins.matrix_kernel._targets.targets import Targets, prepare_targets
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
 # The closed form needs eigenvalues of outputs × outputs matrices.
 _MAX_CLOSED_FORM_OUTPUTS = 2000
 # On wide tables the kernel weights can overfit, so subsets of the default dictionary are cross-validated too.
-# They say less about the columns, so they must win by this factor, a round guess.
+# They say less about the columns, so they must win by this factor.
 _SUBSET_MARGIN = 1.02
 # Tall tables overfit less. To save time, only the linear subset is tried there, and only if its error on the
-# first fold is within this margin. Both are round guesses.
+# first fold is within this margin.
 _TALL_ROWS_PER_COLUMN, _SCREENING_MARGIN = 50, 1.1
+# Rows × the share of the variance that is explained. In simulations, about 1% of noise outputs exceeded the
+# first on held-out rows. Those that exceeded the second in a fit had been given functions of their own.
+_HELD_OUT_EVIDENCE, _FITTED_EVIDENCE = 6, 10
+# In that evidence, no row's squared error counts for more variances than this.
+_MAX_SQUARED_ERROR = 25
+# Well above the share of a curve's points that pass by chance.
+_SHARE_OF_A_CURVE = 0.1
 
-State = dict[str, Any]
+
+class HeldOutResiduals(NamedTuple):
+    """Of the whole model, in the given targets. The field names are checkpoint keys."""
+
+    rows: Tensor
+    residuals: Tensor
 
 
 class Learner:
-    @torch.no_grad()
-    def __init__(
-        self,
-        settings: FitSettings,
-        data: TrainingData,
-        shard: Shard | None = None,
-        state: State | None = None,
-    ) -> None:
-        """Only rank 0 has a learner, and uses it within `shard.coordinate`.
+    """Fits the matrix kernel. Call `fit`; or `start` or `resume`, and then `step` until it has converged.
 
-        Given an earlier fit's `state`, it resumes from there, with the landmarks that the terms hold.
-        """
-        settings._check()
-        self._settings, self._data = settings, data
-        self._shard = shard = shard or Shard(Ranks(), data.terms or (), data.x)
-        allowed, allowed_each = shard.dispatch(_budgets, settings.memory_gb)
-        require_memory_for_outputs(len(data.y), data.y.shape[1], allowed)
-        self.targets = targets = Targets(settings, data, allowed, state and state.get("targets", {}))
-        y = targets.values.to(getattr(torch, settings.dtype))
-        outputs = y.shape[1]
-        fixed = _fixed_output_kernel(settings, outputs)
-        # A learned L lies in the span of the rows of Y, so more outputs than rows can be cut down to that.
-        self._basis = None
-        if fixed is None and outputs > len(y) and not y.isnan().any():
-            self._basis = torch.linalg.qr(y.T).Q
-            y = y @ self._basis
-        self.route = choose_route(settings, data, y, shard, allowed, allowed_each, state)
-        self._fold_bytes = min(allowed_each / 4, AUTO_EXACT_BYTES / 2)
-        self._options = _options(settings, fixed is not None, outputs, y.shape[1])
-        even = torch.eye(y.shape[1], dtype=torch.float64) * self._options.tau / y.shape[1]
-        self._cold_output_kernel = (even if fixed is None else fixed).to(y)
+    With several ranks only rank 0 has a learner, and uses it within `shard.coordinate`.
+    """
+
+    targets: Targets
+    route: ExactRoute | LowRankRoute
+    lam: float
+    _descent: Descent
+
+    def __init__(self, settings: FitSettings, data: TrainingData, shard: Shard | None = None) -> None:
+        _check_settings_suit_data(settings, data)
+        self.settings, self._data = settings, data
+        self._shard = shard or Shard(Ranks(), data.terms or (), data.x)
+        self._weights = RowWeights.from_given(data.weights, data.y.double())
+        #: Both are None where nothing is left to choose. A resumed fit has only the residuals.
+        self.validation: Validation | None = None
+        self.held_out: HeldOutResiduals | None = None
         #: The part of the dictionary that is fitted.
         self.part = WHOLE
-        self._descent: Descent | None = None
-        self.lam = 0.0
+        #: Each λ that was tried, with its held-out error.
         self.path: list[tuple[float, float]] = []
         #: The objective, the gaps and the seconds of descent so far, for each outer iteration.
         self.history: list[dict[str, float]] = []
-        if state is not None:
-            self._restore(state)
 
-    @property
-    def iterate(self) -> Iterate:
-        iterate = self._descent.iterate if self._descent else None
-        assert iterate is not None, "no step has been taken"
-        return iterate
+    def fit(self) -> None:
+        self.start()
+        while not self.converged and len(self.history) < self.settings.max_iter:
+            self.step()
 
-    @property
-    def converged(self) -> bool:
-        return self._descent is not None and self._descent.converged
+    @torch.no_grad()
+    def start(self) -> None:
+        """Do all that comes before the final descent: fit the average's candidates, and choose λ."""
+        settings, data, given = self.settings, self._data, self.settings._given_penalties()
+        self._check_memory()
+        self.targets = prepare_targets(settings, data)
+
+        average, is_averaged = None, should_average(settings, data, self.targets.y)
+        if is_averaged or given is None or len(given) > 1:
+            self.validation = make_validation(settings.cv, data, self.targets.y, is_averaged)
+            if is_averaged:
+                average = fit_average(settings, data, self.targets.y, self.validation, self._allowed)
+        unexplained = self._set_noise_levels(average)
+
+        self._build_route()
+        if self.validation is None:
+            assert given is not None
+            self._start_descent(given[0], self._cold_start(WHOLE))
+            return
+        choice, residuals = self._cross_validate(self.validation, is_averaged, unexplained)
+        self.held_out = self._complete_average(average, self.validation.rows, residuals)
+        self._shard.broadcast_terms()
+        self._start_descent(choice.lam, choice.start)
 
     @torch.no_grad()
     def step(self) -> Iterate:
-        """One outer iteration. The first call chooses λ."""
-        descent = self._descent or self._begin(*self._cross_validate())
+        """One outer iteration of block descent."""
         started = time.perf_counter()
-        iterate = descent.step()
-        if descent.converged:
-            iterate = descent.refine()
+        iterate = self._descent.step()
+        if self._descent.converged:
+            iterate = self._descent.refine()
         seconds = time.perf_counter() - started + (self.history[-1]["seconds"] if self.history else 0)
         gaps = {f"gap/{name}": value for name, value in iterate.gaps.items()}
         self.history.append({"seconds": seconds, "objective": iterate.objective, **gaps})
         return iterate
 
-    def solution(self) -> Solution:
-        found = self.route.solution(self.iterate)
-        parts = (self.targets.in_outputs(self._unpacked(part)) for part in found[:2])
-        return Solution(next(parts), next(parts), found.weights)
+    def _check_memory(self) -> None:
+        self._allowed, self._allowed_each = self._shard.dispatch(_memory_budgets, self.settings.memory_gb)
+        require_memory_for_outputs(len(self._data.y), self._data.y.shape[1], self._allowed)
 
-    def output_kernel(self) -> Tensor:
-        return self.targets.output_kernel(self._unpacked(self._unpacked(self.iterate.output_kernel).T))
+    def _set_noise_levels(self, average: Average | None) -> float | None:
+        """Choose what each target is divided by. Return the share of variance that the candidates leave."""
+        data, targets = self._data, self.targets
+        variances = self._weights.variance(targets.y)
+        # Classes, and the coefficients of curves, are in one unit. A given L relates standardised targets.
+        has_units = data.labels is None and targets.curves is None and data.standardize
+        if has_units and self.settings.robust:
+            targets.noise = torch.where(variances > 1e-20, variances, 1).sqrt()
+        # A classifier may end with block descent alone, so that must take no short cut to its λ.
+        if average is None or data.labels is not None:
+            return None
+        noise = average.noise(variances)
+        if has_units and self.settings._learns_outputs():
+            targets.noise = noise * (variances / noise.square()).mean().clamp_min(1e-12).sqrt()
+        units = 1 if targets.noise is None else targets.noise.square()
+        unexplained = (noise.square().minimum(variances) / units).sum() / (variances / units).sum()
+        return unexplained.nan_to_num(1).item()
 
-    def _unpacked(self, v: Tensor) -> Tensor:
-        return v if self._basis is None else v @ self._basis.T.to(v)
+    def _build_route(self, state: dict[str, Any] | None = None) -> None:
+        """Compute the Gram matrices or the features, and settle how each block is solved."""
+        settings, targets = self.settings, self.targets
+        y = targets.y if targets.noise is None else targets.y / targets.noise
+        y, outputs = y.to(getattr(torch, settings.dtype)), y.shape[1]
+        fixed = _fixed_output_kernel(settings, outputs)
+        # A learned L lies in the span of the rows of Y, so more outputs than rows can be cut down to that.
+        self._span = None
+        if fixed is None and outputs > len(y) and not y.isnan().any():
+            self._span = torch.linalg.qr(y.T).Q
+            y = y @ self._span
+        self.route = choose_route(
+            settings, self._data, y, self._shard, self._allowed, self._allowed_each, state
+        )
+        self._options = _choose_solvers(settings, fixed is not None, outputs, y.shape[1])
+        even = torch.eye(y.shape[1], dtype=torch.float64) * self._options.tau / y.shape[1]
+        self._cold_output_kernel = (even if fixed is None else fixed).to(y)
 
-    def warn_unless_converged(self, category: type[Warning] = KernwerkWarning) -> None:
-        if not self.converged:
-            block = max(self.iterate.gaps, key=self.iterate.gaps.__getitem__)
-            message = (
-                f"Block descent did not converge in {len(self.history)} iterations: the gap of the "
-                f"{block.replace('_', ' ')} is {self.iterate.gap:.2g}, above tol={self._settings.tol:g}. "
-                "Raise max_iter or tol."
-            )
-            warnings.warn(message, category, stacklevel=4)
-
-    def state(self) -> State:
-        assert self._descent is not None, "no step has been taken"
-        chosen = {"lam": self.lam, "part": self.part, "path": self.path}
-        state = {**chosen, "history": self.history, "descent": self._descent.state()}
-        state["targets"] = self.targets.state()
-        if isinstance(self.route, LowRankRoute):
-            state["loadings"] = self.route.stack.factors @ self.iterate.coefficients
-        return state
-
-    def _restore(self, state: State) -> None:
-        self.part, self.path, self.history = state["part"], state["path"], state["history"]
-        iterate = dict(state["descent"]["point"])
-        if isinstance(self.route, LowRankRoute) and "loadings" in state:
-            iterate["coefficients"] = self.route.restored(iterate["coefficients"], state["loadings"])
-        self._begin(state["lam"], self._cold_start(self.part)).restore({**state["descent"], "point": iterate})
-
-    def _begin(self, lam: float, start: StartingPoint) -> Descent:
-        self.lam = float(lam)
-        stack, tol = self.route.stack.restricted(self._kept(self.part)), self._settings.tol
-        self._descent = Descent(stack, self.route.targets, self._options, self.lam, tol, start)
-        return self._descent
-
-    def _kept(self, part: str) -> Tensor:
-        usable, terms = self.route.stack.scales > 0, self._data.terms
-        return usable & usable.new_tensor([part in term.parts for term in terms] if terms else True)
-
-    def _cold_start(self, part: str) -> StartingPoint:
-        kept = self._kept(part).to(self._cold_output_kernel.dtype)
-        return uniform_weights(self._options.penalty, kept), self._cold_output_kernel
-
-    def _cross_validate(self) -> tuple[float, StartingPoint]:
-        given, data, route = self._settings._given_penalties(), self._data, self.route
-        if (validation := self.targets.validation) is None:
-            assert given is not None
-            return given[0], self._cold_start(WHOLE)
+    def _cross_validate(
+        self, validation: Validation, is_averaged: bool, unexplained: float | None
+    ) -> tuple[PenaltyChoice, Tensor]:
+        """Choose the part of the dictionary and λ. Also return the weighted held-out residuals."""
+        route, given = self.route, self.settings._given_penalties()
         if validation.leaves_one_out and isinstance(route, ExactRoute):
             folds = [route.leave_one_out(validation.copies, self._options.learn_weights)]
             order: Tensor | slice = validation.rows
         else:
             folds, order = [route.fold(*pair) for pair in validation.pairs], slice(None)
         variances = route.stack.variances(route.targets.rows, route.targets.intercept)
+        max_bytes = min(self._allowed_each / 4, AUTO_EXACT_BYTES / 2)
 
-        def validate(part: str, count: int) -> PenaltyChoice:
+        def validate(part: str, count: int | None = None) -> PenaltyChoice:
             weights, output_kernel = cold = self._cold_start(part)
             lam_scale = (weights @ variances * output_kernel.diagonal().mean()).item() or 1.0
             return choose_penalty(
-                folds[:count],
-                self._options,
-                cold,
-                given,
-                lam_scale,
-                self._fold_bytes,
-                self.targets.unexplained,
+                folds[:count], self._options, cold, given, lam_scale, max_bytes, unexplained
             )
 
-        choices, wide = (
-            {WHOLE: validate(WHOLE, len(folds))},
-            len(data.y) < _TALL_ROWS_PER_COLUMN * data.x.shape[1],
-        )
-        for part in dict.fromkeys(part for term in data.terms or () for part in term.parts):
-            # The candidates of an average stand in for these parts.
-            if self.targets.is_averaged or torch.equal(self._kept(part), self._kept(WHOLE)):
-                continue
-            if wide or (
-                part != WHOLE_INPUT
-                and validate(part, 1).error <= _SCREENING_MARGIN * choices[WHOLE].first_error
-            ):
-                choices[part] = validate(part, len(folds))
+        choices = {WHOLE: validate(WHOLE)}
+        is_wide = len(self._data.y) < _TALL_ROWS_PER_COLUMN * self._data.x.shape[1]
+        # The candidates of an average stand in for the smaller parts.
+        for part in [] if is_averaged else self._smaller_parts():
+            threshold = _SCREENING_MARGIN * choices[WHOLE].first_error
+            if is_wide or (part != WHOLE_INPUT and validate(part, 1).error <= threshold):
+                choices[part] = validate(part)
         self.part = min(
             choices, key=lambda part: choices[part].error * (1 if part == WHOLE else _SUBSET_MARGIN)
         )
         choice = choices[self.part]
         self.path = choice.path
-        self.targets.finish(self._unpacked(choice.residuals[order]))
-        self._shard.broadcast_terms()
-        return choice.lam, choice.start
+        return choice, self._leave_span(choice.residuals[order])
+
+    def _complete_average(self, average: Average | None, rows: Tensor, residuals: Tensor) -> HeldOutResiduals:
+        """Choose the shares of any average, given block descent's weighted residuals on the held-out rows."""
+        targets = self.targets
+        if targets.noise is not None:
+            residuals = residuals * targets.noise
+        residuals = residuals / self._weights.roots[rows]
+        if average is not None:
+            classifies = self._data.labels is not None
+            targets.shares, residuals = average.combine(residuals, classifies, targets.curve_basis)
+        return HeldOutResiduals(rows, self._data.y[rows] - targets.to_outputs(targets.y[rows] - residuals))
+
+    def _start_descent(self, lam: float, start: StartingPoint) -> None:
+        self.lam = float(lam)
+        stack, tol = self.route.stack.restrict(self._kernels_in(self.part)), self.settings.tol
+        self._descent = Descent(stack, self.route.targets, self._options, self.lam, tol, start)
+
+    def _kernels_in(self, part: str) -> Tensor:
+        """A mask of the kernels in this part of the dictionary, without those that are constant."""
+        usable, terms = self.route.stack.scales > 0, self._data.terms
+        return usable & usable.new_tensor([part in term.parts for term in terms] if terms else True)
+
+    def _smaller_parts(self) -> list[str]:
+        parts = dict.fromkeys(part for term in self._data.terms or () for part in term.parts)
+        return [part for part in parts if not torch.equal(self._kernels_in(part), self._kernels_in(WHOLE))]
+
+    def _cold_start(self, part: str) -> StartingPoint:
+        kept = self._kernels_in(part).to(self._cold_output_kernel.dtype)
+        return uniform_weights(self._options.penalty, kept), self._cold_output_kernel
+
+    def _leave_span(self, v: Tensor) -> Tensor:
+        return v if self._span is None else v @ self._span.T.to(v)
+
+    @property
+    def iterate(self) -> Iterate:
+        assert self._descent.iterate is not None, "no step has been taken"
+        return self._descent.iterate
+
+    @property
+    def converged(self) -> bool:
+        return self._descent.converged
+
+    def solution(self) -> Solution:
+        """Block descent's part of the prediction."""
+        coefficients, intercept, weights = self.route.solution(self.iterate)
+        coefficients = self.targets.to_prediction(self._leave_span(coefficients))
+        return Solution(coefficients, self.targets.to_prediction(self._leave_span(intercept)), weights)
+
+    def output_kernel(self) -> Tensor:
+        return self.targets.to_output_kernel(self._leave_span(self._leave_span(self.iterate.output_kernel).T))
+
+    @torch.no_grad()
+    def find_outputs_with_signal(self, predict_sample: Callable[[], Tensor]) -> Tensor:
+        """(outputs,), on the CPU: whether the fit explains more of an output than it would of noise.
+
+        Without held-out rows, it judges by the predictions for a sample of the training rows.
+        """
+        variances, y = self.targets.variances.cpu(), self._data.y
+        if self.held_out is None:
+            found = len(y) * predict_sample().cpu().var(0, correction=0) > _FITTED_EVIDENCE * variances
+        else:
+            rows, residuals, y = self.held_out.rows.cpu(), self.held_out.residuals.cpu(), y.cpu()
+            deviations = (y[rows] - y.nanmean(0)).where(~residuals.isnan(), torch.nan)
+            before = deviations.square().minimum(_MAX_SQUARED_ERROR * variances).nansum(0)
+            after = residuals.square().minimum(_MAX_SQUARED_ERROR * variances).nansum(0)
+            found = (~residuals.isnan()).sum(0) * (before / after).log() > _HELD_OUT_EVIDENCE
+        if self.targets.curves is None:
+            return found
+        # A curve's points borrow their functions from their neighbours, so they stand or fall together.
+        return (found.double().mean() > _SHARE_OF_A_CURVE).expand_as(found)
+
+    def warn_unless_converged(self, category: type[Warning] = KernwerkWarning) -> None:
+        if not self.converged:
+            block = max(self.iterate.gaps, key=self.iterate.gaps.__getitem__)
+            message = (
+                f"Block descent did not converge in {len(self.history)} iterations: the gap of the "
+                f"{block.replace('_', ' ')} is {self.iterate.gap:.2g}, above tol={self.settings.tol:g}. "
+                "Raise max_iter or tol."
+            )
+            warn(message, category)
+
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {
+            "lam": self.lam,
+            "part": self.part,
+            "path": self.path,
+            "history": self.history,
+        }
+        state["descent"] = self._descent.state()
+        state["targets"] = self.targets.state() | (self.held_out._asdict() if self.held_out else {})
+        if isinstance(self.route, LowRankRoute):
+            state["loadings"] = self.route.stack.factors @ self.iterate.coefficients
+        return state
+
+    @torch.no_grad()
+    def resume(self, state: dict[str, Any]) -> None:
+        """Go on from an earlier fit's `state`, with the landmarks and candidates that the model holds."""
+        stored = state.get("targets", {})  # Formats 1 and 2 have none.
+        self._check_memory()
+        self.targets = prepare_targets(self.settings, self._data, stored)
+        if stored.get("rows") is not None:
+            device = self._data.y.device
+            self.held_out = HeldOutResiduals(stored["rows"].to(device), stored["residuals"].to(device))
+        self._build_route(state)
+        self.part, self.path, self.history = state["part"], state["path"], state["history"]
+
+        point = dict(state["descent"]["point"])
+        if isinstance(self.route, LowRankRoute) and "loadings" in state:
+            point["coefficients"] = self.route.restore_coefficients(point["coefficients"], state["loadings"])
+        self._start_descent(state["lam"], self._cold_start(self.part))
+        self._descent.restore({**state["descent"], "point": point})
+
+
+def _check_settings_suit_data(settings: FitSettings, data: TrainingData) -> None:
+    must_average = settings.average not in ("auto", False)
+    if data.terms is None and (settings.robust or must_average):
+        raise KernwerkError(
+            "robust and average need the columns. Give those in place of precomputed kernels."
+        )
+    if must_average and not data.standardize:
+        raise KernwerkError("average needs standardize=True. Leave one of them out.")
+    if data.labels is not None and (settings.robust or settings.output_coordinates is not None):
+        raise KernwerkError("robust and output_coordinates are for numeric targets. Leave them out.")
 
 
 def _fixed_output_kernel(settings: FitSettings, outputs: int) -> Tensor | None:
     if settings.output_graph is not None:
         return graph_output_kernel(settings.output_graph, outputs)
     if not isinstance(settings.output_kernel, str):
-        return given_output_kernel(settings.output_kernel, outputs)
+        return check_output_kernel(settings.output_kernel, outputs)
     return torch.eye(outputs) if settings.output_kernel == "identity" else None
 
 
-def _options(settings: FitSettings, fixed: bool, outputs: int, size: int) -> SolverOptions:
+def _choose_solvers(settings: FitSettings, is_fixed: bool, outputs: int, size: int) -> SolverOptions:
+    """`size` is that of L during the descent, which may be below the number of `outputs`."""
     step: Literal["fixed", "closed_form", "hazan", "frobenius"]
     ridge_step = settings.ridge_step
-    if fixed:
+    if is_fixed:
         step = "fixed"
     elif settings.output_kernel == "frobenius":
         step = "frobenius"
@@ -225,7 +341,7 @@ def _options(settings: FitSettings, fixed: bool, outputs: int, size: int) -> Sol
     else:
         step = "closed_form" if size > 1 else "fixed"
     return SolverOptions(
-        penalty=penalty_for(settings.p, settings.elastic_net),
+        penalty=make_penalty(settings.p, settings.elastic_net),
         learn_weights=settings.learn_weights,
         output_step=step,
         tau=float(settings.tau or outputs),
@@ -237,5 +353,5 @@ def _options(settings: FitSettings, fixed: bool, outputs: int, size: int) -> Sol
     )
 
 
-def _budgets(shard: Shard, memory_gb: float | None) -> tuple[float, float]:
+def _memory_budgets(shard: Shard, memory_gb: float | None) -> tuple[float, float]:
     return memory_budgets(memory_gb, shard.x.device, shard.ranks)

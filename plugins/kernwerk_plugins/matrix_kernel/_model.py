@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from kernwerk import Kernel, KernwerkError, Model, Scaler, Shape, Split, check_count
+from kernwerk import Kernel, KernwerkError, Model, Scaler, Shape, Split
 from kernwerk.report import Bars, Block, HeatMap, Note
+from kernwerk.utils import check_settings
 from kernwerk_plugins.matrix_kernel._dictionary.landmarks import choose_landmarks, feature_owners
-from kernwerk_plugins.matrix_kernel._dictionary.terms import Term, is_default, make_terms
+from kernwerk_plugins.matrix_kernel._dictionary.terms import Scope, Term, is_default, make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion, Solution
 from kernwerk_plugins.matrix_kernel._export import TraceableExpansion
 from kernwerk_plugins.matrix_kernel._grams.stack import unit_scales
@@ -18,9 +20,7 @@ from kernwerk_plugins.matrix_kernel._importance import correlation
 from kernwerk_plugins.matrix_kernel._solvers.output_step import closed_form
 from kernwerk_plugins.matrix_kernel._targets.curves import interpolation
 
-Scope = Literal["input", "column", "group"]
-
-# The features' means and covariances are estimated on a subsample, of a round size.
+# The features' means and covariances are estimated on a subsample.
 _SAMPLE_ROWS = 4096
 _MAX_BARS = 20
 _CURVE = ("curve_coordinates", "curve_bandwidth", "curve_factor")
@@ -72,12 +72,11 @@ class MatrixKernelModel(Model):
         by: Literal["auto"] | Scope | Sequence[Scope] = "auto",
         groups: Mapping[str, int | str | Sequence[int | str]] | None = None,
         bandwidths: Sequence[float] | None = None,
-        rank: int | None = None,
+        rank: PositiveInt | None = None,
         centroids: bool = False,
     ) -> None:
         super().__init__(shape)
-        if rank is not None:
-            check_count("rank", rank)
+        check_settings(MatrixKernelModel, {"rank": rank})
         self.rank, self._on_centroids, self.holds_rows = rank, centroids, not centroids
         names = shape.columns or [f"x{i}" for i in range(shape.n_features)]
         self._is_default, self._target_scaler = is_default(kernels, by, bandwidths), Scaler.identity()
@@ -131,11 +130,6 @@ class MatrixKernelModel(Model):
         if not self.curve_factor.numel():
             raise KernwerkError("at needs a fit to curves. Train with solver.output_coordinates=[...].")
         return interpolation(self.curve_coordinates.cpu(), self.curve_bandwidth, self.curve_factor.cpu(), at)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for name in _CURVE:  # Pickles of earlier releases lack these.
-            self._buffers.setdefault(name, torch.empty(0))
 
     def for_export(self) -> nn.Module:
         self.add_module("expansion", TraceableExpansion(self.expansion))

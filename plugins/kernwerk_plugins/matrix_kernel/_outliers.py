@@ -1,19 +1,19 @@
-"""Finds targets that lie far from what the other rows predict, and draws them in for a robust fit."""
+"""Finds targets that lie far from what the other rows predict, and clips them for a robust fit."""
 
 import math
-import warnings
 
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkWarning, Scaler
+from kernwerk import Scaler
+from kernwerk.utils import list_some, permutation, warn
 from kernwerk_plugins.linalg import RidgeSpectrum, gaussian_gram
 from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 
 # The pilot fit needs only to be rough.
-_PILOT_ROWS, _MIN_ROWS, _ROUNDS, _CHUNK_ROWS = 300, 20, 3, 8192
+_PILOT_ROWS, _MIN_ROWS, _PILOT_ROUNDS, _CHUNK_ROWS = 300, 20, 3, 8192
 _LINEAR_SHARE = 0.2
-_RIDGES = torch.logspace(-5, 2, 15, dtype=torch.float64)
+_PILOT_RIDGES = torch.logspace(-5, 2, 15, dtype=torch.float64)
 # In typical errors. As in Hampel's function, a residual counts in full up to the first, then no more, and
 # from the second on it fades.
 _FULL, _FADING = 3.0, 6.0
@@ -23,32 +23,30 @@ _QUANTILE, _NORMAL_QUANTILE = 0.8, 1.28
 # Of an output's spread. Smaller errors are mostly the pilot's own.
 _MIN_ERROR = 0.2
 # A warning needs targets that are so many typical errors off, and have this share of the squared error each.
-_WILD, _MIN_SHARE = 10.0, 0.05
+_GROSS_ERROR, _MIN_SHARE = 10.0, 0.05
 _MAX_LISTED, _MIN_ROBUST_ROWS = 4, 8
 
 
-def screened(data: TrainingData, is_robust: bool) -> Tensor:
-    """The targets to fit. Unless the fit `is_robust`, they stay as given, and wild ones get a warning."""
+def screen_outliers(data: TrainingData, is_robust: bool) -> Tensor:
+    """The targets to fit. A robust fit has its outliers clipped; any other gets a warning of gross ones."""
     y = data.y.double()
     if len(y) < (_MIN_ROBUST_ROWS if is_robust else _MIN_ROWS):
         if is_robust:
-            message = f"robust has no effect, as it needs {_MIN_ROBUST_ROWS} rows."
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
+            warn(f"robust has no effect, as it needs {_MIN_ROBUST_ROWS} rows.")
         return y
     residuals, factors = _pilot_residuals(data.x, y)
-    typical = _typical(residuals / factors, y) * factors
+    typical = _typical_error(residuals / factors, y) * factors
     if is_robust:
-        return y - (residuals - _drawn_in(residuals, typical))
+        return y - (residuals - _clip_residuals(residuals, typical))
     squares, sizes = residuals.square(), residuals.abs() / typical
-    if len(wild := ((sizes > _WILD) & (squares > _MIN_SHARE * squares.nansum(0))).nonzero()):
-        worst = wild[sizes[wild[:, 0], wild[:, 1]].argsort(descending=True)[:_MAX_LISTED]].tolist()
-        more = f" and {len(wild) - _MAX_LISTED} more" * (len(wild) > _MAX_LISTED)
-        cells = ", ".join(_cell(data, *cell) for cell in worst)
-        message = (
-            f"Some targets lie far from what the other rows predict: {cells}{more}. If they are mistakes, "
+    gross = ((sizes > _GROSS_ERROR) & (squares > _MIN_SHARE * squares.nansum(0))).nonzero()
+    if len(gross):
+        worst_first = gross[sizes[gross[:, 0], gross[:, 1]].argsort(descending=True)].tolist()
+        cells = list_some((_describe_cell(data, *cell) for cell in worst_first), _MAX_LISTED)
+        warn(
+            f"Some targets lie far from what the other rows predict: {cells}. If they are mistakes, "
             "robust=True limits their pull (on the command line, solver.robust=true)."
         )
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
     return y
 
 
@@ -57,13 +55,13 @@ def column_medians(v: Tensor) -> Tensor:
     return v.cpu().nanmedian(0).values.to(v.device)
 
 
-def _cell(data: TrainingData, row: int, output: int) -> str:
+def _describe_cell(data: TrainingData, row: int, output: int) -> str:
     place = "" if data.row_numbers is None else f" at position {int(data.row_numbers[row])}"
     value = data.target_scaler.undo(data.y[row, None].double())[0, output]
     return f"{value:.5g} in the output {data.output_names[output]!r}{place}"
 
 
-def _typical(residuals: Tensor, y: Tensor) -> Tensor:
+def _typical_error(residuals: Tensor, y: Tensor) -> Tensor:
     """(outputs,). It is infinite where most targets are equal, since the others are then no errors."""
     step = math.ceil(len(y) / 10_000)
     deviations = residuals[::step], y[::step] - column_medians(y[::step])
@@ -71,7 +69,7 @@ def _typical(residuals: Tensor, y: Tensor) -> Tensor:
     return torch.where(spread > 0, typical.maximum(_MIN_ERROR * spread), torch.inf)
 
 
-def _drawn_in(residuals: Tensor, typical: Tensor) -> Tensor:
+def _clip_residuals(residuals: Tensor, typical: Tensor) -> Tensor:
     sizes = (residuals.abs() / typical).clamp_min(1e-12)
     return residuals * (_FULL / sizes).clamp_max(1) * (_FADING / sizes).clamp_max(1)
 
@@ -81,7 +79,7 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
     With them come factors from 1 up: how much larger than usual a Gaussian process expects each to be.
     """
-    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_PILOT_ROWS].to(x.device)
+    rows = permutation(len(x))[:_PILOT_ROWS].to(x.device)
     scaler = Scaler.of(x[rows].cpu())
     landmarks, width = scaler.apply(x[rows], torch.float64), x.shape[1]
 
@@ -91,21 +89,26 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
             part, landmarks.T, alpha=_LINEAR_SHARE / width
         )
 
-    given, ridges = y[rows], _RIDGES.to(y)
+    given, ridges = y[rows], _PILOT_RIDGES.to(y)
     centre = column_medians(given).nan_to_num()
-    # The first round must not see a wild value at its full size.
-    targets = (centre + _drawn_in(given - centre, _FULL * _typical(given - centre, given))).nan_to_num()
+    # The first round must not see an outlier at its full size.
+    targets = (
+        centre + _clip_residuals(given - centre, _FULL * _typical_error(given - centre, given))
+    ).nan_to_num()
     fit = RidgeSpectrum.from_gram(gram(x[rows]), targets, torch.ones_like(targets[:, 0]), normalize=True)
     inverses = fit.inverses(ridges)
     precisions = fit.axes.square() @ inverses
-    for _ in range(_ROUNDS):
+    for _ in range(_PILOT_ROUNDS):
         loadings, mean = fit.axes.T @ targets, targets.mean(0)
         errors = torch.stack([(fit.axes * each) @ loadings for each in inverses.T]) / precisions.T[:, :, None]
         best = errors.abs().mean(1).argmin(0)
         predictions = targets - errors.gather(0, best.expand(1, len(rows), -1))[0]
         own, variances = given - predictions, 1 / precisions[:, best]
-        factors = (variances / (usual := column_medians(variances))).sqrt().clamp_min(1)
-        targets = predictions + _drawn_in(own, _typical(own / factors, given) * factors).nan_to_num()
+        usual = column_medians(variances)
+        factors = (variances / usual).sqrt().clamp_min(1)
+        targets = (
+            predictions + _clip_residuals(own, _typical_error(own / factors, given) * factors).nan_to_num()
+        )
     residuals, every = y - mean, torch.empty_like(y)
     for part, rest, factor in zip(*(each.split(_CHUNK_ROWS) for each in (x, residuals, every)), strict=True):
         block = gram(part)

@@ -12,7 +12,7 @@ class RowWeights:
     values: Tensor
 
     @classmethod
-    def of(cls, given: Tensor | None, like: Tensor) -> "RowWeights":
+    def from_given(cls, given: Tensor | None, like: Tensor) -> "RowWeights":
         return cls(like.new_ones(len(like), 1) if given is None else given[:, None].to(like))
 
     def __getitem__(self, rows: Tensor) -> "RowWeights":

@@ -1,83 +1,74 @@
-"""The settings that the estimators and the solver share. Their docstrings describe each."""
+"""The settings that the estimators and the solver share."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Real
-from typing import Any, Literal
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Annotated, Any, Literal
 
-from kernwerk import KernwerkError, check_choice, check_count, check_number
+from pydantic import Field, PositiveInt
+
+from kernwerk import KernwerkError, check_choice
+from kernwerk.utils import as_list, check_settings
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Lam = Positive | Literal["auto"] | Annotated[list[Positive], Field(min_length=1)]
+Route = Literal["auto", "exact", "low_rank"]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class FitSettings:
-    lam: float | Literal["auto"] | Sequence[float] = "auto"
+    """The settings that the estimators and the solver share. `MatrixKernelRegressor` describes each."""
+
+    lam: Lam = "auto"
     cv: Any = None
-    p: float = 1.0
-    elastic_net: float | None = None
+    p: Annotated[float, Field(ge=1, le=2)] = 1.0
+    elastic_net: Annotated[float, Field(ge=0, le=1)] | None = None
     learn_weights: bool = True
     output_kernel: Any = "learn"
     output_graph: Any = None
-    tau: float | None = None
-    rho: float = 1.0
-    route: Literal["auto", "exact", "low_rank"] = "auto"
-    memory_gb: float | None = None
+    tau: Positive | None = None
+    rho: Positive = 1.0
+    route: Route = "auto"
+    memory_gb: Positive | None = None
     ridge_step: Literal["auto", "eigen", "cg", "preconditioned_cg"] = "auto"
     output_step: Literal["auto", "closed_form", "hazan"] = "auto"
-    hazan_steps: int = 30
+    hazan_steps: PositiveInt = 30
     accelerate: bool = True
     prune: bool = True
-    tol: float = 5e-3
-    max_iter: int = 500
+    tol: Positive = 5e-3
+    max_iter: PositiveInt = 500
     dtype: Literal["float32", "float64"] = "float64"
-    average: bool | Literal["auto"] = "auto"
-    robust: bool = False
+    average: Literal["auto", True, False] = "auto"
+    robust: Literal[True, False] = False
     output_coordinates: Any = None
 
-    def _check(self) -> None:
-        check_choice("route", self.route, ["auto", "exact", "low_rank"])
-        check_choice("ridge_step", self.ridge_step, ["auto", "eigen", "cg", "preconditioned_cg"])
-        check_choice("output_step", self.output_step, ["auto", "closed_form", "hazan"])
-        check_choice("dtype", self.dtype, ["float32", "float64"])
-        if isinstance(self.output_kernel, str):
-            check_choice("output_kernel", self.output_kernel, ["learn", "identity", "frobenius"])
-        if self.output_graph is not None and not (
-            isinstance(self.output_kernel, str) and self.output_kernel == "learn"
-        ):
+    def _validate_settings(self, **changes: Any) -> "FitSettings":
+        """Return a copy of these settings alone, with the `changes`, or refuse them."""
+        values = {each.name: getattr(self, each.name) for each in fields(FitSettings)} | changes
+        settings = FitSettings(**check_fit_settings(FitSettings, values))
+
+        name = settings.output_kernel if isinstance(settings.output_kernel, str) else None
+        if name is not None:
+            check_choice("output_kernel", name, ["learn", "identity", "frobenius"])
+        if settings.output_graph is not None and name != "learn":
             raise KernwerkError("output_graph and output_kernel both set the output kernel. Give one.")
-        check_choice("value for average:", self.average, ["auto", True, False])
-        check_choice("value for robust:", self.robust, [True, False])
-        if self.output_coordinates is not None and not self._learns_outputs():
+        if settings.output_coordinates is not None and not settings._learns_outputs():
             raise KernwerkError("output_coordinates need a learned output kernel. Leave the given one out.")
-        for value in self._given_penalties() or ():
-            check_number("lam", value, _positive, "a positive number, a list of those, or 'auto'")
-        check_number("p", self.p, lambda p: 1 <= p <= 2, "from 1 to 2")
-        if self.elastic_net is not None:
-            check_number("elastic_net", self.elastic_net, lambda mu: 0 <= mu <= 1, "from 0 to 1")
-        for name in ("rho", "tol", *(n for n in ("tau", "memory_gb") if getattr(self, n) is not None)):
-            check_number(name, getattr(self, name), _positive, "a positive number")
-        for name in ("max_iter", "hazan_steps"):
-            check_count(name, getattr(self, name))
-        if isinstance(self.cv, Real | str):
-            check_count("cv", self.cv, least=2)
+        return settings
 
     def _learns_outputs(self) -> bool:
-        return (
-            self.output_graph is None
-            and isinstance(self.output_kernel, str)
-            and self.output_kernel != "identity"
-        )
+        is_named = self.output_graph is None and isinstance(self.output_kernel, str)
+        return is_named and self.output_kernel != "identity"
 
     def _given_penalties(self) -> list[float] | None:
         """The values of λ that were given, or None for a path that finds its own."""
-        if isinstance(self.lam, str):
-            check_choice("lam", self.lam, ["auto"])
-            return None
-        values: Any = self.lam
-        if hasattr(values, "tolist"):
-            values = values.tolist()
-        return list(values) if isinstance(values, Sequence) and len(values) else [values]
+        return None if isinstance(self.lam, str) else as_list(self.lam)
 
 
-def _positive(value: float) -> bool:
-    return 0 < value < math.inf
+def check_fit_settings(owner: type, values: dict[str, Any]) -> dict[str, Any]:
+    """Check settings that include `lam` and `cv`. Return them, with λ in Python's own types."""
+    lam, cv = values["lam"], values["cv"]
+    values = values | {"lam": lam.tolist() if hasattr(lam, "tolist") else lam}
+    check_settings(owner, values)
+    if isinstance(cv, Real | str) and not (isinstance(cv, Integral) and int(cv) >= 2):
+        raise KernwerkError(f"cv is {cv!r}, but must be a whole number from 2 up.")
+    return values

@@ -1,6 +1,6 @@
 """The matrix-kernel learner as a `Solver`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -12,7 +12,7 @@ from kernwerk_plugins.matrix_kernel._averaging.average import CANDIDATE_NAMES
 from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
-from kernwerk_plugins.matrix_kernel._importance import column_importances, outputs_with_signal, sample_of
+from kernwerk_plugins.matrix_kernel._importance import column_importances, subsample
 from kernwerk_plugins.matrix_kernel._learner import Learner
 from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
 from kernwerk_plugins.matrix_kernel._selection.folds import block_folds
@@ -30,38 +30,11 @@ class BlockDescent(FitSettings, Solver):
     It fits a `MatrixKernelModel` to the objective of `MatrixKernelRegressor`, with coefficients C, kernel
     weights η and output kernel L. Each step is one outer iteration, and the first also chooses λ.
 
+    It has the regressor's settings from `lam` to `output_coordinates`. The others belong to the model.
+
     Args:
-        lam: The penalty λ: a number, a list to cross-validate, or "auto" to lower λ until the held-out error
-            stops falling.
-        cv: The folds that choose λ: a number of shuffled folds, a scikit-learn splitter, or (train, test)
-            pairs of row indices. By default up to five folds, of whole blocks if rows depend on each other.
-            "groups" holds out the data's groups, or if there is only one, blocks of consecutive rows.
-        p: The l_p norm on the components, from 1 (sparse kernel weights) to 2 (equal weights).
-        elastic_net: μ of an elastic-net penalty, from 0 to 1, which replaces the l_p norm.
-        learn_weights: False keeps all kernel weights equal.
-        output_kernel: "learn" under a bound on the trace, "frobenius" to learn it under a penalty on |L|²,
-            "identity", or a fixed (outputs, outputs) matrix.
-        output_graph: (outputs, outputs) edge weights. They fix L at the inverse of the graph's Laplacian with
-            self-loops.
-        tau: The bound on the trace of a learned L. By default the number of outputs.
-        rho: The weight of |L|² under output_kernel="frobenius", as a multiple of λ.
-        route: "exact" for whole Gram matrices, or "low_rank" for Nyström features. "auto" is exact unless
-            `rank` is set or the fit needs more than 1.5 GB or `memory_gb`.
-        memory_gb: The memory that a fit may allocate. By default 80% of what is free.
-        ridge_step: The solver for C: "eigen", "cg" or "preconditioned_cg". "auto" is "eigen" on small
-            problems.
-        output_step: The solver for L: "closed_form" or "hazan". "auto" is "hazan" beyond 2,000 outputs.
-        hazan_steps: The steps of Hazan's method in each outer iteration.
-        accelerate: Whether to use momentum on η and L.
-        prune: Whether to set negligible kernel weights to 0. A pruned kernel can return.
-        tol: The relative duality gap below which every block must fall.
-        max_iter: The maximum number of outer iterations.
-        dtype: The precision of the fit, "float32" or "float64".
-        average: Whether to average the fit with kernel ridge regressions that learn a metric, and to give
-            each output its own noise level. "auto" does unless you set `lam`, or the form of the model.
-        robust: Whether to limit the pull of numeric targets that lie far from what the other rows predict.
-        output_coordinates: (outputs,) or (outputs, k), where on a curve each numeric target lies. The output
-            kernel is then smooth in these.
+        cv: As for the regressor, or "groups". That holds out the data's groups, or if there is only one,
+            blocks of consecutive rows.
         validation_fraction: The fraction of the training samples that is held out for validation.
     """
 
@@ -74,11 +47,10 @@ class BlockDescent(FitSettings, Solver):
         self.needs_groups = self.holds_out_groups = isinstance(self.cv, str) and self.cv == "groups"
         self.has_own_folds = self.cv is not None
         self.scales_targets_together = self.output_coordinates is not None
-        self._settings()._check()
+        self._fit_settings()
 
-    def _settings(self) -> FitSettings:
-        given = {name: getattr(self, name) for name in FitSettings.__dataclass_fields__}
-        return replace(FitSettings(**given), cv=None if self.holds_out_groups else self.cv)
+    def _fit_settings(self) -> FitSettings:
+        return self._validate_settings(cv=None if self.holds_out_groups else self.cv)
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
         if not issubclass(model, MatrixKernelModel):
@@ -95,8 +67,14 @@ class BlockDescent(FitSettings, Solver):
         labels = y.argmax(1).cpu().numpy() if model.shape.classification else None
         terms, candidates = model.expansion.terms, model.expansion.candidates
         blocks = problem.train.blocks
-        self._data = replace(
-            TrainingData(terms, self._x, y, True, model.rank, problem.seed, labels),
+        self._data = TrainingData(
+            terms=terms,
+            x=self._x,
+            y=y,
+            standardize=True,
+            rank=model.rank,
+            seed=problem.seed,
+            labels=labels,
             cv_groups=self._groups_to_hold_out(problem.train),
             dependence=None if blocks is None or self.has_own_folds else Dependence("groups", blocks),
             weights=problem.train.weights,
@@ -107,8 +85,7 @@ class BlockDescent(FitSettings, Solver):
             output_names=[*map(str, model.shape.outputs)],
         )
         self._shard = Shard(problem.ranks, terms, self._x, candidates)
-        # The learner waits for the first step or a stored state: by then a resumed model has its landmarks.
-        self._has_learner = False
+        self._learner = Learner(self._fit_settings(), self._data, self._shard)
 
     def _groups_to_hold_out(self, train: Split) -> Any:
         if not self.holds_out_groups:
@@ -117,9 +94,6 @@ class BlockDescent(FitSettings, Solver):
         if len(train.groups.unique()) > 1:
             return train.groups.cpu().numpy()
         return (torch.arange(len(train)) * _BLOCKS_OF_ONE_GROUP // len(train)).numpy()
-
-    def _make_learner(self, state: dict[str, Any] | None = None) -> None:
-        self._learner, self._has_learner = Learner(self._settings(), self._data, self._shard, state), True
 
     def step(self, batch: Split) -> Step:
         model = self._model
@@ -133,9 +107,10 @@ class BlockDescent(FitSettings, Solver):
         return Step(torch.tensor(objective, dtype=torch.float64), metrics, done)
 
     def _step(self) -> tuple[Any, ...]:
-        if not self._has_learner:
-            self._make_learner()
+        """Runs on rank 0. The result is flat, so that its tensors reach each rank's own device."""
         learner = self._learner
+        if not learner.history:  # Not in `start`, since a stored state may follow that and saves the work.
+            learner.start()
         iterate = learner.step()
         structure = iterate.weights, learner.output_kernel()
         curves = learner.targets.curves
@@ -151,8 +126,8 @@ class BlockDescent(FitSettings, Solver):
     def _final_metrics(self) -> dict[str, float]:
         learner = self._learner
         learner.warn_unless_converged()
-        model, sample = self._model, sample_of(self._x)
-        model._has_signal = outputs_with_signal(learner.targets, self._data.y, lambda: model(sample))
+        model, sample = self._model, subsample(self._x)
+        model._has_signal = learner.find_outputs_with_signal(lambda: model(sample))
         return {
             **self._metrics(),
             "objective": learner.iterate.objective,
@@ -161,10 +136,7 @@ class BlockDescent(FitSettings, Solver):
         }
 
     def held_out_residuals(self) -> tuple[Tensor, Tensor] | None:
-        targets = None if self._shard.ranks.index else self._learner.targets
-        if targets is None or targets.rows is None or targets.residuals is None:
-            return None
-        return targets.rows, targets.residuals
+        return self._learner.held_out
 
     def _metrics(self) -> dict[str, float]:
         iterate = self._learner.iterate
@@ -193,15 +165,16 @@ class BlockDescent(FitSettings, Solver):
             errors = {"error": ([lam for lam, _ in path], [error for _, error in path])}
             title = f"Choice of the penalty: λ = {self._learner.lam:.3g}"
             blocks.append(Lines(title, "λ", "held-out squared error (standardised)", errors, log_x=True))
-        return [*self._importances(), *self._shares(), *blocks]
+        return [*self._report_importances(), *self._report_shares(), *blocks]
 
-    def _importances(self) -> list[Block]:
-        if len((shape := self._model.shape).inputs) > 1:
+    def _report_importances(self) -> list[Block]:
+        shape = self._model.shape
+        if len(shape.inputs) > 1:
             return []
         names, outputs = shape.columns or [f"x{i}" for i in range(shape.n_features)], self._data.output_names
         found = column_importances(
             self._model.expansion,
-            sample_of(self._x),
+            subsample(self._x),
             [[i] for i in range(len(names))],
             self._learner.targets.variances,
         )
@@ -209,14 +182,17 @@ class BlockDescent(FitSettings, Solver):
         note = (
             "A column's importance is the share of an output's variance in which it takes part, by the "
             "model. Columns that repeat each other share it."
-        ) + f" The first {_MAX_COLUMNS} of {len(names):,} are shown." * (len(names) > _MAX_COLUMNS)
+        )
+        if len(names) > _MAX_COLUMNS:
+            note += f" The first {_MAX_COLUMNS} of {len(names):,} are shown."
         return [
             Note(note),
             HeatMap("Column importance", [names[i] for i in shown], outputs, found[shown].tolist()),
         ]
 
-    def _shares(self) -> list[Block]:
-        if (shares := self._learner.targets.output_shares()) is None:
+    def _report_shares(self) -> list[Block]:
+        shares = self._learner.targets.output_shares()
+        if shares is None:
             return []
         note = (
             "The prediction is an average of four fits, by their held-out errors. The kernel weights, the "
@@ -228,4 +204,4 @@ class BlockDescent(FitSettings, Solver):
         return {} if self._shard.ranks.index else self._learner.state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._shard.coordinate(lambda: self._make_learner(state))
+        self._shard.coordinate(lambda: self._learner.resume(state))

@@ -35,5 +35,7 @@ class TrainingData:
     output_names: Sequence[str] = ()
     target_scaler: Scaler = field(default_factory=Scaler.identity)
     row_numbers: Tensor | None = None
+    #: y before the estimators standardised it.
+    unscaled_y: Tensor | None = None
     #: If rows depend on each other. `cv_groups` then keeps each block whole.
     dependence: Dependence | None = None

@@ -20,16 +20,17 @@ LEVELS = np.arange(1, 20) / 20
 class WithControl(MatrixKernelRegressor):
     """Times the calibration, and makes the symmetric one from the same residuals."""
 
-    def _calibrate(self, held_out: HeldOut) -> None:
+    def _make_calibration(self, held_out: HeldOut) -> IntervalCalibration | str:
         started = time.process_time()
-        super()._calibrate(held_out)
+        calibration = super()._make_calibration(held_out)
         self.seconds_, self.held_out_ = time.process_time() - started, held_out
+        return calibration
 
     def symmetric_quantiles(self, rows: object) -> np.ndarray:
         residuals = self.held_out_.residuals * self._target_scaler.scale
         calibration = IntervalCalibration.of(residuals, self.held_out_.inputs, self.held_out_.training_inputs)
         predictions = torch.from_numpy(self.predict(rows))[:, None]
-        return calibration.quantiles(predictions, self._inputs(rows), LEVELS)[..., 0].numpy()
+        return calibration.quantiles(predictions, self._transform(rows), LEVELS)[..., 0].numpy()
 
 
 def trial(name: str, rows: int) -> tuple[dict[str, list[float]], float]:

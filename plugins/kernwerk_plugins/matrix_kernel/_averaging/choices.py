@@ -33,18 +33,18 @@ def choose_ridges(residuals: Tensor, y: Tensor) -> RidgeChoice:
     `residuals` are (rows, ridges, outputs), and y has the centred targets of all rows. Both are weighted.
     """
     identity = torch.eye(y.shape[1]).to(y)
-    plain = _along(residuals, identity, identity)
+    plain = _choose_along(residuals, identity, identity)
     if not 1 < y.shape[1] <= len(y) / _ROWS_PER_AXIS:
         return plain
     noise = noise_levels(plain.residuals.square().mean(0), y.square().mean(0))
     axes = torch.linalg.eigh((y / noise).T @ (y / noise)).eigenvectors
-    turned = _along(residuals @ (axes / noise[:, None]), axes / noise[:, None], axes.T * noise)
+    turned = _choose_along(residuals @ (axes / noise[:, None]), axes / noise[:, None], axes.T * noise)
     errors = plain.residuals.square()
     gains = ((errors - turned.residuals.square()) / errors.mean(0).clamp_min(1e-30)).sum(1)
-    return turned if is_clear(gains) else plain
+    return turned if is_clear_gain(gains) else plain
 
 
-def _along(residuals: Tensor, to_axes: Tensor, from_axes: Tensor) -> RidgeChoice:
+def _choose_along(residuals: Tensor, to_axes: Tensor, from_axes: Tensor) -> RidgeChoice:
     """An axis leaves the ridge that suits all only where its own is clearly better."""
     errors = residuals.square().mean(0)
     common, own = errors.clamp_min(1e-30).log().sum(1).argmin().expand(errors.shape[1]), errors.argmin(0)
@@ -52,11 +52,11 @@ def _along(residuals: Tensor, to_axes: Tensor, from_axes: Tensor) -> RidgeChoice
     def at(places: Tensor) -> Tensor:
         return residuals.gather(1, places.expand(len(residuals), 1, -1))[:, 0]
 
-    places = torch.where(is_clear(at(common).square() - at(own).square()), own, common)
+    places = torch.where(is_clear_gain(at(common).square() - at(own).square()), own, common)
     return RidgeChoice(places, to_axes, from_axes, at(places) @ from_axes)
 
 
-def is_clear(gains: Tensor) -> Tensor:
+def is_clear_gain(gains: Tensor) -> Tensor:
     """Whether the mean over the rows exceeds its standard error."""
     return gains.mean(0) > gains.std(0, correction=0) / len(gains) ** 0.5
 

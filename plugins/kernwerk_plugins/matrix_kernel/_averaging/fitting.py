@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kernwerk.utils import permutation
 from kernwerk_plugins.linalg import NystromFeatures, RidgeSpectrum
 from kernwerk_plugins.matrix_kernel._averaging.choices import choose_ridges
 from kernwerk_plugins.matrix_kernel._averaging.metric import learn_scales
@@ -56,12 +57,13 @@ class CandidateProblem:
 def observed_patterns(y: Tensor) -> list[tuple[Tensor, Tensor]]:
     """The outputs that are known in the same rows, and a mask of those rows."""
     groups: dict[bytes, list[int]] = {}
-    for output, mask in enumerate(masks := ~y.isnan().T):
+    masks = ~y.isnan().T
+    for output, mask in enumerate(masks):
         groups.setdefault(mask.cpu().numpy().tobytes(), []).append(output)
     return [(torch.tensor(outputs, device=y.device), masks[outputs[0]]) for outputs in groups.values()]
 
 
-class _Fit(NamedTuple):
+class _CandidateFit(NamedTuple):
     landmarks: Tensor
     coefficients: Tensor
     intercept: Tensor
@@ -75,14 +77,14 @@ _Trial = tuple[Tensor, Tensor | None, Tensor]
 def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
     """Fit it in place. Return its (rows, outputs) residuals on the rows of `problem.validation`."""
     x = problem.x
-    _fit_warp(candidate, x[:: -(-len(x) // _SAMPLE_ROWS)].double())
-    trials = _trials(candidate, problem)
+    _fit_warp(candidate, _thin(x, _SAMPLE_ROWS).double())
+    trials = _learn_metrics(candidate, problem)
     metrics = torch.stack([scales for scales, _, _ in trials])
     candidate.scales = metrics[0] if (metrics == metrics[0]).all() else metrics.log().mean(0).exp()
-    fits = [_fit(candidate, problem, trials, has_trend=False)]
+    fits = [_fit_ridges(candidate, problem, trials, has_trend=False)]
     # No centroid lies in a long tail, so the kernel levels off there. Held-out rows say if a trend goes on.
     if candidate.on_centroids and candidate.kind != "linear" and x.shape[1] < len(x):
-        fits.append(_fit(candidate, problem, trials, has_trend=True))
+        fits.append(_fit_ridges(candidate, problem, trials, has_trend=True))
     roots = problem.weights.roots[problem.validation.rows]
     best = min(fits, key=lambda fit: (fit.residuals * roots).square().nansum().item())
     candidate.landmarks, candidate.coefficients, candidate.intercept, residuals = best
@@ -92,6 +94,11 @@ def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
     return residuals
 
 
+def _thin(values: Tensor, most: int) -> Tensor:
+    """At most so many, evenly spaced."""
+    return values[:: math.ceil(len(values) / most)]
+
+
 def _fit_warp(candidate: Candidate, x: Tensor) -> None:
     """Centre each column on its median. Its spread is the mean distance from that, which ties allow."""
     candidate.centres = column_medians(x)
@@ -99,7 +106,10 @@ def _fit_warp(candidate: Candidate, x: Tensor) -> None:
     candidate.spreads = torch.where(spreads > 0, spreads, 1)
 
 
-def _fit(candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], has_trend: bool) -> _Fit:
+def _fit_ridges(
+    candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], has_trend: bool
+) -> _CandidateFit:
+    """For each set of outputs with the same gaps: hold out rows, choose the ridges, and solve."""
     y, ridges = problem.y, problem.ridges
     final = _Basis(candidate, candidate.scales, problem, has_trend)
     bases = [
@@ -114,14 +124,17 @@ def _fit(candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], 
         fit = final.spectrum(known, outputs)
         residuals = y.new_full((len(held), len(ridges), len(outputs)), torch.nan)
         for basis, (_, train, places) in zip(bases, trials, strict=True):
-            test = held[places := places[is_known[held[places]]]]
+            places = places[is_known[held[places]]]
+            test = held[places]
             if train is None and len(known) > 2:
                 own = fit if basis is final else basis.spectrum(known, outputs)
                 residuals[places] = basis.leave_one_out(own, known, test, outputs)
-            elif train is not None and len(train := train[is_known[train]]) > 1:
-                own = basis.spectrum(train := train[:: -(-len(train) // _MAX_FOLD_ROWS)], outputs)
+            elif train is not None and is_known[train].sum() > 1:
+                train = _thin(train[is_known[train]], _MAX_FOLD_ROWS)
+                own = basis.spectrum(train, outputs)
                 residuals[places] = own.residuals(basis.at(test, train), y[test][:, outputs], ridges)
-        if not len(places := (~residuals[:, 0, 0].isnan()).nonzero()[:, 0]):
+        places = (~residuals[:, 0, 0].isnan()).nonzero()[:, 0]
+        if not len(places):
             intercept[outputs] = fit.mean
             continue
         roots, centred = problem.weights.roots, y[known][:, outputs] - fit.mean
@@ -131,10 +144,11 @@ def _fit(candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], 
         solved = turned.solve(ridges[choice.places])[0] @ choice.from_axes
         coefficients[:, outputs] = final.on_landmarks(solved, known)
         intercept[outputs] = fit.mean - fit.centre @ solved
-    return _Fit(final.landmarks, coefficients, intercept, found)
+    return _CandidateFit(final.landmarks, coefficients, intercept, found)
 
 
-def _trials(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
+def _learn_metrics(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
+    """Learn one metric; or one for each fold, where a metric would flatter the rows that it has seen."""
     x, validation = problem.x, problem.validation
     places = torch.arange(len(validation.rows), device=x.device)
 
@@ -142,9 +156,9 @@ def _trials(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
         if candidate.kind == "linear":
             return x.new_ones(x.shape[1], dtype=torch.float64)
         rows = rows[validation.originals[rows] == rows]  # Duplicates would pass for targets without noise.
-        rows = rows[:: -(-len(rows) // _MAX_FOLD_ROWS)] if len(rows) > 2 else every
+        rows = _thin(rows, _MAX_FOLD_ROWS) if len(rows) > 2 else every
         return learn_scales(
-            candidate.kind, candidate.warped(x[rows]), problem.y[rows], problem.weights[rows], problem.seed
+            candidate.kind, candidate.warp(x[rows]), problem.y[rows], problem.weights[rows], problem.seed
         )
 
     every = torch.arange(len(x), device=x.device)
@@ -159,7 +173,7 @@ def _trials(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
         ]
     if shared is not None:
         return [(shared, None, places)]
-    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(problem.seed)).to(x.device)
+    order = permutation(len(x), problem.seed).to(x.device)
     fold = order[validation.originals] % _CROSS_FOLDS
     return [(metric(every[fold != k]), None, places[fold[validation.rows] == k]) for k in range(_CROSS_FOLDS)]
 
@@ -193,7 +207,7 @@ class _Basis:
         return len(self.landmarks if self._projection is None else self._projection)
 
     def _view(self, x: Tensor) -> Tensor:
-        return self._candidate.warped(x) * self._scales
+        return self._candidate.warp(x) * self._scales
 
     def _at_landmarks(self, rows: Tensor) -> Tensor:
         return self._candidate.basis(self._problem.x[rows], self._scales, self.landmarks, self.width)

@@ -87,7 +87,8 @@ class _Block:
         else:
             gram = slope = (-distances.clamp_max(30)).exp()
         fit = RidgeSpectrum.from_gram(gram, self._y, self._weights.values[:, 0], normalize=True)
-        inverses, weights = fit.inverses(ridges := _RIDGES.to(gram)), self._weights.values
+        ridges, weights = _RIDGES.to(gram), self._weights.values
+        inverses = fit.inverses(ridges)
         # Kish's effective number, or rows of little weight would pass for rows that are fitted well.
         rows = (weights.sum().square() / weights.square().sum() - 1).clamp_min(1)
         signals = (inverses.T @ fit.loadings.square() / rows).clamp_min(1e-12)

@@ -16,7 +16,7 @@ KINDS: tuple[Kind, ...] = ("linear", "laplacian", "matern")
 class Candidate(nn.Module):
     """f(x) = k(u(x), landmarks)·coefficients + intercept, where u scales each column.
 
-    For the Matérn kernel, u first takes the inverse hyperbolic sine, which draws in long tails. Where there
+    For the Matérn kernel, u first takes the inverse hyperbolic sine, which shortens long tails. Where there
     are more coefficients than landmarks, the rest multiply x itself.
     """
 
@@ -41,7 +41,7 @@ class Candidate(nn.Module):
     def is_used(self) -> bool:
         return self.coefficients.numel() > 0
 
-    def warped(self, x: Tensor) -> Tensor:
+    def warp(self, x: Tensor) -> Tensor:
         x = x.double()
         return ((x - self.centres) / self.spreads).asinh() if self.kind == "matern" else x
 
@@ -53,5 +53,5 @@ class Candidate(nn.Module):
 
     def basis(self, x: Tensor, scales: Tensor, landmarks: Tensor, width: int) -> Tensor:
         """(rows, width): the kernel at the landmarks, and then x if there is room for it."""
-        found = self.kernel(self.warped(x) * scales, landmarks)
+        found = self.kernel(self.warp(x) * scales, landmarks)
         return found if width == len(landmarks) else torch.cat([found, x.double()], 1)

@@ -1,21 +1,23 @@
 """The dictionary: named base kernels, each on some of the columns."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-from kernwerk import Kernel, KernwerkError, check_choice, check_number, group_columns
+from kernwerk import Kernel, KernwerkError, group_columns
+from kernwerk.utils import as_list, check_settings, validate_settings
 from kernwerk_plugins.kernels import RBF, Linear, as_kernels
 from kernwerk_plugins.linalg import NystromFeatures, kernel_block
 
-Scope = tuple[str, list[int]]
+Scope = Literal["input", "column", "group"]
 
 WHOLE, WHOLE_INPUT = "all", "whole input"
-# Round limits on the size of the default dictionary: beyond the first each column gets one RBF and not two,
+# Limits on the size of the default dictionary: beyond the first each column gets one RBF and not two,
 # and beyond the second none. Stored models depend on both.
 _WIDE_COLUMNS, _MAX_COLUMN_TERMS = 50, 2000
 
@@ -61,74 +63,81 @@ def make_terms(
     kernels: Any,
     by: str | Sequence[str],
     groups: Mapping[str, Any] | None,
-    bandwidths: Sequence[float] | None,
+    bandwidths: Sequence[Annotated[float, Field(gt=0, allow_inf_nan=False)]] | None,
 ) -> list[Term]:
     """Make a term for each scope, kernel and bandwidth. Only the column names are used, not the data."""
-    default = kernels is None
-    automatic = isinstance(by, str) and by == "auto"
-    if automatic:
-        narrow = 1 < len(names) <= _MAX_COLUMN_TERMS
-        parts = ["group"] if groups else ["column"] if default and narrow else []
-        by = ["input", *parts] if default or not parts else parts
-    for factor in () if bandwidths is None else _as_list(bandwidths):
-        check_number("a bandwidth", factor, lambda value: 0 < value < math.inf, "a positive number")
+    if bandwidths is not None:
+        bandwidths = as_list(bandwidths)
+        check_settings(make_terms, {"bandwidths": bandwidths})
+    is_automatic = isinstance(by, str) and by == "auto"
+    scopes = _default_scopes(kernels is not None, bool(groups), len(names)) if is_automatic else as_list(by)
+    given = None if kernels is None else as_kernels(kernels)
+
     terms = []
-    for scope in _as_list(by):
-        given = [] if default else as_kernels(kernels)
-        for label, columns in _scopes(scope, names, groups):
-            choices = (
-                _default_kernels(scope, len(names)) if default else [(deepcopy(k), [1.0]) for k in given]
-            )
+    for scope in scopes:
+        for label, columns in _select_columns(scope, names, groups):
+            if given is None:
+                choices = _default_kernels(scope, len(names), bandwidths)
+            else:
+                choices = [(deepcopy(k).double(), [1.0] if bandwidths is None else bandwidths) for k in given]
             for kernel, factors in choices:
-                if bandwidths is not None and not (default and isinstance(kernel, Linear)):
-                    factors = _as_list(bandwidths)
-                own = kernel if default else kernel.double()
                 for factor in factors:
                     suffix = f" ×{factor:.3g}" if len(factors) > 1 else ""
-                    terms.append(Term(f"{label}: {_name(kernel)}{suffix}", own, columns, float(factor)))
-    if default and automatic and not groups:
-        for term in (term for term in terms if len(term.columns) == len(names)):
-            term.parts += [WHOLE_INPUT, "linear"] if isinstance(term.kernel, Linear) else [WHOLE_INPUT]
+                    name = f"{label}: {type(kernel).__name__.lower()}{suffix}"
+                    terms.append(Term(name, kernel, columns, float(factor)))
     if not terms:
         raise KernwerkError("The dictionary is empty. Check kernels, by and bandwidths.")
-    if groups and "group" not in _as_list(by):
+    if groups and "group" not in scopes:
         raise KernwerkError("groups has no effect unless by includes 'group'. Add it, or leave by out.")
-    return _with_distinct_names(terms)
+
+    if given is None and is_automatic and not groups:
+        for term in terms:
+            if len(term.columns) == len(names):
+                term.parts += [WHOLE_INPUT, "linear"] if isinstance(term.kernel, Linear) else [WHOLE_INPUT]
+    _make_names_distinct(terms)
+    return terms
 
 
 def is_default(kernels: Any, by: Any, bandwidths: Any) -> bool:
     return kernels is None and bandwidths is None and isinstance(by, str) and by == "auto"
 
 
-def _default_kernels(scope: str, width: int) -> list[tuple[Kernel, list[float]]]:
+def _default_scopes(has_kernels: bool, has_groups: bool, width: int) -> list[Scope]:
+    if has_kernels:
+        return ["group"] if has_groups else ["input"]
+    if has_groups:
+        return ["input", "group"]
+    return ["input", "column"] if 1 < width <= _MAX_COLUMN_TERMS else ["input"]
+
+
+def _default_kernels(
+    scope: Scope, width: int, bandwidths: Sequence[float] | None
+) -> list[tuple[Kernel, Sequence[float]]]:
     """Checkpoints store no more than `kernels: null` for these. A change needs a new name, or a migration."""
     if scope == "column":
-        return [(Linear(), [1.0]), (RBF(), [2.0] if width > _WIDE_COLUMNS else [1.0, 3.0])]
-    return [(Linear(), [1.0]), (RBF(), [0.5, 1.0, 2.0] if width > 4 else [0.125, 0.25, 0.5, 1.0, 2.0])]
+        usual = [2.0] if width > _WIDE_COLUMNS else [1.0, 3.0]
+    else:
+        usual = [0.5, 1.0, 2.0] if width > 4 else [0.125, 0.25, 0.5, 1.0, 2.0]
+    return [(Linear(), [1.0]), (RBF(), usual if bandwidths is None else bandwidths)]
 
 
-def _scopes(scope: str, names: Sequence[str], groups: Mapping[str, Any] | None) -> list[Scope]:
-    check_choice("scope", scope, ["input", "column", "group"])
-    if scope == "input":
+@validate_settings
+def _select_columns(
+    by: Scope, names: Sequence[str], groups: Mapping[str, Any] | None
+) -> list[tuple[str, list[int]]]:
+    """The label and the columns of each set that a kernel is applied to."""
+    if by == "input":
         return [("all inputs", list(range(len(names))))]
-    if scope == "column":
+    if by == "column":
         return [(name, [position]) for position, name in enumerate(names)]
     if not groups or not isinstance(groups, Mapping):
         raise KernwerkError("Kernels by group need groups, as a mapping from a name to its columns.")
     return [(str(label), group_columns(label, members, names)) for label, members in groups.items()]
 
 
-def _name(kernel: Kernel) -> str:
-    return type(kernel).__name__.lower()
-
-
-def _with_distinct_names(terms: list[Term]) -> list[Term]:
-    seen: dict[str, int] = {}
+def _make_names_distinct(terms: list[Term]) -> None:
+    counts = Counter[str]()
     for term in terms:
-        seen[term.name] = count = seen.get(term.name, 0) + 1
-        term.name += f" #{count}" if count > 1 else ""
-    return terms
-
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+        counts[term.name] += 1
+        if counts[term.name] > 1:
+            term.name += f" #{counts[term.name]}"

@@ -16,7 +16,7 @@ from kernwerk_plugins.matrix_kernel._estimator_base import NotConverged
 from kernwerk_plugins.matrix_kernel._fields.field import KernelField, Kind
 from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldSummary, fit_field
 from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
-from kernwerk_plugins.matrix_kernel._fields.search import spread_of
+from kernwerk_plugins.matrix_kernel._fields.search import measure_spread
 from kernwerk_plugins.matrix_kernel._inputs import (
     check_weights,
     find_dependence,
@@ -97,41 +97,46 @@ class VectorFieldRegressor(
         Returns:
             The fitted estimator.
         """
+        settings = self._validate_settings()
         X, y, cv_groups, sample_weight = pair_training_rows(self, X, y, cv_groups, sample_weight)
-        self._lams()
-        x = self._inputs(X, fitting=True)
-        y = check_array(y, dtype=np.float64, ensure_2d=False, ensure_all_finite=False, input_name="y")
-        targets = _finite("y", y.reshape(len(y), -1))
-        if len(x) != len(y):
-            raise KernwerkError(f"X has {len(x)} samples but y has {len(y)}. Give a target for each row.")
-        field = KernelField(
-            x.shape[1], targets.shape[1], self.kind, self.kernels, self.weights, self.bandwidths
-        )
+        x, y, weights = self._validate_rows(X, y, sample_weight)
+        field = KernelField(x.shape[1], y.shape[1], self.kind, self.kernels, self.weights, self.bandwidths)
         device = check_device(self.device, torch.float64)
-        weights = check_weights(sample_weight, len(x))
-        weights = x.new_ones(len(x)) if weights is None else weights
-        found = (
-            find_dependence(self, Split(x, targets), None) if self.cv is None and cv_groups is None else None
-        )
-        cv_groups = block_folds(Split(x, targets, blocks=found.blocks)) if found else cv_groups
-        tensors = x.to(device), targets.to(device), weights.to(device)
-        data = FieldSamples.of(*tensors, self.cv, cv_groups, make_seed(self.random_state))
-        summary = fit_field(field.to(device), data, self, NotConverged)
-        self._field, used = field.cpu().requires_grad_(False), data.x.cpu()
-        self._scaler = Scaler(used.mean(0), used.new_tensor(spread_of(used)))
-        held_out, training = (self._scaler.apply(rows, torch.float64) for rows in (x[summary.rows], used))
-        groups = None
-        if cv_groups is not None:
-            groups = torch.tensor(np.unique(cv_groups, return_inverse=True)[1])[data.index.cpu()]
-        predictions = targets[summary.rows] - summary.residuals.cpu()
-        self._calibration = IntervalCalibration.of(
-            summary.residuals, held_out, training, groups, predictions=predictions, training_targets=targets
-        )
-        self._set_fitted_attributes(summary)
+        if self.cv is None and cv_groups is None:
+            dependence = find_dependence(self, Split(x, y), None)
+            cv_groups = block_folds(Split(x, y, blocks=dependence.blocks)) if dependence else None
+
+        tensors = x.to(device), y.to(device), weights.to(device)
+        data = FieldSamples.from_rows(*tensors, self.cv, cv_groups, make_seed(self.random_state))
+        summary = fit_field(field.to(device), data, settings, NotConverged)
+        self._calibrate(x, y, cv_groups, data.index.cpu(), summary)
+        self._store(field.cpu().requires_grad_(False), summary)
         return self
 
-    def _set_fitted_attributes(self, summary: FieldSummary) -> None:
-        field = self._field
+    def _validate_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[Tensor, Tensor, Tensor]:
+        x = self._check_positions(X, fitting=True)
+        y = check_array(y, dtype=np.float64, ensure_2d=False, ensure_all_finite=False, input_name="y")
+        y = _check_finite("y", y.reshape(len(y), -1))
+        if len(x) != len(y):
+            raise KernwerkError(f"X has {len(x)} samples but y has {len(y)}. Give a target for each row.")
+        weights = check_weights(sample_weight, len(x))
+        return x, y, x.new_ones(len(x)) if weights is None else weights
+
+    def _calibrate(self, x: Tensor, y: Tensor, groups: Any, used: Tensor, summary: FieldSummary) -> None:
+        """`used` has the rows with a positive weight."""
+        self._scaler = Scaler(x[used].mean(0), x.new_tensor(measure_spread(x[used])))
+        positions = self._scaler.apply(x, torch.float64)
+        self._calibration = IntervalCalibration.of(
+            summary.residuals,
+            positions[summary.rows],
+            positions[used],
+            None if groups is None else torch.tensor(np.unique(groups, return_inverse=True)[1])[used],
+            predictions=y[summary.rows] - summary.residuals,
+            training_targets=y,
+        )
+
+    def _store(self, field: KernelField, summary: FieldSummary) -> None:
+        self._field = field
         self.kind_, self.kernel_names_ = field.kind, np.array(field.names, dtype=object)
         self.kernel_weights_, self.bandwidths_ = field.weights.numpy(), field.bandwidths.numpy()
         self.intercept_ = field.intercept.numpy()
@@ -139,14 +144,7 @@ class VectorFieldRegressor(
         self.path_ = {"lam": np.array(summary.lams), "mse": np.array(summary.errors)}
 
     def predict(self, X: Any) -> np.ndarray:
-        """Predict the field.
-
-        Args:
-            X: Positions, (n, d).
-
-        Returns:
-            (n, outputs).
-        """
+        """Predict the (n, outputs) vectors at (n, d) positions."""
         return np.sum(list(self.predict_parts(X).values()), axis=0)
 
     def predict_parts(self, X: Any) -> dict[str, np.ndarray]:
@@ -162,7 +160,7 @@ class VectorFieldRegressor(
                 the kernel has no weight, and "constant", whose rows are `intercept_`.
         """
         check_is_fitted(self, "kind_")
-        x, device = self._inputs(X, fitting=False), check_device(self.device, torch.float64)
+        x, device = self._check_positions(X, fitting=False), check_device(self.device, torch.float64)
         try:
             parts = {name: part.cpu() for name, part in self._field.to(device).parts(x.to(device)).items()}
         finally:
@@ -172,31 +170,23 @@ class VectorFieldRegressor(
         return {name: part.numpy() for name, part in parts.items()}
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Compute R².
-
-        Args:
-            X: Positions, (n, d).
-            y: The true vectors, (n, outputs).
-            sample_weight: (n,), a weight for each sample.
-
-        Returns:
-            The mean of the components' R².
-        """
+        """Compute the mean of the components' R²."""
         return super().score(*pair_scored_rows(self, X, y, sample_weight))
 
-    def _distribution(self, X: Any, ask: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
+    def _query_calibration(self, X: Any, method: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
         predictions = torch.from_numpy(self.predict(X))
-        positions = self._scaler.apply(self._inputs(X, fitting=False), torch.float64)
-        return ask(self._calibration, predictions, positions, *arguments).numpy()
+        positions = self._scaler.apply(self._check_positions(X, fitting=False), torch.float64)
+        return method(self._calibration, predictions, positions, *arguments).numpy()
 
-    def _inputs(self, X: Any, fitting: bool) -> Tensor:
+    def _check_positions(self, X: Any, fitting: bool) -> Tensor:
         X = order_columns(self, "X", X)
         x = validate_data(self, X, reset=fitting, dtype=np.float64, ensure_all_finite=False)
-        return _finite("X", x)
+        return _check_finite("X", x)
 
 
-def _finite(name: str, values: np.ndarray) -> Tensor:
-    if len(bad := np.argwhere(~np.isfinite(values))):
+def _check_finite(name: str, values: np.ndarray) -> Tensor:
+    bad = np.argwhere(~np.isfinite(values))
+    if len(bad):
         raise KernwerkError(
             f"{name} holds NaN or infinity in row {bad[0, 0]}, or is masked there. Leave such rows out."
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.linalg import conjugate_gradients
-from kernwerk_plugins.matrix_kernel._fields.low_rank import tolerance_for
+from kernwerk_plugins.matrix_kernel._fields.low_rank import choose_tolerance
 from kernwerk_plugins.matrix_kernel._fields.mixture import Mixture
 from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
 
@@ -28,7 +28,7 @@ def solve_exact(
     def operator(values: Tensor) -> Tensor:
         return project(roots * kernel.product(x, x, roots * project(values))) + ridge * values
 
-    factor, missed = kernel.cholesky(x, roots[:, 0], tolerance_for(ridge, len(x)), rank)
+    factor, missed = kernel.cholesky(x, roots[:, 0], choose_tolerance(ridge, len(x)), rank)
     columns = project(factor.rows.T.reshape(len(x), -1)).view(data.y.numel(), len(factor.rows))
     del factor
     right = project(roots * data.y)

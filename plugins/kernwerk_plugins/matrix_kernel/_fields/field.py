@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from numbers import Real
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-from kernwerk import KernwerkError, check_choice, check_number
+from kernwerk import KernwerkError
+from kernwerk.utils import check_settings
 from kernwerk_plugins.kernels import as_kernels
 from kernwerk_plugins.matrix_kernel._fields.interface import MatrixValuedKernel
 from kernwerk_plugins.matrix_kernel._fields.kernels import CurlFree, DivergenceFree
 from kernwerk_plugins.matrix_kernel._fields.mixture import Mixture, ScaledKernel
+from kernwerk_plugins.matrix_kernel._settings import Positive
 
 Kind = Literal["auto", "curl_free", "divergence_free", "helmholtz"]
 
@@ -32,23 +35,29 @@ class KernelField(nn.Module):
     bandwidths: Tensor
 
     def __init__(
-        self, inputs: int, outputs: int, kind: str, kernels: Any, weights: Any, bandwidths: Any
+        self,
+        inputs: int,
+        outputs: int,
+        kind: Kind,
+        kernels: Any,
+        weights: Sequence[Annotated[float, Field(ge=0, allow_inf_nan=False)]] | None,
+        bandwidths: Positive | Sequence[Positive] | None,
     ) -> None:
         super().__init__()
-        check_choice("kind", kind, ["auto", *_NAMES.values(), "helmholtz"])
+        check_settings(KernelField, {"kind": kind})
         if kind != "auto" and kernels is not None:
             raise KernwerkError("kind and kernels both choose the kernels. Give one.")
         if kind in _NAMES.values() and weights is not None:
             raise KernwerkError(f"kind={kind!r} has one kernel, so it takes no weights.")
-        chosen = [cls() for cls in _NAMES] if kernels is None else _given_kernels(kernels)
+        chosen = [cls() for cls in _NAMES] if kernels is None else _check_kernels(kernels)
         if any(type(kernel) in _NAMES for kernel in chosen) and not inputs == outputs > 1:
             raise KernwerkError(
                 f"A vector field needs at least 2 input columns and a target for each, in the same order, "
                 f"but the data has {inputs} and {outputs}."
             )
-        self.kernels, self.names, self.outputs = nn.ModuleList(chosen), _names(chosen), outputs
-        self.given_bandwidths = _per_kernel("bandwidths", bandwidths, len(chosen), zero=False)
-        self.given_weights = _per_kernel("weights", weights, len(chosen), zero=True)
+        self.kernels, self.names, self.outputs = nn.ModuleList(chosen), _name_kernels(chosen), outputs
+        self.given_bandwidths = _check_per_kernel("bandwidths", bandwidths, len(chosen))
+        self.given_weights = _check_per_kernel("weights", weights, len(chosen))
         if kind in self.names:
             self.given_weights = [float(name == kind) for name in self.names]
         #: Whether one kernel alone may take the place of the sum.
@@ -85,7 +94,7 @@ class KernelField(nn.Module):
         return torch.stack(list(self.parts(x).values())).sum(0)
 
 
-def _given_kernels(given: Any) -> list[MatrixValuedKernel]:
+def _check_kernels(given: Any) -> list[MatrixValuedKernel]:
     kernels = deepcopy(as_kernels(given))
     if not kernels:
         raise KernwerkError("kernels is empty. Give at least one, or leave it out.")
@@ -98,7 +107,7 @@ def _given_kernels(given: Any) -> list[MatrixValuedKernel]:
     return cast("list[MatrixValuedKernel]", kernels)
 
 
-def _names(kernels: Sequence[MatrixValuedKernel]) -> list[str]:
+def _name_kernels(kernels: Sequence[MatrixValuedKernel]) -> list[str]:
     names = [_NAMES.get(type(kernel), type(kernel).__name__) for kernel in kernels]
     return [
         f"{name} {names[: j + 1].count(name)}" if names.count(name) > 1 else name
@@ -106,15 +115,14 @@ def _names(kernels: Sequence[MatrixValuedKernel]) -> list[str]:
     ]
 
 
-def _per_kernel(name: str, given: Any, count: int, zero: bool) -> list[float] | None:
+def _check_per_kernel(name: str, given: Any, count: int) -> list[float] | None:
+    """Check a setting that has one number for all kernels, or one for each."""
     if given is None:
         return None
     values = [given] * count if isinstance(given, Real | str) else np.asarray(given, object).ravel().tolist()
     if len(values) != count:
         raise KernwerkError(f"{name} has {len(values)} values, but there are {count} kernels.")
-    wanted = "numbers from 0 up" if zero else "positive numbers"
-    for value in values:
-        check_number(name, value, lambda each: 0 < each < np.inf or (zero and each == 0), wanted)
+    check_settings(KernelField, {name: values})
     if not any(values):
         raise KernwerkError(f"{name} are all 0. Give some kernel a positive weight.")
     return [float(value) for value in values]

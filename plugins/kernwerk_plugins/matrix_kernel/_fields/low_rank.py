@@ -14,7 +14,7 @@ _CANDIDATES = 8192
 _MIN_TOLERANCE, _MAX_TOLERANCE = 1e-11, 1e-3
 
 
-def tolerance_for(ridge: float, rows: int) -> float:
+def choose_tolerance(ridge: float, rows: int) -> float:
     """A diagonal residual at which what a factor misses is small beside the ridge."""
     return min(max(ridge * min(0.01, 10 / rows), _MIN_TOLERANCE), _MAX_TOLERANCE)
 

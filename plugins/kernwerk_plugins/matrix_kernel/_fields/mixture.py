@@ -44,7 +44,7 @@ class Mixture:
     outputs: int
 
     @classmethod
-    def of(
+    def from_kernels(
         cls,
         kernels: Mapping[str, MatrixValuedKernel],
         weights: Sequence[float],
@@ -57,7 +57,7 @@ class Mixture:
         for (name, kernel), weight, bandwidth in zip(kernels.items(), weights, bandwidths, strict=True):
             if weight:
                 term = ScaledKernel(kernel, 1.0, bandwidth)
-                _check(name, term, x[: max(2, _DIAGONAL_BLOCK // outputs)], outputs)
+                _check_block(name, term, x[: max(2, _DIAGONAL_BLOCK // outputs)], outputs)
                 terms.append(term._replace(factor=weight / (term.diagonal(x, outputs).mean().item() or 1.0)))
         return cls(terms, outputs)
 
@@ -105,7 +105,7 @@ class Mixture:
         return factor, max(missed, 0.0) / len(diagonal)
 
 
-def _check(name: str, term: ScaledKernel, x: Tensor, outputs: int) -> None:
+def _check_block(name: str, term: ScaledKernel, x: Tensor, outputs: int) -> None:
     block, expected = term.block(x, x), (len(x), len(x), outputs, outputs)
     if block.shape != expected:
         raise KernwerkError(
@@ -115,13 +115,13 @@ def _check(name: str, term: ScaledKernel, x: Tensor, outputs: int) -> None:
     gram = block.transpose(1, 2).reshape(len(x) * outputs, -1).cpu()
     if not gram.isfinite().all():
         raise KernwerkError(f"The kernel {name!r} gave NaN or infinity. Check its formula, and the data.")
-    slack = _ROUNDING * torch.linalg.matrix_norm(gram)
-    if (gram - gram.T).abs().max() > slack or torch.linalg.eigvalsh(gram)[0] < -slack:
+    atol = _ROUNDING * torch.linalg.matrix_norm(gram)
+    if (gram - gram.T).abs().max() > atol or torch.linalg.eigvalsh(gram)[0] < -atol:
         raise KernwerkError(
             f"The kernel {name!r} is not symmetric positive semi-definite. Check its formula."
         )
     if type(term.kernel).product is not MatrixValuedKernel.product:
         probe = torch.arange(len(gram), dtype=gram.dtype).cos()
         found = term.product(x, x, probe.to(x).view(-1, outputs)).cpu()
-        if found.shape != (len(x), outputs) or not (found.flatten() - gram @ probe).abs().max() <= slack:
+        if found.shape != (len(x), outputs) or not (found.flatten() - gram @ probe).abs().max() <= atol:
             raise KernwerkError(f"The product of the kernel {name!r} differs from that of its block.")

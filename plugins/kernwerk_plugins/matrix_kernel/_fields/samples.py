@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError
-from kernwerk_plugins.matrix_kernel._selection.folds import splits
+from kernwerk.utils import permutation
+from kernwerk_plugins.matrix_kernel._selection.folds import split_rows
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class FieldSamples:
     test: Tensor
 
     @classmethod
-    def of(cls, x: Tensor, y: Tensor, weights: Tensor, cv: Any, groups: Any, seed: int) -> Self:
-        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed)).to(x.device)
+    def from_rows(cls, x: Tensor, y: Tensor, weights: Tensor, cv: Any, groups: Any, seed: int) -> Self:
+        order = permutation(len(x), seed).to(x.device)
         order = order[weights[order] > 0]
         if len(order) < 2:
             raise KernwerkError(f"A field cannot be fitted to {len(order)} sample. Give more rows.")
@@ -58,4 +59,4 @@ def _folds(cv: Any, x: Tensor, y: Tensor, groups: Any, seed: int) -> list[tuple[
     # A row that is left out must not leave its duplicate behind. The default folds keep those together.
     if groups is None and cv is None and len(np.unique(torch.cat([x, y], 1).cpu().numpy(), axis=0)) == len(x):
         return []
-    return splits(cv, x, y, None, groups, seed)
+    return split_rows(cv, x, y, None, groups, seed)

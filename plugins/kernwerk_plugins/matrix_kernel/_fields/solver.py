@@ -18,19 +18,11 @@ from kernwerk_plugins.matrix_kernel._selection.folds import block_folds
 class VectorFieldSolver(FieldSettings, Solver):
     """Ridge regression with matrix-valued kernels, which learns their mix, bandwidths and penalty.
 
-    It fits a `VectorFieldModel` in one step, as `VectorFieldRegressor` does. If the rows have groups, as from
-    `data.group=track`, the folds hold out whole groups.
+    It fits a `VectorFieldModel` in one step, as `VectorFieldRegressor` does, and has that estimator's
+    settings from `lam` to `max_iter`. If the rows have groups, as from `data.group=track`, the folds hold out
+    whole groups.
 
     Args:
-        lam: The penalty λ: a number, a list to choose from, or "auto".
-        cv: The folds: a number, a scikit-learn splitter, or (train, test) pairs of row indices. By default
-            each row is left out in turn, or with groups there are five folds.
-        route: "exact" for conjugate gradients on all rows, or "low_rank" for landmarks. "auto" is exact up to
-            10,000 target values, unless `rank` is set.
-        rank: The maximum number of landmark features. By default 1,024.
-        memory_gb: The memory that a fit may allocate. By default 80% of what is free.
-        tol: The relative residual at which conjugate gradients stop.
-        max_iter: The maximum number of their steps.
         validation_fraction: The fraction of the training samples that is held out for validation.
     """
 
@@ -40,7 +32,7 @@ class VectorFieldSolver(FieldSettings, Solver):
     validation_fraction: float = 0.0
 
     def __post_init__(self) -> None:
-        self._lams()
+        self._validate_settings()
         self.has_own_folds = self.cv is not None
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
@@ -73,16 +65,11 @@ class VectorFieldSolver(FieldSettings, Solver):
         if self.cv is None and groups is None:
             groups = block_folds(train)
         weights = torch.ones_like(x[:, 0]) if train.weights is None else train.weights
-        data = FieldSamples.of(x, y, weights, self.cv, groups, self.problem.seed)
-        summary = fit_field(model.field, data, self)
+        data = FieldSamples.from_rows(x, y, weights, self.cv, groups, self.problem.seed)
+        summary = fit_field(model.field, data, self._validate_settings())
         return summary, {name: value.cpu() for name, value in model.field.named_buffers()}
 
     def held_out_residuals(self) -> tuple[Tensor, Tensor] | None:
-        """Give the residuals by which the kernels and λ were chosen, to calibrate intervals.
-
-        Returns:
-            (n,) indices into the training samples, and their (n, outputs) residuals in standardised units.
-        """
         return self._summary.rows, self._summary.residuals / self._model.target_scale.cpu()
 
     def finish(self) -> dict[str, float]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernwerk_plugins.linalg import RidgeMoments, RidgeSpectrum
 from kernwerk_plugins.matrix_kernel._fields.low_rank import (
     LandmarkFeatures,
-    tolerance_for,
+    choose_tolerance,
 )
 from kernwerk_plugins.matrix_kernel._fields.mixture import Mixture
 from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
@@ -17,7 +17,7 @@ from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
 # The held-out error hardly changes beyond this many values.
 _MAX_SCORED = 20_000
 # The features are found again if the best ridge asks for a tolerance this many times as small.
-_SLACK = 10
+_TOLERANCE_MARGIN = 10
 # Features that are too coarse can ask for any small ridge, so the tolerance falls by this factor at most.
 _MAX_TIGHTENING = 1e-3
 
@@ -42,19 +42,21 @@ class HeldOutFit:
         return self.errors[self.best]
 
 
-def validate(kernel: Mixture, data: FieldSamples, ridges: Tensor, rank: int, guess: float) -> HeldOutFit:
+def validate_kernel(
+    kernel: Mixture, data: FieldSamples, ridges: Tensor, rank: int, guess: float
+) -> HeldOutFit:
     """Choose among `ridges`, with features only as fine as the best needs. `guess` is a likely ridge."""
-    tolerance = tolerance_for(guess, len(data))
+    tolerance = choose_tolerance(guess, len(data))
     while True:
         features = LandmarkFeatures(kernel, data.x, tolerance, rank)
-        found = _validate(features, data, ridges)
-        needed = tolerance_for(ridges[found.best].item(), len(data))
-        if needed * _SLACK >= tolerance or features.rank >= min(rank, data.y.numel()):
+        found = _validate_features(features, data, ridges)
+        needed = choose_tolerance(ridges[found.best].item(), len(data))
+        if needed * _TOLERANCE_MARGIN >= tolerance or features.rank >= min(rank, data.y.numel()):
             return found
         tolerance = max(needed, tolerance * _MAX_TIGHTENING)
 
 
-def _validate(features: LandmarkFeatures, data: FieldSamples, ridges: Tensor) -> HeldOutFit:
+def _validate_features(features: LandmarkFeatures, data: FieldSamples, ridges: Tensor) -> HeldOutFit:
     # Each sample is a vector whose components share one set of loadings, so the regression has one output.
     mean = data.weights @ data.y / data.weights.sum()
     y, everything = (data.y - mean)[:, :, None], torch.arange(len(data), device=data.x.device)
@@ -72,7 +74,7 @@ def _validate(features: LandmarkFeatures, data: FieldSamples, ridges: Tensor) ->
     errors = data.weights[rows] @ residuals.square().mean(1) / data.weights[rows].sum()
     errors = errors.nan_to_num(math.inf, math.inf)
     # A ridge far below what the features miss does nothing here, and would overfit on the exact route.
-    unresolved = (ridges < features.missed / _SLACK) & (ridges < ridges.max())
+    unresolved = (ridges < features.missed / _TOLERANCE_MARGIN) & (ridges < ridges.max())
     best = int(errors.masked_fill(unresolved, math.inf).argmin())
     loadings, intercept = whole.solve(ridges[best, None])
     solution = features.coefficients(loadings[:, 0]), intercept[:, 0] + mean

@@ -1,8 +1,4 @@
-"""One rank's part of a fit. Rank 0 runs the descent, and dispatches the large products to all ranks.
-
-The descent branches on rounded numbers. If every rank ran it, machines that round differently would take
-different branches and deadlock.
-"""
+"""One rank's part of a fit."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +17,11 @@ T = TypeVar("T")
 
 @dataclass
 class Shard:
-    """What one rank holds."""
+    """What one rank holds. Rank 0 runs the descent, and dispatches the large products to all ranks.
+
+    The descent branches on rounded numbers. If every rank ran it, machines that round differently would take
+    different branches and deadlock.
+    """
 
     ranks: Ranks
     terms: Sequence[Term]

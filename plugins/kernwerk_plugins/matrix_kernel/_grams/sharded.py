@@ -1,8 +1,4 @@
-"""A `GramStack` that is sharded over the ranks, as seen from rank 0.
-
-Each rank's local stack has some columns of every dense kernel, and some of the factored kernels. The local
-stacks add up to the whole, and so do their products, traces and variances.
-"""
+"""A `GramStack` that is sharded over the ranks."""
 
 from dataclasses import dataclass, replace
 
@@ -16,6 +12,12 @@ from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
 
 @dataclass(frozen=True)
 class ShardedGramStack:
+    """A `GramStack` that is sharded over the ranks, as seen from rank 0.
+
+    Each rank's local stack has some columns of every dense kernel, and some of the factored kernels. The
+    local stacks add up to the whole, and so do their products, traces and variances.
+    """
+
     shard: Shard
     dense_owner: Tensor
     factor_owner: Tensor
@@ -24,7 +26,7 @@ class ShardedGramStack:
     rows: Tensor
 
     @classmethod
-    def of(cls, shard: Shard) -> "ShardedGramStack":
+    def from_shard(cls, shard: Shard) -> "ShardedGramStack":
         local, rows = _local_stack(shard), torch.arange(len(shard.x), device=shard.x.device)
         return cls(shard, local.dense_owner, shard.dispatch(_factor_owner), local.scales, rows)
 
@@ -32,12 +34,12 @@ class ShardedGramStack:
         return ShardedCombinedGram(self, weights * self.scales)
 
     def traces(self, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
-        return (
-            self.shard.dispatch(_traces, self.padded(coefficients), output_kernel) * self.scales
-        ).clamp_min_(0)
+        return (self.shard.dispatch(_traces, self.pad(coefficients), output_kernel) * self.scales).clamp_min_(
+            0
+        )
 
     def images(self, v: Tensor, kernels: Tensor) -> Tensor:
-        found = self.shard.dispatch(_images, self.padded(v), kernels)
+        found = self.shard.dispatch(_images, self.pad(v), kernels)
         return found[:, self.rows] * self.scales[kernels, None, None]
 
     def weigh(self, weights: RowWeights, centred: bool) -> Tensor:
@@ -47,13 +49,13 @@ class ShardedGramStack:
         assert rows == len(self.shard.x), "only for all rows"
         return self.shard.dispatch(_variances, rows, centred) * self.scales
 
-    def restricted(self, kept: Tensor) -> "ShardedGramStack":
+    def restrict(self, kept: Tensor) -> "ShardedGramStack":
         return replace(self, scales=self.scales * kept)
 
     def subset(self, rows: Tensor) -> "ShardedGramStack":
         return replace(self, rows=self.rows[rows])
 
-    def padded(self, v: Tensor) -> Tensor:
+    def pad(self, v: Tensor) -> Tensor:
         return v.new_zeros(len(self.shard.x), v.shape[1]).index_add_(0, self.rows, v)
 
 
@@ -63,7 +65,7 @@ class ShardedCombinedGram:
     weights: Tensor
 
     def __matmul__(self, v: Tensor) -> Tensor:
-        return self.stack.shard.dispatch(_product, self.weights, self.stack.padded(v))[self.stack.rows]
+        return self.stack.shard.dispatch(_product, self.weights, self.stack.pad(v))[self.stack.rows]
 
     @property
     def rank_bound(self) -> int:
@@ -89,7 +91,7 @@ def _local_stack(shard: Shard) -> GramStack:
     return shard.stack
 
 
-def _combined(shard: Shard, weights: Tensor) -> CombinedGram:
+def _combine(shard: Shard, weights: Tensor) -> CombinedGram:
     if shard.combined is None or not torch.equal(shard.combined[0], weights):
         shard.combined = None  # Frees the last sum before the next is made.
         shard.combined = weights, _local_stack(shard).combine(weights)
@@ -97,15 +99,15 @@ def _combined(shard: Shard, weights: Tensor) -> CombinedGram:
 
 
 def _product(shard: Shard, weights: Tensor, v: Tensor) -> Tensor:
-    return shard.ranks.sum(_combined(shard, weights) @ v)
+    return shard.ranks.sum(_combine(shard, weights) @ v)
 
 
 def _matrix(shard: Shard, weights: Tensor) -> Tensor:
-    return shard.ranks.sum(_combined(shard, weights).matrix())
+    return shard.ranks.sum(_combine(shard, weights).matrix())
 
 
 def _factor(shard: Shard, weights: Tensor) -> Tensor:
-    return shard.ranks.gather(_combined(shard, weights).factor)
+    return shard.ranks.gather(_combine(shard, weights).factor)
 
 
 def _factor_owner(shard: Shard) -> Tensor:

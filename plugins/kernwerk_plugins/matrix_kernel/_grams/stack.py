@@ -32,7 +32,7 @@ class ProjectedTargets:
     unexplained: float = 0.0
 
     @classmethod
-    def of(cls, y: Tensor, intercept: bool) -> "ProjectedTargets":
+    def from_targets(cls, y: Tensor, intercept: bool) -> "ProjectedTargets":
         missing = y.isnan()
         raw = cls(y.nan_to_num(), (~missing).to(y.dtype) if missing.any() else None, intercept, len(y))
         return replace(raw, values=raw.project(raw.values))
@@ -156,7 +156,7 @@ class GramStack:
             totals[self.dense_owner] -= self.dense.sum((1, 2)) / rows
         return totals * self.scales / rows
 
-    def restricted(self, kept: Tensor) -> "GramStack":
+    def restrict(self, kept: Tensor) -> "GramStack":
         """Set the other kernels to 0. They keep their indices, and cost no work."""
         if kept.all():
             return self

@@ -11,8 +11,8 @@ from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._routes.exact import (
     ExactRoute,
     MemoryBudget,
-    stack_of_grams,
-    stack_of_terms,
+    stack_grams,
+    stack_terms,
 )
 from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute, low_rank_bytes
 from kernwerk_plugins.matrix_kernel._routes.memory import GB, MemoryLimitError
@@ -33,10 +33,11 @@ def choose_route(
     allowed_each: float,
     state: dict[str, Any] | None,
 ) -> ExactRoute | LowRankRoute:
+    """Fit the base kernels, and build the route. The byte limits are those of `memory_budgets`."""
     if data.terms is None:
         if settings.route == "low_rank":
             raise KernwerkError("Precomputed kernels take the exact route. Leave route out.")
-        return ExactRoute(stack_of_grams(data.x, y.dtype, allowed), y, data.standardize, data.weights)
+        return ExactRoute(stack_grams(data.x, y.dtype, allowed), y, data.standardize, data.weights)
     shard.dispatch(_fit_terms)
     shard.broadcast_terms()
     route = settings.route
@@ -51,11 +52,11 @@ def choose_route(
         budget = MemoryBudget(
             allowed_each, shard.ranks.count, max_eigenvectors(settings.ridge_step, *y.shape)
         )
-        return ExactRoute(stack_of_terms(shard, y.dtype, budget), y, data.standardize, data.weights)
+        return ExactRoute(stack_terms(shard, y.dtype, budget), y, data.standardize, data.weights)
     if route == "auto" and data.rank is None and not data.on_centroids:
         # Counted as for one process, so that the number of ranks does not change the model.
         with suppress(MemoryLimitError):
-            stack = stack_of_terms(shard, y.dtype, MemoryBudget(min(allowed, AUTO_EXACT_BYTES)))
+            stack = stack_terms(shard, y.dtype, MemoryBudget(min(allowed, AUTO_EXACT_BYTES)))
             return ExactRoute(stack, y, data.standardize, data.weights)
     choose_landmarks(
         shard.terms, shard.x, data.rank, data.on_centroids, lambda count: low_rank_bytes(count, y) <= allowed

@@ -22,24 +22,26 @@ from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate
 from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
 
 # A factor stands in for a Gram matrix only where they differ by little more than rounding.
-_TOLERANCE = {torch.float32: 1e-7, torch.float64: 1e-12}
+_FACTOR_TOLERANCE = {torch.float32: 1e-7, torch.float64: 1e-12}
 # Pivots amplify the rounding of a matrix that was given in float32.
 _ROUNDED_TOLERANCE = 1e-6
-# Kernels on one or two columns usually need a lower rank. A round limit on the cost of a failed attempt.
+# Kernels on one or two columns usually need a lower rank. This bounds the cost of a failed attempt.
 _MAX_FACTOR_ROWS = 128
 # A stack of fewer entries than this is quicker to use as it is than to factor.
 _MIN_ENTRIES_TO_FACTOR = 4e6
 # Square arrays beside the stack and a fold's copy of it: the combined kernel, CLCᵀ, eigenvectors.
-_WORKING_MATRICES = 4
+_EXACT_MATRICES = 4
 # Bounds the temporaries of one kernel evaluation.
-_CHUNK_ROWS = 512
+_GRAM_CHUNK_ROWS = 512
 
 
 class ExactRoute:
+    """Every kernel on all pairs of training rows, from a dictionary or precomputed."""
+
     name = "exact"
 
     def __init__(self, stack: AnyGramStack, y: Tensor, standardize: bool, weights: Tensor | None) -> None:
-        self._weights, self._kernel_means = RowWeights.of(weights, y), None
+        self._weights, self._kernel_means = RowWeights.from_given(weights, y), None
         magnitudes, has_intercept = stack.variances(len(y), False), standardize and weights is None
         if weights is not None:
             self._kernel_means, self._mean = stack.weigh(self._weights, standardize), self._weights.mean(y)
@@ -47,7 +49,7 @@ class ExactRoute:
             y = (y - self._mean) * self._weights.roots
         if standardize:
             stack = replace(stack, scales=unit_scales(stack.variances(len(y), has_intercept), magnitudes))
-        self.stack, self.targets, self._y = stack, ProjectedTargets.of(y, has_intercept), y
+        self.stack, self.targets, self._y = stack, ProjectedTargets.from_targets(y, has_intercept), y
 
     def fold(self, train: Tensor, test: Tensor) -> Callable[[], FoldProblem]:
         def held_out_residuals(iterate: Iterate, *_: object) -> Tensor:
@@ -59,7 +61,9 @@ class ExactRoute:
         # Made on demand, so that where memory is short only one fold's copy of the stack exists at a time.
         intercept = self.targets.intercept
         return lambda: FoldProblem(
-            self.stack.subset(train), ProjectedTargets.of(self._y[train], intercept), held_out_residuals
+            self.stack.subset(train),
+            ProjectedTargets.from_targets(self._y[train], intercept),
+            held_out_residuals,
         )
 
     def leave_one_out(self, copies: Tensor, learns_weights: bool) -> Callable[[], FoldProblem]:
@@ -95,16 +99,16 @@ class MemoryBudget:
     eigenvectors: int = 0
 
     def check(self, rows: int, dense: int, features: int, dtype: torch.dtype, advice: str) -> None:
-        columns, what = rows * (2 * dense + _WORKING_MATRICES), f"An exact fit of {rows:,} rows"
+        columns, what = rows * (2 * dense + _EXACT_MATRICES), f"An exact fit of {rows:,} rows"
         if self.ranks > 1:  # Folds have no copy, and the combined kernel and CLCᵀ are divided too.
-            columns = math.ceil(rows / self.ranks) * (dense + 2) + _WORKING_MATRICES * self.eigenvectors
+            columns = math.ceil(rows / self.ranks) * (dense + 2) + _EXACT_MATRICES * self.eigenvectors
             what = f"Each of {self.ranks} ranks in an exact fit of {rows:,} rows"
         require_memory(rows * (columns + 3 * features) * dtype.itemsize, self.size, what, advice)
 
 
-def stack_of_terms(shard: Shard, dtype: torch.dtype, budget: MemoryBudget) -> AnyGramStack:
+def stack_terms(shard: Shard, dtype: torch.dtype, budget: MemoryBudget) -> AnyGramStack:
     local = shard.dispatch(_make_local_stack, dtype, budget)
-    return local if shard.ranks.count == 1 else ShardedGramStack.of(shard)
+    return local if shard.ranks.count == 1 else ShardedGramStack.from_shard(shard)
 
 
 def _make_local_stack(shard: Shard, dtype: torch.dtype, budget: MemoryBudget) -> GramStack:
@@ -113,7 +117,7 @@ def _make_local_stack(shard: Shard, dtype: torch.dtype, budget: MemoryBudget) ->
     def fill(j: int, matrix: Tensor) -> None:
         view = terms[j].view(x)
         own = view[ranks.share(len(x))]
-        for part, block in zip(view.split(_CHUNK_ROWS), matrix.split(_CHUNK_ROWS), strict=True):
+        for part, block in zip(view.split(_GRAM_CHUNK_ROWS), matrix.split(_GRAM_CHUNK_ROWS), strict=True):
             if len(own):
                 block.copy_(terms[j].gram(part, own))
 
@@ -127,13 +131,13 @@ def _make_local_stack(shard: Shard, dtype: torch.dtype, budget: MemoryBudget) ->
         view = terms[j].view(x)
         if type(terms[j].kernel) is Linear and view.shape[1] <= max_rank:
             return CholeskyFactor(view.T, view.new_empty(0), True)
-        return kernel_cholesky(terms[j].kernel, view, _TOLERANCE[dtype], max_rank, terms[j].name)
+        return kernel_cholesky(terms[j].kernel, view, _FACTOR_TOLERANCE[dtype], max_rank, terms[j].name)
 
-    shard.stack = _stack(len(terms), x, dtype, factor, gram, budget, USE_LOW_RANK, ranks)
+    shard.stack = _assemble_stack(len(terms), x, dtype, factor, gram, budget, USE_LOW_RANK, ranks)
     return shard.stack
 
 
-def stack_of_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> GramStack:
+def stack_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> GramStack:
     probe = seeded_normal(grams.shape[1]).to(grams)
     images = grams @ probe
     for j, (image, mirrored) in enumerate(zip(images, probe @ grams, strict=True)):
@@ -149,7 +153,7 @@ def stack_of_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> GramSta
         matrix.copy_(grams[j])
 
     def factor(j: int, max_rank: int) -> CholeskyFactor:
-        tolerance = _ROUNDED_TOLERANCE if grams.dtype == torch.float32 else _TOLERANCE[dtype]
+        tolerance = _ROUNDED_TOLERANCE if grams.dtype == torch.float32 else _FACTOR_TOLERANCE[dtype]
         whole = grams[j]
         found = pivoted_cholesky(
             lambda a, b: whole[a][:, b].double(), whole.diagonal().double(), tolerance, max_rank
@@ -159,10 +163,10 @@ def stack_of_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> GramSta
         return found._replace(complete=found.complete and bool(error <= 100 * tolerance * images[j].norm()))
 
     advice = "Give the columns and a dictionary in place of precomputed kernels, with route='low_rank'."
-    return _stack(len(grams), grams[0], dtype, factor, gram, MemoryBudget(allowed), advice, Ranks())
+    return _assemble_stack(len(grams), grams[0], dtype, factor, gram, MemoryBudget(allowed), advice, Ranks())
 
 
-def _stack(
+def _assemble_stack(
     count: int,
     like: Tensor,
     dtype: torch.dtype,
@@ -180,7 +184,8 @@ def _stack(
     with ranks.failing_together():
         budget.check(rows, 0, 0, dtype, advice)
         for j in range(count)[ranks.share(count)]:
-            if max_rank and (found := factor(j, max_rank)).complete:
+            found = factor(j, max_rank) if max_rank else None
+            if found is not None and found.complete:
                 factors.append(found.rows.to(dtype))
                 owners.extend([j] * len(found.rows))
             else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.matrix_kernel._dictionary.landmarks import feature_owners
-from kernwerk_plugins.matrix_kernel._expansion import Solution, features_of
+from kernwerk_plugins.matrix_kernel._expansion import Solution, stack_features
 from kernwerk_plugins.matrix_kernel._grams.shard import Shard
 from kernwerk_plugins.matrix_kernel._grams.stack import GramStack, ProjectedTargets, unit_scales
 from kernwerk_plugins.matrix_kernel._routes.memory import require_memory
@@ -18,10 +18,10 @@ from kernwerk_plugins.matrix_kernel._selection.folds import MAX_JUDGED_ROWS
 from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import significant_eigenpairs
 
-# Round block sizes: the samples whose features are held at a time, and the rows of one strip of moments.
-_CHUNK_ROWS, _STRIP = 1024, 256
+# The samples whose features are held at a time, and the rows of one strip of moments.
+_FEATURE_CHUNK_ROWS, _STRIP = 1024, 256
 # A rough count of the (features, features) arrays that the fit and its folds hold at once.
-_WORKING_MATRICES = 12
+_LOW_RANK_MATRICES = 12
 # Relative to the diagonal. Slightly above float64's rounding, so that Cholesky passes on singular moments.
 _JITTER = 1e-11
 
@@ -33,7 +33,7 @@ class _FeatureMoments:
     products: Tensor
     features: int
 
-    def compressed(
+    def compress(
         self, intercept: bool, dtype: torch.dtype, cholesky: bool
     ) -> tuple[Tensor, ProjectedTargets, Tensor]:
         """Features and targets on as few rows as there are features, with the same fit; and their means."""
@@ -62,10 +62,12 @@ def _compresses(features: int, y: Tensor) -> bool:
 
 def low_rank_bytes(features: int, y: Tensor) -> int:
     held = min(len(y), MAX_JUDGED_ROWS) if _compresses(features, y) else len(y)
-    return 8 * (_WORKING_MATRICES * min(features, len(y)) ** 2 + 3 * features * held)
+    return 8 * (_LOW_RANK_MATRICES * min(features, len(y)) ** 2 + 3 * features * held)
 
 
 class LowRankRoute:
+    """Nyström features for each kernel, and a pass over the rows that keeps only their moments."""
+
     name = "low_rank"
 
     def __init__(
@@ -74,7 +76,7 @@ class LowRankRoute:
         """The terms on rank 0 must already have their landmarks."""
         terms, x = shard.terms, shard.x
         self._shard, self._y, self._standardize = shard, y, standardize
-        self._weights, self._is_weighted = RowWeights.of(weights, y), weights is not None
+        self._weights, self._is_weighted = RowWeights.from_given(weights, y), weights is not None
         owner = self._owner = feature_owners(terms)
         shard.broadcast_terms()
         self._compress = _compresses(len(owner), y)
@@ -109,7 +111,7 @@ class LowRankRoute:
         fitted = iterate.coefficients @ iterate.output_kernel
         return self._solution(iterate.weights, fitted, self.stack, self._all, self._means)
 
-    def restored(self, coefficients: Tensor, loadings: Tensor) -> Tensor:
+    def restore_coefficients(self, coefficients: Tensor, loadings: Tensor) -> Tensor:
         """Stored coefficients on the present compressed rows, given their `loadings` on the features.
 
         Those rows are eigenvectors, which can flip or turn when other ranks sum the moments.
@@ -137,14 +139,14 @@ class LowRankRoute:
             both, weights = torch.cat([self._total[rows], self._y[rows]], 1), self._weights[rows]
             means = weights.mean(both) * self._standardize
             features, y = ((both - means) * weights.roots).tensor_split([len(self._owner)], 1)
-            return features.T.contiguous(), ProjectedTargets.of(y, False), means
+            return features.T.contiguous(), ProjectedTargets.from_targets(y, False), means
         if not self._compress:
             factors = (self._total if rows is self._all else self._total[rows]).T.contiguous()
-            return factors, ProjectedTargets.of(self._y[rows], self._standardize), factors.mean(1)
+            return factors, ProjectedTargets.from_targets(self._y[rows], self._standardize), factors.mean(1)
         others = self._all[~torch.isin(self._all, rows)]
         by_difference = len(others) < len(rows) and len(others) + len(rows) == len(self._all)
         products = self._total - self._moments(others) if by_difference else self._moments(rows)
-        return _FeatureMoments(products, len(self._owner)).compressed(
+        return _FeatureMoments(products, len(self._owner)).compress(
             self._standardize, self._y.dtype, cholesky=rows is not self._all
         )
 
@@ -180,8 +182,8 @@ def _pass_over(shard: Shard, rows: Tensor, visit: Callable[[Tensor, Tensor], Non
     """Visit this rank's share of the rows, with their features, a few at a time."""
     own = rows[shard.ranks.share(len(rows))]
     with shard.ranks.failing_together():
-        for part in own.split(_CHUNK_ROWS) if len(own) else ():
-            visit(part, features_of(shard.terms, shard.x[part]))
+        for part in own.split(_FEATURE_CHUNK_ROWS) if len(own) else ():
+            visit(part, stack_features(shard.terms, shard.x[part]))
 
 
 def _width(shard: Shard) -> int:

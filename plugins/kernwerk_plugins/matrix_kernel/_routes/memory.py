@@ -6,7 +6,7 @@ from kernwerk import KernwerkError, Ranks
 
 GB = 1e9
 USE_LOW_RANK = "Use route='low_rank' (on the command line, solver.route=low_rank)."
-# Of the free memory. The rest is a round allowance for temporaries that the estimates leave out.
+# Of the free memory. The rest is an allowance for temporaries that the estimates leave out.
 _MEMORY_FRACTION = 0.8
 # Up to so many outputs, the kernels decide how much memory a fit needs.
 _FEW_OUTPUTS, _COPIES = 100, 4

@@ -17,7 +17,7 @@ from kernwerk_plugins.matrix_kernel._solvers.ridge_step import RidgeStep
 StartingPoint = tuple[Tensor, Tensor]
 
 # The held-out error converges long before the gaps close, so these limits are much looser than a final fit's.
-_TOL, _MAX_ITER = 1e-2, 30
+_FOLD_TOL, _FOLD_MAX_ITER = 1e-2, 30
 # A fit also ends when a step gains less than this, unless a larger gap shows that a kernel is just entering.
 _PLATEAU_GAIN, _PLATEAU_GAP = 3e-3, 0.05
 # The closed forms cannot revive a zero weight or direction, so a warm start mixes in some of the cold one.
@@ -34,6 +34,8 @@ class FoldProblem(NamedTuple):
 
 
 class FoldPath:
+    """Fits one fold along a decreasing sequence of λ, with warm starts and loose tolerances."""
+
     def __init__(
         self, make: Callable[[], FoldProblem], options: SolverOptions, cold: StartingPoint, max_bytes: float
     ) -> None:
@@ -45,10 +47,10 @@ class FoldPath:
 
     def residuals(self, lam: float, use_float32: bool) -> Tensor:
         """Fit at this λ, and return the held-out residuals."""
-        fold, ridge = self._prepared(use_float32)
+        fold, ridge = self._prepare(use_float32)
         like, dtype = fold.targets.values, self._cold_start[0].dtype
         weights, output_kernel = (part.to(like) for part in self.start)
-        descent = Descent(fold.stack, fold.targets, self._options, lam, _TOL, (weights, output_kernel))
+        descent = Descent(fold.stack, fold.targets, self._options, lam, _FOLD_TOL, (weights, output_kernel))
         descent.warm_start(ridge, self._coefficients)
         iterate = _run_to_plateau(descent)
         self._coefficients = iterate.coefficients
@@ -59,11 +61,11 @@ class FoldPath:
         )
         return fold.held_out_residuals(iterate, lam, fold.stack, fold.targets.values).double()
 
-    def _prepared(self, use_float32: bool) -> tuple[FoldProblem, RidgeStep]:
+    def _prepare(self, use_float32: bool) -> tuple[FoldProblem, RidgeStep]:
         if self._cached is not None and self._cached[0] == use_float32:
             return self._cached[1:]
         self._cached, fold = None, self._make()
-        stack, targets = fold.stack.restricted(self._cold_start[0] > 0), fold.targets
+        stack, targets = fold.stack.restrict(self._cold_start[0] > 0), fold.targets
         entries = stack.dense.numel() + stack.factors.numel() if isinstance(stack, GramStack) else 0
         if (
             use_float32
@@ -92,7 +94,7 @@ def may_search_in_float32(size: float | Tensor) -> bool:
 
 def _run_to_plateau(descent: Descent) -> Iterate:
     iterate = descent.step()
-    for _ in range(_MAX_ITER - 1):
+    for _ in range(_FOLD_MAX_ITER - 1):
         if descent.converged:
             break
         last, iterate = iterate, descent.step()

@@ -1,8 +1,4 @@
-"""Block descent's leave-one-out residuals, from one fit to all rows.
-
-With η and L fixed they are exact. But η has seen the row too. To first order, its response to the targets is
-that of further regressors, one for each kernel in use, so these are added to the leverage.
-"""
+"""Block descent's leave-one-out residuals, from one fit to all rows."""
 
 import torch
 from torch import Tensor
@@ -26,9 +22,13 @@ def leave_one_out_residuals(
     ridge: float,
     roots: Tensor,
     copies: Tensor,
-    learned: bool,
+    learns_weights: bool,
 ) -> Tensor:
-    """(rows, outputs), for a fit with an intercept. `learned` says whether η was."""
+    """Block descent's (rows, outputs) leave-one-out residuals, from one fit with an intercept to all rows.
+
+    With η and L fixed they are exact. But a learned η has seen the row too. To first order, its response to
+    the targets is that of further regressors, one for each kernel in use, so these are added to the leverage.
+    """
     weights = iterate.weights
     values, vectors = centred_eigenpairs(stack.combine(weights).matrix(), roots.to(y))
     gains, axes = torch.linalg.eigh(iterate.output_kernel)
@@ -39,7 +39,7 @@ def leave_one_out_residuals(
     one_minus_leverage = (ridge * precisions - (copies - 1) * (1 - ridge * precisions)).clamp_min(1e-12)
     residuals = ridge * coefficients / one_minus_leverage
     count = min(int(weights.count_nonzero()), _MAX_KERNELS)
-    if learned and count > 1:
+    if learns_weights and count > 1:
         shares, kept = weights.topk(count)
         parts = stack.images(coefficients * gains, kept) * shares[:, None, None]
         # Weights that all grow alike are a change of λ, which is held.

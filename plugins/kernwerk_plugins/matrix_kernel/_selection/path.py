@@ -63,7 +63,7 @@ def choose_penalty(
     fold_paths = [FoldPath(make, options, cold, max_bytes / len(folds)) for make in folds]
     path: list[tuple[float, float]] = []
     best_start, first_error = cold, math.inf
-    for lam in sorted(set(given), reverse=True) if given else _grid(lam_scale, cold[1], unexplained):
+    for lam in sorted(set(given), reverse=True) if given else _penalty_grid(lam_scale, cold[1], unexplained):
         use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and may_search_in_float32(lam_scale)
         residuals = [fold_path.residuals(lam, use_float32) for fold_path in fold_paths]
         path.append((lam, _mean_square(torch.cat(residuals))))
@@ -86,7 +86,7 @@ def _mean_square(residuals: Tensor) -> float:
     return residuals.square().nansum().item() / max(int((~residuals.isnan()).sum()), 1)
 
 
-def _grid(lam_scale: float, output_kernel: Tensor, unexplained: float | None) -> Iterable[float]:
+def _penalty_grid(lam_scale: float, output_kernel: Tensor, unexplained: float | None) -> Iterable[float]:
     """A decreasing sequence of λ, from one that shrinks even a dominant direction of L nearly to zero."""
     highest = math.sqrt(len(output_kernel)) * (10 if unexplained is None else 3 * max(unexplained, 1e-3))
     steps = math.floor(math.log(highest / _MIN_RELATIVE_LAM[output_kernel.dtype], _RATIO))

@@ -121,7 +121,7 @@ class _LiveProblem(BatchedProblem):
         places = torch.full_like(live_blocks, blocks - 1, dtype=torch.long).scatter_(1, self.blocks, places)
         self._block = places[:, :, self._task].gather(1, whole._block[self.index])
         self._shape = len(places), blocks, places.shape[2]
-        self._cross = self.packed(whole._cross)
+        self._cross = self.pack(whole._cross)
         self._diagonal = whole._diagonal.expand_as(is_live).gather(1, self.index)
         rows, features = self.index.mT.contiguous(), is_live.shape[1]
         self._own = torch.stack(
@@ -131,7 +131,7 @@ class _LiveProblem(BatchedProblem):
             ]
         )
 
-    def packed(self, v: Tensor) -> Tensor:
+    def pack(self, v: Tensor) -> Tensor:
         return v.gather(1, self.index) * self._is_live
 
     def _times_covariance(self, v: Tensor) -> Tensor:
@@ -213,10 +213,12 @@ def batched_block_descent(
         lam = strength * start.noise / problem._root_rows
         start = replace(start, lam=lam, violations=start._gradients * gains / lam)
     if problem._cross.shape[1] <= _MAX_FLOAT64_FEATURES:
-        state = _iterated(problem, strength, gains, iterations, *_state(start))
+        state = _iterate(problem, strength, gains, iterations, *_state(start))
         return _make_solution(problem, strength, gains, *state)
     for done in range(0, iterations, _SCREENED_ITERATIONS):
-        state = _screened(problem, strength, gains, min(_SCREENED_ITERATIONS, iterations - done), start)
+        state = _iterate_on_live_kernels(
+            problem, strength, gains, min(_SCREENED_ITERATIONS, iterations - done), start
+        )
         start = _make_solution(problem, strength, gains, *state)
     return start
 
@@ -225,7 +227,7 @@ def _state(solution: BatchedSolution) -> tuple[Tensor, Tensor, Tensor | None]:
     return solution.coefficients, solution.eigenvalues, solution.eigenvectors
 
 
-def _screened(
+def _iterate_on_live_kernels(
     problem: BatchedProblem, strength: float, gains: Tensor, iterations: int, solution: BatchedSolution
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     coefficients, values, vectors = _state(solution)
@@ -234,15 +236,15 @@ def _screened(
     count, features = max(1, int(is_live.sum(1).max()) if is_live.numel() else 1), is_live.shape[1]
     is_small = is_live.numel() > 0 and _MIN_SHRINKAGE * count**2 < problem._factors[-1][0].numel()
     if not is_small or max(count**2 * is_live.shape[2], features**2) * len(is_live) > _MAX_GATHERED:
-        return _iterated(problem, strength, gains, iterations, coefficients * is_live, values, vectors)
+        return _iterate(problem, strength, gains, iterations, coefficients * is_live, values, vectors)
     live = _LiveProblem(problem, live_blocks, is_live, count)
-    packed, values, vectors = _iterated(
-        live, strength, gains.gather(1, live.blocks), iterations, live.packed(coefficients), values, vectors
+    packed, values, vectors = _iterate(
+        live, strength, gains.gather(1, live.blocks), iterations, live.pack(coefficients), values, vectors
     )
     return torch.zeros_like(coefficients).scatter_(1, live.index, packed), values, vectors
 
 
-def _iterated(
+def _iterate(
     problem: BatchedProblem,
     strength: float,
     gains: Tensor,
@@ -260,7 +262,7 @@ def _iterated(
     return coefficients, values, vectors
 
 
-def _rotated(v: Tensor, vectors: Tensor | None) -> Tensor:
+def _rotate(v: Tensor, vectors: Tensor | None) -> Tensor:
     return v if vectors is None else v @ vectors
 
 
@@ -276,9 +278,9 @@ def _make_solution(
     unexplained = problem._total - ((problem._cross + gradient) * coefficients).sum(1, keepdim=True)
     noise = problem._by_task(unexplained).clamp_min(_MIN_NOISE**2).sqrt()
     lam, root = strength * noise / problem._root_rows, values.sqrt()
-    weights = problem._block_norms(_rotated(coefficients, vectors) / root)
+    weights = problem._block_norms(_rotate(coefficients, vectors) / root)
     partial = torch.addcmul(gradient, problem._diagonal, coefficients)
-    alone = problem._block_norms(_rotated(partial, vectors) * root)
+    alone = problem._block_norms(_rotate(partial, vectors) * root)
     return BatchedSolution(coefficients, weights, alone * gains / lam, noise, lam, values, vectors, alone)
 
 
@@ -295,8 +297,8 @@ def _ridge_step(problem: BatchedProblem, solution: BatchedSolution, weights: Ten
     scale = 1 / (problem._diagonal.to(dtype) + ridge)
     solved, _ = conjugate_gradients(
         lambda w: torch.addcmul(problem._times_covariance(w), ridge, w),
-        _rotated(problem._cross, vectors).to(dtype),
-        _rotated(solution.coefficients, vectors).to(dtype),
+        _rotate(problem._cross, vectors).to(dtype),
+        _rotate(solution.coefficients, vectors).to(dtype),
         lambda *_: False,
         _CG_STEPS,
         lambda residual: residual * scale,

@@ -17,18 +17,20 @@ from kernwerk_plugins.matrix_kernel._solvers.output_step import (
     closed_form,
     frobenius,
     hazan,
-    refitted_moments,
+    refit_moments,
 )
 from kernwerk_plugins.matrix_kernel._solvers.ridge_step import RidgeStep
 
 # Scales the weight below which a kernel is pruned. It is heuristic: pruning that raises J is undone.
 _PRUNE_SCALE = 0.1
 # The loosest relative residuals for C: while η and L still move, in the final solve, and when only C is
-# learned, which makes the fit plain kernel ridge regression. Round guesses.
+# learned, which makes the fit plain kernel ridge regression.
 _STEP_ACCURACY, _FINAL_ACCURACY, _RIDGE_ACCURACY = 0.03, 1e-3, 1e-10
 
 
 class Descent:
+    """Block descent on C, η and L at one λ."""
+
     def __init__(
         self,
         stack: AnyGramStack,
@@ -85,18 +87,19 @@ class Descent:
     def _next_iterate(self, iterate: Iterate) -> Iterate:
         options = self._options
         closed = options.output_step == "closed_form"
-        if (options.learn_weights or closed) and (options.accelerate or self._pruned_too_much(iterate)):
+        if (options.learn_weights or closed) and (options.accelerate or self._has_pruned_too_much(iterate)):
             weights = self._momentum.weights(iterate, options) if options.learn_weights else iterate.weights
             output_kernel = (
                 self._momentum.output_kernel(iterate, options) if closed else iterate.output_kernel
             )
-            proposal = self._solve_coefficients(self._pruned(weights, iterate), output_kernel)
+            proposal = self._solve_coefficients(self._prune(weights, iterate), output_kernel)
             if _is_no_worse(proposal, iterate):
                 self._momentum.accept(proposal.objective < iterate.objective)
                 return proposal
             self._momentum.reject()
         weights, output_kernel = self._closed_forms(iterate)
-        if not options.accelerate and not torch.equal(pruned := self._pruned(weights, iterate), weights):
+        pruned = weights if options.accelerate else self._prune(weights, iterate)
+        if not options.accelerate and not torch.equal(pruned, weights):
             proposal = self._solve_coefficients(pruned, output_kernel)
             if _is_no_worse(proposal, iterate):
                 return proposal
@@ -113,19 +116,19 @@ class Descent:
         if options.learn_weights:
             reweighted = self._stack.combine(torch.where(weights > 0, iterate.weights.square() / weights, 0))
             moments = iterate.coefficients.T @ (reweighted @ iterate.coefficients)
-        refitted = refitted_moments(output_kernel, moments, iterate.pull, iterate.stiffness, options.tau)
+        refitted = refit_moments(output_kernel, moments, iterate.pull, iterate.stiffness, options.tau)
         return weights, closed_form(refitted, options.tau).to(output_kernel.dtype)
 
-    def _pruned(self, weights: Tensor, iterate: Iterate) -> Tensor:
+    def _prune(self, weights: Tensor, iterate: Iterate) -> Tensor:
         if not (self._options.prune and self._options.learn_weights):
             return weights
         threshold = self._options.penalty.threshold(iterate.weights, iterate.traces)
         # The further a kernel's trace is below the threshold, the larger the weight at which it is pruned.
-        slack = (1 - iterate.traces / threshold).clamp_min(0) if threshold else 0
-        dead = weights < _PRUNE_SCALE * self._momentum.boldness * slack * weights.max().clamp_min(0.1)
+        shortfall = (1 - iterate.traces / threshold).clamp_min(0) if threshold else 0
+        dead = weights < _PRUNE_SCALE * self._momentum.boldness * shortfall * weights.max().clamp_min(0.1)
         return torch.where(dead.any(), self._options.penalty.feasible(weights * ~dead), weights)
 
-    def _pruned_too_much(self, iterate: Iterate) -> bool:
+    def _has_pruned_too_much(self, iterate: Iterate) -> bool:
         threshold = self._options.penalty.threshold(iterate.weights, iterate.traces)
         return self._options.learn_weights and bool(
             ((iterate.weights == 0) & (iterate.traces > threshold)).any()
@@ -139,7 +142,7 @@ class Descent:
         c = self._ridge.solve(gram, weights, output_kernel, self._lam * targets.rows, start, accuracy)
         gram_c = gram @ c
         if options.output_step in ("hazan", "frobenius"):
-            quadratic = Quadratic.of(gram_c, c.T @ gram_c, targets, self._lam)
+            quadratic = Quadratic.from_products(gram_c, c.T @ gram_c, targets, self._lam)
             if options.output_step == "hazan":
                 tolerance = 0.1 * self._tol * last.scale if last else 0.0
                 output_kernel = hazan(quadratic, output_kernel, options.tau, options.hazan_steps, tolerance)
@@ -156,15 +159,15 @@ class Descent:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        def placed(part: dict[str, Any]) -> dict[str, Any]:
+        def to_device(part: dict[str, Any]) -> dict[str, Any]:
             device = self._targets.values.device
             return {key: v.to(device) if isinstance(v, Tensor) else v for key, v in part.items()}
 
         self.iterate, self._momentum = (
-            Iterate(**placed(state["point"])),
-            Momentum(**placed(state["momentum"])),
+            Iterate(**to_device(state["point"])),
+            Momentum(**to_device(state["momentum"])),
         )
-        self._ridge.restore(placed(state["ridge"]))
+        self._ridge.restore(to_device(state["ridge"]))
 
 
 def _is_no_worse(proposal: Iterate, iterate: Iterate) -> bool:

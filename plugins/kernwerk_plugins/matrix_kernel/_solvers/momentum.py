@@ -1,8 +1,4 @@
-"""Accelerated proposals for η and L. The descent accepts one only if J does not rise.
-
-The closed forms are gradient steps in log η and log L, so Nesterov's momentum applies there. They are
-multiplicative and cannot revive a zero weight or direction, so the proposal does that too.
-"""
+"""Accelerated proposals for η and L."""
 
 from dataclasses import dataclass
 
@@ -10,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate, SolverOptions
-from kernwerk_plugins.matrix_kernel._solvers.output_step import refitted_moments, rescale_to_sum
+from kernwerk_plugins.matrix_kernel._solvers.output_step import refit_moments, rescale_to_sum
 from kernwerk_plugins.matrix_kernel._solvers.spectral import matrix_function, top_eigenpair
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import inner
 
@@ -25,7 +21,12 @@ _MIN_EIGENVALUE = 1e-14
 
 @dataclass
 class Momentum:
-    """The state of the acceleration. The field names are checkpoint keys."""
+    """Accelerated proposals for η and L. The descent accepts one only if J does not rise.
+
+    The closed forms are gradient steps in log η and log L, so Nesterov's momentum applies there. They are
+    multiplicative and cannot revive a zero weight or direction, so the proposal does that too. The field
+    names are checkpoint keys.
+    """
 
     #: The number of consecutive accepted proposals.
     streak: int = 0
@@ -64,7 +65,7 @@ class Momentum:
 
     def output_kernel(self, iterate: Iterate, options: SolverOptions) -> Tensor:
         tau, current, moments = options.tau, iterate.output_kernel.double(), iterate.moments.double()
-        squared = refitted_moments(current, moments, iterate.pull, iterate.stiffness, tau)
+        squared = refit_moments(current, moments, iterate.pull, iterate.stiffness, tau)
         logs = matrix_function(
             squared, lambda v: rescale_to_sum(v.clamp_min(0), 1).clamp_min(_MIN_EIGENVALUE).log() / 2
         )

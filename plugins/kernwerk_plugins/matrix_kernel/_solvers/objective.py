@@ -39,7 +39,7 @@ class Iterate:
     #: CᵀKC, which is −1/λ of the derivative in L, and tr(CᵀKⱼCL), the same for each weight.
     moments: Tensor
     traces: Tensor
-    #: For `refitted_moments`: the negative gradient RᵀKC at the residual R, and the curvature (KC)ᵀKC, over
+    #: For `refit_moments`: the negative gradient RᵀKC at the residual R, and the curvature (KC)ᵀKC, over
     #: λl.
     pull: Tensor
     stiffness: Tensor

@@ -17,7 +17,7 @@ from kernwerk_plugins.matrix_kernel._solvers.spectral import (
 )
 from kernwerk_plugins.matrix_kernel._solvers.sylvester import Operator, inner
 
-# A round limit. The outer iteration continues from wherever the projected steps stop.
+# The outer iteration continues from wherever the projected steps stop.
 _PROJECTED_STEPS = 300
 
 
@@ -26,7 +26,7 @@ def closed_form(moments: Tensor, tau: float) -> Tensor:
     return matrix_function(moments, lambda values: rescale_to_sum(values.clamp_min(0).sqrt(), tau))
 
 
-def refitted_moments(
+def refit_moments(
     output_kernel: Tensor, moments: Tensor, pull: Tensor, stiffness: Tensor, tau: float
 ) -> Tensor:
     """The M for `closed_form`, after refitting the outputs' loadings.
@@ -64,7 +64,7 @@ class Quadratic:
     gram: Tensor
 
     @classmethod
-    def of(cls, a: Tensor, b: Tensor, targets: ProjectedTargets, lam: float) -> "Quadratic":
+    def from_products(cls, a: Tensor, b: Tensor, targets: ProjectedTargets, lam: float) -> "Quadratic":
         factor = 2 / targets.rows
         a = a - a.mean(0) if targets.intercept else a
         gram = factor * a.T @ a
@@ -116,8 +116,8 @@ def frobenius(objective: Quadratic, output_kernel: Tensor, weight: float) -> Ten
     return min(best, start, key=value)
 
 
-def given_output_kernel(matrix: Any, outputs: int) -> Tensor:
-    output_kernel = _square("output_kernel", matrix, outputs)
+def check_output_kernel(matrix: Any, outputs: int) -> Tensor:
+    output_kernel = _check_output_matrix("output_kernel", matrix, outputs)
     values = torch.linalg.eigvalsh(output_kernel)
     if not values[0] >= -1e-6 * values[-1] or not values[-1] > 0:
         raise KernwerkError(
@@ -131,14 +131,14 @@ def graph_output_kernel(edges: Any, outputs: int) -> Tensor:
 
     Without self-loops the Laplacian is singular, and its pseudo-inverse makes predictions sum to zero.
     """
-    graph = _square("output_graph", edges, outputs)
+    graph = _check_output_matrix("output_graph", edges, outputs)
     if (graph < 0).any():
         raise KernwerkError("output_graph has a negative weight. Use 0 for no edge.")
     loops = torch.where(graph.diagonal() > 0, graph.diagonal(), 1)
     return symmetric(torch.linalg.inv((graph.sum(1) + loops).diag() - graph))
 
 
-def _square(name: str, given: Any, outputs: int) -> Tensor:
+def _check_output_matrix(name: str, given: Any, outputs: int) -> Tensor:
     wanted = f"{name} must be a symmetric {outputs}×{outputs} matrix of numbers, a row for each output."
     try:
         matrix = as_tensor(given).detach().to("cpu", torch.float64)

@@ -12,9 +12,9 @@ from kernwerk_plugins.matrix_kernel._solvers.sylvester import Operator, Spectrum
 
 # Up to this size, an eigendecomposition costs no more than a few iterations.
 _MAX_DIRECT_RANK = 128
-# The preconditioner's rank doubles from the first to the second, a round limit on its memory.
+# The preconditioner's rank doubles from the first to the second, which bounds its memory.
 _FIRST_RANK, _MAX_RANK = 64, 2048
-# A round safeguard against conjugate gradients that stall.
+# A safeguard against conjugate gradients that stall.
 _MAX_STEPS = 1000
 
 
@@ -91,14 +91,14 @@ class RidgeStep:
             self._spectrum = self._whole_spectrum(gram)
         else:
             centre = self._centre
-            self._spectrum = Spectrum.sketched(
+            self._spectrum = Spectrum.from_sketch(
                 lambda v: centre(gram @ centre(v)), self._targets.values, self._rank
             )
 
     def _whole_spectrum(self, gram: AnyCombinedGram) -> Spectrum:
         if gram.rank_bound < len(self._targets.values):
-            return Spectrum.of_factor(self._centre(gram.factor.T).T)
-        return Spectrum.of_matrix(self._centre(self._centre(gram.matrix()).T))
+            return Spectrum.from_factor(self._centre(gram.factor.T).T)
+        return Spectrum.from_matrix(self._centre(self._centre(gram.matrix()).T))
 
     def _centre(self, v: Tensor) -> Tensor:
         return v - v.mean(0) if self._targets.intercept else v

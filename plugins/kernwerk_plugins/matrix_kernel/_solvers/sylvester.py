@@ -1,14 +1,14 @@
 """Solvers for the Sylvester equation KCL + ridge·C = Y, where K and L are positive semi-definite."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk import KernwerkError
+from kernwerk.utils import warn
 from kernwerk_plugins.linalg import conjugate_gradients
 from kernwerk_plugins.matrix_kernel._solvers.random import seeded_normal
 
@@ -30,8 +30,8 @@ def solve_sylvester_eigen(gram: Tensor, output_kernel: Tensor, targets: Tensor, 
     Raises:
         KernwerkError: If the shapes do not match, or a value is not finite.
     """
-    _check([(gram, output_kernel)], targets, ridge)
-    return Spectrum.of_matrix(gram).inverse(output_kernel, ridge)(targets)
+    _check_equation([(gram, output_kernel)], targets, ridge)
+    return Spectrum.from_matrix(gram).inverse(output_kernel, ridge)(targets)
 
 
 def solve_sylvester_cg(
@@ -59,7 +59,7 @@ def solve_sylvester_cg(
     Raises:
         KernwerkError: If the shapes do not match, or a value is not finite.
     """
-    _check(terms, targets, ridge)
+    _check_equation(terms, targets, ridge)
     if start is not None and start.shape != targets.shape:
         raise KernwerkError(f"start has shape {tuple(start.shape)}, but must have that of the targets.")
     limit = tol * targets.norm().item()
@@ -71,8 +71,7 @@ def solve_sylvester_cg(
         max_iter,
     )
     if not converged:
-        message = f"Conjugate gradients did not reach tol={tol:g} in {max_iter} steps. Raise max_iter."
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
+        warn(f"Conjugate gradients did not reach tol={tol:g} in {max_iter} steps. Raise max_iter.")
     return solution
 
 
@@ -89,24 +88,24 @@ class Spectrum:
     floor: float = 0.0
 
     @classmethod
-    def of_matrix(cls, gram: Tensor) -> "Spectrum":
+    def from_matrix(cls, gram: Tensor) -> "Spectrum":
         values, vectors = torch.linalg.eigh(gram)
         return cls(values.clamp_min(0), vectors)
 
     @classmethod
-    def of_factor(cls, factor: Tensor) -> "Spectrum":
+    def from_factor(cls, factor: Tensor) -> "Spectrum":
         """Of factorᵀ·factor, from the small matrix. That squares the condition number, hence float64."""
         wide = factor.double()
         values, vectors = significant_eigenpairs(wide @ wide.T)
         return cls(values.to(factor.dtype), (wide.T @ (vectors / values.sqrt())).to(factor.dtype))
 
     @classmethod
-    def sketched(cls, operator: Operator, like: Tensor, rank: int) -> "Spectrum":
+    def from_sketch(cls, operator: Operator, like: Tensor, rank: int) -> "Spectrum":
         """The leading pairs of a randomised Nyström approximation. `like` has a row for each of K's."""
         probes = seeded_normal(len(like), rank).to(like)
         images = operator(probes)
         values, vectors = significant_eigenpairs(probes.T @ images)
-        found = cls.of_factor((vectors / values.sqrt()).T @ images.T)
+        found = cls.from_factor((vectors / values.sqrt()).T @ images.T)
         return cls(found.values, found.vectors, found.values[0].item() if len(found.values) else 0.0)
 
     def inverse(self, output_kernel: Tensor, ridge: float) -> Operator:
@@ -133,7 +132,7 @@ def significant_eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return values[keep], vectors[:, keep]
 
 
-def _check(terms: Sequence[tuple[Tensor, Tensor]], targets: Tensor, ridge: float) -> None:
+def _check_equation(terms: Sequence[tuple[Tensor, Tensor]], targets: Tensor, ridge: float) -> None:
     if targets.ndim != 2 or not targets.isfinite().all() or not 0 < ridge < math.inf:
         raise KernwerkError("The targets must be a finite (rows, outputs) tensor, and ridge positive.")
     for pair in terms:

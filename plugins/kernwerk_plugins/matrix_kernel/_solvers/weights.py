@@ -65,8 +65,10 @@ class ElasticNet:
 Penalty = Lp | ElasticNet
 
 
-def penalty_for(p: float, mu: float | None) -> Penalty:
-    return Lp(p) if mu is None else Lp(2) if mu == 1 else ElasticNet(mu)
+def make_penalty(p: float, mu: float | None) -> Penalty:
+    if mu is None:
+        return Lp(p)
+    return Lp(2) if mu == 1 else ElasticNet(mu)
 
 
 def uniform_weights(penalty: Penalty, usable: Tensor) -> Tensor:

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-_ROUNDS = 30
+_EM_ROUNDS = 30
 # Bound the work of a round, which grows with the curves and the cube of the directions.
 _MAX_DIRECTIONS, _MAX_CURVES = 64, 512
 # In curves, the weight of the smooth prior in the covariance. It keeps directions alive that few curves show.
 _PRIOR_WEIGHT = 0.01
 
 
-def completed(y: Tensor, vectors: Tensor, values: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+def fill_gaps(y: Tensor, vectors: Tensor, values: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
     """The curves without NaN; and each one's uncertainty, as a share of the variance among them.
 
     The curves' coefficients on `vectors` are taken as normal, and their mean and covariance are fitted by
@@ -32,16 +32,18 @@ def completed(y: Tensor, vectors: Tensor, values: Tensor, ridge: float) -> tuple
         return torch.stack([basis[seen].T @ basis[seen] for seen in ~curves.isnan()])
 
     grams = grams_of(sample)
-    for _ in range(_ROUNDS):
+    for _ in range(_EM_ROUNDS):
         centres, spreads = posterior(sample, grams)
         squares = (sample - centres @ basis.T).square().nansum() + (spreads * grams).sum()
         noise = (squares / (~sample.isnan()).sum().clamp_min(1)).maximum(1e-8 * signal)
-        deviations = centres - (mean := centres.mean(0))
+        mean = centres.mean(0)
+        deviations = centres - mean
         covariance = deviations.T @ deviations + spreads.sum(0) + _PRIOR_WEIGHT * prior
         covariance = covariance / (len(sample) + _PRIOR_WEIGHT)
     filled, uncertainty = [], []
     for curves in y.split(_MAX_CURVES):
-        centres, spreads = posterior(curves, grams := grams_of(curves))
+        grams = grams_of(curves)
+        centres, spreads = posterior(curves, grams)
         filled.append(curves.where(~curves.isnan(), centres @ basis.T))
         uncertainty.append((spreads * (torch.eye(len(mean)) - grams)).sum((1, 2)) / covariance.trace())
     return torch.cat(filled), torch.cat(uncertainty)
