@@ -1,5 +1,8 @@
 import numpy as np
 
+from kernwerk import Problem, Shape, Split, build
+from kernwerk_plugins.matrix_kernel import BlockDescent, MatrixKernelModel
+
 
 def kronecker_solve(terms, targets, ridge):
     """Σ KCL + ridge·C = Y as one dense system; rows of it where Y is NaN are left out."""
@@ -30,3 +33,17 @@ def additive_problem(rows, outputs, columns=10, seed=0):
 
 def column_grams(x, z, gammas=(0.1, 0.5, 2.5)):
     return np.stack([np.exp(-g * (x[:, j, None] - z[:, j]) ** 2) for j in range(x.shape[1]) for g in gammas])
+
+
+def start_descent(x, y, model=None, **settings):
+    """A solver that is ready for its first step on these tensors, with no trainer around it."""
+    model = model or MatrixKernelModel(Shape(x.shape[1:], tuple(map(str, range(y.shape[1])))))
+    solver = BlockDescent(**settings)
+    solver.start(Problem(model, build("loss", "mse"), Split(x, y), 0))
+    return solver
+
+
+def take_steps(solver, most):
+    for _ in range(most):
+        if solver.step(solver.problem.train).done:
+            break

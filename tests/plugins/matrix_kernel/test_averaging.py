@@ -31,7 +31,9 @@ def test_the_gradient_of_the_metric_is_that_of_the_marginal_likelihood(kind):
     covariances = gram * 30 / gram.trace().item() + _RIDGES[:, None, None] * torch.eye(29)
     squares = (contrasts.T @ y * torch.linalg.solve(covariances, (contrasts.T @ y)[None])).sum(1)
     (-(29 * squares.log() + covariances.logdet()[:, None]).amin(0).sum() / 2).backward()
-    found = _Block(kind, x, y, RowWeights.of(None, y)).gradient(logs.detach().exp(), torch.ones(2).double())
+    found = _Block(kind, x, y, RowWeights.from_given(None, y)).gradient(
+        logs.detach().exp(), torch.ones(2).double()
+    )
     np.testing.assert_allclose(found, logs.grad, atol=1e-5)
 
 

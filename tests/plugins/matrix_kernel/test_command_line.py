@@ -23,7 +23,8 @@ def frame():
 
 @pytest.mark.parametrize("route", ["exact", "low_rank"])
 def test_the_command_line_and_the_estimator_are_one_implementation(route, kernwerk, frame):
-    frame.loc[:30, "B"] = np.nan
+    frame = frame[:70].copy()
+    frame.loc[:10, "B"] = np.nan
     frame.to_csv("t.csv", index=False)
     finished = kernwerk(
         DESCENT, f"data.holdout=0 trainer.precision=64 solver.route={route} solver.lam=[0.1,0.01]"
@@ -40,13 +41,12 @@ def test_the_command_line_and_the_estimator_are_one_implementation(route, kernwe
 @pytest.mark.parametrize(
     ("override", "settings"),
     [
-        pytest.param("solver.robust=true", {"robust": True}, marks=pytest.mark.slow),
-        pytest.param("solver.route=low_rank", {"route": "low_rank"}, marks=pytest.mark.slow),
+        ("solver.robust=true solver.route=low_rank", {"robust": True, "route": "low_rank"}),
         ("solver.output_coordinates=[0,1,3]", {"output_coordinates": [0, 1, 3]}),
     ],
 )
 def test_an_average_is_stored_resumed_and_exported_with_its_intervals(override, settings, kernwerk, frame):
-    frame = frame[:80].copy()
+    frame = frame[:50].copy()
     frame[[*"ABC"]] = (frame[[*"ABC"]] - frame[[*"ABC"]].mean()) / frame[[*"ABC"]].std(ddof=0)
     frame.to_csv("t.csv", index=False)
     command, x = (DESCENT, "data.holdout=0 trainer.precision=64", override), frame[[*"pqrs"]]
@@ -60,8 +60,9 @@ def test_an_average_is_stored_resumed_and_exported_with_its_intervals(override, 
         np.testing.assert_allclose(module(rows), stored.predict(x), atol=1e-8)
 
 
-def test_the_report_names_kernels_and_outputs(kernwerk, frame):
-    page = (kernwerk(DESCENT).folder / "report.html").read_text()
+def test_the_report_names_kernels_and_outputs_and_at_needs_curves(kernwerk, frame):
+    folder = kernwerk(DESCENT).folder
+    page = (folder / "report.html").read_text()
     for text in (
         "Objective over time",
         "Choice of the penalty",
@@ -72,12 +73,15 @@ def test_the_report_names_kernels_and_outputs(kernwerk, frame):
         ">B</text>",
     ):
         assert text in page
+    assert "solver.output_coordinates" in kernwerk(f"predict run={folder} data.path=t.csv at=[1]").error
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", ["auto", pytest.param("preconditioned_cg", marks=pytest.mark.slow)])
-def test_a_fit_that_was_cut_short_warns_and_resumes_to_the_same_result(step, kernwerk, frame):
-    settings = DESCENT, f"solver.lam=[0.001,0.0001] solver.tol=1e-4 solver.ridge_step={step}"
+def test_a_fit_that_was_cut_short_warns_and_resumes_to_the_same_result(kernwerk, frame):
+    settings = (
+        DESCENT,
+        "solver.lam=[0.01,0.001] solver.cv=2 solver.tol=1e-3 solver.ridge_step=preconditioned_cg",
+    )
     whole = kernwerk(*settings).metrics
     short = kernwerk(*settings, "trainer.max_epochs=4", out="short")
     assert "did not converge in 4" in short.err
@@ -90,7 +94,7 @@ def test_gradient_steps_under_hsic_train_the_low_rank_model(kernwerk, frame):
     finished = kernwerk(
         TABLE, "loss=hsic model.kernels=[rbf] model.by=column solver.lr=0.01 trainer.max_epochs=40"
     )
-    control = kernwerk(DESCENT, "model.kernels=[rbf] model.by=column")
+    control = kernwerk(DESCENT, "model.kernels=[rbf] model.by=column solver.cv=2")
     assert finished.metrics["source/mse"] < 1.25 * control.metrics["source/mse"]
     weights, output_kernel = load(finished.folder).model.structure()
     assert min(weights, key=weights.get) == "s: rbf"
@@ -102,7 +106,7 @@ def test_gradient_steps_under_hsic_train_the_low_rank_model(kernwerk, frame):
     [
         ("solver=block_descent model=cnn", "would work with model=matrix_kernel or solver=gradient"),
         (f"{DESCENT} loss=hsic", "would work with loss=mse or solver=gradient"),
-        (f"{DESCENT} solver.p=0.5", "from 1 to 2"),
+        (f"{DESCENT} solver.p=0.5", "solver.p is 0.5, but must be greater than or equal to 1"),
         (f"{DESCENT} solver.route=exact solver.memory_gb=0.0001", "solver.route=low_rank"),
         (f"{DESCENT} model.groups={{g:[p,qq]}}", "Did you mean 'q'"),
     ],
@@ -161,8 +165,3 @@ def test_curves_are_predicted_between_their_points(kernwerk):
     np.testing.assert_allclose(found, peer.predict(x, at=[0.2, 0.5]), atol=1e-3)
     assert np.std(found.to_numpy() - x[:, :1] * np.sin([0.8, 2])) < 0.05
     assert "no intervals between" in kernwerk(f"predict run={folder} data.path=t.csv at=1 interval=0.9").error
-
-
-def test_at_needs_curves(kernwerk, frame):
-    folder = kernwerk(DESCENT, "solver.lam=0.1").folder
-    assert "solver.output_coordinates" in kernwerk(f"predict run={folder} data.path=t.csv at=[1]").error

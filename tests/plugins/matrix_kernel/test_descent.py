@@ -1,5 +1,8 @@
+from functools import cache
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.exceptions import ConvergenceWarning
@@ -7,9 +10,15 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
 
 from kernwerk_plugins.kernels import RBF
-from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _learner
-from kernwerk_plugins.matrix_kernel._routes import exact
-from reference.matrix_kernel import additive_problem, column_grams, kronecker_solve, objective
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, solve_sylvester_eigen
+from reference.matrix_kernel import (
+    additive_problem,
+    column_grams,
+    kronecker_solve,
+    objective,
+    start_descent,
+    take_steps,
+)
 
 X, Y = additive_problem(60, 6, columns=5)
 GRAMS = column_grams(X, X)
@@ -19,6 +28,11 @@ def fit(grams=GRAMS, y=Y, **settings):
     return MatrixKernelRegressor(
         **{"kernels": "precomputed", "standardize": False, "lam": 0.02} | settings
     ).fit(grams, y)
+
+
+@cache
+def lowest_objective():
+    return fit(tol=1e-5).objective_
 
 
 def test_one_kernel_and_the_identity_is_kernel_ridge():
@@ -49,7 +63,13 @@ def test_a_linear_kernel_is_ridge_with_a_free_intercept_on_each_outputs_own_rows
 )
 def test_the_objective_never_rises_under_exact_steps(seed, penalty, output, lam, accelerate):
     x, y = additive_problem(25, 4, columns=3, seed=seed)
-    settings = {"ridge_step": "eigen", "max_iter": 25, "tol": 1e-9, "accelerate": accelerate}
+    settings = {
+        "hazan_steps": 10,
+        "ridge_step": "eigen",
+        "max_iter": 12,
+        "tol": 1e-9,
+        "accelerate": accelerate,
+    }
     values = fit(column_grams(x, x), y, lam=lam, **settings, **penalty, **output).history_["objective"]
     assert np.diff(values).max() <= 1e-9 * values[0]
     assert values[-1] < values[0]
@@ -70,7 +90,7 @@ def test_the_objective_never_rises_under_exact_steps(seed, penalty, output, lam,
 def test_every_combination_of_blocks_reaches_the_same_objective(settings):
     model = fit(**settings)
     assert model.converged_
-    assert model.objective_ == pytest.approx(fit(tol=1e-5).objective_, rel=model.tol)
+    assert model.objective_ == pytest.approx(lowest_objective(), rel=model.tol)
     recomputed = objective(GRAMS, Y, model.kernel_weights_, model.output_kernel_, 0.02)
     assert model.objective_ == pytest.approx(recomputed, rel=1e-3)
     assert (model.kernel_weights_.sum(), np.trace(model.output_kernel_)) == pytest.approx((1, 6), rel=1e-3)
@@ -92,24 +112,30 @@ def test_a_warm_started_path_ends_as_low_as_a_cold_start(accelerate):
 
 
 @pytest.mark.parametrize("accelerate", [True, False])
-def test_dead_kernels_and_lost_directions_return(accelerate, monkeypatch):
-    best, cold = fit(tol=1e-4).objective_, _learner.Learner._cold_start
+def test_dead_kernels_and_lost_directions_return(accelerate):
+    x, y, settings = torch.tensor(X), torch.tensor(Y), {"accelerate": accelerate, "tol": 1e-3}
+    cold, shrunk = start_descent(x, y, lam=0.02, tol=1e-4), start_descent(x, y, lam=100, tol=1e-7)
+    for solver in (cold, shrunk):
+        take_steps(solver, 500)
+    (best, _), (weights, output_kernel) = (each.problem.model.structure() for each in (cold, shrunk))
+    assert sum(weights[name] == 0 for name in best if best[name] > 0.02) > 2
+    assert torch.linalg.matrix_rank(output_kernel, rtol=1e-6) < 3
+    warm = start_descent(x, y, shrunk.problem.model, lam=0.02, **settings)
+    warm.load_state_dict(shrunk.state_dict() | {"lam": 0.02})
+    take_steps(warm, 500)
+    assert warm.finish()["objective"] == pytest.approx(cold.finish()["objective"], rel=1e-3)
 
-    def crippled(self, part):
-        weights, output_kernel = cold(self, part)
-        return weights.new_tensor([0] * 14 + [1]), output_kernel.new_ones(6, 6)
 
-    monkeypatch.setattr(_learner.Learner, "_cold_start", crippled)
-    assert fit(accelerate=accelerate, tol=1e-3).objective_ == pytest.approx(best, rel=1e-3)
-
-
-def test_factored_kernels_give_what_dense_ones_do_and_keep_the_true_inputs(monkeypatch):
+def test_factored_kernels_give_what_dense_ones_do_and_keep_the_true_inputs():
     x, y = additive_problem(400, 10)
-    grams = column_grams(x, x)
+    grams = column_grams(x, x)  # So many entries that they are factored.
     factored = fit(grams, y, lam=0.01, ridge_step="eigen")
-    monkeypatch.setattr(exact, "_MIN_ENTRIES_TO_FACTOR", np.inf)
-    dense = fit(grams, y, lam=0.01, ridge_step="eigen")
-    np.testing.assert_allclose(factored.predict(grams), dense.predict(grams), atol=1e-5)
+    gram, output_kernel = np.tensordot(factored.kernel_weights_, grams, 1), factored.output_kernel_
+    c = solve_sylvester_eigen(*map(torch.tensor, (gram, output_kernel, y)), 0.01 * 400).numpy()
+    np.testing.assert_allclose(factored.predict(grams), gram @ c @ output_kernel, atol=1e-5)
+    # The weights are optimal for the dense kernels: none has a trace far above that of their sum.
+    traces = np.tensordot(grams, c @ output_kernel @ c.T, 2)
+    assert 0.01 * (traces.max() - factored.kernel_weights_ @ traces) < factored.tol * factored.objective_
     by_input = factored.kernel_weights_.reshape(10, 3).sum(1)
     assert by_input[:3].min() > 3 * by_input[3:].max()
 

@@ -2,34 +2,51 @@ import io
 import warnings
 from unittest.mock import patch
 
+import psutil
 import pytest
 import torch
 
 from kernwerk import Kernel, KernwerkError, Problem, Ranks, Shape, Split, build
-from kernwerk._distributed import memory
 from kernwerk_plugins.kernels import RBF, Linear
-from kernwerk_plugins.matrix_kernel import BlockDescent, MatrixKernelModel
-from kernwerk_plugins.matrix_kernel._routes import exact
-from reference.matrix_kernel import additive_problem
+from kernwerk_plugins.matrix_kernel import (
+    BlockDescent,
+    MatrixKernelModel,
+    VectorFieldModel,
+    VectorFieldSolver,
+)
+from reference.fields import eddies, observed
+from reference.matrix_kernel import additive_problem, take_steps
 from reference.ranks import on_ranks
 
 ROWS = 61
 FOLDS = [([*range(60, 19, -1), 30], list(range(20)))]
+# So many kernels on 200 rows that those on one column are held as factors.
+WIDTHS = [1.05**power for power in range(34)]
+MANY = {
+    "kernels": [RBF()],
+    "by": "group",
+    "groups": {"a": [0], "b": [1], "c": [0, 1, 2]},
+    "bandwidths": WIDTHS,
+}
 # The model's settings, the solver's, and the data's.
 CASES = {
     "chosen penalty": ({"by": "input"}, {"lam": [0.3, 0.03], "cv": 2}, {}),
-    "average": ({}, {}, {"factored": True}),
+    "average": ({}, {}, {}),
+    "average, factors": (MANY, {"lam": 0.03, "average": True}, {"rows": 200, "weighted": True}),
     "one kernel, own folds": (
         {"kernels": [RBF()]},
         {"lam": [0.1, 0.01], "cv": FOLDS, "ridge_step": "cg"},
         {},
     ),
     "preconditioned": ({"by": "input"}, {"lam": 0.003, "ridge_step": "preconditioned_cg"}, {"rows": 211}),
-    "factors and matrices": ({}, {"lam": 0.03, "route": "exact"}, {"factored": True}),
-    "one factor": ({"kernels": [Linear()]}, {"lam": [0.1, 0.01], "cv": 2}, {"factored": True}),
+    "factors and matrices": (MANY, {"lam": 0.03, "route": "exact"}, {"rows": 200}),
+    "only factors": (
+        {"kernels": [Linear()], "by": "column", "bandwidths": WIDTHS},
+        {"lam": [0.1, 0.01], "cv": 2},
+        {"rows": 200},
+    ),
     "missing targets": ({"by": "input"}, {"lam": 0.1}, {"missing": True}),
     "weights": ({}, {"lam": [0.3, 0.03], "cv": 2}, {"weighted": True}),
-    "weights, average": ({}, {}, {"weighted": True, "factored": True}),
     "weights, low rank": ({"rank": 3}, {"lam": 0.1}, {"weighted": True}),
     "two rows": ({"kernels": [RBF()]}, {"lam": 0.1}, {"rows": 2}),
     "low rank": ({"rank": 3}, {"lam": [0.3, 0.03], "cv": 2}, {}),
@@ -67,17 +84,14 @@ def data(rows=ROWS, missing=False, weighted=False):
     return Split(x, y, weights=x[:, 0].exp() if weighted else None)
 
 
-def started(ranks, model, solver, factored=False, **options):
+def started(ranks, model, solver, **options):
     model, solver = MatrixKernelModel(Shape((3,), ("a", "b")), **model), BlockDescent(**solver)
-    with patch.object(exact, "_MIN_ENTRIES_TO_FACTOR", 0 if factored else torch.inf):
-        solver.start(Problem(model, build("loss", "mse"), data(**options), 0, ranks))
+    solver.start(Problem(model, build("loss", "mse"), data(**options), 0, ranks))
     return solver
 
 
 def stepped(solver, steps=6):
-    for _ in range(steps):
-        if solver.step(solver.problem.train).done:
-            break
+    take_steps(solver, steps)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         model = solver.problem.model
         return solver.finish(), model(data(20).inputs), model.kernel_weights
@@ -113,6 +127,14 @@ def refusal(ranks, model, solver, **options):
         return str(error)
 
 
+def fit_field(ranks):
+    x, y = map(torch.tensor, observed(eddies, 40))
+    model, solver = VectorFieldModel(Shape((2,), ("u", "v")), "helmholtz", bandwidths=2), VectorFieldSolver()
+    solver.start(Problem(model, build("loss", "mse"), Split(x, y), 0, ranks))
+    solver.step(solver.problem.train)
+    return solver.finish(), model(x)
+
+
 def everything(ranks):
     found = {name: fitted(ranks, name) for name in CASES}
     for route, model in {"exact": {"by": "input"}, "low_rank": {"rank": 3}}.items():
@@ -123,7 +145,9 @@ def everything(ranks):
     found["rounding"] = stepped(started(ranks, {"kernels": [Counting(1e-12 * ranks.index)]}, {"lam": 0.1}))
     found["indefinite"] = refusal(ranks, {"kernels": [Indefinite()]}, {})
     found["fits when divided"] = refusal(ranks, *TIGHT)
-    with patch.object(memory, "free_memory", lambda *_: 1.5e5 if ranks.index == 1 else 1e10):
+    found["field"] = fit_field(ranks)
+    free = psutil.virtual_memory()._replace(available=1.5e5 if ranks.index == 1 else 1e10)
+    with patch.object(psutil, "virtual_memory", lambda: free):
         found["short"] = [refusal(ranks, {"kernels": [Linear()]}, {"route": r}) for r in ("auto", "exact")]
     return found
 
@@ -136,10 +160,11 @@ def assert_same_fit(found, expected, name):
     torch.testing.assert_close(found[1:], expected[1:], rtol=0, atol=1e-6, msg=lambda text: f"{name}: {text}")
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_ranks_divide_the_work_and_match_one_process(count):
+def test_ranks_divide_the_work_and_match_one_process():
+    count = 3
     results, alone = on_ranks(everything, count), Ranks()
     expected = {name: fitted(alone, name) for name in CASES}
+    expected["field"] = fit_field(alone)
     expected["rounding"] = stepped(started(alone, {"kernels": [Counting()]}, {"lam": 0.1}))
     for route, model in {"exact": {"by": "input"}, "low_rank": {"rank": 3}}.items():
         whole = stepped(started(alone, model, {"lam": 0.01}))

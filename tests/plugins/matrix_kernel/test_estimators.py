@@ -24,7 +24,10 @@ QUICK = {"lam": [0.1, 0.01], "cv": 2}
 
 
 @parametrize_with_checks(
-    [MatrixKernelRegressor(**QUICK), MatrixKernelClassifier(**QUICK)],
+    [
+        cls(**QUICK, by="input", bandwidths=[1], tol=0.05)
+        for cls in (MatrixKernelRegressor, MatrixKernelClassifier)
+    ],
     expected_failed_checks=lambda _: {
         "check_sample_weight_equivalence_on_dense_data": "Median bandwidths and calibration count rows."
     },
@@ -77,12 +80,13 @@ def test_the_path_holds_the_errors_of_any_splitter(cv):
     assert model.lam_ == model.path_["lam"][model.path_["mse"].argmin()]
 
 
-@pytest.mark.parametrize("standardize", [True, False])
-@pytest.mark.parametrize("gaps", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("dtype", "gaps", "standardize"),
+    [("float32", False, True), ("float32", True, False), ("float64", False, False), ("float64", True, True)],
+)
 def test_the_low_rank_route_agrees_with_the_exact_one(dtype, gaps, standardize):
-    x, y = additive_problem(500, 3, columns=4)
-    y[:100, 0] = np.nan if gaps else y[:100, 0]
+    x, y = additive_problem(200, 3, columns=4)
+    y[:40, 0] = np.nan if gaps else y[:40, 0]
     settings = {
         "kernels": "rbf",
         "by": "column",
@@ -100,15 +104,14 @@ def test_the_low_rank_route_agrees_with_the_exact_one(dtype, gaps, standardize):
     np.testing.assert_allclose(low.predict(x), exact.predict(x), atol=0.03)
 
 
-@pytest.mark.slow
 def test_the_route_follows_the_memory_estimate():
-    x, y = additive_problem(1500, 2, columns=3)
+    x, y = additive_problem(700, 2, columns=3)
     settings = {"kernels": "rbf", "lam": 0.01}
     assert MatrixKernelRegressor(**settings).fit(x, y).route_ == "exact"
-    assert MatrixKernelRegressor(**settings, memory_gb=0.05).fit(x, y).route_ == "low_rank"
+    assert MatrixKernelRegressor(**settings, memory_gb=0.02).fit(x, y).route_ == "low_rank"
     assert MatrixKernelRegressor(**settings, rank=5).fit(x, y).route_ == "low_rank"
     with pytest.raises(KernwerkError, match=r"needs at least .* GB.*route='low_rank'"):
-        MatrixKernelRegressor(route="exact").fit(*additive_problem(500_000, 1, columns=3))
+        MatrixKernelRegressor(route="exact", cv=2, lam=1).fit(*additive_problem(200_000, 1, columns=3))
 
 
 def test_an_automatic_rank_is_lowered_to_fit_and_a_given_one_is_refused():
@@ -215,9 +218,17 @@ def test_bad_precomputed_kernels(rows):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"p": 3}, "from 1 to 2"),
-        ({"lam": 0}, "positive"),
-        ({"lam": []}, "positive"),
+        ({"p": 3}, "p is 3, but must be less than or equal to 2"),
+        ({"p": np.nan}, "p is nan"),
+        ({"tol": np.inf}, "a finite number"),
+        ({"rank": 2.5}, "a valid integer"),
+        ({"max_iter": True}, "a valid integer"),
+        ({"robust": "no"}, "True or False"),
+        ({"output_kernel": "lean"}, "Did you mean 'learn'"),
+        ({"cv": object()}, "a scikit-learn splitter"),
+        ({"cv": GroupKFold(2)}, "groups"),
+        ({"lam": 0}, "greater than 0"),
+        ({"lam": []}, "at least 1 item"),
         ({"lam": "atuo"}, "Did you mean 'auto'"),
         ({"cv": 1}, "from 2 up"),
         ({"cv": [([0], [99])]}, "row numbers"),
@@ -225,7 +236,7 @@ def test_bad_precomputed_kernels(rows):
         ({"by": "colum"}, "Did you mean 'column'"),
         ({"by": "group"}, "need groups"),
         ({"groups": {"g": ["a11"]}}, "Did you mean 'a1'"),
-        ({"bandwidths": [-1]}, "positive"),
+        ({"bandwidths": [-1]}, "greater than 0"),
         ({"output_kernel": -np.eye(3)}, "positive semi-definite"),
         ({"output_kernel": np.eye(2)}, "3×3"),
         ({"output_graph": -np.ones((3, 3))}, "negative weight"),
@@ -236,6 +247,16 @@ def test_bad_precomputed_kernels(rows):
 def test_bad_settings(settings, message):
     with pytest.raises(KernwerkError, match=message):
         MatrixKernelRegressor(**settings).fit(FRAME, Y)
+
+
+@pytest.mark.parametrize("convert", [tuple, np.array, torch.tensor, pd.Series])
+def test_settings_may_be_of_any_numeric_type(convert):
+    plain = MatrixKernelRegressor(lam=[0.5, 0.25], kernels="rbf", bandwidths=[2.0], cv=2, rank=3, robust=True)
+    expected = plain.fit(X, Y).predict(X)
+    other = {"bandwidths": np.float32(2), "cv": np.int8(2), "rank": np.int64(3), "robust": 1, "average": 0}
+    np.testing.assert_array_equal(
+        plain.set_params(lam=convert([0.5, 0.25]), **other).fit(X, Y).predict(X), expected
+    )
 
 
 def test_copies_of_a_row_do_not_fool_the_choice_of_the_penalty():

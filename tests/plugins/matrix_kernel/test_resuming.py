@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 from kernwerk import load, read_table
-from kernwerk_plugins.linalg import _cholesky
+from kernwerk_plugins.kernels import RBF
+from kernwerk_plugins.linalg import NystromFeatures
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
-from kernwerk_plugins.matrix_kernel._routes import choice
-from kernwerk_plugins.matrix_kernel._solvers import spectral
-from kernwerk_plugins.matrix_kernel._solvers.sylvester import Spectrum
-from reference.matrix_kernel import additive_problem
+from reference.matrix_kernel import additive_problem, start_descent, take_steps
 
 MODEL = "data=table data.path=t.csv data.target=[A,B] model=matrix_kernel trainer.precision=64"
 DESCENT = f"{MODEL} solver=block_descent solver.lam=0.001"
@@ -31,21 +30,21 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 
 @pytest.fixture
 def frame():
-    frame = pd.DataFrame(np.hstack(additive_problem(300, 2, columns=3)), columns=[*"pqrAB"])
+    frame = pd.DataFrame(np.hstack(additive_problem(150, 2, columns=3)), columns=[*"pqrAB"])
     frame.to_csv("t.csv", index=False)
     return frame
 
 
 def draw_other_landmarks(monkeypatch):
     """As a GPU did in the releases that drew on it."""
-    usual = _cholesky.pivoted_cholesky
 
-    def backwards(block, diagonal, *limits):
-        order = torch.arange(len(diagonal)).flip(0)
-        found = usual(lambda i, j: block(order[i], order[j]), diagonal[order], *limits)
-        return found._replace(rows=found.rows[:, order], pivots=order[found.pivots])
+    def landmarks():
+        x = torch.linspace(0, 9, 150, dtype=torch.float64)[:, None]
+        return NystromFeatures.by_pivoting(RBF(1.0), x, 8, "rbf").landmarks
 
-    monkeypatch.setattr(_cholesky, "pivoted_cholesky", backwards)
+    before, usual = landmarks(), torch.Tensor.exponential_
+    monkeypatch.setattr(torch.Tensor, "exponential_", lambda self, **given: usual(self, **given).flip(0))
+    assert not torch.equal(landmarks(), before)
 
 
 def begin(kernwerk, command):
@@ -66,19 +65,19 @@ def test_the_stored_landmarks_are_kept(name, kernwerk, frame, monkeypatch):
     whole = begin(kernwerk, f"{FITS[name]} trainer.accelerator=cpu")
     draw_other_landmarks(monkeypatch)
     assert_same_model(kernwerk(FITS[name], "trainer.accelerator=cpu resume=true", out="cut"), whole, frame)
-    other = kernwerk(FITS[name], "trainer.accelerator=cpu trainer.max_epochs=1").folder
-    assert not torch.equal(*(load(run).model.expansion.terms[-1].landmarks for run in (whole, other)))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("before", "after"), [(0, 1e12), (1e12, 0)])
-def test_the_stored_route_is_kept_where_the_memory_differs(before, after, kernwerk, frame, monkeypatch):
-    monkeypatch.setattr(choice, "AUTO_EXACT_BYTES", before)
-    whole = begin(kernwerk, f"{DESCENT} trainer.accelerator=cpu")
-    monkeypatch.setattr(choice, "AUTO_EXACT_BYTES", after)
-    resumed = kernwerk(DESCENT, "trainer.accelerator=cpu resume=true", out="cut")
-    assert resumed.metrics["solver/low_rank"] == (before == 0)
-    assert_same_model(resumed, whole, frame)
+@pytest.mark.parametrize(("before", "after"), [("low_rank", "exact"), ("exact", "low_rank")])
+def test_the_stored_route_is_kept_where_another_would_be_chosen(before, after):
+    x, y = map(torch.tensor, additive_problem(100, 2, columns=3))
+    whole, first = (start_descent(x, y, lam=0.001, route=before) for _ in range(2))
+    take_steps(first, 2)
+    second = start_descent(x, y, first.problem.model, lam=0.001, route=after)
+    second.load_state_dict(first.state_dict())
+    for solver in (whole, second):
+        take_steps(solver, 500)
+    assert second.finish()["low_rank"] == (before == "low_rank")
+    torch.testing.assert_close(second.problem.model(x), whole.problem.model(x), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -107,11 +106,12 @@ def test_a_fit_changes_its_device(name, devices, kernwerk, frame):
 
 def test_probes_do_not_depend_on_the_default_dtype():
     """Under trainer.precision=64 Lightning changes it for a step, but not while a fit is restored."""
-    matrix = torch.linspace(1, 2, 50, dtype=torch.float64).diag()
-    usual = Spectrum.sketched(matrix.matmul, matrix, 5)
+    x, y = additive_problem(300, 2, columns=3)
+    model = MatrixKernelRegressor(kernels="laplacian", lam=1e-4, ridge_step="preconditioned_cg", cv=2)
+    usual = model.fit(x, y).history_["objective"]
     torch.set_default_dtype(torch.float64)
     try:
-        assert torch.equal(Spectrum.sketched(matrix.matmul, matrix, 5).values, usual.values)
+        np.testing.assert_array_equal(model.fit(x, y).history_["objective"], usual)
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -122,10 +122,12 @@ def test_every_draw_is_the_same_on_a_gpu():
     on_cpu, on_gpu = (MatrixKernelRegressor(rank=8, lam=0.01, device=d).fit(x, y) for d in ("cpu", "cuda"))
     np.testing.assert_allclose(on_gpu.predict(x), on_cpu.predict(x), atol=1e-3)
 
-    def draws(matrix):
-        # Both are far from exact on this matrix, so they show their random start.
-        sketch = Spectrum.sketched(matrix.matmul, matrix, 5)
-        return sketch.values.cpu(), spectral.top_eigenpair(matrix)[1].abs().cpu()
-
-    matrix = torch.linspace(1, 2, 2000, dtype=torch.float64).diag()
-    torch.testing.assert_close(draws(matrix.cuda()), draws(matrix), atol=1e-4, rtol=0)
+    # After one iteration, both methods are far from exact, and so show their random start.
+    x, y = additive_problem(600, 120, columns=3)
+    steps = {"ridge_step": "preconditioned_cg", "output_step": "hazan", "hazan_steps": 2, "max_iter": 1}
+    with pytest.warns(ConvergenceWarning):
+        on_cpu, on_gpu = (
+            MatrixKernelRegressor(kernels="laplacian", lam=1e-4, device=d, **steps).fit(x, y)
+            for d in ("cpu", "cuda")
+        )
+    np.testing.assert_allclose(on_gpu.output_kernel_, on_cpu.output_kernel_, atol=1e-4)

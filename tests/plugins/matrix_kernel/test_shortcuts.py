@@ -3,15 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import Ridge
 from torch.overrides import TorchFunctionMode
 
 from kernwerk import KernwerkError, group_columns
 from kernwerk_plugins.linalg import conjugate_gradients
-from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, _learner
-from kernwerk_plugins.matrix_kernel._grams.stack import ProjectedTargets
-from kernwerk_plugins.matrix_kernel._routes import low_rank
-from kernwerk_plugins.matrix_kernel._selection import fold_path
-from kernwerk_plugins.matrix_kernel._solvers.output_step import Quadratic, frobenius, hazan
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
 from reference.matrix_kernel import additive_problem, column_grams
 
 X, Y = additive_problem(250, 4, columns=4)
@@ -48,39 +45,57 @@ def as_on_a_gpu(monkeypatch):
     return switch
 
 
-def normal(*shape):
-    return torch.tensor(np.random.default_rng(shape).normal(size=shape))
+def gradient_steps(steps):
+    scales = torch.logspace(0, 3, 200).double()[:, None]
+    right = torch.tensor(np.random.default_rng(0).normal(size=(200, 2)))
+    found, _ = conjugate_gradients(
+        lambda v: scales * v, right, 0 * right, lambda _, r: bool(r.norm() == 0), steps
+    )
+    return found.numpy()
 
 
-def quadratic(outputs):
-    a, y = normal(150, outputs) * torch.logspace(0, -2, outputs), normal(151, outputs)[1:]
-    return Quadratic.of(a, a.T @ a, ProjectedTargets.of(y.flip(0) + a, False), 1e-4)
+def output_step(outputs, gaps=False, **settings):
+    """L after one outer iteration."""
+    x, y = additive_problem(120, outputs, columns=3)
+    y[:40, 0] = np.nan if gaps else y[:40, 0]
+    common = {
+        "kernels": "precomputed",
+        "standardize": False,
+        "lam": 1e-4,
+        "ridge_step": "eigen",
+        "max_iter": 1,
+    }
+    model = MatrixKernelRegressor(output_step="hazan", **common | settings)
+    return model.fit(column_grams(x, x).mean(0)[None], y * np.logspace(0, -2, outputs)).output_kernel_
 
 
-def sixty_four_gradient_steps():
-    scales, right = torch.logspace(0, 3, 200).double()[:, None], normal(200, 2)
-    return conjugate_gradients(lambda v: scales * v, right, 0 * right, lambda _, r: bool(r.norm() == 0), 64)[
-        0
-    ]
-
-
-# Each loop with the most waits that it may have: one in eight steps, and a few around it.
+# Each loop, the same work with a single step, and the most further waits: one in eight steps, and a few more.
 LOOPS = {
-    "conjugate gradients": (sixty_four_gradient_steps, 8),
-    "Hazan": (lambda: hazan(quadratic(6), torch.eye(6).double(), 6.0, 16), 2),
-    "Hazan with Lanczos": (lambda: hazan(quadratic(100), torch.eye(100).double(), 100.0, 7), 1),
-    "projected steps": (lambda: frobenius(quadratic(6), torch.eye(6).double(), 1e-4), 300 // 8 + 7),
+    "conjugate gradients": (lambda: gradient_steps(64), lambda: gradient_steps(1), 7),
+    "Hazan": (lambda: output_step(6, hazan_steps=16), lambda: output_step(6, hazan_steps=1), 2),
+    "Hazan with Lanczos": (
+        lambda: output_step(100, hazan_steps=7),
+        lambda: output_step(100, hazan_steps=1),
+        1,
+    ),
+    "projected steps": (
+        lambda: output_step(6, gaps=True, output_kernel="frobenius", rho=1e-3),
+        lambda: output_step(6, gaps=True, hazan_steps=1),
+        300 // 8 + 7,
+    ),
 }
 
 
+@pytest.mark.filterwarnings("ignore:Block descent did not")
 @pytest.mark.parametrize("name", LOOPS)
 def test_inner_loops_seldom_wait_for_a_gpu_and_give_the_same(name, as_on_a_gpu):
-    work, most = LOOPS[name]
+    work, one_step, most = LOOPS[name]
     on_the_cpu, expected = waits(work)
+    on_the_cpu -= waits(one_step)[0]
     as_on_a_gpu()
     count, found = waits(work)
-    assert count <= most < on_the_cpu / 4
-    assert (found - expected).norm() <= 1e-3 * expected.norm()
+    assert count - waits(one_step)[0] <= most < on_the_cpu / 4
+    assert np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected)
 
 
 @pytest.mark.filterwarnings("ignore:Block descent did not")
@@ -97,42 +112,47 @@ def test_an_outer_iteration_waits_a_few_times(output_step, as_on_a_gpu):
     assert model.objective_ == pytest.approx(expected, rel=0.02)
 
 
+# Half of these are enough entries for the path to be followed in float32.
+GRAMS = column_grams(X[:190], X[:190])
+HALVES = [(np.arange(95), np.arange(95, 190)), (np.arange(95, 190), np.arange(95))]
+
+
 @pytest.mark.parametrize("gaps", [False, True])
-def test_the_quick_path_finds_what_a_thorough_one_does(gaps, monkeypatch):
-    y = np.where(gaps & (X[:, :1] * [1, 0, 0, 0] > 1), np.nan, Y)
-    monkeypatch.setattr(fold_path, "_MIN_ENTRIES_FOR_FLOAT32", 0)
-    quick = MatrixKernelRegressor(cv=2).fit(X, y)
-    monkeypatch.setattr(fold_path, "_MIN_ENTRIES_FOR_FLOAT32", np.inf)
-    monkeypatch.setattr(fold_path, "_PLATEAU_GAIN", 0)
-    monkeypatch.setattr(_learner, "_TALL_ROWS_PER_COLUMN", np.inf)
-    thorough = MatrixKernelRegressor(cv=2).fit(X, y)
-    assert quick.dictionary_ == thorough.dictionary_
-    assert quick.lam_ == pytest.approx(thorough.lam_, rel=0.3)
-    assert quick.path_["mse"].min() == pytest.approx(thorough.path_["mse"].min(), rel=0.02)
+def test_the_quick_path_finds_what_thorough_fits_do(gaps):
+    y = np.where(gaps & (X[:, :1] * [1, 0, 0, 0] > 1), np.nan, Y)[:190]
+    model = MatrixKernelRegressor(kernels="precomputed", standardize=False)
+    path = model.set_params(cv=HALVES).fit(GRAMS, y).path_
+    near_best, thorough = path["mse"].argmin() + np.arange(-1, 2), []
+    for lam in path["lam"][near_best]:
+        model.set_params(lam=lam, tol=1e-3)
+        errors = [
+            model.fit(GRAMS[:, a][:, :, a], y[a]).predict(GRAMS[:, b][:, :, a]) - y[b] for a, b in HALVES
+        ]
+        thorough.append(np.nanmean(np.square(errors)))
+    assert np.argmin(thorough) == 1
+    assert path["mse"].min() == pytest.approx(min(thorough), rel=0.02)
 
 
 @pytest.mark.parametrize(("offset", "size"), [(1e8, 1), (0, 1e25)])
-def test_float32_on_the_path_survives_extreme_kernels(offset, size, monkeypatch):
-    grams = offset + size * column_grams(X[:60], X[:60])
-    model, errors = MatrixKernelRegressor(kernels="precomputed", standardize=size == 1, cv=2), []
-    for least in (0, np.inf):
-        monkeypatch.setattr(fold_path, "_MIN_ENTRIES_FOR_FLOAT32", least)
-        errors.append(model.set_params(lam=[size, size / 10]).fit(grams, Y[:60]).path_["mse"])
-    np.testing.assert_allclose(*errors, rtol=1e-2)
+def test_float32_on_the_path_survives_extreme_kernels(offset, size):
+    model = MatrixKernelRegressor(kernels="precomputed", standardize=size == 1, cv=HALVES)
+    usual = model.set_params(lam=[1, 0.1]).fit(GRAMS, Y[:190]).path_["mse"]
+    extreme = model.set_params(lam=[size, size / 10]).fit(offset + size * GRAMS, Y[:190]).path_["mse"]
+    np.testing.assert_allclose(extreme, usual, rtol=1e-2)
 
 
-def test_the_linear_kernel_can_still_win_on_a_long_table(monkeypatch):
-    monkeypatch.setattr(_learner, "_SUBSET_MARGIN", 0.5)  # Any part that competes now wins.
-    noise, model = np.random.default_rng(3).normal(size=len(X)), MatrixKernelRegressor(lam=[0.1, 0.01], cv=2)
-    assert model.fit(X, X.sum(1) + noise).dictionary_ == "linear"
-    assert model.fit(X, X[:, 0] ** 2 + noise).dictionary_ == "all"
+def test_the_linear_kernel_can_still_win_on_a_long_table():
+    x, noise = X[:110, :2], np.random.default_rng(3).normal(size=110)
+    model = MatrixKernelRegressor(lam=[0.002, 0.001], cv=2)  # So small that the other kernels overfit.
+    assert model.fit(x, x.sum(1) + noise).dictionary_ == "linear"
+    assert model.fit(x, 3 * x[:, 0] ** 2 + noise).dictionary_ == "all"
 
 
-def test_moments_by_strips_are_the_whole_ones(monkeypatch):
-    model = MatrixKernelRegressor(rank=4, lam=0.01)
-    whole = model.fit(X, Y).predict(X)
-    monkeypatch.setattr(low_rank, "_STRIP", 7)
-    np.testing.assert_allclose(model.fit(X, Y).predict(X), whole, atol=1e-6)
+def test_the_moments_of_many_features_are_summed_in_strips_to_the_whole_ones():
+    x, y = additive_problem(400, 2, columns=300)
+    fixed = {"standardize": False, "output_kernel": "identity", "lam": 0.1, "route": "low_rank", "cv": 2}
+    found = MatrixKernelRegressor(kernels="linear", **fixed).fit(x, y).predict(x)
+    np.testing.assert_allclose(found, Ridge(40, fit_intercept=False).fit(x, y).predict(x), atol=1e-6)
 
 
 def test_group_members_forgive_letter_case_where_that_is_no_guess():

@@ -3,12 +3,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
 
 from kernwerk import KernwerkError, KernwerkWarning
-from kernwerk_plugins.matrix_kernel import solve_sylvester_cg, solve_sylvester_eigen
-from kernwerk_plugins.matrix_kernel._grams.stack import CombinedGram, ProjectedTargets
-from kernwerk_plugins.matrix_kernel._routes.exact import stack_of_grams
-from kernwerk_plugins.matrix_kernel._solvers.ridge_step import RidgeStep
+from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor, solve_sylvester_cg, solve_sylvester_eigen
 from reference.matrix_kernel import additive_problem, column_grams, kronecker_solve
 
 
@@ -54,20 +52,30 @@ def test_the_slides_bound_on_conjugate_gradients():
         assert (iterate - exact).norm() <= rate * (start - exact).norm()
 
 
+class Products(TorchFunctionMode):
+    """Counts the products with the kernel, which alone are added in place."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ == "addmm_":
+            self.count += any(each.shape == (300, 300) for each in args)
+        return func(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("masked", [False, True])
-def test_preconditioning_gives_the_same_answer_in_far_fewer_products(masked, monkeypatch):
+def test_preconditioning_gives_the_same_answer_in_far_fewer_products(masked):
     x, y = additive_problem(300, 2, columns=3)
     y[:20, 0] = np.nan if masked else y[:20, 0]
-    grams = np.exp(-((x[:, None] - x) ** 2).sum(2) / 8)[None]
-    stack, out = stack_of_grams(torch.tensor(grams), torch.float64, 1e9), psd(2)
-    targets, weights = ProjectedTargets.of(torch.tensor(y), False), stack.scales
-    expected, products, multiply = kronecker_solve([(grams[0], out)], y, 1e-3), [], CombinedGram.__matmul__
-    monkeypatch.setattr(CombinedGram, "__matmul__", lambda k, v: products.append(method) or multiply(k, v))
+    grams, out = np.exp(-((x[:, None] - x) ** 2).sum(2) / 8)[None], psd(2)
+    expected, products = kronecker_solve([(grams[0], out)], y, 1e-3), {}
+    model = MatrixKernelRegressor(kernels="precomputed", standardize=False, output_kernel=out, lam=1e-3 / 300)
     for method in ("cg", "preconditioned_cg", "eigen"):
-        step = RidgeStep(stack, targets, method)
-        found = step.solve(stack.combine(weights), weights, out, 1e-3, 0 * targets.values, 1e-8)
-        assert np.linalg.norm(found.numpy() - expected) < 1e-6 * np.linalg.norm(expected)
-    assert products.count("preconditioned_cg") < products.count("cg") / 3
+        with Products() as products[method]:
+            model.set_params(ridge_step=method).fit(grams, y)
+        found = np.nan_to_num(y - model.predict(grams)) / 1e-3
+        assert np.linalg.norm(found - expected) < 1e-6 * np.linalg.norm(expected)
+    assert products["preconditioned_cg"].count < products["cg"].count / 3
 
 
 def test_mismatched_shapes():

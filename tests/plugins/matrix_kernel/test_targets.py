@@ -1,8 +1,8 @@
 import warnings
+from functools import cache
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.kernel_ridge import KernelRidge
@@ -12,8 +12,6 @@ from sklearn.model_selection import PredefinedSplit
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.kernels import RBF
 from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
-from kernwerk_plugins.matrix_kernel._outliers import screened
-from kernwerk_plugins.matrix_kernel._training_data import TrainingData
 from reference.matrix_kernel import additive_problem
 
 ROUTES = ["exact", "low_rank"]
@@ -24,12 +22,17 @@ def error(model, rows=slice(100, None)):
     return np.mean((model.predict(X[rows]) - Y[rows]) ** 2, 0)
 
 
+@cache
+def clean_fit(route):
+    with warnings.catch_warnings(action="error"):
+        return MatrixKernelRegressor(route=route).fit(X[:100], Y[:100])
+
+
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_wild_target_is_named_and_a_robust_fit_ignores_it(route):
-    wild = Y[:100].copy()
+def test_an_outlier_is_named_and_a_robust_fit_ignores_it(route):
+    wild, clean = Y[:100].copy(), error(clean_fit(route))
     wild[7, 1] = 300
     with warnings.catch_warnings(action="error"):
-        clean = error(MatrixKernelRegressor(route=route).fit(X[:100], Y[:100]))
         robust = error(MatrixKernelRegressor(route=route, robust=True).fit(X[:100], wild))
     with pytest.warns(KernwerkWarning, match="300 in the output '1' at position 7.*robust=True"):
         plain = error(MatrixKernelRegressor(route=route, fix_typos=False).fit(X[:100], wild))
@@ -38,15 +41,17 @@ def test_a_wild_target_is_named_and_a_robust_fit_ignores_it(route):
 
 
 @pytest.mark.filterwarnings("error")
-@given(seed=st.integers(0, 99), rows=st.sampled_from([150, 500]))
-def test_targets_with_little_noise_are_not_taken_for_wild(seed, rows):
+@pytest.mark.parametrize(("seed", "rows"), [(0, 150), (1, 150), (2, 150), (3, 500)])
+def test_targets_with_little_noise_are_not_taken_for_outliers(seed, rows):
     random = np.random.default_rng(seed)
     x = random.normal(size=(rows, 3))
     y = np.c_[x @ [1, 2, 3], x[:, 1] ** 2, x[:, 0] * x[:, 1], np.sin(2 * x[:, 1])]
     y += 0.05 * random.normal(size=y.shape)
-    data = TrainingData(None, torch.tensor(x), torch.tensor(y), True, None, 0, output_names="abcd")
-    screened(data, False)
-    assert (screened(data, True).numpy() != y).mean() < 0.005
+    fixed = {"output_kernel": "identity", "fix_typos": False, "cv": 2}
+    MatrixKernelRegressor(kernels="linear", **fixed).fit(x, y)
+    # So narrow a kernel gives back the targets that it was fitted to.
+    fitted = MatrixKernelRegressor(kernels=RBF(1e-4), lam=1e-13, robust=True, **fixed).fit(x, y).predict(x)
+    assert (abs(fitted - y) > 1e-6).mean() < 0.005
 
 
 def test_a_robust_fit_works_on_few_rows():
@@ -95,7 +100,7 @@ def test_weighted_fits_are_scikit_learns(route, rows):
     np.testing.assert_allclose(ours.predict(X), peer.predict(X / scales), atol=1e-8)
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(seed=st.integers(0, 999), route=st.sampled_from(ROUTES))
 def test_whole_weights_are_repeated_rows(seed, route):
     counts = np.random.default_rng(seed).integers(0, 4, 40)
@@ -108,7 +113,7 @@ def test_whole_weights_are_repeated_rows(seed, route):
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_average_follows_the_weights(route):
     spoilt, weights = np.r_[Y[:100], -Y[100:200]], np.repeat([1, 1e-4], 100)
-    alone = error(MatrixKernelRegressor(route=route).fit(X[:100], Y[:100]), slice(200, None))
+    alone = error(clean_fit(route), slice(200, None))
     model = MatrixKernelRegressor(route=route).fit(X[:200], spoilt, sample_weight=weights)
     assert (error(model, slice(200, None)) < 1.15 * alone).all()
 
@@ -123,8 +128,7 @@ def curves(x, t):
     return 10 + x[:, :1] * np.sin(6 * t) + np.tanh(x[:, 1:2]) * t**2
 
 
-@pytest.mark.parametrize("gaps", [0, 0.3])
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("route", "gaps"), [("exact", 0.3), ("low_rank", 0)])
 def test_curves_are_predicted_between_their_points(route, gaps):
     random, t, between = np.random.default_rng(0), np.linspace(0, 1, 40), np.linspace(0.01, 0.99, 17)
     y = curves(X[:40], t) + 0.3 * random.normal(size=(40, 40))

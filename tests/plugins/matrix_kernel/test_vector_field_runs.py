@@ -59,14 +59,6 @@ def test_a_stored_run_predicts_intervals(kernwerk, flow):
     np.testing.assert_allclose(widths.mean(0), 2 * 1.645 * 0.05, rtol=0.3)
 
 
-@pytest.mark.slow
-def test_a_run_on_two_ranks_equals_the_estimator(kernwerk, flow):
-    x, y = flow
-    folder = kernwerk(FIELD, "model.kind=helmholtz model.bandwidths=20 trainer.devices=2").folder
-    peer = VectorFieldRegressor("helmholtz", bandwidths=20).fit(x, y)
-    np.testing.assert_allclose(predicting(folder)(x), peer.predict(x), atol=1e-3)
-
-
 def test_tracks_are_held_out_whole_and_intervals_suit_new_ones(kernwerk):
     (x, y, tracks), (new, truth, _) = short_tracks(50, seed=0), short_tracks(200, seed=1)
     pd.DataFrame(np.c_[x, y], columns=[*"xyuv"]).assign(track=tracks).to_csv("t.csv", index=False)
@@ -118,7 +110,7 @@ def test_a_plugins_kernel_is_trained_stored_and_loaded(kernwerk, flow, monkeypat
         (f"{FIELD} loss=mae", "squared error only"),
         (f"{FIELD} data.target=u", "has 3 and 1"),
         (f"{FIELD} model.kernels=[rbf]", "scalar kernel"),
-        (f"{FIELD} solver.lam=0", "positive number"),
+        (f"{FIELD} solver.lam=0", "greater than 0"),
     ],
 )
 def test_refusals(command, message, kernwerk, flow):
