@@ -10,7 +10,7 @@ from kernwerk import Kernel
 from kernwerk_plugins.linalg._gram import kernel_block
 
 # Pivots are drawn in blocks, so that the work is matrix products.
-_CANDIDATES = 64
+_PIVOTS_PER_ROUND = 64
 # A pivot far below the largest residual would amplify rounding in the other rows.
 _PIVOT_RANGE = 1e-4
 # A kernel gives only whole blocks, so its diagonal costs this many entries per row.
@@ -74,7 +74,7 @@ def pivoted_cholesky(
             break
         draws = torch.empty(len(residual), dtype=residual.dtype).exponential_(generator=generator)
         keys = residual / draws.to(residual.device)
-        drawn = keys.topk(min(_CANDIDATES, len(keys))).indices
+        drawn = keys.topk(min(_PIVOTS_PER_ROUND, len(keys))).indices
         core = torch.addmm(block(drawn, drawn), rows[:, drawn].T, rows[:, drawn], alpha=-1)
         order, upper = cholesky_pivots(core, max(floor / 2, _PIVOT_RANGE * largest))
         count = min(len(order), rank - len(rows))

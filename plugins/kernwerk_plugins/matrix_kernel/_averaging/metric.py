@@ -1,8 +1,4 @@
-"""Learns a weight for each column in a kernel's distance, by the marginal likelihood of a Gaussian process.
-
-This is automatic relevance determination. Each step sees one block of rows, so its cost does not grow with
-their number.
-"""
+"""Learns a weight for each column in a kernel's distance."""
 
 import math
 
