@@ -11,8 +11,7 @@ import torch
 from kernwerk.report import Lines
 from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier
 from kernwerk_plugins.matrix_kernel._learner import Learner
-from kernwerk_plugins.matrix_kernel._settings import FitSettings
-from kernwerk_plugins.matrix_kernel._training_data import TrainingData
+from kernwerk_plugins.matrix_kernel._problem import FitSettings, TrainingData
 from pages import Page, table
 from reproductions.caltech_kernels import STAGES, Kernels, images_of, pretrained, stage_kernels, untrained
 from reproductions.kept import Arrays, folder_for, kept

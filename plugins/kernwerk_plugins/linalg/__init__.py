@@ -1,17 +1,22 @@
 """The linear algebra that kernel methods share, as plain functions on tensors."""
 
-from kernwerk_plugins.linalg._cholesky import (
+from kernwerk_plugins.linalg._gram import (
+    gaussian_block,
+    gaussian_factor,
+    gaussian_gram,
+    kernel_block,
+    tile_side,
+    upper_tiles,
+)
+from kernwerk_plugins.linalg._nystrom import (
     CholeskyFactor,
+    NystromFeatures,
     cholesky_pivots,
     kernel_cholesky,
     pivoted_cholesky,
 )
-from kernwerk_plugins.linalg._conjugate_gradients import conjugate_gradients, may_sync
-from kernwerk_plugins.linalg._gram import gaussian_block, gaussian_factor, gaussian_gram, kernel_block
-from kernwerk_plugins.linalg._nystrom import NystromFeatures
+from kernwerk_plugins.linalg._quadratic import conjugate_gradients, may_sync, minimise_on_simplex
 from kernwerk_plugins.linalg._ridge import RidgeMoments, RidgeSpectrum, centred_eigenpairs, fit_ridge
-from kernwerk_plugins.linalg._simplex import minimise_on_simplex
-from kernwerk_plugins.linalg._tiles import tile_side, upper_tiles
 
 __all__ = [
     "CholeskyFactor",

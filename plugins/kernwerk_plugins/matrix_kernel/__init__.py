@@ -3,18 +3,15 @@
 from typing import TYPE_CHECKING, Any
 
 from kernwerk import Kernel, Model, Solver, hookimpl
-from kernwerk_plugins.matrix_kernel._fields.interface import MatrixValuedKernel
-from kernwerk_plugins.matrix_kernel._fields.kernels import CurlFree, DivergenceFree
-from kernwerk_plugins.matrix_kernel._fields.model import VectorFieldModel
-from kernwerk_plugins.matrix_kernel._fields.solver import VectorFieldSolver
-from kernwerk_plugins.matrix_kernel._model import MatrixKernelModel
-from kernwerk_plugins.matrix_kernel._solver import BlockDescent
-from kernwerk_plugins.matrix_kernel._solvers.batched import (
+from kernwerk_plugins.matrix_kernel._batched import (
     BatchedProblem,
     BatchedSolution,
     batched_block_descent,
 )
-from kernwerk_plugins.matrix_kernel._solvers.sylvester import solve_sylvester_cg, solve_sylvester_eigen
+from kernwerk_plugins.matrix_kernel._blocks import solve_sylvester_cg, solve_sylvester_eigen
+from kernwerk_plugins.matrix_kernel._fields.kernels import CurlFree, DivergenceFree, MatrixValuedKernel
+from kernwerk_plugins.matrix_kernel._fields.model import VectorFieldModel, VectorFieldSolver
+from kernwerk_plugins.matrix_kernel._model import BlockDescent, MatrixKernelModel
 
 if TYPE_CHECKING:
     from kernwerk_plugins.matrix_kernel._estimators import MatrixKernelClassifier, MatrixKernelRegressor

@@ -1,16 +1,70 @@
-"""The fitted function, as a module."""
+"""The fitted function as a module, and what it says of the columns and the outputs."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from kernwerk_plugins.matrix_kernel._dictionary.candidates import KINDS, Candidate
-from kernwerk_plugins.matrix_kernel._dictionary.terms import Term
+from kernwerk.utils import permutation
+from kernwerk_plugins.kernels import Laplacian, Linear, Matern
+from kernwerk_plugins.matrix_kernel._dictionary import Term
+
+Kind = Literal["linear", "laplacian", "matern"]
+
+#: Checkpoints hold the candidates in this order.
+KINDS: tuple[Kind, ...] = ("linear", "laplacian", "matern")
 
 # Bounds the Gram block that a prediction holds at a time.
 _CHUNK_ROWS = 1024
+
+_IMPORTANCE_ROWS = 512
+# Wide tables get fewer rows, so that the work stays near this many differences, or a second or two.
+_MAX_WORK, _MIN_ROWS = 2e9, 16
+
+
+class Candidate(nn.Module):
+    """f(x) = k(u(x), landmarks)·coefficients + intercept, where u scales each column.
+
+    For the Matérn kernel, u first takes the inverse hyperbolic sine, which shortens long tails. Where there
+    are more coefficients than landmarks, the rest multiply x itself.
+    """
+
+    #: The first three are (columns,).
+    centres: Tensor
+    spreads: Tensor
+    scales: Tensor
+    landmarks: Tensor
+    coefficients: Tensor
+    intercept: Tensor
+    #: Whether a fit must leave no training row among the landmarks.
+    on_centroids = False
+
+    def __init__(self, kind: Kind) -> None:
+        super().__init__()
+        self.kind = kind
+        self.kernel = {"linear": Linear(), "laplacian": Laplacian(1.0), "matern": Matern(1.0)}[kind]
+        for name in ("centres", "spreads", "scales", "landmarks", "coefficients", "intercept"):
+            self.register_buffer(name, torch.empty(0, dtype=torch.float64))
+
+    @property
+    def is_used(self) -> bool:
+        return self.coefficients.numel() > 0
+
+    def warp(self, x: Tensor) -> Tensor:
+        x = x.double()
+        return ((x - self.centres) / self.spreads).asinh() if self.kind == "matern" else x
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (
+            self.basis(x, self.scales, self.landmarks, len(self.coefficients)) @ self.coefficients
+            + self.intercept
+        )
+
+    def basis(self, x: Tensor, scales: Tensor, landmarks: Tensor, width: int) -> Tensor:
+        """(rows, width): the kernel at the landmarks, and then x if there is room for it."""
+        found = self.kernel(self.warp(x) * scales, landmarks)
+        return found if width == len(landmarks) else torch.cat([found, x.double()], 1)
 
 
 class Solution(NamedTuple):
@@ -89,3 +143,69 @@ def _unfitted_candidates() -> Sequence[Candidate]:
 
 def stack_features(terms: Sequence[Term], x: Tensor) -> Tensor:
     return torch.cat([term.features(x) for term in terms], 1)
+
+
+class TraceableExpansion(nn.Module):
+    """An `Expansion` that takes all rows at once, and whose control flow depends on no tensor."""
+
+    rows: Tensor
+
+    def __init__(self, expansion: Expansion) -> None:
+        super().__init__()
+        self.coefficients, self.intercept = expansion.coefficients, expansion.intercept
+        self.register_buffer("rows", expansion.rows)
+        exact, terms = expansion.rows.numel() > 0, expansion.terms
+        weights = expansion.weights.tolist() if exact else [float(t.projection.numel() > 0) for t in terms]
+        self._weights = [weight for weight in weights if weight]
+        self.terms = nn.ModuleList(term for term, weight in zip(terms, weights, strict=True) if weight)
+        self.candidates = nn.ModuleList(each for each in expansion.candidates if each.is_used)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return sum((each(x) for each in self.candidates), self.basis(x) @ self.coefficients + self.intercept)
+
+    def basis(self, x: Tensor) -> Tensor:
+        terms = cast("Sequence[Term]", self.terms)
+        total = x.new_zeros(x.shape[0], len(self.rows), dtype=torch.float64)
+        if self.rows.numel() == 0:
+            return torch.cat([total, *(t.kernel(t.view(x), t.landmarks) @ t.projection for t in terms)], 1)
+        for term, weight in zip(terms, self._weights, strict=True):
+            total = total + weight * term.kernel(term.view(x), term.view(self.rows))
+        return total
+
+
+def subsample(x: Tensor) -> Tensor:
+    """The rows on which the importances are estimated."""
+    return x[permutation(len(x))[:_IMPORTANCE_ROWS].to(x.device)]
+
+
+@torch.no_grad()
+def column_importances(
+    expansion: Expansion, sample: Tensor, groups: Sequence[Sequence[int]], variances: Tensor
+) -> Tensor:
+    """(groups, outputs): the prediction's variance that a group of columns takes part in, over `variances`.
+
+    This is Jansen's estimate of Sobol's total effect: half the mean squared change when the group's values
+    are taken from another row of the shuffled `sample`.
+    """
+    work = len(groups) * sample.shape[1] * max(len(expansion.coefficients), 1)
+    sample = sample[: max(int(_MAX_WORK / work), _MIN_ROWS)]
+    averaged, found = expansion.predict_candidates(sample), []
+    scopes = [set(term.columns.tolist()) for term in expansion.terms]
+    for index, columns in enumerate(groups):
+        changed = sample.clone()
+        changed[:, columns] = sample.roll(1 + index % max(len(sample) - 1, 1), 0)[:, columns]
+        terms = [j for j, own in enumerate(scopes) if not own.isdisjoint(columns)]
+        own = expansion.predict_terms(changed, terms) - expansion.predict_terms(sample, terms)
+        found.append((own + expansion.predict_candidates(changed) - averaged).square().mean(0) / 2)
+    return (torch.stack(found) / variances).where(variances > 0, 0)
+
+
+def correlation(output_kernel: Tensor, has_signal: Tensor | None = None) -> Tensor:
+    """An output without a share in the kernel, or without signal, is correlated with no other.
+
+    A kernel of low rank gives noise a tiny multiple of some function, which would scale up to ±1.
+    """
+    if has_signal is not None:
+        output_kernel = output_kernel * (has_signal[:, None] & has_signal).to(output_kernel)
+    scales = output_kernel.diagonal().clamp_min(1e-12 * output_kernel.trace() + 1e-300).rsqrt()
+    return (scales * output_kernel * scales[:, None]).clamp(-1, 1).fill_diagonal_(1)

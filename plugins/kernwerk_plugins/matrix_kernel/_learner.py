@@ -9,25 +9,33 @@ from torch import Tensor
 
 from kernwerk import KernwerkError, KernwerkWarning, Ranks
 from kernwerk.utils import warn
-from kernwerk_plugins.matrix_kernel._averaging.average import Average, fit_average, should_average
-from kernwerk_plugins.matrix_kernel._dictionary.terms import WHOLE, WHOLE_INPUT
+from kernwerk_plugins.matrix_kernel._averaging import Average, fit_average, should_average
+from kernwerk_plugins.matrix_kernel._blocks import (
+    check_output_kernel,
+    graph_output_kernel,
+    make_penalty,
+    uniform_weights,
+)
+from kernwerk_plugins.matrix_kernel._descent import Descent, Iterate, SolverOptions
+from kernwerk_plugins.matrix_kernel._dictionary import WHOLE, WHOLE_INPUT
 from kernwerk_plugins.matrix_kernel._expansion import Solution
-from kernwerk_plugins.matrix_kernel._grams.shard import Shard
-from kernwerk_plugins.matrix_kernel._routes.choice import AUTO_EXACT_BYTES, choose_route
-from kernwerk_plugins.matrix_kernel._routes.exact import ExactRoute
-from kernwerk_plugins.matrix_kernel._routes.low_rank import LowRankRoute
-from kernwerk_plugins.matrix_kernel._routes.memory import memory_budgets, require_memory_for_outputs
-from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
-from kernwerk_plugins.matrix_kernel._selection.fold_path import StartingPoint
-from kernwerk_plugins.matrix_kernel._selection.folds import Validation, make_validation
-from kernwerk_plugins.matrix_kernel._selection.path import PenaltyChoice, choose_penalty
-from kernwerk_plugins.matrix_kernel._settings import FitSettings
-from kernwerk_plugins.matrix_kernel._solvers.descent import Descent
-from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate, SolverOptions
-from kernwerk_plugins.matrix_kernel._solvers.output_step import check_output_kernel, graph_output_kernel
-from kernwerk_plugins.matrix_kernel._solvers.weights import make_penalty, uniform_weights
-from kernwerk_plugins.matrix_kernel._targets.targets import Targets, prepare_targets
-from kernwerk_plugins.matrix_kernel._training_data import TrainingData
+from kernwerk_plugins.matrix_kernel._grams import Shard
+from kernwerk_plugins.matrix_kernel._problem import (
+    FitSettings,
+    RowWeights,
+    TrainingData,
+    memory_budgets,
+    require_memory_for_outputs,
+)
+from kernwerk_plugins.matrix_kernel._routes import AUTO_EXACT_BYTES, ExactRoute, LowRankRoute, choose_route
+from kernwerk_plugins.matrix_kernel._selection import (
+    PenaltyChoice,
+    StartingPoint,
+    Validation,
+    choose_penalty,
+    make_validation,
+)
+from kernwerk_plugins.matrix_kernel._targets import Targets, prepare_targets
 
 # The closed form needs eigenvalues of outputs × outputs matrices.
 _MAX_CLOSED_FORM_OUTPUTS = 2000

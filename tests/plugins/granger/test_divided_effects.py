@@ -14,7 +14,7 @@ from kernwerk_plugins.granger._inference import residuals as _residuals
 from kernwerk_plugins.granger._inference import significance
 from kernwerk_plugins.granger._scores import joint
 from kernwerk_plugins.granger._task import Granger
-from kernwerk_plugins.matrix_kernel._solvers import batched
+from kernwerk_plugins.matrix_kernel import _batched as batched
 from reference.ranks import on_ranks
 from reference.series import chain
 

@@ -12,7 +12,7 @@ from kernwerk_plugins.granger._inference.stability import q_values
 from kernwerk_plugins.granger._scores.additive import plain_gains
 from kernwerk_plugins.granger._scores.dense import _linear, _Ridge
 from kernwerk_plugins.matrix_kernel import BatchedProblem, MatrixKernelRegressor, batched_block_descent
-from kernwerk_plugins.matrix_kernel._solvers import batched
+from kernwerk_plugins.matrix_kernel import _batched as batched
 from reference.series import chain, design_of, p_values, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernwerk import Kernel
 from kernwerk_plugins.hsic import hsic
 from kernwerk_plugins.kernels import RBF, Columns, Laplacian, Linear, Polynomial, Product, Sum
-from kernwerk_plugins.linalg import _tiles
+from kernwerk_plugins.linalg import _gram as _tiles
 from reference import hsic as reference
 
 ESTIMATORS = ["biased", "unbiased"]

@@ -13,9 +13,8 @@ from sklearn.model_selection import TimeSeriesSplit
 from kernwerk import KernwerkError
 from kernwerk_plugins.kernels import Laplacian, Matern
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
-from kernwerk_plugins.matrix_kernel._averaging.choices import choose_shares
-from kernwerk_plugins.matrix_kernel._averaging.metric import _RIDGES, _Block
-from kernwerk_plugins.matrix_kernel._row_weights import RowWeights
+from kernwerk_plugins.matrix_kernel._averaging import _RIDGES, _Block, choose_shares
+from kernwerk_plugins.matrix_kernel._problem import RowWeights
 from reference.matrix_kernel import additive_problem
 
 ROUTES = ["exact", "low_rank"]

@@ -11,12 +11,15 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
 from kernwerk import IntervalCalibration, KernwerkError, Scaler, Split, check_device
-from kernwerk_plugins.matrix_kernel._distribution import PredictiveDistribution
-from kernwerk_plugins.matrix_kernel._estimator_base import NotConverged
-from kernwerk_plugins.matrix_kernel._fields.field import KernelField, Kind
-from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldSummary, fit_field
-from kernwerk_plugins.matrix_kernel._fields.samples import FieldSamples
-from kernwerk_plugins.matrix_kernel._fields.search import measure_spread
+from kernwerk_plugins.matrix_kernel._estimators import NotConverged, PredictiveDistribution
+from kernwerk_plugins.matrix_kernel._fields.kernels import KernelField, Kind
+from kernwerk_plugins.matrix_kernel._fields.learner import (
+    FieldSettings,
+    FieldSummary,
+    fit_field,
+    measure_spread,
+)
+from kernwerk_plugins.matrix_kernel._fields.routes import FieldSamples
 from kernwerk_plugins.matrix_kernel._inputs import (
     check_weights,
     find_dependence,
@@ -25,7 +28,7 @@ from kernwerk_plugins.matrix_kernel._inputs import (
     pair_scored_rows,
     pair_training_rows,
 )
-from kernwerk_plugins.matrix_kernel._selection.folds import block_folds
+from kernwerk_plugins.matrix_kernel._selection import block_folds
 
 
 @dataclass(eq=False, repr=False)

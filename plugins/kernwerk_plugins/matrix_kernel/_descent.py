@@ -1,31 +1,135 @@
-"""Block descent on C, η and L at one λ."""
+"""Block descent on J = |KCL − Y|²/l + λ·tr(CᵀKCL) + λ·ω(η) at one λ, with its duality gaps and momentum."""
 
 import math
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError
-from kernwerk_plugins.matrix_kernel._grams.sharded import AnyGramStack
-from kernwerk_plugins.matrix_kernel._grams.stack import ProjectedTargets
-from kernwerk_plugins.matrix_kernel._solvers.momentum import Momentum
-from kernwerk_plugins.matrix_kernel._solvers.objective import Iterate, SolverOptions, make_iterate
-from kernwerk_plugins.matrix_kernel._solvers.output_step import (
+from kernwerk_plugins.matrix_kernel._blocks import (
+    Penalty,
     Quadratic,
+    RidgeStep,
     closed_form,
     frobenius,
     hazan,
+    inner,
+    matrix_function,
     refit_moments,
+    rescale_to_sum,
+    symmetric,
+    top_eigenpair,
 )
-from kernwerk_plugins.matrix_kernel._solvers.ridge_step import RidgeStep
+from kernwerk_plugins.matrix_kernel._grams import AnyGramStack, ProjectedTargets
 
 # Scales the weight below which a kernel is pruned. It is heuristic: pruning that raises J is undone.
 _PRUNE_SCALE = 0.1
 # The loosest relative residuals for C: while η and L still move, in the final solve, and when only C is
 # learned, which makes the fit plain kernel ridge regression.
 _STEP_ACCURACY, _FINAL_ACCURACY, _RIDGE_ACCURACY = 0.03, 1e-3, 1e-10
+
+# Heuristic step-size control: the cap, the growth after an accepted proposal, and the cuts after a rejection
+# that ends a long or a short streak.
+_MAX_STEP_SIZE, _GROWTH, _MILD_CUT, _SHARP_CUT = 0.05, 1.2, 0.8, 0.3
+# Keeps momentum from changing a weight by more than a factor of e² in one step.
+_MAX_LOG_STEP = 2.0
+# Keeps log L finite. It is just above float64's rounding error.
+_MIN_EIGENVALUE = 1e-14
+
+
+@dataclass(frozen=True)
+class SolverOptions:
+    """Which blocks are learned, and by which method."""
+
+    penalty: Penalty
+    learn_weights: bool
+    output_step: Literal["fixed", "closed_form", "hazan", "frobenius"]
+    tau: float
+    rho: float
+    ridge_step: str
+    hazan_steps: int
+    accelerate: bool
+    prune: bool
+
+
+@dataclass(frozen=True)
+class Iterate:
+    """η, L and C, with the objective and the gaps there. The field names are checkpoint keys."""
+
+    weights: Tensor
+    output_kernel: Tensor
+    coefficients: Tensor
+    #: CᵀKC, which is −1/λ of the derivative in L, and tr(CᵀKⱼCL), the same for each weight.
+    moments: Tensor
+    traces: Tensor
+    #: For `refit_moments`: the negative gradient RᵀKC at the residual R, and the curvature (KC)ᵀKC, over
+    #: λl.
+    pull: Tensor
+    stiffness: Tensor
+    objective: float
+    #: How much J could still fall in each block, as a share of `scale`.
+    gaps: dict[str, float]
+    scale: float
+
+    @property
+    def gap(self) -> float:
+        return max(self.gaps.values())
+
+
+def make_iterate(
+    stack: AnyGramStack,
+    targets: ProjectedTargets,
+    options: SolverOptions,
+    lam: float,
+    weights: Tensor,
+    output_kernel: Tensor,
+    coefficients: Tensor,
+    gram_times_coefficients: Tensor,
+) -> Iterate:
+    """J and its gaps. They are valid at any C, because for every C and s, with t = tr(CᵀKCL),
+
+    min over C of J ≥ λ·(2s⟨Y, C⟩ − s²λl|C|² − s²t + ω),
+
+    and the right side is linear in η and in L, so that its minimum over either is known.
+    """
+    c, ridge = coefficients, lam * targets.rows
+    misfit = targets.values - targets.project(gram_times_coefficients @ output_kernel)
+    moments = symmetric(c.T @ gram_times_coefficients)
+    traces = stack.traces(c, output_kernel)
+    pairs = (misfit, misfit), (targets.values, c), (c, c), (moments, output_kernel), (misfit - ridge * c,) * 2
+    error, y_dot_c, size, norm, residual = torch.stack(
+        [inner(a.double(), b.double()) for a, b in pairs]
+    ).tolist()
+    omega = options.penalty.omega(weights) if options.learn_weights else 0.0
+    frobenius = (
+        options.rho * output_kernel.square().sum().item() if options.output_step == "frobenius" else 0.0
+    )
+    primal = error / ridge + norm + omega + frobenius
+
+    def gap(s: float, most: float) -> float:
+        return lam * (primal - (2 * s * y_dot_c - s * s * ridge * size - most))
+
+    gaps = {"coefficients": residual / targets.rows}
+    if options.learn_weights:
+        # Shrinking C until no trace is above the threshold gives the lasso's dual a finite value.
+        shrunk = math.sqrt(options.penalty.threshold(weights, traces) / (traces.max().item() or 1)) * (
+            1 - 1e-7
+        )
+        choices = {1.0, min(shrunk, 1.0)}
+        gaps["weights"] = min(gap(s, options.penalty.conjugate(s * s * traces) - frobenius) for s in choices)
+    if options.output_step == "frobenius":
+        gaps["output_kernel"] = gap(1, moments.square().sum().item() / (4 * options.rho) - omega)
+    elif options.output_step != "fixed":
+        gaps["output_kernel"] = gap(1, options.tau * top_eigenpair(moments)[0].item() - omega)
+    objective = lam * primal + targets.unexplained / targets.rows
+    # With many rows J is nearly all noise, and a small share of it says little about η and L.
+    scale = min(objective, max(10 * lam * (norm + omega + frobenius), 1e-3 * objective)) or 1.0
+    gaps = {name: max(value, 0.0) / scale for name, value in gaps.items()}
+    fitted = gram_times_coefficients - targets.intercept * gram_times_coefficients.mean(0)
+    pull, stiffness = misfit.T @ fitted / ridge, fitted.T @ fitted / ridge
+    return Iterate(weights, output_kernel, c, moments, traces, pull, stiffness, objective, gaps, scale)
 
 
 class Descent:
@@ -173,3 +277,72 @@ class Descent:
 def _is_no_worse(proposal: Iterate, iterate: Iterate) -> bool:
     """Compare the objectives, allowing for the error of an inexact C."""
     return proposal.objective - proposal.gaps["coefficients"] * proposal.scale <= iterate.objective
+
+
+@dataclass
+class Momentum:
+    """Accelerated proposals for η and L. The descent accepts one only if J does not rise.
+
+    The closed forms are gradient steps in log η and log L, so Nesterov's momentum applies there. They are
+    multiplicative and cannot revive a zero weight or direction, so the proposal does that too. The field
+    names are checkpoint keys.
+    """
+
+    #: The number of consecutive accepted proposals.
+    streak: int = 0
+    #: The step size: the share that a revived kernel or direction gets, per unit of optimality violation.
+    boldness: float = _MAX_STEP_SIZE
+    log_weights: Tensor | None = None
+    log_output_kernel: Tensor | None = None
+
+    def accept(self, gained: bool) -> None:
+        self.streak = self.streak + 1 if gained else self.streak // 2
+        self.boldness = min(_GROWTH * self.boldness, _MAX_STEP_SIZE)
+
+    def reject(self) -> None:
+        self.boldness *= _MILD_CUT if self.streak > 2 else _SHARP_CUT
+        self.streak, self.log_weights, self.log_output_kernel = 0, None, None
+
+    def weights(self, iterate: Iterate, options: SolverOptions) -> Tensor:
+        weights = options.penalty.optimal_weights(iterate.weights * iterate.traces.sqrt())
+        logs = weights.log()
+        if options.accelerate and self.log_weights is not None:
+            velocity = (logs - self.log_weights).nan_to_num(0, 0, 0).clamp(-_MAX_LOG_STEP, _MAX_LOG_STEP)
+            weights = weights * (self._beta * velocity).exp()
+        threshold = options.penalty.threshold(iterate.weights, iterate.traces)
+        if threshold > 0:
+            violation = (iterate.traces / threshold - 1).clamp(0, 1)
+            floor = (
+                self.boldness
+                * weights.sum().clamp_min(0.1)
+                * violation
+                / violation.count_nonzero().clamp_min(1)
+            )
+            logs = torch.where(weights < floor, floor.log(), logs)
+            weights = torch.maximum(weights, floor)
+        self.log_weights = logs
+        return options.penalty.feasible(weights)
+
+    def output_kernel(self, iterate: Iterate, options: SolverOptions) -> Tensor:
+        tau, current, moments = options.tau, iterate.output_kernel.double(), iterate.moments.double()
+        squared = refit_moments(current, moments, iterate.pull, iterate.stiffness, tau)
+        logs = matrix_function(
+            squared, lambda v: rescale_to_sum(v.clamp_min(0), 1).clamp_min(_MIN_EIGENVALUE).log() / 2
+        )
+        extrapolated = logs
+        if options.accelerate and self.log_output_kernel is not None:
+            extrapolated = logs + self._beta * (logs - self.log_output_kernel)
+        proposal = matrix_function(extrapolated, lambda values: tau * values.softmax(0))
+        self.log_output_kernel = logs
+        value, vector = top_eigenpair(moments)
+        top, used, present = torch.stack(
+            [value, inner(moments, current), vector @ proposal @ vector]
+        ).tolist()
+        share = self.boldness * min(tau * top / (used or 1) - 1, 1)
+        if present < 0.1 * share * tau:
+            proposal = torch.lerp(proposal, tau * torch.outer(vector, vector), share)
+        return proposal.to(iterate.output_kernel.dtype)
+
+    @property
+    def _beta(self) -> float:
+        return (self.streak + 1) / (self.streak + 3)

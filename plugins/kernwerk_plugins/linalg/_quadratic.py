@@ -1,7 +1,8 @@
-"""Conjugate gradients, for an operator that is known only by its products."""
+"""Minimises quadratic forms: by conjugate gradients, and on the simplex."""
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,3 +60,26 @@ def conjugate_gradients(
         step = (rho / inner(direction, image)).nan_to_num(0, 0, 0)
         solution, residual = torch.addcmul(solution, direction, step), torch.addcmul(residual, image, -step)
     return solution, good_enough(solution, residual)
+
+
+def minimise_on_simplex(moments: Tensor) -> Tensor:
+    """Find the weights w ≥ 0 with Σw = 1 that minimise wᵀMw. They are computed on the CPU.
+
+    Args:
+        moments: M, positive definite, (..., k, k).
+
+    Returns:
+        (..., k), on the device and in the dtype of `moments`.
+
+    Examples:
+        >>> minimise_on_simplex(torch.tensor([1.0, 3.0]).diag())
+        tensor([0.7500, 0.2500])
+    """
+    from scipy.optimize import nnls
+
+    count = moments.shape[-1]
+    roots = torch.linalg.cholesky(moments.to("cpu", torch.float64), upper=True).reshape(-1, count, count)
+    # The least |Rw|² + (Σw − 1)² is at a multiple of the best w that sums to 1.
+    ones, target = np.ones((1, count)), np.eye(count + 1)[-1]
+    found = np.array([nnls(np.r_[root / abs(root).max(0).min(), ones], target)[0] for root in roots.numpy()])
+    return torch.from_numpy(found / found.sum(1, keepdims=True)).reshape(moments.shape[:-1]).to(moments)

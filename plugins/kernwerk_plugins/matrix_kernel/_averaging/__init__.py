@@ -1,1 +1,0 @@
-"""What is averaged with block descent's fit: kernel ridge regressions with a learned metric."""

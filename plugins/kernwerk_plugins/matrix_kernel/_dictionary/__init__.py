@@ -1,1 +1,0 @@
-"""The dictionary of base kernels."""

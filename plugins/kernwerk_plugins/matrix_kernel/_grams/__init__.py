@@ -1,1 +1,0 @@
-"""The base kernels' Gram matrices on the training rows, whole or sharded among ranks."""

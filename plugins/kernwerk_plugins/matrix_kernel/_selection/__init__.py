@@ -1,1 +1,0 @@
-"""Chooses λ by cross-validation."""

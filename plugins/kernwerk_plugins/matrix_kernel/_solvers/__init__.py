@@ -1,1 +1,0 @@
-"""Block descent, and the solver of each block."""

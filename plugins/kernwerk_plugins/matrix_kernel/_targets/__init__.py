@@ -1,1 +1,0 @@
-"""What is done to the targets before a fit."""
