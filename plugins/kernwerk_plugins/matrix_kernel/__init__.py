@@ -1,13 +1,13 @@
 """Matrix-valued kernel learning: which input kernels matter, and how the outputs relate."""
 
+# To follow a fit, start at `fit` in _estimators.py, or at `BlockDescent` in _model.py. Both drive the
+# `Learner` in _learner.py, whose `start` calls on _targets, _averaging, _routes and _selection in turn, and
+# whose `step` is one iteration of _descent. Vector fields have their own, smaller learner in _fields/.
+
 from typing import TYPE_CHECKING, Any
 
 from kernwerk import Kernel, Model, Solver, hookimpl
-from kernwerk_plugins.matrix_kernel._batched import (
-    BatchedProblem,
-    BatchedSolution,
-    batched_block_descent,
-)
+from kernwerk_plugins.matrix_kernel._batched import BatchedProblem, BatchedSolution, batched_block_descent
 from kernwerk_plugins.matrix_kernel._blocks import solve_sylvester_cg, solve_sylvester_eigen
 from kernwerk_plugins.matrix_kernel._fields.kernels import CurlFree, DivergenceFree, MatrixValuedKernel
 from kernwerk_plugins.matrix_kernel._fields.model import VectorFieldModel, VectorFieldSolver

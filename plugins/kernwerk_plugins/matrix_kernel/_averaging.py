@@ -5,6 +5,8 @@ Gaussian process (automatic relevance determination). Each of its steps sees one
 does not grow with the number of rows. Held-out residuals then choose the ridges and the shares.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -36,28 +38,27 @@ _ROWS_PER_COLUMN, _MAX_CROSS_FITTED_ROWS, _CROSS_FOLDS = 20, 2000, 3
 # The best ridge hardly changes with the rows, so a fold is fitted to no more than these.
 _MAX_FOLD_ROWS = 50_000
 # Where pivoting stops. Moments are projected after they are summed, which costs its inverse in precision.
-_TOLERANCE = 1e-7
+_PIVOT_TOLERANCE = 1e-7
 # Bounds the features that are held at a time.
 _CHUNK_ROWS = 4096
-# For medians.
-_SAMPLE_ROWS = 10_000
+_MEDIAN_ROWS = 10_000
 
 
 #: A metric, the rows to fit (None to leave one out), and places among the held-out rows.
 _Trial = tuple[Tensor, Tensor | None, Tensor]
 
 # The rows of a block, and the steps. Many rows can pay for a finer metric.
-_FEW, _MANY, _MANY_ROWS = (256, 14), (512, 40), 2000
+_COARSE_METRIC, _FINE_METRIC, _MANY_ROWS = (256, 14), (512, 40), 2000
 # Bounds a block's differences, one for each pair of rows and column, to 200 MB.
 _MAX_DIFFERENCES = 5e7
 # Adam's step in the logarithms of the weights, and its two decay rates, which suit so few steps.
-_RATE, _DECAYS = 0.45, (0.5, 0.9)
+_ADAM_RATE, _ADAM_DECAYS = 0.45, (0.5, 0.9)
 # A gradient below this, in nats, is no evidence, and moves a weight less than a whole step.
 _MIN_GRADIENT = 0.1
 # The logarithms have a normal prior about their mean, with this standard deviation.
 _PRIOR_SPREAD = 2.0
 # The ratios of noise to signal from which each output takes its likeliest. Lower ones would need float64.
-_RIDGES = torch.logspace(-4, 3, 22)
+_METRIC_RIDGES = torch.logspace(-4, 3, 22)
 
 # Over √rows, and as a share of the best error: a penalty that evens out shares which the rows cannot tell
 # apart.
@@ -67,7 +68,7 @@ _ROWS_PER_AXIS = 4
 # Of an output's variance. A lower noise level would let one output alone decide for all.
 _MIN_NOISE = 0.03
 
-#: Of the rows of the shares.
+#: The fits of an average, in the order of its shares.
 CANDIDATE_NAMES = ("block descent", "linear", "Laplacian, learned metric", "Matérn, learned metric")
 
 # Fewer rows cannot choose among candidates.
@@ -80,352 +81,6 @@ _DEFAULT_RANK, _LEAST_RANK = 1024, 32
 _WORKING_MATRICES = 12
 # Outputs with different gaps need a decomposition each. All may take the work of so many of 1,000 rows.
 _MAX_DECOMPOSITIONS = 50
-
-
-@dataclass(frozen=True)
-class CandidateProblem:
-    x: Tensor
-    #: It may hold NaN.
-    y: Tensor
-    weights: RowWeights
-    validation: Validation
-    #: The number of Nyström features, or None for whole Gram matrices.
-    rank: int | None
-    seed: int
-
-    @cached_property
-    def patterns(self) -> list[tuple[Tensor, Tensor]]:
-        return observed_patterns(self.y)
-
-    @property
-    def ridges(self) -> Tensor:
-        least, most = math.log10(_LEAST_RIDGE), math.log10(_MOST_RIDGE_PER_ROW * len(self.x))
-        return 10 ** torch.arange(least, most, 1 / _RIDGES_PER_DECADE, dtype=torch.float64).to(self.x.device)
-
-
-def observed_patterns(y: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """The outputs that are known in the same rows, and a mask of those rows."""
-    groups: dict[bytes, list[int]] = {}
-    masks = ~y.isnan().T
-    for output, mask in enumerate(masks):
-        groups.setdefault(mask.cpu().numpy().tobytes(), []).append(output)
-    return [(torch.tensor(outputs, device=y.device), masks[outputs[0]]) for outputs in groups.values()]
-
-
-class _CandidateFit(NamedTuple):
-    landmarks: Tensor
-    coefficients: Tensor
-    intercept: Tensor
-    residuals: Tensor
-
-
-def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
-    """Fit it in place. Return its (rows, outputs) residuals on the rows of `problem.validation`."""
-    x = problem.x
-    _fit_warp(candidate, _thin(x, _SAMPLE_ROWS).double())
-    trials = _learn_metrics(candidate, problem)
-    metrics = torch.stack([scales for scales, _, _ in trials])
-    candidate.scales = metrics[0] if (metrics == metrics[0]).all() else metrics.log().mean(0).exp()
-    fits = [_fit_ridges(candidate, problem, trials, has_trend=False)]
-    # No centroid lies in a long tail, so the kernel levels off there. Held-out rows say if a trend goes on.
-    if candidate.on_centroids and candidate.kind != "linear" and x.shape[1] < len(x):
-        fits.append(_fit_ridges(candidate, problem, trials, has_trend=True))
-    roots = problem.weights.roots[problem.validation.rows]
-    best = min(fits, key=lambda fit: (fit.residuals * roots).square().nansum().item())
-    candidate.landmarks, candidate.coefficients, candidate.intercept, residuals = best
-    if candidate.on_centroids and candidate.kind == "linear":  # An output's slopes stand for its landmarks.
-        candidate.landmarks = best.coefficients.T @ best.landmarks
-        candidate.coefficients = torch.eye(len(best.intercept)).to(best.intercept)
-    return residuals
-
-
-def _thin(values: Tensor, most: int) -> Tensor:
-    """At most so many, evenly spaced."""
-    return values[:: math.ceil(len(values) / most)]
-
-
-def _fit_warp(candidate: Candidate, x: Tensor) -> None:
-    """Centre each column on its median. Its spread is the mean distance from that, which ties allow."""
-    candidate.centres = column_medians(x)
-    spreads = (x - candidate.centres).abs().mean(0)
-    candidate.spreads = torch.where(spreads > 0, spreads, 1)
-
-
-def _fit_ridges(
-    candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], has_trend: bool
-) -> _CandidateFit:
-    """For each set of outputs with the same gaps: hold out rows, choose the ridges, and solve."""
-    y, ridges = problem.y, problem.ridges
-    final = _Basis(candidate, candidate.scales, problem, has_trend)
-    bases = [
-        final if torch.equal(scales, candidate.scales) else _Basis(candidate, scales, problem, has_trend)
-        for scales, _, _ in trials
-    ]
-    held = problem.validation.rows
-    found = y.new_full((len(held), y.shape[1]), torch.nan)
-    coefficients, intercept = y.new_zeros(final.width, y.shape[1]), y.new_zeros(y.shape[1])
-    for outputs, is_known in problem.patterns:
-        known = is_known.nonzero()[:, 0]
-        fit = final.spectrum(known, outputs)
-        residuals = y.new_full((len(held), len(ridges), len(outputs)), torch.nan)
-        for basis, (_, train, places) in zip(bases, trials, strict=True):
-            places = places[is_known[held[places]]]
-            test = held[places]
-            if train is None and len(known) > 2:
-                own = fit if basis is final else basis.spectrum(known, outputs)
-                residuals[places] = basis.leave_one_out(own, known, test, outputs)
-            elif train is not None and is_known[train].sum() > 1:
-                train = _thin(train[is_known[train]], _MAX_FOLD_ROWS)
-                own = basis.spectrum(train, outputs)
-                residuals[places] = own.residuals(basis.at(test, train), y[test][:, outputs], ridges)
-        places = (~residuals[:, 0, 0].isnan()).nonzero()[:, 0]
-        if not len(places):
-            intercept[outputs] = fit.mean
-            continue
-        roots, centred = problem.weights.roots, y[known][:, outputs] - fit.mean
-        choice = choose_ridges(residuals[places] * roots[held[places], None], centred * roots[known])
-        found[places[:, None], outputs] = choice.residuals / roots[held[places]]
-        turned = replace(fit, loadings=fit.loadings @ choice.to_axes)
-        solved = turned.solve(ridges[choice.places])[0] @ choice.from_axes
-        coefficients[:, outputs] = final.on_landmarks(solved, known)
-        intercept[outputs] = fit.mean - fit.centre @ solved
-    return _CandidateFit(final.landmarks, coefficients, intercept, found)
-
-
-def _learn_metrics(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
-    """Learn one metric; or one for each fold, where a metric would flatter the rows that it has seen."""
-    x, validation = problem.x, problem.validation
-    places = torch.arange(len(validation.rows), device=x.device)
-
-    def metric(rows: Tensor) -> Tensor:
-        if candidate.kind == "linear":
-            return x.new_ones(x.shape[1], dtype=torch.float64)
-        rows = rows[validation.originals[rows] == rows]  # Duplicates would pass for targets without noise.
-        rows = _thin(rows, _MAX_FOLD_ROWS) if len(rows) > 2 else every
-        return learn_scales(
-            candidate.kind, candidate.warp(x[rows]), problem.y[rows], problem.weights[rows], problem.seed
-        )
-
-    every = torch.arange(len(x), device=x.device)
-    flatters = validation.has_blocks or len(x) < _ROWS_PER_COLUMN * x.shape[1]
-    is_crossed = candidate.kind != "linear" and flatters and len(x) < _MAX_CROSS_FITTED_ROWS
-    shared = None if is_crossed else metric(every)
-    if validation.is_given:
-        parts = places.split([len(test) for _, test in validation.pairs])
-        return [
-            (metric(train) if shared is None else shared, train, own)
-            for (train, _), own in zip(validation.pairs, parts, strict=True)
-        ]
-    if shared is not None:
-        return [(shared, None, places)]
-    order = permutation(len(x), problem.seed).to(x.device)
-    fold = order[validation.originals] % _CROSS_FOLDS
-    return [(metric(every[fold != k]), None, places[fold[validation.rows] == k]) for k in range(_CROSS_FOLDS)]
-
-
-class _Basis:
-    """A candidate's kernel under one metric: at all training rows, or as features."""
-
-    def __init__(
-        self, candidate: Candidate, scales: Tensor, problem: CandidateProblem, has_trend: bool
-    ) -> None:
-        self._candidate, self._scales, self._problem = candidate, scales, problem
-        x, kernel = problem.x, candidate.kernel
-        self._gram = self._projection = None
-        on_centroids = candidate.on_centroids and candidate.kind != "linear"
-        if candidate.kind == "linear" and x.shape[1] < len(x):
-            self.landmarks = self._projection = torch.eye(x.shape[1]).to(scales)
-        elif problem.rank is None and not on_centroids:
-            self.landmarks = self._view(x)
-            self._gram = kernel(self.landmarks, self.landmarks)
-        else:
-            sample = self._view(NystromFeatures.candidates(x))
-            sample = landmark_centroids(sample) if on_centroids else sample
-            rank = problem.rank or len(sample)
-            features = NystromFeatures.by_pivoting(kernel, sample, rank, candidate.kind, _TOLERANCE)
-            self.landmarks, self._projection = features.landmarks, features.projection
-            if has_trend:  # A linear kernel under the same metric, with a variance of about 1.
-                self._projection = torch.block_diag(features.projection, (scales / scales.norm()).diag())
-
-    @property
-    def width(self) -> int:
-        return len(self.landmarks if self._projection is None else self._projection)
-
-    def _view(self, x: Tensor) -> Tensor:
-        return self._candidate.warp(x) * self._scales
-
-    def _at_landmarks(self, rows: Tensor) -> Tensor:
-        return self._candidate.basis(self._problem.x[rows], self._scales, self.landmarks, self.width)
-
-    def at(self, rows: Tensor, train: Tensor) -> Tensor:
-        return self._at_landmarks(rows) if self._gram is None else self._gram[rows][:, train]
-
-    def spectrum(self, train: Tensor, outputs: Tensor) -> RidgeSpectrum:
-        y, weights = self._problem.y[train][:, outputs], self._problem.weights.values[train, 0]
-        if self._projection is None:
-            return RidgeSpectrum.from_gram(self.at(train, train), y, weights, normalize=True)
-        features = map(self._at_landmarks, train.split(_CHUNK_ROWS))
-        chunks = zip(features, y.split(_CHUNK_ROWS), weights.split(_CHUNK_ROWS), strict=True)
-        return RidgeSpectrum.from_chunks(chunks, self._projection, normalize=True)
-
-    def leave_one_out(self, fit: RidgeSpectrum, train: Tensor, test: Tensor, outputs: Tensor) -> Tensor:
-        problem, ridges = self._problem, self._problem.ridges
-        weights, copies = problem.weights.values[test, 0], problem.validation.copies[test]
-        if self._projection is None:
-            return fit.leave_one_out_of_gram(torch.searchsorted(train, test), weights, ridges, copies)
-        return fit.leave_one_out(
-            self._at_landmarks(test), problem.y[test][:, outputs], weights, ridges, copies
-        )
-
-    def on_landmarks(self, coefficients: Tensor, train: Tensor) -> Tensor:
-        if self._projection is not None:
-            return coefficients
-        return coefficients.new_zeros(len(self.landmarks), coefficients.shape[1]).index_copy_(
-            0, train, coefficients
-        )
-
-
-def learn_scales(kind: Kind, x: Tensor, y: Tensor, weights: RowWeights, seed: int) -> Tensor:
-    """(columns,): what to multiply x by, for a kernel of bandwidth 1. y may hold NaN."""
-    size, steps = _MANY if len(x) > _MANY_ROWS else _FEW
-    size = min(size, max(math.isqrt(int(2 * _MAX_DIFFERENCES / x.shape[1])), 32))
-    generator = torch.Generator().manual_seed(seed)
-    y = (y - weights.mean(y)).nan_to_num()
-    y = y / y.std(0).clamp_min(1e-12)
-    # Outputs that repeat each other must not count as independent evidence.
-    sample = y[:: math.ceil(len(y) / 1000)]
-    counts = 1 / (sample.T @ sample / len(sample)).square().sum(1).clamp_min(1).float()
-
-    def draw() -> _Block:
-        rows = torch.randperm(len(x), generator=generator)[:size].to(x.device)
-        return _Block(kind, x[rows].float(), y[rows].float(), RowWeights(weights.values[rows].float()))
-
-    block = draw()
-    logs = x.new_full(x.shape[1:], -math.log(2 * block.mean_distance() or 1), dtype=torch.float32)
-    mean, square = torch.zeros_like(logs), torch.zeros_like(logs)
-    for step in range(1, steps + 1):
-        block = draw() if step > 1 and len(x) > size else block
-        gradient = block.gradient(logs.exp(), counts) - (logs - logs.mean()) / _PRIOR_SPREAD**2
-        mean, square = gradient.lerp(mean, _DECAYS[0]), gradient.square().lerp(square, _DECAYS[1])
-        spread = (square / (1 - _DECAYS[1] ** step)).sqrt() + _MIN_GRADIENT
-        # The last steps are shorter, so that the noise of the blocks averages out.
-        logs = logs + _RATE * min(1, 3 * (1 - (step - 1) / steps)) * mean / (1 - _DECAYS[0] ** step) / spread
-    return (logs.double() / (1 if kind == "laplacian" else 2)).exp()
-
-
-class _Block:
-    """The distance is Σ wⱼ·|xⱼ − zⱼ| for the Laplacian kernel, and Σ wⱼ·(xⱼ − zⱼ)² for Matérn's."""
-
-    def __init__(self, kind: Kind, x: Tensor, y: Tensor, weights: RowWeights) -> None:
-        self._x, self._y, self._weights = x - x.mean(0), y, weights
-        self._differences = None
-        if kind == "laplacian":
-            first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
-            self._pairs = first * len(x) + second
-            self._differences = x.index_select(0, first).sub_(x.index_select(0, second)).abs_()
-
-    def mean_distance(self) -> float:
-        return self._distances(torch.ones_like(self._x[0])).mean().item()
-
-    def _distances(self, w: Tensor) -> Tensor:
-        x = self._x
-        if self._differences is None:
-            products = (x * w) @ x.T
-            return (products.diagonal() + products.diagonal()[:, None] - 2 * products).clamp_min(0)
-        upper = x.new_zeros(len(x) ** 2).index_copy_(0, self._pairs, self._differences @ w).view(len(x), -1)
-        return upper + upper.T
-
-    def gradient(self, w: Tensor, counts: Tensor) -> Tensor:
-        """Of the log likelihood in log w, with each output's noise and signal at their likeliest."""
-        distances = self._distances(w)
-        if self._differences is None:
-            root = (5 * distances).sqrt().clamp_max(30)
-            decay = (-root).exp()
-            gram, slope = (1 + root + root.square() / 3) * decay, 5 / 6 * (1 + root) * decay
-        else:
-            gram = slope = (-distances.clamp_max(30)).exp()
-        fit = RidgeSpectrum.from_gram(gram, self._y, self._weights.values[:, 0], normalize=True)
-        ridges, weights = _RIDGES.to(gram), self._weights.values
-        inverses = fit.inverses(ridges)
-        # Kish's effective number, or rows of little weight would pass for rows that are fitted well.
-        rows = (weights.sum().square() / weights.square().sum() - 1).clamp_min(1)
-        signals = (inverses.T @ fit.loadings.square() / rows).clamp_min(1e-12)
-        evidence = (inverses * ridges).log().sum(0)[:, None] - rows * (signals * ridges[:, None]).log()
-        best = evidence.argmax(0, keepdim=True)
-        inverses, counts = inverses[:, best[0]], counts * fit.loadings.any(0)
-        fitted = fit.axes @ (fit.loadings * inverses * (counts / signals.gather(0, best)).sqrt())
-        pulls = ((fit.axes * (inverses @ counts)) @ fit.axes.T - fitted @ fitted.T) * slope / fit.variance
-        if self._differences is None:
-            return w * (pulls.sum(0) @ self._x.square() - (self._x * (pulls @ self._x)).sum(0))
-        return w * (pulls.flatten()[self._pairs] @ self._differences)
-
-
-class RidgeChoice(NamedTuple):
-    """A ridge for each axis of the outputs. That is an output kernel, with those axes as its eigenvectors."""
-
-    #: (outputs,), places in the list of ridges.
-    places: Tensor
-    to_axes: Tensor
-    from_axes: Tensor
-    #: (rows, outputs), held out.
-    residuals: Tensor
-
-
-def choose_ridges(residuals: Tensor, y: Tensor) -> RidgeChoice:
-    """For each output, or for each principal axis if that is clearly better.
-
-    `residuals` are (rows, ridges, outputs), and y has the centred targets of all rows. Both are weighted.
-    """
-    identity = torch.eye(y.shape[1]).to(y)
-    plain = _choose_along(residuals, identity, identity)
-    if not 1 < y.shape[1] <= len(y) / _ROWS_PER_AXIS:
-        return plain
-    noise = noise_levels(plain.residuals.square().mean(0), y.square().mean(0))
-    axes = torch.linalg.eigh((y / noise).T @ (y / noise)).eigenvectors
-    turned = _choose_along(residuals @ (axes / noise[:, None]), axes / noise[:, None], axes.T * noise)
-    errors = plain.residuals.square()
-    gains = ((errors - turned.residuals.square()) / errors.mean(0).clamp_min(1e-30)).sum(1)
-    return turned if is_clear_gain(gains) else plain
-
-
-def _choose_along(residuals: Tensor, to_axes: Tensor, from_axes: Tensor) -> RidgeChoice:
-    """An axis leaves the ridge that suits all only where its own is clearly better."""
-    errors = residuals.square().mean(0)
-    common, own = errors.clamp_min(1e-30).log().sum(1).argmin().expand(errors.shape[1]), errors.argmin(0)
-
-    def at(places: Tensor) -> Tensor:
-        return residuals.gather(1, places.expand(len(residuals), 1, -1))[:, 0]
-
-    places = torch.where(is_clear_gain(at(common).square() - at(own).square()), own, common)
-    return RidgeChoice(places, to_axes, from_axes, at(places) @ from_axes)
-
-
-def is_clear_gain(gains: Tensor) -> Tensor:
-    """Whether the mean over the rows exceeds its standard error."""
-    return gains.mean(0) > gains.std(0, correction=0) / len(gains) ** 0.5
-
-
-def noise_levels(errors: Tensor, variances: Tensor) -> Tensor:
-    """(outputs,): standard deviations, from held-out mean squared errors, which may be NaN."""
-    levels = errors.fmin(variances).maximum(_MIN_NOISE * variances)
-    return torch.where(variances > 1e-20, levels, 1).sqrt()
-
-
-def choose_shares(residuals: Tensor, is_pooled: bool) -> Tensor:
-    """(candidates, outputs): weights that sum to 1 and minimise the held-out error. This is stacking.
-
-    `residuals` are (candidates, rows, outputs), with NaN where there is none. An output that has none goes
-    to the first candidate.
-    """
-    is_known, count = ~residuals.isnan().any(0), len(residuals)
-    known = (residuals.nan_to_num() * is_known).permute(2, 0, 1)
-    moments, rows = known @ known.mT, is_known.sum(0).clamp_min(1)
-    if is_pooled:
-        moments, rows = moments.sum(0, keepdim=True), rows[:1]
-    least = moments.diagonal(0, 1, 2).amin(1).maximum(1e-12 * moments.amax((1, 2))).clamp_min(1e-300)
-    evenness = (_EVENNESS / rows.double().sqrt())[:, None, None] * torch.eye(count).to(moments)
-    shares = minimise_on_simplex(moments / least[:, None, None] + evenness).T.to(residuals)
-    return shares.where(is_known.any(0), torch.eye(count).to(shares)[:, :1])
 
 
 def should_average(settings: FitSettings, data: TrainingData, y: Tensor) -> bool:
@@ -442,7 +97,7 @@ def should_average(settings: FitSettings, data: TrainingData, y: Tensor) -> bool
 
 def fit_average(
     settings: FitSettings, data: TrainingData, y: Tensor, validation: Validation, allowed: float
-) -> "Average":
+) -> Average:
     """Fit the data's candidates in place to the targets y, in at most `allowed` bytes."""
     rank = _candidate_rank(settings, len(y), data.rank, allowed)
     problem = CandidateProblem(data.x, y, RowWeights.from_given(data.weights, y), validation, rank, data.seed)
@@ -502,3 +157,365 @@ class Average:
         rows = self.problem.validation.rows
         y, weights = self.problem.y[rows], self.problem.weights.values[rows, 0]
         return weights * ((y - residuals).argmax(1) != y.argmax(1))
+
+
+@dataclass(frozen=True)
+class CandidateProblem:
+    x: Tensor
+    #: It may hold NaN.
+    y: Tensor
+    weights: RowWeights
+    validation: Validation
+    #: The number of Nyström features, or None for whole Gram matrices.
+    rank: int | None
+    seed: int
+
+    @cached_property
+    def patterns(self) -> list[tuple[Tensor, Tensor]]:
+        return observed_patterns(self.y)
+
+    @property
+    def ridges(self) -> Tensor:
+        least, most = math.log10(_LEAST_RIDGE), math.log10(_MOST_RIDGE_PER_ROW * len(self.x))
+        return 10 ** torch.arange(least, most, 1 / _RIDGES_PER_DECADE, dtype=torch.float64).to(self.x.device)
+
+
+def observed_patterns(y: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The outputs that are known in the same rows, and a mask of those rows."""
+    groups: dict[bytes, list[int]] = {}
+    masks = ~y.isnan().T
+    for output, mask in enumerate(masks):
+        groups.setdefault(mask.cpu().numpy().tobytes(), []).append(output)
+    return [(torch.tensor(outputs, device=y.device), masks[outputs[0]]) for outputs in groups.values()]
+
+
+# One candidate's fit.
+
+
+class _CandidateFit(NamedTuple):
+    landmarks: Tensor
+    coefficients: Tensor
+    intercept: Tensor
+    residuals: Tensor
+
+
+def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
+    """Fit it in place. Return its (rows, outputs) residuals on the rows of `problem.validation`."""
+    x = problem.x
+    _fit_warp(candidate, _thin(x, _MEDIAN_ROWS).double())
+    trials = _learn_metrics(candidate, problem)
+    metrics = torch.stack([scales for scales, _, _ in trials])
+    candidate.scales = metrics[0] if (metrics == metrics[0]).all() else metrics.log().mean(0).exp()
+    fits = [_fit_ridges(candidate, problem, trials, has_trend=False)]
+    # No centroid lies in a long tail, so the kernel levels off there. Held-out rows say if a trend goes on.
+    if candidate.on_centroids and candidate.kind != "linear" and x.shape[1] < len(x):
+        fits.append(_fit_ridges(candidate, problem, trials, has_trend=True))
+    roots = problem.weights.roots[problem.validation.rows]
+    best = min(fits, key=lambda fit: (fit.residuals * roots).square().nansum().item())
+    candidate.landmarks, candidate.coefficients, candidate.intercept, residuals = best
+    if candidate.on_centroids and candidate.kind == "linear":  # An output's slopes stand for its landmarks.
+        candidate.landmarks = best.coefficients.T @ best.landmarks
+        candidate.coefficients = torch.eye(len(best.intercept)).to(best.intercept)
+    return residuals
+
+
+def _fit_warp(candidate: Candidate, x: Tensor) -> None:
+    """Centre each column on its median. Its spread is the mean distance from that, which ties allow."""
+    candidate.centres = column_medians(x)
+    spreads = (x - candidate.centres).abs().mean(0)
+    candidate.spreads = torch.where(spreads > 0, spreads, 1)
+
+
+def _learn_metrics(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
+    """Learn one metric; or one for each fold, where a metric would flatter the rows that it has seen."""
+    x, validation = problem.x, problem.validation
+    places = torch.arange(len(validation.rows), device=x.device)
+
+    def metric(rows: Tensor) -> Tensor:
+        if candidate.kind == "linear":
+            return x.new_ones(x.shape[1], dtype=torch.float64)
+        rows = rows[validation.originals[rows] == rows]  # Duplicates would pass for targets without noise.
+        rows = _thin(rows, _MAX_FOLD_ROWS) if len(rows) > 2 else every
+        return learn_scales(
+            candidate.kind, candidate.warp(x[rows]), problem.y[rows], problem.weights[rows], problem.seed
+        )
+
+    every = torch.arange(len(x), device=x.device)
+    flatters = validation.has_blocks or len(x) < _ROWS_PER_COLUMN * x.shape[1]
+    is_crossed = candidate.kind != "linear" and flatters and len(x) < _MAX_CROSS_FITTED_ROWS
+    shared = None if is_crossed else metric(every)
+    if validation.is_given:
+        parts = places.split([len(test) for _, test in validation.pairs])
+        return [
+            (metric(train) if shared is None else shared, train, own)
+            for (train, _), own in zip(validation.pairs, parts, strict=True)
+        ]
+    if shared is not None:
+        return [(shared, None, places)]
+    order = permutation(len(x), problem.seed).to(x.device)
+    fold = order[validation.originals] % _CROSS_FOLDS
+    return [(metric(every[fold != k]), None, places[fold[validation.rows] == k]) for k in range(_CROSS_FOLDS)]
+
+
+def _fit_ridges(
+    candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], has_trend: bool
+) -> _CandidateFit:
+    """For each set of outputs with the same gaps: hold out rows, choose the ridges, and solve."""
+    y, ridges = problem.y, problem.ridges
+    final = _Basis(candidate, candidate.scales, problem, has_trend)
+    bases = [
+        final if torch.equal(scales, candidate.scales) else _Basis(candidate, scales, problem, has_trend)
+        for scales, _, _ in trials
+    ]
+    held = problem.validation.rows
+    found = y.new_full((len(held), y.shape[1]), torch.nan)
+    coefficients, intercept = y.new_zeros(final.width, y.shape[1]), y.new_zeros(y.shape[1])
+    for outputs, is_known in problem.patterns:
+        known = is_known.nonzero()[:, 0]
+        fit = final.spectrum(known, outputs)
+        residuals = y.new_full((len(held), len(ridges), len(outputs)), torch.nan)
+        for basis, (_, train, places) in zip(bases, trials, strict=True):
+            places = places[is_known[held[places]]]
+            test = held[places]
+            if train is None and len(known) > 2:
+                own = fit if basis is final else basis.spectrum(known, outputs)
+                residuals[places] = basis.leave_one_out(own, known, test, outputs)
+            elif train is not None and is_known[train].sum() > 1:
+                train = _thin(train[is_known[train]], _MAX_FOLD_ROWS)
+                own = basis.spectrum(train, outputs)
+                residuals[places] = own.residuals(basis.at(test, train), y[test][:, outputs], ridges)
+        places = (~residuals[:, 0, 0].isnan()).nonzero()[:, 0]
+        if not len(places):
+            intercept[outputs] = fit.mean
+            continue
+        roots, centred = problem.weights.roots, y[known][:, outputs] - fit.mean
+        choice = choose_ridges(residuals[places] * roots[held[places], None], centred * roots[known])
+        found[places[:, None], outputs] = choice.residuals / roots[held[places]]
+        turned = replace(fit, loadings=fit.loadings @ choice.to_axes)
+        solved = turned.solve(ridges[choice.places])[0] @ choice.from_axes
+        coefficients[:, outputs] = final.on_landmarks(solved, known)
+        intercept[outputs] = fit.mean - fit.centre @ solved
+    return _CandidateFit(final.landmarks, coefficients, intercept, found)
+
+
+class _Basis:
+    """A candidate's kernel under one metric: at all training rows, or as features."""
+
+    def __init__(
+        self, candidate: Candidate, scales: Tensor, problem: CandidateProblem, has_trend: bool
+    ) -> None:
+        self._candidate, self._scales, self._problem = candidate, scales, problem
+        x, kernel = problem.x, candidate.kernel
+        self._gram = self._projection = None
+        on_centroids = candidate.on_centroids and candidate.kind != "linear"
+        if candidate.kind == "linear" and x.shape[1] < len(x):
+            self.landmarks = self._projection = torch.eye(x.shape[1]).to(scales)
+        elif problem.rank is None and not on_centroids:
+            self.landmarks = self._view(x)
+            self._gram = kernel(self.landmarks, self.landmarks)
+        else:
+            sample = self._view(NystromFeatures.candidates(x))
+            sample = landmark_centroids(sample) if on_centroids else sample
+            rank = problem.rank or len(sample)
+            features = NystromFeatures.by_pivoting(kernel, sample, rank, candidate.kind, _PIVOT_TOLERANCE)
+            self.landmarks, self._projection = features.landmarks, features.projection
+            if has_trend:  # A linear kernel under the same metric, with a variance of about 1.
+                self._projection = torch.block_diag(features.projection, (scales / scales.norm()).diag())
+
+    @property
+    def width(self) -> int:
+        return len(self.landmarks if self._projection is None else self._projection)
+
+    def _view(self, x: Tensor) -> Tensor:
+        return self._candidate.warp(x) * self._scales
+
+    def _at_landmarks(self, rows: Tensor) -> Tensor:
+        return self._candidate.basis(self._problem.x[rows], self._scales, self.landmarks, self.width)
+
+    def at(self, rows: Tensor, train: Tensor) -> Tensor:
+        return self._at_landmarks(rows) if self._gram is None else self._gram[rows][:, train]
+
+    def spectrum(self, train: Tensor, outputs: Tensor) -> RidgeSpectrum:
+        y, weights = self._problem.y[train][:, outputs], self._problem.weights.values[train, 0]
+        if self._projection is None:
+            return RidgeSpectrum.from_gram(self.at(train, train), y, weights, normalize=True)
+        features = map(self._at_landmarks, train.split(_CHUNK_ROWS))
+        chunks = zip(features, y.split(_CHUNK_ROWS), weights.split(_CHUNK_ROWS), strict=True)
+        return RidgeSpectrum.from_chunks(chunks, self._projection, normalize=True)
+
+    def leave_one_out(self, fit: RidgeSpectrum, train: Tensor, test: Tensor, outputs: Tensor) -> Tensor:
+        problem, ridges = self._problem, self._problem.ridges
+        weights, copies = problem.weights.values[test, 0], problem.validation.copies[test]
+        if self._projection is None:
+            return fit.leave_one_out_of_gram(torch.searchsorted(train, test), weights, ridges, copies)
+        return fit.leave_one_out(
+            self._at_landmarks(test), problem.y[test][:, outputs], weights, ridges, copies
+        )
+
+    def on_landmarks(self, coefficients: Tensor, train: Tensor) -> Tensor:
+        if self._projection is not None:
+            return coefficients
+        return coefficients.new_zeros(len(self.landmarks), coefficients.shape[1]).index_copy_(
+            0, train, coefficients
+        )
+
+
+def _thin(values: Tensor, most: int) -> Tensor:
+    """At most so many, evenly spaced."""
+    return values[:: math.ceil(len(values) / most)]
+
+
+# The metric.
+
+
+def learn_scales(kind: Kind, x: Tensor, y: Tensor, weights: RowWeights, seed: int) -> Tensor:
+    """(columns,): what to multiply x by, for a kernel of bandwidth 1. y may hold NaN."""
+    size, steps = _FINE_METRIC if len(x) > _MANY_ROWS else _COARSE_METRIC
+    size = min(size, max(math.isqrt(int(2 * _MAX_DIFFERENCES / x.shape[1])), 32))
+    generator = torch.Generator().manual_seed(seed)
+    y = (y - weights.mean(y)).nan_to_num()
+    y = y / y.std(0).clamp_min(1e-12)
+    # Outputs that repeat each other must not count as independent evidence.
+    sample = y[:: math.ceil(len(y) / 1000)]
+    counts = 1 / (sample.T @ sample / len(sample)).square().sum(1).clamp_min(1).float()
+
+    def draw() -> _MetricBlock:
+        rows = torch.randperm(len(x), generator=generator)[:size].to(x.device)
+        return _MetricBlock(kind, x[rows].float(), y[rows].float(), RowWeights(weights.values[rows].float()))
+
+    block = draw()
+    logs = x.new_full(x.shape[1:], -math.log(2 * block.mean_distance() or 1), dtype=torch.float32)
+    mean, square = torch.zeros_like(logs), torch.zeros_like(logs)
+    for step in range(1, steps + 1):
+        block = draw() if step > 1 and len(x) > size else block
+        gradient = block.gradient(logs.exp(), counts) - (logs - logs.mean()) / _PRIOR_SPREAD**2
+        mean, square = gradient.lerp(mean, _ADAM_DECAYS[0]), gradient.square().lerp(square, _ADAM_DECAYS[1])
+        spread = (square / (1 - _ADAM_DECAYS[1] ** step)).sqrt() + _MIN_GRADIENT
+        # The last steps are shorter, so that the noise of the blocks averages out.
+        logs = (
+            logs
+            + _ADAM_RATE
+            * min(1, 3 * (1 - (step - 1) / steps))
+            * mean
+            / (1 - _ADAM_DECAYS[0] ** step)
+            / spread
+        )
+    return (logs.double() / (1 if kind == "laplacian" else 2)).exp()
+
+
+class _MetricBlock:
+    """The distance is Σ wⱼ·|xⱼ − zⱼ| for the Laplacian kernel, and Σ wⱼ·(xⱼ − zⱼ)² for Matérn's."""
+
+    def __init__(self, kind: Kind, x: Tensor, y: Tensor, weights: RowWeights) -> None:
+        self._x, self._y, self._weights = x - x.mean(0), y, weights
+        self._differences = None
+        if kind == "laplacian":
+            first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+            self._pairs = first * len(x) + second
+            self._differences = x.index_select(0, first).sub_(x.index_select(0, second)).abs_()
+
+    def mean_distance(self) -> float:
+        return self._distances(torch.ones_like(self._x[0])).mean().item()
+
+    def _distances(self, w: Tensor) -> Tensor:
+        x = self._x
+        if self._differences is None:
+            products = (x * w) @ x.T
+            return (products.diagonal() + products.diagonal()[:, None] - 2 * products).clamp_min(0)
+        upper = x.new_zeros(len(x) ** 2).index_copy_(0, self._pairs, self._differences @ w).view(len(x), -1)
+        return upper + upper.T
+
+    def gradient(self, w: Tensor, counts: Tensor) -> Tensor:
+        """Of the log likelihood in log w, with each output's noise and signal at their likeliest."""
+        distances = self._distances(w)
+        if self._differences is None:
+            root = (5 * distances).sqrt().clamp_max(30)
+            decay = (-root).exp()
+            gram, slope = (1 + root + root.square() / 3) * decay, 5 / 6 * (1 + root) * decay
+        else:
+            gram = slope = (-distances.clamp_max(30)).exp()
+        fit = RidgeSpectrum.from_gram(gram, self._y, self._weights.values[:, 0], normalize=True)
+        ridges, weights = _METRIC_RIDGES.to(gram), self._weights.values
+        inverses = fit.inverses(ridges)
+        # Kish's effective number, or rows of little weight would pass for rows that are fitted well.
+        rows = (weights.sum().square() / weights.square().sum() - 1).clamp_min(1)
+        signals = (inverses.T @ fit.loadings.square() / rows).clamp_min(1e-12)
+        evidence = (inverses * ridges).log().sum(0)[:, None] - rows * (signals * ridges[:, None]).log()
+        best = evidence.argmax(0, keepdim=True)
+        inverses, counts = inverses[:, best[0]], counts * fit.loadings.any(0)
+        fitted = fit.axes @ (fit.loadings * inverses * (counts / signals.gather(0, best)).sqrt())
+        pulls = ((fit.axes * (inverses @ counts)) @ fit.axes.T - fitted @ fitted.T) * slope / fit.variance
+        if self._differences is None:
+            return w * (pulls.sum(0) @ self._x.square() - (self._x * (pulls @ self._x)).sum(0))
+        return w * (pulls.flatten()[self._pairs] @ self._differences)
+
+
+# What the held-out residuals decide.
+
+
+class RidgeChoice(NamedTuple):
+    """A ridge for each axis of the outputs. That is an output kernel, with those axes as its eigenvectors."""
+
+    #: (outputs,), places in the list of ridges.
+    places: Tensor
+    to_axes: Tensor
+    from_axes: Tensor
+    #: (rows, outputs), held out.
+    residuals: Tensor
+
+
+def choose_ridges(residuals: Tensor, y: Tensor) -> RidgeChoice:
+    """For each output, or for each principal axis if that is clearly better.
+
+    `residuals` are (rows, ridges, outputs), and y has the centred targets of all rows. Both are weighted.
+    """
+    identity = torch.eye(y.shape[1]).to(y)
+    plain = _choose_along(residuals, identity, identity)
+    if not 1 < y.shape[1] <= len(y) / _ROWS_PER_AXIS:
+        return plain
+    noise = noise_levels(plain.residuals.square().mean(0), y.square().mean(0))
+    axes = torch.linalg.eigh((y / noise).T @ (y / noise)).eigenvectors
+    turned = _choose_along(residuals @ (axes / noise[:, None]), axes / noise[:, None], axes.T * noise)
+    errors = plain.residuals.square()
+    gains = ((errors - turned.residuals.square()) / errors.mean(0).clamp_min(1e-30)).sum(1)
+    return turned if is_clear_gain(gains) else plain
+
+
+def _choose_along(residuals: Tensor, to_axes: Tensor, from_axes: Tensor) -> RidgeChoice:
+    """An axis leaves the ridge that suits all only where its own is clearly better."""
+    errors = residuals.square().mean(0)
+    common, own = errors.clamp_min(1e-30).log().sum(1).argmin().expand(errors.shape[1]), errors.argmin(0)
+
+    def at(places: Tensor) -> Tensor:
+        return residuals.gather(1, places.expand(len(residuals), 1, -1))[:, 0]
+
+    places = torch.where(is_clear_gain(at(common).square() - at(own).square()), own, common)
+    return RidgeChoice(places, to_axes, from_axes, at(places) @ from_axes)
+
+
+def choose_shares(residuals: Tensor, is_pooled: bool) -> Tensor:
+    """(candidates, outputs): weights that sum to 1 and minimise the held-out error. This is stacking.
+
+    `residuals` are (candidates, rows, outputs), with NaN where there is none. An output that has none goes
+    to the first candidate.
+    """
+    is_known, count = ~residuals.isnan().any(0), len(residuals)
+    known = (residuals.nan_to_num() * is_known).permute(2, 0, 1)
+    moments, rows = known @ known.mT, is_known.sum(0).clamp_min(1)
+    if is_pooled:
+        moments, rows = moments.sum(0, keepdim=True), rows[:1]
+    least = moments.diagonal(0, 1, 2).amin(1).maximum(1e-12 * moments.amax((1, 2))).clamp_min(1e-300)
+    evenness = (_EVENNESS / rows.double().sqrt())[:, None, None] * torch.eye(count).to(moments)
+    shares = minimise_on_simplex(moments / least[:, None, None] + evenness).T.to(residuals)
+    return shares.where(is_known.any(0), torch.eye(count).to(shares)[:, :1])
+
+
+def is_clear_gain(gains: Tensor) -> Tensor:
+    """Whether the mean over the rows exceeds its standard error."""
+    return gains.mean(0) > gains.std(0, correction=0) / len(gains) ** 0.5
+
+
+def noise_levels(errors: Tensor, variances: Tensor) -> Tensor:
+    """(outputs,): standard deviations, from held-out mean squared errors, which may be NaN."""
+    levels = errors.fmin(variances).maximum(_MIN_NOISE * variances)
+    return torch.where(variances > 1e-20, levels, 1).sqrt()

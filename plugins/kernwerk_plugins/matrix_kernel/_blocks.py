@@ -6,6 +6,8 @@
 - L, the output kernel: three ways to learn it, and two to fix it.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,19 +29,162 @@ _MAX_DIRECT_RANK = 128
 # The preconditioner's rank doubles from the first to the second, which bounds its memory.
 _FIRST_RANK, _MAX_RANK = 64, 2048
 # A safeguard against conjugate gradients that stall.
-_MAX_STEPS = 1000
+_MAX_CG_STEPS = 1000
 
 # The outer iteration continues from wherever the projected steps stop.
 _PROJECTED_STEPS = 300
 
 # Below this size a full eigendecomposition is quicker than an iteration that approximates one vector.
-_MAX_DIRECT_SIZE = 96
+_MAX_EIGH_SIZE = 96
 # Fixed counts, since a convergence test would be a host sync. The top eigenvalue converges first in Lanczos.
 _LANCZOS_STEPS = 24
 # The power 2²⁴ separates eigenvalues down to about float32's precision.
 _SQUARINGS = 24
 # Each step grows a small eigenvalue by 1.5, and 1.5⁻⁵⁰ is about 1e-9.
 _SIGN_STEPS = 50
+
+
+# The block C.
+
+
+class RidgeStep:
+    """Solves for C. The preconditioner is reused, because K changes little between outer iterations."""
+
+    def __init__(self, stack: AnyGramStack, targets: ProjectedTargets, method: str) -> None:
+        self._stack, self._targets, self._method = stack, targets, method
+        self._spectrum: Spectrum | None = None
+        self._built_for: Tensor | None = None
+        self._rank = _FIRST_RANK
+
+    @property
+    def max_entries(self) -> int:
+        """How large the preconditioner may grow."""
+        rows, outputs = self._targets.values.shape
+        return rows * max_eigenvectors(self._method, rows, outputs)
+
+    def solve(
+        self,
+        gram: AnyCombinedGram,
+        weights: Tensor,
+        output_kernel: Tensor,
+        ridge: float,
+        start: Tensor,
+        accuracy: float,
+    ) -> Tensor:
+        """Solve KCL + ridge·C = Y, to a residual of at most `accuracy` times |ridge·C|."""
+        y, project = self._targets.values, self._targets.project
+        limit = 10 * torch.finfo(y.dtype).eps * y.norm()
+
+        def iterate(start: Tensor, steps: int, spectrum: Spectrum | None) -> tuple[Tensor, bool]:
+            inverse: Operator = spectrum.inverse(output_kernel, ridge) if spectrum else lambda r: r
+            return conjugate_gradients(
+                lambda c: project(gram @ c @ output_kernel).add_(c, alpha=ridge),
+                y,
+                start,
+                lambda c, residual: bool(residual.norm() <= accuracy * ridge * c.norm() + limit),
+                steps,
+                lambda residual: project(inverse(residual)),
+            )
+
+        if self._method == "cg":
+            return iterate(start, _MAX_CG_STEPS, None)[0]
+        if self._method == "eigen" or (
+            self._method == "auto" and gram.rank_bound <= max(_MAX_DIRECT_RANK, 2 * y.shape[1])
+        ):
+            spectrum = self._whole_spectrum(gram)
+            if self._targets.observed is None:
+                return project(spectrum.inverse(output_kernel, ridge)(y))
+            return iterate(start, _MAX_CG_STEPS, spectrum)[0]  # A mask breaks the Kronecker form.
+        # Iterate for about as long as a new preconditioner would take; if that is not enough, build one.
+        fresh = False
+        while True:
+            at_limit = fresh and self._rank >= min(_MAX_RANK, gram.rank_bound / 3)
+            steps = _MAX_CG_STEPS if at_limit else 8 + 2 * self._rank // max(y.shape[1], 16)
+            start, converged = iterate(start, steps, self._spectrum)
+            if converged or at_limit:
+                return start
+            self._rank *= 2 if fresh else 1
+            self._build(gram, weights)
+            fresh = True
+
+    def _build(self, gram: AnyCombinedGram, weights: Tensor) -> None:
+        self._built_for = weights
+        if self._rank >= gram.rank_bound / 3:
+            self._spectrum = self._whole_spectrum(gram)
+        else:
+            centre = self._centre
+            self._spectrum = Spectrum.from_sketch(
+                lambda v: centre(gram @ centre(v)), self._targets.values, self._rank
+            )
+
+    def _whole_spectrum(self, gram: AnyCombinedGram) -> Spectrum:
+        if gram.rank_bound < len(self._targets.values):
+            return Spectrum.from_factor(self._centre(gram.factor.T).T)
+        return Spectrum.from_matrix(self._centre(self._centre(gram.matrix()).T))
+
+    def _centre(self, v: Tensor) -> Tensor:
+        return v - v.mean(0) if self._targets.intercept else v
+
+    def state(self) -> dict[str, Any]:
+        return {"built_for": self._built_for, "rank": self._rank}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._rank = state["rank"]
+        if state["built_for"] is not None:
+            self._build(self._stack.combine(state["built_for"]), state["built_for"])
+
+
+def max_eigenvectors(method: str, rows: int, outputs: int) -> int:
+    """How many eigenvectors of K the step may come to hold."""
+    if method == "cg":
+        return 0
+    return rows if method == "eigen" or rows <= max(3 * _MAX_RANK, 2 * outputs) else _MAX_RANK
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """Eigenpairs of K, or its leading ones. On the rest of the space K counts as `floor` times I."""
+
+    values: Tensor
+    vectors: Tensor
+    floor: float = 0.0
+
+    @classmethod
+    def from_matrix(cls, gram: Tensor) -> Spectrum:
+        values, vectors = torch.linalg.eigh(gram)
+        return cls(values.clamp_min(0), vectors)
+
+    @classmethod
+    def from_factor(cls, factor: Tensor) -> Spectrum:
+        """Of factorᵀ·factor, from the small matrix. That squares the condition number, hence float64."""
+        wide = factor.double()
+        values, vectors = significant_eigenpairs(wide @ wide.T)
+        return cls(values.to(factor.dtype), (wide.T @ (vectors / values.sqrt())).to(factor.dtype))
+
+    @classmethod
+    def from_sketch(cls, operator: Operator, like: Tensor, rank: int) -> Spectrum:
+        """The leading pairs of a randomised Nyström approximation. `like` has a row for each of K's."""
+        probes = seeded_normal(len(like), rank).to(like)
+        images = operator(probes)
+        values, vectors = significant_eigenpairs(probes.T @ images)
+        found = cls.from_factor((vectors / values.sqrt()).T @ images.T)
+        return cls(found.values, found.vectors, found.values[0].item() if len(found.values) else 0.0)
+
+    def inverse(self, output_kernel: Tensor, ridge: float) -> Operator:
+        """The map from Y to C."""
+        output_values, output_vectors = torch.linalg.eigh(output_kernel)
+        output_values = output_values.clamp_min(0)
+        inside = 1 / (self.values[:, None] * output_values + ridge)
+        outside = 1 / (self.floor * output_values + ridge)
+        spans_all = self.vectors.shape[0] == self.vectors.shape[1]
+        gains = inside if spans_all else inside - outside
+
+        def solve(right: Tensor) -> Tensor:
+            turned = right @ output_vectors
+            solved = ((turned.T @ self.vectors * gains.T) @ self.vectors.T).T
+            return (solved if spans_all else solved.addcmul_(turned, outside)) @ output_vectors.T
+
+        return solve
 
 
 def solve_sylvester_eigen(gram: Tensor, output_kernel: Tensor, targets: Tensor, ridge: float) -> Tensor:
@@ -102,63 +247,6 @@ def solve_sylvester_cg(
     return solution
 
 
-def inner(a: Tensor, b: Tensor) -> Tensor:
-    return a.flatten() @ b.flatten()
-
-
-@dataclass(frozen=True)
-class Spectrum:
-    """Eigenpairs of K, or its leading ones. On the rest of the space K counts as `floor` times I."""
-
-    values: Tensor
-    vectors: Tensor
-    floor: float = 0.0
-
-    @classmethod
-    def from_matrix(cls, gram: Tensor) -> "Spectrum":
-        values, vectors = torch.linalg.eigh(gram)
-        return cls(values.clamp_min(0), vectors)
-
-    @classmethod
-    def from_factor(cls, factor: Tensor) -> "Spectrum":
-        """Of factorᵀ·factor, from the small matrix. That squares the condition number, hence float64."""
-        wide = factor.double()
-        values, vectors = significant_eigenpairs(wide @ wide.T)
-        return cls(values.to(factor.dtype), (wide.T @ (vectors / values.sqrt())).to(factor.dtype))
-
-    @classmethod
-    def from_sketch(cls, operator: Operator, like: Tensor, rank: int) -> "Spectrum":
-        """The leading pairs of a randomised Nyström approximation. `like` has a row for each of K's."""
-        probes = seeded_normal(len(like), rank).to(like)
-        images = operator(probes)
-        values, vectors = significant_eigenpairs(probes.T @ images)
-        found = cls.from_factor((vectors / values.sqrt()).T @ images.T)
-        return cls(found.values, found.vectors, found.values[0].item() if len(found.values) else 0.0)
-
-    def inverse(self, output_kernel: Tensor, ridge: float) -> Operator:
-        """The map from Y to C."""
-        output_values, output_vectors = torch.linalg.eigh(output_kernel)
-        output_values = output_values.clamp_min(0)
-        inside = 1 / (self.values[:, None] * output_values + ridge)
-        outside = 1 / (self.floor * output_values + ridge)
-        spans_all = self.vectors.shape[0] == self.vectors.shape[1]
-        gains = inside if spans_all else inside - outside
-
-        def solve(right: Tensor) -> Tensor:
-            turned = right @ output_vectors
-            solved = ((turned.T @ self.vectors * gains.T) @ self.vectors.T).T
-            return (solved if spans_all else solved.addcmul_(turned, outside)) @ output_vectors.T
-
-        return solve
-
-
-def significant_eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The eigenpairs whose values are above rounding error, in ascending order."""
-    values, vectors = torch.linalg.eigh(matrix)
-    keep = values > 10 * torch.finfo(matrix.dtype).eps * values[-1:].clamp_min(0)
-    return values[keep], vectors[:, keep]
-
-
 def _check_equation(terms: Sequence[tuple[Tensor, Tensor]], targets: Tensor, ridge: float) -> None:
     if targets.ndim != 2 or not targets.isfinite().all() or not 0 < ridge < math.inf:
         raise KernwerkError("The targets must be a finite (rows, outputs) tensor, and ridge positive.")
@@ -168,98 +256,7 @@ def _check_equation(terms: Sequence[tuple[Tensor, Tensor]], targets: Tensor, rid
                 raise KernwerkError(f"{name} must be finite and {size}×{size}; it is {tuple(matrix.shape)}.")
 
 
-def max_eigenvectors(method: str, rows: int, outputs: int) -> int:
-    """How many eigenvectors of K the step may come to hold."""
-    if method == "cg":
-        return 0
-    return rows if method == "eigen" or rows <= max(3 * _MAX_RANK, 2 * outputs) else _MAX_RANK
-
-
-class RidgeStep:
-    """Solves for C. The preconditioner is reused, because K changes little between outer iterations."""
-
-    def __init__(self, stack: AnyGramStack, targets: ProjectedTargets, method: str) -> None:
-        self._stack, self._targets, self._method = stack, targets, method
-        self._spectrum: Spectrum | None = None
-        self._built_for: Tensor | None = None
-        self._rank = _FIRST_RANK
-
-    @property
-    def max_entries(self) -> int:
-        """How large the preconditioner may grow."""
-        rows, outputs = self._targets.values.shape
-        return rows * max_eigenvectors(self._method, rows, outputs)
-
-    def solve(
-        self,
-        gram: AnyCombinedGram,
-        weights: Tensor,
-        output_kernel: Tensor,
-        ridge: float,
-        start: Tensor,
-        accuracy: float,
-    ) -> Tensor:
-        """Solve KCL + ridge·C = Y, to a residual of at most `accuracy` times |ridge·C|."""
-        y, project = self._targets.values, self._targets.project
-        limit = 10 * torch.finfo(y.dtype).eps * y.norm()
-
-        def iterate(start: Tensor, steps: int, spectrum: Spectrum | None) -> tuple[Tensor, bool]:
-            inverse: Operator = spectrum.inverse(output_kernel, ridge) if spectrum else lambda r: r
-            return conjugate_gradients(
-                lambda c: project(gram @ c @ output_kernel).add_(c, alpha=ridge),
-                y,
-                start,
-                lambda c, residual: bool(residual.norm() <= accuracy * ridge * c.norm() + limit),
-                steps,
-                lambda residual: project(inverse(residual)),
-            )
-
-        if self._method == "cg":
-            return iterate(start, _MAX_STEPS, None)[0]
-        if self._method == "eigen" or (
-            self._method == "auto" and gram.rank_bound <= max(_MAX_DIRECT_RANK, 2 * y.shape[1])
-        ):
-            spectrum = self._whole_spectrum(gram)
-            if self._targets.observed is None:
-                return project(spectrum.inverse(output_kernel, ridge)(y))
-            return iterate(start, _MAX_STEPS, spectrum)[0]  # A mask breaks the Kronecker form.
-        # Iterate for about as long as a new preconditioner would take; if that is not enough, build one.
-        fresh = False
-        while True:
-            at_limit = fresh and self._rank >= min(_MAX_RANK, gram.rank_bound / 3)
-            steps = _MAX_STEPS if at_limit else 8 + 2 * self._rank // max(y.shape[1], 16)
-            start, converged = iterate(start, steps, self._spectrum)
-            if converged or at_limit:
-                return start
-            self._rank *= 2 if fresh else 1
-            self._build(gram, weights)
-            fresh = True
-
-    def _build(self, gram: AnyCombinedGram, weights: Tensor) -> None:
-        self._built_for = weights
-        if self._rank >= gram.rank_bound / 3:
-            self._spectrum = self._whole_spectrum(gram)
-        else:
-            centre = self._centre
-            self._spectrum = Spectrum.from_sketch(
-                lambda v: centre(gram @ centre(v)), self._targets.values, self._rank
-            )
-
-    def _whole_spectrum(self, gram: AnyCombinedGram) -> Spectrum:
-        if gram.rank_bound < len(self._targets.values):
-            return Spectrum.from_factor(self._centre(gram.factor.T).T)
-        return Spectrum.from_matrix(self._centre(self._centre(gram.matrix()).T))
-
-    def _centre(self, v: Tensor) -> Tensor:
-        return v - v.mean(0) if self._targets.intercept else v
-
-    def state(self) -> dict[str, Any]:
-        return {"built_for": self._built_for, "rank": self._rank}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self._rank = state["rank"]
-        if state["built_for"] is not None:
-            self._build(self._stack.combine(state["built_for"]), state["built_for"])
+# The block η.
 
 
 @dataclass(frozen=True)
@@ -327,6 +324,9 @@ def uniform_weights(penalty: Penalty, usable: Tensor) -> Tensor:
     return penalty.feasible(usable / usable.sum().clamp_min(1))
 
 
+# The block L.
+
+
 def closed_form(moments: Tensor, tau: float) -> Tensor:
     """The L of trace τ that minimises tr(L⁻¹M): τ·M^½ / tr M^½. It cannot regain a lost direction."""
     return matrix_function(moments, lambda values: rescale_to_sum(values.clamp_min(0).sqrt(), tau))
@@ -370,7 +370,7 @@ class Quadratic:
     gram: Tensor
 
     @classmethod
-    def from_products(cls, a: Tensor, b: Tensor, targets: ProjectedTargets, lam: float) -> "Quadratic":
+    def from_products(cls, a: Tensor, b: Tensor, targets: ProjectedTargets, lam: float) -> Quadratic:
         factor = 2 / targets.rows
         a = a - a.mean(0) if targets.intercept else a
         gram = factor * a.T @ a
@@ -455,8 +455,22 @@ def _check_output_matrix(name: str, given: Any, outputs: int) -> Tensor:
     return symmetric(matrix)
 
 
+# Eigenvectors for inner loops. On a GPU they come from matrix products, because `eigh` is a host sync.
+
+
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    return a.flatten() @ b.flatten()
+
+
 def symmetric(matrix: Tensor) -> Tensor:
     return (matrix + matrix.T) / 2
+
+
+def significant_eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenpairs whose values are above rounding error, in ascending order."""
+    values, vectors = torch.linalg.eigh(matrix)
+    keep = values > 10 * torch.finfo(matrix.dtype).eps * values[-1:].clamp_min(0)
+    return values[keep], vectors[:, keep]
 
 
 def matrix_function(matrix: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -476,7 +490,7 @@ def positive_part(matrix: Tensor) -> Tensor:
 
 def top_eigenpair(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The largest eigenvalue of a symmetric matrix and its vector; by Lanczos if the matrix is large."""
-    if len(matrix) <= _MAX_DIRECT_SIZE:
+    if len(matrix) <= _MAX_EIGH_SIZE:
         return _top_of_small(matrix)
     basis = _random_rows(len(matrix), matrix.device).to(matrix.dtype, copy=True)
     basis[0] /= basis[0].norm()

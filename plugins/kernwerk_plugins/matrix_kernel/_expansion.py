@@ -1,5 +1,7 @@
 """The fitted function as a module, and what it says of the columns and the outputs."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, cast
 
@@ -20,51 +22,7 @@ _CHUNK_ROWS = 1024
 
 _IMPORTANCE_ROWS = 512
 # Wide tables get fewer rows, so that the work stays near this many differences, or a second or two.
-_MAX_WORK, _MIN_ROWS = 2e9, 16
-
-
-class Candidate(nn.Module):
-    """f(x) = k(u(x), landmarks)·coefficients + intercept, where u scales each column.
-
-    For the Matérn kernel, u first takes the inverse hyperbolic sine, which shortens long tails. Where there
-    are more coefficients than landmarks, the rest multiply x itself.
-    """
-
-    #: The first three are (columns,).
-    centres: Tensor
-    spreads: Tensor
-    scales: Tensor
-    landmarks: Tensor
-    coefficients: Tensor
-    intercept: Tensor
-    #: Whether a fit must leave no training row among the landmarks.
-    on_centroids = False
-
-    def __init__(self, kind: Kind) -> None:
-        super().__init__()
-        self.kind = kind
-        self.kernel = {"linear": Linear(), "laplacian": Laplacian(1.0), "matern": Matern(1.0)}[kind]
-        for name in ("centres", "spreads", "scales", "landmarks", "coefficients", "intercept"):
-            self.register_buffer(name, torch.empty(0, dtype=torch.float64))
-
-    @property
-    def is_used(self) -> bool:
-        return self.coefficients.numel() > 0
-
-    def warp(self, x: Tensor) -> Tensor:
-        x = x.double()
-        return ((x - self.centres) / self.spreads).asinh() if self.kind == "matern" else x
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (
-            self.basis(x, self.scales, self.landmarks, len(self.coefficients)) @ self.coefficients
-            + self.intercept
-        )
-
-    def basis(self, x: Tensor, scales: Tensor, landmarks: Tensor, width: int) -> Tensor:
-        """(rows, width): the kernel at the landmarks, and then x if there is room for it."""
-        found = self.kernel(self.warp(x) * scales, landmarks)
-        return found if width == len(landmarks) else torch.cat([found, x.double()], 1)
+_MAX_IMPORTANCE_WORK, _MIN_IMPORTANCE_ROWS = 2e9, 16
 
 
 class Solution(NamedTuple):
@@ -145,6 +103,50 @@ def stack_features(terms: Sequence[Term], x: Tensor) -> Tensor:
     return torch.cat([term.features(x) for term in terms], 1)
 
 
+class Candidate(nn.Module):
+    """f(x) = k(u(x), landmarks)·coefficients + intercept, where u scales each column.
+
+    For the Matérn kernel, u first takes the inverse hyperbolic sine, which shortens long tails. Where there
+    are more coefficients than landmarks, the rest multiply x itself.
+    """
+
+    #: The first three are (columns,).
+    centres: Tensor
+    spreads: Tensor
+    scales: Tensor
+    landmarks: Tensor
+    coefficients: Tensor
+    intercept: Tensor
+    #: Whether a fit must leave no training row among the landmarks.
+    on_centroids = False
+
+    def __init__(self, kind: Kind) -> None:
+        super().__init__()
+        self.kind = kind
+        self.kernel = {"linear": Linear(), "laplacian": Laplacian(1.0), "matern": Matern(1.0)}[kind]
+        for name in ("centres", "spreads", "scales", "landmarks", "coefficients", "intercept"):
+            self.register_buffer(name, torch.empty(0, dtype=torch.float64))
+
+    @property
+    def is_used(self) -> bool:
+        return self.coefficients.numel() > 0
+
+    def warp(self, x: Tensor) -> Tensor:
+        x = x.double()
+        return ((x - self.centres) / self.spreads).asinh() if self.kind == "matern" else x
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (
+            self.basis(x, self.scales, self.landmarks, len(self.coefficients)) @ self.coefficients
+            + self.intercept
+        )
+
+    def basis(self, x: Tensor, scales: Tensor, landmarks: Tensor, width: int) -> Tensor:
+        """(rows, width): the kernel at the landmarks, and then x if there is room for it."""
+        found = self.kernel(self.warp(x) * scales, landmarks)
+        return found if width == len(landmarks) else torch.cat([found, x.double()], 1)
+
+
 class TraceableExpansion(nn.Module):
     """An `Expansion` that takes all rows at once, and whose control flow depends on no tensor."""
 
@@ -188,7 +190,7 @@ def column_importances(
     are taken from another row of the shuffled `sample`.
     """
     work = len(groups) * sample.shape[1] * max(len(expansion.coefficients), 1)
-    sample = sample[: max(int(_MAX_WORK / work), _MIN_ROWS)]
+    sample = sample[: max(int(_MAX_IMPORTANCE_WORK / work), _MIN_IMPORTANCE_ROWS)]
     averaged, found = expansion.predict_candidates(sample), []
     scopes = [set(term.columns.tolist()) for term in expansion.terms]
     for index, columns in enumerate(groups):

@@ -51,10 +51,11 @@ from kernwerk_plugins.matrix_kernel._targets import interpolation
 
 # The features' means and covariances are estimated on a subsample.
 _SAMPLE_ROWS = 4096
-_MAX_BARS = 20
+# What a report shows at most.
+_MAX_BARS, _MAX_COLUMNS = 20, 20
 _CURVE = ("curve_coordinates", "curve_bandwidth", "curve_factor")
 
-_MAX_COLUMNS = 20
+# cv="groups" cuts a single group into so many blocks of consecutive rows.
 _BLOCKS_OF_ONE_GROUP = 4
 
 

@@ -23,7 +23,7 @@ USE_LOW_RANK = "Use route='low_rank' (on the command line, solver.route=low_rank
 # Of the free memory. The rest is an allowance for temporaries that the estimates leave out.
 _MEMORY_FRACTION = 0.8
 # Up to so many outputs, the kernels decide how much memory a fit needs.
-_FEW_OUTPUTS, _COPIES = 100, 4
+_FEW_OUTPUTS, _OUTPUT_COPIES = 100, 4
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -88,10 +88,11 @@ def check_fit_settings(owner: type, values: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class TrainingData:
-    """Without `terms`, x holds kernels; y may hold NaN. Terms and candidates are fitted in place."""
+    """The rows of a fit. Without `terms`, x holds kernels. Terms and candidates are fitted in place."""
 
     terms: Sequence[Term] | None
     x: Tensor
+    #: (rows, outputs). It may hold NaN.
     y: Tensor
     #: Fit an intercept, and scale each kernel to variance 1.
     standardize: bool
@@ -118,6 +119,8 @@ class TrainingData:
 
 @dataclass(frozen=True)
 class RowWeights:
+    """Weights on the training rows. A weighted fit is a plain one to the centred rows times √weight."""
+
     #: (rows, 1), all positive.
     values: Tensor
 
@@ -158,7 +161,7 @@ def require_memory_for_outputs(rows: int, outputs: int, allowed: float) -> None:
     if outputs > _FEW_OUTPUTS:
         advice = "Fit fewer at a time, or predict their principal components."
         require_memory(
-            8 * _COPIES * outputs * (rows + outputs), allowed, f"A fit of {outputs:,} outputs", advice
+            8 * _OUTPUT_COPIES * outputs * (rows + outputs), allowed, f"A fit of {outputs:,} outputs", advice
         )
 
 

@@ -1,5 +1,7 @@
 """The exact and the low-rank route from a dictionary to Gram matrices, folds and a solution."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -58,6 +60,55 @@ _JITTER = 1e-11
 
 # Beyond this much memory the exact route is also slow, so "auto" switches to the low-rank route.
 AUTO_EXACT_BYTES = 1.5 * GB
+
+
+def choose_route(
+    settings: FitSettings,
+    data: TrainingData,
+    y: Tensor,
+    shard: Shard,
+    allowed: float,
+    allowed_each: float,
+    state: dict[str, Any] | None,
+) -> ExactRoute | LowRankRoute:
+    """Fit the base kernels, and build the route. The byte limits are those of `memory_budgets`."""
+    if data.terms is None:
+        if settings.route == "low_rank":
+            raise KernwerkError("Precomputed kernels take the exact route. Leave route out.")
+        return ExactRoute(stack_grams(data.x, y.dtype, allowed), y, data.standardize, data.weights)
+    shard.dispatch(_fit_terms)
+    shard.broadcast_terms()
+    route = settings.route
+    # The stored coefficients belong to the stored route and landmarks, whatever this machine would choose.
+    if state is not None:
+        if any(term.projection.numel() for term in data.terms):
+            return LowRankRoute(shard, y, data.standardize, allowed, data.weights)
+        route = "low_rank" if "loadings" in state else "exact"
+    if route == "exact":
+        if data.on_centroids:
+            raise KernwerkError("The exact route keeps the training rows. Leave route or centroids out.")
+        budget = MemoryBudget(
+            allowed_each, shard.ranks.count, max_eigenvectors(settings.ridge_step, *y.shape)
+        )
+        return ExactRoute(stack_terms(shard, y.dtype, budget), y, data.standardize, data.weights)
+    if route == "auto" and data.rank is None and not data.on_centroids:
+        # Counted as for one process, so that the number of ranks does not change the model.
+        with suppress(MemoryLimitError):
+            stack = stack_terms(shard, y.dtype, MemoryBudget(min(allowed, AUTO_EXACT_BYTES)))
+            return ExactRoute(stack, y, data.standardize, data.weights)
+    choose_landmarks(
+        shard.terms, shard.x, data.rank, data.on_centroids, lambda count: low_rank_bytes(count, y) <= allowed
+    )
+    return LowRankRoute(shard, y, data.standardize, allowed, data.weights)
+
+
+def _fit_terms(shard: Shard) -> None:
+    with shard.ranks.failing_together():
+        for term in shard.terms:
+            term.fit(shard.x)
+
+
+# The exact route.
 
 
 class ExactRoute:
@@ -256,43 +307,7 @@ def _check_definite(columns: Tensor, name: str, ranks: Ranks) -> None:
             )
 
 
-@dataclass(frozen=True)
-class _FeatureMoments:
-    """Weighted sums over rows of the products within [features, targets, 1]."""
-
-    products: Tensor
-    features: int
-
-    def compress(
-        self, intercept: bool, dtype: torch.dtype, cholesky: bool
-    ) -> tuple[Tensor, ProjectedTargets, Tensor]:
-        """Features and targets on as few rows as there are features, with the same fit; and their means."""
-        rows = self.products[-1, -1].item()
-        means = self.products[-1, :-1] / rows * intercept
-        products, r = self.products[:-1, :-1] - rows * torch.outer(means, means), self.features
-        root, y = _square_root(products[:r, :r], products[:r, r:], cholesky)
-        unexplained = max((products[r:, r:].trace() - y.square().sum()).item(), 0.0)
-        return root.to(dtype), ProjectedTargets(y.to(dtype), None, False, rows, unexplained), means
-
-
-def _square_root(covariance: Tensor, cross: Tensor, cholesky: bool) -> tuple[Tensor, Tensor]:
-    """R with RRᵀ = covariance, and R⁻¹·cross. Checkpoints rely on eigenvectors; folds need not."""
-    if cholesky:
-        lower, failed = torch.linalg.cholesky_ex(covariance + (_JITTER * covariance.diagonal()).diag())
-        if not failed:
-            return lower.contiguous(), torch.linalg.solve_triangular(lower, cross, upper=False)
-    values, vectors = significant_eigenpairs(covariance)
-    return vectors * values.sqrt(), (vectors / values.sqrt()).T @ cross
-
-
-def _compresses(features: int, y: Tensor) -> bool:
-    """With missing targets each output would need its own moments, so the features are kept instead."""
-    return len(y) > features and not y.isnan().any()
-
-
-def low_rank_bytes(features: int, y: Tensor) -> int:
-    held = min(len(y), MAX_JUDGED_ROWS) if _compresses(features, y) else len(y)
-    return 8 * (_LOW_RANK_MATRICES * min(features, len(y)) ** 2 + 3 * features * held)
+# The low-rank route.
 
 
 class LowRankRoute:
@@ -387,6 +402,45 @@ class LowRankRoute:
         return self._shard.dispatch(_moments, rows, self._y, self._weights.roots)
 
 
+def low_rank_bytes(features: int, y: Tensor) -> int:
+    held = min(len(y), MAX_JUDGED_ROWS) if _compresses(features, y) else len(y)
+    return 8 * (_LOW_RANK_MATRICES * min(features, len(y)) ** 2 + 3 * features * held)
+
+
+def _compresses(features: int, y: Tensor) -> bool:
+    """With missing targets each output would need its own moments, so the features are kept instead."""
+    return len(y) > features and not y.isnan().any()
+
+
+@dataclass(frozen=True)
+class _FeatureMoments:
+    """Weighted sums over rows of the products within [features, targets, 1]."""
+
+    products: Tensor
+    features: int
+
+    def compress(
+        self, intercept: bool, dtype: torch.dtype, cholesky: bool
+    ) -> tuple[Tensor, ProjectedTargets, Tensor]:
+        """Features and targets on as few rows as there are features, with the same fit; and their means."""
+        rows = self.products[-1, -1].item()
+        means = self.products[-1, :-1] / rows * intercept
+        products, r = self.products[:-1, :-1] - rows * torch.outer(means, means), self.features
+        root, y = _square_root(products[:r, :r], products[:r, r:], cholesky)
+        unexplained = max((products[r:, r:].trace() - y.square().sum()).item(), 0.0)
+        return root.to(dtype), ProjectedTargets(y.to(dtype), None, False, rows, unexplained), means
+
+
+def _square_root(covariance: Tensor, cross: Tensor, cholesky: bool) -> tuple[Tensor, Tensor]:
+    """R with RRᵀ = covariance, and R⁻¹·cross. Checkpoints rely on eigenvectors; folds need not."""
+    if cholesky:
+        lower, failed = torch.linalg.cholesky_ex(covariance + (_JITTER * covariance.diagonal()).diag())
+        if not failed:
+            return lower.contiguous(), torch.linalg.solve_triangular(lower, cross, upper=False)
+    values, vectors = significant_eigenpairs(covariance)
+    return vectors * values.sqrt(), (vectors / values.sqrt()).T @ cross
+
+
 def _features(shard: Shard, rows: Tensor) -> Tensor:
     blocks = [shard.x.new_empty(0, _width(shard), dtype=torch.float64)]
     _pass_over(shard, rows, lambda _, features: blocks.append(features))
@@ -418,49 +472,3 @@ def _pass_over(shard: Shard, rows: Tensor, visit: Callable[[Tensor, Tensor], Non
 
 def _width(shard: Shard) -> int:
     return sum(len(term.projection) for term in shard.terms)
-
-
-def choose_route(
-    settings: FitSettings,
-    data: TrainingData,
-    y: Tensor,
-    shard: Shard,
-    allowed: float,
-    allowed_each: float,
-    state: dict[str, Any] | None,
-) -> ExactRoute | LowRankRoute:
-    """Fit the base kernels, and build the route. The byte limits are those of `memory_budgets`."""
-    if data.terms is None:
-        if settings.route == "low_rank":
-            raise KernwerkError("Precomputed kernels take the exact route. Leave route out.")
-        return ExactRoute(stack_grams(data.x, y.dtype, allowed), y, data.standardize, data.weights)
-    shard.dispatch(_fit_terms)
-    shard.broadcast_terms()
-    route = settings.route
-    # The stored coefficients belong to the stored route and landmarks, whatever this machine would choose.
-    if state is not None:
-        if any(term.projection.numel() for term in data.terms):
-            return LowRankRoute(shard, y, data.standardize, allowed, data.weights)
-        route = "low_rank" if "loadings" in state else "exact"
-    if route == "exact":
-        if data.on_centroids:
-            raise KernwerkError("The exact route keeps the training rows. Leave route or centroids out.")
-        budget = MemoryBudget(
-            allowed_each, shard.ranks.count, max_eigenvectors(settings.ridge_step, *y.shape)
-        )
-        return ExactRoute(stack_terms(shard, y.dtype, budget), y, data.standardize, data.weights)
-    if route == "auto" and data.rank is None and not data.on_centroids:
-        # Counted as for one process, so that the number of ranks does not change the model.
-        with suppress(MemoryLimitError):
-            stack = stack_terms(shard, y.dtype, MemoryBudget(min(allowed, AUTO_EXACT_BYTES)))
-            return ExactRoute(stack, y, data.standardize, data.weights)
-    choose_landmarks(
-        shard.terms, shard.x, data.rank, data.on_centroids, lambda count: low_rank_bytes(count, y) <= allowed
-    )
-    return LowRankRoute(shard, y, data.standardize, allowed, data.weights)
-
-
-def _fit_terms(shard: Shard) -> None:
-    with shard.ranks.failing_together():
-        for term in shard.terms:
-            term.fit(shard.x)

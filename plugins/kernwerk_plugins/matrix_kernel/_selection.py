@@ -41,7 +41,7 @@ _COLD_START_MIX = 0.01
 _MIN_ENTRIES_FOR_FLOAT32 = 100_000
 
 # Two values of λ a decade. A parabola then interpolates between them.
-_RATIO = 10**0.5
+_LAM_RATIO = 10**0.5
 # The end of the path, relative to `lam_scale`. Below it the ridge term nears the dtype's rounding error.
 _MIN_RELATIVE_LAM = {torch.float32: 1e-6, torch.float64: 1e-10}
 # Down to this multiple of `lam_scale`, float32 gives the held-out error to a few digits.
@@ -49,16 +49,20 @@ _MIN_FLOAT32_LAM = 3e-5
 # Heuristic error ratios that end the path: a small rise after a deep fall, any clear rise, or no gain once
 # λ is small relative to `lam_scale`.
 _SMALL_RISE, _DEEP_FALL, _CLEAR_RISE, _NO_GAIN, _SMALL_LAM = 1.02, 0.7, 1.05, 0.998, 0.01
+# In an average, the path also ends at the first step whose error is above this share of the one before.
 _STALLED = 0.995
 # In an average, other fits make up for so much more error, and a larger λ leaves fewer idle kernels a weight.
 _SPARSITY_ALLOWANCE = 0.01
 
 # The precision of a kernel's log weight, so that a kernel that is dying away costs less than a regressor.
 _PRIOR_PRECISION = 1e-3
-# Bounds the work. The kernels of least weight are the ones left out.
-_MAX_KERNELS = 256
+# Bounds the work of leaving one out. The kernels of least weight are the ones left out.
+_MAX_LEVERAGE_KERNELS = 256
 # The least factor on 1 − leverage at fixed η. Below it, the first order is no guide.
 _MIN_CORRECTION = 0.1
+
+
+# Which rows are held out.
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,27 @@ def _apply_splitter(cv: Any, y: np.ndarray, groups: Any) -> list[tuple[np.ndarra
         raise KernwerkError(f"{_WHAT_CV_IS}. It failed with: {error}") from error
 
 
+def _group_folds(count: int | None, groups: Any, rows: int) -> Any:
+    from sklearn.model_selection import GroupKFold
+
+    if np.shape(groups) != (rows,):
+        raise KernwerkError(f"cv_groups has shape {np.shape(groups)}, but there are {rows} rows.")
+    distinct = len(np.unique(groups))
+    if distinct < 2:
+        raise KernwerkError("All rows are in one group, so none can be held out. Give no groups.")
+    return GroupKFold(min(distinct, int(count or _FOLDS)))
+
+
+def _first_duplicates(x: Tensor, y: Tensor) -> np.ndarray:
+    """For each row, the index of its first duplicate. Duplicates across folds would reward overfitting."""
+    inputs = x if x.ndim == 2 else x[:, :, :: max(1, len(y) // 16)].transpose(0, 1).flatten(1)
+    rows = torch.cat([inputs.double(), y.double().nan_to_num()], 1).cpu().numpy()
+    records = np.ascontiguousarray(rows + 0.0).view(f"V{rows[0].nbytes}")  # Adding 0 turns −0 into 0.
+    _, first, kind = np.unique(records, return_index=True, return_inverse=True)
+    # With so few different rows the data is discrete, and equal rows are separate observations.
+    return first[kind.ravel()] if len(first) >= max(2 * _FOLDS, len(y) / 10) else np.arange(len(y))
+
+
 def block_folds(rows: Split) -> np.ndarray | None:
     """Each row's fold, to pass as its group; or None if the rows are independent."""
     folds = None if rows.blocks is None else rows.folds(_FOLDS).cpu().numpy()
@@ -164,25 +189,7 @@ def drop_rows(cv: Any, data: TrainingData, is_dropped: Tensor) -> tuple[Any, Tra
     return cv, replace(data, weights=weights, row_numbers=numbers, unscaled_y=unscaled_y)
 
 
-def _group_folds(count: int | None, groups: Any, rows: int) -> Any:
-    from sklearn.model_selection import GroupKFold
-
-    if np.shape(groups) != (rows,):
-        raise KernwerkError(f"cv_groups has shape {np.shape(groups)}, but there are {rows} rows.")
-    distinct = len(np.unique(groups))
-    if distinct < 2:
-        raise KernwerkError("All rows are in one group, so none can be held out. Give no groups.")
-    return GroupKFold(min(distinct, int(count or _FOLDS)))
-
-
-def _first_duplicates(x: Tensor, y: Tensor) -> np.ndarray:
-    """For each row, the index of its first duplicate. Duplicates across folds would reward overfitting."""
-    inputs = x if x.ndim == 2 else x[:, :, :: max(1, len(y) // 16)].transpose(0, 1).flatten(1)
-    rows = torch.cat([inputs.double(), y.double().nan_to_num()], 1).cpu().numpy()
-    records = np.ascontiguousarray(rows + 0.0).view(f"V{rows[0].nbytes}")  # Adding 0 turns −0 into 0.
-    _, first, kind = np.unique(records, return_index=True, return_inverse=True)
-    # With so few different rows the data is discrete, and equal rows are separate observations.
-    return first[kind.ravel()] if len(first) >= max(2 * _FOLDS, len(y) / 10) else np.arange(len(y))
+# The path of λ.
 
 
 class FoldProblem(NamedTuple):
@@ -190,6 +197,95 @@ class FoldProblem(NamedTuple):
     targets: ProjectedTargets
     #: Weighted, from the fit at some λ and this problem's stack and targets, which may be in float32.
     held_out_residuals: Callable[[Iterate, float, AnyGramStack, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class PenaltyChoice:
+    lam: float
+    start: StartingPoint
+    #: Each λ that was tried, with its held-out squared error.
+    path: list[tuple[float, float]]
+    #: The least error on the first fold alone.
+    first_error: float
+    #: Of all folds, at the best λ on the path.
+    residuals: Tensor
+
+    @property
+    def error(self) -> float:
+        return min(error for _, error in self.path)
+
+
+def choose_penalty(
+    folds: Sequence[Callable[[], FoldProblem]],
+    options: SolverOptions,
+    cold: StartingPoint,
+    given: list[float] | None,
+    lam_scale: float,
+    max_bytes: float,
+    unexplained: float | None = None,
+) -> PenaltyChoice:
+    """Choose the best of the `given` values, or follow a path until the error stops falling.
+
+    `lam_scale` is the λ at which the ridge term equals the trace of K⊗L over the number of outputs. The folds
+    are cached from one λ to the next if they fit in `max_bytes`. If other fits have shown what share of the
+    targets is `unexplained`, the path starts near its best λ, and ends at the first step without a gain.
+    """
+    fold_paths = [FoldPath(make, options, cold, max_bytes / len(folds)) for make in folds]
+    path: list[tuple[float, float]] = []
+    best_start, first_error = cold, math.inf
+    for lam in sorted(set(given), reverse=True) if given else _penalty_grid(lam_scale, cold[1], unexplained):
+        use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and may_search_in_float32(lam_scale)
+        residuals = [fold_path.residuals(lam, use_float32) for fold_path in fold_paths]
+        path.append((lam, _mean_square(torch.cat(residuals))))
+        first_error = min(first_error, _mean_square(residuals[0]))
+        if path[-1][1] <= min(error for _, error in path):
+            best_residuals = torch.cat(residuals)
+            starts = zip(*(fold_path.start for fold_path in fold_paths), strict=True)
+            weights, output_kernel = (torch.stack(parts).mean(0) for parts in starts)
+            best_start = options.penalty.feasible(weights), output_kernel
+        errors = [error for _, error in path]
+        is_stalled = unexplained is not None and len(path) > 2 and errors[-1] > _STALLED * errors[-2]
+        if not given and (is_stalled or _has_plateaued(errors, lam / lam_scale)):
+            break
+    allowance = 0.0 if unexplained is None else _SPARSITY_ALLOWANCE
+    lam = min(path, key=lambda pair: pair[1])[0] if given else _parabolic_minimum(path, allowance)
+    return PenaltyChoice(lam, best_start, path, first_error, best_residuals)
+
+
+def _mean_square(residuals: Tensor) -> float:
+    return residuals.square().nansum().item() / max(int((~residuals.isnan()).sum()), 1)
+
+
+def _penalty_grid(lam_scale: float, output_kernel: Tensor, unexplained: float | None) -> Iterable[float]:
+    """A decreasing sequence of λ, from one that shrinks even a dominant direction of L nearly to zero."""
+    highest = math.sqrt(len(output_kernel)) * (10 if unexplained is None else 3 * max(unexplained, 1e-3))
+    steps = math.floor(math.log(highest / _MIN_RELATIVE_LAM[output_kernel.dtype], _LAM_RATIO))
+    return (lam_scale * highest / _LAM_RATIO**step for step in range(steps + 1))
+
+
+def _has_plateaued(errors: list[float], relative_lam: float) -> bool:
+    if len(errors) < 3:
+        return False
+    # The lowest values cost the most, so one clear rise after a deep fall is enough.
+    if errors[-1] > _SMALL_RISE * min(errors) and min(errors) < _DEEP_FALL * errors[0]:
+        return True
+    before, lately = min(errors[:-2]), min(errors[-2:])
+    # At the top of the path the error is flat too, and may wobble before it falls.
+    return lately > _CLEAR_RISE * before or (relative_lam < _SMALL_LAM and lately > _NO_GAIN * before)
+
+
+def _parabolic_minimum(path: list[tuple[float, float]], allowance: float) -> float:
+    """The lowest point of the parabola, in log λ, through the best grid point and its neighbours.
+
+    With an `allowance`, λ rises by up to half a step, until the error is that share higher.
+    """
+    index = min(range(len(path)), key=lambda i: path[i][1])
+    if index in (0, len(path) - 1):
+        return path[index][0]
+    above, middle, below = (error for _, error in path[index - 1 : index + 2])
+    curvature = (above - 2 * middle + below) / 2 or 1
+    rise = min(math.sqrt(allowance * middle / abs(curvature)), 0.5)
+    return path[index][0] * _LAM_RATIO ** ((below - above) / (4 * curvature) + rise)
 
 
 class FoldPath:
@@ -265,95 +361,6 @@ def _run_to_plateau(descent: Descent) -> Iterate:
     return iterate
 
 
-@dataclass(frozen=True)
-class PenaltyChoice:
-    lam: float
-    start: StartingPoint
-    #: Each λ that was tried, with its held-out squared error.
-    path: list[tuple[float, float]]
-    #: The least error on the first fold alone.
-    first_error: float
-    #: Of all folds, at the best λ on the path.
-    residuals: Tensor
-
-    @property
-    def error(self) -> float:
-        return min(error for _, error in self.path)
-
-
-def choose_penalty(
-    folds: Sequence[Callable[[], FoldProblem]],
-    options: SolverOptions,
-    cold: StartingPoint,
-    given: list[float] | None,
-    lam_scale: float,
-    max_bytes: float,
-    unexplained: float | None = None,
-) -> PenaltyChoice:
-    """Choose the best of the `given` values, or follow a path until the error stops falling.
-
-    `lam_scale` is the λ at which the ridge term equals the trace of K⊗L over the number of outputs. The folds
-    are cached from one λ to the next if they fit in `max_bytes`. If other fits have shown what share of the
-    targets is `unexplained`, the path starts near its best λ, and ends at the first step without a gain.
-    """
-    fold_paths = [FoldPath(make, options, cold, max_bytes / len(folds)) for make in folds]
-    path: list[tuple[float, float]] = []
-    best_start, first_error = cold, math.inf
-    for lam in sorted(set(given), reverse=True) if given else _penalty_grid(lam_scale, cold[1], unexplained):
-        use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and may_search_in_float32(lam_scale)
-        residuals = [fold_path.residuals(lam, use_float32) for fold_path in fold_paths]
-        path.append((lam, _mean_square(torch.cat(residuals))))
-        first_error = min(first_error, _mean_square(residuals[0]))
-        if path[-1][1] <= min(error for _, error in path):
-            best_residuals = torch.cat(residuals)
-            starts = zip(*(fold_path.start for fold_path in fold_paths), strict=True)
-            weights, output_kernel = (torch.stack(parts).mean(0) for parts in starts)
-            best_start = options.penalty.feasible(weights), output_kernel
-        errors = [error for _, error in path]
-        is_stalled = unexplained is not None and len(path) > 2 and errors[-1] > _STALLED * errors[-2]
-        if not given and (is_stalled or _has_plateaued(errors, lam / lam_scale)):
-            break
-    allowance = 0.0 if unexplained is None else _SPARSITY_ALLOWANCE
-    lam = min(path, key=lambda pair: pair[1])[0] if given else _parabolic_minimum(path, allowance)
-    return PenaltyChoice(lam, best_start, path, first_error, best_residuals)
-
-
-def _mean_square(residuals: Tensor) -> float:
-    return residuals.square().nansum().item() / max(int((~residuals.isnan()).sum()), 1)
-
-
-def _penalty_grid(lam_scale: float, output_kernel: Tensor, unexplained: float | None) -> Iterable[float]:
-    """A decreasing sequence of λ, from one that shrinks even a dominant direction of L nearly to zero."""
-    highest = math.sqrt(len(output_kernel)) * (10 if unexplained is None else 3 * max(unexplained, 1e-3))
-    steps = math.floor(math.log(highest / _MIN_RELATIVE_LAM[output_kernel.dtype], _RATIO))
-    return (lam_scale * highest / _RATIO**step for step in range(steps + 1))
-
-
-def _has_plateaued(errors: list[float], relative_lam: float) -> bool:
-    if len(errors) < 3:
-        return False
-    # The lowest values cost the most, so one clear rise after a deep fall is enough.
-    if errors[-1] > _SMALL_RISE * min(errors) and min(errors) < _DEEP_FALL * errors[0]:
-        return True
-    before, lately = min(errors[:-2]), min(errors[-2:])
-    # At the top of the path the error is flat too, and may wobble before it falls.
-    return lately > _CLEAR_RISE * before or (relative_lam < _SMALL_LAM and lately > _NO_GAIN * before)
-
-
-def _parabolic_minimum(path: list[tuple[float, float]], allowance: float) -> float:
-    """The lowest point of the parabola, in log λ, through the best grid point and its neighbours.
-
-    With an `allowance`, λ rises by up to half a step, until the error is that share higher.
-    """
-    index = min(range(len(path)), key=lambda i: path[i][1])
-    if index in (0, len(path) - 1):
-        return path[index][0]
-    above, middle, below = (error for _, error in path[index - 1 : index + 2])
-    curvature = (above - 2 * middle + below) / 2 or 1
-    rise = min(math.sqrt(allowance * middle / abs(curvature)), 0.5)
-    return path[index][0] * _RATIO ** ((below - above) / (4 * curvature) + rise)
-
-
 def leave_one_out_residuals(
     stack: AnyGramStack,
     y: Tensor,
@@ -377,7 +384,7 @@ def leave_one_out_residuals(
     copies = copies[:, None].to(y)
     one_minus_leverage = (ridge * precisions - (copies - 1) * (1 - ridge * precisions)).clamp_min(1e-12)
     residuals = ridge * coefficients / one_minus_leverage
-    count = min(int(weights.count_nonzero()), _MAX_KERNELS)
+    count = min(int(weights.count_nonzero()), _MAX_LEVERAGE_KERNELS)
     if learns_weights and count > 1:
         shares, kept = weights.topk(count)
         parts = stack.images(coefficients * gains, kept) * shares[:, None, None]

@@ -1,5 +1,7 @@
 """What is done to the targets before a fit: outliers are clipped, and curves go into a smooth basis."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -19,7 +21,7 @@ from kernwerk_plugins.matrix_kernel._problem import FitSettings, RowWeights, Tra
 _MAX_POINTS = 4096
 # The curves and points that choose the smoothness.
 _SAMPLE_CURVES, _SAMPLE_POINTS = 256, 512
-_BANDWIDTHS = 10
+_CURVE_BANDWIDTHS = 10
 _CURVE_RIDGES = torch.logspace(-7, 1, 17, dtype=torch.float64)
 # Of the largest eigenvalue. Dividing by a smaller one would amplify rounding between the points.
 _MIN_EIGENVALUE = 1e-11
@@ -33,7 +35,7 @@ _MAX_DIRECTIONS, _MAX_CURVES = 64, 512
 _PRIOR_WEIGHT = 0.01
 
 # The pilot fit needs only to be rough.
-_PILOT_ROWS, _MIN_ROWS, _PILOT_ROUNDS, _CHUNK_ROWS = 300, 20, 3, 8192
+_PILOT_ROWS, _MIN_SCREENED_ROWS, _PILOT_ROUNDS, _CHUNK_ROWS = 300, 20, 3, 8192
 _LINEAR_SHARE = 0.2
 _PILOT_RIDGES = torch.logspace(-5, 2, 15, dtype=torch.float64)
 # In typical errors. As in Hampel's function, a residual counts in full up to the first, then no more, and
@@ -49,143 +51,26 @@ _GROSS_ERROR, _MIN_SHARE = 10.0, 0.05
 _MAX_LISTED, _MIN_ROBUST_ROWS = 4, 8
 
 
-def _check_coordinates(given: Any, name: str) -> Tensor:
-    """(points, dimensions)"""
-    try:
-        values = as_tensor(given).detach().to("cpu", torch.float64, copy=True)
-    except KernwerkError:
-        values = torch.empty(0)
-    if values.ndim > 2 or not values.numel() or not values.isfinite().all():
-        raise KernwerkError(f"{name} must be finite numbers: one for each point, or a row of them.")
-    return values.reshape(len(torch.atleast_1d(values)), -1)
+def prepare_targets(
+    settings: FitSettings, data: TrainingData, state: dict[str, Any] | None = None
+) -> Targets:
+    """Clip outliers or warn of them, and put curves into their basis. A resumed fit gives its `state`."""
+    y, stored = data.y.double(), state or {}
+    chooses_penalty = state is None and settings._given_penalties() is None
+    if data.labels is None and data.terms and (settings.robust or chooses_penalty):
+        y = screen_outliers(data, bool(settings.robust))
+    variances = RowWeights.from_given(data.weights, y).variance(y)
 
+    curves = None
+    if "curves" in stored:
+        curves = CurveBasis.from_state(stored["curves"])
+    elif settings.output_coordinates is not None:
+        curves = CurveBasis.fit(settings.output_coordinates, y)
+    if curves is not None:
+        y = curves.coefficients(y)
 
-@dataclass(frozen=True)
-class CurveBasis:
-    """The leading eigenvectors of a Matérn kernel on the coordinates. All is on the CPU."""
-
-    coordinates: Tensor
-    bandwidth: float
-    #: The ratio of noise to signal in one curve.
-    ridge: float
-    #: (size,) and (points, size).
-    values: Tensor
-    vectors: Tensor
-
-    @classmethod
-    def fit(cls, given: Any, y: Tensor) -> "CurveBasis":
-        """Bandwidth and noise are the likeliest. A direction stays if all rows together can see it."""
-        t, y = _check_coordinates(given, "output_coordinates"), y.double().cpu()
-        if len(t) != y.shape[1] or not 2 < len(t.unique(dim=0)) == len(t) <= _MAX_POINTS:
-            raise KernwerkError(
-                f"There are {y.shape[1]:,} outputs and {len(t.unique(dim=0)):,} different "
-                f"output_coordinates. Give each output its own; curves need from 3 to {_MAX_POINTS:,}."
-            )
-        sample, points = (
-            y[:: math.ceil(len(y) / _SAMPLE_CURVES)],
-            slice(0, None, math.ceil(len(t) / _SAMPLE_POINTS)),
-        )
-        filled = sample.where(~sample.isnan(), sample.nanmean(1, keepdim=True)).nan_to_num()
-        # A first fill makes the curves rough, so the choice is repeated on a better one.
-        for _ in range(3 if sample.isnan().any() else 1):
-            bandwidth, ridge = _choose_smoothness(t[points], filled[:, points])
-            gram = Matern(bandwidth)(t, t)
-            filled = _fill_roughly(sample, gram, ridge)
-        values, vectors = torch.linalg.eigh(gram)
-        kept = values > min(max(ridge / len(y), _MIN_EIGENVALUE * values[-1].item()), values[-2].item())
-        return cls(t, bandwidth, ridge, values[kept], vectors[:, kept])
-
-    @classmethod
-    def from_state(cls, fields: dict[str, Any]) -> "CurveBasis":
-        """Eigenvectors may flip on another machine, so a fit that goes on takes the stored ones."""
-        return cls(**fields | {name: fields[name].cpu() for name in ("coordinates", "values", "vectors")})
-
-    def coefficients(self, y: Tensor) -> Tensor:
-        """(rows, size). Gaps are filled, and a curve that they leave too open is NaN."""
-        values = y.double().cpu()
-        is_open = values.isnan().all(1)
-        if values.isnan().any():
-            values, uncertainty = fill_gaps(values, self.vectors, self.values, self.ridge)
-            is_vague = uncertainty > _MAX_UNCERTAINTY
-            is_open |= is_vague & (2 * is_vague.sum() < len(values))
-        return (values @ self.vectors).masked_fill(is_open[:, None], torch.nan).to(y)
-
-    def extension(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The first arguments of `interpolation`."""
-        return self.coordinates, self.values.new_tensor([self.bandwidth]), self.vectors / self.values.sqrt()
-
-
-def interpolation(coordinates: Tensor, bandwidth: Tensor, factor: Tensor, given: Any) -> Tensor:
-    """(points, new points): what turns a predicted curve into its values at other coordinates."""
-    at = _check_coordinates(given, "at")
-    if at.shape[1] != coordinates.shape[1]:
-        raise KernwerkError(f"at must have {coordinates.shape[1]} numbers for each point.")
-    return factor @ (factor.T @ Matern(bandwidth.item())(coordinates, at))
-
-
-def _choose_smoothness(t: Tensor, curves: Tensor) -> tuple[float, float]:
-    """The bandwidth and the ridge with the greatest marginal likelihood."""
-    distances = torch.cdist(t, t, compute_mode="donot_use_mm_for_euclid_dist")
-    ends = distances.topk(2, largest=False).values[:, 1].median().item(), 2 * distances.max().item()
-    found = []
-    for bandwidth in np.geomspace(*ends, _BANDWIDTHS).tolist():
-        values, vectors = torch.linalg.eigh(Matern(bandwidth)(t, t))
-        variances = values.clamp_min(0) + _CURVE_RIDGES[:, None]
-        signals = ((curves @ vectors).square().mean(0) / variances).mean(1).clamp_min(1e-300)
-        loss, best = (signals.log() + variances.log().mean(1)).min(0)
-        found.append((loss.item(), bandwidth, _CURVE_RIDGES[best].item()))
-    return min(found)[1:]
-
-
-def _fill_roughly(y: Tensor, gram: Tensor, ridge: float) -> Tensor:
-    """Roughly: by the conditional mean of a Gaussian process, about each curve's own mean."""
-    if not y.isnan().any():
-        return y
-    y, (masks, kinds) = y.clone(), y.isnan().unique(dim=0, return_inverse=True)
-    precision = torch.linalg.inv(gram + ridge * torch.eye(len(gram)).to(gram))
-    for kind, gaps in enumerate(masks):
-        rows = (kinds == kind).nonzero()
-        means = y[rows[:, 0]].nanmean(1, keepdim=True).nan_to_num()
-        pulls = (y[rows[:, 0]] - means).nan_to_num() @ precision[:, gaps]
-        y[rows, gaps.nonzero()[:, 0]] = means - torch.linalg.solve(precision[gaps][:, gaps], pulls.T).T
-    return y
-
-
-def fill_gaps(y: Tensor, vectors: Tensor, values: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
-    """The curves without NaN; and each one's uncertainty, as a share of the variance among them.
-
-    The curves' coefficients on `vectors` are taken as normal, and their mean and covariance are fitted by
-    expectation maximisation. It starts from a Gaussian process with these `values` and this `ridge`.
-    """
-    basis, sample = vectors[:, -_MAX_DIRECTIONS:], y[:: math.ceil(len(y) / _MAX_CURVES)]
-    signal = sample.square().nanmean().nan_to_num().clamp_min(1e-12)
-    prior, noise = signal * values[-_MAX_DIRECTIONS:].diag(), signal * ridge
-    mean, covariance = torch.zeros_like(prior[0]), prior
-
-    def posterior(curves: Tensor, grams: Tensor) -> tuple[Tensor, Tensor]:
-        spreads = torch.linalg.solve(covariance @ grams / noise + torch.eye(len(mean)), covariance[None])
-        pulls = (curves - basis @ mean).nan_to_num() @ basis / noise
-        return mean + (spreads @ pulls[..., None])[..., 0], spreads
-
-    def grams_of(curves: Tensor) -> Tensor:
-        return torch.stack([basis[seen].T @ basis[seen] for seen in ~curves.isnan()])
-
-    grams = grams_of(sample)
-    for _ in range(_EM_ROUNDS):
-        centres, spreads = posterior(sample, grams)
-        squares = (sample - centres @ basis.T).square().nansum() + (spreads * grams).sum()
-        noise = (squares / (~sample.isnan()).sum().clamp_min(1)).maximum(1e-8 * signal)
-        mean = centres.mean(0)
-        deviations = centres - mean
-        covariance = deviations.T @ deviations + spreads.sum(0) + _PRIOR_WEIGHT * prior
-        covariance = covariance / (len(sample) + _PRIOR_WEIGHT)
-    filled, uncertainty = [], []
-    for curves in y.split(_MAX_CURVES):
-        grams = grams_of(curves)
-        centres, spreads = posterior(curves, grams)
-        filled.append(curves.where(~curves.isnan(), centres @ basis.T))
-        uncertainty.append((spreads * (torch.eye(len(mean)) - grams)).sum((1, 2)) / covariance.trace())
-    return torch.cat(filled), torch.cat(uncertainty)
+    fitted = {name: stored[name].to(y.device) for name in ("noise", "shares") if stored.get(name) is not None}
+    return Targets(y, variances, curves, bool(settings.robust) and data.standardize, **fitted)
 
 
 @dataclass
@@ -246,32 +131,13 @@ class Targets:
         return state
 
 
-def prepare_targets(
-    settings: FitSettings, data: TrainingData, state: dict[str, Any] | None = None
-) -> Targets:
-    """Clip outliers or warn of them, and put curves into their basis. A resumed fit gives its `state`."""
-    y, stored = data.y.double(), state or {}
-    chooses_penalty = state is None and settings._given_penalties() is None
-    if data.labels is None and data.terms and (settings.robust or chooses_penalty):
-        y = screen_outliers(data, bool(settings.robust))
-    variances = RowWeights.from_given(data.weights, y).variance(y)
-
-    curves = None
-    if "curves" in stored:
-        curves = CurveBasis.from_state(stored["curves"])
-    elif settings.output_coordinates is not None:
-        curves = CurveBasis.fit(settings.output_coordinates, y)
-    if curves is not None:
-        y = curves.coefficients(y)
-
-    fitted = {name: stored[name].to(y.device) for name in ("noise", "shares") if stored.get(name) is not None}
-    return Targets(y, variances, curves, bool(settings.robust) and data.standardize, **fitted)
+# Outliers: targets that lie far from what the other rows predict.
 
 
 def screen_outliers(data: TrainingData, is_robust: bool) -> Tensor:
     """The targets to fit. A robust fit has its outliers clipped; any other gets a warning of gross ones."""
     y = data.y.double()
-    if len(y) < (_MIN_ROBUST_ROWS if is_robust else _MIN_ROWS):
+    if len(y) < (_MIN_ROBUST_ROWS if is_robust else _MIN_SCREENED_ROWS):
         if is_robust:
             warn(f"robust has no effect, as it needs {_MIN_ROBUST_ROWS} rows.")
         return y
@@ -291,28 +157,10 @@ def screen_outliers(data: TrainingData, is_robust: bool) -> Tensor:
     return y
 
 
-def column_medians(v: Tensor) -> Tensor:
-    """Unweighted, and without NaN. On the CPU, since CUDA refuses them under deterministic algorithms."""
-    return v.cpu().nanmedian(0).values.to(v.device)
-
-
 def _describe_cell(data: TrainingData, row: int, output: int) -> str:
     place = "" if data.row_numbers is None else f" at position {int(data.row_numbers[row])}"
     value = data.target_scaler.undo(data.y[row, None].double())[0, output]
     return f"{value:.5g} in the output {data.output_names[output]!r}{place}"
-
-
-def _typical_error(residuals: Tensor, y: Tensor) -> Tensor:
-    """(outputs,). It is infinite where most targets are equal, since the others are then no errors."""
-    step = math.ceil(len(y) / 10_000)
-    deviations = residuals[::step], y[::step] - column_medians(y[::step])
-    typical, spread = (each.abs().nanquantile(_QUANTILE, 0) / _NORMAL_QUANTILE for each in deviations)
-    return torch.where(spread > 0, typical.maximum(_MIN_ERROR * spread), torch.inf)
-
-
-def _clip_residuals(residuals: Tensor, typical: Tensor) -> Tensor:
-    sizes = (residuals.abs() / typical).clamp_min(1e-12)
-    return residuals * (_FULL / sizes).clamp_max(1) * (_FADING / sizes).clamp_max(1)
 
 
 def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -360,3 +208,163 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         variances = prior - coordinates.square() @ inverses[:, best] + ridges[best]
         factor.copy_((variances / usual).clamp_min(1).sqrt())
     return residuals.index_copy_(0, rows, own), every.index_copy_(0, rows, factors)
+
+
+def _typical_error(residuals: Tensor, y: Tensor) -> Tensor:
+    """(outputs,). It is infinite where most targets are equal, since the others are then no errors."""
+    step = math.ceil(len(y) / 10_000)
+    deviations = residuals[::step], y[::step] - column_medians(y[::step])
+    typical, spread = (each.abs().nanquantile(_QUANTILE, 0) / _NORMAL_QUANTILE for each in deviations)
+    return torch.where(spread > 0, typical.maximum(_MIN_ERROR * spread), torch.inf)
+
+
+def _clip_residuals(residuals: Tensor, typical: Tensor) -> Tensor:
+    sizes = (residuals.abs() / typical).clamp_min(1e-12)
+    return residuals * (_FULL / sizes).clamp_max(1) * (_FADING / sizes).clamp_max(1)
+
+
+def column_medians(v: Tensor) -> Tensor:
+    """Unweighted, and without NaN. On the CPU, since CUDA refuses them under deterministic algorithms."""
+    return v.cpu().nanmedian(0).values.to(v.device)
+
+
+# Curves: outputs that are fitted in a smooth basis, which extends between their points.
+
+
+@dataclass(frozen=True)
+class CurveBasis:
+    """The leading eigenvectors of a Matérn kernel on the coordinates. All is on the CPU."""
+
+    coordinates: Tensor
+    bandwidth: float
+    #: The ratio of noise to signal in one curve.
+    ridge: float
+    #: (size,) and (points, size).
+    values: Tensor
+    vectors: Tensor
+
+    @classmethod
+    def fit(cls, given: Any, y: Tensor) -> CurveBasis:
+        """Bandwidth and noise are the likeliest. A direction stays if all rows together can see it."""
+        t, y = _check_coordinates(given, "output_coordinates"), y.double().cpu()
+        if len(t) != y.shape[1] or not 2 < len(t.unique(dim=0)) == len(t) <= _MAX_POINTS:
+            raise KernwerkError(
+                f"There are {y.shape[1]:,} outputs and {len(t.unique(dim=0)):,} different "
+                f"output_coordinates. Give each output its own; curves need from 3 to {_MAX_POINTS:,}."
+            )
+        sample, points = (
+            y[:: math.ceil(len(y) / _SAMPLE_CURVES)],
+            slice(0, None, math.ceil(len(t) / _SAMPLE_POINTS)),
+        )
+        filled = sample.where(~sample.isnan(), sample.nanmean(1, keepdim=True)).nan_to_num()
+        # A first fill makes the curves rough, so the choice is repeated on a better one.
+        for _ in range(3 if sample.isnan().any() else 1):
+            bandwidth, ridge = _choose_smoothness(t[points], filled[:, points])
+            gram = Matern(bandwidth)(t, t)
+            filled = _fill_roughly(sample, gram, ridge)
+        values, vectors = torch.linalg.eigh(gram)
+        kept = values > min(max(ridge / len(y), _MIN_EIGENVALUE * values[-1].item()), values[-2].item())
+        return cls(t, bandwidth, ridge, values[kept], vectors[:, kept])
+
+    @classmethod
+    def from_state(cls, fields: dict[str, Any]) -> CurveBasis:
+        """Eigenvectors may flip on another machine, so a fit that goes on takes the stored ones."""
+        return cls(**fields | {name: fields[name].cpu() for name in ("coordinates", "values", "vectors")})
+
+    def coefficients(self, y: Tensor) -> Tensor:
+        """(rows, size). Gaps are filled, and a curve that they leave too open is NaN."""
+        values = y.double().cpu()
+        is_open = values.isnan().all(1)
+        if values.isnan().any():
+            values, uncertainty = fill_gaps(values, self.vectors, self.values, self.ridge)
+            is_vague = uncertainty > _MAX_UNCERTAINTY
+            is_open |= is_vague & (2 * is_vague.sum() < len(values))
+        return (values @ self.vectors).masked_fill(is_open[:, None], torch.nan).to(y)
+
+    def extension(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The first arguments of `interpolation`."""
+        return self.coordinates, self.values.new_tensor([self.bandwidth]), self.vectors / self.values.sqrt()
+
+
+def interpolation(coordinates: Tensor, bandwidth: Tensor, factor: Tensor, given: Any) -> Tensor:
+    """(points, new points): what turns a predicted curve into its values at other coordinates."""
+    at = _check_coordinates(given, "at")
+    if at.shape[1] != coordinates.shape[1]:
+        raise KernwerkError(f"at must have {coordinates.shape[1]} numbers for each point.")
+    return factor @ (factor.T @ Matern(bandwidth.item())(coordinates, at))
+
+
+def _check_coordinates(given: Any, name: str) -> Tensor:
+    """(points, dimensions)"""
+    try:
+        values = as_tensor(given).detach().to("cpu", torch.float64, copy=True)
+    except KernwerkError:
+        values = torch.empty(0)
+    if values.ndim > 2 or not values.numel() or not values.isfinite().all():
+        raise KernwerkError(f"{name} must be finite numbers: one for each point, or a row of them.")
+    return values.reshape(len(torch.atleast_1d(values)), -1)
+
+
+def _choose_smoothness(t: Tensor, curves: Tensor) -> tuple[float, float]:
+    """The bandwidth and the ridge with the greatest marginal likelihood."""
+    distances = torch.cdist(t, t, compute_mode="donot_use_mm_for_euclid_dist")
+    ends = distances.topk(2, largest=False).values[:, 1].median().item(), 2 * distances.max().item()
+    found = []
+    for bandwidth in np.geomspace(*ends, _CURVE_BANDWIDTHS).tolist():
+        values, vectors = torch.linalg.eigh(Matern(bandwidth)(t, t))
+        variances = values.clamp_min(0) + _CURVE_RIDGES[:, None]
+        signals = ((curves @ vectors).square().mean(0) / variances).mean(1).clamp_min(1e-300)
+        loss, best = (signals.log() + variances.log().mean(1)).min(0)
+        found.append((loss.item(), bandwidth, _CURVE_RIDGES[best].item()))
+    return min(found)[1:]
+
+
+def _fill_roughly(y: Tensor, gram: Tensor, ridge: float) -> Tensor:
+    """Roughly: by the conditional mean of a Gaussian process, about each curve's own mean."""
+    if not y.isnan().any():
+        return y
+    y, (masks, kinds) = y.clone(), y.isnan().unique(dim=0, return_inverse=True)
+    precision = torch.linalg.inv(gram + ridge * torch.eye(len(gram)).to(gram))
+    for kind, gaps in enumerate(masks):
+        rows = (kinds == kind).nonzero()
+        means = y[rows[:, 0]].nanmean(1, keepdim=True).nan_to_num()
+        pulls = (y[rows[:, 0]] - means).nan_to_num() @ precision[:, gaps]
+        y[rows, gaps.nonzero()[:, 0]] = means - torch.linalg.solve(precision[gaps][:, gaps], pulls.T).T
+    return y
+
+
+def fill_gaps(y: Tensor, vectors: Tensor, values: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    """The curves without NaN; and each one's uncertainty, as a share of the variance among them.
+
+    The curves' coefficients on `vectors` are taken as normal, and their mean and covariance are fitted by
+    expectation maximisation. It starts from a Gaussian process with these `values` and this `ridge`.
+    """
+    basis, sample = vectors[:, -_MAX_DIRECTIONS:], y[:: math.ceil(len(y) / _MAX_CURVES)]
+    signal = sample.square().nanmean().nan_to_num().clamp_min(1e-12)
+    prior, noise = signal * values[-_MAX_DIRECTIONS:].diag(), signal * ridge
+    mean, covariance = torch.zeros_like(prior[0]), prior
+
+    def posterior(curves: Tensor, grams: Tensor) -> tuple[Tensor, Tensor]:
+        spreads = torch.linalg.solve(covariance @ grams / noise + torch.eye(len(mean)), covariance[None])
+        pulls = (curves - basis @ mean).nan_to_num() @ basis / noise
+        return mean + (spreads @ pulls[..., None])[..., 0], spreads
+
+    def grams_of(curves: Tensor) -> Tensor:
+        return torch.stack([basis[seen].T @ basis[seen] for seen in ~curves.isnan()])
+
+    grams = grams_of(sample)
+    for _ in range(_EM_ROUNDS):
+        centres, spreads = posterior(sample, grams)
+        squares = (sample - centres @ basis.T).square().nansum() + (spreads * grams).sum()
+        noise = (squares / (~sample.isnan()).sum().clamp_min(1)).maximum(1e-8 * signal)
+        mean = centres.mean(0)
+        deviations = centres - mean
+        covariance = deviations.T @ deviations + spreads.sum(0) + _PRIOR_WEIGHT * prior
+        covariance = covariance / (len(sample) + _PRIOR_WEIGHT)
+    filled, uncertainty = [], []
+    for curves in y.split(_MAX_CURVES):
+        grams = grams_of(curves)
+        centres, spreads = posterior(curves, grams)
+        filled.append(curves.where(~curves.isnan(), centres @ basis.T))
+        uncertainty.append((spreads * (torch.eye(len(mean)) - grams)).sum((1, 2)) / covariance.trace())
+    return torch.cat(filled), torch.cat(uncertainty)

@@ -13,7 +13,7 @@ from sklearn.model_selection import TimeSeriesSplit
 from kernwerk import KernwerkError
 from kernwerk_plugins.kernels import Laplacian, Matern
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
-from kernwerk_plugins.matrix_kernel._averaging import _RIDGES, _Block, choose_shares
+from kernwerk_plugins.matrix_kernel._averaging import _METRIC_RIDGES, _MetricBlock, choose_shares
 from kernwerk_plugins.matrix_kernel._problem import RowWeights
 from reference.matrix_kernel import additive_problem
 
@@ -27,10 +27,10 @@ def test_the_gradient_of_the_metric_is_that_of_the_marginal_likelihood(kind):
     scaled = x * (logs if kind == "laplacian" else logs / 2).exp()
     contrasts = torch.linalg.qr(torch.ones(30, 1).double(), mode="complete").Q[:, 1:]
     gram = contrasts.T @ (Laplacian(1.0) if kind == "laplacian" else Matern(1.0))(scaled, scaled) @ contrasts
-    covariances = gram * 30 / gram.trace().item() + _RIDGES[:, None, None] * torch.eye(29)
+    covariances = gram * 30 / gram.trace().item() + _METRIC_RIDGES[:, None, None] * torch.eye(29)
     squares = (contrasts.T @ y * torch.linalg.solve(covariances, (contrasts.T @ y)[None])).sum(1)
     (-(29 * squares.log() + covariances.logdet()[:, None]).amin(0).sum() / 2).backward()
-    found = _Block(kind, x, y, RowWeights.from_given(None, y)).gradient(
+    found = _MetricBlock(kind, x, y, RowWeights.from_given(None, y)).gradient(
         logs.detach().exp(), torch.ones(2).double()
     )
     np.testing.assert_allclose(found, logs.grad, atol=1e-5)

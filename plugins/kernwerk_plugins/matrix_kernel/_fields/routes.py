@@ -4,6 +4,8 @@ The low-rank route has Nyström features on landmarks, and also gives the held-o
 exact route runs conjugate gradients on the kernel's products, in memory linear in the rows.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -82,43 +84,7 @@ def _folds(cv: Any, x: Tensor, y: Tensor, groups: Any, seed: int) -> list[tuple[
     return split_rows(cv, x, y, None, groups, seed)
 
 
-def choose_tolerance(ridge: float, rows: int) -> float:
-    """A diagonal residual at which what a factor misses is small beside the ridge."""
-    return min(max(ridge * min(0.01, 10 / rows), _MIN_TOLERANCE), _MAX_TOLERANCE)
-
-
-def candidate_rows(rank: int, outputs: int) -> int:
-    return max(_CANDIDATES, 4 * rank) // outputs + 1
-
-
-class LandmarkFeatures:
-    """φ with K(x, z) ≈ φ(x)·φ(z)ᵀ. A landmark is one output of one sample. Fits stay in K's space."""
-
-    def __init__(self, kernel: Mixture, x: Tensor, tolerance: float, rank: int) -> None:
-        candidates = x[: candidate_rows(rank, kernel.outputs)]
-        factor, self.missed = kernel.cholesky(candidates, torch.ones_like(candidates[:, 0]), tolerance, rank)
-        self.kernel, self.rank, self._x = kernel, len(factor.pivots), x
-        self.landmarks, self._outputs = x[factor.pivots // kernel.outputs], factor.pivots % kernel.outputs
-        self._upper = factor.rows[:, factor.pivots]
-        self._known = self._by_sample(factor.rows, len(x)) if len(candidates) == len(x) else None
-
-    def in_chunks(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield some of these row numbers at a time, and their (rows, outputs, rank) features."""
-        for chunk in rows.split(max(1, 4 * tile_side(rows.device) // self.kernel.outputs)):
-            if self._known is not None:
-                yield chunk, self._known[chunk]
-            else:
-                gram = self.kernel.rows(self.landmarks, self._outputs, self._x[chunk])
-                features = torch.linalg.solve_triangular(self._upper.T, gram, upper=False)
-                yield chunk, self._by_sample(features, len(chunk))
-
-    def coefficients(self, loadings: Tensor) -> Tensor:
-        """The (rank, outputs) coefficients on the landmarks of the function φ·loadings."""
-        values = torch.linalg.solve_triangular(self._upper, loadings[:, None], upper=True)
-        return values * torch.nn.functional.one_hot(self._outputs, self.kernel.outputs)
-
-    def _by_sample(self, features: Tensor, rows: int) -> Tensor:
-        return features.T.contiguous().view(rows, self.kernel.outputs, self.rank)
+# The low-rank route.
 
 
 @dataclass(frozen=True)
@@ -191,6 +157,48 @@ def _sum_moments(
         new = [RidgeMoments.from_rows(values[each], targets[each], weights[each]) for each in subsets]
         sums = [old + more for old, more in zip(sums, new, strict=True)] if sums else new
     return sums[0], sums[1:]
+
+
+class LandmarkFeatures:
+    """φ with K(x, z) ≈ φ(x)·φ(z)ᵀ. A landmark is one output of one sample. Fits stay in K's space."""
+
+    def __init__(self, kernel: Mixture, x: Tensor, tolerance: float, rank: int) -> None:
+        candidates = x[: candidate_rows(rank, kernel.outputs)]
+        factor, self.missed = kernel.cholesky(candidates, torch.ones_like(candidates[:, 0]), tolerance, rank)
+        self.kernel, self.rank, self._x = kernel, len(factor.pivots), x
+        self.landmarks, self._outputs = x[factor.pivots // kernel.outputs], factor.pivots % kernel.outputs
+        self._upper = factor.rows[:, factor.pivots]
+        self._known = self._by_sample(factor.rows, len(x)) if len(candidates) == len(x) else None
+
+    def in_chunks(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield some of these row numbers at a time, and their (rows, outputs, rank) features."""
+        for chunk in rows.split(max(1, 4 * tile_side(rows.device) // self.kernel.outputs)):
+            if self._known is not None:
+                yield chunk, self._known[chunk]
+            else:
+                gram = self.kernel.rows(self.landmarks, self._outputs, self._x[chunk])
+                features = torch.linalg.solve_triangular(self._upper.T, gram, upper=False)
+                yield chunk, self._by_sample(features, len(chunk))
+
+    def coefficients(self, loadings: Tensor) -> Tensor:
+        """The (rank, outputs) coefficients on the landmarks of the function φ·loadings."""
+        values = torch.linalg.solve_triangular(self._upper, loadings[:, None], upper=True)
+        return values * torch.nn.functional.one_hot(self._outputs, self.kernel.outputs)
+
+    def _by_sample(self, features: Tensor, rows: int) -> Tensor:
+        return features.T.contiguous().view(rows, self.kernel.outputs, self.rank)
+
+
+def choose_tolerance(ridge: float, rows: int) -> float:
+    """A diagonal residual at which what a factor misses is small beside the ridge."""
+    return min(max(ridge * min(0.01, 10 / rows), _MIN_TOLERANCE), _MAX_TOLERANCE)
+
+
+def candidate_rows(rank: int, outputs: int) -> int:
+    return max(_CANDIDATES, 4 * rank) // outputs + 1
+
+
+# The exact route.
 
 
 def solve_exact(
