@@ -46,8 +46,8 @@ def permutation(count: int, seed: int = 0) -> Tensor:
 def check_settings(owner: Callable[..., Any], values: Mapping[str, Any]) -> None:
     """Check values against the `Literal` and pydantic `Field` annotations of a function or a constructor.
 
-    Values with other annotations are not checked, and none is converted. NumPy's numbers and arrays count as
-    Python's numbers and lists.
+    Values with other annotations are not checked, and none is converted. NumPy's numbers, arrays and tensors
+    count as Python's numbers and lists.
 
     Raises:
         KernwerkError: If a value is not allowed. The message names the setting, and the closest choice.
@@ -69,7 +69,8 @@ def validate_settings(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def validated(*args: P.args, **kwargs: P.kwargs) -> R:
-        check_settings(function, dict(zip(names, args, strict=False)) | kwargs)
+        if not torch.compiler.is_compiling():  # It cannot trace pydantic.
+            check_settings(function, dict(zip(names, args, strict=False)) | kwargs)
         return function(*args, **kwargs)
 
     return validated
@@ -119,6 +120,6 @@ def _literals(annotation: Any) -> Iterator[object]:
 
 
 def _to_python(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, np.generic | np.ndarray | Tensor):
         return value.tolist()
     return [*map(_to_python, value)] if isinstance(value, list | tuple | range) else value

@@ -20,7 +20,7 @@ from kernwerk import KernwerkWarning
 from kernwerk.report import Lines
 from kernwerk_plugins.hsic import hsic
 from kernwerk_plugins.hsic._backends.cpu import statistic
-from kernwerk_plugins.hsic._backends.tiled import tiled
+from kernwerk_plugins.hsic._backends.tiled import tiled_hsic
 from kernwerk_plugins.kernels import RBF
 from pages import Page, table
 
@@ -128,7 +128,7 @@ def floor(case: Case) -> float:
 
 def one_call(rows: int, on_tiles: bool) -> Callable[[], float]:
     if on_tiles:  # In a process of its own.
-        statistic.fused_cpu = tiled
+        statistic.fused_cpu_hsic = tiled_hsic
     small, case = Case(500), Case(rows)
     value_and_gradient(ours(small), *small.sample())
     x, y = case.sample()

@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-# Inner kernels are fitted on at most this many samples: a round number that bounds the cost.
+# Inner kernels are fitted on at most this many samples, which bounds the cost.
 _MAX_FIT_SAMPLES = 2000
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -215,10 +215,6 @@ class Kernel(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A copy's versions start again, and could meet the noted one by chance.
         return {**super().__getstate__(), "_read_from": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._is_fitted()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if f"{prefix}fitted" in state_dict:

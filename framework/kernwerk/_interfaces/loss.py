@@ -7,7 +7,7 @@ from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 
-# The batches that `matching_weight` averages over. A round number: the weight need only be rough.
+# The batches that `matching_weight` averages over. The weight need only be rough.
 _BATCHES_TO_MATCH = 16
 # Prevents a division by zero when the inputs are constant.
 _MIN_RMS = 1e-20

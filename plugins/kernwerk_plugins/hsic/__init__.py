@@ -1,6 +1,5 @@
 """The Hilbert-Schmidt independence criterion, as a function, a loss and a test; and CKA."""
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 from kernwerk import Loss, Offset, hookimpl
@@ -24,9 +23,6 @@ __all__ = [
     "hsic",
     "hsic_test",
 ]
-
-# Where pickles of earlier releases look for `HSICTestResult`.
-sys.modules[f"{__name__}._test"] = sys.modules[HSICTestResult.__module__]
 
 
 def __getattr__(name: str) -> Any:

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError
-from kernwerk_plugins.hsic._backends.choice import check, exact
+from kernwerk_plugins.hsic._backends.choice import check_result, exact_hsic
 from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM, not_finite_error
 from kernwerk_plugins.hsic._backends.inputs import GaussianInput, Input, as_input
-from kernwerk_plugins.hsic._backends.linear import are_linear, linear
+from kernwerk_plugins.hsic._backends.linear import are_linear, linear_hsic
 from kernwerk_plugins.hsic._backends.result import BackendResult
-from kernwerk_plugins.hsic._backends.whole import whole
+from kernwerk_plugins.hsic._backends.whole import dense_hsic
 from kernwerk_plugins.hsic._options import HSICOptions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -38,7 +38,7 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def untraced(function: Function, reason: str) -> Function:
+def leave_untraced(function: Function, reason: str) -> Function:
     """Keep the compiler out of a function. Under `fullgraph=True`, its error gives the reason."""
     if not torch.compiler.is_compiling():
         return function
@@ -50,21 +50,25 @@ def precision_of(x: Tensor, y: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in (x.dtype, y.dtype) else torch.float32
 
 
-def differentiable(
+def run_back_end(
     rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], options: HSICOptions, dtype: torch.dtype
 ) -> Tensor:
     """HSIC under kernels that are fitted, as a scalar of this dtype."""
     unbiased, m = options.estimator == "unbiased", rows[0].shape[0]
     if options.rank is None and not options.fused and are_linear(kernels):
-        (total,) = linear(rows, unbiased, [(0, 1)])
+        (total,) = linear_hsic(rows, unbiased, [(0, 1)])
     elif is_transformed():
         if options.rank is not None:
             raise KernwerkError(_NO_RANK)
-        total = whole([as_input(kernel, x, True) for kernel, x in zip(kernels, rows, strict=True)], unbiased)
+        total = dense_hsic(
+            [as_input(kernel, x, True) for kernel, x in zip(kernels, rows, strict=True)], unbiased
+        )
     elif not torch.compiler.is_compiling():
-        return _eager(rows, kernels, options, dtype)
+        return _run_eagerly(rows, kernels, options, dtype)
     elif options.rank is not None or options.ranks.count > 1:
-        return untraced(_eager, "it has a rank, or is divided among processes")(rows, kernels, options, dtype)
+        return leave_untraced(_run_eagerly, "it has a rank, or is divided among processes")(
+            rows, kernels, options, dtype
+        )
     else:
         x, y = (as_input(kernel, x, True) for kernel, x in zip(kernels, rows, strict=True))
         if isinstance(x, GaussianInput) and isinstance(y, GaussianInput):
@@ -74,12 +78,12 @@ def differentiable(
             return (total / options.normaliser(m)).to(dtype)
         if m > _MAX_COMPILED_ROWS or options.fused:
             reason = f"its kernels are not Gaussian, and it has over {_MAX_COMPILED_ROWS} rows"
-            return untraced(_eager, reason)(rows, kernels, options, dtype)
-        total = whole((x, y), unbiased)
-    return (finite(total, rows, options.names) / options.normaliser(m)).to(dtype)
+            return leave_untraced(_run_eagerly, reason)(rows, kernels, options, dtype)
+        total = dense_hsic((x, y), unbiased)
+    return (check_total(total, rows, options.names) / options.normaliser(m)).to(dtype)
 
 
-def finite(total: Tensor, rows: tuple[Tensor, Tensor], names: tuple[str, str]) -> Tensor:
+def check_total(total: Tensor, rows: tuple[Tensor, Tensor], names: tuple[str, str]) -> Tensor:
     """Return `total` if it is finite. Under `vmap`, the check reads the whole batch behind a tensor."""
     if torch.compiler.is_compiling():
         if not is_transformed():
@@ -94,19 +98,19 @@ def finite(total: Tensor, rows: tuple[Tensor, Tensor], names: tuple[str, str]) -
     return total
 
 
-def _eager(
+def _run_eagerly(
     rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], options: HSICOptions, dtype: torch.dtype
 ) -> Tensor:
     inputs, precision = None, precision_of(*rows)
     if options.rank is None:
         inputs = as_input(kernels[0], rows[0], options.fused), as_input(kernels[1], rows[1], options.fused)
-        result = exact(*inputs, precision, options)
+        result = exact_hsic(*inputs, precision, options)
     else:
-        from kernwerk_plugins.hsic._backends.low_rank import low_rank
+        from kernwerk_plugins.hsic._backends.low_rank import low_rank_hsic
 
         unbiased = options.estimator == "unbiased"
-        result = low_rank(rows, kernels, unbiased, precision, options.rank, options.ranks, options.names)
-    check(result, options.names)
+        result = low_rank_hsic(rows, kernels, unbiased, precision, options.rank, options.ranks, options.names)
+    check_result(result, options.names)
     return _PrecomputedGradient.apply((result, inputs, options, dtype), *result.sources)
 
 
@@ -145,7 +149,7 @@ def _differentiable_gradients(ctx: Any) -> list[Tensor | None]:
     # Aliases keep the derivatives partial, also where y is x, or is computed from it.
     aliases = [source.view_as(source) for source in sources]
     wanted = [alias for alias in aliases if alias.requires_grad]
-    total = whole(ctx.inputs, ctx.unbiased, aliases)
+    total = dense_hsic(ctx.inputs, ctx.unbiased, aliases)
     found = iter(torch.autograd.grad(total, wanted, create_graph=True, allow_unused=True))
     return [next(found) if alias.requires_grad else None for alias in aliases]
 
@@ -171,8 +175,8 @@ def _gaussian_operator(
     options = HSICOptions("unbiased" if unbiased else "biased", fused=fused, names=(u_name, v_name))
     with torch.enable_grad():
         x, y = (GaussianInput(z.detach().requires_grad_(w), 1.0) for z, w in ((u, wants_u), (v, wants_v)))
-        result = exact(x, y, precision, options)
-    check(result, options.names)
+        result = exact_hsic(x, y, precision, options)
+    check_result(result, options.names)
     first, second = (
         z.new_empty(0) if gradient is None else gradient.to(z.dtype).contiguous()
         for z, gradient in zip((u, v), result.gradients, strict=True)

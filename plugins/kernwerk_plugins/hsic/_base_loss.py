@@ -1,6 +1,6 @@
 """The options and the distributed logic that the HSIC losses share."""
 
-from typing import Annotated, cast
+from typing import Annotated
 
 from torch import Tensor
 
@@ -15,9 +15,6 @@ FeatureKernel = Annotated[Kernel | None, {"_name_": "rbf", "momentum": FEATURE_M
 
 class BaseHSICLoss(Loss):
     spans_batch = True
-    # For losses that were pickled without them.
-    _row_ranks = _tile_ranks = SINGLE_RANK
-    rank, fused = cast(int | None, None), False
 
     def __init__(self, estimator: Estimator, rank: int | None, fused: bool, ranks: Ranks) -> None:
         super().__init__()
@@ -31,7 +28,7 @@ class BaseHSICLoss(Loss):
         self._row_ranks, self._tile_ranks = SINGLE_RANK, ranks
         super().divide_among(ranks)
 
-    def _gathered(self, *batch: Tensor) -> list[Tensor]:
+    def _gather(self, *batch: Tensor) -> list[Tensor]:
         if self._row_ranks.count > 1 and len(set(map(len, batch))) > 1:  # Gathering could hide this.
             raise KernwerkError(f"HSIC needs paired rows, but this rank has {[*map(len, batch)]} of each.")
         return [self._row_ranks.gather(rows) for rows in batch]

@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel
-from kernwerk_plugins.hsic._autograd import differentiable, finite, precision_of
-from kernwerk_plugins.hsic._backends.linear import are_linear, linear
+from kernwerk_plugins.hsic._autograd import check_total, precision_of, run_back_end
+from kernwerk_plugins.hsic._backends.linear import are_linear, linear_hsic
 from kernwerk_plugins.hsic._options import SINGLE_RANK, Estimator, HSICOptions
-from kernwerk_plugins.hsic._statistic import for_codes, paired, prepared, resolve_kernels, without_autocast
+from kernwerk_plugins.hsic._statistic import (
+    kernel_for_codes,
+    pair_samples,
+    prepare_kernels,
+    resolve_kernels,
+    without_autocast,
+)
 from kernwerk_plugins.kernels import Linear
 
 _PAIRS = (0, 1), (0, 0), (1, 1)
@@ -52,20 +58,24 @@ def cka(
         >>> round(cka(x, 5 * x.flip(1) + 1).item(), 4)
         1.0
     """
-    x, y = paired(x, y, x_kernel, y_kernel)
+    x, y = pair_samples(x, y, x_kernel, y_kernel)
     if x.is_mps or y.is_mps:  # MPS has no float64.
         return cka(x.cpu(), y.cpu(), x_kernel, y_kernel, estimator).float().to("mps")
-    kernels = (_LINEAR if k is None else k for k in (for_codes(x_kernel, x), for_codes(y_kernel, y)))
-    return _alignment(_terms(x, y, resolve_kernels(*kernels), estimator)).to(precision_of(x, y))
+    kernels = (
+        _LINEAR if k is None else k for k in (kernel_for_codes(x_kernel, x), kernel_for_codes(y_kernel, y))
+    )
+    return _alignment(_alignment_terms(x, y, resolve_kernels(*kernels), estimator)).to(precision_of(x, y))
 
 
-def _terms(x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], estimator: Estimator) -> Tensor:
+def _alignment_terms(x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], estimator: Estimator) -> Tensor:
     """HSIC(x, y), HSIC(x, x) and HSIC(y, y), in float64, as they grow with the fourth power of the data."""
-    options = HSICOptions(estimator, ranks=SINGLE_RANK)
+    rows, options = (x, y), HSICOptions(estimator, ranks=SINGLE_RANK)
     with without_autocast(x):
-        rows = prepared(x, y, kernels, options)
+        prepare_kernels(x, y, kernels, options)
         if are_linear(kernels):
-            totals = finite(torch.stack(linear(rows, estimator == "unbiased", _PAIRS)), rows, options.names)
+            totals = check_total(
+                torch.stack(linear_hsic(rows, estimator == "unbiased", _PAIRS)), rows, options.names
+            )
             # No sum in a linear HSIC exceeds the squared total variance.
             variances = torch.stack([each.detach().double().var(0).sum() for each in rows])
             terms, rounding = totals / options.normaliser(rows[0].shape[0]), 1e-13 * variances.square()
@@ -89,7 +99,7 @@ def _kernel_terms(
     terms = []
     for a, b in pairs:
         options = HSICOptions(estimator, ranks=SINGLE_RANK, names=("xy"[a], "xy"[b]))
-        terms.append(differentiable((rows[a], rows[b]), (kernels[a], kernels[b]), options, torch.float64))
+        terms.append(run_back_end((rows[a], rows[b]), (kernels[a], kernels[b]), options, torch.float64))
     return torch.stack(terms)
 
 

@@ -1,6 +1,5 @@
 """Centred kernel alignment that accumulates over batches."""
 
-import warnings
 from copy import deepcopy
 from itertools import count
 from typing import Any
@@ -10,11 +9,12 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from kernwerk import Kernel, KernwerkError, KernwerkWarning, as_plain, check_memory
+from kernwerk import Kernel, KernwerkError, as_plain, check_memory
+from kernwerk.utils import warn
 from kernwerk_plugins.hsic._backends.gaussian import not_finite_error
 from kernwerk_plugins.hsic._cka import cka
 from kernwerk_plugins.hsic._options import MIN_ROWS
-from kernwerk_plugins.hsic._statistic import DELTA, check_paired, paired, resolve_kernels
+from kernwerk_plugins.hsic._statistic import DELTA, check_paired, pair_samples, resolve_kernels
 
 _SERIAL_NUMBERS = count()
 # `compute` joins the batches, and makes three copies in float64.
@@ -70,7 +70,7 @@ class CKA(Metric):
         """
         # As if there were kernels, since only all the batches show whether integers are codes.
         self._are_tensors = isinstance(x, Tensor), isinstance(y, Tensor)
-        x, y = paired(x, y, DELTA, DELTA)
+        x, y = pair_samples(x, y, DELTA, DELTA)
         check_paired(len(x), len(y))
         for rows, name in ((x, "x"), (y, "y")):
             if not rows.isfinite().all():
@@ -78,18 +78,10 @@ class CKA(Metric):
         # Copies, since the caller may write the next batch into the same memory.
         self._x.append(x.clone())
         self._y.append(y.clone())
-        self._check_memory()
+        self._check_growth()
 
     def forward(self, x: Any, y: Any) -> Tensor:
-        """Add a batch, as `update` does.
-
-        Args:
-            x: (n, ...), a tensor, array or frame.
-            y: (n, ...), paired with `x`.
-
-        Returns:
-            The CKA of this batch alone, which has a gradient.
-        """
+        """Add a batch, as `update` does, and return the CKA of this batch alone, which has a gradient."""
         # torchmetrics would copy all the kept samples at each call.
         kept_x, kept_y, self._x, self._y = self._x, self._y, [], []
         try:
@@ -98,10 +90,10 @@ class CKA(Metric):
             kept_y.append(self._y[0].detach())
         finally:
             self._x, self._y = kept_x, kept_y
-        self._check_memory()
+        self._check_growth()
         return value
 
-    def _check_memory(self) -> None:
+    def _check_growth(self) -> None:
         """Only when the number of batches has doubled, so that the cost stays linear."""
         if len(self._x).bit_count() == 1:
             _check_memory(self._x, self._y)
@@ -117,7 +109,7 @@ class CKA(Metric):
         batches = [[kept] if isinstance(kept, Tensor) else kept for kept in (self._x, self._y)]
         if (rows := sum(map(len, batches[0]))) < MIN_ROWS["unbiased"]:
             message = f"CKA needs at least {MIN_ROWS['unbiased']} rows, and is 0 for these {rows}."
-            warnings.warn(message, KernwerkWarning, stacklevel=3)
+            warn(message)
             return torch.zeros((), device=self.device)
         if any(len({batch.shape[1] for batch in each}) > 1 for each in batches):
             raise KernwerkError(
@@ -130,11 +122,10 @@ class CKA(Metric):
             deepcopy(kernel).to(x.device) if kernel is not None and kernel.needs_fit() else kernel
             for kernel in (self.x_kernel, self.y_kernel)
         )
-        given = (
-            rows if is_tensor or rows.is_floating_point() else as_plain(rows)
-            for rows, is_tensor in zip((x, y), self._are_tensors, strict=True)
-        )
-        return cka(next(given), next(given), x_kernel, y_kernel).float()
+        # The integers of arrays may be amounts, which `cka` finds out if it gets them as arrays again.
+        x = x if self._are_tensors[0] or x.is_floating_point() else as_plain(x)
+        y = y if self._are_tensors[1] or y.is_floating_point() else as_plain(y)
+        return cka(x, y, x_kernel, y_kernel).float()
 
 
 def _check_memory(x: list[Tensor], y: list[Tensor]) -> None:

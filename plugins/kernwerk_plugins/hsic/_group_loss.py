@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from kernwerk import KernwerkError, Loss, Ranks, align, check_choice
+from kernwerk import KernwerkError, Loss, Ranks, align
+from kernwerk.utils import validate_settings
 from kernwerk_plugins.hsic._backends.gaussian import not_finite_error
 from kernwerk_plugins.hsic._base_loss import FEATURE_MOMENTUM, BaseHSICLoss, FeatureKernel
 from kernwerk_plugins.hsic._options import SINGLE_RANK, Estimator
@@ -20,7 +22,7 @@ _ONE_HOT_SIGMA = 0.5
 _DELTA_MULTIPLE = 1 - math.exp(-1 / _ONE_HOT_SIGMA**2)
 # The median rule's bandwidth for ranks that are spread evenly from 0 to 1.
 _RANK_SIGMA = (1 - math.sqrt(0.5)) / math.sqrt(2)
-# A round fraction of the mean variance. It keeps standardisation from amplifying a nearly dead unit.
+# A fraction of the mean variance. It keeps standardisation from amplifying a nearly dead unit.
 _VARIANCE_FLOOR = 0.01
 
 Attribute = Literal["auto", "categorical", "continuous"]
@@ -53,12 +55,12 @@ class GroupHSICLoss(BaseHSICLoss):
     needs_features = True
     # The prediction error is lowest before the penalty takes effect, so it would stop training too early.
     monitored = "validation_loss"
-    attribute: Attribute = "categorical"  # For losses that were pickled without one.
 
+    @validate_settings
     def __init__(
         self,
         base: Loss | None = None,
-        weight: float = 100.0,
+        weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 100.0,
         feature_kernel: FeatureKernel = None,
         estimator: Estimator = "unbiased",
         *,
@@ -72,9 +74,6 @@ class GroupHSICLoss(BaseHSICLoss):
         if not isinstance(base, Loss) or base.saturates:
             # A run would fall back on its warm start, which has no penalty.
             raise KernwerkError("base must be a loss that needs no warm start, such as cross_entropy or mse.")
-        if not 0 <= weight < math.inf:
-            raise KernwerkError(f"weight must be a number from 0 up, not {weight}.")
-        check_choice("attribute", attribute, get_args(Attribute))
         self.base, self.weight, self.attribute = base, weight, attribute
         self.feature_kernel, self._group_kernel = resolve_kernels(
             RBF(momentum=FEATURE_MOMENTUM) if feature_kernel is None else feature_kernel, RBF(_ONE_HOT_SIGMA)
@@ -86,12 +85,7 @@ class GroupHSICLoss(BaseHSICLoss):
 
     @classmethod
     def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """Keep the groups categorical in a run that began so.
-
-        Args:
-            stored: The settings in the run's checkpoint.
-            given: The settings of the resuming command.
-        """
+        """Keep the groups categorical in a run that began so."""
         stays = stored.get("attribute", "categorical") == "categorical" and given["attribute"] == "auto"
         return given | {"attribute": "categorical"} if stays else given
 
@@ -122,7 +116,7 @@ class GroupHSICLoss(BaseHSICLoss):
                 "The group penalty cannot act, because no trained layer comes before the features. Use a "
                 "network such as model=mlp, and neither freeze nor detach its features."
             )
-        prediction, target, inputs, groups, features = self._gathered(
+        prediction, target, inputs, groups, features = self._gather(
             prediction,
             target,
             inputs,
@@ -134,15 +128,15 @@ class GroupHSICLoss(BaseHSICLoss):
         return value + self.weight * self._penalty(features, groups) if self.weight else value
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
-        *batch, features = self._gathered(prediction, target, inputs, self._require_features(features))
+        *batch, features = self._gather(prediction, target, inputs, self._require_features(features))
         self.base.fit(*batch, **self._for_base(features))
-        self.feature_kernel.fit(_standardised(features))
+        self.feature_kernel.fit(_standardise(features))
 
     def _for_base(self, features: Tensor) -> dict[str, Tensor]:
         return {"features": features} if self.base.needs_features else {}
 
     def _penalty(self, features: Tensor, groups: Tensor) -> Tensor:
-        features = _standardised(features)
+        features = _standardise(features)
         if (groups == groups[0]).all():
             return 0 * features.sum()  # DDP expects a gradient for every layer.
         is_measured = groups.is_floating_point() or self.continuous_groups
@@ -182,7 +176,7 @@ class _DefaultLoss(Loss):
             self.decided.fill_(True)
 
 
-def _standardised(features: Tensor) -> Tensor:
+def _standardise(features: Tensor) -> Tensor:
     """Standardise each feature, with gradients through the scale.
 
     Otherwise the network shrinks the features that tell the group, and the next layer enlarges them again.

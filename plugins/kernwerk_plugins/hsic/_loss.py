@@ -22,7 +22,7 @@ class _ResidualLoss(BaseHSICLoss):
     saturates = True
 
     def _with_residuals(self, rows: Tensor, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        prediction, target, rows = self._gathered(prediction, target, rows)
+        prediction, target, rows = self._gather(prediction, target, rows)
         prediction, target = align(prediction, target)
         return as_rows(rows), target - prediction
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, as_codes, as_plain, as_tensor, pair_rows
-from kernwerk_plugins.hsic._autograd import differentiable, is_transformed, precision_of, untraced
+from kernwerk_plugins.hsic._autograd import is_transformed, leave_untraced, precision_of, run_back_end
 from kernwerk_plugins.hsic._codes import are_codes, holds_codes
 from kernwerk_plugins.hsic._options import MIN_ROWS, SINGLE_RANK, Estimator, HSICOptions
 from kernwerk_plugins.kernels import RBF, Delta
@@ -56,23 +56,23 @@ def hsic(
         >>> round(hsic(x, x**2, RBF(1.0), RBF(1.0)).item(), 4)
         0.0031
     """
-    x, y = paired(x, y, x_kernel, y_kernel)
-    kernels = resolve_kernels(for_codes(x_kernel, x), for_codes(y_kernel, y))
+    x, y = pair_samples(x, y, x_kernel, y_kernel)
+    kernels = resolve_kernels(kernel_for_codes(x_kernel, x), kernel_for_codes(y_kernel, y))
     return estimate(x, y, *kernels, HSICOptions(estimator, rank, fused, SINGLE_RANK))
 
 
-def paired(x: Any, y: Any, x_kernel: Kernel | None, y_kernel: Kernel | None) -> tuple[Tensor, Tensor]:
+def pair_samples(x: Any, y: Any, x_kernel: Kernel | None, y_kernel: Kernel | None) -> tuple[Tensor, Tensor]:
     """A user's two arguments as rows. Where there is no kernel, what remains of integers are codes."""
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
         x, y = pair_rows(x=x, y=y)
         # An array has no device of its own, and joins a tensor on that one's.
         device = next((each.device for each in (x, y) if isinstance(each, Tensor)), torch.device("cpu"))
-        x, y = _converted(x, "x", x_kernel), _converted(y, "y", y_kernel)
+        x, y = _convert(x, "x", x_kernel), _convert(y, "y", y_kernel)
         x, y = (x, y) if device.type == "mps" else (x.to(device), y.to(device))
     return as_rows(x), as_rows(y)
 
 
-def _converted(values: Any, name: str, kernel: Kernel | None) -> Tensor:
+def _convert(values: Any, name: str, kernel: Kernel | None) -> Tensor:
     """In torch, amounts are floats by custom. In a table they are as often integers."""
     if isinstance(values, Tensor):
         return values
@@ -84,7 +84,7 @@ def _converted(values: Any, name: str, kernel: Kernel | None) -> Tensor:
     return rows.double() if is_amount else rows
 
 
-def for_codes(kernel: Kernel | None, rows: Tensor) -> Kernel | None:
+def kernel_for_codes(kernel: Kernel | None, rows: Tensor) -> Kernel | None:
     return DELTA if kernel is None and holds_codes(rows) else kernel
 
 
@@ -118,7 +118,9 @@ def _adapt(kernel: Kernel, rows: Tensor, name: str) -> None:
     kernel.ensure_fitted(rows)
     if follows:
         with torch.no_grad():
-            untraced(kernel.update, "a kernel with a momentum adapts to each training batch")(rows.detach())
+            leave_untraced(kernel.update, "a kernel with a momentum adapts to each training batch")(
+                rows.detach()
+            )
 
 
 def check_paired(x_rows: int, y_rows: int, names: tuple[str, str] = ("x", "y")) -> None:
@@ -128,10 +130,8 @@ def check_paired(x_rows: int, y_rows: int, names: tuple[str, str] = ("x", "y")) 
         )
 
 
-def prepared(
-    x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], options: HSICOptions
-) -> tuple[Tensor, Tensor]:
-    """Check the (m, d) rows, adapt the kernels to them, and return them."""
+def prepare_kernels(x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], options: HSICOptions) -> None:
+    """Check the (m, d) rows, and adapt the kernels to them."""
     estimator, names = options.estimator, options.names
     check_paired(m := x.shape[0], y.shape[0], names)
     if m < MIN_ROWS[estimator]:
@@ -141,16 +141,16 @@ def prepared(
         )
     _adapt(kernels[0], x, names[0])
     _adapt(kernels[1], y, names[1])
-    return x, y
 
 
 def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, options: HSICOptions) -> Tensor:
+    """HSIC of (m, d) rows: adapt the kernels, then let a back end compute the value and its gradient."""
     if x.is_mps or y.is_mps:  # MPS has no float64.
         return estimate(x.cpu(), y.cpu(), x_kernel, y_kernel, options).float().to("mps")
     kernels = x_kernel, y_kernel
     with without_autocast(x):
-        rows = prepared(x, y, kernels, options)
-        return differentiable(rows, kernels, options, precision_of(*rows))
+        prepare_kernels(x, y, kernels, options)
+        return run_back_end((x, y), kernels, options, precision_of(x, y))
 
 
 def as_rows(x: Any, name: str = "The samples") -> Tensor:

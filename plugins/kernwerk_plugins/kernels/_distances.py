@@ -1,14 +1,17 @@
 """Distances, the median rule for bandwidths, and a check of a kernel's arguments."""
 
+from typing import Literal
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError
+from kernwerk.utils import permutation
 
 #: Pairwise distances take quadratic time, so the median is taken on a subsample. A conventional size.
 MEDIAN_ROWS = 1000
-# SciPy's pdist is faster than torch's only on few columns. The cut-off is a round guess.
+# SciPy's pdist is faster than torch's only on few columns.
 _MAX_SCIPY_COLUMNS = 64
 # As many as a GPU's tile has: 134 MB in float64.
 _MAX_BACKWARD_ENTRIES = 2**24
@@ -41,7 +44,7 @@ def l2_distances(x: Tensor, z: Tensor, exact: bool) -> Tensor:
     return squares.clamp_min(1e-30).sqrt()  # The root of 0 has no gradient.
 
 
-def median_distance(x: Tensor, p: float, max_rows: int) -> float | None:
+def median_distance(x: Tensor, p: Literal[1, 2], max_rows: int) -> float | None:
     """The median non-zero l_p distance within a seeded subsample, or None if all rows are equal."""
     x = x.reshape(len(x), -1)
     sample = _subsample(x, max_rows)
@@ -51,25 +54,27 @@ def median_distance(x: Tensor, p: float, max_rows: int) -> float | None:
         raise KernwerkError(
             "A bandwidth cannot be fitted to NaN or infinity. Remove or fill the missing or masked cells."
         )
-    distances = _pairwise((sample.cpu() if sample.is_mps else sample).detach().double(), p)
+    # These are the distances to the power p, which have the same order and cost no roots.
+    distances = _pairwise_powers((sample.cpu() if sample.is_mps else sample).detach().double(), p)
     zeros = np.count_nonzero(distances == 0)
     if zeros == len(distances):
         return None
     # One partition is five times as fast as np.median, which makes several.
     upper, odd = divmod(len(distances) + zeros, 2)
     distances.partition(upper)
-    return float(distances[upper] if odd else (distances[:upper].max() + distances[upper]) / 2)
+    lower = distances[upper] if odd else distances[:upper].max()
+    return float(lower ** (1 / p) + distances[upper] ** (1 / p)) / 2
 
 
-def _pairwise(x: Tensor, p: float) -> np.ndarray:
+def _pairwise_powers(x: Tensor, p: int) -> np.ndarray:
     if x.shape[1] > _MAX_SCIPY_COLUMNS or len(x) < MEDIAN_ROWS // 2:
-        return torch.pdist(x, p).cpu().numpy()
+        return torch.pdist(x, p).pow_(p).cpu().numpy()
     from scipy.spatial.distance import pdist  # On a few columns, torch takes ten times as long.
 
-    return pdist(x.cpu().numpy(), "minkowski", p=p)
+    return pdist(x.cpu().numpy(), "sqeuclidean" if p == 2 else "cityblock")
 
 
 def _subsample(x: Tensor, max_rows: int) -> Tensor:
     if len(x) <= max_rows:
         return x
-    return x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:max_rows]]
+    return x[permutation(len(x))[:max_rows]]

@@ -1,11 +1,14 @@
 """Kernels of the inner product of two rows."""
 
-import math
+from typing import Annotated
 
+from pydantic import Field
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError
+from kernwerk import Kernel
+from kernwerk.utils import validate_settings
 from kernwerk_plugins.kernels._distances import check_block
+from kernwerk_plugins.kernels._stationary import NonNegative, Positive
 
 
 class Linear(Kernel):
@@ -32,12 +35,14 @@ class Polynomial(Kernel):
         coef0: The non-negative constant term.
     """
 
-    def __init__(self, degree: int = 3, gamma: float | None = None, coef0: float = 1.0) -> None:
+    @validate_settings
+    def __init__(
+        self,
+        degree: Annotated[float, Field(ge=1, multiple_of=1, allow_inf_nan=False)] = 3,
+        gamma: Positive | None = None,
+        coef0: NonNegative = 1.0,
+    ) -> None:
         super().__init__()
-        if not (degree >= 1 and float(degree).is_integer()):
-            raise KernwerkError(f"degree must be a whole number from 1 up, not {degree}.")
-        if not (0 <= coef0 < math.inf and (gamma is None or 0 < gamma < math.inf)):
-            raise KernwerkError("gamma must be positive and coef0 not negative, or this is no kernel.")
         self.degree, self.gamma, self.coef0 = int(degree), gamma, coef0
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """Kernels from their names."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from kernwerk import Kernel, KernwerkError, build
+from kernwerk.utils import as_list
 
 
 def as_kernels(given: Any) -> list[Kernel]:
@@ -22,8 +23,7 @@ def as_kernels(given: Any) -> list[Kernel]:
         >>> as_kernels(["linear", {"_name_": "rbf", "sigma": 2}])
         [Linear(), RBF(sigma=2)]
     """
-    items = given if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
-    kernels = [build("kernel", each) if isinstance(each, str | Mapping) else each for each in items]
+    kernels = [build("kernel", each) if isinstance(each, str | Mapping) else each for each in as_list(given)]
     for kernel in kernels:
         if not isinstance(kernel, Kernel):
             raise KernwerkError(f"kernels takes names or kernels such as RBF(), not {type(kernel).__name__}.")

@@ -1,12 +1,14 @@
 """Kernels of the distance between two rows."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-from kernwerk import Kernel, KernwerkError, check_choice
+from kernwerk import Kernel, KernwerkError
+from kernwerk.utils import validate_settings
 from kernwerk_plugins.kernels._distances import (
     MEDIAN_ROWS,
     check_block,
@@ -19,27 +21,24 @@ from kernwerk_plugins.linalg import gaussian_gram
 # An update runs at every step, and the running mean averages its sampling error away.
 _UPDATE_ROWS = 256
 
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
 
 class _Stationary(Kernel):
     bandwidth: Tensor
-    momentum = 0.0  # For kernels that were pickled without one.
 
+    @validate_settings
     def __init__(
         self,
-        sigma: float | Literal["median"] = "median",
+        sigma: Positive | Literal["median"] = "median",
         learnable: bool = False,
-        median_factor: float = 1.0,
-        momentum: float = 0.0,
+        median_factor: Positive = 1.0,
+        momentum: Share = 0.0,
     ) -> None:
         super().__init__()
-        if isinstance(sigma, str):
-            check_choice("bandwidth rule", sigma, ["median"])
         start = 1.0 if isinstance(sigma, str) else float(sigma)
-        for name, value in (("sigma", start), ("median_factor", median_factor)):
-            if not 0 < value < math.inf:
-                raise KernwerkError(f"{name} must be a positive number, not {value}.")
-        if not 0 <= momentum <= 1:
-            raise KernwerkError(f"momentum must lie from 0 (a fixed bandwidth) to 1, not {momentum}.")
         self.register_buffer("bandwidth", torch.tensor(start, dtype=torch.float64))
         self.fitted.fill_(not isinstance(sigma, str))
         self._was_fitted = not isinstance(sigma, str)  # A kernel made in a compiled graph cannot read it.
@@ -180,14 +179,14 @@ class Matern(_Stationary):
 
     def __init__(
         self,
-        sigma: float | Literal["median"] = "median",
+        sigma: Positive | Literal["median"] = "median",
         learnable: bool = False,
-        median_factor: float = 1.0,
-        momentum: float = 0.0,
+        median_factor: Positive = 1.0,
+        momentum: Share = 0.0,
         nu: float = 2.5,
     ) -> None:
         super().__init__(sigma, learnable, median_factor, momentum)
-        if nu not in (0.5, 1.5, 2.5):
+        if nu not in (0.5, 1.5, 2.5):  # Literal takes no floats.
             raise KernwerkError(f"nu must be 0.5, 1.5 or 2.5, not {nu!r}. For a smoother kernel, use rbf.")
         self.nu = nu
 

@@ -236,9 +236,7 @@ def test_a_smooth_kernel_on_cdist_keeps_its_curvature_at_equal_rows():
 
 
 def test_kernels_compile_however_they_were_made():
-    (x, y), old = sample(), RBF(1.0)
-    del old._was_fitted
-    old = pickle.loads(pickle.dumps(old))
-    assert_close(compiled(lambda x, y: hsic(x, y, old, RBF(2.0)))(x, y), hsic(x, y, RBF(1.0), RBF(2.0)))
+    (x, y), copied = sample(), pickle.loads(pickle.dumps(RBF(1.0)))
+    assert_close(compiled(lambda x, y: hsic(x, y, copied, RBF(2.0)))(x, y), hsic(x, y, RBF(1.0), RBF(2.0)))
     with torch.device("meta"):
         assert HSICLoss(RBF(1.0)).residual_kernel.needs_fit()

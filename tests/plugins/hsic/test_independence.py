@@ -3,15 +3,11 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.signal import lfilter
-from scipy.spatial.distance import pdist
 from scipy.stats import hypergeom, pearson3, skew
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import hsic, hsic_test
-from kernwerk_plugins.hsic._backends.cpu.median import median_distance
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._independence import bandwidths, gamma, moments, products
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear
@@ -321,13 +317,6 @@ def test_the_default_is_simes_combination_of_five_tests_with_the_median_statisti
     assert result.p_value == pytest.approx(min(p / weights[p_values <= p].sum() for p in p_values), rel=0.1)
 
 
-def test_simes_keeps_its_level_on_independent_p_values():
-    p_values = np.random.default_rng(0).random((200_000, 3))
-    assert np.mean(bandwidths.simes(p_values, np.array([7.0, 2, 1])) <= 0.05) == pytest.approx(
-        0.05, abs=0.002
-    )
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "signal", [lambda x: 0.15 * x, lambda x: 0.4 * np.sin(4 * x)], ids=["linear", "waves"]
@@ -341,16 +330,3 @@ def test_several_bandwidths_find_more_than_the_median(signal):
         [hsic_test(*pair(np.random.default_rng(s)), RBF(), RBF()).p_value <= 0.05 for s in range(300)]
     )
     assert rejections(pair, 300) > single + 0.1
-
-
-@given(
-    seed=st.integers(0, 99),
-    m=st.integers(150, 400),
-    columns=st.integers(1, 4),
-    levels=st.sampled_from([2, 1e9]),
-)
-def test_the_compiled_median_is_exact(seed, m, columns, levels):
-    rows = np.round(np.random.default_rng(seed).normal(size=(m, columns)) * levels)
-    distances = pdist(rows)
-    assert median_distance(rows) == pytest.approx(np.median(distances[distances > 0]), rel=1e-12)
-    assert median_distance(rows * (np.arange(m) < 9)[:, None]) is None

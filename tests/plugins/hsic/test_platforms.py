@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import kernwerk_plugins.hsic
 from kernwerk_plugins.hsic import CKA, GroupHSICLoss, HSICLoss, Offset, cka, hsic, hsic_test
-from kernwerk_plugins.hsic._backends.cpu.cache import cached
+from kernwerk_plugins.hsic._backends.cpu.cache import cache_on_disk
 from kernwerk_plugins.kernels import RBF, Laplacian, Matern
 from reference import hsic as reference
 
@@ -110,7 +110,7 @@ def swap_in_another(path):
 )
 def test_a_damaged_numba_cache_is_rebuilt(pattern, damage, tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    first, second, third = (cached(numba.njit(halved)) for _ in range(3))
+    first, second, third = (cache_on_disk(numba.njit(halved)) for _ in range(3))
     assert (first(3.0), first(3)) == (1.5, 1.5)
     damage(next(tmp_path.rglob(pattern)))
     assert (second(5.0), third(7.0)) == (2.5, 3.5)
@@ -119,7 +119,7 @@ def test_a_damaged_numba_cache_is_rebuilt(pattern, damage, tmp_path, monkeypatch
 
 def test_a_numba_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
-    function = cached(numba.njit(halved))
+    function = cache_on_disk(numba.njit(halved))
     shutil.rmtree(tmp_path / "cache")
     (tmp_path / "cache").touch()
     assert function(3.0) == 1.5
@@ -164,7 +164,7 @@ for function in (loss, torch.compile(loss, fullgraph=True)):
     print(prediction.grad[3].item())
 """
     plugins = Path(kernwerk_plugins.hsic.__file__).parents[1]
-    source = shutil.copytree(plugins, tmp_path / "other" / plugins.name) / "hsic" / "_autograd.py"
+    source = shutil.copytree(plugins, tmp_path / "other" / plugins.name) / "hsic" / "_statistic.py"
     formula = source.read_text(encoding="utf-8").replace("gradient * outer", "-gradient * outer")
     source.write_text(formula, encoding="utf-8")
     cache, path = str(tmp_path / "cache"), [str(tmp_path / "other"), *sys.path]

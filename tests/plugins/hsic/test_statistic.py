@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernwerk import Kernel
 from kernwerk_plugins.hsic import hsic
 from kernwerk_plugins.kernels import RBF, Columns, Laplacian, Linear, Polynomial, Product, Sum
-from kernwerk_plugins.linalg import _gram as _tiles
 from reference import hsic as reference
 
 ESTIMATORS = ["biased", "unbiased"]
@@ -52,11 +51,6 @@ def assert_agrees(x, y, kernels, grams, estimator, tolerance):
         assert (ours - expected).norm() <= tolerance * expected.norm()
 
 
-@pytest.fixture
-def tiny_tiles(monkeypatch):
-    monkeypatch.setattr(_tiles, "_CPU_TILE", 4)
-
-
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.float64, 1e-9)])
 @pytest.mark.parametrize("m", [5, 32, 200, 385, 800])
@@ -78,8 +72,8 @@ def test_float32_holds_at_any_bandwidth_on_independent_data(sigma, estimator):
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 @pytest.mark.parametrize("second", ["rbf", "polynomial"])
 @pytest.mark.parametrize("first", KERNELS)
-@pytest.mark.parametrize("m", [4, 14])
-def test_any_pair_of_kernels_matches_the_textbook(m, first, second, estimator, tiny_tiles):
+@pytest.mark.parametrize("m", [4, 520], ids=["one tile", "several"])
+def test_any_pair_of_kernels_matches_the_textbook(m, first, second, estimator):
     (make_x, x_gram), (make_y, y_gram) = KERNELS[first], KERNELS[second]
     assert_agrees(*sample(m), (make_x(), make_y()), (x_gram, y_gram), estimator, 1e-9)
 
@@ -122,16 +116,15 @@ class Penalty(torch.nn.Module):
     "make",
     [lambda: RBF(1.3, learnable=True), lambda: Sum([Cauchy(), Laplacian(2.0, learnable=True), Linear()])],
 )
-def test_gradcheck_in_both_arguments_and_the_kernels_parameters(make, tiles, estimator, request):
-    if tiles:
-        request.getfixturevalue("tiny_tiles")
+def test_gradcheck_in_both_arguments_and_the_kernels_parameters(make, tiles, estimator):
     penalty = Penalty(make(), make(), estimator).double()
     names, parameters = zip(*penalty.named_parameters(), strict=True)
 
     def function(x, y, *values):
         return torch.func.functional_call(penalty, dict(zip(names, values, strict=True)), (x, y))
 
-    assert torch.autograd.gradcheck(function, (*sample(7, d=2, outputs=1), *parameters))
+    rows = sample(520 if tiles else 7, d=2, outputs=1)
+    assert torch.autograd.gradcheck(function, (*rows, *parameters), fast_mode=tiles)
 
 
 @given(m=st.integers(4, 450), seed=st.integers(0, 1000), estimator=st.sampled_from(ESTIMATORS))

@@ -2,8 +2,11 @@
 
 from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from pytorch_lightning import LightningModule, Trainer
 from scipy.spatial.distance import pdist
 from torch.utils.data import DataLoader
@@ -166,3 +169,17 @@ def test_refusals():
     with pytest.raises(KernwerkError, match="NaN"):
         hsic(rows(1) / 0, rows(2), shared)
     assert shared.sigma.item() == pytest.approx(median_rule(rows(1)))
+
+
+@given(
+    seed=st.integers(0, 99),
+    m=st.integers(150, 700),
+    columns=st.integers(1, 4),
+    levels=st.sampled_from([2, 1e9]),
+)
+def test_the_median_rule_is_exact_with_and_without_ties(seed, m, columns, levels):
+    rows = np.round(np.random.default_rng(seed).normal(size=(m, columns)) * levels)
+    for kernel, metric, factor in ((RBF(), "euclidean", 2**0.5), (Laplacian(), "cityblock", 1)):
+        distances = pdist(rows, metric)
+        found = factor * kernel.fit(torch.from_numpy(rows)).sigma.item()
+        assert found == pytest.approx(np.median(distances[distances > 0]), rel=1e-12)

@@ -1,25 +1,25 @@
 """Chooses among the back ends that compute the exact value together with its gradient."""
 
 import math
-import warnings
 
 import torch
 
-from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk import KernwerkError
+from kernwerk.utils import warn
 from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM
 from kernwerk_plugins.hsic._backends.inputs import GaussianInput, Input
 from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
-from kernwerk_plugins.hsic._backends.tiled import tiled
+from kernwerk_plugins.hsic._backends.tiled import tiled_hsic
 from kernwerk_plugins.hsic._options import HSICOptions
 
-# With fewer samples than this round number, a degenerate Gram matrix may be chance.
+# With fewer samples than this, a degenerate Gram matrix may be chance.
 _MIN_ROWS_TO_WARN = 16
-# Round limits for a degenerate Gram matrix, relative to its diagonal: a row's off-diagonal sum below the
+# Limits for a degenerate Gram matrix, relative to its diagonal: a row's off-diagonal sum below the
 # first is nearly the identity, and a mean entry above the second nearly constant.
 _IDENTITY_LIMIT, _CONSTANT_LIMIT = 0.01, 0.999
 
 
-def exact(x: Input, y: Input, dtype: torch.dtype, options: HSICOptions) -> BackendResult:
+def exact_hsic(x: Input, y: Input, dtype: torch.dtype, options: HSICOptions) -> BackendResult:
     unbiased, names, ranks = options.estimator == "unbiased", options.names, options.ranks
     if options.fused:
         from kernwerk_plugins.hsic._backends.triton_checks import fused_gaussian
@@ -28,20 +28,20 @@ def exact(x: Input, y: Input, dtype: torch.dtype, options: HSICOptions) -> Backe
         if found := fused_gaussian(u, v, unbiased, dtype, ranks, names):
             return found
     if isinstance(x, GaussianInput) and isinstance(y, GaussianInput) and x.source.is_cpu and y.source.is_cpu:
-        from kernwerk_plugins.hsic._backends.cpu.statistic import fused_cpu
+        from kernwerk_plugins.hsic._backends.cpu.statistic import fused_cpu_hsic
 
-        return fused_cpu((x, y), unbiased, dtype, ranks, names)
-    return tiled((x, y), unbiased, dtype, ranks, names)
+        return fused_cpu_hsic((x, y), unbiased, dtype, ranks, names)
+    return tiled_hsic((x, y), unbiased, dtype, ranks, names)
 
 
-def check(result: BackendResult, names: tuple[str, str]) -> None:
+def check_result(result: BackendResult, names: tuple[str, str]) -> None:
     if not math.isfinite(result.total):
         raise KernwerkError(NOT_FINITE_GRAM)
     for summary, name in zip(result.summaries, names, strict=True):
-        warn_if_degenerate(summary, name, stacklevel=7)
+        warn_if_degenerate(summary, name)
 
 
-def warn_if_degenerate(summary: GramSummary, name: str, stacklevel: int) -> None:
+def warn_if_degenerate(summary: GramSummary, name: str) -> None:
     if summary.rows < _MIN_ROWS_TO_WARN:
         return
     if summary.off_diagonal_magnitude * summary.rows < _IDENTITY_LIMIT * summary.min_diagonal:
@@ -53,4 +53,4 @@ def warn_if_degenerate(summary: GramSummary, name: str, stacklevel: int) -> None
         problem = "nearly constant, so HSIC says little. If the values vary, standardise them or narrow it"
     else:
         return
-    warnings.warn(f"The kernel on {name} is {problem}.", KernwerkWarning, stacklevel=stacklevel)
+    warn(f"The kernel on {name} is {problem}.")

@@ -14,7 +14,7 @@ BASE_TWO = math.sqrt(math.log2(math.e))
 _FLOAT32_NORMS = (0.3, 1500.0)
 # In bandwidths: the kernel is then below the lowest exponent.
 _WIDEST_GAP = 30
-#: A larger squared norm means an outlier, and a call of `gaps_closed`.
+#: A larger squared norm means an outlier, and a call of `close_gaps`.
 MAX_NORM = 1e6
 #: Exponentials that underflow cost twenty times more, and so do products of two tiny entries.
 LOWEST_EXPONENT = {torch.float32: -60.0, torch.float64: -500.0}
@@ -22,7 +22,7 @@ LOWEST_EXPONENT = {torch.float32: -60.0, torch.float64: -500.0}
 POWERS = (1, 6, 24)
 
 
-def gaps_closed(rows: Tensor, sigma: float) -> Tensor:
+def close_gaps(rows: Tensor, sigma: float) -> Tensor:
     """Centred float64 rows with the same Gram matrix, in which no outlier is far enough to cost digits.
 
     In each column, a gap between neighbouring values shrinks to where the kernel is already zero.

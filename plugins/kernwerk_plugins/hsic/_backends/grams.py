@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError
-from kernwerk_plugins.hsic._backends.gaussian import BASE_TWO, LOWEST_EXPONENT, gaps_closed
+from kernwerk_plugins.hsic._backends.gaussian import BASE_TWO, LOWEST_EXPONENT, close_gaps
 from kernwerk_plugins.hsic._backends.inputs import GaussianInput, KernelInput
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor
 
@@ -48,7 +48,7 @@ class GaussianGram:
     def __init__(self, side: GaussianInput, dtype: torch.dtype, has_outlier: bool) -> None:
         self.sources, self.needs_gradient, self._sigma = side.sources, side.needs_gradient, side.sigma
         source = side.source.detach().double()
-        source = gaps_closed(source, side.sigma) if has_outlier else source - source.mean(0)
+        source = close_gaps(source, side.sigma) if has_outlier else source - source.mean(0)
         #: [u, 1, −|u|²/2] for the centred and scaled rows u.
         self._rows = gaussian_factor(source.to(dtype), self._sigma)
         self.largest_norm = -2 * self._rows[:, -1].min()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError
-from kernwerk_plugins.hsic._backends.gaussian import LOWEST_EXPONENT, gaps_closed
+from kernwerk_plugins.hsic._backends.gaussian import LOWEST_EXPONENT, close_gaps
 from kernwerk_plugins.kernels import Delta
 from kernwerk_plugins.linalg import gaussian_factor
 
@@ -36,7 +36,7 @@ class GaussianInput:
 
     def gram(self, rows: Tensor) -> Tensor:
         """The whole matrix in float64, from stand-ins for `sources`."""
-        rows = gaps_closed(rows.detach(), self.sigma) + (rows - rows.detach())
+        rows = close_gaps(rows.detach(), self.sigma) + (rows - rows.detach())
         left, right = (gaussian_factor(rows, self.sigma, is_left) for is_left in (True, False))
         exponents = (left @ right.T).masked_fill(torch.eye(len(rows), device=rows.device).bool(), 0)
         # Only rounding gives a positive exponent. A clamp at 0 would cost equal rows their curvature.

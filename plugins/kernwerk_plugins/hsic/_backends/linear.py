@@ -13,7 +13,9 @@ def are_linear(kernels: Iterable[Kernel]) -> bool:
     return all(type(kernel) is Linear for kernel in kernels)
 
 
-def linear(rows: tuple[Tensor, Tensor], unbiased: bool, pairs: Iterable[tuple[int, int]]) -> list[Tensor]:
+def linear_hsic(
+    rows: tuple[Tensor, Tensor], unbiased: bool, pairs: Iterable[tuple[int, int]]
+) -> list[Tensor]:
     """Σ K̃∘L̃ for these pairs of arguments: from Gram matrices, or from covariances if those are smaller."""
     m = len(rows[0])
     shifted = [x.double() - x[0].detach().double() for x in rows]  # Makes a constant exactly zero.

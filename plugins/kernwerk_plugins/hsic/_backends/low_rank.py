@@ -6,7 +6,6 @@ HSIC of each block, minus that of K̂ and L̂ on it, estimates without bias what
 """
 
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -15,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, KernwerkWarning, Ranks
+from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk.utils import warn
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel, nystrom_features, seeded_permutation
 from kernwerk_plugins.hsic._backends.result import BackendResult
 from kernwerk_plugins.hsic._centring import (
@@ -28,14 +28,14 @@ from kernwerk_plugins.hsic._centring import (
 )
 from kernwerk_plugins.linalg import NystromFeatures
 
-# The smallest exact block, a round guess. Larger blocks lower the correction's variance, and cost more.
+# The smallest exact block. Larger blocks lower the correction's variance, and cost more.
 _BLOCK = 256
 # Samples processed at a time: few enough for a CPU's cache, and enough to keep a GPU busy.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1024, 32768
 # A block needs no correction if the features miss less than this share of the kernel's variance on it.
 _NEGLIGIBLE = 1e-6
 # Warn if the correction's standard error is above the first and the features capture less of a kernel's
-# variance than the second. Both are round guesses.
+# variance than the second.
 _MAX_RELATIVE_ERROR, _MIN_CAPTURED_VARIANCE = 0.05, 0.5
 
 #: Pairs of an intermediate tensor and the total's gradient with respect to it.
@@ -66,7 +66,7 @@ class _LowRankInput:
         self._wanted = [source.requires_grad and torch.is_grad_enabled() for source in self.sources]
         self.needs_gradient = any(self._wanted)
         self._rows_gradient = torch.zeros_like(rows, dtype=dtype) if self._wanted[0] else None
-        self._leaves = [*self.bound.parameters, *[leaf] * leaf.requires_grad]
+        self._leaves = [*self.bound.parameters, leaf] if leaf.requires_grad else self.bound.parameters
         self._sums = [torch.zeros_like(leaf, dtype=torch.float64) for leaf in self._leaves]
 
     def chunk(self, index: Tensor) -> _Chunk:
@@ -75,7 +75,7 @@ class _LowRankInput:
         return _Chunk(self.bound, rows, points, augment_features(self.features(points)))
 
     def backward(self, cotangents: Cotangents, chunk: _Chunk, index: Tensor) -> None:
-        found = _gradients(cotangents, [*self._leaves, *[chunk.rows] * self._wanted[0]])
+        found = _gradients(cotangents, [*self._leaves, chunk.rows] if self._wanted[0] else self._leaves)
         if self._rows_gradient is not None:
             self._rows_gradient.index_copy_(0, index, found.pop().to(self._rows_gradient.dtype))
         for total, part in zip(self._sums, found, strict=True):
@@ -105,7 +105,7 @@ def _gradients(cotangents: Cotangents, leaves: list[Tensor]) -> list[Tensor]:
     return list(torch.autograd.grad(outputs, leaves, weights, retain_graph=True, materialize_grads=True))
 
 
-def low_rank(
+def low_rank_hsic(
     rows: tuple[Tensor, Tensor],
     kernels: tuple[Kernel, Kernel],
     unbiased: bool,
@@ -153,7 +153,7 @@ def low_rank(
                 f"rank={rank} captures too little of the kernel on {side.bound.name}, so HSIC may be off "
                 f"by more than {_MAX_RELATIVE_ERROR:.0%}. Raise the rank, or widen the bandwidth."
             )
-            warnings.warn(message, KernwerkWarning, stacklevel=6)
+            warn(message)
     return BackendResult(
         total if unbiased else max(biased, 0.0),
         [*x.sources, *y.sources],
@@ -177,8 +177,8 @@ class _BlockCorrection:
 
     def __init__(self, m: int, unbiased: bool, like: Tensor) -> None:
         self._m, self._unbiased = m, unbiased
-        #: The corrections to ΣA∘B and to the diagonal term, the variance of the first, tr(K − K̂), tr(L −
-        #: L̂).
+        #: The corrections to ΣA∘B and to the diagonal term, the variance of the first, and then
+        #: tr(K − K̂) and tr(L − L̂).
         self.sums = like.new_zeros(5)
 
     def add(self, chunks: list[_Chunk], sizes: list[int]) -> tuple[Cotangents, Cotangents]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk.utils import permutation
 from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM, not_finite_error
 from kernwerk_plugins.hsic._backends.inputs import block_with, float64_state
 from kernwerk_plugins.hsic._backends.result import GramSummary
@@ -26,7 +27,7 @@ _LOWEST_EXPONENT = -200.0  # Exponentials that underflow cost twenty times more.
 
 def seeded_permutation(rows: Tensor) -> Tensor:
     """A permutation that depends only on the number of rows."""
-    return torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)
+    return permutation(len(rows)).to(rows.device)
 
 
 class BoundKernel:
@@ -47,7 +48,7 @@ class BoundKernel:
             self.gaussian = features is not None
             # The median. On CUDA, `median` itself is refused under deterministic algorithms.
             centre = (sample if features is None else features).sort(0).values[(len(sample) - 1) // 2]
-            self._centre = centre * (self.gaussian or kernel.shift_free)
+            self._centre = centre if self.gaussian or kernel.shift_free else torch.zeros_like(centre)
             points = self.points(sample)
             gram = self.gram(points, points)
         n, diagonal = len(gram), gram.diagonal()

@@ -24,15 +24,15 @@ from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
 from kernwerk_plugins.hsic._centring import centring_shifts
 from kernwerk_plugins.linalg import tile_side, upper_tiles
 
-# A round guess at the size below which a tile's time is mostly call overhead.
+# Below about this size, a tile's time is mostly call overhead.
 _MIN_TILE = 128
 # A corner of this size is enough to estimate a Gram matrix's mean.
 _SUMMARY_ROWS = 256
-# Up to this round size a GPU's time goes into launches, so the first attempt may as well be the surest.
+# Up to this size a GPU's time goes into launches, so the first attempt may as well be the surest.
 _SMALL_BATCH = 1024
 
 
-def tiled(
+def tiled_hsic(
     inputs: tuple[Input, Input], unbiased: bool, dtype: torch.dtype, ranks: Ranks, names: tuple[str, str]
 ) -> BackendResult:
     """A GPU is waited for once, at the end. Only then do the rows' norms show whether to start again."""

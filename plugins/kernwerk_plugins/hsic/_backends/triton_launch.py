@@ -7,12 +7,21 @@ import torch
 from torch import Tensor
 
 from kernwerk import Ranks
-from kernwerk_plugins.hsic._backends import triton_kernels as kernels
 from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
+from kernwerk_plugins.hsic._backends.triton_kernels import (
+    BLOCK,
+    COLUMN,
+    LOG2_E,
+    NARROW,
+    SCALE,
+    WIDE,
+    sum_products,
+    sum_rows,
+)
 from kernwerk_plugins.hsic._centring import centring_shifts
 
-_BLOCK = kernels.BLOCK.value
-_COLUMN, _NARROW, _WIDE = kernels.COLUMN.value, kernels.NARROW.value, kernels.WIDE.value
+_BLOCK = BLOCK.value
+_COLUMN, _NARROW, _WIDE = COLUMN.value, NARROW.value, WIDE.value
 # Few blocks of rows would leave a large GPU idle, so the columns are cut into spans too.
 _PROGRAMS = 512
 # The range of the largest squared norm of centred features in which tiles are accurate. Below it every
@@ -33,10 +42,10 @@ class _SplitFeatures:
         torch.sub(features, features.mean(0), out=self.centred[:m, : self.width])
         norms = torch.linalg.vecdot(self.centred, self.centred)
         self.largest_norm = norms.max()
-        scaled = self.centred if self.chunk == _COLUMN else self.centred * kernels.SCALE.value
+        scaled = self.centred if self.chunk == _COLUMN else self.centred * SCALE.value
         high = scaled.to(torch.float32 if self.chunk == _COLUMN else torch.float16)
         low = (scaled - high).to(high.dtype)
-        half_norms = norms.mul_(kernels.LOG2_E.value / 2).float()
+        half_norms = norms.mul_(LOG2_E.value / 2).float()
         self.arguments = high, low, half_norms, self.centred.shape[1]
 
 
@@ -83,7 +92,7 @@ def run_kernels(u: Tensor, v: Tensor, unbiased: bool, ranks: Ranks) -> BackendRe
     # Where the order is free the wider side goes first, which leaves fewer variants to compile.
     wider, narrower = (0, 1) if sides[0].chunk >= sides[1].chunk else (1, 0)
     parts = grid.zeros(), grid.zeros()
-    grid.launch(kernels.sum_rows, sides[wider], sides[narrower], parts[wider], parts[narrower])
+    grid.launch(sum_rows, sides[wider], sides[narrower], parts[wider], parts[narrower])
     sums = grid.gather(torch.stack(parts, 2).sum(0)).T.contiguous()
     off_diagonal = sums[:, :m].sum(1, keepdim=True)
     diagonal = 0 if unbiased else 1
@@ -114,7 +123,7 @@ def _second_pass(
     if side.needs_gradient:
         weight_sums, grad_sums = grid.zeros(), grid.zeros(side.centred.shape[1])
     grid.launch(
-        kernels.sum_products,
+        sum_products,
         other,
         side,
         *shifts,

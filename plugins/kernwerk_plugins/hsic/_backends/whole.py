@@ -19,7 +19,7 @@ from kernwerk_plugins.hsic._centring import centred
 _MATRICES = 30
 
 
-def whole(inputs: Sequence[Input], unbiased: bool, sources: Sequence[Tensor] | None = None) -> Tensor:
+def dense_hsic(inputs: Sequence[Input], unbiased: bool, sources: Sequence[Tensor] | None = None) -> Tensor:
     """Σ K̃∘L̃, as a function of the inputs' sources, or of these stand-ins for them."""
     (x, y), is_compiling = inputs, torch.compiler.is_compiling()
     sources, count = sources or [*x.sources, *y.sources], len(x.sources)

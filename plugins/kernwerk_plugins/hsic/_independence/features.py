@@ -20,7 +20,9 @@ class Features:
 
     def __init__(self, bound: BoundKernel, rank: int, order: Tensor | None = None) -> None:
         self.bound = bound
-        self._of_points = nystrom_features(bound, rank, shuffled(bound.rows) if order is None else order)
+        self._of_points = nystrom_features(
+            bound, rank, order_by_value(bound.rows) if order is None else order
+        )
         self._kept: list[Tensor] = []
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -34,7 +36,7 @@ class Features:
         return self._kept
 
 
-def shuffled(rows: Tensor) -> Tensor:
+def order_by_value(rows: Tensor) -> Tensor:
     """A random order of the rows, which does not depend on the order that they came in."""
     direction = _direction(rows.shape[1]).to(rows.device)
     values = torch.cat([chunk.double() @ direction for chunk in rows.split(max(2**20 // rows.shape[1], 1))])

@@ -8,13 +8,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from pydantic import PositiveInt
-from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, pair_rows
 from kernwerk.utils import validate_settings, warn
 from kernwerk_plugins.hsic._backends.choice import warn_if_degenerate
 from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM
-from kernwerk_plugins.hsic._backends.nystrom import BoundKernel, seeded_permutation
+from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._independence.bandwidths import CombinedTest, simes
 from kernwerk_plugins.hsic._independence.features import Features, exact_features
 from kernwerk_plugins.hsic._independence.gamma import gamma_of_features
@@ -27,10 +26,9 @@ from kernwerk_plugins.hsic._independence.resampling import (
     share_at_least,
 )
 from kernwerk_plugins.hsic._independence.series import Sample, arrange_rows
-from kernwerk_plugins.hsic._independence.sides import MIN_TEST_ROWS, Side, scaled, side_of
+from kernwerk_plugins.hsic._independence.sides import MIN_TEST_ROWS, Side, read_side, scale_side
 from kernwerk_plugins.hsic._options import HSICOptions
 from kernwerk_plugins.hsic._statistic import check_paired, estimate, resolve_kernels
-from kernwerk_plugins.kernels import RBF
 
 # Two float64 Gram matrices of this size take 1.6 GB.
 _MAX_DENSE_ROWS = 10_000
@@ -40,8 +38,6 @@ _QUICK_DENSE_ROWS, _QUICK_RANK = 1024, 128
 _SERIES_RANK = 64
 # Up to so many rows, a GPU's launches would take longer than the CPU's whole test.
 _CPU_ROWS = 2048
-# The median rule's sample, and the width up to which the compiled rule is the faster.
-_MEDIAN_ROWS, _MAX_MEDIAN_COLUMNS = 1000, 64
 
 
 @dataclass(frozen=True)
@@ -143,11 +139,11 @@ def _test(
     rank: int | None,
 ) -> HSICTestResult:
     """Scale the sample, fit the kernels, and compare the statistic with its null distribution."""
-    x, x_kernel, x_scaling = scaled(sample.x, x_kernel)
-    y, y_kernel, y_scaling = scaled(sample.y, y_kernel)
+    x, x_kernel, x_scaling = scale_side(sample.x, x_kernel)
+    y, y_kernel, y_scaling = scale_side(sample.y, y_kernel)
     time_series = sample.is_series
     are_default = x_kernel is None and y_kernel is None
-    x_kernel, y_kernel = resolve_kernels(_or_default(x_kernel, x), _or_default(y_kernel, y))
+    x_kernel, y_kernel = resolve_kernels(x_kernel, y_kernel)
     m, name = len(x), "shift" if time_series else null or "gamma"
     if name == "permutation" and rank is None and m > _MAX_DENSE_ROWS:
         raise KernwerkError(
@@ -180,14 +176,14 @@ def _test(
     else:
         statistic = max(total, 0.0) / (m - 1) ** 2
         for bound in bound_kernels:
-            warn_if_degenerate(bound.summary, bound.name, stacklevel=4)
+            warn_if_degenerate(bound.summary, bound.name)
     return HSICTestResult(statistic, p_value, name, (x_scaling, y_scaling), sample.differences)
 
 
 def _read_sides(x: Any, y: Any, x_kernel: Kernel | None, y_kernel: Kernel | None) -> tuple[Side, Side]:
     """Both arguments, on the device that is to test them."""
     x, y = pair_rows(x=x, y=y)
-    x, y = side_of(x, "x", x_kernel is not None), side_of(y, "y", y_kernel is not None)
+    x, y = read_side(x, "x", x_kernel is not None), read_side(y, "y", y_kernel is not None)
     if (m := len(x.codes)) < MIN_TEST_ROWS:
         raise KernwerkError(f"A test needs at least {MIN_TEST_ROWS} rows, not {m}.")
     check_paired(m, len(y.codes))
@@ -237,13 +233,3 @@ def _quick_pair(bound_kernels: Sequence[BoundKernel], moments: NullMoments) -> G
     # The rows of highest priority hold the rare events, which landmarks taken at random would miss.
     orders = [side.order[:_QUICK_DENSE_ROWS] for side in moments.sides]
     return FeaturePair([*map(Features, bound_kernels, [_QUICK_RANK] * 2, orders)])
-
-
-def _or_default(kernel: Kernel | None, rows: Tensor) -> Kernel | None:
-    """`RBF()` would fit the same bandwidth, but take longer than the rest of a test of many narrow rows."""
-    if kernel is not None or len(rows) <= _MEDIAN_ROWS or rows.shape[1] > _MAX_MEDIAN_COLUMNS:
-        return kernel
-    from kernwerk_plugins.hsic._backends.cpu.median import median_distance
-
-    median = median_distance(rows[seeded_permutation(rows)[:_MEDIAN_ROWS]].cpu().numpy())
-    return RBF(median / math.sqrt(2)) if median else None

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.hsic._independence.features import shuffled
+from kernwerk_plugins.hsic._independence.features import order_by_value
 
 # A statistic that varies by less than this share of its mean is the same for every pairing.
 _ROUNDING = 1e-10
@@ -35,7 +35,7 @@ class RowSample:
     @classmethod
     def of(cls, rows: Tensor, distances: Tensor) -> "RowSample":
         """Half of it goes by the squared `distances`, (kernels, m), from the kernels' means: rare events."""
-        m, order, sizes = len(rows), shuffled(rows).cpu().numpy(), np.abs(distances.cpu().numpy())
+        m, order, sizes = len(rows), order_by_value(rows).cpu().numpy(), np.abs(distances.cpu().numpy())
         sizes = 1 + (sizes / np.maximum(sizes.mean(1, keepdims=True), 1e-300)).mean(0)[order]
         is_even = m >= _MANY_ROWS and sizes.max() < _RARE_SIZE
         count = _SAMPLE_ROWS // 2 if is_even else _SAMPLE_ROWS

@@ -105,14 +105,13 @@ class _Fused:
     """Gaussian kernels on the CPU."""
 
     def __init__(self, points: Sequence[Tensor], factors: Sequence[float], dtype: type) -> None:
-        from kernwerk_plugins.hsic._backends.cpu import packing, products
+        from kernwerk_plugins.hsic._backends.cpu.packing import pack, pack_pair
+        from kernwerk_plugins.hsic._backends.cpu.products import offsets_of, sums_and_products
 
-        self._pack, self._sweep = packing.packed, products.sums_and_products
+        self._pack, self._sweep = pack, sums_and_products
         self._y_points, self._widest, self._count = points[1].numpy(), factors[0], len(factors)
-        self._x, self._y = packing.packed_pair(
-            [p.numpy() for p in points], [factors[0]] * 2, dtype, ("x", "y")
-        )
-        self._offsets = products.offsets_of(self._x, self._y, self._count)
+        self._x, self._y = pack_pair([p.numpy() for p in points], [factors[0]] * 2, dtype, ("x", "y"))
+        self._offsets = offsets_of(self._x, self._y, self._count)
 
     def with_sums(self, pairs: Pairs) -> tuple[Tensor, Tensor, Tensor]:
         sums, products = map(
@@ -137,13 +136,13 @@ class _OnGrid:
     """Gaussian kernels on single columns."""
 
     def __init__(self, x: "Bumps", y: "Bumps", device: torch.device) -> None:
-        from kernwerk_plugins.hsic._backends.cpu import grid
+        from kernwerk_plugins.hsic._backends.cpu.grid import moments, row_sums
 
-        self._grid, self._sides, self._device = grid, (x, y), device
+        self._moments, self._row_sums, self._sides, self._device = moments, row_sums, (x, y), device
         self._middles = torch.from_numpy(x.middles), torch.from_numpy(y.middles)
 
     def with_sums(self, pairs: Pairs) -> tuple[Tensor, Tensor, Tensor]:
-        sums = torch.from_numpy(np.concatenate([*map(self._grid.row_sums, self._sides)])).to(self._device)
+        sums = torch.from_numpy(np.concatenate([*map(self._row_sums, self._sides)])).to(self._device)
         return sums, torch.ones_like(sums), self.reordered(pairs, torch.arange(sums.shape[1]))
 
     def reordered(self, pairs: Pairs, order: Tensor) -> Tensor:
@@ -151,7 +150,7 @@ class _OnGrid:
         count, tables = len(self._middles[0]), {}
         for first, second in {(a // count, b // count) for a, b in pairs}:
             rows = order.cpu().numpy() if first != second else np.arange(len(order))
-            moments = torch.from_numpy(self._grid.moments(self._sides[first], self._sides[second], rows))
+            moments = torch.from_numpy(self._moments(self._sides[first], self._sides[second], rows))
             left, right = self._middles[first] @ moments, moments @ self._middles[second]
             tables[first, second] = (left.flatten(1) @ right.flatten(1).T).tolist()
         products = [tables[a // count, b // count][a % count][b % count] - len(order) for a, b in pairs]

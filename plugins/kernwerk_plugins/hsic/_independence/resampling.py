@@ -10,7 +10,7 @@ from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
 from kernwerk_plugins.hsic._centring import centre, centring_shifts
 from kernwerk_plugins.hsic._independence.features import Features
 
-# Round block sizes, in rows and in entries, that keep the working set in the CPU's cache.
+# Block sizes, in rows and in entries, that keep the working set in the CPU's cache.
 _STRIP = 128
 _CHUNK_ENTRIES = 2**18
 

@@ -29,7 +29,7 @@ class Side(NamedTuple):
     codes: np.ndarray
 
 
-def side_of(values: Any, name: str, has_kernel: bool) -> Side:
+def read_side(values: Any, name: str, has_kernel: bool) -> Side:
     """A given kernel gets all columns as they are."""
     values = values if isinstance(values, Tensor) else as_plain(values)
     if has_kernel or not hasattr(values, "iloc"):
@@ -72,7 +72,7 @@ def _by_first_appearance(cells: np.ndarray) -> np.ndarray:
     return firsts.argsort().argsort()[codes]
 
 
-def scaled(side: Side, kernel: Kernel | None) -> tuple[Tensor, Kernel | None, str]:
+def scale_side(side: Side, kernel: Kernel | None) -> tuple[Tensor, Kernel | None, str]:
     """The rows to test, their kernel unless it is the default one, and the name of the scaling."""
     if kernel is not None:
         return side.amounts, kernel, "none"
@@ -109,8 +109,11 @@ def _median_deviations(amounts: Tensor) -> np.ndarray:
 
 def ranks_of(values: np.ndarray) -> np.ndarray:
     """The ranks within each column of (n, d) values, centred. Ties share theirs."""
-    ranks = np.empty(values.shape[::-1])
-    for column, own in zip(values.T, ranks, strict=True):
-        _, places, counts = np.unique(column, return_inverse=True, return_counts=True)
-        own[:] = (counts.cumsum() - (counts + len(values)) / 2)[places]
+    n, ranks = len(values), np.empty(values.shape[::-1])
+    for column, own in zip(np.ascontiguousarray(values.T), ranks, strict=True):
+        order = column.argsort()  # SciPy's rankdata sorts stably, which takes several times as long.
+        ordered = column[order]
+        edges = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1], True])
+        middles = (edges[1:] + edges[:-1] - n) / 2
+        own[order] = middles if len(middles) == n else middles.repeat(np.diff(edges))
     return ranks.T

@@ -10,7 +10,7 @@ from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
 
-def cached(dispatcher: Any) -> Any:
+def cache_on_disk(dispatcher: Any) -> Any:
     """Do what `cache=True` does, with checked files. Numba has no public hook for that."""
     with suppress(RuntimeError):  # No folder is writable.
         dispatcher._cache = _Cache(dispatcher.py_func)

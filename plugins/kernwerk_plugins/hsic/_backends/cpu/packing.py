@@ -9,7 +9,7 @@ from kernwerk_plugins.hsic._backends.cpu.simd import VECTOR_BYTES, compiled, hel
 from kernwerk_plugins.hsic._backends.gaussian import (
     BASE_TWO,
     MAX_NORM,
-    gaps_closed,
+    close_gaps,
     not_finite_error,
     suits_float32,
 )
@@ -34,7 +34,7 @@ class Packed(NamedTuple):
     offset: float
 
 
-def packed(source: np.ndarray, sigma: float, dtype: type, name: str) -> Packed:
+def pack(source: np.ndarray, sigma: float, dtype: type, name: str) -> Packed:
     """Pack in `dtype`, or in float64 if float32 is too coarse for these rows."""
     source, scale = np.ascontiguousarray(source), BASE_TWO / sigma
     # NumPy allocates, as it asks for huge pages. There is room for the padding, and for aligning the start.
@@ -44,20 +44,20 @@ def packed(source: np.ndarray, sigma: float, dtype: type, name: str) -> Packed:
         if not np.isfinite(source).all():
             raise not_finite_error(name)
         *parts, _ = _pack(
-            gaps_closed(torch.from_numpy(source), sigma).contiguous().numpy(), scale, np.empty(size)
+            close_gaps(torch.from_numpy(source), sigma).contiguous().numpy(), scale, np.empty(size)
         )
     elif dtype is np.float32 and not suits_float32(largest):
-        return packed(source, sigma, np.float64, name)
+        return pack(source, sigma, np.float64, name)
     return Packed(*parts)
 
 
-def packed_pair(
+def pack_pair(
     sources: list[np.ndarray], sigmas: list[float], dtype: type, names: tuple[str, str]
 ) -> tuple[Packed, Packed]:
     """If either needs float64, both do. The second is usually the narrower, and cheaper to pack twice."""
-    y = packed(sources[1], sigmas[1], dtype, names[1])
-    x = packed(sources[0], sigmas[0], y.rows.dtype.type, names[0])
-    return x, y if x.rows.dtype == y.rows.dtype else packed(sources[1], sigmas[1], np.float64, names[1])
+    y = pack(sources[1], sigmas[1], dtype, names[1])
+    x = pack(sources[0], sigmas[0], y.rows.dtype.type, names[0])
+    return x, y if x.rows.dtype == y.rows.dtype else pack(sources[1], sigmas[1], np.float64, names[1])
 
 
 @compiled

@@ -36,12 +36,12 @@ def sums_and_products(
     count = offsets.shape[1]
     sums, products = np.zeros((2 * count * with_sums, len(x.rows))), np.zeros((len(pairs), len(x.rows)))
     cost = (1 + count) * ENTRY_COST + x.rows.shape[1] + y.rows.shape[1]
-    run(_sweep, (x, y, offsets, pairs, sums, products), x.m, cost, SINGLE_RANK)
+    run(_sweep_products, (x, y, offsets, pairs, sums, products), x.m, cost, SINGLE_RANK)
     return sums[:, : x.m], products.sum(1)
 
 
 @compiled
-def _sweep(
+def _sweep_products(
     schedule: Schedule,
     x: Packed,
     y: Packed,

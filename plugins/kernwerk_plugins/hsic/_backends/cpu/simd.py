@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
-from kernwerk_plugins.hsic._backends.cpu.cache import cached
+from kernwerk_plugins.hsic._backends.cpu.cache import cache_on_disk
 
 _FEATURES = binding.get_host_cpu_features()
 VECTOR_BYTES = 128 if _FEATURES.get("avx512f") else 64 if _FEATURES.get("avx") else 32
@@ -34,7 +34,7 @@ def compiled(function: Callable[..., Any]) -> Any:
     """Compile an entry point at its first call, to run without the GIL, and cache it on disk."""
     # Numba checks only the function's own file for changes. The name puts its neighbours in the cache's key.
     function.__qualname__ += f"_{_SOURCES:x}_{VECTOR_BYTES}"
-    return cached(numba.njit(function, nogil=True, error_model="numpy"))
+    return cache_on_disk(numba.njit(function, nogil=True, error_model="numpy"))
 
 
 def helper(function: Callable[..., Any]) -> Any:

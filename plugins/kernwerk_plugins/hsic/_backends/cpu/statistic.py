@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Ranks
-from kernwerk_plugins.hsic._backends.cpu.packing import Packed, packed_pair
+from kernwerk_plugins.hsic._backends.cpu.packing import Packed, pack_pair
 from kernwerk_plugins.hsic._backends.cpu.schedule import ENTRY_COST, Schedule, release, run, take
 from kernwerk_plugins.hsic._backends.cpu.simd import compiled, helper
 from kernwerk_plugins.hsic._backends.cpu.strips import (
@@ -36,7 +36,7 @@ from kernwerk_plugins.hsic._options import SINGLE_RANK
 _MIN_ROWS_TO_DIVIDE = 1024
 
 
-def fused_cpu(
+def fused_cpu_hsic(
     inputs: tuple[GaussianInput, GaussianInput],
     unbiased: bool,
     dtype: torch.dtype,
@@ -46,7 +46,7 @@ def fused_cpu(
     """On a small batch, a call of NumPy costs as much as a pass, so there are as few as possible."""
     arrays = [inputs[0].source.detach().numpy(), inputs[1].source.detach().numpy()]
     precision = np.float32 if dtype == torch.float32 else np.float64
-    sides = packed_pair(arrays, [inputs[0].sigma, inputs[1].sigma], precision, names)
+    sides = pack_pair(arrays, [inputs[0].sigma, inputs[1].sigma], precision, names)
     a, b = (0, 1) if arrays[0].shape[1] >= arrays[1].shape[1] else (1, 0)
     x, y = sides[a], sides[b]
     m, (padded, x_width), y_width = x.m, x.rows.shape, y.rows.shape[1]
