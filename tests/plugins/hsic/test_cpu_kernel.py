@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from kernwerk import Ranks
 from kernwerk_plugins.hsic import hsic
-from kernwerk_plugins.hsic._backends.cpu import schedule, simd, statistic
+from kernwerk_plugins.hsic._backends.cpu import tiles, simd, statistic
 from kernwerk_plugins.kernels import RBF
 from reference import hsic as reference
 
@@ -75,10 +75,10 @@ def test_the_exponential_is_exact_to_three_roundings(dtype, lowest):
 @pytest.mark.parametrize("has_openmp", [True, False])
 def test_any_number_of_threads_gives_the_same_bits(has_openmp, set_threads, monkeypatch):
     set_threads(1)
-    expected, teams, on_threads = value_and_gradients(), [], schedule._on_threads
-    monkeypatch.setattr(schedule, "_on_threads", lambda work, n: teams.append(n) or on_threads(work, n))
+    expected, teams, on_threads = value_and_gradients(), [], tiles._on_threads
+    monkeypatch.setattr(tiles, "_on_threads", lambda work, n: teams.append(n) or on_threads(work, n))
     if not has_openmp:
-        monkeypatch.setattr(schedule, "_torch_openmp", lambda: None)
+        monkeypatch.setattr(tiles, "_torch_openmp", lambda: None)
     for threads in (1, 2, 3, 5):
         set_threads(threads)
         assert all(torch.equal(value_and_gradients(), expected) for _ in range(3))
@@ -90,7 +90,7 @@ def test_it_works_on_the_threads_that_torch_has_started(set_threads):
     set_threads(3)
     torch.ones(10**6).exp()
     before, seen = {thread.id for thread in psutil.Process().threads()}, []
-    schedule._on_threads(lambda _=None: seen.append(threading.get_native_id()), 3)
+    tiles._on_threads(lambda _=None: seen.append(threading.get_native_id()), 3)
     assert len({*seen}) == 3
     assert {*seen} <= before
 
@@ -111,7 +111,7 @@ def test_an_interrupt_stops_all_threads_and_is_raised(set_threads, monkeypatch):
             raise KeyboardInterrupt
         sweep(*arguments)
 
-    monkeypatch.setattr(schedule, "_WORK_IN_A_CALL", 0)
+    monkeypatch.setattr(tiles, "_WORK_IN_A_CALL", 0)
     monkeypatch.setattr(statistic, "_sweep", interrupted)
     with pytest.raises(KeyboardInterrupt):
         value_and_gradients(6000)
@@ -124,7 +124,7 @@ def test_the_ranks_rounds_cover_each_pair_of_rows_once(count):
     sums = np.zeros((1, len(x.rows)))
     arguments = x, y, np.zeros((2, len(x.rows))), sums, sums[:0], sums[:0]
     for index in range(count):
-        schedule.run(statistic._sweep, arguments, 800, 1, Ranks(index, count))
+        tiles.run(statistic._sweep, arguments, 800, 1, Ranks(index, count))
     gram = np.exp2(-np.square(y.rows[:800, None] - y.rows[:800]).sum(2) / 2)
     np.testing.assert_allclose(sums[0, :800] + 799 * y.offset, gram.sum(1) - 1)
 

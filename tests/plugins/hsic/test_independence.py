@@ -9,7 +9,7 @@ from scipy.stats import hypergeom, pearson3, skew
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import hsic, hsic_test
 from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
-from kernwerk_plugins.hsic._independence import bandwidths, gamma, moments, products
+from kernwerk_plugins.hsic._independence import gamma, products
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear
 from reference import hsic as reference
 
@@ -104,9 +104,9 @@ def u_centred(gram):
 @pytest.fixture
 def nulls(monkeypatch):
     """The moments behind each gamma p-value."""
-    found, p_value = [], moments.NullMoments.p_value
+    found, p_value = [], gamma.NullMoments.p_value
     monkeypatch.setattr(
-        moments.NullMoments, "p_value", lambda null, t: found.append(null) or p_value(null, t)
+        gamma.NullMoments, "p_value", lambda null, t: found.append(null) or p_value(null, t)
     )
     return found
 
@@ -289,7 +289,7 @@ def test_each_way_gives_the_textbook_totals_at_every_bandwidth(m, columns, way, 
     if way == "_Tiles":
         monkeypatch.setattr(gamma, "products_of", lambda *arguments: products._Tiles(*arguments[:3]))
     x, y = torch.randn(2, m, columns, dtype=torch.float64)
-    test = bandwidths.CombinedTest([BoundKernel(RBF(0.9), rows, "") for rows in (x, y)], True, False)
+    test = gamma.CombinedTest([BoundKernel(RBF(0.9), rows, "") for rows in (x, y)], True, False)
     found, order = test._statistics, torch.randperm(m)
     assert type(found._products).__name__ == way
     grams = [{f: centred(reference.gaussian(0.9 * f)(rows)) for f in (1, 6**0.5, 0.5)} for rows in (x, y)]

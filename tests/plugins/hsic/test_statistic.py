@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernwerk import Kernel
 from kernwerk_plugins.hsic import hsic
 from kernwerk_plugins.kernels import RBF, Columns, Laplacian, Linear, Polynomial, Product, Sum
+from kernwerk_plugins.linalg import tile_side
 from reference import hsic as reference
 
 ESTIMATORS = ["biased", "unbiased"]
@@ -151,7 +152,7 @@ def test_no_tensor_grows_with_the_square_of_the_batch(kernel):
     x, y = sample(1500)
     with Watch():
         hsic(x, y, kernel, RBF(1.0)).backward()
-    assert _tiles._CPU_TILE**2 / 2 < max(sizes) <= _tiles._CPU_TILE**2
+    assert tile_side(torch.device("cpu"))**2 / 2 < max(sizes) <= tile_side(torch.device("cpu"))**2
 
 
 def test_it_removes_a_sensitive_attribute_from_features():

@@ -28,7 +28,7 @@ _WEIGHTS = {
     (_WIDE, _NARROW): 0.05,
 }
 # The classical least expected count for a chi-square approximation.
-_MIN_CARRYING_ROWS = 5
+_MIN_EXPECTED_COUNT = 5
 # Permutations that are scored at a time.
 _BLOCK = 25
 
@@ -46,7 +46,7 @@ class CombinedTest:
     def gamma_p_value(self) -> float:
         """Pairs that too few rows carry give their share to the rest. How x and y are paired has no say."""
         trusted = [
-            index == 0 or each.carrying_rows >= _MIN_CARRYING_ROWS
+            index == 0 or each.carrying_rows >= _MIN_EXPECTED_COUNT
             for index, each in enumerate(self._statistics.moments)
         ]
         return float(self._combined(self._statistics.totals[None], self._weights * trusted)[0])
