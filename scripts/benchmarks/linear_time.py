@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.timing import cost_of, rates
 from kernwerk_plugins.hsic import HSICLoss, hsic
-from kernwerk_plugins.hsic._backends.nystrom import BoundKernel, nystrom_features, seeded_permutation
+from kernwerk_plugins.hsic._backends.low_rank import BoundKernel, nystrom_features, seeded_permutation
 from kernwerk_plugins.kernels import RBF
 from pages import Page, table
 

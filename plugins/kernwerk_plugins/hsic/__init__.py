@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from kernwerk import Loss, Offset, hookimpl
 from kernwerk_plugins.hsic._cka import cka
-from kernwerk_plugins.hsic._group_loss import GroupHSICLoss
 from kernwerk_plugins.hsic._independence.hsic_test import HSICTestResult, hsic_test
-from kernwerk_plugins.hsic._loss import FeatureHSICLoss, HSICLoss
+from kernwerk_plugins.hsic._losses import FeatureHSICLoss, GroupHSICLoss, HSICLoss
 from kernwerk_plugins.hsic._statistic import hsic
 
 if TYPE_CHECKING:

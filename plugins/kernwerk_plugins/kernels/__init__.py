@@ -1,10 +1,8 @@
 """Scalar kernels, and ways to combine them."""
 
 from kernwerk import Kernel, hookimpl
-from kernwerk_plugins.kernels._combined import Columns, Product, Sum
-from kernwerk_plugins.kernels._delta import Delta
-from kernwerk_plugins.kernels._dot_product import Linear, Polynomial
-from kernwerk_plugins.kernels._named import as_kernels
+from kernwerk_plugins.kernels._combined import Columns, Product, Sum, as_kernels
+from kernwerk_plugins.kernels._dot_product import Delta, Linear, Polynomial
 from kernwerk_plugins.kernels._stationary import RBF, Laplacian, Matern
 
 __all__ = [

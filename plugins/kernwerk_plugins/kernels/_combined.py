@@ -1,14 +1,15 @@
-"""Kernels made of other kernels."""
+"""Kernels made of other kernels, and kernels from their names."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from kernwerk import Kernel, KernwerkError
+from kernwerk import Kernel, KernwerkError, build
+from kernwerk.utils import as_list
 
 
 class Columns(Kernel):
@@ -99,3 +100,26 @@ class Product(_Composite):
         found = [kernel.gaussian_features(x) for kernel in self.kernels]
         parts = [part for part in found if part is not None]
         return torch.cat(parts, 1) if len(parts) == len(self.kernels) else None
+
+
+def as_kernels(given: Any) -> list[Kernel]:
+    """Convert a `kernels` argument to a list of kernels.
+
+    Args:
+        given: One or several kernels, registered names, or configs as for `kernwerk.build`.
+
+    Returns:
+        The kernels in order. Kernel objects are not copied.
+
+    Raises:
+        KernwerkError: If an item is none of these.
+
+    Examples:
+        >>> as_kernels(["linear", {"_name_": "rbf", "sigma": 2}])
+        [Linear(), RBF(sigma=2)]
+    """
+    kernels = [build("kernel", each) if isinstance(each, str | Mapping) else each for each in as_list(given)]
+    for kernel in kernels:
+        if not isinstance(kernel, Kernel):
+            raise KernwerkError(f"kernels takes names or kernels such as RBF(), not {type(kernel).__name__}.")
+    return kernels

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from kernwerk import Ranks
 from kernwerk_plugins.hsic import hsic
-from kernwerk_plugins.hsic._backends.cpu import tiles, simd, statistic
+from kernwerk_plugins.hsic._backends.cpu import simd, statistic, tiles
 from kernwerk_plugins.kernels import RBF
 from reference import hsic as reference
 

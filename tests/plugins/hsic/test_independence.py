@@ -8,7 +8,7 @@ from scipy.stats import hypergeom, pearson3, skew
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import hsic, hsic_test
-from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
+from kernwerk_plugins.hsic._backends.low_rank import BoundKernel
 from kernwerk_plugins.hsic._independence import gamma, products
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear
 from reference import hsic as reference
@@ -105,9 +105,7 @@ def u_centred(gram):
 def nulls(monkeypatch):
     """The moments behind each gamma p-value."""
     found, p_value = [], gamma.NullMoments.p_value
-    monkeypatch.setattr(
-        gamma.NullMoments, "p_value", lambda null, t: found.append(null) or p_value(null, t)
-    )
+    monkeypatch.setattr(gamma.NullMoments, "p_value", lambda null, t: found.append(null) or p_value(null, t))
     return found
 
 

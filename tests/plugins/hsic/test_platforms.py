@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import kernwerk_plugins.hsic
 from kernwerk_plugins.hsic import CKA, GroupHSICLoss, HSICLoss, Offset, cka, hsic, hsic_test
-from kernwerk_plugins.hsic._backends.cpu.cache import cache_on_disk
+from kernwerk_plugins.hsic._backends.cpu.simd import cache_on_disk
 from kernwerk_plugins.kernels import RBF, Laplacian, Matern
 from reference import hsic as reference
 

@@ -152,7 +152,7 @@ def test_no_tensor_grows_with_the_square_of_the_batch(kernel):
     x, y = sample(1500)
     with Watch():
         hsic(x, y, kernel, RBF(1.0)).backward()
-    assert tile_side(torch.device("cpu"))**2 / 2 < max(sizes) <= tile_side(torch.device("cpu"))**2
+    assert tile_side(torch.device("cpu")) ** 2 / 2 < max(sizes) <= tile_side(torch.device("cpu")) ** 2
 
 
 def test_it_removes_a_sensitive_attribute_from_features():

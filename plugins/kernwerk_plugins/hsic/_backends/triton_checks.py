@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Ranks
-from kernwerk_plugins.hsic._backends.result import BackendResult
+from kernwerk_plugins.hsic._backends.common import BackendResult
 
 
 def fused_gaussian(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Ranks
-from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
+from kernwerk_plugins.hsic._backends.common import BackendResult, GramSummary, centring_shifts
 from kernwerk_plugins.hsic._backends.triton_kernels import (
     BLOCK,
     COLUMN,
@@ -18,7 +18,6 @@ from kernwerk_plugins.hsic._backends.triton_kernels import (
     sum_products,
     sum_rows,
 )
-from kernwerk_plugins.hsic._centring import centring_shifts
 
 _BLOCK = BLOCK.value
 _COLUMN, _NARROW, _WIDE = COLUMN.value, NARROW.value, WIDE.value

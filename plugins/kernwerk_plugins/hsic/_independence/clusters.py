@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from kernwerk_plugins.hsic._backends.cpu.simd import compiled
-from kernwerk_plugins.hsic._independence.sides import MIN_TEST_ROWS
+from kernwerk_plugins.hsic._independence.samples import MIN_TEST_ROWS
 
 # The principal components of each side that are modelled.
 _COMPONENTS = 3

@@ -11,24 +11,33 @@ from pydantic import PositiveInt
 
 from kernwerk import Kernel, KernwerkError, pair_rows
 from kernwerk.utils import validate_settings, warn
-from kernwerk_plugins.hsic._backends.choice import warn_if_degenerate
-from kernwerk_plugins.hsic._backends.gaussian import NOT_FINITE_GRAM
-from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
-from kernwerk_plugins.hsic._independence.bandwidths import CombinedTest, simes
-from kernwerk_plugins.hsic._independence.features import Features, exact_features
-from kernwerk_plugins.hsic._independence.gamma import gamma_of_features
-from kernwerk_plugins.hsic._independence.moments import NullMoments
+from kernwerk_plugins.hsic._backends.common import NOT_FINITE_GRAM
+from kernwerk_plugins.hsic._backends.low_rank import BoundKernel
+from kernwerk_plugins.hsic._independence.gamma import CombinedTest, NullMoments, gamma_of_features, simes
 from kernwerk_plugins.hsic._independence.resampling import (
     FeaturePair,
+    Features,
     GramPair,
     counted_p_value,
+    exact_features,
     reached_by,
     share_at_least,
 )
-from kernwerk_plugins.hsic._independence.series import Sample, arrange_rows
-from kernwerk_plugins.hsic._independence.sides import MIN_TEST_ROWS, Side, read_side, scale_side
-from kernwerk_plugins.hsic._options import HSICOptions
-from kernwerk_plugins.hsic._statistic import check_paired, estimate, resolve_kernels
+from kernwerk_plugins.hsic._independence.samples import (
+    MIN_TEST_ROWS,
+    Sample,
+    Side,
+    arrange_rows,
+    read_side,
+    scale_side,
+)
+from kernwerk_plugins.hsic._statistic import (
+    HSICOptions,
+    check_paired,
+    estimate,
+    resolve_kernels,
+    warn_if_degenerate,
+)
 
 # Two float64 Gram matrices of this size take 1.6 GB.
 _MAX_DENSE_ROWS = 10_000

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.hsic._backends.nystrom import BoundKernel
+from kernwerk_plugins.hsic._backends.low_rank import BoundKernel
 from kernwerk_plugins.linalg import tile_side, upper_tiles
 
 if TYPE_CHECKING:
-    from kernwerk_plugins.hsic._backends.cpu.grid import Bumps
+    from kernwerk_plugins.hsic._backends.cpu.products import Bumps
 
 Pairs = Sequence[tuple[int, int]]
 
@@ -50,7 +50,7 @@ def products_of(
         len(p) >= _GRID_ROWS and bound.variance > _GRID_VARIANCE and p.shape[1] == 1
         for bound, p in zip(kernels, points, strict=True)
     ):
-        from kernwerk_plugins.hsic._backends.cpu.grid import bumps
+        from kernwerk_plugins.hsic._backends.cpu.products import bumps
 
         # Beyond this, the products of nodes would cost more than those of the rows.
         most = min(0.7 * len(points[0]) ** (2 / 3), _MAX_NODES)
@@ -105,8 +105,8 @@ class _Fused:
     """Gaussian kernels on the CPU."""
 
     def __init__(self, points: Sequence[Tensor], factors: Sequence[float], dtype: type) -> None:
-        from kernwerk_plugins.hsic._backends.cpu.packing import pack, pack_pair
         from kernwerk_plugins.hsic._backends.cpu.products import offsets_of, sums_and_products
+        from kernwerk_plugins.hsic._backends.cpu.tiles import pack, pack_pair
 
         self._pack, self._sweep = pack, sums_and_products
         self._y_points, self._widest, self._count = points[1].numpy(), factors[0], len(factors)
@@ -136,7 +136,7 @@ class _OnGrid:
     """Gaussian kernels on single columns."""
 
     def __init__(self, x: "Bumps", y: "Bumps", device: torch.device) -> None:
-        from kernwerk_plugins.hsic._backends.cpu.grid import moments, row_sums
+        from kernwerk_plugins.hsic._backends.cpu.products import moments, row_sums
 
         self._moments, self._row_sums, self._sides, self._device = moments, row_sums, (x, y), device
         self._middles = torch.from_numpy(x.middles), torch.from_numpy(y.middles)

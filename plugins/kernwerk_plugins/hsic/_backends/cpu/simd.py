@@ -1,4 +1,4 @@
-"""Explicit vectors and atomics for Numba.
+"""Explicit vectors and atomics for Numba, and a cache of compiled code that is safe to damage.
 
 LLVM's own vectoriser neither keeps a block of a matrix product in registers nor inlines an exponential. A
 `Vector` is two of the processor's registers wide, and LLVM lowers it to whatever instructions there are.
@@ -6,8 +6,10 @@ LLVM's own vectoriser neither keeps a block of a matrix product in registers nor
 
 import math
 import operator
+import pickle
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,9 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
-
-from kernwerk_plugins.hsic._backends.cpu.cache import cache_on_disk
 
 _FEATURES = binding.get_host_cpu_features()
 VECTOR_BYTES = 128 if _FEATURES.get("avx512f") else 64 if _FEATURES.get("avx") else 32
@@ -26,8 +28,52 @@ VECTOR_BYTES = 128 if _FEATURES.get("avx512f") else 64 if _FEATURES.get("avx") e
 # rounding, and the lowest exponent. Products of two entries below that would be subnormal, and slow.
 _FORMATS = {32: (23, 6, -60.0), 64: (52, 12, -500.0)}
 _HERE = Path(__file__).parent
-_COMPILED_FILES = [*sorted(_HERE.glob("*.py")), _HERE.parents[1] / "_centring.py"]
+_COMPILED_FILES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "common.py"]
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _COMPILED_FILES))
+
+
+def cache_on_disk(dispatcher: Any) -> Any:
+    """Do what `cache=True` does, with checked files. Numba has no public hook for that."""
+    with suppress(RuntimeError):  # No folder is writable.
+        dispatcher._cache = _Cache(dispatcher.py_func)
+    return dispatcher
+
+
+class _Cache(FunctionCache):
+    """A failure only costs a compilation. Unpickling damaged bytes can raise any exception."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file: Any = _CheckedFiles(self._cache_file)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:
+            with suppress(OSError):
+                self.flush()  # Saving reads the index, which may be the damaged file.
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, result)
+
+
+class _CheckedFiles:
+    """An entry carries a checksum, and its key: after a failed write, the index can name another's file."""
+
+    def __init__(self, files: Any) -> None:
+        self._files, self.flush = files, files.flush
+
+    def save(self, key: Any, data: Any) -> None:
+        payload = dumps((key, data))
+        self._files.save(key, (zlib.crc32(payload), payload))
+
+    def load(self, key: Any) -> Any:
+        if (entry := self._files.load(key)) is None or entry[0] != zlib.crc32(entry[1]):
+            return None
+        stored_key, data = pickle.loads(entry[1])
+        return data if stored_key == key else None
 
 
 def compiled(function: Callable[..., Any]) -> Any:

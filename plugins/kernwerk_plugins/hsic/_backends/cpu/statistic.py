@@ -13,24 +13,32 @@ import torch
 from torch import Tensor
 
 from kernwerk import Ranks
-from kernwerk_plugins.hsic._backends.cpu.packing import Packed, pack_pair
-from kernwerk_plugins.hsic._backends.cpu.schedule import ENTRY_COST, Schedule, release, run, take
+from kernwerk_plugins.hsic._backends.common import (
+    BASE_TWO,
+    SINGLE_RANK,
+    BackendResult,
+    GaussianInput,
+    GramSummary,
+    centring_shifts,
+)
 from kernwerk_plugins.hsic._backends.cpu.simd import compiled, helper
-from kernwerk_plugins.hsic._backends.cpu.strips import (
+from kernwerk_plugins.hsic._backends.cpu.tiles import (
+    ENTRY_COST,
     HEIGHT,
+    Packed,
+    Schedule,
     add_gradient,
     add_sums,
     dot,
     fill_gram,
     fill_weights,
     flush,
+    pack_pair,
+    release,
+    run,
     span_of,
+    take,
 )
-from kernwerk_plugins.hsic._backends.gaussian import BASE_TWO
-from kernwerk_plugins.hsic._backends.inputs import GaussianInput
-from kernwerk_plugins.hsic._backends.result import BackendResult, GramSummary
-from kernwerk_plugins.hsic._centring import centring_shifts
-from kernwerk_plugins.hsic._options import SINGLE_RANK
 
 # With fewer rows, the ranks' exchanges would cost more than the work that they share.
 _MIN_ROWS_TO_DIVIDE = 1024

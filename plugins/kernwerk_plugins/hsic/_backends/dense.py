@@ -1,9 +1,10 @@
-"""HSIC from whole Gram matrices, by operations that PyTorch can trace, batch and differentiate again.
+"""HSIC by ordinary PyTorch operations, which can be traced, batched and differentiated again.
 
-It is slow and its memory is quadratic, so it serves only what the other back ends cannot.
+Whole Gram matrices are slow and take quadratic memory, so they serve only what the other back ends cannot.
+Linear kernels need no more memory than the rows themselves take.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kernwerk import check_memory
-from kernwerk_plugins.hsic._backends.inputs import Input
-from kernwerk_plugins.hsic._centring import centred
+from kernwerk import Kernel, check_memory
+from kernwerk_plugins.hsic._backends.common import Input, augment_features, centred, feature_terms
+from kernwerk_plugins.kernels import Linear
 
 # What autograd keeps for a second derivative comes to about so many float64 matrices.
 _MATRICES = 30
@@ -48,3 +49,23 @@ def _distances(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -
     # Other norms have no derivative at zero, so equal rows get none.
     equal = (differences == 0).all(-1, keepdim=True)
     return torch.linalg.vector_norm(differences.masked_fill(equal, 1), p, -1).masked_fill(equal[..., 0], 0)
+
+
+def are_linear(kernels: Iterable[Kernel]) -> bool:
+    return all(type(kernel) is Linear for kernel in kernels)
+
+
+def linear_hsic(
+    rows: tuple[Tensor, Tensor], unbiased: bool, pairs: Iterable[tuple[int, int]]
+) -> list[Tensor]:
+    """Σ K̃∘L̃ for these pairs of arguments: from Gram matrices, or from covariances if those are smaller."""
+    m = len(rows[0])
+    shifted = [x.double() - x[0].detach().double() for x in rows]  # Makes a constant exactly zero.
+    x, y = (each - each.mean(0) for each in shifted)
+    if m <= max(x.shape[1], y.shape[1]):
+        grams = [centred(each @ each.T, unbiased) for each in (x, y)]
+        return [(grams[a] * grams[b]).sum() for a, b in pairs]
+    if not unbiased:
+        return [((x, y)[a].T @ (x, y)[b]).square().sum() for a, b in pairs]
+    features = augment_features(x), augment_features(y)
+    return [feature_terms(features[a].T @ features[b], m)[0] for a, b in pairs]

@@ -1,0 +1,244 @@
+"""What the back ends share: their inputs and results, the precision of Gaussian kernels, and centring.
+
+Let A be K centred as for the U-statistic, with zeros on its diagonal and as
+its row sums. Then HKH = A + H·diag(a)·H for some a, and likewise B and b for L. The terms are orthogonal:
+
+    tr(KHLH) = ΣA∘B + (1 − 2/m)·Σab + Σa·Σb/m²
+
+The first term is the unbiased estimator's, and grows like m². The rest, the diagonal term, grows like m.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk_plugins.kernels import Delta
+from kernwerk_plugins.linalg import gaussian_factor
+
+SINGLE_RANK = Ranks()
+
+_NOTHING = torch.empty(0)
+# With integers this many bandwidths apart, a Gaussian is the delta kernel to 10⁻¹⁴, and has the fast paths.
+_CODE_SPACING = 8
+
+#: Rows are scaled by this, because exp2 costs half of what exp does.
+BASE_TWO = math.sqrt(math.log2(math.e))
+# The largest squared norms of centred and scaled rows for which float32 is accurate. Below this range every
+# entry rounds to nearly 1; above it the exponent loses its digits to cancellation.
+_FLOAT32_NORMS = (0.3, 1500.0)
+# In bandwidths: the kernel is then below the lowest exponent.
+_WIDEST_GAP = 30
+#: A larger squared norm means an outlier, and a call of `close_gaps`.
+MAX_NORM = 1e6
+#: Exponentials that underflow cost twenty times more, and so do products of two tiny entries.
+LOWEST_EXPONENT = {torch.float32: -60.0, torch.float64: -500.0}
+#: A test's three Gram matrices are these powers of the widest, which cost less than more exponentials.
+POWERS = (1, 6, 24)
+
+
+NOT_FINITE_GRAM = "A kernel gave NaN or infinity. Standardise the data, or check its formula."
+
+#: A NumPy array or a tensor.
+Array = Any
+
+
+class GramSummary(NamedTuple):
+    """Statistics of a Gram block that show whether it is nearly constant or nearly the identity."""
+
+    rows: int
+    off_diagonal_mean: float
+    off_diagonal_magnitude: float
+    min_diagonal: float = 1.0
+    max_diagonal: float = 1.0
+
+
+class BackendResult(NamedTuple):
+    """The value and its gradient, both before they are divided by the estimator's normaliser."""
+
+    #: Σ K̃∘L, with K̃ the centred K.
+    total: float
+    #: The autograd tensors that the total depends on, and its gradient in each.
+    sources: list[Tensor]
+    gradients: list[Tensor | None]
+    #: One for x and one for y.
+    summaries: list[GramSummary]
+
+
+@dataclass
+class GaussianInput:
+    """k = exp(−|uᵢ − uⱼ|² / 2σ²) on the rows u of `source`."""
+
+    source: Tensor
+    sigma: float
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [self.source]
+
+    @property
+    def needs_gradient(self) -> bool:
+        return self.source.requires_grad and torch.is_grad_enabled()
+
+    def without_tensors(self) -> "GaussianInput":
+        return GaussianInput(_NOTHING, self.sigma)
+
+    def gram(self, rows: Tensor) -> Tensor:
+        """The whole matrix in float64, from stand-ins for `sources`."""
+        rows = close_gaps(rows.detach(), self.sigma) + (rows - rows.detach())
+        left, right = (gaussian_factor(rows, self.sigma, is_left) for is_left in (True, False))
+        exponents = (left @ right.T).masked_fill(torch.eye(len(rows), device=rows.device).bool(), 0)
+        # Only rounding gives a positive exponent. A clamp at 0 would cost equal rows their curvature.
+        return exponents.clamp(LOWEST_EXPONENT[torch.float64], 1).exp2()
+
+
+class KernelInput(NamedTuple):
+    """Any kernel. It works in float64, because nothing is known about how its formula cancels."""
+
+    kernel: Kernel
+    #: The rows, and then the kernel's parameters and buffers, which have these names.
+    sources: list[Tensor]
+    names: list[str]
+
+    @classmethod
+    def of(cls, kernel: Kernel, x: Tensor) -> "KernelInput":
+        state = float64_state(kernel)
+        return cls(kernel, [_near_origin(x) if kernel.shift_free else x.double(), *state.values()], [*state])
+
+    def without_tensors(self) -> "KernelInput":
+        return self._replace(sources=[_NOTHING] * len(self.sources))
+
+    def block(self, x: Tensor, z: Tensor, *state: Tensor) -> Tensor:
+        return block_with(self.kernel, dict(zip(self.names, state, strict=True)), x, z)
+
+    def gram(self, rows: Tensor, *state: Tensor) -> Tensor:
+        """The whole matrix in float64, from stand-ins for `sources`."""
+        return self.block(rows, rows, *state).double()
+
+
+Input = GaussianInput | KernelInput
+
+
+def as_input(kernel: Kernel, x: Tensor, as_features: bool = False) -> Input:
+    """Reading a bandwidth as a number saves a copy of x, but would wait for a GPU, or break a trace."""
+    if type(kernel) is Delta and x.shape[1] == 1 and not x.is_floating_point():
+        return GaussianInput(x.double() * _CODE_SPACING, 1.0)
+    if x.is_cpu and not as_features and (sigma := kernel.gaussian_bandwidth()) is not None:
+        return GaussianInput(x if x.dtype in (torch.float32, torch.float64) else x.double(), sigma)
+    features = kernel.gaussian_features(x.double())
+    return KernelInput.of(kernel, x) if features is None else GaussianInput(features.double(), 1.0)
+
+
+def float64_state(kernel: Kernel) -> dict[str, Tensor]:
+    """Its real parameters and buffers."""
+    state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
+    return {name: value.double() for name, value in state.items() if value.is_floating_point()}
+
+
+def block_with(kernel: Kernel, state: dict[str, Tensor], x: Tensor, z: Tensor) -> Tensor:
+    """k(x, z), with `state` in place of the kernel's own."""
+    block = torch.func.functional_call(kernel, state, (x, z))
+    if block.shape != (expected := (len(x), len(z))):
+        raise KernwerkError(f"{type(kernel).__name__}.forward gave {tuple(block.shape)}, not {expected}.")
+    return block
+
+
+def _near_origin(x: Tensor) -> Tensor:
+    """The median of a few rows, unlike a mean, ignores an outlier, and leaves a constant exactly zero."""
+    some = x.detach()[:15].double()
+    return x.double() - some.sort(0).values[len(some) // 2]
+
+
+def close_gaps(rows: Tensor, sigma: float) -> Tensor:
+    """Centred float64 rows with the same Gram matrix, in which no outlier is far enough to cost digits.
+
+    In each column, a gap between neighbouring values shrinks to where the kernel is already zero.
+    """
+    values, order = rows.double().sort(0)
+    gaps = values.diff(dim=0, prepend=values[:1])
+    # The product keeps infinity from passing as a wide gap.
+    places = (gaps.clamp_max(_WIDEST_GAP * sigma) + 0 * values).cumsum(0)
+    return torch.empty_like(places).scatter(0, order, places - places[len(places) // 2])
+
+
+def suits_float32(largest_norm: float) -> bool:
+    return _FLOAT32_NORMS[0] < largest_norm < _FLOAT32_NORMS[1]
+
+
+def float32_products_are_exact() -> bool:
+    """False where the user lets torch multiply float32 matrices in TF32 or bfloat16."""
+    try:
+        return torch.get_float32_matmul_precision() == "highest"
+    except RuntimeError:  # Raised when a backend was given a precision of its own.
+        return False
+
+
+def not_finite_error(name: str) -> KernwerkError:
+    return KernwerkError(f"HSIC found NaN or infinity in {name}. Remove or fill the missing or masked cells.")
+
+
+def centring_shifts(sums: Array, total: Array | float, m: int, unbiased: bool) -> Array:
+    """The s for which Kᵢⱼ − sᵢ − sⱼ is the centred matrix, from K's row sums and their total.
+
+    For the unbiased estimator, the sums leave out the diagonal. Arrays and tensors serve alike.
+    """
+    if not unbiased:
+        return (sums - total / (2 * m)) / m
+    return sums / 2 if m == 2 else (sums - total / (2 * (m - 1))) / (m - 2)
+
+
+def centre(gram: Array, shifts: Array) -> Array:
+    """Subtract the shifts from the rows and the columns, in place."""
+    gram -= shifts
+    gram -= shifts[:, None]
+    return gram
+
+
+def centred(gram: Tensor, unbiased: bool) -> Tensor:
+    """The centred matrix, by differentiable operations. For the unbiased estimator its diagonal is zero."""
+    counted = 1 - torch.eye(len(gram), dtype=gram.dtype, device=gram.device) if unbiased else 1
+    gram = gram - gram[0, 1].detach()  # Makes a constant matrix exactly zero.
+    sums = (gram * counted).sum(1)
+    shifts = centring_shifts(sums, sums.sum(), len(gram), unbiased)
+    return (gram - shifts - shifts[:, None]) * counted
+
+
+def split_terms(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """Return A and a, as defined above. The Gram matrix is overwritten."""
+    diagonal, sums = gram.diagonal().clone(), gram.fill_diagonal_(0).sum(1)
+    shifts = centring_shifts(sums, sums.sum(), len(sums), unbiased=True)
+    return centre(gram, shifts).fill_diagonal_(0), diagonal.sub_(shifts, alpha=2)
+
+
+def centred_diagonal(b: Tensor) -> Tensor:
+    """The diagonal of H·diag(b)·H, whose product with a is the diagonal term."""
+    m = b.shape[-1]
+    return (1 - 2 / m) * b + b.mean(-1, keepdim=True) / m
+
+
+def augment_features(features: Tensor) -> Tensor:
+    """Append each sample's squared norm, and a 1, to its features."""
+    norms = torch.linalg.vecdot(features, features).unsqueeze(1)
+    return torch.cat([features, norms, torch.ones_like(norms)], 1)
+
+
+def feature_terms(moments: Tensor, m: int) -> tuple[Tensor, Tensor]:
+    """ΣA∘B and the diagonal term, from the sums of products of two sides' `augment_features` features."""
+    x_sums, y_sums = moments[:, -1], moments[-1]
+    whole = torch.addr(moments[:-2, :-2], x_sums[:-2], y_sums[:-2], alpha=-1 / m).square().sum()
+    if m == 2:  # A is 0.
+        return whole * 0, whole
+    a, b = _diagonal_weights(x_sums, m), _diagonal_weights(y_sums, m)
+    diagonal = (1 - 2 / m) * (a @ moments @ b) + (a @ x_sums) * (b @ y_sums) / m**2
+    return whole - diagonal, diagonal
+
+
+def _diagonal_weights(sums: Tensor, m: int) -> Tensor:
+    """The combination of a row's columns that is its entry of a: nearly |features − their mean|²."""
+    mean = sums[:-2] / m
+    squared = mean @ mean
+    constant = squared - (sums[-2] / m - squared) / (m - 1)
+    return torch.cat([-2 * mean, torch.stack([torch.ones_like(constant), constant])]) * (m / (m - 2))
