@@ -5,9 +5,10 @@ import sys
 from http.client import HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 import platformdirs
+from torch.hub import download_url_to_file
 
 from kernwerk import KernwerkError
 
@@ -40,17 +41,17 @@ def require(root: str | None, name: str, source: str) -> Path:
 
 def download_from_zip(url: str, member: str, name: str) -> Path:
     """Put one member of a zip archive into the cache, as `name`."""
-    from torchvision.datasets.utils import download_and_extract_archive
-
     print(f"Downloading {url}", file=sys.stderr)
     path = cache_folder() / name
     path.parent.mkdir(parents=True, exist_ok=True)
     # In a folder of its own, so that neither a later run nor another rank finds half a file.
     with TemporaryDirectory(dir=path.parent) as folder:
         try:
-            download_and_extract_archive(url, folder, filename="archive.zip")
-            return Path(folder, member).replace(path)
-        except (OSError, HTTPException, BadZipFile, RuntimeError) as error:
+            # torchvision's function for archives would fall back on plain http.
+            download_url_to_file(url, f"{folder}/archive.zip", progress=False)
+            with ZipFile(f"{folder}/archive.zip") as archive:
+                return Path(archive.extract(member, folder)).replace(path)
+        except (OSError, HTTPException, BadZipFile, KeyError) as error:
             raise KernwerkError(
                 f"Could not download {url} ({error}). Fetch it yourself, put its {member} at DIR/{name}, "
                 "and add data.root=DIR."

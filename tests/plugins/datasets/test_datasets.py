@@ -1,6 +1,7 @@
 import io
 import zipfile
 from functools import partial
+from http.client import HTTPMessage
 from urllib.error import URLError
 
 import pytest
@@ -21,10 +22,10 @@ def serve(monkeypatch, content):
         if content is None:
             raise URLError("no network")
         response = io.BytesIO(content)
-        response.url, response.length = request.full_url, len(content)
+        response.info = HTTPMessage
         return response
 
-    monkeypatch.setattr("urllib.request.urlopen", urlopen)
+    monkeypatch.setattr("torch.hub.urlopen", urlopen)
 
 
 @pytest.mark.parametrize("year", [1, 2])

@@ -9,7 +9,6 @@ from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import CKA, cka
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear
 from reference import hsic as reference
-from reference.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:The kernel on")
 
@@ -123,22 +122,6 @@ def test_any_batch_size_estimates_the_whole(size):
     for batch in zip(x.split(size), y.split(size), strict=True):
         metric.update(*batch)
     assert metric.compute() == pytest.approx(0.5, abs=0.03)
-
-
-def sorted_rows():
-    x = torch.linspace(-2, 2, 41)
-    return x, x.exp()
-
-
-def on_a_share(ranks):
-    metric = CKA(RBF())
-    metric.update(*(rows[ranks.share(41)] for rows in sorted_rows()))
-    return metric.compute().item()
-
-
-@pytest.mark.slow
-def test_two_ranks_give_the_cka_of_all_their_rows():
-    assert on_ranks(on_a_share) == pytest.approx([cka(*sorted_rows(), RBF()).item()] * 2)
 
 
 def test_a_collection_keeps_its_metrics_apart():

@@ -11,12 +11,12 @@ from torch import nn
 from torch.nn import functional
 
 from kernwerk import KernwerkError, Loss, Problem, Ranks, Shape, Split, build, fit, load
-from kernwerk_plugins.hsic import FeatureHSICLoss, GroupHSICLoss, HSICLoss
+from kernwerk_plugins.hsic import CKA, FeatureHSICLoss, GroupHSICLoss, HSICLoss, cka
 from kernwerk_plugins.kernels import RBF
 from kernwerk_plugins.losses import AbsoluteError, GroupDRO, SquaredError, WeightedSum
 from kernwerk_plugins.models import MLP
 from reference import hsic as textbook
-from reference.ranks import on_ranks
+from reference.ranks import on_ranks, run_on
 
 
 def batch(rows=41, seed=0):
@@ -143,7 +143,7 @@ def test_refusals():
         "NaN": lambda: GroupHSICLoss()(*rows, groups, features / 0),
         "paired rows": lambda: GroupHSICLoss()(*rows, groups[:9], features[:9]),
         "needs no warm start": lambda: GroupHSICLoss(HSICLoss()),
-        "from 0 up": lambda: GroupHSICLoss(weight=-1),
+        "weight is -1": lambda: GroupHSICLoss(weight=-1),
         "learn to see nothing": lambda: GroupHSICLoss(feature_kernel=RBF(learnable=True)),
     }.items():
         with pytest.raises(KernwerkError, match=message):
@@ -213,13 +213,6 @@ def train_in_own_loop(ranks):
     return found
 
 
-@pytest.mark.slow
-def test_two_ranks_train_as_one_and_keep_one_bandwidth():
-    first, second = on_ranks(train_in_own_loop)
-    torch.testing.assert_close(first, second, atol=0, rtol=0)
-    torch.testing.assert_close(first, train_in_own_loop(Ranks()), atol=1e-10, rtol=0)
-
-
 def simulated(groups, seed):
     # Here, since the ranks' processes have no scripts/ on their path.
     from benchmarks.accuracy import feature_losses
@@ -256,12 +249,30 @@ def test_a_resumed_run_ends_as_an_uninterrupted_one(run, kernwerk, sites):
     np.testing.assert_array_equal(scores(resumed, sites), scores(whole, sites))
 
 
+DIVIDED = f"{TABLE} {STEADY} trainer.max_epochs=3 trainer.accelerator=cpu solver.batch_size=33"
+SORTED = torch.linspace(-2, 2, 41)
+
+
+def on_two(ranks):
+    """One launch serves an own loop, the CKA metric and two runs."""
+    own_loop, metric = train_in_own_loop(ranks), CKA(RBF())
+    metric.update(SORTED[ranks.share(41)], SORTED[ranks.share(41)].exp())
+    alignment = metric.compute()
+    codes = [run_on(ranks, f"{DIVIDED} {run} trainer.devices=2 out=two{k}")[0] for k, run in enumerate(RUNS)]
+    return own_loop, alignment, codes
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("run", RUNS)
-def test_a_run_on_two_ranks_is_the_run_on_one(run, kernwerk, sites):
-    settings = TABLE, STEADY, run, "trainer.max_epochs=3 trainer.accelerator=cpu solver.batch_size=33"
-    one, two = (scores(kernwerk(*settings, f"trainer.devices={count}"), sites) for count in (1, 2))
-    np.testing.assert_allclose(two, one, atol=1e-6)
+def test_two_ranks_give_what_one_gives_and_keep_one_bandwidth(kernwerk, sites):
+    first, second = on_ranks(on_two)
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    own_loop, alignment, codes = first
+    torch.testing.assert_close(own_loop, train_in_own_loop(Ranks()), atol=1e-10, rtol=0)
+    assert alignment.item() == pytest.approx(cka(SORTED, SORTED.exp(), RBF()).item())
+    assert codes == [0, 0]
+    for k, run in enumerate(RUNS):
+        one = scores(kernwerk(DIVIDED, run, "trainer.devices=1"), sites)
+        np.testing.assert_allclose(load(f"two{k}").scores(sites), one, atol=1e-6)
 
 
 @pytest.mark.parametrize(("target", "base"), [("y", "mse"), ("kind", "cross_entropy")])

@@ -161,7 +161,7 @@ def test_a_moving_bandwidth_resumes_from_its_state_and_leaves_earlier_graphs_alo
 
 def test_refusals():
     for momentum in (-0.1, 1.5, float("nan")):
-        with pytest.raises(KernwerkError, match="momentum must lie"):
+        with pytest.raises(KernwerkError, match="momentum is"):
             RBF(momentum=momentum)
     shared = RBF(momentum=0.1).fit(rows(1))
     with pytest.raises(KernwerkError, match="one for each"):

@@ -87,11 +87,11 @@ def test_a_learnable_bandwidth_finds_that_of_a_given_gram_matrix():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: RBF(0), "positive"),
-        (lambda: RBF(float("nan")), "positive"),
+        (lambda: RBF(0), "greater than 0"),
+        (lambda: RBF(float("nan")), "finite"),
         (lambda: RBF("medain"), "Did you mean 'median'"),
-        (lambda: Polynomial(1.5), "whole number"),
-        (lambda: Polynomial(coef0=-1), "no kernel"),
+        (lambda: Polynomial(1.5), "degree is 1.5"),
+        (lambda: Polynomial(coef0=-1), "coef0 is -1"),
         (lambda: Sum([Linear()], [-1]), "none negative"),
         (lambda: Product([]), "empty"),
         (lambda: Columns(Linear(), [3])(torch.ones(2, 3), torch.ones(2, 3)), "0 to 2"),

@@ -9,7 +9,6 @@ import math
 import numpy as np
 
 from kernwerk_plugins.hsic._backends.cpu.simd import compiled
-from kernwerk_plugins.hsic._independence.samples import MIN_TEST_ROWS
 
 # The principal components of each side that are modelled.
 _COMPONENTS = 3
@@ -27,8 +26,11 @@ _MIN_NOISE = 1e-3
 _MEDIAN_STEP = 0.954
 
 
-def find_clusters(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
-    """The first row of each cluster, or None if there are none. `x` and `y` are centred ranks, (n, d)."""
+def find_clusters(x: np.ndarray, y: np.ndarray, few: int) -> np.ndarray | None:
+    """The first row of each cluster, or None if there are none.
+
+    `x` and `y` are centred ranks, (n, d). Fewer runs than `few` are judged as a sorting by class.
+    """
     x, y = _components(x), _components(y)
     # What y shares with x must not count twice as evidence for a border.
     y = _components(y - x @ (x.T @ y) / len(x))
@@ -37,7 +39,7 @@ def find_clusters(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
     both = np.hstack([x, y])
     evidence, starts = max([_uneven_runs(both), *_even_runs(both)], key=lambda found: found[0])
     series = [_series_evidence(x), _series_evidence(y)]
-    if len(starts) < MIN_TEST_ROWS:
+    if len(starts) < few:
         # A series imitates so few runs by its trend, and must pay for that coefficient as they do for theirs.
         series = [
             own - side.shape[1] * math.log(len(side)) / 2 for own, side in zip(series, (x, y), strict=True)

@@ -164,7 +164,7 @@ def arrange_rows(x: Side, y: Side, time_series: bool | None, has_kernel: bool) -
 
     from kernwerk_plugins.hsic._independence.clusters import find_clusters  # Numba is slow to import.
 
-    starts = find_clusters(_rank_columns(x), _rank_columns(y))
+    starts = find_clusters(_rank_columns(x), _rank_columns(y), few=MIN_TEST_ROWS)
     if starts is None:
         return [_make_stationary(Sample(x, y, True), has_kernel)], 0
     if len(starts) < MIN_TEST_ROWS:
