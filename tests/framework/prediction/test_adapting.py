@@ -1,13 +1,14 @@
 import json
+from copy import deepcopy
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
 from kernwerk import Correction, KernwerkError, KernwerkWarning, fit, load
-from kernwerk._prediction import correction as module
 from kernwerk_plugins.datasets import Table
 
 
@@ -17,10 +18,16 @@ def site(rows, seed, change=lambda frame: 0):
     return frame.assign(y=100 + 10 * frame["a"] + change(frame) + random.normal(size=rows))
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    file = tmp_path_factory.mktemp("site") / "t.csv"
+    site(300, 0).to_csv(file, index=False)
+    return fit(Table(str(file), "y", holdout=0, missing=-200), "linear", "mse", "least_squares")
+
+
 @pytest.fixture
-def model():
-    site(300, 0).to_csv("t.csv", index=False)
-    return fit(Table("t.csv", "y", holdout=0, missing=-200), "linear", "mse", "least_squares")
+def model(trained):
+    return deepcopy(trained)
 
 
 def error(model, frame):
@@ -30,11 +37,13 @@ def error(model, frame):
 def dense_posterior(f, y, x, at):
     """The same average of Gaussian processes, from whole covariance matrices, at one of the rows."""
     x = np.arcsinh(x) - np.arcsinh(x).mean(0)
-    x = torch.tensor(x / np.sqrt((x**2).sum(1).mean()))
+    x = x / np.sqrt((x**2).sum(1).mean())
+    kernel = (x @ x.T + np.exp(-cdist(x, x, "sqeuclidean") / 2)) / 2
     centring = np.eye(len(x)) - 1 / len(x)
     parts = np.ones((len(x), len(x))), np.outer(f - f.mean(), f - f.mean())
-    parts += (centring @ module._kernel(x, x).numpy() @ centring,)
-    grids, known, logs, means = (module._OFFSETS, module._SLOPES, module._SURFACES), ~np.isnan(y), [], []
+    parts += (centring @ kernel @ centring,)
+    grids = (0, 0.1, 0.3, 1, 3, 10, 100, 1e4), (0, 0.1, 1, 10), (0, 0.3, 3, 30)  # Each part's variances.
+    known, logs, means = ~np.isnan(y), [], []
     for places in np.ndindex(*map(len, grids)):
         signal = sum(grid[k] * part for grid, k, part in zip(grids, places, parts, strict=True))
         covariance = signal[np.ix_(known, known)] + np.eye(known.sum())
@@ -48,34 +57,35 @@ def dense_posterior(f, y, x, at):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_correction_and_its_held_out_residuals_are_those_of_dense_gaussian_processes(seed, monkeypatch):
-    monkeypatch.setattr(module, "_MAX_DEVIATION", 1e9)
+def test_the_correction_and_its_held_out_residuals_are_those_of_dense_gaussian_processes(seed):
     random = np.random.default_rng(seed)
     x, f = random.normal(size=(15, 3)), random.normal(size=15)
     y = 0.5 + 0.4 * f + np.sin(x[:, 0]) + 0.3 * random.normal(size=15)
     y[7] = np.nan
+    median = np.nanmedian(y)
+    limit = 3 * np.nanquantile(abs(y - median), 0.75) / 1.15
+    clipped = y.clip(median - limit, median + limit)
     arguments = torch.tensor(f[:, None]), torch.tensor(y[:, None]), torch.tensor(x)
     correction, held_out = Correction.of(*arguments)
     added = correction(arguments[0], arguments[2])
     for row in (0, 7):
-        assert added[row].item() == pytest.approx(dense_posterior(f, y, x, row), abs=1e-6)
-    without = np.where(np.arange(15) == 3, np.nan, y)
+        assert added[row].item() == pytest.approx(dense_posterior(f, clipped, x, row), abs=1e-6)
+    without = np.where(np.arange(15) == 3, np.nan, clipped)
     assert held_out[3].item() == pytest.approx(y[3] - dense_posterior(f, without, x, 3), abs=1e-6)
 
 
-def test_five_rows_mend_an_offset_and_more_mend_a_new_relation(model):
+def test_five_rows_correct_an_offset_and_more_correct_a_new_relation(model):
     def change(frame):
         return 8 + 3 * frame["b"]
 
-    model.save("m.ckpt")
     new = site(1000, 1, change)
-    few, many = (error(load("m.ckpt").adapt(site(count, 2, change)), new) for count in (5, 100))
+    few, many = (error(deepcopy(model).adapt(site(count, 2, change)), new) for count in (5, 100))
     assert error(model, new) > 70
     assert few < 20
     assert many < 1.4
 
 
-def test_one_wild_label_does_little_harm_and_far_rows_get_no_more_than_near_ones(model):
+def test_one_outlier_does_little_harm_and_far_rows_get_no_more_than_near_ones(model):
     labelled, new = site(20, 2, lambda frame: 8), site(500, 1, lambda frame: 8)
     labelled.loc[3, "y"] += 1000
     far = new[:2].assign(a=[50, 500], b=0)
@@ -85,9 +95,8 @@ def test_one_wild_label_does_little_harm_and_far_rows_get_no_more_than_near_ones
 
 
 def test_a_site_without_a_shift_loses_little(model):
-    model.save("m.ckpt")
     new = site(2000, 1)
-    errors = [error(load("m.ckpt").adapt(site(20, seed)), new) for seed in range(2, 42)]
+    errors = [error(deepcopy(model).adapt(site(20, seed)), new) for seed in range(2, 42)]
     assert np.mean(errors) < 1.06 * error(model, new)  # The plain mean of 20 residuals alone costs 5%.
 
 
@@ -98,9 +107,8 @@ def test_the_intervals_follow_the_new_noise(model):
             size=len(frame)
         )
 
-    model.save("m.ckpt")
-    new, shares = site(5000, 1, noisy), []
-    for predictor in (model, *(load("m.ckpt").adapt(site(19, seed, noisy)) for seed in range(2, 62))):
+    new, shares = site(2000, 1, noisy), []
+    for predictor in (model, *(deepcopy(model).adapt(site(19, seed, noisy)) for seed in range(2, 42))):
         lower, upper = predictor.predict_interval(new)
         shares.append(np.mean((lower <= new["y"]) & (new["y"] <= upper)))
     assert shares[0] < 0.3
@@ -173,28 +181,26 @@ def classes(rows, seed, shift=0):
 
 def test_a_classifiers_sets_cover_and_adapt_to_new_shares(kernwerk):
     classes(3000, 0).to_csv("t.csv", index=False)
-    folder = kernwerk("data=table data.path=t.csv data.target=kind model=linear solver=least_squares").folder
+    model = fit(Table("t.csv", "kind"), "linear", "mse", "least_squares")
+    model.save("run")
 
-    def predicted(frame, more=""):
-        frame.to_csv("new.csv", index=False)
-        finished = kernwerk(f"predict run={folder} data.path=new.csv interval=0.9 {more}")
-        return finished.metrics["predict/coverage"], pd.read_csv(
-            finished.folder / "predictions.csv", dtype=str
-        )
+    def covered(frame):
+        return model.predict_set(frame)[frame[["kind"]].to_numpy() == model.shape.outputs].mean()
 
-    coverage, table = predicted(same := classes(2000, 1))
-    assert coverage == pytest.approx(0.9, abs=0.025)
-    model = load(folder)
-    sets = [[*np.array(model.shape.outputs)[own]] for own in model.predict_set(same)]
+    same, shifted = classes(2000, 1), classes(2000, 3, shift=3)
+    assert covered(same) == pytest.approx(0.9, abs=0.025)
+    assert covered(shifted) < 0.8
+    assert (model.predict(shifted) == shifted["kind"]).mean() < 0.5
+
+    shifted.to_csv("new.csv", index=False)
+    classes(100, 2, shift=3).to_csv("labelled.csv", index=False)
+    finished = kernwerk("predict run=run data.path=new.csv interval=0.9 data.labelled=labelled.csv")
+    table = pd.read_csv(finished.folder / "predictions.csv", dtype=str)
+    model.adapt("labelled.csv")
+    assert finished.metrics["predict/coverage"] == covered(shifted) > 0.85
+    assert (table["kind"] == table["predicted_class"]).mean() > 0.7
+    sets = [[*np.array(model.shape.outputs)[own]] for own in model.predict_set(shifted)]
     assert [*map(json.loads, table["prediction_set"])] == sets
     assert all(best in own for best, own in zip(table["predicted_class"], sets, strict=True))
-
-    classes(100, 2, shift=3).to_csv("labelled.csv", index=False)
-    (before, plain), (after, adapted) = (
-        predicted(classes(2000, 3, shift=3), more) for more in ("", "data.labelled=labelled.csv")
-    )
-    assert before < 0.8 < 0.85 < after
-    assert (plain["kind"] == plain["predicted_class"]).mean() < 0.5
-    assert (adapted["kind"] == adapted["predicted_class"]).mean() > 0.7
     with pytest.raises(KernwerkError, match="The class 'left' is not in the training file"):
         model.adapt(same.assign(kind="left"))

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kernwerk import Data, KernwerkError, KernwerkWarning, Shape, Split, fit, load
-from kernwerk._prediction.calibration import Calibration
-from kernwerk._prediction.calibration import synthesise_outputs as representative
+from kernwerk import Calibration, Data, KernwerkError, KernwerkWarning, Shape, Split, fit, load
 
 SHARES = [0.9, 0.05, 0.05]
 
@@ -55,17 +53,25 @@ def test_shares_are_met_however_confident_the_classifier(scale, shares):
     np.testing.assert_allclose(moved.logits(scores).softmax(1).mean(0), shares / shares.sum(), atol=1e-6)
 
 
+def linear_classifier(x, labels):
+    data = Data(Shape((3,), (*"abc",), classification=True), Split(x, labels), cv="rows")
+    return fit(data, "linear", "mse", "least_squares")
+
+
 def test_the_stored_sample_stands_for_a_large_training_set():
-    scores = 3 * torch.randn(50_000, 3).double()
-    moved = Calibration(torch.tensor([1.0, 0]), torch.zeros(3))
-    moved = moved.with_shares(representative(scores), torch.tensor(SHARES).double())
-    np.testing.assert_allclose(moved.logits(scores).softmax(1).mean(0), SHARES, atol=0.01)
+    x = torch.randn(30_000, 3).double()
+    model = linear_classifier(x, (3 * x).softmax(1).multinomial(1)[:, 0]).set_target_mean(SHARES)
+    np.testing.assert_allclose(model.probabilities(x).mean(0), SHARES, atol=0.01)
 
 
 def test_the_stored_sample_is_no_rows_outputs_even_of_a_patient_who_is_alone_in_a_class():
-    scores = torch.randn(40, 3).double() - torch.tensor([0, 0, 9])
-    scores[0, 2] = 5
-    assert torch.cdist(scores, representative(scores.repeat(6, 1))).min() > 1e-3
+    patients = torch.randn(40, 3).double() - torch.tensor([0, 0, 9])
+    patients[0, 2] = 5
+    model = linear_classifier(patients.repeat(6, 1), patients.argmax(1).repeat(6))
+    model.save("m.ckpt")
+    scores = torch.from_numpy(model.scores(patients))
+    assert (scores.argmax(1) == 2).sum() == 1
+    assert torch.cdist(scores, torch.load("m.ckpt")["output_sample"].double()).min() > 1e-3
 
 
 def test_an_older_classifier_needs_rows_and_any_needs_fractions():

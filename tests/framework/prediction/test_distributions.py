@@ -9,6 +9,7 @@ import torch
 from scipy import stats
 
 from kernwerk import Data, IntervalCalibration, KernwerkError, Predictor, Shape, Split, fit, load, read_table
+from kernwerk_plugins.datasets import Table
 
 STORED = Path(__file__).parents[2] / "stored"
 LEVELS = [0.05, 0.25, 0.5, 0.75, 0.95]
@@ -210,11 +211,11 @@ def test_format_3_gives_quantiles_and_draws_from_its_intervals():
 
 
 def test_predict_writes_each_quantile_in_order(kernwerk, table):
-    run = kernwerk("data=table data.path=train.csv model=linear solver=least_squares data.target=y").folder
-    words = f"predict run={run} data.path=shifted.csv"
+    fit(Table("train.csv", "y"), "linear", "mse", "least_squares").save("run")
+    words = "predict run=run data.path=shifted.csv"
     found = pd.read_csv(kernwerk(words, "quantiles=[0.9,0.1] interval=0.8").folder / "predictions.csv")
     assert [*found.columns[-5:]] == ["lower_y", "upper_y", "quantile_0.1_y", "quantile_0.9_y", "predicted_y"]
-    expected = load(run).predict_quantiles("shifted.csv", [0.1, 0.9])
+    expected = load("run").predict_quantiles("shifted.csv", [0.1, 0.9])
     np.testing.assert_allclose(found.iloc[:, -5:-1], np.tile(expected, 2))
     assert "quantiles is [10, 90], but must be less than 1" in kernwerk(words, "quantiles=[10,90]").error
     words = f"predict run={STORED}/format_2/classes data.path={STORED}/format_2/table.csv quantiles=0.5"

@@ -1,12 +1,13 @@
 """`to_module`, through `torch.export`, against `predict`."""
 
+from importlib.metadata import distribution
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Shape, Split, fit
-from kernwerk._registry.discovery import components
 
 pytestmark = pytest.mark.filterwarnings("ignore:Block descent did not converge")
 
@@ -50,15 +51,16 @@ def classifier(model, *sample):
 
 
 def test_every_built_in_model_has_a_case():
-    built_in = {name for name, entry in components("model").items() if entry.package == "kernwerk"}
-    assert built_in <= {*CASES, *OF_IMAGES, "vector_field"}
+    plugins = [point.load() for point in distribution("kernwerk").entry_points.select(group="kernwerk")]
+    built_in = {name for plugin in plugins for name in getattr(plugin, "register_models", dict)()}
+    assert {"linear", "trees"} <= built_in <= {*CASES, *OF_IMAGES, "vector_field"}
 
 
 def test_a_vector_field_is_exported():
     train, new = table(40), table(600).inputs[:, :2]
     model = {"_name_": "vector_field", "weights": [1, 2], "bandwidths": [20, 30]}
     data = Data(Shape((2,), ("y", "z")), Split(train.inputs[:, :2], train.targets))
-    predictor = fit(data, model, "mse", {"_name_": "vector_field", "lam": 0.01})
+    predictor = fit(data, model, "mse", {"_name_": "vector_field", "lam": 0.01}, intervals=False)
     program = exported(predictor.to_module(), new[:4])
     for rows in (1, 600):
         np.testing.assert_allclose(program(new[:rows]), predictor.predict(new[:rows]), rtol=1e-6, atol=1e-5)
@@ -68,7 +70,7 @@ def test_a_vector_field_is_exported():
 def test_the_exported_model_predicts_any_number_of_rows(case):
     if torch.__version__ < "2.10" and "matrix_kernel" in str(CASES[case][0]):
         pytest.skip("this torch cannot export a matrix kernel with a dynamic batch")
-    predictor = fit(Data(Shape((3,), ("y", "z")), table(80)), *CASES[case], trainer=SHORT)
+    predictor = fit(Data(Shape((3,), ("y", "z")), table(80)), *CASES[case], trainer=SHORT, intervals=False)
     predictor.set_target_mean([400, 3])
     new = table(1100).inputs + torch.tensor([0, 0, 1])
     before = predictor.predict(new)
@@ -90,7 +92,8 @@ def test_an_exported_classifier_gives_scores_or_probabilities(case):
 def test_a_calibration_that_changes_classes_is_not_lost_silently():
     predictor, x = classifier("linear", 2)
     calibration = {"slopes": torch.tensor([1.0, 0]), "shift": torch.tensor([0, 0, 9.0]), "trusted": True}
-    shifted = Predictor({**predictor._pipeline.checkpoint, "calibration": calibration})
+    predictor.save("m.ckpt")
+    shifted = Predictor({**torch.load("m.ckpt"), "calibration": calibration})
     with pytest.warns(KernwerkWarning, match="probabilities=True"):
         shifted.to_module()
     assert shifted.to_module(probabilities=True)(x).argmax(1).tolist() == [2] * 40

@@ -12,9 +12,7 @@ from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
-from kernwerk import IntervalCalibration, KernwerkError, KernwerkWarning, read_tensors
-from kernwerk._prediction.centroids import partition
-from kernwerk._prediction.neighbours import Neighbours
+from kernwerk import IntervalCalibration, KernwerkError, KernwerkWarning, centroids, read_tensors
 
 
 def normal(*shape):
@@ -63,13 +61,16 @@ def test_too_few_residuals_warn_and_still_widen_with_the_level():
 @pytest.mark.parametrize("rows", [30, 31, 200])
 def test_a_training_rows_distance_is_to_the_centroids_without_it(rows):
     x = normal(rows, 3).float().double()
-    neighbours, found, _ = Neighbours.fit(x, x)
-    points, sample = np.arcsinh(x.numpy()), neighbours.sample.numpy()
-    parts = partition(torch.from_numpy(points), rows).numpy()
-    for row in range(0, rows, 7):
-        others = np.arange(rows) != row
-        without = [points[others & (parts == part)].mean(0) for part in range(len(sample))]
-        assert found[row] == pytest.approx(np.sort(cdist(points[[row]], without)[0])[:5].mean(), abs=1e-6)
+    points = np.arcsinh(x.numpy())
+    # A tiny column of its own shows which centroid each row belongs to.
+    members = centroids(np.c_[points, 1e-9 * np.eye(rows)], rows)[:, 3:].numpy() > 0
+    distances = []
+    for row in range(rows):
+        without = [points[own & (np.arange(rows) != row)].mean(0) for own in members]
+        distances.append(np.sort(cdist(points[[row]], without)[0])[:5].mean())
+    stored = IntervalCalibration.of(normal(rows, 1), x).state_dict()["scale"]
+    assert stored["typical"] == pytest.approx(np.quantile(distances, 0.5, method="lower"), abs=1e-6)
+    assert stored["farthest"] == pytest.approx(max(distances), abs=1e-6)
 
 
 def awkward_inputs(rows, columns):

@@ -14,6 +14,7 @@ from sklearn.metrics import r2_score, root_mean_squared_error
 from torch.utils.data import TensorDataset
 
 from kernwerk import Data, KernwerkError, KernwerkWarning, LazySplit, Shape, Split, fit, load
+from kernwerk_plugins.datasets import Table
 from kernwerk_plugins.solvers import LeastSquares
 
 STORED = Path(__file__).parents[2] / "stored"
@@ -53,8 +54,8 @@ def test_every_kind_of_model_covers_new_rows_and_widens_far_away(model, loss, so
 
 def test_intervals_ignore_test_rows_follow_the_offset_and_are_saved():
     data, new = Data(SHAPE, rows(60)), rows(5).inputs
-    wild = replace(rows(500), targets=torch.zeros(500, 1))
-    plain, tested = (fit(d, "linear", "mse", "least_squares") for d in (data, replace(data, source=wild)))
+    other = replace(rows(500), targets=torch.zeros(500, 1))
+    plain, tested = (fit(d, "linear", "mse", "least_squares") for d in (data, replace(data, source=other)))
     before, mean = np.array(plain.predict_interval(new)), plain.predict(new).mean()
     np.testing.assert_array_equal(tested.predict_interval(new), before)
     plain.set_target_mean(mean + 7, new).save("moved")
@@ -112,16 +113,17 @@ def test_lazy_data_gets_the_intervals_of_data_in_memory(fraction):
 
 
 def test_predict_writes_bounds_before_predictions_and_counts_the_known_targets(kernwerk, table):
-    run = kernwerk(LINE, "data.target=[y,a] data.drop=kind data.missing=-200").folder
+    model = fit(Table("train.csv", ["y", "a"], drop="kind", missing=-200), "linear", "mse", "least_squares")
+    model.save("run")
     new = table[1].round({"y": 0}).astype({"y": int})
     new.loc[:9, "y"], new.loc[10:14, "a"] = -200, np.nan
     new.rename(columns={"y": "Y"}).to_csv("new.csv", index=False, sep=";", decimal=",")
-    finished = kernwerk(f"predict run={run} data.path=new.csv interval=0.8")
+    finished = kernwerk("predict run=run data.path=new.csv interval=0.8")
     found = pd.read_csv(finished.folder / "predictions.csv")
     assert [*found.columns[-6:]] == ["lower_y", "upper_y", "lower_a", "upper_a", "predicted_y", "predicted_a"]
-    lower, upper = load(run).predict_interval(new, 0.8)
+    lower, upper = model.predict_interval(new, 0.8)
     np.testing.assert_allclose(found[["lower_y", "lower_a", "upper_y", "upper_a"]], np.c_[lower, upper])
-    np.testing.assert_allclose(found.iloc[:, -2:], load(run).predict(new))
+    np.testing.assert_allclose(found.iloc[:, -2:], model.predict(new))
     y = new["y"].between(lower[:, 0], upper[:, 0])[10:].mean()
     a = new["a"].between(lower[:, 1], upper[:, 1]).sum() / 95
     shares = [finished.metrics[f"predict/coverage{key}"] for key in ("/y", "/a", "")]
@@ -129,7 +131,7 @@ def test_predict_writes_bounds_before_predictions_and_counts_the_known_targets(k
     assert f"80% intervals cover {(y + a) / 2:.1%}" in finished.out
 
     new[["b"]].assign(y="to come").to_csv("new.csv", index=False)
-    finished = kernwerk(f"predict run={run} data.path=new.csv interval=0.8")
+    finished = kernwerk("predict run=run data.path=new.csv interval=0.8")
     assert "predict/coverage" not in finished.metrics
     assert "coverage of 'y' is not known" in finished.err
 
@@ -145,15 +147,6 @@ def test_predict_writes_bounds_before_predictions_and_counts_the_known_targets(k
 def test_predict_says_why_there_are_no_intervals(kernwerk, run, level, message):
     words = [f"run={STORED}/format_2/{run}", f"data.path={STORED}/format_2/table.csv", f"interval={level}"]
     assert message in kernwerk("predict", words).error
-
-
-def test_resuming_a_finished_run_adds_its_intervals(kernwerk, table):
-    before = load(kernwerk(LINE, "data.target=y", out="old").folder).predict_interval(table[1])
-    content = torch.load("old/model.ckpt")
-    del content["intervals"]
-    torch.save(content, "old/model.ckpt")
-    assert kernwerk(LINE, "data.target=y resume=true", out="old").code == 0
-    np.testing.assert_array_equal(load("old").predict_interval(table[1]), before)
 
 
 def output_table(page):
@@ -185,8 +178,16 @@ def test_the_report_has_each_outputs_error_and_coverage(kernwerk):
     assert (len(panels), panels[0], panels[-1]) == (12, "y0", "y3")
 
 
-def test_a_doubtful_calibration_is_noted_in_the_report_without_a_warning(kernwerk, table):
+def test_a_doubtful_calibration_is_noted_in_the_report_and_resuming_adds_a_missing_one(kernwerk, table):
     table[0][:8].to_csv("train.csv", index=False)
-    finished = kernwerk(LINE, "data.target=y data.drop=kind data.test_path=shifted.csv")
+    words = LINE, "data.target=y data.drop=kind data.test_path=shifted.csv"
+    finished = kernwerk(*words, out="old")
     assert "intervals need 9 held-out rows" in (finished.folder / "report.html").read_text("utf-8")
     assert "intervals" not in finished.err
+
+    before = load("old").predict_interval(table[1], 0.8)
+    content = torch.load("old/model.ckpt")
+    del content["intervals"]
+    torch.save(content, "old/model.ckpt")
+    assert kernwerk(*words, "resume=true", out="old").code == 0
+    np.testing.assert_array_equal(load("old").predict_interval(table[1], 0.8), before)

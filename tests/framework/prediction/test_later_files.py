@@ -35,7 +35,7 @@ def daily(hours):
 
 def trained(columns, sep=",", **settings):
     pd.DataFrame(columns).to_csv("train.csv", index=False, sep=sep)
-    return fit(Table("train.csv", "y", **settings), "linear", "mse", "least_squares")
+    return fit(Table("train.csv", "y", **settings), "linear", "mse", "least_squares", intervals=False)
 
 
 def later(text):
@@ -128,7 +128,7 @@ def test_percentages_keep_their_scale():
     assert_near(model.predict(read_table("new.xlsx")), [35, 70])
     assert_near(model.predict(workbook([[0.35], ["70%"]], "0%", "mixed.xlsx")), [35, 70])
     path = workbook([[n / 10000, n / 100] for n in AMOUNTS], "0%", "train.xlsx", ("share", "y"))
-    model = fit(Table(path, "y"), "linear", "mse", "least_squares")
+    model = fit(Table(path, "y"), "linear", "mse", "least_squares", intervals=False)
     for path in ("new.xlsx", later("share\n35%\n70%\n")):
         assert_near(model.predict(path), [35, 70])
     model = trained({"share": AMOUNTS / 10000, "y": AMOUNTS / 100})

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +19,11 @@ from kernwerk import (
     KernwerkError,
     Model,
     Predictor,
-    Scaler,
     Shape,
     Split,
     fit,
     load,
 )
-from kernwerk._interfaces.model import evaluating
-from kernwerk._interfaces.outputs import outputs_of
-from kernwerk._prediction.preprocessing import describe_preprocessing
 
 PRETEND_GPU = (
     Path(os.environ.get("KERNWERK_DATA", Path(__file__).parents[4] / "shared/data")).parent
@@ -53,6 +50,13 @@ assert load("mlp.ckpt", device="auto").device.type == "cuda"
 
 def network():
     return nn.Sequential(nn.Linear(2, 4), nn.Dropout(0.5), nn.Linear(4, 1))
+
+
+def unscaled_checkpoint(shape, module, **more):
+    """Of a model that works in the data's own units."""
+    same = {"mean": torch.zeros(()).double(), "scale": torch.ones(()).double()}
+    entries = {"shape": asdict(shape), "dtype": "float32", "inputs": same, "targets": same, "config": {}}
+    return entries | {"offset": torch.zeros(1), "model": module.state_dict(prefix="module."), **more}
 
 
 @pytest.fixture
@@ -98,7 +102,8 @@ def test_a_target_is_imported_only_on_trust(data, telltale):
     ],
 )
 def test_no_part_of_a_stored_config_is_imported(data, telltale, config):
-    content = fit(data, "linear", "mse", "least_squares")._pipeline.checkpoint
+    fit(data, "linear", "mse", "least_squares", intervals=False).save("line.ckpt")
+    content = torch.load("line.ckpt")
     with pytest.raises(KernwerkError, match=r"telltale\.Linear"):
         Predictor({**content, "config": {"model": config}})
     assert "telltale" not in sys.modules
@@ -111,13 +116,9 @@ def test_image_files_get_the_stored_transform_only_on_trust(telltale):
         Image.new("RGB", (6, 6), tuple(colour.tolist())).save(f"new/{number}.png")
     shape, layer = Shape((3, 2, 2), ("y",)), nn.Sequential(nn.Flatten(), nn.Linear(12, 1))
     grey = {"_target_": "telltale.Grayscale", "num_output_channels": 3}
-    images, same = ImagePreprocessing(2, (0, 0, 0), (1, 1, 1), grey), Scaler.identity()
-    content = {
-        **describe_preprocessing(shape, same, same, torch.float32, images),
-        "config": {},
-        "offset": torch.zeros(1),
-        "model": layer.state_dict(prefix="module."),
-    }
+    content = unscaled_checkpoint(
+        shape, layer, images=asdict(ImagePreprocessing(2, (0, 0, 0), (1, 1, 1), grey))
+    )
     with pytest.raises(KernwerkError, match="image transform would import"):
         Predictor(content, model=layer).predict("new")
     assert "telltale" not in sys.modules
@@ -167,7 +168,7 @@ def test_predictions_on_a_gpu_are_those_of_the_cpu(data):
             pytest.skip("needs a CUDA device, or a pretend one")
         environment |= {"PYTHONPATH": os.pathsep.join([str(PRETEND_GPU), *sys.path]), "PRETEND_GPUS": "1"}
     for model, solver in (("mlp", "gradient"), ("trees", "boosting"), ("matrix_kernel", "block_descent")):
-        fit(data, model, "mse", solver, trainer=SHORT).save(f"{model}.ckpt")
+        fit(data, model, "mse", solver, trainer=SHORT, intervals=False).save(f"{model}.ckpt")
     np.save("rows.npy", data.train.inputs.numpy())
     finished = subprocess.run(
         [sys.executable, "-c", ON_A_GPU], env=environment, capture_output=True, text=True
@@ -175,11 +176,13 @@ def test_predictions_on_a_gpu_are_those_of_the_cpu(data):
     assert finished.returncode == 0, finished.stderr
 
 
-def test_evaluating_gives_each_layer_its_own_mode_back_even_after_an_error():
+def test_predicting_gives_each_layer_its_own_mode_back_even_after_an_error():
     module = network()
     module[1].eval()
-    with pytest.raises(ZeroDivisionError), evaluating(module):
-        _ = 1 / sum(layer.training for layer in module.modules())
+    predictor = Predictor(unscaled_checkpoint(Shape((2,), ("y",)), module), model=module)
+    module.register_forward_pre_hook(lambda *_: 1 / sum(layer.training for layer in module.modules()))
+    with pytest.raises(ZeroDivisionError):
+        predictor.predict([[0, 0]])
     assert [layer.training for layer in module.modules()] == [True, True, False, True]
 
 
@@ -190,6 +193,7 @@ def test_large_images_pass_through_a_few_at_a_time():
             return inputs[:, 0, 0, :1]
 
     sizes, images = [], torch.arange(60.0).reshape(-1, 1, 1, 1).expand(-1, 3, 224, 224)
-    outputs = outputs_of(Brightness(Shape((3, 224, 224), ("y",))), images)
-    assert outputs[:, 0].tolist() == list(range(60))
+    model = Brightness(Shape((3, 224, 224), ("y",)))
+    predictor = Predictor(unscaled_checkpoint(model.shape, model), model=model)
+    assert predictor.predict(images).tolist() == list(range(60))
     assert max(sizes) <= 32

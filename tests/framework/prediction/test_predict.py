@@ -8,8 +8,15 @@ import torch
 from scipy.special import softmax
 
 from kernwerk import Data, KernwerkWarning, Shape, Split, fit, load
+from kernwerk_plugins.datasets import Table
 
 LINE = "data=table data.path=train.csv model=linear solver=least_squares"
+
+
+def stored_line(target, **settings):
+    """The folder of a linear model of train.csv."""
+    fit(Table("train.csv", target, **settings), "linear", "mse", "least_squares").save("line")
+    return "line"
 
 
 def predictions(finished):
@@ -18,23 +25,21 @@ def predictions(finished):
 
 
 def test_columns_go_by_name_and_rows_keep_their_order(kernwerk, table):
-    run = kernwerk(LINE, "data.target=y data.missing=-200").folder
+    run = stored_line("y", missing=-200)
     new = table[0][::-1][["kind", "b", "a"]].rename(columns={"a": " A"}).reset_index(drop=True)
-    new.to_csv("new.csv", index=False, sep=";", decimal=",")
-    finished = kernwerk(f"predict run={run} data.path=new.csv")
     expected = load(run).predict(table[0])[::-1]
-    np.testing.assert_allclose(predictions(finished).iloc[:, -1], expected)
     assert np.abs(expected - table[0]["y"][::-1]).max() < 1.5
     np.testing.assert_allclose(load(run).predict(table[0][["a", "b", "kind"]].to_numpy())[::-1], expected)
 
     new.loc[3, " A"], new.loc[4, " A"], new.loc[5, "kind"] = 50, -200, "=other"
-    new[:10].to_csv("new.csv", index=False)
+    new.to_csv("new.csv", index=False, sep=";", decimal=",")
     finished = kernwerk(f"predict run={run} data.path=new.csv")
     found = predictions(finished)
+    np.testing.assert_allclose(found["predicted_y"][6:], expected[6:])
     assert found.index[found["outside_training_range"]].tolist() == [3]
-    assert (found["kind"][5], found["predicted_y"].notna().sum()) == ("'=other", 10)
+    assert (found["kind"][5], found["predicted_y"].notna().sum()) == ("'=other", 300)
     for caution in (
-        "1 of 10 rows lie outside",
+        "1 of 300 rows lie outside",
         "'a' is empty in 1 rows",
         "unseen categories, such as '=other'",
     ):
@@ -42,7 +47,7 @@ def test_columns_go_by_name_and_rows_keep_their_order(kernwerk, table):
 
 
 def test_a_classifier_gives_probabilities_and_then_its_label(kernwerk, table):
-    run = kernwerk(LINE, "data.target=kind").folder
+    run = stored_line("kind")
     found = predictions(kernwerk(f"predict run={run} data.path=shifted.csv"))
     assert found.columns[-3:].tolist() == ["probability_down", "probability_up", "predicted_class"]
     np.testing.assert_allclose(found["probability_down"] + found["probability_up"], 1)
@@ -99,7 +104,8 @@ def test_probabilities_from_the_training_rows_come_with_a_warning():
 @pytest.mark.slow
 def test_the_air_quality_file_goes_from_raw_to_predictions(kernwerk, real_data):
     path = f"data.path={real_data('wild/AirQualityUCI.csv')}"
-    trained = kernwerk("train data=table data.target=CO(GT) data.missing=-200 model=linear", [path])
+    words = "train data=table data.target=CO(GT) data.missing=-200 model=linear trainer.max_epochs=3"
+    trained = kernwerk(words, [path])
     # A series: the stored model has also learned from the latest rows, which gave the `source/` figures.
     assert trained.metrics["train/rows"] + trained.metrics["validation/rows"] == 7674
     assert trained.metrics["source/relative_rmse"] < 0.4

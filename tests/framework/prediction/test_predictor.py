@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -10,15 +11,23 @@ from kernwerk import KernwerkError, load
 TABLE = "data=table data.path=train.csv data.test_path=shifted.csv model.width=16 trainer.max_epochs=10"
 
 
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared") / "run"
+
+
 @pytest.fixture
-def run(kernwerk, table):
-    return kernwerk(TABLE, "data.target=y data.drop=kind")
+def run(kernwerk, table, first_run):
+    """A copy of the folder of one training run."""
+    if not first_run.exists():
+        assert kernwerk(TABLE, "data.target=y data.drop=kind", out=first_run).code == 0
+    return shutil.copytree(first_run, Path("run"))
 
 
 def test_a_checkpoint_on_its_own_repeats_the_runs_metrics(run, table):
-    shifted, expected = table[1], run.metrics["target/mse"]
-    shutil.move(run.folder / "model.ckpt", "alone.ckpt")
-    shutil.rmtree(run.folder)
+    shifted, expected = table[1], json.loads((run / "metrics.json").read_text())["target/mse"]
+    shutil.move(run / "model.ckpt", "alone.ckpt")
+    shutil.rmtree(run)
     Path("train.csv").unlink()
     model = load("alone.ckpt")
     predictions = model.predict(shifted[["kind", "b", "a"]])
@@ -34,11 +43,11 @@ def test_a_classifier_answers_in_labels(kernwerk, table):
 
 
 def test_the_offset_moves_to_a_known_mean_and_is_saved(run, table):
-    model = load(run.folder)
+    model = load(run)
     before = model.predict(table[1])
     model.set_target_mean(120, table[1]).save("moved")
     with pytest.raises(KernwerkError, match="overwrite=True"):
-        model.save(run.folder)
+        model.save(run)
     after = load("moved").predict(table[1])
     assert after.mean() == pytest.approx(120)
     assert np.ptp(after - before) < 1e-9
@@ -46,7 +55,7 @@ def test_the_offset_moves_to_a_known_mean_and_is_saved(run, table):
 
 
 def test_bad_rows(run, table):
-    model = load(run.folder)
+    model = load(run)
     for rows, message in [
         (table[1].drop(columns="b"), "no column 'b'"),
         (np.ones((3, 1)), r"must have \(rows, 2\)"),
@@ -59,7 +68,7 @@ def test_bad_rows(run, table):
 
 
 def test_bad_checkpoints(run):
-    content = torch.load(run.folder / "model.ckpt", weights_only=True)
+    content = torch.load(run / "model.ckpt", weights_only=True)
     config = {**content["config"], "model": {"_name_": "forest"}}
     for changed, message in [
         ({**content, "format_version": 99}, "Upgrade"),

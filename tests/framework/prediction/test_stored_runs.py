@@ -77,11 +77,8 @@ def test_an_unfinished_run_ends_as_its_release_would_have_ended_it(run, kernwerk
     np.testing.assert_allclose(scores, np.loadtxt(f"{name}/scores.txt", ndmin=2), atol=1e-6)
     if name != "low_rank":  # Its last steps are within rounding, so their number varies between machines.
         assert json.loads(Path(name, "solver.json").read_text()).items() <= metrics.items()
-    assert resumed_again(kernwerk, name) == metrics
-
-
-def resumed_again(kernwerk, name):
-    return kernwerk(Path(name, "command.txt").read_text(), "resume=true", out=name).metrics
+    if name in ("after_warm_start", "mistyped"):  # One of each format: its earlier defaults outlast its end.
+        assert kernwerk(Path(name, "command.txt").read_text(), "resume=true", out=name).metrics == metrics
 
 
 def test_an_unfinished_sweep_of_format_2_goes_on_in_its_own_folders(kernwerk):

@@ -17,6 +17,10 @@ from kernwerk_plugins.datasets import Table
 from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
 
 KERNEL = "model=matrix_kernel solver=block_descent"
+# Dependent rows take up to twenty fits, so these trees are few.
+BOOSTING = {"_name_": "boosting", "trees": 20, "lr": 0.3}
+TREES = "model=trees solver=boosting solver.trees=20 solver.lr=0.3"
+COLUMNS = ["height", "weight", "dose"]
 # In `patients`: the variance of the patients' own levels, and of the noise.
 BETWEEN, WITHIN = 4.0, 0.16
 
@@ -57,7 +61,7 @@ def judged(model, rows, y):
 
 def test_shuffled_clusters_are_found_as_they_were_made():
     frame = patients().sample(frac=1, random_state=0)
-    found = Dependence.of(split_of(frame[["height", "weight", "dose"]], frame.y))
+    found = Dependence.of(split_of(frame[COLUMNS], frame.y))
     assert (found.kind, found.columns) == ("clusters", (0, 1))
     assert (pd.crosstab(found.blocks.numpy(), frame.patient.to_numpy()) > 0).sum().eq(1).all()
 
@@ -124,15 +128,14 @@ def test_a_centroid_is_the_mean_of_enough_rows(rows, most, least):
     assert (found > 0).sum(0)[:rows].eq(int(rows >= least)).all()
 
 
-@pytest.mark.parametrize(
-    "model",
-    [KERNEL, "model=trees solver=boosting", "loss=mse trainer.max_epochs=30 solver.validation_fraction=0.25"],
-)
-def test_a_run_reports_and_covers_new_patients_and_keeps_its_accuracy_for_known_ones(kernwerk, model):
-    train, known, new = known_and_new()
-    train.to_csv("t.csv", index=False)
-    command = f"train data=table data.path=t.csv data.target=y data.group=patient {model}"
-    run, control = kernwerk(command), kernwerk(command, "data.cv=rows")
+def train_on_patients(kernwerk, *more):
+    known_and_new()[0].to_csv("t.csv", index=False)
+    return kernwerk("train data=table data.path=t.csv data.target=y data.group=patient", *more)
+
+
+def check_known_and_new_patients(run):
+    """The run reports and covers new patients, and keeps the accuracy of a random split for known ones."""
+    _, known, new = known_and_new()
     assert "40 groups are held out whole" in run.out + run.err
     assert run.metrics["source/rows"] % 8 == run.metrics.get("validation/rows", 0) % 8 == 0
 
@@ -141,21 +144,30 @@ def test_a_run_reports_and_covers_new_patients_and_keeps_its_accuracy_for_known_
     assert 0.5 < run.metrics["folds/mse"] / error < 2
     assert coverage > 0.8
 
-    found, before = (judged(load(each.folder), known, known.y) for each in (run, control))
+    config = load(run.folder).config
+    parts, epochs = (config[key] for key in ("model", "loss", "solver")), config["trainer"]["max_epochs"]
+    control = fit(Table("t.csv", "y", group="patient", cv="rows"), *parts, trainer={"max_epochs": epochs})
+    found, before = (judged(each, known, known.y) for each in (load(run.folder), control))
     assert found[0] < 1.3 * before[0]
     assert 0.5 < run.metrics["known/mse"] / found[0] < 2
     assert found[1] > 0.8
     assert found[2] < min(width, 1.3 * before[2])
 
 
-@pytest.mark.slow
-def test_a_known_patient_is_told_by_name_or_else_by_the_columns_that_never_change(kernwerk):
-    train, known, new = known_and_new()
-    train.to_csv("t.csv", index=False)
+@pytest.mark.parametrize(
+    "model",
+    [TREES, "loss=mse model.width=32 solver.lr=0.02 trainer.max_epochs=10 solver.validation_fraction=0.25"],
+)
+def test_a_run_serves_known_and_new_patients(kernwerk, model):
+    check_known_and_new_patients(train_on_patients(kernwerk, model))
+
+
+def test_a_kernel_run_serves_both_and_tells_a_known_patient_by_name_or_by_the_constant_columns(kernwerk):
+    _, known, new = known_and_new()
     strangers = known.assign(patient="x" + known.patient)
     strangers.to_csv("strangers.csv", index=False)
-    command = f"train data=table data.path=t.csv data.target=y data.group=patient {KERNEL}"
-    run = kernwerk(command, "data.test_path=strangers.csv")
+    run = train_on_patients(kernwerk, KERNEL, "data.test_path=strangers.csv")
+    check_known_and_new_patients(run)
     model = load(run.folder)
     near = model.known.predict(known)
     for rows in (known, known.assign(patient=known.patient.str.lower()), known.drop(columns="patient")):
@@ -179,7 +191,7 @@ def test_the_reported_coverage_of_known_rows_is_that_of_the_intervals_they_get(k
     frame = patients(visits=24)
     frame[["height", "weight"]] = (4 * frame[["height", "weight"]]).round()  # New patients may share these.
     frame.drop(columns="patient")[::2].to_csv("t.csv", index=False)
-    run = kernwerk(f"train data=table data.path=t.csv data.target=y {KERNEL}")
+    run = kernwerk(f"train data=table data.path=t.csv data.target=y {TREES}")
     assert judged(load(run.folder), frame[1::2], frame.y[1::2])[1] > 0.98
     table = (
         (run.folder / "report.html").read_text("utf-8").partition("Each output")[2].partition("</table>")[0]
@@ -197,7 +209,7 @@ def test_a_patients_measurements_tell_them_from_a_stranger_of_the_same_height_an
 
     frame, new = visits(40, 0), visits(300, 1)[::8]
     frame[::2].to_csv("t.csv", index=False)
-    model, known = fit(Table("t.csv", "y"), "trees", "mse", "boosting"), frame[1::2]
+    model, known = fit(Table("t.csv", "y"), "trees", "mse", BOOSTING), frame[1::2]
     is_narrow = [
         np.isclose(model.predict_interval(rows), model.known.predict_interval(rows)).all(0)
         for rows in (known, new)
@@ -264,7 +276,7 @@ def test_the_stored_model_of_a_series_knows_its_latest_rows_and_their_test_does_
 
 @pytest.mark.slow
 def test_later_rows_of_known_groups_that_drift_are_covered_and_earlier_ones_stay_accurate():
-    columns, found = ["height", "weight", "dose", "week"], []
+    columns, found = [*COLUMNS, "week"], []
     for seed in range(3):  # The coverage of twelve walks has a standard deviation of 0.06.
         random, frame = np.random.default_rng(seed), patients(12, 50, seed)
         frame["week"] = np.arange(len(frame)) % 50
@@ -273,8 +285,8 @@ def test_later_rows_of_known_groups_that_drift_are_covered_and_earlier_ones_stay
         train, between = (frame[(frame.week < 40) & rows] for rows in (~is_left_out, is_left_out))
         train.to_csv("t.csv", index=False)
         models = [
-            fit(Table("t.csv", "y", group="patient"), "trees", "mse", "boosting"),
-            MatrixKernelRegressor().fit(train[columns], train.y, train.patient),
+            fit(Table("t.csv", "y", group="patient"), "trees", "mse", BOOSTING),
+            MatrixKernelRegressor(kernels="rbf").fit(train[columns], train.y, train.patient),
         ]
         found.append([[judged(m, rows[columns], rows.y) for rows in (later, between)] for m in models])
     for (error, coverage, _), near in np.mean(found, 0):
@@ -297,44 +309,44 @@ def test_fit_and_the_estimator_cover_later_rows_where_a_random_split_does_not():
         x = series(random, 600, 3)
         y = x[:, 0] + series(random, 600, 1)[:, 0]
         with pytest.warns(KernwerkWarning, match="held out in blocks"):
-            models = [MatrixKernelRegressor().fit(x[:300], y[:300])]
+            models = [MatrixKernelRegressor(by="input").fit(x[:300], y[:300])]
         data = Data(Shape((3,), ("y",)), split_of(x[:300], y[:300]))
-        models += [fit(data, "trees", "mse", "boosting"), MatrixKernelRegressor(cv=5).fit(x[:300], y[:300])]
+        models += [
+            fit(data, "trees", "mse", BOOSTING),
+            MatrixKernelRegressor(kernels="rbf", cv=5).fit(x[:300], y[:300]),
+        ]
         found.append([judged(model, x[300:], y[300:])[1] for model in models])
     estimator, trees, shuffled = np.mean(found, 0)
     assert min(estimator, trees) > 0.8 > shuffled
 
 
-@pytest.mark.parametrize("named", [False, True])
-def test_the_estimator_serves_known_and_new_patients(named):
+def test_the_estimator_serves_known_and_new_patients_whether_or_not_they_are_named():
     train, known, new = known_and_new(1)
-    columns = ["height", "weight", "dose"]
-    with warnings.catch_warnings(action="error" if named else "ignore", category=KernwerkWarning):
-        model = MatrixKernelRegressor().fit(train[columns], train.y, train.patient if named else None)
-    error, coverage, width = judged(model, known[columns], known.y)
-    assert error < 2 * WITHIN
-    assert coverage > 0.8
-    error, coverage, new_width = judged(model, new[columns], new.y)
-    assert error < judged(MatrixKernelRegressor(cv=5).fit(train[columns], train.y), new[columns], new.y)[0]
-    assert coverage > 0.8
-    assert width < new_width / 3
+    shuffled = MatrixKernelRegressor(cv=5).fit(train[COLUMNS], train.y)
+    for groups, action in [(None, "ignore"), (train.patient, "error")]:
+        with warnings.catch_warnings(action=action, category=KernwerkWarning):
+            model = MatrixKernelRegressor().fit(train[COLUMNS], train.y, groups)
+        error, coverage, width = judged(model, known[COLUMNS], known.y)
+        assert error < 2 * WITHIN
+        assert coverage > 0.8
+        error, coverage, new_width = judged(model, new[COLUMNS], new.y)
+        assert error < judged(shuffled, new[COLUMNS], new.y)[0]
+        assert coverage > 0.8
+        assert width < new_width / 3
 
 
 @pytest.mark.slow
-def test_classifiers_are_not_sure_of_new_patients_for_having_learned_the_known(kernwerk):
+def test_classifiers_are_not_sure_of_new_patients_for_having_learned_the_known():
     train, known, new = (
         frame.assign(y=np.where(frame.y > 2 * frame.dose, "a", "b")) for frame in known_and_new()
     )
     train.to_csv("t.csv", index=False)
-    model = load(
-        kernwerk(f"train data=table data.path=t.csv data.target=y data.group=patient {KERNEL}").folder
-    )
-    columns = ["height", "weight", "dose"]
-    estimator = MatrixKernelClassifier().fit(train[columns], train.y, train.patient)
-    shuffled = MatrixKernelClassifier(cv=5).fit(train[columns], train.y)
+    model = fit(Table("t.csv", "y", group="patient"), "matrix_kernel", "mse", "block_descent")
+    estimator = MatrixKernelClassifier().fit(train[COLUMNS], train.y, train.patient)
+    shuffled = MatrixKernelClassifier(cv=5).fit(train[COLUMNS], train.y)
 
     def loss(model, rows):
-        found = model.probabilities(rows) if hasattr(model, "known") else model.predict_proba(rows[columns])
+        found = model.probabilities(rows) if hasattr(model, "known") else model.predict_proba(rows[COLUMNS])
         return log_loss(rows.y, found)
 
     for found in (model, estimator):

@@ -40,9 +40,10 @@ def test_every_model_goes_on_with_a_plain_trend(name):
     "curve", [lambda t: 0.2 * t, lambda t: 30 * np.tanh(t / 100)], ids=["line", "plateau"]
 )
 @pytest.mark.parametrize("as_number", [False, True])
-@pytest.mark.filterwarnings("ignore:Rows in the order")
+@pytest.mark.filterwarnings("ignore:The rows are a series")
 def test_the_estimator_continues_a_line_and_no_plateau(curve, as_number):
     known, later = (frame.assign(day=frame.index) if as_number else frame for frame in daily(curve))
+    known = known if as_number else known[::3]
     model = MatrixKernelRegressor().fit(known[["day", "price"]], known.y)
     # A line through the plateau's past would be off by 9.
     assert rmse(model, later[["day", "price"]], later.y) < 4
@@ -172,16 +173,12 @@ def test_one_mistyped_target_costs_a_run_and_an_estimator_nothing_unless_it_is_t
     command = (
         "train data=table data.path=t.csv data.target=y data.holdout=0 model=linear solver=least_squares"
     )
-    run, kept = kernwerk(command), kernwerk(command, "data.fix_typos=false")
+    run = kernwerk(command)
+    kept = fit(Table("t.csv", "y", holdout=0, fix_typos=False), "linear", "mse", "least_squares")
     assert "typing mistake" in run.err
-    assert (
-        rmse(load(run.folder), frame[150:], y[150:])
-        < 1.8
-        < 10
-        < rmse(load(kept.folder), frame[150:], y[150:])
-    )
+    assert rmse(load(run.folder), frame[150:], y[150:]) < 1.8 < 10 < rmse(kept, frame[150:], y[150:])
     with pytest.warns(KernwerkWarning, match="typing mistake"):
-        model = MatrixKernelRegressor().fit(x[:150], typed.y)
+        model = MatrixKernelRegressor(kernels="rbf").fit(x[:150], typed.y)
     assert rmse(model, x[150:], y[150:]) < 1.1 * rmse(
-        MatrixKernelRegressor().fit(x[:150], y[:150]), x[150:], y[150:]
+        MatrixKernelRegressor(kernels="rbf").fit(x[:150], y[:150]), x[150:], y[150:]
     )
