@@ -19,6 +19,9 @@ def test_answers_and_refusals_come_without_the_heavy_imports():
 import sys
 import kernwerk_plugins.hsic, kernwerk_plugins.kernels, kernwerk_plugins.losses
 assert not {"hydra", "pytorch_lightning", "wandb", "pandas", "narwhals"} & sys.modules.keys()
+from kernwerk.testing import check
+check(kernwerk_plugins.hsic.HSICLoss)
+assert not {"pytest", "hydra", "pytorch_lightning", "wandb"} & sys.modules.keys()
 from kernwerk.__main__ import main
 assert main(["--help"]) == main(["plugins"]) == 0
 assert main(["loss=hsci"]) == main(["solver=least_squares"]) == main(["data=synthetic", "model=cnn"]) == 1

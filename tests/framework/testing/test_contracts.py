@@ -1,8 +1,6 @@
 """The built-in components keep the contracts, and each contract catches a component that does not."""
 
 import re
-import subprocess
-import sys
 from dataclasses import make_dataclass
 from pathlib import Path
 from types import ModuleType
@@ -236,13 +234,3 @@ def test_the_contract_knows_every_key_of_the_framework(kernwerk, add_site):
 def test_an_instance_is_refused():
     with pytest.raises(KernwerkError, match=r"check\(RBF, sigma=2\)"):
         check(RBF())
-
-
-@pytest.mark.slow
-def test_checking_loads_no_heavy_library():
-    code = (
-        "import sys; from kernwerk.testing import check; from kernwerk_plugins.hsic import HSICLoss; "
-        "check(HSICLoss); "
-        "print(*{'pytest', 'hydra', 'pytorch_lightning', 'wandb'} & set(sys.modules), end='')"
-    )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout == b""
