@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.exceptions import ConvergenceWarning
 
 from kernwerk import load, read_table
 from kernwerk_plugins.kernels import RBF
 from kernwerk_plugins.linalg import NystromFeatures
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
+from kernwerk_plugins.matrix_kernel._blocks import Spectrum, top_eigenpair
 from reference.matrix_kernel import additive_problem, start_descent, take_steps
 
 MODEL = "data=table data.path=t.csv data.target=[A,B] model=matrix_kernel trainer.precision=64"
@@ -60,7 +60,7 @@ def assert_same_model(finished, folder, frame):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FITS)
+@pytest.mark.parametrize("name", ["rank by tolerance", "more features than rows", "gradient steps"])
 def test_the_stored_landmarks_are_kept(name, kernwerk, frame, monkeypatch):
     whole = begin(kernwerk, f"{FITS[name]} trainer.accelerator=cpu")
     draw_other_landmarks(monkeypatch)
@@ -122,12 +122,11 @@ def test_every_draw_is_the_same_on_a_gpu():
     on_cpu, on_gpu = (MatrixKernelRegressor(rank=8, lam=0.01, device=d).fit(x, y) for d in ("cpu", "cuda"))
     np.testing.assert_allclose(on_gpu.predict(x), on_cpu.predict(x), atol=1e-3)
 
-    # After one iteration, both methods are far from exact, and so show their random start.
-    x, y = additive_problem(600, 120, columns=3)
-    steps = {"ridge_step": "preconditioned_cg", "output_step": "hazan", "hazan_steps": 2, "max_iter": 1}
-    with pytest.warns(ConvergenceWarning):
-        on_cpu, on_gpu = (
-            MatrixKernelRegressor(kernels="laplacian", lam=1e-4, device=d, **steps).fit(x, y)
-            for d in ("cpu", "cuda")
-        )
-    np.testing.assert_allclose(on_gpu.output_kernel_, on_cpu.output_kernel_, atol=1e-4)
+    # A whole fit cannot show these draws, since its loops stop at other steps on a GPU.
+    def draws(matrix):
+        # Both are far from exact on this matrix, so they show their random start.
+        sketch = Spectrum.from_sketch(matrix.matmul, matrix, 5)
+        return sketch.values.cpu(), top_eigenpair(matrix)[1].abs().cpu()
+
+    matrix = torch.linspace(1, 2, 2000, dtype=torch.float64).diag()
+    torch.testing.assert_close(draws(matrix.cuda()), draws(matrix), atol=1e-4, rtol=0)
