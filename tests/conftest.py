@@ -70,7 +70,7 @@ class Finished:
 @pytest.fixture
 def kernwerk(capsys, tmp_path):
     """Runs the command line in this process. A string is split at spaces; a list is taken as it is."""
-    from kernwerk._cli import main
+    from kernwerk.__main__ import main
 
     folders = (tmp_path / f"run{number}" for number in range(1000))
 

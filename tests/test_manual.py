@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernwerk._cli import main
+from kernwerk.__main__ import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]

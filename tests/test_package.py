@@ -20,7 +20,7 @@ root = sys.argv[1]
 sources = [f"{root}/{top}" for top in ("framework", "plugins", "conf")]
 sys.path[:] = ["site", *(path for path in sys.path if path not in sources)]
 import kernwerk, kernwerk_conf, kernwerk_plugins
-from kernwerk._cli import main
+from kernwerk.__main__ import main
 assert all("site" in module.__file__.split("/") for module in (kernwerk, kernwerk_conf, kernwerk_plugins))
 table = f"data.path={root}/examples/tables/series.csv"
 assert main(["trainer.max_epochs=1", "out=hsic"]) == 0

@@ -60,7 +60,8 @@ def check_settings(owner: Callable[..., Any], values: Mapping[str, Any]) -> None
     """  # noqa: E501
     for name, (annotation, adapter) in _constraints(owner).items():
         if name in values:
-            _validate(adapter, annotation, _to_python(values[name]), name, strict=True)
+            value = _to_python(values[name], tuple if _takes_tuples(annotation) else list)
+            _validate(adapter, annotation, value, name, strict=True)
 
 
 def validate_settings(function: Callable[P, R]) -> Callable[P, R]:
@@ -108,7 +109,8 @@ def _validate(adapter: Any, annotation: Any, value: Any, name: str, strict: bool
     try:
         return adapter.validate_python([value], strict=strict or None)[0]
     except ValidationError as error:
-        reasons = dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in error.errors())
+        messages = (each["msg"].removeprefix("Input should be ") for each in error.errors())
+        reasons = dict.fromkeys(message.partition(", unable to")[0] for message in messages)
         near = suggestion(value, _literals(annotation)) if isinstance(value, str) else ""
         hint = f" {near}" if near.startswith("Did") else ""
         raise KernwerkError(f"{name} is {value!r}, but must be {' or '.join(reasons)}.{hint}") from None
@@ -119,7 +121,14 @@ def _literals(annotation: Any) -> Iterator[object]:
         yield from [part] if get_origin(annotation) is Literal else _literals(part)
 
 
-def _to_python(value: Any) -> Any:
+def _takes_tuples(annotation: Any) -> bool:
+    return get_origin(annotation) is tuple or any(map(_takes_tuples, get_args(annotation)))
+
+
+def _to_python(value: Any, sequence: type) -> Any:
+    """The value in the types that a strict check expects, since callers may give any kind of sequence."""
     if isinstance(value, np.generic | np.ndarray | Tensor):
-        return value.tolist()
-    return [*map(_to_python, value)] if isinstance(value, list | tuple | range) else value
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return sequence(_to_python(item, sequence) for item in value)
+    return value

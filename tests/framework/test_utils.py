@@ -15,13 +15,20 @@ def fit(
     lam: PositiveFloat | list[PositiveFloat] | Literal["auto"] = "auto",
     p: Annotated[float, Field(ge=1, le=2)] = 1,
     free: int = 0,
+    size: tuple[PositiveInt, PositiveInt] = (1, 1),
 ):
     return rank, lam
 
 
 @pytest.mark.parametrize(
     "given",
-    [{"rank": np.int64(3)}, {"lam": np.logspace(-2, 0, 3)}, {"lam": (1, np.float32(2))}, {"free": "x"}],
+    [
+        {"rank": np.int64(3)},
+        {"lam": np.logspace(-2, 0, 3)},
+        {"lam": (1, np.float32(2))},
+        {"free": "x"},
+        {"size": (2, 3)},
+    ],
 )
 def test_allowed_settings_arrive_unchanged(given):
     rank, lam = fit(**given)
@@ -38,6 +45,7 @@ def test_allowed_settings_arrive_unchanged(given):
         ({"lam": "atuo"}, "Did you mean 'auto'"),
         ({"lam": [1, -1]}, "greater than 0"),
         ({"lam": np.nan}, "lam is nan"),
+        ({"size": (2, 0)}, "greater than 0"),
         ({"p": 3}, "less than or equal to 2"),
     ],
 )
