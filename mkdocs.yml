@@ -65,6 +65,7 @@ plugins:
           options:
             docstring_style: google
             filters: public # What __all__ lists, and members without an underscore.
+            inherited_members: [fit, predict, predict_interval, predict_quantiles, sample]
             members_order: source
             merge_init_into_class: true
             separate_signature: true

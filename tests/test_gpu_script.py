@@ -24,6 +24,7 @@ ALLOWED = [
     "scikit-learn",
     "pluggy",
     "psutil",
+    "pydantic",
     "pytest",
 ]
 
@@ -59,7 +60,7 @@ def test_the_rehearsal_passes_with_only_the_listed_packages(tmp_path):
     if triton < Version("3.8") and numpy >= Version("2.4"):
         pytest.skip("this Triton's interpreter may need a numpy older than 2.4")
     python = bare_python(tmp_path / "bare", ALLOWED)
-    for name in ("kernwerk", "hypothesis", "hydra", "pytorch_lightning", "pydantic", "rich", "matplotlib"):
+    for name in ("kernwerk", "hypothesis", "hydra", "pytorch_lightning", "rich", "matplotlib"):
         assert "ModuleNotFoundError" in run([python, "-c", f"import {name}"], python).stderr
     finished = run([SCRIPT, "--rehearse"], python)
     assert finished.returncode == 0, finished.stdout + finished.stderr
@@ -74,4 +75,4 @@ def test_the_rehearsal_passes_with_only_the_listed_packages(tmp_path):
 def test_a_missing_package_is_named(tmp_path):
     finished = run([SCRIPT], bare_python(tmp_path / "bare", ["numpy", "pytest"]))
     assert finished.returncode == 1
-    assert "lacks torch, triton, numba, scipy, pandas, sklearn, psutil." in finished.stderr
+    assert "lacks torch, triton, numba, scipy, pandas, sklearn, psutil, pydantic." in finished.stderr

@@ -10,7 +10,14 @@ _MAX_FIT_SAMPLES = 2000
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
-class Kernel(nn.Module):
+class Float64Module(nn.Module):
+    """A module that stays on the CPU when it is moved to Apple's MPS, which has no float64."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return self if fn(torch.empty(0, dtype=torch.float32)).is_mps else super()._apply(fn, recurse)
+
+
+class Kernel(Float64Module):
     """Base class of positive semi-definite kernels k(x, z).
 
     A subclass needs only `forward`; callers split large Gram matrices into blocks themselves. A kernel
@@ -207,10 +214,6 @@ class Kernel(nn.Module):
             That σ, or None if the kernel does not have this form.
         """
         return None
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Bandwidths and distances are in float64, which MPS lacks.
-        return self if fn(torch.empty(0, dtype=torch.float32)).is_mps else super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy's versions start again, and could meet the noted one by chance.

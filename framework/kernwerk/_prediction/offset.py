@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kernwerk._arrays import as_tensor, paired_tensors
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.float64 import Float64Module
+from kernwerk._interfaces.kernel import Float64Module
 from kernwerk._interfaces.loss import align
 
 
