@@ -98,7 +98,8 @@ class Split:
         parts = dict(zip(given, paired_tensors(**given), strict=True))
         if parts["inputs"].ndim == 1:
             parts["inputs"] = parts["inputs"][:, None]
-        if (targets := parts["targets"]).ndim == 1:
+        targets = parts["targets"]
+        if targets.ndim == 1:
             parts["targets"] = targets[:, None] if targets.is_floating_point() else targets.long()
         for name in ("groups", "blocks"):
             if parts[name] is None:

@@ -58,13 +58,6 @@ class SolverModule(KernwerkModule):
     #: Whether a logger, a callback or a scheduler may read what is logged, which costs as much as a step.
     is_observed = True
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning renames the current hook some 50 times a step, and `nn.Module` would search for each.
-        if (value is None or type(value) is str) and name in self.__dict__:
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
-
     def __init__(
         self, problem: Problem, solver: Solver, plan: TrainingPlan, metrics: Metrics, target_scaler: Scaler
     ) -> None:
@@ -87,6 +80,14 @@ class SolverModule(KernwerkModule):
         self._step: Step | None = None
         self._solver_metrics: dict[str, float] = {}
         self._validation: ValidationResult | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning renames the current hook some 50 times a step. `nn.Module` would search its parameters
+        # and buffers each time, which takes 5% of a small model's step.
+        if (value is None or type(value) is str) and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A callback that copies the module wants its weights, not the data and the solver."""

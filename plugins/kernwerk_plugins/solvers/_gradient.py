@@ -14,7 +14,25 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from kernwerk import KernwerkError, Loss, Model, Problem, Solver, Split, Step, align
 from kernwerk.utils import check_settings
 from kernwerk_plugins.linalg import fit_ridge
-from kernwerk_plugins.solvers import _optimizers, _rules
+from kernwerk_plugins.solvers._optimizers import (
+    _choose_interval,
+    _make_custom_optimizer,
+    _make_custom_scheduler,
+    _make_named_optimizer,
+    _partial_keywords,
+)
+from kernwerk_plugins.solvers._rules import (
+    _TRIAL_STEPS,
+    _WARM_START_FRACTION,
+    _WARM_START_TOLERANCE,
+    _auto_batch_size,
+    _auto_epochs,
+    _auto_lr,
+    _auto_patience,
+    _long_epochs,
+    _lr_scale,
+    _robust_variance_ratio,
+)
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
@@ -109,10 +127,10 @@ class Gradient(Solver):
         if scheduler is None and interval != "auto":
             raise KernwerkError("interval applies to a scheduler. Name one, or leave interval out.")
         for name, value in {"lr": lr, "weight_decay": weight_decay}.items():
-            if name in _optimizers.keywords(optimizer) and value != "auto":
+            if name in _partial_keywords(optimizer) and value != "auto":
                 raise KernwerkError(f"Both {name} and optimizer.{name} are set. Leave one of them out.")
-        lr = _optimizers.keywords(optimizer).get("lr", lr)
-        weight_decay = _optimizers.keywords(optimizer).get("weight_decay", weight_decay)
+        lr = _partial_keywords(optimizer).get("lr", lr)
+        weight_decay = _partial_keywords(optimizer).get("weight_decay", weight_decay)
         given = {"weight_decay": weight_decay, "batch_size": batch_size, "patience": patience}
         choices = {"schedule": schedule, "length": length, "interval": interval, "mode": mode}
         check_settings(Gradient, {"optimizer": optimizer, "lr": lr, "momentum": momentum} | given | choices)
@@ -152,16 +170,16 @@ class Gradient(Solver):
             and min(rows, model.shape.n_features) <= _MAX_RIDGE_SIZE
         )
         if "batch_size" in self._auto:
-            self.batch_size = max(_rules.batch_size(rows), loss.min_batch_size)
+            self.batch_size = max(_auto_batch_size(rows), loss.min_batch_size)
         if "patience" in self._auto:
             # The ridge penalty regularises better than early stopping on a few validation samples would.
             penalised = self._from_ridge and "weight_decay" in self._auto
-            self.patience = None if penalised else _rules.patience(self.epochs(self._per_epoch(rows)))
+            self.patience = None if penalised else _auto_patience(self.epochs(self._per_epoch(rows)))
 
     def epochs(self, steps_per_epoch: int) -> int:
         if self._length == "long":
-            return _rules.long_epochs(steps_per_epoch)
-        return _rules.epochs(self._rows or steps_per_epoch * (self.batch_size or 1), self._from_ridge)
+            return _long_epochs(steps_per_epoch)
+        return _auto_epochs(self._rows or steps_per_epoch * (self.batch_size or 1), self._from_ridge)
 
     def start(self, problem: Problem) -> None:
         super().start(problem)
@@ -182,17 +200,17 @@ class Gradient(Solver):
             {"params": list(model.parameters()), "weight_decay": self._weight_decay, "rounding": rounding},
             {"params": list(loss.parameters()), "weight_decay": 0.0},
         ]
-        lr = _rules.learning_rate(model) if self._lr == "auto" else self._lr
+        lr = _auto_lr(model) if self._lr == "auto" else self._lr
         if callable(self._optimizer):
             if "weight_decay" in self._auto:
                 del groups[0]["weight_decay"]  # The optimiser's own default holds.
-            optimizer = _optimizers.custom_optimizer(self._optimizer, groups, lr)
+            optimizer = _make_custom_optimizer(self._optimizer, groups, lr)
         else:
-            optimizer = _optimizers.named_optimizer(self._optimizer, groups, lr, self._momentum)
+            optimizer = _make_named_optimizer(self._optimizer, groups, lr, self._momentum)
         self._plan_schedule(total_steps)
         if self._make_scheduler is not None:
-            scheduler = _optimizers.scheduler(self._make_scheduler, optimizer, total_steps)
-            self.scheduler_interval = _optimizers.interval(scheduler, self._interval)
+            scheduler = _make_custom_scheduler(self._make_scheduler, optimizer, total_steps)
+            self.scheduler_interval = _choose_interval(scheduler, self._interval)
             return optimizer, scheduler
         # A lambda, because LambdaLR would put a bound method into its state.
         self._scheduler = LambdaLR(optimizer, lambda step: self._lr_factor(step))
@@ -200,10 +218,10 @@ class Gradient(Solver):
 
     def _plan_schedule(self, total_steps: int) -> None:
         per_epoch = self._steps_per_epoch
-        is_short = total_steps < _rules.TRIAL_STEPS
+        is_short = total_steps < _TRIAL_STEPS
         usual = is_short and self._schedule == "auto"
         self._last_step = max(total_steps, self.epochs(per_epoch) * per_epoch) if usual else total_steps
-        warm = int(_rules.WARM_START_FRACTION * total_steps / per_epoch)
+        warm = int(_WARM_START_FRACTION * total_steps / per_epoch)
         loss = self.problem.loss
         if self._from_ridge:
             self.warm_start_epochs = 0
@@ -261,7 +279,7 @@ class Gradient(Solver):
     def warm_start_ceiling(self, validation_error: float, train_error: float) -> tuple[float, float] | None:
         if "patience" not in self._auto:
             return None
-        factor = 1 + _rules.WARM_START_TOLERANCE
+        factor = 1 + _WARM_START_TOLERANCE
         if self.patience is not None:
             return factor * validation_error, math.inf
         # A small validation set can miss a rare, large target. So without early stopping the training error
@@ -285,10 +303,10 @@ class Gradient(Solver):
         self.problem.fit_loss(closer, sample)
         stage = _Stage(0 if self._make_scheduler else self._scheduler.last_epoch, penalty=self._stage.penalty)
         if loss.saturates:
-            stage.penalty *= _rules.robust_variance_ratio(residuals)
+            stage.penalty *= _robust_variance_ratio(residuals)
             stage.weight = loss.matching_weight(outputs, sample, self.batch_size or len(sample))
         if self._lr == "auto":  # At the full rate, the first steps would undo a close fit.
-            stage.pace = _rules.lr_scale(residuals, solved=self._from_ridge and not loss.saturates)
+            stage.pace = _lr_scale(residuals, solved=self._from_ridge and not loss.saturates)
         self._stage, self.warm_start_epochs = self.problem.ranks.first(stage), None
         if self._make_scheduler is None:  # The user's scheduler alone sets the rate.
             for group in self._scheduler.optimizer.param_groups:
