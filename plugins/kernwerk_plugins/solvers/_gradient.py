@@ -1,38 +1,24 @@
-"""Mini-batch gradient descent, with a warm start for losses that saturate."""
+"""Mini-batch gradient descent, with a warm start for losses that saturate.
 
+The functions below the solver say what "auto" means for each setting, and make its optimiser and scheduler.
+All data is standardised. The numbers are empirical, and `scripts/benchmark.py accuracy.hsic` measures them.
+"""
+
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import torch
 from pydantic import Field, PositiveInt
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 from torch.nn import functional
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from kernwerk import KernwerkError, Loss, Model, Problem, Solver, Split, Step, align
 from kernwerk.utils import check_settings
 from kernwerk_plugins.linalg import fit_ridge
-from kernwerk_plugins.solvers._optimizers import (
-    _choose_interval,
-    _make_custom_optimizer,
-    _make_custom_scheduler,
-    _make_named_optimizer,
-    _partial_keywords,
-)
-from kernwerk_plugins.solvers._rules import (
-    _TRIAL_STEPS,
-    _WARM_START_FRACTION,
-    _WARM_START_TOLERANCE,
-    _auto_batch_size,
-    _auto_epochs,
-    _auto_lr,
-    _auto_patience,
-    _long_epochs,
-    _lr_scale,
-    _robust_variance_ratio,
-)
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
@@ -55,9 +41,29 @@ _LEGACY_DEFAULTS = {
 }
 _LEGACY_BEHAVIOUR = {"warm_start": False, "length": "long"}
 
+# The largest fraction of a network's run that the warm start may take.
+_WARM_START_FRACTION = 0.6
+# A run of fewer steps is taken as a quick test: it follows the start of the usual schedule, and a network
+# gets no warm start.
+_TRIAL_STEPS = 500
+# The relative rise in validation error, over the warm start's, at which a later model is still kept.
+_WARM_START_TOLERANCE = 0.05
+# Small data sets get a fixed budget of steps, since their epochs are short.
+_MIN_STEPS = 1500
+# A model that starts from ridge regression is already close to its optimum.
+_RIDGE_STEP_FRACTION = 0.4
+# Divided by √fan-in, this gives about Adam's usual 1e-3 to 3e-3 for layers of usual width.
+_BASE_LR = 0.05
+# The median of χ² with one degree of freedom. It turns a median square into a variance.
+_MEDIAN_GAUSSIAN_SQUARE = 0.455
+# Where ridge regression has already minimised the loss, steps mostly add noise.
+_SOLVED_LR_SCALE = 0.1
+
+T = TypeVar("T")
 Auto = Literal["auto"]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Groups = list[dict[str, Any]]
 
 
 @dataclass
@@ -317,3 +323,90 @@ class Gradient(Solver):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.warm_start_epochs, self._stage = state.get("warm_start_epochs"), _Stage(**state.get("stage", {}))
+
+
+def _auto_batch_size(rows: int) -> int:
+    """The power of two nearest to √rows, from 32 to 512."""
+    return min(max(2 ** round(math.log2(rows) / 2), 32), 512)
+
+
+def _auto_epochs(rows: int, from_ridge: bool) -> int:
+    """Enough for 1,500 steps or 8√rows, whichever is more. A start from ridge leaves less to do."""
+    steps = max(_MIN_STEPS, 8 * math.sqrt(rows)) * (_RIDGE_STEP_FRACTION if from_ridge else 1)
+    return max(2, math.ceil(steps / math.ceil(rows / _auto_batch_size(rows))))
+
+
+def _long_epochs(steps_per_epoch: int) -> int:
+    return max(100, math.ceil(5000 / steps_per_epoch))
+
+
+def _auto_patience(epochs: int) -> int:
+    return max(3, math.ceil(epochs / 4))
+
+
+def _auto_lr(model: nn.Module) -> float:
+    """Scale by 1/√fan-in: Adam moves every weight equally, so a unit with more inputs moves further."""
+    if (own := getattr(model, "default_lr", None)) is not None:
+        return own
+    inputs = [p[0].numel() for p in model.parameters() if p.ndim > 1 and len(p)]
+    return _BASE_LR / math.sqrt(max([4, *inputs]))
+
+
+def _lr_scale(residuals: Tensor, solved: bool) -> float:
+    """The factor on the learning rate after a warm start. At the full rate, steps would undo a close fit."""
+    return min(residuals.square().mean().sqrt().item(), 1.0) * (_SOLVED_LR_SCALE if solved else 1)
+
+
+def _robust_variance_ratio(residuals: Tensor) -> float:
+    """The residuals' median-based variance over their plain one. A saturating loss ignores the tails."""
+    robust = (residuals - residuals.quantile(0.5, 0)).square().quantile(
+        0.5, 0
+    ).sum() / _MEDIAN_GAUSSIAN_SQUARE
+    return min((robust / residuals.var(0).sum().clamp_min(1e-30)).item(), 1.0)
+
+
+def _make_named_optimizer(name: str, groups: _Groups, lr: float, momentum: float) -> optim.Optimizer:
+    if name == "sgd":
+        return optim.SGD(groups, lr=lr, momentum=momentum)
+    return (optim.AdamW if name == "adamw" else optim.Adam)(groups, lr=lr, fused=True)
+
+
+def _make_custom_optimizer(
+    make: Callable[..., optim.Optimizer], groups: _Groups, lr: float
+) -> optim.Optimizer:
+    # L-BFGS takes one group only.
+    return _build("optimizer", optim.Optimizer, make, [group for group in groups if group["params"]], lr=lr)
+
+
+def _make_custom_scheduler(
+    make: Callable[..., LRScheduler], optimizer: optim.Optimizer, total_steps: int
+) -> LRScheduler:
+    length = {} if "epochs" in _partial_keywords(make) else {"total_steps": total_steps}
+    return _build("scheduler", LRScheduler, make, optimizer, **length)
+
+
+def _choose_interval(scheduler: LRScheduler, given: str) -> str:
+    """Lightning's default is each epoch, but torch defines these two schedules in steps."""
+    if given == "step" and isinstance(scheduler, ReduceLROnPlateau):
+        raise KernwerkError("ReduceLROnPlateau looks at each epoch's metric. Leave out solver.interval.")
+    by_default = "step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch"
+    return by_default if given == "auto" else given
+
+
+def _partial_keywords(make: object) -> dict[str, Any]:
+    """The arguments that a `partial` has been given."""
+    return getattr(make, "keywords", {})
+
+
+def _build(setting: str, kind: type[T], make: Callable[..., T], first: Any, **offered: Any) -> T:
+    """Call `make(first)`, adding those `offered` arguments that it accepts and has not been given."""
+    open_parameters = inspect.signature(make).parameters.keys() - _partial_keywords(make).keys()
+    try:
+        built = make(first, **{name: value for name, value in offered.items() if name in open_parameters})
+    except (TypeError, ValueError) as error:
+        raise KernwerkError(f"solver.{setting} cannot be built: {' '.join(str(error).split())}") from error
+    if not isinstance(built, kind):
+        raise KernwerkError(
+            f"solver.{setting} must make a torch {kind.__name__}, not a {type(built).__name__}."
+        )
+    return built
