@@ -280,7 +280,7 @@ class KernwerkModule(LightningModule):
             named = {name + suffix: value for name, value in metrics.items()}
             self.log_dict(named, prog_bar=stage == "validation", sync_dist=True, add_dataloader_idx=False)
 
-    def _measure(self, predictions: PredictionCollector, stage: str) -> tuple[dict[str, float], float]:
+    def _measure(self, predictions: "PredictionCollector", stage: str) -> tuple[dict[str, float], float]:
         """The metrics of a validation or test pass by their logged names, and its squared error."""
         outputs, targets, groups = predictions.concatenate()
         classification = self._is_classification(outputs, targets)
