@@ -1,17 +1,10 @@
+"""Series with known Granger graphs."""
+
 import numpy as np
 import pandas as pd
-import torch
 from scipy.signal import lfilter
 
-from kernwerk import Ranks
-from kernwerk_plugins.granger._data.cleaning import clean
-from kernwerk_plugins.granger._data.design import Series
-from kernwerk_plugins.granger._data.panel import ColumnRoles, read_panel
-from kernwerk_plugins.granger._inference.regression import Regression
-from kernwerk_plugins.granger._inference.significance import significance
-from kernwerk_plugins.granger._messages import Messages
-from kernwerk_plugins.granger._settings import Settings
-from kernwerk_plugins.kernels import RBF, Linear
+from kernwerk_plugins.granger import granger
 
 
 def chain(seed, trials=10, steps=50, tails=False):
@@ -50,14 +43,20 @@ def pair(steps=300, lag=1, seed=0):
     return pd.DataFrame(x, columns=list("abc"))
 
 
-def p_values(data, lags=1, **settings):
-    """(causes, effects), from the steps of `granger` that the test needs, which take a tenth of its time."""
-    return significance(Regression(design_of(data, lags, **settings), True)).p_values.numpy()
+def quickly(data, **settings):
+    """The cheapest analysis, for tests of how the data are read."""
+    switches = dict.fromkeys(["seasons", "trends", "remove_offsets", "remove_evoked"], False)
+    return granger(data, lags=1, kernels="linear", **switches, **settings)
 
 
-def design_of(data, lags=1, groups=None, **settings):
-    cleaned = clean(
-        read_panel(data, ColumnRoles(groups=groups), Messages()), Settings(**settings), Messages()
-    )
-    allowed, kernels = np.ones((len(cleaned.panel.nodes),) * 2, bool), [Linear(), RBF(median_factor=2.0)]
-    return Series.of(cleaned, kernels, allowed, torch.device("cpu"), Ranks()).design(lags)
+def assert_same_rows(found, expected):
+    """Any other order of the rows, or any other gap between them, would give other p-values."""
+    assert found.choices["rows"] == expected.choices["rows"]
+    np.testing.assert_allclose(np.sort(found.edges["p_value"]), np.sort(expected.edges["p_value"]), rtol=1e-7)
+    np.testing.assert_allclose(np.sort(found.edges["slope"]), np.sort(expected.edges["slope"]), rtol=1e-7)
+
+
+def least_squares(y, *columns):
+    x = np.column_stack([np.ones(len(y)), *columns])
+    weights = np.linalg.lstsq(x, y, rcond=None)[0]
+    return weights[1:], y - x @ weights

@@ -1,45 +1,91 @@
-"""The function `granger`."""
+"""The function `granger`: its settings, and the steps of an analysis in order."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import numpy as np
 import torch
+from pydantic import Field, NonNegativeInt, PositiveInt, StrictBool
+from torch import Tensor
 
-from kernwerk import KernwerkError, Ranks, check_device
-from kernwerk_plugins.granger._data.panel import ColumnRoles
+from kernwerk import Kernel, KernwerkError, Ranks, check_device
+from kernwerk.utils import check_settings, warn
+from kernwerk_plugins.granger._data.cleaning import clean
+from kernwerk_plugins.granger._data.design import Design, Series, allowed_edges, make_series, possible_edges
+from kernwerk_plugins.granger._data.panel import ColumnRoles, Panel, check_rows, read_panel
+from kernwerk_plugins.granger._data.terms import periods_of
+from kernwerk_plugins.granger._data.transforms import apply_transforms
+from kernwerk_plugins.granger._inference.diagnostics import (
+    warn_of_columns,
+    warn_of_edges,
+    warn_of_missing_values,
+    warn_of_weak_results,
+)
+from kernwerk_plugins.granger._inference.effects import Effects, estimate_effects
+from kernwerk_plugins.granger._inference.regression import Regression
+from kernwerk_plugins.granger._inference.residuals import dependent_effects
+from kernwerk_plugins.granger._inference.same_step import same_step_p_values, same_step_scores
+from kernwerk_plugins.granger._inference.significance import EdgeTests, edge_tests
+from kernwerk_plugins.granger._inference.stability import edge_stability
+from kernwerk_plugins.granger._memory import MemoryPlan, plan_memory
 from kernwerk_plugins.granger._messages import Messages
-from kernwerk_plugins.granger._result import GrangerResult
-from kernwerk_plugins.granger._settings import AutoBool, Form, Settings
-from kernwerk_plugins.granger._steps import Analysis
+from kernwerk_plugins.granger._result import GrangerResult, shown_edges
+from kernwerk_plugins.granger._scores.dense import DenseModel, fit_dense
+from kernwerk_plugins.granger._scores.forms import SparseModel, fall_back, fit_additive, try_joint
+from kernwerk_plugins.granger._scores.ranking import edge_scores
+from kernwerk_plugins.granger._scores.selection import (
+    choose_lags,
+    clearly_better,
+    lag_candidates,
+    own_past_errors,
+)
+from kernwerk_plugins.granger._tables import (
+    edge_table,
+    node_table,
+    output_kernel_tables,
+    same_step_table,
+    shape_table,
+)
 from kernwerk_plugins.kernels import RBF, Linear, as_kernels
 
+if TYPE_CHECKING:
+    import pandas as pd
 
+Switch = bool | Literal["auto", 0, 1]
+Period = Annotated[float, Field(ge=2, allow_inf_nan=False)]
+
+# Two fits of one model differ by rounding, which can be steady enough to pass for a gain.
+_MIN_GAIN = 0.01
+
+
+# This signature is the one list of the settings. The task `granger` takes its config keys from it.
 @torch.no_grad()
 def granger(
     frame: Any,
-    lags: int | Literal["auto"] = "auto",
+    lags: PositiveInt | Literal["auto"] = "auto",
     time: str | Sequence[str] | None = None,
     trial: str | None = None,
     groups: Mapping[str, Any] | None = None,
-    fdr: float = 0.05,
+    fdr: Annotated[float, Field(gt=0, lt=1)] = 0.05,
     *,
     features: Any = None,
     covariates: Any = None,
     transform: Any = None,
-    seasons: Any = "auto",
-    trends: AutoBool = "auto",
-    causes: Any = None,
-    forbidden: Any = None,
-    min_gain: float | None = None,
-    stability: int = 0,
+    seasons: StrictBool | Literal["auto"] | Period | list[Period] | None = "auto",
+    trends: Switch = "auto",
+    causes: str | Sequence[str] | None = None,
+    forbidden: Sequence[Sequence[str]] | None = None,
+    min_gain: Annotated[float, Field(ge=0, lt=1)] | None = None,
+    stability: NonNegativeInt = 0,
     kernels: Any = None,
-    form: Form = "auto",
+    form: Literal["auto", "additive", "joint"] = "auto",
     output_kernel: Literal["learn", "identity"] = "learn",
-    remove_offsets: AutoBool = "auto",
-    remove_evoked: AutoBool = "auto",
-    remove_outliers: AutoBool = "auto",
+    remove_offsets: Switch = "auto",
+    remove_evoked: Switch = "auto",
+    remove_outliers: Switch = "auto",
     device: Any = "cpu",
     progress: Callable[[str], None] | None = None,
     ranks: Ranks | None = None,
@@ -71,7 +117,7 @@ def granger(
         output_kernel: "learn" to learn how the channels of a node relate, or "identity".
         remove_offsets: Whether to subtract each trial's mean. "auto" decides by an F test.
         remove_evoked: Whether to subtract the response that all trials share. "auto" decides by an F test.
-        remove_outliers: Whether to leave out the few rows with wild values.
+        remove_outliers: Whether to leave out the few rows with outliers.
         device: The torch device of the fits and the tests, such as "cuda".
         progress: Called with a short description at each stage.
         ranks: The processes that divide the work. All must make the same call, and get the same result.
@@ -89,32 +135,271 @@ def granger(
         >>> granger(noise).edges.query("selected")[["cause", "effect"]].values.tolist()
         [['x0', 'x2']]
     """
-    settings = Settings(
-        lags=lags,
-        fdr=fdr,
-        form=form,
-        output_kernel=output_kernel,
-        remove_offsets=remove_offsets,
-        remove_evoked=remove_evoked,
-        remove_outliers=remove_outliers,
-        seasons=seasons,
-        trends=trends,
-        transform=transform,
-        causes=causes,
-        forbidden=forbidden,
-        min_gain=min_gain,
-        stability=stability,
-    )
-    dictionary = [Linear(), RBF(median_factor=2.0)] if kernels is None else as_kernels(kernels)
-    if not dictionary:
+    seasons, transform = _collect(seasons), _collect(transform)
+    check_settings(granger, locals())
+    kernels = [Linear(), RBF(median_factor=2.0)] if kernels is None else as_kernels(kernels)
+    if not kernels:
         raise KernwerkError("kernels is empty. Name at least one.")
-    analysis = Analysis(
-        settings,
-        dictionary,
-        check_device(device, torch.float64),
-        progress or (lambda _: None),
-        ranks or Ranks(),
+    device, ranks = check_device(device, torch.float64), ranks or Ranks()
+    progress, messages = progress or (lambda _: None), Messages()
+    learn_outputs, min_lags = output_kernel == "learn", 1 if lags == "auto" else lags
+
+    # 1. Read the series, in time order. Rank 0 reads and cleans for all, so only its messages are complete.
+    roles = ColumnRoles(_collect(time), trial, groups, _collect(features), _collect(covariates))
+    panel = ranks.on_first(lambda: apply_transforms(read_panel(frame, roles, messages), transform, messages))
+    check_rows(panel, min_lags)
+    memory = plan_memory(panel, len(kernels), device, ranks)
+    memory.check(min_lags)
+    allowed = allowed_edges([*panel.nodes], causes, forbidden)
+
+    # 2. Take out what would make false edges, or hide true ones.
+    progress("looking for outliers, seasons and trends")
+    cleaned = ranks.on_first(
+        lambda: clean(
+            panel,
+            allowed,
+            messages,
+            remove_outliers=remove_outliers,
+            remove_offsets=remove_offsets,
+            remove_evoked=remove_evoked,
+            seasons=seasons,
+            trends=trends,
+        )
     )
-    result = analysis.run(frame, ColumnRoles(time, trial, groups, features, covariates))
-    Messages(result.notes, result.warnings).issue_warnings()
+    check_rows(cleaned.panel, min_lags)
+    warn_of_columns(cleaned.panel, messages)
+
+    # 3. Make each node's kernel features, and lay out their lags as one regression.
+    progress("making features")
+    series = make_series(cleaned, kernels, allowed, device, ranks)
+    lag_errors: dict[int, float] = {}
+    if lags == "auto":
+        lags, lag_errors = _search_lags(series, memory, learn_outputs, progress, messages)
+    warn_of_missing_values(panel, lags, messages)
+    design = series.design(lags)
+
+    # 4. Test each edge, and estimate its lag, sign and size.
+    inference = _infer_edges(design, _is_nonlinear(kernels), stability, fdr, progress, messages)
+
+    # 5. Fit the predictive models, whose weights rank the edges.
+    models = _fit_models(design, kernels, form, learn_outputs, inference.tests, progress, messages)
+
+    # 6. Select the edges, and make the tables.
+    result = ranks.on_first(
+        lambda: _make_result(panel, design, inference, models, lag_errors, fdr, min_gain, messages)
+    )
+    for text in result.warnings:
+        warn(text)
     return result
+
+
+def _collect(value: Any) -> Any:
+    """Make a list of any collection of values. An iterator, for one, could be read only once."""
+    is_collection = np.iterable(value) and not isinstance(value, str | Mapping)
+    return list(value) if is_collection else value
+
+
+def _is_nonlinear(kernels: Sequence[Kernel]) -> bool:
+    return not all(isinstance(kernel, Linear) for kernel in kernels)
+
+
+def _search_lags(
+    series: Series,
+    memory: MemoryPlan,
+    learn_outputs: bool,
+    progress: Callable[[str], None],
+    messages: Messages,
+) -> tuple[int, dict[int, float]]:
+    """Return the best number of lags that the rows and the memory allow, and each candidate's log error."""
+    wanted = lag_candidates(series, messages)
+    candidates = [lags for lags in wanted if memory.fits(lags)]
+    if candidates != wanted:
+        messages.warn(f"Lags above {candidates[-1]} were not tried, because they would not fit in memory.")
+    if len(candidates) == 1:
+        return 1, {}
+    return choose_lags(series, candidates, learn_outputs, progress)
+
+
+@dataclass(frozen=True)
+class _Inference:
+    tests: EdgeTests
+    effects: Effects
+    #: (nodes, nodes), or None where the rows are too few.
+    same_step_p_values: Tensor | None
+    #: (causes, effects), or None unless it was asked for.
+    stability: np.ndarray | None
+
+
+def _infer_edges(
+    design: Design,
+    is_nonlinear: bool,
+    windows: int,
+    fdr: float,
+    progress: Callable[[str], None],
+    messages: Messages,
+) -> _Inference:
+    progress("testing the edges")
+    regression = Regression(design, is_nonlinear)
+    tests, effects = edge_tests(regression), estimate_effects(regression)
+    same_step = same_step_p_values(regression)
+    del regression  # Each window makes its own, and the memory plan allows for one at a time.
+    stability = edge_stability(design, windows, is_nonlinear, fdr, progress, messages) if windows else None
+    return _Inference(tests, effects, same_step, stability)
+
+
+@dataclass(frozen=True)
+class _Models:
+    sparse: SparseModel
+    dense: DenseModel
+    #: (rows, effects): the held-out errors of each node's model on its own past.
+    own_past_errors: Tensor
+    #: The effects whose residuals still depend on the past.
+    dependent: list[int]
+    #: Of the same analysis with the linear kernel alone.
+    linear_scores: Tensor
+    linear_p_values: Tensor | None
+    linear_errors: Tensor
+
+
+def _fit_models(
+    design: Design,
+    kernels: Sequence[Kernel],
+    form: str,
+    learn_outputs: bool,
+    tests: EdgeTests,
+    progress: Callable[[str], None],
+    messages: Messages,
+) -> _Models:
+    progress("fitting the additive model")
+    sparse = fit_additive(design, learn_outputs, "additive" if _is_nonlinear(kernels) else "linear")
+    own_past = own_past_errors(sparse.tuned).cpu()
+
+    progress("fitting the linear models")
+    dense = fit_dense(design)
+    linear, linear_p_values = sparse, tests.p_values
+    if _is_nonlinear(kernels):
+        linear_design = design.series.linear(kernels[0]).design(design.lags)
+        linear = fit_additive(linear_design, learn_outputs, "linear")
+        linear_p_values = edge_tests(Regression(linear_design, with_products=False)).p_values
+        del linear_design
+    linear_scores, linear_errors = edge_scores(linear, dense, linear_p_values), linear.errors.clone()
+    del linear  # Free its design before the joint fits.
+
+    dependent = _choose_forms(sparse, kernels, form, tests, progress, messages)
+    fall_back(sparse, own_past)
+    return _Models(sparse, dense, own_past, dependent, linear_scores, linear_p_values, linear_errors)
+
+
+def _choose_forms(
+    model: SparseModel,
+    kernels: Sequence[Kernel],
+    form: str,
+    tests: EdgeTests,
+    progress: Callable[[str], None],
+    messages: Messages,
+) -> list[int]:
+    """Try the joint form where the additive one falls short. Return the effects that still do."""
+    design = model.tuned.design
+    progress("checking the residuals")
+    dependent = dependent_effects(design, model.residuals, model.sizes + model.nearness, range(design.nodes))
+    candidates = sorted({*tests.interacting, *dependent}) if form == "auto" and _is_nonlinear(kernels) else []
+    if form == "joint" or 2 * len(candidates) > design.nodes:
+        candidates = list(range(design.nodes))
+    if not candidates:
+        return dependent
+    joint = try_joint(model, kernels, candidates, form == "joint", progress, messages)
+    still_dependent = dependent_effects(design, model.residuals, model.sizes + model.nearness, joint)
+    return sorted({*dependent} - {*joint}) + still_dependent
+
+
+def _make_result(
+    panel: Panel,
+    design: Design,
+    inference: _Inference,
+    models: _Models,
+    lag_errors: dict[int, float],
+    fdr: float,
+    min_gain: float | None,
+    messages: Messages,
+) -> GrangerResult:
+    """`panel` has the series as they were before cleaning."""
+    sparse, residuals = models.sparse, models.dense.on_normal_scores.residuals
+    scores = edge_scores(sparse, models.dense, inference.tests.p_values)
+    same_step = same_step_scores(design, residuals)
+    edges = _select_edges(design, scores, same_step, inference, fdr, min_gain, messages)
+
+    warn_of_weak_results([*panel.nodes], design, inference.tests, models.dependent, messages)
+    warn_of_edges(edges, possible_edges(design).sum(), residuals, messages)
+    is_weak = not clearly_better(sparse.errors, (1 - _MIN_GAIN) * models.own_past_errors)
+    if inference.tests.p_values is None and is_weak:
+        messages.warn(
+            "The other nodes do not clearly improve on each node's own past, so the ranking is weak."
+        )
+
+    errors = {
+        "error": sparse.errors,
+        "own_past_error": models.own_past_errors,
+        "linear_error": models.linear_errors,
+    }
+    return GrangerResult(
+        edges=edges,
+        nodes=node_table(design, sparse.forms, errors),
+        linear_edges=edge_table(design, models.linear_scores, models.linear_p_values, fdr, {}),
+        output_kernels=output_kernel_tables(design, sparse.output_kernels),
+        choices=_list_choices(panel, design, models, lag_errors, fdr),
+        notes=messages.notes,
+        warnings=messages.warnings,
+        same_step=same_step_table(design, same_step, inference.same_step_p_values, fdr),
+        shapes=shape_table(design, inference.effects, shown_edges(edges)),
+    )
+
+
+def _select_edges(
+    design: Design,
+    scores: Tensor,
+    same_step: Tensor,
+    inference: _Inference,
+    fdr: float,
+    min_gain: float | None,
+    messages: Messages,
+) -> pd.DataFrame:
+    """The table of all edges, in which those are selected that are significant and large enough."""
+    effects = inference.effects
+    columns = {
+        "lag": effects.lag.long().numpy(),
+        "sign": effects.sign.long().numpy(),
+        "combined_score": scores.hypot(same_step).numpy() * possible_edges(design),
+        "size": effects.size.numpy(),
+        "slope": effects.slope.numpy(),
+        "gain": effects.gain.numpy(),
+    }
+    if inference.stability is not None:
+        columns["stability"] = inference.stability
+    edges = edge_table(design, scores, inference.tests.p_values, fdr, columns)
+    if min_gain is not None:
+        is_small = edges["selected"] & (edges["gain"] <= min_gain)
+        edges["selected"] &= ~is_small
+        messages.note(f"min_gain={min_gain:g} leaves out {is_small.sum()} significant edges.")
+    return edges
+
+
+def _list_choices(
+    panel: Panel, design: Design, models: _Models, lag_errors: dict[int, float], fdr: float
+) -> dict[str, Any]:
+    sparse, dense, cleaned, lags = models.sparse, models.dense, design.series.cleaned, design.lags
+    return {
+        "lags": lags,
+        "log_error_by_lags": lag_errors,
+        "penalty": sparse.tuned.strength,
+        "sharing": sparse.tuned.sharing,
+        "dense_penalty": [dense.on_values.penalty, dense.on_normal_scores.penalty],
+        "dense_sharing": [dense.on_values.sharing, dense.on_normal_scores.sharing],
+        "joint_kernel": vars(sparse.joint_settings) if sparse.joint_settings else None,
+        "offsets_removed": cleaned.offsets_removed,
+        "evoked_removed": cleaned.evoked_removed,
+        "seasons": periods_of(cleaned.terms),
+        "rows": len(design.rows),
+        "rows_lost_to_missing": len(panel.rows(lags, ignore_missing=True)) - len(panel.rows(lags)),
+        "rows_lost_to_outliers": len(panel.rows(lags)) - len(design.rows),
+        "fdr": fdr,
+    }

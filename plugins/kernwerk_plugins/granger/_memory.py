@@ -19,14 +19,12 @@ _COEFFICIENT_ARRAYS = 30
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """How much memory an analysis takes at its peak, and how much it may take on each rank."""
+
     panel: Panel
     kernels: int
     ranks: int
     allowed: float
-
-    @classmethod
-    def of(cls, panel: Panel, kernels: int, device: torch.device, ranks: Ranks) -> "MemoryPlan":
-        return cls(panel, kernels, ranks.count, _MEMORY_FRACTION * ranks.free_memory(device)[1])
 
     def needed(self, lags: int) -> float:
         """The bytes on each rank. Only what belongs to an effect is divided among them."""
@@ -53,3 +51,7 @@ class MemoryPlan:
                 f"{self.needed(lags) / 1e9:.3g} GB{each}, but only {self.allowed / 1e9:.3g} are free. "
                 "Put the series in groups, or use fewer series, lags or rows."
             )
+
+
+def plan_memory(panel: Panel, kernels: int, device: torch.device, ranks: Ranks) -> MemoryPlan:
+    return MemoryPlan(panel, kernels, ranks.count, _MEMORY_FRACTION * ranks.free_memory(device)[1])

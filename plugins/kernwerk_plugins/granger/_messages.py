@@ -1,10 +1,9 @@
 """The notes and warnings of an analysis."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kernwerk import KernwerkWarning
+from kernwerk.utils import list_some
 
 _MAX_NAMES = 8
 
@@ -26,15 +25,10 @@ class Messages:
         self.notes += other.notes
         self.warnings += other.warnings
 
-    def issue_warnings(self) -> None:
-        for text in self.warnings:
-            warnings.warn(text, KernwerkWarning, stacklevel=3)
 
-
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def format_names(names: Sequence[str], quoted: bool = True) -> str:
-    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(repr(str(name)) if quoted else name for name in names[:_MAX_NAMES]) + more
+    return list_some([repr(str(name)) for name in names] if quoted else names, _MAX_NAMES)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kernwerk import Result
 from kernwerk.report import Bars, Block, HeatMap, Lines, Note, Table
-from kernwerk_plugins.granger._messages import counted
+from kernwerk_plugins.granger._messages import format_count
 from kernwerk_plugins.granger._result import GrangerResult, graph_block, shown_edges
 
 if TYPE_CHECKING:
@@ -21,41 +21,37 @@ _CAVEAT = (
 )
 
 
-def as_result(found: GrangerResult, path: str) -> Result:
+def make_report(found: GrangerResult, path: str) -> Result:
+    """The metrics, the printed summary and the report page of a run."""
     linear = found.linear_edges.rename(columns={"q_value": "linear q", "selected": "by the linear test"})
     edges = found.edges.merge(linear[["cause", "effect", "linear q", "by the linear test"]], how="left")
     either = edges[edges["selected"] | edges["by the linear test"]]
     nodes, names = found.nodes, list(found.nodes["node"])
     gains = nodes.nlargest(_MAX_BARS, "gain")
-    which = f", for the best {_MAX_BARS}" * (len(nodes) > _MAX_BARS)
-    blocks: list[Block] = [
-        Note(_CAVEAT),
-        graph_block(found),
-        *([_edge_table("Edges that either test selects", either, _EDGES_IN_REPORT)] if len(either) else []),
-        *_shapes(found),
-        *([_same_step_table(links)] if len(links := found.same_step.query("selected")) else []),
-        Bars(
-            f"Held-out gain of each node over its own past{which}",
-            "share of error removed",
-            dict(gains[["node", "gain"]].values),
-        ),
-        _heat_map("Scores", found.edges, names),
-        _heat_map("Scores of the linear model", found.linear_edges, names),
-        *(
+    which = f", for the best {_MAX_BARS}" if len(nodes) > _MAX_BARS else ""
+    links = found.same_step.query("selected")
+
+    blocks: list[Block] = [Note(_CAVEAT), graph_block(found)]
+    if len(either):
+        blocks.append(_edge_table("Edges that either test selects", either, _EDGES_IN_REPORT))
+    blocks += _shapes(found)
+    if len(links):
+        blocks.append(_same_step_table(links))
+    title = f"Held-out gain of each node over its own past{which}"
+    blocks.append(Bars(title, "share of error removed", dict(gains[["node", "gain"]].values)))
+    blocks.append(_heat_map("Scores", found.edges, names))
+    blocks.append(_heat_map("Scores of the linear model", found.linear_edges, names))
+    for name, kernel in list(found.output_kernels.items())[:_MAX_OUTPUT_KERNELS]:
+        blocks.append(
             HeatMap(f"Output kernel of {name}", list(kernel), list(kernel), kernel.to_numpy().tolist())
-            for name, kernel in list(found.output_kernels.items())[:_MAX_OUTPUT_KERNELS]
-        ),
-        Table(
-            "Held-out squared error, standardised",
-            [c.replace("_", " ") for c in nodes],
-            nodes.to_numpy().tolist(),
-        ),
-        Table(
-            "Choices",
-            ["setting", "value"],
-            [[k.replace("_", " "), _text(v)] for k, v in found.choices.items()],
-        ),
+        )
+    columns = [name.replace("_", " ") for name in nodes]
+    blocks.append(Table("Held-out squared error, standardised", columns, nodes.to_numpy().tolist()))
+    choices: list[Any] = [
+        [key.replace("_", " "), _format_choice(value)] for key, value in found.choices.items()
     ]
+    blocks.append(Table("Choices", ["setting", "value"], choices))
+
     summary = _edge_table(
         "Edges", edges.sort_values("selected", ascending=False, kind="stable"), _EDGES_SHOWN, brief=True
     )
@@ -117,7 +113,7 @@ def _shapes(found: GrangerResult) -> list[Block]:
     named = {name: f"mean of {name}, standardised" if grouped else name for name, grouped in is_group.items()}
     blocks: list[Block] = []
     for cause, effect, lag in edges[["cause", "effect", "lag"]].head(_MAX_SHAPES).values:
-        own, before = shapes.get_group((cause, effect)), f"{counted(lag, 'step')} before"
+        own, before = shapes.get_group((cause, effect)), f"{format_count(lag, 'step')} before"
         curve = {"": (own["value"].tolist(), own["contribution"].tolist())}
         blocks.append(
             Lines(
@@ -142,7 +138,7 @@ def _heat_map(title: str, edges: pd.DataFrame, names: list[str]) -> HeatMap:
     return HeatMap(title, names, names, scores.to_numpy().tolist(), "cause", "effect", marked)
 
 
-def _text(value: object) -> str:
+def _format_choice(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}: {each:.4g}" for key, each in value.items()) or "none"
     if isinstance(value, list):

@@ -1,3 +1,5 @@
+"""`GrangerResult`."""
+
 from __future__ import annotations
 
 import re

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Design
-from kernwerk_plugins.granger._inference.effects import Effects, shape
-from kernwerk_plugins.granger._inference.stability import possible_edges, q_values
+from kernwerk_plugins.granger._data.design import Design, possible_edges
+from kernwerk_plugins.granger._inference.effects import Effects, edge_shape
+from kernwerk_plugins.granger._inference.stability import q_values
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,7 +61,7 @@ def shape_table(design: Design, effects: Effects, edges: pd.DataFrame) -> pd.Dat
     rows = [
         (cause, effect, value, change)
         for cause, effect in edges[["cause", "effect"]].values
-        for value, change in zip(*shape(design, effects, place[cause], place[effect]), strict=True)
+        for value, change in zip(*edge_shape(design, effects, place[cause], place[effect]), strict=True)
     ]
     return pd.DataFrame(rows, columns=["cause", "effect", "value", "contribution"])
 
@@ -80,7 +80,7 @@ def node_table(design: Design, forms: list[str], held_out: dict[str, Tensor]) ->
     )
 
 
-def output_kernels(design: Design, whole: Tensor) -> dict[str, pd.DataFrame]:
+def output_kernel_tables(design: Design, whole: Tensor) -> dict[str, pd.DataFrame]:
     import pandas as pd
 
     panel, nodes, found = design.series.cleaned.panel, design.series.nodes, {}

@@ -5,9 +5,8 @@ import torch
 from scipy.signal import lfilter
 from sklearn.metrics import roc_auc_score
 
-from kernwerk import Kernel, KernwerkError, KernwerkWarning, Reading, read_table
+from kernwerk import Kernel, KernwerkError, KernwerkWarning, read_table
 from kernwerk_plugins.granger import granger
-from kernwerk_plugins.granger._data.files import read_groups, read_series
 from reference.series import CHAIN, best, chain, selected
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
@@ -218,10 +217,12 @@ FRAME = as_frame(chain(0, trials=2))
         (np.ones((50, 2)), {}, "No column varies"),
         (np.ones(50), {}, "Give a DataFrame"),
         (noise(), {"time": "t"}, "columns of a DataFrame"),
-        (noise(), {"fdr": 5}, "between 0 and 1"),
-        (noise(), {"lags": 0}, "from 1 up"),
-        (noise(), {"seasons": 1}, "periods of 2 steps or more"),
-        (noise(), {"seasons": "yearly"}, "auto, false, or periods"),
+        (noise(), {"fdr": 5}, "fdr is 5, but must be less than 1"),
+        (noise(), {"fdr": np.nan}, "fdr is nan"),
+        (noise(), {"lags": 0}, "lags is 0, but must be greater than 0 or 'auto'"),
+        (noise(), {"seasons": 1}, "seasons is 1, but .* greater than or equal to 2"),
+        (noise(), {"seasons": [7, np.inf]}, "a finite number"),
+        (noise(), {"seasons": "yearly"}, "must be a valid boolean or 'auto' or a valid number"),
         (noise(), {"transform": {"x0": "lgo"}}, "Did you mean 'log'"),
         (noise(), {"transform": {"x00": "log"}}, "column in transform: 'x00'. Did you mean 'x0'"),
         (noise(), {"transform": "log"}, "'x1' is -0.132105 at row 1, which has no logarithm"),
@@ -235,8 +236,9 @@ FRAME = as_frame(chain(0, trials=2))
             {"trial": "who", "covariates": "id"},
             "100 categories",
         ),
-        (noise(), {"min_gain": 5}, "a share from 0"),
-        (noise(), {"stability": True}, "whole number"),
+        (noise(), {"min_gain": 5}, "min_gain is 5, but must be less than 1"),
+        (noise(), {"stability": True}, "a valid integer"),
+        (noise(), {"trends": "yes"}, "trends is 'yes'"),
         (noise(), {"device": "gpu"}, "Use device='cpu'"),
         (noise(), {"form": "jont"}, "Did you mean 'joint'"),
     ],
@@ -266,10 +268,16 @@ def test_links_within_a_step_rank_a_brain_network_that_lags_cannot(real_data):
 
 
 @pytest.mark.slow
-def test_drosophila_is_said_to_be_a_weak_ranking(real_data):
-    frame = read_series(str(real_data("drosophila/expression.csv")), transpose=True, reading=Reading())
-    groups = read_groups(str(real_data("drosophila/groups35.csv")), list(frame))
-    result = granger(frame, groups=groups, kernels="linear", output_kernel="identity")
-    assert (len(result.nodes), result.tested) == (35, False)
-    assert result.warnings[-1].endswith("the ranking is weak.")
-    assert result.edges["score"].max() < 3  # Its dense model fits the training rows exactly.
+@pytest.mark.filterwarnings("default::kernwerk.KernwerkWarning")
+def test_drosophila_is_said_to_be_a_weak_ranking(real_data, kernwerk):
+    files = [
+        f"data.path={real_data('drosophila/expression.csv')}",
+        f"data.groups={real_data('drosophila/groups35.csv')}",
+    ]
+    finished = kernwerk(
+        "granger", files, "data.transpose=true lags=1 kernels=[linear] output_kernel=identity"
+    )
+    assert (finished.metrics["graph/nodes"], finished.metrics["graph/tested"]) == (35, 0)
+    assert "the ranking is weak." in " ".join(finished.err.split())
+    # Its dense model fits the training rows exactly.
+    assert pd.read_csv(finished.folder / "edges.csv")["score"].max() < 3

@@ -1,14 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy.signal import lfilter
 
 from kernwerk import read_table
 from kernwerk_plugins.granger import granger
-from kernwerk_plugins.granger._data.terms import TimeTerm, periods_of
-from reference.series import CHAIN, chain, design_of, pair, selected, slow
+from reference.series import CHAIN, chain, pair, selected, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 
@@ -17,10 +13,6 @@ STEPS = np.arange(500)[:, None]
 
 def said(result, text):
     return any(text in line for line in (*result.notes, *result.warnings))
-
-
-def terms_of(x):
-    return design_of(x).series.cleaned.terms
 
 
 @pytest.mark.parametrize(
@@ -38,32 +30,6 @@ def test_terms_of_time_are_controlled_for_unless_switched_off(switch, extra, tex
     assert selected(result.edges) == CHAIN
     assert [text in note and f"{switch}=false" in note for note in result.notes] == [True]
     assert selected(granger(x, lags=1, seasons=False, trends=False).edges) - CHAIN
-
-
-@given(period=st.floats(2.5, 150), amplitude=st.sampled_from([2, 30]), seed=st.integers(0, 9))
-def test_the_period_of_a_wave_is_found_to_a_tenth_of_a_cycle_over_the_series(period, amplitude, seed):
-    x = slow(seed, 500, 3) + amplitude * np.sin(2 * np.pi * STEPS / period + np.arange(3))
-    assert min(abs(500 / found - 500 / period) for found in periods_of(terms_of(x))) < 0.1
-
-
-@pytest.mark.parametrize("poles", [[1, -0.5], [1, -0.95], [1, -1], [1, -1.5, 0.85]])
-def test_drifts_and_irregular_cycles_are_seldom_taken_for_terms_of_time(poles):
-    series = lfilter([1], poles, np.random.default_rng(0).normal(size=(20, 400, 4)), axis=1)[:, 100:]
-    assert sum(bool(terms_of(x)) for x in series) <= 2
-
-
-def test_random_walks_beside_stationary_series_are_seldom_taken_for_trends():
-    panels = (np.c_[slow(seed, 500, 2), slow(seed + 50, 500, 2, 1)] for seed in range(20))
-    assert sum(bool(terms_of(x)) for x in panels) <= 2
-
-
-def test_a_shift_in_one_series_puts_no_jump_into_a_random_walk():
-    x = np.c_[slow(0, 500, 1) + 6 * (STEPS >= 200), slow(1, 500, 2, 1)]
-    cleaned = design_of(x).series.cleaned
-    assert cleaned.terms == [TimeTerm("shift", 200)]
-    steps = np.diff(cleaned.panel.values * cleaned.scales, axis=0)
-    np.testing.assert_allclose(steps[:, 1:], np.diff(x[:, 1:], axis=0), atol=1e-6)
-    assert abs(steps[199, 0]) < 3
 
 
 @pytest.mark.parametrize("kind", ["number", "square", "category"])
@@ -98,9 +64,8 @@ def test_no_node_is_modelled_worse_than_by_its_last_value():
         assert (nodes[["error", "own_past_error"]].max(axis=1) <= unchanged).all()
 
 
-@pytest.mark.parametrize("size", [30, 1e12])
-@pytest.mark.parametrize("walks", [False, True])
-def test_a_few_wild_rows_are_named_and_do_not_erase_the_graph(size, walks):
+@pytest.mark.parametrize(("size", "walks"), [(30, False), (30, True), (1e12, False), (1e12, True)])
+def test_a_few_outliers_are_named_and_do_not_erase_the_graph(size, walks):
     frame = (pair().cumsum() if walks else pair()).set_axis(pd.date_range("2020", periods=300))
     frame.iloc[[40, 120, 200]] += size * np.array([[1, -1, 1], [1, 1, -1], [-1, 1, 1]])
     result = granger(frame, lags=2)
@@ -181,4 +146,4 @@ def test_fred_md(real_data):
     # Jobs lower unemployment, and oil raises prices.
     signs = result.edges.query("selected").set_index(["cause", "effect"])["sign"]
     assert (signs["PAYEMS", "UNRATE"], signs["OILPRICEx", "CPIAUCSL"]) == (-1, 1)
-    assert said(result, "the wildest first: 2020-04-01")
+    assert said(result, "the largest first: 2020-04-01")

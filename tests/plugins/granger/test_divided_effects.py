@@ -1,3 +1,4 @@
+import os
 import warnings
 from collections import Counter
 from unittest.mock import patch
@@ -6,15 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import special
 
-from kernwerk import KernwerkError, Ranks
-from kernwerk._distributed import memory
+from kernwerk import KernwerkError, Ranks, build
 from kernwerk_plugins.granger import granger
-from kernwerk_plugins.granger._inference import residuals as _residuals
-from kernwerk_plugins.granger._inference import significance
-from kernwerk_plugins.granger._scores import joint
-from kernwerk_plugins.granger._task import Granger
-from kernwerk_plugins.matrix_kernel import _batched as batched
+from kernwerk_plugins.kernels import RBF
+from kernwerk_plugins.matrix_kernel import BatchedProblem
 from reference.ranks import on_ranks
 from reference.series import chain
 
@@ -55,10 +53,10 @@ def work_done(ranks):
         return patch.object(module, name, lambda *a, **k: work.update({name: size(*a)}) or inner(*a, **k))
 
     with (
-        counted(batched, "conjugate_gradients", lambda _, right, *rest: right.shape[2]),
-        counted(significance, "_statistic", lambda basis, fit, *_: len(basis) * len(fit.outputs)),
-        counted(joint, "_fit_kernel_ridge", lambda *_: 1),
-        counted(_residuals, "cka", lambda *_: 1),
+        counted(BatchedProblem, "residuals", lambda _, coefficients: coefficients.shape[2]),  # Additive fits.
+        counted(special, "fdtrc", lambda df, *_: df.size if df.ndim == 3 else 0),  # Tests of edges.
+        counted(torch, "cholesky_solve", lambda *_: 1),  # Joint fits.
+        counted(RBF, "fit", lambda *_: 1),  # Features, joint kernels and checks of residuals.
     ):
         analysed(ranks, np.random.default_rng(0).normal(size=(60, 6)), {"lags": 1, "form": "joint"})
     return work
@@ -71,7 +69,7 @@ def everything(ranks):
     with patch.object(torch.Tensor, "mean", skewed(torch.Tensor.mean, 0.05 * ranks.index)):
         found["rounding"] = analysed(ranks, *CASES["products"])[0].edges
     with (
-        patch.object(memory, "free_memory", lambda *_: 1e3 if ranks.index == 1 else 1e10),
+        patch.dict(os.environ, {"SLURM_MEM_PER_NODE": "1"} if ranks.index == 1 else {}),
         pytest.raises(KernwerkError, match=f"on each of {ranks.count} ranks"),
     ):
         granger(chain(0), ranks=ranks)
@@ -86,8 +84,8 @@ def skewed(function, size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_ranks_divide_the_effects_and_match_one_process(count):
+def test_ranks_divide_the_effects_and_match_one_process():
+    count = 3  # So the shares are uneven, and with two nodes one rank has none.
     results = on_ranks(everything, count)
     for name, case in CASES.items():
         expected, issued = analysed(None, *case)
@@ -104,7 +102,7 @@ def test_ranks_divide_the_effects_and_match_one_process(count):
                 pd.testing.assert_frame_equal(found.output_kernels[node], kernel, rtol=1e-6)
     assert results[0]["products"][0].nodes["form"][4] == "joint"
     alone = work_done(Ranks())
-    assert len(alone) == 4
+    assert [amount > 0 for amount in alone.values()] == [True] * 4
     for result in results:
         assert {step: count * amount for step, amount in result["work"].items()} == alone
         pd.testing.assert_frame_equal(result["rounding"], results[0]["rounding"], check_exact=True)
@@ -112,4 +110,4 @@ def test_ranks_divide_the_effects_and_match_one_process(count):
 
 def test_a_trainer_setting_that_cannot_be_honoured_is_refused():
     with pytest.raises(KernwerkError, match="Did you mean 'devices'"):
-        Granger({"path": "f.csv"}, trainer={"device": 2})
+        build("task", {"_name_": "granger", "data": {"path": "f.csv"}, "trainer": {"device": 2}})

@@ -55,7 +55,7 @@ def test_a_product_of_one_cause_at_two_lags_has_a_size_and_no_sign():
 
 
 def test_settings_may_be_iterators():
-    result = granger(pair(), lags=1, forbidden=zip("a", "b", strict=True), seasons=iter([7]))
+    result = granger(pair(), lags=1, forbidden=zip("a", "b", strict=True), seasons=iter([7]), trends=0)
     assert (selected(result.edges), result.choices["seasons"]) == (set(), [7])
 
 

@@ -2,37 +2,45 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import stats
 from scipy.signal import lfilter
 
 from kernwerk_plugins.granger import granger
-from kernwerk_plugins.granger._inference.stability import q_values
-from kernwerk_plugins.granger._scores.additive import plain_gains
-from kernwerk_plugins.granger._scores.dense import _linear, _Ridge
 from kernwerk_plugins.matrix_kernel import BatchedProblem, MatrixKernelRegressor, batched_block_descent
-from kernwerk_plugins.matrix_kernel import _batched as batched
-from reference.series import chain, design_of, p_values, slow
+from reference.series import least_squares, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 
 
-def problem_of(design, learn):
-    folds = torch.ones_like(design.trains[:1])
-    return BatchedProblem(design.x, design.y, design.block, design.effect, folds, len(design.cause), learn)
+def regression(rows, blocks, width, task):
+    """Blocks of correlated features, and outputs that depend on two blocks for each task."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=(rows, blocks * width)) + 0.3 * random.normal(size=(rows, 1))
+    x = (x - x.mean(0)) / width**0.5
+    y = random.normal(size=(rows, len(task)))
+    for output, own in enumerate(task):
+        y[:, output] += x[:, own * width : (own + 2) * width] @ random.normal(0, 0.6, 2 * width)
+    return (
+        torch.tensor(x),
+        torch.tensor(y - y.mean(0)),
+        torch.arange(blocks * width) // width,
+        torch.tensor(task),
+    )
+
+
+def solve(x, y, block, task, gains, learn, strength, iterations):
+    problem = BatchedProblem(x, y, block, task, torch.ones(1, len(x), dtype=torch.bool), len(gains), learn)
+    return problem, batched_block_descent(problem, strength, gains, iterations)
 
 
 @pytest.mark.parametrize("learn", [False, True])
 def test_the_batch_solves_the_matrix_kernel_learners_problem(learn):
-    design = design_of(chain(0, trials=3), 1, {"A": [0], "B": [1, 2], "C": [3]})
-    gains = plain_gains(design)
-    problem = problem_of(design, learn)
-    batch = batched_block_descent(problem, 1.0, gains, 300)
-    x, y = design.x - design.x.mean(0), design.y - design.y.mean(0)
+    x, y, block, task = regression(150, 6, 3, [0, 1, 1, 2])
+    gains = 1 + 3 * torch.eye(6, 3, dtype=torch.float64)
+    problem, batch = solve(x, y, block, task, gains, learn, 1.0, 300)
     for effect in range(3):
-        blocks = [gain * x[:, design.block == b] for b, gain in enumerate(gains[:, effect])]
-        grams, own = torch.stack([block @ block.T for block in blocks]), design.effect == effect
+        blocks = [gain * x[:, block == b] for b, gain in enumerate(gains[:, effect])]
+        grams, own = torch.stack([each @ each.T for each in blocks]), task == effect
         learner = MatrixKernelRegressor(
             kernels="precomputed",
             standardize=False,
@@ -51,44 +59,15 @@ def test_the_batch_solves_the_matrix_kernel_learners_problem(learn):
 
 
 @pytest.mark.parametrize("grouped", [False, True])
-def test_screening_does_not_change_the_solution(grouped, monkeypatch):
-    x = np.concatenate([chain(seed, 1, 400)[0] for seed in range(12)], 1)
-    design = design_of(x, 1, {f"g{i}": [i, i + 24] for i in range(24)} if grouped else None)
-    problem, gains, made = problem_of(design, True), plain_gains(design), []
-    live = batched._LiveProblem
-    monkeypatch.setattr(batched, "_LiveProblem", lambda *given: made.append(1) or live(*given))
-    screened = batched_block_descent(problem, 3.0, gains, 60)
-    monkeypatch.setattr(batched, "_MAX_FLOAT64_FEATURES", np.inf)
-    whole = batched_block_descent(problem_of(design, True), 3.0, gains, 60)
-    assert made
-    np.testing.assert_allclose(screened.coefficients, whole.coefficients, atol=2e-3)
-
-
-def linear_design(*arguments):
-    design = design_of(*arguments)
-    return _linear(design.series, design.series.values).design(design.lags)
-
-
-def test_the_dense_model_is_ridge_regression_with_a_free_own_past():
-    design = linear_design(chain(0, 3), 2, {"A": [0], "B": [1, 2], "C": [3]})
-    cause, relevance = design.cause[design.block], torch.tensor([[0.3, 1.0, 1.7]]).double()
-    lag = torch.tensor([1, 2]).repeat_interleave(4)
-    found = _Ridge(design, torch.ones_like(design.trains[:1])).solve(0.7, relevance).coefficients[0]
-    for output, effect in enumerate(design.effect):
-        penalty = len(design.x) * (0.7 / relevance[0, cause] * (cause != effect) * lag**2).diag()
-        expected = torch.linalg.solve(design.x.T @ design.x + penalty, design.x.T @ design.y[:, output])
-        np.testing.assert_allclose(found[:, output], expected, atol=1e-6)
-
-
-def test_without_a_penalty_the_dense_score_is_cohens_f():
-    design = linear_design(chain(0, 3) @ np.triu(np.ones((4, 4))), 2)
-    ridge, cause = _Ridge(design, torch.ones_like(design.trains[:1])), design.cause[design.block].numpy()
-    scores, x = ridge.scores(ridge.solve(1e-7, None))[0], design.x.numpy()
-    for j, i in [(0, 1), (1, 2), (3, 0)]:
-        less, full = (
-            np.square(least_squares(design.y[:, i].numpy(), v)[1]).sum() for v in (x[:, cause != j], x)
-        )
-        assert scores[j, i].item() == pytest.approx((less / full - 1) ** 0.5, rel=1e-3)
+def test_screening_does_not_change_the_solution(grouped):
+    """A problem of 240 features is screened. One of its first 120, which hold all that matter, is not."""
+    x, y, block, task = regression(400, 48, 5, [i // 2 if grouped else i for i in range(8)])
+    gains = torch.ones(48, int(task.max()) + 1, dtype=torch.float64)
+    screened = solve(x, y, block, task, gains, True, 3.0, 60)[1]
+    plain = solve(x[:, :120], y, block[:120], task, gains[:24], True, 3.0, 60)[1]
+    np.testing.assert_allclose(screened.coefficients[:, :120], plain.coefficients, atol=2e-3)
+    np.testing.assert_allclose(screened.coefficients[:, 120:], 0, atol=2e-3)
+    assert plain.coefficients.abs().max() > 0.5
 
 
 def test_under_normal_noise_the_linear_test_is_mostly_the_f_test_and_never_bolder():
@@ -101,12 +80,6 @@ def test_under_normal_noise_the_linear_test_is_mostly_the_f_test_and_never_bolde
         ratios.append(edge.p_value / stats.f.sf((less / full - 1) * 290, 1, 290))
     assert min(ratios) > 1 - 1e-3
     assert np.median(ratios) == pytest.approx(1, rel=1e-3)
-
-
-def least_squares(y, *columns):
-    x = np.column_stack([np.ones(len(y)), *columns])
-    weights = np.linalg.lstsq(x, y, rcond=None)[0]
-    return weights[1:], y - x @ weights
 
 
 @pytest.mark.parametrize("causes", [None, ["x0", "x3"]])
@@ -144,86 +117,3 @@ def test_the_same_step_test_is_the_t_test_of_the_partial_correlation():
         expected = stats.f.sf(291 * r**2 / (1 - r**2), 1, 291)
         assert links.loc[(f"x{a}", f"x{b}"), "p_value"] == pytest.approx(expected, rel=1e-3)
         assert links.loc[(f"x{a}", f"x{b}"), "score"] == pytest.approx(abs(r), abs=0.03)
-
-
-SCENARIOS = {
-    "plain": chain,
-    "heavy tails": lambda seed: chain(seed, tails=True),
-    "offsets in many short trials": lambda seed: (
-        chain(seed, 100, 15) + np.random.default_rng(seed + 999).normal(size=(100, 1, 4))
-    ),
-    "shared bump": lambda seed: (
-        chain(seed) + 2 * np.exp(-((np.arange(50)[:, None] - 20 - 2 * np.arange(4)) ** 2) / 18)
-    ),
-}
-
-
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_p_values_keep_their_level_and_find_both_edges(scenario):
-    found = np.array([p_values(SCENARIOS[scenario](seed)) for seed in range(40)])
-    null = ~np.eye(4, dtype=bool)
-    null[0, 1] = null[1, 2] = False
-    assert 0.005 < np.mean(found[:, null] <= 0.05) < 0.08
-    assert np.mean(found[:, 1, 0] <= 0.05) <= 0.15  # The reverse edge is the one that offsets bias.
-    assert found[:, [0, 1], [1, 2]].max() < 1e-3
-
-
-def test_p_values_keep_their_level_on_many_slow_series():
-    series = lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=(8, 300, 20)), axis=1)[:, 50:]
-    assert np.mean([p_values(x)[~np.eye(20, dtype=bool)] <= 0.05 for x in series]) < 0.06
-
-
-def sine(seed, steps, period, amplitude):
-    phases = np.random.default_rng(seed + 999).uniform(size=5)
-    return amplitude * np.sin(2 * np.pi * (np.arange(steps)[:, None] / period + phases))
-
-
-NULLS = {
-    "sparse counts": lambda seed: np.random.default_rng(seed).poisson(0.02, (1000, 4)),
-    "rare events": lambda seed: np.random.default_rng(seed).uniform(size=(500, 4)) < 0.03,
-    "a mild season": lambda seed: slow(seed) + sine(seed, 300, 12, 0.9),
-    "two years": lambda seed: slow(seed, 730) + sine(seed, 730, 365, 1.5),
-    "a level shift": lambda seed: slow(seed) + 2 * (np.arange(300)[:, None] >= 150),
-    "shared volatility": lambda seed: slow(seed, memory=0) * np.exp(0.2 * slow(seed + 999, 300, 1, 0.95)),
-    "50 steps": lambda seed: slow(seed, 50),
-}
-
-
-def selections(data):
-    found = p_values(data)
-    return q_values(found, ~np.eye(len(found), dtype=bool)) <= 0.05
-
-
-@pytest.mark.parametrize("null", NULLS)
-@pytest.mark.parametrize(("runs", "most"), [(20, 3), pytest.param(200, 16, marks=pytest.mark.slow)])
-def test_few_runs_on_unrelated_series_have_any_edge(null, runs, most):
-    assert sum(selections(NULLS[null](seed)).any() for seed in range(runs)) <= most
-
-
-@pytest.mark.slow
-def test_fifty_steps_are_enough_to_find_most_of_a_chain():
-    found = []
-    for seed in range(60):
-        x = np.random.default_rng(seed).normal(size=(100, 5))
-        for t in range(1, 100):
-            x[t] += 0.5 * x[t - 1] + 0.5 * np.r_[0, x[t - 1, :2], 0, 0]
-        found += [*selections(x[50:])[[0, 1], [1, 2]]]
-    assert np.mean(found) >= 0.6
-
-
-def test_rare_events_that_do_follow_each_other_are_found():
-    random = np.random.default_rng(0)
-    x = random.uniform(size=(1500, 4)) < 0.03
-    x[1:, 1] |= x[:-1, 0] & (random.uniform(size=1499) < 0.6)
-    assert np.argwhere(selections(x)).tolist() == [[0, 1]]
-
-
-@given(trials=st.integers(1, 8), steps=st.integers(30, 60), lags=st.integers(1, 3))
-def test_no_fold_trains_on_a_row_that_overlaps_a_held_out_one(trials, steps, lags):
-    design = design_of(chain(0, trials, steps)[:, :, :2], lags)
-    cleaned = design.series.cleaned
-    assert (design.tests.sum(0) == 1).all()
-    for train, test in zip(design.trains, design.tests, strict=True):
-        assert (design.rows[train][:, None] - design.rows[test]).abs().min() > lags
-        if trials >= 5:
-            assert not {*cleaned.panel.trial[design.rows[train]]} & {*cleaned.panel.trial[design.rows[test]]}

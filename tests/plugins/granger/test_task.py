@@ -54,12 +54,6 @@ def test_each_setting_for_real_series_has_an_override(kernwerk):
     assert "a season of 12 steps" in " ".join(finished.out.split())
 
 
-def test_a_time_column_whose_name_is_in_brackets_is_no_list(kernwerk):
-    pair().assign(**{"[s]": range(300)})[::-1].to_csv("f.csv", index=False)
-    folder = kernwerk("granger data.path=f.csv data.time=[s] lags=1 kernels=[linear]").folder
-    assert selected(pd.read_csv(folder / "edges.csv")) == {("a", "b")}
-
-
 def test_names_stay_text(kernwerk, frame):
     names = {"x0": "=1+1", "x1": "<b>&$x^$", "x2": "CO(GT), é"}
     frame.rename(columns=names).to_csv("f.csv", index=False)
@@ -106,7 +100,8 @@ def test_a_file_with_a_row_for_each_series(kernwerk):
         ("granger", "needs data.path"),
         (f"{TRIALS} lag=2", "Did you mean 'lags'"),
         (f"{TRIALS} data.trail=x", "Did you mean 'data.trial'"),
-        (f"{TRIALS} fdr=2", "between 0 and 1"),
+        (f"{TRIALS} fdr=2", "fdr is 2, but must be less than 1"),
+        (f"{TRIALS} seasons=1", "greater than or equal to 2"),
         (f"{TRIALS} kernels=[rfb]", "Did you mean 'rbf'"),
         (f"{TRIALS} data.groups=absent.yaml", "absent.yaml"),
     ],
@@ -117,10 +112,18 @@ def test_mistakes(command, message, kernwerk, frame):
     assert not finished.folder.exists()
 
 
-def test_the_reader_s_overrides_reach_the_file(kernwerk, table):
-    frame = table[0][["a", "y"]].set_axis(["CO(GT)", "y"], axis=1).assign(**{"1e3": range(300)})
+@pytest.mark.parametrize("time", ["1e3", "[s]"])
+def test_the_reader_s_overrides_reach_the_file_and_a_time_column_keeps_its_name(time, kernwerk):
+    frame = pair().rename(columns={"a": "CO(GT)"}).assign(**{time: range(300)})[::-1]
     frame.to_csv("my series.txt", sep=":", decimal=",", index=False)
-    words = ["granger", "data.path=my series.txt", "data.time=1e3", "data.sep=:", "lags=1"]
+    words = [
+        "granger",
+        "data.path=my series.txt",
+        f"data.time={time}",
+        "data.sep=:",
+        "lags=1",
+        "kernels=[linear]",
+    ]
     finished = kernwerk(words)
     assert finished.code == 0, finished.err
-    assert "CO(GT)" in (finished.folder / "edges.csv").read_text()
+    assert selected(pd.read_csv(finished.folder / "edges.csv")) == {("CO(GT)", "b")}

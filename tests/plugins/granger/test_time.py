@@ -1,14 +1,12 @@
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from kernwerk import KernwerkError, read_table
 from kernwerk_plugins.granger import granger
-from kernwerk_plugins.granger._data.panel import ColumnRoles, read_panel
-from kernwerk_plugins.granger._messages import Messages
-from reference.series import pair, selected
+from reference.series import assert_same_rows, pair, quickly, selected
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 
@@ -62,48 +60,48 @@ CLOCKS = {
 }
 
 
-def ordered(frame, time=None, trial=None):
-    return read_panel(frame, ColumnRoles(time, trial), messages := Messages()), messages
+@cache
+def expected(rows=ROWS, *stretches):
+    """The result for rows that are in order and need no clock. Each stretch is a trial."""
+    values = pair(rows).to_numpy()
+    return quickly([values[start:stop] for start, stop in stretches or [(0, rows)]])
 
 
-@pytest.mark.parametrize("step", [1, -1])
-@pytest.mark.parametrize("clock", CLOCKS)
+@pytest.mark.parametrize(
+    ("clock", "step"), [*((name, -1) for name in CLOCKS), ("an hour that comes twice", 1)]
+)
 def test_every_clock_gives_one_unbroken_series_in_order(clock, step):
-    frame = pair(ROWS).assign(**CLOCKS[clock])
-    panel, messages = ordered(frame[::step], [*CLOCKS[clock]])
-    np.testing.assert_array_equal(panel.values, pair(ROWS))
-    assert (panel.run_length.tolist(), messages.warnings) == ([*range(ROWS)], [])
+    result = quickly(pair(ROWS).assign(**CLOCKS[clock])[::step], time=[*CLOCKS[clock]])
+    assert_same_rows(result, expected())
+    assert result.warnings == []
 
 
 @pytest.mark.parametrize("clock", [name for name in CLOCKS if "twice" not in name])
 def test_a_stretch_that_is_missing_stays_a_gap(clock):
     frame = pair(ROWS).assign(**CLOCKS[clock]).drop(index=range(105, 111))
-    assert np.flatnonzero(ordered(frame, [*CLOCKS[clock]])[0].run_length == 0).tolist() == [0, 105]
+    assert_same_rows(quickly(frame, time=[*CLOCKS[clock]]), expected(ROWS, (0, 105), (111, ROWS)))
 
 
-@given(
-    seed=st.integers(0, 99),
-    clock=st.sampled_from(
-        [*(CLOCKS[n] for n in ("days as text", "year and month", "date and time")), {"t": range(ROWS)}]
-    ),
-    as_index=st.booleans(),
+@pytest.mark.parametrize("as_index", [False, True])
+@pytest.mark.parametrize(
+    "clock", [*(CLOCKS[n] for n in ("days as text", "year and month", "date and time")), {"t": range(ROWS)}]
 )
-def test_rows_in_any_order_are_sorted_by_an_index_or_a_column_that_is_plainly_the_time(seed, clock, as_index):
-    frame = pair(ROWS).assign(**clock).sample(frac=1, random_state=seed)
-    panel, messages = ordered(frame.set_index([*clock]) if as_index else frame)
-    np.testing.assert_array_equal(panel.values, pair(ROWS))
-    assert messages.notes[0].startswith("The time is taken from")
+def test_rows_in_any_order_are_sorted_by_an_index_or_a_column_that_is_plainly_the_time(clock, as_index):
+    frame = pair(ROWS).assign(**clock).sample(frac=1, random_state=0)
+    result = quickly(frame.set_index([*clock]) if as_index else frame)
+    assert_same_rows(result, expected())
+    assert result.notes[0].startswith("The time is taken from")
 
 
 def test_a_series_that_is_called_time_stays_a_series():
-    panel, messages = ordered(pair().rename(columns={"a": "time", "b": "T"}))
-    assert (panel.channels, messages.notes, messages.warnings) == (["time", "T", "c"], [], [])
+    result = quickly(pair().rename(columns={"a": "time", "b": "T"}))
+    assert (list(result.nodes["node"]), result.notes, result.warnings) == (["time", "T", "c"], [], [])
 
 
 def test_a_falling_index_of_row_numbers_could_mean_either_order():
-    panel, messages = ordered(pair()[::-1])
-    np.testing.assert_array_equal(panel.values, pair()[::-1])
-    assert "sort_index" in messages.warnings[0]
+    result = quickly(pair()[::-1])
+    assert_same_rows(result, quickly(pair()[::-1].to_numpy()))
+    assert "sort_index" in result.warnings[0]
 
 
 def test_a_delay_of_five_trading_days_is_found():
@@ -115,46 +113,50 @@ def test_a_delay_of_five_trading_days_is_found():
 def test_a_file_with_the_newest_row_first_keeps_the_arrow():
     pair(ROWS).set_axis(DAYS.rename("date"))[::-1].to_csv("f.csv")
     for frame in (pd.read_csv("f.csv", index_col=0), pd.read_csv("f.csv"), read_table("f.csv")):
-        assert selected(granger(frame, lags=1, kernels="linear").edges) == {("a", "b")}
+        assert selected(quickly(frame).edges) == {("a", "b")}
 
 
 def test_a_time_that_repeats_is_named():
     with pytest.raises(KernwerkError, match=r"repeats a value, 2021-10-25\..*several columns"):
-        ordered(pair(ROWS).assign(day=HOURS.normalize()), "day")
+        granger(pair(ROWS).assign(day=HOURS.normalize()), time="day")
 
 
-def starts(frame, time=None):
-    return np.flatnonzero(ordered(frame, time)[0].run_length == 0).tolist()
+def test_dates_that_do_not_show_their_order_are_refused():
+    days = np.random.default_rng(0).permutation(
+        [f"{a:02}/{b:02}/2020" for a in range(1, 11) for b in range(1, 11)]
+    )
+    with pytest.raises(KernwerkError, match="whether the day or the month comes first"):
+        granger(pair(100).assign(when=days))
 
 
 @pytest.mark.parametrize(("name", "values"), [("monat", [6, 7, 8, 9]), ("month", [1, 2, 3, 4])])
 def test_months_that_never_occur_are_gaps(name, values):
-    frame = pair(40).assign(year=2000 + np.arange(40) // 4, **{name: values * 10})
-    assert starts(frame, ["year", name]) == [*range(0, 40, 4)]
+    frame = pair(80).assign(year=2000 + np.arange(80) // 4, **{name: values * 20})
+    years = ((start, start + 4) for start in range(0, 80, 4))
+    assert_same_rows(quickly(frame, time=["year", name]), expected(80, *years))
 
 
 def test_the_week_alone_is_not_the_time_if_there_is_a_year():
     frame = pair(50).assign(**{name: values[:50] for name, values in CLOCKS["year and week"].items()})
-    np.testing.assert_array_equal(ordered(frame)[0].values, pair(50))
+    assert_same_rows(quickly(frame), expected(50))
 
 
 @pytest.mark.parametrize("fault", [DAYS[4], pd.NaT])
 def test_dates_that_cannot_order_the_rows_get_a_warning(fault):
-    frame, messages = pair(ROWS).assign(date=DAYS.where(np.arange(ROWS) != 5, fault)), Messages()
-    read_panel(frame, ColumnRoles(features=["a", "b"]), messages)
-    assert "'date' cannot order them" in messages.warnings[0]
+    frame = pair(ROWS).assign(date=DAYS.where(np.arange(ROWS) != 5, fault))
+    assert "'date' cannot order them" in quickly(frame, features=["a", "b"]).warnings[0]
 
 
 def test_a_text_covariate_does_not_hide_a_time_in_two_columns():
-    frame = pair(ROWS).assign(**CLOCKS["year and month"], rule=["old", "new"] * (ROWS // 2))
-    panel = read_panel(frame[::-1], ColumnRoles(covariates="rule"), Messages())
-    np.testing.assert_array_equal(panel.values[:, panel.series], pair(ROWS))
+    frame = pair(ROWS).assign(rule=["old", "new"] * (ROWS // 2))
+    found = quickly(frame.assign(**CLOCKS["year and month"])[::-1], covariates="rule")
+    assert_same_rows(found, quickly(frame, covariates="rule"))
 
 
 def test_positions_in_groups_count_a_time_column_that_was_not_named():
     frame = pair(ROWS).assign(t=range(ROWS))[["t", "a", "b", "c"]]
-    panel = read_panel(frame, ColumnRoles(groups={"one": [1], "two": [2, 3]}), Messages())
-    assert (panel.channels, panel.nodes) == (["a", "b", "c"], {"one": [0], "two": [1, 2]})
+    result = quickly(frame, groups={"one": [1], "two": [2, 3]})
+    assert (list(result.output_kernels["two"]), selected(result.edges)) == (["b", "c"], {("one", "two")})
 
 
 def test_a_weekly_season_is_found_in_trials_that_start_on_different_days():

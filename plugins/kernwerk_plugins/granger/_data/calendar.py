@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import tempfile
 from contextlib import suppress
 from functools import reduce
 from operator import add
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kernwerk import KernwerkError, read_table
+from kernwerk import KernwerkError, parse_dates
 from kernwerk_plugins.granger._messages import Messages
 
 if TYPE_CHECKING:
@@ -53,26 +51,11 @@ def as_time(column: pd.Series) -> pd.Series:
             if column.between(10 ** (digits - 1), 3 * 10 ** (digits - 1)).all() and not (column % 1).any():
                 with suppress(ValueError):
                     return pd.to_datetime(column.astype("int64").astype(str), format=form)
-    if column.dtype.kind != "O":
-        return column
-    # The table reader takes files, and by it Python and the command line agree on what is a date.
-    with tempfile.TemporaryDirectory() as folder:
-        column.astype(str).to_csv(path := Path(folder, "time.csv"), index=False, header=["time"], sep="\t")
-        try:
-            read = read_table(path, sep="tab", header=True, skip=0, units=0, footer=0)
-        except KernwerkError as error:
-            if "dayfirst" in str(error):  # Passed over as text, they would leave the rows unordered.
-                raise KernwerkError(
-                    f"The dates in {column.name!r} do not show whether the day or the month comes first. "
-                    "Convert them with pandas.to_datetime, and give it dayfirst or format."
-                ) from error
-            return column
-        if len(read) == len(column):
-            return read.iloc[:, 0].set_axis(column.index).rename(column.name)
-    return column
+    dates = parse_dates(column) if column.dtype.kind == "O" else None
+    return column if dates is None else dates
 
 
-def joined(parts: pd.DataFrame) -> pd.Series:
+def join_parts(parts: pd.DataFrame) -> pd.Series:
     """One time from several columns. They go from coarse to fine, unless their names say otherwise."""
     import pandas as pd
 
@@ -88,7 +71,7 @@ def joined(parts: pd.DataFrame) -> pd.Series:
         if all(span is not None for span in spans):
             return reduce(add, spans, columns[0]).rename(", ".join(names))
         columns[0] = (columns[0] - columns[0].min()).dt.days
-    return reduce(_carried, columns).rename(", ".join(names))
+    return reduce(_count_in_finer_unit, columns).rename(", ".join(names))
 
 
 def _as_span(part: pd.Series, unit: str) -> pd.Series | None:
@@ -97,10 +80,11 @@ def _as_span(part: pd.Series, unit: str) -> pd.Series | None:
 
     if part.dtype.kind in "mM":  # Spreadsheets give a time of day a date of their own.
         return part if part.dtype.kind == "m" else part - part.dt.normalize()
-    unit = name if (name := unit_of(part.name)) in _SECONDS else unit
-    return (
-        pd.to_timedelta(part * _SECONDS[unit], "s") if part.max() <= _CYCLES[unit] or unit == name else None
-    )
+    if unit_of(part.name) in _SECONDS:
+        unit = unit_of(part.name)
+    elif part.max() > _CYCLES[unit]:
+        return None
+    return pd.to_timedelta(part * _SECONDS[unit], "s")
 
 
 def _as_part(column: pd.Series) -> pd.Series:
@@ -117,7 +101,8 @@ def _as_part(column: pd.Series) -> pd.Series:
             hour, minute, second = (clock[part].astype(float).fillna(0) for part in _SECONDS)
             hour = hour.where(clock["half"].isna(), hour % 12 + 12 * clock["half"].isin(["p"]))
             return pd.to_timedelta(3600 * hour + 60 * minute + second, "s").rename(column.name)
-    if (column := as_time(column)).dtype.kind not in "iufmM":
+    column = as_time(column)
+    if column.dtype.kind not in "iufmM":
         raise not_a_time(column)
     return column
 
@@ -152,7 +137,7 @@ def _are_days(*columns: pd.Series) -> bool:
     )
 
 
-def _carried(coarse: pd.Series, fine: pd.Series) -> pd.Series:
+def _count_in_finer_unit(coarse: pd.Series, fine: pd.Series) -> pd.Series:
     """Count on in the finer unit. Only some years have a 53rd week or a 366th day."""
     if fine.dtype.kind == "m":
         return fine + (coarse * _DAY).astype("timedelta64[s]")
@@ -182,10 +167,13 @@ def as_numbers(times: pd.Series, trial: np.ndarray, messages: Messages) -> tuple
         if times.dtype.kind not in "iuf" or not np.isfinite(times.to_numpy(float)).all():
             raise not_a_time(times)
         return (times - times.min()).to_numpy(float), 0
-    steps = _steps(seconds := _seconds(times), trial)
+    seconds = _seconds(times)
+    steps = _steps(seconds, trial)
     usual = np.median(steps[steps > 0]) if steps.any() else 0
-    if usual >= 27 * _DAY and _steps(months := (12 * times.dt.year + times.dt.month).to_numpy(), trial).all():
-        return months.astype(float), 0
+    if usual >= 27 * _DAY:
+        months = (12 * times.dt.year + times.dt.month).to_numpy()
+        if _steps(months, trial).all():
+            return months.astype(float), 0
     if 0.9 * _DAY < usual < 1.1 * _DAY:
         return _working_days(times, trial, messages) or (seconds, 0)
     if usual <= 3600 and times.dt.tz is None and (steps != usual).any():
@@ -211,11 +199,12 @@ def _working_days(times: pd.Series, trial: np.ndarray, messages: Messages) -> tu
         return None
     extra = np.unique(days[~week[times.dt.day_of_week]])
     clock = np.busday_count(days.min(), days, week.tolist()) + extra.searchsorted(days)
-    if not (steps := _steps(clock, trial)).all():
+    steps = _steps(clock, trial)
+    if not steps.all():
         return None
     breaks = ((steps > 1) & (steps <= _MAX_HOLIDAY + 1)).sum()
     holidays = int(breaks) if breaks <= _MAX_HOLIDAY_SHARE * len(steps) else 0
-    also = f", nor are {holidays} breaks of up to {_MAX_HOLIDAY} days, taken as holidays" * bool(holidays)
+    also = f", nor are {holidays} breaks of up to {_MAX_HOLIDAY} days, taken as holidays" if holidays else ""
     messages.note(f"{times.name!r} counts working days, so weekends are no gaps{also}.")
     return clock.astype(float), _MAX_HOLIDAY if holidays else 0
 
@@ -233,7 +222,8 @@ def _without_clock_changes(
     options = [seconds]
     for zone in _ZONES:
         zoned = times.dt.tz_localize(zone, ambiguous=~repeated.to_numpy(), nonexistent="NaT")
-        options += [_seconds(zoned)] if zoned.notna().all() else []
+        if zoned.notna().all():
+            options.append(_seconds(zoned))
     best = min(options, key=lambda option: (_steps(option, trial) != usual).sum())
     if best is not seconds:
         messages.note(f"The clock of {times.name!r} changes to or from summer time, which is allowed for.")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kernwerk import KernwerkError
-from kernwerk_plugins.granger._data.calendar import UNITS, as_numbers, as_time, joined
-from kernwerk_plugins.granger._messages import Messages, counted, format_names
+from kernwerk_plugins.granger._data.calendar import UNITS, as_numbers, as_time, join_parts
+from kernwerk_plugins.granger._messages import Messages, format_count, format_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,11 +45,17 @@ def find_clock(frame: pd.DataFrame, trial: np.ndarray, taken: Collection[str], m
     dated = [name for name in candidates if as_time(frame[name].dropna()).dtype.kind in "mM"]
     parts = [name for name in candidates if name in dated or name.casefold() in UNITS]
     # A date is the whole time if it can be. A number such as the week may be only a part of it.
-    choices = [*zip(dated), (*parts,), *zip(candidates), (*candidates,)]
+    choices = [
+        *((name,) for name in dated),
+        tuple(parts),
+        *((name,) for name in candidates),
+        tuple(candidates),
+    ]
     failure = None
     for names in filter(None, dict.fromkeys(choices)):
+        own = Messages()
         try:
-            clock = read_clock(frame, names, trial, own := Messages())
+            clock = read_clock(frame, names, trial, own)
         except KernwerkError as error:
             failure = failure or error
             continue
@@ -66,7 +72,7 @@ def find_clock(frame: pd.DataFrame, trial: np.ndarray, taken: Collection[str], m
         )
     order = trial.argsort(kind="stable")
     labels = np.char.add("row ", (order + 1).astype(str))
-    clock = _clock(order, trial[order], np.arange(len(order), dtype=float), 0, labels, [], messages)
+    clock = _make_clock(order, trial[order], np.arange(len(order), dtype=float), 0, labels, [], messages)
     return replace(clock, step=clock.trial_step)
 
 
@@ -78,13 +84,13 @@ def looks_like_time(name: str, column: pd.Series) -> bool:
 
 
 def read_clock(frame: pd.DataFrame, names: Sequence[str], trial: np.ndarray, messages: Messages) -> Clock:
-    parts = frame[list(names)].reset_index(drop=True).apply(complete)
-    times = complete(joined(parts) if len(names) > 1 else as_time(parts[names[0]]))
+    parts = frame[list(names)].reset_index(drop=True).apply(require_complete)
+    times = require_complete(join_parts(parts) if len(names) > 1 else as_time(parts[names[0]]))
     numbers, holiday = as_numbers(times, trial, messages)
     order = np.lexsort((numbers, trial))
     shown = times if times.dtype.kind == "M" or len(names) == 1 else parts.astype(str).agg(" ".join, axis=1)
     labels = shown.astype(str).to_numpy(str)[order]
-    clock = _clock(order, trial[order], numbers[order], holiday, labels, names, messages)
+    clock = _make_clock(order, trial[order], numbers[order], holiday, labels, names, messages)
     is_calendar = times.dtype.kind == "M" or len(names) > 1
     return clock if is_calendar and is_dense(clock.step) else replace(clock, step=clock.trial_step)
 
@@ -94,16 +100,16 @@ def is_dense(step: np.ndarray) -> bool:
     return bool(step.max() <= 20 * len(step))
 
 
-def complete(column: pd.Series) -> pd.Series:
+def require_complete(column: pd.Series) -> pd.Series:
     if column.isna().any():
         row = column.isna().to_numpy().argmax() + 1
         raise KernwerkError(
-            f"Column {column.name!r} is empty or invalid in data row {row}, which so has no place. Fill it."
+            f"Column {column.name!r} is empty or invalid in data row {row}, which needs it. Fill it."
         )
     return column
 
 
-def _clock(
+def _make_clock(
     order: np.ndarray,
     trial: np.ndarray,
     times: np.ndarray,
@@ -115,7 +121,8 @@ def _clock(
     continues, steps, name = np.diff(trial) == 0, np.diff(times), format_names(names)
     if not continues.any():
         raise KernwerkError("Every trial has a single row, so there is no past to predict from. Check trial.")
-    if (repeats := continues & (steps == 0)).any():
+    repeats = continues & (steps == 0)
+    if repeats.any():
         raise KernwerkError(
             f"The time column {name} repeats a value, {labels[repeats.argmax()]}. If the rows belong to "
             "several trials or subjects, name that column as the trial. If the time is in several columns, "
@@ -124,7 +131,7 @@ def _clock(
     step = np.quantile(steps[continues], 0.5, method="lower")
     gaps = continues & (steps > (_GAP + holiday) * step)
     if gaps.any():
-        messages.note(f"{name} has {counted(gaps.sum(), 'gap')}, which no lag crosses.")
+        messages.note(f"{name} has {format_count(gaps.sum(), 'gap')}, which no lag crosses.")
     multiples = steps[continues] / step
     uneven = np.abs(multiples - np.maximum(multiples.round(), 1)) > _UNEVEN * np.maximum(multiples, 1)
     is_even = not uneven.any() and gaps.sum() <= 0.25 * continues.sum()

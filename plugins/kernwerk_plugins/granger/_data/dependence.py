@@ -8,7 +8,7 @@ from kernwerk_plugins.granger._data.panel import Panel
 from kernwerk_plugins.granger._messages import Messages, format_names
 
 # The variance that a combination of standardised columns may have, which allows for a total that was rounded.
-_TOLERANCE = 1e-4
+_COLLINEAR_TOLERANCE = 1e-4
 # A column with less weight than this share of the largest is in a combination only by rounding.
 _MIN_WEIGHT = 0.02
 
@@ -29,9 +29,9 @@ def redundant_channels(panel: Panel, is_cause: np.ndarray, messages: Messages) -
     correlations = steps.T @ steps
     if len(steps) >= 1.5 * len(channels) + 10:
         sizes, vectors = np.linalg.eigh(correlations)
-        combinations = _reduced(vectors[:, sizes < _TOLERANCE].T)
+        combinations = _row_reduce(vectors[:, sizes < _COLLINEAR_TOLERANCE].T)
     else:  # With few rows every column is a combination of the others, and only duplicates can be told.
-        first = (np.abs(correlations) > 1 - _TOLERANCE / 100).argmax(0)
+        first = (np.abs(correlations) > 1 - _COLLINEAR_TOLERANCE / 100).argmax(0)
         combinations = {j: [int(i)] for j, i in enumerate(first) if i != j}
     redundant, texts = [], []
     for channel, others in combinations.items():
@@ -48,13 +48,14 @@ def redundant_channels(panel: Panel, is_cause: np.ndarray, messages: Messages) -
     return redundant
 
 
-def _reduced(vectors: np.ndarray) -> dict[int, list[int]]:
+def _row_reduce(vectors: np.ndarray) -> dict[int, list[int]]:
     """By Gauss-Jordan elimination, each redundant column and the columns that it is made of."""
     vectors, pivots = vectors.copy(), []
     for index, vector in enumerate(vectors):
         # Of equal weights, the later column goes.
         weights = np.abs(vector)
-        pivots.append(pivot := int(np.flatnonzero(weights > 0.99 * weights.max())[-1]))
+        pivot = int(np.flatnonzero(weights > 0.99 * weights.max())[-1])
+        pivots.append(pivot)
         others = np.arange(len(vectors)) != index
         vectors[others] -= np.outer(vectors[others, pivot] / vector[pivot], vector)
     return {

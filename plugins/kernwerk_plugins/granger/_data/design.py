@@ -3,16 +3,57 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, Ranks
+from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk.utils import as_list
 from kernwerk_plugins.granger._data.cleaning import CleanedPanel
 from kernwerk_plugins.granger._data.features import NodeFeatures, kernel_features, make_node
+from kernwerk_plugins.granger._data.panel import match_columns
 from kernwerk_plugins.granger._data.terms import term_columns
 from kernwerk_plugins.kernels import Linear
+
+
+def allowed_edges(nodes: Sequence[str], causes: Any, forbidden: Any) -> np.ndarray:
+    """(causes, effects): the edges that may exist. A node's own past always may."""
+    allowed = np.full((len(nodes), len(nodes)), causes is None)
+    if causes is not None:
+        allowed[match_columns("causes", causes, nodes)] = True
+    for pair in map(as_list, as_list(forbidden)):
+        if len(pair) != 2:
+            raise KernwerkError("forbidden must be a list of pairs, as in [[cause, effect]].")
+        allowed[np.ix_(*(match_columns("forbidden", end, nodes) for end in pair))] = False
+    np.fill_diagonal(allowed, True)
+    if allowed.sum() == len(nodes):
+        raise KernwerkError("causes and forbidden leave no edge to look for. Allow at least one.")
+    return allowed
+
+
+def make_series(
+    cleaned: CleanedPanel, kernels: Sequence[Kernel], allowed: np.ndarray, device: torch.device, ranks: Ranks
+) -> "Series":
+    """Make the features of all nodes and covariates. They take many small calls, so the CPU makes them."""
+    panel, values, inputs = cleaned.panel, torch.from_numpy(cleaned.panel.values), cleaned.inputs
+    # A node that is all redundant causes no other, but keeps its features, which are its own past.
+    has_inputs = np.array([bool(own) for own in inputs.values()])
+    allowed = (allowed & has_inputs[:, None]) | np.eye(len(allowed), dtype=bool)
+
+    def node(name: str) -> NodeFeatures:
+        own = panel.nodes[name]
+        return make_node(name, values[:, own], values[:, inputs[name] or own], kernels)
+
+    covariates = [values[:, :0]]
+    for name, own in panel.covariates.items():
+        further = kernel_features(name, values[:, own], kernels) if len(own) == 1 else []
+        covariates += [values[:, own].nan_to_num(), *further]
+    nodes = ranks.map(node, [*panel.nodes])
+    return Series(
+        cleaned, nodes, torch.cat(covariates, 1), torch.from_numpy(allowed).to(device), device, ranks
+    )
 
 
 @dataclass(frozen=True)
@@ -28,40 +69,10 @@ class Series:
     device: torch.device
     ranks: Ranks
 
-    @classmethod
-    def of(
-        cls,
-        cleaned: CleanedPanel,
-        kernels: Sequence[Kernel],
-        allowed: np.ndarray,
-        device: torch.device,
-        ranks: Ranks,
-    ) -> "Series":
-        """Features are many small calls, so they are made on the CPU."""
-        panel, values = cleaned.panel, torch.from_numpy(cleaned.panel.values)
-        inputs = cleaned.inputs
-        # A node that is all redundant causes no other, but keeps its features, which are its own past.
-        allowed = allowed & np.array([*map(bool, inputs.values())])[:, None] | np.eye(
-            len(allowed), dtype=bool
-        )
-
-        def node(name: str) -> NodeFeatures:
-            own = panel.nodes[name]
-            return make_node(name, values[:, own], values[:, inputs[name] or own], kernels)
-
-        covariates = [values[:, :0]]
-        for name, own in panel.covariates.items():
-            further = kernel_features(name, values[:, own], kernels) if len(own) == 1 else []
-            covariates += [values[:, own].nan_to_num(), *further]
-        nodes = ranks.map(node, [*panel.nodes])
-        return cls(
-            cleaned, nodes, torch.cat(covariates, 1), torch.from_numpy(allowed).to(device), device, ranks
-        )
-
     def linear(self, first: Kernel) -> "Series":
         """With the linear kernel alone. If that was the `first`, its features are at hand."""
         if type(first) is not Linear or self.covariates.numel():
-            return Series.of(self.cleaned, [Linear()], self.allowed.cpu().numpy(), self.device, self.ranks)
+            return make_series(self.cleaned, [Linear()], self.allowed.cpu().numpy(), self.device, self.ranks)
         return replace(self, nodes=[replace(node, features=node.features[:1]) for node in self.nodes])
 
     @cached_property
@@ -82,21 +93,22 @@ class Series:
         cause, kernel = torch.cartesian_prod(*map(torch.arange, (lags, *sizes.shape)))[:, 1:].T.to(device)
         trains, tests = _folds(rows, panel.trial[rows], lags)
         earlier = [torch.from_numpy(panel.before(rows, lag)).to(device) for lag in range(1, lags + 1)]
+        outputs = torch.tensor([node.values.shape[1] for node in self.nodes])
         return Design(
-            self,
-            at,
-            lags,
-            controls,
-            controls.removed(torch.cat([self.features[each] for each in earlier], 1)),
-            controls.removed(self.values[at]),
-            torch.repeat_interleave(sizes.flatten().repeat(lags)).to(device),
-            torch.repeat_interleave(torch.tensor([node.values.shape[1] for node in self.nodes])).to(device),
-            cause,
-            kernel,
-            trains.to(device),
-            tests.to(device),
-            self.allowed,
-            self.ranks,
+            series=self,
+            rows=at,
+            lags=lags,
+            controls=controls,
+            x=controls.project_out(torch.cat([self.features[each] for each in earlier], 1)),
+            y=controls.project_out(self.values[at]),
+            block=torch.repeat_interleave(sizes.flatten().repeat(lags)).to(device),
+            effect=torch.repeat_interleave(outputs).to(device),
+            cause=cause,
+            kernel=kernel,
+            trains=trains.to(device),
+            tests=tests.to(device),
+            allowed=self.allowed,
+            ranks=self.ranks,
         )
 
 
@@ -118,7 +130,7 @@ class Controls:
         earlier = [lagged[cleaned.panel.before(rows, lag)] for lag in range(lags + 1)]
         columns = torch.cat([columns, *earlier], 1).to(device)
         #: (rows, k), of all but the means.
-        self.basis = orthonormal_basis(self._centred(columns / columns.norm(dim=0).clamp_min(1e-12)))
+        self.basis = orthonormal_basis(self._centre(columns / columns.norm(dim=0).clamp_min(1e-12)))
         fitted = self.basis.square().sum(1, keepdim=True)
         #: (rows, 1), of these and of the evoked response.
         self.leverage = (
@@ -127,11 +139,11 @@ class Controls:
         #: What errors are multiplied by, as these were fitted on the held-out rows too (Craven and Wahba).
         self.optimism = (1 - fitted.mean()).clamp_min(0.1) ** -2
 
-    def removed(self, v: Tensor) -> Tensor:
-        v = self._centred(v)
-        return residualised(v, self.basis.to(v.dtype)) if self.basis.shape[1] else v
+    def project_out(self, v: Tensor) -> Tensor:
+        v = self._centre(v)
+        return residualise(v, self.basis.to(v.dtype)) if self.basis.shape[1] else v
 
-    def _centred(self, v: Tensor) -> Tensor:
+    def _centre(self, v: Tensor) -> Tensor:
         if self._levels == 1:
             return v - v.mean(0)
         return (
@@ -209,7 +221,7 @@ class Design:
 
     def past(self, lag: int) -> Tensor:
         """All nodes' outputs so many steps before y, without the controls."""
-        return self.controls.removed(self.series.values[self.rows - lag])
+        return self.controls.project_out(self.series.values[self.rows - lag])
 
     def gather(self, values: Tensor) -> Tensor:
         """Concatenate all ranks' values along the last dimension, which is their effects or outputs."""
@@ -224,6 +236,11 @@ class Design:
         return values.new_zeros(*values.shape[:-1], self.nodes).index_add_(-1, self.effect, values)
 
 
+def possible_edges(design: Design) -> np.ndarray:
+    """(causes, effects): the allowed edges between two different nodes."""
+    return design.allowed.cpu().numpy() & ~np.eye(design.nodes, dtype=bool)
+
+
 def orthonormal_basis(columns: Tensor) -> Tensor:
     """Of (..., rows, k), whose columns had norms of about 1. A direction that is rounding becomes zeros."""
     return product(columns, inverse_root(columns.mT @ columns))
@@ -235,7 +252,7 @@ def inverse_root(gram: Tensor) -> Tensor:
     return vectors * torch.where(values > 1e-7, values.rsqrt(), 0)[..., None, :]
 
 
-def residualised(v: Tensor, basis: Tensor) -> Tensor:
+def residualise(v: Tensor, basis: Tensor) -> Tensor:
     return v - product(basis, basis.mT @ v)
 
 
@@ -244,7 +261,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a * b if a.shape[-1] == 1 else a @ b
 
 
-def padded(mask: Tensor) -> tuple[Tensor, Tensor]:
+def pad_positions(mask: Tensor) -> tuple[Tensor, Tensor]:
     """For each row of a mask, the positions of its true entries, and which of those are no padding."""
     counts = mask.sum(-1, keepdim=True)
     width = int(counts.max()) if counts.numel() else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernwerk import KernwerkError, as_plain, as_tensor, find_columns, group_columns, numeric_columns
-from kernwerk_plugins.granger._data.clock import complete, find_clock, read_clock
+from kernwerk.utils import as_list
+from kernwerk_plugins.granger._data.clock import find_clock, read_clock, require_complete
 from kernwerk_plugins.granger._data.index import split_levels
-from kernwerk_plugins.granger._messages import Messages, counted, format_names
-from kernwerk_plugins.granger._settings import as_names, exhaust_iterators, matching
+from kernwerk_plugins.granger._messages import Messages, format_count, format_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 _INDEX, _TRIAL = "the index", "the trial"
 # Each category of a covariate costs a degree of freedom at each lag. More are probably identifiers.
 _MAX_CATEGORIES = 60
+# So that each of five folds holds out at least two rows.
+_MIN_ROWS = 12
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,6 @@ class ColumnRoles:
     groups: Mapping[str, Any] | None = None
     features: Any = None
     covariates: Any = None
-
-    def __post_init__(self) -> None:
-        exhaust_iterators(self)
 
 
 @dataclass(frozen=True)
@@ -104,63 +104,108 @@ class Panel:
 
 
 def read_panel(data: Any, roles: ColumnRoles, messages: Messages) -> Panel:
+    """Find the trials, the time and the nodes among the columns, and sort the rows."""
     import pandas as pd
 
-    frame, time, trial = _table(data, as_names(roles.time), roles.trial)
+    frame, time, trial = _as_frame(data, _as_names(roles.time), roles.trial)
     if trial is None and frame.index.nlevels > 1:
-        frame, time, trial = _as_panel(frame, find_columns(frame, time), messages)
-    time, trials = find_columns(frame, time), find_columns(frame, [] if trial is None else [str(trial)])
-    labels, trial_labels = pd.factorize(complete(frame[trials[0]]) if trials else np.zeros(len(frame), int))
-    covariates = _chosen("covariates", roles.covariates, list(frame)) if as_names(roles.covariates) else []
+        frame, time, trial = _read_multi_index(frame, find_columns(frame, time), messages)
+    time, trials = find_columns(frame, time), find_columns(frame, _as_names(trial))
+    labels, trial_labels = pd.factorize(
+        require_complete(frame[trials[0]]) if trials else np.zeros(len(frame), int)
+    )
+    covariates = (
+        _select_columns("covariates", roles.covariates, list(frame)) if as_list(roles.covariates) else []
+    )
     series = [name for name in frame if name not in (*time, *trials, *covariates)]
-    groups = _members(roles.groups, series) if roles.features is None else None
+    groups = _resolve_groups(roles.groups, series) if roles.features is None else None
+
     if time:
         clock = read_clock(frame, time, labels, messages)
     else:
         # Any other column may be the time, unless it is named as a series.
-        taken = {*trials, *as_names(roles.features), *chain(*(groups or {}).values())}
+        taken = {*trials, *_as_names(roles.features), *chain(*(groups or {}).values())}
         clock = find_clock(_with_index(frame), labels, taken, messages)
+
     series = [name for name in series if name not in clock.columns]
     if roles.features is not None:
-        groups = _members(roles.groups, series := _chosen("features", roles.features, series))
-    channels, nodes = _nodes(series, groups, messages)
-    if coded := [name for name in channels if frame[name].dtype.name == "category"]:
+        series = _select_columns("features", roles.features, series)
+        groups = _resolve_groups(roles.groups, series)
+    channels, nodes = _assign_nodes(series, groups, messages)
+    values, channels, covariate_channels = _read_values(frame, channels, covariates)
+    rows = clock.trial, clock.step, clock.trial_step, clock.run_length, clock.labels
+    return Panel(
+        values[clock.order], channels, nodes, covariate_channels, *rows, np.asarray(trial_labels)[clock.trial]
+    )
+
+
+def _read_values(
+    frame: pd.DataFrame, series: list[str], covariates: list[str]
+) -> tuple[np.ndarray, list[str], dict[str, list[int]]]:
+    """Return the (rows, channels) values, each channel's name, and the positions of each covariate's."""
+    if coded := [name for name in series if frame[name].dtype.name == "category"]:
         raise KernwerkError(
             f"Column {coded[0]!r} holds categories. Name it as the trial or as a covariate, or leave it out."
         )
     try:
-        values = numeric_columns(frame, channels, allow_missing=True).numpy()
+        values = numeric_columns(frame, series, allow_missing=True).numpy()
     except KernwerkError as error:
         raise KernwerkError(f"{error} If it gives the time or the trial, name it as such.") from error
-    positions = {}
+    channels, positions = series, {}
     for name in covariates:
-        own = _encoded(frame, name)
+        own = _encode_covariate(frame, name)
         positions[name] = list(range(len(channels), len(channels) + own.shape[1]))
         values, channels = np.c_[values, own], channels + [name] * own.shape[1]
     if empty := [name for name, column in zip(channels, values.T, strict=True) if np.isnan(column).all()]:
         raise KernwerkError(f"No value at all is in {format_names(empty)}. Leave such columns out.")
-    rows = clock.trial, clock.step, clock.trial_step, clock.run_length, clock.labels
-    return Panel(
-        values[clock.order], channels, nodes, positions, *rows, np.asarray(trial_labels)[clock.trial]
-    )
+    return values, channels, positions
 
 
-def _chosen(setting: str, given: Any, names: list[str]) -> list[str]:
-    return [names[position] for position in matching(setting, given, names)]
+def check_rows(panel: Panel, lags: int) -> None:
+    """Refuse series that are too short for so many lags, or that are all constant."""
+    rows, needed = len(panel.rows(lags)), _MIN_ROWS + 4 * (lags - 1)
+    if rows < needed:
+        advice = "Give longer series."
+        if len(panel.rows(lags, ignore_missing=True)) >= needed:
+            emptiest = panel.channels[np.isnan(panel.values).sum(0).argmax()]
+            advice = f"Leave out columns with many empty cells, such as {emptiest!r}."
+        raise KernwerkError(
+            f"Only {rows} rows have {lags} complete rows before them, and {needed} are needed. {advice}"
+        )
+    series = panel.values[:, panel.series]
+    if not (np.nanmax(series, 0) > np.nanmin(series, 0)).any():
+        raise KernwerkError("No column varies, so there is nothing to predict.")
 
 
-def _table(data: Any, time: list[str], trial: str | None) -> tuple[pd.DataFrame, list[str], str | None]:
+def match_columns(setting: str, given: Any, names: Sequence[str]) -> list[int]:
+    """The positions that a setting's names, patterns or positions stand for."""
+    try:
+        return group_columns(setting, given, names, numbers_name=True)
+    except KernwerkError as error:
+        raise KernwerkError(re.sub(f"(?i)the group '{setting}'", setting, str(error))) from None
+
+
+def _as_names(given: Any) -> list[str]:
+    return [str(name) for name in as_list(given)]
+
+
+def _select_columns(setting: str, given: Any, names: list[str]) -> list[str]:
+    return [names[position] for position in match_columns(setting, given, names)]
+
+
+def _as_frame(data: Any, time: list[str], trial: str | None) -> tuple[pd.DataFrame, list[str], str | None]:
     """A frame, with any level of the index that is the time or the trial as a column; and their names."""
     import pandas as pd
 
-    if not isinstance(data := as_plain(data), pd.DataFrame):
+    data = as_plain(data)
+    if not isinstance(data, pd.DataFrame):
         data = [*map(as_plain, data)] if isinstance(data, Sequence) else data
         are_frames = isinstance(data, list) and {isinstance(part, pd.DataFrame) for part in data} == {True}
         if (time and not are_frames) or trial is not None:
             raise KernwerkError(
                 "time and trial name columns of a DataFrame. Give trials as (trials, time, channels)."
             )
-        data, trial = _stacked(data) if are_frames else _frame_of(data), _TRIAL
+        data, trial = _concat_trials(data) if are_frames else _frame_from_arrays(data), _TRIAL
     if len(data) == 0:
         raise KernwerkError("The data has no rows.")
     frame = data.set_axis([str(label) for label in data.columns], axis=1)
@@ -170,10 +215,10 @@ def _table(data: Any, time: list[str], trial: str | None) -> tuple[pd.DataFrame,
     return frame.assign(**{name: _levels(frame)[name] for name in named}), time, trial
 
 
-def _as_panel(
+def _read_multi_index(
     frame: pd.DataFrame, time: list[str], messages: Messages
 ) -> tuple[pd.DataFrame, list[str], str | None]:
-    """As `_table`, for an index of several levels, such as (year, firm) or (date, hour)."""
+    """As `_as_frame`, for an index of several levels, such as (year, firm) or (date, hour)."""
     whole, levels = _with_index(frame).reset_index(drop=True), [*_levels(frame)]
     timed, rest = split_levels(whole, levels, time)
     if timed and not time and set(timed) <= set(levels):
@@ -182,7 +227,7 @@ def _as_panel(
     if not rest:
         return frame.assign(**{name: whole[name].array for name in time}), time, None
     messages.note(f"The trials are taken from {format_names(rest)} in the index.")
-    labels = whole[rest].apply(complete).astype(str)
+    labels = whole[rest].apply(require_complete).astype(str)
     trials = labels[rest[0]].str.cat(labels[rest[1:]], sep=" ") if rest[1:] else labels[rest[0]]
     columns = {name: whole[name].array for name in time} | {_TRIAL: trials.array}
     return frame.drop(columns=rest, errors="ignore").assign(**columns), time, _TRIAL
@@ -202,7 +247,7 @@ def _with_index(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(**new)[[*new, *frame]]
 
 
-def _stacked(trials: list[pd.DataFrame]) -> pd.DataFrame:
+def _concat_trials(trials: list[pd.DataFrame]) -> pd.DataFrame:
     import pandas as pd
 
     if len({frozenset(part.columns) for part in trials}) > 1:
@@ -210,7 +255,7 @@ def _stacked(trials: list[pd.DataFrame]) -> pd.DataFrame:
     return pd.concat([part.assign(**{_TRIAL: number}) for number, part in enumerate(trials)])
 
 
-def _frame_of(data: Any) -> pd.DataFrame:
+def _frame_from_arrays(data: Any) -> pd.DataFrame:
     import pandas as pd
 
     wanted = (
@@ -234,7 +279,7 @@ def _frame_of(data: Any) -> pd.DataFrame:
     return frame.assign(**{_TRIAL: np.repeat(np.arange(len(trials)), [len(part) for part in trials])})
 
 
-def _members(groups: Mapping[str, Any] | None, names: list[str]) -> dict[str, list[str]] | None:
+def _resolve_groups(groups: Mapping[str, Any] | None, names: list[str]) -> dict[str, list[str]] | None:
     if groups is None:
         return None
     if not isinstance(groups, Mapping):
@@ -245,7 +290,7 @@ def _members(groups: Mapping[str, Any] | None, names: list[str]) -> dict[str, li
     }
 
 
-def _nodes(
+def _assign_nodes(
     names: list[str], groups: dict[str, list[str]] | None, messages: Messages
 ) -> tuple[list[str], dict[str, list[int]]]:
     members = {name: [name] for name in names} if groups is None else groups
@@ -253,12 +298,12 @@ def _nodes(
         raise KernwerkError(f"A graph needs at least two nodes, but there is {len(members)}. Add series.")
     used = {name for group in members.values() for name in group}
     if unused := [name for name in names if name not in used]:
-        messages.warn(f"Left out {counted(len(unused), 'column')} in no group: {format_names(unused)}.")
+        messages.warn(f"Left out {format_count(len(unused), 'column')} in no group: {format_names(unused)}.")
     position = {name: index for index, name in enumerate(name for name in names if name in used)}
     return list(position), {label: [position[name] for name in group] for label, group in members.items()}
 
 
-def _encoded(frame: pd.DataFrame, name: str) -> np.ndarray:
+def _encode_covariate(frame: pd.DataFrame, name: str) -> np.ndarray:
     """A covariate's numbers, or a column of 0 and 1 for each of its categories."""
     import pandas as pd
 

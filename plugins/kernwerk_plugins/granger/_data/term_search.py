@@ -1,8 +1,4 @@
-"""A forward search for seasons, trends and level shifts.
-
-A term counts by what it adds to a series' own recent past, so slow drifts and irregular cycles, which that
-past explains, are left alone. A faint term that many series share shows in their leading components.
-"""
+"""The search for seasons, trends and level shifts."""
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -12,7 +8,7 @@ import numpy as np
 
 from kernwerk_plugins.granger._data.clock import is_dense
 from kernwerk_plugins.granger._data.panel import Panel
-from kernwerk_plugins.granger._data.terms import TimeTerm, harmonics, subtracted, term_columns
+from kernwerk_plugins.granger._data.terms import TimeTerm, harmonics, subtract_terms, term_columns
 
 # For each kind of term, after a Bonferroni correction over the series and the candidates.
 _LEVEL = 0.01
@@ -65,14 +61,19 @@ class _Proposal(NamedTuple):
 def find_terms(
     panel: Panel, given: Sequence[TimeTerm], seasons: bool, trends: bool, by_trial: bool
 ) -> list[TimeTerm]:
-    """`given` and what the search adds to it, for a standardised panel."""
+    """Add seasons, trends and level shifts to the `given` terms by a forward search, on a standardised panel.
+
+    A term counts by what it adds to a series' own recent past, so slow drifts and irregular cycles, which
+    that past explains, are left alone. A faint term that many series share shows in their leading
+    components.
+    """
     terms, values = list(given), panel.values[:, panel.series]
     lags = 3 if len(panel.rows(3)) >= 100 else 1
     rows = panel.rows(lags)
     if len(rows) < _MIN_ROWS or not is_dense(panel.step):
         return terms
     for _ in range(_MAX_ROUNDS if seasons or trends else 0):
-        rest = subtracted(values, terms, panel, by_trial, selective=False)[0] if terms else values
+        rest = subtract_terms(values, terms, panel, by_trial, selective=False)[0] if terms else values
         search = _TermSearch(_with_components(rest, rows), panel, rows, lags)
         room = len(rows) / _ROWS_PER_COLUMN - term_columns(terms, panel).shape[1]
         candidates = [*(search.seasons() if seasons else ()), *(search.trends() if trends else ())]
@@ -88,12 +89,13 @@ def find_terms(
             ]
         if not candidates:
             break
-        found = search.refined(max(candidates, key=lambda each: each.evidence), terms)
-        if not (new := [term for term in found if not any(_same(term, other) for other in terms)]):
+        found = search.refine(max(candidates, key=lambda each: each.evidence), terms)
+        new = [term for term in found if not any(_same(term, other) for other in terms)]
+        if not new:
             break
         terms += new
     if len(terms) > len(given):
-        has = subtracted(values, terms, panel, by_trial, selective=False)[1]
+        has = subtract_terms(values, terms, panel, by_trial, selective=False)[1]
         terms = [
             term
             for term, kept in zip(terms, has, strict=True)
@@ -115,7 +117,8 @@ def _with_components(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     parts, is_persistent = [values], _is_persistent(values[rows].T, values[rows - 1].T)
     # A random walk mixed with a stationary series would pass for stationary, and its drift for a trend.
     for alike in (values[:, is_persistent], values[:, ~is_persistent]):
-        if count := min(_COMPONENTS, max(alike.shape[1] - 1, 0)):
+        count = min(_COMPONENTS, alike.shape[1] - 1)
+        if count > 0:
             parts.append(alike @ randomized_svd(alike[rows], count, random_state=0)[2].T)
     return np.concatenate(parts, 1)
 
@@ -237,7 +240,7 @@ class _TermSearch:
         excess = (medians * self._rows / (2 * np.log(2))).repeat(_PADDING, 1)[:, : shares.shape[1]]
         return np.maximum(excess, 1)
 
-    def refined(self, found: _Proposal, known: Sequence[TimeTerm]) -> list[TimeTerm]:
+    def refine(self, found: _Proposal, known: Sequence[TimeTerm]) -> list[TimeTerm]:
         """The grid is too coarse for a strong wave, and the own past blurs the place of a large shift."""
         from scipy.optimize import minimize_scalar
 

@@ -44,7 +44,7 @@ def term_columns(terms: Sequence[TimeTerm], panel: Panel) -> np.ndarray:
     )
 
 
-def subtracted(
+def subtract_terms(
     values: np.ndarray, terms: Sequence[TimeTerm], panel: Panel, by_trial: bool, selective: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The values less the terms, and (terms, channels): which each has.
@@ -86,7 +86,8 @@ def subtracted(
 
 def note_terms(terms: Sequence[TimeTerm], has: np.ndarray, panel: Panel, messages: Messages) -> None:
     for kind in ("season", "trend", "shift"):
-        if not (own := [index for index, term in enumerate(terms) if term.kind == kind]):
+        own = [index for index, term in enumerate(terms) if term.kind == kind]
+        if not own:
             continue
         values = sorted(terms[index].value for index in own)
         if kind == "season":

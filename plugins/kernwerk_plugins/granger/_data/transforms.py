@@ -2,33 +2,33 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from kernwerk import KernwerkError
-from kernwerk_plugins.granger._data.panel import Panel
+from kernwerk.utils import as_list, validate_settings
+from kernwerk_plugins.granger._data.panel import Panel, match_columns
 from kernwerk_plugins.granger._messages import Messages, format_names
-from kernwerk_plugins.granger._settings import as_names, matching
 
 
-def transformed(panel: Panel, transform: Any, messages: Messages) -> Panel:
+def apply_transforms(panel: Panel, transform: Any, messages: Messages) -> Panel:
     """A mapping may name numeric covariates too, and a later key overrides an earlier one."""
     if isinstance(transform, Mapping):
         numeric = [*range(panel.series.stop), *(own[0] for own in panel.covariates.values() if not own[1:])]
-        steps = {
-            numeric[place]: tuple(as_names(given))
+        steps: dict[int, tuple[Any, ...]] = {
+            numeric[place]: tuple(map(str, as_list(given)))
             for key, given in transform.items()
-            for place in matching("transform", key, [panel.channels[channel] for channel in numeric])
+            for place in match_columns("transform", key, [panel.channels[channel] for channel in numeric])
         }
     else:
-        steps = dict.fromkeys(range(panel.series.stop), tuple(as_names(transform)))
+        steps = dict.fromkeys(range(panel.series.stop), tuple(map(str, as_list(transform))))
     values = panel.values.copy()
     for chain in dict.fromkeys(filter(None, steps.values())):
         channels = sorted(channel for channel, own in steps.items() if own == chain)
         names = [panel.channels[channel] for channel in channels]
         for step in chain:
-            values[:, channels] = _applied(step, values[:, channels], panel, names)
+            values[:, channels] = _apply_transform(step, values[:, channels], panel, names)
         messages.note(f"Transformed by {', then '.join(chain)}: {format_names(names)}.")
     lost = max((chain.count("diff") for chain in steps.values()), default=0)
     if not (panel.run_length >= lost).any():
@@ -36,13 +36,16 @@ def transformed(panel: Panel, transform: Any, messages: Messages) -> Panel:
     return replace(panel, values=values).without_starts(lost)
 
 
-def _applied(step: str, values: np.ndarray, panel: Panel, names: list[str]) -> np.ndarray:
-    if step == "diff":
+@validate_settings
+def _apply_transform(
+    transform: Literal["log", "diff", "rank"], values: np.ndarray, panel: Panel, names: list[str]
+) -> np.ndarray:
+    if transform == "diff":
         return panel.differences(values)
-    if step == "rank":
+    if transform == "rank":
         return normal_scores(values)
-    if len(wrong := np.argwhere(values <= 0)):
-        row, column = wrong[0]
+    if (values <= 0).any():
+        row, column = np.argwhere(values <= 0)[0]
         raise KernwerkError(
             f"{names[column]!r} is {values[row, column]:g} at {panel.labels[row]}, which has no logarithm. "
             "Give that column another transform, such as rank."

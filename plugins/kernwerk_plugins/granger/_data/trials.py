@@ -4,18 +4,17 @@ import numpy as np
 
 from kernwerk_plugins.granger._data.panel import Panel, means_by
 from kernwerk_plugins.granger._messages import Messages
-from kernwerk_plugins.granger._settings import AutoBool
 
-# The significance level of both tests, a conventional one.
-_LEVEL = 0.01
+# The significance level of the tests for offsets and for an evoked response.
+_TRIAL_LEVEL = 0.01
 # The least F ratio that counts as drift: that of AR(0.9) over 50 steps.
 _SLOW_SERIES_RATIO = 2.0
 # A level that does not fade by e to this power within a trial is as good as an offset.
 _FORGETTING = 2.0
 
 
-def without_trial_effects(
-    panel: Panel, offsets: AutoBool, evoked: AutoBool, messages: Messages
+def remove_trial_effects(
+    panel: Panel, offsets: int | str, evoked: int | str, messages: Messages
 ) -> tuple[np.ndarray, bool, bool]:
     """The values of a standardised panel, and whether offsets and an evoked response were removed."""
     values = panel.values
@@ -23,17 +22,17 @@ def without_trial_effects(
     several = panel.trials > 1
     if evoked == "auto":
         evoked = several and _has_evoked_response(values[:, panel.series], panel, shared)
-    if evoked := evoked and several:
+    if evoked and several:
         # Subtract each trial's mean first, or the response would jump where a short trial ends.
         response = means_by(values - means_by(values, panel.trial), panel.time_index)
         values = values - np.where(shared[:, None] > 1, response, 0)
         messages.note("A response that the trials share was removed. remove_evoked=false keeps it.")
     if offsets == "auto":
         offsets = several and _has_offsets(values[:, panel.series], panel)
-    if offsets := offsets and several:
+    if offsets and several:
         values = values - means_by(values, panel.trial)
         messages.note("Each trial's own offset was removed. remove_offsets=false keeps it.")
-    return values, bool(offsets), bool(evoked)
+    return values, bool(offsets) and several, bool(evoked) and several
 
 
 def _has_evoked_response(values: np.ndarray, panel: Panel, shared: np.ndarray) -> bool:
@@ -105,4 +104,4 @@ def _f_test(
     each = fdtrc(between_df * shares, within_df * shares, np.maximum(ratios, 0))
     pooled = between[varies].sum() / between_df / (max(within[varies].sum(), 1e-12) / within_df)
     together = fdtrc(between_df * shares.sum(), within_df * shares.sum(), max(pooled, 0))
-    return bool(min(each.min() * len(each), together) < _LEVEL)
+    return bool(min(each.min() * len(each), together) < _TRIAL_LEVEL)

@@ -14,18 +14,18 @@ from torch import Tensor
 from kernwerk_plugins.granger._data.design import Design
 from kernwerk_plugins.granger._data.panel import Panel, means_by
 from kernwerk_plugins.granger._inference.significance import EdgeTests
-from kernwerk_plugins.granger._messages import Messages, counted, format_names
+from kernwerk_plugins.granger._messages import Messages, format_count, format_names
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# Warn if a line, or one frequency, explains more than this fraction of a column's variance. Round guesses.
+# Warn if a line, or one frequency, explains more than this fraction of a column's variance.
 _TREND_SHARE, _CYCLE_SHARE = 0.4, 0.3
 # Slower frequencies are ignored, because any autocorrelated series has most of its power there.
 _MIN_CYCLES = 6
-# A round guess at the lag-one autocorrelation above which a series behaves like a random walk.
+# The lag-one autocorrelation above which a series behaves like a random walk.
 _MAX_AUTOCORRELATION = 0.97
-# Round guesses. A graph with more edges than nodes is dense at the first share of the possible edges. The
+# A graph with more edges than nodes is dense at the first share of the possible edges. The
 # second will do if the residuals share a component, as strong as this correlation between all would be.
 _DENSE_SHARE, _FAIRLY_DENSE_SHARE, _COMMON_CORRELATION = 0.3, 0.08, 0.1
 
@@ -35,7 +35,7 @@ def warn_of_columns(panel: Panel, messages: Messages) -> None:
     panel = replace(panel, values=panel.values[:, panel.series], channels=panel.channels[panel.series])
     if constant := [*compress(panel.channels, ~np.nan_to_num(panel.values).any(0))]:
         messages.warn(f"These columns are constant, and can have no edges: {format_names(constant)}.")
-    _warn_of_trends(panel.values, panel, messages)
+    _warn_of_trends(panel, messages)
     _warn_of_persistence_and_cycles(panel, messages)
     counts = Counter(channel for own in panel.nodes.values() for channel in own)
     if shared := [panel.channels[channel] for channel, count in counts.items() if count > 1]:
@@ -45,9 +45,9 @@ def warn_of_columns(panel: Panel, messages: Messages) -> None:
         )
 
 
-def _warn_of_trends(values: np.ndarray, panel: Panel, messages: Messages) -> None:
+def _warn_of_trends(panel: Panel, messages: Messages) -> None:
     clock = panel.time_index[:, None] - means_by(panel.time_index[:, None].astype(float), panel.trial)
-    within = np.nan_to_num(values - means_by(values, panel.trial))
+    within = np.nan_to_num(panel.values - means_by(panel.values, panel.trial))
     shares = np.square((clock * within).sum(0)) / np.maximum(
         np.square(clock).sum() * np.square(within).sum(0), 1e-12
     )
@@ -69,7 +69,8 @@ def _warn_of_persistence_and_cycles(panel: Panel, messages: Messages) -> None:
         )
     power = np.square(np.abs(np.fft.rfft(values, axis=0)))
     peaks = (power[1:] + power[:-1])[_MIN_CYCLES:].max(0, initial=0) / np.maximum(power.sum(0), 1e-12)
-    if len(values) >= 100 and len(cyclic := names[peaks > _CYCLE_SHARE].tolist()) > 1:
+    cyclic = names[peaks > _CYCLE_SHARE].tolist()
+    if len(values) >= 100 and len(cyclic) > 1:
         messages.warn(
             f"These columns have a strong cycle: {format_names(cyclic)}. If an outside season drives it, "
             "give its period as seasons, or name the driver as a covariate. Else it makes false edges."
@@ -82,7 +83,7 @@ def warn_of_missing_values(panel: Panel, lags: int, messages: Messages) -> None:
     if counts.any():
         possible, used = len(panel.rows(lags, ignore_missing=True)), len(panel.rows(lags))
         columns = format_names([panel.channels[i] for i in np.argsort(-counts, kind="stable") if counts[i]])
-        missing = counted(counts.sum(), "missing value")
+        missing = format_count(counts.sum(), "missing value")
         messages.warn(f"{missing} in {columns} cost {possible - used} of {possible} rows.")
 
 
@@ -97,9 +98,9 @@ def warn_of_weak_results(
     if test.truncated:
         truncated = format_names([names[i] for i in test.truncated])
         messages.warn(f"For lack of rows, the tests see only the leading components of {truncated}.")
-    if test.determined and not any("are shared" in text for text in messages.warnings):
+    if test.collinear and not any("are shared" in text for text in messages.warnings):
         messages.warn(
-            f"The past of {format_names([names[i] for i in test.determined])} follows in part from that of "
+            f"The past of {format_names([names[i] for i in test.collinear])} follows in part from that of "
             "the others, as a lagged copy or a difference does. That part cannot be tested, so edges may be "
             "missing."
         )
@@ -125,8 +126,9 @@ def warn_of_edges(edges: pd.DataFrame, possible: int, residuals: Tensor, message
             f"The graph is dense, with {share:.0%} of the possible edges. A common driver that was not "
             "measured does that. Name it as a covariate, or keep only larger edges, as with min_gain=0.02."
         )
-    if len(idle := selected[selected["gain"] <= 0]):
-        pairs = [f"{cause!r} → {effect!r}" for cause, effect in idle[["cause", "effect"]].values]
+    without_gain = selected[selected["gain"] <= 0]
+    if len(without_gain):
+        pairs = [f"{cause!r} → {effect!r}" for cause, effect in without_gain[["cause", "effect"]].values]
         messages.warn(
             "Edges that add nothing on held-out rows may hold for only part of the time. These were "
             f"selected: {format_names(pairs, quoted=False)}. min_gain=0 leaves them out."

@@ -37,15 +37,15 @@ class Effects:
     coefficients: Tensor
 
 
-def describe(regression: Regression) -> Effects:
+def estimate_effects(regression: Regression) -> Effects:
     design, local = regression.design, regression.design.local
     width = max(sum(block.shape[1] for block in node.features) for node in design.series.nodes)
     blank = local.y.new_zeros(5 + width, *local.allowed.shape)
     found = Effects(blank[0] + 1, blank[1], blank[2], blank[3], blank[4], blank[5:].transpose(0, 1))
-    rest, units = regression.residualised(regression.columns), _Units(regression)
+    rest, units = regression.residualise(regression.columns), _Units(regression)
     for causes in regression.batches():
-        _describe(regression, causes, causes.given_others(regression.columns, rest), units, found)
-    _describe_products(regression, units, found)
+        _estimate_additive(regression, causes, causes.given_others(regression.columns, rest), units, found)
+    _estimate_products(regression, units, found)
     is_edge = local.allowed & ~design.is_own
     parts = {field.name: getattr(found, field.name) for field in fields(found)}
     return Effects(
@@ -56,9 +56,9 @@ def describe(regression: Regression) -> Effects:
     )
 
 
-def shape(design: Design, effects: Effects, cause: int, effect: int) -> tuple[np.ndarray, np.ndarray]:
+def edge_shape(design: Design, effects: Effects, cause: int, effect: int) -> tuple[np.ndarray, np.ndarray]:
     """The cause's values, and what each adds to the effect's prediction."""
-    values, features = _binned(design, cause)
+    values, features = _bin_means(design, cause)
     curve = features @ effects.coefficients[cause, : features.shape[1], effect]
     distinct, first = np.unique(values.numpy(), return_index=True)
     return distinct, curve.numpy()[first]
@@ -75,13 +75,13 @@ class _Units:
         self._scales = torch.tensor([_unit(design, i)[1] for i in nodes], dtype=torch.float64).to(design.y)
         self._means = torch.cat(empty + [design.series.nodes[i].basis.mean(0) for i in nodes]).to(design.y)
 
-    def coloured(self, values: Tensor) -> Tensor:
+    def unwhiten(self, values: Tensor) -> Tensor:
         """Outputs are the last dimension."""
         is_diagonal = len(self._colouring) == self._local.nodes
         return values * self._colouring.diagonal() if is_diagonal else values @ self._colouring
 
-    def mean(self, coloured: Tensor) -> Tensor:
-        return self._local.by_effect(coloured * self._means) * self._scales
+    def mean(self, values: Tensor) -> Tensor:
+        return self._local.by_effect(values * self._means) * self._scales
 
     def root_mean(self, squares: Tensor) -> Tensor:
         return (self._local.by_effect(squares).clamp_min(0) / self._channels).sqrt() * self._scales
@@ -101,7 +101,7 @@ def _values(design: Design, node: int) -> tuple[Tensor, Tensor]:
     return mean + scale * (own.values[rows] @ own.basis.mean(0)), torch.cat(own.features, 1)[rows]
 
 
-def _binned(design: Design, node: int) -> tuple[Tensor, Tensor]:
+def _bin_means(design: Design, node: int) -> tuple[Tensor, Tensor]:
     """The means of `_values` in each bin. Equal values share one, so the last is repeated as needed."""
     values, features = _values(design, node)
     ordered = values.sort().values
@@ -114,20 +114,27 @@ def _binned(design: Design, node: int) -> tuple[Tensor, Tensor]:
     return means[:, 0], means[:, 1:]
 
 
-def _describe(regression: Regression, causes: Causes, columns: Tensor, units: _Units, found: Effects) -> None:
+def _estimate_additive(
+    regression: Regression, causes: Causes, columns: Tensor, units: _Units, found: Effects
+) -> None:
     design, local, lags = regression.design, regression.design.local, regression.design.lags
+    # Fit the first kernel's features and all features, and keep the second fit where it is clearly better.
     first, width = regression.is_first[causes.columns[0]], columns.shape[2]
     masks = torch.stack([first, torch.ones_like(first)]).double()
     parts = columns.new_empty(len(columns), 2, 3 + lags + width, len(local.effect))
     for fit in regression.null_fits(causes):
-        parts[..., fit.outputs] = fit.by_output(_fitted(fit.adjusted(columns), fit, masks, design))
+        parts[..., fit.outputs] = fit.by_output(_fit_subsets(fit.residualise(columns), fit, masks, design))
     explained, reduction, total = local.by_effect(parts[:, :, :3]).unbind(2)
     is_curved = _is_significant(explained[:, 1] - explained[:, 0], (~first).sum() * local.effect.bincount())
     chosen = torch.where(is_curved[:, None, local.effect], parts[:, 1], parts[:, 0])
     lag = local.by_effect(chosen[:, 3 : 3 + lags]).argmax(1)
+
+    # The size, over all lags.
     raw = design.x[:, causes.columns].transpose(0, 1)
-    weights = units.coloured(chosen[:, 3 + lags :]) / raw.square().sum(1).sqrt().clamp_min(1e-6)[..., None]
+    weights = units.unwhiten(chosen[:, 3 + lags :]) / raw.square().sum(1).sqrt().clamp_min(1e-6)[..., None]
     size = units.root_mean((weights * (raw.mT @ raw @ weights)).sum(1) / raw.shape[1])
+
+    # The slope and the sign, at the edge's lag.
     at_lag = lag[:, None, None, local.effect].expand(-1, 1, width // lags, -1)
     weights = weights.unflatten(1, (lags, -1)).gather(1, at_lag)[:, 0]
     nodes = causes.nodes.tolist()
@@ -136,18 +143,15 @@ def _describe(regression: Regression, causes: Causes, columns: Tensor, units: _U
     )
     values, coefficients = (values - values.mean(1, keepdim=True))[:, None], units.mean(weights)
     slope = (values @ features @ coefficients)[:, 0] / values.square().sum(2).clamp_min(1e-300)
-    curves = torch.stack([_binned(design, i)[1] for i in nodes]).to(raw) @ coefficients
+    curves = torch.stack([_bin_means(design, i)[1] for i in nodes]).to(raw) @ coefficients
     net = curves[:, -1] - curves[:, 0]
     whole = units.root_mean((weights * (features.mT @ features @ weights)).sum(1) / raw.shape[1])
     is_monotone = net.abs() > _MONOTONE_SHARE * curves.diff(dim=1).abs().sum(1)
     is_monotone &= (curves - curves.mean(1, keepdim=True)).square().mean(1) > _MEAN_SHARE * whole.square()
+
     gain = (reduction.amax(1) / total[:, 0].clamp_min(0.1 * raw.shape[1])).clamp_min(-1)
-    for target, value in zip(
-        (found.lag, found.sign, found.size, found.slope, found.gain),
-        (lag + 1.0, net.sign() * is_monotone, size, slope, gain),
-        strict=True,
-    ):
-        target[causes.nodes] = value.double()
+    found.lag[causes.nodes], found.sign[causes.nodes] = lag.double() + 1, net.sign() * is_monotone
+    found.size[causes.nodes], found.slope[causes.nodes], found.gain[causes.nodes] = size, slope, gain
     found.coefficients[causes.nodes, : width // lags] = coefficients
 
 
@@ -156,7 +160,7 @@ def _is_significant(squares: Tensor, degrees: Tensor) -> Tensor:
     return torch.special.gammaincc(degrees.clamp_min(1).double() / 2, squares.clamp_min(0) / 2) < _LEVEL
 
 
-def _fitted(columns: Tensor, fit: NullFit, masks: Tensor, design: Design) -> Tensor:
+def _fit_subsets(columns: Tensor, fit: NullFit, masks: Tensor, design: Design) -> Tensor:
     """(causes, sets, masks, k, outputs), for the regression on each subset of the columns.
 
     Along k: the squares that are explained, those that are removed from held-out rows, those that there were,
@@ -201,7 +205,7 @@ def _by_lag(matrix: Tensor, vectors: Tensor, lags: int) -> Tensor:
     return (vectors * (_inverse(blocks) @ vectors)).sum(-2)
 
 
-def _describe_products(regression: Regression, units: _Units, found: Effects) -> None:
+def _estimate_products(regression: Regression, units: _Units, found: Effects) -> None:
     """A cause that mainly acts together with another has no sign, and its lag is that of the product."""
     design, products = regression.design, regression.products
     for pairs in regression.product_pairs():
@@ -218,7 +222,7 @@ def _describe_products(regression: Regression, units: _Units, found: Effects) ->
         root = torch.linalg.qr(products.columns[pairs.effect] * is_mixed[:, None], mode="r").R @ weights
         spread = root.new_zeros(*root.shape[:2], len(design.local.effect))
         spread.scatter_add_(2, pairs.outputs[:, None].expand_as(root), root * pairs.is_output[:, None])
-        size = units.root_mean(units.coloured(spread).square().sum(1) / len(design.rows))
+        size = units.root_mean(units.unwhiten(spread).square().sum(1) / len(design.rows))
         size, leads = size.gather(1, pairs.effect[:, None])[:, 0], gain > before.clamp_min(0)
         found.lag[edge] = torch.where(leads, lag, found.lag[edge])
         found.sign[edge] *= ~leads

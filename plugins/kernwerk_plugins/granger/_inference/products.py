@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Design, orthonormal_basis, padded, residualised
+from kernwerk_plugins.granger._data.design import Design, orthonormal_basis, pad_positions, residualise
 
 # Rows × candidate products: 400 MB for them and their squares. Beyond that, only squares are candidates.
 _MAX_ENTRIES = 5e7
-# A round limit on the length of the forward search.
+# The greatest length of the forward search.
 _MAX_TERMS = 12
 # The conventional level, after a Bonferroni correction over all candidates.
-_LEVEL = 0.05
+_PRODUCT_LEVEL = 0.05
 # Bounds the temporaries: products that are made at a time, and entries of effects' short lists.
 _CHUNK_PRODUCTS, _CHUNK_ENTRIES = 512, 4_000_000
 _SHORT_LIST = 12
@@ -51,7 +51,7 @@ def product_bytes(rows: int, outputs: int, lags: int, own_outputs: float) -> flo
 
 
 def squared_z(columns: Tensor, squares: Tensor, residuals: Tensor, inflation: Tensor) -> Tensor:
-    """(..., columns, outputs), by the larger of the row-by-row variance and the constant one.
+    """(..., columns, outputs), by the larger of the robust variance and the constant one.
 
     The first collapses where two rare events never coincide, and the second misses changing noise.
     """
@@ -60,11 +60,11 @@ def squared_z(columns: Tensor, squares: Tensor, residuals: Tensor, inflation: Te
     return (columns.mT @ residuals).square_().div_(variance.clamp_min_(1e-18))
 
 
-def two_sided(squared: Tensor) -> Tensor:
+def two_sided_p_value(squared: Tensor) -> Tensor:
     return torch.special.erfc((squared / 2).sqrt())
 
 
-def inflation_of(leverage: Tensor) -> Tensor:
+def variance_inflation(leverage: Tensor) -> Tensor:
     """What makes a squared residual unbiased."""
     return 1 / (1 - leverage).clamp_min(0.05)
 
@@ -73,23 +73,24 @@ def find_products(
     design: Design,
     unexplained: Tensor,
     known: Tensor,
-    residualise: Callable[[Tensor], Tensor],
+    remove_additive: Callable[[Tensor], Tensor],
     leverage: Tensor,
     enabled: bool,
 ) -> ProductTerms:
     """Add to each effect, in turn, the product that explains most, while one is significant among all.
 
-    `residualise` projects out the additive model, and `unexplained` is this rank's y after that. `known` has
-    each effect's own regressors, (effects, rows, k).
+    `remove_additive` projects out the additive model, and `unexplained` is this rank's y after that. `known`
+    has each effect's own regressors, (effects, rows, k).
     """
     local, candidates = design.local, _Candidates(design, enabled)
     terms = local.effect.new_full((local.nodes, 0), -1)
     if len(candidates) and local.nodes:  # A rank may have no effects.
-        search = _ProductSearch(candidates, local, unexplained, residualise, leverage)
+        search = _ProductSearch(candidates, local, unexplained, remove_additive, leverage)
         active = torch.arange(local.nodes, device=terms.device)
         for _ in range(min(_MAX_TERMS, len(unexplained) // 20)):
             best = search.best(active, torch.cat([known[active], search.columns(terms[active])], 2))
-            if not len(active := active[best >= 0]):
+            active = active[best >= 0]
+            if not len(active):
                 break
             terms = torch.cat([terms, terms.new_full((len(terms), 1), -1)], 1)
             terms[active, -1] = best[best >= 0]
@@ -119,7 +120,7 @@ class _Candidates:
 
     def columns(self, terms: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         first, second = (self._past.index_select(0, factors).to(dtype) for factors in self._factors[terms].T)
-        products = self._controls.removed((first * second).T)
+        products = self._controls.project_out((first * second).T)
         return products / products.square().sum(0).sqrt().clamp_min(1e-6)
 
 
@@ -129,25 +130,25 @@ class _ProductSearch:
         candidates: _Candidates,
         local: Design,
         unexplained: Tensor,
-        residualise: Callable[[Tensor], Tensor],
+        remove_additive: Callable[[Tensor], Tensor],
         leverage: Tensor,
     ) -> None:
-        self._candidates, self._residualise, self._allowed = candidates, residualise, local.allowed
-        self._inflation, device = inflation_of(leverage), unexplained.device
-        outputs, is_real = padded(local.effect == torch.arange(local.nodes, device=device)[:, None])
+        self._candidates, self._remove_additive, self._allowed = candidates, remove_additive, local.allowed
+        self._inflation, device = variance_inflation(leverage), unexplained.device
+        outputs, is_real = pad_positions(local.effect == torch.arange(local.nodes, device=device)[:, None])
         self._residuals, self._sizes = (unexplained[:, outputs] * is_real).transpose(0, 1), is_real.sum(1)
         # Screening needs few digits.
         self._screened = unexplained.new_empty(len(unexplained), len(candidates), dtype=torch.float32)
         for start in range(0, len(candidates), _CHUNK_PRODUCTS):
             part = torch.arange(start, min(start + _CHUNK_PRODUCTS, len(candidates)), device=device)
-            rest = residualise(candidates.columns(part, torch.float32))
+            rest = remove_additive(candidates.columns(part, torch.float32))
             # What is below this is rounding, and its squares would be slow subnormal numbers.
             self._screened[:, start : start + _CHUNK_PRODUCTS] = torch.nn.functional.hardshrink(rest, 1e-6)
         self._squares = self._screened.square()
 
     def columns(self, terms: Tensor) -> Tensor:
         """(effects, rows, terms), without the additive model."""
-        columns = self._residualise(self._candidates.columns(terms.flatten()))
+        columns = self._remove_additive(self._candidates.columns(terms.flatten()))
         return columns.unflatten(1, terms.shape).transpose(0, 1)
 
     def best(self, effects: Tensor, known: Tensor) -> Tensor:
@@ -159,18 +160,18 @@ class _ProductSearch:
 
     def _best(self, effects: Tensor, known: Tensor) -> Tensor:
         known = orthonormal_basis(known)
-        residuals = residualised(self._residuals[effects], known)
+        residuals = residualise(self._residuals[effects], known)
         is_allowed = self._allowed[:, effects][self._candidates.owners].all(1)
         # Screen without projecting out the known terms, then test a short list exactly.
         flat = residuals.transpose(0, 1).flatten(1).float()
         rough = squared_z(self._screened, self._squares, flat, self._inflation.float())
         rough = rough.unflatten(1, residuals.shape[::2]).amax(2) * is_allowed
         short = rough.topk(min(_SHORT_LIST, len(rough)), 0).indices.T
-        columns = residualised(self.columns(short), known)
+        columns = residualise(self.columns(short), known)
         squares = columns.square()
         sizes = squares.sum(1)
-        p_values = two_sided(squared_z(columns, squares, residuals, self._inflation).amax(2))
-        passes = p_values * len(rough) * self._sizes[effects, None] <= _LEVEL
+        p_values = two_sided_p_value(squared_z(columns, squares, residuals, self._inflation).amax(2))
+        passes = p_values * len(rough) * self._sizes[effects, None] <= _PRODUCT_LEVEL
         passes &= (
             is_allowed.T.gather(1, short)
             & (sizes > 1e-7)

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Design, orthonormal_basis, padded, residualised
+from kernwerk_plugins.granger._data.design import Design, orthonormal_basis, pad_positions, residualise
 from kernwerk_plugins.granger._inference.products import ProductTerms, find_products
 
 # A rule of thumb: the residual degrees of freedom that a test needs.
@@ -44,9 +44,9 @@ class NullFit:
     #: (causes, sets, 1): the residuals' degrees of freedom.
     degrees: Tensor
 
-    def adjusted(self, columns: Tensor) -> Tensor:
+    def residualise(self, columns: Tensor) -> Tensor:
         """From (causes, rows, k), without the sets' own regressors."""
-        return columns[:, None] if self.further is None else residualised(columns[:, None], self.further)
+        return columns[:, None] if self.further is None else residualise(columns[:, None], self.further)
 
     @staticmethod
     def by_output(values: Tensor) -> Tensor:
@@ -75,17 +75,17 @@ class Regression:
         self.leverage = design.controls.leverage + (self._hat * x).sum(1, keepdim=True)
         self.degrees = len(x) - self.leverage.sum()
         own_past = self._own_past(free)
-        unexplained = self.residualised(local.y)
+        unexplained = self.residualise(local.y)
         self.products: ProductTerms = find_products(
             design,
             unexplained,
-            self._each_residualised(own_past),
-            self.residualised,
+            self._residualise_each(own_past),
+            self.residualise,
             self.leverage,
             with_products and self.is_complete,
         )
         self._further = torch.cat([own_past, self.products.columns], 2)
-        self._further_rest = self._each_residualised(self._further)
+        self._further_rest = self._residualise_each(self._further)
         self._owners = torch.cat(
             [self.products.owners.new_full((*own_past.shape[::2], 2), -1), self.products.owners], 1
         )
@@ -96,23 +96,23 @@ class Regression:
             v @ whitening for v in (residuals, local.y, unexplained)
         )
 
-    def determined(self) -> list[int]:
+    def collinear_nodes(self) -> list[int]:
         """The nodes of which a feature of the first kernel is a combination of other columns."""
-        is_idle = self._x.square().sum(0) < 0.5
-        is_determined = (self._inverse.diagonal() > 1e-3 / _RIDGE) & ~is_idle & self.is_first[self.kept]
-        return self.cause[self.kept][is_determined].unique().tolist()
+        is_zero = self._x.square().sum(0) < 0.5
+        is_collinear = (self._inverse.diagonal() > 1e-3 / _RIDGE) & ~is_zero & self.is_first[self.kept]
+        return self.cause[self.kept][is_collinear].unique().tolist()
 
-    def residualised(self, v: Tensor) -> Tensor:
+    def residualise(self, v: Tensor) -> Tensor:
         """(rows, k), less the shared columns."""
         return torch.addmm(v, self._hat.to(v.dtype), self._x.T.to(v.dtype) @ v, alpha=-1)
 
-    def _each_residualised(self, v: Tensor) -> Tensor:
+    def _residualise_each(self, v: Tensor) -> Tensor:
         """The same for (sets, rows, k)."""
-        return self.residualised(v.transpose(0, 1).flatten(1)).unflatten(1, v.shape[::2]).transpose(0, 1)
+        return self.residualise(v.transpose(0, 1).flatten(1)).unflatten(1, v.shape[::2]).transpose(0, 1)
 
     def _without_further(self, unexplained: Tensor) -> Tensor:
         basis = orthonormal_basis(self._further_rest)[self.design.local.effect]
-        return residualised(unexplained.T[:, :, None], basis)[:, :, 0].T
+        return residualise(unexplained.T[:, :, None], basis)[:, :, 0].T
 
     def _position(self) -> Tensor:
         """Of each column among those of its node and lag."""
@@ -126,18 +126,18 @@ class Regression:
             wanted & (position <= most) for most in range(int(position.max()) + 1 if len(position) else 0)
         ]
         room = min(_FIRST_SHARE * free, free - _MIN_SPARE_ROWS)
-        if not (
-            fitting := [kept & self.is_first for kept in leading if (kept & self.is_first).sum() <= room]
-        ):
+        first = [kept & self.is_first for kept in leading if (kept & self.is_first).sum() <= room]
+        if not first:
             return None
         room = min(_ALL_SHARE * free, free - _MIN_SPARE_ROWS_FOR_MORE)
-        return [fitting[-1], *(more for kept in leading if (more := kept | fitting[-1]).sum() <= room)][-1]
+        more = [kept | first[-1] for kept in leading if (kept | first[-1]).sum() <= room]
+        return (more or first)[-1]
 
     def _own_past(self, free: float) -> Tensor:
         """(effects, rows, k), with zeros for the effects whose past is among the shared columns."""
         most = max(1, int(_OWN_SHARE * free / self.design.lags))
         is_shared = self.candidates[self.cause] & self.is_complete
-        positions, is_real = padded(
+        positions, is_real = pad_positions(
             self.design.is_own.T[:, self.cause] & ~is_shared & (self._position() < most)
         )
         return (self.columns[:, positions] * is_real).transpose(0, 1)
@@ -148,7 +148,8 @@ class Regression:
         for index, (node, wanted) in enumerate(
             zip(self.design.series.nodes, self.candidates.tolist(), strict=True)
         ):
-            if wanted and any(sizes := tuple(block.shape[1] for block in node.features)):
+            sizes = tuple(block.shape[1] for block in node.features)
+            if wanted and any(sizes):
                 kinds.setdefault(sizes, []).append(index)
         order = self.cause.argsort(stable=True)
         for sizes, nodes in kinds.items():
@@ -193,7 +194,7 @@ class Regression:
             # A cause's own products are evidence for it, and so no controls.
             is_control = (self._owners[own] != causes.nodes[:, None, None, None]).all(3)
             further = orthonormal_basis(further * is_control[:, :, None])
-            residuals = residualised(torch.baddbmm(unexplained, basis, basis.mT @ y).mT[..., None], further)
+            residuals = residualise(torch.baddbmm(unexplained, basis, basis.mT @ y).mT[..., None], further)
             yield NullFit(outputs, residuals, further, degrees - further.square().sum((2, 3))[..., None])
 
     def product_pairs(self) -> Iterator["ProductPairs"]:
@@ -201,7 +202,7 @@ class Regression:
         local, owners = self.design.local, self._owners
         nodes = torch.arange(len(local.allowed), device=owners.device)
         pairs = (owners.flatten(1)[:, :, None] == nodes).any(1).nonzero()
-        outputs, is_output = padded(local.effect == nodes[: local.nodes, None])
+        outputs, is_output = pad_positions(local.effect == nodes[: local.nodes, None])
         count = max(1, self._batch_entries() // max(1, self._further[:1].numel()))
         for effect, cause in (part.T for part in pairs.split(count) if len(part)):
             is_factor = (owners[effect] == cause[:, None, None]).any(2)[:, None]
@@ -209,7 +210,7 @@ class Regression:
             residuals = (self._unexplained[:, outputs[effect]] * is_output[effect]).transpose(0, 1)
             terms = slice(owners.shape[1] - self.products.owners.shape[1], None)
             columns, residuals = (
-                residualised(v, controls)
+                residualise(v, controls)
                 for v in ((self._further_rest[effect] * is_factor)[..., terms], residuals)
             )
             yield ProductPairs(cause, effect, columns, residuals, outputs[effect], is_output[effect])

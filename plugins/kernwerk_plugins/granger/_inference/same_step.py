@@ -1,11 +1,11 @@
-"""Links that are faster than the sampling: what two nodes' surprises share, given all other nodes'."""
+"""Links that are faster than the sampling: what two nodes' innovations share, given all other nodes'."""
 
 import torch
 from torch import Tensor
 
 from kernwerk_plugins.granger._data.design import Design
 from kernwerk_plugins.granger._inference.regression import Regression
-from kernwerk_plugins.granger._inference.significance import blended, heavy_tails, row_by_row_share
+from kernwerk_plugins.granger._inference.significance import blend, heavy_tails, robust_share
 
 # A rule of thumb: the residual degrees of freedom that the test needs.
 _MIN_SPARE_ROWS = 10
@@ -18,7 +18,7 @@ def same_step_scores(design: Design, residuals: Tensor) -> Tensor:
 
     The correlations are shrunk by the share of the rows that their number uses up.
     """
-    residuals = _standardised(design, residuals)
+    residuals = _normalise(design, residuals)
     rows, outputs = residuals.shape
     partial = _partial_correlations(design, residuals, outputs / (rows + outputs))[0]
     return _by_pair(design, partial.square()).sqrt().cpu()
@@ -29,7 +29,7 @@ def same_step_p_values(regression: Regression) -> Tensor | None:
     from scipy.special import fdtrc
 
     design = regression.design
-    residuals = _standardised(design, design.gather(regression.residuals))
+    residuals = _normalise(design, design.gather(regression.residuals))
     rows, outputs = residuals.shape
     spare = design.ranks.first(regression.degrees.item()) - outputs + 1
     if not regression.is_complete or spare < _MIN_SPARE_ROWS:
@@ -45,15 +45,15 @@ def same_step_p_values(regression: Regression) -> Tensor | None:
     excess = rows * (both + both.T) / (2 * rest) - 1
     error = (2 * m40.maximum(m40.T)).sqrt()
     tails = heavy_tails(u)
-    share = row_by_row_share(excess, error).maximum(tails.minimum(tails[:, None]))
+    share = robust_share(excess, error).maximum(tails.minimum(tails[:, None]))
     constant = spare * r.square() / rest
-    row_by_row = constant / (rows * products / rest**3).clamp_min(1)
-    total = _by_pair(design, blended(constant, row_by_row, share)).cpu()
+    robust = constant / (rows * products / rest**3).clamp_min(1)
+    total = _by_pair(design, blend(constant, robust, share)).cpu()
     tested = _by_pair(design, torch.ones_like(r)).cpu()
     return torch.from_numpy(fdtrc(tested.numpy(), spare, (total / tested).numpy()))
 
 
-def _standardised(design: Design, residuals: Tensor) -> Tensor:
+def _normalise(design: Design, residuals: Tensor) -> Tensor:
     """To norm 1. A constant becomes 0, and so does a combination of others, which would hide their links."""
     residuals = residuals - residuals.mean(0)
     norms = residuals.square().sum(0).sqrt()

@@ -1,9 +1,9 @@
 """A p-value for each ordered pair, given the past of all other nodes.
 
 It is the F test of the cause's features, which is exact for normal noise of constant size. As far as the
-residuals are larger in the rows that carry the evidence, it turns into a score test with a variance that is
-summed row by row. So heavy tails, changing noise and rare events cost power and not validity. The features do
-not depend on any effect, so nothing that was fitted or selected biases it.
+residuals are larger in the rows that carry the evidence, it turns into a score test with a robust
+(sandwich) variance. So heavy tails, changing noise and rare events cost power and not validity. The features
+do not depend on any effect, so nothing that was fitted or selected biases it.
 """
 
 from dataclasses import dataclass
@@ -12,20 +12,20 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.granger._data.design import Controls, orthonormal_basis, product
-from kernwerk_plugins.granger._inference.products import inflation_of, squared_z, two_sided
+from kernwerk_plugins.granger._inference.products import squared_z, two_sided_p_value, variance_inflation
 from kernwerk_plugins.granger._inference.regression import Causes, NullFit, Regression
 
 # The share of the level for products. The rest is halved between the first kernel's features and all.
 _PRODUCT_SHARE = 0.1
 # The conventional level, for any chance product in the whole graph. Each product counts for both factors.
 _INTERACTION_LEVEL = 0.05
-# The variance stays constant until the rows' own is this many standard errors above it.
+# The variance stays constant until the robust one is this many standard errors above it.
 _TOLERATED_ERRORS = 1.5
 # Heuristic: prewhitening starts at the first persistence, and is complete after a further rise by the second.
 _HARMLESS_PERSISTENCE, _PERSISTENCE_RAMP = 0.02, 0.15
 # A whitened residual variance below this is rounding.
 _MIN_NOISE = 0.1
-# Bounds one batch of row-by-row variances to 16 MB an array.
+# Bounds one batch of robust variances to 16 MB an array.
 _CHUNK_ENTRIES = 2_000_000
 
 
@@ -40,26 +40,25 @@ class EdgeTests:
     #: The nodes whose features were truncated for lack of rows.
     truncated: list[int]
     #: The nodes whose past follows, in part, from that of the others.
-    determined: list[int]
+    collinear: list[int]
 
 
-def significance(regression: Regression) -> EdgeTests:
+def edge_tests(regression: Regression) -> EdgeTests:
     """Test each cause of each effect."""
     design, local, products = regression.design, regression.design.local, regression.products
     if not regression.is_complete:
         return EdgeTests(None, [], [], [])
-    instruments, persistence = _prewhitened(regression.columns, design.rows, regression.kept)
-    instruments, allowance = design.controls.removed(instruments), 1 + persistence.item()
-    rest, tails = regression.residualised(instruments), heavy_tails(regression.residuals)
+    instruments, persistence = _prewhiten(regression.columns, design.rows, regression.kept)
+    instruments, allowance = design.controls.project_out(instruments), 1 + persistence.item()
+    rest, tails = regression.residualise(instruments), heavy_tails(regression.residuals)
     p_values = torch.ones(local.allowed.shape, dtype=torch.float64)
     for causes in regression.batches():
         kept = regression.kept[causes.columns[0]]
         first = regression.is_first[causes.columns[0]][kept]
         tested = causes.given_others(instruments, rest, kept)
         sets = [tested] if first.all() else [tested[:, :, first], tested]
-        p_values[causes.nodes.cpu()] = len(sets) * _p_values(regression, causes, sets, tails, allowance).amin(
-            0
-        )
+        by_set = _p_values(regression, causes, sets, tails, allowance)
+        p_values[causes.nodes.cpu()] = len(sets) * by_set.amin(0)  # Bonferroni
     of_products = _of_products(regression)
     if products.candidates.any():
         p_values = (p_values / (1 - _PRODUCT_SHARE)).minimum(of_products / _PRODUCT_SHARE)
@@ -74,7 +73,7 @@ def significance(regression: Regression) -> EdgeTests:
         design.gather(p_values),
         [i for part in interacting for i in part],
         cut.unique().tolist(),
-        regression.determined(),
+        regression.collinear_nodes(),
     )
 
 
@@ -85,12 +84,12 @@ def _p_values(
     from scipy.special import fdtrc
 
     local = regression.design.local
-    inflation = inflation_of(regression.leverage - causes.basis.square().sum(2, keepdim=True))[:, None]
+    inflation = variance_inflation(regression.leverage - causes.basis.square().sum(2, keepdim=True))[:, None]
     sets = [_with_offset_correction(orthonormal_basis(each), regression.design.controls) for each in sets]
     found = inflation.new_empty(3, len(sets), len(causes.nodes), len(local.effect))
     for fit in regression.null_fits(causes):
         for index, each in enumerate(sets):
-            parts = _statistic(orthonormal_basis(fit.adjusted(each)), fit, inflation, tails[fit.outputs])
+            parts = _statistic(orthonormal_basis(fit.residualise(each)), fit, inflation, tails[fit.outputs])
             found[:, index, :, fit.outputs] = torch.stack(
                 [*map(fit.by_output, torch.broadcast_tensors(*parts))]
             )
@@ -116,34 +115,35 @@ def _statistic(
     weights = fitted.square_().mul_(inflation).div_(explained.clamp_min(1e-30)[:, :, None])
     excess = torch.linalg.vecdot(weights, left_out, dim=2) / noise - 1
     error = (2 * torch.linalg.vecdot(weights, weights, dim=2)).sqrt()
-    share = row_by_row_share(excess, error).maximum(tails.view(excess.shape[1:]))
+    share = robust_share(excess, error).maximum(tails.view(excess.shape[1:]))
     # A statistic below its mean is far from significant with either variance.
-    share *= (constant := explained / noise) > tested
-    row_by_row = constant.clone()
+    constant = explained / noise
+    share *= constant > tested
+    robust = constant.clone()
     for cause, own, output in (
         part.T for part in share.nonzero().split(_CHUNK_ENTRIES // basis[0, 0].numel() + 1)
     ):
         terms = basis[cause, own] * residuals[cause, own, :, output, None] * inflation[cause, 0].sqrt()
         variances, axes = torch.linalg.eigh(terms.mT @ terms)
         squares = (scores[cause, own, None, :, output] @ axes)[:, 0].square()
-        row_by_row[cause, own, output] = (squares / variances.maximum(noise[cause, own, output, None])).sum(1)
-    return blended(constant, row_by_row, share), tested, spare
+        robust[cause, own, output] = (squares / variances.maximum(noise[cause, own, output, None])).sum(1)
+    return blend(constant, robust, share), tested, spare
 
 
 def heavy_tails(residuals: Tensor) -> Tensor:
-    """For each column, the least share of the row-by-row variance. Noise of changing size has heavy tails."""
+    """For each column, the least share of the robust variance. Noise of changing size has heavy tails."""
     kurtosis = residuals.pow(4).mean(0) / residuals.square().mean(0).square().clamp_min(1e-300)
-    return row_by_row_share(kurtosis - 3, kurtosis.new_tensor(24 / len(residuals)).sqrt())
+    return robust_share(kurtosis - 3, kurtosis.new_tensor(24 / len(residuals)).sqrt())
 
 
-def row_by_row_share(excess: Tensor, error: Tensor) -> Tensor:
+def robust_share(excess: Tensor, error: Tensor) -> Tensor:
     """Breiman's garrote, on how far the variance exceeds the constant one, and the standard error of that."""
     return (1 - (_TOLERATED_ERRORS * error / excess.clamp_min(1e-9)).square()).clamp_min(0) * (excess > 0)
 
 
-def blended(constant: Tensor, row_by_row: Tensor, share: Tensor) -> Tensor:
+def blend(constant: Tensor, robust: Tensor, share: Tensor) -> Tensor:
     """Of two statistics, by mixing the variances that they are divided by."""
-    return constant * row_by_row / torch.lerp(row_by_row, constant, share).clamp_min(1e-300)
+    return constant * robust / torch.lerp(robust, constant, share).clamp_min(1e-300)
 
 
 def _of_products(regression: Regression) -> Tensor:
@@ -152,14 +152,14 @@ def _of_products(regression: Regression) -> Tensor:
     p_values = torch.ones_like(local.allowed, dtype=torch.float64)
     for pairs in regression.product_pairs():
         z = squared_z(
-            pairs.columns, pairs.columns.square(), pairs.residuals, inflation_of(regression.leverage)
+            pairs.columns, pairs.columns.square(), pairs.residuals, variance_inflation(regression.leverage)
         )
         tests = products.candidates[pairs.cause] * pairs.is_output.sum(1)
-        p_values[pairs.cause, pairs.effect] = two_sided(z.amax((1, 2))) * tests
+        p_values[pairs.cause, pairs.effect] = two_sided_p_value(z.amax((1, 2))) * tests
     return p_values.cpu()
 
 
-def _prewhitened(x: Tensor, rows: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+def _prewhiten(x: Tensor, rows: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
     """The instruments that are tested in place of the features, and the persistence to allow for.
 
     Autocorrelated series have few effective samples, so a regression on many of them finds spurious links.

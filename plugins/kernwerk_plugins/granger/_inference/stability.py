@@ -4,32 +4,35 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kernwerk_plugins.granger._data.design import Design
+from kernwerk_plugins.granger._data.design import Design, possible_edges
 from kernwerk_plugins.granger._inference.regression import Regression
-from kernwerk_plugins.granger._inference.significance import significance
+from kernwerk_plugins.granger._inference.significance import edge_tests
+from kernwerk_plugins.granger._messages import Messages
 
 
-def stability(
-    design: Design, windows: int, with_products: bool, fdr: float, on_progress: Callable[[str], None]
-) -> np.ndarray | None:
-    """(causes, effects), or None if half the rows are too few for a test.
+def edge_stability(
+    design: Design,
+    windows: int,
+    with_products: bool,
+    fdr: float,
+    progress: Callable[[str], None],
+    messages: Messages,
+) -> np.ndarray:
+    """(causes, effects): the share of the windows, each of half the rows, in which an edge is significant.
 
     The windows start at even distances and wrap round, so each row is in half of them. They keep the features
     and lags of the whole series.
     """
     rows, shares = design.rows.cpu().numpy(), np.zeros(design.allowed.shape)
     for index in range(windows):
-        on_progress(f"window {index + 1} of {windows}")
+        progress(f"window {index + 1} of {windows}")
         window = np.sort(np.roll(rows, -index * len(rows) // windows)[: len(rows) // 2])
-        p_values = significance(Regression(design.series.design(design.lags, window), with_products)).p_values
+        p_values = edge_tests(Regression(design.series.design(design.lags, window), with_products)).p_values
         if p_values is None:
-            return None
+            messages.warn("Half the rows are too few for a test, so the edges have no stability.")
+            return np.full(shares.shape, np.nan)
         shares += q_values(p_values.numpy(), possible_edges(design)) <= fdr
     return shares / windows
-
-
-def possible_edges(design: Design) -> np.ndarray:
-    return design.allowed.cpu().numpy() & ~np.eye(design.nodes, dtype=bool)
 
 
 def q_values(p_values: np.ndarray, tested: np.ndarray) -> np.ndarray:

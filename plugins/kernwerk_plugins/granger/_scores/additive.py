@@ -22,25 +22,25 @@ class AdditiveProblem(BatchedProblem):
 
     def __init__(self, design: Design, folds: Tensor, learn_outputs: bool) -> None:
         own, self._design = design.local, design
-        targets, rest = surprises(design, folds), surprises(design, torch.ones_like(folds[:1]))[0]
+        targets, rest = innovations(design, folds), innovations(design, torch.ones_like(folds[:1]))[0]
         variances = own.by_effect(rest.square().mean(0)) / own.by_effect(torch.ones_like(rest[0]))
         self._scales = variances.sqrt().clamp_min(_MIN_SCALE)[own.effect]
         super().__init__(
             own.x, targets / self._scales, own.block, own.effect, folds, len(own.cause), learn_outputs
         )
 
-    def unexplained(self, solution: BatchedSolution) -> Tensor:
+    def unscaled_residuals(self, solution: BatchedSolution) -> Tensor:
         """(folds, rows, outputs), in the units of y."""
         return self.residuals(solution.coefficients) * self._scales
 
     def held_out_errors(self, solution: BatchedSolution) -> Tensor:
         """(rows, all effects): each row's squared error in the fold that holds it out."""
         return squared_errors(
-            self._design, (self.unexplained(solution) * self._design.tests[:, :, None]).sum(0)
+            self._design, (self.unscaled_residuals(solution) * self._design.tests[:, :, None]).sum(0)
         )
 
 
-def surprises(design: Design, folds: Tensor) -> Tensor:
+def innovations(design: Design, folds: Tensor) -> Tensor:
     """(folds, rows, this rank's outputs): y less its regression on its own last value in each fold."""
     y, last = design.local.y, design.past(1)[:, design.own_outputs]
     shares = folds.double() / folds.sum(1, keepdim=True)

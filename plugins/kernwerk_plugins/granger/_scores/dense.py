@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._data.design import Design, Series, padded
+from kernwerk_plugins.granger._data.design import Design, Series, pad_positions
 from kernwerk_plugins.granger._data.transforms import normal_scores
 from kernwerk_plugins.granger._scores.additive import squared_errors
 from kernwerk_plugins.granger._scores.selection import mean_log_error
@@ -53,19 +53,21 @@ class DenseModel:
 def fit_dense(design: Design) -> DenseModel:
     """On every row that has one before it: in a short trial, the first steps often tell most."""
     series, rows = design.series, design.series.cleaned.panel.rows(1)
-    views = (_linear(series, values) for values in (series.values.cpu(), _normal_scores(series)))
-    on_values, on_normal_scores = (_fit(view.design(design.lags, rows)) for view in views)
+    views = (
+        _with_linear_features(series, values) for values in (series.values.cpu(), _normal_scores(series))
+    )
+    on_values, on_normal_scores = (_fit_ridge(view.design(design.lags, rows)) for view in views)
     has_all_lags = torch.isin(torch.from_numpy(rows), design.rows.cpu())
     return DenseModel(on_values, on_normal_scores, on_values.errors.cpu()[has_all_lags])
 
 
-def _fit(design: Design) -> DenseFit:
+def _fit_ridge(design: Design) -> DenseFit:
     folds, whole = _Ridge(design, design.trains), _Ridge(design, torch.ones_like(design.trains[:1]))
-    pilot = best = folds.tuned(None, _PENALTIES)
+    pilot = best = folds.tune(None, _PENALTIES)
     sharing, sizes = 0.0, folds.sizes(pilot.penalty)
     for exponent in _SHARINGS if design.nodes > 2 else ():
         start = max(_PENALTIES.index(best.penalty) - 2, 0)
-        found = folds.tuned(_relevance(sizes, exponent), _PENALTIES[start:])
+        found = folds.tune(_relevance(sizes, exponent), _PENALTIES[start:])
         if found.loss >= best.loss:
             break
         best, sharing = found, exponent
@@ -92,13 +94,13 @@ def _normal_scores(series: Series) -> Tensor:
     return scores / scores.std(0).clamp_min(1e-6)
 
 
-def _linear(series: Series, values: Tensor) -> Series:
+def _with_linear_features(series: Series, values: Tensor) -> Series:
     """With these values, and one block for each node."""
     nodes, widths = [], [node.values.shape[1] for node in series.nodes]
     for node, own in zip(series.nodes, values.split(widths, 1), strict=True):
-        is_cause = any(block.shape[1] for block in node.features)
+        width = own.shape[1] if any(block.shape[1] for block in node.features) else 0
         size = own.square().sum(1).mean().sqrt().clamp_min(1e-6)
-        nodes.append(replace(node, values=own, features=[own[:, : own.shape[1] * is_cause] / size]))
+        nodes.append(replace(node, values=own, features=[own[:, :width] / size]))
     return replace(series, nodes=nodes)
 
 
@@ -124,8 +126,10 @@ class _Ridge:
         x = (design.x - self._shares.mT @ design.x) * self._shares
         self._gram, self._cross = x.mT @ design.x, x.mT @ local.y
         self._cause = design.cause[design.block]
-        self._columns = padded(self._cause == torch.arange(len(design.allowed), device=x.device)[:, None])
-        self._own, self._is_own = padded(design.is_own.T[local.effect][:, self._cause])
+        self._columns = pad_positions(
+            self._cause == torch.arange(len(design.allowed), device=x.device)[:, None]
+        )
+        self._own, self._is_own = pad_positions(design.is_own.T[local.effect][:, self._cause])
         # The prior variance falls with the square of the lag, as in Litterman's Minnesota prior.
         lag = 1 + design.block // len(design.allowed)
         self._prior = design.is_candidate[self._cause] / lag.double().square()
@@ -174,7 +178,7 @@ class _Ridge:
         """(folds, causes): the mean squared score, without sharing."""
         return self.scores(self.solve(penalty, None)).square().mean(2)
 
-    def tuned(self, relevance: Tensor | None, penalties: Sequence[float]) -> _Tuned:
+    def tune(self, relevance: Tensor | None, penalties: Sequence[float]) -> _Tuned:
         design, tried = self._design, list[_Tuned]()
         for penalty in penalties:
             errors = squared_errors(design, self._held_out_residuals(self.solve(penalty, relevance)))

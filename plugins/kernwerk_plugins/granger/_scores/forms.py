@@ -9,29 +9,36 @@ from torch import Tensor
 from kernwerk import Kernel, KernwerkError
 from kernwerk_plugins.granger._data.design import Design
 from kernwerk_plugins.granger._messages import Messages
-from kernwerk_plugins.granger._scores import selection
 from kernwerk_plugins.granger._scores.additive import edge_nearness, edge_sizes
 from kernwerk_plugins.granger._scores.joint import JointSettings, fit_joint
+from kernwerk_plugins.granger._scores.selection import (
+    TunedModel,
+    fit_all_rows,
+    persistence_errors,
+    tune_with_sharing,
+)
 
 
 @dataclass
 class SparseModel:
     """Of all effects, on the CPU."""
 
-    tuned: selection.TunedModel
+    tuned: TunedModel
     forms: list[str]
-    #: Twice (causes, effects), then (rows, effects) held out, and (rows, outputs).
+    #: (causes, effects), as from `edge_sizes` and `edge_nearness`.
     sizes: Tensor
     nearness: Tensor
+    #: (rows, effects), held out.
     errors: Tensor
+    #: (rows, outputs)
     residuals: Tensor
     output_kernels: Tensor
     joint_settings: JointSettings | None = None
 
 
 def fit_additive(design: Design, learn_outputs: bool, name: str) -> SparseModel:
-    tuned = selection.tune_with_sharing(design, learn_outputs)
-    solution, residuals = selection.fit_all_rows(tuned, learn_outputs)
+    tuned = tune_with_sharing(design, learn_outputs)
+    solution, residuals = fit_all_rows(tuned, learn_outputs)
     return SparseModel(
         tuned,
         [name] * design.nodes,
@@ -48,13 +55,13 @@ def try_joint(
     kernels: Sequence[Kernel],
     effects: list[int],
     is_forced: bool,
-    on_progress: Callable[[str], None],
+    progress: Callable[[str], None],
     messages: Messages,
 ) -> list[int]:
     """Give these effects the joint form where it predicts better. Return those that got it."""
     design = model.tuned.design
     try:
-        fits, settings = fit_joint(design, kernels, effects, on_progress)
+        fits, settings = fit_joint(design, kernels, effects, progress)
     except KernwerkError as error:
         messages.warn(f"The joint form was left out. {error}")
         return []
@@ -69,6 +76,6 @@ def try_joint(
 
 def fall_back(model: SparseModel, own_past: Tensor) -> None:
     """A model that does worse than "same as last time" gives way to the node's own past."""
-    unchanged = selection.persistence_errors(model.tuned.design).cpu()
+    unchanged = persistence_errors(model.tuned.design).cpu()
     for i in (model.errors.mean(0) > unchanged.mean(0) + 1e-12).nonzero()[:, 0].tolist():
         model.forms[i], model.errors[:, i] = "own past", own_past[:, i]

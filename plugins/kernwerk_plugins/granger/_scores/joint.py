@@ -1,5 +1,6 @@
 """The joint form: the kernels on all causes at once, k(√w·x, √w·z), with w learned on the simplex."""
 
+import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from kernwerk_plugins.granger._data.design import Design
 from kernwerk_plugins.kernels import Linear
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, kernel_block
 
-# A round limit, since each iteration factors a Gram matrix in cubic time.
+# Each iteration factors a Gram matrix in cubic time.
 _MAX_ROWS = 1000
 # A coarse grid of factors on the bandwidths, and of ridge penalties per row, for standardised series.
 _WIDTHS, _RIDGES = (0.5, 1.0), (1e-5, 1e-4, 1e-3)
@@ -44,10 +45,10 @@ class JointFit:
 
 
 def fit_joint(
-    design: Design, kernels: Sequence[Kernel], effects: list[int], on_progress: Callable[[str], None]
+    design: Design, kernels: Sequence[Kernel], effects: list[int], progress: Callable[[str], None]
 ) -> tuple[dict[int, JointFit], JointSettings]:
     """The settings are chosen on a few of the effects and one fold, and then serve them all."""
-    pilots = effects[:: -(-len(effects) // _PILOTS)]
+    pilots = effects[:: math.ceil(len(effects) / _PILOTS)]
     train, test = _subsample(design.trains[-1]), _subsample(design.tests[-1])
     # A linear kernel has no interactions to add, so it serves only where it is the only one.
     kernels = [kernel for kernel in kernels if not isinstance(kernel, Linear)] or kernels
@@ -55,7 +56,7 @@ def fit_joint(
     def pilot_loss(settings: JointSettings) -> float:
         loss = 0.0
         for effect in pilots:
-            rows = _Rows.of(design, effect, settings.lags)
+            rows = _effect_rows(design, effect, settings.lags)
             unexplained = _fit_kernel_ridge(_JointKernel(kernels, rows.x), rows[train], settings)[0]
             loss += unexplained(rows[test]).square().mean().clamp_min(1e-12).log().item()
         return loss
@@ -64,14 +65,14 @@ def fit_joint(
         losses = design.ranks.map(pilot_loss, candidates)
         return candidates[losses.index(min(losses))]
 
-    on_progress("choosing the joint kernel's settings")
+    progress("choosing the joint kernel's settings")
     settings = best([JointSettings(1, width, ridge) for width, ridge in product(_WIDTHS, _RIDGES)])
     if design.lags > 1:
         settings = best([JointSettings(k, settings.width, settings.ridge) for k in {1, 2, design.lags}])
 
     def fit(effect: int) -> JointFit:
-        on_progress(f"joint kernel for node {effect + 1}")
-        rows = _Rows.of(design, effect, settings.lags)
+        progress(f"joint kernel for node {effect + 1}")
+        rows = _effect_rows(design, effect, settings.lags)
         kernel, residuals = _JointKernel(kernels, rows.x), torch.zeros_like(rows.y)
         for trains, tests in zip(map(_subsample, design.trains), design.tests, strict=True):
             residuals[tests] = _fit_kernel_ridge(kernel, rows[trains], settings)[0](rows[tests])
@@ -95,16 +96,16 @@ class _Rows:
     controls: Tensor
     y: Tensor
 
-    @classmethod
-    def of(cls, design: Design, effect: int, lags: int) -> "_Rows":
-        values, is_own = design.series.values, design.effect == effect
-        is_cause = (design.has_features | is_own) & design.allowed[design.effect, effect]
-        past = torch.cat([values[design.rows - lag][:, is_cause] for lag in range(1, lags + 1)], 1)
-        controls, cause = design.controls.basis * len(past) ** 0.5, design.effect[is_cause].repeat(lags)
-        return cls(past / past.std(0).clamp_min(1e-6), cause, controls, values[design.rows][:, is_own])
-
     def __getitem__(self, rows: Tensor) -> "_Rows":
         return _Rows(self.x[rows], self.cause, self.controls[rows], self.y[rows])
+
+
+def _effect_rows(design: Design, effect: int, lags: int) -> _Rows:
+    values, is_own = design.series.values, design.effect == effect
+    is_cause = (design.has_features | is_own) & design.allowed[design.effect, effect]
+    past = torch.cat([values[design.rows - lag][:, is_cause] for lag in range(1, lags + 1)], 1)
+    controls, cause = design.controls.basis * len(past) ** 0.5, design.effect[is_cause].repeat(lags)
+    return _Rows(past / past.std(0).clamp_min(1e-6), cause, controls, values[design.rows][:, is_own])
 
 
 def _subsample(mask: Tensor) -> Tensor:
@@ -117,7 +118,7 @@ class _JointKernel:
     """The mean of the kernels, fitted to the inputs at equal weights."""
 
     def __init__(self, kernels: Sequence[Kernel], x: Tensor) -> None:
-        sample = x[:: -(-len(x) // 128)] / x.shape[1] ** 0.5
+        sample = x[:: math.ceil(len(x) / 128)] / x.shape[1] ** 0.5
         try:
             self._kernels = [deepcopy(kernel).to(x).fit(sample) for kernel in kernels]
             self._sigma = self._kernels[0].gaussian_bandwidth() if len(kernels) == 1 else None
@@ -156,7 +157,7 @@ def _fit_kernel_ridge(
     """What gives the residuals of other rows, and the root mean square of the fit's slope in each column.
 
     Each wⱼ is set in proportion to that slope. The slope has wⱼ as a factor, so this is multiplicative,
-    like the update of kernel weights, and drives idle columns to 0.
+    like the update of kernel weights, and drives irrelevant columns to 0.
     """
     x, y, mean, slopes = rows.x, rows.y, rows.y.mean(0), rows.x.new_ones(rows.x.shape[1])
     for _ in range(_ITERATIONS):

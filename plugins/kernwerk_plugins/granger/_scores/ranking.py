@@ -12,7 +12,7 @@ _PENALTY = 2.0
 _TINY = 1e-12
 
 
-def ranking(sparse: SparseModel, dense: DenseModel, p_values: Tensor | None) -> Tensor:
+def edge_scores(sparse: SparseModel, dense: DenseModel, p_values: Tensor | None) -> Tensor:
     """(causes, effects) on the CPU, in units of the effect's noise.
 
     Sizes overstate what correlated causes add. So the sparse model's are scaled down until, for each effect,
@@ -28,9 +28,10 @@ def ranking(sparse: SparseModel, dense: DenseModel, p_values: Tensor | None) -> 
 
 
 def _beyond_chance(p_values: Tensor, scores: Tensor) -> Tensor:
-    """The probability that no idle cause of the effect would look as good (Šidák), with more credit for hubs.
+    """The probability that no irrelevant cause of the effect would look as good (Šidák).
 
     Chance alone brings many causes near to a weight, and they would drown a dense model that is much shrunk.
+    Hubs get more credit.
     """
     relevance = scores.square().mean(1, keepdim=True)
     weight = (relevance / relevance.mean().clamp_min(_TINY)).clamp_min(1)

@@ -19,7 +19,7 @@ from kernwerk_plugins.matrix_kernel import BatchedSolution, batched_block_descen
 
 # Roughly geometric, so that few fits cover the range.
 _LAGS = (1, 2, 3, 5, 8)
-# Round limits: longer lags are tried only while they keep this fraction of the rows (half of it, if those are
+# Longer lags are tried only while they keep this fraction of the rows (half of it, if those are
 # many) and need no more features than this.
 _ROWS_KEPT, _MAX_FEATURES = 0.75, 1600
 # The penalty path, in units of the noise over √rows: ratios of about √2, and coarser at the weak end.
@@ -64,20 +64,23 @@ def tune(
     design: Design, problem: AdditiveProblem, gains: Tensor, near: TunedModel | None = None
 ) -> TunedModel:
     """The path starts at the top, or from a model that is `near`, one step above its strength."""
-    solution, best = near.solution if near else None, None
-    for strength in _STRENGTHS[max(_STRENGTHS.index(near.strength) - 1, 0) if near else 0 :]:
+    solution, start, best = None, 0, None
+    if near is not None:
+        solution, start = near.solution, max(_STRENGTHS.index(near.strength) - 1, 0)
+    for strength in _STRENGTHS[start:]:
         iterations = _PATH_ITERATIONS if solution else 2 * _PATH_ITERATIONS
         solution = batched_block_descent(problem, strength, gains, iterations, solution)
         errors = problem.held_out_errors(solution)
         tuned = TunedModel(design, problem, strength, errors, mean_log_error(errors, design.ranks), solution)
         if best is not None and tuned.loss > best.loss - _MIN_PATH_GAIN and strength < _FLAT_STRENGTH:
             break
-        best = tuned if best is None or tuned.loss < best.loss else best
+        if best is None or tuned.loss < best.loss:
+            best = tuned
     assert best is not None
     return best
 
 
-def tune_plainly(design: Design, learn_outputs: bool) -> TunedModel:
+def tune_without_sharing(design: Design, learn_outputs: bool) -> TunedModel:
     return tune(design, AdditiveProblem(design, design.trains, learn_outputs), plain_gains(design))
 
 
@@ -90,19 +93,20 @@ def lag_candidates(series: Series, messages: Messages) -> list[int]:
         return rows >= max(_ROWS_KEPT * most, 20 * lags) or rows >= max(_ROWS_KEPT * most / 2, 100 * lags)
 
     wanted = [1, *filter(has_rows, _LAGS[1:])]
-    if (quick := [lags for lags in wanted if lags == 1 or features * lags <= _MAX_FEATURES]) != wanted:
+    quick = [lags for lags in wanted if lags == 1 or features * lags <= _MAX_FEATURES]
+    if quick != wanted:
         messages.note(f"With so many series, lags above {quick[-1]} were not tried. Set lags to use more.")
     return quick
 
 
 def choose_lags(
-    series: Series, candidates: list[int], learn_outputs: bool, on_progress: Callable[[str], None]
+    series: Series, candidates: list[int], learn_outputs: bool, progress: Callable[[str], None]
 ) -> tuple[int, dict[int, float]]:
     """Return the fewest lags within a standard error of the best, and each candidate's mean log error."""
     rows, tried = series.cleaned.panel.rows(max(candidates)), {}
     for lags in candidates:
-        on_progress(f"trying {lags} lags")
-        tuned = tune_plainly(series.design(lags, rows), learn_outputs)
+        progress(f"trying {lags} lags")
+        tuned = tune_without_sharing(series.design(lags, rows), learn_outputs)
         tried[lags] = tuned.loss, tuned.errors
     best = min(tried.values(), key=lambda pair: pair[0])[1]
     chosen = series.ranks.on_first(lambda: next(k for k in tried if not clearly_better(best, tried[k][1])))
@@ -111,7 +115,7 @@ def choose_lags(
 
 def tune_with_sharing(design: Design, learn_outputs: bool) -> TunedModel:
     """Each fold learns the causes' relevance from its own training rows."""
-    best = plain = tune_plainly(design, learn_outputs)
+    best = plain = tune_without_sharing(design, learn_outputs)
     for sharing in _SHARINGS if design.nodes > 2 else ():
         gains = shared_gains(plain.solution, design, sharing)
         found = tune(design, plain.problem, gains, plain)
@@ -143,4 +147,4 @@ def fit_all_rows(tuned: TunedModel, learn_outputs: bool) -> tuple[BatchedSolutio
         pilot = batched_block_descent(problem, tuned.pilot_strength, gains, 2 * _PATH_ITERATIONS)
         gains = shared_gains(pilot, design, tuned.sharing)
     solution = batched_block_descent(problem, tuned.strength, gains, _FINAL_ITERATIONS, pilot)
-    return solution, problem.unexplained(solution)[0]
+    return solution, problem.unscaled_residuals(solution)[0]
