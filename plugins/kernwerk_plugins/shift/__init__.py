@@ -1,7 +1,5 @@
 """The task `compare`, which evaluates models under a shift, and its baselines."""
 
-import sys
-
 from kernwerk import Model, Solver, Task, hookimpl
 from kernwerk_plugins.shift._baselines.anchor import AnchorRegression
 from kernwerk_plugins.shift._baselines.boosting import Boosting, Trees
@@ -9,9 +7,6 @@ from kernwerk_plugins.shift._task import Compare
 from kernwerk_plugins.shift._weighting import kernel_mean_matching
 
 __all__ = ["AnchorRegression", "Boosting", "Trees", "kernel_mean_matching"]
-
-# Where pickles of earlier releases look for `Trees`.
-sys.modules[f"{__name__}._boosting"] = sys.modules[Trees.__module__]
 
 
 @hookimpl

@@ -12,16 +12,16 @@ from kernwerk_plugins.linalg import NystromFeatures
 
 # Enough for a median bandwidth to within a tenth.
 _FITTED_ROWS = 256
-# A round number of features for the classifier of the two samples.
+# The number of features for the classifier of the two samples.
 _CLASSIFIER_RANK = 100
 
 
-def standardised(x: Tensor) -> Tensor:
-    """With long tails drawn in, so that a rare category or a wild value does not set the distances."""
+def _standardise(x: Tensor) -> Tensor:
+    """Standardise, and compress long tails, so that no rare category or outlier sets the distances."""
     return Scaler.of(x).apply(x, torch.float64).asinh()
 
 
-def timeless(inputs: Tensor, encoding: Encoding) -> Tensor:
+def drop_elapsed_time(inputs: Tensor, encoding: Encoding) -> Tensor:
     """Without the dates' elapsed times, which tell later rows from earlier ones whatever else has moved."""
     times = encoding.times
     return inputs[:, [place for place in range(inputs.shape[1]) if place not in times] or slice(None)]
@@ -29,21 +29,21 @@ def timeless(inputs: Tensor, encoding: Encoding) -> Tensor:
 
 def kernel_features(x: Tensor, rank: int) -> Tensor:
     """(n, up to rank), for a Gaussian kernel of median bandwidth on the standardised (n, d) rows."""
-    x = standardised(x)
+    x = _standardise(x)
     candidates = NystromFeatures.candidates(x)
     with warnings.catch_warnings(action="ignore", category=KernwerkWarning):  # A constant column is no fault.
         kernel = RBF().to(x).fit(candidates[:_FITTED_ROWS])
     return NystromFeatures.by_pivoting(kernel, candidates, rank, "rbf", 1e-3)(x)
 
 
-def likeness(
+def domain_probabilities(
     old: Tensor, new: Tensor, old_weights: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For the rows of each sample, the probability of being from the new one, if both were of one size."""
+    """A domain classifier's probability that each sample's rows are new, were the samples of one size."""
     from sklearn.linear_model import LogisticRegression
 
     both, is_new = torch.cat([old, new]), np.arange(len(old) + len(new)) >= len(old)
-    x = torch.cat([standardised(both), kernel_features(both, _CLASSIFIER_RANK)], 1).numpy()
+    x = torch.cat([_standardise(both), kernel_features(both, _CLASSIFIER_RANK)], 1).numpy()
     weights = None if old_weights is None else np.r_[old_weights, np.ones(len(new))]
     with warnings.catch_warnings(action="ignore"):  # A rough fit serves.
         model = LogisticRegression(class_weight="balanced", max_iter=200).fit(x, is_new, weights)

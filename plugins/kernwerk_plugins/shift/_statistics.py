@@ -68,7 +68,7 @@ def paired_interval(
     if is_random and len(first) == 1:
         by_seed = by_seed * np.sqrt(1 + len(second))
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    centred = _centred(differences, group)
+    centred = _centre_by_group(differences, group)
     layouts = [np.bincount(_blocks(centred, group), weights * centred)]
     if len(sizes) >= _MANY_GROUPS:
         layouts.append(np.bincount(group * _SETS_OF_GROUPS // len(sizes), weights * (differences - value)))
@@ -90,7 +90,9 @@ def jackknife_margins(
     for place, (residuals, groups) in enumerate(samples):
         group, values = np.unique(groups, return_inverse=True)[1], np.nan_to_num(residuals)
         # Either the residuals or their sizes may be what drifts.
-        blocks = min((_blocks(_centred(v.mean(1), group), group) for v in (values, values**2)), key=np.max)
+        blocks = min(
+            (_blocks(_centre_by_group(v.mean(1), group), group) for v in (values, values**2)), key=np.max
+        )
         found = [
             statistics(*every[:place], blocks != k, *every[place + 1 :]) for k in range(blocks.max() + 1)
         ]
@@ -98,7 +100,7 @@ def jackknife_margins(
     return [_half_width(own, level) for own in zip(*parts, strict=True)]
 
 
-def _centred(values: np.ndarray, group: np.ndarray) -> np.ndarray:
+def _centre_by_group(values: np.ndarray, group: np.ndarray) -> np.ndarray:
     return values - (np.bincount(group, values) / np.bincount(group))[group]
 
 
@@ -142,7 +144,8 @@ def two_sample_test(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -
     from scipy.stats import f
 
     means, parts, pooled = [], [], np.concatenate([*first, *second])
-    if (per_row := pooled.var(0).sum()) < 1e-20:
+    per_row = pooled.var(0).sum()
+    if per_row < 1e-20:
         return 0.0, 1.0
     for sample in (first, second):
         total = sum(map(len, sample))

@@ -1,19 +1,17 @@
 """The task `compare`."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 import torch
+from pydantic import Field, PositiveInt
 
 from kernwerk import (
     Dataset,
     KernwerkError,
-    KernwerkWarning,
     Loss,
     ModelFactory,
     Predictor,
@@ -26,33 +24,35 @@ from kernwerk import (
     write_csv,
 )
 from kernwerk.report import Note
+from kernwerk.utils import warn
 from kernwerk_plugins.datasets import Table, TableRows
 from kernwerk_plugins.shift._compare.fits import STORED_FITS, FitPool, began_before_format_4
 from kernwerk_plugins.shift._compare.folds import FoldPlan, make_plan
 from kernwerk_plugins.shift._compare.methods import (
     TUNING_BUDGET,
     Method,
-    baselines,
+    baseline_methods,
     loss_methods,
     name_of,
     uses_hsic,
     with_weights,
 )
 from kernwerk_plugins.shift._compare.outcome import MethodOutcome
-from kernwerk_plugins.shift._compare.stacking import stacked
-from kernwerk_plugins.shift._compare.trials import Trials
-from kernwerk_plugins.shift._diagnosis import report, verdict
-from kernwerk_plugins.shift._diagnosis.choice import helped, recommended
+from kernwerk_plugins.shift._compare.stacking import stack_outcomes
+from kernwerk_plugins.shift._compare.trials import Evaluator
+from kernwerk_plugins.shift._diagnosis.choice import recommend
 from kernwerk_plugins.shift._diagnosis.coverage import calibrate
-from kernwerk_plugins.shift._diagnosis.diagnosis import TABLES, Diagnosis
+from kernwerk_plugins.shift._diagnosis.diagnosis import TABLES, Diagnosis, diagnose
 from kernwerk_plugins.shift._diagnosis.evidence import Evidence
-from kernwerk_plugins.shift._diagnosis.findings import findings_of, held_out_rows
-from kernwerk_plugins.shift._diagnosis.unlabelled import NewRows, grouped_by_likeness, importance_weights
+from kernwerk_plugins.shift._diagnosis.findings import held_out_rows, summarise_outcomes
+from kernwerk_plugins.shift._diagnosis.report import report_blocks, summary_table
+from kernwerk_plugins.shift._diagnosis.unlabelled import group_by_similarity, importance_weights
+from kernwerk_plugins.shift._diagnosis.verdict import verdict_topics
 
 Baseline = Literal["ridge", "anchor", "boosting", "kernel"]
 _Prepared = tuple[TableRows, FoldPlan, FitPool]
 
-# Round guesses: more values suggest a column of identifiers, and fewer rows a mistyped group.
+# More values suggest a column of identifiers, and fewer rows a mistyped group.
 _MAX_GROUPS, _FEW_ROWS = 1000, 10
 
 
@@ -73,9 +73,9 @@ class Compare(Task):
         loss: Loss | None = None,
         losses: Sequence[Loss] | None = None,
         baselines: Sequence[Baseline] = ("ridge", "anchor", "boosting", "kernel"),
-        seeds: int = 3,
-        max_folds: int = 12,
-        max_rows: int = 20_000,
+        seeds: PositiveInt = 3,
+        max_folds: Annotated[int, Field(ge=2)] = 12,
+        max_rows: Annotated[int, Field(ge=10)] = 20_000,
         stack: bool = True,
     ) -> None:
         if not isinstance(data, Table):
@@ -91,13 +91,6 @@ class Compare(Task):
             raise KernwerkError(
                 "In compare, loss is the control. List the losses to try as losses=[hsic,mae]."
             )
-        for name, value, least in (
-            ("seeds", seeds, 1),
-            ("max_folds", max_folds, 2),
-            ("max_rows", max_rows, 10),
-        ):
-            if value < least:
-                raise KernwerkError(f"{name} is {value}, but must be at least {least}.")
         self._table, self._trainer, self._baselines, self._stack = data, self.place(trainer), baselines, stack
         self._seeds, self._max_folds, self._max_rows = seeds, max_folds, max_rows
 
@@ -110,69 +103,61 @@ class Compare(Task):
         return trainer | {"accelerator": "cpu"} if is_open else trainer
 
     def run(self, run: Run) -> Result:
-        rows, plan, pool = self._resumed_from_format_3(run) or self._prepared(self._table, run)
+        # 1. Read the table, and cut it into folds. The pool makes each fit once, on one of the ranks.
+        rows, plan, pool = self._resume_format_3(run) or self._prepare(self._table, run)
         _warn_of_small_groups(plan)
-        trials = Trials(rows, plan, pool, run.seed)
-        outcomes = trials.outcomes(self._methods(rows, plan, run), self._seeds)
-        # A test file would join the groups only in the final model, where nothing could test the centring.
-        centres = len(plan.outer) > 1 and not rows.classification
-        members = [*map(trials.centred, outcomes)] if centres else outcomes
-        if self._stack and (stack := stacked(members, rows, plan)):
-            outcomes.append(stack)
-        findings = findings_of(outcomes, rows, plan)
-        choice = findings[
-            run.ranks.first(findings.index(recommended(findings, plan.groups[held_out_rows(rows, plan)])))
-        ]
+
+        # 2. Tune each method on the inner folds, and let it predict the outer ones.
+        evaluator = Evaluator(rows, plan, pool, run.seed)
+        outcomes = evaluator.evaluate(self._list_methods(rows, plan, run), self._seeds)
+        if self._stack:
+            stack = stack_outcomes(evaluator.stack_members(outcomes), rows, plan)
+            if stack is not None:
+                outcomes.append(stack)
+
+        # 3. Compare the methods' errors. Rank 0 chooses for all, since ranks may round differently.
+        findings = summarise_outcomes(outcomes, rows, plan)
+        best = recommend(findings, plan.groups[held_out_rows(rows, plan)])
+        choice = findings[run.ranks.first(findings.index(best))]
+
+        # 4. Refit the recommended method on all rows.
         weights = None if rows.unlabelled is None else importance_weights(rows)
-        predictor = _refitted(pool, choice.outcome, weights)
+        predictor = _refit(pool, choice.outcome, weights)
         assert predictor.encoding is not None
-        evidence, new_rows = Evidence(rows, plan, choice.outcome, predictor.encoding, run.seed), None
-        if weights is not None:
-            outside = predictor.outside_range(rows.unlabelled).any(axis=1)
-            new_rows = NewRows(len(outside), int(outside.sum()), weights)
-        found = Diagnosis.of(
-            findings, choice, evidence, partial(trials.predictions, choice.outcome), new_rows
-        )
+
+        # 5. Find out why its error rose, and how its intervals fare.
+        evidence = Evidence(rows, plan, choice.outcome, predictor.encoding, run.seed)
+        diagnosis = diagnose(findings, choice, evidence, evaluator, predictor, weights)
         run.progress(pool.fits, pool.fits, "done")
+
+        # 6. Store the model and the tables, and report.
         if run.ranks.index == 0:
             calibrate(predictor, evidence)
-            _store(predictor, found, rows, run)
-            pool.forget()
-        metrics = found.metrics() | {"compare/fits": pool.fits}
-        if tried := [each for each in findings if each.outcome.method.uses_hsic]:
-            metrics["compare/hsic_helped"] = int(any(helped(each, findings[0]) for each in tried))
-        method = [self._protocol(plan, run), *rows.notes, *rows.describe(predictor.encoding)]
-        topics = verdict.topics(found, len(rows.frame))
-        details = [Note(" ".join([topic.line, *topic.details])) for topic in topics if topic.details]
-        return Result(
-            f"Will a model of {', '.join(rows.target_columns)} hold up?",
-            metrics,
-            report.summary(findings, found.unit),
-            [*details, *report.blocks(found), *(Note(note, has_rows=True) for note in method)],
-            [topic.line for topic in topics],
-        )
+            _store(predictor, diagnosis, rows, run)
+            pool.delete_stored()
+        protocol = [self._describe_protocol(plan, run), *rows.notes, *rows.describe(predictor.encoding)]
+        return _make_result(diagnosis, rows, pool.fits, protocol)
 
-    def _prepared(self, table: Table, run: Run, is_format_3: bool = False) -> _Prepared:
-        rows = self._rows(table)
+    def _prepare(self, table: Table, run: Run, is_format_3: bool = False) -> _Prepared:
+        rows = self._read_rows(table)
         groups = None if rows.groups is None else rows.groups.numpy()
         plan = make_plan(groups, rows.group_labels, rows.own, len(rows.frame), self._max_folds, run.seed)
         return rows, plan, FitPool(rows, plan, run, self._one_device(run), self._max_rows, is_format_3)
 
-    def _resumed_from_format_3(self, run: Run) -> _Prepared | None:
+    def _resume_format_3(self, run: Run) -> _Prepared | None:
         """With the split and the encoding that its stored fits had, so that all methods are judged alike."""
         if not began_before_format_4(run):
             return None
         # It stored no config. If its fits match, it had this command's settings, but for the later ones.
         earlier = Table.resumed_settings({"timezone": self._table.timezone}, {"fix_typos": False})
-        rows, plan, pool = self._prepared(replace(self._table, **earlier), run, is_format_3=True)
-        if pool.has_begun(self._methods(rows, plan, run)[0], plan.inner):
+        rows, plan, pool = self._prepare(replace(self._table, **earlier), run, is_format_3=True)
+        if pool.has_begun(self._list_methods(rows, plan, run)[0], plan.inner):
             run.config["data"] = run.config["data"] | earlier
             return rows, plan, pool
-        message = f"An earlier release's fits in {run.folder} are of other rows or settings, and go unused."
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
+        warn(f"An earlier release's fits in {run.folder} are of other rows or settings, and go unused.")
         return None
 
-    def _rows(self, table: Table) -> TableRows:
+    def _read_rows(self, table: Table) -> TableRows:
         rows = table.rows()
         if len(rows.group_labels) > min(_MAX_GROUPS, rows.own / 2):
             raise KernwerkError(
@@ -183,13 +168,13 @@ class Compare(Task):
             own = cast(Split, rows.data(torch.arange(rows.own)).train)
             targets = clip_mistyped(own.inputs, own.targets, rows.target_columns)
             rows = replace(rows, values=torch.cat([targets, rows.values[rows.own :]]), fix_typos=False)
-        return grouped_by_likeness(rows) if rows.groups is None and rows.unlabelled is not None else rows
+        return group_by_similarity(rows) if rows.groups is None and rows.unlabelled is not None else rows
 
-    def _methods(self, rows: TableRows, plan: FoldPlan, run: Run) -> list[Method]:
+    def _list_methods(self, rows: TableRows, plan: FoldPlan, run: Run) -> list[Method]:
         # Groups are of use in training only where at least two are left.
         grouped = min(len(np.unique(plan.groups[fold.train])) for fold in plan.outer) > 1
         size, classes = min(len(plan.outer[0].train), self._max_rows), rows.classification
-        others = baselines(self._baselines, classes, grouped, size)
+        others = baseline_methods(self._baselines, classes, grouped, size)
         weighted = [] if rows.unlabelled is None else with_weights(others)
         return [*loss_methods(run.config, classes, grouped), *others, *weighted]
 
@@ -204,7 +189,7 @@ class Compare(Task):
             own = [on_node % gpus]
         return self._trainer | {"devices": own, "num_nodes": 1}
 
-    def _protocol(self, plan: FoldPlan, run: Run) -> str:
+    def _describe_protocol(self, plan: FoldPlan, run: Run) -> str:
         shift = f"{self._table.test_path} was held out."
         if len(plan.outer) > 1:
             how = (
@@ -215,30 +200,34 @@ class Compare(Task):
             group = self._table.group
             by = repr(group) if group else "rows, by their likeness to the test file's,"
             shift = f"The {len(plan.labels)} groups of {by} were held out {how}, and count alike."
-        cut = any(len(fold.train) > self._max_rows for fold in plan.outer)
-        return (
-            f"{shift} Every loss trained model={name_of(run.config['model'])}."
-            + f" The control had {self._seeds} seeds, as had each random method that beat it with its first."
-            * (self._seeds > 1)
-            + f" Each method chose among at most {TUNING_BUDGET} settings, from its training rows alone."
-            + f" These fits used {self._max_rows:,} random training rows each." * cut
-            + " An interval covers chance in the rows and the seeds, and not how another group might differ."
+        sentences = [shift, f"Every loss trained model={name_of(run.config['model'])}."]
+        if self._seeds > 1:
+            sentences.append(
+                f"The control had {self._seeds} seeds, as had each random method that beat it with its first."
+            )
+        sentences.append(
+            f"Each method chose among at most {TUNING_BUDGET} settings, from its training rows alone."
         )
+        if any(len(fold.train) > self._max_rows for fold in plan.outer):
+            sentences.append(f"These fits used {self._max_rows:,} random training rows each.")
+        sentences.append(
+            "An interval covers chance in the rows and the seeds, and not how another group might differ."
+        )
+        return " ".join(sentences)
 
 
 def _warn_of_small_groups(plan: FoldPlan) -> None:
     sizes = np.bincount(plan.groups)
     if sizes.min() < _FEW_ROWS and sizes.min() < np.median(sizes) / 3:
-        message = (
+        warn(
             f"The group {plan.labels[sizes.argmin()]!r} has only {sizes.min()} rows, so its metrics are "
             "mostly chance, and yet it counts as much as any other. If it is a typo, correct it."
         )
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
 
 
-def _refitted(pool: FitPool, outcome: MethodOutcome, weights: np.ndarray | None) -> Predictor:
+def _refit(pool: FitPool, outcome: MethodOutcome, weights: np.ndarray | None) -> Predictor:
     parts = outcome.parts()
-    members = pool.refitted([part[:2] for part in parts], weights if outcome.method.is_weighted else None)
+    members = pool.refit([part[:2] for part in parts], weights if outcome.method.is_weighted else None)
     return members[0] if len(members) == 1 else Predictor.stack(members, [part[2] for part in parts])
 
 
@@ -251,3 +240,15 @@ def _store(predictor: Predictor, found: Diagnosis, rows: TableRows, run: Run) ->
         weights = pd.DataFrame({"data_row": rows.frame.index + 1, "weight": found.new_rows.weights})
         write_csv(weights, run.folder / "weights.csv")
     predictor.save(run.folder, overwrite=True)
+
+
+def _make_result(diagnosis: Diagnosis, rows: TableRows, fits: int, protocol: list[str]) -> Result:
+    topics = verdict_topics(diagnosis, len(rows.frame))
+    details = [Note(" ".join([topic.line, *topic.details])) for topic in topics if topic.details]
+    return Result(
+        title=f"Will a model of {', '.join(rows.target_columns)} hold up?",
+        metrics=diagnosis.metrics() | {"compare/fits": fits},
+        summary=summary_table(diagnosis.findings, diagnosis.unit),
+        blocks=[*details, *report_blocks(diagnosis), *(Note(note, has_rows=True) for note in protocol)],
+        notes=[topic.line for topic in topics],
+    )

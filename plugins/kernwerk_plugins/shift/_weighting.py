@@ -1,12 +1,12 @@
 """Importance weights by kernel mean matching."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
-from kernwerk import Encoding, KernwerkError, KernwerkWarning, as_plain, as_tensor, id_columns
+from kernwerk import Encoding, KernwerkError, as_plain, as_tensor, id_columns
+from kernwerk.utils import warn
 from kernwerk_plugins.shift._features import kernel_features
 
 _RANK = 200
@@ -67,9 +67,9 @@ def kernel_mean_matching(rows: Any, new_rows: Any) -> np.ndarray:
 def _inputs(rows: Any, new_rows: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if not (hasattr(rows, "columns") and hasattr(new_rows, "columns")):
         return as_tensor(rows, "rows").double(), as_tensor(new_rows, "new_rows").double()
-    for name, why in (unused := id_columns(rows)).items():
-        message = f"The column {name!r} {why}, and is left out. To use it, give arrays."
-        warnings.warn(message, KernwerkWarning, stacklevel=3)
+    unused = id_columns(rows)
+    for name, why in unused.items():
+        warn(f"The column {name!r} {why}, and is left out. To use it, give arrays.")
     # The elapsed time would tell all later rows from all earlier ones.
     encoding = Encoding.of(rows.drop(columns=[*unused]), trend=False)
     return encoding.apply(rows), encoding.apply(new_rows)

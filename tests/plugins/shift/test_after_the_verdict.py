@@ -6,10 +6,9 @@ import pandas as pd
 import pytest
 
 from kernwerk import load, read_table
-from kernwerk_plugins.shift._compare import folds
-from kernwerk_plugins.shift._compare.fits import FitPool
 
 LINEAR = "compare data.path=t.csv data.target=y model=linear solver=least_squares losses=[] trainer.devices=1"
+LINEAR += " seeds=1"  # Least squares gives the same with any seed.
 ALONE = f"{LINEAR} baselines=[]"
 
 
@@ -45,7 +44,11 @@ def sites(offsets, count=100):
     ],
 )
 def test_the_verdict_says_why_the_error_rose(kind, new, words, kernwerk):
-    rows(1200, 0).to_csv("t.csv", index=False)
+    old = rows(1200, 0)
+    if kind == "offset":  # That the new rows are all later must not hide it.
+        hours = pd.date_range("2025-01-01", periods=1600, freq="h")
+        old, new = old.assign(hour=hours[:1200]), new.assign(hour=hours[1200:])
+    old.to_csv("t.csv", index=False)
     new.to_csv("new.csv", index=False)
     finished = kernwerk(ALONE, "data.test_path=new.csv")
     rise = pd.read_csv(finished.folder / "rise.csv").iloc[0]
@@ -68,18 +71,11 @@ def test_one_relation_all_year_is_given_no_cause(kernwerk):
     assert "Why the error rose" not in report(finished)
 
 
-def test_a_later_date_does_not_hide_an_offset(kernwerk):
-    frame = rows(900, 0).assign(hour=pd.date_range("2025-01-01", periods=900, freq="h"))
-    frame[:600].to_csv("t.csv", index=False)
-    frame[600:].eval("y = y + 2").to_csv("new.csv", index=False)
-    assert "a constant offset" in verdict(kernwerk(ALONE, "data.test_path=new.csv"))[1]
-
-
 @pytest.mark.slow
 def test_a_saved_row_number_does_not_make_a_model_impossibly_good(kernwerk):
     frame = rows(300, 0).assign(y=np.random.default_rng(1).normal(size=300), site=np.arange(300) % 3)
     frame.sort_values("y", ignore_index=True).to_csv("t.csv")
-    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge]")
+    finished = kernwerk(ALONE, "data.group=site")
     assert finished.metrics["recommended/error"] > 0.8 * frame["y"].var()
     assert "Do not rely on it" in verdict(finished)[0]
 
@@ -90,7 +86,7 @@ def test_a_mistyped_target_does_not_decide_the_comparison(kernwerk):
     frame = pd.DataFrame({"x": random.normal(size=300), "site": np.arange(300) % 3})
     frame["y"] = (30 + 2 * frame["x"] + random.normal(size=300)) * np.where(frame.index == 5, 100, 1)
     frame.to_csv("t.csv", index=False)
-    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge]")
+    finished = kernwerk(ALONE, "data.group=site")
     assert "typing mistake" in finished.err
     assert finished.metrics["recommended/error"] == pytest.approx(1, abs=0.25)
 
@@ -113,24 +109,27 @@ def test_intervals_from_groups_cover_new_groups_and_labels_mend_their_offsets(ke
 
 
 @pytest.mark.slow
-def test_the_stack_is_nested_and_falls_back_on_the_linear_model(kernwerk):
+def test_no_target_reaches_its_own_prediction_and_the_stack_falls_back_on_the_linear_model(kernwerk):
     random = np.random.default_rng(0)
-    site = np.repeat(range(4), 100)
+    site = np.repeat(range(3), 40)
     frame = pd.DataFrame({"site": site, "x": random.normal(4 * site, 1)})
-    frame["y"] = frame["x"] + random.normal(0, 0.3, 400)
+    frame["y"] = frame["x"] + random.normal(0, 0.1, 120)
     frame.to_csv("t.csv", index=False)
-    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge,boosting] seeds=1")
+    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge,boosting]")
     assert finished.metrics["stack/weight/boosting"] == 0
     model = load(finished.folder)
     assert model.predict(pd.DataFrame({"x": [30]})) == pytest.approx(30, abs=0.2)
 
     frame.assign(y=frame["y"] - 50 * (site == 2)).to_csv("t.csv", index=False)
-    moved = kernwerk(LINEAR, "data.group=site baselines=[ridge,boosting] seeds=1")
+    moved = kernwerk(LINEAR, "data.group=site baselines=[ridge,boosting]")
     before, after = (
-        pd.read_csv(each.folder / "comparison.csv").query("method == 'stack' and scope == 'group'").iloc[2]
+        pd.read_csv(each.folder / "comparison.csv").query("scope == 'group' and group == 2")
         for each in (finished, moved)
     )
-    assert (after["setting"], after["bias"]) == (before["setting"], pytest.approx(before["bias"] - 50))
+    assert after["method"].tolist() == ["mse", "ridge", "boosting", "stack"]
+    assert after["setting"].tolist() == before["setting"].tolist()
+    np.testing.assert_allclose(after["bias"], before["bias"] - 50)
+    np.testing.assert_allclose(after["spread"], before["spread"])
 
 
 @pytest.mark.slow
@@ -139,7 +138,7 @@ def test_a_large_table_needs_no_further_fits_to_explain_a_rise(kernwerk):
     frame = pd.DataFrame({"site": np.arange(16_000) // 4000, "x": random.normal(size=16_000)})
     frame["y"] = frame["x"] + 2 * (frame["site"] == 3) + random.normal(size=16_000)
     frame.to_csv("t.csv", index=False)
-    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge] seeds=1")
+    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge]")
     # The control's and three ridges' on two inner folds, both methods' on four outer ones, and one refit.
     assert finished.metrics["compare/fits"] == 4 * 2 + 2 * 4 + 1
     rise = pd.read_csv(finished.folder / "rise.csv")
@@ -152,21 +151,18 @@ def test_a_large_table_needs_no_further_fits_to_explain_a_rise(kernwerk):
 
 
 @pytest.mark.slow
-def test_spare_rows_leave_the_coverage_as_it_is(kernwerk, monkeypatch):
-    parts = [rows(4000, k, 8 * k).assign(site=k) for k in range(4)]
-    pd.concat(parts).eval("y = heat + wind * (1 + site)").to_csv("t.csv", index=False)
-    spared = pd.read_csv(kernwerk(ALONE, "data.group=site seeds=1").folder / "coverage.csv")
-    monkeypatch.setattr(folds, "_MAX_SPARE_FRACTION", 0.01)
-    plain = pd.read_csv(kernwerk(ALONE, "data.group=site seeds=1").folder / "coverage.csv")
-    np.testing.assert_allclose(spared[["coverage", "width"]], plain[["coverage", "width"]], rtol=0.05)
+def test_spare_rows_leave_the_coverage_as_it_is_and_weights_have_no_part_in_their_error(kernwerk):
+    def compared(count, *words):
+        parts = [rows(3334, k, 8 * k).assign(site=k)[:count] for k in range(4)]
+        pd.concat(parts).eval("y = heat + wind * (1 + site)").to_csv("t.csv", index=False)
+        finished = kernwerk(ALONE, "data.group=site", *words)
+        return finished.metrics, pd.read_csv(finished.folder / "coverage.csv")[["coverage", "width"]]
 
-
-@pytest.mark.slow
-def test_weights_have_no_part_in_the_error_on_spare_rows(kernwerk):
-    pd.concat([rows(4000, k, 3 * k).assign(site=k) for k in range(4)]).to_csv("t.csv", index=False)
+    # A fold spares rows if it trains on 10,000.
     rows(200, 9, 12).drop(columns="y").to_csv("new.csv", index=False)
-    found = kernwerk(LINEAR, "data.group=site data.test_path=new.csv baselines=[ridge] stack=false seeds=1")
-    assert found.metrics["ridge+weights/random_cv_error"] == found.metrics["ridge/random_cv_error"]
+    metrics, spared = compared(3334, "data.test_path=new.csv baselines=[ridge] stack=false")
+    assert metrics["ridge+weights/random_cv_error"] == metrics["ridge/random_cv_error"]
+    np.testing.assert_allclose(spared, compared(3333)[1], rtol=0.05)
 
 
 @pytest.mark.slow
@@ -210,31 +206,22 @@ def test_unlabelled_rows_are_described_and_weights_are_advised_only_if_they_help
 
 
 @pytest.mark.slow
-def test_a_comparison_that_is_cut_short_goes_on(kernwerk, monkeypatch):
-    sites([0, 1, 2])
-    command, made, predicted = f"{LINEAR} data.group=site baselines=[ridge]", [], FitPool._predicted
-
-    def counted(pool, job, **limits):
-        if len(made) == stop:
-            raise KeyboardInterrupt
-        made.append(job)
-        return predicted(pool, job, **limits)
-
-    monkeypatch.setattr(FitPool, "_predicted", counted)
-    stop = None
-    whole, total = kernwerk(command).metrics, len(made)
-    stop, made[:] = 15, []
-    assert kernwerk(command, out="cut").code != 0
-    stop, made[:] = None, []
-    assert kernwerk(command, "resume=true", out="cut").metrics == whole
-    assert len(made) == total - 12
-    assert not Path("cut/.fits").exists()
-
-    stop, made[:] = 15, []
-    kernwerk(command, out="other")
-    stop, made[:] = None, []
+def test_a_comparison_that_is_cut_short_goes_on_with_the_fits_of_the_same_rows(kernwerk, count_fits):
+    command = f"{LINEAR} data.group=site baselines=[ridge]"
     sites([0, 1, 3])
-    assert kernwerk(command, "resume=true", out="other").metrics == kernwerk(command).metrics
+    with count_fits(stop=7):
+        assert kernwerk(command, out="cut").code != 0
+    assert Path("cut/.fits").exists()
+
+    sites([0, 1, 2])  # What is stored so far is of other rows.
+    with count_fits() as every:
+        whole = kernwerk(command).metrics
+    with count_fits(stop=15):
+        assert kernwerk(command, "resume=true", out="cut").code != 0
+    with count_fits() as rest:
+        assert kernwerk(command, "resume=true", out="cut").metrics == whole
+    assert len(rest) == len(every) - 12
+    assert not Path("cut/.fits").exists()
 
 
 @pytest.mark.slow
@@ -253,7 +240,7 @@ def test_what_fails_in_the_test_file_is_not_recommended(kernwerk):
     for name, x in {"t": random.normal(size=300), "new": random.normal(6, 1, 150)}.items():
         y = 2 * x + random.normal(0, 0.4, len(x))
         pd.DataFrame({"x": x, "constant": 1.0, "y": y}).to_csv(f"{name}.csv", index=False)
-    finished = kernwerk(LINEAR, "data.test_path=new.csv baselines=[boosting] seeds=1")
+    finished = kernwerk(LINEAR, "data.test_path=new.csv baselines=[boosting]")
     assert finished.metrics["boosting/error"] > 3 * finished.metrics["recommended/error"]
     assert "Recommended: mse" in finished.out
     assert finished.metrics["recommended/coverage"] > 0.85

@@ -9,6 +9,7 @@ from sklearn.model_selection import cross_val_predict
 
 from kernwerk import Data, KernwerkError, Problem, Shape, Split, build, fit, load
 from kernwerk_plugins.losses import GroupDRO, SquaredError
+from kernwerk_plugins.shift import AnchorRegression, Boosting
 
 DOUBLE = {"precision": 64}
 
@@ -34,6 +35,20 @@ def test_anchor_regression_matches_ivmodels(gamma):
     ours = fit(data_of(x, y, torch.tensor(groups)), "linear", "mse", solver, trainer=DOUBLE)
     theirs = peer.AnchorRegression(gamma=gamma).fit(x, y, Z=np.eye(4)[groups][:, 1:])
     np.testing.assert_allclose(ours.predict(x + 1), theirs.predict(x + 1), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("solver", "key", "value"),
+    [
+        (AnchorRegression, "gamma", -1),
+        (AnchorRegression, "gamma", np.inf),
+        (Boosting, "leaves", 1),
+        (Boosting, "lr", np.nan),
+    ],
+)
+def test_bad_settings(solver, key, value):
+    with pytest.raises(KernwerkError, match=f"{key} is {value}, but must be"):
+        solver(**{key: value})
 
 
 def test_a_baselines_held_out_residuals_are_those_of_five_folds():

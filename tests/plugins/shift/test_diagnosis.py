@@ -1,3 +1,5 @@
+"""The statistics behind a diagnosis. They are private, but a comparison shows only one draw of each."""
+
 import numpy as np
 import pytest
 import torch
@@ -6,11 +8,10 @@ from scipy.signal import lfilter
 from scipy.stats import norm
 
 from kernwerk_plugins.shift import kernel_mean_matching
-from kernwerk_plugins.shift._compare import stacking
+from kernwerk_plugins.shift._compare.stacking import stack_weights
 from kernwerk_plugins.shift._diagnosis.attribution import KINDS, split_rise
 from kernwerk_plugins.shift._features import kernel_features
 from kernwerk_plugins.shift._statistics import two_sample_test
-from kernwerk_plugins.shift._weighting import effective_rows
 
 #: The mean of the first input at the new site, and what is added to its target.
 SHIFTS = {
@@ -83,6 +84,10 @@ def test_the_two_sample_test_sees_a_change_of_mean_or_of_spread():
     assert max(p_value(first, second + 1), p_value(first, 2.5 * second)) < 0.01
 
 
+def effective_rows(weights):
+    return weights.sum() ** 2 / np.square(weights).sum()
+
+
 def test_the_weights_approach_the_ratio_of_the_densities():
     random = np.random.default_rng(0)
     x, z = random.normal(size=(2000, 1)), random.normal(0.7, 0.7, (2000, 1))
@@ -92,19 +97,20 @@ def test_the_weights_approach_the_ratio_of_the_densities():
     assert effective_rows(kernel_mean_matching(x, random.normal(size=(2000, 1)))) > 1950
 
 
-def test_the_stacks_weights_are_the_minimum_on_the_simplex(monkeypatch):
-    monkeypatch.setattr(stacking, "_LEAST_WEIGHT", 0)
-    monkeypatch.setattr(stacking, "_LEAST_GAIN", -1)
+def test_the_stacks_weights_are_the_minimum_on_the_simplex():
+    """Each of these methods adds enough to be kept."""
     random, groups = np.random.default_rng(0), np.repeat([0, 1], [80, 20])
-    errors = random.normal(size=(100, 1)) + random.normal(size=(4, 100, 1)) * np.c_[[0.5, 1, 1, 9]][..., None]
+    errors = (
+        random.normal(size=(100, 1)) + random.normal(size=(4, 100, 1)) * np.c_[[1, 1.5, 1.5, 2]][..., None]
+    )
 
     prior = np.array([0.5, 0.5, 1, 1])
 
     def mean_square(weights):
         parts = np.split(np.tensordot(weights, errors, 1), [80])
-        return np.mean([part.var() + stacking._OFFSET_SHARE * part.mean() ** 2 for part in parts])
+        return np.mean([part.var() + 0.3 * part.mean() ** 2 for part in parts])
 
-    penalty = stacking._EVENNESS / 2 * min(map(mean_square, np.eye(4)))
+    penalty = 0.5 / 2 * min(map(mean_square, np.eye(4)))
     peer = minimize(
         lambda w: mean_square(w) + penalty * prior.mean() * np.sum((w - prior / 3) ** 2 / prior),
         np.full(4, 0.25),
@@ -112,14 +118,14 @@ def test_the_stacks_weights_are_the_minimum_on_the_simplex(monkeypatch):
         constraints={"type": "eq", "fun": lambda w: w.sum() - 1},
         tol=1e-12,
     )
-    np.testing.assert_allclose(stacking.stack_weights(errors, groups, prior), peer.x, atol=1e-5)
+    np.testing.assert_allclose(stack_weights(errors, groups, prior), peer.x, atol=1e-5)
 
 
 def test_the_stack_drops_copies_and_members_that_add_only_noise():
     random = np.random.default_rng(0)
     noise, first, second, extra = random.normal(size=(4, 2000, 1)) * np.c_[[1, 0.4, 0.4, 0.5]][..., None]
     errors = noise + np.stack([first, first + 0.01 * extra, second, first + extra])
-    weights = stacking.stack_weights(errors, np.arange(2000) % 4, np.ones(4))
+    weights = stack_weights(errors, np.arange(2000) % 4, np.ones(4))
     assert [*sorted(weights[:2]), *weights[2:]] == pytest.approx([0, 0.5, 0.5, 0], abs=0.05)
     assert np.count_nonzero(weights) == 2
 

@@ -1,3 +1,5 @@
+"""Folds and intervals. They are private, but a comparison shows no folds, and only one interval a run."""
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -23,12 +25,10 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_intervals_cover_the_truth_where_neighbours_are_alike(layout):
-    random, groups, covered, naive = np.random.default_rng(0), LAYOUTS[layout], [], []
-    for _ in range(300):
-        first = signal.lfilter([1], [1, -0.9], random.normal(size=(1, len(groups))))
-        covered.append(paired_interval(first, 0 * first, groups).sign == 0)
-        naive.append(stats.ttest_1samp(first[0], 0).pvalue > 0.05)
-    print(layout, np.mean(covered))
+    groups = LAYOUTS[layout]
+    draws = signal.lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=(300, 1, len(groups))))
+    covered = [paired_interval(first, 0 * first, groups).sign == 0 for first in draws]
+    naive = stats.ttest_1samp(draws[:, 0], 0, axis=1).pvalue > 0.05
     assert 0.9 < np.mean(covered) < 0.995
     assert np.mean(naive) < 0.5
 

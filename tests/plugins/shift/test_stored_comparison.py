@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from kernwerk import load
-from kernwerk_plugins.shift._compare import fits
 
 STORED, STORED_FITS = Path(__file__).parents[2] / "stored/format_3_comparison", 24
 COMMAND = (STORED / "command.txt").read_text()
@@ -23,32 +22,18 @@ def stored_folder(kernwerk):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
 
 
-def counted_fits(monkeypatch, stop=None):
-    made, fit = [], fits.fit
-
-    def counted(*parts, trainer, **keys):
-        if len(made) == stop:
-            raise KeyboardInterrupt
-        if trainer.get("max_steps") != 1:  # That only checks the settings.
-            made.append(parts)
-        return fit(*parts, trainer=trainer, **keys)
-
-    monkeypatch.setattr(fits, "fit", counted)
-    return made
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(
     torch.__version__ < "2.14" or pd.__version__ < "3",
     reason="older ones train a network to other numbers, and hash the dates in another unit",
 )
-def test_it_keeps_its_fits_its_split_and_its_encoding_even_if_cut_short_again(kernwerk, monkeypatch):
-    with monkeypatch.context() as patch:
-        first = counted_fits(patch, stop=6)
+def test_it_keeps_its_fits_its_split_and_its_encoding_even_if_cut_short_again(kernwerk, count_fits):
+    with count_fits(stop=7) as first:
         assert kernwerk(COMMAND, "resume=true", out="cut").code != 0
-    second = counted_fits(monkeypatch)
-    finished = kernwerk(COMMAND, "resume=true", out="cut")
-    assert len(first) + len(second) == finished.metrics["compare/fits"] - STORED_FITS
+    with count_fits() as second:
+        finished = kernwerk(COMMAND, "resume=true", out="cut")
+    # Each attempt begins with a fit of one step, which only checks the settings.
+    assert len(first) + len(second) - 2 == finished.metrics["compare/fits"] - STORED_FITS
     # The kernel baseline now has centroids, and the stack drops idle members.
     found, expected = (
         pd.read_csv(file).query("method not in ['kernel', 'stack']")

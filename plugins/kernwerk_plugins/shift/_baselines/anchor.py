@@ -1,10 +1,13 @@
 import math
 from dataclasses import replace
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from kernwerk import KernwerkError, Split, Step
+from kernwerk import Split, Step
+from kernwerk.utils import validate_settings
 from kernwerk_plugins.shift._baselines.cross_validation import cross_validated_residuals
 from kernwerk_plugins.solvers import LeastSquares
 
@@ -23,10 +26,14 @@ class AnchorRegression(LeastSquares):
 
     needs_groups = True
 
-    def __init__(self, gamma: float = 4.0, alpha: float = 0.0, validation_fraction: float = 0.0) -> None:
+    @validate_settings
+    def __init__(
+        self,
+        gamma: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 4.0,
+        alpha: float = 0.0,
+        validation_fraction: float = 0.0,
+    ) -> None:
         super().__init__(alpha, validation_fraction)
-        if not 0 <= gamma < math.inf:
-            raise KernwerkError(f"gamma must not be negative, but is {gamma}.")
         self.gamma = gamma
 
     @torch.no_grad()

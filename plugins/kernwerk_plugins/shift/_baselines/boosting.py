@@ -2,13 +2,15 @@
 
 import math
 from itertools import count
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 import numpy as np
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from kernwerk import MIN_STORED_ROWS, KernwerkError, Loss, Model, Shape, Solver, Split, Step
+from kernwerk.utils import validate_settings
 from kernwerk_plugins.shift._baselines.cross_validation import cross_validated_residuals
 
 # Early stopping holds out a tenth of the samples. These leave it 50, and one of each class.
@@ -94,11 +96,14 @@ class Boosting(Solver):
     default_loss = "mse"
     takes_weights = True
 
+    @validate_settings
     def __init__(
-        self, leaves: int = 31, lr: float = 0.1, trees: int = 300, validation_fraction: float = 0.0
+        self,
+        leaves: Annotated[int, Field(ge=2)] = 31,
+        lr: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 0.1,
+        trees: PositiveInt = 300,
+        validation_fraction: float = 0.0,
     ) -> None:
-        if leaves < 2 or trees < 1 or not 0 < lr < math.inf:
-            raise KernwerkError("leaves must be at least 2, trees at least 1, and lr positive.")
         self.leaves, self.lr, self.trees, self.validation_fraction = leaves, lr, trees, validation_fraction
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
@@ -122,22 +127,20 @@ class Boosting(Solver):
             baseline[np.setdiff1d(range(y.shape[1]), present)] = _LOGIT_OF_AN_ABSENT_CLASS
             # Two classes share one logit, which belongs to the second.
             outputs = present[1:] if len(present) <= 2 else present
-            parts = (
-                [(self._fitted(x, y.argmax(1), weights, stop_on, counts.min()), outputs)]
-                if len(outputs)
-                else []
-            )
+            if not len(outputs):
+                raise KernwerkError(
+                    "The training rows have one class only, so there is nothing to tell apart."
+                )
+            parts = [(self._fit_booster(x, y.argmax(1), weights, stop_on, counts.min()), outputs)]
         else:
             parts = [
-                (self._fitted(x, values, weights, stop_on, None), np.array([index]))
+                (self._fit_booster(x, values, weights, stop_on, None), np.array([index]))
                 for index, values in enumerate(y.T)
             ]
         for booster, outputs in parts:
             baseline[outputs] = booster._baseline_prediction.ravel()
             trees += [(t.nodes, o) for row in booster._predictors for t, o in zip(row, outputs, strict=True)]
-        if not trees:
-            raise KernwerkError("The training rows have one class only, so there is nothing to tell apart.")
-        _assign(model, trees, baseline, batch.inputs.device)
+        _copy_trees(model, trees, baseline, batch.inputs.device)
         # The trees were read from attributes that scikit-learn does not promise to keep.
         ours = model(batch.inputs[:_CHECKED_ROWS].double()).cpu().numpy()
         for booster, outputs in parts:
@@ -149,7 +152,7 @@ class Boosting(Solver):
     def held_out_residuals(self) -> tuple[Tensor, Tensor]:
         return cross_validated_residuals(self)
 
-    def _fitted(
+    def _fit_booster(
         self,
         x: np.ndarray,
         y: np.ndarray,
@@ -180,7 +183,7 @@ class Boosting(Solver):
         return booster.fit(x[~stop_on], y[~stop_on], sample_weight=kept, **validation)
 
 
-def _assign(
+def _copy_trees(
     model: Trees, trees: list[tuple[np.ndarray, int]], baseline: np.ndarray, device: torch.device
 ) -> None:
     sizes = [len(nodes) for nodes, _ in trees]

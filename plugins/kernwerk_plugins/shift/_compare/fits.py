@@ -18,11 +18,11 @@ from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Run, Split
 from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._compare.folds import Fold, FoldPlan, sample
 from kernwerk_plugins.shift._compare.methods import Method
-from kernwerk_plugins.shift._features import timeless
+from kernwerk_plugins.shift._features import drop_elapsed_time
 from kernwerk_plugins.shift._statistics import random_effects_mean
 from kernwerk_plugins.shift._weighting import kernel_mean_matching
 
-#: The files of finished fits, in the run folder. They go when the comparison is whole.
+#: The files of finished fits, in the run folder. They go when the comparison finishes.
 STORED_FITS = ".fits/*.pt"
 # Their names begin so. An unfinished comparison has no config, and nothing else tells its release.
 _SINCE_FORMAT_4 = "format4-"
@@ -67,9 +67,9 @@ class FitPool:
     ) -> None:
         self._rows, self._groups = replace(rows, groups=torch.from_numpy(plan.groups)), plan.groups
         self._run, self._trainer, self._max_rows = run, trainer, max_rows
-        self._data: Callable[[Fold, bool], Data] = lru_cache(_ENCODED_FOLDS)(self._encoded)
+        self._data: Callable[[Fold, bool], Data] = lru_cache(_ENCODED_FOLDS)(self._encode_fold)
         self._table, self._is_format_3 = _fingerprint(rows, plan, is_format_3), is_format_3
-        self._results: dict[str, FitResult | str] = run.ranks.on_first(self._stored)
+        self._results: dict[str, FitResult | str] = run.ranks.on_first(self._load_stored)
         self._used: set[str] = set()
 
     @property
@@ -84,48 +84,51 @@ class FitPool:
 
     def check(self, job: FitJob) -> None:
         """Take one step of this fit, so that a mistake shows now and not after all the other fits."""
-        if isinstance(failure := self._predicted(job, max_steps=1), str):
-            raise KernwerkError(failure)
+        result = self._fit_and_predict(job, max_steps=1)
+        if isinstance(result, str):
+            raise KernwerkError(result)
 
     def results(self, jobs: Sequence[FitJob], stage: str) -> list[FitResult | str]:
+        """Each job's result. The fits that are new are divided among the ranks, and stored round by round."""
         ranks, keys = self._run.ranks, [*map(self._key, jobs)]
-        wanted = [pair for pair in dict(zip(keys, jobs, strict=True)).items() if pair[0] not in self._results]
+        wanted = [
+            (key, job) for key, job in dict(zip(keys, jobs, strict=True)).items() if key not in self._results
+        ]
         self._used.update(keys)
-        for start in range(0, len(wanted), size := _FITS_PER_ROUND * ranks.count):
+        size = _FITS_PER_ROUND * ranks.count
+        for start in range(0, len(wanted), size):
             own = {}
             for place in range(start + ranks.index, min(start + size, len(wanted)), ranks.count):
                 key, job = wanted[place]
                 self._run.progress(
                     self.fits - len(wanted) + place, self.fits + 1, f"{stage} {job.method.name}"
                 )
-                own[key] = self._predicted(job)
+                own[key] = self._fit_and_predict(job)
             found = {key: result for share in ranks.collect(own) for key, result in share.items()}
             self._results |= found
             if ranks.index == 0:
                 self._store(found)
-        return [_as_asked(job, self._results[key]) for job, key in zip(jobs, keys, strict=True)]
+        return [_centre_if_asked(job, self._results[key]) for job, key in zip(jobs, keys, strict=True)]
 
-    def refitted(self, parts: Sequence[tuple[Method, str]], weights: np.ndarray | None) -> list[Predictor]:
+    def refit(self, parts: Sequence[tuple[Method, str]], weights: np.ndarray | None) -> list[Predictor]:
         """Each method with its setting on all rows, including the test file's."""
-        rows, ranks = (
-            replace(self._rows, weights=None if weights is None else torch.from_numpy(weights)),
-            self._run.ranks,
-        )
+        ranks = self._run.ranks
+        rows = replace(self._rows, weights=None if weights is None else torch.from_numpy(weights))
         data, own = rows.data(torch.arange(len(rows.frame))), {}
         with ranks.failing_together():
             for place in range(ranks.index, len(parts), ranks.count):
                 method, setting = parts[place]
                 self._run.progress(self.fits + place, self.fits + len(parts), f"refitting {method.name}")
                 with _without_advice() if method.role == "baseline" else nullcontext():
-                    predictor = self._fitted(data, method, setting, self._run.seed)
+                    predictor = self._fit(data, method, setting, self._run.seed)
                 if method.is_centred:
                     self._centre(predictor)
-                own[place] = _packed(predictor)
+                own[place] = _to_bytes(predictor)
         self._used.update(f"refit of {method.name}" for method, _ in parts)
         found = {place: packed for share in ranks.collect(own) for place, packed in share.items()}
-        return [_unpacked(found[place]) for place in range(len(parts))]
+        return [_from_bytes(found[place]) for place in range(len(parts))]
 
-    def forget(self) -> None:
+    def delete_stored(self) -> None:
         for file in self._run.folder.glob(STORED_FITS):
             file.unlink()
         with suppress(OSError):  # There is none, or it holds a user's files.
@@ -142,9 +145,9 @@ class FitPool:
         rows = (each.tobytes() for each in (job.fold.train, job.fold.test, job.fold.spare))
         return hashlib.sha256(b"|".join([text.encode(), *rows])).hexdigest()
 
-    def _stored(self) -> dict[str, FitResult | str]:
+    def _load_stored(self) -> dict[str, FitResult | str]:
         if not self._run.resume:
-            self.forget()
+            self.delete_stored()
         found: dict[str, FitResult | str] = {}
         for file in self._run.folder.glob(STORED_FITS):
             with suppress(KernwerkError):  # It was cut off while it was written, so its fits are made again.
@@ -165,21 +168,21 @@ class FitPool:
         with file.open("wb") as stream:
             torch.save(done, stream)
 
-    def _fitted(self, data: Data, method: Method, setting: str, seed: int, **limits: int) -> Predictor:
+    def _fit(self, data: Data, method: Method, setting: str, seed: int, **limits: int) -> Predictor:
         parts = data, method.model, method.loss, method.solvers[setting]
         return fit(*parts, seed=seed, trainer=self._trainer | limits, intervals=False)
 
-    def _predicted(self, job: FitJob, **limits: int) -> FitResult | str:
+    def _fit_and_predict(self, job: FitJob, **limits: int) -> FitResult | str:
         try:
             # Warnings such as an unseen category are expected when a group is held out.
             with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
                 data = self._data(job.fold, job.method.is_weighted)
-                predictor = self._fitted(data, job.method, job.setting, job.seed, **limits)
+                predictor = self._fit(data, job.method, job.setting, job.seed, **limits)
                 frame, test = self._rows.frame, np.r_[job.fold.test, job.fold.spare]
                 kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
                 if data.shape.classification:
-                    nothing = np.zeros(data.shape.n_outputs)
-                    return FitResult(predictor.probabilities(frame.iloc[test]), kept_warm_start, nothing)
+                    no_centring = np.zeros(data.shape.n_outputs)
+                    return FitResult(predictor.probabilities(frame.iloc[test]), kept_warm_start, no_centring)
                 known = sample(job.fold.train, _CENTRING_ROWS, self._run.seed)
                 scores, fitted = np.split(predictor.scores(frame.iloc[np.r_[test, known]]), [len(test)])
                 return FitResult(scores, kept_warm_start, self._centring(known, fitted))
@@ -191,17 +194,18 @@ class FitPool:
 
     def _centre(self, predictor: Predictor) -> None:
         numbers = sample(np.arange(len(self._groups)), _CENTRING_ROWS, self._run.seed)
-        scores = predictor.scores(frame := self._rows.frame.iloc[numbers])
+        frame = self._rows.frame.iloc[numbers]
+        scores = predictor.scores(frame)
         predictor.set_target_mean((scores.mean(0) + self._centring(numbers, scores)).tolist(), frame)
 
-    def _encoded(self, fold: Fold, is_weighted: bool) -> Data:
+    def _encode_fold(self, fold: Fold, is_weighted: bool) -> Data:
         data = self._rows.data(torch.from_numpy(sample(fold.train, self._max_rows, self._run.seed)))
         if not is_weighted:
             return data
         assert data.encoding is not None
         assert isinstance(data.train, Split)
         new = data.encoding.apply(self._rows.frame.iloc[fold.test], warn=False)
-        samples = (timeless(each, data.encoding) for each in (data.train.inputs, new))
+        samples = (drop_elapsed_time(each, data.encoding) for each in (data.train.inputs, new))
         weights = torch.from_numpy(kernel_mean_matching(*samples))
         return replace(data, train=replace(data.train, weights=weights))
 
@@ -218,20 +222,20 @@ def _without_advice() -> Iterator[None]:
         warnings.warn_explicit(text, each.category, each.filename, each.lineno)
 
 
-def _as_asked(job: FitJob, found: FitResult | str) -> FitResult | str:
+def _centre_if_asked(job: FitJob, found: FitResult | str) -> FitResult | str:
     if isinstance(found, str) or not job.method.is_centred:
         return found
     return found._replace(predictions=found.predictions + found.centring)
 
 
-def _packed(predictor: Predictor) -> bytes:
+def _to_bytes(predictor: Predictor) -> bytes:
     """As a checkpoint, for the other ranks. A user's module need not allow pickling."""
     with TemporaryDirectory() as folder:
         predictor.save(file := Path(folder, "model.ckpt"))
         return file.read_bytes()
 
 
-def _unpacked(packed: bytes) -> Predictor:
+def _from_bytes(packed: bytes) -> Predictor:
     with TemporaryDirectory() as folder:
         (file := Path(folder, "model.ckpt")).write_bytes(packed)
         return load(file, trust=True)  # Its config is this run's own.

@@ -1,12 +1,12 @@
 """Which rows each fit of a comparison trains on, and which it predicts."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from kernwerk import KernwerkError
 
-# A round minimum for a meaningful fit.
 _MIN_TRAINING_ROWS = 10
 # Each fold costs a fit for every method, so those that only inform or tune are few.
 _MAX_RANDOM_FOLDS, _MAX_INNER_FOLDS = 4, 4
@@ -100,10 +100,11 @@ def make_plan(
         )
     folds = min(count, _MAX_RANDOM_FOLDS) if own == total else _MAX_RANDOM_FOLDS
     random_fold = np.random.default_rng(seed).permutation(own) % folds
-    used = min(folds, -(-_ENOUGH_RANDOM_ROWS * folds // own))
+    used = min(folds, math.ceil(_ENOUGH_RANDOM_ROWS * folds / own))
     random = [Fold(np.flatnonzero(random_fold != k), np.flatnonzero(random_fold == k)) for k in range(used)]
-    if spared := _with_spare_rows(outer, own, seed):
-        outer, random = spared, []
+    with_spare_rows = _with_spare_rows(outer, own, seed)
+    if with_spare_rows is not None:
+        outer, random = with_spare_rows, []
     sets = np.r_[fold_of_row, np.full(total - own, count)]
     if count == 1:
         sets[inner[0].test] = -1

@@ -11,7 +11,7 @@ NAME = "_name_"
 #: The number of settings that each method may try. It is the same for all, to keep the comparison fair.
 TUNING_BUDGET = 3
 
-# Coarse, hand-picked grids that span each method's range within that budget.
+# Coarse, grids that span each method's range within that budget.
 _WEIGHT_DECAYS = (0.1, 1.0)
 _RIDGES_PER_ROW = (1e-4, 0.03, 0.5)
 _GAMMAS = (0.0, 0.5, 4.0)
@@ -35,13 +35,13 @@ class Method:
     #: Its result depends on the seed.
     random: bool = True
     #: If it trains on importance weights, the name of the same method without them.
-    twin: str | None = None
+    unweighted_name: str | None = None
     #: A regression's offset is moved to the middle of the training groups, as in a stack.
     is_centred: bool = False
 
     @property
     def is_weighted(self) -> bool:
-        return self.twin is not None
+        return self.unweighted_name is not None
 
 
 STACK = Method("stack", "", "", {}, "stack", random=False)
@@ -52,13 +52,11 @@ def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[M
     ordinary = "cross_entropy" if classes else "mse"
     losses = config["losses"]
     if losses is None:
-        losses = [
-            {NAME: "hsic"},
-            {NAME: "sum", "losses": ["hsic", "mse"]},
-            *[{NAME: "group_dro", "base": ordinary}] * grouped,
-            # Under a shift, HSIC's gain over cross-entropy is often the squared error's gain too.
-            *[{NAME: "mse"}] * classes,
-        ]
+        losses = [{NAME: "hsic"}, {NAME: "sum", "losses": ["hsic", "mse"]}]
+        if grouped:
+            losses.append({NAME: "group_dro", "base": ordinary})
+        if classes:  # Under a shift, HSIC's gain over cross-entropy is often the squared error's gain too.
+            losses.append({NAME: "mse"})
     solver = config["solver"]
     solvers = {"as given": solver}
     if "weight_decay" in solver:
@@ -69,33 +67,36 @@ def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[M
     methods: dict[str, Method] = {}
     control = config["loss"] or {NAME: ordinary}
     for loss in [control, *(loss for loss in losses if loss != control)]:
-        name = _name(loss)
-        name += f" #{len(methods) + 1}" * (name in methods)
+        name = _loss_name(loss)
+        if name in methods:
+            name += f" #{len(methods) + 1}"
         role = "loss" if methods else "control"
         methods[name] = Method(name, config["model"], loss, solvers, role, uses_hsic(build("loss", loss)))
     return list(methods.values())
 
 
-def baselines(names: Sequence[str], classes: bool, grouped: bool, rows: int) -> list[Method]:
+def baseline_methods(names: Sequence[str], classes: bool, grouped: bool, rows: int) -> list[Method]:
     """The named baselines that apply to this data. `rows` is the size of a fold's training set."""
-    kept_back = {"validation_fraction": 0.15 * classes}  # To calibrate the probabilities on.
+    validation = {"validation_fraction": 0.15 if classes else 0.0}  # To calibrate the probabilities on.
     ridges = {
-        f"alpha={r * rows:.3g}": {NAME: "least_squares", "alpha": r * rows, **kept_back}
+        f"alpha={r * rows:.3g}": {NAME: "least_squares", "alpha": r * rows, **validation}
         for r in _RIDGES_PER_ROW
     }
     anchors = {
         f"gamma={g:g}": {NAME: "anchor", "gamma": g, "alpha": _RIDGES_PER_ROW[0] * rows} for g in _GAMMAS
     }
-    boosters = {f"leaves={n}": {NAME: "boosting", "leaves": n, **kept_back} for n in _LEAVES}
+    boosters = {f"leaves={n}": {NAME: "boosting", "leaves": n, **validation} for n in _LEAVES}
     kernel = {NAME: "matrix_kernel", "rank": None if rows <= _FEW_ROWS else _KERNEL_RANK, "centroids": True}
     # It chooses its penalties and its mix of kernels itself, on held-out groups of its training rows.
-    descent = {"cv=groups": {NAME: "block_descent", "cv": "groups", **kept_back}}
+    descent = {"cv=groups": {NAME: "block_descent", "cv": "groups", **validation}}
     methods = [
         Method("ridge", "linear", "mse", ridges, "baseline", random=False),
-        *[Method("anchor", "linear", "mse", anchors, "baseline", random=False)] * (grouped and not classes),
+        Method("anchor", "linear", "mse", anchors, "baseline", random=False),
         Method("boosting", "trees", "cross_entropy" if classes else "mse", boosters, "baseline"),
         Method("kernel", kernel, "mse", descent, "baseline", random=False),
     ]
+    if classes or not grouped:
+        names = [name for name in names if name != "anchor"]
     return [method for method in methods if method.name in names]
 
 
@@ -104,13 +105,13 @@ def with_weights(methods: Sequence[Method]) -> list[Method]:
     able = (
         method for method in methods if build("solver", next(iter(method.solvers.values()))).takes_weights
     )
-    return [replace(method, name=f"{method.name}+weights", twin=method.name) for method in able]
+    return [replace(method, name=f"{method.name}+weights", unweighted_name=method.name) for method in able]
 
 
-def _name(loss: Config) -> str:
+def _loss_name(loss: Config) -> str:
     if isinstance(loss, str):
         return loss
-    return "+".join(map(_name, loss["losses"])) if loss.get(NAME) == "sum" else name_of(loss)
+    return "+".join(map(_loss_name, loss["losses"])) if loss.get(NAME) == "sum" else name_of(loss)
 
 
 def name_of(component: dict[str, Any]) -> str:

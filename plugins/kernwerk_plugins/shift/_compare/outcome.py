@@ -42,8 +42,9 @@ class MethodOutcome:
     def held_out(self, plan: FoldPlan) -> np.ndarray:
         """(rows, outputs), for fitting the final model's weights and intervals. Each row is from one fit."""
         found = self.shifted[0].copy()
+        is_test_file = len(plan.outer) == 1
         if (
-            len(plan.outer) == 1
+            is_test_file
             and self.inner
             and (len(plan.inner) > 1 or len(plan.outer[0].test) < _ENOUGH_TEST_ROWS)
         ):

@@ -21,7 +21,9 @@ _OFFSET_SHARE = 0.3
 _LEAST_WEIGHT, _LEAST_GAIN = 0.05, 0.002
 
 
-def stacked(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan) -> MethodOutcome | None:
+def stack_outcomes(
+    outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan
+) -> MethodOutcome | None:
     """Nested: an outer fold's weights come from its inner folds, in which its own rows have no part."""
     members = [
         each
@@ -53,7 +55,7 @@ def stacked(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan) 
     random = np.tensordot(weights[-1], at_random, 1)
     for own, fold in zip(by_fold, plan.outer, strict=True):
         random[fold.spare] = np.tensordot(own, at_random[:, fold.spare], 1)
-    settings = [_described(members, each) for each in weights]
+    settings = [_format_weights(members, each) for each in weights]
     weighted = [*zip(members, weights.T, strict=True)]
     return MethodOutcome(STACK, shifted, random, settings[:-1], settings[-1], 0.0, inner, weighted)
 
@@ -83,7 +85,8 @@ def stack_weights(residuals: np.ndarray, groups: np.ndarray, prior: np.ndarray) 
 
     # Backward elimination, since the penalty gives some weight to every method that is not far behind.
     weights = among(np.arange(len(moments)))
-    while len(kept := np.flatnonzero(weights)) > 1:
+    while np.count_nonzero(weights) > 1:
+        kept = np.flatnonzero(weights)
         fewer = min((among(kept[kept != member]) for member in kept), key=error)
         if error(fewer) > (1 + _LEAST_GAIN) * error(weights):
             break
@@ -91,6 +94,6 @@ def stack_weights(residuals: np.ndarray, groups: np.ndarray, prior: np.ndarray) 
     return weights
 
 
-def _described(members: Sequence[MethodOutcome], weights: np.ndarray) -> str:
+def _format_weights(members: Sequence[MethodOutcome], weights: np.ndarray) -> str:
     order = np.argsort(-weights, kind="stable")
     return ", ".join(f"{weights[k]:.0%} {members[k].method.name}" for k in order if weights[k])

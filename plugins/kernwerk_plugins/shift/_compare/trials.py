@@ -1,13 +1,13 @@
 """Decides which fits a comparison needs: first those that tune each method, then those that evaluate it."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
-from kernwerk import KernwerkError, KernwerkWarning
+from kernwerk import KernwerkError
+from kernwerk.utils import warn
 from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._compare.fits import FitJob, FitPool, FitResult
 from kernwerk_plugins.shift._compare.folds import Fold, FoldPlan
@@ -16,7 +16,7 @@ from kernwerk_plugins.shift._compare.outcome import MethodOutcome, row_errors
 from kernwerk_plugins.shift._statistics import mean_over_groups
 
 # The other losses skip a setting that costs the control more than this share of its error.
-_HOPELESS = 0.02
+_MAX_EXCESS_ERROR = 0.02
 # The methods that have this share of a stack's weight stand in for it when a rise is explained.
 _LEADING_SHARE = 0.6
 
@@ -24,7 +24,9 @@ _LEADING_SHARE = 0.6
 _Scores = list[dict[str, float]]
 
 
-class Trials:
+class Evaluator:
+    """Decides which fits are needed: first those that tune each method, then those that evaluate it."""
+
     def __init__(self, rows: TableRows, plan: FoldPlan, pool: FitPool, seed: int) -> None:
         self._rows, self._plan, self._pool, self._seed = rows, plan, pool, seed
         #: For each outer fold and the final model: the inner folds that it may use, and on which rows.
@@ -33,47 +35,60 @@ class Trials:
             (range(len(plan.inner)), np.arange(len(plan.groups))),
         ]
 
-    def outcomes(self, methods: Sequence[Method], seeds: int) -> list[MethodOutcome]:
-        """A method that cannot be fitted is left out with a warning, but for the first: the control."""
-        plan, control = self._plan, methods[0]
-        self._pool.check(FitJob(control, next(iter(control.solvers)), plan.outer[0], self._seed))
-        chosen = self._settings(methods)
+    def evaluate(self, methods: Sequence[Method], seeds: int) -> list[MethodOutcome]:
+        """Tune each method, predict the outer folds with one seed, and repeat the methods that do well.
+
+        A method that cannot be fitted is left out with a warning, but for the first: the control.
+        """
+        control = methods[0]
+        self._pool.check(FitJob(control, next(iter(control.solvers)), self._plan.outer[0], self._seed))
+        chosen = self._tune(methods)
+
+        # The pool gets all jobs of a stage at once, to divide them. It answers later calls from memory.
         first = {method.name: self._first_jobs(method, chosen[method.name]) for method in methods}
-        self._pool.results([job for jobs in first.values() for job in jobs], "judging")
-        outcomes = [self._outcome(m, chosen[m.name], 1) for m in methods if self._succeeds(m, first[m.name])]
+        self._pool.results([job for jobs in first.values() for job in jobs], "evaluating")
+        outcomes = {
+            m.name: self._outcome(m, chosen[m.name], 1) for m in methods if self._succeeds(m, first[m.name])
+        }
+
         # A method that loses to the control with its first seed cannot clearly beat it with a few more.
-        least = self._error(outcomes[0])
-        repeated = [each.method for each in outcomes if each.method.random and self._error(each) <= least]
-        again = {m.name: self._outer_jobs(m, chosen[m.name], seeds) for m in repeated}
+        control_error = self._error(outcomes[control.name])
+        repeated = [
+            each.method
+            for each in outcomes.values()
+            if each.method.random and self._error(each) <= control_error
+        ]
+        again = {method.name: self._outer_jobs(method, chosen[method.name], seeds) for method in repeated}
         self._pool.results([job for jobs in again.values() for job in jobs], "repeating")
+        for method in repeated:
+            if self._succeeds(method, again[method.name]):
+                outcomes[method.name] = self._outcome(method, chosen[method.name], seeds)
+            else:
+                del outcomes[method.name]
+        return list(outcomes.values())
+
+    def stack_members(self, outcomes: Sequence[MethodOutcome]) -> list[MethodOutcome]:
+        """The outcomes of the same fits, with a regression's offset moved to the middle of the groups."""
+        # A test file would join the groups only in the final model, where nothing could test the centring.
+        if len(self._plan.outer) == 1 or self._rows.classification:
+            return list(outcomes)
         return [
-            self._outcome(method, chosen[method.name], seeds) if method.name in again else each
+            self._outcome(
+                replace(each.method, is_centred=True), [*each.settings, each.final_setting], len(each.shifted)
+            )
             for each in outcomes
-            if self._succeeds(method := each.method, again.get(each.method.name, []))
         ]
 
-    def centred(self, outcome: MethodOutcome) -> MethodOutcome:
-        """From the same fits."""
-        method, settings = replace(outcome.method, is_centred=True), outcome.settings
-        return self._outcome(method, [*settings, outcome.final_setting], len(outcome.shifted))
-
-    def _settings(self, methods: Sequence[Method]) -> dict[str, list[str]]:
-        """Each method's setting for each outer fold, and for the final model."""
+    def _tune(self, methods: Sequence[Method]) -> dict[str, list[str]]:
+        """Choose each method's setting for each outer fold, and for the final model."""
         every = len(self._tuned_on)
         own = [method for method in methods if method.role != "loss" and not method.is_weighted]
         scores = self._scores({method.name: [[*method.solvers]] * every for method in own}, own)
-        hopeful = [
-            [
-                s
-                for place, s in enumerate(found)
-                if place == 0 or found[s] <= (1 + _HOPELESS) * min(found.values())
-            ]
-            for found in scores[methods[0].name]
-        ]
+        shortlists = [_shortlist(errors) for errors in scores[methods[0].name]]
         losses = [method for method in methods if method.role == "loss"]
-        scores |= self._scores({method.name: hopeful for method in losses}, losses)
+        scores |= self._scores({method.name: shortlists for method in losses}, losses)
         best = {name: [min(found, key=found.__getitem__) for found in each] for name, each in scores.items()}
-        return {method.name: best[method.twin or method.name] for method in methods}
+        return {method.name: best[method.unweighted_name or method.name] for method in methods}
 
     def _scores(self, settings: dict[str, list[list[str]]], methods: Sequence[Method]) -> dict[str, _Scores]:
         def jobs(method: Method, setting: str, place: int) -> list[FitJob]:
@@ -111,41 +126,45 @@ class Trials:
 
     def _random_jobs(self, method: Method, settings: list[str]) -> list[FitJob]:
         # Rows that are held out at random have not moved, so weights would change nothing.
-        plain = replace(method, twin=None)
+        plain = replace(method, unweighted_name=None)
         if not self._plan.random:
             return self._outer_jobs(plain, settings, 1)
         return [FitJob(plain, settings[-1], fold, self._seed) for fold in self._plan.random]
 
     def _succeeds(self, method: Method, jobs: list[FitJob]) -> bool:
-        for failure in (found for found in self._pool.results(jobs, "judging") if isinstance(found, str)):
+        for failure in (found for found in self._pool.results(jobs, "evaluating") if isinstance(found, str)):
             if method.role == "control":
                 raise KernwerkError(failure)
-            warnings.warn(f"{method.name} is left out: {failure}", KernwerkWarning, stacklevel=2)
+            warn(f"{method.name} is left out: {failure}")
             return False
         return True
 
-    def _table(self, jobs: Sequence[FitJob], spare: bool = False) -> np.ndarray:
+    def _predictions(self, jobs: Sequence[FitJob], spare: bool = False) -> np.ndarray:
         """(rows, outputs) for the test rows or the spare ones, with NaN where no fit predicts."""
         table = np.full((len(self._plan.groups), len(self._rows.outputs)), np.nan)
-        for job, found in zip(jobs, self._pool.results(jobs, "judging"), strict=True):
+        for job, found in zip(jobs, self._pool.results(jobs, "evaluating"), strict=True):
             if not isinstance(found, str):
-                parts = np.split(found.predictions, [len(job.fold.test)])
-                table[job.fold.spare if spare else job.fold.test] = parts[spare]
+                on_test, on_spare = np.split(found.predictions, [len(job.fold.test)])
+                table[job.fold.spare if spare else job.fold.test] = on_spare if spare else on_test
         return table
 
     def _outcome(self, method: Method, settings: list[str], seeds: int) -> MethodOutcome:
         plan, jobs = self._plan, self._outer_jobs(method, settings, seeds)
         count = len(plan.outer)
-        shifted = np.stack([self._table(jobs[start : start + count]) for start in range(0, len(jobs), count)])
-        kept = [found.kept_warm_start for found in cast(list[FitResult], self._pool.results(jobs, "judging"))]
-        plain = replace(method, twin=None)
+        shifted = np.stack(
+            [self._predictions(jobs[start : start + count]) for start in range(0, len(jobs), count)]
+        )
+        kept = [
+            found.kept_warm_start for found in cast(list[FitResult], self._pool.results(jobs, "evaluating"))
+        ]
+        plain = replace(method, unweighted_name=None)
         inner = [
-            self._table([FitJob(plain, settings[k], plan.inner[i], self._seed) for i in own])[
+            self._predictions([FitJob(plain, settings[k], plan.inner[i], self._seed) for i in own])[
                 plan.tuning_rows(k)
             ]
             for k, own in enumerate(plan.inner_of)
         ]
-        random = self._table(self._random_jobs(method, settings), spare=not plan.random)
+        random = self._predictions(self._random_jobs(method, settings), spare=not plan.random)
         return MethodOutcome(
             method, shifted, random, settings[:-1], settings[-1], float(np.mean(kept)), inner
         )
@@ -155,7 +174,7 @@ class Trials:
         errors = row_errors(self._rows, outcome.shifted[0, numbers], numbers)
         return mean_over_groups(errors, self._plan.groups[numbers])
 
-    def predictions(self, outcome: MethodOutcome, folds: dict[int, Fold]) -> dict[int, np.ndarray]:
+    def refit_and_predict(self, outcome: MethodOutcome, folds: dict[int, Fold]) -> dict[int, np.ndarray]:
         """Fit the models of these outer folds again, each on the other fold that is given for it."""
         jobs = {
             k: [(FitJob(m, s, fold, self._seed), w) for m, s, w in _leading(outcome.parts(k))]
@@ -163,8 +182,16 @@ class Trials:
         }
         every = sorted((job for own in jobs.values() for job, _ in own), key=lambda job: job.method.name)
         self._pool.results(every, "explaining")
-        tables = {k: sum(w * self._table([job])[job.fold.test] for job, w in own) for k, own in jobs.items()}
+        tables = {
+            k: sum(w * self._predictions([job])[job.fold.test] for job, w in own) for k, own in jobs.items()
+        }
         return {k: np.asarray(table) for k, table in tables.items() if np.isfinite(table).all()}
+
+
+def _shortlist(errors: dict[str, float]) -> list[str]:
+    """The default setting, and those that do nearly as well as the best."""
+    limit, default = (1 + _MAX_EXCESS_ERROR) * min(errors.values()), next(iter(errors))
+    return [setting for setting, error in errors.items() if setting == default or error <= limit]
 
 
 def _leading(parts: list[tuple[Method, str, float]]) -> list[tuple[Method, str, float]]:

@@ -1,12 +1,7 @@
-"""Splits a rise of the error into a constant offset, a change in the inputs, and one in their relation.
-
-As in Cai, Namkoong and Yadlowsky (2023), both samples are weighted towards the inputs that they share. What
-the error differs by there is no change of the inputs. Of that, the squared mean residual is the offset.
-"""
+"""Splits a rise of the error into a constant offset, a change in the inputs, and one in their relation."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,8 +9,9 @@ from torch import Tensor
 
 from kernwerk_plugins.shift._compare.folds import Fold
 from kernwerk_plugins.shift._compare.outcome import row_errors, row_residuals
+from kernwerk_plugins.shift._compare.trials import Evaluator
 from kernwerk_plugins.shift._diagnosis.evidence import Evidence
-from kernwerk_plugins.shift._features import likeness, timeless
+from kernwerk_plugins.shift._features import domain_probabilities, drop_elapsed_time
 from kernwerk_plugins.shift._statistics import LEVEL, group_weights, jackknife_margins, mean_over_groups
 from kernwerk_plugins.shift._weighting import effective_rows
 
@@ -28,7 +24,7 @@ KINDS = ("offset", "inputs", "relation")
 #: The cause of a rise whose inputs are too unlike the training rows to be split.
 EXTRAPOLATION = "extrapolation or target"
 # The share of the training rows that shows the error without a shift, and limits on both samples.
-_HOME_FRACTION, _MIN_ROWS, _MAX_ROWS = 0.25, 10, 2000
+_SOURCE_FRACTION, _MIN_RISE_ROWS, _MAX_RISE_ROWS = 0.25, 10, 2000
 # With less in common, or with fewer effective rows, the samples cannot be compared on shared inputs.
 _MIN_OVERLAP, _MIN_SHARED_ROWS = 0.1, 10
 
@@ -63,19 +59,24 @@ def split_rise(
     groups: np.ndarray | None = None,
     level: float = LEVEL,
 ) -> Rise:
-    """`old` and `new` are one model's held-out (rows, outputs) residuals, in time order, or NaN.
+    """Split a rise of the error into a constant offset, a change in the inputs, and one in their relation.
 
-    The old rows' `groups` count alike.
+    As in Cai, Namkoong and Yadlowsky (2023), both samples are weighted towards the inputs that they share.
+    What the error differs by there is no change of the inputs. Of that, the squared mean residual is the
+    offset.
+
+    `old` and `new` are one model's held-out (rows, outputs) residuals, in time order, or NaN. The old rows'
+    `groups` count alike.
     """
     groups = np.zeros(len(old), int) if groups is None else groups
     even = len(old) * group_weights(groups)
-    of_old, of_new = likeness(old_inputs, new_inputs, even)
+    of_old, of_new = domain_probabilities(old_inputs, new_inputs, even)
     weights = even * of_old, 1 - of_new
     overlap = min(float(weights[0].mean() + weights[1].mean()), 1.0)
     is_separable = overlap >= _MIN_OVERLAP and min(map(effective_rows, weights)) >= _MIN_SHARED_ROWS
     shared = weights if is_separable else (even, np.ones(len(new)))
 
-    def measured(in_old: np.ndarray | float, in_new: np.ndarray) -> np.ndarray:
+    def measure(in_old: np.ndarray | float, in_new: np.ndarray) -> np.ndarray:
         """The rise, the change in the size of the bias, and the parts of the inputs and of the relation."""
         rise = (_moments(new, in_new) - _moments(old, even * in_old)).sum()
         before, after = _moments(old, shared[0] * in_old), _moments(new, shared[1] * in_new)
@@ -83,8 +84,8 @@ def split_rise(
         inputs = rise - (after[0] - before[0]) - relation
         return np.array([rise, after[0] ** 0.5 - before[0] ** 0.5, inputs, relation])
 
-    _, bias, inputs, relation = measured(1, np.ones(len(new)))
-    margins = jackknife_margins(measured, [(old, groups), (new, np.zeros(len(new), int))], level)
+    _, bias, inputs, relation = measure(1, np.ones(len(new)))
+    margins = jackknife_margins(measure, [(old, groups), (new, np.zeros(len(new), int))], level)
     # a² − b² = (a − b)(a + b), and only the first factor says whether the offset has grown.
     factor = _moments(old, shared[0])[0] ** 0.5 + _moments(new, shared[1])[0] ** 0.5
     offset, margins[1] = bias * factor, margins[1] * factor
@@ -99,7 +100,7 @@ def _moments(residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.array([np.mean(means**2), (shares * (values - means) ** 2).sum(0).mean()])
 
 
-def rise_table(evidence: Evidence, refit: Callable[[dict[int, Fold]], dict[int, np.ndarray]]) -> pd.DataFrame:
+def rise_table(evidence: Evidence, evaluator: Evaluator) -> pd.DataFrame:
     """A row for each outer fold whose error rose, with the largest rise first.
 
     One model must predict both samples. So a fold without spare rows is fitted again, without some others.
@@ -107,30 +108,33 @@ def rise_table(evidence: Evidence, refit: Callable[[dict[int, Fold]], dict[int, 
     import pandas as pd
 
     rows, plan, outcome, table = evidence.rows, evidence.plan, evidence.outcome, []
-    folds, homes, at_hand = {}, {}, {}
+    folds, source_sizes, without_refit = {}, {}, {}
     for k, fold in enumerate(plan.outer):
-        home = known = fold.spare
+        source = known = fold.spare
         if plan.random:
-            home = evidence.sample(fold.train, min(int(_HOME_FRACTION * len(fold.train)), _MAX_ROWS))
+            source = evidence.sample(fold.train, min(int(_SOURCE_FRACTION * len(fold.train)), _MAX_RISE_ROWS))
             known = fold.train[np.isfinite(outcome.random[fold.train, 0])]
-        if min(len(home), len(fold.test), len(known)) < _MIN_ROWS:
+        if min(len(source), len(fold.test), len(known)) < _MIN_RISE_ROWS:
             continue
         error = row_errors(rows, outcome.shifted[:, fold.test], fold.test).mean()
         usual = mean_over_groups(row_errors(rows, outcome.random[known], known), plan.groups[known])
         if error > NOTABLE_RISE * usual:
-            home, new = map(evidence.in_time_order, (home, evidence.sample(fold.test, _MAX_ROWS)))
-            folds[k], homes[k] = Fold(np.setdiff1d(fold.train, home), np.r_[home, new]), len(home)
-            at_hand[k] = np.r_[outcome.random[home], outcome.shifted[0, new]]
+            source, new = map(evidence.in_time_order, (source, evidence.sample(fold.test, _MAX_RISE_ROWS)))
+            folds[k], source_sizes[k] = (
+                Fold(np.setdiff1d(fold.train, source), np.r_[source, new]),
+                len(source),
+            )
+            without_refit[k] = np.r_[outcome.random[source], outcome.shifted[0, new]]
     level = 1 - (1 - LEVEL) / len(plan.outer)  # One of several groups is always the worst.
-    for k, predictions in (refit(folds) if plan.random else at_hand).items():
-        numbers, cut = folds[k].test, homes[k]
-        residuals, x = (
-            row_residuals(rows, predictions, numbers),
-            timeless(evidence.inputs[numbers], evidence.encoding),
-        )
+    by_fold = evaluator.refit_and_predict(outcome, folds) if plan.random else without_refit
+    for k, predictions in by_fold.items():
+        numbers, cut = folds[k].test, source_sizes[k]
+        residuals = row_residuals(rows, predictions, numbers)
+        x = drop_elapsed_time(evidence.inputs[numbers], evidence.encoding)
         groups = plan.groups[numbers[:cut]]
         rise = split_rise(x[:cut], residuals[:cut], x[cut:], residuals[cut:], groups, level)
-        if (total := sum(rise[:3])) > 0:
+        total = rise.offset + rise.inputs + rise.relation
+        if total > 0:
             without = _moments(residuals[:cut], group_weights(groups)).sum()
             table.append([plan.name(k), without, total, *rise[:5], *rise.margins, ", ".join(rise.causes)])
     margins = [f"{name}_margin" for name in ("rise", *KINDS)]

@@ -17,11 +17,12 @@ if TYPE_CHECKING:
 
 #: The level at which coverage is reported.
 COVERAGE_LEVEL = 0.9
+_COVERAGE_COLUMNS = ["group", "coverage", "width", "random_coverage", "random_width"]
 
 
 def calibrate(predictor: Predictor, evidence: Evidence) -> None:
     rows, plan = evidence.rows, evidence.plan
-    held_out = _balanced(evidence.outcome.held_out(plan), evidence)
+    held_out = _balance_groups(evidence.outcome.held_out(plan), evidence)
     targets = (
         np.asarray(rows.outputs, object)[rows.values.numpy()] if rows.classification else rows.values.numpy()
     )
@@ -41,22 +42,22 @@ def coverage_table(evidence: Evidence) -> pd.DataFrame:
         by_group[fold.test] = at_random[fold.test] = np.nan
         try:
             found = [
-                _covered(evidence, k, _balanced(by_group, evidence), True),
-                _covered(evidence, k, at_random, False),
+                _test_coverage(evidence, k, _balance_groups(by_group, evidence), by_group=True),
+                _test_coverage(evidence, k, at_random, by_group=False),
             ]
         except KernwerkError:  # A target has no residual outside this fold.
             continue
-        for group in np.unique(groups := plan.groups[fold.test]):
+        groups = plan.groups[fold.test]
+        for group in np.unique(groups):
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A target may be empty.
                 cells = [float(np.nanmean(each[groups == group])) for pair in found for each in pair]
-            table.append({"group": plan.labels[group], **dict(zip(_COLUMNS[1:], cells, strict=True))})
-    return pd.DataFrame(table, columns=_COLUMNS)
+            table.append(
+                {"group": plan.labels[group], **dict(zip(_COVERAGE_COLUMNS[1:], cells, strict=True))}
+            )
+    return pd.DataFrame(table, columns=_COVERAGE_COLUMNS)
 
 
-_COLUMNS = ["group", "coverage", "width", "random_coverage", "random_width"]
-
-
-def _balanced(predictions: np.ndarray, evidence: Evidence) -> np.ndarray:
+def _balance_groups(predictions: np.ndarray, evidence: Evidence) -> np.ndarray:
     """No group keeps more predictions than the median group has, so that one large group does not decide."""
     known, groups = np.isfinite(predictions[:, 0]), evidence.plan.groups
     members = [np.flatnonzero(known & (groups == group)) for group in np.unique(groups[known])]
@@ -67,14 +68,14 @@ def _balanced(predictions: np.ndarray, evidence: Evidence) -> np.ndarray:
     return kept
 
 
-def _covered(evidence: Evidence, outer: int, held_out: np.ndarray, by_group: bool) -> tuple[np.ndarray, ...]:
+def _test_coverage(
+    evidence: Evidence, outer: int, held_out: np.ndarray, by_group: bool
+) -> tuple[np.ndarray, ...]:
     """For the fold's test rows: 1 or 0 for whether each target is covered, or NaN; and the widths."""
     rows, fold, x = evidence.rows, evidence.plan.outer[outer], evidence.inputs
     known, truth = np.flatnonzero(np.isfinite(held_out[:, 0])), rows.values
-    predictions, held = (
-        torch.from_numpy(evidence.outcome.shifted[0, fold.test]),
-        torch.from_numpy(held_out[known]),
-    )
+    predictions = torch.from_numpy(evidence.outcome.shifted[0, fold.test])
+    held = torch.from_numpy(held_out[known])
     with warnings.catch_warnings(action="ignore", category=KernwerkWarning):  # The coverage will show it.
         if rows.classification:
             calibration = IntervalCalibration.of(1 - held.gather(1, truth[known, None]))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kernwerk_plugins.shift._compare.folds import Fold
+from kernwerk import Predictor
 from kernwerk_plugins.shift._compare.outcome import row_errors
+from kernwerk_plugins.shift._compare.trials import Evaluator
 from kernwerk_plugins.shift._diagnosis.attribution import rise_table
+from kernwerk_plugins.shift._diagnosis.choice import has_clear_gain
 from kernwerk_plugins.shift._diagnosis.coverage import coverage_table
 from kernwerk_plugins.shift._diagnosis.evidence import Evidence
 from kernwerk_plugins.shift._diagnosis.findings import (
@@ -51,39 +53,6 @@ class Diagnosis:
     labelling: pd.DataFrame
     new_rows: NewRows | None
 
-    @classmethod
-    def of(
-        cls,
-        findings: Sequence[Finding],
-        choice: Finding,
-        evidence: Evidence,
-        refit: Callable[[dict[int, Fold]], dict[int, np.ndarray]],
-        new_rows: NewRows | None,
-    ) -> Diagnosis:
-        """All ranks make this call, as they share the fits of `refit`."""
-        rows, plan = evidence.rows, evidence.plan
-        is_single = not rows.classification and len(rows.outputs) == 1
-        unit = "error rate" if rows.classification else "mean squared error"
-        unit += " over each target's variance" * (not rows.classification and not is_single)
-        examined = [f for f in findings if f is choice or f is findings[0] or f.outcome.method.uses_hsic]
-        test_rows = held_out_rows(rows, plan)
-        return cls(
-            findings,
-            choice,
-            unit,
-            rows.classification,
-            is_single,
-            plan.groups[test_rows],
-            _constant_errors(evidence, test_rows),
-            comparison_table(findings),
-            dependence_table(examined, rows, plan),
-            coverage_table(evidence),
-            rise_table(evidence, refit),
-            movement_table(evidence),
-            labelling_table(evidence),
-            new_rows,
-        )
-
     @property
     def constant_error(self) -> float:
         return mean_over_groups(self.constant_errors, self.groups)
@@ -103,10 +72,57 @@ class Diagnosis:
         metrics |= {f"recommended/{key}": float(value) for key, value in means.items()}
         changes = changes_by_count(self.labelling)
         metrics |= {f"recommended/change_with_{count}_labelled": value for count, value in changes.items()}
-        if new := self.new_rows:
+        if self.new_rows is not None:
+            new = self.new_rows
             values = {"rows": new.count, "outside_range": new.outside, "effective_rows": new.effective_rows}
             metrics |= {f"unlabelled/{key}": value for key, value in values.items()}
+        tried = [found for found in self.findings if found.outcome.method.uses_hsic]
+        if tried:
+            metrics["compare/hsic_helped"] = int(
+                any(has_clear_gain(found, self.findings[0]) for found in tried)
+            )
         return metrics
+
+
+def diagnose(
+    findings: Sequence[Finding],
+    choice: Finding,
+    evidence: Evidence,
+    evaluator: Evaluator,
+    predictor: Predictor,
+    weights: np.ndarray | None,
+) -> Diagnosis:
+    """Make the tables of a comparison. All ranks make this call, as they share the fits that explain a rise.
+
+    `predictor` is the final model, and `weights` are the importance weights if there are unlabelled rows.
+    """
+    rows, plan, new_rows = evidence.rows, evidence.plan, None
+    if weights is not None:
+        is_outside = predictor.outside_range(rows.unlabelled).any(axis=1)
+        new_rows = NewRows(len(is_outside), int(is_outside.sum()), weights)
+    has_one_target = not rows.classification and len(rows.outputs) == 1
+    if rows.classification:
+        unit = "error rate"
+    else:
+        unit = "mean squared error" if has_one_target else "mean squared error over each target's variance"
+    examined = [f for f in findings if f is choice or f is findings[0] or f.outcome.method.uses_hsic]
+    test_rows = held_out_rows(rows, plan)
+    return Diagnosis(
+        findings=findings,
+        choice=choice,
+        unit=unit,
+        classification=rows.classification,
+        has_one_target=has_one_target,
+        groups=plan.groups[test_rows],
+        constant_errors=_constant_errors(evidence, test_rows),
+        comparison=comparison_table(findings),
+        dependence=dependence_table(examined, rows, plan),
+        coverage=coverage_table(evidence),
+        rise=rise_table(evidence, evaluator),
+        movement=movement_table(evidence),
+        labelling=labelling_table(evidence),
+        new_rows=new_rows,
+    )
 
 
 def _constant_errors(evidence: Evidence, test_rows: np.ndarray) -> np.ndarray:

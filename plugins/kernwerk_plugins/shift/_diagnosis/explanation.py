@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernwerk.report import format_number
+from kernwerk.utils import list_some
 from kernwerk_plugins.shift._diagnosis.attribution import EXTRAPOLATION, KINDS, NOTABLE_RISE
-from kernwerk_plugins.shift._diagnosis.choice import weights_helped
+from kernwerk_plugins.shift._diagnosis.choice import weights_help
 from kernwerk_plugins.shift._diagnosis.diagnosis import Diagnosis
 from kernwerk_plugins.shift._diagnosis.labelling import changes_by_count
 from kernwerk_plugins.shift._diagnosis.movement import UNLABELLED
@@ -28,7 +29,7 @@ _REMEDIES = {
     EXTRAPOLATION: _MORE_ROWS,
     "relation": "look for a column that the table lacks, or train again with rows from the new site.",
 }
-# Round conventions for what is worth a word: a share of the error, standard deviations, and a relative gain.
+# What is worth a mention: a share of the error, standard deviations, and a relative gain.
 _NOTABLE_BIAS, _NOTABLE_MOVE, _NOTABLE_GAIN = 0.1, 0.2, 0.05
 # Of a constant's error, what float32 leaves of a perfect fit.
 _ROUNDING = 1e-9
@@ -41,14 +42,15 @@ class Topic(NamedTuple):
     details: Sequence[str] = ()
 
 
-def why_it_rose(found: Diagnosis) -> Topic:
+def describe_rise(found: Diagnosis) -> Topic:
     choice, promised = found.choice, format_number(found.choice.random_error)
     if len(found.groups) < _MIN_ROWS:
         return Topic("The held-out rows are too few to say whether the shift matters.")
-    if not _matters(found):
+    if not _shift_matters(found):
         line = f"These shifts cost it little: random cross-validation gives {promised}."
         return Topic(line, ["That says nothing about shifts of another kind."])
-    if (worst := _explained(found)) is None:
+    worst = _largest_clear_rise(found)
+    if worst is None:
         return Topic(
             f"Random cross-validation gives {promised}, but no cause of the rise stands out from chance."
         )
@@ -67,25 +69,32 @@ def why_it_rose(found: Diagnosis) -> Topic:
             side = "low" if own["bias"] > 0 else "high"
             details.append(f"Predictions there are {_number(abs(own['bias']))} too {side} on average.")
     line = f"The shift matters (random CV gives {promised}). The cause in {group}: {_CAUSES[causes[0]]}."
-    return Topic(line, [*details, _moved(found.movement, worst["group"])])
+    return Topic(line, [*details, _describe_movement(found.movement, worst["group"])])
 
 
-def new_rows(found: Diagnosis) -> Topic | None:
-    if (new := found.new_rows) is None:
+def describe_new_rows(found: Diagnosis) -> Topic | None:
+    new = found.new_rows
+    if new is None:
         return None
     weighted = [each for each in found.findings if each.outcome.method.is_weighted]
-    useful = [str(f.outcome.method.twin) for f in weighted if weights_helped(f, found.findings, found.groups)]
+    useful = [
+        str(f.outcome.method.unweighted_name)
+        for f in weighted
+        if weights_help(f, found.findings, found.groups)
+    ]
     if useful:
         advice = f"On held-out groups such weights helped {' and '.join(useful)}"
         advice += (
             "." if found.choice.outcome.method.is_weighted else f", but {found.choice.name} does without."
         )
+    elif weighted:
+        advice = "They are not recommended: they did not help on held-out groups, "
+        advice += "though those may have moved less."
     else:
-        reason = "they did not help on held-out groups, though those may have moved less" * bool(weighted)
-        advice = f"They are not recommended: {reason or 'no method here can take them'}."
+        advice = "They are not recommended: no method here can take them."
     details = [
         "So all errors are those of held-out training rows.",
-        _moved(found.movement, UNLABELLED),
+        _describe_movement(found.movement, UNLABELLED),
         f"The importance weights in weights.csv leave an effective {new.effective_rows:,.0f} of the "
         f"{len(new.weights):,} training rows.",
         advice,
@@ -94,13 +103,14 @@ def new_rows(found: Diagnosis) -> Topic | None:
     return Topic(f"{outside} It has no targets to test on.", details)
 
 
-def what_to_do(found: Diagnosis) -> Topic:
+def advise(found: Diagnosis) -> Topic:
     """The remedy for the main cause of a rise, or else whatever gains most."""
-    changes, worst = changes_by_count(found.labelling), _explained(found)
+    changes, worst = changes_by_count(found.labelling), _largest_clear_rise(found)
     gains = ", ".join(f"{change:+.0%} with {count}" for count, change in changes.items())
-    details = [f"In the held-out groups, labelled rows changed the error by {gains}."] * bool(changes)
+    details = [f"In the held-out groups, labelled rows changed the error by {gains}."] if changes else []
     useful = [count for count, change in changes.items() if change < -_NOTABLE_GAIN]
-    if worst is not None and (cause := worst["cause"].split(", ")[0]) in _REMEDIES:
+    cause = "" if worst is None else worst["cause"].split(", ")[0]
+    if cause in _REMEDIES:
         advice = _REMEDIES[cause]
     elif useful:
         count = min(useful, key=lambda each: abs(each - _USUAL_LABELS))
@@ -113,20 +123,20 @@ def what_to_do(found: Diagnosis) -> Topic:
 
 def group_name(label: str) -> str:
     """For a sentence, in which a bare number would pass for a count."""
-    return (
-        "the test file" if label == "test file" else label if label.startswith("the ") else f"group {label}"
-    )
+    if label == "test file":
+        return "the test file"
+    return label if label.startswith("the ") else f"group {label}"
 
 
-def _matters(found: Diagnosis) -> bool:
+def _shift_matters(found: Diagnosis) -> bool:
     least = max(NOTABLE_RISE * found.choice.random_error, _ROUNDING * found.constant_error, _ROUNDING**2)
     return found.choice.error > least and len(found.groups) >= _MIN_ROWS
 
 
-def _explained(found: Diagnosis) -> pd.Series | None:
+def _largest_clear_rise(found: Diagnosis) -> pd.Series | None:
     """The largest rise that has a clear cause."""
     clear = found.rise[found.rise["cause"] != ""]
-    return clear.iloc[0] if len(clear) and _matters(found) else None
+    return clear.iloc[0] if len(clear) and _shift_matters(found) else None
 
 
 def _share(rise: pd.Series, kind: str) -> float:
@@ -134,15 +144,15 @@ def _share(rise: pd.Series, kind: str) -> float:
     return rise[kind] / sum(max(rise[each], 0.0) for each in KINDS)
 
 
-def _moved(movement: pd.DataFrame, group: str) -> str:
+def _describe_movement(movement: pd.DataFrame, group: str) -> str:
     own = movement[(movement["group"] == group) & (movement["q_value"] <= 1 - LEVEL)]
     if not len(own):
         return "No column moved clearly."
-    more = f"; and {len(own) - _LISTED} more" * (len(own) > _LISTED)
-    return f"What moved: {'; '.join(_move(row) for _, row in own[:_LISTED].iterrows())}{more}."
+    moves = [_describe_move(row) for _, row in own.iterrows()]
+    return f"What moved: {list_some(moves, _LISTED, '; ')}."
 
 
-def _move(row: pd.Series) -> str:
+def _describe_move(row: pd.Series) -> str:
     name, before, after = row["feature"], row["before"], row["after"]
     if isinstance(row["level"], str):
         return f"{name} is {row['level']} in {after:.0%} of the rows, from {before:.0%}"

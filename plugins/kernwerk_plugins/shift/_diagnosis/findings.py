@@ -18,7 +18,7 @@ from kernwerk_plugins.shift._statistics import Interval, dependence, mean_over_g
 if TYPE_CHECKING:
     import pandas as pd
 
-# Round limits on the time of the dependence table, which runs a quadratic-time test for each feature.
+# Limits on the time of the dependence table, which runs a quadratic-time test for each feature.
 _ROWS_FOR_DEPENDENCE, _MAX_FEATURES = 800, 100
 
 
@@ -51,7 +51,7 @@ def held_out_rows(rows: TableRows, plan: FoldPlan) -> np.ndarray:
     return numbers if rows.dates is None else numbers[np.argsort(rows.dates[numbers], kind="stable")]
 
 
-def findings_of(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan) -> list[Finding]:
+def summarise_outcomes(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan) -> list[Finding]:
     """Summarise each method's errors. The first outcome is the control's."""
     import pandas as pd
 

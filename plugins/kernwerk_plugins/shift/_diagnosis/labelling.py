@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 LABELLED_ROWS = (5, 20, 100)
-# Round limits on the time: draws for each group, groups, and rows on which each draw is judged.
-_DRAWS, _MAX_GROUPS, _MAX_ROWS = 10, 12, 1000
-_MIN_JUDGED_ROWS = 10
+# Limits on the time: draws for each group, groups, and rows on which each draw is evaluated.
+_DRAWS, _MAX_GROUPS, _MAX_TEST_ROWS = 10, 12, 1000
+_MIN_TEST_ROWS = 10
 
 
 def labelling_table(evidence: Evidence) -> pd.DataFrame:
@@ -30,14 +30,15 @@ def labelling_table(evidence: Evidence) -> pd.DataFrame:
     held_out = np.isfinite(predictions[:, 0])
     for group in evidence.sample(np.unique(plan.groups[held_out]), _MAX_GROUPS):
         own = np.flatnonzero(held_out & (plan.groups == group))
-        for count in (count for count in LABELLED_ROWS if count + _MIN_JUDGED_ROWS <= len(own)):
+        for count in (count for count in LABELLED_ROWS if count + _MIN_TEST_ROWS <= len(own)):
             errors = []
             for order in (random.permutation(own) for _ in range(_DRAWS)):
-                labelled, rest = order[:count], order[count : count + _MAX_ROWS]
+                labelled, rest = order[:count], order[count : count + _MAX_TEST_ROWS]
                 with suppress(KernwerkError):  # A target is empty in these few rows.
-                    both = np.stack([predictions[rest], _adapted(evidence, labelled, rest)])
+                    both = np.stack([predictions[rest], _adapt(evidence, labelled, rest)])
                     errors.append(row_errors(rows, both, rest).mean(1))
-            table += [[plan.labels[group], count, *np.mean(errors, 0)]] if errors else []
+            if errors:
+                table.append([plan.labels[group], count, *np.mean(errors, 0)])
     return pd.DataFrame(table, columns=["group", "labelled_rows", "error", "adapted_error"])
 
 
@@ -47,7 +48,7 @@ def changes_by_count(table: pd.DataFrame) -> dict[int, float]:
     return (sums["adapted_error"] / sums["error"] - 1)[sums["error"] > 0].to_dict()
 
 
-def _adapted(evidence: Evidence, labelled: np.ndarray, rest: np.ndarray) -> np.ndarray:
+def _adapt(evidence: Evidence, labelled: np.ndarray, rest: np.ndarray) -> np.ndarray:
     rows, x, predictions = evidence.rows, evidence.inputs, torch.from_numpy(evidence.outcome.shifted[0])
     if rows.classification:
         scores, slopes = predictions.clamp_min(1e-30).log(), predictions.new_tensor([1, 0])

@@ -18,18 +18,17 @@ if TYPE_CHECKING:
 #: What the rows of a test file without targets are called.
 UNLABELLED = "the new rows"
 # A Gaussian kernel on one column has a low rank.
-_RANK = 12
+_COLUMN_RANK = 12
 # From this change in the share of empty cells, that is reported in place of the mean.
 _NOTABLE_GAPS = 0.2
-_COLUMNS = {
+_MOVEMENT_COLUMNS = {
     "group": str,
     "feature": str,
     "level": object,
     "before": float,
     "after": float,
-    "deviations": float,
+    **dict.fromkeys(["deviations", "mmd", "p_value", "q_value"], float),
 }
-_COLUMNS |= dict.fromkeys(["mmd", "p_value", "q_value"], float)
 
 
 def movement_table(evidence: Evidence) -> pd.DataFrame:
@@ -60,13 +59,13 @@ def movement_table(evidence: Evidence) -> pd.DataFrame:
         if rows.frame[name].dtype.kind == "M":
             continue
         values, is_category = inputs[:, span].numpy(), name in encoding.categorical
-        features = values / 2**0.5 if is_category else kernel_features(inputs[:, span], _RANK).numpy()
+        features = values / 2**0.5 if is_category else kernel_features(inputs[:, span], _COLUMN_RANK).numpy()
         levels = [each.removeprefix(f"{name}=") for each in encoding.names[span]] if is_category else None
         for group, (old, new) in pairs.items():
             mmd, p_value = two_sample_test([features[each] for each in old], [features[each] for each in new])
             change = _change(values[np.concatenate(old)], values[np.concatenate(new)], levels)
             table.append({"group": group, "feature": name, **change, "mmd": mmd, "p_value": p_value})
-    found = pd.DataFrame(table, columns=list(_COLUMNS)).astype(_COLUMNS)
+    found = pd.DataFrame(table, columns=list(_MOVEMENT_COLUMNS)).astype(_MOVEMENT_COLUMNS)
     if table:
         found["q_value"] = found.groupby("group")["p_value"].transform(false_discovery_control)
     return found.sort_values("mmd", ascending=False, kind="stable", ignore_index=True)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _MAX_ROWS, _MAX_BARS, _MOVED_PER_GROUP = 200, 15, 5
 
 
-def summary(findings: Sequence[Finding], unit: str) -> Table:
+def summary_table(findings: Sequence[Finding], unit: str) -> Table:
     columns = ["method", unit, "seed spread", "worst group", "its error", "against control", "random CV"]
     rows: list[list[str | float | None]] = [
         [
@@ -36,7 +36,8 @@ def summary(findings: Sequence[Finding], unit: str) -> Table:
 
 
 def _name(found: Finding) -> str:
-    if found.outcome.members and len(parts := found.outcome.parts()) == 1:
+    parts = found.outcome.parts()
+    if found.outcome.members and len(parts) == 1:
         # Its error is that of each fold's own weights, and so need not be this method's.
         return f"{found.name} (ends as {parts[0][0].name})"
     return found.name
@@ -48,7 +49,7 @@ def _in_percent(found: Finding, control: Finding) -> str:
     return "{:+.1%} ({:+.1%} to {:+.1%})".format(*(value / control.error for value in found.difference))
 
 
-def blocks(diagnosis: Diagnosis) -> list[Block]:
+def report_blocks(diagnosis: Diagnosis) -> list[Block]:
     findings, choice, unit = diagnosis.findings, diagnosis.choice, diagnosis.unit
     table, dependence = diagnosis.comparison, diagnosis.dependence
     control, others = findings[0], findings[1:]
@@ -75,13 +76,13 @@ def blocks(diagnosis: Diagnosis) -> list[Block]:
     clearest = dependence.sort_values(["method", "q_value", "dependence"], ascending=[True, True, False])
     return [
         *shown,
-        *_after_the_verdict(diagnosis),
+        *_diagnosis_tables(diagnosis),
         *_table("Each group", groups, "comparison.csv"),
         *_table("Dependence of the residuals", clearest.groupby("method").head(_MAX_BARS), "dependence.csv"),
     ]
 
 
-def _after_the_verdict(found: Diagnosis) -> list[Block]:
+def _diagnosis_tables(found: Diagnosis) -> list[Block]:
     moved = found.movement[found.movement["q_value"] <= 1 - LEVEL].groupby("group").head(_MOVED_PER_GROUP)
     kind = "sets" if found.classification else "intervals"
     tables = {
@@ -117,5 +118,7 @@ def _table(title: str, frame: pd.DataFrame, file: str) -> list[Block]:
     words = {name: frame[name].map({True: "yes", False: "no"}) for name in frame.select_dtypes(bool)}
     cells = frame.assign(**words)[:_MAX_ROWS].astype(object)
     rows = cells.where(cells.notna(), None).to_numpy().tolist()
-    rest = [Note(f"These are the first {_MAX_ROWS} rows; {file} has all.")] * (len(frame) > _MAX_ROWS)
-    return [Table(title, [name.replace("_", " ") for name in frame.columns], rows), *rest]
+    blocks: list[Block] = [Table(title, [name.replace("_", " ") for name in frame.columns], rows)]
+    if len(frame) > _MAX_ROWS:
+        blocks.append(Note(f"These are the first {_MAX_ROWS} rows; {file} has all."))
+    return blocks

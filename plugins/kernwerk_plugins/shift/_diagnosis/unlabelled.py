@@ -8,10 +8,10 @@ from torch import Tensor
 
 from kernwerk import Encoding
 from kernwerk_plugins.datasets import TableRows
-from kernwerk_plugins.shift._features import likeness, timeless
+from kernwerk_plugins.shift._features import domain_probabilities, drop_elapsed_time
 from kernwerk_plugins.shift._weighting import effective_rows, kernel_mean_matching
 
-_LIKENESS = ["the third least like the new rows", "the middle third", "the third most like the new rows"]
+_THIRDS = ["the third least like the new rows", "the middle third", "the third most like the new rows"]
 
 
 @dataclass(frozen=True)
@@ -27,20 +27,18 @@ class NewRows:
         return effective_rows(self.weights)
 
 
-def grouped_by_likeness(rows: TableRows) -> TableRows:
-    """Without groups of its own, a table's nearest thing to the shift is to hold out rows by likeness."""
-    ranks = likeness(*_encoded(rows))[0].argsort(kind="stable").argsort()
-    return replace(
-        rows, groups=torch.from_numpy(ranks * len(_LIKENESS) // len(ranks)), group_labels=_LIKENESS
-    )
+def group_by_similarity(rows: TableRows) -> TableRows:
+    """Without groups of its own, a table's nearest thing to the shift is to hold out similar rows."""
+    ranks = domain_probabilities(*_encode_samples(rows))[0].argsort(kind="stable").argsort()
+    return replace(rows, groups=torch.from_numpy(ranks * len(_THIRDS) // len(ranks)), group_labels=_THIRDS)
 
 
 def importance_weights(rows: TableRows) -> np.ndarray:
-    return kernel_mean_matching(*_encoded(rows))
+    return kernel_mean_matching(*_encode_samples(rows))
 
 
-def _encoded(rows: TableRows) -> tuple[Tensor, Tensor]:
+def _encode_samples(rows: TableRows) -> tuple[Tensor, Tensor]:
     assert rows.unlabelled is not None
     encoding = Encoding.of(rows.frame, rows.categorical, rows.missing)
     old, new = (encoding.apply(each, warn=False) for each in (rows.frame, rows.unlabelled))
-    return timeless(old, encoding), timeless(new, encoding)
+    return drop_elapsed_time(old, encoding), drop_elapsed_time(new, encoding)
