@@ -9,7 +9,7 @@ from kernwerk import Encoding, KernwerkError, as_plain, as_tensor, id_columns
 from kernwerk.utils import warn
 from kernwerk_plugins.shift._features import kernel_features
 
-_RANK = 200
+_MATCHING_RANK = 200
 # Solvers take only positive weights.
 _LEAST_WEIGHT = 1e-3
 
@@ -46,7 +46,7 @@ def kernel_mean_matching(rows: Any, new_rows: Any) -> np.ndarray:
         )
     if not (x.isfinite().all() and z.isfinite().all()):
         raise KernwerkError("The rows hold NaN or infinity, or masked cells. Fill or remove those rows.")
-    features = kernel_features(torch.cat([x, z]), _RANK).numpy()
+    features = kernel_features(torch.cat([x, z]), _MATCHING_RANK).numpy()
     features = np.c_[features, np.ones(len(features))]  # The constant holds the mean weight near 1.
     own, total = features[: len(x)], len(x) * features[len(x) :].mean(0)
 

@@ -1,8 +1,4 @@
-"""Split the levels of a MultiIndex into the time and the trials.
-
-(year, firm) is a panel, and (date, hour) is one series. Read as a panel, the second would have lags of whole
-days, and so a wrong graph. An index is therefore refused unless its names or its values tell which it is.
-"""
+"""Split the levels of a MultiIndex into the time and the trials."""
 
 from __future__ import annotations
 
@@ -33,11 +29,14 @@ _PERIOD_LABEL = re.compile(
 # How many quarters, days, months, hours, half hours, weeks, minutes or quarter hours make a longer unit.
 _CYCLE_LENGTHS = (4, 7, 12, 24, 48, 52, 53, 60, 96, 365, 366)
 # The share of true panels that the test of neighbouring labels may refuse.
-_LEVEL = 0.01
+_NEIGHBOUR_LEVEL = 0.01
 
 
 def split_levels(table: pd.DataFrame, levels: list[str], time: list[str]) -> tuple[list[str], list[str]]:
     """Return the columns of the time, and the levels that name the trials.
+
+    (year, firm) is a panel, and (date, hour) is one series. Read as a panel, the second would have lags of
+    whole days, and so a wrong graph. An index is therefore refused unless its names or values tell which.
 
     `table` has the levels as columns, and `time` is what the user has named. Both lists are empty where the
     times do not repeat, since the index then says nothing of trials.
@@ -142,4 +141,4 @@ def _neighbours_depend(table: pd.DataFrame, name: str, time: list[str], levels: 
     # Differencing white noise makes the variance of these sums 1.5 times that of independent terms.
     errors = np.sqrt(1.5 * np.square(now).T @ np.square(contrast))
     z = np.abs(now.T @ contrast) / np.maximum(errors, 1e-12)
-    return bool(z.max() > -ndtri(_LEVEL / (2 * z.size)))
+    return bool(z.max() > -ndtri(_NEIGHBOUR_LEVEL / (2 * z.size)))

@@ -24,13 +24,13 @@ def apply_transforms(panel: Panel, transform: Any, messages: Messages) -> Panel:
     else:
         steps = dict.fromkeys(range(panel.series.stop), tuple(map(str, as_list(transform))))
     values = panel.values.copy()
-    for chain in dict.fromkeys(filter(None, steps.values())):
-        channels = sorted(channel for channel, own in steps.items() if own == chain)
+    for sequence in dict.fromkeys(filter(None, steps.values())):
+        channels = sorted(channel for channel, own in steps.items() if own == sequence)
         names = [panel.channels[channel] for channel in channels]
-        for step in chain:
+        for step in sequence:
             values[:, channels] = _apply_transform(step, values[:, channels], panel, names)
-        messages.note(f"Transformed by {', then '.join(chain)}: {format_names(names)}.")
-    lost = max((chain.count("diff") for chain in steps.values()), default=0)
+        messages.note(f"Transformed by {', then '.join(sequence)}: {format_names(names)}.")
+    lost = max((sequence.count("diff") for sequence in steps.values()), default=0)
     if not (panel.run_length >= lost).any():
         raise KernwerkError("The series are too short for so many differences. Give longer ones.")
     return replace(panel, values=values).without_starts(lost)

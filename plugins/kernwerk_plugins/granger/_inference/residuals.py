@@ -19,7 +19,7 @@ _RESIDUAL_LEVEL = 0.001
 # So strict a level needs over three standard errors.
 _SCREENING_ERRORS = 2
 # Fewer rows give the test little power, and its cost grows with their square.
-_MIN_ROWS, _MAX_ROWS = 30, 500
+_MIN_TESTED_ROWS, _MAX_TESTED_ROWS = 30, 500
 # Only the strongest causes and a few more lags are tested, because HSIC loses power in high dimensions.
 _CAUSES, _EXTRA_LAGS = 3, 2
 # The bandwidths come from every so many rows, as their median would cost more than the test.
@@ -35,9 +35,9 @@ def dependent_effects(design: Design, residuals: Tensor, scores: Tensor, effects
     lags, nodes, effect_of = design.lags + _EXTRA_LAGS, design.series.nodes, design.effect.cpu()
     rows = design.rows.cpu().numpy()
     usable = np.flatnonzero(np.isin(rows, design.series.cleaned.panel.rows(lags)))
-    if len(usable) < _MIN_ROWS:
+    if len(usable) < _MIN_TESTED_ROWS:
         return []
-    usable = usable[:: math.ceil(len(usable) / _MAX_ROWS)]
+    usable = usable[:: math.ceil(len(usable) / _MAX_TESTED_ROWS)]
     before, residuals = torch.from_numpy(rows[usable, None] - np.arange(1, lags + 1)), residuals[usable]
 
     def depends(effect: int) -> bool:

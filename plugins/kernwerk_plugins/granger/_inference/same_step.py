@@ -8,7 +8,7 @@ from kernwerk_plugins.granger._inference.regression import Regression
 from kernwerk_plugins.granger._inference.significance import blend, heavy_tails, robust_share
 
 # A rule of thumb: the residual degrees of freedom that the test needs.
-_MIN_SPARE_ROWS = 10
+_MIN_SAME_STEP_DEGREES = 10
 # It keeps a covariance invertible where groups overlap.
 _RIDGE = 1e-6
 
@@ -32,7 +32,7 @@ def same_step_p_values(regression: Regression) -> Tensor | None:
     residuals = _normalise(design, design.gather(regression.residuals))
     rows, outputs = residuals.shape
     spare = design.ranks.first(regression.degrees.item()) - outputs + 1
-    if not regression.is_complete or spare < _MIN_SPARE_ROWS:
+    if not regression.is_complete or spare < _MIN_SAME_STEP_DEGREES:
         return None
     r, u = _partial_correlations(design, residuals, _RIDGE)
     r = r.clamp(-1 + 1e-9, 1 - 1e-9)

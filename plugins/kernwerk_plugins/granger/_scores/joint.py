@@ -15,17 +15,17 @@ from kernwerk_plugins.kernels import Linear
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, kernel_block
 
 # Each iteration factors a Gram matrix in cubic time.
-_MAX_ROWS = 1000
+_MAX_JOINT_ROWS = 1000
 # A coarse grid of factors on the bandwidths, and of ridge penalties per row, for standardised series.
 _WIDTHS, _RIDGES = (0.5, 1.0), (1e-5, 1e-4, 1e-3)
 # A fixed, heuristic number of updates of w. Ranking the causes needs no convergence.
-_ITERATIONS = 8
+_JOINT_ITERATIONS = 8
 # The settings are chosen on only this many effects, to save time.
 _PILOTS = 3
 # The product of two entries then stays a normal float64, on which arithmetic is fast.
 _LOWEST_EXPONENT = -430.0
 # The step of a finite difference, for a kernel that has no gradient.
-_STEP = 1e-3
+_DIFFERENCE_STEP = 1e-3
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,8 @@ def _effect_rows(design: Design, effect: int, lags: int) -> _Rows:
 
 def _subsample(mask: Tensor) -> Tensor:
     rows = mask.nonzero()[:, 0]
-    places = torch.linspace(0, len(rows) - 1, _MAX_ROWS, device=mask.device).long()
-    return rows if len(rows) <= _MAX_ROWS else rows[places]
+    places = torch.linspace(0, len(rows) - 1, _MAX_JOINT_ROWS, device=mask.device).long()
+    return rows if len(rows) <= _MAX_JOINT_ROWS else rows[places]
 
 
 class _JointKernel:
@@ -147,8 +147,10 @@ class _JointKernel:
                 totals = [(blocks @ own).sum() for own in coefficients.T]
                 parts = [torch.autograd.grad(total, at, retain_graph=True)[0] for total in totals]
                 return torch.stack(parts, 1).nan_to_num()
-        steps = _STEP * torch.eye(x.shape[1]).to(x)
-        return torch.stack([(self(x + s, x) - self(x - s, x)) @ coefficients for s in steps], 2) / (2 * _STEP)
+        steps = _DIFFERENCE_STEP * torch.eye(x.shape[1]).to(x)
+        return torch.stack([(self(x + s, x) - self(x - s, x)) @ coefficients for s in steps], 2) / (
+            2 * _DIFFERENCE_STEP
+        )
 
 
 def _fit_kernel_ridge(
@@ -160,7 +162,7 @@ def _fit_kernel_ridge(
     like the update of kernel weights, and drives irrelevant columns to 0.
     """
     x, y, mean, slopes = rows.x, rows.y, rows.y.mean(0), rows.x.new_ones(rows.x.shape[1])
-    for _ in range(_ITERATIONS):
+    for _ in range(_JOINT_ITERATIONS):
         scales = ((slopes + 1e-12) / (slopes + 1e-12).sum()).sqrt() / settings.width
         scaled = x * scales
         gram = kernel(scaled, scaled)
@@ -171,7 +173,7 @@ def _fit_kernel_ridge(
 
     def unexplained(new: _Rows) -> Tensor:
         fitted = torch.cat(
-            [kernel(part, scaled) @ coefficients for part in (new.x * scales).split(_MAX_ROWS)]
+            [kernel(part, scaled) @ coefficients for part in (new.x * scales).split(_MAX_JOINT_ROWS)]
         )
         return new.y - mean - fitted - new.controls @ (rows.controls.T @ coefficients)
 

@@ -149,6 +149,7 @@ class Evaluator:
         return table
 
     def _outcome(self, method: Method, settings: list[str], seeds: int) -> MethodOutcome:
+        """Collect the predictions of a method's outer, inner and random folds."""
         plan, jobs = self._plan, self._outer_jobs(method, settings, seeds)
         count = len(plan.outer)
         shifted = np.stack(
@@ -170,6 +171,7 @@ class Evaluator:
         )
 
     def _error(self, outcome: MethodOutcome) -> float:
+        """The error on the outer folds, with the first seed."""
         numbers = np.concatenate([fold.test for fold in self._plan.outer])
         errors = row_errors(self._rows, outcome.shifted[0, numbers], numbers)
         return mean_over_groups(errors, self._plan.groups[numbers])

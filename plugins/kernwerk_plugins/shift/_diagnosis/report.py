@@ -15,7 +15,7 @@ from kernwerk_plugins.shift._statistics import LEVEL
 if TYPE_CHECKING:
     import pandas as pd
 
-_MAX_ROWS, _MAX_BARS, _MOVED_PER_GROUP = 200, 15, 5
+_MAX_TABLE_ROWS, _MAX_BARS, _MOVED_PER_GROUP = 200, 15, 5
 
 
 def summary_table(findings: Sequence[Finding], unit: str) -> Table:
@@ -116,9 +116,9 @@ def _clear_parts(rise: pd.DataFrame) -> pd.DataFrame:
 
 def _table(title: str, frame: pd.DataFrame, file: str) -> list[Block]:
     words = {name: frame[name].map({True: "yes", False: "no"}) for name in frame.select_dtypes(bool)}
-    cells = frame.assign(**words)[:_MAX_ROWS].astype(object)
+    cells = frame.assign(**words)[:_MAX_TABLE_ROWS].astype(object)
     rows = cells.where(cells.notna(), None).to_numpy().tolist()
     blocks: list[Block] = [Table(title, [name.replace("_", " ") for name in frame.columns], rows)]
-    if len(frame) > _MAX_ROWS:
-        blocks.append(Note(f"These are the first {_MAX_ROWS} rows; {file} has all."))
+    if len(frame) > _MAX_TABLE_ROWS:
+        blocks.append(Note(f"These are the first {_MAX_TABLE_ROWS} rows; {file} has all."))
     return blocks
