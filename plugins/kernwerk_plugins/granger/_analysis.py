@@ -13,41 +13,48 @@ from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks, check_device
 from kernwerk.utils import check_settings, warn
-from kernwerk_plugins.granger._data.cleaning import clean
-from kernwerk_plugins.granger._data.design import Design, Series, allowed_edges, make_series, possible_edges
-from kernwerk_plugins.granger._data.panel import ColumnRoles, Panel, check_rows, read_panel
-from kernwerk_plugins.granger._data.terms import periods_of
-from kernwerk_plugins.granger._data.transforms import apply_transforms
-from kernwerk_plugins.granger._inference.diagnostics import (
+from kernwerk_plugins.granger._cleaning import clean
+from kernwerk_plugins.granger._design import Design, Series, allowed_edges, make_series, possible_edges
+from kernwerk_plugins.granger._diagnostics import (
+    MemoryPlan,
+    dependent_effects,
+    plan_memory,
     warn_of_columns,
     warn_of_edges,
     warn_of_missing_values,
     warn_of_weak_results,
 )
-from kernwerk_plugins.granger._inference.effects import Effects, estimate_effects
-from kernwerk_plugins.granger._inference.regression import Regression
-from kernwerk_plugins.granger._inference.residuals import dependent_effects
-from kernwerk_plugins.granger._inference.same_step import same_step_p_values, same_step_scores
-from kernwerk_plugins.granger._inference.significance import EdgeTests, edge_tests
-from kernwerk_plugins.granger._inference.stability import edge_stability
-from kernwerk_plugins.granger._memory import MemoryPlan, plan_memory
+from kernwerk_plugins.granger._effects import Effects, estimate_effects
 from kernwerk_plugins.granger._messages import Messages
-from kernwerk_plugins.granger._result import GrangerResult, shown_edges
-from kernwerk_plugins.granger._scores.dense import DenseModel, fit_dense
-from kernwerk_plugins.granger._scores.forms import SparseModel, fall_back, fit_additive, try_joint
-from kernwerk_plugins.granger._scores.ranking import edge_scores
-from kernwerk_plugins.granger._scores.selection import (
-    choose_lags,
-    clearly_better,
-    lag_candidates,
-    own_past_errors,
-)
-from kernwerk_plugins.granger._tables import (
+from kernwerk_plugins.granger._panel import ColumnRoles, Panel, apply_transforms, check_rows, read_panel
+from kernwerk_plugins.granger._ranking import DenseModel, edge_scores, fit_dense
+from kernwerk_plugins.granger._regression import Regression
+from kernwerk_plugins.granger._result import (
+    GrangerResult,
     edge_table,
     node_table,
     output_kernel_tables,
     same_step_table,
     shape_table,
+    shown_edges,
+)
+from kernwerk_plugins.granger._seasons import periods_of
+from kernwerk_plugins.granger._significance import (
+    EdgeTests,
+    edge_stability,
+    edge_tests,
+    same_step_p_values,
+    same_step_scores,
+)
+from kernwerk_plugins.granger._sparse import (
+    SparseModel,
+    choose_lags,
+    clearly_better,
+    fall_back,
+    fit_additive,
+    lag_candidates,
+    own_past_errors,
+    try_joint,
 )
 from kernwerk_plugins.kernels import RBF, Linear, as_kernels
 

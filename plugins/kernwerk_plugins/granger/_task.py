@@ -1,4 +1,4 @@
-"""The task `granger`."""
+"""The task `granger`: it reads the files, calls `granger`, and makes the report."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
 from itertools import count
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 from kernwerk import (
@@ -18,14 +19,17 @@ from kernwerk import (
     check_choice,
     check_device,
     find_columns,
+    read_table,
 )
+from kernwerk.report import Bars, Block, HeatMap, Lines, Note, Table
 from kernwerk.utils import as_list
 from kernwerk_plugins.granger._analysis import granger
-from kernwerk_plugins.granger._data.files import read_groups, read_series
-from kernwerk_plugins.granger._report import make_report
+from kernwerk_plugins.granger._messages import format_count
+from kernwerk_plugins.granger._result import GrangerResult, graph_block, shown_edges
 
 if TYPE_CHECKING:
     import pandas as pd
+
 
 # The arguments of `granger` that come from the keys under `data`, from the run, or from the task's fields.
 _SUPPLIED = (
@@ -39,6 +43,13 @@ _SUPPLIED = (
     "device",
     "progress",
     "ranks",
+)
+
+_EDGES_SHOWN, _EDGES_IN_REPORT, _MAX_BARS, _MAX_OUTPUT_KERNELS, _MAX_SHAPES = 10, 200, 30, 4, 24
+_CAVEAT = (
+    "An edge means that the cause's past helps to predict the effect, given the past of all other nodes. "
+    "It does not prove that changing the cause would change the effect: a series that was not measured, "
+    "noise in the measurements, or steps that are too long all make edges too."
 )
 
 
@@ -133,3 +144,172 @@ def _time_columns(time: str | Sequence[str] | None, frame: pd.DataFrame) -> str 
     """The command line takes the name of one column, such as [s], for a list."""
     bracketed = f"[{','.join(time)}]" if isinstance(time, list) else None
     return bracketed if bracketed is not None and bracketed in frame else time
+
+
+def read_series(path: str, transpose: bool, reading: Reading) -> pd.DataFrame:
+    """With `transpose`, each row of the file is a series, named in the first column."""
+    frame = reading.read(path)
+    if not transpose:
+        return frame
+    names = frame.iloc[:, 0].astype(str).str.strip()
+    repeat = names.groupby(names).cumcount()
+    names = names.where(repeat == 0, names + " #" + (repeat + 1).astype(str))
+    return frame.iloc[:, 1:].set_axis(names).T.reset_index(drop=True).infer_objects()
+
+
+def read_groups(path: str, columns: list[str]) -> dict[str, list[str]]:
+    """A YAML or JSON mapping from group to columns, or a table with a row for each membership."""
+    if Path(path).suffix.lower() in (".json", ".yaml", ".yml"):
+        return _mapping(path)
+    table = read_table(path)
+    if table.shape[1] < 2:
+        raise KernwerkError(f"{path} needs two columns with a header: a series, and its group.")
+    known = {name.casefold() for name in columns}
+    member = max(
+        table, key=lambda c: sum(str(cell).strip().casefold() in known for cell in table[c].unique())
+    )
+    group = [name for name in table if name != member][-1]
+    if table[[member, group]].isna().any(axis=None):
+        raise KernwerkError(
+            f"{path} has an empty cell under {member!r} or {group!r}. Fill or remove that row."
+        )
+    labels = table[group].astype(str).str.strip()
+    return {label: rows.astype(str).tolist() for label, rows in table[member].groupby(labels, sort=False)}
+
+
+def _mapping(path: str) -> dict[str, list[str]]:
+    import yaml
+
+    try:
+        # The base loader keeps names such as NO and 1.10 as text.
+        groups = yaml.load(Path(path).expanduser().read_text(encoding="utf-8-sig"), yaml.BaseLoader)
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise KernwerkError(f"{path} could not be read: {' '.join(str(error).split())}") from error
+    if not isinstance(groups, dict):
+        raise KernwerkError(f"{path} must map each group's name to a list of columns.")
+    return groups
+
+
+def make_report(found: GrangerResult, path: str) -> Result:
+    """The metrics, the printed summary and the report page of a run."""
+    linear = found.linear_edges.rename(columns={"q_value": "linear q", "selected": "by the linear test"})
+    edges = found.edges.merge(linear[["cause", "effect", "linear q", "by the linear test"]], how="left")
+    either = edges[edges["selected"] | edges["by the linear test"]]
+    nodes, names = found.nodes, list(found.nodes["node"])
+    gains = nodes.nlargest(_MAX_BARS, "gain")
+    which = f", for the best {_MAX_BARS}" if len(nodes) > _MAX_BARS else ""
+    links = found.same_step.query("selected")
+
+    blocks: list[Block] = [Note(_CAVEAT), graph_block(found)]
+    if len(either):
+        blocks.append(_edge_table("Edges that either test selects", either, _EDGES_IN_REPORT))
+    blocks += _shapes(found)
+    if len(links):
+        blocks.append(_same_step_table(links))
+    title = f"Held-out gain of each node over its own past{which}"
+    blocks.append(Bars(title, "share of error removed", dict(gains[["node", "gain"]].values)))
+    blocks.append(_heat_map("Scores", found.edges, names))
+    blocks.append(_heat_map("Scores of the linear model", found.linear_edges, names))
+    for name, kernel in list(found.output_kernels.items())[:_MAX_OUTPUT_KERNELS]:
+        blocks.append(
+            HeatMap(f"Output kernel of {name}", list(kernel), list(kernel), kernel.to_numpy().tolist())
+        )
+    columns = [name.replace("_", " ") for name in nodes]
+    blocks.append(Table("Held-out squared error, standardised", columns, nodes.to_numpy().tolist()))
+    choices: list[Any] = [
+        [key.replace("_", " "), _format_choice(value)] for key, value in found.choices.items()
+    ]
+    blocks.append(Table("Choices", ["setting", "value"], choices))
+
+    summary = _edge_table(
+        "Edges", edges.sort_values("selected", ascending=False, kind="stable"), _EDGES_SHOWN, brief=True
+    )
+    title = f"Granger graph of {Path(path).name}"
+    return Result(title, _metrics(found), summary, blocks, [_verdict(found), *found.notes])
+
+
+def _verdict(found: GrangerResult) -> str:
+    if not found.tested:
+        return "The series are too short for a valid test, so the edges are only ranked."
+    return (
+        f"{found.edges['selected'].sum()} of {len(found.edges)} edges are selected at a false discovery "
+        f"rate of {found.choices['fdr']:g}, with lags up to {found.choices['lags']}. The linear test selects "
+        f"{found.linear_edges['selected'].sum()}. Pairs that are linked within one step: "
+        f"{found.same_step['selected'].sum() if found.same_step['p_value'].notna().all() else 'not tested'}."
+    )
+
+
+def _metrics(found: GrangerResult) -> dict[str, float]:
+    numbers = {key: value + 0 for key, value in found.choices.items() if isinstance(value, int | float)}
+    errors = found.nodes[["error", "own_past_error", "linear_error", "gain"]].mean()
+    return {
+        "graph/nodes": len(found.nodes),
+        "graph/tested": int(found.tested),
+        "graph/selected": int(found.edges["selected"].sum()),
+        "graph/linear_selected": int(found.linear_edges["selected"].sum()),
+        "graph/same_step_selected": int(found.same_step["selected"].sum()),
+        "graph/joint_nodes": int((found.nodes["form"] == "joint").sum()),
+        **{f"validation/{name}": float(value) for name, value in errors.items()},
+        **{f"choices/{name}": value for name, value in numbers.items()},
+    }
+
+
+def _edge_table(title: str, edges: pd.DataFrame, most: int, brief: bool = False) -> Table:
+    """The brief one fits a terminal."""
+    columns = ["cause", "effect", "lag", "sign", "size", "slope", "gain", "stability", "score", "q_value"]
+    columns = [name for name in columns if name in edges and not (brief and name in ("size", "slope"))]
+    shown = edges.head(most)[[*columns, "linear q", "selected"]].rename(columns={"q_value": "q"})
+    shown = shown.assign(
+        sign=shown["sign"].map({1: "+", -1: "−", 0: "±"}),
+        selected=shown["selected"].map({True: "yes", False: "no"}),
+    )
+    return _table(title, shown, len(edges))
+
+
+def _same_step_table(links: pd.DataFrame) -> Table:
+    shown = links.head(_EDGES_IN_REPORT)[["a", "b", "score", "q_value"]].rename(columns={"q_value": "q"})
+    return _table("Links within one step, which have no direction", shown, len(links))
+
+
+def _table(title: str, shown: pd.DataFrame, total: int) -> Table:
+    title += f": the first {len(shown)} of {total}" if total > len(shown) else ""
+    return Table(title, list(shown), shown.astype(object).where(shown.notna(), None).to_numpy().tolist())
+
+
+def _shapes(found: GrangerResult) -> list[Block]:
+    edges, shapes = shown_edges(found.edges), found.shapes.groupby(["cause", "effect"])
+    is_group = dict(zip(found.nodes["node"], found.nodes["channels"] > 1, strict=True))
+    named = {name: f"mean of {name}, standardised" if grouped else name for name, grouped in is_group.items()}
+    blocks: list[Block] = []
+    for cause, effect, lag in edges[["cause", "effect", "lag"]].head(_MAX_SHAPES).values:
+        own, before = shapes.get_group((cause, effect)), f"{format_count(lag, 'step')} before"
+        curve = {"": (own["value"].tolist(), own["contribution"].tolist())}
+        blocks.append(
+            Lines(
+                f"Shape of {cause} → {effect}",
+                f"{named[cause]}, {before}",
+                f"added to {named[effect]}",
+                curve,
+            )
+        )
+    if len(edges) > _MAX_SHAPES:
+        blocks.append(Note(f"shapes.csv also has the shapes of the other {len(edges) - _MAX_SHAPES} edges."))
+    return blocks
+
+
+def _heat_map(title: str, edges: pd.DataFrame, names: list[str]) -> HeatMap:
+    scores = edges.pivot(index="cause", columns="effect", values="score").loc[names, names]
+    place = {name: index for index, name in enumerate(names)}
+    marked = [
+        (place[cause], place[effect]) for cause, effect in edges.query("selected")[["cause", "effect"]].values
+    ]
+    title += ", with the selected edges framed" if marked else ""
+    return HeatMap(title, names, names, scores.to_numpy().tolist(), "cause", "effect", marked)
+
+
+def _format_choice(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {each:.4g}" for key, each in value.items()) or "none"
+    if isinstance(value, list):
+        return ", ".join(f"{each:.4g}" for each in value) or "none"
+    return f"{value:.4g}" if isinstance(value, float) else str(value).lower()

@@ -1,8 +1,7 @@
 """The task `compare`, which evaluates models under a shift, and its baselines."""
 
 from kernwerk import Model, Solver, Task, hookimpl
-from kernwerk_plugins.shift._baselines.anchor import AnchorRegression
-from kernwerk_plugins.shift._baselines.boosting import Boosting, Trees
+from kernwerk_plugins.shift._baselines import AnchorRegression, Boosting, Trees
 from kernwerk_plugins.shift._task import Compare
 from kernwerk_plugins.shift._weighting import kernel_mean_matching
 

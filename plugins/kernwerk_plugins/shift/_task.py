@@ -26,28 +26,23 @@ from kernwerk import (
 from kernwerk.report import Note
 from kernwerk.utils import warn
 from kernwerk_plugins.datasets import Table, TableRows
-from kernwerk_plugins.shift._compare.fits import STORED_FITS, FitPool, began_before_format_4
-from kernwerk_plugins.shift._compare.folds import FoldPlan, make_plan
-from kernwerk_plugins.shift._compare.methods import (
+from kernwerk_plugins.shift._diagnosis import TABLES, Diagnosis, Evidence, calibrate, diagnose
+from kernwerk_plugins.shift._evaluation import Evaluator, MethodOutcome, stack_outcomes
+from kernwerk_plugins.shift._findings import held_out_rows, recommend, summarise_outcomes
+from kernwerk_plugins.shift._fits import STORED_FITS, FitPool, began_before_format_4
+from kernwerk_plugins.shift._plan import (
     TUNING_BUDGET,
+    FoldPlan,
     Method,
     baseline_methods,
     loss_methods,
+    make_plan,
     name_of,
     uses_hsic,
     with_weights,
 )
-from kernwerk_plugins.shift._compare.outcome import MethodOutcome
-from kernwerk_plugins.shift._compare.stacking import stack_outcomes
-from kernwerk_plugins.shift._compare.trials import Evaluator
-from kernwerk_plugins.shift._diagnosis.choice import recommend
-from kernwerk_plugins.shift._diagnosis.coverage import calibrate
-from kernwerk_plugins.shift._diagnosis.diagnosis import TABLES, Diagnosis, diagnose
-from kernwerk_plugins.shift._diagnosis.evidence import Evidence
-from kernwerk_plugins.shift._diagnosis.findings import held_out_rows, summarise_outcomes
-from kernwerk_plugins.shift._diagnosis.report import report_blocks, summary_table
-from kernwerk_plugins.shift._diagnosis.unlabelled import group_by_similarity, importance_weights
-from kernwerk_plugins.shift._diagnosis.verdict import verdict_topics
+from kernwerk_plugins.shift._report import report_blocks, summary_table, verdict_topics
+from kernwerk_plugins.shift._weighting import group_by_similarity, importance_weights
 
 Baseline = Literal["ridge", "anchor", "boosting", "kernel"]
 _Prepared = tuple[TableRows, FoldPlan, FitPool]

@@ -1,17 +1,29 @@
-"""Importance weights by kernel mean matching."""
+"""Compare the inputs of two samples: importance weights by kernel mean matching, and a domain classifier."""
 
+import warnings
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from kernwerk import Encoding, KernwerkError, as_plain, as_tensor, id_columns
+from kernwerk import Encoding, KernwerkError, KernwerkWarning, Scaler, as_plain, as_tensor, id_columns
 from kernwerk.utils import warn
-from kernwerk_plugins.shift._features import kernel_features
+from kernwerk_plugins.datasets import TableRows
+from kernwerk_plugins.kernels import RBF
+from kernwerk_plugins.linalg import NystromFeatures
 
 _MATCHING_RANK = 200
 # Solvers take only positive weights.
 _LEAST_WEIGHT = 1e-3
+
+_THIRDS = ["the third least like the new rows", "the middle third", "the third most like the new rows"]
+
+# Enough for a median bandwidth to within a tenth.
+_FITTED_ROWS = 256
+# The number of features for the classifier of the two samples.
+_CLASSIFIER_RANK = 100
 
 
 def kernel_mean_matching(rows: Any, new_rows: Any) -> np.ndarray:
@@ -77,3 +89,68 @@ def _inputs(rows: Any, new_rows: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 def effective_rows(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / (weights @ weights))
+
+
+@dataclass(frozen=True)
+class NewRows:
+    count: int
+    #: How many have a value outside the training range.
+    outside: int
+    #: For each training row.
+    weights: np.ndarray
+
+    @property
+    def effective_rows(self) -> float:
+        return effective_rows(self.weights)
+
+
+def group_by_similarity(rows: TableRows) -> TableRows:
+    """Without groups of its own, a table's nearest thing to the shift is to hold out similar rows."""
+    ranks = domain_probabilities(*_encode_samples(rows))[0].argsort(kind="stable").argsort()
+    return replace(rows, groups=torch.from_numpy(ranks * len(_THIRDS) // len(ranks)), group_labels=_THIRDS)
+
+
+def importance_weights(rows: TableRows) -> np.ndarray:
+    return kernel_mean_matching(*_encode_samples(rows))
+
+
+def _encode_samples(rows: TableRows) -> tuple[Tensor, Tensor]:
+    assert rows.unlabelled is not None
+    encoding = Encoding.of(rows.frame, rows.categorical, rows.missing)
+    old, new = (encoding.apply(each, warn=False) for each in (rows.frame, rows.unlabelled))
+    return drop_elapsed_time(old, encoding), drop_elapsed_time(new, encoding)
+
+
+def _standardise(x: Tensor) -> Tensor:
+    """Standardise, and compress long tails, so that no rare category or outlier sets the distances."""
+    return Scaler.of(x).apply(x, torch.float64).asinh()
+
+
+def drop_elapsed_time(inputs: Tensor, encoding: Encoding) -> Tensor:
+    """Without the dates' elapsed times, which tell later rows from earlier ones whatever else has moved."""
+    times = encoding.times
+    return inputs[:, [place for place in range(inputs.shape[1]) if place not in times] or slice(None)]
+
+
+def kernel_features(x: Tensor, rank: int) -> Tensor:
+    """(n, up to rank), for a Gaussian kernel of median bandwidth on the standardised (n, d) rows."""
+    x = _standardise(x)
+    candidates = NystromFeatures.candidates(x)
+    with warnings.catch_warnings(action="ignore", category=KernwerkWarning):  # A constant column is no fault.
+        kernel = RBF().to(x).fit(candidates[:_FITTED_ROWS])
+    return NystromFeatures.by_pivoting(kernel, candidates, rank, "rbf", 1e-3)(x)
+
+
+def domain_probabilities(
+    old: Tensor, new: Tensor, old_weights: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """A domain classifier's probability that each sample's rows are new, were the samples of one size."""
+    from sklearn.linear_model import LogisticRegression
+
+    both, is_new = torch.cat([old, new]), np.arange(len(old) + len(new)) >= len(old)
+    x = torch.cat([_standardise(both), kernel_features(both, _CLASSIFIER_RANK)], 1).numpy()
+    weights = None if old_weights is None else np.r_[old_weights, np.ones(len(new))]
+    with warnings.catch_warnings(action="ignore"):  # A rough fit serves.
+        model = LogisticRegression(class_weight="balanced", max_iter=200).fit(x, is_new, weights)
+    probabilities = model.predict_proba(x)[:, 1]
+    return probabilities[~is_new], probabilities[is_new]

@@ -15,14 +15,14 @@ from scipy import stats
 from scipy.signal import lfilter
 
 from kernwerk import Ranks
-from kernwerk_plugins.granger._data.cleaning import clean
-from kernwerk_plugins.granger._data.design import make_series
-from kernwerk_plugins.granger._data.panel import ColumnRoles, read_panel
-from kernwerk_plugins.granger._data.terms import TimeTerm, periods_of
-from kernwerk_plugins.granger._inference.regression import Regression
-from kernwerk_plugins.granger._inference.significance import edge_tests
+from kernwerk_plugins.granger._cleaning import clean
+from kernwerk_plugins.granger._design import make_series
 from kernwerk_plugins.granger._messages import Messages
-from kernwerk_plugins.granger._scores.dense import _Ridge, _with_linear_features
+from kernwerk_plugins.granger._panel import ColumnRoles, read_panel
+from kernwerk_plugins.granger._ranking import _Ridge, _with_linear_features
+from kernwerk_plugins.granger._regression import Regression
+from kernwerk_plugins.granger._seasons import TimeTerm, periods_of
+from kernwerk_plugins.granger._significance import edge_tests
 from kernwerk_plugins.kernels import RBF, Linear
 from reference.series import chain, least_squares, slow
 

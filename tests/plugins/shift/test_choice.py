@@ -6,11 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kernwerk_plugins.shift._compare.methods import Method
-from kernwerk_plugins.shift._compare.outcome import MethodOutcome
-from kernwerk_plugins.shift._diagnosis.choice import recommend
-from kernwerk_plugins.shift._diagnosis.findings import Finding
-from kernwerk_plugins.shift._diagnosis.verdict import describe_hsic
+from kernwerk_plugins.shift._evaluation import MethodOutcome
+from kernwerk_plugins.shift._findings import Finding, recommend
+from kernwerk_plugins.shift._plan import Method
+from kernwerk_plugins.shift._report import describe_hsic
 from kernwerk_plugins.shift._statistics import Interval
 
 

@@ -8,10 +8,10 @@ from scipy.signal import lfilter
 from scipy.stats import norm
 
 from kernwerk_plugins.shift import kernel_mean_matching
-from kernwerk_plugins.shift._compare.stacking import stack_weights
-from kernwerk_plugins.shift._diagnosis.attribution import KINDS, split_rise
-from kernwerk_plugins.shift._features import kernel_features
+from kernwerk_plugins.shift._diagnosis import KINDS, split_rise
+from kernwerk_plugins.shift._evaluation import stack_weights
 from kernwerk_plugins.shift._statistics import two_sample_test
+from kernwerk_plugins.shift._weighting import kernel_features
 
 #: The mean of the first input at the new site, and what is added to its target.
 SHIFTS = {

@@ -10,7 +10,7 @@ from scipy import signal, stats
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.shift import kernel_mean_matching
-from kernwerk_plugins.shift._compare.folds import make_plan
+from kernwerk_plugins.shift._plan import make_plan
 from kernwerk_plugins.shift._statistics import dependence, paired_interval, random_effects_mean
 
 LAYOUTS = {

@@ -1,1 +1,0 @@
-"""From a table of series to the lagged regression."""

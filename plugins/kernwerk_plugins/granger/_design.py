@@ -1,0 +1,352 @@
+"""Each node's low-rank kernel features, and the lagged regression on them that all effects share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk.utils import as_list
+from kernwerk_plugins.granger._cleaning import CleanedPanel
+from kernwerk_plugins.granger._panel import match_columns
+from kernwerk_plugins.granger._seasons import term_columns
+from kernwerk_plugins.kernels import Linear
+from kernwerk_plugins.linalg import NystromFeatures
+
+#: A node with more channels than this is predicted in its leading principal components.
+MAX_OUTPUTS = 12
+# A kernel on one channel has a low effective rank, and each further feature costs the test power.
+_FEATURES_PER_CHANNEL, _MAX_FEATURES = 4, 12
+# Four times the features that are kept, so that the leading components are accurate.
+_LANDMARKS = 48
+# Enough for a median bandwidth to within a tenth.
+_FITTED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Series:
+    """All that a design is made from."""
+
+    cleaned: CleanedPanel
+    nodes: Sequence[NodeFeatures]
+    #: (rows, features), of all covariates.
+    covariates: Tensor
+    #: (causes, effects): the edges that may exist.
+    allowed: Tensor
+    device: torch.device
+    ranks: Ranks
+
+    def linear(self, first: Kernel) -> Series:
+        """With the linear kernel alone. If that was the `first`, its features are at hand."""
+        if type(first) is not Linear or self.covariates.numel():
+            return make_series(self.cleaned, [Linear()], self.allowed.cpu().numpy(), self.device, self.ranks)
+        return replace(self, nodes=[replace(node, features=node.features[:1]) for node in self.nodes])
+
+    @cached_property
+    def values(self) -> Tensor:
+        """(rows, outputs), of all nodes."""
+        return torch.cat([node.values for node in self.nodes], 1).to(self.device)
+
+    @cached_property
+    def features(self) -> Tensor:
+        """(rows, features), by node and then by kernel."""
+        return torch.cat([block for node in self.nodes for block in node.features], 1).to(self.device)
+
+    def design(self, lags: int, rows: np.ndarray | None = None) -> Design:
+        panel, device = self.cleaned.panel, self.device
+        rows = panel.rows(lags) if rows is None else rows
+        at, controls = torch.from_numpy(rows).to(device), Controls(self, rows, lags)
+        sizes = torch.tensor([[block.shape[1] for block in node.features] for node in self.nodes])
+        cause, kernel = torch.cartesian_prod(*map(torch.arange, (lags, *sizes.shape)))[:, 1:].T.to(device)
+        trains, tests = _folds(rows, panel.trial[rows], lags)
+        earlier = [torch.from_numpy(panel.before(rows, lag)).to(device) for lag in range(1, lags + 1)]
+        outputs = torch.tensor([node.values.shape[1] for node in self.nodes])
+        return Design(
+            series=self,
+            rows=at,
+            lags=lags,
+            controls=controls,
+            x=controls.project_out(torch.cat([self.features[each] for each in earlier], 1)),
+            y=controls.project_out(self.values[at]),
+            block=torch.repeat_interleave(sizes.flatten().repeat(lags)).to(device),
+            effect=torch.repeat_interleave(outputs).to(device),
+            cause=cause,
+            kernel=kernel,
+            trains=trains.to(device),
+            tests=tests.to(device),
+            allowed=self.allowed,
+            ranks=self.ranks,
+        )
+
+
+@dataclass(frozen=True)
+class Design:
+    """The regression of y on x, which has a block of features for each lag, node and kernel.
+
+    The controls have been projected out of both.
+    """
+
+    series: Series
+    rows: Tensor
+    lags: int
+    controls: Controls
+    x: Tensor
+    y: Tensor
+    #: The block of each column of x, and the node of each column of y.
+    block: Tensor
+    effect: Tensor
+    #: The node and the kernel of each block.
+    cause: Tensor
+    kernel: Tensor
+    #: (folds, rows): which rows each fold trains on, and which it holds out. Those are consecutive.
+    trains: Tensor
+    tests: Tensor
+    #: (causes, the nodes of y)
+    allowed: Tensor
+    ranks: Ranks
+
+    @property
+    def nodes(self) -> int:
+        """How many nodes y has."""
+        return self.allowed.shape[1]
+
+    @property
+    def share(self) -> slice:
+        """The effects that this rank works on."""
+        return self.ranks.share(self.nodes)
+
+    @property
+    def own_outputs(self) -> Tensor:
+        """Which columns of y belong to this rank's effects."""
+        return (self.effect >= self.share.start) & (self.effect < self.share.stop)
+
+    @cached_property
+    def local(self) -> Design:
+        """The regression of this rank's effects alone, which are numbered from 0 in it."""
+        own, share = self.own_outputs, self.share
+        effect, allowed = self.effect[own] - share.start, self.allowed[:, share]
+        return replace(self, y=self.y[:, own], effect=effect, allowed=allowed, ranks=Ranks())
+
+    @cached_property
+    def fold_sizes(self) -> list[int]:
+        return self.tests.sum(1).tolist()
+
+    @property
+    def is_candidate(self) -> Tensor:
+        """Which nodes may cause another."""
+        return self.allowed.sum(1) > 1
+
+    @property
+    def has_features(self) -> Tensor:
+        """Which columns of y belong to a node that has columns in x."""
+        return torch.isin(self.effect, self.cause[self.block])
+
+    @property
+    def is_own(self) -> Tensor:
+        """(causes, this rank's effects)"""
+        nodes = torch.arange(len(self.allowed), device=self.x.device)
+        return nodes[:, None] == nodes[self.share]
+
+    def past(self, lag: int) -> Tensor:
+        """All nodes' outputs so many steps before y, without the controls."""
+        return self.controls.project_out(self.series.values[self.rows - lag])
+
+    def gather(self, values: Tensor) -> Tensor:
+        """Concatenate all ranks' values along the last dimension, which is their effects or outputs."""
+        if self.ranks.count == 1:
+            return values
+        return torch.cat(self.ranks.collect(values.cpu()), -1).to(values.device)
+
+    def by_effect(self, values: Tensor) -> Tensor:
+        """Sums over each node's outputs, which are the last dimension."""
+        if len(self.effect) == self.nodes:
+            return values
+        return values.new_zeros(*values.shape[:-1], self.nodes).index_add_(-1, self.effect, values)
+
+
+class Controls:
+    """What every model has for free: a mean or one for each trial, the terms of time, and the covariates."""
+
+    def __init__(self, series: Series, rows: np.ndarray, lags: int) -> None:
+        cleaned, device = series.cleaned, series.device
+        trial = np.unique(cleaned.panel.trial[rows] * cleaned.offsets_removed, return_inverse=True)[1]
+        #: For each row, which mean it has, and how many rows share that.
+        self.level, self.counts = (
+            torch.from_numpy(v).to(device) for v in (trial, np.bincount(trial)[trial, None])
+        )
+        self._levels = int(trial.max()) + 1
+        # A shift is blurred by the lags, so it comes at each. The other terms are their own lags.
+        shifts = [term for term in cleaned.terms if term.kind == "shift"]
+        lagged = torch.cat([torch.from_numpy(term_columns(shifts, cleaned.panel)), series.covariates], 1)
+        columns = torch.from_numpy(term_columns(cleaned.terms, cleaned.panel))[rows]
+        earlier = [lagged[cleaned.panel.before(rows, lag)] for lag in range(lags + 1)]
+        columns = torch.cat([columns, *earlier], 1).to(device)
+        #: (rows, k), of all but the means.
+        self.basis = orthonormal_basis(self._centre(columns / columns.norm(dim=0).clamp_min(1e-12)))
+        fitted = self.basis.square().sum(1, keepdim=True)
+        #: (rows, 1), of these and of the evoked response.
+        self.leverage = (
+            torch.from_numpy(cleaned.leverage[rows, None]).to(device) + 1 / self.counts.double() + fitted
+        )
+        #: What errors are multiplied by, as these were fitted on the held-out rows too (Craven and Wahba).
+        self.optimism = (1 - fitted.mean()).clamp_min(0.1) ** -2
+
+    def project_out(self, v: Tensor) -> Tensor:
+        v = self._centre(v)
+        return residualise(v, self.basis.to(v.dtype)) if self.basis.shape[1] else v
+
+    def _centre(self, v: Tensor) -> Tensor:
+        if self._levels == 1:
+            return v - v.mean(0)
+        return (
+            v - v.new_zeros(self._levels, v.shape[1]).index_add_(0, self.level, v)[self.level] / self.counts
+        )
+
+
+@dataclass(frozen=True)
+class NodeFeatures:
+    #: (rows, outputs): the channels, or their leading components.
+    values: Tensor
+    #: (channels, outputs), with orthonormal columns.
+    basis: Tensor
+    #: For each kernel, (rows, features) that are uncorrelated and have variance 1 in total.
+    features: list[Tensor]
+    #: For each row, the squared part of the channels that `values` leaves out.
+    remainder: Tensor
+
+
+def allowed_edges(nodes: Sequence[str], causes: Any, forbidden: Any) -> np.ndarray:
+    """(causes, effects): the edges that may exist. A node's own past always may."""
+    allowed = np.full((len(nodes), len(nodes)), causes is None)
+    if causes is not None:
+        allowed[match_columns("causes", causes, nodes)] = True
+    for pair in map(as_list, as_list(forbidden)):
+        if len(pair) != 2:
+            raise KernwerkError("forbidden must be a list of pairs, as in [[cause, effect]].")
+        allowed[np.ix_(*(match_columns("forbidden", end, nodes) for end in pair))] = False
+    np.fill_diagonal(allowed, True)
+    if allowed.sum() == len(nodes):
+        raise KernwerkError("causes and forbidden leave no edge to look for. Allow at least one.")
+    return allowed
+
+
+def possible_edges(design: Design) -> np.ndarray:
+    """(causes, effects): the allowed edges between two different nodes."""
+    return design.allowed.cpu().numpy() & ~np.eye(design.nodes, dtype=bool)
+
+
+def make_series(
+    cleaned: CleanedPanel, kernels: Sequence[Kernel], allowed: np.ndarray, device: torch.device, ranks: Ranks
+) -> Series:
+    """Make the features of all nodes and covariates. They take many small calls, so the CPU makes them."""
+    panel, values, inputs = cleaned.panel, torch.from_numpy(cleaned.panel.values), cleaned.inputs
+    # A node that is all redundant causes no other, but keeps its features, which are its own past.
+    has_inputs = np.array([bool(own) for own in inputs.values()])
+    allowed = (allowed & has_inputs[:, None]) | np.eye(len(allowed), dtype=bool)
+
+    def node(name: str) -> NodeFeatures:
+        own = panel.nodes[name]
+        return make_node(name, values[:, own], values[:, inputs[name] or own], kernels)
+
+    covariates = [values[:, :0]]
+    for name, own in panel.covariates.items():
+        further = kernel_features(name, values[:, own], kernels) if len(own) == 1 else []
+        covariates += [values[:, own].nan_to_num(), *further]
+    nodes = ranks.map(node, [*panel.nodes])
+    return Series(
+        cleaned, nodes, torch.cat(covariates, 1), torch.from_numpy(allowed).to(device), device, ranks
+    )
+
+
+def max_features(channels: int) -> int:
+    """Of one kernel on one node."""
+    return min(_FEATURES_PER_CHANNEL * channels, _MAX_FEATURES)
+
+
+def make_node(name: str, channels: Tensor, inputs: Tensor, kernels: Sequence[Kernel]) -> NodeFeatures:
+    """`inputs` are those of the channels that may be causes."""
+    complete = ~channels.isnan().any(1)
+    channels = channels.nan_to_num()
+    basis = torch.eye(channels.shape[1], dtype=torch.float64)
+    if channels.shape[1] > MAX_OUTPUTS:
+        basis = torch.linalg.svd(channels[complete], full_matrices=False).Vh[:MAX_OUTPUTS].T
+    values = channels @ basis
+    features = kernel_features(name, inputs, kernels)
+    return NodeFeatures(values, basis, features, (channels - values @ basis.T).square().sum(1))
+
+
+def kernel_features(name: str, inputs: Tensor, kernels: Sequence[Kernel]) -> list[Tensor]:
+    """Each kernel's features are orthogonal to earlier ones, so that none repeats the linear part."""
+    if inputs.shape[1] == 0:
+        return [inputs] * len(kernels)
+    complete = ~inputs.isnan().any(1)
+    inputs, weights, features = inputs.nan_to_num(), complete.double() / complete.sum(), list[Tensor]()
+    for kernel in kernels:
+        block = inputs if type(kernel) is Linear else _nystrom(name, kernel, inputs[complete])(inputs)
+        size = (weights @ block.square()).sum()
+        block = block - weights @ block
+        for earlier in features:
+            block = block - earlier @ ((earlier.T * weights) @ block / (weights @ earlier.square())[:, None])
+        squares, axes = (part.flip(-1) for part in torch.linalg.eigh((block.T * weights) @ block))
+        nonzero = (squares > 1e-8 * size) & (squares > 1e-4 * squares[:1])
+        kept = nonzero.nonzero()[: max_features(inputs.shape[1]), 0]
+        features.append(block @ axes[:, kept] / squares[kept].sum().sqrt())
+    return features
+
+
+def _nystrom(name: str, kernel: Kernel, rows: Tensor) -> NystromFeatures:
+    candidates = NystromFeatures.candidates(rows)
+    fitted = deepcopy(kernel).to("cpu", torch.float64).fit(candidates[:_FITTED_ROWS])
+    return NystromFeatures.by_pivoting(fitted, candidates, _LANDMARKS, f"{name}: {type(kernel).__name__}")
+
+
+def orthonormal_basis(columns: Tensor) -> Tensor:
+    """Of (..., rows, k), whose columns had norms of about 1. A direction that is rounding becomes zeros."""
+    return product(columns, inverse_root(columns.mT @ columns))
+
+
+def inverse_root(gram: Tensor) -> Tensor:
+    """A matrix W with Wᵀ·gram·W = I, but for the directions that are rounding."""
+    values, vectors = torch.linalg.eigh(gram)
+    return vectors * torch.where(values > 1e-7, values.rsqrt(), 0)[..., None, :]
+
+
+def residualise(v: Tensor, basis: Tensor) -> Tensor:
+    return v - product(basis, basis.mT @ v)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b. Batches of outer products are several times as fast by broadcasting."""
+    return a * b if a.shape[-1] == 1 else a @ b
+
+
+def pad_positions(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row of a mask, the positions of its true entries, and which of those are no padding."""
+    counts = mask.sum(-1, keepdim=True)
+    width = int(counts.max()) if counts.numel() else 0
+    positions = (~mask).to(torch.int8).argsort(dim=-1, stable=True)[..., :width]
+    return positions, torch.arange(width, device=mask.device) < counts
+
+
+def fold_count(rows: int) -> int:
+    return 3 if rows >= 300 else 5
+
+
+def _folds(rows: np.ndarray, trial: np.ndarray, lags: int) -> tuple[Tensor, Tensor]:
+    """Hold out whole trials if there are enough, or else blocks of time, with a gap of `lags` rows."""
+    count = fold_count(len(rows))
+    fold = np.arange(len(rows)) * count // len(rows)
+    starts = np.r_[True, np.diff(trial) != 0]
+    by_trial = fold[starts][starts.cumsum() - 1]
+    if np.bincount(by_trial, minlength=count).min() >= len(rows) / (2 * count):
+        fold = by_trial
+    tests = fold == np.arange(count)[:, None]
+    trains = [(rows < rows[test].min() - lags) | (rows > rows[test].max() + lags) for test in tests]
+    return torch.from_numpy(np.array(trains)), torch.from_numpy(tests)

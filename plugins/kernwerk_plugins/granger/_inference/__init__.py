@@ -1,1 +1,0 @@
-"""The tests that give each edge a p-value, and checks of what they assume."""

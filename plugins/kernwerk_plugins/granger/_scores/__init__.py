@@ -1,1 +1,0 @@
-"""The models whose weights rank the edges, and the choice of their settings."""

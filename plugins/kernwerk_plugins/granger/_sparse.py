@@ -1,0 +1,463 @@
+"""The sparse model of each effect, in one of two forms.
+
+The additive form is a sparse sum of kernels on each node's past. It is fitted for all effects and folds at
+once, and its lags, penalty and sharing are chosen by held-out error. The joint form has the kernels on all
+causes at once, k(√w·x, √w·z), with w learned on the simplex.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk_plugins.granger._design import Design, Series
+from kernwerk_plugins.granger._messages import Messages
+from kernwerk_plugins.kernels import Linear
+from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, kernel_block
+from kernwerk_plugins.matrix_kernel import BatchedProblem, BatchedSolution, batched_block_descent
+
+# Granger's question is what a cause adds to the effect's own past, so that past is penalised less. The factor
+# is a heuristic.
+_OWN_PAST_GAIN = 4.0
+# The largest score of a cause without weight: small, so that it mostly ranks below those with one.
+_INACTIVE_SCORE = 0.01
+_TINY, _MIN_SCALE, _MAX_SLOPE = 1e-12, 1e-6, 1.1
+
+# Roughly geometric, so that few fits cover the range.
+_LAGS = (1, 2, 3, 5, 8)
+# Longer lags are tried only while they keep this fraction of the rows (half of it, if those are
+# many) and need no more features than this.
+_ROWS_KEPT, _MAX_FEATURES = 0.75, 1600
+# The penalty path, in units of the noise over √rows: ratios of about √2, and coarser at the weak end.
+_STRENGTHS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5, 0.25, 0.1)
+# Exponents on a cause's relevance: half and full sharing.
+_SHARINGS = (0.5, 1.0)
+# Warm-started fits on the path only rank the penalties, so they get fewer iterations than the final fit.
+_PATH_ITERATIONS, _FINAL_ITERATIONS = 4, 20
+# The path ends at a gain below the first, but not above the second strength, where the error is still flat.
+_MIN_PATH_GAIN, _FLAT_STRENGTH = 1e-4, 2.5
+
+# Each iteration factors a Gram matrix in cubic time.
+_MAX_JOINT_ROWS = 1000
+# A coarse grid of factors on the bandwidths, and of ridge penalties per row, for standardised series.
+_WIDTHS, _RIDGES = (0.5, 1.0), (1e-5, 1e-4, 1e-3)
+# A fixed, heuristic number of updates of w. Ranking the causes needs no convergence.
+_JOINT_ITERATIONS = 8
+# The settings are chosen on only this many effects, to save time.
+_PILOTS = 3
+# The product of two entries then stays a normal float64, on which arithmetic is fast.
+_LOWEST_EXPONENT = -430.0
+# The step of a finite difference, for a kernel that has no gradient.
+_DIFFERENCE_STEP = 1e-3
+
+
+@dataclass
+class SparseModel:
+    """Of all effects, on the CPU."""
+
+    tuned: TunedModel
+    forms: list[str]
+    #: (causes, effects), as from `edge_sizes` and `edge_nearness`.
+    sizes: Tensor
+    nearness: Tensor
+    #: (rows, effects), held out.
+    errors: Tensor
+    #: (rows, outputs)
+    residuals: Tensor
+    output_kernels: Tensor
+    joint_settings: JointSettings | None = None
+
+
+def fit_additive(design: Design, learn_outputs: bool, name: str) -> SparseModel:
+    tuned = tune_with_sharing(design, learn_outputs)
+    solution, residuals = fit_all_rows(tuned, learn_outputs)
+    return SparseModel(
+        tuned,
+        [name] * design.nodes,
+        edge_sizes(solution, design)[0].cpu(),
+        edge_nearness(solution, design)[0].cpu(),
+        tuned.errors.cpu().clone(),
+        design.gather(residuals).cpu(),
+        torch.block_diag(*design.ranks.collect(solution.output_kernels[0].cpu())),
+    )
+
+
+def try_joint(
+    model: SparseModel,
+    kernels: Sequence[Kernel],
+    effects: list[int],
+    is_forced: bool,
+    progress: Callable[[str], None],
+    messages: Messages,
+) -> list[int]:
+    """Give these effects the joint form where it predicts better. Return those that got it."""
+    design = model.tuned.design
+    try:
+        fits, settings = fit_joint(design, kernels, effects, progress)
+    except KernwerkError as error:
+        messages.warn(f"The joint form was left out. {error}")
+        return []
+    winners = design.ranks.on_first(
+        lambda: [i for i in effects if is_forced or fits[i].errors.mean() < model.errors[:, i].mean()]
+    )
+    for i in winners:
+        model.forms[i], model.errors[:, i], model.sizes[:, i] = "joint", fits[i].errors, fits[i].scores
+        model.residuals[:, design.effect.cpu() == i], model.joint_settings = fits[i].residuals, settings
+    return winners
+
+
+def fall_back(model: SparseModel, own_past: Tensor) -> None:
+    """A model that does worse than "same as last time" gives way to the node's own past."""
+    unchanged = persistence_errors(model.tuned.design).cpu()
+    for i in (model.errors.mean(0) > unchanged.mean(0) + 1e-12).nonzero()[:, 0].tolist():
+        model.forms[i], model.errors[:, i] = "own past", own_past[:, i]
+
+
+@dataclass(frozen=True)
+class TunedModel:
+    """A model's best settings, and its held-out squared errors as (rows, effects)."""
+
+    design: Design
+    problem: AdditiveProblem
+    strength: float
+    errors: Tensor
+    loss: float
+    #: The fit on the folds at `strength`.
+    solution: BatchedSolution
+    sharing: float = 0.0
+    #: The strength of the unshared fit that the causes' relevance is read from.
+    pilot_strength: float = 0.0
+
+
+def lag_candidates(series: Series, messages: Messages) -> list[int]:
+    panel, features = series.cleaned.panel, series.features.shape[1]
+    most = len(panel.rows(1))
+
+    def has_rows(lags: int) -> bool:
+        rows = len(panel.rows(lags))
+        return rows >= max(_ROWS_KEPT * most, 20 * lags) or rows >= max(_ROWS_KEPT * most / 2, 100 * lags)
+
+    wanted = [1, *filter(has_rows, _LAGS[1:])]
+    quick = [lags for lags in wanted if lags == 1 or features * lags <= _MAX_FEATURES]
+    if quick != wanted:
+        messages.note(f"With so many series, lags above {quick[-1]} were not tried. Set lags to use more.")
+    return quick
+
+
+def choose_lags(
+    series: Series, candidates: list[int], learn_outputs: bool, progress: Callable[[str], None]
+) -> tuple[int, dict[int, float]]:
+    """Return the fewest lags within a standard error of the best, and each candidate's mean log error."""
+    rows, tried = series.cleaned.panel.rows(max(candidates)), {}
+    for lags in candidates:
+        progress(f"trying {lags} lags")
+        tuned = tune_without_sharing(series.design(lags, rows), learn_outputs)
+        tried[lags] = tuned.loss, tuned.errors
+    best = min(tried.values(), key=lambda pair: pair[0])[1]
+    chosen = series.ranks.on_first(lambda: next(k for k in tried if not clearly_better(best, tried[k][1])))
+    return chosen, {lags: loss for lags, (loss, _) in tried.items()}
+
+
+def tune_with_sharing(design: Design, learn_outputs: bool) -> TunedModel:
+    """Each fold learns the causes' relevance from its own training rows."""
+    best = plain = tune_without_sharing(design, learn_outputs)
+    for sharing in _SHARINGS if design.nodes > 2 else ():
+        gains = shared_gains(plain.solution, design, sharing)
+        found = tune(design, plain.problem, gains, plain)
+        if found.loss >= best.loss:
+            break
+        best = replace(found, sharing=sharing, pilot_strength=plain.strength)
+    return best
+
+
+def tune_without_sharing(design: Design, learn_outputs: bool) -> TunedModel:
+    return tune(design, AdditiveProblem(design, design.trains, learn_outputs), plain_gains(design))
+
+
+def tune(
+    design: Design, problem: AdditiveProblem, gains: Tensor, near: TunedModel | None = None
+) -> TunedModel:
+    """The path starts at the top, or from a model that is `near`, one step above its strength."""
+    solution, start, best = None, 0, None
+    if near is not None:
+        solution, start = near.solution, max(_STRENGTHS.index(near.strength) - 1, 0)
+    for strength in _STRENGTHS[start:]:
+        iterations = _PATH_ITERATIONS if solution else 2 * _PATH_ITERATIONS
+        solution = batched_block_descent(problem, strength, gains, iterations, solution)
+        errors = problem.held_out_errors(solution)
+        tuned = TunedModel(design, problem, strength, errors, mean_log_error(errors, design.ranks), solution)
+        if best is not None and tuned.loss > best.loss - _MIN_PATH_GAIN and strength < _FLAT_STRENGTH:
+            break
+        if best is None or tuned.loss < best.loss:
+            best = tuned
+    assert best is not None
+    return best
+
+
+def mean_log_error(errors: Tensor, ranks: Ranks) -> float:
+    """The mean log error over the nodes, so that each counts equally, however predictable it is."""
+    return ranks.on_first(lambda: errors.mean(0).clamp_min(1e-9).log().mean().item())
+
+
+def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
+    """Whether the gain exceeds its standard error, taken over blocks of rows to allow for autocorrelation."""
+    gains = ((simpler - errors) / simpler.mean(0).clamp_min(1e-9)).mean(1)
+    block_means = torch.stack([part.mean() for part in gains.tensor_split(min(20, len(gains)))])
+    return bool(block_means.mean() > block_means.std() / len(block_means) ** 0.5)
+
+
+def own_past_errors(tuned: TunedModel) -> Tensor:
+    """Of each node's additive model on its own past, or of "same as last time" where that does better."""
+    design, gains = tuned.design, plain_gains(tuned.design)
+    errors = tune(design, tuned.problem, gains * (gains > 1), tuned).errors
+    unchanged = persistence_errors(design)
+    return torch.where(unchanged.mean(0) < errors.mean(0), unchanged, errors)
+
+
+def persistence_errors(design: Design) -> Tensor:
+    """(rows, all effects), of "same as last time"."""
+    return squared_errors(design, design.local.y - design.past(1)[:, design.own_outputs])
+
+
+def fit_all_rows(tuned: TunedModel, learn_outputs: bool) -> tuple[BatchedSolution, Tensor]:
+    """The solution for this rank's effects, and its (rows, outputs) residuals."""
+    design, pilot = tuned.design, None
+    problem = AdditiveProblem(design, torch.ones_like(design.trains[:1]), learn_outputs)
+    gains = plain_gains(design)
+    if tuned.sharing:
+        pilot = batched_block_descent(problem, tuned.pilot_strength, gains, 2 * _PATH_ITERATIONS)
+        gains = shared_gains(pilot, design, tuned.sharing)
+    solution = batched_block_descent(problem, tuned.strength, gains, _FINAL_ITERATIONS, pilot)
+    return solution, problem.unscaled_residuals(solution)[0]
+
+
+class AdditiveProblem(BatchedProblem):
+    """A task for each of this rank's effects: what its own last value leaves to be explained.
+
+    That value is not penalised, or a slow series would be modelled worse than by "same as last time".
+    """
+
+    def __init__(self, design: Design, folds: Tensor, learn_outputs: bool) -> None:
+        own, self._design = design.local, design
+        targets, rest = innovations(design, folds), innovations(design, torch.ones_like(folds[:1]))[0]
+        variances = own.by_effect(rest.square().mean(0)) / own.by_effect(torch.ones_like(rest[0]))
+        self._scales = variances.sqrt().clamp_min(_MIN_SCALE)[own.effect]
+        super().__init__(
+            own.x, targets / self._scales, own.block, own.effect, folds, len(own.cause), learn_outputs
+        )
+
+    def unscaled_residuals(self, solution: BatchedSolution) -> Tensor:
+        """(folds, rows, outputs), in the units of y."""
+        return self.residuals(solution.coefficients) * self._scales
+
+    def held_out_errors(self, solution: BatchedSolution) -> Tensor:
+        """(rows, all effects): each row's squared error in the fold that holds it out."""
+        return squared_errors(
+            self._design, (self.unscaled_residuals(solution) * self._design.tests[:, :, None]).sum(0)
+        )
+
+
+def innovations(design: Design, folds: Tensor) -> Tensor:
+    """(folds, rows, this rank's outputs): y less its regression on its own last value in each fold."""
+    y, last = design.local.y, design.past(1)[:, design.own_outputs]
+    shares = folds.double() / folds.sum(1, keepdim=True)
+    means = shares @ last
+    variances = shares @ last.square() - means.square()
+    slopes = (shares @ (last * y) - means * (shares @ y)) / (variances + _TINY)
+    # A series that barely moves in one fold's rows could get any slope there.
+    return y - slopes.clamp(-_MAX_SLOPE, _MAX_SLOPE)[:, None] * last
+
+
+def squared_errors(design: Design, residuals: Tensor) -> Tensor:
+    """(rows, all effects), from this rank's held-out residuals."""
+    return design.gather(design.local.by_effect(residuals.square())) * design.controls.optimism
+
+
+def plain_gains(design: Design) -> Tensor:
+    """(blocks, this rank's effects): what each block's penalty is divided by."""
+    return torch.where(design.is_own, _OWN_PAST_GAIN, design.local.allowed.double())[design.cause]
+
+
+def edge_sizes(solution: BatchedSolution, design: Design) -> Tensor:
+    """(folds, causes, all effects): the summed weights, in units of the effect's noise."""
+    weights = solution.weights * (solution.violations > 1) / solution.noise
+    sizes = weights.new_zeros(len(weights), design.nodes, weights.shape[2]).index_add_(
+        1, design.cause, weights
+    )
+    return design.gather(sizes * ~design.is_own)
+
+
+def edge_nearness(solution: BatchedSolution, design: Design) -> Tensor:
+    """(folds, causes, all effects): how near each cause comes to having a weight, from 0 to 1."""
+    violations = solution.violations.clamp_max(1)
+    nearness = violations.new_zeros(len(violations), design.nodes, violations.shape[2])
+    nearness.scatter_reduce_(1, design.cause[None, :, None].expand_as(violations), violations, "amax")
+    return design.gather(nearness * ~design.is_own)
+
+
+def shared_gains(solution: BatchedSolution, design: Design, sharing: float) -> Tensor:
+    """Gains that favour the causes which matter to many effects, as hubs do."""
+    scores = edge_sizes(solution, design) + _INACTIVE_SCORE * edge_nearness(solution, design)
+    relevance = scores.norm(dim=2, keepdim=True)
+    relevance = (1 + relevance / relevance.mean(1, keepdim=True).clamp_min(_TINY)) / 2
+    plain = plain_gains(design)
+    return torch.where(plain == 1, relevance[:, design.cause] ** sharing, plain)
+
+
+@dataclass(frozen=True)
+class JointSettings:
+    lags: int
+    width: float
+    ridge: float
+
+
+@dataclass(frozen=True)
+class JointFit:
+    #: Held-out squared errors and residuals, by row. All are on the CPU.
+    errors: Tensor
+    residuals: Tensor
+    #: For each cause, how much the prediction moves with it, in units of the noise.
+    scores: Tensor
+
+
+def fit_joint(
+    design: Design, kernels: Sequence[Kernel], effects: list[int], progress: Callable[[str], None]
+) -> tuple[dict[int, JointFit], JointSettings]:
+    """The settings are chosen on a few of the effects and one fold, and then serve them all."""
+    pilots = effects[:: math.ceil(len(effects) / _PILOTS)]
+    train, test = _subsample(design.trains[-1]), _subsample(design.tests[-1])
+    # A linear kernel has no interactions to add, so it serves only where it is the only one.
+    kernels = [kernel for kernel in kernels if not isinstance(kernel, Linear)] or kernels
+
+    def pilot_loss(settings: JointSettings) -> float:
+        loss = 0.0
+        for effect in pilots:
+            rows = _effect_rows(design, effect, settings.lags)
+            unexplained = _fit_kernel_ridge(_JointKernel(kernels, rows.x), rows[train], settings)[0]
+            loss += unexplained(rows[test]).square().mean().clamp_min(1e-12).log().item()
+        return loss
+
+    def best(candidates: list[JointSettings]) -> JointSettings:
+        losses = design.ranks.map(pilot_loss, candidates)
+        return candidates[losses.index(min(losses))]
+
+    progress("choosing the joint kernel's settings")
+    settings = best([JointSettings(1, width, ridge) for width, ridge in product(_WIDTHS, _RIDGES)])
+    if design.lags > 1:
+        settings = best([JointSettings(k, settings.width, settings.ridge) for k in {1, 2, design.lags}])
+
+    def fit(effect: int) -> JointFit:
+        progress(f"joint kernel for node {effect + 1}")
+        rows = _effect_rows(design, effect, settings.lags)
+        kernel, residuals = _JointKernel(kernels, rows.x), torch.zeros_like(rows.y)
+        for trains, tests in zip(map(_subsample, design.trains), design.tests, strict=True):
+            residuals[tests] = _fit_kernel_ridge(kernel, rows[trains], settings)[0](rows[tests])
+        slopes = _fit_kernel_ridge(kernel, rows[_subsample(torch.ones_like(design.trains[0]))], settings)[1]
+        errors = residuals.square().sum(1)
+        squares = slopes.new_zeros(design.nodes).index_add_(0, rows.cause, slopes.square())
+        squares[effect] = 0
+        scores = squares / errors.mean().clamp_min(1e-6)
+        return JointFit(errors.cpu(), residuals.cpu(), scores.sqrt().cpu())
+
+    return dict(zip(effects, design.ranks.map(fit, effects), strict=True)), settings
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """One effect's regression. The controls are a linear part of it, as projecting them out would bend x."""
+
+    #: The standardised past of the possible causes, and each column's node.
+    x: Tensor
+    cause: Tensor
+    controls: Tensor
+    y: Tensor
+
+    def __getitem__(self, rows: Tensor) -> _Rows:
+        return _Rows(self.x[rows], self.cause, self.controls[rows], self.y[rows])
+
+
+def _effect_rows(design: Design, effect: int, lags: int) -> _Rows:
+    values, is_own = design.series.values, design.effect == effect
+    is_cause = (design.has_features | is_own) & design.allowed[design.effect, effect]
+    past = torch.cat([values[design.rows - lag][:, is_cause] for lag in range(1, lags + 1)], 1)
+    controls, cause = design.controls.basis * len(past) ** 0.5, design.effect[is_cause].repeat(lags)
+    return _Rows(past / past.std(0).clamp_min(1e-6), cause, controls, values[design.rows][:, is_own])
+
+
+def _subsample(mask: Tensor) -> Tensor:
+    rows = mask.nonzero()[:, 0]
+    places = torch.linspace(0, len(rows) - 1, _MAX_JOINT_ROWS, device=mask.device).long()
+    return rows if len(rows) <= _MAX_JOINT_ROWS else rows[places]
+
+
+class _JointKernel:
+    """The mean of the kernels, fitted to the inputs at equal weights."""
+
+    def __init__(self, kernels: Sequence[Kernel], x: Tensor) -> None:
+        sample = x[:: math.ceil(len(x) / 128)] / x.shape[1] ** 0.5
+        try:
+            self._kernels = [deepcopy(kernel).to(x).fit(sample) for kernel in kernels]
+            self._sigma = self._kernels[0].gaussian_bandwidth() if len(kernels) == 1 else None
+            self(sample, sample)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise KernwerkError(
+                f"The joint form gives the kernels {x.shape[1]} columns, and one fails on them: {error}"
+            ) from error
+
+    def __call__(self, x: Tensor, z: Tensor) -> Tensor:
+        if self._sigma:
+            return gaussian_block(
+                gaussian_factor(x, self._sigma, True), gaussian_factor(z, self._sigma), _LOWEST_EXPONENT
+            )
+        return torch.stack([kernel_block(each, x, z, type(each).__name__) for each in self._kernels]).mean(0)
+
+    def slopes(self, x: Tensor, gram: Tensor, coefficients: Tensor) -> Tensor:
+        """(rows, outputs, columns): the gradient of the prediction at its own rows."""
+        if self._sigma:
+            moved = (gram @ (coefficients[:, :, None] * x[:, None]).flatten(1)).unflatten(1, (-1, x.shape[1]))
+            return (moved - (gram @ coefficients)[:, :, None] * x[:, None]) / self._sigma**2
+        with torch.inference_mode(False), torch.enable_grad():
+            at, fixed, coefficients = x.clone().requires_grad_(), x.clone(), coefficients.clone()
+            blocks = torch.stack([each(at, fixed) for each in self._kernels]).mean(0)
+            if blocks.requires_grad:
+                totals = [(blocks @ own).sum() for own in coefficients.T]
+                parts = [torch.autograd.grad(total, at, retain_graph=True)[0] for total in totals]
+                return torch.stack(parts, 1).nan_to_num()
+        steps = _DIFFERENCE_STEP * torch.eye(x.shape[1]).to(x)
+        return torch.stack([(self(x + s, x) - self(x - s, x)) @ coefficients for s in steps], 2) / (
+            2 * _DIFFERENCE_STEP
+        )
+
+
+def _fit_kernel_ridge(
+    kernel: _JointKernel, rows: _Rows, settings: JointSettings
+) -> tuple[Callable[[_Rows], Tensor], Tensor]:
+    """What gives the residuals of other rows, and the root mean square of the fit's slope in each column.
+
+    Each wⱼ is set in proportion to that slope. The slope has wⱼ as a factor, so this is multiplicative,
+    like the update of kernel weights, and drives irrelevant columns to 0.
+    """
+    x, y, mean, slopes = rows.x, rows.y, rows.y.mean(0), rows.x.new_ones(rows.x.shape[1])
+    for _ in range(_JOINT_ITERATIONS):
+        scales = ((slopes + 1e-12) / (slopes + 1e-12).sum()).sqrt() / settings.width
+        scaled = x * scales
+        gram = kernel(scaled, scaled)
+        system = torch.addmm(gram, rows.controls, rows.controls.T)
+        system.diagonal().add_(settings.ridge * gram.trace().clamp_min(1e-6))
+        coefficients = torch.cholesky_solve(y - mean, torch.linalg.cholesky_ex(system).L)
+        slopes = kernel.slopes(scaled, gram, coefficients).square().sum(1).mean(0).sqrt() * scales
+
+    def unexplained(new: _Rows) -> Tensor:
+        fitted = torch.cat(
+            [kernel(part, scaled) @ coefficients for part in (new.x * scales).split(_MAX_JOINT_ROWS)]
+        )
+        return new.y - mean - fitted - new.controls @ (rows.controls.T @ coefficients)
+
+    return unexplained, slopes

@@ -1,1 +1,0 @@
-"""The baselines that HSIC is compared with."""

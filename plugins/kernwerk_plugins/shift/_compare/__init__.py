@@ -1,1 +1,0 @@
-"""The folds, methods and fits of a comparison."""

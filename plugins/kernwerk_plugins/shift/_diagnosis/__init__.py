@@ -1,1 +1,0 @@
-"""From held-out predictions to a verdict and a report."""
