@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -268,8 +270,8 @@ def test_links_within_a_step_rank_a_brain_network_that_lags_cannot(real_data):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("default::kernwerk.KernwerkWarning")
 def test_drosophila_is_said_to_be_a_weak_ranking(real_data, kernwerk):
+    warnings.simplefilter("default", KernwerkWarning)  # This file ignores them otherwise.
     files = [
         f"data.path={real_data('drosophila/expression.csv')}",
         f"data.groups={real_data('drosophila/groups35.csv')}",

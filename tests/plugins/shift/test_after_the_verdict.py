@@ -151,18 +151,25 @@ def test_a_large_table_needs_no_further_fits_to_explain_a_rise(kernwerk):
 
 
 @pytest.mark.slow
-def test_spare_rows_leave_the_coverage_as_it_is_and_weights_have_no_part_in_their_error(kernwerk):
-    def compared(count, *words):
+def test_spare_rows_leave_the_coverage_as_it_is(kernwerk):
+    def coverage(count):
         parts = [rows(3334, k, 8 * k).assign(site=k)[:count] for k in range(4)]
         pd.concat(parts).eval("y = heat + wind * (1 + site)").to_csv("t.csv", index=False)
-        finished = kernwerk(ALONE, "data.group=site", *words)
-        return finished.metrics, pd.read_csv(finished.folder / "coverage.csv")[["coverage", "width"]]
+        finished = kernwerk(ALONE, "data.group=site")
+        return pd.read_csv(finished.folder / "coverage.csv"), finished.metrics["compare/fits"]
 
-    # A fold spares rows if it trains on 10,000.
+    # A fold spares rows if it trains on 10,000, and then needs no random folds.
+    (spared, fewer_fits), (plain, fits) = coverage(3334), coverage(3333)
+    assert fewer_fits < fits
+    np.testing.assert_allclose(spared[["coverage", "width"]], plain[["coverage", "width"]], rtol=0.05)
+
+
+@pytest.mark.slow
+def test_weights_have_no_part_in_the_error_on_spare_rows(kernwerk):
+    pd.concat([rows(3334, k, 3 * k).assign(site=k) for k in range(4)]).to_csv("t.csv", index=False)
     rows(200, 9, 12).drop(columns="y").to_csv("new.csv", index=False)
-    metrics, spared = compared(3334, "data.test_path=new.csv baselines=[ridge] stack=false")
-    assert metrics["ridge+weights/random_cv_error"] == metrics["ridge/random_cv_error"]
-    np.testing.assert_allclose(spared, compared(3333)[1], rtol=0.05)
+    found = kernwerk(LINEAR, "data.group=site data.test_path=new.csv baselines=[ridge] stack=false")
+    assert found.metrics["ridge+weights/random_cv_error"] == found.metrics["ridge/random_cv_error"]
 
 
 @pytest.mark.slow
