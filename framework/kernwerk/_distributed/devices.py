@@ -2,14 +2,14 @@
 
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 
-from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
+from kernwerk._errors import KernwerkError
+from kernwerk.utils import parse_setting, warn
 
 # CPU ranks may outnumber the cores up to here, so that a distributed job can be tried on a small machine.
 _ALWAYS_ALLOWED_PROCESSES = 8
@@ -28,23 +28,26 @@ class Devices:
 
     @classmethod
     def of(cls, trainer: Mapping[str, Any]) -> Self:
+        """The devices that `accelerator`, `devices` and `num_nodes` ask for, checked on this machine."""
         accelerator, nodes = trainer.get("accelerator", "auto"), trainer.get("num_nodes", 1)
-        check_choice("trainer.accelerator", accelerator, ["auto", "cpu", "gpu", "cuda"])
+        if accelerator != "auto":  # The default needs no pydantic.
+            parse_setting(Literal["auto", "cpu", "gpu", "cuda"], accelerator, "trainer.accelerator")
         if type(nodes) is not int or nodes < 1:
             raise KernwerkError(f"trainer.num_nodes is {nodes!r}, but must be a whole number from 1 up.")
         given = trainer.get("devices", 1)
         # Lightning's "auto" would also pick Apple's GPU, which has no float64.
-        if accelerator != "cpu" and (gpus := torch.cuda.device_count()):
+        gpus = 0 if accelerator == "cpu" else torch.cuda.device_count()
+        if gpus:
             problem = None if _driver_works() else _gpu_error(torch.device("cuda", 0))
             if problem is None:
                 devices = cls("cuda", _indices(given, gpus), nodes)
                 # The launching process must not touch a GPU, which may admit only one process.
-                if devices.processes > 1 or (problem := _gpu_error(devices.local)) is None:
+                problem = _gpu_error(devices.local) if devices.processes == 1 else None
+                if problem is None:
                     return devices
             if accelerator != "auto":
                 raise KernwerkError(f"{problem} Use trainer.accelerator=cpu.")
-            message = f"{problem} The CPU is used instead; trainer.accelerator=cpu silences this warning."
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
+            warn(f"{problem} The CPU is used instead; trainer.accelerator=cpu silences this warning.")
             given = len(given) if isinstance(given, list) else given
         elif accelerator in ("gpu", "cuda"):
             raise KernwerkError("torch finds no CUDA device. Use trainer.accelerator=cpu.")
@@ -64,7 +67,8 @@ class Devices:
     def set_current(self) -> None:
         """Make this rank's GPU the current CUDA device."""
         if self.kind == "cuda":
-            if problem := _gpu_error(self.local):
+            problem = _gpu_error(self.local)
+            if problem:
                 raise KernwerkError(
                     f"{problem} List others in trainer.devices, or use trainer.accelerator=cpu."
                 )

@@ -43,7 +43,10 @@ def check_memory(needed: float, device: torch.device | str, what: str, way_out: 
     Raises:
         KernwerkError: If less than `needed` is free.
     """
-    if needed > _BYTES_THAT_FIT and needed > (free := free_memory(torch.device(device), local_ranks())):
+    if needed <= _BYTES_THAT_FIT:
+        return
+    free = free_memory(torch.device(device), local_ranks())
+    if needed > free:
         raise KernwerkError(
             f"{what} needs about {needed / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB are free. {way_out}"
         )

@@ -38,41 +38,17 @@ class Ranks:
 
     @classmethod
     def current(cls, group: Any = None) -> Self:
-        """Describe a process group that is already initialised.
-
-        Args:
-            group: The process group, or None for the default one.
-
-        Returns:
-            This process's rank in that group.
-
-        Raises:
-            KernwerkError: If `torch.distributed` is not initialised.
-        """
+        """This process's rank in a group that is already initialised, or with None in the default group."""
         if not (distributed.is_available() and distributed.is_initialized()):
             raise KernwerkError("There is no process group. Call torch.distributed.init_process_group first.")
         return cls(distributed.get_rank(group), distributed.get_world_size(group), group)
 
     def share(self, total: int) -> slice:
-        """Find this rank's shard of a sequence.
-
-        Args:
-            total: The length of the sequence.
-
-        Returns:
-            A slice, which may be empty. The shards are contiguous and in rank order.
-        """
+        """This rank's slice of `total` items. Slices are contiguous, in rank order, and may be empty."""
         return slice(total * self.index // self.count, total * (self.index + 1) // self.count)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Sum a tensor over the ranks (all-reduce).
-
-        Args:
-            tensor: This rank's term, of the same shape on every rank.
-
-        Returns:
-            The sum, bit-identical on every rank and detached from the graph.
-        """
+        """Sum tensors of one shape over the ranks. The sum is detached, and bit-identical on every rank."""
         if self.count == 1:
             return tensor.detach()
         total = tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -94,28 +70,14 @@ class Ranks:
         return rows if self.count == 1 else _AllGather.apply(rows, self)
 
     def collect(self, value: T) -> list[T]:
-        """Gather a Python object from every rank.
-
-        Args:
-            value: This rank's object. It is pickled, so keep it small and on the CPU.
-
-        Returns:
-            All ranks' objects, in rank order.
-        """
+        """Every rank's object, in rank order. They are pickled, so keep them small and on the CPU."""
         values = [value] * self.count
         if self.count > 1:
             distributed.all_gather_object(values, value, group=self.group)
         return values
 
     def first(self, value: Any) -> Any:
-        """Broadcast a Python object from rank 0.
-
-        Args:
-            value: The object, which is ignored on other ranks. It is pickled, so keep it on the CPU.
-
-        Returns:
-            Rank 0's object.
-        """
+        """Rank 0's object, on every rank. It is pickled, so keep it on the CPU."""
         values = [value]
         if self.count > 1:
             source = 0 if self.group is None else distributed.get_global_rank(self.group, 0)
@@ -124,11 +86,7 @@ class Ranks:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """A context manager that raises any rank's `KernwerkError` on all, so that none hangs.
-
-        Yields:
-            Nothing. The ranks exchange their errors when the block ends.
-        """
+        """When the block ends, raise any rank's `KernwerkError` on all of them, so that none hangs."""
         failure = None
         try:
             yield
@@ -139,36 +97,26 @@ class Ranks:
                 raise failure or each
 
     def map(self, function: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
-        """Apply a function to each item, sharded over the ranks. A `KernwerkError` is raised on all.
+        """Apply a function to each item, sharded over the ranks, and return all results in order.
 
-        Args:
-            function: A function of one item. Its results are pickled.
-            items: The items, which must be the same on every rank.
-
-        Returns:
-            The results for all items, in order.
+        The items must be the same on every rank. The results are pickled. A `KernwerkError` is raised on all.
         """
         with self.failing_together():
             own = [function(item) for item in items[self.share(len(items))]]
         return [result for part in self.collect(own) for result in part]
 
     def on_first(self, function: Callable[[], T]) -> T:
-        """Call a function on rank 0 only, and broadcast its result or its `KernwerkError`.
+        """Call a function on rank 0 only, and broadcast its pickled result or its `KernwerkError`.
 
         Use it for values that the code branches on, since machines that round differently could disagree.
-
-        Args:
-            function: A function without arguments. Its result is pickled.
-
-        Returns:
-            The result, on every rank.
         """
         outcome: Any = None
         try:
             outcome = None if self.index else function()
         except KernwerkError as error:
             outcome = error
-        if isinstance(outcome := self.first(outcome), KernwerkError):
+        outcome = self.first(outcome)
+        if isinstance(outcome, KernwerkError):
             raise outcome
         return outcome
 
@@ -218,14 +166,9 @@ class Ranks:
         return job(local, *arguments)
 
     def free_memory(self, device: torch.device) -> tuple[float, float]:
-        """Find the free memory in bytes, as a minimum over the ranks.
+        """The bytes that one rank can allocate on its device alone, and that each can if all do so at once.
 
-        Args:
-            device: This rank's device.
-
-        Returns:
-            The bytes that one rank can allocate alone, and those that each can allocate if all do so at once.
-                These differ for CPU ranks that share a machine.
+        Both are minima over the ranks. They differ for CPU ranks that share a machine.
         """
         host = socket.gethostname()
         sharers = self.collect(host).count(host)

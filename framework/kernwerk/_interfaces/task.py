@@ -85,23 +85,12 @@ class Task(ABC):
 
     @classmethod
     def place(cls, trainer: dict[str, Any]) -> dict[str, Any]:
-        """Override to say what `accelerator=auto` means for a divisible task. By default it takes GPUs.
+        """The `trainer` keys from which a divisible task's ranks are started, given those of the user.
 
-        Args:
-            trainer: The `trainer` setting, as the user gave it.
-
-        Returns:
-            The keys from which the ranks are started.
+        Override it to say what `accelerator=auto` means. By default that takes the GPUs.
         """
         return trainer
 
     @abstractmethod
     def run(self, run: Run) -> Result:
-        """Run the task. It is called on every rank.
-
-        Args:
-            run: The run's folder, seed, config and loggers.
-
-        Returns:
-            The metrics, and the content of the report.
-        """
+        """Run the task, and return its metrics and the content of its report. Every rank calls this."""

@@ -19,9 +19,10 @@ from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._registry.components import build
 from kernwerk._runs import terminal
 from kernwerk._runs.out_of_memory import short_memory_errors
+from kernwerk._runs.page import render_report
 from kernwerk._runs.replacing import working_folder
 from kernwerk._runs.signals import unwinding_on_sigterm
-from kernwerk._runs.tracking import tracking
+from kernwerk._runs.tracking import open_loggers
 from kernwerk._storage.folder import METRICS, REPORT
 from kernwerk._storage.stored_config import write_config
 from kernwerk._storage.writing import explaining_full_disk, write_text
@@ -37,46 +38,52 @@ def execute(config: dict[str, Any], ranks: Ranks) -> None:
     gc.set_threshold(_GC_THRESHOLD)
     _check_framework_keys(config)
     config["out"] = ranks.first(config["out"])
-    seed, folder = config["seed"], Path(str(config["out"])).expanduser()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-    run = Run(folder, seed, config, config["resume"], lambda *_: None, lambda *_: None, ranks)
+    random.seed(config["seed"])
+    np.random.seed(config["seed"])
+    torch.manual_seed(config["seed"])
     if ranks.index == 0:
-        _run_on_rank_zero(run)
-        return
-    with unwinding_on_sigterm(), warnings.catch_warnings(action="ignore"):
-        task = _build_task(config)
-        task.run(replace(run, folder=Path(ranks.collect("ready")[0])))
-        ranks.collect("done")
+        _run_on_rank_zero(config, ranks)
+    else:
+        _run_on_other_rank(config, ranks)
 
 
-def _run_on_rank_zero(run: Run) -> None:
-    config, folder = run.config, run.folder
+def _run_on_rank_zero(config: dict[str, Any], ranks: Ranks) -> None:
+    """Build the task, take the folder, open the loggers, run the task, and store and show its result."""
+    folder = Path(str(config["out"])).expanduser()
     with (
         unwinding_on_sigterm() as sigterm,
-        terminal.recorded_warnings() as warning_texts,
-        terminal.printed_logs(),
+        terminal.record_warnings() as warning_texts,
+        terminal.print_logs(),
     ):
         task = _build_task(config)
         with (
             explaining_full_disk(folder),
             working_folder(folder, config) as place,
-            tracking(config, place) as tracker,
-            sigterm.deferred_after_error(),
+            open_loggers(config, place) as tracker,
+            sigterm.defer_after_error(),
         ):
-            run.ranks.collect(str(place))  # The other ranks wait for this.
+            ranks.collect(str(place))  # The other ranks wait for this.
             with terminal.progress_bar() as progress:
+                seed, resume = config["seed"], config["resume"]
                 result = task.run(
-                    replace(run, folder=place, log=tracker.log, progress=progress, loggers=tracker.loggers)
+                    Run(place, seed, config, resume, tracker.log, progress, ranks, tracker.loggers)
                 )
-            run.ranks.collect("done")  # A run counts as finished only if every rank got through.
+            ranks.collect("done")  # A run counts as finished only if every rank got through.
             # A note may name a file, which is yet to move.
             result = replace(result, notes=[note.replace(str(place), str(folder)) for note in result.notes])
             _store(result, config, warning_texts, place)
             tracker.summarise(result)
     terminal.show(result.summary)
     print(*result.notes, f"Run folder: {folder}", f"Report:     {folder / REPORT}", sep="\n", flush=True)
+
+
+def _run_on_other_rank(config: dict[str, Any], ranks: Ranks) -> None:
+    with unwinding_on_sigterm(), warnings.catch_warnings(action="ignore"):
+        task = _build_task(config)
+        place = Path(ranks.collect("ready")[0])
+        seed, resume = config["seed"], config["resume"]
+        task.run(Run(place, seed, config, resume, log=lambda *_: None, progress=lambda *_: None, ranks=ranks))
+        ranks.collect("done")
 
 
 def _build_task(config: dict[str, Any]) -> Task:
@@ -94,13 +101,12 @@ def _check_framework_keys(config: dict[str, Any]) -> None:
 
 
 def _store(result: Result, config: dict[str, Any], warning_texts: list[str], folder: Path) -> None:
-    from kernwerk._runs.page import render  # matplotlib takes a second to import
-
-    if broken := [name for name, value in result.metrics.items() if not math.isfinite(value)]:
-        raise KernwerkError(
-            f"The run gave no finite value for {broken[0]}. Check the data for extreme values."
-        )
+    for name, value in result.metrics.items():
+        if not math.isfinite(value):
+            raise KernwerkError(
+                f"The run gave no finite value for {name}. Check the data for extreme values."
+            )
     config_text = write_config(folder, config)
-    write_text(folder / REPORT, render(result, warning_texts, config_text))
+    write_text(folder / REPORT, render_report(result, warning_texts, config_text))
     # Last, so that its presence marks a finished run.
     write_text(folder / METRICS, json.dumps(result.metrics, indent=2, ensure_ascii=False) + "\n")

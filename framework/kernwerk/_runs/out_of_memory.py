@@ -10,15 +10,16 @@ import torch
 from kernwerk._errors import KernwerkError
 
 # These have no type of their own. Under `ulimit -v`, loading a library or starting a thread can fail too.
-_UNTYPED = re.compile(
+_ALLOCATION_FAILURE = re.compile(
     r"can't allocate memory|not enough memory|std::bad_alloc|CUDA error: out of memory|\w+_ALLOC_FAILED"
     r"|failed to map segment|can't start new thread|Failed to launch worker thread"
 )
-_SIZE = re.compile(r"(?:allocate|of size) (\d+\.?\d*) ?([KMGTPE]iB)?")
+_REQUESTED_SIZE = re.compile(r"(?:allocate|of size) (\d+\.?\d*) ?([KMGTPE]iB)?")
 
 
 @contextmanager
 def short_memory_errors() -> Iterator[None]:
+    """Turn an allocation that failed in spite of the guards into a short error."""
     try:
         yield
     except Exception as error:
@@ -28,23 +29,24 @@ def short_memory_errors() -> Iterator[None]:
             cause = cause.__cause__
         if cause is None:
             raise
-        raise KernwerkError(_message(cause)) from error
+        raise KernwerkError(_describe_failed_allocation(cause)) from error
 
 
 def _is_failed_allocation(error: BaseException) -> bool:
     return (
         isinstance(error, MemoryError | torch.OutOfMemoryError)
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-        or (not isinstance(error, KernwerkError) and _UNTYPED.search(str(error)) is not None)
+        or (not isinstance(error, KernwerkError) and _ALLOCATION_FAILURE.search(str(error)) is not None)
     )
 
 
-def _message(error: BaseException) -> str:
+def _describe_failed_allocation(error: BaseException) -> str:
     detail = ""
-    if size := _SIZE.search(str(error)):
+    size, reason = _REQUESTED_SIZE.search(str(error)), _ALLOCATION_FAILURE.search(str(error))
+    if size:
         amount = f"{size[1]} {size[2]}" if size[2] else f"{float(size[1]) / 1e9:.3g} GB"
         detail = f" on a request for {amount}"
-    elif reason := _UNTYPED.search(str(error)):
+    elif reason:
         detail = f" ({reason[0]})"
     where, more = "The job", "allow it more (ulimit, SLURM's --mem, the container's limit)"
     if "CUDA" in str(error):

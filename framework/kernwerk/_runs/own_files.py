@@ -27,7 +27,8 @@ from kernwerk._storage.folder import (
     has_run_files,
     read_wandb_id,
 )
-from kernwerk._storage.manifest import Manifest, is_folder, matching
+from kernwerk._storage.manifest import Manifest, find_files, is_folder
+from kernwerk.utils import as_list
 
 _EPOCHS = f"{CHECKPOINTS}/*.ckpt"
 _EVENTS = "tensorboard/events.out.*"
@@ -41,8 +42,7 @@ COMMON_FILES = (*RUN_FILES, WANDB_ID, _EPOCHS, *LOG_FILES)
 
 def files_to_write(config: dict[str, Any]) -> list[str]:
     """Glob patterns of the files that the job is known to write or delete."""
-    loggers = config["logger"] if isinstance(config["logger"], list) else [config["logger"]]
-    names = [logger.get(NAME) for logger in loggers if isinstance(logger, dict)]
+    names = [logger.get(NAME) for logger in as_list(config["logger"])]
     patterns = [*RUN_FILES, WANDB_ID, *task_class(config).written_files]
     patterns += [pattern for pattern in LOG_FILES if pattern.partition("/")[0] in names]
     trainer = config["trainer"] if isinstance(config.get("trainer"), dict) else {}
@@ -57,10 +57,10 @@ def own_files(folder: Path, resumed_files: Sequence[str] = ()) -> set[str]:
     if manifest is None:
         # A run without a checkpoint names its task only when it ends, and hides its state until then.
         hidden = [pattern for pattern in resumed_files if pattern.startswith(".")]
-        return _recognise_files(folder) | matching(folder, hidden)
-    own = manifest.unchanged(folder)
+        return _recognise_files(folder) | find_files(folder, hidden)
+    own = manifest.find_unchanged(folder)
     # A config may be edited for resuming, and a model saved again or damaged. They stay the run's.
-    changed = matching(folder, manifest.files.keys() & {CONFIG, CHECKPOINT}) - own
+    changed = find_files(folder, manifest.files.keys() & {CONFIG, CHECKPOINT}) - own
     if changed:
         own |= changed & _recognise_files(folder)
     return own
@@ -105,18 +105,18 @@ def _recognise_files(folder: Path) -> set[str]:
             patterns.append(WANDB_ID)
     config = _read_job_config(folder / CONFIG)
     # A config on its own is a copy that the user keeps.
-    if config and matching(folder, [METRICS, REPORT, CHECKPOINT]):
+    if config and find_files(folder, [METRICS, REPORT, CHECKPOINT]):
         patterns += RUN_FILES
     else:
         try:
             config = read_checkpoint(folder)["config"]
         except KernwerkError:
-            return matching(folder, patterns)
+            return find_files(folder, patterns)
         patterns.append(CHECKPOINT)
     with suppress(KernwerkError):  # Its plugin is gone.
         patterns += task_class(config).written_files
-    found = matching(folder, [*patterns, WANDB_ID])
-    for name in matching(folder, [_EPOCHS]):
+    found = find_files(folder, [*patterns, WANDB_ID])
+    for name in find_files(folder, [_EPOCHS]):
         with suppress(KernwerkError):  # It is no checkpoint of Kernwerk's.
             if find_difference(read_checkpoint(folder / name)["config"], config) is None:
                 found.add(name)

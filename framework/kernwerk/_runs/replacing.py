@@ -31,13 +31,13 @@ from kernwerk._storage.folder import (
 )
 from kernwerk._storage.manifest import (
     Manifest,
-    digests,
+    find_files,
+    hash_files,
     inputs_among,
     is_folder,
-    matching,
     record_writes,
     refuse_to_replace,
-    undeclared,
+    undeclared_entries,
 )
 from kernwerk._storage.stored_config import write_config
 from kernwerk._storage.writing import when_closed
@@ -55,28 +55,24 @@ def working_folder(folder: Path, config: dict[str, Any]) -> Iterator[Path]:
         if (folder / _ARRIVING).exists():
             _move_up(folder / _ARRIVING)
         own = own_files(folder, resumed_files)
-        # First, since neither resume=true nor overwrite=true would help.
-        refuse_to_replace(folder, matching(folder, {*patterns} - {*NUMBERED}), own, config)
-        if not (config["resume"] or config["overwrite"]):
-            _refuse_if_taken(folder, own)
+        _check_folder(folder, own, patterns, config)
 
-        if not (config["resume"] and _can_continue(subfolder, config)):
-            if not (_replaces_run(folder, config, own) or _endangers_files(folder, config, own)):
-                with record_writes(folder / MANIFEST, patterns, own, not task.lists_all_files):
-                    yield folder
-                return
+        if config["resume"] and _can_continue(subfolder, config):
+            in_subfolder = True
+        elif _replaces_run(folder, config, own) or _endangers_files(folder, config, own):
             _clear(subfolder, config)
-        try:
-            subfolder.mkdir(exist_ok=True)
-            if not (subfolder / CHECKPOINT).exists():
-                write_config(subfolder, config)  # It tells a later job whose work this is.
-            yield subfolder
-        except BaseException:
-            if not _has_progress(subfolder, config):
-                shutil.rmtree(subfolder, ignore_errors=True)
-            raise
-        # The old files are listed anew, as hours may have passed.
-        _take_over(folder, own_files(folder, resumed_files), config)
+            in_subfolder = True
+        else:
+            in_subfolder = False
+
+        if in_subfolder:
+            with _work_in_subfolder(subfolder, config):
+                yield subfolder
+            # The old files are listed anew, as hours may have passed.
+            _take_over(folder, own_files(folder, resumed_files), config)
+        else:
+            with record_writes(folder / MANIFEST, patterns, own, writes_others=not task.lists_all_files):
+                yield folder
 
 
 def was_interrupted(folder: Path, config: dict[str, Any]) -> bool:
@@ -92,11 +88,15 @@ def taken_error(folder: Path) -> KernwerkError:
     )
 
 
-def _refuse_if_taken(folder: Path, own: set[str]) -> None:
-    if own.intersection(RUN_FILES) or matching(folder / REPLACEMENT, [CHECKPOINT, METRICS]):
-        raise taken_error(folder)
-    if (folder / SWEEP_CONFIG).exists():
+def _check_folder(folder: Path, own: set[str], patterns: list[str], config: dict[str, Any]) -> None:
+    may_reuse = config["resume"] or config["overwrite"]
+    if not may_reuse and (folder / SWEEP_CONFIG).exists():
         raise KernwerkError(f"{folder} holds a sweep. Add -m to grow it, or choose another out=.")
+    # Before the advice to resume or overwrite, neither of which would help with a file of the user's.
+    refuse_to_replace(folder, find_files(folder, {*patterns} - {*NUMBERED}), own, config)
+    is_taken = own.intersection(RUN_FILES) or find_files(folder / REPLACEMENT, [CHECKPOINT, METRICS])
+    if is_taken and not may_reuse:
+        raise taken_error(folder)
 
 
 def _can_continue(subfolder: Path, config: dict[str, Any]) -> bool:
@@ -106,16 +106,18 @@ def _can_continue(subfolder: Path, config: dict[str, Any]) -> bool:
 def _has_progress(subfolder: Path, config: dict[str, Any]) -> bool:
     """Whether the subfolder holds anything from which the task might resume."""
     task = task_class(config)
-    if matching(subfolder, [CHECKPOINT, METRICS, *task.written_files]):
+    if find_files(subfolder, [CHECKPOINT, METRICS, *task.written_files]):
         return True
-    return not task.lists_all_files and bool(matching(subfolder, ["**"]) - matching(subfolder, COMMON_FILES))
+    if task.lists_all_files:
+        return False
+    return bool(find_files(subfolder, ["**"]) - find_files(subfolder, COMMON_FILES))
 
 
 def _replaces_run(folder: Path, config: dict[str, Any], own: set[str]) -> bool:
     """Whether the job takes the place of an earlier run. With resume=true alone, it may not."""
     if not config["resume"]:
-        return config["overwrite"] and bool(own or (folder / REPLACEMENT).exists())
-    if not matching(folder, [CONFIG, CHECKPOINT]):
+        return (config["overwrite"] and bool(own)) or (folder / REPLACEMENT).exists()
+    if not find_files(folder, [CONFIG, CHECKPOINT]):
         return False
     difference = find_difference(read_run_config(folder), config)
     if difference and not config["overwrite"]:
@@ -145,9 +147,23 @@ def _endangers_files(folder: Path, config: dict[str, Any], own: set[str]) -> boo
     return True
 
 
+@contextmanager
+def _work_in_subfolder(subfolder: Path, config: dict[str, Any]) -> Iterator[None]:
+    """Make the subfolder. After an error it stays only if the job can be resumed from it."""
+    try:
+        subfolder.mkdir(exist_ok=True)
+        if not (subfolder / CHECKPOINT).exists():
+            write_config(subfolder, config)  # It tells a later job whose work this is.
+        yield
+    except BaseException:
+        if not _has_progress(subfolder, config):
+            shutil.rmtree(subfolder, ignore_errors=True)
+        raise
+
+
 def _clear(subfolder: Path, config: dict[str, Any]) -> None:
     """Delete what another job has left in the subfolder, unless this one reads it."""
-    abandoned = matching(subfolder, ["**"])
+    abandoned = find_files(subfolder, ["**"])
     refuse_to_replace(subfolder, abandoned, abandoned, config)
     _remove(subfolder)
 
@@ -156,12 +172,12 @@ def _take_over(folder: Path, old: set[str], config: dict[str, Any]) -> None:
     """Delete only what the old run is known to have written, and nothing that the new run has read."""
     subfolder, patterns = folder / REPLACEMENT, [*COMMON_FILES, *task_class(config).written_files]
     earlier = (Manifest.read(folder / MANIFEST) or Manifest()).undeclared
-    new = digests(subfolder, matching(subfolder, patterns))
+    new = hash_files(subfolder, find_files(subfolder, patterns))
     # An undeclared file that appeared during the old run, and that the new run writes too, is no user's.
     old = old | {name for name in _clashes(subfolder) - new.keys() if name.partition("/")[0] in earlier}
     old -= inputs_among(folder, old, config)
     _check_room(subfolder, old)
-    others = undeclared([*earlier, *os.listdir(subfolder)], [*patterns, *new, MANIFEST])
+    others = undeclared_entries([*earlier, *os.listdir(subfolder)], [*patterns, *new, MANIFEST])
     Manifest(new, [], others).write(subfolder / MANIFEST)
     # First the mark of a finished run, and last the files that say what else there is.
     names = sorted(old, key=lambda name: (name != METRICS, name == CONFIG, name == CHECKPOINT, name))
@@ -187,7 +203,8 @@ def _clashes(source: Path) -> set[str]:
 
 
 def _check_room(source: Path, leaving: set[str]) -> None:
-    if taken := _clashes(source) - leaving:
+    taken = _clashes(source) - leaving
+    if taken:
         raise KernwerkError(
             f"The new run is in {source}, and stays there because it would replace "
             f"{source.parent / min(taken)}. Move that away, and add resume=true to the command."

@@ -47,8 +47,10 @@ def _complete(config: dict[str, Any], stored: dict[str, Any], keys: Sequence[str
 
 def read_run_config(folder: Path) -> dict[str, Any]:
     """The config that the folder's run had. Its checkpoint knows best, since `config.yaml` may be edited."""
+    if not (folder / CONFIG).exists():  # The run is unfinished.
+        return read_checkpoint(folder)["config"]
     config = read_config(folder)
-    if (folder / CONFIG).exists() and (folder / CHECKPOINT).exists():
+    if (folder / CHECKPOINT).exists():
         with suppress(KernwerkError):  # It is damaged, which matters only to a task that reads it.
             trained = read_checkpoint(folder)["config"]
             if trained.get(NAME) == config.get(NAME):  # Else it is a model that the task has saved.

@@ -24,7 +24,7 @@ class SigtermHandler:
             sys.exit(TERMINATED)
 
     @contextmanager
-    def deferred_after_error(self) -> Iterator[None]:
+    def defer_after_error(self) -> Iterator[None]:
         """After an error, delay SIGTERM: the launcher sends it while the ranks close their logs."""
         try:
             yield

@@ -28,7 +28,7 @@ def escape_unprintable() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def cell(value: str | float | None) -> str:
+def format_cell(value: str | float | None) -> str:
     if isinstance(value, float):
         return format_number(value)
     return "" if value is None else str(value)
@@ -48,7 +48,7 @@ def show(block: Table) -> None:
         is_text = any(isinstance(row[index], str) for row in block.rows)
         drawn.add_column(Text(name), justify="left" if is_text else "right", overflow="fold")
     for row in block.rows:
-        drawn.add_row(*(Text(cell(value)) for value in row))
+        drawn.add_row(*(Text(format_cell(value)) for value in row))
     Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH).print(drawn)
 
 
@@ -91,7 +91,7 @@ def short_warnings() -> Iterator[None]:
 
 
 @contextmanager
-def printed_logs() -> Iterator[None]:
+def print_logs() -> Iterator[None]:
     """Print what Kernwerk logs, such as what it inferred of a table."""
     logger, handler = logging.getLogger("kernwerk"), logging.StreamHandler(sys.stdout)
     level = logger.level
@@ -105,7 +105,7 @@ def printed_logs() -> Iterator[None]:
 
 
 @contextmanager
-def recorded_warnings() -> Iterator[list[str]]:
+def record_warnings() -> Iterator[list[str]]:
     """Collect the text of Kernwerk's warnings, and show them as before."""
     recorded: list[str] = []
     previous = warnings.showwarning

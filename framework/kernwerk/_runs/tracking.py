@@ -1,20 +1,20 @@
 """Opens a job's loggers, and hands them its config, its metrics and its result."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice
+from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, is_target
 from kernwerk._interfaces.task import Result
 from kernwerk._registry.components import NAME, flatten
-from kernwerk._runs.loggers.wandb_options import WandbOptions
+from kernwerk._runs.loggers.wandb_options import WandbOptions, parse_wandb_options
 from kernwerk._storage.folder import WANDB_ID, has_run_files
 from kernwerk._storage.writing import quiet_writer_threads
+from kernwerk.utils import as_list, parse_setting, warn
 
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger
@@ -45,33 +45,31 @@ class Tracker:
 
 
 @contextmanager
-def tracking(config: dict[str, Any], folder: Path) -> Iterator[Tracker]:
+def open_loggers(config: dict[str, Any], folder: Path) -> Iterator[Tracker]:
     """The loggers of `config["logger"]`, which is one mapping or a list of them. For rank 0 only."""
-    chosen, tracker = _logger_choices(config, folder), Tracker(flatten(config))
+    chosen, tracker = _parse_loggers(config, folder), Tracker(flatten(config))
     if os.environ.get("WANDB_SWEEP_ID") and not any(isinstance(each, WandbOptions) for each in chosen):
-        message = "This job reports nothing to its wandb sweep. Add logger=wandb to the sweep's command."
-        warnings.warn(message, KernwerkWarning, stacklevel=2)
+        warn("This job reports nothing to its wandb sweep. Add logger=wandb to the sweep's command.")
     if not config["resume"]:  # A job that failed here may have left one.
         (folder / WANDB_ID).unlink(missing_ok=True)
     with quiet_writer_threads(), ExitStack() as stack:
         for choice in chosen:
             from kernwerk._runs.loggers.lifecycle import open_logger  # Lightning takes seconds to import.
 
-            if (logger := stack.enter_context(open_logger(choice, folder.absolute()))) is not None:
+            logger = stack.enter_context(open_logger(choice, folder.absolute()))
+            if logger is not None:
                 tracker.loggers.append(logger)
                 if not (config["resume"] and has_run_files(folder)):  # The task may still refuse to resume.
                     logger.log_hyperparams(tracker.hyperparameters)
         yield tracker
 
 
-def _logger_choices(config: dict[str, Any], folder: Path) -> list[WandbOptions | dict[str, Any]]:
-    entries = config["logger"] if isinstance(config["logger"], list) else [config["logger"]]
+def _parse_loggers(config: dict[str, Any], folder: Path) -> list[WandbOptions | dict[str, Any]]:
+    entries = as_list(config["logger"])
     chosen: list[WandbOptions | dict[str, Any]] = []
     for index, entry in enumerate(entries):
-        if not isinstance(entry, dict) or not entry.keys() & {NAME, TARGET}:
-            raise KernwerkError(f"Each logger needs a name, as in logger=csv, or a {TARGET}. Got {entry!r}.")
         name = entry.get(NAME, "none")
-        check_choice("logger", name, ["none", "wandb", "csv", "tensorboard"])
+        parse_setting(Literal["none", "wandb", "csv", "tensorboard"], name, "logger")
         if name == "none":
             if is_target(entry):  # +logger._target_=... lands on the default, none.
                 chosen.append({key: value for key, value in entry.items() if key != NAME})
@@ -80,11 +78,11 @@ def _logger_choices(config: dict[str, Any], folder: Path) -> list[WandbOptions |
         elif any(name == other.get(NAME) for other in entries[:index]):
             raise KernwerkError(f"logger lists {name} twice. Name it once.")
         elif name == "wandb":
-            chosen.append(WandbOptions.checked(entry, config, folder))
-        elif unknown := sorted(entry.keys() - {NAME}):
+            chosen.append(parse_wandb_options(entry, config, folder))
+        elif entry.keys() != {NAME}:
             raise KernwerkError(
-                f"logger={name} has no setting {unknown[0]!r}. To choose the arguments of a Lightning "
-                f"logger, name its class with +logger.{TARGET}=... instead."
+                f"logger={name} has no setting {min(entry.keys() - {NAME})!r}. To choose the arguments of a "
+                f"Lightning logger, name its class with +logger.{TARGET}=... instead."
             )
         else:
             chosen.append(entry)

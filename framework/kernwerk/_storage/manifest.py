@@ -37,7 +37,7 @@ class Manifest:
             return None
         if manifest.undeclared == _ANY_ENTRY:  # The job was killed before it could list them.
             declared = [*manifest.writing, *manifest.files, file.name, LOCK]
-            return replace(manifest, undeclared=undeclared(os.listdir(file.parent), declared))
+            return replace(manifest, undeclared=undeclared_entries(os.listdir(file.parent), declared))
         return manifest
 
     def write(self, file: Path) -> None:
@@ -46,13 +46,13 @@ class Manifest:
         else:
             file.unlink(missing_ok=True)
 
-    def unchanged(self, folder: Path) -> set[str]:
+    def find_unchanged(self, folder: Path) -> set[str]:
         """The files that are still as a run left them."""
-        found = digests(folder, matching(folder, map(glob.escape, self.files)))
-        return {name for name, _ in found.items() & self.files.items()} | matching(folder, self.writing)
+        found = hash_files(folder, find_files(folder, map(glob.escape, self.files)))
+        return {name for name, _ in found.items() & self.files.items()} | find_files(folder, self.writing)
 
 
-def matching(folder: Path, patterns: Iterable[str]) -> set[str]:
+def find_files(folder: Path, patterns: Iterable[str]) -> set[str]:
     """The files and links in the folder that match any of the glob patterns."""
     # Not Path.glob, which misses a name in another case where the file system ignores case.
     found = [
@@ -68,7 +68,7 @@ def is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
+def hash_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
     found = {}
     for name in sorted(names):
         if (folder / name).is_file():
@@ -97,18 +97,19 @@ def _files_in(value: Any, key: object = None) -> Iterator[str]:
 
 def refuse_to_replace(folder: Path, names: set[str], own: set[str], config: dict[str, Any]) -> None:
     """Check that the files which a job would replace are all `own`, and that it reads none of them."""
-    if inputs := inputs_among(folder, names, config):
+    inputs, foreign = inputs_among(folder, names, config), names - own
+    if inputs:
         raise KernwerkError(
             f"{folder / min(inputs)} is an input of this run, which would replace it. Choose another out=."
         )
-    if foreign := names - own:
+    if foreign:
         raise KernwerkError(
             f"This run would replace {folder / min(foreign)}, which no run wrote or which has changed since. "
             "Move it away, or choose another out=."
         )
 
 
-def undeclared(entries: Iterable[str], patterns: Iterable[str]) -> list[str]:
+def undeclared_entries(entries: Iterable[str], patterns: Iterable[str]) -> list[str]:
     """Those of a folder's entries that none of the patterns starts with."""
     return sorted({*entries} - {pattern.partition("/")[0] for pattern in patterns})
 
@@ -122,15 +123,17 @@ def record_writes(
     With `writes_others`, the block may also write files that match no pattern.
     """
     folder, earlier = file.parent, (Manifest.read(file) or Manifest()).undeclared
-    foreign = matching(folder, patterns).difference(own)
-    writing = [pattern for pattern in patterns if not matching(folder, [pattern]) & foreign]
-    kept = digests(folder, {*own} - matching(folder, writing))
+    foreign = find_files(folder, patterns).difference(own)
+    writing = [pattern for pattern in patterns if not find_files(folder, [pattern]) & foreign]
+    kept = hash_files(folder, {*own} - find_files(folder, writing))
     Manifest(kept, writing, _ANY_ENTRY if writes_others else earlier).write(file)
     before = {*os.listdir(folder)}
     try:
         yield
     finally:
         with suppress(OSError):  # The patterns remain, as after a kill.
-            written = kept | digests(folder, matching(folder, patterns) - foreign)
+            written = kept | hash_files(folder, find_files(folder, patterns) - foreign)
             appeared = {*os.listdir(folder)} - before
-            Manifest(written, [], undeclared([*earlier, *appeared], [*patterns, *written])).write(file)
+            Manifest(written, [], undeclared_entries([*earlier, *appeared], [*patterns, *written])).write(
+                file
+            )

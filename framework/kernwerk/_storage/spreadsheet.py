@@ -1,7 +1,5 @@
 """CSV files that are safe to open in a spreadsheet."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +14,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
 
 
-def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
+def write_csv(frame: "pd.DataFrame", path: str | Path) -> None:
     """Write a DataFrame as a UTF-8 CSV file without its index, atomically.
 
     Text that a spreadsheet would run as a formula, such as `=A1`, gets a `'` in front.

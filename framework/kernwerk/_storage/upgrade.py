@@ -84,3 +84,17 @@ def _best_model_state(stored: dict[str, Any]) -> dict[str, Any]:
         "improved_at": (history[-1]["epoch"] if history else 0) - monitor["stale_epochs"],
         "best": monitor["best"] and monitor["best"] | {key: stored[key] for key in ("offset", "mean_output")},
     }
+
+
+def drop_new_keys(settings: Any, stored: Any) -> Any:
+    """A sweep job's settings without the keys, at any depth, that those of an earlier release lack."""
+    if isinstance(settings, dict) and isinstance(stored, dict):
+        return {key: drop_new_keys(part, stored[key]) for key, part in settings.items() if key in stored}
+    if isinstance(settings, list) and isinstance(stored, list) and len(settings) == len(stored):
+        return [drop_new_keys(*pair) for pair in zip(settings, stored, strict=True)]
+    return settings
+
+
+def same_overrides(stored: list[str], given: list[str]) -> bool:
+    """Compare two sweep jobs if the earlier stored no settings. Its keys may have needed a `+` then."""
+    return [text.lstrip("+") for text in stored] == [text.lstrip("+") for text in given]

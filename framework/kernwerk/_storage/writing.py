@@ -46,7 +46,8 @@ def explaining_full_disk(path: Path) -> Iterator[None]:
     except KernwerkError:
         raise
     except Exception as error:
-        if (cause := _lack_of_room(error)) is None:
+        cause = _find_full_disk_error(error)
+        if cause is None:
             raise
         explained = FullDiskError(
             f"Cannot write to {cause.filename or path}: {cause.strerror}. "
@@ -60,14 +61,16 @@ def explaining_full_disk(path: Path) -> Iterator[None]:
 def quiet_writer_threads() -> Iterator[None]:
     """Hide the traceback of a thread that found no room. TensorBoard's hands the error to its caller too."""
     previous = threading.excepthook
-    threading.excepthook = lambda failure: None if _lack_of_room(failure.exc_value) else previous(failure)
+    threading.excepthook = lambda failure: (
+        None if _find_full_disk_error(failure.exc_value) else previous(failure)
+    )
     try:
         yield
     finally:
         threading.excepthook = previous
 
 
-def _lack_of_room(error: BaseException | None) -> OSError | None:
+def _find_full_disk_error(error: BaseException | None) -> OSError | None:
     """The system's error, which torch buries under one of its own."""
     while error is not None and not (isinstance(error, OSError) and error.errno in _NO_ROOM):
         error = error.__context__

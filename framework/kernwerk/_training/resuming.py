@@ -1,17 +1,17 @@
 """Finds the checkpoint to resume from, once the job's settings are known to be those of its run."""
 
-import warnings
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Run
 from kernwerk._registry.components import for_resuming
 from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk._storage.upgrade import upgrade_training_state
 from kernwerk._training.preparation import PreparedData
+from kernwerk.utils import warn
 
 _COMPONENTS = ("data", "model", "loss", "solver")
 
@@ -40,9 +40,7 @@ def checkpoint_to_resume(run: Run, data: PreparedData) -> dict[str, Any] | None:
     if not run.resume:
         return None
     if not (run.folder / CHECKPOINT).exists():
-        warnings.warn(
-            f"{run.folder} has no checkpoint, so the run starts anew.", KernwerkWarning, stacklevel=2
-        )
+        warn(f"{run.folder} has no checkpoint, so the run starts anew.")
         return None
     stored = read_checkpoint(run.folder)
     if stored["fingerprint"] != data.fingerprint:

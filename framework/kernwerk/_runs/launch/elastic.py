@@ -11,13 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from kernwerk._distributed.devices import Devices
 from kernwerk._errors import KernwerkError
-from kernwerk._runs.launch.environment import LOOPBACK
+from kernwerk._runs.launch.environment import LOOPBACK, set_environment
 from kernwerk._runs.launch.group import GroupStartError
 from kernwerk._runs.signals import INTERRUPTED, TERMINATED
 from kernwerk._storage.writing import atomic_write
@@ -31,6 +30,7 @@ NO_GROUP = 69
 
 
 def run_on_ranks(config: dict[str, Any], devices: Devices) -> None:
+    """Start a worker for each device with torch's elastic launcher, and wait for them all."""
     if not torch.distributed.is_available():
         raise GroupStartError(
             "This build of torch cannot connect ranks. Use one process, with trainer.devices=1."
@@ -50,19 +50,20 @@ def run_on_ranks(config: dict[str, Any], devices: Devices) -> None:
     with (
         TemporaryDirectory(prefix="kernwerk-") as name,
         socket.create_server((LOOPBACK, 0)) as parent_socket,
-        patch.dict(os.environ, variables),
+        set_environment(variables),
     ):
         folder = Path(name)
         # The workers get the resolved config, not the command line, so that none of them reruns a sweep.
         with atomic_write(folder / CONFIG_FILE) as partial:
             partial.write_bytes(pickle.dumps(config))
-        if codes := _launch(folder, count, parent_socket.getsockname()[1]):
+        codes = _launch(folder, count, parent_socket.getsockname()[1])
+        if codes:
             raise _root_cause(codes, folder / ERRORS_FILE)
 
 
 def _launch(folder: Path, count: int, port: int) -> dict[int, int]:
     """The exit codes of the ranks that failed, in the order in which they ended."""
-    with _without_logging():
+    with _silence_launcher():
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
         from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -82,7 +83,7 @@ def _launch(folder: Path, count: int, port: int) -> dict[int, int]:
         options.signals_to_handle = "SIGTERM"  # By default it takes SIGHUP too, which would undo nohup.
         sys.stdout.flush()
         try:
-            with _signal_handlers_restored():
+            with _restore_signal_handlers():
                 # A command, not a function: multiprocessing would import the caller's main module again, and
                 # cannot spawn from a process of joblib's.
                 worker = "-P", "-m", "kernwerk._runs.launch.worker", str(folder), str(port)
@@ -95,7 +96,7 @@ def _launch(folder: Path, count: int, port: int) -> dict[int, int]:
 
 
 @contextmanager
-def _without_logging() -> Iterator[None]:
+def _silence_launcher() -> Iterator[None]:
     """Silence the launcher's log of stopped ranks, so that the error stays one line."""
     previous = logging.root.manager.disable
     logging.disable(previous if os.environ.get("HYDRA_FULL_ERROR") == "1" else logging.ERROR)
@@ -106,7 +107,7 @@ def _without_logging() -> Iterator[None]:
 
 
 @contextmanager
-def _signal_handlers_restored() -> Iterator[None]:
+def _restore_signal_handlers() -> Iterator[None]:
     """Restore the signal handlers, which the launcher replaces and leaves installed."""
     previous = {number: signal.getsignal(number) for number in signal.valid_signals()}
     try:
@@ -126,8 +127,12 @@ def _root_cause(codes: Mapping[int, int], errors: Path) -> BaseException:
         return KeyboardInterrupt()
     rank = min(codes, key=lambda r: (codes[r] == PEER_LOST, codes[r] in (TERMINATED, -signal.SIGTERM)))
     code = -signal.SIGTERM if codes[rank] == TERMINATED else codes[rank]
-    how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"ended with exit code {code}"
-    how = "lost touch with the others" if code == PEER_LOST else how
+    if code == PEER_LOST:
+        how = "lost its connection"
+    elif code < 0:
+        how = f"was killed ({signal.strsignal(-code)})"
+    else:
+        how = f"ended with exit code {code}"
     return KernwerkError(
         f"Rank {rank} {how}, so the job was stopped. resume=true goes on from its checkpoint."
     )

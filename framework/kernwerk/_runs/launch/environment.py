@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -9,7 +11,15 @@ from omegaconf import OmegaConf
 from kernwerk._errors import KernwerkError
 
 LOOPBACK = "127.0.0.1"
-_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
+_RANK_VARIABLES = (
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+)
 # Below Linux's ephemeral ports, which start at 32768.
 _FIRST_PORT, _PORTS = 20_000, 10_000
 # Jobs, and the steps of one job, may share a node. This stride is coprime to _PORTS, to avoid repeats.
@@ -29,7 +39,7 @@ def rank_variables() -> dict[str, str]:
 
 def _from_torchrun() -> dict[str, Any]:
     """Other launchers that use its variables may set only some."""
-    found = {name: os.environ[name] for name in _NAMES if name in os.environ}
+    found = {name: os.environ[name] for name in _RANK_VARIABLES if name in os.environ}
     return {**found, "WORLD_SIZE": int(found.get("WORLD_SIZE", 1))}
 
 
@@ -54,7 +64,8 @@ def _from_srun() -> dict[str, Any]:
     tasks, nodes = (int(os.environ.get(f"SLURM_STEP_NUM_{name}", 1)) for name in ("TASKS", "NODES"))
     if tasks == 1 or "SLURM_PTY_PORT" in os.environ:
         return {}
-    if "," in (layout := os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")):
+    layout = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    if "," in layout:
         raise KernwerkError(f"srun has spread its tasks unevenly ({layout}). Give it --ntasks-per-node.")
     first_host = re.sub(r"\[(\d+)[^]]*]", r"\1", os.environ.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
     number = _PORTS_PER_JOB * int(os.environ["SLURM_JOB_ID"]) + int(os.environ.get("SLURM_STEP_ID", 0))
@@ -69,9 +80,22 @@ def _from_srun() -> dict[str, Any]:
     }
 
 
-def restarted() -> bool:
+def was_restarted() -> bool:
     """SLURM has requeued this job, or torchrun has started its ranks again."""
     return any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
+
+
+@contextmanager
+def set_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set these variables. When the block ends, all variables are as they were before it."""
+    previous = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - previous.keys():
+            del os.environ[name]
+        os.environ.update(previous)
 
 
 def _tasks_per_node(devices: Any, gpus_per_node: int | None) -> int:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import distributed
@@ -18,12 +17,12 @@ from kernwerk._distributed.devices import Devices
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._registry.components import NAME, flatten
-from kernwerk._registry.discovery import lookup
-from kernwerk._runs.launch.environment import rank_variables
+from kernwerk._runs.launch.environment import rank_variables, set_environment
+from kernwerk._runs.same_run import task_class
 
 # Long, since ranks may wait for one that works alone. A launcher or the heartbeat detects a dead rank.
 _TIMEOUT = timedelta(hours=24)
-# Round numbers. A node that vanishes closes no connection, so only its silence shows.
+# A node that vanishes closes no connection, so only its silence shows.
 _HEARTBEAT_SECONDS, _MAX_SILENCE = 1, timedelta(minutes=30)
 # How long a rank may take to end by itself, and to close its loggers, once another has failed.
 _GRACE_SECONDS = 60
@@ -40,11 +39,11 @@ class GroupStartError(KernwerkError):
     """The ranks could not connect to each other, so none has begun its work."""
 
 
-def devices_of(config: dict[str, Any]) -> Devices:
-    task: Any = lookup("task", config[NAME]).cls
-    trainer = config.get("trainer")
-    is_divided = getattr(task, "divisible", False) and isinstance(trainer, dict)
-    return Devices.of(task.place(trainer)) if is_divided else Devices()
+def requested_devices(config: dict[str, Any]) -> Devices:
+    task, trainer = task_class(config), config.get("trainer")
+    if task.divisible and isinstance(trainer, dict):
+        return Devices.of(task.place(trainer))
+    return Devices()
 
 
 def started_as_rank() -> bool:
@@ -55,10 +54,11 @@ def started_as_rank() -> bool:
 @contextmanager
 def launcher_group(config: dict[str, Any]) -> Iterator[Ranks]:
     """Join the ranks of an external launcher, if any, and write their number into `config`."""
-    if not (variables := rank_variables()):
+    variables = rank_variables()
+    if not variables:
         yield Ranks()
         return
-    with patch.dict(os.environ, variables):
+    with set_environment(variables):
         devices = _follow_launcher(config)
         node, local_rank = divmod(int(variables["RANK"]), len(devices.indices))
         implied = {"GROUP_RANK": node, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(devices.indices)}
@@ -70,8 +70,9 @@ def launcher_group(config: dict[str, Any]) -> Iterator[Ranks]:
 
 
 def _follow_launcher(config: dict[str, Any]) -> Devices:
+    """Set `trainer.devices` and `trainer.num_nodes` to what the launcher has started."""
     count, local = int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if not getattr(lookup("task", config[NAME]).cls, "divisible", False):
+    if not task_class(config).divisible:
         raise KernwerkError(f"{config[NAME]} runs in one process, but {count} were started. Start only one.")
     trainer = config["trainer"] or {}
     given = trainer.get("devices", 1)
@@ -80,7 +81,7 @@ def _follow_launcher(config: dict[str, Any]) -> Devices:
     if (len(given) if isinstance(given, list) else given) == local and trainer.get("num_nodes", 1) == 1:
         trainer = trainer | {"num_nodes": count // local}
     config["trainer"] = trainer | {"devices": given}
-    devices = devices_of(config)
+    devices = requested_devices(config)
     if devices.processes != count:
         raise KernwerkError(
             f"The launcher started {count} processes, but trainer.devices and trainer.num_nodes ask for "
@@ -100,7 +101,7 @@ def process_group(devices: Devices, address: str) -> Iterator[Ranks]:
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or _LOST_PEER.search(str(error))):
             raise
-        raise _peer_lost(index) from error
+        raise _peer_lost_error(index) from error
     # Not after an error, when NCCL would wait here for ranks that have gone.
     distributed.destroy_process_group()
     gc.collect()  # A Trainer's cycles hold the group, whose threads must end before Python does.
@@ -124,9 +125,9 @@ def _connect(devices: Devices, address: str, index: int) -> None:
         raise GroupStartError(f"The ranks could not connect ({reason}). {advice}") from error
 
 
-def _peer_lost(index: int) -> PeerLostError:
+def _peer_lost_error(index: int) -> PeerLostError:
     return PeerLostError(
-        f"Rank {index} lost touch with the other ranks. If one has stopped, its output says why; "
+        f"Rank {index} lost its connection. If one has stopped, its output says why; "
         "resume=true goes on from the last checkpoint."
     )
 
@@ -147,7 +148,7 @@ def _heartbeat(ranks: Ranks) -> Iterator[None]:
                 distributed.all_reduce(counts, group=group)
                 working, failures = counts.tolist()
         if not ended.wait(_GRACE_SECONDS):
-            print(f"error: {_peer_lost(ranks.index)}", file=sys.stderr, flush=True)
+            print(f"error: {_peer_lost_error(ranks.index)}", file=sys.stderr, flush=True)
             os._exit(1)  # No exception reaches a thread that waits in NCCL.
 
     thread = threading.Thread(target=beat, daemon=True)

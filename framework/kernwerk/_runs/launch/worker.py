@@ -16,10 +16,10 @@ from kernwerk._runs import terminal
 from kernwerk._runs.execution import execute
 from kernwerk._runs.launch.elastic import CONFIG_FILE, ERRORS_FILE, NO_GROUP, PEER_LOST
 from kernwerk._runs.launch.environment import LOOPBACK
-from kernwerk._runs.launch.group import GroupStartError, PeerLostError, devices_of, process_group
+from kernwerk._runs.launch.group import GroupStartError, PeerLostError, process_group, requested_devices
 from kernwerk._runs.signals import INTERRUPTED, TERMINATED
 
-# The launcher stops all ranks when one exits. This round delay lets rank 0 hit and log the same error.
+# The launcher stops all ranks when one exits. This delay lets rank 0 hit and log the same error.
 _SECONDS_FOR_FIRST_RANK = 5
 
 
@@ -28,7 +28,7 @@ def main(folder: Path) -> int:
     config = pickle.loads((folder / CONFIG_FILE).read_bytes())
     try:
         with warnings.catch_warnings(action="ignore"):  # The parent has warned of broken plugins.
-            devices = devices_of(config)
+            devices = requested_devices(config)
         with terminal.short_warnings(), process_group(devices, f"file://{folder / 'store'}") as ranks:
             execute(config, ranks)
     except KeyboardInterrupt:
@@ -72,7 +72,8 @@ def _exit_at_once(code: int) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, args=[int(sys.argv[2])], daemon=True).start()
-    if not (exit_code := main(Path(sys.argv[1]))):
+    exit_code = main(Path(sys.argv[1]))
+    if exit_code == 0:
         atexit._run_exitfuncs()
     # Also after success: a thread of torch's that wakes while Python shuts down aborts the process.
     _exit_at_once(exit_code)

@@ -2,7 +2,6 @@
 
 import csv
 import os
-import warnings
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -10,9 +9,10 @@ from typing import IO, Any
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from pytorch_lightning.loggers.csv_logs import ExperimentWriter
 
-from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Result
 from kernwerk._storage.writing import atomic_write
+from kernwerk.utils import warn
 
 
 class RunCSVLogger(CSVLogger):
@@ -37,13 +37,12 @@ class _AppendingWriter(ExperimentWriter):
         try:
             self._append(Path(self.metrics_file_path))
         except PermissionError:  # On Windows, a spreadsheet locks the file that it shows.
-            message = f"{self.metrics_file_path} lacks new rows for as long as another program has it open."
-            warnings.warn(message, KernwerkWarning, stacklevel=2)
+            warn(f"{self.metrics_file_path} lacks new rows for as long as another program has it open.")
         else:
             self.metrics = []
 
     def _append(self, path: Path) -> None:
-        with _opened(path, "a+") as file:
+        with _open_csv(path, "a+") as file:
             file.seek(0)
             header = next(csv.reader(file), [])
             columns = sorted({*header}.union(*self.metrics))
@@ -52,13 +51,13 @@ class _AppendingWriter(ExperimentWriter):
                 csv.DictWriter(file, header).writerows(self.metrics)
                 return
         # A full disk must not cost the old rows. Both files are closed before the replace, as Windows needs.
-        with atomic_write(path) as partial, _opened(path, "r") as old, _opened(partial, "w") as new:
+        with atomic_write(path) as partial, _open_csv(path, "r") as old, _open_csv(partial, "w") as new:
             writer = csv.DictWriter(new, columns)
             writer.writeheader()
             writer.writerows(chain(csv.DictReader(old), self.metrics))
 
 
-def _opened(path: Path, mode: str) -> IO[str]:
+def _open_csv(path: Path, mode: str) -> IO[str]:
     return path.open(mode, encoding="utf-8", newline="")
 
 

@@ -52,7 +52,8 @@ def _build(choice: dict[str, Any], folder: Path) -> Logger:
         return RunCSVLogger(folder) if choice[NAME] == "csv" else RunTensorBoardLogger(folder)
     factory, defaults = instantiate({TARGET: choice[TARGET]}, "logger", _partial_=True), {}
     with suppress(ValueError):  # A built-in may have no signature.
-        defaults = {"save_dir": str(folder)} if "save_dir" in inspect.signature(factory).parameters else {}
+        if "save_dir" in inspect.signature(factory).parameters:
+            defaults["save_dir"] = str(folder)
     logger = instantiate(choice, "logger", **defaults)
     if not isinstance(logger, Logger):
         raise KernwerkError(

@@ -7,24 +7,24 @@ import shlex
 import shutil
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pytorch_lightning.loggers import WandbLogger
 
-from kernwerk._errors import KernwerkError, KernwerkWarning
+from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Result
-from kernwerk._runs.loggers.stop_button import stop_button
+from kernwerk._runs.loggers.wandb_content import build_artifact, build_panels, find_row_files
 from kernwerk._runs.loggers.wandb_options import WandbOptions
 from kernwerk._storage.folder import METRICS, WANDB_ID, final_folder
 from kernwerk._storage.writing import write_text
+from kernwerk.utils import warn
 
 T = TypeVar("T")
-# A round allowance for wandb to close its files, once it has given up on the server.
+# The time for wandb to close its files, once it has given up on the server.
 _GRACE_SECONDS = 10
 # At wandb's default, a killed offline run would lose its last 15 s of metrics.
 _FLUSH_SECONDS = 0.1
@@ -42,34 +42,30 @@ class RunWandbLogger(WandbLogger):
         run.define_metric("*", step_metric="step")
 
     def log_hyperparams(self, params: Any) -> None:
-        with self._guarded("its run lacks the config"):
+        with self._warn_on_failure("its run lacks the config"):
             super().log_hyperparams(params)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self._has_logged = True
-        with self._guarded("its run lacks metrics from here on"):
+        with self._warn_on_failure("its run lacks metrics from here on"):
             # wandb drops rows whose step decreases, as after a killed run resumes, so the step is a plain
             # column.
             super().log_metrics(metrics if step is None else {"step": step, **metrics})
 
     def log_task_result(self, result: Result, step: int) -> None:
-        from kernwerk._runs.loggers import wandb_content
-
         run = self.experiment
         if run.disabled:
             return
-        with self._guarded(f"the report and files are only in {final_folder(self._folder)}"):
+        with self._warn_on_failure(f"the report and files are only in {final_folder(self._folder)}"):
             run.summary.update(result.metrics)
-            panels = wandb_content.panels(result, self._options.rows)
+            panels = build_panels(result, self._options.rows)
             # Each table is an artifact, which waits for the server.
             _with_timeout(self._timeout, lambda: run.log(panels))
             if self._options.checkpoint:
-                withheld = [] if self._options.rows else wandb_content.row_files(result, self._folder)
+                withheld = [] if self._options.rows else find_row_files(result, self._folder)
                 for name in withheld:
-                    _warn(
-                        f"{name} holds rows of the data, so it is not uploaded. logger.rows=true allows it."
-                    )
-                artifact = wandb_content.artifact(self._folder, run.id, withheld)
+                    warn(f"{name} holds rows of the data, so it is not uploaded. logger.rows=true allows it.")
+                artifact = build_artifact(self._folder, run.id, withheld)
                 _with_timeout(self._timeout, lambda: run.log_artifact(artifact))
         if run.sweep_id and not (run.offline or self._has_failed):
             self._check_sweep_objective()
@@ -78,25 +74,26 @@ class RunWandbLogger(WandbLogger):
         run = self.experiment
         # A refused resume=true must not mark a finished run as failed, now or at `wandb sync`.
         refused = isinstance(error, KernwerkError) and self._options.resumed and not self._has_logged
-        exit_code = 0 if refused and (self._folder / METRICS).exists() else exit_code
+        if refused and (self._folder / METRICS).exists():
+            exit_code = 0
         try:
             _with_timeout(self._timeout and self._timeout + _GRACE_SECONDS, lambda: run.finish(exit_code))
             # When the server refuses an upload, wandb finishes as usual and says so only in its log.
             log = Path(run.settings.log_internal)
             if not (run.offline or run.disabled) and _FAILED_UPLOAD.search(log.read_bytes()):
-                _warn(f"wandb's server did not get all of this run. {_upload_advice(run)}")
+                warn(f"wandb's server did not get all of this run. {_upload_advice(run)}")
         except Exception as failure:
-            _warn(f"wandb could not finish this run ({_reason(failure)}). {_upload_advice(run)}")
+            warn(f"wandb could not finish this run ({_reason(failure)}). {_upload_advice(run)}")
         if refused and run.offline:
             shutil.rmtree(run.settings.sync_dir, ignore_errors=True)
 
     @contextmanager
-    def _guarded(self, consequence: str) -> Iterator[None]:
+    def _warn_on_failure(self, consequence: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if not self._has_failed:
-                _warn(f"wandb failed ({_reason(error)}), so {consequence}.")
+                warn(f"wandb failed ({_reason(error)}), so {consequence}.")
             self._has_failed = True
 
     def _check_sweep_objective(self) -> None:
@@ -110,12 +107,12 @@ class RunWandbLogger(WandbLogger):
         except Exception:  # Only a warning depends on it.
             return
         if name.startswith(("target/", "source/")):
-            _warn(
+            warn(
                 f"The wandb sweep optimises {name}, so its best run is chosen on test rows and its "
                 "metrics flatter it. Optimise a validation/ metric."
             )
         if value is None:
-            _warn(f"The wandb sweep optimises {name}, which this run lacks.")
+            warn(f"The wandb sweep optimises {name}, which this run lacks.")
 
 
 @contextmanager
@@ -124,23 +121,25 @@ def wandb_session(options: WandbOptions, folder: Path) -> Iterator[RunWandbLogge
     if options.mode != "disabled":
         (folder / WANDB_ID).parent.mkdir(exist_ok=True)
         write_text(folder / WANDB_ID, options.run_id + "\n")
-    with stop_button() as stop, ExitStack() as stack:
-        stack.callback(_teardown)
+    try:
         logger = None
         try:
             # wandb's own files never move, so the `wandb sync` command in a warning stays right.
-            logger = RunWandbLogger(_init(options, final_folder(folder), stop), options, folder)
+            logger = RunWandbLogger(_start_run(options, final_folder(folder)), options, folder)
         except Exception as error:
-            _warn(f"This run is not logged to wandb, which failed ({_reason(error)}).")
+            warn(f"This run is not logged to wandb, which failed ({_reason(error)}).")
         yield logger
+    finally:
+        _teardown()
 
 
-def _init(options: WandbOptions, folder: Path, stop: Callable[[], None]) -> Any:
+def _start_run(options: WandbOptions, folder: Path) -> Any:
+    """`wandb.init`, offline if there is no login or the server fails."""
     import wandb
 
     def set_up(mode: str) -> wandb.Settings:
         chosen: dict[str, Any] = {} if mode == "auto" else {"mode": mode}
-        settings = wandb.setup(wandb.Settings(silent=True, console="off", stop_fn=stop, **chosen)).settings
+        settings = wandb.setup(wandb.Settings(silent=True, console="off", **chosen)).settings
         if "x_transaction_log_flush_interval" in wandb.Settings.model_fields:  # Any x_ setting may go.
             settings.x_transaction_log_flush_interval = _FLUSH_SECONDS
         # Not as arguments of init, which ignores them in a sweep, and would keep what a -m job inherits.
@@ -169,7 +168,7 @@ def _init(options: WandbOptions, folder: Path, stop: Callable[[], None]) -> Any:
             shutil.rmtree(empty, ignore_errors=True)
     set_up("offline")
     run = wandb.init(dir=folder, **options.init)
-    _warn(f"{reason}, so this run is logged offline. {_upload_advice(run)}")
+    warn(f"{reason}, so this run is logged offline. {_upload_advice(run)}")
     return run
 
 
@@ -205,9 +204,5 @@ def _reason(error: BaseException) -> str:
 
 
 def _upload_advice(run: Any) -> str:
-    words = [*([] if run.offline else ["--include-online"]), run.settings.sync_dir]
-    return f"Upload it later with `wandb sync {shlex.join(words)}`."
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, KernwerkWarning, stacklevel=2)
+    command = "wandb sync" if run.offline else "wandb sync --include-online"
+    return f"Upload it later with `{command} {shlex.quote(run.settings.sync_dir)}`."

@@ -14,19 +14,21 @@ from kernwerk._data.image_files import IMAGE_SUFFIXES
 from kernwerk._registry.components import NAME, expand, flatten
 from kernwerk._registry.discovery import installed
 from kernwerk._storage.folder import CHECKPOINT
+from kernwerk._storage.upgrade import drop_new_keys
 
-_IGNORED_KEYS = ("out", "resume", "overwrite", "logger", "sweep")
+_KEYS_WITHOUT_EFFECT = ("out", "resume", "overwrite", "logger", "sweep")
+NO_TRAINER = {"trainer": None}
 
 
-def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
+def job_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that decide a job's result, as JSON holds them."""
-    relevant = {key: value for key, value in config.items() if key not in _IGNORED_KEYS}
+    relevant = {key: value for key, value in config.items() if key not in _KEYS_WITHOUT_EFFECT}
     return json.loads(json.dumps(relevant, default=str))
 
 
-def identity_of(config: Mapping[str, Any]) -> str:
+def hash_job(config: Mapping[str, Any]) -> str:
     """A hash of what decides a job's result: its settings, and the content of the files that they name."""
-    settings = flatten(settings_of(config))
+    settings = flatten(job_settings(config))
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for key, value in sorted(settings.items()):
         if isinstance(value, str) and (key == "run" or key.startswith(("data.", "model."))):
@@ -34,39 +36,40 @@ def identity_of(config: Mapping[str, Any]) -> str:
                 with suppress(OSError, RuntimeError), path.expanduser().open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
             if key.endswith("path"):
-                digest.update(_listing(os.path.expanduser(value)))
+                digest.update(_list_images(os.path.expanduser(value)))
     return digest.hexdigest()
 
 
-def without_new_keys(settings: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any] | None:
-    """`settings` without the keys that `earlier` lacks, or None if one of those is not at its default."""
-    older = _restricted(settings, earlier)
+def earlier_hash(settings: dict[str, Any], stored: dict[str, Any]) -> str | None:
+    """The hash that a job would have had in the release that stored these settings, which had fewer keys.
+
+    None if the two differ outside `trainer`, or if a key that is new since is not at its default.
+    """
+    older = drop_new_keys(settings, stored)
+    # A run's config may have other trainer keys than its job had, so only the hash can compare those.
+    if older | NO_TRAINER != stored | NO_TRAINER:
+        return None
     try:
         completed = expand("task", {key: older[key] for key in older if key != "seed"}, "")
     except ValueError:  # The earlier job had components of another shape.
         return None
-    defaults = _file_defaults(settings[NAME]) | flatten(settings_of(older | completed))
-    return older if all(value == defaults.get(key) for key, value in flatten(settings).items()) else None
-
-
-def _restricted(value: Any, like: Any) -> Any:
-    if isinstance(value, dict) and isinstance(like, dict):
-        return {key: _restricted(part, like[key]) for key, part in value.items() if key in like}
-    if isinstance(value, list) and isinstance(like, list) and len(value) == len(like):
-        return [_restricted(*pair) for pair in zip(value, like, strict=True)]
-    return value
+    defaults = _file_defaults(settings[NAME]) | flatten(job_settings(older | completed))
+    if any(value != defaults.get(key) for key, value in flatten(settings).items()):
+        return None
+    return hash_job(older)
 
 
 def _file_defaults(task: str) -> dict[str, Any]:
     """The defaults of plain mappings, such as `trainer`, which no constructor gives."""
     defaults: dict[str, Any] = {}
     for name, path in (("trainer/default", "trainer"), ("reading", ""), (task, "")):
-        if file := installed().files.get(name):
+        file = installed().files.get(name)
+        if file:
             defaults |= flatten(yaml.safe_load(file.path.read_text("utf-8")) or {}, path)
     return defaults
 
 
-def _listing(folder: str) -> bytes:
+def _list_images(folder: str) -> bytes:
     """The name and size of each image below a folder. To read them all would cost each job an epoch."""
     images = sorted(
         Path(parent, name)

@@ -6,22 +6,21 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from kernwerk._config.overrides import key_of, keys_set_by, path_of, value_of
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._instantiate import TARGET
 from kernwerk._interfaces.task import Task
-from kernwerk._registry.components import NAME
-from kernwerk._registry.discovery import lookup
 from kernwerk._runs import terminal
+from kernwerk._runs.same_run import task_class
 from kernwerk._runs.sweeps.job_records import Job
 from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._storage.writing import when_closed, write_text
 from kernwerk.report import Table
+from kernwerk.utils import parse_setting
 
 TABLE, BEST = "sweep.csv", "best.json"
-_GOALS = ("minimize", "maximize")
 _SWEEP_KEYS = ("resume", "overwrite")
 
 
@@ -40,9 +39,9 @@ class Objective:
         keys = config["sweep"]
         for key in keys:
             check_choice("sweep setting", key, ["objective", "goal"])
-        name, goal = str(keys.get("objective", "auto")), keys.get("goal", "auto")
-        check_choice("sweep.goal", goal, ["auto", *_GOALS])
-        if direction not in (None, *_GOALS):
+        name = str(keys.get("objective", "auto"))
+        goal = parse_setting(Literal["auto", "minimize", "maximize"], keys.get("goal", "auto"), "sweep.goal")
+        if direction not in (None, "minimize", "maximize"):
             raise KernwerkError(
                 f"hydra.sweeper.direction is {direction}, but a sweep has one objective. Leave the key out, "
                 "and set sweep.goal to minimize or maximize."
@@ -57,9 +56,10 @@ class Objective:
                 goal = direction
             elif name.split("/")[1] in (config.get("metrics") or ()) and not _higher_is_better(name):
                 raise KernwerkError(f"{name} is your own metric. Add sweep.goal=maximize or minimize.")
-        return cls(lookup("task", config[NAME]).cls, name, goal, direction)
+        return cls(task_class(config), name, goal, direction)
 
-    def metric(self, metrics: Mapping[str, Any]) -> str | None:
+    def metric(self, metrics: Collection[str]) -> str | None:
+        """Which of these metrics is the objective, if any."""
         candidates = self.task.objectives if self.name == "auto" else [self.name]
         return next((name for name in candidates if name in metrics), None)
 
@@ -85,7 +85,8 @@ class Objective:
 
     def advice(self, names: Collection[str]) -> str:
         """The fix to suggest when jobs have these metrics but not the objective."""
-        if present := [name for name in names if name.startswith("validation/")]:
+        present = [name for name in names if name.startswith("validation/")]
+        if present:
             return suggestion(self.name, present)
         return "Set solver.validation_fraction=0.2." if "train/rows" in names else ""
 
@@ -95,8 +96,32 @@ def _higher_is_better(metric: str) -> bool:
     return metric.endswith(("accuracy", "gain")) and not metric.startswith("validation/mse/")
 
 
-def publish(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str) -> None:
+def summarise_jobs(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str) -> None:
     """Write all jobs in the folder to the table. Print and rank only those of this launch."""
+    rows, keys, names = _write_table(jobs, folder)
+    ours = [(job, row) for job, row in zip(jobs, rows, strict=True) if job.launch == launch]
+    rows = [row for _, row in ours]
+    names = [name for name in names if any(row[name] is not None for row in rows)]
+    varied = [key for key in keys if any(row[key] != rows[0][key] for row in rows)]
+    metric = objective.metric(names)
+
+    shown = [
+        name for name in dict.fromkeys([metric or "", *objective.task.headline_metrics]) if name in names
+    ]
+    columns = ["job", *varied, "status", *(shown or names[:3])]
+    terminal.show(Table("Sweep", columns, [[row[column] for column in columns] for row in rows]))
+
+    when_closed(folder / BEST, lambda: (folder / BEST).unlink(missing_ok=True))
+    reason = _ranking_error(varied, names, metric, objective)
+    if names and reason:
+        print(f"No job is named the best, because {reason}".strip())
+    elif metric:
+        _report_best(ours, varied, metric, objective.maximizes(metric), folder)
+    print(f"Sweep table: {folder / TABLE}", flush=True)
+
+
+def _write_table(jobs: Sequence[Job], folder: Path) -> tuple[list[dict[str, Any]], list[str], list[str]]:
+    """Write a row for each job. Return the rows, and the columns of overrides and of metrics."""
     import pandas as pd
 
     results = [job.metrics for job in jobs]
@@ -114,21 +139,7 @@ def publish(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str
         for job, given, metrics in zip(jobs, settings, results, strict=True)
     ]
     write_csv(pd.DataFrame(rows, dtype=object), folder / TABLE)
-    rows = [row for row, job in zip(rows, jobs, strict=True) if job.launch == launch]
-    names = [name for name in names if any(row[name] is not None for row in rows)]
-    metric = objective.metric(dict.fromkeys(names))
-    varied = [key for key in keys if any(row[key] != rows[0][key] for row in rows)]
-    shown = [name for name in names if name == metric]
-    shown += [name for name in objective.task.headline_metrics if name in names]
-    columns = ["job", *varied, "status", *(shown or names[:3])]
-    terminal.show(Table("Sweep", columns, [[row[column] for column in columns] for row in rows]))
-    when_closed(folder / BEST, lambda: (folder / BEST).unlink(missing_ok=True))
-    if names and (reason := _why_unranked(varied, names, metric, objective)):
-        print(f"No job is named the best, because {reason}".strip())
-    elif metric:
-        ours = [job for job in jobs if job.launch == launch]
-        _report_best(list(zip(ours, rows, strict=True)), varied, metric, objective.maximizes(metric), folder)
-    print(f"Sweep table: {folder / TABLE}", flush=True)
+    return rows, keys, names
 
 
 def _user_overrides(overrides: list[str]) -> list[str]:
@@ -141,7 +152,7 @@ def _all_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(key for mapping in mappings for key in mapping))
 
 
-def _why_unranked(
+def _ranking_error(
     varied: list[str], names: list[str], metric: str | None, objective: Objective
 ) -> str | None:
     """Why the jobs cannot be ranked, if they cannot."""

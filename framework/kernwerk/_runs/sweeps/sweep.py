@@ -19,21 +19,22 @@ from kernwerk._config.composition import resolve_config
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._runs import terminal
-from kernwerk._runs.launch.environment import rank_variables, restarted
+from kernwerk._runs.launch.environment import rank_variables, was_restarted
 from kernwerk._runs.launch.group import launcher_group
 from kernwerk._runs.launch.job import run_job
 from kernwerk._runs.own_files import holds_run
 from kernwerk._runs.replacing import taken_error
 from kernwerk._runs.signals import TERMINATED, unwinding_on_sigterm
-from kernwerk._runs.sweeps import overview
-from kernwerk._runs.sweeps.job_records import Job, claim, jobs_in
+from kernwerk._runs.sweeps.job_records import Job, claim_folder, read_jobs
+from kernwerk._runs.sweeps.overview import BEST, TABLE, Objective, summarise_jobs
 from kernwerk._storage.folder import JOB_RECORD, SWEEP_CONFIG, lock_folder, refuse_if_locked
-from kernwerk._storage.manifest import Manifest, matching, record_writes, refuse_to_replace
+from kernwerk._storage.manifest import Manifest, find_files, record_writes, refuse_to_replace
+from kernwerk.utils import as_list
 
 # Not a run's manifest, since with overwrite=true a run and a sweep may share a folder.
 _MANIFEST = ".kernwerk-sweep.json"
 # The summary, and what Hydra's basic sweeper and Optuna's write.
-_FILES = (overview.TABLE, overview.BEST, SWEEP_CONFIG, "optimization_results.yaml")
+_FILES = (TABLE, BEST, SWEEP_CONFIG, "optimization_results.yaml")
 
 
 def _new_launch_id() -> str:
@@ -45,7 +46,7 @@ def _new_launch_id() -> str:
 class Sweep:
     task: str
     folder: Path
-    objective: overview.Objective
+    objective: Objective
     launch: str = field(default_factory=_new_launch_id)
 
     @contextmanager
@@ -58,14 +59,15 @@ class Sweep:
         with lock_folder(self.folder):
             if not reuse and holds_run(self.folder):
                 raise taken_error(self.folder)
-            numbered, jobs = self._numbered_folders(), {job.folder for job in jobs_in(self.folder)}
+            numbered, jobs = self._numbered_folders(), {job.folder for job in read_jobs(self.folder)}
             for folder in sorted((numbered | jobs) - {self.folder}):
                 refuse_if_locked(folder)
                 if not (reuse or (folder / JOB_RECORD).exists()) and holds_run(folder):
                     raise taken_error(folder)
-            present = matching(self.folder, _FILES)
-            if manifest := Manifest.read(self.folder / _MANIFEST):
-                own = manifest.unchanged(self.folder)
+            present = find_files(self.folder, _FILES)
+            manifest = Manifest.read(self.folder / _MANIFEST)
+            if manifest:
+                own = manifest.find_unchanged(self.folder)
             else:  # Earlier releases wrote none.
                 own = present if any(folder.parent == self.folder for folder in jobs) else set()
             refuse_to_replace(self.folder, present, own, config)
@@ -104,7 +106,8 @@ class Sweep:
                         self._run(job, is_repeat, requeued, config, ranks, label)
                 job = replace(job, done=True)
             except Exception as error:  # The other jobs go on.
-                job = job if claimed or not is_rank_zero else claim(self.folder, job)[0]
+                if is_rank_zero and not claimed:  # Its error needs a folder too.
+                    job, _ = claim_folder(self.folder, job)
                 job = replace(job, error=terminal.one_line(error), done=False)
                 print(f"{label} failed: {job.error}", file=sys.stderr, flush=True)
             except SystemExit as error:
@@ -120,15 +123,19 @@ class Sweep:
         """The job in its folder, whether it had that folder before, and whether it had it in this launch."""
         wanted = job.with_config(config)
         requeued = any(
-            other.identity == wanted.identity and self._is_own(other.launch) for other in jobs_in(self.folder)
+            other.identity == wanted.identity and self._is_own(other.launch)
+            for other in read_jobs(self.folder)
         )
-        job, is_repeat = claim(self.folder, wanted, config["resume"], config["overwrite"] and not requeued)
+        job, is_repeat = claim_folder(
+            self.folder, wanted, config["resume"], config["overwrite"] and not requeued
+        )
         job.save()
         return job, is_repeat, requeued
 
     def _is_own(self, launch: str) -> bool:
+        """Whether the launch is this one, or its earlier attempt before SLURM requeued it."""
         slurm_job = self.launch.rpartition(".")[0]
-        return launch == self.launch or (restarted() and launch.startswith(f"{slurm_job}."))
+        return launch == self.launch or (was_restarted() and launch.startswith(f"{slurm_job}."))
 
     def _run(
         self, job: Job, is_repeat: bool, requeued: bool, config: dict[str, Any], ranks: Ranks, label: str
@@ -143,19 +150,20 @@ class Sweep:
         # Without a checkpoint it starts anew, but in the wandb run that it had.
         if is_repeat and not config["overwrite"]:
             config["resume"] = True
-        for logger in config["logger"] if isinstance(config["logger"], list) else [config["logger"]]:
-            if isinstance(logger, dict) and logger.get("group", "") is None:
+        for logger in as_list(config["logger"]):
+            if logger.get("group", "") is None:
                 digest = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:6]
                 logger["group"] = os.environ.get("WANDB_RUN_GROUP") or f"{self.folder.name}-{digest}"
         run_job(config, ranks, requeued)
 
     def conclude(self) -> None:
         """Show and store the table. It is an error if any job of this launch has not finished."""
-        jobs = list(jobs_in(self.folder))
+        jobs = list(read_jobs(self.folder))
         ours = [job for job in jobs if job.launch == self.launch]
         if ours:
-            overview.publish(jobs, self.folder, self.objective, self.launch)
-        if failed := [job for job in ours if job.metrics is None]:
+            summarise_jobs(jobs, self.folder, self.objective, self.launch)
+        failed = [job for job in ours if job.metrics is None]
+        if failed:
             raise KernwerkError(
                 f"{len(failed)} of {len(ours)} jobs failed. The first, in {failed[0].folder}: "
                 f"{failed[0].error or 'its process was lost. Repeat the sweep to go on.'}"
