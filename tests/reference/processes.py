@@ -1,13 +1,15 @@
-"""Starts commands as real processes, and watches them through /proc."""
+"""Starts commands as real processes, watches them through /proc, and limits this one."""
 
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 
 @contextmanager
@@ -29,7 +31,32 @@ def started(command, **variables):
 def output_of(job, code=0):
     output = job.communicate(timeout=300)[0]
     assert job.returncode == code, output
+    return _without_gloo(output)
+
+
+@contextmanager
+def children_output():
+    """Yields a file, which gets what the processes that are started in the block print."""
+    file, usual = Path("children.txt"), [os.dup(1), os.dup(2)]
+    with file.open("w") as target:
+        for number in (1, 2):
+            os.dup2(target.fileno(), number)
+    try:
+        yield file
+    finally:
+        for number, descriptor in enumerate(usual, 1):
+            os.dup2(descriptor, number)
+            os.close(descriptor)
+        file.write_text(_without_gloo(file.read_text()))
+
+
+def _without_gloo(output):
     return re.sub(r"\[Gloo\] Rank .*\n", "", output)  # Torch 2.9 prints that for each rank.
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def wait_until(condition):
@@ -48,3 +75,17 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+@contextmanager
+def room_for(size):
+    """No file of this process can grow beyond this many bytes."""
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        with patch("sys.dont_write_bytecode", True):  # Python would keep a cut-off .pyc file.
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

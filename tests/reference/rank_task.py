@@ -3,6 +3,8 @@
 import json
 import multiprocessing
 import os
+import signal
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +13,6 @@ from typing import Any
 import torch
 
 from kernwerk import KernwerkError, Loss, Result, Task, hookimpl
-from kernwerk._runs.launch import group
 from kernwerk.report import Table
 
 VARIABLES = (
@@ -30,13 +31,23 @@ def result_with(metrics):
 
 
 class Attend(Task):
-    """Write rankN.json to the working folder."""
+    """Write rankN.json to the working folder. Then the rank `who` does what `then` says.
+
+    It sends the signal that `parent` names to the process that started it, and that of `itself` to itself.
+    """
 
     divisible = True
     objectives = ("validation/error",)
 
-    def __init__(self, trainer: dict[str, Any] | None = None, then: str = "end", who: int = 0):
-        self.then, self.who = then, who
+    def __init__(
+        self,
+        trainer: dict[str, Any] | None = None,
+        then: str = "end",
+        who: int = 0,
+        parent: str | None = None,
+        itself: str | None = None,
+    ):
+        self.then, self.who, self.parent, self.itself = then, who, parent, itself
 
     def run(self, run):
         batches = iter(torch.utils.data.DataLoader(range(3), num_workers=1, persistent_workers=True))
@@ -45,17 +56,28 @@ class Attend(Task):
         found["pids"] = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
         Path(f"rank{run.ranks.index}.json").write_text(json.dumps(found))
         total = run.ranks.sum(torch.tensor(1.0 + run.ranks.index)).item()
-        if run.ranks.index == self.who and self.then in ("interrupt", "refuse"):
-            raise KeyboardInterrupt if self.then == "interrupt" else KernwerkError(f"{self.who} refuses.")
+        if self.then != "end" and not run.resume:
+            self.go_wrong(run)
+        return result_with({"validation/error": total})
+
+    def go_wrong(self, run):
+        if run.ranks.index == self.who:
+            if self.then in ("interrupt", "refuse"):
+                raise KeyboardInterrupt if self.then == "interrupt" else KernwerkError(f"{self.who} refuses.")
+            if self.then == "save":
+                torch.save({"format_version": 4, "config": run.config}, run.folder / "model.ckpt")
+            for pid, name in (os.getppid(), self.parent), (os.getpid(), self.itself):
+                if name:
+                    os.kill(pid, signal.Signals[name])
         Path("ready").touch()
         if self.then == "block":  # As in NCCL, which does not notice that a rank has gone.
-            group._GRACE_SECONDS = 0
+            wait = threading.Event.wait
+            threading.Event.wait = lambda event, timeout: wait(event, 1)  # For the minute of grace.
             Path(f"blocked{run.ranks.index}").touch()
             time.sleep(1000)
-        while self.then != "end":
+        while True:
             run.ranks.sum(torch.zeros(1))
-            time.sleep(0.01)
-        return result_with({"validation/error": total})
+            time.sleep(0.05)
 
 
 class Script(Task):

@@ -1,6 +1,7 @@
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,13 +35,19 @@ def job(tasks, kernwerk, monkeypatch):
 
 @pytest.fixture
 def slow_steps(monkeypatch):
-    """Each gradient step seems to take an hour, so a checkpoint follows it. The list holds their batches."""
+    """Each gradient step seems to take an hour, so a checkpoint follows it. One can be interrupted."""
 
     def step(self, batch):
-        taken.append(batch)
+        steps.count += 1
+        if steps.count == steps.interrupt_at:
+            raise KeyboardInterrupt
         return usual_step(self, batch)
 
-    taken, usual_step, usual_clock = [], Gradient.step, time.monotonic
+    steps, usual_step, usual_clock = (
+        SimpleNamespace(count=0, interrupt_at=None),
+        Gradient.step,
+        time.monotonic,
+    )
     monkeypatch.setattr(Gradient, "step", step)
-    monkeypatch.setattr(time, "monotonic", lambda: usual_clock() + 3600 * len(taken))
-    return taken
+    monkeypatch.setattr(time, "monotonic", lambda: usual_clock() + 3600 * steps.count)
+    return steps

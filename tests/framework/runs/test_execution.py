@@ -2,11 +2,13 @@
 
 import os
 import signal
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from omegaconf import OmegaConf
 from pytorch_lightning import Trainer
 from pytorch_lightning.demos.boring_classes import BoringModel
 from pytorch_lightning.loggers.logger import DummyLogger
@@ -204,3 +206,10 @@ def test_a_run_is_resumed_unless_a_setting_has_changed_even_if_it_lacks_today_s_
     for losses, difference in differences.items():
         assert f"had {difference}." in job(f"losses={losses} resume=true").error
     assert job(f"losses=[{hsic}] size=4 resume=true").code == 0
+
+
+def test_any_text_in_a_stored_config_is_read_back_as_it_was(job):
+    data = {"names": ["".join(parts) for parts in product(["", "\\", "${", "$", "a}", "\x0b"], repeat=3)]}
+    job(body=lambda run: run.config.update(data=data))
+    assert OmegaConf.to_container(OmegaConf.load("a/config.yaml").data, resolve=True) == data
+    assert job(f"-cp {Path('a').resolve()} resume=true").code == 0  # It finds no difference.

@@ -1,8 +1,6 @@
 """CSV, TensorBoard, loggers by `_target_`, and several at once. Each log is read back from its files."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -17,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
 from kernwerk import KernwerkError
+from reference.processes import room_for
 from reference.wandb_log import read_runs
 
 TINY = "data=synthetic data.n=64 data.features=3 data.test_rows=16 model=linear loss=mse trainer.max_epochs=2"
@@ -184,14 +183,11 @@ def test_a_missing_tensorboard_is_named(job, monkeypatch):
     assert "pip install tensorboard" in job("logger=tensorboard").error
 
 
-@pytest.mark.slow
-def test_only_logger_wandb_imports_wandb():
-    script = f"""
-import sys
-from kernwerk.__main__ import main
-for name in ("none", "csv"):
-    assert main([*{TINY.split()}, f"logger={{name}}", f"out={{name}}"]) == 0
-assert "wandb" not in sys.modules
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr
+def test_a_csv_log_keeps_its_rows_when_a_new_column_finds_no_room(job):
+    def fill_the_disk(run):
+        run.log({"error": 4}, 1)
+        with pytest.raises(KernwerkError, match=r"metrics\.csv"), room_for(5):
+            run.log({"new": 3}, 2)
+        assert pd.read_csv(run.folder / "csv/metrics.csv")["error"].tolist() == [4]
+
+    assert job("logger=csv", body=fill_the_disk).code == 0

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -8,7 +9,6 @@ import pytest
 import torch
 
 from kernwerk import KernwerkError
-from kernwerk._runs.out_of_memory import short_memory_errors
 
 # More than any address space, so that nothing is allocated.
 TOO_MUCH = 2**60
@@ -36,39 +36,47 @@ def blamed_on_a_file():
         (blamed_on_a_file, "ran out of memory"),
     ],
 )
-def test_each_library_s_failed_allocation_is_explained(allocate, message):
-    with pytest.raises(KernwerkError, match=message), short_memory_errors():
-        allocate()
+def test_each_library_s_failed_allocation_is_explained_in_one_line(allocate, message, job):
+    assert re.search(message, job(body=lambda run: allocate()).error)
 
 
-def test_other_errors_pass():
-    with pytest.raises(RuntimeError, match="size"), short_memory_errors():
-        torch.ones(2) @ torch.ones(3)
+def test_other_errors_pass(job):
+    with pytest.raises(RuntimeError, match="size"):
+        job(body=lambda run: torch.ones(2) @ torch.ones(3))
 
 
-def test_the_command_ends_in_one_line(kernwerk):
-    assert "ran out of memory" in kernwerk(f"train model=mlp model.width={2**50}").error
+def test_a_model_that_cannot_be_allocated_ends_in_one_line(kernwerk):
+    assert "ran out of memory" in kernwerk(f"data=synthetic model=mlp model.width={2**50}").error
+
+
+COMMANDS = """
+import sys
+from kernwerk.__main__ import main
+
+for command in sys.argv[1:]:
+    print("exit code", main(command.split()), file=sys.stderr)
+assert "wandb" not in sys.modules  # Only logger=wandb pays for it.
+"""
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
-@pytest.mark.parametrize(
-    ("shape", "command", "message"),
-    [
-        ((200, 3000), "granger", "3,000 nodes and 200 rows need"),
-        ((12_000, 5), "train model=matrix_kernel solver=block_descent solver.route=exact", "An exact fit"),
-        ((300, 5), "train model=mlp model.width=100000", "ran out of memory"),
-        ((300, 5), "train model=mlp trainer.max_steps=2", None),
-    ],
-)
-def test_under_a_cap_of_5_gb(shape, command, message, tmp_path):
-    table = pd.DataFrame(np.random.default_rng(0).normal(size=shape).round(3)).add_prefix("x")
-    table.to_csv(tmp_path / "table.csv", index=False)
-    command += " data=table data.target=x0 loss=mse" * command.startswith("train")
-    script = f'ulimit -v 5000000; OMP_NUM_THREADS=1 "$0" -m kernwerk {command} data.path=table.csv out=run'
-    done = subprocess.run(
-        ["bash", "-c", script, sys.executable], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert "Traceback" not in done.stderr
-    assert done.returncode == (message is not None)
-    assert message is None or message in done.stderr.splitlines()[-1]
+def test_under_a_cap_of_5_gb_and_without_importing_wandb():
+    for name, shape in {"wide": (200, 3000), "long": (12_000, 5), "small": (300, 5)}.items():
+        table = pd.DataFrame(np.random.default_rng(0).normal(size=shape).round(3)).add_prefix("x")
+        table.to_csv(f"{name}.csv", index=False)
+    train = "train data=table data.target=x0 loss=mse"
+    exact = "solver=block_descent solver.route=exact"
+    errors = {
+        f"{train} data.path=small.csv model=mlp trainer.max_steps=2 logger=csv": None,
+        "granger data.path=wide.csv": "3,000 nodes and 200 rows need",
+        f"{train} data.path=long.csv model=matrix_kernel {exact}": "An exact fit",
+        f"{train} data.path=small.csv model=mlp model.width=100000": "ran out of memory",
+    }
+    capped = ["bash", "-c", 'ulimit -v 5000000; OMP_NUM_THREADS=1 exec "$0" "$@"', sys.executable]
+    done = subprocess.run([*capped, "-c", COMMANDS, *errors], capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
+    endings = re.findall(r"(.*\n)?exit code (\d+)\n", done.stderr)
+    for (last_line, code), message in zip(endings, errors.values(), strict=True):
+        assert int(code) == (message is not None)
+        assert message is None or message in last_line

@@ -249,3 +249,11 @@ def test_a_file_system_without_locks_is_no_obstacle(number, job, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
     assert job().code == 0
     assert names("a") == FILES
+
+
+def test_a_new_run_leaves_nothing_of_an_abandoned_one_to_resume(job):
+    put("a/notes.txt")
+    assert job(body=writing("state.txt", then=interrupt)).code == 130
+    Path("a/notes.txt").unlink()
+    assert job().code == 0
+    assert names("a") == FILES

@@ -1,19 +1,16 @@
 """Flipped bits and full disks."""
 
-import resource
 import shutil
 import zipfile
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import pandas as pd
 import pytest
 import torch
 
-from kernwerk import KernwerkError, load, read_tensors, write_csv
-from kernwerk._runs.tracking import tracking
-from kernwerk_plugins.models._torchvision import _read
+from kernwerk import KernwerkError, fit, load, read_tensors, write_csv
+from reference.processes import room_for
 
 STORED = Path(__file__).parents[2] / "stored"
 RIDGE = "data=table data.path=train.csv data.target=y data.drop=kind model=linear solver=least_squares"
@@ -36,9 +33,17 @@ def test_a_flipped_bit_is_refused_in_each_format(run):
     shutil.copytree(STORED / run, "run")
     flip_in_a_tensor("run/model.ckpt")
     torch.load("run/model.ckpt")  # torch sees nothing wrong.
-    for read in (load, _read):
+    for read in (load, read_tensors):
         with pytest.raises(KernwerkError, match=r"model\.ckpt is damaged"):
             read(Path("run/model.ckpt"))
+
+
+def test_damaged_weights_are_refused():
+    shutil.copytree(STORED / "format_3/images", "run")
+    flip_in_a_tensor("run/model.ckpt")
+    images = [(torch.rand(3, 32, 32), index % 2) for index in range(20)]
+    with pytest.raises(KernwerkError, match=r"model\.ckpt is damaged"):
+        fit(images, {"_name_": "torchvision", "weights": "run"}, "cross_entropy")
 
 
 @pytest.mark.slow
@@ -71,18 +76,6 @@ def test_a_file_without_checksums_opens():
     assert read_tensors("old.pt").tolist() == read_tensors("fast.pt").tolist() == [1, 1, 1]
 
 
-@contextmanager
-def room_for(size):
-    """No file can grow beyond this many bytes."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        with patch("sys.dont_write_bytecode", True):  # Python would keep a cut-off .pyc file.
-            yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
@@ -103,25 +96,25 @@ def test_a_save_to_a_full_disk_names_the_file_and_keeps_the_old_one(size):
         assert contents("a") == before
 
 
-@pytest.mark.parametrize(
-    "more",
-    [
-        "resume=true",
-        "overwrite=true logger=csv",
-        "overwrite=true logger=tensorboard",
-        "overwrite=true callbacks=[checkpoint] solver.validation_fraction=0.2",
-    ],
-)
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.slow
-def test_a_full_disk_is_one_line_and_costs_nothing_of_the_run(more, kernwerk, table):
+def test_a_full_disk_is_one_line_and_costs_nothing_of_the_run(kernwerk, table):
     kernwerk(RIDGE, "logger=csv", out="a")
     before = contents("a")
-    with room_for(200):
-        failed = kernwerk(RIDGE, more, out="a")
-    assert failed.error.startswith("error: Cannot write to /")
-    assert "Traceback" not in failed.err
-    assert contents("a") == before
+    beyond_the_config = Path("a/config.yaml").stat().st_size + 500
+    for size, more in [
+        (200, "resume=true"),
+        (200, "overwrite=true"),
+        (beyond_the_config, "overwrite=true logger=csv"),
+        (beyond_the_config, "overwrite=true logger=tensorboard"),
+        (beyond_the_config, "overwrite=true callbacks=[checkpoint] solver.validation_fraction=0.2"),
+    ]:
+        with room_for(size):
+            failed = kernwerk(RIDGE, more, out="a")
+        assert failed.error.startswith("error: Cannot write to /"), more
+        assert size == 200 or "config.yaml" not in failed.error
+        assert "Traceback" not in failed.err
+        assert contents("a") == before, more
 
 
 @pytest.mark.parametrize("name", ["model.ckpt", "report.html"])
@@ -137,11 +130,3 @@ def test_a_sweep_on_a_full_disk_names_its_folder(kernwerk, table):
     with room_for(200):
         failed = kernwerk("-m", RIDGE, "seed=0,1", out="s")
     assert failed.error.startswith(f"error: Cannot write to {failed.folder}")
-
-
-def test_a_csv_log_keeps_its_rows_when_a_new_column_finds_no_room(tmp_path):
-    with tracking({"resume": True, "logger": {"_name_": "csv"}}, tmp_path) as tracker:
-        tracker.log({"error": 4}, 1)
-        with pytest.raises(KernwerkError, match=r"metrics\.csv"), room_for(5):
-            tracker.log({"new": 3}, 2)
-        assert pd.read_csv("csv/metrics.csv")["error"].tolist() == [4]

@@ -1,21 +1,15 @@
-"""Names that mean something in YAML, to Hydra or in XML."""
+"""Names that mean something to Hydra, to a spreadsheet or in XML."""
 
-from itertools import product
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pandas as pd
 import pytest
-from omegaconf import OmegaConf
+from hypothesis import given
+from hypothesis import strategies as st
 
-from kernwerk._storage.stored_config import escaped, read_config
+from kernwerk import write_csv
 from kernwerk.report import Bars, HeatMap, Intervals, Lines, to_svg
-
-
-def test_any_text_in_a_stored_config_is_read_back_as_it_was():
-    config = {"names": ["".join(parts) for parts in product(["", "\\", "${", "$", "a}", "\x0b"], repeat=3)]}
-    Path("config.yaml").write_text(OmegaConf.to_yaml(escaped(config)))
-    assert OmegaConf.to_container(OmegaConf.load("config.yaml"), resolve=True) == config
-    assert read_config(Path()) == config
 
 
 @pytest.mark.slow
@@ -25,6 +19,16 @@ def test_a_run_on_a_column_named_like_an_interpolation_reruns_and_resumes(kernwe
     first = kernwerk("data=table data.path=t.csv model=linear solver=least_squares", data, out="a").metrics
     assert kernwerk(f"-cp {Path('a').resolve()}").metrics == first
     assert kernwerk(f"-cp {Path('a').resolve()} resume=true", out="a").metrics == first
+
+
+@given(st.text('=+-@ \t\r\na1,"', min_size=1))
+def test_no_cell_or_heading_of_a_csv_file_starts_a_formula(text):
+    write_csv(pd.DataFrame({text: [text], "number": [-1.5]}), "safe.csv")
+    rows = pd.read_csv("safe.csv", header=None, dtype=str, keep_default_na=False).to_numpy().tolist()
+    assert [row[1] for row in rows] == ["number", "-1.5"]
+    for cell, _ in rows:
+        assert cell.removeprefix("'") == text
+        assert not cell.startswith(("=", "+", "-", "@", "\t", "\r")) or float(cell.replace(",", ".")) < 0
 
 
 ODD = "a\x0b\udc80"
