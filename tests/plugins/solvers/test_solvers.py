@@ -4,7 +4,7 @@ import torch
 from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
-from kernwerk import Problem, Shape, Split
+from kernwerk import Data, KernwerkError, Problem, Shape, Split, fit
 from kernwerk_plugins.losses import SquaredError
 from kernwerk_plugins.models import LinearModel
 from kernwerk_plugins.solvers import Gradient, LeastSquares
@@ -59,3 +59,45 @@ def test_optimiser_schedule_and_weight_decay(name, cls, schedule, factors):
         assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * factor, rel=1e-4)
         optimizer.step()
         scheduler.step()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"lr": 0},
+        {"lr": np.inf},
+        {"weight_decay": np.nan},
+        {"momentum": 1},
+        {"batch_size": 0},
+        {"length": "lng"},
+    ],
+)
+def test_a_bad_setting_is_named(settings):
+    with pytest.raises(KernwerkError, match=f"^{next(iter(settings))} is"):
+        Gradient(**settings)
+
+
+def noisy_line():
+    x = torch.randn(60, 2)
+    return Data(Shape((2,), ("y",)), Split(x, x[:, :1] + torch.randn(60, 1)), cv="rows")
+
+
+def test_a_solver_may_change_the_gradients_before_the_step():
+    class Still(Gradient):
+        def adjust_gradients(self, optimizer):
+            optimizer.zero_grad()
+
+    model = torch.nn.Linear(2, 1)
+    before = model.weight.detach().clone()
+    fit(noisy_line(), model, "mse", Still(), trainer={"max_steps": 3}, intervals=False)
+    assert torch.equal(model.weight, before)
+
+
+@pytest.mark.parametrize(("ceiling", "kept"), [((0, 0), 1), ((np.inf, np.inf), 0), (None, None)])
+def test_a_solvers_ceiling_decides_whether_the_warm_start_is_kept(ceiling, kept):
+    class Limited(Gradient):
+        def warm_start_ceiling(self, validation_error, train_error):
+            return ceiling
+
+    found = fit(noisy_line(), "linear", "hsic", Limited(), trainer={"max_epochs": 2}, intervals=False)
+    assert found.solver_figures.get("kept_warm_start") == kept
