@@ -183,7 +183,7 @@ def granger(
     if lags == "auto":
         lags, lag_errors = _search_lags(series, memory, learn_outputs, progress, messages)
     warn_of_missing_values(panel, lags, messages)
-    design = series.design(lags)
+    design = series.design(int(lags))  # torch takes no NumPy integer as a size.
 
     # 4. Test each edge, and estimate its lag, sign and size.
     inference = _infer_edges(design, _is_nonlinear(kernels), stability, fdr, progress, messages)

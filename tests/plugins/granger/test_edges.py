@@ -54,8 +54,10 @@ def test_a_product_of_one_cause_at_two_lags_has_a_size_and_no_sign():
     assert (edge["size"], edge["gain"]) == pytest.approx((1, 0.5), abs=0.15)
 
 
-def test_settings_may_be_iterators():
-    result = granger(pair(), lags=1, forbidden=zip("a", "b", strict=True), seasons=iter([7]), trends=0)
+def test_settings_may_be_iterators_and_numpys_numbers():
+    result = granger(
+        pair(), lags=np.int64(1), forbidden=zip("a", "b", strict=True), seasons=iter([7]), trends=0
+    )
     assert (selected(result.edges), result.choices["seasons"]) == (set(), [7])
 
 
