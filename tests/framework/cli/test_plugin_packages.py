@@ -59,7 +59,7 @@ def test_the_experiment_chooses_all_four_components(example, kernwerk, table):
     ]
     assert config["model"]["kernel"] == {"_name_": "matern32", "scale": 2}
     assert np.std(predictor.predict(table[0]) - table[0]["y"]) < 0.2 * table[0]["y"].std()
-    assert "It would work with model=nystrom" in kernwerk("model=mlp solver=reweighted").error
+    assert "of fixed features only" in kernwerk("model=mlp solver=reweighted").error
 
 
 @pytest.mark.slow

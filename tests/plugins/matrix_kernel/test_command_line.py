@@ -104,8 +104,8 @@ def test_gradient_steps_under_hsic_train_the_low_rank_model(kernwerk, frame):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("solver=block_descent model=cnn", "would work with model=matrix_kernel or solver=gradient"),
-        (f"{DESCENT} loss=hsic", "would work with loss=mse or solver=gradient"),
+        ("solver=block_descent model=cnn", "it fits matrix kernels only"),
+        (f"{DESCENT} loss=hsic", "it minimises the squared error only"),
         (f"{DESCENT} solver.p=0.5", "solver.p is 0.5, but must be greater than or equal to 1"),
         (f"{DESCENT} solver.route=exact solver.memory_gb=0.0001", "solver.route=low_rank"),
         (f"{DESCENT} model.groups={{g:[p,qq]}}", "Did you mean 'q'"),

@@ -106,7 +106,7 @@ def test_a_plugins_kernel_is_trained_stored_and_loaded(kernwerk, flow, monkeypat
     ("command", "message"),
     [
         (TABLE, "Add solver=vector_field"),
-        (f"{FIELD} model=linear", "would work with model=vector_field"),
+        (f"{FIELD} model=linear", "it fits vector fields only"),
         (f"{FIELD} loss=mae", "squared error only"),
         (f"{FIELD} data.target=u", "has 3 and 1"),
         (f"{FIELD} model.kernels=[rbf]", "scalar kernel"),
