@@ -279,10 +279,6 @@ class LazySplit:
 Samples = Split | LazySplit
 
 
-def map_inputs(function: Callable[[Tensor], Tensor], split: Samples, ranks: Ranks = SINGLE_PROCESS) -> Tensor:
-    return split.map_inputs(function, ranks)
-
-
 def check_fits(n_samples: int, bytes_per_sample: int, advice: str, held: int = 0) -> None:
     """Refuse more samples than fit in memory. Those that are `held` already must not count twice."""
     needed = (_LOADED_COPIES * n_samples - held) * bytes_per_sample

@@ -17,7 +17,7 @@ from kernwerk._arrays import as_plain, as_tensor, is_frame
 from kernwerk._data.adapters import wrap_as_split
 from kernwerk._data.image_files import find_images
 from kernwerk._data.images import ImagePreprocessing
-from kernwerk._data.lazy import LazySplit, map_inputs
+from kernwerk._data.lazy import LazySplit
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._prediction.restoring import require_trust
@@ -69,7 +69,7 @@ class RowReader:
             require_trust(self.images.transform, self.trust, "image transform")
             rows = self.images.split(files, torch.zeros(len(files), dtype=torch.long))
         if isinstance(rows, Split | LazySplit | Dataset | DataLoader):
-            return map_inputs(lambda inputs: function(self.encode(inputs)), wrap_as_split(rows))
+            return wrap_as_split(rows).map_inputs(lambda inputs: function(self.encode(inputs)))
         return function(self.encode(rows))
 
     def encode(self, rows: Any) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernwerk._data.lazy import LazySplit, map_inputs
+from kernwerk._data.lazy import LazySplit
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.solver import Solver, check_held_out_residuals
@@ -81,7 +81,7 @@ def _choose_calibration_rows(
         names = ["train"] if _cannot_overfit(pipeline, data) else ["validation", "source", "train"]
         name = next(name for name in names if name in data.splits)
         split = data.splits[name]
-        return _CalibrationRows(name, split.targets, map_inputs(pipeline.scores, split, ranks))
+        return _CalibrationRows(name, split.targets, split.map_inputs(pipeline.scores, ranks))
 
     validation_rows = fewest_known(data.splits["validation"].targets) if "validation" in data.splits else 0
     # With blocks, the solver's folds may be random ones, and then any validation rows are better.
@@ -168,7 +168,7 @@ def _rows_of_split(
         return torch.cat([scores, pipeline.standardise(inputs)], 1) if with_inputs else scores
 
     indices, targets = subsample(split.targets)
-    targets, both = targets.to("cpu", torch.float64), map_inputs(scores_and_inputs, split[indices], ranks)
+    targets, both = targets.to("cpu", torch.float64), split[indices].map_inputs(scores_and_inputs, ranks)
     return _CalibrationRows(
         name,
         targets,

@@ -5,7 +5,6 @@ import inspect
 import torch
 
 from kernwerk._data.dataset import Data
-from kernwerk._data.lazy import LazySplit
 from kernwerk._interfaces.data import Split
 from kernwerk._registry.signatures import settings
 from kernwerk.testing._assertions import require
@@ -64,7 +63,7 @@ def data_repeatability(subject: Subject) -> None:
 
 def _in_memory(data: Data, name: str) -> Split | None:
     split = getattr(data, name)
-    return split.sample(0) if isinstance(split, LazySplit) else split
+    return None if split is None else split.sample(0)
 
 
 def task_keys(subject: Subject) -> None:
