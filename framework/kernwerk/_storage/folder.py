@@ -1,7 +1,10 @@
 """The run folder: its file names and its lock."""
 
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from kernwerk._errors import KernwerkError
@@ -15,7 +18,7 @@ REPORT = "report.html"
 RUN_FILES = (CONFIG, METRICS, CHECKPOINT, REPORT)
 #: The list of the files that the folder's run wrote.
 MANIFEST = ".kernwerk-run.json"
-#: It exists while a job or a sweep works in the folder, and after one was killed.
+#: On Windows, it exists while a job or a sweep works in the folder, and after one was killed.
 LOCK = ".kernwerk.lock"
 #: The subfolder in which a run works until it finishes, if it might replace other files.
 REPLACEMENT = ".replacement"
@@ -24,6 +27,9 @@ JOB_RECORD = "job.json"
 #: Hydra writes it to a sweep's folder.
 SWEEP_CONFIG = "multirun.yaml"
 WANDB_ID = "wandb/run-id.txt"
+
+#: The descriptors of the folders that this process has locked.
+_locks: set[int] = set()
 
 
 def has_run_files(folder: Path) -> bool:
@@ -58,29 +64,51 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 
 def refuse_if_locked(folder: Path) -> None:
-    if (folder / LOCK).exists():
-        with _hold_lock(folder):
-            pass
+    with _hold_lock(folder):
+        pass
 
 
 @contextmanager
 def _hold_lock(folder: Path) -> Iterator[None]:
     """Lock out a concurrent run. The operating system releases the lock however this process ends."""
-    from filelock import FileLock, Timeout
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_lock_the_folder(folder) if find_spec("fcntl") else _lock_a_file(folder))
+        except (BlockingIOError, TimeoutError):
+            raise KernwerkError(
+                f"Another run is writing to {folder}. Choose another out=, or wait."
+            ) from None
+        except OSError:  # Some network file systems have no locks.
+            pass
+        yield
 
-    # A soft lock is the file's mere existence, and would lock out a killed job that is requeued elsewhere.
-    lock = FileLock(folder / LOCK, timeout=0, fallback_to_soft=False)
+
+@contextmanager
+def _lock_the_folder(folder: Path) -> Iterator[None]:
+    """This leaves no file behind, even if the job is killed."""
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    _locks.add(descriptor)
     try:
-        lock.acquire()
-    except Timeout:
-        raise KernwerkError(f"Another run is writing to {folder}. Choose another out=, or wait.") from None
-    except OSError:  # Some network file systems have no locks.
-        pass
-    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
     finally:
-        # Before the release, so that no other job has locked this file. Windows refuses, and filelock then
-        # deletes it.
-        with suppress(OSError):
-            (folder / LOCK).unlink()
-        lock.release()
+        _unlock(descriptor)
+
+
+def _lock_a_file(folder: Path) -> AbstractContextManager[object]:
+    """Windows cannot open a folder. filelock deletes the file afterwards."""
+    from filelock import FileLock
+
+    return FileLock(folder / LOCK, timeout=0)
+
+
+def _unlock(*descriptors: int) -> None:
+    for descriptor in _locks.intersection(descriptors):
+        _locks.remove(descriptor)
+        os.close(descriptor)
+
+
+if sys.platform != "win32":  # A DataLoader's workers would hold the lock for seconds after their run's death.
+    os.register_at_fork(after_in_child=lambda: _unlock(*_locks))

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -212,15 +213,17 @@ def test_a_sweep_replaces_no_file_of_the_user(name, kernwerk):
 
 
 def test_a_sweep_leaves_alone_its_input_the_users_config_an_empty_folder_and_a_job_at_work(job):
+    fcntl = pytest.importorskip("fcntl")
     Path("a/2024").mkdir(parents=True)
     put("a/config.yaml")
     assert job("-m seed=0").code == 0
     before = contents("a")
     assert "sweep.csv is an input" in job("-m data={path:a/sweep.csv}").error
-    for busy in (Path("a/.kernwerk.lock"), Path("a/0/.kernwerk.lock")):
-        with FileLock(busy):
-            assert "Another run is writing" in job("-m seed=0 overwrite=true").error
-        busy.unlink(missing_ok=True)
+    for busy in ("a", "a/0"):
+        descriptor = os.open(busy, os.O_RDONLY)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        assert "Another run is writing" in job("-m seed=0 overwrite=true").error
+        os.close(descriptor)
     assert (contents("a"), Path("a/2024").exists()) == (before, True)
 
 
@@ -236,8 +239,10 @@ def test_a_running_job_holds_its_lock_with_a_file_as_windows_needs(job, monkeypa
 
     usual = os.open
     monkeypatch.setattr(os, "open", open_no_folder)
+    monkeypatch.setitem(sys.modules, "fcntl", None)
     assert job(body=try_to_lock).code == 0
-    assert names("a") == FILES
+    with FileLock("a/.kernwerk.lock"):
+        assert "Another run is writing" in job("overwrite=true").error
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
@@ -245,7 +250,6 @@ def test_a_file_system_without_locks_is_no_obstacle(number, job, monkeypatch):
     def flock(*_):
         raise OSError(number, os.strerror(number))
 
-    put("a/.kernwerk.lock", "")  # As a killed job leaves it.
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
     assert job().code == 0
     assert names("a") == FILES
