@@ -1,5 +1,6 @@
 """What a solver implements, and the problem that it is given."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -110,6 +111,8 @@ class Solver(ABC):
         warm_start_epochs: The epoch after which a warm start on another objective ends at the latest, or None
             if none is under way. The framework then restores the best model so far, and calls
             `end_warm_start` in place of `Loss.fit`.
+        warm_start_tolerance: A later model is kept only if its validation error exceeds the warm start's by
+            at most this fraction. None sets no such limit.
         problem: What is being fitted. `start` sets it.
     """
 
@@ -128,6 +131,7 @@ class Solver(ABC):
     monitor_mode: str | None = None
     scheduler_interval: str = "step"
     warm_start_epochs: int | None = None
+    warm_start_tolerance: float | None = None
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
         """Override to reject combinations of model and loss that this solver cannot fit.
@@ -183,9 +187,12 @@ class Solver(ABC):
             train_error: That of its last model on a subsample of the training samples.
 
         Returns:
-            The largest such errors at which a later model is still kept, or None for no limits.
+            The largest such errors at which a later model is still kept, or None for no limits. By default
+                `warm_start_tolerance` sets the first.
         """
-        return None
+        if self.warm_start_tolerance is None:
+            return None
+        return (1 + self.warm_start_tolerance) * validation_error, math.inf
 
     def end_warm_start(self, sample: Split) -> None:
         """Switch from the warm start to the loss: fit the loss, and set `warm_start_epochs` to None.

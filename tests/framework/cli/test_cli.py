@@ -53,7 +53,7 @@ assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
         ("loss=mse loss.estimator=biased", "for loss=mse"),
         ("loss.estimator=unbiassed", "Did you mean 'unbiased'"),
         ("loss.input_kernel.sigma=wide", "a valid number"),
-        ("loss.input_kernel.sigma=-1", "loss.input_kernel=rbf: sigma must be a positive"),
+        ("loss.input_kernel.sigma=-1", "loss.input_kernel.sigma is -1"),
         ("loss=sum loss.losses=[hsic,mes]", "Did you mean 'mse'"),
         ("model.width=2.5", "model.width is 2.5"),
         ("logger=null", "cannot be null"),
