@@ -1,6 +1,7 @@
 """Puts data module, Lightning module, callbacks and Trainer together, and trains."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +43,9 @@ _ONLY_FORWARD = (
     "The model is a LightningModule, of which a run uses only forward, and neither its steps nor its "
     "optimisers. To keep those, call the loss in its training_step, under a Trainer of your own."
 )
+
+# A bound on the share of randomly numbered groups that look ordered.
+_FALSE_ORDER = 1e-3
 
 
 @dataclass(frozen=True)
@@ -156,9 +160,24 @@ def _describe_data(loss: Loss, model: Model, samples: Split, continuous_groups: 
     """Tell the loss, and each loss inside it, what a batch's dtypes no longer show."""
     has_embedding = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
     coded_inputs = has_embedding and bool((samples.inputs % 1 == 0).all())
+    continuous_groups = continuous_groups or (loss.needs_groups and _groups_are_ordered(samples))
     for part in loss.modules():
         if isinstance(part, Loss):
             part.continuous_groups, part.coded_inputs = continuous_groups, coded_inputs
+
+
+def _groups_are_ordered(samples: Split) -> bool:
+    """Whether groups with neighbouring numbers are alike, as ages in whole years are and codes are not."""
+    if samples.groups is None:
+        return False
+    values, owners, sizes = samples.groups.cpu().unique(return_inverse=True, return_counts=True)
+    parts = [part.reshape(len(samples), -1).cpu().float() for part in (samples.inputs, samples.targets)]
+    columns = torch.cat(parts, 1).nan_to_num()
+    sums = columns.new_zeros(len(values), columns.shape[1]).index_add_(0, owners, columns - columns.mean(0))
+    scores = sums / sizes[:, None].sqrt()
+    # Under a random numbering, this autocorrelation is about standard normal.
+    z = math.sqrt(len(values)) * (scores[1:] * scores[:-1]).sum(0) / scores.square().sum(0).clamp_min(1e-30)
+    return bool(z.max() > math.sqrt(2 * math.log(columns.shape[1] / _FALSE_ORDER)))
 
 
 def _solver_metrics(steps: int, solver: Solver, best: BestModel) -> dict[str, float]:

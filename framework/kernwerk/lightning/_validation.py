@@ -9,6 +9,9 @@ from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss, align
 from kernwerk._registry.metrics import Metrics
 
+# The mean size from which the values of a continuous attribute count as groups.
+_MIN_GROUP_ROWS = 10
+
 
 class PredictionCollector:
     """Collects outputs and targets batch by batch. It keeps no inputs, so it stays small."""
@@ -43,11 +46,10 @@ def prediction_errors(
     """
     # On the CPU, since Apple's GPUs have no float64.
     outputs, targets = align(outputs.cpu(), targets.cpu())
-    # With a continuous attribute, the worst group would be the worst sample.
-    if groups is None or not loss.needs_groups or loss.continuous_groups or groups.is_floating_point():
-        groups = None
-    else:
-        groups = groups.cpu()
+    groups = groups.cpu() if groups is not None and loss.needs_groups else None
+    is_continuous = groups is not None and (loss.continuous_groups or groups.is_floating_point())
+    if groups is not None and is_continuous and len(groups) < _MIN_GROUP_ROWS * len(groups.unique()):
+        groups = None  # The worst group would be little more than the worst sample.
 
     def mean(errors: Tensor) -> float:
         if groups is None:
