@@ -34,11 +34,9 @@ from kernwerk._storage.checkpoint import read_tensors
 from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._storage.upgrade import FORMAT_3
 from kernwerk._tables import Reading, class_indices, find_columns, numeric_columns, read_table
-from kernwerk._tables.columns import group_columns
-from kernwerk._tables.encoding import Encoding, id_columns
-from kernwerk._tables.features import label_of
+from kernwerk._tables.columns import group_columns, row_number_columns
+from kernwerk._tables.encoding import Encoding, id_columns, label_of
 from kernwerk._tables.reading import parse_dates
-from kernwerk._tables.row_numbers import row_number_columns
 from kernwerk._training.fitting import fit
 
 __all__ = [

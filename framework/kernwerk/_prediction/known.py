@@ -20,7 +20,7 @@ from kernwerk._interfaces.data import Split
 from kernwerk._prediction.centroids import MIN_STORED_ROWS, anonymous_means, part_means, partition
 from kernwerk._storage.checkpoint import KnownEntry
 from kernwerk._tables import find_columns
-from kernwerk._tables.features import label_of
+from kernwerk._tables.encoding import label_of
 from kernwerk.utils import permutation
 
 if TYPE_CHECKING:

@@ -22,8 +22,8 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._prediction.restoring import require_trust
 from kernwerk._tables import Reading, numeric_columns
+from kernwerk._tables.context import checked
 from kernwerk._tables.encoding import Encoding, has_codes, levels_of
-from kernwerk._tables.options import checked
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +53,7 @@ class RowReader:
 
     def read(self, path: str | Path, how: Mapping[str, Any], targets: Sequence[str] = ()) -> pd.DataFrame:
         """Read the model's columns and the `targets` as in training. Other columns stay as written."""
-        from kernwerk._tables.assembly import read
+        from kernwerk._tables.files import read
 
         if self.columns is None:
             raise KernwerkError("This model takes images or arrays, and no table. Give predict an array.")

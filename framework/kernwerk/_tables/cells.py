@@ -1,10 +1,12 @@
-"""A table's cells before they have a type."""
+"""A table's cells before they have a type, and their possible readings as numbers and dates."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import date, timedelta
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
@@ -14,21 +16,218 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernwerk._tables.dates import Dates, are_durations
-from kernwerk._tables.numbers import PROBED_CELLS, NumberCells, among, matches
-from kernwerk._tables.patterns import (
+from kernwerk._tables.context import (
     AMBIGUOUS_NUMBER,
     BOOLEANS,
+    DATE,
+    DURATION,
+    FLAGGED,
     MISSING,
+    MONTHS,
+    NUMBER_CLEANUP,
+    PERIOD,
     PLACEHOLDER,
     SPACES,
     STORED_DURATION,
+    STORED_PERCENT,
+    UNIT_SIGN,
+    ZONES,
+    ColumnFormat,
     kind_of,
+    number_pattern,
 )
-from kernwerk._tables.record import ColumnFormat
+
+PROBED_CELLS = 50
+OTHER_MARK = {".": ",", ",": "."}
+
+ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+
+_ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ](?:[01][0-9]|2[0-3])(?::[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?)?)?"
+_PIVOT = 69  # As in POSIX: 68 is 2068, and 69 is 1969.
+_TELLING_DAYS = 7  # So many are in order by chance once in 2,520 times.
 
 TEXT = pa.large_string()
 _MAX_LABELS = 10_000  # More are identifiers or free text.
+
+
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)
+
+
+def among(cells: pa.Array, words: Collection[str]) -> np.ndarray:
+    return pc.is_in(cells, pa.array([*words], cells.type)).to_numpy(zero_copy_only=False)
+
+
+class NumberCells:
+    """A column's distinct cells, without what stands around a number, and how often each occurs."""
+
+    def __init__(self, cells: pa.Array, counts: np.ndarray) -> None:
+        self.written, self.counts, self.signs = cells, counts, list[str]()
+        if not matches(cells, "[-+]?[0-9.,eE]*[0-9]").all():
+            signs = pc.unique(pc.extract_regex(cells, f"(?P<s>{UNIT_SIGN})").drop_null().field(0))
+            self.signs = sorted({sign.replace(STORED_PERCENT, "%") for sign in signs.to_pylist()})
+            if pc.any(pc.match_substring_regex(cells, "[０-９]")).as_py():
+                cells = pa.array(
+                    [unicodedata.normalize("NFKC", cell) for cell in cells.to_pylist()], cells.type
+                )
+            for pattern, replacement in NUMBER_CLEANUP:
+                cells = pc.replace_substring_regex(cells, pattern, replacement)
+        self.bare, fits = cells, pc.binary_length(cells).to_numpy() <= sys.float_info.max_10_exp
+        #: For each decimal mark, which cells are numbers if it is the one.
+        self.valid = {mark: matches(cells, number_pattern(mark)) & fits for mark in ".,"}
+        point, comma = (counts[self.valid[mark]].sum() for mark in ".,")
+        #: The decimal mark under which more cells are numbers.
+        self.decimal = None if point == comma else "." if point > comma else ","
+
+    def are_most(self) -> bool:
+        """Whether most cells are numbers, flagged or not, in no more than one currency."""
+        count = self.counts[self.valid[self.decimal or "."] | matches(self.written, FLAGGED)].sum()
+        return 2 * count >= self.counts.sum() and len(self.signs) < 2
+
+    def ambiguous(self) -> list[str]:
+        """A cell such as 1.234, and one such as 1,234, if there are any."""
+        cells = self.bare.filter(matches(self.bare, AMBIGUOUS_NUMBER))
+        return [
+            cell for mark in ".," for cell in cells.filter(pc.match_substring(cells, mark))[:1].to_pylist()
+        ]
+
+    def plain(self, decimal: str) -> pa.Array:
+        """The cells as Python writes numbers."""
+        digits = pc.replace_substring_regex(self.bare, rf"^\+|[ '{OTHER_MARK[decimal]}]", "")
+        return pc.replace_substring(digits, ",", ".")
+
+    def mark_among(self, marks: str, decimal: str) -> str | None:
+        cells = self.bare.filter(self.valid[decimal])
+        return next((mark for mark in marks if pc.any(pc.match_substring(cells, mark)).as_py()), None)
+
+
+def as_numbers(plain: pa.Array, has_gaps: bool) -> np.ndarray:
+    values = plain.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
+    if not (len(plain) and matches(plain, "-?[0-9]+").all()):
+        return values
+    if np.abs(values).max() < 2**53:
+        return values.astype(np.int64)
+    whole = np.array([int(cell) for cell in plain.to_pylist()], object)
+    return whole if has_gaps or np.abs(values).max() >= 2**63 else whole.astype(np.int64)
+
+
+class Dates:
+    """A column's distinct cells, taken apart into day, time and zone."""
+
+    def __init__(self, cells: pa.Array) -> None:
+        self.cells, self.parts, days = cells, list[pa.Array](), []
+        if not matches(cells, _ISO).all():
+            parts = pc.extract_regex(cells, f"^(?:{DATE})$").flatten()
+            self.parts = [part.fill_null("").dictionary_encode() for part in parts]
+            days = self.parts[0].dictionary.to_pylist()
+        #: The distinct days under each order, with NaT where it makes no date.
+        self.days = {
+            order: np.array([_parse_day(day, order) for day in days], "datetime64[D]") for order in ORDERS
+        }
+        self.mark = "." if any(re.match(r"\d+\. ?\d+\.", day) for day in days) else "/"
+        self.has_short_years = not all(re.search(r"\d{4}", day) for day in days)
+
+    def orders(self) -> list[str]:
+        """The orders that make dates of all cells, and that their pattern does not rule out."""
+        days = {order: found for order, found in self.days.items() if not np.isnat(found).any()}
+        if not days or self.example() is None:
+            return [*days][:1]
+        if "dmy" in days and self.mark == ".":
+            return ["dmy"]
+        # Read the wrong way round, a daily or monthly series has leaps.
+        others = [order for order in days if order != "ymd"]
+        if len(even := [order for order in others if _is_even(days[order])]) == 1:
+            return even
+        is_closest = "ymd" in days and all(4 * np.ptp(days["ymd"]) < np.ptp(days[order]) for order in others)
+        return ["ymd", *others] if is_closest else others
+
+    def sorting(self, rows: np.ndarray) -> list[str]:
+        """The possible orders under which the rows, as positions among the cells, rise or fall throughout."""
+        days = self.parts[0].indices.to_numpy()[rows]
+        # The dates of a panel start again with each subject. Among enough, their first appearances tell.
+        days = pd.unique(days) if len(self.days["dmy"]) >= _TELLING_DAYS else days
+        steps = {order: np.diff(self.days[order][days]).astype(np.int64) for order in self.orders()}
+        return [order for order, step in steps.items() if (step >= 0).all() or (step <= 0).all()]
+
+    def unreadable(self, order: str) -> bool:
+        """Whether some cell is a date only in another order."""
+        return any((np.isnat(self.days[order]) & ~np.isnat(other)).any() for other in self.days.values())
+
+    def example(self, first: str = "dmy", second: str = "mdy", both: bool = False) -> str | None:
+        """A cell on which the orders disagree. With `both`, one of which each makes a date."""
+        a, b, c = self.days[first], self.days[second], self.days["ymd"]
+        differ = (a.view(np.int64) != b.view(np.int64)) | (not both and ~np.isnat(c) & (a != c))
+        differ &= ~(np.isnat(a) | np.isnat(b)) | (not both)
+        return self.parts[0].dictionary[differ.argmax()].as_py() if self.parts and differ.any() else None
+
+    def parse(self, order: str) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
+        """The clock's time and its offset from UTC. A day that needs another order gets it."""
+        if not self.parts:
+            clock = pd.to_datetime(
+                self.cells.to_numpy(zero_copy_only=False), format="ISO8601", errors="coerce"
+            )
+            return clock, pd.to_timedelta(np.full(len(clock), np.nan))
+        days = self.days[order]
+        for other in ("dmy", "mdy"):
+            days = np.where(np.isnat(days), self.days[other], days)
+        times, offsets = (
+            np.array([*map(read, part.dictionary.to_pylist())], "timedelta64[us]")[part.indices.to_numpy()]
+            for read, part in zip((_parse_time, _parse_offset), self.parts[1:], strict=True)
+        )
+        return pd.DatetimeIndex(days[self.parts[0].indices.to_numpy()] + times), pd.TimedeltaIndex(offsets)
+
+
+def are_durations(cells: pa.Array) -> bool:
+    """Cells that could all be times of day are not."""
+    return bool(matches(cells, DURATION).all() and not matches(cells, "([01]?[0-9]|2[0-4]):[0-9:.]*").all())
+
+
+def durations(cells: pa.Array) -> np.ndarray:
+    parts = pc.extract_regex(cells, f"^{DURATION}$").flatten()
+    is_negative = matches(parts.pop(1), "-")
+    days, hours, minutes, seconds = (pc.utf8_lpad(part, 1, "0").cast("float64").to_numpy() for part in parts)
+    total = 86400 * days + np.where(is_negative, -1, 1) * (3600 * hours + 60 * minutes + seconds)
+    return (total * 1e6).round().astype("timedelta64[us]")
+
+
+def _parse_day(text: str, order: str) -> date | None:
+    numbers, letters = re.findall(r"\d+", text), re.findall(r"[^\W\d]+", text.lower())
+    names = [MONTHS[word] for word in letters if word in MONTHS]
+    with suppress(ValueError, IndexError):
+        if re.fullmatch(f"(?i){PERIOD}", text):
+            number, year = map(int, sorted(numbers, key=len))
+            if letters == ["w"]:
+                return date.fromisocalendar(year, number, 1)
+            return date(year, 3 * number - 2 if letters == ["q"] else number, 1)
+        if names:
+            day, last = ["1", *numbers][-2:]
+            day, month, digits = (last, str(names[0]), day) if len(day) == 4 else (day, str(names[0]), last)
+        else:
+            order = "ymd" if len(numbers[0]) == 4 else order
+            day, month, digits = (numbers[order.index(part)] for part in "dmy")
+        if len(digits) in (2, 4):
+            century = 0 if len(digits) == 4 else 1900 if int(digits) >= _PIVOT else 2000
+            return date(century + int(digits), int(month), int(day))
+    return None
+
+
+def _parse_time(text: str) -> int | None:
+    """Microseconds since midnight. 24:00 is the end of the day."""
+    hour, minute, second, fraction = [*re.findall(r"\d+", text), "0", "0", "0", "0"][:4]
+    hours = int(hour) % 12 + 12 * ("p" in text.lower()) if "m" in text.lower() else int(hour)
+    total = ((hours * 60 + int(minute)) * 60 + int(second)) * 10**6 + int(f"{fraction:0<6.6}")
+    return total if total <= 86400 * 10**6 and int(minute) < 60 else None
+
+
+def _parse_offset(text: str) -> int | None:
+    if found := re.search(r"([-+])(\d\d?):?(\d\d)?$", text):
+        return int(f"{found[1]}{60 * int(found[2]) + int(found[3] or 0)}") * 60 * 10**6
+    return int(ZONES[text.upper()] * 3600) * 10**6 if text else None
+
+
+def _is_even(days: np.ndarray) -> bool:
+    steps = np.diff(np.unique(days)).astype(int)
+    return len(steps) > 2 and steps.max() <= max(4, 1.2 * steps.min()) and steps.min() < 100
 
 
 @dataclass

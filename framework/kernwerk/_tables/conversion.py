@@ -4,10 +4,16 @@ Under a record, the other rows never change what a cell means. They can only set
 open, or show that the file contradicts it, which is an error.
 """
 
+import math
+import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timezone
+from functools import partial
 from typing import Any, Literal
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
@@ -15,23 +21,65 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TEXT, Column, TextColumn, TypedColumn, format_cell, trim
-from kernwerk._tables.codes import is_coded
+from kernwerk._storage.upgrade import FORMAT_2
+from kernwerk._tables.cells import (
+    ORDERS,
+    OTHER_MARK,
+    PROBED_CELLS,
+    TEXT,
+    Column,
+    Dates,
+    NumberCells,
+    TextColumn,
+    TypedColumn,
+    among,
+    as_numbers,
+    durations,
+    format_cell,
+    matches,
+    trim,
+)
 from kernwerk._tables.columns import find_columns
-from kernwerk._tables.context import Context
-from kernwerk._tables.date_columns import to_dates, to_zoned, warn_of_serial_days, was_text, zone_of_column
-from kernwerk._tables.dates import durations
-from kernwerk._tables.number_columns import check_scale, to_numbers, to_plain_numbers
-from kernwerk._tables.numbers import matches
-from kernwerk._tables.options import ReadOptions
-from kernwerk._tables.patterns import BOOLEANS, DURATION
-from kernwerk._tables.record import ColumnFormat, Record, record_in
+from kernwerk._tables.context import (
+    AMBIGUOUS_NUMBER,
+    BOOLEANS,
+    DURATION,
+    FLAGGED,
+    NO_CODES,
+    PERIOD,
+    STORED_PERCENT,
+    ColumnFormat,
+    Context,
+    ReadOptions,
+    Record,
+    kind_of,
+    listing,
+    number_pattern,
+    record_in,
+)
+from kernwerk._tables.delimited import NO_SEPARATOR
 from kernwerk.utils import warn
 
 # The dtypes that suit each kind of column. Numbers for a duration are its seconds.
 _FITS = {"text": "", "date": "M", "duration": "miuf", "boolean": "b", "number": "biuf", None: "biufMm"}
 _KINDS: dict[str, Literal["boolean", "duration", "date"]] = {"b": "boolean", "m": "duration", "M": "date"}
 _TRUTHS = BOOLEANS | {"1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
+
+_PLAIN, _AMBIGUOUS = re.compile(r"-?\d+([.,]\d*)?([eE][-+]?\d+)?"), re.compile(AMBIGUOUS_NUMBER)
+_EIGHTY = {"whole": 80, "fraction": 0.8}
+_SCALE_SLACK = 3
+
+_DATE_NAME = re.compile(
+    r"(?i)(^|[\W_]|(?-i:(?<=[a-z])(?=[A-Z])))(date(time)?|datum|fecha|timestamp|day|tag|jour|d[ií]a)($|[\W_])"
+)
+_SERIAL_DAYS = (20_000, 70_000)  # From 1954 to 2091, as a spreadsheet counts.
+# Under any other name, the numbers must lie from 1990 to 2049, and most must be a day, a week, a month or a
+# quarter after the one before.
+_RECENT_DAYS, _CALENDAR_STEPS, _MIN_STEPS = (32_874, 54_788), (1, 7, 28, 29, 30, 31, 90, 91, 92), 8
+_HOUR = pd.Timedelta(hours=1)
+
+_NINES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999, 9999999, 99999999)
+_SUSPECTS = {*_NINES, *(-code for code in _NINES), -200, -888, -8888, -32767, -32768}
 
 
 def prepare_column(context: Context, name: str, cells: Any, is_text: bool = False) -> Column:
@@ -199,3 +247,383 @@ def in_recorded_form(
         raise KernwerkError(f"The table {error}") from error
     converted |= {name: each.dt.total_seconds() for name, each in converted.items() if each.dtype.kind == "m"}
     return {name: converted.get(name, cells).rename(name) for name, cells in columns.items()}
+
+
+def to_plain_numbers(
+    context: Context, name: str, cells: pa.Array, late_gaps: Collection[str] = ()
+) -> TypedColumn | None:
+    """The quick way, where the first cells show the decimal mark, and Arrow casts all but the gaps."""
+    codes, known = context.codes_of(name), context.record.get(name)
+    head = set(cells[:PROBED_CELLS].to_pylist())
+    gaps = {cell for cell in head if not _PLAIN.fullmatch(cell)} | {"", *late_gaps}
+    marks = {mark for cell in head - gaps if not _AMBIGUOUS.fullmatch(cell) for mark in ".," if mark in cell}
+    if head <= gaps or len(marks) > 1 or {kind_of(cell, codes) for cell in gaps} - {"empty", "missing"}:
+        return None
+    decimal = min(marks, default=None)
+    if decimal and (context.options.decimal == OTHER_MARK[decimal] or (known and known.thousands == decimal)):
+        return None
+    is_gap = among(cells, gaps) if len(gaps) > 1 else pc.binary_length(cells).to_numpy() == 0
+    digits = pc.if_else(is_gap, None, cells) if is_gap.any() else cells
+    if decimal == ",":
+        digits = pc.replace_substring(pc.replace_substring(digits, ".", "?"), ",", ".")
+    if not decimal and pc.any(pc.match_substring(digits, "0x", ignore_case=True)).as_py():
+        return None  # Arrow would read 0x1F as 31.
+    try:
+        numbers = digits.cast(pa.float64() if decimal else pa.int64())
+    except pa.ArrowInvalid:  # There may be gaps that the first cells did not show.
+        odd = set(pc.unique(cells.filter(~matches(cells, _PLAIN.pattern)))[:PROBED_CELLS].to_pylist()) - gaps
+        are_gaps = {kind_of(cell, codes) for cell in odd} == {"missing"}
+        return to_plain_numbers(context, name, cells, odd) if are_gaps and not late_gaps else None
+    values = np.asarray(numbers).copy()  # Arrow's memory is read-only.
+    if not decimal and numbers.null_count and (np.abs(values) >= 2**53).any():
+        return None  # Beside a gap, these whole numbers have become floats, and were rounded.
+    found = ColumnFormat("number", decimal=decimal, percent=context.options.percent)
+    return TypedColumn(pd.Series(values, copy=False), found, cells, gaps)
+
+
+def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
+    numbers = column.numbers
+    is_number = numbers.valid["."] | numbers.valid[","]
+    if known and not is_number.all():  # No mark would mend it.
+        decimal = context.options.decimal or numbers.decimal or "."
+    else:
+        decimal = context.options.decimal or _choose_decimal(context, name, numbers, known)
+    cells, valid = numbers.plain(decimal), numbers.valid[decimal]
+    if context.options.thousands is not None:
+        valid = valid & matches(numbers.bare, number_pattern(decimal, context.options.thousands))
+    elif known and not context.options.decimal:  # A cell that only the other mark can read is certain too.
+        cells, valid = pc.if_else(valid, cells, numbers.plain(OTHER_MARK[decimal])), is_number
+    if not valid.all():
+        odd = numbers.written.filter(~valid)
+        said = f"stays text, because beside numbers it holds {listing(odd.to_pylist())}."
+        if matches(odd, FLAGGED).any():
+            context.warn(name, f"{said} Remove the flags, or list such cells in data.missing.")
+        else:
+            context.notes.append(f"Column {name!r} {said}")
+        # The numbers get their plain spelling, so that a later error names the cell that is none.
+        return column.as_text(pc.if_else(valid, cells, numbers.written))
+    values = as_numbers(cells, has_gaps=not column.present.all())
+    thousands = numbers.mark_among(f"{OTHER_MARK[decimal]} '", decimal)
+    if thousands:
+        context.shared["Thousands marks are removed in {}."].add(name)
+    sign, percent = _choose_sign(context, name, numbers, values, known)
+    if percent == "fraction" and sign == "%":
+        has_sign = matches(numbers.written, ".*%.*")
+        cells = pc.if_else(has_sign, pc.replace_substring_regex(cells, "^([^eE]*)$", r"\1e-2"), cells)
+        values = as_numbers(cells, False) / np.where(has_sign & matches(numbers.bare, ".*[eE].*"), 100, 1)
+    elif sign:
+        context.shared[f"The sign {sign} is removed, without rescaling, in {{}}."].add(name)
+    found = ColumnFormat("number", (), numbers.mark_among(decimal, decimal), thousands, sign, percent)
+    return TypedColumn(column.spread(values), found)
+
+
+def _choose_decimal(context: Context, name: str, numbers: NumberCells, known: ColumnFormat | None) -> str:
+    shown = numbers.decimal or (min(context.decimals) if len(context.decimals) == 1 else None)
+    if not (examples := numbers.ambiguous()):
+        return shown or "."
+    example, marks = examples[0], {shown}
+    if known:
+        marks |= {_choose_later_decimal(context, each[-4], known) for each in examples}
+    elif not shown:
+        is_english = "." in example or "$" in numbers.signs or matches(numbers.bare, "-?[0-9]{1,3}").any()
+        is_fraction = "." in example and context.sep != ";" and not context.decimals
+        marks = {"." if is_fraction or (context.sep == "," and is_english) else context.habits.get("decimal")}
+    if len(found := [mark for mark in marks if mark]) == 1:
+        return found[0]
+    whole = example.replace(".", "").replace(",", "")
+    same, other = ("point", "comma") if "." in example else ("comma", "point")
+    why = "its marks are not the training file's" if found else "nothing shows what that means"
+    raise KernwerkError(
+        f"has {example} in column {name!r}, and {why}. Set data.decimal={same} for the fraction, or "
+        f"data.decimal={other} for {whole}."
+    )
+
+
+def _choose_later_decimal(context: Context, mark: str, known: ColumnFormat) -> str | None:
+    """The decimal mark of 1.234 or 1,234, if the record tells. A new separator may mean a new locale."""
+    if context.sep in (context.record.sep, NO_SEPARATOR) and mark in (known.decimal, known.thousands):
+        return mark if mark == known.decimal else OTHER_MARK[mark]
+    if context.sep == ",":
+        return "." if mark == "." else None
+    return mark if mark == known.decimal and (mark, context.sep) != (".", ";") else None
+
+
+def _choose_sign(
+    context: Context, name: str, numbers: NumberCells, values: np.ndarray, known: ColumnFormat | None
+) -> tuple[str | None, str | None]:
+    """The unit sign, and the scale of percentages. A workbook stores those as fractions."""
+    signs = numbers.signs
+    percent = context.options.percent or (known.percent if known else None)
+    if known and signs and signs != [known.sign or signs[0]]:
+        context.warn(name, f"has the sign {listing(signs)}, but had {known.sign!r} in training. Convert it.")
+    if "%" in signs and not percent:
+        percent = "fraction" if matches(numbers.written, f".*{STORED_PERCENT}").any() else "whole"
+        if known:
+            context.warn(
+                name,
+                f"has percentages, unlike in training, and 80% is read as {_EIGHTY[percent]}. "
+                "Set data.percent=whole for 80, or data.percent=fraction for 0.8.",
+            )
+    if "%" in signs and not context.options.percent and not context.is_format_3:
+        scales = _fitting_scales(values, matches(numbers.written, ".*%.*"))
+        if scales is not None and (percent not in scales if known else len(scales) != 1):
+            advice = "Set data.percent=whole if 1 is 1%, or data.percent=fraction if it is 100%."
+            raise KernwerkError(
+                f"has numbers with and without % in column {name!r}, which may be on two scales. "
+                f"{'Write them all with %.' if known else advice}"
+            )
+        percent = scales[0] if scales and not known else percent
+    return "%" if "%" in signs else min(signs, default=None), percent
+
+
+def _fitting_scales(values: np.ndarray, has_sign: np.ndarray) -> list[str] | None:
+    """The scales on which the bare numbers are about the size of the percentages. None if there are none."""
+    sizes = np.abs(values.astype(float))
+    tells = (sizes > 0) & ((values > -99) | has_sign)  # Below that lie the codes for missing values.
+    bare, signed = sizes[tells & ~has_sign], sizes[tells & has_sign]
+    if not (len(bare) and len(signed)):
+        return None
+    fits = {
+        "whole": bare.min() > 1 or _SCALE_SLACK * bare.min() >= signed.min(),
+        "fraction": 100 * bare.max() <= _SCALE_SLACK * signed.max(),
+    }
+    return [scale for scale in fits if fits[scale]]
+
+
+def check_scale(context: Context, name: str, cells: pd.Series, known: ColumnFormat) -> None:
+    is_whole, typical = known.percent == "whole", cells.abs()
+    if known.sign and (0 < typical.max() <= 1 if is_whole else typical.median() > 1):
+        context.warn(
+            name,
+            f"had percentages in training, with 80% as {_EIGHTY[str(known.percent)]}, but its numbers "
+            f"look like {'fractions' if is_whole else 'whole ones'}. If so, rescale them or add a %.",
+        )
+
+
+def to_dates(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
+    dates = column.dates
+    if known and (is_number := matches(column.values, r"[0-9]+(\.[0-9]+)?")).any():
+        number = column.values[is_number.argmax()]
+        raise KernwerkError(f"has the number {number} among the dates in {name!r}. Format them as dates.")
+    order = _choose_order(context, name, column, known) if dates.example() else None
+    clock, offsets = dates.parse(order or "dmy")
+    if not known and clock.hasnans:
+        return column.as_text()
+    if order in ("dmy", "mdy"):
+        context.habits["dates"] = str(order)
+    times = _put_in_zone(context, name, clock, offsets)
+    zone = context.zone or (None if known else _zone_of(clock, offsets))
+    found = ColumnFormat("date", order=order and order + dates.mark, zone=zone)
+    return TypedColumn(column.spread(times.array), found)
+
+
+def to_zoned(context: Context, name: str, cells: pd.Series, known: ColumnFormat | None) -> TypedColumn:
+    if known or context.zone:
+        cells = pd.Series(_put_in_zone(context, name, *_split_offsets(cells)), cells.index)
+    return TypedColumn(cells, ColumnFormat("date", zone=zone_of_column(cells)))
+
+
+def _choose_order(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> str:
+    dates, options = column.dates, context.options
+    if options.yearfirst or options.dayfirst is not None:
+        order = "ymd" if options.yearfirst else "dmy" if options.dayfirst else "mdy"
+        if not dates.unreadable(order):
+            return order
+        option = "data.yearfirst" if options.yearfirst else "data.dayfirst"
+        raise KernwerkError(f"has dates in {name!r} that cannot be read {ORDERS[order]}. Leave {option} out.")
+    if known:
+        return _choose_later_order(name, dates, known, context.orders)
+    orders = [order for order in dates.orders() if order != "ymd" or options.yearfirst is None]
+    related = context.orders or {context.habits.get("dates", "")}
+    if len(related) == 1 and related <= {*orders} and "ymd" not in orders:
+        orders = [*related]
+    elif len(orders) > 1 and context.is_format_3:
+        is_european = context.sep == ";" or "," in context.decimals
+        orders = ["ymd" if "ymd" in orders else "dmy" if is_european else "mdy"]
+    elif len(orders) > 1:
+        orders = [order for order in column.sorting() if order in orders] or orders
+    if len(orders) != 1:
+        years = ", or data.yearfirst=true" if dates.has_short_years else ""
+        raise KernwerkError(
+            f"has dates such as {dates.example()} in column {name!r}, and nothing shows their order. Set "
+            f"data.dayfirst=true or data.dayfirst=false{years}."
+        )
+    years = ", with years from 1969 to 2068" if dates.has_short_years else ""
+    context.notes.append(f"Dates in {name!r} are read {ORDERS[orders[0]]}{years}.")
+    return orders[0]
+
+
+def _choose_later_order(name: str, dates: Dates, known: ColumnFormat, elsewhere: set[str]) -> str:
+    recorded = known.order[:3] if known.order else None
+    if dates.mark == "." and not (known.order or "").endswith("."):  # Only days come before a dot.
+        recorded = "dmy"
+    possible = [
+        order for order in ORDERS if not dates.unreadable(order) and order in ("dmy", "mdy", recorded)
+    ]
+    if recorded in possible:
+        return str(recorded)
+    order = possible[0] if len(possible) == 1 else min(elsewhere) if len(elsewhere) == 1 else None
+    first, second = (recorded, order) if recorded and order else ("dmy", "mdy")
+    example = dates.example(first, second, both=True)
+    if example is None or (order and not recorded):
+        return order or "dmy"
+    why = f"other dates are not {ORDERS[recorded]}, as in training" if recorded else "nothing shows its order"
+    raise KernwerkError(
+        f"has {example} in column {name!r}, and {why}. Set data.dayfirst=true or data.dayfirst=false."
+    )
+
+
+def warn_of_serial_days(context: Context, name: str, cells: pd.Series) -> None:
+    """Amounts and ids can look the same, so such a column is not converted."""
+    first, last = cells.min(), cells.max()
+    if not (cells.count() and _SERIAL_DAYS[0] <= first and last <= _SERIAL_DAYS[1]):
+        return
+    steps = np.diff(np.unique(cells.dropna().to_numpy(float) // 1))
+    is_calendar = len(steps) >= _MIN_STEPS and np.isin(steps, _CALENDAR_STEPS).mean() > 0.75
+    if _DATE_NAME.search(name) or (is_calendar and _RECENT_DAYS[0] <= first and last <= _RECENT_DAYS[1]):
+        advice = "They stay numbers. If they are dates, format them as such."
+        context.warn(name, f"seems to hold a spreadsheet's day numbers, such as {first:g}. {advice}")
+
+
+def was_text(context: Context, column: TextColumn) -> bool:
+    """Whether a resumed run began with these dates or durations as text."""
+    new_forms = "(?i:.*[0-9] ?[ap][.].*|.*[\u00a0\u202f\u2009][ap].*)"
+    if context.options.timezone == FORMAT_2:
+        new_forms += f"|(?i:{PERIOD})|.* 24:00.*|.* [A-Z]+[DES]T"
+    elif not context.is_format_3:
+        return False
+    return column.kind == "duration" or bool(matches(column.values, new_forms).any())
+
+
+def _split_offsets(times: pd.Series) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
+    """The clock's time and its offset from UTC, which is NaT where there is no zone."""
+    index = pd.DatetimeIndex(times)
+    clock = index.tz_localize(None)
+    return clock, clock - (index.tz_convert(None) if index.tz else pd.NaT)
+
+
+def _zone_of(clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex) -> str | None:
+    """The one offset, or a zone whose summer time explains all offsets, or else UTC."""
+    clock, offsets = clock[offsets.notna()], offsets[offsets.notna()]
+    if offsets.nunique() < 2:
+        return str(timezone(offsets[0])) if len(offsets) else None
+    instants, probes = (clock - offsets).tz_localize("UTC"), np.unique(offsets, return_index=True)[1]
+    places = sorted(zone for zone in available_timezones() if "/" in zone)
+    # Among zones that agree on the data, those of the large cities are the likeliest.
+    for zone in ["America/New_York", "Europe/Berlin", "Europe/London", *places]:
+        if all(
+            (instants[s].tz_convert(ZoneInfo(zone)).tz_localize(None) == clock[s]).all()
+            for s in (probes, slice(None))
+        ):
+            return zone
+    return "UTC"
+
+
+def zone_of_column(times: pd.Series) -> str | None:
+    return getattr(times.dt.tz, "key", None) or _zone_of(*_split_offsets(times))
+
+
+def _put_in_zone(
+    context: Context, name: str, clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex
+) -> pd.DatetimeIndex:
+    """Later times go on training's clock, which the model learnt. A given zone is for the side without."""
+    known, given, warn = context.record.get(name), context.zone, partial(context.warn, name)
+    has_zone, lacks_zone = offsets.notna() & clock.notna(), offsets.isna() & clock.notna()
+    if known is None:
+        own = _zone_of(clock, offsets) if offsets.nunique() == 1 else "UTC" if has_zone.any() else None
+        zone = local = given or own
+    else:
+        zone = known.zone or (given if has_zone.any() else None)
+        local = given or zone
+    if zone is None:
+        if has_zone.any():
+            warn("has time zones, unlike in training, and is read by its clock. Set data.timezone.")
+        return clock
+    if lacks_zone.any() and not given:
+        warn(
+            f"has times without a zone, which are taken to be in {zone}. If they are not, set data.timezone."
+        )
+    assumed = clock.tz_localize(local, ambiguous=np.ones(len(clock), bool), nonexistent="shift_forward")
+    times = (clock - offsets).tz_localize("UTC").where(has_zone, assumed.tz_convert("UTC")).tz_convert(zone)
+    if known is not None and known.zone is None:
+        return times.tz_localize(None)
+    if known is not None and zone.startswith(("UTC+", "UTC-")):  # Training saw one season of some place.
+        if given and has_zone.any():
+            return times.tz_convert(given).tz_localize(None).tz_localize(zone)
+        if ((abs(times.tz_localize(None) - clock) == _HOUR) & (offsets != 0 * _HOUR) & has_zone).any():
+            warn(
+                f"is an hour off training's {zone}, and is converted to that. If this is a change of summer "
+                "time, set data.timezone to the place's zone, such as Europe/Berlin."
+            )
+    return times
+
+
+def is_coded(cells: pd.Series, codes: Iterable[str]) -> np.ndarray:
+    numbers = []
+    for code in codes if cells.dtype.kind in "iuf" else ():
+        with suppress(ValueError):
+            numbers.append(float(code.replace(",", ".").replace("−", "-")))
+    if not numbers:
+        return np.zeros(len(cells), bool)
+    values = cells.to_numpy()
+    return np.isin(values, np.array(numbers, values.dtype if values.dtype.kind == "f" else float))
+
+
+def infer_codes(columns: dict[str, TypedColumn], context: Context) -> None:
+    """Warn of codes that are neither given nor recorded. In a first file, also apply and record them."""
+    holders = defaultdict(list)
+    for name, codes in _find_codes(columns, context).items():
+        column = columns[name]
+        for code in codes:
+            if is_coded(column.cells, [code]).any():
+                holders[code].append(name)
+        if context.is_first:
+            column.cells = column.cells.mask(is_coded(column.cells, codes))
+            column.format = replace(column.format, missing=tuple(sorted({*column.format.missing, *codes})))
+    if holders:
+        example = holders[min(holders)][0]
+        advice = f"If so, name them for each column, as in data.missing={{{example}:{min(holders)}}}."
+        if context.is_first:
+            advice = f"They are read as missing. To keep those numbers, set data.missing={{{example}:[]}}."
+        where = "; ".join(f"{code} in {listing(holders[code])}" for code in sorted(holders))
+        context.warnings.append(f"These look like a code for missing values: {where}. {advice}")
+
+
+def _find_codes(columns: dict[str, TypedColumn], context: Context) -> dict[str, set[str]]:
+    numeric = {
+        name: column.cells.to_numpy()
+        for name, column in columns.items()
+        if column.cells.dtype.kind in "iuf" and NO_CODES not in context.codes_of(name)
+    }
+    found = {name: _own_codes(values) for name, values in numeric.items()}
+    # A positive code suits its column's width. A negative one serves the whole table.
+    shared = {code for codes in found.values() for code in codes if code < 0}
+    for name, values in numeric.items() if shared else ():
+        rest = _distinct_values(values)
+        found[name] |= {code for code in shared if not len(rest) or _is_far(code, rest, math.inf)}
+    return {name: {f"{code:.10g}" for code in codes} for name, codes in found.items() if codes}
+
+
+def _own_codes(values: np.ndarray) -> set[float]:
+    if _SUSPECTS.isdisjoint([float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]):
+        return set()
+    rest = _distinct_values(values)
+    if len(rest) < 2:
+        return set()
+    wholes = np.unique(np.floor(rest))
+    are_prices = len(wholes) > 1 and (wholes % 10 == 9).mean() > 0.5  # Beside 19 and 49, 999 is a price.
+    counts = Counter(values[np.isin(values, [*_SUSPECTS])].tolist())
+    return {code for code, n in counts.items() if _is_far(code, rest, n) and not (are_prices and code > 0)}
+
+
+def _distinct_values(values: np.ndarray) -> np.ndarray:
+    return np.unique(values[np.isfinite(values) & ~np.isin(values, [*_SUSPECTS])]).astype(float)
+
+
+def _is_far(code: float, rest: np.ndarray, count: float) -> bool:
+    """Whether a code lies too far beyond the sorted other values to be one of them."""
+    if code < 0 <= rest[0]:
+        return count > 1 or code != -200 or -code > 3 * rest[-1]
+    gap, span = max(rest[0] - code, code - rest[-1]), rest[-1] - rest[0]
+    is_frequent = count > 2 and (code < 0 or len(rest) > 10)
+    return gap > span * (1 if is_frequent else 3) and (count > 1 or not 0 < code < 100)

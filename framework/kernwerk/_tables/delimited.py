@@ -1,10 +1,12 @@
-"""Reads delimited text: a sample shows the layout, by which the rows are then parsed."""
+"""Splits delimited text into cells: the separator, the parser, and cells that a table only implies."""
 
+import csv
 import io
 import re
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from statistics import median_low, mode
 from typing import TextIO
 
@@ -13,19 +15,9 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TEXT, RawTable, is_bare, trim
-from kernwerk._tables.context import Context
-from kernwerk._tables.implied import align, fill_dittos, quote_dittos
-from kernwerk._tables.layout import Layout, find_layout
-from kernwerk._tables.numbers import among, matches
-from kernwerk._tables.rows import select_data
-from kernwerk._tables.separators import (
-    DECLARED_SEPARATOR,
-    NO_SEPARATOR,
-    SEPARATOR_NAMES,
-    find_separator,
-    split,
-)
+from kernwerk._tables.cells import TEXT, RawTable, among, is_bare, matches, trim
+from kernwerk._tables.context import COMMENT, DITTOS, Context, Record, kind_of
+from kernwerk._tables.layout import Layout, find_layout, select_data
 
 # The sample has up to 1,000 lines, or 40 once it has this many characters.
 _MAX_LINES, _MIN_LINES, _SAMPLE_LENGTH = 1000, 40, 1 << 17
@@ -33,6 +25,16 @@ _MAX_ROW_LENGTH = 1 << 25
 _UNCLOSED = "has a quotation mark that is never closed, or a vastly long row. Remove or double the mark."
 # Arrow reserves a whole block's bytes for each column. So blocks are small, and each column is copied.
 _RESERVED_BYTES, _MIN_BLOCK_ROWS = 1 << 27, 256
+
+SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
+#: The separator of a file with one column.
+NO_SEPARATOR = "\x1f"
+#: Excel's first line, which names the separator.
+DECLARED_SEPARATOR = re.compile(r'(?i)"?sep=(.?)"?[,;\s]*')
+
+_ROWS, _CELLS = 200, 12
+
+_TOKEN = re.compile(r'(?:"[^"]*")+|\S+')
 
 
 def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> RawTable:
@@ -172,3 +174,115 @@ def _insert_rows(
         more = pa.array([row[index] if index < len(row) else "" for row in others.values()], TEXT)
         columns[index] = pa.concat_arrays([*cells.cast(TEXT).chunks, trim(more)]).take(order)
     return columns
+
+
+def split(lines: Iterable[str], sep: str, whole: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """Each row's cells, with the number of lines before it. A space stands for any run of blanks."""
+    if sep == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    reader, before = csv.reader(lines, delimiter=sep, skipinitialspace=True), 0
+    try:
+        for row in reader:
+            yield before, [cell.strip().strip("\0\x1a\ufeff") for cell in row]
+            before = reader.line_num
+    except csv.Error as error:  # For a sample, the rows so far will do.
+        if whole:
+            raise KernwerkError(
+                "has a cell of over 131,072 characters. Is a quotation mark never closed?"
+            ) from error
+
+
+def find_separator(lines: list[str], record: Record) -> str:
+    if (declared := DECLARED_SEPARATOR.fullmatch(lines[0])) and declared[1]:
+        return declared[1]
+    lines = [line for line in lines if line.strip()]
+    lines = ([line for line in lines if line[0] != "#" or not re.match(COMMENT, line)] or lines)[:_ROWS]
+    for sep in (
+        (NO_SEPARATOR, *SEPARATOR_NAMES) if record.columns else ()
+    ):  # The one that lays bare a header of known names.
+        cells = [cell for _, row in split(lines[:1], sep) for cell in row if cell]
+        if cells and all(map(record.get, cells)) and (sep == NO_SEPARATOR) == (len(cells) == 1):
+            return sep
+    # One column of numbers or dates, whose commas and spaces separate nothing.
+    if kind_of(lines[0].strip()) == "word" and not re.search("[,;\t|]", lines[0]):
+        kinds = Counter(kind_of(line.strip()) for line in lines[1:])
+        if kinds["date"] + kinds["number"] > 4 * kinds["word"] and not (
+            " " in lines[0].strip() and all(len(line.split()) == len(lines[0].split()) for line in lines)
+        ):
+            return NO_SEPARATOR
+    fits = {sep: fit for sep in SEPARATOR_NAMES if (fit := _score_separator(lines, sep))}
+    if " " in fits and fits[" "][1] <= max((fit[1] for sep, fit in fits.items() if sep != " "), default=0):
+        del fits[" "]  # Spaces occur in any text, so they must give more numbers than other separators.
+    return max(fits, key=lambda sep: fits[sep][0], default=NO_SEPARATOR)
+
+
+def _score_separator(lines: list[str], sep: str) -> tuple[float, float] | None:
+    """How much the lines look like a table with this separator, and the share of cells that are values."""
+    rows = [row for _, row in split(lines, sep)]
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    if not widths or (widths.total() < len(rows) / 3 and len(rows[0]) == 1):
+        return None
+    width = max(widths, key=lambda w: (widths[w], w))
+    kinds = [[kind_of(cell) for cell in row[:_CELLS]] for row in rows if len(row) == width]
+    cells = Counter(kind for row in kinds for kind in row)
+    values = (cells["number"] + cells["date"]) / max(1, cells.total() - cells["empty"])
+    first = next(row for row in rows if len(row) == width)
+    is_short_header = len(rows[0]) == width - 1 > 1 and kind_of(rows[0][-1]) == "word"
+    named = ("number" not in kinds[0] or is_short_header) and not re.search("[;\t|]", "".join(first))
+    return widths[width] / len(rows) + values / 2 + named / 2, values
+
+
+def quote_dittos(lines: list[str], context: Context) -> list[str] | None:
+    """The lines with each lone quotation mark as a quoted cell, if that gives more rows, and whole ones."""
+    sep, edge = context.sep, r" \t" if context.sep == " " else re.escape(context.sep)
+    lone = re.compile(rf'(?<![^{edge}])( ?)"(?= ?(?:[{edge}]|$))')
+    mended = [lone.sub(r'\1""""', line) if '"' in line else line for line in lines]
+    if mended == lines or context.is_format_3:
+        return None
+    before, after = ([len(row) for _, row in split(each, sep)] for each in (lines, mended))
+    width = mode(after or [0])
+    gained = after.count(width) - before.count(width)
+    is_unclosed = sum(line.count('"') for line in lines) % 2
+    is_better = gained > 0 and gained >= len(after) - len(before)
+    return mended if is_better or (is_unclosed and after == before) else None
+
+
+def fill_dittos(table: RawTable, context: Context) -> None:
+    """In the first row, or among other signs, the mark stands for itself."""
+    for index, cells in enumerate(table.columns):
+        if is_bare(cells, above='"') or not (is_ditto := among(cells, DITTOS)).any():
+            continue
+        if not is_ditto[0] and not matches(cells, "[,;'!()]").any():
+            table.columns[index] = cells.take(np.flatnonzero(~is_ditto)[(~is_ditto).cumsum() - 1])
+            context.warn(table.names[index], "has ditto marks, which are read as the cell above them.")
+
+
+def align(table: RawTable, lines: list[str], header: str) -> None:
+    """Where blanks separate the cells, those of a short row go to the columns under which they stand."""
+    width, rows = len(table.columns), [lines[n - 1].rstrip("\n").expandtabs() for n in table.lines]
+    is_full = [len(_TOKEN.findall(row)) >= width for row in rows]
+    if all(is_full):
+        return
+    # Two blanks enclose an empty cell only if a single one separates the cells of every full row.
+    is_tight = all(row == " ".join(_TOKEN.findall(row)) for row in compress(rows, is_full))
+    spans = next((each for each in map(_column_spans, (rows, [header, *rows])) if len(each) == width), None)
+    columns = [cells.to_pylist() for cells in table.columns]
+    for position in np.flatnonzero(np.logical_not(is_full)):
+        row = rows[position]
+        found = [row[start:end] for start, end in spans] if spans else row.split(" ")
+        if len(found) != width or not (spans or is_tight):
+            raise KernwerkError(
+                f"has fewer cells in line {table.lines[position]}, and its columns are not aligned, so "
+                "nothing shows which are missing. Write NA for each."
+            )
+        for cells, cell in zip(columns, found, strict=True):
+            cells[position] = " ".join(next(split([cell], " "))[1])
+    table.columns = [pa.array(cells, TEXT) for cells in columns]
+
+
+def _column_spans(rows: list[str]) -> list[list[int]]:
+    """The start and end of each stretch of positions that some row fills."""
+    filled = np.zeros(max(map(len, rows)) + 1, bool)
+    for start, end in {token.span() for row in rows for token in _TOKEN.finditer(row)}:
+        filled[start:end] = True
+    return np.flatnonzero(np.diff(filled, prepend=False)).reshape(-1, 2).tolist()

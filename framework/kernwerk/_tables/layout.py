@@ -1,17 +1,22 @@
-"""Where the header and the data begin, judged from a file's first rows."""
+"""Which rows are data: not titles, headers, units, comments, footnotes or summaries."""
 
 import re
+import warnings
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from itertools import pairwise, zip_longest
-from statistics import median_high
+from functools import partial
+from itertools import filterfalse, islice, pairwise, zip_longest
+from statistics import median, median_high
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.context import Context, excerpt
-from kernwerk._tables.options import ReadOptions
-from kernwerk._tables.patterns import COMMENT, DITTOS, Kind, kind_of
-from kernwerk._tables.record import Record
+from kernwerk._tables.cells import Column, RawTable, TextColumn, TypedColumn, among, is_bare, matches
+from kernwerk._tables.context import COMMENT, DITTOS, Context, Kind, ReadOptions, Record, excerpt, kind_of
 
 _UNIT = re.compile(
     r"[(\[].*[)\]]|(?=.*[%°/²³µ€$])(?s:.*)|[kcm]?[mgslWV]|[hKC]|kWh|[hk]?Pa|pp[mb]|EUR|USD|years|days"
@@ -19,6 +24,19 @@ _UNIT = re.compile(
 _ROW_LABEL = re.compile(r"(?i).*:|units?|transform|factors")
 _INDEX_NAME = re.compile(r"(?i)date|time|datetime|timestamp|year|month|index")
 _MAX_TITLE_ROWS = 100
+
+_MAX_FOOTER_ROWS = 60
+_REMARK = re.compile(r"(?i)(sources?|notes?|quelle|copyright|generated|exported|end of)\b|[#*©(`]|.*:( |$)")
+
+# The chance that a row of data would agree so well, below which a row is skipped, or warned of.
+_CERTAIN, _DOUBTFUL = 1e-4, 1e-2
+# More columns or rows would only cost time.
+_MAX_COLUMNS, _MAX_SUMMARIES, _WINDOW = 8, 8, 2048
+# A total may have been rounded, or computed before its parts were.
+_TOLERANCE = 2e-3
+_TOTAL = r"(grand |sub|zwischen)?(total[se]?|sum|summe|(ins)?gesamt|mean|average|mittelwert):?"
+_OTHER = r"(median|sd|std|min|max):?"
+_SPREAD: list[Any] = [partial(np.nanstd, ddof=1), np.nanstd, np.nanmedian, np.nanmin, np.nanmax]
 
 
 @dataclass
@@ -286,3 +304,241 @@ def _column_names(header: Row, body: list[Row], context: Context) -> list[str]:
         context.notes.append("The header is one cell short, as R writes it, so the first column has no name.")
         return ["", *names]
     return names
+
+
+def select_data(columns: list[pa.Array], layout: Layout, context: Context) -> RawTable:
+    """The columns without the rows that are no data, and without empty unnamed columns at either side."""
+    columns += [pa.repeat("", len(columns[0]))] * (len(layout.names or ()) - len(columns))
+    lines = np.arange(len(columns[0])) + layout.start + 1
+    empty = np.stack([pc.binary_length(cells).to_numpy() == 0 for cells in columns])
+    for index in (0, -1):  # A spreadsheet pads rows with its own separator.
+        empty[index] |= among(pc.ascii_trim(columns[index], ",;"), [""])
+    keep = _find_data_rows(columns, lines, np.asarray(empty.all(axis=0)), layout, context)
+    width = len(layout.names or ()) or round(median(len(row.cells) for row in layout.body))
+    surplus = (~empty[width:]).any(axis=0) & keep
+    if surplus.any():
+        raise KernwerkError(
+            f"has more cells than {'its header' if layout.names else 'usual'} in line {lines[surplus][0]}. "
+            "Name every column, and quote cells that hold the separator, or set data.sep or data.skip."
+        )
+    names = layout.names or [f"column_{index + 1}" for index in range(width)]
+    used = np.flatnonzero([bool(layout.names and names[i]) or (~empty[i] & keep).any() for i in range(width)])
+    span = slice(used[0], used[-1] + 1)
+    is_prefix = keep[: keep.sum()].all()  # A slice needs no copy.
+    cells = [each[: keep.sum()] if is_prefix else each.filter(keep) for each in columns[span]]
+    if context.sep != " ":
+        _report_odd_rows(cells, lines[keep], layout, context)
+    return RawTable(names[span], cells, lines[keep], layout.names is not None)
+
+
+def _find_data_rows(
+    columns: list[pa.Array], lines: np.ndarray, blank: np.ndarray, layout: Layout, context: Context
+) -> np.ndarray:
+    keep = ~blank
+    end = len(keep) - keep[::-1].argmax()
+    if blank[:end].any() or len(keep) - end > 3:  # A few blank lines at the very end are not worth a word.
+        context.report_skip(lines[blank], "blank", warn=False)
+    repeated = np.zeros_like(keep)
+    for head in layout.heads if len(columns) > 1 or layout.value_columns else ():
+        again = keep.copy()
+        for name, cells in zip(head, columns, strict=False):
+            again &= among(cells, [name]) if name and again.any() else True
+        repeated |= again
+    context.report_skip(lines[repeated], "the header again")
+    keep &= ~repeated
+    if layout.value_columns:
+        pattern = "(?s)#(?:[ a-z#].*)?" if 0 in layout.value_columns else "#(?: .*)?"
+        marked = np.flatnonzero(keep & matches(columns[0], pattern)).tolist()
+        comments = [row for row in marked if not _has_values(_row(columns, row), layout)]
+        context.report_skip(lines[comments], "comments")
+        keep[comments] = False
+    kept, footer = np.flatnonzero(keep), context.options.footer
+    count = _count_footer(columns, kept, blank, layout) if footer is None else footer
+    if count >= len(kept):
+        raise KernwerkError("has a header but no rows.")
+    if count:
+        what = f"remarks below the table, starting {excerpt(_row(columns, kept[-count]))}"
+        context.report_skip(lines[kept[-count:]], what, "To keep them, set data.footer=0.", footer is None)
+        keep[kept[-count:]] = False
+    return keep
+
+
+def _row(columns: list[pa.Array], position: int) -> list[str]:
+    return [cells[position].as_py() for cells in columns]
+
+
+def _has_values(cells: list[str], layout: Layout) -> bool:
+    return any(
+        kind_of(cell) in ("number", "date") for i, cell in enumerate(cells) if i in layout.value_columns
+    )
+
+
+def _count_footer(columns: list[pa.Array], kept: np.ndarray, blank: np.ndarray, layout: Layout) -> int:
+    """The number of remarks at the end. A row without values is one if a remark or a gap comes before it."""
+    count = 0
+    for number, position in enumerate(kept[:0:-1][:_MAX_FOOTER_ROWS], 1):
+        cells = _row(columns, position)
+        column, label = next((i, cell) for i, cell in enumerate([*cells, "?"]) if cell.strip(",;"))
+        if kind_of(label) != "word" or among(columns[column], [label]).sum() > 1:
+            break
+        if _has_values(cells, layout):
+            if not label.endswith(":"):
+                break
+            count = number
+        alone, among_values = sum(map(bool, cells)) == 1 < len(cells), column in layout.value_columns
+        is_prose = among_values and (len(label.split()) > 2 or (alone and not label[0].isdigit()))
+        is_set_off = blank[position - 1] and (among_values or len(label.split()) > 1)
+        if (layout.value_columns or alone) and (_REMARK.match(label) or is_set_off or is_prose):
+            count = number
+    return count
+
+
+def _report_odd_rows(columns: list[pa.Array], lines: np.ndarray, layout: Layout, context: Context) -> None:
+    """Rows with fewer cells than usual, and cells that hold several lines and a row's worth of separators."""
+    usual = max(row.width for row in layout.body[:1] + layout.body[1:-1])
+    short = lines[np.isin(lines, [row.before + 1 for row in layout.body if len(row.cells) < usual])]
+    if len(short):
+        context.notes.append(f"Some rows, as in line {short[0]}, have fewer cells, and lack their last ones.")
+    for cells in filterfalse(is_bare, columns):
+        broken = np.flatnonzero(pc.match_substring(cells, "\n").to_numpy(zero_copy_only=False))
+        swallowed = broken[pc.count_substring(cells.take(broken), context.sep).to_numpy() > max(1, usual - 2)]
+        if len(swallowed):
+            context.warnings.append(
+                f"A quoted cell in line {lines[swallowed[0]]} runs over several lines that look like "
+                "rows. If its quotation mark is a slip, remove it."
+            )
+
+
+def find_summaries(columns: dict[str, Column], lines: np.ndarray, context: Context) -> np.ndarray:
+    """Mark the rows to skip. In a prediction, one that could be data is kept whatever the other rows are."""
+    inputs = context.inputs
+    labels = set[str]().union(*(inputs or {}).values())
+    texts = {name: column for name, column in columns.items() if isinstance(column, TextColumn)}
+
+    def label(row: int) -> tuple[str, str]:
+        """The row's first word and its column, unless that word is an ordinary category."""
+        for name, column in texts.items():
+            if kind_of(cell := column.written[row].as_py()) == "word":
+                is_rare = "tot" in cell.lower() or among(column.written, [cell]).sum() == 1
+                return (cell.lower(), name) if is_rare and cell not in labels else ("", "")
+        return "", ""
+
+    def is_no_data(row: int) -> bool:
+        word, name = label(row)
+        return inputs is None or bool(re.fullmatch(f"(.+ )?{_TOTAL}", word)) or inputs.get(name) == ()
+
+    numeric = (values for column in columns.values() if (values := _numeric_values(column)) is not None)
+    chances, last = dict[int, float](), len(lines) - 1
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Of empty columns.
+        searched = [*islice(numeric, _MAX_COLUMNS)] or [np.full(len(lines), np.nan)]
+        search = _Search(searched, lambda row: label(row)[0])
+        for step in (1, -1):  # Summaries below their rows, and then above them.
+            for find in (search.subtotals, search.statistics):
+                found = find(np.delete(np.arange(len(lines)), [*chances])[::step])
+                chances |= {row: p for row, p in found.items() if p < (_DOUBTFUL if step == 1 else _CERTAIN)}
+    word, name = label(last)
+    if last and last not in chances and re.fullmatch(_TOTAL, word):  # Among values, it can be no data.
+        chances[last] = 0 if kind_of(texts[name].written[last - 1].as_py()) in ("number", "date") else 1
+    skipped = sorted(row for row, chance in chances.items() if chance < _CERTAIN and is_no_data(row))
+    if kept := sorted(chances.keys() - skipped):
+        footer = len(lines) - kept[0]
+        advice = f"To skip it, set data.footer={footer}" if kept[-1] == last else "If it is, remove it"
+        context.warnings.append(f"Line {lines[kept[0]]} may be a total or a mean, but is kept. {advice}.")
+    if skipped:
+        first = excerpt([each.written[skipped[0]].as_py() for each in columns.values() if each.written])
+        what = f"summaries of other rows, starting {first}"
+        context.report_skip(lines[skipped], what, "To keep them, set data.footer=0.")
+    return np.isin(np.arange(len(lines)), skipped)
+
+
+def _numeric_values(column: Column) -> np.ndarray | None:
+    if isinstance(column, TypedColumn):
+        return column.cells.to_numpy() if column.cells.dtype.kind in "iuf" else None
+    if column.kind != "number":
+        return None
+    decimal = column.numbers.decimal or "."
+    plain = pc.if_else(column.numbers.valid[decimal], column.numbers.plain(decimal), None)
+    return column.spread(plain.cast("float64").to_numpy(zero_copy_only=False)).to_numpy()
+
+
+def _doubles(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
+    return np.isclose(second, 2 * first, rtol=0.1) & np.isclose(third, 2 * second, rtol=0.1)
+
+
+class _Search:
+    """Each search takes positions of rows, and maps those that it finds to their chance."""
+
+    def __init__(self, columns: list[np.ndarray], label: Callable[[int], str]) -> None:
+        self.columns, self.length, self.label = columns, len(columns[0]), label
+        self.sample = self.values(slice(None, None, 1 + self.length // _WINDOW))
+        low, self.centre, high = np.nanpercentile(self.sample, [25, 50, 75], axis=0)
+        self.width, self.totals = 2 * (high - low), list[int]()
+
+    def values(self, rows: int | slice | np.ndarray) -> np.ndarray:
+        """The finite numbers of these rows. A matrix of all rows would be a copy of the table."""
+        values = np.array([column[rows] for column in self.columns], float).T
+        return np.where(np.isinf(values), np.nan, values)
+
+    def chance(self, row: int, *expected: np.ndarray, tries: int, names: str = _TOTAL) -> float:
+        """That a row of data would be as close to one of these in each column. It is 1 if this row is not."""
+        cells = self.values(row)
+        is_round = [cells.round(digits) == cells for digits in range(12)]
+        unit = 10.0 ** -np.argmax([*is_round, ~np.isnan(cells)], 0)
+        miss = np.abs(cells - np.array(expected)).min(0)
+        is_total = names == _TOTAL
+        rounding = unit * np.where(is_total & (unit < 1), 1.5, 0.5)
+        agrees = miss <= rounding + _TOLERANCE * np.abs(cells - self.centre)
+        reach = np.maximum(np.where(cells % 10, unit, np.where(cells % 100, 10, 100)) / 2, miss)
+        usual = np.maximum((np.abs(self.sample - cells) <= reach).sum(0) - 1, 0) / len(self.sample)
+        telling = ~np.isnan(miss) & ~(agrees & (usual >= 0.5))  # A constant column agrees with any mean.
+        # A row of totals may also hold a year or a rate.
+        if not 0 < telling.sum() <= (1 + is_total) * (agrees & telling).sum():
+            return 1
+        spread = np.maximum(self.width, np.abs(cells - self.centre))
+        chances = np.maximum(usual, 2 * reach / spread).clip(max=1)
+        for a, b in ((row - 1, row - 2), (row + 1, row + 2)):  # 10, 20, 30 and 128, 256, 512 merely go on.
+            if 0 <= b < self.length:
+                near, far = self.values(a), self.values(b)
+                chances[np.isclose(cells, 2 * near - far) | _doubles(far, near, cells)] = 1
+        chance = min(0.99, tries * chances[agrees & telling].prod())
+        if re.fullmatch(f"(.+ )?{names}", self.label(row)):
+            return chance * _CERTAIN / 10
+        return chance if agrees[telling].all() else max(chance, _DOUBTFUL / 2)
+
+    def subtotals(self, rows: np.ndarray) -> dict[int, float]:
+        """Rows that are the sum of two or more rows, back to the last such row."""
+        found, start, at, carried = {}, 0, 0, 0.0
+        while at < len(rows):
+            window = self.values(rows[at : at + _WINDOW])
+            filled = ~np.isnan(window)
+            terms = np.where(filled, window, 0)
+            sums = carried + terms.cumsum(0)
+            before = sums - terms
+            near = (np.abs(window - before) < 5 * _TOLERANCE * np.abs(before)).sum(1)
+            first, at, carried = at, at + len(window), sums[-1]
+            for index in np.flatnonzero((near > 0) & (2 * near >= filled.sum(1))).tolist():
+                row, count = rows[first + index], first + index - start
+                mean = before[index] / max(count, 1)
+                if count > 1 and (p := self.chance(row, before[index], mean, tries=len(rows))) < _CERTAIN:
+                    found[row], start, at, carried = p, first + index + 1, first + index + 1, 0.0
+                    break
+        self.totals += found
+        return found
+
+    def statistics(self, rows: np.ndarray) -> dict[int, float]:
+        """The likeliest run of last rows that are statistics of the others, a sum or a mean among them."""
+        best, found, total, filled = 1.0, {}, np.zeros(len(self.columns)), np.zeros(len(self.columns))
+        for window in map(self.values, np.array_split(rows, 1 + len(rows) // _WINDOW)):
+            total, filled = total + np.nansum(window, 0), filled + (~np.isnan(window)).sum(0)
+        for count in range(1, min(_MAX_SUMMARIES, len(rows) - 2) + 1):
+            cells = self.values(rows[-count])
+            total, filled = total - np.nan_to_num(cells), filled - ~np.isnan(cells)
+            chances = [self.chance(row, total, total / filled, tries=2) for row in rows[-count:]]
+            if min(chances) < _DOUBTFUL or any(abs(row - rows[-1]) <= count for row in self.totals):
+                above = self.values(rows[:-count])
+                for expected in [each(above, axis=0) for each in _SPREAD if max(chances) >= _DOUBTFUL]:
+                    others = [self.chance(row, expected, tries=7, names=_OTHER) for row in rows[-count:]]
+                    chances = [*map(min, chances, others)]
+                if max(chances) < _DOUBTFUL / min(count, 2) and (chance := float(np.prod(chances))) < best:
+                    best, found = chance, dict.fromkeys(rows[-count:], chance)
+        return found

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernwerk._tables.options import Codes, ReadOptions, checked
+from kernwerk._tables.context import Codes, ReadOptions, checked
 from kernwerk.utils import as_list
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Reading(ReadOptions):
         `like` is another table's `frame.attrs["habits"]`, the record of how it was read. Columns of the same
         name are then read the same way.
         """
-        from kernwerk._tables.assembly import read
+        from kernwerk._tables.files import read
 
         return read(Path(path).expanduser(), checked(self), as_list(text), like or {})
 

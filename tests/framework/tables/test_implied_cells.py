@@ -253,5 +253,5 @@ def test_dates_are_read_where_int_has_32_bits(monkeypatch):
     class Int32(int):
         dtype = np.dtype(np.int32)
 
-    monkeypatch.setattr("kernwerk._tables.dates.int", Int32, raising=False)
+    monkeypatch.setattr("kernwerk._tables.cells.int", Int32, raising=False)
     assert column("13/02/2024", "01/03/2024") == [pd.Timestamp(2024, 2, 13), pd.Timestamp(2024, 3, 1)]
