@@ -10,9 +10,8 @@ from importlib import import_module
 from pathlib import Path
 
 from kernwerk._registry import hooks
-from kernwerk._registry.discovery import components
+from kernwerk._registry.discovery import components, settings
 from kernwerk._registry.hooks import KINDS
-from kernwerk._registry.signatures import settings
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 PLUGINS = [

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from kernwerk._config.config_files import ConfigFile
 from kernwerk._config.errors import short_config_errors
-from kernwerk._config.schemas import primary_config, store_schemas
+from kernwerk._config.schemas import ConfigFile, primary_config, store_schemas
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._registry.discovery import components, lookup
 

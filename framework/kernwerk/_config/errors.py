@@ -10,14 +10,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from kernwerk._config.loading import config_loader, load
 from kernwerk._config.overrides import first_job_overrides, key_of, path_of
+from kernwerk._config.schemas import config_loader, load
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._instantiate import TARGET
 from kernwerk._registry.components import flatten
-from kernwerk._registry.discovery import components
+from kernwerk._registry.discovery import components, settings
 from kernwerk._registry.hooks import KINDS
-from kernwerk._registry.signatures import settings
 
 #: The extra that provides each of Hydra's sweepers and launchers.
 _EXTRAS = {"optuna": "optuna", "joblib": "launchers", "submitit": "launchers"}

@@ -1,23 +1,69 @@
-"""Gives Hydra a config for every registered component."""
+"""What Hydra composes from: the search path, a config for each component, a user's file, and logger lists."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self, cast
 
+import hydra
+import yaml
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 
-from kernwerk._errors import KernwerkError
-from kernwerk._instantiate import is_target
+from kernwerk._config.overrides import key_of, path_of
+from kernwerk._errors import KernwerkError, suggestion
+from kernwerk._instantiate import TARGET, is_target
 from kernwerk._registry.components import NAME
-from kernwerk._registry.discovery import Entry, components, error_text, installed, lookup
+from kernwerk._registry.discovery import (
+    CONFIG_PACKAGE,
+    REQUIRED,
+    Entry,
+    components,
+    error_text,
+    installed,
+    lookup,
+    settings,
+)
 from kernwerk._registry.hooks import KINDS, PROJECT
-from kernwerk._registry.signatures import REQUIRED, settings
 
 #: A task's primary config is stored under this and its name.
 TASK_PREFIX = "task_"
+
+#: The name in Hydra's store of the file as a whole, and of each option that is made from it.
+_STORED_FILE = "_file"
+
+_STORED_LOGGER = "_stored_"
+
+
+@contextmanager
+def config_loader() -> Iterator[ConfigLoader]:
+    """Initialise Hydra on Kernwerk's search path."""
+    with hydra.initialize_config_module(CONFIG_PACKAGE, version_base="1.3"):
+        yield GlobalHydra.instance().config_loader()
+
+
+def load(primary: str, overrides: list[str]) -> DictConfig:
+    """Let Hydra compose the config, with its own keys under `hydra`. The overrides are not rewritten."""
+    with config_loader():
+        return hydra.compose(primary, overrides, return_hydra_config=True)
+
+
+def chosen_options(group: str, primary: str, overrides: list[str]) -> list[str]:
+    """The options of a group that may take a list. `hydra.runtime.choices` leaves lists out."""
+    with config_loader() as loader:
+        defaults = loader.compute_defaults_list(primary, overrides, RunMode.RUN).defaults
+    # An option may include others of its group. Those count only if they have a package of their own.
+    entries = [entry for entry in defaults if str(entry.config_path).startswith(f"{group}/")]
+    placed = [entry for entry in entries if entry.package != group and group == "logger"]
+    outermost = [entry for entry in entries if not (entry.parent or "").startswith(f"{group}/")]
+    return [str(entry.config_path).removeprefix(f"{group}/") for entry in placed or outermost]
 
 
 class _ConfigSearchPath(SearchPathPlugin):
@@ -102,3 +148,152 @@ def _schema(entry: Entry, given: Mapping[str, Any], option: str, provider: str) 
     if default_loss:
         defaults.append({"override /loss@_global_.loss": default_loss})
     return schema
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    name: str
+    path: Path
+    content: dict[str, Any]
+
+    @classmethod
+    def find(cls, name: str) -> Self:
+        """The first config of that name on Hydra's search path."""
+        name = name.removesuffix(".yaml")
+        with config_loader() as loader:
+            source = next((each for each in loader.get_sources() if each.is_config(name)), None)
+            if source is None:
+                raise KernwerkError(
+                    f"Found no {name}.yaml. Write --config-path FOLDER --config-name NAME for "
+                    "FOLDER/NAME.yaml."
+                )
+            content = OmegaConf.to_container(source.load_config(name).config)
+        path = Path(source.path, f"{name}.yaml")
+        if not isinstance(content, dict):
+            raise KernwerkError(f"{path} holds a list. A config is a mapping from keys to values.")
+        return cls(name, path, cast(dict[str, Any], content))
+
+    def find_task(self, requested: str | None) -> str:
+        """The task: named in a run's config, requested, or implied by the file's name or defaults list."""
+        if requested and self.content.get(NAME, requested) != requested:
+            raise KernwerkError(f"{self.path} is a config for {self.content[NAME]}. Leave out {requested!r}.")
+        named = [name for name in components("task") if name == self.name or name in self._defaults]
+        return lookup("task", self.content.get(NAME) or requested or next(iter(named), "train")).name
+
+    def store_primary(self, task: str, words: list[str]) -> str:
+        """Store a primary config that lays this file over the task's, and return its name.
+
+        A file that chooses its own config groups is Hydra's primary config as it stands.
+        """
+        base = primary_config(lookup("task", task))
+        defaults = [base if entry == task else entry for entry in self._defaults]
+        content = {key: value for key, value in self.content.items() if key not in (NAME, "defaults")}
+        if NAME in self.content:
+            content = self._prepare_rerun(content, words)
+        if all(entry == "_self_" or _is_override(entry) for entry in defaults):
+            overridden = [entry for entry in defaults if entry != "_self_"]
+            defaults = [base, "_self_", *_move_to_options(content, base), *overridden]
+        ConfigStore.instance().store(_STORED_FILE, {"defaults": defaults, **content}, provider=str(self.path))
+        return _STORED_FILE
+
+    @property
+    def _defaults(self) -> list[Any]:
+        defaults = self.content.get("defaults", [])
+        if not isinstance(defaults, list):
+            raise KernwerkError(
+                f"In {self.path}, defaults must be a list, as in `defaults: [train, _self_]`."
+            )
+        return defaults
+
+    def _prepare_rerun(self, content: dict[str, Any], words: list[str]) -> dict[str, Any]:
+        """A rerun gets a new folder, unless the command line asks to reuse that of the file."""
+        if "experiment" in map(key_of, words):
+            raise KernwerkError(
+                f"{self.path} has every setting, so an experiment has no effect. Leave it out."
+            )
+        content = {key: value for key, value in content.items() if key not in ("out", "resume", "overwrite")}
+        if {"resume=true", "overwrite=true"} & {word.lower() for word in words}:
+            content["out"] = str(self.path.parent)
+        return content
+
+
+def _is_override(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(str(key).startswith("override ") for key in entry)
+
+
+def _move_to_options(content: dict[str, Any], base: str) -> list[dict[str, str]]:
+    """Move each component from `content` to an option of its group. Returns the entries that choose them.
+
+    Left in place, it would be merged with the default component, and `model=linear` could not replace it.
+    """
+    entries = []
+    for key in load(base, []).hydra.runtime.choices:
+        group, path = key.partition("@")[0], path_of(key)
+        node, option = content.get(path), f"{_STORED_FILE}_{path}"
+        if group in KINDS and isinstance(node, dict) and (NAME in node or is_target(node)):
+            store_option(group, option, node, _STORED_FILE)
+        elif group == "logger" and node is not None and are_loggers_resolved(node):
+            option = store_resolved_loggers(node)
+        elif group == "callbacks" and isinstance(node, dict):
+            ConfigStore.instance().store(option, node, group=group)
+        else:
+            continue
+        del content[path]
+        entries.append({f"override {key}": option})
+    return entries
+
+
+def store_logger_list(names: list[str]) -> str:
+    """Store a `logger` option that nests each of these under its name, as Hydra would merge a list."""
+    keys = {name.removeprefix(_STORED_LOGGER).replace("/", "_"): name for name in names if name != "none"}
+    if len(keys) < 2:
+        return next(iter(keys.values()), "none")
+    option = "_" + "+".join(keys)
+    defaults = [{f"/logger@{key}": name} for key, name in keys.items()]
+    ConfigStore.instance().store(option, {"defaults": defaults}, group="logger")
+    return option
+
+
+def store_resolved_loggers(resolved: Any) -> str:
+    """Store an option for the logger or loggers of a run's config. Missing keys get their defaults."""
+    options: list[str] = []
+    for logger in resolved if isinstance(resolved, list) else [resolved]:
+        name = logger.get(NAME) or str(logger[TARGET]).rpartition(".")[2]
+        file = installed().files.get(f"logger/{name}")
+        defaults = yaml.safe_load(file.path.read_text("utf-8")) if file else {}
+        option = f"{_STORED_LOGGER}{name}"
+        if option in options:
+            option += str(len(options))
+        ConfigStore.instance().store(option, defaults | logger, group="logger")
+        if name != "none":
+            options.append(option)
+    return store_logger_list(options)
+
+
+def is_logger(node: Any) -> bool:
+    return isinstance(node, Mapping) and (NAME in node or TARGET in node)
+
+
+def are_loggers_resolved(node: Any) -> bool:
+    """Whether this is one logger or a list of them, as in a run's config."""
+    return is_logger(node) or (isinstance(node, list) and bool(node) and all(map(is_logger, node)))
+
+
+def resolve_loggers(node: Any) -> Any:
+    """Return one logger unchanged, and several as a list. A shared key goes to each logger that has it."""
+    if are_loggers_resolved(node):
+        return node
+    loggers = {key: each for key, each in node.items() if is_logger(each)} if isinstance(node, dict) else {}
+    if not loggers:
+        raise KernwerkError(f"logger names no logger. Write logger=NAME, or logger.{TARGET}=MODULE.CLASS.")
+    for key in (key for key in node if key not in loggers):
+        owners = [logger for logger in loggers.values() if key in logger]
+        if not owners:
+            known = [name for logger in loggers.values() for name in logger if not name.startswith("_")]
+            raise KernwerkError(
+                f"None of the loggers {', '.join(loggers)} has the key {key!r}. {suggestion(key, known)} "
+                f"To add it to one of them, write logger.{list(loggers)[-1]}.{key}=VALUE."
+            )
+        for logger in owners:
+            logger[key] = node[key]
+    return list(loggers.values())

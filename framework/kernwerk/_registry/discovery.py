@@ -1,20 +1,63 @@
-"""Every installed component by kind and name, collected from entry points and from `register`."""
+"""Every installed component with its settings, and every YAML file, from entry points and `register`."""
 
 import inspect
-from collections.abc import Mapping
+import sys
+import typing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from importlib.resources import files
+from itertools import takewhile
 from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import pluggy
 
 from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._registry import hooks
-from kernwerk._registry.hooks import KINDS
-from kernwerk._registry.signatures import settings
-from kernwerk._registry.yaml_files import YamlFile, built_in_files, conf_folder_of, find_yaml_files
+from kernwerk._registry.hooks import KINDS, PROJECT
 from kernwerk.utils import warn
+
+CONFIG_PACKAGE = "kernwerk_conf"
+
+REQUIRED = "???"  # OmegaConf's mark for a value that the user must give
+
+_KIND_OF = {interface: kind for kind, (_, interface) in KINDS.items() if kind not in ("task", "model")}
+
+
+@dataclass(frozen=True)
+class YamlFile:
+    path: Path
+    package: str
+
+    @property
+    def description(self) -> str:
+        """The first sentence of the comment at the top."""
+        lines = self.path.read_text(encoding="utf-8", errors="replace").splitlines()
+        comment = (line.lstrip("# ") for line in takewhile(lambda line: line.startswith("#"), lines))
+        sentence, stop, _ = " ".join(line for line in comment if not line.startswith("@")).partition(". ")
+        return sentence + stop.strip()
+
+
+def built_in_files() -> dict[str, YamlFile]:
+    return find_yaml_files(Path(str(files(CONFIG_PACKAGE))), PROJECT)
+
+
+def conf_folder_of(module_name: str) -> Path | None:
+    module = sys.modules[module_name]
+    # A module outside any package lies in site-packages, where a folder conf would be someone else's.
+    if not (module.__package__ and module.__file__):
+        return None
+    folder = Path(module.__file__).resolve().with_name("conf")
+    return folder if folder.is_dir() else None
+
+
+def find_yaml_files(folder: Path, package: str) -> dict[str, YamlFile]:
+    paths = sorted(folder.rglob("*.yaml"))
+    return {path.relative_to(folder).with_suffix("").as_posix(): YamlFile(path, package) for path in paths}
 
 
 @dataclass(frozen=True)
@@ -201,3 +244,68 @@ def _conflict_message(first: str, second: str, what: str) -> str:
 
 def _package(point: EntryPoint) -> str:
     return point.dist.name if point.dist else point.module
+
+
+_KIND_OF[ModelFactory] = "model"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A parameter of a component's constructor."""
+
+    annotation: Any
+    default: Any
+    #: Set where the value is itself a component, or with `many` a list of them.
+    kind: str | None = None
+    many: bool = False
+
+
+def is_required(value: Any) -> bool:
+    return isinstance(value, str) and value == REQUIRED
+
+
+@cache
+def settings(cls: type) -> dict[str, Setting]:
+    """A component's settings, read from its constructor."""
+    constructor = inspect.getattr_static(cls, "__init__")
+    try:
+        hints = typing.get_type_hints(constructor, include_extras=True)
+    except NameError:  # Names imported only for type checking; the constructor is left to check its values.
+        hints = {}
+    first = 2 if issubclass(cls, Model) else 1  # After self, and after a model's shape.
+    found = {}
+    for parameter in list(inspect.signature(constructor).parameters.values())[first:]:
+        default = REQUIRED if parameter.default is parameter.empty else parameter.default
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if parameter.kind is parameter.POSITIONAL_ONLY and default is REQUIRED:
+            raise TypeError(
+                f"{cls.__name__} takes {parameter.name} by position only, but settings go by name"
+            )
+        if _is_plain(default):  # Other defaults cannot be written in YAML, so they are not settings.
+            found[parameter.name] = _read_setting(hints.get(parameter.name, Any), default)
+    return found
+
+
+def _read_setting(annotation: Any, default: Any) -> Setting:
+    default = list(default) if isinstance(default, tuple) else default
+    inner, *marks = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
+    if get_origin(inner) in (Union, UnionType):
+        options = [option for option in get_args(inner) if option is not type(None)]
+        inner = options[0] if len(options) == 1 else inner
+    many = get_origin(inner) in (list, tuple, Sequence) and bool(get_args(inner))
+    kind = _KIND_OF.get(get_args(inner)[0] if many else inner)
+    if kind is None:
+        return Setting(annotation, default)
+    names = [mark for mark in marks if isinstance(mark, str | dict)]  # As in Annotated[Kernel, "rbf"].
+    if names:
+        default = names if many else names[0]
+    return Setting(annotation, default, kind, many)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    return value is None or type(value) in (bool, int, float, str)

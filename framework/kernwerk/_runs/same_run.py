@@ -9,8 +9,7 @@ import yaml
 
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Task
-from kernwerk._registry.components import NAME, expand, for_resuming
-from kernwerk._registry.differences import Difference, first_difference
+from kernwerk._registry.components import NAME, Difference, expand, first_difference, for_resuming
 from kernwerk._registry.discovery import lookup
 from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT, CONFIG

@@ -22,8 +22,8 @@ from kernwerk._interfaces.features import take_features, tap_features, untap_fea
 from kernwerk._interfaces.loss import Loss, align, fit_loss, loss_on
 from kernwerk._interfaces.model import Model, evaluating, leave_eval_mode
 from kernwerk._interfaces.state import resize_empty
-from kernwerk._registry.adapting import adapt_object
 from kernwerk._registry.metrics import Metrics, build_metrics, compute_metrics
+from kernwerk._registry.objects import adapt_object
 from kernwerk.lightning._data import KernwerkDataModule, batch_to_split, ranks_of, whole_epoch
 from kernwerk.lightning._distributed import fsdp_root, with_full_params
 from kernwerk.lightning._validation import PredictionCollector, check_modes, prediction_errors

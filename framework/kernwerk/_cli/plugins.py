@@ -1,16 +1,62 @@
-"""`kernwerk plugins check`: runs the contracts, and checks that installed plugins load and compose."""
+"""The command `kernwerk plugins`: it lists components, checks them, and writes a new package."""
 
 import re
 from collections.abc import Iterator
 from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from string import Template
 
-from kernwerk._cli.help import group_options
+from kernwerk._cli.showing import group_options, plugin_table
 from kernwerk._config.composition import compose, resolve_config
 from kernwerk._config.schemas import primary_config, store_schemas
-from kernwerk._errors import KernwerkError, suggestion
+from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._registry.discovery import components, error_text, installed, lookup
 from kernwerk._registry.hooks import KINDS
-from kernwerk.testing._runner import CheckResult, run_contracts
+from kernwerk._runs import terminal
+from kernwerk.testing import CheckResult, run_contracts
+
+_PLUGINS_HELP = """\
+usage: kernwerk plugins [list | new NAME | check [NAME ...]]
+
+  list              every component and experiment, with its package (the default)
+  new NAME          write an installable plugin with a test into the folder NAME
+  check [NAME ...]  run the contracts on these packages or components, or on all
+"""
+
+# The module lies under src/, so the package's own folder can never be imported in its place.
+_FILES = {
+    "pyproject.toml": "pyproject.txt",
+    "README.md": "readme.txt",
+    "src/$module/__init__.py": "module.txt",
+    "tests/test_$module.py": "test.txt",
+}
+_NEXT_STEPS = """\
+Wrote $folder, a package that adds the kernel '$kernel'. Next:
+
+  pip install -e "./$folder[test]"
+  pytest $folder
+  kernwerk plugins check $package
+  kernwerk train loss.input_kernel=$kernel
+"""
+
+
+def run_plugins_command(words: list[str]) -> None:
+    """`words` follow `kernwerk plugins`."""
+    command, *names = words or ["list"]
+    check_choice("plugins command", command, ["list", "new", "check", "help"])
+    if command == "help":
+        print(_PLUGINS_HELP, end="")
+    elif command == "check":
+        check_installed(names)
+    elif command == "new":
+        if len(names) != 1:
+            raise KernwerkError("Give one name, as in: kernwerk plugins new my-kernel")
+        print(write_package(names[0]), end="")
+    elif names:
+        raise KernwerkError("`kernwerk plugins list` takes no names. Leave them out.")
+    else:
+        terminal.show(plugin_table())
 
 
 def check_installed(names: list[str]) -> None:
@@ -87,3 +133,29 @@ def _config_error(task: str, overrides: list[str]) -> str | None:
 def _normalise(name: str) -> str:
     """Normalise a package name as pip does."""
     return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def write_package(name: str) -> str:
+    """Write the package into ./name, and return what to do next."""
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", name):
+        raise KernwerkError(
+            f"{name!r} cannot name a package. Start with a letter, and use letters, digits and single "
+            "hyphens or underscores, as in my-kernel."
+        )
+    folder, module = Path(name), name.lower().replace("-", "_")
+    if folder.exists() or folder.is_symlink():
+        raise KernwerkError(f"{name} exists already. Choose another name, or move it away.")
+    kernel = re.sub(r"^kernwerk_(?=[a-z])", "", module)
+    values = {
+        "folder": name,
+        "package": module.replace("_", "-"),
+        "module": module,
+        "kernel": kernel,
+        "Class": kernel.removesuffix("_kernel").title().replace("_", "") + "Kernel",
+    }
+    for where, template in _FILES.items():
+        text = files("kernwerk._cli").joinpath("template", template).read_text(encoding="utf-8")
+        path = folder / Template(where).substitute(values)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(Template(text).substitute(values), encoding="utf-8")
+    return Template(_NEXT_STEPS).substitute(values)

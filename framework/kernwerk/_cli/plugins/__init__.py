@@ -1,1 +1,0 @@
-"""The command `kernwerk plugins`: listing, checking and scaffolding."""
