@@ -20,13 +20,10 @@ from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.centroids import MIN_STORED_ROWS, centroids
-from kernwerk._prediction.correction import Correction
+from kernwerk._prediction.corrections import Correction, Offset, Trend
 from kernwerk._prediction.intervals import IntervalCalibration
 from kernwerk._prediction.known import KnownRows
-from kernwerk._prediction.loading import load
-from kernwerk._prediction.offset import Offset
-from kernwerk._prediction.predictor import Predictor
-from kernwerk._prediction.trend import Trend
+from kernwerk._prediction.predictor import Predictor, load
 from kernwerk._registry.components import build
 from kernwerk._registry.discovery import register
 from kernwerk._registry.hooks import hookimpl

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk._arrays import paired_tensors
-from kernwerk._data.clusters import chance_of_repeat, is_constant_within
-from kernwerk._data.dependence import Dependence
+from kernwerk._data.dependence import Dependence, chance_of_repeat, is_constant_within
 from kernwerk._data.pilot import check_matrix, first_rows
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError

@@ -1,31 +1,60 @@
-"""One checkpoint's way from encoded inputs to scores, logits and intervals."""
+"""One checkpoint's way from a user's rows to inputs, scores, logits and intervals."""
 
-from typing import Any
+from __future__ import annotations
 
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
+from kernwerk._arrays import as_plain, as_tensor, is_frame
+from kernwerk._data.adapters import wrap_as_split
+from kernwerk._data.image_files import find_images
 from kernwerk._data.images import ImagePreprocessing
+from kernwerk._data.lazy import LazySplit
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Shape
+from kernwerk._interfaces.data import Shape, Split
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.outputs import device_of, outputs_of
 from kernwerk._prediction.calibration import Calibration
-from kernwerk._prediction.composite import CorrectedModel, StackedModel, relative_scaler
-from kernwerk._prediction.export import ScaledModel
 from kernwerk._prediction.intervals import ErrorModel
 from kernwerk._prediction.known import Router
-from kernwerk._prediction.preprocessing import DTYPES
-from kernwerk._prediction.restoring import restore_model
-from kernwerk._prediction.rows import RowReader
+from kernwerk._prediction.modules import (
+    CorrectedModel,
+    ScaledModel,
+    StackedModel,
+    relative_scaler,
+    require_trust,
+    restore_model,
+)
+from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import Checkpoint
 from kernwerk._storage.upgrade import upgrade_model
-from kernwerk._tables.encoding import encoding_from_dict
+from kernwerk._tables import Reading, numeric_columns
+from kernwerk._tables.context import checked
+from kernwerk._tables.encoding import Encoding, encoding_from_dict, has_codes, levels_of
 from kernwerk.utils import warn
+
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 #: Labelled rows give a regression's distribution if they are enough for intervals of this level.
 USUAL_LEVEL = 0.9
+
+DTYPES = {"float32": torch.float32, "float64": torch.float64}
+
+# New samples from the training distribution often exceed its range slightly, by up to this fraction.
+_RANGE_MARGIN = 0.05
+# Every forecast lies after the training dates, so only one this many times their span away is marked.
+_DATE_MARGIN = 2
 
 
 class Pipeline:
@@ -177,3 +206,112 @@ class Pipeline:
             )
         scalers = self.input_scaler, self.target_scaler
         return ScaledModel(self.corrected_model, self.dtype, *scalers, self.offset, calibration)
+
+
+@dataclass(frozen=True)
+class EncodedRows:
+    """Rows that went through `RowReader.encode`, so that several calls need not repeat it."""
+
+    inputs: Tensor
+    #: What their groups' names say of them, as in `Router.by_name`.
+    named: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Reads paths, frames, arrays and data sets as the training data was read."""
+
+    shape: Shape
+    encoding: Encoding | None
+    images: ImagePreprocessing | None
+    trust: bool
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        return self.shape.columns if self.encoding is None else self.encoding.columns
+
+    def read(self, path: str | Path, how: Mapping[str, Any], targets: Sequence[str] = ()) -> pd.DataFrame:
+        """Read the model's columns and the `targets` as in training. Other columns stay as written."""
+        from kernwerk._tables.files import read
+
+        if self.columns is None:
+            raise KernwerkError("This model takes images or arrays, and no table. Give predict an array.")
+        encoding = self.encoding or Encoding(())
+        options = checked(Reading(**{**how, "missing": [how.get("missing"), *encoding.missing]}))
+        inputs = dict.fromkeys([*self.columns, *targets], ()) | levels_of(encoding)
+        return read(Path(path).expanduser(), options, encoding.categorical, encoding.habits, inputs)
+
+    def map(self, function: Callable[[Tensor], Tensor], rows: Any) -> Tensor:
+        """Apply a function of encoded inputs to anything that `predict` takes."""
+        files = [] if self.images is None else _image_paths(rows)
+        if self.images is not None and files:
+            require_trust(self.images.transform, self.trust, "image transform")
+            rows = self.images.split(files, torch.zeros(len(files), dtype=torch.long))
+        if isinstance(rows, Split | LazySplit | Dataset | DataLoader):
+            return wrap_as_split(rows).map_inputs(lambda inputs: function(self.encode(inputs)))
+        return function(self.encode(rows))
+
+    def encode(self, rows: Any) -> Tensor:
+        """(n, *shape.inputs) numbers in the data's own units, from a path, a frame or an array."""
+        if isinstance(rows, str | os.PathLike):
+            rows = self.read(os.fspath(rows), {})
+        if isinstance(rows, EncodedRows):
+            return rows.inputs
+        rows = rows.detach().cpu() if isinstance(rows, Tensor) else as_plain(rows)
+        if is_frame(rows) and self.shape.columns is not None:
+            return self.encoding.apply(rows) if self.encoding else numeric_columns(rows, self.shape.columns)
+        if self.encoding and (has_codes(self.encoding) or self.columns != self.shape.columns):
+            cells = np.asarray(as_plain(rows), object)
+            if cells.shape[1:] == (len(self.encoding.columns),):  # The table's columns, yet to be encoded.
+                import pandas as pd
+
+                return self.encoding.apply(pd.DataFrame(cells, columns=self.columns))
+        try:
+            values = rows if isinstance(rows, Tensor) else as_tensor(rows).double()
+        except KernwerkError as error:
+            raise KernwerkError("The rows must be a DataFrame, or an array of numbers.") from error
+        sample = self.shape.inputs
+        squeezed = tuple(size for size in sample if size != 1)
+        if values.ndim == 0 or values.shape[1:] not in (sample, (self.shape.n_features,), squeezed):
+            expected = ", ".join(map(str, ("rows", *sample)))
+            raise KernwerkError(f"The rows have shape {tuple(values.shape)}, but must have ({expected}).")
+        if not values.isfinite().all():
+            raise KernwerkError("The rows hold NaN or infinity, or masked cells. Fill or remove those rows.")
+        return values.reshape(len(values), *sample)
+
+
+def _image_paths(rows: Any) -> list[str]:
+    """The image paths that `rows` stands for, or an empty list if it is not a path or paths."""
+    if isinstance(rows, str | os.PathLike):
+        return find_images(os.fspath(rows))
+    rows = rows if isinstance(rows, Tensor) else as_plain(rows)
+    listed = isinstance(rows, list | tuple) or getattr(rows, "ndim", None) == 1
+    if listed and all(isinstance(row, str | os.PathLike) for row in rows):
+        return [os.path.expanduser(row) for row in rows]
+    return []
+
+
+def describe_preprocessing(
+    shape: Shape,
+    inputs: Scaler,
+    targets: Scaler,
+    dtype: torch.dtype,
+    images: ImagePreprocessing | None = None,
+) -> dict[str, Any]:
+    """The checkpoint's entries that `Predictor` rebuilds the preprocessing from."""
+    names = {value: name for name, value in DTYPES.items()}
+    return {
+        "shape": asdict(shape),
+        "inputs": asdict(inputs),
+        "targets": asdict(targets),
+        "dtype": names[dtype],
+        "images": images and to_primitives(asdict(images)),
+    }
+
+
+def is_outside_range(inputs: Tensor, limits: Tensor, times: list[int]) -> Tensor:
+    """For each of the (n, d) encoded inputs, given their (2, d) range. Those at `times` are elapsed times."""
+    low, high = limits
+    margin = _RANGE_MARGIN * (high - low)
+    margin[times] = _DATE_MARGIN * (high - low)[times]
+    return (inputs < low - margin) | (inputs > high + margin)

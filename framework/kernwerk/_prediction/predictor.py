@@ -1,4 +1,4 @@
-"""A trained model with its preprocessing: what `load` returns."""
+"""`load`, and the `Predictor` that it returns."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import Model
 from kernwerk._prediction.adaptation import adapt_to_rows, calibrate_on_held_out, match_target_mean
-from kernwerk._prediction.composite import stack_checkpoints
 from kernwerk._prediction.intervals import (
     IntervalCalibration,
     Level,
@@ -30,17 +29,48 @@ from kernwerk._prediction.intervals import (
     widest_interval,
 )
 from kernwerk._prediction.known import KnownRows, RoutedModel
-from kernwerk._prediction.pipeline import USUAL_LEVEL, Pipeline
-from kernwerk._prediction.preprocessing import is_outside_range
-from kernwerk._prediction.rows import EncodedRows
-from kernwerk._storage.checkpoint import Checkpoint, KnownEntry, write_checkpoint
+from kernwerk._prediction.modules import stack_checkpoints
+from kernwerk._prediction.pipeline import USUAL_LEVEL, EncodedRows, Pipeline, is_outside_range
+from kernwerk._storage.checkpoint import Checkpoint, KnownEntry, read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._storage.upgrade import input_range, upgrade_model
 from kernwerk._tables.encoding import Encoding
-from kernwerk.utils import validate_settings
+from kernwerk.utils import validate_settings, warn
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+def load(
+    run: str | Path,
+    *,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+    model: nn.Module | Callable[..., nn.Module] | None = None,
+) -> Predictor:
+    """Load a run's model. Nothing that the file names is imported, unless you trust it.
+
+    Args:
+        run: A run folder, or a checkpoint file.
+        device: Where to predict, such as "cuda"; "auto" is a GPU if one works. By default the CPU, or the
+            device of `model`.
+        trust: Whether to import and call the stored config's `_target_`s, which can run any code.
+        model: A module to load the weights into, in place, or a function that makes one. The stored config's
+            model is then not built.
+
+    Returns:
+        The model with its preprocessing.
+
+    Raises:
+        KernwerkError: If there is no readable checkpoint, or its model needs `trust` or `model`.
+    """
+    checkpoint = read_checkpoint(Path(run).expanduser())
+    if not checkpoint.get("finished", True):
+        warn(
+            f"The run in {run} had not finished at step {checkpoint['training']['steps']}, when this model "
+            "was stored. Repeat its command with resume=true to finish it."
+        )
+    return Predictor(checkpoint, device=device, trust=trust, model=model)
 
 
 class Predictor:

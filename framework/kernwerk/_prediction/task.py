@@ -15,17 +15,17 @@ from kernwerk._data.image_files import find_images
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.task import Result, Run, Task
+from kernwerk._prediction.adaptation import encode_targets, select_targets, target_columns
 from kernwerk._prediction.intervals import Level, interval_ends, widest_interval
-from kernwerk._prediction.labels import encode_targets, select_targets, target_columns
-from kernwerk._prediction.loading import load
+from kernwerk._prediction.pipeline import EncodedRows
 from kernwerk._prediction.predictor import (
     Predictor,
     encode_table,
+    load,
     pipeline_of,
     probabilities_and_sets,
     scores_and_quantiles,
 )
-from kernwerk._prediction.rows import EncodedRows
 from kernwerk._storage.folder import CHECKPOINT, final_folder
 from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._tables import Reading, find_columns

@@ -14,8 +14,8 @@ from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._prediction.known import NEW
+from kernwerk._prediction.pipeline import EncodedRows
 from kernwerk._prediction.predictor import Predictor, predict_logits, scores_and_quantiles
-from kernwerk._prediction.rows import EncodedRows
 from kernwerk._registry.metrics import Metrics, compute_metrics
 from kernwerk.utils import permutation
 

@@ -22,10 +22,9 @@ from kernwerk._interfaces.outputs import cast_model, outputs_of
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._prediction.calibration import synthesise_outputs
-from kernwerk._prediction.offset import Offset
+from kernwerk._prediction.corrections import Offset, Trend
+from kernwerk._prediction.pipeline import describe_preprocessing
 from kernwerk._prediction.predictor import Predictor
-from kernwerk._prediction.preprocessing import describe_preprocessing
-from kernwerk._prediction.trend import Trend
 from kernwerk._registry.components import build, expand, packages
 from kernwerk._registry.metrics import Metrics, build_metrics
 from kernwerk._registry.objects import to_primitives

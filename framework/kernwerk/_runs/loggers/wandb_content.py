@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernwerk._interfaces.task import Result
-from kernwerk._prediction.loading import load
+from kernwerk._prediction.predictor import load
 from kernwerk._runs.own_files import LOG_FILES
 from kernwerk._runs.terminal import format_cell
 from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT, WANDB_ID

@@ -1,0 +1,212 @@
+"""A checkpoint's torch modules: the restored model, and its stacked, corrected and exportable forms."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from functools import reduce
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from kernwerk._arrays import as_tensor
+from kernwerk._data.scaling import Scaler
+from kernwerk._errors import KernwerkError
+from kernwerk._instantiate import targets_in
+from kernwerk._interfaces.data import Shape
+from kernwerk._interfaces.features import untap_features
+from kernwerk._interfaces.kernel import Kernel
+from kernwerk._interfaces.model import Model, ModelFactory
+from kernwerk._interfaces.outputs import cast_model, device_of
+from kernwerk._interfaces.state import restore
+from kernwerk._prediction.calibration import Calibration
+from kernwerk._prediction.corrections import Correction, Trend
+from kernwerk._registry.components import build, build_stored
+from kernwerk._registry.objects import objects_in
+from kernwerk._storage.checkpoint import Checkpoint
+
+# torch lists every mismatched key. About two lines of that are enough for a message.
+_MAX_REASON_LENGTH = 200
+
+# The name in a stack's config. No component is built from it.
+_STACK = "stack"
+# What all members of a stack have in common, or what the first one decides.
+_SHARED_KEYS = ("format_version", "shape", "encoding", "images", "target_columns", "targets", "dtype")
+
+
+def restore_model(checkpoint: Checkpoint, dtype: torch.dtype, given: Any, trust: bool) -> Model:
+    """The stored weights in the `given` model, or without one in the model that the config describes."""
+    factory = _stored_factory(checkpoint, trust) if given is None else build("model", given)
+    with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random numbers.
+        model = cast_model(factory.for_restoring(Shape(**checkpoint["shape"])), dtype)
+    try:
+        restore(model, checkpoint["model"])
+    except RuntimeError as error:
+        reason = " ".join(str(error).split("\n", 1)[-1].split())[:_MAX_REASON_LENGTH].rstrip(". ")
+        raise KernwerkError(
+            f"The stored weights do not fit the model: {reason}. Give it the layers that it was trained with."
+        ) from error
+    return model
+
+
+def require_trust(config: Any, trust: bool, what: str, alternative: str = "") -> None:
+    """Refuse a stored config with a `_target_`, which could call anything that is installed."""
+    named = dict.fromkeys(targets_in(config))
+    if named and trust is not True:  # `is`, because the text "false" would count as true.
+        raise KernwerkError(
+            f"This run's {what} would import and call {', '.join(map(repr, named))}. If you trust the file, "
+            f"use load(run, trust=True), or trust=true on the command line.{alternative}"
+        )
+
+
+def _stored_factory(checkpoint: Checkpoint, trust: bool) -> ModelFactory:
+    config = checkpoint["config"]["model"]
+    for name in objects_in(config):
+        raise KernwerkError(
+            f"This run's model was made from the Python object {name!r}, which a checkpoint does not hold. "
+            "Build the model again, and use load(run, model=...)."
+        )
+    require_trust(config, trust, "model", " Or build the model yourself, and use load(run, model=...).")
+    try:
+        return build_stored("model", config, checkpoint["packages"])
+    except KernwerkError as error:
+        needed = ", ".join(checkpoint["packages"])
+        raise KernwerkError(f"This run needs these packages installed: {needed}. {error}") from error
+
+
+class StackedModel(Model):
+    """A weighted mean of modules. For classes they give probabilities, and it gives their logarithms."""
+
+    weights: Tensor
+
+    def __init__(self, shape: Shape, members: Sequence[nn.Module], weights: Tensor) -> None:
+        super().__init__(shape)
+        self.members = nn.ModuleList(members)
+        self.register_buffer("weights", weights.clone())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        mean = torch.stack([member(inputs.double()) for member in self.members], -1) @ self.weights
+        return (mean.clamp_min(1e-30).log() if self.shape.classification else mean).to(inputs.dtype)
+
+
+class CorrectedModel(Model):
+    """A model with its trend, and then each correction in turn. These see the outputs without the offset."""
+
+    def __init__(
+        self, model: Model, trend: Mapping[str, Tensor] | None, corrections: Sequence[dict[str, Tensor]]
+    ) -> None:
+        super().__init__(model.shape)
+        self.model = model
+        self.trend = Trend(trend).to(device_of(model)) if trend else None
+        self.corrections = nn.ModuleList(map(Correction, corrections)).to(device_of(model))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = (self.trend(self.model, inputs) if self.trend else self.model(inputs)).double()
+        for correction in self.corrections:
+            outputs = outputs + correction(outputs, inputs)
+        return outputs
+
+    def for_export(self) -> nn.Module:
+        self.model = cast(Model, self.model.for_export())
+        return self
+
+
+def relative_scaler(own: Scaler, stack: Scaler) -> Scaler:
+    """A member's scaler, for values that the stack has standardised. An ignored input has the scale ∞."""
+    scale = (own.scale / stack.scale).where(own.scale.isfinite(), own.scale)
+    return Scaler((own.mean - stack.mean) / stack.scale, scale)
+
+
+def stack_checkpoints(members: Sequence[Mapping[str, Any]], weights: Any) -> dict[str, Any]:
+    """The checkpoint of the members' weighted mean."""
+    weights = as_tensor(weights, "weights").detach().to("cpu", torch.float64).reshape(-1)
+    if not (len(weights) == len(members) > 0 and (weights >= 0).all() and abs(weights.sum() - 1) < 1e-6):
+        raise KernwerkError(
+            "A stack needs a weight for each member. None may be negative, and they sum to 1."
+        )
+    first = members[0]
+    if any(each[key] != first[key] for each in members for key in ("shape", "encoding", "images")):
+        raise KernwerkError("The members of a stack must have the same columns and targets. Fit them alike.")
+    means = [Scaler(**each["targets"]).undo(each["mean_output"] + each["offset"]) for each in members]
+    ranges = [each["range"] for each in members if each["range"] is not None]
+    # The least scale, so that the stack ignores an input only if all members do.
+    input_scale = reduce(torch.minimum, (each["inputs"]["scale"] for each in members))
+    content = {key: first[key] for key in _SHARED_KEYS} | {
+        "members": [
+            {key: value for key, value in each.items() if key not in ("intervals", "known")}
+            for each in members
+        ],
+        "weights": weights,
+        "inputs": first["inputs"] | {"scale": input_scale},
+        "model": {},
+        "config": {"model": {"_name_": _STACK, "members": [each["config"]["model"] for each in members]}},
+        "packages": sorted({name for each in members for name in each["packages"]}),
+        "range": torch.stack(torch.cat(ranges).aminmax(dim=0)) if ranges else None,
+        "offset": torch.zeros_like(first["offset"]),
+        "mean_output": Scaler(**first["targets"]).apply(weights @ torch.stack(means), torch.float64),
+    }
+    if first["shape"]["classification"]:  # The stack gives log probabilities, which are logits already.
+        content["calibration"] = {
+            "slopes": weights.new_tensor([1, 0]),
+            "shift": torch.zeros_like(first["offset"]),
+            "rows": "members",
+            "trusted": all(each.get("calibration", {}).get("trusted") for each in members),
+        }
+    return content
+
+
+class ScaledModel(nn.Module):
+    """Maps (n, *shape.inputs) in original units to (n, outputs) scores or calibrated probabilities."""
+
+    input_mean: Tensor
+    input_scale: Tensor
+    output_scale: Tensor
+    output_shift: Tensor
+    slopes: Tensor | None
+    shift: Tensor | None
+
+    def __init__(
+        self,
+        model: Model,
+        dtype: torch.dtype,
+        inputs: Scaler,
+        targets: Scaler,
+        offset: Tensor,
+        calibration: Calibration | None,
+    ) -> None:
+        super().__init__()
+        self.model, self._dtype, self._sample = _traceable(model), dtype, tuple(model.shape.inputs)
+        buffers = {
+            "input_mean": inputs.mean,
+            "input_scale": inputs.scale,
+            "output_scale": targets.scale,
+            "output_shift": targets.undo(offset),
+            "slopes": None if calibration is None else calibration.slopes,
+            "shift": None if calibration is None else calibration.shift,
+        }
+        for name, value in buffers.items():
+            self.register_buffer(name, None if value is None else value.clone())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.shape[1:] != self._sample:  # The scaling would broadcast a single column or channel.
+            expected = ", ".join(map(str, ("rows", *self._sample)))
+            raise KernwerkError(f"The rows have shape {tuple(inputs.shape)}, but must have ({expected}).")
+        # In float64, as in `predict`, so that a large mean costs no digits.
+        standardised = (inputs.to(self.input_mean.dtype) - self.input_mean) / self.input_scale
+        outputs = self.model(standardised.to(self._dtype)).to(self.output_scale.dtype)
+        outputs = outputs * self.output_scale + self.output_shift
+        if self.slopes is not None and self.shift is not None:
+            outputs = Calibration(self.slopes, self.shift).logits(outputs).softmax(1)
+        return outputs.to(torch.promote_types(inputs.dtype, torch.float32))
+
+
+def _traceable(model: Model) -> nn.Module:
+    copy = deepcopy(model)
+    untap_features(copy)
+    module = copy.eval().for_export()
+    for tensor in (*module.parameters(), *module.buffers()):  # `torch.export.save` wants whole storages.
+        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+    for kernel in module.modules():
+        if isinstance(kernel, Kernel) and kernel.fitted:  # A trace cannot branch on a tensor.
+            del kernel.fitted
+            kernel.fitted = True  # type: ignore[assignment]
+    return module
