@@ -28,8 +28,8 @@ from kernwerk._registry.components import build
 from kernwerk._registry.discovery import register
 from kernwerk._registry.hooks import hookimpl
 from kernwerk._storage.checkpoint import read_tensors
-from kernwerk._storage.spreadsheet import write_csv
 from kernwerk._storage.upgrade import FORMAT_3
+from kernwerk._storage.writing import write_csv
 from kernwerk._tables import Reading, class_indices, find_columns, numeric_columns, read_table
 from kernwerk._tables.columns import group_columns, row_number_columns
 from kernwerk._tables.encoding import Encoding, id_columns, label_of

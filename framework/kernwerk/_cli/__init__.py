@@ -23,11 +23,10 @@ from kernwerk._config.overrides import first_job_overrides, is_sweep, key_of, qu
 from kernwerk._config.schemas import config_loader
 from kernwerk._errors import KernwerkError
 from kernwerk._runs import terminal
-from kernwerk._runs.launch.group import launcher_group, started_as_rank
-from kernwerk._runs.launch.job import run_job
-from kernwerk._runs.signals import INTERRUPTED, unwinding_on_sigterm
-from kernwerk._runs.sweeps.overview import Objective
-from kernwerk._runs.sweeps.sweep import Sweep
+from kernwerk._runs.job import run_job
+from kernwerk._runs.launch import launcher_group, started_as_rank
+from kernwerk._runs.stopping import INTERRUPTED, unwinding_on_sigterm
+from kernwerk._runs.sweep import Objective, Sweep
 from kernwerk._storage.writing import explaining_full_disk
 
 

@@ -19,7 +19,7 @@ from kernwerk._config.overrides import component_kind, first_job_overrides
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._registry.discovery import CONFIG_PACKAGE, YamlFile, components, installed
 from kernwerk._registry.hooks import KINDS
-from kernwerk._storage.stored_config import escaped
+from kernwerk._runs.same_run import escaped
 from kernwerk.report import Table
 
 _HELP = """\

@@ -1,13 +1,16 @@
-"""How much more memory a process may take."""
+"""How much more memory a process may take, under the limits of the machine, cgroups, SLURM and ulimit."""
 
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
-from kernwerk._distributed.cgroups import cgroup_headrooms
 from kernwerk._errors import KernwerkError
 
 # Asking for the free memory costs more than work of this size.
@@ -74,3 +77,61 @@ def _ulimit_headroom(process: psutil.Process) -> float:
     used = {psutil.RLIMIT_AS: mapped.vms, psutil.RLIMIT_DATA: mapped.data}
     limits = {kind: process.rlimit(kind)[0] for kind in used}
     return min((n - used[kind] for kind, n in limits.items() if n != psutil.RLIM_INFINITY), default=math.inf)
+
+
+class _Version(NamedTuple):
+    #: As /proc/self/cgroup names it.
+    controller: str
+    limits: tuple[str, ...]
+    usage: str
+    #: The keys of memory.stat for what the kernel gives up before it kills: mostly the cache of files.
+    reclaimable: tuple[str, ...]
+
+
+# By the type of the file system. Above memory.high a process is not killed, but all but stopped.
+_VERSIONS = {
+    "cgroup": _Version(
+        "memory",
+        ("memory.limit_in_bytes",),
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+    "cgroup2": _Version(
+        "",
+        ("memory.max", "memory.high"),
+        "memory.current",
+        ("active_file", "inactive_file", "slab_reclaimable"),
+    ),
+}
+
+
+def cgroup_headrooms(process: Path = Path("/proc/self")) -> Iterator[int]:
+    """The bytes left under each limit of the process's own group and of its ancestors."""
+    for folder, version in _groups(process):
+        stat = dict(line.split() for line in _lines(folder / "memory.stat"))
+        limits = [line for name in version.limits for line in _lines(folder / name)]
+        limits.append(stat.get("hierarchical_memory_limit", "max"))  # Of ancestors that a container hides.
+        used = sum(map(int, _lines(folder / version.usage)))
+        used -= sum(int(stat.get(key, 0)) for key in version.reclaimable)
+        yield from (int(limit) - max(used, 0) for limit in limits if limit != "max")
+
+
+def _groups(process: Path) -> Iterator[tuple[Path, _Version]]:
+    memberships = (line.split(":", 2) for line in _lines(process / "cgroup"))
+    paths = {name: path for _, names, path in memberships for name in names.split(",")}
+    for mount in _lines(process / "mountinfo"):
+        place, _, system = mount.partition(" - ")
+        version = _VERSIONS.get(system.partition(" ")[0])
+        if version is None or version.controller not in paths:
+            continue
+        # A container's mount shows only the part of the hierarchy below `root`.
+        (root, point), own = place.split()[3:5], Path(paths[version.controller])
+        for group in (own, *own.parents):
+            if group.is_relative_to(root):
+                yield Path(point) / group.relative_to(root), version
+
+
+def _lines(file: Path) -> list[str]:
+    with suppress(OSError):  # Not Linux, or a group without the memory controller.
+        return file.read_text(errors="surrogateescape").splitlines()
+    return []

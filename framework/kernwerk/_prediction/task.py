@@ -27,7 +27,7 @@ from kernwerk._prediction.predictor import (
     scores_and_quantiles,
 )
 from kernwerk._storage.folder import CHECKPOINT, final_folder
-from kernwerk._storage.spreadsheet import write_csv
+from kernwerk._storage.writing import write_csv
 from kernwerk._tables import Reading, find_columns
 from kernwerk.report import Table, format_number
 from kernwerk.utils import as_list, list_some, parse_setting, validate_settings, warn

@@ -11,7 +11,7 @@ from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, is_target
 from kernwerk._interfaces.task import Result
 from kernwerk._registry.components import NAME, flatten
-from kernwerk._runs.loggers.wandb_options import WandbOptions, parse_wandb_options
+from kernwerk._runs.wandb_options import WandbOptions, parse_wandb_options
 from kernwerk._storage.folder import WANDB_ID, has_run_files
 from kernwerk._storage.writing import quiet_writer_threads
 from kernwerk.utils import as_list, parse_setting, warn
@@ -54,7 +54,7 @@ def open_loggers(config: dict[str, Any], folder: Path) -> Iterator[Tracker]:
         (folder / WANDB_ID).unlink(missing_ok=True)
     with quiet_writer_threads(), ExitStack() as stack:
         for choice in chosen:
-            from kernwerk._runs.loggers.lifecycle import open_logger  # Lightning takes seconds to import.
+            from kernwerk._runs.lightning_loggers import open_logger  # Lightning takes seconds to import.
 
             logger = stack.enter_context(open_logger(choice, folder.absolute()))
             if logger is not None:

@@ -1,18 +1,28 @@
-"""Writes a file wholly or not at all, and names it if the disk is full."""
+"""Writes a file wholly or not at all, names it if the disk is full, and makes CSV files safe to open."""
 
 import errno
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from kernwerk._arrays import as_plain
 from kernwerk._errors import KernwerkError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # In seconds, and about three in all: enough for a virus scanner, or for `predict` to read a checkpoint.
 _PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
 
 
 class FullDiskError(KernwerkError, OSError):
@@ -95,3 +105,33 @@ def atomic_write(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def write_csv(frame: "pd.DataFrame", path: str | Path) -> None:
+    """Write a DataFrame as a UTF-8 CSV file without its index, atomically.
+
+    Text that a spreadsheet would run as a formula, such as `=A1`, gets a `'` in front.
+
+    Args:
+        frame: The table.
+        path: The file to write or replace.
+    """
+    frame = as_plain(frame)
+    safe = frame.rename(columns=_as_text)
+    for position, dtype in enumerate(frame.dtypes):
+        if dtype.kind == "O":
+            cells = frame.iloc[:, position].astype(object)
+            safe.isetitem(position, cells.mask(cells.map(_is_formula).astype(bool), "'" + cells.map(str)))
+    with atomic_write(Path(path).expanduser()) as partial:
+        # With another line end, a cell that holds a carriage return would not be quoted.
+        safe.to_csv(partial, index=False, lineterminator="\r\n")
+
+
+def _is_formula(cell: Any) -> bool:
+    if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
+        return False
+    return cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith("=")
+
+
+def _as_text(cell: Any) -> Any:
+    return f"'{cell}" if _is_formula(cell) else cell

@@ -1,4 +1,4 @@
-"""One rank of a job that Kernwerk has started: `python -m kernwerk._runs.launch.worker FOLDER PORT`."""
+"""One rank of a job that Kernwerk has started: `python -m kernwerk._runs.worker FOLDER PORT`."""
 
 import atexit
 import multiprocessing
@@ -13,11 +13,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from kernwerk._runs import terminal
-from kernwerk._runs.execution import execute
-from kernwerk._runs.launch.elastic import CONFIG_FILE, ERRORS_FILE, NO_GROUP, PEER_LOST
-from kernwerk._runs.launch.environment import LOOPBACK
-from kernwerk._runs.launch.group import GroupStartError, PeerLostError, process_group, requested_devices
-from kernwerk._runs.signals import INTERRUPTED, TERMINATED
+from kernwerk._runs.job import execute
+from kernwerk._runs.launch import (
+    CONFIG_FILE,
+    ERRORS_FILE,
+    LOOPBACK,
+    NO_GROUP,
+    PEER_LOST,
+    GroupStartError,
+    PeerLostError,
+    process_group,
+    requested_devices,
+)
+from kernwerk._runs.stopping import INTERRUPTED, TERMINATED
 
 # The launcher stops all ranks when one exits. This delay lets rank 0 hit and log the same error.
 _SECONDS_FOR_FIRST_RANK = 5

@@ -1,4 +1,4 @@
-"""Runs one task from its resolved config, and stores its result."""
+"""One job, from its resolved config to its stored result: in this process, or in one for each device."""
 
 import gc
 import json
@@ -6,6 +6,7 @@ import math
 import random
 import warnings
 from dataclasses import replace
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,47 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._registry.components import build
 from kernwerk._runs import terminal
-from kernwerk._runs.out_of_memory import short_memory_errors
-from kernwerk._runs.page import render_report
-from kernwerk._runs.replacing import working_folder
-from kernwerk._runs.signals import unwinding_on_sigterm
+from kernwerk._runs.launch import GroupStartError, requested_devices, run_on_ranks, was_restarted
+from kernwerk._runs.run_folder import was_interrupted, working_folder
+from kernwerk._runs.same_run import write_config
+from kernwerk._runs.stopping import short_memory_errors, unwinding_on_sigterm
 from kernwerk._runs.tracking import open_loggers
 from kernwerk._storage.folder import METRICS, REPORT
-from kernwerk._storage.stored_config import write_config
 from kernwerk._storage.writing import explaining_full_disk, write_text
+from kernwerk.report import Note
+from kernwerk.utils import warn
 
 # At Python's default of 700, the garbage collector rescans torch's objects many times while Lightning loads.
 _GC_THRESHOLD = 50_000
+
+
+def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> None:
+    """Run a job to its end.
+
+    Args:
+        config: The resolved config.
+        ranks: The ranks of an external launcher, or this process alone.
+        requeued: The job is known to have been started before, even if no variable says so.
+    """
+    may_continue = ranks.index == 0 and (requeued or was_restarted())
+    if ranks.first(may_continue and was_interrupted(Path(str(config["out"])).expanduser(), config)):
+        config = config | {"resume": True, "overwrite": False}
+    devices = requested_devices(config)
+    if devices.processes == ranks.count:
+        execute(config, ranks)
+        return
+    if devices.nodes > 1:
+        raise KernwerkError(
+            f"trainer.num_nodes={devices.nodes} needs a launcher on each node: srun, or "
+            f"`torchrun --nnodes={devices.nodes} ... -m kernwerk ...`."
+        )
+    try:
+        run_on_ranks(config, devices)  # Each of them calls `execute`.
+    except GroupStartError as error:
+        if config["trainer"]["devices"] != "all":
+            raise
+        warn(f"This job falls back to one process. {error}")
+        execute(config | {"trainer": config["trainer"] | {"devices": 1}}, ranks)
 
 
 @short_memory_errors()
@@ -110,3 +141,20 @@ def _store(result: Result, config: dict[str, Any], warning_texts: list[str], fol
     write_text(folder / REPORT, render_report(result, warning_texts, config_text))
     # Last, so that its presence marks a finished run.
     write_text(folder / METRICS, json.dumps(result.metrics, indent=2, ensure_ascii=False) + "\n")
+
+
+def render_report(result: Result, warning_texts: list[str], config_text: str) -> str:
+    """The report, as one self-contained HTML page."""
+    import jinja2
+
+    from kernwerk.report._plots import svg  # matplotlib takes a second to import.
+
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(cell=terminal.format_cell, svg=svg, kind=lambda block: type(block).__name__)
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    return template.render(
+        title=result.title,
+        blocks=[*map(Note, result.notes), result.summary, *result.blocks],
+        warnings=warning_texts,
+        config=config_text,
+    )

@@ -1,1 +1,0 @@
-"""Multirun: which jobs are done, and which is the best."""
