@@ -3,8 +3,7 @@
 from kernwerk._arrays import as_codes, as_plain, as_tensor, pair_rows
 from kernwerk._data.dataset import Data, Dataset
 from kernwerk._data.dependence import Dependence
-from kernwerk._data.image_files import find_images
-from kernwerk._data.images import ImagePreprocessing
+from kernwerk._data.images import ImagePreprocessing, find_images
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.scaling import Scaler
 from kernwerk._data.typos import clip_mistyped

@@ -1,13 +1,42 @@
-"""What a data set implements, and what it returns."""
+"""What a data set implements and returns, and how a torch Dataset, DataLoader or data module becomes one."""
 
+import logging
+import pickle
+import platform
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
+import torch
+from torch.utils import data as torch_data
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
+
+from kernwerk._arrays import as_plain
 from kernwerk._data.dependence import Dependence
 from kernwerk._data.images import ImagePreprocessing
-from kernwerk._data.lazy import LazySplit, Samples
-from kernwerk._interfaces.data import Shape, Split
+from kernwerk._data.lazy import LazySplit, Samples, check_fits
+from kernwerk._data.reading import Transfer, as_split, reseed, seeded, wrap_user_error
+from kernwerk._distributed.ranks import Ranks
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import SINGLE_PROCESS, Shape, Split
 from kernwerk._tables.encoding import Encoding
+from kernwerk.utils import warn
+
+# Integer targets that skip more values than this are hardly class indices.
+_MAX_ABSENT_CLASSES = 1000
+# About the overhead of a Python object or tensor, beyond its data.
+_BYTES_PER_OBJECT = 500
+
+_HOOKS_ARE_NOT_STORED = (
+    "The data module's batch hooks are not stored with the model. Give predict the inputs as those hooks "
+    "leave them, or move what they do to all batches into the model."
+)
+
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_LOADERS = {"train": "train_dataloader", "validation": "val_dataloader", "target": "test_dataloader"}
 
 
 @dataclass(frozen=True)
@@ -80,3 +109,308 @@ class Dataset(ABC):
         Returns:
             The splits with their shape.
         """
+
+
+class DataAdapter(Dataset):
+    """Wraps a function that returns the user's own data as a `Dataset`.
+
+    The function is called under the run's seed, so it may draw a random split.
+    """
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+
+    def load(self, seed: int) -> Data:
+        with self.open(seed, SINGLE_PROCESS) as data:
+            return data
+
+    @contextmanager
+    def open(self, seed: int, ranks: Ranks) -> Iterator[Data]:
+        is_first = is_first_on_node(ranks)
+        for turn in (is_first, not is_first):  # One rank a node goes first, as it may download.
+            with ranks.failing_together(), seeded(seed):
+                if turn:
+                    source = _check_source(self._make())
+        if isinstance(source, Data | Dataset):
+            yield match_data_classes(source if isinstance(source, Data) else source.load(seed), ranks)
+            return
+        module = DataModuleAdapter(source) if is_data_module(source) else None
+        try:
+            with seeded(seed):
+                given = module.loaders(ranks, seed) if module else [("train", source, None)]
+                splits = {name: wrap_as_split(each, transfer) for name, each, transfer in given}
+            if module and module.has_batch_hooks:
+                warn(_HOOKS_ARE_NOT_STORED)
+            for split in splits.values():
+                split._resident(ranks)  # The ranks share the pass that finds the targets.
+            yield _assemble(type(source).__name__, match_classes(splits, ranks))
+        finally:
+            if module:
+                module.teardown()
+
+
+def as_dataset(source: Any) -> Dataset:
+    """Wrap a `Data`, a torch Dataset, a DataLoader or a LightningDataModule as a `Dataset`."""
+    if isinstance(_check_source(source), Dataset):
+        return source
+    return DataAdapter(lambda: source)
+
+
+@contextmanager
+def open_data(source: Any, seed: int, ranks: Ranks) -> Iterator[Data]:
+    """Load anything that `as_dataset` takes. A data module is torn down on exit."""
+    dataset = as_dataset(source)
+    if isinstance(dataset, DataAdapter):
+        with dataset.open(seed, ranks) as data:
+            yield data
+    else:
+        yield match_data_classes(dataset.load(seed), ranks)
+
+
+def wrap_as_split(source: Any, transfer: Transfer | None = None, workers: int | None = None) -> Samples:
+    """Wrap a torch Dataset or a DataLoader as a split."""
+    if isinstance(source, Split | LazySplit):
+        return source
+    if type(source) is TensorDataset and len(source):
+        return as_split([tensor.detach().cpu() for tensor in source.tensors])
+    loader = source if isinstance(source, DataLoader) else None
+    dataset = source if loader is None else loader.dataset
+    if isinstance(dataset, IterableDataset):
+        source = _materialise(dataset)
+        if loader is not None:
+            size = loader.batch_size
+            source = DataLoader(source, size, True, collate_fn=loader.collate_fn, drop_last=loader.drop_last)
+    return LazySplit(source, workers=workers, _transfer=transfer)
+
+
+def _check_source(source: Any) -> Any:
+    indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    foreign = isinstance(source, str | dict | tuple | type) or hasattr(as_plain(source), "ndim")
+    known = isinstance(source, Data | Dataset | torch_data.Dataset | DataLoader) or is_data_module(source)
+    if foreign or not (known or indexable):
+        raise KernwerkError(
+            f"The data is a {type(source).__name__}. Give an instance of a torch Dataset, a DataLoader, a "
+            "LightningDataModule or kernwerk.Data."
+        )
+    return source
+
+
+def _assemble(name: str, splits: dict[str, Samples]) -> Data:
+    """Assemble `Data` whose inputs are not standardised, just as under plain Lightning."""
+    shape = _infer_shape(splits)
+    targets = "numeric targets" if shape.n_outputs > 1 else "numeric target"
+    outputs = "classes" if shape.classification else targets
+    note = f"Data: {name}, with inputs of {shape.inputs} and {shape.n_outputs} {outputs}."
+    logging.getLogger("kernwerk").info(note)
+    validation, target = splits.get("validation"), splits.get("target")
+    return Data(shape, splits["train"], target=target, notes=[note], validation=validation, normalised=True)
+
+
+def _materialise(stream: Any) -> list[Any]:
+    """Read an iterable data set into memory, since holding out, sharding and resuming need an index."""
+    name, advice = type(stream).__name__, "To read it on demand, make it a torch Dataset with __getitem__."
+    stated = len(stream) if hasattr(stream, "__len__") else 0
+    items: list[Any] = []
+    try:
+        for item in stream:
+            items.append(item)
+            if len(items).bit_count() == 1:
+                check_fits(max(stated, len(items)), _estimate_bytes(item), advice, len(items))
+    except Exception as error:
+        raise wrap_user_error(error, f"Reading item {len(items)} of {name}") from error
+    if not items:
+        raise KernwerkError(f"{name} is empty. Check where it looks for its items.")
+    warn(
+        f"{name} is an IterableDataset, so it was read into memory once. Every epoch shuffles those same "
+        f"{len(items):,} items. {advice}"
+    )
+    return items
+
+
+def _estimate_bytes(item: Any) -> int:
+    if isinstance(item, tuple | list | dict):
+        return sum(map(_estimate_bytes, item.values() if isinstance(item, dict) else item))
+    return _BYTES_PER_OBJECT + (item.nbytes if hasattr(item, "nbytes") else len(pickle.dumps(item)))
+
+
+def _infer_shape(splits: dict[str, Samples]) -> Shape:
+    train = splits["train"]
+    if train.targets.is_floating_point():
+        count = train.targets.shape[1:].numel()
+        return Shape(train.input_shape, ("y",) if count == 1 else tuple(f"y{i}" for i in range(count)))
+    # Test samples must not affect the model's size.
+    labels = [split.targets for name, split in splits.items() if name != "target" and split.targets.ndim == 1]
+    low, high = map(int, torch.cat(labels).aminmax())
+    absent = high + 1 - len(train.targets.unique())
+    reminder = "Whole-number targets are class indices from 0 up; for regression, return floats."
+    if low < 0 or high == 0 or absent > _MAX_ABSENT_CLASSES:
+        raise KernwerkError(f"The targets run from {low} to {high}. {reminder}")
+    if absent:
+        warn(f"{absent} of the {high + 1} classes have no training row. {reminder}")
+    return Shape(train.input_shape, class_names(train, high + 1), classification=True)
+
+
+def is_data_module(source: Any) -> bool:
+    """Check by duck typing, since `lightning` and `pytorch_lightning` each define the class."""
+    return all(hasattr(source, name) for name in ("prepare_data", "setup", *_LOADERS.values(), *_BATCH_HOOKS))
+
+
+def is_first_on_node(ranks: Ranks) -> bool:
+    nodes = ranks.collect(platform.node())
+    return nodes.index(nodes[ranks.index]) == ranks.index
+
+
+class _TrainerStub:
+    """Stands in for the data module's `self.trainer`, as data is read while no Trainer exists.
+
+    It reports a single process, since a loader's batches are global batches, which Kernwerk shards.
+    """
+
+    world_size = num_devices = num_nodes = 1
+    global_rank = local_rank = 0
+    training = validating = testing = predicting = sanity_checking = False
+    current_epoch = 0
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"Kernwerk gives a data module no trainer.{name}. Pass it the value instead.")
+
+
+class DataModuleAdapter:
+    """Calls a data module's hooks in the order in which a Trainer would."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._trainer = module, _TrainerStub()
+        self._stages: list[str] = []
+
+    def loaders(self, ranks: Ranks, seed: int) -> Iterator[tuple[str, DataLoader[Any], Transfer | None]]:
+        """Each split's name, loader and batch hooks. Call it inside `seeded`."""
+        if not self._defines("train_dataloader"):
+            raise KernwerkError(f"{type(self._module).__name__} has no train_dataloader. Define one.")
+        self._prepare_data(ranks)
+        for name, method in _LOADERS.items():
+            if not self._defines(method):
+                continue
+            stage = "test" if name == "target" else "fit"
+            if stage not in self._stages:
+                # So that a random_split is the same on every rank, in both stages and in a resumed run.
+                reseed(seed)
+                self._call("setup", stage=stage)
+                self._stages.append(stage)
+            loader = self._call(method)
+            if isinstance(loader, list | tuple) and len(loader) <= 1:
+                loader = loader[0] if loader else None
+            if isinstance(loader, DataLoader):
+                yield name, loader, partial(self._transfer, name) if self.has_batch_hooks else None
+            elif loader is not None or name == "train":
+                raise KernwerkError(
+                    f"{type(self._module).__name__}.{method} gave a {type(loader).__name__}. Return one "
+                    "DataLoader; a ConcatDataset joins several data sets."
+                )
+
+    @property
+    def has_batch_hooks(self) -> bool:
+        return any(map(self._defines, _BATCH_HOOKS))
+
+    def teardown(self) -> None:
+        while self._stages:
+            self._call("teardown", stage=self._stages.pop(0))
+
+    def _prepare_data(self, ranks: Ranks) -> None:
+        per_node = getattr(self._module, "prepare_data_per_node", True)
+        prepares = is_first_on_node(ranks) if per_node else ranks.index == 0
+        with ranks.failing_together():
+            if prepares:
+                self._call("prepare_data")
+
+    def _transfer(self, split: str, batch: Any, device: torch.device, epoch: int | None) -> Any:
+        trainer = self._trainer
+        trainer.training, trainer.testing = epoch is not None, split == "target"
+        trainer.validating, trainer.current_epoch = not (trainer.training or trainer.testing), epoch or 0
+        batch = self._call("on_before_batch_transfer", batch, 0)
+        batch = self._call("transfer_batch_to_device", batch, device, 0)
+        return self._call("on_after_batch_transfer", batch, 0)
+
+    def _defines(self, name: str) -> bool:
+        return not str(getattr(getattr(self._module, name), "__module__", "")).endswith(".core.hooks")
+
+    def _call(self, name: str, *arguments: Any, **named: Any) -> Any:
+        previous, self._module.trainer = getattr(self._module, "trainer", None), self._trainer
+        try:
+            return getattr(self._module, name)(*arguments, **named)
+        except Exception as error:
+            raise wrap_user_error(error, f"{type(self._module).__name__}.{name}") from error
+        finally:
+            self._module.trainer = previous
+
+
+def class_names(split: Samples, count: int) -> tuple[str | int, ...]:
+    """The data set's `classes`, as torchvision lists them, or else the indices."""
+    names = _own_classes(_unwrap_subsets(split._spec.items.dataset)) if isinstance(split, LazySplit) else None
+    return names if names is not None and len(names) == count else tuple(range(count))
+
+
+def match_data_classes(data: Data, ranks: Ranks) -> Data:
+    splits: dict[str, Any] = match_classes(data._splits, ranks)
+    return replace(data, **splits)
+
+
+def match_classes(splits: Mapping[str, Samples], ranks: Ranks) -> dict[str, Samples]:
+    """Number each split's classes as the training set's. They differ if one of them is absent, say."""
+    matched, known = dict(splits), _classes_in(splits["train"])
+    for name, split in splits.items():
+        names = _classes_in(split)
+        if known is None or names is None or names == known:
+            continue
+        assert isinstance(split, LazySplit)
+        labels = split._resident(ranks).targets
+        if labels.is_floating_point() or labels.min() < 0 or labels.max() >= len(names):
+            continue  # These targets are not indices of those classes.
+        places = {each: place for place, each in enumerate(known)}
+        unknown = [names[k] for k in labels.unique().tolist() if names[k] not in places]
+        if unknown:
+            raise KernwerkError(
+                f"The {'test' if name == 'target' else name} data has the class {unknown[0]!r}, which is not "
+                "among the training data's classes. Spell it as they do, or leave its items out."
+            )
+        indices = torch.tensor([places.get(each, 0) for each in names])
+        matched[name] = renumbered = split._relabel(partial(_renumber_classes, indices))
+        renumbered._classes = known
+    return matched
+
+
+def _renumber_classes(indices: torch.Tensor, batch: Split) -> Split:
+    return replace(batch, targets=indices.to(batch.targets.device)[batch.targets])
+
+
+def _classes_in(split: Samples) -> tuple[str, ...] | None:
+    if not isinstance(split, LazySplit):  # Only a torch data set names its classes.
+        return None
+    return split._classes or _shared_classes(split._spec.items.dataset)
+
+
+def _shared_classes(dataset: Any) -> tuple[str, ...] | None:
+    dataset = _unwrap_subsets(dataset)
+    if not isinstance(dataset, ConcatDataset) or hasattr(dataset, "classes"):
+        return _own_classes(dataset)
+    listed = [names for names in map(_shared_classes, dataset.datasets) if names is not None]
+    longest = max(listed, key=len, default=())
+    if any(names != longest[: len(names)] for names in listed):
+        raise KernwerkError(
+            "The parts of a ConcatDataset list different classes, so one index stands for several. Give each "
+            "the same classes, or a target_transform that maps its own to them."
+        )
+    return longest if len(listed) == len(dataset.datasets) else None
+
+
+def _own_classes(dataset: Any) -> tuple[str, ...] | None:
+    names = getattr(dataset, "classes", None)
+    is_relabelled = getattr(dataset, "target_transform", None) is not None
+    if is_relabelled or not isinstance(names, list | tuple) or len(set(map(str, names))) < len(names):
+        return None
+    return tuple(map(str, names))
+
+
+def _unwrap_subsets(dataset: Any) -> Any:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return dataset

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from kernwerk._arrays import as_tensor
-from kernwerk._data.reading import BatchDataset, BatchReader, ReadSpec, Transfer
-from kernwerk._data.sampling import SeededSampler
+from kernwerk._data.reading import BatchDataset, BatchReader, ReadSpec, SeededSampler, Transfer
 from kernwerk._distributed.memory import check_memory
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError

@@ -1,19 +1,35 @@
-"""Reads given batches of a torch data set through a DataLoader, with a seed for each item."""
+"""Reads the batches of a torch data set through a DataLoader, so that seed and epoch alone decide them.
+
+`BatchReader` reads an `Epoch` with a seed for each item, `as_split` converts what the items collate to, and
+`SeededSampler` takes the order from a user's DataLoader.
+"""
 
 import multiprocessing
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+import random
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+    default_collate,
+    get_worker_info,
+)
 
-from kernwerk._data.errors import wrap_user_error
-from kernwerk._data.items import as_split
-from kernwerk._data.seeding import derived_seeds, reseed, seeded
+from kernwerk._arrays import as_tensor
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import SINGLE_PROCESS, Epoch, Split
@@ -22,6 +38,17 @@ CPU = torch.device("cpu")
 
 #: A data module's batch hooks: (batch, device, the epoch or None outside training) -> batch.
 Transfer = Callable[[Any, torch.device, int | None], Any]
+
+_KEYS = {
+    "inputs": ("input", "inputs", "x", "image", "images", "pixel_values", "features"),
+    "targets": ("target", "targets", "y", "label", "labels"),
+    "groups": ("group", "groups", "domain"),
+}
+_ADVICE = "Return (input, target) or (input, target, group) from the data set, or from a collate_fn."
+
+_ORDER_SEED_KEY = 1  # Keeps these seeds apart from those of the items.
+# Stops the redrawing for a sampler that yields almost only held-out items. Heuristic.
+_MAX_DRAWS = 100
 
 
 def workers_fork(context: Any = None) -> bool:
@@ -232,3 +259,189 @@ def _requests_of(epoch: Epoch) -> list[BatchRequest]:
 
 def _identity(batch: Any) -> Any:
     return batch
+
+
+def as_split(batch: Any) -> Split:
+    """One integer a sample is a class index. Other targets become (n, outputs) floats."""
+    parts = _by_key(batch) if isinstance(batch, Mapping) else batch
+    if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
+        found = f"{len(parts)} parts" if isinstance(parts, tuple | list) else f"one {type(parts).__name__}"
+        raise KernwerkError(f"A batch of the data consists of {found}. {_ADVICE}")
+    inputs, targets, *rest = (_tensor(name, part) for name, part in zip(_KEYS, parts, strict=False))
+    targets = targets.reshape(len(targets), -1)
+    if not targets.is_floating_point():
+        targets = targets[:, 0].long() if targets.shape[1] == 1 else targets.double()
+    groups = _as_groups(rest[0]) if rest else None
+    return Split(inputs[:, None] if inputs.ndim == 1 else inputs, targets, groups)
+
+
+def _as_groups(part: Tensor) -> Tensor:
+    is_valid = part.isfinite() if part.is_floating_point() else part >= 0
+    if part.numel() != len(part) or not is_valid.all():
+        raise KernwerkError(
+            "An item's third part is its group, and must be one whole number from 0 up, or one finite float."
+        )
+    return part.flatten() if part.is_floating_point() else part.flatten().long()
+
+
+def _by_key(batch: Mapping[Any, Any]) -> list[Any]:
+    found = [[key for key in batch if str(key).lower() in names] for names in _KEYS.values()]
+    inputs, targets, groups = map(len, found)
+    # A further key, such as a mask, may be meant for the model, which would not get it.
+    if inputs != 1 or targets != 1 or groups > 1 or len(batch) != 2 + groups:
+        raise KernwerkError(
+            f"A batch has the keys {', '.join(map(str, batch))}, which do not tell one input and one target. "
+            f"{_ADVICE}"
+        )
+    return [batch[keys[0]] for keys in found if keys]
+
+
+def _tensor(name: str, part: Any) -> Tensor:
+    if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
+        part = as_tensor(part)
+    if not isinstance(part, Tensor) or part.ndim == 0:
+        text = isinstance(part, tuple | list) and all(isinstance(value, str) for value in part)
+        raise KernwerkError(
+            f"A batch's {name} are {'text' if text else f'a {type(part).__name__}'}, not one tensor with a "
+            f"row for each item. Return a number or one tensor for each item's {name[:-1]}."
+        )
+    return part
+
+
+class SeededSampler:
+    """Wraps a DataLoader's sampler or batch sampler. All indices refer to the loader's data set."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        batches: Any = loader.batch_sampler
+        if batches is None:
+            raise KernwerkError(
+                "The DataLoader has batch_size=None, so its items are whole batches. Give it a data set of "
+                "single rows, and a batch_size."
+            )
+        #: The sampler gives whole batches, which are kept as they are.
+        self.makes_batches = type(batches) is not BatchSampler
+        self._sampler = batches if self.makes_batches else batches.sampler
+        self._parts = [self._sampler, *([self._sampler.sampler] if hasattr(self._sampler, "sampler") else [])]
+        if any(getattr(part, "num_replicas", 1) > 1 for part in self._parts):
+            raise KernwerkError(
+                "Kernwerk divides each batch among the ranks itself. Give the DataLoader shuffle=True in "
+                "place of its DistributedSampler."
+            )
+        first = self._draw(0, 0)
+        if not first:
+            raise KernwerkError("The DataLoader's sampler gives no item. Check its data set and its sampler.")
+        self._length = len(first)
+        self.batch_size: int = max(map(len, first)) if self.makes_batches else batches.batch_size
+        self.drop_last: bool = not self.makes_batches and batches.drop_last
+        #: The items that belong to this loader. Another loader may sample the rest of the same data set.
+        self.indices: np.ndarray
+        if isinstance(self._sampler, WeightedRandomSampler):
+            self.indices = self._sampler.weights.cpu().numpy().nonzero()[0]
+        elif type(self._sampler) in (SequentialSampler, RandomSampler):
+            self.indices = np.arange(len(self._sampler.data_source))
+        else:
+            self.indices = np.unique(np.concatenate(first) if self.makes_batches else np.asarray(first))
+
+    def length(self, kept: np.ndarray) -> int:
+        """The number of items in an epoch over `kept`, or of batches if the sampler makes them."""
+        if self.makes_batches and len(kept) < len(self.indices):
+            raise KernwerkError(
+                "Rows cannot be held out of a batch_sampler's batches. Give a validation loader through a "
+                "LightningDataModule, or set solver.validation_fraction=0."
+            )
+        return max(1, round(self._length * len(kept) / len(self.indices)))
+
+    def order(self, kept: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+        """An epoch's indices without the held-out ones, redrawn until the epoch has its fixed length."""
+        left_out, length = np.setdiff1d(self.indices, kept), self.length(kept)
+        order = np.empty(0, np.int64)
+        for attempt in range(_MAX_DRAWS):
+            drawn = np.asarray(self._draw_epoch(seed, epoch, attempt))
+            order = np.concatenate([order, drawn[~np.isin(drawn, left_out)]])
+            if len(order) >= length:
+                return order[:length]
+        raise KernwerkError(
+            "The sampler draws hardly any row but those held out. Set solver.validation_fraction=0."
+        )
+
+    def batches(self, seed: int, epoch: int) -> list[np.ndarray]:
+        """An epoch's batches, where the sampler makes them."""
+        return [np.asarray(batch) for batch in self._draw_epoch(seed, epoch)]
+
+    def _draw_epoch(self, seed: int, epoch: int, attempt: int = 0) -> list[Any]:
+        drawn = self._draw(seed, epoch, attempt)
+        if len(drawn) != self._length:
+            raise KernwerkError(
+                f"{type(self._sampler).__name__} gave {self._length} draws in one epoch and {len(drawn)} in "
+                "another. The schedule needs epochs of one length."
+            )
+        return drawn
+
+    def _draw(self, seed: int, epoch: int, attempt: int = 0) -> list[Any]:
+        for part in self._parts:
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        start = int(derived_seeds(1, seed, epoch, _ORDER_SEED_KEY, attempt)[0])
+        with seeded(start), self._seeded_generators(start):
+            # A batch sampler may fill one list again and again.
+            return [list(drawn) if self.makes_batches else drawn for drawn in self._sampler]
+
+    @contextmanager
+    def _seeded_generators(self, seed: int) -> Iterator[None]:
+        found = [getattr(part, "generator", None) for part in self._parts]
+        states = [(each, each.get_state()) for each in found if isinstance(each, torch.Generator)]
+        try:
+            for generator, _ in states:
+                generator.manual_seed(seed)
+            yield
+        finally:
+            for generator, state in states:
+                generator.set_state(state)
+
+
+def derived_seeds(count: int, *keys: int) -> np.ndarray:
+    """Independent seeds that depend on the keys alone. A longer array begins with the shorter one."""
+    return np.random.SeedSequence(keys[0], spawn_key=keys[1:]).generate_state(count)
+
+
+def reseed(seed: int) -> None:
+    """Seed the streams of Python, NumPy and torch's CPU. Call it inside `seeded`, which restores them."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_torch(seed: int, device: torch.device | None) -> None:
+    """Seed the CPU and a CUDA `device`. `torch.manual_seed` would also reset the caller's other GPUs."""
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators, and that of a CUDA `device`. Their states are restored on exit."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            reseed(seed)
+            if gpus:
+                seed_torch(seed, device)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def wrap_user_error(error: Exception, doing: str) -> KernwerkError:
+    """Turn an error in the user's code into a one-line `KernwerkError` with its file and line."""
+    if isinstance(error, KernwerkError):
+        return error
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    reason = " ".join(str(error).split())
+    short = KernwerkError(
+        f"{doing} failed at {Path(place.filename).name}:{place.lineno} with {type(error).__name__}: {reason}"
+    )
+    short.__cause__ = error
+    return short

@@ -1,15 +1,22 @@
-"""What a model implements, and its training and evaluation modes."""
+"""What a model implements, how any `nn.Module` becomes one, and how one is run, restored and tapped."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk.report import Block
+
+# Limits on a chunk. A convolutional network's activations are some 20 times as large as its images.
+_MAX_CHUNK_SAMPLES, _MAX_CHUNK_VALUES = 1024, 2**22
+
+_TAP = "_feature_tap"
 
 
 class Model(nn.Module):
@@ -158,3 +165,181 @@ def keeping_modes(model: object) -> Iterator[None]:
     finally:
         for layer, mode in modes:
             layer.training = mode
+
+
+class ModuleAdapter(Model):
+    """Holds the user's own `module`, and checks that its outputs fit the data."""
+
+    def __init__(self, shape: Shape, module: nn.Module, feature_layer: str | None = None) -> None:
+        super().__init__(shape)
+        self.module, self._feature_layer = module, feature_layer
+        self._dry_run()
+
+    @property
+    def feature_layer(self) -> nn.Module | None:
+        return layer_of(self.module, self._feature_layer or getattr(self.module, "feature_layer", None))
+
+    @property
+    def default_lr(self) -> float | None:
+        return getattr(self.module, "default_lr", None)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs, width = self.module(inputs), self.shape.n_outputs
+        if not isinstance(outputs, Tensor):
+            raise KernwerkError(
+                f"{type(self.module).__name__} returns a {type(outputs).__name__}. Make it return one tensor."
+            )
+        if width == 1 and outputs.ndim == 1:
+            outputs = outputs[:, None]
+        if outputs.shape[1:] != (width,) or outputs.shape[0] != inputs.shape[0]:
+            each = "class" if self.shape.classification else "target"
+            raise KernwerkError(
+                f"{type(self.module).__name__} gives outputs of shape {tuple(outputs.shape)} for "
+                f"{len(inputs)} samples, not {(len(inputs), width)}. Give its last layer one output for "
+                f"each {each}."
+            )
+        return outputs
+
+    @torch.no_grad()
+    def _dry_run(self) -> None:
+        """Initialise lazy layers before an optimiser sees them, and detect a shape mismatch early."""
+        like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
+        try:
+            with evaluating(self):
+                self(torch.zeros(2, *self.shape.inputs, dtype=like.dtype, device=like.device))
+        except KernwerkError:
+            raise
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+            expected = ", ".join(map(str, ("samples", *self.shape.inputs)))
+            advice = "Size its first layer for them, or use a lazy one such as torch.nn.LazyLinear."
+            if any(isinstance(layer, nn.Embedding) for layer in self.modules()):
+                advice = "Inputs come as floats, so give an embedding inputs.long()."
+            raise KernwerkError(
+                f"{type(self.module).__name__} must take inputs of shape ({expected}), but gave: "
+                f"{' '.join(str(error).split()).removesuffix('.')}. {advice}"
+            ) from error
+
+
+def as_model(shape: Shape, module: object, feature_layer: str | None = None) -> Model:
+    """The module itself if it is a `Model`, and otherwise an adapter around it."""
+    if not isinstance(module, nn.Module):
+        raise KernwerkError(f"A model must be a torch.nn.Module, not {type(module).__name__}.")
+    if not isinstance(module, Model):
+        return ModuleAdapter(shape, module, feature_layer)
+    built, needed = ((tuple(each.inputs), each.n_outputs) for each in (module.shape, shape))
+    if built != needed:
+        raise KernwerkError(
+            f"{type(module).__name__} was built for inputs and outputs of {built}, but the data has "
+            f"{needed}. Build it from the data's shape."
+        )
+    if feature_layer is not None:
+        module.feature_layer = feature_layer  # type: ignore[assignment]
+    return module
+
+
+def cast_model(model: Model, dtype: torch.dtype) -> Model:
+    if isinstance(model, ModuleAdapter) and {p.dtype for p in model.parameters()} == {torch.float64}:
+        return model.to(dtype)
+    # A cast to float32 would round the buffers that are float64 on purpose, such as bandwidths.
+    return model.double() if dtype == torch.float64 else model
+
+
+def device_of(model: Model) -> torch.device:
+    return next((t.device for t in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
+@torch.no_grad()
+def outputs_of(model: Model, inputs: Tensor, device: torch.device | None = None) -> Tensor:
+    """The outputs in evaluation mode, on the device of `inputs`. One chunk at a time goes to `device`."""
+    if len(inputs) == 0:
+        return inputs.new_empty(0, model.shape.n_outputs)
+    size = max(min(_MAX_CHUNK_VALUES // max(inputs[0].numel(), 1), _MAX_CHUNK_SAMPLES), 1)
+    with evaluating(model):
+        parts = [model(part.to(device or inputs.device)).to(inputs.device) for part in inputs.split(size)]
+    outputs = torch.cat(parts)
+    expected = (len(inputs), model.shape.n_outputs)
+    if outputs.shape != expected:
+        raise KernwerkError(f"{type(model).__name__} gave outputs of {tuple(outputs.shape)}, not {expected}.")
+    return outputs
+
+
+def restore(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """`load_state_dict`, also for a module that learns the size of some tensors from the data."""
+    resize_empty(module, state)
+    module.load_state_dict(state)
+
+
+def resize_empty(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> None:
+    """Give each empty parameter or buffer the stored size and dtype."""
+    for name, tensor in module.state_dict(prefix=prefix, keep_vars=True).items():
+        if name in state and isinstance(tensor, Tensor) and tensor.numel() == 0:
+            tensor.data = torch.empty_like(state[name], device=tensor.device)
+
+
+class _Tap:
+    """A forward hook. It stays on its layer, because `torch.compile` does not notice hooks that change."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.seen: Tensor | None = None
+        layer, self._reads_output = _feature_layer(model)
+        self.handle = layer.register_forward_hook(self)
+
+    def __call__(self, layer: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        self.seen = output if self._reads_output else arguments[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "seen": None}  # A tensor inside a graph cannot be copied.
+
+
+def tap_features(model: nn.Module) -> None:
+    """Install the hook, so that `take_features` can be called after each forward pass."""
+    if _TAP not in vars(model):
+        setattr(model, _TAP, _Tap(model))
+
+
+def untap_features(model: nn.Module) -> None:
+    if _TAP in vars(model):
+        vars(model).pop(_TAP).handle.remove()
+
+
+def take_features(model: nn.Module) -> Tensor:
+    """The (n, features) of the last forward pass."""
+    tap = vars(model)[_TAP]
+    features, tap.seen = tap.seen, None
+    if not isinstance(features, Tensor):
+        raise KernwerkError(
+            f"The feature layer of {type(model).__name__} did not run, or gave no tensor. Set the model's "
+            "feature_layer to the name of a layer that it calls."
+        )
+    return features.reshape(len(features), -1)
+
+
+def layer_of(model: nn.Module, chosen: nn.Module | str | None) -> nn.Module | None:
+    try:
+        return model.get_submodule(chosen) if isinstance(chosen, str) else chosen
+    except AttributeError as error:
+        raise KernwerkError(f"feature_layer={chosen} names no layer of the model: {error}.") from error
+
+
+def _feature_layer(model: nn.Module) -> tuple[nn.Module, bool]:
+    """The layer to hook, and whether the features are its output (True) or its input."""
+    # Not an attribute of `Model`, where it would hide a subclass's layer of that name.
+    chosen = layer_of(model, getattr(model, "feature_layer", None))
+    if chosen is not None:
+        return chosen, True
+    linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    if not linear:
+        raise KernwerkError(
+            f"This loss needs learned features, but {type(model).__name__} has no linear layer whose input "
+            "could serve. Use model=mlp, or give your model a feature_layer."
+        )
+    return _head_or_dropout(linear[-1], model), False
+
+
+def _head_or_dropout(head: nn.Module, model: nn.Module) -> nn.Module:
+    """The dropout just before `head`, or else `head`, so that features are read before dropout noise."""
+    for stack in model.modules():
+        for before, layer in pairwise(stack if isinstance(stack, nn.Sequential) else ()):
+            if layer is head and isinstance(before, nn.Dropout):
+                return before
+    return head

@@ -13,9 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
-from kernwerk._interfaces.features import take_features, tap_features
 from kernwerk._interfaces.loss import Loss, fit_loss, loss_on
-from kernwerk._interfaces.model import Model
+from kernwerk._interfaces.model import Model, take_features, tap_features
 from kernwerk.report import Block
 
 

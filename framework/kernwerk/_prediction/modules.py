@@ -13,11 +13,8 @@ from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import targets_in
 from kernwerk._interfaces.data import Shape
-from kernwerk._interfaces.features import untap_features
 from kernwerk._interfaces.kernel import Kernel
-from kernwerk._interfaces.model import Model, ModelFactory
-from kernwerk._interfaces.outputs import cast_model, device_of
-from kernwerk._interfaces.state import restore
+from kernwerk._interfaces.model import Model, ModelFactory, cast_model, device_of, restore, untap_features
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.corrections import Correction, Trend
 from kernwerk._registry.components import build, build_stored

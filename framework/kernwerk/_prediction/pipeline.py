@@ -14,15 +14,13 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from kernwerk._arrays import as_plain, as_tensor, is_frame
-from kernwerk._data.adapters import wrap_as_split
-from kernwerk._data.image_files import find_images
-from kernwerk._data.images import ImagePreprocessing
+from kernwerk._data.dataset import wrap_as_split
+from kernwerk._data.images import ImagePreprocessing, find_images
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape, Split
-from kernwerk._interfaces.model import Model
-from kernwerk._interfaces.outputs import device_of, outputs_of
+from kernwerk._interfaces.model import Model, device_of, outputs_of
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.intervals import ErrorModel
 from kernwerk._prediction.known import Router

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernwerk._data.image_files import find_images
+from kernwerk._data.images import find_images
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.task import Result, Run, Task

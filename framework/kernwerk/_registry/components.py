@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 from torch import nn
 
-from kernwerk._data.adapters import DataAdapter
+from kernwerk._data.dataset import DataAdapter
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._instantiate import (
     TARGET,
@@ -26,8 +26,7 @@ from kernwerk._instantiate import (
     targets_in,
 )
 from kernwerk._interfaces.data import Shape
-from kernwerk._interfaces.model import ModelFactory
-from kernwerk._interfaces.model_adapter import ModuleAdapter
+from kernwerk._interfaces.model import ModelFactory, ModuleAdapter
 from kernwerk._registry.discovery import REQUIRED, Setting, installed, is_required, lookup, settings
 from kernwerk._registry.hooks import KINDS, PROJECT
 from kernwerk._registry.objects import (

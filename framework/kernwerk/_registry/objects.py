@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from kernwerk._data.adapters import as_dataset
+from kernwerk._data.dataset import as_dataset
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import missing_arguments
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.loss_adapter import LossAdapter
-from kernwerk._interfaces.model import Model, ModelFactory
-from kernwerk._interfaces.model_adapter import ModuleAdapter, as_model
+from kernwerk._interfaces.model import Model, ModelFactory, ModuleAdapter, as_model
 from kernwerk._registry.hooks import KINDS
 
 _ALTERNATIVES = {"model": " or any torch.nn.Module", "loss": " or a function of (prediction, target)"}

@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from kernwerk._data.image_files import IMAGE_SUFFIXES
+from kernwerk._data.images import IMAGE_SUFFIXES
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Task
 from kernwerk._registry.components import NAME, Difference, expand, first_difference, flatten, for_resuming

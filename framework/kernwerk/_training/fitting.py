@@ -10,15 +10,13 @@ from typing import Any, cast
 
 import torch
 
-from kernwerk._data.adapters import open_data
-from kernwerk._data.dataset import Data
+from kernwerk._data.dataset import Data, open_data
 from kernwerk._data.lazy import Samples
-from kernwerk._data.seeding import seed_torch, seeded
+from kernwerk._data.reading import seed_torch, seeded
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
-from kernwerk._interfaces.model import Model, ModelFactory, keeping_modes
-from kernwerk._interfaces.outputs import cast_model, outputs_of
+from kernwerk._interfaces.model import Model, ModelFactory, cast_model, keeping_modes, outputs_of
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._prediction.calibration import synthesise_outputs
@@ -31,9 +29,7 @@ from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import FORMAT_VERSION
 from kernwerk._tables.encoding import encoding_to_dict
 from kernwerk._training.calibrating import calibrate
-from kernwerk._training.compatibility import check_compatible
-from kernwerk._training.memory import bounded_parameters
-from kernwerk._training.options import TrainerOptions
+from kernwerk._training.options import TrainerOptions, bounded_parameters, check_compatible
 from kernwerk._training.preparation import PreparedData, latest_rows, prepare
 from kernwerk._training.refitting import Extras, Fitted, Refitter
 from kernwerk.utils import warn

@@ -1,43 +1,60 @@
-"""Puts data module, Lightning module, callbacks and Trainer together, and trains."""
+"""Puts data module, Lightning module, callbacks and Trainer together, and trains.
 
+`train` has the steps. `make_trainer` turns the `trainer` keys into a Trainer for ranks that are running
+already, and `isolated_trainer` keeps it from changing the process's output, signal handlers and torch flags.
+"""
+
+import inspect
 import logging
 import math
+import os
+import re
+import signal
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import (
+    BackboneFinetuning,
+    BatchSizeFinder,
+    Checkpoint,
+    LearningRateFinder,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    ProgressBar,
+)
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.loggers.logger import DummyLogger
+from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, Strategy
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from kernwerk._data.lazy import Samples
 from kernwerk._data.scaling import Scaler
-from kernwerk._errors import KernwerkError
+from kernwerk._distributed.ranks import Ranks
+from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._instantiate import instantiate, is_target
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
-from kernwerk._interfaces.model import Model, is_in_training_mode, leave_eval_mode
+from kernwerk._interfaces.model import Model, is_in_training_mode, leave_eval_mode, restore
 from kernwerk._interfaces.solver import Problem, Solver
-from kernwerk._interfaces.state import restore
 from kernwerk._interfaces.task import Run
 from kernwerk._registry.metrics import Metrics
-from kernwerk._training.callbacks.best_model import BestModel
-from kernwerk._training.callbacks.checkpoint import RunCheckpoint
-from kernwerk._training.callbacks.resume import Resume
-from kernwerk._training.callbacks.warm_start import WarmStart
-from kernwerk._training.isolation import KeepSigterm, isolated_trainer
-from kernwerk._training.memory import check_trainable
+from kernwerk._storage.folder import CHECKPOINTS
+from kernwerk._training.callbacks import BestModel, Progress, Resume, RunCheckpoint, WarmStart
 from kernwerk._training.module import SolverModule
-from kernwerk._training.options import TrainerOptions
-from kernwerk._training.plan import TrainingPlan
-from kernwerk._training.strategy import shards_parameters
-from kernwerk._training.trainer import make_trainer
+from kernwerk._training.options import TrainerOptions, TrainingPlan, check_trainable
 from kernwerk.lightning import KernwerkDataModule
 from kernwerk.lightning._data import BatchPlan
-from kernwerk.utils import warn
+from kernwerk.utils import as_list, warn
 
 _ONLY_FORWARD = (
     "The model is a LightningModule, of which a run uses only forward, and neither its steps nor its "
@@ -46,6 +63,40 @@ _ONLY_FORWARD = (
 
 # A bound on the share of randomly numbered groups that look ordered.
 _FALSE_ORDER = 1e-3
+
+_DEFAULTS: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
+_OWN_KEYS = ("compile",)
+_UNSUPPORTED_CALLBACKS = {
+    BatchSizeFinder: "its length is planned before the first step. Sweep solver.batch_size",
+    LearningRateFinder: "its schedule is planned before the first step. Sweep solver.lr",
+    BackboneFinetuning: "its module has no backbone. Use model.freeze, or a KernwerkModule of your own",
+}
+
+_BANNER = re.compile(
+    r"\s*(\w+ available: |💡 Tip|`Trainer\.fit` stopped|`Trainer\(.*was configured so|Restor\w+ (all )?states"
+    r"|LOCAL_RANK|Using .*Mixed Precision|Detected KeyboardInterrupt|You are using a CUDA device"
+    r"|Trainer was signaled to stop)"
+)
+# Lightning sets it. Until CUDA is in use, torch's optimisers then load the driver's library in every step.
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+# Mistakes in the settings, for which Lightning has no exception of its own.
+_CONFIG_ERROR = re.compile(r"\s*(Early stopping conditioned|`val_check_interval`)")
+_LOGGER_NAMES = (
+    "pytorch_lightning.utilities.rank_zero",
+    "pytorch_lightning.accelerators.cuda",
+    "lightning_fabric.utilities.rank_zero",
+)
+# Lightning's advice on what is deliberate here.
+_IGNORED_WARNINGS = (
+    "configure_optimizers` returned `None",
+    "LeafSpec",
+    "`broadcast_buffers` is deprecated",  # Older versions of torch lack its successor.
+    "`srun` command is available",
+    "smaller than the logging interval",
+    "GPU available but not used",
+    "exists and is not empty",
+    "but have no `val_dataloader`",
+)
 
 
 @dataclass(frozen=True)
@@ -204,3 +255,217 @@ def _compile_forward(model: Model, arguments: dict[str, Any] | None) -> Iterator
     finally:
         if arguments is not None:
             del model.forward
+
+
+def make_trainer(options: TrainerOptions, module: SolverModule, builtin: list[Callback], run: Run) -> Trainer:
+    """Build the Trainer. The `builtin` callbacks, which every run has, come before the user's."""
+    for key in options.keys:
+        check_choice("trainer key", key, [*inspect.signature(Trainer).parameters, *_OWN_KEYS])
+    keys = {
+        key: _instantiate_targets(value, f"trainer.{key}")
+        for key, value in options.keys.items()
+        if key != "callbacks"
+    }
+    keys["precision"] = options.precision
+    if not module.automatic_optimization:
+        keys = _drop_gradient_keys(keys)
+    place = placement(options, keys.pop("strategy", "auto"), module)
+    place["plugins"] += as_list(keys.pop("plugins", []))
+    loggers = _make_loggers(keys.pop("logger", []), run)
+    callbacks = _make_callbacks(options.keys.get("callbacks", []), run, bool(loggers), module.plan.validates)
+    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    if not has_bar and "enable_progress_bar" not in keys:
+        builtin = [*builtin, Progress(run.progress)]
+    implied: dict[str, Any] = {
+        "enable_progress_bar": has_bar,
+        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+        "default_root_dir": run.folder,
+    }
+    plan = module.plan
+    module.is_observed = bool(loggers or callbacks or keys.get("enable_progress_bar"))
+    # Lightning refuses to resume beyond its last epoch, and a run that is past its limit is simply done.
+    epochs = max(math.ceil(plan.steps / plan.steps_per_epoch), module.position[0])
+    fixed: dict[str, Any] = {
+        "max_steps": plan.steps,
+        "max_epochs": epochs,
+        "logger": loggers or False,
+        "callbacks": builtin + callbacks,
+    }
+    try:
+        return Trainer(**(_DEFAULTS | implied | keys | place | fixed))
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise KernwerkError(f"Invalid Trainer setting: {' '.join(str(error).split())}") from error
+
+
+def _instantiate_targets(value: Any, path: str) -> Any:
+    if isinstance(value, list | tuple):
+        return [_instantiate_targets(item, f"{path}.{index}") for index, item in enumerate(value)]
+    return instantiate(value, path) if is_target(value) else value
+
+
+def _drop_gradient_keys(keys: dict[str, Any]) -> dict[str, Any]:
+    if keys.get("accumulate_grad_batches", 1) > 1:
+        raise KernwerkError("This solver takes no gradient steps. Leave out trainer.accumulate_grad_batches.")
+    reason = "has no effect, since this solver takes no gradient steps."
+    if keys.get("gradient_clip_val"):
+        warn(f"trainer.gradient_clip_val={keys['gradient_clip_val']} {reason}")
+    keys = {key: value for key, value in keys.items() if not key.startswith("gradient_clip")}
+    if "mixed" in keys["precision"]:
+        warn(f"trainer.precision={keys['precision']} {reason}")
+        keys["precision"] = "32-true"
+    return keys
+
+
+def _make_loggers(given: Any, run: Run) -> list[Logger]:
+    extra = [] if given is False else as_list(given)
+    if not all(isinstance(logger, Logger) for logger in extra):
+        raise KernwerkError(f"trainer.logger={given} names no logger. Use logger=csv, tensorboard or wandb.")
+    loggers = [*run.loggers, *extra]
+    # Callbacks check whether there is a logger, and all ranks must agree.
+    first_has_any = run.ranks.first(bool(loggers))
+    return [DummyLogger()] if first_has_any and not loggers else loggers
+
+
+def _make_callbacks(given: Any, run: Run, has_logger: bool, validates: bool) -> list[Callback]:
+    """From a list, or from a mapping in which a null switches one off."""
+    is_named = isinstance(given, Mapping) and not is_target(given)
+    callbacks = []
+    for name, config in given.items() if is_named else enumerate(as_list(given)):
+        if config is None:
+            continue
+        callback = _instantiate_targets(config, f"callbacks.{name}")
+        if not isinstance(callback, Callback):
+            raise KernwerkError(
+                f"callbacks.{name} must be a pytorch_lightning.Callback, or name one by _target_. "
+                f"It is a {type(callback).__module__}.{type(callback).__name__}."
+            )
+        if isinstance(callback, LearningRateMonitor) and not has_logger:
+            raise KernwerkError("The learning-rate monitor needs a logger. Add logger=csv, for example.")
+        for kind, reason in _UNSUPPORTED_CALLBACKS.items():
+            if isinstance(callback, kind):
+                raise KernwerkError(f"{type(callback).__name__} does not work in a run, since {reason}.")
+        monitor = str(getattr(callback, "monitor", ""))
+        if not validates and monitor.startswith("validation_"):
+            raise KernwerkError(
+                f"callbacks.{name} follows {monitor}, but this run does not validate. Set "
+                f"solver.validation_fraction=0.1, or callbacks.{name}.monitor=objective."
+            )
+        if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+            callback.dirpath = str((run.folder / CHECKPOINTS).resolve())
+        callbacks.append(callback)
+    return callbacks
+
+
+def placement(options: TrainerOptions, given: Any, module: SolverModule) -> dict[str, Any]:
+    """The Trainer's arguments that say where it runs. `given` is the value of `trainer.strategy`."""
+    ranks, devices = module.problem.ranks, options.devices
+    strategy = _choose_strategy(given, module, options.sync_batchnorm)
+    indices = list(devices.indices) if ranks.count > 1 else [devices.local.index]
+    return {
+        "accelerator": devices.kind,
+        "devices": len(indices) if devices.kind == "cpu" else indices,
+        "num_nodes": max(ranks.count // len(indices), 1),
+        "strategy": strategy,
+        # Every launcher has set torchrun's variables. One rank names an environment too, or Lightning
+        # would take a SLURM allocation for a request to use all of it.
+        "plugins": [TorchElasticEnvironment() if ranks.count > 1 else LightningEnvironment()],
+    }
+
+
+def shards_parameters(strategy: Any) -> bool:
+    return isinstance(strategy, FSDPStrategy) or str(strategy).startswith("fsdp")
+
+
+def _choose_strategy(given: Any, module: SolverModule, sync_batchnorm: bool) -> str | Strategy:
+    count = module.problem.ranks.count
+    if isinstance(given, str) and given.startswith(("auto", "ddp")):
+        if count == 1:
+            return "auto"
+        # The variants of DDP differ in how they start ranks. Parameters may be unused: a learnable
+        # bandwidth is, during the warm start. Synced batch statistics leave no buffer to broadcast.
+        return _DDP(find_unused_parameters=True, broadcast_buffers=not sync_batchnorm)
+    if not (shards_parameters(given) or isinstance(given, DDPStrategy)):
+        raise KernwerkError(
+            f"trainer.strategy is {given!r}, but must be auto, ddp or fsdp, or the _target_ of a DDPStrategy "
+            "or an FSDPStrategy."
+        )
+    if count == 1:
+        raise KernwerkError(
+            "This trainer.strategy needs several ranks. Add trainer.devices=2, or leave it out."
+        )
+    if not module.automatic_optimization:
+        raise KernwerkError("This solver shares out its work without gradients. Use trainer.strategy=ddp.")
+    if shards_parameters(given) and any(p.requires_grad for p in module.loss.parameters()):
+        raise KernwerkError("FSDP cannot shard a loss with learnable parameters. Use trainer.strategy=ddp.")
+    return given
+
+
+class _DDP(DDPStrategy):
+    """Skips the DDP wrapper for a solver without gradients, which torch's DDP would reject."""
+
+    def configure_ddp(self) -> None:
+        module = self.lightning_module
+        if module and module.automatic_optimization:
+            # Unless it finds an unused parameter, DDP's C++ code prints a warning that no filter reaches.
+            module.unused = nn.Parameter(torch.zeros(1, device=self.root_device))
+            super().configure_ddp()
+            del module.unused
+
+
+class KeepSigterm(Callback):
+    """Restores the previous SIGTERM handler, since Lightning's would exit with code 0."""
+
+    def __init__(self) -> None:
+        self._handler = signal.getsignal(signal.SIGTERM)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if self._handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._handler)
+            if trainer.received_sigterm and not callable(self._handler):  # It came during the sanity check.
+                signal.raise_signal(signal.SIGTERM)
+
+
+@contextmanager
+def isolated_trainer(ranks: Ranks) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        for pattern in _IGNORED_WARNINGS:
+            warnings.filterwarnings("ignore", f".*{pattern}")
+        if ranks.count == 1:  # Lightning takes any process group, as that of `compare`, for its own.
+            warnings.filterwarnings("ignore", ".*sync_dist=True")
+        for logger in map(logging.getLogger, _LOGGER_NAMES):
+            logger.addFilter(_is_not_banner)
+            stack.callback(logger.removeFilter, _is_not_banner)
+        _restore_global_flags(stack)
+        if not torch.cuda.is_initialized() and _NVML_CHECK in os.environ:
+            stack.callback(os.environ.__setitem__, _NVML_CHECK, os.environ.pop(_NVML_CHECK))
+        try:
+            yield
+        except SystemExit as stop:  # Lightning turns Ctrl-C into an exit, and hides it from the caller.
+            if isinstance(stop.__context__, KeyboardInterrupt):
+                raise stop.__context__ from None
+            raise
+        except (MisconfigurationException, RuntimeError, ValueError) as error:
+            if not (isinstance(error, MisconfigurationException) or _CONFIG_ERROR.match(str(error))):
+                raise
+            raise KernwerkError(f"Invalid Trainer setting: {' '.join(str(error).split())}") from error
+
+
+def _is_not_banner(record: logging.LogRecord) -> bool:
+    return not _BANNER.match(record.getMessage())
+
+
+def _restore_global_flags(stack: ExitStack) -> None:
+    """Restore global flags on exit, so that later sweep jobs or notebook cells do not inherit them."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+
+    def restore_determinism() -> None:
+        if torch.are_deterministic_algorithms_enabled() != deterministic:  # Setting it imports the compiler.
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+
+    stack.callback(restore_determinism)
+    stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        stack.callback(signal.signal, signal.SIGINT, handler)

@@ -1,6 +1,12 @@
-"""The Lightning module of a run: a `KernwerkModule` whose steps and optimiser come from a solver."""
+"""The Lightning module of a run: a `KernwerkModule` whose steps and optimiser come from a solver.
+
+Every rank holds the whole batch, runs the model on its shard, and gathers all outputs. So any solver or loss
+sees what it would see on one device. DDP then averages the gradients.
+"""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -8,26 +14,26 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.overrides import TorchFunctionMode
 
+from kernwerk._data.reading import seed_torch
 from kernwerk._data.scaling import Scaler
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import SINGLE_PROCESS, Split
 from kernwerk._interfaces.loss import align
-from kernwerk._interfaces.model import Model, evaluating
-from kernwerk._interfaces.outputs import outputs_of
+from kernwerk._interfaces.model import Model, evaluating, outputs_of, restore
 from kernwerk._interfaces.solver import Problem, Solver, Step
-from kernwerk._interfaces.state import restore
 from kernwerk._registry.metrics import Metrics
-from kernwerk._training.plan import TrainingPlan, apply_limit
-from kernwerk._training.sharding import broadcast_state, sharded_forward
+from kernwerk._training.options import TrainingPlan, apply_limit
 from kernwerk.lightning import KernwerkModule
 from kernwerk.lightning._data import whole_epoch
-from kernwerk.lightning._distributed import fsdp_root, with_full_params
-from kernwerk.lightning._validation import prediction_errors
+from kernwerk.lightning._module import fsdp_root, prediction_errors, with_full_params
 from kernwerk.utils import permutation
 
 # The subsample for fitting the loss, the offset and the training error. It is enough for a mean.
@@ -322,3 +328,84 @@ class SolverModule(KernwerkModule):
 
 def _model_state(state: dict[str, Any]) -> dict[str, Any]:
     return {name.removeprefix("model."): value for name, value in state.items() if name.startswith("model.")}
+
+
+@contextmanager
+def sharded_forward(model: nn.Module, ranks: Ranks, sync_batchnorm: bool = True) -> Iterator[None]:
+    if ranks.count == 1:
+        yield
+        return
+    during_call, sharded = ExitStack(), False
+
+    def take_shard(_: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        nonlocal sharded
+        sharded = len(arguments) == 1 and not named and len(arguments[0]) >= ranks.count
+        if not sharded:
+            return None
+        if model.training:
+            during_call.enter_context(_per_rank_rng(arguments[0].device, ranks))
+        if sync_batchnorm and any(map(_uses_batch_statistics, model.modules())):
+            during_call.enter_context(_SyncedBatchNorm(ranks))
+        return (arguments[0][ranks.share(len(arguments[0]))],), named
+
+    def gather(_: nn.Module, arguments: tuple[Any, ...], outputs: Tensor) -> Tensor:
+        during_call.close()
+        return ranks.gather(outputs) if sharded else outputs
+
+    with (
+        during_call,
+        model.register_forward_pre_hook(take_shard, with_kwargs=True),
+        model.register_forward_hook(gather),
+    ):
+        yield
+
+
+def _uses_batch_statistics(layer: nn.Module) -> bool:
+    return isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None)
+
+
+class _SyncedBatchNorm(TorchFunctionMode):
+    """Batch statistics over all ranks' samples. torch's SyncBatchNorm does this on GPUs only."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self._ranks = ranks
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.batch_norm and kwargs["training"]:
+            return self._normalise(*args, **kwargs)
+        return func(*args, **(kwargs or {}))
+
+    def _normalise(
+        self, x: Tensor, *running: Tensor | None, momentum: float, eps: float, **rest: Any
+    ) -> Tensor:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        local = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
+        local_count = torch.full_like(local[0], x.numel() // x.shape[1])
+        variances, means, counts = self._ranks.gather(torch.stack([*local, local_count])[None]).unbind(1)
+        count = counts.sum(0)
+        mean = (counts * means).sum(0) / count
+        variance = (counts * (variances + (means - mean).square())).sum(0) / count
+        for kept, value in zip(running, (mean, variance * count / (count - 1)), strict=True):
+            if kept is not None:
+                kept.lerp_(value.detach().to(kept), momentum)
+        scale = (variance + eps).rsqrt() * (1 if rest["weight"] is None else rest["weight"])
+        shift = torch.zeros_like(mean) if rest["bias"] is None else rest["bias"]
+        channels = (-1, *[1] * (x.ndim - 2))
+        return shift.view(channels).addcmul(wide - mean.view(channels), scale.view(channels)).to(x.dtype)
+
+
+@contextmanager
+def _per_rank_rng(device: torch.device, ranks: Ranks) -> Iterator[None]:
+    """Give each rank its own dropout noise, while their shared, checkpointed generator stays in sync."""
+    seed = int(torch.randint(2**31, ())) + ranks.index
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        seed_torch(seed, device)
+        yield
+
+
+def broadcast_state(module: nn.Module, ranks: Ranks) -> None:
+    """Copy rank 0's `state_dict` to all ranks, since machines may round differently."""
+    if ranks.count > 1:
+        state = module.state_dict()
+        restore(module, ranks.first({k: v.cpu() if isinstance(v, Tensor) else v for k, v in state.items()}))

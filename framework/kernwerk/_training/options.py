@@ -1,6 +1,8 @@
-"""The `trainer` keys, as far as they can be checked before Lightning is imported."""
+"""What is settled and checked before Lightning is imported: trainer keys, components, length and memory."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
@@ -8,9 +10,17 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool
+from torch import Tensor, nn, optim
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 
 from kernwerk._distributed.devices import Devices
+from kernwerk._distributed.memory import free_memory, local_ranks
 from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.model import Model
+from kernwerk._interfaces.solver import Solver
+from kernwerk._registry.discovery import components
 from kernwerk.utils import check_settings
 
 _DEVICE_KEYS = {"accelerator", "devices", "num_nodes"}
@@ -38,6 +48,10 @@ _WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
 
 _BatchLimit = NonNegativeInt | Annotated[float, Field(ge=0, le=1)]
 _Duration = Annotated[str, Field(strict=True)] | Mapping[str, Any] | timedelta
+
+_CPU = torch.device("cpu")
+# The weights, and their gradients or the copy of the best ones. Hardly any training takes less.
+_LEAST_COPIES = 2
 
 
 @dataclass
@@ -118,3 +132,102 @@ def _compile_arguments(given: bool | Mapping[str, Any]) -> dict[str, Any] | None
     if isinstance(given, Mapping):
         return dict(given)
     return {} if given else None
+
+
+def check_compatible(model: type[Model], loss: Loss, solver: Solver) -> None:
+    objection = solver.objection(model, loss)
+    if objection is not None:
+        raise KernwerkError(
+            f"{_override_for('solver', type(solver))} cannot fit {_override_for('model', model)} under "
+            f"{_override_for('loss', type(loss))}: {objection}. Change one of the three."
+        )
+
+
+def _override_for(kind: str, cls: type) -> str:
+    name = next((name for name, entry in components(kind).items() if entry.cls is cls), cls.__name__)
+    return f"{kind}={name}"
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    #: The batches of an epoch, after Lightning's limits.
+    batches: int
+    #: Optimiser steps, in an epoch and at most in all.
+    steps_per_epoch: int
+    steps: int
+    #: There is a validation set, and the limits leave some of it.
+    validates: bool
+
+    @classmethod
+    def of(cls, keys: Mapping[str, Any], solver: Solver, batches: int, has_validation: bool) -> Self:
+        """`keys` are those of the Trainer, and `batches` those of an epoch without limits."""
+        dev_batches = int(keys.get("fast_dev_run", 0))
+        shared_limit = dev_batches or keys.get("overfit_batches")
+        used = apply_limit(batches, shared_limit or keys.get("limit_train_batches", 1.0))
+        if used == 0:
+            raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
+        per_epoch = math.ceil(used / keys.get("accumulate_grad_batches", 1))
+        if keys.keys() & {"max_epochs", "max_steps"}:
+            steps = min(keys.get("max_epochs", math.inf) * per_epoch, keys.get("max_steps", math.inf))
+        else:
+            epochs = max(solver.epochs(batches), keys.get("min_epochs", 0))
+            steps = max(epochs * per_epoch, keys.get("min_steps", 0))
+        validates = has_validation and bool(shared_limit or keys.get("limit_val_batches", 1.0))
+        return cls(used, per_epoch, per_epoch if dev_batches else int(steps), validates)
+
+
+def apply_limit(batches: int, limit: int | float) -> int:
+    """Apply a batch limit as Lightning does: an integer is a count, and a float a fraction."""
+    return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+
+
+@contextmanager
+def bounded_parameters() -> Iterator[None]:
+    """Stop a model's constructor at the layer that is too much, before that layer is filled with values."""
+    free, seen, total = _free(_CPU), set[int](), 0
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal total
+        if not is_lazy(parameter) and parameter.is_cpu and id(parameter) not in seen:  # Or it is tied.
+            seen.add(id(parameter))
+            total += parameter.nbytes
+            _require(_LEAST_COPIES * total, free, _CPU)
+
+    with register_module_parameter_registration_hook(count):
+        yield
+
+
+def check_trainable(
+    model: nn.Module, optimizer: optim.Optimizer, device: torch.device, *, keeps_best: bool, saves: bool
+) -> None:
+    """Check that the copies which gradient descent makes of the weights fit beside them."""
+    weights, trained = _bytes(model.parameters()), _bytes(p for p in model.parameters() if p.requires_grad)
+    state, best = _states_per_weight(optimizer) * trained, keeps_best * weights
+    # Lightning assembles a checkpoint's file in memory, on one of the ranks.
+    needed = {_CPU: saves * (weights + state + best) // local_ranks()}
+    needed[device] = needed.get(device, 0) + trained + state + best
+    for place, size in needed.items():
+        _require(size, _free(place), place)
+
+
+def _states_per_weight(optimizer: optim.Optimizer) -> int:
+    """A lower bound, since an optimiser makes its state only in its first step."""
+    if isinstance(optimizer, optim.Adam | optim.AdamW):
+        return 2
+    return int(bool(optimizer.defaults.get("momentum")))
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(each.nbytes for each in tensors if not is_lazy(each))
+
+
+def _free(device: torch.device) -> float:
+    return free_memory(device, local_ranks())
+
+
+def _require(needed: int, free: float, device: torch.device) -> None:
+    if needed > free:
+        raise KernwerkError(
+            f"Training this model needs at least {needed / 1e9:.3g} GB more {device.type.upper()} memory, "
+            f"but only {free / 1e9:.3g} are free. Use a smaller model, as with a lower model.width."
+        )

@@ -14,8 +14,7 @@ from kernwerk._data.dataset import Data
 from kernwerk._data.dependence import Dependence
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import Samples
-from kernwerk._data.scaling import Moments, Scaler
-from kernwerk._data.statistics import InputStatistics
+from kernwerk._data.scaling import InputStatistics, Moments, Scaler
 from kernwerk._data.typos import clip_mistyped
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError

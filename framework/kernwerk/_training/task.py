@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernwerk._data.adapters import open_data
-from kernwerk._data.dataset import Data, Dataset
+from kernwerk._data.dataset import Data, Dataset, open_data
 from kernwerk._data.lazy import Samples
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.loss import Loss
@@ -22,23 +21,30 @@ from kernwerk._registry.metrics import build_metrics
 from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._storage.upgrade import FORMAT_3, upgrade_training_state
-from kernwerk._training.baseline import Baseline, baseline_for
-from kernwerk._training.compatibility import check_compatible
-from kernwerk._training.evaluation import TEST_SPLITS, Evaluated, Measured, evaluate, measure, metrics_of
+from kernwerk._training.evaluation import (
+    TEST_SPLITS,
+    Baseline,
+    Evaluated,
+    Measured,
+    baseline_for,
+    evaluate,
+    measure,
+    metrics_of,
+)
 from kernwerk._training.fitting import Components, fit_prepared
-from kernwerk._training.options import TrainerOptions
-from kernwerk._training.output_report import output_blocks
+from kernwerk._training.options import TrainerOptions, check_compatible
 from kernwerk._training.preparation import PreparedData, latest_rows, prepare
 from kernwerk._training.refitting import Fitted
-from kernwerk._training.resuming import checkpoint_to_resume, replace_checkpoint, restore_earlier_defaults
-from kernwerk._training.summary import (
+from kernwerk._training.report import (
     expected_error,
     explanation,
     kinds_of_error,
     learning_curves,
+    output_blocks,
     results_table,
     source_against_target,
 )
+from kernwerk._training.resuming import checkpoint_to_resume, replace_checkpoint, restore_earlier_defaults
 from kernwerk.report import Note
 from kernwerk.utils import warn
 

@@ -11,8 +11,7 @@ from pytorch_lightning import LightningDataModule, Trainer
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from kernwerk._data.adapters import wrap_as_split
-from kernwerk._data.classes import match_classes
+from kernwerk._data.dataset import match_classes, wrap_as_split
 from kernwerk._data.lazy import LazySplit, Samples
 from kernwerk._data.reading import CPU, BatchReader
 from kernwerk._distributed.ranks import Ranks

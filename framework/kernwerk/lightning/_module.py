@@ -1,4 +1,4 @@
-"""The Lightning module for any network and any Kernwerk loss."""
+"""The Lightning module for any network and any Kernwerk loss, with its validation and its offset."""
 
 import math
 from collections import defaultdict, deque
@@ -7,10 +7,11 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import islice, starmap
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.strategies import FSDPStrategy
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -18,20 +19,29 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split, concatenate
-from kernwerk._interfaces.features import take_features, tap_features, untap_features
 from kernwerk._interfaces.loss import Loss, align, fit_loss, loss_on
-from kernwerk._interfaces.model import Model, evaluating, leave_eval_mode
-from kernwerk._interfaces.state import resize_empty
+from kernwerk._interfaces.model import (
+    Model,
+    evaluating,
+    leave_eval_mode,
+    resize_empty,
+    take_features,
+    tap_features,
+    untap_features,
+)
 from kernwerk._registry.metrics import Metrics, build_metrics, compute_metrics
 from kernwerk._registry.objects import adapt_object
 from kernwerk.lightning._data import KernwerkDataModule, batch_to_split, ranks_of, whole_epoch
-from kernwerk.lightning._distributed import fsdp_root, with_full_params
-from kernwerk.lightning._validation import PredictionCollector, check_modes, prediction_errors
 from kernwerk.utils import validate_settings, warn
 
 _ADAMW = partial(AdamW, lr=1e-3)
 # The recent batches that give the offset between epochs: enough for a mean, and at most 32 MB of images.
 _SUBSAMPLE_SIZE, _SUBSAMPLE_BYTES = 2048, 2**25
+
+# The mean size from which the values of a continuous attribute count as groups.
+_MIN_GROUP_ROWS = 10
+
+T = TypeVar("T")
 
 
 class KernwerkModule(LightningModule):
@@ -338,3 +348,85 @@ def _batches_in_subsample(batch: Split) -> int:
 
 def _detach_features(samples: Split) -> Split:
     return samples if samples.features is None else replace(samples, features=samples.features.detach())
+
+
+class PredictionCollector:
+    """Collects outputs and targets batch by batch. It keeps no inputs, so it stays small."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[Tensor, Tensor, Tensor | None]] = []
+        self._losses: list[tuple[Tensor, int]] = []
+
+    def add(self, outputs: Tensor, batch: Split, loss: Tensor | None) -> None:
+        self._parts.append((outputs, batch.targets, batch.groups))
+        if loss is not None:
+            self._losses.append((loss, len(batch)))
+
+    def concatenate(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Outputs, targets and groups."""
+        outputs, targets, groups = zip(*self._parts, strict=True)
+        return torch.cat(outputs), torch.cat(targets), None if groups[0] is None else torch.cat(groups)
+
+    def loss(self) -> float | None:
+        """The mean over the batches, weighted by their sizes."""
+        total = sum(count for _, count in self._losses)
+        return sum(float(value) * count for value, count in self._losses) / total if total else None
+
+
+def prediction_errors(
+    outputs: Tensor, targets: Tensor, groups: Tensor | None, loss: Loss, classification: bool
+) -> tuple[float, float]:
+    """The prediction error (error rate or squared error), and the squared error.
+
+    The latter keeps improving while an error rate on few samples stays flat. If the loss uses groups, both
+    are those of the worst group, so that early stopping does not work against the loss.
+    """
+    # On the CPU, since Apple's GPUs have no float64.
+    outputs, targets = align(outputs.cpu(), targets.cpu())
+    groups = groups.cpu() if groups is not None and loss.needs_groups else None
+    is_continuous = groups is not None and (loss.continuous_groups or groups.is_floating_point())
+    if groups is not None and is_continuous and len(groups) < _MIN_GROUP_ROWS * len(groups.unique()):
+        groups = None  # The worst group would be little more than the worst sample.
+
+    def mean(errors: Tensor) -> float:
+        if groups is None:
+            return errors.nanmean().item()
+        return max(errors[groups == group].nanmean().item() for group in groups.unique())
+
+    # Logits do not approach the targets, but their probabilities do.
+    squared = mean(((outputs.softmax(1) if loss.needs_classes else outputs) - targets).double().square())
+    return mean((outputs.argmax(1) != targets.argmax(1)).double()) if classification else squared, squared
+
+
+def check_modes(trainer: Trainer, metrics: Metrics) -> None:
+    """Reject a callback or scheduler whose `mode` is wrong for its metric. Lightning defaults to "min"."""
+    monitors = [(each, getattr(each, "monitor", None)) for each in trainer.callbacks]  # type: ignore[attr-defined]
+    monitors += [(config.scheduler, config.monitor) for config in trainer.lr_scheduler_configs]
+    for name, metric in metrics.items():
+        more_is_better = getattr(metric, "higher_is_better", None)
+        wrong = {True: "min", False: "max"}.get(more_is_better)  # type: ignore[arg-type]
+        for owner, monitor in monitors:
+            if wrong and monitor == f"validation_{name}" and getattr(owner, "mode", None) == wrong:
+                raise KernwerkError(
+                    f"{type(owner).__name__} follows {monitor} with mode={wrong}, and so seeks the worst "
+                    f"model. Give it mode={'max' if more_is_better else 'min'}."
+                )
+
+
+def fsdp_root(module: LightningModule) -> nn.Module | None:
+    """The FSDP wrapper that gathers the module's sharded parameters, or None without FSDP."""
+    strategy = module._trainer and module._trainer.strategy
+    return strategy.model if isinstance(strategy, FSDPStrategy) and strategy.model is not module else None
+
+
+def with_full_params(module: LightningModule, function: Callable[[], T]) -> T:
+    """Call a function that runs the model outside a step, with FSDP's parameters gathered."""
+    root = fsdp_root(module)
+    if root is None:
+        return function()
+    # FSDP gathers parameters around `forward` alone. Lightning routes its own steps in this way too.
+    vars(module)["forward"] = lambda _: function()
+    try:
+        return root(None)
+    finally:
+        del module.forward

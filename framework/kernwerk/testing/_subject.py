@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from kernwerk._data.scaling import Scaler
 from kernwerk._interfaces.data import Shape, Split
-from kernwerk._interfaces.model import Model
+from kernwerk._interfaces.model import Model, restore
 from kernwerk._interfaces.solver import Solver
-from kernwerk._interfaces.state import restore
 from kernwerk._interfaces.task import Run
 from kernwerk._registry.components import fill_defaults, validate_arguments
 from kernwerk._registry.discovery import Setting, components, is_required, settings

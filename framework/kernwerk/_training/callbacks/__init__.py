@@ -1,1 +1,0 @@
-"""The callbacks that every run has. They come before users' own, and so see averaged weights in place."""
