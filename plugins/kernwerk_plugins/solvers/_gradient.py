@@ -46,8 +46,6 @@ _WARM_START_FRACTION = 0.6
 # A run of fewer steps is taken as a quick test: it follows the start of the usual schedule, and a network
 # gets no warm start.
 _TRIAL_STEPS = 500
-# The relative rise in validation error, over the warm start's, at which a later model is still kept.
-_WARM_START_TOLERANCE = 0.05
 # Small data sets get a fixed budget of steps, since their epochs are short.
 _MIN_STEPS = 1500
 # A model that starts from ridge regression is already close to its optimum.
@@ -108,6 +106,8 @@ class Gradient(Solver):
         monitor: The logged metric that early stopping follows. "auto" is the one that suits the loss.
         mode: Whether the "min" or the "max" of `monitor` is best. "auto" infers it from the metric.
     """
+
+    warm_start_tolerance: float | None = 0.05
 
     def __init__(
         self,
@@ -283,9 +283,9 @@ class Gradient(Solver):
                     bias.grad.sub_(bias.grad.clamp(-limit, limit))
 
     def warm_start_ceiling(self, validation_error: float, train_error: float) -> tuple[float, float] | None:
-        if "patience" not in self._auto:
+        if "patience" not in self._auto or self.warm_start_tolerance is None:
             return None
-        factor = 1 + _WARM_START_TOLERANCE
+        factor = 1 + self.warm_start_tolerance
         if self.patience is not None:
             return factor * validation_error, math.inf
         # A small validation set can miss a rare, large target. So without early stopping the training error
