@@ -225,7 +225,7 @@ def test_bad_precomputed_kernels(rows):
         ({"max_iter": True}, "a valid integer"),
         ({"robust": "no"}, "True or False"),
         ({"output_kernel": "lean"}, "Did you mean 'learn'"),
-        ({"cv": object()}, "a scikit-learn splitter"),
+        ({"cv": object}, "a scikit-learn splitter"),
         ({"cv": GroupKFold(2)}, "groups"),
         ({"lam": 0}, "greater than 0"),
         ({"lam": []}, "at least 1 item"),
