@@ -27,7 +27,6 @@ from kernwerk._registry.components import build
 from kernwerk._registry.discovery import register
 from kernwerk._registry.hooks import hookimpl
 from kernwerk._storage.checkpoint import read_tensors
-from kernwerk._storage.upgrade import FORMAT_3
 from kernwerk._storage.writing import write_csv
 from kernwerk._tables import Reading, class_indices, find_columns, numeric_columns, read_table
 from kernwerk._tables.columns import group_columns, row_number_columns
@@ -36,7 +35,6 @@ from kernwerk._tables.reading import parse_dates
 from kernwerk._training.fitting import fit
 
 __all__ = [
-    "FORMAT_3",
     "MIN_STORED_ROWS",
     "Calibration",
     "Correction",

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from kernwerk import (
-    FORMAT_3,
     MIN_STORED_ROWS,
     Data,
     Dataset,
@@ -45,6 +44,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("kernwerk")
 
+# The documented `cv` of a resumed run that began in format 3 or earlier, which keeps its split and encoding.
+FORMAT_3 = "format_3"
 _UNUSABLE = f"almost empty, a single date, or categories of fewer than {MIN_STORED_ROWS} rows each"
 
 
