@@ -14,7 +14,7 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
-from kernwerk._arrays import as_plain
+from kernwerk._arrays import as_plain, as_tensor
 from kernwerk._data.dependence import Dependence
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit, Samples, check_fits
@@ -88,6 +88,14 @@ class Data:
                 tensor.requires_grad or tensor.device.type != "cpu" for tensor in split._tensors().values()
             ):
                 vars(self)[name] = split._map_tensors(lambda tensor: tensor.detach().cpu())
+
+    @staticmethod
+    def is_continuous(values: Any) -> bool:
+        """Whether (n,) numbers are measurements: many values that have fractions, or that seldom repeat."""
+        distinct = as_tensor(values).unique()
+        if len(distinct) < Dependence.MANY_GROUPS:
+            return False
+        return bool((distinct % 1 != 0).any()) or len(distinct) > len(values) / 2
 
     @property
     def _splits(self) -> dict[str, Samples]:

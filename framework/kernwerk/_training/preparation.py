@@ -174,18 +174,16 @@ def _check_some_targets(split: Samples, shape: Shape) -> None:
 
 
 def _number_float_groups(data: Data) -> Data:
-    """Number groups that are floats in rising order, and judge them continuous by the rule for tables."""
+    """Number groups that are floats in rising order, as a table's are."""
     if data.train.groups is None or not data.train.groups.is_floating_point():
         return data
     values = data.train.groups.double().unique()
-    is_continuous = len(values) >= Dependence.MANY_GROUPS and (
-        bool((values % 1 != 0).any()) or len(values) > len(data.train) / 2
-    )
+    is_continuous = data.continuous_groups or Data.is_continuous(data.train.groups)
     if data.validation is not None and data.validation.groups is not None:  # Test rows must have no part.
         values = torch.cat([values, data.validation.groups.double()]).unique()
     number = partial(_number_groups, values)
     splits: dict[str, Any] = {name: split._relabel(number) for name, split in data._splits.items()}
-    return replace(data, **splits, continuous_groups=is_continuous or data.continuous_groups)
+    return replace(data, **splits, continuous_groups=is_continuous)
 
 
 def _number_groups(values: torch.Tensor, batch: Split) -> Split:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import (
-    Dependence,
+    Data,
     KernwerkError,
     class_indices,
     find_columns,
@@ -210,10 +210,7 @@ def groups_of(cells: pd.Series, period: Period) -> tuple[Tensor, list[str]]:
 
 
 def is_continuous(cells: pd.Series) -> bool:
-    """Whether a column holds measurements: many values that have fractions, or that seldom repeat."""
-    if cells.dtype.kind not in "iuf" or (count := cells.nunique()) < Dependence.MANY_GROUPS:
-        return False
-    return bool((cells % 1 != 0).any() or count > len(cells) / 2)
+    return cells.dtype.kind in "iuf" and Data.is_continuous(cells)
 
 
 def places_among(cells: pd.Series, labels: list[str]) -> Tensor:
