@@ -152,7 +152,8 @@ class Trend(nn.Module):
             targets: (n, outputs), likewise, with NaN where one is missing.
             dates: The inputs that hold dates. Without a trend, the model levels off along them.
             raw: The inputs in their own units. Without dates, a column that counts whole steps down the rows
-                is then tried as the time. If it has no trend, it is left to the model.
+                is then tried as the time. If its trend has levelled off, so does the model. If it never had
+                one, or still bends, it is left to the model.
             remove: Whether the model will be fitted to the targets less the trend.
 
         Returns:
@@ -168,15 +169,20 @@ class Trend(nn.Module):
         x, y = (each[:: -(-len(inputs) // _MAX_TREND_ROWS)].double().cpu() for each in (inputs, targets))
         others = x[:, [k for k in range(x.shape[1]) if k not in times]]
         pilot = Pilot.fit(others) if others.shape[1] else None
-        found = {k: _validated_slopes(pilot, x[:, k], y) for k in times}
+        found, held = {}, set(dates)
+        for k in times:
+            found[k], has_levelled_off = _validated_slopes(pilot, x[:, k], y)
+            if has_levelled_off:
+                held.add(k)
         best = max(times, key=lambda k: (found[k] * x[:, k].std()).square().sum())
         slopes = y.new_zeros(x.shape[1], y.shape[1])
         slopes[best] = found[best]
-        held = [*dates, best] if found[best].any() else list(dates)
+        if found[best].any():
+            held.add(best)
         if not held:
             return None
         bounds = y.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, x.shape[1])
-        bounds[:, held] = limits[:, [times.index(k) for k in held]]
+        bounds[:, list(held)] = limits[:, [times.index(k) for k in held]]
         return cls({"limits": bounds, "slopes": slopes, "removed": slopes * remove, "centre": x.mean(0)})
 
     def inside(self, inputs: Tensor) -> Tensor:
@@ -196,8 +202,8 @@ def _as_floats(inputs: Any) -> Tensor:
     return inputs if inputs.is_floating_point() else inputs.double()
 
 
-def _validated_slopes(others: Pilot | None, t: Tensor, y: Tensor) -> Tensor:
-    """(outputs,), with 0 where a trend is not clear or did not hold up."""
+def _validated_slopes(others: Pilot | None, t: Tensor, y: Tensor) -> tuple[Tensor, bool]:
+    """(outputs,), with 0 where a trend is not clear or did not hold up; and whether a clear one has ended."""
     # By Frisch and Waugh, the slope among these residuals is that of a fit with all inputs.
     t_rest, y_rest = (
         each - each.nanmean(0) if others is None else others.residuals(each) for each in (t[:, None], y)
@@ -213,8 +219,13 @@ def _validated_slopes(others: Pilot | None, t: Tensor, y: Tensor) -> Tensor:
     # A curve that has just turned flat must not go on for its past.
     noise = (u - slope * t - (u - slope * t).nanmean(0)).diff(dim=0).square().nanmean(0).sqrt()
     is_recent = agreement[-1] + 2 * noise * size[-1].sqrt() > _MIN_REALISED * size[-1]
-    continues = (slope.abs() > _MIN_Z * standard_error) & (realised > _MIN_REALISED) & is_recent
-    return (slope * realised.where(realised < _FULLY_REALISED, 1)).where(continues, 0)
+    is_clear = slope.abs() > _MIN_Z * standard_error
+    continues = is_clear & (realised > _MIN_REALISED) & is_recent
+    slopes = (slope * realised.where(realised < _FULLY_REALISED, 1)).where(continues, 0)
+
+    latest = slice(round(_CUTS[-2] * len(t)), None)
+    is_flat = _fit_line(t[latest], u[latest])[0].abs() < _MIN_REALISED * slope.abs()
+    return slopes, bool((is_clear & is_flat & ~continues).any())
 
 
 def _backtest(t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from kernwerk import KernwerkWarning, clip_mistyped, fit, load
+from kernwerk import KernwerkWarning, Trend, clip_mistyped, fit, load
 from kernwerk_plugins.datasets import Table
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
 
@@ -43,10 +43,17 @@ def test_every_model_goes_on_with_a_plain_trend(name):
 @pytest.mark.filterwarnings("ignore:The rows are a series")
 def test_the_estimator_continues_a_line_and_no_plateau(curve, as_number):
     known, later = (frame.assign(day=frame.index) if as_number else frame for frame in daily(curve))
-    known = known if as_number else known[::3]
+    known = known[1::3]
     model = MatrixKernelRegressor().fit(known[["day", "price"]], known.y)
-    # A line through the plateau's past would be off by 9.
+    # A line through the plateau's past would be off by 9, and the kernels' own course beyond it by 8.
     assert rmse(model, later[["day", "price"]], later.y) < 4
+
+
+@pytest.mark.parametrize("peak", [200, 280])
+def test_a_plain_number_whose_curve_still_bends_is_left_to_the_model(peak):
+    known = daily(lambda t: -(((t - peak) / 50) ** 2))[0]
+    x = np.c_[known.index, known.price]
+    assert Trend.of(x, known.y.to_numpy()[:, None], [], raw=x) is None
 
 
 def test_a_mistyped_year_does_not_bend_the_trend():
