@@ -286,7 +286,7 @@ def test_later_rows_of_known_groups_that_drift_are_covered_and_earlier_ones_stay
         train.to_csv("t.csv", index=False)
         models = [
             fit(Table("t.csv", "y", group="patient"), "trees", "mse", BOOSTING),
-            MatrixKernelRegressor(kernels="rbf").fit(train[columns], train.y, train.patient),
+            MatrixKernelRegressor().fit(train[columns], train.y, train.patient),
         ]
         found.append([[judged(m, rows[columns], rows.y) for rows in (later, between)] for m in models])
     for (error, coverage, _), near in np.mean(found, 0):
@@ -309,7 +309,7 @@ def test_fit_and_the_estimator_cover_later_rows_where_a_random_split_does_not():
         x = series(random, 600, 3)
         y = x[:, 0] + series(random, 600, 1)[:, 0]
         with pytest.warns(KernwerkWarning, match="held out in blocks"):
-            models = [MatrixKernelRegressor(by="input").fit(x[:300], y[:300])]
+            models = [MatrixKernelRegressor().fit(x[:300], y[:300])]
         data = Data(Shape((3,), ("y",)), split_of(x[:300], y[:300]))
         models += [
             fit(data, "trees", "mse", BOOSTING),
