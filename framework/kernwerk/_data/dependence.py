@@ -11,15 +11,11 @@ from torch.nn import functional
 
 from kernwerk._arrays import as_tensor
 from kernwerk._data.pilot import (
-    MIN_CORRELATION,
-    MIN_Z,
     as_labels,
     check_matrix,
     first_rows,
     label_means,
     pilot_residuals,
-    standardise_residuals,
-    standardise_targets,
 )
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
@@ -30,6 +26,10 @@ Kind = Literal["groups", "clusters", "time"]
 _TIME_BLOCKS = 10
 # Fewer rows show no dependence.
 _MIN_ROWS = 30
+# Residuals that depend on each other correlate this much, and by so many standard errors. Less hardly
+# biases the error on a random split.
+_MIN_CORRELATION, _MIN_Z = 0.25, 4.0
+_MAX_OUTPUTS = 16
 # For a function of a column by which the table is sorted. What that leaves must be this share of the rest.
 _MAX_SORTED, _SORTED_KNOTS, _MIN_LEFT = 4, 12, 0.02
 _MAX_LISTED = 4
@@ -42,7 +42,7 @@ _CHOSEN_SETTINGS, _NEIGHBOURING_BLOCKS = 4.0, 3.0
 # Test groups are at least so many, or this share. The most typical of so many random draws is taken.
 _MIN_TEST_GROUPS, _MAX_TEST_SHARE, _DRAWS = 4, 0.2, 64
 
-MIN_CLUSTERS = 10
+_MIN_CLUSTERS = 10
 # Clusters of uneven size must count for so many even ones.
 _MIN_EVEN_CLUSTERS = 8
 # The evidence that the best of many ways to form clusters needs.
@@ -74,7 +74,7 @@ class Dependence:
     """
 
     #: From this many on, groups are a sample of subjects. Fewer are sites or attributes, which recur.
-    MANY_GROUPS: ClassVar[int] = MIN_CLUSTERS
+    MANY_GROUPS: ClassVar[int] = _MIN_CLUSTERS
 
     kind: Kind
     blocks: Tensor
@@ -115,9 +115,10 @@ class Dependence:
             return cls._of_groups(rows, groups, times)
         if cv == "rows" or rows.inputs.ndim != 2 or len(rows) < _MIN_ROWS or not rows.inputs.shape[1]:
             return None
-        y = standardise_targets(rows.targets)
+        y = _standardise_targets(rows.targets)
         in_time = _find_time_order(rows.inputs, y, groups, times)
-        clusters = find_clusters(rows.inputs, y, groups, times)
+        search = _ClusterSearch(rows.inputs, y, groups, times)
+        clusters = search.by_repeats() or search.by_distance()
         if clusters is not None:
             labels, columns, residuals = clusters
             if not (in_time and _is_serial_between(labels, residuals, in_time[0])):
@@ -131,7 +132,7 @@ class Dependence:
             order = rows.inputs[:, column].double()
             starts = label_means(order[:, None], groups)[:, 0]
             if (groups[order.argsort()].diff() != 0).sum() == len(starts) - 1:
-                residuals = pilot_residuals(rows.inputs, standardise_targets(rows.targets))
+                residuals = pilot_residuals(rows.inputs, _standardise_targets(rows.targets))
                 if _is_serial_between(groups, residuals, order):
                     return cls("time", _time_blocks(starts[groups]), (column,))
         return cls("groups", _shuffle_labels(groups))
@@ -165,7 +166,7 @@ class Dependence:
             steps = x[groups.argsort(stable=True)].double().diff(dim=0)[groups.sort().values.diff() == 0]
             is_counting = ((steps > 0).double().mean(0) > _SORTED_SHARE) & (x % 1 == 0).all(0)
             times = is_counting.nonzero()[:, 0].tolist()
-        found = _find_serial_date(x, standardise_targets(rows.targets), groups, times)
+        found = _find_serial_date(x, _standardise_targets(rows.targets), groups, times)
         return None if found is None else Dependence("time", _time_blocks(x[:, found]), (found,))
 
     def hold_out(self, rows: Split, fraction: float, seed: int, last: bool = False) -> tuple[Tensor, Tensor]:
@@ -216,7 +217,7 @@ class Dependence:
     def _share_to_test(self, rows: Split) -> float:
         """Errors with a long memory need many rows to be measured."""
         order = rows.inputs[:, self.columns[0]] if self.columns else self.blocks
-        scores = standardise_residuals(_split_residuals(rows), None)[order.argsort(stable=True)]
+        scores = _standardise_residuals(_split_residuals(rows), None)[order.argsort(stable=True)]
         autocorrelation = (scores[1:] * scores[:-1]).mean().clamp(0, 0.999).item()
         return min(
             _ENOUGH_LATEST * (1 + autocorrelation) / (1 - autocorrelation) / len(rows), _MAX_LATEST_SHARE
@@ -246,81 +247,40 @@ class Dependence:
         return (1 + _CHOSEN_SETTINGS * variance).sqrt()
 
 
-def step_columns(inputs: Tensor) -> list[int]:
-    """The columns that count whole steps up or down the rows, as years do. A grid's axis is none."""
-    if len(inputs) < _MIN_ROWS:
-        return []
-    found = []
-    for column in _sorted_columns(inputs):
-        values, counts = inputs[:, column].unique(return_counts=True)
-        steps = values.diff()
-        # A few rows may have been held out, or be missing.
-        is_even = (steps == steps.median()).double().mean() > 0.5 and counts.max() <= 2 * counts.median()
-        if len(values) >= _TIME_BLOCKS and is_even and (values % 1 == 0).all():
-            found.append(column)
-    return found if found and not _is_grid(inputs) else []
+def _standardise_targets(targets: Tensor) -> Tensor:
+    """Up to a few standardised outputs, with long tails clipped. Classes are one-hot."""
+    y = functional.one_hot(targets) if targets.ndim == 1 else targets
+    y = y[:, :: math.ceil(y.shape[1] / _MAX_OUTPUTS)].double()
+    y = y - y.nanmean(0)
+    return (y / y.square().nanmean(0).sqrt().clamp_min(1e-300)).clamp(-10, 10)
 
 
-def _sorted_columns(values: Tensor) -> list[int]:
-    """Those that vary, and never rise or never fall. A sample of the rows rules most out."""
-
-    def is_sorted(part: Tensor) -> Tensor:
-        steps = part.double().diff(dim=0).nan_to_num()
-        return (steps >= 0).all(0) ^ (steps <= 0).all(0)
-
-    likely = is_sorted(values[:: math.ceil(len(values) / 256)]).nonzero()[:, 0]
-    return likely[is_sorted(values[:, likely])].tolist()
+def _standardise_residuals(residuals: Tensor, groups: Tensor | None) -> Tensor:
+    """Centred within a few named groups, which new rows will share, and of unit size without outliers."""
+    for _ in range(2):
+        means = residuals.mean(0) if groups is None else label_means(residuals, groups)[groups]
+        residuals = residuals - means
+        residuals = (residuals / residuals.square().mean(0).sqrt().clamp_min(1e-6)).clamp(-3, 3)
+    return residuals
 
 
-def _is_serial(scores: Tensor, labels: Tensor | None = None) -> bool:
-    """Whether any output correlates with its last value. With labels, only steps between two count."""
-    products = (scores[1:] * scores[:-1])[slice(None) if labels is None else labels.diff() != 0]
-    correlations = products.mean(0) / scores.square().mean(0).clamp_min(0.5)
-    return bool(correlations.max() > max(MIN_CORRELATION, MIN_Z / len(products) ** 0.5))
+def _shuffle_labels(labels: Tensor) -> Tensor:
+    """Folds take neighbouring numbers, and the groups' own order may follow their targets."""
+    return permutation(int(labels.max()) + 1)[labels]
 
 
-def _monotone_share(values: Tensor) -> Tensor:
-    """(columns,): the share of the changes down the rows that go in the commoner direction."""
-    signs = values.double().diff(dim=0).nan_to_num().sign()
-    return 0.5 + signs.sum(0).abs() / signs.abs().sum(0).clamp_min(1) / 2
+def _split_residuals(rows: Split) -> Tensor:
+    """(n, outputs), of a pilot, or for images about the mean."""
+    y = _standardise_targets(rows.targets)
+    is_table = rows.inputs.ndim == 2 and rows.inputs.shape[1] > 0
+    return pilot_residuals(rows.inputs, y) if is_table else y.nan_to_num()
 
 
-def _is_serial_along(residuals: Tensor, order: Tensor, groups: Tensor | None) -> bool:
-    rows = order.argsort(stable=True)
-    rows = rows if groups is None else rows[groups[rows].argsort(stable=True)]
-    return _is_serial(standardise_residuals(residuals, groups)[rows])
-
-
-def _remove_curves(
-    x: Tensor, residuals: Tensor, curved: Sequence[int], sections: Tensor | None = None
-) -> Tensor:
-    """What a smooth function of these columns leaves, in each section. A tiny rest counts as none."""
-    rest = torch.zeros_like(residuals)
-    for rows in [sections == each for each in sections.unique()] if sections is not None else [slice(None)]:
-        knots = min(_SORTED_KNOTS, len(x[rows]) // 10)
-        if knots:
-            rest[rows] = pilot_residuals(x[rows], residuals[rows], curved, knots)
-    return rest * (rest.square().mean(0) > _MIN_LEFT * residuals.square().mean(0))
-
-
-def _find_serial_date(x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[int]) -> int | None:
-    """The first of these columns along which the residuals correlate."""
-    for column in times:
-        dates, ranks, counts = x[:, column].unique(return_inverse=True, return_counts=True)
-        if len(dates) < _TIME_BLOCKS:
-            continue
-        # Empty dates all get the average one.
-        rows = counts[ranks] <= _MAX_SORTED * counts.median() + 1
-        own = None if groups is None else groups[rows].unique(return_inverse=True)[1]
-        residuals = pilot_residuals(x[rows], y[rows])
-        # An unsorted date may be a measurement, such as a birth date.
-        if _monotone_share(x[rows][:, [column]]) < _SORTED_SHARE:
-            residuals = _remove_curves(x[rows], residuals, [column])
-        # Within one date, the rows of a table that is sorted by its target would follow each other too.
-        ties = torch.rand(len(residuals), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-        if _is_serial_along(residuals, ranks[rows] + ties, own):
-            return column
-    return None
+def _outputs_lost(targets: Tensor, blocks: Tensor, draws: Tensor) -> Tensor:
+    """For each draw, the classes or outputs of which training would keep no row."""
+    seen = functional.one_hot(targets) if targets.ndim == 1 else ~targets.isnan()
+    shares = label_means(seen.double(), blocks) > 0
+    return torch.stack([(shares[draw].sum(0) == shares.sum(0)).sum() for draw in draws])
 
 
 def _find_time_order(
@@ -349,12 +309,95 @@ def _find_time_order(
     return positions, tuple(counters[:1])
 
 
+def _find_serial_date(x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[int]) -> int | None:
+    """The first of these columns along which the residuals correlate."""
+    for column in times:
+        dates, ranks, counts = x[:, column].unique(return_inverse=True, return_counts=True)
+        if len(dates) < _TIME_BLOCKS:
+            continue
+        # Empty dates all get the average one.
+        rows = counts[ranks] <= _MAX_SORTED * counts.median() + 1
+        own = None if groups is None else groups[rows].unique(return_inverse=True)[1]
+        residuals = pilot_residuals(x[rows], y[rows])
+        # An unsorted date may be a measurement, such as a birth date.
+        if _monotone_share(x[rows][:, [column]]) < _SORTED_SHARE:
+            residuals = _remove_curves(x[rows], residuals, [column])
+        # Within one date, the rows of a table that is sorted by its target would follow each other too.
+        ties = torch.rand(len(residuals), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+        if _is_serial_along(residuals, ranks[rows] + ties, own):
+            return column
+    return None
+
+
+def _is_serial_along(residuals: Tensor, order: Tensor, groups: Tensor | None) -> bool:
+    rows = order.argsort(stable=True)
+    rows = rows if groups is None else rows[groups[rows].argsort(stable=True)]
+    return _is_serial(_standardise_residuals(residuals, groups)[rows])
+
+
+def _is_serial_between(labels: Tensor, residuals: Tensor, times: Tensor) -> bool:
+    """Whether residuals correlate from one cluster to the next, as those of days do."""
+    order = times.argsort(stable=True)
+    return _is_serial(_standardise_residuals(residuals, None)[order], labels[order])
+
+
+def _is_serial(scores: Tensor, labels: Tensor | None = None) -> bool:
+    """Whether any output correlates with its last value. With labels, only steps between two count."""
+    products = (scores[1:] * scores[:-1])[slice(None) if labels is None else labels.diff() != 0]
+    correlations = products.mean(0) / scores.square().mean(0).clamp_min(0.5)
+    return bool(correlations.max() > max(_MIN_CORRELATION, _MIN_Z / len(products) ** 0.5))
+
+
+def _remove_curves(
+    x: Tensor, residuals: Tensor, curved: Sequence[int], sections: Tensor | None = None
+) -> Tensor:
+    """What a smooth function of these columns leaves, in each section. A tiny rest counts as none."""
+    rest = torch.zeros_like(residuals)
+    for rows in [sections == each for each in sections.unique()] if sections is not None else [slice(None)]:
+        knots = min(_SORTED_KNOTS, len(x[rows]) // 10)
+        if knots:
+            rest[rows] = pilot_residuals(x[rows], residuals[rows], curved, knots)
+    return rest * (rest.square().mean(0) > _MIN_LEFT * residuals.square().mean(0))
+
+
+def _monotone_share(values: Tensor) -> Tensor:
+    """(columns,): the share of the changes down the rows that go in the commoner direction."""
+    signs = values.double().diff(dim=0).nan_to_num().sign()
+    return 0.5 + signs.sum(0).abs() / signs.abs().sum(0).clamp_min(1) / 2
+
+
 def _is_sorted_by_target(y: Tensor) -> bool:
     """Also within sections, or if each class comes in a few runs."""
     is_binary = (y == y.amax(0)).logical_or(y == y.amin(0)).all()
     if is_binary:
         return bool((y.diff(dim=0) != 0).sum(0).max() <= 2 * _MAX_SORTED)
     return bool(_monotone_share(y).max() > _SORTED_SHARE)
+
+
+def step_columns(inputs: Tensor) -> list[int]:
+    """The columns that count whole steps up or down the rows, as years do. A grid's axis is none."""
+    if len(inputs) < _MIN_ROWS:
+        return []
+    found = []
+    for column in _sorted_columns(inputs):
+        values, counts = inputs[:, column].unique(return_counts=True)
+        steps = values.diff()
+        # A few rows may have been held out, or be missing.
+        is_even = (steps == steps.median()).double().mean() > 0.5 and counts.max() <= 2 * counts.median()
+        if len(values) >= _TIME_BLOCKS and is_even and (values % 1 == 0).all():
+            found.append(column)
+    return found if found and not _is_grid(inputs) else []
+
+
+def _sorted_columns(values: Tensor) -> list[int]:
+    """Those that vary, and never rise or never fall. A sample of the rows rules most out."""
+
+    def is_sorted(part: Tensor) -> Tensor:
+        steps = part.double().diff(dim=0).nan_to_num()
+        return (steps >= 0).all(0) ^ (steps <= 0).all(0)
+
+    likely = is_sorted(values[:: math.ceil(len(values) / 256)]).nonzero()[:, 0]
+    return likely[is_sorted(values[:, likely])].tolist()
 
 
 def _is_grid(x: Tensor) -> bool:
@@ -382,32 +425,7 @@ def _time_blocks(times: Tensor) -> Tensor:
     return ((counts.cumsum(0) - counts) * _TIME_BLOCKS // len(times)).unique(return_inverse=True)[1][places]
 
 
-def _shuffle_labels(labels: Tensor) -> Tensor:
-    """Folds take neighbouring numbers, and the groups' own order may follow their targets."""
-    return permutation(int(labels.max()) + 1)[labels]
-
-
-def _is_serial_between(labels: Tensor, residuals: Tensor, times: Tensor) -> bool:
-    """Whether residuals correlate from one cluster to the next, as those of days do."""
-    order = times.argsort(stable=True)
-    return _is_serial(standardise_residuals(residuals, None)[order], labels[order])
-
-
-def _split_residuals(rows: Split) -> Tensor:
-    """(n, outputs), of a pilot, or for images about the mean."""
-    y = standardise_targets(rows.targets)
-    is_table = rows.inputs.ndim == 2 and rows.inputs.shape[1] > 0
-    return pilot_residuals(rows.inputs, y) if is_table else y.nan_to_num()
-
-
-def _outputs_lost(targets: Tensor, blocks: Tensor, draws: Tensor) -> Tensor:
-    """For each draw, the classes or outputs of which training would keep no row."""
-    seen = functional.one_hot(targets) if targets.ndim == 1 else ~targets.isnan()
-    shares = label_means(seen.double(), blocks) > 0
-    return torch.stack([(shares[draw].sum(0) == shares.sum(0)).sum() for draw in draws])
-
-
-class Clusters(NamedTuple):
+class _Clusters(NamedTuple):
     #: (n,), from 0 up.
     labels: Tensor
     #: The columns that are constant in each. Near copies have none.
@@ -416,127 +434,77 @@ class Clusters(NamedTuple):
     residuals: Tensor
 
 
-@dataclass(frozen=True)
-class _Search:
-    """The data, and the random sample of its rows in which clusters are looked for."""
+class _ClusterSearch:
+    """Looks for clusters in a random sample of the rows.
 
-    x: Tensor
-    y: Tensor
-    #: The sample's indices, its inputs in float64, and its groups.
-    rows: Tensor
-    sample: Tensor
-    groups: Tensor | None
-    #: (columns,): the number of values in the sample, whether a column is a rare category's, and whether
-    #: it may tell clusters apart.
-    distinct: Tensor
-    is_rare: Tensor
-    is_candidate: Tensor
+    y is standardised. `groups` are a few named ones, whose own offsets do not count.
+    """
 
+    def __init__(self, x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[int]) -> None:
+        rows = permutation(len(x))[:_SEARCH_ROWS]
+        self.x, self.y, self.rows, self.sample = x, y, rows, x[rows].double()
+        self.groups = None if groups is None else groups[rows].unique(return_inverse=True)[1]
+        ordered = self.sample.T.contiguous().sort().values
+        self.distinct = 1 + (ordered.diff() != 0).sum(1)
+        # A rare category's column may name a subject, and would take that one's offset out of the residuals.
+        tenth = len(rows) // 10
+        self.is_rare = (self.distinct == 2) & (ordered[:, tenth] == ordered[:, -1 - tenth])
+        self.is_candidate = (self.distinct > 1) & ~self.is_rare
+        self.is_candidate[list(times)] = False
 
-def find_clusters(x: Tensor, y: Tensor, groups: Tensor | None, times: Sequence[int]) -> Clusters | None:
-    """y is standardised. `groups` are a few named ones, whose own offsets do not count."""
-    rows = permutation(len(x))[:_SEARCH_ROWS]
-    sample, groups = x[rows].double(), None if groups is None else groups[rows].unique(return_inverse=True)[1]
-    ordered = sample.T.contiguous().sort().values
-    distinct = 1 + (ordered.diff() != 0).sum(1)
-    # A column of the subjects' names would take their offsets out of the residuals.
-    is_rare = (distinct == 2) & (ordered[:, len(rows) // 10] == ordered[:, -1 - len(rows) // 10])
-    is_candidate = (distinct > 1) & ~is_rare
-    is_candidate[list(times)] = False
-    search = _Search(x, y, rows, sample, groups, distinct, is_rare, is_candidate)
-    return _cluster_by_repeats(search) or _cluster_by_distance(search)
+    def by_repeats(self) -> _Clusters | None:
+        """Clusters of rows that have the same values in a few columns."""
+        sample, distinct, is_rare = self.sample, self.distinct, self.is_rare
+        repeating = (self.is_candidate & (distinct <= 0.9 * len(sample))).nonzero()[:, 0]
+        if not len(repeating) or distinct[repeating].max() < _MIN_CLUSTERS:
+            return None
+        scores = _standardise_residuals(pilot_residuals(sample[:, ~is_rare], self.y[self.rows]), self.groups)
+        order = distinct[repeating].argsort(descending=True, stable=True)[: 4 * _SEARCH_COLUMNS]
+        key = _best_key({k: _row_codes(sample[:, [k]]) for k in repeating[order].tolist()}, scores)
+        if not key:
+            return None
+        labels = _row_codes(sample[:, key])
+        shared = ((distinct > 1) & ~is_rare & is_constant_within(sample, labels)).nonzero()[:, 0]
+        if chance_of_repeat(sample[first_rows(labels)][:, shared]) > _MAX_FILL:
+            return None
+        residuals = self._confirm(labels, sample[:, shared])
+        if residuals is None:
+            return None
+        return _Clusters(_row_codes(self.x[:, key]), tuple(shared.tolist()), residuals)
 
+    def by_distance(self) -> _Clusters | None:
+        """Clusters of rows that are nearly the same in all columns. It needs all rows in the sample."""
+        if len(self.rows) < len(self.x) or self.is_candidate.sum() < 2:
+            return None
+        points = self.sample[:, self.is_candidate]
+        labels = _label_near_copies(points)
+        if labels is None:
+            return None
+        residuals = self._confirm(labels, points)
+        return None if residuals is None else _Clusters(labels[self.rows.argsort()], (), residuals)
 
-def _cluster_by_repeats(search: _Search) -> Clusters | None:
-    """Clusters of rows that have the same values in a few columns."""
-    sample, distinct, is_rare = search.sample, search.distinct, search.is_rare
-    repeating = (search.is_candidate & (distinct <= 0.9 * len(sample))).nonzero()[:, 0]
-    if not len(repeating) or distinct[repeating].max() < MIN_CLUSTERS:
-        return None
-    scores = standardise_residuals(pilot_residuals(sample[:, ~is_rare], search.y[search.rows]), search.groups)
-    repeating = repeating[distinct[repeating].argsort(descending=True, stable=True)[: 4 * _SEARCH_COLUMNS]]
-    key = _best_key({k: _row_codes(sample[:, [k]]) for k in repeating.tolist()}, scores)
-    if not key:
-        return None
-    labels = _row_codes(sample[:, key])
-    shared = ((distinct > 1) & ~is_rare & is_constant_within(sample, labels)).nonzero()[:, 0]
-    if chance_of_repeat(sample[first_rows(labels)][:, shared]) > _MAX_FILL:
-        return None
-    residuals = _confirm_clusters(search, labels, sample[:, shared])
-    return (
-        None
-        if residuals is None
-        else Clusters(_row_codes(search.x[:, key]), tuple(shared.tolist()), residuals)
-    )
-
-
-def _cluster_by_distance(search: _Search) -> Clusters | None:
-    """Clusters of rows that are nearly the same in all columns. It needs all rows in the sample."""
-    if len(search.rows) < len(search.x) or search.is_candidate.sum() < 2:
-        return None
-    points = search.sample[:, search.is_candidate]
-    labels = _label_near_copies(points)
-    if labels is None:
-        return None
-    residuals = _confirm_clusters(search, labels, points)
-    return None if residuals is None else Clusters(labels[search.rows.argsort()], (), residuals)
-
-
-def _confirm_clusters(search: _Search, labels: Tensor, places: Tensor) -> Tensor | None:
-    """The residuals of all rows, if those of a cluster are more alike than its place explains."""
-    sizes = labels.bincount()
-    # Most rows share their cluster, and no few values stand for most, as a 0 or a filled-in median does.
-    is_even = sizes.sum() ** 2 >= _MIN_EVEN_CLUSTERS * sizes.square().sum()
-    if len(sizes) < MIN_CLUSTERS or not is_even or sizes[labels].median() <= 1:
-        return None
-    is_name = search.is_rare & is_constant_within(search.sample, labels)
-    residuals = pilot_residuals(search.x[:, ~is_name], search.y)
-    scores = standardise_residuals(residuals[search.rows], search.groups)
-    # What a cluster shares with its nearest neighbour is a function of the inputs, and no dependence.
-    means = label_means(scores, labels)
-    smooth = (means * means[_nearest_neighbours(label_means(places, labels))])[labels].mean(0).clamp_min(0)
-    correlation, z = _intraclass_correlation(scores, labels, smooth)
-    return residuals if correlation >= MIN_CORRELATION and z >= _MIN_SEARCHED_Z else None
-
-
-def _label_near_copies(points: Tensor) -> Tensor | None:
-    """Labels from single linkage, if most rows have a far nearer neighbour than chance would give them."""
-    from scipy.sparse import coo_array, csgraph
-
-    points = points[:, :: -(-points.shape[1] // _PROBED_ROWS)]  # Copies agree in any of their columns.
-    x = Scaler.of(points).apply(points, torch.float32)
-    order = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).argsort(0)
-    usual, by_chance = (
-        torch.cdist(each[:_PROBED_ROWS], each).topk(2, largest=False).values[:, 1].median()
-        for each in (x, x.gather(0, order))
-    )
-    if not 0 < usual < _MAX_NEARNESS * by_chance:
-        return None
-    nearest = [torch.cdist(part, x).topk(MIN_CLUSTERS, largest=False) for part in x.split(4 * _PROBED_ROWS)]
-    distances, others = (torch.cat(each) for each in zip(*nearest, strict=True))
-    first, place = (distances < _LINK_DISTANCE * usual).nonzero().T
-    graph = coo_array((torch.ones(len(first)).numpy(), (first, others[first, place])), shape=(len(x), len(x)))
-    labels = torch.from_numpy(csgraph.connected_components(graph, directed=False)[1]).long()
-    if labels.max() < MIN_CLUSTERS - 1:
-        return None
-    # Rows along a curve or a ridge fall into pieces too, but those lie side by side.
-    centres = label_means(x, labels)
-    gaps = (centres - centres[_nearest_neighbours(centres)]).norm(dim=1)
-    return labels if gaps[labels].median() > _LINK_DISTANCE**2 * usual else None
-
-
-def _nearest_neighbours(points: Tensor) -> Tensor:
-    from scipy.spatial import KDTree
-
-    values = Scaler.of(points).apply(points, torch.float64)[:, :_SEARCH_COLUMNS].numpy()
-    return torch.from_numpy(KDTree(values).query(values, [2])[1][:, 0])
+    def _confirm(self, labels: Tensor, places: Tensor) -> Tensor | None:
+        """The residuals of all rows, if those of a cluster are more alike than its place explains."""
+        sizes = labels.bincount()
+        # Most rows share their cluster, and no few values stand for most, as a 0 or a filled-in median does.
+        is_even = sizes.sum() ** 2 >= _MIN_EVEN_CLUSTERS * sizes.square().sum()
+        if len(sizes) < _MIN_CLUSTERS or not is_even or sizes[labels].median() <= 1:
+            return None
+        is_name = self.is_rare & is_constant_within(self.sample, labels)
+        residuals = pilot_residuals(self.x[:, ~is_name], self.y)
+        scores = _standardise_residuals(residuals[self.rows], self.groups)
+        # What a cluster shares with its nearest neighbour is a function of the inputs, and no dependence.
+        means, nearest = label_means(scores, labels), _nearest_neighbours(label_means(places, labels))
+        smooth = (means * means[nearest])[labels].mean(0).clamp_min(0)
+        correlation, z = _intraclass_correlation(scores, labels, smooth)
+        return residuals if correlation >= _MIN_CORRELATION and z >= _MIN_SEARCHED_Z else None
 
 
 def _best_key(codes: dict[int, Tensor], scores: Tensor) -> list[int]:
     """Add columns one by one, for as long as rows that agree in them get more alike."""
     evidence = {k: _intraclass_correlation(scores, own)[1] for k, own in codes.items()}
     ranked = sorted(codes, key=lambda k: -evidence[k])[:_SEARCH_COLUMNS]
-    if not ranked or evidence[ranked[0]] < MIN_Z:
+    if not ranked or evidence[ranked[0]] < _MIN_Z:
         return []
     key, labels = ranked[:1], codes[ranked[0]]
     while len(key) < _KEY_COLUMNS:
@@ -570,6 +538,39 @@ def _intraclass_correlation(
     correlation = (products / (weights * squares).sum(0).maximum(weights.sum() / 2) - less).max()
     error = (2 * weights.square() / (sizes * (sizes - 1))).sum().sqrt() / weights.sum()
     return correlation.item(), (correlation / error).item()
+
+
+def _label_near_copies(points: Tensor) -> Tensor | None:
+    """Labels from single linkage, if most rows have a far nearer neighbour than chance would give them."""
+    from scipy.sparse import coo_array, csgraph
+
+    points = points[:, :: -(-points.shape[1] // _PROBED_ROWS)]  # Copies agree in any of their columns.
+    x = Scaler.of(points).apply(points, torch.float32)
+    order = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).argsort(0)
+    usual, by_chance = (
+        torch.cdist(each[:_PROBED_ROWS], each).topk(2, largest=False).values[:, 1].median()
+        for each in (x, x.gather(0, order))
+    )
+    if not 0 < usual < _MAX_NEARNESS * by_chance:
+        return None
+    nearest = [torch.cdist(part, x).topk(_MIN_CLUSTERS, largest=False) for part in x.split(4 * _PROBED_ROWS)]
+    distances, others = (torch.cat(each) for each in zip(*nearest, strict=True))
+    first, place = (distances < _LINK_DISTANCE * usual).nonzero().T
+    graph = coo_array((torch.ones(len(first)).numpy(), (first, others[first, place])), shape=(len(x), len(x)))
+    labels = torch.from_numpy(csgraph.connected_components(graph, directed=False)[1]).long()
+    if labels.max() < _MIN_CLUSTERS - 1:
+        return None
+    # Rows along a curve or a ridge fall into pieces too, but those lie side by side.
+    centres = label_means(x, labels)
+    gaps = (centres - centres[_nearest_neighbours(centres)]).norm(dim=1)
+    return labels if gaps[labels].median() > _LINK_DISTANCE**2 * usual else None
+
+
+def _nearest_neighbours(points: Tensor) -> Tensor:
+    from scipy.spatial import KDTree
+
+    values = Scaler.of(points).apply(points, torch.float64)[:, :_SEARCH_COLUMNS].numpy()
+    return torch.from_numpy(KDTree(values).query(values, [2])[1][:, 0])
 
 
 def _row_codes(values: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from kernwerk._arrays import as_plain, as_tensor
 from kernwerk._data.scaling import Scaler
@@ -17,12 +16,9 @@ from kernwerk._errors import KernwerkError
 # A pilot is fitted to no more rows and columns, and applied to chunks of so many values.
 _MAX_ROWS, _MAX_COLUMNS, _CHUNK_VALUES = 1000, 256, 2**18
 _RIDGES_PER_ROW = torch.logspace(-8, 2, 21, dtype=torch.float64)
-_LANDMARKS, _MAX_OUTPUTS = 32, 16
+_LANDMARKS = 32
 # A pilot with a larger share of the degrees of freedom would learn a dependence among the rows by heart.
 _PILOT_SHARE = 0.1
-#: Residuals that depend on each other correlate this much, and by so many standard errors. Less hardly
-#: biases the error on a random split.
-MIN_CORRELATION, MIN_Z = 0.25, 4.0
 #: In the units of `skew_score`.
 CLEAR_SKEW = 3.0
 
@@ -41,13 +37,13 @@ class Pilot:
 
     @classmethod
     def fit(cls, inputs: Tensor, extra: Callable[[Tensor], Tensor] | None = None) -> Self:
-        """`extra` makes further features from standardised rows."""
+        """`extra` makes further features from rows of the inputs."""
         generator = torch.Generator().manual_seed(0)
         rows = torch.randperm(len(inputs), generator=generator)[:_MAX_ROWS]
         scaler, width = Scaler.of(inputs[rows]), inputs.shape[1]
-        sketch = (
-            torch.randn(width, _MAX_COLUMNS, generator=generator).double() if width > _MAX_COLUMNS else None
-        )
+        sketch = None
+        if width > _MAX_COLUMNS:
+            sketch = torch.randn(width, _MAX_COLUMNS, generator=generator).double()
 
         def raw(x: Tensor) -> Tensor:
             linear = scaler.apply(x, torch.float64)
@@ -74,9 +70,8 @@ class Pilot:
         one_minus_leverage = (1 - 1 / count - shrinkage @ self.left.square().T).clamp_min(1e-9)
 
         def left_out_residuals(place: int) -> Tensor:
-            return (y - self.left @ (shrinkage[place, :, None] * loadings)) / one_minus_leverage[
-                place, :, None
-            ]
+            fitted = self.left @ (shrinkage[place, :, None] * loadings)
+            return (y - fitted) / one_minus_leverage[place, :, None]
 
         def loss(place: int) -> Tensor:
             return left_out_residuals(place).abs().mean(0).clamp_min(1e-30).log().sum()
@@ -92,52 +87,37 @@ class Pilot:
         predictions = torch.empty_like(targets, dtype=torch.float64)
         if len(y) < len(targets):
             parts = self.inputs.split(max(_CHUNK_VALUES // (self.inputs.shape[1] + _LANDMARKS), 1))
-            predictions = (
-                torch.cat([self.features(part) @ weights for part in parts]) + y.nanmean(0).nan_to_num()
-            )
+            predictions = torch.cat([self.features(part) @ weights for part in parts])
+            predictions += y.nanmean(0).nan_to_num()
         return targets - predictions.index_copy_(0, self.rows, own)
-
-
-def _hinges(values: Tensor, knots: int) -> Callable[[Tensor], Tensor]:
-    """A basis for piecewise linear functions of each of the (n, k) columns, with knots at quantiles."""
-    sample = values[:: math.ceil(len(values) / _MAX_ROWS)].double()
-    places = sample.quantile(torch.linspace(0, 1, knots + 2, dtype=torch.float64)[1:-1], 0)
-    scales = Scaler.of(sample).scale
-    return lambda x: ((x.double()[:, None] - places) / scales).clamp_min(0).flatten(1)
-
-
-def standardise_targets(targets: Tensor) -> Tensor:
-    """Up to a few standardised outputs, with long tails clipped. Classes are one-hot."""
-    y = functional.one_hot(targets) if targets.ndim == 1 else targets
-    y = y[:, :: math.ceil(y.shape[1] / _MAX_OUTPUTS)].double()
-    y = y - y.nanmean(0)
-    return (y / y.square().nanmean(0).sqrt().clamp_min(1e-300)).clamp(-10, 10)
 
 
 def pilot_residuals(x: Tensor, y: Tensor, curved: Sequence[int] = (), knots: int = 0) -> Tensor:
     """Of a `Pilot` that is linear, or piecewise linear in the `curved` columns. A missing target gives 0."""
-    basis = _hinges(x[:, curved], knots) if curved and knots else None
-    pilot = Pilot.fit(x, basis and (lambda rows: basis(rows[:, curved])))
+    pilot = Pilot.fit(x, _hinge_features(x, curved, knots) if curved and knots else None)
     return pilot.residuals(y, share=_PILOT_SHARE + len(curved) * knots / len(pilot.rows)).nan_to_num()
 
 
-def standardise_residuals(residuals: Tensor, groups: Tensor | None) -> Tensor:
-    """Centred within a few named groups, which new rows will share, and of unit size without outliers."""
-    for _ in range(2):
-        means = residuals.mean(0) if groups is None else label_means(residuals, groups)[groups]
-        residuals = residuals - means
-        residuals = (residuals / residuals.square().mean(0).sqrt().clamp_min(1e-6)).clamp(-3, 3)
-    return residuals
+def _hinge_features(inputs: Tensor, columns: Sequence[int], knots: int) -> Callable[[Tensor], Tensor]:
+    """A basis for piecewise linear functions of each of these columns, with knots at quantiles."""
+    sample = inputs[:: math.ceil(len(inputs) / _MAX_ROWS), columns].double()
+    places = sample.quantile(torch.linspace(0, 1, knots + 2, dtype=torch.float64)[1:-1], 0)
+    scales = Scaler.of(sample).scale
+    return lambda x: ((x[:, columns].double()[:, None] - places) / scales).clamp_min(0).flatten(1)
 
 
-def as_labels(values: Any, name: str, rows: int | None = None) -> Tensor:
-    """A user's groups or classes as (rows,) int64. A categorical column of integers keeps its values."""
-    labels = as_tensor(values if isinstance(values, Tensor) else np.asarray(as_plain(values)), name)
-    if labels.ndim != 1 or rows not in (None, len(labels)):
-        raise KernwerkError(f"{name} has shape {tuple(labels.shape)}, but must have ({rows or 'n'},).")
-    if labels.is_floating_point() and not (labels % 1 == 0).all():
-        raise KernwerkError(f"{name} must be whole numbers, with none missing.")
-    return labels.long()
+def gaussian_features(inputs: Tensor) -> Callable[[Tensor], Tensor]:
+    """Gaussian kernel features, so that a curve in the data is not taken for noise."""
+    sample = inputs[:: math.ceil(len(inputs) / _MAX_ROWS)]
+    scaler, width = Scaler.of(sample), inputs.shape[1]
+    landmarks = scaler.apply(sample[:: math.ceil(len(sample) / _LANDMARKS)], torch.float64)
+    return lambda x: (torch.cdist(scaler.apply(x, torch.float64), landmarks).square() / -width).exp()
+
+
+def skew_score(values: Tensor) -> Tensor:
+    """The skewness down the rows, in standard errors of a normal sample's. NaN is left out."""
+    centred, count = values - values.nanmean(0), (~values.isnan()).sum(0)
+    return centred.pow(3).nanmean(0) / centred.square().nanmean(0) ** 1.5 * (count / 6) ** 0.5
 
 
 def check_matrix(
@@ -155,6 +135,16 @@ def check_matrix(
     return matrix
 
 
+def as_labels(values: Any, name: str, rows: int | None = None) -> Tensor:
+    """A user's groups or classes as (rows,) int64. A categorical column of integers keeps its values."""
+    labels = as_tensor(values if isinstance(values, Tensor) else np.asarray(as_plain(values)), name)
+    if labels.ndim != 1 or rows not in (None, len(labels)):
+        raise KernwerkError(f"{name} has shape {tuple(labels.shape)}, but must have ({rows or 'n'},).")
+    if labels.is_floating_point() and not (labels % 1 == 0).all():
+        raise KernwerkError(f"{name} must be whole numbers, with none missing.")
+    return labels.long()
+
+
 def label_sums(values: Tensor, labels: Tensor) -> Tensor:
     return values.new_zeros(len(labels.bincount()), values.shape[1]).index_add_(0, labels, values)
 
@@ -163,10 +153,10 @@ def label_means(values: Tensor, labels: Tensor) -> Tensor:
     return label_sums(values, labels) / labels.bincount()[:, None]
 
 
-def skew_score(values: Tensor) -> Tensor:
-    """The skewness down the rows, in standard errors of a normal sample's. NaN is left out."""
-    centred, count = values - values.nanmean(0), (~values.isnan()).sum(0)
-    return centred.pow(3).nanmean(0) / centred.square().nanmean(0) ** 1.5 * (count / 6) ** 0.5
+def first_rows(labels: Tensor) -> Tensor:
+    """The first row with each of the labels from 0 up."""
+    first = labels.new_full((int(labels.max()) + 1,), len(labels))
+    return first.scatter_reduce_(0, labels, torch.arange(len(labels)), "amin")
 
 
 def row_hashes(rows: Tensor) -> Tensor:
@@ -176,17 +166,3 @@ def row_hashes(rows: Tensor) -> Tensor:
     # Adding 0 turns −0 into 0.
     bits = ((part.to("cpu", torch.float32) + 0.0).view(torch.int32) for part in parts)
     return torch.cat([(part * factors).sum(1) for part in bits])
-
-
-def first_rows(labels: Tensor) -> Tensor:
-    """The first row with each of the labels from 0 up."""
-    first = labels.new_full((int(labels.max()) + 1,), len(labels))
-    return first.scatter_reduce_(0, labels, torch.arange(len(labels)), "amin")
-
-
-def gaussian_features(inputs: Tensor) -> Callable[[Tensor], Tensor]:
-    """Gaussian kernel features, so that a curve in the data is not taken for noise."""
-    sample = inputs[:: math.ceil(len(inputs) / _MAX_ROWS)]
-    scaler, width = Scaler.of(sample), inputs.shape[1]
-    landmarks = scaler.apply(sample[:: math.ceil(len(sample) / _LANDMARKS)], torch.float64)
-    return lambda x: (torch.cdist(scaler.apply(x, torch.float64), landmarks).square() / -width).exp()

@@ -148,6 +148,27 @@ def _find_suspects(residuals: Tensor, typical: Tensor, sample: Tensor) -> Tensor
     return set_sizes
 
 
+def _label_copies(inputs: Tensor, targets: Tensor) -> Tensor:
+    """A number from 0 up that only copies of a row share."""
+    places = row_hashes(inputs).unique(return_inverse=True)[1]
+    rows = torch.cat([places[:, None], targets.nan_to_num(torch.inf)], 1)
+    return rows.unique(dim=0, return_inverse=True)[1]
+
+
+def _lie_outside(inputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether a row has an input far beyond those of the others, and whether one is beyond them at all."""
+    others = inputs[torch.ones(len(inputs), dtype=torch.bool).index_fill_(0, rows, False)].double()
+    (low, high), own = others.aminmax(dim=0), inputs[rows].double()
+    beyond = (own < low) | (own > high)
+    return (beyond & ((own - others.mean(0)).abs() > _FAR_INPUT * others.std(0))).any(1), beyond.any(1)
+
+
+def _warn(message: str, targets: Tensor, chosen: Tensor, names: Sequence[str]) -> None:
+    cells = [f"{targets[row, k]:.6g} in {names[k]!r}" for row, k in chosen.nonzero().tolist()]
+    if cells:
+        warn(message.format(list_some(cells, _MAX_SUSPECTS)))
+
+
 @dataclass(frozen=True)
 class _OutputColumn:
     """What one output's other rows say of a suspect. The tensors are (n,)."""
@@ -207,24 +228,3 @@ def _decimal(value: Tensor) -> Decimal:
 def _last_place(value: Tensor) -> int:
     """The power of ten of the last digit that is not 0."""
     return int(_decimal(value).as_tuple().exponent)
-
-
-def _label_copies(inputs: Tensor, targets: Tensor) -> Tensor:
-    """A number from 0 up that only copies of a row share."""
-    places = row_hashes(inputs).unique(return_inverse=True)[1]
-    rows = torch.cat([places[:, None], targets.nan_to_num(torch.inf)], 1)
-    return rows.unique(dim=0, return_inverse=True)[1]
-
-
-def _warn(message: str, targets: Tensor, chosen: Tensor, names: Sequence[str]) -> None:
-    cells = [f"{targets[row, k]:.6g} in {names[k]!r}" for row, k in chosen.nonzero().tolist()]
-    if cells:
-        warn(message.format(list_some(cells, _MAX_SUSPECTS)))
-
-
-def _lie_outside(inputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether a row has an input far beyond those of the others, and whether one is beyond them at all."""
-    others = inputs[torch.ones(len(inputs), dtype=torch.bool).index_fill_(0, rows, False)].double()
-    (low, high), own = others.aminmax(dim=0), inputs[rows].double()
-    beyond = (own < low) | (own > high)
-    return (beyond & ((own - others.mean(0)).abs() > _FAR_INPUT * others.std(0))).any(1), beyond.any(1)

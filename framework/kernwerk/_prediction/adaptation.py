@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kernwerk._arrays import as_plain, as_tensor, is_frame
+from kernwerk._data.pilot import as_labels
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
 from kernwerk._prediction.calibration import Calibration, synthesise_outputs
@@ -54,9 +55,8 @@ def _adapt_regression(pipeline: Pipeline, rows: _LabelledRows) -> Checkpoint:
     errors = held_out * scaler.scale
     intervals: ErrorModel | IntervalCalibration
     if "intervals" in checkpoint:
-        intervals = ErrorModel.from_state_dict(checkpoint["intervals"]).refit(
-            errors, rows.targets, rows.inputs
-        )
+        trained = ErrorModel.from_state_dict(checkpoint["intervals"])
+        intervals = trained.refit(errors, rows.targets, rows.inputs)
     else:
         predictions = rows.targets - errors
         intervals = IntervalCalibration.of(errors, predictions=predictions, training_targets=rows.targets)
@@ -94,9 +94,7 @@ def calibrate_on_held_out(
             f"held_out has shape {tuple(held_out.shape)}, not {tuple(labelled.outputs.shape)}."
         )
     if groups is not None:
-        groups = as_tensor(np.asarray(as_plain(groups)), "groups")
-        if groups.shape != (len(held_out),) or groups.is_floating_point():
-            raise KernwerkError(f"There are {len(held_out):,} rows. Give each a whole number as its group.")
+        groups = as_labels(groups, "groups", len(held_out))
 
     checkpoint, used = pipeline.checkpoint.copy(), ~held_out.isnan().all(1)
     if pipeline.shape.classification:
@@ -120,11 +118,8 @@ def calibrate_on_held_out(
 
 def match_target_mean(pipeline: Pipeline, mean: Any, rows: Any) -> Checkpoint:
     """Shift a classifier's calibration, or else the offset, as `Predictor.set_target_mean` describes."""
-    checkpoint, calibration, mean = (
-        pipeline.checkpoint,
-        pipeline.calibration,
-        order_by_output(mean, pipeline.shape),
-    )
+    checkpoint, calibration = pipeline.checkpoint, pipeline.calibration
+    mean = _order_by_output(mean, pipeline.shape)
     outputs = checkpoint.get("output_sample") if rows is None else pipeline.reader.map(pipeline.outputs, rows)
     if calibration is not None and outputs is not None:
         calibration = calibration.with_shares(pipeline.outputs_to_scores(outputs), mean)
@@ -150,6 +145,20 @@ def _move_offset(pipeline: Pipeline, outputs: Tensor, mean: Tensor) -> Checkpoin
     return checkpoint
 
 
+def _order_by_output(given: Any, shape: Shape) -> Tensor:
+    """(outputs,). A Series is read by its labels, which `value_counts` puts in any order."""
+    given = as_plain(given)
+    values = as_tensor(given, "mean").double().reshape(-1)
+    if len(values) != shape.n_outputs:
+        raise KernwerkError(f"Give a mean for each of the {shape.n_outputs} outputs.")
+    if not hasattr(given, "iloc") or (given.ndim == 1 and [*given.index] == [*range(len(values))]):
+        return values
+    row = given if given.ndim == 2 else given.to_frame().T
+    if shape.classification and row.shape[1] == len(values):
+        return values[class_indices(row.columns.to_series(), shape.outputs).argsort()]
+    return as_tensor(as_plain(row, shape.outputs)).double().reshape(-1)
+
+
 def _calibration_entry(pipeline: Pipeline, calibration: Calibration) -> CalibrationEntry:
     return pipeline.checkpoint["calibration"] | {"slopes": calibration.slopes, "shift": calibration.shift}
 
@@ -157,7 +166,7 @@ def _calibration_entry(pipeline: Pipeline, calibration: Calibration) -> Calibrat
 def _run_on_labelled(pipeline: Pipeline, rows: Any, targets: Any) -> _LabelledRows:
     """Without `targets`, they are taken from the rows' table."""
     if targets is None:
-        rows, targets = read_with_targets(pipeline, rows)
+        rows, targets = _read_with_targets(pipeline, rows)
     is_flat, width = len(pipeline.shape.inputs) == 1, pipeline.shape.n_outputs
 
     def outputs_and_inputs(inputs: Tensor) -> Tensor:
@@ -179,7 +188,7 @@ def _drop_unlabelled(rows: _LabelledRows) -> _LabelledRows:
     return _LabelledRows(inputs, rows.outputs[kept], rows.targets[kept])
 
 
-def read_with_targets(pipeline: Pipeline, rows: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _read_with_targets(pipeline: Pipeline, rows: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A table, from its path if need be, and its columns of targets."""
     reader, names = pipeline.reader, target_columns(pipeline)
     if isinstance(rows, str | os.PathLike) and reader.images is None:
@@ -220,17 +229,3 @@ def encode_targets(given: Any, shape: Shape, rows: int) -> Tensor:
     if not shape.classification:
         return numeric_columns(frame, [*map(str, frame.columns)], allow_missing=True)
     return class_indices(frame.iloc[:, 0], shape.outputs)
-
-
-def order_by_output(given: Any, shape: Shape) -> Tensor:
-    """(outputs,). A Series is read by its labels, which `value_counts` puts in any order."""
-    given = as_plain(given)
-    values = as_tensor(given, "mean").double().reshape(-1)
-    if len(values) != shape.n_outputs:
-        raise KernwerkError(f"Give a mean for each of the {shape.n_outputs} outputs.")
-    if not hasattr(given, "iloc") or (given.ndim == 1 and [*given.index] == [*range(len(values))]):
-        return values
-    row = given if given.ndim == 2 else given.to_frame().T
-    if shape.classification and row.shape[1] == len(values):
-        return values[class_indices(row.columns.to_series(), shape.outputs).argsort()]
-    return as_tensor(as_plain(row, shape.outputs)).double().reshape(-1)

@@ -54,9 +54,6 @@ class Calibration:
             scores: (n, classes), of held-out rows.
             labels: (n,), their classes, from 0 up.
             allow_shift: Whether each class may get a shift. Those are kept only if they improve the BIC.
-
-        Returns:
-            The calibration.
         """
         scores, labels = _labelled_scores(scores, labels)
         step = math.ceil(len(labels) / _MAX_SAMPLES)
@@ -76,16 +73,13 @@ class Calibration:
         return slopes[0] * scores + slopes[1] * scores.clamp_min(_MIN_SCORE).log() + shift
 
     def adapted(self, scores: Tensor, labels: Tensor) -> "Calibration":
-        """Shift the logits towards a few labelled rows, as far as those rows give evidence for it.
+        """Make a new calibration, shifted towards a few labelled rows as far as they give evidence for it.
 
         The shifts have a normal prior, whose width is averaged over by Laplace's approximation.
 
         Args:
             scores: (n, classes).
             labels: (n,), their classes, from 0 up.
-
-        Returns:
-            A new calibration.
         """
         scores, labels = _labelled_scores(scores, labels)
         logits = self.logits(scores)
@@ -98,14 +92,11 @@ class Calibration:
         return Calibration(self.slopes, self.shift + torch.stack(evidence).softmax(0) @ torch.stack(shifts))
 
     def with_shares(self, scores: Tensor, shares: Tensor) -> "Calibration":
-        """Shift the logits, so that the classes get given shares.
+        """Make a new calibration, shifted so that the classes get given shares.
 
         Args:
             scores: (n, classes).
             shares: (classes,), the mean probabilities that these rows are to have.
-
-        Returns:
-            A new calibration.
         """
         from scipy.optimize import minimize
 
@@ -134,19 +125,6 @@ class Calibration:
         return Calibration(self.slopes, self.shift + torch.tensor(found.x))
 
 
-def synthesise_outputs(outputs: Tensor) -> Tensor:
-    """Made-up points that are distributed like a classifier's (n, classes) outputs, within each class.
-
-    A row's own outputs could be turned into its inputs, and centroids are less confident than their rows.
-    """
-    highest, classes = outputs.max(1)
-    order = highest.argsort(stable=True)
-    order = order[classes[order].argsort(stable=True)]
-    count = min(len(order), _MAX_SUMMARISED_ROWS)
-    evenly = order[(2 * torch.arange(count) + 1) * len(order) // (2 * count)]
-    return synthesise_points(outputs[evenly], classes[evenly]).to(outputs.dtype)
-
-
 def _labelled_scores(scores: Any, labels: Any) -> tuple[Tensor, Tensor]:
     """A user's (n, classes) scores in float64 and (n,) classes, both on the CPU."""
     scores, labels = pair_rows(scores=scores, labels=labels)
@@ -156,23 +134,6 @@ def _labelled_scores(scores: Any, labels: Any) -> tuple[Tensor, Tensor]:
     if not len(labels) or labels.min() < 0 or labels.max() >= scores.shape[1]:
         raise KernwerkError(f"Give one or more rows, each with a class from 0 to {scores.shape[1] - 1}.")
     return scores, labels
-
-
-def _posterior_mode(logits: Tensor, labels: Tensor, width: float) -> tuple[Tensor, float, Tensor]:
-    """The likeliest shifts, their log posterior up to a constant, and its negative Hessian."""
-    from scipy.optimize import minimize
-
-    counts = labels.bincount(minlength=logits.shape[1]).double()
-    fitted = logits.gather(1, labels[:, None]).sum()
-
-    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        shift = torch.tensor(point)
-        loss = (logits + shift).logsumexp(1).sum() - fitted - counts @ shift + shift @ shift / (2 * width**2)
-        return loss.item(), ((logits + shift).softmax(1).sum(0) - counts + shift / width**2).numpy()
-
-    found = minimize(loss_and_gradient, np.zeros(len(counts)), jac=True, method="L-BFGS-B")
-    shares = (logits + torch.tensor(found.x)).softmax(1)
-    return torch.tensor(found.x), -found.fun, (shares.sum(0) + width**-2).diag() - shares.T @ shares
 
 
 def _fit_likelihood(scores: Tensor, labels: Tensor, shifted: bool) -> tuple[Calibration, float]:
@@ -194,3 +155,33 @@ def _fit_likelihood(scores: Tensor, labels: Tensor, shifted: bool) -> tuple[Cali
     bounds = [(_MIN_SLOPE, None), (0, None), *[shift_bounds] * classes]
     found = minimize(loss_and_gradient, np.r_[1.0, np.zeros(classes + 1)], jac=True, bounds=bounds)
     return Calibration(torch.tensor(found.x[:2]), torch.tensor(found.x[2:])), float(found.fun)
+
+
+def _posterior_mode(logits: Tensor, labels: Tensor, width: float) -> tuple[Tensor, float, Tensor]:
+    """The likeliest shifts, their log posterior up to a constant, and its negative Hessian."""
+    from scipy.optimize import minimize
+
+    counts = labels.bincount(minlength=logits.shape[1]).double()
+    fitted = logits.gather(1, labels[:, None]).sum()
+
+    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        shift = torch.tensor(point)
+        loss = (logits + shift).logsumexp(1).sum() - fitted - counts @ shift + shift @ shift / (2 * width**2)
+        return loss.item(), ((logits + shift).softmax(1).sum(0) - counts + shift / width**2).numpy()
+
+    found = minimize(loss_and_gradient, np.zeros(len(counts)), jac=True, method="L-BFGS-B")
+    shares = (logits + torch.tensor(found.x)).softmax(1)
+    return torch.tensor(found.x), -found.fun, (shares.sum(0) + width**-2).diag() - shares.T @ shares
+
+
+def synthesise_outputs(outputs: Tensor) -> Tensor:
+    """Made-up points that are distributed like a classifier's (n, classes) outputs, within each class.
+
+    A row's own outputs could be turned into its inputs, and centroids are less confident than their rows.
+    """
+    highest, classes = outputs.max(1)
+    order = highest.argsort(stable=True)
+    order = order[classes[order].argsort(stable=True)]
+    count = min(len(order), _MAX_SUMMARISED_ROWS)
+    evenly = order[(2 * torch.arange(count) + 1) * len(order) // (2 * count)]
+    return synthesise_points(outputs[evenly], classes[evenly]).to(outputs.dtype)

@@ -1,5 +1,7 @@
 """Means of neighbouring rows, which a checkpoint holds in their place, and distances to these."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -23,7 +25,7 @@ _MANY_VALUES, _STEPS_PER_DEVIATION = 10, 4
 # The scatter about a centroid is a random mix of so many rows' deviations, and so about normal.
 _MIXED_ROWS = 16
 
-# These two and the map to coordinates are part of the checkpoint format.
+# For `Neighbours`. These two and the map to coordinates are part of the checkpoint format.
 _NEIGHBOURS, _MAX_COORDINATES = 5, 128
 # With the limit on coordinates, the centroids take at most half a megabyte.
 _MAX_CENTROIDS = 1024
@@ -65,20 +67,6 @@ def centroids(
     return anonymous_means(points, partition(points, most, least_rows, groups))
 
 
-def anonymous_means(points: Tensor, parts: Tensor) -> Tensor:
-    """`part_means`, but a measurement that all rows of a part share, as one patient's do, is rounded."""
-    means = part_means(points, parts)
-    if not means.numel():
-        return means
-    own, x = parts[parts >= 0], points[parts >= 0].double()
-    step = x.std(0, correction=0) / _STEPS_PER_DEVIATION
-    is_shared = part_means((x - means[own]).abs(), own) < 1e-9 * step
-    ordered = x.sort(0).values
-    is_measurement = (ordered.diff(dim=0) != 0).sum(0) >= _MANY_VALUES
-    is_usual = (means - ordered[(len(x) - 1) // 2]).abs() < 1e-9 * step  # Such as the 0 of a sparse column.
-    return ((means / step).round() * step).where(is_shared & is_measurement & ~is_usual, means)
-
-
 def partition(
     points: Tensor, most: int, least_rows: int = MIN_STORED_ROWS, groups: Tensor | None = None
 ) -> Tensor:
@@ -101,9 +89,41 @@ def partition(
     return torch.full_like(parts, -1).masked_scatter(kept, own)
 
 
+def _along_longest_axis(x: Tensor, parts: Tensor) -> Tensor:
+    """Each row's coordinate on the first principal axis of its part, by power iteration."""
+    centred = x - part_means(x, parts)[parts]
+    axes = part_means(centred.square(), parts)
+    axes = (axes == axes.amax(1, keepdim=True)).double()
+    for _ in range(_POWER_STEPS):
+        pulled = part_means(centred * (centred * axes[parts]).sum(1, keepdim=True), parts)
+        axes = torch.nn.functional.normalize(pulled, dim=1)
+    return (centred * axes[parts]).sum(1)
+
+
 def part_means(values: Tensor, parts: Tensor) -> Tensor:
     """(parts, d), of the (n, d) values. Rows of the part −1 are left out."""
     return label_means(values[parts >= 0].double(), parts[parts >= 0])
+
+
+def anonymous_means(points: Tensor, parts: Tensor) -> Tensor:
+    """`part_means`, but a measurement that all rows of a part share, as one patient's do, is rounded."""
+    means = part_means(points, parts)
+    if not means.numel():
+        return means
+    own, x = parts[parts >= 0], points[parts >= 0].double()
+    step = x.std(0, correction=0) / _STEPS_PER_DEVIATION
+    is_shared = part_means((x - means[own]).abs(), own) < 1e-9 * step
+    ordered = x.sort(0).values
+    is_measurement = (ordered.diff(dim=0) != 0).sum(0) >= _MANY_VALUES
+    is_usual = (means - ordered[(len(x) - 1) // 2]).abs() < 1e-9 * step  # Such as the 0 of a sparse column.
+    return ((means / step).round() * step).where(is_shared & is_measurement & ~is_usual, means)
+
+
+def rounded_range(values: Tensor) -> Tensor:
+    """(2, d): each column's least and greatest value, rounded outwards so as not to be any one row's."""
+    low, high = values.aminmax(dim=0)
+    step = ((high - low) / _RANGE_STEPS).log2().floor().exp2()
+    return torch.stack([(low / step).floor() * step, (high / step).ceil() * step]).where(step > 0, low)
 
 
 def synthesise_points(points: Tensor, groups: Tensor) -> Tensor:
@@ -141,24 +161,6 @@ def _pool_small_groups(groups: Tensor, points: Tensor) -> Tensor:
     sizes = distinct.bincount(minlength=int(groups.max()) + 1)
     pool = len(sizes) if sizes[sizes < MIN_STORED_ROWS].sum() >= MIN_STORED_ROWS else int(sizes.argmax())
     return groups.masked_fill(sizes[groups] < MIN_STORED_ROWS, pool).unique(return_inverse=True)[1]
-
-
-def rounded_range(values: Tensor) -> Tensor:
-    """(2, d): each column's least and greatest value, rounded outwards so as not to be any one row's."""
-    low, high = values.aminmax(dim=0)
-    step = ((high - low) / _RANGE_STEPS).log2().floor().exp2()
-    return torch.stack([(low / step).floor() * step, (high / step).ceil() * step]).where(step > 0, low)
-
-
-def _along_longest_axis(x: Tensor, parts: Tensor) -> Tensor:
-    """Each row's coordinate on the first principal axis of its part, by power iteration."""
-    centred = x - part_means(x, parts)[parts]
-    axes = part_means(centred.square(), parts)
-    axes = (axes == axes.amax(1, keepdim=True)).double()
-    for _ in range(_POWER_STEPS):
-        pulled = part_means(centred * (centred * axes[parts]).sum(1, keepdim=True), parts)
-        axes = torch.nn.functional.normalize(pulled, dim=1)
-    return (centred * axes[parts]).sum(1)
 
 
 @dataclass(frozen=True)
@@ -206,7 +208,7 @@ class Neighbours:
     def coordinates(self, inputs: Tensor) -> Tensor:
         return _coordinates(inputs, self.limits)
 
-    def distances(self, inputs: Tensor, left_out: "_LeaveOut | None" = None) -> Tensor:
+    def distances(self, inputs: Tensor, left_out: _LeaveOut | None = None) -> Tensor:
         """(n,): the mean distance of (n, columns) inputs to their nearest centroids."""
         sample = self.sample.double()
         count, squares = max(min(_NEIGHBOURS, len(sample) - 1), 1), sample.square().sum(1)
@@ -229,34 +231,6 @@ class Neighbours:
                 # From differences, since the product's rounding depends on the other rows of the chunk.
                 result[rows] = (points[:, None] - sample[nearest]).norm(dim=2).mean(1)
         return result
-
-
-@dataclass(frozen=True)
-class DistanceScale:
-    """(1 + distance / typical) ** exponent up to the farthest held-out row, and linear growth beyond it."""
-
-    typical: float
-    farthest: float
-    #: (outputs,).
-    exponents: Tensor
-    #: Nearer rows count as this far. Neither the noise nor a new group's offset shrinks with the distance.
-    nearest: float = 0.0
-
-    @classmethod
-    def fit(cls, distances: Tensor, sizes: Tensor) -> Self:
-        """Choose each output's exponent by the Laplace likelihood of its absolute residuals."""
-        positive = distances[distances > _SAME_PLACE]
-        typical = positive.median().item() if len(positive) else 1.0
-        logs, known = (distances / typical).log1p(), (~sizes.isnan()).double()
-        totals = (-_EXPONENTS[:, None] * logs).exp() @ sizes.nan_to_num()
-        losses = known.sum(0) * totals.log() + _EXPONENTS[:, None] * (logs @ known)
-        return cls(typical, max(distances.max().item(), typical), _EXPONENTS[losses.argmin(0)])
-
-    def within(self, distances: Tensor) -> Tensor:
-        return (1 + distances.clamp(self.nearest, self.farthest) / self.typical)[:, None] ** self.exponents
-
-    def beyond(self, distances: Tensor) -> Tensor:
-        return (distances / self.farthest).clamp_min(1)[:, None]
 
 
 class _LeaveOut(NamedTuple):
@@ -295,3 +269,31 @@ def _sketch(inputs: Tensor) -> Tensor:
 
 def _chunks(inputs: Tensor) -> tuple[Tensor, ...]:
     return inputs.split(max(_CHUNK_VALUES // inputs.shape[1], 1))
+
+
+@dataclass(frozen=True)
+class DistanceScale:
+    """(1 + distance / typical) ** exponent up to the farthest held-out row, and linear growth beyond it."""
+
+    typical: float
+    farthest: float
+    #: (outputs,).
+    exponents: Tensor
+    #: Nearer rows count as this far. Neither the noise nor a new group's offset shrinks with the distance.
+    nearest: float = 0.0
+
+    @classmethod
+    def fit(cls, distances: Tensor, sizes: Tensor) -> Self:
+        """Choose each output's exponent by the Laplace likelihood of its absolute residuals."""
+        positive = distances[distances > _SAME_PLACE]
+        typical = positive.median().item() if len(positive) else 1.0
+        logs, known = (distances / typical).log1p(), (~sizes.isnan()).double()
+        totals = (-_EXPONENTS[:, None] * logs).exp() @ sizes.nan_to_num()
+        losses = known.sum(0) * totals.log() + _EXPONENTS[:, None] * (logs @ known)
+        return cls(typical, max(distances.max().item(), typical), _EXPONENTS[losses.argmin(0)])
+
+    def within(self, distances: Tensor) -> Tensor:
+        return (1 + distances.clamp(self.nearest, self.farthest) / self.typical)[:, None] ** self.exponents
+
+    def beyond(self, distances: Tensor) -> Tensor:
+        return (distances / self.farthest).clamp_min(1)[:, None]

@@ -15,7 +15,7 @@ from kernwerk._interfaces.kernel import Float64Module
 from kernwerk._interfaces.loss import align
 from kernwerk._prediction.centroids import centroids, rounded_range
 
-# The trend up to each of these shares of the rows is tried on the rows up to the next.
+# For `Trend`: the line up to each of these shares of the rows is tried on the rows up to the next.
 _CUTS = (3 / 6, 4 / 6, 5 / 6, 1.0)
 # The share of the rows before a cut that gives the level there.
 _LAST_SHARE = 0.1
@@ -23,8 +23,8 @@ _LAST_SHARE = 0.1
 _MIN_REALISED, _FULLY_REALISED = 0.5, 0.8
 _MIN_Z, _MIN_TREND_ROWS, _MAX_TREND_ROWS = 3.0, 12, 20_000
 
-# The prior variances of the three parts, over the noise's. For each, 0 has half the prior probability,
-# and each further value half that of the one before.
+# For `Correction`: the prior variances of its three parts, over the noise's. For each, 0 has half the prior
+# probability, and each further value half that of the one before.
 _OFFSETS = (0.0, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0, 1e4)
 _SLOPES = (0.0, 0.1, 1.0, 10.0)
 _SURFACES = (0.0, 0.3, 3.0, 30.0)
@@ -68,28 +68,22 @@ class Offset(Float64Module):
         return prediction + self.value.to(dtype).to(prediction.device).reshape(prediction.shape[1:])
 
     def fit(self, prediction: Tensor, target: Tensor) -> Self:
-        """Set the offset to the mean residual.
+        """Set the offset to the mean residual, and return it.
 
         Args:
             prediction: Predictions without the offset, (n, outputs) or (n,).
             target: The targets, in any form that `align` takes.
-
-        Returns:
-            The offset itself.
         """
         prediction, target = paired_tensors(prediction=prediction, target=target)
         prediction, target = align(prediction.detach().cpu(), target.detach().cpu())
         return self.match_mean(prediction, target.double().mean(0))
 
     def match_mean(self, prediction: Tensor, mean: float | Sequence[float] | Tensor) -> Self:
-        """Set the offset so that these predictions get a known mean.
+        """Set the offset so that these predictions get a known mean, and return it.
 
         Args:
             prediction: Predictions without the offset, (n, outputs) or (n,).
             mean: The wanted mean of each output.
-
-        Returns:
-            The offset itself.
         """
         (prediction,) = paired_tensors(prediction=prediction)
         self._check_width(prediction)
@@ -197,11 +191,6 @@ class Trend(nn.Module):
         return outputs + self.inside(inside) + ((inputs - inside).double() @ self.slopes).to(outputs)
 
 
-def _as_floats(inputs: Any) -> Tensor:
-    (inputs,) = paired_tensors(inputs=inputs)
-    return inputs if inputs.is_floating_point() else inputs.double()
-
-
 def _validated_slopes(others: Pilot | None, t: Tensor, y: Tensor) -> tuple[Tensor, bool]:
     """(outputs,), with 0 where a trend is not clear or did not hold up; and whether a clear one has ended."""
     # By Frisch and Waugh, the slope among these residuals is that of a fit with all inputs.
@@ -247,6 +236,11 @@ def _fit_line(t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     squares = t.square().nansum(0).clamp_min(1e-300)
     slope = (t * y).nansum(0) / squares
     return slope, ((y - slope * t).square().nanmean(0) / squares).sqrt()
+
+
+def _as_floats(inputs: Any) -> Tensor:
+    (inputs,) = paired_tensors(inputs=inputs)
+    return inputs if inputs.is_floating_point() else inputs.double()
 
 
 class Correction(nn.Module):
@@ -356,34 +350,6 @@ class Correction(nn.Module):
         return added + _kernel(x.clamp(*self.input_range), self.landmarks) @ self.coefficients
 
 
-def _landmarks(x: Tensor) -> Tensor:
-    """Centroids, and never a row. They span few directions, so random points among the rows join them."""
-    if not x.shape[1]:
-        return x[:1]
-    generator = torch.Generator().manual_seed(0)
-    normal = torch.randn(_RANDOM_LANDMARKS, x.shape[1], generator=generator, dtype=x.dtype)
-    return torch.cat([centroids(x, _MAX_CENTROIDS), _RANDOM_REACH * normal * x.square().mean(0).sqrt()])
-
-
-def _clip_outliers(residuals: Tensor) -> Tensor:
-    median = residuals.nanquantile(0.5, 0)
-    # The normal distribution's three-quarter quantile of the absolute value is 1.15.
-    limit = _MAX_DEVIATION * (residuals - median).abs().nanquantile(0.75, 0) / 1.15
-    return residuals.clamp(median - limit, median + limit).where(limit > 0, residuals)
-
-
-def _kernel(x: Tensor, z: Tensor) -> Tensor:
-    """It is part of the checkpoint format. Without columns it is 0."""
-    inner = x @ z.T
-    distances = x.square().sum(1, keepdim=True) + z.square().sum(1) - 2 * inner
-    return (inner + (-distances / 2).exp()) / 2 if x.shape[1] else inner
-
-
-def _log_prior(variances: tuple[float, ...]) -> Tensor:
-    halvings = 0.5 ** torch.arange(len(variances) - 1, dtype=torch.float64)
-    return torch.cat([halvings[:1], halvings / halvings.sum()]).log()
-
-
 def _posterior_mean(columns: Tensor, features: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The coefficients of the (n, 2) columns and of the features, and the leave-one-out residuals.
 
@@ -416,3 +382,31 @@ def _posterior_mean(columns: Tensor, features: Tensor, y: Tensor) -> tuple[Tenso
         weights @ scaled_duals @ features,
         (without * duals / diagonal).sum(0),
     )
+
+
+def _log_prior(variances: tuple[float, ...]) -> Tensor:
+    halvings = 0.5 ** torch.arange(len(variances) - 1, dtype=torch.float64)
+    return torch.cat([halvings[:1], halvings / halvings.sum()]).log()
+
+
+def _landmarks(x: Tensor) -> Tensor:
+    """Centroids, and never a row. They span few directions, so random points among the rows join them."""
+    if not x.shape[1]:
+        return x[:1]
+    generator = torch.Generator().manual_seed(0)
+    normal = torch.randn(_RANDOM_LANDMARKS, x.shape[1], generator=generator, dtype=x.dtype)
+    return torch.cat([centroids(x, _MAX_CENTROIDS), _RANDOM_REACH * normal * x.square().mean(0).sqrt()])
+
+
+def _clip_outliers(residuals: Tensor) -> Tensor:
+    median = residuals.nanquantile(0.5, 0)
+    # The normal distribution's three-quarter quantile of the absolute value is 1.15.
+    limit = _MAX_DEVIATION * (residuals - median).abs().nanquantile(0.75, 0) / 1.15
+    return residuals.clamp(median - limit, median + limit).where(limit > 0, residuals)
+
+
+def _kernel(x: Tensor, z: Tensor) -> Tensor:
+    """It is part of the checkpoint format. Without columns it is 0."""
+    inner = x @ z.T
+    distances = x.square().sum(1, keepdim=True) + z.square().sum(1) - 2 * inner
+    return (inner + (-distances / 2).exp()) / 2 if x.shape[1] else inner

@@ -30,9 +30,9 @@ from kernwerk.utils import as_list, permutation, validate_settings, warn
 #: The level of an interval or a quantile.
 Level = Annotated[float, Field(gt=0, lt=1)]
 # For each output. With this many, the coverage of a 90% interval has a standard error below 0.005.
-MAX_RESIDUALS = 4096
+_MAX_RESIDUALS = 4096
 # The ranks of the scores that are kept, with 1 for the largest: all up to 100, and then 1% apart.
-_RANKS = torch.tensor(sorted({int(1.01**k) for k in range(int(math.log(MAX_RESIDUALS, 1.01)) + 1)}))
+_RANKS = torch.tensor(sorted({int(1.01**k) for k in range(int(math.log(_MAX_RESIDUALS, 1.01)) + 1)}))
 # In float64, (1 − 0.9) · 10 falls just short of 1.
 _RANK_ATOL = 1e-9
 # With fewer residuals, their scale, location and shape are taken to be the same everywhere.
@@ -42,7 +42,8 @@ _ROWS_TO_REFIT = 100
 # Keeps each float64 intermediate at about 8 MB.
 _CHUNK_VALUES = 2**20
 
-# So many rows at an extreme can be a pile-up; and an unlimited target would have crossed a limit so often.
+# For natural limits: so many rows at an extreme can be a pile-up; and an unlimited target would have crossed
+# a limit so often.
 _LEAST_PILE, _LEAST_CROSSINGS = 5, 3
 # Targets crowd up to 100 if the gap to it is within the span of so many of the greatest, and within this.
 _TOP_ROWS, _NEAR_100 = 10, 5.0
@@ -96,9 +97,6 @@ class IntervalCalibration:
             held_out_groups: The held-out rows' groups, as (n,) integers, whose residuals may depend on each
                 other. By default those of `groups`, if the rows are among the training rows.
 
-        Returns:
-            The calibration.
-
         Raises:
             KernwerkError: If the shapes do not match, a value is infinite, or an output has no residual.
         """
@@ -143,11 +141,8 @@ class IntervalCalibration:
             training_targets = check_matrix(
                 "training_targets", training_targets, None, outputs, allow_nan=True
             )
-        return cls(
-            ErrorModel.fit(
-                residuals, predictions, inputs, held_out_groups, training_inputs, training_targets, groups
-            )
-        )
+        held_out = residuals, predictions, inputs, held_out_groups
+        return cls(ErrorModel.fit(*held_out, training_inputs, training_targets, groups))
 
     @validate_settings
     def bounds(self, predictions: Tensor, inputs: Tensor | None, level: Level = 0.9) -> tuple[Tensor, Tensor]:
@@ -282,7 +277,10 @@ class IntervalCalibration:
 
 @dataclass(frozen=True)
 class ErrorModel:
-    """The distribution of a model's residuals. The fields are a checkpoint's keys; format 3 has four."""
+    """The distribution of a model's residuals. `IntervalCalibration` checks a user's arguments for it.
+
+    The fields are a checkpoint's keys. Format 3 has the first four.
+    """
 
     #: (ranks, outputs): the sizes of the held-out errors at `_RANKS`. And (outputs,), their number.
     scores: Tensor
@@ -320,7 +318,7 @@ class ErrorModel:
             model = replace(model, neighbours=neighbours, scale=scale)
             groups = found_groups if groups is None else groups
         if training_targets is not None and predictions is not None:
-            model = replace(model, limits=natural_limits(training_targets.cpu(), predictions, residuals))
+            model = replace(model, limits=_natural_limits(training_targets.cpu(), predictions, residuals))
         return model._fit_noise(residuals, predictions, inputs, distances, groups)
 
     def _fit_noise(
@@ -424,7 +422,7 @@ class ErrorModel:
         if self.has_rows_for(level):
             return
         fewest, needed = int(self.counts.min()), math.ceil((1 - _RANK_ATOL) / (1 - level)) - 1
-        advice = "Lower the level, or hold out more rows." if needed <= MAX_RESIDUALS else "Lower the level."
+        advice = "Lower the level, or hold out more rows." if needed <= _MAX_RESIDUALS else "Lower the level."
         warn(
             f"{100 * level:.10g}% intervals need {needed:,} held-out rows, and these were calibrated on "
             f"{fewest:,}. They are extrapolated, and may cover as little as "
@@ -447,13 +445,6 @@ class ErrorModel:
         return cls(state["scores"], state["counts"], limits=state.get("limits"), **parts)
 
 
-def _student_over_normal(tails: Tensor, freedom: Tensor) -> Tensor:
-    """How much wider a quantile must be if its scale was estimated from few groups."""
-    from scipy.special import stdtrit
-
-    return torch.from_numpy(stdtrit(freedom.numpy(), tails.numpy())) / torch.special.ndtri(tails)
-
-
 def _rank_sizes(errors: Tensor) -> tuple[Tensor, Tensor]:
     """The `scores` and `counts` of an `ErrorModel`."""
     counts = (~errors.isnan()).sum(0)
@@ -461,65 +452,14 @@ def _rank_sizes(errors: Tensor) -> tuple[Tensor, Tensor]:
     return descending[_RANKS[counts.max() >= _RANKS] - 1], counts
 
 
-def calibrate_sets(probabilities: Tensor, labels: Tensor) -> IntervalCalibration:
-    """Calibrate a classifier's prediction sets on held-out rows."""
-    return IntervalCalibration.of(1 - probabilities.double().gather(1, labels[:, None]))
+def _student_over_normal(tails: Tensor, freedom: Tensor) -> Tensor:
+    """How much wider a quantile must be if its scale was estimated from few groups."""
+    from scipy.special import stdtrit
+
+    return torch.from_numpy(stdtrit(freedom.numpy(), tails.numpy())) / torch.special.ndtri(tails)
 
 
-def intervals_entry(calibration: IntervalCalibration | ErrorModel, rows: str) -> dict[str, Any]:
-    """A checkpoint's entry. `rows` is the kind of rows that it was calibrated on."""
-    return {**calibration.state_dict(), "rows": rows, "standardised": False}
-
-
-def as_levels(levels: Any) -> list[float]:
-    """A user's level of a quantile, or any sequence of them, as a checked list."""
-    levels = as_list(levels.tolist() if hasattr(levels, "tolist") else levels)
-    if not levels:
-        raise KernwerkError("levels is empty. Give numbers between 0 and 1, such as [0.1,0.5,0.9].")
-    return _as_floats(levels)
-
-
-@validate_settings
-def _as_floats(levels: list[Level]) -> list[float]:
-    return [float(level) for level in levels]
-
-
-def interval_ends(level: float) -> list[float]:
-    """The levels of the two quantiles that bound an interval."""
-    return [(1 - float(level)) / 2, (1 + float(level)) / 2]
-
-
-def widest_interval(levels: list[float]) -> float:
-    """The level of the interval that ends at the most extreme of these quantiles."""
-    return max(abs(2 * level - 1) for level in levels)
-
-
-def as_generator(random_state: Any) -> np.random.Generator:
-    if isinstance(random_state, np.random.RandomState):
-        random_state = random_state.randint(2**31)
-    try:
-        return np.random.default_rng(random_state)
-    except (TypeError, ValueError) as error:
-        raise KernwerkError(f"random_state is {random_state!r}. Give a whole number from 0 up.") from error
-
-
-def subsample(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Random rows, and their (rows, outputs) values with NaN beyond `MAX_RESIDUALS` for each output."""
-    if len(values) <= MAX_RESIDUALS:
-        return torch.arange(len(values)), values
-    order = permutation(len(values))
-    known = ~values.isnan()[order]
-    known &= known.cumsum(0, dtype=torch.int32) <= MAX_RESIDUALS
-    used = known.any(1)
-    return order[used], values[order[used]].masked_fill(~known[used], torch.nan)
-
-
-def fewest_known(values: Tensor) -> int:
-    """The least number of values other than NaN that any column of a (rows, outputs) tensor has."""
-    return int((~values.isnan()).sum(0).min())
-
-
-def natural_limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> Tensor:
+def _natural_limits(targets: Tensor, predictions: Tensor, residuals: Tensor) -> Tensor:
     """(2, outputs): the lower and the upper limits, or ∓∞. All three are (rows, outputs) with NaN."""
     columns = zip(targets.T, predictions.T, residuals.T, strict=True)
     found = [_limits_of_output(y[~y.isnan()].double(), p[~r.isnan()], r[~r.isnan()]) for y, p, r in columns]
@@ -567,3 +507,61 @@ def _piles_up(values: Tensor, counts: Tensor) -> bool:
         beyond = (counts[0] / counts[1]) ** 3 * counts[2]
         return bool(counts[0] >= 2 * _LEAST_PILE and beyond >= _LEAST_CROSSINGS)
     return bool(counts[0] >= (3 * counts[1:4].max()).clamp_min(_LEAST_PILE))
+
+
+def subsample(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Random rows, and their (rows, outputs) values with NaN beyond `_MAX_RESIDUALS` for each output."""
+    if len(values) <= _MAX_RESIDUALS:
+        return torch.arange(len(values)), values
+    order = permutation(len(values))
+    known = ~values.isnan()[order]
+    known &= known.cumsum(0, dtype=torch.int32) <= _MAX_RESIDUALS
+    used = known.any(1)
+    return order[used], values[order[used]].masked_fill(~known[used], torch.nan)
+
+
+def fewest_known(values: Tensor) -> int:
+    """The least number of values other than NaN that any column of a (rows, outputs) tensor has."""
+    return int((~values.isnan()).sum(0).min())
+
+
+def calibrate_sets(probabilities: Tensor, labels: Tensor) -> IntervalCalibration:
+    """Calibrate a classifier's prediction sets on held-out rows."""
+    return IntervalCalibration.of(1 - probabilities.double().gather(1, labels[:, None]))
+
+
+def intervals_entry(calibration: IntervalCalibration | ErrorModel, rows: str) -> dict[str, Any]:
+    """A checkpoint's entry. `rows` is the kind of rows that it was calibrated on."""
+    return {**calibration.state_dict(), "rows": rows, "standardised": False}
+
+
+def as_levels(levels: Any) -> list[float]:
+    """A user's level of a quantile, or any sequence of them, as a checked list."""
+    levels = as_list(levels.tolist() if hasattr(levels, "tolist") else levels)
+    if not levels:
+        raise KernwerkError("levels is empty. Give numbers between 0 and 1, such as [0.1,0.5,0.9].")
+    return _as_floats(levels)
+
+
+@validate_settings
+def _as_floats(levels: list[Level]) -> list[float]:
+    return [float(level) for level in levels]
+
+
+def interval_ends(level: float) -> list[float]:
+    """The levels of the two quantiles that bound an interval."""
+    return [(1 - float(level)) / 2, (1 + float(level)) / 2]
+
+
+def widest_interval(levels: list[float]) -> float:
+    """The level of the interval that ends at the most extreme of these quantiles."""
+    return max(abs(2 * level - 1) for level in levels)
+
+
+def as_generator(random_state: Any) -> np.random.Generator:
+    if isinstance(random_state, np.random.RandomState):
+        random_state = random_state.randint(2**31)
+    try:
+        return np.random.default_rng(random_state)
+    except (TypeError, ValueError) as error:
+        raise KernwerkError(f"random_state is {random_state!r}. Give a whole number from 0 up.") from error

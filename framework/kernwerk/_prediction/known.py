@@ -184,62 +184,11 @@ def _fit_hashes(
     return state | {"match": torch.tensor(LIKELY)} | profiles
 
 
-def _fit_distances(x: Tensor, usable: Tensor, blocks: Tensor, least_rows: int) -> dict[str, Tensor] | None:
-    """The state that recognises rows near the training rows in the `usable` columns, if distances can."""
-    if not usable.any():
-        return None
-    scaler = Scaler.of(x[:, usable])
-    standardised = scaler.apply(x[:, usable], torch.float64)
-    # A column counts the more, the less it changes from one row of a block to the next.
-    steps = standardised[blocks.argsort(stable=True)].diff(dim=0)[blocks.sort().values.diff() == 0]
-    if not len(steps):
-        return None
-    count = min(_MAX_COLUMNS, standardised.shape[1])
-    spreads, columns = steps.square().mean(0).clamp_min(1e-4).topk(count, largest=False)
-    rows = permutation(len(x))[:_MAX_ROWS]
-    points, blocks = standardised[rows][:, columns] / spreads, blocks[rows]
-    parts = partition(points, _MAX_CENTROIDS, least_rows, blocks)
-    if not 1 < int(parts.max()) < 2 * _MAX_CENTROIDS:
-        return None
-    centroids = part_means(points, parts)
-    limits = _choose_limits(*_nearest_distances(points, centroids, parts, blocks))
-    if limits is None:
-        return None
-    return {
-        "used": usable.nonzero()[columns, 0],
-        "mean": scaler.mean[columns],
-        "scale": scaler.scale[columns] * spreads,
-        "centroids": centroids,
-        "limits": limits,
-    }
-
-
-def _nearest_distances(
-    points: Tensor, centroids: Tensor, parts: Tensor, blocks: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Sample rows' distances to the nearest centroid: as known rows, and with their blocks held out."""
-    folds, rows = (
-        Split(blocks, blocks, blocks=blocks).folds(_FOLDS),
-        (parts >= 0).nonzero()[:_MAX_CENTROIDS, 0],
-    )
-    distances, own = torch.cdist(points[rows], centroids), parts[rows, None]
-    # As if the row had no part in its own centroid.
-    sizes = parts[parts >= 0].bincount()[own]
-    left_out = (distances.gather(1, own) * sizes / (sizes - 1)).where(sizes > 1, torch.inf)
-    is_held_out = folds[rows, None] == part_means(folds[:, None], parts).T
-    return distances.scatter(1, own, left_out).amin(1), distances.masked_fill(is_held_out, torch.inf).amin(1)
-
-
-def _choose_limits(known: Tensor, new: Tensor) -> Tensor | None:
-    """The distances up to which a row is likely and sure to be known, or None if the two kinds overlap."""
-    known = known.sort().values
-    recall = torch.arange(1, len(known) + 1) / len(known)
-    false_positive_rate = torch.searchsorted(new.sort().values, known, right=True) / len(new)
-    if (recall - false_positive_rate).max() < _MIN_SEPARATION:
-        return None
-    likely = known[(recall - _COST_OF_FALSE_LIKELY * false_positive_rate).argmax()]
-    sure = likely.minimum(new.quantile(_MAX_FALSE_SURE, interpolation="lower"))
-    return torch.stack([likely, sure]) * (1 + 1e-6)
+def _hash_subjects(values: Tensor, subjects: int) -> Tensor:
+    """(n,), the same for rows that are equal in float32. This is part of the checkpoint format."""
+    bits = (values.float() + 0.0).view(torch.int32).long()  # Adding 0 turns −0 into 0.
+    factors = (torch.arange(1, values.shape[1] + 1, device=values.device) ** 2 * 0x9E3779B1) % 2**30 + 1
+    return (bits * factors % (2**31 - 1)).sum(1) % (2**31 - 1) % (_HASHES_PER_SUBJECT * subjects)
 
 
 def _fit_profiles(
@@ -280,19 +229,60 @@ def _fit_profiles(
     }
 
 
-def _hash_subjects(values: Tensor, subjects: int) -> Tensor:
-    """(n,), the same for rows that are equal in float32. This is part of the checkpoint format."""
-    bits = (values.float() + 0.0).view(torch.int32).long()  # Adding 0 turns −0 into 0.
-    factors = (torch.arange(1, values.shape[1] + 1, device=values.device) ** 2 * 0x9E3779B1) % 2**30 + 1
-    return (bits * factors % (2**31 - 1)).sum(1) % (2**31 - 1) % (_HASHES_PER_SUBJECT * subjects)
+def _fit_distances(x: Tensor, usable: Tensor, blocks: Tensor, least_rows: int) -> dict[str, Tensor] | None:
+    """The state that recognises rows near the training rows in the `usable` columns, if distances can."""
+    if not usable.any():
+        return None
+    scaler = Scaler.of(x[:, usable])
+    standardised = scaler.apply(x[:, usable], torch.float64)
+    # A column counts the more, the less it changes from one row of a block to the next.
+    steps = standardised[blocks.argsort(stable=True)].diff(dim=0)[blocks.sort().values.diff() == 0]
+    if not len(steps):
+        return None
+    count = min(_MAX_COLUMNS, standardised.shape[1])
+    spreads, columns = steps.square().mean(0).clamp_min(1e-4).topk(count, largest=False)
+    rows = permutation(len(x))[:_MAX_ROWS]
+    points, blocks = standardised[rows][:, columns] / spreads, blocks[rows]
+    parts = partition(points, _MAX_CENTROIDS, least_rows, blocks)
+    if not 1 < int(parts.max()) < 2 * _MAX_CENTROIDS:
+        return None
+    centroids = part_means(points, parts)
+    limits = _choose_limits(*_nearest_distances(points, centroids, parts, blocks))
+    if limits is None:
+        return None
+    return {
+        "used": usable.nonzero()[columns, 0],
+        "mean": scaler.mean[columns],
+        "scale": scaler.scale[columns] * spreads,
+        "centroids": centroids,
+        "limits": limits,
+    }
 
 
-def name_hashes(names: Iterable[Any], subjects: int) -> Tensor:
-    """Of groups' names, however a file spells them. This is part of the checkpoint format."""
-    digests = (hashlib.sha256(label_of(name).encode(errors="replace")).hexdigest() for name in names)
-    return torch.tensor(
-        [int(each, 16) % (_HASHES_PER_SUBJECT * subjects) for each in digests], dtype=torch.long
-    )
+def _nearest_distances(
+    points: Tensor, centroids: Tensor, parts: Tensor, blocks: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Sample rows' distances to the nearest centroid: as known rows, and with their blocks held out."""
+    folds = Split(blocks, blocks, blocks=blocks).folds(_FOLDS)
+    rows = (parts >= 0).nonzero()[:_MAX_CENTROIDS, 0]
+    distances, own = torch.cdist(points[rows], centroids), parts[rows, None]
+    # As if the row had no part in its own centroid.
+    sizes = parts[parts >= 0].bincount()[own]
+    left_out = (distances.gather(1, own) * sizes / (sizes - 1)).where(sizes > 1, torch.inf)
+    is_held_out = folds[rows, None] == part_means(folds[:, None], parts).T
+    return distances.scatter(1, own, left_out).amin(1), distances.masked_fill(is_held_out, torch.inf).amin(1)
+
+
+def _choose_limits(known: Tensor, new: Tensor) -> Tensor | None:
+    """The distances up to which a row is likely and sure to be known, or None if the two kinds overlap."""
+    known = known.sort().values
+    recall = torch.arange(1, len(known) + 1) / len(known)
+    false_positive_rate = torch.searchsorted(new.sort().values, known, right=True) / len(new)
+    if (recall - false_positive_rate).max() < _MIN_SEPARATION:
+        return None
+    likely = known[(recall - _COST_OF_FALSE_LIKELY * false_positive_rate).argmax()]
+    sure = likely.minimum(new.quantile(_MAX_FALSE_SURE, interpolation="lower"))
+    return torch.stack([likely, sure]) * (1 + 1e-6)
 
 
 @dataclass(frozen=True)
@@ -326,6 +316,13 @@ class Router:
         if self.recogniser is not None:
             levels[levels < 0] = self.recogniser(inputs[levels < 0].cpu())
         return levels.clamp_min(NEW)
+
+
+def name_hashes(names: Iterable[Any], subjects: int) -> Tensor:
+    """Of groups' names, however a file spells them. This is part of the checkpoint format."""
+    digests = (hashlib.sha256(label_of(name).encode(errors="replace")).hexdigest() for name in names)
+    hashes = [int(each, 16) % (_HASHES_PER_SUBJECT * subjects) for each in digests]
+    return torch.tensor(hashes, dtype=torch.long)
 
 
 class RoutedModel(nn.Module):

@@ -45,16 +45,6 @@ def restore_model(checkpoint: Checkpoint, dtype: torch.dtype, given: Any, trust:
     return model
 
 
-def require_trust(config: Any, trust: bool, what: str, alternative: str = "") -> None:
-    """Refuse a stored config with a `_target_`, which could call anything that is installed."""
-    named = dict.fromkeys(targets_in(config))
-    if named and trust is not True:  # `is`, because the text "false" would count as true.
-        raise KernwerkError(
-            f"This run's {what} would import and call {', '.join(map(repr, named))}. If you trust the file, "
-            f"use load(run, trust=True), or trust=true on the command line.{alternative}"
-        )
-
-
 def _stored_factory(checkpoint: Checkpoint, trust: bool) -> ModelFactory:
     config = checkpoint["config"]["model"]
     for name in objects_in(config):
@@ -70,19 +60,14 @@ def _stored_factory(checkpoint: Checkpoint, trust: bool) -> ModelFactory:
         raise KernwerkError(f"This run needs these packages installed: {needed}. {error}") from error
 
 
-class StackedModel(Model):
-    """A weighted mean of modules. For classes they give probabilities, and it gives their logarithms."""
-
-    weights: Tensor
-
-    def __init__(self, shape: Shape, members: Sequence[nn.Module], weights: Tensor) -> None:
-        super().__init__(shape)
-        self.members = nn.ModuleList(members)
-        self.register_buffer("weights", weights.clone())
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        mean = torch.stack([member(inputs.double()) for member in self.members], -1) @ self.weights
-        return (mean.clamp_min(1e-30).log() if self.shape.classification else mean).to(inputs.dtype)
+def require_trust(config: Any, trust: bool, what: str, alternative: str = "") -> None:
+    """Refuse a stored config with a `_target_`, which could call anything that is installed."""
+    named = dict.fromkeys(targets_in(config))
+    if named and trust is not True:  # `is`, because the text "false" would count as true.
+        raise KernwerkError(
+            f"This run's {what} would import and call {', '.join(map(repr, named))}. If you trust the file, "
+            f"use load(run, trust=True), or trust=true on the command line.{alternative}"
+        )
 
 
 class CorrectedModel(Model):
@@ -105,50 +90,6 @@ class CorrectedModel(Model):
     def for_export(self) -> nn.Module:
         self.model = cast(Model, self.model.for_export())
         return self
-
-
-def relative_scaler(own: Scaler, stack: Scaler) -> Scaler:
-    """A member's scaler, for values that the stack has standardised. An ignored input has the scale ∞."""
-    scale = (own.scale / stack.scale).where(own.scale.isfinite(), own.scale)
-    return Scaler((own.mean - stack.mean) / stack.scale, scale)
-
-
-def stack_checkpoints(members: Sequence[Mapping[str, Any]], weights: Any) -> dict[str, Any]:
-    """The checkpoint of the members' weighted mean."""
-    weights = as_tensor(weights, "weights").detach().to("cpu", torch.float64).reshape(-1)
-    if not (len(weights) == len(members) > 0 and (weights >= 0).all() and abs(weights.sum() - 1) < 1e-6):
-        raise KernwerkError(
-            "A stack needs a weight for each member. None may be negative, and they sum to 1."
-        )
-    first = members[0]
-    if any(each[key] != first[key] for each in members for key in ("shape", "encoding", "images")):
-        raise KernwerkError("The members of a stack must have the same columns and targets. Fit them alike.")
-    means = [Scaler(**each["targets"]).undo(each["mean_output"] + each["offset"]) for each in members]
-    ranges = [each["range"] for each in members if each["range"] is not None]
-    # The least scale, so that the stack ignores an input only if all members do.
-    input_scale = reduce(torch.minimum, (each["inputs"]["scale"] for each in members))
-    content = {key: first[key] for key in _SHARED_KEYS} | {
-        "members": [
-            {key: value for key, value in each.items() if key not in ("intervals", "known")}
-            for each in members
-        ],
-        "weights": weights,
-        "inputs": first["inputs"] | {"scale": input_scale},
-        "model": {},
-        "config": {"model": {"_name_": _STACK, "members": [each["config"]["model"] for each in members]}},
-        "packages": sorted({name for each in members for name in each["packages"]}),
-        "range": torch.stack(torch.cat(ranges).aminmax(dim=0)) if ranges else None,
-        "offset": torch.zeros_like(first["offset"]),
-        "mean_output": Scaler(**first["targets"]).apply(weights @ torch.stack(means), torch.float64),
-    }
-    if first["shape"]["classification"]:  # The stack gives log probabilities, which are logits already.
-        content["calibration"] = {
-            "slopes": weights.new_tensor([1, 0]),
-            "shift": torch.zeros_like(first["offset"]),
-            "rows": "members",
-            "trusted": all(each.get("calibration", {}).get("trusted") for each in members),
-        }
-    return content
 
 
 class ScaledModel(nn.Module):
@@ -207,3 +148,62 @@ def _traceable(model: Model) -> nn.Module:
             del kernel.fitted
             kernel.fitted = True  # type: ignore[assignment]
     return module
+
+
+class StackedModel(Model):
+    """A weighted mean of modules. For classes they give probabilities, and it gives their logarithms."""
+
+    weights: Tensor
+
+    def __init__(self, shape: Shape, members: Sequence[nn.Module], weights: Tensor) -> None:
+        super().__init__(shape)
+        self.members = nn.ModuleList(members)
+        self.register_buffer("weights", weights.clone())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        mean = torch.stack([member(inputs.double()) for member in self.members], -1) @ self.weights
+        return (mean.clamp_min(1e-30).log() if self.shape.classification else mean).to(inputs.dtype)
+
+
+def stack_checkpoints(members: Sequence[Mapping[str, Any]], weights: Any) -> dict[str, Any]:
+    """The checkpoint of the members' weighted mean."""
+    weights = as_tensor(weights, "weights").detach().to("cpu", torch.float64).reshape(-1)
+    if not (len(weights) == len(members) > 0 and (weights >= 0).all() and abs(weights.sum() - 1) < 1e-6):
+        raise KernwerkError(
+            "A stack needs a weight for each member. None may be negative, and they sum to 1."
+        )
+    first = members[0]
+    if any(each[key] != first[key] for each in members for key in ("shape", "encoding", "images")):
+        raise KernwerkError("The members of a stack must have the same columns and targets. Fit them alike.")
+    means = [Scaler(**each["targets"]).undo(each["mean_output"] + each["offset"]) for each in members]
+    ranges = [each["range"] for each in members if each["range"] is not None]
+    # The least scale, so that the stack ignores an input only if all members do.
+    input_scale = reduce(torch.minimum, (each["inputs"]["scale"] for each in members))
+    content = {key: first[key] for key in _SHARED_KEYS} | {
+        "members": [
+            {key: value for key, value in each.items() if key not in ("intervals", "known")}
+            for each in members
+        ],
+        "weights": weights,
+        "inputs": first["inputs"] | {"scale": input_scale},
+        "model": {},
+        "config": {"model": {"_name_": _STACK, "members": [each["config"]["model"] for each in members]}},
+        "packages": sorted({name for each in members for name in each["packages"]}),
+        "range": torch.stack(torch.cat(ranges).aminmax(dim=0)) if ranges else None,
+        "offset": torch.zeros_like(first["offset"]),
+        "mean_output": Scaler(**first["targets"]).apply(weights @ torch.stack(means), torch.float64),
+    }
+    if first["shape"]["classification"]:  # The stack gives log probabilities, which are logits already.
+        content["calibration"] = {
+            "slopes": weights.new_tensor([1, 0]),
+            "shift": torch.zeros_like(first["offset"]),
+            "rows": "members",
+            "trusted": all(each.get("calibration", {}).get("trusted") for each in members),
+        }
+    return content
+
+
+def relative_scaler(own: Scaler, stack: Scaler) -> Scaler:
+    """A member's scaler, for values that the stack has standardised. An ignored input has the scale ∞."""
+    scale = (own.scale / stack.scale).where(own.scale.isfinite(), own.scale)
+    return Scaler((own.mean - stack.mean) / stack.scale, scale)

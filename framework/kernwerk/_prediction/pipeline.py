@@ -34,7 +34,7 @@ from kernwerk._prediction.modules import (
 )
 from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import Checkpoint
-from kernwerk._storage.upgrade import upgrade_model
+from kernwerk._storage.upgrade import input_range, upgrade_model
 from kernwerk._tables import Reading, numeric_columns
 from kernwerk._tables.context import checked
 from kernwerk._tables.encoding import Encoding, encoding_from_dict, has_codes, levels_of
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 #: Labelled rows give a regression's distribution if they are enough for intervals of this level.
 USUAL_LEVEL = 0.9
 
-DTYPES = {"float32": torch.float32, "float64": torch.float64}
+_DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 # New samples from the training distribution often exceed its range slightly, by up to this fraction.
 _RANGE_MARGIN = 0.05
@@ -73,7 +73,7 @@ class Pipeline:
 
     def __init__(self, checkpoint: Checkpoint, model: Any, trust: bool) -> None:
         self.checkpoint, self.trust = checkpoint, trust
-        self.shape, self.dtype = Shape(**checkpoint["shape"]), DTYPES[checkpoint["dtype"]]
+        self.shape, self.dtype = Shape(**checkpoint["shape"]), _DTYPES[checkpoint["dtype"]]
         self.input_scaler = Scaler(**checkpoint["inputs"])
         self.target_scaler = Scaler(**checkpoint["targets"])
         encoding = encoding_from_dict(checkpoint["encoding"]) if checkpoint["encoding"] else None
@@ -149,6 +149,22 @@ class Pipeline:
         matrix = self.model.interpolation(at).to("cpu", torch.float64)
         curves = (self.outputs(inputs) + self.offset) @ matrix
         return curves * self.target_scaler.scale[0] + self.target_scaler.mean[0]
+
+    def outside_range(self, rows: Any) -> pd.DataFrame:
+        """As `Predictor.outside_range` describes."""
+        import pandas as pd
+
+        if self.shape.columns is None:
+            raise KernwerkError("This model takes images, and keeps no range of their values.")
+        encoding = self.reader.encoding or Encoding(())
+        column_ending_at = {span.stop - 1: name for name, span in encoding.spans.items()}
+        dates = {place: column_ending_at[place] for place in encoding.times}
+        inputs, (low, high) = self.reader.encode(rows), input_range(self.checkpoint)
+        margin = _RANGE_MARGIN * (high - low)
+        margin[list(dates)] = _DATE_MARGIN * (high - low)[list(dates)]
+        outside = pd.DataFrame(((inputs < low - margin) | (inputs > high + margin)).numpy())
+        outside.columns = [dates.get(place, name) for place, name in enumerate(self.shape.columns)]
+        return outside.loc[:, outside.columns.isin(self.reader.columns)]
 
     def require_calibration(self) -> Calibration:
         """A classifier's calibration, with a warning if it may be too confident."""
@@ -297,19 +313,10 @@ def describe_preprocessing(
     images: ImagePreprocessing | None = None,
 ) -> dict[str, Any]:
     """The checkpoint's entries that `Predictor` rebuilds the preprocessing from."""
-    names = {value: name for name, value in DTYPES.items()}
     return {
         "shape": asdict(shape),
         "inputs": asdict(inputs),
         "targets": asdict(targets),
-        "dtype": names[dtype],
+        "dtype": str(dtype).removeprefix("torch."),
         "images": images and to_primitives(asdict(images)),
     }
-
-
-def is_outside_range(inputs: Tensor, limits: Tensor, times: list[int]) -> Tensor:
-    """For each of the (n, d) encoded inputs, given their (2, d) range. Those at `times` are elapsed times."""
-    low, high = limits
-    margin = _RANGE_MARGIN * (high - low)
-    margin[times] = _DATE_MARGIN * (high - low)[times]
-    return (inputs < low - margin) | (inputs > high + margin)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -30,10 +30,10 @@ from kernwerk._prediction.intervals import (
 )
 from kernwerk._prediction.known import KnownRows, RoutedModel
 from kernwerk._prediction.modules import stack_checkpoints
-from kernwerk._prediction.pipeline import USUAL_LEVEL, EncodedRows, Pipeline, is_outside_range
+from kernwerk._prediction.pipeline import USUAL_LEVEL, EncodedRows, Pipeline
 from kernwerk._storage.checkpoint import Checkpoint, KnownEntry, read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
-from kernwerk._storage.upgrade import input_range, upgrade_model
+from kernwerk._storage.upgrade import upgrade_model
 from kernwerk._tables.encoding import Encoding
 from kernwerk.utils import validate_settings, warn
 
@@ -48,7 +48,7 @@ def load(
     trust: bool = False,
     model: nn.Module | Callable[..., nn.Module] | None = None,
 ) -> Predictor:
-    """Load a run's model. Nothing that the file names is imported, unless you trust it.
+    """Load a run's model with its preprocessing. Nothing that the file names is imported, unless trusted.
 
     Args:
         run: A run folder, or a checkpoint file.
@@ -57,9 +57,6 @@ def load(
         trust: Whether to import and call the stored config's `_target_`s, which can run any code.
         model: A module to load the weights into, in place, or a function that makes one. The stored config's
             model is then not built.
-
-    Returns:
-        The model with its preprocessing.
 
     Raises:
         KernwerkError: If there is no readable checkpoint, or its model needs `trust` or `model`.
@@ -76,13 +73,8 @@ def load(
 class Predictor:
     """A trained model with its preprocessing, which predicts in the data's original units and labels.
 
-    `load` and `fit` return one.
-
-    Args:
-        checkpoint: The content of a checkpoint file.
-        device: Where to predict, as in `load`.
-        trust: Whether to import and call the stored config's `_target_`s, which can run any code.
-        model: A module to load the weights into, or a function that makes one, as in `load`.
+    `load` and `fit` return one. The constructor takes the content of a checkpoint file, and the options of
+    `load`. `adapt`, `calibrate` and `set_target_mean` change the predictor in place, and return it.
 
     Attributes:
         config: The run's config.
@@ -282,17 +274,7 @@ class Predictor:
         Raises:
             KernwerkError: If the model's inputs are not named columns.
         """
-        import pandas as pd
-
-        if self.shape.columns is None:
-            raise KernwerkError("This model takes images, and keeps no range of their values.")
-        encoding = self.encoding or Encoding(())
-        column_ending_at = {span.stop - 1: name for name, span in encoding.spans.items()}
-        dates = {place: column_ending_at[place] for place in encoding.times}
-        inputs, limits = self._pipeline.reader.encode(rows), input_range(self._pipeline.checkpoint)
-        outside = pd.DataFrame(is_outside_range(inputs, limits, list(dates)).numpy())
-        outside.columns = [dates.get(place, name) for place, name in enumerate(self.shape.columns)]
-        return outside.loc[:, outside.columns.isin(self.columns)]
+        return self._pipeline.outside_range(rows)
 
     def adapt(self, rows: Any, targets: Any = None) -> Self:
         """Correct the predictions for a new site from a few of its labelled rows, and recalibrate on those.
@@ -303,9 +285,6 @@ class Predictor:
         Args:
             rows: The labelled samples, as in `predict`. They should be spread over the new site at random.
             targets: Their targets, shaped as the result of `predict`. By default the table's target columns.
-
-        Returns:
-            The predictor itself.
 
         Raises:
             KernwerkError: If the targets are not found, or a numeric one has fewer than 3 values.
@@ -322,9 +301,6 @@ class Predictor:
             held_out: (n, outputs): each row's scores, or for classes its probabilities, from a fit without
                 it. NaN where it was never held out.
             groups: (n,) integers, if whole groups were held out.
-
-        Returns:
-            The predictor itself.
         """
         arguments = pair_rows(rows=rows, targets=targets, held_out=held_out, groups=groups)
         return self._replace_checkpoint(calibrate_on_held_out(self._pipeline, *arguments))
@@ -340,9 +316,6 @@ class Predictor:
                 pandas Series is matched to the outputs by its labels.
             rows: The samples whose predictions should have that mean, as in `predict`. With None, the new
                 inputs are assumed to be distributed like the training inputs.
-
-        Returns:
-            The predictor itself.
         """
         return self._replace_checkpoint(match_target_mean(self._pipeline, mean, rows))
 
@@ -382,6 +355,7 @@ class Predictor:
     def _replace_checkpoint(self, checkpoint: Checkpoint) -> Self:
         """Take over changes for rows from elsewhere. The model for known rows lacks them, so it goes."""
         checkpoint.pop("known", None)
+        self._pipeline = copy(self._pipeline)  # A shallow copy of this predictor keeps the old one.
         self._pipeline.checkpoint, self.known = checkpoint, None
         return self
 

@@ -134,7 +134,7 @@ class Predict(Task):
             if str(error).startswith(str(Path(path).expanduser())):
                 raise
             raise KernwerkError(f"{path}: {error}") from error
-        adaptation = pipeline.checkpoint["adaptation"]
+        adaptation = pipeline_of(predictor).checkpoint["adaptation"]
         metrics: dict[str, float] = {"adapt/rows": adaptation["rows"]}
         note = f"Adapted to {adaptation['rows']:,} labelled rows."
         if "error_after" in adaptation:
@@ -223,9 +223,8 @@ def _predict_classes(predictor: Predictor, rows: EncodedRows | list[str], level:
         return {"predicted_class": predictor.predict(rows)}
     columns = {f"probability_{name}": values for name, values in zip(classes, probabilities.T, strict=True)}
     if sets is not None:
-        columns[_SET] = np.array(
-            [json.dumps(list(compress(classes, row)), ensure_ascii=False) for row in sets]
-        )
+        labels = [list(compress(classes, row)) for row in sets]
+        columns[_SET] = np.array([json.dumps(each, ensure_ascii=False) for each in labels])
     return columns | {"predicted_class": np.asarray(classes)[probabilities.argmax(1)]}
 
 

@@ -114,14 +114,26 @@ def is_plain(value: Any) -> bool:
     return value is None or type(value) in _PLAIN
 
 
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read a checkpoint file, or that of a run folder, in the format in which it was stored."""
+    file = path / CHECKPOINT if path.is_dir() else path
+    if not file.is_file():
+        raise KernwerkError(f"There is no checkpoint at {file}. Give the folder of a training run.")
+    try:
+        content = read_tensors(file)
+    except KernwerkError as error:
+        raise KernwerkError(
+            f"{file} is damaged, or is no Kernwerk checkpoint. Copy it again from its source, or train anew."
+        ) from error
+    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
+        raise KernwerkError(f"{file} is no Kernwerk checkpoint.")
+    if content["format_version"] > FORMAT_VERSION:
+        raise KernwerkError(f"{file} has format {content['format_version']}. Upgrade Kernwerk to open it.")
+    return content
+
+
 def read_tensors(path: str | Path) -> Any:
     """Read a file of `torch.save` onto the CPU. Its checksums are verified, which `torch.load` does not do.
-
-    Args:
-        path: The file.
-
-    Returns:
-        Its content.
 
     Raises:
         KernwerkError: If the file is damaged, or holds more than tensors and primitives.
@@ -140,28 +152,10 @@ def read_tensors(path: str | Path) -> Any:
 
 def _verify(archive: zipfile.ZipFile) -> None:
     for entry in archive.infolist():
-        if (
-            entry.external_attr & _ZIP_FOLDER_FLAG and entry.file_size
-        ):  # torch would leave its tensor unfilled.
+        # torch would leave such an entry's tensor unfilled.
+        if entry.external_attr & _ZIP_FOLDER_FLAG and entry.file_size:
             raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
         if entry.CRC:  # torch can be told to write none.
             with archive.open(entry) as member:
                 while member.read(_BLOCK_BYTES):  # The last read compares the checksum.
                     pass
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    file = path / CHECKPOINT if path.is_dir() else path
-    if not file.is_file():
-        raise KernwerkError(f"There is no checkpoint at {file}. Give the folder of a training run.")
-    try:
-        content = read_tensors(file)
-    except KernwerkError as error:
-        raise KernwerkError(
-            f"{file} is damaged, or is no Kernwerk checkpoint. Copy it again from its source, or train anew."
-        ) from error
-    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
-        raise KernwerkError(f"{file} is no Kernwerk checkpoint.")
-    if content["format_version"] > FORMAT_VERSION:
-        raise KernwerkError(f"{file} has format {content['format_version']}. Upgrade Kernwerk to open it.")
-    return content

@@ -1,5 +1,5 @@
 import json
-from copy import deepcopy
+from copy import copy, deepcopy
 
 import numpy as np
 import pandas as pd
@@ -79,7 +79,7 @@ def test_five_rows_correct_an_offset_and_more_correct_a_new_relation(model):
         return 8 + 3 * frame["b"]
 
     new = site(1000, 1, change)
-    few, many = (error(deepcopy(model).adapt(site(count, 2, change)), new) for count in (5, 100))
+    few, many = (error(copy(model).adapt(site(count, 2, change)), new) for count in (5, 100))
     assert error(model, new) > 70
     assert few < 20
     assert many < 1.4
