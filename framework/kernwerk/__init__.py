@@ -29,8 +29,8 @@ from kernwerk._registry.hooks import hookimpl
 from kernwerk._storage.checkpoint import read_tensors
 from kernwerk._storage.writing import write_csv
 from kernwerk._tables import Reading, class_indices, find_columns, numeric_columns, read_table
-from kernwerk._tables.columns import group_columns, row_number_columns
-from kernwerk._tables.encoding import Encoding, id_columns, label_of
+from kernwerk._tables.columns import group_columns, id_columns
+from kernwerk._tables.encoding import Encoding, label_of
 from kernwerk._tables.reading import parse_dates
 from kernwerk._training.fitting import fit
 
@@ -93,6 +93,5 @@ __all__ = [
     "read_table",
     "read_tensors",
     "register",
-    "row_number_columns",
     "write_csv",
 ]

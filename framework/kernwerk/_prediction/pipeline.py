@@ -36,7 +36,6 @@ from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import Checkpoint
 from kernwerk._storage.upgrade import input_range, upgrade_model
 from kernwerk._tables import Reading, numeric_columns
-from kernwerk._tables.context import checked
 from kernwerk._tables.encoding import Encoding, encoding_from_dict, has_codes, levels_of
 from kernwerk.utils import warn
 
@@ -251,9 +250,9 @@ class RowReader:
         if self.columns is None:
             raise KernwerkError("This model takes images or arrays, and no table. Give predict an array.")
         encoding = self.encoding or Encoding(())
-        options = checked(Reading(**{**how, "missing": [how.get("missing"), *encoding.missing]}))
+        options = Reading(**{**how, "missing": [how.get("missing"), *encoding.missing]})
         inputs = dict.fromkeys([*self.columns, *targets], ()) | levels_of(encoding)
-        return read(Path(path).expanduser(), options, encoding.categorical, encoding.habits, inputs)
+        return read(path, options, encoding.categorical, encoding.habits, inputs)
 
     def map(self, function: Callable[[Tensor], Tensor], rows: Any) -> Tensor:
         """Apply a function of encoded inputs to anything that `predict` takes."""

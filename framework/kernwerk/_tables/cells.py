@@ -1,4 +1,4 @@
-"""A table's cells before they have a type, and their possible readings as numbers and dates."""
+"""A table's cells before they have a type: their patterns, and their readings as numbers and dates."""
 
 import re
 import sys
@@ -8,54 +8,239 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernwerk._tables.context import (
-    AMBIGUOUS_NUMBER,
-    BOOLEANS,
-    DATE,
-    DURATION,
-    FLAGGED,
-    MISSING,
-    MONTHS,
-    NUMBER_CLEANUP,
-    PERIOD,
-    PLACEHOLDER,
-    SPACES,
-    STORED_DURATION,
-    STORED_PERCENT,
-    UNIT_SIGN,
-    ZONES,
-    ColumnFormat,
-    kind_of,
-    number_pattern,
+from kernwerk._tables.context import AMBIGUOUS_NUMBER, OTHER_MARK, ColumnFormat
+
+#: These mean "missing" in every column. So does NA, except among other two-letter codes.
+_MISSING = frozenset(
+    "|?|N/A|n/a|NaN|nan|NULL|null|<NA>|NaT|\\N|#N/A|#NV|#DIV/0!|#VALUE!|#REF!|#NUM!|#NAME?|#NULL!".split("|")  # noqa: SIM905
+)
+#: These mean "missing" among numbers and dates, but may be a category among words.
+PLACEHOLDER = (
+    r"(?i)[-–—.*_?:/…]+|#?n[./]? ?[ad]\.?|-?nan|null|none|nil|missing|unknown|k\. ?a\.|#[a-z/0]+[!?]"
+)
+BOOLEANS = {
+    "true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False,
+    "verdadero": True, "falso": False,
+}  # fmt: skip
+#: These mean "as in the row above".
+DITTOS = frozenset(['"', "“", "”", "„", "〃", '-"-', "-„-"])
+#: The start of a comment, but not of #N/A or of a name such as "# of rooms".
+COMMENT = r"#(?![A-Z/0]+[!?]?$| (?i:of) )|//|```"
+
+_SPACES = " \u00a0\u202f\u2009"
+#: How a workbook's cell in percent format is written, to tell it from text with a % sign.
+STORED_PERCENT = "%%"
+_CURRENCY = r"(?:[€£¥₹₩₽]|(?:US|R|A|C)?\$|EUR|USD|GBP|CHF)"
+_UNIT_SIGN = f"(?:%%?|‰|{_CURRENCY})"
+#: A number with a detection limit's sign or a statistician's flag.
+FLAGGED = r"[<>≤≥] ?[0-9.,]+|[-0-9.,:]+ [a-z]{1,3}"
+
+_MONTH_NAMES = (
+    "january januar jänner janvier enero ene", "february februar février febrero",
+    "march märz mrz mars marzo", "april avril abril", "may mai mayo", "june juni juin junio",
+    "july juli juillet julio", "august août agosto", "september septembre septiembre",
+    "october oktober octobre octubre", "november novembre noviembre",
+    "december dezember décembre diciembre",
+)  # fmt: skip
+_MONTHS = {
+    name[:length]: number
+    for number, names in enumerate(_MONTH_NAMES, 1)
+    for name in names.split()
+    for length in (3, 4, None)
+    if name[:length] != "jui"
+}
+_MONTH = f"(?:{'|'.join(_MONTHS)})\\.?"
+_DAY = r"[0-9]{1,2}(?:st|nd|rd|th|\.)?"
+_YEAR = r"(?:[0-9]{4}|[0-9]{2})"
+#: Months, quarters and weeks, which stand for their first day.
+PERIOD = (
+    r"(?:1[6-9]|2[01])[0-9]{2}(?:[-/](?:0[1-9]|1[0-2])|[- ]?(?:m[01]?[0-9]|q[1-4]|w[0-5]?[0-9]))"
+    r"|(?:q[1-4][-/ ]|(?:0?[1-9]|1[0-2])/)(?:1[6-9]|2[01])[0-9]{2}"
+)
+#: Hours from UTC. IST is left out, as it names three zones.
+_ZONES = {
+    "Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "MEZ": 1, "MESZ": 2,
+    "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13,
+    "EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7,
+}  # fmt: skip
+_HALF_DAY = rf"[{_SPACES}]?[ap](?:m|\. ?m\.)"
+DATE = (
+    r"(?i)(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+    rf"(?P<day>[0-9]{{4}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}|[0-9]{{1,2}}[-/][0-9]{{1,2}}[-/]{_YEAR}"
+    r"|[0-9]{1,2}\. ?[0-9]{1,2}\. ?[0-9]{4}|[0-9]{2}\.[0-9]{2}\.[0-9]{2}"
+    rf"|{_DAY}[-/ ]?{_MONTH}[-/, ]*{_YEAR}|{_MONTH}[-/ ]{_DAY}[-/, ]+{_YEAR}"
+    rf"|[0-9]{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}|{_MONTH}[- ][0-9]{{4}}|{PERIOD})"
+    rf"(?:(?:T|,? +)(?P<time>[0-9]{{1,2}}(?:[:.][0-9]{{2}}){{1,2}}(?:[.,][0-9]+)?(?:{_HALF_DAY})?"
+    rf"|[0-9]{{1,2}}{_HALF_DAY}|[0-9]{{2}})"
+    rf" ?(?P<zone>(?:UTC|GMT)?[-+][01]?[0-9](?::?[0-9]{{2}})?|{'|'.join(_ZONES)})?)?"
+)
+#: Ends a workbook's duration, to tell it from a time of day. It is invisible.
+STORED_DURATION = "\u2060"
+#: As spreadsheets, Python and pandas write it.
+DURATION = (
+    r"(?:(?P<days>-?[0-9]{1,5}) days?,? ?)?(?:(?P<sign>[-+]?)(?P<hours>[0-9]{1,6}):(?P<minutes>[0-5][0-9])"
+    rf":(?P<seconds>[0-5][0-9](?:\.[0-9]+)?))?{STORED_DURATION}?"
 )
 
-PROBED_CELLS = 50
-OTHER_MARK = {".": ",", ",": "."}
+#: Replacements that leave a number with its sign in front, and with nothing around it.
+_NUMBER_CLEANUP = (
+    ("[−–]", "-"),
+    (f"[{_SPACES}]", " "),
+    ("’", "'"),
+    (f"^(?:{_CURRENCY} *-|- *{_CURRENCY})$", "0"),  # Zero, in accounting format.
+    (f" ?{_UNIT_SIGN} ?", ""),
+    (r"^\(([0-9.,' ]+)\)$", r"-\1"),
+    (r"^([0-9.,' ]+)-$", r"-\1"),
+)
+_PLACEHOLDER, _DATE = re.compile(PLACEHOLDER), re.compile(DATE)
+_TIME = re.compile(rf"(?i)\d\d?[:.]\d\d([:.]\d\d(\.\d+)?)?({_HALF_DAY})?|(?=.*:){DURATION}")
 
+PROBED_CELLS = 50
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
 _ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ](?:[01][0-9]|2[0-3])(?::[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?)?)?"
+_TIME_OF_DAY = "([01]?[0-9]|2[0-4]):[0-9:.]*"
 _PIVOT = 69  # As in POSIX: 68 is 2068, and 69 is 1969.
 _TELLING_DAYS = 7  # So many are in order by chance once in 2,520 times.
 
 TEXT = pa.large_string()
 _MAX_LABELS = 10_000  # More are identifiers or free text.
 
-
-def matches(cells: pa.Array, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(cells, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)
+Kind = Literal["empty", "missing", "number", "date", "word"]
 
 
-def among(cells: pa.Array, words: Collection[str]) -> np.ndarray:
-    return pc.is_in(cells, pa.array([*words], cells.type)).to_numpy(zero_copy_only=False)
+@dataclass
+class RawTable:
+    names: list[str]
+    #: Arrow text, or pandas columns from a format that has types.
+    columns: list[Any]
+    #: Each row's line in the file.
+    lines: np.ndarray
+    has_header: bool = True
+
+
+@dataclass
+class TypedColumn:
+    """A column that has its type, and how it was read."""
+
+    cells: pd.Series
+    format: ColumnFormat
+    #: For plain numbers, which get their type at once: their text, and the spellings of their missing cells.
+    written: pa.Array | None = None
+    gaps: Collection[str] = ()
+
+
+class TextColumn:
+    """A column of text, of which each distinct cell is looked at once.
+
+    `distinct[rows]` are the cells. Of the distinct ones, `absent` marks those that are missing in any column,
+    and `present` those that are not missing among numbers or dates either; these are the `values`.
+    """
+
+    def __init__(self, written: pa.Array, codes: set[str], kind: str | None = None, was_text: bool = False):
+        encoded = pa.chunked_array(written.cast(TEXT)).combine_chunks().dictionary_encode()
+        self.written, self._kind = written, kind
+        self.rows, self.distinct = encoded.indices.to_numpy(), encoded.dictionary
+        self.absent, is_na = among(self.distinct, _MISSING | codes), among(self.distinct, ["NA"])
+        if is_na.any() and not was_text:
+            others = self.distinct.filter(~self.absent & ~is_na)
+            if not (matches(others, "[A-Z]{2}|[A-Z]{4}").all() and matches(others, "..").any()):
+                self.absent |= is_na
+        self.na_is_label = bool((is_na & ~self.absent).any())
+        self.present = ~self.absent & ~matches(self.distinct, PLACEHOLDER)
+        self.values = self.distinct.filter(self.present)
+        if self._kind == "number":  # Training had 1 and 0.
+            places = pc.index_in(pc.utf8_lower(self.values), pa.array([*BOOLEANS], TEXT))
+            digits = pa.array([f"{truth:d}" for truth in BOOLEANS.values()], TEXT)
+            self.values = pc.coalesce(digits.take(places), self.values)
+
+    @cached_property
+    def numbers(self) -> "NumberCells":
+        return NumberCells(self.values, np.bincount(self.rows, minlength=len(self.distinct))[self.present])
+
+    @cached_property
+    def dates(self) -> "Dates":
+        return Dates(self.values)
+
+    def sorted_orders(self) -> list[str]:
+        """The possible orders of day and month under which the rows rise or fall throughout."""
+        dates, places = self.dates, (self.present.cumsum() - 1)[self.rows[self.present[self.rows]]]
+        days = dates.parts[0].indices.to_numpy()[places]
+        # The dates of a panel start again with each subject. Among enough, their first appearances tell.
+        days = pd.unique(days) if len(dates.days["dmy"]) >= _TELLING_DAYS else days
+        steps = {order: np.diff(dates.days[order][days]).astype(np.int64) for order in dates.orders()}
+        return [order for order, step in steps.items() if (step >= 0).all() or (step <= 0).all()]
+
+    @cached_property
+    def kind(self) -> str:
+        if self._kind or self.absent.all():
+            return self._kind or "number"
+        kinds = {kind_of(cell) for cell in self.values[:PROBED_CELLS].to_pylist()}
+        if kinds == {"date"} and among(pc.utf8_lower(self.values), BOOLEANS).all():
+            return "boolean"
+        if len(self.values) > 1 and all(map(_is_season, self.values[:PROBED_CELLS].to_pylist())):
+            return "text"
+        if kinds == {"date"} and matches(self.values, DURATION).all():
+            return "text" if matches(self.values, _TIME_OF_DAY).all() else "duration"
+        if "date" in kinds and "number" not in kinds and self.dates.orders():
+            return "date"
+        may_be_numbers = "number" in kinds or matches(self.values[:1], "[-０-９．]+").any()
+        return "number" if may_be_numbers and self.numbers.are_most() else "text"
+
+    def unify_labels(self) -> bool:
+        """Give Ulm, ULM and Ulm. their commonest spelling, and say whether there were such labels."""
+        if self._kind or len(self.distinct) > _MAX_LABELS:  # A column that was named as text stays as it is.
+            return False
+        keys = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(self.distinct, "NFKC")), ".")
+        labels = keys.dictionary_encode().indices.to_numpy()
+        labels = np.where(self.absent, len(labels) + np.arange(len(labels)), labels)
+        varies = np.bincount(labels)[labels] > 1
+        if not varies.any() or any(map(_case_matters, self.distinct.filter(varies).to_pylist())):
+            return False
+        usual = pd.Series(np.bincount(self.rows)).groupby(labels).transform("idxmax").to_numpy()
+        self.rows = usual[self.rows]
+        return True
+
+    def gaps(self, kind: str) -> list[str]:
+        """The cells that are missing, in a column of this kind."""
+        return self.distinct.filter(self.absent if kind == "text" else ~self.present).to_pylist()
+
+    def spread(self, values: Any, present: np.ndarray | None = None) -> pd.Series:
+        """A row for each cell, from a value for each distinct cell that is present."""
+        present = self.present if present is None else present
+        places = np.where(present, present.cumsum() - 1, -1)[self.rows]
+        return pd.Series(pd.api.extensions.take(values, places, allow_fill=True))
+
+    def as_text(self, values: pa.Array | None = None) -> TypedColumn:
+        """With `values`, these stand for the cells that are present, and all others are missing."""
+        cells = self.distinct.filter(~self.absent) if values is None else values
+        words = cells.to_numpy(zero_copy_only=False)
+        for index in np.flatnonzero(~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)):
+            words[index] = unicodedata.normalize("NFC", words[index]).removesuffix(STORED_DURATION)
+        return TypedColumn(self.spread(words, ~self.absent if values is None else None), ColumnFormat("text"))
+
+
+Column = TextColumn | TypedColumn
+
+
+def _is_season(cell: str) -> bool:
+    """2009-10 among its like is two years, and no month."""
+    return bool(re.fullmatch(r"\d{4}[-/]\d\d", cell)) and (int(cell[:4]) + 1) % 100 == int(cell[-2:])
+
+
+def _case_matters(label: str) -> bool:
+    """As in the grades a and A, the genotype AaBb, the units mW and MW, and keys such as 5000Gv7qJ."""
+    is_usual = label in (label.lower(), label.upper(), label.title())
+    is_key = len(label) > 5 and " " not in label and bool(re.search(r"(?i)\d[a-z]+\d|\d\d[a-z]{3}", label))
+    return is_key or len(set(label.lower())) == 1 or (len(label) <= 4 and not is_usual)
 
 
 class NumberCells:
@@ -64,13 +249,11 @@ class NumberCells:
     def __init__(self, cells: pa.Array, counts: np.ndarray) -> None:
         self.written, self.counts, self.signs = cells, counts, list[str]()
         if not matches(cells, "[-+]?[0-9.,eE]*[0-9]").all():
-            signs = pc.unique(pc.extract_regex(cells, f"(?P<s>{UNIT_SIGN})").drop_null().field(0))
+            signs = pc.unique(pc.extract_regex(cells, f"(?P<s>{_UNIT_SIGN})").drop_null().field(0))
             self.signs = sorted({sign.replace(STORED_PERCENT, "%") for sign in signs.to_pylist()})
             if pc.any(pc.match_substring_regex(cells, "[０-９]")).as_py():
-                cells = pa.array(
-                    [unicodedata.normalize("NFKC", cell) for cell in cells.to_pylist()], cells.type
-                )
-            for pattern, replacement in NUMBER_CLEANUP:
+                cells = pc.utf8_normalize(cells, "NFKC")
+            for pattern, replacement in _NUMBER_CLEANUP:
                 cells = pc.replace_substring_regex(cells, pattern, replacement)
         self.bare, fits = cells, pc.binary_length(cells).to_numpy() <= sys.float_info.max_10_exp
         #: For each decimal mark, which cells are numbers if it is the one.
@@ -141,14 +324,6 @@ class Dates:
         is_closest = "ymd" in days and all(4 * np.ptp(days["ymd"]) < np.ptp(days[order]) for order in others)
         return ["ymd", *others] if is_closest else others
 
-    def sorting(self, rows: np.ndarray) -> list[str]:
-        """The possible orders under which the rows, as positions among the cells, rise or fall throughout."""
-        days = self.parts[0].indices.to_numpy()[rows]
-        # The dates of a panel start again with each subject. Among enough, their first appearances tell.
-        days = pd.unique(days) if len(self.days["dmy"]) >= _TELLING_DAYS else days
-        steps = {order: np.diff(self.days[order][days]).astype(np.int64) for order in self.orders()}
-        return [order for order, step in steps.items() if (step >= 0).all() or (step <= 0).all()]
-
     def unreadable(self, order: str) -> bool:
         """Whether some cell is a date only in another order."""
         return any((np.isnat(self.days[order]) & ~np.isnat(other)).any() for other in self.days.values())
@@ -163,9 +338,7 @@ class Dates:
     def parse(self, order: str) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
         """The clock's time and its offset from UTC. A day that needs another order gets it."""
         if not self.parts:
-            clock = pd.to_datetime(
-                self.cells.to_numpy(zero_copy_only=False), format="ISO8601", errors="coerce"
-            )
+            clock = pd.to_datetime(np.asarray(self.cells), format="ISO8601", errors="coerce")
             return clock, pd.to_timedelta(np.full(len(clock), np.nan))
         days = self.days[order]
         for other in ("dmy", "mdy"):
@@ -177,22 +350,9 @@ class Dates:
         return pd.DatetimeIndex(days[self.parts[0].indices.to_numpy()] + times), pd.TimedeltaIndex(offsets)
 
 
-def are_durations(cells: pa.Array) -> bool:
-    """Cells that could all be times of day are not."""
-    return bool(matches(cells, DURATION).all() and not matches(cells, "([01]?[0-9]|2[0-4]):[0-9:.]*").all())
-
-
-def durations(cells: pa.Array) -> np.ndarray:
-    parts = pc.extract_regex(cells, f"^{DURATION}$").flatten()
-    is_negative = matches(parts.pop(1), "-")
-    days, hours, minutes, seconds = (pc.utf8_lpad(part, 1, "0").cast("float64").to_numpy() for part in parts)
-    total = 86400 * days + np.where(is_negative, -1, 1) * (3600 * hours + 60 * minutes + seconds)
-    return (total * 1e6).round().astype("timedelta64[us]")
-
-
 def _parse_day(text: str, order: str) -> date | None:
     numbers, letters = re.findall(r"\d+", text), re.findall(r"[^\W\d]+", text.lower())
-    names = [MONTHS[word] for word in letters if word in MONTHS]
+    names = [_MONTHS[word] for word in letters if word in _MONTHS]
     with suppress(ValueError, IndexError):
         if re.fullmatch(f"(?i){PERIOD}", text):
             number, year = map(int, sorted(numbers, key=len))
@@ -222,7 +382,7 @@ def _parse_time(text: str) -> int | None:
 def _parse_offset(text: str) -> int | None:
     if found := re.search(r"([-+])(\d\d?):?(\d\d)?$", text):
         return int(f"{found[1]}{60 * int(found[2]) + int(found[3] or 0)}") * 60 * 10**6
-    return int(ZONES[text.upper()] * 3600) * 10**6 if text else None
+    return int(_ZONES[text.upper()] * 3600) * 10**6 if text else None
 
 
 def _is_even(days: np.ndarray) -> bool:
@@ -230,35 +390,41 @@ def _is_even(days: np.ndarray) -> bool:
     return len(steps) > 2 and steps.max() <= max(4, 1.2 * steps.min()) and steps.min() < 100
 
 
-@dataclass
-class RawTable:
-    names: list[str]
-    #: Arrow text, or pandas columns from a format that has types.
-    columns: list[Any]
-    #: Each row's line in the file.
-    lines: np.ndarray
-    has_header: bool = True
+def as_durations(cells: pa.Array) -> np.ndarray:
+    """`pandas.to_timedelta` is slower, and fails on some of these."""
+    parts = pc.extract_regex(cells, f"^{DURATION}$").flatten()
+    is_negative = matches(parts.pop(1), "-")
+    days, hours, minutes, seconds = (pc.utf8_lpad(part, 1, "0").cast("float64").to_numpy() for part in parts)
+    total = 86400 * days + np.where(is_negative, -1, 1) * (3600 * hours + 60 * minutes + seconds)
+    return (total * 1e6).round().astype("timedelta64[us]")
 
 
-@dataclass
-class TypedColumn:
-    """A column that has its type, and how it was read."""
-
-    cells: pd.Series
-    format: ColumnFormat
-    #: For plain numbers, which get their type at once: their text, and the spellings of their missing cells.
-    written: pa.Array | None = None
-    gaps: Collection[str] = ()
-
-
-def is_bare(cells: pa.Array, above: str = " ") -> bool:
-    """Whether all is ASCII above a character. The bytes tell far sooner than a search of each cell."""
-    data = (np.frombuffer(chunk.buffers()[2] or b"", np.int8) for chunk in getattr(cells, "chunks", [cells]))
-    return all(each.min(initial=127) > ord(above) for each in data)
+@cache
+def number_pattern(decimal: str, thousands: str | None = None) -> str:
+    marks = {",", ".", " ", "'"} - {decimal} if thousands is None else set(thousands)
+    wholes = ["[0-9]+", *(f"[1-9][0-9]{{0,2}}(?:[{mark}][0-9]{{3}})+" for mark in sorted(marks))]
+    if "," in marks:
+        wholes.append("[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}")  # Lakhs and crores.
+    digits = f"(?:(?:{'|'.join(wholes)})(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)"
+    return f"[-+]?(?:{digits}(?:[eE][-+]?[0-9]+)?|[iI]nf(?:inity)?)"
 
 
-def trim(cells: pa.Array) -> pa.Array:
-    return cells if is_bare(cells) else pc.utf8_trim(cells, f"{SPACES}\t\n\0\x1a\u3000\u200b\ufeff")
+_NUMBER = re.compile(f"{number_pattern('.')}|{number_pattern(',')}")
+
+
+def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
+    """Classify a stripped cell. Booleans and times count as "date", meaning a value and not a word."""
+    if _NUMBER.fullmatch(cell):
+        return "number"
+    if not cell.strip(",;"):
+        return "empty"
+    if cell in _MISSING or cell in codes or _PLACEHOLDER.fullmatch(cell):
+        return "missing"
+    if cell.lower() in BOOLEANS or _DATE.fullmatch(cell) or _TIME.fullmatch(cell):
+        return "date"
+    for pattern, replacement in _NUMBER_CLEANUP:
+        cell = re.sub(pattern, replacement, cell)
+    return "number" if _NUMBER.fullmatch(cell) else "word"
 
 
 def format_cell(cell: object, decimal: str = ".") -> str:
@@ -269,102 +435,19 @@ def format_cell(cell: object, decimal: str = ".") -> str:
     return digits.replace(".", decimal)
 
 
-def _is_season(cell: str) -> bool:
-    """2009-10 among its like is two years, and no month."""
-    return bool(re.fullmatch(r"\d{4}[-/]\d\d", cell)) and (int(cell[:4]) + 1) % 100 == int(cell[-2:])
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)
 
 
-def _case_matters(label: str) -> bool:
-    """As in the grades a and A, the genotype AaBb, the units mW and MW, and keys such as 5000Gv7qJ."""
-    is_usual = label in (label.lower(), label.upper(), label.title())
-    is_key = len(label) > 5 and " " not in label and bool(re.search(r"(?i)\d[a-z]+\d|\d\d[a-z]{3}", label))
-    return is_key or len(set(label.lower())) == 1 or (len(label) <= 4 and not is_usual)
+def among(cells: pa.Array, words: Collection[str]) -> np.ndarray:
+    return pc.is_in(cells, pa.array([*words], cells.type)).to_numpy(zero_copy_only=False)
 
 
-class TextColumn:
-    """A column of text, of which each distinct cell is looked at once.
-
-    `distinct[rows]` are the cells. Of the distinct ones, `absent` marks those that are missing in any column,
-    and `present` those that are not missing among numbers or dates either; these are the `values`.
-    """
-
-    def __init__(self, written: pa.Array, codes: set[str], kind: str | None = None, was_text: bool = False):
-        encoded = pa.chunked_array(written.cast(TEXT)).combine_chunks().dictionary_encode()
-        self.written, self._kind = written, kind
-        self.rows, self.distinct = encoded.indices.to_numpy(), encoded.dictionary
-        self.absent, is_na = among(self.distinct, MISSING | codes), among(self.distinct, ["NA"])
-        if is_na.any() and not was_text:
-            others = self.distinct.filter(~self.absent & ~is_na)
-            if not (matches(others, "[A-Z]{2}|[A-Z]{4}").all() and matches(others, "..").any()):
-                self.absent |= is_na
-        self.na_is_label = bool((is_na & ~self.absent).any())
-        self.present = ~self.absent & ~matches(self.distinct, PLACEHOLDER)
-        self.values = self.distinct.filter(self.present)
-        if self._kind == "number":  # Training had 1 and 0.
-            places = pc.index_in(pc.utf8_lower(self.values), pa.array([*BOOLEANS], TEXT))
-            self.values = pc.coalesce(
-                pa.array([f"{truth:d}" for truth in BOOLEANS.values()], TEXT).take(places), self.values
-            )
-
-    @cached_property
-    def numbers(self) -> NumberCells:
-        return NumberCells(self.values, np.bincount(self.rows, minlength=len(self.distinct))[self.present])
-
-    @cached_property
-    def dates(self) -> Dates:
-        return Dates(self.values)
-
-    def sorting(self) -> list[str]:
-        """The possible orders of day and month under which the column is sorted."""
-        return self.dates.sorting((self.present.cumsum() - 1)[self.rows[self.present[self.rows]]])
-
-    @cached_property
-    def kind(self) -> str:
-        if self._kind or self.absent.all():
-            return self._kind or "number"
-        kinds = {kind_of(cell) for cell in self.values[:PROBED_CELLS].to_pylist()}
-        if kinds == {"date"} and among(pc.utf8_lower(self.values), BOOLEANS).all():
-            return "boolean"
-        if len(self.values) > 1 and all(map(_is_season, self.values[:PROBED_CELLS].to_pylist())):
-            return "text"
-        if kinds == {"date"} and are_durations(self.values):
-            return "duration"
-        if "date" in kinds and "number" not in kinds and self.dates.orders():
-            return "date"
-        may_be_numbers = "number" in kinds or matches(self.values[:1], "[-０-９．]+").any()
-        return "number" if may_be_numbers and self.numbers.are_most() else "text"
-
-    def unify_labels(self) -> bool:
-        """Give Ulm, ULM and Ulm. their commonest spelling, and say whether there were such labels."""
-        if self._kind or len(self.distinct) > _MAX_LABELS:  # A column that was named as text stays as it is.
-            return False
-        keys = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(self.distinct, "NFKC")), ".")
-        labels = keys.dictionary_encode().indices.to_numpy()
-        labels = np.where(self.absent, len(labels) + np.arange(len(labels)), labels)
-        varies = np.bincount(labels)[labels] > 1
-        if not varies.any() or any(map(_case_matters, self.distinct.filter(varies).to_pylist())):
-            return False
-        usual = pd.Series(np.bincount(self.rows)).groupby(labels).transform("idxmax").to_numpy()
-        self.rows = usual[self.rows]
-        return True
-
-    def gaps(self, kind: str) -> list[str]:
-        """The cells that are missing, in a column of this kind."""
-        return self.distinct.filter(self.absent if kind == "text" else ~self.present).to_pylist()
-
-    def spread(self, values: Any, present: np.ndarray | None = None) -> pd.Series:
-        """A row for each cell, from a value for each distinct cell that is present."""
-        present = self.present if present is None else present
-        places = np.where(present, present.cumsum() - 1, -1)[self.rows]
-        return pd.Series(pd.api.extensions.take(values, places, allow_fill=True))
-
-    def as_text(self, values: pa.Array | None = None) -> TypedColumn:
-        """With `values`, these stand for the cells that are present, and all others are missing."""
-        cells = self.distinct.filter(~self.absent) if values is None else values
-        words = cells.to_numpy(zero_copy_only=False)
-        for index in np.flatnonzero(~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)):
-            words[index] = unicodedata.normalize("NFC", words[index]).removesuffix(STORED_DURATION)
-        return TypedColumn(self.spread(words, ~self.absent if values is None else None), ColumnFormat("text"))
+def is_bare(cells: pa.Array, above: str = " ") -> bool:
+    """Whether all is ASCII above a character. The bytes tell far sooner than a search of each cell."""
+    data = (np.frombuffer(chunk.buffers()[2] or b"", np.int8) for chunk in getattr(cells, "chunks", [cells]))
+    return all(each.min(initial=127) > ord(above) for each in data)
 
 
-Column = TextColumn | TypedColumn
+def trim(cells: pa.Array) -> pa.Array:
+    return cells if is_bare(cells) else pc.utf8_trim(cells, f"{_SPACES}\t\n\0\x1a\u3000\u200b\ufeff")

@@ -1,10 +1,10 @@
-"""Takes columns out of a table by name, and finds those that only number the rows."""
+"""Takes columns out of a table by name, and finds those that only name or number the rows."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk._arrays import as_plain
+from kernwerk._arrays import as_plain, is_frame
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._tables.context import fold_name
 from kernwerk.utils import as_list
@@ -44,6 +44,8 @@ _CONSECUTIVE_PAIRS = 20
 # In fewer rows, even a column called "number" may differ throughout by chance.
 _MIN_ROWS = 10
 _YEARS = 1700, 2100
+# Text with no more distinct values than this is categories, however few the rows.
+_FEW_LEVELS = 20
 
 
 def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
@@ -176,21 +178,36 @@ def _match_member(label: Any, member: str, names: Sequence[str]) -> list[int]:
     return found
 
 
-def row_number_columns(frame: pd.DataFrame) -> list[str]:
-    """Find the columns that only number the rows. A table that was sorted by its target leaks through them.
+def id_columns(frame: Any, keep: Collection[str] = (), row_numbers: bool = True) -> dict[str, str]:
+    """Find the columns that name the rows and do not describe them, which a model should not see.
 
-    Such a column has another whole number in each row, in any order. Either it is named like an index, or
-    so many of its numbers are consecutive that a measurement would have repeated one. Calendar years, and
-    columns named like a time or a quantity, never count. Nor does a table's only column.
+    Args:
+        frame: The input columns.
+        keep: Columns that the user has asked for, which never count.
+        row_numbers: Whether columns count that have another whole number in each row, and are named like an
+            index or mostly consecutive. A table that was sorted by its target leaks through them. Calendar
+            years, columns named like a time or a quantity, and the only column left never count.
+
+    Returns:
+        For each such column, the reason, in words that follow its name.
 
     Examples:
         >>> import pandas as pd
-        >>> row_number_columns(pd.DataFrame({"customer": range(101, 151), "week": range(50)}))
-        ['customer']
+        >>> id_columns(pd.DataFrame({"customer": range(101, 151), "week": range(50)}))
+        {'customer': 'only numbers the rows'}
     """
-    frame = as_plain(frame)
-    found = [name for name, cells in frame.items() if isinstance(name, str) and _numbers_rows(name, cells)]
-    return found if len(found) < frame.shape[1] else []
+    frame, found, numbers = as_frame(frame), {}, []
+    for name, cells in frame.items():
+        is_text = cells.dtype.kind not in "biufmM"
+        if name not in keep and str(name).startswith("Unnamed: "):
+            found[name] = "has no header, as a saved row index does"
+        elif name not in keep and is_text and cells.nunique() > max(_FEW_LEVELS, cells.count() / 2):
+            found[name] = "has another text in most rows, as names and comments do"
+        elif row_numbers and isinstance(name, str) and _numbers_rows(name, cells):
+            numbers.append(name)
+    if len(found) + len(numbers) == frame.shape[1]:
+        return found
+    return found | {name: "only numbers the rows" for name in numbers if name not in keep}
 
 
 def _numbers_rows(name: str, cells: pd.Series) -> bool:
@@ -208,3 +225,9 @@ def _numbers_rows(name: str, cells: pd.Series) -> bool:
         return is_named and bool((values[1:] == values[:-1] + 1).mean() > 0.9)
     are_years = _YEARS[0] <= values.min() and values.max() <= _YEARS[1]
     return is_named or (not are_years and bool((gaps == 1).sum() >= _CONSECUTIVE_PAIRS))
+
+
+def as_frame(given: Any) -> pd.DataFrame:
+    if not is_frame(frame := as_plain(given)):
+        raise KernwerkError(f"This needs named columns. Give a DataFrame, not {type(given).__name__}.")
+    return frame

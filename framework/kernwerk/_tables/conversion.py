@@ -23,9 +23,13 @@ import pyarrow.compute as pc
 from kernwerk._errors import KernwerkError
 from kernwerk._storage.upgrade import FORMAT_2
 from kernwerk._tables.cells import (
+    BOOLEANS,
+    DURATION,
+    FLAGGED,
     ORDERS,
-    OTHER_MARK,
+    PERIOD,
     PROBED_CELLS,
+    STORED_PERCENT,
     TEXT,
     Column,
     Dates,
@@ -33,28 +37,24 @@ from kernwerk._tables.cells import (
     TextColumn,
     TypedColumn,
     among,
+    as_durations,
     as_numbers,
-    durations,
     format_cell,
+    kind_of,
     matches,
+    number_pattern,
     trim,
 )
 from kernwerk._tables.columns import find_columns
 from kernwerk._tables.context import (
     AMBIGUOUS_NUMBER,
-    BOOLEANS,
-    DURATION,
-    FLAGGED,
     NO_CODES,
-    PERIOD,
-    STORED_PERCENT,
+    OTHER_MARK,
     ColumnFormat,
     Context,
     ReadOptions,
     Record,
-    kind_of,
     listing,
-    number_pattern,
     record_in,
 )
 from kernwerk._tables.delimited import NO_SEPARATOR
@@ -96,160 +96,11 @@ def prepare_column(context: Context, name: str, cells: Any, is_text: bool = Fals
         cells = trim(pa.array(words, TEXT, from_pandas=True).fill_null(""))
     if kind == "date":
         cells = pc.replace_substring_regex(cells, r"^([12]\d{3})(\d\d)(\d\d)$", r"\1-\2-\3")
-    plain = to_plain_numbers(context, name, cells) if kind in (None, "number") else None
+    plain = _to_plain_numbers(context, name, cells) if kind in (None, "number") else None
     return plain or TextColumn(cells, context.codes_of(name), kind, bool(known and known.kind == "text"))
 
 
-def convert(context: Context, columns: Mapping[str, Column]) -> dict[str, TypedColumn]:
-    """Give each column its type. In a prediction, those that the model does not use get no messages."""
-    _find_locale(context, columns.values())
-    return {
-        name: (_convert_column if context.is_used(name) else _convert_unused)(context, name, column)
-        for name, column in columns.items()
-    }
-
-
-def _find_locale(context: Context, columns: Iterable[Column]) -> None:
-    """Collect the decimal marks and date orders that some columns show, for the columns that show none."""
-    by_sorting = set[str]()
-    for column in columns:
-        if isinstance(column, TypedColumn):
-            context.decimals.update(column.format.decimal or ())
-        elif column.kind == "number" and column.numbers.valid[column.numbers.decimal or "."].all():
-            context.decimals.update(column.numbers.decimal or ())
-        elif column.kind == "date" and column.dates.example():
-            if len(orders := column.dates.orders()) == 1:
-                context.orders |= {*orders} - {"ymd"}
-            elif len(orders := column.sorting()) == 1:
-                by_sorting |= {*orders} - {"ymd"}
-    if not (context.orders or "dates" in context.habits or context.is_format_3):
-        context.orders = by_sorting
-    if "," in context.decimals and not context.options.decimal:
-        context.notes.append("Numbers have decimal commas.")
-
-
-def _convert_unused(context: Context, name: str, column: Column) -> TypedColumn:
-    """Whole numbers and dates stay text, or an id or a postcode would lose its zeros or its last digits."""
-    if column.written is None:
-        return _convert_column(context, name, column)
-    silent = Context(context.options, context.habits | {"record": "[{}]"}, {}, context.sep, context.decimals)
-    with suppress(KernwerkError):
-        typed = _convert_column(silent, name, column)
-        if typed.format.kind in ("text", "boolean") or typed.format.decimal or typed.format.thousands:
-            return typed
-    text = column if isinstance(column, TextColumn) else TextColumn(column.written, context.codes_of(name))
-    return text.as_text()
-
-
-def _convert_column(context: Context, name: str, column: Column) -> TypedColumn:
-    known, codes = context.record.get(name), context.codes_of(name)
-    if isinstance(column, TypedColumn):
-        typed = to_zoned(context, name, column.cells, known) if column.format.kind == "date" else column
-        gaps = column.gaps
-    else:
-        typed = _convert_text(context, name, column, known)
-        gaps = column.gaps(typed.format.kind)
-    for gap in {*gaps} - codes - {""}:
-        context.shared["Read as missing: {}."].add(gap)
-    cells, found = typed.cells, typed.format
-    if (coded := is_coded(cells, codes)).any():
-        cells = cells.mask(coded)
-        context.shared["Numbers that equal a code in data.missing are read as missing in {}."].add(name)
-    if not known and cells.dtype.kind in "iuf":
-        warn_of_serial_days(context, name, cells)
-    elif known and known.percent and not found.sign and cells.dtype.kind in "iuf":
-        check_scale(context, name, cells, known)
-    return TypedColumn(cells, replace(found, missing=tuple(sorted({*codes, *found.missing}))))
-
-
-def _convert_text(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
-    if column.kind == "text" or (column.kind in ("date", "duration") and was_text(context, column)):
-        if context.is_first and column.kind == "text" and column.unify_labels():
-            context.shared["Labels that are spelt in several ways are one in {}."].add(name)
-        return replace(column.as_text(), format=ColumnFormat("text", () if column.na_is_label else ("NA",)))
-    if column.kind == "duration":
-        if len(odd := column.values.filter(~matches(column.values, DURATION))):
-            raise KernwerkError(f"has {odd[0]} among the durations in {name!r}. Write them as in 1:30:00.")
-        return TypedColumn(column.spread(durations(column.values)), ColumnFormat("duration"))
-    if column.kind == "boolean":
-        truths = [_TRUTHS.get(cell.lower(), cell) for cell in column.values.to_pylist()]
-        return TypedColumn(column.spread(np.array(truths, object)).infer_objects(), ColumnFormat("boolean"))
-    return (to_dates if column.kind == "date" else to_numbers)(context, name, column, known)
-
-
-def series_to_dates(values: pd.Series, options: ReadOptions) -> pd.Series | None:
-    name, context = str(values.name), Context(options, {})
-    column = prepare_column(context, name, values)
-    if isinstance(column, TextColumn) and column.kind == "date":
-        try:
-            column = to_dates(context, name, column, None)
-        except KernwerkError as error:
-            raise KernwerkError(
-                f"The dates in {name!r} do not show whether the day or the month comes first, or contradict "
-                "the order that is expected. Convert them with pandas.to_datetime, and give it dayfirst or "
-                "format."
-            ) from error
-    if isinstance(column, TextColumn) or column.format.kind != "date":
-        return None
-    for sentence in context.warnings:
-        warn(sentence)
-    dates, order = pd.Series(column.cells.array, values.index, name=values.name), column.format.order
-    if order:
-        dates.attrs = {"dayfirst": order.startswith("dmy"), "yearfirst": order.startswith("ymd")}
-    return dates
-
-
-def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:
-    """The reader's record where the columns still fit it, and else what their types tell."""
-    record = record_in(frame.attrs.get("habits", {}))
-    columns = dict(record.columns)
-    for label, cells in frame.items():
-        known = columns.get(name := str(label), ColumnFormat("text"))
-        if cells.dtype.kind == "M" and label not in categorical:
-            zone = known.zone if known.zone and str(cells.dt.tz) == "UTC" else zone_of_column(cells)
-            columns[name] = replace(known, kind="date", zone=zone)
-        elif cells.dtype.kind in "iufm" and label not in categorical:
-            is_duration = cells.dtype.kind == "m" or known.kind == "duration"
-            columns[name] = replace(known, kind="duration" if is_duration else "number")
-        else:
-            is_boolean = pd.api.types.infer_dtype(cells) == "boolean"
-            columns[name] = ColumnFormat("boolean" if is_boolean else "text", known.missing)
-    return replace(record, columns=columns)
-
-
-def in_recorded_form(
-    frame: pd.DataFrame, names: Sequence[str], habits: Mapping[str, str], warnings: list[str]
-) -> dict[str, pd.Series]:
-    """The named columns, with text as numbers and dates, durations as seconds, and training's clock."""
-    record, own = record_in(habits), record_in(frame.attrs.get("habits", {}))
-    context = Context(ReadOptions(), dict(habits), sep=record.sep, warnings=warnings)
-    columns = {name: frame[label] for name, label in zip(names, find_columns(frame, names), strict=True)}
-    pending = {}
-    for name, cells in columns.items():
-        known, read = record.get(name), own.get(name)
-        if known and read and known.percent and read.percent and cells.dtype.kind in "iuf":
-            scale = 1 if known.percent == read.percent else 100 if known.percent == "whole" else 0.01
-            columns[name] = cells.mask(is_coded(cells, known.missing)) * scale
-            continue
-        if known and read and known.contradicts(read):
-            warnings.append(
-                f"{name!r} was read with another date order or decimal mark than in training. If that is "
-                "wrong, give predict the file's path."
-            )
-        if known and known.kind == "text":
-            codes = [code for code in known.missing if code != "NA"]  # In a frame, NA is what it says.
-            columns[name] = cells.mask(cells.astype(str).isin(codes)) if codes else cells
-        elif known:
-            pending[name] = prepare_column(context, name, cells)
-    try:
-        converted = {name: typed.cells for name, typed in convert(context, pending).items()}
-    except KernwerkError as error:
-        raise KernwerkError(f"The table {error}") from error
-    converted |= {name: each.dt.total_seconds() for name, each in converted.items() if each.dtype.kind == "m"}
-    return {name: converted.get(name, cells).rename(name) for name, cells in columns.items()}
-
-
-def to_plain_numbers(
+def _to_plain_numbers(
     context: Context, name: str, cells: pa.Array, late_gaps: Collection[str] = ()
 ) -> TypedColumn | None:
     """The quick way, where the first cells show the decimal mark, and Arrow casts all but the gaps."""
@@ -273,7 +124,7 @@ def to_plain_numbers(
     except pa.ArrowInvalid:  # There may be gaps that the first cells did not show.
         odd = set(pc.unique(cells.filter(~matches(cells, _PLAIN.pattern)))[:PROBED_CELLS].to_pylist()) - gaps
         are_gaps = {kind_of(cell, codes) for cell in odd} == {"missing"}
-        return to_plain_numbers(context, name, cells, odd) if are_gaps and not late_gaps else None
+        return _to_plain_numbers(context, name, cells, odd) if are_gaps and not late_gaps else None
     values = np.asarray(numbers).copy()  # Arrow's memory is read-only.
     if not decimal and numbers.null_count and (np.abs(values) >= 2**53).any():
         return None  # Beside a gap, these whole numbers have become floats, and were rounded.
@@ -281,7 +132,94 @@ def to_plain_numbers(
     return TypedColumn(pd.Series(values, copy=False), found, cells, gaps)
 
 
-def to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
+def convert(context: Context, columns: Mapping[str, Column]) -> dict[str, TypedColumn]:
+    """Give each column its type. In a prediction, those that the model does not use get no messages."""
+    _find_locale(context, columns.values())
+    return {
+        name: (_convert_column if context.is_used(name) else _convert_unused)(context, name, column)
+        for name, column in columns.items()
+    }
+
+
+def _find_locale(context: Context, columns: Iterable[Column]) -> None:
+    """Collect the decimal marks and date orders that some columns show, for the columns that show none."""
+    by_sorting = set[str]()
+    for column in columns:
+        if isinstance(column, TypedColumn):
+            context.decimals.update(column.format.decimal or ())
+        elif column.kind == "number" and column.numbers.valid[column.numbers.decimal or "."].all():
+            context.decimals.update(column.numbers.decimal or ())
+        elif column.kind == "date" and column.dates.example():
+            if len(orders := column.dates.orders()) == 1:
+                context.orders |= {*orders} - {"ymd"}
+            elif len(orders := column.sorted_orders()) == 1:
+                by_sorting |= {*orders} - {"ymd"}
+    if not (context.orders or "dates" in context.habits or context.is_format_3):
+        context.orders = by_sorting
+    if "," in context.decimals and not context.options.decimal:
+        context.notes.append("Numbers have decimal commas.")
+
+
+def _convert_unused(context: Context, name: str, column: Column) -> TypedColumn:
+    """Whole numbers and dates stay text, or an id or a postcode would lose its zeros or its last digits."""
+    if column.written is None:
+        return _convert_column(context, name, column)
+    silent = Context(context.options, context.habits | {"record": "[{}]"}, {}, context.sep, context.decimals)
+    with suppress(KernwerkError):
+        typed = _convert_column(silent, name, column)
+        if typed.format.kind in ("text", "boolean") or typed.format.decimal or typed.format.thousands:
+            return typed
+    text = column if isinstance(column, TextColumn) else TextColumn(column.written, context.codes_of(name))
+    return text.as_text()
+
+
+def _convert_column(context: Context, name: str, column: Column) -> TypedColumn:
+    known, codes = context.record.get(name), context.codes_of(name)
+    if isinstance(column, TypedColumn):
+        typed = _to_zoned(context, name, column.cells, known) if column.format.kind == "date" else column
+        gaps = column.gaps
+    else:
+        typed = _convert_text(context, name, column, known)
+        gaps = column.gaps(typed.format.kind)
+    for gap in {*gaps} - codes - {""}:
+        context.shared["Read as missing: {}."].add(gap)
+    cells, found = typed.cells, typed.format
+    if (coded := _is_coded(cells, codes)).any():
+        cells = cells.mask(coded)
+        context.shared["Numbers that equal a code in data.missing are read as missing in {}."].add(name)
+    if not known and cells.dtype.kind in "iuf":
+        _warn_of_serial_days(context, name, cells)
+    elif known and known.percent and not found.sign and cells.dtype.kind in "iuf":
+        _check_scale(context, name, cells, known)
+    return TypedColumn(cells, replace(found, missing=tuple(sorted({*codes, *found.missing}))))
+
+
+def _convert_text(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
+    if column.kind == "text" or (column.kind in ("date", "duration") and _was_text(context, column)):
+        if context.is_first and column.kind == "text" and column.unify_labels():
+            context.shared["Labels that are spelt in several ways are one in {}."].add(name)
+        return replace(column.as_text(), format=ColumnFormat("text", () if column.na_is_label else ("NA",)))
+    if column.kind == "duration":
+        if len(odd := column.values.filter(~matches(column.values, DURATION))):
+            raise KernwerkError(f"has {odd[0]} among the durations in {name!r}. Write them as in 1:30:00.")
+        return TypedColumn(column.spread(as_durations(column.values)), ColumnFormat("duration"))
+    if column.kind == "boolean":
+        truths = [_TRUTHS.get(cell.lower(), cell) for cell in column.values.to_pylist()]
+        return TypedColumn(column.spread(np.array(truths, object)).infer_objects(), ColumnFormat("boolean"))
+    return (_to_dates if column.kind == "date" else _to_numbers)(context, name, column, known)
+
+
+def _was_text(context: Context, column: TextColumn) -> bool:
+    """Whether a resumed run began with these dates or durations as text."""
+    new_forms = "(?i:.*[0-9] ?[ap][.].*|.*[\u00a0\u202f\u2009][ap].*)"
+    if context.options.timezone == FORMAT_2:
+        new_forms += f"|(?i:{PERIOD})|.* 24:00.*|.* [A-Z]+[DES]T"
+    elif not context.is_format_3:
+        return False
+    return column.kind == "duration" or bool(matches(column.values, new_forms).any())
+
+
+def _to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
     numbers = column.numbers
     is_number = numbers.valid["."] | numbers.valid[","]
     if known and not is_number.all():  # No mark would mend it.
@@ -390,7 +328,7 @@ def _fitting_scales(values: np.ndarray, has_sign: np.ndarray) -> list[str] | Non
     return [scale for scale in fits if fits[scale]]
 
 
-def check_scale(context: Context, name: str, cells: pd.Series, known: ColumnFormat) -> None:
+def _check_scale(context: Context, name: str, cells: pd.Series, known: ColumnFormat) -> None:
     is_whole, typical = known.percent == "whole", cells.abs()
     if known.sign and (0 < typical.max() <= 1 if is_whole else typical.median() > 1):
         context.warn(
@@ -400,7 +338,7 @@ def check_scale(context: Context, name: str, cells: pd.Series, known: ColumnForm
         )
 
 
-def to_dates(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
+def _to_dates(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
     dates = column.dates
     if known and (is_number := matches(column.values, r"[0-9]+(\.[0-9]+)?")).any():
         number = column.values[is_number.argmax()]
@@ -415,12 +353,6 @@ def to_dates(context: Context, name: str, column: TextColumn, known: ColumnForma
     zone = context.zone or (None if known else _zone_of(clock, offsets))
     found = ColumnFormat("date", order=order and order + dates.mark, zone=zone)
     return TypedColumn(column.spread(times.array), found)
-
-
-def to_zoned(context: Context, name: str, cells: pd.Series, known: ColumnFormat | None) -> TypedColumn:
-    if known or context.zone:
-        cells = pd.Series(_put_in_zone(context, name, *_split_offsets(cells)), cells.index)
-    return TypedColumn(cells, ColumnFormat("date", zone=zone_of_column(cells)))
 
 
 def _choose_order(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> str:
@@ -441,7 +373,7 @@ def _choose_order(context: Context, name: str, column: TextColumn, known: Column
         is_european = context.sep == ";" or "," in context.decimals
         orders = ["ymd" if "ymd" in orders else "dmy" if is_european else "mdy"]
     elif len(orders) > 1:
-        orders = [order for order in column.sorting() if order in orders] or orders
+        orders = [order for order in column.sorted_orders() if order in orders] or orders
     if len(orders) != 1:
         years = ", or data.yearfirst=true" if dates.has_short_years else ""
         raise KernwerkError(
@@ -457,9 +389,7 @@ def _choose_later_order(name: str, dates: Dates, known: ColumnFormat, elsewhere:
     recorded = known.order[:3] if known.order else None
     if dates.mark == "." and not (known.order or "").endswith("."):  # Only days come before a dot.
         recorded = "dmy"
-    possible = [
-        order for order in ORDERS if not dates.unreadable(order) and order in ("dmy", "mdy", recorded)
-    ]
+    possible = [each for each in ORDERS if each in ("dmy", "mdy", recorded) and not dates.unreadable(each)]
     if recorded in possible:
         return str(recorded)
     order = possible[0] if len(possible) == 1 else min(elsewhere) if len(elsewhere) == 1 else None
@@ -473,7 +403,7 @@ def _choose_later_order(name: str, dates: Dates, known: ColumnFormat, elsewhere:
     )
 
 
-def warn_of_serial_days(context: Context, name: str, cells: pd.Series) -> None:
+def _warn_of_serial_days(context: Context, name: str, cells: pd.Series) -> None:
     """Amounts and ids can look the same, so such a column is not converted."""
     first, last = cells.min(), cells.max()
     if not (cells.count() and _SERIAL_DAYS[0] <= first and last <= _SERIAL_DAYS[1]):
@@ -485,42 +415,10 @@ def warn_of_serial_days(context: Context, name: str, cells: pd.Series) -> None:
         context.warn(name, f"seems to hold a spreadsheet's day numbers, such as {first:g}. {advice}")
 
 
-def was_text(context: Context, column: TextColumn) -> bool:
-    """Whether a resumed run began with these dates or durations as text."""
-    new_forms = "(?i:.*[0-9] ?[ap][.].*|.*[\u00a0\u202f\u2009][ap].*)"
-    if context.options.timezone == FORMAT_2:
-        new_forms += f"|(?i:{PERIOD})|.* 24:00.*|.* [A-Z]+[DES]T"
-    elif not context.is_format_3:
-        return False
-    return column.kind == "duration" or bool(matches(column.values, new_forms).any())
-
-
-def _split_offsets(times: pd.Series) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
-    """The clock's time and its offset from UTC, which is NaT where there is no zone."""
-    index = pd.DatetimeIndex(times)
-    clock = index.tz_localize(None)
-    return clock, clock - (index.tz_convert(None) if index.tz else pd.NaT)
-
-
-def _zone_of(clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex) -> str | None:
-    """The one offset, or a zone whose summer time explains all offsets, or else UTC."""
-    clock, offsets = clock[offsets.notna()], offsets[offsets.notna()]
-    if offsets.nunique() < 2:
-        return str(timezone(offsets[0])) if len(offsets) else None
-    instants, probes = (clock - offsets).tz_localize("UTC"), np.unique(offsets, return_index=True)[1]
-    places = sorted(zone for zone in available_timezones() if "/" in zone)
-    # Among zones that agree on the data, those of the large cities are the likeliest.
-    for zone in ["America/New_York", "Europe/Berlin", "Europe/London", *places]:
-        if all(
-            (instants[s].tz_convert(ZoneInfo(zone)).tz_localize(None) == clock[s]).all()
-            for s in (probes, slice(None))
-        ):
-            return zone
-    return "UTC"
-
-
-def zone_of_column(times: pd.Series) -> str | None:
-    return getattr(times.dt.tz, "key", None) or _zone_of(*_split_offsets(times))
+def _to_zoned(context: Context, name: str, cells: pd.Series, known: ColumnFormat | None) -> TypedColumn:
+    if known or context.zone:
+        cells = pd.Series(_put_in_zone(context, name, *_split_offsets(cells)), cells.index)
+    return TypedColumn(cells, ColumnFormat("date", zone=_zone_of_column(cells)))
 
 
 def _put_in_zone(
@@ -540,9 +438,7 @@ def _put_in_zone(
             warn("has time zones, unlike in training, and is read by its clock. Set data.timezone.")
         return clock
     if lacks_zone.any() and not given:
-        warn(
-            f"has times without a zone, which are taken to be in {zone}. If they are not, set data.timezone."
-        )
+        warn(f"has times without a zone, which are taken to be in {zone}. If not, set data.timezone.")
     assumed = clock.tz_localize(local, ambiguous=np.ones(len(clock), bool), nonexistent="shift_forward")
     times = (clock - offsets).tz_localize("UTC").where(has_zone, assumed.tz_convert("UTC")).tz_convert(zone)
     if known is not None and known.zone is None:
@@ -558,15 +454,30 @@ def _put_in_zone(
     return times
 
 
-def is_coded(cells: pd.Series, codes: Iterable[str]) -> np.ndarray:
-    numbers = []
-    for code in codes if cells.dtype.kind in "iuf" else ():
-        with suppress(ValueError):
-            numbers.append(float(code.replace(",", ".").replace("−", "-")))
-    if not numbers:
-        return np.zeros(len(cells), bool)
-    values = cells.to_numpy()
-    return np.isin(values, np.array(numbers, values.dtype if values.dtype.kind == "f" else float))
+def _zone_of_column(times: pd.Series) -> str | None:
+    return getattr(times.dt.tz, "key", None) or _zone_of(*_split_offsets(times))
+
+
+def _zone_of(clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex) -> str | None:
+    """The one offset, or a zone whose summer time explains all offsets, or else UTC."""
+    clock, offsets = clock[offsets.notna()], offsets[offsets.notna()]
+    if offsets.nunique() < 2:
+        return str(timezone(offsets[0])) if len(offsets) else None
+    instants, probes = (clock - offsets).tz_localize("UTC"), np.unique(offsets, return_index=True)[1]
+    places = sorted(zone for zone in available_timezones() if "/" in zone)
+    # Among zones that agree on the data, those of the large cities are the likeliest.
+    for zone in ["America/New_York", "Europe/Berlin", "Europe/London", *places]:
+        parts = (probes, slice(None))  # A time for each offset rules out most zones at once.
+        if all((instants[s].tz_convert(ZoneInfo(zone)).tz_localize(None) == clock[s]).all() for s in parts):
+            return zone
+    return "UTC"
+
+
+def _split_offsets(times: pd.Series) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
+    """The clock's time and its offset from UTC, which is NaT where there is no zone."""
+    index = pd.DatetimeIndex(times)
+    clock = index.tz_localize(None)
+    return clock, clock - (index.tz_convert(None) if index.tz else pd.NaT)
 
 
 def infer_codes(columns: dict[str, TypedColumn], context: Context) -> None:
@@ -575,10 +486,10 @@ def infer_codes(columns: dict[str, TypedColumn], context: Context) -> None:
     for name, codes in _find_codes(columns, context).items():
         column = columns[name]
         for code in codes:
-            if is_coded(column.cells, [code]).any():
+            if _is_coded(column.cells, [code]).any():
                 holders[code].append(name)
         if context.is_first:
-            column.cells = column.cells.mask(is_coded(column.cells, codes))
+            column.cells = column.cells.mask(_is_coded(column.cells, codes))
             column.format = replace(column.format, missing=tuple(sorted({*column.format.missing, *codes})))
     if holders:
         example = holders[min(holders)][0]
@@ -627,3 +538,86 @@ def _is_far(code: float, rest: np.ndarray, count: float) -> bool:
     gap, span = max(rest[0] - code, code - rest[-1]), rest[-1] - rest[0]
     is_frequent = count > 2 and (code < 0 or len(rest) > 10)
     return gap > span * (1 if is_frequent else 3) and (count > 1 or not 0 < code < 100)
+
+
+def _is_coded(cells: pd.Series, codes: Iterable[str]) -> np.ndarray:
+    numbers = []
+    for code in codes if cells.dtype.kind in "iuf" else ():
+        with suppress(ValueError):
+            numbers.append(float(code.replace(",", ".").replace("−", "-")))
+    if not numbers:
+        return np.zeros(len(cells), bool)
+    values = cells.to_numpy()
+    return np.isin(values, np.array(numbers, values.dtype if values.dtype.kind == "f" else float))
+
+
+def series_to_dates(values: pd.Series, options: ReadOptions) -> pd.Series | None:
+    name, context = str(values.name), Context(options, {})
+    column = prepare_column(context, name, values)
+    if isinstance(column, TextColumn) and column.kind == "date":
+        try:
+            column = _to_dates(context, name, column, None)
+        except KernwerkError as error:
+            raise KernwerkError(
+                f"The dates in {name!r} do not show whether the day or the month comes first, or contradict "
+                "the order that is expected. Convert them with pandas.to_datetime, and give it dayfirst or "
+                "format."
+            ) from error
+    if isinstance(column, TextColumn) or column.format.kind != "date":
+        return None
+    for sentence in context.warnings:
+        warn(sentence)
+    dates, order = pd.Series(column.cells.array, values.index, name=values.name), column.format.order
+    if order:
+        dates.attrs = {"dayfirst": order.startswith("dmy"), "yearfirst": order.startswith("ymd")}
+    return dates
+
+
+def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:
+    """The reader's record where the columns still fit it, and else what their types tell."""
+    record = record_in(frame.attrs.get("habits", {}))
+    columns = dict(record.columns)
+    for label, cells in frame.items():
+        known = columns.get(name := str(label), ColumnFormat("text"))
+        if cells.dtype.kind == "M" and label not in categorical:
+            zone = known.zone if known.zone and str(cells.dt.tz) == "UTC" else _zone_of_column(cells)
+            columns[name] = replace(known, kind="date", zone=zone)
+        elif cells.dtype.kind in "iufm" and label not in categorical:
+            is_duration = cells.dtype.kind == "m" or known.kind == "duration"
+            columns[name] = replace(known, kind="duration" if is_duration else "number")
+        else:
+            is_boolean = pd.api.types.infer_dtype(cells) == "boolean"
+            columns[name] = ColumnFormat("boolean" if is_boolean else "text", known.missing)
+    return replace(record, columns=columns)
+
+
+def in_recorded_form(
+    frame: pd.DataFrame, names: Sequence[str], habits: Mapping[str, str], warnings: list[str]
+) -> dict[str, pd.Series]:
+    """The named columns, with text as numbers and dates, durations as seconds, and training's clock."""
+    record, own = record_in(habits), record_in(frame.attrs.get("habits", {}))
+    context = Context(ReadOptions(), dict(habits), sep=record.sep, warnings=warnings)
+    columns = {name: frame[label] for name, label in zip(names, find_columns(frame, names), strict=True)}
+    pending = {}
+    for name, cells in columns.items():
+        known, read = record.get(name), own.get(name)
+        if known and read and known.percent and read.percent and cells.dtype.kind in "iuf":
+            scale = 1 if known.percent == read.percent else 100 if known.percent == "whole" else 0.01
+            columns[name] = cells.mask(_is_coded(cells, known.missing)) * scale
+            continue
+        if known and read and known.contradicts(read):
+            warnings.append(
+                f"{name!r} was read with another date order or decimal mark than in training. If that is "
+                "wrong, give predict the file's path."
+            )
+        if known and known.kind == "text":
+            codes = [code for code in known.missing if code != "NA"]  # In a frame, NA is what it says.
+            columns[name] = cells.mask(cells.astype(str).isin(codes)) if codes else cells
+        elif known:
+            pending[name] = prepare_column(context, name, cells)
+    try:
+        converted = {name: typed.cells for name, typed in convert(context, pending).items()}
+    except KernwerkError as error:
+        raise KernwerkError(f"The table {error}") from error
+    converted |= {name: each.dt.total_seconds() for name, each in converted.items() if each.dtype.kind == "m"}
+    return {name: converted.get(name, cells).rename(name) for name, cells in columns.items()}

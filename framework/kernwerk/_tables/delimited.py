@@ -15,8 +15,8 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import TEXT, RawTable, among, is_bare, matches, trim
-from kernwerk._tables.context import COMMENT, DITTOS, Context, Record, kind_of
+from kernwerk._tables.cells import COMMENT, DITTOS, TEXT, RawTable, among, is_bare, kind_of, matches, trim
+from kernwerk._tables.context import Context, Record
 from kernwerk._tables.layout import Layout, find_layout, select_data
 
 # The sample has up to 1,000 lines, or 40 once it has this many characters.
@@ -26,14 +26,14 @@ _UNCLOSED = "has a quotation mark that is never closed, or a vastly long row. Re
 # Arrow reserves a whole block's bytes for each column. So blocks are small, and each column is copied.
 _RESERVED_BYTES, _MIN_BLOCK_ROWS = 1 << 27, 256
 
-SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
+_SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
 #: The separator of a file with one column.
 NO_SEPARATOR = "\x1f"
 #: Excel's first line, which names the separator.
-DECLARED_SEPARATOR = re.compile(r'(?i)"?sep=(.?)"?[,;\s]*')
+_DECLARED_SEPARATOR = re.compile(r'(?i)"?sep=(.?)"?[,;\s]*')
 
+# The separator is judged on this many rows, and cells of each.
 _ROWS, _CELLS = 200, 12
-
 _TOKEN = re.compile(r'(?:"[^"]*")+|\S+')
 
 
@@ -41,13 +41,13 @@ def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> Ra
     """Find the separator and the layout in a sample, parse all rows, and fill in the implied cells."""
     size, skip = text.seek(0, io.SEEK_END), context.options.skip or 0
     lines = _read_sample(_from_line(text, skip), skip)
-    context.sep = sep = sep or context.options.sep or find_separator(lines, context.record)
+    context.sep = sep = sep or context.options.sep or _find_separator(lines, context.record)
     if not context.options.sep and sep not in (",", NO_SEPARATOR):
-        context.notes.append(f"Cells are separated by {SEPARATOR_NAMES.get(sep, repr(sep))}.")
-    lines = quote_dittos(lines, context) or lines
-    if DECLARED_SEPARATOR.fullmatch(lines[0]):
+        context.notes.append(f"Cells are separated by {_SEPARATOR_NAMES.get(sep, repr(sep))}.")
+    lines = _quote_dittos(lines, context) or lines
+    if _DECLARED_SEPARATOR.fullmatch(lines[0]):
         lines, skip = lines[1:], skip + 1
-    sample = [(before + skip, cells) for before, cells in split(lines, sep)]
+    sample = [(before + skip, cells) for before, cells in _split(lines, sep)]
     layout = find_layout(sample, context)
     cells_per_byte = sum(len(cells) for _, cells in sample) / len("".join(lines).encode(text.encoding))
     context.check_size(int(size * (1 + 8 * cells_per_byte)))
@@ -55,25 +55,9 @@ def read_delimited(text: TextIO, context: Context, sep: str | None = None) -> Ra
     if not context.is_format_3:
         if sep == " " and among(table.columns[-1], [""]).any():
             lines = [*_from_line(text, 0)]
-            align(table, lines, lines[layout.start - len(layout.heads)] if layout.heads else "")
-        fill_dittos(table, context)
+            _align(table, lines, lines[layout.start - len(layout.heads)] if layout.heads else "")
+        _fill_dittos(table, context)
     return table
-
-
-def _parse_body(
-    text: TextIO, skip: int, layout: Layout, sample: list[str], context: Context
-) -> list[pa.Array]:
-    """If a lone quotation mark has swallowed cells, parse again with it as a ditto mark, or refuse."""
-    width = mode(len(row.cells) for row in layout.body)
-    columns, is_suspect = _parse(_from_line(text, layout.start), width, sample, context)
-    if is_suspect and (mended := quote_dittos([*_from_line(text, skip)], context)):
-        columns, _ = _parse(io.StringIO("".join(mended[layout.start - skip :])), width, sample, context)
-    last = next(filter(None, (cells[-1].as_py() for cells in reversed(columns))), "")
-    if "\n" in last:  # If the file ends as this cell does, it has no closing quotation mark.
-        (line,) = deque(filter(str.strip, _from_line(text, 0)), 1)
-        if line.strip() == last.rpartition("\n")[2].strip():
-            raise KernwerkError(_UNCLOSED)
-    return columns
 
 
 def _from_line(text: TextIO, number: int) -> TextIO:
@@ -104,16 +88,74 @@ def _read_sample(text: TextIO, skip: int) -> list[str]:
     return lines
 
 
-@dataclass
-class _Utf8:
-    """Hands text to Arrow block by block, so that the file is never in memory beside its cells."""
+def _find_separator(lines: list[str], record: Record) -> str:
+    if (declared := _DECLARED_SEPARATOR.fullmatch(lines[0])) and declared[1]:
+        return declared[1]
+    lines = [line for line in lines if line.strip()]
+    lines = ([line for line in lines if line[0] != "#" or not re.match(COMMENT, line)] or lines)[:_ROWS]
+    for sep in (NO_SEPARATOR, *_SEPARATOR_NAMES):  # The one that gives a header of the recorded names.
+        cells = [cell for _, row in _split(lines[:1], sep) for cell in row if cell]
+        if cells and all(map(record.get, cells)) and (sep == NO_SEPARATOR) == (len(cells) == 1):
+            return sep
+    # One column of numbers or dates, whose commas and spaces separate nothing.
+    if kind_of(lines[0].strip()) == "word" and not re.search("[,;\t|]", lines[0]):
+        kinds = Counter(kind_of(line.strip()) for line in lines[1:])
+        if kinds["date"] + kinds["number"] > 4 * kinds["word"] and not (
+            " " in lines[0].strip() and all(len(line.split()) == len(lines[0].split()) for line in lines)
+        ):
+            return NO_SEPARATOR
+    fits = {sep: fit for sep in _SEPARATOR_NAMES if (fit := _score_separator(lines, sep))}
+    if " " in fits and fits[" "][1] <= max((fit[1] for sep, fit in fits.items() if sep != " "), default=0):
+        del fits[" "]  # Spaces occur in any text, so they must give more numbers than other separators.
+    return max(fits, key=lambda sep: fits[sep][0], default=NO_SEPARATOR)
 
-    text: TextIO
-    closed = False
 
-    def read(self, size: int) -> pa.Buffer:
-        # A character has up to four bytes. In Arrow's memory, the cells can later take the block's place.
-        return pa.array([self.text.read(size // 4)]).buffers()[2]
+def _score_separator(lines: list[str], sep: str) -> tuple[float, float] | None:
+    """How much the lines look like a table with this separator, and the share of cells that are values."""
+    rows = [row for _, row in _split(lines, sep)]
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    if not widths or (widths.total() < len(rows) / 3 and len(rows[0]) == 1):
+        return None
+    width = max(widths, key=lambda w: (widths[w], w))
+    kinds = [[kind_of(cell) for cell in row[:_CELLS]] for row in rows if len(row) == width]
+    cells = Counter(kind for row in kinds for kind in row)
+    values = (cells["number"] + cells["date"]) / max(1, cells.total() - cells["empty"])
+    first = next(row for row in rows if len(row) == width)
+    is_short_header = len(rows[0]) == width - 1 > 1 and kind_of(rows[0][-1]) == "word"
+    named = ("number" not in kinds[0] or is_short_header) and not re.search("[;\t|]", "".join(first))
+    return widths[width] / len(rows) + values / 2 + named / 2, values
+
+
+def _split(lines: Iterable[str], sep: str, whole: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """Each row's cells, with the number of lines before it. A space stands for any run of blanks."""
+    if sep == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    reader, before = csv.reader(lines, delimiter=sep, skipinitialspace=True), 0
+    try:
+        for row in reader:
+            yield before, [cell.strip().strip("\0\x1a\ufeff") for cell in row]
+            before = reader.line_num
+    except csv.Error as error:  # For a sample, the rows so far will do.
+        if whole:
+            raise KernwerkError(
+                "has a cell of over 131,072 characters. Is a quotation mark never closed?"
+            ) from error
+
+
+def _parse_body(
+    text: TextIO, skip: int, layout: Layout, sample: list[str], context: Context
+) -> list[pa.Array]:
+    """If a lone quotation mark has swallowed cells, parse again with it as a ditto mark, or refuse."""
+    width = mode(len(row.cells) for row in layout.body)
+    columns, is_suspect = _parse(_from_line(text, layout.start), width, sample, context)
+    if is_suspect and (mended := _quote_dittos([*_from_line(text, skip)], context)):
+        columns, _ = _parse(io.StringIO("".join(mended[layout.start - skip :])), width, sample, context)
+    last = next(filter(None, (cells[-1].as_py() for cells in reversed(columns))), "")
+    if "\n" in last:  # If the file ends as this cell does, it has no closing quotation mark.
+        (line,) = deque(filter(str.strip, _from_line(text, 0)), 1)
+        if line.strip() == last.rpartition("\n")[2].strip():
+            raise KernwerkError(_UNCLOSED)
+    return columns
 
 
 def _parse(body: TextIO, width: int, sample: list[str], context: Context) -> tuple[list[pa.Array], bool]:
@@ -122,7 +164,7 @@ def _parse(body: TextIO, width: int, sample: list[str], context: Context) -> tup
     # Arrow knows neither runs of blanks nor blanks before a quotation mark.
     if sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(sample)):
         lines = [*body]
-        others = dict(enumerate(cells for _, cells in split(lines, sep, whole=True)))
+        others = dict(enumerate(cells for _, cells in _split(lines, sep, whole=True)))
         is_ragged = len(others) < len(lines) or any(len(cells) != width for cells in others.values())
         return _insert_rows([], others, width, context), is_ragged or lines[-1].count('"') % 2 == 1
     suspicions: list[bool | np.bool_] = []
@@ -135,7 +177,7 @@ def _parse(body: TextIO, width: int, sample: list[str], context: Context) -> tup
         return trim(cells)
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
-        others[row.number - 1] = next(split([row.text], sep, whole=True))[1]
+        others[row.number - 1] = next(_split([row.text], sep, whole=True))[1]
         suspicions.append('"' in row.text)
         return "skip"
 
@@ -162,6 +204,18 @@ def _parse(body: TextIO, width: int, sample: list[str], context: Context) -> tup
     return _insert_rows(columns, others, width, context) if others else columns, any(suspicions)
 
 
+@dataclass
+class _Utf8:
+    """Hands text to Arrow block by block, so that the file is never in memory beside its cells."""
+
+    text: TextIO
+    closed = False
+
+    def read(self, size: int) -> pa.Buffer:
+        # A character has up to four bytes. In Arrow's memory, the cells can later take the block's place.
+        return pa.array([self.text.read(size // 4)]).buffers()[2]
+
+
 def _insert_rows(
     columns: list[pa.Array], others: dict[int, list[str]], width: int, context: Context
 ) -> list[pa.Array]:
@@ -176,70 +230,14 @@ def _insert_rows(
     return columns
 
 
-def split(lines: Iterable[str], sep: str, whole: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """Each row's cells, with the number of lines before it. A space stands for any run of blanks."""
-    if sep == " ":
-        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    reader, before = csv.reader(lines, delimiter=sep, skipinitialspace=True), 0
-    try:
-        for row in reader:
-            yield before, [cell.strip().strip("\0\x1a\ufeff") for cell in row]
-            before = reader.line_num
-    except csv.Error as error:  # For a sample, the rows so far will do.
-        if whole:
-            raise KernwerkError(
-                "has a cell of over 131,072 characters. Is a quotation mark never closed?"
-            ) from error
-
-
-def find_separator(lines: list[str], record: Record) -> str:
-    if (declared := DECLARED_SEPARATOR.fullmatch(lines[0])) and declared[1]:
-        return declared[1]
-    lines = [line for line in lines if line.strip()]
-    lines = ([line for line in lines if line[0] != "#" or not re.match(COMMENT, line)] or lines)[:_ROWS]
-    for sep in (
-        (NO_SEPARATOR, *SEPARATOR_NAMES) if record.columns else ()
-    ):  # The one that lays bare a header of known names.
-        cells = [cell for _, row in split(lines[:1], sep) for cell in row if cell]
-        if cells and all(map(record.get, cells)) and (sep == NO_SEPARATOR) == (len(cells) == 1):
-            return sep
-    # One column of numbers or dates, whose commas and spaces separate nothing.
-    if kind_of(lines[0].strip()) == "word" and not re.search("[,;\t|]", lines[0]):
-        kinds = Counter(kind_of(line.strip()) for line in lines[1:])
-        if kinds["date"] + kinds["number"] > 4 * kinds["word"] and not (
-            " " in lines[0].strip() and all(len(line.split()) == len(lines[0].split()) for line in lines)
-        ):
-            return NO_SEPARATOR
-    fits = {sep: fit for sep in SEPARATOR_NAMES if (fit := _score_separator(lines, sep))}
-    if " " in fits and fits[" "][1] <= max((fit[1] for sep, fit in fits.items() if sep != " "), default=0):
-        del fits[" "]  # Spaces occur in any text, so they must give more numbers than other separators.
-    return max(fits, key=lambda sep: fits[sep][0], default=NO_SEPARATOR)
-
-
-def _score_separator(lines: list[str], sep: str) -> tuple[float, float] | None:
-    """How much the lines look like a table with this separator, and the share of cells that are values."""
-    rows = [row for _, row in split(lines, sep)]
-    widths = Counter(len(row) for row in rows if len(row) > 1)
-    if not widths or (widths.total() < len(rows) / 3 and len(rows[0]) == 1):
-        return None
-    width = max(widths, key=lambda w: (widths[w], w))
-    kinds = [[kind_of(cell) for cell in row[:_CELLS]] for row in rows if len(row) == width]
-    cells = Counter(kind for row in kinds for kind in row)
-    values = (cells["number"] + cells["date"]) / max(1, cells.total() - cells["empty"])
-    first = next(row for row in rows if len(row) == width)
-    is_short_header = len(rows[0]) == width - 1 > 1 and kind_of(rows[0][-1]) == "word"
-    named = ("number" not in kinds[0] or is_short_header) and not re.search("[;\t|]", "".join(first))
-    return widths[width] / len(rows) + values / 2 + named / 2, values
-
-
-def quote_dittos(lines: list[str], context: Context) -> list[str] | None:
+def _quote_dittos(lines: list[str], context: Context) -> list[str] | None:
     """The lines with each lone quotation mark as a quoted cell, if that gives more rows, and whole ones."""
     sep, edge = context.sep, r" \t" if context.sep == " " else re.escape(context.sep)
     lone = re.compile(rf'(?<![^{edge}])( ?)"(?= ?(?:[{edge}]|$))')
     mended = [lone.sub(r'\1""""', line) if '"' in line else line for line in lines]
     if mended == lines or context.is_format_3:
         return None
-    before, after = ([len(row) for _, row in split(each, sep)] for each in (lines, mended))
+    before, after = ([len(row) for _, row in _split(each, sep)] for each in (lines, mended))
     width = mode(after or [0])
     gained = after.count(width) - before.count(width)
     is_unclosed = sum(line.count('"') for line in lines) % 2
@@ -247,7 +245,7 @@ def quote_dittos(lines: list[str], context: Context) -> list[str] | None:
     return mended if is_better or (is_unclosed and after == before) else None
 
 
-def fill_dittos(table: RawTable, context: Context) -> None:
+def _fill_dittos(table: RawTable, context: Context) -> None:
     """In the first row, or among other signs, the mark stands for itself."""
     for index, cells in enumerate(table.columns):
         if is_bare(cells, above='"') or not (is_ditto := among(cells, DITTOS)).any():
@@ -257,7 +255,7 @@ def fill_dittos(table: RawTable, context: Context) -> None:
             context.warn(table.names[index], "has ditto marks, which are read as the cell above them.")
 
 
-def align(table: RawTable, lines: list[str], header: str) -> None:
+def _align(table: RawTable, lines: list[str], header: str) -> None:
     """Where blanks separate the cells, those of a short row go to the columns under which they stand."""
     width, rows = len(table.columns), [lines[n - 1].rstrip("\n").expandtabs() for n in table.lines]
     is_full = [len(_TOKEN.findall(row)) >= width for row in rows]
@@ -276,7 +274,7 @@ def align(table: RawTable, lines: list[str], header: str) -> None:
                 "nothing shows which are missing. Write NA for each."
             )
         for cells, cell in zip(columns, found, strict=True):
-            cells[position] = " ".join(next(split([cell], " "))[1])
+            cells[position] = " ".join(next(_split([cell], " "))[1])
     table.columns = [pa.array(cells, TEXT) for cells in columns]
 
 

@@ -23,8 +23,8 @@ from xopen import xopen
 
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._storage.upgrade import FORMAT_2
-from kernwerk._tables.cells import Column, RawTable, TypedColumn, format_cell
-from kernwerk._tables.context import STORED_PERCENT, Context, ReadOptions, Record, fold_name, listing
+from kernwerk._tables.cells import STORED_PERCENT, Column, RawTable, TypedColumn, format_cell
+from kernwerk._tables.context import Context, ReadOptions, Record, check_options, fold_name, listing
 from kernwerk._tables.conversion import convert, infer_codes, prepare_column
 from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.layout import find_summaries
@@ -32,24 +32,26 @@ from kernwerk._tables.layout import find_summaries
 # pandas warns at each change to a frame that has more blocks than this.
 _MAX_BLOCKS = 90
 
-ZIP = b"PK\x03\x04"
+_ZIP = b"PK\x03\x04"
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
-_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_MAX_CHAOS = 0.2  # Above this, charset-normalizer by default takes a text for garbled.
 
 _PERCENT_STYLE = re.compile(rb'numFmtId="(9|10)"|formatCode="[^"]*%')
 _UNCOMPUTED = re.compile(rb'<c (?:(?!t="str")[^>])*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
 
 def read(
-    path: Path,
+    path: str | Path,
     options: ReadOptions,
     text: Iterable[str],
     like: Mapping[str, str],
     inputs: Mapping[str, Collection[str]] | None = None,
 ) -> pd.DataFrame:
     """Split the file into cells, leave out the rows that are no data, and give each column its type."""
-    file, context, text = find_file(path), Context(options, dict(like), inputs), set(map(fold_name, text))
+    path, options = Path(path).expanduser(), check_options(options)
+    file, context, text = _find_file(path), Context(options, dict(like), inputs), set(map(fold_name, text))
 
     def prepare(cells: Iterable[Any]) -> dict[str, Column]:
         pairs = zip(names, cells, strict=True)
@@ -75,13 +77,24 @@ def read(
     return frame
 
 
+def _find_file(path: Path) -> Path:
+    if path.is_dir():
+        raise KernwerkError(f"{path} is a folder. Name a file in it.")
+    # A keyboard and a file system may spell the same accent differently.
+    for spelling in (path, *(Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))):
+        if spelling.is_file():
+            return spelling
+    near = suggestion(path.name, [file.name for file in path.parent.glob("*") if file.is_file()])
+    raise KernwerkError(f"There is no file {path}. {near if near.startswith('Did') else 'Check the path.'}")
+
+
 def _read_cells(path: Path, context: Context) -> RawTable:
-    with path.open("rb") as packed, unpack(packed, context) as file:
-        if starts_with(file, b"PAR1\x15"):
-            return read_parquet(file.read(), context)
-        if starts_with(file, b"\xd0\xcf\x11\xe0", ZIP):
-            return read_workbook(file.read(), context)
-        with open_text(file, context) as text:
+    with path.open("rb") as packed, _unpack(packed, context) as file:
+        if _starts_with(file, b"PAR1\x15"):
+            return _read_parquet(file.read(), context)
+        if _starts_with(file, b"\xd0\xcf\x11\xe0", _ZIP):
+            return _read_workbook(file.read(), context)
+        with _open_text(file, context) as text:
             return read_delimited(text, context)
 
 
@@ -93,7 +106,7 @@ def _name_columns(header: list[str], context: Context) -> list[str]:
         names[index] = next(name for name in spellings if name not in header)
     if repeated := [name for name, times in Counter(names).items() if times > 1]:
         raise KernwerkError(f"has more than one column named {repeated[0]!r}. Rename all but one.")
-    for name in () if context.record.columns else context.codes:
+    for name, _ in () if context.record.columns else context.codes:
         if name != "*" and fold_name(name) not in map(fold_name, names):
             raise KernwerkError(f"has no column {name!r} (data.missing). {suggestion(name, names)}")
     return names
@@ -113,24 +126,13 @@ def _make_habits(columns: dict[str, TypedColumn], has_header: bool, context: Con
     return habits
 
 
-def find_file(path: Path) -> Path:
-    if path.is_dir():
-        raise KernwerkError(f"{path} is a folder. Name a file in it.")
-    # A keyboard and a file system may spell the same accent differently.
-    for spelling in (path, *(Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))):
-        if spelling.is_file():
-            return spelling
-    near = suggestion(path.name, [file.name for file in path.parent.glob("*") if file.is_file()])
-    raise KernwerkError(f"There is no file {path}. {near if near.startswith('Did') else 'Check the path.'}")
-
-
-def starts_with(file: BinaryIO, *signatures: bytes) -> bool:
+def _starts_with(file: BinaryIO, *signatures: bytes) -> bool:
     start = file.read(8)
     file.seek(0)
     return start.startswith(signatures)
 
 
-def unpack(file: BinaryIO, context: Context) -> BinaryIO:
+def _unpack(file: BinaryIO, context: Context) -> BinaryIO:
     """The file itself, or what is packed in it."""
     context.check_size(os.fstat(file.fileno()).st_size)
     try:
@@ -141,7 +143,7 @@ def unpack(file: BinaryIO, context: Context) -> BinaryIO:
                 context.check_size(len(data))
                 file = io.BytesIO(data)
         file.seek(0)
-        if starts_with(file, ZIP):
+        if _starts_with(file, _ZIP):
             archive = zipfile.ZipFile(file)
             context.check_size(sum(member.file_size for member in archive.infolist()))
             if _WORKBOOK_PARTS.isdisjoint(archive.namelist()):
@@ -163,7 +165,7 @@ def _only_table(archive: zipfile.ZipFile) -> str:
 
 
 @contextmanager
-def open_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
+def _open_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
     """The training file's encoding takes the place of cp1252."""
     given, usual = context.options.encoding, context.record.encoding or "cp1252"
     try:
@@ -182,20 +184,21 @@ def open_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
 
 
 def _detect_encoding(data: bytes, usual: str, context: Context) -> str:
-    found = from_bytes(data, cp_isolation=[*_UNICODE, usual], threshold=100)
+    wide = _WIDE_ENCODINGS if b"\0" in data else []  # In these, every line end has a zero byte.
+    found = from_bytes(data, cp_isolation=["utf_8", *wide, usual], threshold=100)
     # The library ranks by how much a text looks like prose, and so takes the − or ° of UTF-8 for cp1252.
     best = max(found, key=lambda each: each.encoding == "utf_8" and not data.isascii(), default=None)
     if best is None:
         raise UnicodeError
     if best.encoding == "cp1252":  # Nearly any bytes are valid in it.
-        context.warnings.append(
-            "The encoding is taken to be cp1252. Set data.encoding=cp1252 to confirm that, or if letters "
-            "look wrong, set it to another such as cp1250, cp1251, gbk or shift_jis."
+        (context.warnings if best.chaos > _MAX_CHAOS else context.notes).append(
+            "The encoding is taken to be cp1252. If letters look wrong, set data.encoding, for example to "
+            "cp1250, cp1251, gbk or shift_jis."
         )
     return best.encoding
 
 
-def read_parquet(data: bytes, context: Context) -> RawTable:
+def _read_parquet(data: bytes, context: Context) -> RawTable:
     from pyarrow.parquet import read_metadata
 
     try:
@@ -213,10 +216,10 @@ def read_parquet(data: bytes, context: Context) -> RawTable:
     return RawTable([name for name, _ in named], [cells for _, cells in named], np.arange(len(frame)) + 1)
 
 
-def read_workbook(data: bytes, context: Context) -> RawTable:
+def _read_workbook(data: bytes, context: Context) -> RawTable:
     """A sheet has the titles, footers and numbers typed as text that a CSV file has, so it is read as one."""
     has_merges = not context.is_format_3
-    if data.startswith(ZIP) and (ods := zipfile.Path(io.BytesIO(data), "content.xml")).exists():
+    if data.startswith(_ZIP) and (ods := zipfile.Path(io.BytesIO(data), "content.xml")).exists():
         if has_merges and re.search(rb'number-rows-spanned="(?!1")', ods.read_bytes()):
             raise KernwerkError("has cells merged over several rows. Split them, or save it as xlsx.")
         has_merges = False  # Calamine does not report them for this format.
@@ -228,7 +231,7 @@ def read_workbook(data: bytes, context: Context) -> RawTable:
     except CalamineError as error:
         raise KernwerkError(f"could not be read as a workbook: {error}. Save it again, or as CSV.") from error
     decimal, text = context.options.decimal or ".", io.TextIOWrapper(io.BytesIO(), "utf-8", newline="")
-    if data.startswith(ZIP):
+    if data.startswith(_ZIP):
         _apply_formats(data, name, rows, decimal, context)
     _fill_merged(rows, chosen.merged_cell_ranges if has_merges else [])
     csv.writer(text).writerows([format_cell(cell, decimal) for cell in row] for row in rows)

@@ -1,9 +1,12 @@
-"""Which rows are data: not titles, headers, units, comments, footnotes or summaries."""
+"""Which rows are data: not titles, headers, units, comments, footnotes or summaries.
+
+`find_layout` looks at the first rows, `select_data` at all rows, and `find_summaries` at their numbers.
+"""
 
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import filterfalse, islice, pairwise, zip_longest
@@ -15,18 +18,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import Column, RawTable, TextColumn, TypedColumn, among, is_bare, matches
-from kernwerk._tables.context import COMMENT, DITTOS, Context, Kind, ReadOptions, Record, excerpt, kind_of
+from kernwerk._tables.cells import (
+    COMMENT,
+    DITTOS,
+    Column,
+    RawTable,
+    TextColumn,
+    TypedColumn,
+    among,
+    is_bare,
+    kind_of,
+    matches,
+)
+from kernwerk._tables.context import Context, ReadOptions, Record, listing
 
 _UNIT = re.compile(
     r"[(\[].*[)\]]|(?=.*[%°/²³µ€$])(?s:.*)|[kcm]?[mgslWV]|[hKC]|kWh|[hk]?Pa|pp[mb]|EUR|USD|years|days"
 )
 _ROW_LABEL = re.compile(r"(?i).*:|units?|transform|factors")
 _INDEX_NAME = re.compile(r"(?i)date|time|datetime|timestamp|year|month|index")
-_MAX_TITLE_ROWS = 100
-
-_MAX_FOOTER_ROWS = 60
 _REMARK = re.compile(r"(?i)(sources?|notes?|quelle|copyright|generated|exported|end of)\b|[#*©(`]|.*:( |$)")
+_MAX_TITLE_ROWS, _MAX_FOOTER_ROWS, _EXCERPT_LENGTH = 100, 60, 50
 
 # The chance that a row of data would agree so well, below which a row is skipped, or warned of.
 _CERTAIN, _DOUBTFUL = 1e-4, 1e-2
@@ -39,13 +51,11 @@ _OTHER = r"(median|sd|std|min|max):?"
 _SPREAD: list[Any] = [partial(np.nanstd, ddof=1), np.nanstd, np.nanmedian, np.nanmin, np.nanmax]
 
 
-@dataclass
 class Row:
-    before: int
-    cells: list[str]
-    kinds: list[Kind]
+    """A row's cells and their kinds. `before` is the number of lines above it."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, cells: list[str], before: int = 0, codes: Collection[str] = ()) -> None:
+        self.cells, self.before, self.kinds = cells, before, [kind_of(cell, codes) for cell in cells]
         self.filled = len(self.kinds) - self.kinds.count("empty")
         self.width = max((i + 1 for i, kind in enumerate(self.kinds) if kind != "empty"), default=0)
         self.is_comment = bool(self.cells and re.match(COMMENT, self.cells[0]))
@@ -75,8 +85,8 @@ class Layout:
 def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout:
     """Find the columns of values, then the first row and whether it is a header, and then any units."""
     options, record = context.options, context.record
-    codes = DITTOS.union(*context.codes.values(), *(column.missing for column in record.columns.values()))
-    every = [Row(before, cells, [kind_of(cell, codes) for cell in cells]) for before, cells in sample]
+    codes = DITTOS.union((code for _, code in context.codes), *(c.missing for c in record.columns.values()))
+    every = [Row(cells, before, codes) for before, cells in sample]
     rows = [row for row in every if row.filled]
     if not rows:
         raise KernwerkError("has no rows." + (" Check data.skip." if options.skip else ""))
@@ -94,18 +104,14 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
         header = named = True
     first = rows[at]
     above = [row.before + 1 for row in every if row.before < first.before]
-    what = f"above the table, starting {excerpt(rows[0].cells)}" if at else "blank"
-    context.report_skip(above, what, "data.skip sets their number." if at else "", at > 0)
-    if header is None and not named:
-        context.notes.append(
-            f"Line {first.before + 1} looks like data, so the columns are named column_1, column_2 and "
-            "so on. If it is the header, set data.header=true."
-        )
-    elif header is None and "number" in first.kinds:
-        context.notes.append(
-            f"Line {first.before + 1} is taken as the header, though it holds numbers. "
-            "If it is data, set data.header=false."
-        )
+    if at:
+        _report_skip(context, above, "above the table", rows[0].cells, "skip")
+    else:
+        _report_skip(context, above, "blank")
+    if header is None and (not named or "number" in first.kinds):
+        taken = "the header, though it holds numbers" if named else "data, under column_1, column_2 and so on"
+        advice = f"If that is wrong, set data.header={'false' if named else 'true'}."
+        context.notes.append(f"Line {first.before + 1} is taken as {taken}. {advice}")
     if not named:
         return Layout(None, [], first.before, rows[at:], value_columns)
     names, end = _read_header(rows, at, value_columns, context)
@@ -113,29 +119,12 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
     return Layout(names, [row.cells for row in rows[at:end]], start, rows[end:], value_columns)
 
 
-def _read_header(
-    rows: list[Row], at: int, value_columns: set[int], context: Context
-) -> tuple[list[str], int]:
-    """The columns' names, and the index of the first row after the header and its units."""
-    options, record = context.options, context.record
-    end = at + 1 + (options.units or 0)
-    while options.units is None and end < len(rows) - 1:
-        if not _is_units(rows[end], rows[end + 1 :], value_columns, bool(record.columns)):
-            break
-        end += 1
-    if end >= len(rows):
-        raise KernwerkError("has a header but no rows.")
-    names, units = _column_names(rows[at], rows[end:], context), rows[at + 1 : end]
-    if context.is_format_3 and names[0].startswith("# of "):
-        names[0] = names[0].removeprefix("# ")
-    if units and _repeats(names):
-        names = _join_header_rows(names, units)
-        context.notes.append(f"The header has {len(units) + 1} rows, whose names are joined.")
-    elif units:
-        what = f"units or remarks under the header, starting {excerpt(units[0].cells)}"
-        lines = [row.before + 1 for row in units]
-        context.report_skip(lines, what, "To keep them, set data.units=0.", options.units is None)
-    return names, end
+def _value_columns(rows: list[Row]) -> set[int]:
+    balance: Counter[int] = Counter()
+    for row in rows:
+        for index, kind in enumerate(row.kinds):
+            balance[index] += {"number": 2, "date": 2, "word": -1}.get(kind, 0)
+    return {index for index, lead in balance.items() if lead > 0}
 
 
 def _find_recorded_header(rows: list[Row], options: ReadOptions, record: Record) -> int | None:
@@ -145,25 +134,6 @@ def _find_recorded_header(rows: list[Row], options: ReadOptions, record: Record)
         if not row.is_comment and 2 * known > max(row.filled, 1):
             return index
     return None
-
-
-def _repeats(names: list[str]) -> bool:
-    return any(name and count > 1 for name, count in Counter(names).items())
-
-
-def _join_header_rows(names: list[str], rows: list[Row]) -> list[str]:
-    """A header of several rows. pandas gives the index's name a row of its own."""
-    parts = zip_longest(names, *(row.cells[: len(names)] for row in rows), fillvalue="")
-    joined = [" ".join(filter(None, dict.fromkeys(each))) for each in parts]
-    return [rows[-1].cells[0], *joined[1:]] if rows[-1].width == 1 else joined
-
-
-def _value_columns(rows: list[Row]) -> set[int]:
-    balance: Counter[int] = Counter()
-    for row in rows:
-        for index, kind in enumerate(row.kinds):
-            balance[index] += {"number": 2, "date": 2, "word": -1}.get(kind, 0)
-    return {index for index, lead in balance.items() if lead > 0}
 
 
 def _find_first_row(
@@ -239,9 +209,8 @@ def _is_whole(row: Row, usual: int) -> bool:
     return len(set(row.cells[1:usual]) - {""}) >= usual - 1 and "number" not in row.kinds
 
 
-def _has_units(row: Row, value_columns: set[int]) -> bool:
-    cells = [cell for i, cell in enumerate(row.cells) if i in value_columns and row.kinds[i] == "word"]
-    return 2 * sum(bool(_UNIT.fullmatch(cell)) for cell in cells) > len(cells)
+def _repeats(names: list[str]) -> bool:
+    return any(name and count > 1 for name, count in Counter(names).items())
 
 
 def _is_numeric_header(row: Row, below: list[Row]) -> bool:
@@ -270,6 +239,30 @@ def _are_years(numbers: list[float]) -> bool:
     return all(number % 1 == 0 and 1800 <= number <= 2200 for number in numbers)
 
 
+def _read_header(
+    rows: list[Row], at: int, value_columns: set[int], context: Context
+) -> tuple[list[str], int]:
+    """The columns' names, and the index of the first row after the header and its units."""
+    options, record = context.options, context.record
+    end = at + 1 + (options.units or 0)
+    while options.units is None and end < len(rows) - 1:
+        if not _is_units(rows[end], rows[end + 1 :], value_columns, bool(record.columns)):
+            break
+        end += 1
+    if end >= len(rows):
+        raise KernwerkError("has a header but no rows.")
+    names, units = _column_names(rows[at], rows[end:], context), rows[at + 1 : end]
+    if context.is_format_3 and names[0].startswith("# of "):
+        names[0] = names[0].removeprefix("# ")
+    if units and _repeats(names):
+        names = _join_header_rows(names, units)
+        context.notes.append(f"The header has {len(units) + 1} rows, whose names are joined.")
+    elif units:
+        lines = [row.before + 1 for row in units]
+        _report_skip(context, lines, "units or remarks under the header", units[0].cells, "units")
+    return names, end
+
+
 def _is_units(row: Row, below: list[Row], value_columns: set[int], has_record: bool) -> bool:
     """Whether the row holds units. A data row with a typo also has values, or a label that recurs."""
     values, words = row.count(value_columns)
@@ -294,6 +287,11 @@ def _is_units(row: Row, below: list[Row], value_columns: set[int], has_record: b
     return words > 1 and 2 * typos < words
 
 
+def _has_units(row: Row, value_columns: set[int]) -> bool:
+    cells = [cell for i, cell in enumerate(row.cells) if i in value_columns and row.kinds[i] == "word"]
+    return 2 * sum(bool(_UNIT.fullmatch(cell)) for cell in cells) > len(cells)
+
+
 def _column_names(header: Row, body: list[Row], context: Context) -> list[str]:
     names = [cell if cell.strip(",;") else "" for cell in header.cells]
     if median_high(row.width for row in body) != len(names) + 1:
@@ -304,6 +302,13 @@ def _column_names(header: Row, body: list[Row], context: Context) -> list[str]:
         context.notes.append("The header is one cell short, as R writes it, so the first column has no name.")
         return ["", *names]
     return names
+
+
+def _join_header_rows(names: list[str], rows: list[Row]) -> list[str]:
+    """A header of several rows. pandas gives the index's name a row of its own."""
+    parts = zip_longest(names, *(row.cells[: len(names)] for row in rows), fillvalue="")
+    joined = [" ".join(filter(None, dict.fromkeys(each))) for each in parts]
+    return [rows[-1].cells[0], *joined[1:]] if rows[-1].width == 1 else joined
 
 
 def select_data(columns: list[pa.Array], layout: Layout, context: Context) -> RawTable:
@@ -337,60 +342,70 @@ def _find_data_rows(
     keep = ~blank
     end = len(keep) - keep[::-1].argmax()
     if blank[:end].any() or len(keep) - end > 3:  # A few blank lines at the very end are not worth a word.
-        context.report_skip(lines[blank], "blank", warn=False)
+        _report_skip(context, lines[blank], "blank")
     repeated = np.zeros_like(keep)
     for head in layout.heads if len(columns) > 1 or layout.value_columns else ():
         again = keep.copy()
         for name, cells in zip(head, columns, strict=False):
             again &= among(cells, [name]) if name and again.any() else True
         repeated |= again
-    context.report_skip(lines[repeated], "the header again")
+    _report_skip(context, lines[repeated], "the header again")
     keep &= ~repeated
     if layout.value_columns:
         pattern = "(?s)#(?:[ a-z#].*)?" if 0 in layout.value_columns else "#(?: .*)?"
         marked = np.flatnonzero(keep & matches(columns[0], pattern)).tolist()
-        comments = [row for row in marked if not _has_values(_row(columns, row), layout)]
-        context.report_skip(lines[comments], "comments")
+        comments = [row for row in marked if not _row(columns, row).count(layout.value_columns)[0]]
+        _report_skip(context, lines[comments], "comments")
         keep[comments] = False
     kept, footer = np.flatnonzero(keep), context.options.footer
     count = _count_footer(columns, kept, blank, layout) if footer is None else footer
     if count >= len(kept):
         raise KernwerkError("has a header but no rows.")
     if count:
-        what = f"remarks below the table, starting {excerpt(_row(columns, kept[-count]))}"
-        context.report_skip(lines[kept[-count:]], what, "To keep them, set data.footer=0.", footer is None)
+        first = _row(columns, kept[-count]).cells
+        _report_skip(context, lines[kept[-count:]], "remarks below the table", first, "footer")
         keep[kept[-count:]] = False
     return keep
-
-
-def _row(columns: list[pa.Array], position: int) -> list[str]:
-    return [cells[position].as_py() for cells in columns]
-
-
-def _has_values(cells: list[str], layout: Layout) -> bool:
-    return any(
-        kind_of(cell) in ("number", "date") for i, cell in enumerate(cells) if i in layout.value_columns
-    )
 
 
 def _count_footer(columns: list[pa.Array], kept: np.ndarray, blank: np.ndarray, layout: Layout) -> int:
     """The number of remarks at the end. A row without values is one if a remark or a gap comes before it."""
     count = 0
     for number, position in enumerate(kept[:0:-1][:_MAX_FOOTER_ROWS], 1):
-        cells = _row(columns, position)
-        column, label = next((i, cell) for i, cell in enumerate([*cells, "?"]) if cell.strip(",;"))
-        if kind_of(label) != "word" or among(columns[column], [label]).sum() > 1:
+        row = _row(columns, position)
+        column = next((i for i, kind in enumerate(row.kinds) if kind != "empty"), 0)
+        label = row.cells[column]
+        if row.kinds[column] != "word" or among(columns[column], [label]).sum() > 1:
             break
-        if _has_values(cells, layout):
+        if row.count(layout.value_columns)[0]:
             if not label.endswith(":"):
                 break
             count = number
-        alone, among_values = sum(map(bool, cells)) == 1 < len(cells), column in layout.value_columns
+        alone, among_values = row.filled == 1 < len(columns), column in layout.value_columns
         is_prose = among_values and (len(label.split()) > 2 or (alone and not label[0].isdigit()))
         is_set_off = blank[position - 1] and (among_values or len(label.split()) > 1)
         if (layout.value_columns or alone) and (_REMARK.match(label) or is_set_off or is_prose):
             count = number
     return count
+
+
+def _row(columns: list[pa.Array], position: int) -> Row:
+    return Row([cells[position].as_py() for cells in columns])
+
+
+def _report_skip(
+    context: Context, lines: Collection[int], what: str, first: Sequence[str] = (), option: str = ""
+) -> None:
+    """Rows are skipped without a warning only if they are blank, or the user has set the option for them."""
+    if len(lines):
+        rows = "1 row (line" if len(lines) == 1 else f"{len(lines):,} rows (lines"
+        sentence = f"Skipped {rows} {listing(map(int, lines))}): {what}"
+        if option:
+            start = " ".join(filter(None, first))[:_EXCERPT_LENGTH]
+            advice = "data.skip sets their number" if option == "skip" else f"data.{option}=0 keeps them"
+            sentence += f", starting {start!r}. {advice}"
+        is_expected = what == "blank" or getattr(context.options, option, None) is not None
+        (context.notes if is_expected else context.warnings).append(f"{sentence}.")
 
 
 def _report_odd_rows(columns: list[pa.Array], lines: np.ndarray, layout: Layout, context: Context) -> None:
@@ -445,9 +460,8 @@ def find_summaries(columns: dict[str, Column], lines: np.ndarray, context: Conte
         advice = f"To skip it, set data.footer={footer}" if kept[-1] == last else "If it is, remove it"
         context.warnings.append(f"Line {lines[kept[0]]} may be a total or a mean, but is kept. {advice}.")
     if skipped:
-        first = excerpt([each.written[skipped[0]].as_py() for each in columns.values() if each.written])
-        what = f"summaries of other rows, starting {first}"
-        context.report_skip(lines[skipped], what, "To keep them, set data.footer=0.")
+        first = [each.written[skipped[0]].as_py() for each in columns.values() if each.written]
+        _report_skip(context, lines[skipped], "summaries of other rows", first, "footer")
     return np.isin(np.arange(len(lines)), skipped)
 
 
@@ -459,10 +473,6 @@ def _numeric_values(column: Column) -> np.ndarray | None:
     decimal = column.numbers.decimal or "."
     plain = pc.if_else(column.numbers.valid[decimal], column.numbers.plain(decimal), None)
     return column.spread(plain.cast("float64").to_numpy(zero_copy_only=False)).to_numpy()
-
-
-def _doubles(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
-    return np.isclose(second, 2 * first, rtol=0.1) & np.isclose(third, 2 * second, rtol=0.1)
 
 
 class _Search:
@@ -542,3 +552,7 @@ class _Search:
                 if max(chances) < _DOUBTFUL / min(count, 2) and (chance := float(np.prod(chances))) < best:
                     best, found = chance, dict.fromkeys(rows[-count:], chance)
         return found
+
+
+def _doubles(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
+    return np.isclose(second, 2 * first, rtol=0.1) & np.isclose(third, 2 * second, rtol=0.1)

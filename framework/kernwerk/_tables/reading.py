@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernwerk._tables.context import Codes, ReadOptions, checked
+from kernwerk._tables.context import Codes, ReadOptions, check_options
 from kernwerk.utils import as_list
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Reading(ReadOptions):
         """
         from kernwerk._tables.files import read
 
-        return read(Path(path).expanduser(), checked(self), as_list(text), like or {})
+        return read(path, self, as_list(text), like or {})
 
 
 def read_table(
@@ -94,4 +94,4 @@ def parse_dates(
     """
     from kernwerk._tables.conversion import series_to_dates
 
-    return series_to_dates(values, checked(Reading(dayfirst=dayfirst, yearfirst=yearfirst)))
+    return series_to_dates(values, check_options(Reading(dayfirst=dayfirst, yearfirst=yearfirst)))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
 
-from kernwerk import Encoding, KernwerkError, KernwerkWarning, fit, load, row_number_columns
+from kernwerk import Encoding, KernwerkError, KernwerkWarning, fit, id_columns, load
 from kernwerk_plugins.datasets import Table
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
 
@@ -154,13 +154,15 @@ DRAW = np.random.default_rng(5)
     ],
 )
 def test_row_numbers_are_told_from_times_and_measurements(name, values, is_row_number):
-    assert row_number_columns(pd.DataFrame({name: values, "other": 0.5})) == [name] * is_row_number
+    expected = {name: "only numbers the rows"} if is_row_number else {}
+    assert id_columns(pd.DataFrame({name: values, "other": 0.5})) == expected
+    assert id_columns(pd.DataFrame({name: values})) == {}
 
 
 def test_no_whole_numbered_measurement_is_taken_for_a_row_number():
     draw = np.random.default_rng(0)
     frame = pd.DataFrame(draw.normal(size=(100, 1000)) * np.geomspace(10, 10_000, 1000)).round()
-    assert row_number_columns(frame.add_prefix("v")) == []
+    assert id_columns(frame.add_prefix("v")) == {}
 
 
 def test_a_table_sorted_by_its_target_does_not_leak_through_its_row_numbers():

@@ -167,8 +167,8 @@ def test_padding_between_cells_is_no_empty_cell():
 
 
 def test_durations_are_read_and_trained_on_as_seconds():
-    assert column("26:00:30", "-0:01:00", "-1 days +23:00:00", "2 days, 0:00:01.5") == [
-        timedelta(seconds=seconds) for seconds in (93630, -60, -3600, 172801.5)
+    assert column("26:00:30", "-0:01:00", "-1 days +23:00:00", "2 days, 0:00:01.5", "-1 day, 23:59:00") == [
+        timedelta(seconds=seconds) for seconds in (93630, -60, -3600, 172801.5, -60)
     ]
     assert column("08:00:00", "17:30:00") == ["08:00:00", "17:30:00"]
     model = trained(workbook([["took", "y"], *([timedelta(minutes=n * n), n * n] for n in range(3, 30))]))

@@ -1,7 +1,7 @@
 """Cells, headers and containers as particular programs write them."""
 
 import bz2
-from contextlib import nullcontext
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -126,12 +126,25 @@ def test_bzip2_of_any_level():
 @pytest.mark.parametrize("name", ["°C", "µg/m³", "€", "Größe", "é"])
 def test_symbols_in_a_tiny_file(name, encoding):
     Path("t.csv").write_text(f"{name},b\n1,2\n", encoding)
-    is_guess = encoding == "cp1252"
-    with (
-        pytest.warns(KernwerkWarning, match="data.encoding=cp1252 to confirm") if is_guess else nullcontext()
-    ):
+    with warnings.catch_warnings():
+        if (name, encoding) == ("€", "cp1252"):  # So much of the text is a symbol that it looks garbled.
+            warnings.filterwarnings("ignore", ".*taken to be cp1252")
         assert list(read_table("t.csv")) == [name, "b"]
-    assert list(read_table("t.csv", encoding=encoding)) == [name, "b"]
+
+
+def test_cp1252_is_never_taken_for_utf16_however_little_it_looks_like_prose():
+    Path("t.csv").write_text("day;site;x\n" + "01.02.2024;é;1,5\n" * 900, "cp1252", newline="\r\n")
+    with warnings.catch_warnings(action="ignore"):
+        assert read_table("t.csv")["site"].tolist() == ["é"] * 900
+
+
+@pytest.mark.parametrize("site", ["Köln", "São Paulo", "“Mühle” – Süd", "12 € / m²"])
+def test_a_file_as_excel_on_windows_saves_it_needs_no_warning(site):
+    text = "day;site;x\n" + f"01.02.2024;{site};1,5\n" * 900
+    Path("excel.csv").write_text(text, "cp1252", newline="\r\n")
+    frame = read_table("excel.csv")
+    assert frame.equals(read(text))
+    assert "taken to be cp1252" in frame.attrs["notes"][0]
 
 
 def test_rows_may_leave_out_an_empty_last_column():

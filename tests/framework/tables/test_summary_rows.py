@@ -88,7 +88,7 @@ def test_data_is_not_taken_for_a_summary(kind):
     for shape in product([3, 6, 20, 70, 400], [1, 2, 4]):
         frame = pd.DataFrame(DRAWS[kind](random, shape)).add_prefix("c")
         with warnings.catch_warnings(action="ignore"):
-            assert len(read_table(saved(frame), sep=",")) == len(frame), shape
+            assert len(read_table(saved(frame))) == len(frame), shape
 
 
 @pytest.mark.parametrize(

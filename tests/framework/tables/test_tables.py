@@ -19,7 +19,7 @@ from kernwerk import (
     read_table,
 )
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*taken to be cp1252")
+pytestmark = pytest.mark.filterwarnings("error")
 
 NO_HEADER = {"column_1": [1, 3], "column_2": [2, 4]}
 AB = {"a": [1, 3], "b": [2, 4]}
@@ -221,10 +221,13 @@ def test_suspected_codes_get_one_warning_and_ordinary_numbers_none():
         (b"PAR1\x15 cut off", {}, "damaged Parquet"),
         (b"\xd0\xcf\x11\xe0 cut off", {}, "workbook"),
         (b"a,\xe9\n1,2\n", {"encoding": "utf8"}, "data.encoding"),
-        (b"a\n1\n", {"encoding": "klingon"}, "no encoding"),
+        (b"a\n1\n", {"encoding": "klingon"}, "data.encoding is .klingon."),
         (b"a\n1\n", {"sep": "::"}, "data.sep"),
         (b"a\n1\n", {"skip": 5}, "data.skip"),
-        (b"a\n1\n", {"skip": -1}, "from 0 up"),
+        (b"a\n1\n", {"skip": -1}, "skip is -1, but must be greater"),
+        (b"a\n1\n", {"footer": True}, "footer is True, but must be"),
+        (b"a\n1\n", {"percent": "hole"}, "Did you mean 'whole'"),
+        (b"a\n1\n", {"header": "no"}, "true or false"),
         (b"a\n1/31/2024\n", {"dayfirst": True}, "data.dayfirst"),
     ],
 )
