@@ -168,51 +168,6 @@ class RotatedMNIST(Dataset):
         )
 
 
-def _rotate(images: Tensor, degrees: Tensor) -> Tensor:
-    """Turn each (channels, side, side) image anticlockwise by its own angle, interpolating bilinearly."""
-    cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
-    rotations = torch.stack([cos, -sin, 0 * cos, sin, cos, 0 * cos], 1).reshape(-1, 2, 3)
-    grid = functional.affine_grid(rotations, list(images.shape), align_corners=False)
-    return functional.grid_sample(images.to(grid.dtype), grid, align_corners=False)
-
-
-def _with_rotated_target(train: Split, test: Split, max_angle: float, seed: int, credit: str) -> Data:
-    degrees = (2 * torch.rand(len(test), generator=torch.Generator().manual_seed(seed)) - 1) * max_angle
-    shape = Shape(tuple(train.inputs.shape[1:]), tuple(range(10)), classification=True)
-    note = f"Data: {credit}. The shifted test set has the test images, each turned by up to {max_angle:g}°."
-    return Data(shape, train, test, Split(_rotate(test.inputs, degrees), test.targets), [note])
-
-
-def _load_mnist(root: str | None) -> list[Split]:
-    folders = data_folders(root)
-    try:
-        from torchvision.datasets import MNIST
-    except (ImportError, RuntimeError) as error:
-        raise KernwerkError(
-            f"torchvision does not import ({error}). Install the one for your torch."
-        ) from error
-
-    archives = [name for name, _ in MNIST.resources]
-    unpacked = [
-        f for f in folders if all((f / "MNIST/raw" / n.removesuffix(".gz")).is_file() for n in archives)
-    ]
-    if not unpacked:  # torchvision unpacks beside the archives, and the user's folder may be read-only.
-        cache = cache_folder() / "MNIST/raw"
-        cache.mkdir(parents=True, exist_ok=True)
-        for archive in (folders[0] / "MNIST/raw" / name for name in archives):
-            if archive.is_file() and archive.parent != cache:
-                shutil.copyfile(archive, cache / archive.name)
-    folder = unpacked[0] if unpacked else cache_folder()
-    try:
-        parts = [MNIST(str(folder), train=train, download=not unpacked) for train in (True, False)]
-    except (RuntimeError, OSError) as error:
-        raise KernwerkError(
-            f"Could not download or read MNIST. Put {', '.join(archives)} from {MNIST.mirrors[0]} "
-            f"into DIR/MNIST/raw and add data.root=DIR; if {folder / 'MNIST'} is damaged, delete it."
-        ) from error
-    return [Split(part.data[:, None], part.targets) for part in parts]
-
-
 class Stocks(Dataset):
     """Weekly log-returns of nine stocks in 2004, each predicted from the week before.
 
@@ -269,3 +224,48 @@ class Leaves(Dataset):
         shape = Shape((len(columns),), tuple(species.tolist()), classification=True, columns=columns)
         note = "Data: Mallah, Cope and Orwell 2013, UCI. The split is Kernwerk's own, drawn from the seed."
         return Data(shape, rows[trains], rows[~trains], notes=[note])
+
+
+def _with_rotated_target(train: Split, test: Split, max_angle: float, seed: int, credit: str) -> Data:
+    degrees = (2 * torch.rand(len(test), generator=torch.Generator().manual_seed(seed)) - 1) * max_angle
+    shape = Shape(tuple(train.inputs.shape[1:]), tuple(range(10)), classification=True)
+    note = f"Data: {credit}. The shifted test set has the test images, each turned by up to {max_angle:g}°."
+    return Data(shape, train, test, Split(_rotate(test.inputs, degrees), test.targets), [note])
+
+
+def _rotate(images: Tensor, degrees: Tensor) -> Tensor:
+    """Turn each (channels, side, side) image anticlockwise by its own angle, interpolating bilinearly."""
+    cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
+    rotations = torch.stack([cos, -sin, 0 * cos, sin, cos, 0 * cos], 1).reshape(-1, 2, 3)
+    grid = functional.affine_grid(rotations, list(images.shape), align_corners=False)
+    return functional.grid_sample(images.to(grid.dtype), grid, align_corners=False)
+
+
+def _load_mnist(root: str | None) -> list[Split]:
+    folders = data_folders(root)
+    try:
+        from torchvision.datasets import MNIST
+    except (ImportError, RuntimeError) as error:
+        raise KernwerkError(
+            f"torchvision does not import ({error}). Install the one for your torch."
+        ) from error
+
+    archives = [name for name, _ in MNIST.resources]
+    unpacked = [
+        f for f in folders if all((f / "MNIST/raw" / n.removesuffix(".gz")).is_file() for n in archives)
+    ]
+    if not unpacked:  # torchvision unpacks beside the archives, and the user's folder may be read-only.
+        cache = cache_folder() / "MNIST/raw"
+        cache.mkdir(parents=True, exist_ok=True)
+        for archive in (folders[0] / "MNIST/raw" / name for name in archives):
+            if archive.is_file() and archive.parent != cache:
+                shutil.copyfile(archive, cache / archive.name)
+    folder = unpacked[0] if unpacked else cache_folder()
+    try:
+        parts = [MNIST(str(folder), train=train, download=not unpacked) for train in (True, False)]
+    except (RuntimeError, OSError) as error:
+        raise KernwerkError(
+            f"Could not download or read MNIST. Put {', '.join(archives)} from {MNIST.mirrors[0]} "
+            f"into DIR/MNIST/raw and add data.root=DIR; if {folder / 'MNIST'} is damaged, delete it."
+        ) from error
+    return [Split(part.data[:, None], part.targets) for part in parts]

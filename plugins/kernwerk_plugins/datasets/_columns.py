@@ -57,10 +57,8 @@ class TargetColumns:
             raise KernwerkError("data.target must name at least one column, and none twice.")
         cells = frame[columns[0]].dropna()
         if not (task == "classification" or (task == "auto" and _looks_like_classes(cells))):
-            few = (
-                cells.dtype.kind in "iuf" and cells.nunique() <= _MAX_LABEL_VALUES and (cells % 1 == 0).all()
-            )
-            return cls(columns, False, tuple(columns), bool(few) and len(columns) == 1)
+            is_whole = len(columns) == 1 and cells.dtype.kind in "iuf" and bool((cells % 1 == 0).all())
+            return cls(columns, False, tuple(columns), is_whole and cells.nunique() <= _MAX_LABEL_VALUES)
         if len(columns) > 1:
             raise KernwerkError("Classification takes one target column. Several targets must be numeric.")
         labels = tuple(sorted(set(_to_labels(cells.drop_duplicates()))))
@@ -85,14 +83,14 @@ class TargetColumns:
 
     def encode(self, frame: pd.DataFrame) -> Tensor:
         """Return the targets as numbers or class indices. An empty cell is NaN or −1."""
-        if not self.classes:
-            try:
-                return numeric_columns(frame, self.columns, allow_missing=True)
-            except KernwerkError as error:
-                find_columns(frame, self.columns)
-                advice = "If the target holds classes, add data.task=classification."
-                raise KernwerkError(f"{error} {advice}") from error
-        return class_indices(frame[find_columns(frame, self.columns)[0]], self.outputs)
+        columns = find_columns(frame, self.columns)
+        if self.classes:
+            return class_indices(frame[columns[0]], self.outputs)
+        try:
+            return numeric_columns(frame, columns, allow_missing=True)
+        except KernwerkError as error:
+            advice = "If the target holds classes, add data.task=classification."
+            raise KernwerkError(f"{error} {advice}") from error
 
     def describe(self, task: str) -> str:
         names = ", ".join(map(repr, self.columns))
@@ -108,25 +106,20 @@ def _looks_like_classes(cells: pd.Series) -> bool:
     import pandas as pd
 
     # A mostly numeric column is taken as numbers with a typo, which is then reported.
-    return (
-        cells.dtype.kind == "b"
-        or _is_boolean(cells)
-        or pd.to_numeric(cells, errors="coerce").notna().mean() < 0.5
-    )
+    return _is_boolean(cells) or pd.to_numeric(cells, errors="coerce").notna().mean() < 0.5
 
 
 def _is_boolean(cells: pd.Series) -> bool:
-    return (
-        cells.dtype.kind == "O"
-        and cells.drop_duplicates().astype(str).str.lower().isin(["true", "false"]).all()
-    )
+    if cells.dtype.kind != "O":
+        return cells.dtype.kind == "b"
+    return cells.drop_duplicates().astype(str).str.lower().isin(["true", "false"]).all()
 
 
 def _to_labels(cells: pd.Series) -> list[str | int | float]:
     """Convert to numbers or booleans where that keeps the spelling, which it would not for 01."""
     import pandas as pd
 
-    if cells.dtype.kind == "b" or _is_boolean(cells):
+    if _is_boolean(cells):
         return cells.astype(str).str.lower().eq("true").tolist()
     text, numbers = cells.astype(str), pd.to_numeric(cells, errors="coerce")
     if cells.dtype.kind == "M" or numbers.isna().any() or text.str.match(r"[-+]?0\d").any():
@@ -155,10 +148,9 @@ def choose_features(
         cells = frame[name].dropna()
         is_text = cells.dtype.kind not in "biufM"
         if is_text and name not in categorical and _is_mostly_numeric(cells):
-            _check_numbers(frame, name)
-            frame[name], is_text = numeric_columns(frame, [name], allow_missing=True)[:, 0].numpy(), False
+            frame[name], is_text = _require_numbers(frame, name), False
         elif cells.dtype.kind == "f":
-            _check_numbers(frame, name)
+            _require_numbers(frame, name)
         columns.append(name)
         if is_text or name in categorical:
             categories.append(name)
@@ -183,9 +175,9 @@ def _is_mostly_numeric(cells: pd.Series) -> bool:
     )
 
 
-def _check_numbers(frame: pd.DataFrame, name: str) -> None:
+def _require_numbers(frame: pd.DataFrame, name: str) -> np.ndarray:
     try:
-        numeric_columns(frame[[name]], [name], allow_missing=True)
+        return numeric_columns(frame[[name]], [name], allow_missing=True)[:, 0].numpy()
     except KernwerkError as error:
         raise KernwerkError(
             f"{error} Here, data.missing marks it as empty, data.categorical makes the column categories, "
@@ -209,6 +201,17 @@ def groups_of(cells: pd.Series, period: Period) -> tuple[Tensor, list[str]]:
     return torch.from_numpy(codes), labels
 
 
+def _merge_case_variants(cells: pd.Series) -> pd.Series:
+    """Merge labels such as north and North, or one would leak into training while the other is held out."""
+    cells, commonest = cells.astype(str), dict[str, str]()
+    canonical = {text: commonest.setdefault(text.casefold(), text) for text in cells.value_counts().index}
+    variants = [text for text, usual in canonical.items() if text != usual]
+    if variants:
+        text, usual = variants[0], canonical[variants[0]]
+        warn(f"The groups {text!r} and {usual!r} differ only in letter case, and count as one.")
+    return cells.map(canonical)
+
+
 def is_continuous(cells: pd.Series) -> bool:
     return cells.dtype.kind in "iuf" and Data.is_continuous(cells)
 
@@ -219,14 +222,3 @@ def places_among(cells: pd.Series, labels: list[str]) -> Tensor:
     is_empty = cells.isna().tolist()
     keys = [row if is_empty[row] else label_of(cell) for row, cell in enumerate(cells)]
     return torch.tensor([places.setdefault(key, len(labels) + len(places)) for key in keys])
-
-
-def _merge_case_variants(cells: pd.Series) -> pd.Series:
-    """Merge labels such as north and North, or one would leak into training while the other is held out."""
-    cells, commonest = cells.astype(str), dict[str, str]()
-    canonical = {text: commonest.setdefault(text.casefold(), text) for text in cells.value_counts().index}
-    variants = [text for text, usual in canonical.items() if text != usual]
-    if variants:
-        text, usual = variants[0], canonical[variants[0]]
-        warn(f"The groups {text!r} and {usual!r} differ only in letter case, and count as one.")
-    return cells.map(canonical)

@@ -129,7 +129,7 @@ class Table(Reading, Dataset):
         return replace(data, notes=[*rows.notes, *_log_each([*rows.describe(data.encoding), *notes])])
 
     def _split_in_blocks(
-        self, rows: TableRows, whole: Data, dependence: Dependence, shifted: torch.Tensor | None, seed: int
+        self, rows: TableRows, whole: Data, dependence: Dependence, shifted: Tensor | None, seed: int
     ) -> Data:
         """Hold out whole groups or the latest times, where rows depend on each other."""
         assert isinstance(whole.train, Split)
@@ -224,7 +224,7 @@ class Table(Reading, Dataset):
         )
         values = targets.encode(frame)
         weights = None if weight is None else _read_weights(frame, weight)
-        kept = usable_rows(self.path, values, targets, None if group is None else frame[group], weights)
+        kept = _usable_rows(self.path, values, targets, None if group is None else frame[group], weights)
         if weights is not None and (is_empty := weights.isnan().numpy() & kept).any():
             raise KernwerkError(
                 f"The weight {weight!r} is empty in data row {is_empty.argmax() + 1}. Fill it."
@@ -252,94 +252,6 @@ class Table(Reading, Dataset):
             fix_typos=self.fix_typos,
             continuous_groups=group is not None and is_continuous(frame[group][kept]),
         )
-
-
-def _find_role(frame: pd.DataFrame, name: str | None, role: str, targets: TargetColumns) -> str | None:
-    column = None if name is None else find_columns(frame, [name])[0]
-    if column in targets.columns:
-        raise KernwerkError(f"{column!r} is the target and the {role}. Choose another data.{role}.")
-    return column
-
-
-def _add_test_rows(
-    rows: TableRows, test: pd.DataFrame, targets: TargetColumns | None, path: str
-) -> TableRows:
-    """Append the test file's usable rows. Without `targets`, keep them apart as unlabelled."""
-    import pandas as pd
-
-    values, kept = None, np.ones(len(test), bool)
-    if targets is not None:
-        values = targets.encode(test)
-        kept = usable_rows(path, values, targets, None)
-    rows = replace(rows, notes=[*rows.notes, *test.attrs.get("notes", ())])
-    if rows.group_column and _has_values(test, [rows.group_column]):
-        cells = test[find_columns(test, [rows.group_column])[0]]
-        rows = replace(rows, test_groups=places_among(cells[kept], rows.group_labels))
-    features = test[find_columns(test, rows.frame.columns)].set_axis(rows.frame.columns, axis=1)
-    features = _match_dtypes(rows.frame, features, rows.categorical)
-    if values is None:
-        return replace(rows, unlabelled=features)
-    both = pd.concat([_match_dtypes(rows.frame, rows.frame, rows.categorical), features[kept]])
-    both.attrs = rows.frame.attrs
-    return replace(rows, frame=both, values=torch.cat([rows.values, values[kept]]), dates=None)
-
-
-def _dependence_in(data: Data, cv: str) -> Dependence | None:
-    assert isinstance(data.train, Split)
-    assert data.encoding is not None
-    return Dependence.of(data.train, data.encoding.times, cv)
-
-
-def _has_values(frame: pd.DataFrame, names: list[str]) -> bool:
-    for name in names:
-        with suppress(KernwerkError):
-            if frame[find_columns(frame, [name])[0]].notna().any():
-                return True
-    return False
-
-
-def _varies_in_case(frame: pd.DataFrame, names: list[str]) -> bool:
-    with suppress(KernwerkError):
-        labels = (frame[name].dropna().drop_duplicates() for name in find_columns(frame, names))
-        return any(each.astype(str).str.lower().duplicated().any() for each in labels)
-    return False
-
-
-def _read_weights(frame: pd.DataFrame, column: str) -> torch.Tensor:
-    weights = numeric_columns(frame, [column], allow_missing=True)[:, 0]
-    if (weights < 0).any():
-        row = int((weights < 0).long().argmax()) + 1
-        raise KernwerkError(f"The weight {column!r} is negative in data row {row}. Correct it.")
-    return weights
-
-
-def _match_dtypes(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[str]) -> pd.DataFrame:
-    """Convert `frame` to the column types of `first`. Mixed types would be concatenated as text."""
-    frame = frame.copy(deep=False)
-    for name in first.columns.difference(categorical):
-        if first[name].dtype.kind != "M":
-            frame[name] = numeric_columns(frame, [name], allow_missing=True)[:, 0].numpy()
-        elif frame[name].dtype.kind == "M":
-            zone, times = first[name].dt.tz, frame[name].dt
-            frame[name] = times.tz_convert(zone) if zone and times.tz else times.tz_localize(zone)
-        else:
-            raise KernwerkError(f"Column {name!r} holds no dates here. Correct it, or add it to data.drop.")
-    return frame
-
-
-def _log_each(sentences: Iterable[str]) -> list[str]:
-    sentences = list(sentences)
-    for sentence in sentences:
-        _log.info("%s", sentence)
-    return sentences
-
-
-@contextmanager
-def _errors_prefixed_with(path: str) -> Iterator[None]:
-    try:
-        yield
-    except KernwerkError as error:
-        raise KernwerkError(f"{path}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -432,7 +344,29 @@ class TableRows:
             yield f"Left out, being {_UNUSABLE}: {', '.join(unused)}."
 
 
-def usable_rows(
+def _varies_in_case(frame: pd.DataFrame, names: list[str]) -> bool:
+    with suppress(KernwerkError):
+        labels = (frame[name].dropna().drop_duplicates() for name in find_columns(frame, names))
+        return any(each.astype(str).str.lower().duplicated().any() for each in labels)
+    return False
+
+
+def _find_role(frame: pd.DataFrame, name: str | None, role: str, targets: TargetColumns) -> str | None:
+    column = None if name is None else find_columns(frame, [name])[0]
+    if column in targets.columns:
+        raise KernwerkError(f"{column!r} is the target and the {role}. Choose another data.{role}.")
+    return column
+
+
+def _read_weights(frame: pd.DataFrame, column: str) -> Tensor:
+    weights = numeric_columns(frame, [column], allow_missing=True)[:, 0]
+    if (weights < 0).any():
+        row = int((weights < 0).long().argmax()) + 1
+        raise KernwerkError(f"The weight {column!r} is negative in data row {row}. Correct it.")
+    return weights
+
+
+def _usable_rows(
     path: str, values: Tensor, targets: TargetColumns, group: pd.Series | None, weights: Tensor | None = None
 ) -> np.ndarray:
     """Return a mask of the rows to keep, and warn of the others."""
@@ -452,3 +386,69 @@ def usable_rows(
                 f"the first is data row {rows.argmax() + 1}."
             )
     return kept
+
+
+def _add_test_rows(
+    rows: TableRows, test: pd.DataFrame, targets: TargetColumns | None, path: str
+) -> TableRows:
+    """Append the test file's usable rows. Without `targets`, keep them apart as unlabelled."""
+    import pandas as pd
+
+    values, kept = None, np.ones(len(test), bool)
+    if targets is not None:
+        values = targets.encode(test)
+        kept = _usable_rows(path, values, targets, None)
+    rows = replace(rows, notes=[*rows.notes, *test.attrs.get("notes", ())])
+    if rows.group_column and _has_values(test, [rows.group_column]):
+        cells = test[find_columns(test, [rows.group_column])[0]]
+        rows = replace(rows, test_groups=places_among(cells[kept], rows.group_labels))
+    features = test[find_columns(test, rows.frame.columns)].set_axis(rows.frame.columns, axis=1)
+    features = _match_dtypes(rows.frame, features, rows.categorical)
+    if values is None:
+        return replace(rows, unlabelled=features)
+    both = pd.concat([_match_dtypes(rows.frame, rows.frame, rows.categorical), features[kept]])
+    both.attrs = rows.frame.attrs
+    return replace(rows, frame=both, values=torch.cat([rows.values, values[kept]]), dates=None)
+
+
+def _has_values(frame: pd.DataFrame, names: list[str]) -> bool:
+    for name in names:
+        with suppress(KernwerkError):
+            if frame[find_columns(frame, [name])[0]].notna().any():
+                return True
+    return False
+
+
+def _match_dtypes(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[str]) -> pd.DataFrame:
+    """Convert `frame` to the column types of `first`. Mixed types would be concatenated as text."""
+    frame = frame.copy(deep=False)
+    for name in first.columns.difference(categorical):
+        if first[name].dtype.kind != "M":
+            frame[name] = numeric_columns(frame, [name], allow_missing=True)[:, 0].numpy()
+        elif frame[name].dtype.kind == "M":
+            zone, times = first[name].dt.tz, frame[name].dt
+            frame[name] = times.tz_convert(zone) if zone and times.tz else times.tz_localize(zone)
+        else:
+            raise KernwerkError(f"Column {name!r} holds no dates here. Correct it, or add it to data.drop.")
+    return frame
+
+
+def _dependence_in(data: Data, cv: str) -> Dependence | None:
+    assert isinstance(data.train, Split)
+    assert data.encoding is not None
+    return Dependence.of(data.train, data.encoding.times, cv)
+
+
+def _log_each(sentences: Iterable[str]) -> list[str]:
+    sentences = list(sentences)
+    for sentence in sentences:
+        _log.info("%s", sentence)
+    return sentences
+
+
+@contextmanager
+def _errors_prefixed_with(path: str) -> Iterator[None]:
+    try:
+        yield
+    except KernwerkError as error:
+        raise KernwerkError(f"{path}: {error}") from error

@@ -11,7 +11,7 @@ from torch.nn import functional
 from kernwerk import KernwerkError, Loss, Split, align
 from kernwerk.utils import check_settings, validate_settings
 
-_Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class SquaredError(Loss):
@@ -66,7 +66,7 @@ class WeightedSum(Loss):
     """
 
     def __init__(
-        self, losses: Sequence[Loss], weights: Sequence[_Weight] | Literal["auto"] | None = "auto"
+        self, losses: Sequence[Loss], weights: Sequence[_NonNegative] | Literal["auto"] | None = "auto"
     ) -> None:
         super().__init__()
         if not isinstance(weights, str | None):
@@ -108,14 +108,14 @@ class WeightedSum(Loss):
         features: Tensor | None = None,
     ) -> Tensor:
         values = (
-            loss(prediction, target, inputs, **extra_arguments(loss, groups=groups, features=features))
+            loss(prediction, target, inputs, **_extra_arguments(loss, groups=groups, features=features))
             for loss in self.losses
         )
         return cast(Tensor, sum(weight * value for weight, value in zip(self.weights, values, strict=True)))
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
         for loss in self.losses:
-            loss.fit(prediction, target, inputs, **extra_arguments(loss, features=features))
+            loss.fit(prediction, target, inputs, **_extra_arguments(loss, features=features))
         if self._unmatched and self.saturates:
             rows = Split(inputs, target, inputs.new_zeros(len(inputs), dtype=torch.long), features)
             self._match([t.matching_weight(prediction, rows) if t.saturates else 1.0 for t in self.losses])
@@ -155,11 +155,7 @@ class GroupDRO(Loss):
     log_weights: Tensor
 
     @validate_settings
-    def __init__(
-        self,
-        base: Annotated[Loss, "mse"],
-        step_size: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.01,
-    ) -> None:
+    def __init__(self, base: Annotated[Loss, "mse"], step_size: _NonNegative = 0.01) -> None:
         super().__init__()
         if base.spans_batch:
             raise KernwerkError("base must be a mean over rows, such as mse, mae or cross_entropy.")
@@ -184,7 +180,7 @@ class GroupDRO(Loss):
         present, counts = ordered.unique_consecutive(return_counts=True)
 
         def group_loss(rows: Tensor) -> Tensor:
-            extra = extra_arguments(self.base, features=None if features is None else features[rows])
+            extra = _extra_arguments(self.base, features=None if features is None else features[rows])
             return self.base(prediction[rows], target[rows], inputs[rows], **extra)
 
         losses = torch.stack([group_loss(rows) for rows in order.split(counts.tolist())])
@@ -198,10 +194,10 @@ class GroupDRO(Loss):
         return self.log_weights[present].softmax(0).to(losses) @ losses
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
-        self.base.fit(prediction, target, inputs, **extra_arguments(self.base, features=features))
+        self.base.fit(prediction, target, inputs, **_extra_arguments(self.base, features=features))
 
 
-def extra_arguments(loss: Loss, **given: Tensor | None) -> dict[str, Tensor | None]:
+def _extra_arguments(loss: Loss, **given: Tensor | None) -> dict[str, Tensor | None]:
     """Keep `groups` and `features` only if this loss takes them."""
     needs = {"groups": loss.needs_groups, "features": loss.needs_features}
     return {name: value for name, value in given.items() if needs[name]}

@@ -79,7 +79,7 @@ class TorchVision(Model):
                 parameter.requires_grad_(False)
         if not any(parameter.requires_grad for parameter in self.parameters()):
             raise KernwerkError(f"model.freeze={freeze} leaves nothing to train. Use model.freeze=true.")
-        is_new = weights is not None and not load_weights(self.network, name, head, weights, shape)
+        is_new = weights is not None and not _load_weights(self.network, name, head, weights, shape)
         if is_new and isinstance(layers[head], nn.Linear):
             for parameter in layers[head].parameters():
                 nn.init.zeros_(parameter)  # Zeros tell `prepare` that the head is not fitted yet.
@@ -96,7 +96,7 @@ class TorchVision(Model):
     def prepare(self, train: Split) -> None:
         head = self.network.get_submodule(self._head)
         if isinstance(head, nn.Linear) and not head.weight.any():
-            fit_head(self, head, train)
+            _fit_head(self, head, train)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.network(inputs.expand(-1, 3, -1, -1))
@@ -159,7 +159,7 @@ def _find_frozen_layers(
     return frozen
 
 
-def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: Shape) -> bool:
+def _load_weights(network: nn.Module, name: str, head: str, weights: str, shape: Shape) -> bool:
     """Load all layers, and the head if it matches the outputs. Return whether the head was loaded."""
     checkpoint = _load_checkpoint(name, weights)
     own = network.state_dict()
@@ -195,13 +195,13 @@ def load_weights(network: nn.Module, name: str, head: str, weights: str, shape: 
 def _load_checkpoint(name: str, weights: str) -> Mapping[str, Any]:
     path = Path(weights).expanduser()
     if path.is_dir():
-        return _read(path / "model.ckpt")
+        return _read_weights(path / "model.ckpt")
     if path.is_file() or path.suffix in _SUFFIXES:
-        return _read(path)
+        return _read_weights(path)
     # A mistyped local path, such as runs/first, must not be looked up on the hub.
     if _HUB_NAME.fullmatch(weights) and not path.parent.is_dir():
-        return _read(_download_from_hub(weights))
-    return _download_from_torchvision(name, weights) if path.name == weights else _read(path)
+        return _read_weights(_download_from_hub(weights))
+    return _download_from_torchvision(name, weights) if path.name == weights else _read_weights(path)
 
 
 def _download_from_torchvision(name: str, weights: str) -> Mapping[str, Any]:
@@ -233,7 +233,7 @@ def _download_from_hub(repository: str) -> Path:
         ) from error
 
 
-def _read(file: Path) -> Mapping[str, Any]:
+def _read_weights(file: Path) -> Mapping[str, Any]:
     if not file.is_file():
         raise KernwerkError(f"There are no weights at {file}. Give a file, or the folder of a training run.")
     try:
@@ -275,7 +275,7 @@ def _first_line(error: Exception) -> str:
 
 
 @torch.no_grad()
-def fit_head(model: nn.Module, head: nn.Linear, train: Split) -> None:
+def _fit_head(model: nn.Module, head: nn.Linear, train: Split) -> None:
     """Fit the head by ridge regression. From a random head, the first steps would train that layer alone."""
     from sklearn.linear_model import RidgeCV
 
