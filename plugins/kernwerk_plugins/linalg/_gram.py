@@ -79,20 +79,7 @@ def gaussian_block(
 
 
 def kernel_block(kernel: Kernel, x: Tensor, z: Tensor, name: str) -> Tensor:
-    """Evaluate `kernel(x, z)` and check the result.
-
-    Args:
-        kernel: Any kernel.
-        x: (a, d).
-        z: (b, d).
-        name: The kernel's name in error messages.
-
-    Returns:
-        The (a, b) Gram block.
-
-    Raises:
-        KernwerkError: If the block is not finite or has the wrong shape.
-    """
+    """Evaluate `kernel(x, z)`. A wrong shape, NaN or infinity raises a `KernwerkError` with its `name`."""
     block = kernel(x, z)
     if block.shape != (len(x), len(z)) or not math.isfinite(block.detach().sum()):
         raise KernwerkError(
@@ -110,12 +97,7 @@ def tile_side(device: torch.device) -> int:
 def upper_tiles(rows: int, side: int) -> list[tuple[slice, slice]]:
     """List the tiles on and above the diagonal, row by row. Their sides differ by one at most.
 
-    Args:
-        rows: The size of the square matrix.
-        side: The maximum number of rows in a tile.
-
-    Returns:
-        Each tile's row and column slices. They are equal for a tile on the diagonal.
+    Each tile is a slice of rows and one of columns, of at most `side`. The two are equal on the diagonal.
 
     Examples:
         >>> [(rows.start, columns.start) for rows, columns in upper_tiles(10, 5)]

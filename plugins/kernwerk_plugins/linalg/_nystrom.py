@@ -67,9 +67,6 @@ def pivoted_cholesky(
         diagonal: (n,), the diagonal of K.
         tolerance: Stop once no diagonal residual is above this times the mean diagonal.
         rank: The maximum rank of the factor.
-
-    Returns:
-        The factor, with at most `rank` rows.
     """
     generator = torch.Generator().manual_seed(0)
     rows, pivots = diagonal.new_empty(0, len(diagonal)), diagonal.new_empty(0, dtype=torch.long)
@@ -103,9 +100,6 @@ def kernel_cholesky(kernel: Kernel, x: Tensor, tolerance: float, rank: int, name
         tolerance: Stop once no diagonal residual is above this times the mean diagonal.
         rank: The maximum rank of the factor.
         name: The kernel's name in error messages.
-
-    Returns:
-        The factor, with at most `rank` rows.
     """
     if kernel.gaussian_features(x[:1]) is not None:
         diagonal = x.new_ones(len(x))
@@ -139,9 +133,6 @@ class NystromFeatures:
         Args:
             gram: The kernel, from (a, d) and (b, d) to (a, b).
             landmarks: (rank, d), with a positive definite Gram matrix.
-
-        Returns:
-            The feature map.
         """
         if not len(landmarks):
             return cls(gram, landmarks, landmarks.new_empty(0, 0))
@@ -162,9 +153,6 @@ class NystromFeatures:
             rank: The maximum number of features.
             name: The kernel's name in error messages.
             tolerance: Stop early once no diagonal residual is above this times the mean diagonal.
-
-        Returns:
-            The feature map.
 
         Raises:
             KernwerkError: If the kernel is not positive semi-definite on `x`.

@@ -136,10 +136,8 @@ class RidgeSpectrum:
             both = torch.linalg.qr(both, mode="r").R
         left, singular, right = torch.linalg.svd(both[:, :width], full_matrices=False)
         rank = int((singular > _MIN_SINGULAR_VALUE * singular.max()).sum())
-        values, loadings = (
-            singular[:rank].square(),
-            singular[:rank, None] * (left[:, :rank].T @ both[:, width:]),
-        )
+        values = singular[:rank].square()
+        loadings = singular[:rank, None] * (left[:, :rank].T @ both[:, width:])
         return cls(values, right[:rank].T, loadings, means[:width], means[width:], total, is_truncated=True)
 
     @classmethod

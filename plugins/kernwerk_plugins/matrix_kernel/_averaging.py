@@ -26,9 +26,24 @@ from kernwerk_plugins.matrix_kernel._problem import (
     RowWeights,
     TrainingData,
     require_memory,
+    thin,
 )
 from kernwerk_plugins.matrix_kernel._selection import Validation
 from kernwerk_plugins.matrix_kernel._targets import column_medians
+
+#: The fits of an average, in the order of its shares.
+CANDIDATE_NAMES = ("block descent", "linear", "Laplacian, learned metric", "Matérn, learned metric")
+
+# Fewer rows cannot choose among candidates.
+_MIN_ROWS = 12
+# An eigendecomposition of more rows takes seconds, and one is needed for each candidate.
+_MAX_EXACT_ROWS = 2000
+# The default number of features, and the fewest that are worth a fit where memory is short.
+_DEFAULT_RANK, _LEAST_RANK = 1024, 32
+# Square arrays at once: Gram matrices under four metrics, two sets of eigenvectors, and LAPACK's own.
+_WORKING_MATRICES = 12
+# Outputs with different gaps need a decomposition each. All may take the work of so many of 1,000 rows.
+_MAX_DECOMPOSITIONS = 50
 
 # Ratios of noise to signal, three to a decade, up to where a fit is the mean.
 _LEAST_RIDGE, _MOST_RIDGE_PER_ROW, _RIDGES_PER_DECADE = 1e-5, 30, 3
@@ -42,10 +57,6 @@ _PIVOT_TOLERANCE = 1e-7
 # Bounds the features that are held at a time.
 _CHUNK_ROWS = 4096
 _MEDIAN_ROWS = 10_000
-
-
-#: A metric, the rows to fit (None to leave one out), and places among the held-out rows.
-_Trial = tuple[Tensor, Tensor | None, Tensor]
 
 # The rows of a block, and the steps. Many rows can pay for a finer metric.
 _COARSE_METRIC, _FINE_METRIC, _MANY_ROWS = (256, 14), (512, 40), 2000
@@ -68,27 +79,15 @@ _ROWS_PER_AXIS = 4
 # Of an output's variance. A lower noise level would let one output alone decide for all.
 _MIN_NOISE = 0.03
 
-#: The fits of an average, in the order of its shares.
-CANDIDATE_NAMES = ("block descent", "linear", "Laplacian, learned metric", "Matérn, learned metric")
-
-# Fewer rows cannot choose among candidates.
-_MIN_ROWS = 12
-# An eigendecomposition of more rows takes seconds, and one is needed for each candidate.
-_MAX_EXACT_ROWS = 2000
-# The default number of features, and the fewest that are worth a fit where memory is short.
-_DEFAULT_RANK, _LEAST_RANK = 1024, 32
-# Square arrays at once: Gram matrices under four metrics, two sets of eigenvectors, and LAPACK's own.
-_WORKING_MATRICES = 12
-# Outputs with different gaps need a decomposition each. All may take the work of so many of 1,000 rows.
-_MAX_DECOMPOSITIONS = 50
+#: A metric, the rows to fit (None to leave one out), and places among the held-out rows.
+_Trial = tuple[Tensor, Tensor | None, Tensor]
 
 
 def should_average(settings: FitSettings, data: TrainingData, y: Tensor) -> bool:
     """By default, only if the user has said nothing about the form of the model. It must be affordable."""
     is_free = settings.learn_weights and settings._learns_outputs() and settings._given_penalties() is None
-    is_wanted = (
-        is_free and data.is_default and data.standardize if settings.average == "auto" else settings.average
-    )
+    is_usual = is_free and data.is_default and data.standardize
+    is_wanted = is_usual if settings.average == "auto" else settings.average
     if not is_wanted or len(y) < _MIN_ROWS:
         return False
     work = (min(len(y), _MAX_EXACT_ROWS) / 1000) ** 3 * max(1, len(y) / 100_000)
@@ -139,11 +138,10 @@ class Average:
         residuals = torch.cat([descent[None], self.residuals])
         roots = self.problem.weights.roots[self.problem.validation.rows]
         shares = choose_shares(residuals * roots, classifies)
-        # A lower squared error on one-hot targets need not mean fewer wrong classes.
-        if classifies and not is_clear_gain(
-            self._mistakes(descent) - self._mistakes((residuals * shares[:, None]).sum(0))
-        ):
-            shares = torch.zeros_like(shares).index_fill_(0, shares.new_zeros(1, dtype=torch.long), 1)
+        if classifies:  # A lower squared error on one-hot targets need not mean fewer wrong classes.
+            averaged = (residuals * shares[:, None]).sum(0)
+            if not is_clear_gain(self._mistakes(descent) - self._mistakes(averaged)):
+                shares[0], shares[1:] = 1, 0
         for candidate, own in zip(self.candidates, shares[1:], strict=True):
             parts = candidate.coefficients * own, candidate.intercept * own
             if not own.any():
@@ -202,7 +200,7 @@ class _CandidateFit(NamedTuple):
 def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
     """Fit it in place. Return its (rows, outputs) residuals on the rows of `problem.validation`."""
     x = problem.x
-    _fit_warp(candidate, _thin(x, _MEDIAN_ROWS).double())
+    _fit_warp(candidate, thin(x, _MEDIAN_ROWS).double())
     trials = _learn_metrics(candidate, problem)
     metrics = torch.stack([scales for scales, _, _ in trials])
     candidate.scales = metrics[0] if (metrics == metrics[0]).all() else metrics.log().mean(0).exp()
@@ -229,18 +227,17 @@ def _fit_warp(candidate: Candidate, x: Tensor) -> None:
 def _learn_metrics(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
     """Learn one metric; or one for each fold, where a metric would flatter the rows that it has seen."""
     x, validation = problem.x, problem.validation
-    places = torch.arange(len(validation.rows), device=x.device)
+    every, places = (torch.arange(len(rows), device=x.device) for rows in (x, validation.rows))
 
     def metric(rows: Tensor) -> Tensor:
         if candidate.kind == "linear":
             return x.new_ones(x.shape[1], dtype=torch.float64)
         rows = rows[validation.originals[rows] == rows]  # Duplicates would pass for targets without noise.
-        rows = _thin(rows, _MAX_FOLD_ROWS) if len(rows) > 2 else every
+        rows = thin(rows, _MAX_FOLD_ROWS) if len(rows) > 2 else every
         return learn_scales(
             candidate.kind, candidate.warp(x[rows]), problem.y[rows], problem.weights[rows], problem.seed
         )
 
-    every = torch.arange(len(x), device=x.device)
     flatters = validation.has_blocks or len(x) < _ROWS_PER_COLUMN * x.shape[1]
     is_crossed = candidate.kind != "linear" and flatters and len(x) < _MAX_CROSS_FITTED_ROWS
     shared = None if is_crossed else metric(every)
@@ -281,7 +278,7 @@ def _fit_ridges(
                 own = fit if basis is final else basis.spectrum(known, outputs)
                 residuals[places] = basis.leave_one_out(own, known, test, outputs)
             elif train is not None and is_known[train].sum() > 1:
-                train = _thin(train[is_known[train]], _MAX_FOLD_ROWS)
+                train = thin(train[is_known[train]], _MAX_FOLD_ROWS)
                 own = basis.spectrum(train, outputs)
                 residuals[places] = own.residuals(basis.at(test, train), y[test][:, outputs], ridges)
         places = (~residuals[:, 0, 0].isnan()).nonzero()[:, 0]
@@ -291,8 +288,8 @@ def _fit_ridges(
         roots, centred = problem.weights.roots, y[known][:, outputs] - fit.mean
         choice = choose_ridges(residuals[places] * roots[held[places], None], centred * roots[known])
         found[places[:, None], outputs] = choice.residuals / roots[held[places]]
-        turned = replace(fit, loadings=fit.loadings @ choice.to_axes)
-        solved = turned.solve(ridges[choice.places])[0] @ choice.from_axes
+        rotated = replace(fit, loadings=fit.loadings @ choice.to_axes)
+        solved = rotated.solve(ridges[choice.places])[0] @ choice.from_axes
         coefficients[:, outputs] = final.on_landmarks(solved, known)
         intercept[outputs] = fit.mean - fit.centre @ solved
     return _CandidateFit(final.landmarks, coefficients, intercept, found)
@@ -348,21 +345,13 @@ class _Basis:
         weights, copies = problem.weights.values[test, 0], problem.validation.copies[test]
         if self._projection is None:
             return fit.leave_one_out_of_gram(torch.searchsorted(train, test), weights, ridges, copies)
-        return fit.leave_one_out(
-            self._at_landmarks(test), problem.y[test][:, outputs], weights, ridges, copies
-        )
+        y = problem.y[test][:, outputs]
+        return fit.leave_one_out(self._at_landmarks(test), y, weights, ridges, copies)
 
     def on_landmarks(self, coefficients: Tensor, train: Tensor) -> Tensor:
         if self._projection is not None:
             return coefficients
-        return coefficients.new_zeros(len(self.landmarks), coefficients.shape[1]).index_copy_(
-            0, train, coefficients
-        )
-
-
-def _thin(values: Tensor, most: int) -> Tensor:
-    """At most so many, evenly spaced."""
-    return values[:: math.ceil(len(values) / most)]
+        return coefficients.new_zeros(self.width, coefficients.shape[1]).index_copy_(0, train, coefficients)
 
 
 # The metric.
@@ -376,7 +365,7 @@ def learn_scales(kind: Kind, x: Tensor, y: Tensor, weights: RowWeights, seed: in
     y = (y - weights.mean(y)).nan_to_num()
     y = y / y.std(0).clamp_min(1e-12)
     # Outputs that repeat each other must not count as independent evidence.
-    sample = y[:: math.ceil(len(y) / 1000)]
+    sample = thin(y, 1000)
     counts = 1 / (sample.T @ sample / len(sample)).square().sum(1).clamp_min(1).float()
 
     def draw() -> _MetricBlock:
@@ -392,14 +381,8 @@ def learn_scales(kind: Kind, x: Tensor, y: Tensor, weights: RowWeights, seed: in
         mean, square = gradient.lerp(mean, _ADAM_DECAYS[0]), gradient.square().lerp(square, _ADAM_DECAYS[1])
         spread = (square / (1 - _ADAM_DECAYS[1] ** step)).sqrt() + _MIN_GRADIENT
         # The last steps are shorter, so that the noise of the blocks averages out.
-        logs = (
-            logs
-            + _ADAM_RATE
-            * min(1, 3 * (1 - (step - 1) / steps))
-            * mean
-            / (1 - _ADAM_DECAYS[0] ** step)
-            / spread
-        )
+        rate = _ADAM_RATE * min(1, 3 * (1 - (step - 1) / steps))
+        logs = logs + rate * mean / (1 - _ADAM_DECAYS[0] ** step) / spread
     return (logs.double() / (1 if kind == "laplacian" else 2)).exp()
 
 
@@ -475,10 +458,10 @@ def choose_ridges(residuals: Tensor, y: Tensor) -> RidgeChoice:
         return plain
     noise = noise_levels(plain.residuals.square().mean(0), y.square().mean(0))
     axes = torch.linalg.eigh((y / noise).T @ (y / noise)).eigenvectors
-    turned = _choose_along(residuals @ (axes / noise[:, None]), axes / noise[:, None], axes.T * noise)
+    rotated = _choose_along(residuals @ (axes / noise[:, None]), axes / noise[:, None], axes.T * noise)
     errors = plain.residuals.square()
-    gains = ((errors - turned.residuals.square()) / errors.mean(0).clamp_min(1e-30)).sum(1)
-    return turned if is_clear_gain(gains) else plain
+    gains = ((errors - rotated.residuals.square()) / errors.mean(0).clamp_min(1e-30)).sum(1)
+    return rotated if is_clear_gain(gains) else plain
 
 
 def _choose_along(residuals: Tensor, to_axes: Tensor, from_axes: Tensor) -> RidgeChoice:

@@ -27,6 +27,9 @@ _SCREENED_ITERATIONS, _LIVE_WEIGHT = 4, 0.3
 # Copying each output's own covariance pays if that is so much smaller than the whole, and fits in 600 MB.
 _MIN_SHRINKAGE, _MAX_GATHERED = 25, 1.5e8
 
+#: The coefficients, and the eigenvalues and eigenvectors of the output kernels.
+_State = tuple[Tensor, Tensor, Tensor | None]
+
 
 class BatchedProblem:
     """Several regression tasks on the same features, each on several subsets of the rows.
@@ -71,14 +74,7 @@ class BatchedProblem:
         ]
 
     def residuals(self, coefficients: Tensor) -> Tensor:
-        """Compute each fold's residuals on all rows, including its held-out ones.
-
-        Args:
-            coefficients: (folds, features, outputs), from a solution.
-
-        Returns:
-            (folds, rows, outputs).
-        """
+        """Compute the (folds, rows, outputs) residuals of a solution's coefficients, held-out rows too."""
         fitted = (coefficients.mT.contiguous() @ self._x.T).mT - self._x_mean @ coefficients
         return self._y - self._y_mean - fitted
 
@@ -105,46 +101,6 @@ class BatchedProblem:
     @cached_property
     def _covariance(self) -> Tensor:
         return self._factors[0] @ self._factors[1] if self._factors[1:] else self._factors[0]
-
-
-class _LiveProblem(BatchedProblem):
-    """A problem in which each output has only its live features and blocks, padded with dead ones."""
-
-    def __init__(self, whole: BatchedProblem, live_blocks: Tensor, is_live: Tensor, count: int) -> None:
-        vars(self).update(vars(whole))
-        self.index = is_live.float().topk(count, 1, sorted=False).indices
-        self._is_live = is_live.gather(1, self.index)
-        #: (folds, blocks, tasks): each task's live blocks, and at least one dead one for the padding.
-        blocks = min(int(live_blocks.sum(1).max()) + 1, live_blocks.shape[1])
-        self.blocks = live_blocks.float().topk(blocks, 1).indices
-        places = torch.arange(blocks, device=self.blocks.device)[:, None].expand_as(self.blocks)
-        places = torch.full_like(live_blocks, blocks - 1, dtype=torch.long).scatter_(1, self.blocks, places)
-        self._block = places[:, :, self._task].gather(1, whole._block[self.index])
-        self._shape = len(places), blocks, places.shape[2]
-        self._cross = self.pack(whole._cross)
-        self._diagonal = whole._diagonal.expand_as(is_live).gather(1, self.index)
-        rows, features = self.index.mT.contiguous(), is_live.shape[1]
-        self._own = torch.stack(
-            [
-                covariance.flatten()[own[:, :, None] * features + own[:, None]]
-                for covariance, own in zip(whole._covariance, rows, strict=True)
-            ]
-        )
-
-    def pack(self, v: Tensor) -> Tensor:
-        return v.gather(1, self.index) * self._is_live
-
-    def _times_covariance(self, v: Tensor) -> Tensor:
-        return (v.mT.to(self._own.dtype).contiguous()[:, :, None] @ self._own)[:, :, 0].mT * self._is_live.to(
-            v.dtype
-        )
-
-    def _block_norms(self, v: Tensor) -> Tensor:
-        squares = v.new_zeros(*self._shape[:2], v.shape[2]).scatter_add_(1, self._block, v.square())
-        return self._by_task(squares).sqrt_()
-
-    def _for_coefficients(self, values: Tensor) -> Tensor:
-        return self._for_outputs(values).gather(1, self._block)
 
 
 @dataclass(frozen=True)
@@ -206,55 +162,87 @@ def batched_block_descent(
     if start is None:
         values = torch.ones_like(problem._total)
         vectors = torch.eye(values.shape[2]).to(values).repeat(len(values), 1, 1) if problem._groups else None
-        start = _make_solution(problem, strength, gains, torch.zeros_like(problem._cross), values, vectors)
+        start = _make_solution(problem, strength, gains, (torch.zeros_like(problem._cross), values, vectors))
     elif start._gradients is None:
-        start = _make_solution(problem, strength, gains, *_state(start))
+        start = _make_solution(problem, strength, gains, _state(start))
     else:
         lam = strength * start.noise / problem._root_rows
         start = replace(start, lam=lam, violations=start._gradients * gains / lam)
     if problem._cross.shape[1] <= _MAX_FLOAT64_FEATURES:
-        state = _iterate(problem, strength, gains, iterations, *_state(start))
-        return _make_solution(problem, strength, gains, *state)
+        state = _iterate(problem, strength, gains, iterations, _state(start))
+        return _make_solution(problem, strength, gains, state)
     for done in range(0, iterations, _SCREENED_ITERATIONS):
-        state = _iterate_on_live_kernels(
-            problem, strength, gains, min(_SCREENED_ITERATIONS, iterations - done), start
-        )
-        start = _make_solution(problem, strength, gains, *state)
+        count = min(_SCREENED_ITERATIONS, iterations - done)
+        state = _iterate_on_live_kernels(problem, strength, gains, count, start)
+        start = _make_solution(problem, strength, gains, state)
     return start
 
 
-def _state(solution: BatchedSolution) -> tuple[Tensor, Tensor, Tensor | None]:
+def _state(solution: BatchedSolution) -> _State:
     return solution.coefficients, solution.eigenvalues, solution.eigenvectors
 
 
 def _iterate_on_live_kernels(
     problem: BatchedProblem, strength: float, gains: Tensor, iterations: int, solution: BatchedSolution
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> _State:
     coefficients, values, vectors = _state(solution)
     live_blocks = (solution.violations > 1) | (solution.weights > _LIVE_WEIGHT * solution.lam)
     gains, is_live = gains * live_blocks, problem._for_coefficients(live_blocks)
     count, features = max(1, int(is_live.sum(1).max()) if is_live.numel() else 1), is_live.shape[1]
     is_small = is_live.numel() > 0 and _MIN_SHRINKAGE * count**2 < problem._factors[-1][0].numel()
     if not is_small or max(count**2 * is_live.shape[2], features**2) * len(is_live) > _MAX_GATHERED:
-        return _iterate(problem, strength, gains, iterations, coefficients * is_live, values, vectors)
+        return _iterate(problem, strength, gains, iterations, (coefficients * is_live, values, vectors))
     live = _LiveProblem(problem, live_blocks, is_live, count)
-    packed, values, vectors = _iterate(
-        live, strength, gains.gather(1, live.blocks), iterations, live.pack(coefficients), values, vectors
-    )
+    state = live.pack(coefficients), values, vectors
+    packed, values, vectors = _iterate(live, strength, gains.gather(1, live.blocks), iterations, state)
     return torch.zeros_like(coefficients).scatter_(1, live.index, packed), values, vectors
 
 
+class _LiveProblem(BatchedProblem):
+    """A problem in which each output has only its live features and blocks, padded with dead ones."""
+
+    def __init__(self, whole: BatchedProblem, live_blocks: Tensor, is_live: Tensor, count: int) -> None:
+        vars(self).update(vars(whole))
+        self.index = is_live.float().topk(count, 1, sorted=False).indices
+        self._is_live = is_live.gather(1, self.index)
+        #: (folds, blocks, tasks): each task's live blocks, and at least one dead one for the padding.
+        blocks = min(int(live_blocks.sum(1).max()) + 1, live_blocks.shape[1])
+        self.blocks = live_blocks.float().topk(blocks, 1).indices
+        places = torch.arange(blocks, device=self.blocks.device)[:, None].expand_as(self.blocks)
+        places = torch.full_like(live_blocks, blocks - 1, dtype=torch.long).scatter_(1, self.blocks, places)
+        self._block = places[:, :, self._task].gather(1, whole._block[self.index])
+        self._shape = len(places), blocks, places.shape[2]
+        self._cross = self.pack(whole._cross)
+        self._diagonal = whole._diagonal.expand_as(is_live).gather(1, self.index)
+        rows, features = self.index.mT.contiguous(), is_live.shape[1]
+        self._own = torch.stack(
+            [
+                covariance.flatten()[own[:, :, None] * features + own[:, None]]
+                for covariance, own in zip(whole._covariance, rows, strict=True)
+            ]
+        )
+
+    def pack(self, v: Tensor) -> Tensor:
+        return v.gather(1, self.index) * self._is_live
+
+    def _times_covariance(self, v: Tensor) -> Tensor:
+        product = v.mT.to(self._own.dtype).contiguous()[:, :, None] @ self._own
+        return product[:, :, 0].mT * self._is_live.to(v.dtype)
+
+    def _block_norms(self, v: Tensor) -> Tensor:
+        squares = v.new_zeros(*self._shape[:2], v.shape[2]).scatter_add_(1, self._block, v.square())
+        return self._by_task(squares).sqrt_()
+
+    def _for_coefficients(self, values: Tensor) -> Tensor:
+        return self._for_outputs(values).gather(1, self._block)
+
+
 def _iterate(
-    problem: BatchedProblem,
-    strength: float,
-    gains: Tensor,
-    iterations: int,
-    coefficients: Tensor,
-    values: Tensor,
-    vectors: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    problem: BatchedProblem, strength: float, gains: Tensor, iterations: int, state: _State
+) -> _State:
+    coefficients, values, vectors = state
     for _ in range(iterations):
-        solution = _make_solution(problem, strength, gains, coefficients, values, vectors)
+        solution = _make_solution(problem, strength, gains, (coefficients, values, vectors))
         weights = _next_weights(solution) * gains + _TINY
         coefficients = _ridge_step(problem, solution, weights)
         if vectors is not None:
@@ -266,14 +254,8 @@ def _rotate(v: Tensor, vectors: Tensor | None) -> Tensor:
     return v if vectors is None else v @ vectors
 
 
-def _make_solution(
-    problem: BatchedProblem,
-    strength: float,
-    gains: Tensor,
-    coefficients: Tensor,
-    values: Tensor,
-    vectors: Tensor | None,
-) -> BatchedSolution:
+def _make_solution(problem: BatchedProblem, strength: float, gains: Tensor, state: _State) -> BatchedSolution:
+    coefficients, values, vectors = state
     gradient = problem._cross - problem._times_covariance(coefficients)
     unexplained = problem._total - ((problem._cross + gradient) * coefficients).sum(1, keepdim=True)
     noise = problem._by_task(unexplained).clamp_min(_MIN_NOISE**2).sqrt()

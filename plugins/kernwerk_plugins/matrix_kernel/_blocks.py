@@ -103,7 +103,8 @@ class RidgeStep:
             start, converged = iterate(start, steps, self._spectrum)
             if converged or at_limit:
                 return start
-            self._rank *= 2 if fresh else 1
+            if fresh:
+                self._rank *= 2
             self._build(gram, weights)
             fresh = True
 
@@ -132,13 +133,6 @@ class RidgeStep:
         self._rank = state["rank"]
         if state["built_for"] is not None:
             self._build(self._stack.combine(state["built_for"]), state["built_for"])
-
-
-def max_eigenvectors(method: str, rows: int, outputs: int) -> int:
-    """How many eigenvectors of K the step may come to hold."""
-    if method == "cg":
-        return 0
-    return rows if method == "eigen" or rows <= max(3 * _MAX_RANK, 2 * outputs) else _MAX_RANK
 
 
 @dataclass(frozen=True)
@@ -185,6 +179,13 @@ class Spectrum:
             return (solved if spans_all else solved.addcmul_(turned, outside)) @ output_vectors.T
 
         return solve
+
+
+def max_eigenvectors(method: str, rows: int, outputs: int) -> int:
+    """How many eigenvectors of K the step may come to hold."""
+    if method == "cg":
+        return 0
+    return rows if method == "eigen" or rows <= max(3 * _MAX_RANK, 2 * outputs) else _MAX_RANK
 
 
 def solve_sylvester_eigen(gram: Tensor, output_kernel: Tensor, targets: Tensor, ridge: float) -> Tensor:
@@ -305,7 +306,9 @@ class ElasticNet:
 
     def conjugate(self, traces: Tensor) -> float:
         excess = (traces.sqrt() - (1 - self.mu)).clamp_min(0).square().sum().item()
-        return excess / self.mu if self.mu else math.inf if excess else 0.0
+        if self.mu:
+            return excess / self.mu
+        return math.inf if excess else 0.0
 
     def threshold(self, weights: Tensor, traces: Tensor) -> float:
         return (1 - self.mu) ** 2

@@ -64,8 +64,7 @@ class Iterate:
     #: CᵀKC, which is −1/λ of the derivative in L, and tr(CᵀKⱼCL), the same for each weight.
     moments: Tensor
     traces: Tensor
-    #: For `refit_moments`: the negative gradient RᵀKC at the residual R, and the curvature (KC)ᵀKC, over
-    #: λl.
+    #: For `refit_moments`: the negative gradient RᵀKC at the residual R, and the curvature (KC)ᵀKC, over λl.
     pull: Tensor
     stiffness: Tensor
     objective: float
@@ -109,44 +108,36 @@ class Descent:
 
     def step(self) -> Iterate:
         """One outer iteration: new η and L, then the C that goes with them."""
-        self.iterate = (
-            self._solve_coefficients(*self._start)
-            if self.iterate is None
-            else self._next_iterate(self.iterate)
-        )
+        last = self.iterate
+        self.iterate = self._solve_coefficients(*self._start) if last is None else self._next_iterate(last)
         if not math.isfinite(self.iterate.objective):
             raise KernwerkError("The fit gave NaN or infinity. Standardise the data, or use a larger lam.")
         return self.iterate
 
     def refine(self) -> Iterate:
         """Solve for C accurately. During the descent it is only as accurate as the next step needs."""
-        iterate, stack, targets = self.iterate, self._stack, self._targets
-        assert iterate is not None
-        gram, ridge = stack.combine(iterate.weights), self._lam * targets.rows
-        several = len(stack.scales) > 1 and self._options.learn_weights
-        learned = several or self._options.output_step != "fixed"
-        accuracy = min(self._tol, _FINAL_ACCURACY) if learned else _RIDGE_ACCURACY
-        c = self._ridge.solve(
-            gram, iterate.weights, iterate.output_kernel, ridge, iterate.coefficients, accuracy
-        )
-        self.iterate = make_iterate(
-            stack, targets, self._options, self._lam, iterate.weights, iterate.output_kernel, c, gram @ c
-        )
+        assert self.iterate is not None
+        weights, output_kernel = self.iterate.weights, self.iterate.output_kernel
+        gram, ridge = self._stack.combine(weights), self._lam * self._targets.rows
+        learns_weights = len(self._stack.scales) > 1 and self._options.learn_weights
+        is_plain_ridge = not learns_weights and self._options.output_step == "fixed"
+        accuracy = _RIDGE_ACCURACY if is_plain_ridge else min(self._tol, _FINAL_ACCURACY)
+        c = self._ridge.solve(gram, weights, output_kernel, ridge, self.iterate.coefficients, accuracy)
+        self.iterate = self._evaluate(weights, output_kernel, c, gram @ c)
         return self.iterate
 
     def _next_iterate(self, iterate: Iterate) -> Iterate:
-        options = self._options
+        """Try momentum and pruning first. If J would rise, take the plain step, under which it cannot."""
+        options, momentum = self._options, self._momentum
         closed = options.output_step == "closed_form"
         if (options.learn_weights or closed) and (options.accelerate or self._has_pruned_too_much(iterate)):
-            weights = self._momentum.weights(iterate, options) if options.learn_weights else iterate.weights
-            output_kernel = (
-                self._momentum.output_kernel(iterate, options) if closed else iterate.output_kernel
-            )
+            weights = momentum.weights(iterate, options) if options.learn_weights else iterate.weights
+            output_kernel = momentum.output_kernel(iterate, options) if closed else iterate.output_kernel
             proposal = self._solve_coefficients(self._prune(weights, iterate), output_kernel)
             if _is_no_worse(proposal, iterate):
-                self._momentum.accept(proposal.objective < iterate.objective)
+                momentum.accept(proposal.objective < iterate.objective)
                 return proposal
-            self._momentum.reject()
+            momentum.reject()
         weights, output_kernel = self._closed_forms(iterate)
         pruned = weights if options.accelerate else self._prune(weights, iterate)
         if not options.accelerate and not torch.equal(pruned, weights):
@@ -180,9 +171,8 @@ class Descent:
 
     def _has_pruned_too_much(self, iterate: Iterate) -> bool:
         threshold = self._options.penalty.threshold(iterate.weights, iterate.traces)
-        return self._options.learn_weights and bool(
-            ((iterate.weights == 0) & (iterate.traces > threshold)).any()
-        )
+        is_missed = (iterate.weights == 0) & (iterate.traces > threshold)
+        return self._options.learn_weights and bool(is_missed.any())
 
     def _solve_coefficients(self, weights: Tensor, output_kernel: Tensor) -> Iterate:
         options, targets, last = self._options, self._targets, self.iterate
@@ -198,7 +188,48 @@ class Descent:
                 output_kernel = hazan(quadratic, output_kernel, options.tau, options.hazan_steps, tolerance)
             else:
                 output_kernel = frobenius(quadratic, output_kernel, self._lam * options.rho)
-        return make_iterate(self._stack, targets, options, self._lam, weights, output_kernel, c, gram_c)
+        return self._evaluate(weights, output_kernel, c, gram_c)
+
+    def _evaluate(self, weights: Tensor, output_kernel: Tensor, c: Tensor, gram_c: Tensor) -> Iterate:
+        """J and its gaps. They are valid at any C, because for every C and s, with t = tr(CᵀKCL),
+
+        min over C of J ≥ λ·(2s⟨Y, C⟩ − s²λl|C|² − s²t + ω),
+
+        and the right side is linear in η and in L, so that its minimum over either is known.
+        """
+        options, penalty, targets, lam = self._options, self._options.penalty, self._targets, self._lam
+        ridge = lam * targets.rows
+        misfit = targets.values - targets.project(gram_c @ output_kernel)
+        moments, traces = symmetric(c.T @ gram_c), self._stack.traces(c, output_kernel)
+        excess = misfit - ridge * c
+        pairs = (misfit, misfit), (targets.values, c), (c, c), (moments, output_kernel), (excess, excess)
+        products = torch.stack([inner(a.double(), b.double()) for a, b in pairs])
+        error, y_dot_c, size, norm, residual = products.tolist()
+        omega = penalty.omega(weights) if options.learn_weights else 0.0
+        is_penalised = options.output_step == "frobenius"
+        output_penalty = options.rho * output_kernel.square().sum().item() if is_penalised else 0.0
+        primal = error / ridge + norm + omega + output_penalty
+
+        def gap(s: float, most: float) -> float:
+            return lam * (primal - (2 * s * y_dot_c - s * s * ridge * size - most))
+
+        gaps = {"coefficients": residual / targets.rows}
+        if options.learn_weights:
+            # Shrinking C until no trace is above the threshold gives the lasso's dual a finite value.
+            shrunk = math.sqrt(penalty.threshold(weights, traces) / (traces.max().item() or 1)) * (1 - 1e-7)
+            choices = {1.0, min(shrunk, 1.0)}
+            gaps["weights"] = min(gap(s, penalty.conjugate(s * s * traces) - output_penalty) for s in choices)
+        if is_penalised:
+            gaps["output_kernel"] = gap(1, moments.square().sum().item() / (4 * options.rho) - omega)
+        elif options.output_step != "fixed":
+            gaps["output_kernel"] = gap(1, options.tau * top_eigenpair(moments)[0].item() - omega)
+        objective = lam * primal + targets.unexplained / targets.rows
+        # With many rows J is nearly all noise, and a small share of it says little about η and L.
+        scale = min(objective, max(10 * lam * (norm + omega + output_penalty), 1e-3 * objective)) or 1.0
+        gaps = {name: max(value, 0.0) / scale for name, value in gaps.items()}
+        fitted = gram_c - gram_c.mean(0) if targets.intercept else gram_c
+        pull, stiffness = misfit.T @ fitted / ridge, fitted.T @ fitted / ridge
+        return Iterate(weights, output_kernel, c, moments, traces, pull, stiffness, objective, gaps, scale)
 
     def state(self) -> dict[str, Any]:
         assert self.iterate is not None
@@ -213,70 +244,14 @@ class Descent:
             device = self._targets.values.device
             return {key: v.to(device) if isinstance(v, Tensor) else v for key, v in part.items()}
 
-        self.iterate, self._momentum = (
-            Iterate(**to_device(state["point"])),
-            Momentum(**to_device(state["momentum"])),
-        )
+        self.iterate = Iterate(**to_device(state["point"]))
+        self._momentum = Momentum(**to_device(state["momentum"]))
         self._ridge.restore(to_device(state["ridge"]))
 
 
 def _is_no_worse(proposal: Iterate, iterate: Iterate) -> bool:
     """Compare the objectives, allowing for the error of an inexact C."""
     return proposal.objective - proposal.gaps["coefficients"] * proposal.scale <= iterate.objective
-
-
-def make_iterate(
-    stack: AnyGramStack,
-    targets: ProjectedTargets,
-    options: SolverOptions,
-    lam: float,
-    weights: Tensor,
-    output_kernel: Tensor,
-    coefficients: Tensor,
-    gram_times_coefficients: Tensor,
-) -> Iterate:
-    """J and its gaps. They are valid at any C, because for every C and s, with t = tr(CᵀKCL),
-
-    min over C of J ≥ λ·(2s⟨Y, C⟩ − s²λl|C|² − s²t + ω),
-
-    and the right side is linear in η and in L, so that its minimum over either is known.
-    """
-    c, ridge = coefficients, lam * targets.rows
-    misfit = targets.values - targets.project(gram_times_coefficients @ output_kernel)
-    moments = symmetric(c.T @ gram_times_coefficients)
-    traces = stack.traces(c, output_kernel)
-    pairs = (misfit, misfit), (targets.values, c), (c, c), (moments, output_kernel), (misfit - ridge * c,) * 2
-    error, y_dot_c, size, norm, residual = torch.stack(
-        [inner(a.double(), b.double()) for a, b in pairs]
-    ).tolist()
-    omega = options.penalty.omega(weights) if options.learn_weights else 0.0
-    frobenius = (
-        options.rho * output_kernel.square().sum().item() if options.output_step == "frobenius" else 0.0
-    )
-    primal = error / ridge + norm + omega + frobenius
-
-    def gap(s: float, most: float) -> float:
-        return lam * (primal - (2 * s * y_dot_c - s * s * ridge * size - most))
-
-    gaps = {"coefficients": residual / targets.rows}
-    if options.learn_weights:
-        # Shrinking C until no trace is above the threshold gives the lasso's dual a finite value.
-        shrunk = math.sqrt(options.penalty.threshold(weights, traces) / (traces.max().item() or 1)) * (
-            1 - 1e-7
-        )
-        choices = {1.0, min(shrunk, 1.0)}
-        gaps["weights"] = min(gap(s, options.penalty.conjugate(s * s * traces) - frobenius) for s in choices)
-    if options.output_step == "frobenius":
-        gaps["output_kernel"] = gap(1, moments.square().sum().item() / (4 * options.rho) - omega)
-    elif options.output_step != "fixed":
-        gaps["output_kernel"] = gap(1, options.tau * top_eigenpair(moments)[0].item() - omega)
-    objective = lam * primal + targets.unexplained / targets.rows
-    # With many rows J is nearly all noise, and a small share of it says little about η and L.
-    scale = min(objective, max(10 * lam * (norm + omega + frobenius), 1e-3 * objective)) or 1.0
-    gaps = {name: max(value, 0.0) / scale for name, value in gaps.items()}
-    fitted = gram_times_coefficients - targets.intercept * gram_times_coefficients.mean(0)
-    pull, stiffness = misfit.T @ fitted / ridge, fitted.T @ fitted / ridge
-    return Iterate(weights, output_kernel, c, moments, traces, pull, stiffness, objective, gaps, scale)
 
 
 @dataclass
@@ -312,12 +287,8 @@ class Momentum:
         threshold = options.penalty.threshold(iterate.weights, iterate.traces)
         if threshold > 0:
             violation = (iterate.traces / threshold - 1).clamp(0, 1)
-            floor = (
-                self.boldness
-                * weights.sum().clamp_min(0.1)
-                * violation
-                / violation.count_nonzero().clamp_min(1)
-            )
+            total = self.boldness * weights.sum().clamp_min(0.1)
+            floor = total * violation / violation.count_nonzero().clamp_min(1)
             logs = torch.where(weights < floor, floor.log(), logs)
             weights = torch.maximum(weights, floor)
         self.log_weights = logs
@@ -335,9 +306,8 @@ class Momentum:
         proposal = matrix_function(extrapolated, lambda values: tau * values.softmax(0))
         self.log_output_kernel = logs
         value, vector = top_eigenpair(moments)
-        top, used, present = torch.stack(
-            [value, inner(moments, current), vector @ proposal @ vector]
-        ).tolist()
+        numbers = torch.stack([value, inner(moments, current), vector @ proposal @ vector])
+        top, used, present = numbers.tolist()  # One host sync for all three.
         share = self.boldness * min(tau * top / (used or 1) - 1, 1)
         if present < 0.1 * share * tau:
             proposal = torch.lerp(proposal, tau * torch.outer(vector, vector), share)

@@ -52,10 +52,6 @@ class Term(nn.Module):
         """Select and scale the kernel's columns."""
         return x[:, self.columns].double() / self.stretch
 
-    def is_gaussian(self, view: Tensor) -> bool:
-        """A Gaussian kernel is known to be positive semi-definite, with a diagonal of 1."""
-        return self.kernel.gaussian_features(view[:1]) is not None
-
     def gram(self, x: Tensor, z: Tensor) -> Tensor:
         """The Gram block between two results of `view`."""
         return kernel_block(self.kernel, x, z, self.name)
@@ -156,7 +152,7 @@ def choose_landmarks(
     on_centroids: bool,
     fits: Callable[[int], bool] = lambda _: True,
 ) -> None:
-    """Without a `rank`, choose one whose number of features `fits` in memory."""
+    """Give each term its features. Without a `rank`, choose one whose number of features `fits` in memory."""
     max_rank = rank or _DEFAULT_RANK
     x = NystromFeatures.candidates(x)
     found = [
@@ -189,7 +185,7 @@ def choose_landmarks(
 def _landmark_pools(terms: Sequence[Term], x: Tensor, on_centroids: bool) -> Iterator[Tensor]:
     """For each term, the points that may be its landmarks. Rows are neighbours in the term's own columns."""
     for _, alike in groupby(terms, lambda term: term.columns.tolist()):
-        own = [*alike]
+        own = list(alike)
         points = x[:, own[0].columns].double()
         points = landmark_centroids(points) if on_centroids else points
         yield from (points / term.stretch for term in own)

@@ -1,6 +1,5 @@
 """The scikit-learn estimators. `MatrixKernelEstimator.fit` has the steps of a fit."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -52,6 +51,7 @@ from kernwerk_plugins.matrix_kernel._problem import (
     TrainingData,
     memory_budgets,
     require_memory_for_outputs,
+    thin,
 )
 from kernwerk_plugins.matrix_kernel._selection import block_folds, drop_rows
 from kernwerk_plugins.matrix_kernel._targets import CurveBasis, interpolation
@@ -124,9 +124,6 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
                 (n,) labels of at least two classes.
             cv_groups: (n,). Groups are held out whole, or passed to the splitter in `cv`.
             sample_weight: (n,), weights on the squared errors. Only their ratios count.
-
-        Returns:
-            The fitted estimator.
         """
         settings, raw = self._validate(X, y, cv_groups, sample_weight)
         dependence = self._find_dependence(settings, raw)
@@ -217,7 +214,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         y, self._trend = self._target_scaler.apply(y, torch.float64), None
         if not self._precomputed:
             self._input_scaler = Scaler.of(x, weights) if self.standardize else Scaler.identity()
-            self._medians = torch.from_numpy(np.median(x[:: math.ceil(len(x) / _MEDIAN_ROWS)].numpy(), 0))
+            self._medians = torch.from_numpy(np.median(thin(x, _MEDIAN_ROWS).numpy(), 0))
             x = self._input_scaler.apply(x, torch.float64)
             self._sample = subsample(x)
             if is_numeric:
@@ -244,16 +241,13 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         learner.fit()
         learner.warn_unless_converged(NotConverged)
         expansion.assign(learner.solution(), data.x.new_empty(0) if self._precomputed else data.x)
-        return FittedModel(
-            expansion.cpu().requires_grad_(False), learner.targets.curves, learner.lam
-        ), learner
+        expansion.cpu().requires_grad_(False)
+        return FittedModel(expansion, learner.targets.curves, learner.lam), learner
 
     def _calibrate(self, model: FittedModel, learner: Learner, data: TrainingData) -> None:
         if learner.held_out is not None:
-            model.calibration, model.postponed = (
-                self._make_calibration(_collect_held_out(learner, data)),
-                None,
-            )
+            model.calibration = self._make_calibration(_collect_held_out(learner, data))
+            model.postponed = None
         elif not self._precomputed:
             model.postponed = _postpone_calibration(learner.settings, data, model.lam)
 
@@ -417,7 +411,7 @@ def _collect_held_out(learner: Learner, data: TrainingData) -> HeldOut:
     elif learner.validation and learner.validation.is_given:
         folds = torch.full((len(data.y),), -1)
         for index, (train, _) in enumerate(learner.validation.pairs):
-            folds[torch.ones_like(folds, dtype=torch.bool).index_fill_(0, train.cpu(), False)] = index
+            folds[~torch.isin(torch.arange(len(folds)), train.cpu())] = index
 
     x = data.x if data.x.ndim == 2 else None
     return HeldOut(
@@ -481,8 +475,8 @@ class PredictiveDistribution:
         return self._query_calibration(X, IntervalCalibration.sample, draws, random_state)
 
 
-def _stack_bounds(calibration: IntervalCalibration, *arguments: Any, **named: Any) -> Tensor:
-    return torch.stack(calibration.bounds(*arguments, **named), 1)
+def _stack_bounds(calibration: IntervalCalibration, *arguments: Any) -> Tensor:
+    return torch.stack(calibration.bounds(*arguments), 1)
 
 
 class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribution, MatrixKernelEstimator):
@@ -701,3 +695,9 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
 
 def _check_numeric_targets(y: Any) -> np.ndarray:
     return check_array(y, dtype=np.float64, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y")
+
+
+# `help` describes the settings and attributes for the classifier too. Under `python -OO` both are None.
+if MatrixKernelRegressor.__doc__ and MatrixKernelClassifier.__doc__:
+    _shared = MatrixKernelRegressor.__doc__.partition("Args:")[2].partition("Examples:")[0].rstrip()
+    MatrixKernelClassifier.__doc__ = MatrixKernelClassifier.__doc__.replace("Attributes:", f"Args:{_shared}")

@@ -14,8 +14,8 @@ from kernwerk_plugins.matrix_kernel._dictionary import Term
 
 Kind = Literal["linear", "laplacian", "matern"]
 
-#: Checkpoints hold the candidates in this order.
-KINDS: tuple[Kind, ...] = ("linear", "laplacian", "matern")
+# Checkpoints hold the candidates in this order.
+_KINDS: tuple[Kind, ...] = ("linear", "laplacian", "matern")
 
 # Bounds the Gram block that a prediction holds at a time.
 _CHUNK_ROWS = 1024
@@ -57,10 +57,8 @@ class Expansion(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def assign(self, solution: Solution, x: Tensor) -> None:
-        self.coefficients.data, self.intercept.data = (
-            solution.coefficients.double(),
-            solution.intercept.double(),
-        )
+        self.coefficients.data = solution.coefficients.double()
+        self.intercept.data = solution.intercept.double()
         if solution.weights is not None:
             self.rows, self.weights = x, solution.weights.double()
 
@@ -96,7 +94,7 @@ class Expansion(nn.Module):
 
 
 def _unfitted_candidates() -> Sequence[Candidate]:
-    return cast(Sequence[Candidate], nn.ModuleList(map(Candidate, KINDS)))
+    return cast(Sequence[Candidate], nn.ModuleList(map(Candidate, _KINDS)))
 
 
 def stack_features(terms: Sequence[Term], x: Tensor) -> Tensor:
@@ -136,10 +134,8 @@ class Candidate(nn.Module):
         return ((x - self.centres) / self.spreads).asinh() if self.kind == "matern" else x
 
     def forward(self, x: Tensor) -> Tensor:
-        return (
-            self.basis(x, self.scales, self.landmarks, len(self.coefficients)) @ self.coefficients
-            + self.intercept
-        )
+        basis = self.basis(x, self.scales, self.landmarks, len(self.coefficients))
+        return basis @ self.coefficients + self.intercept
 
     def basis(self, x: Tensor, scales: Tensor, landmarks: Tensor, width: int) -> Tensor:
         """(rows, width): the kernel at the landmarks, and then x if there is room for it."""
@@ -175,6 +171,9 @@ class TraceableExpansion(nn.Module):
         return total
 
 
+# What the fit says of the columns and the outputs.
+
+
 def subsample(x: Tensor) -> Tensor:
     """The rows on which the importances are estimated."""
     return x[permutation(len(x))[:_IMPORTANCE_ROWS].to(x.device)]
@@ -202,7 +201,7 @@ def column_importances(
     return (torch.stack(found) / variances).where(variances > 0, 0)
 
 
-def correlation(output_kernel: Tensor, has_signal: Tensor | None = None) -> Tensor:
+def correlation(output_kernel: Tensor, has_signal: Tensor | None) -> Tensor:
     """An output without a share in the kernel, or without signal, is correlated with no other.
 
     A kernel of low rank gives noise a tiny multiple of some function, which would scale up to ±1.

@@ -115,10 +115,8 @@ class GramStack:
         traces = torch.zeros_like(self.scales)
         traces.index_add_(0, self.factor_owner, (output_kernel @ loadings).mul_(loadings).sum(0))
         if len(self.dense):
-            left, right = (
-                coefficients @ output_kernel,
-                coefficients.narrow(0, self.start, self.dense.shape[2]),
-            )
+            left = coefficients @ output_kernel
+            right = coefficients.narrow(0, self.start, self.dense.shape[2])
             rows = max(1, _CACHED_ENTRIES // max(len(right), 1)) if left.is_cpu else len(left)
             for block, part in zip(self.dense.split(rows, 1), left.split(rows), strict=True):
                 traces.index_add_(0, self.dense_owner, block.flatten(1) @ (part @ right.T).flatten())
@@ -201,6 +199,9 @@ def unit_scales(variances: Tensor, magnitudes: Tensor) -> Tensor:
     return torch.where(varies, 1 / variances, 0)
 
 
+# Several ranks.
+
+
 @dataclass
 class Shard:
     """What one rank holds. Rank 0 runs the descent, and dispatches the large products to all ranks.
@@ -230,17 +231,6 @@ class Shard:
             self.dispatch(_take_terms, [tensor.detach().cpu() for tensor in _tensors(self)])
 
 
-def _take_terms(shard: Shard, values: list[Tensor]) -> None:
-    if shard.ranks.index:
-        for tensor, value in zip(_tensors(shard), values, strict=True):
-            tensor.data = value.to(shard.x.device)
-
-
-def _tensors(shard: Shard) -> list[Tensor]:
-    whole = torch.nn.ModuleList([*shard.terms, *shard.candidates])
-    return [*whole.parameters(), *whole.buffers()]
-
-
 @dataclass(frozen=True)
 class ShardedGramStack:
     """A `GramStack` that is sharded over the ranks, as seen from rank 0.
@@ -265,12 +255,11 @@ class ShardedGramStack:
         return ShardedCombinedGram(self, weights * self.scales)
 
     def traces(self, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
-        return (self.shard.dispatch(_traces, self.pad(coefficients), output_kernel) * self.scales).clamp_min_(
-            0
-        )
+        traces = self.shard.dispatch(_sum_stacks, GramStack.raw_traces, self.pad(coefficients), output_kernel)
+        return (traces * self.scales).clamp_min_(0)
 
     def images(self, v: Tensor, kernels: Tensor) -> Tensor:
-        found = self.shard.dispatch(_images, self.pad(v), kernels)
+        found = self.shard.dispatch(_sum_stacks, GramStack.images, self.pad(v), kernels)
         return found[:, self.rows] * self.scales[kernels, None, None]
 
     def weigh(self, weights: RowWeights, centred: bool) -> Tensor:
@@ -278,7 +267,7 @@ class ShardedGramStack:
 
     def variances(self, rows: float, centred: bool) -> Tensor:
         assert rows == len(self.shard.x), "only for all rows"
-        return self.shard.dispatch(_variances, rows, centred) * self.scales
+        return self.shard.dispatch(_sum_stacks, GramStack.variances, rows, centred) * self.scales
 
     def restrict(self, kept: Tensor) -> "ShardedGramStack":
         return replace(self, scales=self.scales * kept)
@@ -317,9 +306,16 @@ AnyGramStack = GramStack | ShardedGramStack
 AnyCombinedGram = CombinedGram | ShardedCombinedGram
 
 
+# The jobs that rank 0 dispatches. Each runs on all ranks.
+
+
 def _local_stack(shard: Shard) -> GramStack:
     assert shard.stack is not None
     return shard.stack
+
+
+def _sum_stacks(shard: Shard, method: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    return shard.ranks.sum(method(_local_stack(shard), *arguments))
 
 
 def _combine(shard: Shard, weights: Tensor) -> CombinedGram:
@@ -345,18 +341,17 @@ def _factor_owner(shard: Shard) -> Tensor:
     return shard.ranks.gather(_local_stack(shard).factor_owner)
 
 
-def _traces(shard: Shard, coefficients: Tensor, output_kernel: Tensor) -> Tensor:
-    return shard.ranks.sum(_local_stack(shard).raw_traces(coefficients, output_kernel))
-
-
-def _images(shard: Shard, v: Tensor, kernels: Tensor) -> Tensor:
-    return shard.ranks.sum(_local_stack(shard).images(v, kernels))
-
-
 def _weigh(shard: Shard, weights: Tensor, centred: bool) -> Tensor:
     shard.combined = None
     return _local_stack(shard).weigh(RowWeights(weights), centred, shard.ranks)
 
 
-def _variances(shard: Shard, rows: float, centred: bool) -> Tensor:
-    return shard.ranks.sum(_local_stack(shard).variances(rows, centred))
+def _take_terms(shard: Shard, values: list[Tensor]) -> None:
+    if shard.ranks.index:
+        for tensor, value in zip(_tensors(shard), values, strict=True):
+            tensor.data = value.to(shard.x.device)
+
+
+def _tensors(shard: Shard) -> list[Tensor]:
+    whole = torch.nn.ModuleList([*shard.terms, *shard.candidates])
+    return [*whole.parameters(), *whole.buffers()]

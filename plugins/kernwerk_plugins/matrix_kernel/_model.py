@@ -1,6 +1,5 @@
 """The matrix kernel in a run: its `Model`, and block descent as a `Solver`."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
@@ -45,7 +44,7 @@ from kernwerk_plugins.matrix_kernel._expansion import (
 )
 from kernwerk_plugins.matrix_kernel._grams import Shard, unit_scales
 from kernwerk_plugins.matrix_kernel._learner import Learner
-from kernwerk_plugins.matrix_kernel._problem import FitSettings, TrainingData
+from kernwerk_plugins.matrix_kernel._problem import FitSettings, TrainingData, thin
 from kernwerk_plugins.matrix_kernel._selection import block_folds
 from kernwerk_plugins.matrix_kernel._targets import interpolation
 
@@ -53,10 +52,12 @@ from kernwerk_plugins.matrix_kernel._targets import interpolation
 _SAMPLE_ROWS = 4096
 # What a report shows at most.
 _MAX_BARS, _MAX_COLUMNS = 20, 20
-_CURVE = ("curve_coordinates", "curve_bandwidth", "curve_factor")
-
 # cv="groups" cuts a single group into so many blocks of consecutive rows.
 _BLOCKS_OF_ONE_GROUP = 4
+
+# The buffers that only block descent on curves fills, and those that only gradient steps use.
+_CURVE = ("curve_coordinates", "curve_bandwidth", "curve_factor")
+_FEATURES = ("feature_owner", "feature_means", "feature_variances", "feature_scales")
 
 
 class MatrixKernelModel(Model):
@@ -111,23 +112,14 @@ class MatrixKernelModel(Model):
         super().__init__(shape)
         check_settings(MatrixKernelModel, {"rank": rank})
         self.rank, self._on_centroids, self.holds_rows = rank, centroids, not centroids
-        names = shape.columns or [f"x{i}" for i in range(shape.n_features)]
+        self._column_names = list(shape.columns or (f"x{i}" for i in range(shape.n_features)))
         self._is_default, self._target_scaler = is_default(kernels, by, bandwidths), Scaler.identity()
         if by == "auto" and groups is None and len(shape.inputs) > 1:
             by = "input"  # A kernel for each pixel would be slow and say little.
-        self.expansion = Expansion(make_terms(list(names), kernels, by, groups, bandwidths))
+        self.expansion = Expansion(make_terms(self._column_names, kernels, by, groups, bandwidths))
         for candidate in self.expansion.candidates:
             candidate.on_centroids = centroids
-        # Block descent fills those up to the curve's; gradient steps use the rest.
-        for name in (
-            "kernel_weights",
-            "output_kernel",
-            *_CURVE,
-            "feature_owner",
-            "feature_means",
-            "feature_variances",
-            "feature_scales",
-        ):
+        for name in ("kernel_weights", "output_kernel", *_CURVE, *_FEATURES):
             self.register_buffer(name, torch.empty(0))
         self.amplitudes, self.mixing = nn.Parameter(torch.empty(0)), nn.Parameter(torch.empty(0))
 
@@ -143,7 +135,7 @@ class MatrixKernelModel(Model):
             term.fit(x)
         choose_landmarks(terms, x, self.rank, self._on_centroids)
         owner = self.feature_owner = feature_owners(terms)
-        sample = x[:: math.ceil(len(x) / _SAMPLE_ROWS)]
+        sample = thin(x, _SAMPLE_ROWS)
         means, variances, scales = zip(*(_decorrelate(term, sample) for term in terms), strict=True)
         self.feature_means, self.feature_variances = torch.cat(means), torch.cat(variances)
         self.feature_scales = torch.stack(scales)[owner].sqrt()
@@ -172,8 +164,7 @@ class MatrixKernelModel(Model):
         """Resize to the stored landmarks, since `prepare` may have found another number on this machine."""
         for name in _CURVE:  # Formats 1 and 2 lack these.
             state_dict.setdefault(prefix + name, torch.empty(0))
-        sized = {"feature_owner", "feature_means", "feature_variances", "feature_scales"}
-        sized |= {"landmarks", "projection", "coefficients", "intercept"}
+        sized = {*_FEATURES, "landmarks", "projection", "coefficients", "intercept"}
         for name, tensor in self.state_dict(prefix=prefix, keep_vars=True).items():
             if name.rpartition(".")[2] in sized and state_dict.get(name, tensor).shape != tensor.shape:
                 tensor.data = torch.empty_like(state_dict[name], device=tensor.device)
@@ -195,9 +186,8 @@ class MatrixKernelModel(Model):
         weights, output_kernel = self.kernel_weights, self.output_kernel
         if self.mixing.numel():
             loadings = self._loadings() * (self.feature_variances.sqrt() * self.feature_scales)[:, None]
-            norms = torch.zeros_like(self.amplitudes).index_add_(
-                0, self.feature_owner, loadings.square().sum(1)
-            )
+            squares = loadings.square().sum(1)
+            norms = torch.zeros_like(self.amplitudes).index_add_(0, self.feature_owner, squares)
             weights = nn.functional.normalize(norms.sqrt(), p=1, dim=0)
             output_kernel = closed_form(loadings.T @ loadings, self.shape.n_outputs)
         names = [term.name for term in self.expansion.terms]
@@ -214,16 +204,9 @@ class MatrixKernelModel(Model):
             "function of the inputs. It says nothing of their noise. An output that the inputs do not "
             "explain has 0."
         )
-        return [
-            Note(note),
-            *([Bars("Kernel weights", "weight", dict(in_use[:_MAX_BARS]))] if in_use else []),
-            HeatMap(
-                "Output kernel",
-                labels,
-                labels,
-                correlation(output_kernel.double(), self._has_signal).tolist(),
-            ),
-        ]
+        bars = [Bars("Kernel weights", "weight", dict(in_use[:_MAX_BARS]))] if in_use else []
+        correlations = correlation(output_kernel.double(), self._has_signal).tolist()
+        return [Note(note), *bars, HeatMap("Output kernel", labels, labels, correlations)]
 
 
 def _decorrelate(term: Term, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -295,7 +278,7 @@ class BlockDescent(FitSettings, Solver):
             is_default=model._is_default,
             on_centroids=model._on_centroids,
             target_scaler=model._target_scaler,
-            output_names=[*map(str, model.shape.outputs)],
+            output_names=[str(output) for output in model.shape.outputs],
         )
         self._shard = Shard(problem.ranks, terms, self._x, candidates)
         self._learner = Learner(self._fit_settings(), self._data, self._shard)
@@ -312,11 +295,11 @@ class BlockDescent(FitSettings, Solver):
         model = self._model
         with torch.autocast(self._x.device.type, enabled=False):  # `dtype` alone sets the precision.
             found = self._shard.coordinate(self._step)
-        objective, metrics, done, model.kernel_weights, model.output_kernel, *parts = found
-        solution, curves = parts[: len(Solution._fields)], parts[len(Solution._fields) :]
+        objective, metrics, done, model.kernel_weights, model.output_kernel, *rest = found
+        coefficients, intercept, weights, *curves = rest
+        model.expansion.assign(Solution(coefficients, intercept, weights), self._x)
         if curves:
             model.curve_coordinates, model.curve_bandwidth, model.curve_factor = curves
-        model.expansion.assign(Solution(*solution), self._x)
         return Step(torch.tensor(objective, dtype=torch.float64), metrics, done)
 
     def _step(self) -> tuple[Any, ...]:
@@ -324,14 +307,10 @@ class BlockDescent(FitSettings, Solver):
         learner = self._learner
         if not learner.history:  # Not in `start`, since a stored state may follow that and saves the work.
             learner.start()
-        iterate = learner.step()
-        structure = iterate.weights, learner.output_kernel()
-        curves = learner.targets.curves
-        parts = (
-            *learner.solution(),
-            *(each.to(self._x.device) for each in (curves.extension() if curves else ())),
-        )
-        return iterate.objective, self._metrics(), learner.converged, *structure, *parts
+        iterate, basis = learner.step(), learner.targets.curves
+        progress = iterate.objective, self._metrics(), learner.converged
+        curves = [each.to(self._x.device) for each in basis.extension()] if basis else []
+        return *progress, iterate.weights, learner.output_kernel(), *learner.solution(), *curves
 
     def finish(self) -> dict[str, float]:
         return dict(self._shard.coordinate(lambda: [self._final_metrics()])[0])
@@ -371,9 +350,8 @@ class BlockDescent(FitSettings, Solver):
             Lines("Duality gaps", "seconds", "relative gap", gaps, log_y=True),
         ]
         if self._learner.part != WHOLE:
-            blocks.insert(
-                0, Note(f"Cross-validation kept only the {self._learner.part} part of the dictionary.")
-            )
+            note = f"Cross-validation kept only the {self._learner.part} part of the dictionary."
+            blocks.insert(0, Note(note))
         if path:
             errors = {"error": ([lam for lam, _ in path], [error for _, error in path])}
             title = f"Choice of the penalty: λ = {self._learner.lam:.3g}"
@@ -381,16 +359,11 @@ class BlockDescent(FitSettings, Solver):
         return [*self._report_importances(), *self._report_shares(), *blocks]
 
     def _report_importances(self) -> list[Block]:
-        shape = self._model.shape
-        if len(shape.inputs) > 1:
+        if len(self._model.shape.inputs) > 1:
             return []
-        names, outputs = shape.columns or [f"x{i}" for i in range(shape.n_features)], self._data.output_names
-        found = column_importances(
-            self._model.expansion,
-            subsample(self._x),
-            [[i] for i in range(len(names))],
-            self._learner.targets.variances,
-        )
+        names, variances = self._model._column_names, self._learner.targets.variances
+        columns = [[i] for i in range(len(names))]
+        found = column_importances(self._model.expansion, subsample(self._x), columns, variances)
         shown = found.mean(1).argsort(descending=True)[:_MAX_COLUMNS].tolist()
         note = (
             "A column's importance is the share of an output's variance in which it takes part, by the "
@@ -398,10 +371,8 @@ class BlockDescent(FitSettings, Solver):
         )
         if len(names) > _MAX_COLUMNS:
             note += f" The first {_MAX_COLUMNS} of {len(names):,} are shown."
-        return [
-            Note(note),
-            HeatMap("Column importance", [names[i] for i in shown], outputs, found[shown].tolist()),
-        ]
+        rows, outputs = [names[i] for i in shown], self._data.output_names
+        return [Note(note), HeatMap("Column importance", rows, outputs, found[shown].tolist())]
 
     def _report_shares(self) -> list[Block]:
         shares = self._learner.targets.output_shares()

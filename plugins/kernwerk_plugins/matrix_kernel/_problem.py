@@ -1,9 +1,10 @@
 """What a fit is given: its settings, its data with their weights, and its memory."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
-from typing import Annotated, Any, Literal
+from numbers import Real
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import torch
 from pydantic import Field, PositiveInt
@@ -17,6 +18,7 @@ from kernwerk_plugins.matrix_kernel._expansion import Candidate
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Lam = Positive | Literal["auto"] | Annotated[list[Positive], Field(min_length=1)]
 Route = Literal["auto", "exact", "low_rank"]
+Settings = TypeVar("Settings")
 
 GB = 1e9
 USE_LOW_RANK = "Use route='low_rank' (on the command line, solver.route=low_rank)."
@@ -55,9 +57,7 @@ class FitSettings:
 
     def _validate_settings(self, **changes: Any) -> "FitSettings":
         """Return a copy of these settings alone, with the `changes`, or refuse them."""
-        values = {each.name: getattr(self, each.name) for each in fields(FitSettings)} | changes
-        settings = FitSettings(**check_fit_settings(FitSettings, values))
-
+        settings = copy_settings(FitSettings, self, **changes)
         name = settings.output_kernel if isinstance(settings.output_kernel, str) else None
         if name is not None:
             check_choice("output_kernel", name, ["learn", "identity", "frobenius"])
@@ -73,17 +73,20 @@ class FitSettings:
 
     def _given_penalties(self) -> list[float] | None:
         """The values of λ that were given, or None for a path that finds its own."""
-        return None if isinstance(self.lam, str) else as_list(self.lam)
+        return None if isinstance(self.lam, str) else [float(lam) for lam in as_list(self.lam)]
 
 
-def check_fit_settings(owner: type, values: dict[str, Any]) -> dict[str, Any]:
-    """Check settings that include `lam` and `cv`. Return them, with λ in Python's own types."""
-    lam, cv = values["lam"], values["cv"]
-    values = values | {"lam": lam.tolist() if hasattr(lam, "tolist") else lam}
-    check_settings(owner, values)
-    if isinstance(cv, Real | str) and not (isinstance(cv, Integral) and int(cv) >= 2):
+def copy_settings(kind: type[Settings], source: object, **changes: Any) -> Settings:
+    """Check the fields of `kind`, which include `lam` and `cv`. Return them alone, as Python's numbers."""
+    values = {each.name: getattr(source, each.name) for each in fields(cast(Any, kind))} | changes
+    for name, value in values.items():
+        if hasattr(value, "tolist") and (name == "lam" or getattr(value, "ndim", None) == 0):
+            values[name] = value.tolist()
+    check_settings(kind, values)
+    cv = values["cv"]
+    if isinstance(cv, Real | str) and not (isinstance(cv, int) and cv >= 2):
         raise KernwerkError(f"cv is {cv!r}, but must be a whole number from 2 up.")
-    return values
+    return kind(**values)
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,11 @@ class RowWeights:
 
     def variance(self, v: Tensor) -> Tensor:
         return self.mean((v - self.mean(v)).square())
+
+
+def thin(rows: Tensor, most: int) -> Tensor:
+    """At most so many rows, evenly spaced."""
+    return rows[:: math.ceil(len(rows) / most)]
 
 
 class MemoryLimitError(KernwerkError):

@@ -38,6 +38,9 @@ from kernwerk_plugins.matrix_kernel._problem import (
 )
 from kernwerk_plugins.matrix_kernel._selection import MAX_JUDGED_ROWS, FoldProblem, leave_one_out_residuals
 
+# Beyond this much memory the exact route is also slow, so "auto" switches to the low-rank route.
+AUTO_EXACT_BYTES = 1.5 * GB
+
 # A factor stands in for a Gram matrix only where they differ by little more than rounding.
 _FACTOR_TOLERANCE = {torch.float32: 1e-7, torch.float64: 1e-12}
 # Pivots amplify the rounding of a matrix that was given in float32.
@@ -58,9 +61,6 @@ _LOW_RANK_MATRICES = 12
 # Relative to the diagonal. Slightly above float64's rounding, so that Cholesky passes on singular moments.
 _JITTER = 1e-11
 
-# Beyond this much memory the exact route is also slow, so "auto" switches to the low-rank route.
-AUTO_EXACT_BYTES = 1.5 * GB
-
 
 def choose_route(
     settings: FitSettings,
@@ -71,35 +71,34 @@ def choose_route(
     allowed_each: float,
     state: dict[str, Any] | None,
 ) -> ExactRoute | LowRankRoute:
-    """Fit the base kernels, and build the route. The byte limits are those of `memory_budgets`."""
+    """Fit the base kernels, and build the route to the targets y. The limits are `memory_budgets`' bytes."""
     if data.terms is None:
         if settings.route == "low_rank":
             raise KernwerkError("Precomputed kernels take the exact route. Leave route out.")
-        return ExactRoute(stack_grams(data.x, y.dtype, allowed), y, data.standardize, data.weights)
+        return ExactRoute(_stack_precomputed(data.x, y.dtype, allowed), data, y)
     shard.dispatch(_fit_terms)
     shard.broadcast_terms()
     route = settings.route
     # The stored coefficients belong to the stored route and landmarks, whatever this machine would choose.
     if state is not None:
         if any(term.projection.numel() for term in data.terms):
-            return LowRankRoute(shard, y, data.standardize, allowed, data.weights)
+            return LowRankRoute(shard, data, y, allowed)
         route = "low_rank" if "loadings" in state else "exact"
     if route == "exact":
         if data.on_centroids:
             raise KernwerkError("The exact route keeps the training rows. Leave route or centroids out.")
-        budget = MemoryBudget(
-            allowed_each, shard.ranks.count, max_eigenvectors(settings.ridge_step, *y.shape)
-        )
-        return ExactRoute(stack_terms(shard, y.dtype, budget), y, data.standardize, data.weights)
+        eigenvectors = max_eigenvectors(settings.ridge_step, *y.shape)
+        budget = _ExactBudget(allowed_each, y.dtype, shard.ranks.count, eigenvectors)
+        return ExactRoute(_stack_terms(shard, budget), data, y)
     if route == "auto" and data.rank is None and not data.on_centroids:
         # Counted as for one process, so that the number of ranks does not change the model.
+        budget = _ExactBudget(min(allowed, AUTO_EXACT_BYTES), y.dtype)
         with suppress(MemoryLimitError):
-            stack = stack_terms(shard, y.dtype, MemoryBudget(min(allowed, AUTO_EXACT_BYTES)))
-            return ExactRoute(stack, y, data.standardize, data.weights)
+            return ExactRoute(_stack_terms(shard, budget), data, y)
     choose_landmarks(
-        shard.terms, shard.x, data.rank, data.on_centroids, lambda count: low_rank_bytes(count, y) <= allowed
+        shard.terms, shard.x, data.rank, data.on_centroids, lambda count: _low_rank_bytes(count, y) <= allowed
     )
-    return LowRankRoute(shard, y, data.standardize, allowed, data.weights)
+    return LowRankRoute(shard, data, y, allowed)
 
 
 def _fit_terms(shard: Shard) -> None:
@@ -116,14 +115,16 @@ class ExactRoute:
 
     name = "exact"
 
-    def __init__(self, stack: AnyGramStack, y: Tensor, standardize: bool, weights: Tensor | None) -> None:
-        self._weights, self._kernel_means = RowWeights.from_given(weights, y), None
-        magnitudes, has_intercept = stack.variances(len(y), False), standardize and weights is None
-        if weights is not None:
-            self._kernel_means, self._mean = stack.weigh(self._weights, standardize), self._weights.mean(y)
-            self._mean *= standardize
+    def __init__(self, stack: AnyGramStack, data: TrainingData, y: Tensor) -> None:
+        self._weights, self._kernel_means = RowWeights.from_given(data.weights, y), None
+        magnitudes = stack.variances(len(y), False)
+        # Weighted kernels and targets are centred here, so the descent needs no intercept for them.
+        has_intercept = data.standardize and data.weights is None
+        if data.weights is not None:
+            self._kernel_means = stack.weigh(self._weights, data.standardize)
+            self._mean = self._weights.mean(y) if data.standardize else torch.zeros_like(y[0])
             y = (y - self._mean) * self._weights.roots
-        if standardize:
+        if data.standardize:
             stack = replace(stack, scales=unit_scales(stack.variances(len(y), has_intercept), magnitudes))
         self.stack, self.targets, self._y = stack, ProjectedTargets.from_targets(y, has_intercept), y
 
@@ -150,15 +151,14 @@ class ExactRoute:
         return lambda: FoldProblem(self.stack, self.targets, residuals)
 
     def solution(self, iterate: Iterate) -> Solution:
-        coefficients, gains = (
-            iterate.coefficients @ iterate.output_kernel,
-            iterate.weights * self.stack.scales,
-        )
+        coefficients = iterate.coefficients @ iterate.output_kernel
+        gains = iterate.weights * self.stack.scales
         if self._kernel_means is None:
             intercept = self._intercept(self._y - self.stack.combine(iterate.weights) @ coefficients)
             return Solution(coefficients, intercept, gains)
         coefficients, weights = coefficients * self._weights.roots, self._weights.values
-        coefficients -= self._kernel_means.any() * weights / weights.sum() * coefficients.sum(0)
+        if self._kernel_means.any():
+            coefficients -= weights / weights.sum() * coefficients.sum(0)
         return Solution(coefficients, self._mean - gains @ self._kernel_means @ coefficients, gains)
 
     def _intercept(self, residuals: Tensor) -> Tensor:
@@ -166,54 +166,55 @@ class ExactRoute:
 
 
 @dataclass(frozen=True)
-class MemoryBudget:
-    """The memory that an exact fit may take, and how its need is counted."""
+class _ExactBudget:
+    """The bytes that an exact fit may take, and how its need is counted."""
 
-    size: float
+    allowed: float
+    dtype: torch.dtype
     #: With several ranks the need is counted per rank, including the ridge step's eigenvectors.
     ranks: int = 1
     eigenvectors: int = 0
+    advice: str = USE_LOW_RANK
 
-    def check(self, rows: int, dense: int, features: int, dtype: torch.dtype, advice: str) -> None:
+    def check(self, rows: int, dense: int, features: int) -> None:
         columns, what = rows * (2 * dense + _EXACT_MATRICES), f"An exact fit of {rows:,} rows"
         if self.ranks > 1:  # Folds have no copy, and the combined kernel and CLCᵀ are divided too.
             columns = math.ceil(rows / self.ranks) * (dense + 2) + _EXACT_MATRICES * self.eigenvectors
             what = f"Each of {self.ranks} ranks in an exact fit of {rows:,} rows"
-        require_memory(rows * (columns + 3 * features) * dtype.itemsize, self.size, what, advice)
+        require_memory(rows * (columns + 3 * features) * self.dtype.itemsize, self.allowed, what, self.advice)
 
 
-def stack_terms(shard: Shard, dtype: torch.dtype, budget: MemoryBudget) -> AnyGramStack:
-    local = shard.dispatch(_make_local_stack, dtype, budget)
+def _stack_terms(shard: Shard, budget: _ExactBudget) -> AnyGramStack:
+    local = shard.dispatch(_make_local_stack, budget)
     return local if shard.ranks.count == 1 else ShardedGramStack.from_shard(shard)
 
 
-def _make_local_stack(shard: Shard, dtype: torch.dtype, budget: MemoryBudget) -> GramStack:
+def _make_local_stack(shard: Shard, budget: _ExactBudget) -> GramStack:
     terms, x, ranks = shard.terms, shard.x, shard.ranks
 
-    def fill(j: int, matrix: Tensor) -> None:
+    def gram(j: int, matrix: Tensor) -> None:
         view = terms[j].view(x)
         own = view[ranks.share(len(x))]
-        for part, block in zip(view.split(_GRAM_CHUNK_ROWS), matrix.split(_GRAM_CHUNK_ROWS), strict=True):
-            if len(own):
-                block.copy_(terms[j].gram(part, own))
-
-    def gram(j: int, matrix: Tensor) -> None:
         with ranks.failing_together():
-            fill(j, matrix)
-        if not terms[j].is_gaussian(terms[j].view(x[:1])):
+            for part, block in zip(view.split(_GRAM_CHUNK_ROWS), matrix.split(_GRAM_CHUNK_ROWS), strict=True):
+                if len(own):
+                    block.copy_(terms[j].gram(part, own))
+        if terms[j].kernel.gaussian_features(view[:1]) is None:  # A Gaussian kernel is known to pass.
             _check_definite(matrix, repr(terms[j].name), ranks)
 
     def factor(j: int, max_rank: int) -> CholeskyFactor:
         view = terms[j].view(x)
         if type(terms[j].kernel) is Linear and view.shape[1] <= max_rank:
             return CholeskyFactor(view.T, view.new_empty(0), True)
-        return kernel_cholesky(terms[j].kernel, view, _FACTOR_TOLERANCE[dtype], max_rank, terms[j].name)
+        return kernel_cholesky(
+            terms[j].kernel, view, _FACTOR_TOLERANCE[budget.dtype], max_rank, terms[j].name
+        )
 
-    shard.stack = _assemble_stack(len(terms), x, dtype, factor, gram, budget, USE_LOW_RANK, ranks)
+    shard.stack = _assemble_stack(len(terms), x, factor, gram, budget, ranks)
     return shard.stack
 
 
-def stack_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> GramStack:
+def _stack_precomputed(grams: Tensor, dtype: torch.dtype, allowed: float) -> GramStack:
     probe = seeded_normal(grams.shape[1]).to(grams)
     images = grams @ probe
     for j, (image, mirrored) in enumerate(zip(images, probe @ grams, strict=True)):
@@ -239,26 +240,25 @@ def stack_grams(grams: Tensor, dtype: torch.dtype, allowed: float) -> GramStack:
         return found._replace(complete=found.complete and bool(error <= 100 * tolerance * images[j].norm()))
 
     advice = "Give the columns and a dictionary in place of precomputed kernels, with route='low_rank'."
-    return _assemble_stack(len(grams), grams[0], dtype, factor, gram, MemoryBudget(allowed), advice, Ranks())
+    budget = _ExactBudget(allowed, dtype, advice=advice)
+    return _assemble_stack(len(grams), grams[0], factor, gram, budget, Ranks())
 
 
 def _assemble_stack(
     count: int,
     like: Tensor,
-    dtype: torch.dtype,
     factor: Callable[[int, int], CholeskyFactor],
     gram: Callable[[int, Tensor], None],
-    budget: MemoryBudget,
-    advice: str,
+    budget: _ExactBudget,
     ranks: Ranks,
 ) -> GramStack:
     """Build this rank's shard: factors of its share of the kernels, and its columns of all dense ones."""
-    rows, device, own = len(like), like.device, ranks.share(len(like))
+    rows, device, dtype, own = len(like), like.device, budget.dtype, ranks.share(len(like))
     max_rank = min(rows // 4, _MAX_FACTOR_ROWS) if count * rows**2 >= _MIN_ENTRIES_TO_FACTOR else 0
     factors, owners = [like.new_empty(0, rows, dtype=dtype)], list[int]()
     unfactored: list[int] = []
     with ranks.failing_together():
-        budget.check(rows, 0, 0, dtype, advice)
+        budget.check(rows, 0, 0)
         for j in range(count)[ranks.share(count)]:
             found = factor(j, max_rank) if max_rank else None
             if found is not None and found.complete:
@@ -266,10 +266,10 @@ def _assemble_stack(
                 owners.extend([j] * len(found.rows))
             else:
                 unfactored.append(j)
-            budget.check(rows, len(unfactored), len(owners), dtype, advice)
+            budget.check(rows, len(unfactored), len(owners))
     shares, features = zip(*ranks.collect((unfactored, len(owners))), strict=True)
     dense = [j for share in shares for j in share]
-    budget.check(rows, len(dense), max(features) if budget.ranks > 1 else sum(features), dtype, advice)
+    budget.check(rows, len(dense), max(features) if budget.ranks > 1 else sum(features))
     matrices = torch.empty(len(dense), rows, own.stop - own.start, dtype=dtype, device=device)
     for matrix, j in zip(matrices, dense, strict=True):
         gram(j, matrix)
@@ -315,23 +315,22 @@ class LowRankRoute:
 
     name = "low_rank"
 
-    def __init__(
-        self, shard: Shard, y: Tensor, standardize: bool, allowed: float, weights: Tensor | None
-    ) -> None:
+    def __init__(self, shard: Shard, data: TrainingData, y: Tensor, allowed: float) -> None:
         """The terms on rank 0 must already have their landmarks."""
         terms, x = shard.terms, shard.x
-        self._shard, self._y, self._standardize = shard, y, standardize
-        self._weights, self._is_weighted = RowWeights.from_given(weights, y), weights is not None
+        self._shard, self._y, self._standardize = shard, y, data.standardize
+        self._weights, self._is_weighted = RowWeights.from_given(data.weights, y), data.weights is not None
         owner = self._owner = feature_owners(terms)
         shard.broadcast_terms()
         self._compress = _compresses(len(owner), y)
         what = f"A fit with {len(owner):,} features"
-        require_memory(low_rank_bytes(len(owner), y), allowed, what, "Use a lower rank.")
+        require_memory(_low_rank_bytes(len(owner), y), allowed, what, "Use a lower rank.")
         self._all = torch.arange(len(x), device=x.device)
+        #: The moments of all rows, or their features if they are not compressed.
         self._total = self._moments(self._all) if self._compress else self._features(self._all).to(y.dtype)
         factors, self.targets, self._means = self._problem(self._all)
         self.stack = GramStack(y.new_empty(0, 0, 0), owner[:0], factors, owner, y.new_ones(len(terms)))
-        if standardize:
+        if data.standardize:
             variances = self.stack.variances(len(x), self.targets.intercept)
             magnitudes = variances.index_add(0, owner, self._means[: len(owner)].square().to(y.dtype))
             self.stack = replace(self.stack, scales=unit_scales(variances, 100 * magnitudes))
@@ -380,6 +379,7 @@ class LowRankRoute:
         return Solution(coefficients, intercept.to(coefficients.dtype) * self._standardize, None)
 
     def _problem(self, rows: Tensor) -> tuple[Tensor, ProjectedTargets, Tensor]:
+        """The factors and the targets of a fit to these rows, and the means of the features and of y."""
         if not self._compress and self._is_weighted:
             both, weights = torch.cat([self._total[rows], self._y[rows]], 1), self._weights[rows]
             means = weights.mean(both) * self._standardize
@@ -391,9 +391,16 @@ class LowRankRoute:
         others = self._all[~torch.isin(self._all, rows)]
         by_difference = len(others) < len(rows) and len(others) + len(rows) == len(self._all)
         products = self._total - self._moments(others) if by_difference else self._moments(rows)
-        return _FeatureMoments(products, len(self._owner)).compress(
-            self._standardize, self._y.dtype, cholesky=rows is not self._all
-        )
+        return self._compress_rows(products, cholesky=rows is not self._all)
+
+    def _compress_rows(self, products: Tensor, cholesky: bool) -> tuple[Tensor, ProjectedTargets, Tensor]:
+        """From `_moments`, a problem with the same fit that has as few rows as there are features."""
+        rows, r, dtype = products[-1, -1].item(), len(self._owner), self._y.dtype
+        means = products[-1, :-1] / rows * self._standardize
+        products = products[:-1, :-1] - rows * torch.outer(means, means)
+        root, y = _square_root(products[:r, :r], products[:r, r:], cholesky)
+        unexplained = max((products[r:, r:].trace() - y.square().sum()).item(), 0.0)
+        return root.to(dtype), ProjectedTargets(y.to(dtype), None, False, rows, unexplained), means
 
     def _features(self, rows: Tensor) -> Tensor:
         return self._shard.dispatch(_features, rows)
@@ -402,7 +409,7 @@ class LowRankRoute:
         return self._shard.dispatch(_moments, rows, self._y, self._weights.roots)
 
 
-def low_rank_bytes(features: int, y: Tensor) -> int:
+def _low_rank_bytes(features: int, y: Tensor) -> int:
     held = min(len(y), MAX_JUDGED_ROWS) if _compresses(features, y) else len(y)
     return 8 * (_LOW_RANK_MATRICES * min(features, len(y)) ** 2 + 3 * features * held)
 
@@ -410,25 +417,6 @@ def low_rank_bytes(features: int, y: Tensor) -> int:
 def _compresses(features: int, y: Tensor) -> bool:
     """With missing targets each output would need its own moments, so the features are kept instead."""
     return len(y) > features and not y.isnan().any()
-
-
-@dataclass(frozen=True)
-class _FeatureMoments:
-    """Weighted sums over rows of the products within [features, targets, 1]."""
-
-    products: Tensor
-    features: int
-
-    def compress(
-        self, intercept: bool, dtype: torch.dtype, cholesky: bool
-    ) -> tuple[Tensor, ProjectedTargets, Tensor]:
-        """Features and targets on as few rows as there are features, with the same fit; and their means."""
-        rows = self.products[-1, -1].item()
-        means = self.products[-1, :-1] / rows * intercept
-        products, r = self.products[:-1, :-1] - rows * torch.outer(means, means), self.features
-        root, y = _square_root(products[:r, :r], products[:r, r:], cholesky)
-        unexplained = max((products[r:, r:].trace() - y.square().sum()).item(), 0.0)
-        return root.to(dtype), ProjectedTargets(y.to(dtype), None, False, rows, unexplained), means
 
 
 def _square_root(covariance: Tensor, cross: Tensor, cholesky: bool) -> tuple[Tensor, Tensor]:
@@ -442,33 +430,28 @@ def _square_root(covariance: Tensor, cross: Tensor, cholesky: bool) -> tuple[Ten
 
 
 def _features(shard: Shard, rows: Tensor) -> Tensor:
-    blocks = [shard.x.new_empty(0, _width(shard), dtype=torch.float64)]
-    _pass_over(shard, rows, lambda _, features: blocks.append(features))
+    blocks = [shard.x.new_empty(0, len(feature_owners(shard.terms)), dtype=torch.float64)]
+    with shard.ranks.failing_together():
+        blocks += [stack_features(shard.terms, shard.x[part]) for part in _own_chunks(shard, rows)]
     return shard.ranks.gather(torch.cat(blocks))
 
 
 def _moments(shard: Shard, rows: Tensor, y: Tensor, roots: Tensor) -> Tensor:
-    size = _width(shard) + y.shape[1] + 1
+    """The weighted sums over these rows of the products within [features, targets, 1]."""
+    size = len(feature_owners(shard.terms)) + y.shape[1] + 1
     products = y.new_zeros(size, size, dtype=torch.float64)
-
-    def add(part: Tensor, features: Tensor) -> None:
-        block = torch.cat([features, y[part].double(), features.new_ones(len(part), 1)], 1).mul_(roots[part])
-        for start in range(0, size, _STRIP):  # Only the upper triangle, which is half the work.
-            products[start : start + _STRIP, start:].addmm_(
-                block[:, start : start + _STRIP].T, block[:, start:]
-            )
-
-    _pass_over(shard, rows, add)
+    with shard.ranks.failing_together():
+        for part in _own_chunks(shard, rows):
+            features = stack_features(shard.terms, shard.x[part])
+            block = torch.cat([features, y[part].double(), features.new_ones(len(part), 1)], 1)
+            block *= roots[part]
+            for start in range(0, size, _STRIP):  # Only the upper triangle, which is half the work.
+                strip = slice(start, start + _STRIP)
+                products[strip, start:].addmm_(block[:, strip].T, block[:, start:])
     return shard.ranks.sum(products.triu() + products.triu(1).T)
 
 
-def _pass_over(shard: Shard, rows: Tensor, visit: Callable[[Tensor, Tensor], None]) -> None:
-    """Visit this rank's share of the rows, with their features, a few at a time."""
+def _own_chunks(shard: Shard, rows: Tensor) -> tuple[Tensor, ...]:
+    """This rank's share of the rows, a few at a time."""
     own = rows[shard.ranks.share(len(rows))]
-    with shard.ranks.failing_together():
-        for part in own.split(_FEATURE_CHUNK_ROWS) if len(own) else ():
-            visit(part, stack_features(shard.terms, shard.x[part]))
-
-
-def _width(shard: Shard) -> int:
-    return sum(len(term.projection) for term in shard.terms)
+    return own.split(_FEATURE_CHUNK_ROWS) if len(own) else ()

@@ -28,9 +28,6 @@ MAX_JUDGED_ROWS = 10_000
 _ROWS_PER_OUTPUT = 4
 _WHAT_CV_IS = "cv must be a number of folds, a scikit-learn splitter, or (train, test) pairs of row numbers"
 
-#: The kernel weights η and the output kernel L.
-StartingPoint = tuple[Tensor, Tensor]
-
 # The held-out error converges long before the gaps close, so these limits are much looser than a final fit's.
 _FOLD_TOL, _FOLD_MAX_ITER = 1e-2, 30
 # A fit also ends when a step gains less than this, unless a larger gap shows that a kernel is just entering.
@@ -60,6 +57,9 @@ _PRIOR_PRECISION = 1e-3
 _MAX_LEVERAGE_KERNELS = 256
 # The least factor on 1 − leverage at fixed η. Below it, the first order is no guide.
 _MIN_CORRECTION = 0.1
+
+#: The kernel weights η and the output kernel L.
+StartingPoint = tuple[Tensor, Tensor]
 
 
 # Which rows are held out.
@@ -109,9 +109,8 @@ def split_rows(
     """Return (train, test) row indices. The default folds are stratified by `labels`, if those are given."""
     is_count = cv is None or isinstance(cv, Integral)
     if is_count and groups is None:
-        pairs = _shuffle_into_folds(
-            cv, _first_duplicates(x, y) if originals is None else originals, labels, seed
-        )
+        originals = _first_duplicates(x, y) if originals is None else originals
+        pairs = _shuffle_into_folds(cv, originals, labels, seed)
     else:
         splitter = _group_folds(cv, groups, len(y)) if is_count else cv
         pairs = _apply_splitter(splitter, y.cpu().numpy() if labels is None else labels, groups)
@@ -222,7 +221,7 @@ def choose_penalty(
     given: list[float] | None,
     lam_scale: float,
     max_bytes: float,
-    unexplained: float | None = None,
+    unexplained: float | None,
 ) -> PenaltyChoice:
     """Choose the best of the `given` values, or follow a path until the error stops falling.
 
@@ -230,11 +229,11 @@ def choose_penalty(
     are cached from one λ to the next if they fit in `max_bytes`. If other fits have shown what share of the
     targets is `unexplained`, the path starts near its best λ, and ends at the first step without a gain.
     """
-    fold_paths = [FoldPath(make, options, cold, max_bytes / len(folds)) for make in folds]
+    fold_paths = [_FoldPath(make, options, cold, max_bytes / len(folds)) for make in folds]
     path: list[tuple[float, float]] = []
     best_start, first_error = cold, math.inf
     for lam in sorted(set(given), reverse=True) if given else _penalty_grid(lam_scale, cold[1], unexplained):
-        use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and may_search_in_float32(lam_scale)
+        use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and _suits_float32(lam_scale)
         residuals = [fold_path.residuals(lam, use_float32) for fold_path in fold_paths]
         path.append((lam, _mean_square(torch.cat(residuals))))
         first_error = min(first_error, _mean_square(residuals[0]))
@@ -288,7 +287,7 @@ def _parabolic_minimum(path: list[tuple[float, float]], allowance: float) -> flo
     return path[index][0] * _LAM_RATIO ** ((below - above) / (4 * curvature) + rise)
 
 
-class FoldPath:
+class _FoldPath:
     """Fits one fold along a decreasing sequence of λ, with warm starts and loose tolerances."""
 
     def __init__(
@@ -322,27 +321,19 @@ class FoldPath:
         self._cached, fold = None, self._make()
         stack, targets = fold.stack.restrict(self._cold_start[0] > 0), fold.targets
         entries = stack.dense.numel() + stack.factors.numel() if isinstance(stack, GramStack) else 0
-        if (
-            use_float32
-            and isinstance(stack, GramStack)
-            and entries >= _MIN_ENTRIES_FOR_FLOAT32
-            and may_search_in_float32(targets.values.norm())
-        ):
+        if use_float32 and entries >= _MIN_ENTRIES_FOR_FLOAT32 and _suits_float32(targets.values.norm()):
+            assert isinstance(stack, GramStack)
             observed = None if targets.observed is None else targets.observed.float()
-            stack, targets = (
-                stack.to_float32(targets.intercept),
-                replace(targets, values=targets.values.float(), observed=observed),
-            )
-        fold, ridge = (
-            fold._replace(stack=stack, targets=targets),
-            RidgeStep(stack, targets, self._options.ridge_step),
-        )
+            stack = stack.to_float32(targets.intercept)
+            targets = replace(targets, values=targets.values.float(), observed=observed)
+        fold = fold._replace(stack=stack, targets=targets)
+        ridge = RidgeStep(stack, targets, self._options.ridge_step)
         if (entries + ridge.max_entries) * targets.values.itemsize <= self._max_bytes:
             self._cached = use_float32, fold, ridge
         return fold, ridge
 
 
-def may_search_in_float32(size: float | Tensor) -> bool:
+def _suits_float32(size: float | Tensor) -> bool:
     """Whether low powers of this magnitude stay well within the range of float32."""
     return bool(1e-5 < size < 1e5)
 
@@ -353,12 +344,13 @@ def _run_to_plateau(descent: Descent) -> Iterate:
         if descent.converged:
             break
         last, iterate = iterate, descent.step()
-        if (
-            abs(last.objective - iterate.objective) < _PLATEAU_GAIN * iterate.scale
-            and iterate.gap < _PLATEAU_GAP
-        ):
+        gain = abs(last.objective - iterate.objective)
+        if gain < _PLATEAU_GAIN * iterate.scale and iterate.gap < _PLATEAU_GAP:
             break
     return iterate
+
+
+# Leaving out each row in turn, in place of folds.
 
 
 def leave_one_out_residuals(

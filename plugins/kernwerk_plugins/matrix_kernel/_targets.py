@@ -15,7 +15,23 @@ from kernwerk import KernwerkError, Scaler, as_tensor
 from kernwerk.utils import list_some, permutation, warn
 from kernwerk_plugins.kernels import Matern
 from kernwerk_plugins.linalg import RidgeSpectrum, gaussian_gram
-from kernwerk_plugins.matrix_kernel._problem import FitSettings, RowWeights, TrainingData
+from kernwerk_plugins.matrix_kernel._problem import FitSettings, RowWeights, TrainingData, thin
+
+# The pilot fit needs only to be rough.
+_PILOT_ROWS, _MIN_SCREENED_ROWS, _PILOT_ROUNDS, _CHUNK_ROWS = 300, 20, 3, 8192
+_LINEAR_SHARE = 0.2
+_PILOT_RIDGES = torch.logspace(-5, 2, 15, dtype=torch.float64)
+# In typical errors. As in Hampel's function, a residual counts in full up to the first, then no more, and
+# from the second on it fades.
+_FULL, _FADING = 3.0, 6.0
+# A typical error is that of a normal distribution with the same 80% quantile. A median would be 0 where most
+# targets are.
+_QUANTILE, _NORMAL_QUANTILE, _QUANTILE_ROWS = 0.8, 1.28, 10_000
+# Of an output's spread. Smaller errors are mostly the pilot's own.
+_MIN_ERROR = 0.2
+# A warning needs targets that are so many typical errors off, and have this share of the squared error each.
+_GROSS_ERROR, _MIN_SHARE = 10.0, 0.05
+_MAX_LISTED, _MIN_ROBUST_ROWS = 4, 8
 
 # The work grows with the cube of the points.
 _MAX_POINTS = 4096
@@ -33,22 +49,6 @@ _EM_ROUNDS = 30
 _MAX_DIRECTIONS, _MAX_CURVES = 64, 512
 # In curves, the weight of the smooth prior in the covariance. It keeps directions alive that few curves show.
 _PRIOR_WEIGHT = 0.01
-
-# The pilot fit needs only to be rough.
-_PILOT_ROWS, _MIN_SCREENED_ROWS, _PILOT_ROUNDS, _CHUNK_ROWS = 300, 20, 3, 8192
-_LINEAR_SHARE = 0.2
-_PILOT_RIDGES = torch.logspace(-5, 2, 15, dtype=torch.float64)
-# In typical errors. As in Hampel's function, a residual counts in full up to the first, then no more, and
-# from the second on it fades.
-_FULL, _FADING = 3.0, 6.0
-# A typical error is that of a normal distribution with the same 80% quantile. A median would be 0 where most
-# targets are.
-_QUANTILE, _NORMAL_QUANTILE = 0.8, 1.28
-# Of an output's spread. Smaller errors are mostly the pilot's own.
-_MIN_ERROR = 0.2
-# A warning needs targets that are so many typical errors off, and have this share of the squared error each.
-_GROSS_ERROR, _MIN_SHARE = 10.0, 0.05
-_MAX_LISTED, _MIN_ROBUST_ROWS = 4, 8
 
 
 def prepare_targets(
@@ -174,16 +174,14 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
     def gram(part: Tensor) -> Tensor:
         part = scaler.apply(part, torch.float64)
-        return gaussian_gram(part, landmarks, width**0.5).addmm_(
-            part, landmarks.T, alpha=_LINEAR_SHARE / width
-        )
+        gaussian = gaussian_gram(part, landmarks, width**0.5)
+        return gaussian.addmm_(part, landmarks.T, alpha=_LINEAR_SHARE / width)
 
     given, ridges = y[rows], _PILOT_RIDGES.to(y)
     centre = column_medians(given).nan_to_num()
     # The first round must not see an outlier at its full size.
-    targets = (
-        centre + _clip_residuals(given - centre, _FULL * _typical_error(given - centre, given))
-    ).nan_to_num()
+    clipped = _clip_residuals(given - centre, _FULL * _typical_error(given - centre, given))
+    targets = (centre + clipped).nan_to_num()
     fit = RidgeSpectrum.from_gram(gram(x[rows]), targets, torch.ones_like(targets[:, 0]), normalize=True)
     inverses = fit.inverses(ridges)
     precisions = fit.axes.square() @ inverses
@@ -195,9 +193,8 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         own, variances = given - predictions, 1 / precisions[:, best]
         usual = column_medians(variances)
         factors = (variances / usual).sqrt().clamp_min(1)
-        targets = (
-            predictions + _clip_residuals(own, _typical_error(own / factors, given) * factors).nan_to_num()
-        )
+        clipped = _clip_residuals(own, _typical_error(own / factors, given) * factors)
+        targets = predictions + clipped.nan_to_num()
     residuals, every = y - mean, torch.empty_like(y)
     for part, rest, factor in zip(*(each.split(_CHUNK_ROWS) for each in (x, residuals, every)), strict=True):
         block = gram(part)
@@ -212,8 +209,8 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 def _typical_error(residuals: Tensor, y: Tensor) -> Tensor:
     """(outputs,). It is infinite where most targets are equal, since the others are then no errors."""
-    step = math.ceil(len(y) / 10_000)
-    deviations = residuals[::step], y[::step] - column_medians(y[::step])
+    residuals, y = thin(residuals, _QUANTILE_ROWS), thin(y, _QUANTILE_ROWS)
+    deviations = residuals, y - column_medians(y)
     typical, spread = (each.abs().nanquantile(_QUANTILE, 0) / _NORMAL_QUANTILE for each in deviations)
     return torch.where(spread > 0, typical.maximum(_MIN_ERROR * spread), torch.inf)
 
@@ -252,10 +249,8 @@ class CurveBasis:
                 f"There are {y.shape[1]:,} outputs and {len(t.unique(dim=0)):,} different "
                 f"output_coordinates. Give each output its own; curves need from 3 to {_MAX_POINTS:,}."
             )
-        sample, points = (
-            y[:: math.ceil(len(y) / _SAMPLE_CURVES)],
-            slice(0, None, math.ceil(len(t) / _SAMPLE_POINTS)),
-        )
+        sample = thin(y, _SAMPLE_CURVES)
+        points = slice(0, None, math.ceil(len(t) / _SAMPLE_POINTS))
         filled = sample.where(~sample.isnan(), sample.nanmean(1, keepdim=True)).nan_to_num()
         # A first fill makes the curves rough, so the choice is repeated on a better one.
         for _ in range(3 if sample.isnan().any() else 1):
@@ -320,7 +315,7 @@ def _choose_smoothness(t: Tensor, curves: Tensor) -> tuple[float, float]:
 
 
 def _fill_roughly(y: Tensor, gram: Tensor, ridge: float) -> Tensor:
-    """Roughly: by the conditional mean of a Gaussian process, about each curve's own mean."""
+    """Fill the gaps by the conditional mean of a Gaussian process, about each curve's own mean."""
     if not y.isnan().any():
         return y
     y, (masks, kinds) = y.clone(), y.isnan().unique(dim=0, return_inverse=True)
@@ -339,7 +334,7 @@ def fill_gaps(y: Tensor, vectors: Tensor, values: Tensor, ridge: float) -> tuple
     The curves' coefficients on `vectors` are taken as normal, and their mean and covariance are fitted by
     expectation maximisation. It starts from a Gaussian process with these `values` and this `ridge`.
     """
-    basis, sample = vectors[:, -_MAX_DIRECTIONS:], y[:: math.ceil(len(y) / _MAX_CURVES)]
+    basis, sample = vectors[:, -_MAX_DIRECTIONS:], thin(y, _MAX_CURVES)
     signal = sample.square().nanmean().nan_to_num().clamp_min(1e-12)
     prior, noise = signal * values[-_MAX_DIRECTIONS:].diag(), signal * ridge
     mean, covariance = torch.zeros_like(prior[0]), prior

@@ -163,3 +163,8 @@ def test_among_many_outputs_hazans_method_steps_along_nearly_the_top_eigenvector
     moments, vector = c.T @ gram @ c, np.linalg.eigh(found)[1][:, -1]
     assert vector @ moments @ vector == pytest.approx(np.linalg.eigvalsh(moments)[-1], rel=0.01)
     assert found.trace() == pytest.approx(120)
+
+
+def test_among_many_outputs_a_gradient_of_zero_leaves_the_output_kernel_alone():
+    found = first_output_kernel(np.zeros((130, 120)), grams=np.eye(130)[None], output_step="hazan")
+    np.testing.assert_array_equal(found, np.eye(120))

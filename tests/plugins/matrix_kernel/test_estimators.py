@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -5,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.base import is_classifier
 from sklearn.datasets import make_regression
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import RidgeCV
@@ -15,7 +17,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from kernwerk import Kernel, KernwerkError
 from kernwerk_plugins.kernels import RBF, Laplacian
-from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
+from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor, VectorFieldRegressor
 from reference.matrix_kernel import additive_problem, column_grams
 
 X, Y = additive_problem(60, 3, columns=4)
@@ -257,6 +259,22 @@ def test_settings_may_be_of_any_numeric_type(convert):
     np.testing.assert_array_equal(
         plain.set_params(lam=convert([0.5, 0.25]), **other).fit(X, Y).predict(X), expected
     )
+
+
+def test_settings_that_are_tensors_count_as_their_numbers():
+    numbers = {"p": 1.25, "cv": 2, "tau": 0.5}
+    plain = MatrixKernelRegressor(lam=[0.5, 0.25], **numbers).fit(X, Y)
+    tensors = {name: torch.tensor(value) for name, value in numbers.items()}
+    model = MatrixKernelRegressor(lam=list(torch.tensor([0.5, 0.25])), **tensors).fit(X, Y)
+    np.testing.assert_array_equal(model.predict(X), plain.predict(X))
+    assert model.p is tensors["p"]
+
+
+@pytest.mark.parametrize("estimator", [MatrixKernelRegressor, MatrixKernelClassifier, VectorFieldRegressor])
+def test_help_describes_every_setting_and_fitted_attribute(estimator):
+    model = estimator(lam=0.1).fit(X[:20, :2], X[:20, 0] > 0 if is_classifier(estimator()) else Y[:20, :2])
+    described = re.findall(r"^ +(\w+): ", estimator.__doc__, re.MULTILINE)
+    assert {name for name in vars(model) if not name.startswith("_")} <= set(described)
 
 
 def test_copies_of_a_row_do_not_fool_the_choice_of_the_penalty():

@@ -62,9 +62,10 @@ def assert_same_model(finished, folder, frame):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["rank by tolerance", "more features than rows", "gradient steps"])
 def test_the_stored_landmarks_are_kept(name, kernwerk, frame, monkeypatch):
-    whole = begin(kernwerk, f"{FITS[name]} trainer.accelerator=cpu")
+    command = f"{FITS[name]} trainer.accelerator=cpu trainer.max_epochs=6"
+    whole = begin(kernwerk, command)
     draw_other_landmarks(monkeypatch)
-    assert_same_model(kernwerk(FITS[name], "trainer.accelerator=cpu resume=true", out="cut"), whole, frame)
+    assert_same_model(kernwerk(command, "resume=true", out="cut"), whole, frame)
 
 
 @pytest.mark.parametrize(("before", "after"), [("low_rank", "exact"), ("exact", "low_rank")])

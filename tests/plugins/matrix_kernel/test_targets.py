@@ -30,12 +30,12 @@ def clean_fit(route):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_outlier_is_named_and_a_robust_fit_ignores_it(route):
-    wild, clean = Y[:100].copy(), error(clean_fit(route))
-    wild[7, 1] = 300
+    spoilt, clean = Y[:100].copy(), error(clean_fit(route))
+    spoilt[7, 1] = 300
     with warnings.catch_warnings(action="error"):
-        robust = error(MatrixKernelRegressor(route=route, robust=True).fit(X[:100], wild))
+        robust = error(MatrixKernelRegressor(route=route, robust=True).fit(X[:100], spoilt))
     with pytest.warns(KernwerkWarning, match="300 in the output '1' at position 7.*robust=True"):
-        plain = error(MatrixKernelRegressor(route=route, fix_typos=False).fit(X[:100], wild))
+        plain = error(MatrixKernelRegressor(route=route, fix_typos=False).fit(X[:100], spoilt))
     assert (robust < 1.1 * clean).all()
     assert plain[1] > 4 * clean[1]
 
@@ -62,8 +62,8 @@ def test_a_robust_fit_works_on_few_rows():
 def test_a_robust_fit_has_the_results_of_a_clean_one():
     rows = 100
     y = X[:rows, :1] + [0, 1] + 0.1 * X[100 : 100 + rows, :2]
-    wild = np.where(np.arange(2 * rows).reshape(-1, 2) == 6, 1e6, y)
-    clean, robust = (MatrixKernelRegressor(robust=True).fit(X[:rows], each) for each in (y, wild))
+    spoilt = np.where(np.arange(2 * rows).reshape(-1, 2) == 6, 1e6, y)
+    clean, robust = (MatrixKernelRegressor(robust=True).fit(X[:rows], each) for each in (y, spoilt))
     np.testing.assert_allclose(robust.column_importances(), clean.column_importances(), atol=0.1)
     np.testing.assert_allclose(robust.output_kernel_, clean.output_kernel_, atol=0.1)
 

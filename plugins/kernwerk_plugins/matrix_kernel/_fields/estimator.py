@@ -28,6 +28,7 @@ from kernwerk_plugins.matrix_kernel._inputs import (
     pair_scored_rows,
     pair_training_rows,
 )
+from kernwerk_plugins.matrix_kernel._problem import copy_settings
 from kernwerk_plugins.matrix_kernel._selection import block_folds
 
 
@@ -96,11 +97,8 @@ class VectorFieldRegressor(
             y: Vectors, (n, d); or (n, outputs) for other `kernels`.
             cv_groups: (n,), such as each row's track. Groups are held out whole, or passed to the splitter.
             sample_weight: (n,), each row's weight in the fit and in the held-out error. Only ratios matter.
-
-        Returns:
-            The fitted estimator.
         """
-        settings = self._validate_settings()
+        settings = copy_settings(FieldSettings, self)
         X, y, cv_groups, sample_weight = pair_training_rows(self, X, y, cv_groups, sample_weight)
         x, y, weights = self._validate_rows(X, y, sample_weight)
         field = KernelField(x.shape[1], y.shape[1], self.kind, self.kernels, self.weights, self.bandwidths)
@@ -151,12 +149,9 @@ class VectorFieldRegressor(
         return np.sum(list(self.predict_parts(X).values()), axis=0)
 
     def predict_parts(self, X: Any) -> dict[str, np.ndarray]:
-        """Split the field into its kernels' parts and a constant.
+        """Split the field at (n, d) positions into its kernels' parts and a constant.
 
         A constant flow has neither curl nor divergence, so it is given to neither kernel.
-
-        Args:
-            X: Positions, (n, d).
 
         Returns:
             (n, outputs) arrays that sum to the prediction: one for each of `kernel_names_`, which is zero if

@@ -77,15 +77,7 @@ class MatrixValuedKernel(Kernel):
         return torch.einsum("abij,bj->ai", self.block(x, z), coefficients)
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
-        """Compute the trace of K, which is a scalar kernel.
-
-        Args:
-            x: Samples, (a, d).
-            z: Samples, (b, d).
-
-        Returns:
-            (a, b).
-        """
+        """Compute the (a, b) traces of `block`, which are a scalar kernel."""
         return self.block(x, z).diagonal(dim1=2, dim2=3).sum(2)
 
 
@@ -127,6 +119,9 @@ class DivergenceFree(MatrixValuedKernel):
         return _diagonal_term(gaussian, squares, x) @ coefficients + along
 
 
+_NAMES = {CurlFree: "curl_free", DivergenceFree: "divergence_free"}
+
+
 def _factors(x: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The Gaussian, |r|², and the Gaussian times rrᵀ as (d, d, a, b): short axes are slow when last."""
     r = x.T.contiguous()[:, :, None] - z.T.contiguous()[:, None]
@@ -154,6 +149,9 @@ def _diagonal_term(gaussian: Tensor, squares: Tensor, x: Tensor) -> Tensor:
     if x.shape[1] < 2:
         raise KernwerkError("The divergence-free kernel needs at least 2 columns, but has 1.")
     return gaussian * (x.shape[1] - 1 - squares)
+
+
+# Weighted sums of kernels.
 
 
 class ScaledKernel(NamedTuple):
@@ -266,7 +264,7 @@ def _check_block(name: str, term: ScaledKernel, x: Tensor, outputs: int) -> None
             raise KernwerkError(f"The product of the kernel {name!r} differs from that of its block.")
 
 
-_NAMES = {CurlFree: "curl_free", DivergenceFree: "divergence_free"}
+# The fitted field.
 
 
 class KernelField(nn.Module):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,14 +20,7 @@ from kernwerk_plugins.matrix_kernel._fields.routes import (
     solve_exact,
     validate_kernel,
 )
-from kernwerk_plugins.matrix_kernel._problem import (
-    Lam,
-    Positive,
-    Route,
-    check_fit_settings,
-    memory_budgets,
-    require_memory,
-)
+from kernwerk_plugins.matrix_kernel._problem import Lam, Positive, Route, memory_budgets, require_memory
 
 # A product costs the square of the values, so beyond this many "auto" takes the low-rank route.
 _AUTO_EXACT_VALUES = 10_000
@@ -53,7 +46,7 @@ _NARROWING_GAIN, _MAX_NARROWINGS = 0.995, 6
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class FieldSettings:
-    """The settings that the estimator and the solver share. Their docstrings describe each."""
+    """The settings that the estimator and the solver share. `VectorFieldRegressor` describes each."""
 
     lam: Lam = "auto"
     cv: Any = None
@@ -62,11 +55,6 @@ class FieldSettings:
     memory_gb: Positive | None = None
     tol: Positive = 1e-8
     max_iter: PositiveInt = 1000
-
-    def _validate_settings(self) -> "FieldSettings":
-        """Return a copy of these settings alone, or refuse them."""
-        values = {each.name: getattr(self, each.name) for each in fields(FieldSettings)}
-        return FieldSettings(**check_fit_settings(FieldSettings, values))
 
 
 class FieldSummary(NamedTuple):
@@ -113,9 +101,8 @@ def fit_field(
     factors = (term.factor for term in fit.kernel.terms)
     field.factors = data.x.new_tensor([next(factors) if weight else 0 for weight in chosen.weights])
     field.weights, field.bandwidths = data.x.new_tensor(chosen.weights), data.x.new_tensor(chosen.bandwidths)
-    return FieldSummary(
-        lam, route, converged, lams, fit.errors, data.index[fit.rows].cpu(), fit.residuals.cpu()
-    )
+    rows, residuals = data.index[fit.rows].cpu(), fit.residuals.cpu()
+    return FieldSummary(lam, route, converged, lams, fit.errors, rows, residuals)
 
 
 def _choose_route(settings: FieldSettings, values: int, allowed: float) -> tuple[str, int]:
@@ -147,6 +134,14 @@ def _choose_rank(given: int | None, data: FieldSamples, allowed: float) -> int:
     return rank
 
 
+def measure_spread(x: Tensor) -> float:
+    """The root mean square distance from the centre: one length for all axes."""
+    return x.var(0, correction=0).sum().sqrt().item() or 1.0
+
+
+# The search.
+
+
 @dataclass(frozen=True)
 class Trial:
     weights: Sequence[float]
@@ -156,11 +151,6 @@ class Trial:
     @property
     def error(self) -> float:
         return self.fit.error
-
-
-def measure_spread(x: Tensor) -> float:
-    """The root mean square distance from the centre: one length for all axes."""
-    return x.var(0, correction=0).sum().sqrt().item() or 1.0
 
 
 class MixtureSearch:
@@ -186,7 +176,7 @@ class MixtureSearch:
                 own[j] = trial.bandwidths[j]
             mixed = self._search_mix(best, weights, own, bandwidths is None)
             # As in Schwarz's criterion, each further parameter costs a factor of n^(1/n).
-            count, further = best.fit.residuals.numel(), (len(used) - 1) * (1 + (bandwidths is None))
+            count, further = best.fit.residuals.numel(), (len(used) - 1) * (2 if bandwidths is None else 1)
             if not select or mixed.error * count ** (further / count) < best.error:
                 best = mixed
         return self._refit_to_all_samples(best, bandwidths is None)
@@ -221,12 +211,12 @@ class MixtureSearch:
         starts = dict.fromkeys((tuple(w), tuple(b)) for w in mixes for b in (own, single.bandwidths))
         best = min((self._try(*start) for start in starts), key=_error)
         # The weights' sum is fixed, so the first is not a parameter.
-        steps = np.array(
-            [0, *[_WEIGHT_STEP * (weights is None)] * (count - 1), *[_BANDWIDTH_STEP * free] * count]
-        )
-        steps[count:] *= np.sign(best.weights)
+        steps = np.zeros(2 * count)
+        if weights is None:
+            steps[1:count] = _WEIGHT_STEP
+        if free:
+            steps[count:] = _BANDWIDTH_STEP * np.sign(best.weights)
         start, moving = np.array([*best.weights, *best.bandwidths]), np.flatnonzero(steps)
-
         first_error = best.error
 
         def log_error(shifts: np.ndarray) -> float:
@@ -243,26 +233,24 @@ class MixtureSearch:
 
         if 0 < first_error < math.inf:
             simplex = np.vstack([np.zeros(len(moving)), np.diag(steps[moving])])
-            limits = {
+            options = {
+                "initial_simplex": simplex,
                 "xatol": _X_TOLERANCE,
                 "fatol": _ERROR_TOLERANCE,
                 "maxfev": _TRIALS_PER_PARAMETER * len(moving),
             }
-            minimize(
-                log_error, simplex[0], method="Nelder-Mead", options={"initial_simplex": simplex, **limits}
-            )
+            minimize(log_error, simplex[0], method="Nelder-Mead", options=options)
         return best
 
     def _refit_to_all_samples(self, found: Trial, free: bool) -> Trial:
         """More samples and features resolve more detail, so narrow the bandwidths while that helps."""
-        limited = self._is_saturated(found) and len(found.fit.landmarks) < min(
-            self._rank, self._data.y.numel()
-        )
-        if len(self._sample) == len(self._data) and not limited:
+        final_rank = min(self._rank, self._data.y.numel())
+        lacks_features = self._is_saturated(found) and len(found.fit.landmarks) < final_rank
+        if len(self._sample) == len(self._data) and not lacks_features:
             return found
         self._guess = self._ridges[found.fit.best].item()
         best = self._try(found.weights, found.bandwidths, final=True)
-        for _ in range(_MAX_NARROWINGS * free):
+        for _ in range(_MAX_NARROWINGS if free else 0):
             narrower = self._try(best.weights, [each / 2**0.5 for each in best.bandwidths], final=True)
             if not narrower.error < _NARROWING_GAIN * best.error:
                 break
@@ -270,10 +258,8 @@ class MixtureSearch:
         return best
 
     def _try(self, weights: Sequence[float], bandwidths: Sequence[float], final: bool = False) -> Trial:
-        weights = [weight / sum(weights) for weight in weights]
-        kernel = Mixture.from_kernels(
-            self._kernels, weights, bandwidths, self._sample.x, self._data.y.shape[1]
-        )
+        weights, outputs = [weight / sum(weights) for weight in weights], self._data.y.shape[1]
+        kernel = Mixture.from_kernels(self._kernels, weights, bandwidths, self._sample.x, outputs)
         data, rank = (self._data, self._rank) if final else (self._sample, self._search_rank(kernel))
         fit = validate_kernel(kernel, data, self._ridges, rank, self._guess)
         self._guess = self._ridges[fit.best].item()

@@ -26,6 +26,7 @@ from kernwerk.report import Block, Lines, Note, Table
 from kernwerk_plugins.matrix_kernel._fields.kernels import KernelField, Kind, ScaledKernel
 from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldSummary, fit_field
 from kernwerk_plugins.matrix_kernel._fields.routes import FieldSamples
+from kernwerk_plugins.matrix_kernel._problem import copy_settings
 from kernwerk_plugins.matrix_kernel._selection import block_folds
 
 
@@ -105,9 +106,7 @@ class VectorFieldModel(Model):
         Returns:
             (n, outputs) arrays that sum to the prediction, as `VectorFieldRegressor.predict_parts` gives.
         """
-        x = as_tensor(as_plain(points, self.shape.columns), "points").to(
-            self.input_mean.device, torch.float64
-        )
+        x = as_tensor(as_plain(points, self.shape.columns), "points").to(self.input_mean.device).double()
         if x.shape[1:] != (self.shape.n_features,):
             raise KernwerkError(f"points has shape {tuple(x.shape)}, not (rows, {self.shape.n_features}).")
         if not x.isfinite().all():
@@ -144,7 +143,7 @@ class VectorFieldSolver(FieldSettings, Solver):
     validation_fraction: float = 0.0
 
     def __post_init__(self) -> None:
-        self._validate_settings()
+        copy_settings(FieldSettings, self)  # Refuses bad ones before the data is read.
         self.has_own_folds = self.cv is not None
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
@@ -178,7 +177,7 @@ class VectorFieldSolver(FieldSettings, Solver):
             groups = block_folds(train)
         weights = torch.ones_like(x[:, 0]) if train.weights is None else train.weights
         data = FieldSamples.from_rows(x, y, weights, self.cv, groups, self.problem.seed)
-        summary = fit_field(model.field, data, self._validate_settings())
+        summary = fit_field(model.field, data, copy_settings(FieldSettings, self))
         return summary, {name: value.cpu() for name, value in model.field.named_buffers()}
 
     def held_out_residuals(self) -> tuple[Tensor, Tensor] | None:
