@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt, StrictBool
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks, check_device
@@ -62,7 +62,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Switch = bool | Literal["auto", 0, 1]
-Period = Annotated[float, Field(ge=2, allow_inf_nan=False)]
 
 # Two fits of one model differ by rounding, which can be steady enough to pass for a gain.
 _MIN_GAIN = 0.01
@@ -81,7 +80,7 @@ def granger(
     features: Any = None,
     covariates: Any = None,
     transform: Any = None,
-    seasons: StrictBool | Literal["auto"] | Period | list[Period] | None = "auto",
+    seasons: bool | Literal["auto"] | float | list[float] | None = "auto",
     trends: Switch = "auto",
     causes: str | Sequence[str] | None = None,
     forbidden: Sequence[Sequence[str]] | None = None,
@@ -149,7 +148,7 @@ def granger(
         raise KernwerkError("kernels is empty. Name at least one.")
     device, ranks = check_device(device, torch.float64), ranks or Ranks()
     progress, messages = progress or (lambda _: None), Messages()
-    learn_outputs, min_lags = output_kernel == "learn", 1 if lags == "auto" else lags
+    learn_outputs, min_lags = output_kernel == "learn", 1 if lags == "auto" else int(lags)
 
     # 1. Read the series, in time order. Rank 0 reads and cleans for all, so only its messages are complete.
     roles = ColumnRoles(_collect(time), trial, groups, _collect(features), _collect(covariates))
@@ -179,11 +178,12 @@ def granger(
     # 3. Make each node's kernel features, and lay out their lags as one regression.
     progress("making features")
     series = make_series(cleaned, kernels, allowed, device, ranks)
-    lag_errors: dict[int, float] = {}
     if lags == "auto":
         lags, lag_errors = _search_lags(series, memory, learn_outputs, progress, messages)
+    else:
+        lags, lag_errors = min_lags, {}
     warn_of_missing_values(panel, lags, messages)
-    design = series.design(int(lags))  # torch takes no NumPy integer as a size.
+    design = series.design(lags)
 
     # 4. Test each edge, and estimate its lag, sign and size.
     inference = _infer_edges(design, _is_nonlinear(kernels), stability, fdr, progress, messages)
@@ -202,6 +202,8 @@ def granger(
 
 def _collect(value: Any) -> Any:
     """Make a list of any collection of values. An iterator, for one, could be read only once."""
+    if isinstance(value, np.generic | np.ndarray | Tensor):
+        return value.tolist()
     is_collection = np.iterable(value) and not isinstance(value, str | Mapping)
     return list(value) if is_collection else value
 

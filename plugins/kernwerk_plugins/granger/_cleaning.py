@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernwerk import Scaler
+from kernwerk import KernwerkError, Scaler
 from kernwerk.utils import as_list
 from kernwerk_plugins.granger._messages import Messages, format_names
 from kernwerk_plugins.granger._panel import Panel, means_by
@@ -80,6 +80,7 @@ def clean(
 
     `allowed` is from `allowed_edges`, and the settings are those of `granger`.
     """
+    given_seasons = _given_seasons(seasons, len(panel.values))
     panel = mask_outliers(panel, bool(remove_outliers), messages)
     values, means, scales = standardise(panel.values)
     panel = replace(panel, values=values)
@@ -94,9 +95,7 @@ def clean(
     if not (evoked_removed and np.array_equal(panel.step, panel.trial_step)):
         may_search = bool(remove_evoked) or panel.trials == 1
         find_seasons, find_trends = may_search and seasons in ("auto", True), may_search and bool(trends)
-        terms = find_terms(
-            panel, _given_seasons(seasons, len(values)), find_seasons, find_trends, offsets_removed
-        )
+        terms = find_terms(panel, given_seasons, find_seasons, find_trends, offsets_removed)
     if terms:
         values = values.copy()
         values[:, panel.series], has_term = subtract_terms(
@@ -114,7 +113,9 @@ def clean(
 
 def _given_seasons(seasons: Any, rows: int) -> list[TimeTerm]:
     """The harmonics of the periods that the setting gives, if any."""
-    periods = [] if seasons in ("auto", True, False) else as_list(seasons)
+    periods = [] if isinstance(seasons, str | bool) else as_list(seasons)
+    if not all(2 <= period < np.inf for period in periods):
+        raise KernwerkError(f"seasons is {seasons}, but must be auto, false, or periods of 2 steps or more.")
     most = max(1, min(_MAX_HARMONICS, rows // _ROWS_PER_HARMONIC))
     return list(dict.fromkeys(term for period in periods for term in harmonics(period, most)))
 

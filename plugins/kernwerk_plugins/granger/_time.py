@@ -51,13 +51,14 @@ _TIME_NAMES = (*UNITS, "t", "step", "timestep", "timestamp", "datetime", "period
 # In units of the median time step: a gap is halfway to a missed step, and a tenth more or less is jitter.
 _GAP, _UNEVEN = 1.5, 0.12
 
-# The last word of a level's name, if the level names subjects.
-_SUBJECT_NAME = re.compile(
-    "id|subject|participant|patient|person|individual|user|customer|household|animal|trial|run|entity|unit|"
-    "firm|company|bank|ticker|stock|store|product|country|state|region|county|city|site|station|sensor|device"
+# A word in the name of a level of subjects, as in `firm`, `StoreID` or `gvkey`.
+_SUBJECT_WORD = re.compile(
+    "(subject|participant|patient|person|individual|user|customer|household|animal|trial|run|entity|unit|firm|"
+    "company|bank|ticker|stock|store|product|country|state|region|county|city|site|station|sensor|device)"
+    "(s|id|no|code|name)?|id|symbol|gvkey|permno|cusip|isin"
 )
-# Names of levels, and labels in them, that suggest a part of the time but not its order or its length.
-_PERIOD_NAME = re.compile("season|shift|slot|interval|half|semester|term|weekday|dayofweek|dow|doy")
+# Words in names, and whole labels, that suggest a part of the time but not its order or its length.
+_PERIOD_WORD = re.compile("season|shift|slot|interval|half|semester|term|weekday|dayofweek|dow|doy")
 _PERIOD_LABEL = re.compile(
     r"spring|summer|autumn|fall|winter|morning|noon|afternoon|evening|day|night|early|late|am|pm|[qh][1-4]|"
     r"(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?"
@@ -230,13 +231,25 @@ def split_levels(table: pd.DataFrame, levels: list[str], time: list[str]) -> tup
 
 
 def _find_time(table: pd.DataFrame, levels: list[str]) -> list[str]:
-    """The columns that look like the time. Failing those, the numbers in an index of text and numbers."""
-    if time := [name for name in table if looks_like_time(name, table[name])]:
-        return time
-    if time := [name for name in levels if unit_of(name) in UNITS]:
-        return time
-    numeric = [name for name in levels if table[name].dtype.kind in "iuf"]
-    return numeric if len(levels) == 2 and len(numeric) == 1 else []
+    """The columns that look like the time. Failing those, the numbers beside a level of text or subjects."""
+    subjects = [name for name in levels if _names_subjects(name)]
+    dated = [name for name in table if name not in subjects and looks_like_time(name, table[name])]
+    numeric = [name for name in levels if name not in subjects and table[name].dtype.kind in "iuf"]
+    units = [name for name in levels if unit_of(name) in UNITS]
+    return dated or units or (numeric if len(levels) == 2 and len(numeric) == 1 else [])
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
+def _names_period(name: str) -> bool:
+    return any(unit_of(word) in UNITS or _PERIOD_WORD.fullmatch(word) for word in _words(name))
+
+
+def _names_subjects(name: str) -> bool:
+    """`store_id` does, but `slot_id` and `trial_day` do not."""
+    return any(map(_SUBJECT_WORD.fullmatch, _words(name))) and not _names_period(name)
 
 
 def _add_time_parts(table: pd.DataFrame, time: list[str], others: list[str]) -> list[str]:
@@ -255,21 +268,25 @@ def _add_time_parts(table: pd.DataFrame, time: list[str], others: list[str]) -> 
 def _may_be_time_part(table: pd.DataFrame, name: str, time: list[str], levels: list[str]) -> bool:
     import pandas as pd
 
-    last_word = ["", *re.findall("[a-z]+", name.casefold())][-1]
-    if _SUBJECT_NAME.fullmatch(last_word) or table[name].nunique() == 1:
-        return False
     labels = table[name].drop_duplicates()
     text = labels.astype(str).str.strip().str.lower()
-    if unit_of(name) in UNITS or _PERIOD_NAME.fullmatch(last_word) or text.str.fullmatch(_PERIOD_LABEL).all():
+    if len(labels) == 1 or _names_subjects(name):
+        return False
+    if _names_period(name) or text.str.fullmatch(_PERIOD_LABEL).all():
         return True
     if is_time_of_day(labels) or is_month_name(labels):
         return True
+    if all(map(_names_subjects, text.dropna())):  # As in "firm 1" and "firm 2".
+        return False
+    numbers = pd.to_numeric(text, errors="coerce")
+    # Large numbers are identifiers, unless they are round, as times such as 930 and 1015 are.
+    if numbers.min() > max(_CYCLE_LENGTHS) and (numbers % 5).any():
+        return _neighbours_depend(table, name, time, levels)
     # A panel's usual layout has all the times of one subject, and then those of the next.
     keys = [level for level in levels if level not in time]
     is_by_subject = (
         table.groupby(keys, sort=False, observed=True, dropna=False).ngroup().is_monotonic_increasing
     )
-    numbers = pd.to_numeric(text, errors="coerce")
     is_numeric, is_cycle = numbers.notna().all(), len(labels) in _CYCLE_LENGTHS
     if (is_numeric or is_cycle) and not is_by_subject:
         return True

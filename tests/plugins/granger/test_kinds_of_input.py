@@ -66,6 +66,24 @@ def test_an_index_of_subjects_and_times_is_a_panel(names, subjects, times, roles
     assert_same_rows(quickly(frame.swaplevel() if swap else frame, **roles), in_trials(5))
 
 
+@pytest.mark.parametrize(
+    ("names", "firms"),
+    [
+        (["year", "firm"], [*"wxyz"]),
+        (["year", "firm"], range(1, 13)),
+        (["Year", "FirmID"], range(1, 5)),
+        (["year", "firm_code"], range(200001, 200005)),  # They could be months.
+        (["fyear", "gvkey"], range(1, 7)),
+        (["year", "issuer"], [1004, 1013, 1045, 2285]),
+        ([None, None], [f"firm {number}" for number in range(4)]),
+    ],
+)
+def test_a_panel_that_goes_year_by_year_needs_no_setting(names, firms):
+    frame = indexed(names[::-1], firms, range(1990, 1990 + 120 // len(firms))).swaplevel().sort_index()
+    for roles in {}, {"time": names[0] or "level_0"}:
+        assert_same_rows(quickly(frame, **roles), in_trials(len(firms)))
+
+
 def test_a_panels_trials_keep_their_names():
     frame = indexed(["firm", "year"], [*"vwxyz"], range(1990, 2014))
     frame.loc[("x", 2001), "c"] = 500
@@ -109,6 +127,8 @@ def test_an_index_that_is_a_clock_in_two_parts_is_one_series(names, coarse, fine
         (["year", "monat"], range(2000, 2010), range(1, 13)),
         (["year", "monat"], range(2000, 2020), range(4, 10)),
         (["date", "h"], DAYS[:15], range(9, 17)),
+        (["date", "slot_id"], DAYS[:15], range(9, 17)),
+        (["date", "hhmm"], DAYS[:30], [900, 930, 1000, 1030]),
         (["date", "h"], DAYS[:15], [f"{hour:02}" for hour in range(9, 17)]),
         (["year", "part"], range(2000, 2030), ["winter", "spring", "summer", "autumn"]),
         (["year", "part"], range(2000, 2030), ["talvi", "kevät", "kesä", "syksy"]),

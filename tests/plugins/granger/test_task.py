@@ -54,6 +54,14 @@ def test_each_setting_for_real_series_has_an_override(kernwerk):
     assert "a season of 12 steps" in " ".join(finished.out.split())
 
 
+@pytest.mark.parametrize(("word", "is_on"), [("yes", True), ("off", False)])
+def test_seasons_takes_the_words_that_other_switches_take(word, is_on, kernwerk):
+    (pair(120) + 2 * np.sin(np.arange(120) * np.pi / 6)[:, None]).to_csv("f.csv", index=False)
+    finished = kernwerk(f"granger data.path=f.csv lags=1 kernels=[linear] seasons={word}")
+    assert finished.code == 0, finished.err
+    assert ("a season of 12 steps" in " ".join(finished.out.split())) == is_on
+
+
 def test_names_stay_text(kernwerk, frame):
     names = {"x0": "=1+1", "x1": "<b>&$x^$", "x2": "CO(GT), é"}
     frame.rename(columns=names).to_csv("f.csv", index=False)
@@ -101,7 +109,7 @@ def test_a_file_with_a_row_for_each_series(kernwerk):
         (f"{TRIALS} lag=2", "Did you mean 'lags'"),
         (f"{TRIALS} data.trail=x", "Did you mean 'data.trial'"),
         (f"{TRIALS} fdr=2", "fdr is 2, but must be less than 1"),
-        (f"{TRIALS} seasons=1", "greater than or equal to 2"),
+        (f"{TRIALS} seasons=1", "periods of 2 steps or more"),
         (f"{TRIALS} kernels=[rfb]", "Did you mean 'rbf'"),
         (f"{TRIALS} data.groups=absent.yaml", "absent.yaml"),
     ],
