@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, Ranks, check_device
+from kernwerk import KernwerkError, Ranks, check_device
 from kernwerk.utils import check_settings, warn
 from kernwerk_plugins.granger._cleaning import clean
-from kernwerk_plugins.granger._design import Design, Series, allowed_edges, make_series, possible_edges
+from kernwerk_plugins.granger._design import Design, allowed_edges, make_series, possible_edges
 from kernwerk_plugins.granger._diagnostics import (
-    MemoryPlan,
     dependent_effects,
     plan_memory,
     warn_of_columns,
@@ -49,22 +48,14 @@ from kernwerk_plugins.granger._significance import (
 from kernwerk_plugins.granger._sparse import (
     SparseModel,
     choose_lags,
-    clearly_better,
     fall_back,
     fit_additive,
-    lag_candidates,
     own_past_errors,
     try_joint,
 )
 from kernwerk_plugins.kernels import RBF, Linear, as_kernels
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 Switch = bool | Literal["auto", 0, 1]
-
-# Two fits of one model differ by rounding, which can be steady enough to pass for a gain.
-_MIN_GAIN = 0.01
 
 
 # This signature is the one list of the settings. The task `granger` takes its config keys from it.
@@ -147,8 +138,8 @@ def granger(
     if not kernels:
         raise KernwerkError("kernels is empty. Name at least one.")
     device, ranks = check_device(device, torch.float64), ranks or Ranks()
-    progress, messages = progress or (lambda _: None), Messages()
-    learn_outputs, min_lags = output_kernel == "learn", 1 if lags == "auto" else int(lags)
+    messages = Messages(progress) if progress else Messages()
+    min_lags = 1 if lags == "auto" else int(lags)
 
     # 1. Read the series, in time order. Rank 0 reads and cleans for all, so only its messages are complete.
     roles = ColumnRoles(_collect(time), trial, groups, _collect(features), _collect(covariates))
@@ -159,7 +150,7 @@ def granger(
     allowed = allowed_edges([*panel.nodes], causes, forbidden)
 
     # 2. Take out what would make false edges, or hide true ones.
-    progress("looking for outliers, seasons and trends")
+    messages.progress("looking for outliers, seasons and trends")
     cleaned = ranks.on_first(
         lambda: clean(
             panel,
@@ -176,25 +167,21 @@ def granger(
     warn_of_columns(cleaned.panel, messages)
 
     # 3. Make each node's kernel features, and lay out their lags as one regression.
-    progress("making features")
-    series = make_series(cleaned, kernels, allowed, device, ranks)
-    if lags == "auto":
-        lags, lag_errors = _search_lags(series, memory, learn_outputs, progress, messages)
-    else:
-        lags, lag_errors = min_lags, {}
+    messages.progress("making features")
+    series = make_series(cleaned, allowed, kernels, output_kernel == "learn", device, ranks)
+    lags, lag_errors = choose_lags(series, memory.fits, messages) if lags == "auto" else (min_lags, {})
     warn_of_missing_values(panel, lags, messages)
     design = series.design(lags)
 
     # 4. Test each edge, and estimate its lag, sign and size.
-    inference = _infer_edges(design, _is_nonlinear(kernels), stability, fdr, progress, messages)
+    inference = _infer_edges(design, stability, fdr, messages)
 
     # 5. Fit the predictive models, whose weights rank the edges.
-    models = _fit_models(design, kernels, form, learn_outputs, inference.tests, progress, messages)
+    models = _fit_models(design, form, inference.tests, messages)
 
     # 6. Select the edges, and make the tables.
-    result = ranks.on_first(
-        lambda: _make_result(panel, design, inference, models, lag_errors, fdr, min_gain, messages)
-    )
+    choices = _list_choices(panel, design, models, lag_errors, fdr)
+    result = ranks.on_first(lambda: _make_result(design, inference, models, choices, min_gain, messages))
     for text in result.warnings:
         warn(text)
     return result
@@ -208,27 +195,6 @@ def _collect(value: Any) -> Any:
     return list(value) if is_collection else value
 
 
-def _is_nonlinear(kernels: Sequence[Kernel]) -> bool:
-    return not all(isinstance(kernel, Linear) for kernel in kernels)
-
-
-def _search_lags(
-    series: Series,
-    memory: MemoryPlan,
-    learn_outputs: bool,
-    progress: Callable[[str], None],
-    messages: Messages,
-) -> tuple[int, dict[int, float]]:
-    """Return the best number of lags that the rows and the memory allow, and each candidate's log error."""
-    wanted = lag_candidates(series, messages)
-    candidates = [lags for lags in wanted if memory.fits(lags)]
-    if candidates != wanted:
-        messages.warn(f"Lags above {candidates[-1]} were not tried, because they would not fit in memory.")
-    if len(candidates) == 1:
-        return 1, {}
-    return choose_lags(series, candidates, learn_outputs, progress)
-
-
 @dataclass(frozen=True)
 class _Inference:
     tests: EdgeTests
@@ -239,20 +205,13 @@ class _Inference:
     stability: np.ndarray | None
 
 
-def _infer_edges(
-    design: Design,
-    is_nonlinear: bool,
-    windows: int,
-    fdr: float,
-    progress: Callable[[str], None],
-    messages: Messages,
-) -> _Inference:
-    progress("testing the edges")
-    regression = Regression(design, is_nonlinear)
+def _infer_edges(design: Design, windows: int, fdr: float, messages: Messages) -> _Inference:
+    messages.progress("testing the edges")
+    regression = Regression(design)
     tests, effects = edge_tests(regression), estimate_effects(regression)
     same_step = same_step_p_values(regression)
     del regression  # Each window makes its own, and the memory plan allows for one at a time.
-    stability = edge_stability(design, windows, is_nonlinear, fdr, progress, messages) if windows else None
+    stability = edge_stability(design, windows, fdr, messages) if windows else None
     return _Inference(tests, effects, same_step, stability)
 
 
@@ -270,131 +229,44 @@ class _Models:
     linear_errors: Tensor
 
 
-def _fit_models(
-    design: Design,
-    kernels: Sequence[Kernel],
-    form: str,
-    learn_outputs: bool,
-    tests: EdgeTests,
-    progress: Callable[[str], None],
-    messages: Messages,
-) -> _Models:
-    progress("fitting the additive model")
-    sparse = fit_additive(design, learn_outputs, "additive" if _is_nonlinear(kernels) else "linear")
+def _fit_models(design: Design, form: str, tests: EdgeTests, messages: Messages) -> _Models:
+    messages.progress("fitting the additive model")
+    sparse = fit_additive(design)
     own_past = own_past_errors(sparse.tuned).cpu()
 
-    progress("fitting the linear models")
+    messages.progress("fitting the linear models")
     dense = fit_dense(design)
     linear, linear_p_values = sparse, tests.p_values
-    if _is_nonlinear(kernels):
-        linear_design = design.series.linear(kernels[0]).design(design.lags)
-        linear = fit_additive(linear_design, learn_outputs, "linear")
-        linear_p_values = edge_tests(Regression(linear_design, with_products=False)).p_values
-        del linear_design
+    if design.series.is_nonlinear:
+        linear = fit_additive(design.series.linear().design(design.lags))
+        linear_p_values = edge_tests(Regression(linear.tuned.design)).p_values
     linear_scores, linear_errors = edge_scores(linear, dense, linear_p_values), linear.errors.clone()
     del linear  # Free its design before the joint fits.
 
-    dependent = _choose_forms(sparse, kernels, form, tests, progress, messages)
+    dependent = _choose_forms(sparse, form, tests, messages)
     fall_back(sparse, own_past)
     return _Models(sparse, dense, own_past, dependent, linear_scores, linear_p_values, linear_errors)
 
 
-def _choose_forms(
-    model: SparseModel,
-    kernels: Sequence[Kernel],
-    form: str,
-    tests: EdgeTests,
-    progress: Callable[[str], None],
-    messages: Messages,
-) -> list[int]:
+def _choose_forms(model: SparseModel, form: str, tests: EdgeTests, messages: Messages) -> list[int]:
     """Try the joint form where the additive one falls short. Return the effects that still do."""
     design = model.tuned.design
-    progress("checking the residuals")
-    dependent = dependent_effects(design, model.residuals, model.sizes + model.nearness, range(design.nodes))
-    candidates = sorted({*tests.interacting, *dependent}) if form == "auto" and _is_nonlinear(kernels) else []
+    messages.progress("checking the residuals")
+    dependent = dependent_effects(model, range(design.nodes))
+    may_choose = form == "auto" and design.series.is_nonlinear
+    candidates = sorted({*tests.interacting, *dependent}) if may_choose else []
     if form == "joint" or 2 * len(candidates) > design.nodes:
         candidates = list(range(design.nodes))
     if not candidates:
         return dependent
-    joint = try_joint(model, kernels, candidates, form == "joint", progress, messages)
-    still_dependent = dependent_effects(design, model.residuals, model.sizes + model.nearness, joint)
-    return sorted({*dependent} - {*joint}) + still_dependent
-
-
-def _make_result(
-    panel: Panel,
-    design: Design,
-    inference: _Inference,
-    models: _Models,
-    lag_errors: dict[int, float],
-    fdr: float,
-    min_gain: float | None,
-    messages: Messages,
-) -> GrangerResult:
-    """`panel` has the series as they were before cleaning."""
-    sparse, residuals = models.sparse, models.dense.on_normal_scores.residuals
-    scores = edge_scores(sparse, models.dense, inference.tests.p_values)
-    same_step = same_step_scores(design, residuals)
-    edges = _select_edges(design, scores, same_step, inference, fdr, min_gain, messages)
-
-    warn_of_weak_results([*panel.nodes], design, inference.tests, models.dependent, messages)
-    warn_of_edges(edges, possible_edges(design).sum(), residuals, messages)
-    is_weak = not clearly_better(sparse.errors, (1 - _MIN_GAIN) * models.own_past_errors)
-    if inference.tests.p_values is None and is_weak:
-        messages.warn(
-            "The other nodes do not clearly improve on each node's own past, so the ranking is weak."
-        )
-
-    errors = {
-        "error": sparse.errors,
-        "own_past_error": models.own_past_errors,
-        "linear_error": models.linear_errors,
-    }
-    return GrangerResult(
-        edges=edges,
-        nodes=node_table(design, sparse.forms, errors),
-        linear_edges=edge_table(design, models.linear_scores, models.linear_p_values, fdr, {}),
-        output_kernels=output_kernel_tables(design, sparse.output_kernels),
-        choices=_list_choices(panel, design, models, lag_errors, fdr),
-        notes=messages.notes,
-        warnings=messages.warnings,
-        same_step=same_step_table(design, same_step, inference.same_step_p_values, fdr),
-        shapes=shape_table(design, inference.effects, shown_edges(edges)),
-    )
-
-
-def _select_edges(
-    design: Design,
-    scores: Tensor,
-    same_step: Tensor,
-    inference: _Inference,
-    fdr: float,
-    min_gain: float | None,
-    messages: Messages,
-) -> pd.DataFrame:
-    """The table of all edges, in which those are selected that are significant and large enough."""
-    effects = inference.effects
-    columns = {
-        "lag": effects.lag.long().numpy(),
-        "sign": effects.sign.long().numpy(),
-        "combined_score": scores.hypot(same_step).numpy() * possible_edges(design),
-        "size": effects.size.numpy(),
-        "slope": effects.slope.numpy(),
-        "gain": effects.gain.numpy(),
-    }
-    if inference.stability is not None:
-        columns["stability"] = inference.stability
-    edges = edge_table(design, scores, inference.tests.p_values, fdr, columns)
-    if min_gain is not None:
-        is_small = edges["selected"] & (edges["gain"] <= min_gain)
-        edges["selected"] &= ~is_small
-        messages.note(f"min_gain={min_gain:g} leaves out {is_small.sum()} significant edges.")
-    return edges
+    joint = try_joint(model, candidates, form == "joint", messages)
+    return sorted({*dependent} - {*joint}) + dependent_effects(model, joint)
 
 
 def _list_choices(
     panel: Panel, design: Design, models: _Models, lag_errors: dict[int, float], fdr: float
 ) -> dict[str, Any]:
+    """`panel` has the series as they were before cleaning."""
     sparse, dense, cleaned, lags = models.sparse, models.dense, design.series.cleaned, design.lags
     return {
         "lags": lags,
@@ -412,3 +284,52 @@ def _list_choices(
         "rows_lost_to_outliers": len(panel.rows(lags)) - len(design.rows),
         "fdr": fdr,
     }
+
+
+def _make_result(
+    design: Design,
+    inference: _Inference,
+    models: _Models,
+    choices: dict[str, Any],
+    min_gain: float | None,
+    messages: Messages,
+) -> GrangerResult:
+    """Select the edges that are significant and large enough, warn of weak ones, and make the tables."""
+    sparse, effects, tests, fdr = models.sparse, inference.effects, inference.tests, choices["fdr"]
+    residuals = models.dense.on_normal_scores.residuals
+    scores, same_step = edge_scores(sparse, models.dense, tests.p_values), same_step_scores(design, residuals)
+    columns = {
+        "lag": effects.lag.long().numpy(),
+        "sign": effects.sign.long().numpy(),
+        "combined_score": scores.hypot(same_step).numpy() * possible_edges(design),
+        "size": effects.size.numpy(),
+        "slope": effects.slope.numpy(),
+        "gain": effects.gain.numpy(),
+    }
+    if inference.stability is not None:
+        columns["stability"] = inference.stability
+    edges = edge_table(design, scores, tests.p_values, fdr, columns)
+    if min_gain is not None:
+        is_small = edges["selected"] & (edges["gain"] <= min_gain)
+        edges["selected"] &= ~is_small
+        messages.note(f"min_gain={min_gain:g} leaves out {is_small.sum()} significant edges.")
+
+    warn_of_weak_results(sparse, models.own_past_errors, tests, models.dependent, messages)
+    warn_of_edges(edges, possible_edges(design).sum(), residuals, messages)
+
+    errors = {
+        "error": sparse.errors,
+        "own_past_error": models.own_past_errors,
+        "linear_error": models.linear_errors,
+    }
+    return GrangerResult(
+        edges=edges,
+        nodes=node_table(design, sparse.forms, errors),
+        linear_edges=edge_table(design, models.linear_scores, models.linear_p_values, fdr, {}),
+        output_kernels=output_kernel_tables(design, sparse.output_kernels),
+        choices=choices,
+        notes=messages.notes,
+        warnings=messages.warnings,
+        same_step=same_step_table(design, same_step, inference.same_step_p_values, fdr),
+        shapes=shape_table(design, effects, shown_edges(edges)),
+    )

@@ -81,11 +81,11 @@ def clean(
     `allowed` is from `allowed_edges`, and the settings are those of `granger`.
     """
     given_seasons = _given_seasons(seasons, len(panel.values))
-    panel = mask_outliers(panel, bool(remove_outliers), messages)
-    values, means, scales = standardise(panel.values)
+    panel = _mask_outliers(panel, bool(remove_outliers), messages)
+    values, means, scales = _standardise(panel.values)
     panel = replace(panel, values=values)
-    redundant = redundant_channels(panel, allowed.sum(1) > 1, messages)
-    values, offsets_removed, evoked_removed = remove_trial_effects(
+    redundant = _redundant_channels(panel, allowed.sum(1) > 1, messages)
+    values, offsets_removed, evoked_removed = _remove_trial_effects(
         panel, remove_offsets, remove_evoked, messages
     )
     panel = replace(panel, values=values)
@@ -104,7 +104,7 @@ def clean(
         note_terms(terms, has_term, panel, messages)
 
     # What is left of a series that was all offset, response or season is rounding, and must not be scaled up.
-    values, _, remaining_scales = standardise(np.where(np.nanstd(values, 0) > 1e-7, values, 0 * values))
+    values, _, remaining_scales = _standardise(np.where(np.nanstd(values, 0) > 1e-7, values, 0 * values))
     panel = replace(panel, values=values)
     return CleanedPanel(
         panel, means, scales * remaining_scales, offsets_removed, evoked_removed, terms, redundant
@@ -120,7 +120,7 @@ def _given_seasons(seasons: Any, rows: int) -> list[TimeTerm]:
     return list(dict.fromkeys(term for period in periods for term in harmonics(period, most)))
 
 
-def standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """With the means and the scales. A constant column becomes exactly 0."""
     tensor = torch.tensor(values)
     scaler = Scaler.of(tensor)
@@ -129,7 +129,7 @@ def standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     return scaled, scaler.mean.numpy(), scaler.scale.numpy()
 
 
-def mask_outliers(panel: Panel, remove: bool, messages: Messages) -> Panel:
+def _mask_outliers(panel: Panel, remove: bool, messages: Messages) -> Panel:
     """Outliers become missing. Jumps count too, or a spike would hide within the range of a trend."""
     values = panel.values[:, panel.series]
     excess = _excess(values)
@@ -186,7 +186,7 @@ def _warn_of_spikes(panel: Panel, spikes: np.ndarray, messages: Messages) -> Non
         )
 
 
-def redundant_channels(panel: Panel, is_cause: np.ndarray, messages: Messages) -> list[int]:
+def _redundant_channels(panel: Panel, is_cause: np.ndarray, messages: Messages) -> list[int]:
     """One channel of each combination that spans several nodes: that of most weight, as a total has.
 
     Only the nodes that may be causes count. Differences are compared, because series that merely share a
@@ -237,7 +237,7 @@ def _row_reduce(vectors: np.ndarray) -> dict[int, list[int]]:
     }
 
 
-def remove_trial_effects(
+def _remove_trial_effects(
     panel: Panel, offsets: int | str, evoked: int | str, messages: Messages
 ) -> tuple[np.ndarray, bool, bool]:
     """The values of a standardised panel, and whether offsets and an evoked response were removed."""

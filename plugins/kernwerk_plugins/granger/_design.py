@@ -15,7 +15,7 @@ from torch import Tensor
 from kernwerk import Kernel, KernwerkError, Ranks
 from kernwerk.utils import as_list
 from kernwerk_plugins.granger._cleaning import CleanedPanel
-from kernwerk_plugins.granger._panel import match_columns
+from kernwerk_plugins.granger._panel import Panel, match_columns
 from kernwerk_plugins.granger._seasons import term_columns
 from kernwerk_plugins.kernels import Linear
 from kernwerk_plugins.linalg import NystromFeatures
@@ -30,9 +30,36 @@ _LANDMARKS = 48
 _FITTED_ROWS = 256
 
 
+def make_series(
+    cleaned: CleanedPanel,
+    allowed: np.ndarray,
+    kernels: Sequence[Kernel],
+    learn_outputs: bool,
+    device: torch.device,
+    ranks: Ranks,
+) -> Series:
+    """Make the features of all nodes and covariates. They take many small calls, so the CPU makes them."""
+    panel, values, inputs = cleaned.panel, torch.from_numpy(cleaned.panel.values), cleaned.inputs
+    # A node that is all redundant causes no other, but keeps its features, which are its own past.
+    has_inputs = np.array([bool(own) for own in inputs.values()])
+    allowed = (allowed & has_inputs[:, None]) | np.eye(len(allowed), dtype=bool)
+
+    def node(name: str) -> NodeFeatures:
+        own = panel.nodes[name]
+        return _make_node(name, values[:, own], values[:, inputs[name] or own], kernels)
+
+    covariates = [values[:, :0]]
+    for name, own in panel.covariates.items():
+        further = _kernel_features(name, values[:, own], kernels) if len(own) == 1 else []
+        covariates += [values[:, own].nan_to_num(), *further]
+    nodes = ranks.map(node, [*panel.nodes])
+    edges = torch.from_numpy(allowed).to(device)
+    return Series(cleaned, nodes, torch.cat(covariates, 1), edges, kernels, learn_outputs, device, ranks)
+
+
 @dataclass(frozen=True)
 class Series:
-    """All that a design is made from."""
+    """All that a design is made from, and how it is to be fitted."""
 
     cleaned: CleanedPanel
     nodes: Sequence[NodeFeatures]
@@ -40,14 +67,23 @@ class Series:
     covariates: Tensor
     #: (causes, effects): the edges that may exist.
     allowed: Tensor
+    kernels: Sequence[Kernel]
+    #: Whether to learn how the channels of a node relate.
+    learn_outputs: bool
     device: torch.device
     ranks: Ranks
 
-    def linear(self, first: Kernel) -> Series:
-        """With the linear kernel alone. If that was the `first`, its features are at hand."""
-        if type(first) is not Linear or self.covariates.numel():
-            return make_series(self.cleaned, [Linear()], self.allowed.cpu().numpy(), self.device, self.ranks)
-        return replace(self, nodes=[replace(node, features=node.features[:1]) for node in self.nodes])
+    @property
+    def is_nonlinear(self) -> bool:
+        return not all(isinstance(kernel, Linear) for kernel in self.kernels)
+
+    def linear(self) -> Series:
+        """With the linear kernel alone. If that was the first, its features are at hand."""
+        if type(self.kernels[0]) is not Linear or self.covariates.numel():
+            allowed = self.allowed.cpu().numpy()
+            return make_series(self.cleaned, allowed, [Linear()], self.learn_outputs, self.device, self.ranks)
+        nodes = [replace(node, features=node.features[:1]) for node in self.nodes]
+        return replace(self, nodes=nodes, kernels=self.kernels[:1])
 
     @cached_property
     def values(self) -> Tensor:
@@ -116,6 +152,10 @@ class Design:
     def nodes(self) -> int:
         """How many nodes y has."""
         return self.allowed.shape[1]
+
+    @property
+    def panel(self) -> Panel:
+        return self.series.cleaned.panel
 
     @property
     def share(self) -> slice:
@@ -210,6 +250,23 @@ class Controls:
         )
 
 
+def _folds(rows: np.ndarray, trial: np.ndarray, lags: int) -> tuple[Tensor, Tensor]:
+    """Hold out whole trials if there are enough, or else blocks of time, with a gap of `lags` rows."""
+    count = fold_count(len(rows))
+    fold = np.arange(len(rows)) * count // len(rows)
+    starts = np.r_[True, np.diff(trial) != 0]
+    by_trial = fold[starts][starts.cumsum() - 1]
+    if np.bincount(by_trial, minlength=count).min() >= len(rows) / (2 * count):
+        fold = by_trial
+    tests = fold == np.arange(count)[:, None]
+    trains = [(rows < rows[test].min() - lags) | (rows > rows[test].max() + lags) for test in tests]
+    return torch.from_numpy(np.array(trains)), torch.from_numpy(tests)
+
+
+def fold_count(rows: int) -> int:
+    return 3 if rows >= 300 else 5
+
+
 @dataclass(frozen=True)
 class NodeFeatures:
     #: (rows, outputs): the channels, or their leading components.
@@ -220,6 +277,46 @@ class NodeFeatures:
     features: list[Tensor]
     #: For each row, the squared part of the channels that `values` leaves out.
     remainder: Tensor
+
+
+def _make_node(name: str, channels: Tensor, inputs: Tensor, kernels: Sequence[Kernel]) -> NodeFeatures:
+    """`inputs` are those of the channels that may be causes."""
+    complete = ~channels.isnan().any(1)
+    channels = channels.nan_to_num()
+    basis = torch.eye(channels.shape[1], dtype=torch.float64)
+    if channels.shape[1] > MAX_OUTPUTS:
+        basis = torch.linalg.svd(channels[complete], full_matrices=False).Vh[:MAX_OUTPUTS].T
+    values = channels @ basis
+    features = _kernel_features(name, inputs, kernels)
+    return NodeFeatures(values, basis, features, (channels - values @ basis.T).square().sum(1))
+
+
+def _kernel_features(name: str, inputs: Tensor, kernels: Sequence[Kernel]) -> list[Tensor]:
+    """Each kernel's features are orthogonal to earlier ones, so that none repeats the linear part."""
+    complete = ~inputs.isnan().any(1)
+    inputs, weights, features = inputs.nan_to_num(), complete.double() / complete.sum(), list[Tensor]()
+    for kernel in kernels:
+        block = inputs if type(kernel) is Linear else _nystrom(name, kernel, inputs[complete])(inputs)
+        size = (weights @ block.square()).sum()
+        block = block - weights @ block
+        for earlier in features:
+            block = block - earlier @ ((earlier.T * weights) @ block / (weights @ earlier.square())[:, None])
+        squares, axes = (part.flip(-1) for part in torch.linalg.eigh((block.T * weights) @ block))
+        nonzero = (squares > 1e-8 * size) & (squares > 1e-4 * squares[:1])
+        kept = nonzero.nonzero()[: max_features(inputs.shape[1]), 0]
+        features.append(block @ axes[:, kept] / squares[kept].sum().sqrt())
+    return features
+
+
+def _nystrom(name: str, kernel: Kernel, rows: Tensor) -> NystromFeatures:
+    candidates = NystromFeatures.candidates(rows)
+    fitted = deepcopy(kernel).to("cpu", torch.float64).fit(candidates[:_FITTED_ROWS])
+    return NystromFeatures.by_pivoting(fitted, candidates, _LANDMARKS, f"{name}: {type(kernel).__name__}")
+
+
+def max_features(channels: int) -> int:
+    """Of one kernel on one node."""
+    return min(_FEATURES_PER_CHANNEL * channels, _MAX_FEATURES)
 
 
 def allowed_edges(nodes: Sequence[str], causes: Any, forbidden: Any) -> np.ndarray:
@@ -242,80 +339,10 @@ def possible_edges(design: Design) -> np.ndarray:
     return design.allowed.cpu().numpy() & ~np.eye(design.nodes, dtype=bool)
 
 
-def make_series(
-    cleaned: CleanedPanel, kernels: Sequence[Kernel], allowed: np.ndarray, device: torch.device, ranks: Ranks
-) -> Series:
-    """Make the features of all nodes and covariates. They take many small calls, so the CPU makes them."""
-    panel, values, inputs = cleaned.panel, torch.from_numpy(cleaned.panel.values), cleaned.inputs
-    # A node that is all redundant causes no other, but keeps its features, which are its own past.
-    has_inputs = np.array([bool(own) for own in inputs.values()])
-    allowed = (allowed & has_inputs[:, None]) | np.eye(len(allowed), dtype=bool)
-
-    def node(name: str) -> NodeFeatures:
-        own = panel.nodes[name]
-        return make_node(name, values[:, own], values[:, inputs[name] or own], kernels)
-
-    covariates = [values[:, :0]]
-    for name, own in panel.covariates.items():
-        further = kernel_features(name, values[:, own], kernels) if len(own) == 1 else []
-        covariates += [values[:, own].nan_to_num(), *further]
-    nodes = ranks.map(node, [*panel.nodes])
-    return Series(
-        cleaned, nodes, torch.cat(covariates, 1), torch.from_numpy(allowed).to(device), device, ranks
-    )
-
-
-def max_features(channels: int) -> int:
-    """Of one kernel on one node."""
-    return min(_FEATURES_PER_CHANNEL * channels, _MAX_FEATURES)
-
-
-def make_node(name: str, channels: Tensor, inputs: Tensor, kernels: Sequence[Kernel]) -> NodeFeatures:
-    """`inputs` are those of the channels that may be causes."""
-    complete = ~channels.isnan().any(1)
-    channels = channels.nan_to_num()
-    basis = torch.eye(channels.shape[1], dtype=torch.float64)
-    if channels.shape[1] > MAX_OUTPUTS:
-        basis = torch.linalg.svd(channels[complete], full_matrices=False).Vh[:MAX_OUTPUTS].T
-    values = channels @ basis
-    features = kernel_features(name, inputs, kernels)
-    return NodeFeatures(values, basis, features, (channels - values @ basis.T).square().sum(1))
-
-
-def kernel_features(name: str, inputs: Tensor, kernels: Sequence[Kernel]) -> list[Tensor]:
-    """Each kernel's features are orthogonal to earlier ones, so that none repeats the linear part."""
-    if inputs.shape[1] == 0:
-        return [inputs] * len(kernels)
-    complete = ~inputs.isnan().any(1)
-    inputs, weights, features = inputs.nan_to_num(), complete.double() / complete.sum(), list[Tensor]()
-    for kernel in kernels:
-        block = inputs if type(kernel) is Linear else _nystrom(name, kernel, inputs[complete])(inputs)
-        size = (weights @ block.square()).sum()
-        block = block - weights @ block
-        for earlier in features:
-            block = block - earlier @ ((earlier.T * weights) @ block / (weights @ earlier.square())[:, None])
-        squares, axes = (part.flip(-1) for part in torch.linalg.eigh((block.T * weights) @ block))
-        nonzero = (squares > 1e-8 * size) & (squares > 1e-4 * squares[:1])
-        kept = nonzero.nonzero()[: max_features(inputs.shape[1]), 0]
-        features.append(block @ axes[:, kept] / squares[kept].sum().sqrt())
-    return features
-
-
-def _nystrom(name: str, kernel: Kernel, rows: Tensor) -> NystromFeatures:
-    candidates = NystromFeatures.candidates(rows)
-    fitted = deepcopy(kernel).to("cpu", torch.float64).fit(candidates[:_FITTED_ROWS])
-    return NystromFeatures.by_pivoting(fitted, candidates, _LANDMARKS, f"{name}: {type(kernel).__name__}")
-
-
 def orthonormal_basis(columns: Tensor) -> Tensor:
     """Of (..., rows, k), whose columns had norms of about 1. A direction that is rounding becomes zeros."""
-    return product(columns, inverse_root(columns.mT @ columns))
-
-
-def inverse_root(gram: Tensor) -> Tensor:
-    """A matrix W with Wᵀ·gram·W = I, but for the directions that are rounding."""
-    values, vectors = torch.linalg.eigh(gram)
-    return vectors * torch.where(values > 1e-7, values.rsqrt(), 0)[..., None, :]
+    values, vectors = torch.linalg.eigh(columns.mT @ columns)
+    return product(columns, vectors * torch.where(values > 1e-7, values.rsqrt(), 0)[..., None, :])
 
 
 def residualise(v: Tensor, basis: Tensor) -> Tensor:
@@ -333,20 +360,3 @@ def pad_positions(mask: Tensor) -> tuple[Tensor, Tensor]:
     width = int(counts.max()) if counts.numel() else 0
     positions = (~mask).to(torch.int8).argsort(dim=-1, stable=True)[..., :width]
     return positions, torch.arange(width, device=mask.device) < counts
-
-
-def fold_count(rows: int) -> int:
-    return 3 if rows >= 300 else 5
-
-
-def _folds(rows: np.ndarray, trial: np.ndarray, lags: int) -> tuple[Tensor, Tensor]:
-    """Hold out whole trials if there are enough, or else blocks of time, with a gap of `lags` rows."""
-    count = fold_count(len(rows))
-    fold = np.arange(len(rows)) * count // len(rows)
-    starts = np.r_[True, np.diff(trial) != 0]
-    by_trial = fold[starts][starts.cumsum() - 1]
-    if np.bincount(by_trial, minlength=count).min() >= len(rows) / (2 * count):
-        fold = by_trial
-    tests = fold == np.arange(count)[:, None]
-    trains = [(rows < rows[test].min() - lags) | (rows > rows[test].max() + lags) for test in tests]
-    return torch.from_numpy(np.array(trains)), torch.from_numpy(tests)

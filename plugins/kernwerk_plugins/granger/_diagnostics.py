@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, KernwerkWarning, Ranks
-from kernwerk_plugins.granger._design import MAX_OUTPUTS, Design, fold_count, max_features
+from kernwerk_plugins.granger._design import MAX_OUTPUTS, fold_count, max_features
 from kernwerk_plugins.granger._messages import Messages, format_count, format_names
 from kernwerk_plugins.granger._panel import Panel, means_by
 from kernwerk_plugins.granger._regression import product_bytes
 from kernwerk_plugins.granger._significance import EdgeTests
+from kernwerk_plugins.granger._sparse import SparseModel, clearly_better
 from kernwerk_plugins.hsic import cka, hsic_test
 from kernwerk_plugins.kernels import RBF
 
@@ -52,6 +53,8 @@ _MAX_AUTOCORRELATION = 0.97
 # A graph with more edges than nodes is dense at the first share of the possible edges. The
 # second will do if the residuals share a component, as strong as this correlation between all would be.
 _DENSE_SHARE, _FAIRLY_DENSE_SHARE, _COMMON_CORRELATION = 0.3, 0.08, 0.1
+# Two fits of one model differ by rounding, which can be steady enough to pass for a gain.
+_MIN_GAIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -94,19 +97,20 @@ def plan_memory(panel: Panel, kernels: int, device: torch.device, ranks: Ranks) 
     return MemoryPlan(panel, kernels, ranks.count, _MEMORY_FRACTION * ranks.free_memory(device)[1])
 
 
-def dependent_effects(design: Design, residuals: Tensor, scores: Tensor, effects: Sequence[int]) -> list[int]:
+def dependent_effects(model: SparseModel, effects: Sequence[int]) -> list[int]:
     """The effects whose residuals depend on the longer past of themselves or their strongest causes.
 
     Under the null the residuals are independent over time, so the gamma null applies. Permutations could
     not resolve so strict a level. The tensors are on the CPU, where so small a test is quickest.
     """
+    design, scores = model.tuned.design, model.sizes + model.nearness
     lags, nodes, effect_of = design.lags + _EXTRA_LAGS, design.series.nodes, design.effect.cpu()
     rows = design.rows.cpu().numpy()
-    usable = np.flatnonzero(np.isin(rows, design.series.cleaned.panel.rows(lags)))
+    usable = np.flatnonzero(np.isin(rows, design.panel.rows(lags)))
     if len(usable) < _MIN_TESTED_ROWS:
         return []
     usable = usable[:: math.ceil(len(usable) / _MAX_TESTED_ROWS)]
-    before, residuals = torch.from_numpy(rows[usable, None] - np.arange(1, lags + 1)), residuals[usable]
+    before, residuals = torch.from_numpy(rows[usable, None] - np.arange(1, lags + 1)), model.residuals[usable]
 
     def depends(effect: int) -> bool:
         causes = {effect, *scores[:, effect].topk(min(_CAUSES, len(nodes))).indices.tolist()}
@@ -184,8 +188,10 @@ def warn_of_missing_values(panel: Panel, lags: int, messages: Messages) -> None:
 
 
 def warn_of_weak_results(
-    names: list[str], design: Design, test: EdgeTests, dependent: list[int], messages: Messages
+    model: SparseModel, own_past_errors: Tensor, test: EdgeTests, dependent: list[int], messages: Messages
 ) -> None:
+    design = model.tuned.design
+    names = [*design.panel.nodes]
     if test.p_values is None:
         messages.warn(
             f"{len(design.rows)} rows are too short for a valid test of {len(names)} nodes up to lag "
@@ -205,6 +211,10 @@ def warn_of_weak_results(
             f"The residuals of {format_names([names[i] for i in sorted(dependent)])} still depend on the "
             "past. Unless that is just noise of changing size, edges into them may be false or missing: try "
             "more lags or other kernels."
+        )
+    if test.p_values is None and not clearly_better(model.errors, (1 - _MIN_GAIN) * own_past_errors):
+        messages.warn(
+            "The other nodes do not clearly improve on each node's own past, so the ranking is weak."
         )
 
 

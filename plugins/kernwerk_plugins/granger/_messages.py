@@ -1,6 +1,6 @@
-"""The notes and warnings of an analysis."""
+"""What an analysis tells the user: its progress, its notes and its warnings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from kernwerk.utils import list_some
@@ -10,6 +10,8 @@ _MAX_NAMES = 8
 
 @dataclass
 class Messages:
+    #: Called with a short description at each stage.
+    progress: Callable[[str], None] = lambda _: None
     #: What was done to the data.
     notes: list[str] = field(default_factory=list)
     #: What may make the graph wrong.
@@ -20,10 +22,6 @@ class Messages:
 
     def warn(self, text: str) -> None:
         self.warnings.append(text)
-
-    def extend(self, other: "Messages") -> None:
-        self.notes += other.notes
-        self.warnings += other.warnings
 
 
 def format_count(count: int, noun: str) -> str:

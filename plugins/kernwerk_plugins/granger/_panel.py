@@ -114,9 +114,8 @@ def read_panel(data: Any, roles: ColumnRoles, messages: Messages) -> Panel:
     labels, trial_labels = pd.factorize(
         require_complete(frame[trials[0]]) if trials else np.zeros(len(frame), int)
     )
-    covariates = (
-        _select_columns("covariates", roles.covariates, list(frame)) if as_list(roles.covariates) else []
-    )
+    given = as_list(roles.covariates)
+    covariates = _select_columns("covariates", roles.covariates, list(frame)) if given else []
     series = [name for name in frame if name not in (*time, *trials, *covariates)]
     groups = _resolve_groups(roles.groups, series) if roles.features is None else None
 
@@ -139,60 +138,6 @@ def read_panel(data: Any, roles: ColumnRoles, messages: Messages) -> Panel:
     )
 
 
-def _read_values(
-    frame: pd.DataFrame, series: list[str], covariates: list[str]
-) -> tuple[np.ndarray, list[str], dict[str, list[int]]]:
-    """Return the (rows, channels) values, each channel's name, and the positions of each covariate's."""
-    if coded := [name for name in series if frame[name].dtype.name == "category"]:
-        raise KernwerkError(
-            f"Column {coded[0]!r} holds categories. Name it as the trial or as a covariate, or leave it out."
-        )
-    try:
-        values = numeric_columns(frame, series, allow_missing=True).numpy()
-    except KernwerkError as error:
-        raise KernwerkError(f"{error} If it gives the time or the trial, name it as such.") from error
-    channels, positions = series, {}
-    for name in covariates:
-        own = _encode_covariate(frame, name)
-        positions[name] = list(range(len(channels), len(channels) + own.shape[1]))
-        values, channels = np.c_[values, own], channels + [name] * own.shape[1]
-    if empty := [name for name, column in zip(channels, values.T, strict=True) if np.isnan(column).all()]:
-        raise KernwerkError(f"No value at all is in {format_names(empty)}. Leave such columns out.")
-    return values, channels, positions
-
-
-def check_rows(panel: Panel, lags: int) -> None:
-    """Refuse series that are too short for so many lags, or that are all constant."""
-    rows, needed = len(panel.rows(lags)), _MIN_ROWS + 4 * (lags - 1)
-    if rows < needed:
-        advice = "Give longer series."
-        if len(panel.rows(lags, ignore_missing=True)) >= needed:
-            emptiest = panel.channels[np.isnan(panel.values).sum(0).argmax()]
-            advice = f"Leave out columns with many empty cells, such as {emptiest!r}."
-        raise KernwerkError(
-            f"Only {rows} rows have {lags} complete rows before them, and {needed} are needed. {advice}"
-        )
-    series = panel.values[:, panel.series]
-    if not (np.nanmax(series, 0) > np.nanmin(series, 0)).any():
-        raise KernwerkError("No column varies, so there is nothing to predict.")
-
-
-def match_columns(setting: str, given: Any, names: Sequence[str]) -> list[int]:
-    """The positions that a setting's names, patterns or positions stand for."""
-    try:
-        return group_columns(setting, given, names, numbers_name=True)
-    except KernwerkError as error:
-        raise KernwerkError(re.sub(f"(?i)the group '{setting}'", setting, str(error))) from None
-
-
-def _as_names(given: Any) -> list[str]:
-    return [str(name) for name in as_list(given)]
-
-
-def _select_columns(setting: str, given: Any, names: list[str]) -> list[str]:
-    return [names[position] for position in match_columns(setting, given, names)]
-
-
 def _as_frame(data: Any, time: list[str], trial: str | None) -> tuple[pd.DataFrame, list[str], str | None]:
     """A frame, with any level of the index that is the time or the trial as a column; and their names."""
     import pandas as pd
@@ -213,38 +158,6 @@ def _as_frame(data: Any, time: list[str], trial: str | None) -> tuple[pd.DataFra
         return frame.assign(**{_INDEX: data.index}), [_INDEX], trial
     named = [name for name in (*time, trial) if name in _levels(frame) and name not in frame]
     return frame.assign(**{name: _levels(frame)[name] for name in named}), time, trial
-
-
-def _read_multi_index(
-    frame: pd.DataFrame, time: list[str], messages: Messages
-) -> tuple[pd.DataFrame, list[str], str | None]:
-    """As `_as_frame`, for an index of several levels, such as (year, firm) or (date, hour)."""
-    whole, levels = _with_index(frame).reset_index(drop=True), [*_levels(frame)]
-    timed, rest = split_levels(whole, levels, time)
-    if timed and not time and set(timed) <= set(levels):
-        time = timed
-        messages.note(f"The time is taken from {format_names(time)}.")
-    if not rest:
-        return frame.assign(**{name: whole[name].array for name in time}), time, None
-    messages.note(f"The trials are taken from {format_names(rest)} in the index.")
-    labels = whole[rest].apply(require_complete).astype(str)
-    trials = labels[rest[0]].str.cat(labels[rest[1:]], sep=" ") if rest[1:] else labels[rest[0]]
-    columns = {name: whole[name].array for name in time} | {_TRIAL: trials.array}
-    return frame.drop(columns=rest, errors="ignore").assign(**columns), time, _TRIAL
-
-
-def _levels(frame: pd.DataFrame) -> dict[str, pd.Index]:
-    unnamed = _INDEX if frame.index.nlevels == 1 else "level_{}"
-    return {
-        unnamed.format(level) if name is None else str(name): frame.index.get_level_values(level)
-        for level, name in enumerate(frame.index.names)
-    }
-
-
-def _with_index(frame: pd.DataFrame) -> pd.DataFrame:
-    """The levels of the index as the first columns."""
-    new = {name: values for name, values in _levels(frame).items() if name not in frame}
-    return frame.assign(**new)[[*new, *frame]]
 
 
 def _concat_trials(trials: list[pd.DataFrame]) -> pd.DataFrame:
@@ -279,6 +192,54 @@ def _frame_from_arrays(data: Any) -> pd.DataFrame:
     return frame.assign(**{_TRIAL: np.repeat(np.arange(len(trials)), [len(part) for part in trials])})
 
 
+def _read_multi_index(
+    frame: pd.DataFrame, time: list[str], messages: Messages
+) -> tuple[pd.DataFrame, list[str], str | None]:
+    """As `_as_frame`, for an index of several levels, such as (year, firm) or (date, hour)."""
+    whole, levels = _with_index(frame).reset_index(drop=True), [*_levels(frame)]
+    timed, rest = split_levels(whole, levels, time)
+    if timed and not time and set(timed) <= set(levels):
+        time = timed
+        messages.note(f"The time is taken from {format_names(time)}.")
+    if not rest:
+        return frame.assign(**{name: whole[name].array for name in time}), time, None
+    messages.note(f"The trials are taken from {format_names(rest)} in the index.")
+    labels = whole[rest].apply(require_complete).astype(str)
+    trials = labels[rest[0]].str.cat(labels[rest[1:]], sep=" ") if rest[1:] else labels[rest[0]]
+    columns = {name: whole[name].array for name in time} | {_TRIAL: trials.array}
+    return frame.drop(columns=rest, errors="ignore").assign(**columns), time, _TRIAL
+
+
+def _levels(frame: pd.DataFrame) -> dict[str, pd.Index]:
+    unnamed = _INDEX if frame.index.nlevels == 1 else "level_{}"
+    return {
+        unnamed.format(level) if name is None else str(name): frame.index.get_level_values(level)
+        for level, name in enumerate(frame.index.names)
+    }
+
+
+def _with_index(frame: pd.DataFrame) -> pd.DataFrame:
+    """The levels of the index as the first columns."""
+    new = {name: values for name, values in _levels(frame).items() if name not in frame}
+    return frame.assign(**new)[[*new, *frame]]
+
+
+def _as_names(given: Any) -> list[str]:
+    return [str(name) for name in as_list(given)]
+
+
+def _select_columns(setting: str, given: Any, names: list[str]) -> list[str]:
+    return [names[position] for position in match_columns(setting, given, names)]
+
+
+def match_columns(setting: str, given: Any, names: Sequence[str]) -> list[int]:
+    """The positions that a setting's names, patterns or positions stand for."""
+    try:
+        return group_columns(setting, given, names, numbers_name=True)
+    except KernwerkError as error:
+        raise KernwerkError(re.sub(f"(?i)the group '{setting}'", setting, str(error))) from None
+
+
 def _resolve_groups(groups: Mapping[str, Any] | None, names: list[str]) -> dict[str, list[str]] | None:
     if groups is None:
         return None
@@ -303,6 +264,28 @@ def _assign_nodes(
     return list(position), {label: [position[name] for name in group] for label, group in members.items()}
 
 
+def _read_values(
+    frame: pd.DataFrame, series: list[str], covariates: list[str]
+) -> tuple[np.ndarray, list[str], dict[str, list[int]]]:
+    """Return the (rows, channels) values, each channel's name, and the positions of each covariate's."""
+    if coded := [name for name in series if frame[name].dtype.name == "category"]:
+        raise KernwerkError(
+            f"Column {coded[0]!r} holds categories. Name it as the trial or as a covariate, or leave it out."
+        )
+    try:
+        values = numeric_columns(frame, series, allow_missing=True).numpy()
+    except KernwerkError as error:
+        raise KernwerkError(f"{error} If it gives the time or the trial, name it as such.") from error
+    channels, positions = series, {}
+    for name in covariates:
+        own = _encode_covariate(frame, name)
+        positions[name] = list(range(len(channels), len(channels) + own.shape[1]))
+        values, channels = np.c_[values, own], channels + [name] * own.shape[1]
+    if empty := [name for name, column in zip(channels, values.T, strict=True) if np.isnan(column).all()]:
+        raise KernwerkError(f"No value at all is in {format_names(empty)}. Leave such columns out.")
+    return values, channels, positions
+
+
 def _encode_covariate(frame: pd.DataFrame, name: str) -> np.ndarray:
     """A covariate's numbers, or a column of 0 and 1 for each of its categories."""
     import pandas as pd
@@ -318,12 +301,20 @@ def _encode_covariate(frame: pd.DataFrame, name: str) -> np.ndarray:
     return np.where(codes[:, None] < 0, np.nan, codes[:, None] == np.arange(max(len(categories), 1)))
 
 
-def means_by(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each row, the mean of the rows with its label."""
-    sums, counts = np.zeros((2, labels.max() + 1, values.shape[1]))
-    np.add.at(sums, labels, np.nan_to_num(values))
-    np.add.at(counts, labels, ~np.isnan(values))
-    return (sums / np.maximum(counts, 1))[labels]
+def check_rows(panel: Panel, lags: int) -> None:
+    """Refuse series that are too short for so many lags, or that are all constant."""
+    rows, needed = len(panel.rows(lags)), _MIN_ROWS + 4 * (lags - 1)
+    if rows < needed:
+        advice = "Give longer series."
+        if len(panel.rows(lags, ignore_missing=True)) >= needed:
+            emptiest = panel.channels[np.isnan(panel.values).sum(0).argmax()]
+            advice = f"Leave out columns with many empty cells, such as {emptiest!r}."
+        raise KernwerkError(
+            f"Only {rows} rows have {lags} complete rows before them, and {needed} are needed. {advice}"
+        )
+    series = panel.values[:, panel.series]
+    if not (np.nanmax(series, 0) > np.nanmin(series, 0)).any():
+        raise KernwerkError("No column varies, so there is nothing to predict.")
 
 
 def apply_transforms(panel: Panel, transform: Any, messages: Messages) -> Panel:
@@ -373,3 +364,11 @@ def normal_scores(values: np.ndarray) -> np.ndarray:
     from scipy.stats import rankdata
 
     return ndtri(rankdata(values, axis=0, nan_policy="omit") / ((~np.isnan(values)).sum(0) + 1))
+
+
+def means_by(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each row, the mean of the rows with its label."""
+    sums, counts = np.zeros((2, labels.max() + 1, values.shape[1]))
+    np.add.at(sums, labels, np.nan_to_num(values))
+    np.add.at(counts, labels, ~np.isnan(values))
+    return (sums / np.maximum(counts, 1))[labels]

@@ -85,7 +85,7 @@ class DenseModel:
 
 def fit_dense(design: Design) -> DenseModel:
     """On every row that has one before it: in a short trial, the first steps often tell most."""
-    series, rows = design.series, design.series.cleaned.panel.rows(1)
+    series, rows = design.series, design.panel.rows(1)
     views = (
         _with_linear_features(series, values) for values in (series.values.cpu(), _normal_scores(series))
     )

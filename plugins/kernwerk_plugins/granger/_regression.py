@@ -45,7 +45,7 @@ _SHORT_LIST = 12
 class Regression:
     """Of this rank's effects, each whitened so that its residuals are uncorrelated and have variance 1."""
 
-    def __init__(self, design: Design, with_products: bool) -> None:
+    def __init__(self, design: Design) -> None:
         self.design, local = design, design.local
         free = design.ranks.on_first(lambda: len(design.rows) - design.controls.leverage.sum().item())
         #: The node of each column of x, and which nodes may cause another.
@@ -64,13 +64,13 @@ class Regression:
         self.degrees = len(x) - self.leverage.sum()
         own_past = self._own_past(free)
         unexplained = self.residualise(local.y)
-        self.products: ProductTerms = find_products(
+        self.products = _find_products(
             design,
             unexplained,
             self._residualise_each(own_past),
             self.residualise,
             self.leverage,
-            with_products and self.is_complete,
+            design.series.is_nonlinear and self.is_complete,
         )
         self._further = torch.cat([own_past, self.products.columns], 2)
         self._further_rest = self._residualise_each(self._further)
@@ -269,56 +269,7 @@ def _whitening(residuals: Tensor, local: Design) -> tuple[Tensor, Tensor]:
     return whitening, colouring
 
 
-@dataclass(frozen=True)
-class ProductTerms:
-    """Those that a forward search found for each of this rank's effects, padded with zeros."""
-
-    #: (effects, rows, terms), with norm 1.
-    columns: Tensor
-    #: (effects, terms, 2): the factors' nodes, or −1, and their lags.
-    owners: Tensor
-    lags: Tensor
-    #: (causes,): how many candidates have each node as a factor.
-    candidates: Tensor
-
-    @property
-    def is_mixed(self) -> Tensor:
-        """Which terms no kernel on one node at one lag can hold."""
-        differ = (self.owners.diff() != 0) | (self.lags.diff() != 0)
-        return differ[..., 0] & (self.owners[..., 0] >= 0)
-
-
-def _product_lags(rows: int, outputs: int, lags: int) -> int:
-    """As many lags as there is memory for: the candidates grow with their square."""
-    return min(lags, int(math.sqrt(2 * _MAX_ENTRIES / rows) / outputs))
-
-
-def product_bytes(rows: int, outputs: int, lags: int, own_outputs: float) -> float:
-    """What the search holds at most: the candidates, their squares and their scores."""
-    products = math.comb(_product_lags(rows, outputs, lags) * outputs + 1, 2) or outputs * lags
-    return 4 * products * (2 * rows + 4 * own_outputs) + 32 * rows * min(products, _CHUNK_PRODUCTS)
-
-
-def squared_z(columns: Tensor, squares: Tensor, residuals: Tensor, inflation: Tensor) -> Tensor:
-    """(..., columns, outputs), by the larger of the robust variance and the constant one.
-
-    The first collapses where two rare events never coincide, and the second misses changing noise.
-    """
-    noise = residuals.square() * inflation
-    variance = (squares.mT @ noise).maximum(squares.sum(-2)[..., None] * noise.mean(-2, keepdim=True))
-    return (columns.mT @ residuals).square_().div_(variance.clamp_min_(1e-18))
-
-
-def two_sided_p_value(squared: Tensor) -> Tensor:
-    return torch.special.erfc((squared / 2).sqrt())
-
-
-def variance_inflation(leverage: Tensor) -> Tensor:
-    """What makes a squared residual unbiased."""
-    return 1 / (1 - leverage).clamp_min(0.05)
-
-
-def find_products(
+def _find_products(
     design: Design,
     unexplained: Tensor,
     known: Tensor,
@@ -349,6 +300,25 @@ def find_products(
     first, second = candidates.owners.T
     counts = torch.cat([first, second[first != second]]).bincount(minlength=len(design.allowed))
     return ProductTerms(columns, owners, candidates.lags[terms], counts)
+
+
+@dataclass(frozen=True)
+class ProductTerms:
+    """Those that a forward search found for each of this rank's effects, padded with zeros."""
+
+    #: (effects, rows, terms), with norm 1.
+    columns: Tensor
+    #: (effects, terms, 2): the factors' nodes, or −1, and their lags.
+    owners: Tensor
+    lags: Tensor
+    #: (causes,): how many candidates have each node as a factor.
+    candidates: Tensor
+
+    @property
+    def is_mixed(self) -> Tensor:
+        """Which terms no kernel on one node at one lag can hold."""
+        differ = (self.owners.diff() != 0) | (self.lags.diff() != 0)
+        return differ[..., 0] & (self.owners[..., 0] >= 0)
 
 
 class _Candidates:
@@ -429,3 +399,33 @@ class _ProductSearch:
         # The robust z saturates, so of the significant ones the search takes that which explains most.
         explained = (columns.mT @ residuals).square().sum(2) / sizes.clamp_min(1e-7) * passes
         return torch.where(passes.any(1), short.gather(1, explained.argmax(1, keepdim=True))[:, 0], -1)
+
+
+def _product_lags(rows: int, outputs: int, lags: int) -> int:
+    """As many lags as there is memory for: the candidates grow with their square."""
+    return min(lags, int(math.sqrt(2 * _MAX_ENTRIES / rows) / outputs))
+
+
+def product_bytes(rows: int, outputs: int, lags: int, own_outputs: float) -> float:
+    """What the search holds at most: the candidates, their squares and their scores."""
+    products = math.comb(_product_lags(rows, outputs, lags) * outputs + 1, 2) or outputs * lags
+    return 4 * products * (2 * rows + 4 * own_outputs) + 32 * rows * min(products, _CHUNK_PRODUCTS)
+
+
+def squared_z(columns: Tensor, squares: Tensor, residuals: Tensor, inflation: Tensor) -> Tensor:
+    """(..., columns, outputs), by the larger of the robust variance and the constant one.
+
+    The first collapses where two rare events never coincide, and the second misses changing noise.
+    """
+    noise = residuals.square() * inflation
+    variance = (squares.mT @ noise).maximum(squares.sum(-2)[..., None] * noise.mean(-2, keepdim=True))
+    return (columns.mT @ residuals).square_().div_(variance.clamp_min_(1e-18))
+
+
+def two_sided_p_value(squared: Tensor) -> Tensor:
+    return torch.special.erfc((squared / 2).sqrt())
+
+
+def variance_inflation(leverage: Tensor) -> Tensor:
+    """What makes a squared residual unbiased."""
+    return 1 / (1 - leverage).clamp_min(0.05)

@@ -160,7 +160,7 @@ def _pair_table(
 ) -> pd.DataFrame:
     import pandas as pd
 
-    names = np.array([*design.series.cleaned.panel.nodes], object)
+    names = np.array([*design.panel.nodes], object)
     p = np.full(tested.shape, np.nan) if p_values is None else p_values.numpy()
     q = p if p_values is None else q_values(p, tested)
     columns = {"score": scores.numpy(), "p_value": p, "q_value": q, "selected": q <= fdr, **more}
@@ -174,7 +174,7 @@ def _pair_table(
 def shape_table(design: Design, effects: Effects, edges: pd.DataFrame) -> pd.DataFrame:
     import pandas as pd
 
-    place = {name: index for index, name in enumerate(design.series.cleaned.panel.nodes)}
+    place = {name: index for index, name in enumerate(design.panel.nodes)}
     rows = [
         (cause, effect, value, change)
         for cause, effect in edges[["cause", "effect"]].values
@@ -186,7 +186,7 @@ def shape_table(design: Design, effects: Effects, edges: pd.DataFrame) -> pd.Dat
 def node_table(design: Design, forms: list[str], held_out: dict[str, Tensor]) -> pd.DataFrame:
     import pandas as pd
 
-    panel, nodes, rows = design.series.cleaned.panel, design.series.nodes, design.rows.cpu()
+    panel, nodes, rows = design.panel, design.series.nodes, design.rows.cpu()
     channels = np.array([len(node.basis) for node in nodes])
     remainder = np.array([node.remainder[rows].mean().item() for node in nodes])
     errors = {name: (values.mean(0).numpy() + remainder) / channels for name, values in held_out.items()}
@@ -200,7 +200,7 @@ def node_table(design: Design, forms: list[str], held_out: dict[str, Tensor]) ->
 def output_kernel_tables(design: Design, whole: Tensor) -> dict[str, pd.DataFrame]:
     import pandas as pd
 
-    panel, nodes, found = design.series.cleaned.panel, design.series.nodes, {}
+    panel, nodes, found = design.panel, design.series.nodes, {}
     for index, ((name, channels), node) in enumerate(zip(panel.nodes.items(), nodes, strict=True)):
         if len(channels) > 1:
             own, labels = design.effect.cpu() == index, [panel.channels[i] for i in channels]

@@ -20,7 +20,7 @@ _MIN_WALD = 8.0
 _DOMINANT_SHARE = 0.3
 _MAX_AUTOCORRELATION = 0.995
 
-# For each kind of term, after a Bonferroni correction over the series and the candidates.
+# The search's level for each kind of term, after a Bonferroni correction over the series and the candidates.
 _LEVEL = 0.01
 # Neighbouring shifts are nearly the same test, so all of them count as about this many.
 _SHIFT_TESTS = 100

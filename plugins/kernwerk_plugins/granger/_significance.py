@@ -9,7 +9,6 @@ or selected biases it.
 A link within one step is what two nodes' innovations share, given those of all other nodes.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,7 +39,7 @@ _MIN_NOISE = 0.1
 # Bounds one batch of robust variances to 16 MB an array.
 _CHUNK_ENTRIES = 2_000_000
 
-# A rule of thumb: the residual degrees of freedom that the test needs.
+# A rule of thumb: the residual degrees of freedom that the same-step test needs.
 _MIN_SAME_STEP_DEGREES = 10
 # It keeps a covariance invertible where groups overlap.
 _RIDGE = 1e-6
@@ -48,8 +47,6 @@ _RIDGE = 1e-6
 
 @dataclass(frozen=True)
 class EdgeTests:
-    """What a test of the edges returns."""
-
     #: (causes, effects) on the CPU, or None where the series are too short.
     p_values: Tensor | None
     #: The effects in which causes were found to act in products. The joint kernel is tried on them.
@@ -67,7 +64,7 @@ def edge_tests(regression: Regression) -> EdgeTests:
         return EdgeTests(None, [], [], [])
     instruments, persistence = _prewhiten(regression.columns, design.rows, regression.kept)
     instruments, allowance = design.controls.project_out(instruments), 1 + persistence.item()
-    rest, tails = regression.residualise(instruments), heavy_tails(regression.residuals)
+    rest, tails = regression.residualise(instruments), _heavy_tails(regression.residuals)
     p_values = torch.ones(local.allowed.shape, dtype=torch.float64)
     for causes in regression.batches():
         kept = regression.kept[causes.columns[0]]
@@ -132,7 +129,7 @@ def _statistic(
     weights = fitted.square_().mul_(inflation).div_(explained.clamp_min(1e-30)[:, :, None])
     excess = torch.linalg.vecdot(weights, left_out, dim=2) / noise - 1
     error = (2 * torch.linalg.vecdot(weights, weights, dim=2)).sqrt()
-    share = robust_share(excess, error).maximum(tails.view(excess.shape[1:]))
+    share = _robust_share(excess, error).maximum(tails.view(excess.shape[1:]))
     # A statistic below its mean is far from significant with either variance.
     constant = explained / noise
     share *= constant > tested
@@ -144,21 +141,21 @@ def _statistic(
         variances, axes = torch.linalg.eigh(terms.mT @ terms)
         squares = (scores[cause, own, None, :, output] @ axes)[:, 0].square()
         robust[cause, own, output] = (squares / variances.maximum(noise[cause, own, output, None])).sum(1)
-    return blend(constant, robust, share), tested, spare
+    return _blend(constant, robust, share), tested, spare
 
 
-def heavy_tails(residuals: Tensor) -> Tensor:
+def _heavy_tails(residuals: Tensor) -> Tensor:
     """For each column, the least share of the robust variance. Noise of changing size has heavy tails."""
     kurtosis = residuals.pow(4).mean(0) / residuals.square().mean(0).square().clamp_min(1e-300)
-    return robust_share(kurtosis - 3, kurtosis.new_tensor(24 / len(residuals)).sqrt())
+    return _robust_share(kurtosis - 3, kurtosis.new_tensor(24 / len(residuals)).sqrt())
 
 
-def robust_share(excess: Tensor, error: Tensor) -> Tensor:
+def _robust_share(excess: Tensor, error: Tensor) -> Tensor:
     """Breiman's garrote, on how far the variance exceeds the constant one, and the standard error of that."""
     return (1 - (_TOLERATED_ERRORS * error / excess.clamp_min(1e-9)).square()).clamp_min(0) * (excess > 0)
 
 
-def blend(constant: Tensor, robust: Tensor, share: Tensor) -> Tensor:
+def _blend(constant: Tensor, robust: Tensor, share: Tensor) -> Tensor:
     """Of two statistics, by mixing the variances that they are divided by."""
     return constant * robust / torch.lerp(robust, constant, share).clamp_min(1e-300)
 
@@ -234,11 +231,11 @@ def same_step_p_values(regression: Regression) -> Tensor | None:
     # In units of the variance that is left of one node once the other is known.
     excess = rows * (both + both.T) / (2 * rest) - 1
     error = (2 * m40.maximum(m40.T)).sqrt()
-    tails = heavy_tails(u)
-    share = robust_share(excess, error).maximum(tails.minimum(tails[:, None]))
+    tails = _heavy_tails(u)
+    share = _robust_share(excess, error).maximum(tails.minimum(tails[:, None]))
     constant = spare * r.square() / rest
     robust = constant / (rows * products / rest**3).clamp_min(1)
-    total = _by_pair(design, blend(constant, robust, share)).cpu()
+    total = _by_pair(design, _blend(constant, robust, share)).cpu()
     tested = _by_pair(design, torch.ones_like(r)).cpu()
     return torch.from_numpy(fdtrc(tested.numpy(), spare, (total / tested).numpy()))
 
@@ -265,14 +262,7 @@ def _by_pair(design: Design, values: Tensor) -> Tensor:
     return design.by_effect(design.by_effect(values).T)
 
 
-def edge_stability(
-    design: Design,
-    windows: int,
-    with_products: bool,
-    fdr: float,
-    progress: Callable[[str], None],
-    messages: Messages,
-) -> np.ndarray:
+def edge_stability(design: Design, windows: int, fdr: float, messages: Messages) -> np.ndarray:
     """(causes, effects): the share of the windows, each of half the rows, in which an edge is significant.
 
     The windows start at even distances and wrap round, so each row is in half of them. They keep the features
@@ -280,9 +270,9 @@ def edge_stability(
     """
     rows, shares = design.rows.cpu().numpy(), np.zeros(design.allowed.shape)
     for index in range(windows):
-        progress(f"window {index + 1} of {windows}")
+        messages.progress(f"window {index + 1} of {windows}")
         window = np.sort(np.roll(rows, -index * len(rows) // windows)[: len(rows) // 2])
-        p_values = edge_tests(Regression(design.series.design(design.lags, window), with_products)).p_values
+        p_values = edge_tests(Regression(design.series.design(design.lags, window))).p_values
         if p_values is None:
             messages.warn("Half the rows are too few for a test, so the edges have no stability.")
             return np.full(shares.shape, np.nan)

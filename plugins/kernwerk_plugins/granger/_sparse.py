@@ -44,7 +44,7 @@ _PATH_ITERATIONS, _FINAL_ITERATIONS = 4, 20
 # The path ends at a gain below the first, but not above the second strength, where the error is still flat.
 _MIN_PATH_GAIN, _FLAT_STRENGTH = 1e-4, 2.5
 
-# Each iteration factors a Gram matrix in cubic time.
+# The joint form. Each iteration factors a Gram matrix in cubic time.
 _MAX_JOINT_ROWS = 1000
 # A coarse grid of factors on the bandwidths, and of ridge penalties per row, for standardised series.
 _WIDTHS, _RIDGES = (0.5, 1.0), (1e-5, 1e-4, 1e-3)
@@ -64,7 +64,7 @@ class SparseModel:
 
     tuned: TunedModel
     forms: list[str]
-    #: (causes, effects), as from `edge_sizes` and `edge_nearness`.
+    #: (causes, effects), as from `_edge_sizes` and `_edge_nearness`.
     sizes: Tensor
     nearness: Tensor
     #: (rows, effects), held out.
@@ -75,57 +75,12 @@ class SparseModel:
     joint_settings: JointSettings | None = None
 
 
-def fit_additive(design: Design, learn_outputs: bool, name: str) -> SparseModel:
-    tuned = tune_with_sharing(design, learn_outputs)
-    solution, residuals = fit_all_rows(tuned, learn_outputs)
-    return SparseModel(
-        tuned,
-        [name] * design.nodes,
-        edge_sizes(solution, design)[0].cpu(),
-        edge_nearness(solution, design)[0].cpu(),
-        tuned.errors.cpu().clone(),
-        design.gather(residuals).cpu(),
-        torch.block_diag(*design.ranks.collect(solution.output_kernels[0].cpu())),
-    )
-
-
-def try_joint(
-    model: SparseModel,
-    kernels: Sequence[Kernel],
-    effects: list[int],
-    is_forced: bool,
-    progress: Callable[[str], None],
-    messages: Messages,
-) -> list[int]:
-    """Give these effects the joint form where it predicts better. Return those that got it."""
-    design = model.tuned.design
-    try:
-        fits, settings = fit_joint(design, kernels, effects, progress)
-    except KernwerkError as error:
-        messages.warn(f"The joint form was left out. {error}")
-        return []
-    winners = design.ranks.on_first(
-        lambda: [i for i in effects if is_forced or fits[i].errors.mean() < model.errors[:, i].mean()]
-    )
-    for i in winners:
-        model.forms[i], model.errors[:, i], model.sizes[:, i] = "joint", fits[i].errors, fits[i].scores
-        model.residuals[:, design.effect.cpu() == i], model.joint_settings = fits[i].residuals, settings
-    return winners
-
-
-def fall_back(model: SparseModel, own_past: Tensor) -> None:
-    """A model that does worse than "same as last time" gives way to the node's own past."""
-    unchanged = persistence_errors(model.tuned.design).cpu()
-    for i in (model.errors.mean(0) > unchanged.mean(0) + 1e-12).nonzero()[:, 0].tolist():
-        model.forms[i], model.errors[:, i] = "own past", own_past[:, i]
-
-
 @dataclass(frozen=True)
 class TunedModel:
     """A model's best settings, and its held-out squared errors as (rows, effects)."""
 
     design: Design
-    problem: AdditiveProblem
+    problem: _AdditiveProblem
     strength: float
     errors: Tensor
     loss: float
@@ -136,53 +91,44 @@ class TunedModel:
     pilot_strength: float = 0.0
 
 
-def lag_candidates(series: Series, messages: Messages) -> list[int]:
-    panel, features = series.cleaned.panel, series.features.shape[1]
-    most = len(panel.rows(1))
-
-    def has_rows(lags: int) -> bool:
-        rows = len(panel.rows(lags))
-        return rows >= max(_ROWS_KEPT * most, 20 * lags) or rows >= max(_ROWS_KEPT * most / 2, 100 * lags)
-
-    wanted = [1, *filter(has_rows, _LAGS[1:])]
-    quick = [lags for lags in wanted if lags == 1 or features * lags <= _MAX_FEATURES]
-    if quick != wanted:
-        messages.note(f"With so many series, lags above {quick[-1]} were not tried. Set lags to use more.")
-    return quick
-
-
-def choose_lags(
-    series: Series, candidates: list[int], learn_outputs: bool, progress: Callable[[str], None]
-) -> tuple[int, dict[int, float]]:
-    """Return the fewest lags within a standard error of the best, and each candidate's mean log error."""
-    rows, tried = series.cleaned.panel.rows(max(candidates)), {}
-    for lags in candidates:
-        progress(f"trying {lags} lags")
-        tuned = tune_without_sharing(series.design(lags, rows), learn_outputs)
-        tried[lags] = tuned.loss, tuned.errors
-    best = min(tried.values(), key=lambda pair: pair[0])[1]
-    chosen = series.ranks.on_first(lambda: next(k for k in tried if not clearly_better(best, tried[k][1])))
-    return chosen, {lags: loss for lags, (loss, _) in tried.items()}
+def fit_additive(design: Design) -> SparseModel:
+    """Tune the penalty and the sharing on the folds, and then fit all rows."""
+    tuned = _tune_with_sharing(design)
+    problem, gains = _AdditiveProblem(design, torch.ones_like(design.trains[:1])), _plain_gains(design)
+    pilot = None
+    if tuned.sharing:
+        pilot = batched_block_descent(problem, tuned.pilot_strength, gains, 2 * _PATH_ITERATIONS)
+        gains = _shared_gains(pilot, design, tuned.sharing)
+    solution = batched_block_descent(problem, tuned.strength, gains, _FINAL_ITERATIONS, pilot)
+    return SparseModel(
+        tuned,
+        ["additive" if design.series.is_nonlinear else "linear"] * design.nodes,
+        _edge_sizes(solution, design)[0].cpu(),
+        _edge_nearness(solution, design)[0].cpu(),
+        tuned.errors.cpu().clone(),
+        design.gather(problem.unscaled_residuals(solution)[0]).cpu(),
+        torch.block_diag(*design.ranks.collect(solution.output_kernels[0].cpu())),
+    )
 
 
-def tune_with_sharing(design: Design, learn_outputs: bool) -> TunedModel:
+def _tune_with_sharing(design: Design) -> TunedModel:
     """Each fold learns the causes' relevance from its own training rows."""
-    best = plain = tune_without_sharing(design, learn_outputs)
+    best = plain = _tune_without_sharing(design)
     for sharing in _SHARINGS if design.nodes > 2 else ():
-        gains = shared_gains(plain.solution, design, sharing)
-        found = tune(design, plain.problem, gains, plain)
+        gains = _shared_gains(plain.solution, design, sharing)
+        found = _tune(design, plain.problem, gains, plain)
         if found.loss >= best.loss:
             break
         best = replace(found, sharing=sharing, pilot_strength=plain.strength)
     return best
 
 
-def tune_without_sharing(design: Design, learn_outputs: bool) -> TunedModel:
-    return tune(design, AdditiveProblem(design, design.trains, learn_outputs), plain_gains(design))
+def _tune_without_sharing(design: Design) -> TunedModel:
+    return _tune(design, _AdditiveProblem(design, design.trains), _plain_gains(design))
 
 
-def tune(
-    design: Design, problem: AdditiveProblem, gains: Tensor, near: TunedModel | None = None
+def _tune(
+    design: Design, problem: _AdditiveProblem, gains: Tensor, near: TunedModel | None = None
 ) -> TunedModel:
     """The path starts at the top, or from a model that is `near`, one step above its strength."""
     solution, start, best = None, 0, None
@@ -201,56 +147,25 @@ def tune(
     return best
 
 
-def mean_log_error(errors: Tensor, ranks: Ranks) -> float:
-    """The mean log error over the nodes, so that each counts equally, however predictable it is."""
-    return ranks.on_first(lambda: errors.mean(0).clamp_min(1e-9).log().mean().item())
-
-
-def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
-    """Whether the gain exceeds its standard error, taken over blocks of rows to allow for autocorrelation."""
-    gains = ((simpler - errors) / simpler.mean(0).clamp_min(1e-9)).mean(1)
-    block_means = torch.stack([part.mean() for part in gains.tensor_split(min(20, len(gains)))])
-    return bool(block_means.mean() > block_means.std() / len(block_means) ** 0.5)
-
-
-def own_past_errors(tuned: TunedModel) -> Tensor:
-    """Of each node's additive model on its own past, or of "same as last time" where that does better."""
-    design, gains = tuned.design, plain_gains(tuned.design)
-    errors = tune(design, tuned.problem, gains * (gains > 1), tuned).errors
-    unchanged = persistence_errors(design)
-    return torch.where(unchanged.mean(0) < errors.mean(0), unchanged, errors)
-
-
-def persistence_errors(design: Design) -> Tensor:
-    """(rows, all effects), of "same as last time"."""
-    return squared_errors(design, design.local.y - design.past(1)[:, design.own_outputs])
-
-
-def fit_all_rows(tuned: TunedModel, learn_outputs: bool) -> tuple[BatchedSolution, Tensor]:
-    """The solution for this rank's effects, and its (rows, outputs) residuals."""
-    design, pilot = tuned.design, None
-    problem = AdditiveProblem(design, torch.ones_like(design.trains[:1]), learn_outputs)
-    gains = plain_gains(design)
-    if tuned.sharing:
-        pilot = batched_block_descent(problem, tuned.pilot_strength, gains, 2 * _PATH_ITERATIONS)
-        gains = shared_gains(pilot, design, tuned.sharing)
-    solution = batched_block_descent(problem, tuned.strength, gains, _FINAL_ITERATIONS, pilot)
-    return solution, problem.unscaled_residuals(solution)[0]
-
-
-class AdditiveProblem(BatchedProblem):
+class _AdditiveProblem(BatchedProblem):
     """A task for each of this rank's effects: what its own last value leaves to be explained.
 
     That value is not penalised, or a slow series would be modelled worse than by "same as last time".
     """
 
-    def __init__(self, design: Design, folds: Tensor, learn_outputs: bool) -> None:
+    def __init__(self, design: Design, folds: Tensor) -> None:
         own, self._design = design.local, design
-        targets, rest = innovations(design, folds), innovations(design, torch.ones_like(folds[:1]))[0]
+        targets, rest = _innovations(design, folds), _innovations(design, torch.ones_like(folds[:1]))[0]
         variances = own.by_effect(rest.square().mean(0)) / own.by_effect(torch.ones_like(rest[0]))
         self._scales = variances.sqrt().clamp_min(_MIN_SCALE)[own.effect]
         super().__init__(
-            own.x, targets / self._scales, own.block, own.effect, folds, len(own.cause), learn_outputs
+            own.x,
+            targets / self._scales,
+            own.block,
+            own.effect,
+            folds,
+            len(own.cause),
+            design.series.learn_outputs,
         )
 
     def unscaled_residuals(self, solution: BatchedSolution) -> Tensor:
@@ -264,7 +179,7 @@ class AdditiveProblem(BatchedProblem):
         )
 
 
-def innovations(design: Design, folds: Tensor) -> Tensor:
+def _innovations(design: Design, folds: Tensor) -> Tensor:
     """(folds, rows, this rank's outputs): y less its regression on its own last value in each fold."""
     y, last = design.local.y, design.past(1)[:, design.own_outputs]
     shares = folds.double() / folds.sum(1, keepdim=True)
@@ -275,17 +190,21 @@ def innovations(design: Design, folds: Tensor) -> Tensor:
     return y - slopes.clamp(-_MAX_SLOPE, _MAX_SLOPE)[:, None] * last
 
 
-def squared_errors(design: Design, residuals: Tensor) -> Tensor:
-    """(rows, all effects), from this rank's held-out residuals."""
-    return design.gather(design.local.by_effect(residuals.square())) * design.controls.optimism
-
-
-def plain_gains(design: Design) -> Tensor:
+def _plain_gains(design: Design) -> Tensor:
     """(blocks, this rank's effects): what each block's penalty is divided by."""
     return torch.where(design.is_own, _OWN_PAST_GAIN, design.local.allowed.double())[design.cause]
 
 
-def edge_sizes(solution: BatchedSolution, design: Design) -> Tensor:
+def _shared_gains(solution: BatchedSolution, design: Design, sharing: float) -> Tensor:
+    """Gains that favour the causes which matter to many effects, as hubs do."""
+    scores = _edge_sizes(solution, design) + _INACTIVE_SCORE * _edge_nearness(solution, design)
+    relevance = scores.norm(dim=2, keepdim=True)
+    relevance = (1 + relevance / relevance.mean(1, keepdim=True).clamp_min(_TINY)) / 2
+    plain = _plain_gains(design)
+    return torch.where(plain == 1, relevance[:, design.cause] ** sharing, plain)
+
+
+def _edge_sizes(solution: BatchedSolution, design: Design) -> Tensor:
     """(folds, causes, all effects): the summed weights, in units of the effect's noise."""
     weights = solution.weights * (solution.violations > 1) / solution.noise
     sizes = weights.new_zeros(len(weights), design.nodes, weights.shape[2]).index_add_(
@@ -294,7 +213,7 @@ def edge_sizes(solution: BatchedSolution, design: Design) -> Tensor:
     return design.gather(sizes * ~design.is_own)
 
 
-def edge_nearness(solution: BatchedSolution, design: Design) -> Tensor:
+def _edge_nearness(solution: BatchedSolution, design: Design) -> Tensor:
     """(folds, causes, all effects): how near each cause comes to having a weight, from 0 to 1."""
     violations = solution.violations.clamp_max(1)
     nearness = violations.new_zeros(len(violations), design.nodes, violations.shape[2])
@@ -302,13 +221,94 @@ def edge_nearness(solution: BatchedSolution, design: Design) -> Tensor:
     return design.gather(nearness * ~design.is_own)
 
 
-def shared_gains(solution: BatchedSolution, design: Design, sharing: float) -> Tensor:
-    """Gains that favour the causes which matter to many effects, as hubs do."""
-    scores = edge_sizes(solution, design) + _INACTIVE_SCORE * edge_nearness(solution, design)
-    relevance = scores.norm(dim=2, keepdim=True)
-    relevance = (1 + relevance / relevance.mean(1, keepdim=True).clamp_min(_TINY)) / 2
-    plain = plain_gains(design)
-    return torch.where(plain == 1, relevance[:, design.cause] ** sharing, plain)
+def choose_lags(
+    series: Series, fits_in_memory: Callable[[int], bool], messages: Messages
+) -> tuple[int, dict[int, float]]:
+    """Return the fewest lags within a standard error of the best, and each candidate's mean log error."""
+    candidates = _lag_candidates(series, fits_in_memory, messages)
+    if len(candidates) == 1:
+        return 1, {}
+    rows, losses, errors = series.cleaned.panel.rows(max(candidates)), {}, {}
+    for lags in candidates:
+        messages.progress(f"trying {lags} lags")
+        tuned = _tune_without_sharing(series.design(lags, rows))
+        losses[lags], errors[lags] = tuned.loss, tuned.errors
+    best = errors[min(losses, key=losses.__getitem__)]
+    chosen = series.ranks.on_first(lambda: next(k for k in candidates if not clearly_better(best, errors[k])))
+    return chosen, losses
+
+
+def _lag_candidates(series: Series, fits_in_memory: Callable[[int], bool], messages: Messages) -> list[int]:
+    """Those that the rows, the number of features and the memory allow."""
+    panel, features = series.cleaned.panel, series.features.shape[1]
+    most = len(panel.rows(1))
+
+    def has_rows(lags: int) -> bool:
+        rows = len(panel.rows(lags))
+        return rows >= max(_ROWS_KEPT * most, 20 * lags) or rows >= max(_ROWS_KEPT * most / 2, 100 * lags)
+
+    wanted = [1, *filter(has_rows, _LAGS[1:])]
+    quick = [lags for lags in wanted if lags == 1 or features * lags <= _MAX_FEATURES]
+    if quick != wanted:
+        messages.note(f"With so many series, lags above {quick[-1]} were not tried. Set lags to use more.")
+    fitting = [lags for lags in quick if fits_in_memory(lags)]
+    if fitting != quick:
+        messages.warn(f"Lags above {fitting[-1]} were not tried, because they would not fit in memory.")
+    return fitting
+
+
+def own_past_errors(tuned: TunedModel) -> Tensor:
+    """Of each node's additive model on its own past, or of "same as last time" where that does better."""
+    design, gains = tuned.design, _plain_gains(tuned.design)
+    errors = _tune(design, tuned.problem, gains * (gains > 1), tuned).errors
+    unchanged = _persistence_errors(design)
+    return torch.where(unchanged.mean(0) < errors.mean(0), unchanged, errors)
+
+
+def fall_back(model: SparseModel, own_past: Tensor) -> None:
+    """A model that does worse than "same as last time" gives way to the node's own past."""
+    unchanged = _persistence_errors(model.tuned.design).cpu()
+    for i in (model.errors.mean(0) > unchanged.mean(0) + 1e-12).nonzero()[:, 0].tolist():
+        model.forms[i], model.errors[:, i] = "own past", own_past[:, i]
+
+
+def _persistence_errors(design: Design) -> Tensor:
+    """(rows, all effects), of "same as last time"."""
+    return squared_errors(design, design.local.y - design.past(1)[:, design.own_outputs])
+
+
+def squared_errors(design: Design, residuals: Tensor) -> Tensor:
+    """(rows, all effects), from this rank's held-out residuals."""
+    return design.gather(design.local.by_effect(residuals.square())) * design.controls.optimism
+
+
+def mean_log_error(errors: Tensor, ranks: Ranks) -> float:
+    """The mean log error over the nodes, so that each counts equally, however predictable it is."""
+    return ranks.on_first(lambda: errors.mean(0).clamp_min(1e-9).log().mean().item())
+
+
+def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
+    """Whether the gain exceeds its standard error, taken over blocks of rows to allow for autocorrelation."""
+    gains = ((simpler - errors) / simpler.mean(0).clamp_min(1e-9)).mean(1)
+    block_means = torch.stack([part.mean() for part in gains.tensor_split(min(20, len(gains)))])
+    return bool(block_means.mean() > block_means.std() / len(block_means) ** 0.5)
+
+
+def try_joint(model: SparseModel, effects: list[int], is_forced: bool, messages: Messages) -> list[int]:
+    """Give these effects the joint form where it predicts better. Return those that got it."""
+    design = model.tuned.design
+    try:
+        fits, settings = _fit_joint(design, effects, messages.progress)
+    except KernwerkError as error:
+        messages.warn(f"The joint form was left out. {error}")
+        return []
+    winners = design.ranks.on_first(
+        lambda: [i for i in effects if is_forced or fits[i].errors.mean() < model.errors[:, i].mean()]
+    )
+    for i in winners:
+        model.forms[i], model.errors[:, i], model.sizes[:, i] = "joint", fits[i].errors, fits[i].scores
+        model.residuals[:, design.effect.cpu() == i], model.joint_settings = fits[i].residuals, settings
+    return winners
 
 
 @dataclass(frozen=True)
@@ -319,7 +319,7 @@ class JointSettings:
 
 
 @dataclass(frozen=True)
-class JointFit:
+class _JointFit:
     #: Held-out squared errors and residuals, by row. All are on the CPU.
     errors: Tensor
     residuals: Tensor
@@ -327,14 +327,16 @@ class JointFit:
     scores: Tensor
 
 
-def fit_joint(
-    design: Design, kernels: Sequence[Kernel], effects: list[int], progress: Callable[[str], None]
-) -> tuple[dict[int, JointFit], JointSettings]:
+def _fit_joint(
+    design: Design, effects: list[int], progress: Callable[[str], None]
+) -> tuple[dict[int, _JointFit], JointSettings]:
     """The settings are chosen on a few of the effects and one fold, and then serve them all."""
     pilots = effects[:: math.ceil(len(effects) / _PILOTS)]
     train, test = _subsample(design.trains[-1]), _subsample(design.tests[-1])
     # A linear kernel has no interactions to add, so it serves only where it is the only one.
-    kernels = [kernel for kernel in kernels if not isinstance(kernel, Linear)] or kernels
+    kernels = [
+        each for each in design.series.kernels if not isinstance(each, Linear)
+    ] or design.series.kernels
 
     def pilot_loss(settings: JointSettings) -> float:
         loss = 0.0
@@ -353,7 +355,7 @@ def fit_joint(
     if design.lags > 1:
         settings = best([JointSettings(k, settings.width, settings.ridge) for k in {1, 2, design.lags}])
 
-    def fit(effect: int) -> JointFit:
+    def fit(effect: int) -> _JointFit:
         progress(f"joint kernel for node {effect + 1}")
         rows = _effect_rows(design, effect, settings.lags)
         kernel, residuals = _JointKernel(kernels, rows.x), torch.zeros_like(rows.y)
@@ -364,7 +366,7 @@ def fit_joint(
         squares = slopes.new_zeros(design.nodes).index_add_(0, rows.cause, slopes.square())
         squares[effect] = 0
         scores = squares / errors.mean().clamp_min(1e-6)
-        return JointFit(errors.cpu(), residuals.cpu(), scores.sqrt().cpu())
+        return _JointFit(errors.cpu(), residuals.cpu(), scores.sqrt().cpu())
 
     return dict(zip(effects, design.ranks.map(fit, effects), strict=True)), settings
 

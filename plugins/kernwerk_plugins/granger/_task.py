@@ -31,19 +31,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-# The arguments of `granger` that come from the keys under `data`, from the run, or from the task's fields.
-_SUPPLIED = (
-    "frame",
-    "time",
-    "trial",
-    "groups",
-    "features",
-    "covariates",
-    "kernels",
-    "device",
-    "progress",
-    "ranks",
-)
+# The arguments of `granger` that come from the keys under `data`, and from the task's fields or the run.
+_FROM_DATA = ("frame", "time", "trial", "groups", "features", "covariates")
+_FROM_TASK = ("kernels", "device", "progress", "ranks")
 
 _EDGES_SHOWN, _EDGES_IN_REPORT, _MAX_BARS, _MAX_OUTPUT_KERNELS, _MAX_SHAPES = 10, 200, 30, 4, 24
 _CAVEAT = (
@@ -56,7 +46,7 @@ _CAVEAT = (
 def _settings_class() -> Any:
     """A dataclass of the other arguments of `granger`, with their annotations and their defaults."""
     hints, parameters = get_type_hints(granger, include_extras=True), inspect.signature(granger).parameters
-    names = [name for name in parameters if name not in _SUPPLIED]
+    names = [name for name in parameters if name not in (*_FROM_DATA, *_FROM_TASK)]
     settings = [(name, hints[name], field(default=parameters[name].default)) for name in names]
     return make_dataclass("_Settings", settings, kw_only=True, eq=False)
 
@@ -105,11 +95,11 @@ class Granger(_Settings, Task):  # type: ignore[misc, valid-type]
 
     def run(self, run: Run) -> Result:
         source, steps = self._source, count(1)
-        frame = read_series(str(source.path), source.transpose, source)
+        frame = _read_series(str(source.path), source.transpose, source)
         frame = frame.drop(columns=find_columns(frame, [str(name) for name in as_list(source.drop)]))
         groups = source.groups
         if groups is not None and not isinstance(groups, Mapping):
-            groups = read_groups(str(groups), list(frame.columns))
+            groups = _read_groups(str(groups), list(frame.columns))
         result = granger(
             frame,
             time=_time_columns(source.time, frame),
@@ -127,7 +117,7 @@ class Granger(_Settings, Task):  # type: ignore[misc, valid-type]
         run.progress(total, total, "done")
         if run.ranks.index == 0:
             result.save(run.folder)
-        return make_report(result, str(source.path))
+        return _make_report(result, str(source.path))
 
 
 def _device_of(trainer: Mapping[str, Any]) -> str:
@@ -146,7 +136,7 @@ def _time_columns(time: str | Sequence[str] | None, frame: pd.DataFrame) -> str 
     return bracketed if bracketed is not None and bracketed in frame else time
 
 
-def read_series(path: str, transpose: bool, reading: Reading) -> pd.DataFrame:
+def _read_series(path: str, transpose: bool, reading: Reading) -> pd.DataFrame:
     """With `transpose`, each row of the file is a series, named in the first column."""
     frame = reading.read(path)
     if not transpose:
@@ -157,10 +147,10 @@ def read_series(path: str, transpose: bool, reading: Reading) -> pd.DataFrame:
     return frame.iloc[:, 1:].set_axis(names).T.reset_index(drop=True).infer_objects()
 
 
-def read_groups(path: str, columns: list[str]) -> dict[str, list[str]]:
+def _read_groups(path: str, columns: list[str]) -> dict[str, list[str]]:
     """A YAML or JSON mapping from group to columns, or a table with a row for each membership."""
     if Path(path).suffix.lower() in (".json", ".yaml", ".yml"):
-        return _mapping(path)
+        return _read_mapping(path)
     table = read_table(path)
     if table.shape[1] < 2:
         raise KernwerkError(f"{path} needs two columns with a header: a series, and its group.")
@@ -177,7 +167,7 @@ def read_groups(path: str, columns: list[str]) -> dict[str, list[str]]:
     return {label: rows.astype(str).tolist() for label, rows in table[member].groupby(labels, sort=False)}
 
 
-def _mapping(path: str) -> dict[str, list[str]]:
+def _read_mapping(path: str) -> dict[str, list[str]]:
     import yaml
 
     try:
@@ -190,7 +180,7 @@ def _mapping(path: str) -> dict[str, list[str]]:
     return groups
 
 
-def make_report(found: GrangerResult, path: str) -> Result:
+def _make_report(found: GrangerResult, path: str) -> Result:
     """The metrics, the printed summary and the report page of a run."""
     linear = found.linear_edges.rename(columns={"q_value": "linear q", "selected": "by the linear test"})
     edges = found.edges.merge(linear[["cause", "effect", "linear q", "by the linear test"]], how="left")
@@ -240,7 +230,8 @@ def _verdict(found: GrangerResult) -> str:
 
 
 def _metrics(found: GrangerResult) -> dict[str, float]:
-    numbers = {key: value + 0 for key, value in found.choices.items() if isinstance(value, int | float)}
+    numbers = {key: value for key, value in found.choices.items() if isinstance(value, int | float)}
+    numbers |= {key: int(value) for key, value in numbers.items() if isinstance(value, bool)}
     errors = found.nodes[["error", "own_past_error", "linear_error", "gain"]].mean()
     return {
         "graph/nodes": len(found.nodes),

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 #: The parts of a time that is spread over several columns, from coarse to fine.
-UNITS = ("date", "year", "quarter", "month", "week", "day", "time", "hour", "minute", "second")
+_UNITS = ("date", "year", "quarter", "month", "week", "day", "time", "hour", "minute", "second")
 _ABBREVIATIONS = {"yr": "year", "qtr": "quarter", "mon": "month", "mth": "month", "wk": "week", "hr": "hour"}
 
 _DAY = 86400
@@ -47,7 +47,7 @@ _MONTH_NAMES = (
 _MONTHS = tuple(name[:3] for name in _MONTH_NAMES)
 
 # Numbers under these names are the time, provided that they are evenly spaced.
-_TIME_NAMES = (*UNITS, "t", "step", "timestep", "timestamp", "datetime", "period")
+_TIME_NAMES = (*_UNITS, "t", "step", "timestep", "timestamp", "datetime", "period")
 # In units of the median time step: a gap is halfway to a missed step, and a tenth more or less is jitter.
 _GAP, _UNEVEN = 1.5, 0.12
 
@@ -88,8 +88,8 @@ class Clock:
 
 def read_clock(frame: pd.DataFrame, names: Sequence[str], trial: np.ndarray, messages: Messages) -> Clock:
     parts = frame[list(names)].reset_index(drop=True).apply(require_complete)
-    times = require_complete(join_parts(parts) if len(names) > 1 else as_time(parts[names[0]]))
-    numbers, holiday = as_numbers(times, trial, messages)
+    times = require_complete(_join_parts(parts) if len(names) > 1 else _as_time(parts[names[0]]))
+    numbers, holiday = _as_numbers(times, trial, messages)
     order = np.lexsort((numbers, trial))
     shown = times if times.dtype.kind == "M" or len(names) == 1 else parts.astype(str).agg(" ".join, axis=1)
     labels = shown.astype(str).to_numpy(str)[order]
@@ -102,8 +102,8 @@ def find_clock(frame: pd.DataFrame, trial: np.ndarray, taken: Collection[str], m
     """By the columns that show themselves to be the time, or else by the order of the rows."""
     free = {name: dtype for name, dtype in frame.dtypes.items() if name not in taken}
     candidates = [name for name in free if name.casefold() in _TIME_NAMES or free[name].kind in "OmM"]
-    dated = [name for name in candidates if as_time(frame[name].dropna()).dtype.kind in "mM"]
-    parts = [name for name in candidates if name in dated or name.casefold() in UNITS]
+    dated = [name for name in candidates if _as_time(frame[name].dropna()).dtype.kind in "mM"]
+    parts = [name for name in candidates if name in dated or name.casefold() in _UNITS]
     # A date is the whole time if it can be. A number such as the week may be only a part of it.
     choices = [
         *((name,) for name in dated),
@@ -121,7 +121,8 @@ def find_clock(frame: pd.DataFrame, trial: np.ndarray, taken: Collection[str], m
             continue
         if names[0] in dated or (clock.is_even and names[0].casefold() in _TIME_NAMES):
             messages.note(f"The time is taken from {format_names(names)}.")
-            messages.extend(own)
+            messages.notes += own.notes
+            messages.warnings += own.warnings
             return clock
     if dated:
         messages.warn(f"The rows are taken as oldest first, as {dated[0]!r} cannot order them. {failure}")
@@ -134,27 +135,6 @@ def find_clock(frame: pd.DataFrame, trial: np.ndarray, taken: Collection[str], m
     labels = np.char.add("row ", (order + 1).astype(str))
     clock = _make_clock(order, trial[order], np.arange(len(order), dtype=float), 0, labels, [], messages)
     return replace(clock, step=clock.trial_step)
-
-
-def looks_like_time(name: str, column: pd.Series) -> bool:
-    """Whether a column holds dates, or whole numbers under a name such as year."""
-    if name.casefold() in _TIME_NAMES and not (column.dtype.kind == "f" and (column % 1).any()):
-        return True
-    return column.dtype.kind in "OmM" and as_time(column.dropna().drop_duplicates()).dtype.kind in "mM"
-
-
-def is_dense(step: np.ndarray) -> bool:
-    """Where the rows are thinly scattered over time, a grid of frequencies would be vast."""
-    return bool(step.max() <= 20 * len(step))
-
-
-def require_complete(column: pd.Series) -> pd.Series:
-    if column.isna().any():
-        row = column.isna().to_numpy().argmax() + 1
-        raise KernwerkError(
-            f"Column {column.name!r} is empty or invalid in data row {row}, which needs it. Fill it."
-        )
-    return column
 
 
 def _make_clock(
@@ -196,135 +176,21 @@ def _make_clock(
     return Clock(order, trial, overall, in_trial, run_length, labels, names, is_even)
 
 
-def split_levels(table: pd.DataFrame, levels: list[str], time: list[str]) -> tuple[list[str], list[str]]:
-    """Return the columns of the time, and the levels that name the trials.
+def is_dense(step: np.ndarray) -> bool:
+    """Where the rows are thinly scattered over time, a grid of frequencies would be vast."""
+    return bool(step.max() <= 20 * len(step))
 
-    (year, firm) is a panel, and (date, hour) is one series. Read as a panel, the second would have lags of
-    whole days, and so a wrong graph. An index is therefore refused unless its names or values tell which.
 
-    `table` has the levels as columns, and `time` is what the user has named. Both lists are empty where the
-    times do not repeat, since the index then says nothing of trials.
-    """
-    is_named = bool(time)
-    time = time or _find_time(table, levels)
-    if not time:
+def require_complete(column: pd.Series) -> pd.Series:
+    if column.isna().any():
+        row = column.isna().to_numpy().argmax() + 1
         raise KernwerkError(
-            f"It is not clear which levels of the index ({format_names(levels)}) are the time. Name them in "
-            "time, and any level of subjects in trial. If the index means nothing, reset_index(drop=True)."
+            f"Column {column.name!r} is empty or invalid in data row {row}, which needs it. Fill it."
         )
-    others = [name for name in levels if name not in time]
-    if others and not table.duplicated(time).any():
-        return [], []
-    if not is_named:
-        time = _add_time_parts(table, time, others)
-        others = [name for name in others if name not in time]
-    for name in others:
-        # `trial` takes one level, so where there are several, `time` has to settle what is in doubt.
-        is_settled = is_named and len(others) > 1 and unit_of(name) not in UNITS
-        if not is_settled and _may_be_time_part(table, name, time, levels):
-            panel = f"trial={name!r}" if len(others) == 1 else f"time={time} alone"
-            raise KernwerkError(
-                f"The level {name!r} of the index may be a part of the time, or may name subjects. Give "
-                f"time={[*time, name]} for the first, or {panel} for the second."
-            )
-    return time, others
+    return column
 
 
-def _find_time(table: pd.DataFrame, levels: list[str]) -> list[str]:
-    """The columns that look like the time. Failing those, the numbers beside a level of text or subjects."""
-    subjects = [name for name in levels if _names_subjects(name)]
-    dated = [name for name in table if name not in subjects and looks_like_time(name, table[name])]
-    numeric = [name for name in levels if name not in subjects and table[name].dtype.kind in "iuf"]
-    units = [name for name in levels if unit_of(name) in UNITS]
-    return dated or units or (numeric if len(levels) == 2 and len(numeric) == 1 else [])
-
-
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
-
-
-def _names_period(name: str) -> bool:
-    return any(unit_of(word) in UNITS or _PERIOD_WORD.fullmatch(word) for word in _words(name))
-
-
-def _names_subjects(name: str) -> bool:
-    """`store_id` does, but `slot_id` and `trial_day` do not."""
-    return any(map(_SUBJECT_WORD.fullmatch, _words(name))) and not _names_period(name)
-
-
-def _add_time_parts(table: pd.DataFrame, time: list[str], others: list[str]) -> list[str]:
-    """Add the levels that can only be parts of the time, and order all parts from coarse to fine."""
-    dates = [name for name in time if unit_of(name) == "date" or table[name].dtype.kind == "M"]
-    # Beside a date, a month is no finer part of the time: it may be that of a futures contract.
-    has_years = all(table[name].dtype.kind in "iuf" for name in time)
-    parts = [
-        name
-        for name in others
-        if unit_of(name) in UNITS or is_time_of_day(table[name]) or (has_years and is_month_name(table[name]))
-    ]
-    return list(dict.fromkeys([*dates, *time, *parts]))
-
-
-def _may_be_time_part(table: pd.DataFrame, name: str, time: list[str], levels: list[str]) -> bool:
-    import pandas as pd
-
-    labels = table[name].drop_duplicates()
-    text = labels.astype(str).str.strip().str.lower()
-    if len(labels) == 1 or _names_subjects(name):
-        return False
-    if _names_period(name) or text.str.fullmatch(_PERIOD_LABEL).all():
-        return True
-    if is_time_of_day(labels) or is_month_name(labels):
-        return True
-    if all(map(_names_subjects, text.dropna())):  # As in "firm 1" and "firm 2".
-        return False
-    numbers = pd.to_numeric(text, errors="coerce")
-    # Large numbers are identifiers, unless they are round, as times such as 930 and 1015 are.
-    if numbers.min() > max(_CYCLE_LENGTHS) and (numbers % 5).any():
-        return _neighbours_depend(table, name, time, levels)
-    # A panel's usual layout has all the times of one subject, and then those of the next.
-    keys = [level for level in levels if level not in time]
-    is_by_subject = (
-        table.groupby(keys, sort=False, observed=True, dropna=False).ngroup().is_monotonic_increasing
-    )
-    is_numeric, is_cycle = numbers.notna().all(), len(labels) in _CYCLE_LENGTHS
-    if (is_numeric or is_cycle) and not is_by_subject:
-        return True
-    if is_numeric and is_cycle and numbers.max() <= len(labels):
-        return True
-    return _neighbours_depend(table, name, time, levels)
-
-
-def _neighbours_depend(table: pd.DataFrame, name: str, time: list[str], levels: list[str]) -> bool:
-    """Whether the series at one label go with those at the label before it more than with a distant one.
-
-    Consecutive steps of one series do. Subjects, whose order means nothing, do not, even under common shocks.
-    """
-    from scipy.special import ndtri
-
-    series = table.drop(columns=[*time, *levels]).select_dtypes("number")
-    keys = [*time, *(level for level in levels if level not in (*time, name))]
-    label = table.groupby(name, sort=False, observed=True, dropna=False).ngroup().to_numpy()
-    moment = table.groupby(keys[::-1], observed=True, dropna=False).ngroup().to_numpy()
-    count = label.max() + 1
-    # A table that fills so little of the grid has no labels that recur at each time.
-    if count < 3 or series.empty or (moment.max() + 1) * count > 10 * len(table):
-        return False
-    grid = np.full((moment.max() + 1, count, series.shape[1]), np.nan)
-    grid[moment, label] = series.rank(pct=True).to_numpy(float, na_value=np.nan)
-    # Changes from one time to the next are free of each label's offset, and of most persistence.
-    changes = np.diff(grid, axis=0)
-    before, distant = np.roll(changes, 1, axis=1), np.roll(changes, count // 2 + 1, axis=1)
-    now, contrast = (
-        np.nan_to_num(v[:, 1:]).reshape(-1, series.shape[1]) for v in (changes, before - distant)
-    )
-    # Differencing white noise makes the variance of these sums 1.5 times that of independent terms.
-    errors = np.sqrt(1.5 * np.square(now).T @ np.square(contrast))
-    z = np.abs(now.T @ contrast) / np.maximum(errors, 1e-12)
-    return bool(z.max() > -ndtri(_NEIGHBOUR_LEVEL / (2 * z.size)))
-
-
-def as_time(column: pd.Series) -> pd.Series:
+def _as_time(column: pd.Series) -> pd.Series:
     """Dates for periods, text and digits such as 199001, where they are dates. Anything else is unchanged."""
     import pandas as pd
 
@@ -339,13 +205,13 @@ def as_time(column: pd.Series) -> pd.Series:
     return column if dates is None else dates
 
 
-def join_parts(parts: pd.DataFrame) -> pd.Series:
+def _join_parts(parts: pd.DataFrame) -> pd.Series:
     """One time from several columns. They go from coarse to fine, unless their names say otherwise."""
     import pandas as pd
 
     names = list(parts)
-    if all(unit_of(name) in UNITS for name in names):
-        names.sort(key=lambda name: UNITS.index(unit_of(name)))
+    if all(_unit_of(name) in _UNITS for name in names):
+        names.sort(key=lambda name: _UNITS.index(_unit_of(name)))
     columns = [_as_part(parts[name]) for name in names]
     if len(columns) > 2 and _are_days(*columns[:3]):
         days = pd.DataFrame(dict(zip(("year", "month", "day"), columns, strict=False)))
@@ -358,19 +224,6 @@ def join_parts(parts: pd.DataFrame) -> pd.Series:
     return reduce(_count_in_finer_unit, columns).rename(", ".join(names))
 
 
-def _as_span(part: pd.Series, unit: str) -> pd.Series | None:
-    """A part that follows a date, in `unit` unless its name gives another. None if it is too large."""
-    import pandas as pd
-
-    if part.dtype.kind in "mM":  # Spreadsheets give a time of day a date of their own.
-        return part if part.dtype.kind == "m" else part - part.dt.normalize()
-    if unit_of(part.name) in _SECONDS:
-        unit = unit_of(part.name)
-    elif part.max() > _CYCLES[unit]:
-        return None
-    return pd.to_timedelta(part * _SECONDS[unit], "s")
-
-
 def _as_part(column: pd.Series) -> pd.Series:
     import pandas as pd
 
@@ -380,37 +233,28 @@ def _as_part(column: pd.Series) -> pd.Series:
             return text.str[:3].map(_MONTHS.index) + 1
         if text.str.fullmatch("q[1-4]").all():
             return text.str[1].astype(int)
-        if is_time_of_day(column):
+        if _is_time_of_day(column):
             clock = text.str.extract(_CLOCK)
             hour, minute, second = (clock[part].astype(float).fillna(0) for part in _SECONDS)
             hour = hour.where(clock["half"].isna(), hour % 12 + 12 * clock["half"].isin(["p"]))
             return pd.to_timedelta(3600 * hour + 60 * minute + second, "s").rename(column.name)
-    column = as_time(column)
+    column = _as_time(column)
     if column.dtype.kind not in "iufmM":
-        raise not_a_time(column)
+        raise _not_a_time(column)
     return column
 
 
-def unit_of(name: object) -> str:
-    """A column's name in lower case, with an abbreviation of one of the `UNITS` spelt out."""
-    folded = str(name).casefold()
-    return _ABBREVIATIONS.get(folded, folded)
+def _as_span(part: pd.Series, unit: str) -> pd.Series | None:
+    """A part that follows a date, in `unit` unless its name gives another. None if it is too large."""
+    import pandas as pd
 
-
-def is_time_of_day(column: pd.Series) -> bool:
-    text = column.drop_duplicates().astype(str).str.strip().str.lower()
-    return column.dtype.kind == "O" and bool(
-        text.str.fullmatch(_CLOCK).all() and not text.str.isdigit().any()
-    )
-
-
-def is_month_name(column: pd.Series) -> bool:
-    """Whether all labels are English names of months, or their first three letters or more."""
-    text = column.drop_duplicates().astype(str).str.strip().str.lower()
-    return all(
-        len(label) >= 3 and any(month.startswith(label) for month in _MONTH_NAMES)
-        for label in text.fillna("")
-    )
+    if part.dtype.kind in "mM":  # Spreadsheets give a time of day a date of their own.
+        return part if part.dtype.kind == "m" else part - part.dt.normalize()
+    if _unit_of(part.name) in _SECONDS:
+        unit = _unit_of(part.name)
+    elif part.max() > _CYCLES[unit]:
+        return None
+    return pd.to_timedelta(part * _SECONDS[unit], "s")
 
 
 def _are_days(*columns: pd.Series) -> bool:
@@ -432,24 +276,37 @@ def _count_in_finer_unit(coarse: pd.Series, fine: pd.Series) -> pd.Series:
     extra = (lengths - usual).clip(lower=0)
     step = np.diff(np.unique(fine)).min() if fine.nunique() > 1 else 1
     # A count starts at 0 or at its first step, so data that start later have a gap.
-    cycle = max(usual - min(fine.min(), step) + step, _CYCLES.get(unit_of(fine.name), 0))
+    cycle = max(usual - min(fine.min(), step) + step, _CYCLES.get(_unit_of(fine.name), 0))
     return coarse * cycle + coarse.map(extra.cumsum() - extra) + fine
 
 
-def not_a_time(column: pd.Series) -> KernwerkError:
+def _unit_of(name: object) -> str:
+    """A column's name in lower case, with an abbreviation of one of the `_UNITS` spelt out."""
+    folded = str(name).casefold()
+    return _ABBREVIATIONS.get(folded, folded)
+
+
+def _is_time_of_day(column: pd.Series) -> bool:
+    text = column.drop_duplicates().astype(str).str.strip().str.lower()
+    return column.dtype.kind == "O" and bool(
+        text.str.fullmatch(_CLOCK).all() and not text.str.isdigit().any()
+    )
+
+
+def _not_a_time(column: pd.Series) -> KernwerkError:
     return KernwerkError(
         f"The time column {column.name!r} must hold finite numbers or dates such as 2024-01-31, not "
         f"{str(column.iloc[0])!r}. Convert it; or, if the rows are in order and evenly spaced, drop it."
     )
 
 
-def as_numbers(times: pd.Series, trial: np.ndarray, messages: Messages) -> tuple[np.ndarray, int]:
+def _as_numbers(times: pd.Series, trial: np.ndarray, messages: Messages) -> tuple[np.ndarray, int]:
     """The times as numbers, and how many missing steps in a row are a holiday and no gap."""
     if times.dtype.kind == "m":
         return times.dt.total_seconds().to_numpy(), 0
     if times.dtype.kind != "M":
         if times.dtype.kind not in "iuf" or not np.isfinite(times.to_numpy(float)).all():
-            raise not_a_time(times)
+            raise _not_a_time(times)
         return (times - times.min()).to_numpy(float), 0
     seconds = _seconds(times)
     steps = _steps(seconds, trial)
@@ -512,3 +369,149 @@ def _without_clock_changes(
     if best is not seconds:
         messages.note(f"The clock of {times.name!r} changes to or from summer time, which is allowed for.")
     return best
+
+
+def split_levels(table: pd.DataFrame, levels: list[str], time: list[str]) -> tuple[list[str], list[str]]:
+    """Return the columns of the time, and the levels that name the trials.
+
+    (year, firm) is a panel, and (date, hour) is one series. Read as a panel, the second would have lags of
+    whole days, and so a wrong graph. An index is therefore refused unless its names or values tell which.
+
+    `table` has the levels as columns, and `time` is what the user has named. Both lists are empty where the
+    times do not repeat, since the index then says nothing of trials.
+    """
+    is_named = bool(time)
+    time = time or _find_time(table, levels)
+    if not time:
+        raise KernwerkError(
+            f"It is not clear which levels of the index ({format_names(levels)}) are the time. Name them in "
+            "time, and any level of subjects in trial. If the index means nothing, reset_index(drop=True)."
+        )
+    others = [name for name in levels if name not in time]
+    if others and not table.duplicated(time).any():
+        return [], []
+    if not is_named:
+        time = _add_time_parts(table, time, others)
+        others = [name for name in others if name not in time]
+    for name in others:
+        # `trial` takes one level, so where there are several, `time` has to settle what is in doubt.
+        is_settled = is_named and len(others) > 1 and _unit_of(name) not in _UNITS
+        if not is_settled and _may_be_time_part(table, name, time, levels):
+            panel = f"trial={name!r}" if len(others) == 1 else f"time={time} alone"
+            raise KernwerkError(
+                f"The level {name!r} of the index may be a part of the time, or may name subjects. Give "
+                f"time={[*time, name]} for the first, or {panel} for the second."
+            )
+    return time, others
+
+
+def _find_time(table: pd.DataFrame, levels: list[str]) -> list[str]:
+    """The columns that look like the time. Failing those, the numbers beside a level of text or subjects."""
+    subjects = [name for name in levels if _names_subjects(name)]
+    dated = [name for name in table if name not in subjects and _looks_like_time(name, table[name])]
+    numeric = [name for name in levels if name not in subjects and table[name].dtype.kind in "iuf"]
+    units = [name for name in levels if _unit_of(name) in _UNITS]
+    return dated or units or (numeric if len(levels) == 2 and len(numeric) == 1 else [])
+
+
+def _looks_like_time(name: str, column: pd.Series) -> bool:
+    """Whether a column holds dates, or whole numbers under a name such as year."""
+    if name.casefold() in _TIME_NAMES and not (column.dtype.kind == "f" and (column % 1).any()):
+        return True
+    return column.dtype.kind in "OmM" and _as_time(column.dropna().drop_duplicates()).dtype.kind in "mM"
+
+
+def _add_time_parts(table: pd.DataFrame, time: list[str], others: list[str]) -> list[str]:
+    """Add the levels that can only be parts of the time, and order all parts from coarse to fine."""
+    dates = [name for name in time if _unit_of(name) == "date" or table[name].dtype.kind == "M"]
+    # Beside a date, a month is no finer part of the time: it may be that of a futures contract.
+    has_years = all(table[name].dtype.kind in "iuf" for name in time)
+    parts = [
+        name
+        for name in others
+        if _unit_of(name) in _UNITS
+        or _is_time_of_day(table[name])
+        or (has_years and _is_month_name(table[name]))
+    ]
+    return list(dict.fromkeys([*dates, *time, *parts]))
+
+
+def _may_be_time_part(table: pd.DataFrame, name: str, time: list[str], levels: list[str]) -> bool:
+    import pandas as pd
+
+    labels = table[name].drop_duplicates()
+    text = labels.astype(str).str.strip().str.lower()
+    if len(labels) == 1 or _names_subjects(name):
+        return False
+    if _names_period(name) or text.str.fullmatch(_PERIOD_LABEL).all():
+        return True
+    if _is_time_of_day(labels) or _is_month_name(labels):
+        return True
+    if all(map(_names_subjects, text.dropna())):  # As in "firm 1" and "firm 2".
+        return False
+    numbers = pd.to_numeric(text, errors="coerce")
+    # Large numbers are identifiers, unless they are round, as times such as 930 and 1015 are.
+    if numbers.min() > max(_CYCLE_LENGTHS) and (numbers % 5).any():
+        return _neighbours_depend(table, name, time, levels)
+    # A panel's usual layout has all the times of one subject, and then those of the next.
+    keys = [level for level in levels if level not in time]
+    is_by_subject = (
+        table.groupby(keys, sort=False, observed=True, dropna=False).ngroup().is_monotonic_increasing
+    )
+    is_numeric, is_cycle = numbers.notna().all(), len(labels) in _CYCLE_LENGTHS
+    if (is_numeric or is_cycle) and not is_by_subject:
+        return True
+    if is_numeric and is_cycle and numbers.max() <= len(labels):
+        return True
+    return _neighbours_depend(table, name, time, levels)
+
+
+def _names_subjects(name: str) -> bool:
+    """`store_id` does, but `slot_id` and `trial_day` do not."""
+    return any(map(_SUBJECT_WORD.fullmatch, _words(name))) and not _names_period(name)
+
+
+def _names_period(name: str) -> bool:
+    return any(_unit_of(word) in _UNITS or _PERIOD_WORD.fullmatch(word) for word in _words(name))
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
+def _is_month_name(column: pd.Series) -> bool:
+    """Whether all labels are English names of months, or their first three letters or more."""
+    text = column.drop_duplicates().astype(str).str.strip().str.lower()
+    return all(
+        len(label) >= 3 and any(month.startswith(label) for month in _MONTH_NAMES)
+        for label in text.fillna("")
+    )
+
+
+def _neighbours_depend(table: pd.DataFrame, name: str, time: list[str], levels: list[str]) -> bool:
+    """Whether the series at one label go with those at the label before it more than with a distant one.
+
+    Consecutive steps of one series do. Subjects, whose order means nothing, do not, even under common shocks.
+    """
+    from scipy.special import ndtri
+
+    series = table.drop(columns=[*time, *levels]).select_dtypes("number")
+    keys = [*time, *(level for level in levels if level not in (*time, name))]
+    label = table.groupby(name, sort=False, observed=True, dropna=False).ngroup().to_numpy()
+    moment = table.groupby(keys[::-1], observed=True, dropna=False).ngroup().to_numpy()
+    count = label.max() + 1
+    # A table that fills so little of the grid has no labels that recur at each time.
+    if count < 3 or series.empty or (moment.max() + 1) * count > 10 * len(table):
+        return False
+    grid = np.full((moment.max() + 1, count, series.shape[1]), np.nan)
+    grid[moment, label] = series.rank(pct=True).to_numpy(float, na_value=np.nan)
+    # Changes from one time to the next are free of each label's offset, and of most persistence.
+    changes = np.diff(grid, axis=0)
+    before, distant = np.roll(changes, 1, axis=1), np.roll(changes, count // 2 + 1, axis=1)
+    now, contrast = (
+        np.nan_to_num(v[:, 1:]).reshape(-1, series.shape[1]) for v in (changes, before - distant)
+    )
+    # Differencing white noise makes the variance of these sums 1.5 times that of independent terms.
+    errors = np.sqrt(1.5 * np.square(now).T @ np.square(contrast))
+    z = np.abs(now.T @ contrast) / np.maximum(errors, 1e-12)
+    return bool(z.max() > -ndtri(_NEIGHBOUR_LEVEL / (2 * z.size)))

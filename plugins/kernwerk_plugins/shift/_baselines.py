@@ -29,6 +29,7 @@ _LOGIT_OF_AN_ABSENT_CLASS = -30.0
 # A small subsample, to verify the copied trees and to report the loss.
 _CHECKED_ROWS = 256
 
+# Of the cross-validation that gives a baseline's intervals.
 _FOLDS = 5
 # With this many residuals, the coverage of a 90% interval has a standard error below 0.01.
 _ENOUGH_ROWS = 1000
@@ -69,7 +70,7 @@ class AnchorRegression(LeastSquares):
         return replace(super().step(Split(x, y, batch.groups)), objective=self.problem.objective(batch))
 
     def held_out_residuals(self) -> tuple[Tensor, Tensor]:
-        return cross_validated_residuals(self)
+        return _cross_validated_residuals(self)
 
 
 def _anchor_transform(values: Tensor, groups: Tensor, gamma: float) -> Tensor:
@@ -83,9 +84,6 @@ class Trees(Model):
     """A sum of decision trees, as solver=boosting makes them.
 
     It maps (n, ...) inputs to (n, outputs). Its buffers are empty until `Boosting` fills them.
-
-    Args:
-        shape: The data's shape.
 
     Attributes:
         columns: (nodes,), the input column that each node tests.
@@ -204,7 +202,7 @@ class Boosting(Solver):
         return Step(self.problem.objective(batch[:: math.ceil(len(batch) / _CHECKED_ROWS)]), done=True)
 
     def held_out_residuals(self) -> tuple[Tensor, Tensor]:
-        return cross_validated_residuals(self)
+        return _cross_validated_residuals(self)
 
     def _fit_booster(
         self,
@@ -224,6 +222,7 @@ class Boosting(Solver):
             learning_rate=self.lr,
             max_iter=self.trees if stops else min(self.trees, _TREES_WITHOUT_STOPPING),
             max_leaf_nodes=self.leaves,
+            # A smaller leaf would give away the inputs and the target of its rows.
             min_samples_leaf=min(20, max(MIN_STORED_ROWS, len(x) // 10)),
             early_stopping=bool(stops),
             random_state=self.problem.seed,
@@ -257,7 +256,7 @@ def _copy_trees(
 
 
 @torch.no_grad()
-def cross_validated_residuals(solver: Solver) -> tuple[Tensor, Tensor]:
+def _cross_validated_residuals(solver: Solver) -> tuple[Tensor, Tensor]:
     """Refit copies of the solver and its model without each random fold in turn, until there are enough."""
     problem, count = solver.problem, len(solver.problem.train)
     held_out, size = permutation(count, problem.seed)[:_ENOUGH_ROWS], math.ceil(count / _FOLDS)

@@ -42,6 +42,7 @@ from kernwerk_plugins.shift._findings import (
     dependence_table,
     has_clear_gain,
     held_out_rows,
+    in_time_order,
 )
 from kernwerk_plugins.shift._plan import Fold, FoldPlan, sample
 from kernwerk_plugins.shift._statistics import (
@@ -95,7 +96,7 @@ _MOVEMENT_COLUMNS = {
     **dict.fromkeys(["deviations", "mmd", "p_value", "q_value"], float),
 }
 
-LABELLED_ROWS = (5, 20, 100)
+_LABELLED_ROWS = (5, 20, 100)
 # Limits on the time: draws for each group, groups, and rows on which each draw is evaluated.
 _DRAWS, _MAX_GROUPS, _MAX_TEST_ROWS = 10, 12, 1000
 _MIN_TEST_ROWS = 10
@@ -117,27 +118,18 @@ def diagnose(
     if weights is not None:
         is_outside = predictor.outside_range(rows.unlabelled).any(axis=1)
         new_rows = NewRows(len(is_outside), int(is_outside.sum()), weights)
-    has_one_target = not rows.classification and len(rows.outputs) == 1
-    if rows.classification:
-        unit = "error rate"
-    else:
-        unit = "mean squared error" if has_one_target else "mean squared error over each target's variance"
     examined = [f for f in findings if f is choice or f is findings[0] or f.outcome.method.uses_hsic]
-    test_rows = held_out_rows(rows, plan)
     return Diagnosis(
         findings=findings,
         choice=choice,
-        unit=unit,
-        classification=rows.classification,
-        has_one_target=has_one_target,
-        groups=plan.groups[test_rows],
-        constant_errors=_constant_errors(evidence, test_rows),
+        rows=rows,
+        constant_errors=_constant_errors(rows, plan),
         comparison=comparison_table(findings),
         dependence=dependence_table(examined, rows, plan),
-        coverage=coverage_table(evidence),
-        rise=rise_table(evidence, evaluator),
-        movement=movement_table(evidence),
-        labelling=labelling_table(evidence),
+        coverage=_coverage_table(evidence),
+        rise=_rise_table(evidence, evaluator),
+        movement=_movement_table(evidence),
+        labelling=_labelling_table(evidence),
         new_rows=new_rows,
     )
 
@@ -160,22 +152,14 @@ class Evidence:
     def sample(self, numbers: np.ndarray, most: int) -> np.ndarray:
         return sample(numbers, most, self.seed)
 
-    def in_time_order(self, numbers: np.ndarray) -> np.ndarray:
-        dates = self.rows.dates
-        return numbers if dates is None else numbers[np.argsort(dates[numbers], kind="stable")]
-
 
 @dataclass(frozen=True)
 class Diagnosis:
     #: The control's comes first.
     findings: Sequence[Finding]
     choice: Finding
-    #: What an error is, in words, and whether a bias is in the units of one numeric target.
-    unit: str
-    classification: bool
-    has_one_target: bool
-    #: For the rows of `held_out_rows`: their groups, and their errors under a constant prediction.
-    groups: np.ndarray
+    rows: TableRows
+    #: For the rows of `held_out_rows`, under a constant prediction.
     constant_errors: np.ndarray
     comparison: pd.DataFrame
     dependence: pd.DataFrame
@@ -187,7 +171,18 @@ class Diagnosis:
 
     @property
     def constant_error(self) -> float:
-        return mean_over_groups(self.constant_errors, self.groups)
+        return mean_over_groups(self.constant_errors, self.choice.row_groups)
+
+    @property
+    def unit(self) -> str:
+        """What an error is, in words."""
+        if self.rows.classification:
+            return "error rate"
+        return (
+            "mean squared error"
+            if len(self.rows.outputs) == 1
+            else "mean squared error over each target's variance"
+        )
 
     def metrics(self) -> dict[str, float]:
         metrics = {"compare/guess_error": self.constant_error}
@@ -216,12 +211,11 @@ class Diagnosis:
         return metrics
 
 
-def _constant_errors(evidence: Evidence, test_rows: np.ndarray) -> np.ndarray:
+def _constant_errors(rows: TableRows, plan: FoldPlan) -> np.ndarray:
     """Each row's error when the training mean, or the most common class, is always predicted."""
-    rows = evidence.rows
-    outputs, values = len(rows.outputs), rows.values.numpy()
+    outputs, values, test_rows = len(rows.outputs), rows.values.numpy(), held_out_rows(rows, plan)
     predictions = np.full((len(values), outputs), np.nan)
-    for fold in evidence.plan.outer:
+    for fold in plan.outer:
         seen = values[fold.train]
         predictions[fold.test] = (
             np.bincount(seen, minlength=outputs) if rows.classification else np.nanmean(seen, 0)
@@ -239,7 +233,7 @@ def calibrate(predictor: Predictor, evidence: Evidence) -> None:
         predictor.calibrate(rows.frame, targets, held_out, plan.sets)
 
 
-def coverage_table(evidence: Evidence) -> pd.DataFrame:
+def _coverage_table(evidence: Evidence) -> pd.DataFrame:
     """For each group, from the residuals of other rows only. For classes, a width is a set's size."""
     import pandas as pd
 
@@ -307,6 +301,47 @@ def _test_coverage(
     values = truth[fold.test]
     covered = ((lower <= values) & (values <= upper)).double().where(~values.isnan(), torch.nan)
     return covered.numpy(), (upper - lower).numpy() / target_units(rows)
+
+
+def _rise_table(evidence: Evidence, evaluator: Evaluator) -> pd.DataFrame:
+    """A row for each outer fold whose error rose, with the largest rise first.
+
+    One model must predict both samples. So a fold without spare rows is fitted again, without some others.
+    """
+    import pandas as pd
+
+    rows, plan, outcome, table = evidence.rows, evidence.plan, evidence.outcome, []
+    folds, source_sizes, without_refit = {}, {}, {}
+    for k, fold in enumerate(plan.outer):
+        source = known = fold.spare
+        if plan.random:
+            source = evidence.sample(fold.train, min(int(_SOURCE_FRACTION * len(fold.train)), _MAX_RISE_ROWS))
+            known = fold.train[np.isfinite(outcome.random[fold.train, 0])]
+        if min(len(source), len(fold.test), len(known)) < _MIN_RISE_ROWS:
+            continue
+        error = row_errors(rows, outcome.shifted[:, fold.test], fold.test).mean()
+        usual = mean_over_groups(row_errors(rows, outcome.random[known], known), plan.groups[known])
+        if error > NOTABLE_RISE * usual:
+            source = in_time_order(rows, source)
+            new = in_time_order(rows, evidence.sample(fold.test, _MAX_RISE_ROWS))
+            folds[k] = Fold(np.setdiff1d(fold.train, source), np.r_[source, new])
+            source_sizes[k] = len(source)
+            without_refit[k] = np.r_[outcome.random[source], outcome.shifted[0, new]]
+    level = 1 - (1 - LEVEL) / len(plan.outer)  # One of several groups is always the worst.
+    by_fold = evaluator.refit_and_predict(outcome, folds) if plan.random else without_refit
+    for k, predictions in by_fold.items():
+        numbers, cut = folds[k].test, source_sizes[k]
+        residuals = row_residuals(rows, predictions, numbers)
+        x = drop_elapsed_time(evidence.inputs[numbers], evidence.encoding)
+        groups = plan.groups[numbers[:cut]]
+        rise = split_rise(x[:cut], residuals[:cut], x[cut:], residuals[cut:], groups, level)
+        total = rise.offset + rise.inputs + rise.relation
+        if total > 0:
+            without = _moments(residuals[:cut], group_weights(groups)).sum()
+            table.append([plan.name(k), without, total, *rise[:5], *rise.margins, ", ".join(rise.causes)])
+    margins = [f"{name}_margin" for name in ("rise", *KINDS)]
+    columns = ["group", "error_without_shift", "rise", *KINDS, "overlap", "separable", *margins, "cause"]
+    return pd.DataFrame(table, columns=columns).sort_values("rise", ascending=False, ignore_index=True)
 
 
 class Rise(NamedTuple):
@@ -380,49 +415,7 @@ def _moments(residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.array([np.mean(means**2), (shares * (values - means) ** 2).sum(0).mean()])
 
 
-def rise_table(evidence: Evidence, evaluator: Evaluator) -> pd.DataFrame:
-    """A row for each outer fold whose error rose, with the largest rise first.
-
-    One model must predict both samples. So a fold without spare rows is fitted again, without some others.
-    """
-    import pandas as pd
-
-    rows, plan, outcome, table = evidence.rows, evidence.plan, evidence.outcome, []
-    folds, source_sizes, without_refit = {}, {}, {}
-    for k, fold in enumerate(plan.outer):
-        source = known = fold.spare
-        if plan.random:
-            source = evidence.sample(fold.train, min(int(_SOURCE_FRACTION * len(fold.train)), _MAX_RISE_ROWS))
-            known = fold.train[np.isfinite(outcome.random[fold.train, 0])]
-        if min(len(source), len(fold.test), len(known)) < _MIN_RISE_ROWS:
-            continue
-        error = row_errors(rows, outcome.shifted[:, fold.test], fold.test).mean()
-        usual = mean_over_groups(row_errors(rows, outcome.random[known], known), plan.groups[known])
-        if error > NOTABLE_RISE * usual:
-            source, new = map(evidence.in_time_order, (source, evidence.sample(fold.test, _MAX_RISE_ROWS)))
-            folds[k], source_sizes[k] = (
-                Fold(np.setdiff1d(fold.train, source), np.r_[source, new]),
-                len(source),
-            )
-            without_refit[k] = np.r_[outcome.random[source], outcome.shifted[0, new]]
-    level = 1 - (1 - LEVEL) / len(plan.outer)  # One of several groups is always the worst.
-    by_fold = evaluator.refit_and_predict(outcome, folds) if plan.random else without_refit
-    for k, predictions in by_fold.items():
-        numbers, cut = folds[k].test, source_sizes[k]
-        residuals = row_residuals(rows, predictions, numbers)
-        x = drop_elapsed_time(evidence.inputs[numbers], evidence.encoding)
-        groups = plan.groups[numbers[:cut]]
-        rise = split_rise(x[:cut], residuals[:cut], x[cut:], residuals[cut:], groups, level)
-        total = rise.offset + rise.inputs + rise.relation
-        if total > 0:
-            without = _moments(residuals[:cut], group_weights(groups)).sum()
-            table.append([plan.name(k), without, total, *rise[:5], *rise.margins, ", ".join(rise.causes)])
-    margins = [f"{name}_margin" for name in ("rise", *KINDS)]
-    columns = ["group", "error_without_shift", "rise", *KINDS, "overlap", "separable", *margins, "cause"]
-    return pd.DataFrame(table, columns=columns).sort_values("rise", ascending=False, ignore_index=True)
-
-
-def movement_table(evidence: Evidence) -> pd.DataFrame:
+def _movement_table(evidence: Evidence) -> pd.DataFrame:
     """For each outer fold, and for unlabelled rows, a row for each feature but dates, which always move."""
     import pandas as pd
     from scipy.stats import false_discovery_control
@@ -438,9 +431,7 @@ def movement_table(evidence: Evidence) -> pd.DataFrame:
     inputs = encoding.apply(frame, warn=False)
 
     def strata(numbers: np.ndarray) -> list[np.ndarray]:
-        return [
-            evidence.in_time_order(numbers[plan.sets[numbers] == k]) for k in np.unique(plan.sets[numbers])
-        ]
+        return [in_time_order(rows, numbers[plan.sets[numbers] == k]) for k in np.unique(plan.sets[numbers])]
 
     pairs = {plan.name(k): (strata(fold.train), strata(fold.test)) for k, fold in enumerate(plan.outer)}
     if rows.unlabelled is not None:
@@ -476,7 +467,7 @@ def _change(old: np.ndarray, new: np.ndarray, levels: Sequence[str] | None) -> d
     return {"level": level, "before": before, "after": after, "deviations": (after - before) / spread}
 
 
-def labelling_table(evidence: Evidence) -> pd.DataFrame:
+def _labelling_table(evidence: Evidence) -> pd.DataFrame:
     """For each group and number of labelled rows, the error on its other rows before and after `adapt`."""
     import pandas as pd
 
@@ -485,7 +476,7 @@ def labelling_table(evidence: Evidence) -> pd.DataFrame:
     held_out = np.isfinite(predictions[:, 0])
     for group in evidence.sample(np.unique(plan.groups[held_out]), _MAX_GROUPS):
         own = np.flatnonzero(held_out & (plan.groups == group))
-        for count in (count for count in LABELLED_ROWS if count + _MIN_TEST_ROWS <= len(own)):
+        for count in (count for count in _LABELLED_ROWS if count + _MIN_TEST_ROWS <= len(own)):
             errors = []
             for order in (random.permutation(own) for _ in range(_DRAWS)):
                 labelled, rest = order[:count], order[count : count + _MAX_TEST_ROWS]
@@ -495,12 +486,6 @@ def labelling_table(evidence: Evidence) -> pd.DataFrame:
             if errors:
                 table.append([plan.labels[group], count, *np.mean(errors, 0)])
     return pd.DataFrame(table, columns=["group", "labelled_rows", "error", "adapted_error"])
-
-
-def changes_by_count(table: pd.DataFrame) -> dict[int, float]:
-    """The relative change of the mean error over the groups."""
-    sums = table.groupby("labelled_rows")[["error", "adapted_error"]].sum()
-    return (sums["adapted_error"] / sums["error"] - 1)[sums["error"] > 0].to_dict()
 
 
 def _adapt(evidence: Evidence, labelled: np.ndarray, rest: np.ndarray) -> np.ndarray:
@@ -518,3 +503,9 @@ def _adapt(evidence: Evidence, labelled: np.ndarray, rest: np.ndarray) -> np.nda
     )
     correction, _ = Correction.of(known, targets - known, x[labelled])
     return units.undo(new + correction(new, x[rest])).numpy()
+
+
+def changes_by_count(table: pd.DataFrame) -> dict[int, float]:
+    """The relative change of the mean error over the groups."""
+    sums = table.groupby("labelled_rows")[["error", "adapted_error"]].sum()
+    return (sums["adapted_error"] / sums["error"] - 1)[sums["error"] > 0].to_dict()

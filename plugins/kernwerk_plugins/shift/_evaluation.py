@@ -17,6 +17,9 @@ from kernwerk_plugins.shift._fits import FitJob, FitPool, FitResult
 from kernwerk_plugins.shift._plan import STACK, Fold, FoldPlan, Method
 from kernwerk_plugins.shift._statistics import group_weights, mean_over_groups
 
+#: For each outer fold, and last for the final model, the error of each setting that it tried.
+_Scores = list[dict[str, float]]
+
 # With fewer, a test file alone is too little to weigh methods or to calibrate on.
 _ENOUGH_TEST_ROWS = 100
 
@@ -24,9 +27,6 @@ _ENOUGH_TEST_ROWS = 100
 _MAX_EXCESS_ERROR = 0.02
 # The methods that have this share of a stack's weight stand in for it when a rise is explained.
 _LEADING_SHARE = 0.6
-
-#: For each outer fold, and last for the final model, the error of each setting that it tried.
-_Scores = list[dict[str, float]]
 
 # As a share of the best method's error, over the number of groups: a penalty that evens out the weights. A
 # few groups say little about which of two good methods suits the next one.
@@ -68,11 +68,7 @@ class MethodOutcome:
         """(rows, outputs), for fitting the final model's weights and intervals. Each row is from one fit."""
         found = self.shifted[0].copy()
         is_test_file = len(plan.outer) == 1
-        if (
-            is_test_file
-            and self.inner
-            and (len(plan.inner) > 1 or len(plan.outer[0].test) < _ENOUGH_TEST_ROWS)
-        ):
+        if is_test_file and (len(plan.inner) > 1 or len(plan.outer[0].test) < _ENOUGH_TEST_ROWS):
             found[plan.tuning_rows(0)] = self.inner[0]
         return found
 
@@ -185,12 +181,12 @@ class Evaluator:
         return [FitJob(plain, settings[-1], fold, self._seed) for fold in self._plan.random]
 
     def _succeeds(self, method: Method, jobs: list[FitJob]) -> bool:
-        for failure in (found for found in self._pool.results(jobs, "evaluating") if isinstance(found, str)):
-            if method.role == "control":
-                raise KernwerkError(failure)
-            warn(f"{method.name} is left out: {failure}")
-            return False
-        return True
+        failures = [found for found in self._pool.results(jobs, "evaluating") if isinstance(found, str)]
+        if failures and method.role == "control":
+            raise KernwerkError(failures[0])
+        if failures:
+            warn(f"{method.name} is left out: {failures[0]}")
+        return not failures
 
     def _predictions(self, jobs: Sequence[FitJob], spare: bool = False) -> np.ndarray:
         """(rows, outputs) for the test rows or the spare ones, with NaN where no fit predicts."""

@@ -31,8 +31,9 @@ class Finding:
     """One method's held-out errors. A difference is its error minus the control's."""
 
     outcome: MethodOutcome
-    #: (seeds, rows), in the order of `held_out_rows`.
+    #: (seeds, rows) in the order of `held_out_rows`, and each of those rows' group.
     errors: np.ndarray
+    row_groups: np.ndarray
     error: float
     seed_spread: float | None
     difference: Interval
@@ -78,22 +79,53 @@ def summarise_outcomes(outcomes: Sequence[MethodOutcome], rows: TableRows, plan:
         by_seed = np.array([mean_over_groups(each, groups) for each in errors])
         random_error = mean_over_groups(row_errors(rows, outcome.random[own], own), plan.groups[own])
         difference = paired_interval(errors, control, groups, outcome.method.random)
-        spread = _deviation(by_seed)
+        error, spread = float(by_seed.mean()), _deviation(by_seed)
         findings.append(
-            Finding(
-                outcome, errors, float(by_seed.mean()), spread, difference, random_error, pd.DataFrame(table)
-            )
+            Finding(outcome, errors, groups, error, spread, difference, random_error, pd.DataFrame(table))
         )
     return findings
 
 
-def recommend(findings: Sequence[Finding], groups: np.ndarray) -> Finding:
+def held_out_rows(rows: TableRows, plan: FoldPlan) -> np.ndarray:
+    """The outer folds' test rows, in time order if the table has dates, and otherwise in file order."""
+    return in_time_order(rows, np.sort(np.concatenate([fold.test for fold in plan.outer])))
+
+
+def in_time_order(rows: TableRows, numbers: np.ndarray) -> np.ndarray:
+    return numbers if rows.dates is None else numbers[np.argsort(rows.dates[numbers], kind="stable")]
+
+
+def _residuals(rows: TableRows, predictions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Target minus prediction. For classes: 1 if correct or else 0, minus the top probability."""
+    truth = rows.values.numpy()[numbers]
+    if rows.classification:
+        return ((predictions.argmax(-1) == truth) - predictions.max(-1))[..., None]
+    return row_residuals(rows, predictions, numbers)
+
+
+def _bias_and_spread(residuals: np.ndarray) -> dict[str, float]:
+    """From (seeds, rows, outputs). For one numeric target, error = bias² + spread²."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A target may be empty here.
+        biases, variances = np.nanmean(residuals, axis=(0, 1)), np.nanvar(residuals, axis=(0, 1))
+    bias = biases[0] if len(biases) == 1 else np.sqrt(np.nanmean(biases**2))
+    return {"bias": float(bias), "spread": float(np.sqrt(np.nanmean(variances)))}
+
+
+def _deviation(by_seed: np.ndarray) -> float | None:
+    return float(by_seed.std(ddof=1)) if len(by_seed) > 1 else None
+
+
+def _columns(interval: Interval) -> dict[str, float]:
+    return dict(zip(("difference", "difference_low", "difference_high"), interval, strict=True))
+
+
+def recommend(findings: Sequence[Finding]) -> Finding:
     """The lowest error or a stack as good, never above the control. HSIC and weights need a gain."""
 
     def is_eligible(found: Finding) -> bool:
         method = found.outcome.method
         if method.is_weighted:
-            return weights_help(found, findings, groups)
+            return weights_help(found, findings)
         parts = found.outcome.parts()
         if found.outcome.members and len(parts) == 1:
             # Only the offset can set such a stack apart from its method.
@@ -128,25 +160,14 @@ def count_wins(found: Finding) -> int:
     return int((found.groups["difference"] < 0).sum())
 
 
-def weights_help(found: Finding, findings: Sequence[Finding], groups: np.ndarray) -> bool:
-    """As `has_clear_gain`, against the same method without weights."""
-    return any(
-        _beats(found, plain, groups)
-        for plain in findings
-        if plain.name == found.outcome.method.unweighted_name
-    )
-
-
-def _beats(found: Finding, other: Finding, groups: np.ndarray) -> bool:
-    lower = (found.groups["error"] < other.groups["error"]).sum()
-    is_clear = paired_interval(found.errors, other.errors, groups).sign < 0
-    return bool(is_clear and found.error < (1 - MIN_GAIN) * other.error and 2 * lower > len(found.groups))
-
-
-def held_out_rows(rows: TableRows, plan: FoldPlan) -> np.ndarray:
-    """The outer folds' test rows, in time order if the table has dates, and otherwise in file order."""
-    numbers = np.sort(np.concatenate([fold.test for fold in plan.outer]))
-    return numbers if rows.dates is None else numbers[np.argsort(rows.dates[numbers], kind="stable")]
+def weights_help(found: Finding, findings: Sequence[Finding]) -> bool:
+    """As `has_clear_gain`, against the same method without weights. That may have been left out."""
+    plain = next((each for each in findings if each.name == found.outcome.method.unweighted_name), None)
+    if plain is None:
+        return False
+    wins = (found.groups["error"] < plain.groups["error"]).sum()
+    is_clear = paired_interval(found.errors, plain.errors, found.row_groups).sign < 0
+    return bool(is_clear and found.error < (1 - MIN_GAIN) * plain.error and 2 * wins > len(found.groups))
 
 
 def comparison_table(findings: Sequence[Finding]) -> pd.DataFrame:
@@ -199,27 +220,3 @@ def dependence_table(findings: Sequence[Finding], rows: TableRows, plan: FoldPla
         ]
     types = {"method": str, "feature": str, "dependence": float, "p_value": float, "q_value": float}
     return pd.DataFrame(table, columns=list(types)).astype(types)
-
-
-def _residuals(rows: TableRows, predictions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Target minus prediction. For classes: 1 if correct or else 0, minus the top probability."""
-    truth = rows.values.numpy()[numbers]
-    if rows.classification:
-        return ((predictions.argmax(-1) == truth) - predictions.max(-1))[..., None]
-    return row_residuals(rows, predictions, numbers)
-
-
-def _bias_and_spread(residuals: np.ndarray) -> dict[str, float]:
-    """From (seeds, rows, outputs). For one numeric target, error = bias² + spread²."""
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A target may be empty here.
-        biases, variances = np.nanmean(residuals, axis=(0, 1)), np.nanvar(residuals, axis=(0, 1))
-    bias = biases[0] if len(biases) == 1 else np.sqrt(np.nanmean(biases**2))
-    return {"bias": float(bias), "spread": float(np.sqrt(np.nanmean(variances)))}
-
-
-def _deviation(by_seed: np.ndarray) -> float | None:
-    return float(by_seed.std(ddof=1)) if len(by_seed) > 1 else None
-
-
-def _columns(interval: Interval) -> dict[str, float]:
-    return dict(zip(("difference", "difference_low", "difference_high"), interval, strict=True))

@@ -10,19 +10,19 @@ import numpy as np
 from kernwerk import KernwerkError, Loss, build
 from kernwerk_plugins.hsic import FeatureHSICLoss, GroupHSICLoss, HSICLoss
 
-NAME = "_name_"
+Config = str | dict[str, Any]
+
+_NAME = "_name_"
 #: The number of settings that each method may try. It is the same for all, to keep the comparison fair.
 TUNING_BUDGET = 3
 
-# Coarse, grids that span each method's range within that budget.
+# Coarse grids that span each method's range within that budget.
 _WEIGHT_DECAYS = (0.1, 1.0)
 _RIDGES_PER_ROW = (1e-4, 0.03, 0.5)
 _GAMMAS = (0.0, 0.5, 4.0)
 _LEAVES = (31, 10, 4)
 # With more training rows, the kernel learner takes so many Nyström features, to cost about a network's fit.
 _FEW_ROWS, _KERNEL_RANK = 1500, 256
-
-Config = str | dict[str, Any]
 
 _MIN_TRAINING_ROWS = 10
 # Each fold costs a fit for every method, so those that only inform or tune are few.
@@ -69,11 +69,11 @@ def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[M
     ordinary = "cross_entropy" if classes else "mse"
     losses = config["losses"]
     if losses is None:
-        losses = [{NAME: "hsic"}, {NAME: "sum", "losses": ["hsic", "mse"]}]
+        losses = [{_NAME: "hsic"}, {_NAME: "sum", "losses": ["hsic", "mse"]}]
         if grouped:
-            losses.append({NAME: "group_dro", "base": ordinary})
+            losses.append({_NAME: "group_dro", "base": ordinary})
         if classes:  # Under a shift, HSIC's gain over cross-entropy is often the squared error's gain too.
-            losses.append({NAME: "mse"})
+            losses.append({_NAME: "mse"})
     solver = config["solver"]
     solvers = {"as given": solver}
     if "weight_decay" in solver:
@@ -82,7 +82,7 @@ def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[M
             for v in (solver["weight_decay"], *_WEIGHT_DECAYS)
         }
     methods: dict[str, Method] = {}
-    control = config["loss"] or {NAME: ordinary}
+    control = config["loss"] or {_NAME: ordinary}
     for loss in [control, *(loss for loss in losses if loss != control)]:
         name = _loss_name(loss)
         if name in methods:
@@ -96,16 +96,16 @@ def baseline_methods(names: Sequence[str], classes: bool, grouped: bool, rows: i
     """The named baselines that apply to this data. `rows` is the size of a fold's training set."""
     validation = {"validation_fraction": 0.15 if classes else 0.0}  # To calibrate the probabilities on.
     ridges = {
-        f"alpha={r * rows:.3g}": {NAME: "least_squares", "alpha": r * rows, **validation}
+        f"alpha={r * rows:.3g}": {_NAME: "least_squares", "alpha": r * rows, **validation}
         for r in _RIDGES_PER_ROW
     }
     anchors = {
-        f"gamma={g:g}": {NAME: "anchor", "gamma": g, "alpha": _RIDGES_PER_ROW[0] * rows} for g in _GAMMAS
+        f"gamma={g:g}": {_NAME: "anchor", "gamma": g, "alpha": _RIDGES_PER_ROW[0] * rows} for g in _GAMMAS
     }
-    boosters = {f"leaves={n}": {NAME: "boosting", "leaves": n, **validation} for n in _LEAVES}
-    kernel = {NAME: "matrix_kernel", "rank": None if rows <= _FEW_ROWS else _KERNEL_RANK, "centroids": True}
+    boosters = {f"leaves={n}": {_NAME: "boosting", "leaves": n, **validation} for n in _LEAVES}
+    kernel = {_NAME: "matrix_kernel", "rank": None if rows <= _FEW_ROWS else _KERNEL_RANK, "centroids": True}
     # It chooses its penalties and its mix of kernels itself, on held-out groups of its training rows.
-    descent = {"cv=groups": {NAME: "block_descent", "cv": "groups", **validation}}
+    descent = {"cv=groups": {_NAME: "block_descent", "cv": "groups", **validation}}
     methods = [
         Method("ridge", "linear", "mse", ridges, "baseline", random=False),
         Method("anchor", "linear", "mse", anchors, "baseline", random=False),
@@ -128,11 +128,11 @@ def with_weights(methods: Sequence[Method]) -> list[Method]:
 def _loss_name(loss: Config) -> str:
     if isinstance(loss, str):
         return loss
-    return "+".join(map(_loss_name, loss["losses"])) if loss.get(NAME) == "sum" else name_of(loss)
+    return "+".join(map(_loss_name, loss["losses"])) if loss.get(_NAME) == "sum" else name_of(loss)
 
 
 def name_of(component: dict[str, Any]) -> str:
-    return component.get(NAME) or component["_target_"].rpartition(".")[2]
+    return component.get(_NAME) or component["_target_"].rpartition(".")[2]
 
 
 def uses_hsic(loss: Loss) -> bool:

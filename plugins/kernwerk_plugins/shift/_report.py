@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
+from kernwerk import Result
 from kernwerk.report import Bars, Block, HeatMap, Intervals, Note, Table, format_number
 from kernwerk.utils import list_some
 from kernwerk_plugins.shift._diagnosis import (
@@ -32,8 +31,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-# The relative gain over a constant predictor that a model needs, and the scaled HSIC from
-# which a dependence is mentioned without being significant.
+# The relative gain over a constant predictor that a model needs, and the scaled HSIC from which a
+# dependence is mentioned without being significant.
 _MIN_SKILL, _STRONG_DEPENDENCE = 0.03, 0.2
 _POOR_COVERAGE = 0.75
 _NAMED_MEMBERS = 3
@@ -65,26 +64,34 @@ class Topic(NamedTuple):
     details: Sequence[str] = ()
 
 
-def verdict_topics(found: Diagnosis, rows: int) -> list[Topic]:
-    """The conclusions, in at most six lines: the recommendation first, and what to do last."""
+def make_report(found: Diagnosis, fits: int, protocol: list[str]) -> Result:
+    """The verdict has at most six lines: the recommendation first, and what to do last."""
     every = [
-        _describe_choice(found, rows),
-        describe_hsic(found.findings, found.groups),
-        describe_rise(found),
+        _describe_choice(found),
+        describe_hsic(found.findings),
+        _describe_rise(found),
         _describe_coverage(found),
-        describe_new_rows(found),
-        advise(found),
+        _describe_new_rows(found),
+        _advise(found),
     ]
-    return [topic for topic in every if topic]
+    topics = [topic for topic in every if topic]
+    details = [Note(" ".join([topic.line, *topic.details])) for topic in topics if topic.details]
+    return Result(
+        title=f"Will a model of {', '.join(found.rows.target_columns)} hold up?",
+        metrics=found.metrics() | {"compare/fits": fits},
+        summary=_summary_table(found.findings, found.unit),
+        blocks=[*details, *_report_blocks(found), *(Note(note, has_rows=True) for note in protocol)],
+        notes=[topic.line for topic in topics],
+    )
 
 
-def _describe_choice(found: Diagnosis, rows: int) -> Topic:
+def _describe_choice(found: Diagnosis) -> Topic:
     choice, control, worst = found.choice, found.findings[0], found.choice.worst
     error, constant = format_number(choice.error), format_number(found.constant_error)
-    lowest = min(found.findings, key=lambda each: each.error)
+    lowest, rows = min(found.findings, key=lambda each: each.error), len(found.rows.frame)
     if choice.error >= (1 - _MIN_SKILL) * found.constant_error:
         merit = f"Do not rely on it: its error is {error}, and a constant's {constant}."
-    elif paired_interval(choice.errors, found.constant_errors[None], found.groups).sign >= 0:
+    elif paired_interval(choice.errors, found.constant_errors[None], choice.row_groups).sign >= 0:
         merit = f"Its held-out error is {error}, but its lead over a constant ({constant}) may be chance."
     elif choice is control:
         merit = f"Its held-out error is {error}, and a constant's {constant}."
@@ -97,7 +104,7 @@ def _describe_choice(found: Diagnosis, rows: int) -> Topic:
     )
     if len(choice.groups) > 1:
         stored += (
-            f" Its worst {found.unit} is {format_number(worst['error'])}, in {group_name(worst['group'])}."
+            f" Its worst {found.unit} is {format_number(worst['error'])}, in {_group_name(worst['group'])}."
         )
     details = [stored, f"Ignoring the features altogether gives {constant}."]
     if choice is not control and not choice.outcome.method.uses_hsic:  # That comes with the verdict on HSIC.
@@ -111,7 +118,22 @@ def _describe_choice(found: Diagnosis, rows: int) -> Topic:
     return Topic(f"Recommended: {name}. {merit}", details)
 
 
-def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> Topic | None:
+def _describe_dependence(dependence: pd.DataFrame, choice: Finding) -> list[str]:
+    own = dependence[dependence["method"] == choice.name].sort_values("dependence", ascending=False)
+    is_sure = own["q_value"] <= 1 - LEVEL
+    sure = list_some(own["feature"][is_sure])
+    strong = list_some(own["feature"][~is_sure & (own["dependence"] > _STRONG_DEPENDENCE)])
+    sentences = []
+    if sure:
+        sentences.append(f"The residuals still depend on {sure}, so a shift there can move its error.")
+    if strong:
+        sentences.append(f"The residuals seem to depend on {strong}, but the data is too little to be sure.")
+    if len(own) and not sentences:
+        sentences.append("The residuals show no clear dependence on any feature.")
+    return sentences
+
+
+def describe_hsic(findings: Sequence[Finding]) -> Topic | None:
     control, tried = findings[0], [found for found in findings if found.outcome.method.uses_hsic]
     if not tried:
         return None
@@ -127,7 +149,7 @@ def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> Topic | No
         squared = next((found for found in findings[1:] if found.name == "mse"), None)
         lowest = min((found for found in tried if has_gain(found, control)), key=lambda found: found.error)
         line = f"HSIC helped: {gain(best)} than {control.name}"
-        if squared and paired_interval(best.errors, squared.errors, groups).sign >= 0:
+        if squared and paired_interval(best.errors, squared.errors, best.row_groups).sign >= 0:
             line += ", but not clearly less than plain mse."
         else:
             line += "." if lowest is best else f", and less surely, {gain(lowest)}."
@@ -150,41 +172,6 @@ def describe_hsic(findings: Sequence[Finding], groups: np.ndarray) -> Topic | No
     return Topic(line, details)
 
 
-def _describe_coverage(found: Diagnosis) -> Topic | None:
-    table = found.coverage.dropna()
-    if not len(table):
-        return None
-    kind = f"{COVERAGE_LEVEL:.0%} {'prediction sets' if found.classification else 'intervals'}"
-    coverage, worst = table["coverage"].mean(), table.loc[table["coverage"].idxmin()]
-    if len(found.choice.groups) == 1:
-        line = f"Its {kind} covered {coverage:.0%} of the test file"
-        details = ["That was without the test file, on which the stored ones are calibrated too."]
-    else:
-        line = f"Its {kind} covered {coverage:.0%} in held-out groups"
-        details = [f"The least was {worst['coverage']:.0%}, in {group_name(worst['group'])}."]
-    line += ": do not trust them without labelled rows." if coverage < _POOR_COVERAGE else "."
-    details += [
-        "That is no guarantee for any one site, or for a larger shift than these.",
-        f"Calibrated on random rows, they covered {table['random_coverage'].mean():.0%}.",
-    ]
-    return Topic(line, details)
-
-
-def _describe_dependence(dependence: pd.DataFrame, choice: Finding) -> list[str]:
-    own = dependence[dependence["method"] == choice.name].sort_values("dependence", ascending=False)
-    is_sure = own["q_value"] <= 1 - LEVEL
-    sure = list_some(own["feature"][is_sure])
-    strong = list_some(own["feature"][~is_sure & (own["dependence"] > _STRONG_DEPENDENCE)])
-    sentences = []
-    if sure:
-        sentences.append(f"The residuals still depend on {sure}, so a shift there can move its error.")
-    if strong:
-        sentences.append(f"The residuals seem to depend on {strong}, but the data is too little to be sure.")
-    if len(own) and not sentences:
-        sentences.append("The residuals show no clear dependence on any feature.")
-    return sentences
-
-
 def _describe_difference(found: Finding, control: Finding) -> str:
     value, low, high = found.difference
     if control.error == 0:
@@ -201,9 +188,9 @@ def _describe_difference(found: Finding, control: Finding) -> str:
     )
 
 
-def describe_rise(found: Diagnosis) -> Topic:
+def _describe_rise(found: Diagnosis) -> Topic:
     choice, promised = found.choice, format_number(found.choice.random_error)
-    if len(found.groups) < _MIN_ROWS:
+    if len(choice.row_groups) < _MIN_ROWS:
         return Topic("The held-out rows are too few to say whether the shift matters.")
     if not _shift_matters(found):
         line = f"These shifts cost it little: random cross-validation gives {promised}."
@@ -213,7 +200,7 @@ def describe_rise(found: Diagnosis) -> Topic:
         return Topic(
             f"Random cross-validation gives {promised}, but no cause of the rise stands out from chance."
         )
-    causes, group = worst["cause"].split(", "), group_name(worst["group"])
+    causes, group = worst["cause"].split(", "), _group_name(worst["group"])
     parts = (f"{_share(worst, kind):.0%} is {_CAUSES[kind]}" for kind in causes)
     details = [
         f"Of the rise in {group}, {', and '.join(parts)}."
@@ -224,72 +211,16 @@ def describe_rise(found: Diagnosis) -> Topic:
         is_biased = (
             "offset" in causes if worst["separable"] else own["bias"] ** 2 > _NOTABLE_BIAS * own["error"]
         )
-        if found.has_one_target and is_biased:
+        if is_biased and not found.rows.classification and len(found.rows.outputs) == 1:
             side = "low" if own["bias"] > 0 else "high"
             details.append(f"Predictions there are {_number(abs(own['bias']))} too {side} on average.")
     line = f"The shift matters (random CV gives {promised}). The cause in {group}: {_CAUSES[causes[0]]}."
     return Topic(line, [*details, _describe_movement(found.movement, worst["group"])])
 
 
-def describe_new_rows(found: Diagnosis) -> Topic | None:
-    new = found.new_rows
-    if new is None:
-        return None
-    weighted = [each for each in found.findings if each.outcome.method.is_weighted]
-    useful = [
-        str(f.outcome.method.unweighted_name)
-        for f in weighted
-        if weights_help(f, found.findings, found.groups)
-    ]
-    if useful:
-        advice = f"On held-out groups such weights helped {' and '.join(useful)}"
-        advice += (
-            "." if found.choice.outcome.method.is_weighted else f", but {found.choice.name} does without."
-        )
-    elif weighted:
-        advice = "They are not recommended: they did not help on held-out groups, "
-        advice += "though those may have moved less."
-    else:
-        advice = "They are not recommended: no method here can take them."
-    details = [
-        "So all errors are those of held-out training rows.",
-        _describe_movement(found.movement, UNLABELLED),
-        f"The importance weights in weights.csv leave an effective {new.effective_rows:,.0f} of the "
-        f"{len(new.weights):,} training rows.",
-        advice,
-    ]
-    outside = f"Of the test file's {new.count:,} rows, {new.outside:,} lie outside the training range."
-    return Topic(f"{outside} It has no targets to test on.", details)
-
-
-def advise(found: Diagnosis) -> Topic:
-    """The remedy for the main cause of a rise, or else whatever gains most."""
-    changes, worst = changes_by_count(found.labelling), _largest_clear_rise(found)
-    gains = ", ".join(f"{change:+.0%} with {count}" for count, change in changes.items())
-    details = [f"In the held-out groups, labelled rows changed the error by {gains}."] if changes else []
-    useful = [count for count, change in changes.items() if change < -_NOTABLE_GAIN]
-    cause = "" if worst is None else worst["cause"].split(", ")[0]
-    if cause in _REMEDIES:
-        advice = _REMEDIES[cause]
-    elif useful:
-        count = min(useful, key=lambda each: abs(each - _USUAL_LABELS))
-        advice = f"label {count} random new rows for predict's data.labelled=FILE, which cut the error by "
-        advice += f"{-changes[count]:.0%}."
-    else:
-        advice = "predict with `kernwerk predict run=FOLDER data.path=FILE interval=0.9`."
-    return Topic(f"What to do: {advice}", details)
-
-
-def group_name(label: str) -> str:
-    """For a sentence, in which a bare number would pass for a count."""
-    if label == "test file":
-        return "the test file"
-    return label if label.startswith("the ") else f"group {label}"
-
-
 def _shift_matters(found: Diagnosis) -> bool:
     least = max(NOTABLE_RISE * found.choice.random_error, _ROUNDING * found.constant_error, _ROUNDING**2)
-    return found.choice.error > least and len(found.groups) >= _MIN_ROWS
+    return found.choice.error > least and len(found.choice.row_groups) >= _MIN_ROWS
 
 
 def _largest_clear_rise(found: Diagnosis) -> pd.Series | None:
@@ -321,11 +252,83 @@ def _describe_move(row: pd.Series) -> str:
     return f"{name} {verb} by {_number(abs(after - before))}, to {_number(after)}"
 
 
+def _describe_coverage(found: Diagnosis) -> Topic | None:
+    table = found.coverage.dropna()
+    if not len(table):
+        return None
+    kind = f"{COVERAGE_LEVEL:.0%} {'prediction sets' if found.rows.classification else 'intervals'}"
+    coverage, worst = table["coverage"].mean(), table.loc[table["coverage"].idxmin()]
+    if len(found.choice.groups) == 1:
+        line = f"Its {kind} covered {coverage:.0%} of the test file"
+        details = ["That was without the test file, on which the stored ones are calibrated too."]
+    else:
+        line = f"Its {kind} covered {coverage:.0%} in held-out groups"
+        details = [f"The least was {worst['coverage']:.0%}, in {_group_name(worst['group'])}."]
+    line += ": do not trust them without labelled rows." if coverage < _POOR_COVERAGE else "."
+    details += [
+        "That is no guarantee for any one site, or for a larger shift than these.",
+        f"Calibrated on random rows, they covered {table['random_coverage'].mean():.0%}.",
+    ]
+    return Topic(line, details)
+
+
+def _describe_new_rows(found: Diagnosis) -> Topic | None:
+    new = found.new_rows
+    if new is None:
+        return None
+    weighted = [each for each in found.findings if each.outcome.method.is_weighted]
+    useful = [str(f.outcome.method.unweighted_name) for f in weighted if weights_help(f, found.findings)]
+    if useful:
+        advice = f"On held-out groups such weights helped {' and '.join(useful)}"
+        advice += (
+            "." if found.choice.outcome.method.is_weighted else f", but {found.choice.name} does without."
+        )
+    elif weighted:
+        advice = "They are not recommended: they did not help on held-out groups, "
+        advice += "though those may have moved less."
+    else:
+        advice = "They are not recommended: no method here can take them."
+    details = [
+        "So all errors are those of held-out training rows.",
+        _describe_movement(found.movement, UNLABELLED),
+        f"The importance weights in weights.csv leave an effective {new.effective_rows:,.0f} of the "
+        f"{len(new.weights):,} training rows.",
+        advice,
+    ]
+    outside = f"Of the test file's {new.count:,} rows, {new.outside:,} lie outside the training range."
+    return Topic(f"{outside} It has no targets to test on.", details)
+
+
+def _advise(found: Diagnosis) -> Topic:
+    """The remedy for the main cause of a rise, or else whatever gains most."""
+    changes, worst = changes_by_count(found.labelling), _largest_clear_rise(found)
+    gains = ", ".join(f"{change:+.0%} with {count}" for count, change in changes.items())
+    details = [f"In the held-out groups, labelled rows changed the error by {gains}."] if changes else []
+    useful = [count for count, change in changes.items() if change < -_NOTABLE_GAIN]
+    cause = "" if worst is None else worst["cause"].split(", ")[0]
+    if cause in _REMEDIES:
+        advice = _REMEDIES[cause]
+    elif useful:
+        count = min(useful, key=lambda each: abs(each - _USUAL_LABELS))
+        advice = f"label {count} random new rows for predict's data.labelled=FILE, which cut the error by "
+        advice += f"{-changes[count]:.0%}."
+    else:
+        advice = "predict with `kernwerk predict run=FOLDER data.path=FILE interval=0.9`."
+    return Topic(f"What to do: {advice}", details)
+
+
+def _group_name(label: str) -> str:
+    """For a sentence, in which a bare number would pass for a count."""
+    if label == "test file":
+        return "the test file"
+    return label if label.startswith("the ") else f"group {label}"
+
+
 def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def summary_table(findings: Sequence[Finding], unit: str) -> Table:
+def _summary_table(findings: Sequence[Finding], unit: str) -> Table:
     columns = ["method", unit, "seed spread", "worst group", "its error", "against control", "random CV"]
     rows: list[list[str | float | None]] = [
         [
@@ -356,7 +359,7 @@ def _in_percent(found: Finding, control: Finding) -> str:
     return "{:+.1%} ({:+.1%} to {:+.1%})".format(*(value / control.error for value in found.difference))
 
 
-def report_blocks(diagnosis: Diagnosis) -> list[Block]:
+def _report_blocks(diagnosis: Diagnosis) -> list[Block]:
     findings, choice, unit = diagnosis.findings, diagnosis.choice, diagnosis.unit
     table, dependence = diagnosis.comparison, diagnosis.dependence
     control, others = findings[0], findings[1:]
@@ -391,14 +394,14 @@ def report_blocks(diagnosis: Diagnosis) -> list[Block]:
 
 def _diagnosis_tables(found: Diagnosis) -> list[Block]:
     moved = found.movement[found.movement["q_value"] <= 1 - LEVEL].groupby("group").head(_MOVED_PER_GROUP)
-    kind = "sets" if found.classification else "intervals"
+    kind = "sets" if found.rows.classification else "intervals"
     tables = {
         "coverage": (
             f"{COVERAGE_LEVEL:.0%} {kind} from held-out groups, and from random rows",
             found.coverage,
         ),
         "rise": (
-            f"Why the {'Brier score' if found.classification else 'error'} rose",
+            f"Why the {'Brier score' if found.rows.classification else 'error'} rose",
             _clear_parts(found.rise),
         ),
         "movement": ("The columns that moved most", moved.sort_values("group", kind="stable")),

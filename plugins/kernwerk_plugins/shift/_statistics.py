@@ -35,6 +35,11 @@ def mean_over_groups(values: np.ndarray, groups: np.ndarray) -> float:
     return float(values @ group_weights(groups))
 
 
+def group_weights(groups: np.ndarray) -> np.ndarray:
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    return 1 / (len(sizes) * sizes[group])
+
+
 def random_effects_mean(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """(columns,): what to expect of (rows, columns) values in a new group. They may hold NaN.
 
@@ -100,6 +105,33 @@ def jackknife_margins(
     return [_half_width(own, level) for own in zip(*parts, strict=True)]
 
 
+def two_sample_test(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> tuple[float, float]:
+    """The maximum mean discrepancy of two samples' kernel features, and a p-value for autocorrelated rows.
+
+    Each sample is a list of (rows, features) stretches in time order. The variance of its mean comes from
+    the means of blocks within each stretch. The squared discrepancy over that is taken as F with one degree
+    of freedom, which has the heaviest tail that it can have (Székely and Bakirov 2003).
+    """
+    from scipy.stats import f
+
+    means, parts, pooled = [], [], np.concatenate([*first, *second])
+    per_row = pooled.var(0).sum()
+    if per_row < 1e-20:
+        return 0.0, 1.0
+    for sample in (first, second):
+        total = sum(map(len, sample))
+        means.append(sum(each.sum(0) for each in sample) / total)
+        for each in (each - each.mean(0) for each in sample):
+            count = min(_block_count(each, len(each)), len(each))
+            sums = np.stack([block.sum(0) for block in np.array_split(each, count)]) / total
+            by_blocks = np.square(sums).sum() * count / max(count - 1, 1)
+            # A few rows can agree by chance, so the variance is at least that of independent ones.
+            independent = per_row * len(each) / total**2
+            parts.append((by_blocks, count - 1) if by_blocks > independent else (independent, len(pooled)))
+    squared, variance = float(np.square(means[0] - means[1]).sum()), sum(part for part, _ in parts)
+    return max(squared - variance, 0) ** 0.5, float(f.sf(squared / variance, 1, _welch_degrees(parts)))
+
+
 def _centre_by_group(values: np.ndarray, group: np.ndarray) -> np.ndarray:
     return values - (np.bincount(group, values) / np.bincount(group))[group]
 
@@ -130,36 +162,12 @@ def _half_width(parts: Sequence[tuple[float, int]], level: float) -> float:
     variance = sum(part for part, _ in parts)
     if variance == 0:
         return 0.0
-    welch_df = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts if part)
-    return float(t.ppf((1 + level) / 2, welch_df) * np.sqrt(variance))
+    return float(t.ppf((1 + level) / 2, _welch_degrees(parts)) * np.sqrt(variance))
 
 
-def two_sample_test(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> tuple[float, float]:
-    """The maximum mean discrepancy of two samples' kernel features, and a p-value for autocorrelated rows.
-
-    Each sample is a list of (rows, features) stretches in time order. The variance of its mean comes from
-    the means of blocks within each stretch. The squared discrepancy over that is taken as F with one degree
-    of freedom, which has the heaviest tail that it can have (Székely and Bakirov 2003).
-    """
-    from scipy.stats import f
-
-    means, parts, pooled = [], [], np.concatenate([*first, *second])
-    per_row = pooled.var(0).sum()
-    if per_row < 1e-20:
-        return 0.0, 1.0
-    for sample in (first, second):
-        total = sum(map(len, sample))
-        means.append(sum(each.sum(0) for each in sample) / total)
-        for each in (each - each.mean(0) for each in sample):
-            count = min(_block_count(each, len(each)), len(each))
-            sums = np.stack([block.sum(0) for block in np.array_split(each, count)]) / total
-            by_blocks = np.square(sums).sum() * count / max(count - 1, 1)
-            # A few rows can agree by chance, so the variance is at least that of independent ones.
-            independent = per_row * len(each) / total**2
-            parts.append((by_blocks, count - 1) if by_blocks > independent else (independent, len(pooled)))
-    squared, variance = float(np.square(means[0] - means[1]).sum()), sum(part for part, _ in parts)
-    welch_df = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
-    return max(squared - variance, 0) ** 0.5, float(f.sf(squared / variance, 1, welch_df))
+def _welch_degrees(parts: Sequence[tuple[float, int]]) -> float:
+    variance = sum(part for part, _ in parts)
+    return 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts if part)
 
 
 def dependence(feature: np.ndarray, residuals: np.ndarray) -> tuple[float, float]:
@@ -173,8 +181,3 @@ def dependence(feature: np.ndarray, residuals: np.ndarray) -> tuple[float, float
     test = hsic_test(x, y, RBF(), RBF(), time_series=True)
     own = (hsic(x, x) * hsic(y, y)).sqrt().item()
     return (max(test.statistic, 0) / own if own > 0 else 0.0), test.p_value
-
-
-def group_weights(groups: np.ndarray) -> np.ndarray:
-    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    return 1 / (len(sizes) * sizes[group])

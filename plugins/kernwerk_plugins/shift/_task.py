@@ -23,12 +23,11 @@ from kernwerk import (
     clip_mistyped,
     write_csv,
 )
-from kernwerk.report import Note
 from kernwerk.utils import warn
 from kernwerk_plugins.datasets import Table, TableRows
 from kernwerk_plugins.shift._diagnosis import TABLES, Diagnosis, Evidence, calibrate, diagnose
 from kernwerk_plugins.shift._evaluation import Evaluator, MethodOutcome, stack_outcomes
-from kernwerk_plugins.shift._findings import held_out_rows, recommend, summarise_outcomes
+from kernwerk_plugins.shift._findings import recommend, summarise_outcomes
 from kernwerk_plugins.shift._fits import STORED_FITS, FitPool, began_before_format_4
 from kernwerk_plugins.shift._plan import (
     TUNING_BUDGET,
@@ -41,7 +40,7 @@ from kernwerk_plugins.shift._plan import (
     uses_hsic,
     with_weights,
 )
-from kernwerk_plugins.shift._report import report_blocks, summary_table, verdict_topics
+from kernwerk_plugins.shift._report import make_report
 from kernwerk_plugins.shift._weighting import group_by_similarity, importance_weights
 
 Baseline = Literal["ridge", "anchor", "boosting", "kernel"]
@@ -92,10 +91,9 @@ class Compare(Task):
     @classmethod
     def place(cls, trainer: dict[str, Any]) -> dict[str, Any]:
         """Small fits gain nothing from a GPU, and with one, `devices=all` would be a single process."""
-        is_open = trainer.get("accelerator", "auto") == "auto" and not isinstance(
-            trainer.get("devices"), list
-        )
-        return trainer | {"accelerator": "cpu"} if is_open else trainer
+        if trainer.get("accelerator", "auto") != "auto" or isinstance(trainer.get("devices"), list):
+            return trainer
+        return trainer | {"accelerator": "cpu"}
 
     def run(self, run: Run) -> Result:
         # 1. Read the table, and cut it into folds. The pool makes each fit once, on one of the ranks.
@@ -112,8 +110,7 @@ class Compare(Task):
 
         # 3. Compare the methods' errors. Rank 0 chooses for all, since ranks may round differently.
         findings = summarise_outcomes(outcomes, rows, plan)
-        best = recommend(findings, plan.groups[held_out_rows(rows, plan)])
-        choice = findings[run.ranks.first(findings.index(best))]
+        choice = findings[run.ranks.first(findings.index(recommend(findings)))]
 
         # 4. Refit the recommended method on all rows.
         weights = None if rows.unlabelled is None else importance_weights(rows)
@@ -128,10 +125,10 @@ class Compare(Task):
         # 6. Store the model and the tables, and report.
         if run.ranks.index == 0:
             calibrate(predictor, evidence)
-            _store(predictor, diagnosis, rows, run)
+            _store(predictor, diagnosis, run)
             pool.delete_stored()
         protocol = [self._describe_protocol(plan, run), *rows.notes, *rows.describe(predictor.encoding)]
-        return _make_result(diagnosis, rows, pool.fits, protocol)
+        return make_report(diagnosis, pool.fits, protocol)
 
     def _prepare(self, table: Table, run: Run, is_format_3: bool = False) -> _Prepared:
         rows = self._read_rows(table)
@@ -226,24 +223,12 @@ def _refit(pool: FitPool, outcome: MethodOutcome, weights: np.ndarray | None) ->
     return members[0] if len(members) == 1 else Predictor.stack(members, [part[2] for part in parts])
 
 
-def _store(predictor: Predictor, found: Diagnosis, rows: TableRows, run: Run) -> None:
+def _store(predictor: Predictor, found: Diagnosis, run: Run) -> None:
     import pandas as pd
 
     for name in TABLES:
         write_csv(getattr(found, name), run.folder / f"{name}.csv")
     if found.new_rows is not None:
-        weights = pd.DataFrame({"data_row": rows.frame.index + 1, "weight": found.new_rows.weights})
+        weights = pd.DataFrame({"data_row": found.rows.frame.index + 1, "weight": found.new_rows.weights})
         write_csv(weights, run.folder / "weights.csv")
     predictor.save(run.folder, overwrite=True)
-
-
-def _make_result(diagnosis: Diagnosis, rows: TableRows, fits: int, protocol: list[str]) -> Result:
-    topics = verdict_topics(diagnosis, len(rows.frame))
-    details = [Note(" ".join([topic.line, *topic.details])) for topic in topics if topic.details]
-    return Result(
-        title=f"Will a model of {', '.join(rows.target_columns)} hold up?",
-        metrics=diagnosis.metrics() | {"compare/fits": fits},
-        summary=summary_table(diagnosis.findings, diagnosis.unit),
-        blocks=[*details, *report_blocks(diagnosis), *(Note(note, has_rows=True) for note in protocol)],
-        notes=[topic.line for topic in topics],
-    )

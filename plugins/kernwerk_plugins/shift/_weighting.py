@@ -87,6 +87,10 @@ def _inputs(rows: Any, new_rows: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return encoding.apply(rows), encoding.apply(new_rows)
 
 
+def importance_weights(rows: TableRows) -> np.ndarray:
+    return kernel_mean_matching(*_encode_samples(rows))
+
+
 def effective_rows(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / (weights @ weights))
 
@@ -110,8 +114,19 @@ def group_by_similarity(rows: TableRows) -> TableRows:
     return replace(rows, groups=torch.from_numpy(ranks * len(_THIRDS) // len(ranks)), group_labels=_THIRDS)
 
 
-def importance_weights(rows: TableRows) -> np.ndarray:
-    return kernel_mean_matching(*_encode_samples(rows))
+def domain_probabilities(
+    old: Tensor, new: Tensor, old_weights: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """A domain classifier's probability that each sample's rows are new, were the samples of one size."""
+    from sklearn.linear_model import LogisticRegression
+
+    both, is_new = torch.cat([old, new]), np.arange(len(old) + len(new)) >= len(old)
+    x = torch.cat([_standardise(both), kernel_features(both, _CLASSIFIER_RANK)], 1).numpy()
+    weights = None if old_weights is None else np.r_[old_weights, np.ones(len(new))]
+    with warnings.catch_warnings(action="ignore"):  # A rough fit serves.
+        model = LogisticRegression(class_weight="balanced", max_iter=200).fit(x, is_new, weights)
+    probabilities = model.predict_proba(x)[:, 1]
+    return probabilities[~is_new], probabilities[is_new]
 
 
 def _encode_samples(rows: TableRows) -> tuple[Tensor, Tensor]:
@@ -119,11 +134,6 @@ def _encode_samples(rows: TableRows) -> tuple[Tensor, Tensor]:
     encoding = Encoding.of(rows.frame, rows.categorical, rows.missing)
     old, new = (encoding.apply(each, warn=False) for each in (rows.frame, rows.unlabelled))
     return drop_elapsed_time(old, encoding), drop_elapsed_time(new, encoding)
-
-
-def _standardise(x: Tensor) -> Tensor:
-    """Standardise, and compress long tails, so that no rare category or outlier sets the distances."""
-    return Scaler.of(x).apply(x, torch.float64).asinh()
 
 
 def drop_elapsed_time(inputs: Tensor, encoding: Encoding) -> Tensor:
@@ -141,16 +151,6 @@ def kernel_features(x: Tensor, rank: int) -> Tensor:
     return NystromFeatures.by_pivoting(kernel, candidates, rank, "rbf", 1e-3)(x)
 
 
-def domain_probabilities(
-    old: Tensor, new: Tensor, old_weights: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """A domain classifier's probability that each sample's rows are new, were the samples of one size."""
-    from sklearn.linear_model import LogisticRegression
-
-    both, is_new = torch.cat([old, new]), np.arange(len(old) + len(new)) >= len(old)
-    x = torch.cat([_standardise(both), kernel_features(both, _CLASSIFIER_RANK)], 1).numpy()
-    weights = None if old_weights is None else np.r_[old_weights, np.ones(len(new))]
-    with warnings.catch_warnings(action="ignore"):  # A rough fit serves.
-        model = LogisticRegression(class_weight="balanced", max_iter=200).fit(x, is_new, weights)
-    probabilities = model.predict_proba(x)[:, 1]
-    return probabilities[~is_new], probabilities[is_new]
+def _standardise(x: Tensor) -> Tensor:
+    """Standardise, and compress long tails, so that no rare category or outlier sets the distances."""
+    return Scaler.of(x).apply(x, torch.float64).asinh()

@@ -42,12 +42,12 @@ def cleaned_of(data, groups=None):
 def design_of(data, lags=1, groups=None):
     cleaned = cleaned_of(data, groups)
     allowed, kernels = np.ones((len(cleaned.panel.nodes),) * 2, bool), [Linear(), RBF(median_factor=2.0)]
-    return make_series(cleaned, kernels, allowed, torch.device("cpu"), Ranks()).design(lags)
+    return make_series(cleaned, allowed, kernels, True, torch.device("cpu"), Ranks()).design(lags)
 
 
 def p_values(data):
     """(causes, effects)"""
-    return edge_tests(Regression(design_of(data), True)).p_values.numpy()
+    return edge_tests(Regression(design_of(data))).p_values.numpy()
 
 
 @given(period=st.floats(2.5, 150), amplitude=st.sampled_from([2, 30]), seed=st.integers(0, 9))

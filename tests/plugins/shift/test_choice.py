@@ -25,17 +25,18 @@ from kernwerk_plugins.shift._statistics import Interval
 )
 def test_the_verdict(interval, by_group, opening, choice):
     plain = MethodOutcome(Method("mse", "", "", {}, "control"), None, None, [], "")
-    control = Finding(plain, None, 1.0, None, Interval(0, 0, 0), 1.0, pd.DataFrame({"difference": by_group}))
+    groups = pd.DataFrame({"difference": by_group})
+    control = Finding(plain, None, None, 1.0, None, Interval(0, 0, 0), 1.0, groups)
     other = replace(plain, method=Method("hsic", "", "", {}, "loss", uses_hsic=True))
     findings = [
         control,
         replace(control, outcome=other, error=1 + interval[0], difference=Interval(*interval)),
     ]
-    assert describe_hsic(findings, None).line.startswith(opening)
-    assert recommend(findings, None).name == choice
+    assert describe_hsic(findings).line.startswith(opening)
+    assert recommend(findings).name == choice
     findings[1] = replace(findings[1], outcome=replace(other, fallbacks=1.0))
-    assert describe_hsic(findings, None).line.startswith("HSIC did not help: its fits mostly ended")
-    assert recommend(findings, None).name == "mse"
+    assert describe_hsic(findings).line.startswith("HSIC did not help: its fits mostly ended")
+    assert recommend(findings).name == "mse"
 
 
 @pytest.mark.parametrize(
@@ -57,8 +58,8 @@ def test_the_choice_follows_the_table(control, ridge, stack, members, choice):
         method = Method(name, "", "", {}, "baseline", is_centred=True)
         outcome = MethodOutcome(method, None, None, [], "", members=members)
         groups = pd.DataFrame({"error": np.broadcast_to(error, 3)})
-        return Finding(outcome, None, np.mean(error), None, Interval(0, 0, 0), 0, groups)
+        return Finding(outcome, None, None, np.mean(error), None, Interval(0, 0, 0), 0, groups)
 
     findings = [finding("mse", control), finding("ridge", ridge)]
     findings.append(finding("stack", stack, [(each.outcome, np.ones(1)) for each in findings[-members:]]))
-    assert recommend(findings, None).name == choice
+    assert recommend(findings).name == choice
