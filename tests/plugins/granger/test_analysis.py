@@ -213,7 +213,7 @@ FRAME = as_frame(chain(0, trials=2))
         (FRAME.assign(x1=FRAME["x1"][::2]), {"trial": "who"}, "such as 'x1'"),
         (noise(), {"groups": {"A": None, "B": 1}}, "is empty"),
         (noise(columns=1), {}, "at least two nodes"),
-        (noise(20, 30_000), {}, "need about .* GB"),
+        (noise(24, 10_000), {"lags": 3}, "need about .* GB"),
         (noise(8), {}, "longer series"),
         (noise(), {"lags": 300}, "longer series"),
         (np.ones((50, 2)), {}, "No column varies"),

@@ -154,7 +154,7 @@ def test_a_loss_that_the_solver_cannot_fit_is_left_out_and_a_tiny_test_file_is_n
         ("data.group=site losses=[hsci]", "Did you mean 'hsic'"),
         ("data.group=site baselines=[rigde]", "ridge"),
         ("data.group=site model=cnn", "needs images"),
-        ("data.group=site solver=least_squares loss=mae", "solver=gradient"),
+        ("data.group=site solver=least_squares loss=mae", "it minimises the squared error only"),
         ("data.group=site loss=hsic", "loss is the control"),
         ("data.group=site seeds=0", "seeds is 0"),
         ("data.group=site max_folds=1", "max_folds is 1"),
