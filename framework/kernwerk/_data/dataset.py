@@ -4,7 +4,7 @@ import logging
 import pickle
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -102,6 +102,11 @@ class Data:
         """Those that exist, by name."""
         names = "train", "validation", "source", "target"
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    @property
+    def _time_columns(self) -> Sequence[int]:
+        """The inputs that come from dates."""
+        return self.encoding.times if self.encoding else ()
 
 
 class Dataset(ABC):

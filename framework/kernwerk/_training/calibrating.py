@@ -10,7 +10,7 @@ from torch import Tensor
 from kernwerk._data.lazy import LazySplit
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._interfaces.data import Split
-from kernwerk._interfaces.solver import Solver, check_held_out_residuals
+from kernwerk._interfaces.solver import Solver
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.intervals import (
     IntervalCalibration,
@@ -20,9 +20,8 @@ from kernwerk._prediction.intervals import (
     subsample,
 )
 from kernwerk._prediction.pipeline import Pipeline
-from kernwerk._prediction.predictor import Predictor, pipeline_of
 from kernwerk._training.preparation import PreparedData
-from kernwerk._training.refitting import HeldOutScores
+from kernwerk._training.refitting import HeldOutScores, solver_residuals
 
 # With this many samples a parameter, a classifier hardly overfits its training set. Heuristic.
 _SAMPLES_PER_PARAMETER = 20
@@ -33,80 +32,76 @@ _MAX_LAZY_COLUMNS = 4096
 
 
 @dataclass(frozen=True)
-class _CalibrationRows:
-    """The rows to calibrate on."""
+class _Residuals:
+    """The rows on which a regression is calibrated."""
 
     #: "blocks", "solver", or the name of a split. The checkpoint stores it.
     source: str
-    #: In their own units, or class indices.
+    #: Both (n, outputs), in the targets' units.
     targets: Tensor
-    #: (n, outputs): a classifier's scores, or a regression's residuals in the targets' units.
-    values: Tensor
-    #: The rest is for a regression, as in `IntervalCalibration.of`. Inputs are standardised.
-    inputs: Tensor | None = None
-    groups: Tensor | None = None
-    training_inputs: Tensor | None = None
+    residuals: Tensor
+    #: The rest is as in `IntervalCalibration.of`. Inputs are standardised.
+    inputs: Tensor | None
+    groups: Tensor | None
+    training_inputs: Tensor | None
     training_groups: Tensor | None = None
 
 
-def calibrate(
-    predictor: Predictor,
-    data: PreparedData,
-    solver: Solver,
-    train: Split,
-    held_out: HeldOutScores | None,
-    ranks: Ranks,
+def calibrate_classifier(
+    pipeline: Pipeline, data: PreparedData, held_out: HeldOutScores | None, ranks: Ranks
 ) -> dict[str, Any]:
-    """The checkpoint's entries. `train` holds the standardised samples that the solver had in memory."""
-    pipeline = pipeline_of(predictor)
-    rows = _choose_calibration_rows(pipeline, data, solver, train, held_out, ranks)
-    if data.shape.classification:
-        is_trusted = rows.source != "train" or _cannot_overfit(pipeline, data)
-        return ranks.on_first(partial(_calibrate_classifier, rows, data, is_trusted))
-    return ranks.on_first(partial(_calibrate_regression, rows, data))
+    """The checkpoint's entries for probabilities and prediction sets."""
+    size = sum(tensor.numel() for tensor in pipeline.model.state_dict().values())
+    cannot_overfit = size * _SAMPLES_PER_PARAMETER <= len(data.splits["train"]) and data.dependence is None
+    if held_out is not None:
+        source, labels, scores = "blocks", held_out.rows.targets, held_out.scores
+    else:
+        names = ["train"] if cannot_overfit else ["validation", "source", "train"]
+        source = next(name for name in names if name in data.splits)
+        labels, scores = data.splits[source].targets, data.splits[source].map_inputs(pipeline.scores, ranks)
+    is_trusted = source != "train" or cannot_overfit
+    # A shift can change a label, and test samples must not affect the metrics measured on them.
+    # Nor do a few blocks show the classes' shares.
+    allow_shift = is_trusted and source != "source" and data.dependence is None
+
+    def calibrate() -> dict[str, Any]:
+        calibration = Calibration.of(scores, labels, allow_shift)
+        sets = calibrate_sets(calibration.logits(scores).softmax(1), labels.cpu())
+        return {
+            "calibration": vars(calibration) | {"rows": source, "trusted": is_trusted},
+            "intervals": intervals_entry(sets, source),
+        }
+
+    return ranks.on_first(calibrate)
 
 
-def _choose_calibration_rows(
+def calibrate_regression(
     pipeline: Pipeline,
     data: PreparedData,
     solver: Solver,
     train: Split,
     held_out: HeldOutScores | None,
     ranks: Ranks,
-) -> _CalibrationRows:
-    """In the order that docs/intervals.md gives. Test rows never calibrate a regression."""
-    if held_out is not None:
-        return _rows_of_blocks(held_out, data, train)
-    if data.shape.classification:
-        names = ["train"] if _cannot_overfit(pipeline, data) else ["validation", "source", "train"]
-        name = next(name for name in names if name in data.splits)
-        split = data.splits[name]
-        return _CalibrationRows(name, split.targets, split.map_inputs(pipeline.scores, ranks))
+) -> dict[str, Any]:
+    """The checkpoint's entry for intervals. `train` has the standardised samples that the solver held.
 
+    The rows are chosen in the order that docs/intervals.md gives, and are never test rows.
+    """
     validation_rows = fewest_known(data.splits["validation"].targets) if "validation" in data.splits else 0
     # With blocks, the solver's folds may be random ones, and then any validation rows are better.
     enough = 1 if data.dependence and not solver.has_own_folds else _ENOUGH_VALIDATION_ROWS
-    if validation_rows < enough:
-        found = ranks.on_first(partial(_check_residuals, solver, solver.held_out_residuals(), train))
-        if found is not None and fewest_known(found[1]) > validation_rows:
-            return _rows_of_solver(found[0], found[1] - pipeline.offset, data, solver, train)
-    return _rows_of_split("validation" if validation_rows else "train", pipeline, data, train, ranks)
+    found = solver_residuals(solver, train, ranks) if held_out is None and validation_rows < enough else None
+    if held_out is not None:
+        rows = _rows_of_blocks(held_out, data, train)
+    elif found is not None and fewest_known(found[1]) > validation_rows:
+        rows = _rows_of_solver(found[0], found[1] - pipeline.offset, data, solver, train)
+    else:
+        rows = _rows_of_split("validation" if validation_rows else "train", pipeline, data, train, ranks)
+    return ranks.on_first(partial(_fit_intervals, rows, data))
 
 
-def _calibrate_classifier(rows: _CalibrationRows, data: PreparedData, is_trusted: bool) -> dict[str, Any]:
-    # A shift can change a label, and test samples must not affect the metrics measured on them.
-    # Nor do a few blocks show the classes' shares.
-    allow_shift = is_trusted and rows.source != "source" and data.dependence is None
-    calibration = Calibration.of(rows.values, rows.targets, allow_shift)
-    sets = calibrate_sets(calibration.logits(rows.values).softmax(1), rows.targets.cpu())
-    return {
-        "calibration": vars(calibration) | {"rows": rows.source, "trusted": is_trusted},
-        "intervals": intervals_entry(sets, rows.source),
-    }
-
-
-def _calibrate_regression(rows: _CalibrationRows, data: PreparedData) -> dict[str, Any]:
-    residuals = rows.values
+def _fit_intervals(rows: _Residuals, data: PreparedData) -> dict[str, Any]:
+    residuals = rows.residuals
     if rows.source == "blocks":
         assert data.dependence is not None
         assert rows.groups is not None
@@ -116,37 +111,28 @@ def _calibrate_regression(rows: _CalibrationRows, data: PreparedData) -> dict[st
         rows.inputs,
         rows.training_inputs,
         rows.training_groups,
-        predictions=rows.targets - rows.values,
+        predictions=rows.targets - rows.residuals,
         training_targets=data.splits["train"].targets,
         held_out_groups=rows.groups,
     )
     return {"intervals": intervals_entry(intervals, rows.source)}
 
 
-def _rows_of_blocks(held_out: HeldOutScores, data: PreparedData, train: Split) -> _CalibrationRows:
+def _rows_of_blocks(held_out: HeldOutScores, data: PreparedData, train: Split) -> _Residuals:
     rows, scores = held_out
-    if data.shape.classification:
-        return _CalibrationRows("blocks", rows.targets, scores)
     targets = rows.targets.double()
     inputs = data.inputs.apply(rows.inputs, data.dtype) if _uses_distances(data) else None
     # A solver's folds may hold out only some of the training rows. Further fits add the validation rows.
     training = (train.inputs, train.blocks) if len(rows) < len(train) else (inputs, rows.blocks)
-    return _CalibrationRows("blocks", targets, targets - scores, inputs, rows.blocks, *training)
-
-
-def _check_residuals(solver: Solver, found: Any, train: Split) -> tuple[Tensor, Tensor] | None:
-    if found is None:
-        return None
-    check_held_out_residuals(solver, found, train)
-    return found[0].cpu(), found[1].cpu()
+    return _Residuals("blocks", targets, targets - scores, inputs, rows.blocks, *training)
 
 
 def _rows_of_solver(
     indices: Tensor, residuals: Tensor, data: PreparedData, solver: Solver, train: Split
-) -> _CalibrationRows:
+) -> _Residuals:
     """`residuals` are standardised, and belong to the training rows at `indices`."""
     training_groups = train.groups if solver.holds_out_groups else None
-    return _CalibrationRows(
+    return _Residuals(
         "solver",
         data.splits["train"].targets[indices].to("cpu", torch.float64),
         residuals * data.targets.scale,
@@ -159,8 +145,8 @@ def _rows_of_solver(
 
 def _rows_of_split(
     name: str, pipeline: Pipeline, data: PreparedData, train: Split, ranks: Ranks
-) -> _CalibrationRows:
-    """As many of a regression's rows as are of use, from one pass over them."""
+) -> _Residuals:
+    """As many rows as are of use, from one pass over them."""
     split, width, with_inputs = data.splits[name], data.shape.n_outputs, _uses_distances(data)
 
     def scores_and_inputs(inputs: Tensor) -> Tensor:
@@ -169,7 +155,7 @@ def _rows_of_split(
 
     indices, targets = subsample(split.targets)
     targets, both = targets.to("cpu", torch.float64), split[indices].map_inputs(scores_and_inputs, ranks)
-    return _CalibrationRows(
+    return _Residuals(
         name,
         targets,
         targets - both[:, :width].cpu(),
@@ -178,11 +164,6 @@ def _rows_of_split(
         # Of lazy training rows, `train` is another sample, in which only some rows would find themselves.
         None if name == "train" and _is_lazy(data) else train.inputs,
     )
-
-
-def _cannot_overfit(pipeline: Pipeline, data: PreparedData) -> bool:
-    size = sum(tensor.numel() for tensor in pipeline.model.state_dict().values())
-    return size * _SAMPLES_PER_PARAMETER <= len(data.splits["train"]) and data.dependence is None
 
 
 def _uses_distances(data: PreparedData) -> bool:

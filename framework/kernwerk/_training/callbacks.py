@@ -300,15 +300,12 @@ def _drop_unloadable_states(states: dict[str, Any]) -> None:
 class Resume(Callback):
     """Lightning restores weights, optimiser and callbacks. This adds the position and the random numbers."""
 
-    def __init__(self, checkpoint: dict[str, Any] | None) -> None:
+    def __init__(self, checkpoint: dict[str, Any]) -> None:
         self._checkpoint = checkpoint
 
     @contextmanager
-    def ckpt_path(self, module: SolverModule) -> Iterator[Path | None]:
+    def ckpt_path(self, module: SolverModule) -> Iterator[Path]:
         """A file for `Trainer.fit`, on this rank's own machine."""
-        if self._checkpoint is None:
-            yield None
-            return
         # trainer.max_time applies to each attempt, or a run that has used it up could never resume.
         callbacks = {name: state for name, state in self._checkpoint["callbacks"].items() if name != "Timer"}
         loops = {"fit_loop": _fit_loop(module, self._checkpoint["global_step"])}
@@ -318,8 +315,6 @@ class Resume(Callback):
             yield path
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        if self._checkpoint is None:
-            return
         state = self._checkpoint["training"]
         torch.set_rng_state(state["random"])
         if module.device.type == "cuda" and state["cuda_random"] is not None:
@@ -367,5 +362,5 @@ class Progress(Callback):
 
 def _status_text(history: list[dict[str, float]]) -> str:
     last = history[-1] if history else {}
-    shown = ("epoch", "validation_error" if "validation_error" in last else "objective")
+    shown = ("epoch", ERROR if ERROR in last else "objective")
     return ", ".join(f"{name.replace('_', ' ')} {last[name]:.4g}" for name in shown if name in last)

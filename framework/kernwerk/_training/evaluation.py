@@ -9,17 +9,20 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from kernwerk._data.dataset import Data
 from kernwerk._data.lazy import Samples
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._interfaces.solver import Problem
-from kernwerk._prediction.known import NEW
+from kernwerk._interfaces.task import Run
+from kernwerk._prediction.known import NEW, SURE
 from kernwerk._prediction.pipeline import EncodedRows
-from kernwerk._prediction.predictor import Predictor, predict_logits, scores_and_quantiles
+from kernwerk._prediction.predictor import Predictor, pipeline_of, predict_logits, scores_and_quantiles
 from kernwerk._registry.components import build
 from kernwerk._registry.metrics import Metrics, compute_metrics
-from kernwerk._training.preparation import PreparedData
+from kernwerk._training.preparation import PreparedData, latest_rows
+from kernwerk._training.refitting import Fitted
 from kernwerk.utils import permutation
 from kernwerk_conf import RIDGE
 
@@ -62,8 +65,56 @@ class Measured:
     baseline: "Measured | None" = None
 
 
-def evaluate(
-    predictor: Predictor, name: str, split: Samples, ranks: Ranks, named: Tensor | None = None
+@dataclass(frozen=True)
+class Baseline:
+    #: "ridge", "mean" or "majority".
+    name: str
+    description: str
+    #: For each test split, (n, outputs) scores in the targets' units.
+    scores: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    splits: dict[str, Evaluated]
+    #: For each of those, and for "folds" if the training rows were cross-validated.
+    measured: dict[str, Measured]
+    baseline: Baseline
+    user_metrics: list[str]
+
+
+def evaluate(fitted: Fitted, data: PreparedData, metrics: Metrics, run: Run) -> Evaluation:
+    """Predict each split, and measure the predictions beside a baseline's."""
+    splits = {
+        name: _predict(fitted.predictor, name, rows, run.ranks, _known_by_name(rows, data.given))
+        for name, rows in data.splits.items()
+    }
+    for name, fit_without in fitted.tests.items():  # Test rows that the stored model has trained on.
+        test = fit_without()
+        if test:
+            splits[name] = _predict(test.predictor, name, test.rows, run.ranks, test.named)
+
+    baseline = _fit_baseline(data, "source" in splits, run.seed)
+    measured = {
+        name: measure(split, splits["train"], data.shape, metrics, baseline.scores.get(name))
+        for name, split in splits.items()
+    }
+    if fitted.held_out:
+        rows, scores = fitted.held_out
+        folds = Evaluated(rows.targets, pipeline_of(fitted.predictor).scores_to_logits(scores), rows.blocks)
+        measured["folds"] = measure(folds, splits["train"], data.shape, metrics)
+    return Evaluation(splits, measured, baseline, [*metrics])
+
+
+def _known_by_name(split: Samples, data: Data) -> Tensor | None:
+    """The groups of a second file, where it names them. Those beyond the training groups are new."""
+    if data.group_names is None or split is not data.target or split.groups is None:
+        return None
+    return torch.where(split.groups < len(data.group_names[1]), SURE, NEW)
+
+
+def _predict(
+    predictor: Predictor, name: str, split: Samples, ranks: Ranks, named: Tensor | None
 ) -> Evaluated:
     """`named` is what their groups' names say of the rows, as in `Router.by_name`."""
     targets, blocks = split.targets.cpu(), None
@@ -118,33 +169,6 @@ def measure(
     return Measured(len(split.targets), values, errors, other)
 
 
-def metrics_of(splits: Mapping[str, Measured], shape: Shape) -> dict[str, float]:
-    """The content of metrics.json. Of each output, and of the baseline, it has only the main metric."""
-    main = "accuracy" if shape.classification else "mse"
-    omitted = {f"{name}/{output}" for name in ("mae", "relative_rmse") for output in shape.outputs}
-
-    def entries(split: Measured, keys: list[str], prefix: str) -> Iterator[tuple[str, float]]:
-        for key in keys:
-            yield prefix + key, split.values[key]
-            if key in split.errors:
-                name, slash, output = key.partition("/")
-                yield f"{prefix}{name}_se{slash}{output}", split.errors[key]
-
-    metrics: dict[str, float] = {}
-    for name, split in splits.items():
-        metrics.update(entries(split, [key for key in split.values if key not in omitted], f"{name}/"))
-        if split.baseline is not None:
-            keys = [key for key in split.baseline.values if key.partition("/")[0] == main]
-            metrics.update(entries(split.baseline, keys, f"{name}/baseline_"))
-        metrics[f"{name}/rows"] = split.rows
-    if "source" not in splits:
-        metrics |= {
-            k.replace("train/", "source/", 1): v for k, v in metrics.items() if k.startswith("train/")
-        }
-    metrics["source/held_out"] = int("source" in splits)
-    return metrics
-
-
 def _terms(split: Evaluated, train: Evaluated, shape: Shape) -> Iterator[Tensor]:
     """What the built-in metrics are means of, each (n, outputs). The first counts the known targets."""
     if shape.classification:
@@ -172,8 +196,11 @@ def _built_in_metrics(sums: Tensor, shape: Shape) -> dict[str, Tensor]:
     # Signed biases of several outputs would cancel. Their root mean square keeps mse = bias² + variance.
     metrics["bias"] = bias[:, 0] if shape.n_outputs == 1 else bias.square().nanmean(1).sqrt()
     metrics["residual_variance"] = (spread - (bias - bias[0]).square()).nanmean(1)
-    for name, values in own.items() if shape.n_outputs > 1 else ():
-        metrics |= {f"{name}/{output}": each for output, each in zip(shape.outputs, values.T, strict=True)}
+    if shape.n_outputs > 1:
+        for name, values in own.items():
+            metrics |= {
+                f"{name}/{output}": each for output, each in zip(shape.outputs, values.T, strict=True)
+            }
     return metrics
 
 
@@ -193,7 +220,9 @@ def _jackknife(estimates: Tensor) -> float:
 
 def _user_errors(split: Evaluated, metrics: Metrics) -> dict[str, float]:
     errors, parts = dict.fromkeys(metrics, math.nan), _parts(split, _MAX_PARTS_FOR_USER_METRICS)
-    for name, metric in metrics.items() if parts.any() else ():
+    if not parts.any():
+        return errors
+    for name, metric in metrics.items():
         # A metric may have no value on fewer rows.
         with warnings.catch_warnings(action="ignore"), suppress(KernwerkError):
             rests = (parts != part for part in parts.unique())
@@ -202,18 +231,13 @@ def _user_errors(split: Evaluated, metrics: Metrics) -> dict[str, float]:
     return errors
 
 
-@dataclass(frozen=True)
-class Baseline:
-    #: "ridge", "mean" or "majority".
-    name: str
-    description: str
-    #: For each test split, (n, outputs) scores in the targets' units.
-    scores: dict[str, Tensor]
-
-
-def baseline_for(data: PreparedData, tests: Mapping[str, Samples], seed: int) -> Baseline:
+def _fit_baseline(data: PreparedData, is_source_tested: bool, seed: int) -> Baseline:
     """It is fitted to the model's own training rows. Every rank computes the same."""
     train = data.splits["train"]
+    tests = {name: rows for name, rows in data.splits.items() if name in TEST_SPLITS}
+    latest = latest_rows(data.given)
+    if latest and is_source_tested:  # They test a fit without them, so the baseline must not see them either.
+        train, tests["source"] = data.given.train, latest
     if data.shape.classification:
         name, what = "majority", "the commonest class of the training rows"
         constant = train.targets.cpu().bincount(minlength=data.shape.n_outputs).double()

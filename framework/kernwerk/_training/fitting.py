@@ -11,7 +11,6 @@ from typing import Any, cast
 import torch
 
 from kernwerk._data.dataset import Data, open_data
-from kernwerk._data.lazy import Samples
 from kernwerk._data.reading import seed_torch, seeded
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
@@ -22,13 +21,14 @@ from kernwerk._interfaces.task import Run
 from kernwerk._prediction.calibration import synthesise_outputs
 from kernwerk._prediction.corrections import Offset, Trend
 from kernwerk._prediction.pipeline import describe_preprocessing
-from kernwerk._prediction.predictor import Predictor
+from kernwerk._prediction.predictor import Predictor, pipeline_of
 from kernwerk._registry.components import build, expand, packages
 from kernwerk._registry.metrics import Metrics, build_metrics
 from kernwerk._registry.objects import to_primitives
 from kernwerk._storage.checkpoint import FORMAT_VERSION
+from kernwerk._storage.upgrade import FORMAT_3
 from kernwerk._tables.encoding import encoding_to_dict
-from kernwerk._training.calibrating import calibrate
+from kernwerk._training.calibrating import calibrate_classifier, calibrate_regression
 from kernwerk._training.options import TrainerOptions, bounded_parameters, check_compatible
 from kernwerk._training.preparation import PreparedData, latest_rows, prepare
 from kernwerk._training.refitting import Extras, Fitted, Refitter
@@ -109,7 +109,7 @@ def fit(
         seeded(seed, options.devices.local),
         keeping_modes(model),
     ):
-        prepared = prepare(loaded, loss, solver, options.dtype, seed)
+        prepared = prepare(loaded, loss, solver, options.dtype, seed, run.ranks)
         components = Components(factory, loss, solver, build_metrics(metrics))
         extras = Extras.ALL if intervals else Extras.NONE
         predictor = fit_prepared(prepared, components, options, run, extras=extras).predictor
@@ -159,10 +159,12 @@ def fit_prepared(
         metadata=metadata,
         file=file,
         resume_from=resume_from,
-        continuous_groups=data.continuous_groups,
+        continuous_groups=data.given.continuous_groups,
     )
 
-    outputs = _training_outputs(trained.model, samples, trend, run)
+    outputs = samples.map_inputs(partial(outputs_of, trained.model), run.ranks)
+    if trend is not None:
+        outputs = outputs + samples.map_inputs(trend.inside)
     content = metadata | {
         "model": trained.model.state_dict(),
         "offset": _fit_final_offset(outputs, data, loss),
@@ -178,11 +180,14 @@ def fit_prepared(
         held_out = refitter.across_blocks(make(), solver, steps, extras)
     if data.shape.classification:
         content["output_sample"] = synthesise_outputs(outputs.cpu())
-    if data.shape.classification or extras:
-        content |= calibrate(make(), data, solver, trained.in_memory, held_out, run.ranks)
+        content |= calibrate_classifier(pipeline_of(make()), data, held_out, run.ranks)
+    elif extras:
+        content |= calibrate_regression(
+            pipeline_of(make()), data, solver, trained.in_memory, held_out, run.ranks
+        )
 
     fitted = Fitted(make(), content, held_out, {})
-    if refitter and latest_rows(refitter.given):
+    if refitter and latest_rows(data.given):
         fitted.tests["source"] = refitter.before_latest_rows
     if refitter and extras == Extras.ALL and not solver.has_own_folds:
         refitter.add_model_for_known_rows(fitted, is_linear, steps)
@@ -199,23 +204,17 @@ def _build_model(factory: ModelFactory, data: PreparedData, is_resumed: bool) ->
 
 def _fit_trend(data: PreparedData, train: Split, model: Model, is_linear: bool) -> dict[str, Any] | None:
     """A linear model follows any other column by itself, and a classifier's scores only level off."""
-    if train.inputs.ndim != 2 or data.is_format_3:
+    if train.inputs.ndim != 2 or data.given.cv == FORMAT_3:
         return None
     raw = None if is_linear or data.shape.classification else cast(Split, data.splits["train"]).inputs
     targets = torch.zeros_like(train.targets) if data.shape.classification else train.targets
     remove = not (is_linear or getattr(model, "has_linear_terms", False))
-    found = Trend.of(train.inputs, targets, data.encoding.times if data.encoding else (), raw, remove)
+    found = Trend.of(train.inputs, targets, data.given._time_columns, raw, remove)
     return dict(found.state_dict()) if found else None
 
 
 def _remove_trend(split: Split, trend: Trend) -> Split:
     return replace(split, targets=split.targets - trend.inside(split.inputs))
-
-
-def _training_outputs(model: Model, samples: Samples, trend: Trend | None, run: Run) -> torch.Tensor:
-    """The (n, outputs) of all training samples, with the trend added back."""
-    outputs = samples.map_inputs(partial(outputs_of, model), run.ranks)
-    return outputs if trend is None else outputs + samples.map_inputs(trend.inside)
 
 
 def _fit_final_offset(outputs: torch.Tensor, data: PreparedData, loss: Loss) -> torch.Tensor:
@@ -259,14 +258,15 @@ def _refit(untrained: Components, options: TrainerOptions, run: Run, data: Data,
 
 def _checkpoint_metadata(data: PreparedData, run: Run) -> dict[str, Any]:
     """What every checkpoint of a run holds beside weights and training state."""
+    given = data.given
     return {
         "format_version": FORMAT_VERSION,
-        "encoding": None if data.encoding is None else encoding_to_dict(data.encoding),
-        "target_columns": data.target_columns,
+        "encoding": None if given.encoding is None else encoding_to_dict(given.encoding),
+        "target_columns": given.target_columns,
         "range": data.input_range(run.ranks) if data.shape.columns else None,
-        **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype, data.images),
+        **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype, given.images),
         "config": run.config,
         "packages": sorted(packages("model", run.config["model"])),
         "fingerprint": data.fingerprint,
-        "began_before_format_4": data.is_format_3,
+        "began_before_format_4": given.cv == FORMAT_3,
     }

@@ -1,7 +1,7 @@
 """Puts data module, Lightning module, callbacks and Trainer together, and trains.
 
-`train` has the steps. `make_trainer` turns the `trainer` keys into a Trainer for ranks that are running
-already, and `isolated_trainer` keeps it from changing the process's output, signal handlers and torch flags.
+`train` has the steps. `_make_trainer` turns the `trainer` keys into a Trainer for ranks that are running
+already, and `_isolate_trainer` keeps it from changing the process's output, signal handlers and torch flags.
 """
 
 import inspect
@@ -13,7 +13,7 @@ import signal
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,8 +64,6 @@ _ONLY_FORWARD = (
 # A bound on the share of randomly numbered groups that look ordered.
 _FALSE_ORDER = 1e-3
 
-_DEFAULTS: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
-_OWN_KEYS = ("compile",)
 _UNSUPPORTED_CALLBACKS = {
     BatchSizeFinder: "its length is planned before the first step. Sweep solver.batch_size",
     LearningRateFinder: "its schedule is planned before the first step. Sweep solver.lr",
@@ -148,10 +146,10 @@ def train(
     module.metadata, module.sync_batchnorm = metadata, options.sync_batchnorm
     module.start(resume_from)
 
-    best, resume = BestModel(module), Resume(resume_from)
+    best, resume = BestModel(module), None if resume_from is None else Resume(resume_from)
     # Each callback costs a dozen calls a step, so those that would be idle are left out.
-    callbacks: list[Callback] = [KeepSigterm()]
-    if resume_from is not None:
+    callbacks: list[Callback] = [_KeepSigterm()]
+    if resume is not None:
         callbacks.append(resume)
     callbacks.append(best)
     if module.in_warm_start:
@@ -160,17 +158,17 @@ def train(
         callbacks.append(RunCheckpoint(file, best, run.ranks))
 
     device = options.devices.local
-    with isolated_trainer(run.ranks), resume.ckpt_path(module) as ckpt_path:
+    with _isolate_trainer(run.ranks), resume.ckpt_path(module) if resume else nullcontext() as ckpt_path:
         if is_in_training_mode(model):  # Lightning would also warn of the layers that model.freeze holds.
             warnings.filterwarnings("ignore", ".*in eval mode at the start of training")
-        trainer = make_trainer(options, module, callbacks, run)
-        is_sharded = shards_parameters(trainer.strategy)
+        trainer = _make_trainer(options, module, callbacks, run)
+        is_sharded = _shards_parameters(trainer.strategy)
         # A resumed run already holds some of the copies, and FSDP divides them.
         if module.solver_optimizer and resume_from is None and not is_sharded:
             keeps_best, saves = plan.validates and solver.patience is not None, file is not None
             check_trainable(model, module.solver_optimizer, device, keeps_best=keeps_best, saves=saves)
         unsharded = deepcopy(model) if is_sharded else model
-        with _compile_forward(model, options.compile):
+        with nullcontext() if options.compile is None else _compile_forward(model, options.compile):
             trainer.fit(module, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
 
     if not module.history:
@@ -193,18 +191,15 @@ def _load_for_solver(solver: Solver, samples: Samples, run: Run) -> tuple[Sample
             warn("This solver takes all rows at once, so they are not augmented.")
         return loaded, loaded
     if samples._sampler is not None:
-        _take_batch_size(solver, samples._sampler.batch_size, run)
+        size, asked = samples._sampler.batch_size, run.config["solver"].get("batch_size")
+        if isinstance(asked, int) and asked != size:
+            raise KernwerkError(
+                f"The DataLoader has batch_size={size}, and solver.batch_size is {asked}. Set the loader's "
+                "alone."
+            )
+        logging.getLogger("kernwerk").info(f"Batches have {size} rows, as the DataLoader's do.")
+        solver.batch_size = size
     return samples, samples.sample(run.seed, run.ranks)
-
-
-def _take_batch_size(solver: Solver, size: int, run: Run) -> None:
-    asked = run.config["solver"].get("batch_size")
-    if isinstance(asked, int) and asked != size:
-        raise KernwerkError(
-            f"The DataLoader has batch_size={size}, and solver.batch_size is {asked}. Set the loader's alone."
-        )
-    logging.getLogger("kernwerk").info(f"Batches have {size} rows, as the DataLoader's do.")
-    solver.batch_size = size
 
 
 def _describe_data(loss: Loss, model: Model, samples: Split, continuous_groups: bool) -> None:
@@ -242,25 +237,25 @@ def _solver_metrics(steps: int, solver: Solver, best: BestModel) -> dict[str, fl
 
 
 @contextmanager
-def _compile_forward(model: Model, arguments: dict[str, Any] | None) -> Iterator[None]:
+def _compile_forward(model: Model, arguments: dict[str, Any]) -> Iterator[None]:
     """Only `forward`, so that the model keeps its `state_dict` keys, and its hooks run outside the graph."""
-    if arguments is not None:
-        try:
-            vars(model)["forward"] = torch.compile(model.forward, **arguments)
-        except (RuntimeError, TypeError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise KernwerkError(f"torch.compile refused trainer.compile={arguments}: {reason}") from error
+    try:
+        vars(model)["forward"] = torch.compile(model.forward, **arguments)
+    except (RuntimeError, TypeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise KernwerkError(f"torch.compile refused trainer.compile={arguments}: {reason}") from error
     try:
         yield
     finally:
-        if arguments is not None:
-            del model.forward
+        del model.forward
 
 
-def make_trainer(options: TrainerOptions, module: SolverModule, builtin: list[Callback], run: Run) -> Trainer:
+def _make_trainer(
+    options: TrainerOptions, module: SolverModule, builtin: list[Callback], run: Run
+) -> Trainer:
     """Build the Trainer. The `builtin` callbacks, which every run has, come before the user's."""
     for key in options.keys:
-        check_choice("trainer key", key, [*inspect.signature(Trainer).parameters, *_OWN_KEYS])
+        check_choice("trainer key", key, [*inspect.signature(Trainer).parameters, "compile"])
     keys = {
         key: _instantiate_targets(value, f"trainer.{key}")
         for key, value in options.keys.items()
@@ -269,14 +264,16 @@ def make_trainer(options: TrainerOptions, module: SolverModule, builtin: list[Ca
     keys["precision"] = options.precision
     if not module.automatic_optimization:
         keys = _drop_gradient_keys(keys)
-    place = placement(options, keys.pop("strategy", "auto"), module)
-    place["plugins"] += as_list(keys.pop("plugins", []))
+    strategy = _choose_strategy(keys.pop("strategy", "auto"), module)
+    plugins = as_list(keys.pop("plugins", []))
     loggers = _make_loggers(keys.pop("logger", []), run)
     callbacks = _make_callbacks(options.keys.get("callbacks", []), run, bool(loggers), module.plan.validates)
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if not has_bar and "enable_progress_bar" not in keys:
         builtin = [*builtin, Progress(run.progress)]
-    implied: dict[str, Any] = {
+    defaults: dict[str, Any] = {
+        "num_sanity_val_steps": 0,
+        "enable_model_summary": False,
         "enable_progress_bar": has_bar,
         "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
         "default_root_dir": run.folder,
@@ -285,14 +282,23 @@ def make_trainer(options: TrainerOptions, module: SolverModule, builtin: list[Ca
     module.is_observed = bool(loggers or callbacks or keys.get("enable_progress_bar"))
     # Lightning refuses to resume beyond its last epoch, and a run that is past its limit is simply done.
     epochs = max(math.ceil(plan.steps / plan.steps_per_epoch), module.position[0])
+    ranks, devices = run.ranks, options.devices
+    indices = list(devices.indices) if ranks.count > 1 else [devices.local.index]
     fixed: dict[str, Any] = {
+        "accelerator": devices.kind,
+        "devices": len(indices) if devices.kind == "cpu" else indices,
+        "num_nodes": max(ranks.count // len(indices), 1),
+        "strategy": strategy,
+        # Every launcher has set torchrun's variables. One rank names an environment too, or Lightning
+        # would take a SLURM allocation for a request to use all of it.
+        "plugins": [TorchElasticEnvironment() if ranks.count > 1 else LightningEnvironment(), *plugins],
         "max_steps": plan.steps,
         "max_epochs": epochs,
         "logger": loggers or False,
         "callbacks": builtin + callbacks,
     }
     try:
-        return Trainer(**(_DEFAULTS | implied | keys | place | fixed))
+        return Trainer(**(defaults | keys | fixed))
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise KernwerkError(f"Invalid Trainer setting: {' '.join(str(error).split())}") from error
 
@@ -356,35 +362,19 @@ def _make_callbacks(given: Any, run: Run, has_logger: bool, validates: bool) -> 
     return callbacks
 
 
-def placement(options: TrainerOptions, given: Any, module: SolverModule) -> dict[str, Any]:
-    """The Trainer's arguments that say where it runs. `given` is the value of `trainer.strategy`."""
-    ranks, devices = module.problem.ranks, options.devices
-    strategy = _choose_strategy(given, module, options.sync_batchnorm)
-    indices = list(devices.indices) if ranks.count > 1 else [devices.local.index]
-    return {
-        "accelerator": devices.kind,
-        "devices": len(indices) if devices.kind == "cpu" else indices,
-        "num_nodes": max(ranks.count // len(indices), 1),
-        "strategy": strategy,
-        # Every launcher has set torchrun's variables. One rank names an environment too, or Lightning
-        # would take a SLURM allocation for a request to use all of it.
-        "plugins": [TorchElasticEnvironment() if ranks.count > 1 else LightningEnvironment()],
-    }
-
-
-def shards_parameters(strategy: Any) -> bool:
+def _shards_parameters(strategy: Any) -> bool:
     return isinstance(strategy, FSDPStrategy) or str(strategy).startswith("fsdp")
 
 
-def _choose_strategy(given: Any, module: SolverModule, sync_batchnorm: bool) -> str | Strategy:
+def _choose_strategy(given: Any, module: SolverModule) -> str | Strategy:
     count = module.problem.ranks.count
     if isinstance(given, str) and given.startswith(("auto", "ddp")):
         if count == 1:
             return "auto"
         # The variants of DDP differ in how they start ranks. Parameters may be unused: a learnable
         # bandwidth is, during the warm start. Synced batch statistics leave no buffer to broadcast.
-        return _DDP(find_unused_parameters=True, broadcast_buffers=not sync_batchnorm)
-    if not (shards_parameters(given) or isinstance(given, DDPStrategy)):
+        return _DDP(find_unused_parameters=True, broadcast_buffers=not module.sync_batchnorm)
+    if not (_shards_parameters(given) or isinstance(given, DDPStrategy)):
         raise KernwerkError(
             f"trainer.strategy is {given!r}, but must be auto, ddp or fsdp, or the _target_ of a DDPStrategy "
             "or an FSDPStrategy."
@@ -395,7 +385,7 @@ def _choose_strategy(given: Any, module: SolverModule, sync_batchnorm: bool) -> 
         )
     if not module.automatic_optimization:
         raise KernwerkError("This solver shares out its work without gradients. Use trainer.strategy=ddp.")
-    if shards_parameters(given) and any(p.requires_grad for p in module.loss.parameters()):
+    if _shards_parameters(given) and any(p.requires_grad for p in module.loss.parameters()):
         raise KernwerkError("FSDP cannot shard a loss with learnable parameters. Use trainer.strategy=ddp.")
     return given
 
@@ -412,7 +402,7 @@ class _DDP(DDPStrategy):
             del module.unused
 
 
-class KeepSigterm(Callback):
+class _KeepSigterm(Callback):
     """Restores the previous SIGTERM handler, since Lightning's would exit with code 0."""
 
     def __init__(self) -> None:
@@ -426,7 +416,7 @@ class KeepSigterm(Callback):
 
 
 @contextmanager
-def isolated_trainer(ranks: Ranks) -> Iterator[None]:
+def _isolate_trainer(ranks: Ranks) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         for pattern in _IGNORED_WARNINGS:

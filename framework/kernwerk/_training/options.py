@@ -44,14 +44,12 @@ _WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
     "inference_mode": (True, "it applies to Trainer.test and Trainer.predict, which a run does not call"),
     "use_distributed_sampler": (True, "a run shares each batch among the ranks itself"),
 }
-
-
-_BatchLimit = NonNegativeInt | Annotated[float, Field(ge=0, le=1)]
-_Duration = Annotated[str, Field(strict=True)] | Mapping[str, Any] | timedelta
-
 _CPU = torch.device("cpu")
 # The weights, and their gradients or the copy of the best ones. Hardly any training takes less.
 _LEAST_COPIES = 2
+
+_BatchLimit = NonNegativeInt | Annotated[float, Field(ge=0, le=1)]
+_Duration = Annotated[str, Field(strict=True)] | Mapping[str, Any] | timedelta
 
 
 @dataclass
@@ -92,7 +90,10 @@ class TrainerOptions:
     def checked(cls, given: Mapping[str, Any]) -> Self:
         if not isinstance(given, Mapping):
             raise KernwerkError("trainer must hold the Trainer's arguments, as in trainer={'max_epochs': 5}.")
-        keys = {key: value.item() if isinstance(value, np.generic) else value for key, value in given.items()}
+        keys = {
+            key: v.tolist() if isinstance(v, np.generic | np.ndarray | Tensor) else v
+            for key, v in given.items()
+        }
         devices = Devices.of({key: keys.pop(key) for key in _DEVICE_KEYS & keys.keys()})
         # Null is a setting of its own for this key: count batches across epochs.
         keys = {key: v for key, v in keys.items() if v is not None or key == "check_val_every_n_epoch"}
@@ -102,7 +103,11 @@ class TrainerOptions:
                 raise KernwerkError(f"trainer.{key} is refused, since {reason}. Leave it out.")
         keys = {key: value for key, value in keys.items() if (key, value) not in _UNLIMITED.items()}
         keys["precision"] = str(keys.get("precision", 32))
-        _check_values(keys)
+        for key, value in keys.items():
+            try:
+                check_settings(_AllowedValues, {key: value})
+            except KernwerkError as error:
+                raise KernwerkError(f"trainer.{error} {_ADVICE.get(key, '')}".rstrip()) from None
         precision = _lightning_precision(keys.pop("precision"), devices)
         arguments = _compile_arguments(keys.pop("compile", False))
         sync_batchnorm = keys.pop("sync_batchnorm", True)
@@ -111,14 +116,6 @@ class TrainerOptions:
     @property
     def dtype(self) -> torch.dtype:
         return torch.float64 if self.precision == "64-true" else torch.float32
-
-
-def _check_values(keys: dict[str, Any]) -> None:
-    for key, value in keys.items():
-        try:
-            check_settings(_AllowedValues, {key: value})
-        except KernwerkError as error:
-            raise KernwerkError(f"trainer.{error} {_ADVICE.get(key, '')}".rstrip()) from None
 
 
 def _lightning_precision(given: str, devices: Devices) -> str:
@@ -184,7 +181,7 @@ def apply_limit(batches: int, limit: int | float) -> int:
 @contextmanager
 def bounded_parameters() -> Iterator[None]:
     """Stop a model's constructor at the layer that is too much, before that layer is filled with values."""
-    free, seen, total = _free(_CPU), set[int](), 0
+    free, seen, total = free_memory(_CPU, local_ranks()), set[int](), 0
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         nonlocal total
@@ -207,7 +204,7 @@ def check_trainable(
     needed = {_CPU: saves * (weights + state + best) // local_ranks()}
     needed[device] = needed.get(device, 0) + trained + state + best
     for place, size in needed.items():
-        _require(size, _free(place), place)
+        _require(size, free_memory(place, local_ranks()), place)
 
 
 def _states_per_weight(optimizer: optim.Optimizer) -> int:
@@ -219,10 +216,6 @@ def _states_per_weight(optimizer: optim.Optimizer) -> int:
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(each.nbytes for each in tensors if not is_lazy(each))
-
-
-def _free(device: torch.device) -> float:
-    return free_memory(device, local_ranks())
 
 
 def _require(needed: int, free: float, device: torch.device) -> None:

@@ -12,45 +12,35 @@ from torch.nn import functional
 
 from kernwerk._data.dataset import Data
 from kernwerk._data.dependence import Dependence
-from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import Samples
 from kernwerk._data.scaling import InputStatistics, Moments, Scaler
 from kernwerk._data.typos import clip_mistyped
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import SINGLE_PROCESS, Shape, Split, concatenate
+from kernwerk._interfaces.data import Shape, Split, concatenate
 from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.solver import Solver
 from kernwerk._prediction.centroids import rounded_range
 from kernwerk._registry.discovery import components
 from kernwerk._storage.upgrade import FORMAT_3
-from kernwerk._tables.encoding import Encoding
 from kernwerk.utils import warn
 
 
 @dataclass(frozen=True)
 class PreparedData:
-    shape: Shape
+    #: The data set as it came, for its settings.
+    given: Data
     #: In the data's own units: train, and those of validation, source and target that exist.
     splits: dict[str, Samples]
     inputs: Scaler
     targets: Scaler
     dtype: torch.dtype
-    encoding: Encoding | None = None
-    images: ImagePreprocessing | None = None
-    target_columns: tuple[str, ...] = ()
     #: What the splits' `blocks` stand for, or None if rows are held out at random.
-    dependence: Dependence | None = None
-    #: What was prepared, for its settings.
-    given: Data | None = None
+    dependence: Dependence | None
 
     @property
-    def is_format_3(self) -> bool:
-        return self.given is not None and self.given.cv == FORMAT_3
-
-    @property
-    def continuous_groups(self) -> bool:
-        return self.given is not None and self.given.continuous_groups
+    def shape(self) -> Shape:
+        return self.given.shape
 
     @cached_property
     def fingerprint(self) -> str:
@@ -93,7 +83,7 @@ class PreparedData:
 
 
 def prepare(
-    data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: int, ranks: Ranks = SINGLE_PROCESS
+    data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: int, ranks: Ranks
 ) -> PreparedData:
     """Check the data, hold out validation samples, and fit the scalers to the rest."""
     _check_needs(data, loss, solver)
@@ -113,22 +103,12 @@ def prepare(
     weights = None if data.cv == FORMAT_3 else train.weights
     inputs = targets = Scaler.identity()
     if not data.normalised:
-        inputs = _fit_input_scaler(train, weights, ranks)
+        weighted = None if weights is None else Moments.of(train.load().inputs, weights)
+        inputs = InputStatistics.of(train, ranks).scaler(weighted)
     if not data.shape.classification:
         targets = _fit_target_scaler(train.targets, weights, solver)
-    prepared = PreparedData(
-        data.shape,
-        replace(data, train=train, validation=validation)._splits,
-        inputs,
-        targets,
-        dtype,
-        data.encoding,
-        data.images,
-        data.target_columns,
-        dependence,
-        given,
-    )
-    return _sync_across_ranks(prepared, ranks)
+    splits = replace(data, train=train, validation=validation)._splits
+    return _sync_across_ranks(PreparedData(given, splits, inputs, targets, dtype, dependence), ranks)
 
 
 def _check_needs(data: Data, loss: Loss, solver: Solver) -> None:
@@ -232,7 +212,7 @@ def _find_dependence(data: Data) -> Dependence | None:
     # Validation rows of the user's own show what the model is meant for.
     if data.cv == FORMAT_3 or (data.cv == "auto" and data.validation is not None):
         return None
-    found = Dependence.of(data.train._resident(), data.encoding.times if data.encoding else (), data.cv)
+    found = Dependence.of(data.train._resident(), data._time_columns, data.cv)
     if found is not None and data.cv == "auto":
         logging.getLogger("kernwerk").info("%s", found.describe(data.shape.columns))
     return found
@@ -284,11 +264,6 @@ def _drop_missing_targets(split: Samples, name: str, shape: Shape, solver: Solve
 
 def _solvers_with(ability: str) -> list[str]:
     return [key for key, entry in components("solver").items() if getattr(entry.cls, ability, False)]
-
-
-def _fit_input_scaler(train: Samples, weights: torch.Tensor | None, ranks: Ranks) -> Scaler:
-    weighted = None if weights is None else Moments.of(train.load().inputs, weights)
-    return InputStatistics.of(train, ranks).scaler(weighted)
 
 
 def _fit_target_scaler(targets: torch.Tensor, weights: torch.Tensor | None, solver: Solver) -> Scaler:

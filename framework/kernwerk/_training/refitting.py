@@ -81,10 +81,6 @@ class Refitter:
     ranks: Ranks
 
     @property
-    def given(self) -> Data:
-        return cast(Data, self.data.given)
-
-    @property
     def dependence(self) -> Dependence:
         assert self.data.dependence is not None
         return self.data.dependence
@@ -94,12 +90,11 @@ class Refitter:
     ) -> HeldOutScores | None:
         """From the solver's own folds, or else from further fits. None leaves it to the validation rows."""
         if solver.holds_out_blocks:
-            found = solver.held_out_residuals()
-            own = self.ranks.on_first(
-                lambda: self._scores_from_solver(predictor, solver, found) if found else None
-            )
-            if own:
-                return own
+            found = solver_residuals(solver, solver.problem.train, self.ranks)
+            if found is not None:
+                rows = cast(Split, self.data.splits["train"])[found[0]]
+                outputs = self.data.standardise_targets(rows.targets).double() - found[1]
+                return HeldOutScores(rows, pipeline_of(predictor).outputs_to_scores(outputs))
         validation = self.data.splits.get("validation")
         if validation is not None:
             if validation.blocks is None:  # They are the user's own.
@@ -124,32 +119,23 @@ class Refitter:
             scores[is_held] = pipeline_of(predictor).scores(rows.inputs[is_held])
         return HeldOutScores(rows, scores)
 
-    def _scores_from_solver(
-        self, predictor: Predictor, solver: Solver, found: tuple[Tensor, Tensor]
-    ) -> HeldOutScores:
-        check_held_out_residuals(solver, found, solver.problem.train)
-        rows = cast(Split, self.data.splits["train"])[found[0].cpu()]
-        targets = self.data.standardise_targets(rows.targets).double()
-        return HeldOutScores(rows, pipeline_of(predictor).outputs_to_scores(targets - found[1].cpu()))
-
     def before_latest_rows(self) -> Test | None:
         """A fit without the test rows of a series, and those rows."""
         try:
-            found = self.fit(replace(self.given, source=None, target=None), Extras.CALIBRATION)
+            found = self.fit(replace(self.data.given, source=None, target=None), Extras.CALIBRATION)
         except KernwerkError as error:
             warn(f"There is no test on the latest rows. {error}")
             return None
-        return Test(found.predictor, cast(Split, latest_rows(self.given)))
+        return Test(found.predictor, cast(Split, latest_rows(self.data.given)))
 
     def add_model_for_known_rows(self, fitted: Fitted, is_linear: bool, steps: int) -> None:
         """Fit on all blocks at once. A linear model stays one, so its fit is only tested."""
         rows = self._join_splits("train", "validation", "source")
         blocks = replace(self.dependence, blocks=cast(Tensor, rows.blocks))
-        is_tested = self.given.source is not None and self.given.source.blocks is not None
-        drift = self.ranks.on_first(
-            partial(blocks.within, rows, self.data.encoding.times if self.data.encoding else ())
-        )
-        recogniser, names = None, None if is_linear else self.given.group_names
+        given = self.data.given
+        is_tested = given.source is not None and given.source.blocks is not None
+        drift = self.ranks.on_first(partial(blocks.within, rows, given._time_columns))
+        recogniser, names = None, None if is_linear else given.group_names
         if rows.inputs.ndim == 2 and not is_linear:
             recogniser = self.ranks.on_first(partial(KnownRows.of, rows.inputs, blocks))
         is_used = recogniser is not None or names is not None
@@ -185,13 +171,26 @@ class Refitter:
             attach_known(fitted.predictor, known.predictor, fitted.content["known"])
 
     def _data(self, train: Split, source: Split | None, cv: str | Dependence) -> Data:
-        return replace(self.given, train=train, source=source, target=None, validation=None, cv=cv)
+        return replace(self.data.given, train=train, source=source, target=None, validation=None, cv=cv)
 
     def _join_splits(self, *names: str) -> Split:
         """Those of these splits that are made of blocks, as one, in the order of the blocks."""
         splits = (cast(Split, split) for name, split in self.data.splits.items() if name in names)
         rows = concatenate([split for split in splits if split.blocks is not None])
         return rows[cast(Tensor, rows.blocks).argsort(stable=True)]
+
+
+def solver_residuals(solver: Solver, train: Split, ranks: Ranks) -> tuple[Tensor, Tensor] | None:
+    """Rank 0's `Solver.held_out_residuals`, checked and on the CPU. Every rank takes part in finding them."""
+    found = solver.held_out_residuals()
+
+    def check() -> tuple[Tensor, Tensor] | None:
+        if found is None:
+            return None
+        check_held_out_residuals(solver, found, train)
+        return found[0].cpu(), found[1].cpu()
+
+    return ranks.on_first(check)
 
 
 def _test_of_known_rows(whole: Predictor, known: Fitted, rows: Split) -> Test | None:

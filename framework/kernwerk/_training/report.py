@@ -1,26 +1,30 @@
-"""What the report of a training run says: the results, the learning curves, each output, and calibration."""
+"""The metrics and the report of a training run: results, learning curves, each output, and calibration."""
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from kernwerk._data.dependence import Dependence
 from kernwerk._interfaces.data import Shape
+from kernwerk._interfaces.solver import Solver
+from kernwerk._interfaces.task import Result
 from kernwerk._prediction.predictor import Predictor, pipeline_of
-from kernwerk._training.evaluation import LEVEL, TEST_SPLITS, Baseline, Evaluated, Measured
+from kernwerk._training.evaluation import LEVEL, TEST_SPLITS, Baseline, Evaluated, Evaluation, Measured
+from kernwerk._training.preparation import PreparedData, latest_rows
+from kernwerk._training.refitting import Fitted
 from kernwerk.report import Bars, Block, Lines, Note, Parity, Table, format_number
-from kernwerk.utils import permutation
+from kernwerk.utils import permutation, warn
 
 _REGRESSION = ("mse", "bias", "residual_variance", "mae", "relative_rmse")
 # More would scroll out of a terminal.
 _MAX_PRINTED_OUTPUTS = 30
 # Chance alone seldom makes the error on the latest rows so many times that of the folds.
 _DRIFTING = 5
-_Cells = list[str | float | None]
-
+# A majority-class predictor's accuracy may differ from the class's proportion by rounding.
+_ACCURACY_ATOL = 1e-12
 # These limits keep the plot legible, and the page small.
 _MAX_PANELS, _MAX_POINTS, _MAX_POINTS_PER_SERIES = 12, 3000, 500
 # A point of the reliability plot has this many rows or more, so that it is neither noise nor a single row.
@@ -31,6 +35,78 @@ _CALIBRATED_ON = {
     "blocks": "held-out blocks of the training rows",
     "train": "the training rows",
 }
+_KEPT_WARM_START = (
+    "This loss did not keep up with its warm start on the validation rows, so the model is the one that the "
+    "squared error gave. solver.warm_start=false trains on this loss alone."
+)
+
+_Cells = list[str | float | None]
+
+
+def make_result(
+    title: str, fitted: Fitted, data: PreparedData, evaluation: Evaluation, solver: Solver
+) -> Result:
+    predictor, measured, baseline = fitted.predictor, evaluation.measured, evaluation.baseline
+    expected, guess = _expected_error(measured, data.shape) if latest_rows(data.given) else ({}, [])
+    metrics = _flatten_metrics(measured, data.shape) | expected
+    metrics |= {f"solver/{name}": value for name, value in predictor.solver_figures.items()}
+    _warn_if_poor(metrics, data)
+
+    first, last = _output_blocks(predictor, evaluation)
+    blocks = [
+        *_explanation(baseline),
+        *(Note(note, has_rows=True) for note in data.given.notes),  # The reader quotes odd cells.
+        *first,
+        *_source_against_target(measured, data.shape, baseline),
+        *_learning_curves(fitted.content["training"]["history"], data.shape),
+        *solver.report(),
+        *predictor.model.report(),
+        *last,
+    ]
+    remarks = [*_kinds_of_error(measured, data.dependence), *guess]
+    if predictor.solver_figures.get("kept_warm_start"):
+        remarks.append(_KEPT_WARM_START)
+    return Result(title, metrics, _results_table(evaluation, data.shape), blocks, remarks)
+
+
+def _flatten_metrics(splits: Mapping[str, Measured], shape: Shape) -> dict[str, float]:
+    """The content of metrics.json. Of each output, and of the baseline, it has only the main metric."""
+    main = "accuracy" if shape.classification else "mse"
+    omitted = {f"{name}/{output}" for name in ("mae", "relative_rmse") for output in shape.outputs}
+
+    def entries(split: Measured, keys: list[str], prefix: str) -> Iterator[tuple[str, float]]:
+        for key in keys:
+            yield prefix + key, split.values[key]
+            if key in split.errors:
+                name, slash, output = key.partition("/")
+                yield f"{prefix}{name}_se{slash}{output}", split.errors[key]
+
+    metrics: dict[str, float] = {}
+    for name, split in splits.items():
+        metrics.update(entries(split, [key for key in split.values if key not in omitted], f"{name}/"))
+        if split.baseline is not None:
+            keys = [key for key in split.baseline.values if key.partition("/")[0] == main]
+            metrics.update(entries(split.baseline, keys, f"{name}/baseline_"))
+        metrics[f"{name}/rows"] = split.rows
+    if "source" not in splits:
+        metrics |= {
+            k.replace("train/", "source/", 1): v for k, v in metrics.items() if k.startswith("train/")
+        }
+    metrics["source/held_out"] = int("source" in splits)
+    return metrics
+
+
+def _warn_if_poor(metrics: dict[str, float], data: PreparedData) -> None:
+    if data.shape.classification:
+        labels = data.splits["train"].targets
+        poor = metrics["train/accuracy"] <= labels.bincount().max().item() / len(labels) + _ACCURACY_ATOL
+    else:
+        poor = metrics.get("train/relative_rmse", 0) >= 1
+    if poor:
+        warn(
+            "The model fits its training rows no better than a constant does. Train for longer, try another "
+            "loss or learning rate, or check that the inputs bear on the target."
+        )
 
 
 def _labels(splits: Mapping[str, Measured]) -> dict[str, str]:
@@ -38,12 +114,11 @@ def _labels(splits: Mapping[str, Measured]) -> dict[str, str]:
     return labels if "source" in splits else labels | {"train": "source (training rows)"}
 
 
-def results_table(
-    splits: Mapping[str, Measured], shape: Shape, baseline: Baseline, user_metrics: Iterable[str]
-) -> Table:
+def _results_table(evaluation: Evaluation, shape: Shape) -> Table:
     """A row for each split. Below a test split come its standard errors, and the baseline."""
     if not shape.classification and shape.n_outputs > 1:
-        return _results_by_output(splits, shape, baseline, [*user_metrics])
+        return _results_by_output(evaluation, shape)
+    splits, baseline, user_metrics = evaluation.measured, evaluation.baseline, evaluation.user_metrics
     keys = list(dict.fromkeys([*(["accuracy"] if shape.classification else _REGRESSION), *user_metrics]))
     rows: list[_Cells] = []
     for name, label in _labels(splits).items():
@@ -56,10 +131,9 @@ def results_table(
     return Table("Results", ["split", "rows", *(key.replace("_", " ") for key in keys)], rows)
 
 
-def _results_by_output(
-    splits: Mapping[str, Measured], shape: Shape, baseline: Baseline, user_metrics: list[str]
-) -> Table:
+def _results_by_output(evaluation: Evaluation, shape: Shape) -> Table:
     """A row for each output on each test split. Only what has no unit is averaged over the outputs."""
+    splits, baseline, user_metrics = evaluation.measured, evaluation.baseline, evaluation.user_metrics
     labels = _labels(splits)
     names = [name for name in ("folds", *TEST_SPLITS) if name in splits] or [*labels]
 
@@ -94,7 +168,7 @@ def _main_metric(shape: Shape) -> str:
     return "mse" if shape.n_outputs == 1 else "relative_rmse"
 
 
-def source_against_target(splits: Mapping[str, Measured], shape: Shape, baseline: Baseline) -> list[Block]:
+def _source_against_target(splits: Mapping[str, Measured], shape: Shape, baseline: Baseline) -> list[Block]:
     key = _main_metric(shape)
     values = {}
     for name, label in _labels(splits).items():
@@ -112,7 +186,7 @@ def source_against_target(splits: Mapping[str, Measured], shape: Shape, baseline
     return [Note(note), *([Bars(title, key.replace("_", " "), values)] if values else [])]
 
 
-def explanation(baseline: Baseline) -> list[Block]:
+def _explanation(baseline: Baseline) -> list[Block]:
     text = (
         "A standard error (±) is the chance in the choice of the test rows, and not that in training. "
         f"The baseline is {baseline.description}."
@@ -120,12 +194,12 @@ def explanation(baseline: Baseline) -> list[Block]:
     return [Note(text)] if baseline.scores else []
 
 
-def kinds_of_error(splits: Mapping[str, Measured], dependence: Dependence | None) -> list[str]:
+def _kinds_of_error(splits: Mapping[str, Measured], dependence: Dependence | None) -> list[str]:
     """Which line of the table holds for which rows, where the rows depend on each other."""
     if dependence is None:
         return []
-    unit = "blocks of time" if dependence.kind == "time" else dependence.kind
     is_time = dependence.kind == "time"
+    unit = "blocks of time" if is_time else dependence.kind
     meanings = {
         "folds": f"holds out the training {unit} in turn",
         "source": "has the latest rows, from a fit without them" if is_time else f"has new {unit}",
@@ -137,7 +211,7 @@ def kinds_of_error(splits: Mapping[str, Measured], dependence: Dependence | None
     return [f"In the table, {'; '.join(parts)}."] if parts else []
 
 
-def expected_error(splits: Mapping[str, Measured], shape: Shape) -> tuple[dict[str, float], list[str]]:
+def _expected_error(splits: Mapping[str, Measured], shape: Shape) -> tuple[dict[str, float], list[str]]:
     """For a series, as metrics and in words.
 
     The fit without the latest rows has fewer rows than the stored model, and those of the folds have rows on
@@ -158,7 +232,7 @@ def expected_error(splits: Mapping[str, Measured], shape: Shape) -> tuple[dict[s
     ]
 
 
-def learning_curves(history: Sequence[Mapping[str, float]], shape: Shape) -> list[Block]:
+def _learning_curves(history: Sequence[Mapping[str, float]], shape: Shape) -> list[Block]:
     def curve(key: str) -> tuple[list[float], list[float]]:
         return [each["epoch"] for each in history if key in each], [e[key] for e in history if key in e]
 
@@ -175,38 +249,32 @@ def learning_curves(history: Sequence[Mapping[str, float]], shape: Shape) -> lis
     return blocks
 
 
-def output_blocks(
-    predictor: Predictor,
-    splits: Mapping[str, Evaluated],
-    measured: Mapping[str, Measured],
-    baseline: Baseline,
-) -> tuple[list[Block], list[Block]]:
+def _output_blocks(predictor: Predictor, evaluation: Evaluation) -> tuple[list[Block], list[Block]]:
     """The blocks for the top of the page, and those for its end, where a long table is not in the way."""
+    splits = evaluation.splits
     tests = {name: splits[name] for name in TEST_SPLITS if name in splits}
     if predictor.shape.classification:
         return _reliability(tests), []
     names = [str(name) for name in predictor.shape.outputs]
     plots = [*_scatter_plots(names, splits), *_coverage(tests)]
-    table: list[Block] = [_output_table(names, splits, measured, baseline), _output_note(predictor, splits)]
+    table: list[Block] = [_output_table(names, evaluation), _output_note(predictor, splits)]
     return ([*table, *plots], []) if len(names) <= _MAX_PANELS else (plots, table)
 
 
-def _output_table(
-    names: list[str], splits: Mapping[str, Evaluated], measured: Mapping[str, Measured], baseline: Baseline
-) -> Table:
+def _output_table(names: list[str], evaluation: Evaluation) -> Table:
     keys = ["mse"] if len(names) == 1 else [f"mse/{name}" for name in names]
 
     def of_each(values: Mapping[str, float]) -> Tensor:
         return torch.tensor([values.get(key, math.nan) for key in keys], dtype=torch.float64)
 
-    columns: dict[str, list[str | float | None]] = {"output": [*names]}
-    for name, split in splits.items():
-        found = measured[name]
+    columns: dict[str, _Cells] = {"output": [*names]}
+    for name, split in evaluation.splits.items():
+        found = evaluation.measured[name]
         rmse = of_each(found.values).sqrt()
         columns[f"{name} RMSE"] = _cells(rmse)
         if found.baseline:
             columns[f"{name} ±"] = _cells(of_each(found.errors) / (2 * rmse), "{:.2g}")  # The delta method.
-            columns[f"{name} {baseline.name} RMSE"] = _cells(of_each(found.baseline.values).sqrt())
+            columns[f"{name} {evaluation.baseline.name} RMSE"] = _cells(of_each(found.baseline.values).sqrt())
         columns[f"{name} R²"] = _cells(_r_squared(split).round(decimals=3))
         if split.covered:
             shares = split.covered[LEVEL].double().sum(0) / (~split.targets.isnan()).sum(0)
@@ -214,7 +282,7 @@ def _output_table(
     return Table("Each output", list(columns), list(zip(*columns.values(), strict=True)))
 
 
-def _cells(values: Tensor, form: str = "{}") -> list[str | float | None]:
+def _cells(values: Tensor, form: str = "{}") -> _Cells:
     # Adding 0 turns −0 into 0.
     return [float(form.format(value)) + 0.0 if math.isfinite(value) else None for value in values.tolist()]
 

@@ -1,4 +1,4 @@
-"""Finds the checkpoint to resume from, once the job's settings are known to be those of its run."""
+"""Reads and writes a run's checkpoint. The job's settings are known by now to be those of the stored run."""
 
 from copy import deepcopy
 from pathlib import Path
@@ -31,11 +31,6 @@ def restore_earlier_defaults(run: Run) -> tuple[bool, bool]:
     return run.config != before, is_early
 
 
-def replace_checkpoint(file: Path, content: dict[str, Any]) -> None:
-    """Write a run's checkpoint, and delete its results, so that they never describe another model."""
-    write_checkpoint(file, content, outdated=(METRICS, REPORT, CONFIG))
-
-
 def checkpoint_to_resume(run: Run, data: PreparedData) -> dict[str, Any] | None:
     if not run.resume:
         return None
@@ -49,3 +44,14 @@ def checkpoint_to_resume(run: Run, data: PreparedData) -> dict[str, Any] | None:
             "or start anew with overwrite=true in place of resume=true."
         )
     return upgrade_training_state(stored)
+
+
+def replace_checkpoint(file: Path, content: dict[str, Any]) -> None:
+    """Write a run's checkpoint, and delete its results, so that they never describe another model."""
+    write_checkpoint(file, content, outdated=(METRICS, REPORT, CONFIG))
+
+
+def finish_checkpoint(file: Path, content: dict[str, Any]) -> None:
+    """Add the final model to the last training state, from which a longer run can resume."""
+    last = upgrade_training_state(read_checkpoint(file))
+    replace_checkpoint(file, last | content | {"training": last["training"]})

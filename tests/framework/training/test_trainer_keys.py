@@ -56,6 +56,7 @@ def fitted(solver=None, loss="mse", **keys):
         ({"max_steps": 11}, 11, [8, 11], 20),
         ({"accumulate_grad_batches": 3}, 6, [3, 6], 20),
         ({"limit_train_batches": 3}, 6, [3, 6], 20),
+        ({"limit_train_batches": torch.tensor(3), "max_epochs": np.int64(2)}, 6, [3, 6], 20),
         ({"limit_train_batches": 0.5}, 8, [4, 8], 20),
         ({"limit_val_batches": 1}, 16, [8, 16], 10),
         ({"limit_val_batches": 0.5}, 16, [8, 16], 10),
