@@ -30,11 +30,6 @@ _MAX_ABSENT_CLASSES = 1000
 # About the overhead of a Python object or tensor, beyond its data.
 _BYTES_PER_OBJECT = 500
 
-_HOOKS_ARE_NOT_STORED = (
-    "The data module's batch hooks are not stored with the model. Give predict the inputs as those hooks "
-    "leave them, or move what they do to all batches into the model."
-)
-
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _LOADERS = {"train": "train_dataloader", "validation": "val_dataloader", "target": "test_dataloader"}
 
@@ -84,9 +79,7 @@ class Data:
         for name, split in vars(self).items():
             if not isinstance(split, Split):
                 continue
-            if any(
-                tensor.requires_grad or tensor.device.type != "cpu" for tensor in split._tensors().values()
-            ):
+            if any(tensor.requires_grad or not tensor.is_cpu for tensor in split._tensors().values()):
                 vars(self)[name] = split._map_tensors(lambda tensor: tensor.detach().cpu())
 
     @staticmethod
@@ -114,14 +107,25 @@ class Dataset(ABC):
 
     @abstractmethod
     def load(self, seed: int) -> Data:
-        """Read or generate the data.
+        """Read or generate the data. All randomness comes from `seed`, so that it decides the result."""
 
-        Args:
-            seed: The seed for all randomness. The same seed must give the same data.
 
-        Returns:
-            The splits with their shape.
-        """
+@contextmanager
+def open_data(source: Any, seed: int, ranks: Ranks) -> Iterator[Data]:
+    """Load anything that `as_dataset` takes. A data module is torn down on exit."""
+    dataset = as_dataset(source)
+    if isinstance(dataset, DataAdapter):
+        with dataset.open(seed, ranks) as data:
+            yield data
+    else:
+        yield _match_data_classes(dataset.load(seed), ranks)
+
+
+def as_dataset(source: Any) -> Dataset:
+    """Wrap a `Data`, a torch Dataset, a DataLoader or a LightningDataModule as a `Dataset`."""
+    if isinstance(_check_source(source), Dataset):
+        return source
+    return DataAdapter(lambda: source)
 
 
 class DataAdapter(Dataset):
@@ -139,45 +143,30 @@ class DataAdapter(Dataset):
 
     @contextmanager
     def open(self, seed: int, ranks: Ranks) -> Iterator[Data]:
-        is_first = is_first_on_node(ranks)
+        is_first = _is_first_on_node(ranks)
         for turn in (is_first, not is_first):  # One rank a node goes first, as it may download.
             with ranks.failing_together(), seeded(seed):
                 if turn:
                     source = _check_source(self._make())
         if isinstance(source, Data | Dataset):
-            yield match_data_classes(source if isinstance(source, Data) else source.load(seed), ranks)
+            yield _match_data_classes(source if isinstance(source, Data) else source.load(seed), ranks)
             return
-        module = DataModuleAdapter(source) if is_data_module(source) else None
+        module = _DataModuleAdapter(source) if _is_data_module(source) else None
         try:
             with seeded(seed):
                 given = module.loaders(ranks, seed) if module else [("train", source, None)]
                 splits = {name: wrap_as_split(each, transfer) for name, each, transfer in given}
             if module and module.has_batch_hooks:
-                warn(_HOOKS_ARE_NOT_STORED)
+                warn(
+                    "The data module's batch hooks are not stored with the model. Give predict the inputs as "
+                    "those hooks leave them, or move what they do to all batches into the model."
+                )
             for split in splits.values():
                 split._resident(ranks)  # The ranks share the pass that finds the targets.
             yield _assemble(type(source).__name__, match_classes(splits, ranks))
         finally:
             if module:
                 module.teardown()
-
-
-def as_dataset(source: Any) -> Dataset:
-    """Wrap a `Data`, a torch Dataset, a DataLoader or a LightningDataModule as a `Dataset`."""
-    if isinstance(_check_source(source), Dataset):
-        return source
-    return DataAdapter(lambda: source)
-
-
-@contextmanager
-def open_data(source: Any, seed: int, ranks: Ranks) -> Iterator[Data]:
-    """Load anything that `as_dataset` takes. A data module is torn down on exit."""
-    dataset = as_dataset(source)
-    if isinstance(dataset, DataAdapter):
-        with dataset.open(seed, ranks) as data:
-            yield data
-    else:
-        yield match_data_classes(dataset.load(seed), ranks)
 
 
 def wrap_as_split(source: Any, transfer: Transfer | None = None, workers: int | None = None) -> Samples:
@@ -199,7 +188,7 @@ def wrap_as_split(source: Any, transfer: Transfer | None = None, workers: int | 
 def _check_source(source: Any) -> Any:
     indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     foreign = isinstance(source, str | dict | tuple | type) or hasattr(as_plain(source), "ndim")
-    known = isinstance(source, Data | Dataset | torch_data.Dataset | DataLoader) or is_data_module(source)
+    known = isinstance(source, Data | Dataset | torch_data.Dataset | DataLoader) or _is_data_module(source)
     if foreign or not (known or indexable):
         raise KernwerkError(
             f"The data is a {type(source).__name__}. Give an instance of a torch Dataset, a DataLoader, a "
@@ -260,15 +249,18 @@ def _infer_shape(splits: dict[str, Samples]) -> Shape:
         raise KernwerkError(f"The targets run from {low} to {high}. {reminder}")
     if absent:
         warn(f"{absent} of the {high + 1} classes have no training row. {reminder}")
-    return Shape(train.input_shape, class_names(train, high + 1), classification=True)
+    # The data set's `classes`, as torchvision lists them, or else the indices.
+    names = _own_classes(_unwrap_subsets(train._spec.items.dataset)) if isinstance(train, LazySplit) else None
+    classes = names if names is not None and len(names) == high + 1 else tuple(range(high + 1))
+    return Shape(train.input_shape, classes, classification=True)
 
 
-def is_data_module(source: Any) -> bool:
+def _is_data_module(source: Any) -> bool:
     """Check by duck typing, since `lightning` and `pytorch_lightning` each define the class."""
     return all(hasattr(source, name) for name in ("prepare_data", "setup", *_LOADERS.values(), *_BATCH_HOOKS))
 
 
-def is_first_on_node(ranks: Ranks) -> bool:
+def _is_first_on_node(ranks: Ranks) -> bool:
     nodes = ranks.collect(platform.node())
     return nodes.index(nodes[ranks.index]) == ranks.index
 
@@ -288,7 +280,7 @@ class _TrainerStub:
         raise AttributeError(f"Kernwerk gives a data module no trainer.{name}. Pass it the value instead.")
 
 
-class DataModuleAdapter:
+class _DataModuleAdapter:
     """Calls a data module's hooks in the order in which a Trainer would."""
 
     def __init__(self, module: Any) -> None:
@@ -330,7 +322,7 @@ class DataModuleAdapter:
 
     def _prepare_data(self, ranks: Ranks) -> None:
         per_node = getattr(self._module, "prepare_data_per_node", True)
-        prepares = is_first_on_node(ranks) if per_node else ranks.index == 0
+        prepares = _is_first_on_node(ranks) if per_node else ranks.index == 0
         with ranks.failing_together():
             if prepares:
                 self._call("prepare_data")
@@ -356,13 +348,7 @@ class DataModuleAdapter:
             self._module.trainer = previous
 
 
-def class_names(split: Samples, count: int) -> tuple[str | int, ...]:
-    """The data set's `classes`, as torchvision lists them, or else the indices."""
-    names = _own_classes(_unwrap_subsets(split._spec.items.dataset)) if isinstance(split, LazySplit) else None
-    return names if names is not None and len(names) == count else tuple(range(count))
-
-
-def match_data_classes(data: Data, ranks: Ranks) -> Data:
+def _match_data_classes(data: Data, ranks: Ranks) -> Data:
     splits: dict[str, Any] = match_classes(data._splits, ranks)
     return replace(data, **splits)
 

@@ -24,7 +24,6 @@ from kernwerk.utils import list_some, warn
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-
 # The ImageNet convention: resize to 256 pixels, then crop 224.
 _RESIZE_OVER_CROP = 256 / 224
 # ImageNet's 0.08 suits runs of millions of images. A small folder would mostly show fragments.
@@ -36,13 +35,13 @@ _MAX_WORKERS, _IMAGES_PER_WORKER = 8, 200
 # One that is not forked first imports torch.
 _IMAGES_PER_SPAWNED_WORKER = 2000
 
-Transform = Callable[[Any], Any]
-
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".avif", ".ppm", ".pgm", ".pbm"),
 )
 _SYSTEM_NAMES = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
+
+Transform = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class ImagePreprocessing:
         """
         from torchvision.transforms import v2  # Slow to import.
 
-        check_images(files)
+        _check_images(files)
         custom = [] if self.transform is None else [_build_transform(self.transform, "data.transform")]
         resize = [v2.Resize(round(self.size * _RESIZE_OVER_CROP)), v2.CenterCrop(self.size)]
         to_floats = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
@@ -128,7 +127,7 @@ class ImageFiles(Dataset[tuple[Tensor, Tensor]]):
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image: Any = open_image(self.files[index])
+        image: Any = _open_image(self.files[index])
         try:
             for transform in self.transforms:
                 image = transform(image)
@@ -188,16 +187,10 @@ def _is_command_line() -> bool:
 
 
 def find_images(path: str | Path) -> list[str]:
-    """List the image files in a folder and its subfolders.
+    """List the image files in a folder and its subfolders, sorted. A single image lists itself.
 
-    Hidden files and system files such as `Thumbs.db` are skipped. Other files that are not images are counted
-    in a warning.
-
-    Args:
-        path: A folder, or a single image.
-
-    Returns:
-        The sorted paths, each beginning with `path`.
+    Each path begins with `path`. Hidden files and system files such as `Thumbs.db` are skipped. Other files
+    that are not images are counted in a warning.
 
     Raises:
         KernwerkError: If the path does not exist, or holds no image.
@@ -236,7 +229,7 @@ def _walk(folder: str, ancestors: tuple[str, ...], images: list[str], others: li
             (images if name.endswith(IMAGE_SUFFIXES) else others).append(entry.path)
 
 
-def check_images(files: Sequence[str]) -> None:
+def _check_images(files: Sequence[str]) -> None:
     """Check the files' headers, so that a broken test image is found before training."""
     from PIL import Image
 
@@ -247,7 +240,7 @@ def check_images(files: Sequence[str]) -> None:
         except Exception:  # Each decoder has errors of its own.
             broken.append(file)
     if len(broken) == 1:
-        open_image(broken[0])
+        _open_image(broken[0])
     if broken:
         listed = list_some(broken, 3)
         raise KernwerkError(
@@ -255,7 +248,7 @@ def check_images(files: Sequence[str]) -> None:
         )
 
 
-def open_image(file: str) -> Image:
+def _open_image(file: str) -> Image:
     """Decode as a viewer would: upright, in 8-bit RGB, with transparency on white."""
     from PIL import Image, ImageOps
 

@@ -133,16 +133,9 @@ class LazySplit:
         return self._read(self._eval_spans())
 
     def sample(self, seed: int, ranks: Ranks = SINGLE_PROCESS) -> Split:
-        """Load a random subsample of about 32 MB, with 16 to 16,384 samples.
+        """Load a random subsample of about 32 MB, with 16 to 16,384 samples, as `load` does.
 
-        With many classes, it grows to eight samples a class, up to 256 MB.
-
-        Args:
-            seed: The seed of the random choice.
-            ranks: The ranks that make this call together, and share the reading.
-
-        Returns:
-            The subsample, in its original order and without augmentation.
+        With many classes, it grows to eight samples a class, up to 256 MB. The samples keep their order.
         """
         classes = 0 if self.targets.is_floating_point() else int(self.targets.max()) + 1
         for_classes = min(_SAMPLES_PER_CLASS * classes, _MAX_SUBSAMPLE_BYTES // self._row_bytes)
@@ -152,13 +145,7 @@ class LazySplit:
         return self[permutation(len(self), seed)[:count].sort().values].load(ranks)
 
     def load(self, ranks: Ranks = SINGLE_PROCESS) -> Split:
-        """Load all samples into memory.
-
-        Args:
-            ranks: The ranks that make this call together, and share the reading.
-
-        Returns:
-            The samples, without augmentation.
+        """Load all samples into memory, without augmentation. The ranks share the reading.
 
         Raises:
             KernwerkError: If they would take more than a quarter of the free memory.

@@ -51,12 +51,6 @@ _ORDER_SEED_KEY = 1  # Keeps these seeds apart from those of the items.
 _MAX_DRAWS = 100
 
 
-def workers_fork(context: Any = None) -> bool:
-    """Whether workers are copies of this process. On Windows and macOS they start anew, by default."""
-    method = (context or multiprocessing).get_start_method(allow_none=True)  # Or asking would fix it.
-    return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
-
-
 @dataclass(frozen=True)
 class BatchRequest:
     """One batch to read."""
@@ -228,7 +222,7 @@ class BatchReader:
         spec, device = self._spec, self._device
         name = type(spec.items.dataset).__name__
         if spec.transfer is not None:
-            with seeded(int(derived_seeds(1, int(request.seeds[0]))[0]), device):
+            with seeded(int(_derive_seeds(1, int(request.seeds[0]))[0]), device):
                 batch = spec.transfer(batch, device, request.epoch)
         split = as_split(batch)
         if len(split) != len(request):
@@ -242,10 +236,10 @@ class BatchReader:
                 f"first item {spec.input_shape}. Give all inputs one shape, in training too."
             )
         if not split.inputs.sum().isfinite():  # The sum is quick, but may also have overflowed.
-            for row in (~split.inputs.isfinite()).flatten(1).any(1).nonzero()[:1]:
+            items = request.indices[(~split.inputs.isfinite()).flatten(1).any(1).cpu().numpy()]
+            if len(items):
                 raise KernwerkError(
-                    f"Item {request.indices[int(row)]} of {name} holds NaN or infinity. Fill those values or "
-                    "remove the item."
+                    f"Item {items[0]} of {name} holds NaN or infinity. Fill those values or remove the item."
                 )
         return split._map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
 
@@ -253,12 +247,18 @@ class BatchReader:
 def _requests_of(epoch: Epoch) -> list[BatchRequest]:
     seeds = epoch.indices
     if epoch.seed is not None:  # By position, so that an item that is drawn twice is augmented differently.
-        seeds = derived_seeds(len(epoch.indices), epoch.seed, epoch.number or 0)
+        seeds = _derive_seeds(len(epoch.indices), epoch.seed, epoch.number or 0)
     return [BatchRequest(epoch.indices[span], seeds[span], epoch.number) for span in epoch.spans]
 
 
 def _identity(batch: Any) -> Any:
     return batch
+
+
+def workers_fork(context: Any = None) -> bool:
+    """Whether workers are copies of this process. On Windows and macOS they start anew, by default."""
+    method = (context or multiprocessing).get_start_method(allow_none=True)  # Or asking would fix it.
+    return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
 
 
 def as_split(batch: Any) -> Split:
@@ -381,7 +381,7 @@ class SeededSampler:
         for part in self._parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
-        start = int(derived_seeds(1, seed, epoch, _ORDER_SEED_KEY, attempt)[0])
+        start = int(_derive_seeds(1, seed, epoch, _ORDER_SEED_KEY, attempt)[0])
         with seeded(start), self._seeded_generators(start):
             # A batch sampler may fill one list again and again.
             return [list(drawn) if self.makes_batches else drawn for drawn in self._sampler]
@@ -399,7 +399,7 @@ class SeededSampler:
                 generator.set_state(state)
 
 
-def derived_seeds(count: int, *keys: int) -> np.ndarray:
+def _derive_seeds(count: int, *keys: int) -> np.ndarray:
     """Independent seeds that depend on the keys alone. A longer array begins with the shorter one."""
     return np.random.SeedSequence(keys[0], spawn_key=keys[1:]).generate_state(count)
 

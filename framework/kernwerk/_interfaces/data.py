@@ -102,14 +102,12 @@ class Split:
         if targets.ndim == 1:
             parts["targets"] = targets[:, None] if targets.is_floating_point() else targets.long()
         for name in ("groups", "blocks"):
-            if parts[name] is None:
-                continue
-            if not parts[name].is_floating_point():
+            if parts[name] is not None and not parts[name].is_floating_point():
                 parts[name] = parts[name].long()
-            elif name == "blocks":
-                raise KernwerkError("A split's blocks must be whole numbers, with none missing.")
-            elif not parts[name].isfinite().all():
-                raise KernwerkError("A split's groups must be whole numbers or floats, with none missing.")
+        if parts["blocks"] is not None and parts["blocks"].is_floating_point():
+            raise KernwerkError("A split's blocks must be whole numbers, with none missing.")
+        if parts["groups"] is not None and not parts["groups"].isfinite().all():
+            raise KernwerkError("A split's groups must be whole numbers or floats, with none missing.")
         vars(self).update(parts)
 
     def __len__(self) -> int:

@@ -1,3 +1,5 @@
+"""What a kernel implements, and how it is fitted to the data on first use."""
+
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
@@ -44,12 +46,11 @@ class Kernel(Float64Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # A subclass with another formula must not inherit its parent's fast paths.
-        if "forward" in vars(cls):
-            for capability in {"gaussian_features", "shift_free"} - vars(cls).keys():
+        own = set(vars(cls))
+        if "forward" in own:
+            for capability in {"gaussian_features", "shift_free"} - own:
                 setattr(cls, capability, getattr(Kernel, capability))
-        if {"forward", "gaussian_features", "sigma"} & vars(cls).keys() and "gaussian_bandwidth" not in vars(
-            cls
-        ):
+        if {"forward", "gaussian_features", "sigma"} & own and "gaussian_bandwidth" not in own:
             cls.gaussian_bandwidth = Kernel.gaussian_bandwidth  # type: ignore[method-assign]
 
     def __call__(self, *blocks: Any, **named: Any) -> Tensor:
@@ -80,14 +81,7 @@ class Kernel(Float64Module):
         raise NotImplementedError(f"{type(self).__name__} must define forward(x, z)")
 
     def fit(self, x: Tensor) -> Self:
-        """Call `adapt`, unless the kernel is fitted already. See also `ensure_fitted`.
-
-        Args:
-            x: Samples, (n, d).
-
-        Returns:
-            The kernel itself.
-        """
+        """Call `adapt` on (n, d) samples, unless the kernel is fitted already. See also `ensure_fitted`."""
         if self._unfitted_buffers is not None and self.training:
             with torch.inference_mode(False):
                 for name, before in self._unfitted_buffers.items():
@@ -103,19 +97,16 @@ class Kernel(Float64Module):
         return self
 
     def needs_fit(self) -> bool:
-        """Say whether a call would fit something to the data. It can be traced by `torch.compile`.
+        """Whether this kernel, or one inside it, has its own `adapt` and is not fitted.
 
-        Returns:
-            Whether this kernel, or one inside it, has its own `adapt` and is not fitted. In training mode, a
-                provisional fit counts as none.
+        In training mode, a provisional fit counts as none. It can be traced by `torch.compile`.
         """
+        adapts = type(self).adapt is not Kernel.adapt
         if self.training and self._unfitted_buffers is not None:
-            return type(self).adapt is not Kernel.adapt or bool(_inner_kernels(self))
+            return adapts or bool(_inner_kernels(self))
         if self._is_fitted():
             return False
-        return type(self).adapt is not Kernel.adapt or any(
-            inner.needs_fit() for inner in _inner_kernels(self)
-        )
+        return adapts or any(inner.needs_fit() for inner in _inner_kernels(self))
 
     def _is_fitted(self) -> bool:
         """Reading the buffer would break a compiled graph, and wait for a GPU at each step."""
@@ -208,11 +199,7 @@ class Kernel(Float64Module):
         return None
 
     def gaussian_bandwidth(self) -> float | None:
-        """Override to enable a still faster path, for u(x) = x/σ with a σ that is not being learned.
-
-        Returns:
-            That σ, or None if the kernel does not have this form.
-        """
+        """Override to return σ if u(x) = x/σ and σ is not being learned, for a still faster path."""
         return None
 
     def __getstate__(self) -> dict[str, Any]:

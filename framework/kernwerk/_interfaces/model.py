@@ -62,12 +62,10 @@ class Model(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define forward(inputs)")
 
     def for_export(self) -> nn.Module:
-        """Override if `forward` branches on a tensor's value, which `torch.export` cannot trace.
+        """Override to return an equivalent module that `torch.export` can trace.
 
-        It is called on a copy of the trained model, which it may modify.
-
-        Returns:
-            An equivalent module that can be traced. By default, the model itself.
+        That is needed if `forward` branches on a tensor's value. It is called on a copy of the trained model,
+        which it may modify.
         """
         return self
 
@@ -103,10 +101,9 @@ class Model(nn.Module):
         """
 
     def prepare(self, train: Split) -> None:
-        """Override to initialise from the training data, before the first gradient step.
+        """Override to initialise from the standardised training samples, before the first gradient step.
 
-        Args:
-            train: The standardised training samples, or a subsample if they are read on demand.
+        If they are read on demand, `train` is a subsample.
         """
 
 
@@ -132,41 +129,6 @@ class ModelFactory:
         return self.cls.for_restoring(shape, **self.arguments)
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Switch to evaluation mode, then restore each layer's own mode, so that frozen layers stay frozen."""
-    with keeping_modes(model):
-        model.eval()
-        yield
-
-
-def leave_eval_mode(model: nn.Module) -> None:
-    """If all of it is in evaluation mode, as a loaded network is. A part alone is taken to be frozen."""
-    # A mere container, such as an adapter, is in training mode whatever it holds.
-    layers = (m for m in model.modules() if [*m.parameters(recurse=False)] or not [*m.children()])
-    if not any(layer.training for layer in layers):
-        model.train()
-
-
-def is_in_training_mode(model: nn.Module) -> bool:
-    """Whether any layer in evaluation mode is one that the model's own `train` keeps there."""
-    modes = [layer.training for layer in model.modules()]
-    with keeping_modes(model):
-        model.train()
-        return modes == [layer.training for layer in model.modules()]
-
-
-@contextmanager
-def keeping_modes(model: object) -> Iterator[None]:
-    """Restore each layer's `training` flag on exit. Does nothing if `model` is not a module."""
-    modes = [(layer, layer.training) for layer in model.modules()] if isinstance(model, nn.Module) else []
-    try:
-        yield
-    finally:
-        for layer, mode in modes:
-            layer.training = mode
-
-
 class ModuleAdapter(Model):
     """Holds the user's own `module`, and checks that its outputs fit the data."""
 
@@ -177,7 +139,7 @@ class ModuleAdapter(Model):
 
     @property
     def feature_layer(self) -> nn.Module | None:
-        return layer_of(self.module, self._feature_layer or getattr(self.module, "feature_layer", None))
+        return _find_layer(self.module, self._feature_layer or getattr(self.module, "feature_layer", None))
 
     @property
     def default_lr(self) -> float | None:
@@ -263,6 +225,41 @@ def outputs_of(model: Model, inputs: Tensor, device: torch.device | None = None)
     return outputs
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch to evaluation mode, then restore each layer's own mode, so that frozen layers stay frozen."""
+    with keeping_modes(model):
+        model.eval()
+        yield
+
+
+def leave_eval_mode(model: nn.Module) -> None:
+    """If all of it is in evaluation mode, as a loaded network is. A part alone is taken to be frozen."""
+    # A mere container, such as an adapter, is in training mode whatever it holds.
+    layers = (m for m in model.modules() if [*m.parameters(recurse=False)] or not [*m.children()])
+    if not any(layer.training for layer in layers):
+        model.train()
+
+
+def is_in_training_mode(model: nn.Module) -> bool:
+    """Whether any layer in evaluation mode is one that the model's own `train` keeps there."""
+    modes = [layer.training for layer in model.modules()]
+    with keeping_modes(model):
+        model.train()
+        return modes == [layer.training for layer in model.modules()]
+
+
+@contextmanager
+def keeping_modes(model: object) -> Iterator[None]:
+    """Restore each layer's `training` flag on exit. Does nothing if `model` is not a module."""
+    modes = [(layer, layer.training) for layer in model.modules()] if isinstance(model, nn.Module) else []
+    try:
+        yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
+
+
 def restore(module: nn.Module, state: Mapping[str, Tensor]) -> None:
     """`load_state_dict`, also for a module that learns the size of some tensors from the data."""
     resize_empty(module, state)
@@ -314,7 +311,7 @@ def take_features(model: nn.Module) -> Tensor:
     return features.reshape(len(features), -1)
 
 
-def layer_of(model: nn.Module, chosen: nn.Module | str | None) -> nn.Module | None:
+def _find_layer(model: nn.Module, chosen: nn.Module | str | None) -> nn.Module | None:
     try:
         return model.get_submodule(chosen) if isinstance(chosen, str) else chosen
     except AttributeError as error:
@@ -324,7 +321,7 @@ def layer_of(model: nn.Module, chosen: nn.Module | str | None) -> nn.Module | No
 def _feature_layer(model: nn.Module) -> tuple[nn.Module, bool]:
     """The layer to hook, and whether the features are its output (True) or its input."""
     # Not an attribute of `Model`, where it would hide a subclass's layer of that name.
-    chosen = layer_of(model, getattr(model, "feature_layer", None))
+    chosen = _find_layer(model, getattr(model, "feature_layer", None))
     if chosen is not None:
         return chosen, True
     linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]

@@ -46,14 +46,7 @@ class Problem:
         return loss_on(self.loss, *self.forward(batch))
 
     def forward(self, batch: Split) -> tuple[Tensor, Split]:
-        """Run the model on a batch.
-
-        Args:
-            batch: The n samples.
-
-        Returns:
-            The (n, outputs) predictions, and the batch, with `features` set if the loss needs them.
-        """
+        """The (n, outputs) predictions, and the batch, with `features` set if the loss needs them."""
         if not self.loss.needs_features:
             return self.model(batch.inputs), batch
         tap_features(self.model)
@@ -133,15 +126,7 @@ class Solver(ABC):
     warm_start_tolerance: float | None = None
 
     def objection(self, model: type[Model], loss: Loss) -> str | None:
-        """Override to reject combinations of model and loss that this solver cannot fit.
-
-        Args:
-            model: The model's class.
-            loss: The loss.
-
-        Returns:
-            The reason, for an error message, or None if the solver can fit them.
-        """
+        """Override to say why this solver cannot fit a model's class under a loss. None accepts them."""
         return None
 
     def adapt_to_size(self, rows: int, model: Model, loss: Loss) -> None:
@@ -157,13 +142,9 @@ class Solver(ABC):
         self.problem = problem
 
     def optimizer(self, total_steps: int) -> tuple[Optimizer, LRScheduler] | None:
-        """Override to train by gradient descent.
+        """Override to train by gradient descent: make an optimiser, and a scheduler for so many steps.
 
-        Args:
-            total_steps: The planned number of optimiser steps, for the schedule.
-
-        Returns:
-            An optimiser and its learning-rate scheduler, or None if `step` updates the model itself.
+        None means that `step` updates the model itself.
         """
         return None
 
@@ -194,11 +175,7 @@ class Solver(ABC):
         return (1 + self.warm_start_tolerance) * validation_error, math.inf
 
     def end_warm_start(self, sample: Split) -> None:
-        """Switch from the warm start to the loss: fit the loss, and set `warm_start_epochs` to None.
-
-        Args:
-            sample: A subsample of the training set, to fit the loss on.
-        """
+        """Fit the loss on this subsample of the training set, and set `warm_start_epochs` to None."""
         raise NotImplementedError(f"{type(self).__name__} has a warm start, but no end_warm_start(sample)")
 
     def finish(self) -> dict[str, float]:

@@ -1,3 +1,5 @@
+"""What a task implements, what it is given, and what it returns."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -14,7 +14,7 @@ from kernwerk._data.dataset import as_dataset
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import missing_arguments
 from kernwerk._interfaces.data import Shape
-from kernwerk._interfaces.loss_adapter import LossAdapter
+from kernwerk._interfaces.loss import LossAdapter
 from kernwerk._interfaces.model import Model, ModelFactory, ModuleAdapter, as_model
 from kernwerk._registry.hooks import KINDS
 

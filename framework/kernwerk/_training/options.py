@@ -90,7 +90,7 @@ class TrainerOptions:
     def checked(cls, given: Mapping[str, Any]) -> Self:
         if not isinstance(given, Mapping):
             raise KernwerkError("trainer must hold the Trainer's arguments, as in trainer={'max_epochs': 5}.")
-        keys = {
+        keys: dict[str, Any] = {
             key: v.tolist() if isinstance(v, np.generic | np.ndarray | Tensor) else v
             for key, v in given.items()
         }

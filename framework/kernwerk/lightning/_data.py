@@ -183,7 +183,7 @@ class _Loader:
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         # A generator, since Lightning makes the iterator before it has restored its position.
-        yield from map(split_to_batch, self.read(self.plan.epoch(*self._position())))
+        yield from map(_split_to_batch, self.read(self.plan.epoch(*self._position())))
 
     # These two tell Lightning that the loader can resume. Its position is the Trainer's, so it stores none.
     def state_dict(self) -> dict[str, Any]:
@@ -196,11 +196,11 @@ class _Loader:
 def whole_epoch(loader: Any) -> Iterator[Any]:
     """The batches of any loader, from the first. Those of this data module come without augmentation."""
     if isinstance(loader, _Loader):
-        return map(split_to_batch, loader.read(loader.plan.epoch(0, augment=False)))
+        return map(_split_to_batch, loader.read(loader.plan.epoch(0, augment=False)))
     return iter(loader)
 
 
-def split_to_batch(samples: Split) -> tuple[Tensor, ...]:
+def _split_to_batch(samples: Split) -> tuple[Tensor, ...]:
     """The form in which Lightning's hooks and the user's callbacks see a batch."""
     if samples.groups is None:
         return samples.inputs, samples.targets

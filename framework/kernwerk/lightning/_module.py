@@ -37,7 +37,6 @@ from kernwerk.utils import validate_settings, warn
 _ADAMW = partial(AdamW, lr=1e-3)
 # The recent batches that give the offset between epochs: enough for a mean, and at most 32 MB of images.
 _SUBSAMPLE_SIZE, _SUBSAMPLE_BYTES = 2048, 2**25
-
 # The mean size from which the values of a continuous attribute count as groups.
 _MIN_GROUP_ROWS = 10
 
@@ -99,7 +98,7 @@ class KernwerkModule(LightningModule):
         self._objectives: list[Tensor] = []
         self._recent: deque[Split] = deque()
         #: By the index of the validation or test loader.
-        self._predictions: dict[int, PredictionCollector] = defaultdict(PredictionCollector)
+        self._predictions: dict[int, _Predictions] = defaultdict(_Predictions)
         self._offset_step = -1
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -128,7 +127,7 @@ class KernwerkModule(LightningModule):
         return self._optimizer_config(optimizer, scheduler, self._interval)
 
     def on_fit_start(self) -> None:
-        check_modes(self.trainer, self.metrics)
+        _check_modes(self.trainer, self.metrics)
         if self.trainer.accumulate_grad_batches > 1 and self.loss.spans_batch:
             warn(
                 "This loss spans the batch, so accumulated gradients are those of a mean over small batches, "
@@ -142,7 +141,7 @@ class KernwerkModule(LightningModule):
         if self.loss.spans_batch or self._ranks.count == 1 or not self._loss_is_fitted():
             outputs, samples = self._predict(samples)
             if not self._loss_is_fitted():
-                fit_loss(self.loss, outputs.detach(), _detach_features(samples))
+                fit_loss(self.loss, outputs.detach(), samples._map_tensors(Tensor.detach))
             objective = loss_on(self.loss, outputs, samples)
         else:  # A mean over samples needs no gathering, only a weight for unequal shards.
             weight = len(samples) / self._ranks.sum(torch.tensor(float(len(samples)), device=self.device))
@@ -290,7 +289,7 @@ class KernwerkModule(LightningModule):
             named = {name + suffix: value for name, value in metrics.items()}
             self.log_dict(named, prog_bar=stage == "validation", sync_dist=True, add_dataloader_idx=False)
 
-    def _measure(self, predictions: "PredictionCollector", stage: str) -> tuple[dict[str, float], float]:
+    def _measure(self, predictions: "_Predictions", stage: str) -> tuple[dict[str, float], float]:
         """The metrics of a validation or test pass by their logged names, and its squared error."""
         outputs, targets, groups = predictions.concatenate()
         classification = self._is_classification(outputs, targets)
@@ -346,11 +345,7 @@ def _batches_in_subsample(batch: Split) -> int:
     return max(1, min(_SUBSAMPLE_SIZE // max(len(batch), 1), _SUBSAMPLE_BYTES // max(batch.inputs.nbytes, 1)))
 
 
-def _detach_features(samples: Split) -> Split:
-    return samples if samples.features is None else replace(samples, features=samples.features.detach())
-
-
-class PredictionCollector:
+class _Predictions:
     """Collects outputs and targets batch by batch. It keeps no inputs, so it stays small."""
 
     def __init__(self) -> None:
@@ -398,7 +393,7 @@ def prediction_errors(
     return mean((outputs.argmax(1) != targets.argmax(1)).double()) if classification else squared, squared
 
 
-def check_modes(trainer: Trainer, metrics: Metrics) -> None:
+def _check_modes(trainer: Trainer, metrics: Metrics) -> None:
     """Reject a callback or scheduler whose `mode` is wrong for its metric. Lightning defaults to "min"."""
     monitors = [(each, getattr(each, "monitor", None)) for each in trainer.callbacks]  # type: ignore[attr-defined]
     monitors += [(config.scheduler, config.monitor) for config in trainer.lr_scheduler_configs]

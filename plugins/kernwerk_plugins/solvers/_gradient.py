@@ -1,6 +1,5 @@
 """Mini-batch gradient descent, with a warm start for losses that saturate.
 
-The functions below the solver say what "auto" means for each setting, and make its optimiser and scheduler.
 All data is standardised. The numbers are empirical, and `scripts/benchmark.py accuracy.hsic` measures them.
 """
 
@@ -61,7 +60,6 @@ T = TypeVar("T")
 Auto = Literal["auto"]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-_Groups = list[dict[str, Any]]
 
 
 @dataclass
@@ -180,23 +178,25 @@ class Gradient(Solver):
         if "patience" in self._auto:
             # The ridge penalty regularises better than early stopping on a few validation samples would.
             penalised = self._from_ridge and "weight_decay" in self._auto
-            self.patience = None if penalised else _auto_patience(self.epochs(self._per_epoch(rows)))
+            planned = self.epochs(self._per_epoch(rows))
+            self.patience = None if penalised else max(3, math.ceil(planned / 4))
 
     def epochs(self, steps_per_epoch: int) -> int:
         if self._length == "long":
-            return _long_epochs(steps_per_epoch)
-        return _auto_epochs(self._rows or steps_per_epoch * (self.batch_size or 1), self._from_ridge)
+            return max(100, math.ceil(5000 / steps_per_epoch))
+        rows = self._rows or steps_per_epoch * (self.batch_size or 1)
+        steps = max(_MIN_STEPS, 8 * math.sqrt(rows)) * (_RIDGE_STEP_FRACTION if self._from_ridge else 1)
+        return max(2, math.ceil(steps / math.ceil(rows / _auto_batch_size(rows))))
 
     def start(self, problem: Problem) -> None:
         super().start(problem)
         problem.model.prepare(problem.train)
         if self._from_ridge:
-            weight, intercept, alpha = fit_ridge(
-                problem.train.inputs.flatten(1), problem.train.targets, "auto"
-            )
+            inputs, targets = problem.train.inputs.flatten(1), problem.train.targets
+            weight, intercept, alpha = fit_ridge(inputs, targets, "auto")
             cast(Any, problem.model).set_coefficients(weight, intercept)
             if "weight_decay" in self._auto:
-                self._stage.penalty = alpha / (self._n_samples * problem.train.targets.shape[1])
+                self._stage.penalty = alpha / (self._n_samples * targets.shape[1])
 
     def optimizer(self, total_steps: int) -> tuple[optim.Optimizer, LRScheduler]:
         model, loss = self.problem.model, self.problem.loss
@@ -210,12 +210,18 @@ class Gradient(Solver):
         if callable(self._optimizer):
             if "weight_decay" in self._auto:
                 del groups[0]["weight_decay"]  # The optimiser's own default holds.
-            optimizer = _make_custom_optimizer(self._optimizer, groups, lr)
+            groups = [group for group in groups if group["params"]]  # L-BFGS takes one group only.
+            optimizer = _build("optimizer", optim.Optimizer, self._optimizer, groups, lr=lr)
+        elif self._optimizer == "sgd":
+            optimizer = optim.SGD(groups, lr=lr, momentum=self._momentum)
         else:
-            optimizer = _make_named_optimizer(self._optimizer, groups, lr, self._momentum)
+            optimizer = (optim.AdamW if self._optimizer == "adamw" else optim.Adam)(groups, lr=lr, fused=True)
         self._plan_schedule(total_steps)
         if self._make_scheduler is not None:
-            scheduler = _make_custom_scheduler(self._make_scheduler, optimizer, total_steps)
+            length = (
+                {} if "epochs" in _partial_keywords(self._make_scheduler) else {"total_steps": total_steps}
+            )
+            scheduler = _build("scheduler", LRScheduler, self._make_scheduler, optimizer, **length)
             self.scheduler_interval = _choose_interval(scheduler, self._interval)
             return optimizer, scheduler
         # A lambda, because LambdaLR would put a bound method into its state.
@@ -262,9 +268,8 @@ class Gradient(Solver):
             return Step(value)
         objective: Tensor = self._stage.weight * value
         if self._stage.penalty:
-            objective = objective + self._stage.penalty * sum(
-                p.square().sum() for p in model.parameters() if p.ndim > 1
-            )
+            squares = sum(p.square().sum() for p in model.parameters() if p.ndim > 1)
+            objective = objective + self._stage.penalty * squares
         # The gradient is that of the weighted and penalised loss, while the logs show the loss itself.
         return Step(value.detach() + (objective - objective.detach()))
 
@@ -312,7 +317,9 @@ class Gradient(Solver):
             stage.penalty *= _robust_variance_ratio(residuals)
             stage.weight = loss.matching_weight(outputs, sample, self.batch_size or len(sample))
         if self._lr == "auto":  # At the full rate, the first steps would undo a close fit.
-            stage.pace = _lr_scale(residuals, solved=self._from_ridge and not loss.saturates)
+            stage.pace = min(residuals.square().mean().sqrt().item(), 1.0)
+            if self._from_ridge and not loss.saturates:
+                stage.pace *= _SOLVED_LR_SCALE
         self._stage, self.warm_start_epochs = self.problem.ranks.first(stage), None
         if self._make_scheduler is None:  # The user's scheduler alone sets the rate.
             for group in self._scheduler.optimizer.param_groups:
@@ -330,59 +337,20 @@ def _auto_batch_size(rows: int) -> int:
     return min(max(2 ** round(math.log2(rows) / 2), 32), 512)
 
 
-def _auto_epochs(rows: int, from_ridge: bool) -> int:
-    """Enough for 1,500 steps or 8√rows, whichever is more. A start from ridge leaves less to do."""
-    steps = max(_MIN_STEPS, 8 * math.sqrt(rows)) * (_RIDGE_STEP_FRACTION if from_ridge else 1)
-    return max(2, math.ceil(steps / math.ceil(rows / _auto_batch_size(rows))))
-
-
-def _long_epochs(steps_per_epoch: int) -> int:
-    return max(100, math.ceil(5000 / steps_per_epoch))
-
-
-def _auto_patience(epochs: int) -> int:
-    return max(3, math.ceil(epochs / 4))
-
-
 def _auto_lr(model: nn.Module) -> float:
     """Scale by 1/√fan-in: Adam moves every weight equally, so a unit with more inputs moves further."""
-    if (own := getattr(model, "default_lr", None)) is not None:
+    own = getattr(model, "default_lr", None)
+    if own is not None:
         return own
     inputs = [p[0].numel() for p in model.parameters() if p.ndim > 1 and len(p)]
     return _BASE_LR / math.sqrt(max([4, *inputs]))
 
 
-def _lr_scale(residuals: Tensor, solved: bool) -> float:
-    """The factor on the learning rate after a warm start. At the full rate, steps would undo a close fit."""
-    return min(residuals.square().mean().sqrt().item(), 1.0) * (_SOLVED_LR_SCALE if solved else 1)
-
-
 def _robust_variance_ratio(residuals: Tensor) -> float:
     """The residuals' median-based variance over their plain one. A saturating loss ignores the tails."""
-    robust = (residuals - residuals.quantile(0.5, 0)).square().quantile(
-        0.5, 0
-    ).sum() / _MEDIAN_GAUSSIAN_SQUARE
+    squares = (residuals - residuals.quantile(0.5, 0)).square()
+    robust = squares.quantile(0.5, 0).sum() / _MEDIAN_GAUSSIAN_SQUARE
     return min((robust / residuals.var(0).sum().clamp_min(1e-30)).item(), 1.0)
-
-
-def _make_named_optimizer(name: str, groups: _Groups, lr: float, momentum: float) -> optim.Optimizer:
-    if name == "sgd":
-        return optim.SGD(groups, lr=lr, momentum=momentum)
-    return (optim.AdamW if name == "adamw" else optim.Adam)(groups, lr=lr, fused=True)
-
-
-def _make_custom_optimizer(
-    make: Callable[..., optim.Optimizer], groups: _Groups, lr: float
-) -> optim.Optimizer:
-    # L-BFGS takes one group only.
-    return _build("optimizer", optim.Optimizer, make, [group for group in groups if group["params"]], lr=lr)
-
-
-def _make_custom_scheduler(
-    make: Callable[..., LRScheduler], optimizer: optim.Optimizer, total_steps: int
-) -> LRScheduler:
-    length = {} if "epochs" in _partial_keywords(make) else {"total_steps": total_steps}
-    return _build("scheduler", LRScheduler, make, optimizer, **length)
 
 
 def _choose_interval(scheduler: LRScheduler, given: str) -> str:
