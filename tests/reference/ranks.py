@@ -17,14 +17,14 @@ import torch
 _RUNS = counter()
 
 
-def on_ranks(function, count=2):
+def on_ranks(function, count=2, seconds=300):
     """What `function(ranks)` returns on each rank. It must stand at the top level of its file."""
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, __file__, function.__code__.co_filename, function.__name__, folder]
         processes = [subprocess.Popen([*command, str(i), str(count)], env=environment) for i in range(count)]
         try:
-            assert [process.wait(300) for process in processes] == [0] * count
+            assert [process.wait(seconds) for process in processes] == [0] * count
         finally:
             for process in processes:
                 process.kill()

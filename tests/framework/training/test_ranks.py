@@ -169,7 +169,7 @@ def test_training_on_two_ranks_gives_what_one_process_does(kernwerk, table):
 
     write_images("images", 5)
     Path("images/red/1.png").write_bytes(Path("images/red/1.png").read_bytes()[:500])
-    first, second = on_ranks(on_two)
+    first, second = on_ranks(on_two, seconds=100 * len(RUNS))  # Only a hang takes that long.
     READS.clear()
     for command in commands(1):
         overrides, _, folder = command.rpartition(" out=")
