@@ -3,7 +3,7 @@
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, wraps
 from typing import Annotated, Any, Literal, ParamSpec, TypeVar, get_args, get_origin, get_type_hints
 
@@ -34,13 +34,13 @@ def as_list(value: Any) -> list[Any]:
     """A setting that takes one value or several, as a list. None gives an empty list."""
     if value is None:
         return []
-    is_one = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
+    is_one = isinstance(value, str | Mapping) or not np.iterable(value)
     return [value] if is_one else list(value)
 
 
 def permutation(count: int, seed: int = 0) -> Tensor:
     """The numbers below `count` in a random order, on the CPU. The global generator is left alone."""
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+    return torch.randperm(count, generator=torch.Generator().manual_seed(int(seed)))
 
 
 def check_settings(owner: Callable[..., Any], values: Mapping[str, Any]) -> None:

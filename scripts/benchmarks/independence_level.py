@@ -94,10 +94,8 @@ def uneven_clusters(random: np.random.Generator, n: int) -> tuple[np.ndarray, np
     return x, y
 
 
-def sorted_classes(random: np.random.Generator, n: int) -> tuple[np.ndarray, np.ndarray]:
-    classes = np.sort(random.integers(3, size=n))
-    x, y = (1.5 * random.permutation(3)[classes] + random.normal(size=n) for _ in range(2))
-    return x, y
+def arms(random: np.random.Generator, n: int) -> np.ndarray:
+    return random.integers(2, size=(n // 10, 1)).repeat(10, 0)
 
 
 def group_effects(random: np.random.Generator, n: int) -> tuple[np.ndarray, np.ndarray]:
@@ -122,6 +120,7 @@ INDEPENDENT: list[tuple[str, int, Pair]] = [
     ("growing prices", 200, apart(prices)),
     ("trends under noise", 200, apart(trend)),
     ("tighter clusters of uneven size", 200, uneven_clusters),
+    ("two arms of clusters, and clusters", 200, apart(arms, clusters)),
     ("steady growth", 40, apart(lambda random, n: np.exp(random.normal(0.02, 0.008, (n, 1)).cumsum(0)))),
     ("running totals", 40, apart(lambda random, n: random.exponential(size=(n, 1)).cumsum(0))),
     ("random walks", 15, apart(walk)),
@@ -137,7 +136,6 @@ DEPENDENT: list[tuple[str, int, Pair]] = [
     ("y = 0.5x + AR(0.9), x is AR(0.9)", 300, linked(ar(0.9), lambda x: 0.5 * x, ar(0.9))),
     ("y = 0.2x + a walk, x is a walk", 300, linked(walk, lambda x: 0.2 * x, walk)),
     ("y = 0.5x + e, both in clusters of 10", 300, linked(clusters, lambda x: 0.5 * x, clusters)),
-    ("three classes 1.5e apart, sorted by class", 150, sorted_classes),
 ]
 
 

@@ -175,7 +175,7 @@ def run_back_end(
         total = dense_hsic(
             [as_input(kernel, x, True) for kernel, x in zip(kernels, rows, strict=True)], unbiased
         )
-    elif not torch.compiler.is_compiling():
+    elif not torch.compiler.is_compiling():  # The usual case.
         return _run_eagerly(rows, kernels, options, dtype)
     elif options.rank is not None or options.ranks.count > 1:
         return leave_untraced(_run_eagerly, "it has a rank, or is divided among processes")(

@@ -91,10 +91,27 @@ def test_dependence_within_clusters_is_found():
     assert hsic_test(x, y, time_series=False).clusters == 0
 
 
-def test_a_table_that_is_sorted_by_its_class_keeps_its_dependence():
+def test_a_category_that_varies_within_clusters_is_seen():
+    random = np.random.default_rng(0)
+    (x, y), coin = clustered(random, np.arange(200) // 10, 0.3), random.integers(2, size=200)
+    found = hsic_test(pd.DataFrame({"x": x, "coin": pd.Categorical(coin)}), y + coin)
+    assert (found.clusters, found.p_value < 1e-4) == (20, True)
+
+
+def test_the_arms_of_a_study_are_clusters_and_separate_regimes_are_not():
+    random = np.random.default_rng(0)
+    arms, (_, y) = random.integers(2, size=30).repeat(10), clustered(random, np.arange(300) // 10, 0.3)
+    assert hsic_test(arms, y).clusters == 30
+    with pytest.warns(KernwerkWarning, match="wander"):
+        assert hsic_test(*random.poisson(0.3, (2, 200)).cumsum(1).astype(float)).clusters == 0
+
+
+def test_a_few_runs_may_be_classes_or_subjects_and_are_refused_if_that_matters():
     x, y = np.array([[0, 3, 6], [3, 0, 6]]).repeat([50, 60, 41], 1) + normal(2, 151)
-    with pytest.warns(KernwerkWarning, match="3 runs"):
-        assert hsic_test(x, y) == hsic_test(x, y, time_series=False)
+    with pytest.raises(KernwerkError, match=r"3 runs.*time_series=False"):
+        hsic_test(x, y, seed=np.int64(1))
+    found = hsic_test(*(np.stack([x, y]) + normal(151, seed=1)))
+    assert (found.clusters, found.p_value < 0.01) == (3, True)
 
 
 def test_a_clock_beside_a_series_is_no_sort_key():

@@ -123,7 +123,10 @@ Input = GaussianInput | KernelInput
 
 
 def as_input(kernel: Kernel, x: Tensor, as_features: bool = False) -> Input:
-    """Reading a bandwidth as a number saves a copy of x, but would wait for a GPU, or break a trace."""
+    """A Gaussian kernel gives only its bandwidth or its features, and its `forward` is never called.
+
+    Reading a bandwidth as a number saves a copy of x, but would wait for a GPU, or break a trace.
+    """
     if type(kernel) is Delta and x.shape[1] == 1 and not x.is_floating_point():
         return GaussianInput(x.double() * _CODE_SPACING, 1.0)
     if x.is_cpu and not as_features and (sigma := kernel.gaussian_bandwidth()) is not None:

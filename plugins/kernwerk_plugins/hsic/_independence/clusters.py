@@ -18,6 +18,8 @@ _LENGTHS = (4, 16, 64)
 _BEAM = 32
 # Shared runs may lose by this log Bayes factor: a series that is tested as clusters only loses power.
 _ALLOWANCE = 1.0
+# The probability below which borders that coincide, or lie on a grid, are no accident.
+_CHANCE = 0.003
 # The series model's memories: the last row, and moving averages that forget at these rates.
 _DECAYS = (0.0, 0.5, 0.8, 0.95)
 # The least variance of the noise, in columns of variance 1.
@@ -26,28 +28,35 @@ _MIN_NOISE = 1e-3
 _MEDIAN_STEP = 0.954
 
 
-def find_clusters(x: np.ndarray, y: np.ndarray, few: int) -> np.ndarray | None:
-    """The first row of each cluster, or None if there are none.
-
-    `x` and `y` are centred ranks, (n, d). Fewer runs than `few` are judged as a sorting by class.
-    """
-    x, y = _components(x), _components(y)
+def find_clusters(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
+    """The first row of each cluster, or None if there are none. `x` and `y` are centred ranks, (n, d)."""
+    n, x, y = len(x), _components(x), _components(y)
     # What y shares with x must not count twice as evidence for a border.
-    y = _components(y - x @ (x.T @ y) / len(x))
-    if not (x.size and y.size):
+    rest = _components(y - x @ (x.T @ y) / n)
+    if not (x.size and rest.size):
         return None
-    both = np.hstack([x, y])
+    both = np.hstack([x, rest])
     evidence, starts = max([_uneven_runs(both), *_even_runs(both)], key=lambda found: found[0])
-    series = [_series_evidence(x), _series_evidence(y)]
-    if len(starts) < few:
-        # A series imitates so few runs by its trend, and must pay for that coefficient as they do for theirs.
-        series = [
-            own - side.shape[1] * math.log(len(side)) / 2 for own, side in zip(series, (x, y), strict=True)
-        ]
+    series = _series_evidence(x), _series_evidence(rest)
     if len(starts) < 2 or evidence < sum(series) - _ALLOWANCE:
         return None
-    separate = sum(max(own, _uneven_runs(side)[0]) for own, side in zip(series, (x, y), strict=True))
-    return starts if evidence > separate - _ALLOWANCE else None
+    x_evidence, x_starts = _uneven_runs(x)
+    if evidence > max(series[0], x_evidence) + max(series[1], _uneven_runs(rest)[0]) - _ALLOWANCE:
+        return starts
+    # A side may lack many borders, as where neighbouring subjects have one treatment.
+    y_starts = _uneven_runs(y)[1]
+    for own in (x_starts, y_starts):
+        if (size := int(np.gcd.reduce(own))) > 1 and float(size) ** (1 - len(own)) < _CHANCE:
+            return np.arange(0, n, size)
+    return starts if _share_borders(x_starts, y_starts, n) else None
+
+
+def _share_borders(x_starts: np.ndarray, y_starts: np.ndarray, n: int) -> bool:
+    """Whether borders coincide beyond chance."""
+    from scipy.special import pdtrc
+
+    shared = np.intersect1d(x_starts[1:], y_starts[1:]).size
+    return bool(shared and pdtrc(shared - 1, (len(x_starts) - 1) * (len(y_starts) - 1) / n) < _CHANCE)
 
 
 def _components(values: np.ndarray) -> np.ndarray:

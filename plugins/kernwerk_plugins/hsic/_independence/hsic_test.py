@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveInt, StrictBool
 
 from kernwerk import Kernel, KernwerkError, pair_rows
 from kernwerk.utils import validate_settings, warn
 from kernwerk_plugins.hsic._backends.common import NOT_FINITE_GRAM
 from kernwerk_plugins.hsic._backends.low_rank import BoundKernel
 from kernwerk_plugins.hsic._independence.gamma import CombinedTest, NullMoments, gamma_of_features, simes
+from kernwerk_plugins.hsic._independence.order import Sample, arrange_rows
 from kernwerk_plugins.hsic._independence.resampling import (
     FeaturePair,
     Features,
@@ -23,14 +24,7 @@ from kernwerk_plugins.hsic._independence.resampling import (
     reached_by,
     share_at_least,
 )
-from kernwerk_plugins.hsic._independence.samples import (
-    MIN_TEST_ROWS,
-    Sample,
-    Side,
-    arrange_rows,
-    read_side,
-    scale_side,
-)
+from kernwerk_plugins.hsic._independence.sides import MIN_TEST_ROWS, Side, read_side, scale_side
 from kernwerk_plugins.hsic._statistic import (
     HSICOptions,
     check_paired,
@@ -80,7 +74,7 @@ def hsic_test(
     x_kernel: Kernel | None = None,
     y_kernel: Kernel | None = None,
     *,
-    time_series: bool | None = None,
+    time_series: StrictBool | None = None,
     null: Literal["gamma", "permutation"] | None = None,
     permutations: PositiveInt = 999,
     seed: int = 0,
@@ -116,7 +110,8 @@ def hsic_test(
 
     Raises:
         KernwerkError: If the samples are unpaired, too few or not finite; if integers may be codes or
-            amounts; if random walks come with a kernel; if `null="permutation"` has more than 10,000 samples
+            amounts; if random walks come with a kernel; if a few runs of rows may be classes or subjects;
+            if `null="permutation"` has more than 10,000 samples
             and no `rank`; or if the test does not fit into the free memory.
 
     Examples:
@@ -132,10 +127,24 @@ def hsic_test(
     has_kernel = x_kernel is not None or y_kernel is not None
     samples, clusters = arrange_rows(x, y, False if null else time_series, has_kernel)
     results = [_test(sample, x_kernel, y_kernel, null, permutations, seed, rank) for sample in samples]
-    if not clusters:
-        return results[0]
-    p_value = simes(np.array([[result.p_value for result in results]]), np.ones(len(results))).item()
-    return replace(results[0], p_value=p_value, clusters=clusters)
+    return _combine_clusters(results, clusters) if clusters else results[0]
+
+
+def _combine_clusters(results: list[HSICTestResult], clusters: int) -> HSICTestResult:
+    """One result from that between the clusters, or of all rows if they are few, and that within them."""
+    p_values = [result.p_value for result in results]
+    if clusters >= MIN_TEST_ROWS:
+        p_value = simes(np.array([p_values]), np.ones(len(results))).item()
+        return replace(results[0], p_value=p_value, clusters=clusters)
+    # So few runs may be classes, for which all rows count, or subjects, for which only those within do.
+    within = p_values[1] if len(results) > 1 else 1.0
+    if p_values[0] <= 0.05 < within:
+        raise KernwerkError(
+            f"The rows fall into {clusters} runs, and x and y depend on each other only through the runs' "
+            "levels. If the rows are independent samples that are sorted by a class, set time_series=False. "
+            "If the runs are subjects or regimes, they are too few to test: subtract each run's means."
+        )
+    return replace(results[0], p_value=max(p_values), clusters=clusters)
 
 
 def _test(

@@ -192,7 +192,7 @@ def _centred_gram(bound: BoundKernel) -> Tensor:
 
 
 def orders_of(rows: Tensor, count: int, seed: int) -> Iterator[Tensor]:
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(int(seed))
     yield torch.arange(len(rows), device=rows.device)
     for _ in range(count):
         yield torch.randperm(len(rows), generator=generator).to(rows.device)

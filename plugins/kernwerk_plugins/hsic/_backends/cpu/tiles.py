@@ -170,7 +170,7 @@ def span_of(strip: np.ndarray, top: int, left: int, m: int) -> Span:
 
 @helper
 def fill_gram(strip: np.ndarray, span: Span, side: Packed, offset: float) -> None:
-    """The Gram matrix minus `offset`."""
+    """The Gram matrix, 2^(u·v − |u|²/2 − |v|²/2), minus `offset`."""
     rows, panels, halves = side.rows, side.panels, side.halves
     d, width = rows.shape[1], strip.shape[1]
     first = span.top * d
