@@ -58,6 +58,7 @@ class Data:
             tell the rows of known groups from those of new ones.
         fix_typos: Whether to replace a training target that is plainly mistyped, as `clip_mistyped` does.
         continuous_groups: Whether the groups number the values of a continuous attribute in rising order.
+            With None, a run finds out whether groups with neighbouring numbers are alike.
     """
 
     shape: Shape
@@ -73,7 +74,7 @@ class Data:
     cv: str | Dependence = "auto"
     group_names: tuple[str, tuple[str, ...]] | None = None
     fix_typos: bool = True
-    continuous_groups: bool = False
+    continuous_groups: bool | None = None
 
     def __post_init__(self) -> None:
         for name, split in vars(self).items():

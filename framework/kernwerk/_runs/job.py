@@ -118,6 +118,7 @@ def _run_on_other_rank(config: dict[str, Any], ranks: Ranks) -> None:
 
 
 def _build_task(config: dict[str, Any]) -> Task:
+    """The registered task, whose `run` does the work. For `train`, that is `Train` in _training/task.py."""
     return build("task", {key: value for key, value in config.items() if key not in FRAMEWORK_KEYS})
 
 

@@ -231,7 +231,8 @@ class WarmStart(Callback):
 class RunCheckpoint(Callback):
     """Saves the best model together with the state to resume from.
 
-    It saves before a step, not after one, when validation and other callbacks have yet to run.
+    It saves before a step, not after one, when validation and other callbacks have yet to run. After
+    training, `finish_checkpoint` adds the calibration to the last checkpoint.
     """
 
     def __init__(self, file: Path, best: BestModel, ranks: Ranks) -> None:

@@ -126,7 +126,7 @@ def train(
     metadata: dict[str, Any],
     file: Path | None,
     resume_from: dict[str, Any] | None,
-    continuous_groups: bool = False,
+    continuous_groups: bool | None = None,
 ) -> TrainingResult:
     """Train on standardised samples. Checkpoints go to `file`, and each includes `metadata`."""
     if isinstance(getattr(model, "module", None), LightningModule):
@@ -202,11 +202,12 @@ def _load_for_solver(solver: Solver, samples: Samples, run: Run) -> tuple[Sample
     return samples, samples.sample(run.seed, run.ranks)
 
 
-def _describe_data(loss: Loss, model: Model, samples: Split, continuous_groups: bool) -> None:
+def _describe_data(loss: Loss, model: Model, samples: Split, continuous_groups: bool | None) -> None:
     """Tell the loss, and each loss inside it, what a batch's dtypes no longer show."""
     has_embedding = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
     coded_inputs = has_embedding and bool((samples.inputs % 1 == 0).all())
-    continuous_groups = continuous_groups or (loss.needs_groups and _groups_are_ordered(samples))
+    if continuous_groups is None:
+        continuous_groups = loss.needs_groups and _groups_are_ordered(samples)
     for part in loss.modules():
         if isinstance(part, Loss):
             part.continuous_groups, part.coded_inputs = continuous_groups, coded_inputs
@@ -219,11 +220,18 @@ def _groups_are_ordered(samples: Split) -> bool:
     values, owners, sizes = samples.groups.cpu().unique(return_inverse=True, return_counts=True)
     parts = [part.reshape(len(samples), -1).cpu().float() for part in (samples.inputs, samples.targets)]
     columns = torch.cat(parts, 1).nan_to_num()
-    sums = columns.new_zeros(len(values), columns.shape[1]).index_add_(0, owners, columns - columns.mean(0))
+    columns -= columns.mean(0)
+    sums = columns.new_zeros(len(values), columns.shape[1]).index_add_(0, owners, columns)
     scores = sums / sizes[:, None].sqrt()
     # Under a random numbering, this autocorrelation is about standard normal.
     z = math.sqrt(len(values)) * (scores[1:] * scores[:-1]).sum(0) / scores.square().sum(0).clamp_min(1e-30)
-    return bool(z.max() > math.sqrt(2 * math.log(columns.shape[1] / _FALSE_ORDER)))
+    if z.max() <= math.sqrt(2 * math.log(columns.shape[1] / _FALSE_ORDER)):
+        return False
+    # Sites may be numbered by region, and still have effects of their own, which only codes would protect.
+    means = sums / sizes[:, None]
+    within = (columns - means[owners]).square().sum(0) / max(len(owners) - len(values), 1)
+    steps = (means.diff(dim=0).square() / (1 / sizes[1:] + 1 / sizes[:-1])[:, None]).mean(0)
+    return bool((steps <= 3 * within + scores.square().mean(0) / 10).all())
 
 
 def _solver_metrics(steps: int, solver: Solver, best: BestModel) -> dict[str, float]:

@@ -161,7 +161,7 @@ class SolverModule(KernwerkModule):
             self._step = step
             self._record(step.objective)
         if self.automatic_optimization:
-            return step.objective
+            return step.objective  # Lightning calls backward, and steps the solver's optimiser.
         self.optimizers().step()  # type: ignore[union-attr]  # Lightning's stand-in: it counts global_step.
         return None
 

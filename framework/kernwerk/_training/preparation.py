@@ -158,7 +158,7 @@ def _number_float_groups(data: Data) -> Data:
     if data.train.groups is None or not data.train.groups.is_floating_point():
         return data
     values = data.train.groups.double().unique()
-    is_continuous = data.continuous_groups or Data.is_continuous(data.train.groups)
+    is_continuous = Data.is_continuous(data.train.groups) or data.continuous_groups
     if data.validation is not None and data.validation.groups is not None:  # Test rows must have no part.
         values = torch.cat([values, data.validation.groups.double()]).unique()
     number = partial(_number_groups, values)

@@ -212,8 +212,11 @@ def _merge_case_variants(cells: pd.Series) -> pd.Series:
     return cells.map(canonical)
 
 
-def is_continuous(cells: pd.Series) -> bool:
-    return cells.dtype.kind in "iuf" and Data.is_continuous(cells)
+def is_continuous(cells: pd.Series) -> bool | None:
+    """Text and dates are not. None leaves it to the run, for whole numbers that may be ages or codes."""
+    if cells.dtype.kind not in "iuf":
+        return False
+    return True if Data.is_continuous(cells) else None
 
 
 def places_among(cells: pd.Series, labels: list[str]) -> Tensor:

@@ -280,6 +280,7 @@ class TableRows:
         test_groups: For the test file's rows, if it has `group_column`: each one's index into `group_labels`,
             or a higher number for a new group.
         continuous_groups: Whether `group_column` holds measurements, such as an age, and not labels.
+            None means whole numbers that may be either.
     """
 
     frame: pd.DataFrame
@@ -300,7 +301,7 @@ class TableRows:
     group_column: str | None = None
     fix_typos: bool = True
     test_groups: Tensor | None = None
-    continuous_groups: bool = False
+    continuous_groups: bool | None = False
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
         """Split and encode the rows. The encoding is fitted to the training rows alone.

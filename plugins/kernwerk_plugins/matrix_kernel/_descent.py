@@ -138,7 +138,7 @@ class Descent:
                 momentum.accept(proposal.objective < iterate.objective)
                 return proposal
             momentum.reject()
-        weights, output_kernel = self._closed_forms(iterate)
+        weights, output_kernel = self._update_weights_and_output_kernel(iterate)
         pruned = weights if options.accelerate else self._prune(weights, iterate)
         if not options.accelerate and not torch.equal(pruned, weights):
             proposal = self._solve_coefficients(pruned, output_kernel)
@@ -146,7 +146,7 @@ class Descent:
                 return proposal
         return self._solve_coefficients(weights, output_kernel)
 
-    def _closed_forms(self, iterate: Iterate) -> tuple[Tensor, Tensor]:
+    def _update_weights_and_output_kernel(self, iterate: Iterate) -> tuple[Tensor, Tensor]:
         """The best η, and then L, for the present component functions. With the next C, J cannot rise."""
         options, weights, output_kernel = self._options, iterate.weights, iterate.output_kernel
         moments = iterate.moments

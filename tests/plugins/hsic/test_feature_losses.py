@@ -283,12 +283,18 @@ def test_a_run_takes_the_base_from_the_target_and_ignores_the_groups_names(targe
     np.testing.assert_array_equal(scores(usual, sites), scores(spelt_out, sites))
 
 
-@pytest.mark.parametrize(("group", "attribute"), [("age", "continuous"), ("code", "categorical")])
+@pytest.mark.parametrize(
+    ("group", "attribute"),
+    [("age", "continuous"), *((name, "categorical") for name in ("code", "text", "site"))],
+)
 def test_whole_years_are_continuous_and_as_many_codes_are_not(group, attribute, kernwerk):
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(size=(400, 5)), columns=[*"abcdy"])
     frame["age"] = random.integers(18, 68, 400)
     frame["code"], frame["a"] = random.permutation(68)[frame.age], frame.a + frame.age / 15
+    frame["text"], frame["site"] = "aged " + frame.age.astype(str), frame.age
+    if group == "site":  # In order, but each with an effect of its own.
+        frame["b"] += 2 * random.normal(size=68)[frame.site]
     frame.to_csv("t.csv", index=False)
     settings = TABLE, f"loss=group_hsic data.target=y data.group={group} trainer.max_epochs=1"
     chosen, given = kernwerk(*settings), kernwerk(*settings, f"loss.attribute={attribute}")
