@@ -6,8 +6,8 @@ A job works in its run folder, or else in a subfolder whose files move up when i
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,6 @@ from kernwerk._storage.folder import (
     CHECKPOINT,
     CHECKPOINTS,
     CONFIG,
-    JOB_RECORD,
-    LOCK,
     MANIFEST,
     METRICS,
     REPLACEMENT,
@@ -41,51 +39,41 @@ from kernwerk._storage.folder import (
     read_wandb_id,
     record_writes,
     refuse_to_replace,
-    undeclared_entries,
+    walk_files,
 )
 from kernwerk._storage.writing import when_closed
 from kernwerk.utils import as_list
 
 #: The subfolder's name once the old run is gone. After a kill, the next job finishes the move.
 _ARRIVING = ".arriving"
+#: Its name while a run is copied into it.
+_COPYING = ".replacement.partial"
 
 _EPOCHS = f"{CHECKPOINTS}/*.ckpt"
 _EVENTS = "tensorboard/events.out.*"
 #: Where the built-in loggers write. Each starts with the name of its logger.
 LOG_FILES = ("csv/metrics.csv", "csv/hparams.yaml", _EVENTS, "tensorboard/hparams.yaml")
 #: Lightning and TensorBoard give these files names that are free, so they replace none.
-NUMBERED = (_EPOCHS, _EVENTS)
+_NUMBERED = (_EPOCHS, _EVENTS)
 #: What any task's run may leave.
-COMMON_FILES = (*RUN_FILES, WANDB_ID, _EPOCHS, *LOG_FILES)
+_COMMON_FILES = (*RUN_FILES, WANDB_ID, _EPOCHS, *LOG_FILES)
 
 
 @contextmanager
 def working_folder(folder: Path, config: dict[str, Any]) -> Iterator[Path]:
     """Lock the run folder, and yield where the job writes, unless it would replace a user's file."""
-    task, patterns, subfolder = task_class(config), files_to_write(config), folder / REPLACEMENT
-    resumed_files = task.written_files if config["resume"] else ()
     with lock_folder(folder):
         if (folder / _ARRIVING).exists():
             _move_up(folder / _ARRIVING)
-        own = own_files(folder, resumed_files)
-        _check_folder(folder, own, patterns, config)
+        own = _find_own_files(folder, config)
+        _check_folder(folder, own, config)
+        with _choose_place(folder, own, config) as place:
+            yield place
 
-        if config["resume"] and _can_continue(subfolder, config):
-            in_subfolder = True
-        elif _replaces_run(folder, config, own) or _endangers_files(folder, config, own):
-            _clear(subfolder, config)
-            in_subfolder = True
-        else:
-            in_subfolder = False
 
-        if in_subfolder:
-            with _work_in_subfolder(subfolder, config):
-                yield subfolder
-            # The old files are listed anew, as hours may have passed.
-            _take_over(folder, own_files(folder, resumed_files), config)
-        else:
-            with record_writes(folder / MANIFEST, patterns, own, writes_others=not task.lists_all_files):
-                yield folder
+def holds_run(folder: Path) -> bool:
+    """Whether a run wrote its files here. Those of the user may have the same names."""
+    return has_run_files(folder) and not _find_own_files(folder).isdisjoint(RUN_FILES)
 
 
 def was_interrupted(folder: Path, config: dict[str, Any]) -> bool:
@@ -101,15 +89,36 @@ def taken_error(folder: Path) -> KernwerkError:
     )
 
 
-def _check_folder(folder: Path, own: set[str], patterns: list[str], config: dict[str, Any]) -> None:
+def _check_folder(folder: Path, own: set[str], config: dict[str, Any]) -> None:
     may_reuse = config["resume"] or config["overwrite"]
     if not may_reuse and (folder / SWEEP_CONFIG).exists():
         raise KernwerkError(f"{folder} holds a sweep. Add -m to grow it, or choose another out=.")
     # Before the advice to resume or overwrite, neither of which would help with a file of the user's.
-    refuse_to_replace(folder, find_files(folder, {*patterns} - {*NUMBERED}), own, config)
+    refuse_to_replace(folder, find_files(folder, {*_files_to_write(config)} - {*_NUMBERED}), own, config)
     is_taken = own.intersection(RUN_FILES) or find_files(folder / REPLACEMENT, [CHECKPOINT, METRICS])
     if is_taken and not may_reuse:
         raise taken_error(folder)
+
+
+def _choose_place(folder: Path, own: set[str], config: dict[str, Any]) -> AbstractContextManager[Path]:
+    """The job works in the folder itself, unless it might replace an earlier run or a file of the user's."""
+    subfolder = folder / REPLACEMENT
+    if config["resume"] and _can_continue(subfolder, config):
+        return _work_in_subfolder(folder, config)
+    if _replaces_run(folder, own, config):
+        _clear(subfolder, config)
+        return _work_in_subfolder(folder, config)
+
+    known = own | _find_other_files(folder)
+    if task_class(config).lists_all_files or all(name in known for name in walk_files(folder)):
+        return _work_in_place(folder, own, config)
+    # The task may write to any name, and some names are taken by files that no job is known to have written.
+    if config["resume"] and own and Manifest.read(folder / MANIFEST) is None:
+        return nullcontext(folder)  # Earlier releases kept no record, so any file may be the task's state.
+    _clear(subfolder, config)
+    if config["resume"]:
+        _copy_to_subfolder(folder, known - inputs_among(folder, known, config))
+    return _work_in_subfolder(folder, config)
 
 
 def _can_continue(subfolder: Path, config: dict[str, Any]) -> bool:
@@ -123,17 +132,25 @@ def _has_progress(subfolder: Path, config: dict[str, Any]) -> bool:
         return True
     if task.lists_all_files:
         return False
-    return bool(find_files(subfolder, ["**"]) - find_files(subfolder, COMMON_FILES))
+    return bool(find_files(subfolder, ["**"]) - find_files(subfolder, _COMMON_FILES))
 
 
-def _replaces_run(folder: Path, config: dict[str, Any], own: set[str]) -> bool:
-    """Whether the job takes the place of an earlier run. With resume=true alone, it may not."""
-    if not config["resume"]:
-        return (config["overwrite"] and bool(own)) or (folder / REPLACEMENT).exists()
+def _replaces_run(folder: Path, own: set[str], config: dict[str, Any]) -> bool:
+    """Whether the job takes the place of an earlier run."""
+    if config["resume"]:
+        return _check_other_run(folder, config)
+    return (config["overwrite"] and bool(own)) or (folder / REPLACEMENT).exists()
+
+
+def _check_other_run(folder: Path, config: dict[str, Any]) -> bool:
+    """Whether a job with resume=true meets another run here. It is refused unless it may replace that."""
     if not find_files(folder, [CONFIG, CHECKPOINT]):
         return False
-    difference = find_difference(read_run_config(folder), config)
-    if difference and not config["overwrite"]:
+    stored = read_run_config(folder)
+    difference = find_difference(stored, config)
+    # Someone who adds resume=true to go on training must not lose the model to a mistyped override.
+    has_model = stored.get(NAME) == config[NAME] == "train" and (folder / CHECKPOINT).exists()
+    if difference and (has_model or not config["overwrite"]):
         raise KernwerkError(
             f"The run in {folder} had {difference.key}={difference.before}, not {difference.now}. To resume "
             "it, repeat its overrides. To start anew, choose another out=, or use overwrite=true in place of "
@@ -142,59 +159,77 @@ def _replaces_run(folder: Path, config: dict[str, Any], own: set[str]) -> bool:
     return difference is not None
 
 
-def _endangers_files(folder: Path, config: dict[str, Any], own: set[str]) -> bool:
-    """Whether the task may write files that it does not list, to a folder that holds any of the user's."""
-    if task_class(config).lists_all_files:
-        return False
-    foreign = find_foreign_file(folder, own)
-    if foreign is None:
-        return False
-    manifest = Manifest.read(folder / MANIFEST)
-    if config["resume"] and (own or manifest):  # The task would not find its state in a subfolder.
-        if manifest is None:  # An earlier release did not record which of the files are the task's.
-            return False
-        raise KernwerkError(
-            f"{config[NAME]} does not list its files, so resuming it could replace {foreign}, which no "
-            "run wrote. Move that away, or start anew with overwrite=true in place of resume=true."
-        )
-    return True
+@contextmanager
+def _work_in_place(folder: Path, own: set[str], config: dict[str, Any]) -> Iterator[Path]:
+    """Record the job's files, and those that its task, loggers or callbacks write without listing them."""
+    writes_others, earlier = not task_class(config).lists_all_files, _find_other_files(folder)
+    skipped = set()
+    if not writes_others:  # The user's subfolders may lie here, and be large.
+        skipped = {*os.listdir(folder)} - {name.partition("/")[0] for name in earlier}
+    present = {*walk_files(folder, skipped)} - earlier
+
+    def find_others() -> set[str]:
+        return {*walk_files(folder, skipped)} - present
+
+    with record_writes(folder / MANIFEST, _files_to_write(config), own, find_others, writes_others):
+        yield folder
 
 
 @contextmanager
-def _work_in_subfolder(subfolder: Path, config: dict[str, Any]) -> Iterator[None]:
-    """Make the subfolder. After an error it stays only if the job can be resumed from it."""
+def _work_in_subfolder(folder: Path, config: dict[str, Any]) -> Iterator[Path]:
+    """Move the job's files up at its end. After an error they stay only if it can be resumed from them."""
+    subfolder = folder / REPLACEMENT
     try:
         subfolder.mkdir(exist_ok=True)
         if not (subfolder / CHECKPOINT).exists():
             write_config(subfolder, config)  # It tells a later job whose work this is.
-        yield
+        yield subfolder
     except BaseException:
         if not _has_progress(subfolder, config):
             shutil.rmtree(subfolder, ignore_errors=True)
         raise
+    _take_over(folder, config)
 
 
 def _clear(subfolder: Path, config: dict[str, Any]) -> None:
-    """Delete what another job has left in the subfolder, unless this one reads it."""
+    """Delete what another job has left in the subfolder, unless this one reads it or only resumes."""
+    if config["resume"] and not config["overwrite"] and _has_progress(subfolder, config):
+        _check_other_run(subfolder, config)
     abandoned = find_files(subfolder, ["**"])
     refuse_to_replace(subfolder, abandoned, abandoned, config)
     _remove(subfolder)
 
 
-def _take_over(folder: Path, old: set[str], config: dict[str, Any]) -> None:
+def _copy_to_subfolder(folder: Path, names: set[str]) -> None:
+    """Make the subfolder with all of these files at once, as a job would resume from only some."""
+    copy = folder / _COPYING
+    _remove(copy)
+    try:
+        copy.mkdir()
+        for name in names:
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(folder / name, copy / name, follow_symlinks=False)
+        when_closed(copy, partial(copy.rename, folder / REPLACEMENT))
+    finally:
+        _remove(copy)
+
+
+def _take_over(folder: Path, config: dict[str, Any]) -> None:
     """Delete only what the old run is known to have written, and nothing that the new run has read."""
-    subfolder, patterns = folder / REPLACEMENT, [*COMMON_FILES, *task_class(config).written_files]
-    earlier = (Manifest.read(folder / MANIFEST) or Manifest()).undeclared
-    new = hash_files(subfolder, find_files(subfolder, patterns))
-    # An undeclared file that appeared during the old run, and that the new run writes too, is no user's.
-    old = old | {name for name in _clashes(subfolder) - new.keys() if name.partition("/")[0] in earlier}
+    subfolder = folder / REPLACEMENT
+    new = hash_files(subfolder, find_files(subfolder, [*_COMMON_FILES, *task_class(config).written_files]))
+    new_others = hash_files(subfolder, {*walk_files(subfolder)} - new.keys())
+    # The old files are listed anew, as hours may have passed. One that only appeared during the old run is
+    # taken to be no user's if the new run writes it too.
+    others = _find_other_files(folder)
+    old = _find_own_files(folder, config) | (others & new_others.keys())
     old -= inputs_among(folder, old, config)
     _check_room(subfolder, old)
-    others = undeclared_entries([*earlier, *os.listdir(subfolder)], [*patterns, *new, MANIFEST])
-    Manifest(new, [], others).write(subfolder / MANIFEST)
+    Manifest(new, others=hash_files(folder, others - old) | new_others).write(subfolder / MANIFEST)
+
     # First the mark of a finished run, and last the files that say what else there is.
     names = sorted(old, key=lambda name: (name != METRICS, name == CONFIG, name == CHECKPOINT, name))
-    for path in [*wandb_files(folder, subfolder), *(folder / name for name in names)]:
+    for path in [*_find_wandb_files(folder, subfolder), *(folder / name for name in names)]:
         _remove(path)
         if path.parent != folder:
             with suppress(OSError):  # It is not empty.
@@ -203,25 +238,18 @@ def _take_over(folder: Path, old: set[str], config: dict[str, Any]) -> None:
     _move_up(folder / _ARRIVING)
 
 
-def _clashes(source: Path) -> set[str]:
-    """The names in the subfolder that are taken in the folder above it."""
-    found = set()
-    for path in source.rglob("*"):
+def _check_room(source: Path, leaving: set[str]) -> None:
+    """Check that no name in the subfolder is taken in the folder above, except by a file that is leaving."""
+    for path in sorted(source.rglob("*")):
         name = path.relative_to(source)
         target = source.parent / name
         is_latest = name.parts[0] == "wandb" and target.is_symlink()  # wandb links to its latest run.
-        if os.path.lexists(target) and not (is_latest or (is_folder(path) and target.is_dir())):
-            found.add(name.as_posix())
-    return found - {MANIFEST}
-
-
-def _check_room(source: Path, leaving: set[str]) -> None:
-    taken = _clashes(source) - leaving
-    if taken:
-        raise KernwerkError(
-            f"The new run is in {source}, and stays there because it would replace "
-            f"{source.parent / min(taken)}. Move that away, and add resume=true to the command."
-        )
+        is_free = is_latest or name.as_posix() in leaving or path == source / MANIFEST
+        if os.path.lexists(target) and not is_free and not (is_folder(path) and target.is_dir()):
+            raise KernwerkError(
+                f"The new run is in {source}, and stays there because it would replace {target}. "
+                "Move that away, and add resume=true to the command."
+            )
 
 
 def _remove(path: Path) -> None:
@@ -240,7 +268,7 @@ def _move_up(source: Path) -> None:
     _remove(source)
 
 
-def files_to_write(config: dict[str, Any]) -> list[str]:
+def _files_to_write(config: dict[str, Any]) -> list[str]:
     """Glob patterns of the files that the job is known to write or delete."""
     names = [logger.get(NAME) for logger in as_list(config["logger"])]
     patterns = [*RUN_FILES, WANDB_ID, *task_class(config).written_files]
@@ -251,12 +279,13 @@ def files_to_write(config: dict[str, Any]) -> list[str]:
     return patterns
 
 
-def own_files(folder: Path, resumed_files: Sequence[str] = ()) -> set[str]:
-    """The files that a run wrote. `resumed_files` are the patterns of a task that is resumed here."""
+def _find_own_files(folder: Path, config: dict[str, Any] | None = None) -> set[str]:
+    """The files that a run wrote. `config` is that of the job which is to work here, if there is one."""
     manifest = Manifest.read(folder / MANIFEST)
     if manifest is None:
         # A run without a checkpoint names its task only when it ends, and hides its state until then.
-        hidden = [pattern for pattern in resumed_files if pattern.startswith(".")]
+        resumed = task_class(config).written_files if config and config["resume"] else ()
+        hidden = [pattern for pattern in resumed if pattern.startswith(".")]
         return _recognise_files(folder) | find_files(folder, hidden)
     own = manifest.find_unchanged(folder)
     # A config may be edited for resuming, and a model saved again or damaged. They stay the run's.
@@ -266,24 +295,11 @@ def own_files(folder: Path, resumed_files: Sequence[str] = ()) -> set[str]:
     return own
 
 
-def holds_run(folder: Path) -> bool:
-    """Whether a run wrote its files here. Those of the user may have the same names."""
-    return has_run_files(folder) and not own_files(folder).isdisjoint(RUN_FILES)
+def _find_other_files(folder: Path) -> set[str]:
+    return (Manifest.read(folder / MANIFEST) or Manifest()).find_others(folder)
 
 
-def find_foreign_file(folder: Path, own: set[str]) -> Path | None:
-    """Any file below the folder that is not `own`, and that did not appear while a job worked there."""
-    manifest = Manifest.read(folder / MANIFEST) or Manifest()
-    known = {MANIFEST, LOCK, REPLACEMENT, JOB_RECORD, "wandb", *manifest.undeclared}
-    for entry in sorted(folder.iterdir()):
-        if entry.name not in known:
-            for path in entry.rglob("*") if is_folder(entry) else [entry]:
-                if not is_folder(path) and path.relative_to(folder).as_posix() not in own:
-                    return path
-    return None
-
-
-def wandb_files(folder: Path, successor: Path) -> list[Path]:
+def _find_wandb_files(folder: Path, successor: Path) -> list[Path]:
     """What wandb keeps of the folder's run, unless the run in `successor` logs to the same one."""
     run_id = read_wandb_id(folder)
     if run_id in (None, read_wandb_id(successor)):

@@ -5,9 +5,9 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -37,7 +37,8 @@ WANDB_ID = "wandb/run-id.txt"
 #: The descriptors of the folders that this process has locked.
 _locks: set[int] = set()
 
-_ANY_ENTRY = ["*"]
+# Kernwerk and wandb keep these entries in order themselves.
+_BOOKKEEPING = (MANIFEST, LOCK, REPLACEMENT, JOB_RECORD, "wandb")
 
 
 def has_run_files(folder: Path) -> bool:
@@ -130,56 +131,73 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)
     #: The glob patterns that a job is writing to. They remain if it is killed.
     writing: list[str] = field(default_factory=list)
-    #: Other entries of the folder that appeared during a job, which may be its plugins' or the user's.
-    #: While a job may be writing to any name, this is `["*"]`.
-    undeclared: list[str] = field(default_factory=list)
+    #: The SHA-256 of other files that appeared during a job, which may be its plugins' or the user's.
+    #: No job deletes them, but one may write them anew.
+    others: dict[str, str] = field(default_factory=dict)
+    #: A job may be writing to any name. This too remains if it is killed.
+    writing_others: bool = False
 
     @classmethod
     def read(cls, file: Path) -> Self | None:
         try:
-            manifest = cls(**json.loads(file.read_text("utf-8")))
+            return cls(**json.loads(file.read_text("utf-8")))
         except (FileNotFoundError, ValueError, TypeError):
             return None
-        if manifest.undeclared == _ANY_ENTRY:  # The job was killed before it could list them.
-            declared = [*manifest.writing, *manifest.files, file.name, LOCK]
-            return replace(manifest, undeclared=undeclared_entries(os.listdir(file.parent), declared))
-        return manifest
 
     def write(self, file: Path) -> None:
-        if self.files or self.writing or self.undeclared:
-            write_text(file, json.dumps(asdict(self), indent=2) + "\n")
-        else:
+        if self == Manifest():
             file.unlink(missing_ok=True)
+        else:
+            write_text(file, json.dumps(asdict(self), indent=2) + "\n")
 
     def find_unchanged(self, folder: Path) -> set[str]:
         """The files that are still as a run left them."""
-        found = hash_files(folder, find_files(folder, map(glob.escape, self.files)))
-        return {name for name, _ in found.items() & self.files.items()} | find_files(folder, self.writing)
+        return _match_hashes(folder, self.files) | find_files(folder, self.writing)
+
+    def find_others(self, folder: Path) -> set[str]:
+        """The other files that are still as a job left them."""
+        if self.writing_others:
+            return {*walk_files(folder)} - self.files.keys() - find_files(folder, self.writing)
+        return _match_hashes(folder, self.others)
 
 
-def find_files(folder: Path, patterns: Iterable[str]) -> set[str]:
-    """The files and links in the folder that match any of the glob patterns."""
-    # Not Path.glob, which misses a name in another case where the file system ignores case.
-    found = [
-        Path(name)
-        for pattern in patterns
-        for name in glob.glob(pattern, root_dir=folder, recursive=True, include_hidden=True)
-    ]
-    inside = [name for name in found if not name.anchor and os.pardir not in name.parts]
-    return {name.as_posix() for name in inside if not is_folder(folder / name)}
+@contextmanager
+def record_writes(
+    file: Path,
+    patterns: Sequence[str],
+    own: set[str],
+    find_others: Callable[[], set[str]] = set,
+    writes_others: bool = False,
+) -> Iterator[None]:
+    """List in the manifest `file` what is `own` already, and what the block writes to the patterns.
+
+    `find_others` gives the manifest's other files, before and after the block.
+    """
+    folder = file.parent
+    foreign = find_files(folder, patterns) - own
+    writing = [pattern for pattern in patterns if not find_files(folder, [pattern]) & foreign]
+    kept = hash_files(folder, own - find_files(folder, writing))
+    Manifest(kept, writing, hash_files(folder, find_others()), writes_others).write(file)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # The patterns remain, as after a kill.
+            written = kept | hash_files(folder, find_files(folder, patterns) - foreign)
+            Manifest(written, others=hash_files(folder, find_others() - written.keys())).write(file)
 
 
-def is_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
-
-
-def hash_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    found = {}
-    for name in sorted(names):
-        if (folder / name).is_file():
-            with (folder / name).open("rb") as file:
-                found[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return found
+def refuse_to_replace(folder: Path, names: set[str], own: set[str], config: dict[str, Any]) -> None:
+    """Check that the files which a job would replace are all `own`, and that it reads none of them."""
+    inputs, foreign = inputs_among(folder, names, config), names - own
+    if inputs:
+        raise KernwerkError(
+            f"{folder / min(inputs)} is an input of this run, which would replace it. Choose another out=."
+        )
+    if foreign:
+        raise KernwerkError(
+            f"This run would replace {folder / min(foreign)}, which no run wrote or which has changed since. "
+            "Move it away, or choose another out=."
+        )
 
 
 def inputs_among(folder: Path, names: Iterable[str], config: dict[str, Any]) -> set[str]:
@@ -200,45 +218,42 @@ def _files_in(value: Any, key: object = None) -> Iterator[str]:
         )
 
 
-def refuse_to_replace(folder: Path, names: set[str], own: set[str], config: dict[str, Any]) -> None:
-    """Check that the files which a job would replace are all `own`, and that it reads none of them."""
-    inputs, foreign = inputs_among(folder, names, config), names - own
-    if inputs:
-        raise KernwerkError(
-            f"{folder / min(inputs)} is an input of this run, which would replace it. Choose another out=."
-        )
-    if foreign:
-        raise KernwerkError(
-            f"This run would replace {folder / min(foreign)}, which no run wrote or which has changed since. "
-            "Move it away, or choose another out=."
-        )
+def find_files(folder: Path, patterns: Iterable[str]) -> set[str]:
+    """The files and links in the folder that match any of the glob patterns."""
+    # Not Path.glob, which misses a name in another case where the file system ignores case.
+    found = [
+        Path(name)
+        for pattern in patterns
+        for name in glob.glob(pattern, root_dir=folder, recursive=True, include_hidden=True)
+    ]
+    inside = [name for name in found if not name.anchor and os.pardir not in name.parts]
+    return {name.as_posix() for name in inside if not is_folder(folder / name)}
 
 
-def undeclared_entries(entries: Iterable[str], patterns: Iterable[str]) -> list[str]:
-    """Those of a folder's entries that none of the patterns starts with."""
-    return sorted({*entries} - {pattern.partition("/")[0] for pattern in patterns})
+def walk_files(folder: Path, skipped: Collection[str] = ()) -> Iterator[str]:
+    """The files and links below the folder, except under the entries that are skipped."""
+    for entry in sorted(folder.iterdir()):
+        if entry.name not in skipped and entry.name not in _BOOKKEEPING:
+            for path in entry.rglob("*") if is_folder(entry) else [entry]:
+                if not is_folder(path):
+                    yield path.relative_to(folder).as_posix()
 
 
-@contextmanager
-def record_writes(
-    file: Path, patterns: Sequence[str], own: Collection[str], writes_others: bool = False
-) -> Iterator[None]:
-    """List in the manifest `file` what is `own` already, and what the block writes to the patterns.
+def is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
 
-    With `writes_others`, the block may also write files that match no pattern.
-    """
-    folder, earlier = file.parent, (Manifest.read(file) or Manifest()).undeclared
-    foreign = find_files(folder, patterns).difference(own)
-    writing = [pattern for pattern in patterns if not find_files(folder, [pattern]) & foreign]
-    kept = hash_files(folder, {*own} - find_files(folder, writing))
-    Manifest(kept, writing, _ANY_ENTRY if writes_others else earlier).write(file)
-    before = {*os.listdir(folder)}
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # The patterns remain, as after a kill.
-            written = kept | hash_files(folder, find_files(folder, patterns) - foreign)
-            appeared = {*os.listdir(folder)} - before
-            Manifest(written, [], undeclared_entries([*earlier, *appeared], [*patterns, *written])).write(
-                file
-            )
+
+def hash_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for name in sorted(names):
+        if (folder / name).is_file():
+            with (folder / name).open("rb") as file:
+                found[name] = hashlib.file_digest(file, "sha256").hexdigest()
+        elif (folder / name).is_symlink():
+            found[name] = hashlib.sha256(os.fsencode((folder / name).readlink())).hexdigest()
+    return found
+
+
+def _match_hashes(folder: Path, hashes: dict[str, str]) -> set[str]:
+    found = hash_files(folder, find_files(folder, map(glob.escape, hashes)))
+    return {name for name, _ in found.items() & hashes.items()}

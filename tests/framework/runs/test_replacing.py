@@ -176,10 +176,54 @@ def test_an_undeclared_file_is_replaced_only_if_a_run_made_it(job):
     assert job("seed=1 overwrite=true", body=writing(*files)).code == 0
     put("a/notes.txt")
     body = writing(*files, "notes.txt")
-    assert "notes.txt, which no run wrote" in job("seed=1 resume=true", body=body).error
+    assert "notes.txt. Move that away" in job("seed=1 resume=true", body=body).error
     assert "notes.txt. Move that away" in job("seed=2 overwrite=true", body=body).error
     found = [Path("a", name).read_text() for name in (*files, "notes.txt", ".replacement/notes.txt")]
     assert found == ["seed 1", "seed 1", "mine", "seed 2"]
+
+
+@pytest.mark.parametrize("name", ["plots/mine.txt", "plots/fit.txt"], ids=["added", "changed"])
+def test_a_file_of_the_user_is_safe_in_a_subfolder_that_a_run_made(name, job):
+    job(body=writing("plots/fit.txt"))
+    put(f"a/{name}")
+    for words in ("resume=true", "overwrite=true"):
+        assert f"{Path(name)}. Move that away" in job(words, body=writing(name)).error
+    assert Path("a", name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("has_manifest", [True, False], ids=["today", "earlier release"])
+def test_a_task_that_lists_no_files_resumes_again_and_again_beside_the_users(has_manifest, job):
+    def add_a_step(run, then=lambda: None):
+        for name in ("state/steps.txt", "steps.csv"):
+            put(run.folder / name, (run.folder / name).read_text() + "+")
+        then()
+
+    job(body=writing("state/steps.txt", "steps.csv"))
+    if not has_manifest:
+        Path("a/.kernwerk-run.json").unlink()
+    put("a/notes.txt")
+    before = names("a")
+    assert job("resume=true", body=lambda run: add_a_step(run, interrupt)).code == 130
+    assert [job("resume=true", body=add_a_step).code for _ in range(2)] == [0, 0]
+    found = [Path("a", name).read_text() for name in ("state/steps.txt", "steps.csv", "notes.txt")]
+    assert (found, names("a")) == (["seed 0+++", "seed 0+++", "mine"], before)
+
+
+def test_resuming_with_other_settings_deletes_no_unfinished_run_beside_the_users_files(job):
+    put("a/notes.txt")
+    assert job(body=writing("state.txt", then=interrupt)).code == 130
+    before = contents("a")
+    assert "had seed=0, not 1" in job("seed=1 resume=true").error
+    assert contents("a") == before
+
+
+def test_resuming_with_other_settings_never_replaces_a_trained_model(kernwerk, job, table):
+    shutil.copytree(STORED / "format_2/hsic", "trained")
+    before = contents("trained")
+    assert "in place of resume=true" in kernwerk(RIDGE, "resume=true overwrite=true", out="trained").error
+    assert contents("trained") == before
+    job()  # It has no model to lose.
+    assert job("seed=1 resume=true overwrite=true").code == 0
 
 
 def test_what_a_failed_or_killed_job_left_is_no_obstacle_and_is_there_for_resuming(job):
