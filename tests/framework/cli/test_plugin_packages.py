@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from kernwerk import load
 
@@ -60,6 +61,11 @@ def test_the_experiment_chooses_all_four_components(example, kernwerk, table):
     assert config["model"]["kernel"] == {"_name_": "matern32", "scale": 2}
     assert np.std(predictor.predict(table[0]) - table[0]["y"]) < 0.2 * table[0]["y"].std()
     assert "of fixed features only" in kernwerk("model=mlp solver=reweighted").error
+
+    stored = torch.load(finished.folder / "model.ckpt")
+    stored["config"]["model"]["kernel"]["_name_"] = "matern"  # As the example once named it.
+    torch.save(stored, "earlier.ckpt")
+    assert (load("earlier.ckpt").predict(table[1]) == predictor.predict(table[1])).all()
 
 
 @pytest.mark.slow

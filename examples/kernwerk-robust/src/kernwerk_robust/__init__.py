@@ -11,7 +11,8 @@ from kernwerk_robust.task import Breakdown
 
 @hookimpl
 def register_kernels() -> dict[str, type]:
-    return {"matern32": Matern}
+    # Kernwerk has a kernel "matern" too. Runs that stored ours under that name need it to open.
+    return {"matern32": Matern, "matern": Matern}
 
 
 @hookimpl
