@@ -24,7 +24,7 @@ from kernwerk._config.schemas import config_loader
 from kernwerk._errors import KernwerkError
 from kernwerk._runs import terminal
 from kernwerk._runs.job import run_job
-from kernwerk._runs.launch import launcher_group, started_as_rank
+from kernwerk._runs.launch import launcher_group, rank_variables
 from kernwerk._runs.stopping import INTERRUPTED, unwinding_on_sigterm
 from kernwerk._runs.sweep import Objective, Sweep
 from kernwerk._storage.writing import explaining_full_disk
@@ -65,10 +65,10 @@ def _dispatch(arguments: Arguments) -> None:
             if arguments.is_info_only:
                 show(task, primary, composed, first_job_overrides(overrides), arguments)
             else:
-                run_task(task, primary, composed, overrides, arguments.multirun)
+                _run_task(task, primary, composed, overrides, arguments.multirun)
 
 
-def run_task(task: str, primary: str, composed: DictConfig, overrides: list[str], multirun: bool) -> None:
+def _run_task(task: str, primary: str, composed: DictConfig, overrides: list[str], multirun: bool) -> None:
     if multirun or composed.hydra.mode == RunMode.MULTIRUN:
         config = resolve_config(task, enter_first_job(composed), overrides)
         sweep = _make_sweep(task, config, composed.hydra, overrides)
@@ -104,7 +104,7 @@ def _run_one(task: str, primary: str, composed: DictConfig, overrides: list[str]
 
 def _make_sweep(task: str, config: dict[str, Any], hydra_config: DictConfig, overrides: list[str]) -> Sweep:
     """Build the sweep, and validate it as far as its first job's config allows."""
-    if started_as_rank():
+    if rank_variables():
         raise KernwerkError("Under torchrun every rank would run the whole sweep. Use -m trainer.devices=N.")
     if any(key_of(text) == "out" and is_sweep(text) for text in overrides):
         raise KernwerkError("With -m, out is the sweep's one folder. Give a single name.")

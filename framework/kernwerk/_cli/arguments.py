@@ -71,14 +71,6 @@ class Arguments:
         return bool(self.help or self.hydra_help or self.cfg or self.info)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        flag = message.removeprefix("unrecognized arguments: ").split()[0]
-        if flag.startswith("-"):
-            message = f"Unknown option {flag}. {suggestion(flag, LONG_FLAGS)} Settings are written KEY=VALUE."
-        raise KernwerkError(message)
-
-
 def parse_arguments(argv: Sequence[str] | None) -> Arguments:
     parser = _Parser(prog="kernwerk", add_help=False, allow_abbrev=False)
     parser.add_argument("words", nargs="*")
@@ -88,6 +80,14 @@ def parse_arguments(argv: Sequence[str] | None) -> Arguments:
     words = given.words
     task = words.pop(0) if words and "=" not in words[0] and not words[0].startswith("~") else None
     return Arguments(task=task, **vars(given))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        flag = message.removeprefix("unrecognized arguments: ").split()[0]
+        if flag.startswith("-"):
+            message = f"Unknown option {flag}. {suggestion(flag, LONG_FLAGS)} Settings are written KEY=VALUE."
+        raise KernwerkError(message)
 
 
 def find_primary(arguments: Arguments) -> tuple[str, str]:

@@ -48,18 +48,18 @@ def run_plugins_command(words: list[str]) -> None:
     if command == "help":
         print(_PLUGINS_HELP, end="")
     elif command == "check":
-        check_installed(names)
+        _check_installed(names)
     elif command == "new":
         if len(names) != 1:
             raise KernwerkError("Give one name, as in: kernwerk plugins new my-kernel")
-        print(write_package(names[0]), end="")
+        print(_write_package(names[0]), end="")
     elif names:
         raise KernwerkError("`kernwerk plugins list` takes no names. Leave them out.")
     else:
         terminal.show(plugin_table())
 
 
-def check_installed(names: list[str]) -> None:
+def _check_installed(names: list[str]) -> None:
     store_schemas()
     checks = list(_list_checks())
     load_errors = installed().load_errors
@@ -135,7 +135,7 @@ def _normalise(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def write_package(name: str) -> str:
+def _write_package(name: str) -> str:
     """Write the package into ./name, and return what to do next."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", name):
         raise KernwerkError(
@@ -154,7 +154,7 @@ def write_package(name: str) -> str:
         "Class": kernel.removesuffix("_kernel").title().replace("_", "") + "Kernel",
     }
     for where, template in _FILES.items():
-        text = files("kernwerk._cli").joinpath("template", template).read_text(encoding="utf-8")
+        text = files(__package__).joinpath("template", template).read_text(encoding="utf-8")
         path = folder / Template(where).substitute(values)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(Template(text).substitute(values), encoding="utf-8")

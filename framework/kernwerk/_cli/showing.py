@@ -60,24 +60,11 @@ _INTERNAL = re.compile(r"\._name_=|^[+~]?[\w/]+=_|^recipe\.")
 
 def show(task: str, primary: str, composed: DictConfig, overrides: list[str], arguments: Arguments) -> None:
     if arguments.hydra_help:
-        run_hydra_flags(None, ["--hydra-help"])
+        _run_hydra_flags(None, ["--hydra-help"])
     elif arguments.info:
-        run_hydra_flags(primary, [*overrides, "--info", arguments.info])
+        _run_hydra_flags(primary, [*overrides, "--info", arguments.info])
     else:
         _show_config(task, composed, overrides, arguments)
-
-
-def run_hydra_flags(primary: str | None, flags: list[str]) -> None:
-    """Let Hydra's own command line answer these flags."""
-    app = hydra.main(f"pkg://{CONFIG_PACKAGE}", primary, version_base="1.3")(lambda _: None)
-    # Hydra reads the flags and the command's name from sys.argv, and exits after its help. It prints errors
-    # at length, unless this variable tells it to raise them.
-    argv, sys.argv = sys.argv, ["kernwerk", *flags]
-    try:
-        with env_override({"HYDRA_FULL_ERROR": "1"}), suppress(SystemExit):
-            app()
-    finally:
-        sys.argv = argv
 
 
 def _show_config(task: str, composed: DictConfig, overrides: list[str], arguments: Arguments) -> None:
@@ -89,7 +76,7 @@ def _show_config(task: str, composed: DictConfig, overrides: list[str], argument
     if arguments.cfg != "hydra":
         shown |= escaped(resolve_config(task, job_config, overrides))
     if arguments.help:
-        print(help_text(task))
+        print(_help_text(task))
     if arguments.package not in (None, "_global_"):
         shown = _select_package(shown, str(arguments.package))
         if not isinstance(shown, dict | list):
@@ -109,7 +96,7 @@ def _select_package(node: Any, package: str) -> Any:
     return node
 
 
-def help_text(task: str) -> str:
+def _help_text(task: str) -> str:
     tasks = {name: entry.description for name, entry in components("task").items()}
     tasks["plugins"] = "List the components, start a plugin, or check one."
     choices = {kind: list(components(kind)) for kind in KINDS if kind != "task"}
@@ -143,7 +130,7 @@ def run_completion(words: list[str]) -> None:
         raise KernwerkError('To install tab completion, run: eval "$(kernwerk -sc install=bash)"')
     check_choice("shell", shell, ["bash", "zsh", "fish"])
     if action != "query":
-        run_hydra_flags(None, ["-sc", *words])
+        _run_hydra_flags(None, ["-sc", *words])
         return
     with suppress(ValueError):  # A line with a mistake or an open quote has no completions.
         print(*_completions(os.environ.get("COMP_LINE", "")), sep="\n" if shell == "fish" else " ")
@@ -171,6 +158,19 @@ def _completions(line: str) -> list[str]:
         short_config_errors(primary, overrides),
     ):
         # The shells differ only in what separates the answers.
-        run_hydra_flags(primary, ["-sc", "query=fish"])
+        _run_hydra_flags(primary, ["-sc", "query=fish"])
     matches = [match for match in answer.getvalue().splitlines() if match and not _INTERNAL.search(match)]
     return [name for name in tasks if name.startswith(word)] + matches
+
+
+def _run_hydra_flags(primary: str | None, flags: list[str]) -> None:
+    """Let Hydra's own command line answer these flags."""
+    app = hydra.main(f"pkg://{CONFIG_PACKAGE}", primary, version_base="1.3")(lambda _: None)
+    # Hydra reads the flags and the command's name from sys.argv, and exits after its help. It prints errors
+    # at length, unless this variable tells it to raise them.
+    argv, sys.argv = sys.argv, ["kernwerk", *flags]
+    try:
+        with env_override({"HYDRA_FULL_ERROR": "1"}), suppress(SystemExit):
+            app()
+    finally:
+        sys.argv = argv

@@ -47,10 +47,10 @@ from kernwerk._registry.discovery import components, installed, lookup, settings
 from kernwerk._registry.hooks import KINDS
 from kernwerk.utils import as_list
 
-_LIST_GROUPS = ("logger", "callbacks")
-
 #: The keys of run.yaml, which belong to the framework. All others are the task's.
 FRAMEWORK_KEYS = ("seed", "out", "resume", "overwrite", "logger", "sweep")
+# The config groups of which several options can be chosen.
+_LIST_GROUPS = ("logger", "callbacks")
 
 
 def compose_command(primary: str, words: list[str], sweeping: bool = False) -> tuple[DictConfig, list[str]]:
@@ -92,6 +92,45 @@ def compose_command(primary: str, words: list[str], sweeping: bool = False) -> t
         return _set_values(primary, bases[0], overrides, choices), overrides
 
 
+def compose(primary: str, overrides: list[str]) -> DictConfig:
+    """The config of one job, from overrides as a user types them."""
+    composed, _ = compose_command(primary, overrides)
+    return _without_hydra(composed)
+
+
+def enter_first_job(composed: DictConfig) -> DictConfig:
+    """Let ${hydra:...} resolve as it would in the first job, and return the config that this job gets."""
+    composed.hydra.job.num, composed.hydra.job.id = 0, "0"
+    composed.hydra.runtime.output_dir = composed.hydra.runtime.cwd
+    HydraConfig.instance().set_config(composed)
+    return _without_hydra(composed)
+
+
+def resolve_config(task: str, composed: DictConfig, overrides: list[str]) -> dict[str, Any]:
+    """The config that a task runs: plain data, with the experiment's recipe and every default applied."""
+    draft = cast(dict[str, Any], OmegaConf.to_container(composed))
+    overridden = {key for text in overrides for key in keys_set_by(text)}
+    # A group that was deleted for a _target_ is not the user's override, so a recipe still applies to it.
+    overridden -= {
+        path_of(text) for text in overrides if text[0] == "~" and is_target(_select(draft, path_of(text)))
+    }
+    for text in overrides:
+        _prefer_command_line(draft, text, overridden)
+    draft = _apply_recipe(draft, overridden)
+    config = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(draft), resolve=True))
+    for key in FRAMEWORK_KEYS:
+        if key not in config:
+            raise KernwerkError(f"Every run needs {key}. Set it instead of deleting it.")
+    framework = {key: config.pop(key) for key in FRAMEWORK_KEYS}
+    framework["logger"] = resolve_loggers(framework["logger"])
+    if task == "train":
+        config |= {key: _check_named_targets(key, config.get(key)) for key in ("callbacks", "metrics")}
+    return {**expand("task", {**config, NAME: task}, ""), **framework}
+
+
+# The steps of `compose_command`
+
+
 @dataclass(frozen=True)
 class _BaseConfig:
     """The config as the YAML files and group choices give it, before any value is overridden."""
@@ -110,7 +149,7 @@ class _BaseConfig:
     @cached_property
     def targets(self) -> set[str]:
         """The paths of `_target_` mappings, except where the command line chooses a named component."""
-        configs = (self.config, apply_recipe(self.config, self.chosen_by_user))
+        configs = (self.config, _apply_recipe(self.config, self.chosen_by_user))
         found = {path for config in configs for path, node in _nodes(config) if is_target(node)}
         return found - (self.named & self.chosen_by_user)
 
@@ -119,7 +158,9 @@ class _BaseConfig:
         """The paths of named components and of loggers."""
         named = {path for path, node in _nodes(self.config) if NAME in node}
         loggers = self.config.get("logger")
-        if isinstance(loggers, dict) and any(map(_is_named, loggers.values())):
+        if isinstance(loggers, dict) and any(
+            NAME in node for node in loggers.values() if isinstance(node, dict)
+        ):
             named.add("logger")
         return named & self.groups.keys()
 
@@ -134,32 +175,15 @@ class _BaseConfig:
         return paths | self.targets
 
 
-def without_hydra(composed: DictConfig) -> DictConfig:
-    return OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-
-
-def _set_values(primary: str, base: _BaseConfig, overrides: list[str], choices: list[str]) -> DictConfig:
-    """Apply the first job's values to the base, in place. Anything but KEY=VALUE needs a new composition."""
-    values = first_job_overrides([text for text in overrides if text not in choices])
-    overrides = first_job_overrides(overrides)
-    if not all(re.match(r"(\+\+)?(?!hydra)[\w.]+=", text) for text in values):
-        return load(primary, overrides)
-    config = base.composed
-    for text in values:
-        try:
-            OmegaConf.update(config, key_of(text), parse_value(text), force_add=text.startswith("++"))
-        except (ConfigAttributeError, ConfigKeyError) as error:
-            groups = list(config.hydra.runtime.choices)
-            raise KernwerkError(explain_unknown_key(key_of(text), base.config, groups, values)) from error
-        except OmegaConfBaseException:  # Hydra meets the same fault, and names the override.
-            return load(primary, overrides)
-    # Hydra's record of the overrides, for interpolations such as ${hydra:job.override_dirname}.
-    own = [text for text in overrides if not key_of(text).startswith(("hydra.", "hydra/"))]
-    style = config.hydra.job.config.override_dirname
-    listed = sorted(text for text in own if key_of(text).partition("@")[0] not in style.exclude_keys)
-    config.hydra.overrides.task = own
-    config.hydra.job.override_dirname = style.item_sep.join(listed).replace("=", style.kv_sep)
-    return config
+def _expand_glob(text: str, loader: ConfigLoader) -> str:
+    """Expand glob(...), leaving out the options that Kernwerk stores for its own use."""
+    parsed = OverridesParser.create(loader).parse_override(text)
+    if parsed.value_type != ValueType.GLOB_CHOICE_SWEEP:
+        return text
+    names = [name for name in parsed.sweep_string_iterator() if not name.startswith("_")]
+    if not names:
+        raise KernwerkError(f"{text} matches no option. `kernwerk --help` lists the choices.")
+    return f"{text.partition('=')[0]}={','.join(names)}"
 
 
 def _find_choices(overrides: list[str], loader: ConfigLoader, primary: str) -> list[str]:
@@ -224,38 +248,6 @@ def _compose_choices(
     return choices, bases
 
 
-def _compose_bases(primary: str, choices: list[str]) -> list[_BaseConfig]:
-    """The base config of the first job, and one for each further option that a sweep tries."""
-    first = first_job_overrides(choices)
-    others = [
-        [*first[:index], other, *first[index + 1 :]]
-        for index, text in enumerate(choices)
-        for other in choices_of(text)[1:]
-    ]
-    bases = []
-    for job in [first, *others]:
-        with short_config_errors(primary, job):
-            composed = load(primary, job)
-        if "out" not in composed:  # Without run.yaml, Hydra would make folders and log files of its own.
-            raise KernwerkError(
-                "The config lacks the keys of every run. Start its defaults list with the task."
-            )
-        plain = cast(dict[str, Any], OmegaConf.to_container(without_hydra(composed)))
-        bases.append(_BaseConfig(composed, plain, {path_of(text) for text in job}))
-    return bases
-
-
-def _deletions(bases: list[_BaseConfig], given_targets: set[str], choices: list[str]) -> list[str]:
-    """Take the named components out of the defaults list wherever a `_target_` stands in their place."""
-    replaced = [
-        base.named & (given_targets | {path for path, node in _nodes(base.config) if is_target(node)})
-        for base in bases
-    ]
-    # All jobs share these overrides, so a component stays if any job needs it.
-    paths = set.intersection(*replaced) - {path_of(text) for text in choices}
-    return [f"~{bases[0].groups[path]}" for path in sorted(paths) if not _is_below(path, paths)]
-
-
 def _merge_list_choices(primary: str, choices: list[str]) -> list[str]:
     """One override for each group that takes a list. With a plus, options add to those already chosen."""
     given = {
@@ -289,19 +281,64 @@ def _chosen_names(choice: str) -> list[str]:
     return [item.text if isinstance(item, QuotedString) else str(item) for item in items]
 
 
-def _expand_glob(text: str, loader: ConfigLoader) -> str:
-    """Expand glob(...), leaving out the options that Kernwerk stores for its own use."""
-    parsed = OverridesParser.create(loader).parse_override(text)
-    if parsed.value_type != ValueType.GLOB_CHOICE_SWEEP:
-        return text
-    names = [name for name in parsed.sweep_string_iterator() if not name.startswith("_")]
-    if not names:
-        raise KernwerkError(f"{text} matches no option. `kernwerk --help` lists the choices.")
-    return f"{text.partition('=')[0]}={','.join(names)}"
+def _compose_bases(primary: str, choices: list[str]) -> list[_BaseConfig]:
+    """The base config of the first job, and one for each further option that a sweep tries."""
+    first = first_job_overrides(choices)
+    others = [
+        [*first[:index], other, *first[index + 1 :]]
+        for index, text in enumerate(choices)
+        for other in choices_of(text)[1:]
+    ]
+    bases = []
+    for job in [first, *others]:
+        with short_config_errors(primary, job):
+            composed = load(primary, job)
+        if "out" not in composed:  # Without run.yaml, Hydra would make folders and log files of its own.
+            raise KernwerkError(
+                "The config lacks the keys of every run. Start its defaults list with the task."
+            )
+        plain = cast(dict[str, Any], OmegaConf.to_container(_without_hydra(composed)))
+        bases.append(_BaseConfig(composed, plain, {path_of(text) for text in job}))
+    return bases
 
 
-def _is_named(node: Any) -> bool:
-    return isinstance(node, Mapping) and NAME in node
+def _deletions(bases: list[_BaseConfig], given_targets: set[str], choices: list[str]) -> list[str]:
+    """Take the named components out of the defaults list wherever a `_target_` stands in their place."""
+    replaced = [
+        base.named & (given_targets | {path for path, node in _nodes(base.config) if is_target(node)})
+        for base in bases
+    ]
+    # All jobs share these overrides, so a component stays if any job needs it.
+    paths = set.intersection(*replaced) - {path_of(text) for text in choices}
+    return [f"~{bases[0].groups[path]}" for path in sorted(paths) if not _is_below(path, paths)]
+
+
+def _set_values(primary: str, base: _BaseConfig, overrides: list[str], choices: list[str]) -> DictConfig:
+    """Apply the first job's values to the base, in place. Anything but KEY=VALUE needs a new composition."""
+    values = first_job_overrides([text for text in overrides if text not in choices])
+    overrides = first_job_overrides(overrides)
+    if not all(re.match(r"(\+\+)?(?!hydra)[\w.]+=", text) for text in values):
+        return load(primary, overrides)
+    config = base.composed
+    for text in values:
+        try:
+            OmegaConf.update(config, key_of(text), parse_value(text), force_add=text.startswith("++"))
+        except (ConfigAttributeError, ConfigKeyError) as error:
+            groups = list(config.hydra.runtime.choices)
+            raise KernwerkError(explain_unknown_key(key_of(text), base.config, groups, values)) from error
+        except OmegaConfBaseException:  # Hydra meets the same fault, and names the override.
+            return load(primary, overrides)
+    # Hydra's record of the overrides, for interpolations such as ${hydra:job.override_dirname}.
+    own = [text for text in overrides if not key_of(text).startswith(("hydra.", "hydra/"))]
+    style = config.hydra.job.config.override_dirname
+    listed = sorted(text for text in own if key_of(text).partition("@")[0] not in style.exclude_keys)
+    config.hydra.overrides.task = own
+    config.hydra.job.override_dirname = style.item_sep.join(listed).replace("=", style.kv_sep)
+    return config
+
+
+def _without_hydra(composed: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
 
 
 def _is_below(path: str, paths: set[str]) -> bool:
@@ -315,40 +352,7 @@ def _nodes(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Map
             yield from _nodes(node, join(path, key))
 
 
-def compose(primary: str, overrides: list[str], with_hydra: bool = False) -> DictConfig:
-    """The config of one job, from overrides as a user types them."""
-    composed, _ = compose_command(primary, overrides)
-    return composed if with_hydra else without_hydra(composed)
-
-
-def enter_first_job(composed: DictConfig) -> DictConfig:
-    """Let ${hydra:...} resolve as it would in the first job, and return the config that this job gets."""
-    composed.hydra.job.num, composed.hydra.job.id = 0, "0"
-    composed.hydra.runtime.output_dir = composed.hydra.runtime.cwd
-    HydraConfig.instance().set_config(composed)
-    return without_hydra(composed)
-
-
-def resolve_config(task: str, composed: DictConfig, overrides: list[str]) -> dict[str, Any]:
-    """The config that a task runs: plain data, with the experiment's recipe and every default applied."""
-    draft = cast(dict[str, Any], OmegaConf.to_container(composed))
-    overridden = {key for text in overrides for key in keys_set_by(text)}
-    # A group that was deleted for a _target_ is not the user's override, so a recipe still applies to it.
-    overridden -= {
-        path_of(text) for text in overrides if text[0] == "~" and is_target(_select(draft, path_of(text)))
-    }
-    for text in overrides:
-        _prefer_command_line(draft, text, overridden)
-    draft = apply_recipe(draft, overridden)
-    config = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(draft), resolve=True))
-    for key in FRAMEWORK_KEYS:
-        if key not in config:
-            raise KernwerkError(f"Every run needs {key}. Set it instead of deleting it.")
-    framework = {key: config.pop(key) for key in FRAMEWORK_KEYS}
-    framework["logger"] = resolve_loggers(framework["logger"])
-    if task == "train":
-        config |= {key: _check_named_targets(key, config.get(key)) for key in ("callbacks", "metrics")}
-    return {**expand("task", {**config, NAME: task}, ""), **framework}
+# The steps of `resolve_config`
 
 
 def _select(node: Any, path: str) -> Any:
@@ -373,33 +377,15 @@ def _prefer_command_line(draft: dict[str, Any], override: str, overridden: set[s
     else:
         return
     for key in list(node):
-        if own and key not in own and not is_overridden(join(path, key), overridden):
+        if own and key not in own and not _is_overridden(join(path, key), overridden):
             del node[key]
 
 
-def _check_named_targets(key: str, node: Any) -> dict[str, Any]:
-    """Check `callbacks` or `metrics`, and drop the entries that were set to null."""
-    if node is not None and (not isinstance(node, dict) or is_target(node)):
-        raise KernwerkError(f"Each of the {key} needs a name. Write {key}.NAME.{TARGET}=MODULE.CLASS.")
-    entries = {name: entry for name, entry in (node or {}).items() if entry is not None}
-    for name, entry in entries.items():
-        if not is_target(entry):
-            choice = f"+{key}={name}" if f"{key}/{name}" in installed().files else None
-            advice = choice or f"{key}.{name}.{TARGET}=MODULE.CLASS"
-            raise KernwerkError(f"{key}.{name} has no {TARGET}. Add {advice}.")
-    return entries
-
-
-def apply_recipe(config: Mapping[str, Any], overridden: set[str]) -> dict[str, Any]:
+def _apply_recipe(config: Mapping[str, Any], overridden: set[str]) -> dict[str, Any]:
     """The config with its recipe applied to all keys except those set on the command line."""
     draft = deepcopy(dict(config))
     _apply_recipe_to(draft, draft.pop("recipe", None) or {}, "", overridden)
     return draft
-
-
-def is_overridden(path: str, overridden: set[str]) -> bool:
-    """Whether the command line sets this key, or one below it."""
-    return any(f"{key}.".startswith(f"{path}.") for key in overridden)
 
 
 def _apply_recipe_to(
@@ -410,7 +396,7 @@ def _apply_recipe_to(
     if is_target(recipe) and NAME in node:  # The recipe replaces the component.
         if path in overridden:
             return
-        for key in [key for key in node if not is_overridden(join(path, key), overridden)]:
+        for key in [key for key in node if not _is_overridden(join(path, key), overridden)]:
             del node[key]
     elif NAME in node:  # It lists settings by the names of components.
         for name in recipe:
@@ -425,5 +411,23 @@ def _apply_recipe_to(
         if isinstance(value, Mapping) and isinstance(present, dict):
             if where not in overridden or NAME in present:
                 _apply_recipe_to(present, value, where, overridden)
-        elif not is_overridden(where, overridden):
+        elif not _is_overridden(where, overridden):
             node[key] = value
+
+
+def _is_overridden(path: str, overridden: set[str]) -> bool:
+    """Whether the command line sets this key, or one below it."""
+    return any(f"{key}.".startswith(f"{path}.") for key in overridden)
+
+
+def _check_named_targets(key: str, node: Any) -> dict[str, Any]:
+    """Check `callbacks` or `metrics`, and drop the entries that were set to null."""
+    if node is not None and (not isinstance(node, dict) or is_target(node)):
+        raise KernwerkError(f"Each of the {key} needs a name. Write {key}.NAME.{TARGET}=MODULE.CLASS.")
+    entries = {name: entry for name, entry in (node or {}).items() if entry is not None}
+    for name, entry in entries.items():
+        if not is_target(entry):
+            choice = f"+{key}={name}" if f"{key}/{name}" in installed().files else None
+            advice = choice or f"{key}.{name}.{TARGET}=MODULE.CLASS"
+            raise KernwerkError(f"{key}.{name} has no {TARGET}. Add {advice}.")
+    return entries

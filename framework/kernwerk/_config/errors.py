@@ -34,7 +34,8 @@ def short_config_errors(primary: str, overrides: list[str]) -> Iterator[None]:
 
 
 def _explain(error: Exception, primary: str, overrides: list[str]) -> str:
-    if isinstance(error, MissingConfigException) and (line := _explain_option(error)):
+    line = _explain_option(error) if isinstance(error, MissingConfigException) else None
+    if line:
         return line
     if "does not support sweep type" in str(error):
         return "interval(...) needs a sweeper that searches. Add hydra/sweeper=optuna, or list the values."

@@ -19,7 +19,6 @@ from kernwerk._registry.discovery import Setting, components, settings
 from kernwerk._registry.hooks import KINDS
 
 _ANYTHING = [Any, type(None)]
-
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 # A quoted text at the start of an item, an escaped comma, or any one character.
 _TOKEN = re.compile(r"""(?<![^\[{(,:\s])(?:'(?:\\.|[^'])*'|"(?:\\.|[^"])*")|\\,|.""", re.DOTALL)
@@ -39,9 +38,9 @@ def to_hydra_override(word: str, sweeping: bool, untyped: bool = False) -> str:
         name = key.lstrip("+")
         # Elsewhere, as in solver.optimizer=adam,sgd, a comma is more likely a sweep that lacks its -m.
         keeps_commas = name != "out" and (name.startswith("data.") or "." not in name)
-        accepts = AcceptedTypes.from_annotations(_ANYTHING if untyped else _annotations(name))
-        value = quote_as_needed(value, accepts, sweeping, keeps_commas)
-    parsed = parse(key + equals + value)
+        accepts = _AcceptedTypes.from_annotations(_ANYTHING if untyped else _annotations(name))
+        value = _quote_as_needed(value, accepts, sweeping, keeps_commas)
+    parsed = _parse(key + equals + value)
     if parsed is None:
         raise KernwerkError(f"{key!r} is not a key. Write KEY=VALUE, as in solver.lr=0.01.")
     if parsed.is_sweep_override() and not sweeping:
@@ -64,7 +63,7 @@ def is_sweep(override: str) -> bool:
 
 def choices_of(override: str) -> list[str]:
     """An override for each value of a sweep. An interval is represented by its lower end."""
-    parsed, key = parse(override), override.partition("=")[0]
+    parsed, key = _parse(override), override.partition("=")[0]
     if parsed is None or not parsed.is_sweep_override():
         return [override]
     sweep = parsed.value()
@@ -86,7 +85,7 @@ def path_of(override: str) -> str:
 
 
 def parse_value(override: str) -> Any:
-    parsed = parse(override)
+    parsed = _parse(override)
     return parsed.value() if parsed else None
 
 
@@ -100,6 +99,16 @@ def keys_set_by(override: str) -> list[str]:
     """Its path, and for a mapping each path below."""
     path, value = path_of(override), parse_value(override)
     return [path, *flatten(value, path)] if isinstance(value, dict) else [path]
+
+
+def _parse(text: str) -> Override | None:
+    try:
+        return OverridesParser.create().parse_override(text)
+    except HydraException:
+        return None
+
+
+# What a key's annotations accept
 
 
 def _settings_named(kind: str, name: str) -> list[Setting]:
@@ -140,7 +149,7 @@ def component_kind(key: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class AcceptedTypes:
+class _AcceptedTypes:
     """The union of the types that all settings of one name accept."""
 
     types: frozenset[Any]
@@ -148,7 +157,7 @@ class AcceptedTypes:
     mixed: bool = False
 
     @classmethod
-    def from_annotations(cls, annotations: Sequence[Any]) -> "AcceptedTypes":
+    def from_annotations(cls, annotations: Sequence[Any]) -> "_AcceptedTypes":
         each = [cls(frozenset(_types(annotation))) for annotation in annotations]
         texts = [one for one in each if one.text]
         return cls(frozenset().union(*(one.types for one in texts or each)), 0 < len(texts) < len(each))
@@ -180,7 +189,10 @@ def _types(annotation: Any) -> Iterator[Any]:
         yield {Mapping: dict, Path: str}.get(origin, origin)
 
 
-def quote_as_needed(value: str, accepts: AcceptedTypes, sweeping: bool, keeps_commas: bool) -> str:
+# Quoting
+
+
+def _quote_as_needed(value: str, accepts: _AcceptedTypes, sweeping: bool, keeps_commas: bool) -> str:
     """Quote what Hydra would misread. With `keeps_commas`, commas in text split it only in a sweep."""
     choices = _split(value)
     commas_are_text = accepts.text and keeps_commas and not (sweeping or accepts.mixed)
@@ -190,8 +202,8 @@ def quote_as_needed(value: str, accepts: AcceptedTypes, sweeping: bool, keeps_co
     return value if quoted == choices else ",".join(quoted)
 
 
-def _quote_one(value: str, accepts: AcceptedTypes, sweeping: bool) -> str:
-    parsed = parse(f"key={value}")
+def _quote_one(value: str, accepts: _AcceptedTypes, sweeping: bool) -> str:
+    parsed = _parse(f"key={value}")
     if parsed and parsed.is_sweep_override():
         is_call = len(_split(value)) == 1  # As range(5) is.
         return value if is_call and (sweeping or not accepts.text) else quote(value)
@@ -205,15 +217,15 @@ def _quote_one(value: str, accepts: AcceptedTypes, sweeping: bool) -> str:
     return "null" if value == "None" and accepts.null else value  # `wandb agent` writes null as None.
 
 
-def _quote_list(value: str, accepts: AcceptedTypes, parses: bool) -> str:
+def _quote_list(value: str, accepts: _AcceptedTypes, parses: bool) -> str:
     if parses and not accepts.text:
         return value
     items = _split(value[1:-1]) if value[1:-1].strip() else []
-    quoted = [_quote_one(item, AcceptedTypes(accepts.types - {type(None)}), False) for item in items]
+    quoted = [_quote_one(item, _AcceptedTypes(accepts.types - {type(None)}), False) for item in items]
     return value if parses and quoted == items else f"[{','.join(quoted)}]"
 
 
-def _quote_text(value: str, parsed: Any, accepts: AcceptedTypes) -> str:
+def _quote_text(value: str, parsed: Any, accepts: _AcceptedTypes) -> str:
     """Quote free text, unless Hydra's reading of it, `parsed`, is what the setting wants."""
     if isinstance(parsed, str):
         if not _interpolates(parsed):
@@ -266,10 +278,3 @@ def _quote_literally(text: str) -> str:
 
 def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
-
-
-def parse(text: str) -> Override | None:
-    try:
-        return OverridesParser.create().parse_override(text)
-    except HydraException:
-        return None

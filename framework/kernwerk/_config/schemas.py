@@ -35,35 +35,25 @@ from kernwerk._registry.hooks import KINDS, PROJECT
 
 #: A task's primary config is stored under this and its name.
 TASK_PREFIX = "task_"
-
-#: The name in Hydra's store of the file as a whole, and of each option that is made from it.
+#: The name in Hydra's store of a user's config file, and of each option that is made from it.
 _STORED_FILE = "_file"
-
+#: The prefix of the options that are made from the loggers of a run's config.
 _STORED_LOGGER = "_stored_"
 
 
-@contextmanager
-def config_loader() -> Iterator[ConfigLoader]:
-    """Initialise Hydra on Kernwerk's search path."""
-    with hydra.initialize_config_module(CONFIG_PACKAGE, version_base="1.3"):
-        yield GlobalHydra.instance().config_loader()
-
-
-def load(primary: str, overrides: list[str]) -> DictConfig:
-    """Let Hydra compose the config, with its own keys under `hydra`. The overrides are not rewritten."""
-    with config_loader():
-        return hydra.compose(primary, overrides, return_hydra_config=True)
-
-
-def chosen_options(group: str, primary: str, overrides: list[str]) -> list[str]:
-    """The options of a group that may take a list. `hydra.runtime.choices` leaves lists out."""
-    with config_loader() as loader:
-        defaults = loader.compute_defaults_list(primary, overrides, RunMode.RUN).defaults
-    # An option may include others of its group. Those count only if they have a package of their own.
-    entries = [entry for entry in defaults if str(entry.config_path).startswith(f"{group}/")]
-    placed = [entry for entry in entries if entry.package != group and group == "logger"]
-    outermost = [entry for entry in entries if not (entry.parent or "").startswith(f"{group}/")]
-    return [str(entry.config_path).removeprefix(f"{group}/") for entry in placed or outermost]
+def store_schemas(config_path: Path | None = None, config_dir: Path | None = None) -> None:
+    """Hydra then searches `config_path`, Kernwerk's YAML files, the plugins', and `config_dir`."""
+    _ConfigSearchPath.config_path = config_path.resolve() if config_path else None
+    _ConfigSearchPath.config_dir = config_dir.resolve() if config_dir else None
+    Plugins.instance().register(_ConfigSearchPath)
+    # Plain dicts, not dataclasses: OmegaConf's types are narrower than Python's, so values are checked later.
+    for kind in KINDS.keys() - {"task"}:
+        for entry in list(components(kind).values()):
+            try:
+                _store_option(kind, entry.name, {NAME: entry.name}, entry.package)
+            except Exception as error:  # One plugin's bad defaults must not break the others.
+                del components(kind)[entry.name]
+                installed().warn_of(_schema_error(entry, error), entry.package)
 
 
 class _ConfigSearchPath(SearchPathPlugin):
@@ -80,22 +70,7 @@ class _ConfigSearchPath(SearchPathPlugin):
             search_path.append("--config-dir", f"file://{self.config_dir}")
 
 
-def store_schemas(config_path: Path | None = None, config_dir: Path | None = None) -> None:
-    """Hydra then searches `config_path`, Kernwerk's YAML files, the plugins', and `config_dir`."""
-    _ConfigSearchPath.config_path = config_path.resolve() if config_path else None
-    _ConfigSearchPath.config_dir = config_dir.resolve() if config_dir else None
-    Plugins.instance().register(_ConfigSearchPath)
-    # Plain dicts, not dataclasses: OmegaConf's types are narrower than Python's, so values are checked later.
-    for kind in KINDS.keys() - {"task"}:
-        for entry in list(components(kind).values()):
-            try:
-                store_option(kind, entry.name, {NAME: entry.name}, entry.package)
-            except Exception as error:  # One plugin's bad defaults must not break the others.
-                del components(kind)[entry.name]
-                installed().warn_of(_schema_error(entry, error), entry.package)
-
-
-def store_option(kind: str, option: str, config: Mapping[str, Any], provider: str) -> None:
+def _store_option(kind: str, option: str, config: Mapping[str, Any], provider: str) -> None:
     """Make a component's config an option of its group, with the constructor's defaults filled in."""
     node = config if is_target(config) else _schema(lookup(kind, config.get(NAME)), config, option, provider)
     ConfigStore.instance().store(option, dict(node), group=kind, provider=provider)
@@ -107,13 +82,6 @@ def primary_config(task: Entry) -> str:
         return _store_primary(task)
     except Exception as error:
         raise KernwerkError(_schema_error(task, error)) from error
-
-
-def _schema_error(entry: Entry, error: Exception) -> str:
-    return (
-        f"The {entry.kind} {entry.name!r} of {entry.package} cannot be used, because its constructor's "
-        f"defaults make no config: {error_text(error)}"
-    )
 
 
 def _store_primary(task: Entry) -> str:
@@ -141,7 +109,7 @@ def _schema(entry: Entry, given: Mapping[str, Any], option: str, provider: str) 
         chosen = None if schema[key] in (None, REQUIRED) else schema.pop(key)
         if isinstance(chosen, dict):  # A separate option, so that another choice drops its settings.
             config, chosen = chosen, f"_{entry.kind}_{option}_{key}"
-            store_option(setting.kind, chosen, config, provider)
+            _store_option(setting.kind, chosen, config, provider)
         group = setting.kind if entry.kind == "task" and key == setting.kind else f"/{setting.kind}@{key}"
         defaults.append({group: chosen})
     default_loss = getattr(entry.cls, "default_loss", None)
@@ -150,8 +118,41 @@ def _schema(entry: Entry, given: Mapping[str, Any], option: str, provider: str) 
     return schema
 
 
+def _schema_error(entry: Entry, error: Exception) -> str:
+    return (
+        f"The {entry.kind} {entry.name!r} of {entry.package} cannot be used, because its constructor's "
+        f"defaults make no config: {error_text(error)}"
+    )
+
+
+@contextmanager
+def config_loader() -> Iterator[ConfigLoader]:
+    """Initialise Hydra on Kernwerk's search path."""
+    with hydra.initialize_config_module(CONFIG_PACKAGE, version_base="1.3"):
+        yield GlobalHydra.instance().config_loader()
+
+
+def load(primary: str, overrides: list[str]) -> DictConfig:
+    """Let Hydra compose the config, with its own keys under `hydra`. The overrides are not rewritten."""
+    with config_loader():
+        return hydra.compose(primary, overrides, return_hydra_config=True)
+
+
+def chosen_options(group: str, primary: str, overrides: list[str]) -> list[str]:
+    """The options of a group that may take a list. `hydra.runtime.choices` leaves lists out."""
+    with config_loader() as loader:
+        defaults = loader.compute_defaults_list(primary, overrides, RunMode.RUN).defaults
+    # An option may include others of its group. Those count only if they have a package of their own.
+    entries = [entry for entry in defaults if str(entry.config_path).startswith(f"{group}/")]
+    placed = [entry for entry in entries if entry.package != group and group == "logger"]
+    outermost = [entry for entry in entries if not (entry.parent or "").startswith(f"{group}/")]
+    return [str(entry.config_path).removeprefix(f"{group}/") for entry in placed or outermost]
+
+
 @dataclass(frozen=True)
 class ConfigFile:
+    """The primary config that --config-path or --config-name chooses: a user's own, or a run's."""
+
     name: str
     path: Path
     content: dict[str, Any]
@@ -231,9 +232,9 @@ def _move_to_options(content: dict[str, Any], base: str) -> list[dict[str, str]]
         group, path = key.partition("@")[0], path_of(key)
         node, option = content.get(path), f"{_STORED_FILE}_{path}"
         if group in KINDS and isinstance(node, dict) and (NAME in node or is_target(node)):
-            store_option(group, option, node, _STORED_FILE)
-        elif group == "logger" and node is not None and are_loggers_resolved(node):
-            option = store_resolved_loggers(node)
+            _store_option(group, option, node, _STORED_FILE)
+        elif group == "logger" and node is not None and _are_loggers_resolved(node):
+            option = _store_resolved_loggers(node)
         elif group == "callbacks" and isinstance(node, dict):
             ConfigStore.instance().store(option, node, group=group)
         else:
@@ -254,7 +255,7 @@ def store_logger_list(names: list[str]) -> str:
     return option
 
 
-def store_resolved_loggers(resolved: Any) -> str:
+def _store_resolved_loggers(resolved: Any) -> str:
     """Store an option for the logger or loggers of a run's config. Missing keys get their defaults."""
     options: list[str] = []
     for logger in resolved if isinstance(resolved, list) else [resolved]:
@@ -270,18 +271,9 @@ def store_resolved_loggers(resolved: Any) -> str:
     return store_logger_list(options)
 
 
-def is_logger(node: Any) -> bool:
-    return isinstance(node, Mapping) and (NAME in node or TARGET in node)
-
-
-def are_loggers_resolved(node: Any) -> bool:
-    """Whether this is one logger or a list of them, as in a run's config."""
-    return is_logger(node) or (isinstance(node, list) and bool(node) and all(map(is_logger, node)))
-
-
 def resolve_loggers(node: Any) -> Any:
     """Return one logger unchanged, and several as a list. A shared key goes to each logger that has it."""
-    if are_loggers_resolved(node):
+    if _are_loggers_resolved(node):
         return node
     loggers = {key: each for key, each in node.items() if is_logger(each)} if isinstance(node, dict) else {}
     if not loggers:
@@ -297,3 +289,12 @@ def resolve_loggers(node: Any) -> Any:
         for logger in owners:
             logger[key] = node[key]
     return list(loggers.values())
+
+
+def is_logger(node: Any) -> bool:
+    return isinstance(node, Mapping) and (NAME in node or TARGET in node)
+
+
+def _are_loggers_resolved(node: Any) -> bool:
+    """Whether this is one logger or a list of them, as in a run's config."""
+    return is_logger(node) or (isinstance(node, list) and bool(node) and all(map(is_logger, node)))

@@ -75,6 +75,20 @@ class Devices:
             torch.cuda.set_device(self.local)
 
 
+def check_device(device: str | torch.device | None, dtype: torch.dtype = torch.float32) -> torch.device:
+    """The device with its index, or a `KernwerkError` with torch's reason if it cannot hold this dtype.
+
+    "auto" stands for a GPU that works, and otherwise for the CPU.
+    """
+    try:
+        probe = torch.zeros(1, dtype=dtype, device=Devices.of({}).local if device == "auto" else device)
+        probe.cpu()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # Each back end has its own.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise KernwerkError(f"The device {device!r} cannot be used: {reason}. Use device='cpu'.") from error
+    return probe.device
+
+
 def _driver_works() -> bool:
     """`is_available` without the NVML shortcut that Lightning enables, which only counts GPUs."""
     previous = os.environ.pop(_NVML_CHECK, None)
@@ -116,25 +130,3 @@ def _indices(given: Any, gpus: int) -> tuple[int, ...]:
         limit = f"has {gpus} GPUs" if gpus else f"runs at most {maximum} CPU processes"
         raise KernwerkError(f"trainer.devices is {given}, but this machine {limit}. Ask for fewer.")
     return tuple(range(given))
-
-
-def check_device(device: str | torch.device | None, dtype: torch.dtype = torch.float32) -> torch.device:
-    """Check that a device can be used.
-
-    Args:
-        device: As torch names it, or "auto" for a GPU that works and otherwise the CPU.
-        dtype: The type that it must have.
-
-    Returns:
-        The device, with its index if it has one.
-
-    Raises:
-        KernwerkError: With torch's reason, if it cannot be used.
-    """
-    try:
-        probe = torch.zeros(1, dtype=dtype, device=Devices.of({}).local if device == "auto" else device)
-        probe.cpu()
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # Each back end has its own.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise KernwerkError(f"The device {device!r} cannot be used: {reason}. Use device='cpu'.") from error
-    return probe.device

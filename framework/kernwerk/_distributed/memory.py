@@ -30,7 +30,7 @@ def free_memory(device: torch.device, sharers: int = 1) -> float:
         return torch.cuda.mem_get_info(device)[0] + cached
     process = psutil.Process()
     slurm = _slurm_allocation() - sharers * process.memory_info().rss
-    shared = min(psutil.virtual_memory().available, slurm, *cgroup_headrooms())
+    shared = min(psutil.virtual_memory().available, slurm, *_cgroup_headrooms())
     return max(min(shared / sharers, _ulimit_headroom(process)), 0)
 
 
@@ -105,9 +105,9 @@ _VERSIONS = {
 }
 
 
-def cgroup_headrooms(process: Path = Path("/proc/self")) -> Iterator[int]:
+def _cgroup_headrooms() -> Iterator[int]:
     """The bytes left under each limit of the process's own group and of its ancestors."""
-    for folder, version in _groups(process):
+    for folder, version in _groups():
         stat = dict(line.split() for line in _lines(folder / "memory.stat"))
         limits = [line for name in version.limits for line in _lines(folder / name)]
         limits.append(stat.get("hierarchical_memory_limit", "max"))  # Of ancestors that a container hides.
@@ -116,7 +116,8 @@ def cgroup_headrooms(process: Path = Path("/proc/self")) -> Iterator[int]:
         yield from (int(limit) - max(used, 0) for limit in limits if limit != "max")
 
 
-def _groups(process: Path) -> Iterator[tuple[Path, _Version]]:
+def _groups() -> Iterator[tuple[Path, _Version]]:
+    process = Path("/proc/self")
     memberships = (line.split(":", 2) for line in _lines(process / "cgroup"))
     paths = {name: path for _, names, path in memberships for name in names.split(",")}
     for mount in _lines(process / "mountinfo"):

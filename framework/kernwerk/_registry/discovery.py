@@ -22,42 +22,13 @@ from kernwerk._registry.hooks import KINDS, PROJECT
 from kernwerk.utils import warn
 
 CONFIG_PACKAGE = "kernwerk_conf"
-
 REQUIRED = "???"  # OmegaConf's mark for a value that the user must give
 
+# The annotations that make a setting a component. A model arrives as a factory, and a task is no setting.
 _KIND_OF = {interface: kind for kind, (_, interface) in KINDS.items() if kind not in ("task", "model")}
+_KIND_OF[ModelFactory] = "model"
 
-
-@dataclass(frozen=True)
-class YamlFile:
-    path: Path
-    package: str
-
-    @property
-    def description(self) -> str:
-        """The first sentence of the comment at the top."""
-        lines = self.path.read_text(encoding="utf-8", errors="replace").splitlines()
-        comment = (line.lstrip("# ") for line in takewhile(lambda line: line.startswith("#"), lines))
-        sentence, stop, _ = " ".join(line for line in comment if not line.startswith("@")).partition(". ")
-        return sentence + stop.strip()
-
-
-def built_in_files() -> dict[str, YamlFile]:
-    return find_yaml_files(Path(str(files(CONFIG_PACKAGE))), PROJECT)
-
-
-def conf_folder_of(module_name: str) -> Path | None:
-    module = sys.modules[module_name]
-    # A module outside any package lies in site-packages, where a folder conf would be someone else's.
-    if not (module.__package__ and module.__file__):
-        return None
-    folder = Path(module.__file__).resolve().with_name("conf")
-    return folder if folder.is_dir() else None
-
-
-def find_yaml_files(folder: Path, package: str) -> dict[str, YamlFile]:
-    paths = sorted(folder.rglob("*.yaml"))
-    return {path.relative_to(folder).with_suffix("").as_posix(): YamlFile(path, package) for path in paths}
+_registered: dict[tuple[str, str], "Entry"] = {}
 
 
 @dataclass(frozen=True)
@@ -72,6 +43,33 @@ class Entry:
     @property
     def description(self) -> str:
         return inspect.cleandoc(self.cls.__doc__ or "").partition("\n")[0]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A parameter of a component's constructor."""
+
+    annotation: Any
+    default: Any
+    #: Set where the value is itself a component, or with `many` a list of them.
+    kind: str | None = None
+    many: bool = False
+
+
+@dataclass(frozen=True)
+class YamlFile:
+    """A config file of Kernwerk's or of a plugin's."""
+
+    path: Path
+    package: str
+
+    @property
+    def description(self) -> str:
+        """The first sentence of the comment at the top."""
+        lines = self.path.read_text(encoding="utf-8", errors="replace").splitlines()
+        comment = (line.lstrip("# ") for line in takewhile(lambda line: line.startswith("#"), lines))
+        sentence, stop, _ = " ".join(line for line in comment if not line.startswith("@")).partition(". ")
+        return sentence + stop.strip()
 
 
 @dataclass
@@ -92,8 +90,47 @@ class Installed:
         self.load_errors[message] = package
         warn(message)
 
+    def warn_of_conflict(self, first: str, second: str, what: str) -> None:
+        advice = f"That of {first} is used; rename the other to reach it."
+        self.warn_of(f"Both {first} and {second} register {what}. {advice}", second)
 
-_registered: dict[tuple[str, str], Entry] = {}
+
+def lookup(kind: str, name: object) -> Entry:
+    check_choice("kind of component", kind, KINDS)
+    if (kind, str(name)) in installed().shadowed:
+        return installed().shadowed[kind, str(name)]
+    check_choice("data set" if kind == "data" else kind, name, components(kind))
+    return components(kind)[str(name)]
+
+
+def components(kind: str) -> dict[str, Entry]:
+    return installed().components[kind]
+
+
+@cache
+def installed() -> Installed:
+    """Load every plugin. One that fails is skipped with a warning."""
+    built_in_files = _find_yaml_files(Path(str(files(CONFIG_PACKAGE))), PROJECT)
+    found = Installed({kind: {} for kind in KINDS}, built_in_files)
+    folders = {}
+    # Our own entry points go first, so that a package cannot change what a built-in name means.
+    points = sorted(entry_points(group=PROJECT), key=lambda p: (_package(p) != PROJECT, p.name))
+    for point in points:
+        package = _package(point)
+        try:
+            entries, folder = _load_plugin(point)
+        except (Exception, SystemExit) as error:  # One broken plugin must not break the others.
+            found.warn_of(f"Skipped the plugin {point.name!r} of {package}: {error_text(error)}", package)
+            continue
+        if folder:
+            folders[folder] = package
+        _add_components(found, entries)
+    for entry in _registered.values():
+        found.components[entry.kind].setdefault(entry.name, entry)
+    found.components = {kind: dict(sorted(named.items())) for kind, named in found.components.items()}
+    for folder, package in folders.items():
+        _add_folder(found, folder, package)
+    return found
 
 
 def register(plugin: object) -> None:
@@ -126,74 +163,21 @@ def register(plugin: object) -> None:
     installed.cache_clear()
 
 
-def components(kind: str) -> dict[str, Entry]:
-    return installed().components[kind]
-
-
-def lookup(kind: str, name: object) -> Entry:
-    check_choice("kind of component", kind, KINDS)
-    if (kind, str(name)) in installed().shadowed:
-        return installed().shadowed[kind, str(name)]
-    check_choice("data set" if kind == "data" else kind, name, components(kind))
-    return components(kind)[str(name)]
-
-
-@cache
-def installed() -> Installed:
-    """Load every plugin. One that fails is skipped with a warning."""
-    found = Installed({kind: {} for kind in KINDS}, built_in_files())
-    folders = {}
-    # Our own entry points go first, so that a package cannot change what a built-in name means.
-    points = sorted(entry_points(group=hooks.PROJECT), key=lambda p: (_package(p) != hooks.PROJECT, p.name))
-    for point in points:
-        package = _package(point)
-        try:
-            entries, folder = _load_plugin(point)
-        except (Exception, SystemExit) as error:  # One broken plugin must not break the others.
-            found.warn_of(f"Skipped the plugin {point.name!r} of {package}: {error_text(error)}", package)
-            continue
-        if folder:
-            folders[folder] = package
-        _add_components(found, entries)
-    for entry in _registered.values():
-        found.components[entry.kind].setdefault(entry.name, entry)
-    found.components = {kind: dict(sorted(named.items())) for kind, named in found.components.items()}
-    for folder, package in folders.items():
-        _add_folder(found, folder, package)
-    return found
-
-
-def _add_components(found: Installed, entries: list[Entry]) -> None:
-    """Add one plugin's components. A name stays with the package that had it first."""
-    for entry in entries:
-        found.components[entry.kind].setdefault(entry.name, entry)
-    for entry in entries:
-        named = found.components[entry.kind]
-        first = named[entry.name]
-        if first.cls is entry.cls:
-            continue
-        qualified = f"{entry.package}:{entry.name}"
-        found.shadowed[entry.kind, qualified] = replace(entry, name=qualified)
-        if not any(other.cls is entry.cls for other in named.values()):  # Else it has a second name.
-            what = f"the {entry.kind} {entry.name!r}"
-            found.warn_of(_conflict_message(first.package, entry.package, what), entry.package)
-
-
-def error_text(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())
-
-
 def _load_plugin(point: EntryPoint) -> tuple[list[Entry], Path | None]:
     plugin = point.load()
-    entries, folder = _call_hooks(plugin, _package(point)), conf_folder_of(point.module)
+    entries, folder = _call_hooks(plugin, _package(point)), _conf_folder_of(point.module)
     if entries is None and not folder:
         raise KernwerkError(f"{point.value} has no function marked with @hookimpl")
     return entries or [], folder
 
 
+def _package(point: EntryPoint) -> str:
+    return point.dist.name if point.dist else point.module
+
+
 def _call_hooks(plugin: object, package: str) -> list[Entry] | None:
     """The components that the plugin's hooks offer, or None if it has no hook."""
-    manager = pluggy.PluginManager(hooks.PROJECT)
+    manager = pluggy.PluginManager(PROJECT)
     manager.add_hookspecs(hooks)
     manager.register(plugin)
     manager.check_pending()
@@ -213,13 +197,42 @@ def _call_hooks(plugin: object, package: str) -> list[Entry] | None:
     return entries
 
 
+def _add_components(found: Installed, entries: list[Entry]) -> None:
+    """Add one plugin's components. A name stays with the package that had it first."""
+    for entry in entries:
+        found.components[entry.kind].setdefault(entry.name, entry)
+    for entry in entries:
+        named = found.components[entry.kind]
+        first = named[entry.name]
+        if first.cls is entry.cls:
+            continue
+        qualified = f"{entry.package}:{entry.name}"
+        found.shadowed[entry.kind, qualified] = replace(entry, name=qualified)
+        if not any(other.cls is entry.cls for other in named.values()):  # Else it has a second name.
+            found.warn_of_conflict(first.package, entry.package, f"the {entry.kind} {entry.name!r}")
+
+
+def _conf_folder_of(module_name: str) -> Path | None:
+    module = sys.modules[module_name]
+    # A module outside any package lies in site-packages, where a folder conf would be someone else's.
+    if not (module.__package__ and module.__file__):
+        return None
+    folder = Path(module.__file__).resolve().with_name("conf")
+    return folder if folder.is_dir() else None
+
+
+def _find_yaml_files(folder: Path, package: str) -> dict[str, YamlFile]:
+    paths = sorted(folder.rglob("*.yaml"))
+    return {path.relative_to(folder).with_suffix("").as_posix(): YamlFile(path, package) for path in paths}
+
+
 def _add_folder(found: Installed, folder: Path, package: str) -> None:
-    files = find_yaml_files(folder, package)
+    offered = _find_yaml_files(folder, package)
     # Hydra prefers any file to a schema, so such a file would change what the component's name means.
     for named in found.components.values():
         for entry in named.values():
             name = f"task_{entry.name}" if entry.kind == "task" else f"{entry.kind}/{entry.name}"
-            if name in files:
+            if name in offered:
                 message = (
                     f"Skipped the conf folder of {package}: its {name}.yaml would replace the {entry.kind} "
                     f"{entry.name!r} of {entry.package}. Rename that file."
@@ -227,41 +240,15 @@ def _add_folder(found: Installed, folder: Path, package: str) -> None:
                 found.warn_of(message, package)
                 return
     found.folders[folder] = package
-    for name, file in files.items():
+    for name, file in offered.items():
         first = found.files.setdefault(name, file)
         if first is not file:
             group, _, option = name.rpartition("/")
-            found.warn_of(
-                _conflict_message(first.package, package, f"the {group or 'config'} {option!r}"), package
-            )
+            found.warn_of_conflict(first.package, package, f"the {group or 'config'} {option!r}")
 
 
-def _conflict_message(first: str, second: str, what: str) -> str:
-    return (
-        f"Both {first} and {second} register {what}. That of {first} is used; rename the other to reach it."
-    )
-
-
-def _package(point: EntryPoint) -> str:
-    return point.dist.name if point.dist else point.module
-
-
-_KIND_OF[ModelFactory] = "model"
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A parameter of a component's constructor."""
-
-    annotation: Any
-    default: Any
-    #: Set where the value is itself a component, or with `many` a list of them.
-    kind: str | None = None
-    many: bool = False
-
-
-def is_required(value: Any) -> bool:
-    return isinstance(value, str) and value == REQUIRED
+def error_text(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())
 
 
 @cache
@@ -309,3 +296,7 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(_is_plain, value.values()))
     return value is None or type(value) in (bool, int, float, str)
+
+
+def is_required(value: Any) -> bool:
+    return isinstance(value, str) and value == REQUIRED

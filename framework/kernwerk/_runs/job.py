@@ -26,7 +26,7 @@ from kernwerk._runs.stopping import short_memory_errors, unwinding_on_sigterm
 from kernwerk._runs.tracking import open_loggers
 from kernwerk._storage.folder import METRICS, REPORT
 from kernwerk._storage.writing import explaining_full_disk, write_text
-from kernwerk.report import Note
+from kernwerk.report import Note, to_svg
 from kernwerk.utils import warn
 
 # At Python's default of 700, the garbage collector rescans torch's objects many times while Lightning loads.
@@ -34,12 +34,9 @@ _GC_THRESHOLD = 50_000
 
 
 def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> None:
-    """Run a job to its end.
+    """Run a job to its end, alone or as one of the `ranks` of an external launcher.
 
-    Args:
-        config: The resolved config.
-        ranks: The ranks of an external launcher, or this process alone.
-        requeued: The job is known to have been started before, even if no variable says so.
+    With `requeued`, the job is known to have been started before, even if no variable says so.
     """
     may_continue = ranks.index == 0 and (requeued or was_restarted())
     if ranks.first(may_continue and was_interrupted(Path(str(config["out"])).expanduser(), config)):
@@ -139,19 +136,17 @@ def _store(result: Result, config: dict[str, Any], warning_texts: list[str], fol
                 f"The run gave no finite value for {name}. Check the data for extreme values."
             )
     config_text = write_config(folder, config)
-    write_text(folder / REPORT, render_report(result, warning_texts, config_text))
+    write_text(folder / REPORT, _render_report(result, warning_texts, config_text))
     # Last, so that its presence marks a finished run.
     write_text(folder / METRICS, json.dumps(result.metrics, indent=2, ensure_ascii=False) + "\n")
 
 
-def render_report(result: Result, warning_texts: list[str], config_text: str) -> str:
+def _render_report(result: Result, warning_texts: list[str], config_text: str) -> str:
     """The report, as one self-contained HTML page."""
     import jinja2
 
-    from kernwerk.report._plots import svg  # matplotlib takes a second to import.
-
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters.update(cell=terminal.format_cell, svg=svg, kind=lambda block: type(block).__name__)
+    environment.filters.update(cell=terminal.format_cell, svg=to_svg, kind=lambda block: type(block).__name__)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     return template.render(
         title=result.title,

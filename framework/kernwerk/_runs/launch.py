@@ -34,6 +34,7 @@ CONFIG_FILE, ERRORS_FILE = "config.pickle", "errors"
 PEER_LOST = 75
 #: That of one whose process group did not start: EX_UNAVAILABLE.
 NO_GROUP = 69
+LOOPBACK = "127.0.0.1"
 
 # Long, since ranks may wait for one that works alone. A launcher or the heartbeat detects a dead rank.
 _TIMEOUT = timedelta(hours=24)
@@ -45,7 +46,6 @@ _LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 # gloo raises a plain RuntimeError when the other end has gone.
 _LOST_PEER = re.compile("closed by peer|reset by peer|Broken pipe|Timed out waiting")
 
-LOOPBACK = "127.0.0.1"
 _RANK_VARIABLES = (
     "RANK",
     "WORLD_SIZE",
@@ -61,9 +61,29 @@ _FIRST_PORT, _PORTS = 20_000, 10_000
 _PORTS_PER_JOB = 101
 
 
+class PeerLostError(KernwerkError):
+    """The connection to another rank was lost, so the job's real error is elsewhere."""
+
+
+class GroupStartError(KernwerkError):
+    """The ranks could not connect to each other, so none has begun its work."""
+
+
+def requested_devices(config: dict[str, Any]) -> Devices:
+    task, trainer = task_class(config), config.get("trainer")
+    if task.divisible and isinstance(trainer, dict):
+        return Devices.of(task.place(trainer))
+    return Devices()
+
+
+def was_restarted() -> bool:
+    """SLURM has requeued this job, or torchrun has started its ranks again."""
+    return any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
+
+
 def run_on_ranks(config: dict[str, Any], devices: Devices) -> None:
     """Start a worker for each device with torch's elastic launcher, and wait for them all."""
-    if not torch.distributed.is_available():
+    if not distributed.is_available():
         raise GroupStartError(
             "This build of torch cannot connect ranks. Use one process, with trainer.devices=1."
         )
@@ -82,7 +102,7 @@ def run_on_ranks(config: dict[str, Any], devices: Devices) -> None:
     with (
         TemporaryDirectory(prefix="kernwerk-") as name,
         socket.create_server((LOOPBACK, 0)) as parent_socket,
-        set_environment(variables),
+        _set_environment(variables),
     ):
         folder = Path(name)
         # The workers get the resolved config, not the command line, so that none of them reruns a sweep.
@@ -170,26 +190,6 @@ def _root_cause(codes: Mapping[int, int], errors: Path) -> BaseException:
     )
 
 
-class PeerLostError(KernwerkError):
-    """The connection to another rank was lost, so the job's real error is elsewhere."""
-
-
-class GroupStartError(KernwerkError):
-    """The ranks could not connect to each other, so none has begun its work."""
-
-
-def requested_devices(config: dict[str, Any]) -> Devices:
-    task, trainer = task_class(config), config.get("trainer")
-    if task.divisible and isinstance(trainer, dict):
-        return Devices.of(task.place(trainer))
-    return Devices()
-
-
-def started_as_rank() -> bool:
-    """Whether torchrun, `srun` or submitit started this process as one of several."""
-    return bool(rank_variables())
-
-
 @contextmanager
 def launcher_group(config: dict[str, Any]) -> Iterator[Ranks]:
     """Join the ranks of an external launcher, if any, and write their number into `config`."""
@@ -197,7 +197,7 @@ def launcher_group(config: dict[str, Any]) -> Iterator[Ranks]:
     if not variables:
         yield Ranks()
         return
-    with set_environment(variables):
+    with _set_environment(variables):
         devices = _follow_launcher(config)
         node, local_rank = divmod(int(variables["RANK"]), len(devices.indices))
         implied = {"GROUP_RANK": node, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(devices.indices)}
@@ -227,6 +227,49 @@ def _follow_launcher(config: dict[str, Any]) -> Devices:
             f"{devices.processes}. Leave those keys out."
         )
     return devices
+
+
+def _check_same_config(config: dict[str, Any], ranks: Ranks) -> None:
+    """Check that all ranks composed the same config. `out` is ignored, as its default holds the time."""
+    first, *others = ranks.collect(flatten({**config, "out": None}))
+    for index, other in enumerate(others, 1):
+        for key in {**first, **other}:
+            if first.get(key) != other.get(key):
+                raise KernwerkError(
+                    f"Rank 0 has {key}={first.get(key)}, but rank {index} has {other.get(key)}. "
+                    "Give all the same overrides, or start each as a job of its own."
+                )
+
+
+@contextmanager
+def _heartbeat(ranks: Ranks) -> Iterator[None]:
+    """End this process if another rank fails. NCCL would wait for it, and `srun` stops no other task."""
+    group: Any = distributed.new_group(backend="gloo", timeout=_MAX_SILENCE)
+    ended, failed = threading.Event(), threading.Event()
+
+    def beat() -> None:
+        working, failures = ranks.count, 0
+        with suppress(RuntimeError):  # A rank has died.
+            while not failures:
+                if not working:
+                    return
+                counts = torch.tensor([not ended.wait(_HEARTBEAT_SECONDS), failed.is_set()], dtype=torch.int)
+                distributed.all_reduce(counts, group=group)
+                working, failures = counts.tolist()
+        if not ended.wait(_GRACE_SECONDS):
+            print(f"error: {_peer_lost_error(ranks.index)}", file=sys.stderr, flush=True)
+            os._exit(1)  # No exception reaches a thread that waits in NCCL.
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    except BaseException:
+        failed.set()
+        raise
+    finally:
+        ended.set()
+        thread.join(_GRACE_SECONDS if failed.is_set() else None)
 
 
 @contextmanager
@@ -269,49 +312,6 @@ def _peer_lost_error(index: int) -> PeerLostError:
         f"Rank {index} lost its connection. If one has stopped, its output says why; "
         "resume=true goes on from the last checkpoint."
     )
-
-
-@contextmanager
-def _heartbeat(ranks: Ranks) -> Iterator[None]:
-    """End this process if another rank fails. NCCL would wait for it, and `srun` stops no other task."""
-    group: Any = distributed.new_group(backend="gloo", timeout=_MAX_SILENCE)
-    ended, failed = threading.Event(), threading.Event()
-
-    def beat() -> None:
-        working, failures = ranks.count, 0
-        with suppress(RuntimeError):  # A rank has died.
-            while not failures:
-                if not working:
-                    return
-                counts = torch.tensor([not ended.wait(_HEARTBEAT_SECONDS), failed.is_set()], dtype=torch.int)
-                distributed.all_reduce(counts, group=group)
-                working, failures = counts.tolist()
-        if not ended.wait(_GRACE_SECONDS):
-            print(f"error: {_peer_lost_error(ranks.index)}", file=sys.stderr, flush=True)
-            os._exit(1)  # No exception reaches a thread that waits in NCCL.
-
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
-    try:
-        yield
-    except BaseException:
-        failed.set()
-        raise
-    finally:
-        ended.set()
-        thread.join(_GRACE_SECONDS if failed.is_set() else None)
-
-
-def _check_same_config(config: dict[str, Any], ranks: Ranks) -> None:
-    """Check that all ranks composed the same config. `out` is ignored, as its default holds the time."""
-    first, *others = ranks.collect(flatten({**config, "out": None}))
-    for index, other in enumerate(others, 1):
-        for key in {**first, **other}:
-            if first.get(key) != other.get(key):
-                raise KernwerkError(
-                    f"Rank 0 has {key}={first.get(key)}, but rank {index} has {other.get(key)}. "
-                    "Give all the same overrides, or start each as a job of its own."
-                )
 
 
 def rank_variables() -> dict[str, str]:
@@ -368,13 +368,8 @@ def _from_srun() -> dict[str, Any]:
     }
 
 
-def was_restarted() -> bool:
-    """SLURM has requeued this job, or torchrun has started its ranks again."""
-    return any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
-
-
 @contextmanager
-def set_environment(variables: Mapping[str, str]) -> Iterator[None]:
+def _set_environment(variables: Mapping[str, str]) -> Iterator[None]:
     """Set these variables. When the block ends, all variables are as they were before it."""
     previous = dict(os.environ)
     os.environ.update(variables)

@@ -1,11 +1,9 @@
 """Builds Lightning's loggers in the run folder, and ends them with the job's true status."""
 
 import csv
-import inspect
 import os
-import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -16,9 +14,10 @@ from pytorch_lightning.utilities import rank_zero_only
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from kernwerk._errors import KernwerkError
-from kernwerk._instantiate import TARGET, instantiate, is_target
+from kernwerk._instantiate import TARGET, instantiate, is_target, locate, parameters_of
 from kernwerk._interfaces.task import Result
 from kernwerk._registry.components import NAME
+from kernwerk._runs.stopping import INTERRUPTED, TERMINATED
 from kernwerk._runs.wandb_logger import RunWandbLogger, wandb_session
 from kernwerk._runs.wandb_options import WandbOptions
 from kernwerk._storage.writing import atomic_write
@@ -42,6 +41,19 @@ def open_logger(choice: WandbOptions | dict[str, Any], folder: Path) -> Iterator
         _finalise(logger, None)
 
 
+def _build(choice: dict[str, Any], folder: Path) -> Logger:
+    if not is_target(choice):
+        return RunCSVLogger(folder) if choice[NAME] == "csv" else RunTensorBoardLogger(folder)
+    takes_folder = "save_dir" in (parameters_of(locate(choice, "logger")) or ())
+    defaults = {"save_dir": str(folder)} if takes_folder else {}
+    logger = instantiate(choice, "logger", **defaults)
+    if not isinstance(logger, Logger):
+        raise KernwerkError(
+            f"logger.{TARGET}={choice[TARGET]} is no logger. Subclass pytorch_lightning.loggers.Logger."
+        )
+    return logger
+
+
 def _finalise(logger: Logger | None, error: BaseException | None) -> None:
     code = _exit_code(error)
     if logger is not None:
@@ -53,27 +65,12 @@ def _finalise(logger: Logger | None, error: BaseException | None) -> None:
         logger.experiment.finish(code)
 
 
-def _build(choice: dict[str, Any], folder: Path) -> Logger:
-    if not is_target(choice):
-        return RunCSVLogger(folder) if choice[NAME] == "csv" else RunTensorBoardLogger(folder)
-    factory, defaults = instantiate({TARGET: choice[TARGET]}, "logger", _partial_=True), {}
-    with suppress(ValueError):  # A built-in may have no signature.
-        if "save_dir" in inspect.signature(factory).parameters:
-            defaults["save_dir"] = str(folder)
-    logger = instantiate(choice, "logger", **defaults)
-    if not isinstance(logger, Logger):
-        raise KernwerkError(
-            f"logger.{TARGET}={choice[TARGET]} is no logger. Subclass pytorch_lightning.loggers.Logger."
-        )
-    return logger
-
-
 def _exit_code(error: BaseException | None) -> int:
     # A Trainer turns Ctrl-C into sys.exit(1), and SIGTERM into an exit with code 0.
     if isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt):
-        return 128 + signal.SIGINT
+        return INTERRUPTED
     if isinstance(error, SIGTERMException):
-        return 128 + signal.SIGTERM
+        return TERMINATED
     if isinstance(error, SystemExit) and isinstance(error.code, int | None):
         return error.code or 0
     return int(error is not None)

@@ -61,13 +61,39 @@ def read_run_config(folder: Path) -> dict[str, Any]:
     """The config that the folder's run had. Its checkpoint knows best, since `config.yaml` may be edited."""
     if not (folder / CONFIG).exists():  # The run is unfinished.
         return read_checkpoint(folder)["config"]
-    config = read_config(folder)
+    config = _read_config(folder)
     if (folder / CHECKPOINT).exists():
         with suppress(KernwerkError):  # It is damaged, which matters only to a task that reads it.
             trained = read_checkpoint(folder)["config"]
             if trained.get(NAME) == config.get(NAME):  # Else it is a model that the task has saved.
                 return trained
     return config
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """The content of the folder's `config.yaml`, with its escapes undone."""
+    config = yaml.safe_load((folder / CONFIG).read_text("utf-8"))
+    return _substitute(config, r"(?<!\\)(\\*)\1\\\$\{", r"\1${") if isinstance(config, dict) else {}
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> str:
+    """Write the folder's `config.yaml`, and return its text."""
+    text = OmegaConf.to_yaml(escaped(config))
+    write_text(folder / CONFIG, text)
+    return text
+
+
+def escaped(config: Any) -> Any:
+    """Escape each `${`, which Hydra would resolve in a rerun. Backslashes before it are doubled."""
+    return _substitute(config, r"(\\*)\$\{", r"\1\1\\${")
+
+
+def _substitute(value: Any, pattern: str, replacement: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _substitute(item, pattern, replacement) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_substitute(item, pattern, replacement) for item in value]
+    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
 
 
 def job_settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,6 +114,20 @@ def hash_job(config: Mapping[str, Any]) -> str:
             if key.endswith("path"):
                 digest.update(_list_images(os.path.expanduser(value)))
     return digest.hexdigest()
+
+
+def _list_images(folder: str) -> bytes:
+    """The name and size of each image below a folder. To read them all would cost each job an epoch."""
+    images = sorted(
+        Path(parent, name)
+        for parent, _, names in os.walk(folder, followlinks=True)
+        for name in names
+        if name.lower().endswith(IMAGE_SUFFIXES)
+    )
+    lines = [
+        f"{path.relative_to(folder).as_posix()} {path.stat().st_size}" for path in images if path.exists()
+    ]
+    return os.fsencode("\n".join(lines))
 
 
 def earlier_hash(settings: dict[str, Any], stored: dict[str, Any]) -> str | None:
@@ -117,43 +157,3 @@ def _file_defaults(task: str) -> dict[str, Any]:
         if file:
             defaults |= flatten(yaml.safe_load(file.path.read_text("utf-8")) or {}, path)
     return defaults
-
-
-def _list_images(folder: str) -> bytes:
-    """The name and size of each image below a folder. To read them all would cost each job an epoch."""
-    images = sorted(
-        Path(parent, name)
-        for parent, _, names in os.walk(folder, followlinks=True)
-        for name in names
-        if name.lower().endswith(IMAGE_SUFFIXES)
-    )
-    lines = [
-        f"{path.relative_to(folder).as_posix()} {path.stat().st_size}" for path in images if path.exists()
-    ]
-    return os.fsencode("\n".join(lines))
-
-
-def escaped(config: Any) -> Any:
-    """Escape each `${`, which Hydra would resolve in a rerun. Backslashes before it are doubled."""
-    return _substitute(config, r"(\\*)\$\{", r"\1\1\\${")
-
-
-def write_config(folder: Path, config: dict[str, Any]) -> str:
-    """Write the folder's `config.yaml`, and return its text."""
-    text = OmegaConf.to_yaml(escaped(config))
-    write_text(folder / CONFIG, text)
-    return text
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    """The content of the folder's `config.yaml`, with its escapes undone."""
-    config = yaml.safe_load((folder / CONFIG).read_text("utf-8"))
-    return _substitute(config, r"(?<!\\)(\\*)\1\\\$\{", r"\1${") if isinstance(config, dict) else {}
-
-
-def _substitute(value: Any, pattern: str, replacement: str) -> Any:
-    if isinstance(value, dict):
-        return {key: _substitute(item, pattern, replacement) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_substitute(item, pattern, replacement) for item in value]
-    return re.sub(pattern, replacement, value) if isinstance(value, str) else value

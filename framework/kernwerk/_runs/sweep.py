@@ -55,13 +55,13 @@ from kernwerk._storage.writing import when_closed, write_csv, write_text
 from kernwerk.report import Table
 from kernwerk.utils import as_list, parse_setting
 
-TABLE, BEST = "sweep.csv", "best.json"
-_SWEEP_KEYS = ("resume", "overwrite")
-
+_TABLE, _BEST = "sweep.csv", "best.json"
 # Not a run's manifest, since with overwrite=true a run and a sweep may share a folder.
 _MANIFEST = ".kernwerk-sweep.json"
 # The summary, and what Hydra's basic sweeper and Optuna's write.
-_FILES = (TABLE, BEST, SWEEP_CONFIG, "optimization_results.yaml")
+_FILES = (_TABLE, _BEST, SWEEP_CONFIG, "optimization_results.yaml")
+# Overrides that say how a folder is used, and so are no columns of the table.
+_FOLDER_KEYS = ("resume", "overwrite")
 
 
 @dataclass(frozen=True)
@@ -97,19 +97,156 @@ class Job:
         write_text(self.folder / JOB_RECORD, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
 
 
-def read_jobs(sweep: Path) -> Iterator[Job]:
+def _new_launch_id() -> str:
+    """A unique id, with the SLURM job's, by which a requeued sweep recognises its earlier attempt."""
+    return ".".join(filter(None, [os.environ.get("SLURM_JOB_ID"), uuid.uuid4().hex]))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One invocation of a sweep. While it holds `locked`, Hydra calls `job` for each; then `conclude`."""
+
+    task: str
+    folder: Path
+    objective: "Objective"
+    launch: str = field(default_factory=_new_launch_id)
+
+    @contextmanager
+    def locked(self, config: dict[str, Any]) -> Iterator[None]:
+        """Hold the folder, unless a job is at work in it or the sweep would replace a user's file.
+
+        A single run, or a job without a record, is rejected unless the config resumes or overwrites.
+        """
+        reuse = config["resume"] or config["overwrite"]
+        with lock_folder(self.folder):
+            if not reuse and holds_run(self.folder):
+                raise taken_error(self.folder)
+            numbered, jobs = self._numbered_folders(), {job.folder for job in _read_jobs(self.folder)}
+            for folder in sorted((numbered | jobs) - {self.folder}):
+                refuse_if_locked(folder)
+                if not (reuse or (folder / JOB_RECORD).exists()) and holds_run(folder):
+                    raise taken_error(folder)
+            present = find_files(self.folder, _FILES)
+            manifest = Manifest.read(self.folder / _MANIFEST)
+            if manifest:
+                own = manifest.find_unchanged(self.folder)
+            else:  # Earlier releases wrote none.
+                own = present if any(folder.parent == self.folder for folder in jobs) else set()
+            refuse_to_replace(self.folder, present, own, config)
+            with record_writes(self.folder / _MANIFEST, _FILES, own):
+                try:
+                    yield
+                finally:
+                    for folder in self._numbered_folders() - numbered:
+                        with suppress(OSError):  # Hydra made one for each job, even if it lives elsewhere.
+                            folder.rmdir()
+
+    def _numbered_folders(self) -> set[Path]:
+        return {path for path in self.folder.iterdir() if path.name.isdecimal()}
+
+    def job(self, composed: DictConfig) -> float:
+        """Run Hydra's current job, and return its objective for the sweeper, or NaN if it has none."""
+        state = HydraConfig.get()
+        overrides = [text for text in state.overrides.task if not text.startswith("out=")]
+        label = f"Job {state.job.num}"
+        job = Job(Path(state.runtime.output_dir), " ".join(overrides), overrides, self.launch)
+        if multiprocessing.get_start_method(allow_none=True) == "loky":
+            # joblib sets this in its processes, and a DataLoader's workers cannot start by it.
+            multiprocessing.set_start_method(None, force=True)
+        terminal.escape_unprintable()
+        with terminal.short_warnings():
+            is_rank_zero, claimed = rank_variables().get("RANK", "0") == "0", False
+            try:
+                # Here too, because under joblib and submitit a job has a process of its own.
+                with unwinding_on_sigterm():
+                    config = resolve_config(self.task, composed, overrides)
+                    with launcher_group(config) as ranks:
+                        job, is_repeat, requeued = ranks.first(
+                            self._claim(job, config) if is_rank_zero else None
+                        )
+                        claimed = True
+                        self._run(job, is_repeat, requeued, config, ranks, label)
+                job = replace(job, done=True)
+            except Exception as error:  # The other jobs go on.
+                if is_rank_zero and not claimed:  # Its error needs a folder too.
+                    job, _ = _claim_folder(self.folder, job)
+                job = replace(job, error=terminal.one_line(error), done=False)
+                print(f"{label} failed: {job.error}", file=sys.stderr, flush=True)
+            except SystemExit as error:
+                if is_rank_zero and claimed and error.code == TERMINATED:
+                    replace(job, error="it was stopped by SIGTERM. Repeat the sweep to go on.").save()
+                raise
+            if is_rank_zero:
+                job.save()
+        value = self.objective.value(job.metrics or {})
+        return math.nan if value is None else value
+
+    def _claim(self, job: Job, config: dict[str, Any]) -> tuple[Job, bool, bool]:
+        """The job in its folder, whether it had that folder before, and whether it had it in this launch."""
+        wanted = job.with_config(config)
+        requeued = any(
+            other.identity == wanted.identity and self._is_own(other.launch)
+            for other in _read_jobs(self.folder)
+        )
+        job, is_repeat = _claim_folder(
+            self.folder, wanted, config["resume"], config["overwrite"] and not requeued
+        )
+        job.save()
+        return job, is_repeat, requeued
+
+    def _is_own(self, launch: str) -> bool:
+        """Whether the launch is this one, or its earlier attempt before SLURM requeued it."""
+        slurm_job = self.launch.rpartition(".")[0]
+        return launch == self.launch or (was_restarted() and launch.startswith(f"{slurm_job}."))
+
+    def _run(
+        self, job: Job, is_repeat: bool, requeued: bool, config: dict[str, Any], ranks: Ranks, label: str
+    ) -> None:
+        skip = ranks.first(is_repeat and job.metrics is not None)
+        if ranks.index == 0:
+            suffix = f" (finished before, in {job.folder}; skipped)" if skip else ""
+            print(f"{label}: {' '.join(job.overrides)}{suffix}", flush=True)
+        if skip:
+            return
+        config["out"] = str(job.folder)
+        # Without a checkpoint it starts anew, but in the wandb run that it had.
+        if is_repeat and not config["overwrite"]:
+            config["resume"] = True
+        for logger in as_list(config["logger"]):
+            if logger.get("group", "") is None:
+                digest = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:6]
+                logger["group"] = os.environ.get("WANDB_RUN_GROUP") or f"{self.folder.name}-{digest}"
+        run_job(config, ranks, requeued)
+
+    def conclude(self) -> None:
+        """Show and store the table. It is an error if any job of this launch has not finished."""
+        jobs = list(_read_jobs(self.folder))
+        ours = [job for job in jobs if job.launch == self.launch]
+        if ours:
+            _summarise_jobs(jobs, self.folder, self.objective, self.launch)
+        failed = [job for job in ours if job.metrics is None]
+        if failed:
+            raise KernwerkError(
+                f"{len(failed)} of {len(ours)} jobs failed. The first, in {failed[0].folder}: "
+                f"{failed[0].error or 'its process was lost. Repeat the sweep to go on.'}"
+            )
+
+
+def _read_jobs(sweep: Path) -> Iterator[Job]:
     for file in sorted(sweep.rglob(JOB_RECORD), key=lambda path: (len(str(path)), path)):
         with suppress(OSError, ValueError, TypeError):  # Another job is making it, or it is none of ours.
             yield Job(file.parent, **json.loads(file.read_text("utf-8")))
 
 
-def claim_folder(sweep: Path, wanted: Job, resume: bool = False, overwrite: bool = False) -> tuple[Job, bool]:
+def _claim_folder(
+    sweep: Path, wanted: Job, resume: bool = False, overwrite: bool = False
+) -> tuple[Job, bool]:
     """Assign the job a folder, and say whether the same job had that folder before.
 
     A job's number changes when its sweep grows, so it is found by its identity. A new job takes the folder
     that Hydra gave it, or the first free number if another job has that and may not be replaced.
     """
-    known = list(read_jobs(sweep))
+    known = list(_read_jobs(sweep))
     earlier = [job for job in known if job.launch != wanted.launch]
     same = (job for job in known if job.identity == wanted.identity)
     same_before_upgrade = (job for job in earlier if _is_same_before_upgrade(wanted, job))
@@ -233,7 +370,7 @@ def _higher_is_better(metric: str) -> bool:
     return metric.endswith(("accuracy", "gain")) and not metric.startswith("validation/mse/")
 
 
-def summarise_jobs(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str) -> None:
+def _summarise_jobs(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str) -> None:
     """Write all jobs in the folder to the table. Print and rank only those of this launch."""
     rows, keys, names = _write_table(jobs, folder)
     ours = [(job, row) for job, row in zip(jobs, rows, strict=True) if job.launch == launch]
@@ -242,19 +379,18 @@ def summarise_jobs(jobs: Sequence[Job], folder: Path, objective: Objective, laun
     varied = [key for key in keys if any(row[key] != rows[0][key] for row in rows)]
     metric = objective.metric(names)
 
-    shown = [
-        name for name in dict.fromkeys([metric or "", *objective.task.headline_metrics]) if name in names
-    ]
+    wanted = dict.fromkeys([metric or "", *objective.task.headline_metrics])
+    shown = [name for name in wanted if name in names]
     columns = ["job", *varied, "status", *(shown or names[:3])]
     terminal.show(Table("Sweep", columns, [[row[column] for column in columns] for row in rows]))
 
-    when_closed(folder / BEST, lambda: (folder / BEST).unlink(missing_ok=True))
+    when_closed(folder / _BEST, lambda: (folder / _BEST).unlink(missing_ok=True))
     reason = _ranking_error(varied, names, metric, objective)
     if names and reason:
         print(f"No job is named the best, because {reason}".strip())
     elif metric:
         _report_best(ours, varied, metric, objective.maximizes(metric), folder)
-    print(f"Sweep table: {folder / TABLE}", flush=True)
+    print(f"Sweep table: {folder / _TABLE}", flush=True)
 
 
 def _write_table(jobs: Sequence[Job], folder: Path) -> tuple[list[dict[str, Any]], list[str], list[str]]:
@@ -263,7 +399,7 @@ def _write_table(jobs: Sequence[Job], folder: Path) -> tuple[list[dict[str, Any]
 
     results = [job.metrics for job in jobs]
     settings = [{key_of(text): value_of(text) for text in _user_overrides(job.overrides)} for job in jobs]
-    keys = [key for key in _all_keys(settings) if key not in _SWEEP_KEYS]
+    keys = [key for key in _all_keys(settings) if key not in _FOLDER_KEYS]
     names = _all_keys([metrics or {} for metrics in results])
     rows: list[dict[str, Any]] = [
         {
@@ -275,7 +411,7 @@ def _write_table(jobs: Sequence[Job], folder: Path) -> tuple[list[dict[str, Any]
         }
         for job, given, metrics in zip(jobs, settings, results, strict=True)
     ]
-    write_csv(pd.DataFrame(rows, dtype=object), folder / TABLE)
+    write_csv(pd.DataFrame(rows, dtype=object), folder / _TABLE)
     return rows, keys, names
 
 
@@ -306,7 +442,8 @@ def _report_best(
 ) -> None:
     """Print the best setting and write it to its file. Each job comes with its row of the table."""
     # The seed is no setting to choose, so jobs that differ in nothing else are averaged.
-    varied, groups = [key for key in varied if key != "seed"], dict[str, list[tuple[Job, float]]]()
+    varied = [key for key in varied if key != "seed"]
+    groups: dict[str, list[tuple[Job, float]]] = {}
     for job, row in jobs:
         if row[metric] is not None:
             setting = " ".join(f"{key}={row[key]}" for key in varied if row[key] is not None)
@@ -317,12 +454,12 @@ def _report_best(
     record = {
         "job": first.folder.relative_to(folder).as_posix(),
         "other_seeds": [job.folder.relative_to(folder).as_posix() for job in others],
-        "overrides": [text for text in _user_overrides(first.overrides) if key_of(text) not in _SWEEP_KEYS],
+        "overrides": [text for text in _user_overrides(first.overrides) if key_of(text) not in _FOLDER_KEYS],
         "objective": metric,
         "goal": "maximize" if maximize else "minimize",
         "value": means[best],
     }
-    write_text(folder / BEST, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
+    write_text(folder / _BEST, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
     over = f", the mean of {len(others) + 1} jobs" if others else ""
     unranked = sum(row[metric] is None for _, row in jobs)
     rest = f" Jobs without that metric, and so not ranked: {unranked}." if unranked else ""
@@ -330,137 +467,4 @@ def _report_best(
         print(f"Best by {metric}: {best} ({means[best]:.4g}{over}).{rest}")
     else:
         print(f"{metric} is {means[best]:.4g}{over}.")
-    print(f"Best job:    {folder / BEST}")
-
-
-def _new_launch_id() -> str:
-    """A unique id, with the SLURM job's, by which a requeued sweep recognises its earlier attempt."""
-    return ".".join(filter(None, [os.environ.get("SLURM_JOB_ID"), uuid.uuid4().hex]))
-
-
-@dataclass(frozen=True)
-class Sweep:
-    task: str
-    folder: Path
-    objective: Objective
-    launch: str = field(default_factory=_new_launch_id)
-
-    @contextmanager
-    def locked(self, config: dict[str, Any]) -> Iterator[None]:
-        """Hold the folder, unless a job is at work in it or the sweep would replace a user's file.
-
-        A single run, or a job without a record, is rejected unless the config resumes or overwrites.
-        """
-        reuse = config["resume"] or config["overwrite"]
-        with lock_folder(self.folder):
-            if not reuse and holds_run(self.folder):
-                raise taken_error(self.folder)
-            numbered, jobs = self._numbered_folders(), {job.folder for job in read_jobs(self.folder)}
-            for folder in sorted((numbered | jobs) - {self.folder}):
-                refuse_if_locked(folder)
-                if not (reuse or (folder / JOB_RECORD).exists()) and holds_run(folder):
-                    raise taken_error(folder)
-            present = find_files(self.folder, _FILES)
-            manifest = Manifest.read(self.folder / _MANIFEST)
-            if manifest:
-                own = manifest.find_unchanged(self.folder)
-            else:  # Earlier releases wrote none.
-                own = present if any(folder.parent == self.folder for folder in jobs) else set()
-            refuse_to_replace(self.folder, present, own, config)
-            with record_writes(self.folder / _MANIFEST, _FILES, own):
-                try:
-                    yield
-                finally:
-                    for folder in self._numbered_folders() - numbered:
-                        with suppress(OSError):  # Hydra made one for each job, even if it lives elsewhere.
-                            folder.rmdir()
-
-    def _numbered_folders(self) -> set[Path]:
-        return {path for path in self.folder.iterdir() if path.name.isdecimal()}
-
-    def job(self, composed: DictConfig) -> float:
-        """Run Hydra's current job, and return its objective for the sweeper, or NaN if it has none."""
-        state = HydraConfig.get()
-        overrides = [text for text in state.overrides.task if not text.startswith("out=")]
-        label = f"Job {state.job.num}"
-        job = Job(Path(state.runtime.output_dir), " ".join(overrides), overrides, self.launch)
-        if multiprocessing.get_start_method(allow_none=True) == "loky":
-            # joblib sets this in its processes, and a DataLoader's workers cannot start by it.
-            multiprocessing.set_start_method(None, force=True)
-        terminal.escape_unprintable()
-        with terminal.short_warnings():
-            is_rank_zero, claimed = rank_variables().get("RANK", "0") == "0", False
-            try:
-                # Here too, because under joblib and submitit a job has a process of its own.
-                with unwinding_on_sigterm():
-                    config = resolve_config(self.task, composed, overrides)
-                    with launcher_group(config) as ranks:
-                        job, is_repeat, requeued = ranks.first(
-                            self._claim(job, config) if is_rank_zero else None
-                        )
-                        claimed = True
-                        self._run(job, is_repeat, requeued, config, ranks, label)
-                job = replace(job, done=True)
-            except Exception as error:  # The other jobs go on.
-                if is_rank_zero and not claimed:  # Its error needs a folder too.
-                    job, _ = claim_folder(self.folder, job)
-                job = replace(job, error=terminal.one_line(error), done=False)
-                print(f"{label} failed: {job.error}", file=sys.stderr, flush=True)
-            except SystemExit as error:
-                if is_rank_zero and claimed and error.code == TERMINATED:
-                    replace(job, error="it was stopped by SIGTERM. Repeat the sweep to go on.").save()
-                raise
-            if is_rank_zero:
-                job.save()
-        value = self.objective.value(job.metrics or {})
-        return math.nan if value is None else value
-
-    def _claim(self, job: Job, config: dict[str, Any]) -> tuple[Job, bool, bool]:
-        """The job in its folder, whether it had that folder before, and whether it had it in this launch."""
-        wanted = job.with_config(config)
-        requeued = any(
-            other.identity == wanted.identity and self._is_own(other.launch)
-            for other in read_jobs(self.folder)
-        )
-        job, is_repeat = claim_folder(
-            self.folder, wanted, config["resume"], config["overwrite"] and not requeued
-        )
-        job.save()
-        return job, is_repeat, requeued
-
-    def _is_own(self, launch: str) -> bool:
-        """Whether the launch is this one, or its earlier attempt before SLURM requeued it."""
-        slurm_job = self.launch.rpartition(".")[0]
-        return launch == self.launch or (was_restarted() and launch.startswith(f"{slurm_job}."))
-
-    def _run(
-        self, job: Job, is_repeat: bool, requeued: bool, config: dict[str, Any], ranks: Ranks, label: str
-    ) -> None:
-        skip = ranks.first(is_repeat and job.metrics is not None)
-        if ranks.index == 0:
-            suffix = f" (finished before, in {job.folder}; skipped)" if skip else ""
-            print(f"{label}: {' '.join(job.overrides)}{suffix}", flush=True)
-        if skip:
-            return
-        config["out"] = str(job.folder)
-        # Without a checkpoint it starts anew, but in the wandb run that it had.
-        if is_repeat and not config["overwrite"]:
-            config["resume"] = True
-        for logger in as_list(config["logger"]):
-            if logger.get("group", "") is None:
-                digest = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:6]
-                logger["group"] = os.environ.get("WANDB_RUN_GROUP") or f"{self.folder.name}-{digest}"
-        run_job(config, ranks, requeued)
-
-    def conclude(self) -> None:
-        """Show and store the table. It is an error if any job of this launch has not finished."""
-        jobs = list(read_jobs(self.folder))
-        ours = [job for job in jobs if job.launch == self.launch]
-        if ours:
-            summarise_jobs(jobs, self.folder, self.objective, self.launch)
-        failed = [job for job in ours if job.metrics is None]
-        if failed:
-            raise KernwerkError(
-                f"{len(failed)} of {len(ours)} jobs failed. The first, in {failed[0].folder}: "
-                f"{failed[0].error or 'its process was lost. Repeat the sweep to go on.'}"
-            )
+    print(f"Best job:    {folder / _BEST}")

@@ -37,96 +37,12 @@ _GRACE_SECONDS = 10
 _FLUSH_SECONDS = 0.1
 _MAX_REASON_LENGTH = 200  # About two lines of a warning.
 _FAILED_UPLOAD = re.compile(rb'"level":"ERROR[^"]*","msg":"[^"]*(filestream|artifact|upload)', re.IGNORECASE)
-
 _MAX_KEY_LENGTH = 60  # It becomes part of an artifact's name, which may have 128 characters.
 _NEVER_UPLOADED = (".*", "wandb/*", REPORT, *LOG_FILES)
 
 
-class RunWandbLogger(WandbLogger):
-    def __init__(self, run: Any, options: WandbOptions, folder: Path) -> None:
-        super().__init__(experiment=run, save_dir=folder, project=run.project)
-        self._options, self._folder = options, folder
-        self._timeout = None if run.offline else options.timeout
-        self._has_logged = self._has_failed = False
-        run.define_metric("step", hidden=True)
-        run.define_metric("*", step_metric="step")
-
-    def log_hyperparams(self, params: Any) -> None:
-        with self._warn_on_failure("its run lacks the config"):
-            super().log_hyperparams(params)
-
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        self._has_logged = True
-        with self._warn_on_failure("its run lacks metrics from here on"):
-            # wandb drops rows whose step decreases, as after a killed run resumes, so the step is a plain
-            # column.
-            super().log_metrics(metrics if step is None else {"step": step, **metrics})
-
-    def log_task_result(self, result: Result, step: int) -> None:
-        run = self.experiment
-        if run.disabled:
-            return
-        with self._warn_on_failure(f"the report and files are only in {final_folder(self._folder)}"):
-            run.summary.update(result.metrics)
-            panels = build_panels(result, self._options.rows)
-            # Each table is an artifact, which waits for the server.
-            _with_timeout(self._timeout, lambda: run.log(panels))
-            if self._options.checkpoint:
-                withheld = [] if self._options.rows else find_row_files(result, self._folder)
-                for name in withheld:
-                    warn(f"{name} holds rows of the data, so it is not uploaded. logger.rows=true allows it.")
-                artifact = build_artifact(self._folder, run.id, withheld)
-                _with_timeout(self._timeout, lambda: run.log_artifact(artifact))
-        if run.sweep_id and not (run.offline or self._has_failed):
-            self._check_sweep_objective()
-
-    def finish(self, exit_code: int, error: BaseException | None) -> None:
-        run = self.experiment
-        # A refused resume=true must not mark a finished run as failed, now or at `wandb sync`.
-        refused = isinstance(error, KernwerkError) and self._options.resumed and not self._has_logged
-        if refused and (self._folder / METRICS).exists():
-            exit_code = 0
-        try:
-            _with_timeout(self._timeout and self._timeout + _GRACE_SECONDS, lambda: run.finish(exit_code))
-            # When the server refuses an upload, wandb finishes as usual and says so only in its log.
-            log = Path(run.settings.log_internal)
-            if not (run.offline or run.disabled) and _FAILED_UPLOAD.search(log.read_bytes()):
-                warn(f"wandb's server did not get all of this run. {_upload_advice(run)}")
-        except Exception as failure:
-            warn(f"wandb could not finish this run ({_reason(failure)}). {_upload_advice(run)}")
-        if refused and run.offline:
-            shutil.rmtree(run.settings.sync_dir, ignore_errors=True)
-
-    @contextmanager
-    def _warn_on_failure(self, consequence: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not self._has_failed:
-                warn(f"wandb failed ({_reason(error)}), so {consequence}.")
-            self._has_failed = True
-
-    def _check_sweep_objective(self) -> None:
-        import wandb
-
-        run = self.experiment
-        path = f"{run.entity}/{run.project}/{run.sweep_id}"
-        try:
-            name = _with_timeout(self._timeout, lambda: wandb.Api().sweep(path).config["metric"]["name"])
-            value = _with_timeout(self._timeout, lambda: run.summary.get(name))
-        except Exception:  # Only a warning depends on it.
-            return
-        if name.startswith(("target/", "source/")):
-            warn(
-                f"The wandb sweep optimises {name}, so its best run is chosen on test rows and its "
-                "metrics flatter it. Optimise a validation/ metric."
-            )
-        if value is None:
-            warn(f"The wandb sweep optimises {name}, which this run lacks.")
-
-
 @contextmanager
-def wandb_session(options: WandbOptions, folder: Path) -> Iterator[RunWandbLogger | None]:
+def wandb_session(options: WandbOptions, folder: Path) -> Iterator["RunWandbLogger | None"]:
     """Start a wandb run online, or else offline. Yields None if both fail."""
     if options.mode != "disabled":
         (folder / WANDB_ID).parent.mkdir(exist_ok=True)
@@ -191,6 +107,89 @@ def _teardown() -> None:
         _with_timeout(_GRACE_SECONDS, lambda: wandb.teardown(1))
 
 
+class RunWandbLogger(WandbLogger):
+    def __init__(self, run: Any, options: WandbOptions, folder: Path) -> None:
+        super().__init__(experiment=run, save_dir=folder, project=run.project)
+        self._options, self._folder = options, folder
+        self._timeout = None if run.offline else options.timeout
+        self._has_logged = self._has_failed = False
+        run.define_metric("step", hidden=True)
+        run.define_metric("*", step_metric="step")
+
+    def log_hyperparams(self, params: Any) -> None:
+        with self._warn_on_failure("its run lacks the config"):
+            super().log_hyperparams(params)
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self._has_logged = True
+        with self._warn_on_failure("its run lacks metrics from here on"):
+            # wandb drops rows whose step decreases, as after a killed run resumes, so the step is a plain
+            # column.
+            super().log_metrics(metrics if step is None else {"step": step, **metrics})
+
+    def log_task_result(self, result: Result, step: int) -> None:
+        run = self.experiment
+        if run.disabled:
+            return
+        with self._warn_on_failure(f"the report and files are only in {final_folder(self._folder)}"):
+            run.summary.update(result.metrics)
+            panels = _build_panels(result, self._options.rows)
+            # Each table is an artifact, which waits for the server.
+            _with_timeout(self._timeout, lambda: run.log(panels))
+            if self._options.checkpoint:
+                withheld = [] if self._options.rows else _find_row_files(result, self._folder)
+                for name in withheld:
+                    warn(f"{name} holds rows of the data, so it is not uploaded. logger.rows=true allows it.")
+                artifact = _build_artifact(self._folder, run.id, withheld)
+                _with_timeout(self._timeout, lambda: run.log_artifact(artifact))
+        if run.sweep_id and not (run.offline or self._has_failed):
+            self._check_sweep_objective()
+
+    def finish(self, exit_code: int, error: BaseException | None) -> None:
+        run = self.experiment
+        # A refused resume=true must not mark a finished run as failed, now or at `wandb sync`.
+        refused = isinstance(error, KernwerkError) and self._options.resumed and not self._has_logged
+        if refused and (self._folder / METRICS).exists():
+            exit_code = 0
+        try:
+            _with_timeout(self._timeout and self._timeout + _GRACE_SECONDS, lambda: run.finish(exit_code))
+            # When the server refuses an upload, wandb finishes as usual and says so only in its log.
+            log = Path(run.settings.log_internal)
+            if not (run.offline or run.disabled) and _FAILED_UPLOAD.search(log.read_bytes()):
+                warn(f"wandb's server did not get all of this run. {_upload_advice(run)}")
+        except Exception as failure:
+            warn(f"wandb could not finish this run ({_reason(failure)}). {_upload_advice(run)}")
+        if refused and run.offline:
+            shutil.rmtree(run.settings.sync_dir, ignore_errors=True)
+
+    @contextmanager
+    def _warn_on_failure(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_failed:
+                warn(f"wandb failed ({_reason(error)}), so {consequence}.")
+            self._has_failed = True
+
+    def _check_sweep_objective(self) -> None:
+        import wandb
+
+        run = self.experiment
+        path = f"{run.entity}/{run.project}/{run.sweep_id}"
+        try:
+            name = _with_timeout(self._timeout, lambda: wandb.Api().sweep(path).config["metric"]["name"])
+            value = _with_timeout(self._timeout, lambda: run.summary.get(name))
+        except Exception:  # Only a warning depends on it.
+            return
+        if name.startswith(("target/", "source/")):
+            warn(
+                f"The wandb sweep optimises {name}, so its best run is chosen on test rows and its "
+                "metrics flatter it. Optimise a validation/ metric."
+            )
+        if value is None:
+            warn(f"The wandb sweep optimises {name}, which this run lacks.")
+
+
 def _with_timeout(seconds: float | None, call: Callable[[], T]) -> T:
     """Call with a timeout, since wandb's own timeouts do not cover all of its waits."""
     outcome: Future[T] = Future()
@@ -218,7 +217,7 @@ def _upload_advice(run: Any) -> str:
     return f"Upload it later with `{command} {shlex.quote(run.settings.sync_dir)}`."
 
 
-def build_panels(result: Result, with_rows: bool) -> dict[str, Any]:
+def _build_panels(result: Result, with_rows: bool) -> dict[str, Any]:
     """The report as wandb's tables and images, under keys that are safe in file names."""
     import wandb
     from PIL import Image
@@ -243,32 +242,6 @@ def build_panels(result: Result, with_rows: bool) -> dict[str, Any]:
 
 def _has_rows(block: Block) -> bool:
     return isinstance(block, Parity) or (isinstance(block, Note | Table) and block.has_rows)
-
-
-def find_row_files(result: Result, folder: Path) -> list[str]:
-    """The files that an artifact would hold, and that have single rows of the data in them."""
-    if not (folder / CHECKPOINT).exists():
-        return [*result.row_files]
-    # The job has just made this checkpoint, from code that it has already run.
-    parts = load(folder, trust=True).model.modules()
-    return [CHECKPOINT] if any(getattr(part, "holds_rows", False) for part in parts) else []
-
-
-def build_artifact(folder: Path, run_id: str, withheld: Sequence[str]) -> Any:
-    """The checkpoint, or else all that the task wrote, with the config and metrics that describe it."""
-    import wandb
-
-    if (folder / CHECKPOINT).exists():
-        kind, names = "model", [CHECKPOINT, CONFIG, METRICS]
-    else:
-        started = (folder / WANDB_ID).stat().st_mtime_ns  # With out=. the user's own files lie here too.
-        files = [path for path in folder.rglob("*") if path.is_file() and path.stat().st_mtime_ns >= started]
-        kind, names = "result", [path.relative_to(folder).as_posix() for path in files]
-        names = [name for name in names if not any(fnmatch(name, pattern) for pattern in _NEVER_UPLOADED)]
-    artifact = wandb.Artifact(f"{kind}-{run_id}", kind)
-    for name in sorted({*names} - {*withheld}):
-        artifact.add_file(str(folder / name), name=name)
-    return artifact
 
 
 def _build_table(block: Table) -> Any:
@@ -297,3 +270,29 @@ def _unify_types(column: Sequence[Any]) -> list[Any]:
 def _unique_name(name: str, taken: list[str]) -> str:
     candidates = [name, *(f"{name}_{number}" for number in range(2, len(taken) + 2))]
     return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _find_row_files(result: Result, folder: Path) -> list[str]:
+    """The files that an artifact would hold, and that have single rows of the data in them."""
+    if not (folder / CHECKPOINT).exists():
+        return [*result.row_files]
+    # The job has just made this checkpoint, from code that it has already run.
+    parts = load(folder, trust=True).model.modules()
+    return [CHECKPOINT] if any(getattr(part, "holds_rows", False) for part in parts) else []
+
+
+def _build_artifact(folder: Path, run_id: str, withheld: Sequence[str]) -> Any:
+    """The checkpoint, or else all that the task wrote, with the config and metrics that describe it."""
+    import wandb
+
+    if (folder / CHECKPOINT).exists():
+        kind, names = "model", [CHECKPOINT, CONFIG, METRICS]
+    else:
+        started = (folder / WANDB_ID).stat().st_mtime_ns  # With out=. the user's own files lie here too.
+        files = [path for path in folder.rglob("*") if path.is_file() and path.stat().st_mtime_ns >= started]
+        kind, names = "result", [path.relative_to(folder).as_posix() for path in files]
+        names = [name for name in names if not any(fnmatch(name, pattern) for pattern in _NEVER_UPLOADED)]
+    artifact = wandb.Artifact(f"{kind}-{run_id}", kind)
+    for name in sorted({*names} - {*withheld}):
+        artifact.add_file(str(folder / name), name=name)
+    return artifact

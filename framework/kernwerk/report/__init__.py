@@ -30,6 +30,6 @@ __all__ = [
 
 def to_svg(block: Lines | Bars | Intervals | Parity | HeatMap | Graph) -> str:
     """Draw a plot as it appears in a report, and return the text of its `<svg>` element."""
-    from kernwerk.report._plots import svg
+    from kernwerk.report._plots import svg  # matplotlib takes a second to import.
 
     return svg(block)

@@ -22,21 +22,18 @@ _SIGNS = {
 _LINK: dict[str, Any] = {"color": "0.65", "linestyle": (0, (3, 2))}
 _NODE: dict[str, Any] = {"facecolor": "0.96", "edgecolor": "0.35", "lw": 0.8, "zorder": 3}
 _LAG: dict[str, Any] = {"size": 7.5, "ha": "center", "va": "center", "zorder": 4}
+_LAG_BOX = {"boxstyle": "round,pad=0.12", "facecolor": "white", "lw": 0}
 # With more edges, only the unusual lags are written.
 _MAX_LABELLED_EDGES = 60
 # Inches.
 _CHARACTER, _BOX_HEIGHT, _DOT, _RING_STEP = 0.075, 0.24, 0.045, 0.24
-
-Edges = Sequence[tuple[str, str, float]]
-
 # A connected part with more nodes, or with more edges for each beyond the first few, is a tangle in layers.
 _MAX_LAYERED_NODES, _MAX_EDGES_PER_NODE, _FREE_EDGES = 40, 1.5, 8
 # Between layers, between the nodes of one, and between connected parts.
 _ARROW, _ROW, _MARGIN = 0.75, 0.62, 0.3
 _MIN_WIDTH = 6.0
 
-
-_LAG["bbox"] = {"boxstyle": "round,pad=0.12", "facecolor": "white", "lw": 0}
+Edges = Sequence[tuple[str, str, float]]
 
 
 def draw_graph(figure: Figure, axes: Axes, block: Graph, shorten: Callable[[str], str]) -> None:
@@ -50,7 +47,7 @@ def draw_graph(figure: Figure, axes: Axes, block: Graph, shorten: Callable[[str]
         a, b, _ = block.edges[index]
         x, y = drawing.connect(a, b, shares[index], False, arrowstyle=head, color=colour)
         if block.lags and block.lags[index] != usual:
-            axes.text(x, y, str(block.lags[index]), color=colour, **_LAG)
+            axes.text(x, y, str(block.lags[index]), color=colour, bbox=_LAG_BOX, **_LAG)
     low, high = np.min(drawing.extent, 0) - 0.12, np.max(drawing.extent, 0) + 0.12
     figure.set_size_inches(*(high - low))
     axes.set(position=(0, 0, 1, 1), xlim=(low[0], high[0]), ylim=(low[1], high[1]))
@@ -73,10 +70,10 @@ class _Drawing:
         # Chinese, Japanese and Korean letters are twice as wide.
         lengths = {name: sum(2 if c > "\u2e80" else 1 for c in label) for name, label in labels.items()}
         self.widths = {name: 0.2 + _CHARACTER * length for name, length in lengths.items()}
-        points = lay_out_in_layers(self.widths, block.edges, block.links)
+        points = _lay_out_in_layers(self.widths, block.edges, block.links)
         self.is_ring = points is None
         if points is None:
-            self._points, self._shapes = _draw_ring(axes, ring_order(block.nodes, block.edges), labels)
+            self._points, self._shapes = _draw_ring(axes, block, labels)
         else:
             self._points = points
             self._shapes = {
@@ -130,9 +127,11 @@ def _draw_box(axes: Axes, point: np.ndarray, width: float, label: str) -> Patch:
 
 
 def _draw_ring(
-    axes: Axes, nodes: list[str], labels: dict[str, str]
+    axes: Axes, block: Graph, labels: dict[str, str]
 ) -> tuple[dict[str, np.ndarray], dict[str, Patch]]:
     """The circle grows with the number of nodes, so that their labels never overlap."""
+    # An order in which most edges are short.
+    nodes = list(nx.utils.reverse_cuthill_mckee_ordering(_undirected(block.nodes, block.edges)))
     radius = max(2.2, _RING_STEP * len(nodes) / (2 * np.pi))
     points, shapes = {}, {}
     for name, angle in zip(nodes, np.pi / 2 - 2 * np.pi * np.arange(len(nodes)) / len(nodes), strict=True):
@@ -148,11 +147,7 @@ def _draw_ring(
 def _draw_legend(axes: Axes, block: Graph, usual_lag: int | None, drop: float) -> None:
     entries = {
         name: Line2D(
-            [],
-            [],
-            color=colour,
-            marker="|" if sign < 0 else ">",
-            fillstyle="full" if sign else "none",
+            [], [], color=colour, marker="|" if sign < 0 else ">", fillstyle="full" if sign else "none"
         )
         for sign, (name, colour, _) in _SIGNS.items()
         if sign in block.signs
@@ -164,17 +159,10 @@ def _draw_legend(axes: Axes, block: Graph, usual_lag: int | None, drop: float) -
         entries[text] = Line2D([], [], lw=0)
     if entries:
         place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -drop), "ncols": 5}
-        axes.legend(
-            [*entries.values()],
-            [*entries],
-            frameon=False,
-            fontsize=8,
-            columnspacing=1.2,
-            **place,
-        )
+        axes.legend([*entries.values()], [*entries], frameon=False, fontsize=8, columnspacing=1.2, **place)
 
 
-def lay_out_in_layers(
+def _lay_out_in_layers(
     widths: Mapping[str, float], edges: Edges, links: Edges
 ) -> dict[str, np.ndarray] | None:
     """Causes to the left of their effects, and the connected parts in rows. None if a part is too dense."""
@@ -196,18 +184,14 @@ def lay_out_in_layers(
         _lay_out_part(acyclic.subgraph(part), whole, {name: widths[name] for name in part}) for part in parts
     ]
     limit = max(_MIN_WIDTH, sum((size + _MARGIN).prod() for _, size in placed) ** 0.5)
-    positions, x, top, height = dict[str, np.ndarray](), 0.0, 0.0, 0.0
+    positions: dict[str, np.ndarray] = {}
+    x = top = height = 0.0
     for own, size in placed:
         if x and x + size[0] > limit:
             x, top, height = 0.0, top + height, 0.0
         positions |= {name: (point + np.array([x, top])) * [1, -1] for name, point in own.items()}
         x, height = x + size[0] + _MARGIN, max(height, size[1])
     return positions
-
-
-def ring_order(nodes: Sequence[str], edges: Edges) -> list[str]:
-    """An order on the circle in which most edges are short."""
-    return list(nx.utils.reverse_cuthill_mckee_ordering(_undirected(nodes, edges)))
 
 
 def _undirected(nodes: Sequence[str], edges: Edges) -> nx.Graph:

@@ -33,19 +33,20 @@ _MAX_LABEL_LENGTH, _MAX_TITLE_LENGTH = 40, 22
 _MAX_PIXELS = 8000  # Along the longer side.
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
+Plot = Lines | Bars | Intervals | Parity | HeatMap | Graph
 
-def svg(block: Lines | Bars | Intervals | Parity | HeatMap | Graph) -> str:
-    text = _render(
-        block, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-    ).decode()
+
+def svg(block: Plot) -> str:
+    no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    text = _render(block, format="svg", metadata=no_metadata).decode()
     return text[text.index("<svg") :]
 
 
-def png(block: Lines | Bars | Intervals | Parity | HeatMap | Graph) -> bytes:
+def png(block: Plot) -> bytes:
     return _render(block, format="png")
 
 
-def _render(block: Lines | Bars | Intervals | Parity | HeatMap | Graph, **file_options: Any) -> bytes:
+def _render(block: Plot, **file_options: Any) -> bytes:
     block = replace(block, **{name: _escape_for_xml(value) for name, value in vars(block).items()})
     # Ids must differ between the figures of a page, and be the same from run to run.
     with matplotlib.rc_context({**_STYLE, "svg.hashsalt": block.title}), warnings.catch_warnings():

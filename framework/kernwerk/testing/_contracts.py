@@ -48,12 +48,25 @@ from kernwerk.testing._subject import (
 _N_SAMPLES = 48
 # For comparisons with float32 or a finite difference, which are far less exact than float64.
 _LOOSE_RTOL = 1e-3
-
 # The error must fall below this fraction of the baseline's: a lenient test of any progress.
 _MAX_ERROR_RATIO = 0.95
 
 _SPLITS = ("train", "validation", "source", "target")
 _RESERVED_KEYS = {"seed", "out", "resume", "overwrite", "logger", "sweep", "experiment", "recipe", "hydra"}
+
+
+def any_settings(subject: Subject) -> None:
+    """The class must be buildable from its defaults. Where it needs values, give it some to be checked
+    with: example_settings = [{"key": value}].
+    """
+    missing = sorted(getattr(subject.cls, "__abstractmethods__", ()))
+    require(not missing, f"It does not define {' and '.join(missing)}.")
+    known = settings(subject.cls)
+    require("defaults" not in known, "Hydra reserves the name defaults, so rename that parameter.")
+    if subject.kind == "model":  # Its other contracts build it, for each shape of data.
+        inspect.signature(subject.cls).bind(None, **subject.arguments())
+    elif subject.kind != "task":  # A task's values may stand in its YAML file.
+        subject.make()
 
 
 def _fit_kernel(subject: Subject, dtype: torch.dtype = torch.float64) -> tuple[Kernel, Tensor]:
@@ -148,7 +161,8 @@ def kernel_gaussian_features(subject: Subject) -> None:
     if left is not None and right is not None:
         fast = (-(left[:, None] - right).square().sum(2) / 2).exp()
         require_close(fast, kernel(x[:9], x[9:]), "The fast path differs from forward")
-    if (sigma := kernel.gaussian_bandwidth()) is not None:
+    sigma = kernel.gaussian_bandwidth()
+    if sigma is not None:
         fast = (-torch.cdist(x, x).square() / (2 * sigma**2)).exp()
         require_close(fast, kernel(x, x), "gaussian_bandwidth does not describe forward")
 
@@ -250,9 +264,7 @@ def loss_dtypes(subject: Subject) -> None:
 def loss_reload(subject: Subject) -> None:
     """Keep what fit finds, and anything random, in buffers. One that the data sizes starts empty."""
     for case in _loss_cases(subject):
-        again = _LossCase(
-            case.name, reload_into(case.loss, subject.make().double()), case.prediction, case.batch
-        )
+        again = replace(case, loss=reload_into(case.loss, subject.make().double()))
         other = 2 * case.prediction
         require_close(again.value(other), case.value(other), "The reloaded loss differs from the stored one")
 
@@ -347,7 +359,8 @@ def _can_predict(model: Model, dtype: torch.dtype) -> bool:
 def _fit_with_any_solver(subject: Subject, data: Shape, dtype: torch.dtype) -> Model | None:
     for solver in subject.partners("solver").values():
         try:
-            if loss := find_accepted_loss(solver, subject, data):
+            loss = find_accepted_loss(solver, subject, data)
+            if loss:
                 fit = TrialFit(solver, subject, loss, data, dtype).run(2)
                 fit.outputs()
                 return fit.model
@@ -414,10 +427,12 @@ def _find_solvable_problem(subject: Subject) -> tuple[TrialFit, Callable[..., Tr
             model.make(shape)
         except (KernwerkError, ContractViolation):
             continue
-        if loss := find_accepted_loss(subject, model, shape):
+        loss = find_accepted_loss(subject, model, shape)
+        if loss:
             start = partial(TrialFit, subject, model, loss, shape)
             try:
-                _require_progress(fit := start())
+                fit = start()
+                _require_progress(fit)
                 return fit, start, model
             except Exception as error:
                 reason = error if isinstance(error, ContractViolation) else error_text(error)
@@ -449,7 +464,8 @@ def solver_fitting(subject: Subject) -> None:
 
     Refuse in objection what the solver cannot fit.
     """
-    if default_loss := subject.make().default_loss:
+    default_loss = subject.make().default_loss
+    if default_loss:
         lookup("loss", default_loss)
     _find_solvable_problem(subject)
 
@@ -494,7 +510,8 @@ def solver_residuals(subject: Subject) -> None:
     """held_out_residuals must return None, or indices and residuals, and leave the model as it is."""
     fit, _, _ = _find_solvable_problem(subject)
     before = fit.outputs()
-    if not fit.model.shape.classification and (found := fit.solver.held_out_residuals()) is not None:
+    found = None if fit.model.shape.classification else fit.solver.held_out_residuals()
+    if found is not None:
         check_held_out_residuals(fit.solver, found, fit.train)
     require_close(fit.outputs(), before, "After held_out_residuals, the model differs")
 
@@ -507,20 +524,6 @@ SOLVER_CONTRACTS = [
     solver_metrics,
     solver_residuals,
 ]
-
-
-def any_settings(subject: Subject) -> None:
-    """The class must be buildable from its defaults. Where it needs values, give it some to be checked
-    with: example_settings = [{"key": value}].
-    """
-    missing = sorted(getattr(subject.cls, "__abstractmethods__", ()))
-    require(not missing, f"It does not define {' and '.join(missing)}.")
-    known = settings(subject.cls)
-    require("defaults" not in known, "Hydra reserves the name defaults, so rename that parameter.")
-    if subject.kind == "model":  # Its other contracts build it, for each shape of data.
-        inspect.signature(subject.cls).bind(None, **subject.arguments())
-    elif subject.kind != "task":  # A task's values may stand in its YAML file.
-        subject.make()
 
 
 def data_layout(subject: Subject) -> None:
@@ -561,6 +564,9 @@ def _in_memory(data: Data, name: str) -> Split | None:
     return None if split is None else split.sample(0)
 
 
+DATA_CONTRACTS = [data_layout, data_repeatability]
+
+
 def task_keys(subject: Subject) -> None:
     """Rename the parameter. The seed and the folder come with the Run."""
     taken = sorted(_RESERVED_KEYS & settings(subject.cls).keys())
@@ -573,5 +579,4 @@ def task_divisible(subject: Subject) -> None:
         require("trainer" in settings(subject.cls), "It has no setting that gives the devices.")
 
 
-DATA_CONTRACTS = [data_layout, data_repeatability]
 TASK_CONTRACTS = [task_keys, task_divisible]

@@ -218,7 +218,13 @@ class TrialFit:
         )
         run = Run(Path(), 0, {}, False, lambda *_: None, lambda *_: None)
         self.metrics = train(
-            *(self.model, self.loss, self.solver, self.train, None, options, run),
+            self.model,
+            self.loss,
+            self.solver,
+            self.train,
+            None,
+            options,
+            run,
             metrics={},
             target_scaler=Scaler.identity(),
             metadata={"format_version": FORMAT_VERSION},
