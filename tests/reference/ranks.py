@@ -1,5 +1,6 @@
 """Runs a function on real processes, joined by gloo."""
 
+import gc
 import os
 import socket
 import subprocess
@@ -56,6 +57,7 @@ def run_on(ranks, overrides):
 if __name__ == "__main__":
     from kernwerk import Ranks
 
+    gc.set_threshold(50_000)  # As in a run: collections cost much once torch is loaded.
     file, name, folder, index, count = sys.argv[1:]
     sys.path[0] = str(Path(__file__).parents[1])
     torch.distributed.init_process_group(
@@ -64,3 +66,5 @@ if __name__ == "__main__":
     torch.save(run_path(file)[name](Ranks.current()), Path(folder, f"{index}.pt"))
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+    gc.collect()  # A Trainer's cycles hold the group, whose threads must end before Python does.
+    gc.freeze()  # Or Python's exit would spend over a second on the objects of torch and Lightning.
