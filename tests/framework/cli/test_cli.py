@@ -16,7 +16,8 @@ def config_of(kernwerk, *overrides):
 
 def test_answers_and_refusals_come_without_the_heavy_imports():
     script = """
-import sys
+import gc, sys
+gc.disable()  # Collections cost much once torch is loaded.
 import kernwerk_plugins.hsic, kernwerk_plugins.kernels, kernwerk_plugins.losses
 assert not {"hydra", "pytorch_lightning", "wandb", "pandas", "narwhals"} & sys.modules.keys()
 from kernwerk.testing import check

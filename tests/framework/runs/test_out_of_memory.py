@@ -50,12 +50,13 @@ def test_a_model_that_cannot_be_allocated_ends_in_one_line(kernwerk):
 
 
 COMMANDS = """
-import sys
+import gc, sys
 from kernwerk.__main__ import main
 
 for command in sys.argv[1:]:
     print("exit code", main(command.split()), file=sys.stderr)
 assert "wandb" not in sys.modules  # Only logger=wandb pays for it.
+gc.freeze()  # Or Python's exit would spend over a second on the objects of torch and Lightning.
 """
 
 
