@@ -2,13 +2,14 @@
 
 import os
 import sys
+import urllib.request
 from http.client import HTTPException
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import BadZipFile, ZipFile
 
 import platformdirs
-from torch.hub import download_url_to_file
 
 from kernwerk import KernwerkError
 
@@ -47,9 +48,8 @@ def download_from_zip(url: str, member: str, name: str) -> Path:
     # In a folder of its own, so that neither a later run nor another rank finds half a file.
     with TemporaryDirectory(dir=path.parent) as folder:
         try:
-            # torchvision's function for archives would fall back on plain http.
-            download_url_to_file(url, f"{folder}/archive.zip", progress=False)
-            with ZipFile(f"{folder}/archive.zip") as archive:
+            # torchvision's function for archives has no timeout, and falls back on plain http.
+            with urllib.request.urlopen(url, timeout=30) as reply, ZipFile(BytesIO(reply.read())) as archive:
                 return Path(archive.extract(member, folder)).replace(path)
         except (OSError, HTTPException, BadZipFile, KeyError) as error:
             raise KernwerkError(

@@ -1,7 +1,6 @@
 import io
 import zipfile
 from functools import partial
-from http.client import HTTPMessage
 from urllib.error import URLError
 
 import pytest
@@ -21,11 +20,9 @@ def serve(monkeypatch, content):
     def urlopen(request, *_, **__):
         if content is None:
             raise URLError("no network")
-        response = io.BytesIO(content)
-        response.info = HTTPMessage
-        return response
+        return io.BytesIO(content)
 
-    monkeypatch.setattr("torch.hub.urlopen", urlopen)
+    monkeypatch.setattr("urllib.request.urlopen", urlopen)
 
 
 @pytest.mark.parametrize("year", [1, 2])
