@@ -23,6 +23,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 MEDIAN_ROWS = 1000
 # SciPy's pdist is faster than torch's only on few columns.
 _MAX_SCIPY_COLUMNS = 64
+# Below this, torch lists all distances as quickly as any other way finds their median.
+_MANY_ROWS = 500
 # As many as a GPU's tile has: 134 MB in float64.
 _MAX_BACKWARD_ENTRIES = 2**24
 
@@ -241,8 +243,11 @@ def median_distance(x: Tensor, p: Literal[1, 2], max_rows: int) -> float | None:
         raise KernwerkError(
             "A bandwidth cannot be fitted to NaN or infinity. Remove or fill the missing or masked cells."
         )
+    sample = (sample.cpu() if sample.is_mps else sample).detach().double()
+    if sample.shape[1] == 1 and len(sample) >= _MANY_ROWS and (found := _median_on_line(sample)):
+        return found
     # These are the distances to the power p, which have the same order and cost no roots.
-    distances = _pairwise_powers((sample.cpu() if sample.is_mps else sample).detach().double(), p)
+    distances = _pairwise_powers(sample, p)
     zeros = np.count_nonzero(distances == 0)
     if zeros == len(distances):
         return None
@@ -253,8 +258,22 @@ def median_distance(x: Tensor, p: Literal[1, 2], max_rows: int) -> float | None:
     return float(lower ** (1 / p) + distances[upper] ** (1 / p)) / 2
 
 
+def _median_on_line(column: Tensor) -> float | None:
+    """The same for one column, from only the pairs near the median. None if these miss it, as under ties."""
+    values = np.sort(column.cpu().numpy().ravel())
+    rows, coarse = np.arange(len(values)), values[8::16]
+    low, high = np.quantile(np.abs(coarse[:, None] - coarse), [0.48, 0.53])
+    firsts, starts, stops = (values.searchsorted(values + gap, "right") for gap in (0, low, high))
+    count, below, sizes = (len(values) - firsts).sum(), (starts - firsts).sum(), stops - starts
+    middle = [(count - 1) // 2 - below, count // 2 - below]
+    if middle[0] < 0 or middle[1] >= sizes.sum():
+        return None
+    others = np.arange(sizes.sum()) + (stops - sizes.cumsum()).repeat(sizes)
+    return float(np.sort(values[others] - values[rows.repeat(sizes)])[middle].mean())
+
+
 def _pairwise_powers(x: Tensor, p: int) -> np.ndarray:
-    if x.shape[1] > _MAX_SCIPY_COLUMNS or len(x) < MEDIAN_ROWS // 2:
+    if x.shape[1] > _MAX_SCIPY_COLUMNS or len(x) < _MANY_ROWS:
         return torch.pdist(x, p).pow_(p).cpu().numpy()
     from scipy.spatial.distance import pdist  # On a few columns, torch takes ten times as long.
 

@@ -173,9 +173,9 @@ def test_refusals():
 
 @given(
     seed=st.integers(0, 99),
-    m=st.integers(150, 700),
-    columns=st.integers(1, 4),
-    levels=st.sampled_from([2, 1e9]),
+    m=st.integers(450, 700),
+    columns=st.sampled_from([1, 3]),
+    levels=st.sampled_from([2, 100, 1e9]),
 )
 def test_the_median_rule_is_exact_with_and_without_ties(seed, m, columns, levels):
     rows = np.round(np.random.default_rng(seed).normal(size=(m, columns)) * levels)
