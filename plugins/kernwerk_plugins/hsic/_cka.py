@@ -7,18 +7,14 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel
+from kernwerk_plugins.hsic._autograd import Estimator, HSICOptions, check_total, precision_of, run_back_end
 from kernwerk_plugins.hsic._backends.dense import are_linear, linear_hsic
 from kernwerk_plugins.hsic._statistic import (
     SINGLE_RANK,
-    Estimator,
-    HSICOptions,
-    check_total,
     kernel_for_codes,
     pair_samples,
-    precision_of,
     prepare_kernels,
     resolve_kernels,
-    run_back_end,
     without_autocast,
 )
 from kernwerk_plugins.kernels import Linear

@@ -11,9 +11,10 @@ from torchmetrics.utilities import dim_zero_cat
 
 from kernwerk import Kernel, KernwerkError, as_plain, check_memory
 from kernwerk.utils import warn
+from kernwerk_plugins.hsic._autograd import MIN_ROWS
 from kernwerk_plugins.hsic._backends.common import not_finite_error
 from kernwerk_plugins.hsic._cka import cka
-from kernwerk_plugins.hsic._statistic import DELTA, MIN_ROWS, check_paired, pair_samples, resolve_kernels
+from kernwerk_plugins.hsic._statistic import DELTA, check_paired, pair_samples, resolve_kernels
 
 _SERIAL_NUMBERS = count()
 # `compute` joins the batches, and makes three copies in float64.

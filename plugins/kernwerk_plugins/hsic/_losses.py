@@ -11,13 +11,11 @@ from torch.nn import functional
 
 from kernwerk import Kernel, KernwerkError, Loss, Ranks, align
 from kernwerk.utils import validate_settings
+from kernwerk_plugins.hsic._autograd import MIN_ROWS, Estimator, HSICOptions
 from kernwerk_plugins.hsic._backends.common import not_finite_error
 from kernwerk_plugins.hsic._statistic import (
     DELTA,
-    MIN_ROWS,
     SINGLE_RANK,
-    Estimator,
-    HSICOptions,
     as_rows,
     estimate,
     holds_codes,

@@ -164,7 +164,7 @@ for function in (loss, torch.compile(loss, fullgraph=True)):
     print(prediction.grad[3].item())
 """
     plugins = Path(kernwerk_plugins.hsic.__file__).parents[1]
-    source = shutil.copytree(plugins, tmp_path / "other" / plugins.name) / "hsic" / "_statistic.py"
+    source = shutil.copytree(plugins, tmp_path / "other" / plugins.name) / "hsic" / "_autograd.py"
     formula = source.read_text(encoding="utf-8").replace("gradient * outer", "-gradient * outer")
     source.write_text(formula, encoding="utf-8")
     cache, path = str(tmp_path / "cache"), [str(tmp_path / "other"), *sys.path]

@@ -11,6 +11,7 @@ from pydantic import PositiveInt, StrictBool
 
 from kernwerk import Kernel, KernwerkError, pair_rows
 from kernwerk.utils import validate_settings, warn
+from kernwerk_plugins.hsic._autograd import HSICOptions, warn_if_degenerate
 from kernwerk_plugins.hsic._backends.common import NOT_FINITE_GRAM
 from kernwerk_plugins.hsic._backends.low_rank import BoundKernel
 from kernwerk_plugins.hsic._independence.gamma import CombinedTest, NullMoments, gamma_of_features, simes
@@ -25,13 +26,7 @@ from kernwerk_plugins.hsic._independence.resampling import (
     share_at_least,
 )
 from kernwerk_plugins.hsic._independence.sides import MIN_TEST_ROWS, Side, read_side, scale_side
-from kernwerk_plugins.hsic._statistic import (
-    HSICOptions,
-    check_paired,
-    estimate,
-    resolve_kernels,
-    warn_if_degenerate,
-)
+from kernwerk_plugins.hsic._statistic import check_paired, estimate, resolve_kernels
 
 # Two float64 Gram matrices of this size take 1.6 GB.
 _MAX_DENSE_ROWS = 10_000
