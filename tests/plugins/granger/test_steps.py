@@ -159,7 +159,7 @@ def has_an_edge(null, seed):
 
 
 @pytest.mark.parametrize("null", NULLS)
-@pytest.mark.parametrize(("runs", "most"), [(20, 3), pytest.param(100, 8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("runs", "most"), [(20, 3), pytest.param(200, 16, marks=pytest.mark.slow)])
 def test_few_runs_on_unrelated_series_have_any_edge(null, runs, most):
     assert sum(has_an_edge(null, seed) for seed in range(runs)) <= most
 

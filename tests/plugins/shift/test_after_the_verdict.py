@@ -115,18 +115,18 @@ def test_no_target_reaches_its_own_prediction_and_the_stack_falls_back_on_the_li
     frame = pd.DataFrame({"site": site, "x": random.normal(4 * site, 1)})
     frame["y"] = frame["x"] + random.normal(0, 0.1, 120)
     frame.to_csv("t.csv", index=False)
-    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge,boosting]")
+    finished = kernwerk(LINEAR, "data.group=site baselines=[ridge,anchor,boosting]")
     assert finished.metrics["stack/weight/boosting"] == 0
     model = load(finished.folder)
     assert model.predict(pd.DataFrame({"x": [30]})) == pytest.approx(30, abs=0.2)
 
     frame.assign(y=frame["y"] - 50 * (site == 2)).to_csv("t.csv", index=False)
-    moved = kernwerk(LINEAR, "data.group=site baselines=[ridge,boosting]")
+    moved = kernwerk(LINEAR, "data.group=site baselines=[ridge,anchor,boosting]")
     before, after = (
         pd.read_csv(each.folder / "comparison.csv").query("scope == 'group' and group == 2")
         for each in (finished, moved)
     )
-    assert after["method"].tolist() == ["mse", "ridge", "boosting", "stack"]
+    assert after["method"].tolist() == ["mse", "ridge", "anchor", "boosting", "stack"]
     assert after["setting"].tolist() == before["setting"].tolist()
     np.testing.assert_allclose(after["bias"], before["bias"] - 50)
     np.testing.assert_allclose(after["spread"], before["spread"])
