@@ -247,13 +247,14 @@ def test_any_kind_of_array_or_frame(function):
     "draw",
     [
         lambda random: np.exp(random.normal(0.02, 0.008, (2, 60)).cumsum(1)),
+        lambda random: random.normal(size=(2, 15)).cumsum(1),
         lambda random: random.random((2, 30)).cumsum(1),
         lambda random: random.lognormal(0, 1.5, (2, 40)).cumsum(1),
         lambda random: random.exponential(size=(2, 100)).cumsum(1).cumsum(1),
     ],
-    ids=["growth", "short totals", "totals of rare jumps", "totals of totals"],
+    ids=["growth", "short walks", "short totals", "totals of rare jumps", "totals of totals"],
 )
-def test_series_that_only_rise_are_not_taken_for_sorted_rows(draw):
+def test_short_or_rising_series_are_not_taken_for_independent_rows(draw):
     with pytest.warns(KernwerkWarning, match="time_series=False"):
         found = [hsic_test(*draw(np.random.default_rng(seed))).p_value for seed in range(40)]
     assert np.mean(np.array(found) <= 0.05) <= 0.15  # A level of 5% exceeds that in one such set of 300.

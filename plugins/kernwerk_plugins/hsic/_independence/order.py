@@ -16,6 +16,8 @@ _MAX_ROWS, _MAX_COLUMNS = 50_000, 32
 _HARMLESS = 0.03
 # Fewer rows cannot tell a walk from noise.
 _MIN_WALK_ROWS = 10
+# With fewer rows than this, it is enough that both sides' first autocorrelations have such a z-value.
+_SHORT_ROWS, _SHORT_Z = 30, 1.65
 # Dickey and Fuller's n(1 − ρ) is below this for 94% of random walks.
 _UNIT_ROOT = 17
 # In a stationary series, the two slowest cosines hold an eighth of the power of so many. In five walks of
@@ -56,7 +58,8 @@ def arrange_rows(x: Side, y: Side, time_series: bool | None, has_kernel: bool) -
     from kernwerk_plugins.hsic._independence.clusters import find_clusters  # Numba is slow to import.
 
     starts = find_clusters(_rank_columns(x), _rank_columns(y))
-    if starts is None:
+    # A few short runs are what a short walk looks like.
+    if starts is None or len(x.codes) / _MIN_WALK_ROWS < len(starts) < MIN_TEST_ROWS:
         return [_make_stationary(Sample(x, y, True), has_kernel)], 0
     if len(starts) < MIN_TEST_ROWS:
         samples = [Sample(x, y)]
@@ -123,6 +126,9 @@ def _share_autocorrelation(x: Side, y: Side) -> bool:
     n = scores[0].shape[2]
     # Each side's autocorrelations as z-values, (kinds of score, lags); and sums of them up to these lags.
     z_x, z_y = map(_autocorrelations, scores)
+    # A short walk never passes the strict bounds below. Its steps still show a strong dependence.
+    if _MIN_WALK_ROWS <= n < _SHORT_ROWS and min(z_x[0, 0], z_y[0, 0]) > _SHORT_Z:
+        return True
     lags = 2 ** np.arange(z_x.shape[1].bit_length())
     shared, own_x, own_y = (
         (a * b).cumsum(-1)[..., lags - 1] for a, b in ((z_x[:, None], z_y), (z_x, z_x), (z_y, z_y))
