@@ -308,7 +308,8 @@ def _find_wandb_files(folder: Path, successor: Path) -> list[Path]:
     # Each attempt has a folder, and wandb keeps links into the last.
     for path in folder.glob("wandb/*"):
         name = (path.readlink() if path.is_symlink() else Path(path.name)).parts[0]
-        if "run-" in name and name.endswith(f"-{run_id}"):
+        # A second attempt within one second gets a number.
+        if re.search(rf"run-.*-{re.escape(str(run_id))}(-\d+)?$", name):
             found.append(path)
     return found
 

@@ -119,8 +119,9 @@ def test_no_refusal_touches_a_finished_run_and_overwriting_deletes_only_its_file
     assert job(OFFLINE, "resume=true", body=refuse).error
     assert job("overwrite=true", body=refuse).error
     assert (len(read_runs(folder)), stored_id(folder)) == (2, run["id"])
+    (folder / f"wandb/offline-run-20260101_120000-{run['id']}-1").mkdir()  # As within one second.
     assert job("overwrite=true").metrics
-    assert not (folder / "wandb/run-id.txt").exists()
+    assert not [*folder.glob(f"wandb/*{run['id']}*"), *folder.glob("wandb/run-id.txt")]
     assert [each["id"] for each in read_runs(folder)] == [refused["id"]]
     assert all(path.exists() for path in (folder / "wandb").iterdir())  # No link dangles.
 
