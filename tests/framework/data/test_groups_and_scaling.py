@@ -38,7 +38,7 @@ def of_arrays(groups, **settings):
 def test_float_groups_give_the_model_that_a_tables_column_does(values, name, is_continuous):
     pd.DataFrame({"a": X[:, 0], "y": Y[:, 0], "g": values}).to_csv("t.csv", index=False)
     table = build("data", {"_name_": "table", "path": "t.csv", "target": "y", "group": "g"}).load(0)
-    assert table.continuous_groups == is_continuous
+    assert bool(table.continuous_groups) == is_continuous
     numbered = of_arrays(np.unique(values, return_inverse=True)[1], continuous_groups=is_continuous)
     wanted, tensors = fitted(numbered, name), [*map(torch.from_numpy, (X, Y, values))]
     for data in (of_arrays(values), TensorDataset(*tensors), StackDataset(*tensors[:2], values.tolist())):

@@ -18,6 +18,8 @@ _LENGTHS = (4, 16, 64)
 _BEAM = 32
 # Shared runs may lose by this log Bayes factor: a series that is tested as clusters only loses power.
 _ALLOWANCE = 1.0
+# A side is plainly a series if runs lose this much log evidence on it for each row.
+_MAX_LOSS = 0.25
 # The probability below which borders that coincide, or lie on a grid, are no accident.
 _CHANCE = 0.003
 # The series model's memories: the last row, and moving averages that forget at these rates.
@@ -40,11 +42,13 @@ def find_clusters(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
     series = _series_evidence(x), _series_evidence(rest)
     if len(starts) < 2 or evidence < sum(series) - _ALLOWANCE:
         return None
-    x_evidence, x_starts = _uneven_runs(x)
+    (x_evidence, x_starts), (y_evidence, y_starts) = _uneven_runs(x), _uneven_runs(y)
+    # Where two trends nearly agree, the rest is a few spikes, which runs fit well although neither side does.
+    if min(x_evidence - series[0], y_evidence - _series_evidence(y)) < -_MAX_LOSS * n:
+        return None
     if evidence > max(series[0], x_evidence) + max(series[1], _uneven_runs(rest)[0]) - _ALLOWANCE:
         return starts
     # A side may lack many borders, as where neighbouring subjects have one treatment.
-    y_starts = _uneven_runs(y)[1]
     for own in (x_starts, y_starts):
         if (size := int(np.gcd.reduce(own))) > 1 and float(size) ** (1 - len(own)) < _CHANCE:
             return np.arange(0, n, size)
