@@ -9,14 +9,18 @@ from typing import Annotated, Any, Literal, ParamSpec, TypeVar, get_args, get_or
 
 import numpy as np
 import torch
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError, KernwerkWarning, list_some, suggestion
 
-__all__ = ["as_list", "check_settings", "list_some", "permutation", "validate_settings", "warn"]
+__all__ = ["Positive", "as_list", "check_settings", "list_some", "permutation", "validate_settings", "warn"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+#: The annotation of a setting that is above 0 and finite. pydantic's `PositiveFloat` allows infinity.
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 # A warning points at the first line outside these, which is the user's own.
 _LIBRARIES = ("kernwerk", "kernwerk_plugins", "torch", "torchmetrics", "sklearn", "contextlib")
@@ -58,10 +62,9 @@ def check_settings(owner: Callable[..., Any], values: Mapping[str, Any]) -> None
         Traceback (most recent call last):
         kernwerk._errors.KernwerkError: route is 'exakt', but must be 'exact' or 'low_rank'. Did you mean 'exact'?
     """  # noqa: E501
-    for name, (annotation, adapter) in _constraints(owner).items():
+    for name, (annotation, adapter, sequence) in _constraints(owner).items():
         if name in values:
-            value = _to_python(values[name], tuple if _takes_tuples(annotation) else list)
-            _validate(adapter, annotation, value, name, strict=True)
+            _validate(adapter, annotation, _to_python(values[name], sequence), name, strict=True)
 
 
 def validate_settings(function: Callable[P, R]) -> Callable[P, R]:
@@ -83,10 +86,15 @@ def parse_setting(annotation: Any, value: Any, name: str) -> Any:
 
 
 @cache
-def _constraints(owner: Callable[..., Any]) -> dict[str, tuple[Any, Any]]:
+def _constraints(owner: Callable[..., Any]) -> dict[str, tuple[Any, Any, type]]:
+    """For each constrained setting: its annotation, its validator, and the kind of sequence that it takes."""
     hints = get_type_hints(owner.__init__ if isinstance(owner, type) else owner, include_extras=True)  # type: ignore[misc]
     hints.pop("return", None)
-    return {name: (hint, _adapter(hint)) for name, hint in hints.items() if _is_constrained(hint)}
+    return {
+        name: (hint, _adapter(hint), tuple if _takes_tuples(hint) else list)
+        for name, hint in hints.items()
+        if _is_constrained(hint)
+    }
 
 
 def _is_constrained(annotation: Any) -> bool:
@@ -96,16 +104,12 @@ def _is_constrained(annotation: Any) -> bool:
 
 
 def _adapter(annotation: Any) -> Any:
-    from pydantic import ConfigDict, TypeAdapter
-
     # Inside a list, because pydantic takes no rules for a bare dataclass or model.
     rules = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
     return TypeAdapter(list[annotation], config=rules)
 
 
 def _validate(adapter: Any, annotation: Any, value: Any, name: str, strict: bool) -> Any:
-    from pydantic import ValidationError
-
     try:
         return adapter.validate_python([value], strict=strict or None)[0]
     except ValidationError as error:

@@ -7,8 +7,8 @@ from pydantic import Field
 from torch import Tensor
 
 from kernwerk import Kernel
-from kernwerk.utils import validate_settings
-from kernwerk_plugins.kernels._stationary import NonNegative, Positive, check_block
+from kernwerk.utils import Positive, validate_settings
+from kernwerk_plugins.kernels._stationary import NonNegative, check_block
 
 
 class Linear(Kernel):

@@ -9,13 +9,12 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from kernwerk import Kernel, KernwerkError
-from kernwerk.utils import permutation, validate_settings
+from kernwerk.utils import Positive, permutation, validate_settings
 from kernwerk_plugins.linalg import gaussian_gram
 
 # An update runs at every step, and the running mean averages its sampling error away.
 _UPDATE_ROWS = 256
 
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 

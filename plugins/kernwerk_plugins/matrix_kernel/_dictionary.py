@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from kernwerk import Kernel, KernwerkError, centroids, group_columns
-from kernwerk.utils import as_list, check_settings, validate_settings, warn
+from kernwerk.utils import Positive, as_list, check_settings, validate_settings, warn
 from kernwerk_plugins.kernels import RBF, Linear, as_kernels
 from kernwerk_plugins.linalg import NystromFeatures, kernel_block
 
@@ -65,7 +64,7 @@ def make_terms(
     kernels: Any,
     by: str | Sequence[str],
     groups: Mapping[str, Any] | None,
-    bandwidths: Sequence[Annotated[float, Field(gt=0, allow_inf_nan=False)]] | None,
+    bandwidths: Sequence[Positive] | None,
 ) -> list[Term]:
     """Make a term for each scope, kernel and bandwidth. Only the column names are used, not the data."""
     if bandwidths is not None:

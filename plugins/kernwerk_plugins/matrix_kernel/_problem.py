@@ -11,11 +11,10 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from kernwerk import Dependence, KernwerkError, Ranks, Scaler, check_choice
-from kernwerk.utils import as_list, check_settings
+from kernwerk.utils import Positive, as_list, check_settings
 from kernwerk_plugins.matrix_kernel._dictionary import Term
 from kernwerk_plugins.matrix_kernel._expansion import Candidate
 
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Lam = Positive | Literal["auto"] | Annotated[list[Positive], Field(min_length=1)]
 Route = Literal["auto", "exact", "low_rank"]
 Settings = TypeVar("Settings")

@@ -15,7 +15,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from kernwerk import MIN_STORED_ROWS, KernwerkError, Loss, Model, Shape, Solver, Split, Step
-from kernwerk.utils import permutation, validate_settings
+from kernwerk.utils import Positive, permutation, validate_settings
 from kernwerk_plugins.solvers import LeastSquares
 
 # Early stopping holds out a tenth of the samples. These leave it 50, and one of each class.
@@ -152,7 +152,7 @@ class Boosting(Solver):
     def __init__(
         self,
         leaves: Annotated[int, Field(ge=2)] = 31,
-        lr: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 0.1,
+        lr: Positive = 0.1,
         trees: PositiveInt = 300,
         validation_fraction: float = 0.0,
     ) -> None:

@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from kernwerk import KernwerkError, Loss, Model, Problem, Solver, Split, Step, align
-from kernwerk.utils import check_settings
+from kernwerk.utils import Positive, check_settings
 from kernwerk_plugins.linalg import fit_ridge
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -58,7 +58,6 @@ _SOLVED_LR_SCALE = 0.1
 
 T = TypeVar("T")
 Auto = Literal["auto"]
-_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -110,7 +109,7 @@ class Gradient(Solver):
     def __init__(
         self,
         optimizer: Literal["adamw", "adam", "sgd"] | Callable[..., optim.Optimizer] = "adamw",
-        lr: _Positive | Auto = "auto",
+        lr: Positive | Auto = "auto",
         weight_decay: _NonNegative | Auto = "auto",
         momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9,
         schedule: Literal["auto", "constant", "linear", "cosine"] = "auto",

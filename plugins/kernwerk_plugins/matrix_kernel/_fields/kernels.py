@@ -12,10 +12,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from kernwerk import Kernel, KernwerkError
-from kernwerk.utils import check_settings
+from kernwerk.utils import Positive, check_settings
 from kernwerk_plugins.kernels import as_kernels
 from kernwerk_plugins.linalg import CholeskyFactor, pivoted_cholesky, tile_side
-from kernwerk_plugins.matrix_kernel._problem import Positive
 
 # Exponentials that underflow are slow, and so are products of them. exp(−200) is as good as 0.
 _MAX_SQUARED_DISTANCE = 400.0

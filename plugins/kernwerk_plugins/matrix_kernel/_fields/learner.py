@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from kernwerk import KernwerkWarning, Ranks
-from kernwerk.utils import as_list, warn
+from kernwerk.utils import Positive, as_list, warn
 from kernwerk_plugins.matrix_kernel._fields.kernels import KernelField, MatrixValuedKernel, Mixture
 from kernwerk_plugins.matrix_kernel._fields.routes import (
     FieldSamples,
@@ -20,7 +20,7 @@ from kernwerk_plugins.matrix_kernel._fields.routes import (
     solve_exact,
     validate_kernel,
 )
-from kernwerk_plugins.matrix_kernel._problem import Lam, Positive, Route, memory_budgets, require_memory
+from kernwerk_plugins.matrix_kernel._problem import Lam, Route, memory_budgets, require_memory
 
 # A product costs the square of the values, so beyond this many "auto" takes the low-rank route.
 _AUTO_EXACT_VALUES = 10_000
