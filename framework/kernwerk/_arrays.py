@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from kernwerk._errors import KernwerkError
-from kernwerk.utils import warn
 
 
 def as_plain(values: Any, columns: Iterable[Any] | None = None) -> Any:
@@ -108,8 +107,7 @@ def pair_rows(**given: Any) -> list[Any]:
     """Bring the pandas objects among a function's arguments into the row order of the first of them.
 
     Two that have the same index labels are paired by label. All else is paired by position: arrays, tensors,
-    frames without an index, and pandas objects with other labels, such as a series and its lag. Two that
-    share only some labels, and those in another order, look like a fold of misaligned data and get a warning.
+    frames without an index, and pandas objects with other labels, such as a series and its lag.
 
     Args:
         **given: The arguments that have a row for each sample, by their names. Any may be None.
@@ -118,7 +116,8 @@ def pair_rows(**given: Any) -> list[Any]:
         The arguments in the same order, each of its own type. Pass them on to `as_plain` or `as_tensor`.
 
     Raises:
-        KernwerkError: If the labels are in another order, but repeat, or one index only counts from 0.
+        KernwerkError: If the labels are in another order, but repeat, or one index only counts from 0; or if
+            only some labels are shared, in another order, as in a fold of misaligned data.
 
     Examples:
         >>> import pandas as pd
@@ -236,14 +235,14 @@ def _by_label(values: Any, name: str, wanted: Any, first: str) -> Any:
     own_shared, wanted_shared = own[own.isin(wanted)], wanted[wanted.isin(own)]
     if min(len(own_shared), len(wanted_shared)) < len(own):
         # A lag keeps the order of the shared labels, or if both are then shuffled alike, the labels' ranks.
-        # The rest cannot be refused, since a reset index beside a sample of the rows looks the same.
-        if not own_shared.unique().equals(wanted_shared.unique()) and not _have_same_ranks(own, wanted):
-            warn(
-                f"{name} has some index labels of {first} in another order, but the rows are paired by "
-                f"position. If only one was sorted or shuffled, put both in one order before you split them, "
-                f"as with {name}.loc[{first}.index]. {by_position}"
-            )
-        return values
+        is_lag = own_shared.unique().equals(wanted_shared.unique()) or _have_same_ranks(own, wanted)
+        # Inputs that were made anew from a sample of the rows, as after a scaler, have lost their labels.
+        if is_lag or _only_counts(wanted):
+            return values
+        raise KernwerkError(
+            f"{name} has some index labels of {first} in another order. If only one was sorted or shuffled, "
+            f"put both in one order before you split them, as with {name}.loc[{first}.index]. {by_position}"
+        )
     problem = f"{name} has the index labels of {first} in another order"
     if not (own.is_unique and wanted.is_unique):
         raise KernwerkError(f"{problem}, and some repeat. Put both in one order. {by_position}")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.signal import lfilter
 
-from kernwerk import KernwerkWarning
+from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import hsic_test
 from kernwerk_plugins.kernels import RBF
 from pages import Page, table
@@ -151,13 +151,17 @@ def choices(cases: list[tuple[str, int, Pair]], runs: int) -> str:
         random, outcomes = np.random.default_rng([1, case]), []
         for _ in range(runs):
             x, y = pair(random, n)
-            found = hsic_test(x, y, permutations=199)
+            try:
+                found, is_refused = hsic_test(x, y, permutations=199), False
+            except KernwerkError:
+                found, is_refused = hsic_test(x, y, time_series=True), True
             p_values = found.p_value, hsic_test(x, y, null="gamma").p_value, control(x, y)
             rejected = [p_value <= 0.05 for p_value in p_values]
-            outcomes.append([*rejected, found.null == "shift", found.differences > 0, found.clusters > 0])
+            chosen = [found.null == "shift", found.differences > 0, found.clusters > 0]
+            outcomes.append([*rejected, *chosen, is_refused])
         rows.append([name, n, *(f"{share:.1%}" for share in np.mean(outcomes, 0))])
-    tests, chosen = ["Default", '`null="gamma"`', "Textbook"], ["Shifted", "Differenced", "Clustered"]
-    return table(["x and y", "Rows", *tests, *chosen], rows)
+    tests = ["Default", '`null="gamma"`', "Textbook"]
+    return table(["x and y", "Rows", *tests, "Shifted", "Differenced", "Clustered", "Refused"], rows)
 
 
 def levels(runs: int) -> str:

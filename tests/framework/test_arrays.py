@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from kernwerk import KernwerkError, KernwerkWarning, Split, as_plain, as_tensor, pair_rows
+from kernwerk import KernwerkError, Split, as_plain, as_tensor, pair_rows
 
 CELLS = {
     "day": [datetime.date(2024, 2, 29), None],
@@ -118,23 +118,27 @@ SHUFFLED = np.random.default_rng(0).permutation(40)
 @pytest.mark.parametrize("labels", LABELS)
 @pytest.mark.parametrize("order", [SHUFFLED, np.arange(40)[::-1]], ids=["sorted", "reversed"])
 @pytest.mark.parametrize("fold", [slice(8, None), slice(32)], ids=["first", "last"])
-def test_a_fold_of_misaligned_rows_gets_a_warning(labels, order, fold):
+def test_a_fold_of_misaligned_rows_is_refused(labels, order, fold):
     y = pd.Series(range(40), LABELS[labels])
-    with pytest.warns(KernwerkWarning, match=r"some index labels of x .* y\.loc\[x\.index\]"):
+    with pytest.raises(KernwerkError, match=r"some index labels of x .* y\.loc\[x\.index\]"):
         pair_rows(x=y.iloc[order].iloc[fold], y=y.iloc[fold])
 
 
-@pytest.mark.filterwarnings("error")
+def test_inputs_that_were_made_anew_are_paired_by_position_with_a_sample_of_the_targets():
+    y = pd.Series(range(40)).iloc[SHUFFLED[:30]]
+    x, y = pair_rows(x=pd.DataFrame(y.to_numpy()), y=y)
+    assert x[0].tolist() == y.tolist()
+
+
 @pytest.mark.parametrize("labels", LABELS)
-def test_a_lag_gets_no_warning_however_it_is_split(labels):
+def test_a_lag_is_accepted_however_it_is_split(labels):
     series = pd.Series(range(40), LABELS[labels])
     for rows in (np.arange(36), np.r_[:10, 20:36], SHUFFLED[SHUFFLED < 36][:30]):
         x, y = pair_rows(x=series.iloc[:-4].iloc[rows], y=series.iloc[4:].iloc[rows])
         assert (y.to_numpy() - x.to_numpy() == 4).all()
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_lag_under_unsorted_labels_gets_no_warning():
+def test_a_lag_under_unsorted_labels_is_accepted():
     series = pd.Series(range(40), SHUFFLED)
     assert pair_rows(x=series.iloc[:-1], y=series.iloc[1:])[1].tolist() == [*range(1, 40)]
 

@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 from scipy.stats import rankdata
 from torch.testing import assert_close
 
-from kernwerk import KernwerkError, KernwerkWarning, build
+from kernwerk import KernwerkError, build
 from kernwerk_plugins.hsic import CKA, HSICLoss, cka, hsic, hsic_test
 from kernwerk_plugins.kernels import RBF, Delta
 from reference import hsic as reference
@@ -63,7 +63,6 @@ def clustered(random, owners, noise):
     return random.normal(size=(2, owners.max() + 1))[:, owners] + noise * random.normal(size=(2, len(owners)))
 
 
-@pytest.mark.filterwarnings("ignore:x and y wander")
 @pytest.mark.parametrize("is_even", [True, False])
 def test_the_default_keeps_its_level_on_clusters(is_even):
     random, rejected = np.random.default_rng(0), []
@@ -102,8 +101,7 @@ def test_the_arms_of_a_study_are_clusters_and_separate_regimes_are_not():
     random = np.random.default_rng(0)
     arms, (_, y) = random.integers(2, size=30).repeat(10), clustered(random, np.arange(300) // 10, 0.3)
     assert hsic_test(arms, y).clusters == 30
-    with pytest.warns(KernwerkWarning, match="wander"):
-        assert hsic_test(*random.poisson(0.3, (2, 200)).cumsum(1).astype(float)).clusters == 0
+    assert hsic_test(*random.poisson(0.3, (2, 200)).cumsum(1).astype(float)).clusters == 0
 
 
 def test_a_few_runs_may_be_classes_or_subjects_and_are_refused_if_that_matters():
@@ -112,6 +110,15 @@ def test_a_few_runs_may_be_classes_or_subjects_and_are_refused_if_that_matters()
         hsic_test(x, y, seed=np.int64(1))
     found = hsic_test(*(np.stack([x, y]) + normal(151, seed=1)))
     assert (found.clusters, found.p_value < 0.01) == (3, True)
+
+
+def test_a_table_that_is_sorted_by_a_third_column_is_refused_unless_its_rows_are_dated():
+    x, y = np.sort(normal(200, seed=2)) + normal(2, 200)
+    with pytest.raises(KernwerkError, match=r"time_series=False.*time_series=True"):
+        hsic_test(x, y)
+    assert hsic_test(x, y, time_series=False).p_value < 1e-6
+    dated = hsic_test(pd.Series(x, pd.date_range("2020", periods=200)), y)
+    assert (dated.differences, dated.p_value > 0.05) == (1, True)
 
 
 def test_a_clock_beside_a_series_is_no_sort_key():
@@ -255,8 +262,7 @@ def test_any_kind_of_array_or_frame(function):
     ids=["growth", "short walks", "short totals", "totals of rare jumps", "totals of totals"],
 )
 def test_short_or_rising_series_are_not_taken_for_independent_rows(draw):
-    with pytest.warns(KernwerkWarning, match="time_series=False"):
-        found = [hsic_test(*draw(np.random.default_rng(seed))).p_value for seed in range(40)]
+    found = [hsic_test(*draw(np.random.default_rng(seed))).p_value for seed in range(40)]
     assert np.mean(np.array(found) <= 0.05) <= 0.15  # A level of 5% exceeds that in one such set of 300.
 
 

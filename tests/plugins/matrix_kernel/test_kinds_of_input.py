@@ -125,8 +125,8 @@ def test_an_unnamed_column_that_was_left_out_is_not_needed_either():
         np.testing.assert_allclose(model.predict(rows), regressor().fit(X, Y).predict(X))
 
 
-def test_cross_validation_warns_if_only_the_inputs_were_sorted():
-    with pytest.warns(KernwerkWarning, match="some index labels of X in another order"):
+def test_cross_validation_fails_if_only_the_inputs_were_sorted():
+    with pytest.raises(ValueError, match="some index labels of X in another order"):
         cross_val_score(regressor(), X.sort_values("east"), Y, cv=3)
 
 

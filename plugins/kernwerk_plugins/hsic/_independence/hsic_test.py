@@ -15,7 +15,7 @@ from kernwerk_plugins.hsic._autograd import HSICOptions, warn_if_degenerate
 from kernwerk_plugins.hsic._backends.common import NOT_FINITE_GRAM
 from kernwerk_plugins.hsic._backends.low_rank import BoundKernel
 from kernwerk_plugins.hsic._independence.gamma import CombinedTest, NullMoments, gamma_of_features, simes
-from kernwerk_plugins.hsic._independence.order import Sample, arrange_rows
+from kernwerk_plugins.hsic._independence.order import Sample, arrange_rows, may_be_sorted
 from kernwerk_plugins.hsic._independence.resampling import (
     FeaturePair,
     Features,
@@ -36,6 +36,8 @@ _QUICK_DENSE_ROWS, _QUICK_RANK = 1024, 128
 _SERIES_RANK = 64
 # Up to so many rows, a GPU's launches would take longer than the CPU's whole test.
 _CPU_ROWS = 2048
+# Two readings of the rows' order disagree if their p-values lie on either side of this.
+_LEVEL = 0.05
 
 
 @dataclass(frozen=True)
@@ -105,9 +107,9 @@ def hsic_test(
 
     Raises:
         KernwerkError: If the samples are unpaired, too few or not finite; if integers may be codes or
-            amounts; if random walks come with a kernel; if a few runs of rows may be classes or subjects;
-            if `null="permutation"` has more than 10,000 samples
-            and no `rank`; or if the test does not fit into the free memory.
+            amounts; if random walks come with a kernel; if the answer depends on whether the rows are only
+            sorted; if `null="permutation"` has more than 10,000 samples and no `rank`; or if the test does
+            not fit into the free memory.
 
     Examples:
         >>> x = torch.linspace(-1, 1, 200)
@@ -118,11 +120,31 @@ def hsic_test(
         raise KernwerkError(
             f"null={null!r} takes the rows to be independent. With time_series, leave it out."
         )
+    is_dated = _has_dates(x) or _has_dates(y)
     x, y = _read_sides(x, y, x_kernel, y_kernel)
     has_kernel = x_kernel is not None or y_kernel is not None
     samples, clusters = arrange_rows(x, y, False if null else time_series, has_kernel)
-    results = [_test(sample, x_kernel, y_kernel, null, permutations, seed, rank) for sample in samples]
-    return _combine_clusters(results, clusters) if clusters else results[0]
+
+    def test(sample: Sample) -> HSICTestResult:
+        return _test(sample, x_kernel, y_kernel, null, permutations, seed, rank)
+
+    if clusters:
+        return _combine_clusters([*map(test, samples)], clusters)
+    result = test(samples[0])
+    # Only the user knows whether such rows are times. It matters if the two readings disagree.
+    is_ambiguous = result.differences and not (time_series or is_dated) and may_be_sorted(x, y)
+    if is_ambiguous and result.p_value > _LEVEL >= test(Sample(x, y)).p_value:
+        raise KernwerkError(
+            "x and y drift down the rows, and depend on each other only through that drift. If the rows are "
+            "independent samples that are sorted by something else, such as a class, set time_series=False. "
+            "If they are steps in time, set time_series=True."
+        )
+    return result
+
+
+def _has_dates(values: Any) -> bool:
+    """Whether this is a pandas object with an index of dates, periods or durations."""
+    return hasattr(getattr(values, "index", None), "freqstr")
 
 
 def _combine_clusters(results: list[HSICTestResult], clusters: int) -> HSICTestResult:
@@ -133,7 +155,7 @@ def _combine_clusters(results: list[HSICTestResult], clusters: int) -> HSICTestR
         return replace(results[0], p_value=p_value, clusters=clusters)
     # So few runs may be classes, for which all rows count, or subjects, for which only those within do.
     within = p_values[1] if len(results) > 1 else 1.0
-    if p_values[0] <= 0.05 < within:
+    if p_values[0] <= _LEVEL < within:
         raise KernwerkError(
             f"The rows fall into {clusters} runs, and x and y depend on each other only through the runs' "
             "levels. If the rows are independent samples that are sorted by a class, set time_series=False. "

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from kernwerk import KernwerkError, as_plain
-from kernwerk.utils import warn
 from kernwerk_plugins.hsic._independence.sides import MIN_TEST_ROWS, Side, ranks_of
 
 # Bounds on the cost: later rows are not read, and wider sides are projected at random.
@@ -31,6 +30,9 @@ _MAX_DEGREE = 24
 _EXACT_FIT = 1e-12
 # A walk needs one round of differences, and a walk's running total two.
 _MAX_DIFFERENCES = 2
+# Consecutive steps of noise have the correlation −0.5, and those of a walk 0. Noise must be nearer the first,
+# and so many standard errors from the second.
+_NOISY_STEPS, _NOISY_Z = -0.25, 4
 
 
 class Sample(NamedTuple):
@@ -87,11 +89,6 @@ def _make_stationary(sample: Sample, has_kernel: bool, always_shift: bool = Fals
                 "or no kernels. If they are stationary, set time_series=True."
             )
         sample = Sample(*steps, always_shift or are_series(*steps), sample.differences + 1)
-    if sample.differences and not always_shift:
-        warn(
-            "x and y wander down the rows, so their steps are tested. If the rows are independent samples "
-            "that are only sorted, as by their class, set time_series=False."
-        )
     return sample
 
 
@@ -258,6 +255,17 @@ def _take_differences(x: Side, y: Side) -> tuple[Side, Side] | None:
         steps[:, columns] = np.stack([*map(_steps, own.T[columns])], 1)
         sides.append(Side(torch.from_numpy(steps).to(side.amounts.device), side.codes[1:]))
     return sides[0], sides[1]
+
+
+def may_be_sorted(x: Side, y: Side) -> bool:
+    """Whether what wanders is noise around slow levels, as in a table that is sorted by some other column."""
+    correlations = []
+    for side in (x, y):
+        values = as_plain(side.amounts.double())
+        steps = ranks_of(np.diff(values[:, _wander(values)], axis=0))
+        correlations.append((steps[1:] * steps[:-1]).sum() / np.square(steps).sum())
+    z = np.mean(correlations) * math.sqrt(2 * len(x.codes))
+    return bool(max(correlations) < _NOISY_STEPS and z < -_NOISY_Z)
 
 
 def _wander(values: np.ndarray) -> np.ndarray:
