@@ -17,8 +17,9 @@ from kernwerk._interfaces.kernel import Kernel
 from kernwerk._interfaces.model import Model, ModelFactory, cast_model, device_of, restore, untap_features
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.corrections import Correction, Trend
-from kernwerk._registry.components import build, build_stored
+from kernwerk._registry.components import build
 from kernwerk._registry.objects import objects_in
+from kernwerk._registry.stored import build_stored
 from kernwerk._storage.checkpoint import Checkpoint
 
 # torch lists every mismatched key. About two lines of that are enough for a message.

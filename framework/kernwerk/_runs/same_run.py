@@ -18,8 +18,9 @@ from omegaconf import OmegaConf
 from kernwerk._data.images import IMAGE_SUFFIXES
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Task
-from kernwerk._registry.components import NAME, Difference, expand, first_difference, flatten, for_resuming
+from kernwerk._registry.components import NAME, expand, flatten
 from kernwerk._registry.discovery import installed, lookup
+from kernwerk._registry.stored import Difference, first_difference, for_resuming
 from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT, CONFIG
 from kernwerk._storage.upgrade import drop_new_keys

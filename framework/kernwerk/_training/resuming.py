@@ -6,7 +6,7 @@ from typing import Any
 
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Run
-from kernwerk._registry.components import for_resuming
+from kernwerk._registry.stored import for_resuming
 from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk._storage.upgrade import upgrade_training_state
