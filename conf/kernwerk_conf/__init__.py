@@ -14,3 +14,26 @@ EXAMPLE_COMPONENTS = {
     "solver": ["gradient"],
     "data": ["synthetic"],
 }
+
+
+#: Built-in names that a stored run may mean a plugin's component by. Each has the last checkpoint format in
+#: which a plugin could have it, and the settings of the built-in component, if that format had one too.
+TAKEN_NAMES: dict[tuple[str, str], tuple[int, str | None]] = {
+    ("loss", "group_dro"): (1, None),
+    ("model", "trees"): (1, None),
+    ("solver", "anchor"): (1, None),
+    ("solver", "boosting"): (1, None),
+    ("data", "image_folder"): (
+        3,
+        "path test_path classes size mean std transform augment train_transform holdout workers",
+    ),
+    ("kernel", "curl_free"): (3, ""),
+    ("kernel", "delta"): (3, None),
+    ("kernel", "divergence_free"): (3, ""),
+    ("kernel", "matern"): (3, "sigma learnable median_factor momentum nu"),
+    ("loss", "feature_hsic"): (3, "feature_kernel residual_kernel estimator rank fused"),
+    ("loss", "group_hsic"): (3, "base weight feature_kernel estimator rank fused"),
+    ("model", "torchvision"): (3, "name weights freeze feature_layer"),
+    ("model", "vector_field"): (3, "kind kernels weights bandwidths"),
+    ("solver", "vector_field"): (3, "lam cv route rank memory_gb tol max_iter validation_fraction"),
+}

@@ -1,7 +1,7 @@
 """What Hydra composes from: the search path, a config for each component, a user's file, and logger lists."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
@@ -32,6 +32,8 @@ from kernwerk._registry.discovery import (
     settings,
 )
 from kernwerk._registry.hooks import KINDS, PROJECT
+from kernwerk._registry.stored import upgrade_run_config
+from kernwerk._storage.upgrade import format_of_config
 
 #: A task's primary config is stored under this and its name.
 TASK_PREFIX = "task_"
@@ -190,7 +192,7 @@ class ConfigFile:
         defaults = [base if entry == task else entry for entry in self._defaults]
         content = {key: value for key, value in self.content.items() if key not in (NAME, "defaults")}
         if NAME in self.content:
-            content = self._prepare_rerun(content, words)
+            content = self._prepare_rerun(words)
         if all(entry == "_self_" or _is_override(entry) for entry in defaults):
             overridden = [entry for entry in defaults if entry != "_self_"]
             defaults = [base, "_self_", *_move_to_options(content, base), *overridden]
@@ -206,13 +208,17 @@ class ConfigFile:
             )
         return defaults
 
-    def _prepare_rerun(self, content: dict[str, Any], words: list[str]) -> dict[str, Any]:
+    def _prepare_rerun(self, words: list[str]) -> dict[str, Any]:
         """A rerun gets a new folder, unless the command line asks to reuse that of the file."""
         if "experiment" in map(key_of, words):
             raise KernwerkError(
                 f"{self.path} has every setting, so an experiment has no effect. Leave it out."
             )
-        content = {key: value for key, value in content.items() if key not in ("out", "resume", "overwrite")}
+        content = self.content
+        with suppress(KernwerkError, OSError):  # A file that was written by hand may leave settings out.
+            content = upgrade_run_config(content, format_of_config(self.path.read_text("utf-8")))
+        dropped = NAME, "defaults", "out", "resume", "overwrite"
+        content = {key: value for key, value in content.items() if key not in dropped}
         if {"resume=true", "overwrite=true"} & {word.lower() for word in words}:
             content["out"] = str(self.path.parent)
         return content

@@ -19,7 +19,7 @@ from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.corrections import Correction, Trend
 from kernwerk._registry.components import build
 from kernwerk._registry.objects import objects_in
-from kernwerk._registry.stored import build_stored
+from kernwerk._registry.stored import upgrade_model_config
 from kernwerk._storage.checkpoint import Checkpoint
 
 # torch lists every mismatched key. About two lines of that are enough for a message.
@@ -55,7 +55,8 @@ def _stored_factory(checkpoint: Checkpoint, trust: bool) -> ModelFactory:
         )
     require_trust(config, trust, "model", " Or build the model yourself, and use load(run, model=...).")
     try:
-        return build_stored("model", config, checkpoint["packages"])
+        config = upgrade_model_config(config, checkpoint["format_version"], checkpoint["packages"])
+        return build("model", config)
     except KernwerkError as error:
         needed = ", ".join(checkpoint["packages"])
         raise KernwerkError(f"This run needs these packages installed: {needed}. {error}") from error

@@ -79,7 +79,8 @@ class Installed:
     components: dict[str, dict[str, Entry]]
     #: YAML files by their name in Hydra, such as experiment/bike.
     files: dict[str, YamlFile]
-    #: Components whose name another package has, by kind and `package:name`. Stored runs may need them.
+    #: Components whose name another package has, by kind and `package:name`. They go by that, unless they
+    #: have a second name.
     shadowed: dict[tuple[str, str], Entry] = field(default_factory=dict)
     #: The plugins' conf folders in the order of search, each with its package.
     folders: dict[Path, str] = field(default_factory=dict)
@@ -90,9 +91,16 @@ class Installed:
         self.load_errors[message] = package
         warn(message)
 
-    def warn_of_conflict(self, first: str, second: str, what: str) -> None:
-        advice = f"That of {first} is used; rename the other to reach it."
-        self.warn_of(f"Both {first} and {second} register {what}. {advice}", second)
+    def warn_of_conflict(self, first: str, second: str, what: str, advice: str) -> None:
+        self.warn_of(f"Both {first} and {second} register {what}. That of {first} is used; {advice}.", second)
+
+    def shadowed_by(self, owner: Entry) -> list[Entry]:
+        """The other components that were registered under its name."""
+        return [
+            entry
+            for (kind, qualified), entry in self.shadowed.items()
+            if (kind, qualified) == (owner.kind, f"{entry.package}:{owner.name}")
+        ]
 
 
 def lookup(kind: str, name: object) -> Entry:
@@ -207,9 +215,12 @@ def _add_components(found: Installed, entries: list[Entry]) -> None:
         if first.cls is entry.cls:
             continue
         qualified = f"{entry.package}:{entry.name}"
-        found.shadowed[entry.kind, qualified] = replace(entry, name=qualified)
-        if not any(other.cls is entry.cls for other in named.values()):  # Else it has a second name.
-            found.warn_of_conflict(first.package, entry.package, f"the {entry.kind} {entry.name!r}")
+        reachable = next((other for other in named.values() if other.cls is entry.cls), None)
+        if reachable is None:
+            reachable = named[qualified] = replace(entry, name=qualified)
+            what = f"the {entry.kind} {entry.name!r}"
+            found.warn_of_conflict(first.package, entry.package, what, f"the other goes by {qualified}")
+        found.shadowed[entry.kind, qualified] = replace(reachable, package=entry.package)
 
 
 def _conf_folder_of(module_name: str) -> Path | None:
@@ -244,7 +255,8 @@ def _add_folder(found: Installed, folder: Path, package: str) -> None:
         first = found.files.setdefault(name, file)
         if first is not file:
             group, _, option = name.rpartition("/")
-            found.warn_of_conflict(first.package, package, f"the {group or 'config'} {option!r}")
+            what = f"the {group or 'config'} {option!r}"
+            found.warn_of_conflict(first.package, package, what, "rename the other to reach it")
 
 
 def error_text(error: BaseException) -> str:

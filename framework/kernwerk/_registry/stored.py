@@ -1,18 +1,91 @@
 """What a stored config means today, and how it differs from a job's."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, is_target, targets_in
-from kernwerk._registry.components import NAME, _build, _complete, build, join
-from kernwerk._registry.discovery import installed, lookup, settings
+from kernwerk._registry.components import NAME, join
+from kernwerk._registry.discovery import Entry, installed, lookup, settings
 from kernwerk._registry.hooks import PROJECT
 from kernwerk._registry.objects import OBJECT, objects_in
+from kernwerk_conf import TAKEN_NAMES
 
 # These change no result, and a run that ran out of memory must be able to resume with fewer workers.
 _IGNORED_KEYS = ("data.workers", "data.num_workers")
+
+
+def upgrade_run_config(
+    config: dict[str, Any], format_version: int, model_packages: Collection[str] = ()
+) -> dict[str, Any]:
+    """A stored config, with each component under the name that it has today.
+
+    A name that was a plugin's may have become a built-in one since. If that plugin no longer offers it, this
+    raises a `KernwerkError`. `model_packages` are the `packages` of the run's checkpoint, if it has one.
+    """
+    found = _upgrade_names("task", config, format_version)
+    if model_packages and "model" in config:
+        return found | {"model": upgrade_model_config(config["model"], format_version, model_packages)}
+    return found
+
+
+def upgrade_model_config(config: Any, format_version: int, stored_packages: Collection[str]) -> Any:
+    """The same for a model, whose stored packages tell apart components that have the same settings."""
+    plugins = set(stored_packages) - {PROJECT}
+    found = _upgrade_names("model", config, format_version)
+    unused = plugins - packages("model", found)
+    if unused:
+        found = _upgrade_names("model", config, format_version, preferred=unused)
+    # A plugin may go by another name today, but a built-in component does not stand in for it.
+    if packages("model", found) - {PROJECT} < plugins:
+        raise KernwerkError(
+            f"The package {min(unused)} no longer registers a name that the run's model uses."
+        )
+    return found
+
+
+def _upgrade_names(kind: str, config: Any, format_version: int, preferred: Collection[str] = ()) -> Any:
+    if not _is_registered(config):
+        return config
+    try:
+        owner = lookup(kind, config[NAME])
+    except KernwerkError:  # Whatever builds or compares the config names the missing component.
+        return config
+    entry = _find_meant(owner, config.keys() - {NAME}, format_version, preferred)
+    config = {**config, NAME: entry.name}
+    for key, setting in settings(entry.cls).items():
+        if setting.kind and config.get(key):
+            upgrade = partial(
+                _upgrade_names, setting.kind, format_version=format_version, preferred=preferred
+            )
+            config[key] = [*map(upgrade, config[key])] if setting.many else upgrade(config[key])
+    return config
+
+
+def _find_meant(owner: Entry, keys: set[str], format_version: int, preferred: Collection[str]) -> Entry:
+    """Today's `owner` of a stored name, or a plugin's component that it shadows.
+
+    A run stores all settings of a component, and components only gain settings. So `keys` tell most apart.
+    """
+    kind, name = owner.kind, owner.name
+    last_format, built_in_keys = TAKEN_NAMES.get((kind, name), (0, None))
+    was_free = format_version <= last_format
+    if was_free:
+        owner_fits = built_in_keys is not None and keys == set(built_in_keys.split())
+    else:
+        owner_fits = keys <= settings(owner.cls).keys()
+    for entry in installed().shadowed_by(owner):
+        own_keys = settings(entry.cls).keys()
+        won_then = was_free and keys == own_keys
+        if keys <= own_keys and (won_then or entry.package in preferred or not owner_fits):
+            return entry
+    if was_free and not owner_fits:
+        raise KernwerkError(
+            f"The run's {kind} {name!r} was a plugin's, and the built-in one cannot stand in for it. "
+            "Install that plugin, with the component under this name too."
+        )
+    return owner
 
 
 def packages(kind: str, config: Mapping[str, Any]) -> set[str]:
@@ -23,43 +96,10 @@ def packages(kind: str, config: Mapping[str, Any]) -> set[str]:
     entry = lookup(kind, config[NAME])
     found.add(entry.package)
     for key, setting in settings(entry.cls).items():
-        if setting.kind and config[key]:
+        if setting.kind and config.get(key):
             for part in config[key] if setting.many else [config[key]]:
                 found |= packages(setting.kind, part)
     return found
-
-
-def build_stored(kind: str, config: Any, stored_packages: Collection[str]) -> Any:
-    """Build a checkpoint's component from the packages that it was trained with.
-
-    A name that was a plugin's may have become a built-in one since. Then the plugin's component is meant.
-    """
-    with suppress(KernwerkError):  # Today's owner of a name may lack the stored settings.
-        if packages(kind, _complete(kind, config, kind)) == set(stored_packages):
-            return build(kind, config)
-    config = _complete(kind, _prefer_plugins(kind, config, stored_packages), kind)
-    # A plugin may go by another name today, but a built-in component does not stand in for it.
-    if packages(kind, config) - {PROJECT} < set(stored_packages) - {PROJECT}:
-        raise KernwerkError(f"One of them no longer registers a name that the {kind} uses.")
-    return _build(kind, config, kind)
-
-
-def _prefer_plugins(kind: str, config: Any, preferred: Collection[str]) -> Any:
-    """The config with the qualified name of each shadowed component that one of these packages offers."""
-    if not _is_registered(config):
-        return config
-    entry = lookup(kind, config[NAME])
-    for package in preferred:
-        shadowed = installed().shadowed.get((kind, f"{package}:{config[NAME]}"))
-        if shadowed and config.keys() - {NAME} <= settings(shadowed.cls).keys():
-            entry = shadowed
-    config = {**config, NAME: entry.name}
-    for key, setting in settings(entry.cls).items():
-        if setting.kind and setting.many and config.get(key):
-            config[key] = [_prefer_plugins(setting.kind, part, preferred) for part in config[key]]
-        elif setting.kind and key in config:
-            config[key] = _prefer_plugins(setting.kind, config[key], preferred)
-    return config
 
 
 def for_resuming(kind: str, stored: Any, given: Any) -> Any:

@@ -42,12 +42,15 @@ from kernwerk._storage.folder import (
     walk_files,
 )
 from kernwerk._storage.writing import when_closed
-from kernwerk.utils import as_list
+from kernwerk.utils import as_list, warn
 
 #: The subfolder's name once the old run is gone. After a kill, the next job finishes the move.
 _ARRIVING = ".arriving"
 #: Its name while a run is copied into it.
 _COPYING = ".replacement.partial"
+#: In the subfolder, the list of the doubtful files that were copied there.
+_DOUBTFUL = ".doubtful.json"
+_KEPT_SUFFIX = ".before-resume"
 
 _EPOCHS = f"{CHECKPOINTS}/*.ckpt"
 _EVENTS = "tensorboard/events.out.*"
@@ -66,8 +69,9 @@ def working_folder(folder: Path, config: dict[str, Any]) -> Iterator[Path]:
         if (folder / _ARRIVING).exists():
             _move_up(folder / _ARRIVING)
         own = _find_own_files(folder, config)
-        _check_folder(folder, own, config)
-        with _choose_place(folder, own, config) as place:
+        doubtful = set() if own else _find_doubtful_files(folder, config)
+        _check_folder(folder, own | doubtful, config)
+        with _choose_place(folder, own, doubtful, config) as place:
             yield place
 
 
@@ -100,7 +104,9 @@ def _check_folder(folder: Path, own: set[str], config: dict[str, Any]) -> None:
         raise taken_error(folder)
 
 
-def _choose_place(folder: Path, own: set[str], config: dict[str, Any]) -> AbstractContextManager[Path]:
+def _choose_place(
+    folder: Path, own: set[str], doubtful: set[str], config: dict[str, Any]
+) -> AbstractContextManager[Path]:
     """The job works in the folder itself, unless it might replace an earlier run or a file of the user's."""
     subfolder = folder / REPLACEMENT
     if config["resume"] and _can_continue(subfolder, config):
@@ -116,7 +122,9 @@ def _choose_place(folder: Path, own: set[str], config: dict[str, Any]) -> Abstra
     if config["resume"] and own and Manifest.read(folder / MANIFEST) is None:
         return nullcontext(folder)  # Earlier releases kept no record, so any file may be the task's state.
     _clear(subfolder, config)
-    if config["resume"]:
+    if doubtful:
+        _copy_to_subfolder(folder, doubtful, are_doubtful=True)
+    elif config["resume"]:
         _copy_to_subfolder(folder, known - inputs_among(folder, known, config))
     return _work_in_subfolder(folder, config)
 
@@ -200,7 +208,7 @@ def _clear(subfolder: Path, config: dict[str, Any]) -> None:
     _remove(subfolder)
 
 
-def _copy_to_subfolder(folder: Path, names: set[str]) -> None:
+def _copy_to_subfolder(folder: Path, names: set[str], are_doubtful: bool = False) -> None:
     """Make the subfolder with all of these files at once, as a job would resume from only some."""
     copy = folder / _COPYING
     _remove(copy)
@@ -209,6 +217,8 @@ def _copy_to_subfolder(folder: Path, names: set[str]) -> None:
         for name in names:
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(folder / name, copy / name, follow_symlinks=False)
+        if are_doubtful:
+            Manifest(hash_files(copy, names)).write(copy / _DOUBTFUL)
         when_closed(copy, partial(copy.rename, folder / REPLACEMENT))
     finally:
         _remove(copy)
@@ -217,6 +227,7 @@ def _copy_to_subfolder(folder: Path, names: set[str]) -> None:
 def _take_over(folder: Path, config: dict[str, Any]) -> None:
     """Delete only what the old run is known to have written, and nothing that the new run has read."""
     subfolder = folder / REPLACEMENT
+    _set_doubtful_files_aside(folder)
     new = hash_files(subfolder, find_files(subfolder, [*_COMMON_FILES, *task_class(config).written_files]))
     new_others = hash_files(subfolder, {*walk_files(subfolder)} - new.keys())
     # The old files are listed anew, as hours may have passed. One that only appeared during the old run is
@@ -236,6 +247,22 @@ def _take_over(folder: Path, config: dict[str, Any]) -> None:
                 path.parent.rmdir()
     when_closed(subfolder, partial(subfolder.rename, folder / _ARRIVING))
     _move_up(folder / _ARRIVING)
+
+
+def _set_doubtful_files_aside(folder: Path) -> None:
+    """Drop the copies that the task has left alone. Keep the originals of the others, under another name."""
+    subfolder = folder / REPLACEMENT
+    copies = Manifest.read(subfolder / _DOUBTFUL)
+    if copies is None:
+        return
+    for name in copies.find_unchanged(subfolder):
+        _remove(subfolder / name)
+    for name in copies.files:
+        original, kept = folder / name, folder / f"{name}{_KEPT_SUFFIX}"
+        if (subfolder / name).exists() and original.exists() and not kept.exists():
+            when_closed(original, partial(original.rename, kept))
+            warn(f"The run has changed {original}. What it held before is in {kept.name}.")
+    _remove(subfolder / _DOUBTFUL)
 
 
 def _check_room(source: Path, leaving: set[str]) -> None:
@@ -293,6 +320,16 @@ def _find_own_files(folder: Path, config: dict[str, Any] | None = None) -> set[s
     if changed:
         own |= changed & _recognise_files(folder)
     return own
+
+
+def _find_doubtful_files(folder: Path, config: dict[str, Any]) -> set[str]:
+    """The files that may be the user's, or the state of an earlier release's run, which kept no record."""
+    if not config["resume"] or task_class(config).lists_all_files or (folder / MANIFEST).exists():
+        return set()
+    if Path.cwd().is_relative_to(folder.resolve()):  # This folder is plainly the user's, and may be large.
+        return set()
+    names = {*walk_files(folder, [_COPYING])} - find_files(folder, _COMMON_FILES)
+    return names - inputs_among(folder, names, config)
 
 
 def _find_other_files(folder: Path) -> set[str]:

@@ -20,10 +20,10 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Task
 from kernwerk._registry.components import NAME, expand, flatten
 from kernwerk._registry.discovery import installed, lookup
-from kernwerk._registry.stored import Difference, first_difference, for_resuming
-from kernwerk._storage.checkpoint import read_checkpoint
+from kernwerk._registry.stored import Difference, first_difference, for_resuming, upgrade_run_config
+from kernwerk._storage.checkpoint import FORMAT_VERSION, read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT, CONFIG
-from kernwerk._storage.upgrade import drop_new_keys
+from kernwerk._storage.upgrade import FORMAT_COMMENT, drop_new_keys, format_of_config
 from kernwerk._storage.writing import write_text
 
 _KEYS_WITHOUT_EFFECT = ("out", "resume", "overwrite", "logger", "sweep")
@@ -59,34 +59,40 @@ def _complete(config: dict[str, Any], stored: dict[str, Any], keys: Sequence[str
 
 
 def read_run_config(folder: Path) -> dict[str, Any]:
-    """The config that the folder's run had. Its checkpoint knows best, since `config.yaml` may be edited."""
+    """The config that the folder's run had, with today's names for its components."""
+    stored = read_stored_run(folder)
+    return upgrade_run_config(stored["config"], stored["format_version"], stored.get("packages", ()))
+
+
+def read_stored_run(folder: Path) -> dict[str, Any]:
+    """The run's `config` and `format_version`. Its checkpoint knows best, as `config.yaml` may be edited."""
     if not (folder / CONFIG).exists():  # The run is unfinished.
-        return read_checkpoint(folder)["config"]
-    config = _read_config(folder)
+        return read_checkpoint(folder)
+    text = (folder / CONFIG).read_text("utf-8")
+    content = yaml.safe_load(text)
+    config = _unescaped(content) if isinstance(content, dict) else {}
     if (folder / CHECKPOINT).exists():
         with suppress(KernwerkError):  # It is damaged, which matters only to a task that reads it.
-            trained = read_checkpoint(folder)["config"]
-            if trained.get(NAME) == config.get(NAME):  # Else it is a model that the task has saved.
-                return trained
-    return config
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    """The content of the folder's `config.yaml`, with its escapes undone."""
-    config = yaml.safe_load((folder / CONFIG).read_text("utf-8"))
-    return _substitute(config, r"(?<!\\)(\\*)\1\\\$\{", r"\1${") if isinstance(config, dict) else {}
+            checkpoint = read_checkpoint(folder)
+            if checkpoint["config"].get(NAME) == config.get(NAME):  # Else the task has saved a model.
+                return checkpoint
+    return {"config": config, "format_version": format_of_config(text)}
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> str:
     """Write the folder's `config.yaml`, and return its text."""
     text = OmegaConf.to_yaml(escaped(config))
-    write_text(folder / CONFIG, text)
+    write_text(folder / CONFIG, f"{FORMAT_COMMENT} {FORMAT_VERSION}\n{text}")
     return text
 
 
 def escaped(config: Any) -> Any:
     """Escape each `${`, which Hydra would resolve in a rerun. Backslashes before it are doubled."""
     return _substitute(config, r"(\\*)\$\{", r"\1\1\\${")
+
+
+def _unescaped(config: Any) -> Any:
+    return _substitute(config, r"(?<!\\)(\\*)\1\\\$\{", r"\1${")
 
 
 def _substitute(value: Any, pattern: str, replacement: str) -> Any:
@@ -131,14 +137,16 @@ def _list_images(folder: str) -> bytes:
     return os.fsencode("\n".join(lines))
 
 
-def earlier_hash(settings: dict[str, Any], stored: dict[str, Any]) -> str | None:
-    """The hash that a job would have had in the release that stored these settings, which had fewer keys.
+def earlier_hash(settings: dict[str, Any], stored: dict[str, Any], format_version: int) -> str | None:
+    """The hash that a job would have had in the release that stored these settings.
 
-    None if the two differ outside `trainer`, or if a key that is new since is not at its default.
+    That had fewer keys, and perhaps other names for components. None if the two jobs differ outside
+    `trainer`, or if a key that is new since is not at its default.
     """
-    older = drop_new_keys(settings, stored)
+    upgraded = upgrade_settings(stored, format_version)
+    older = drop_new_keys(settings, upgraded)
     # A run's config may have other trainer keys than its job had, so only the hash can compare those.
-    if older | NO_TRAINER != stored | NO_TRAINER:
+    if upgraded is None or older | NO_TRAINER != upgraded | NO_TRAINER:
         return None
     try:
         completed = expand("task", {key: older[key] for key in older if key != "seed"}, "")
@@ -147,7 +155,15 @@ def earlier_hash(settings: dict[str, Any], stored: dict[str, Any]) -> str | None
     defaults = _file_defaults(settings[NAME]) | flatten(job_settings(older | completed))
     if any(value != defaults.get(key) for key, value in flatten(settings).items()):
         return None
-    return hash_job(older)
+    return hash_job(stored | {key: older[key] for key in older.keys() & NO_TRAINER})
+
+
+def upgrade_settings(stored: dict[str, Any], format_version: int) -> dict[str, Any] | None:
+    """A job's stored settings with today's names, or None if no job of today can have them."""
+    try:
+        return upgrade_run_config(stored, format_version)
+    except KernwerkError:
+        return None
 
 
 def _file_defaults(task: str) -> dict[str, Any]:

@@ -34,10 +34,12 @@ from kernwerk._runs.same_run import (
     earlier_hash,
     hash_job,
     job_settings,
-    read_run_config,
+    read_stored_run,
     task_class,
+    upgrade_settings,
 )
 from kernwerk._runs.stopping import TERMINATED, unwinding_on_sigterm
+from kernwerk._storage.checkpoint import FORMAT_VERSION
 from kernwerk._storage.folder import (
     JOB_RECORD,
     METRICS,
@@ -80,10 +82,20 @@ class Job:
     done: bool = False
     #: What `identity` is the hash of, besides files. Older records lack it.
     settings: dict[str, Any] = field(default_factory=dict)
+    #: That of the release that wrote the record. Those of format 3 and earlier lack it.
+    format_version: int = 3
 
     def with_config(self, config: dict[str, Any]) -> Self:
         identity, lineage = hash_job(config), hash_job(config | NO_TRAINER)
-        return replace(self, identity=identity, lineage=lineage, settings=job_settings(config))
+        settings = job_settings(config)
+        return replace(
+            self, identity=identity, lineage=lineage, settings=settings, format_version=FORMAT_VERSION
+        )
+
+    @property
+    def has_current_names(self) -> bool:
+        """Whether the names of its components still mean the same, so that its hashes do."""
+        return upgrade_settings(self.settings, self.format_version) == self.settings
 
     @property
     def metrics(self) -> dict[str, float] | None:
@@ -248,14 +260,15 @@ def _claim_folder(
     """
     known = list(_read_jobs(sweep))
     earlier = [job for job in known if job.launch != wanted.launch]
-    same = (job for job in known if job.identity == wanted.identity)
+    same = (job for job in known if job.identity == wanted.identity and job.has_current_names)
     same_before_upgrade = (job for job in earlier if _is_same_before_upgrade(wanted, job))
     found = next(chain(same, same_before_upgrade), None)
     if found:
         return replace(wanted, folder=found.folder, done=found.done and not overwrite), True
     if resume:
         for job in earlier:
-            if job.lineage == wanted.lineage or job.lineage == _hash_as_of(job, wanted, NO_TRAINER):
+            is_same = job.lineage == wanted.lineage and job.has_current_names
+            if is_same or job.lineage == _hash_as_of(job, wanted, NO_TRAINER):
                 return replace(wanted, folder=job.folder), False
 
     holder = next((job for job in earlier if job.folder == wanted.folder), None)
@@ -269,7 +282,7 @@ def _claim_folder(
 
 
 def _is_same_before_upgrade(wanted: Job, earlier: Job) -> bool:
-    """Whether the two differ only in keys that the defaults have gained since."""
+    """Whether the two differ only in the keys and the names that components have gained since."""
     if earlier.settings or has_run_files(earlier.folder):
         return earlier.identity == _hash_as_of(earlier, wanted, {})
     return not earlier.error and same_overrides(earlier.overrides, wanted.overrides)
@@ -280,10 +293,10 @@ def _hash_as_of(earlier: Job, wanted: Job, ignored: dict[str, None]) -> str | No
     stored = earlier.settings
     if not stored:
         with suppress(KernwerkError, yaml.YAMLError):
-            stored = job_settings(read_run_config(earlier.folder))
+            stored = job_settings(read_stored_run(earlier.folder)["config"])
     if not (stored and wanted.settings):
         return None
-    return earlier_hash(wanted.settings | ignored, stored | ignored)
+    return earlier_hash(wanted.settings | ignored, stored | ignored, earlier.format_version)
 
 
 def _reserve(folder: Path) -> bool:

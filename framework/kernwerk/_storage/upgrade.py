@@ -1,8 +1,10 @@
 """What the core does for runs that were stored in an earlier checkpoint format.
 
-Other code reads only the current format. Components keep their earlier defaults with `resumed_settings`.
+Other code reads only the current format. What needs the registry, the earlier names and defaults of
+components, is in `_registry/stored.py`.
 """
 
+import re
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any, cast
@@ -18,6 +20,8 @@ from kernwerk.utils import as_list
 FORMAT_2 = "format_2"
 #: The `cv` of a resumed run that began in format 3 or earlier, which keeps its split and its encoding.
 FORMAT_3 = "format_3"
+#: With the number, the first line of a run's `config.yaml`.
+FORMAT_COMMENT = "# format_version:"
 # Format 1 stores no range. This many standard deviations hold all but 1 in 16,000 normal values.
 _RANGE_IN_STANDARD_DEVIATIONS = 4
 
@@ -84,6 +88,12 @@ def _best_model_state(stored: dict[str, Any]) -> dict[str, Any]:
         "improved_at": (history[-1]["epoch"] if history else 0) - monitor["stale_epochs"],
         "best": monitor["best"] and monitor["best"] | {key: stored[key] for key in ("offset", "mean_output")},
     }
+
+
+def format_of_config(text: str) -> int:
+    """The format of the run that wrote this `config.yaml`. Those of formats 1 to 3 look alike."""
+    found = re.search(rf"^{FORMAT_COMMENT} (\d+)", text, re.MULTILINE)
+    return int(found[1]) if found else 3
 
 
 def drop_new_keys(settings: Any, stored: Any) -> Any:

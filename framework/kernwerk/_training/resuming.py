@@ -1,12 +1,12 @@
 """Reads and writes a run's checkpoint. The job's settings are known by now to be those of the stored run."""
 
-from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Run
-from kernwerk._registry.stored import for_resuming
+from kernwerk._registry.stored import for_resuming, upgrade_run_config
 from kernwerk._storage.checkpoint import read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT
 from kernwerk._storage.upgrade import upgrade_training_state
@@ -16,19 +16,22 @@ from kernwerk.utils import warn
 _COMPONENTS = ("data", "model", "loss", "solver")
 
 
-def restore_earlier_defaults(run: Run) -> tuple[bool, bool]:
-    """Put the defaults that a stored run began with into `run.config`.
+def restore_earlier_defaults(run: Run) -> bool:
+    """Put the defaults that a stored run began with into `run.config`. Say if it began before format 4."""
+    if not run.resume:
+        return False
+    stored, is_early = run.ranks.on_first(partial(_read_beginning, run.folder))
+    if stored:
+        run.config.update({kind: for_resuming(kind, stored[kind], run.config[kind]) for kind in _COMPONENTS})
+    return is_early
 
-    Say whether that changed it, and whether the run began before format 4.
-    """
-    readable = run.resume and run.ranks.index == 0 and (run.folder / CHECKPOINT).exists()
-    found = read_checkpoint(run.folder) if readable else {}
-    stored, is_early = run.ranks.first((found.get("config"), found.get("began_before_format_4", True)))
-    if stored is None:
-        return False, False
-    before = deepcopy(run.config)
-    run.config.update({kind: for_resuming(kind, stored[kind], run.config[kind]) for kind in _COMPONENTS})
-    return run.config != before, is_early
+
+def _read_beginning(folder: Path) -> tuple[dict[str, Any], bool]:
+    if not (folder / CHECKPOINT).exists():
+        return {}, False
+    stored = read_checkpoint(folder)
+    config = upgrade_run_config(stored["config"], stored["format_version"], stored["packages"])
+    return config, stored.get("began_before_format_4", True)
 
 
 def checkpoint_to_resume(run: Run, data: PreparedData) -> dict[str, Any] | None:

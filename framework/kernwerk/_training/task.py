@@ -1,5 +1,6 @@
 """The task `train`: prepare the data, fit, evaluate and report."""
 
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -57,22 +58,31 @@ class Train(Task):
         self._dataset, self._components = data, Components(model, loss, solver, build_metrics(metrics))
 
     def run(self, run: Run) -> Result:
-        dataset, parts, ranks, file = self._dataset, self._components, run.ranks, run.folder / CHECKPOINT
-        has_changed, is_format_3 = restore_earlier_defaults(run)
-        if has_changed:
-            dataset = build("data", run.config["data"])
-            factory, loss, solver = (build(kind, run.config[kind]) for kind in ("model", "loss", "solver"))
-            parts = Components(factory, loss, solver, parts.metrics)
-
+        ranks, file = run.ranks, run.folder / CHECKPOINT
+        dataset, parts, is_format_3 = self._components_for(run)
         with open_data(dataset, run.seed, ranks) as loaded:
+            # 1. Check the data, hold out validation rows, and fit the scalers.
             given = replace(loaded, cv=FORMAT_3) if is_format_3 else loaded
             data = prepare(given, parts.loss, parts.solver, self._options.dtype, run.seed, ranks)
+
+            # 2. Build the model, train it under Lightning, and calibrate it.
             resume_from = ranks.first(checkpoint_to_resume(run, data) if ranks.index == 0 else None)
             fitted = fit_prepared(data, parts, self._options, run, file, resume_from)
             if ranks.index == 0:
                 finish_checkpoint(file, fitted.content)
 
+            # 3. Measure it on each split, and report.
             evaluation = evaluate(fitted, data, parts.metrics, run)
             names = {kind: name_of(run.config[kind]) for kind in ("model", "data", "loss")}
             title = "{model} on {data}, trained with {loss}".format(**names)
             return make_result(title, fitted, data, evaluation, parts.solver)
+
+    def _components_for(self, run: Run) -> tuple[Dataset, Components, bool]:
+        """A resumed run keeps the defaults that it began with. The flag says if that was before format 4."""
+        given = deepcopy(run.config)
+        is_format_3 = restore_earlier_defaults(run)
+        if run.config == given:
+            return self._dataset, self._components, is_format_3
+        kinds = "data", "model", "loss", "solver"
+        dataset, factory, loss, solver = (build(kind, run.config[kind]) for kind in kinds)
+        return dataset, Components(factory, loss, solver, self._components.metrics), is_format_3

@@ -5,10 +5,22 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from kernwerk import Data, KernwerkError, KernwerkWarning, Shape, Split, build, fit, load, read_tensors
+from kernwerk import (
+    Data,
+    KernwerkError,
+    KernwerkWarning,
+    Shape,
+    Split,
+    build,
+    fit,
+    load,
+    read_table,
+    read_tensors,
+)
 from kernwerk_plugins.kernels import Linear
 
 PLUGIN = '''
@@ -46,6 +58,7 @@ class Memorise(Solver):
 
 class Probe(Task):
     """Evaluate a kernel."""
+    identity_keys = ("kernel",)
     def __init__(self, kernel: Annotated[Kernel, "rbf"], distance: float = 1.0):
         self.value = kernel(torch.zeros(1, 1), torch.full((1, 1), distance)).item()
     def run(self, run):
@@ -277,6 +290,57 @@ def test_a_stored_run_keeps_its_plugins_kernel_when_the_name_becomes_built_in(in
     assert type(build("kernel", "linear")) is Linear
     x, expected = save_fit("ours.ckpt", *with_kernel("linear"))
     assert (load("ours.ckpt").predict(x) == expected).all()
+
+
+@pytest.fixture
+def earlier_sweep():
+    """A sweep of format 3 over a plugin's `delta` and `matern`, whose settings the built-in ones take too.
+
+    Returns the plugin's source, and the command without the kernel.
+    """
+    shutil.copytree(Path(__file__).parents[2] / "stored/format_3_plugin", ".", dirs_exist_ok=True)
+    return Path("plugin.txt").read_text(), Path("command.txt").read_text()
+
+
+@pytest.mark.parametrize(("job", "name", "new_name"), [(0, "delta", "extras:delta"), (1, "matern", "wide")])
+def test_a_run_resumes_only_with_its_plugins_kernel_when_the_name_has_become_built_in(
+    install, kernwerk, earlier_sweep, job, name, new_name
+):
+    def resume(kernel):
+        return kernwerk(command, f"loss.input_kernel={kernel} trainer.max_steps=40 resume=true", out=folder)
+
+    (plugin, command), folder = earlier_sweep, f"sweep/{job}"
+    assert f"kernel {name!r} was a plugin's" in resume(name).error
+    install("extras", plugin.replace('"matern": Wide', '"matern": Wide, "wide": Wide'))
+    assert f"had loss.input_kernel={new_name}, not {name}" in resume(name).error
+    assert f"_name_: {new_name}" in kernwerk(f"--config-path {folder} --config-name config --cfg job").out
+    assert resume(new_name).metrics == resume(new_name).metrics
+    scores = load(folder).scores(read_table("table.csv")[:20])
+    np.testing.assert_allclose(scores, np.loadtxt(f"{folder}/scores.txt", ndmin=2), atol=1e-6)
+
+
+def test_a_sweep_tells_its_jobs_with_a_plugins_kernel_from_those_with_the_built_in_one(
+    install, kernwerk, earlier_sweep
+):
+    plugin, command = earlier_sweep
+    install("extras", plugin)
+    for kernels, skipped in ("delta", 0), ("extras:delta,extras:matern,delta", 3):
+        finished = kernwerk("-m", command, f"loss.input_kernel={kernels} trainer.max_steps=20", out="sweep")
+        assert (finished.code, finished.out.count("; skipped")) == (0, skipped)
+    assert (
+        kernwerk(command, "loss.input_kernel=delta resume=true trainer.max_steps=21", out="sweep/2").code == 0
+    )
+
+
+def test_a_task_without_a_checkpoint_resumes_with_the_kernel_that_its_format_meant(install, kernwerk):
+    plugin = PLUGIN.replace(f", {SCALE}", "").replace("self.scale = scale", "self.scale = 1")
+    install("extras", plugin.replace(HOOK, 'return {"cauchy": Cauchy, "delta": Cauchy}'))
+    kernwerk("probe kernel=delta", out="a")
+    assert kernwerk("probe kernel=delta resume=true", out="a").metrics == {"value": 0}
+    Path("a/config.yaml").write_text(Path("a/config.yaml").read_text().removeprefix("# format_version: 4"))
+    Path("a/.kernwerk-run.json").unlink()
+    assert "had kernel=cauchy, not delta" in kernwerk("probe kernel=delta resume=true", out="a").error
+    assert kernwerk("probe kernel=cauchy resume=true", out="a").metrics == {"value": 0.5}
 
 
 def test_loading_a_checkpoint_runs_no_code_from_it(tmp_path):

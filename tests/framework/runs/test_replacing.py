@@ -156,7 +156,7 @@ def test_overwriting_deletes_no_file_that_only_has_the_name_of_a_runs(job):
     assert {path.relative_to("a").as_posix() for path in contents("a")} - FILES == mine
 
 
-@pytest.mark.parametrize(("name", "more"), [("notes.txt", ""), ("plots/fit.txt", "resume=true")])
+@pytest.mark.parametrize(("name", "more"), [("notes.txt", ""), ("plots/fit.txt", "overwrite=true")])
 def test_an_undeclared_file_replaces_none_of_the_users_by_default(name, more, job):
     put(f"a/{name}")
     put("a/other.txt")
@@ -207,6 +207,32 @@ def test_a_task_that_lists_no_files_resumes_again_and_again_beside_the_users(has
     assert [job("resume=true", body=add_a_step).code for _ in range(2)] == [0, 0]
     found = [Path("a", name).read_text() for name in ("state/steps.txt", "steps.csv", "notes.txt")]
     assert (found, names("a")) == (["seed 0+++", "seed 0+++", "mine"], before)
+
+
+def test_a_task_resumes_from_the_bare_state_that_an_earlier_release_left_and_no_file_is_lost(job):
+    def add_a_step(run, then=lambda: None):
+        for name in state:
+            put(run.folder / name, (run.folder / name).read_text() + "+")
+        put("a/job.log", "grown")
+        then()
+
+    state = "state/steps.txt", "steps.csv"
+    for name in (*state, "job.log"):
+        put(f"a/{name}", "+")
+    assert job("resume=true", body=lambda run: add_a_step(run, interrupt)).code == 130
+    assert "What it held before is in steps.csv.before-resume" in job("resume=true", body=add_a_step).err
+    assert job("resume=true", body=add_a_step).code == 0
+    found = {name: Path("a", name).read_text() for name in names("a") - FILES - {"state"}}
+    kept = {f"{name}.before-resume": "+" for name in state}
+    assert found == dict.fromkeys(state, "++++") | kept | {"job.log": "grown"}
+    assert "job.log. Move that away" in job("resume=true", body=writing("job.log")).error
+
+
+def test_no_file_of_the_working_directory_is_taken_for_a_tasks_state(job, monkeypatch):
+    put("a/notes.txt")
+    monkeypatch.chdir("a")
+    assert "notes.txt. Move that away" in job("resume=true", body=writing("notes.txt")).error
+    assert Path("notes.txt").read_text() == "mine"
 
 
 def test_resuming_with_other_settings_deletes_no_unfinished_run_beside_the_users_files(job):
