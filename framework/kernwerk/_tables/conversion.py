@@ -4,16 +4,11 @@ Under a record, the other rows never change what a cell means. They can only set
 open, or show that the file contradicts it, which is an error.
 """
 
-import math
 import re
-from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import timezone
-from functools import partial
 from typing import Any, Literal
-from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
@@ -45,10 +40,10 @@ from kernwerk._tables.cells import (
     number_pattern,
     trim,
 )
+from kernwerk._tables.codes import is_coded
 from kernwerk._tables.columns import find_columns
 from kernwerk._tables.context import (
     AMBIGUOUS_NUMBER,
-    NO_CODES,
     OTHER_MARK,
     ColumnFormat,
     Context,
@@ -58,6 +53,7 @@ from kernwerk._tables.context import (
     record_in,
 )
 from kernwerk._tables.delimited import NO_SEPARATOR
+from kernwerk._tables.zones import put_in_zone, to_zoned, zone_of, zone_of_column
 from kernwerk.utils import warn
 
 # The dtypes that suit each kind of column. Numbers for a duration are its seconds.
@@ -76,10 +72,6 @@ _SERIAL_DAYS = (20_000, 70_000)  # From 1954 to 2091, as a spreadsheet counts.
 # Under any other name, the numbers must lie from 1990 to 2049, and most must be a day, a week, a month or a
 # quarter after the one before.
 _RECENT_DAYS, _CALENDAR_STEPS, _MIN_STEPS = (32_874, 54_788), (1, 7, 28, 29, 30, 31, 90, 91, 92), 8
-_HOUR = pd.Timedelta(hours=1)
-
-_NINES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999, 9999999, 99999999)
-_SUSPECTS = {*_NINES, *(-code for code in _NINES), -200, -888, -8888, -32767, -32768}
 
 
 def prepare_column(context: Context, name: str, cells: Any, is_text: bool = False) -> Column:
@@ -176,7 +168,7 @@ def _convert_unused(context: Context, name: str, column: Column) -> TypedColumn:
 def _convert_column(context: Context, name: str, column: Column) -> TypedColumn:
     known, codes = context.record.get(name), context.codes_of(name)
     if isinstance(column, TypedColumn):
-        typed = _to_zoned(context, name, column.cells, known) if column.format.kind == "date" else column
+        typed = to_zoned(context, name, column.cells, known) if column.format.kind == "date" else column
         gaps = column.gaps
     else:
         typed = _convert_text(context, name, column, known)
@@ -184,7 +176,7 @@ def _convert_column(context: Context, name: str, column: Column) -> TypedColumn:
     for gap in {*gaps} - codes - {""}:
         context.shared["Read as missing: {}."].add(gap)
     cells, found = typed.cells, typed.format
-    if (coded := _is_coded(cells, codes)).any():
+    if (coded := is_coded(cells, codes)).any():
         cells = cells.mask(coded)
         context.shared["Numbers that equal a code in data.missing are read as missing in {}."].add(name)
     if not known and cells.dtype.kind in "iuf":
@@ -349,8 +341,8 @@ def _to_dates(context: Context, name: str, column: TextColumn, known: ColumnForm
         return column.as_text()
     if order in ("dmy", "mdy"):
         context.habits["dates"] = str(order)
-    times = _put_in_zone(context, name, clock, offsets)
-    zone = context.zone or (None if known else _zone_of(clock, offsets))
+    times = put_in_zone(context, name, clock, offsets)
+    zone = context.zone or (None if known else zone_of(clock, offsets))
     found = ColumnFormat("date", order=order and order + dates.mark, zone=zone)
     return TypedColumn(column.spread(times.array), found)
 
@@ -415,142 +407,6 @@ def _warn_of_serial_days(context: Context, name: str, cells: pd.Series) -> None:
         context.warn(name, f"seems to hold a spreadsheet's day numbers, such as {first:g}. {advice}")
 
 
-def _to_zoned(context: Context, name: str, cells: pd.Series, known: ColumnFormat | None) -> TypedColumn:
-    if known or context.zone:
-        cells = pd.Series(_put_in_zone(context, name, *_split_offsets(cells)), cells.index)
-    return TypedColumn(cells, ColumnFormat("date", zone=_zone_of_column(cells)))
-
-
-def _put_in_zone(
-    context: Context, name: str, clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex
-) -> pd.DatetimeIndex:
-    """Later times go on training's clock, which the model learnt. A given zone is for the side without."""
-    known, given, warn = context.record.get(name), context.zone, partial(context.warn, name)
-    has_zone, lacks_zone = offsets.notna() & clock.notna(), offsets.isna() & clock.notna()
-    if known is None:
-        own = _zone_of(clock, offsets) if offsets.nunique() == 1 else "UTC" if has_zone.any() else None
-        zone = local = given or own
-    else:
-        zone = known.zone or (given if has_zone.any() else None)
-        local = given or zone
-    if zone is None:
-        if has_zone.any():
-            warn("has time zones, unlike in training, and is read by its clock. Set data.timezone.")
-        return clock
-    if lacks_zone.any() and not given:
-        warn(f"has times without a zone, which are taken to be in {zone}. If not, set data.timezone.")
-    assumed = clock.tz_localize(local, ambiguous=np.ones(len(clock), bool), nonexistent="shift_forward")
-    times = (clock - offsets).tz_localize("UTC").where(has_zone, assumed.tz_convert("UTC")).tz_convert(zone)
-    if known is not None and known.zone is None:
-        return times.tz_localize(None)
-    if known is not None and zone.startswith(("UTC+", "UTC-")):  # Training saw one season of some place.
-        if given and has_zone.any():
-            return times.tz_convert(given).tz_localize(None).tz_localize(zone)
-        if ((abs(times.tz_localize(None) - clock) == _HOUR) & (offsets != 0 * _HOUR) & has_zone).any():
-            warn(
-                f"is an hour off training's {zone}, and is converted to that. If this is a change of summer "
-                "time, set data.timezone to the place's zone, such as Europe/Berlin."
-            )
-    return times
-
-
-def _zone_of_column(times: pd.Series) -> str | None:
-    return getattr(times.dt.tz, "key", None) or _zone_of(*_split_offsets(times))
-
-
-def _zone_of(clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex) -> str | None:
-    """The one offset, or a zone whose summer time explains all offsets, or else UTC."""
-    clock, offsets = clock[offsets.notna()], offsets[offsets.notna()]
-    if offsets.nunique() < 2:
-        return str(timezone(offsets[0])) if len(offsets) else None
-    instants, probes = (clock - offsets).tz_localize("UTC"), np.unique(offsets, return_index=True)[1]
-    places = sorted(zone for zone in available_timezones() if "/" in zone)
-    # Among zones that agree on the data, those of the large cities are the likeliest.
-    for zone in ["America/New_York", "Europe/Berlin", "Europe/London", *places]:
-        parts = (probes, slice(None))  # A time for each offset rules out most zones at once.
-        if all((instants[s].tz_convert(ZoneInfo(zone)).tz_localize(None) == clock[s]).all() for s in parts):
-            return zone
-    return "UTC"
-
-
-def _split_offsets(times: pd.Series) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
-    """The clock's time and its offset from UTC, which is NaT where there is no zone."""
-    index = pd.DatetimeIndex(times)
-    clock = index.tz_localize(None)
-    return clock, clock - (index.tz_convert(None) if index.tz else pd.NaT)
-
-
-def infer_codes(columns: dict[str, TypedColumn], context: Context) -> None:
-    """Warn of codes that are neither given nor recorded. In a first file, also apply and record them."""
-    holders = defaultdict(list)
-    for name, codes in _find_codes(columns, context).items():
-        column = columns[name]
-        for code in codes:
-            if _is_coded(column.cells, [code]).any():
-                holders[code].append(name)
-        if context.is_first:
-            column.cells = column.cells.mask(_is_coded(column.cells, codes))
-            column.format = replace(column.format, missing=tuple(sorted({*column.format.missing, *codes})))
-    if holders:
-        example = holders[min(holders)][0]
-        advice = f"If so, name them for each column, as in data.missing={{{example}:{min(holders)}}}."
-        if context.is_first:
-            advice = f"They are read as missing. To keep those numbers, set data.missing={{{example}:[]}}."
-        where = "; ".join(f"{code} in {listing(holders[code])}" for code in sorted(holders))
-        context.warnings.append(f"These look like a code for missing values: {where}. {advice}")
-
-
-def _find_codes(columns: dict[str, TypedColumn], context: Context) -> dict[str, set[str]]:
-    numeric = {
-        name: column.cells.to_numpy()
-        for name, column in columns.items()
-        if column.cells.dtype.kind in "iuf" and NO_CODES not in context.codes_of(name)
-    }
-    found = {name: _own_codes(values) for name, values in numeric.items()}
-    # A positive code suits its column's width. A negative one serves the whole table.
-    shared = {code for codes in found.values() for code in codes if code < 0}
-    for name, values in numeric.items() if shared else ():
-        rest = _distinct_values(values)
-        found[name] |= {code for code in shared if not len(rest) or _is_far(code, rest, math.inf)}
-    return {name: {f"{code:.10g}" for code in codes} for name, codes in found.items() if codes}
-
-
-def _own_codes(values: np.ndarray) -> set[float]:
-    if _SUSPECTS.isdisjoint([float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]):
-        return set()
-    rest = _distinct_values(values)
-    if len(rest) < 2:
-        return set()
-    wholes = np.unique(np.floor(rest))
-    are_prices = len(wholes) > 1 and (wholes % 10 == 9).mean() > 0.5  # Beside 19 and 49, 999 is a price.
-    counts = Counter(values[np.isin(values, [*_SUSPECTS])].tolist())
-    return {code for code, n in counts.items() if _is_far(code, rest, n) and not (are_prices and code > 0)}
-
-
-def _distinct_values(values: np.ndarray) -> np.ndarray:
-    return np.unique(values[np.isfinite(values) & ~np.isin(values, [*_SUSPECTS])]).astype(float)
-
-
-def _is_far(code: float, rest: np.ndarray, count: float) -> bool:
-    """Whether a code lies too far beyond the sorted other values to be one of them."""
-    if code < 0 <= rest[0]:
-        return count > 1 or code != -200 or -code > 3 * rest[-1]
-    gap, span = max(rest[0] - code, code - rest[-1]), rest[-1] - rest[0]
-    is_frequent = count > 2 and (code < 0 or len(rest) > 10)
-    return gap > span * (1 if is_frequent else 3) and (count > 1 or not 0 < code < 100)
-
-
-def _is_coded(cells: pd.Series, codes: Iterable[str]) -> np.ndarray:
-    numbers = []
-    for code in codes if cells.dtype.kind in "iuf" else ():
-        with suppress(ValueError):
-            numbers.append(float(code.replace(",", ".").replace("−", "-")))
-    if not numbers:
-        return np.zeros(len(cells), bool)
-    values = cells.to_numpy()
-    return np.isin(values, np.array(numbers, values.dtype if values.dtype.kind == "f" else float))
-
-
 def series_to_dates(values: pd.Series, options: ReadOptions) -> pd.Series | None:
     name, context = str(values.name), Context(options, {})
     column = prepare_column(context, name, values)
@@ -580,7 +436,7 @@ def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:
     for label, cells in frame.items():
         known = columns.get(name := str(label), ColumnFormat("text"))
         if cells.dtype.kind == "M" and label not in categorical:
-            zone = known.zone if known.zone and str(cells.dt.tz) == "UTC" else _zone_of_column(cells)
+            zone = known.zone if known.zone and str(cells.dt.tz) == "UTC" else zone_of_column(cells)
             columns[name] = replace(known, kind="date", zone=zone)
         elif cells.dtype.kind in "iufm" and label not in categorical:
             is_duration = cells.dtype.kind == "m" or known.kind == "duration"
@@ -603,7 +459,7 @@ def in_recorded_form(
         known, read = record.get(name), own.get(name)
         if known and read and known.percent and read.percent and cells.dtype.kind in "iuf":
             scale = 1 if known.percent == read.percent else 100 if known.percent == "whole" else 0.01
-            columns[name] = cells.mask(_is_coded(cells, known.missing)) * scale
+            columns[name] = cells.mask(is_coded(cells, known.missing)) * scale
             continue
         if known and read and known.contradicts(read):
             warnings.append(

@@ -24,8 +24,9 @@ from xopen import xopen
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._storage.upgrade import FORMAT_2
 from kernwerk._tables.cells import STORED_PERCENT, Column, RawTable, TypedColumn, format_cell
+from kernwerk._tables.codes import infer_codes
 from kernwerk._tables.context import Context, ReadOptions, Record, check_options, fold_name, listing
-from kernwerk._tables.conversion import convert, infer_codes, prepare_column
+from kernwerk._tables.conversion import convert, prepare_column
 from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.layout import find_summaries
 
