@@ -1,6 +1,6 @@
 """Matrix-valued kernel learning: which input kernels matter, and how the outputs relate."""
 
-# To follow a fit, start at `fit` in _estimators.py, or at `BlockDescent` in _model.py. Both drive the
+# To follow a fit, start at `fit` in _base.py, or at `BlockDescent` in _model.py. Both drive the
 # `Learner` in _learner.py, whose `start` calls on _targets, _averaging, _routes and _selection in turn, and
 # whose `step` is one iteration of _descent. Vector fields have their own, smaller learner in _fields/.
 

@@ -9,7 +9,7 @@ from quantile_forest import RandomForestQuantileRegressor
 
 from kernwerk import Encoding, IntervalCalibration, read_table
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
-from kernwerk_plugins.matrix_kernel._estimators import HeldOut
+from kernwerk_plugins.matrix_kernel._base import HeldOut
 from pages import Page, table
 from reproductions.public_data import data_file
 

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
 from kernwerk import IntervalCalibration, KernwerkError, Scaler, Split, check_device
-from kernwerk_plugins.matrix_kernel._estimators import NotConverged, PredictiveDistribution
+from kernwerk_plugins.matrix_kernel._base import NotConverged, PredictiveDistribution
 from kernwerk_plugins.matrix_kernel._fields.kernels import KernelField, Kind
 from kernwerk_plugins.matrix_kernel._fields.learner import (
     FieldSettings,
