@@ -9,14 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernwerk._arrays import as_tensor
-from kernwerk._data.pilot import (
-    as_labels,
-    check_matrix,
-    first_rows,
-    label_means,
-    pilot_residuals,
-)
+from kernwerk._arrays import as_labels, as_tensor, check_matrix
+from kernwerk._data.pilot import first_rows, label_means, pilot_residuals
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split, hold_out_indices

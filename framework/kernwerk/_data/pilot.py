@@ -3,15 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk._arrays import as_plain, as_tensor
 from kernwerk._data.scaling import Scaler
-from kernwerk._errors import KernwerkError
 
 # A pilot is fitted to no more rows and columns, and applied to chunks of so many values.
 _MAX_ROWS, _MAX_COLUMNS, _CHUNK_VALUES = 1000, 256, 2**18
@@ -118,31 +115,6 @@ def skew_score(values: Tensor) -> Tensor:
     """The skewness down the rows, in standard errors of a normal sample's. NaN is left out."""
     centred, count = values - values.nanmean(0), (~values.isnan()).sum(0)
     return centred.pow(3).nanmean(0) / centred.square().nanmean(0) ** 1.5 * (count / 6) ** 0.5
-
-
-def check_matrix(
-    name: str, values: Tensor, rows: int | None = None, columns: int | None = None, allow_nan: bool = False
-) -> Tensor:
-    """Check that a user's tensor is a finite matrix with any given sizes, and return it without gradients."""
-    matrix = values.detach()
-    if matrix.ndim != 2 or rows not in (None, len(matrix)) or columns not in (None, matrix.shape[1]):
-        expected = f"({'n' if rows is None else rows}, {'k' if columns is None else columns})"
-        raise KernwerkError(f"{name} has shape {tuple(matrix.shape)}, but must have {expected}.")
-    if allow_nan and matrix.isinf().any():
-        raise KernwerkError(f"{name} holds infinity. Check for extreme values.")
-    if not allow_nan and not matrix.isfinite().all():
-        raise KernwerkError(f"{name} holds NaN or infinity. Check for missing or extreme values.")
-    return matrix
-
-
-def as_labels(values: Any, name: str, rows: int | None = None) -> Tensor:
-    """A user's groups or classes as (rows,) int64. A categorical column of integers keeps its values."""
-    labels = as_tensor(values if isinstance(values, Tensor) else np.asarray(as_plain(values)), name)
-    if labels.ndim != 1 or rows not in (None, len(labels)):
-        raise KernwerkError(f"{name} has shape {tuple(labels.shape)}, but must have ({rows or 'n'},).")
-    if labels.is_floating_point() and not (labels % 1 == 0).all():
-        raise KernwerkError(f"{name} must be whole numbers, with none missing.")
-    return labels.long()
 
 
 def label_sums(values: Tensor, labels: Tensor) -> Tensor:

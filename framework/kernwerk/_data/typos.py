@@ -9,16 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk._arrays import as_plain, as_tensor, is_frame, pair_rows
-from kernwerk._data.pilot import (
-    CLEAR_SKEW,
-    Pilot,
-    check_matrix,
-    first_rows,
-    gaussian_features,
-    row_hashes,
-    skew_score,
-)
+from kernwerk._arrays import as_plain, as_tensor, check_matrix, is_frame, pair_rows
+from kernwerk._data.pilot import CLEAR_SKEW, Pilot, first_rows, gaussian_features, row_hashes, skew_score
 from kernwerk.utils import as_list, list_some, warn
 
 # Fewer rows cannot show what a usual error is.

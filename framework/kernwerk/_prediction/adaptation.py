@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk._arrays import as_plain, as_tensor, is_frame
-from kernwerk._data.pilot import as_labels
+from kernwerk._arrays import as_labels, as_plain, as_tensor, is_frame
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape
 from kernwerk._prediction.calibration import Calibration, synthesise_outputs

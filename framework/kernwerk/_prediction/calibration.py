@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk._arrays import as_tensor, pair_rows, paired_tensors
-from kernwerk._data.pilot import as_labels, check_matrix
+from kernwerk._arrays import as_labels, as_tensor, check_matrix, pair_rows, paired_tensors
 from kernwerk._errors import KernwerkError
 from kernwerk._prediction.centroids import synthesise_points
 

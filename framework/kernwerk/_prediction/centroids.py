@@ -10,8 +10,8 @@ from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn import functional
 
-from kernwerk._arrays import as_tensor, pair_rows
-from kernwerk._data.pilot import as_labels, check_matrix, first_rows, label_means, row_hashes
+from kernwerk._arrays import as_labels, as_tensor, check_matrix, pair_rows
+from kernwerk._data.pilot import first_rows, label_means, row_hashes
 from kernwerk.utils import permutation, validate_settings
 
 #: Whatever a checkpoint holds of the rows, such as a mean, a leaf or a label, stands for at least this many.

@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from kernwerk._arrays import as_tensor, paired_tensors
+from kernwerk._arrays import as_tensor, check_matrix, paired_tensors
 from kernwerk._data.dependence import step_columns
-from kernwerk._data.pilot import Pilot, check_matrix
+from kernwerk._data.pilot import Pilot
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.kernel import Float64Module
 from kernwerk._interfaces.loss import align

@@ -10,8 +10,8 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from kernwerk._arrays import pair_rows, paired_tensors
-from kernwerk._data.pilot import CLEAR_SKEW, as_labels, check_matrix, skew_score
+from kernwerk._arrays import as_labels, check_matrix, pair_rows, paired_tensors
+from kernwerk._data.pilot import CLEAR_SKEW, skew_score
 from kernwerk._errors import KernwerkError
 from kernwerk._prediction.centroids import MIN_STORED_ROWS, DistanceScale, Neighbours
 from kernwerk._prediction.noise import (

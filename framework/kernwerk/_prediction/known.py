@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from kernwerk._arrays import paired_tensors
+from kernwerk._arrays import check_matrix, paired_tensors
 from kernwerk._data.dependence import Dependence, chance_of_repeat, is_constant_within
-from kernwerk._data.pilot import check_matrix, first_rows
+from kernwerk._data.pilot import first_rows
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
