@@ -1,6 +1,6 @@
 """Kernwerk's core: the interfaces that plugins implement, and `fit` and `load` for use from Python."""
 
-from kernwerk._arrays import as_codes, as_plain, as_tensor, pair_rows
+from kernwerk._arrays import as_codes, as_plain, as_tensor, is_categorical, pair_rows
 from kernwerk._data.dataset import Data, Dataset
 from kernwerk._data.dependence import Dependence
 from kernwerk._data.images import ImagePreprocessing, find_images
@@ -85,6 +85,7 @@ __all__ = [
     "group_columns",
     "hookimpl",
     "id_columns",
+    "is_categorical",
     "label_of",
     "load",
     "numeric_columns",

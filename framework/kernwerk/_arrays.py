@@ -176,8 +176,9 @@ def is_frame(values: Any) -> bool:
 
 
 def is_categorical(values: Any) -> bool:
-    """Whether the result of `as_plain` is a series of categories."""
-    return getattr(getattr(values, "dtype", None), "name", "") == "category"
+    """Whether a result of `as_plain` is a column of categories, or a dtype is that of such a column."""
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(getattr(values, "dtype", values), pandas.CategoricalDtype)
 
 
 def _is_pandas(values: Any) -> bool:
@@ -237,7 +238,7 @@ def _in_order(frame: Any, names: list[str]) -> Any:
 def _numbers(values: Any) -> np.ndarray:
     if _is_pandas(values):
         dtypes = [*values.dtypes] if values.ndim == 2 else [values.dtype]
-        if any(dtype.kind in "mMc" or dtype.name == "category" for dtype in dtypes):
+        if any(dtype.kind in "mMc" or is_categorical(dtype) for dtype in dtypes):
             raise TypeError("Not real numbers")
     array = np.asarray(values)
     if array.dtype.kind in "mMcV" or values is None:

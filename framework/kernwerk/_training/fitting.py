@@ -98,7 +98,7 @@ def fit(
     config: dict[str, Any] = {kind: expand(kind, component, kind) for kind, component in given.items()}
     factory, loss, solver = (build(kind, component) for kind, component in given.items())
     check_compatible(factory.cls, loss, solver)
-    options = TrainerOptions.checked(trainer or {})
+    options = TrainerOptions.parse(trainer or {})
     if options.devices.processes > 1:
         raise KernwerkError("fit works on one device. For several, use `kernwerk train`.")
     config |= {"trainer": to_primitives(trainer or {}), "seed": seed}

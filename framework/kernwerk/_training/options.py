@@ -87,7 +87,7 @@ class TrainerOptions:
     keys: dict[str, Any]
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> Self:
+    def parse(cls, given: Mapping[str, Any]) -> Self:
         if not isinstance(given, Mapping):
             raise KernwerkError("trainer must hold the Trainer's arguments, as in trainer={'max_epochs': 5}.")
         keys: dict[str, Any] = {

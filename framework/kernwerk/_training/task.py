@@ -54,7 +54,7 @@ class Train(Task):
             raise KernwerkError(
                 "Both callbacks and trainer.callbacks are set. Name them all under callbacks."
             )
-        self._options = TrainerOptions.checked(trainer | ({"callbacks": callbacks} if callbacks else {}))
+        self._options = TrainerOptions.parse(trainer | ({"callbacks": callbacks} if callbacks else {}))
         self._dataset, self._components = data, Components(model, loss, solver, build_metrics(metrics))
 
     def run(self, run: Run) -> Result:

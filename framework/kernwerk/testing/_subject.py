@@ -213,9 +213,7 @@ class TrialFit:
             trainer.should_stop |= trainer.global_step >= steps or (trainer.global_step % 2 == 0 and until())
 
         keys = {"accelerator": "cpu", "precision": 64 if self._dtype == torch.float64 else 32}
-        options = TrainerOptions.checked(
-            keys | {"callbacks": LambdaCallback(on_train_batch_end=stop_in_time)}
-        )
+        options = TrainerOptions.parse(keys | {"callbacks": LambdaCallback(on_train_batch_end=stop_in_time)})
         run = Run(Path(), 0, {}, False, lambda *_: None, lambda *_: None)
         self.metrics = train(
             self.model,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, as_codes, as_plain, as_tensor, pair_rows
+from kernwerk import Kernel, KernwerkError, as_codes, as_plain, as_tensor, is_categorical, pair_rows
 from kernwerk_plugins.hsic._autograd import (
     MIN_ROWS,
     Estimator,
@@ -115,7 +115,7 @@ def _convert(values: Any, name: str, kernel: Kernel | None) -> Tensor:
     if isinstance(values, Tensor):
         return values
     values = as_plain(values)
-    if getattr(values, "ndim", None) == 1 and values.dtype.name == "category" and not values.hasnans:
+    if is_categorical(values) and not values.hasnans:
         return as_codes(values)
     rows = as_rows(values, name)
     is_amount = kernel is None and holds_codes(rows) and not are_codes(rows.numpy(), name)

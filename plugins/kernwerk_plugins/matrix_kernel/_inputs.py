@@ -21,6 +21,7 @@ from kernwerk import (
     as_plain,
     group_columns,
     id_columns,
+    is_categorical,
     pair_rows,
     parse_dates,
 )
@@ -126,7 +127,7 @@ def fit_columns(estimator: Any, X: Any) -> tuple[InputColumns, Tensor]:
     """Decide how to read the columns of X. Return that, and the (rows, inputs) in float64."""
     if isinstance(X, pd.DataFrame):
         names = list(X) if _has_names(X) else [str(at) for at in range(X.shape[1])]
-        categorical = [name for name, dtype in zip(names, X.dtypes, strict=True) if dtype.name == "category"]
+        categorical = [name for name, dtype in zip(names, X.dtypes, strict=True) if is_categorical(dtype)]
         frame = _convert_numbers(X.set_axis(names, axis=1), skip=categorical)
         date_orders = _convert_dates(frame)
         unused = _find_unused(frame, _has_names(X), estimator.kernels, estimator.groups)
@@ -177,7 +178,7 @@ def _needs_encoding(X: Any) -> bool:
     """Whether X is a DataFrame with text, categories, dates or empty cells."""
     if not isinstance(X, pd.DataFrame):
         return False
-    if any(dtype.kind in "mM" or dtype.name == "category" for dtype in X.dtypes):
+    if any(dtype.kind in "mM" or is_categorical(dtype) for dtype in X.dtypes):
         return True
     with suppress(TypeError, ValueError):
         return bool(np.isnan(X.to_numpy(complex)).any())
@@ -200,7 +201,7 @@ def _convert_dates(frame: pd.DataFrame) -> DateOrders:
     """Convert in place the columns whose text or objects are dates."""
     orders = {}
     for name, cells in frame.items():
-        if cells.dtype.kind in "OU" and cells.dtype.name != "category":
+        if cells.dtype.kind in "OU" and not is_categorical(cells):
             dates = parse_dates(cells)
             if dates is not None:
                 frame[name], orders[name] = dates, dates.attrs
