@@ -52,6 +52,7 @@ from kernwerk._storage.folder import CHECKPOINTS
 from kernwerk._training.callbacks import BestModel, Progress, Resume, RunCheckpoint, WarmStart
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions, TrainingPlan, check_trainable
+from kernwerk._training.preparation import describe_data_to_loss
 from kernwerk.lightning import KernwerkDataModule
 from kernwerk.lightning._data import BatchPlan
 from kernwerk.utils import as_list, warn
@@ -60,9 +61,6 @@ _ONLY_FORWARD = (
     "The model is a LightningModule, of which a run uses only forward, and neither its steps nor its "
     "optimisers. To keep those, call the loss in its training_step, under a Trainer of your own."
 )
-
-# A bound on the share of randomly numbered groups that look ordered.
-_FALSE_ORDER = 1e-3
 
 _UNSUPPORTED_CALLBACKS = {
     BatchSizeFinder: "its length is planned before the first step. Sweep solver.batch_size",
@@ -134,7 +132,7 @@ def train(
     leave_eval_mode(model)
     solver.adapt_to_size(len(samples), model, loss)
     samples, in_memory = _load_for_solver(solver, samples, run)
-    _describe_data(loss, model, in_memory, continuous_groups)
+    describe_data_to_loss(loss, model, in_memory, continuous_groups)
 
     data = _UnshardedDataModule(samples, validation, batch_size=solver.batch_size, seed=run.seed)
     batches = len(BatchPlan(samples, solver.batch_size, loss, run.seed))
@@ -200,38 +198,6 @@ def _load_for_solver(solver: Solver, samples: Samples, run: Run) -> tuple[Sample
         logging.getLogger("kernwerk").info(f"Batches have {size} rows, as the DataLoader's do.")
         solver.batch_size = size
     return samples, samples.sample(run.seed, run.ranks)
-
-
-def _describe_data(loss: Loss, model: Model, samples: Split, continuous_groups: bool | None) -> None:
-    """Tell the loss, and each loss inside it, what a batch's dtypes no longer show."""
-    has_embedding = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
-    coded_inputs = has_embedding and bool((samples.inputs % 1 == 0).all())
-    if continuous_groups is None:
-        continuous_groups = loss.needs_groups and _groups_are_ordered(samples)
-    for part in loss.modules():
-        if isinstance(part, Loss):
-            part.continuous_groups, part.coded_inputs = continuous_groups, coded_inputs
-
-
-def _groups_are_ordered(samples: Split) -> bool:
-    """Whether groups with neighbouring numbers are alike, as ages in whole years are and codes are not."""
-    if samples.groups is None:
-        return False
-    values, owners, sizes = samples.groups.cpu().unique(return_inverse=True, return_counts=True)
-    parts = [part.reshape(len(samples), -1).cpu().float() for part in (samples.inputs, samples.targets)]
-    columns = torch.cat(parts, 1).nan_to_num()
-    columns -= columns.mean(0)
-    sums = columns.new_zeros(len(values), columns.shape[1]).index_add_(0, owners, columns)
-    scores = sums / sizes[:, None].sqrt()
-    # Under a random numbering, this autocorrelation is about standard normal.
-    z = math.sqrt(len(values)) * (scores[1:] * scores[:-1]).sum(0) / scores.square().sum(0).clamp_min(1e-30)
-    if z.max() <= math.sqrt(2 * math.log(columns.shape[1] / _FALSE_ORDER)):
-        return False
-    # Sites may be numbered by region, and still have effects of their own, which only codes would protect.
-    means = sums / sizes[:, None]
-    within = (columns - means[owners]).square().sum(0) / max(len(owners) - len(values), 1)
-    steps = (means.diff(dim=0).square() / (1 / sizes[1:] + 1 / sizes[:-1])[:, None]).mean(0)
-    return bool((steps <= 3 * within + scores.square().mean(0) / 10).all())
 
 
 def _solver_metrics(steps: int, solver: Solver, best: BestModel) -> dict[str, float]:

@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from operator import add
 from typing import Any, cast
 
 import torch
+from torch import nn
 from torch.nn import functional
 
 from kernwerk._data.dataset import Data
@@ -19,11 +21,15 @@ from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape, Split, concatenate
 from kernwerk._interfaces.loss import Loss
+from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.solver import Solver
 from kernwerk._prediction.centroids import rounded_range
 from kernwerk._registry.discovery import components
 from kernwerk._storage.upgrade import FORMAT_3
 from kernwerk.utils import warn
+
+# A bound on the share of randomly numbered groups that look ordered.
+_FALSE_ORDER = 1e-3
 
 
 @dataclass(frozen=True)
@@ -281,3 +287,35 @@ def _sync_across_ranks(data: PreparedData, ranks: Ranks) -> PreparedData:
         raise KernwerkError("The ranks have read different data. Give every node the same files.")
     inputs, targets = ranks.first((data.inputs, data.targets))
     return replace(data, inputs=inputs, targets=targets)
+
+
+def describe_data_to_loss(loss: Loss, model: Model, samples: Split, continuous_groups: bool | None) -> None:
+    """Tell the loss, and each loss inside it, what a batch's dtypes no longer show."""
+    has_embedding = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
+    coded_inputs = has_embedding and bool((samples.inputs % 1 == 0).all())
+    if continuous_groups is None:
+        continuous_groups = loss.needs_groups and _groups_are_ordered(samples)
+    for part in loss.modules():
+        if isinstance(part, Loss):
+            part.continuous_groups, part.coded_inputs = continuous_groups, coded_inputs
+
+
+def _groups_are_ordered(samples: Split) -> bool:
+    """Whether groups with neighbouring numbers are alike, as ages in whole years are and codes are not."""
+    if samples.groups is None:
+        return False
+    values, owners, sizes = samples.groups.cpu().unique(return_inverse=True, return_counts=True)
+    parts = [part.reshape(len(samples), -1).cpu().float() for part in (samples.inputs, samples.targets)]
+    columns = torch.cat(parts, 1).nan_to_num()
+    columns -= columns.mean(0)
+    sums = columns.new_zeros(len(values), columns.shape[1]).index_add_(0, owners, columns)
+    scores = sums / sizes[:, None].sqrt()
+    # Under a random numbering, this autocorrelation is about standard normal.
+    z = math.sqrt(len(values)) * (scores[1:] * scores[:-1]).sum(0) / scores.square().sum(0).clamp_min(1e-30)
+    if z.max() <= math.sqrt(2 * math.log(columns.shape[1] / _FALSE_ORDER)):
+        return False
+    # Sites may be numbered by region, and still have effects of their own, which only codes would protect.
+    means = sums / sizes[:, None]
+    within = (columns - means[owners]).square().sum(0) / max(len(owners) - len(values), 1)
+    steps = (means.diff(dim=0).square() / (1 / sizes[1:] + 1 / sizes[:-1])[:, None]).mean(0)
+    return bool((steps <= 3 * within + scores.square().mean(0) / 10).all())
