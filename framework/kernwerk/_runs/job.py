@@ -1,4 +1,8 @@
-"""One job, from its resolved config to its stored result: in this process, or in one for each device."""
+"""One job, from its resolved config to its stored result: in this process, or in one for each device.
+
+On one device, `run_job` calls `execute`, and that `_run_on_rank_zero`, which calls the task's `run`. Only
+several devices need launch.py.
+"""
 
 import gc
 import json

@@ -1,4 +1,7 @@
-"""From data and components to a predictor, and to the checkpoint that stores it."""
+"""From data and components to a predictor, and to the checkpoint that stores it.
+
+`fit_prepared` has the steps. The task `train` calls it, and so does `fit`, the way in from Python.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -11,7 +14,9 @@ from typing import Any, cast
 import torch
 
 from kernwerk._data.dataset import Data, open_data
+from kernwerk._data.lazy import Samples
 from kernwerk._data.reading import seed_torch, seeded
+from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
@@ -131,21 +136,16 @@ def fit_prepared(
     solver, device = components.solver, options.devices.local
     loss = components.loss.double() if data.dtype == torch.float64 else components.loss
     refitter = _make_refitter(data, components, options, run) if extras else None
+
+    # 1. Build the model, and standardise the samples that it trains on.
     seed_torch(run.seed, device)
     model = _build_model(components.factory, data, is_resumed=resume_from is not None)
     is_linear = hasattr(model, "set_coefficients")
+    samples, validation, trend_state = _training_samples(data, model, is_linear, device, run.ranks)
+    metadata = _checkpoint_metadata(data, run) | {"trend": trend_state}
 
-    metadata, trend = _checkpoint_metadata(data, run), None
-    samples = data.standardise("train", device)
-    validation = data.standardise("validation", device) if "validation" in data.splits else None
-    if isinstance(samples, Split) and isinstance(validation, Split | None):  # A trend needs all inputs.
-        metadata["trend"] = run.ranks.on_first(partial(_fit_trend, data, samples, model, is_linear))
-        if metadata["trend"]:
-            trend = Trend(metadata["trend"]).to(device)
-            samples = _remove_trend(samples, trend)
-            validation = None if validation is None else _remove_trend(validation, trend)
-
-    from kernwerk._training.loop import train  # Lightning takes seconds, so all checks come first.
+    # 2. Train it. Lightning takes seconds to import, so all checks come first.
+    from kernwerk._training.loop import train
 
     trained = train(
         model,
@@ -163,9 +163,10 @@ def fit_prepared(
         continuous_groups=data.given.continuous_groups,
     )
 
+    # 3. Fit the offset. With it, `content` is a checkpoint that predicts.
     outputs = samples.map_inputs(partial(outputs_of, trained.model), run.ranks)
-    if trend is not None:
-        outputs = outputs + samples.map_inputs(trend.inside)
+    if trend_state:
+        outputs = outputs + samples.map_inputs(Trend(trend_state).to(device).inside)
     content = metadata | {
         "model": trained.model.state_dict(),
         "offset": _fit_final_offset(outputs, data, loss),
@@ -174,20 +175,21 @@ def fit_prepared(
         "solver_figures": trained.solver_metrics,  # The key is part of the checkpoint format.
         "training": {"steps": trained.solver_metrics["steps"], "history": trained.history},
     }
-    make = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
+    make_predictor = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
 
+    # 4. Calibrate the probabilities or the intervals. There is a refitter only if rows depend on each other.
     steps, held_out = int(trained.solver_metrics["steps"]), None
     if refitter and not solver.has_own_folds:
-        held_out = refitter.across_blocks(make(), solver, steps, extras)
+        held_out = refitter.across_blocks(make_predictor(), solver, steps, extras)
     if data.shape.classification:
         content["output_sample"] = synthesise_outputs(outputs.cpu())
-        content |= calibrate_classifier(pipeline_of(make()), data, held_out, run.ranks)
+        content |= calibrate_classifier(pipeline_of(make_predictor()), data, held_out, run.ranks)
     elif extras:
-        content |= calibrate_regression(
-            pipeline_of(make()), data, solver, trained.in_memory, held_out, run.ranks
-        )
+        pipeline = pipeline_of(make_predictor())
+        content |= calibrate_regression(pipeline, data, solver, trained.in_memory, held_out, run.ranks)
 
-    fitted = Fitted(make(), content, held_out, {})
+    # 5. Such rows also get a test on the latest of them, and a second model for known subjects.
+    fitted = Fitted(make_predictor(), content, held_out, {})
     if refitter and latest_rows(data.given):
         fitted.tests["source"] = refitter.before_latest_rows
     if refitter and extras == Extras.ALL and not solver.has_own_folds:
@@ -201,6 +203,25 @@ def _build_model(factory: ModelFactory, data: PreparedData, is_resumed: bool) ->
     model = cast_model(model, data.dtype)
     model.set_scaling(data.inputs.mean, data.inputs.scale, data.targets.mean, data.targets.scale)
     return model
+
+
+def _training_samples(
+    data: PreparedData, model: Model, is_linear: bool, device: torch.device, ranks: Ranks
+) -> tuple[Samples, Samples | None, dict[str, Any] | None]:
+    """The standardised training and validation samples without any trend, and the state of that `Trend`."""
+    samples = data.standardise("train", device)
+    validation = data.standardise("validation", device) if "validation" in data.splits else None
+    if not (isinstance(samples, Split) and isinstance(validation, Split | None)):  # A trend needs all inputs.
+        return samples, validation, None
+    state = ranks.on_first(partial(_fit_trend, data, samples, model, is_linear))
+    if not state:
+        return samples, validation, None
+    trend = Trend(state).to(device)
+    return (
+        _remove_trend(samples, trend),
+        None if validation is None else _remove_trend(validation, trend),
+        state,
+    )
 
 
 def _fit_trend(data: PreparedData, train: Split, model: Model, is_linear: bool) -> dict[str, Any] | None:

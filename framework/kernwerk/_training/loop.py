@@ -134,6 +134,7 @@ def train(
     samples, in_memory = _load_for_solver(solver, samples, run)
     describe_data_to_loss(loss, model, in_memory, continuous_groups)
 
+    # 1. Plan the steps. The module's `training_step` calls the solver's `step`, which calls the loss.
     data = _UnshardedDataModule(samples, validation, batch_size=solver.batch_size, seed=run.seed)
     batches = len(BatchPlan(samples, solver.batch_size, loss, run.seed))
     plan = TrainingPlan.of(options.keys, solver, batches, validation is not None)
@@ -144,17 +145,9 @@ def train(
     module.metadata, module.sync_batchnorm = metadata, options.sync_batchnorm
     module.start(resume_from)
 
+    # 2. Make the Trainer, and fit.
     best, resume = BestModel(module), None if resume_from is None else Resume(resume_from)
-    # Each callback costs a dozen calls a step, so those that would be idle are left out.
-    callbacks: list[Callback] = [_KeepSigterm()]
-    if resume is not None:
-        callbacks.append(resume)
-    callbacks.append(best)
-    if module.in_warm_start:
-        callbacks.append(WarmStart(best))
-    if file is not None:
-        callbacks.append(RunCheckpoint(file, best, run.ranks))
-
+    callbacks = _builtin_callbacks(module, best, resume, file)
     device = options.devices.local
     with _isolate_trainer(run.ranks), resume.ckpt_path(module) if resume else nullcontext() as ckpt_path:
         if is_in_training_mode(model):  # Lightning would also warn of the layers that model.freeze holds.
@@ -169,6 +162,7 @@ def train(
         with nullcontext() if options.compile is None else _compile_forward(model, options.compile):
             trainer.fit(module, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
 
+    # 3. Take the best weights.
     if not module.history:
         raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
     unsharded.to(device)  # Lightning has moved everything to the CPU.
@@ -179,6 +173,21 @@ def train(
     if weights:
         restore(unsharded, weights)
     return TrainingResult(unsharded, solver_metrics, module.history, in_memory)
+
+
+def _builtin_callbacks(
+    module: SolverModule, best: BestModel, resume: Resume | None, file: Path | None
+) -> list[Callback]:
+    """Each callback costs a dozen calls a step, so those that would be idle are left out."""
+    callbacks: list[Callback] = [_KeepSigterm()]
+    if resume is not None:
+        callbacks.append(resume)
+    callbacks.append(best)
+    if module.in_warm_start:
+        callbacks.append(WarmStart(best))
+    if file is not None:
+        callbacks.append(RunCheckpoint(file, best, module.problem.ranks))
+    return callbacks
 
 
 def _load_for_solver(solver: Solver, samples: Samples, run: Run) -> tuple[Samples, Split]:

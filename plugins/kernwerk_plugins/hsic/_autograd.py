@@ -90,35 +90,16 @@ def run_back_end(
     unbiased, m = options.estimator == "unbiased", rows[0].shape[0]
     if options.rank is None and not options.fused and are_linear(kernels):
         (total,) = linear_hsic(rows, unbiased, [(0, 1)])
-    elif is_transformed():
-        if options.rank is not None:
-            raise KernwerkError(_NO_RANK)
-        total = dense_hsic(
-            [as_input(kernel, x, True) for kernel, x in zip(kernels, rows, strict=True)], unbiased
-        )
-    elif not torch.compiler.is_compiling():  # The usual case.
-        return _run_eagerly(rows, kernels, options, dtype)
-    elif options.rank is not None or options.ranks.count > 1:
-        return leave_untraced(_run_eagerly, "it has a rank, or is divided among processes")(
-            rows, kernels, options, dtype
-        )
-    else:
-        x, y = (as_input(kernel, x, True) for kernel, x in zip(kernels, rows, strict=True))
-        if isinstance(x, GaussianInput) and isinstance(y, GaussianInput):
-            wanted = [each.source.requires_grad and torch.is_grad_enabled() for each in (x, y)]
-            settings = *wanted, unbiased, options.fused, precision_of(*rows)
-            total = _gaussian_operator(x.source, y.source, *settings, *options.names)[0]
-            return (total / options.normaliser(m)).to(dtype)
-        if m > _MAX_COMPILED_ROWS or options.fused:
-            reason = f"its kernels are not Gaussian, and it has over {_MAX_COMPILED_ROWS} rows"
-            return leave_untraced(_run_eagerly, reason)(rows, kernels, options, dtype)
-        total = dense_hsic((x, y), unbiased)
-    return (check_total(total, rows, options.names) / options.normaliser(m)).to(dtype)
+        return (check_total(total, rows, options.names) / options.normaliser(m)).to(dtype)
+    if is_transformed() or torch.compiler.is_compiling():
+        return _run_traced(rows, kernels, options, dtype)
+    return _run_eagerly(rows, kernels, options, dtype)
 
 
 def _run_eagerly(
     rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], options: HSICOptions, dtype: torch.dtype
 ) -> Tensor:
+    """The usual case: a back end finds the value and its gradient together."""
     inputs, precision = None, precision_of(*rows)
     if options.rank is None:
         inputs = as_input(kernels[0], rows[0], options.fused), as_input(kernels[1], rows[1], options.fused)
@@ -133,6 +114,7 @@ def _run_eagerly(
 
 
 def exact_hsic(x: Input, y: Input, dtype: torch.dtype, options: HSICOptions) -> BackendResult:
+    """By Triton if asked, by Numba for Gaussian kernels on the CPU, and else by torch, which is plainest."""
     unbiased, names, ranks = options.estimator == "unbiased", options.names, options.ranks
     if options.fused:
         from kernwerk_plugins.hsic._backends.triton_checks import fused_gaussian
@@ -207,6 +189,29 @@ def _differentiable_gradients(ctx: Any) -> list[Tensor | None]:
     total = dense_hsic(ctx.inputs, ctx.unbiased, aliases)
     found = iter(torch.autograd.grad(total, wanted, create_graph=True, allow_unused=True))
     return [next(found) if alias.requires_grad else None for alias in aliases]
+
+
+def _run_traced(
+    rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], options: HSICOptions, dtype: torch.dtype
+) -> Tensor:
+    """Under `torch.func` or `torch.compile`."""
+    unbiased, m, is_compiled = options.estimator == "unbiased", rows[0].shape[0], not is_transformed()
+    if is_compiled and (options.rank is not None or options.ranks.count > 1):
+        reason = "it has a rank, or is divided among processes"
+        return leave_untraced(_run_eagerly, reason)(rows, kernels, options, dtype)
+    if options.rank is not None:
+        raise KernwerkError(_NO_RANK)
+    x, y = as_input(kernels[0], rows[0], True), as_input(kernels[1], rows[1], True)
+    if is_compiled and isinstance(x, GaussianInput) and isinstance(y, GaussianInput):
+        wanted = [each.source.requires_grad and torch.is_grad_enabled() for each in (x, y)]
+        settings = *wanted, unbiased, options.fused, precision_of(*rows)
+        total = _gaussian_operator(x.source, y.source, *settings, *options.names)[0]
+        return (total / options.normaliser(m)).to(dtype)
+    if is_compiled and (m > _MAX_COMPILED_ROWS or options.fused):
+        reason = f"its kernels are not Gaussian, and it has over {_MAX_COMPILED_ROWS} rows"
+        return leave_untraced(_run_eagerly, reason)(rows, kernels, options, dtype)
+    total = dense_hsic((x, y), unbiased)
+    return (check_total(total, rows, options.names) / options.normaliser(m)).to(dtype)
 
 
 def is_transformed() -> bool:

@@ -1,4 +1,7 @@
-"""HSIC as a loss: on the residuals, and as a penalty on what the features tell of the groups."""
+"""HSIC as a loss: on the residuals, and as a penalty on what the features tell of the groups.
+
+Each loss chooses two sets of rows and their kernels, and `_hsic` passes those to `estimate` in _statistic.py.
+"""
 
 import math
 from collections.abc import Mapping

@@ -17,9 +17,7 @@ from kernwerk_plugins.hsic._autograd import (
     precision_of,
     run_back_end,
 )
-from kernwerk_plugins.hsic._backends.common import (
-    SINGLE_RANK,
-)
+from kernwerk_plugins.hsic._backends.common import SINGLE_RANK
 from kernwerk_plugins.kernels import RBF, Delta
 
 #: Made once, since a module cannot be made inside a compiled graph.
