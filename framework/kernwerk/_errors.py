@@ -40,16 +40,7 @@ def suggestion(wrong: object, choices: Iterable[object]) -> str:
 
 
 def check_choice(what: str, value: object, choices: Iterable[object]) -> None:
-    """Check that a setting is one of the allowed values.
-
-    Args:
-        what: The setting's name, for the message.
-        value: Its value.
-        choices: The allowed values.
-
-    Raises:
-        KernwerkError: If the value is not allowed. The message suggests the closest choice.
-    """
+    """Raise a `KernwerkError` that suggests the closest choice, unless the setting `what` is one of them."""
     choices = list(choices)
     if value not in choices:
         raise KernwerkError(f"Unknown {what} {value!r}. {suggestion(value, choices)}")
@@ -77,15 +68,6 @@ def check_number(name: str, value: Any, holds: Callable[[Any], bool], wanted: st
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
-    """Check that a setting is an integer of at least `least`.
-
-    Args:
-        name: The setting's name, for the message.
-        value: Its value.
-        least: The smallest value allowed.
-
-    Raises:
-        KernwerkError: If the value is not an integer, or is too small.
-    """
+    """Raise a `KernwerkError` unless the setting `name` is an integer of at least `least`."""
     wanted = f"a whole number from {least} up"
     check_number(name, value, lambda n: isinstance(n, Integral) and int(n) >= least, wanted)

@@ -85,9 +85,6 @@ class ImagePreprocessing:
             workers: The number of decoding processes. "auto" leaves a core for training, and starts none for
                 few files, or where each would run the calling script again, as on Windows and macOS.
 
-        Returns:
-            The images as a lazy split.
-
         Raises:
             KernwerkError: If a file cannot be read as an image.
         """

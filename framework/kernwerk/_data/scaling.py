@@ -46,14 +46,11 @@ class Scaler:
         Args:
             values: A table, (n, d), or images, (n, channels, height, width).
             weights: (n,), how much each sample counts. By default all count alike.
-
-        Returns:
-            The fitted scaler.
         """
         values, weights = paired_tensors(values=values, weights=weights)
         if weights is not None and weights.shape != values.shape[:1]:
             raise KernwerkError(f"There are {len(values)} samples, but weights of {tuple(weights.shape)}.")
-        return Moments.of(values).scaler(None if weights is None else Moments.of(values, weights))
+        return Moments.measure(values).scaler(None if weights is None else Moments.measure(values, weights))
 
     @classmethod
     def identity(cls) -> "Scaler":
@@ -83,7 +80,7 @@ class Moments:
     squares: Tensor
 
     @classmethod
-    def of(cls, values: Tensor, weights: Tensor | None = None) -> "Moments":
+    def measure(cls, values: Tensor, weights: Tensor | None = None) -> "Moments":
         axes, chunks = [0, *range(2, values.ndim)], _chunks(values)
 
         def total(term: Callable[[Tensor], Tensor]) -> Tensor:
@@ -128,9 +125,11 @@ class InputStatistics:
     min_max: Tensor
 
     @classmethod
-    def of(cls, split: Samples, ranks: Ranks) -> "InputStatistics":
+    def measure(cls, split: Samples, ranks: Ranks) -> "InputStatistics":
         def of_batches(batches: Iterable[Split]) -> InputStatistics:
-            return reduce(add, (cls(Moments.of(batch.inputs), _min_max(batch.inputs)) for batch in batches))
+            return reduce(
+                add, (cls(Moments.measure(batch.inputs), _min_max(batch.inputs)) for batch in batches)
+            )
 
         return reduce(add, split._summarise(of_batches, ranks))
 

@@ -27,7 +27,7 @@ class Devices:
     nodes: int = 1
 
     @classmethod
-    def of(cls, trainer: Mapping[str, Any]) -> Self:
+    def parse(cls, trainer: Mapping[str, Any]) -> Self:
         """The devices that `accelerator`, `devices` and `num_nodes` ask for, checked on this machine."""
         accelerator, nodes = trainer.get("accelerator", "auto"), trainer.get("num_nodes", 1)
         if accelerator != "auto":  # The default needs no pydantic.
@@ -81,7 +81,7 @@ def check_device(device: str | torch.device | None, dtype: torch.dtype = torch.f
     "auto" stands for a GPU that works, and otherwise for the CPU.
     """
     try:
-        probe = torch.zeros(1, dtype=dtype, device=Devices.of({}).local if device == "auto" else device)
+        probe = torch.zeros(1, dtype=dtype, device=Devices.parse({}).local if device == "auto" else device)
         probe.cpu()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # Each back end has its own.
         reason = str(error).strip().partition("\n")[0].rstrip(".")

@@ -123,14 +123,9 @@ class Split:
         return Split(self.inputs[rows], self.targets[rows], *(v if v is None else v[rows] for v in optional))
 
     def folds(self, count: int, seed: int = 0) -> Tensor:
-        """Divide the samples for cross-validation: at random, or into runs of whole `blocks`.
+        """Give each sample a fold from 0 up, as (n,): at random, or in runs of whole `blocks`.
 
-        Args:
-            count: The number of folds. There are fewer if the blocks are too few or too uneven.
-            seed: The seed of the random choice.
-
-        Returns:
-            (n,), each sample's fold, from 0 up.
+        There are fewer than `count` folds if the blocks are too few or too uneven.
         """
         if self.blocks is None:
             return permutation(len(self), seed).to(self.inputs.device) % count
@@ -139,17 +134,9 @@ class Split:
         return (middles * count // (2 * len(self))).unique(return_inverse=True)[1][places]
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split | None]:
-        """Split off a random fraction of the samples. Both parts keep their order.
+        """Split the samples at random into those that remain and a held-out fraction, each in their order.
 
-        Args:
-            fraction: The fraction to hold out, in [0, 1). A positive one holds out at least one sample.
-            seed: The seed of the random choice.
-
-        Returns:
-            The remaining samples, and the held-out ones or None if `fraction` is 0.
-
-        Raises:
-            KernwerkError: If no sample would remain.
+        A fraction of 0 gives None, and any other at least one sample. One that leaves none is refused.
         """
         parts = hold_out_indices(len(self), fraction, seed)
         return (self, None) if parts is None else (self[parts[0]], self[parts[1]])

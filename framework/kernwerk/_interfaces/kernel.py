@@ -69,15 +69,7 @@ class Kernel(Float64Module):
             return super().__call__(*wide, **named)
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
-        """Compute a block of the Gram matrix.
-
-        Args:
-            x: Samples, (a, d).
-            z: Samples, (b, d).
-
-        Returns:
-            The (a, b) values of k, in the dtype of the arguments.
-        """
+        """Compute the (a, b) Gram block of (a, d) and (b, d) samples, in their dtype."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(x, z)")
 
     def fit(self, x: Tensor) -> Self:
@@ -126,16 +118,10 @@ class Kernel(Float64Module):
         return self._was_fitted
 
     def ensure_fitted(self, *blocks: Tensor) -> Self:
-        """Fit the kernel on first use, from inside a forward pass.
+        """Fit the kernel to these (n, d) blocks together on first use, from inside a forward pass.
 
         In evaluation mode the fit is provisional: it is redone when the kernel is first used in training
         mode. So Lightning's sanity check, which runs before training, does not fix the bandwidth.
-
-        Args:
-            *blocks: One or more tensors of shape (n, d), which are pooled.
-
-        Returns:
-            The kernel itself.
         """
         is_provisional = self.training and self._unfitted_buffers is not None
         if self._is_fitted() and not is_provisional:
@@ -163,24 +149,18 @@ class Kernel(Float64Module):
         return self
 
     def adapt(self, x: Tensor) -> None:
-        """Override to estimate something from the data once, such as a bandwidth.
+        """Override to estimate something from (n, d) samples once, such as a bandwidth.
 
         Keep the result in a buffer, so that it is stored. By default, each inner kernel is fitted to the
         inputs that `forward` passes to it.
-
-        Args:
-            x: Samples, (n, d).
         """
         _visit_inner(self, _inner_kernels(self), x, lambda kernel, rows: kernel.fit(rows))
 
     def update(self, x: Tensor) -> None:
-        """Override to track drifting data, and give the kernel a positive attribute `momentum`.
+        """Override to track drifting (n, d) batches, and give the kernel a positive attribute `momentum`.
 
         HSIC calls it on each training batch once the kernel is fitted. Keep the result in a buffer. By
         default, each inner kernel with a `momentum` is updated with the inputs that `forward` passes to it.
-
-        Args:
-            x: The batch, (n, d).
         """
         moving = [kernel for kernel in _inner_kernels(self) if getattr(kernel, "momentum", 0)]
         if moving:
@@ -190,11 +170,7 @@ class Kernel(Float64Module):
     def gaussian_features(self, x: Tensor) -> Tensor | None:
         """Override to enable the fast path for kernels k(x, z) = exp(−|u(x) − u(z)|² / 2).
 
-        Args:
-            x: Samples, (n, d).
-
-        Returns:
-            The features u(x), (n, e), or None if the kernel does not have this form.
+        Return the (n, e) features u(x) of (n, d) samples, or None if the kernel does not have this form.
         """
         return None
 

@@ -65,30 +65,14 @@ class Loss(nn.Module):
     saturates: bool = False
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
-        """Compute the loss on a batch.
-
-        Args:
-            prediction: The model's outputs, (n, outputs).
-            target: The targets, (n, outputs).
-            inputs: The model's inputs, (n, ...).
-
-        Returns:
-            A scalar to minimise.
-        """
+        """Compute the scalar to minimise, from (n, outputs) predictions and targets, and (n, ...) inputs."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(prediction, target, inputs)")
 
     # With both kinds of further argument, type checkers accept an override with or without `features`.
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, *_: Any, **others: Any) -> None:
         """Override to adapt to a subsample of the training set, before the first step on this loss.
 
-        Args:
-            prediction: The model's current outputs, (n, outputs).
-            target: The targets, (n, outputs).
-            inputs: The model's inputs, (n, ...).
-            **others: Further arguments by name.
-
-        Other Parameters:
-            features (Tensor): The model's features, (n, ...). Only a loss that `needs_features` gets them.
+        The arguments are those of `forward`. A loss that `needs_features` also gets `features=`, (n, ...).
         """
 
     @torch.no_grad()

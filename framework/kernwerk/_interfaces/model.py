@@ -51,14 +51,7 @@ class Model(nn.Module):
         return cls(shape, **settings)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """Predict, in standardised units.
-
-        Args:
-            inputs: Standardised inputs, (n, *shape.inputs).
-
-        Returns:
-            The outputs, (n, shape.n_outputs).
-        """
+        """Map (n, *shape.inputs) inputs to (n, shape.n_outputs) outputs, both in standardised units."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(inputs)")
 
     def for_export(self) -> nn.Module:

@@ -72,7 +72,7 @@ class GroupStartError(KernwerkError):
 def requested_devices(config: dict[str, Any]) -> Devices:
     task, trainer = task_class(config), config.get("trainer")
     if task.divisible and isinstance(trainer, dict):
-        return Devices.of(task.place(trainer))
+        return Devices.parse(task.place(trainer))
     return Devices()
 
 

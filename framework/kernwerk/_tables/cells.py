@@ -319,7 +319,8 @@ class Dates:
             return ["dmy"]
         # Read the wrong way round, a daily or monthly series has leaps.
         others = [order for order in days if order != "ymd"]
-        if len(even := [order for order in others if _is_even(days[order])]) == 1:
+        even = [order for order in others if _is_even(days[order])]
+        if len(even) == 1:
             return even
         is_closest = "ymd" in days and all(4 * np.ptp(days["ymd"]) < np.ptp(days[order]) for order in others)
         return ["ymd", *others] if is_closest else others
@@ -380,7 +381,8 @@ def _parse_time(text: str) -> int | None:
 
 
 def _parse_offset(text: str) -> int | None:
-    if found := re.search(r"([-+])(\d\d?):?(\d\d)?$", text):
+    found = re.search(r"([-+])(\d\d?):?(\d\d)?$", text)
+    if found:
         return int(f"{found[1]}{60 * int(found[2]) + int(found[3] or 0)}") * 60 * 10**6
     return int(_ZONES[text.upper()] * 3600) * 10**6 if text else None
 

@@ -165,7 +165,8 @@ def _match_member(label: Any, member: str, names: Sequence[str]) -> list[int]:
     """The matching positions. Case, spacing and Unicode form are ignored if nothing matches exactly."""
     if member in names:
         return [names.index(member)]
-    if exact := [position for position, name in enumerate(names) if fnmatchcase(name, member)]:
+    exact = [position for position, name in enumerate(names) if fnmatchcase(name, member)]
+    if exact:
         return exact
     wanted, loose = fold_name(member), [fold_name(name) for name in names]
     alike = [position for position, name in enumerate(loose) if name == wanted]
@@ -228,6 +229,7 @@ def _numbers_rows(name: str, cells: pd.Series) -> bool:
 
 
 def as_frame(given: Any) -> pd.DataFrame:
-    if not is_frame(frame := as_plain(given)):
+    frame = as_plain(given)
+    if not is_frame(frame):
         raise KernwerkError(f"This needs named columns. Give a DataFrame, not {type(given).__name__}.")
     return frame

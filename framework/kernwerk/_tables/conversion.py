@@ -142,7 +142,8 @@ def _find_locale(context: Context, columns: Iterable[Column]) -> None:
         elif column.kind == "number" and column.numbers.valid[column.numbers.decimal or "."].all():
             context.decimals.update(column.numbers.decimal or ())
         elif column.kind == "date" and column.dates.example():
-            if len(orders := column.dates.orders()) == 1:
+            orders = column.dates.orders()
+            if len(orders) == 1:
                 context.orders |= {*orders} - {"ymd"}
             elif len(orders := column.sorted_orders()) == 1:
                 by_sorting |= {*orders} - {"ymd"}
@@ -176,7 +177,8 @@ def _convert_column(context: Context, name: str, column: Column) -> TypedColumn:
     for gap in {*gaps} - codes - {""}:
         context.shared["Read as missing: {}."].add(gap)
     cells, found = typed.cells, typed.format
-    if (coded := is_coded(cells, codes)).any():
+    coded = is_coded(cells, codes)
+    if coded.any():
         cells = cells.mask(coded)
         context.shared["Numbers that equal a code in data.missing are read as missing in {}."].add(name)
     if not known and cells.dtype.kind in "iuf":
@@ -192,7 +194,8 @@ def _convert_text(context: Context, name: str, column: TextColumn, known: Column
             context.shared["Labels that are spelt in several ways are one in {}."].add(name)
         return replace(column.as_text(), format=ColumnFormat("text", () if column.na_is_label else ("NA",)))
     if column.kind == "duration":
-        if len(odd := column.values.filter(~matches(column.values, DURATION))):
+        odd = column.values.filter(~matches(column.values, DURATION))
+        if len(odd):
             raise KernwerkError(f"has {odd[0]} among the durations in {name!r}. Write them as in 1:30:00.")
         return TypedColumn(column.spread(as_durations(column.values)), ColumnFormat("duration"))
     if column.kind == "boolean":
@@ -249,7 +252,8 @@ def _to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFo
 
 def _choose_decimal(context: Context, name: str, numbers: NumberCells, known: ColumnFormat | None) -> str:
     shown = numbers.decimal or (min(context.decimals) if len(context.decimals) == 1 else None)
-    if not (examples := numbers.ambiguous()):
+    examples = numbers.ambiguous()
+    if not examples:
         return shown or "."
     example, marks = examples[0], {shown}
     if known:
@@ -258,7 +262,8 @@ def _choose_decimal(context: Context, name: str, numbers: NumberCells, known: Co
         is_english = "." in example or "$" in numbers.signs or matches(numbers.bare, "-?[0-9]{1,3}").any()
         is_fraction = "." in example and context.sep != ";" and not context.decimals
         marks = {"." if is_fraction or (context.sep == "," and is_english) else context.habits.get("decimal")}
-    if len(found := [mark for mark in marks if mark]) == 1:
+    found = [mark for mark in marks if mark]
+    if len(found) == 1:
         return found[0]
     whole = example.replace(".", "").replace(",", "")
     same, other = ("point", "comma") if "." in example else ("comma", "point")

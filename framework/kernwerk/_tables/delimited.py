@@ -89,7 +89,8 @@ def _read_sample(text: TextIO, skip: int) -> list[str]:
 
 
 def _find_separator(lines: list[str], record: Record) -> str:
-    if (declared := _DECLARED_SEPARATOR.fullmatch(lines[0])) and declared[1]:
+    declared = _DECLARED_SEPARATOR.fullmatch(lines[0])
+    if declared and declared[1]:
         return declared[1]
     lines = [line for line in lines if line.strip()]
     lines = ([line for line in lines if line[0] != "#" or not re.match(COMMENT, line)] or lines)[:_ROWS]
@@ -170,7 +171,8 @@ def _parse(body: TextIO, width: int, sample: list[str], context: Context) -> tup
     suspicions: list[bool | np.bool_] = []
 
     def copy_cells(cells: pa.Array) -> pa.Array:
-        if is_bare(cells := pa.concat_arrays([cells])):
+        cells = pa.concat_arrays([cells])
+        if is_bare(cells):
             return cells
         if b"\n" in cells.buffers()[2].to_pybytes():  # What a lone mark opens starts as a cell ends.
             suspicions.append(matches(cells, f"(?s) ?[\n\\x{ord(sep):02x}].*").any())

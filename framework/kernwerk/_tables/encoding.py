@@ -91,9 +91,9 @@ class Encoding:
             if not _are_enough(cells.count(), len(cells), min_rows):  # Its median would be a row's value.
                 continue
             if name in map(str, named) or cells.dtype.kind not in "biufM":
-                features.append(Category.of(cells, min_rows))
+                features.append(Category.fit(cells, min_rows))
             else:
-                features.append(Date.of(cells, trend) if cells.dtype.kind == "M" else Number.of(cells))
+                features.append(Date.fit(cells, trend) if cells.dtype.kind == "M" else Number.fit(cells))
         return cls(tuple(feature for feature in features if feature.names), tuple(missing), habits)
 
     @property
@@ -202,7 +202,7 @@ class Number:
     marks_gaps: bool
 
     @classmethod
-    def of(cls, cells: pd.Series) -> Number:
+    def fit(cls, cells: pd.Series) -> Number:
         values = _numbers(cells)
         return cls(str(cells.name), float(np.nanmedian(values)), bool(np.isnan(values).any()))
 
@@ -236,7 +236,7 @@ class Category:
     pooled: bool = False
 
     @classmethod
-    def of(cls, cells: pd.Series, min_rows: int) -> Category:
+    def fit(cls, cells: pd.Series, min_rows: int) -> Category:
         import pandas as pd
 
         codes, levels = _factorize(cells)
@@ -311,7 +311,7 @@ class Date:
     window: tuple[float, float] | None = None
 
     @classmethod
-    def of(cls, cells: pd.Series, trend: bool) -> Date:
+    def fit(cls, cells: pd.Series, trend: bool) -> Date:
         dates = cells.dropna()
         months = dates.dt.month.nunique()
         covered = {
@@ -345,7 +345,8 @@ class Date:
             out[:, 2 * index], out[:, 2 * index + 1] = np.nan_to_num([np.sin(angle), np.cos(angle)])
         if self.origin is not None:
             days, (first, last) = _days(dates), self.window or (-math.inf, math.inf)
-            if (is_stray := (days < first) | (days > last)).any():
+            is_stray = (days < first) | (days > last)
+            if is_stray.any():
                 warn(
                     f"{self.column!r} has {is_stray.sum():,} dates far from all others, such as "
                     f"{dates[is_stray].iloc[0]:%Y-%m-%d}. They count as average ones for the trend."

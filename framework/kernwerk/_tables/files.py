@@ -105,7 +105,8 @@ def _name_columns(header: list[str], context: Context) -> list[str]:
         # As pandas names it, also in a file that was saved with its row index twice.
         spellings = chain([f"Unnamed: {index}"], (f"Unnamed: {index}.{number}" for number in count(1)))
         names[index] = next(name for name in spellings if name not in header)
-    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+    repeated = [name for name, times in Counter(names).items() if times > 1]
+    if repeated:
         raise KernwerkError(f"has more than one column named {repeated[0]!r}. Rename all but one.")
     for name, _ in () if context.record.columns else context.codes:
         if name != "*" and fold_name(name) not in map(fold_name, names):
@@ -139,7 +140,8 @@ def _unpack(file: BinaryIO, context: Context) -> BinaryIO:
     try:
         # xopen gets the file without its name, so that the content decides the format.
         with open(file.fileno(), "rb", closefd=False) as nameless:
-            if (stream := xopen(nameless, "rb", threads=0)) is not nameless:
+            stream = xopen(nameless, "rb", threads=0)
+            if stream is not nameless:
                 data = stream.read(context.max_size + 1)
                 context.check_size(len(data))
                 file = io.BytesIO(data)

@@ -433,7 +433,8 @@ def find_summaries(columns: dict[str, Column], lines: np.ndarray, context: Conte
     def label(row: int) -> tuple[str, str]:
         """The row's first word and its column, unless that word is an ordinary category."""
         for name, column in texts.items():
-            if kind_of(cell := column.written[row].as_py()) == "word":
+            cell = column.written[row].as_py()
+            if kind_of(cell) == "word":
                 is_rare = "tot" in cell.lower() or among(column.written, [cell]).sum() == 1
                 return (cell.lower(), name) if is_rare and cell not in labels else ("", "")
         return "", ""
@@ -455,7 +456,8 @@ def find_summaries(columns: dict[str, Column], lines: np.ndarray, context: Conte
     if last and last not in chances and re.fullmatch(_TOTAL, word):  # Among values, it can be no data.
         chances[last] = 0 if kind_of(texts[name].written[last - 1].as_py()) in ("number", "date") else 1
     skipped = sorted(row for row, chance in chances.items() if chance < _CERTAIN and is_no_data(row))
-    if kept := sorted(chances.keys() - skipped):
+    kept = sorted(chances.keys() - skipped)
+    if kept:
         footer = len(lines) - kept[0]
         advice = f"To skip it, set data.footer={footer}" if kept[-1] == last else "If it is, remove it"
         context.warnings.append(f"Line {lines[kept[0]]} may be a total or a mean, but is kept. {advice}.")

@@ -137,7 +137,7 @@ def train(
     # 1. Plan the steps. The module's `training_step` calls the solver's `step`, which calls the loss.
     data = _UnshardedDataModule(samples, validation, batch_size=solver.batch_size, seed=run.seed)
     batches = len(BatchPlan(samples, solver.batch_size, loss, run.seed))
-    plan = TrainingPlan.of(options.keys, solver, batches, validation is not None)
+    plan = TrainingPlan.from_limits(options.keys, solver, batches, validation is not None)
     is_implied = plan.steps_per_epoch == batches and samples is in_memory
     steps_per_epoch = None if is_implied else plan.steps_per_epoch
     problem = Problem(model, loss, in_memory, run.seed, run.ranks, steps_per_epoch)

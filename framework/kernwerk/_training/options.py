@@ -94,7 +94,7 @@ class TrainerOptions:
             key: v.tolist() if isinstance(v, np.generic | np.ndarray | Tensor) else v
             for key, v in given.items()
         }
-        devices = Devices.of({key: keys.pop(key) for key in _DEVICE_KEYS & keys.keys()})
+        devices = Devices.parse({key: keys.pop(key) for key in _DEVICE_KEYS & keys.keys()})
         # Null is a setting of its own for this key: count batches across epochs.
         keys = {key: v for key, v in keys.items() if v is not None or key == "check_val_every_n_epoch"}
         for key in keys.keys() & _WITHOUT_EFFECT.keys():
@@ -156,7 +156,7 @@ class TrainingPlan:
     validates: bool
 
     @classmethod
-    def of(cls, keys: Mapping[str, Any], solver: Solver, batches: int, has_validation: bool) -> Self:
+    def from_limits(cls, keys: Mapping[str, Any], solver: Solver, batches: int, has_validation: bool) -> Self:
         """`keys` are those of the Trainer, and `batches` those of an epoch without limits."""
         dev_batches = int(keys.get("fast_dev_run", 0))
         shared_limit = dev_batches or keys.get("overfit_batches")

@@ -63,7 +63,7 @@ class PreparedData:
 
     def input_range(self, ranks: Ranks) -> torch.Tensor:
         """The minimum and maximum of each input over the training and validation samples, (2, d)."""
-        found = reduce(add, (InputStatistics.of(split, ranks) for split in self._fit_splits))
+        found = reduce(add, (InputStatistics.measure(split, ranks) for split in self._fit_splits))
         return rounded_range(found.min_max.flatten(1).double())
 
     def standardise(self, name: str, device: torch.device) -> Samples:
@@ -109,8 +109,8 @@ def prepare(
     weights = None if data.cv == FORMAT_3 else train.weights
     inputs = targets = Scaler.identity()
     if not data.normalised:
-        weighted = None if weights is None else Moments.of(train.load().inputs, weights)
-        inputs = InputStatistics.of(train, ranks).scaler(weighted)
+        weighted = None if weights is None else Moments.measure(train.load().inputs, weights)
+        inputs = InputStatistics.measure(train, ranks).scaler(weighted)
     if not data.shape.classification:
         targets = _fit_target_scaler(train.targets, weights, solver)
     splits = replace(data, train=train, validation=validation)._splits

@@ -51,7 +51,7 @@ class TargetColumns:
     may_be_labels: bool = False
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, names: list[str], task: str) -> TargetColumns:
+    def from_frame(cls, frame: pd.DataFrame, names: list[str], task: str) -> TargetColumns:
         columns = find_columns(frame, names)
         if not columns or len(set(columns)) < len(columns):
             raise KernwerkError("data.target must name at least one column, and none twice.")

@@ -182,7 +182,7 @@ class Table(Reading, Dataset):
         """
         frame = self._read_training_file()
         with _errors_prefixed_with(self.path):
-            targets = TargetColumns.of(frame, as_list(self.target), self.task)
+            targets = TargetColumns.from_frame(frame, as_list(self.target), self.task)
             rows = self._select_rows(frame, targets)
         if self.test_path is None:
             return rows

@@ -120,7 +120,8 @@ def exact_hsic(x: Input, y: Input, dtype: torch.dtype, options: HSICOptions) -> 
         from kernwerk_plugins.hsic._backends.triton_checks import fused_gaussian
 
         u, v = (each.source if isinstance(each, GaussianInput) else None for each in (x, y))
-        if found := fused_gaussian(u, v, unbiased, dtype, ranks, names):
+        found = fused_gaussian(u, v, unbiased, dtype, ranks, names)
+        if found:
             return found
     if isinstance(x, GaussianInput) and isinstance(y, GaussianInput) and x.source.is_cpu and y.source.is_cpu:
         from kernwerk_plugins.hsic._backends.cpu.statistic import fused_cpu_hsic

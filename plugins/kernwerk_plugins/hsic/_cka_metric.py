@@ -107,7 +107,8 @@ class CKA(Metric):
         """
         # After a sync among ranks, a state is one tensor.
         batches = [[kept] if isinstance(kept, Tensor) else kept for kept in (self._x, self._y)]
-        if (rows := sum(map(len, batches[0]))) < MIN_ROWS["unbiased"]:
+        rows = sum(map(len, batches[0]))
+        if rows < MIN_ROWS["unbiased"]:
             message = f"CKA needs at least {MIN_ROWS['unbiased']} rows, and is 0 for these {rows}."
             warn(message)
             return torch.zeros((), device=self.device)

@@ -87,7 +87,8 @@ def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, options: 
 def prepare_kernels(x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], options: HSICOptions) -> None:
     """Check the (m, d) rows, and adapt the kernels to them."""
     estimator, names = options.estimator, options.names
-    check_paired(m := x.shape[0], y.shape[0], names)
+    m = x.shape[0]
+    check_paired(m, y.shape[0], names)
     if m < MIN_ROWS[estimator]:
         raise KernwerkError(
             f"The {estimator} HSIC needs at least {MIN_ROWS[estimator]} rows, not {m}. Use a larger "
@@ -187,7 +188,8 @@ def holds_codes(rows: Tensor) -> bool:
 
 def are_codes(cells: np.ndarray, name: str) -> bool:
     """The columns of one array share their codes, as the tokens of a text do."""
-    if (count := len(np.unique(cells))) > cells.size / 2 or (count >= _BELL_VALUES and _form_a_bell(cells)):
+    count = len(np.unique(cells))
+    if count > cells.size / 2 or (count >= _BELL_VALUES and _form_a_bell(cells)):
         return False
     if count > max(FEW_CODES, cells.size / _ROWS_FOR_A_CODE):
         raise KernwerkError(

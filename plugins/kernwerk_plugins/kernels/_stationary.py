@@ -61,7 +61,8 @@ class _Stationary(Kernel):
     def update(self, x: Tensor) -> None:
         if not (self.momentum and self.training):
             return
-        if median := self.fit(x)._median_rule(x.detach(), _UPDATE_ROWS):
+        median = self.fit(x)._median_rule(x.detach(), _UPDATE_ROWS)
+        if median:
             # A geometric mean follows a scale that shrinks as fast as one that grows.
             old = self.bandwidth.item()
             self._set_bandwidth(old * (median * self.median_factor / old) ** self.momentum)

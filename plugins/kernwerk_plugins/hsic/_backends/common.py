@@ -104,7 +104,7 @@ class KernelInput(NamedTuple):
     names: list[str]
 
     @classmethod
-    def of(cls, kernel: Kernel, x: Tensor) -> "KernelInput":
+    def from_kernel(cls, kernel: Kernel, x: Tensor) -> "KernelInput":
         state = float64_state(kernel)
         return cls(kernel, [_near_origin(x) if kernel.shift_free else x.double(), *state.values()], [*state])
 
@@ -132,7 +132,7 @@ def as_input(kernel: Kernel, x: Tensor, as_features: bool = False) -> Input:
     if x.is_cpu and not as_features and (sigma := kernel.gaussian_bandwidth()) is not None:
         return GaussianInput(x if x.dtype in (torch.float32, torch.float64) else x.double(), sigma)
     features = kernel.gaussian_features(x.double())
-    return KernelInput.of(kernel, x) if features is None else GaussianInput(features.double(), 1.0)
+    return KernelInput.from_kernel(kernel, x) if features is None else GaussianInput(features.double(), 1.0)
 
 
 def float64_state(kernel: Kernel) -> dict[str, Tensor]:

@@ -178,7 +178,8 @@ def tiled_hsic(
     inputs: tuple[Input, Input], unbiased: bool, dtype: torch.dtype, ranks: Ranks, names: tuple[str, str]
 ) -> BackendResult:
     """A GPU is waited for once, at the end. Only then do the rows' norms show whether to start again."""
-    if not (is_gaussian := all(isinstance(each, GaussianInput) for each in inputs)):
+    is_gaussian = all(isinstance(each, GaussianInput) for each in inputs)
+    if not is_gaussian:
         _check_finite(inputs, names)  # First, or the kernel's gradient would get the blame.
     dtype = dtype if is_gaussian and float32_products_are_exact() else torch.float64
 

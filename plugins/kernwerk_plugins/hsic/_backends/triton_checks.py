@@ -46,7 +46,8 @@ def _check_device(device: torch.device) -> None:
         ) from error
     if knobs.runtime.interpret:
         return
-    if (kind := "ROCm" if device.type == "cuda" and torch.version.hip else device.type) != "cuda":
+    kind = "ROCm" if device.type == "cuda" and torch.version.hip else device.type
+    if kind != "cuda":
         raise KernwerkError(
             f"The fused HSIC needs an NVIDIA GPU, but the rows are on {kind}. Move them, or leave out fused."
         )

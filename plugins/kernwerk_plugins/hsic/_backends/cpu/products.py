@@ -158,7 +158,8 @@ def bumps(values: np.ndarray, sigmas: Sequence[float], most_nodes: float) -> Bum
     used = np.unique(firsts)
     if len(used) > most_nodes or max(-used[0], used[-1]) > _FARTHEST:
         return None
-    if len(nodes := np.unique(used[:, None] + np.arange(_SPAN))) > most_nodes:
+    nodes = np.unique(used[:, None] + np.arange(_SPAN))
+    if len(nodes) > most_nodes:
         return None
     squares = np.square((nodes[:, None] - nodes) * _STEP)
     middles = np.stack([_middle(squares, sigma / width) for sigma in sigmas])
@@ -167,7 +168,8 @@ def bumps(values: np.ndarray, sigmas: Sequence[float], most_nodes: float) -> Bum
 
 def _middle(squares: np.ndarray, sigma: float) -> np.ndarray:
     """T for a kernel of this bandwidth, of which two bumps already make √2."""
-    if (rest := sigma**2 - 2) < 1e-9:
+    rest = sigma**2 - 2
+    if rest < 1e-9:
         return np.eye(len(squares)) * (_STEP / math.sqrt(math.pi))
     scale = _STEP**2 * sigma / (2 * math.pi * math.sqrt(rest))
     return np.exp(np.maximum(squares / (-2 * rest), -140)) * scale

@@ -70,7 +70,8 @@ class _CheckedFiles:
         self._files.save(key, (zlib.crc32(payload), payload))
 
     def load(self, key: Any) -> Any:
-        if (entry := self._files.load(key)) is None or entry[0] != zlib.crc32(entry[1]):
+        entry = self._files.load(key)
+        if entry is None or entry[0] != zlib.crc32(entry[1]):
             return None
         stored_key, data = pickle.loads(entry[1])
         return data if stored_key == key else None

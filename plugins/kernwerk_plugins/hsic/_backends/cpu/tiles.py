@@ -368,7 +368,8 @@ def run(kernel: Callable[..., None], arguments: tuple[Any, ...], m: int, cost: i
 
 def _on_threads(work: Callable[..., None], threads: int) -> None:
     """Borrow torch's own threads, which spin for a while after each operation and would slow any others."""
-    if (openmp := _torch_openmp()) is None:
+    openmp = _torch_openmp()
+    if openmp is None:
         with ThreadPoolExecutor(threads - 1) as pool:
             for _ in range(threads - 1):
                 pool.submit(work)
