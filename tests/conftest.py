@@ -1,6 +1,8 @@
 import gc
 import json
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +33,22 @@ def isolated(tmp_path, monkeypatch):
     ):  # Else a cloud's own address.
         monkeypatch.setenv(name, "http://127.0.0.1:9")
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def fork_exec():
+    from reference.forking import fork_server
+
+    with fork_server() as replacement:
+        yield replacement
+
+
+@pytest.fixture
+def forked(request, monkeypatch):
+    """The test's Python subprocesses begin with torch imported. Not for a claim about imports or start-up."""
+    if sys.platform == "linux":
+        monkeypatch.setattr(subprocess, "_fork_exec", request.getfixturevalue("fork_exec"))
+        monkeypatch.setattr(subprocess, "_USE_POSIX_SPAWN", False)
 
 
 @pytest.fixture

@@ -67,7 +67,9 @@ def wait_until(condition):
 
 
 def workers_of(job):
-    return [int(pid) for pid in Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()]
+    """The ranks that a job has started. Unlike its other children, each leads a session."""
+    children = map(int, Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split())
+    return [pid for pid in children if os.getsid(pid) == pid]
 
 
 def is_running(pid):

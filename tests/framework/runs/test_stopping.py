@@ -22,7 +22,7 @@ from reference.rank_task import VARIABLES
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc"),
-    pytest.mark.usefixtures("tasks"),
+    pytest.mark.usefixtures("tasks", "forked"),
 ]
 
 TWO = "attend trainer={devices:2,accelerator:cpu}"
