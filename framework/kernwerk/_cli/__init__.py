@@ -1,5 +1,7 @@
 """The command line: an optional task, then Hydra's overrides and flags. It runs a job or a sweep."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -7,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
 
+import psutil
 from hydra._internal.callbacks import Callbacks
 from hydra.core import utils as hydra_utils
 from hydra.core.global_hydra import GlobalHydra
@@ -48,7 +51,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)
             return INTERRUPTED
+    if argv is None:  # The process ends with the command.
+        atexit.register(_skip_final_collections)
     return 0
+
+
+def _skip_final_collections() -> None:
+    """Spare Python's exit the garbage collections that free the objects of torch and Lightning one by one.
+
+    They also close any file that a plugin has left open, so they stay if one is. Only Linux shows its mode.
+    """
+    if sys.platform == "linux":
+        written = [file for file in psutil.Process().open_files() if file.mode != "r" and file.fd > 2]
+        if not written:
+            gc.freeze()
 
 
 def _dispatch(arguments: Arguments) -> None:
