@@ -32,6 +32,7 @@ assert main(["plugins", "new", "kernwerk-mine"]) == 0
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_the_wheel_runs_all_three_jobs():
     build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={os.getcwd()}"]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)

@@ -1,5 +1,6 @@
 """A plugin whose tasks train nothing: they say where they run, or call a function of the test."""
 
+import gzip
 import json
 import multiprocessing
 import os
@@ -34,6 +35,7 @@ class Attend(Task):
     """Write rankN.json to the working folder. Then the rank `who` does what `then` says.
 
     It sends the signal that `parent` names to the process that started it, and that of `itself` to itself.
+    It writes to the file `diary`, and leaves that for Python's exit to close.
     """
 
     divisible = True
@@ -46,8 +48,12 @@ class Attend(Task):
         who: int = 0,
         parent: str | None = None,
         itself: str | None = None,
+        diary: str | None = None,
     ):
         self.then, self.who, self.parent, self.itself = then, who, parent, itself
+        if diary:
+            Attend.diary = gzip.open(diary, "wt")  # noqa: SIM115
+            Attend.diary.write("Attended.")
 
     def run(self, run):
         batches = iter(torch.utils.data.DataLoader(range(3), num_workers=1, persistent_workers=True))

@@ -123,6 +123,7 @@ def test_the_tutorial_ends_at_the_example(kernwerk, add_site, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_a_new_package_and_the_example_pass_their_own_tests(kernwerk, tmp_path, example_site):
     # The folder has the module's name and lies in the working directory, where it must not hide it.
     assert 'pip install -e "./heavy_tail[test]"' in kernwerk("plugins new heavy_tail").out

@@ -161,6 +161,7 @@ def test_an_unusable_device_is_refused(data, device):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_predictions_on_a_gpu_are_those_of_the_cpu(data):
     environment = dict(os.environ)
     if not torch.cuda.is_available():

@@ -40,8 +40,10 @@ def assert_same_model(first, second, rows):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_joblib_runs_a_job_on_two_devices_with_one_wandb_run_and_a_failure_stops_no_other(kernwerk, table):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    # Joblib's processes are no forks, so these ranks begin in a new interpreter, as a user's do.
     joblib = "-m hydra/launcher=joblib hydra.launcher.n_jobs=2"
     with started(f"kernwerk {joblib} {SHORT} trainer.devices=0,2 logger=wandb out=s") as job:
         alone = kernwerk(SHORT)
@@ -59,6 +61,7 @@ def test_joblib_runs_a_job_on_two_devices_with_one_wandb_run_and_a_failure_stops
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_a_killed_run_resumes_to_the_same_result_in_the_same_wandb_run(kernwerk, table):
     with started(f"kernwerk {LONG} {ENDLESS} logger=wandb out=cut") as job:
         wait_until(Path("cut/model.ckpt").exists)
@@ -75,6 +78,7 @@ def test_a_killed_run_resumes_to_the_same_result_in_the_same_wandb_run(kernwerk,
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_a_dead_rank_ends_the_job_and_leaves_a_checkpoint(table):
     with started(f"kernwerk {LONG} {ENDLESS} loss=mse trainer.devices=2 out=cut") as job:
         wait_until(Path("cut/model.ckpt").exists)
@@ -93,6 +97,7 @@ class Terminate(Callback):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_sigterm_in_training_gives_143_and_the_requeued_job_goes_on_on_one_device(
     kernwerk, table, monkeypatch
 ):
@@ -114,6 +119,7 @@ def test_sigterm_in_training_gives_143_and_the_requeued_job_goes_on_on_one_devic
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_two_torchrun_launchers_replace_a_run_and_share_one_wandb_run(kernwerk, table):
     alone = kernwerk(SHORT, "loss=mse logger=csv", out="a")
     Path("alone.ckpt").write_bytes((alone.folder / "model.ckpt").read_bytes())

@@ -3,6 +3,7 @@
 The command runs in this process, unless the claim is about its own death or its place among the ranks.
 """
 
+import gzip
 import json
 import os
 import signal
@@ -42,8 +43,10 @@ def all_have_ended():
 
 
 @pytest.fixture
-def submitit():
+def submitit(monkeypatch):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    # It would wait 15 seconds for the result of a job that has died, in case the file system is slow.
+    monkeypatch.setattr("submitit.Job._results_timeout_s", 1)
 
 
 def test_each_job_has_its_own_ranks_and_the_caller_keeps_its_own_state(kernwerk):
@@ -100,6 +103,12 @@ def test_a_refusal_by_the_first_rank_before_the_task_is_one_line(kernwerk, job):
     with children_output() as output:
         assert "already holds a run" in kernwerk(TWO, out="a").error
     assert output.read_text() == ""
+
+
+def test_a_file_that_a_task_leaves_open_is_whole_when_the_command_has_ended():
+    with started("kernwerk attend diary=diary.gz") as job:
+        output_of(job)
+    assert gzip.decompress(Path("diary.gz").read_bytes()) == b"Attended."
 
 
 def test_a_killed_run_leaves_no_lock_with_the_workers_of_its_loader(kernwerk):

@@ -17,6 +17,7 @@ import kernwerk_plugins.hsic._backends.cpu.statistic as statistic  # Only it can
 from kernwerk import KernwerkError, KernwerkWarning, Ranks, Split, build, fit, load
 from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear, Polynomial
+from reference.fields import eddies
 from reference.images import write_images
 from reference.ranks import on_ranks, run_on
 
@@ -131,6 +132,8 @@ RUNS = {
     "bfloat16": f"{TABLE} {MLP} trainer.precision=bf16-mixed trainer.max_epochs=10",
     "normalised": f"{TABLE} model._target_={OWN}.Normalised +callbacks.draw._target_={OWN}.DrawAtTheEnd "
     "solver.optimizer=sgd solver.batch_size=33 trainer.precision=64 trainer.max_epochs=2",
+    "field": "data=table data.path=field.csv data.target=[u,v] model=vector_field model.kind=helmholtz "
+    "model.bandwidths=2 solver=vector_field trainer.precision=64",
     "data_set": f"data._target_={OWN}.Noisy data.rows=530 {LAZY}",
     "data_module": f"data._target_={OWN}.NoisyModule data.rows=531 {LAZY}",
 }
@@ -167,6 +170,9 @@ def on_two(ranks):
 def test_training_on_two_ranks_gives_what_one_process_does(kernwerk, table):
     from reference.own_parts import READS
 
+    places = table[0][["a", "b"]][:50]
+    u, v = eddies((places - places.mean()).to_numpy()).T + np.random.default_rng(0).normal(0, 0.05, (2, 50))
+    places.assign(u=u, v=v).to_csv("field.csv", index=False)
     write_images("images", 5)
     Path("images/red/1.png").write_bytes(Path("images/red/1.png").read_bytes()[:500])
     first, second = on_ranks(on_two, seconds=100 * len(RUNS))  # Only a hang takes that long.

@@ -278,6 +278,7 @@ def test_ctrl_c_reaches_the_caller_and_leaves_the_signals_as_they_were():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_sigterm_ends_a_fit_as_it_ends_any_program():
     program = """
 import signal, torch, kernwerk as k

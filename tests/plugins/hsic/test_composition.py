@@ -2,6 +2,7 @@
 
 import pickle
 import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -57,7 +58,9 @@ def test_one_graph_gives_the_eager_value_and_gradients(make):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_compiled_step_follows_new_sizes_and_bandwidths(backend):
+def test_a_compiled_step_follows_new_sizes_and_bandwidths(backend, request):
+    if backend == "inductor":  # It tries each set of vector instructions in a process that imports torch.
+        request.getfixturevalue("forked")
     model, loss, trained = torch.nn.Linear(3, 4), HSICLoss(), HSICLoss(RBF(2.0), RBF(0.7))
     loss.load_state_dict(trained.state_dict())
     step = compiled(lambda x, labels: loss(model(x), labels, x), backend)
@@ -77,6 +80,21 @@ def test_a_compiled_step_follows_new_sizes_and_bandwidths(backend):
         compiled(loss, backend)(model(x), labels, x / 0)
     with pytest.raises(RuntimeError, match="labels must be 0 to 3"):
         step(x, labels + 1)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked")
+def test_a_run_under_inductor_gives_the_eager_model(kernwerk):
+    """It follows the test above, which has started Inductor."""
+    from torch._inductor import compile_fx
+
+    data = "data=synthetic data.n=64 data.features=3 data.test_rows=16"
+    run = f"{data} model.width=8 model.dropout=0 solver.warm_start=false trainer.max_epochs=3"
+    torch.compiler.reset()
+    with patch.object(compile_fx, "compile_fx", wraps=compile_fx.compile_fx) as inductor:
+        found = kernwerk(run, "trainer.precision=64 trainer.compile=true")
+    assert found.metrics == pytest.approx(kernwerk(run, "trainer.precision=64").metrics, rel=1e-6)
+    assert inductor.called
 
 
 @pytest.mark.slow

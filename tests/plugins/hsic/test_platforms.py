@@ -151,6 +151,7 @@ print(value.item(), *torch.cat(torch.autograd.grad(value, (x, y))).flatten().tol
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_the_compilers_cache_of_another_backward_formula_is_not_used(tmp_path):
     program = """
 import torch
@@ -170,5 +171,6 @@ for function in (loss, torch.compile(loss, fullgraph=True)):
     cache, path = str(tmp_path / "cache"), [str(tmp_path / "other"), *sys.path]
     eager, compiled = printed(program, TORCHINDUCTOR_CACHE_DIR=cache, PYTHONPATH=os.pathsep.join(path))
     assert compiled / eager == pytest.approx(-1, rel=1e-4)
+    assert any(Path(cache, "aotautograd").iterdir())
     eager, compiled = printed(program, TORCHINDUCTOR_CACHE_DIR=cache)
     assert compiled / eager == pytest.approx(1, rel=1e-4)
