@@ -3,10 +3,8 @@
 import ast
 import re
 from importlib import import_module
+from importlib.metadata import distribution
 from pathlib import Path
-
-from kernwerk._registry.discovery import components
-from kernwerk._registry.hooks import KINDS
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = re.findall(r"^::: (.*)", (ROOT / "docs/python-api.md").read_text("utf-8"), re.MULTILINE)
@@ -39,12 +37,10 @@ def test_a_built_in_plugin_imports_only_what_a_third_party_could():
 
 
 def test_the_core_knows_no_plugin_by_name():
-    names = {
-        name
-        for kind in KINDS
-        for name, entry in components(kind).items()
-        if entry.cls.__module__.startswith("kernwerk_plugins")
-    }
+    points = distribution("kernwerk").entry_points
+    plugins = [point.load() for point in points if point.module.startswith("kernwerk_plugins")]
+    hooks = [hook for plugin in plugins for key, hook in vars(plugin).items() if key.startswith("register_")]
+    names = {name for hook in hooks for name in hook()}
     # These are also metrics, or ordinary words.
     names -= {"mse", "mae", "cross_entropy", "table", "sum", "anchor"}
     found = [

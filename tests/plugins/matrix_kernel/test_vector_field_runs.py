@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from kernwerk import KernwerkWarning, hookimpl, load, register
-from kernwerk._registry import discovery
 from kernwerk.testing import check
 from kernwerk_plugins.matrix_kernel import MatrixValuedKernel, VectorFieldRegressor
 from reference.fields import eddies, jacobians, observed, relative_curl, relative_divergence, short_tracks
@@ -86,14 +85,13 @@ class Independent(MatrixValuedKernel):
         return values[:, :, None, None] * torch.eye(2).to(x)
 
 
-def test_a_plugins_kernel_is_trained_stored_and_loaded(kernwerk, flow, monkeypatch, request):
+@pytest.mark.usefixtures("add_site")  # It forgets what the test registers.
+def test_a_plugins_kernel_is_trained_stored_and_loaded(kernwerk, flow):
     class Hooks:
         @hookimpl
         def register_kernels(self):
             return {"independent": Independent}
 
-    monkeypatch.setattr(discovery, "_registered", {})
-    request.addfinalizer(discovery.installed.cache_clear)
     register(Hooks)
     x, y = flow
     finished = kernwerk(FIELD, "model.kernels=[{_name_:independent,power:2}]")
