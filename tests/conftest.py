@@ -14,6 +14,7 @@ from hypothesis import settings
 
 # Nothing public makes a running process look for plugins again, or forget one. Only this file does that.
 from kernwerk._registry import discovery
+from reference.plots import blank_plots
 
 gc.set_threshold(50_000)  # As in a run: collections cost much once torch is loaded.
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -52,6 +53,13 @@ def forked(request, monkeypatch):
     if sys.platform == "linux":
         monkeypatch.setattr(subprocess, "_fork_exec", request.getfixturevalue("fork_exec"))
         monkeypatch.setattr(subprocess, "_USE_POSIX_SPAWN", False)
+
+
+@pytest.fixture
+def undrawn():
+    """Reports have blank plots. For many runs on ordinary data, with a claim about something else."""
+    with blank_plots():
+        yield
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Every solver trains, resumes and predicts on a GPU as on the CPU. This needs an installed Kernwerk."""
 
+import os
 from importlib.metadata import entry_points
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from torch.overrides import TorchFunctionMode
 
 from reference.devices import DEVICE, needs_two_gpus, sample
+from reference.plots import blank_plots
 
 if not entry_points(group="kernwerk"):
     pytest.skip("needs an installed Kernwerk", allow_module_level=True)
@@ -40,10 +42,17 @@ def table(tmp_path, monkeypatch):
     )
 
 
+@pytest.fixture
+def quick_ranks(request):
+    if "PRETEND_GPUS" in os.environ:  # On real GPUs the ranks start as a user's do.
+        request.getfixturevalue("forked")
+
+
 def kernwerk(command):
     from kernwerk.__main__ import main
 
-    assert main(command.split()) == 0, command
+    with blank_plots():
+        assert main(command.split()) == 0, command
 
 
 def predictions(name, folder, *attempts):
@@ -74,6 +83,7 @@ def test_a_run_starts_and_resumes_on_a_gpu(name, between):
 
 
 @needs_two_gpus
+@pytest.mark.usefixtures("quick_ranks")
 @pytest.mark.parametrize("name", ["classes", "low-rank kernel"])
 def test_a_run_resumes_on_two_gpus(name):
     one = "trainer.accelerator=cuda"
@@ -81,6 +91,7 @@ def test_a_run_resumes_on_two_gpus(name):
 
 
 @needs_two_gpus
+@pytest.mark.usefixtures("quick_ranks")
 def test_the_default_matrix_kernel_with_weights_is_the_same_on_two_gpus():
     frame = pd.read_csv("rows.csv")[:60]
     frame.assign(w=np.exp(frame.a)).to_csv("rows.csv", index=False)

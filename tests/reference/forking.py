@@ -24,7 +24,7 @@ from itertools import takewhile
 
 LIBRARIES = ("torch", "torch._dynamo", "torchmetrics", "pandas", "sklearn", "numba", "networkx")
 # The interpreter and those libraries read such variables once, so a process with other values starts afresh.
-READ_AT_START = ("PYTHON", "OMP_", "MKL_", "NUMBA_")
+READ_AT_START = ("PYTHON", "MKL_", "NUMBA_")
 DEFAULT_HANDLERS = {signal.SIGHUP: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -135,8 +135,11 @@ def take_over(streams, flags, program, environment, folder, ignored, session):
     os.environ.update(environment)
     paths = [os.path.abspath(path) for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path]
     sys.path[:0] = paths if "-P" in flags else [folder, *paths]
-    sys.modules["torch"].seed()
-    sys.modules["numpy"].random.seed()
+    torch, numpy = sys.modules["torch"], sys.modules["numpy"]
+    if "OMP_NUM_THREADS" in environment:
+        torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    torch.seed()
+    numpy.random.seed()
     return program
 
 

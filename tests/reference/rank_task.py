@@ -1,6 +1,5 @@
 """A plugin whose tasks train nothing: they say where they run, or call a function of the test."""
 
-import gzip
 import json
 import multiprocessing
 import os
@@ -35,7 +34,6 @@ class Attend(Task):
     """Write rankN.json to the working folder. Then the rank `who` does what `then` says.
 
     It sends the signal that `parent` names to the process that started it, and that of `itself` to itself.
-    It writes to the file `diary`, and leaves that for Python's exit to close.
     """
 
     divisible = True
@@ -48,12 +46,8 @@ class Attend(Task):
         who: int = 0,
         parent: str | None = None,
         itself: str | None = None,
-        diary: str | None = None,
     ):
         self.then, self.who, self.parent, self.itself = then, who, parent, itself
-        if diary:
-            Attend.diary = gzip.open(diary, "wt")  # noqa: SIM115
-            Attend.diary.write("Attended.")
 
     def run(self, run):
         batches = iter(torch.utils.data.DataLoader(range(3), num_workers=1, persistent_workers=True))
@@ -86,6 +80,18 @@ class Attend(Task):
             time.sleep(0.05)
 
 
+class Careless(Task):
+    """Write rows.parquet, and leave it for the garbage collector to close."""
+
+    def run(self, run):
+        import pyarrow.parquet
+
+        rows = pyarrow.table({"a": [1]})
+        self.cycle, self.writer = self, pyarrow.parquet.ParquetWriter("rows.parquet", rows.schema)
+        self.writer.write_table(rows)
+        return result_with({"rows": 1})
+
+
 class Script(Task):
     """Call `body(run)`. Of its files, only CSV files are declared."""
 
@@ -115,4 +121,4 @@ class Listed(Script):
 
 @hookimpl
 def register_tasks():
-    return {"attend": Attend, "script": Script, "listed": Listed}
+    return {"attend": Attend, "careless": Careless, "script": Script, "listed": Listed}

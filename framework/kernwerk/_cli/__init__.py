@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _skip_final_collections() -> None:
     """Spare Python's exit the garbage collections that free the objects of torch and Lightning one by one.
 
-    They also close any file that a plugin has left open, so they stay if one is. Only Linux shows its mode.
+    They may also close a file that a plugin is still writing, so they stay if there is one. Only Linux tells.
     """
     if sys.platform == "linux":
         written = [file for file in psutil.Process().open_files() if file.mode != "r" and file.fd > 2]

@@ -16,6 +16,8 @@ from hydra.experimental.callback import Callback
 
 from kernwerk.__main__ import main
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 STORED = Path(__file__).parents[2] / "stored"
 TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"
 

@@ -14,6 +14,8 @@ import torch
 
 from kernwerk import load
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "examples" / "kernwerk-robust"
 TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"

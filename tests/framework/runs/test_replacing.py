@@ -12,6 +12,8 @@ from pytorch_lightning import Callback
 
 from kernwerk import load
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 STORED = Path(__file__).parents[2] / "stored"
 TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"
 RIDGE = f"{TABLE} model=linear solver=least_squares solver.validation_fraction=0.2"

@@ -3,7 +3,6 @@
 The command runs in this process, unless the claim is about its own death or its place among the ranks.
 """
 
-import gzip
 import json
 import os
 import signal
@@ -106,9 +105,9 @@ def test_a_refusal_by_the_first_rank_before_the_task_is_one_line(kernwerk, job):
 
 
 def test_a_file_that_a_task_leaves_open_is_whole_when_the_command_has_ended():
-    with started("kernwerk attend diary=diary.gz") as job:
+    with started("kernwerk careless") as job:
         output_of(job)
-    assert gzip.decompress(Path("diary.gz").read_bytes()) == b"Attended."
+    assert pd.read_parquet("rows.parquet")["a"].tolist() == [1]
 
 
 def test_a_killed_run_leaves_no_lock_with_the_workers_of_its_loader(kernwerk):

@@ -10,6 +10,8 @@ import yaml
 from kernwerk import KernwerkError
 from reference.rank_task import result_with
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 RIDGE = (
     "-m data=table data.path=train.csv data.features=[a,b] data.target=y model=linear solver=least_squares"
 )

@@ -11,6 +11,8 @@ import pytest
 from kernwerk import KernwerkError
 from reference.rank_task import result_with
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 TABLE = "-m data=table data.path=train.csv data.test_path=shifted.csv data.target=y data.drop=kind"
 UNFINISHED = Path(__file__).parents[2] / "stored/format_2_unfinished"
 

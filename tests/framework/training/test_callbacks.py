@@ -22,6 +22,8 @@ from kernwerk import Data, KernwerkError, KernwerkWarning, Loss, Shape, Split, f
 from kernwerk_plugins.solvers import Gradient
 from reference.circumstances import interrupted
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 TABLE = "data=table data.path=train.csv data.test_path=shifted.csv data.target=y data.drop=kind"
 SHORT = f"{TABLE} model.width=8 trainer.max_epochs=4 data.cv=rows"
 SCHEDULER = "solver.scheduler._target_=torch.optim.lr_scheduler"

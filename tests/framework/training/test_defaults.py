@@ -15,6 +15,8 @@ from kernwerk_plugins.losses import SquaredError, WeightedSum
 from kernwerk_plugins.solvers import Gradient
 from reference.circumstances import interrupted
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 TABLE = "data=table data.path=train.csv data.target=y data.drop=kind"
 
 

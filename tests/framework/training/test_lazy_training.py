@@ -19,6 +19,8 @@ from kernwerk_plugins.solvers import Gradient
 from reference.circumstances import interrupted, limit_memory
 from reference.images import write_images
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 IMAGES = (
     "data=image_folder data.path=train data.test_path=test data.size=8 model=mlp model.width=16 "
     "solver.batch_size=8 trainer.max_epochs=3"

@@ -71,6 +71,7 @@ def on_three(ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_gradients_on_three_ranks_are_those_of_one_process():
     expected, loops = own_loops(Ranks()), on_ranks(on_three, 3)
     for alone, *together in zip(expected, *loops, strict=True):
@@ -167,6 +168,7 @@ def on_two(ranks):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(LeafSpec|nearly constant)")
+@pytest.mark.usefixtures("forked")
 def test_training_on_two_ranks_gives_what_one_process_does(kernwerk, table):
     from reference.own_parts import READS
 

@@ -8,6 +8,8 @@ from kernwerk import Problem, Scaler, Shape, Split, build, fit, load
 from kernwerk_plugins.matrix_kernel import VectorFieldRegressor
 from kernwerk_plugins.solvers import LeastSquares
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 TABLE = "data=table data.path=t.csv data.target=y data.weight=w data.holdout=0"
 CONFIG = {"_name_": "table", "path": "t.csv", "target": "y", "weight": "w", "holdout": 0}
 

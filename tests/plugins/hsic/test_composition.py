@@ -83,7 +83,7 @@ def test_a_compiled_step_follows_new_sizes_and_bandwidths(backend, request):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("forked")
+@pytest.mark.usefixtures("forked", "undrawn")
 def test_a_run_under_inductor_gives_the_eager_model(kernwerk):
     """It follows the test above, which has started Inductor."""
     from torch._inductor import compile_fx

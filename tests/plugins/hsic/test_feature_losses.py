@@ -18,6 +18,8 @@ from kernwerk_plugins.models import MLP
 from reference import hsic as textbook
 from reference.ranks import on_ranks, run_on
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 def batch(rows=41, seed=0):
     """Prediction, target, inputs, groups, and features that depend on the groups."""
@@ -263,6 +265,7 @@ def on_two(ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_two_ranks_give_what_one_gives_and_keep_one_bandwidth(kernwerk, sites):
     first, second = on_ranks(on_two)
     torch.testing.assert_close(first, second, atol=0, rtol=0)

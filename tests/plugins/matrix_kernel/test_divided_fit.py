@@ -160,6 +160,7 @@ def assert_same_fit(found, expected, name):
     torch.testing.assert_close(found[1:], expected[1:], rtol=0, atol=1e-6, msg=lambda text: f"{name}: {text}")
 
 
+@pytest.mark.usefixtures("forked")
 def test_ranks_divide_the_work_and_match_one_process():
     count = 3
     results, alone = on_ranks(everything, count), Ranks()

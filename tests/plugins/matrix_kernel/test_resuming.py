@@ -15,6 +15,8 @@ from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
 from kernwerk_plugins.matrix_kernel._blocks import Spectrum, top_eigenpair
 from reference.matrix_kernel import additive_problem, start_descent, take_steps
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 MODEL = "data=table data.path=t.csv data.target=[A,B] model=matrix_kernel trainer.precision=64"
 DESCENT = f"{MODEL} solver=block_descent solver.lam=0.001"
 FITS = {

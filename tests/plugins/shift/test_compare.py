@@ -76,6 +76,7 @@ def test_a_whole_comparison(kernwerk, sites):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_two_processes_share_the_fits_of_a_module_that_cannot_be_pickled(kernwerk, sites, monkeypatch):
     Path("own_line.py").write_text(
         "import torch\n"
