@@ -38,6 +38,8 @@ _SERIES_RANK = 64
 _CPU_ROWS = 2048
 # Two readings of the rows' order disagree if their p-values lie on either side of this.
 _LEVEL = 0.05
+# Mildly autocorrelated series seem to drift now and then, but their levels seldom reach this p-value.
+_CLEAR_LEVEL = 0.005
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ def hsic_test(
     result = test(samples[0])
     # Only the user knows whether such rows are times. It matters if the two readings disagree.
     is_ambiguous = result.differences and not (time_series or is_dated) and may_be_sorted(x, y)
-    if is_ambiguous and result.p_value > _LEVEL >= test(Sample(x, y)).p_value:
+    if is_ambiguous and result.p_value > _LEVEL and test(Sample(x, y)).p_value <= _CLEAR_LEVEL:
         raise KernwerkError(
             "x and y drift down the rows, and depend on each other only through that drift. If the rows are "
             "independent samples that are sorted by something else, such as a class, set time_series=False. "

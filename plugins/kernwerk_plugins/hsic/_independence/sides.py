@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, Scaler, as_plain, check_memory
+from kernwerk import Kernel, KernwerkError, Scaler, as_plain, check_memory, is_categorical
 from kernwerk_plugins.hsic._backends.common import not_finite_error
 from kernwerk_plugins.hsic._statistic import FEW_CODES, are_codes, as_rows, holds_codes
 from kernwerk_plugins.kernels import Delta
@@ -45,7 +45,7 @@ def read_side(values: Any, name: str, has_kernel: bool) -> Side:
 
 def _column(cells: Any, name: str) -> Side:
     is_text = cells.dtype.kind in "OU" and all(isinstance(cell, str) for cell in cells.dropna())
-    if not (is_text or cells.dtype.name == "category"):
+    if not (is_text or is_categorical(cells)):
         return _numbers(cells, name, has_kernel=False)
     codes, categories = cells.factorize()
     if (codes < 0).any():
