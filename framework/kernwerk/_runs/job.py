@@ -10,7 +10,6 @@ import math
 import random
 import warnings
 from dataclasses import replace
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,7 @@ from kernwerk._runs.stopping import short_memory_errors, unwinding_on_sigterm
 from kernwerk._runs.tracking import open_loggers
 from kernwerk._storage.folder import METRICS, REPORT
 from kernwerk._storage.writing import explaining_full_disk, write_text
-from kernwerk.report import Note, to_svg
+from kernwerk.report import Note, to_html
 from kernwerk.utils import warn
 
 # At Python's default of 700, the garbage collector rescans torch's objects many times while Lightning loads.
@@ -140,21 +139,7 @@ def _store(result: Result, config: dict[str, Any], warning_texts: list[str], fol
                 f"The run gave no finite value for {name}. Check the data for extreme values."
             )
     config_text = write_config(folder, config)
-    write_text(folder / REPORT, _render_report(result, warning_texts, config_text))
+    blocks = [*map(Note, result.notes), result.summary, *result.blocks]
+    write_text(folder / REPORT, to_html(result.title, blocks, warning_texts, config_text))
     # Last, so that its presence marks a finished run.
     write_text(folder / METRICS, json.dumps(result.metrics, indent=2, ensure_ascii=False) + "\n")
-
-
-def _render_report(result: Result, warning_texts: list[str], config_text: str) -> str:
-    """The report, as one self-contained HTML page."""
-    import jinja2
-
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters.update(cell=terminal.format_cell, svg=to_svg, kind=lambda block: type(block).__name__)
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    return template.render(
-        title=result.title,
-        blocks=[*map(Note, result.notes), result.summary, *result.blocks],
-        warnings=warning_texts,
-        config=config_text,
-    )

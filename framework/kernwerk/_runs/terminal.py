@@ -16,7 +16,8 @@ from rich.console import Console
 from rich.text import Text
 
 from kernwerk._errors import KernwerkError, KernwerkWarning
-from kernwerk.report import Table, format_number
+from kernwerk.report import Table
+from kernwerk.report._blocks import format_cell
 
 # Piped output has no width, and rich's 80 columns would fold the tables.
 _PIPED_WIDTH = 200
@@ -26,12 +27,6 @@ def escape_unprintable() -> None:
     """Print what stdout's encoding lacks as an escape, as stderr does. Windows redirects it in cp1252."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-
-
-def format_cell(value: str | float | None) -> str:
-    if isinstance(value, float):
-        return format_number(value)
-    return "" if value is None else str(value)
 
 
 def one_line(error: BaseException) -> str:

@@ -23,11 +23,11 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Result
 from kernwerk._prediction.predictor import load
 from kernwerk._runs.run_folder import LOG_FILES
-from kernwerk._runs.terminal import format_cell
 from kernwerk._runs.wandb_options import WandbOptions
 from kernwerk._storage.folder import CHECKPOINT, CONFIG, METRICS, REPORT, WANDB_ID, final_folder
 from kernwerk._storage.writing import write_text
 from kernwerk.report import Block, Note, Parity, Table
+from kernwerk.report._blocks import format_cell
 from kernwerk.utils import warn
 
 T = TypeVar("T")

@@ -1,5 +1,8 @@
 """The blocks that a report is made of, and their plots."""
 
+from collections.abc import Sequence
+from importlib.resources import files
+
 from kernwerk.report._blocks import (
     Bars,
     Block,
@@ -10,6 +13,7 @@ from kernwerk.report._blocks import (
     Note,
     Parity,
     Table,
+    format_cell,
     format_number,
 )
 
@@ -24,6 +28,7 @@ __all__ = [
     "Parity",
     "Table",
     "format_number",
+    "to_html",
     "to_svg",
 ]
 
@@ -33,3 +38,20 @@ def to_svg(block: Lines | Bars | Intervals | Parity | HeatMap | Graph) -> str:
     from kernwerk.report._plots import svg  # matplotlib takes a second to import.
 
     return svg(block)
+
+
+def to_html(title: str, blocks: Sequence[Block], warnings: Sequence[str] = (), config: str = "") -> str:
+    """Lay out a report as one page that works offline, and return its text.
+
+    Args:
+        title: The heading.
+        blocks: The content, in order.
+        warnings: Sentences that are marked, above the content.
+        config: The settings as text, which are folded away below it.
+    """
+    import jinja2
+
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(cell=format_cell, svg=to_svg, kind=lambda block: type(block).__name__)
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    return template.render(title=title, blocks=blocks, warnings=warnings, config=config)

@@ -161,3 +161,9 @@ def format_number(value: float) -> str:
         ('0.6667', '10000', '34410')
     """
     return f"{value:.0f}" if 9999.5 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def format_cell(value: str | float | None) -> str:
+    if isinstance(value, float):
+        return format_number(value)
+    return "" if value is None else str(value)
